@@ -1,0 +1,60 @@
+// Installs the dependencies and builds dist/, each only when it is out of date (or with --force,
+// the build always). Plain JavaScript, because it runs before anything is installed.
+import { spawnSync } from 'node:child_process';
+import { createHash } from 'node:crypto';
+import fs from 'node:fs';
+import path from 'node:path';
+
+process.chdir(path.resolve(import.meta.dirname, '..'));
+
+/**
+ * @param {string} command
+ * @param {NodeJS.ProcessEnv} [variables]
+ */
+function run(command, variables) {
+  // Standard output stays free for the command that follows, which may print JSON.
+  const { status } = spawnSync(command, {
+    shell: true,
+    stdio: ['ignore', 2, 2],
+    env: { ...process.env, ...variables },
+  });
+  if (status !== 0) process.exit(status ?? 1);
+}
+
+/** @param {string[]} files */
+function digest(files) {
+  const hash = createHash('sha256');
+  for (const file of files.sort()) hash.update(file).update(fs.readFileSync(file));
+  return hash.digest('hex');
+}
+
+/**
+ * @param {string} stampFile
+ * @param {string[]} inputs
+ * @param {() => void} make
+ */
+function makeIfStale(stampFile, inputs, make) {
+  const stamp = digest(inputs);
+  if (fs.existsSync(stampFile) && fs.readFileSync(stampFile, 'utf8') === stamp) return;
+  make();
+  fs.writeFileSync(stampFile, stamp);
+}
+
+makeIfStale('node_modules/.installed', ['package-lock.json'], () => {
+  // onnxruntime-node's install script would download CUDA libraries, which nothing here uses.
+  run('npm install --include=dev --no-save', { ONNXRUNTIME_NODE_INSTALL: 'skip' });
+});
+
+const sources = fs
+  .readdirSync('src', { recursive: true, withFileTypes: true })
+  .filter((entry) => entry.isFile())
+  .map((entry) => path.join(entry.parentPath, entry.name));
+
+if (process.argv.includes('--force')) fs.rmSync('dist/.built', { force: true });
+
+makeIfStale('dist/.built', [...sources, 'package-lock.json', 'tsconfig.json'], () => {
+  fs.rmSync('dist', { recursive: true, force: true });
+  run('node node_modules/typescript/bin/tsc -p tsconfig.build.json');
+  run('node node_modules/vite/bin/vite.js build --logLevel warn');
+  fs.chmodSync('dist/main/cli/main.js', 0o755);
+});

@@ -1,0 +1,30 @@
+import { defineConfig } from 'vitest/config';
+
+// Tests start real workers, so they take longer than vitest expects, and more so on a busy machine.
+const shared = { env: { ORT_DISABLE_TELEMETRY: '1' }, pool: 'forks' };
+
+export default defineConfig({
+  test: {
+    maxWorkers: 2,
+    projects: [
+      {
+        test: {
+          ...shared,
+          name: 'base',
+          include: ['test/*.test.ts'],
+          testTimeout: 120_000,
+          hookTimeout: 120_000,
+        },
+      },
+      {
+        test: {
+          ...shared,
+          name: 'full',
+          include: ['test/full/*.test.ts'],
+          testTimeout: 600_000,
+          hookTimeout: 600_000,
+        },
+      },
+    ],
+  },
+});
