@@ -1,0 +1,99 @@
+import { z } from 'zod';
+import type { ErrorBody } from './errors.ts';
+import type { Settings } from './settings.ts';
+import type { ModelSummary, Progress, StageStatus, Status } from './status.ts';
+import { tensorSchema, type Tensor } from './tensor.ts';
+
+export const quantizationSchema = z.enum(['int4', 'int8', 'none']);
+export type Quantization = z.infer<typeof quantizationSchema>;
+
+const nothing = z.object({});
+const model = z.string().min(1);
+
+/** What the owner can ask of a host. The window, the browser and the command line all use it. */
+export const COMMANDS = {
+  status: nothing,
+  /** Emits the status whenever it changes, until it is cancelled. */
+  watch: nothing,
+  models: nothing,
+  add: z.object({
+    /** An absolute path, a Hugging Face id or URL, or `upload:ID` for files sent by a browser. */
+    source: z.string().min(1),
+    name: z.string().optional(),
+    quantize: quantizationSchema.optional(),
+    private: z.boolean().optional(),
+  }),
+  add_sample: nothing,
+  remove: z.object({ model }),
+  load: z.object({ model, keep: z.boolean().optional() }),
+  unload: z.object({ model }),
+  run: z.object({
+    model,
+    /** What to run, without keeping it, if no model has that name. */
+    path: z.string().optional(),
+    /** An input named '' takes the graph's next unfed one. */
+    inputs: z.array(z.union([z.object({ name: z.string(), file: z.string() }), tensorSchema])),
+  }),
+  /** Takes the body of a chat completion request. */
+  chat: z.looseObject({}),
+  config_get: nothing,
+  config_set: z.object({ key: z.string(), value: z.unknown().optional() }),
+  network_create: nothing,
+  network_invite: nothing,
+  network_join: z.object({ invite: z.string() }),
+  network_leave: nothing,
+};
+
+export interface ChatResult {
+  readonly text: string;
+  readonly finish_reason: 'stop' | 'length';
+  readonly prompt_tokens: number;
+  readonly output_ids: readonly number[];
+  readonly ttft_ms: number;
+  /** After the first token; null for an answer of one. */
+  readonly tokens_per_s: number | null;
+  readonly route: readonly StageStatus[];
+}
+
+interface Results {
+  status: Status;
+  watch: null;
+  models: ModelSummary[];
+  add: ModelSummary;
+  add_sample: ModelSummary;
+  remove: { removed: string };
+  load: { model: string; stages: readonly StageStatus[] };
+  unload: { unloaded: string };
+  run: { outputs: readonly Tensor[]; stages: readonly StageStatus[] };
+  chat: ChatResult;
+  config_get: Settings;
+  config_set: { key: string; value: unknown; restart_needed: boolean };
+  network_create: { invite: string };
+  network_invite: { invite: string };
+  network_join: { joined: true; peers_online: number };
+  network_leave: { left: true };
+}
+
+export type Command = keyof typeof COMMANDS;
+export type Parameters<Name extends Command> = z.infer<(typeof COMMANDS)[Name]>;
+export type Result<Name extends Command> = Results[Name];
+
+export type BridgeEvent =
+  | { readonly type: 'progress'; readonly progress: Progress }
+  | { readonly type: 'text'; readonly text: string }
+  | { readonly type: 'status'; readonly status: Status };
+
+export interface CallOptions {
+  readonly signal?: AbortSignal;
+  readonly onEvent?: (event: BridgeEvent) => void;
+}
+
+/** A call rejects with a StagecoachError. */
+export type Bridge = <Name extends Command>(
+  command: Name,
+  parameters: Parameters<Name>,
+  options?: CallOptions,
+) => Promise<Result<Name>>;
+
+/** What crosses IPC or HTTP for one call: any number of events, then a result or an error. */
+export type BridgeMessage = { event: BridgeEvent } | { result: unknown } | { error: ErrorBody };

@@ -1,0 +1,157 @@
+import { StagecoachError } from '../errors.ts';
+import { at } from '../lists.ts';
+import type { SequenceCalls } from '../protocol/stage-calls.ts';
+import { valuesOf } from '../tensor-values.ts';
+import { DTYPES, findTensor, type Tensor } from '../tensor.ts';
+import type { Cache } from './cache.ts';
+import { makeFeed } from './feeds.ts';
+import type { DecoderLayout } from './layout.ts';
+import { sampleToken } from './sampler.ts';
+import type { Step, StepResult } from './step.ts';
+
+interface Sequence {
+  readonly slot: number;
+  length: number;
+  epoch: number;
+}
+
+interface Job {
+  readonly step: Step;
+  readonly sequence: Sequence;
+}
+
+/** One stage of a language model: its sequences, their slots, and their steps. Calls take turns. */
+export class Decoder implements SequenceCalls {
+  private readonly sequences = new Map<string, Sequence>();
+
+  constructor(
+    private readonly layout: DecoderLayout,
+    private readonly cache: Cache,
+  ) {}
+
+  claim(name: string): Promise<void> {
+    if (this.sequences.has(name)) return Promise.resolve();
+    const taken = new Set([...this.sequences.values()].map(({ slot }) => slot));
+    let slot = 0;
+    while (taken.has(slot)) slot++;
+    if (slot >= this.layout.slots) {
+      const message = `All ${this.layout.slots} slots of the stage are taken.`;
+      return Promise.reject(new StagecoachError('no_free_slot', message, 'Wait for one.'));
+    }
+    this.sequences.set(name, { slot, length: 0, epoch: 0 });
+    return Promise.resolve();
+  }
+
+  release(name: string): Promise<void> {
+    const sequence = this.sequences.get(name);
+    if (sequence) this.cache.forget(sequence.slot);
+    this.sequences.delete(name);
+    return Promise.resolve();
+  }
+
+  async step(steps: readonly Step[], epoch: number, signal?: AbortSignal): Promise<StepResult[]> {
+    const jobs = steps.map((step) => ({ step, sequence: this.sequenceFor(step, epoch) }));
+    if (new Set(jobs.map(({ sequence }) => sequence)).size < jobs.length) {
+      throw invalidStep('A batch names a sequence twice.');
+    }
+    const results: StepResult[] = [];
+    for (const group of this.groupIntoRuns(jobs)) {
+      const groupResults = await this.runTogether(group, epoch, signal);
+      group.forEach((job, row) => {
+        results[jobs.indexOf(job)] = at(groupResults, row);
+      });
+    }
+    return results;
+  }
+
+  private sequenceFor({ sequence: name, position, length }: Step, epoch: number): Sequence {
+    const sequence = this.sequences.get(name);
+    if (!sequence) throw invalidStep(`The sequence "${name}" has no slot.`);
+    if (epoch < sequence.epoch) {
+      const message = `The step is of epoch ${epoch}; its sequence is at ${sequence.epoch}.`;
+      throw new StagecoachError('stale_epoch', message, 'Drop the step.');
+    }
+    // A stage without a cache may be skipped, as the head is by most chunks of a prompt.
+    if (position > sequence.length && this.layout.caches.length > 0) {
+      throw invalidStep(`A step starts at ${position}; its sequence ends at ${sequence.length}.`);
+    }
+    if (position + length > this.layout.context) {
+      throw new StagecoachError(
+        'context_exceeded',
+        `A step ends at token ${position + length}; the stage holds ${this.layout.context}.`,
+        'Shorten the text, or raise --context.',
+      );
+    }
+    return sequence;
+  }
+
+  /** One-token steps of adjacent slots share a run. Fused attention takes longer ones only alone. */
+  private groupIntoRuns(jobs: readonly Job[]): Job[][] {
+    const groups: Job[][] = [];
+    for (const job of jobs.toSorted((a, b) => a.sequence.slot - b.sequence.slot)) {
+      const group = groups.at(-1);
+      const last = group?.at(-1);
+      const follows = last?.step.length === 1 && last.sequence.slot + 1 === job.sequence.slot;
+      if (group && follows && job.step.length === 1 && this.layout.batches) group.push(job);
+      else groups.push([job]);
+    }
+    return groups;
+  }
+
+  private async runTogether(
+    jobs: readonly Job[],
+    epoch: number,
+    signal?: AbortSignal,
+  ): Promise<StepResult[]> {
+    const { inputs, outputs, feeds, logits } = this.layout;
+    const { length } = at(jobs, 0).step;
+    const rows = jobs.map(({ step, sequence }) => ({
+      slot: sequence.slot,
+      position: step.position,
+    }));
+    const positions = rows.map(({ position }) => position);
+    const tensors = [
+      ...inputs.map((name) => stack(jobs.map(({ step }) => findTensor(step.tensors, name)))),
+      ...feeds.map((feed) => makeFeed(feed, positions, length)),
+    ];
+    // A run that fails may have overwritten what follows the position, but nothing before it.
+    for (const { step, sequence } of jobs)
+      Object.assign(sequence, { length: step.position, epoch });
+    const produced = await this.cache.run(rows, tensors, signal);
+    return jobs.map(({ step, sequence }, row) => {
+      sequence.length += length;
+      const take = (name: string): Tensor => rowOf(findTensor(produced, name), row, jobs.length);
+      const { sampling } = step;
+      const token = logits && sampling ? sampleToken(lastLogits(take(logits)), sampling) : null;
+      return { token, tensors: outputs.map(take) };
+    });
+  }
+}
+
+function invalidStep(message: string): StagecoachError {
+  return new StagecoachError('invalid_request', message, 'See docs/protocol.md.');
+}
+
+function stack(rows: readonly Tensor[]): Tensor {
+  const first = at(rows, 0);
+  if (rows.length === 1) return first;
+  if (rows.some(({ dtype, data }) => dtype !== first.dtype || data.length !== first.data.length)) {
+    throw invalidStep(`The steps of a batch differ in the size of "${first.name}".`);
+  }
+  const data = new Uint8Array(first.data.length * rows.length);
+  rows.forEach((row, index) => data.set(row.data, index * first.data.length));
+  return { ...first, shape: [rows.length, ...first.shape.slice(1)], data };
+}
+
+function rowOf(tensor: Tensor, row: number, rows: number): Tensor {
+  if (rows === 1) return tensor;
+  const rowBytes = tensor.data.length / rows;
+  const data = tensor.data.subarray(row * rowBytes, (row + 1) * rowBytes);
+  return { ...tensor, shape: [1, ...tensor.shape.slice(1)], data };
+}
+
+function lastLogits({ dtype, shape, data }: Tensor): Float32Array {
+  const last = data.subarray(data.length - (shape.at(-1) ?? 0) * DTYPES[dtype].bytes);
+  const values = valuesOf({ dtype, data: last });
+  return values instanceof Float32Array ? values : Float32Array.from<unknown>(values, Number);
+}

@@ -1,0 +1,39 @@
+import { tensorOf } from '../tensor-values.ts';
+import { bytesOf, type Tensor } from '../tensor.ts';
+import type { FeedInfo } from './layout.ts';
+
+/** Makes one input for a run in which row `r` adds `length` tokens at `positions[r]`. */
+export function makeFeed(feed: FeedInfo, positions: readonly number[], length: number): Tensor {
+  const { name, dtype, role } = feed;
+  const single = (value: number): Tensor =>
+    tensorOf(name, dtype, new Array<number>(feed.rank).fill(1), [value]);
+  switch (role) {
+    case 'attention_mask':
+      return attentionMask(feed, positions, length);
+    case 'position_ids':
+    case 'cache_position': {
+      const ids = positions.flatMap((start) => Array.from({ length }, (_, index) => start + index));
+      const shape = role === 'position_ids' ? [positions.length, length] : [length];
+      return tensorOf(name, dtype, shape, ids);
+    }
+    case 'logits_to_keep':
+      return single(1);
+    case 'logits_from':
+      return single(-1);
+    case 'use_cache_branch':
+      return single(positions.some((position) => position > 0) ? 1 : 0);
+  }
+}
+
+function attentionMask(feed: FeedInfo, positions: readonly number[], length: number): Tensor {
+  const { name, dtype } = feed;
+  const width = Math.max(...positions) + length;
+  const shape = [positions.length, width];
+  // The mask grows with the sequence and is made for every token, so the usual type is filled
+  // without a loop of ours.
+  const mask = new BigInt64Array(positions.length * width);
+  positions.forEach((position, row) => mask.fill(1n, row * width, row * width + position + length));
+  return dtype === 'int64'
+    ? { name, dtype, shape, data: bytesOf(mask) }
+    : tensorOf(name, dtype, shape, mask);
+}

@@ -1,0 +1,45 @@
+import { z } from 'zod';
+import { dtypeSchema } from '../tensor.ts';
+
+/** One cache tensor, `[batch, heads, positions, size]`, as a graph's input and output. */
+export const cacheSchema = z.object({
+  past: z.string(),
+  present: z.string(),
+  dtype: dtypeSchema,
+  heads: z.int().positive(),
+  size: z.int().positive(),
+});
+export type CacheInfo = z.infer<typeof cacheSchema>;
+
+/** An input that follows from a step's position and length, so each stage makes its own. */
+export const feedSchema = z.object({
+  name: z.string(),
+  role: z.enum([
+    'attention_mask',
+    'position_ids',
+    'cache_position',
+    'logits_to_keep',
+    'logits_from',
+    'use_cache_branch',
+  ]),
+  dtype: dtypeSchema,
+  rank: z.int().min(0).max(2),
+});
+export type FeedInfo = z.infer<typeof feedSchema>;
+
+/** How to drive one stage of a language model. */
+export const decoderLayoutSchema = z.object({
+  context: z.int().positive(),
+  slots: z.int().positive(),
+  /** Tensors that a step brings, and that its result carries on. */
+  inputs: z.array(z.string()),
+  outputs: z.array(z.string()),
+  feeds: z.array(feedSchema),
+  caches: z.array(cacheSchema),
+  /** Whether the graph can take one buffer as both past and present. */
+  in_place: z.boolean(),
+  /** Whether several sequences' one-token steps can share a run. */
+  batches: z.boolean(),
+  logits: z.string().nullable(),
+});
+export type DecoderLayout = z.infer<typeof decoderLayoutSchema>;

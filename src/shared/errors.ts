@@ -1,0 +1,140 @@
+import { z } from 'zod';
+
+export type ErrorCode =
+  // What was asked for
+  | 'invalid_request'
+  | 'invalid_setting'
+  | 'unsupported_field'
+  | 'model_not_found'
+  | 'wrong_model_kind'
+  | 'context_exceeded'
+  | 'no_chat_template'
+  | 'text_program_failed'
+  | 'cancelled'
+  | 'unauthorized'
+  | 'forbidden'
+  | 'not_found'
+  // Files and import
+  | 'file_unreadable'
+  | 'file_damaged'
+  | 'config_unreadable'
+  | 'weight_format_unsupported'
+  | 'architecture_unsupported'
+  | 'manifest_invalid'
+  | 'path_escapes_model'
+  | 'download_failed'
+  | 'disk_full'
+  // The host and its home
+  | 'home_busy'
+  | 'home_too_new'
+  | 'host_running'
+  | 'host_unreachable'
+  | 'address_unavailable'
+  // Placement
+  | 'no_runnable_device'
+  | 'budget_exceeds_device'
+  | 'execution_provider_declined_graph'
+  | 'numeric_gate_failed'
+  | 'no_route'
+  // Workers
+  | 'bad_frame'
+  | 'worker_failed'
+  | 'stage_closed'
+  | 'runtime_error'
+  | 'no_free_slot'
+  | 'stale_epoch'
+  | 'too_many_requests'
+  // The network
+  | 'invite_invalid'
+  | 'invite_refused'
+  | 'no_network'
+  | 'already_in_network'
+  | 'lease_refused'
+  | 'graph_refused'
+  | 'peer_failed'
+  | 'internal_error';
+
+export const errorBodySchema = z.object({
+  code: z.string().max(100).catch('runtime_error'),
+  message: z.string().catch('The other side gave no reason.'),
+  remedy: z.string().catch(''),
+});
+export type ErrorBody = z.infer<typeof errorBodySchema>;
+
+/** A failure that a person can act on: what happened, with its numbers, and what to do. */
+export class StagecoachError extends Error {
+  override readonly name = 'StagecoachError';
+
+  constructor(
+    readonly code: ErrorCode,
+    message: string,
+    readonly remedy: string,
+    /** The request field at fault, where there is one. */
+    readonly param?: string,
+  ) {
+    super(message);
+  }
+
+  /** Revives an error that another process sent. Codes that we don't know pass through. */
+  static fromBody(body: unknown): StagecoachError {
+    const { code, message, remedy } = errorBodySchema.parse(body instanceof Object ? body : {});
+    return new StagecoachError(code as ErrorCode, message, remedy);
+  }
+
+  toBody(): ErrorBody {
+    return { code: this.code, message: this.message, remedy: this.remedy };
+  }
+
+  /** Message and remedy as one text. */
+  describe(): string {
+    return `${this.message} ${this.remedy}`.trim();
+  }
+}
+
+export function messageOf(error: unknown): string {
+  return error instanceof Error ? error.message : String(error);
+}
+
+/** The code of a system error, such as `ENOENT`, or of one of ours. */
+export function codeOf(error: unknown): unknown {
+  return error instanceof Object && 'code' in error ? error.code : undefined;
+}
+
+export function asStagecoachError(error: unknown): StagecoachError {
+  if (error instanceof StagecoachError) return error;
+  if (error instanceof Error && error.name === 'AbortError') {
+    return new StagecoachError('cancelled', 'The request was cancelled.', '');
+  }
+  const message = `${messageOf(error)}.`;
+  switch (codeOf(error)) {
+    case 'ENOSPC':
+      return new StagecoachError('disk_full', 'The disk is full.', 'Free some space and retry.');
+    case 'ENOENT':
+    case 'ENOTDIR':
+    case 'EISDIR':
+    case 'EEXIST':
+    case 'EACCES':
+    case 'EPERM':
+      return new StagecoachError('file_unreadable', message, 'Check the path and its permissions.');
+    default:
+      return new StagecoachError('internal_error', message, 'Try again; if it recurs, report it.');
+  }
+}
+
+/** Parses `value`, or throws an error that names the first field at fault. */
+export function parseOrThrow<Schema extends z.ZodType>(
+  schema: Schema,
+  value: unknown,
+  failure: { code: ErrorCode; subject: string; remedy: string },
+): z.output<Schema> {
+  const result = schema.safeParse(value);
+  if (result.success) return result.data;
+  const issue = result.error.issues[0];
+  const field = issue?.path.map(String).join('.') ?? '';
+  throw new StagecoachError(
+    failure.code,
+    `${failure.subject} is not valid${field ? ` at "${field}"` : ''}: ${issue?.message ?? ''}.`,
+    failure.remedy,
+    field || undefined,
+  );
+}

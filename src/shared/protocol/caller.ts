@@ -1,0 +1,90 @@
+import { StagecoachError } from '../errors.ts';
+import type { Tensor } from '../tensor.ts';
+import { onAbort, SerialQueue, unlessAborted } from '../waiting.ts';
+import type { FrameStream } from './frame-stream.ts';
+import { badFrame, type Frame, type ProtocolVersion } from './frame.ts';
+
+export interface Request {
+  readonly op: string;
+  readonly epoch?: number;
+  readonly body?: Readonly<Record<string, unknown>>;
+  readonly tensors?: readonly Tensor[];
+}
+
+interface Pending {
+  readonly resolve: (reply: Frame) => void;
+  readonly reject: (error: unknown) => void;
+  readonly deadline: NodeJS.Timeout;
+}
+
+/** The asking side of the stage protocol. A reply that is late or makes no sense ends the stream. */
+export class Caller {
+  private readonly pending = new Map<number, Pending>();
+  /** Version 1 has no request ids, so its requests take turns. */
+  private readonly turns = new SerialQueue();
+  private lastId = 0;
+
+  constructor(
+    private readonly frames: FrameStream,
+    private readonly version: ProtocolVersion,
+    private readonly timeoutMs: number,
+  ) {
+    frames.onFrame = (frame) => this.receive(frame);
+    onAbort(frames.ended, () => {
+      for (const id of this.pending.keys()) this.take(id)?.reject(frames.ended.reason);
+    });
+  }
+
+  get isIdle(): boolean {
+    return this.pending.size === 0;
+  }
+
+  /** Resolves with the `ok` reply, and throws an `err` reply. */
+  call(request: Request, signal?: AbortSignal): Promise<Frame> {
+    const exchange = (): Promise<Frame> => this.exchange(request, signal);
+    return unlessAborted(this.version === 1 ? this.turns.run(exchange) : exchange(), signal);
+  }
+
+  private async exchange(request: Request, signal?: AbortSignal): Promise<Frame> {
+    signal?.throwIfAborted();
+    this.frames.ended.throwIfAborted();
+    const { version } = this;
+    const { op, epoch = 0, body = {}, tensors = [] } = request;
+    const id = ++this.lastId;
+    void this.frames.send({ version, op, ...(version === 2 && { id, epoch }), body, tensors });
+    const stopListening = onAbort(version === 2 ? signal : undefined, () => {
+      void this.frames.send({ version, op: 'cancel', id, epoch, body: {}, tensors: [] });
+    });
+    try {
+      return await new Promise<Frame>((resolve, reject) => {
+        const deadline = setTimeout(() => {
+          const message = `No reply to "${op}" came within ${this.timeoutMs / 1000} s.`;
+          this.frames.close(new StagecoachError('stage_closed', message, 'Try again.'));
+        }, this.timeoutMs);
+        this.pending.set(id, { resolve, reject, deadline });
+      });
+    } finally {
+      stopListening();
+    }
+  }
+
+  private receive(reply: Frame): void {
+    if (reply.op !== 'ok' && reply.op !== 'err') {
+      throw badFrame(`a reply has the op "${reply.op}"`);
+    }
+    const pending = this.take(this.version === 1 ? this.lastId : (reply.id ?? 0));
+    if (!pending) throw badFrame('a reply came that nothing had asked for');
+    if (this.version === 2 && reply.tensors.length > 0) {
+      void this.frames.send({ ...reply, op: 'ack', body: {}, tensors: [] });
+    }
+    if (reply.op === 'ok') pending.resolve(reply);
+    else pending.reject(StagecoachError.fromBody(reply.body));
+  }
+
+  private take(id: number): Pending | undefined {
+    const pending = this.pending.get(id);
+    this.pending.delete(id);
+    clearTimeout(pending?.deadline);
+    return pending;
+  }
+}

@@ -1,0 +1,120 @@
+import { randomInt } from 'node:crypto';
+import { asStagecoachError, StagecoachError } from '../errors.ts';
+import { sum } from '../lists.ts';
+import { MIB } from '../sizes.ts';
+import type { Tensor } from '../tensor.ts';
+import { ignore, onAbort, SerialQueue } from '../waiting.ts';
+import type { FrameStream } from './frame-stream.ts';
+import { badFrame, payloadBytes, type Frame } from './frame.ts';
+
+export interface Reply {
+  readonly body?: Readonly<Record<string, unknown>>;
+  readonly tensors?: readonly Tensor[];
+  /** Runs once the reply is written. */
+  readonly afterSending?: () => void;
+}
+
+export type Handler = (request: Frame, signal: AbortSignal) => Promise<Reply>;
+
+/** No run starts while this many replies, or this many of their bytes, are unacknowledged. */
+export const CREDIT = { replies: 16, bytes: 64 * MIB };
+/** Beyond this many waiting requests, or this many of their bytes, a request is refused. */
+const BACKLOG = { requests: 256, bytes: 512 * MIB };
+
+/** The answering side of the stage protocol: order, cancellation and credit. */
+export class Responder {
+  /** Tells this responder's replies from those of any that came before it. */
+  private readonly generation = randomInt(2 ** 31);
+  private readonly turns = new SerialQueue();
+  private readonly open = new Map<Frame, AbortController>();
+  private readonly unacknowledged = new Map<string, number>();
+  private creditChanged: () => void = ignore;
+
+  constructor(
+    private readonly frames: FrameStream,
+    private readonly handle: Handler,
+  ) {
+    frames.onFrame = (frame) => this.receive(frame);
+    frames.onBadFrame = (error) => {
+      void frames.send({ version: 1, op: 'err', body: error.toBody(), tensors: [] });
+    };
+    onAbort(frames.ended, () => {
+      for (const request of this.open.values()) request.abort();
+      this.creditChanged();
+    });
+  }
+
+  private receive(frame: Frame): void {
+    if (frame.version === 2 && frame.id === undefined) throw badFrame('a request has no id');
+    switch (frame.version === 2 ? frame.op : undefined) {
+      case 'ack':
+        if (frame.generation === this.generation) this.unacknowledged.delete(keyOf(frame));
+        this.creditChanged();
+        break;
+      case 'cancel':
+        for (const [request, controller] of this.open) {
+          if (keyOf(request) === keyOf(frame)) controller.abort();
+        }
+        this.creditChanged();
+        break;
+      case 'stats':
+        // It skips the queue, so that a busy worker can be told from a frozen one.
+        void this.answer(frame, () => this.handle(frame, this.frames.ended));
+        break;
+      default:
+        this.enqueue(frame);
+    }
+  }
+
+  private enqueue(request: Frame): void {
+    const waitingBytes = sum([...this.open.keys()].map(({ tensors }) => payloadBytes(tensors)));
+    if (this.open.size >= BACKLOG.requests || waitingBytes > BACKLOG.bytes) {
+      const message = `${this.open.size} requests with ${waitingBytes} bytes are waiting already.`;
+      const refusal = new StagecoachError('too_many_requests', message, 'Wait for their replies.');
+      void this.answer(request, () => Promise.reject(refusal));
+      return;
+    }
+    const controller = new AbortController();
+    this.open.set(request, controller);
+    void this.turns.run(async () => {
+      await this.answer(request, async () => {
+        if (request.op === 'run' && request.version === 2) await this.credit(controller.signal);
+        controller.signal.throwIfAborted();
+        return this.handle(request, controller.signal);
+      });
+      this.open.delete(request);
+    });
+  }
+
+  private async credit(signal: AbortSignal): Promise<void> {
+    const held = this.unacknowledged;
+    while (!signal.aborted && (held.size >= CREDIT.replies || sum(held.values()) >= CREDIT.bytes)) {
+      await new Promise<void>((resolve) => {
+        this.creditChanged = resolve;
+      });
+    }
+  }
+
+  private async answer(request: Frame, work: () => Promise<Reply>): Promise<void> {
+    const { version, id, epoch = 0 } = request;
+    const address =
+      version === 2 ? { version, id, epoch, generation: this.generation } : { version };
+    try {
+      const { body = {}, tensors = [], afterSending } = await work();
+      const written = this.frames.send({ ...address, op: 'ok', body, tensors });
+      if (version === 2 && tensors.length > 0) {
+        this.unacknowledged.set(keyOf(request), payloadBytes(tensors));
+      }
+      await written;
+      afterSending?.();
+    } catch (error) {
+      const body = asStagecoachError(error).toBody();
+      body.message = body.message.slice(0, 10_000);
+      await this.frames.send({ ...address, op: 'err', body, tensors: [] });
+    }
+  }
+}
+
+function keyOf({ id, epoch = 0 }: Frame): string {
+  return `${id ?? ''}/${epoch}`;
+}

@@ -1,0 +1,98 @@
+import { z } from 'zod';
+import { stepSchema, type Step, type StepResult } from '../decoder/step.ts';
+import { StagecoachError } from '../errors.ts';
+import type { Tensor } from '../tensor.ts';
+import type { Request } from './caller.ts';
+import type { Frame } from './frame.ts';
+import { parseBody } from './messages.ts';
+import type { Reply } from './responder.ts';
+
+/** What a stage of a language model does. */
+export interface SequenceCalls {
+  /** Takes a slot for a new sequence, or throws `no_free_slot`. */
+  claim(sequence: string): Promise<void>;
+  step(steps: readonly Step[], epoch: number, signal?: AbortSignal): Promise<StepResult[]>;
+  release(sequence: string): Promise<void>;
+}
+
+/** What a loaded stage does, wherever it is. Below are its two mappings to frames. */
+export interface StageCalls extends SequenceCalls {
+  run(inputs: readonly Tensor[], signal?: AbortSignal): Promise<readonly Tensor[]>;
+}
+
+const sequenceSchema = z.object({ sequence: z.string().max(200) });
+const stepsSchema = z.object({ steps: z.array(stepSchema).min(1).max(64) });
+const resultsSchema = z.object({ tokens: z.array(z.int().nonnegative().nullable()) });
+
+/** In a batch, the tensors of step 2 are named `2/NAME`. */
+function joinTensors(items: readonly { tensors: readonly Tensor[] }[]): Tensor[] {
+  return items.flatMap(({ tensors }, index) =>
+    tensors.map((tensor) => ({ ...tensor, name: `${index}/${tensor.name}` })),
+  );
+}
+
+function tensorsOfStep(tensors: readonly Tensor[], index: number): Tensor[] {
+  const prefix = `${index}/`;
+  return tensors
+    .filter(({ name }) => name.startsWith(prefix))
+    .map((tensor) => ({ ...tensor, name: tensor.name.slice(prefix.length) }));
+}
+
+export function callsOver(
+  call: (request: Request, signal?: AbortSignal) => Promise<Frame>,
+): StageCalls {
+  return {
+    async run(tensors, signal) {
+      return (await call({ op: 'run', tensors }, signal)).tensors;
+    },
+    async claim(sequence) {
+      await call({ op: 'claim', body: { sequence } });
+    },
+    async step(steps, epoch, signal) {
+      const body = { steps: steps.map((step) => ({ ...step, tensors: undefined })) };
+      const reply = await call({ op: 'run', epoch, body, tensors: joinTensors(steps) }, signal);
+      const { tokens } = parseBody(resultsSchema, reply);
+      return steps.map((_, index) => ({
+        token: tokens[index] ?? null,
+        tensors: tensorsOfStep(reply.tensors, index),
+      }));
+    },
+    async release(sequence) {
+      await call({ op: 'release', body: { sequence } });
+    },
+  };
+}
+
+export async function answerCall(
+  stage: StageCalls,
+  request: Frame,
+  signal: AbortSignal,
+): Promise<Reply> {
+  const { op, version, tensors } = request;
+  if (op === 'run' && (version === 1 || request.body.steps === undefined)) {
+    return { tensors: await stage.run(tensors, signal) };
+  }
+  switch (version === 2 ? op : undefined) {
+    case 'run': {
+      const steps = parseBody(stepsSchema, request).steps.map((step, index) => ({
+        ...step,
+        tensors: tensorsOfStep(tensors, index),
+      }));
+      const results = await stage.step(steps, request.epoch ?? 0, signal);
+      return { body: { tokens: results.map(({ token }) => token) }, tensors: joinTensors(results) };
+    }
+    case 'claim':
+      await stage.claim(parseBody(sequenceSchema, request).sequence);
+      return {};
+    case 'release':
+      await stage.release(parseBody(sequenceSchema, request).sequence);
+      return {};
+    default:
+      throw unknownOp(request);
+  }
+}
+
+export function unknownOp({ op, version }: Frame): StagecoachError {
+  const message = `The op "${op}" is unknown here in version ${version}.`;
+  return new StagecoachError('invalid_request', message, 'See docs/protocol.md.');
+}

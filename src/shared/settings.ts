@@ -1,0 +1,78 @@
+import { z } from 'zod';
+import { deviceSchema } from './protocol/providers.ts';
+import { parseSize } from './sizes.ts';
+
+export interface Address {
+  readonly host: string;
+  readonly port: number;
+}
+
+/** Reads `HOST:PORT`, with an IPv6 host in brackets. */
+export function parseAddress(text: string): Address | undefined {
+  const match = /^(?:\[([\da-f:.]+)\]|([\w.-]+)):(\d{1,5})$/i.exec(text.trim());
+  const host = match?.[1] ?? match?.[2];
+  const port = Number(match?.[3]);
+  return host !== undefined && port >= 1 && port <= 65535 ? { host, port } : undefined;
+}
+
+export function formatAddress({ host, port }: Address): string {
+  return `${host.includes(':') ? `[${host}]` : host}:${port}`;
+}
+
+export const addressSchema = z
+  .string()
+  .max(300)
+  .refine((text) => parseAddress(text) !== undefined, 'expected HOST:PORT');
+
+const port = z.int().min(0).max(65535);
+const size = z
+  .union([z.string(), z.int().transform(String)])
+  .refine((text) => parseSize(text, 1) !== undefined, 'expected a size such as 8GiB, 512m or 50%');
+
+/** Every stored setting. Null leaves the choice to the host. */
+export const settingsSchema = z.object({
+  name: z.string().min(1).max(100).nullable(),
+  host: z.string().min(1),
+  port,
+  api_key: z.string().min(1).nullable(),
+  memory: size,
+  threads: z.int().min(1).max(1024).nullable(),
+  context: z.int().min(2).nullable(),
+  parallel: z.int().min(1).max(64).nullable(),
+  device: z.enum(['auto', ...deviceSchema.options]),
+  stages: z.int().min(1).max(64),
+  max_layers: z.int().min(0).nullable(),
+  worker: z.string().min(1).nullable(),
+  worker_arg: z.array(z.string()),
+  contribute: z.enum(['idle', 'always', 'never']),
+  peer_host: z.string().min(1),
+  peer_port: port.nullable(),
+  peer: z.array(addressSchema),
+  discovery: z.enum(['lan', 'off'], 'this version has "lan" and "off"').nullable(),
+});
+export type Settings = z.infer<typeof settingsSchema>;
+export type SettingKey = keyof Settings;
+
+export const DEFAULT_SETTINGS: Settings = {
+  name: null,
+  host: '127.0.0.1',
+  port: 7878,
+  api_key: null,
+  memory: '50%',
+  threads: null,
+  context: null,
+  parallel: null,
+  device: 'auto',
+  stages: 1,
+  max_layers: null,
+  worker: null,
+  worker_arg: [],
+  contribute: 'idle',
+  peer_host: '0.0.0.0',
+  peer_port: null,
+  peer: [],
+  discovery: null,
+};
+
+/** These name a program to run, so no route and no window may set them. */
+export const FILE_ONLY_SETTINGS: readonly SettingKey[] = ['worker', 'worker_arg'];

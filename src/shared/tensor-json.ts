@@ -1,0 +1,71 @@
+import { z } from 'zod';
+import { numbersOf, tensorOf } from './tensor-values.ts';
+import {
+  dtypeOfNumpy,
+  dtypeSchema,
+  elementCount,
+  MAX_RANK,
+  type Dtype,
+  type Tensor,
+} from './tensor.ts';
+
+const describedSchema = z.object({
+  dtype: z.string().optional(),
+  shape: z.array(z.int().nonnegative()).max(MAX_RANK).optional(),
+  data: z.union([z.array(z.unknown()), z.number(), z.boolean()]),
+});
+
+/** Whether a JSON value is one tensor, rather than an object of named ones. */
+export function isJsonTensor(value: unknown): boolean {
+  if (!(value instanceof Object) || Array.isArray(value)) return true;
+  return 'data' in value && ('shape' in value || 'dtype' in value);
+}
+
+/**
+ * Reads nested arrays, a number, or `{"dtype", "shape", "data"}`. JSON has no element types, so
+ * `expected` is the type unless the value names one. Throws a plain Error with the reason.
+ */
+export function tensorFromJson(name: string, value: unknown, expected: Dtype): Tensor {
+  const described = describedSchema.safeParse(value).data;
+  const stated = described?.dtype ?? expected;
+  const dtype = dtypeSchema.safeParse(stated).data ?? dtypeOfNumpy(stated)?.dtype;
+  if (!dtype) throw new Error(`"${stated}" is no known dtype`);
+  const nested = flatten(described ? described.data : value);
+  const shape = described?.shape ?? nested.shape;
+  if (elementCount(shape) !== nested.values.length) {
+    throw new Error(`the shape [${shape.join(', ')}] does not hold ${nested.values.length} values`);
+  }
+  if (dtype.startsWith('float')) return tensorOf(name, dtype, shape, nested.values);
+  const misfit = (bad: number): Error => new Error(`${bad} is not a value of ${dtype}`);
+  const inexact = nested.values.find(
+    (item) => !Number.isSafeInteger(item) || (dtype === 'bool' && item > 1),
+  );
+  if (inexact !== undefined) throw misfit(inexact);
+  const tensor = tensorOf(name, dtype, shape, nested.values);
+  const stored = numbersOf(tensor);
+  const wrapped = nested.values.find((item, index) => item !== stored[index]);
+  if (wrapped !== undefined) throw misfit(wrapped);
+  return tensor;
+}
+
+function flatten(root: unknown): { shape: number[]; values: number[] } {
+  const shape: number[] = [];
+  for (let level = root; Array.isArray(level); level = level[0]) {
+    if (shape.push(level.length) > MAX_RANK)
+      throw new Error(`it nests more than ${MAX_RANK} arrays`);
+  }
+  const values: number[] = [];
+  const visit = (item: unknown, axis: number): void => {
+    if (axis < shape.length) {
+      if (!Array.isArray(item) || item.length !== shape[axis])
+        throw new Error('its rows differ in length');
+      for (const inner of item) visit(inner, axis + 1);
+    } else if (typeof item === 'number' || typeof item === 'boolean') {
+      values.push(Number(item));
+    } else {
+      throw new Error(`${JSON.stringify(item).slice(0, 40)} is not a number`);
+    }
+  };
+  visit(root, 0);
+  return { shape, values };
+}

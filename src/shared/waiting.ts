@@ -1,0 +1,48 @@
+/** Settles like `promise`, or rejects as soon as `signal` aborts. The work itself goes on. */
+export function unlessAborted<Value>(
+  promise: Promise<Value>,
+  signal?: AbortSignal,
+): Promise<Value> {
+  if (!signal) return promise;
+  return new Promise((resolve, reject) => {
+    const abort = (): void => reject(signal.reason as Error);
+    if (signal.aborted) abort();
+    signal.addEventListener('abort', abort, { once: true });
+    void promise.then(resolve, reject).finally(() => signal.removeEventListener('abort', abort));
+  });
+}
+
+/** Whether `promise` settles, either way, within `timeoutMs`. */
+export function settlesWithin(promise: Promise<unknown>, timeoutMs: number): Promise<boolean> {
+  return new Promise((resolve) => {
+    const timer = setTimeout(() => resolve(false), timeoutMs);
+    const settled = (): void => {
+      clearTimeout(timer);
+      resolve(true);
+    };
+    promise.then(settled, settled);
+  });
+}
+
+/** Calls `listener` once when `signal` aborts, or now if it has. Returns how to stop listening. */
+export function onAbort(signal: AbortSignal | undefined, listener: () => void): () => void {
+  if (signal?.aborted) listener();
+  else signal?.addEventListener('abort', listener, { once: true });
+  return () => signal?.removeEventListener('abort', listener);
+}
+
+/** For a rejection that is reported by other means, or that nobody is left to hear. */
+export function ignore(): undefined {
+  return undefined;
+}
+
+/** Runs tasks one at a time, in the order given. */
+export class SerialQueue {
+  private tail: Promise<unknown> = Promise.resolve();
+
+  run<Value>(task: () => Value | Promise<Value>): Promise<Value> {
+    const result = this.tail.then(task);
+    this.tail = result.then(ignore, ignore);
+    return result;
+  }
+}

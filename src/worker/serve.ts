@@ -1,0 +1,142 @@
+import { once } from 'node:events';
+import net from 'node:net';
+import { messageOf, StagecoachError } from '../shared/errors.ts';
+import { FrameStream } from '../shared/protocol/frame-stream.ts';
+import type { Frame } from '../shared/protocol/frame.ts';
+import { loadRequestSchema, parseBody } from '../shared/protocol/messages.ts';
+import { Responder, type Reply } from '../shared/protocol/responder.ts';
+import { answerCall, unknownOp } from '../shared/protocol/stage-calls.ts';
+import { peakRssBytes } from '../shared/peak-rss.ts';
+import { onAbort } from '../shared/waiting.ts';
+import { loadStage, secondsSince, type LoadedStage } from './loaded-stage.ts';
+import { Runtime } from './runtime/library.ts';
+
+export interface HostAddress {
+  readonly host: string;
+  readonly port: number;
+  readonly token: string;
+  /** Proves to our own host that we are its child: other users can read the token. */
+  readonly secret?: string;
+}
+
+const CONNECT_TIMEOUT_MS = 60_000;
+
+/** Makes this process a stage worker. It exits when the host says so, or is gone. */
+export async function serveStage({ host, port, token, secret }: HostAddress): Promise<void> {
+  const runtime = new Runtime();
+  const frames = new FrameStream(await dial(host, port));
+  const worker = new Worker(runtime);
+  new Responder(frames, (request, signal) => worker.answer(request, signal));
+  onAbort(frames.ended, () => worker.exit(frames.ended.reason as StagecoachError));
+  const body = {
+    token,
+    secret,
+    protocol_versions: [1, 2],
+    executable: process.execPath,
+    platform: process.platform,
+    pid: process.pid,
+    onnxruntime: runtime.version,
+    available_providers: runtime.availableProviders(),
+    rss_bytes: process.memoryUsage.rss(),
+  };
+  await frames.send({ version: 1, op: 'hello', body, tensors: [] });
+}
+
+async function dial(host: string, port: number): Promise<net.Socket> {
+  const socket = net.connect({ host, port, noDelay: true });
+  try {
+    await once(socket, 'connect', { signal: AbortSignal.timeout(CONNECT_TIMEOUT_MS) });
+    return socket;
+  } catch (error) {
+    socket.destroy();
+    throw new StagecoachError(
+      'host_unreachable',
+      `No host answers at ${host}:${port}: ${messageOf(error)}.`,
+      'A host starts its workers itself, with its own --host, --port and --token.',
+    );
+  }
+}
+
+class Worker {
+  private stage: LoadedStage | undefined;
+  private runs = 0;
+  private totalRunSeconds = 0;
+  private wasAddressed = false;
+  private isComputing = false;
+
+  constructor(private readonly runtime: Runtime) {}
+
+  async answer(request: Frame, signal: AbortSignal): Promise<Reply> {
+    this.wasAddressed = true;
+    switch (request.op) {
+      case 'load':
+        return this.compute(() => this.load(request));
+      case 'run':
+        return this.compute(() => this.run(request, signal));
+      case 'claim':
+      case 'release':
+        return answerCall(this.loadedStage(), request, signal);
+      case 'stats':
+        return { body: this.stats() };
+      case 'close':
+        return { afterSending: () => process.exit(0) };
+      default:
+        throw unknownOp(request);
+    }
+  }
+
+  exit(reason: StagecoachError): void {
+    // An orderly exit waits for the runtime's thread, and a run may never end.
+    if (this.isComputing) process.kill(process.pid, 'SIGKILL');
+    if (reason.code === 'bad_frame') console.error(reason.describe());
+    else if (this.wasAddressed) process.exit(0);
+    else
+      console.error('The host closed the connection after hello. Check that --token is its own.');
+    process.exit(1);
+  }
+
+  private async compute(work: () => Promise<Reply>): Promise<Reply> {
+    this.isComputing = true;
+    try {
+      return await work();
+    } finally {
+      this.isComputing = false;
+    }
+  }
+
+  private async load(request: Frame): Promise<Reply> {
+    const stage = await loadStage(
+      this.runtime,
+      parseBody(loadRequestSchema, request),
+      request.tensors,
+    );
+    this.stage?.unload();
+    this.stage = stage;
+    return { body: stage.report };
+  }
+
+  private async run(request: Frame, signal: AbortSignal): Promise<Reply> {
+    const startMs = performance.now();
+    const reply = await answerCall(this.loadedStage(), request, signal);
+    const seconds = secondsSince(startMs);
+    this.runs += 1;
+    this.totalRunSeconds += seconds;
+    return { ...reply, body: { ...reply.body, run_s: seconds, runs: this.runs } };
+  }
+
+  private loadedStage(): LoadedStage {
+    if (this.stage) return this.stage;
+    throw new StagecoachError('invalid_request', 'No graph is loaded.', 'Send "load" first.');
+  }
+
+  private stats(): Record<string, unknown> {
+    const rssBytes = process.memoryUsage.rss();
+    return {
+      runs: this.runs,
+      total_run_s: this.totalRunSeconds,
+      rss_bytes: rssBytes,
+      peak_rss_bytes: Math.max(peakRssBytes(), rssBytes),
+      report: this.stage?.report ?? {},
+    };
+  }
+}
