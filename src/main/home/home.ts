@@ -1,0 +1,97 @@
+import { randomBytes } from 'node:crypto';
+import fs from 'node:fs';
+import os from 'node:os';
+import path from 'node:path';
+// Pinned below 1.6, whose addon crashes Node 20 as it loads.
+import { tryLock } from 'fs-native-extensions';
+import { z } from 'zod';
+import { parseOrThrow, StagecoachError } from '../../shared/errors.ts';
+import { readJson, writeJson } from './text-files.ts';
+
+const FORMAT_VERSION = 1;
+
+const identitySchema = z.object({ version: z.int(), owner_token: z.string(), key_seed: z.hex() });
+export type Identity = z.infer<typeof identitySchema>;
+
+function defaultFolder(): string {
+  const { LOCALAPPDATA, XDG_DATA_HOME } = process.env;
+  const under = (...parts: string[]): string => path.join(os.homedir(), ...parts);
+  if (process.platform === 'win32') {
+    return path.join(LOCALAPPDATA ?? under('AppData', 'Local'), 'Stagecoach');
+  }
+  if (process.platform === 'darwin') return under('Library', 'Application Support', 'Stagecoach');
+  return path.join(XDG_DATA_HOME ?? under('.local', 'share'), 'stagecoach');
+}
+
+/** The folder that holds all that a host stores. docs/architecture.md lists its files. */
+export class Home {
+  readonly folder: string;
+
+  constructor(folder = process.env.STAGECOACH_HOME) {
+    this.folder = path.resolve(folder === undefined || folder === '' ? defaultFolder() : folder);
+    fs.mkdirSync(this.folder, { recursive: true, mode: 0o700 });
+  }
+
+  path(...parts: string[]): string {
+    return path.join(this.folder, ...parts);
+  }
+
+  /** A stored file's content, or undefined if there is no such file. */
+  read<Schema extends z.ZodType>(name: string, schema: Schema): z.output<Schema> | undefined {
+    const file = this.path(name);
+    if (!fs.existsSync(file)) return undefined;
+    return parseOrThrow(schema, readJson(file), {
+      code: 'config_unreadable',
+      subject: `"${file}"`,
+      remedy: 'Correct the file, or move it away to start it afresh.',
+    });
+  }
+
+  write(name: string, value: unknown): void {
+    writeJson(this.path(name), value);
+  }
+
+  delete(name: string): void {
+    fs.rmSync(this.path(name), { force: true });
+  }
+
+  /** The home's secrets. The first call makes them, and must hold the lock. */
+  identity(): Identity {
+    const version = this.read('home.json', identitySchema.pick({ version: true }))?.version ?? 0;
+    if (version > FORMAT_VERSION) {
+      throw new StagecoachError(
+        'home_too_new',
+        `${this.folder} has format ${version}; this Stagecoach reads up to ${FORMAT_VERSION}.`,
+        'Update Stagecoach, or name another folder with --home.',
+      );
+    }
+    const stored = this.read('home.json', identitySchema);
+    if (stored) return stored;
+    const secret = (): string => randomBytes(32).toString('hex');
+    const identity = { version: FORMAT_VERSION, owner_token: secret(), key_seed: secret() };
+    this.write('home.json', identity);
+    return identity;
+  }
+
+  /**
+   * Takes the home's lock and returns how to give it back, or undefined if another host has it.
+   * The system itself drops the lock of a process that dies.
+   */
+  tryLock(): (() => void) | undefined {
+    const descriptor = fs.openSync(this.path('host.lock'), 'a+');
+    const unlock = (): void => fs.closeSync(descriptor);
+    if (tryLock(descriptor)) return unlock;
+    unlock();
+    return undefined;
+  }
+
+  /** Where the host that holds the lock answers. Undefined while it serves no HTTP. */
+  runningUrl(): string | undefined {
+    return this.read('running.json', z.object({ url: z.string() }))?.url;
+  }
+
+  announce(url: string | undefined): void {
+    if (url === undefined) this.delete('running.json');
+    else this.write('running.json', { url, pid: process.pid });
+  }
+}

@@ -1,0 +1,46 @@
+import { randomUUID } from 'node:crypto';
+import fs from 'node:fs';
+import path from 'node:path';
+import { messageOf, StagecoachError } from '../../shared/errors.ts';
+
+/** Reads text as editors save it: UTF-8 or UTF-16, with a byte-order mark or without. */
+export function readText(file: string): string {
+  const bytes = fs.readFileSync(file);
+  const [first, second] = bytes;
+  const isLittleEndian = (first === 0xff && second === 0xfe) || second === 0;
+  const isBigEndian = (first === 0xfe && second === 0xff) || first === 0;
+  const encoding = isLittleEndian ? 'utf-16le' : isBigEndian ? 'utf-16be' : 'utf-8';
+  try {
+    return new TextDecoder(encoding, { fatal: true }).decode(bytes);
+  } catch {
+    const message = `"${path.basename(file)}" is neither UTF-8 nor UTF-16 text.`;
+    throw new StagecoachError('config_unreadable', message, 'Save it as UTF-8.');
+  }
+}
+
+export function readJson(file: string, shownName = file): unknown {
+  const text = readText(file);
+  try {
+    return JSON.parse(text);
+  } catch (error) {
+    throw new StagecoachError(
+      'config_unreadable',
+      `"${shownName}" is not valid JSON: ${messageOf(error)}.`,
+      'Correct the file, or fetch it again.',
+    );
+  }
+}
+
+/** Replaces a file whole or not at all, even if the power fails. Only its owner can read it. */
+export function writeJson(file: string, value: unknown): void {
+  const temporary = `${file}.${randomUUID()}.tmp`;
+  try {
+    fs.writeFileSync(temporary, `${JSON.stringify(value, null, 2)}\n`, {
+      mode: 0o600,
+      flush: true,
+    });
+    fs.renameSync(temporary, file);
+  } finally {
+    fs.rmSync(temporary, { force: true });
+  }
+}

@@ -1,0 +1,93 @@
+import { createHash, randomUUID } from 'node:crypto';
+import fs from 'node:fs';
+import path from 'node:path';
+import { StagecoachError } from '../../shared/errors.ts';
+import { MIB } from '../../shared/sizes.ts';
+import type { BlobRef } from './manifest.ts';
+
+const CHUNK_BYTES = 4 * MIB;
+
+export type Chunks = Iterable<Uint8Array> | AsyncIterable<Uint8Array>;
+
+export function sha256(bytes: Uint8Array): string {
+  return createHash('sha256').update(bytes).digest('hex');
+}
+
+/** A range of a file, in pieces that share one buffer: each is good until the next is asked for. */
+export async function* readRange(
+  file: string,
+  offset: number,
+  length: number,
+  chunkBytes = CHUNK_BYTES,
+): AsyncGenerator<Buffer> {
+  const handle = await fs.promises.open(file);
+  try {
+    const buffer = Buffer.allocUnsafeSlow(Math.min(length, chunkBytes));
+    for (let done = 0; done < length; done += buffer.length) {
+      const wanted = Math.min(buffer.length, length - done);
+      const { bytesRead } = await handle.read(buffer, 0, wanted, offset + done);
+      if (bytesRead < wanted) {
+        const message = `"${path.basename(file)}" ends at byte ${offset + done + bytesRead} of ${offset + length}.`;
+        throw new StagecoachError('file_damaged', message, 'Fetch or import it again.');
+      }
+      yield buffer.subarray(0, wanted);
+    }
+  } finally {
+    await handle.close();
+  }
+}
+
+/** A flat folder of files named by their SHA-256, so that a stored graph finds its weights beside it. */
+export class Blobs {
+  constructor(readonly folder: string) {
+    fs.mkdirSync(folder, { recursive: true });
+  }
+
+  pathOf(hash: string): string {
+    return path.join(this.folder, hash);
+  }
+
+  has({ hash, bytes }: BlobRef): boolean {
+    return fs.statSync(this.pathOf(hash), { throwIfNoEntry: false })?.size === bytes;
+  }
+
+  /** Reads a small blob whole, and checks it. */
+  async read(hash: string): Promise<Buffer> {
+    const bytes = await fs.promises.readFile(this.pathOf(hash));
+    if (sha256(bytes) === hash) return bytes;
+    const message = `The stored file ${this.pathOf(hash)} is damaged.`;
+    throw new StagecoachError('file_damaged', message, 'Remove the model and add it again.');
+  }
+
+  /** The blob appears whole or not at all. `check` can refuse it by throwing. */
+  async write(chunks: Chunks, check?: (blob: BlobRef) => void): Promise<BlobRef> {
+    const temporary = this.pathOf(`${randomUUID()}.tmp`);
+    const hash = createHash('sha256');
+    let bytes = 0;
+    const handle = await fs.promises.open(temporary, 'wx');
+    try {
+      try {
+        for await (const chunk of chunks) {
+          // The chunk is hashed here while another thread writes it.
+          const written = handle.writeFile(chunk);
+          hash.update(chunk);
+          bytes += chunk.length;
+          await written;
+        }
+      } finally {
+        await handle.close();
+      }
+      const blob = { hash: hash.digest('hex'), bytes };
+      check?.(blob);
+      await this.adopt(temporary, blob);
+      return blob;
+    } finally {
+      await fs.promises.rm(temporary, { force: true });
+    }
+  }
+
+  /** Moves in a file with a known hash, unless it is here: Windows can't replace a mapped file. */
+  async adopt(file: string, blob: BlobRef): Promise<void> {
+    if (!this.has(blob)) await fs.promises.rename(file, this.pathOf(blob.hash));
+  }
+}

@@ -1,0 +1,96 @@
+import fs from 'node:fs';
+import { buffer } from 'node:stream/consumers';
+import { z } from 'zod';
+import { StagecoachError } from '../../../shared/errors.ts';
+import { MIB } from '../../../shared/sizes.ts';
+import { floatsFromHalves } from '../../../shared/tensor-values.ts';
+import { elementCount } from '../../../shared/tensor.ts';
+import { readRange } from '../blobs.ts';
+
+const MAX_HEADER_BYTES = 100 * MIB;
+/** A multiple of every group size, so that no group spans two pieces. */
+const PIECE_ELEMENTS = 2 ** 20;
+
+const halvesIn = (bytes: Buffer): Uint16Array => new Uint16Array(bytes.buffer, 0, bytes.length / 2);
+
+const FORMATS = new Map<string, { bytes: number; widen: (bytes: Buffer) => Float32Array }>([
+  ['F32', { bytes: 4, widen: (bytes) => new Float32Array(bytes.buffer, 0, bytes.length / 4) }],
+  ['F16', { bytes: 2, widen: (bytes) => floatsFromHalves(halvesIn(bytes)) }],
+  ['BF16', { bytes: 2, widen: (bytes) => floatsFromBrainFloats(halvesIn(bytes)) }],
+]);
+
+function floatsFromBrainFloats(halves: Uint16Array): Float32Array {
+  const words = new Uint32Array(halves.length);
+  for (let index = 0; index < halves.length; index++) words[index] = (halves[index] ?? 0) << 16;
+  return new Float32Array(words.buffer);
+}
+
+const count = z.int().nonnegative();
+const entrySchema = z.object({
+  dtype: z.string(),
+  shape: z.array(count),
+  data_offsets: z.tuple([count, count]),
+});
+
+export interface SourceTensor {
+  readonly name: string;
+  readonly shape: readonly number[];
+  /** Its values in pieces, each good until the next is asked for. */
+  floats(): AsyncGenerator<Float32Array>;
+}
+
+/** Lists the tensors of a safetensors file, without reading them. */
+export async function readSafetensors(file: string, shownName: string): Promise<SourceTensor[]> {
+  const damaged = (reason: string): StagecoachError =>
+    new StagecoachError(
+      'file_damaged',
+      `"${shownName}" is not a whole safetensors file: ${reason}.`,
+      'Download it again.',
+    );
+  const read = (start: number, length: number): Promise<Buffer> =>
+    buffer(fs.createReadStream(file, { start, end: start + length - 1 }));
+  const fileBytes = fs.statSync(file).size;
+  const headerBytes = fileBytes < 8 ? 0 : Number((await read(0, 8)).readBigUInt64LE());
+  if (headerBytes < 2 || headerBytes > Math.min(MAX_HEADER_BYTES, fileBytes - 8)) {
+    throw damaged(
+      `it is truncated or no such file (a header of ${headerBytes} bytes in ${fileBytes})`,
+    );
+  }
+  let entries: [string, z.infer<typeof entrySchema>][];
+  try {
+    entries = Object.entries(JSON.parse((await read(8, headerBytes)).toString()) as object)
+      .filter(([name]) => name !== '__metadata__')
+      .map(([name, entry]) => [name, entrySchema.parse(entry)]);
+  } catch {
+    throw damaged('its header is no list of tensors');
+  }
+
+  return entries.map(([name, { dtype, shape, data_offsets: offsets }]) => {
+    const format = FORMATS.get(dtype);
+    if (!format) {
+      throw new StagecoachError(
+        'weight_format_unsupported',
+        `"${name}" in "${shownName}" is ${dtype}; Stagecoach reads BF16, F16 and F32.`,
+        'Add the original checkpoint; Stagecoach quantises it itself.',
+      );
+    }
+    const start = 8 + headerBytes + offsets[0];
+    const length = offsets[1] - offsets[0];
+    if (length !== elementCount(shape) * format.bytes)
+      throw damaged(`"${name}" has the wrong size`);
+    if (start + length > fileBytes) {
+      throw damaged(
+        `it is truncated: "${name}" needs ${start + length} bytes, and it has ${fileBytes}`,
+      );
+    }
+    return {
+      name,
+      shape,
+      async *floats() {
+        for await (const piece of readRange(file, start, length, PIECE_ELEMENTS * format.bytes)) {
+          yield format.widen(piece);
+        }
+      },
+    };
+  });
+}

@@ -1,0 +1,55 @@
+import { setImmediate } from 'node:timers/promises';
+import { fromBinary, toBinary } from '@bufbuild/protobuf';
+import { ModelProtoSchema, type GraphProto, type ModelProto, type ValueInfoProto } from 'onnx-buf';
+import { at, uniqueBy } from '../../shared/lists.ts';
+import type { TensorInfo } from '../../shared/tensor.ts';
+import type { Blobs } from './blobs.ts';
+import type { Block, Manifest } from './manifest.ts';
+import { blocksOf, portsOf, type BlockRange } from './part.ts';
+import { graphOf } from './ports.ts';
+
+export async function readBlock(blobs: Blobs, block: Block): Promise<ModelProto> {
+  return fromBinary(ModelProtoSchema, await blobs.read(block.graph.hash), {
+    readUnknownFields: false,
+  });
+}
+
+/** Joins consecutive blocks into one ONNX model that refers to the stored weights. */
+export async function composeGraph(
+  blobs: Blobs,
+  manifest: Manifest,
+  range: BlockRange,
+): Promise<Uint8Array> {
+  const blocks = blocksOf(manifest, range);
+  if (blocks.length === 1) return blobs.read(at(blocks, 0).graph.hash);
+  const models: ModelProto[] = [];
+  for (const block of blocks) models.push(await readBlock(blobs, block));
+  const graphs = models.map(graphOf);
+  const byName = ({ name }: { name: string }): string => name;
+  const pick = (side: 'input' | 'output', ports: TensorInfo[]): ValueInfoProto[] => {
+    const names = new Set(ports.map(byName));
+    const declared = graphs.flatMap((graph) => graph[side]);
+    return uniqueBy(declared, byName).filter(({ name }) => names.has(name));
+  };
+  const { inputs, outputs } = portsOf(manifest, range);
+  const joined: GraphProto = {
+    ...at(graphs, 0),
+    // What several blocks each rebuild, such as masks and constants, is computed once.
+    node: uniqueBy(
+      graphs.flatMap(({ node }) => node),
+      ({ output }) => output.find((name) => name !== ''),
+    ),
+    initializer: uniqueBy(
+      graphs.flatMap(({ initializer }) => initializer),
+      byName,
+    ),
+    valueInfo: uniqueBy(
+      graphs.flatMap(({ valueInfo }) => valueInfo),
+      byName,
+    ),
+    input: pick('input', inputs),
+    output: pick('output', outputs),
+  };
+  await setImmediate();
+  return toBinary(ModelProtoSchema, { ...at(models, 0), graph: joined });
+}

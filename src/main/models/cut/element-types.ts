@@ -1,0 +1,99 @@
+import { TensorProto_DataType as Type, type GraphProto, type NodeProto } from 'onnx-buf';
+import { attributeNamed } from '../nodes.ts';
+import { elementTypeOf } from '../ports.ts';
+
+const names = (text: string): string[] => text.split(/\s+/);
+
+/** Operators whose first output has the type of their first input. */
+const KEEP_TYPE = new Set(
+  names(`Abs Acos Acosh Add Asin Asinh Atan Atanh Attention AveragePool BatchNormalization BiasGelu
+    Ceil Celu Clip Compress Concat Conv ConvTranspose Cos Cosh CumSum DepthToSpace Det Div Dropout
+    DynamicQuantizeMatMul Einsum Elu Erf Exp Expand FastGelu Flatten Floor FusedConv FusedGemm
+    FusedMatMul Gather GatherElements GatherND Gelu Gemm GlobalAveragePool GlobalMaxPool GridSample
+    GroupNormalization GroupQueryAttention GRU HardSigmoid HardSwish Hardmax Identity
+    InstanceNormalization LayerNormalization LeakyRelu Log LogSoftmax LpNormalization LRN LSTM MatMul
+    MatMulBnb4 MatMulNBits Max MaxPool Mean Min Mish Mod Mul MultiHeadAttention Neg Pad Pow PRelu
+    QLinearAdd QLinearAveragePool QLinearConv QLinearGlobalAveragePool QLinearMul QuickGelu Range
+    Reciprocal ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin
+    ReduceProd ReduceSum ReduceSumSquare Relu Reshape Resize RMSNormalization RNN RoiAlign
+    RotaryEmbedding Round ScatterElements ScatterND Selu Sigmoid Sign SimplifiedLayerNormalization Sin
+    Sinh SkipLayerNormalization SkipSimplifiedLayerNormalization Slice Softmax Softplus Softsign
+    SpaceToDepth Split Sqrt Squeeze Sub Sum Tan Tanh Tile TopK Transpose Trilu Unsqueeze Upsample`),
+);
+
+const FIXED_TYPE = new Map([
+  ...names('ArgMax ArgMin NonMaxSuppression NonZero Shape Size').map(
+    (op) => [op, Type.INT64] as const,
+  ),
+  ...names('And Equal Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual Not Or Xor').map(
+    (op) => [op, Type.BOOL] as const,
+  ),
+  ...names('ConvInteger MatMulInteger').map((op) => [op, Type.INT32] as const),
+]);
+
+/** Operators whose output has the type of another input than the first. */
+const TYPE_OF_INPUT = new Map([
+  ['CastLike', 1],
+  ['DequantizeLinear', 1],
+  ['GatherBlockQuantized', 2],
+  ['MatMulIntegerToFloat', 2],
+  ['OneHot', 2],
+  ['QuantizeLinear', 2],
+  ['Where', 1],
+]);
+
+/**
+ * The element type of each tensor, as declared or as it follows from its operator. A stage must
+ * declare the types of its inputs, and most exporters record none inside a graph. A tensor whose
+ * type is not certain is left out, and no cut goes through it.
+ */
+export function elementTypes(
+  graph: GraphProto,
+  outer?: ReadonlyMap<string, number>,
+): Map<string, number> {
+  const types = new Map(outer);
+  for (const { name, dataType } of graph.initializer) types.set(name, dataType);
+  for (const value of [...graph.valueInfo, ...graph.input, ...graph.output]) {
+    const type = elementTypeOf(value);
+    if (type !== undefined) types.set(value.name, type);
+  }
+  for (const node of graph.node) {
+    node.output.forEach((name, index) => {
+      const type = types.get(name) ?? outputType(node, index, types);
+      if (type !== undefined && name !== '') types.set(name, type);
+    });
+  }
+  return types;
+}
+
+function outputType(
+  node: NodeProto,
+  index: number,
+  types: ReadonlyMap<string, number>,
+): number | undefined {
+  const { opType } = node;
+  const typeOfInput = (position: number): number | undefined =>
+    types.get(node.input[position] ?? '');
+  switch (opType) {
+    case 'Cast':
+      return Number(attributeNamed(node, 'to')?.i);
+    case 'Constant':
+      return attributeNamed(node, 'value')?.t?.dataType;
+    case 'ConstantOfShape':
+      return attributeNamed(node, 'value')?.t?.dataType ?? Type.FLOAT;
+    case 'DynamicQuantizeLinear':
+      return index === 1 ? Type.FLOAT : Type.UINT8;
+    case 'If': {
+      const branch = attributeNamed(node, 'then_branch')?.g;
+      return branch && elementTypes(branch, types).get(branch.output[index]?.name ?? '');
+    }
+    case 'Loop':
+      return typeOfInput(index + 2);
+    default: {
+      const isResidualSum = opType.startsWith('Skip') && index === 3;
+      if (index > 0 && opType !== 'Split' && !isResidualSum) return undefined;
+      const source = KEEP_TYPE.has(opType) ? 0 : TYPE_OF_INPUT.get(opType);
+      return source === undefined ? FIXED_TYPE.get(opType) : typeOfInput(source);
+    }
+  }
+}

@@ -1,0 +1,58 @@
+import type { GraphProto, NodeProto } from 'onnx-buf';
+import type { FeedInfo } from '../../../shared/decoder/layout.ts';
+import { tensorOf } from '../../../shared/tensor-values.ts';
+import { inlineTensor, makeNode } from '../nodes.ts';
+import { Flow } from './flow.ts';
+
+/** The index, counted from the end, of the first token whose logits are wanted. */
+export const LOGITS_FROM: FeedInfo = {
+  name: 'stagecoach.logits_from',
+  role: 'logits_from',
+  dtype: 'int64',
+  rank: 1,
+};
+
+const PROJECTIONS = /^(Fused|DynamicQuantize)?MatMul(NBits|Bnb4|Integer|IntegerToFloat)?$/;
+const ELEMENTWISE = ['Add', 'Cast', 'Div', 'Identity', 'Mul', 'Tanh'];
+
+/**
+ * Makes the head project only the last tokens: over a prompt, the others' logits would take more
+ * time and memory than many layers. Undefined if the graph has no plain projection before `logits`.
+ */
+export function keepLastLogits(
+  graph: GraphProto,
+  logits: string,
+  tokens: string,
+): GraphProto | undefined {
+  const flow = new Flow(graph);
+  const varying = flow.descendants([tokens]);
+  const search = (name: string): NodeProto | undefined => {
+    const node = flow.producerOf(name);
+    if (!node || !varying.has(name)) return undefined;
+    if (PROJECTIONS.test(node.opType)) return node;
+    return ELEMENTWISE.includes(node.opType) ? node.input.map(search).find(Boolean) : undefined;
+  };
+  const projection = search(logits);
+  const [hidden, ...otherInputs] = projection?.input ?? [];
+  if (!projection || hidden === undefined || !varying.has(hidden)) return undefined;
+
+  const kept = `${hidden}/last`;
+  const constants = [
+    tensorOf(`${kept}/end`, 'int64', [1], [2n ** 63n - 1n]),
+    tensorOf(`${kept}/axis`, 'int64', [1], [1]),
+  ];
+  const slice = makeNode(
+    'Slice',
+    [hidden, LOGITS_FROM.name, ...constants.map(({ name }) => name)],
+    [kept],
+  );
+  const shortened = flow.descendants(projection.output);
+  return {
+    ...graph,
+    node: graph.node.flatMap((node) =>
+      node === projection ? [slice, { ...node, input: [kept, ...otherInputs] }] : node,
+    ),
+    initializer: [...graph.initializer, ...constants.map(inlineTensor)],
+    valueInfo: graph.valueInfo.filter(({ name }) => !shortened.has(name)),
+  };
+}

@@ -1,0 +1,170 @@
+import type { GraphProto, NodeProto } from 'onnx-buf';
+import { at } from '../../../shared/lists.ts';
+import { attributeNamed, makeNode } from '../nodes.ts';
+import type { DecoderPorts } from './decoder-ports.ts';
+import { Uncuttable } from './extract.ts';
+import { Flow, writesOf } from './flow.ts';
+
+const SKIP_NORMS: Partial<Record<string, { plain: string; biasIndex: number }>> = {
+  SkipSimplifiedLayerNormalization: { plain: 'SimplifiedLayerNormalization', biasIndex: 3 },
+  SkipLayerNormalization: { plain: 'LayerNormalization', biasIndex: 4 },
+};
+
+const readsOnlyShape = ({ opType }: NodeProto): boolean => opType === 'Shape' || opType === 'Size';
+
+/** A place between two nodes of the spine: just before the one at `index`. */
+interface Gap {
+  readonly index: number;
+  /** How many tensors would cross. */
+  readonly width: number;
+  /** Whether what crosses is the residual stream. */
+  readonly isResidual: boolean;
+  /** Whether that is so only once the next node, a fused sum and norm, is split in two. */
+  readonly needsSplit: boolean;
+}
+
+/**
+ * Groups a decoder's nodes into embedding, layers and head, by data flow alone.
+ *
+ * The spine is what depends on the values of the tokens. Masks, positions and constants don't, so
+ * they are in no group, and each block rebuilds its own. A node that reads only the shape of a
+ * spine or cache tensor stays with that tensor, and its small result is carried to later blocks.
+ */
+export function groupByLayer(
+  graph: GraphProto,
+  ports: DecoderPorts,
+): { graph: GraphProto; groups: NodeProto[][] } {
+  const flow = new Flow(graph);
+  const tokens = ports.tokenInput.name;
+  const values = flow.descendants([tokens], (node) => !readsOnlyShape(node));
+  const pastsOf = ports.layers.map((caches) =>
+    flow.descendants(
+      caches.map(({ past }) => past),
+      (node) => !readsOnlyShape(node) && !writesOf(node).some((name) => values.has(name)),
+    ),
+  );
+  const pasts = new Set(pastsOf.flatMap((names) => [...names]));
+  const spine = spineOf(
+    flow,
+    ports,
+    (name) => values.has(name),
+    (name) => pasts.has(name),
+  );
+  const gaps = gapsOf(flow, spine, values, tokens);
+
+  const indexOf = new Map(spine.map((node, index) => [node, index]));
+  const indexesOf = (nodes: readonly (NodeProto | undefined)[]): number[] =>
+    nodes.flatMap((node) => (node && indexOf.get(node)) ?? []);
+  const cuts = [...ports.layers, undefined].map((caches, layer) => {
+    const presentsBefore = ports.layers[layer - 1]?.map(({ present }) => flow.producerOf(present));
+    const after = Math.max(...indexesOf(presentsBefore ?? flow.readersOf(tokens)));
+    const pastReaders = [...(pastsOf[layer] ?? [])].flatMap((name) => flow.readersOf(name));
+    const until = caches ? Math.min(...indexesOf(pastReaders)) : spine.length - 1;
+    return bestGap(gaps.slice(after + 1, until + 1), caches === undefined, layer);
+  });
+  return splitAt(graph, spine, cuts);
+}
+
+function spineOf(
+  flow: Flow,
+  ports: DecoderPorts,
+  isValue: (name: string) => boolean,
+  isPast: (name: string) => boolean,
+): NodeProto[] {
+  const tokens = ports.tokenInput.name;
+  const results = [...ports.layers.flat().map(({ present }) => present), ports.logits.name];
+  const isRead = new Set(flow.ancestors(results));
+  // Read first, so that the tokens themselves are needed nowhere after the embedding.
+  const tokenShapes = flow
+    .readersOf(tokens)
+    .filter((node) => readsOnlyShape(node) && isRead.has(node));
+  const valuesFirst = (node: NodeProto): string[] =>
+    flow.readsOf(node).toSorted((a, b) => Number(isValue(b)) - Number(isValue(a)));
+  return flow
+    .ancestors([...tokenShapes.flatMap(writesOf), ...results], valuesFirst)
+    .filter((node) =>
+      flow.readsOf(node).some((name) => isValue(name) || (isPast(name) && readsOnlyShape(node))),
+    );
+}
+
+function gapsOf(
+  flow: Flow,
+  spine: readonly NodeProto[],
+  values: ReadonlySet<string>,
+  tokens: string,
+): Gap[] {
+  const lastReader = new Map<string, NodeProto>();
+  for (const node of spine) {
+    for (const name of flow.readsOf(node)) lastReader.set(name, node);
+  }
+  const live = new Set([tokens]);
+  return spine.map((node, index) => {
+    const [first = '', second = ''] = node.input;
+    const needsSplit =
+      node.opType in SKIP_NORMS &&
+      live.size === 2 &&
+      [first, second].every((name) => live.has(name) && lastReader.get(name) === node);
+    const producer = flow.producerOf([...live][0] ?? '');
+    const isSum = producer?.opType === 'Add' && producer.input.every((name) => values.has(name));
+    const gap = {
+      index,
+      width: needsSplit ? 1 : live.size,
+      isResidual: needsSplit || isSum,
+      needsSplit,
+    };
+    for (const name of flow.readsOf(node)) {
+      if (lastReader.get(name) === node) live.delete(name);
+    }
+    for (const name of writesOf(node)) {
+      if (values.has(name) && lastReader.has(name)) live.add(name);
+    }
+    return gap;
+  });
+}
+
+/**
+ * Between two attentions the residual stream is narrowest twice, before the MLP and after it.
+ * The later is the layer's end.
+ */
+function bestGap(candidates: readonly Gap[], isHead: boolean, layer: number): Gap {
+  const least = Math.min(...candidates.map(({ width }) => width));
+  const narrowest = candidates.filter(({ width }) => width === least);
+  const gap = narrowest.findLast(({ isResidual }) => isResidual) ?? narrowest.at(isHead ? 0 : -1);
+  if (!gap) throw new Uncuttable(`nothing separates layer ${layer} from what comes before it`);
+  return gap;
+}
+
+function splitAt(
+  graph: GraphProto,
+  spine: readonly NodeProto[],
+  cuts: readonly Gap[],
+): { graph: GraphProto; groups: NodeProto[][] } {
+  const groups = [0, ...cuts.map(({ index }) => index)].map((start, block) =>
+    spine.slice(start, cuts[block]?.index),
+  );
+  const replacements = new Map<NodeProto, NodeProto[]>();
+  cuts.forEach(({ index, needsSplit }, block) => {
+    if (!needsSplit) return;
+    const { sums, norm } = splitSkipNorm(at(spine, index));
+    at(groups, block).push(...sums);
+    at(groups, block + 1)[0] = norm;
+    replacements.set(at(spine, index), [...sums, norm]);
+  });
+  const node = graph.node.flatMap((original) => replacements.get(original) ?? original);
+  return { graph: { ...graph, node }, groups };
+}
+
+/** Takes the sum out of a fused sum and norm, so that one tensor crosses the cut rather than two. */
+function splitSkipNorm(fused: NodeProto): { sums: NodeProto[]; norm: NodeProto } {
+  const { plain = '', biasIndex = 0 } = SKIP_NORMS[fused.opType] ?? {};
+  const [input = '', skip = '', ...weights] = fused.input.slice(0, biasIndex);
+  const bias = fused.input[biasIndex] ?? '';
+  const normed = at(fused.output, 0);
+  const total =
+    fused.output[3] === undefined || fused.output[3] === '' ? `${normed}/sum` : fused.output[3];
+  const partial = bias === '' ? total : `${total}/unbiased`;
+  const sums = [makeNode('Add', [input, skip], [partial])];
+  if (bias !== '') sums.push(makeNode('Add', [partial, bias], [total]));
+  const epsilon = attributeNamed(fused, 'epsilon')?.f ?? 1e-12;
+  return { sums, norm: makeNode(plain, [total, ...weights], [normed], { axis: -1n, epsilon }) };
+}

@@ -1,0 +1,29 @@
+import type { Quantization } from '../../../shared/bridge.ts';
+import type { Progress } from '../../../shared/status.ts';
+import type { Blobs } from '../blobs.ts';
+import type { ModelFiles } from './model-files.ts';
+
+export interface ImportRequest {
+  /** An absolute path, or a Hugging Face id or URL. */
+  readonly source: string;
+  readonly quantize?: Quantization;
+  /** Leaves a decoder as a plain graph, to be run on tensors. */
+  readonly asGraph?: boolean;
+  /** Receives the blobs. The store is not touched until the import has succeeded. */
+  readonly stagingFolder: string;
+  readonly downloadFolder: string;
+}
+
+export interface ImportResult {
+  readonly id: string;
+  readonly name: string;
+}
+
+export type Report = (progress: Progress) => void;
+
+/** What each step of an import works with. */
+export interface Job {
+  readonly files: ModelFiles;
+  readonly blobs: Blobs;
+  readonly report: Report;
+}

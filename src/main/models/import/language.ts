@@ -1,0 +1,80 @@
+import type { ModelProto } from 'onnx-buf';
+import { StagecoachError } from '../../../shared/errors.ts';
+import { at } from '../../../shared/lists.ts';
+import { decoderPorts, Undrivable, type DecoderPorts } from '../cut/decoder-ports.ts';
+import { cutDecoder } from '../cut/decoder.ts';
+import type { Block, LanguageManifest } from '../manifest.ts';
+import { portsOfGraph } from '../ports.ts';
+import type { Job } from './job.ts';
+import { readLanguageFacts, storeTokenizer, type LanguageFacts } from './language-files.ts';
+import { storeBlock } from './onnx-graph.ts';
+
+/** For a decoder that comes without a config. */
+const ASSUMED_CONTEXT_LIMIT = 2048;
+
+/** Imports a decoder as a language model. For any other graph, gives the reason if one is due. */
+export async function importIfDecoder(
+  job: Job,
+  model: ModelProto,
+  file: string,
+): Promise<LanguageManifest | { kind?: undefined; notes: string[] }> {
+  const hasPast = portsOfGraph(model).inputs.some(({ name }) => name.includes('past'));
+  if (!hasPast && job.files.near(file, 'genai_config.json') === undefined) return { notes: [] };
+  try {
+    const facts = await readLanguageFacts(job.files, file);
+    const ports = decoderPorts(model, facts.names, facts);
+    if (!ports) return { notes: [] };
+    if (job.files.near(file, 'tokenizer.json') === undefined) {
+      throw new Undrivable('no tokenizer.json lies beside it or one folder up');
+    }
+    return await importDecoder(job, model, file, ports, facts);
+  } catch (error) {
+    if (!(error instanceof Undrivable)) throw error;
+    return {
+      notes: [`It looks like a decoder, but runs only as a plain graph: ${error.message}.`],
+    };
+  }
+}
+
+async function importDecoder(
+  job: Job,
+  model: ModelProto,
+  file: string,
+  ports: DecoderPorts,
+  facts: LanguageFacts,
+): Promise<LanguageManifest> {
+  const logitCount = ports.logits.shape?.at(-1);
+  const vocabularySize = typeof logitCount === 'number' ? logitCount : facts.vocabularySize;
+  if (vocabularySize === undefined) {
+    const message = `Neither "${file}" nor a config.json gives the size of the vocabulary.`;
+    throw new StagecoachError(
+      'config_unreadable',
+      message,
+      "Put the model's config.json beside it.",
+    );
+  }
+  const tokenizer = await storeTokenizer(job, file);
+  job.report({ text: 'Cutting into layers' });
+  const cut = cutDecoder(model, ports);
+  const blocks: Block[] = [];
+  for (const block of cut.blocks)
+    blocks.push(await storeBlock(job.blobs, block.model, [...block.caches]));
+  const { heads, size } = at(ports.layers.flat(), 0);
+  return {
+    kind: 'language',
+    version: 1,
+    blocks,
+    notes: [...cut.notes],
+    token_input: ports.tokenInput,
+    feeds: [...cut.feeds],
+    logits: ports.logits.name,
+    in_place: cut.inPlace,
+    batches: cut.batches,
+    context_limit: facts.contextLimit ?? ASSUMED_CONTEXT_LIMIT,
+    hidden_size: facts.hiddenSize ?? heads * size,
+    vocabulary_size: vocabularySize,
+    ...tokenizer,
+    end_tokens: [...new Set([...facts.endTokens, ...tokenizer.end_tokens])],
+    sampling: facts.sampling,
+  };
+}

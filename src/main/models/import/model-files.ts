@@ -1,0 +1,122 @@
+import fs from 'node:fs';
+import path from 'node:path';
+import { StagecoachError } from '../../../shared/errors.ts';
+import { readJson } from '../../home/text-files.ts';
+import { refuseImpostor } from './impostors.ts';
+
+const MAX_DEPTH = 4;
+const MAX_FILES = 20_000;
+
+/** A model's files, in a folder or on the hub. Names are relative, with forward slashes. */
+export abstract class ModelFiles {
+  abstract list(): readonly string[];
+  abstract has(name: string): boolean;
+  abstract sizeOf(name: string): number;
+  protected abstract fetch(name: string): Promise<string>;
+
+  /** Says that a file has been read for the last time. */
+  abstract discard(name: string): void;
+
+  /** The path of a file on this machine, once it is here. */
+  async open(name: string): Promise<string> {
+    if (!this.has(name)) {
+      const message = `The model needs the file "${name}", which is missing.`;
+      throw new StagecoachError(
+        'file_unreadable',
+        message,
+        'Put it there, or add the whole folder.',
+      );
+    }
+    const file = await this.fetch(name);
+    refuseImpostor(file, name);
+    return file;
+  }
+
+  async json(name: string): Promise<unknown> {
+    return readJson(await this.open(name), name);
+  }
+
+  /** The nearest file called `baseName` in the folder of `file`, or in one above it. */
+  near(file: string, baseName: string): string | undefined {
+    const folders = file.split('/').slice(0, -1);
+    return [...folders.keys(), folders.length]
+      .map((depth) => [...folders.slice(0, depth), baseName].join('/'))
+      .findLast((name) => this.has(name));
+  }
+
+  async jsonNear(file: string, baseName: string): Promise<unknown> {
+    const name = this.near(file, baseName);
+    return name === undefined ? undefined : this.json(name);
+  }
+}
+
+function escapes(location: string): StagecoachError {
+  return new StagecoachError(
+    'path_escapes_model',
+    `The path "${location}" leads outside the model's own files.`,
+    "Move that file into the model's folder, and name it by a relative path.",
+  );
+}
+
+/** Resolves a path that `file` holds. It must stay at or below that file's folder. */
+export function besideFile(file: string, location: string): string {
+  const relative = path.posix.normalize(location.replaceAll('\\', '/'));
+  if (/^(\/|[a-z]:|\.\.(\/|$))|\0/i.test(relative)) throw escapes(location);
+  return path.posix.join(path.posix.dirname(file), relative);
+}
+
+export class FolderFiles extends ModelFiles {
+  /** Where links may lead. */
+  private readonly ownFolders: string[];
+
+  /** `picked` is the file that the owner named, which may be a link to anywhere. */
+  constructor(
+    private readonly root: string,
+    private readonly picked?: string,
+  ) {
+    super();
+    const real = fs.realpathSync(root);
+    // A snapshot in Hugging Face's cache is all links into the cache's blobs.
+    const [, cache, repository] = /^(.*)[\\/](models--[^\\/]+)[\\/]snapshots[\\/]/.exec(real) ?? [];
+    const blobs =
+      cache && repository ? [path.join(cache, repository, 'blobs'), path.join(cache, 'blobs')] : [];
+    this.ownFolders = [real, ...blobs];
+  }
+
+  list(): string[] {
+    const names: string[] = [];
+    const folders = [''];
+    for (const folder of folders) {
+      for (const entry of fs.readdirSync(path.join(this.root, folder), { withFileTypes: true })) {
+        const name = path.posix.join(folder, entry.name);
+        if (entry.name.startsWith('.') || entry.name === '__MACOSX') continue;
+        if (!entry.isDirectory()) names.push(name);
+        else if (name.split('/').length <= MAX_DEPTH) folders.push(name);
+      }
+      if (names.length + folders.length > MAX_FILES) {
+        const message = `${this.root} holds more than ${MAX_FILES} files.`;
+        throw new StagecoachError('file_unreadable', message, "Add the model's own folder.");
+      }
+    }
+    return names.sort();
+  }
+
+  has(name: string): boolean {
+    return fs.statSync(path.join(this.root, name), { throwIfNoEntry: false })?.isFile() ?? false;
+  }
+
+  sizeOf(name: string): number {
+    return this.has(name) ? fs.statSync(path.join(this.root, name)).size : 0;
+  }
+
+  discard(): void {
+    // They are the owner's files.
+  }
+
+  protected async fetch(name: string): Promise<string> {
+    const real = await fs.promises.realpath(path.join(this.root, name));
+    const isOwn = this.ownFolders.some((folder) => real.startsWith(path.join(folder, path.sep)));
+    if (!isOwn && name !== this.picked) throw escapes(name);
+    return real;
+  }
+}

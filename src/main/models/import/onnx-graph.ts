@@ -1,0 +1,107 @@
+import fs from 'node:fs';
+import path from 'node:path';
+import { toBinary } from '@bufbuild/protobuf';
+import {
+  ModelProtoSchema,
+  TensorProto_DataLocation,
+  type ModelProto,
+  type TensorProto,
+} from 'onnx-buf';
+import { StagecoachError } from '../../../shared/errors.ts';
+import { sum, uniqueBy } from '../../../shared/lists.ts';
+import { INLINE_LIMIT_BYTES, readModelFile } from '../../../shared/onnx/model-file.ts';
+import { externalDataOf, externalFields, tensorsIn } from '../../../shared/onnx/walk.ts';
+import { DTYPES, dtypeOfOnnx, elementCount } from '../../../shared/tensor.ts';
+import { readRange, type Blobs } from '../blobs.ts';
+import type { BlobRef, Block } from '../manifest.ts';
+import { portsOfGraph } from '../ports.ts';
+import { checkFreeSpace } from '../disk-space.ts';
+import type { Job } from './job.ts';
+import { besideFile } from './model-files.ts';
+
+interface Placed {
+  readonly tensor: TensorProto;
+  readonly name: string;
+  readonly offset: number;
+  readonly length: number;
+}
+
+/** Reads an ONNX file and stores its weights. The model that it returns refers to them by hash. */
+export async function ingestGraph(
+  { files, blobs, report }: Job,
+  graphName: string,
+): Promise<ModelProto> {
+  const model = readModelFile(await files.open(graphName), graphName);
+  model.trainingInfo = [];
+  const placed = tensorsIn(model).flatMap((tensor): Placed | [] => {
+    const external = externalDataOf(tensor);
+    if (!external) return [];
+    const { location, offset } = external;
+    const name =
+      location === path.posix.basename(graphName) ? graphName : besideFile(graphName, location);
+    return {
+      tensor,
+      name,
+      offset,
+      length: external.length ?? impliedLength(tensor, files.sizeOf(name) - offset),
+    };
+  });
+  const totalBytes = sum(placed.map(({ length }) => length));
+  const paths = new Map<string, string>();
+  for (const { name } of uniqueBy(placed, ({ name }) => name))
+    paths.set(name, await files.open(name));
+  for (const entry of placed) checkRange(entry, files.sizeOf(entry.name));
+  checkFreeSpace(blobs.folder, totalBytes);
+
+  let doneBytes = 0;
+  for (const { tensor, name, offset, length } of placed) {
+    async function* chunks(): AsyncGenerator<Uint8Array> {
+      for await (const chunk of readRange(paths.get(name) ?? '', offset, length)) {
+        yield chunk;
+        doneBytes += chunk.length;
+        report({ text: 'Storing weights', done_bytes: doneBytes, total_bytes: totalBytes });
+      }
+    }
+    if (length > INLINE_LIMIT_BYTES) {
+      Object.assign(tensor, externalFields((await blobs.write(chunks())).hash, 0, length));
+      continue;
+    }
+    Object.assign(tensor, { dataLocation: TensorProto_DataLocation.DEFAULT, externalData: [] });
+    for await (const chunk of chunks()) tensor.rawData = new Uint8Array(chunk);
+  }
+  return model;
+}
+
+/** The length of external data that state none: what the shape needs, or else the rest of the file. */
+function impliedLength({ dataType, dims }: TensorProto, restBytes: number): number {
+  const dtype = dtypeOfOnnx(dataType);
+  return dtype ? elementCount(dims.map(Number)) * DTYPES[dtype].bytes : restBytes;
+}
+
+function checkRange({ tensor, name, offset, length }: Placed, fileBytes: number): void {
+  const isRange = [offset, length].every((value) => Number.isSafeInteger(value) && value >= 0);
+  if (isRange && offset + length <= fileBytes) return;
+  throw new StagecoachError(
+    'file_damaged',
+    `"${name}" is truncated: the weight "${tensor.name}" needs ${offset + length} bytes of it, and it has ${fileBytes}.`,
+    'Download or export it again.',
+  );
+}
+
+/** Stores a model whose weights are stored already, as a block. */
+export async function storeBlock(
+  blobs: Blobs,
+  model: ModelProto,
+  caches: Block['caches'] = [],
+): Promise<Block> {
+  const weights = tensorsIn(model).flatMap((tensor): BlobRef | [] => {
+    const hash = externalDataOf(tensor)?.location;
+    return hash === undefined ? [] : { hash, bytes: fs.statSync(blobs.pathOf(hash)).size };
+  });
+  return {
+    graph: await blobs.write([toBinary(ModelProtoSchema, model)]),
+    weights: uniqueBy(weights, ({ hash }) => hash),
+    ...portsOfGraph(model),
+    caches,
+  };
+}

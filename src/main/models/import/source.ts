@@ -1,0 +1,97 @@
+import fs from 'node:fs';
+import path from 'node:path';
+import { pipeline } from 'node:stream/promises';
+import { codeOf, messageOf, StagecoachError } from '../../../shared/errors.ts';
+import { sum } from '../../../shared/lists.ts';
+import { withZip } from '../zip.ts';
+import { checkFreeSpace } from '../disk-space.ts';
+import { parseHubAddress } from './hub-address.ts';
+import { refuseImpostor } from './impostors.ts';
+import type { ImportRequest, Report } from './job.ts';
+import { FolderFiles, type ModelFiles } from './model-files.ts';
+
+export interface Source {
+  readonly files: ModelFiles;
+  /** The file or folder that was named, or ''. */
+  readonly picked: string;
+  /** The model's name, unless it has one of its own. */
+  readonly name: string;
+  /** To call after a successful import. */
+  readonly finish?: () => void;
+}
+
+/** Names that exporters give to every model. */
+const GENERIC_NAME =
+  /^((decoder_)?model([_-].*)?|onnx|config|genai_config|stagecoach|manifest|tokenizer(_config)?|snapshots|[0-9a-f]{40})$/i;
+
+function nameOf(source: string, isFile: boolean): string {
+  const parts = source.split(/[\\/]/);
+  if (isFile)
+    parts.push(
+      (parts.pop() ?? '').replace(/(\.(onnx(_data.*|\.data)?|safetensors.*|json|zip))$/i, ''),
+    );
+  const name = parts.findLast((part) => part !== '' && !GENERIC_NAME.test(part)) ?? 'model';
+  return name.replace(/^models--.+?--/, '');
+}
+
+export async function openSource(request: ImportRequest, report: Report): Promise<Source> {
+  const { source, stagingFolder, downloadFolder } = request;
+  const hub = path.isAbsolute(source) ? undefined : parseHubAddress(source);
+  if (hub) {
+    const { HubFiles } = await import('./hub-files.ts');
+    const files = await HubFiles.connect(hub, downloadFolder, report);
+    const name = path.posix.basename(hub.repository);
+    return { files, picked: hub.inside, name, finish: () => files.discardAll() };
+  }
+  const stats = path.isAbsolute(source)
+    ? fs.statSync(source, { throwIfNoEntry: false })
+    : undefined;
+  if (!stats) {
+    throw new StagecoachError(
+      'file_unreadable',
+      `"${source}" is no file, folder or Hugging Face model.`,
+      'Check the path, or give an id such as HuggingFaceTB/SmolLM2-135M-Instruct.',
+    );
+  }
+  const name = nameOf(source, stats.isFile());
+  // Exporters put the graphs in onnx/, and the tokenizer one folder up.
+  const folder = stats.isFile() ? path.dirname(source) : source;
+  const hasTokenizer = (place: string): boolean =>
+    fs.existsSync(path.join(place, 'tokenizer.json'));
+  const root =
+    !hasTokenizer(folder) && hasTokenizer(path.dirname(folder)) ? path.dirname(folder) : folder;
+  const picked = path.relative(root, source).replaceAll(path.sep, '/');
+  if (stats.isFile()) refuseImpostor(source, path.basename(source));
+  if (!stats.isFile() || !/\.zip$/i.test(source))
+    return { files: new FolderFiles(root, picked), picked, name };
+  const unpacked = path.join(stagingFolder, 'unpacked');
+  await unzip(source, unpacked, report);
+  return { files: new FolderFiles(unpacked), picked: '', name };
+}
+
+async function unzip(file: string, folder: string, report: Report): Promise<void> {
+  fs.mkdirSync(folder);
+  try {
+    await withZip(file, async (entries) => {
+      const totalBytes = sum(entries.map(({ bytes }) => bytes));
+      checkFreeSpace(folder, 2 * totalBytes);
+      let doneBytes = 0;
+      for (const entry of entries) {
+        report({ text: 'Unpacking', done_bytes: doneBytes, total_bytes: totalBytes });
+        // A link is unpacked as a plain file, so nothing can lead out of the folder.
+        const target = path.join(folder, entry.name);
+        fs.mkdirSync(path.dirname(target), { recursive: true });
+        await pipeline(await entry.open(), fs.createWriteStream(target));
+        doneBytes += entry.bytes;
+      }
+    });
+  } catch (error) {
+    if (error instanceof StagecoachError || codeOf(error) === 'ENOSPC') throw error;
+    const reason = messageOf(error);
+    throw new StagecoachError(
+      /^(invalid relative|absolute) path/.test(reason) ? 'path_escapes_model' : 'file_damaged',
+      `"${path.basename(file)}" can't be unpacked: ${reason}.`,
+      'Download or pack it again.',
+    );
+  }
+}

@@ -1,0 +1,97 @@
+import { z } from 'zod';
+import { parseOrThrow } from '../../../shared/errors.ts';
+import { pack } from '../../../shared/packing.ts';
+import {
+  edgeSchema,
+  placementRulesSchema,
+  type BlobRef,
+  type Block,
+  type Manifest,
+  type NamedStage,
+} from '../manifest.ts';
+import { readTensorFile } from '../tensor-files/tensor-file.ts';
+import { checkWiring, invalidManifest } from '../wiring.ts';
+import type { Job } from './job.ts';
+import { besideFile } from './model-files.ts';
+import { ingestGraph, storeBlock } from './onnx-graph.ts';
+
+const MAX_STAGES = 64;
+
+const stageSchema = z.strictObject({
+  ...placementRulesSchema.shape,
+  graph: z.string().min(1),
+  description: z.string().optional(),
+  example_inputs: z.string().optional(),
+  example_outputs: z.string().optional(),
+});
+type StageEntry = z.infer<typeof stageSchema>;
+
+const fileSchema = z.object({
+  version: z.literal(1, 'this Stagecoach reads version 1'),
+  name: z.string().min(1).optional(),
+  stages: z.record(z.string(), stageSchema),
+  edges: z.array(edgeSchema).max(10_000),
+});
+
+export async function importStageGraph(
+  job: Job,
+  file: string,
+): Promise<{ manifest: Manifest; name?: string }> {
+  const { name, stages, edges } = parseOrThrow(fileSchema, await job.files.json(file), {
+    code: 'manifest_invalid',
+    subject: file,
+    remedy: 'docs/models.md describes the format.',
+  });
+  const entries = Object.entries(stages);
+  if (entries.length === 0 || entries.length > MAX_STAGES) {
+    throw invalidManifest(`it has ${entries.length} stages, and needs 1 to ${MAX_STAGES}`);
+  }
+  const imported: { stage: NamedStage; block: Block }[] = [];
+  for (const [stageName, entry] of entries)
+    imported.push(await importStage(job, file, stageName, entry));
+  const { order, inputs, outputs } = checkWiring(
+    imported.map(({ stage, block }) => ({ ...block, name: stage.name })),
+    edges,
+  );
+  imported.sort((a, b) => order.indexOf(a.stage.name) - order.indexOf(b.stage.name));
+  const manifest: Manifest = {
+    kind: 'stage_graph',
+    version: 1,
+    blocks: imported.map(({ block }) => block),
+    notes: [],
+    inputs,
+    outputs,
+    stages: imported.map(({ stage }) => stage),
+    edges,
+  };
+  return { manifest, name };
+}
+
+async function importStage(
+  job: Job,
+  file: string,
+  name: string,
+  entry: StageEntry,
+): Promise<{ stage: NamedStage; block: Block }> {
+  if (name === '' || name.includes('.') || name === 'input' || name === 'output') {
+    throw invalidManifest(
+      `a stage is called "${name}"`,
+      'Use a name without dots, other than "input" and "output".',
+    );
+  }
+  const storeExamples = async (location?: string): Promise<BlobRef | undefined> => {
+    if (location === undefined) return undefined;
+    const tensors = await readTensorFile(await job.files.open(besideFile(file, location)), {
+      format: '.npz',
+    });
+    return job.blobs.write([pack(tensors)]);
+  };
+  const block = await storeBlock(job.blobs, await ingestGraph(job, besideFile(file, entry.graph)));
+  const stage = {
+    ...placementRulesSchema.parse(entry),
+    name,
+    example_inputs: await storeExamples(entry.example_inputs),
+    example_outputs: await storeExamples(entry.example_outputs),
+  };
+  return { stage, block };
+}

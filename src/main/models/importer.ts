@@ -1,0 +1,75 @@
+import fs from 'node:fs';
+import path from 'node:path';
+import { StagecoachError } from '../../shared/errors.ts';
+import type { Progress } from '../../shared/status.ts';
+import { SerialQueue, unlessAborted } from '../../shared/waiting.ts';
+import type { Home } from '../home/home.ts';
+import { Program } from '../programs/program.ts';
+import { Blobs } from './blobs.ts';
+import type { ImportRequest, ImportResult, Report } from './import/job.ts';
+import { blobsOf, manifestSchema } from './manifest.ts';
+import type { Store } from './store.ts';
+
+export interface Imported extends ImportResult {
+  /** Until this is called, the model's blobs stay even though no name refers to them. */
+  readonly unpin: () => void;
+}
+
+type Wanted = Pick<ImportRequest, 'source' | 'quantize' | 'asGraph'>;
+
+/** Runs imports in a child process, and moves what they make into the store. */
+export class Importer {
+  /** Downloads take turns, because two of one model would write the same files. */
+  private readonly downloads = new SerialQueue();
+
+  constructor(
+    private readonly home: Home,
+    private readonly store: Store,
+  ) {
+    fs.rmSync(home.path('tmp'), { recursive: true, force: true });
+    fs.mkdirSync(home.path('tmp'));
+  }
+
+  import(wanted: Wanted, signal: AbortSignal, report: Report): Promise<Imported> {
+    const run = (): Promise<Imported> => this.run(wanted, signal, report);
+    return path.isAbsolute(wanted.source) ? run() : unlessAborted(this.downloads.run(run), signal);
+  }
+
+  private async run(wanted: Wanted, signal: AbortSignal, report: Report): Promise<Imported> {
+    signal.throwIfAborted();
+    const stagingFolder = await fs.promises.mkdtemp(this.home.path('tmp', 'import-'));
+    const program = new Program<ImportRequest, ImportResult, Progress>({
+      entry: 'models/import/main.js',
+      heapMib: 4096,
+      died: (how) =>
+        new StagecoachError('internal_error', `The import ${how}`, 'Nothing was added. Try again.'),
+    });
+    try {
+      const request = { ...wanted, stagingFolder, downloadFolder: this.home.path('downloads') };
+      const result = await program.ask(request, signal, report);
+      return {
+        ...result,
+        unpin: await this.adopt(new Blobs(path.join(stagingFolder, 'blobs')), result.id),
+      };
+    } finally {
+      await program.close();
+      await fs.promises.rm(stagingFolder, { recursive: true, force: true });
+    }
+  }
+
+  private async adopt(staged: Blobs, id: string): Promise<() => void> {
+    const bytes = await staged.read(id);
+    const blobs = [
+      ...blobsOf(manifestSchema.parse(JSON.parse(bytes.toString()))),
+      { hash: id, bytes: bytes.length },
+    ];
+    const unpin = await this.store.pin(blobs.map(({ hash }) => hash));
+    try {
+      for (const blob of blobs) await this.store.blobs.adopt(staged.pathOf(blob.hash), blob);
+      return unpin;
+    } catch (error) {
+      unpin();
+      throw error;
+    }
+  }
+}

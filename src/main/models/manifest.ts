@@ -1,0 +1,124 @@
+import { z } from 'zod';
+import { cacheSchema, feedSchema } from '../../shared/decoder/layout.ts';
+import { sum, uniqueBy } from '../../shared/lists.ts';
+import { deviceSchema } from '../../shared/protocol/providers.ts';
+import { dtypeSchema, tensorInfoSchema } from '../../shared/tensor.ts';
+
+export const hashSchema = z.string().regex(/^[0-9a-f]{64}$/);
+
+/** A stored file, named by its SHA-256. */
+export const blobSchema = z.object({ hash: hashSchema, bytes: z.int().nonnegative() });
+export type BlobRef = z.infer<typeof blobSchema>;
+
+const blockSchema = z.object({
+  /** An ONNX model whose external data are the `weights`, by hash. */
+  graph: blobSchema,
+  weights: z.array(blobSchema),
+  inputs: z.array(tensorInfoSchema),
+  outputs: z.array(tensorInfoSchema),
+  /** Of a language model: the key and the value cache of each of the block's layers. */
+  caches: z.array(cacheSchema).default([]),
+});
+export type Block = z.infer<typeof blockSchema>;
+
+/** What a stage graph's author may say of a stage's placement. */
+export const placementRulesSchema = z.object({
+  devices: z.array(deviceSchema).min(1).optional(),
+  min_fraction_on_target: z.number().min(0).max(1).optional(),
+  tolerance: z.number().nonnegative().optional(),
+  shapes: z
+    .record(z.string(), z.union([z.int().positive(), z.array(z.int().nonnegative())]))
+    .optional(),
+});
+
+const stageSchema = placementRulesSchema.extend({
+  name: z.string(),
+  /** Lists of tensors in MessagePack. */
+  example_inputs: blobSchema.optional(),
+  example_outputs: blobSchema.optional(),
+});
+export type NamedStage = z.infer<typeof stageSchema>;
+
+export const edgeSchema = z.object({ from: z.string(), to: z.string() });
+export type Edge = z.infer<typeof edgeSchema>;
+
+const common = {
+  version: z.literal(1),
+  blocks: z.array(blockSchema).min(1),
+  /** What the owner should know of how the model runs. */
+  notes: z.array(z.string()),
+};
+const ports = { inputs: z.array(tensorInfoSchema), outputs: z.array(tensorInfoSchema) };
+
+export const samplingDefaultsSchema = z.object({
+  temperature: z.number().nonnegative().optional(),
+  top_k: z.int().nonnegative().optional(),
+  top_p: z.number().min(0).max(1).optional(),
+  min_p: z.number().min(0).max(1).optional(),
+  repetition_penalty: z.number().positive().optional(),
+});
+
+/** A model's whole description. Its SHA-256 is the model's id. */
+export const manifestSchema = z.discriminatedUnion('kind', [
+  z.object({ kind: z.literal('graph'), ...common, ...ports }),
+  z.object({
+    kind: z.literal('stage_graph'),
+    ...common,
+    ...ports,
+    /** One for each block, in an order that can run. */
+    stages: z.array(stageSchema),
+    edges: z.array(edgeSchema),
+  }),
+  z.object({
+    kind: z.literal('language'),
+    // The blocks are the embedding, each layer and the head; or one, if the graph can't be cut.
+    ...common,
+    token_input: z.object({ name: z.string(), dtype: dtypeSchema }),
+    feeds: z.array(feedSchema),
+    logits: z.string(),
+    in_place: z.boolean(),
+    batches: z.boolean(),
+    context_limit: z.int().positive(),
+    hidden_size: z.int().positive(),
+    vocabulary_size: z.int().positive(),
+    tokenizer: blobSchema,
+    /** Holds the chat template too. */
+    tokenizer_config: blobSchema,
+    end_tokens: z.array(z.int()),
+    sampling: samplingDefaultsSchema,
+  }),
+]);
+export type Manifest = z.infer<typeof manifestSchema>;
+export type LanguageManifest = Extract<Manifest, { kind: 'language' }>;
+export type GraphManifest = Exclude<Manifest, LanguageManifest>;
+
+export interface Model<Kind extends Manifest = Manifest> {
+  readonly id: string;
+  readonly name: string;
+  readonly manifest: Kind;
+  /** Neither offered to peers nor run on them. */
+  readonly isPrivate: boolean;
+}
+
+export function blobsOfBlocks(blocks: readonly Block[]): BlobRef[] {
+  const blobs = blocks.flatMap(({ graph, weights }) => [graph, ...weights]);
+  return uniqueBy(blobs, ({ hash }) => hash);
+}
+
+export function blobsOf(manifest: Manifest): BlobRef[] {
+  const stages = manifest.kind === 'stage_graph' ? manifest.stages : [];
+  const blobs = [
+    ...blobsOfBlocks(manifest.blocks),
+    ...stages.flatMap((stage) => [stage.example_inputs ?? [], stage.example_outputs ?? []].flat()),
+    ...(manifest.kind === 'language' ? [manifest.tokenizer, manifest.tokenizer_config] : []),
+  ];
+  return uniqueBy(blobs, ({ hash }) => hash);
+}
+
+export function totalBytes(blobs: readonly BlobRef[]): number {
+  return sum(blobs.map(({ bytes }) => bytes));
+}
+
+export function layerCount(blocks: readonly Block[]): number {
+  return sum(blocks.map(({ caches }) => caches.length)) / 2;
+}

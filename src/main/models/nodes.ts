@@ -1,0 +1,49 @@
+import { create } from '@bufbuild/protobuf';
+import {
+  AttributeProto_AttributeType as AttributeType,
+  AttributeProtoSchema,
+  NodeProtoSchema,
+  TensorProtoSchema,
+  type AttributeProto,
+  type GraphProto,
+  type NodeProto,
+  type TensorProto,
+} from 'onnx-buf';
+import { DTYPES, type Tensor } from '../../shared/tensor.ts';
+
+/** A bigint is an integer attribute, and a number is a float. */
+export type Attributes = Record<string, bigint | number | bigint[] | GraphProto>;
+
+function attributeOf([name, value]: [string, Attributes[string]]): AttributeProto {
+  const make = (fields: Partial<AttributeProto>): AttributeProto =>
+    Object.assign(create(AttributeProtoSchema, { name }), fields);
+  if (typeof value === 'bigint') return make({ type: AttributeType.INT, i: value });
+  if (typeof value === 'number') return make({ type: AttributeType.FLOAT, f: value });
+  if (Array.isArray(value)) return make({ type: AttributeType.INTS, ints: value });
+  return make({ type: AttributeType.GRAPH, g: value });
+}
+
+/** Makes a node. `operator` is a name, or `DOMAIN:NAME`. */
+export function makeNode(
+  operator: string,
+  input: string[],
+  output: string[],
+  attributes: Attributes = {},
+): NodeProto {
+  const [opType, domain] = operator.split(':').reverse();
+  const attribute = Object.entries(attributes).map(attributeOf);
+  return create(NodeProtoSchema, { name: output[0], opType, domain, input, output, attribute });
+}
+
+export function inlineTensor({ name, dtype, shape, data }: Tensor): TensorProto {
+  return create(TensorProtoSchema, {
+    name,
+    dataType: DTYPES[dtype].onnx,
+    dims: shape.map(BigInt),
+    rawData: new Uint8Array(data),
+  });
+}
+
+export function attributeNamed(node: NodeProto, name: string): AttributeProto | undefined {
+  return node.attribute.find((attribute) => attribute.name === name);
+}

@@ -1,0 +1,97 @@
+import { z } from 'zod';
+import type { DecoderLayout } from '../../shared/decoder/layout.ts';
+import { uniqueBy } from '../../shared/lists.ts';
+import type { TensorInfo } from '../../shared/tensor.ts';
+import { layerCount, type Block, type Manifest, type NamedStage } from './manifest.ts';
+
+/** What one stage holds of a model: the blocks from `start` up to `end`, and room for sequences. */
+export const partSchema = z.object({
+  start: z.int().nonnegative(),
+  end: z.int().positive(),
+  /** Both are 0 unless the model is a language model. */
+  context: z.int().nonnegative(),
+  slots: z.int().min(0).max(64),
+});
+export type Part = z.infer<typeof partSchema>;
+export type BlockRange = Pick<Part, 'start' | 'end'>;
+
+export function blocksOf(manifest: Manifest, { start, end }: BlockRange): Block[] {
+  return manifest.blocks.slice(start, end);
+}
+
+/** The half-open range of a language model's layers in a part, or null if it has none. */
+export function layersOf(manifest: Manifest, range: BlockRange): [number, number] | null {
+  const before = layerCount(manifest.blocks.slice(0, range.start));
+  const held = layerCount(blocksOf(manifest, range));
+  return held === 0 ? null : [before, before + held];
+}
+
+export function namedStageOf(manifest: Manifest, range: BlockRange): NamedStage | undefined {
+  return manifest.kind === 'stage_graph' ? manifest.stages[range.start] : undefined;
+}
+
+/** A part's name for people. */
+export function describePart(manifest: Manifest, range: BlockRange): string {
+  const isFirst = range.start === 0;
+  const isLast = range.end === manifest.blocks.length;
+  if (manifest.kind === 'language') {
+    const layers = layersOf(manifest, range);
+    const pieces = [
+      isFirst && 'embedding',
+      layers && `layers ${layers[0]}–${layers[1] - 1}`,
+      isLast && 'head',
+    ];
+    return pieces.filter(Boolean).join(', ');
+  }
+  const blocks = isFirst && isLast ? 'graph' : `blocks ${range.start}–${range.end - 1}`;
+  return namedStageOf(manifest, range)?.name ?? blocks;
+}
+
+/** The tensors that enter a part, and those that later blocks or the caller take from it. */
+export function portsOf(
+  manifest: Manifest,
+  range: BlockRange,
+): { inputs: TensorInfo[]; outputs: TensorInfo[] } {
+  const blocks = blocksOf(manifest, range);
+  const [only] = blocks;
+  if (only && blocks.length === 1) return only;
+  const names = (ports: readonly TensorInfo[]): string[] => ports.map(({ name }) => name);
+  const outputs = blocks.flatMap((block) => block.outputs);
+  const produced = new Set(names(outputs));
+  const wanted = new Set([
+    ...manifest.blocks.slice(range.end).flatMap((block) => names(block.inputs)),
+    ...blocks.flatMap(({ caches }) => caches.map(({ present }) => present)),
+    ...(manifest.kind === 'language' ? [manifest.logits] : names(manifest.outputs)),
+  ]);
+  const inputs = blocks.flatMap((block) => block.inputs).filter(({ name }) => !produced.has(name));
+  return {
+    inputs: uniqueBy(inputs, ({ name }) => name),
+    outputs: outputs.filter(({ name }) => wanted.has(name)),
+  };
+}
+
+/** How a worker drives a part of a language model. Undefined for any other model. */
+export function layoutOf(manifest: Manifest, part: Part): DecoderLayout | undefined {
+  if (manifest.kind !== 'language') return undefined;
+  const ports = portsOf(manifest, part);
+  const inputs = ports.inputs.map(({ name }) => name);
+  const outputs = ports.outputs.map(({ name }) => name);
+  const caches = blocksOf(manifest, part).flatMap((block) => block.caches);
+  const feeds = manifest.feeds.filter(({ name }) => inputs.includes(name));
+  const staysInWorker = new Set([
+    ...caches.flatMap(({ past, present }) => [past, present]),
+    ...feeds.map(({ name }) => name),
+    manifest.logits,
+  ]);
+  return {
+    context: part.context,
+    slots: part.slots,
+    inputs: inputs.filter((name) => !staysInWorker.has(name)),
+    outputs: outputs.filter((name) => !staysInWorker.has(name)),
+    feeds,
+    caches,
+    in_place: manifest.in_place,
+    batches: manifest.batches,
+    logits: outputs.includes(manifest.logits) ? manifest.logits : null,
+  };
+}

@@ -1,0 +1,140 @@
+import fs from 'node:fs';
+import { z } from 'zod';
+import { parseOrThrow, StagecoachError } from '../../shared/errors.ts';
+import { ignore, SerialQueue } from '../../shared/waiting.ts';
+import type { Home } from '../home/home.ts';
+import { Blobs } from './blobs.ts';
+import { blobsOf, hashSchema, manifestSchema, type Manifest, type Model } from './manifest.ts';
+
+const FILE = 'models.json';
+
+const entrySchema = z.object({
+  name: z.string(),
+  id: hashSchema,
+  private: z.boolean(),
+  kept: z.boolean(),
+  added_at: z.string(),
+});
+export type Entry = z.infer<typeof entrySchema>;
+
+const indexSchema = z.object({
+  models: z.array(entrySchema),
+  /** Peers' models of which this host has run a part. What it fetched of them stays. */
+  lent: z.array(hashSchema),
+});
+type Index = z.infer<typeof indexSchema>;
+
+/** The models of a home: their names, their manifests, and the blobs that they share. */
+export class Store {
+  readonly blobs: Blobs;
+  private index: Index;
+  private readonly manifests = new Map<string, Manifest>();
+  /** Blobs that have no name yet, or no longer, but are in use. */
+  private readonly pins = new Set<ReadonlySet<string>>();
+  private readonly sweeps = new SerialQueue();
+
+  constructor(private readonly home: Home) {
+    this.blobs = new Blobs(home.path('blobs'));
+    this.index = home.read(FILE, indexSchema) ?? { models: [], lent: [] };
+  }
+
+  entries(): readonly Entry[] {
+    return this.index.models;
+  }
+
+  /** The entry with this name or id. */
+  entry(name: string): Entry {
+    const { models } = this.index;
+    const entry =
+      models.find((model) => model.name === name) ?? models.find(({ id }) => id === name);
+    if (entry) return entry;
+    const known = models.map((model) => `"${model.name}"`).join(', ');
+    throw new StagecoachError(
+      'model_not_found',
+      `There is no model "${name}".`,
+      known ? `The models are: ${known}.` : 'Add one with "stagecoach add".',
+      'model',
+    );
+  }
+
+  async model(name: string): Promise<Model> {
+    const { id, name: storedName } = this.entry(name);
+    // The same content under a second, shared name must not give a private model away.
+    const isPrivate = this.index.models.some((entry) => entry.id === id && entry.private);
+    return { id, name: storedName, manifest: await this.manifest(id), isPrivate };
+  }
+
+  /** Every model that can be read. One that is damaged says so when it is used. */
+  async models(): Promise<Model[]> {
+    const models = await Promise.all(
+      this.entries().map(({ name }) => this.model(name).catch(ignore)),
+    );
+    return models.filter((model) => model !== undefined);
+  }
+
+  async manifest(id: string): Promise<Manifest> {
+    const manifest =
+      this.manifests.get(id) ??
+      parseOrThrow(manifestSchema, JSON.parse((await this.blobs.read(id)).toString()), {
+        code: 'manifest_invalid',
+        subject: `The manifest of model ${id}`,
+        remedy: 'Update Stagecoach on every host, or add the model again.',
+      });
+    this.manifests.set(id, manifest);
+    return manifest;
+  }
+
+  /** Adds an entry, or replaces the one of its name. */
+  put(entry: Entry): void {
+    const others = this.index.models.filter(({ name }) => name !== entry.name);
+    this.save({ models: [...others, entry].sort((a, b) => a.name.localeCompare(b.name)) });
+  }
+
+  delete(name: string): void {
+    this.save({ models: this.index.models.filter((entry) => entry.name !== name) });
+  }
+
+  rememberLent(id: string): Promise<void> {
+    return this.sweeps.run(() => {
+      if (!this.index.lent.includes(id)) this.save({ lent: [...this.index.lent, id] });
+    });
+  }
+
+  forgetLent(): void {
+    this.save({ lent: [] });
+  }
+
+  /** Keeps blobs from being swept until the returned function is called. */
+  async pin(hashes: Iterable<string>): Promise<() => void> {
+    const pin = new Set(hashes);
+    // After any sweep that is under way, which could still delete them.
+    await this.sweeps.run(() => this.pins.add(pin));
+    return () => this.pins.delete(pin);
+  }
+
+  /** Deletes the blobs that no model uses. At start, also what a killed host left half-written. */
+  sweep({ atStart = false } = {}): Promise<void> {
+    return this.sweeps.run(async () => {
+      const ids = [...this.index.models.map(({ id }) => id), ...this.index.lent];
+      const used = new Set([...ids, ...[...this.pins].flatMap((pin) => [...pin])]);
+      for (const id of ids) {
+        const manifest = await this.manifest(id).catch(ignore);
+        // Without a model's manifest, nothing is known to be unused.
+        if (!manifest) return;
+        for (const { hash } of blobsOf(manifest)) used.add(hash);
+      }
+      for (const name of await fs.promises.readdir(this.blobs.folder)) {
+        if (used.has(name) || !(atStart || hashSchema.safeParse(name).success)) continue;
+        this.manifests.delete(name);
+        // Windows refuses while a worker has the file mapped; a later sweep gets it.
+        await fs.promises.rm(this.blobs.pathOf(name)).catch(ignore);
+      }
+    });
+  }
+
+  private save(change: Partial<Index>): void {
+    const index = { ...this.index, ...change };
+    this.home.write(FILE, index);
+    this.index = index;
+  }
+}

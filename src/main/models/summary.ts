@@ -1,0 +1,19 @@
+import type { ModelSummary } from '../../shared/status.ts';
+import { blobsOf, layerCount, totalBytes, type Manifest } from './manifest.ts';
+import type { Entry } from './store.ts';
+
+export function summarize(entry: Entry, manifest: Manifest): ModelSummary {
+  const isLanguage = manifest.kind === 'language';
+  const stageGraph = manifest.kind === 'stage_graph' ? manifest : undefined;
+  return {
+    ...entry,
+    kind: manifest.kind,
+    bytes: totalBytes(blobsOf(manifest)),
+    layers: isLanguage ? layerCount(manifest.blocks) : null,
+    inputs: isLanguage ? [] : manifest.inputs,
+    outputs: isLanguage ? [] : manifest.outputs,
+    stages: stageGraph?.stages.map(({ name }) => name) ?? [],
+    edges: stageGraph?.edges ?? [],
+    notes: manifest.notes,
+  };
+}

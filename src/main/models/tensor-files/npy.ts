@@ -1,0 +1,70 @@
+import {
+  byteCount,
+  DTYPES,
+  dtypeOfNumpy,
+  elementCount,
+  MAX_RANK,
+  swapByteOrder,
+  type Tensor,
+} from '../../../shared/tensor.ts';
+
+const MAGIC = Buffer.from('\x93NUMPY', 'latin1');
+
+/** Reads NumPy's format. Throws a plain Error with the reason. */
+export function decodeNpy(name: string, file: Buffer): Tensor {
+  if (file.length < 12 || !file.subarray(0, MAGIC.length).equals(MAGIC)) {
+    throw new Error('it does not start as a NumPy array does');
+  }
+  const headerStart = file[6] === 1 ? 10 : 12;
+  const dataStart = headerStart + (file[6] === 1 ? file.readUInt16LE(8) : file.readUInt32LE(8));
+  const header = file.toString('latin1', headerStart, dataStart).replaceAll('"', "'");
+  const descriptor = /'descr':\s*'([^']*)'/.exec(header)?.[1] ?? 'a record';
+  const type = dtypeOfNumpy(descriptor);
+  if (!type) throw new Error(`its dtype is ${descriptor}, not a plain number or boolean`);
+  const sizes = /'shape':\s*\(([\d\s,L]*)\)/.exec(header)?.[1];
+  const shape = sizes?.match(/\d+/g)?.map(Number) ?? [];
+  if (sizes === undefined || shape.length > MAX_RANK)
+    throw new Error('its header has no usable shape');
+  const bytes = byteCount(type.dtype, shape);
+  if (file.length - dataStart < bytes) {
+    throw new Error(
+      `it is truncated: its shape needs ${bytes} bytes, and it has ${file.length - dataStart}`,
+    );
+  }
+  const tensor = {
+    name,
+    dtype: type.dtype,
+    shape,
+    data: file.subarray(dataStart, dataStart + bytes),
+  };
+  if (type.bigEndian) swapByteOrder(tensor);
+  return /'fortran_order':\s*True/.test(header) ? toRowMajor(tensor) : tensor;
+}
+
+function toRowMajor(tensor: Tensor): Tensor {
+  const { shape } = tensor;
+  const { bytes } = DTYPES[tensor.dtype];
+  const strides = shape.map((_, axis) => elementCount(shape.slice(axis + 1)));
+  const data = new Uint8Array(tensor.data.length);
+  for (let source = 0; source < data.length / bytes; source++) {
+    let rest = source;
+    let target = 0;
+    shape.forEach((size, axis) => {
+      target += (rest % size) * (strides[axis] ?? 0);
+      rest = Math.floor(rest / size);
+    });
+    data.set(tensor.data.subarray(source * bytes, (source + 1) * bytes), target * bytes);
+  }
+  return { ...tensor, data };
+}
+
+/** The pieces of a `.npy` file. */
+export function encodeNpy({ dtype, shape, data }: Tensor): Uint8Array[] {
+  const sizes = shape.length === 1 ? `${shape.join()},` : shape.join(', ');
+  const fields = `{'descr': '${DTYPES[dtype].numpy}', 'fortran_order': False, 'shape': (${sizes}), }`;
+  // The format pads its header so that the data start on a multiple of 64.
+  const header = `${fields.padEnd(Math.ceil((fields.length + 11) / 64) * 64 - 11)}\n`;
+  const start = Buffer.concat([MAGIC, Buffer.from([1, 0, 0, 0])]);
+  start.writeUInt16LE(header.length, 8);
+  return [start, Buffer.from(header, 'latin1'), data];
+}

@@ -1,0 +1,64 @@
+import fs from 'node:fs';
+import path from 'node:path';
+import { buffer } from 'node:stream/consumers';
+import { codeOf, messageOf, StagecoachError } from '../../../shared/errors.ts';
+import { sum } from '../../../shared/lists.ts';
+import { MAX_TENSOR_BYTES } from '../../../shared/protocol/frame.ts';
+import { isJsonTensor, tensorFromJson } from '../../../shared/tensor-json.ts';
+import type { Dtype, Tensor } from '../../../shared/tensor.ts';
+import { readJson } from '../../home/text-files.ts';
+import { withZip } from '../zip.ts';
+import { decodeNpy } from './npy.ts';
+import { decodeOnnxTensor } from './onnx-tensor.ts';
+
+/**
+ * Reads a `.npy`, `.npz`, ONNX `.pb` or `.json` file. The tensor of a file that holds a single one
+ * has the name ''. `dtypeFor` gives the element type of JSON numbers.
+ */
+export async function readTensorFile(
+  file: string,
+  {
+    format = path.extname(file),
+    dtypeFor,
+  }: { format?: string; dtypeFor?: (name: string) => Dtype | null | undefined },
+): Promise<Tensor[]> {
+  try {
+    switch (format.toLowerCase()) {
+      case '.npy':
+        return [decodeNpy('', await fs.promises.readFile(file))];
+      case '.npz':
+        return await readNpz(file);
+      case '.pb':
+        return [{ ...decodeOnnxTensor(await fs.promises.readFile(file)), name: '' }];
+      case '.json': {
+        const json = readJson(file);
+        const values = isJsonTensor(json) ? [['', json] as const] : Object.entries(json as object);
+        return values.map(([name, value]) =>
+          tensorFromJson(name, value, dtypeFor?.(name) ?? 'float32'),
+        );
+      }
+      default:
+        throw new Error('its name ends in none of .npy, .npz, .pb and .json');
+    }
+  } catch (error) {
+    if (codeOf(error) !== undefined) throw error;
+    const message = `"${file}" can't be read as tensors: ${messageOf(error)}.`;
+    throw new StagecoachError(
+      'file_damaged',
+      message,
+      'Save it again, for instance with numpy.save.',
+    );
+  }
+}
+
+function readNpz(file: string): Promise<Tensor[]> {
+  return withZip(file, async (entries) => {
+    if (sum(entries.map(({ bytes }) => bytes)) > MAX_TENSOR_BYTES)
+      throw new Error('it unpacks to over 2 GiB');
+    const tensors: Tensor[] = [];
+    for (const entry of entries) {
+      tensors.push(decodeNpy(entry.name.replace(/\.npy$/, ''), await buffer(await entry.open())));
+    }
+    return tensors;
+  });
+}

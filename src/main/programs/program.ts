@@ -1,0 +1,90 @@
+import { spawn, type ChildProcess } from 'node:child_process';
+import { asStagecoachError, StagecoachError, type ErrorBody } from '../../shared/errors.ts';
+import { ignore, onAbort } from '../../shared/waiting.ts';
+import { nodeBinary, packagePath } from './installation.ts';
+import { describeExit, keepLogTail } from './log-tail.ts';
+
+type Answer = { progress: unknown } | { result: unknown } | { error: ErrorBody };
+
+export interface ProgramOptions {
+  /** The entry file, under dist/main. */
+  readonly entry: string;
+  readonly heapMib: number;
+  /** The error for a program that died, from how it did. */
+  readonly died: (how: string) => StagecoachError;
+}
+
+/** A child process of ours that answers one request at a time, off the host's event loop. */
+export class Program<Request extends object, Result, Progress = never> {
+  private readonly child: ChildProcess;
+  private readonly exited: Promise<StagecoachError>;
+  private listener: (answer: Answer) => void = ignore;
+
+  constructor({ entry, heapMib, died }: ProgramOptions) {
+    const parameters = [`--max-old-space-size=${heapMib}`, packagePath('dist/main', entry)];
+    this.child = spawn(nodeBinary(), parameters, {
+      stdio: ['ignore', 'pipe', 'pipe', 'ipc'],
+      windowsHide: true,
+    });
+    const logTail = keepLogTail(this.child);
+    this.child.on('message', (answer: Answer) => this.listener(answer));
+    this.exited = new Promise((resolve) => {
+      this.child.on('error', (error) => resolve(died(`failed: ${error.message}.`)));
+      this.child.on('close', () => resolve(died(`${describeExit(this.child)}. ${logTail()}`)));
+    });
+    void this.exited.then((error) => this.listener({ error: error.toBody() }));
+  }
+
+  get isAlive(): boolean {
+    return this.child.connected && !this.child.killed;
+  }
+
+  /** Aborting ends the program: it may be stuck where it can't hear us. */
+  async ask(
+    request: Request,
+    signal?: AbortSignal,
+    onProgress: (progress: Progress) => void = ignore,
+  ): Promise<Result> {
+    const stopListening = onAbort(signal, () => this.child.kill('SIGKILL'));
+    try {
+      return await new Promise<Result>((resolve, reject) => {
+        this.listener = (answer) => {
+          if ('progress' in answer) onProgress(answer.progress as Progress);
+          else if ('result' in answer) resolve(answer.result as Result);
+          else
+            reject(
+              signal?.aborted ? (signal.reason as Error) : StagecoachError.fromBody(answer.error),
+            );
+        };
+        this.child.send(request, ignore);
+      });
+    } finally {
+      stopListening();
+    }
+  }
+
+  async close(): Promise<void> {
+    this.child.kill('SIGKILL');
+    await this.exited;
+  }
+}
+
+/** The child's side of a Program. */
+export function answerRequests(
+  handle: (request: never, report: (progress: unknown) => void) => unknown,
+): void {
+  const send = (answer: Answer): void => {
+    process.send?.(answer, ignore);
+  };
+  const answer = async (request: never): Promise<void> => {
+    try {
+      send({ result: await handle(request, (progress) => send({ progress })) });
+    } catch (error) {
+      send({ error: asStagecoachError(error).toBody() });
+    }
+  };
+  process.on('message', (request) => void answer(request as never));
+  process.on('disconnect', () => process.exit(0));
+  // Ctrl+C reaches the whole process group. The host decides what ends.
+  process.on('SIGINT', ignore);
+}
