@@ -1,0 +1,163 @@
+import type { Duplex } from 'node:stream';
+import SecretStream, { type KeyPair } from '@hyperswarm/secret-stream';
+import encodings from 'compact-encoding';
+import Protomux, { type Channel } from 'protomux';
+import { z } from 'zod';
+import { asStagecoachError, parseOrThrow, StagecoachError } from '../../shared/errors.ts';
+import { pack, unpack } from '../../shared/packing.ts';
+import { ignore, onAbort, settlesWithin } from '../../shared/waiting.ts';
+import { openChannelStream } from './channel-stream.ts';
+
+/** Without these, a frozen peer goes unnoticed for over a minute. */
+const KEEP_ALIVE_MS = 1_000;
+const SILENCE_MS = 15_000;
+const REQUEST_TIMEOUT_MS = 60_000;
+const MAX_OPEN_REQUESTS = 256;
+const STAGE_PROTOCOL = 'stagecoach/stage';
+
+/** A request has a method; its reply has the same id and none. */
+const messageSchema = z.object({
+  id: z.int(),
+  method: z.string().optional(),
+  body: z.unknown().optional(),
+  error: z.unknown().optional(),
+});
+
+export interface Method<Request extends z.ZodType, Reply extends z.ZodType> {
+  readonly name: string;
+  readonly request: Request;
+  readonly reply: Reply;
+}
+
+export function peerFailed(message: string): StagecoachError {
+  return new StagecoachError('peer_failed', message, 'Try again; the route is planned afresh.');
+}
+
+function parseFromPeer<Schema extends z.ZodType>(
+  schema: Schema,
+  value: unknown,
+  name: string,
+): z.output<Schema> {
+  const remedy = 'Update Stagecoach on both PCs.';
+  return parseOrThrow(schema, value, {
+    code: 'peer_failed',
+    subject: `A peer's "${name}"`,
+    remedy,
+  });
+}
+
+/** An encrypted connection to another host: requests both ways, and a byte stream for each lease. */
+export class Connection {
+  readonly stream: SecretStream;
+  private readonly mux: Protomux;
+  private readonly channel: Channel | null;
+  private readonly ending = new AbortController();
+  private readonly handlers = new Map<string, (body: unknown) => unknown>();
+  private readonly waiting = new Map<
+    number,
+    (reply: { body?: unknown; error?: unknown }) => void
+  >();
+  private lastId = 0;
+  private openRequests = 0;
+
+  constructor(socket: Duplex, isDialler: boolean, keyPair: KeyPair) {
+    this.stream = new SecretStream(isDialler, socket, { keyPair });
+    this.stream.setKeepAlive(KEEP_ALIVE_MS);
+    this.stream.setTimeout(SILENCE_MS);
+    this.stream.on('error', ignore).on('close', () => this.close());
+    this.mux = new Protomux(this.stream);
+    this.channel = this.mux.createChannel({
+      protocol: 'stagecoach',
+      // What this throws destroys the stream, which is the right end for a garbled message.
+      messages: [
+        {
+          encoding: encodings.raw,
+          onmessage: (bytes) => this.receive(messageSchema.parse(unpack(bytes))),
+        },
+      ],
+      onclose: () => this.close(),
+    });
+    this.channel?.open();
+  }
+
+  get ended(): AbortSignal {
+    return this.ending.signal;
+  }
+
+  /** The other host's id: its public key, which the handshake has proven. */
+  get peerId(): string {
+    return this.stream.remotePublicKey.toString('hex');
+  }
+
+  async request<Request extends z.ZodType, Reply extends z.ZodType>(
+    method: Method<Request, Reply>,
+    body: z.input<Request>,
+  ): Promise<z.output<Reply>> {
+    const id = ++this.lastId;
+    let stopListening: () => void = ignore;
+    const reply = new Promise<{ body?: unknown; error?: unknown }>((resolve, reject) => {
+      this.waiting.set(id, resolve);
+      stopListening = onAbort(this.ended, () => reject(this.ended.reason as Error));
+    });
+    try {
+      this.send({ id, method: method.name, body });
+      if (!(await settlesWithin(reply, REQUEST_TIMEOUT_MS))) {
+        throw peerFailed(
+          `A peer did not answer "${method.name}" within ${REQUEST_TIMEOUT_MS / 1000} s.`,
+        );
+      }
+      const { body: result, error } = await reply;
+      if (error) throw StagecoachError.fromBody(error);
+      return parseFromPeer(method.reply, result, method.name);
+    } finally {
+      this.waiting.delete(id);
+      stopListening();
+    }
+  }
+
+  handle<Request extends z.ZodType, Reply extends z.ZodType>(
+    method: Method<Request, Reply>,
+    handler: (body: z.output<Request>) => z.input<Reply> | Promise<z.input<Reply>>,
+  ): void {
+    this.handlers.set(method.name, (body) =>
+      handler(parseFromPeer(method.request, body, method.name)),
+    );
+  }
+
+  openLeaseStream(lease: string): Duplex {
+    return openChannelStream(this.mux, STAGE_PROTOCOL, lease);
+  }
+
+  /** The listener must open its own end of the stream at once, or the stream is refused. */
+  onLeaseStream(listener: (lease: string) => void): void {
+    this.mux.pair({ protocol: STAGE_PROTOCOL }, (id) => listener(id?.toString() ?? ''));
+  }
+
+  close(): void {
+    this.ending.abort(peerFailed('The connection to a peer was lost.'));
+    this.stream.destroy();
+  }
+
+  private send(message: z.infer<typeof messageSchema>): void {
+    this.channel?.messages[0]?.send(pack(message));
+  }
+
+  private receive(message: z.infer<typeof messageSchema>): void {
+    if (message.method === undefined) this.waiting.get(message.id)?.(message);
+    else if (this.openRequests >= MAX_OPEN_REQUESTS) this.close();
+    else void this.answer(message.id, message.method, message.body);
+  }
+
+  private async answer(id: number, method: string, body: unknown): Promise<void> {
+    this.openRequests += 1;
+    try {
+      const handler = this.handlers.get(method);
+      if (!handler) throw peerFailed(`A peer does not serve "${method.slice(0, 50)}".`);
+      this.send({ id, body: await handler(body) });
+    } catch (error) {
+      this.send({ id, error: asStagecoachError(error).toBody() });
+    } finally {
+      this.openRequests -= 1;
+    }
+  }
+}

@@ -1,0 +1,70 @@
+import { createHash } from 'node:crypto';
+import { z } from 'zod';
+import { StagecoachError } from '../../shared/errors.ts';
+import { pack, unpack } from '../../shared/packing.ts';
+import { addressSchema } from '../../shared/settings.ts';
+
+const PREFIX = 'stagecoach://join/';
+const VERSION = 1;
+const CHECKSUM_BYTES = 4;
+
+export const keySchema = z.string().regex(/^[0-9a-f]{64}$/);
+
+export const inviteSchema = z.object({
+  founder: keySchema,
+  epoch: z.int().nonnegative(),
+  secret: keySchema,
+  discovery: z.enum(['lan', 'off']),
+  /** Where the inviting host accepts links. */
+  addresses: z.array(addressSchema).max(16),
+});
+export type Invite = z.infer<typeof inviteSchema>;
+
+function checksumOf(bytes: Uint8Array): Buffer {
+  return createHash('sha256').update(bytes).digest().subarray(0, CHECKSUM_BYTES);
+}
+
+export function encodeInvite({ founder, epoch, secret, discovery, addresses }: Invite): string {
+  const fields = pack([
+    VERSION,
+    Buffer.from(founder, 'hex'),
+    epoch,
+    Buffer.from(secret, 'hex'),
+    discovery,
+    addresses,
+  ]);
+  return PREFIX + Buffer.concat([fields, checksumOf(fields)]).toString('base64url');
+}
+
+/** Tolerates what mail and chat programs do to a link: quotes around it, and line breaks in it. */
+export function decodeInvite(text: string): Invite {
+  const invalid = (reason: string, remedy = 'Copy the whole invite again.'): StagecoachError =>
+    new StagecoachError('invite_invalid', `That invite is not valid: ${reason}.`, remedy);
+  const code = /stagecoach:\/\/join\/([\w-]+)/i.exec(text.replace(/\s+/g, ''))?.[1];
+  if (code === undefined) throw invalid(`it does not start with ${PREFIX}`);
+  const bytes = Buffer.from(code, 'base64url');
+  const fields = bytes.subarray(0, -CHECKSUM_BYTES);
+  if (
+    bytes.toString('base64url') !== code ||
+    !checksumOf(fields).equals(bytes.subarray(-CHECKSUM_BYTES))
+  ) {
+    throw invalid('it is cut short or mistyped');
+  }
+  try {
+    const [version, founder, epoch, secret, discovery, addresses] = z
+      .array(z.unknown())
+      .parse(unpack(fields));
+    const hex = (key: unknown): string =>
+      Buffer.from(z.instanceof(Uint8Array).parse(key)).toString('hex');
+    z.literal(VERSION).parse(version);
+    return inviteSchema.parse({
+      founder: hex(founder),
+      epoch,
+      secret: hex(secret),
+      discovery,
+      addresses,
+    });
+  } catch {
+    throw invalid('another version of Stagecoach made it', 'Update Stagecoach on both PCs.');
+  }
+}

@@ -1,0 +1,89 @@
+import { z } from 'zod';
+import { errorBodySchema } from '../../shared/errors.ts';
+import { deviceSchema } from '../../shared/protocol/providers.ts';
+import { MIB } from '../../shared/sizes.ts';
+import { hashSchema } from '../models/manifest.ts';
+import { partSchema } from '../models/part.ts';
+
+// What hosts ask of each other. Unknown fields are dropped, so later versions can add some.
+
+export const LINK_VERSION = 1;
+export const FETCH_PIECE_BYTES = MIB;
+/** A lease that is not renewed for this long ends. */
+export const LEASE_LIFETIME_MS = 30_000;
+/** The most that one frame between hosts may carry. */
+export const MAX_PEER_TENSOR_BYTES = 256 * MIB;
+
+const nothing = z.object({});
+const count = z.int().nonnegative();
+const bytes = z.custom<Uint8Array>((value) => value instanceof Uint8Array);
+const identifier = z.string().min(1).max(64);
+/** A peer's text, without the control characters that could steer a terminal. */
+const text = z.string().transform((value) => value.slice(0, 200).replace(/\p{Cc}/gu, ' '));
+
+export const HELLO = {
+  name: 'hello',
+  request: z.object({
+    version: z.int(),
+    link: identifier,
+    purpose: z.enum(['control', 'bulk']),
+    proof: bytes,
+  }),
+  reply: z.object({ proof: bytes }),
+};
+
+export const ADVERT = {
+  name: 'advert',
+  request: nothing,
+  reply: z.object({
+    name: text,
+    version: text,
+    contributing: z.boolean(),
+    free_bytes: count,
+    max_layers: count.nullable(),
+    loaded: z.array(z.object({ model: hashSchema, part: partSchema })).max(1024),
+  }),
+};
+export type Advert = z.infer<typeof ADVERT.reply>;
+
+export const LEASE = {
+  name: 'lease',
+  request: z.object({ lease: identifier, model: hashSchema, name: text, part: partSchema }),
+  reply: nothing,
+};
+
+const figuresSchema = z.object({
+  device: deviceSchema,
+  provider: text,
+  pid: count,
+  fraction_on_target: z.number().min(0).max(1).nullable(),
+  node_counts: z.record(z.string(), z.number()),
+  rss_bytes: z.number().nonnegative(),
+  peak_rss_bytes: z.number().nonnegative(),
+  runs: count,
+  active_sequences: count,
+  refusals: z.array(errorBodySchema.extend({ device: deviceSchema })).readonly(),
+});
+
+/** Extends a lease, and says how its stage is. It fails with the reason once the lease has ended. */
+export const RENEW = {
+  name: 'renew',
+  request: z.object({ lease: identifier }),
+  reply: z.discriminatedUnion('state', [
+    z.object({ state: z.literal('loading'), fetched_bytes: count, total_bytes: count }),
+    z.object({ state: z.literal('ready'), figures: figuresSchema }),
+  ]),
+};
+
+export const END_LEASE = {
+  name: 'end_lease',
+  request: z.object({ lease: identifier }),
+  reply: nothing,
+};
+
+/** A piece of a shared model's manifest, or of a file that its blocks list. */
+export const FETCH = {
+  name: 'fetch',
+  request: z.object({ model: hashSchema, hash: hashSchema, offset: count }),
+  reply: z.object({ data: bytes, total_bytes: count }),
+};

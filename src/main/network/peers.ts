@@ -1,0 +1,90 @@
+import type { PeerStatus } from '../../shared/status.ts';
+import { ignore, onAbort, settlesWithin } from '../../shared/waiting.ts';
+import type { Link } from './links.ts';
+import type { Membership } from './membership.ts';
+import { ADVERT, type Advert } from './methods.ts';
+
+const ADVERT_INTERVAL_MS = 2_000;
+const ADVERT_WAIT_MS = 1_000;
+
+export interface OnlinePeer {
+  readonly id: string;
+  readonly link: Link;
+  readonly advert: Advert;
+  readonly rttMs: number;
+}
+
+/** The members that have a link now, and what they last said of themselves. */
+export class Peers {
+  /** Two hosts that dial each other have two links. Either serves, so neither is closed. */
+  private readonly links = new Map<Link, OnlinePeer | undefined>();
+
+  constructor(
+    private readonly membership: Membership,
+    private readonly log: (line: string) => void,
+  ) {}
+
+  add(link: Link): void {
+    this.links.set(link, undefined);
+    const timer = setInterval(() => void this.ask(link), ADVERT_INTERVAL_MS);
+    onAbort(link.control.ended, () => {
+      clearInterval(timer);
+      const wasOnline = this.links.get(link);
+      this.links.delete(link);
+      if (wasOnline && !this.isLinked(link.peerId))
+        this.log(`Peer ${wasOnline.advert.name} is offline.`);
+    });
+  }
+
+  isLinked(id: string): boolean {
+    return [...this.links.keys()].some(({ peerId }) => peerId === id);
+  }
+
+  nameOf(id: string): string {
+    return this.membership.members.find((member) => member.id === id)?.name ?? id;
+  }
+
+  online(): OnlinePeer[] {
+    const byId = new Map(
+      [...this.links.values()].flatMap((peer) => (peer ? [[peer.id, peer] as const] : [])),
+    );
+    return [...byId.values()];
+  }
+
+  /** Fetches fresh adverts. A peer that is slow to answer keeps its last one. */
+  async refresh(): Promise<void> {
+    await settlesWithin(
+      Promise.all([...this.links.keys()].map((link) => this.ask(link))),
+      ADVERT_WAIT_MS,
+    );
+  }
+
+  status(): PeerStatus[] {
+    const online = this.online();
+    return this.membership.members.map(({ id, name }) => {
+      const peer = online.find((candidate) => candidate.id === id);
+      return {
+        id,
+        name,
+        state: peer ? 'online' : this.isLinked(id) ? 'joining' : 'offline',
+        rtt_ms: peer ? Math.round(peer.rttMs * 100) / 100 : null,
+        contributing: peer?.advert.contributing ?? false,
+        free_bytes: peer?.advert.free_bytes ?? 0,
+      };
+    });
+  }
+
+  async ask(link: Link): Promise<void> {
+    const startMs = performance.now();
+    await link.control
+      .request(ADVERT, {})
+      .then((advert) => {
+        if (!this.links.has(link)) return;
+        if (!this.online().some(({ id }) => id === link.peerId))
+          this.log(`Peer ${advert.name} is online.`);
+        this.links.set(link, { id: link.peerId, link, advert, rttMs: performance.now() - startMs });
+        this.membership.rename(link.peerId, advert.name);
+      })
+      .catch(ignore);
+  }
+}

@@ -1,0 +1,69 @@
+import { at } from '../../shared/lists.ts';
+import type { StageStatus } from '../../shared/status.ts';
+import type { Tensor } from '../../shared/tensor.ts';
+import { onAbort } from '../../shared/waiting.ts';
+import type { Model } from '../models/manifest.ts';
+import type { Part } from '../models/part.ts';
+import type { Berth, Stage } from '../stages/stage.ts';
+
+export interface Leg {
+  readonly part: Part;
+  readonly berth: Berth;
+}
+
+/** The stages that together cover a model. It breaks as a whole when any of them ends. */
+export class Route {
+  private readonly breaking = new AbortController();
+  private readonly opened = new Map<Leg, Stage>();
+
+  constructor(
+    readonly model: Model,
+    readonly legs: readonly Leg[],
+    /** Higher than that of any earlier route of this host. */
+    readonly epoch: number,
+  ) {}
+
+  /** Aborts when a stage has ended or failed to load. The route must then be closed. */
+  get broken(): AbortSignal {
+    return this.breaking.signal;
+  }
+
+  /** The stage of a leg, loaded now if it wasn't yet. */
+  async stage(index: number, inputs?: readonly Tensor[]): Promise<Stage> {
+    const leg = at(this.legs, index);
+    const known = this.opened.get(leg);
+    if (known) return known;
+    try {
+      const stage = await leg.berth.open(inputs);
+      this.opened.set(leg, stage);
+      onAbort(stage.ended, () => this.breaking.abort(stage.ended.reason));
+      return stage;
+    } catch (error) {
+      // The first failure is the cause; others fail because the route is being closed.
+      this.breaking.abort(error);
+      throw this.broken.reason;
+    }
+  }
+
+  /** Loads the stages side by side; unless `all`, not those that wait for a request's inputs. */
+  async load(all: boolean): Promise<void> {
+    await Promise.all(
+      this.legs.flatMap(({ berth }, index) =>
+        all || !berth.wantsInputs ? [this.stage(index)] : [],
+      ),
+    );
+  }
+
+  status(): StageStatus[] {
+    return this.legs.flatMap((leg) => this.opened.get(leg)?.status() ?? []);
+  }
+
+  async freshStatus(): Promise<StageStatus[]> {
+    await Promise.all([...this.opened.values()].map((stage) => stage.refresh()));
+    return this.status();
+  }
+
+  async close(): Promise<void> {
+    await Promise.all(this.legs.map(({ berth }) => berth.close()));
+  }
+}

@@ -1,0 +1,80 @@
+import { randomBytes, timingSafeEqual } from 'node:crypto';
+import { once } from 'node:events';
+import net from 'node:net';
+import { StagecoachError } from '../../shared/errors.ts';
+import { FrameStream } from '../../shared/protocol/frame-stream.ts';
+import { MAX_TENSOR_BYTES, type Frame } from '../../shared/protocol/frame.ts';
+import { helloSchema, type Hello } from '../../shared/protocol/messages.ts';
+
+const MAX_CONNECTIONS = 32;
+
+export interface Greeted {
+  readonly frames: FrameStream;
+  readonly hello: Hello;
+}
+
+function sameText(a: string, b: string): boolean {
+  const [first, second] = [Buffer.from(a), Buffer.from(b)];
+  return first.length === second.length && timingSafeEqual(first, second);
+}
+
+/** The port on which one worker dials back. A wrong hello costs only its own connection. */
+export class DialBack {
+  readonly token = randomBytes(16).toString('hex');
+  readonly greeted: Promise<Greeted>;
+  /** Why the last connection was turned away, to explain a worker that never arrives. */
+  lastRefusal: string | undefined;
+
+  private readonly server = net.createServer({ noDelay: true });
+  private readonly strangers = new Set<FrameStream>();
+
+  /** `secret` is asked of our own workers only. */
+  constructor(private readonly secret: string | undefined) {
+    this.server.maxConnections = MAX_CONNECTIONS;
+    this.greeted = new Promise((resolve) => {
+      this.server.on('connection', (socket) => this.admit(new FrameStream(socket, 0), resolve));
+    });
+  }
+
+  async listen(): Promise<number> {
+    await once(this.server.listen(0, '127.0.0.1'), 'listening');
+    return (this.server.address() as net.AddressInfo).port;
+  }
+
+  close(): void {
+    this.server.close();
+    for (const stranger of this.strangers) this.turnAway(stranger, 'it came too late');
+  }
+
+  private admit(frames: FrameStream, resolve: (greeted: Greeted) => void): void {
+    this.strangers.add(frames);
+    frames.onBadFrame = (error) => {
+      this.lastRefusal = error.message;
+    };
+    frames.ended.addEventListener('abort', () => this.strangers.delete(frames));
+    frames.onFrame = (frame) => {
+      const hello = this.check(frame);
+      if (typeof hello === 'string') {
+        this.lastRefusal = `A connection was turned away: ${hello}.`;
+        this.turnAway(frames, hello);
+        return;
+      }
+      this.strangers.delete(frames);
+      frames.allowTensorBytes(MAX_TENSOR_BYTES);
+      resolve({ frames, hello });
+    };
+  }
+
+  /** The hello, or what is wrong with it. */
+  private check({ op, body }: Frame): Hello | string {
+    if (op !== 'hello') return 'its first frame was no hello';
+    const hello = helloSchema.safeParse(body).data;
+    if (!hello || !sameText(hello.token, this.token)) return 'its hello had a wrong token';
+    const hasSecret = this.secret === undefined || sameText(hello.secret ?? '', this.secret);
+    return hasSecret ? hello : "its hello lacked the host's secret";
+  }
+
+  private turnAway(frames: FrameStream, reason: string): void {
+    frames.close(new StagecoachError('unauthorized', reason, ''));
+  }
+}

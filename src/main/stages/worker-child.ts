@@ -1,0 +1,90 @@
+import { spawn, spawnSync, type ChildProcess } from 'node:child_process';
+import os from 'node:os';
+import { StagecoachError } from '../../shared/errors.ts';
+import { ignore, settlesWithin } from '../../shared/waiting.ts';
+import { describeExit, keepLogTail } from '../programs/log-tail.ts';
+
+/** How long a dying process gets to flush its log. */
+const LAST_WORDS_MS = 500;
+
+/** The operating system's side of a worker: its process, its log and its death. */
+export class WorkerChild {
+  /** Resolves, with how it happened, when the process is gone or could not start. */
+  readonly gone: Promise<string>;
+  private readonly child: ChildProcess;
+  private readonly logTail: () => string;
+  private readonly logEnded: Promise<unknown>;
+  private isGone = false;
+
+  constructor(
+    private readonly command: readonly string[],
+    input: string,
+    lowPriority: boolean,
+  ) {
+    const [executable = '', ...parameters] = command;
+    this.child = spawn(executable, parameters, {
+      // With one thread in libuv's pool, every run is on the same thread, and its caches stay warm.
+      env: { ...process.env, ORT_DISABLE_TELEMETRY: '1', UV_THREADPOOL_SIZE: '1' },
+      // A process group of its own, so that the whole tree can be killed.
+      detached: process.platform !== 'win32',
+      windowsHide: true,
+    });
+    this.logTail = keepLogTail(this.child);
+    this.child.stdin?.on('error', ignore).end(input);
+    this.logEnded = new Promise((resolve) => this.child.once('close', resolve));
+    this.gone = new Promise<string>((resolve) => {
+      this.child.on('error', (error) => resolve(`could not be started (${error.message})`));
+      this.child.on('exit', () => {
+        this.killGroup();
+        resolve(describeExit(this.child));
+      });
+    }).finally(() => {
+      this.isGone = true;
+    });
+    if (lowPriority) this.lowerPriority();
+  }
+
+  get pid(): number {
+    return this.child.pid ?? 0;
+  }
+
+  killTree(): void {
+    if (this.isGone || this.pid === 0) return;
+    if (process.platform === 'win32') {
+      spawnSync('taskkill', ['/pid', String(this.pid), '/t', '/f'], { windowsHide: true });
+    }
+    this.killGroup();
+    this.child.kill('SIGKILL');
+  }
+
+  /** Ends the process, and makes the error that says what it did and how its log ends. */
+  async failure(symptom: string): Promise<StagecoachError> {
+    const diedItself = await settlesWithin(this.gone, LAST_WORDS_MS);
+    this.killTree();
+    await settlesWithin(this.logEnded, LAST_WORDS_MS);
+    const fate = diedItself ? await this.gone : 'was stopped';
+    return new StagecoachError(
+      'worker_failed',
+      `The worker ${this.pid === 0 ? `"${this.command[0] ?? ''}"` : this.pid} ${fate}. ${symptom} ${this.logTail()}`,
+      'The next request gets a new worker.',
+    );
+  }
+
+  private killGroup(): void {
+    if (process.platform === 'win32' || this.pid === 0) return;
+    try {
+      process.kill(-this.pid, 'SIGKILL');
+    } catch {
+      // Nothing of it is left.
+    }
+  }
+
+  /** At once, because on Linux only threads that start later inherit it. */
+  private lowerPriority(): void {
+    try {
+      if (this.pid !== 0) os.setPriority(this.pid, os.constants.priority.PRIORITY_BELOW_NORMAL);
+    } catch {
+      // It is gone already, or lower already.
+    }
+  }
+}

@@ -1,0 +1,168 @@
+import { randomBytes } from 'node:crypto';
+import { messageOf, StagecoachError } from '../../shared/errors.ts';
+import { Caller, type Request } from '../../shared/protocol/caller.ts';
+import type { FrameStream } from '../../shared/protocol/frame-stream.ts';
+import type { Frame } from '../../shared/protocol/frame.ts';
+import { statsSchema, type Hello } from '../../shared/protocol/messages.ts';
+import { ignore, onAbort, settlesWithin, unlessAborted } from '../../shared/waiting.ts';
+import { nodeBinary, packagePath } from '../programs/installation.ts';
+import { DialBack, type Greeted } from './dial-back.ts';
+import { WorkerChild } from './worker-child.ts';
+
+export const WORKER_WAITS = {
+  helloMs: 120_000,
+  callMs: 300_000,
+  closeMs: 5_000,
+  exitMs: 10_000,
+  /** Our own workers answer `stats` even while they compute; silence this long is a freeze. */
+  silenceMs: 30_000,
+};
+export type WorkerWaits = typeof WORKER_WAITS;
+
+/** Silence is counted in ticks rather than by the clock, so a PC's sleep is not taken for one. */
+const TICKS_OF_SILENCE = 15;
+
+export interface WorkerOptions {
+  /** An outside worker's executable and arguments; undefined for our own. */
+  readonly command: readonly string[] | undefined;
+  readonly lowPriority: boolean;
+  readonly waits: WorkerWaits;
+  /** Hears of each process as it starts, so that its memory can be held until it is gone. */
+  readonly onSpawn: (child: WorkerChild) => void;
+}
+
+/** A worker that has said hello: calls to it, the watch on it, and its retirement. */
+export class Worker {
+  readonly hello: Hello;
+  readonly isOurs: boolean;
+  /** Resolves, once the worker has ended, with the reason and the end of its log. */
+  readonly failure: Promise<StagecoachError>;
+  rssBytes = 0;
+  peakRssBytes = 0;
+
+  private readonly frames: FrameStream;
+  private readonly caller: Caller;
+  private pendingStats: Promise<void> | undefined;
+  private isRetiring = false;
+
+  private constructor(
+    private readonly child: WorkerChild,
+    { frames, hello }: Greeted,
+    private readonly options: WorkerOptions,
+  ) {
+    this.isOurs = options.command === undefined;
+    this.frames = frames;
+    this.hello = hello;
+    this.caller = new Caller(frames, this.isOurs ? 2 : 1, options.waits.callMs);
+    this.failure = new Promise((resolve) => {
+      onAbort(frames.ended, () => {
+        resolve(this.isRetiring ? unloaded() : child.failure(messageOf(frames.ended.reason)));
+      });
+    });
+    void child.gone.then(() => this.hangUp('The connection closed.'));
+    if (this.isOurs) this.watch();
+  }
+
+  static async start(options: WorkerOptions, signal: AbortSignal): Promise<Worker> {
+    signal.throwIfAborted();
+    const { command, waits } = options;
+    const secret = command ? undefined : randomBytes(16).toString('hex');
+    const dialBack = new DialBack(secret);
+    const address = [
+      '--host',
+      '127.0.0.1',
+      '--port',
+      String(await dialBack.listen()),
+      '--token',
+      dialBack.token,
+    ];
+    const program = command ?? [nodeBinary(), packagePath('dist/worker/main.js')];
+    try {
+      const child = new WorkerChild([...program, ...address], secret ?? '', options.lowPriority);
+      options.onSpawn(child);
+      const first = unlessAborted(Promise.race([dialBack.greeted, child.gone]), signal);
+      const outcome = (await settlesWithin(first, waits.helloMs))
+        ? await first.catch(ignore)
+        : undefined;
+      if (outcome instanceof Object) return new Worker(child, outcome, options);
+      if (signal.aborted) child.killTree();
+      signal.throwIfAborted();
+      const silence = outcome
+        ? 'It never said hello.'
+        : `No hello came within ${waits.helloMs / 1000} s.`;
+      throw await child.failure(dialBack.lastRefusal ?? silence);
+    } finally {
+      dialBack.close();
+    }
+  }
+
+  get pid(): number {
+    return this.child.pid;
+  }
+
+  /** Aborts as soon as the worker can take no more calls. */
+  get ended(): AbortSignal {
+    return this.frames.ended;
+  }
+
+  async call(request: Request, signal?: AbortSignal): Promise<Frame> {
+    try {
+      return await this.caller.call(request, signal);
+    } catch (error) {
+      throw this.frames.ended.aborted && !signal?.aborted ? await this.failure : error;
+    }
+  }
+
+  /** Asks the worker for its memory, unless it would have to wait its turn. */
+  measure(): Promise<void> {
+    if (!this.isOurs && !this.caller.isIdle) return Promise.resolve();
+    this.pendingStats ??= this.caller
+      .call({ op: 'stats' })
+      .then(({ body }) => this.record(statsSchema.parse(body)), ignore)
+      .finally(() => {
+        this.pendingStats = undefined;
+      });
+    return this.pendingStats;
+  }
+
+  record(memory: { rss_bytes: number | null; peak_rss_bytes?: number | null }): void {
+    this.rssBytes = memory.rss_bytes ?? this.rssBytes;
+    this.peakRssBytes = Math.max(this.peakRssBytes, memory.peak_rss_bytes ?? 0, this.rssBytes);
+  }
+
+  /** Asks the worker to close, and kills it if it doesn't. Resolves when that is done. */
+  async retire(): Promise<void> {
+    const { closeMs, exitMs } = this.options.waits;
+    const wasWell = !this.frames.ended.aborted;
+    this.isRetiring = true;
+    const agreed = wasWell && (await settlesWithin(this.caller.call({ op: 'close' }), closeMs));
+    this.hangUp('The stage was unloaded.');
+    await this.failure;
+    if (!agreed || !(await settlesWithin(this.child.gone, exitMs))) this.child.killTree();
+    await settlesWithin(this.child.gone, exitMs);
+  }
+
+  private watch(): void {
+    const { silenceMs } = this.options.waits;
+    let silentTicks = 0;
+    const timer = setInterval(() => {
+      silentTicks = this.pendingStats ? silentTicks + 1 : 0;
+      if (silentTicks >= TICKS_OF_SILENCE)
+        this.hangUp(`It did not respond for ${silenceMs / 1000} s.`);
+      else void this.measure();
+    }, silenceMs / TICKS_OF_SILENCE);
+    onAbort(this.frames.ended, () => clearInterval(timer));
+  }
+
+  private hangUp(reason: string): void {
+    this.frames.close(new StagecoachError('stage_closed', reason, 'Try again.'));
+  }
+}
+
+function unloaded(): StagecoachError {
+  return new StagecoachError(
+    'stage_closed',
+    'The model was unloaded during the request.',
+    'Try again.',
+  );
+}
