@@ -1,0 +1,59 @@
+import { createHash, timingSafeEqual } from 'node:crypto';
+import type { IncomingHttpHeaders } from 'node:http';
+import { StagecoachError } from '../../shared/errors.ts';
+
+export function isLoopback(host: string): boolean {
+  return /^(localhost|127(\.\d{1,3}){3}|\[?::1\]?)$/i.test(host);
+}
+
+function bearsToken({ authorization }: IncomingHttpHeaders, secret: string | null): boolean {
+  const digest = (text: string): Buffer => createHash('sha256').update(text).digest();
+  const token = /^Bearer\s+(.+)$/i.exec(authorization ?? '')?.[1];
+  return secret !== null && token !== undefined && timingSafeEqual(digest(token), digest(secret));
+}
+
+export interface AccessRules {
+  readonly ownerToken: string;
+  readonly apiKey: string | null;
+  /** Whether the server listens on loopback alone. */
+  readonly isLocal: boolean;
+}
+
+/** `page` is the UI's files, which hold nothing of the owner's. */
+export type Audience = 'owner' | 'client' | 'page';
+
+/** Throws unless a request may use a route meant for `audience`. */
+export function checkAccess(
+  rules: AccessRules,
+  audience: Audience,
+  headers: IncomingHttpHeaders,
+): void {
+  const { host = '', origin } = headers;
+  const isOwner = bearsToken(headers, rules.ownerToken);
+  const hasKey = isOwner || bearsToken(headers, rules.apiKey);
+  const forbidden = (what: string): StagecoachError =>
+    new StagecoachError(
+      'forbidden',
+      `The ${what} is not this server's.`,
+      'Use its own address, or an API key.',
+    );
+  // A web page can make the owner's browser call loopback, under its own origin or a rebound name.
+  if (origin !== undefined && origin !== `http://${host}` && !hasKey)
+    throw forbidden(`Origin "${origin}"`);
+  if (rules.isLocal && !hasKey && !isLoopback(host.replace(/:\d+$/, '')))
+    throw forbidden(`Host "${host}"`);
+  if (audience === 'owner' && !isOwner) {
+    throw new StagecoachError(
+      'unauthorized',
+      "This route needs the owner's token.",
+      'Open the address that "stagecoach serve" prints.',
+    );
+  }
+  if (audience === 'client' && !rules.isLocal && !hasKey) {
+    throw new StagecoachError(
+      'unauthorized',
+      'The API key is missing or wrong.',
+      'Send it as a bearer token.',
+    );
+  }
+}

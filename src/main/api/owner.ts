@@ -1,0 +1,63 @@
+import type { FastifyInstance } from 'fastify';
+import type { BridgeMessage, Command } from '../../shared/bridge.ts';
+import { asStagecoachError } from '../../shared/errors.ts';
+import {
+  BRIDGE_CONTENT_TYPE,
+  BRIDGE_HEARTBEAT,
+  encodeBridgeMessage,
+} from '../../shared/http-bridge.ts';
+import { unpack } from '../../shared/packing.ts';
+import { GIB } from '../../shared/sizes.ts';
+import type { Host } from '../host.ts';
+import { Upload } from '../models/upload.ts';
+import { clientGone, startStream, write } from './streaming.ts';
+
+const HEARTBEAT_INTERVAL_MS = 30_000;
+
+/** The bridge over HTTP, for the command line and for the UI in a browser. */
+export function ownerRoutes(app: FastifyInstance, host: Host): void {
+  app.removeAllContentTypeParsers();
+  app.addContentTypeParser(
+    BRIDGE_CONTENT_TYPE,
+    { parseAs: 'buffer', bodyLimit: GIB },
+    (_request, body, done) => done(null, body),
+  );
+  app.addContentTypeParser('*', (_request, _body, done) => done(null));
+
+  app.post<{ Params: { command: Command } }>('/api/:command', async ({ params, body }, reply) => {
+    const send = (message: BridgeMessage): Promise<void> =>
+      write(reply, encodeBridgeMessage(message));
+    const signal = clientGone(reply);
+    startStream(reply, BRIDGE_CONTENT_TYPE);
+    const heartbeat = setInterval(() => reply.raw.write(BRIDGE_HEARTBEAT), HEARTBEAT_INTERVAL_MS);
+    try {
+      const parameters = body instanceof Uint8Array ? unpack(body) : undefined;
+      const result = await host.call(params.command, parameters as never, {
+        signal,
+        onEvent(event) {
+          // A reader that has fallen behind needs only the latest status or progress.
+          if (event.type === 'text' || !reply.raw.writableNeedDrain)
+            reply.raw.write(encodeBridgeMessage({ event }));
+        },
+      });
+      await send({ result });
+    } catch (error) {
+      await send({ error: asStagecoachError(error).toBody() });
+    } finally {
+      clearInterval(heartbeat);
+      reply.raw.end();
+    }
+  });
+
+  app.put<{ Params: { id: string; '*': string } }>(
+    '/api/uploads/:id/*',
+    async ({ params, raw }) => {
+      const upload = new Upload(host.home, params.id);
+      await upload.receive(params['*'], raw).catch(async (error: unknown) => {
+        await upload.delete();
+        throw error;
+      });
+      return { source: `upload:${params.id}` };
+    },
+  );
+}

@@ -1,0 +1,90 @@
+import type { AddressInfo } from 'node:net';
+import fastifyStatic from '@fastify/static';
+import Fastify, { type FastifyInstance } from 'fastify';
+import { messageOf, StagecoachError } from '../../shared/errors.ts';
+import { formatAddress, type Address } from '../../shared/settings.ts';
+import { MIB } from '../../shared/sizes.ts';
+import type { Host } from '../host.ts';
+import { packagePath } from '../programs/installation.ts';
+import { checkAccess, isLoopback, type Audience } from './access.ts';
+import { completionRoutes } from './completions.ts';
+import { httpError } from './http-errors.ts';
+import { informationRoutes } from './information.ts';
+import { ownerRoutes } from './owner.ts';
+
+const MAX_BODY_BYTES = 8 * MIB;
+
+export interface HttpServer {
+  readonly url: string;
+  /** The UI's address, with the owner's token in the fragment, which browsers never send. */
+  readonly uiUrl: string;
+  close(): Promise<void>;
+}
+
+/** Serves a host's API and UI, and tells other commands on its home where. */
+export async function serveHttp(
+  host: Host,
+  address: Address = host.settings.current,
+): Promise<HttpServer> {
+  const rules = {
+    ownerToken: host.home.identity().owner_token,
+    apiKey: host.settings.current.api_key,
+    isLocal: isLoopback(address.host),
+  };
+  if (!rules.isLocal && rules.apiKey === null) {
+    const message = `The address ${address.host} is beyond loopback, where anyone could use this PC.`;
+    throw new StagecoachError('invalid_setting', message, 'Set --api-key too.');
+  }
+  const app = Fastify({ bodyLimit: MAX_BODY_BYTES, forceCloseConnections: true });
+  // Whatever type a client declares: curl -d sends JSON as a form.
+  app.removeAllContentTypeParsers();
+  app.addContentTypeParser('*', { parseAs: 'string' }, app.getDefaultJsonParser('error', 'ignore'));
+  app.setErrorHandler((error, _request, reply) => {
+    const { status, body } = httpError(error);
+    return reply.code(status).send(body);
+  });
+  app.setNotFoundHandler(({ method, url }) => {
+    throw new StagecoachError(
+      'not_found',
+      `There is no route ${method} ${url}.`,
+      'See docs/api.md.',
+    );
+  });
+  const serveTo = (audience: Audience, addRoutes: (scope: FastifyInstance) => unknown): unknown =>
+    app.register(async (scope) => {
+      scope.addHook('onRequest', ({ headers }) =>
+        Promise.resolve().then(() => checkAccess(rules, audience, headers)),
+      );
+      await addRoutes(scope);
+    });
+  serveTo('client', (scope) => completionRoutes(scope, host));
+  serveTo('client', (scope) => informationRoutes(scope, host));
+  serveTo('owner', (scope) => ownerRoutes(scope, host));
+  serveTo('page', (scope) =>
+    scope.register(fastifyStatic, {
+      root: packagePath('dist', 'renderer'),
+      setHeaders: (response) => void response.setHeader('x-frame-options', 'DENY'),
+    }),
+  );
+
+  await app.listen({ host: address.host, port: address.port }).catch((error: unknown) => {
+    const message = `${formatAddress(address)} can't be served: ${messageOf(error)}.`;
+    throw new StagecoachError(
+      'address_unavailable',
+      message,
+      'Choose another --host or --port; port 0 takes a free one.',
+    );
+  });
+  const { port } = app.server.address() as AddressInfo;
+  const url = `http://${formatAddress({ host: ['0.0.0.0', '::'].includes(address.host) ? '127.0.0.1' : address.host, port })}`;
+  host.url = url;
+  host.home.announce(url);
+  return {
+    url,
+    uiUrl: `${url}/#token=${rules.ownerToken}`,
+    async close() {
+      host.home.announce(undefined);
+      await app.close();
+    },
+  };
+}

@@ -1,0 +1,177 @@
+import fs from 'node:fs';
+import path from 'node:path';
+import { Command, InvalidArgumentError, Option } from 'commander';
+import {
+  quantizationSchema,
+  type Command as BridgeCommand,
+  type Parameters,
+  type Result,
+} from '../../shared/bridge.ts';
+import { formatSize } from '../../shared/sizes.ts';
+import { Home } from '../home/home.ts';
+import type { Reach } from '../network/network.ts';
+import { VERSION } from '../programs/installation.ts';
+import { chat, type ChatOptions } from './chat.ts';
+import { getSetting, setSetting } from './config.ts';
+import { addFlags, flagsOf } from './flags.ts';
+import { describeModels, describeStages, describeStatus } from './reports.ts';
+import { run } from './run.ts';
+import { withHost, type Context } from './session.ts';
+import type { Terminal } from './terminal.ts';
+
+const WHAT_PEERS_SEE =
+  'Members can fetch your shared models, and can work out the text and see the tensors that you run on their PCs.';
+
+function toNumber(text: string): number {
+  if (text.trim() === '' || !Number.isFinite(Number(text)))
+    throw new InvalidArgumentError('Expected a number.');
+  return Number(text);
+}
+
+/** The `stagecoach` command. */
+export function buildCommands(terminal: Terminal, signal: AbortSignal): Command {
+  const program = new Command('stagecoach')
+    .description('Runs ONNX models on stage workers, on this PC or across a network of PCs.')
+    .version(VERSION)
+    .enablePositionalOptions()
+    .exitOverride()
+    .configureOutput({ outputError: () => undefined });
+  const common = (command: Command): Command =>
+    command
+      .option('--home <DIR>', 'the home folder (or STAGECOACH_HOME)')
+      .option('--json', 'print one JSON value on standard output');
+  const define = (parent: Command, usage: string, description: string): Command =>
+    common(parent.command(usage).description(description));
+  const contextOf = (command: Command, takesFlags = false): Context => {
+    const home = new Home(command.optsWithGlobals<{ home?: string }>().home);
+    return { home, terminal, signal, flags: takesFlags ? flagsOf(command) : {} };
+  };
+  /** Makes one call to the host, and prints its result. */
+  const ask = <Name extends BridgeCommand>(
+    command: Command,
+    name: Name,
+    parameters: Parameters<Name>,
+    describe: (result: Result<Name>) => string,
+    reach: Reach = 'none',
+  ): Promise<void> =>
+    withHost(contextOf(command), reach, async (call) => {
+      const result = await call(name, parameters);
+      terminal.result(result, describe(result));
+    });
+  common(program);
+
+  addFlags(define(program, 'serve', 'run a host without a window'), 'all').action(
+    async (_options, command: Command) => {
+      const { serve } = await import('./serve.ts');
+      await serve(contextOf(command, true));
+    },
+  );
+
+  define(program, 'add <SOURCE>', 'import a file, folder, zip, or Hugging Face id or URL')
+    .option('--name <NAME>', 'what to call it; a name in use is replaced')
+    .addOption(
+      new Option('--quantize <TO>', 'for safetensors; none computes in float32').choices(
+        quantizationSchema.options,
+      ),
+    )
+    .option('--private', 'neither offer it to peers nor run it on them')
+    .option('--no-private', 'share it, although the model that it replaces is private')
+    .action((typed: string, options: Omit<Parameters<'add'>, 'source'>, command: Command) => {
+      const source = fs.existsSync(typed) ? path.resolve(typed) : typed;
+      return ask(command, 'add', { ...options, source }, ({ name, kind, bytes, notes }) =>
+        [`Added ${name} (${kind.replace('_', ' ')}, ${formatSize(bytes)}).`, ...notes].join('\n'),
+      );
+    });
+  define(program, 'models', 'list the models').action((_options, command: Command) =>
+    ask(command, 'models', {}, describeModels),
+  );
+  define(program, 'remove <NAME>', 'remove a model').action(
+    (model: string, _options, command: Command) =>
+      ask(command, 'remove', { model }, ({ removed }) => `Removed ${removed}.`),
+  );
+  define(program, 'load <MODEL>', 'prepare a route')
+    .option('--keep', 'keep it loaded, also across restarts')
+    .action((model: string, { keep }: { keep?: boolean }, command: Command) =>
+      ask(command, 'load', { model, keep }, ({ stages }) => describeStages(stages), 'dial'),
+    );
+  define(program, 'unload <MODEL>', "end a model's workers").action(
+    (model: string, _options, command: Command) =>
+      ask(command, 'unload', { model }, ({ unloaded }) => `Unloaded ${unloaded}.`),
+  );
+
+  addFlags(define(program, 'run <MODEL>', 'run a graph once; MODEL is a name or a path'), 'workers')
+    .option(
+      '--input <[NAME=]FILE...>',
+      "a .npy, .npz, .pb or .json file; unnamed ones go in the graph's order",
+    )
+    .requiredOption('--output <DIR>', 'where to write one .npy for each output')
+    .action(
+      (
+        model: string,
+        { input = [], output }: { input?: string[]; output: string },
+        command: Command,
+      ) => run(contextOf(command, true), model, input, output),
+    );
+  addFlags(
+    define(program, 'chat <MODEL> [PROMPT]', 'stream an answer; interactive without PROMPT'),
+    'workers',
+  )
+    .option('--system <TEXT>', 'a system message')
+    .option('--max-tokens <N>', 'the longest answer', toNumber)
+    .option('--temperature <T>', "0 is greedy; by default the model's own", toNumber)
+    .option('--seed <N>', 'repeats a sampled answer', toNumber)
+    .action((model: string, prompt: string | undefined, options: ChatOptions, command: Command) =>
+      chat(contextOf(command, true), model, prompt, options),
+    );
+  define(program, 'status', "show the host's memory, stages and peers").action(
+    (_options, command: Command) => ask(command, 'status', {}, describeStatus),
+  );
+
+  const config = define(program, 'config', 'read and change the stored settings');
+  define(config, 'get [KEY]', 'show one setting, or all').action(
+    (key: string | undefined, _options, command: Command) => getSetting(contextOf(command), key),
+  );
+  define(
+    config,
+    'set <KEY> <VALUE...>',
+    "store a setting; the keys are serve's flags, and null resets one",
+  ).action((key: string, values: string[], _options, command: Command) =>
+    setSetting(contextOf(command), key, values),
+  );
+
+  const network = define(program, 'network', 'create, join or leave a network of PCs');
+  define(network, 'create', 'found a network, and print its invite').action(
+    (_options, command: Command) => {
+      terminal.log(WHAT_PEERS_SEE);
+      return ask(command, 'network_create', {}, ({ invite }) => invite);
+    },
+  );
+  define(network, 'invite', 'print an invite').action((_options, command: Command) =>
+    ask(command, 'network_invite', {}, ({ invite }) => invite),
+  );
+  define(network, 'join <INVITE>', 'join a network').action(
+    (invite: string, _options, command: Command) => {
+      terminal.log(WHAT_PEERS_SEE);
+      return ask(
+        command,
+        'network_join',
+        { invite },
+        ({ peers_online: online }) => `Joined. Peers online: ${online}.`,
+      );
+    },
+  );
+  define(network, 'leave', 'leave the network, and delete what was fetched for peers').action(
+    (_options, command: Command) => ask(command, 'network_leave', {}, () => 'Left the network.'),
+  );
+
+  define(program, 'worker', 'be a stage worker for any host')
+    .requiredOption('--host <H>', "the host's address")
+    .requiredOption('--port <P>', 'the port that it listens on', toNumber)
+    .requiredOption('--token <T>', 'the token that it expects')
+    .action(async (address: { host: string; port: number; token: string }) => {
+      const { serveStage } = await import('../../worker/serve.ts');
+      signal.addEventListener('abort', () => process.exit(130));
+      await serveStage(address);
+    });
+  return program;
+}

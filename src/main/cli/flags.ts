@@ -1,0 +1,114 @@
+import { Option, type Command } from 'commander';
+import { DEFAULT_SETTINGS, type SettingKey, type Settings } from '../../shared/settings.ts';
+import { checkSettings } from '../home/settings-file.ts';
+
+interface Flag {
+  /** N is a number, and a name that ends in dots can be repeated. */
+  readonly value: string;
+  readonly help: string;
+  /** Whether `run` and `chat` take it too. */
+  readonly shapesWorkers?: true;
+}
+
+const FLAGS: Record<SettingKey, Flag> = {
+  name: { value: 'NAME', help: "what peers call this host; by default the PC's name" },
+  host: { value: 'HOST', help: 'the HTTP address' },
+  port: { value: 'N', help: 'the HTTP port; 0 takes a free one' },
+  api_key: { value: 'KEY', help: 'the bearer token of clients; required beyond loopback' },
+  memory: {
+    value: 'SIZE',
+    help: 'the most that workers may reserve: 8GiB, 512m, 50%',
+    shapesWorkers: true,
+  },
+  threads: {
+    value: 'N',
+    help: 'threads of each worker; by default one for each core',
+    shapesWorkers: true,
+  },
+  context: {
+    value: 'N',
+    help: "the longest sequence; by default 8192 or the model's limit",
+    shapesWorkers: true,
+  },
+  parallel: {
+    value: 'N',
+    help: 'sequences at once; by default up to 4, as memory allows',
+    shapesWorkers: true,
+  },
+  device: {
+    value: 'DEVICE',
+    help: 'auto, cpu, gpu or npu; a named one never falls back',
+    shapesWorkers: true,
+  },
+  stages: {
+    value: 'N',
+    help: "cut this host's share of a model over N workers",
+    shapesWorkers: true,
+  },
+  max_layers: {
+    value: 'N',
+    help: 'the most layers of one language model held here',
+    shapesWorkers: true,
+  },
+  worker: { value: 'EXE', help: 'use an outside worker', shapesWorkers: true },
+  worker_arg: { value: 'ARG..', help: 'an argument of the outside worker', shapesWorkers: true },
+  contribute: { value: 'WHEN', help: 'when to lend: idle, always or never' },
+  peer_host: { value: 'HOST', help: 'where links from peers are accepted' },
+  peer_port: { value: 'N', help: 'their port; by default 7879, or a free one if that is taken' },
+  peer: { value: 'HOST:PORT..', help: 'a peer to dial' },
+  discovery: { value: 'HOW', help: "lan also dials the invite's addresses; off only --peer ones" },
+};
+
+const KEYS = Object.keys(FLAGS) as SettingKey[];
+const isList = (key: SettingKey): boolean => FLAGS[key].value.endsWith('..');
+
+export function flagName(key: string): string {
+  return `--${key.replaceAll('_', '-')}`;
+}
+
+export function addFlags(command: Command, which: 'all' | 'workers'): Command {
+  for (const key of KEYS.filter((candidate) => which === 'all' || FLAGS[candidate].shapesWorkers)) {
+    const { value, help } = FLAGS[key];
+    const preset = DEFAULT_SETTINGS[key];
+    const note = isList(key)
+      ? ' (repeatable)'
+      : preset === null
+        ? ''
+        : ` (default: ${String(preset)})`;
+    const option = new Option(`${flagName(key)} <${value.replace('..', '')}>`, help + note);
+    if (isList(key))
+      option.argParser((item, items: string[] | undefined) => [...(items ?? []), item]);
+    command.addOption(option);
+  }
+  return command;
+}
+
+/** A setting's value from what was typed. Anything that doesn't fit is left for the schema to name. */
+export function settingFromText(key: SettingKey, texts: readonly string[]): unknown {
+  const [text = ''] = texts;
+  if (texts.length === 1 && (text === '' || text === 'null')) return DEFAULT_SETTINGS[key];
+  if (isList(key))
+    return texts.length === 1 && /^\[(".*")?\]$/s.test(text) ? parseList(text) : texts;
+  if (texts.length > 1) return texts.join(' ');
+  return FLAGS[key].value === 'N' && /^-?\d+$/.test(text) ? Number(text) : text;
+}
+
+function parseList(text: string): unknown {
+  try {
+    return JSON.parse(text);
+  } catch {
+    return [text];
+  }
+}
+
+/** The settings that a command's flags override. */
+export function flagsOf(command: Command): Partial<Settings> {
+  const given = KEYS.flatMap((key) => {
+    const option = command.options.find(({ long }) => long === flagName(key));
+    const typed =
+      option && (command.getOptionValue(option.attributeName()) as string | string[] | undefined);
+    if (typed === undefined) return [];
+    return [[key, Array.isArray(typed) ? typed : settingFromText(key, [typed])] as const];
+  });
+  return checkSettings(Object.fromEntries(given));
+}

@@ -1,0 +1,43 @@
+import { once } from 'node:events';
+import { StagecoachError } from '../../shared/errors.ts';
+import { serveHttp } from '../api/server.ts';
+import { Host } from '../host.ts';
+import { lockOrFindHost, type Context } from './session.ts';
+
+/** Runs a host without a window, until it is interrupted. */
+export async function serve(context: Context): Promise<void> {
+  const { home, terminal, flags, signal } = context;
+  const found = await lockOrFindHost(context);
+  if ('url' in found) {
+    const message = `A host is already running on ${home.folder}, at ${found.url}.`;
+    throw new StagecoachError(
+      'host_running',
+      message,
+      'Use that one, stop it, or name another --home.',
+    );
+  }
+  const host = await Host.open({
+    home,
+    unlock: found.unlock,
+    flags,
+    reach: 'listen',
+    log: terminal.log,
+  });
+  try {
+    const server = await serveHttp(host);
+    const { url, uiUrl } = server;
+    const peerAddress = host.network.status()?.address ?? null;
+    const lines = [
+      `API:   ${url}/v1`,
+      `UI:    ${uiUrl}`,
+      ...(peerAddress ? [`Peers: ${peerAddress}`] : []),
+    ];
+    if (terminal.isJson) terminal.log(`UI: ${uiUrl}`);
+    terminal.result({ url, peer_address: peerAddress }, lines.join('\n'));
+    if (peerAddress) terminal.log(host.verdict().reason);
+    if (!signal.aborted) await once(signal, 'abort');
+    await server.close();
+  } finally {
+    await host.close();
+  }
+}

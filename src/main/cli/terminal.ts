@@ -1,0 +1,66 @@
+import type { BridgeEvent } from '../../shared/bridge.ts';
+import { formatSize } from '../../shared/sizes.ts';
+import type { Progress } from '../../shared/status.ts';
+
+/** Text from models and peers must not steer the terminal. */
+export function printable(text: string): string {
+  return text.replace(/[^\P{Cc}\n\t]/gu, '');
+}
+
+export function table(rows: readonly (readonly string[])[]): string {
+  const widthOf = (column: number): number =>
+    Math.max(...rows.map((row) => row[column]?.length ?? 0));
+  return rows
+    .map((row) =>
+      row
+        .map((cell, column) => cell.padEnd(widthOf(column)))
+        .join('  ')
+        .trimEnd(),
+    )
+    .join('\n');
+}
+
+/** Results go to standard output; progress and logs go to standard error. */
+export class Terminal {
+  private lastStep = '';
+  private hasOpenLine = false;
+
+  constructor(readonly isJson: boolean) {}
+
+  readonly log = (line: string): void => {
+    this.clearProgress();
+    process.stderr.write(`${printable(line)}\n`);
+  };
+
+  readonly onEvent = (event: BridgeEvent): void => {
+    if (event.type === 'progress') this.showProgress(event.progress);
+    if (event.type !== 'text' || this.isJson) return;
+    this.clearProgress();
+    process.stdout.write(printable(event.text));
+  };
+
+  result(value: unknown, forPeople: string): void {
+    this.clearProgress();
+    process.stdout.write(`${this.isJson ? JSON.stringify(value) : printable(forPeople)}\n`);
+  }
+
+  private showProgress({ text, done_bytes: done = 0, total_bytes: total }: Progress): void {
+    const share = total ? done / total : 0;
+    const line = printable(
+      total ? `${text}: ${Math.floor(share * 100)}% of ${formatSize(total)}` : text,
+    );
+    if (process.stderr.isTTY) {
+      process.stderr.write(`\r\x1b[K${line.slice(0, process.stderr.columns - 1 || undefined)}`);
+      this.hasOpenLine = true;
+      return;
+    }
+    const step = `${text}/${Math.floor(share * 4)}`;
+    if (step !== this.lastStep) this.log(line);
+    this.lastStep = step;
+  }
+
+  private clearProgress(): void {
+    if (this.hasOpenLine) process.stderr.write('\r\x1b[K');
+    this.hasOpenLine = false;
+  }
+}

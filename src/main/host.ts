@@ -1,0 +1,193 @@
+import { setMaxListeners } from 'node:events';
+import os from 'node:os';
+import type { Bridge } from '../shared/bridge.ts';
+import { asStagecoachError } from '../shared/errors.ts';
+import type { Settings } from '../shared/settings.ts';
+import { parseSize } from '../shared/sizes.ts';
+import { onAbort } from '../shared/waiting.ts';
+import { Generator } from './generate/generator.ts';
+import { TextProgram } from './generate/text-program.ts';
+import type { Home } from './home/home.ts';
+import { LiveSettings } from './home/live-settings.ts';
+import { bridgeTo } from './host/commands.ts';
+import { Ledger } from './machine/ledger.ts';
+import { lendingVerdict, type Presence, type Verdict } from './machine/lending-policy.ts';
+import { Importer } from './models/importer.ts';
+import { Store } from './models/store.ts';
+import { Lender } from './network/lender.ts';
+import { Network, type Reach } from './network/network.ts';
+import { Placer } from './routes/placer.ts';
+import { Routes } from './routes/routes.ts';
+import { LocalStages } from './stages/local-stages.ts';
+import { WORKER_WAITS, type WorkerWaits } from './stages/worker.ts';
+
+const POLICY_INTERVAL_MS = 500;
+
+export interface HostOptions {
+  readonly home: Home;
+  /** From `home.tryLock()`. The host calls it when it closes, or fails to start. */
+  readonly unlock: () => void;
+  /** Override stored settings. */
+  readonly flags: Partial<Settings>;
+  /** Only a host that listens is there to stay: it alone lends, and loads the kept models. */
+  readonly reach: Reach;
+  readonly log: (line: string) => void;
+  /** Where the owner's input can be observed. */
+  readonly presence?: () => Presence;
+  readonly waits?: Partial<WorkerWaits>;
+}
+
+/** One running Stagecoach: its parts, joined. The window, `serve` and every command build this. */
+export class Host {
+  readonly home: Home;
+  readonly log: (line: string) => void;
+  readonly settings: LiveSettings;
+  readonly store: Store;
+  readonly importer: Importer;
+  readonly ledger: Ledger;
+  readonly stages: LocalStages;
+  readonly network: Network;
+  readonly routes: Routes;
+  readonly generator: Generator;
+  readonly call: Bridge;
+  /** Set by whoever serves this host over HTTP. */
+  url: string | null = null;
+
+  private readonly lender: Lender;
+  private readonly text: TextProgram;
+  private readonly closing = new AbortController();
+  private readonly calls = new Set<Promise<unknown>>();
+  private policyTimer: NodeJS.Timeout | undefined;
+
+  private constructor(private readonly options: HostOptions) {
+    const { home, log, reach } = options;
+    home.identity();
+    home.announce(undefined);
+    const settings = (): Settings => this.settings.current;
+    const store = new Store(home);
+    this.home = home;
+    this.log = log;
+    this.settings = new LiveSettings(home, options.flags);
+    this.store = store;
+    this.importer = new Importer(home, store);
+    this.ledger = new Ledger(this.memoryLimit());
+    this.stages = new LocalStages(this.ledger, store.blobs, settings, {
+      ...WORKER_WAITS,
+      ...options.waits,
+    });
+    this.lender = new Lender({
+      store,
+      stages: this.stages,
+      settings,
+      verdict: () => this.verdict(),
+    });
+    this.network = new Network(home, reach, {
+      store,
+      lender: this.lender,
+      settings,
+      hostName: () => this.name,
+      log,
+    });
+    const placer = new Placer({
+      stages: this.stages,
+      settings,
+      lenders: () => this.network.lenders(),
+    });
+    this.routes = new Routes(
+      placer,
+      (name) => store.entries().some((entry) => entry.name === name && entry.kept),
+      log,
+    );
+    this.text = new TextProgram(store.blobs);
+    this.generator = new Generator(store, this.routes, this.text, settings);
+    this.call = bridgeTo(this);
+  }
+
+  static async open(options: HostOptions): Promise<Host> {
+    let host: Host | undefined;
+    try {
+      host = new Host(options);
+      await host.start();
+      return host;
+    } catch (error) {
+      if (host) await host.close();
+      else options.unlock();
+      throw error;
+    }
+  }
+
+  get name(): string {
+    return this.settings.current.name ?? os.hostname();
+  }
+
+  verdict(): Verdict {
+    const { reach, presence } = this.options;
+    if (reach !== 'listen' && this.network.isMember)
+      return { lends: false, reason: 'No host is running on this home.' };
+    return lendingVerdict(this.settings.current.contribute, this.network.isMember, presence?.());
+  }
+
+  /** Runs work that ends when its caller leaves or the host closes, and that closing waits for. */
+  async track<Result>(
+    signal: AbortSignal | undefined,
+    work: (signal: AbortSignal) => Promise<Result>,
+  ): Promise<Result> {
+    const own = new AbortController();
+    const stops = [signal, this.closing.signal].map((source) => onAbort(source, () => own.abort()));
+    const running = work(own.signal);
+    this.calls.add(running);
+    try {
+      return await running;
+    } catch (error) {
+      throw asStagecoachError(error);
+    } finally {
+      this.calls.delete(running);
+      for (const stop of stops) stop();
+    }
+  }
+
+  /** Brings the host within its limits. What was lent goes before the owner's own models. */
+  async applyLimits(): Promise<void> {
+    const { ledger } = this;
+    ledger.capacityBytes = this.memoryLimit();
+    const fits = (): boolean => ledger.reservedBytes <= ledger.capacityBytes;
+    const { lends, reason } = this.verdict();
+    if (!lends) await this.lender.reclaim(`The peer stopped lending: ${reason}`);
+    if (!fits()) await this.lender.reclaim("The peer's owner took the memory back.", fits);
+    if (!fits()) await this.routes.unloadSome('all', fits);
+  }
+
+  async loadKeptModels(): Promise<void> {
+    for (const { name } of this.store.entries().filter(({ kept }) => kept)) {
+      await this.call('load', { model: name }).catch((error: unknown) => {
+        if (!this.closing.signal.aborted)
+          this.log(`${name} could not be loaded. ${asStagecoachError(error).describe()}`);
+      });
+    }
+  }
+
+  async close(): Promise<void> {
+    if (this.closing.signal.aborted) return;
+    this.closing.abort();
+    clearInterval(this.policyTimer);
+    await this.routes.unloadSome('all');
+    await Promise.all([this.network.close(), this.text.close()]);
+    await Promise.allSettled(this.calls);
+    await this.routes.unloadSome('all');
+    this.home.announce(undefined);
+    this.options.unlock();
+  }
+
+  private async start(): Promise<void> {
+    setMaxListeners(0, this.closing.signal);
+    await this.store.sweep({ atStart: true });
+    await this.network.start();
+    if (this.options.reach !== 'listen') return;
+    this.policyTimer = setInterval(() => void this.applyLimits(), POLICY_INTERVAL_MS);
+    void this.loadKeptModels();
+  }
+
+  private memoryLimit(): number {
+    return Math.min(parseSize(this.settings.current.memory, os.totalmem()) ?? 0, os.totalmem());
+  }
+}

@@ -1,0 +1,137 @@
+import { setTimeout as sleep } from 'node:timers/promises';
+import {
+  COMMANDS,
+  type Bridge,
+  type BridgeEvent,
+  type Command,
+  type Parameters,
+  type Result,
+} from '../../shared/bridge.ts';
+import { parseOrThrow, StagecoachError } from '../../shared/errors.ts';
+import { FILE_ONLY_SETTINGS, type SettingKey } from '../../shared/settings.ts';
+import type { Progress } from '../../shared/status.ts';
+import { ignore } from '../../shared/waiting.ts';
+import { parseGenerationRequest } from '../generate/request.ts';
+import { readSettings, settingKey } from '../home/settings-file.ts';
+import type { Host } from '../host.ts';
+import { packagePath } from '../programs/installation.ts';
+import { addModel, listModels, loadModel, removeModel, unloadModel } from './models.ts';
+import { runModel } from './run.ts';
+import { statusOf } from './status.ts';
+
+const WATCH_INTERVAL_MS = 400;
+const READ_AT_START: readonly SettingKey[] = ['host', 'port', 'api_key', 'peer_host', 'peer_port'];
+const READ_AT_LOAD: readonly SettingKey[] = [
+  'threads',
+  'context',
+  'parallel',
+  'device',
+  'stages',
+  'max_layers',
+];
+
+/** What a command works with, besides its parameters. */
+export interface Call {
+  readonly host: Host;
+  readonly signal: AbortSignal;
+  readonly emit: (event: BridgeEvent) => void;
+  readonly onProgress: (progress: Progress) => void;
+}
+
+const HANDLERS: {
+  [Name in Command]: (
+    call: Call,
+    parameters: Parameters<Name>,
+  ) => Result<Name> | Promise<Result<Name>>;
+} = {
+  status: ({ host }) => statusOf(host),
+  watch,
+  models: ({ host }) => listModels(host),
+  add: addModel,
+  add_sample: (call) => addModel(call, { source: packagePath('resources', 'sample') }),
+  remove: removeModel,
+  load: loadModel,
+  unload: unloadModel,
+  run: runModel,
+  chat: ({ host, signal, emit, onProgress }, body) =>
+    host.generator.generate(parseGenerationRequest(body), {
+      signal,
+      onProgress,
+      onText: (text) => emit({ type: 'text', text }),
+    }),
+  config_get: ({ host }) => readSettings(host.home),
+  config_set: setSetting,
+  network_create: async ({ host }) => ({ invite: await host.network.create() }),
+  network_invite: ({ host }) => ({ invite: host.network.invite() }),
+  network_join: async ({ host }, { invite }) => ({
+    joined: true,
+    peers_online: await host.network.join(invite),
+  }),
+  async network_leave({ host }) {
+    await host.network.leave();
+    host.store.forgetLent();
+    await host.store.sweep();
+    return { left: true };
+  },
+};
+
+/** The bridge as the host itself answers it. Parameters are checked here, whoever sent them. */
+export function bridgeTo(host: Host): Bridge {
+  return (command, parameters, { signal: callerSignal, onEvent = ignore } = {}) =>
+    host.track(callerSignal, async (signal) => {
+      if (!Object.hasOwn(COMMANDS, command)) {
+        throw new StagecoachError(
+          'not_found',
+          `There is no command "${command}".`,
+          'Update the running Stagecoach.',
+        );
+      }
+      const failure = {
+        code: 'invalid_request',
+        subject: `The command "${command}"`,
+        remedy: 'Correct that value.',
+      } as const;
+      const checked = parseOrThrow(COMMANDS[command], parameters, failure) as typeof parameters;
+      const onProgress = (progress: Progress): void => onEvent({ type: 'progress', progress });
+      return HANDLERS[command]({ host, signal, emit: onEvent, onProgress }, checked);
+    });
+}
+
+async function watch({ host, signal, emit }: Call): Promise<null> {
+  let last = '';
+  while (!signal.aborted) {
+    const status = await statusOf(host);
+    const text = JSON.stringify(status);
+    if (text !== last) emit({ type: 'status', status });
+    last = text;
+    await sleep(WATCH_INTERVAL_MS, undefined, { signal }).catch(ignore);
+  }
+  return null;
+}
+
+async function setSetting(
+  { host }: Call,
+  parameters: Parameters<'config_set'>,
+): Promise<Result<'config_set'>> {
+  const key = settingKey(parameters.key);
+  if (FILE_ONLY_SETTINGS.includes(key)) {
+    const message = `"${key}" names a program to run, so it can't be set from here.`;
+    throw new StagecoachError(
+      'forbidden',
+      message,
+      `Use "stagecoach config set ${key}" on that PC.`,
+    );
+  }
+  host.settings.set(key, parameters.value ?? null);
+  await host.applyLimits();
+  if (key === 'peer' || key === 'discovery') await host.network.redial();
+  if (READ_AT_LOAD.includes(key) && host.url !== null) {
+    await host.routes.unloadSome('idle');
+    void host.loadKeptModels();
+  }
+  return {
+    key,
+    value: host.settings.current[key],
+    restart_needed: READ_AT_START.includes(key) && host.url !== null,
+  };
+}

@@ -1,0 +1,94 @@
+import type { Parameters, Result } from '../../shared/bridge.ts';
+import { StagecoachError } from '../../shared/errors.ts';
+import type { ModelSummary } from '../../shared/status.ts';
+import type { Host } from '../host.ts';
+import { summarize } from '../models/summary.ts';
+import { Upload } from '../models/upload.ts';
+import type { Call } from './commands.ts';
+
+const MAX_NAME_LENGTH = 200;
+
+export async function listModels({ store }: Host): Promise<ModelSummary[]> {
+  const entries = store.entries();
+  const models = await store.models();
+  return entries.flatMap((entry) => {
+    const model = models.find(({ id }) => id === entry.id);
+    return model ? summarize(entry, model.manifest) : [];
+  });
+}
+
+function checkName(name: string): string {
+  if (name.trim() !== '' && name.length <= MAX_NAME_LENGTH && !/\p{Cc}/u.test(name)) return name;
+  const remedy = `Give --name 1 to ${MAX_NAME_LENGTH} characters, without control characters.`;
+  throw new StagecoachError(
+    'invalid_request',
+    `${JSON.stringify(name.slice(0, 300))} can't be a model's name.`,
+    remedy,
+    'name',
+  );
+}
+
+export async function addModel(
+  { host, signal, onProgress }: Call,
+  parameters: Parameters<'add'>,
+): Promise<ModelSummary> {
+  const { store, routes, importer, home } = host;
+  if (parameters.name !== undefined) checkName(parameters.name);
+  const upload = Upload.namedBy(home, parameters.source);
+  const wanted = { source: upload?.source() ?? parameters.source, quantize: parameters.quantize };
+  const imported = await importer
+    .import(wanted, signal, onProgress)
+    .finally(() => upload?.delete());
+  try {
+    const name = checkName(parameters.name ?? imported.name);
+    const old = store.entries().find((entry) => entry.name === name);
+    const entry = {
+      name,
+      id: imported.id,
+      // Replacing a private model must not share it by an oversight.
+      private: parameters.private ?? old?.private ?? false,
+      kept: old?.kept ?? false,
+      added_at: new Date().toISOString(),
+    };
+    store.put(entry);
+    if (old?.id !== entry.id || old.private !== entry.private) await routes.unload(name);
+    return summarize(entry, await store.manifest(entry.id));
+  } finally {
+    imported.unpin();
+    await store.sweep();
+  }
+}
+
+export async function removeModel(
+  { host }: Call,
+  { model }: Parameters<'remove'>,
+): Promise<Result<'remove'>> {
+  const { name } = host.store.entry(model);
+  host.store.delete(name);
+  await host.routes.unload(name);
+  await host.store.sweep();
+  return { removed: name };
+}
+
+export async function loadModel(
+  call: Call,
+  { model: name, keep }: Parameters<'load'>,
+): Promise<Result<'load'>> {
+  const { store, routes } = call.host;
+  const model = await store.model(name);
+  return routes.use(model, call, async (route) => {
+    await route.load(true);
+    if (keep) store.put({ ...store.entry(model.name), kept: true });
+    return { model: model.name, stages: await route.freshStatus() };
+  });
+}
+
+export async function unloadModel(
+  { host }: Call,
+  { model }: Parameters<'unload'>,
+): Promise<Result<'unload'>> {
+  const entry = host.store.entry(model);
+  if (entry.kept) host.store.put({ ...entry, kept: false });
+  await host.routes.unload(entry.name);
+  return { unloaded: entry.name };
+}

@@ -1,0 +1,80 @@
+import fs from 'node:fs';
+import type { Parameters, Result } from '../../shared/bridge.ts';
+import { StagecoachError } from '../../shared/errors.ts';
+import type { Tensor, TensorInfo } from '../../shared/tensor.ts';
+import type { Model } from '../models/manifest.ts';
+import { readTensorFile } from '../models/tensor-files/tensor-file.ts';
+import { checkInputs, runGraph } from '../routes/run-graph.ts';
+import type { Call } from './commands.ts';
+
+type Inputs = Parameters<'run'>['inputs'];
+
+export async function runModel(
+  call: Call,
+  { model: name, path, inputs }: Parameters<'run'>,
+): Promise<Result<'run'>> {
+  const { store, importer, routes } = call.host;
+  const isStored = store.entries().some((entry) => entry.name === name || entry.id === name);
+  const looksLikePath =
+    path !== undefined && (fs.existsSync(path) || /[\\/]|\.(onnx|zip)$/i.test(name));
+  if (isStored || !looksLikePath) return runOnce(call, await store.model(name), inputs);
+
+  const { id, unpin } = await importer.import(
+    { source: path, asGraph: true },
+    call.signal,
+    call.onProgress,
+  );
+  try {
+    return await runOnce(
+      call,
+      { id, name: path, manifest: await store.manifest(id), isPrivate: true },
+      inputs,
+    );
+  } finally {
+    await routes.unload(path, 'if_idle');
+    unpin();
+    await store.sweep();
+  }
+}
+
+async function runOnce(call: Call, model: Model, given: Inputs): Promise<Result<'run'>> {
+  const { manifest } = model;
+  if (manifest.kind === 'language') {
+    throw new StagecoachError(
+      'wrong_model_kind',
+      `"${model.name}" is a language model.`,
+      'Use "stagecoach chat".',
+    );
+  }
+  const inputs = await readInputs(manifest.inputs, given);
+  checkInputs(manifest.inputs, inputs);
+  return call.host.routes.use(model, call, async (route) => {
+    const outputs = await runGraph(route, manifest, inputs, call.signal);
+    return { outputs, stages: await route.freshStatus() };
+  });
+}
+
+/** Reads the files, and gives each tensor without a name the graph's next unfed input. */
+async function readInputs(declared: readonly TensorInfo[], given: Inputs): Promise<Tensor[]> {
+  const tensors: Tensor[] = [];
+  const isFed = (name: string): boolean =>
+    [...given, ...tensors].some((input) => input.name === name);
+  const nextName = (): string => declared.find(({ name }) => !isFed(name))?.name ?? '';
+  // Files that name their own tensors go first, so that the unnamed ones get what is left.
+  const holdsNames = (input: Inputs[number]): number =>
+    Number('file' in input && /\.npz$/i.test(input.file));
+  for (const input of given.toSorted((a, b) => holdsNames(b) - holdsNames(a))) {
+    const dtypeFor = (name: string): TensorInfo['dtype'] | undefined =>
+      declared.find((info) => info.name === (input.name || name || nextName()))?.dtype;
+    const read = 'file' in input ? await readTensorFile(input.file, { dtypeFor }) : [input];
+    const chosen =
+      input.name !== '' && read.length > 1 ? read.filter(({ name }) => name === input.name) : read;
+    for (const tensor of chosen) {
+      // numpy.savez calls the arrays that it was given without names arr_0, arr_1 and so on.
+      const isUnnamed =
+        /^(arr_\d+)?$/.test(tensor.name) && !declared.some(({ name }) => name === tensor.name);
+      tensors.push({ ...tensor, name: input.name || (isUnnamed ? nextName() : tensor.name) });
+    }
+  }
+  return tensors;
+}

@@ -1,0 +1,42 @@
+import os from 'node:os';
+import { settingsSchema } from '../../shared/settings.ts';
+import type { Status } from '../../shared/status.ts';
+import type { Host } from '../host.ts';
+import { VERSION } from '../programs/installation.ts';
+import { listModels } from './models.ts';
+
+const shownSettings = settingsSchema.omit({ api_key: true });
+
+export async function statusOf(host: Host): Promise<Status> {
+  const { stages, ledger, network } = host;
+  const [models] = await Promise.all([
+    listModels(host),
+    ...stages.list().map((stage) => stage.refresh()),
+  ]);
+  const { lends, reason } = host.verdict();
+  return {
+    id: network.id,
+    name: host.name,
+    version: VERSION,
+    url: host.url,
+    contributing: lends,
+    contributing_reason: reason,
+    memory: {
+      total_bytes: os.totalmem(),
+      capacity_bytes: ledger.capacityBytes,
+      reserved_bytes: ledger.reservedBytes,
+      reservations: ledger.reservations,
+    },
+    stages: stages
+      .list()
+      .map((stage) => stage.status())
+      .sort(
+        (a, b) => a.model.localeCompare(b.model) || (a.layers?.[0] ?? 1e9) - (b.layers?.[0] ?? 1e9),
+      ),
+    peers: network.peers(),
+    network: network.status(),
+    models,
+    routes: host.routes.status(),
+    settings: shownSettings.parse(host.settings.current),
+  };
+}
