@@ -30,7 +30,7 @@ export function makeNode(
   output: string[],
   attributes: Attributes = {},
 ): NodeProto {
-  const [opType, domain] = operator.split(':').reverse();
+  const [opType, domain = ''] = operator.split(':').reverse();
   const attribute = Object.entries(attributes).map(attributeOf);
   return create(NodeProtoSchema, { name: output[0], opType, domain, input, output, attribute });
 }

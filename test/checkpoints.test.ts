@@ -1,0 +1,113 @@
+import { afterAll, expect, test } from 'vitest';
+import { GROUP_SIZE, quantize } from '../src/main/models/checkpoint/quantize.ts';
+import { valuesOf } from '../src/shared/tensor-values.ts';
+import { folderWith } from './support/folders.ts';
+import { randomTensor } from './support/graphs.ts';
+import { openHost, startHost } from './support/host.ts';
+import { LONG, REFERENCE } from './support/reference.ts';
+import { tinyCheckpoint, VARIANTS } from './support/tiny-checkpoint.ts';
+import { tinyLlama } from './support/tiny-llama.ts';
+
+const { call, greedy, close } = await startHost();
+afterAll(close);
+
+test.each(Object.entries(VARIANTS))('%s equals transformers', async (variant, options) => {
+  await call('add', {
+    source: folderWith(tinyCheckpoint(options)),
+    name: 'tiny',
+    quantize: 'none',
+  });
+  for (const { prompt_ids, output_ids } of REFERENCE.tiny[variant]) {
+    expect(await greedy('tiny', prompt_ids, output_ids.length)).toEqual(output_ids);
+  }
+});
+
+test('three workers give the tokens of one, also for more requests at once than there are slots', async () => {
+  const host = await openHost({ stages: 3, parallel: 3 });
+  await host.call('add', { source: tinyLlama(), quantize: 'none' });
+  const cases = [...REFERENCE.tiny.llama, ...REFERENCE.tiny.llama];
+  const answers = await Promise.all(
+    cases.map(({ prompt_ids }) => host.greedy('tiny', prompt_ids, 24)),
+  );
+  expect(answers).toEqual(cases.map(({ output_ids }) => output_ids));
+  const { stages } = await host.status();
+  expect(stages.map(({ layers }) => layers)).toEqual([
+    [0, 2],
+    [2, 4],
+    [4, 6],
+  ]);
+  expect(new Set(stages.map(({ pid }) => pid)).size).toBe(3);
+  expect(stages.map((stage) => stage.active_sequences)).toEqual([0, 0, 0]);
+  // Fewer runs than tokens: the steps were batched.
+  expect(stages[0].runs).toBeLessThan(cases.length * 24);
+});
+
+test.each([4, 8] as const)('%i-bit weights are within one level of the original', (bits) => {
+  const weights = valuesOf(randomTensor('', [8, 64])) as Float32Array;
+  const { levels, scales } = quantize(weights, bits);
+  const errors = [...weights].map((weight, index) => {
+    const level = bits === 8 ? levels[index] : (levels[index >> 1] >> (4 * (index % 2))) & 15;
+    return Math.abs(level - 2 ** (bits - 1) - weight / scales[Math.floor(index / GROUP_SIZE)]);
+  });
+  expect(Math.max(...errors)).toBeLessThanOrEqual(1);
+  expect(errors.reduce((a, b) => a + b) / errors.length).toBeLessThan(0.3);
+});
+
+test('quantised models are smaller, and mostly agree with float32', async () => {
+  const sizes = [];
+  const firstTokens = [];
+  for (const quantization of ['none', 'int8', 'int4'] as const) {
+    sizes.push((await call('add', { source: tinyLlama(), quantize: quantization })).bytes);
+    const tokens = [];
+    for (let length = 1; length <= 60; length++)
+      tokens.push(...(await greedy('tiny', LONG.prompt_ids.slice(0, length), 1)));
+    firstTokens.push(tokens);
+  }
+  const agreement = (tokens: number[]) =>
+    tokens.filter((token, index) => token === firstTokens[0][index]).length / tokens.length;
+  expect(sizes[1]).toBeLessThan(sizes[0] * 0.4);
+  expect(sizes[2]).toBeLessThan(sizes[1] * 0.8);
+  // By chance it would be 1 in 260. Random weights have no margin, so real models agree more.
+  expect(agreement(firstTokens[1])).toBeGreaterThan(0.75);
+  expect(agreement(firstTokens[2])).toBeGreaterThan(0.25);
+});
+
+const withConfig = (changes: object) =>
+  tinyLlama({ 'config.json': { ...tinyCheckpoint()['config.json'], ...changes } });
+
+test.each([
+  [{ model_type: 'gemma' }, 'architecture_unsupported', /"model_type" to "gemma"/],
+  [{ hidden_act: 'gelu' }, 'architecture_unsupported', /"hidden_act"/],
+  [
+    { rope_scaling: { rope_type: 'yarn', factor: 4 } },
+    'architecture_unsupported',
+    /"rope_scaling.rope_type" to "yarn"/,
+  ],
+  [{ partial_rotary_factor: 0.5 }, 'architecture_unsupported', /"partial_rotary_factor"/],
+  [
+    { quantization_config: { quant_method: 'awq' } },
+    'weight_format_unsupported',
+    /quantization_config/,
+  ],
+  [{ hidden_size: 'wide' }, 'config_unreadable', /"hidden_size"/],
+  [{ num_hidden_layers: 7 }, 'file_damaged', /"layers.6.input_layernorm.weight" is missing/],
+  [{ num_hidden_layers: 5 }, 'architecture_unsupported', /"layers.5/],
+  [{ intermediate_size: 96 }, 'file_damaged', /has the shape \[128, 64\]/],
+])('a config with %j is refused by name', async (changes, code, message) => {
+  await expect(call('add', { source: withConfig(changes) })).rejects.toMatchObject({
+    code,
+    message: expect.stringMatching(message),
+  });
+});
+
+test('a truncated checkpoint and a missing shard are named', async () => {
+  const cut = (tinyCheckpoint()['model.safetensors'] as Uint8Array).subarray(0, 100_000);
+  await expect(call('add', { source: tinyLlama({ 'model.safetensors': cut }) })).rejects.toThrow(
+    /"model.safetensors".*truncated/,
+  );
+  const sharded = tinyCheckpoint({ shards: 2 });
+  delete sharded['model-00002-of-00002.safetensors'];
+  await expect(call('add', { source: folderWith(sharded) })).rejects.toThrow(
+    /"model-00002-of-00002.safetensors", which is missing/,
+  );
+});

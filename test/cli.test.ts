@@ -1,0 +1,204 @@
+import fs from 'node:fs';
+import path from 'node:path';
+import { toBinary } from '@bufbuild/protobuf';
+import { zipSync } from 'fflate';
+import { TensorProtoSchema } from 'onnx-buf';
+import { describe, expect, test } from 'vitest';
+import { inlineTensor } from '../src/main/models/nodes.ts';
+import { decodeNpy, encodeNpy } from '../src/main/models/tensor-files/npy.ts';
+import { numbersOf, tensorOf } from '../src/shared/tensor-values.ts';
+import type { Tensor } from '../src/shared/tensor.ts';
+import { failure, json, ON_LOOPBACK, serve, stagecoach } from './support/cli.ts';
+import { folderWith, newFolder } from './support/folders.ts';
+import { makeNode, onnx } from './support/graphs.ts';
+import { tinyLlama } from './support/tiny-llama.ts';
+
+const npy = (tensor: Tensor) => Buffer.concat(encodeNpy(tensor));
+const A = tensorOf('a', 'int64', [2, 3], [1, 2, 3, 4, 5, 6]);
+const B = tensorOf('b', 'int64', [], [10]);
+const ints = ['int64', [2, 3]] as ['int64', number[]];
+const columnMajor = npy(tensorOf('', 'int64', [2, 3], [1, 4, 2, 5, 3, 6]))
+  .toString('latin1')
+  .replace('False', 'True ');
+const files = folderWith({
+  'm.onnx': onnx({ a: ints, b: ['int64', []] }, { '../z': ints, '../Z': ints }, [
+    makeNode('Sub', ['a', 'b'], ['../z']),
+    makeNode('Neg', ['a'], ['../Z']),
+  ]),
+  'a.npy': npy(A),
+  'b=.npy': npy(B),
+  'fortran.npy': Buffer.from(columnMajor, 'latin1'),
+  'float.npy': npy(tensorOf('', 'float32', [2, 3], [1, 2, 3, 4, 5, 6])),
+  'cut.npy': npy(A).subarray(0, -1),
+  'both.npz': zipSync({ 'b.npy': npy(B), 'a.npy': npy(A) }),
+  'a.pb': toBinary(TensorProtoSchema, inlineTensor(A)),
+  'a.json': [
+    [1, 2, 3],
+    [4, 5, 6],
+  ],
+  'b.json': '10',
+  'both.json': { a: { shape: [2, 3], data: [1, 2, 3, 4, 5, 6] }, b: 10 },
+  'half.json': [
+    [1, 2, 3],
+    [4, 5, 6.5],
+  ],
+});
+const runWith = (inputs: string[], output = newFolder()) => [
+  'run',
+  path.join(files, 'm.onnx'),
+  ...inputs.flatMap((input) => [
+    '--input',
+    input.replace(/^(\w+=(?!\.))?/, `$1${files}${path.sep}`),
+  ]),
+  '--output',
+  output,
+];
+
+describe('run', () => {
+  test.each([
+    [['a.npy', 'b=.npy']],
+    [['b=b.json', 'fortran.npy']],
+    [['both.npz']],
+    [['a.pb', 'b.json']],
+    [['a.json', 'b.json']],
+    [['both.json']],
+  ])('reads %j, and writes each output inside the folder', async (inputs) => {
+    const [home, output] = [newFolder(), path.join(newFolder(), 'new')];
+    const { outputs, stages } = await json(home, ...runWith(inputs, output));
+    expect(
+      outputs.map(({ name, file }) => [
+        name,
+        path.dirname(file),
+        numbersOf(decodeNpy('', fs.readFileSync(file))),
+      ]),
+    ).toEqual([
+      ['../z', output, [-9, -8, -7, -6, -5, -4]],
+      ['../Z', output, [-1, -2, -3, -4, -5, -6]],
+    ]);
+    expect(stages).toMatchObject([
+      { device: 'cpu', provider: 'CPUExecutionProvider', layers: null, runs: 1 },
+    ]);
+    expect(fs.readdirSync(path.join(home, 'blobs'))).toEqual([]);
+  });
+
+  test.each([
+    [['a.npy'], /input "b" is missing/],
+    [['a.npy', 'b.json', 'b.json'], /too many inputs/],
+    [['c=a.npy'], /no input "c"/],
+    [['float.npy', 'b.json'], /"a" is float32\[2, 3\], not int64\[2, 3\]/],
+    [['cut.npy', 'b.json'], /cut.npy.*truncated/],
+    [['half.json', 'b.json'], /6.5 is not a value of int64/],
+    [['absent.npy'], /absent.npy/],
+  ])('refuses %j', async (inputs, message) => {
+    expect((await failure(newFolder(), ...runWith(inputs))).message).toMatch(message);
+  });
+});
+
+test('add, models, chat and remove work with no host running', async () => {
+  const home = newFolder();
+  await json(home, 'add', tinyLlama(), '--name', 'mine', '--quantize', 'none', '--private');
+  expect(await json(home, 'models')).toMatchObject([
+    { name: 'mine', kind: 'language', private: true, id: expect.stringMatching(/^[0-9a-f]{64}$/) },
+  ]);
+  const answer = await json(home, 'chat', 'mine', 'Hello', '--max-tokens', '9', '--stages', '2');
+  expect(answer.route.map(({ layers }) => layers)).toEqual([
+    [0, 3],
+    [3, 6],
+  ]);
+
+  const { stdout } = await stagecoach(home, ['chat', 'mine', '--max-tokens', '9', '--json'], {
+    input: 'Hello\nMore\n',
+  });
+  const [first, second] = JSON.parse(stdout);
+  expect(first.output_ids).toEqual(answer.output_ids);
+  expect(second.prompt_tokens).toBeGreaterThan(first.prompt_tokens + 9);
+  await json(home, 'remove', 'mine');
+  expect(await json(home, 'models')).toEqual([]);
+});
+
+test('a failure is one plain message on standard error', async () => {
+  expect(await stagecoach(newFolder(), ['chat', 'ghost', 'Hi'])).toEqual({
+    code: 1,
+    stdout: '',
+    stderr: 'There is no model "ghost". Add one with "stagecoach add".\n',
+  });
+});
+
+test.each([
+  [['dance'], 'invalid_request', /unknown command 'dance'/],
+  [['serve', '--memory', 'lots'], 'invalid_setting', /"memory".*8GiB/],
+  [['serve', '--host', '0.0.0.0'], 'invalid_setting', /beyond loopback/],
+  [['config', 'set', 'colour', 'red'], 'invalid_setting', /no setting "colour"/],
+  [['network', 'invite'], 'no_network', /no network/],
+  [['network', 'join', 'nonsense'], 'invite_invalid', /not valid/],
+])('%j fails as JSON', async (words, code, message) => {
+  expect(await failure(newFolder(), ...words)).toEqual({
+    code,
+    message: expect.stringMatching(message),
+    remedy: expect.any(String),
+  });
+});
+
+test('settings are stored under their flags, and a damaged file is named and kept', async () => {
+  const home = newFolder();
+  await json(home, 'config', 'set', 'max-layers', '7');
+  await json(home, 'config', 'set', 'peer', '127.0.0.1:1', '127.0.0.1:2');
+  await json(home, 'config', 'set', 'worker', 'python');
+  expect(await json(home, 'config', 'get')).toMatchObject({
+    max_layers: 7,
+    peer: ['127.0.0.1:1', '127.0.0.1:2'],
+    worker: 'python',
+    port: 7878,
+  });
+  await json(home, 'config', 'set', 'max_layers', 'null');
+  expect(await json(home, 'config', 'get', 'max_layers')).toBeNull();
+
+  fs.writeFileSync(path.join(home, 'settings.json'), '{"memory": ');
+  expect(await failure(home, 'config', 'set', 'threads', '2')).toMatchObject({
+    code: 'config_unreadable',
+    message: expect.stringMatching(/settings.json/),
+  });
+  expect(fs.readFileSync(path.join(home, 'settings.json'), 'utf8')).toBe('{"memory": ');
+});
+
+test('a home of a newer format is refused', async () => {
+  const home = folderWith({ 'home.json': { version: 2 } });
+  expect((await failure(home, 'status')).code).toBe('home_too_new');
+});
+
+test('commands talk to the running host, and refuse flags that would change it', async () => {
+  const home = newFolder();
+  const host = await serve(home, '--memory', '2GiB');
+  expect(host.peerAddress).toBeNull();
+  expect(host.log()).toContain(`${host.url}/#token=`);
+  await json(home, ...runWith(['both.npz']), '--memory', '2GiB');
+  expect(await failure(home, ...runWith(['both.npz']), '--stages', '2')).toMatchObject({
+    code: 'host_running',
+    message: expect.stringMatching(/--stages/),
+  });
+  expect((await failure(home, 'serve')).code).toBe('host_running');
+  await json(home, 'config', 'set', 'memory', '1GiB');
+  expect(await json(home, 'status')).toMatchObject({
+    url: host.url,
+    memory: { capacity_bytes: 2 ** 30 },
+  });
+});
+
+test('a host with a wrong invite says so, and both go on serving', async () => {
+  const [homeA, homeB, elsewhere] = [newFolder(), newFolder(), newFolder()];
+  await json(homeA, 'network', 'create');
+  await json(homeB, 'network', 'join', (await json(elsewhere, 'network', 'create')).invite);
+  const a = await serve(homeA, ...ON_LOOPBACK);
+  const b = await serve(homeB, ...ON_LOOPBACK, '--peer', a.peerAddress);
+  await expect.poll(b.log, { timeout: 20_000 }).toMatch(/refused this invite/);
+  expect(await json(homeB, 'status')).toMatchObject({
+    peers: [],
+    network: { problems: [{ code: 'invite_refused' }] },
+  });
+  expect((await json(homeA, 'status')).peers).toEqual([]);
+
+  await json(homeB, 'network', 'leave');
+  expect(
+    await json(homeB, 'network', 'join', (await json(homeA, 'network', 'invite')).invite),
+  ).toMatchObject({ peers_online: 1 });
+});

@@ -1,0 +1,186 @@
+import { createHash } from 'node:crypto';
+import { once } from 'node:events';
+import fs from 'node:fs';
+import http from 'node:http';
+import net from 'node:net';
+import path from 'node:path';
+import { expect, onTestFinished, test } from 'vitest';
+import { parseHubAddress } from '../src/main/models/import/hub-address.ts';
+import { stagecoach } from './support/cli.ts';
+import { newFolder } from './support/folders.ts';
+import { dense, externalTensor, WEIGHT } from './support/graphs.ts';
+import { tinyCheckpoint } from './support/tiny-checkpoint.ts';
+
+const COMMIT = 'c'.repeat(40);
+type Interceptor = (name: string, response: http.ServerResponse, bytes: Buffer) => unknown;
+
+async function listen(server: http.Server) {
+  await once(server.listen(0, '127.0.0.1'), 'listening');
+  onTestFinished(() => void server.close().closeAllConnections());
+  return `http://127.0.0.1:${(server.address() as net.AddressInfo).port}`;
+}
+
+/** A hub with one repository, owner/net. `intercept` may answer a download itself. */
+async function startHub(
+  contents: Record<string, Uint8Array | object>,
+  listedSizes: Record<string, number> = {},
+) {
+  const files = new Map(
+    Object.entries(contents).map(([name, content]) => [
+      name,
+      Buffer.from(content instanceof Uint8Array ? content : JSON.stringify(content)),
+    ]),
+  );
+  const tree = [...files].map(([name, bytes]) => ({
+    type: 'file',
+    path: name,
+    size: listedSizes[name] ?? bytes.length,
+    oid: createHash('sha1').update(`blob ${bytes.length}\0`).update(bytes).digest('hex'),
+    lfs: name.endsWith('.json')
+      ? undefined
+      : { oid: createHash('sha256').update(bytes).digest('hex') },
+  }));
+  const hub = {
+    downloads: [] as string[],
+    tokens: new Set(),
+    intercept: (() => false) as Interceptor,
+    home: newFolder(),
+  };
+  const url = await listen(
+    http.createServer((request, response) => {
+      const route = request.url!.split('?')[0];
+      const name = route.replace(`/owner/net/resolve/${COMMIT}/`, '');
+      const { range, authorization } = request.headers;
+      hub.tokens.add(authorization);
+      if (route === '/api/models/owner/net/revision/main')
+        return response.end(JSON.stringify({ sha: COMMIT }));
+      if (route === `/api/models/owner/net/tree/${COMMIT}`)
+        return response.end(JSON.stringify(tree));
+      if (!files.has(name)) return response.writeHead(404).end();
+      hub.downloads.push(range ? `${name} ${range}` : name);
+      const bytes = files.get(name)!.subarray(Number(/\d+/.exec(range ?? '0')));
+      response.statusCode = range ? 206 : 200;
+      return hub.intercept(name, response, bytes) || response.end(bytes);
+    }),
+  );
+  const add = async (source = 'owner/net', env = {}) => {
+    const variables = { HF_ENDPOINT: url, HF_HUB_DOWNLOAD_TIMEOUT: '2', ...env };
+    return JSON.parse(
+      (await stagecoach(hub.home, ['add', source, '--json'], { env: variables })).stdout,
+    );
+  };
+  return Object.assign(hub, { url, add });
+}
+
+const NET = {
+  'config.json': { architectures: ['BertModel'] },
+  'onnx/model.onnx': dense(externalTensor(WEIGHT, 'model.onnx_data')),
+  'onnx/model.onnx_data': WEIGHT.data,
+  'onnx/model_q4.onnx': dense(),
+  'pytorch_model.bin': Uint8Array.of(1),
+};
+const isWeights = (name: string) => name.endsWith('_data');
+
+test.each([
+  ['owner/net', { repository: 'owner/net', revision: 'main', inside: '' }],
+  ['https://huggingface.co/owner/net/', { repository: 'owner/net', revision: 'main', inside: '' }],
+  [
+    'hf.co/owner/net/resolve/v2/onnx/a%20b.onnx?download=true',
+    { repository: 'owner/net', revision: 'v2', inside: 'onnx/a b.onnx' },
+  ],
+  ['models/net.onnx', undefined],
+  ['https://example.com/owner/net', undefined],
+])('%s is read as a hub address', (text, address) => {
+  expect(parseHubAddress(text)).toEqual(address);
+});
+
+test('only the chosen variant is fetched, at a pinned revision, with the token', async () => {
+  const hub = await startHub(NET);
+  expect(await hub.add('owner/net', { HF_TOKEN: 'hf_secret' })).toMatchObject({
+    name: 'net',
+    kind: 'graph',
+  });
+  expect(hub.downloads).toEqual(['config.json', 'onnx/model.onnx', 'onnx/model.onnx_data']);
+  expect([...hub.tokens]).toEqual(['Bearer hf_secret']);
+  expect(fs.readdirSync(path.join(hub.home, 'downloads'))).toEqual([]);
+});
+
+test("a file's URL fetches that file", async () => {
+  const hub = await startHub(NET);
+  await hub.add('https://huggingface.co/owner/net/blob/main/onnx/model_q4.onnx');
+  expect(hub.downloads).toEqual(['onnx/model_q4.onnx']);
+});
+
+test('a download resumes after a stall, and after a restart', async () => {
+  const hub = await startHub(NET);
+  const answers: Interceptor[] = [
+    (_, response, bytes) => (response.write(bytes.subarray(0, 1000)), true),
+    (_, response) => response.writeHead(403).end(),
+  ];
+  hub.intercept = (name, ...rest) => isWeights(name) && answers.shift()?.(name, ...rest);
+  expect((await hub.add()).error).toMatchObject({
+    code: 'download_failed',
+    remedy: expect.stringMatching(/HF_TOKEN/),
+  });
+  hub.downloads.length = 0;
+  expect(await hub.add()).toMatchObject({ name: 'net' });
+  expect(hub.downloads).toEqual(['onnx/model.onnx_data bytes=1000-']);
+});
+
+test('a file with the wrong hash is refused, and fetched afresh next time', async () => {
+  const hub = await startHub(NET);
+  hub.intercept = (name, response, bytes) =>
+    isWeights(name) && response.end(Buffer.alloc(bytes.length));
+  expect((await hub.add()).error.message).toMatch(
+    /"onnx\/model.onnx_data" arrived .* with another hash/,
+  );
+  hub.intercept = () => false;
+  expect(await hub.add()).toMatchObject({ name: 'net' });
+});
+
+test('free disk is checked before a download starts', async () => {
+  const hub = await startHub(NET, { 'onnx/model.onnx_data': 2 ** 50 });
+  expect((await hub.add()).error.code).toBe('disk_full');
+  expect(hub.downloads.filter(isWeights)).toEqual([]);
+});
+
+test('an unknown repository is named', async () => {
+  const hub = await startHub(NET);
+  expect((await hub.add('owner/other')).error.message).toMatch(/"owner\/other" \(HTTP 404\)/);
+});
+
+test('a shard is quantised and deleted before the next arrives', async () => {
+  const files = tinyCheckpoint({ shards: 3 });
+  const hub = await startHub(files);
+  const heldBytes: number[] = [];
+  hub.intercept = (name) => {
+    const folder = path.join(hub.home, 'downloads');
+    const sizes = fs.readdirSync(folder).map((file) => fs.statSync(path.join(folder, file)).size);
+    if (name.endsWith('.safetensors')) heldBytes.push(Math.max(...sizes));
+  };
+  expect(await hub.add()).toMatchObject({ kind: 'language' });
+  expect(heldBytes).toHaveLength(3);
+  expect(Math.max(...heldBytes)).toBeLessThan(
+    (files['model-00001-of-00003.safetensors'] as Uint8Array).length / 10,
+  );
+});
+
+test('HTTP_PROXY is honoured', async () => {
+  const hub = await startHub(NET);
+  const targets = new Set();
+  const proxy = http.createServer().on('connect', (request, client) => {
+    targets.add(request.url);
+    const upstream = net.connect(Number(new URL(hub.url).port), '127.0.0.1', () =>
+      client.write('HTTP/1.1 200 OK\r\n\r\n'),
+    );
+    client
+      .on('error', () => upstream.destroy())
+      .pipe(upstream.on('error', () => client.destroy()))
+      .pipe(client);
+  });
+  const proxyUrl = await listen(proxy);
+  expect(
+    await hub.add('owner/net', { http_proxy: proxyUrl, no_proxy: '', NO_PROXY: '' }),
+  ).toMatchObject({ name: 'net' });
+  expect([...targets]).toEqual([new URL(hub.url).host]);
+});

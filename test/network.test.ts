@@ -1,0 +1,281 @@
+import fs from 'node:fs';
+import net from 'node:net';
+import { describe, expect, test } from 'vitest';
+import { blobsOf } from '../src/main/models/manifest.ts';
+import { decodeInvite, encodeInvite } from '../src/main/network/invite.ts';
+import { FETCH, LEASE } from '../src/main/network/methods.ts';
+import { folderWith } from './support/folders.ts';
+import { dense, makeNode, onnx, plain, stockOutputs, X } from './support/graphs.ts';
+import { openHost, openLender, type TestHost } from './support/host.ts';
+import { LONG, REFERENCE, SHORT } from './support/reference.ts';
+import { tinyLlama } from './support/tiny-llama.ts';
+
+async function requester(flags = {}) {
+  const host = await openHost({ max_layers: 2, name: 'requester', ...flags });
+  await host.call('add', { source: tinyLlama(), quantize: 'none' });
+  return host;
+}
+
+const answer = (host: TestHost) => host.greedy('tiny', SHORT.prompt_ids, 24);
+const eventually = (read: () => unknown) => expect.poll(read, { timeout: 30_000 });
+
+describe('a route across hosts', () => {
+  test("gives transformers' tokens, and the lender fetches its own layers and nothing else", async () => {
+    const a = await requester();
+    const b = await openLender(a, { max_layers: 4 });
+    const cases = REFERENCE.tiny.llama;
+    expect(
+      await Promise.all(cases.map(({ prompt_ids }) => a.greedy('tiny', prompt_ids, 24))),
+    ).toEqual(cases.map(({ output_ids }) => output_ids));
+
+    expect((await a.status()).routes[0].stages).toMatchObject([
+      { layers: [0, 2], peer: null },
+      { layers: [2, 6], peer: { name: 'lender' } },
+      { layers: null, name: 'head', peer: null },
+    ]);
+    const lent = await b.status();
+    expect(lent).toMatchObject({
+      contributing: true,
+      models: [],
+      peers: [{ name: 'requester', state: 'online' }],
+    });
+    expect(lent.stages).toMatchObject([{ model: 'tiny', layers: [2, 6], active_sequences: 0 }]);
+    expect(lent.stages[0].runs).toBeGreaterThan(24);
+
+    const { id, manifest } = await a.host.store.model('tiny');
+    const needed = manifest.blocks.slice(3, 7).flatMap(({ graph, weights }) => [graph, ...weights]);
+    expect(new Set(fs.readdirSync(b.home.path('blobs')))).toEqual(
+      new Set([id, ...needed.map(({ hash }) => hash)]),
+    );
+
+    await a.call('unload', { model: 'tiny' });
+    expect(await b.status()).toMatchObject({ stages: [], memory: { reserved_bytes: 0 } });
+    await b.call('network_leave', {});
+    expect(fs.readdirSync(b.home.path('blobs'))).toEqual([]);
+  });
+
+  test('can put every layer on two lenders, and says how many have no place without them', async () => {
+    const a = await requester({ max_layers: 0 });
+    await openLender(a, { max_layers: 4 });
+    await expect(answer(a)).rejects.toMatchObject({
+      code: 'no_route',
+      message: expect.stringMatching(/^2 of the 6 layers/),
+    });
+    await openLender(a, { max_layers: 3 });
+    expect(await a.greedy('tiny', LONG.prompt_ids, 24)).toEqual(LONG.output_ids);
+    expect((await a.status()).routes[0].stages.map(({ layers }) => layers)).toEqual([
+      null,
+      [0, 4],
+      [4, 6],
+      null,
+    ]);
+  });
+
+  test('is this host alone when that fits', async () => {
+    const a = await requester({ max_layers: null });
+    const b = await openLender(a);
+    await answer(a);
+    expect((await b.status()).stages).toEqual([]);
+  });
+
+  test('shares a loaded stage, and its one slot, between two requesters', async () => {
+    const lender = await openHost({ contribute: 'always' });
+    const hosts = [];
+    for (const name of ['one', 'two']) {
+      hosts.push(
+        await openLender(lender, { name, contribute: 'never', max_layers: 2, parallel: 1 }),
+      );
+      await hosts.at(-1)!.call('add', { source: tinyLlama(), quantize: 'none' });
+    }
+    expect(await Promise.all([...hosts, ...hosts].map(answer))).toEqual(
+      Array(4).fill(SHORT.output_ids),
+    );
+    expect((await lender.status()).stages).toHaveLength(1);
+    await hosts[0].close();
+    expect(await answer(hosts[1])).toEqual(SHORT.output_ids);
+  });
+
+  test('runs a graph that does not fit here on a peer', async () => {
+    const a = await openHost({ memory: '1m' });
+    await openLender(a);
+    await a.call('add', { source: folderWith({ 'dense.onnx': dense() }, 'dense') });
+    // Large enough to be cut into many messages, and to fill the socket.
+    const big = {
+      ...X,
+      shape: [40_000, 64],
+      data: new Uint8Array(40_000 * 256).map((_, index) => X.data[index % X.data.length]),
+    };
+    const { outputs, stages } = await a.call('run', { model: 'dense', inputs: [big] });
+    expect(stages).toMatchObject([{ peer: { name: 'lender' } }]);
+    expect(Buffer.compare(outputs[0].data, (await stockOutputs(dense(), [big]))[0].data)).toBe(0);
+    expect(plain((await a.call('run', { model: 'dense', inputs: [X] })).outputs)).toEqual(
+      plain(await stockOutputs(dense(), [X])),
+    );
+  });
+
+  test("fails clearly when the lender's worker dies or the lender leaves, and comes back with it", async () => {
+    const a = await requester();
+    const b = await openLender(a);
+    const interrupted = async (interrupt: () => unknown) => {
+      await a.call('load', { model: 'tiny' });
+      let hasInterrupted = false;
+      const onEvent = () => {
+        if (!hasInterrupted) interrupt();
+        hasInterrupted = true;
+      };
+      return a.call('chat', { prompt: 'Hi', ignore_eos: true }, { onEvent });
+    };
+    await expect(
+      interrupted(() => process.kill(b.host.stages.list()[0].figures().pid, 'SIGKILL')),
+    ).rejects.toThrow(/On the peer "lender": The worker \d+/);
+    expect(await answer(a)).toEqual(SHORT.output_ids);
+
+    let closed;
+    await expect(interrupted(() => (closed = b.close()))).rejects.toThrow(/On the peer "lender"/);
+    await closed;
+    await eventually(() => a.status()).toMatchObject({
+      peers: [{ state: 'offline' }],
+      memory: { reserved_bytes: 0 },
+    });
+    await openHost(
+      { contribute: 'always', peer: [a.host.network.status()!.address!] },
+      { home: b.home },
+    );
+    expect(await answer(a)).toEqual(SHORT.output_ids);
+  });
+});
+
+describe('the owner', () => {
+  test('by default lends only while away and on mains, and gets the memory back on returning', async () => {
+    const a = await requester();
+    const presence = { idleSeconds: 10, onBattery: false };
+    const b = await openLender(a, { contribute: 'idle' }, { presence: () => presence });
+    await expect(answer(a)).rejects.toMatchObject({ code: 'no_route' });
+    Object.assign(presence, { idleSeconds: 600, onBattery: true });
+    expect(await b.status()).toMatchObject({
+      contributing: false,
+      contributing_reason: expect.stringMatching(/battery/),
+    });
+    presence.onBattery = false;
+    expect(await answer(a)).toEqual(SHORT.output_ids);
+    presence.idleSeconds = 0;
+    await eventually(() => b.status()).toMatchObject({ stages: [], memory: { reserved_bytes: 0 } });
+  });
+
+  test('is asked by the lender itself, whatever the requester believes', async () => {
+    const a = await requester();
+    const b = await openLender(a, { max_layers: 3 });
+    const [{ link }] = await a.host.network.lenders();
+    const { id } = await a.host.store.model('tiny');
+    const lease = (part: object) =>
+      link.control.request(LEASE, {
+        lease: 'l',
+        model: id,
+        name: 'tiny',
+        part: { start: 1, end: 3, context: 64, slots: 1, ...part },
+      });
+    await expect(lease({ end: 6 })).rejects.toThrow(
+      /would hold 5 layers of the model; its limit is 3/,
+    );
+    await expect(lease({ end: 99 })).rejects.toThrow(/no stage of that model/);
+    await expect(lease({ context: 2 ** 40 })).rejects.toMatchObject({
+      code: 'budget_exceeds_device',
+    });
+    await b.call('config_set', { key: 'contribute', value: 'never' });
+    await expect(lease({})).rejects.toThrow(/switched off/);
+  });
+
+  test('can keep a model private: it is neither run on peers nor given to them', async () => {
+    const a = await requester({ contribute: 'always' });
+    const b = await openLender(a);
+    const [{ link }] = await b.host.network.lenders();
+    const { id, manifest } = await a.host.store.model('tiny');
+    const fetchBlob = (model: string, hash: string) =>
+      link.bulk.request(FETCH, { model, hash, offset: 0 });
+    const [{ hash, bytes }] = blobsOf(manifest);
+    expect((await fetchBlob(id, hash)).total_bytes).toBe(bytes);
+
+    await a.call('add', { source: tinyLlama(), quantize: 'none', private: true });
+    const shared = await a.call('add', { source: folderWith({ 'dense.onnx': dense() }) });
+    await expect(fetchBlob(id, hash)).rejects.toMatchObject({ code: 'model_not_found' });
+    await expect(fetchBlob(shared.id, hash)).rejects.toMatchObject({ code: 'model_not_found' });
+    await expect(answer(a)).rejects.toMatchObject({ code: 'no_route' });
+  });
+});
+
+describe("the lender's checks", () => {
+  test('an operator that is not listed is refused', async () => {
+    const a = await openHost({ memory: '1m' });
+    const b = await openLender(a);
+    const graph = onnx({ x: ['float32', [2, 2]] }, { y: ['float32', [2, 2]] }, [
+      makeNode('com.microsoft:Inverse', ['x'], ['y']),
+    ]);
+    await a.call('add', { source: folderWith({ 'm.onnx': graph }), name: 'm' });
+    await expect(a.call('load', { model: 'm' })).rejects.toMatchObject({
+      code: 'graph_refused',
+      message: expect.stringMatching(/com.microsoft:Inverse/),
+    });
+    await eventually(() => b.status()).toMatchObject({ stages: [], memory: { reserved_bytes: 0 } });
+  });
+
+  test('a weight that does not match its hash is not stored', async () => {
+    const a = await requester();
+    const b = await openLender(a);
+    const { hash, bytes } = (await a.host.store.model('tiny')).manifest.blocks[5].weights.at(-1)!;
+    fs.writeFileSync(a.home.path('blobs', hash), Buffer.alloc(bytes));
+    await expect(answer(a)).rejects.toThrow(/arrived with other content/);
+    expect(fs.existsSync(b.home.path('blobs', hash))).toBe(false);
+  });
+});
+
+describe('invites', () => {
+  test('one that is mistyped or cut short is refused, and one that a mail program wrapped is not', async () => {
+    const a = await openHost();
+    const { invite } = await a.call('network_create', {});
+    const b = await openHost();
+    for (const wrong of [
+      'hello',
+      invite.slice(0, -5),
+      invite.replace(/(?<=join\/.{20})./, (letter) => (letter === 'A' ? 'B' : 'A')),
+    ]) {
+      await expect(b.call('network_join', { invite: wrong })).rejects.toMatchObject({
+        code: 'invite_invalid',
+      });
+    }
+    expect(decodeInvite(` "${invite.slice(0, 60)}\r\n${invite.slice(60)}" `)).toEqual(
+      decodeInvite(invite),
+    );
+  });
+
+  test("with discovery lan, the invite's own address is enough", async () => {
+    const a = await openHost({ discovery: 'lan' });
+    const { invite } = await a.call('network_create', {});
+    expect(decodeInvite(invite).addresses).toEqual([expect.stringMatching(/^127\.0\.0\.1:/)]);
+    expect(
+      await (await openHost({ discovery: null })).call('network_join', { invite }),
+    ).toMatchObject({ peers_online: 1 });
+    expect(
+      await (await openHost({ discovery: 'off' })).call('network_join', { invite }),
+    ).toMatchObject({ peers_online: 0 });
+  });
+
+  test('a wrong secret and plain noise are turned away, and the host keeps serving', async () => {
+    const a = await requester();
+    const { invite } = await a.call('network_create', {});
+    const address = a.host.network.status()!.address!;
+    const stranger = await openHost({ peer: [address] });
+    const forged = encodeInvite({ ...decodeInvite(invite), secret: 'ab'.repeat(32) });
+    await expect(stranger.call('network_join', { invite: forged })).rejects.toMatchObject({
+      code: 'invite_refused',
+    });
+    expect((await stranger.status()).network).toBeNull();
+
+    const noise = net
+      .connect(Number(address.split(':')[1]), '127.0.0.1')
+      .end('GET / HTTP/1.1\r\n\r\n');
+    await new Promise((resolve) => noise.on('close', resolve).on('error', resolve).resume());
+    expect((await a.status()).peers).toEqual([]);
+    await openLender(a);
+    expect(await answer(a)).toEqual(SHORT.output_ids);
+  });
+});

@@ -1,0 +1,83 @@
+import fc from 'fast-check';
+import { describe, expect, test } from 'vitest';
+import { Detokenizer } from '../src/main/generate/detokenizer.ts';
+import { StopFilter } from '../src/main/generate/stop-filter.ts';
+import { sampleToken } from '../src/shared/decoder/sampler.ts';
+import { floatFromHalf, halfFromFloat } from '../src/shared/tensor-values.ts';
+
+const PLAIN = {
+  temperature: 1,
+  top_k: 0,
+  top_p: 1,
+  min_p: 0,
+  repetition_penalty: 1,
+  seen: [],
+  bias: [],
+  draw: 0,
+};
+const DRAWS = 2000;
+
+/** How often each token is chosen over evenly spaced draws, from probabilities 0.1, 0.4, 0.2, 0.3. */
+function shares(settings: object) {
+  const counts = [0, 0, 0, 0];
+  for (let index = 0; index < DRAWS; index++) {
+    const logits = Float32Array.from([1, 4, 2, 3], Math.log);
+    counts[sampleToken(logits, { ...PLAIN, ...settings, draw: (index + 0.5) / DRAWS })] +=
+      1 / DRAWS;
+  }
+  return counts;
+}
+
+describe('sampling', () => {
+  test.each([
+    [{}, [1, 4, 2, 3]],
+    [{ temperature: 0 }, [0, 1, 0, 0]],
+    [{ temperature: 0.5 }, [1, 16, 4, 9]],
+    [{ top_k: 2 }, [0, 4, 0, 3]],
+    [{ top_p: 0.75 }, [0, 4, 2, 3]],
+    [{ top_p: 0 }, [0, 1, 0, 0]],
+    [{ top_k: 3, top_p: 0.75 }, [0, 4, 0, 3]],
+    [{ min_p: 0.4 }, [0, 4, 2, 3]],
+    [{ repetition_penalty: 2, seen: [1] }, [1, 2, 2, 3]],
+    [{ bias: [[0, Math.log(5)]] }, [5, 4, 2, 3]],
+  ])('with %j, tokens come in the proportions %j', (settings, weights) => {
+    const total = weights.reduce((a, b) => a + b);
+    expect(shares(settings)).toEqual(weights.map((weight) => expect.closeTo(weight / total, 2)));
+  });
+
+  test('logits that are all NaN are an error, not token 0', () => {
+    expect(() => sampleToken(Float32Array.of(NaN, NaN), PLAIN)).toThrow(/no finite logit/);
+  });
+});
+
+test('streamed text equals the whole text up to its first stop string', () => {
+  const text = (minLength: number) =>
+    fc.string({ unit: fc.constantFrom('a', 'b', 'c'), minLength, maxLength: 4 });
+  fc.assert(
+    fc.property(fc.array(text(0)), text(1), (pieces, stop) => {
+      const filter = new StopFilter([stop]);
+      const streamed = pieces.map((piece) => filter.push(piece)).join('') + filter.flush();
+      expect(streamed).toBe(pieces.join('').split(stop)[0]);
+      expect(filter.hasStopped).toBe(pieces.join('').includes(stop));
+    }),
+    { seed: 1, numRuns: 500 },
+  );
+});
+
+test('no character is split, even after a prompt that is cut inside one', async () => {
+  const decode = async (lists: number[][]) => lists.map((bytes) => Buffer.from(bytes).toString());
+  const detokenizer = new Detokenizer(decode, [...Buffer.from('日本語')]);
+  const pieces = [];
+  for (const byte of Buffer.from('é🐎 ok')) pieces.push(await detokenizer.push(byte));
+  expect(pieces.filter(Boolean)).toEqual(['é', '🐎', ' ', 'o', 'k']);
+});
+
+test('float16 conversion keeps every value, and rounds ties to even', () => {
+  const finite = Array.from({ length: 65536 }, (_, bits) => bits).filter(
+    (bits) => !Number.isNaN(floatFromHalf(bits)),
+  );
+  expect(finite.map((bits) => halfFromFloat(floatFromHalf(bits)))).toEqual(finite);
+  expect([1, -2.5, 65504, 2049, 2051, 1e9].map(halfFromFloat)).toEqual([
+    0x3c00, 0xc100, 0x7bff, 0x6800, 0x6802, 0x7c00,
+  ]);
+});

@@ -1,0 +1,72 @@
+import { onTestFinished } from 'vitest';
+import { serveHttp } from '../../src/main/api/server.ts';
+import { Home } from '../../src/main/home/home.ts';
+import { Host, type HostOptions } from '../../src/main/host.ts';
+import type { Settings } from '../../src/shared/settings.ts';
+import { newFolder } from './folders.ts';
+
+const ON_LOOPBACK = { port: 0, discovery: 'off', peer_host: '127.0.0.1', peer_port: 0 } as const;
+
+/** A real host in this process, with real workers. The caller closes it. */
+export async function startHost(flags: Partial<Settings> = {}, options: Partial<HostOptions> = {}) {
+  const home = options.home ?? new Home(newFolder());
+  const unlock = home.tryLock()!;
+  const host = await Host.open({
+    home,
+    unlock,
+    flags: { ...ON_LOOPBACK, ...flags },
+    reach: 'listen',
+    log: () => {},
+    ...options,
+  });
+  const server = await serveHttp(host);
+  const post = (route: string, body: unknown, init: RequestInit = {}) =>
+    fetch(server.url + route, { method: 'POST', body: JSON.stringify(body), ...init });
+  return {
+    host,
+    home,
+    url: server.url,
+    call: host.call,
+    post,
+    status: () => host.call('status', {}),
+    /** The greedy tokens that follow a prompt. */
+    async greedy(model: string, promptIds: number[], count: number) {
+      const body = {
+        model,
+        input_ids: promptIds,
+        max_tokens: count,
+        temperature: 0,
+        ignore_eos: true,
+      };
+      return (await host.call('chat', body)).output_ids;
+    },
+    async close() {
+      await server.close();
+      await host.close();
+    },
+  };
+}
+export type TestHost = Awaited<ReturnType<typeof startHost>>;
+
+/** The same, until the test ends. */
+export async function openHost(...parameters: Parameters<typeof startHost>) {
+  const host = await startHost(...parameters);
+  onTestFinished(() => host.close());
+  return host;
+}
+
+/** A host that joins `founder`'s network and lends to it. */
+export async function openLender(
+  founder: TestHost,
+  flags: Partial<Settings> = {},
+  options: Partial<HostOptions> = {},
+) {
+  const { invite } = await founder.call(
+    founder.host.network.isMember ? 'network_invite' : 'network_create',
+    {},
+  );
+  const peer = [founder.host.network.status()!.address!];
+  const lender = await openHost({ contribute: 'always', name: 'lender', peer, ...flags }, options);
+  await lender.call('network_join', { invite });
+  return lender;
+}
