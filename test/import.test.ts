@@ -85,7 +85,7 @@ describe('a single graph', () => {
     );
     const fresh = await openHost();
     await fresh.call('add', { source: inFolder({ 'm.onnx': model }, 'm.onnx') });
-    const [block] = (await fresh.host.store.model('m')).manifest.blocks;
+    const block = (await fresh.host.store.model('m')).manifest.whole;
     expect(block.weights).toHaveLength(3);
     expect(block.graph.bytes).toBeLessThan(4096);
     expect(plain((await fresh.call('run', { model: 'm', inputs: [X] })).outputs)).toEqual(
@@ -114,13 +114,14 @@ describe('the store', () => {
       [inlineTensor(WEIGHT)],
     );
     await fresh.call('add', { source: inFolder({ 'm.onnx': dense() }, 'm.onnx'), name: 'a' });
-    expect(blobs()).toHaveLength(3);
+    const alone = blobs();
     await fresh.call('add', { source: inFolder({ 'm.onnx': other }, 'm.onnx'), name: 'b' });
-    expect(blobs()).toHaveLength(5);
+    // A graph and a manifest more, but no second weight.
+    expect(blobs()).toHaveLength(alone.length + 2);
 
     await fresh.call('run', { model: 'b', inputs: [X] });
     await fresh.call('add', { source: inFolder({ 'm.onnx': dense() }, 'm.onnx'), name: 'b' });
-    expect(blobs()).toHaveLength(3);
+    expect(blobs()).toEqual(alone);
     await fresh.call('remove', { model: 'a' });
     expect(plain((await fresh.call('run', { model: 'b', inputs: [X] })).outputs)).toEqual(expected);
     await fresh.call('remove', { model: 'b' });

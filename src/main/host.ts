@@ -5,6 +5,7 @@ import { asStagecoachError } from '../shared/errors.ts';
 import type { Settings } from '../shared/settings.ts';
 import { parseSize } from '../shared/sizes.ts';
 import { onAbort } from '../shared/waiting.ts';
+import { Embedder } from './generate/embed.ts';
 import { Generator } from './generate/generator.ts';
 import { TextProgram } from './generate/text-program.ts';
 import type { Home } from './home/home.ts';
@@ -47,8 +48,10 @@ export class Host {
   readonly ledger: Ledger;
   readonly stages: LocalStages;
   readonly network: Network;
+  readonly placer: Placer;
   readonly routes: Routes;
   readonly generator: Generator;
+  readonly embedder: Embedder;
   readonly call: Bridge;
   /** Set by whoever serves this host over HTTP. */
   url: string | null = null;
@@ -88,18 +91,19 @@ export class Host {
       hostName: () => this.name,
       log,
     });
-    const placer = new Placer({
+    this.placer = new Placer({
       stages: this.stages,
       settings,
       lenders: () => this.network.lenders(),
     });
     this.routes = new Routes(
-      placer,
+      this.placer,
       (name) => store.entries().some((entry) => entry.name === name && entry.kept),
       log,
     );
     this.text = new TextProgram(store.blobs);
     this.generator = new Generator(store, this.routes, this.text, settings);
+    this.embedder = new Embedder(store, this.routes, this.text);
     this.call = bridgeTo(this);
   }
 

@@ -1,7 +1,7 @@
 import { z } from 'zod';
 import type { ErrorBody } from './errors.ts';
 import type { Settings } from './settings.ts';
-import type { ModelSummary, Progress, StageStatus, Status } from './status.ts';
+import type { CatalogueEntry, ModelSummary, Progress, StageStatus, Status } from './status.ts';
 import { tensorSchema, type Tensor } from './tensor.ts';
 
 export const quantizationSchema = z.enum(['int4', 'int8', 'none']);
@@ -16,9 +16,14 @@ export const COMMANDS = {
   /** Emits the status whenever it changes, until it is cancelled. */
   watch: nothing,
   models: nothing,
+  catalogue: nothing,
   add: z.object({
     /** An absolute path, a Hugging Face id or URL, or `upload:ID` for files sent by a browser. */
     source: z.string().min(1),
+    /** Of a folder, the only files to consider: those that were dropped together. */
+    only: z.array(z.string()).optional(),
+    /** A stage graph's manifest, for graphs that come without one. */
+    manifest: z.unknown().optional(),
     name: z.string().optional(),
     quantize: quantizationSchema.optional(),
     private: z.boolean().optional(),
@@ -59,6 +64,7 @@ interface Results {
   status: Status;
   watch: null;
   models: ModelSummary[];
+  catalogue: CatalogueEntry[];
   add: ModelSummary;
   add_sample: ModelSummary;
   remove: { removed: string };

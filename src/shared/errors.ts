@@ -21,6 +21,7 @@ export type ErrorCode =
   | 'weight_format_unsupported'
   | 'architecture_unsupported'
   | 'manifest_invalid'
+  | 'manifest_needed'
   | 'path_escapes_model'
   | 'download_failed'
   | 'disk_full'
@@ -58,6 +59,7 @@ export const errorBodySchema = z.object({
   code: z.string().max(100).catch('runtime_error'),
   message: z.string().catch('The other side gave no reason.'),
   remedy: z.string().catch(''),
+  proposal: z.unknown().optional(),
 });
 export type ErrorBody = z.infer<typeof errorBodySchema>;
 
@@ -71,18 +73,22 @@ export class StagecoachError extends Error {
     readonly remedy: string,
     /** The request field at fault, where there is one. */
     readonly param?: string,
+    /** With `manifest_needed`: a manifest to confirm or edit. */
+    readonly proposal?: unknown,
   ) {
     super(message);
   }
 
   /** Revives an error that another process sent. Codes that we don't know pass through. */
   static fromBody(body: unknown): StagecoachError {
-    const { code, message, remedy } = errorBodySchema.parse(body instanceof Object ? body : {});
-    return new StagecoachError(code as ErrorCode, message, remedy);
+    const { code, message, remedy, proposal } = errorBodySchema.parse(
+      body instanceof Object ? body : {},
+    );
+    return new StagecoachError(code as ErrorCode, message, remedy, undefined, proposal);
   }
 
   toBody(): ErrorBody {
-    return { code: this.code, message: this.message, remedy: this.remedy };
+    return { code: this.code, message: this.message, remedy: this.remedy, proposal: this.proposal };
   }
 
   /** Message and remedy as one text. */

@@ -29,6 +29,19 @@ export interface ModelSummary {
   readonly notes: readonly string[];
 }
 
+export interface CatalogueEntry {
+  /** What to give to `add`. */
+  readonly source: string;
+  readonly name: string;
+  readonly parameters: number;
+  readonly download_bytes: number;
+  readonly stored_bytes: number;
+  /** On one worker, with the context that is set. */
+  readonly memory_bytes: number;
+  /** `network` counts on the peers that lend now. */
+  readonly fits: 'this_pc' | 'network' | 'nowhere';
+}
+
 /** What is measured of a loaded stage. */
 export interface StageFigures {
   readonly device: Device;

@@ -8,11 +8,15 @@ import type { Host } from '../host.ts';
 import { packagePath } from '../programs/installation.ts';
 import { checkAccess, isLoopback, type Audience } from './access.ts';
 import { completionRoutes } from './completions.ts';
+import { embeddingRoutes } from './embeddings.ts';
 import { httpError } from './http-errors.ts';
+import { inferenceRoutes } from './inference.ts';
 import { informationRoutes } from './information.ts';
 import { ownerRoutes } from './owner.ts';
 
 const MAX_BODY_BYTES = 8 * MIB;
+/** Room for the longest model name, percent-encoded. */
+const MAX_NAME_IN_URL = 4096;
 
 export interface HttpServer {
   readonly url: string;
@@ -35,7 +39,11 @@ export async function serveHttp(
     const message = `The address ${address.host} is beyond loopback, where anyone could use this PC.`;
     throw new StagecoachError('invalid_setting', message, 'Set --api-key too.');
   }
-  const app = Fastify({ bodyLimit: MAX_BODY_BYTES, forceCloseConnections: true });
+  const app = Fastify({
+    bodyLimit: MAX_BODY_BYTES,
+    forceCloseConnections: true,
+    routerOptions: { maxParamLength: MAX_NAME_IN_URL },
+  });
   // Whatever type a client declares: curl -d sends JSON as a form.
   app.removeAllContentTypeParsers();
   app.addContentTypeParser('*', { parseAs: 'string' }, app.getDefaultJsonParser('error', 'ignore'));
@@ -58,6 +66,8 @@ export async function serveHttp(
       await addRoutes(scope);
     });
   serveTo('client', (scope) => completionRoutes(scope, host));
+  serveTo('client', (scope) => embeddingRoutes(scope, host));
+  serveTo('client', (scope) => inferenceRoutes(scope, host));
   serveTo('client', (scope) => informationRoutes(scope, host));
   serveTo('owner', (scope) => ownerRoutes(scope, host));
   serveTo('page', (scope) =>

@@ -1,5 +1,3 @@
-import fs from 'node:fs';
-import path from 'node:path';
 import { Command, InvalidArgumentError, Option } from 'commander';
 import {
   quantizationSchema,
@@ -7,14 +5,14 @@ import {
   type Parameters,
   type Result,
 } from '../../shared/bridge.ts';
-import { formatSize } from '../../shared/sizes.ts';
 import { Home } from '../home/home.ts';
 import type { Reach } from '../network/network.ts';
 import { VERSION } from '../programs/installation.ts';
+import { add, type AddOptions } from './add.ts';
 import { chat, type ChatOptions } from './chat.ts';
 import { getSetting, setSetting } from './config.ts';
 import { addFlags, flagsOf } from './flags.ts';
-import { describeModels, describeStages, describeStatus } from './reports.ts';
+import { describeCatalogue, describeModels, describeStages, describeStatus } from './reports.ts';
 import { run } from './run.ts';
 import { withHost, type Context } from './session.ts';
 import type { Terminal } from './terminal.ts';
@@ -67,7 +65,11 @@ export function buildCommands(terminal: Terminal, signal: AbortSignal): Command 
     },
   );
 
-  define(program, 'add <SOURCE>', 'import a file, folder, zip, or Hugging Face id or URL')
+  define(
+    program,
+    'add <SOURCE...>',
+    'import a file, folder, zip, Hugging Face id or URL, or several graphs',
+  )
     .option('--name <NAME>', 'what to call it; a name in use is replaced')
     .addOption(
       new Option('--quantize <TO>', 'for safetensors; none computes in float32').choices(
@@ -76,12 +78,14 @@ export function buildCommands(terminal: Terminal, signal: AbortSignal): Command 
     )
     .option('--private', 'neither offer it to peers nor run it on them')
     .option('--no-private', 'share it, although the model that it replaces is private')
-    .action((typed: string, options: Omit<Parameters<'add'>, 'source'>, command: Command) => {
-      const source = fs.existsSync(typed) ? path.resolve(typed) : typed;
-      return ask(command, 'add', { ...options, source }, ({ name, kind, bytes, notes }) =>
-        [`Added ${name} (${kind.replace('_', ' ')}, ${formatSize(bytes)}).`, ...notes].join('\n'),
-      );
-    });
+    .option('--manifest <FILE>', 'the stage graph manifest, for graphs that come without one')
+    .option('--yes', 'accept the manifest that is proposed for them')
+    .action((typed: string[], options: AddOptions, command: Command) =>
+      add(contextOf(command), typed, options),
+    );
+  define(program, 'catalogue', 'list chat models to add, and where each would fit').action(
+    (_options, command: Command) => ask(command, 'catalogue', {}, describeCatalogue, 'dial'),
+  );
   define(program, 'models', 'list the models').action((_options, command: Command) =>
     ask(command, 'models', {}, describeModels),
   );
@@ -99,7 +103,10 @@ export function buildCommands(terminal: Terminal, signal: AbortSignal): Command 
       ask(command, 'unload', { model }, ({ unloaded }) => `Unloaded ${unloaded}.`),
   );
 
-  addFlags(define(program, 'run <MODEL>', 'run a graph once; MODEL is a name or a path'), 'workers')
+  addFlags(
+    define(program, 'run <MODEL>', 'run a graph once; MODEL is a name, NAME.STAGE or a path'),
+    'workers',
+  )
     .option(
       '--input <[NAME=]FILE...>',
       "a .npy, .npz, .pb or .json file; unnamed ones go in the graph's order",

@@ -1,5 +1,5 @@
 import { formatSize } from '../../shared/sizes.ts';
-import type { ModelSummary, StageStatus, Status } from '../../shared/status.ts';
+import type { CatalogueEntry, ModelSummary, StageStatus, Status } from '../../shared/status.ts';
 import { table } from './terminal.ts';
 
 export function describeModels(models: readonly ModelSummary[]): string {
@@ -15,6 +15,16 @@ export function describeModels(models: readonly ModelSummary[]): string {
     ];
   });
   return table([['NAME', 'KIND', 'SIZE', 'ID'], ...rows]);
+}
+
+export function describeCatalogue(entries: readonly CatalogueEntry[]): string {
+  const places = { this_pc: 'this PC', network: 'the network', nowhere: 'neither' };
+  const rows = entries.map((entry) => [
+    entry.source,
+    ...[entry.download_bytes, entry.stored_bytes, entry.memory_bytes].map(formatSize),
+    places[entry.fits],
+  ]);
+  return table([['SOURCE', 'DOWNLOAD', 'DISK', 'MEMORY', 'FITS'], ...rows]);
 }
 
 export function describeStages(stages: readonly StageStatus[]): string {

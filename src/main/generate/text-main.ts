@@ -72,6 +72,16 @@ function render({ config }: Loaded, { messages, continueFinal, variables }: Chat
   return text.slice(0, text.lastIndexOf(final) + final.length);
 }
 
+function encode({ tokenizer }: Loaded, text: string, maxTokens = Infinity): number[] {
+  const { ids } = tokenizer.encode(text);
+  if (ids.length <= maxTokens) return ids;
+  // What the tokenizer puts around any text shows in what it makes of none.
+  const frame = tokenizer.encode('').ids;
+  const differs = frame.findIndex((id, index) => id !== ids[index]);
+  const closing = differs < 0 ? [] : frame.slice(differs);
+  return [...ids.slice(0, maxTokens - closing.length), ...closing];
+}
+
 function limited(text: string): string {
   if (text.length <= MAX_TEXT_CHARACTERS) return text;
   throw new Error(`it made ${text.length} characters; the limit is ${MAX_TEXT_CHARACTERS}`);
@@ -82,7 +92,7 @@ function answer(request: TextRequest): number[] | string[] {
   const { task } = request;
   switch (task.op) {
     case 'encode':
-      return model.tokenizer.encode(task.text).ids;
+      return encode(model, task.text, task.maxTokens);
     case 'chat':
       // The template writes the special tokens itself.
       return model.tokenizer.encode(limited(render(model, task.chat)), {

@@ -1,7 +1,7 @@
 import { StagecoachError } from '../../shared/errors.ts';
 import { SerialQueue } from '../../shared/waiting.ts';
 import type { Blobs } from '../models/blobs.ts';
-import type { LanguageManifest } from '../models/manifest.ts';
+import type { TextFiles } from '../models/manifest.ts';
 import { Program } from '../programs/program.ts';
 import type { Message } from './request.ts';
 
@@ -15,7 +15,7 @@ export interface Chat {
 }
 
 type Task =
-  | { op: 'encode'; text: string }
+  | { op: 'encode'; text: string; maxTokens?: number }
   | { op: 'chat'; chat: Chat }
   | { op: 'decode'; lists: number[][]; skipSpecial: boolean };
 
@@ -42,14 +42,17 @@ export class TextProgram {
 
   constructor(private readonly blobs: Blobs) {}
 
-  encode(manifest: LanguageManifest, input: string | Chat): Promise<number[]> {
+  /** A text that has more than `maxTokens` loses its end, but keeps its special tokens. */
+  encode(files: TextFiles, input: string | Chat, maxTokens?: number): Promise<number[]> {
     const task: Task =
-      typeof input === 'string' ? { op: 'encode', text: input } : { op: 'chat', chat: input };
-    return this.ask(manifest, task) as Promise<number[]>;
+      typeof input === 'string'
+        ? { op: 'encode', text: input, maxTokens }
+        : { op: 'chat', chat: input };
+    return this.ask(files, task) as Promise<number[]>;
   }
 
-  decode(manifest: LanguageManifest, lists: number[][], skipSpecial: boolean): Promise<string[]> {
-    return this.ask(manifest, { op: 'decode', lists, skipSpecial }) as Promise<string[]>;
+  decode(files: TextFiles, lists: number[][], skipSpecial: boolean): Promise<string[]> {
+    return this.ask(files, { op: 'decode', lists, skipSpecial }) as Promise<string[]>;
   }
 
   async close(): Promise<void> {
@@ -57,10 +60,7 @@ export class TextProgram {
     await this.program?.close();
   }
 
-  private ask(
-    { tokenizer, tokenizer_config: config }: LanguageManifest,
-    task: Task,
-  ): Promise<unknown> {
+  private ask({ tokenizer, tokenizer_config: config }: TextFiles, task: Task): Promise<unknown> {
     return this.turns.run(async () => {
       if (this.isClosed) throw failed('was stopped.');
       if (!this.program?.isAlive) {

@@ -15,6 +15,7 @@ import { parseGenerationRequest } from '../generate/request.ts';
 import { readSettings, settingKey } from '../home/settings-file.ts';
 import type { Host } from '../host.ts';
 import { packagePath } from '../programs/installation.ts';
+import { catalogueOf } from './catalogue.ts';
 import { addModel, listModels, loadModel, removeModel, unloadModel } from './models.ts';
 import { runModel } from './run.ts';
 import { statusOf } from './status.ts';
@@ -47,6 +48,7 @@ const HANDLERS: {
   status: ({ host }) => statusOf(host),
   watch,
   models: ({ host }) => listModels(host),
+  catalogue: ({ host }) => catalogueOf(host),
   add: addModel,
   add_sample: (call) => addModel(call, { source: packagePath('resources', 'sample') }),
   remove: removeModel,

@@ -1,5 +1,5 @@
 import type { Parameters, Result } from '../../shared/bridge.ts';
-import { StagecoachError } from '../../shared/errors.ts';
+import { codeOf, StagecoachError } from '../../shared/errors.ts';
 import type { ModelSummary } from '../../shared/status.ts';
 import type { Host } from '../host.ts';
 import { summarize } from '../models/summary.ts';
@@ -35,10 +35,16 @@ export async function addModel(
   const { store, routes, importer, home } = host;
   if (parameters.name !== undefined) checkName(parameters.name);
   const upload = Upload.namedBy(home, parameters.source);
-  const wanted = { source: upload?.source() ?? parameters.source, quantize: parameters.quantize };
+  const { quantize, only, manifest } = parameters;
+  const wanted = { source: upload?.source() ?? parameters.source, quantize, only, manifest };
   const imported = await importer
     .import(wanted, signal, onProgress)
-    .finally(() => upload?.delete());
+    .catch(async (error: unknown) => {
+      // The answer to a proposal names the same upload again.
+      if (codeOf(error) !== 'manifest_needed') await upload?.delete();
+      throw error;
+    });
+  await upload?.delete();
   try {
     const name = checkName(parameters.name ?? imported.name);
     const old = store.entries().find((entry) => entry.name === name);

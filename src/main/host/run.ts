@@ -1,10 +1,9 @@
 import fs from 'node:fs';
 import type { Parameters, Result } from '../../shared/bridge.ts';
-import { StagecoachError } from '../../shared/errors.ts';
 import type { Tensor, TensorInfo } from '../../shared/tensor.ts';
-import type { Model } from '../models/manifest.ts';
+import { namesTarget, targetNamed, wholeOf, type Target } from '../models/target.ts';
 import { readTensorFile } from '../models/tensor-files/tensor-file.ts';
-import { checkInputs, runGraph } from '../routes/run-graph.ts';
+import { checkInputs, runTarget } from '../routes/run-graph.ts';
 import type { Call } from './commands.ts';
 
 type Inputs = Parameters<'run'>['inputs'];
@@ -14,10 +13,10 @@ export async function runModel(
   { model: name, path, inputs }: Parameters<'run'>,
 ): Promise<Result<'run'>> {
   const { store, importer, routes } = call.host;
-  const isStored = store.entries().some((entry) => entry.name === name || entry.id === name);
   const looksLikePath =
     path !== undefined && (fs.existsSync(path) || /[\\/]|\.(onnx|zip)$/i.test(name));
-  if (isStored || !looksLikePath) return runOnce(call, await store.model(name), inputs);
+  if (!looksLikePath || (await namesTarget(store, name)))
+    return runOnce(call, await targetNamed(store, name), inputs);
 
   const { id, unpin } = await importer.import(
     { source: path, asGraph: true },
@@ -27,7 +26,7 @@ export async function runModel(
   try {
     return await runOnce(
       call,
-      { id, name: path, manifest: await store.manifest(id), isPrivate: true },
+      wholeOf({ id, name: path, manifest: await store.manifest(id), isPrivate: true }),
       inputs,
     );
   } finally {
@@ -37,19 +36,11 @@ export async function runModel(
   }
 }
 
-async function runOnce(call: Call, model: Model, given: Inputs): Promise<Result<'run'>> {
-  const { manifest } = model;
-  if (manifest.kind === 'language') {
-    throw new StagecoachError(
-      'wrong_model_kind',
-      `"${model.name}" is a language model.`,
-      'Use "stagecoach chat".',
-    );
-  }
-  const inputs = await readInputs(manifest.inputs, given);
-  checkInputs(manifest.inputs, inputs);
-  return call.host.routes.use(model, call, async (route) => {
-    const outputs = await runGraph(route, manifest, inputs, call.signal);
+async function runOnce(call: Call, target: Target, given: Inputs): Promise<Result<'run'>> {
+  const inputs = await readInputs(target.inputs, given);
+  checkInputs(target.inputs, inputs);
+  return call.host.routes.use(target.model, call, async (route) => {
+    const outputs = await runTarget(route, target, inputs, call.signal);
     return { outputs, stages: await route.freshStatus() };
   });
 }

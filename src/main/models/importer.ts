@@ -15,7 +15,7 @@ export interface Imported extends ImportResult {
   readonly unpin: () => void;
 }
 
-type Wanted = Pick<ImportRequest, 'source' | 'quantize' | 'asGraph'>;
+type Wanted = Omit<ImportRequest, 'stagingFolder' | 'downloadFolder'>;
 
 /** Runs imports in a child process, and moves what they make into the store. */
 export class Importer {

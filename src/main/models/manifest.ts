@@ -18,6 +18,8 @@ const blockSchema = z.object({
   outputs: z.array(tensorInfoSchema),
   /** Of a language model: the key and the value cache of each of the block's layers. */
   caches: z.array(cacheSchema).default([]),
+  /** Of a cut graph: how much crosses the cut before the block, relative to the other cuts. */
+  width: z.number().nonnegative().optional(),
 });
 export type Block = z.infer<typeof blockSchema>;
 
@@ -58,9 +60,34 @@ export const samplingDefaultsSchema = z.object({
   repetition_penalty: z.number().positive().optional(),
 });
 
+const textFiles = {
+  tokenizer: blobSchema,
+  /** Holds the chat template too. */
+  tokenizer_config: blobSchema,
+};
+export type TextFiles = Record<keyof typeof textFiles, BlobRef>;
+
+/** How a text encoder's output becomes one vector. */
+const embeddingSchema = z.object({
+  ...textFiles,
+  output: z.string(),
+  pooling: z.enum(['first', 'last', 'mean', 'max']),
+  normalize: z.boolean(),
+  max_tokens: z.int().positive(),
+});
+export type Embedding = z.infer<typeof embeddingSchema>;
+
 /** A model's whole description. Its SHA-256 is the model's id. */
 export const manifestSchema = z.discriminatedUnion('kind', [
-  z.object({ kind: z.literal('graph'), ...common, ...ports }),
+  z.object({
+    kind: z.literal('graph'),
+    ...common,
+    ...ports,
+    /** The graph as it was imported. One stage runs this rather than its blocks joined again. */
+    whole: blockSchema.optional(),
+    example_inputs: blobSchema.optional(),
+    embedding: embeddingSchema.optional(),
+  }),
   z.object({
     kind: z.literal('stage_graph'),
     ...common,
@@ -78,18 +105,19 @@ export const manifestSchema = z.discriminatedUnion('kind', [
     logits: z.string(),
     in_place: z.boolean(),
     batches: z.boolean(),
+    /** Whether a prompt, too, must go in steps of one token. */
+    takes_one_token: z.boolean(),
     context_limit: z.int().positive(),
     hidden_size: z.int().positive(),
     vocabulary_size: z.int().positive(),
-    tokenizer: blobSchema,
-    /** Holds the chat template too. */
-    tokenizer_config: blobSchema,
+    ...textFiles,
     end_tokens: z.array(z.int()),
     sampling: samplingDefaultsSchema,
   }),
 ]);
 export type Manifest = z.infer<typeof manifestSchema>;
 export type LanguageManifest = Extract<Manifest, { kind: 'language' }>;
+export type PlainManifest = Extract<Manifest, { kind: 'graph' }>;
 export type GraphManifest = Exclude<Manifest, LanguageManifest>;
 
 export interface Model<Kind extends Manifest = Manifest> {
@@ -106,13 +134,20 @@ export function blobsOfBlocks(blocks: readonly Block[]): BlobRef[] {
 }
 
 export function blobsOf(manifest: Manifest): BlobRef[] {
+  const plain = manifest.kind === 'graph' ? manifest : undefined;
+  const text = manifest.kind === 'language' ? manifest : plain?.embedding;
   const stages = manifest.kind === 'stage_graph' ? manifest.stages : [];
   const blobs = [
-    ...blobsOfBlocks(manifest.blocks),
-    ...stages.flatMap((stage) => [stage.example_inputs ?? [], stage.example_outputs ?? []].flat()),
-    ...(manifest.kind === 'language' ? [manifest.tokenizer, manifest.tokenizer_config] : []),
+    ...blobsOfBlocks(plain?.whole ? [...manifest.blocks, plain.whole] : manifest.blocks),
+    ...stages.flatMap((stage) => [stage.example_inputs, stage.example_outputs]),
+    plain?.example_inputs,
+    text?.tokenizer,
+    text?.tokenizer_config,
   ];
-  return uniqueBy(blobs, ({ hash }) => hash);
+  return uniqueBy(
+    blobs.filter((blob) => blob !== undefined),
+    ({ hash }) => hash,
+  );
 }
 
 export function totalBytes(blobs: readonly BlobRef[]): number {

@@ -16,7 +16,10 @@ export type Part = z.infer<typeof partSchema>;
 export type BlockRange = Pick<Part, 'start' | 'end'>;
 
 export function blocksOf(manifest: Manifest, { start, end }: BlockRange): Block[] {
-  return manifest.blocks.slice(start, end);
+  const isAll = start === 0 && end === manifest.blocks.length;
+  return isAll && manifest.kind === 'graph' && manifest.whole
+    ? [manifest.whole]
+    : manifest.blocks.slice(start, end);
 }
 
 /** The half-open range of a language model's layers in a part, or null if it has none. */
@@ -26,8 +29,13 @@ export function layersOf(manifest: Manifest, range: BlockRange): [number, number
   return held === 0 ? null : [before, before + held];
 }
 
+/** What the model's author said of a part, if anything. */
 export function namedStageOf(manifest: Manifest, range: BlockRange): NamedStage | undefined {
-  return manifest.kind === 'stage_graph' ? manifest.stages[range.start] : undefined;
+  if (manifest.kind === 'stage_graph') return manifest.stages[range.start];
+  const isAll = range.end - range.start === manifest.blocks.length;
+  return manifest.kind === 'graph' && isAll
+    ? { name: 'graph', example_inputs: manifest.example_inputs }
+    : undefined;
 }
 
 /** A part's name for people. */
@@ -43,8 +51,7 @@ export function describePart(manifest: Manifest, range: BlockRange): string {
     ];
     return pieces.filter(Boolean).join(', ');
   }
-  const blocks = isFirst && isLast ? 'graph' : `blocks ${range.start}–${range.end - 1}`;
-  return namedStageOf(manifest, range)?.name ?? blocks;
+  return namedStageOf(manifest, range)?.name ?? `blocks ${range.start}–${range.end - 1}`;
 }
 
 /** The tensors that enter a part, and those that later blocks or the caller take from it. */

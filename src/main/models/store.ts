@@ -42,6 +42,10 @@ export class Store {
     return this.index.models;
   }
 
+  has(name: string): boolean {
+    return this.index.models.some((entry) => entry.name === name || entry.id === name);
+  }
+
   /** The entry with this name or id. */
   entry(name: string): Entry {
     const { models } = this.index;

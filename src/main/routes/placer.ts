@@ -1,4 +1,4 @@
-import { asStagecoachError } from '../../shared/errors.ts';
+import { asStagecoachError, StagecoachError } from '../../shared/errors.ts';
 import { at } from '../../shared/lists.ts';
 import type { Settings } from '../../shared/settings.ts';
 import type { Progress } from '../../shared/status.ts';
@@ -6,7 +6,8 @@ import type { Model } from '../models/manifest.ts';
 import type { OnlinePeer } from '../network/peers.ts';
 import { RemoteBerth } from '../network/remote-stage.ts';
 import type { LocalStages } from '../stages/local-stages.ts';
-import { planRoute, type Placement, type Room, type Wishes } from './plan.ts';
+import { planRoute, type Wishes } from './plan.ts';
+import type { Placement, Room } from './room.ts';
 import { Route, type Leg } from './route.ts';
 
 const DEFAULT_CONTEXT = 8192;
@@ -35,8 +36,18 @@ export class Placer {
     return model.isPrivate ? [] : this.parts.lenders();
   }
 
-  /** Plans as if `extraBytes` more were free here. Throws if there is no room. */
-  plan(model: Model, lenders: readonly OnlinePeer[], extraBytes = 0): Placement[] {
+  /** Whether there would be room, if `extraBytes` more were free here. */
+  canPlan(model: Model, lenders: readonly OnlinePeer[], extraBytes: number): boolean {
+    try {
+      this.plan(model, lenders, extraBytes);
+      return true;
+    } catch (error) {
+      if (error instanceof StagecoachError) return false;
+      throw error;
+    }
+  }
+
+  private plan(model: Model, lenders: readonly OnlinePeer[], extraBytes = 0): Placement[] {
     const settings = this.parts.settings();
     const wishes: Wishes = {
       context: contextOf(model, settings),

@@ -1,26 +1,9 @@
-import { isDeepStrictEqual } from 'node:util';
 import { StagecoachError } from '../../shared/errors.ts';
-import { sum } from '../../shared/lists.ts';
-import { estimateBytes } from '../machine/estimate.ts';
 import { overBudget } from '../machine/ledger.ts';
 import { layerCount, type LanguageManifest, type Model } from '../models/manifest.ts';
-import { blocksOf, type Part } from '../models/part.ts';
-
-/** What one host can hold of the model. */
-export interface Room {
-  /** Null for this host. */
-  readonly peer: string | null;
-  readonly freeBytes: number;
-  readonly maxLayers: number | null;
-  readonly rttMs: number;
-  /** Parts that it has loaded already, which cost it nothing more. */
-  readonly loaded: readonly Part[];
-}
-
-export interface Placement {
-  readonly part: Part;
-  readonly peer: string | null;
-}
+import type { Part } from '../models/part.ts';
+import { planPlainGraph, planStageGraph } from './plan-graph.ts';
+import { bytesIn, fits, largest, type Placement, type Room } from './room.ts';
 
 export interface Wishes {
   readonly context: number;
@@ -40,41 +23,14 @@ export function planRoute(
   peers: readonly Room[],
 ): Placement[] {
   const { manifest } = model;
-  return manifest.kind === 'language'
-    ? planLayers({ ...model, manifest }, wishes, here, peers)
-    : planGraph(model, here, peers);
-}
-
-function bytesIn(room: Room, { manifest }: Model, parts: readonly Part[]): number {
-  const fresh = parts.filter(
-    (part) => !room.loaded.some((loaded) => isDeepStrictEqual(loaded, part)),
-  );
-  return sum(fresh.map((part) => estimateBytes(manifest, part)));
-}
-
-function fits(room: Room, model: Model, parts: readonly Part[]): boolean {
-  const layers = layerCount(parts.flatMap((part) => blocksOf(model.manifest, part)));
-  return layers <= (room.maxLayers ?? Infinity) && bytesIn(room, model, parts) <= room.freeBytes;
-}
-
-/** Each stage of a graph goes to this host if it fits, and else to the nearest peer where it does. */
-function planGraph(model: Model, here: Room, peers: readonly Room[]): Placement[] {
-  const parts = model.manifest.blocks.map((_, start) => ({
-    start,
-    end: start + 1,
-    context: 0,
-    slots: 0,
-  }));
-  const rooms = [here, ...peers.toSorted((a, b) => a.rttMs - b.rttMs)].map((room) => ({
-    room,
-    held: [] as Part[],
-  }));
-  return parts.map((part) => {
-    const found = rooms.find(({ room, held }) => fits(room, model, [...held, part]));
-    if (!found) throw overBudget(`"${model.name}"`, bytesIn(here, model, parts), here.freeBytes);
-    found.held.push(part);
-    return { part, peer: found.room.peer };
-  });
+  switch (manifest.kind) {
+    case 'language':
+      return planLayers({ ...model, manifest }, wishes, here, peers);
+    case 'stage_graph':
+      return planStageGraph(model, here, peers);
+    case 'graph':
+      return planPlainGraph(model, wishes.stages, here, peers);
+  }
 }
 
 /** A split buys capacity, not speed: this host holds all that it can, and the fewest peers the rest. */
@@ -133,13 +89,6 @@ function ownParts(
     ...sizing,
   }));
   return holdsAll ? parts : [...parts, { start: blocks - 1, end: blocks, ...sizing }];
-}
-
-/** The largest count up to `most` that `isPossible`, or -1. */
-function largest(most: number, isPossible: (count: number) => boolean): number {
-  let count = most;
-  while (count >= 0 && !isPossible(count)) count--;
-  return count;
 }
 
 function shareLayers(

@@ -95,7 +95,7 @@ export class Routes {
   async canServe(model: Model): Promise<boolean> {
     if (this.entries.get(model.name)?.route) return true;
     const lenders = await this.placer.lendersFor(model);
-    return attempt(() => this.placer.plan(model, lenders, sum(this.spare().map(ownBytes))));
+    return this.placer.canPlan(model, lenders, sum(this.spare().map(ownBytes)));
   }
 
   private async load(entry: Entry): Promise<Route> {
@@ -126,7 +126,7 @@ export class Routes {
     await Promise.all(this.closing);
     const lenders = await this.placer.lendersFor(model);
     const fitsWith = (extraBytes: number): boolean =>
-      attempt(() => this.placer.plan(model, lenders, extraBytes));
+      this.placer.canPlan(model, lenders, extraBytes);
     // Unused routes make way, but only if that is enough.
     if (fitsWith(sum(this.spare().map(ownBytes)))) {
       for (const spare of this.spare()) {
@@ -163,14 +163,4 @@ export class Routes {
 function ownBytes({ model, route }: Entry): number {
   const own = route?.legs.filter(({ berth }) => !(berth instanceof RemoteBerth)) ?? [];
   return sum(own.map(({ part }) => estimateBytes(model.manifest, part)));
-}
-
-function attempt(plan: () => unknown): boolean {
-  try {
-    plan();
-    return true;
-  } catch (error) {
-    if (error instanceof StagecoachError) return false;
-    throw error;
-  }
 }

@@ -3,6 +3,7 @@ import { describeTensor, findTensor, type Tensor, type TensorInfo } from '../../
 import { ignore, unlessAborted } from '../../shared/waiting.ts';
 import type { GraphManifest } from '../models/manifest.ts';
 import { namedStageOf, portsOf } from '../models/part.ts';
+import type { Target } from '../models/target.ts';
 import { canFeed, splitEnd } from '../models/wiring.ts';
 import type { Route } from './route.ts';
 
@@ -66,6 +67,27 @@ function sourceOf(
   return { leg: found(names.indexOf(stage)), name: tensor };
 }
 
+export function runTarget(
+  route: Route,
+  { model, stage }: Target,
+  inputs: readonly Tensor[],
+  signal: AbortSignal,
+): Promise<readonly Tensor[]> {
+  return stage === undefined
+    ? runGraph(route, model.manifest, inputs, signal)
+    : runLeg(route, stage, inputs, signal);
+}
+
+async function runLeg(
+  route: Route,
+  leg: number,
+  inputs: readonly Tensor[],
+  signal: AbortSignal,
+): Promise<readonly Tensor[]> {
+  const stage = await unlessAborted(route.stage(leg, inputs), signal);
+  return stage.run(inputs, signal);
+}
+
 /** Runs each stage as soon as its inputs exist, so independent branches run at the same time. */
 export async function runGraph(
   route: Route,
@@ -88,10 +110,9 @@ export async function runGraph(
     return tensors;
   };
   for (const [leg, { part }] of route.legs.entries()) {
-    const result = gather(leg, portsOf(manifest, part).inputs).then(async (tensors) => {
-      const stage = await unlessAborted(route.stage(leg, tensors), signal);
-      return stage.run(tensors, signal);
-    });
+    const result = gather(leg, portsOf(manifest, part).inputs).then((tensors) =>
+      runLeg(route, leg, tensors, signal),
+    );
     result.catch(ignore);
     results.push(result);
   }

@@ -29,9 +29,10 @@ export class Sequence {
   /** Appends a prompt in chunks, one in flight for each stage, and chooses the token after it. */
   async prefill(tokens: readonly number[], sampling: Sampling): Promise<number> {
     const chunks: Promise<(number | null)[]>[] = [];
-    for (let start = 0; start < tokens.length; start += PREFILL_CHUNK_TOKENS) {
+    const chunkTokens = this.manifest.takes_one_token ? 1 : PREFILL_CHUNK_TOKENS;
+    for (let start = 0; start < tokens.length; start += chunkTokens) {
       await chunks.at(-this.pipeline.length);
-      const end = start + PREFILL_CHUNK_TOKENS;
+      const end = start + chunkTokens;
       const step = this.nextStep(
         tokens.slice(start, end),
         end >= tokens.length ? sampling : undefined,

@@ -20,8 +20,6 @@ export function makeFeed(feed: FeedInfo, positions: readonly number[], length: n
       return single(1);
     case 'logits_from':
       return single(-1);
-    case 'use_cache_branch':
-      return single(positions.some((position) => position > 0) ? 1 : 0);
   }
 }
 

@@ -20,7 +20,6 @@ export const feedSchema = z.object({
     'cache_position',
     'logits_to_keep',
     'logits_from',
-    'use_cache_branch',
   ]),
   dtype: dtypeSchema,
   rank: z.int().min(0).max(2),

@@ -18,6 +18,8 @@ export type DecoderNames = typeof USUAL_NAMES;
 
 export interface DecoderPorts {
   readonly tokenInput: { name: string; dtype: Dtype };
+  /** Whether the graph declares that a step has one token. */
+  readonly takesOneToken: boolean;
   readonly feeds: readonly FeedInfo[];
   /** For each layer, its key cache and its value cache. */
   readonly layers: readonly (readonly CacheInfo[])[];
@@ -76,7 +78,6 @@ export function decoderPorts(
     ['cache_position', 'cache_position'],
     ['num_logits_to_keep', 'logits_to_keep'],
     ['logits_to_keep', 'logits_to_keep'],
-    ['use_cache_branch', 'use_cache_branch'],
   ];
   const feeds = roles.flatMap(([name, role]) => {
     const input = take(name);
@@ -86,5 +87,11 @@ export function decoderPorts(
   });
   const [unknown] = unused.keys();
   if (unknown !== undefined) throw new Undrivable(`Stagecoach can't supply its input "${unknown}"`);
-  return { tokenInput: { name: tokens.name, dtype: tokens.dtype }, feeds, layers, logits };
+  return {
+    tokenInput: { name: tokens.name, dtype: tokens.dtype },
+    takesOneToken: tokens.shape?.[1] === 1,
+    feeds,
+    layers,
+    logits,
+  };
 }

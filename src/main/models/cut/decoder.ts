@@ -27,6 +27,11 @@ export function cutDecoder(original: ModelProto, ports: DecoderPorts): CutDecode
         'it slows down as the text grows, and needs up to three times the cache memory.',
     );
   }
+  if (ports.takesOneToken) {
+    notes.push(
+      'It was exported for one token at a time, so it reads a prompt as slowly as it writes.',
+    );
+  }
   const trimsItself = ports.feeds.some(({ role }) => role === 'logits_to_keep');
   const trimmed = trimsItself ? undefined : withLastLogits(original, ports);
   if (!trimsItself && !trimmed) {

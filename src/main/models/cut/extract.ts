@@ -20,6 +20,8 @@ export function extractBlocks(
     groups.flatMap((nodes, index) => nodes.map((node) => [node, index] as const)),
   );
   const stored = new Map(graph.initializer.map((tensor) => [tensor.name, tensor]));
+  // A weight that is an input too is a default, which a request may replace.
+  const replaceable = new Set(model.irVersion < 4n ? [] : graph.input.map(({ name }) => name));
   const graphOutputs = graph.output.map(({ name }) => name);
 
   const contents = groups.map((group, index) => {
@@ -39,7 +41,7 @@ export function extractBlocks(
   const wanted = new Set([...contents.flatMap(({ needed }) => needed), ...graphOutputs]);
   const declarationOf = declarations(graph);
   return contents.map(({ group, nodes, needed }) => {
-    const inputs = needed.filter((name) => !stored.has(name));
+    const inputs = needed.filter((name) => !stored.has(name) || replaceable.has(name));
     const outputs = group.flatMap(writesOf).filter((name) => wanted.has(name));
     const inner = new Set(nodes.flatMap(writesOf).filter((name) => !outputs.includes(name)));
     const block: GraphProto = {

@@ -73,6 +73,13 @@ export class Flow {
     return order;
   }
 
+  /** For each tensor that `nodes` read, the last of them that does. */
+  lastReaders(nodes: readonly NodeProto[]): Map<string, NodeProto> {
+    return new Map(
+      nodes.flatMap((node) => this.readsOf(node).map((name) => [name, node] as const)),
+    );
+  }
+
   /** The tensors that depend on `names`, themselves included, through nodes that `passes`. */
   descendants(
     names: readonly string[],

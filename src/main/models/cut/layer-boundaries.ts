@@ -93,10 +93,7 @@ function gapsOf(
   values: ReadonlySet<string>,
   tokens: string,
 ): Gap[] {
-  const lastReader = new Map<string, NodeProto>();
-  for (const node of spine) {
-    for (const name of flow.readsOf(node)) lastReader.set(name, node);
-  }
+  const lastReader = flow.lastReaders(spine);
   const live = new Set([tokens]);
   return spine.map((node, index) => {
     const [first = '', second = ''] = node.input;

@@ -4,31 +4,14 @@ import type { Quantization } from '../../../shared/bridge.ts';
 import { parseOrThrow } from '../../../shared/errors.ts';
 import { sum } from '../../../shared/lists.ts';
 import { elementCount } from '../../../shared/tensor.ts';
-import { architectureOf, type Architecture } from '../checkpoint/config.ts';
+import { architectureOf } from '../checkpoint/config.ts';
 import { buildDecoder } from '../checkpoint/decoder-graph.ts';
 import { readSafetensors } from '../checkpoint/safetensors.ts';
+import { BYTES_PER_WEIGHT, defaultQuantization, weightsInLayers } from '../checkpoint/sizes.ts';
 import { storeWeight, type Weight } from '../checkpoint/weights.ts';
 import { checkFreeSpace } from '../disk-space.ts';
 import type { Job } from './job.ts';
 import { besideFile } from './model-files.ts';
-
-const STORED_BYTES_PER_WEIGHT = { none: 4, int8: 1.125, int4: 0.625 };
-
-function weightsInLayers({
-  windows,
-  hiddenSize,
-  mlpSize,
-  heads,
-  keyValueHeads,
-  headSize,
-}: Architecture): number {
-  return windows.length * hiddenSize * (3 * mlpSize + 2 * (heads + keyValueHeads) * headSize);
-}
-
-/** Small models lose the most to four bits, and have the least to gain. */
-function defaultQuantization(architecture: Architecture): Quantization {
-  return weightsInLayers(architecture) < 1e9 ? 'int8' : 'int4';
-}
 
 async function shardsOf({ files }: Job, file: string): Promise<string[]> {
   const index = /\.json$/i.test(file) ? file : besideFile(file, 'model.safetensors.index.json');
@@ -54,10 +37,7 @@ export async function convertCheckpoint(
   // Before the long part, so that what is missing is said at once.
   await files.open(files.near(file, 'tokenizer.json') ?? besideFile(file, 'tokenizer.json'));
   for (const shard of shards.filter((name) => !files.has(name))) await files.open(shard);
-  checkFreeSpace(
-    blobs.folder,
-    weightsInLayers(architecture) * STORED_BYTES_PER_WEIGHT[quantization],
-  );
+  checkFreeSpace(blobs.folder, weightsInLayers(architecture) * BYTES_PER_WEIGHT[quantization]);
 
   const text = quantization === 'none' ? 'Converting to float32' : `Quantising to ${quantization}`;
   const totalBytes = sum(shards.map((shard) => files.sizeOf(shard)));

@@ -2,58 +2,77 @@ import path from 'node:path';
 import { z } from 'zod';
 import { StagecoachError } from '../../../shared/errors.ts';
 import { at, uniqueBy } from '../../../shared/lists.ts';
+import { MIB } from '../../../shared/sizes.ts';
 import { ignore } from '../../../shared/waiting.ts';
 import { isKnownFamily } from '../checkpoint/config.ts';
 import { hasImpostorName, refuseImpostor } from './impostors.ts';
+import type { ImportRequest } from './job.ts';
 import type { ModelFiles } from './model-files.ts';
 import type { Source } from './source.ts';
 
 export type Choice =
-  | { readonly kind: 'stage_graph' | 'checkpoint'; readonly file: string }
+  | { readonly kind: 'stage_graph' | 'artifact' | 'checkpoint'; readonly file: string }
+  /** `file` is where their manifest would be. */
+  | { readonly kind: 'several'; readonly file: string; readonly graphs: readonly string[] }
   | { readonly kind: 'onnx'; readonly file: string; readonly note?: string };
+
+type Wishes = Pick<ImportRequest, 'quantize' | 'only' | 'manifest'>;
 
 /** Best first on a CPU. A language model is bound by memory bandwidth; other graphs stay exact. */
 const LANGUAGE_VARIANTS = ['q4', 'int4', 'int8', 'quantized', 'uint8', '', 'q4f16', 'fp16', 'bnb4'];
 const GRAPH_VARIANTS = ['', 'fp16', 'int8', 'quantized', 'uint8', 'q4', 'q4f16', 'bnb4'];
 const VARIANT_SUFFIX = /[_.-](q\d(?:f16)?|q?u?int\d(?:_\w+)?|quantized|fp16|bnb4|O\d)$/i;
 
+const MAX_MANIFEST_BYTES = MIB;
+
 const baseName = (name: string): string => path.posix.basename(name).toLowerCase();
 const isOnnx = (name: string): boolean => /\.onnx$/i.test(name);
 const depthOf = (name: string): number => name.split('/').length;
 
 /** Finds what to import from whatever was named: a folder, a graph, its config or its weights. */
-export async function choose({ files, picked }: Source, wantsCheckpoint: boolean): Promise<Choice> {
-  if (!files.has(picked)) return chooseInFolder(files, picked, wantsCheckpoint);
+export async function choose({ files, picked }: Source, wishes: Wishes): Promise<Choice> {
+  if (!files.has(picked)) return chooseInFolder(files, picked, wishes);
   const weightsOf = /^(.+\.onnx)([._]data(_\d+)?)$/i.exec(picked)?.[1];
   if (isOnnx(picked) || weightsOf) return { kind: 'onnx', file: weightsOf ?? picked };
   if (/\.safetensors(\.index\.json)?$/i.test(picked)) return { kind: 'checkpoint', file: picked };
-  if (await isStageManifest(files, picked)) return { kind: 'stage_graph', file: picked };
+  const manifest = await asManifest(files, picked);
+  if (manifest) return manifest;
   if (/\.(json|jinja|data|bin|pb)$/i.test(picked)) {
-    return chooseInFolder(files, path.posix.dirname(picked).replace(/^\.$/, ''), wantsCheckpoint);
+    return chooseInFolder(files, path.posix.dirname(picked).replace(/^\.$/, ''), wishes);
   }
   return { kind: 'onnx', file: picked };
 }
 
-async function isStageManifest(files: ModelFiles, name: string): Promise<boolean> {
-  if (baseName(name) === 'stagecoach.json') return true;
-  if (!/\.json$/i.test(name) || /config|tokenizer|vocab|index/.test(baseName(name))) return false;
-  const json = await files.json(name).catch(ignore);
-  return (
-    json instanceof Object && (('schema_version' in json && 'files' in json) || 'edges' in json)
-  );
+/** What kind of manifest a file is, if it is one. */
+async function asManifest(files: ModelFiles, file: string): Promise<Choice | undefined> {
+  if (baseName(file) === 'stagecoach.json') return { kind: 'stage_graph', file };
+  const isOtherJson = /config|token|vocab|index|modules|template/.test(baseName(file));
+  if (!/\.json$/i.test(file) || isOtherJson || files.sizeOf(file) > MAX_MANIFEST_BYTES)
+    return undefined;
+  const json = await files.json(file).catch(ignore);
+  if (!(json instanceof Object)) return undefined;
+  if ('schema_version' in json && 'files' in json) return { kind: 'artifact', file };
+  return 'stages' in json && 'edges' in json ? { kind: 'stage_graph', file } : undefined;
 }
 
 async function chooseInFolder(
   files: ModelFiles,
   folder: string,
-  wantsCheckpoint: boolean,
+  { quantize, only, manifest: given }: Wishes,
 ): Promise<Choice> {
-  const names = files
-    .list()
+  if (given !== undefined)
+    return { kind: 'stage_graph', file: path.posix.join(folder, 'stagecoach.json') };
+  const listed = only?.map((name) => path.posix.join(folder, name)) ?? files.list();
+  const names = listed
     .filter((name) => folder === '' || name.startsWith(`${folder}/`))
     .sort((a, b) => depthOf(a) - depthOf(b));
-  for (const file of names.filter((name) => /(^stagecoach|manifest)\.json$/.test(baseName(name)))) {
-    if (await isStageManifest(files, file)) return { kind: 'stage_graph', file };
+  const ours = names.find((name) => baseName(name) === 'stagecoach.json');
+  // Only at the top: a repository can hold any number of JSON files further down.
+  for (const file of ours === undefined
+    ? names.filter((name) => depthOf(name) === depthOf(names[0] ?? ''))
+    : [ours]) {
+    const manifest = await asManifest(files, file);
+    if (manifest) return manifest;
   }
   const graphs = names.filter(isOnnx);
   const checkpoints = names.filter((name) => /\.safetensors$/i.test(name));
@@ -62,10 +81,10 @@ async function chooseInFolder(
   if (checkpoint !== undefined) {
     // A graph that we build ourselves has the fused attention that exports often lack.
     const isBuildable = isKnownFamily(await files.jsonNear(checkpoint, 'config.json'));
-    if (isBuildable || wantsCheckpoint || graphs.length === 0)
+    if (isBuildable || quantize !== undefined || graphs.length === 0)
       return { kind: 'checkpoint', file: checkpoint };
   }
-  if (graphs.length > 0) return chooseVariant(files, graphs);
+  if (graphs.length > 0) return chooseVariant(files, folder, graphs);
   const impostor = names.find(hasImpostorName);
   if (impostor !== undefined) refuseImpostor(undefined, impostor);
   throw new StagecoachError(
@@ -75,7 +94,11 @@ async function chooseInFolder(
   );
 }
 
-async function chooseVariant(files: ModelFiles, graphs: readonly string[]): Promise<Choice> {
+async function chooseVariant(
+  files: ModelFiles,
+  folder: string,
+  graphs: readonly string[],
+): Promise<Choice> {
   const all = graphs.map((file) => {
     const stem = baseName(file).replace(/\.onnx$/, '');
     return {
@@ -98,13 +121,6 @@ async function chooseVariant(files: ModelFiles, graphs: readonly string[]): Prom
     usual !== undefined && (isLanguage || config.success)
       ? all.filter(({ graph }) => graph === usual)
       : all;
-  if (uniqueBy(variants, ({ graph }) => graph).length > 1) {
-    throw new StagecoachError(
-      'manifest_invalid',
-      `There are several graphs, and no stagecoach.json that joins them: ${graphs.join(', ')}.`,
-      'Add one of them by its own path, or write that manifest.',
-    );
-  }
   const order = isLanguage ? LANGUAGE_VARIANTS : GRAPH_VARIANTS;
   const rank = ({ file, variant }: (typeof all)[number]): number => {
     // onnxruntime-genai keeps each device's variant in a folder of its own.
@@ -114,10 +130,13 @@ async function chooseVariant(files: ModelFiles, graphs: readonly string[]): Prom
       (order.includes(variant) ? order.indexOf(variant) : order.length)
     );
   };
-  const { file } = at(
+  const best = uniqueBy(
     variants.toSorted((a, b) => rank(a) - rank(b)),
-    0,
-  );
+    ({ graph }) => graph,
+  ).map(({ file }) => file);
+  if (best.length > 1)
+    return { kind: 'several', file: path.posix.join(folder, 'stagecoach.json'), graphs: best };
+  const file = at(best, 0);
   const note = `Of ${graphs.length} graphs, ${file} suits this PC's CPU best; add another by its own path.`;
   return { kind: 'onnx', file, note: graphs.length > 1 ? note : undefined };
 }

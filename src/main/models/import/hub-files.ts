@@ -8,7 +8,7 @@ import { codeOf, messageOf, StagecoachError } from '../../../shared/errors.ts';
 import type { Progress } from '../../../shared/status.ts';
 import { readRange } from '../blobs.ts';
 import { checkFreeSpace } from '../disk-space.ts';
-import type { HubAddress } from './hub-address.ts';
+import { parseHubAddress, type HubAddress } from './hub-address.ts';
 import { ModelFiles } from './model-files.ts';
 
 /** A download is given up after this many tries in a row that brought nothing. */
@@ -48,9 +48,11 @@ function hubFailure(what: string, error: unknown): StagecoachError {
 /** One revision of a repository. A file is downloaded when it is first opened. */
 export class HubFiles extends ModelFiles {
   private readonly verified = new Set<string>();
+  private base: HubFiles | undefined;
 
   private constructor(
     private readonly baseUrl: string,
+    private readonly tags: readonly string[] | undefined,
     private readonly entries: ReadonlyMap<string, ListFileEntry>,
     private readonly folder: string,
     private readonly report: (progress: Progress) => void,
@@ -67,11 +69,11 @@ export class HubFiles extends ModelFiles {
   ): Promise<HubFiles> {
     const hub = { hubUrl, fetch: hubFetch as unknown as typeof fetch };
     try {
-      const { sha } = await modelInfo({
+      const { sha, tags } = await modelInfo({
         ...hub,
         name: repository,
         revision,
-        additionalFields: ['sha'],
+        additionalFields: ['sha', 'tags'],
       });
       const entries = new Map<string, ListFileEntry>();
       for await (const entry of listFiles({
@@ -82,7 +84,7 @@ export class HubFiles extends ModelFiles {
       })) {
         if (entry.type === 'file') entries.set(entry.path, entry);
       }
-      return new HubFiles(`${hubUrl}/${repository}/resolve/${sha}`, entries, folder, report);
+      return new HubFiles(`${hubUrl}/${repository}/resolve/${sha}`, tags, entries, folder, report);
     } catch (error) {
       throw hubFailure(`"${repository}"`, error);
     }
@@ -105,7 +107,17 @@ export class HubFiles extends ModelFiles {
     this.verified.delete(name);
   }
 
+  override async baseModel(): Promise<ModelFiles | undefined> {
+    const repository = this.tags
+      ?.map((tag) => /^base_model:quantized:(.+)$/.exec(tag)?.[1])
+      .find(Boolean);
+    const address = parseHubAddress(repository ?? '');
+    if (address) this.base ??= await HubFiles.connect(address, this.folder, this.report);
+    return this.base;
+  }
+
   discardAll(): void {
+    this.base?.discardAll();
     for (const name of this.verified) this.discard(name);
   }
 

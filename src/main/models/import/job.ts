@@ -7,6 +7,10 @@ export interface ImportRequest {
   /** An absolute path, or a Hugging Face id or URL. */
   readonly source: string;
   readonly quantize?: Quantization;
+  /** Of a folder, the only files to consider. */
+  readonly only?: readonly string[];
+  /** A stage graph's manifest, in place of any that the source has. */
+  readonly manifest?: unknown;
   /** Leaves a decoder as a plain graph, to be run on tensors. */
   readonly asGraph?: boolean;
   /** Receives the blobs. The store is not touched until the import has succeeded. */

@@ -3,6 +3,7 @@ import { StagecoachError } from '../../../shared/errors.ts';
 import { at } from '../../../shared/lists.ts';
 import { decoderPorts, Undrivable, type DecoderPorts } from '../cut/decoder-ports.ts';
 import { cutDecoder } from '../cut/decoder.ts';
+import { unmergeDecoder } from '../cut/merged-decoder.ts';
 import type { Block, LanguageManifest } from '../manifest.ts';
 import { portsOfGraph } from '../ports.ts';
 import type { Job } from './job.ts';
@@ -15,19 +16,26 @@ const ASSUMED_CONTEXT_LIMIT = 2048;
 /** Imports a decoder as a language model. For any other graph, gives the reason if one is due. */
 export async function importIfDecoder(
   job: Job,
-  model: ModelProto,
+  original: ModelProto,
   file: string,
 ): Promise<LanguageManifest | { kind?: undefined; notes: string[] }> {
-  const hasPast = portsOfGraph(model).inputs.some(({ name }) => name.includes('past'));
+  const hasPast = portsOfGraph(original).inputs.some(({ name }) => name.includes('past'));
   if (!hasPast && job.files.near(file, 'genai_config.json') === undefined) return { notes: [] };
   try {
     const facts = await readLanguageFacts(job.files, file);
+    const { model, takesOneToken } = unmergeDecoder(original);
     const ports = decoderPorts(model, facts.names, facts);
     if (!ports) return { notes: [] };
     if (job.files.near(file, 'tokenizer.json') === undefined) {
       throw new Undrivable('no tokenizer.json lies beside it or one folder up');
     }
-    return await importDecoder(job, model, file, ports, facts);
+    return await importDecoder(
+      job,
+      model,
+      file,
+      { ...ports, takesOneToken: takesOneToken || ports.takesOneToken },
+      facts,
+    );
   } catch (error) {
     if (!(error instanceof Undrivable)) throw error;
     return {
@@ -70,6 +78,7 @@ async function importDecoder(
     logits: ports.logits.name,
     in_place: cut.inPlace,
     batches: cut.batches,
+    takes_one_token: ports.takesOneToken,
     context_limit: facts.contextLimit ?? ASSUMED_CONTEXT_LIMIT,
     hidden_size: facts.hiddenSize ?? heads * size,
     vocabulary_size: vocabularySize,

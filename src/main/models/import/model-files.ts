@@ -17,6 +17,11 @@ export abstract class ModelFiles {
   /** Says that a file has been read for the last time. */
   abstract discard(name: string): void;
 
+  /** The files of the model that this one was converted from, where that is known. */
+  baseModel(): Promise<ModelFiles | undefined> {
+    return Promise.resolve(undefined);
+  }
+
   /** The path of a file on this machine, once it is here. */
   async open(name: string): Promise<string> {
     if (!this.has(name)) {

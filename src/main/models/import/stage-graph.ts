@@ -1,5 +1,7 @@
+import path from 'node:path';
 import { z } from 'zod';
 import { parseOrThrow } from '../../../shared/errors.ts';
+import { readModelFile } from '../../../shared/onnx/model-file.ts';
 import { pack } from '../../../shared/packing.ts';
 import {
   edgeSchema,
@@ -9,11 +11,13 @@ import {
   type Manifest,
   type NamedStage,
 } from '../manifest.ts';
+import { portsOfGraph } from '../ports.ts';
 import { readTensorFile } from '../tensor-files/tensor-file.ts';
-import { checkWiring, invalidManifest } from '../wiring.ts';
+import { checkWiring, invalidManifest, type StagePorts } from '../wiring.ts';
 import type { Job } from './job.ts';
 import { besideFile } from './model-files.ts';
 import { ingestGraph, storeBlock } from './onnx-graph.ts';
+import { proposeEdges } from './proposal.ts';
 
 const MAX_STAGES = 64;
 
@@ -33,11 +37,13 @@ const fileSchema = z.object({
   edges: z.array(edgeSchema).max(10_000),
 });
 
+/** `json` is the manifest, and `file` the place that its paths are relative to. */
 export async function importStageGraph(
   job: Job,
   file: string,
+  json: unknown,
 ): Promise<{ manifest: Manifest; name?: string }> {
-  const { name, stages, edges } = parseOrThrow(fileSchema, await job.files.json(file), {
+  const { name, stages, edges } = parseOrThrow(fileSchema, json, {
     code: 'manifest_invalid',
     subject: file,
     remedy: 'docs/models.md describes the format.',
@@ -79,19 +85,46 @@ async function importStage(
       'Use a name without dots, other than "input" and "output".',
     );
   }
-  const storeExamples = async (location?: string): Promise<BlobRef | undefined> => {
-    if (location === undefined) return undefined;
-    const tensors = await readTensorFile(await job.files.open(besideFile(file, location)), {
-      format: '.npz',
-    });
-    return job.blobs.write([pack(tensors)]);
-  };
   const block = await storeBlock(job.blobs, await ingestGraph(job, besideFile(file, entry.graph)));
   const stage = {
     ...placementRulesSchema.parse(entry),
     name,
-    example_inputs: await storeExamples(entry.example_inputs),
-    example_outputs: await storeExamples(entry.example_outputs),
+    example_inputs: await storeExamples(job, file, entry.example_inputs),
+    example_outputs: await storeExamples(job, file, entry.example_outputs),
   };
   return { stage, block };
+}
+
+/** Stores the tensors of an `.npz` that the manifest `file` names. */
+export async function storeExamples(
+  { files, blobs }: Job,
+  file: string,
+  location: string | undefined,
+): Promise<BlobRef | undefined> {
+  if (location === undefined) return undefined;
+  const tensors = await readTensorFile(await files.open(besideFile(file, location)), {
+    format: '.npz',
+  });
+  return blobs.write([pack(tensors)]);
+}
+
+/** Writes the manifest that would join graphs by their matching tensors. Paths are relative to `file`. */
+export async function proposeStageGraph(
+  { files }: Job,
+  file: string,
+  graphs: readonly string[],
+  name: string,
+): Promise<object> {
+  const stages: (StagePorts & { graph: string })[] = [];
+  for (const graph of graphs.slice(0, MAX_STAGES)) {
+    const stem = path.posix.parse(graph).name.replaceAll('.', '_');
+    const isTaken = ['input', 'output', ...stages.map((stage) => stage.name)].includes(stem);
+    stages.push({
+      name: isTaken ? `${stem}_${stages.length + 1}` : stem,
+      graph: path.posix.relative(path.posix.dirname(`/${file}`), `/${graph}`),
+      ...portsOfGraph(readModelFile(await files.open(graph), graph)),
+    });
+  }
+  const entries = stages.map((stage) => [stage.name, { graph: stage.graph }] as const);
+  return { version: 1, name, stages: Object.fromEntries(entries), edges: proposeEdges(stages) };
 }

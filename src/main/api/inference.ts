@@ -1,0 +1,107 @@
+import { promisify } from 'node:util';
+import zlib from 'node:zlib';
+import type { FastifyInstance, FastifyRequest } from 'fastify';
+import { messageOf, StagecoachError } from '../../shared/errors.ts';
+import { MIB } from '../../shared/sizes.ts';
+import type { TensorInfo } from '../../shared/tensor.ts';
+import type { Host } from '../host.ts';
+import { targetNamed, type Target } from '../models/target.ts';
+import { VERSION } from '../programs/installation.ts';
+import { checkInputs, runTarget } from '../routes/run-graph.ts';
+import { httpError } from './http-errors.ts';
+import { datatypeOf, decodeInferRequest, encodeInferReply } from './inference-wire.ts';
+import { clientGone } from './streaming.ts';
+
+const MAX_BODY_BYTES = 256 * MIB;
+const HEADER_LENGTH = 'inference-header-content-length';
+
+type ModelRequest = FastifyRequest<{ Params: { name: string; version?: string } }>;
+
+function describe({ name, dtype, shape }: TensorInfo): object {
+  const sizes = shape?.map((size) => (typeof size === 'number' ? size : -1)) ?? [-1];
+  return { name, datatype: dtype ? datatypeOf(dtype) : 'BYTES', shape: sizes };
+}
+
+async function contentOf({ body, headers }: FastifyRequest): Promise<Buffer> {
+  const bytes = body instanceof Buffer ? body : Buffer.alloc(0);
+  const encoding = headers['content-encoding'] ?? 'identity';
+  if (encoding === 'identity') return bytes;
+  return promisify(zlib.unzip)(bytes, { maxOutputLength: MAX_BODY_BYTES }).catch(
+    (error: unknown) => {
+      const message = `The body in the encoding "${encoding}" can't be unpacked: ${messageOf(error)}.`;
+      throw new StagecoachError(
+        'invalid_request',
+        message,
+        `Use gzip or deflate, for up to ${MAX_BODY_BYTES} bytes.`,
+      );
+    },
+  );
+}
+
+/** The Open Inference Protocol (KServe v2), for any graph and for each stage of a stage graph. */
+export function inferenceRoutes(app: FastifyInstance, host: Host): void {
+  app.removeAllContentTypeParsers();
+  app.addContentTypeParser(
+    '*',
+    { parseAs: 'buffer', bodyLimit: MAX_BODY_BYTES },
+    (_request, body, done) => done(null, body),
+  );
+  // This protocol's errors are a plain string.
+  app.setErrorHandler((error, _request, reply) => {
+    const { status, body } = httpError(error);
+    return reply.code(status).send({ error: body.error.message });
+  });
+  const targetOf = ({ params }: ModelRequest): Promise<Target> => {
+    if ((params.version ?? '1') === '1') return targetNamed(host.store, params.name);
+    throw new StagecoachError(
+      'model_not_found',
+      `There is no version "${params.version ?? ''}".`,
+      'Every model has the one version "1".',
+    );
+  };
+
+  app.get('/v2', () => ({
+    name: 'stagecoach',
+    version: VERSION,
+    extensions: ['binary_tensor_data'],
+  }));
+  app.get('/v2/health/live', () => ({ live: true }));
+  app.get('/v2/health/ready', () => ({ ready: true }));
+  for (const path of ['/v2/models/:name', '/v2/models/:name/versions/:version']) {
+    app.get(path, async (request: ModelRequest) => {
+      const { inputs, outputs } = await targetOf(request);
+      const { name } = request.params;
+      return {
+        name,
+        versions: ['1'],
+        platform: 'onnx_onnxv1',
+        inputs: inputs.map(describe),
+        outputs: outputs.map(describe),
+      };
+    });
+    app.get(`${path}/ready`, async (request: ModelRequest, reply) => {
+      const ready = await host.routes.canServe((await targetOf(request)).model);
+      return reply.code(ready ? 200 : 400).send({ name: request.params.name, ready });
+    });
+    app.post(`${path}/infer`, async (http: ModelRequest, reply) => {
+      const target = await targetOf(http);
+      const stated = http.headers[HEADER_LENGTH];
+      const { request, inputs } = decodeInferRequest(
+        await contentOf(http),
+        stated === undefined ? undefined : Number(stated),
+      );
+      checkInputs(target.inputs, inputs);
+      const outputs = await host.track(clientGone(reply), (signal) =>
+        host.routes.use(target.model, { signal }, (route) =>
+          runTarget(route, target, inputs, signal),
+        ),
+      );
+      const { header, binary } = encodeInferReply(http.params.name, request, outputs);
+      if (binary.length === 0) return reply.type('application/json').send(header);
+      return reply
+        .type('application/octet-stream')
+        .header(HEADER_LENGTH, header.length)
+        .send(Buffer.concat([header, ...binary]));
+    });
+  }
+}

@@ -1,0 +1,30 @@
+import type { ModelProto } from 'onnx-buf';
+import { Uncuttable } from '../cut/extract.ts';
+import { cutGraph } from '../cut/graph.ts';
+import type { Block, PlainManifest } from '../manifest.ts';
+import type { Job } from './job.ts';
+import { storeBlock } from './onnx-graph.ts';
+
+/** Stores a graph as it is, and cut into blocks for when it must run in stages. */
+export async function importPlainGraph({ blobs }: Job, model: ModelProto): Promise<PlainManifest> {
+  const whole = await storeBlock(blobs, model);
+  const common = {
+    kind: 'graph',
+    version: 1,
+    inputs: whole.inputs,
+    outputs: whole.outputs,
+  } as const;
+  try {
+    const blocks: Block[] = [];
+    for (const piece of cutGraph(model))
+      blocks.push({ ...(await storeBlock(blobs, piece.model)), width: piece.width });
+    return { ...common, blocks, whole, notes: [] };
+  } catch (error) {
+    if (!(error instanceof Uncuttable)) throw error;
+    return {
+      ...common,
+      blocks: [whole],
+      notes: [`It can't be cut (${error.message}), so it always runs as one stage.`],
+    };
+  }
+}
