@@ -1,0 +1,18 @@
+import './styles/theme.css';
+import './styles/controls.css';
+import './styles/layout.css';
+import './styles/figures.css';
+import { StrictMode } from 'react';
+import { createRoot } from 'react-dom/client';
+import { App } from './app.tsx';
+import { watchHost } from './host/connection.ts';
+import { showSampleAtFirstStart } from './models/first-start.ts';
+
+showSampleAtFirstStart();
+void watchHost();
+
+createRoot(document.body.appendChild(document.createElement('div'))).render(
+  <StrictMode>
+    <App />
+  </StrictMode>,
+);

@@ -1,0 +1,102 @@
+import { create } from 'zustand';
+import type { DesktopApi } from '../../shared/desktop-api.ts';
+import type { ModelSummary } from '../../shared/status.ts';
+import { call, desktop } from '../host/bridge.ts';
+import { runTask, type TaskOptions, type TaskState } from '../host/task.ts';
+import { goTo, usePlace } from '../navigation.ts';
+import { chosenFile, filesUnder, modelPaths, topPathOf, type PickedFile } from './picked-files.ts';
+import { upload } from './upload.ts';
+
+export const STARTER_MODEL = 'HuggingFaceTB/SmolLM2-135M-Instruct';
+
+const NOT_ON_DISK = {
+  code: 'file_unreadable',
+  message: 'It is not a file on this PC’s disk.',
+  remedy: 'Save or unpack it first, then drop it again.',
+};
+
+interface Imports {
+  /** Those that are running or have failed, by what they import. */
+  readonly tasks: ReadonlyMap<string, TaskState>;
+  readonly keepsPrivate: boolean;
+}
+
+export const useImports = create<Imports>(() => ({ tasks: new Map(), keepsPrivate: false }));
+
+export function setImportState(subject: string, state: TaskState): void {
+  const tasks = new Map(useImports.getState().tasks).set(subject, state);
+  if (state.phase === 'idle') tasks.delete(subject);
+  useImports.setState({ tasks });
+}
+
+async function startImport(
+  subject: string,
+  add: (options: TaskOptions) => Promise<ModelSummary>,
+): Promise<void> {
+  if (useImports.getState().tasks.get(subject)?.phase === 'running') return;
+  let added: ModelSummary | undefined;
+  await runTask(
+    async (options) => (added = await add(options)),
+    (state) => setImportState(subject, state),
+  );
+  const { screen, model } = usePlace.getState();
+  const isWaitingAtList = screen === 'models' && model === undefined;
+  if (added && isWaitingAtList && useImports.getState().tasks.size === 0) {
+    goTo({ screen, model: added.name, isJustAdded: true });
+  }
+}
+
+function importSource(subject: string, source: (options: TaskOptions) => Promise<string>): void {
+  // Left unsaid rather than false, so that a model that replaces a private one stays private.
+  const privacy = useImports.getState().keepsPrivate ? { private: true } : {};
+  void startImport(subject, async (options) =>
+    call('add', { source: await source(options), ...privacy }, options),
+  );
+}
+
+/** Adds a Hugging Face id or URL, or a path on the host. */
+export function addSource(source: string): void {
+  importSource(source, () => Promise.resolve(source));
+}
+
+export function addSample(): void {
+  void startImport('The sample', (options) => call('add_sample', {}, options));
+}
+
+function addByPath(api: DesktopApi<File>, files: readonly PickedFile[]): void {
+  const paths = files.map(({ file, relativePath }) => topPathOf(api.pathOf(file), relativePath));
+  for (const path of modelPaths([...new Set(paths)])) {
+    if (path !== '') addSource(path);
+    else setImportState('The dropped file', { phase: 'failed', error: NOT_ON_DISK });
+  }
+}
+
+function addByUpload(names: readonly string[], list: () => Promise<readonly PickedFile[]>): void {
+  const [first, ...others] = new Set(names);
+  if (first === undefined) return;
+  const subject = others.length > 0 ? `${first} and ${others.length} more` : first;
+  importSource(subject, async (options) => upload(await list(), options));
+}
+
+export function addChosen(chosen: readonly File[]): void {
+  const files = chosen.map(chosenFile);
+  if (desktop) {
+    addByPath(desktop, files);
+    return;
+  }
+  const names = files.map(({ relativePath }) => topPathOf(relativePath, relativePath));
+  addByUpload(names, () => Promise.resolve(files));
+}
+
+/** Must be called during the drop event: the browser empties `transfer` after it. */
+export function addDropped(transfer: DataTransfer): void {
+  if (desktop) {
+    addByPath(desktop, [...transfer.files].map(chosenFile));
+    return;
+  }
+  const entries = [...transfer.items].flatMap((item) => item.webkitGetAsEntry() ?? []);
+  addByUpload(
+    entries.map(({ name }) => name),
+    async () => (await Promise.all(entries.map(filesUnder))).flat(),
+  );
+}

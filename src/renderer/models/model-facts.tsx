@@ -1,0 +1,33 @@
+import type { ReactNode } from 'react';
+import { formatSize } from '../../shared/sizes.ts';
+import type { ModelSummary, RouteStatus, Status } from '../../shared/status.ts';
+import { counted } from '../parts/counted.ts';
+
+export function routeOf(model: ModelSummary, { routes }: Status): RouteStatus | undefined {
+  return routes.find((route) => route.model === model.name);
+}
+
+function describeKind({ kind, stages, layers }: ModelSummary): string {
+  switch (kind) {
+    case 'graph':
+      return 'Graph';
+    case 'stage_graph':
+      return `Stage graph · ${counted(stages.length, 'stage')}`;
+    case 'language':
+      return `Language model · ${counted(layers ?? 0, 'layer')}`;
+  }
+}
+
+export function ModelFacts({ model }: { model: ModelSummary }): ReactNode {
+  return (
+    <span className="muted">
+      {describeKind(model)} · {formatSize(model.bytes)} · {model.private ? 'Private' : 'Shared'}
+    </span>
+  );
+}
+
+export function LoadState({ route }: { route: RouteStatus | undefined }): ReactNode {
+  if (!route) return <span className="dot muted">Not loaded</span>;
+  if (route.state === 'loading') return <span className="dot busy">Loading</span>;
+  return <span className="dot good">Loaded</span>;
+}

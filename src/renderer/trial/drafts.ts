@@ -1,0 +1,83 @@
+import { messageOf, StagecoachError } from '../../shared/errors.ts';
+import { tensorFromJson } from '../../shared/tensor-json.ts';
+import { tensorOf } from '../../shared/tensor-values.ts';
+import { elementCount, type Dtype, type Tensor, type TensorInfo } from '../../shared/tensor.ts';
+
+const MOST_TYPED_VALUES = 64;
+const MOST_GENERATED_VALUES = 2 ** 24;
+
+/** What the owner has entered for an input: its values as JSON, or a shape to generate them for. */
+export interface Draft {
+  readonly info: TensorInfo;
+  readonly mode: 'values' | 'shape';
+  readonly values: string;
+  readonly shape: string;
+}
+
+function dtypeOf({ dtype }: TensorInfo): Dtype {
+  return dtype ?? 'float32';
+}
+
+/** Integers are often indices, masks or lengths, for all of which 1 is valid. */
+function exampleValue(dtype: Dtype, index: number): number {
+  return dtype.startsWith('float') ? ((index % 10) + 1) / 10 : 1;
+}
+
+function nestedExample(dtype: Dtype, shape: readonly number[], position = 0): unknown {
+  const [size, ...inner] = shape;
+  if (size === undefined) return exampleValue(dtype, position);
+  return Array.from({ length: size }, (_, index) =>
+    nestedExample(dtype, inner, position * size + index),
+  );
+}
+
+export function draftFor(info: TensorInfo): Draft {
+  // A free first dimension is usually a batch.
+  const freeSize = (axis: number): number => (axis === 0 ? 1 : 8);
+  const shape = (info.shape ?? [null]).map((size, axis) =>
+    typeof size === 'number' && size >= 0 ? size : freeSize(axis),
+  );
+  const count = elementCount(shape);
+  const isTyped = count > 0 && count <= MOST_TYPED_VALUES;
+  const example = isTyped && !info.optional ? nestedExample(dtypeOf(info), shape) : undefined;
+  return {
+    info,
+    mode: isTyped || info.optional ? 'values' : 'shape',
+    values: example === undefined ? '' : JSON.stringify(example).replaceAll(',', ', '),
+    shape: shape.join(', '),
+  };
+}
+
+function generate({ info, shape: text }: Draft): Tensor {
+  const sizes = text.split(/[\s,x×[\]]+/).filter((size) => size !== '');
+  const bad = sizes.find((size) => !/^\d+$/.test(size));
+  if (bad !== undefined) throw new Error(`"${bad}" is not a size`);
+  const shape = sizes.map(Number);
+  const length = elementCount(shape);
+  if (length > MOST_GENERATED_VALUES) {
+    throw new Error(`it has ${length} values, and at most ${MOST_GENERATED_VALUES} are generated`);
+  }
+  const dtype = dtypeOf(info);
+  const values = Float64Array.from({ length }, (_, index) => exampleValue(dtype, index));
+  return tensorOf(info.name, dtype, shape, values);
+}
+
+/** The tensors that the drafts describe. An optional input that is left blank keeps its default. */
+export function tensorsOf(drafts: readonly Draft[]): Tensor[] {
+  return drafts.flatMap((draft) => {
+    const { info, mode, values } = draft;
+    try {
+      if (mode === 'shape') return generate(draft);
+      if (info.optional && values.trim() === '') return [];
+      return tensorFromJson(info.name, JSON.parse(values), dtypeOf(info));
+    } catch (error) {
+      throw new StagecoachError(
+        'invalid_request',
+        `The input "${info.name}" can't be read: ${messageOf(error)}.`,
+        mode === 'shape'
+          ? 'Give sizes such as 1, 3, 224, 224.'
+          : 'Give a number or nested lists, such as [[1, 2], [3, 4]].',
+      );
+    }
+  });
+}

@@ -1,0 +1,103 @@
+import { useState, type ReactNode } from 'react';
+import type { ModelSummary } from '../../shared/status.ts';
+import { valuesOf } from '../../shared/tensor-values.ts';
+import { describeTensor, DTYPES, type Tensor } from '../../shared/tensor.ts';
+import { call } from '../host/bridge.ts';
+import { useTask } from '../host/task.ts';
+import { Card } from '../parts/card.tsx';
+import { TaskReport } from '../parts/task-report.tsx';
+import { draftFor, tensorsOf, type Draft } from './drafts.ts';
+import './trial.css';
+
+const SHOWN_VALUES = 16;
+
+function firstValues({ dtype, data }: Tensor): string {
+  const shown = data.subarray(0, SHOWN_VALUES * DTYPES[dtype].bytes);
+  const texts = Array.from<number | bigint, string>(valuesOf({ dtype, data: shown }), (value) =>
+    String(dtype.startsWith('float') ? Number(Number(value).toPrecision(6)) : value),
+  );
+  return [...texts, ...(shown.length < data.length ? ['…'] : [])].join(', ') || 'No values';
+}
+
+function DraftEditor(properties: { draft: Draft; onChange: (draft: Draft) => void }): ReactNode {
+  const { draft, onChange } = properties;
+  const { info, mode } = draft;
+  return (
+    <div className="stack tight">
+      <div className="row">
+        <span className="grow">
+          <strong>{info.name}</strong> <code className="muted">{describeTensor(info)}</code>
+        </span>
+        <button
+          className="quiet small"
+          onClick={() => onChange({ ...draft, mode: mode === 'shape' ? 'values' : 'shape' })}
+        >
+          {mode === 'shape' ? 'Type values instead' : 'Generate values instead'}
+        </button>
+      </div>
+      {mode === 'shape' ? (
+        <label className="row muted">
+          Generated values, in the shape
+          <input
+            className="code grow"
+            aria-label={`Generated values, in the shape of ${info.name}`}
+            value={draft.shape}
+            onChange={({ target }) => onChange({ ...draft, shape: target.value })}
+          />
+        </label>
+      ) : (
+        <textarea
+          className="code"
+          aria-label={`Values of ${info.name}`}
+          placeholder={
+            info.optional ? 'Optional: the graph has a default' : 'JSON, such as [[1, 2]]'
+          }
+          spellCheck={false}
+          value={draft.values}
+          onChange={({ target }) => onChange({ ...draft, values: target.value })}
+        />
+      )}
+    </div>
+  );
+}
+
+export function TensorTrial({ model }: { model: ModelSummary }): ReactNode {
+  const { state, isRunning, start } = useTask();
+  const [drafts, setDrafts] = useState(() => model.inputs.map(draftFor));
+  const [outputs, setOutputs] = useState<readonly Tensor[]>([]);
+  const run = (): void =>
+    start(async (options) => {
+      setOutputs([]);
+      const result = await call('run', { model: model.name, inputs: tensorsOf(drafts) }, options);
+      setOutputs(result.outputs);
+    });
+  return (
+    <Card
+      title="Try it"
+      actions={
+        <button className="primary" disabled={isRunning} onClick={run}>
+          Run
+        </button>
+      }
+    >
+      {drafts.map((draft, index) => (
+        <DraftEditor
+          key={draft.info.name}
+          draft={draft}
+          onChange={(changed) => setDrafts(drafts.with(index, changed))}
+        />
+      ))}
+      <TaskReport state={state} doing="Running" />
+      {outputs.map((output) => (
+        <div key={output.name} className="output stack tight">
+          <span>
+            <strong>{output.name}</strong> <code className="muted">{describeTensor(output)}</code>
+          </span>
+          <output className="code" aria-label={`First values of ${output.name}`}>
+            {firstValues(output)}
+          </output>
+        </div>
+      ))}
+    </Card>
+  );
+}
