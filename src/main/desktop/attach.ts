@@ -1,0 +1,54 @@
+import { powerMonitor } from 'electron';
+import type { Bridge } from '../../shared/bridge.ts';
+import { codeOf } from '../../shared/errors.ts';
+import { httpBridge } from '../../shared/http-bridge.ts';
+import { serveHttp, type HttpServer } from '../api/server.ts';
+import { lockOrFindHost, type Context } from '../cli/session.ts';
+import { Host } from '../host.ts';
+
+export interface Attachment {
+  readonly bridge: Bridge;
+  close(): Promise<void>;
+}
+
+/** Builds the home's host, or attaches to the one that runs there and leaves it running. */
+export async function attachToHost(context: Context): Promise<Attachment> {
+  const { home, flags, terminal } = context;
+  const found = await lockOrFindHost(context);
+  if ('url' in found) {
+    const token = home.identity().owner_token;
+    return {
+      // A host that is started again may have another port.
+      bridge: (...call) => httpBridge(home.runningUrl() ?? found.url, token)(...call),
+      close: () => Promise.resolve(),
+    };
+  }
+  const host = await Host.open({
+    home,
+    unlock: found.unlock,
+    flags,
+    reach: 'listen',
+    log: terminal.log,
+    presence: () => ({
+      idleSeconds: powerMonitor.getSystemIdleTime(),
+      onBattery: powerMonitor.isOnBatteryPower(),
+    }),
+  });
+  try {
+    const server = await serveOnSomePort(host);
+    return { bridge: host.call, close: () => server.close().finally(() => host.close()) };
+  } catch (error) {
+    await host.close();
+    throw error;
+  }
+}
+
+/** A port that another program holds must not keep the window shut. */
+async function serveOnSomePort(host: Host): Promise<HttpServer> {
+  try {
+    return await serveHttp(host);
+  } catch (error) {
+    if (codeOf(error) !== 'address_unavailable') throw error;
+    return serveHttp(host, { host: host.settings.current.host, port: 0 });
+  }
+}
