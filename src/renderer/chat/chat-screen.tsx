@@ -1,7 +1,7 @@
 import type { ReactNode } from 'react';
 import type { Status } from '../../shared/status.ts';
 import { ImportList } from '../models/import-list.tsx';
-import { STARTER_DESCRIPTION, StarterButton } from '../models/starter-button.tsx';
+import { STARTER_DESCRIPTION, StarterButton } from '../models/starter.tsx';
 import { Icon } from '../parts/icon.tsx';
 import { Composer } from './composer.tsx';
 import { ask, useConversation } from './conversation.ts';

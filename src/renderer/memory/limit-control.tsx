@@ -64,7 +64,7 @@ export function LimitControl({ status }: { status: Status }): ReactNode {
           onChange={({ target }) => setDraft(textOf(Number(target.value)))}
         />
         <input
-          size={9}
+          size={6}
           aria-label="Memory limit as a size"
           value={text}
           onChange={({ target }) => setDraft(target.value)}

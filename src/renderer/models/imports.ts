@@ -7,8 +7,6 @@ import { goTo, usePlace } from '../navigation.ts';
 import { chosenFile, filesUnder, modelPaths, topPathOf, type PickedFile } from './picked-files.ts';
 import { upload } from './upload.ts';
 
-export const STARTER_MODEL = 'HuggingFaceTB/SmolLM2-135M-Instruct';
-
 const NOT_ON_DISK = {
   code: 'file_unreadable',
   message: 'It is not a file on this PC’s disk.',
@@ -16,7 +14,7 @@ const NOT_ON_DISK = {
 };
 
 interface Imports {
-  /** Those that are running or have failed, by what they import. */
+  /** Those that run, or have failed since the last one began, by what they import. */
   readonly tasks: ReadonlyMap<string, TaskState>;
   readonly keepsPrivate: boolean;
 }
@@ -33,7 +31,11 @@ async function startImport(
   subject: string,
   add: (options: TaskOptions) => Promise<ModelSummary>,
 ): Promise<void> {
-  if (useImports.getState().tasks.get(subject)?.phase === 'running') return;
+  const running = new Map(
+    [...useImports.getState().tasks].filter(([, { phase }]) => phase === 'running'),
+  );
+  if (running.has(subject)) return;
+  useImports.setState({ tasks: running });
   let added: ModelSummary | undefined;
   await runTask(
     async (options) => (added = await add(options)),

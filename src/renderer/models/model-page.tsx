@@ -14,6 +14,7 @@ import { pictureInputOf } from '../trial/picture.ts';
 import { PictureTrial } from '../trial/picture-trial.tsx';
 import { TensorTrial } from '../trial/tensor-trial.tsx';
 import { LoadState, ModelFacts, routeOf } from './model-facts.tsx';
+import { StarterOffer } from './starter.tsx';
 
 function Trial({ model }: { model: ModelSummary }): ReactNode {
   const input = pictureInputOf(model);
@@ -77,6 +78,9 @@ export function ModelPage({ model, status }: { model: ModelSummary; status: Stat
           whenEmpty="Load or run the model to see where each stage is placed and the memory that it uses."
         />
       </Card>
+      {status.models.length === 1 && (
+        <StarterOffer status={status} lead="Next, drop in a model or fetch one." />
+      )}
       {model.notes.length > 0 && (
         <Card title="Notes from the import">
           {model.notes.map((note, index) => (

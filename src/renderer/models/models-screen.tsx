@@ -8,7 +8,7 @@ import { ImportList } from './import-list.tsx';
 import { addSample } from './imports.ts';
 import { LoadState, ModelFacts, routeOf } from './model-facts.tsx';
 import { ModelPage } from './model-page.tsx';
-import { STARTER_DESCRIPTION, StarterButton } from './starter-button.tsx';
+import { StarterOffer } from './starter.tsx';
 
 export function ModelsScreen({ status }: { status: Status }): ReactNode {
   const openName = usePlace(({ model }) => model);
@@ -20,12 +20,7 @@ export function ModelsScreen({ status }: { status: Status }): ReactNode {
       <h1>Models</h1>
       <ImportList />
       <AddModel />
-      {!models.some(({ kind }) => kind === 'language') && (
-        <div className="card row">
-          <p className="grow muted">{STARTER_DESCRIPTION}</p>
-          <StarterButton />
-        </div>
-      )}
+      <StarterOffer status={status} lead="Not sure where to start?" />
       <Card
         title="On this PC"
         actions={models.length === 0 && <button onClick={addSample}>Add the sample</button>}

@@ -1,10 +1,10 @@
 import { useState, type ReactNode } from 'react';
 import type { Status } from '../../shared/status.ts';
 import { call } from '../host/bridge.ts';
-import { Card } from '../parts/card.tsx';
 import type { Task } from '../host/task.ts';
+import { Card } from '../parts/card.tsx';
 import { Form } from '../parts/form.tsx';
-import { TaskReport } from '../parts/task-report.tsx';
+import { ProgressLine, TaskReport } from '../parts/task-report.tsx';
 import { Lending } from './lending.tsx';
 
 export function Entrance({ status, task }: { status: Status; task: Task }): ReactNode {
@@ -59,6 +59,7 @@ export function Entrance({ status, task }: { status: Status; task: Task }): Reac
           </Form>
         </Card>
       </div>
+      {isRunning && <ProgressLine progress={{ text: 'Looking for the other PCs' }} />}
       <TaskReport state={state} />
       <Lending status={status} />
     </>
