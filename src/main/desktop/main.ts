@@ -69,8 +69,13 @@ start().catch(async (thrown: unknown) => {
   if (quitting.signal.aborted) return;
   const error = asStagecoachError(thrown);
   terminal.log(error.describe());
-  // On Linux, no dialog can be shown earlier.
   await app.whenReady();
-  dialog.showErrorBox('Stagecoach could not start', `${error.message}\n\n${error.remedy}`);
+  // Not showErrorBox, which blocks the process so that no signal ends it.
+  await dialog.showMessageBox({
+    type: 'error',
+    title: 'Stagecoach',
+    message: 'Stagecoach could not start',
+    detail: `${error.message}\n\n${error.remedy}`,
+  });
   await closeAndExit(1);
 });
