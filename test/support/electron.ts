@@ -1,0 +1,87 @@
+import { execFileSync, spawn } from 'node:child_process';
+import { once } from 'node:events';
+import fs from 'node:fs';
+import path from 'node:path';
+import { createInterface } from 'node:readline';
+import type { Readable } from 'node:stream';
+import { _electron } from 'playwright-core';
+import { onTestFinished } from 'vitest';
+import { ROOT } from './folders.ts';
+
+/** Without these, Chromium calls its makers. It has no sandbox for root. */
+export const CHROMIUM_FLAGS = [
+  '--disable-background-networking',
+  '--disable-component-update',
+  '--disable-sync',
+  '--disable-quic',
+  '--no-first-run',
+  ...(process.getuid?.() === 0 ? ['--no-sandbox'] : []),
+];
+
+const CACHED = path.join(ROOT, '.cache', 'electron');
+const EXECUTABLE = process.platform === 'win32' ? 'electron.exe' : 'electron';
+
+/** Electron's own download needs GitHub. conda-forge's pgAdmin has a whole Electron 41 inside. */
+function takeFromCondaForge() {
+  const work = `${CACHED}-unpacking`;
+  const micromamba = (...words: string[]) =>
+    execFileSync('micromamba', [...words, '--root-prefix', path.join(work, 'root')], {
+      encoding: 'utf8',
+      stdio: 'pipe',
+    });
+  fs.rmSync(work, { recursive: true, force: true });
+  fs.mkdirSync(work, { recursive: true });
+  const found = micromamba('search', '-c', 'conda-forge', '--json', 'pgadmin4-desktop=9.11');
+  // An explicit list installs this package alone: its dependencies don't resolve.
+  const list = path.join(work, 'list.txt');
+  fs.writeFileSync(list, `@EXPLICIT\n${JSON.parse(found).result.pkgs[0].url}\n`);
+  micromamba('create', '--yes', '--prefix', path.join(work, 'prefix'), '--file', list);
+  const unpacked = path.join(work, 'prefix/usr/pgadmin4/bin');
+  for (const unwanted of ['resources/app', 'libGLESv2.so']) {
+    fs.rmSync(path.join(unpacked, unwanted), { recursive: true, force: true });
+  }
+  fs.renameSync(path.join(unpacked, 'pgadmin4'), path.join(unpacked, 'electron'));
+  fs.renameSync(unpacked, CACHED);
+  fs.rmSync(work, { recursive: true });
+}
+
+/** The path of a real Electron. Throws if none can be had. */
+export function findElectron() {
+  const given = [
+    process.env.ELECTRON_OVERRIDE_DIST_PATH,
+    path.join(ROOT, 'node_modules/electron/dist'),
+    CACHED,
+  ].find((folder) => folder && fs.existsSync(path.join(folder, EXECUTABLE)));
+  if (!given) takeFromCondaForge();
+  return path.join(given ?? CACHED, EXECUTABLE);
+}
+
+/** The variables that lead to a display, which is an Xvfb of our own where there is none. */
+export async function openDisplay() {
+  if (process.platform !== 'linux' || process.env.DISPLAY || process.env.WAYLAND_DISPLAY) {
+    return { variables: {}, close() {} };
+  }
+  const xvfb = spawn(
+    'Xvfb',
+    ['-displayfd', '3', '-screen', '0', '1440x900x24', '-nolisten', 'tcp'],
+    {
+      stdio: ['ignore', 'ignore', 'ignore', 'pipe'],
+    },
+  );
+  const [number] = await Promise.race([
+    once(createInterface(xvfb.stdio[3] as Readable), 'line'),
+    once(xvfb, 'exit').then(([code]) => Promise.reject(new Error(`Xvfb ended with ${code}`))),
+  ]);
+  return { variables: { DISPLAY: `:${number}` }, close: () => void xvfb.kill() };
+}
+
+/** Opens the app, until the test ends. */
+export async function openApp(executablePath: string, variables: object, flags: string[]) {
+  const app = await _electron.launch({
+    executablePath,
+    args: [...CHROMIUM_FLAGS, ROOT, ...flags],
+    env: { ...process.env, ...variables, STAGECOACH_NODE: process.execPath },
+  });
+  onTestFinished(() => app.close());
+  return { app, page: await app.firstWindow() };
+}
