@@ -56,6 +56,14 @@ test('the first start shows the sample at work, and quitting leaves no worker', 
   await expect(
     page.evaluate((address) => fetch(`${address}/health`, { mode: 'no-cors' }), url),
   ).rejects.toThrow('Failed to fetch');
+  const isNavigationStopped = app.evaluate(({ BrowserWindow }) => {
+    const { webContents } = BrowserWindow.getAllWindows()[0]!;
+    return new Promise((resolve) => {
+      webContents.once('will-frame-navigate', (event) => resolve(event.defaultPrevented));
+      void webContents.executeJavaScript('location.href = "elsewhere.html"');
+    });
+  });
+  expect(await isNavigationStopped).toBe(true);
   const areAlive = () => stages.map(({ pid }: { pid: number }) => isAlive(pid));
   expect(areAlive()).toEqual([true, true, true, true]);
   await app.close();
@@ -86,7 +94,10 @@ test('a dropped stage graph runs, shows placement and RSS, and yields to a lower
     { from: 'first.slope', to: 'second.grey' },
     { from: 'second.slope', to: 'output.y' },
   ];
-  const stages = { first: { graph: 'across.onnx' }, second: { graph: 'across.onnx' } };
+  const stages = {
+    first: { graph: 'across.onnx', devices: ['npu', 'cpu'] },
+    second: { graph: 'across.onnx' },
+  };
   await ui.drop(
     folderWith({
       'across.onnx': sampleFile('across.onnx'),
@@ -102,6 +113,7 @@ test('a dropped stage graph runs, shows placement and RSS, and yields to a lower
   await ui.button('Run').click();
   expect(await page.getByLabel('First values of y').innerText()).toBe('12, -16, -12');
   await ui.expectRows('Stages').toEqual([ranOnCpu('first'), ranOnCpu('second')]);
+  await ui.card('Stages').getByText('first is not on the NPU.').waitFor();
   await ui.photograph('dropped');
 
   await ui.open('Memory');
@@ -132,7 +144,7 @@ test('the window joins a network, lends to it, leaves it and founds its own', as
   const founder = await homeWith(tinyLlama());
   await json(founder, 'network', 'create');
   const flags = ['--max-layers', '0', '--name', '<b>Study</b>'];
-  const { peerAddress } = await serve(founder, ...ON_LOOPBACK, ...flags);
+  const { peerAddress, stop } = await serve(founder, ...ON_LOOPBACK, ...flags);
   const home = await homeWith(path.join(SAMPLE, 'down.onnx'));
   const { app, page, ui } = await start(context, home, '--peer', peerAddress, '--name', 'Laptop');
   await ui.open('Network');
@@ -159,6 +171,9 @@ test('the window joins a network, lends to it, leaves it and founds its own', as
   await ui.photograph('network-member');
   await page.getByRole('radio', { name: /^Never/ }).check();
   await page.getByText('No peer is using this PC.').waitFor();
+  await stop();
+  await ui.card('Peers').getByRole('alert').getByText(peerAddress).waitFor();
+  await ui.photograph('network-broken');
 
   await ui.button('Leave').click();
   await page.getByRole('dialog').getByRole('button', { name: 'Leave' }).click();

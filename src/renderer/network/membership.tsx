@@ -1,4 +1,5 @@
 import { useEffect, useState, type ReactNode } from 'react';
+import type { ErrorBody } from '../../shared/errors.ts';
 import { formatSize } from '../../shared/sizes.ts';
 import type { NetworkStatus, PeerStatus, StageStatus, Status } from '../../shared/status.ts';
 import { call } from '../host/bridge.ts';
@@ -41,6 +42,11 @@ function lentStages({ stages, routes }: Status): StageStatus[] {
         : !route.stages.some((own) => own.peer === null && own.pid === pid),
     ),
   );
+}
+
+function withAddress({ address, ...error }: NetworkStatus['problems'][number]): ErrorBody {
+  if (error.message.includes(address)) return error;
+  return { ...error, message: `No link to ${address}. ${error.message}` };
 }
 
 function Invite(): ReactNode {
@@ -86,8 +92,8 @@ export function Membership(properties: { status: Status; network: NetworkStatus 
             rows={status.peers}
             whenEmpty="No other PC is linked yet."
           />
-          {network.problems.map(({ address, ...error }) => (
-            <ErrorNotice key={address} error={error} />
+          {network.problems.map((problem) => (
+            <ErrorNotice key={problem.address} error={withAddress(problem)} />
           ))}
         </Card>
         <Invite />
