@@ -5,6 +5,14 @@ import { createHash } from 'node:crypto';
 import fs from 'node:fs';
 import path from 'node:path';
 
+const BUILD_INPUTS = [
+  'package-lock.json',
+  'tsconfig.json',
+  'tsconfig.build.json',
+  'vite.config.ts',
+  'resources/icon.png',
+];
+
 process.chdir(path.resolve(import.meta.dirname, '..'));
 
 /**
@@ -42,7 +50,7 @@ function makeIfStale(stampFile, inputs, make) {
 
 makeIfStale('node_modules/.installed', ['package-lock.json'], () => {
   // onnxruntime-node's install script would download CUDA libraries, which nothing here uses.
-  run('npm install --include=dev --no-save', { ONNXRUNTIME_NODE_INSTALL: 'skip' });
+  run('npm install --include=dev --no-save --loglevel=error', { ONNXRUNTIME_NODE_INSTALL: 'skip' });
 });
 
 const sources = fs
@@ -52,7 +60,7 @@ const sources = fs
 
 if (process.argv.includes('--force')) fs.rmSync('dist/.built', { force: true });
 
-makeIfStale('dist/.built', [...sources, 'package-lock.json', 'tsconfig.json'], () => {
+makeIfStale('dist/.built', [...sources, ...BUILD_INPUTS], () => {
   fs.rmSync('dist', { recursive: true, force: true });
   run('node node_modules/typescript/bin/tsc -p tsconfig.build.json');
   run('node node_modules/vite/bin/vite.js build --logLevel warn');
