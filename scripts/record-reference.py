@@ -1,6 +1,6 @@
-"""Records what Hugging Face transformers answers, for the tests to compare with.
+"""Records what Hugging Face transformers and sentence-transformers answer, for the tests to compare with.
 
-    pip install torch transformers
+    pip install torch transformers sentence-transformers
     python scripts/record-reference.py
 
 Writes test/fixtures/reference.json. Answers are greedy, in float32, and end before the first step
@@ -17,6 +17,7 @@ import tempfile
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
+import sentence_transformers
 import torch
 import transformers
 
@@ -73,10 +74,21 @@ def record_real() -> list[dict]:
     return cases
 
 
+def record_embeddings() -> list[dict]:
+    model = sentence_transformers.SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2")
+    texts = ["The coach leaves at dawn.", "Ça roule, 馬車!", DIARY]  # The last is longer than the model takes.
+    return [{"text": text, "vector": [round(float(value), 6) for value in model.encode(text)]} for text in texts]
+
+
 with tempfile.TemporaryDirectory() as scratch:
     writer = ["node", "--import", "tsx", "test/support/write-checkpoints.ts", scratch]
     subprocess.run(writer, cwd=ROOT, check=True)
     tiny = {folder.name: record_tiny(folder) for folder in sorted(pathlib.Path(scratch).iterdir())}
 
-reference = {"transformers": transformers.__version__, "tiny": tiny, "real": record_real()}
+reference = {
+    "transformers": transformers.__version__,
+    "tiny": tiny,
+    "real": record_real(),
+    "embeddings": record_embeddings(),
+}
 (ROOT / "test/fixtures/reference.json").write_text(json.dumps(reference) + "\n", encoding="utf-8")

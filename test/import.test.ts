@@ -1,9 +1,12 @@
+import { spawn } from 'node:child_process';
+import { once } from 'node:events';
 import fs from 'node:fs';
 import path from 'node:path';
 import { zipSync } from 'fflate';
 import { afterAll, describe, expect, test } from 'vitest';
 import { inlineTensor } from '../src/main/models/nodes.ts';
 import { tensorOf, valuesOf } from '../src/shared/tensor-values.ts';
+import { CLI, json } from './support/cli.ts';
 import { folderWith, newFolder } from './support/folders.ts';
 import {
   dense,
@@ -143,6 +146,23 @@ describe('the store', () => {
       [],
     ]);
   });
+});
+
+test('an import that is killed with its host leaves the store as it was', async () => {
+  const killedHome = newFolder();
+  await json(killedHome, 'add', inFolder({ 'dense.onnx': dense() }, 'dense.onnx'));
+  const before = fs.readdirSync(path.join(killedHome, 'blobs'));
+  const deep = folderWith(tinyCheckpoint({ config: { num_hidden_layers: 100 } }));
+  const child = spawn(process.execPath, [CLI, 'add', deep, '--home', killedHome]);
+  await once(child.stderr, 'data');
+  child.kill('SIGKILL');
+  await once(child, 'exit');
+  expect(fs.readdirSync(path.join(killedHome, 'tmp'))).toHaveLength(1);
+  expect(await json(killedHome, 'models')).toMatchObject([{ name: 'dense' }]);
+  expect(['blobs', 'tmp'].map((folder) => fs.readdirSync(path.join(killedHome, folder)))).toEqual([
+    before,
+    [],
+  ]);
 });
 
 describe('whatever is dropped', () => {

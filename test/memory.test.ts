@@ -5,7 +5,7 @@ import { GIB, MIB, parseSize } from '../src/shared/sizes.ts';
 import { isAlive } from './support/cli.ts';
 import { folderWith, SAMPLE } from './support/folders.ts';
 import { dense } from './support/graphs.ts';
-import { openHost, startHost } from './support/host.ts';
+import { openHost, openLender, startHost } from './support/host.ts';
 
 test.each([
   ['8GiB', 8 * GIB],
@@ -113,4 +113,21 @@ test('a kept model is loaded again after a restart', async () => {
   await expect
     .poll(async () => (await status()).stages, { timeout: 30_000 })
     .toMatchObject([{ model: 'a' }]);
+});
+
+test('the catalogue says what fits this PC, and what fits with the peers that lend', async () => {
+  const a = await openHost({ memory: '1GiB', context: 512 });
+  const fits = async () =>
+    Object.fromEntries((await a.call('catalogue', {})).map((entry) => [entry.name, entry.fits]));
+  expect(await fits()).toMatchObject({
+    'SmolLM2-360M-Instruct': 'this_pc',
+    'Qwen3-1.7B': 'nowhere',
+  });
+  await a.call('config_set', { key: 'memory', value: '2400m' });
+  await openLender(a, { memory: '3GiB' });
+  expect(await fits()).toMatchObject({
+    'Qwen3-0.6B': 'this_pc',
+    'Qwen3-4B': 'network',
+    'Qwen3-32B': 'nowhere',
+  });
 });

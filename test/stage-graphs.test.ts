@@ -1,13 +1,28 @@
+import { createHash } from 'node:crypto';
 import fs from 'node:fs';
 import path from 'node:path';
+import { zipSync } from 'fflate';
 import { afterAll, describe, expect, test } from 'vitest';
-import { decodeNpy } from '../src/main/models/tensor-files/npy.ts';
+import { inlineTensor } from '../src/main/models/nodes.ts';
+import { decodeNpy, encodeNpy } from '../src/main/models/tensor-files/npy.ts';
 import { tensorOf } from '../src/shared/tensor-values.ts';
+import { failure, json } from './support/cli.ts';
 import { folderWith, SAMPLE } from './support/folders.ts';
-import { dense, makeNode, onnx, plain, slowGraph, stockOutputs, X } from './support/graphs.ts';
+import {
+  dense,
+  externalTensor,
+  makeNode,
+  onnx,
+  plain,
+  randomTensor,
+  slowGraph,
+  stockOutputs,
+  WEIGHT,
+  X,
+} from './support/graphs.ts';
 import { startHost } from './support/host.ts';
 
-const { call, status, close } = await startHost();
+const { call, status, home, host, close } = await startHost();
 afterAll(close);
 
 const edgesOf = (...pairs: string[]) =>
@@ -138,5 +153,96 @@ describe('a manifest is checked at import', () => {
 
   test('a newer version is refused', async () => {
     await expect(add(two, [], { version: 2 })).rejects.toThrow(/reads version 1/);
+  });
+});
+
+describe('several graphs without a manifest', () => {
+  const port = (width: number) => ['float32', ['rows', width]] as ['float32', (string | number)[]];
+  const layer = (input: string, from: number, output: string, to: number) =>
+    onnx(
+      { [input]: port(from) },
+      { [output]: port(to) },
+      [makeNode('MatMul', [input, 'w'], [output])],
+      [inlineTensor(randomTensor('w', [from, to]))],
+    );
+  const files = {
+    'a.head.onnx': layer('features', 8, 'y', 2),
+    'body.onnx': layer('x', 64, 'hidden', 16),
+    'neck.onnx': layer('states', 16, 'features', 8),
+  };
+  const edges = edgesOf(
+    'input.x > body.x',
+    'neck.features > a_head.features',
+    'body.hidden > neck.states',
+    'a_head.y > output.y',
+  );
+
+  test('get one proposed, by name and then by shape, and nothing is added until it is accepted', async () => {
+    const source = folderWith(files, 'parts');
+    const { code, proposal } = await failure(home.folder, 'add', source);
+    expect([code, proposal]).toMatchObject([
+      'manifest_needed',
+      { name: 'parts', stages: { a_head: { graph: 'a.head.onnx' } }, edges },
+    ]);
+    expect((await call('models', {})).map(({ name }) => name)).not.toContain('parts');
+    expect(await json(home.folder, 'add', source, '--yes')).toMatchObject({
+      name: 'parts',
+      kind: 'stage_graph',
+      edges,
+    });
+    expect((await call('run', { model: 'parts', inputs: [X] })).outputs).toMatchObject([
+      { name: 'y', shape: [2, 2] },
+    ]);
+  });
+
+  test('can be picked from their folder, and joined by an edited manifest', async () => {
+    const folder = folderWith(files);
+    const paths = ['body.onnx', 'neck.onnx'].map((name) => path.join(folder, name));
+    const { proposal } = await failure(home.folder, 'add', ...paths);
+    expect(Object.keys(proposal.stages)).toEqual(['body', 'neck']);
+    proposal.edges.push({ from: 'body.hidden', to: 'output.hidden' });
+    const edited = path.join(folderWith({ 'mine.json': proposal }), 'mine.json');
+    const { outputs } = await json(home.folder, 'add', ...paths, '--manifest', edited);
+    expect(outputs.map(({ name }) => name)).toEqual(['features', 'hidden']);
+  });
+});
+
+describe("vLLM-Omni's artifact manifest", () => {
+  const files = {
+    'graph.onnx': dense(externalTensor(WEIGHT, 'weights.bin')),
+    'weights.bin': WEIGHT.data,
+    'inputs.npz': zipSync({ 'x.npy': Buffer.concat(encodeNpy(X)) }),
+  };
+  const hashes = Object.fromEntries(
+    Object.entries(files).map(([name, bytes]) => [
+      name,
+      createHash('sha256').update(bytes).digest('hex'),
+    ]),
+  );
+  const addArtifact = (listed: object) => {
+    const metadata = { graph_file: 'graph.onnx', example_inputs_file: 'inputs.npz' };
+    return call('add', {
+      source: folderWith({
+        ...files,
+        'tower.json': { schema_version: 1, component: 'vision', files: listed, metadata },
+      }),
+    });
+  };
+
+  test('imports under its component, with its example', async () => {
+    expect(await addArtifact(hashes)).toMatchObject({ name: 'vision' });
+    expect((await host.store.model('vision')).manifest).toHaveProperty('example_inputs.hash');
+    expect(plain((await call('run', { model: 'vision', inputs: [X] })).outputs)).toEqual(
+      plain(await stockOutputs(dense(), [X])),
+    );
+  });
+
+  test('refuses a file with another hash, or with none', async () => {
+    await expect(addArtifact({ ...hashes, 'weights.bin': hashes['graph.onnx'] })).rejects.toThrow(
+      /"weights.bin" has the SHA-256/,
+    );
+    await expect(addArtifact({ ...hashes, 'weights.bin': undefined })).rejects.toThrow(
+      /"weights.bin" is needed, but .* no hash/,
+    );
   });
 });

@@ -41,6 +41,7 @@ export const COMMANDS = {
   }),
   /** Takes the body of a chat completion request. */
   chat: z.looseObject({}),
+  embed: z.object({ model, inputs: z.array(z.string()).min(1) }),
   config_get: nothing,
   config_set: z.object({ key: z.string(), value: z.unknown().optional() }),
   network_create: nothing,
@@ -72,6 +73,7 @@ interface Results {
   unload: { unloaded: string };
   run: { outputs: readonly Tensor[]; stages: readonly StageStatus[] };
   chat: ChatResult;
+  embed: { embeddings: number[][] };
   config_get: Settings;
   config_set: { key: string; value: unknown; restart_needed: boolean };
   network_create: { invite: string };

@@ -20,11 +20,17 @@ export interface ModelSummary {
   readonly added_at: string;
   /** Null unless it is a language model. */
   readonly layers: number | null;
+  /** Whether it is a text encoder that gives embeddings. */
+  readonly embeds: boolean;
   /** Empty for a language model. */
   readonly inputs: readonly TensorInfo[];
   readonly outputs: readonly TensorInfo[];
   /** Empty unless it is a stage graph. */
-  readonly stages: readonly string[];
+  readonly stages: readonly {
+    name: string;
+    inputs: readonly TensorInfo[];
+    outputs: readonly TensorInfo[];
+  }[];
   readonly edges: readonly { from: string; to: string }[];
   readonly notes: readonly string[];
 }

@@ -8,10 +8,10 @@ import { orSkip } from '../support/available.ts';
 import { isAlive, json, ON_LOOPBACK, serve } from '../support/cli.ts';
 import { findElectron, openApp, openDisplay } from '../support/electron.ts';
 import { folderWith, newFolder, SAMPLE } from '../support/folders.ts';
+import { needsHub } from '../support/hub-models.ts';
 import { operate, ranOnCpu } from '../support/page.ts';
 import { tinyLlama } from '../support/tiny-llama.ts';
 
-const STARTER = 'HuggingFaceTB/SmolLM2-135M-Instruct';
 const sampleFile = (name: string) => fs.readFileSync(path.join(SAMPLE, name));
 
 let display: Awaited<ReturnType<typeof openDisplay>> | undefined;
@@ -260,10 +260,7 @@ test('a taken port does not keep the window shut', async (context) => {
 });
 
 test('one click fetches the starter model, which answers', async (context) => {
-  await orSkip(context, async () => {
-    const reply = await fetch(`https://huggingface.co/${STARTER}/resolve/main/config.json`);
-    if (!reply.ok) throw new Error(`Hugging Face answers ${reply.status}`);
-  });
+  await needsHub(context);
   const { page, ui } = await start(context, await homeWith(SAMPLE));
   await ui.button('Get the starter model').click();
   await page.getByText(/ of [\d.]+ MiB/).waitFor();
@@ -279,4 +276,54 @@ test('one click fetches the starter model, which answers', async (context) => {
   await page.getByRole('button', { name: /^SmolLM2/ }).click();
   await ui.expectRows('Stages').toContainEqual(expect.arrayContaining(['This PC', 'CPU', '100%']));
   await ui.photograph('language-model');
+});
+
+test('several dropped graphs get a manifest to confirm, and a stage runs alone', async (context) => {
+  const { page, ui } = await start(
+    context,
+    await homeWith(path.join(SAMPLE, 'down.onnx')),
+    '--memory',
+    '4GiB',
+  );
+  await ui
+    .expectRows('Chat models on Hugging Face')
+    .toContainEqual(expect.arrayContaining(['Qwen3-0.6B', 'This PC']));
+  await ui
+    .expectRows('Chat models on Hugging Face')
+    .toContainEqual(expect.arrayContaining(['Qwen3-32B', 'Needs more memory']));
+  await ui.button('Get Qwen3-32B').scrollIntoViewIfNeeded();
+  await ui.photograph('catalogue');
+
+  await ui.drop(path.join(SAMPLE, 'grey.onnx'), path.join(SAMPLE, 'across.onnx'));
+  const editor = page.getByLabel('The manifest');
+  const proposed = await editor.inputValue();
+  expect(JSON.parse(proposed).edges).toContainEqual({ from: 'grey.grey', to: 'across.grey' });
+  await editor.fill(proposed.replace('across.slope', 'across.slop'));
+  await ui.button('Add as a stage graph').click();
+  expect(await page.getByRole('alert').innerText()).toContain(
+    '"across.slop" names an unknown tensor',
+  );
+  await ui.photograph('proposal');
+  await editor.fill(proposed.replace('"sample"', '"slopes"'));
+  await ui.button('Add as a stage graph').click();
+
+  await ui.heading('slopes').waitFor();
+  await page.getByLabel('What to run').selectOption('grey');
+  await page.getByLabel('Values of picture').fill('[[[255, 0, 0]]]');
+  await ui.button('Run').click();
+  expect(await page.getByLabel('First values of grey').innerText()).toBe('76.245');
+  await ui.photograph('stage-alone');
+});
+
+test('an encoder compares texts', async (context) => {
+  await needsHub(context);
+  const { page, ui } = await start(context, await homeWith('Xenova/all-MiniLM-L6-v2'));
+  await page.getByRole('button', { name: /all-MiniLM-L6-v2/ }).click();
+  await ui.button('Compare').click();
+  await ui.expectRows('Try it on text').toEqual([
+    ['The coach leaves at dawn.', '1.000'],
+    [expect.stringMatching(/carriage/), expect.stringMatching(/^0\.[4-9]/)],
+    [expect.stringMatching(/strawberries/), expect.stringMatching(/^-?0\.[01]/)],
+  ]);
+  await ui.photograph('embeddings');
 });

@@ -1,12 +1,16 @@
 import fs from 'node:fs';
 import path from 'node:path';
-import { describe, expect, test } from 'vitest';
+import OpenAI from 'openai';
+import { beforeEach, describe, expect, test } from 'vitest';
 import { decodeNpy, encodeNpy } from '../../src/main/models/tensor-files/npy.ts';
 import { tensorOf } from '../../src/shared/tensor-values.ts';
 import { json } from '../support/cli.ts';
 import { folderWith, newFolder } from '../support/folders.ts';
 import { plain, stockOutputs } from '../support/graphs.ts';
-import { hasHub, publishedFile } from '../support/hub-models.ts';
+import { openHost } from '../support/host.ts';
+import { needsHub, publishedFile } from '../support/hub-models.ts';
+import { expectSameInStages } from '../support/in-stages.ts';
+import { REFERENCE } from '../support/reference.ts';
 
 const MINILM = 'Xenova/all-MiniLM-L6-v2';
 const INPUTS = [
@@ -15,7 +19,9 @@ const INPUTS = [
   tensorOf('token_type_ids', 'int64', [2, 5], Array(10).fill(0)),
 ];
 
-describe.runIf(hasHub)(MINILM, () => {
+describe(MINILM, () => {
+  beforeEach(needsHub);
+
   test.each(['onnx/model.onnx', 'onnx/model_quantized.onnx'])(
     "%s gives the stock binding's output through run",
     async (name) => {
@@ -39,4 +45,25 @@ describe.runIf(hasHub)(MINILM, () => {
       expect(plain(tensors)).toEqual(plain(await stockOutputs(file, INPUTS)));
     },
   );
+
+  test('gives the same output on one, two and three stages', async () => {
+    const file = await publishedFile(MINILM, 'onnx/model.onnx');
+    await expectSameInStages(file, INPUTS);
+  });
+
+  test("gives sentence-transformers' embeddings, also on two stages", async () => {
+    const { call, url } = await openHost({ stages: 2 });
+    expect(await call('add', { source: MINILM })).toMatchObject({
+      embeds: true,
+      notes: [expect.stringMatching(/^Of 2 graphs/)],
+    });
+    const client = new OpenAI({ baseURL: `${url}/v1`, apiKey: 'unused' });
+    const { data } = await client.embeddings.create({
+      model: 'all-MiniLM-L6-v2',
+      input: REFERENCE.embeddings.map(({ text }) => text),
+    });
+    expect(data.map(({ embedding }) => embedding)).toEqual(
+      REFERENCE.embeddings.map(({ vector }) => vector.map((value) => expect.closeTo(value, 5))),
+    );
+  });
 });

@@ -1,10 +1,10 @@
 import fs from 'node:fs';
 import path from 'node:path';
 import OpenAI from 'openai';
-import { describe, expect, test } from 'vitest';
+import { beforeEach, describe, expect, test } from 'vitest';
 import { json, ON_LOOPBACK, serve } from '../support/cli.ts';
 import { newFolder } from '../support/folders.ts';
-import { hasHub, SMOLLM } from '../support/hub-models.ts';
+import { needsHub, SMOLLM } from '../support/hub-models.ts';
 import { REFERENCE } from '../support/reference.ts';
 
 const model = 'SmolLM2-135M-Instruct';
@@ -29,10 +29,14 @@ async function twoHosts(homeA: string) {
   return { url: a.url, homeB };
 }
 
-describe.runIf(hasHub)(SMOLLM, () => {
+describe(SMOLLM, () => {
+  beforeEach(needsHub);
+
   test('streams a sensible answer over two hosts, the second of which starts empty', async () => {
     const homeA = newFolder();
     const { bytes } = await json(homeA, 'add', SMOLLM);
+    const [listed] = await json(homeA, 'catalogue');
+    expect([listed.source, listed.stored_bytes / bytes]).toEqual([SMOLLM, expect.closeTo(1, 1)]);
     const { url, homeB } = await twoHosts(homeA);
     const pieces = [];
     const messages = [{ role: 'user' as const, content: 'What is the capital of France?' }];

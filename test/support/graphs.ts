@@ -82,6 +82,10 @@ export const slowInputs = (rounds: number) => [
   tensorOf('x', 'float32', [1], [-3]),
 ];
 
+/** The binding takes float16 as its bits. */
+const rawValues = ({ dtype, data }: Tensor) =>
+  valuesOf({ dtype: dtype === 'float16' ? 'uint16' : dtype, data });
+
 /** The independent answer: the outputs of onnxruntime-node's own binding. */
 export async function stockOutputs(
   model: string | Uint8Array,
@@ -90,7 +94,7 @@ export async function stockOutputs(
   const session = await stock.InferenceSession.create(model as string, { logSeverityLevel: 3 });
   const feeds = inputs.map((tensor) => [
     tensor.name,
-    new stock.Tensor(tensor.dtype as 'float32', valuesOf(tensor) as Float32Array, tensor.shape),
+    new stock.Tensor(tensor.dtype as 'float32', rawValues(tensor) as Float32Array, tensor.shape),
   ]);
   const outputs = await session.run(Object.fromEntries(feeds));
   await session.release();

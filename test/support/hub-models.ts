@@ -2,22 +2,22 @@ import fs from 'node:fs';
 import path from 'node:path';
 import { Readable } from 'node:stream';
 import { pipeline } from 'node:stream/promises';
+import type { TestContext } from 'vitest';
+import { orSkip } from './available.ts';
 import { ROOT } from './folders.ts';
 
 export const SMOLLM = 'HuggingFaceTB/SmolLM2-135M-Instruct';
 const HUB = process.env.HF_ENDPOINT ?? 'https://huggingface.co';
 
-/** Whether tests that need something should run. Under CI they always do, and fail without it. */
-export function canRun(isThere: boolean) {
-  return isThere || process.env.CI === 'true';
+/** Skips a test, outside CI, where the hub can't be reached. */
+export async function needsHub(context: TestContext) {
+  await orSkip(context, async () => {
+    const { ok, status } = await fetch(`${HUB}/api/models/${SMOLLM}`, {
+      signal: AbortSignal.timeout(20_000),
+    });
+    if (!ok) throw new Error(`${HUB} answers ${status}`);
+  });
 }
-
-export const hasHub = canRun(
-  await fetch(`${HUB}/api/models/${SMOLLM}`, { signal: AbortSignal.timeout(20_000) }).then(
-    ({ ok }) => ok,
-    () => false,
-  ),
-);
 
 /** A published file, as it is on the hub. It is kept in .cache for later runs. */
 export async function publishedFile(repository: string, name: string) {

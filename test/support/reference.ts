@@ -3,6 +3,7 @@ import path from 'node:path';
 import { ROOT } from './folders.ts';
 
 interface Reference {
+  embeddings: { text: string; vector: number[] }[];
   tiny: Record<string, { prompt_ids: number[]; output_ids: number[] }[]>;
   real: {
     messages: { role: 'user'; content: string }[];

@@ -130,6 +130,16 @@ export function buildCommands(terminal: Terminal, signal: AbortSignal): Command 
     .action((model: string, prompt: string | undefined, options: ChatOptions, command: Command) =>
       chat(contextOf(command, true), model, prompt, options),
     );
+  define(program, 'embed <MODEL> <TEXT...>', "print a text encoder's vector for each text").action(
+    (model: string, inputs: string[], _options, command: Command) =>
+      ask(
+        command,
+        'embed',
+        { model, inputs },
+        ({ embeddings }) => embeddings.map((vector) => vector.join(' ')).join('\n'),
+        'dial',
+      ),
+  );
   define(program, 'status', "show the host's memory, stages and peers").action(
     (_options, command: Command) => ask(command, 'status', {}, describeStatus),
   );

@@ -26,7 +26,7 @@ export function readJson(file: string, shownName = file): unknown {
     throw new StagecoachError(
       'config_unreadable',
       `"${shownName}" is not valid JSON: ${messageOf(error)}.`,
-      'Correct the file, or fetch it again.',
+      'Correct the file, or replace it.',
     );
   }
 }

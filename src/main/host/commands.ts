@@ -61,6 +61,10 @@ const HANDLERS: {
       onProgress,
       onText: (text) => emit({ type: 'text', text }),
     }),
+  async embed({ host, signal }, request) {
+    const { vectors } = await host.embedder.embed(request, signal);
+    return { embeddings: vectors.map((vector) => [...vector]) };
+  },
   config_get: ({ host }) => readSettings(host.home),
   config_set: setSetting,
   network_create: async ({ host }) => ({ invite: await host.network.create() }),

@@ -40,8 +40,8 @@ export async function addModel(
   const imported = await importer
     .import(wanted, signal, onProgress)
     .catch(async (error: unknown) => {
-      // The answer to a proposal names the same upload again.
-      if (codeOf(error) !== 'manifest_needed') await upload?.delete();
+      // The answer to a proposal names the same upload again, and so does its correction.
+      if (codeOf(error) !== 'manifest_needed' && manifest === undefined) await upload?.delete();
       throw error;
     });
   await upload?.delete();

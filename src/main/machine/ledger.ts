@@ -21,7 +21,7 @@ export function overBudget(what: string, neededBytes: number, freeBytes: number)
   return new StagecoachError(
     'budget_exceeds_device',
     `${what} needs ${formatExactSize(neededBytes)} of memory, and ${formatExactSize(freeBytes)} is free.`,
-    'Raise --memory, lower --context, unload another model, or have a peer lend its memory.',
+    'Raise the memory limit (--memory), unload another model, lower --context, or have a peer lend its memory.',
   );
 }
 

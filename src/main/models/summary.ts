@@ -1,3 +1,4 @@
+import { at } from '../../shared/lists.ts';
 import type { ModelSummary } from '../../shared/status.ts';
 import { blobsOf, layerCount, totalBytes, type Manifest } from './manifest.ts';
 import type { Entry } from './store.ts';
@@ -10,9 +11,14 @@ export function summarize(entry: Entry, manifest: Manifest): ModelSummary {
     kind: manifest.kind,
     bytes: totalBytes(blobsOf(manifest)),
     layers: isLanguage ? layerCount(manifest.blocks) : null,
+    embeds: manifest.kind === 'graph' && manifest.embedding !== undefined,
     inputs: isLanguage ? [] : manifest.inputs,
     outputs: isLanguage ? [] : manifest.outputs,
-    stages: stageGraph?.stages.map(({ name }) => name) ?? [],
+    stages:
+      stageGraph?.stages.map(({ name }, index) => {
+        const { inputs, outputs } = at(manifest.blocks, index);
+        return { name, inputs, outputs };
+      }) ?? [],
     edges: stageGraph?.edges ?? [],
     notes: manifest.notes,
   };

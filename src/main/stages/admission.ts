@@ -53,7 +53,7 @@ export function wantsInputs(manifest: Manifest, part: Part, settings: Settings):
 
 function noDevice(
   message: string,
-  remedy = 'Use --device auto or cpu, and allow the CPU for this stage.',
+  remedy = 'The CPU can run it, if --device and the stage\'s "devices" allow that.',
 ): StagecoachError {
   return new StagecoachError('no_runnable_device', message, remedy);
 }

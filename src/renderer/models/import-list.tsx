@@ -2,10 +2,15 @@ import type { ReactNode } from 'react';
 import { Card } from '../parts/card.tsx';
 import { TaskReport } from '../parts/task-report.tsx';
 import { setImportState, useImports } from './imports.ts';
+import { ProposalEditor } from './proposal.tsx';
 
 export function ImportList(): ReactNode {
   const tasks = useImports((imports) => imports.tasks);
-  return [...tasks].map(([subject, state]) => {
+  const proposals = useImports((imports) => imports.proposals);
+  const editors = [...proposals].map(([subject, proposal]) => (
+    <ProposalEditor key={subject} subject={subject} proposal={proposal} />
+  ));
+  const reports = [...tasks].map(([subject, state]) => {
     const name = subject.split(/[\\/]/).findLast((part) => part !== '') ?? subject;
     const hasFailed = state.phase === 'failed';
     const dismiss = (): void => setImportState(subject, { phase: 'idle' });
@@ -19,4 +24,10 @@ export function ImportList(): ReactNode {
       </Card>
     );
   });
+  return (
+    <>
+      {reports}
+      {editors}
+    </>
+  );
 }

@@ -1,10 +1,19 @@
 import { create } from 'zustand';
+import type { Parameters } from '../../shared/bridge.ts';
 import type { DesktopApi } from '../../shared/desktop-api.ts';
+import { StagecoachError } from '../../shared/errors.ts';
 import type { ModelSummary } from '../../shared/status.ts';
 import { call, desktop } from '../host/bridge.ts';
 import { runTask, type TaskOptions, type TaskState } from '../host/task.ts';
 import { goTo, usePlace } from '../navigation.ts';
-import { chosenFile, filesUnder, modelPaths, topPathOf, type PickedFile } from './picked-files.ts';
+import {
+  chosenFile,
+  filesUnder,
+  graphsTogether,
+  modelPaths,
+  topPathOf,
+  type PickedFile,
+} from './picked-files.ts';
 import { upload } from './upload.ts';
 
 const NOT_ON_DISK = {
@@ -13,13 +22,23 @@ const NOT_ON_DISK = {
   remedy: 'Save or unpack it first, then drop it again.',
 };
 
+type Source = Pick<Parameters<'add'>, 'source' | 'only' | 'manifest'>;
+
+/** Several graphs, and the manifest that the host suggests for them. */
+export type Proposal = Source & { readonly manifest: unknown };
+
 interface Imports {
   /** Those that run, or have failed since the last one began, by what they import. */
   readonly tasks: ReadonlyMap<string, TaskState>;
+  readonly proposals: ReadonlyMap<string, Proposal>;
   readonly keepsPrivate: boolean;
 }
 
-export const useImports = create<Imports>(() => ({ tasks: new Map(), keepsPrivate: false }));
+export const useImports = create<Imports>(() => ({
+  tasks: new Map(),
+  proposals: new Map(),
+  keepsPrivate: false,
+}));
 
 export function setImportState(subject: string, state: TaskState): void {
   const tasks = new Map(useImports.getState().tasks).set(subject, state);
@@ -29,7 +48,7 @@ export function setImportState(subject: string, state: TaskState): void {
 
 async function startImport(
   subject: string,
-  add: (options: TaskOptions) => Promise<ModelSummary>,
+  add: (options: TaskOptions) => Promise<ModelSummary | undefined>,
 ): Promise<void> {
   const running = new Map(
     [...useImports.getState().tasks].filter(([, { phase }]) => phase === 'running'),
@@ -48,17 +67,44 @@ async function startImport(
   }
 }
 
-function importSource(subject: string, source: (options: TaskOptions) => Promise<string>): void {
+function importSource(
+  subject: string,
+  sourceOf: (options: TaskOptions) => Source | Promise<Source>,
+): void {
   // Left unsaid rather than false, so that a model that replaces a private one stays private.
   const privacy = useImports.getState().keepsPrivate ? { private: true } : {};
-  void startImport(subject, async (options) =>
-    call('add', { source: await source(options), ...privacy }, options),
-  );
+  void startImport(subject, async (options) => {
+    const source = await sourceOf(options);
+    try {
+      const model = await call('add', { ...source, ...privacy }, options);
+      dropProposal(subject);
+      return model;
+    } catch (error) {
+      if (!(error instanceof StagecoachError) || error.code !== 'manifest_needed') throw error;
+      const proposal = { ...source, manifest: error.proposal };
+      useImports.setState(({ proposals }) => ({
+        proposals: new Map(proposals).set(subject, proposal),
+      }));
+      return undefined;
+    }
+  });
+}
+
+/** The proposal stays until it is accepted, so that a mistake in it can be corrected. */
+export function confirmProposal(subject: string, manifest: unknown): void {
+  const proposal = useImports.getState().proposals.get(subject);
+  if (proposal) importSource(subject, () => ({ ...proposal, manifest }));
+}
+
+export function dropProposal(subject: string): void {
+  useImports.setState(({ proposals }) => ({
+    proposals: new Map([...proposals].filter(([key]) => key !== subject)),
+  }));
 }
 
 /** Adds a Hugging Face id or URL, or a path on the host. */
 export function addSource(source: string): void {
-  importSource(source, () => Promise.resolve(source));
+  importSource(source, () => ({ source }));
 }
 
 export function addSample(): void {
@@ -67,7 +113,10 @@ export function addSample(): void {
 
 function addByPath(api: DesktopApi<File>, files: readonly PickedFile[]): void {
   const paths = files.map(({ file, relativePath }) => topPathOf(api.pathOf(file), relativePath));
-  for (const path of modelPaths([...new Set(paths)])) {
+  const models = modelPaths([...new Set(paths)]);
+  const together = graphsTogether(models);
+  if (together) return importSource(together.only.join(', '), () => together);
+  for (const path of models) {
     if (path !== '') addSource(path);
     else setImportState('The dropped file', { phase: 'failed', error: NOT_ON_DISK });
   }
@@ -77,7 +126,7 @@ function addByUpload(names: readonly string[], list: () => Promise<readonly Pick
   const [first, ...others] = new Set(names);
   if (first === undefined) return;
   const subject = others.length > 0 ? `${first} and ${others.length} more` : first;
-  importSource(subject, async (options) => upload(await list(), options));
+  importSource(subject, async (options) => ({ source: await upload(await list(), options) }));
 }
 
 export function addChosen(chosen: readonly File[]): void {

@@ -10,16 +10,9 @@ import { Icon } from '../parts/icon.tsx';
 import { TaskReport } from '../parts/task-report.tsx';
 import { GraphShape } from '../stages/graph-shape.tsx';
 import { StageTable } from '../stages/stage-table.tsx';
-import { pictureInputOf } from '../trial/picture.ts';
-import { PictureTrial } from '../trial/picture-trial.tsx';
-import { TensorTrial } from '../trial/tensor-trial.tsx';
+import { Trial } from '../trial/trial.tsx';
 import { LoadState, ModelFacts, routeOf } from './model-facts.tsx';
 import { StarterOffer } from './starter.tsx';
-
-function Trial({ model }: { model: ModelSummary }): ReactNode {
-  const input = pictureInputOf(model);
-  return input ? <PictureTrial model={model} input={input} /> : <TensorTrial model={model} />;
-}
 
 export function ModelPage({ model, status }: { model: ModelSummary; status: Status }): ReactNode {
   const loading = useTask();

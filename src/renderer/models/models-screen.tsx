@@ -4,6 +4,7 @@ import { goTo, usePlace } from '../navigation.ts';
 import { Card } from '../parts/card.tsx';
 import { Icon } from '../parts/icon.tsx';
 import { AddModel } from './add-model.tsx';
+import { Catalogue } from './catalogue.tsx';
 import { ImportList } from './import-list.tsx';
 import { addSample } from './imports.ts';
 import { LoadState, ModelFacts, routeOf } from './model-facts.tsx';
@@ -41,6 +42,7 @@ export function ModelsScreen({ status }: { status: Status }): ReactNode {
           ))}
         </div>
       </Card>
+      <Catalogue status={status} />
     </div>
   );
 }

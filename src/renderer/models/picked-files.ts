@@ -47,3 +47,13 @@ export function modelPaths(paths: readonly string[]): readonly string[] {
   ];
   return candidates.find(({ length }) => length > 0) ?? paths;
 }
+
+/** Several graphs from one folder, which may be the stages of one model. */
+export function graphsTogether(
+  paths: readonly string[],
+): { source: string; only: string[] } | undefined {
+  const only = paths.map((path) => path.replace(/^.*[\\/]/, ''));
+  const [source, ...others] = new Set(paths.map((path) => path.replace(/[^\\/]*$/, '')));
+  const areGraphs = only.length > 1 && only.every((name) => /\.onnx$/i.test(name));
+  return areGraphs && source && others.length === 0 ? { source, only } : undefined;
+}

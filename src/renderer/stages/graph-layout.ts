@@ -10,7 +10,7 @@ export function layOut({ stages, edges }: ModelSummary): GraphLayout {
   const nodeOf = (end: string): string => end.split('.', 1).join('');
   const links = edges.map(({ from, to }) => ({ from: nodeOf(from), to: nodeOf(to) }));
   const rows = [['input']];
-  let waiting = stages;
+  let waiting = stages.map(({ name }) => name);
   while (waiting.length > 0) {
     const isFed = (stage: string): boolean =>
       links.every(({ from, to }) => to !== stage || !waiting.includes(from));

@@ -35,7 +35,7 @@ export function GraphShape({ model, stages }: Properties): ReactNode {
     return `M${start.x},${top} C${start.x + bow},${top + reach} ${end.x + bow},${bottom - reach} ${end.x},${bottom}`;
   };
   const classOf = (name: string): string => {
-    if (!model.stages.includes(name)) return 'end';
+    if (!model.stages.some((stage) => stage.name === name)) return 'end';
     return stages.some((stage) => stage.name === name) ? 'loaded' : '';
   };
   return (

@@ -23,9 +23,11 @@ function Pixels({ label, pixels }: { label: string; pixels: ImageData }): ReactN
 interface Properties {
   readonly model: ModelSummary;
   readonly input: TensorInfo;
+  /** Chooses between the whole graph and its stages. */
+  readonly chooser: ReactNode;
 }
 
-export function PictureTrial({ model, input }: Properties): ReactNode {
+export function PictureTrial({ model, input, chooser }: Properties): ReactNode {
   const { state, isRunning, start } = useTask();
   const [picture, setPicture] = useState(() => pixelsFor(input, drawLandscape()));
   const [result, setResult] = useState<ImageData>();
@@ -49,6 +51,7 @@ export function PictureTrial({ model, input }: Properties): ReactNode {
       title="Try it"
       actions={
         <>
+          {chooser}
           <FileButton
             label="Choose a picture…"
             picks="picture"

@@ -1,7 +1,6 @@
 import { useState, type ReactNode } from 'react';
-import type { ModelSummary } from '../../shared/status.ts';
 import { valuesOf } from '../../shared/tensor-values.ts';
-import { describeTensor, DTYPES, type Tensor } from '../../shared/tensor.ts';
+import { describeTensor, DTYPES, type Tensor, type TensorInfo } from '../../shared/tensor.ts';
 import { call } from '../host/bridge.ts';
 import { useTask } from '../host/task.ts';
 import { Card } from '../parts/card.tsx';
@@ -61,23 +60,34 @@ function DraftEditor(properties: { draft: Draft; onChange: (draft: Draft) => voi
   );
 }
 
-export function TensorTrial({ model }: { model: ModelSummary }): ReactNode {
+interface Properties {
+  /** A model, or `MODEL.STAGE`. */
+  readonly name: string;
+  readonly inputs: readonly TensorInfo[];
+  /** Chooses between the whole graph and its stages. */
+  readonly chooser: ReactNode;
+}
+
+export function TensorTrial({ name, inputs, chooser }: Properties): ReactNode {
   const { state, isRunning, start } = useTask();
-  const [drafts, setDrafts] = useState(() => model.inputs.map(draftFor));
+  const [drafts, setDrafts] = useState(() => inputs.map(draftFor));
   const [outputs, setOutputs] = useState<readonly Tensor[]>([]);
   const run = (): void =>
     start(async (options) => {
       setOutputs([]);
-      const result = await call('run', { model: model.name, inputs: tensorsOf(drafts) }, options);
+      const result = await call('run', { model: name, inputs: tensorsOf(drafts) }, options);
       setOutputs(result.outputs);
     });
   return (
     <Card
       title="Try it"
       actions={
-        <button className="primary" disabled={isRunning} onClick={run}>
-          Run
-        </button>
+        <>
+          {chooser}
+          <button className="primary" disabled={isRunning} onClick={run}>
+            Run
+          </button>
+        </>
       }
     >
       {drafts.map((draft, index) => (

@@ -1,0 +1,59 @@
+import { useEffect, useState, type ReactNode } from 'react';
+import { formatSize } from '../../shared/sizes.ts';
+import type { CatalogueEntry, Status } from '../../shared/status.ts';
+import { ignore } from '../../shared/waiting.ts';
+import { call } from '../host/bridge.ts';
+import { Card } from '../parts/card.tsx';
+import { Table, type Column } from '../parts/table.tsx';
+import { addSource, useImports } from './imports.ts';
+
+const FITS = { this_pc: 'This PC', network: 'The network', nowhere: 'Needs more memory' };
+
+function GetButton({ entry, status }: { entry: CatalogueEntry; status: Status }): ReactNode {
+  const isFetching = useImports(({ tasks }) => tasks.get(entry.source)?.phase === 'running');
+  if (status.models.some(({ name }) => name === entry.name))
+    return <span className="muted">Added</span>;
+  return (
+    <button
+      className="small"
+      aria-label={`Get ${entry.name}`}
+      disabled={isFetching}
+      onClick={() => addSource(entry.source)}
+    >
+      {isFetching ? 'Fetching…' : 'Get'}
+    </button>
+  );
+}
+
+export function Catalogue({ status }: { status: Status }): ReactNode {
+  const [entries, setEntries] = useState<readonly CatalogueEntry[]>([]);
+  const room = JSON.stringify([
+    status.settings,
+    status.peers.map((peer) => peer.contributing && peer.free_bytes),
+  ]);
+  useEffect(() => {
+    const outdated = new AbortController();
+    // A host that has gone has its own screen.
+    call('catalogue', {}, { signal: outdated.signal }).then(setEntries, ignore);
+    return () => outdated.abort();
+  }, [room]);
+
+  const columns: Column<CatalogueEntry>[] = [
+    { title: 'Model', cell: ({ name }) => <strong>{name}</strong> },
+    {
+      title: 'Fits',
+      cell: ({ fits }) => (
+        <span className={fits === 'nowhere' ? 'muted' : undefined}>{FITS[fits]}</span>
+      ),
+    },
+    { title: 'Memory', isNumber: true, cell: (entry) => formatSize(entry.memory_bytes) },
+    { title: 'Download', isNumber: true, cell: (entry) => formatSize(entry.download_bytes) },
+    { title: 'Disk', isNumber: true, cell: (entry) => formatSize(entry.stored_bytes) },
+    { title: 'Add', isNumber: true, cell: (entry) => <GetButton entry={entry} status={status} /> },
+  ];
+  return (
+    <Card title="Chat models on Hugging Face">
+      <Table columns={columns} rows={entries} whenEmpty="Working out what fits…" />
+    </Card>
+  );
+}

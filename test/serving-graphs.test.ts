@@ -1,0 +1,173 @@
+import { gzipSync } from 'node:zlib';
+import { afterAll, describe, expect, test } from 'vitest';
+import { inlineTensor } from '../src/main/models/nodes.ts';
+import { numbersOf } from '../src/shared/tensor-values.ts';
+import { json } from './support/cli.ts';
+import { folderWith, SAMPLE } from './support/folders.ts';
+import { makeNode, onnx, randomTensor } from './support/graphs.ts';
+import { startHost } from './support/host.ts';
+import { tinyCheckpoint } from './support/tiny-checkpoint.ts';
+
+const { call, post, url, home, close } = await startHost();
+afterAll(close);
+
+describe('/v2', async () => {
+  const longs = ['int64', ['n']] as ['int64', string[]];
+  const square = onnx({ x: longs }, { square: longs, same: ['bool', ['n']] }, [
+    makeNode('Mul', ['x', 'x'], ['square']),
+    makeNode('Equal', ['x', 'square'], ['same']),
+  ]);
+  await call('add', { source: folderWith({ 'm.onnx': square }), name: 'a/b.c' });
+  await call('add', { source: SAMPLE });
+  const route = `/v2/models/${encodeURIComponent('a/b.c')}`;
+  const x = { name: 'x', datatype: 'INT64', shape: [2] };
+
+  test('describes a model', async () => {
+    expect(await (await fetch(`${url}${route}/versions/1`)).json()).toMatchObject({
+      inputs: [{ name: 'x', datatype: 'INT64', shape: [-1] }],
+      outputs: [{ name: 'square' }, { name: 'same', datatype: 'BOOL' }],
+    });
+  });
+
+  test('answers in JSON, with 64-bit integers exact', async () => {
+    const text = await (
+      await post(`${route}/infer`, { id: 'mine', inputs: [{ ...x, data: [1, 3_000_000_001] }] })
+    ).text();
+    expect(text).toContain('"data":[1,9000000006000000001]');
+    expect(JSON.parse(text)).toMatchObject({
+      id: 'mine',
+      model_name: 'a/b.c',
+      outputs: [{ shape: [2] }, { data: [true, false] }],
+    });
+  });
+
+  test('takes and gives binary tensors, also in a compressed request', async () => {
+    const outputs = [{ name: 'square', parameters: { binary_data: true } }];
+    const header = Buffer.from(
+      JSON.stringify({ inputs: [{ ...x, parameters: { binary_data_size: 16 } }], outputs }),
+    );
+    const body = gzipSync(Buffer.concat([header, Buffer.from(BigInt64Array.of(-3n, 4n).buffer)]));
+    const headers = {
+      'inference-header-content-length': `${header.length}`,
+      'content-encoding': 'gzip',
+    };
+    const response = await post(`${route}/infer`, null, { body, headers });
+    const bytes = (await response.arrayBuffer()).slice(
+      Number(response.headers.get('inference-header-content-length')),
+    );
+    expect([...new BigInt64Array(bytes)]).toEqual([9n, 16n]);
+  });
+
+  test('runs one stage of a stage graph alone', async () => {
+    const inputs = [
+      { name: 'picture', datatype: 'UINT8', shape: [1, 1, 3], data: [[[255, 0, 0]]] },
+    ];
+    const { outputs } = await (await post('/v2/models/find-edges.grey/infer', { inputs })).json();
+    expect(outputs).toMatchObject([
+      { name: 'grey', shape: [1, 1, 1, 1], data: [expect.closeTo(0.299 * 255, 3)] },
+    ]);
+  });
+
+  test.each([
+    ['/v2/models/find-edges.blur', {}, 404, /find-edges.grey/],
+    [`${route}/versions/2`, {}, 404, /version "2"/],
+    [route, { inputs: [] }, 400, /"x" is missing/],
+    [route, { inputs: [{ ...x, data: [1] }] }, 400, /\[2\] does not hold 1/],
+    [route, { inputs: [{ ...x, datatype: 'FP32', data: [1, 2] }] }, 400, /float32\[2\], not int64/],
+    [route, { inputs: [{ ...x, datatype: 'BYTES' }] }, 400, /datatype/],
+    [
+      route,
+      { inputs: [{ ...x, parameters: { binary_data_size: 16 } }] },
+      400,
+      /describes \d+ bytes/,
+    ],
+    [route, { inputs: [{ ...x, data: [1, 2] }], outputs: [{ name: 'cube' }] }, 400, /"cube"/],
+  ])('refuses case %#', async (path, body, status, message) => {
+    const response = await post(`${path}/infer`, body);
+    expect([response.status, await response.json()]).toEqual([
+      status,
+      { error: expect.stringMatching(message) },
+    ]);
+  });
+});
+
+describe('/v1/embeddings', () => {
+  // An encoder whose state for each token, which is a byte, is that token's row of a table.
+  const table = randomTensor('table', [260, 4]);
+  const rowOf = (letter: string) =>
+    numbersOf(table).slice(4 * letter.charCodeAt(0), 4 * letter.charCodeAt(0) + 4);
+  const [a, b] = [rowOf('a'), rowOf('b')];
+  const unit = (vector: number[]) => vector.map((value) => value / Math.hypot(...vector));
+  const mean = a.map((value, index) => (value + b[index]) / 2);
+  const encoder = (length: string | number) =>
+    onnx(
+      { input_ids: ['int64', ['batch', length]] },
+      { last_hidden_state: ['float32', ['batch', length, 4]] },
+      [makeNode('Gather', ['table', 'input_ids'], ['last_hidden_state'])],
+      [inlineTensor(table)],
+    );
+  const add = (files: object) =>
+    call('add', {
+      source: folderWith(
+        {
+          'onnx/model.onnx': encoder('tokens'),
+          'tokenizer.json': tinyCheckpoint()['tokenizer.json'],
+          ...files,
+        },
+        'encoder',
+      ),
+    });
+  const recipe = (config: object, ...more: string[]) => ({
+    'modules.json': ['Transformer', 'Pooling', ...more].map((type) => ({
+      path: `1_${type}`,
+      type: `sentence_transformers.models.${type}`,
+    })),
+    '1_Pooling/config.json': config,
+  });
+  const embed = async (body: object) =>
+    (await post('/v1/embeddings', { model: 'encoder', input: 'ab', ...body })).json();
+  const near = (vector: number[]) => vector.map((value) => expect.closeTo(value, 5));
+
+  test.each([
+    ['no recipe', {}, unit(mean)],
+    ['a fixed length', { 'onnx/model.onnx': encoder(8) }, unit(mean)],
+    ['the mean', recipe({ pooling_mode_mean_tokens: true, pooling_mode_cls_token: false }), mean],
+    ['the first token, normalised', recipe({ pooling_mode_cls_token: true }, 'Normalize'), unit(a)],
+    ['the last token', recipe({ pooling_mode: 'lasttoken' }), b],
+    [
+      'the maximum',
+      recipe({ pooling_mode_max_tokens: true }),
+      a.map((value, index) => Math.max(value, b[index])),
+    ],
+    [
+      'a limit of one token',
+      { ...recipe({ pooling_mode: 'mean' }), 'sentence_bert_config.json': { max_seq_length: 1 } },
+      a,
+    ],
+  ])('pools as the model says: %s', async (_, files, vector) => {
+    await add(files);
+    expect((await embed({})).data).toEqual([
+      { object: 'embedding', index: 0, embedding: near(vector) },
+    ]);
+  });
+
+  test('takes lists, token ids and dimensions, and so does the command line', async () => {
+    await add({});
+    const reply = await embed({ model: null, input: ['a', [98]], dimensions: 2 });
+    expect(reply).toMatchObject({
+      data: [a, b].map((row) => ({ embedding: near(unit(row.slice(0, 2))) })),
+      usage: { prompt_tokens: 2 },
+    });
+    expect(await json(home.folder, 'embed', 'encoder', 'b')).toEqual({
+      embeddings: [near(unit(b))],
+    });
+    expect((await embed({ dimensions: 5 })).error.param).toBe('dimensions');
+    expect((await embed({ input: 7 })).error.param).toBe('input');
+  });
+
+  test('gives none rather than wrong ones where a step of the recipe is missing', async () => {
+    const { notes } = await add(recipe({ pooling_mode: 'mean' }, 'Dense'));
+    expect(notes).toContainEqual(expect.stringMatching(/no embeddings: its Dense module/));
+    expect((await embed({})).error.code).toBe('wrong_model_kind');
+  });
+});

@@ -1,0 +1,61 @@
+import { execFile } from 'node:child_process';
+import fs from 'node:fs';
+import path from 'node:path';
+import { promisify } from 'node:util';
+import { ROOT } from './folders.ts';
+
+const ENVIRONMENT = path.join(ROOT, '.cache/python');
+const PYTHON = path.join(ENVIRONMENT, 'bin/python');
+const REQUIREMENTS = path.join(ROOT, 'test/support/requirements.txt');
+
+async function run(command: string, ...words: string[]) {
+  const env = {
+    ...process.env,
+    ORT_DISABLE_TELEMETRY: '1',
+    HF_HUB_DISABLE_TELEMETRY: '1',
+    HF_HOME: path.join(ROOT, '.cache/hf'),
+  };
+  return (await promisify(execFile)(command, words, { env, maxBuffer: 2 ** 28 })).stdout;
+}
+
+/** Makes a folder under .cache, unless it was made from the same recipe before. */
+async function cached(folder: string, recipeFile: string, make: () => Promise<unknown>) {
+  const recipe = fs.readFileSync(recipeFile, 'utf8');
+  const stamp = `${folder}.made`;
+  if (fs.existsSync(stamp) && fs.readFileSync(stamp, 'utf8') === recipe) return;
+  fs.rmSync(folder, { recursive: true, force: true });
+  fs.mkdirSync(path.dirname(folder), { recursive: true });
+  await make();
+  fs.writeFileSync(stamp, recipe);
+}
+
+let installed: Promise<void> | undefined;
+
+/** Runs Python with the packages of requirements.txt. Only one test file may use it at a time. */
+export async function python(...words: string[]) {
+  await (installed ??= cached(ENVIRONMENT, REQUIREMENTS, async () => {
+    await run(
+      'micromamba',
+      'create',
+      '-qy',
+      '-p',
+      ENVIRONMENT,
+      '-c',
+      'conda-forge',
+      'python=3.11',
+      'pytorch=2.8=cpu_generic*',
+      'pip',
+    );
+    await run(PYTHON, '-m', 'pip', 'install', '-q', '--no-compile', '-r', REQUIREMENTS);
+  }));
+  return run(PYTHON, ...words);
+}
+
+/** The folder that export-models.py writes for a layout. */
+export async function exported(layout: 'optimum' | 'merged' | 'genai' | 'community' | 'resnet') {
+  if (layout === 'community') await exported('optimum');
+  const folder = path.join(ROOT, '.cache/exports', layout);
+  const script = path.join(ROOT, 'test/support/export-models.py');
+  await cached(folder, script, () => python(script, layout, folder));
+  return folder;
+}
