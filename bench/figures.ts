@@ -10,7 +10,9 @@ export interface Spread {
 export interface Comparison {
   readonly name: string;
   readonly stagecoach: Spread;
-  readonly stock: Spread;
+  /** What Stagecoach is compared with. */
+  readonly against: string;
+  readonly baseline: Spread;
   readonly ratio: number;
 }
 
@@ -21,7 +23,20 @@ export interface Target {
   readonly met: boolean;
 }
 
-export function spreadOf(samples: readonly number[]): Spread {
+export interface Measured {
+  readonly comparisons: readonly Comparison[];
+  readonly targets: readonly Target[];
+}
+
+export function atLeast(name: string, value: number, target: number): Target {
+  return { name, value, target, met: value >= target };
+}
+
+export function atMost(name: string, value: number, target: number): Target {
+  return { name, value, target, met: value <= target };
+}
+
+function spreadOf(samples: readonly number[]): Spread {
   const sorted = samples.toSorted((a, b) => a - b);
   return {
     median: at(sorted, sorted.length >> 1),
@@ -32,24 +47,23 @@ export function spreadOf(samples: readonly number[]): Spread {
 
 export function compare(
   name: string,
+  against: string,
   ours: readonly number[],
   theirs: readonly number[],
 ): Comparison {
-  const [stagecoach, stock] = [spreadOf(ours), spreadOf(theirs)];
-  return { name, stagecoach, stock, ratio: stagecoach.median / stock.median };
+  const [stagecoach, baseline] = [spreadOf(ours), spreadOf(theirs)];
+  return { name, stagecoach, against, baseline, ratio: stagecoach.median / baseline.median };
 }
 
-export function describeFigures(
-  comparisons: readonly Comparison[],
-  targets: readonly Target[],
-): string {
+export function describeFigures({ comparisons, targets }: Measured): string {
   const show = ({ median, min, max }: Spread): string =>
     median.toFixed(1) + (min === max ? '' : ` (${min.toFixed(1)}–${max.toFixed(1)})`);
-  const rows = comparisons.map(({ name, stagecoach, stock, ratio }) => [
+  const rows = comparisons.map(({ name, stagecoach, against, baseline, ratio }) => [
     name,
     show(stagecoach),
-    show(stock),
+    show(baseline),
     ratio.toFixed(2),
+    against,
   ]);
   const verdicts = targets.map(({ name, value, target, met }) => [
     met ? 'met' : 'MISSED',
@@ -57,5 +71,5 @@ export function describeFigures(
     value.toFixed(2),
     `target ${target}`,
   ]);
-  return `${table([['', 'Stagecoach', 'Stock binding', 'Ratio'], ...rows])}\n\n${table(verdicts)}`;
+  return `${table([['', 'Stagecoach', 'Baseline', 'Ratio', 'Against'], ...rows])}\n\n${table(verdicts)}`;
 }

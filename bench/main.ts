@@ -1,99 +1,41 @@
-// npm run bench [-- --json --threads N --rounds N]. docs/performance.md describes the method.
+// npm run bench [-- --json --only generation|import --threads N --rounds N]
+// docs/performance.md describes the method.
 import fs from 'node:fs';
 import os from 'node:os';
 import path from 'node:path';
 import { parseArgs } from 'node:util';
-import { MIB } from '../src/shared/sizes.ts';
-import type { Engine, Timing } from './engine.ts';
-import { compare, describeFigures, type Comparison } from './figures.ts';
-import { SMOLLM2_360M, writeRandomCheckpoint } from './random-checkpoint.ts';
-import { stagecoach, startStagecoach } from './stagecoach-engine.ts';
-import { startStockBinding } from './stock-engine.ts';
-
-const PROMPT_LENGTHS = [16, 512, 2048];
-const NEW_TOKENS = 33;
-const MODEL = 'random-360m';
+import { describeFigures, type Measured } from './figures.ts';
+import { measureGeneration } from './generation.ts';
+import { measureImport } from './import.ts';
 
 const { values: options } = parseArgs({
   options: {
     json: { type: 'boolean' },
+    only: { type: 'string' },
     threads: { type: 'string', default: String(os.availableParallelism()) },
     rounds: { type: 'string', default: '3' },
   },
 });
-const threads = Number(options.threads);
+const [threads, rounds] = [Number(options.threads), Number(options.rounds)];
 
-async function measure(ours: Engine, stock: Engine): Promise<Comparison[]> {
-  const decode: Comparison[] = [];
-  const prefill: Comparison[] = [];
-  for (const length of PROMPT_LENGTHS) {
-    console.error(`Measuring at ${length} tokens`);
-    const prompt = Array.from({ length }, (_, index) => (index * 7919) % SMOLLM2_360M.vocab_size);
-    const trial = { prompt, newTokens: NEW_TOKENS };
-    const rounds: [Timing, Timing][] = [];
-    // In turn, so that whatever else slows the machine slows both.
-    while (rounds.length < Number(options.rounds))
-      rounds.push([await ours.generate(trial), await stock.generate(trial)]);
-    if (rounds.some(([a, b]) => a.tokens.length !== NEW_TOKENS || a.tokens[0] !== b.tokens[0])) {
-      throw new Error('The two engines did not compute the same thing');
-    }
-    const rates = (name: string, rateOf: (timing: Timing) => number): Comparison =>
-      compare(
-        name,
-        rounds.map(([a]) => rateOf(a)),
-        rounds.map(([, b]) => rateOf(b)),
-      );
-    decode.push(
-      rates(
-        `Decode at ${length} tokens, tok/s`,
-        ({ decodeMs }) => (1000 * (NEW_TOKENS - 1)) / decodeMs,
-      ),
-    );
-    if (length > 16)
-      prefill.push(
-        rates(
-          `Prefill of ${length} tokens, tok/s`,
-          ({ firstTokenMs }) => (1000 * length) / firstTokenMs,
-        ),
-      );
+const parts = Object.entries({ generation: measureGeneration, import: measureImport }).filter(
+  ([name]) => options.only === undefined || name === options.only,
+);
+if (parts.length === 0) throw new Error('--only takes "generation" or "import"');
+
+const results: Measured[] = [];
+for (const [, measure] of parts) {
+  const folder = fs.mkdtempSync(path.join(os.tmpdir(), 'stagecoach-bench-'));
+  try {
+    results.push(await measure(folder, rounds, threads));
+  } finally {
+    fs.rmSync(folder, { recursive: true, force: true });
   }
-  const memory = compare(
-    'Peak memory, MiB',
-    [(await ours.peakBytes()) / MIB],
-    [(await stock.peakBytes()) / MIB],
-  );
-  return [...decode, ...prefill, memory];
 }
 
-const folder = fs.mkdtempSync(path.join(os.tmpdir(), 'stagecoach-bench-'));
-const engines: Engine[] = [];
-try {
-  const home = path.join(folder, 'home');
-  writeRandomCheckpoint(path.join(folder, MODEL), SMOLLM2_360M);
-  stagecoach(home, 'add', path.join(folder, MODEL), '--quantize', 'int4');
-  const ours = await startStagecoach(home, MODEL, threads);
-  engines.push(ours);
-  const stock = await startStockBinding(home, MODEL, threads);
-  engines.push(stock);
-  for (const engine of engines) await engine.generate({ prompt: [1, 2, 3], newTokens: 8 });
-
-  const comparisons = await measure(ours, stock);
-  const value = comparisons.find(({ name }) => name.startsWith('Decode at 2048'))?.ratio ?? 0;
-  const targets = [
-    {
-      name: 'Decode at 2048 tokens, against the stock binding',
-      value,
-      target: 2.5,
-      met: value >= 2.5,
-    },
-  ];
-  const machine = { cpu: os.cpus()[0]?.model, threads, node: process.version };
-  console.log(
-    options.json
-      ? JSON.stringify({ machine, comparisons, targets })
-      : describeFigures(comparisons, targets),
-  );
-} finally {
-  await Promise.all(engines.map((engine) => engine.close()));
-  fs.rmSync(folder, { recursive: true, force: true });
-}
+const measured = {
+  machine: { cpu: os.cpus()[0]?.model, threads, node: process.version },
+  comparisons: results.flatMap(({ comparisons }) => comparisons),
+  targets: results.flatMap(({ targets }) => targets),
+};
+console.log(options.json ? JSON.stringify(measured) : describeFigures(measured));

@@ -8,11 +8,16 @@ import type { Engine } from './engine.ts';
 
 const CLI = packagePath('dist/main/cli/main.js');
 
-export function stagecoach(home: string, ...words: string[]): unknown {
+export function stagecoach(
+  home: string,
+  words: string[],
+  variables: NodeJS.ProcessEnv = {},
+): unknown {
   const parameters = [CLI, ...words, '--home', home, '--json'];
   return JSON.parse(
     execFileSync(process.execPath, parameters, {
       encoding: 'utf8',
+      env: { ...process.env, ...variables },
       stdio: ['ignore', 'pipe', 'inherit'],
     }),
   );
@@ -57,7 +62,7 @@ export async function startStagecoach(
       };
     },
     peakBytes() {
-      const { stages } = stagecoach(home, 'status') as Status;
+      const { stages } = stagecoach(home, ['status']) as Status;
       return Promise.resolve(sum(stages.map((stage) => stage.peak_rss_bytes)));
     },
     async close() {
