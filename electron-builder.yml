@@ -7,6 +7,7 @@ directories:
 files:
   - dist/**
   - resources/icon.png
+  - resources/catalogue.json
   - resources/sample/**
   - LICENSE
 # Workers run on plain Node, which can't read inside an archive.

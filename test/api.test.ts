@@ -178,6 +178,7 @@ describe('refusals', () => {
     [{ messages: null }, 400, 'messages', /none of/],
     [{ input_ids: [260] }, 400, 'input_ids', /outside the vocabulary/],
     [{ input_ids: Array(1500).fill(1), stream: true }, 400, null, /1500 tokens.*1024/],
+    [{ prompt: 'a'.repeat(7_000_000) }, 400, null, /7000000 characters.*1024 tokens/],
     [{ lora_path: 'x' }, 400, 'lora_path', /not served/],
     [{ n: 2 }, 400, 'n', /not served/],
   ])('case %#', async (changes, code, param, message) => {

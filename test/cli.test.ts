@@ -144,10 +144,12 @@ test('settings are stored under their flags, and a damaged file is named and kep
   await json(home, 'config', 'set', 'max-layers', '7');
   await json(home, 'config', 'set', 'peer', '127.0.0.1:1', '127.0.0.1:2');
   await json(home, 'config', 'set', 'worker', 'python');
+  await json(home, 'config', 'set', 'worker-arg', '-u', 'w.py');
   expect(await json(home, 'config', 'get')).toMatchObject({
     max_layers: 7,
     peer: ['127.0.0.1:1', '127.0.0.1:2'],
     worker: 'python',
+    worker_arg: ['-u', 'w.py'],
     port: 7878,
   });
   await json(home, 'config', 'set', 'max_layers', 'null');
@@ -201,4 +203,19 @@ test('a host with a wrong invite says so, and both go on serving', async () => {
   expect(
     await json(homeB, 'network', 'join', (await json(homeA, 'network', 'invite')).invite),
   ).toMatchObject({ peers_online: 1 });
+});
+
+test('a folder with files of its own in tmp is no home, and they are left alone', async () => {
+  const folder = folderWith({ 'tmp/thesis.txt': 'mine' });
+  expect((await failure(folder, 'models')).code).toBe('home_in_use');
+  expect(fs.readFileSync(path.join(folder, 'tmp/thesis.txt'), 'utf8')).toBe('mine');
+});
+
+test('without its list of models, a home keeps their files until the list is back', async () => {
+  const home = newFolder();
+  await json(home, 'add', path.join(files, 'm.onnx'));
+  fs.renameSync(path.join(home, 'models.json'), path.join(home, 'away.json'));
+  expect((await failure(home, 'models')).message).toMatch(/models.json is missing/);
+  fs.renameSync(path.join(home, 'away.json'), path.join(home, 'models.json'));
+  expect(await json(home, 'models')).toMatchObject([{ name: 'm' }]);
 });

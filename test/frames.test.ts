@@ -1,6 +1,9 @@
+import { Duplex } from 'node:stream';
 import fc from 'fast-check';
-import { expect, test } from 'vitest';
+import { expect, onTestFinished, test, vi } from 'vitest';
+import { Caller } from '../src/shared/protocol/caller.ts';
 import { FrameDecoder } from '../src/shared/protocol/frame-decoder.ts';
+import { FrameStream } from '../src/shared/protocol/frame-stream.ts';
 import { encodeFrame, MAX_TENSOR_BYTES, type Frame } from '../src/shared/protocol/frame.ts';
 import { numbersOf } from '../src/shared/tensor-values.ts';
 import { byteCount, DTYPES, type Dtype } from '../src/shared/tensor.ts';
@@ -94,4 +97,22 @@ test('an oversized header is refused from its length alone', () => {
   expect(() => decode(Uint8Array.of(0, 0x10, 0, 1))).toThrow(
     /1048577 bytes.*over the limit of 1048576/,
   );
+});
+
+test("a call's time runs from its turn, not from its sending", async () => {
+  vi.useFakeTimers();
+  onTestFinished(() => void vi.useRealTimers());
+  const stream = new Duplex({ read() {}, write: (_chunk, _encoding, done) => done() });
+  const caller = new Caller(new FrameStream(stream), 2, 1000);
+  const calls = [1, 2, 3].map(() => caller.call({ op: 'run' }).then(({ id }) => id, String));
+  for (const id of [1, 2]) {
+    await vi.advanceTimersByTimeAsync(900);
+    stream.emit('data', frame({ version: 2, op: 'ok', id }));
+  }
+  await vi.advanceTimersByTimeAsync(1100);
+  expect(await Promise.all(calls)).toEqual([
+    1,
+    2,
+    expect.stringMatching(/No reply to "run" came within 1 s/),
+  ]);
 });

@@ -4,6 +4,7 @@ import fs from 'node:fs';
 import path from 'node:path';
 import { zipSync } from 'fflate';
 import { afterAll, describe, expect, test } from 'vitest';
+import { sha256 } from '../src/main/models/blobs.ts';
 import { inlineTensor } from '../src/main/models/nodes.ts';
 import { tensorOf, valuesOf } from '../src/shared/tensor-values.ts';
 import { CLI, json } from './support/cli.ts';
@@ -130,6 +131,18 @@ describe('the store', () => {
     await fresh.call('remove', { model: 'b' });
     expect(blobs()).toEqual([]);
     expect((await fresh.status()).stages).toEqual([]);
+  });
+
+  test('is mended by adding a model again', async () => {
+    const fresh = await openHost();
+    const source = inFolder({ 'm.onnx': dense() }, 'm.onnx');
+    await fresh.call('add', { source });
+    fs.writeFileSync(
+      fresh.home.path('blobs', sha256(WEIGHT.data)),
+      Buffer.alloc(WEIGHT.data.length),
+    );
+    await fresh.call('add', { source });
+    expect(plain((await fresh.call('run', { model: 'm', inputs: [X] })).outputs)).toEqual(expected);
   });
 
   test('is left as it was by an import that is cancelled half-way, which reports its progress', async () => {

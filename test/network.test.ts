@@ -71,6 +71,15 @@ describe('a route across hosts', () => {
     ]);
   });
 
+  test("is refused with the bytes when this host's own share does not fit", async () => {
+    const a = await requester({ memory: '100m' });
+    await openLender(a);
+    await expect(answer(a)).rejects.toMatchObject({
+      code: 'budget_exceeds_device',
+      message: expect.stringMatching(/\(\d+ bytes\).*\(104857600 bytes\) is free/),
+    });
+  });
+
   test('is this host alone when that fits', async () => {
     const a = await requester({ max_layers: null });
     const b = await openLender(a);
@@ -108,6 +117,12 @@ describe('a route across hosts', () => {
     const { outputs, stages } = await a.call('run', { model: 'dense', inputs: [big] });
     expect(stages).toMatchObject([{ peer: { name: 'lender' } }]);
     expect(Buffer.compare(outputs[0].data, (await stockOutputs(dense(), [big]))[0].data)).toBe(0);
+    const oversized = { ...X, shape: [2 ** 20 + 1, 64], data: new Uint8Array(2 ** 28 + 256) };
+    await expect(a.call('run', { model: 'dense', inputs: [oversized] })).rejects.toThrow(
+      /over the limit of 268435456/,
+    );
+    await Promise.all(Array.from({ length: 300 }, () => a.host.network.lenders()));
+    expect((await a.status()).routes).toMatchObject([{ stages: [{ pid: stages[0].pid }] }]);
     expect(plain((await a.call('run', { model: 'dense', inputs: [X] })).outputs)).toEqual(
       plain(await stockOutputs(dense(), [X])),
     );

@@ -137,6 +137,43 @@ describe('a failing worker gives a clear error with the end of its log, and is r
   });
 });
 
+test("a route fails with its dead worker's error, not with that of the stages closed after it", async () => {
+  const { call } = await openHost();
+  const stages = { busy: { graph: 'slow.onnx' }, waiting: { graph: 'dense.onnx' } };
+  const edges = [
+    ['input.n', 'busy.n'],
+    ['input.x', 'busy.x'],
+    ['input.rows', 'waiting.x'],
+    ['busy.y', 'output.y'],
+  ].map(([from, to]) => ({ from, to }));
+  const files = {
+    'slow.onnx': slowGraph(),
+    'dense.onnx': dense(),
+    'stagecoach.json': { version: 1, stages, edges },
+  };
+  await call('add', { source: folderWith(files, 'two') });
+  const { pid } = (await call('load', { model: 'two' })).stages[1];
+  const endless = call('run', {
+    model: 'two',
+    inputs: [...slowInputs(2 ** 50), { ...X, name: 'rows' }],
+  });
+  await expect
+    .poll(async () => (await call('status', {})).routes[0].stages[1].runs, { timeout: 30_000 })
+    .toBe(1);
+  process.kill(pid, 'SIGKILL');
+  await expect(endless).rejects.toThrow(`The worker ${pid} `);
+});
+
+test('a lower limit unloads no more than it must, even when a worker is slow to close', async () => {
+  const { call, status } = await hostWithOutsideWorker({ close: 'hang' }, {}, { closeMs: 1500 });
+  for (const name of ['dense', 'b', 'c']) {
+    await call('add', { source: folderWith({ 'm.onnx': dense() }), name });
+    await call('load', { model: name });
+  }
+  await call('config_set', { key: 'memory', value: (await status()).memory.reserved_bytes - 1 });
+  expect((await status()).stages.map(({ model }) => model)).toEqual(['b', 'c']);
+});
+
 test('workers exit when their host is killed, and the home opens again', async () => {
   const home = newFolder();
   const host = await serve(home);

@@ -4,7 +4,7 @@ import type { Bridge } from '../shared/bridge.ts';
 import { asStagecoachError } from '../shared/errors.ts';
 import type { Settings } from '../shared/settings.ts';
 import { parseSize } from '../shared/sizes.ts';
-import { onAbort } from '../shared/waiting.ts';
+import { onAbort, SerialQueue } from '../shared/waiting.ts';
 import { Embedder } from './generate/embed.ts';
 import { Generator } from './generate/generator.ts';
 import { TextProgram } from './generate/text-program.ts';
@@ -23,6 +23,8 @@ import { LocalStages } from './stages/local-stages.ts';
 import { WORKER_WAITS, type WorkerWaits } from './stages/worker.ts';
 
 const POLICY_INTERVAL_MS = 500;
+/** How soon a kept model is loaded again after a crash, or once a peer that it needs is back. */
+const KEPT_RETRY_MS = 30_000;
 
 export interface HostOptions {
   readonly home: Home;
@@ -60,12 +62,13 @@ export class Host {
   private readonly text: TextProgram;
   private readonly closing = new AbortController();
   private readonly calls = new Set<Promise<unknown>>();
-  private policyTimer: NodeJS.Timeout | undefined;
+  private readonly limitChecks = new SerialQueue();
+  private readonly keptFailures = new Map<string, string>();
+  private readonly timers: NodeJS.Timeout[] = [];
 
   private constructor(private readonly options: HostOptions) {
     const { home, log, reach } = options;
     home.identity();
-    home.announce(undefined);
     const settings = (): Settings => this.settings.current;
     const store = new Store(home);
     this.home = home;
@@ -138,7 +141,9 @@ export class Host {
   ): Promise<Result> {
     const own = new AbortController();
     const stops = [signal, this.closing.signal].map((source) => onAbort(source, () => own.abort()));
-    const running = work(own.signal);
+    const running = own.signal.aborted
+      ? Promise.reject(own.signal.reason as Error)
+      : work(own.signal);
     this.calls.add(running);
     try {
       return await running;
@@ -151,21 +156,28 @@ export class Host {
   }
 
   /** Brings the host within its limits. What was lent goes before the owner's own models. */
-  async applyLimits(): Promise<void> {
+  applyLimits(): Promise<void> {
     const { ledger } = this;
     ledger.capacityBytes = this.memoryLimit();
     const fits = (): boolean => ledger.reservedBytes <= ledger.capacityBytes;
-    const { lends, reason } = this.verdict();
-    if (!lends) await this.lender.reclaim(`The peer stopped lending: ${reason}`);
-    if (!fits()) await this.lender.reclaim("The peer's owner took the memory back.", fits);
-    if (!fits()) await this.routes.unloadSome('all', fits);
+    // In turn: memory that is on its way back must not be freed a second time.
+    return this.limitChecks.run(async () => {
+      const { lends, reason } = this.verdict();
+      if (!lends) await this.lender.reclaim(`The peer stopped lending: ${reason}`);
+      if (!fits()) await this.lender.reclaim("The peer's owner took the memory back.", fits);
+      if (!fits()) await this.routes.unloadSome('all', fits);
+    });
   }
 
+  /** Loads the kept models that aren't loaded, if this host is there to stay. */
   async loadKeptModels(): Promise<void> {
-    for (const { name } of this.store.entries().filter(({ kept }) => kept)) {
+    for (const { name, kept } of this.options.reach === 'listen' ? this.store.entries() : []) {
+      if (!kept || this.routes.has(name)) continue;
       await this.call('load', { model: name }).catch((error: unknown) => {
-        if (!this.closing.signal.aborted)
-          this.log(`${name} could not be loaded. ${asStagecoachError(error).describe()}`);
+        const reason = asStagecoachError(error).describe();
+        const isNews = reason !== this.keptFailures.get(name) && !this.closing.signal.aborted;
+        if (isNews) this.log(`${name} could not be loaded. ${reason}`);
+        this.keptFailures.set(name, reason);
       });
     }
   }
@@ -173,7 +185,7 @@ export class Host {
   async close(): Promise<void> {
     if (this.closing.signal.aborted) return;
     this.closing.abort();
-    clearInterval(this.policyTimer);
+    this.timers.forEach(clearInterval);
     await this.routes.unloadSome('all');
     await Promise.all([this.network.close(), this.text.close()]);
     await Promise.allSettled(this.calls);
@@ -187,7 +199,10 @@ export class Host {
     await this.store.sweep({ atStart: true });
     await this.network.start();
     if (this.options.reach !== 'listen') return;
-    this.policyTimer = setInterval(() => void this.applyLimits(), POLICY_INTERVAL_MS);
+    this.timers.push(
+      setInterval(() => void this.applyLimits(), POLICY_INTERVAL_MS),
+      setInterval(() => void this.loadKeptModels(), KEPT_RETRY_MS),
+    );
     void this.loadKeptModels();
   }
 

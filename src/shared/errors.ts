@@ -27,6 +27,7 @@ export type ErrorCode =
   | 'disk_full'
   // The host and its home
   | 'home_busy'
+  | 'home_in_use'
   | 'home_too_new'
   | 'host_running'
   | 'host_unreachable'

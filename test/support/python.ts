@@ -10,6 +10,8 @@ const REQUIREMENTS = path.join(ROOT, 'test/support/requirements.txt');
 
 async function run(command: string, ...words: string[]) {
   const env = {
+    // Or a wheel loads the system's older C++ library before PyTorch asks for its own.
+    ...(command === PYTHON && { LD_LIBRARY_PATH: path.join(ENVIRONMENT, 'lib') }),
     ...process.env,
     ORT_DISABLE_TELEMETRY: '1',
     HF_HUB_DISABLE_TELEMETRY: '1',

@@ -152,9 +152,11 @@ export function buildCommands(terminal: Terminal, signal: AbortSignal): Command 
     config,
     'set <KEY> <VALUE...>',
     "store a setting; the keys are serve's flags, and null resets one",
-  ).action((key: string, values: string[], _options, command: Command) =>
-    setSetting(contextOf(command), key, values),
-  );
+  )
+    .allowUnknownOption()
+    .action((key: string, values: string[], _options, command: Command) =>
+      setSetting(contextOf(command), key, values),
+    );
 
   const network = define(program, 'network', 'create, join or leave a network of PCs');
   define(network, 'create', 'found a network, and print its invite').action(

@@ -9,6 +9,7 @@ import { contextOf } from '../routes/placer.ts';
 import type { Routes } from '../routes/routes.ts';
 import { Sequence } from '../routes/sequence.ts';
 import { Detokenizer } from './detokenizer.ts';
+import { checkRoom, promptOf } from './prompt.ts';
 import type { GenerationRequest } from './request.ts';
 import { SamplingState } from './sampling-state.ts';
 import { StopFilter } from './stop-filter.ts';
@@ -41,8 +42,8 @@ export class Generator {
   async generate(request: GenerationRequest, listener: GenerationListener): Promise<Generation> {
     const startMs = performance.now();
     const model = await this.modelFor(request.model);
-    const prompt = await this.promptOf(model.manifest, request);
-    checkRoom(prompt.length, contextOf(model, this.settings()));
+    const context = contextOf(model, this.settings());
+    const prompt = await promptOf(this.text, model.manifest, request, context);
     return this.routes.use(model, listener, async (route) => {
       const pipeline = await Pipeline.of(route);
       checkRoom(prompt.length, pipeline.context);
@@ -161,48 +162,8 @@ export class Generator {
           'model',
         );
   }
-
-  private async promptOf(
-    manifest: LanguageManifest,
-    request: GenerationRequest,
-  ): Promise<number[]> {
-    const {
-      messages,
-      continue_final_message: continueFinal,
-      chat_template_kwargs: variables,
-    } = request;
-    const input =
-      request.input_ids ??
-      request.prompt ??
-      request.text ??
-      (messages && { messages, continueFinal, variables });
-    const invalid = (message: string, param: string): StagecoachError =>
-      new StagecoachError('invalid_request', message, 'See docs/api.md.', param);
-    if (input === undefined)
-      throw invalid(
-        'The request has none of "messages", "prompt", "text" and "input_ids".',
-        'messages',
-      );
-    const prompt = Array.isArray(input) ? input : await this.text.encode(manifest, input);
-    if (prompt.length === 0) throw invalid('The prompt is empty.', 'prompt');
-    const unknown = prompt.find((token) => token >= manifest.vocabulary_size);
-    if (unknown === undefined) return prompt;
-    throw invalid(
-      `The token ${unknown} is outside the vocabulary of ${manifest.vocabulary_size}.`,
-      'input_ids',
-    );
-  }
 }
 
 function isLanguageModel(model: Model): model is LanguageModel {
   return model.manifest.kind === 'language';
-}
-
-function checkRoom(promptTokens: number, context: number): void {
-  if (promptTokens < context) return;
-  throw new StagecoachError(
-    'context_exceeded',
-    `The prompt has ${promptTokens} tokens; the context holds ${context}, the answer included.`,
-    'Shorten it, or raise --context.',
-  );
 }

@@ -8,6 +8,9 @@ import type { Message } from './request.ts';
 const TASK_TIMEOUT_MS = 20_000;
 const HEAP_MIB = 1024;
 
+/** Far above any real text. All streams wait while a text is tokenised, so longer ones never are. */
+export const MAX_CHARACTERS_PER_TOKEN = 32;
+
 export interface Chat {
   readonly messages: readonly Message[];
   readonly continueFinal: boolean;
@@ -46,7 +49,11 @@ export class TextProgram {
   encode(files: TextFiles, input: string | Chat, maxTokens?: number): Promise<number[]> {
     const task: Task =
       typeof input === 'string'
-        ? { op: 'encode', text: input, maxTokens }
+        ? {
+            op: 'encode',
+            text: input.slice(0, maxTokens && maxTokens * MAX_CHARACTERS_PER_TOKEN),
+            maxTokens,
+          }
         : { op: 'chat', chat: input };
     return this.ask(files, task) as Promise<number[]>;
   }

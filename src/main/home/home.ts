@@ -9,6 +9,7 @@ import { parseOrThrow, StagecoachError } from '../../shared/errors.ts';
 import { readJson, writeJson } from './text-files.ts';
 
 const FORMAT_VERSION = 1;
+const OWN_FOLDERS = ['blobs', 'tmp'];
 
 const identitySchema = z.object({ version: z.int(), owner_token: z.string(), key_seed: z.hex() });
 export type Identity = z.infer<typeof identitySchema>;
@@ -43,7 +44,7 @@ export class Home {
     return parseOrThrow(schema, readJson(file), {
       code: 'config_unreadable',
       subject: `"${file}"`,
-      remedy: 'Correct the file, or move it away to start it afresh.',
+      remedy: 'Correct the file, or put back a copy of it.',
     });
   }
 
@@ -67,6 +68,15 @@ export class Home {
     }
     const stored = this.read('home.json', identitySchema);
     if (stored) return stored;
+    // A host deletes what it doesn't know in these.
+    const foreign = OWN_FOLDERS.find((name) => fs.existsSync(this.path(name)));
+    if (foreign !== undefined) {
+      throw new StagecoachError(
+        'home_in_use',
+        `${this.folder} has no home.json, so it is no Stagecoach home; but it has a "${foreign}", which Stagecoach would clear out.`,
+        'Name a new or an empty folder with --home.',
+      );
+    }
     const secret = (): string => randomBytes(32).toString('hex');
     const identity = { version: FORMAT_VERSION, owner_token: secret(), key_seed: secret() };
     this.write('home.json', identity);
@@ -80,9 +90,13 @@ export class Home {
   tryLock(): (() => void) | undefined {
     const descriptor = fs.openSync(this.path('host.lock'), 'a+');
     const unlock = (): void => fs.closeSync(descriptor);
-    if (tryLock(descriptor)) return unlock;
-    unlock();
-    return undefined;
+    if (!tryLock(descriptor)) {
+      unlock();
+      return undefined;
+    }
+    // A host that was killed has left its address behind.
+    this.announce(undefined);
+    return unlock;
   }
 
   /** Where the host that holds the lock answers. Undefined while it serves no HTTP. */

@@ -131,7 +131,7 @@ async function setSetting(
   host.settings.set(key, parameters.value ?? null);
   await host.applyLimits();
   if (key === 'peer' || key === 'discovery') await host.network.redial();
-  if (READ_AT_LOAD.includes(key) && host.url !== null) {
+  if (READ_AT_LOAD.includes(key)) {
     await host.routes.unloadSome('idle');
     void host.loadKeptModels();
   }

@@ -57,7 +57,8 @@ export async function addModel(
       added_at: new Date().toISOString(),
     };
     store.put(entry);
-    if (old?.id !== entry.id || old.private !== entry.private) await routes.unload(name);
+    await routes.unload(name);
+    void host.loadKeptModels();
     return summarize(entry, await store.manifest(entry.id));
   } finally {
     imported.unpin();

@@ -74,6 +74,8 @@ export class Blobs {
           bytes += chunk.length;
           await written;
         }
+        // Or a power cut could leave a file of the right name and size, and the wrong content.
+        await handle.datasync();
       } finally {
         await handle.close();
       }
@@ -86,8 +88,11 @@ export class Blobs {
     }
   }
 
-  /** Moves in a file with a known hash, unless it is here: Windows can't replace a mapped file. */
+  /** Moves in a file with a known hash. That mends a damaged copy, if one is here. */
   async adopt(file: string, blob: BlobRef): Promise<void> {
-    if (!this.has(blob)) await fs.promises.rename(file, this.pathOf(blob.hash));
+    await fs.promises.rename(file, this.pathOf(blob.hash)).catch((error: unknown) => {
+      // Windows can't replace a file that a worker has mapped.
+      if (!this.has(blob)) throw error;
+    });
   }
 }

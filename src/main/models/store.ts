@@ -35,7 +35,16 @@ export class Store {
 
   constructor(private readonly home: Home) {
     this.blobs = new Blobs(home.path('blobs'));
-    this.index = home.read(FILE, indexSchema) ?? { models: [], lent: [] };
+    const stored = home.read(FILE, indexSchema);
+    if (!stored && fs.readdirSync(this.blobs.folder).length > 0) {
+      throw new StagecoachError(
+        'config_unreadable',
+        `${home.path(FILE)} is missing, and without it every stored model would be deleted as unused.`,
+        `Put it back, or delete ${this.blobs.folder} and add the models again.`,
+      );
+    }
+    this.index = stored ?? { models: [], lent: [] };
+    if (!stored) this.save({});
   }
 
   entries(): readonly Entry[] {

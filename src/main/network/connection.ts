@@ -1,3 +1,4 @@
+import { setMaxListeners } from 'node:events';
 import type { Duplex } from 'node:stream';
 import SecretStream, { type KeyPair } from '@hyperswarm/secret-stream';
 import encodings from 'compact-encoding';
@@ -61,6 +62,8 @@ export class Connection {
   private openRequests = 0;
 
   constructor(socket: Duplex, isDialler: boolean, keyPair: KeyPair) {
+    // Each open request listens.
+    setMaxListeners(0, this.ended);
     this.stream = new SecretStream(isDialler, socket, { keyPair });
     this.stream.setKeepAlive(KEEP_ALIVE_MS);
     this.stream.setTimeout(SILENCE_MS);

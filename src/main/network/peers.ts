@@ -19,6 +19,8 @@ export class Peers {
   /** Two hosts that dial each other have two links. Either serves, so neither is closed. */
   private readonly links = new Map<Link, OnlinePeer | undefined>();
 
+  private readonly asking = new Map<Link, Promise<void>>();
+
   constructor(
     private readonly membership: Membership,
     private readonly log: (line: string) => void,
@@ -74,17 +76,24 @@ export class Peers {
     });
   }
 
-  async ask(link: Link): Promise<void> {
+  /** Fetches a link's advert. Callers share a request that is under way: a burst would cut the link. */
+  ask(link: Link): Promise<void> {
+    const asking =
+      this.asking.get(link) ??
+      this.fetchAdvert(link)
+        .catch(ignore)
+        .finally(() => this.asking.delete(link));
+    this.asking.set(link, asking);
+    return asking;
+  }
+
+  private async fetchAdvert(link: Link): Promise<void> {
     const startMs = performance.now();
-    await link.control
-      .request(ADVERT, {})
-      .then((advert) => {
-        if (!this.links.has(link)) return;
-        if (!this.online().some(({ id }) => id === link.peerId))
-          this.log(`Peer ${advert.name} is online.`);
-        this.links.set(link, { id: link.peerId, link, advert, rttMs: performance.now() - startMs });
-        this.membership.rename(link.peerId, advert.name);
-      })
-      .catch(ignore);
+    const advert = await link.control.request(ADVERT, {});
+    if (!this.links.has(link)) return;
+    if (!this.online().some(({ id }) => id === link.peerId))
+      this.log(`Peer ${advert.name} is online.`);
+    this.links.set(link, { id: link.peerId, link, advert, rttMs: performance.now() - startMs });
+    this.membership.rename(link.peerId, advert.name);
   }
 }

@@ -91,16 +91,25 @@ export class RemoteBerth implements Berth {
       const reply = await control.request(RENEW, { lease });
       if (reply.state === 'ready') figures = reply.figures;
     };
+    let renewing: Promise<void> | undefined;
     const keepAlive = (): Promise<void> =>
-      renew().catch((error: unknown) => frames.close(asStagecoachError(error)));
+      (renewing ??= renew()
+        .catch((error: unknown) => frames.close(asStagecoachError(error)))
+        .finally(() => (renewing = undefined)));
     const timer = setInterval(() => void keepAlive(), RENEW_INTERVAL_MS);
-    let whyEnded: Promise<unknown> | undefined;
-    onAbort(frames.ended, () => {
-      clearInterval(timer);
-      // A closed stream says nothing, but an ended lease knows why it ended.
-      if (!this.closing.signal.aborted)
-        whyEnded = renew().then(ignore, (reason: unknown) => reason);
-    });
+    const failure = new Promise<unknown>((resolve) => {
+      onAbort(frames.ended, () => {
+        clearInterval(timer);
+        // A closed stream says nothing, but an ended lease knows why it ended.
+        const asked = this.closing.signal.aborted ? Promise.resolve() : renew();
+        resolve(
+          asked.then(
+            () => frames.ended.reason as unknown,
+            (reason: unknown) => reason,
+          ),
+        );
+      });
+    }).then((reason) => this.fromPeer(reason));
     onAbort(this.closing.signal, () => frames.close(this.closing.signal.reason as StagecoachError));
 
     const calls = callsOver(async (request, signal) => {
@@ -108,12 +117,13 @@ export class RemoteBerth implements Berth {
         return await caller.call(request, signal);
       } catch (error) {
         signal?.throwIfAborted();
-        throw this.fromPeer((await whyEnded) ?? error);
+        throw frames.ended.aborted ? await failure : this.fromPeer(error);
       }
     });
     return {
       ...calls,
       ended: frames.ended,
+      failure,
       status: () => stageStatus(this.model, this.part, figures, this.peer),
       refresh: () => settlesWithin(keepAlive(), REFRESH_WAIT_MS).then(ignore),
     };

@@ -1,4 +1,5 @@
 import { StagecoachError } from '../../shared/errors.ts';
+import { at } from '../../shared/lists.ts';
 import { overBudget } from '../machine/ledger.ts';
 import { layerCount, type LanguageManifest, type Model } from '../models/manifest.ts';
 import type { Part } from '../models/part.ts';
@@ -54,19 +55,21 @@ function planLayers(
   const placed = shared.find(({ missingLayers }) => missingLayers === 0);
   if (placed) return placed.placements;
 
-  const neededBytes = bytesIn(here, model, alone.at(-1) ?? []);
-  if (neededBytes > here.freeBytes && (here.maxLayers ?? layers) >= layers) {
-    throw overBudget(
-      `"${model.name}" with a context of ${context} tokens`,
-      neededBytes,
-      here.freeBytes,
-    );
+  const share = Math.min(here.maxLayers ?? layers, layers);
+  const shareBytes = bytesIn(
+    here,
+    model,
+    ownParts(model.manifest, share, stages, at(sizings, sizings.length - 1)),
+  );
+  if (shareBytes > here.freeBytes) {
+    const what = share < layers ? `This host's share of "${model.name}"` : `"${model.name}"`;
+    throw overBudget(`${what} with a context of ${context} tokens`, shareBytes, here.freeBytes);
   }
   throw new StagecoachError(
     'no_route',
     `${shared.at(-1)?.missingLayers ?? layers} of the ${layers} layers of "${model.name}" have no place: this host ` +
-      `takes at most ${here.maxLayers ?? layers} and has ${here.freeBytes} bytes free, and ${peers.length} peers lend.`,
-    'Raise --max-layers or --memory, or have a peer join with --contribute always.',
+      `takes at most ${share}, and the peers that lend (${peers.length}) can't take the rest.`,
+    'Raise --max-layers, or have a peer with free memory lend it (--contribute always).',
   );
 }
 

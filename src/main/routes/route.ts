@@ -1,3 +1,4 @@
+import { asStagecoachError, type StagecoachError } from '../../shared/errors.ts';
 import { at } from '../../shared/lists.ts';
 import type { StageStatus } from '../../shared/status.ts';
 import type { Tensor } from '../../shared/tensor.ts';
@@ -13,6 +14,8 @@ export interface Leg {
 
 /** The stages that together cover a model. It breaks as a whole when any of them ends. */
 export class Route {
+  /** Once the route is broken: why its first stage ended. The others fail because it is closed. */
+  cause: Promise<StagecoachError> | undefined;
   private readonly breaking = new AbortController();
   private readonly opened = new Map<Leg, Stage>();
 
@@ -36,12 +39,10 @@ export class Route {
     try {
       const stage = await leg.berth.open(inputs);
       this.opened.set(leg, stage);
-      onAbort(stage.ended, () => this.breaking.abort(stage.ended.reason));
+      onAbort(stage.ended, () => this.break(stage.failure));
       return stage;
     } catch (error) {
-      // The first failure is the cause; others fail because the route is being closed.
-      this.breaking.abort(error);
-      throw this.broken.reason;
+      throw await this.break(Promise.resolve(asStagecoachError(error)));
     }
   }
 
@@ -65,5 +66,11 @@ export class Route {
 
   async close(): Promise<void> {
     await Promise.all(this.legs.map(({ berth }) => berth.close()));
+  }
+
+  private break(cause: Promise<StagecoachError>): Promise<StagecoachError> {
+    this.cause ??= cause;
+    this.breaking.abort();
+    return this.cause;
   }
 }

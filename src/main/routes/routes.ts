@@ -1,4 +1,4 @@
-import { asStagecoachError, StagecoachError } from '../../shared/errors.ts';
+import { codeOf, StagecoachError } from '../../shared/errors.ts';
 import { sum } from '../../shared/lists.ts';
 import type { Progress, RouteStatus } from '../../shared/status.ts';
 import { ignore, onAbort, SerialQueue, unlessAborted } from '../../shared/waiting.ts';
@@ -58,6 +58,8 @@ export class Routes {
       if (entry.progress) user.onProgress?.(entry.progress);
       entry.loaded ??= this.load(entry);
       return await work(await unlessAborted(entry.loaded, options.signal));
+    } catch (error) {
+      throw (codeOf(error) === 'stage_closed' ? await entry.route?.cause : undefined) ?? error;
     } finally {
       entry.users.delete(user);
     }
@@ -71,13 +73,14 @@ export class Routes {
 
   /** Unloads the routes that `select`s, the longest unused first, until `isEnough`. */
   async unloadSome(select: 'all' | 'idle', isEnough = (): boolean => false): Promise<void> {
-    const entries = [...this.entries.values()].filter(
-      (entry) => select === 'all' || entry.users.size === 0,
-    );
-    for (const entry of entries.sort((a, b) => a.users.size - b.users.size)) {
-      if (!isEnough()) await this.drop(entry);
+    for (const entry of [...this.entries.values()].sort((a, b) => a.users.size - b.users.size)) {
+      if (!isEnough() && (select === 'all' || entry.users.size === 0)) await this.drop(entry);
     }
     await Promise.all(this.closing);
+  }
+
+  has(name: string): boolean {
+    return this.entries.has(name);
   }
 
   status(): RouteStatus[] {
@@ -107,8 +110,8 @@ export class Routes {
       const route = await this.plans.run(() => this.place(entry, report));
       onAbort(route.broken, () => {
         if (entry.dropped.signal.aborted) return;
-        this.log(
-          `A stage of ${entry.model.name} ended. ${asStagecoachError(route.broken.reason).message}`,
+        void route.cause?.then(({ message }) =>
+          this.log(`A stage of ${entry.model.name} ended. ${message}`),
         );
         void this.drop(entry);
       });

@@ -10,6 +10,7 @@ import { PROVIDERS, type Device, type Provider } from '../../shared/protocol/pro
 import type { Settings } from '../../shared/settings.ts';
 import type { StageFigures } from '../../shared/status.ts';
 import { tensorSchema, type Tensor } from '../../shared/tensor.ts';
+import { ignore } from '../../shared/waiting.ts';
 import type { Blobs } from '../models/blobs.ts';
 import { composeGraph } from '../models/compose.ts';
 import type { BlobRef, Manifest } from '../models/manifest.ts';
@@ -147,7 +148,8 @@ async function load(
   // Beside the weights, where the graph's relative locations lead.
   const graphPath = blobs.pathOf(`${randomUUID()}.onnx`);
   await fs.promises.writeFile(graphPath, graph);
-  worker.ended.addEventListener('abort', () => fs.rmSync(graphPath, { force: true }));
+  // Windows refuses while the worker has it open; the next start's sweep gets it then.
+  void worker.failure.then(() => fs.promises.rm(graphPath)).catch(ignore);
   // An outside worker learns its placement from the profile of a warm-up run.
   const profile = { profile: true, profile_prefix: path.join(os.tmpdir(), 'stagecoach-profile') };
   const body = { ...common, graph_path: graphPath, ...profile };

@@ -60,8 +60,12 @@ export class LocalStage implements Stage {
   }
 
   async claim(sequence: string): Promise<void> {
-    await this.calls.claim(sequence);
+    // Before the wait, so that a release that overtakes it still finds it.
     this.sequences.add(sequence);
+    await this.calls.claim(sequence).catch((error: unknown) => {
+      this.sequences.delete(sequence);
+      throw error;
+    });
   }
 
   async step(steps: readonly Step[], epoch: number, signal?: AbortSignal): Promise<StepResult[]> {

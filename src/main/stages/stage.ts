@@ -1,3 +1,4 @@
+import type { StagecoachError } from '../../shared/errors.ts';
 import type { StageCalls } from '../../shared/protocol/stage-calls.ts';
 import type { StageFigures, StageStatus } from '../../shared/status.ts';
 import type { Tensor } from '../../shared/tensor.ts';
@@ -6,8 +7,10 @@ import { describePart, layersOf, type Part } from '../models/part.ts';
 
 /** A loaded part of a model, in a worker here or on a peer. */
 export interface Stage extends StageCalls {
-  /** Aborts, with a StagecoachError as its reason, once the stage can run no more. */
+  /** Aborts as soon as the stage can run no more. */
   readonly ended: AbortSignal;
+  /** Resolves soon after, with the whole reason. */
+  readonly failure: Promise<StagecoachError>;
   status(): StageStatus;
   /** Brings the status up to date, as far as that is quickly possible. */
   refresh(): Promise<void>;

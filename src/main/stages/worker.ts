@@ -66,6 +66,11 @@ export class Worker {
   static async start(options: WorkerOptions, signal: AbortSignal): Promise<Worker> {
     signal.throwIfAborted();
     const { command, waits } = options;
+    if (process.platform === 'win32' && /\.(cmd|bat)$/i.test(command?.[0] ?? '')) {
+      const remedy =
+        'Name the program that it starts with --worker, and the rest with --worker-arg.';
+      throw new StagecoachError('invalid_setting', "A batch file can't be a worker.", remedy);
+    }
     const secret = command ? undefined : randomBytes(16).toString('hex');
     const dialBack = new DialBack(secret);
     const address = [

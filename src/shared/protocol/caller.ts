@@ -12,6 +12,7 @@ export interface Request {
 }
 
 interface Pending {
+  readonly op: string;
   readonly resolve: (reply: Frame) => void;
   readonly reject: (error: unknown) => void;
   readonly deadline: NodeJS.Timeout;
@@ -61,7 +62,7 @@ export class Caller {
           const message = `No reply to "${op}" came within ${this.timeoutMs / 1000} s.`;
           this.frames.close(new StagecoachError('stage_closed', message, 'Try again.'));
         }, this.timeoutMs);
-        this.pending.set(id, { resolve, reject, deadline });
+        this.pending.set(id, { op, resolve, reject, deadline });
       });
     } finally {
       stopListening();
@@ -73,7 +74,15 @@ export class Caller {
       throw badFrame(`a reply has the op "${reply.op}"`);
     }
     const pending = this.take(this.version === 1 ? this.lastId : (reply.id ?? 0));
-    if (!pending) throw badFrame('a reply came that nothing had asked for');
+    if (!pending) {
+      // An error without an id is the other side's last word on a frame that it couldn't read.
+      throw reply.op === 'err'
+        ? StagecoachError.fromBody(reply.body)
+        : badFrame('a reply came that nothing had asked for');
+    }
+    // The others' time runs only from their turn.
+    if (pending.op !== 'stats')
+      for (const { deadline } of this.pending.values()) deadline.refresh();
     if (this.version === 2 && reply.tensors.length > 0) {
       void this.frames.send({ ...reply, op: 'ack', body: {}, tensors: [] });
     }

@@ -2,7 +2,7 @@ import type { Duplex } from 'node:stream';
 import { asStagecoachError, StagecoachError } from '../errors.ts';
 import { ignore } from '../waiting.ts';
 import { FrameDecoder } from './frame-decoder.ts';
-import { encodeFrame, MAX_TENSOR_BYTES, type Frame } from './frame.ts';
+import { checkLimit, encodeFrame, MAX_TENSOR_BYTES, payloadBytes, type Frame } from './frame.ts';
 
 /** Frames over a byte stream: a worker's socket, or a lease's channel to a peer. */
 export class FrameStream {
@@ -39,6 +39,7 @@ export class FrameStream {
 
   /** Resolves when the stream has taken the frame, or has ended. Throws if it is over a limit. */
   send(frame: Frame): Promise<void> {
+    checkLimit('tensors', payloadBytes(frame.tensors), this.decoder.maxTensorBytes);
     const pieces = encodeFrame(frame).filter((piece) => piece.length > 0);
     if (this.ended.aborted) return Promise.resolve();
     return new Promise((resolve) => {

@@ -53,7 +53,8 @@ export function badFrame(reason: string): StagecoachError {
 
 export function checkLimit(what: string, bytes: number, limitBytes: number): void {
   if (bytes <= limitBytes) return;
-  throw badFrame(`${formatExactSize(bytes)} of ${what}, over the limit of ${limitBytes} bytes`);
+  const message = `A frame has ${formatExactSize(bytes)} of ${what}, over the limit of ${limitBytes} bytes.`;
+  throw new StagecoachError('bad_frame', message, 'Send less at a time.');
 }
 
 export function payloadBytes(tensors: readonly Omit<Tensor, 'data'>[]): number {
@@ -73,7 +74,6 @@ export function encodeFrame(frame: Frame): Uint8Array[] {
       ? Buffer.from(JSON.stringify({ ...frame, required_features: ['host-copy'], tensors }))
       : pack({ ...frame, tensors });
   checkLimit('header', header.length, MAX_HEADER_BYTES);
-  checkLimit('tensors', payloadBytes(frame.tensors), MAX_TENSOR_BYTES);
   const length = Buffer.allocUnsafe(4);
   length.writeUInt32BE(header.length);
   return [length, header, ...frame.tensors.map(({ data }) => data)];

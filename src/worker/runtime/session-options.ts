@@ -25,6 +25,8 @@ export function configure(runtime: Runtime, options: Pointer, request: LoadReque
   // worker's speed by default, 0.69 without any spinning, and 0.90 with this.
   set('session.force_spinning_stop', '1');
   if (request.weights_dir) {
+    // It may be a peer's graph, which was checked as ONNX: the runtime must not guess another format.
+    set('session.load_model_format', 'ONNX');
     set('session.model_external_initializers_file_folder_path', request.weights_dir);
   }
   runtime.call('SetIntraOpNumThreads', options, request.intra_op_num_threads ?? 0);
