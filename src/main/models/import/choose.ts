@@ -23,6 +23,8 @@ const LANGUAGE_VARIANTS = ['q4', 'int4', 'int8', 'quantized', 'uint8', '', 'q4f1
 const GRAPH_VARIANTS = ['', 'fp16', 'int8', 'quantized', 'uint8', 'q4', 'q4f16', 'bnb4'];
 const VARIANT_SUFFIX = /[_.-](q\d(?:f16)?|q?u?int\d(?:_\w+)?|quantized|fp16|bnb4|O\d)$/i;
 
+/** onnxruntime-genai names a variant's folder, as in `cpu-int4-rtn-block-32/model.onnx`. */
+const VARIANT_FOLDER = /(?:^|[/_-])(int4|int8|fp16)(?=[_-][^/]*\/|\/)/i;
 const MAX_MANIFEST_BYTES = MIB;
 
 const baseName = (name: string): string => path.posix.basename(name).toLowerCase();
@@ -104,7 +106,7 @@ async function chooseVariant(
     return {
       file,
       graph: stem.replace(VARIANT_SUFFIX, ''),
-      variant: VARIANT_SUFFIX.exec(stem)?.[1] ?? '',
+      variant: (VARIANT_SUFFIX.exec(stem) ?? VARIANT_FOLDER.exec(file))?.[1]?.toLowerCase() ?? '',
     };
   });
   const config = z
