@@ -77,6 +77,7 @@ const withConfig = (changes: object) =>
 
 test.each([
   [{ model_type: 'gemma' }, 'architecture_unsupported', /"model_type" to "gemma"/],
+  [{ is_causal: false }, 'architecture_unsupported', /"is_causal"/],
   [{ hidden_act: 'gelu' }, 'architecture_unsupported', /"hidden_act"/],
   [
     { rope_scaling: { rope_type: 'yarn', factor: 4 } },

@@ -84,6 +84,7 @@ describe('run', () => {
   test.each([
     [['a.npy'], /input "b" is missing/],
     [['a.npy', 'b.json', 'b.json'], /too many inputs/],
+    [['b.json', 'a.pb'], /holds the input "a", but stands in the place of "b"/],
     [['c=a.npy'], /no input "c"/],
     [['float.npy', 'b.json'], /"a" is float32\[2, 3\], not int64\[2, 3\]/],
     [['cut.npy', 'b.json'], /cut.npy.*truncated/],

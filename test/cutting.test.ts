@@ -1,6 +1,6 @@
 import fs from 'node:fs';
 import path from 'node:path';
-import { fromBinary } from '@bufbuild/protobuf';
+import { fromBinary, toBinary } from '@bufbuild/protobuf';
 import fc from 'fast-check';
 import { ModelProtoSchema } from 'onnx-buf';
 import { expect, test } from 'vitest';
@@ -13,6 +13,7 @@ import { importPlainGraph } from '../src/main/models/import/plain-graph.ts';
 import { totalBytes } from '../src/main/models/manifest.ts';
 import { inlineTensor } from '../src/main/models/nodes.ts';
 import { blocksOf, portsOf } from '../src/main/models/part.ts';
+import { declare } from '../src/main/models/ports.ts';
 import { planRoute } from '../src/main/routes/plan.ts';
 import { tensorOf } from '../src/shared/tensor-values.ts';
 import { findTensor } from '../src/shared/tensor.ts';
@@ -242,4 +243,32 @@ test('a merged decoder whose branch with a past lost its causal mask takes one t
     model.graph!.node.map(({ opType }) => opType),
     model.graph!.input.length,
   ]).toEqual([true, ['Mul', 'Identity'], 1]);
+});
+
+test('a stale size inside a graph does not bind the stage after a cut', async () => {
+  const model = fromBinary(ModelProtoSchema, chain(WIDTH, WIDTH, WIDTH, WIDTH));
+  model.graph!.valueInfo = ['h1', 'h2'].map((name) => declare(name, 1, [1, WIDTH]));
+  await expectSameInStages(fileOf(toBinary(ModelProtoSchema, model)), [
+    { ...INPUTS[0], name: 'h0' },
+  ]);
+});
+
+test("a convolution's channels and strides tell how wide a cut is", async () => {
+  const kernel = (name: string, outputs: number, inputs: number) =>
+    inlineTensor(randomTensor(name, [outputs, inputs, 1, 1]));
+  const nodes = [
+    makeNode('Conv', ['x', 'k1'], ['a']),
+    makeNode('Conv', ['a', 'k2'], ['b'], { strides: [2n, 2n] }),
+    makeNode('GlobalAveragePool', ['b'], ['c']),
+    makeNode('Relu', ['c'], ['y']),
+  ];
+  const { manifest } = await cut(
+    onnx({ x: ['float32', ['n', 3, 8, 8]] }, { y: ['float32', null] }, nodes, [
+      kernel('k1', 32, 3),
+      kernel('k2', 4, 32),
+    ]),
+  );
+  expect(manifest.blocks.map(({ width }) => width)).toEqual(
+    [0, 32 * 8 * 8, 4 * 4 * 4, 4].map((elements) => 4 * elements),
+  );
 });

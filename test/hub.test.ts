@@ -165,6 +165,20 @@ test('a shard is quantised and deleted before the next arrives', async () => {
   );
 });
 
+test('shards that were quantised are not fetched again after a failure', async () => {
+  const hub = await startHub(tinyCheckpoint({ shards: 3 }));
+  hub.intercept = (name, response) => name.includes('00003-of') && response.writeHead(403).end();
+  expect((await hub.add()).error.code).toBe('download_failed');
+  hub.intercept = () => false;
+  hub.downloads.length = 0;
+  const { id } = await hub.add();
+  expect(hub.downloads.filter((name) => name.endsWith('.safetensors'))).toEqual([
+    'model-00003-of-00003.safetensors',
+  ]);
+  expect(fs.readdirSync(path.join(hub.home, 'downloads'))).toEqual([]);
+  expect((await hub.add()).id).toBe(id);
+});
+
 test('HTTP_PROXY is honoured', async () => {
   const hub = await startHub(NET);
   const targets = new Set();

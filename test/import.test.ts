@@ -205,6 +205,26 @@ describe('whatever is dropped', () => {
       'a generic name in its folder',
       () => path.join(folderWith({ 'onnx/model.onnx': dense() }, 'net'), 'onnx', 'model.onnx'),
     ],
+    [
+      'a weights file of any name',
+      () =>
+        inFolder(
+          {
+            'a.onnx': slightlyOther(),
+            'b.onnx': dense(externalTensor(WEIGHT, 'net.weights')),
+            'net.weights': WEIGHT.data,
+          },
+          'net.weights',
+        ),
+    ],
+    [
+      "a variant's folder",
+      () => path.join(folderWith({ 'cpu-int4/model.onnx': dense() }, 'net'), 'cpu-int4'),
+    ],
+    [
+      'a folder whose config has a bare Infinity',
+      () => folderWith({ 'net.onnx': dense(), 'config.json': '{"limit": Infinity}' }, 'net'),
+    ],
     ['an upper-case extension', () => inFolder({ 'net.ONNX': dense() }, 'net.ONNX')],
     ['a zip', () => zipped(EXTERNAL)],
     [
@@ -227,6 +247,52 @@ describe('whatever is dropped', () => {
     expect(plain((await call('run', { model: 'variants', inputs: [X] })).outputs)).toEqual(
       expected,
     );
+  });
+
+  const genai = (filename: string) => ({ model: { decoder: { filename } } });
+  test.each([
+    [
+      {
+        'directml/directml-int4/model.onnx': dense(),
+        'directml/directml-int4/genai_config.json': genai('model.onnx'),
+        'cpu_and_mobile/cpu-int4-rtn/phi-cpu-int4-rtn.onnx': dense(),
+        'cpu_and_mobile/cpu-int4-rtn/genai_config.json': genai('phi-cpu-int4-rtn.onnx'),
+      },
+      /phi-cpu-int4-rtn.onnx suits/,
+    ],
+    [
+      {
+        ...tinyCheckpoint({ config: { hidden_act: 'gelu' } }),
+        'onnx/model.onnx': dense(),
+        'onnx/model_q4.onnx': dense(),
+      },
+      /model_q4.onnx suits/,
+    ],
+    [
+      {
+        'm.onnx': onnx({ 'past_conv.0': ['float32', [1]] }, { y: ['float32', [1]] }, [
+          makeNode('Neg', ['past_conv.0'], ['y']),
+        ]),
+      },
+      /runs only as a plain graph: its state/,
+    ],
+  ])('published layout %# is read, and the notes say how', async (files, note) => {
+    expect((await call('add', { source: folderWith(files, 'layout') })).notes[0]).toMatch(note);
+  });
+
+  test('graphs of one name in folders of their own are stages, not variants', async () => {
+    const source = folderWith({ 'text_encoder/model.onnx': dense(), 'unet/model.onnx': dense() });
+    const { proposal } = await call('add', { source }).catch((error) => error);
+    expect(Object.keys(proposal.stages)).toEqual(['text_encoder', 'unet']);
+  });
+
+  test('a zip whose UTF-8 names are not marked as such', async () => {
+    const zip = Buffer.from(
+      zipSync({ 'm.onnx': dense(externalTensor(WEIGHT, 'веса.bin')), 'веса.bin': WEIGHT.data }),
+    );
+    // The flag is bit 11 of the two bytes at offset 8 of the last entry in the directory.
+    zip[zip.lastIndexOf('PK\x01\x02') + 9] &= ~8;
+    expect((await call('add', { source: inFolder({ 'z.zip': zip }, 'z.zip') })).id).toBe(DENSE_ID);
   });
 
   test("a checkpoint's config or weights, with JSON as Windows saves it", async () => {

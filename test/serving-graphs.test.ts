@@ -151,6 +151,17 @@ describe('/v1/embeddings', () => {
     ]);
   });
 
+  test('finds the recipe above a graph that has a tokenizer of its own', async () => {
+    const own = {
+      'onnx/model.onnx': encoder('tokens'),
+      'onnx/tokenizer.json': tinyCheckpoint()['tokenizer.json'],
+    };
+    await call('add', {
+      source: `${folderWith({ ...own, ...recipe({ pooling_mode: 'cls' }) }, 'encoder')}/onnx/model.onnx`,
+    });
+    expect((await embed({})).data[0].embedding).toEqual(near(a));
+  });
+
   test('takes lists, token ids and dimensions, and so does the command line', async () => {
     await add({});
     const reply = await embed({ model: null, input: ['a', [98]], dimensions: 2 });

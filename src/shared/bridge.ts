@@ -66,7 +66,8 @@ interface Results {
   watch: null;
   models: ModelSummary[];
   catalogue: CatalogueEntry[];
-  add: ModelSummary;
+  /** `replaced` says that another model had the name. */
+  add: ModelSummary & { replaced: boolean };
   add_sample: ModelSummary;
   remove: { removed: string };
   load: { model: string; stages: readonly StageStatus[] };

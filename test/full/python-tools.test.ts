@@ -54,6 +54,8 @@ describe('what the exporters write', () => {
     ['merged', 'decoder_model_merged.onnx', false],
     ['genai', 'cpu_and_mobile/cpu-fp32/model.onnx', true],
     ['community', 'onnx/model.onnx', false],
+    // Its weights are small, but it computes in float32.
+    ['community', 'onnx/model_q4.onnx', false],
   ] as const)(
     '%s: three stages give the tokens of the unsplit file under the stock binding',
     async (layout, name, inPlace) => {

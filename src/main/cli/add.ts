@@ -43,10 +43,13 @@ export function add(
       if (!yes) await confirm(context, error);
       return call('add', { ...parameters, manifest: error.proposal });
     });
-    const { name, kind, bytes, notes } = model;
+    const { name, kind, bytes, notes, replaced } = model;
     context.terminal.result(
       model,
-      [`Added ${name} (${kind.replace('_', ' ')}, ${formatSize(bytes)}).`, ...notes].join('\n'),
+      [
+        `${replaced ? 'Replaced' : 'Added'} ${name} (${kind.replace('_', ' ')}, ${formatSize(bytes)}).`,
+        ...notes,
+      ].join('\n'),
     );
   });
 }

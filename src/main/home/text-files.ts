@@ -18,10 +18,14 @@ export function readText(file: string): string {
   }
 }
 
-export function readJson(file: string, shownName = file): unknown {
+export function readJson(
+  file: string,
+  shownName = file,
+  parse: (text: string) => unknown = JSON.parse,
+): unknown {
   const text = readText(file);
   try {
-    return JSON.parse(text);
+    return parse(text);
   } catch (error) {
     throw new StagecoachError(
       'config_unreadable',

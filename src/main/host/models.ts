@@ -31,7 +31,7 @@ function checkName(name: string): string {
 export async function addModel(
   { host, signal, onProgress }: Call,
   parameters: Parameters<'add'>,
-): Promise<ModelSummary> {
+): Promise<Result<'add'>> {
   const { store, routes, importer, home } = host;
   if (parameters.name !== undefined) checkName(parameters.name);
   const upload = Upload.namedBy(home, parameters.source);
@@ -59,7 +59,10 @@ export async function addModel(
     store.put(entry);
     await routes.unload(name);
     void host.loadKeptModels();
-    return summarize(entry, await store.manifest(entry.id));
+    return {
+      ...summarize(entry, await store.manifest(entry.id)),
+      replaced: old !== undefined && old.id !== entry.id,
+    };
   } finally {
     imported.unpin();
     await store.sweep();

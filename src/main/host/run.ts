@@ -1,5 +1,6 @@
 import fs from 'node:fs';
 import type { Parameters, Result } from '../../shared/bridge.ts';
+import { StagecoachError } from '../../shared/errors.ts';
 import type { Tensor, TensorInfo } from '../../shared/tensor.ts';
 import { namesTarget, targetNamed, wholeOf, type Target } from '../models/target.ts';
 import { readTensorFile } from '../models/tensor-files/tensor-file.ts';
@@ -64,7 +65,24 @@ async function readInputs(declared: readonly TensorInfo[], given: Inputs): Promi
       // numpy.savez calls the arrays that it was given without names arr_0, arr_1 and so on.
       const isUnnamed =
         /^(arr_\d+)?$/.test(tensor.name) && !declared.some(({ name }) => name === tensor.name);
-      tensors.push({ ...tensor, name: input.name || (isUnnamed ? nextName() : tensor.name) });
+      // A .pb file goes by its place, as ONNX's own test data does; but not against its own word.
+      const goesByPlace = input.name === '' && 'file' in input && /\.pb$/i.test(input.file);
+      if (
+        goesByPlace &&
+        tensor.name !== nextName() &&
+        declared.some(({ name }) => name === tensor.name)
+      ) {
+        const message = `"${input.file}" holds the input "${tensor.name}", but stands in the place of "${nextName()}".`;
+        throw new StagecoachError(
+          'invalid_request',
+          message,
+          'Change the order, or give it as NAME=FILE.',
+        );
+      }
+      tensors.push({
+        ...tensor,
+        name: input.name || (isUnnamed || goesByPlace ? nextName() : tensor.name),
+      });
     }
   }
   return tensors;

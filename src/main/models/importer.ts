@@ -10,6 +10,8 @@ import type { ImportRequest, ImportResult, Report } from './import/job.ts';
 import { blobsOf, manifestSchema } from './manifest.ts';
 import type { Store } from './store.ts';
 
+const DOWNLOADS_KEPT_MS = 7 * 24 * 3600 * 1000;
+
 export interface Imported extends ImportResult {
   /** Until this is called, the model's blobs stay even though no name refers to them. */
   readonly unpin: () => void;
@@ -28,6 +30,15 @@ export class Importer {
   ) {
     fs.rmSync(home.path('tmp'), { recursive: true, force: true });
     fs.mkdirSync(home.path('tmp'));
+    for (const name of fs.existsSync(home.path('downloads'))
+      ? fs.readdirSync(home.path('downloads'))
+      : []) {
+      const file = home.path('downloads', name);
+      const isAbandoned =
+        /^[0-9a-f]{64}(\.results)?$/.test(name) &&
+        Date.now() - fs.statSync(file).mtimeMs > DOWNLOADS_KEPT_MS;
+      if (isAbandoned) fs.rmSync(file, { recursive: true });
+    }
   }
 
   import(wanted: Wanted, signal: AbortSignal, report: Report): Promise<Imported> {

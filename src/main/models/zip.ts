@@ -1,3 +1,4 @@
+import { isAscii, isUtf8 } from 'node:buffer';
 import { on } from 'node:events';
 import type { Readable } from 'node:stream';
 import { promisify } from 'node:util';
@@ -13,6 +14,15 @@ export interface ZipEntry {
 
 const openZip = promisify<string, yauzl.Options, yauzl.ZipFile>(yauzl.open);
 
+/** Many archivers write UTF-8 names without the flag that says so. */
+function nameOf(entry: yauzl.Entry): string {
+  const raw = (entry as yauzl.Entry & { fileNameRaw: Buffer }).fileNameRaw;
+  const name = raw.toString().replaceAll('\\', '/');
+  return !isAscii(raw) && isUtf8(raw) && yauzl.validateFileName(name) === null
+    ? name
+    : entry.fileName;
+}
+
 /** Calls `use` with the files of a zip, which can be read until it resolves. */
 export async function withZip<Result>(
   file: string,
@@ -27,7 +37,7 @@ export async function withZip<Result>(
     >) {
       if (entry.fileName.endsWith('/')) continue;
       entries.push({
-        name: entry.fileName,
+        name: nameOf(entry),
         bytes: entry.uncompressedSize,
         open: () => openEntry(entry),
       });

@@ -3,7 +3,7 @@ import fs from 'node:fs';
 import os from 'node:os';
 import path from 'node:path';
 import { z } from 'zod';
-import { asStagecoachError, StagecoachError } from '../../shared/errors.ts';
+import { asStagecoachError, codeOf, messageOf, StagecoachError } from '../../shared/errors.ts';
 import { unpack } from '../../shared/packing.ts';
 import { GRAPH_TENSOR, loadReportSchema, type LoadReport } from '../../shared/protocol/messages.ts';
 import { PROVIDERS, type Device, type Provider } from '../../shared/protocol/providers.ts';
@@ -76,7 +76,14 @@ export async function admit(candidate: Candidate): Promise<Admitted> {
         const expected =
           device === 'cpu' ? [] : await referenceOutputs(candidate, graph, examples ?? []);
         wasLoaded = true;
-        const report = await load(candidate, worker, provider.ep, graph, examples);
+        const report = await load(candidate, worker, provider.ep, graph, examples).catch(
+          (error: unknown) => {
+            const isDeviceAtFault = device !== 'cpu' && codeOf(error) === 'runtime_error';
+            throw isDeviceAtFault
+              ? noDevice(`${provider.name} could not load the graph. ${messageOf(error)}.`)
+              : error;
+          },
+        );
         if (device !== 'cpu') {
           const rules = namedStageOf(manifest, part);
           checkPlacement(provider, report, rules?.min_fraction_on_target);

@@ -1,6 +1,7 @@
 import { z } from 'zod';
 import { messageOf, parseOrThrow, StagecoachError } from '../errors.ts';
 import { pack, unpack } from '../packing.ts';
+import { parsePythonJson } from '../python-json.ts';
 import { formatExactSize, GIB, MIB } from '../sizes.ts';
 import { byteCount, DTYPES, dtypeOfNumpy, MAX_RANK, type Tensor } from '../tensor.ts';
 
@@ -79,19 +80,14 @@ export function encodeFrame(frame: Frame): Uint8Array[] {
   return [length, header, ...frame.tensors.map(({ data }) => data)];
 }
 
-/** Python writes NaN and the infinities bare, which JSON forbids. They are read as null. */
-function parsePythonJson(bytes: Uint8Array): unknown {
-  const text = new TextDecoder('utf-8', { fatal: true }).decode(bytes);
-  const tokens = /"(?:[^"\\]|\\.)*"?|NaN|-?Infinity/gs;
-  return JSON.parse(text.replace(tokens, (token) => (token.startsWith('"') ? token : 'null')));
-}
-
 export function decodeHeader(bytes: Uint8Array, maxTensorBytes: number): FrameHeader {
   // JSON starts with an ASCII character, and a MessagePack map never does.
   const isPacked = (bytes[0] ?? 0) >= 0x80;
   let value: unknown;
   try {
-    value = isPacked ? unpack(bytes) : parsePythonJson(bytes);
+    value = isPacked
+      ? unpack(bytes)
+      : parsePythonJson(new TextDecoder('utf-8', { fatal: true }).decode(bytes));
   } catch (error) {
     const reason = messageOf(error).slice(0, 200);
     throw badFrame(`its header is not ${isPacked ? 'MessagePack' : 'JSON'} (${reason})`);

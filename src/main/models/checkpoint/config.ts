@@ -22,6 +22,7 @@ const configSchema = z.object({
   head_dim: size.nullish(),
   max_position_embeddings: size.max(2 ** 24).default(2048),
   rms_norm_eps: z.number().positive().default(1e-6),
+  is_causal: z.boolean().nullish(),
   hidden_act: z.string().default('silu'),
   tie_word_embeddings: z.boolean().default(false),
   partial_rotary_factor: z.number().nullish(),
@@ -54,7 +55,7 @@ const slidesInUpperLayers: Family['slides'] = (config, layer) =>
 
 const FAMILIES = new Map<unknown, Family>([
   ['llama', {}],
-  ['mistral', { slides: () => true }],
+  ['mistral', { slides: (config, layer) => config.layer_types?.[layer] !== 'full_attention' }],
   ['qwen2', { slides: slidesInUpperLayers }],
   ['qwen3', { headNorms: true, defaultHeadSize: 128, slides: slidesInUpperLayers }],
 ]);
@@ -78,10 +79,6 @@ export interface Architecture {
 
 function modelTypeOf(config: unknown): unknown {
   return z.object({ model_type: z.string() }).safeParse(config).data?.model_type;
-}
-
-export function isKnownFamily(config: unknown): boolean {
-  return FAMILIES.has(modelTypeOf(config));
 }
 
 function unsupported(setting: string, value: unknown, supported: string): StagecoachError {
@@ -110,6 +107,7 @@ export function architectureOf(json: unknown): Architecture {
   }
   if (config.hidden_act !== 'silu')
     throw unsupported('hidden_act', config.hidden_act, 'only "silu"');
+  if (config.is_causal === false) throw unsupported('is_causal', false, 'only causal models');
   const heads = config.num_attention_heads;
   const headSize =
     config.head_dim ?? family.defaultHeadSize ?? Math.floor(config.hidden_size / heads);

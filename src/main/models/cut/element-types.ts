@@ -2,6 +2,8 @@ import { TensorProto_DataType as Type, type GraphProto, type NodeProto } from 'o
 import { attributeNamed } from '../nodes.ts';
 import { elementTypeOf } from '../ports.ts';
 
+type TypeOf = (name: string) => number | undefined;
+
 const names = (text: string): string[] => text.split(/\s+/);
 
 /** Operators whose first output has the type of their first input. */
@@ -13,7 +15,7 @@ const KEEP_TYPE = new Set(
     GroupNormalization GroupQueryAttention GRU HardSigmoid HardSwish Hardmax Identity
     InstanceNormalization LayerNormalization LeakyRelu Log LogSoftmax LpNormalization LRN LSTM MatMul
     MatMulBnb4 MatMulNBits Max MaxPool Mean Min Mish Mod Mul MultiHeadAttention Neg Pad Pow PRelu
-    QLinearAdd QLinearAveragePool QLinearConv QLinearGlobalAveragePool QLinearMul QuickGelu Range
+    QLinearAdd QLinearAveragePool QLinearGlobalAveragePool QLinearMul QuickGelu Range
     Reciprocal ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin
     ReduceProd ReduceSum ReduceSumSquare Relu Reshape Resize RMSNormalization RNN RoiAlign
     RotaryEmbedding Round ScatterElements ScatterND Selu Sigmoid Sign SimplifiedLayerNormalization Sin
@@ -38,6 +40,7 @@ const TYPE_OF_INPUT = new Map([
   ['GatherBlockQuantized', 2],
   ['MatMulIntegerToFloat', 2],
   ['OneHot', 2],
+  ['QLinearConv', 7],
   ['QuantizeLinear', 2],
   ['Where', 1],
 ]);
@@ -47,11 +50,9 @@ const TYPE_OF_INPUT = new Map([
  * declare the types of its inputs, and most exporters record none inside a graph. A tensor whose
  * type is not certain is left out, and no cut goes through it.
  */
-export function elementTypes(
-  graph: GraphProto,
-  outer?: ReadonlyMap<string, number>,
-): Map<string, number> {
-  const types = new Map(outer);
+export function elementTypes(graph: GraphProto, outer?: TypeOf): Map<string, number> {
+  const types = new Map<string, number>();
+  const typeOf: TypeOf = (name) => types.get(name) ?? outer?.(name);
   for (const { name, dataType } of graph.initializer) types.set(name, dataType);
   for (const value of [...graph.valueInfo, ...graph.input, ...graph.output]) {
     const type = elementTypeOf(value);
@@ -59,21 +60,20 @@ export function elementTypes(
   }
   for (const node of graph.node) {
     node.output.forEach((name, index) => {
-      const type = types.get(name) ?? outputType(node, index, types);
+      const type = types.get(name) ?? outputType(node, index, typeOf);
       if (type !== undefined && name !== '') types.set(name, type);
     });
   }
   return types;
 }
 
-function outputType(
-  node: NodeProto,
-  index: number,
-  types: ReadonlyMap<string, number>,
-): number | undefined {
-  const { opType } = node;
-  const typeOfInput = (position: number): number | undefined =>
-    types.get(node.input[position] ?? '');
+function outputType(node: NodeProto, index: number, typeOf: TypeOf): number | undefined {
+  const { opType, domain } = node;
+  // A model's own function may share a name with any operator.
+  if (!['', 'ai.onnx', 'com.microsoft'].includes(domain)) return undefined;
+  const stated = attributeNamed(node, 'output_dtype')?.i;
+  if (stated) return Number(stated);
+  const typeOfInput = (position: number): number | undefined => typeOf(node.input[position] ?? '');
   switch (opType) {
     case 'Cast':
       return Number(attributeNamed(node, 'to')?.i);
@@ -85,7 +85,7 @@ function outputType(
       return index === 1 ? Type.FLOAT : Type.UINT8;
     case 'If': {
       const branch = attributeNamed(node, 'then_branch')?.g;
-      return branch && elementTypes(branch, types).get(branch.output[index]?.name ?? '');
+      return branch && elementTypes(branch, typeOf).get(branch.output[index]?.name ?? '');
     }
     case 'Loop':
       return typeOfInput(index + 2);

@@ -1,5 +1,5 @@
 import type { GraphProto, ModelProto, NodeProto, ValueInfoProto } from 'onnx-buf';
-import { declare, elementTypeOf, graphOf } from '../ports.ts';
+import { declare, elementTypeOf, graphOf, infoOf } from '../ports.ts';
 import { elementTypes } from './element-types.ts';
 import { Flow, writesOf } from './flow.ts';
 
@@ -48,13 +48,21 @@ export function extractBlocks(
       ...graph,
       node: nodes,
       initializer: needed.flatMap((name) => stored.get(name) ?? []),
-      input: inputs.map(declarationOf),
+      input: inputs.map((name) =>
+        flow.producerOf(name) ? withoutSizes(declarationOf(name)) : declarationOf(name),
+      ),
       output: outputs.map(declarationOf),
       valueInfo: graph.valueInfo.filter(({ name }) => inner.has(name)),
     };
     // Before IR 4 a weight had to be an input too.
     return { ...model, irVersion: model.irVersion < 4n ? 4n : model.irVersion, graph: block };
   });
+}
+
+/** The runtime only warns of a stale size inside a graph, but it enforces one at an input. */
+function withoutSizes(value: ValueInfoProto): ValueInfoProto {
+  const shape = infoOf(value).shape?.map((size) => (typeof size === 'number' ? null : size));
+  return declare(value.name, elementTypeOf(value) ?? 0, shape ?? null);
 }
 
 function declarations(graph: GraphProto): (name: string) => ValueInfoProto {

@@ -1,7 +1,7 @@
 import type { GraphProto, ModelProto, NodeProto, TensorProto } from 'onnx-buf';
 import { at, sum } from '../../../shared/lists.ts';
 import { externalDataOf, subgraphsOf } from '../../../shared/onnx/walk.ts';
-import { dtypeOfOnnx } from '../../../shared/tensor.ts';
+import { DTYPES, dtypeOfOnnx } from '../../../shared/tensor.ts';
 import { graphOf } from '../ports.ts';
 import { elementTypes } from './element-types.ts';
 import { extractBlocks, Uncuttable } from './extract.ts';
@@ -74,24 +74,32 @@ function mayBeRandom(node: NodeProto): boolean {
 function gapsOf(graph: GraphProto, flow: Flow, spine: readonly NodeProto[]): Gap[] {
   const types = elementTypes(graph);
   const sizes = tensorSizes(graph);
-  // A tensor that the stage protocol can't carry rules a cut out.
-  const widthOf = (name: string): number =>
-    dtypeOfOnnx(types.get(name) ?? 0) ? (sizes.get(name) ?? 1) : Infinity;
   const lastReader = flow.lastReaders(spine);
   const costs = costsOf(graph, flow, spine);
   const total = sum(costs);
+  // A tensor that the stage protocol can't carry rules a cut out.
+  const crossing = { bytes: 0, uncarried: 0 };
+  const count = (name: string, sign: 1 | -1): void => {
+    const dtype = dtypeOfOnnx(types.get(name) ?? 0);
+    if (dtype) crossing.bytes += sign * (sizes.get(name) ?? 1) * DTYPES[dtype].bytes;
+    else crossing.uncarried += sign;
+  };
   const live = new Set<string>();
   let before = 0;
   return spine.flatMap((node, index) => {
-    const gap = { index, width: sum([...live].map(widthOf)), share: before / total };
+    const gap =
+      index > 0 && crossing.uncarried === 0
+        ? { index, width: Math.max(crossing.bytes, 0), share: before / total }
+        : [];
     before += at(costs, index);
     for (const name of flow.readsOf(node)) {
-      if (lastReader.get(name) === node) live.delete(name);
+      if (lastReader.get(name) === node && live.delete(name)) count(name, -1);
     }
-    for (const name of writesOf(node)) {
-      if (lastReader.has(name)) live.add(name);
+    for (const name of writesOf(node).filter((written) => lastReader.has(written))) {
+      live.add(name);
+      count(name, 1);
     }
-    return index > 0 && Number.isFinite(gap.width) ? gap : [];
+    return gap;
   });
 }
 

@@ -4,35 +4,65 @@ import { attributeNamed } from '../nodes.ts';
 import { infoOf } from '../ports.ts';
 import { writesOf } from './flow.ts';
 
+/** What a picture's free height or width is taken to be. Any other free size counts as 1. */
+const PICTURE_SIDE = 224;
+
+/** A tensor's elements, as so many channels at so many places. */
+interface Extent {
+  readonly channels: number;
+  readonly places: number;
+}
+
+const elementsOf = ({ channels, places }: Extent): number => channels * places;
+
 /**
- * A rough size for each tensor, to compare cuts by: its elements, with free dimensions as 1. Most
- * exporters declare no inner shapes. A projection's weights then tell, and other operators are
- * taken to keep the size of their largest input.
+ * A rough count of each tensor's elements, to compare cuts by. Most exporters declare no inner
+ * shapes. Weights and strides then tell, and other operators are taken to keep their largest input's.
  */
 export function tensorSizes(graph: GraphProto): Map<string, number> {
-  const sizes = new Map<string, number>();
+  const extents = new Map<string, Extent>();
   for (const { name, shape } of [...graph.valueInfo, ...graph.input, ...graph.output].map(infoOf)) {
-    if (shape)
-      sizes.set(name, elementCount(shape.map((size) => (typeof size === 'number' ? size : 1))));
+    if (!shape) continue;
+    const isPicture = shape.length >= 4;
+    const sizes = shape.map((size, axis) =>
+      typeof size === 'number' ? size : isPicture && axis >= 2 ? PICTURE_SIDE : 1,
+    );
+    const [channels = 1] = sizes.splice(isPicture ? 1 : -1, 1);
+    extents.set(name, { channels, places: elementCount(sizes) });
   }
-  const weights = new Map(graph.initializer.map(({ name, dims }) => [name, dims]));
-  const outputWidth = (node: NodeProto): bigint | undefined => {
-    const [first, second] = node.input.map((name) => weights.get(name));
-    if (node.opType === 'Shape' || node.opType === 'Size') return 1n;
-    if (node.opType === 'Gather') return first?.at(-1);
-    if (node.opType === 'Gemm') return second?.at(attributeNamed(node, 'transB')?.i ? 0 : 1);
-    return node.opType.includes('MatMul')
-      ? (attributeNamed(node, 'N')?.i ?? second?.at(-1))
-      : undefined;
-  };
+  const weights = new Map(graph.initializer.map(({ name, dims }) => [name, dims.map(Number)]));
   for (const node of graph.node) {
-    const inherited = node.input.reduce(
-      (largest, name) => Math.max(largest, sizes.get(name) ?? 1),
-      1,
+    const inputs = node.input.flatMap((name) =>
+      weights.has(name) ? [] : (extents.get(name) ?? []),
+    );
+    const [largest = { channels: 1, places: 1 }] = inputs.sort(
+      (a, b) => elementsOf(b) - elementsOf(a),
     );
     for (const name of writesOf(node)) {
-      if (!sizes.has(name)) sizes.set(name, Number(outputWidth(node) ?? inherited));
+      if (!extents.has(name)) extents.set(name, extentAfter(node, largest, weights));
     }
   }
-  return sizes;
+  return new Map([...extents].map(([name, extent]) => [name, Math.ceil(elementsOf(extent))]));
+}
+
+function extentAfter(
+  node: NodeProto,
+  input: Extent,
+  weights: ReadonlyMap<string, number[]>,
+): Extent {
+  const { opType } = node;
+  const [first, second] = node.input.map((name) => weights.get(name));
+  const stride = elementCount(attributeNamed(node, 'strides')?.ints.map(Number) ?? []);
+  const withChannels = (channels: number | bigint | undefined, places = input.places): Extent => ({
+    channels: Number(channels ?? input.channels),
+    places,
+  });
+  if (opType === 'Shape' || opType === 'Size') return withChannels(1, 1);
+  if (opType.startsWith('Global')) return withChannels(undefined, 1);
+  if (opType === 'Gather' && first) return withChannels(first.at(-1), elementsOf(input));
+  if (opType === 'Gemm') return withChannels(second?.at(attributeNamed(node, 'transB')?.i ? 0 : 1));
+  if (opType.includes('MatMul'))
+    return withChannels(attributeNamed(node, 'N')?.i ?? second?.at(-1));
+  if (opType === 'ConvTranspose') return withChannels(second?.[1], input.places * stride);
+  return withChannels(opType.includes('Conv') ? second?.[0] : undefined, input.places / stride);
 }

@@ -41,6 +41,14 @@ class ListedFiles extends ModelFiles {
     this.all.discard(name);
   }
 
+  bytesToFetch(name: string): number {
+    return this.all.bytesToFetch(name);
+  }
+
+  folderForResults(name: string): string | undefined {
+    return this.all.folderForResults(name);
+  }
+
   protected fetch(name: string): Promise<string> {
     if (this.listed.includes(name)) return this.all.open(name);
     const message = `"${name}" is needed, but the manifest gives no hash for it.`;

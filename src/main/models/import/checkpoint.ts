@@ -3,15 +3,14 @@ import { z } from 'zod';
 import type { Quantization } from '../../../shared/bridge.ts';
 import { parseOrThrow } from '../../../shared/errors.ts';
 import { sum } from '../../../shared/lists.ts';
-import { elementCount } from '../../../shared/tensor.ts';
 import { architectureOf } from '../checkpoint/config.ts';
 import { buildDecoder } from '../checkpoint/decoder-graph.ts';
-import { readSafetensors } from '../checkpoint/safetensors.ts';
 import { BYTES_PER_WEIGHT, defaultQuantization, weightsInLayers } from '../checkpoint/sizes.ts';
-import { storeWeight, type Weight } from '../checkpoint/weights.ts';
+import type { Weight } from '../checkpoint/weights.ts';
 import { checkFreeSpace } from '../disk-space.ts';
 import type { Job } from './job.ts';
 import { besideFile } from './model-files.ts';
+import { convertShard } from './shard.ts';
 
 async function shardsOf({ files }: Job, file: string): Promise<string[]> {
   const index = /\.json$/i.test(file) ? file : besideFile(file, 'model.safetensors.index.json');
@@ -37,25 +36,25 @@ export async function convertCheckpoint(
   // Before the long part, so that what is missing is said at once.
   await files.open(files.near(file, 'tokenizer.json') ?? besideFile(file, 'tokenizer.json'));
   for (const shard of shards.filter((name) => !files.has(name))) await files.open(shard);
-  checkFreeSpace(blobs.folder, weightsInLayers(architecture) * BYTES_PER_WEIGHT[quantization]);
+  // The layers, with room for the embedding, the stacked copies, and the shard that is on its way.
+  const largestBytes = Math.max(
+    ...shards.map((shard) => files.sizeOf(shard) + files.bytesToFetch(shard)),
+  );
+  checkFreeSpace(
+    blobs.folder,
+    1.25 * weightsInLayers(architecture) * BYTES_PER_WEIGHT[quantization] + largestBytes,
+  );
 
   const text = quantization === 'none' ? 'Converting to float32' : `Quantising to ${quantization}`;
-  const totalBytes = sum(shards.map((shard) => files.sizeOf(shard)));
+  const sizes = shards.map((shard) => files.sizeOf(shard));
   const weights = new Map<string, Weight>();
-  let doneBytes = 0;
-  for (const shard of shards) {
-    const tensors = await readSafetensors(await files.open(shard), shard);
-    const bytesPerElement =
-      files.sizeOf(shard) / sum(tensors.map(({ shape }) => elementCount(shape)));
-    for (const tensor of tensors) {
-      report({ text, done_bytes: Math.floor(doneBytes), total_bytes: totalBytes });
-      weights.set(
-        tensor.name.replace(/^model\./, ''),
-        await storeWeight(blobs, tensor, quantization),
-      );
-      doneBytes += elementCount(tensor.shape) * bytesPerElement;
-    }
-    files.discard(shard);
+  for (const [index, shard] of shards.entries()) {
+    const onProgress = (share: number): void => {
+      const doneBytes = sum(sizes.slice(0, index)) + Math.floor(share * files.sizeOf(shard));
+      report({ text, done_bytes: doneBytes, total_bytes: sum(sizes) });
+    };
+    for (const [name, weight] of await convertShard(job, shard, quantization, onProgress))
+      weights.set(name, weight);
   }
   const note = `Built from safetensors, with ${quantization === 'none' ? 'float32' : quantization} weights.`;
   return { model: await buildDecoder(architecture, weights, blobs), note };

@@ -1,14 +1,16 @@
 import path from 'node:path';
-import { z } from 'zod';
 import { StagecoachError } from '../../../shared/errors.ts';
-import { at, uniqueBy } from '../../../shared/lists.ts';
+import { at } from '../../../shared/lists.ts';
+import { readModelFile } from '../../../shared/onnx/model-file.ts';
+import { externalDataOf, tensorsIn } from '../../../shared/onnx/walk.ts';
 import { MIB } from '../../../shared/sizes.ts';
 import { ignore } from '../../../shared/waiting.ts';
-import { isKnownFamily } from '../checkpoint/config.ts';
+import { architectureOf } from '../checkpoint/config.ts';
 import { hasImpostorName, refuseImpostor } from './impostors.ts';
 import type { ImportRequest } from './job.ts';
 import type { ModelFiles } from './model-files.ts';
 import type { Source } from './source.ts';
+import { bestVariants } from './variants.ts';
 
 export type Choice =
   | { readonly kind: 'stage_graph' | 'artifact' | 'checkpoint'; readonly file: string }
@@ -18,13 +20,6 @@ export type Choice =
 
 type Wishes = Pick<ImportRequest, 'quantize' | 'only' | 'manifest'>;
 
-/** Best first on a CPU. A language model is bound by memory bandwidth; other graphs stay exact. */
-const LANGUAGE_VARIANTS = ['q4', 'int4', 'int8', 'quantized', 'uint8', '', 'q4f16', 'fp16', 'bnb4'];
-const GRAPH_VARIANTS = ['', 'fp16', 'int8', 'quantized', 'uint8', 'q4', 'q4f16', 'bnb4'];
-const VARIANT_SUFFIX = /[_.-](q\d(?:f16)?|q?u?int\d(?:_\w+)?|quantized|fp16|bnb4|O\d)$/i;
-
-/** onnxruntime-genai names a variant's folder, as in `cpu-int4-rtn-block-32/model.onnx`. */
-const VARIANT_FOLDER = /(?:^|[/_-])(int4|int8|fp16)(?=[_-][^/]*\/|\/)/i;
 const MAX_MANIFEST_BYTES = MIB;
 
 const baseName = (name: string): string => path.posix.basename(name).toLowerCase();
@@ -39,7 +34,11 @@ export async function choose({ files, picked }: Source, wishes: Wishes): Promise
   if (/\.safetensors(\.index\.json)?$/i.test(picked)) return { kind: 'checkpoint', file: picked };
   const manifest = await asManifest(files, picked);
   if (manifest) return manifest;
-  if (/\.(json|jinja|data|bin|pb)$/i.test(picked)) {
+  const owner = /\.json$/i.test(picked)
+    ? undefined
+    : await graphOfWeights(files, picked).catch(ignore);
+  if (owner !== undefined) return { kind: 'onnx', file: owner };
+  if (/\.(json|jinja)$/i.test(picked)) {
     return chooseInFolder(files, path.posix.dirname(picked).replace(/^\.$/, ''), wishes);
   }
   return { kind: 'onnx', file: picked };
@@ -82,7 +81,10 @@ async function chooseInFolder(
     checkpoints.find((name) => baseName(name).startsWith('model')) ?? checkpoints[0];
   if (checkpoint !== undefined) {
     // A graph that we build ourselves has the fused attention that exports often lack.
-    const isBuildable = isKnownFamily(await files.jsonNear(checkpoint, 'config.json'));
+    const isBuildable = await files
+      .jsonNear(checkpoint, 'config.json')
+      .then(architectureOf)
+      .then(Boolean, () => false);
     if (isBuildable || quantize !== undefined || graphs.length === 0)
       return { kind: 'checkpoint', file: checkpoint };
   }
@@ -101,44 +103,27 @@ async function chooseVariant(
   folder: string,
   graphs: readonly string[],
 ): Promise<Choice> {
-  const all = graphs.map((file) => {
-    const stem = baseName(file).replace(/\.onnx$/, '');
-    return {
-      file,
-      graph: stem.replace(VARIANT_SUFFIX, ''),
-      variant: (VARIANT_SUFFIX.exec(stem) ?? VARIANT_FOLDER.exec(file))?.[1]?.toLowerCase() ?? '',
-    };
-  });
-  const config = z
-    .object({ architectures: z.array(z.string()) })
-    .safeParse(await files.jsonNear(at(graphs, 0), 'config.json'));
-  const isLanguage =
-    files.near(at(graphs, 0), 'genai_config.json') !== undefined ||
-    /CausalLM|LMHead/.test(config.data?.architectures.join() ?? '');
-  // Older exports hold a decoder three times: for the prompt, for later tokens, and both merged.
-  const usual = (isLanguage ? ['model', 'decoder_model_merged'] : ['model']).find((graph) =>
-    all.some((candidate) => candidate.graph === graph),
-  );
-  const variants =
-    usual !== undefined && (isLanguage || config.success)
-      ? all.filter(({ graph }) => graph === usual)
-      : all;
-  const order = isLanguage ? LANGUAGE_VARIANTS : GRAPH_VARIANTS;
-  const rank = ({ file, variant }: (typeof all)[number]): number => {
-    // onnxruntime-genai keeps each device's variant in a folder of its own.
-    const isForOtherDevice = /(^|[/_-])(gpu|cuda|dml|directml|web(gpu)?|npu|qnn)[/_-]/i.test(file);
-    return (
-      (isForOtherDevice ? 100 : 0) +
-      (order.includes(variant) ? order.indexOf(variant) : order.length)
-    );
-  };
-  const best = uniqueBy(
-    variants.toSorted((a, b) => rank(a) - rank(b)),
-    ({ graph }) => graph,
-  ).map(({ file }) => file);
+  const best = await bestVariants(files, graphs);
   if (best.length > 1)
     return { kind: 'several', file: path.posix.join(folder, 'stagecoach.json'), graphs: best };
   const file = at(best, 0);
   const note = `Of ${graphs.length} graphs, ${file} suits this PC's CPU best; add another by its own path.`;
   return { kind: 'onnx', file, note: graphs.length > 1 ? note : undefined };
+}
+
+/** The graph beside a file that keeps its weights in that file, if there is one. */
+async function graphOfWeights(files: ModelFiles, weights: string): Promise<string | undefined> {
+  const isBeside = (name: string): boolean =>
+    path.posix.dirname(name) === path.posix.dirname(weights);
+  for (const graph of files.list().filter((name) => isOnnx(name) && isBeside(name))) {
+    const model = await files
+      .open(graph)
+      .then((file) => readModelFile(file, graph))
+      .catch(ignore);
+    const locations = model
+      ? tensorsIn(model).map((tensor) => externalDataOf(tensor)?.location)
+      : [];
+    if (locations.includes(path.posix.basename(weights))) return graph;
+  }
+  return undefined;
 }

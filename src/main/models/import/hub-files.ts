@@ -107,6 +107,16 @@ export class HubFiles extends ModelFiles {
     this.verified.delete(name);
   }
 
+  bytesToFetch(name: string): number {
+    return (
+      this.sizeOf(name) - (fs.statSync(this.localPath(name), { throwIfNoEntry: false })?.size ?? 0)
+    );
+  }
+
+  folderForResults(name: string): string {
+    return `${this.localPath(name)}.results`;
+  }
+
   override async baseModel(): Promise<ModelFiles | undefined> {
     const repository = this.tags
       ?.map((tag) => /^base_model:quantized:(.+)$/.exec(tag)?.[1])
@@ -118,7 +128,10 @@ export class HubFiles extends ModelFiles {
 
   discardAll(): void {
     this.base?.discardAll();
-    for (const name of this.verified) this.discard(name);
+    for (const name of this.entries.keys()) {
+      this.discard(name);
+      fs.rmSync(this.folderForResults(name), { recursive: true, force: true });
+    }
   }
 
   protected async fetch(name: string): Promise<string> {
@@ -126,7 +139,7 @@ export class HubFiles extends ModelFiles {
     if (this.verified.has(name)) return file;
     fs.appendFileSync(file, '');
     const held = (): number => fs.statSync(file).size;
-    checkFreeSpace(this.folder, this.sizeOf(name) - held());
+    checkFreeSpace(this.folder, this.bytesToFetch(name));
     for (let fruitless = 0; held() < this.sizeOf(name);) {
       const before = held();
       const failure = await this.download(name, file, before);

@@ -1,3 +1,4 @@
+import path from 'node:path';
 import type { ModelProto } from 'onnx-buf';
 import { StagecoachError } from '../../../shared/errors.ts';
 import { at } from '../../../shared/lists.ts';
@@ -19,13 +20,25 @@ export async function importIfDecoder(
   original: ModelProto,
   file: string,
 ): Promise<LanguageManifest | { kind?: undefined; notes: string[] }> {
-  const hasPast = portsOfGraph(original).inputs.some(({ name }) => name.includes('past'));
-  if (!hasPast && job.files.near(file, 'genai_config.json') === undefined) return { notes: [] };
+  const { inputs, outputs } = portsOfGraph(original);
+  const hasPast = inputs.some(({ name }) => name.includes('past'));
+  const plain = (reason: string): { notes: string[] } => ({
+    notes: [`It looks like a decoder, but runs only as a plain graph: ${reason}.`],
+  });
+  if (!hasPast && job.files.near(file, 'genai_config.json') === undefined) {
+    const predictsTokens =
+      path.posix.basename(file).startsWith('decoder') &&
+      outputs.some(({ name }) => name === 'logits');
+    return predictsTokens ? plain('it takes no past, so it has no cache to keep') : { notes: [] };
+  }
   try {
     const facts = await readLanguageFacts(job.files, file);
     const { model, takesOneToken } = unmergeDecoder(original);
     const ports = decoderPorts(model, facts.names, facts);
-    if (!ports) return { notes: [] };
+    if (!ports)
+      return hasPast
+        ? plain('its state is not a key and a value cache for every layer')
+        : { notes: [] };
     if (job.files.near(file, 'tokenizer.json') === undefined) {
       throw new Undrivable('no tokenizer.json lies beside it or one folder up');
     }
@@ -38,9 +51,7 @@ export async function importIfDecoder(
     );
   } catch (error) {
     if (!(error instanceof Undrivable)) throw error;
-    return {
-      notes: [`It looks like a decoder, but runs only as a plain graph: ${error.message}.`],
-    };
+    return plain(error.message);
   }
 }
 

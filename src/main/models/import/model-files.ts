@@ -1,6 +1,7 @@
 import fs from 'node:fs';
 import path from 'node:path';
 import { StagecoachError } from '../../../shared/errors.ts';
+import { parsePythonJson } from '../../../shared/python-json.ts';
 import { readJson } from '../../home/text-files.ts';
 import { refuseImpostor } from './impostors.ts';
 
@@ -16,6 +17,12 @@ export abstract class ModelFiles {
 
   /** Says that a file has been read for the last time. */
   abstract discard(name: string): void;
+
+  /** For a file that must be downloaded: how much of it is still to come. */
+  abstract bytesToFetch(name: string): number;
+
+  /** For such a file: where what is made of it outlasts a failed import. */
+  abstract folderForResults(name: string): string | undefined;
 
   /** The files of the model that this one was converted from, where that is known. */
   baseModel(): Promise<ModelFiles | undefined> {
@@ -38,7 +45,7 @@ export abstract class ModelFiles {
   }
 
   async json(name: string): Promise<unknown> {
-    return readJson(await this.open(name), name);
+    return readJson(await this.open(name), name, parsePythonJson);
   }
 
   /** The nearest file called `baseName` in the folder of `file`, or in one above it. */
@@ -116,6 +123,14 @@ export class FolderFiles extends ModelFiles {
 
   discard(): void {
     // They are the owner's files.
+  }
+
+  bytesToFetch(): number {
+    return 0;
+  }
+
+  folderForResults(): undefined {
+    return undefined;
   }
 
   protected async fetch(name: string): Promise<string> {

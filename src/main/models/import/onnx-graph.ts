@@ -11,6 +11,7 @@ import { StagecoachError } from '../../../shared/errors.ts';
 import { sum, uniqueBy } from '../../../shared/lists.ts';
 import { INLINE_LIMIT_BYTES, readModelFile } from '../../../shared/onnx/model-file.ts';
 import { externalDataOf, externalFields, tensorsIn } from '../../../shared/onnx/walk.ts';
+import { MIB } from '../../../shared/sizes.ts';
 import { DTYPES, dtypeOfOnnx, elementCount } from '../../../shared/tensor.ts';
 import { readRange, type Blobs } from '../blobs.ts';
 import type { BlobRef, Block } from '../manifest.ts';
@@ -47,11 +48,12 @@ export async function ingestGraph(
     };
   });
   const totalBytes = sum(placed.map(({ length }) => length));
+  const names = [...new Set(placed.map(({ name }) => name))];
+  const storedBytes = Math.min(totalBytes, sum(names.map((name) => files.sizeOf(name))));
+  checkFreeSpace(blobs.folder, storedBytes + sum(names.map((name) => files.bytesToFetch(name))));
   const paths = new Map<string, string>();
-  for (const { name } of uniqueBy(placed, ({ name }) => name))
-    paths.set(name, await files.open(name));
+  for (const name of names) paths.set(name, await files.open(name));
   for (const entry of placed) checkRange(entry, files.sizeOf(entry.name));
-  checkFreeSpace(blobs.folder, totalBytes);
 
   let doneBytes = 0;
   for (const { tensor, name, offset, length } of placed) {
@@ -62,7 +64,9 @@ export async function ingestGraph(
         report({ text: 'Storing weights', done_bytes: doneBytes, total_bytes: totalBytes });
       }
     }
-    if (length > INLINE_LIMIT_BYTES) {
+    // A list of integers may be sizes or indexes, which shape inference reads.
+    const isList = tensor.dataType === DTYPES.int64.onnx && tensor.dims.length === 1;
+    if (length > (isList ? MIB : INLINE_LIMIT_BYTES)) {
       Object.assign(tensor, externalFields((await blobs.write(chunks())).hash, 0, length));
       continue;
     }

@@ -9,6 +9,7 @@ import { parseHubAddress } from './hub-address.ts';
 import { refuseImpostor } from './impostors.ts';
 import type { ImportRequest, Report } from './job.ts';
 import { FolderFiles, type ModelFiles } from './model-files.ts';
+import { isVariantFolder } from './variants.ts';
 
 export interface Source {
   readonly files: ModelFiles;
@@ -22,16 +23,26 @@ export interface Source {
 
 /** Names that exporters give to every model. */
 const GENERIC_NAME =
-  /^((decoder_)?model([_-].*)?|onnx|config|genai_config|stagecoach|manifest|tokenizer(_config)?|snapshots|[0-9a-f]{40})$/i;
+  /^((decoder_)?model([_-].*)?|config|genai_config|stagecoach|manifest|tokenizer(_config)?|snapshots|[0-9a-f]{40})$/i;
+/** Folders where any model may lie. */
+const COMMON_FOLDER = /^(downloads|desktop|documents|tmp)$/i;
 
 function nameOf(source: string, isFile: boolean): string {
-  const parts = source.split(/[\\/]/);
+  const parts = source.split(/[\\/]/).filter((part) => part !== '');
   if (isFile)
-    parts.push(
-      (parts.pop() ?? '').replace(/(\.(onnx(_data.*|\.data)?|safetensors.*|json|zip))$/i, ''),
-    );
-  const name = parts.findLast((part) => part !== '' && !GENERIC_NAME.test(part)) ?? 'model';
-  return name.replace(/^models--.+?--/, '');
+    parts.push((parts.pop() ?? '').replace(/\.(onnx([._]data.*)?|safetensors.*|[a-z]+)$/i, ''));
+  const telling = parts.findLast((part) => !GENERIC_NAME.test(part) && !isVariantFolder(part));
+  const name = telling === undefined || COMMON_FOLDER.test(telling) ? parts.at(-1) : telling;
+  return name?.replace(/^models--.+?--/, '') ?? 'model';
+}
+
+/** Exporters put the graphs in onnx/, and the tokenizer and the pooling's recipe one folder up. */
+function rootOf(folder: string): string {
+  const parent = path.dirname(folder);
+  const has = (place: string, name: string): boolean => fs.existsSync(path.join(place, name));
+  return ['tokenizer.json', 'modules.json'].some((name) => has(parent, name) && !has(folder, name))
+    ? parent
+    : folder;
 }
 
 export async function openSource(request: ImportRequest, report: Report): Promise<Source> {
@@ -54,12 +65,7 @@ export async function openSource(request: ImportRequest, report: Report): Promis
     );
   }
   const name = nameOf(source, stats.isFile());
-  // Exporters put the graphs in onnx/, and the tokenizer one folder up.
-  const folder = stats.isFile() ? path.dirname(source) : source;
-  const hasTokenizer = (place: string): boolean =>
-    fs.existsSync(path.join(place, 'tokenizer.json'));
-  const root =
-    !hasTokenizer(folder) && hasTokenizer(path.dirname(folder)) ? path.dirname(folder) : folder;
+  const root = rootOf(stats.isFile() ? path.dirname(source) : source);
   const picked = path.relative(root, source).replaceAll(path.sep, '/');
   if (stats.isFile()) refuseImpostor(source, path.basename(source));
   if (!stats.isFile() || !/\.zip$/i.test(source))
@@ -91,7 +97,9 @@ async function unzip(file: string, folder: string, report: Report): Promise<void
     throw new StagecoachError(
       /^(invalid relative|absolute) path/.test(reason) ? 'path_escapes_model' : 'file_damaged',
       `"${path.basename(file)}" can't be unpacked: ${reason}.`,
-      'Download or pack it again.',
+      reason.includes('compression method')
+        ? 'Unpack it yourself, and add the folder.'
+        : 'Download or pack it again.',
     );
   }
 }

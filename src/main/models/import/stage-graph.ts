@@ -117,7 +117,10 @@ export async function proposeStageGraph(
 ): Promise<object> {
   const stages: (StagePorts & { graph: string })[] = [];
   for (const graph of graphs.slice(0, MAX_STAGES)) {
-    const stem = path.posix.parse(graph).name.replaceAll('.', '_');
+    const { dir, name: fileStem } = path.posix.parse(graph);
+    const stem = (
+      fileStem === 'model' && dir !== '' ? path.posix.basename(dir) : fileStem
+    ).replaceAll('.', '_');
     const isTaken = ['input', 'output', ...stages.map((stage) => stage.name)].includes(stem);
     stages.push({
       name: isTaken ? `${stem}_${stages.length + 1}` : stem,

@@ -12,8 +12,8 @@ import { decodeNpy } from './npy.ts';
 import { decodeOnnxTensor } from './onnx-tensor.ts';
 
 /**
- * Reads a `.npy`, `.npz`, ONNX `.pb` or `.json` file. The tensor of a file that holds a single one
- * has the name ''. `dtypeFor` gives the element type of JSON numbers.
+ * Reads a `.npy`, `.npz`, ONNX `.pb` or `.json` file. A tensor that its file gives no
+ * name has the name ''. `dtypeFor` gives the element type of JSON numbers.
  */
 export async function readTensorFile(
   file: string,
@@ -29,7 +29,7 @@ export async function readTensorFile(
       case '.npz':
         return await readNpz(file);
       case '.pb':
-        return [{ ...decodeOnnxTensor(await fs.promises.readFile(file)), name: '' }];
+        return [decodeOnnxTensor(await fs.promises.readFile(file))];
       case '.json': {
         const json = readJson(file);
         const values = isJsonTensor(json) ? [['', json] as const] : Object.entries(json as object);
