@@ -39,7 +39,7 @@ export class Route {
     try {
       const stage = await leg.berth.open(inputs);
       this.opened.set(leg, stage);
-      onAbort(stage.ended, () => this.break(stage.failure));
+      onAbort(stage.ended, () => void this.break(stage.failure));
       return stage;
     } catch (error) {
       throw await this.break(Promise.resolve(asStagecoachError(error)));

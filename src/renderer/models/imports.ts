@@ -115,7 +115,10 @@ function addByPath(api: DesktopApi<File>, files: readonly PickedFile[]): void {
   const paths = files.map(({ file, relativePath }) => topPathOf(api.pathOf(file), relativePath));
   const models = modelPaths([...new Set(paths)]);
   const together = graphsTogether(models);
-  if (together) return importSource(together.only.join(', '), () => together);
+  if (together) {
+    importSource(together.only.join(', '), () => together);
+    return;
+  }
   for (const path of models) {
     if (path !== '') addSource(path);
     else setImportState('The dropped file', { phase: 'failed', error: NOT_ON_DISK });
