@@ -4,21 +4,19 @@
 // only grows, so a header older than the library serves.
 import fs from 'node:fs';
 
-const USED = `
-  GetErrorMessage ReleaseStatus CreateEnv DisableTelemetryEvents GetAvailableProviders
-  ReleaseAvailableProviders GetAllocatorWithDefaultOptions AllocatorFree CreateCpuMemoryInfo
-  CreateSessionOptions ReleaseSessionOptions SetIntraOpNumThreads AddSessionConfigEntry
-  DisableMemPattern SessionOptionsAppendExecutionProvider CreateSession CreateSessionFromArray
-  ReleaseSession SessionGetInputCount SessionGetOutputCount SessionGetInputName
-  SessionGetOutputName SessionGetInputTypeInfo SessionGetOutputTypeInfo ReleaseTypeInfo
-  CastTypeInfoToTensorInfo GetTensorElementType GetDimensionsCount GetDimensions
-  GetSymbolicDimensions CreateTensorWithDataAsOrtValue IsTensor GetTensorTypeAndShape
-  ReleaseTensorTypeAndShapeInfo GetTensorMutableData ReleaseValue Run CreateRunOptions
-  RunOptionsSetTerminate RunOptionsUnsetTerminate ReleaseRunOptions
-  Session_GetEpGraphAssignmentInfo EpAssignedSubgraph_GetEpName EpAssignedSubgraph_GetNodes
-`
-  .trim()
-  .split(/\s+/);
+const WORKER = new URL('../src/worker/', import.meta.url);
+
+/** The words of the worker's source. The table gets the functions that are among them. */
+const words = new Set(
+  fs
+    .readdirSync(WORKER, { recursive: true, encoding: 'utf8' })
+    .filter((file) => file.endsWith('.ts') && !file.endsWith('table.ts'))
+    .map((file) =>
+      fs.readFileSync(new URL(file, WORKER), 'utf8').replace(/\/\*.*?\*\/|\/\/[^\n]*/gs, ''),
+    )
+    .flatMap((text) => ['Input', 'Output'].map((side) => text.replaceAll('${side}', side)))
+    .flatMap((text) => text.match(/\w+/g) ?? []),
+);
 
 interface Declaration {
   name: string;
@@ -50,6 +48,8 @@ function koffiType(declared: string): string {
   if (stars === 2 && declared.includes('const char* const*')) return 'str *';
   if (stars > 0) return 'void *';
   if (/\bsize_t\b/.test(declared)) return 'size_t';
+  const sized = /\bu?int(32|64)_t\b/.exec(declared)?.[0];
+  if (sized) return sized;
   if (/\bvoid\b/.test(declared)) return 'void';
   if (/\b(int|enum|Ort\w+|ONNX\w+)\b/.test(declared)) return 'int';
   throw new Error(`No koffi type for: ${declared}`);
@@ -64,11 +64,9 @@ const declarations = (/^struct OrtApi \{(.*?)^\};/ms.exec(header)?.[1] ?? '')
   .filter((text) => text !== '')
   .map(parseDeclaration);
 
-const rows = USED.map((name) => {
-  const index = declarations.findIndex((declaration) => declaration.name === name);
-  const declaration = declarations[index];
-  if (!declaration) throw new Error(`The header has no ${name}.`);
-  const types = [declaration.result, ...declaration.parameters.split(',')].map(koffiType);
+const rows = declarations.flatMap(({ name, result, parameters }, index) => {
+  if (!words.has(name)) return [];
+  const types = [result, ...parameters.split(',')].map(koffiType);
   return `  ${name}: [${index}, ${types.map((type) => `'${type}'`).join(', ')}],`;
 });
 

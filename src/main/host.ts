@@ -11,22 +11,20 @@ import { TextProgram } from './generate/text-program.ts';
 import type { Home } from './home/home.ts';
 import { LiveSettings } from './home/live-settings.ts';
 import { bridgeTo } from './host/commands.ts';
+import { Lending, type LendingOptions } from './host/lending.ts';
 import { Ledger } from './machine/ledger.ts';
-import { lendingVerdict, type Presence, type Verdict } from './machine/lending-policy.ts';
 import { Importer } from './models/importer.ts';
 import { Store } from './models/store.ts';
-import { Lender } from './network/lender.ts';
 import { Network, type Reach } from './network/network.ts';
 import { Placer } from './routes/placer.ts';
 import { Routes } from './routes/routes.ts';
 import { LocalStages } from './stages/local-stages.ts';
 import { WORKER_WAITS, type WorkerWaits } from './stages/worker.ts';
 
-const POLICY_INTERVAL_MS = 500;
 /** How soon a kept model is loaded again after a crash, or once a peer that it needs is back. */
 const KEPT_RETRY_MS = 30_000;
 
-export interface HostOptions {
+export interface HostOptions extends LendingOptions {
   readonly home: Home;
   /** From `home.tryLock()`. The host calls it when it closes, or fails to start. */
   readonly unlock: () => void;
@@ -35,8 +33,6 @@ export interface HostOptions {
   /** Only a host that listens is there to stay: it alone lends, and loads the kept models. */
   readonly reach: Reach;
   readonly log: (line: string) => void;
-  /** Where the owner's input can be observed. */
-  readonly presence?: () => Presence;
   readonly waits?: Partial<WorkerWaits>;
 }
 
@@ -49,6 +45,7 @@ export class Host {
   readonly importer: Importer;
   readonly ledger: Ledger;
   readonly stages: LocalStages;
+  readonly lending: Lending;
   readonly network: Network;
   readonly placer: Placer;
   readonly routes: Routes;
@@ -58,7 +55,6 @@ export class Host {
   /** Set by whoever serves this host over HTTP. */
   url: string | null = null;
 
-  private readonly lender: Lender;
   private readonly text: TextProgram;
   private readonly closing = new AbortController();
   private readonly calls = new Set<Promise<unknown>>();
@@ -81,15 +77,10 @@ export class Host {
       ...WORKER_WAITS,
       ...options.waits,
     });
-    this.lender = new Lender({
-      store,
-      stages: this.stages,
-      settings,
-      verdict: () => this.verdict(),
-    });
+    this.lending = new Lending(this, options);
     this.network = new Network(home, reach, {
       store,
-      lender: this.lender,
+      lender: this.lending.lender,
       settings,
       hostName: () => this.name,
       log,
@@ -127,13 +118,6 @@ export class Host {
     return this.settings.current.name ?? os.hostname();
   }
 
-  verdict(): Verdict {
-    const { reach, presence } = this.options;
-    if (reach !== 'listen' && this.network.isMember)
-      return { lends: false, reason: 'No host is running on this home.' };
-    return lendingVerdict(this.settings.current.contribute, this.network.isMember, presence?.());
-  }
-
   /** Runs work that ends when its caller leaves or the host closes, and that closing waits for. */
   async track<Result>(
     signal: AbortSignal | undefined,
@@ -162,9 +146,8 @@ export class Host {
     const fits = (): boolean => ledger.reservedBytes <= ledger.capacityBytes;
     // In turn: memory that is on its way back must not be freed a second time.
     return this.limitChecks.run(async () => {
-      const { lends, reason } = this.verdict();
-      if (!lends) await this.lender.reclaim(`The peer stopped lending: ${reason}`);
-      if (!fits()) await this.lender.reclaim("The peer's owner took the memory back.", fits);
+      if (!fits())
+        await this.lending.lender.reclaim("The peer's owner took the memory back.", fits);
       if (!fits()) await this.routes.unloadSome('all', fits);
     });
   }
@@ -186,6 +169,7 @@ export class Host {
     if (this.closing.signal.aborted) return;
     this.closing.abort();
     this.timers.forEach(clearInterval);
+    this.lending.close();
     await this.routes.unloadSome('all');
     await Promise.all([this.network.close(), this.text.close()]);
     await Promise.allSettled(this.calls);
@@ -199,10 +183,8 @@ export class Host {
     await this.store.sweep({ atStart: true });
     await this.network.start();
     if (this.options.reach !== 'listen') return;
-    this.timers.push(
-      setInterval(() => void this.applyLimits(), POLICY_INTERVAL_MS),
-      setInterval(() => void this.loadKeptModels(), KEPT_RETRY_MS),
-    );
+    this.lending.start();
+    this.timers.push(setInterval(() => void this.loadKeptModels(), KEPT_RETRY_MS));
     void this.loadKeptModels();
   }
 

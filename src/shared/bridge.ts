@@ -1,6 +1,10 @@
 import { z } from 'zod';
+import { CONVERSATION_COMMANDS, type ConversationResults } from './conversations.ts';
+import type { DeviceList, DoctorReport } from './devices.ts';
 import type { ErrorBody } from './errors.ts';
-import type { Settings } from './settings.ts';
+import type { ReservationStatus } from './memory.ts';
+import { deviceSchema } from './protocol/providers.ts';
+import { MEMORY_SETTINGS, type Settings } from './settings.ts';
 import type { CatalogueEntry, ModelSummary, Progress, StageStatus, Status } from './status.ts';
 import { tensorSchema, type Tensor } from './tensor.ts';
 
@@ -32,6 +36,30 @@ export const COMMANDS = {
   remove: z.object({ model }),
   load: z.object({ model, keep: z.boolean().optional() }),
   unload: z.object({ model }),
+  share: z.object({ model, private: z.boolean() }),
+  /** Replaces the stage's pin. One without a device and a fraction is taken away. */
+  pin: z.object({
+    model,
+    stage: z.string(),
+    device: deviceSchema.optional(),
+    min_fraction_on_target: z.number().min(0).max(1).optional(),
+  }),
+  devices: z.object({ refresh: z.boolean().optional() }),
+  /** Has Windows fetch one of the `offers`. */
+  provider_install: z.object({ name: z.string() }),
+  doctor: nothing,
+  /** What setting a memory limit would unload. It changes nothing. */
+  limit_preview: z.object({ key: z.enum(MEMORY_SETTINGS), value: z.unknown().optional() }),
+  /** Unloads the route or the loan that holds a reservation. */
+  release: z.object({ reservation: z.string() }),
+  /** Stops lending for so long. 0 ends a pause. */
+  pause: z.object({
+    minutes: z
+      .number()
+      .min(0)
+      .max(7 * 24 * 60),
+  }),
+  ...CONVERSATION_COMMANDS,
   run: z.object({
     model,
     /** What to run, without keeping it, if no model has that name. */
@@ -61,7 +89,7 @@ export interface ChatResult {
   readonly route: readonly StageStatus[];
 }
 
-interface Results {
+interface Results extends ConversationResults {
   status: Status;
   watch: null;
   models: ModelSummary[];
@@ -72,6 +100,14 @@ interface Results {
   remove: { removed: string };
   load: { model: string; stages: readonly StageStatus[] };
   unload: { unloaded: string };
+  share: ModelSummary;
+  pin: ModelSummary;
+  devices: DeviceList;
+  provider_install: DeviceList;
+  doctor: DoctorReport;
+  limit_preview: { unloads: readonly ReservationStatus[] };
+  release: { released: readonly ReservationStatus[] };
+  pause: { paused_until: string | null };
   run: { outputs: readonly Tensor[]; stages: readonly StageStatus[] };
   chat: ChatResult;
   embed: { embeddings: number[][] };

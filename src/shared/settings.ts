@@ -1,5 +1,6 @@
 import { z } from 'zod';
 import { deviceSchema } from './protocol/providers.ts';
+import { scheduleSchema } from './schedule.ts';
 import { parseSize } from './sizes.ts';
 
 export interface Address {
@@ -36,6 +37,10 @@ export const settingsSchema = z.object({
   port,
   api_key: z.string().min(1).nullable(),
   memory: size,
+  cpu_memory: size.nullable(),
+  gpu_memory: size.nullable(),
+  npu_memory: size.nullable(),
+  unload_after: z.int().min(0),
   threads: z.int().min(1).max(1024).nullable(),
   context: z.int().min(2).nullable(),
   parallel: z.int().min(1).max(64).nullable(),
@@ -44,11 +49,22 @@ export const settingsSchema = z.object({
   max_layers: z.int().min(0).nullable(),
   worker: z.string().min(1).nullable(),
   worker_arg: z.array(z.string()),
-  contribute: z.enum(['idle', 'always', 'never']),
+  provider_library: z.array(z.string().min(1)),
+  contribute: z.enum(['idle', 'schedule', 'always', 'never']),
+  idle_minutes: z.int().min(1).max(1440),
+  idle_cpu_percent: z.int().min(1).max(100),
+  schedule: scheduleSchema,
+  keep_awake: z.boolean(),
+  lend_disk: size,
+  lend_upload: size.nullable(),
   peer_host: z.string().min(1),
   peer_port: port.nullable(),
   peer: z.array(addressSchema),
   discovery: z.enum(['lan', 'off'], 'this version has "lan" and "off"').nullable(),
+  start_at_login: z.boolean(),
+  close_to_tray: z.boolean(),
+  theme: z.enum(['system', 'light', 'dark']),
+  first_start: z.boolean(),
 });
 export type Settings = z.infer<typeof settingsSchema>;
 export type SettingKey = keyof Settings;
@@ -59,6 +75,10 @@ export const DEFAULT_SETTINGS: Settings = {
   port: 7878,
   api_key: null,
   memory: '50%',
+  cpu_memory: null,
+  gpu_memory: null,
+  npu_memory: null,
+  unload_after: 15,
   threads: null,
   context: null,
   parallel: null,
@@ -67,12 +87,29 @@ export const DEFAULT_SETTINGS: Settings = {
   max_layers: null,
   worker: null,
   worker_arg: [],
+  provider_library: [],
   contribute: 'idle',
+  idle_minutes: 3,
+  idle_cpu_percent: 25,
+  schedule: [],
+  keep_awake: false,
+  lend_disk: '20GiB',
+  lend_upload: null,
   peer_host: '0.0.0.0',
   peer_port: null,
   peer: [],
   discovery: null,
+  start_at_login: false,
+  close_to_tray: true,
+  theme: 'system',
+  first_start: true,
 };
 
 /** These name a program to run, so no route and no window may set them. */
-export const FILE_ONLY_SETTINGS: readonly SettingKey[] = ['worker', 'worker_arg'];
+export const FILE_ONLY_SETTINGS: readonly SettingKey[] = [
+  'worker',
+  'worker_arg',
+  'provider_library',
+];
+
+export const MEMORY_SETTINGS = ['memory', 'cpu_memory', 'gpu_memory', 'npu_memory'] as const;

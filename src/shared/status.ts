@@ -1,4 +1,7 @@
+import type { DeviceList, Refusal } from './devices.ts';
 import type { ErrorBody } from './errors.ts';
+import type { LendingStatus } from './lending.ts';
+import type { MemoryStatus } from './memory.ts';
 import type { Device } from './protocol/providers.ts';
 import type { Settings } from './settings.ts';
 import type { TensorInfo } from './tensor.ts';
@@ -33,6 +36,16 @@ export interface ModelSummary {
   }[];
   readonly edges: readonly { from: string; to: string }[];
   readonly notes: readonly string[];
+  /** The owner's choices, by the name of the stage. */
+  readonly pins: Readonly<Record<string, Pin>>;
+  /** The last refusal of each of its stages on each device. They outlast an unload. */
+  readonly refusals: readonly (Refusal & { stage: string })[];
+}
+
+export interface Pin {
+  /** The stage runs there or not at all. */
+  readonly device?: Device;
+  readonly min_fraction_on_target?: number;
 }
 
 export interface CatalogueEntry {
@@ -51,16 +64,28 @@ export interface CatalogueEntry {
 /** What is measured of a loaded stage. */
 export interface StageFigures {
   readonly device: Device;
+  readonly device_name: string;
   readonly provider: string;
   readonly pid: number;
+  /** Of the nodes, and of the weights' bytes. Null is unknown. */
   readonly fraction_on_target: number | null;
+  readonly weight_fraction_on_target: number | null;
   readonly node_counts: Readonly<Record<string, number>>;
+  /** How many nodes of each operator the device left to the CPU. */
+  readonly fallback_ops: Readonly<Record<string, number>>;
+  /** What its numbers were compared with. Null on the CPU, which is the measure. */
+  readonly verified: 'cpu' | 'example' | 'unverified' | null;
+  /** What was changed in the graph to suit the device. */
+  readonly rewrites: readonly string[];
   readonly rss_bytes: number;
   readonly peak_rss_bytes: number;
+  /** What Windows counts on the GPU or NPU for the worker. It may overlap RSS: don't add them. */
+  readonly device_memory_bytes: number | null;
   readonly runs: number;
+  readonly total_run_s: number;
   readonly active_sequences: number;
   /** Why the devices that were tried before this one were refused. */
-  readonly refusals: readonly (ErrorBody & { device: Device })[];
+  readonly refusals: readonly Refusal[];
 }
 
 export interface StageStatus extends StageFigures {
@@ -70,6 +95,8 @@ export interface StageStatus extends StageFigures {
   readonly layers: readonly [number, number] | null;
   /** The peer that runs the stage; null for this host. */
   readonly peer: { readonly id: string; readonly name: string } | null;
+  /** Whether this host runs it for peers. */
+  readonly lent: boolean;
 }
 
 export interface RouteStatus {
@@ -78,13 +105,6 @@ export interface RouteStatus {
   /** While it is loading. */
   readonly progress: Progress | null;
   readonly stages: readonly StageStatus[];
-}
-
-export interface ReservationStatus {
-  readonly owner: string;
-  readonly device: Device;
-  readonly bytes: number;
-  readonly state: 'active' | 'quarantined';
 }
 
 export interface PeerStatus {
@@ -113,14 +133,12 @@ export interface Status {
   readonly contributing: boolean;
   /** Why it is or isn't lending, as a sentence. */
   readonly contributing_reason: string;
-  readonly memory: {
-    /** The machine's RAM. */
-    readonly total_bytes: number;
-    /** The owner's limit. */
-    readonly capacity_bytes: number;
-    readonly reserved_bytes: number;
-    readonly reservations: readonly ReservationStatus[];
-  };
+  readonly lending: LendingStatus;
+  /** Tokens that this host's own requests generated in the last seconds, for each second. */
+  readonly tokens_per_s: number;
+  readonly memory: MemoryStatus;
+  /** Null until something has needed them, or the `devices` command has looked. */
+  readonly hardware: DeviceList | null;
   /** This host's workers, for its own models and for peers'. */
   readonly stages: readonly StageStatus[];
   readonly peers: readonly PeerStatus[];

@@ -1,20 +1,16 @@
-import { CopiedCache } from '../shared/decoder/cache.ts';
-import { Decoder } from '../shared/decoder/decoder.ts';
-import { StagecoachError } from '../shared/errors.ts';
-import { sum } from '../shared/lists.ts';
+import { at, sum } from '../shared/lists.ts';
 import { GRAPH_TENSOR, type LoadRequest } from '../shared/protocol/messages.ts';
-import type { StageCalls } from '../shared/protocol/stage-calls.ts';
 import { findTensor, type Tensor } from '../shared/tensor.ts';
 import { checkArtifactFiles } from './artifact-files.ts';
-import { InPlaceCache } from './in-place-cache.ts';
+import { callsOf, type LoadedCalls } from './calls.ts';
 import type { Runtime } from './runtime/library.ts';
 import { providerFor } from './runtime/session-options.ts';
-import { Session } from './runtime/session.ts';
+import { nodeCountsOf, openSession } from './runtime/open-session.ts';
+import type { Session } from './runtime/session.ts';
 
-export interface LoadedStage extends StageCalls {
+export interface LoadedStage extends LoadedCalls {
   /** The body of the reply to `load`. */
   readonly report: Readonly<Record<string, unknown>>;
-  unload(): void;
 }
 
 export function secondsSince(startMs: number): number {
@@ -27,18 +23,25 @@ export async function loadStage(
   tensors: readonly Tensor[],
 ): Promise<LoadedStage> {
   const provider = providerFor(runtime, request.ep);
-  const graph = request.graph_path ?? findTensor(tensors, GRAPH_TENSOR).data;
+  const isGraph = ({ name }: Tensor): boolean => name.startsWith(GRAPH_TENSOR);
+  if (!request.graph_path) findTensor(tensors, GRAPH_TENSOR);
+  const graphs = request.graph_path
+    ? [request.graph_path]
+    : tensors.filter(isGraph).map(({ data }) => data);
   if (request.graph_path && request.artifact_files) {
     await checkArtifactFiles(request.graph_path, request.artifact_files);
   }
   const createStartMs = performance.now();
-  const session = await Session.open(runtime, graph, request);
-  const createSeconds = secondsSince(createStartMs);
+  const sessions: Session[] = [];
+  const release = (): void => sessions.forEach((session) => session.release());
   try {
-    const examples = tensors.filter(({ name }) => name !== GRAPH_TENSOR);
+    for (const graph of graphs) sessions.push(await openSession(runtime, graph, request));
+    const session = at(sessions, 0);
+    const createSeconds = secondsSince(createStartMs);
+    const examples = tensors.filter((tensor) => !isGraph(tensor));
     const warmupStartMs = performance.now();
     if (examples.length > 0) await session.run(examples);
-    const nodeCounts = session.nodeCounts();
+    const nodeCounts = nodeCountsOf(session);
     const totalNodes = sum(Object.values(nodeCounts));
     const targetNodes = nodeCounts[provider.name] ?? 0;
     const fractionOfNothing = provider.device === 'cpu' ? 1 : null;
@@ -56,30 +59,14 @@ export async function loadStage(
       inputs: session.inputs,
       outputs: session.outputs,
     };
-    return { report, ...callsOf(session, request) };
+    const calls = callsOf(sessions, request.decoder ?? undefined);
+    const dispose = (): void => {
+      calls.dispose();
+      release();
+    };
+    return { ...calls, report, dispose };
   } catch (error) {
-    session.release();
+    release();
     throw error;
   }
-}
-
-function callsOf(session: Session, { decoder: layout }: LoadRequest): Omit<LoadedStage, 'report'> {
-  const run: StageCalls['run'] = (inputs, signal) => session.run(inputs, signal);
-  const inPlace = layout?.in_place ? new InPlaceCache(layout, session) : undefined;
-  const decoder = layout && new Decoder(layout, inPlace ?? new CopiedCache(layout, run));
-  const sequences = (): Decoder => {
-    if (decoder) return decoder;
-    const message = 'This stage holds no sequences.';
-    throw new StagecoachError('invalid_request', message, 'Load it with a "decoder" layout.');
-  };
-  return {
-    run,
-    claim: (sequence) => sequences().claim(sequence),
-    step: (steps, epoch, signal) => sequences().step(steps, epoch, signal),
-    release: (sequence) => sequences().release(sequence),
-    unload() {
-      inPlace?.release();
-      session.release();
-    },
-  };
 }

@@ -110,7 +110,7 @@ class Worker {
       parseBody(loadRequestSchema, request),
       request.tensors,
     );
-    this.stage?.unload();
+    this.stage?.dispose();
     this.stage = stage;
     return { body: stage.report };
   }

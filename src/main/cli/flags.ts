@@ -3,7 +3,7 @@ import { DEFAULT_SETTINGS, type SettingKey, type Settings } from '../../shared/s
 import { checkSettings } from '../home/settings-file.ts';
 
 interface Flag {
-  /** N is a number, and a name that ends in dots can be repeated. */
+  /** N is a number, BOOL is true or false, and a name that ends in dots can be repeated. */
   readonly value: string;
   readonly help: string;
   /** Whether `run` and `chat` take it too. */
@@ -20,6 +20,10 @@ const FLAGS: Record<SettingKey, Flag> = {
     help: 'the most that workers may reserve: 8GiB, 512m, 50%',
     shapesWorkers: true,
   },
+  cpu_memory: { value: 'SIZE', help: 'the most for stages on the CPU', shapesWorkers: true },
+  gpu_memory: { value: 'SIZE', help: 'the most for stages on a GPU', shapesWorkers: true },
+  npu_memory: { value: 'SIZE', help: 'the most for stages on an NPU', shapesWorkers: true },
+  unload_after: { value: 'N', help: 'minutes after which an unused model unloads; 0 is never' },
   threads: {
     value: 'N',
     help: 'threads of each worker; by default one for each core',
@@ -52,11 +56,26 @@ const FLAGS: Record<SettingKey, Flag> = {
   },
   worker: { value: 'EXE', help: 'use an outside worker', shapesWorkers: true },
   worker_arg: { value: 'ARG..', help: 'an argument of the outside worker', shapesWorkers: true },
-  contribute: { value: 'WHEN', help: 'when to lend: idle, always or never' },
+  provider_library: {
+    value: 'FILE..',
+    help: "a vendor's plugin provider for ONNX Runtime",
+    shapesWorkers: true,
+  },
+  contribute: { value: 'WHEN', help: 'when to lend: idle, schedule, always or never' },
+  idle_minutes: { value: 'N', help: 'minutes without input before the PC counts as idle' },
+  idle_cpu_percent: { value: 'N', help: 'it is idle only while other programs use less CPU' },
+  schedule: { value: 'SPAN..', help: 'with --contribute schedule: "mon-fri 18:00-08:00"' },
+  keep_awake: { value: 'BOOL', help: 'stay awake on mains power while available to peers' },
+  lend_disk: { value: 'SIZE', help: "the most disk for peers' models" },
+  lend_upload: { value: 'SIZE', help: 'the most weights sent to peers in a second' },
   peer_host: { value: 'HOST', help: 'where links from peers are accepted' },
   peer_port: { value: 'N', help: 'their port; by default 7879, or a free one if that is taken' },
   peer: { value: 'HOST:PORT..', help: 'a peer to dial' },
   discovery: { value: 'HOW', help: "lan also dials the invite's addresses; off only --peer ones" },
+  start_at_login: { value: 'BOOL', help: 'start the app, in the tray, at login' },
+  close_to_tray: { value: 'BOOL', help: 'go on running when the window is closed' },
+  theme: { value: 'THEME', help: 'system, light or dark' },
+  first_start: { value: 'BOOL', help: 'show the first-start guide' },
 };
 
 const KEYS = Object.keys(FLAGS) as SettingKey[];
@@ -90,6 +109,7 @@ export function settingFromText(key: SettingKey, texts: readonly string[]): unkn
   if (isList(key))
     return texts.length === 1 && /^\[(".*")?\]$/s.test(text) ? parseList(text) : texts;
   if (texts.length > 1) return texts.join(' ');
+  if (FLAGS[key].value === 'BOOL' && /^(true|false)$/i.test(text)) return /^true$/i.test(text);
   return FLAGS[key].value === 'N' && /^-?\d+$/.test(text) ? Number(text) : text;
 }
 

@@ -34,7 +34,7 @@ export async function serve(context: Context): Promise<void> {
     ];
     if (terminal.isJson) terminal.log(`UI: ${uiUrl}`);
     terminal.result({ url, peer_address: peerAddress }, lines.join('\n'));
-    if (peerAddress) terminal.log(host.verdict().reason);
+    if (peerAddress) terminal.log(host.lending.verdict().reason);
     if (!signal.aborted) await once(signal, 'abort');
     await server.close();
   } finally {

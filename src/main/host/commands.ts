@@ -16,6 +16,7 @@ import { readSettings, settingKey } from '../home/settings-file.ts';
 import type { Host } from '../host.ts';
 import { packagePath } from '../programs/installation.ts';
 import { catalogueOf } from './catalogue.ts';
+import { CONVERSATION_HANDLERS } from './conversations.ts';
 import { addModel, listModels, loadModel, removeModel, unloadModel } from './models.ts';
 import { runModel } from './run.ts';
 import { statusOf } from './status.ts';
@@ -39,12 +40,16 @@ export interface Call {
   readonly onProgress: (progress: Progress) => void;
 }
 
-const HANDLERS: {
+export type Handlers = {
   [Name in Command]: (
     call: Call,
     parameters: Parameters<Name>,
   ) => Result<Name> | Promise<Result<Name>>;
-} = {
+};
+
+const HANDLERS: Handlers = {
+  ...CONVERSATION_HANDLERS,
+  pause: ({ host }, { minutes }) => host.lending.pause(minutes),
   status: ({ host }) => statusOf(host),
   watch,
   models: ({ host }) => listModels(host),
@@ -129,6 +134,7 @@ async function setSetting(
     );
   }
   host.settings.set(key, parameters.value ?? null);
+  await host.lending.enforce();
   await host.applyLimits();
   if (key === 'peer' || key === 'discovery') await host.network.redial();
   if (READ_AT_LOAD.includes(key)) {

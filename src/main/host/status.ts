@@ -13,7 +13,7 @@ export async function statusOf(host: Host): Promise<Status> {
     listModels(host),
     ...stages.list().map((stage) => stage.refresh()),
   ]);
-  const { lends, reason } = host.verdict();
+  const { lends, reason } = host.lending.verdict();
   return {
     id: network.id,
     name: host.name,

@@ -2,7 +2,7 @@ import { StagecoachError } from '../../shared/errors.ts';
 import { sum } from '../../shared/lists.ts';
 import type { Device } from '../../shared/protocol/providers.ts';
 import { formatExactSize } from '../../shared/sizes.ts';
-import type { ReservationStatus } from '../../shared/status.ts';
+import type { ReservationStatus } from '../../shared/memory.ts';
 
 export interface Claim {
   readonly owner: string;

@@ -1,9 +1,8 @@
 import { z } from 'zod';
-import { errorBodySchema } from '../../shared/errors.ts';
-import { deviceSchema } from '../../shared/protocol/providers.ts';
 import { MIB } from '../../shared/sizes.ts';
 import { hashSchema } from '../models/manifest.ts';
 import { partSchema } from '../models/part.ts';
+import { figuresSchema, peerText as text } from './figures.ts';
 
 // What hosts ask of each other. Unknown fields are dropped, so later versions can add some.
 
@@ -18,8 +17,6 @@ const nothing = z.object({});
 const count = z.int().nonnegative();
 const bytes = z.custom<Uint8Array>((value) => value instanceof Uint8Array);
 const identifier = z.string().min(1).max(64);
-/** A peer's text, without the control characters that could steer a terminal. */
-const text = z.string().transform((value) => value.slice(0, 200).replace(/\p{Cc}/gu, ' '));
 
 export const HELLO = {
   name: 'hello',
@@ -51,19 +48,6 @@ export const LEASE = {
   request: z.object({ lease: identifier, model: hashSchema, name: text, part: partSchema }),
   reply: nothing,
 };
-
-const figuresSchema = z.object({
-  device: deviceSchema,
-  provider: text,
-  pid: count,
-  fraction_on_target: z.number().min(0).max(1).nullable(),
-  node_counts: z.record(z.string(), z.number()),
-  rss_bytes: z.number().nonnegative(),
-  peak_rss_bytes: z.number().nonnegative(),
-  runs: count,
-  active_sequences: count,
-  refusals: z.array(errorBodySchema.extend({ device: deviceSchema })).readonly(),
-});
 
 /** Extends a lease, and says how its stage is. It fails with the reason once the lease has ended. */
 export const RENEW = {

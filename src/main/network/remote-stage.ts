@@ -12,6 +12,7 @@ import { stageStatus, type Berth, type Stage } from '../stages/stage.ts';
 import { WORKER_WAITS } from '../stages/worker.ts';
 import type { Connection } from './connection.ts';
 import { END_LEASE, LEASE, LEASE_LIFETIME_MS, MAX_PEER_TENSOR_BYTES, RENEW } from './methods.ts';
+import type { OnlinePeer } from './peers.ts';
 
 const LOADING_POLL_MS = 100;
 const RENEW_INTERVAL_MS = LEASE_LIFETIME_MS / 10;
@@ -23,14 +24,18 @@ export class RemoteBerth implements Berth {
   private readonly lease = randomUUID();
   private readonly closing = new AbortController();
   private opening: Promise<Stage> | undefined;
+  private readonly control: Connection;
+  private readonly peer: { readonly id: string; readonly name: string };
 
   constructor(
-    private readonly control: Connection,
-    private readonly peer: { readonly id: string; readonly name: string },
+    lender: OnlinePeer,
     private readonly model: Model,
     private readonly part: Part,
     private readonly report: (progress: Progress) => void,
-  ) {}
+  ) {
+    this.control = lender.link.control;
+    this.peer = { id: lender.id, name: lender.advert.name };
+  }
 
   /** Asks for the lease. The peer then fetches and loads the stage. */
   async request(): Promise<void> {

@@ -84,11 +84,7 @@ export class Placer {
     const legs = placements.map(({ part, peer }): Leg => {
       const lender = lenders.find(({ id }) => id === peer);
       if (!lender) return { part, berth: at(ownBerths, ownParts.indexOf(part)) };
-      const { id, link, advert } = lender;
-      return {
-        part,
-        berth: new RemoteBerth(link.control, { id, name: advert.name }, model, part, report),
-      };
+      return { part, berth: new RemoteBerth(lender, model, part, report) };
     });
     const route = new Route(model, legs, this.epoch++);
     const answers = await Promise.allSettled(

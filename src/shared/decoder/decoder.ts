@@ -1,7 +1,7 @@
 import { StagecoachError } from '../errors.ts';
 import { at } from '../lists.ts';
 import type { SequenceCalls } from '../protocol/stage-calls.ts';
-import { valuesOf } from '../tensor-values.ts';
+import { tensorOf, valuesOf } from '../tensor-values.ts';
 import { DTYPES, findTensor, type Tensor } from '../tensor.ts';
 import type { Cache } from './cache.ts';
 import { makeFeed } from './feeds.ts';
@@ -121,9 +121,12 @@ export class Decoder implements SequenceCalls {
     return jobs.map(({ step, sequence }, row) => {
       sequence.length += length;
       const take = (name: string): Tensor => rowOf(findTensor(produced, name), row, jobs.length);
-      const { sampling } = step;
-      const token = logits && sampling ? sampleToken(lastLogits(take(logits)), sampling) : null;
-      return { token, tensors: outputs.map(take) };
+      const carried = outputs.map(take);
+      if (!logits) return { token: null, tensors: carried };
+      const last = lastLogits(take(logits));
+      // Copied, because sampling changes them.
+      if (step.logits) carried.push(tensorOf(logits, 'float32', [1, last.length], last));
+      return { token: step.sampling ? sampleToken(last, step.sampling) : null, tensors: carried };
     });
   }
 }

@@ -26,6 +26,8 @@ export const stepSchema = z.object({
   length: z.int().positive(),
   /** For the stage with the head: choose the token that follows. */
   sampling: samplingSchema.optional(),
+  /** For the stage with the head: return the last token's logits too, in float32. */
+  logits: z.boolean().optional(),
 });
 export type Step = z.infer<typeof stepSchema> & { readonly tensors: readonly Tensor[] };
 

@@ -25,7 +25,7 @@ export const helloSchema = z.object({
 });
 export type Hello = z.infer<typeof helloSchema>;
 
-/** The name of the tensor that carries a graph's bytes, in a `load` without `graph_path`. */
+/** In a `load` without `graph_path`, the tensor with the graph's bytes. Further graphs add `.1`, … */
 export const GRAPH_TENSOR = 'stagecoach.graph';
 
 export const loadRequestSchema = z.object({

@@ -1,8 +1,6 @@
-import type { LoadRequest } from '../../shared/protocol/messages.ts';
 import type { Tensor } from '../../shared/tensor.ts';
 import { onAbort } from '../../shared/waiting.ts';
-import { stringAt, type Pointer, type Runtime } from './library.ts';
-import { configure } from './session-options.ts';
+import type { Pointer, Runtime } from './library.ts';
 import { readValue, takePort, Value, type Port } from './values.ts';
 
 /** A value that the graph reads under one name and overwrites under another. */
@@ -18,51 +16,13 @@ export class Session {
   readonly outputs: readonly Port[];
   private readonly runOptions: Pointer;
 
-  private constructor(
+  constructor(
     readonly runtime: Runtime,
-    private readonly pointer: Pointer,
+    readonly pointer: Pointer,
   ) {
     this.inputs = this.ports('Input');
     this.outputs = this.ports('Output');
     this.runOptions = runtime.get('CreateRunOptions');
-  }
-
-  static async open(
-    runtime: Runtime,
-    graph: string | Uint8Array,
-    request: LoadRequest,
-  ): Promise<Session> {
-    const { environment } = runtime;
-    const options = runtime.get('CreateSessionOptions');
-    const out = new BigUint64Array(1);
-    try {
-      configure(runtime, options, request);
-      await (typeof graph === 'string'
-        ? runtime.callAsync('CreateSession', environment, graph, options, out)
-        : runtime.callAsync(
-            'CreateSessionFromArray',
-            environment,
-            graph,
-            graph.length,
-            options,
-            out,
-          ));
-    } finally {
-      runtime.call('ReleaseSessionOptions', options);
-    }
-    return new Session(runtime, out[0] ?? 0n);
-  }
-
-  /** How many nodes each provider took, by the runtime's own assignment. */
-  nodeCounts(): Record<string, number> {
-    const { runtime } = this;
-    const counts: Record<string, number> = {};
-    for (const part of runtime.getList('Session_GetEpGraphAssignmentInfo', this.pointer).items) {
-      const provider = stringAt(runtime.get('EpAssignedSubgraph_GetEpName', part));
-      const nodes = runtime.getList('EpAssignedSubgraph_GetNodes', part).items;
-      counts[provider] = (counts[provider] ?? 0) + nodes.length;
-    }
-    return counts;
   }
 
   /** Resolves with every output but the shared ones, in the graph's order. */

@@ -1,0 +1,67 @@
+import { z } from 'zod';
+import type { ErrorBody } from './errors.ts';
+import { deviceSchema, type Device } from './protocol/providers.ts';
+
+/** One piece of hardware as one provider offers it. Two providers may offer the same GPU. */
+export const deviceInfoSchema = z.object({
+  /** The same from one start to the next. */
+  id: z.string(),
+  /** The hardware's own type: QNN and OpenVINO have CPU devices too. */
+  type: deviceSchema,
+  /** The provider's name in a `load`, and in the runtime. */
+  ep: z.string(),
+  provider: z.string(),
+  vendor: z.string(),
+  name: z.string(),
+  /** On Windows, the adapter's LUID. */
+  adapter_id: z.string().nullable(),
+  /** Null for a device that shares the machine's RAM. */
+  own_memory_bytes: z.number().nonnegative().nullable(),
+  shared_memory: z.boolean(),
+  driver: z.string().nullable(),
+  /** Null for a provider that is part of the runtime. */
+  plugin: z.object({ path: z.string(), version: z.string().nullable() }).nullable(),
+});
+export type DeviceInfo = z.infer<typeof deviceInfoSchema>;
+
+/** A vendor's provider that the Windows ML catalog has for this PC. */
+export interface ProviderOffer {
+  readonly name: string;
+  readonly version: string | null;
+  readonly installed: boolean;
+}
+
+export interface DeviceList {
+  readonly onnxruntime: string | null;
+  readonly devices: readonly DeviceInfo[];
+  readonly offers: readonly ProviderOffer[];
+  /** Provider libraries that gave no device, and why. */
+  readonly problems: readonly (ErrorBody & { source: string })[];
+}
+
+/** Why a stage was not admitted on a device. */
+export type Refusal = ErrorBody & { readonly device: Device; readonly device_name?: string };
+
+/** One model on one device, in the self-test. What could not be measured is null. */
+export interface DoctorCheck {
+  readonly model: 'graph' | 'decoder';
+  readonly passed: boolean;
+  readonly refusal: ErrorBody | null;
+  readonly fraction_on_target: number | null;
+  readonly weight_fraction_on_target: number | null;
+  readonly fallback_ops: Readonly<Record<string, number>>;
+  /** Against the CPU's outputs, as a share of their size. */
+  readonly error: number | null;
+  readonly run_ms: number | null;
+  readonly peak_rss_bytes: number | null;
+}
+
+export interface DoctorReport extends Omit<DeviceList, 'devices'> {
+  readonly version: string;
+  readonly node: string;
+  readonly system: string;
+  readonly total_memory_bytes: number;
+  readonly devices: readonly (DeviceInfo & { checks: readonly DoctorCheck[] })[];
+  /** The same as plain text, for a bug report. It holds no secrets and no model's name. */
+  readonly text: string;
+}

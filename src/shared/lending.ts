@@ -1,0 +1,21 @@
+/** Work done for peers, or by peers for this host. */
+export interface Work {
+  readonly tokens: number;
+  readonly runs: number;
+  readonly compute_s: number;
+}
+
+export interface LendingStatus {
+  /** When a pause ends, as an ISO date. */
+  readonly paused_until: string | null;
+  /** Whether this host can tell when the owner uses the PC. */
+  readonly sees_input: boolean;
+  readonly keeps_awake: boolean;
+  /** Tokens that lent stages computed in the last seconds, for each second. */
+  readonly tokens_per_s: number;
+  /** Since the home was made. */
+  readonly given: Work;
+  readonly used: Work;
+  /** What is stored of peers' models. */
+  readonly disk_bytes: number;
+}
