@@ -1,30 +1,17 @@
-import { Command, InvalidArgumentError, Option } from 'commander';
-import {
-  quantizationSchema,
-  type Command as BridgeCommand,
-  type Parameters,
-  type Result,
-} from '../../shared/bridge.ts';
-import { Home } from '../home/home.ts';
-import type { Reach } from '../network/network.ts';
+import { Command, Option } from 'commander';
+import { quantizationSchema } from '../../shared/bridge.ts';
 import { VERSION } from '../programs/installation.ts';
 import { add, type AddOptions } from './add.ts';
 import { chat, type ChatOptions } from './chat.ts';
 import { getSetting, setSetting } from './config.ts';
 import { addFlags, flagsOf } from './flags.ts';
+import { commandKit, toNumber } from './kit.ts';
 import { describeCatalogue, describeModels, describeStages, describeStatus } from './reports.ts';
 import { run } from './run.ts';
-import { withHost, type Context } from './session.ts';
 import type { Terminal } from './terminal.ts';
 
 const WHAT_PEERS_SEE =
   'Members can fetch your shared models, and can work out the text and see the tensors that you run on their PCs.';
-
-function toNumber(text: string): number {
-  if (text.trim() === '' || !Number.isFinite(Number(text)))
-    throw new InvalidArgumentError('Expected a number.');
-  return Number(text);
-}
 
 /** The `stagecoach` command. */
 export function buildCommands(terminal: Terminal, signal: AbortSignal): Command {
@@ -34,34 +21,13 @@ export function buildCommands(terminal: Terminal, signal: AbortSignal): Command 
     .enablePositionalOptions()
     .exitOverride()
     .configureOutput({ outputError: () => undefined });
-  const common = (command: Command): Command =>
-    command
-      .option('--home <DIR>', 'the home folder (or STAGECOACH_HOME)')
-      .option('--json', 'print one JSON value on standard output');
-  const define = (parent: Command, usage: string, description: string): Command =>
-    common(parent.command(usage).description(description));
-  const contextOf = (command: Command, takesFlags = false): Context => {
-    const home = new Home(command.optsWithGlobals<{ home?: string }>().home);
-    return { home, terminal, signal, flags: takesFlags ? flagsOf(command) : {} };
-  };
-  /** Makes one call to the host, and prints its result. */
-  const ask = <Name extends BridgeCommand>(
-    command: Command,
-    name: Name,
-    parameters: Parameters<Name>,
-    describe: (result: Result<Name>) => string,
-    reach: Reach = 'none',
-  ): Promise<void> =>
-    withHost(contextOf(command), reach, async (call) => {
-      const result = await call(name, parameters);
-      terminal.result(result, describe(result));
-    });
-  common(program);
+  const kit = commandKit(program, terminal, signal);
+  const { define, contextOf, ask } = kit;
 
   addFlags(define(program, 'serve', 'run a host without a window'), 'all').action(
     async (_options, command: Command) => {
       const { serve } = await import('./serve.ts');
-      await serve(contextOf(command, true));
+      await serve(contextOf(command));
     },
   );
 
@@ -117,7 +83,7 @@ export function buildCommands(terminal: Terminal, signal: AbortSignal): Command 
         model: string,
         { input = [], output }: { input?: string[]; output: string },
         command: Command,
-      ) => run(contextOf(command, true), model, input, output),
+      ) => run(contextOf(command), model, input, output),
     );
   addFlags(
     define(program, 'chat <MODEL> [PROMPT]', 'stream an answer; interactive without PROMPT'),
@@ -128,7 +94,7 @@ export function buildCommands(terminal: Terminal, signal: AbortSignal): Command 
     .option('--temperature <T>', "0 is greedy; by default the model's own", toNumber)
     .option('--seed <N>', 'repeats a sampled answer', toNumber)
     .action((model: string, prompt: string | undefined, options: ChatOptions, command: Command) =>
-      chat(contextOf(command, true), model, prompt, options),
+      chat(contextOf(command), model, prompt, options),
     );
   define(program, 'embed <MODEL> <TEXT...>', "print a text encoder's vector for each text").action(
     (model: string, inputs: string[], _options, command: Command) =>

@@ -79,6 +79,8 @@ const FLAGS: Record<SettingKey, Flag> = {
 };
 
 const KEYS = Object.keys(FLAGS) as SettingKey[];
+/** A command's own options may have the same names, as `add --name` does. */
+const settingOptions = new WeakMap<Option, SettingKey>();
 const isList = (key: SettingKey): boolean => FLAGS[key].value.endsWith('..');
 
 export function flagName(key: string): string {
@@ -97,6 +99,7 @@ export function addFlags(command: Command, which: 'all' | 'workers'): Command {
     const option = new Option(`${flagName(key)} <${value.replace('..', '')}>`, help + note);
     if (isList(key))
       option.argParser((item, items: string[] | undefined) => [...(items ?? []), item]);
+    settingOptions.set(option, key);
     command.addOption(option);
   }
   return command;
@@ -123,11 +126,10 @@ function parseList(text: string): unknown {
 
 /** The settings that a command's flags override. */
 export function flagsOf(command: Command): Partial<Settings> {
-  const given = KEYS.flatMap((key) => {
-    const option = command.options.find(({ long }) => long === flagName(key));
-    const typed =
-      option && (command.getOptionValue(option.attributeName()) as string | string[] | undefined);
-    if (typed === undefined) return [];
+  const given = command.options.flatMap((option) => {
+    const key = settingOptions.get(option);
+    const typed = command.getOptionValue(option.attributeName()) as string | string[] | undefined;
+    if (key === undefined || typed === undefined) return [];
     return [[key, Array.isArray(typed) ? typed : settingFromText(key, [typed])] as const];
   });
   return checkSettings(Object.fromEntries(given));

@@ -1,0 +1,55 @@
+import { InvalidArgumentError, type Command } from 'commander';
+import type { Command as BridgeCommand, Parameters, Result } from '../../shared/bridge.ts';
+import { Home } from '../home/home.ts';
+import type { Reach } from '../network/network.ts';
+import { flagsOf } from './flags.ts';
+import { withHost, type Context } from './session.ts';
+import type { Terminal } from './terminal.ts';
+
+/** What each command is built with. */
+export interface CommandKit {
+  readonly program: Command;
+  readonly terminal: Terminal;
+  /** Adds a command that takes `--home` and `--json`. */
+  readonly define: (parent: Command, usage: string, description: string) => Command;
+  readonly contextOf: (command: Command) => Context;
+  /** Makes one call to the host, and prints its result. */
+  readonly ask: <Name extends BridgeCommand>(
+    command: Command,
+    name: Name,
+    parameters: Parameters<Name>,
+    describe: (result: Result<Name>) => string,
+    reach?: Reach,
+  ) => Promise<void>;
+}
+
+export function toNumber(text: string): number {
+  if (text.trim() === '' || !Number.isFinite(Number(text)))
+    throw new InvalidArgumentError('Expected a number.');
+  return Number(text);
+}
+
+function withCommonOptions(command: Command): Command {
+  return command
+    .option('--home <DIR>', 'the home folder (or STAGECOACH_HOME)')
+    .option('--json', 'print one JSON value on standard output');
+}
+
+export function commandKit(program: Command, terminal: Terminal, signal: AbortSignal): CommandKit {
+  const contextOf = (command: Command): Context => {
+    const home = new Home(command.optsWithGlobals<{ home?: string }>().home);
+    return { home, terminal, signal, flags: flagsOf(command) };
+  };
+  return {
+    program: withCommonOptions(program),
+    terminal,
+    define: (parent, usage, description) =>
+      withCommonOptions(parent.command(usage).description(description)),
+    contextOf,
+    ask: (command, name, parameters, describe, reach = 'none') =>
+      withHost(contextOf(command), reach, async (call) => {
+        const result = await call(name, parameters);
+        terminal.result(result, describe(result));
+      }),
+  };
+}
