@@ -1,6 +1,7 @@
 import fs from 'node:fs';
 import { z } from 'zod';
 import { parseOrThrow, StagecoachError } from '../../shared/errors.ts';
+import { deviceSchema } from '../../shared/protocol/providers.ts';
 import { ignore, SerialQueue } from '../../shared/waiting.ts';
 import type { Home } from '../home/home.ts';
 import { Blobs } from './blobs.ts';
@@ -8,12 +9,19 @@ import { blobsOf, hashSchema, manifestSchema, type Manifest, type Model } from '
 
 const FILE = 'models.json';
 
+const pinSchema = z.object({
+  device: deviceSchema.optional(),
+  min_fraction_on_target: z.number().min(0).max(1).optional(),
+});
+
 const entrySchema = z.object({
   name: z.string(),
   id: hashSchema,
   private: z.boolean(),
   kept: z.boolean(),
   added_at: z.string(),
+  /** The owner's choices, by the name of the stage. */
+  pins: z.record(z.string(), pinSchema).optional(),
 });
 export type Entry = z.infer<typeof entrySchema>;
 

@@ -9,6 +9,7 @@ import { layerCount, type Model } from '../models/manifest.ts';
 import { blocksOf, type Part } from '../models/part.ts';
 import type { Store } from '../models/store.ts';
 import type { LocalStages } from '../stages/local-stages.ts';
+import type { Berth } from '../stages/stage.ts';
 import { Lease } from './lease.ts';
 import type { Link } from './links.ts';
 import { Loan } from './loan.ts';
@@ -96,9 +97,20 @@ export class Lender {
     });
   }
 
+  /** The loans, in the order in which `reclaim` ends them: longest unused first. */
+  list(): Loan[] {
+    return [...this.loans].sort((a, b) => a.lastUsedMs - b.lastUsedMs);
+  }
+
+  /** Resolves when its memory is back. */
+  async endLoanOf(berth: Berth, reason: string): Promise<void> {
+    const loan = this.list().find((candidate) => candidate.berth === berth);
+    if (loan) await this.end(loan, refusal(reason));
+  }
+
   /** Ends every loan, or as many as it takes for `isEnough`. Resolves when their memory is back. */
   async reclaim(reason: string, isEnough = (): boolean => false): Promise<void> {
-    for (const loan of this.loans) {
+    for (const loan of this.list()) {
       if (!isEnough()) await this.end(loan, refusal(reason));
     }
     await Promise.all(this.closing);

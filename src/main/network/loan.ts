@@ -15,13 +15,14 @@ export class Loan {
   fetchedBytes = 0;
   neededBytes = 0;
   leases = 0;
+  lastUsedMs = performance.now();
   private readonly ending = new AbortController();
   private readonly prepared: Promise<void>;
 
   constructor(
     readonly model: Model,
     readonly part: Part,
-    private readonly berth: Berth<LocalStage>,
+    readonly berth: Berth<LocalStage>,
     fetch: Omit<Fetch, 'signal'>,
   ) {
     this.prepared = this.prepare({ ...fetch, signal: this.ended }).catch((error: unknown) => {
