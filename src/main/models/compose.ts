@@ -22,8 +22,17 @@ export async function composeGraph(
 ): Promise<Uint8Array> {
   const blocks = blocksOf(manifest, range);
   if (blocks.length === 1) return blobs.read(at(blocks, 0).graph.hash);
+  return toBinary(ModelProtoSchema, await composeModel(blobs, manifest, range));
+}
+
+export async function composeModel(
+  blobs: Blobs,
+  manifest: Manifest,
+  range: BlockRange,
+): Promise<ModelProto> {
   const models: ModelProto[] = [];
-  for (const block of blocks) models.push(await readBlock(blobs, block));
+  for (const block of blocksOf(manifest, range)) models.push(await readBlock(blobs, block));
+  if (models.length === 1) return at(models, 0);
   const graphs = models.map(graphOf);
   const byName = ({ name }: { name: string }): string => name;
   const pick = (side: 'input' | 'output', ports: TensorInfo[]): ValueInfoProto[] => {
@@ -51,5 +60,5 @@ export async function composeGraph(
     output: pick('output', outputs),
   };
   await setImmediate();
-  return toBinary(ModelProtoSchema, { ...at(models, 0), graph: joined });
+  return { ...at(models, 0), graph: joined };
 }
