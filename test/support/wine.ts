@@ -1,0 +1,146 @@
+// Runs Windows' Node, and our code on it, under Debian's wine64.
+import { execFile, spawn } from 'node:child_process';
+import { once } from 'node:events';
+import fs from 'node:fs';
+import path from 'node:path';
+import { promisify } from 'node:util';
+import { afterAll } from 'vitest';
+import { cachedFolder } from '../../scripts/package/cache.ts';
+import { stageModules } from '../../scripts/package/modules.ts';
+import { windowsNode } from '../../scripts/package/node-binary.ts';
+import { newFolder, ROOT } from './folders.ts';
+
+const LOADER = '/usr/lib/wine/wine64';
+const SERVER = '/usr/lib/wine/wineserver';
+const execute = promisify(execFile);
+
+interface RunOptions {
+  env?: NodeJS.ProcessEnv;
+  input?: string;
+}
+
+function variablesFor(prefix: string) {
+  return {
+    ...process.env,
+    WINEPREFIX: prefix,
+    WINELOADER: LOADER,
+    WINEDEBUG: '-all',
+    // Otherwise Wine offers to download Mono and Gecko, and writes to the desktop's menus.
+    WINEDLLOVERRIDES: 'mscoree,mshtml,winemenubuilder.exe=',
+    LC_ALL: 'C.UTF-8',
+    DISPLAY: undefined,
+    WAYLAND_DISPLAY: undefined,
+    ORT_DISABLE_TELEMETRY: '1',
+  };
+}
+
+/** A file's path as Windows programs see it. */
+export function windowsPath(file: string) {
+  return `Z:${path.resolve(file).replaceAll('/', '\\')}`;
+}
+
+async function pristinePrefix() {
+  const { stdout: version } = await execute(LOADER, ['--version']);
+  return cachedFolder('wine-prefix', version, async (prefix) => {
+    // The user's folders are links into HOME.
+    const env = { ...variablesFor(prefix), HOME: path.join(prefix, 'no-home') };
+    await execute(LOADER, ['winecfg', '-v', 'win10'], { env });
+    await execute(SERVER, ['--wait'], { env });
+  });
+}
+
+/** A prefix of its own has a server and a registry of its own. Its 700 MB of DLLs are hard links. */
+async function newPrefix() {
+  const pristine = await pristinePrefix();
+  const prefix = fs.mkdtempSync(`${pristine}-`);
+  await execute('cp', ['--archive', '--link', `${pristine}/.`, prefix]);
+  fs.rmSync(path.join(prefix, 'wineserver'), { force: true });
+  for (const name of ['system.reg', 'user.reg', 'userdef.reg']) {
+    fs.rmSync(path.join(prefix, name));
+    fs.copyFileSync(path.join(pristine, name), path.join(prefix, name));
+  }
+  return prefix;
+}
+
+/** A copy of dist/ whose imports find Windows' node_modules. */
+async function newApp() {
+  const recipe = ['package-lock.json', 'scripts/package/modules.ts']
+    .map((file) => fs.readFileSync(path.join(ROOT, file), 'utf8'))
+    .join();
+  const staged = await cachedFolder('wine-modules', recipe, async (folder) => {
+    await stageModules(folder, { platform: 'win32', arch: 'x64' });
+  });
+  const app = fs.mkdtempSync(path.join(staged, 'app-'));
+  cleanUps.push(() => fs.rmSync(app, { recursive: true, force: true }));
+  for (const name of ['package.json', 'dist', 'resources']) {
+    fs.cpSync(path.join(ROOT, name), path.join(app, name), { recursive: true });
+  }
+  return app;
+}
+
+const cleanUps: (() => unknown)[] = [];
+afterAll(async () => {
+  for (const cleanUp of cleanUps.reverse()) await cleanUp();
+});
+
+/**
+ * Starts a Wine, which ends with all its processes after the file's tests. Throws if there is none.
+ * `variables` reach every process; DirectML needs a DISPLAY among them.
+ */
+export async function openWine(variables: NodeJS.ProcessEnv = {}) {
+  const prefix = await newPrefix();
+  const env = { ...variablesFor(prefix), ...variables };
+  cleanUps.push(async () => {
+    await execute(SERVER, ['--kill'], { env }).catch(() => 'It has ended already.');
+    await execute(SERVER, ['--wait'], { env });
+    fs.rmSync(prefix, { recursive: true, force: true });
+  });
+  // Without a server that stays, each command would boot Windows' services again.
+  await once(spawn(SERVER, ['--persistent=600'], { env, stdio: 'ignore' }), 'exit');
+
+  /** Starts a Windows program. Its streams are files, because Node there can't use a Unix pipe. */
+  function start(program: string, words: string[], options: RunOptions = {}) {
+    const folder = newFolder();
+    const [input, output, errors] = ['in', 'out', 'err'].map((name) => path.join(folder, name));
+    fs.writeFileSync(input, options.input ?? '');
+    const stdio = [fs.openSync(input, 'r'), fs.openSync(output, 'a'), fs.openSync(errors, 'a')];
+    const child = spawn(LOADER, [program, ...words], {
+      env: { ...env, ...options.env },
+      cwd: folder,
+      stdio,
+    });
+    stdio.forEach((descriptor) => fs.closeSync(descriptor));
+    const stdout = () => fs.readFileSync(output, 'utf8');
+    const stderr = () => fs.readFileSync(errors, 'utf8');
+    const exited = once(child, 'exit');
+    const ended = async () => ({ code: (await exited)[0], stdout: stdout(), stderr: stderr() });
+    return { stdout, stderr, ended };
+  }
+
+  const run = (program: string, words: string[], options?: RunOptions) =>
+    start(program, words, options).ended();
+
+  let parts: Promise<[{ file: string }, string]> | undefined;
+  const nodeAndApp = () => (parts ??= Promise.all([windowsNode('x64'), newApp()]));
+
+  return {
+    prefix,
+    start,
+    run,
+    /** Runs the command from dist/. */
+    async stagecoach(home: string, words: string[], options?: RunOptions) {
+      const [node, app] = await nodeAndApp();
+      const main = windowsPath(path.join(app, 'dist/main/cli/main.js'));
+      return run(node.file, [main, ...words, '--home', windowsPath(home)], options);
+    },
+    /** Runs an ES module, which may import './dist/…' and the production dependencies. */
+    async script(source: string, words: string[] = [], options?: RunOptions) {
+      const [node, app] = await nodeAndApp();
+      const file = path.join(app, `${crypto.randomUUID()}.js`);
+      fs.writeFileSync(file, source);
+      return run(node.file, [windowsPath(file), ...words], options);
+    },
+  };
+}
+
+export type Wine = Awaited<ReturnType<typeof openWine>>;
