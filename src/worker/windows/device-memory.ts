@@ -1,0 +1,78 @@
+import koffi from 'koffi';
+import { sum } from '../../shared/lists.ts';
+import type { NativeFunction, Pointer } from '../runtime/library.ts';
+import { bindIfPresent, systemFile } from './system-library.ts';
+
+/** An NPU's driver is a kind of display driver, so Windows counts its memory here too. */
+const COUNTERS = ['Dedicated Usage', 'Shared Usage'].map(
+  (name) => `\\GPU Process Memory(*)\\${name}`,
+);
+
+const FORMAT_INT64 = 0x400;
+const MORE_DATA = 0x800007d2;
+const NO_DATA = 0x800007d5;
+/** Statuses 0 and 1 both mean a valid value. */
+const LAST_VALID_STATUS = 1;
+/** A PDH_FMT_COUNTERVALUE_ITEM_W: a pointer to the name, a status, and a value at offset 16. */
+const ITEM_BYTES = 24;
+
+export interface CounterValue {
+  /** Such as `pid_1234_luid_0x00000000_0x0000D3B5_phys_0`: one for each process and adapter. */
+  readonly instance: string;
+  readonly bytes: number;
+}
+
+export function bytesOfProcess(values: readonly CounterValue[], pid: number): number {
+  const own = values.filter(({ instance }) => instance.startsWith(`pid_${pid}_`));
+  return sum(own.map(({ bytes }) => bytes));
+}
+
+let meter: (() => number | null) | undefined;
+
+/** This process's memory on all GPUs and NPUs. Part of it may be in the RSS too. Null if unknown. */
+export function deviceMemoryBytes(): number | null {
+  meter ??= openMeter(systemFile('pdh.dll'), process.pid);
+  return meter();
+}
+
+/** Opening the query is the slow part, so it stays open for the life of the process. */
+export function openMeter(library: string | null, pid: number): () => number | null {
+  const api = bindIfPresent(library, (bind) => ({
+    open: bind('uint32_t PdhOpenQueryW(str16, uintptr_t, void *)'),
+    // The other variant wants the counter's name in the language of this Windows.
+    add: bind('uint32_t PdhAddEnglishCounterW(void *, str16, uintptr_t, void *)'),
+    collect: bind('uint32_t PdhCollectQueryData(void *)'),
+    read: bind('uint32_t PdhGetFormattedCounterArrayW(void *, uint32_t, void *, void *, void *)'),
+  }));
+  const query = api && handleFrom(api.open, null, 0);
+  const counters = query
+    ? COUNTERS.flatMap((name) => handleFrom(api.add, query, name, 0) ?? [])
+    : [];
+  if (!api || counters.length < COUNTERS.length) return () => null;
+  return () => {
+    const status = api.collect(query);
+    if (status !== 0) return status === NO_DATA ? 0 : null;
+    const lists = counters.map((counter) => valuesOf(api.read, counter));
+    return lists.every((list) => list !== null) ? bytesOfProcess(lists.flat(), pid) : null;
+  };
+}
+
+function handleFrom(create: NativeFunction, ...parameters: unknown[]): Pointer | null {
+  const handle = new BigUint64Array(1);
+  return create(...parameters, handle) === 0 ? (handle[0] ?? null) : null;
+}
+
+function valuesOf(read: NativeFunction, counter: Pointer): CounterValue[] | null {
+  const size = new Uint32Array(1);
+  const count = new Uint32Array(1);
+  const status = read(counter, FORMAT_INT64, size, count, null);
+  if (status !== MORE_DATA) return status === 0 || status === NO_DATA ? [] : null;
+  const items = Buffer.alloc(size[0] ?? 0);
+  if (read(counter, FORMAT_INT64, size, count, items) !== 0) return null;
+  return Array.from({ length: count[0] ?? 0 }, (_, index) => index * ITEM_BYTES)
+    .filter((offset) => items.readUInt32LE(offset + 8) <= LAST_VALID_STATUS)
+    .map((offset) => ({
+      instance: koffi.decode.string16(items.readBigUInt64LE(offset)),
+      bytes: Number(items.readBigInt64LE(offset + 16)),
+    }));
+}
