@@ -10,6 +10,7 @@ import { portsOfGraph } from '../ports.ts';
 import type { Job } from './job.ts';
 import { readLanguageFacts, storeTokenizer, type LanguageFacts } from './language-files.ts';
 import { storeBlock } from './onnx-graph.ts';
+import { isPrecompiled } from './precompiled.ts';
 
 /** For a decoder that comes without a config. */
 const ASSUMED_CONTEXT_LIMIT = 2048;
@@ -31,6 +32,7 @@ export async function importIfDecoder(
       outputs.some(({ name }) => name === 'logits');
     return predictsTokens ? plain('it takes no past, so it has no cache to keep') : { notes: [] };
   }
+  if (isPrecompiled(original)) return plain('it is precompiled');
   try {
     const facts = await readLanguageFacts(job.files, file);
     const { model, takesOneToken } = unmergeDecoder(original);

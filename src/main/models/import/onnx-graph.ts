@@ -19,6 +19,7 @@ import { portsOfGraph } from '../ports.ts';
 import { checkFreeSpace } from '../disk-space.ts';
 import type { Job } from './job.ts';
 import { besideFile } from './model-files.ts';
+import { compiledFilesOf, storeCompiledFiles } from './precompiled.ts';
 
 interface Placed {
   readonly tensor: TensorProto;
@@ -28,10 +29,8 @@ interface Placed {
 }
 
 /** Reads an ONNX file and stores its weights. The model that it returns refers to them by hash. */
-export async function ingestGraph(
-  { files, blobs, report }: Job,
-  graphName: string,
-): Promise<ModelProto> {
+export async function ingestGraph(job: Job, graphName: string): Promise<ModelProto> {
+  const { files, blobs, report } = job;
   const model = readModelFile(await files.open(graphName), graphName);
   model.trainingInfo = [];
   const placed = tensorsIn(model).flatMap((tensor): Placed | [] => {
@@ -73,6 +72,7 @@ export async function ingestGraph(
     Object.assign(tensor, { dataLocation: TensorProto_DataLocation.DEFAULT, externalData: [] });
     for await (const chunk of chunks()) tensor.rawData = new Uint8Array(chunk);
   }
+  await storeCompiledFiles(job, model, graphName);
   return model;
 }
 
@@ -98,10 +98,11 @@ export async function storeBlock(
   model: ModelProto,
   caches: Block['caches'] = [],
 ): Promise<Block> {
-  const weights = tensorsIn(model).flatMap((tensor): BlobRef | [] => {
-    const hash = externalDataOf(tensor)?.location;
-    return hash === undefined ? [] : { hash, bytes: fs.statSync(blobs.pathOf(hash)).size };
-  });
+  const hashes = tensorsIn(model).flatMap((tensor) => externalDataOf(tensor)?.location ?? []);
+  const weights = [...hashes, ...compiledFilesOf(model)].map((hash): BlobRef => ({
+    hash,
+    bytes: fs.statSync(blobs.pathOf(hash)).size,
+  }));
   return {
     graph: await blobs.write([toBinary(ModelProtoSchema, model)]),
     weights: uniqueBy(weights, ({ hash }) => hash),

@@ -4,6 +4,7 @@ import { cutGraph } from '../cut/graph.ts';
 import type { Block, PlainManifest } from '../manifest.ts';
 import type { Job } from './job.ts';
 import { storeBlock } from './onnx-graph.ts';
+import { isPrecompiled } from './precompiled.ts';
 
 /** Stores a graph as it is, and cut into blocks for when it must run in stages. */
 export async function importPlainGraph({ blobs }: Job, model: ModelProto): Promise<PlainManifest> {
@@ -15,6 +16,7 @@ export async function importPlainGraph({ blobs }: Job, model: ModelProto): Promi
     outputs: whole.outputs,
   } as const;
   try {
+    if (isPrecompiled(model)) throw new Uncuttable('it is compiled for one kind of device');
     const blocks: Block[] = [];
     for (const piece of cutGraph(model))
       blocks.push({ ...(await storeBlock(blobs, piece.model)), width: piece.width });
