@@ -1,5 +1,6 @@
 import fs from 'node:fs';
 import path from 'node:path';
+import { setImmediate } from 'node:timers/promises';
 import { StagecoachError } from '../../shared/errors.ts';
 import type { Progress } from '../../shared/status.ts';
 import { SerialQueue, unlessAborted } from '../../shared/waiting.ts';
@@ -7,7 +8,7 @@ import type { Home } from '../home/home.ts';
 import { Program } from '../programs/program.ts';
 import { Blobs } from './blobs.ts';
 import type { ImportRequest, ImportResult, Report } from './import/job.ts';
-import { blobsOf, manifestSchema } from './manifest.ts';
+import { blobsOf, type BlobRef } from './manifest.ts';
 import type { Store } from './store.ts';
 
 const DOWNLOADS_KEPT_MS = 7 * 24 * 3600 * 1000;
@@ -68,15 +69,19 @@ export class Importer {
     }
   }
 
+  /** The manifest goes first, so that the store parses it, and only once: a large one takes 40 ms. */
   private async adopt(staged: Blobs, id: string): Promise<() => void> {
-    const bytes = await staged.read(id);
-    const blobs = [
-      ...blobsOf(manifestSchema.parse(JSON.parse(bytes.toString()))),
-      { hash: id, bytes: bytes.length },
-    ];
-    const unpin = await this.store.pin(blobs.map(({ hash }) => hash));
-    try {
+    const unpins: (() => void)[] = [];
+    const unpin = (): void => unpins.forEach((undo) => undo());
+    const move = async (blobs: readonly BlobRef[]): Promise<void> => {
+      unpins.push(await this.store.pin(blobs.map(({ hash }) => hash)));
       for (const blob of blobs) await this.store.blobs.adopt(staged.pathOf(blob.hash), blob);
+    };
+    try {
+      await move([{ hash: id, bytes: (await fs.promises.stat(staged.pathOf(id))).size }]);
+      const manifest = await this.store.manifest(id);
+      await setImmediate();
+      await move(blobsOf(manifest));
       return unpin;
     } catch (error) {
       unpin();

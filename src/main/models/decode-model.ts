@@ -1,0 +1,39 @@
+import { setImmediate } from 'node:timers/promises';
+import { create, mergeFromBinary } from '@bufbuild/protobuf';
+import { BinaryReader, WireType } from '@bufbuild/protobuf/wire';
+import { GraphProtoSchema, ModelProtoSchema, type GraphProto, type ModelProto } from 'onnx-buf';
+
+const SLICE_ITEMS = 500;
+const GRAPH_FIELD = ModelProtoSchema.field.graph.number;
+const KNOWN_ONLY = { readUnknownFields: false };
+
+/**
+ * Reads a model a slice in each turn of the event loop: a large graph read at once would stall the
+ * host for over 100 ms. Fields that ONNX's schema doesn't have are dropped.
+ */
+export async function decodeModel(bytes: Uint8Array): Promise<ModelProto> {
+  const model = create(ModelProtoSchema);
+  for (const reader = new BinaryReader(bytes); reader.pos < reader.len;) {
+    const start = reader.pos;
+    const [field, type] = reader.tag();
+    if (field === GRAPH_FIELD && type === WireType.LengthDelimited) {
+      await mergeGraph((model.graph ??= create(GraphProtoSchema)), reader.bytes());
+    } else {
+      reader.skip(type, field);
+      mergeFromBinary(ModelProtoSchema, model, bytes.subarray(start, reader.pos), KNOWN_ONLY);
+    }
+  }
+  return model;
+}
+
+async function mergeGraph(graph: GraphProto, bytes: Uint8Array): Promise<void> {
+  for (const reader = new BinaryReader(bytes); reader.pos < reader.len;) {
+    const start = reader.pos;
+    if (start > 0) await setImmediate();
+    for (let count = 0; count < SLICE_ITEMS && reader.pos < reader.len; count++) {
+      const [field, type] = reader.tag();
+      reader.skip(type, field);
+    }
+    mergeFromBinary(GraphProtoSchema, graph, bytes.subarray(start, reader.pos), KNOWN_ONLY);
+  }
+}
