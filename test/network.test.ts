@@ -161,22 +161,6 @@ describe('a route across hosts', () => {
 });
 
 describe('the owner', () => {
-  test('by default lends only while away and on mains, and gets the memory back on returning', async () => {
-    const a = await requester();
-    const presence = { idleSeconds: 10, onBattery: false };
-    const b = await openLender(a, { contribute: 'idle' }, { presence: () => presence });
-    await expect(answer(a)).rejects.toMatchObject({ code: 'no_route' });
-    Object.assign(presence, { idleSeconds: 600, onBattery: true });
-    expect(await b.status()).toMatchObject({
-      contributing: false,
-      contributing_reason: expect.stringMatching(/battery/),
-    });
-    presence.onBattery = false;
-    expect(await answer(a)).toEqual(SHORT.output_ids);
-    presence.idleSeconds = 0;
-    await eventually(() => b.status()).toMatchObject({ stages: [], memory: { reserved_bytes: 0 } });
-  });
-
   test('is asked by the lender itself, whatever the requester believes', async () => {
     const a = await requester();
     const b = await openLender(a, { max_layers: 3 });

@@ -5,6 +5,11 @@ export interface Work {
   readonly compute_s: number;
 }
 
+export interface Balance {
+  readonly given: Work;
+  readonly used: Work;
+}
+
 export interface LendingStatus {
   /** When a pause ends, as an ISO date. */
   readonly paused_until: string | null;
@@ -16,6 +21,8 @@ export interface LendingStatus {
   /** Since the home was made. */
   readonly given: Work;
   readonly used: Work;
+  /** The same, by the peer's id. */
+  readonly peers: Readonly<Record<string, Balance>>;
   /** What is stored of peers' models. */
   readonly disk_bytes: number;
 }

@@ -4,6 +4,7 @@ import { Home } from '../../src/main/home/home.ts';
 import { Host, type HostOptions } from '../../src/main/host.ts';
 import type { Settings } from '../../src/shared/settings.ts';
 import { newFolder } from './folders.ts';
+import { fakePc } from './pc.ts';
 
 const ON_LOOPBACK = { port: 0, discovery: 'off', peer_host: '127.0.0.1', peer_port: 0 } as const;
 
@@ -11,12 +12,14 @@ const ON_LOOPBACK = { port: 0, discovery: 'off', peer_host: '127.0.0.1', peer_po
 export async function startHost(flags: Partial<Settings> = {}, options: Partial<HostOptions> = {}) {
   const home = options.home ?? new Home(newFolder());
   const unlock = home.tryLock()!;
+  const pc = fakePc();
   const host = await Host.open({
     home,
     unlock,
     flags: { ...ON_LOOPBACK, ...flags },
     reach: 'listen',
     log: () => {},
+    sensors: pc.sensors,
     ...options,
   });
   const server = await serveHttp(host);
@@ -25,6 +28,8 @@ export async function startHost(flags: Partial<Settings> = {}, options: Partial<
   return {
     host,
     home,
+    /** What the host's sensors see. */
+    pc,
     url: server.url,
     call: host.call,
     post,

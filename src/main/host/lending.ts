@@ -1,76 +1,164 @@
+import { z } from 'zod';
+import { messageOf } from '../../shared/errors.ts';
 import type { LendingStatus } from '../../shared/lending.ts';
+import { sum } from '../../shared/lists.ts';
 import type { Host, HostOptions } from '../host.ts';
-import { lendingVerdict, type Presence, type Verdict } from '../machine/lending-policy.ts';
+import { lendingVerdict, spareBytes, type Verdict } from '../machine/lending-policy.ts';
+import { Lookout } from '../machine/lookout.ts';
+import {
+  PLAIN_SENSORS,
+  platformSensors,
+  type Sensors,
+  type Vigil,
+} from '../machine/sensors/sensors.ts';
 import { Lender } from '../network/lender.ts';
+import { WorkBook } from '../network/work-book.ts';
 
-const POLICY_INTERVAL_MS = 500;
+const FILE = 'lending.json';
+const storedSchema = z.object({ paused_until: z.iso.datetime({ offset: true }).nullable() });
 
 export interface LendingOptions {
-  /** Where the owner's input can be observed. */
-  readonly presence?: () => Presence;
+  /** Take the place of the system's own. */
+  readonly sensors?: Partial<Sensors>;
+  readonly presence?: () => { idleSeconds: number; onBattery: boolean };
 }
 
 /** Lends to peers while the owner's policy allows it, and takes everything back when it doesn't. */
 export class Lending {
   readonly lender: Lender;
+  private readonly sensors: Sensors;
+  private readonly lookout: Lookout;
   private pausedUntil: Date | undefined;
-  private timer: NodeJS.Timeout | undefined;
+  private vigil: Vigil | undefined;
+  private isRunning = false;
+  private loggedReason = '';
 
   constructor(
     private readonly host: Host,
     private readonly options: HostOptions,
   ) {
-    const { store, stages, settings } = host;
+    const { home, store, stages, settings, log } = host;
+    const stored = home.read(FILE, storedSchema)?.paused_until;
+    this.pausedUntil = stored ? new Date(stored) : undefined;
+    const { presence } = options;
+    if (presence) {
+      const idleSeconds = (): number => presence().idleSeconds;
+      const isOnBattery = (): boolean => presence().onBattery;
+      this.options = { ...options, sensors: { ...options.sensors, idleSeconds, isOnBattery } };
+    }
+    this.sensors = { ...PLAIN_SENSORS, ...this.options.sensors };
+    this.lookout = new Lookout({
+      sensors: this.sensors,
+      cpuLimitPercent: () => settings.current.idle_cpu_percent,
+      onLook: () => void this.act(),
+      log,
+    });
     this.lender = new Lender({
       store,
       stages,
+      work: new WorkBook(home, log),
       settings: () => settings.current,
       verdict: () => this.verdict(),
+      spareBytes: () => this.spareBytes(),
+      isMetered: () => this.lookout.isMetered(),
+      log,
     });
   }
 
   /** Only a host that is there to stay is started. */
-  start(): void {
-    this.timer = setInterval(() => void this.enforce(), POLICY_INTERVAL_MS);
+  async start(): Promise<void> {
+    this.isRunning = true;
+    const platform = await platformSensors().catch((error: unknown) => {
+      this.host.log(`The sensors of this PC can't be used: ${messageOf(error)}.`);
+    });
+    Object.assign(this.sensors, platform, this.options.sensors);
+    this.host.network.onChange = () => this.enforce();
+    await this.enforce();
   }
 
   verdict(): Verdict {
-    const { reach, presence } = this.options;
     const { network, settings } = this.host;
-    if (reach !== 'listen' && network.isMember)
-      return { lends: false, reason: 'No host is running on this home.' };
-    if (this.status().paused_until !== null) return { lends: false, reason: 'Lending is paused.' };
-    return lendingVerdict(settings.current.contribute, network.isMember, presence?.());
+    const pausedUntil = this.pauseEnd();
+    if (this.options.reach !== 'listen' && network.isMember && !pausedUntil)
+      return { lends: false, isAvailable: false, reason: 'No host is running on this home.' };
+    return lendingVerdict(settings.current, {
+      ...this.lookout.conditions(),
+      now: new Date(this.sensors.nowMs()),
+      isInNetwork: network.isMember,
+      pausedUntil,
+    });
   }
 
   status(): LendingStatus {
-    const { pausedUntil } = this;
-    const none = { tokens: 0, runs: 0, compute_s: 0 };
     return {
-      paused_until: pausedUntil && pausedUntil > new Date() ? pausedUntil.toISOString() : null,
-      sees_input: this.options.presence !== undefined,
-      keeps_awake: false,
-      tokens_per_s: 0,
-      given: none,
-      used: none,
-      disk_bytes: 0,
+      paused_until: this.pauseEnd()?.toISOString() ?? null,
+      sees_input: this.lookout.conditions().idleSeconds !== undefined,
+      keeps_awake: this.vigil?.isHeld() ?? false,
+      ...this.lender.work.status(),
+      disk_bytes: this.lender.files.storedBytes(),
     };
   }
 
   /** With 0 minutes, ends a pause. */
   async pause(minutes: number): Promise<Pick<LendingStatus, 'paused_until'>> {
-    this.pausedUntil = new Date(Date.now() + minutes * 60_000);
+    const until = minutes > 0 ? new Date(this.sensors.nowMs() + minutes * 60_000) : undefined;
+    const stored = { paused_until: until?.toISOString() ?? null };
+    this.host.home.write(FILE, stored);
+    this.pausedUntil = until;
     await this.enforce();
-    return { paused_until: this.status().paused_until };
+    return stored;
   }
 
-  /** Ends the loans if the policy says so now. Resolves when their memory is back. */
+  /** Follows a change of the settings or the network. Resolves when ended loans' memory is back. */
   async enforce(): Promise<void> {
-    const { lends, reason } = this.verdict();
-    if (!lends) await this.lender.reclaim(`The peer stopped lending: ${reason}`);
+    const { network, settings } = this.host;
+    const mayLend = network.isMember && settings.current.contribute !== 'never';
+    if (this.isRunning && mayLend) this.lookout.start();
+    else this.lookout.stop();
+    if (this.isRunning) await this.lookout.look();
+    await this.act();
+    await this.lender.files.trim();
   }
 
   close(): void {
-    clearInterval(this.timer);
+    this.isRunning = false;
+    this.lookout.stop();
+    this.keepAwake(false);
+    this.sensors.close();
+  }
+
+  private async act(): Promise<void> {
+    if (!this.isRunning) return;
+    const { network, settings, log } = this.host;
+    const { lends, isAvailable, reason } = this.verdict();
+    const ending = lends
+      ? this.lender.endUnused()
+      : this.lender.reclaim(`The peer stopped lending: ${reason}`);
+    const { isOnBattery } = this.lookout.conditions();
+    this.keepAwake(settings.current.keep_awake && isAvailable && !isOnBattery);
+    if (reason !== this.loggedReason && network.isMember)
+      log(`${lends ? 'Lending' : 'Not lending'}. ${reason}`);
+    this.loggedReason = reason;
+    await ending;
+  }
+
+  private keepAwake(isWanted: boolean): void {
+    if (isWanted) {
+      this.vigil ??= this.lookout.keepAwake();
+    } else {
+      this.vigil?.release();
+      this.vigil = undefined;
+    }
+  }
+
+  private pauseEnd(): Date | undefined {
+    const { pausedUntil } = this;
+    return pausedUntil && pausedUntil.getTime() > this.sensors.nowMs() ? pausedUntil : undefined;
+  }
+
+  private spareBytes(): number {
+    const { ledger, stages } = this.host;
+    const touchedBytes = sum(stages.list().map((stage) => stage.figures().rss_bytes));
+    return spareBytes(this.sensors.memory(), Math.max(ledger.reservedBytes - touchedBytes, 0));
   }
 }

@@ -1,39 +1,122 @@
+import { nextScheduled } from '../../shared/schedule.ts';
 import type { Settings } from '../../shared/settings.ts';
+import { GIB, MIB } from '../../shared/sizes.ts';
 
-const IDLE_AFTER_SECONDS = 180;
+const WEEKDAYS = ['Sunday', 'Monday', 'Tuesday', 'Wednesday', 'Thursday', 'Friday', 'Saturday'];
+/** So that an offer doesn't change with every page that some program touches. */
+const OFFER_STEP_BYTES = 64 * MIB;
 
-/** What can be seen of the owner. */
-export interface Presence {
-  readonly idleSeconds: number;
-  readonly onBattery: boolean;
+/** How many CPU samples count. A spike can fall into two of them, so it takes three to be busy. */
+export const CPU_SAMPLES = 4;
+const BUSY_SAMPLES = 3;
+
+export interface SystemMemory {
+  readonly totalBytes: number;
+  readonly availableBytes: number;
+}
+
+/** What is known of the PC and its owner. */
+export interface Conditions {
+  /** Undefined where input can't be observed. */
+  readonly idleSeconds: number | undefined;
+  readonly isOnBattery: boolean;
+  readonly isBusy: boolean;
+  readonly isShortOfMemory: boolean;
+  /** It is about to sleep, or has just woken. */
+  readonly isNearSleep: boolean;
+  readonly isMetered: boolean;
+}
+
+export interface Situation extends Conditions {
+  readonly now: Date;
+  readonly isInNetwork: boolean;
+  readonly pausedUntil: Date | undefined;
 }
 
 export interface Verdict {
   readonly lends: boolean;
+  /** Whether it lends, or only waits for the PC to be idle. */
+  readonly isAvailable: boolean;
   readonly reason: string;
 }
 
-/** Whether to lend now, and why. `presence` is undefined where input can't be observed. */
-export function lendingVerdict(
-  contribute: Settings['contribute'],
-  isInNetwork: boolean,
-  presence: Presence | undefined,
-): Verdict {
-  const no = (reason: string): Verdict => ({ lends: false, reason });
-  if (!isInNetwork) return no('This PC is in no network.');
-  if (contribute === 'never') return no('Lending is switched off.');
-  if (contribute === 'always')
-    return { lends: true, reason: 'Lending is always on, at low priority.' };
-  if (!presence) {
-    return no(
-      'Without a window, the host can\'t tell when you are away. Set "contribute" to "always" to lend.',
-    );
+type Wishes = Pick<Settings, 'contribute' | 'idle_minutes' | 'idle_cpu_percent' | 'schedule'>;
+
+/** Whether to lend now, and why. */
+export function lendingVerdict(wishes: Wishes, situation: Situation): Verdict {
+  const barrier = whyUnavailable(wishes, situation);
+  const delay = barrier ?? whyNotYet(wishes, situation);
+  if (delay !== undefined) return { lends: false, isAvailable: !barrier, reason: delay };
+  const metered = situation.isMetered
+    ? ' On this metered connection, it runs only what it has stored.'
+    : '';
+  return { lends: true, isAvailable: true, reason: whyLending(wishes, situation) + metered };
+}
+
+function whyUnavailable(
+  { contribute, schedule }: Wishes,
+  situation: Situation,
+): string | undefined {
+  const { now, pausedUntil } = situation;
+  if (!situation.isInNetwork) return 'This PC is in no network.';
+  if (contribute === 'never') return 'Lending is switched off.';
+  if (pausedUntil) return `Lending is paused until ${describeTime(pausedUntil, now)}.`;
+  if (situation.isNearSleep) return 'This PC is going to sleep, or has just woken.';
+  if (contribute === 'always') return undefined;
+  if (contribute === 'schedule') {
+    const next = nextScheduled(schedule, now);
+    if (!next) return 'Lending follows a schedule, but no hours are set.';
+    if (next > now) return `It is outside the lending hours until ${describeTime(next, now)}.`;
+  } else if (situation.idleSeconds === undefined) {
+    return 'This host can\'t see the keyboard and mouse, so it can\'t tell when you are away. Set "contribute" to "schedule" or "always" to lend.';
   }
-  if (presence.onBattery) return no('This PC is on battery.');
-  if (presence.idleSeconds < IDLE_AFTER_SECONDS) {
-    return no(
-      `This PC is in use; it lends after ${IDLE_AFTER_SECONDS / 60} minutes without input.`,
-    );
+  return situation.isOnBattery ? 'This PC is on battery.' : undefined;
+}
+
+function whyNotYet(wishes: Wishes, conditions: Conditions): string | undefined {
+  const { contribute, idle_minutes: minutes, idle_cpu_percent: percent } = wishes;
+  if (contribute !== 'always') {
+    if ((conditions.idleSeconds ?? Infinity) < minutes * 60) {
+      const wait = minutes === 1 ? 'a minute' : `${minutes} minutes`;
+      return `This PC is in use; it lends after ${wait} without input.`;
+    }
+    if (conditions.isBusy) return `Other programs are using ${percent}% of the CPU or more.`;
   }
-  return { lends: true, reason: 'This PC is idle.' };
+  return conditions.isShortOfMemory ? 'This PC is short of memory.' : undefined;
+}
+
+function whyLending({ contribute }: Wishes, { idleSeconds }: Conditions): string {
+  if (contribute === 'always') return 'Lending is always on, at low priority.';
+  if (contribute === 'idle') return 'This PC is idle.';
+  return idleSeconds === undefined
+    ? "It is within the lending hours. This host can't see the keyboard and mouse, so it also lends while you work."
+    : 'It is within the lending hours, and this PC is idle.';
+}
+
+/** "14:05" on the same day as `now`, and "Monday 14:05" on another. */
+export function describeTime(time: Date, now: Date): string {
+  const day = time.toDateString() === now.toDateString() ? '' : WEEKDAYS[time.getDay()];
+  return `${day ?? ''} ${time.toTimeString().slice(0, 5)}`.trim();
+}
+
+/** From other programs' last shares of the CPU. A busy PC stays so until all of them are low. */
+export function isBusy(wasBusy: boolean, percents: readonly number[], limit: number): boolean {
+  const high = percents.filter((percent) => percent >= limit).length;
+  return high > 0 && (wasBusy || high >= Math.min(BUSY_SAMPLES, percents.length));
+}
+
+/** What no loan may take of the system's free memory. */
+function headroomBytes({ totalBytes }: SystemMemory): number {
+  return Math.min(Math.max(totalBytes / 10, 512 * MIB), 2 * GIB);
+}
+
+/** Only at half the headroom, so that a loan that just fits doesn't end itself. */
+export function isShortOfMemory(memory: SystemMemory): boolean {
+  return memory.availableBytes < headroomBytes(memory) / 2;
+}
+
+/** What a new loan may take. `promisedBytes` are reserved, but not yet touched by their workers. */
+export function spareBytes(memory: SystemMemory, promisedBytes: number): number {
+  const bytes = Math.max(memory.availableBytes - headroomBytes(memory) - promisedBytes, 0);
+  return Math.floor(bytes / OFFER_STEP_BYTES) * OFFER_STEP_BYTES;
 }

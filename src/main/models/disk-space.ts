@@ -11,3 +11,9 @@ export function checkFreeSpace(folder: string, neededBytes: number): void {
     'Free some space, or name a home on another disk with --home.',
   );
 }
+
+/** The size of the disk that holds a folder. */
+export function diskBytes(folder: string): number {
+  const { blocks, bsize } = fs.statfsSync(folder);
+  return blocks * bsize;
+}

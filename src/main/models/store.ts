@@ -5,7 +5,14 @@ import { deviceSchema } from '../../shared/protocol/providers.ts';
 import { ignore, SerialQueue } from '../../shared/waiting.ts';
 import type { Home } from '../home/home.ts';
 import { Blobs } from './blobs.ts';
-import { blobsOf, hashSchema, manifestSchema, type Manifest, type Model } from './manifest.ts';
+import {
+  blobsOf,
+  hashSchema,
+  manifestSchema,
+  type BlobRef,
+  type Manifest,
+  type Model,
+} from './manifest.ts';
 
 const FILE = 'models.json';
 
@@ -27,7 +34,7 @@ export type Entry = z.infer<typeof entrySchema>;
 
 const indexSchema = z.object({
   models: z.array(entrySchema),
-  /** Peers' models of which this host has run a part. What it fetched of them stays. */
+  /** Peers' models of which this host has run a part, the one lent longest ago first. */
   lent: z.array(hashSchema),
 });
 type Index = z.infer<typeof indexSchema>;
@@ -36,7 +43,7 @@ type Index = z.infer<typeof indexSchema>;
 export class Store {
   readonly blobs: Blobs;
   private index: Index;
-  private readonly manifests = new Map<string, Manifest>();
+  private readonly manifests = new Map<string, { manifest: Manifest; files: BlobRef[] }>();
   /** Blobs that have no name yet, or no longer, but are in use. */
   private readonly pins = new Set<ReadonlySet<string>>();
   private readonly sweeps = new SerialQueue();
@@ -94,14 +101,16 @@ export class Store {
   }
 
   async manifest(id: string): Promise<Manifest> {
-    const manifest =
-      this.manifests.get(id) ??
-      parseOrThrow(manifestSchema, JSON.parse((await this.blobs.read(id)).toString()), {
-        code: 'manifest_invalid',
-        subject: `The manifest of model ${id}`,
-        remedy: 'Update Stagecoach on every host, or add the model again.',
-      });
-    this.manifests.set(id, manifest);
+    const known = this.manifests.get(id);
+    if (known) return known.manifest;
+    const bytes = await this.blobs.read(id);
+    const manifest = parseOrThrow(manifestSchema, JSON.parse(bytes.toString()), {
+      code: 'manifest_invalid',
+      subject: `The manifest of model ${id}`,
+      remedy: 'Update Stagecoach on every host, or add the model again.',
+    });
+    const files = [{ hash: id, bytes: bytes.length }, ...blobsOf(manifest)];
+    this.manifests.set(id, { manifest, files });
     return manifest;
   }
 
@@ -115,14 +124,24 @@ export class Store {
     this.save({ models: this.index.models.filter((entry) => entry.name !== name) });
   }
 
+  /** A manifest and then the blobs that it lists, stored or not. Empty until it has been read. */
+  filesOf(id: string): readonly BlobRef[] {
+    return this.manifests.get(id)?.files ?? [];
+  }
+
+  lentIds(): readonly string[] {
+    return this.index.lent;
+  }
+
   rememberLent(id: string): Promise<void> {
     return this.sweeps.run(() => {
-      if (!this.index.lent.includes(id)) this.save({ lent: [...this.index.lent, id] });
+      const { lent } = this.index;
+      if (lent.at(-1) !== id) this.save({ lent: [...lent.filter((other) => other !== id), id] });
     });
   }
 
-  forgetLent(): void {
-    this.save({ lent: [] });
+  forgetLent(ids = this.lentIds()): void {
+    this.save({ lent: this.index.lent.filter((id) => !ids.includes(id)) });
   }
 
   /** Keeps blobs from being swept until the returned function is called. */
@@ -140,9 +159,9 @@ export class Store {
       const used = new Set([...ids, ...[...this.pins].flatMap((pin) => [...pin])]);
       for (const id of ids) {
         const manifest = await this.manifest(id).catch(ignore);
-        // Without a model's manifest, nothing is known to be unused.
-        if (!manifest) return;
-        for (const { hash } of blobsOf(manifest)) used.add(hash);
+        // Without a model's manifest, nothing is known to be unused. A peer's can be fetched again.
+        if (!manifest && this.has(id)) return;
+        for (const { hash } of this.filesOf(id)) used.add(hash);
       }
       for (const name of await fs.promises.readdir(this.blobs.folder)) {
         if (used.has(name) || !(atStart || hashSchema.safeParse(name).success)) continue;

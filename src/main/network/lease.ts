@@ -1,12 +1,20 @@
 import { randomUUID } from 'node:crypto';
 import type { Duplex } from 'node:stream';
 import { StagecoachError } from '../../shared/errors.ts';
+import type { Work } from '../../shared/lending.ts';
+import type { Frame } from '../../shared/protocol/frame.ts';
 import { FrameStream } from '../../shared/protocol/frame-stream.ts';
-import { Responder } from '../../shared/protocol/responder.ts';
+import { Responder, type Reply } from '../../shared/protocol/responder.ts';
 import { answerCall, type StageCalls } from '../../shared/protocol/stage-calls.ts';
 import { ignore, onAbort } from '../../shared/waiting.ts';
 import type { Loan } from './loan.ts';
 import { MAX_PEER_TENSOR_BYTES } from './methods.ts';
+import { workOf } from './work-book.ts';
+
+/** On this code, a requester plans without the lender, and carries on. */
+export function refusal(message: string): StagecoachError {
+  return new StagecoachError('lease_refused', message, 'Try again; the route is planned afresh.');
+}
 
 /** One requester's use of a loan. Its sequences are its own, and end with it. */
 export class Lease {
@@ -14,8 +22,13 @@ export class Lease {
   private readonly prefix = randomUUID();
   private readonly sequences = new Set<string>();
 
-  constructor(readonly loan: Loan) {
+  constructor(
+    readonly loan: Loan,
+    private readonly count: (work: Work) => void,
+  ) {
     loan.leases += 1;
+    const stopListening = onAbort(loan.ended, () => this.end(loan.ended.reason as StagecoachError));
+    onAbort(this.ended, stopListening);
   }
 
   get ended(): AbortSignal {
@@ -26,8 +39,13 @@ export class Lease {
   serve(stream: Duplex, stage: StageCalls): void {
     const frames = new FrameStream(stream, MAX_PEER_TENSOR_BYTES);
     const calls = this.ownSequencesOf(stage);
-    new Responder(frames, (request, signal) => answerCall(calls, request, signal));
-    onAbort(this.ended, () => frames.close(this.ended.reason as StagecoachError));
+    new Responder(frames, (request, signal) => this.answer(calls, request, signal));
+    onAbort(this.ended, () => {
+      const reason = this.ended.reason as StagecoachError;
+      // A last word, because a PC that goes to sleep may not be there to be asked.
+      void frames.send({ version: 1, op: 'err', body: reason.toBody(), tensors: [] });
+      frames.close(reason);
+    });
   }
 
   end(reason: StagecoachError): void {
@@ -35,6 +53,13 @@ export class Lease {
     this.ending.abort(reason);
     this.loan.leases -= 1;
     for (const sequence of this.sequences) this.loan.stage?.release(sequence).catch(ignore);
+  }
+
+  private async answer(calls: StageCalls, request: Frame, signal: AbortSignal): Promise<Reply> {
+    if (request.op !== 'run') return answerCall(calls, request, signal);
+    const { result, seconds } = await this.loan.use(() => answerCall(calls, request, signal));
+    this.count(workOf(request, seconds));
+    return { ...result, body: { ...result.body, run_s: seconds } };
   }
 
   private ownSequencesOf(stage: StageCalls): StageCalls {

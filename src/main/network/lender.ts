@@ -1,105 +1,87 @@
 import { isDeepStrictEqual } from 'node:util';
-import type { z } from 'zod';
-import { StagecoachError } from '../../shared/errors.ts';
+import type { StagecoachError } from '../../shared/errors.ts';
 import { at } from '../../shared/lists.ts';
 import type { Settings } from '../../shared/settings.ts';
-import { onAbort } from '../../shared/waiting.ts';
+import { formatExactSize } from '../../shared/sizes.ts';
+import { ignore, onAbort } from '../../shared/waiting.ts';
 import type { Verdict } from '../machine/lending-policy.ts';
 import { layerCount, type Model } from '../models/manifest.ts';
 import { blocksOf, type Part } from '../models/part.ts';
 import type { Store } from '../models/store.ts';
+import type { LocalStage } from '../stages/local-stage.ts';
 import type { LocalStages } from '../stages/local-stages.ts';
 import type { Berth } from '../stages/stage.ts';
-import { Lease } from './lease.ts';
+import { refusal } from './lease.ts';
+import { answerLeases } from './leases.ts';
+import { LentFiles } from './lent-files.ts';
 import type { Link } from './links.ts';
 import { Loan } from './loan.ts';
-import { END_LEASE, LEASE, LEASE_LIFETIME_MS, RENEW, type Advert } from './methods.ts';
-import { fetchManifest } from './transfer.ts';
-
-const MAX_LEASES_PER_LINK = 128;
-
-function refusal(message: string): StagecoachError {
-  return new StagecoachError('lease_refused', message, 'Try again; the route is planned afresh.');
-}
+import type { Advert } from './methods.ts';
+import { Fetcher } from './transfer.ts';
+import type { WorkBook } from './work-book.ts';
 
 export interface LenderParts {
   readonly store: Store;
   readonly stages: LocalStages;
+  readonly work: WorkBook;
   readonly settings: () => Settings;
   readonly verdict: () => Verdict;
+  /** What the system can really give now, whatever the ledger would allow. */
+  readonly spareBytes: () => number;
+  readonly isMetered: () => Promise<boolean>;
+  readonly log: (line: string) => void;
 }
 
-/** Grants and ends leases, as this host's policy and ledger allow. */
+/** Grants and ends loans, as this host's policy and ledger allow. */
 export class Lender {
+  readonly work: WorkBook;
+  readonly files: LentFiles;
   private readonly loans = new Set<Loan>();
   private readonly closing = new Set<Promise<void>>();
 
-  constructor(private readonly parts: LenderParts) {}
+  constructor(private readonly parts: LenderParts) {
+    this.work = parts.work;
+    this.files = new LentFiles(parts.store, () => parts.settings().lend_disk, parts.log);
+  }
 
   offer(): Omit<Advert, 'name' | 'version'> {
-    const { stages, settings, verdict } = this.parts;
+    const { stages, settings, verdict, spareBytes } = this.parts;
     return {
       contributing: verdict().lends,
-      free_bytes: stages.ledger.freeBytes,
+      free_bytes: Math.min(stages.ledger.freeBytes, spareBytes()),
       max_layers: settings().max_layers,
       loaded: [...this.loans].map(({ model, part }) => ({ model: model.id, part })),
     };
   }
 
   attend(link: Link, peerName: () => string): void {
-    const { control } = link;
-    // A lease that has ended stays listed until it expires, so that its holder can learn why.
-    const leases = new Map<string, { lease: Lease; expiry: NodeJS.Timeout }>();
-    const drop = async (id: string, reason: string): Promise<void> => {
-      const { lease, expiry } = leases.get(id) ?? {};
-      leases.delete(id);
-      clearTimeout(expiry);
-      lease?.end(refusal(reason));
-      if (lease?.loan.leases === 0) await this.end(lease.loan, refusal(reason));
-    };
-    control.handle(LEASE, async (request) => {
-      const model = await this.fetchModel(link, request);
-      control.ended.throwIfAborted();
-      if (leases.has(request.lease) || leases.size >= MAX_LEASES_PER_LINK)
-        throw refusal('That is one lease too many.');
-      const lease = new Lease(this.loanFor(link, model, request.part, peerName()));
-      const stopListening = onAbort(lease.loan.ended, () =>
-        lease.end(lease.loan.ended.reason as StagecoachError),
-      );
-      onAbort(lease.ended, stopListening);
-      const expiry = setTimeout(
-        () => void drop(request.lease, 'The lease expired.'),
-        LEASE_LIFETIME_MS,
-      );
-      leases.set(request.lease, { lease, expiry });
-      return {};
+    const { store, isMetered } = this.parts;
+    const fetcher = new Fetcher(link.bulk, store.blobs, async () => {
+      if (await isMetered())
+        throw refusal('The peer is on a metered connection, so it fetches nothing.');
     });
-    control.handle(RENEW, async ({ lease: id }) => {
-      const entry = leases.get(id);
-      if (!entry) throw refusal('The lease has expired.');
-      entry.lease.ended.throwIfAborted();
-      entry.expiry.refresh();
-      const { stage, fetchedBytes, neededBytes } = entry.lease.loan;
-      if (!stage)
-        return { state: 'loading' as const, fetched_bytes: fetchedBytes, total_bytes: neededBytes };
-      await stage.refresh();
-      return { state: 'ready' as const, figures: stage.figures() };
-    });
-    control.handle(END_LEASE, ({ lease }) =>
-      drop(lease, 'The lease was given back.').then(() => ({})),
-    );
-    control.onLeaseStream((id) => {
-      const lease = leases.get(id)?.lease;
-      if (lease?.loan.stage) lease.serve(control.openLeaseStream(id), lease.loan.stage);
-    });
-    onAbort(control.ended, () => {
-      for (const id of leases.keys()) void drop(id, 'The link was lost.');
+    answerLeases(link.control, {
+      consider: async ({ model: id, name, part }, grant) => {
+        this.checkPolicy();
+        const unpin = await store.pin([id]);
+        try {
+          await fetcher.fetchManifest(id);
+          const model = { id, name, manifest: await store.manifest(id), isPrivate: false };
+          await grant(() => this.loanFor(fetcher, model, part, peerName()));
+        } finally {
+          unpin();
+          // Or a refused request would leave its manifest behind, outside the disk limit.
+          if (!store.lentIds().includes(id)) await store.sweep().catch(ignore);
+        }
+      },
+      end: (loan, reason) => this.end(loan, reason),
+      count: (work) => this.work.count(link.peerId, 'given', work),
     });
   }
 
   /** The loans, in the order in which `reclaim` ends them: longest unused first. */
   list(): Loan[] {
-    return [...this.loans].sort((a, b) => a.lastUsedMs - b.lastUsedMs);
+    return [...this.loans].sort((a, b) => b.unusedMs - a.unusedMs);
   }
 
   /** Resolves when its memory is back. */
@@ -109,11 +91,20 @@ export class Lender {
   }
 
   /** Ends every loan, or as many as it takes for `isEnough`. Resolves when their memory is back. */
-  async reclaim(reason: string, isEnough = (): boolean => false): Promise<void> {
+  async reclaim(reason: string, isEnough?: () => boolean): Promise<void> {
     for (const loan of this.list()) {
-      if (!isEnough()) await this.end(loan, refusal(reason));
+      if (!isEnough) void this.end(loan, refusal(reason));
+      else if (!isEnough()) await this.end(loan, refusal(reason));
     }
     await Promise.all(this.closing);
+  }
+
+  /** Ends the loans that no requester has used for `unload_after` minutes. */
+  async endUnused(): Promise<void> {
+    const { unload_after: minutes } = this.parts.settings();
+    const unused = this.list().filter((loan) => minutes > 0 && loan.unusedMs >= minutes * 60_000);
+    const reason = `The peer unloaded its stage after ${minutes} min without use.`;
+    await Promise.all(unused.map((loan) => this.end(loan, refusal(reason))));
   }
 
   private checkPolicy(): void {
@@ -121,25 +112,8 @@ export class Lender {
     if (!lends) throw refusal(`The peer is not lending: ${reason}`);
   }
 
-  private async fetchModel(
-    { bulk }: Link,
-    { model: id, name }: z.infer<typeof LEASE.request>,
-  ): Promise<Model> {
-    const { store } = this.parts;
-    this.checkPolicy();
-    const unpin = await store.pin([id]);
-    try {
-      await fetchManifest({ bulk, blobs: store.blobs, model: id, signal: bulk.ended });
-      const manifest = await store.manifest(id);
-      await store.rememberLent(id);
-      return { id, name, manifest, isPrivate: false };
-    } finally {
-      unpin();
-    }
-  }
-
-  private loanFor({ bulk }: Link, model: Model, part: Part, peerName: string): Loan {
-    const { store, stages, settings } = this.parts;
+  private loanFor(fetcher: Fetcher, model: Model, part: Part, peerName: string): Loan {
+    const { store, settings } = this.parts;
     this.checkPolicy();
     const ofModel = [...this.loans].filter((loan) => loan.model.id === model.id);
     const shared = ofModel.find((loan) => isDeepStrictEqual(loan.part, part));
@@ -159,11 +133,23 @@ export class Lender {
         `The peer would hold ${layers} layers of the model; its limit is ${maxLayers}.`,
       );
     }
-    const berth = at(stages.reserve(model, [part], peerName), 0);
-    const loan = new Loan(model, part, berth, { bulk, blobs: store.blobs, model: model.id });
+    const berth = this.reserve(model, part, peerName);
+    const loan = new Loan(model, part, berth, { fetcher, blobs: store.blobs, files: this.files });
     this.loans.add(loan);
     onAbort(loan.ended, () => void this.end(loan, loan.ended.reason as StagecoachError));
     return loan;
+  }
+
+  private reserve(model: Model, part: Part, peerName: string): Berth<LocalStage> {
+    const { stages } = this.parts;
+    const [spareBytes, beforeBytes] = [this.parts.spareBytes(), stages.ledger.reservedBytes];
+    const berth = at(stages.reserve(model, [part], peerName), 0);
+    const neededBytes = stages.ledger.reservedBytes - beforeBytes;
+    if (neededBytes <= spareBytes) return berth;
+    void berth.close();
+    throw refusal(
+      `The stage needs ${formatExactSize(neededBytes)} of memory; the peer can spare ${formatExactSize(spareBytes)} now.`,
+    );
   }
 
   private async end(loan: Loan, reason: StagecoachError): Promise<void> {

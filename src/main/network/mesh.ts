@@ -11,6 +11,7 @@ import type { Membership } from './membership.ts';
 import { ADVERT } from './methods.ts';
 import { Peers } from './peers.ts';
 import { serveBlobs } from './transfer.ts';
+import { UploadLimit } from './upload-limit.ts';
 
 export const DEFAULT_PEER_PORT = 7879;
 const FIRST_TRY_WAIT_MS = 3_000;
@@ -30,13 +31,15 @@ export class Mesh {
   readonly dialler: Dialler;
   address: Address | undefined;
   private readonly links: Links;
+  private readonly upload: UploadLimit;
 
   constructor(
     readonly membership: Membership,
     private readonly parts: MeshParts,
   ) {
-    const { keyPair, log } = parts;
-    this.peers = new Peers(membership, log);
+    const { keyPair, lender, settings, log } = parts;
+    this.upload = new UploadLimit(() => settings().lend_upload);
+    this.peers = new Peers(membership, lender.work, log);
     this.links = new Links(keyPair, membership, (link) => this.attend(link));
     this.dialler = new Dialler({
       dial: (address, signal) => this.dial(address, signal),
@@ -98,7 +101,7 @@ export class Mesh {
       wasAsked = true;
       return { name: hostName(), version: VERSION, ...lender.offer() };
     });
-    serveBlobs(link.bulk, store);
+    serveBlobs(link.bulk, store, this.upload);
     lender.attend(link, () => this.peers.nameOf(link.peerId));
     this.peers.add(link);
   }

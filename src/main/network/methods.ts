@@ -1,5 +1,5 @@
 import { z } from 'zod';
-import { MIB } from '../../shared/sizes.ts';
+import { KIB, MIB } from '../../shared/sizes.ts';
 import { hashSchema } from '../models/manifest.ts';
 import { partSchema } from '../models/part.ts';
 import { figuresSchema, peerText as text } from './figures.ts';
@@ -16,6 +16,7 @@ export const MAX_PEER_TENSOR_BYTES = 256 * MIB;
 const nothing = z.object({});
 const count = z.int().nonnegative();
 const bytes = z.custom<Uint8Array>((value) => value instanceof Uint8Array);
+const pieceBytes = z.int().min(KIB).max(FETCH_PIECE_BYTES);
 const identifier = z.string().min(1).max(64);
 
 export const HELLO = {
@@ -68,6 +69,16 @@ export const END_LEASE = {
 /** A piece of a shared model's manifest, or of a file that its blocks list. */
 export const FETCH = {
   name: 'fetch',
-  request: z.object({ model: hashSchema, hash: hashSchema, offset: count }),
-  reply: z.object({ data: bytes, total_bytes: count }),
+  request: z.object({
+    model: hashSchema,
+    hash: hashSchema,
+    offset: count,
+    length: pieceBytes.default(FETCH_PIECE_BYTES),
+  }),
+  /** `piece_bytes` is the length to ask for from now on. A host without it ignores `length`. */
+  reply: z.object({
+    data: bytes,
+    total_bytes: count,
+    piece_bytes: pieceBytes.default(FETCH_PIECE_BYTES),
+  }),
 };

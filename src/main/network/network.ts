@@ -3,6 +3,7 @@ import SecretStream from '@hyperswarm/secret-stream';
 import { StagecoachError } from '../../shared/errors.ts';
 import { formatAddress, type Address } from '../../shared/settings.ts';
 import type { NetworkStatus, PeerStatus } from '../../shared/status.ts';
+import { settlesWithin } from '../../shared/waiting.ts';
 import type { Home } from '../home/home.ts';
 import { decodeInvite, encodeInvite } from './invite.ts';
 import { Membership } from './membership.ts';
@@ -10,6 +11,7 @@ import { DEFAULT_PEER_PORT, Mesh, type MeshParts } from './mesh.ts';
 import type { OnlinePeer } from './peers.ts';
 
 const MAX_INVITE_ADDRESSES = 8;
+const FAREWELL_MS = 1_000;
 
 /** A command that needs no peers opens no connection, and one that does only dials out. */
 export type Reach = 'none' | 'dial' | 'listen';
@@ -29,6 +31,8 @@ function reachableAt({ host, port }: Address): string[] {
 /** This host's identity, and its way into and out of a network. */
 export class Network {
   readonly id: string;
+  /** Hears that this host has entered a network, or left it. */
+  onChange: (() => Promise<void>) | undefined;
   private readonly parts: MeshParts;
   private mesh: Mesh | undefined;
 
@@ -87,6 +91,7 @@ export class Network {
   async leave(): Promise<void> {
     this.currentMesh().membership.leave();
     await this.close();
+    await this.onChange?.();
   }
 
   /** Follows a change of the addresses to dial. */
@@ -117,14 +122,21 @@ export class Network {
   }
 
   async close(): Promise<void> {
-    this.mesh?.close();
+    const { mesh } = this;
+    const { lender } = this.parts;
     this.mesh = undefined;
-    await this.parts.lender.reclaim('The peer left.');
+    const reclaimed = lender.reclaim('The peer left.');
+    // While the links are still there, so that requesters hear why, and carry on elsewhere.
+    await settlesWithin(reclaimed, FAREWELL_MS);
+    mesh?.close();
+    await reclaimed;
+    lender.work.save();
   }
 
   private async enter(membership: Membership): Promise<Mesh> {
     const mesh = new Mesh(membership, this.parts);
     this.mesh = mesh;
+    await this.onChange?.();
     if (this.reach === 'listen') await mesh.listen();
     await this.redial();
     return mesh;

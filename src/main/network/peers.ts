@@ -1,8 +1,10 @@
+import type { Work } from '../../shared/lending.ts';
 import type { PeerStatus } from '../../shared/status.ts';
 import { ignore, onAbort, settlesWithin } from '../../shared/waiting.ts';
 import type { Link } from './links.ts';
 import type { Membership } from './membership.ts';
 import { ADVERT, type Advert } from './methods.ts';
+import type { WorkBook } from './work-book.ts';
 
 const ADVERT_INTERVAL_MS = 2_000;
 const ADVERT_WAIT_MS = 1_000;
@@ -12,6 +14,8 @@ export interface OnlinePeer {
   readonly link: Link;
   readonly advert: Advert;
   readonly rttMs: number;
+  /** Books work that it has done for this host. */
+  readonly countUsed: (work: Work) => void;
 }
 
 /** The members that have a link now, and what they last said of themselves. */
@@ -23,6 +27,7 @@ export class Peers {
 
   constructor(
     private readonly membership: Membership,
+    private readonly work: WorkBook,
     private readonly log: (line: string) => void,
   ) {}
 
@@ -93,7 +98,13 @@ export class Peers {
     if (!this.links.has(link)) return;
     if (!this.online().some(({ id }) => id === link.peerId))
       this.log(`Peer ${advert.name} is online.`);
-    this.links.set(link, { id: link.peerId, link, advert, rttMs: performance.now() - startMs });
+    this.links.set(link, {
+      id: link.peerId,
+      link,
+      advert,
+      rttMs: performance.now() - startMs,
+      countUsed: (work) => this.work.count(link.peerId, 'used', work),
+    });
     this.membership.rename(link.peerId, advert.name);
   }
 }

@@ -1,6 +1,7 @@
 import { randomUUID } from 'node:crypto';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { asStagecoachError, StagecoachError } from '../../shared/errors.ts';
+import { z } from 'zod';
+import { asStagecoachError, codeOf, StagecoachError } from '../../shared/errors.ts';
 import { Caller } from '../../shared/protocol/caller.ts';
 import { FrameStream } from '../../shared/protocol/frame-stream.ts';
 import { callsOver } from '../../shared/protocol/stage-calls.ts';
@@ -13,6 +14,7 @@ import { WORKER_WAITS } from '../stages/worker.ts';
 import type { Connection } from './connection.ts';
 import { END_LEASE, LEASE, LEASE_LIFETIME_MS, MAX_PEER_TENSOR_BYTES, RENEW } from './methods.ts';
 import type { OnlinePeer } from './peers.ts';
+import { workOf } from './work-book.ts';
 
 const LOADING_POLL_MS = 100;
 const RENEW_INTERVAL_MS = LEASE_LIFETIME_MS / 10;
@@ -28,7 +30,7 @@ export class RemoteBerth implements Berth {
   private readonly peer: { readonly id: string; readonly name: string };
 
   constructor(
-    lender: OnlinePeer,
+    private readonly lender: OnlinePeer,
     private readonly model: Model,
     private readonly part: Part,
     private readonly report: (progress: Progress) => void,
@@ -106,7 +108,9 @@ export class RemoteBerth implements Berth {
       onAbort(frames.ended, () => {
         clearInterval(timer);
         // A closed stream says nothing, but an ended lease knows why it ended.
-        const asked = this.closing.signal.aborted ? Promise.resolve() : renew();
+        const isKnown =
+          this.closing.signal.aborted || codeOf(frames.ended.reason) === 'lease_refused';
+        const asked = isKnown ? Promise.resolve() : renew();
         resolve(
           asked.then(
             () => frames.ended.reason as unknown,
@@ -118,8 +122,15 @@ export class RemoteBerth implements Berth {
     onAbort(this.closing.signal, () => frames.close(this.closing.signal.reason as StagecoachError));
 
     const calls = callsOver(async (request, signal) => {
+      const startMs = performance.now();
       try {
-        return await caller.call(request, signal);
+        const reply = await caller.call(request, signal);
+        if (request.op === 'run') {
+          const waited = (performance.now() - startMs) / 1000;
+          const seconds = z.number().min(0).max(waited).catch(waited).parse(reply.body.run_s);
+          this.lender.countUsed(workOf(request, seconds));
+        }
+        return reply;
       } catch (error) {
         signal?.throwIfAborted();
         throw frames.ended.aborted ? await failure : this.fromPeer(error);

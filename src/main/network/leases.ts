@@ -1,0 +1,70 @@
+import type { z } from 'zod';
+import type { StagecoachError } from '../../shared/errors.ts';
+import type { Work } from '../../shared/lending.ts';
+import { onAbort, unlessAborted } from '../../shared/waiting.ts';
+import type { Connection } from './connection.ts';
+import { Lease, refusal } from './lease.ts';
+import type { Loan } from './loan.ts';
+import { END_LEASE, LEASE, LEASE_LIFETIME_MS, RENEW } from './methods.ts';
+
+const MAX_LEASES_PER_LINK = 128;
+
+export type LeaseRequest = z.infer<typeof LEASE.request>;
+
+export interface Grantor {
+  /** Gets ready for a request, and calls `grant` with the way to its loan. */
+  readonly consider: (
+    request: LeaseRequest,
+    grant: (findLoan: () => Loan) => Promise<void>,
+  ) => Promise<void>;
+  readonly end: (loan: Loan, reason: StagecoachError) => Promise<void>;
+  readonly count: (work: Work) => void;
+}
+
+/** Answers one peer's requests for leases, and ends them when it goes. */
+export function answerLeases(control: Connection, { consider, end, count }: Grantor): void {
+  // A lease that has ended stays listed until it expires, so that its holder can learn why.
+  const leases = new Map<string, { lease: Lease; expiry: NodeJS.Timeout }>();
+  const drop = async (id: string, reason: string): Promise<void> => {
+    const { lease, expiry } = leases.get(id) ?? {};
+    leases.delete(id);
+    clearTimeout(expiry);
+    lease?.end(refusal(reason));
+    if (lease?.loan.leases === 0) await end(lease.loan, refusal(reason));
+  };
+  control.handle(LEASE, async (request) => {
+    const { lease: id } = request;
+    await consider(request, (findLoan) => {
+      control.ended.throwIfAborted();
+      if (leases.has(id) || leases.size >= MAX_LEASES_PER_LINK)
+        throw refusal('That is one lease too many.');
+      const lease = new Lease(findLoan(), count);
+      const expiry = setTimeout(() => void drop(id, 'The lease expired.'), LEASE_LIFETIME_MS);
+      leases.set(id, { lease, expiry });
+      // A refusal in this reply lets the requester plan without this host before anything loads.
+      return unlessAborted(lease.loan.accepted, lease.ended);
+    });
+    return {};
+  });
+  control.handle(RENEW, async ({ lease: id }) => {
+    const entry = leases.get(id);
+    if (!entry) throw refusal('The lease has expired.');
+    entry.lease.ended.throwIfAborted();
+    entry.expiry.refresh();
+    const { stage, fetchedBytes, neededBytes } = entry.lease.loan;
+    if (!stage)
+      return { state: 'loading' as const, fetched_bytes: fetchedBytes, total_bytes: neededBytes };
+    await stage.refresh();
+    return { state: 'ready' as const, figures: stage.figures() };
+  });
+  control.handle(END_LEASE, ({ lease }) =>
+    drop(lease, 'The lease was given back.').then(() => ({})),
+  );
+  control.onLeaseStream((id) => {
+    const lease = leases.get(id)?.lease;
+    if (lease?.loan.stage) lease.serve(control.openLeaseStream(id), lease.loan.stage);
+  });
+  onAbort(control.ended, () => {
+    for (const id of leases.keys()) void drop(id, 'The link was lost.');
+  });
+}

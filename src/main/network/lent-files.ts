@@ -1,0 +1,111 @@
+import fs from 'node:fs';
+import { messageOf, StagecoachError } from '../../shared/errors.ts';
+import { sum } from '../../shared/lists.ts';
+import { formatExactSize, parseSize } from '../../shared/sizes.ts';
+import { SerialQueue } from '../../shared/waiting.ts';
+import { checkFreeSpace, diskBytes } from '../models/disk-space.ts';
+import { totalBytes, type BlobRef } from '../models/manifest.ts';
+import type { Store } from '../models/store.ts';
+
+/** The files that one loan needs, whether they have arrived or not. */
+interface Hold {
+  readonly model: string;
+  readonly files: readonly BlobRef[];
+}
+
+/** Keeps what is stored of peers' models within `lend_disk`. What the owner has too is free. */
+export class LentFiles {
+  private readonly holds = new Set<Hold>();
+  private readonly turns = new SerialQueue();
+
+  constructor(
+    private readonly store: Store,
+    private readonly limit: () => string,
+    private readonly log: (line: string) => void,
+  ) {}
+
+  storedBytes(): number {
+    return this.bytesWith(this.store.lentIds(), []);
+  }
+
+  /** Makes room for a model's files and its manifest, or throws. Resolves with how to let go. */
+  hold(model: string, files: readonly BlobRef[]): Promise<() => Promise<void>> {
+    const { store } = this;
+    return this.turns.run(async () => {
+      await store.models();
+      const hold = { model, files: [...store.filesOf(model).slice(0, 1), ...files] };
+      const holds = [...this.holds, hold];
+      const [neededBytes, limitBytes] = [this.bytesWith([], holds), this.limitBytes()];
+      if (neededBytes > limitBytes) {
+        throw new StagecoachError(
+          'lease_refused',
+          `The peer would store ${formatExactSize(neededBytes)} of others' models; its limit is ${formatExactSize(limitBytes)}.`,
+          'Its owner can raise "lend_disk".',
+        );
+      }
+      await this.evictFor(holds);
+      checkFreeSpace(
+        store.blobs.folder,
+        totalBytes(files.filter((blob) => !store.blobs.has(blob))),
+      );
+      await store.rememberLent(model);
+      this.holds.add(hold);
+      return () => {
+        this.holds.delete(hold);
+        return this.trim();
+      };
+    });
+  }
+
+  /** Follows a lower limit, as far as no loan needs the files. */
+  trim(): Promise<void> {
+    return this.turns
+      .run(async () => {
+        if (this.store.lentIds().length === 0) return;
+        await this.store.models();
+        await this.evictFor([...this.holds]);
+      })
+      .catch((error: unknown) =>
+        this.log(`Peers' files could not be deleted: ${messageOf(error)}.`),
+      );
+  }
+
+  /** What was lent longest ago goes first; last, the blocks of running models that no loan needs. */
+  private async evictFor(holds: readonly Hold[]): Promise<void> {
+    const { store } = this;
+    const isHeld = (id: string): boolean => holds.some(({ model }) => model === id);
+    const kept = store.lentIds().toSorted((a, b) => Number(isHeld(a)) - Number(isHeld(b)));
+    const goalBytes = Math.max(this.limitBytes(), this.bytesWith([], holds));
+    const evicted: string[] = [];
+    while (this.bytesWith(kept, holds) > goalBytes) evicted.push(...kept.splice(0, 1));
+    if (evicted.length === 0) return;
+    const unpin = await store.pin(holds.flatMap(({ files }) => files.map(({ hash }) => hash)));
+    try {
+      store.forgetLent(evicted);
+      await store.sweep();
+      for (const id of evicted.filter(isHeld)) await store.rememberLent(id);
+    } finally {
+      unpin();
+    }
+  }
+
+  /** What is stored of these models, together with all that is held. */
+  private bytesWith(ids: readonly string[], holds: readonly Hold[]): number {
+    const { store } = this;
+    const stored = new Set(ids.length > 0 ? fs.readdirSync(store.blobs.folder) : []);
+    const files = [
+      ...ids.flatMap((id) => store.filesOf(id)).filter(({ hash }) => stored.has(hash)),
+      ...holds.flatMap((hold) => hold.files),
+    ];
+    if (files.length === 0) return 0;
+    const sizes = new Map<string, number>();
+    for (const { hash, bytes } of files) sizes.set(hash, Math.max(sizes.get(hash) ?? 0, bytes));
+    for (const { hash } of store.entries().flatMap(({ id }) => store.filesOf(id)))
+      sizes.delete(hash);
+    return sum(sizes.values());
+  }
+
+  private limitBytes(): number {
+    return parseSize(this.limit(), diskBytes(this.store.blobs.folder)) ?? 0;
+  }
+}
