@@ -3,7 +3,6 @@ import os from 'node:os';
 import type { Bridge } from '../shared/bridge.ts';
 import { asStagecoachError } from '../shared/errors.ts';
 import type { Settings } from '../shared/settings.ts';
-import { parseSize } from '../shared/sizes.ts';
 import { onAbort, SerialQueue } from '../shared/waiting.ts';
 import { Embedder } from './generate/embed.ts';
 import { Generator } from './generate/generator.ts';
@@ -12,17 +11,20 @@ import type { Home } from './home/home.ts';
 import { LiveSettings } from './home/live-settings.ts';
 import { bridgeTo } from './host/commands.ts';
 import { Lending, type LendingOptions } from './host/lending.ts';
+import { drainToLimits } from './host/memory.ts';
 import { Ledger } from './machine/ledger.ts';
+import { limitsOf } from './machine/limits.ts';
 import { Importer } from './models/importer.ts';
 import { Store } from './models/store.ts';
 import { Network, type Reach } from './network/network.ts';
 import { Placer } from './routes/placer.ts';
 import { Routes } from './routes/routes.ts';
+import { Hardware } from './stages/hardware.ts';
 import { LocalStages } from './stages/local-stages.ts';
 import { WORKER_WAITS, type WorkerWaits } from './stages/worker.ts';
 
-/** How soon a kept model is loaded again after a crash, or once a peer that it needs is back. */
-const KEPT_RETRY_MS = 30_000;
+/** How often unused models are unloaded, and kept ones that a crash or a peer took are loaded again. */
+const TEND_INTERVAL_MS = 30_000;
 
 export interface HostOptions extends LendingOptions {
   readonly home: Home;
@@ -43,6 +45,7 @@ export class Host {
   readonly settings: LiveSettings;
   readonly store: Store;
   readonly importer: Importer;
+  readonly hardware: Hardware;
   readonly ledger: Ledger;
   readonly stages: LocalStages;
   readonly lending: Lending;
@@ -72,11 +75,11 @@ export class Host {
     this.settings = new LiveSettings(home, options.flags);
     this.store = store;
     this.importer = new Importer(home, store);
-    this.ledger = new Ledger(this.memoryLimit());
-    this.stages = new LocalStages(this.ledger, store.blobs, settings, {
-      ...WORKER_WAITS,
-      ...options.waits,
-    });
+    const hardware = new Hardware(home, settings, { ...WORKER_WAITS, ...options.waits });
+    const ledger = new Ledger(() => limitsOf(settings(), os.totalmem(), hardware.devices));
+    this.hardware = hardware;
+    this.ledger = ledger;
+    this.stages = new LocalStages({ home, store, ledger, hardware, settings });
     this.lending = new Lending(this, options);
     this.network = new Network(home, reach, {
       store,
@@ -139,17 +142,14 @@ export class Host {
     }
   }
 
-  /** Brings the host within its limits. What was lent goes before the owner's own models. */
   applyLimits(): Promise<void> {
-    const { ledger } = this;
-    ledger.capacityBytes = this.memoryLimit();
-    const fits = (): boolean => ledger.reservedBytes <= ledger.capacityBytes;
-    // In turn: memory that is on its way back must not be freed a second time.
-    return this.limitChecks.run(async () => {
-      if (!fits())
-        await this.lending.lender.reclaim("The peer's owner took the memory back.", fits);
-      if (!fits()) await this.routes.unloadSome('all', fits);
-    });
+    return this.limitChecks.run(() => drainToLimits(this));
+  }
+
+  /** Deletes what no stored model needs. */
+  async sweep(options?: { atStart: boolean }): Promise<void> {
+    await this.store.sweep(options);
+    await this.stages.sweep();
   }
 
   /** Loads the kept models that aren't loaded, if this host is there to stay. */
@@ -170,25 +170,27 @@ export class Host {
     this.closing.abort();
     this.timers.forEach(clearInterval);
     this.lending.close();
-    await this.routes.unloadSome('all');
-    await Promise.all([this.network.close(), this.text.close()]);
+    await this.routes.unloadAll('now');
+    await Promise.all([this.network.close(), this.text.close(), this.hardware.close()]);
     await Promise.allSettled(this.calls);
-    await this.routes.unloadSome('all');
+    await this.routes.unloadAll('now');
     this.home.announce(undefined);
     this.options.unlock();
   }
 
   private async start(): Promise<void> {
     setMaxListeners(0, this.closing.signal);
-    await this.store.sweep({ atStart: true });
+    await this.sweep({ atStart: true });
     await this.network.start();
     if (this.options.reach !== 'listen') return;
     this.lending.start();
-    this.timers.push(setInterval(() => void this.loadKeptModels(), KEPT_RETRY_MS));
+    this.timers.push(setInterval(() => void this.tend(), TEND_INTERVAL_MS));
     void this.loadKeptModels();
   }
 
-  private memoryLimit(): number {
-    return Math.min(parseSize(this.settings.current.memory, os.totalmem()) ?? 0, os.totalmem());
+  private async tend(): Promise<void> {
+    const { unload_after: minutes } = this.settings.current;
+    if (minutes > 0) await this.routes.unloadUnused(minutes * 60_000);
+    await this.loadKeptModels();
   }
 }

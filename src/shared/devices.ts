@@ -1,6 +1,15 @@
 import { z } from 'zod';
 import type { ErrorBody } from './errors.ts';
-import { deviceSchema, type Device } from './protocol/providers.ts';
+import { deviceSchema, type Device, type Provider } from './protocol/providers.ts';
+
+/** A vendor's provider library. */
+export const pluginSchema = z.object({
+  path: z.string(),
+  version: z.string().nullable(),
+  /** Its name in the Windows ML catalog, which must prepare it in each process that loads it. */
+  catalog: z.string().optional(),
+});
+export type Plugin = z.infer<typeof pluginSchema>;
 
 /** One piece of hardware as one provider offers it. Two providers may offer the same GPU. */
 export const deviceInfoSchema = z.object({
@@ -20,16 +29,39 @@ export const deviceInfoSchema = z.object({
   shared_memory: z.boolean(),
   driver: z.string().nullable(),
   /** Null for a provider that is part of the runtime. */
-  plugin: z.object({ path: z.string(), version: z.string().nullable() }).nullable(),
+  plugin: pluginSchema.nullable(),
 });
 export type DeviceInfo = z.infer<typeof deviceInfoSchema>;
 
-/** A vendor's provider that the Windows ML catalog has for this PC. */
-export interface ProviderOffer {
-  readonly name: string;
-  readonly version: string | null;
-  readonly installed: boolean;
+/** A provider's own choice of adapter, for where the system lists none. */
+export function isDefaultAdapter({ id }: DeviceInfo): boolean {
+  return id.endsWith(':default');
 }
+
+/** A device of which only the provider is known. */
+export function deviceOf({ ep, name, device }: Provider): DeviceInfo {
+  return {
+    id: ep === 'cpu' ? ep : `${ep}:default`,
+    type: device,
+    ep,
+    provider: name,
+    vendor: '',
+    name: ep === 'cpu' ? 'CPU' : `Default ${device.toUpperCase()} (${ep})`,
+    adapter_id: null,
+    own_memory_bytes: null,
+    shared_memory: true,
+    driver: null,
+    plugin: null,
+  };
+}
+
+/** A vendor's provider that the Windows ML catalog has for this PC. */
+export const offerSchema = z.object({
+  name: z.string(),
+  version: z.string().nullable(),
+  installed: z.boolean(),
+});
+export type ProviderOffer = z.infer<typeof offerSchema>;
 
 export interface DeviceList {
   readonly onnxruntime: string | null;

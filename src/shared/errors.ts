@@ -37,6 +37,7 @@ export type ErrorCode =
   | 'budget_exceeds_device'
   | 'execution_provider_declined_graph'
   | 'numeric_gate_failed'
+  | 'device_lost'
   | 'no_route'
   // Workers
   | 'bad_frame'

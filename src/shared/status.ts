@@ -11,6 +11,8 @@ export interface Progress {
   readonly text: string;
   readonly done_bytes?: number;
   readonly total_bytes?: number;
+  /** From 0 to 1, for work that is not counted in bytes. */
+  readonly fraction?: number;
 }
 
 export interface ModelSummary {
@@ -114,6 +116,15 @@ export interface PeerStatus {
   readonly rtt_ms: number | null;
   readonly contributing: boolean;
   readonly free_bytes: number;
+  /** Empty while it is offline. */
+  readonly devices: readonly { type: Device; name: string }[];
+}
+
+/** Who holds which layers of a language model now. */
+export interface LayerMap {
+  readonly model: string;
+  readonly layers: number;
+  readonly spans: readonly { peer: StageStatus['peer']; layers: readonly [number, number] }[];
 }
 
 export interface NetworkStatus {
@@ -122,6 +133,8 @@ export interface NetworkStatus {
   readonly address: string | null;
   /** Why an address that this host dials gives no link. */
   readonly problems: readonly (ErrorBody & { address: string })[];
+  /** For each language model that this host has, or lends to. */
+  readonly layer_maps: readonly LayerMap[];
 }
 
 export interface Status {

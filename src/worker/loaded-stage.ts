@@ -1,12 +1,14 @@
-import { at, sum } from '../shared/lists.ts';
+import { at } from '../shared/lists.ts';
+import { peakRssBytes } from '../shared/peak-rss.ts';
 import { GRAPH_TENSOR, type LoadRequest } from '../shared/protocol/messages.ts';
+import { CPU_PROVIDER } from '../shared/protocol/providers.ts';
 import { findTensor, type Tensor } from '../shared/tensor.ts';
 import { checkArtifactFiles } from './artifact-files.ts';
 import { callsOf, type LoadedCalls } from './calls.ts';
+import { openGraph, type OpenGraph } from './open-graph.ts';
+import type { Placement } from './placement.ts';
 import type { Runtime } from './runtime/library.ts';
-import { providerFor } from './runtime/session-options.ts';
-import { nodeCountsOf, openSession } from './runtime/open-session.ts';
-import type { Session } from './runtime/session.ts';
+import type { SessionWishes } from './runtime/session-options.ts';
 
 export interface LoadedStage extends LoadedCalls {
   /** The body of the reply to `load`. */
@@ -17,49 +19,56 @@ export function secondsSince(startMs: number): number {
   return (performance.now() - startMs) / 1000;
 }
 
+const isGraph = ({ name }: Tensor): boolean => name.startsWith(GRAPH_TENSOR);
+const shareOf = (placement: Placement): number =>
+  placement.weight_fraction_on_target ?? placement.fraction_on_target ?? 0;
+
 export async function loadStage(
   runtime: Runtime,
-  request: LoadRequest,
+  wishes: SessionWishes,
   tensors: readonly Tensor[],
 ): Promise<LoadedStage> {
-  const provider = providerFor(runtime, request.ep);
-  const isGraph = ({ name }: Tensor): boolean => name.startsWith(GRAPH_TENSOR);
-  if (!request.graph_path) findTensor(tensors, GRAPH_TENSOR);
-  const graphs = request.graph_path
-    ? [request.graph_path]
-    : tensors.filter(isGraph).map(({ data }) => data);
-  if (request.graph_path && request.artifact_files) {
-    await checkArtifactFiles(request.graph_path, request.artifact_files);
-  }
-  const createStartMs = performance.now();
-  const sessions: Session[] = [];
-  const release = (): void => sessions.forEach((session) => session.release());
+  const {
+    request,
+    device: { info },
+  } = wishes;
+  const { graph_path: file, artifact_files: allowedFiles } = request;
+  if (file && allowedFiles) await checkArtifactFiles(file, allowedFiles);
+  const further = tensors.filter((tensor) => isGraph(tensor) && tensor.name !== GRAPH_TENSOR);
+  const graphs = [
+    file ?? findTensor(tensors, GRAPH_TENSOR).data,
+    ...further.map(({ data }) => data),
+  ];
+  const opened: OpenGraph[] = [];
+  const release = (): void => opened.forEach(({ session }) => session.release());
   try {
-    for (const graph of graphs) sessions.push(await openSession(runtime, graph, request));
-    const session = at(sessions, 0);
+    const createStartMs = performance.now();
+    for (const graph of graphs) opened.push(await openGraph(runtime, graph, wishes));
     const createSeconds = secondsSince(createStartMs);
+    const { session } = at(opened, 0);
     const examples = tensors.filter((tensor) => !isGraph(tensor));
     const warmupStartMs = performance.now();
     if (examples.length > 0) await session.run(examples);
-    const nodeCounts = nodeCountsOf(session);
-    const totalNodes = sum(Object.values(nodeCounts));
-    const targetNodes = nodeCounts[provider.name] ?? 0;
-    const fractionOfNothing = provider.device === 'cpu' ? 1 : null;
+    const worstPlaced = opened
+      .map(({ placement }) => placement)
+      .sort((a, b) => shareOf(a) - shareOf(b));
     const report = {
-      ep: provider.ep,
-      session_providers: [...new Set([provider.name, 'CPUExecutionProvider'])],
+      ep: info.ep,
+      session_providers: [...new Set([info.provider, CPU_PROVIDER.name])],
       available_providers: runtime.availableProviders(),
-      node_counts: nodeCounts,
-      total_nodes: totalNodes,
-      target_nodes: targetNodes,
-      fraction_on_target: totalNodes > 0 ? targetNodes / totalNodes : fractionOfNothing,
+      ...at(worstPlaced, 0),
+      from_cache: opened.some(({ fromCache }) => fromCache),
       session_create_s: createSeconds,
       warmup_s: examples.length > 0 ? secondsSince(warmupStartMs) : 0,
       rss_bytes: process.memoryUsage.rss(),
+      peak_rss_bytes: peakRssBytes(),
       inputs: session.inputs,
       outputs: session.outputs,
     };
-    const calls = callsOf(sessions, request.decoder ?? undefined);
+    const calls = callsOf(
+      opened.map((graph) => graph.session),
+      request.decoder ?? undefined,
+    );
     const dispose = (): void => {
       calls.dispose();
       release();

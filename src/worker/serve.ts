@@ -3,13 +3,23 @@ import net from 'node:net';
 import { messageOf, StagecoachError } from '../shared/errors.ts';
 import { FrameStream } from '../shared/protocol/frame-stream.ts';
 import type { Frame } from '../shared/protocol/frame.ts';
-import { loadRequestSchema, parseBody } from '../shared/protocol/messages.ts';
+import {
+  devicesRequestSchema,
+  installRequestSchema,
+  loadRequestSchema,
+  parseBody,
+  providersRequestSchema,
+} from '../shared/protocol/messages.ts';
 import { Responder, type Reply } from '../shared/protocol/responder.ts';
 import { answerCall, unknownOp } from '../shared/protocol/stage-calls.ts';
 import { peakRssBytes } from '../shared/peak-rss.ts';
 import { onAbort } from '../shared/waiting.ts';
 import { loadStage, secondsSince, type LoadedStage } from './loaded-stage.ts';
+import { Providers } from './providers.ts';
 import { Runtime } from './runtime/library.ts';
+import { CATALOG_LIBRARY, vendorProviders } from './vendor-providers.ts';
+import { ensureReady } from './windows/catalog.ts';
+import { deviceMemoryBytes } from './windows/device-memory.ts';
 
 export interface HostAddress {
   readonly host: string;
@@ -63,8 +73,14 @@ class Worker {
   private totalRunSeconds = 0;
   private wasAddressed = false;
   private isComputing = false;
+  private usesAccelerator = false;
+  private progress: number | undefined;
 
-  constructor(private readonly runtime: Runtime) {}
+  private readonly providers: Providers;
+
+  constructor(private readonly runtime: Runtime) {
+    this.providers = new Providers(runtime);
+  }
 
   async answer(request: Frame, signal: AbortSignal): Promise<Reply> {
     this.wasAddressed = true;
@@ -73,6 +89,12 @@ class Worker {
         return this.compute(() => this.load(request));
       case 'run':
         return this.compute(() => this.run(request, signal));
+      case 'devices':
+        return this.compute(() => this.devices(request));
+      case 'providers':
+        return { body: await vendorProviders(parseBody(providersRequestSchema, request).source) };
+      case 'install':
+        return this.compute(() => this.install(request, signal));
       case 'claim':
       case 'release':
         return answerCall(this.loadedStage(), request, signal);
@@ -104,12 +126,25 @@ class Worker {
     }
   }
 
-  private async load(request: Frame): Promise<Reply> {
-    const stage = await loadStage(
-      this.runtime,
-      parseBody(loadRequestSchema, request),
-      request.tensors,
-    );
+  private async devices(request: Frame): Promise<Reply> {
+    const { plugin } = parseBody(devicesRequestSchema, request);
+    const devices = plugin ? await this.providers.devicesOf(plugin) : this.providers.builtIn;
+    return {
+      body: { onnxruntime: this.runtime.version, devices: devices.map(({ info }) => info) },
+    };
+  }
+
+  private async install(request: Frame, signal: AbortSignal): Promise<Reply> {
+    const { name } = parseBody(installRequestSchema, request);
+    await ensureReady(name, (fraction) => (this.progress = fraction), signal, CATALOG_LIBRARY);
+    return {};
+  }
+
+  private async load(frame: Frame): Promise<Reply> {
+    const request = parseBody(loadRequestSchema, frame);
+    const device = await this.providers.chosenBy(request);
+    this.usesAccelerator = device.info.type !== 'cpu';
+    const stage = await loadStage(this.runtime, { request, device }, frame.tensors);
     this.stage?.dispose();
     this.stage = stage;
     return { body: stage.report };
@@ -136,6 +171,8 @@ class Worker {
       total_run_s: this.totalRunSeconds,
       rss_bytes: rssBytes,
       peak_rss_bytes: Math.max(peakRssBytes(), rssBytes),
+      device_memory_bytes: this.usesAccelerator ? deviceMemoryBytes() : null,
+      progress: this.progress,
       report: this.stage?.report ?? {},
     };
   }

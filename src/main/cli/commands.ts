@@ -4,7 +4,8 @@ import { VERSION } from '../programs/installation.ts';
 import { add, type AddOptions } from './add.ts';
 import { chat, type ChatOptions } from './chat.ts';
 import { getSetting, setSetting } from './config.ts';
-import { addFlags, flagsOf } from './flags.ts';
+import { addDeviceCommands } from './devices.ts';
+import { addFlags } from './flags.ts';
 import { commandKit, toNumber } from './kit.ts';
 import { describeCatalogue, describeModels, describeStages, describeStatus } from './reports.ts';
 import { run } from './run.ts';
@@ -109,6 +110,18 @@ export function buildCommands(terminal: Terminal, signal: AbortSignal): Command 
   define(program, 'status', "show the host's memory, stages and peers").action(
     (_options, command: Command) => ask(command, 'status', {}, describeStatus),
   );
+
+  define(program, 'share <MODEL>', 'offer a model to peers, and let it run on them')
+    .option('--private', 'do neither')
+    .action((model: string, options: { private?: boolean }, command: Command) =>
+      ask(
+        command,
+        'share',
+        { model, private: options.private ?? false },
+        (summary) => `${summary.name} is ${summary.private ? 'private' : 'shared'}.`,
+      ),
+    );
+  addDeviceCommands(kit);
 
   const config = define(program, 'config', 'read and change the stored settings');
   define(config, 'get [KEY]', 'show one setting, or all').action(

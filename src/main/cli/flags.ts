@@ -44,6 +44,11 @@ const FLAGS: Record<SettingKey, Flag> = {
     help: 'auto, cpu, gpu or npu; a named one never falls back',
     shapesWorkers: true,
   },
+  adapter: {
+    value: 'ID',
+    help: 'of its type, use only this device: its id, its LUID or a part of its name',
+    shapesWorkers: true,
+  },
   stages: {
     value: 'N',
     help: "cut this host's share of a model over N workers",
@@ -59,6 +64,11 @@ const FLAGS: Record<SettingKey, Flag> = {
   provider_library: {
     value: 'FILE..',
     help: "a vendor's plugin provider for ONNX Runtime",
+    shapesWorkers: true,
+  },
+  provider_option: {
+    value: 'KEY=VALUE..',
+    help: 'an option for plugin providers',
     shapesWorkers: true,
   },
   contribute: { value: 'WHEN', help: 'when to lend: idle, schedule, always or never' },

@@ -1,3 +1,5 @@
+import type { Refusal } from '../../shared/devices.ts';
+import type { MemoryStatus } from '../../shared/memory.ts';
 import { formatSize } from '../../shared/sizes.ts';
 import type { CatalogueEntry, ModelSummary, StageStatus, Status } from '../../shared/status.ts';
 import { table } from './terminal.ts';
@@ -27,28 +29,96 @@ export function describeCatalogue(entries: readonly CatalogueEntry[]): string {
   return table([['SOURCE', 'DOWNLOAD', 'DISK', 'MEMORY', 'FITS'], ...rows]);
 }
 
+function percent(fraction: number | null): string {
+  return fraction === null ? 'unknown' : `${Math.round(fraction * 100)}%`;
+}
+
+function describeRefusal(
+  stage: string,
+  { device, device_name: name, code, message, remedy }: Refusal,
+): string {
+  return `${stage} was refused on ${name ?? `the ${device}`} (${code}): ${message.trim()} ${remedy}`;
+}
+
+function remarksOn({ name, fallback_ops: fallback, verified, refusals }: StageStatus): string[] {
+  const left = Object.entries(fallback).map(([operator, count]) => `${count} ${operator}`);
+  return [
+    ...(left.length > 0 ? [`${name} leaves to the CPU: ${left.join(', ')}.`] : []),
+    ...(verified === 'unverified'
+      ? [`${name} is precompiled and has no example outputs, so it is unverified.`]
+      : []),
+    ...refusals.map((refusal) => describeRefusal(name, refusal)),
+  ];
+}
+
 export function describeStages(stages: readonly StageStatus[]): string {
+  const hasDeviceMemory = stages.some((stage) => stage.device_memory_bytes !== null);
   const rows = stages.map((stage) => [
     stage.model,
     stage.name,
-    stage.peer?.name ?? 'here',
+    stage.peer?.name ?? (stage.lent ? 'lent' : 'here'),
     stage.device,
-    stage.fraction_on_target === null
-      ? 'unknown'
-      : `${Math.round(stage.fraction_on_target * 100)}%`,
+    percent(stage.fraction_on_target),
+    percent(stage.weight_fraction_on_target),
     formatSize(stage.rss_bytes),
     formatSize(stage.peak_rss_bytes),
     String(stage.runs),
+    stage.device_memory_bytes === null ? '' : formatSize(stage.device_memory_bytes),
   ]);
-  const refusals = stages.flatMap((stage) =>
-    stage.refusals.map(
-      ({ device, message }) => `${stage.name} is not on the ${device}: ${message}`,
-    ),
+  const heading = [
+    'MODEL',
+    'STAGE',
+    'HOST',
+    'DEVICE',
+    'NODES',
+    'WEIGHTS',
+    'RSS',
+    'PEAK',
+    'RUNS',
+    hasDeviceMemory ? 'ON DEVICE' : '',
+  ];
+  return [table([heading, ...rows]), ...stages.flatMap(remarksOn)].join('\n');
+}
+
+export function describeMemory(memory: MemoryStatus): string {
+  const limits = [{ ...memory, device: 'machine', pool: null }, ...memory.limits].map((limit) => [
+    limit.pool ?? limit.device,
+    ...[limit.reserved_bytes, limit.capacity_bytes, limit.total_bytes].map(formatSize),
+  ]);
+  const rows = memory.reservations.map(
+    ({ id, owner, device, items, bytes, measured_bytes: measured, state }) => [
+      id.slice(0, 8),
+      owner,
+      device,
+      ...[
+        items.weights_bytes,
+        items.cache_bytes,
+        items.runtime_bytes,
+        items.compile_bytes,
+        items.transport_bytes,
+        bytes,
+      ].map(formatSize),
+      measured === null ? '' : formatSize(measured),
+      state === 'active' ? '' : state,
+    ],
   );
-  return [
-    table([['MODEL', 'STAGE', 'HOST', 'DEVICE', 'ON TARGET', 'RSS', 'PEAK', 'RUNS'], ...rows]),
-    ...refusals,
-  ].join('\n');
+  const heading = [
+    'ID',
+    'FOR',
+    'DEVICE',
+    'WEIGHTS',
+    'CACHE',
+    'RUNTIME',
+    'COMPILE',
+    'TRANSPORT',
+    'TOTAL',
+    'RSS',
+  ];
+  const sections = [
+    [['', 'RESERVED', 'LIMIT', 'OF'], ...limits],
+    ...(rows.length > 0 ? [[heading, ...rows]] : []),
+  ];
+  return sections.map(table).join('\n\n');
 }
 
 export function describeStatus(status: Status): string {
@@ -72,9 +142,15 @@ export function describeStatus(status: Status): string {
     peer.rtt_ms === null ? '' : `${peer.rtt_ms.toFixed(1)} ms`,
     peer.contributing ? formatSize(peer.free_bytes) : 'nothing',
   ]);
+  const unloaded = status.models.filter(({ name }) => !stages.some(({ model }) => model === name));
   const sections = [
     summary,
     stages.length > 0 && describeStages(stages),
+    unloaded
+      .flatMap(({ name, refusals }) =>
+        refusals.map((refusal) => describeRefusal(`${name}: ${refusal.stage}`, refusal)),
+      )
+      .join('\n'),
     peers.length > 0 && table([['PEER', 'STATE', 'PING', 'LENDS'], ...peerRows]),
   ];
   return sections.filter(Boolean).join('\n\n');

@@ -44,11 +44,15 @@ export class Terminal {
     process.stdout.write(`${this.isJson ? JSON.stringify(value) : printable(forPeople)}\n`);
   }
 
-  private showProgress({ text, done_bytes: done = 0, total_bytes: total }: Progress): void {
-    const share = total ? done / total : 0;
-    const line = printable(
-      total ? `${text}: ${Math.floor(share * 100)}% of ${formatSize(total)}` : text,
-    );
+  private showProgress({
+    text,
+    done_bytes: done = 0,
+    total_bytes: total,
+    fraction,
+  }: Progress): void {
+    const share = total ? done / total : (fraction ?? 0);
+    const percent = total || fraction !== undefined ? `: ${Math.floor(share * 100)}%` : '';
+    const line = printable(`${text}${percent}${total ? ` of ${formatSize(total)}` : ''}`);
     if (process.stderr.isTTY) {
       process.stderr.write(`\r\x1b[K${line.slice(0, process.stderr.columns - 1 || undefined)}`);
       this.hasOpenLine = true;

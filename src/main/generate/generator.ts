@@ -1,5 +1,6 @@
 import type { ChatResult } from '../../shared/bridge.ts';
 import { StagecoachError } from '../../shared/errors.ts';
+import { RateMeter } from '../../shared/rate-meter.ts';
 import type { Settings } from '../../shared/settings.ts';
 import type { Progress } from '../../shared/status.ts';
 import type { LanguageManifest, Model } from '../models/manifest.ts';
@@ -8,11 +9,9 @@ import { Pipeline } from '../routes/pipeline.ts';
 import { contextOf } from '../routes/placer.ts';
 import type { Routes } from '../routes/routes.ts';
 import { Sequence } from '../routes/sequence.ts';
-import { Detokenizer } from './detokenizer.ts';
+import { Answer } from './answer.ts';
 import { checkRoom, promptOf } from './prompt.ts';
 import type { GenerationRequest } from './request.ts';
-import { SamplingState } from './sampling-state.ts';
-import { StopFilter } from './stop-filter.ts';
 import type { TextProgram } from './text-program.ts';
 
 export interface GenerationListener {
@@ -30,6 +29,7 @@ type LanguageModel = Model<LanguageManifest>;
 
 /** Serves generation requests, from text to text. */
 export class Generator {
+  readonly tokens = new RateMeter();
   private lastUsed: string | undefined;
 
   constructor(
@@ -44,85 +44,34 @@ export class Generator {
     const model = await this.modelFor(request.model);
     const context = contextOf(model, this.settings());
     const prompt = await promptOf(this.text, model.manifest, request, context);
+    const answer = new Answer(this.text, model.manifest, request, prompt, {
+      onText: listener.onText,
+      onToken: () => this.tokens.add(1),
+    });
+    let hasStarted = false;
     return this.routes.use(model, listener, async (route) => {
       const pipeline = await Pipeline.of(route);
       checkRoom(prompt.length, pipeline.context);
       const sequence = await Sequence.open(pipeline, model.manifest, listener.signal);
       try {
         this.lastUsed = model.name;
-        listener.onStart?.(model.name);
-        const wanted =
-          request.max_completion_tokens ?? request.max_tokens ?? request.max_new_tokens ?? Infinity;
-        const limit = Math.min(wanted, pipeline.context - prompt.length);
-        const { timesMs, ...answer } = await this.run(
-          sequence,
-          model.manifest,
-          request,
-          prompt,
-          limit,
-          listener,
-        );
-        const decoded = answer.output_ids.length - 1;
+        if (!hasStarted) listener.onStart?.(model.name);
+        hasStarted = true;
+        const result = await answer.finishOn(sequence, pipeline.context);
+        const { first, last } = answer.timesMs;
+        const decoded = result.output_ids.length - 1;
         return {
-          ...answer,
+          ...result,
           model: model.name,
           prompt_tokens: prompt.length,
-          ttft_ms: timesMs.first - startMs,
-          tokens_per_s: decoded > 0 ? (1000 * decoded) / (timesMs.last - timesMs.first) : null,
+          ttft_ms: first - startMs,
+          tokens_per_s: decoded > 0 ? (1000 * decoded) / (last - first) : null,
           route: route.status(),
         };
       } finally {
         await sequence.close();
       }
     });
-  }
-
-  private async run(
-    sequence: Sequence,
-    manifest: LanguageManifest,
-    request: GenerationRequest,
-    prompt: readonly number[],
-    limit: number,
-    { onText }: GenerationListener,
-  ): Promise<
-    Pick<ChatResult, 'text' | 'finish_reason' | 'output_ids'> & {
-      timesMs: { first: number; last: number };
-    }
-  > {
-    const sampling = new SamplingState(request, manifest, prompt);
-    const detokenizer = new Detokenizer(
-      (lists) => this.text.decode(manifest, lists, request.skip_special_tokens),
-      prompt,
-    );
-    const stops = new StopFilter(request.stop);
-    const ids: number[] = [];
-    const timesMs = { first: 0, last: 0 };
-    let text = '';
-    const emit = async (piece: string): Promise<void> => {
-      text += piece;
-      if (piece !== '') await onText(piece);
-    };
-
-    let hasEnded = false;
-    let next: Promise<number> | undefined = sequence.prefill(prompt, sampling.next());
-    while (next && !stops.hasStopped) {
-      const token: number = await next;
-      timesMs.last = performance.now();
-      timesMs.first ||= timesMs.last;
-      ids.push(token);
-      sampling.add(token);
-      hasEnded = sampling.endTokens.has(token);
-      // The workers start on the next token while this one becomes text.
-      next = hasEnded || ids.length >= limit ? undefined : sequence.decode(token, sampling.next());
-      if (!hasEnded) await emit(stops.push(await detokenizer.push(token)));
-    }
-    await emit(stops.push(await detokenizer.flush()) + stops.flush());
-    return {
-      text,
-      finish_reason: hasEnded || stops.hasStopped ? 'stop' : 'length',
-      output_ids: ids,
-      timesMs,
-    };
   }
 
   async languageModels(): Promise<LanguageModel[]> {

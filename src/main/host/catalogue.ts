@@ -24,7 +24,7 @@ export async function catalogueOf({
       slots: settings.current.parallel ?? 1,
     };
     const fitsWith = (peers: typeof lenders): boolean =>
-      placer.canPlan(model, peers, ledger.reservedBytes);
+      placer.canPlan(model, peers, ledger.reservations);
     return {
       source,
       name,

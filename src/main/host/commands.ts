@@ -17,7 +17,18 @@ import type { Host } from '../host.ts';
 import { packagePath } from '../programs/installation.ts';
 import { catalogueOf } from './catalogue.ts';
 import { CONVERSATION_HANDLERS } from './conversations.ts';
-import { addModel, listModels, loadModel, removeModel, unloadModel } from './models.ts';
+import { installOffer } from './devices.ts';
+import { runDoctor } from './doctor.ts';
+import { previewLimit, releaseReservation } from './memory.ts';
+import {
+  addModel,
+  listModels,
+  loadModel,
+  pinStage,
+  removeModel,
+  shareModel,
+  unloadModel,
+} from './models.ts';
 import { runModel } from './run.ts';
 import { statusOf } from './status.ts';
 
@@ -28,6 +39,7 @@ const READ_AT_LOAD: readonly SettingKey[] = [
   'context',
   'parallel',
   'device',
+  'adapter',
   'stages',
   'max_layers',
 ];
@@ -59,6 +71,13 @@ const HANDLERS: Handlers = {
   remove: removeModel,
   load: loadModel,
   unload: unloadModel,
+  share: shareModel,
+  pin: pinStage,
+  devices: ({ host }, options) => host.hardware.list(options),
+  provider_install: installOffer,
+  doctor: runDoctor,
+  limit_preview: previewLimit,
+  release: releaseReservation,
   run: runModel,
   chat: ({ host, signal, emit, onProgress }, body) =>
     host.generator.generate(parseGenerationRequest(body), {
@@ -81,7 +100,7 @@ const HANDLERS: Handlers = {
   async network_leave({ host }) {
     await host.network.leave();
     host.store.forgetLent();
-    await host.store.sweep();
+    await host.sweep();
     return { left: true };
   },
 };
@@ -138,7 +157,7 @@ async function setSetting(
   await host.applyLimits();
   if (key === 'peer' || key === 'discovery') await host.network.redial();
   if (READ_AT_LOAD.includes(key)) {
-    await host.routes.unloadSome('idle');
+    await host.routes.unloadAll('if_idle');
     void host.loadKeptModels();
   }
   return {

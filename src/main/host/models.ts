@@ -2,19 +2,25 @@ import type { Parameters, Result } from '../../shared/bridge.ts';
 import { codeOf, StagecoachError } from '../../shared/errors.ts';
 import type { ModelSummary } from '../../shared/status.ts';
 import type { Host } from '../host.ts';
+import { describePart } from '../models/part.ts';
+import type { Entry } from '../models/store.ts';
 import { summarize } from '../models/summary.ts';
 import { Upload } from '../models/upload.ts';
 import type { Call } from './commands.ts';
 
 const MAX_NAME_LENGTH = 200;
 
-export async function listModels({ store }: Host): Promise<ModelSummary[]> {
+export async function listModels({ store, stages }: Host): Promise<ModelSummary[]> {
   const entries = store.entries();
   const models = await store.models();
   return entries.flatMap((entry) => {
     const model = models.find(({ id }) => id === entry.id);
-    return model ? summarize(entry, model.manifest) : [];
+    return model ? summarize(entry, model.manifest, stages.findings.refusalsOf(entry.id)) : [];
   });
+}
+
+async function summaryOf({ store, stages }: Host, entry: Entry): Promise<ModelSummary> {
+  return summarize(entry, await store.manifest(entry.id), stages.findings.refusalsOf(entry.id));
 }
 
 function checkName(name: string): string {
@@ -55,17 +61,18 @@ export async function addModel(
       private: parameters.private ?? old?.private ?? false,
       kept: old?.kept ?? false,
       added_at: new Date().toISOString(),
+      pins: old?.id === imported.id ? old.pins : undefined,
     };
     store.put(entry);
     await routes.unload(name);
     void host.loadKeptModels();
     return {
-      ...summarize(entry, await store.manifest(entry.id)),
+      ...(await summaryOf(host, entry)),
       replaced: old !== undefined && old.id !== entry.id,
     };
   } finally {
     imported.unpin();
-    await store.sweep();
+    await host.sweep();
   }
 }
 
@@ -76,7 +83,7 @@ export async function removeModel(
   const { name } = host.store.entry(model);
   host.store.delete(name);
   await host.routes.unload(name);
-  await host.store.sweep();
+  await host.sweep();
   return { removed: name };
 }
 
@@ -101,4 +108,66 @@ export async function unloadModel(
   if (entry.kept) host.store.put({ ...entry, kept: false });
   await host.routes.unload(entry.name);
   return { unloaded: entry.name };
+}
+
+/** Changes an entry, and unloads its model so that the next route follows the change. */
+async function replan(host: Host, entry: Entry): Promise<ModelSummary> {
+  host.store.put(entry);
+  await host.routes.unload(entry.name, 'drained');
+  void host.loadKeptModels();
+  return summaryOf(host, entry);
+}
+
+export function shareModel(
+  { host }: Call,
+  { model, private: isPrivate }: Parameters<'share'>,
+): Promise<ModelSummary> {
+  return replan(host, { ...host.store.entry(model), private: isPrivate });
+}
+
+export async function pinStage(
+  { host }: Call,
+  { model, stage, ...pin }: Parameters<'pin'>,
+): Promise<ModelSummary> {
+  const entry = host.store.entry(model);
+  const manifest = await host.store.manifest(entry.id);
+  const rules = manifest.kind === 'stage_graph' ? manifest.stages : undefined;
+  const loaded = host.routes.status().find((route) => route.model === entry.name)?.stages ?? [];
+  const names = new Set([
+    ...(rules?.map(({ name }) => name) ?? [
+      describePart(manifest, { start: 0, end: manifest.blocks.length }),
+    ]),
+    ...loaded.map(({ name }) => name),
+    ...host.stages.findings.refusalsOf(entry.id).map((refusal) => refusal.stage),
+    ...Object.keys(entry.pins ?? {}),
+  ]);
+  // A range of layers is named with a dash that few keyboards have.
+  const name =
+    [...names].find((known) => [stage, stage.replaceAll('-', '–')].includes(known)) ??
+    (stage === '' && names.size === 1 ? [...names][0] : undefined);
+  if (name === undefined) {
+    const remedy = `Its stages are: ${[...names].map((known) => `"${known}"`).join(', ')}.`;
+    throw new StagecoachError(
+      'invalid_request',
+      `"${entry.name}" has no stage "${stage}".`,
+      remedy,
+      'stage',
+    );
+  }
+  const allowed = rules?.find((rule) => rule.name === name)?.devices;
+  if (pin.device && allowed && !allowed.includes(pin.device)) {
+    const message = `The manifest of "${entry.name}" does not allow the ${pin.device} for "${name}".`;
+    throw new StagecoachError(
+      'no_runnable_device',
+      message,
+      `Use one of: ${allowed.join(', ')}.`,
+      'device',
+    );
+  }
+  const others = Object.entries(entry.pins ?? {}).filter(([pinned]) => pinned !== name);
+  const isEmpty = pin.device === undefined && pin.min_fraction_on_target === undefined;
+  return replan(host, {
+    ...entry,
+    pins: Object.fromEntries(isEmpty ? others : [...others, [name, pin]]),
+  });
 }

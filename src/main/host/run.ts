@@ -33,7 +33,7 @@ export async function runModel(
   } finally {
     await routes.unload(path, 'if_idle');
     unpin();
-    await store.sweep();
+    await call.host.sweep();
   }
 }
 

@@ -1,14 +1,14 @@
-import os from 'node:os';
 import { settingsSchema } from '../../shared/settings.ts';
 import type { Status } from '../../shared/status.ts';
 import type { Host } from '../host.ts';
 import { VERSION } from '../programs/installation.ts';
+import { memoryStatus } from './memory.ts';
 import { listModels } from './models.ts';
 
 const shownSettings = settingsSchema.omit({ api_key: true });
 
 export async function statusOf(host: Host): Promise<Status> {
-  const { stages, ledger, network } = host;
+  const { stages, network } = host;
   const [models] = await Promise.all([
     listModels(host),
     ...stages.list().map((stage) => stage.refresh()),
@@ -21,12 +21,10 @@ export async function statusOf(host: Host): Promise<Status> {
     url: host.url,
     contributing: lends,
     contributing_reason: reason,
-    memory: {
-      total_bytes: os.totalmem(),
-      capacity_bytes: ledger.capacityBytes,
-      reserved_bytes: ledger.reservedBytes,
-      reservations: ledger.reservations,
-    },
+    lending: host.lending.status(),
+    tokens_per_s: host.generator.tokens.perSecond,
+    memory: memoryStatus(host),
+    hardware: host.hardware.known ?? null,
     stages: stages
       .list()
       .map((stage) => stage.status())

@@ -1,64 +1,150 @@
-import { StagecoachError } from '../../shared/errors.ts';
-import { sum } from '../../shared/lists.ts';
-import type { Device } from '../../shared/protocol/providers.ts';
-import { formatExactSize } from '../../shared/sizes.ts';
-import type { ReservationStatus } from '../../shared/memory.ts';
+import { randomUUID } from 'node:crypto';
+import { at } from '../../shared/lists.ts';
+import { totalOf, type ReservationStatus } from '../../shared/memory.ts';
+import {
+  bytesUnder,
+  overBudget,
+  poolBytesOf,
+  shortfallOf,
+  type Charge,
+  type Shortfall,
+} from './charge.ts';
+import { MACHINE, type Limits } from './limits.ts';
 
-export interface Claim {
-  readonly owner: string;
-  readonly bytes: number;
+export interface Claim extends Pick<ReservationStatus, 'owner' | 'model' | 'lent'> {
+  /** The ways to meet it, best first. */
+  readonly options: readonly Charge[];
 }
 
 /** Bytes granted to one worker. */
-export interface Reservation {
-  moveTo(device: Device): void;
-  /** For a worker whose exit can't be confirmed: the bytes stay charged. */
-  quarantine(): void;
-  release(): void;
+export class Reservation {
+  readonly id = randomUUID();
+  measuredBytes: number | null = null;
+  /** Set for a worker whose exit can't be confirmed: its bytes stay charged. */
+  isQuarantined = false;
+
+  constructor(
+    readonly claim: Claim,
+    /** Only the ledger changes it. */
+    public charge: Charge,
+  ) {}
+
+  status(): ReservationStatus {
+    const { id, claim, charge } = this;
+    return {
+      id,
+      owner: claim.owner,
+      model: claim.model,
+      lent: claim.lent,
+      device: charge.device,
+      bytes: totalOf(charge.items),
+      own_memory_bytes: poolBytesOf(charge),
+      items: charge.items,
+      measured_bytes: this.measuredBytes,
+      state: this.isQuarantined ? 'quarantined' : 'active',
+    };
+  }
 }
 
-export function overBudget(what: string, neededBytes: number, freeBytes: number): StagecoachError {
-  return new StagecoachError(
-    'budget_exceeds_device',
-    `${what} needs ${formatExactSize(neededBytes)} of memory, and ${formatExactSize(freeBytes)} is free.`,
-    'Raise the memory limit (--memory), unload another model, lower --context, or have a peer lend its memory.',
-  );
-}
-
-/** The one pool of memory that CPU, iGPU and NPU all charge. */
+/** The memory that CPU, iGPU and NPU all charge, and each discrete GPU's own. */
 export class Ledger {
-  private readonly entries = new Map<symbol, ReservationStatus>();
+  private readonly granted = new Set<Reservation>();
 
-  constructor(public capacityBytes: number) {}
+  constructor(readonly limits: () => Limits) {}
 
-  get reservations(): ReservationStatus[] {
-    return [...this.entries.values()];
+  get reservations(): Reservation[] {
+    return [...this.granted];
   }
 
   get reservedBytes(): number {
-    return sum(this.reservations.map(({ bytes }) => bytes));
+    return this.bytesUnder(MACHINE);
   }
 
+  /** The most RAM that one more worker could get, on any device of this PC. */
   get freeBytes(): number {
-    return Math.max(this.capacityBytes - this.reservedBytes, 0);
+    const limits = [...this.limits()];
+    const free = ([account, { capacityBytes }]: (typeof limits)[number]): number =>
+      Math.max(capacityBytes - this.bytesUnder(account), 0);
+    const onDevices = limits.filter(([, { device, isPresent }]) => device && isPresent).map(free);
+    return Math.min(
+      Math.max(...onDevices),
+      ...limits.filter(([account]) => account === MACHINE).map(free),
+    );
+  }
+
+  bytesUnder(account: string): number {
+    return bytesUnder(account, this.chargesWithout([]));
+  }
+
+  /** Why the claims can't be granted, even with the `released` gone; undefined if they can. */
+  shortfall(
+    claims: readonly Claim[],
+    released: readonly Reservation[] = [],
+  ): Shortfall | undefined {
+    return shortfallOf(this.limits(), this.chargesWithout(released), this.choose(claims, released));
   }
 
   /** Grants every claim, or throws and grants none. */
   reserve(what: string, claims: readonly Claim[]): Reservation[] {
-    const neededBytes = sum(claims.map(({ bytes }) => bytes));
-    if (neededBytes > this.freeBytes) throw overBudget(what, neededBytes, this.freeBytes);
-    return claims.map(({ owner, bytes }) => {
-      const key = Symbol(owner);
-      this.entries.set(key, { owner, device: 'cpu', bytes, state: 'active' });
-      const change = (fields: Partial<ReservationStatus>): void => {
-        const entry = this.entries.get(key);
-        if (entry) this.entries.set(key, { ...entry, ...fields });
-      };
-      return {
-        moveTo: (device) => change({ device }),
-        quarantine: () => change({ state: 'quarantined' }),
-        release: () => void this.entries.delete(key),
-      };
-    });
+    const shortfall = this.shortfall(claims);
+    if (shortfall) throw overBudget(what, shortfall);
+    const reservations = this.choose(claims, []).map(
+      (charge, index) => new Reservation(at(claims, index), charge),
+    );
+    for (const reservation of reservations) this.granted.add(reservation);
+    return reservations;
+  }
+
+  /** Moves, grows or shrinks a reservation. Unless it returns undefined, nothing has changed. */
+  change(reservation: Reservation, charge: Charge): Shortfall | undefined {
+    const shortfall = shortfallOf(
+      this.limits(),
+      this.chargesWithout([reservation]),
+      [charge],
+      [reservation.charge],
+    );
+    if (!shortfall) reservation.charge = charge;
+    return shortfall;
+  }
+
+  release(reservation: Reservation): void {
+    this.granted.delete(reservation);
+  }
+
+  /** Which of the holders must go, the first ones first, for all to be within `limits`. */
+  mustGo<Holder extends { reservations: readonly Reservation[] }>(
+    holders: readonly Holder[],
+    limits = this.limits(),
+  ): Holder[] {
+    const overdrawn = (gone: readonly Holder[]): string[] => {
+      const charges = this.chargesWithout(gone.flatMap(({ reservations }) => reservations));
+      return [...limits].flatMap(([account, { capacityBytes }]) =>
+        bytesUnder(account, charges) > capacityBytes ? account : [],
+      );
+    };
+    const going: Holder[] = [];
+    for (const holder of holders) {
+      const charges = holder.reservations.map(({ charge }) => charge);
+      if (overdrawn(going).some((account) => bytesUnder(account, charges) > 0)) going.push(holder);
+    }
+    return going;
+  }
+
+  /** For each claim, the first option that still fits, or else its best. */
+  private choose(claims: readonly Claim[], released: readonly Reservation[]): Charge[] {
+    const [limits, held] = [this.limits(), this.chargesWithout(released)];
+    const chosen: Charge[] = [];
+    for (const { options } of claims) {
+      chosen.push(
+        options.find((option) => !shortfallOf(limits, held, [...chosen, option])) ?? at(options, 0),
+      );
+    }
+    return chosen;
+  }
+
+  private chargesWithout(released: readonly Reservation[]): Charge[] {
+    return this.reservations
+      .filter((reservation) => !released.includes(reservation))
+      .map(({ charge }) => charge);
   }
 }

@@ -3,7 +3,11 @@ import type { ModelSummary } from '../../shared/status.ts';
 import { blobsOf, layerCount, totalBytes, type Manifest } from './manifest.ts';
 import type { Entry } from './store.ts';
 
-export function summarize(entry: Entry, manifest: Manifest): ModelSummary {
+export function summarize(
+  entry: Entry,
+  manifest: Manifest,
+  refusals: ModelSummary['refusals'],
+): ModelSummary {
   const isLanguage = manifest.kind === 'language';
   const stageGraph = manifest.kind === 'stage_graph' ? manifest : undefined;
   return {
@@ -21,5 +25,7 @@ export function summarize(entry: Entry, manifest: Manifest): ModelSummary {
       }) ?? [],
     edges: stageGraph?.edges ?? [],
     notes: manifest.notes,
+    pins: entry.pins ?? {},
+    refusals,
   };
 }

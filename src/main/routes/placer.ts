@@ -2,12 +2,13 @@ import { asStagecoachError, StagecoachError } from '../../shared/errors.ts';
 import { at } from '../../shared/lists.ts';
 import type { Settings } from '../../shared/settings.ts';
 import type { Progress } from '../../shared/status.ts';
+import type { Reservation } from '../machine/ledger.ts';
 import type { Model } from '../models/manifest.ts';
 import type { OnlinePeer } from '../network/peers.ts';
 import { RemoteBerth } from '../network/remote-stage.ts';
 import type { LocalStages } from '../stages/local-stages.ts';
 import { planRoute, type Wishes } from './plan.ts';
-import type { Placement, Room } from './room.ts';
+import { roomOf, type Placement, type Room } from './room.ts';
 import { Route, type Leg } from './route.ts';
 
 const DEFAULT_CONTEXT = 8192;
@@ -32,14 +33,16 @@ export class Placer {
 
   constructor(private readonly parts: PlacerParts) {}
 
-  async lendersFor(model: Model): Promise<OnlinePeer[]> {
+  /** Finds out what there is to plan with: this PC's devices, and the peers that it resolves with. */
+  async survey(model: Model): Promise<OnlinePeer[]> {
+    await this.parts.stages.prepareFor(model);
     return model.isPrivate ? [] : this.parts.lenders();
   }
 
-  /** Whether there would be room, if `extraBytes` more were free here. */
-  canPlan(model: Model, lenders: readonly OnlinePeer[], extraBytes: number): boolean {
+  /** Whether there would be room, with the `released` gone. */
+  canPlan(model: Model, lenders: readonly OnlinePeer[], released: readonly Reservation[]): boolean {
     try {
-      this.plan(model, lenders, extraBytes);
+      this.plan(model, lenders, released);
       return true;
     } catch (error) {
       if (error instanceof StagecoachError) return false;
@@ -47,29 +50,31 @@ export class Placer {
     }
   }
 
-  private plan(model: Model, lenders: readonly OnlinePeer[], extraBytes = 0): Placement[] {
+  private plan(
+    model: Model,
+    lenders: readonly OnlinePeer[],
+    released: readonly Reservation[] = [],
+  ): Placement[] {
     const settings = this.parts.settings();
     const wishes: Wishes = {
       context: contextOf(model, settings),
       slots: settings.parallel === null ? DEFAULT_SLOTS : [settings.parallel],
       stages: settings.worker === null ? settings.stages : 1,
     };
-    const freeBytes = this.parts.stages.ledger.freeBytes + extraBytes;
+    const { stages } = this.parts;
     const here: Room = {
       peer: null,
-      freeBytes,
+      freeBytes: stages.ledger.freeBytes,
       maxLayers: settings.max_layers,
       rttMs: 0,
-      loaded: [],
+      shortfall: (parts) => stages.shortfall(model, parts, released),
     };
-    const peers = lenders.map(({ id, advert, rttMs }) => ({
-      peer: id,
-      freeBytes: advert.free_bytes,
-      maxLayers: advert.max_layers,
-      rttMs,
-      loaded: advert.loaded.filter((stage) => stage.model === model.id).map(({ part }) => part),
-    }));
-    return planRoute(model, wishes, here, peers);
+    return planRoute(
+      model,
+      wishes,
+      here,
+      lenders.map((lender) => roomOf(lender, model)),
+    );
   }
 
   /** Gets all of a route's room or none. A peer that refuses is left out of the next plan. */

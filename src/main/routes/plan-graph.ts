@@ -1,8 +1,7 @@
 import { at, sum } from '../../shared/lists.ts';
-import { overBudget } from '../machine/ledger.ts';
 import { totalBytes, type Block, type Model } from '../models/manifest.ts';
 import type { Part } from '../models/part.ts';
-import { bytesIn, fits, largest, type Placement, type Room } from './room.ts';
+import { checkMemory, fits, largest, type Placement, type Room } from './room.ts';
 
 /** How far from even, as a share of one stage, a cut may move to reach a narrower place. */
 const SLACK = 0.25;
@@ -18,9 +17,9 @@ export function planStageGraph(model: Model, here: Room, peers: readonly Room[])
   }));
   return parts.map((part) => {
     const found = rooms.find(({ room, held }) => fits(room, model, [...held, part]));
-    if (!found) throw overBudget(`"${model.name}"`, bytesIn(here, model, parts), here.freeBytes);
-    found.held.push(part);
-    return { part, peer: found.room.peer };
+    if (!found) checkMemory(here, `"${model.name}"`, parts);
+    found?.held.push(part);
+    return { part, peer: found?.room.peer ?? null };
   });
 }
 
@@ -41,8 +40,8 @@ export function planPlainGraph(
   if (nearest) return [{ part: whole, peer: nearest.peer }];
   const rooms = [here, ...peers.toSorted((a, b) => b.freeBytes - a.freeBytes)];
   const spread = fillInTurn(model, rooms, SLACK) ?? fillInTurn(model, rooms, 0);
-  if (!spread) throw overBudget(`"${model.name}"`, bytesIn(here, model, own), here.freeBytes);
-  return spread;
+  if (!spread) checkMemory(here, `"${model.name}"`, own);
+  return spread ?? own.map((part) => ({ part, peer: null }));
 }
 
 /** For each block, and for the end, how much of the model lies before it. */

@@ -1,10 +1,9 @@
 import { StagecoachError } from '../../shared/errors.ts';
 import { at } from '../../shared/lists.ts';
-import { overBudget } from '../machine/ledger.ts';
 import { layerCount, type LanguageManifest, type Model } from '../models/manifest.ts';
 import type { Part } from '../models/part.ts';
 import { planPlainGraph, planStageGraph } from './plan-graph.ts';
-import { bytesIn, fits, largest, type Placement, type Room } from './room.ts';
+import { checkMemory, fits, largest, type Placement, type Room } from './room.ts';
 
 export interface Wishes {
   readonly context: number;
@@ -56,15 +55,12 @@ function planLayers(
   if (placed) return placed.placements;
 
   const share = Math.min(here.maxLayers ?? layers, layers);
-  const shareBytes = bytesIn(
+  const what = share < layers ? `This host's share of "${model.name}"` : `"${model.name}"`;
+  checkMemory(
     here,
-    model,
+    `${what} with a context of ${context} tokens`,
     ownParts(model.manifest, share, stages, at(sizings, sizings.length - 1)),
   );
-  if (shareBytes > here.freeBytes) {
-    const what = share < layers ? `This host's share of "${model.name}"` : `"${model.name}"`;
-    throw overBudget(`${what} with a context of ${context} tokens`, shareBytes, here.freeBytes);
-  }
   throw new StagecoachError(
     'no_route',
     `${shared.at(-1)?.missingLayers ?? layers} of the ${layers} layers of "${model.name}" have no place: this host ` +

@@ -3,8 +3,10 @@ import { at } from '../../shared/lists.ts';
 import type { StageStatus } from '../../shared/status.ts';
 import type { Tensor } from '../../shared/tensor.ts';
 import { onAbort } from '../../shared/waiting.ts';
+import type { Reservation } from '../machine/ledger.ts';
 import type { Model } from '../models/manifest.ts';
 import type { Part } from '../models/part.ts';
+import { LocalBerth } from '../stages/local-berth.ts';
 import type { Berth, Stage } from '../stages/stage.ts';
 
 export interface Leg {
@@ -29,6 +31,13 @@ export class Route {
   /** Aborts when a stage has ended or failed to load. The route must then be closed. */
   get broken(): AbortSignal {
     return this.breaking.signal;
+  }
+
+  /** Those of its stages on this host. */
+  get reservations(): Reservation[] {
+    return this.legs.flatMap(({ berth }) =>
+      berth instanceof LocalBerth ? berth.reservations : [],
+    );
   }
 
   /** The stage of a leg, loaded now if it wasn't yet. */
@@ -68,7 +77,7 @@ export class Route {
     await Promise.all(this.legs.map(({ berth }) => berth.close()));
   }
 
-  private break(cause: Promise<StagecoachError>): Promise<StagecoachError> {
+  break(cause: Promise<StagecoachError>): Promise<StagecoachError> {
     this.cause ??= cause;
     this.breaking.abort();
     return this.cause;

@@ -1,12 +1,18 @@
-import { codeOf, StagecoachError } from '../../shared/errors.ts';
-import { sum } from '../../shared/lists.ts';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { asStagecoachError, codeOf, StagecoachError } from '../../shared/errors.ts';
 import type { Progress, RouteStatus } from '../../shared/status.ts';
 import { ignore, onAbort, SerialQueue, unlessAborted } from '../../shared/waiting.ts';
-import { estimateBytes } from '../machine/estimate.ts';
+import type { Reservation } from '../machine/ledger.ts';
 import type { Model } from '../models/manifest.ts';
-import { RemoteBerth } from '../network/remote-stage.ts';
 import type { Placer } from './placer.ts';
 import type { Route } from './route.ts';
+
+/** Losses that say nothing against the model or the request, so that another route may do. */
+const MOVABLE_CODES = ['device_lost', 'lease_refused'];
+const MAX_MOVES = 3;
+/** How long running requests get to finish before a route that must go is closed. */
+const DRAIN_MS = 10_000;
+const DRAIN_POLL_MS = 50;
 
 export interface UseOptions {
   readonly signal: AbortSignal;
@@ -21,6 +27,7 @@ interface Entry {
   route?: Route;
   /** Null once the route is ready. */
   progress: Progress | null;
+  lastUsedMs: number;
 }
 
 /** The routes that are loaded or loading, one for each model's name. */
@@ -37,46 +44,78 @@ export class Routes {
     private readonly log: (line: string) => void,
   ) {}
 
-  /** Runs `work` on the model's route, which is loaded first if need be. */
+  /**
+   * Runs `work` on the model's route, which is loaded first if need be. If a device is lost or a
+   * lender takes its stage back, `work` is called again with a new route.
+   */
   async use<Result>(
     model: Model,
     options: UseOptions,
     work: (route: Route) => Promise<Result>,
   ): Promise<Result> {
-    if (this.entries.get(model.name)?.model.id !== model.id) void this.unload(model.name);
-    const entry = this.entries.get(model.name) ?? {
-      model,
-      users: new Set(),
-      dropped: new AbortController(),
-      progress: { text: `Loading ${model.name}` },
-    };
-    this.entries.delete(model.name);
-    this.entries.set(model.name, entry);
-    const user = { ...options };
-    entry.users.add(user);
-    try {
-      if (entry.progress) user.onProgress?.(entry.progress);
-      entry.loaded ??= this.load(entry);
-      return await work(await unlessAborted(entry.loaded, options.signal));
-    } catch (error) {
-      throw (codeOf(error) === 'stage_closed' ? await entry.route?.cause : undefined) ?? error;
-    } finally {
-      entry.users.delete(user);
+    let loss: StagecoachError | undefined;
+    for (let moves = 0; ; moves++) {
+      const entry = this.entryFor(model);
+      const user = { ...options };
+      let route: Route | undefined;
+      entry.users.add(user);
+      try {
+        if (entry.progress) user.onProgress?.(entry.progress);
+        route = await unlessAborted((entry.loaded ??= this.load(entry)), options.signal);
+        return await work(route);
+      } catch (thrown) {
+        const error =
+          (codeOf(thrown) === 'stage_closed' ? await entry.route?.cause : undefined) ?? thrown;
+        if (options.signal.aborted) throw error;
+        if (loss && !route) {
+          const { message, remedy } = asStagecoachError(error);
+          throw new StagecoachError(
+            loss.code,
+            `${loss.message} There is no other route. ${message}`,
+            remedy,
+          );
+        }
+        if (!route || moves >= MAX_MOVES || !MOVABLE_CODES.includes(String(codeOf(error))))
+          throw error;
+        loss = asStagecoachError(error);
+        void route.break(Promise.resolve(loss));
+      } finally {
+        entry.users.delete(user);
+        entry.lastUsedMs = performance.now();
+      }
     }
   }
 
-  /** Resolves when the route's memory is back. Requests that are running on it fail. */
-  async unload(name: string, when: 'now' | 'if_idle' = 'now'): Promise<void> {
+  /** Resolves when the route's memory is back. Requests that still run on it then fail. */
+  async unload(name: string, when: 'now' | 'if_idle' | 'drained' = 'now'): Promise<void> {
     const entry = this.entries.get(name);
-    if (entry && (when === 'now' || entry.users.size === 0)) await this.drop(entry);
+    if (entry && (when !== 'if_idle' || entry.users.size === 0))
+      await this.drop(entry, when === 'drained');
   }
 
-  /** Unloads the routes that `select`s, the longest unused first, until `isEnough`. */
-  async unloadSome(select: 'all' | 'idle', isEnough = (): boolean => false): Promise<void> {
-    for (const entry of [...this.entries.values()].sort((a, b) => a.users.size - b.users.size)) {
-      if (!isEnough() && (select === 'all' || entry.users.size === 0)) await this.drop(entry);
-    }
+  async unloadAll(when: 'now' | 'if_idle'): Promise<void> {
+    await Promise.all([...this.entries.keys()].map((name) => this.unload(name, when)));
     await Promise.all(this.closing);
+  }
+
+  /** Unloads the routes that aren't kept, and that no request has used for so long. */
+  async unloadUnused(forMs: number): Promise<void> {
+    const unused = this.spare().filter(({ lastUsedMs }) => performance.now() - lastUsedMs >= forMs);
+    await Promise.all(unused.map((entry) => this.drop(entry)));
+  }
+
+  /** The routes with their memory, in the order in which to give them up: busy and kept ones last. */
+  holders(): { name: string; reservations: Reservation[] }[] {
+    const worth = ({ users, model }: Entry): number =>
+      2 * Math.sign(users.size) + Number(this.isKept(model.name));
+    return [...this.entries.values()]
+      .sort((a, b) => worth(a) - worth(b))
+      .map((entry) => ({ name: entry.model.name, reservations: reservationsOf(entry) }));
+  }
+
+  /** Resolves when no route is on its way out. */
+  async settled(): Promise<void> {
+    await Promise.all(this.closing).catch(ignore);
   }
 
   has(name: string): boolean {
@@ -97,8 +136,22 @@ export class Routes {
   /** Whether the model is loaded, or could be now. */
   async canServe(model: Model): Promise<boolean> {
     if (this.entries.get(model.name)?.route) return true;
-    const lenders = await this.placer.lendersFor(model);
-    return this.placer.canPlan(model, lenders, sum(this.spare().map(ownBytes)));
+    const lenders = await this.placer.survey(model);
+    return this.placer.canPlan(model, lenders, this.spare().flatMap(reservationsOf));
+  }
+
+  private entryFor(model: Model): Entry {
+    if (this.entries.get(model.name)?.model.id !== model.id) void this.unload(model.name);
+    const entry = this.entries.get(model.name) ?? {
+      model,
+      users: new Set(),
+      dropped: new AbortController(),
+      progress: { text: `Loading ${model.name}` },
+      lastUsedMs: performance.now(),
+    };
+    this.entries.delete(model.name);
+    this.entries.set(model.name, entry);
+    return entry;
   }
 
   private async load(entry: Entry): Promise<Route> {
@@ -127,13 +180,13 @@ export class Routes {
   private async place(entry: Entry, report: (progress: Progress) => void): Promise<Route> {
     const { model, dropped } = entry;
     await Promise.all(this.closing);
-    const lenders = await this.placer.lendersFor(model);
-    const fitsWith = (extraBytes: number): boolean =>
-      this.placer.canPlan(model, lenders, extraBytes);
+    const lenders = await this.placer.survey(model);
+    const fitsWith = (released: Reservation[]): boolean =>
+      this.placer.canPlan(model, lenders, released);
     // Unused routes make way, but only if that is enough.
-    if (fitsWith(sum(this.spare().map(ownBytes)))) {
+    if (fitsWith(this.spare().flatMap(reservationsOf))) {
       for (const spare of this.spare()) {
-        if (!fitsWith(0) && spare.users.size === 0) await this.drop(spare);
+        if (!fitsWith([]) && spare.users.size === 0) await this.drop(spare);
       }
     }
     dropped.signal.throwIfAborted();
@@ -150,20 +203,26 @@ export class Routes {
     );
   }
 
-  private async drop(entry: Entry): Promise<void> {
+  private async drop(entry: Entry, drains = false): Promise<void> {
     if (!entry.dropped.signal.aborted) {
       entry.dropped.abort(
         new StagecoachError('stage_closed', 'The model was unloaded.', 'Try again.'),
       );
       this.entries.delete(entry.model.name);
-      const closed = entry.route?.close().finally(() => closed && this.closing.delete(closed));
-      if (closed) this.closing.add(closed);
+      const closed: Promise<void> = (drains ? drained(entry) : Promise.resolve())
+        .then(() => entry.route?.close())
+        .finally(() => this.closing.delete(closed));
+      this.closing.add(closed);
     }
-    await Promise.all(this.closing).catch(ignore);
+    await this.settled();
   }
 }
 
-function ownBytes({ model, route }: Entry): number {
-  const own = route?.legs.filter(({ berth }) => !(berth instanceof RemoteBerth)) ?? [];
-  return sum(own.map(({ part }) => estimateBytes(model.manifest, part)));
+function reservationsOf({ route }: Entry): Reservation[] {
+  return route?.reservations ?? [];
+}
+
+async function drained({ users }: Entry): Promise<void> {
+  for (let waitedMs = 0; users.size > 0 && waitedMs < DRAIN_MS; waitedMs += DRAIN_POLL_MS)
+    await sleep(DRAIN_POLL_MS);
 }

@@ -1,57 +1,71 @@
+import type { DeviceInfo } from '../../shared/devices.ts';
 import { StagecoachError } from '../../shared/errors.ts';
 import type { LoadReport } from '../../shared/protocol/messages.ts';
-import type { Provider } from '../../shared/protocol/providers.ts';
 import { valuesOf } from '../../shared/tensor-values.ts';
 import { describeTensor, type Tensor } from '../../shared/tensor.ts';
 
-const DEFAULT_MIN_FRACTION = 0.5;
-/** Of an output's largest magnitude. It leaves room for a device that computes in float16. */
-const DEFAULT_TOLERANCE = 0.01;
-const REMEDY = 'Allow the CPU for this stage, or export the graph for that device.';
+/** Of an output's largest magnitude. They leave room for a device that computes in float16. */
+export const TOLERANCES = { graph: 0.01, decoder: 0.05 };
 
 /** Providers hand nodes back to the CPU without an error, so the assignment is checked. */
 export function checkPlacement(
-  provider: Provider,
+  { provider }: DeviceInfo,
   report: LoadReport,
-  minFraction = DEFAULT_MIN_FRACTION,
+  minFraction: number,
 ): void {
-  const fraction = report.fraction_on_target;
-  if (fraction !== null && fraction > 0 && fraction >= minFraction) return;
-  const took = fraction === null ? 'an unknown fraction' : `a fraction of ${fraction.toFixed(3)}`;
+  const { fraction_on_target: ofNodes, weight_fraction_on_target: ofWeights } = report;
+  const fraction = ofWeights ?? ofNodes;
+  if (fraction !== null && ofNodes !== 0 && fraction >= minFraction) return;
+  const took = ofNodes === null ? 'an unknown fraction' : `a fraction of ${ofNodes.toFixed(3)}`;
+  const weights = ofWeights === null ? '' : ` and ${ofWeights.toFixed(3)} of the weights`;
+  const left = Object.entries(report.fallback_ops)
+    .sort((a, b) => b[1] - a[1])
+    .map(([operator, count]) => `${count} ${operator}`);
   throw new StagecoachError(
     'execution_provider_declined_graph',
-    `${provider.name} took ${took} of the nodes (${JSON.stringify(report.node_counts)}); the stage needs ${minFraction}.`,
-    REMEDY,
+    `${provider} took ${took} of the nodes${weights}; the stage needs ${minFraction}.` +
+      (left.length > 0 ? ` It left to the CPU: ${left.slice(0, 12).join(', ')}.` : ''),
+    "Allow another device for this stage, export the graph for this one, or lower the stage's min_fraction_on_target.",
   );
+}
+
+/** How far outputs are from the expected ones, as a share of their size, and where they are worst. */
+export interface Deviation {
+  readonly error: number;
+  readonly how: string;
+}
+
+export function deviationOf(outputs: readonly Tensor[], expected: readonly Tensor[]): Deviation {
+  const deviations = expected.map((reference, index) => {
+    const output = outputs.find(({ name }) => name === reference.name) ?? outputs[index];
+    const subject = `the output "${reference.name}"`;
+    if (output?.shape.join() !== reference.shape.join()) {
+      const got = output ? describeTensor(output) : 'missing';
+      return { error: Infinity, how: `${subject} is ${got}, not ${describeTensor(reference)}` };
+    }
+    const error = relativeError(output, reference);
+    return Number.isFinite(error)
+      ? { error, how: `${subject} is off by ${error.toPrecision(3)} of its size` }
+      : { error: Infinity, how: `${subject} is not a finite number where it should be` };
+  });
+  return deviations.reduce((worst, next) => (next.error > worst.error ? next : worst), {
+    error: 0,
+    how: '',
+  });
 }
 
 /** Providers also compute wrong numbers without an error, so the outputs are compared. */
 export function checkNumbers(
-  provider: Provider,
-  outputs: readonly Tensor[],
-  expected: readonly Tensor[],
-  tolerance = DEFAULT_TOLERANCE,
+  { provider }: DeviceInfo,
+  { error, how }: Deviation,
+  tolerance: number,
 ): void {
-  expected.forEach((reference, index) => {
-    const output = outputs.find(({ name }) => name === reference.name) ?? outputs[index];
-    const fail = (how: string): StagecoachError =>
-      new StagecoachError(
-        'numeric_gate_failed',
-        `On ${provider.name}, the output "${reference.name}" ${how}.`,
-        REMEDY,
-      );
-    if (output?.shape.join() !== reference.shape.join()) {
-      throw fail(
-        `is ${output ? describeTensor(output) : 'missing'}, not ${describeTensor(reference)}`,
-      );
-    }
-    const error = relativeError(output, reference);
-    if (!(error <= tolerance)) {
-      throw fail(
-        `is off from the CPU's by ${error.toPrecision(3)} of its size; the tolerance is ${tolerance}`,
-      );
-    }
-  });
+  if (error <= tolerance) return;
+  throw new StagecoachError(
+    'numeric_gate_failed',
+    `On ${provider}, ${how}; the tolerance is ${tolerance}.`,
+    "Update the device's driver, or allow another device for this stage.",
+  );
 }
 
 function relativeError(output: Tensor, reference: Tensor): number {

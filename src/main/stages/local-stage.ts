@@ -1,82 +1,66 @@
-import { CopiedCache } from '../../shared/decoder/cache.ts';
-import { Decoder } from '../../shared/decoder/decoder.ts';
-import type { DecoderLayout } from '../../shared/decoder/layout.ts';
 import type { Step, StepResult } from '../../shared/decoder/step.ts';
-import type { StagecoachError } from '../../shared/errors.ts';
-import { callsOver, type StageCalls } from '../../shared/protocol/stage-calls.ts';
+import { asStagecoachError, StagecoachError } from '../../shared/errors.ts';
 import type { StageFigures, StageStatus } from '../../shared/status.ts';
 import type { Tensor } from '../../shared/tensor.ts';
-import { SerialQueue, settlesWithin } from '../../shared/waiting.ts';
-import type { Model } from '../models/manifest.ts';
-import { layoutOf, type Part } from '../models/part.ts';
+import { settlesWithin } from '../../shared/waiting.ts';
 import type { Admitted } from './admission.ts';
+import type { Job } from './job.ts';
 import { stageStatus, type Stage } from './stage.ts';
 
 const REFRESH_WAIT_MS = 500;
+/** DXGI's removed, hung, reset and driver error; and how WebGPU, Level Zero and QNN say it. */
+const DEVICE_LOST = /887A000[5-7]|887A0020|device[ _\w]{0,20}(lost|removed)|\bSSR\b/i;
 
-/** Version 1 knows no sequences, so for an outside worker the host keeps the cache and samples. */
-function withSequences(plain: StageCalls, layout: DecoderLayout): StageCalls {
-  const run: StageCalls['run'] = (inputs, signal) => plain.run(inputs, signal);
-  const decoder = new Decoder({ ...layout, batches: false }, new CopiedCache(layout, run));
-  const turns = new SerialQueue();
-  return {
-    run,
-    claim: (sequence) => turns.run(() => decoder.claim(sequence)),
-    step: (steps, epoch, signal) => turns.run(() => decoder.step(steps, epoch, signal)),
-    release: (sequence) => turns.run(() => decoder.release(sequence)),
-  };
-}
+type Run = Stage['run'];
 
 /** A stage in a worker of this host. */
 export class LocalStage implements Stage {
-  private readonly calls: StageCalls;
+  readonly failure: Promise<StagecoachError>;
   private readonly sequences = new Set<string>();
   private runs = 0;
+  private totalRunMs = 0;
+  private lastEndMs = 0;
 
   constructor(
-    private readonly model: Model,
-    private readonly part: Part,
-    private readonly admitted: Admitted,
+    private readonly job: Job,
+    readonly admitted: Admitted,
+    /** Runs inputs of shapes other than those that the graph was fixed to. */
+    private readonly runOtherShapes?: Run,
   ) {
-    const { worker, report } = admitted;
-    const calls = callsOver((request, signal) => worker.call(request, signal));
-    const layout = layoutOf(model.manifest, part);
-    this.calls = layout && !worker.isOurs ? withSequences(calls, layout) : calls;
-    worker.record(report);
+    this.failure = admitted.worker.failure.then((error) => this.noteEnd(error));
   }
 
   get ended(): AbortSignal {
     return this.admitted.worker.ended;
   }
 
-  get failure(): Promise<StagecoachError> {
-    return this.admitted.worker.failure;
+  takes(inputs: readonly Tensor[]): boolean {
+    const { shapes } = this.admitted;
+    return inputs.every(({ name, shape }) => (shapes?.[name] ?? shape).join() === shape.join());
   }
 
-  async run(inputs: readonly Tensor[], signal?: AbortSignal): Promise<readonly Tensor[]> {
-    const outputs = await this.calls.run(inputs, signal);
-    this.runs += 1;
-    return outputs;
+  run(inputs: readonly Tensor[], signal?: AbortSignal): Promise<readonly Tensor[]> {
+    if (this.runOtherShapes && !this.takes(inputs))
+      return this.watched(this.runOtherShapes(inputs, signal));
+    return this.counted(this.admitted.calls.run(inputs, signal));
   }
 
   async claim(sequence: string): Promise<void> {
     // Before the wait, so that a release that overtakes it still finds it.
     this.sequences.add(sequence);
-    await this.calls.claim(sequence).catch((error: unknown) => {
+    await this.watched(this.admitted.calls.claim(sequence)).catch((error: unknown) => {
       this.sequences.delete(sequence);
       throw error;
     });
   }
 
-  async step(steps: readonly Step[], epoch: number, signal?: AbortSignal): Promise<StepResult[]> {
-    const results = await this.calls.step(steps, epoch, signal);
-    this.runs += 1;
-    return results;
+  step(steps: readonly Step[], epoch: number, signal?: AbortSignal): Promise<StepResult[]> {
+    return this.counted(this.admitted.calls.step(steps, epoch, signal));
   }
 
   async release(sequence: string): Promise<void> {
     this.sequences.delete(sequence);
-    await this.calls.release(sequence);
+    await this.admitted.calls.release(sequence);
   }
 
   async refresh(): Promise<void> {
@@ -84,22 +68,79 @@ export class LocalStage implements Stage {
   }
 
   figures(): StageFigures {
-    const { worker, provider, report, refusals } = this.admitted;
+    const { worker, device, report, refusals, verified, rewrites } = this.admitted;
     return {
-      device: provider.device,
-      provider: provider.name,
+      device: device.type,
+      device_name: device.name,
+      provider: device.provider,
       pid: worker.pid,
       fraction_on_target: report.fraction_on_target,
+      weight_fraction_on_target: report.weight_fraction_on_target,
       node_counts: report.node_counts,
+      fallback_ops: report.fallback_ops,
+      verified,
+      rewrites,
       rss_bytes: worker.rssBytes,
       peak_rss_bytes: worker.peakRssBytes,
+      device_memory_bytes: worker.deviceMemoryBytes,
       runs: this.runs,
+      total_run_s: this.totalRunMs / 1000,
       active_sequences: this.sequences.size,
       refusals,
     };
   }
 
   status(): StageStatus {
-    return stageStatus(this.model, this.part, this.figures(), null);
+    const { model, part, lentTo } = this.job;
+    return { ...stageStatus(model, part, this.figures(), null), lent: lentTo !== undefined };
+  }
+
+  private async counted<Result>(call: Promise<Result>): Promise<Result> {
+    const startMs = performance.now();
+    const result = await this.watched(call);
+    this.runs += 1;
+    // Calls that overlap wait for each other, and that time counts once.
+    this.totalRunMs += performance.now() - Math.max(startMs, this.lastEndMs);
+    this.lastEndMs = performance.now();
+    return result;
+  }
+
+  /** Ends the stage if a call shows that its device is gone. */
+  private async watched<Result>(call: Promise<Result>): Promise<Result> {
+    try {
+      return await call;
+    } catch (thrown) {
+      const error = asStagecoachError(thrown);
+      if (error.code === 'device_lost' || (error.code === 'runtime_error' && this.isLoss(error)))
+        this.admitted.worker.fail(error);
+      throw this.ended.aborted && error.code !== 'cancelled' ? await this.failure : thrown;
+    }
+  }
+
+  private isLoss({ code, message }: StagecoachError): boolean {
+    // A driver that crashes or hangs its worker has lost the device as surely as one that says so.
+    return (
+      this.admitted.device.ep !== 'cpu' &&
+      (code === 'worker_failed' || (code === 'runtime_error' && DEVICE_LOST.test(message)))
+    );
+  }
+
+  private noteEnd(error: StagecoachError): StagecoachError {
+    const {
+      job,
+      admitted: { device, worker },
+    } = this;
+    if (worker.peakRssBytes > 0) job.note(device, { peak_bytes: worker.peakRssBytes });
+    if (!this.isLoss(error)) return error;
+    const loss = new StagecoachError(
+      'device_lost',
+      `${device.name} was lost while it ran "${job.name}". ${error.message}`,
+      'The stage moves to its next device, if it may use another. If this recurs, update the driver.',
+    );
+    job.parts.hardware.markLost(device);
+    job.note(device, {
+      refusal: { device: device.type, device_name: device.name, ...loss.toBody() },
+    });
+    return loss;
   }
 }

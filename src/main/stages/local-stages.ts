@@ -1,99 +1,130 @@
+import fs from 'node:fs';
+import path from 'node:path';
+import type { DeviceInfo } from '../../shared/devices.ts';
+import { at } from '../../shared/lists.ts';
 import type { Settings } from '../../shared/settings.ts';
-import type { Tensor } from '../../shared/tensor.ts';
-import { ignore, onAbort, settlesWithin } from '../../shared/waiting.ts';
-import { estimateBytes } from '../machine/estimate.ts';
+import { ignore, onAbort } from '../../shared/waiting.ts';
+import type { Home } from '../home/home.ts';
+import type { Shortfall } from '../machine/charge.ts';
+import { Findings } from '../machine/findings.ts';
 import type { Ledger, Reservation } from '../machine/ledger.ts';
-import type { Blobs } from '../models/blobs.ts';
 import type { Model } from '../models/manifest.ts';
 import { describePart, type Part } from '../models/part.ts';
-import { admit, wantsInputs } from './admission.ts';
-import { LocalStage } from './local-stage.ts';
-import type { Berth } from './stage.ts';
-import type { WorkerChild } from './worker-child.ts';
-import { Worker, type WorkerWaits } from './worker.ts';
+import type { Store } from '../models/store.ts';
+import type { Hardware } from './hardware.ts';
+import { Job, type JobParts } from './job.ts';
+import { LocalBerth } from './local-berth.ts';
+import type { LocalStage } from './local-stage.ts';
+import { Seat } from './seat.ts';
+import { wishOf } from './wish.ts';
+
+export interface LocalStagesParts {
+  readonly home: Home;
+  readonly store: Store;
+  readonly ledger: Ledger;
+  readonly hardware: Hardware;
+  readonly settings: () => Settings;
+}
 
 /** This host's workers, for its own models and for peers'. Each lives inside a reservation. */
 export class LocalStages {
+  readonly ledger: Ledger;
+  readonly findings: Findings;
+  private readonly jobParts: JobParts;
   private readonly running = new Set<LocalStage>();
 
-  constructor(
-    readonly ledger: Ledger,
-    private readonly blobs: Blobs,
-    private readonly settings: () => Settings,
-    private readonly waits: WorkerWaits,
-  ) {}
+  constructor(private readonly parts: LocalStagesParts) {
+    const { home, store, ledger, hardware } = parts;
+    this.ledger = ledger;
+    this.findings = new Findings(home);
+    this.jobParts = {
+      blobs: store.blobs,
+      hardware,
+      findings: this.findings,
+      compiledFolder: home.path('compiled'),
+    };
+  }
 
   list(): LocalStage[] {
     return [...this.running];
   }
 
-  /** Reserves memory for all the parts, or throws. `lentTo` names the peer that they are for. */
-  reserve(model: Model, parts: readonly Part[], lentTo?: string): Berth<LocalStage>[] {
-    const claims = parts.map((part) => ({
-      owner: `${model.name}: ${describePart(model.manifest, part)}${lentTo === undefined ? '' : `, for ${lentTo}`}`,
-      bytes: estimateBytes(model.manifest, part),
-    }));
-    const reservations = this.ledger.reserve(`"${model.name}"`, claims);
-    return parts.flatMap((part, index) => {
-      const reservation = reservations[index];
-      return reservation ? this.berth(model, part, reservation, lentTo !== undefined) : [];
-    });
+  jobFor(model: Model, part: Part, lentTo?: string, settings = this.parts.settings()): Job {
+    const entry = this.parts.store
+      .entries()
+      .find(({ name, id }) => name === model.name && id === model.id);
+    const pin = entry?.pins?.[describePart(model.manifest, part)];
+    return new Job(
+      this.jobParts,
+      model,
+      part,
+      settings,
+      wishOf(model.manifest, part, settings, pin),
+      lentTo,
+    );
   }
 
-  private berth(
-    model: Model,
-    part: Part,
-    reservation: Reservation,
-    lowPriority: boolean,
-  ): Berth<LocalStage> {
-    const { blobs, waits } = this;
-    const settings = this.settings();
-    const { manifest } = model;
-    const closing = new AbortController();
-    const children: WorkerChild[] = [];
-    let opening: Promise<LocalStage> | undefined;
-    let retire: (() => Promise<void>) | undefined;
-    let closed: Promise<void> | undefined;
+  /** Finds the devices that a model may use, so that a plan knows of their memory. */
+  async prepareFor(model: Model): Promise<void> {
+    const { kind, blocks } = model.manifest;
+    const ranges =
+      kind === 'stage_graph'
+        ? blocks.map((_, start) => ({ start, end: start + 1 }))
+        : [{ start: 0, end: blocks.length }];
+    for (const range of ranges)
+      await this.parts.hardware.prepareFor(
+        this.jobFor(model, { ...range, context: 0, slots: 0 }).wish,
+      );
+  }
 
-    const startWorker = (kind: 'configured' | 'ours'): Promise<Worker> => {
-      const { worker, worker_arg: parameters } = settings;
-      const command =
-        kind === 'configured' && worker !== null ? [worker, ...parameters] : undefined;
-      return Worker.start(
-        { command, lowPriority, waits, onSpawn: (child) => children.push(child) },
-        closing.signal,
-      );
-    };
-    const load = async (inputs?: readonly Tensor[]): Promise<LocalStage> => {
-      const admitted = await admit({
-        blobs,
-        manifest,
-        part,
-        settings,
-        inputs,
-        startWorker,
-        signal: closing.signal,
-      });
-      const stage = new LocalStage(model, part, admitted);
-      retire = () => admitted.worker.retire();
-      reservation.moveTo(admitted.provider.device);
-      this.running.add(stage);
-      onAbort(stage.ended, () => this.running.delete(stage));
-      return stage;
-    };
-    const unload = async (): Promise<void> => {
-      closing.abort();
-      await opening?.catch(ignore);
-      await retire?.();
-      const gone = Promise.all(children.map((child) => child.gone)).then(() =>
-        reservation.release(),
-      );
-      if (!(await settlesWithin(gone, waits.exitMs))) reservation.quarantine();
-    };
-    return {
-      wantsInputs: wantsInputs(manifest, part, settings),
-      open: (inputs) => (opening ??= load(inputs)),
-      close: () => (closed ??= unload()),
-    };
+  /** Why the parts would not fit, even with the `released` gone; undefined if they would. */
+  shortfall(
+    model: Model,
+    parts: readonly Part[],
+    released: readonly Reservation[],
+  ): Shortfall | undefined {
+    return this.ledger.shortfall(
+      parts.map((part) => this.jobFor(model, part).claim()),
+      released,
+    );
+  }
+
+  /** Reserves memory for all the parts, or throws. `lentTo` names the peer that they are for. */
+  reserve(model: Model, parts: readonly Part[], lentTo?: string): LocalBerth[] {
+    const jobs = parts.map((part) => this.jobFor(model, part, lentTo));
+    const reservations = this.ledger.reserve(
+      `"${model.name}"`,
+      jobs.map((job) => job.claim()),
+    );
+    return jobs.map(
+      (job, index) =>
+        new LocalBerth(job, this.seatIn(at(reservations, index)), {
+          addSeat: (devices) => this.seatFor(job, devices),
+          onOpen: (stage) => {
+            this.running.add(stage);
+            onAbort(stage.ended, () => this.running.delete(stage));
+          },
+        }),
+    );
+  }
+
+  seatFor(job: Job, devices: DeviceInfo[]): Seat {
+    return this.seatIn(at(this.ledger.reserve(`"${job.model.name}"`, [job.claim(devices)]), 0));
+  }
+
+  /** Forgets what was found and compiled for models that are no longer stored. */
+  async sweep(): Promise<void> {
+    const { blobs, compiledFolder } = this.jobParts;
+    this.findings.keepOnly((id) => fs.existsSync(blobs.pathOf(id)));
+    const names = await fs.promises.readdir(compiledFolder).catch(() => []);
+    const stored = names.length > 0 ? await fs.promises.readdir(blobs.folder) : [];
+    for (const name of names.filter((prefix) => /^[0-9a-f]{16}$/.test(prefix))) {
+      if (stored.some((hash) => hash.startsWith(name))) continue;
+      await fs.promises.rm(path.join(compiledFolder, name), { recursive: true }).catch(ignore);
+    }
+  }
+
+  private seatIn(reservation: Reservation): Seat {
+    return new Seat(this.ledger, reservation, this.parts.hardware.waits);
   }
 }

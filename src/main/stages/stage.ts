@@ -38,5 +38,6 @@ export function stageStatus(
     name: describePart(manifest, part),
     layers: layersOf(manifest, part),
     peer,
+    lent: false,
   };
 }

@@ -1,4 +1,5 @@
 import { spawn, spawnSync, type ChildProcess } from 'node:child_process';
+import fs from 'node:fs';
 import os from 'node:os';
 import { StagecoachError } from '../../shared/errors.ts';
 import { ignore, settlesWithin } from '../../shared/waiting.ts';
@@ -82,7 +83,12 @@ export class WorkerChild {
   /** At once, because on Linux only threads that start later inherit it. */
   private lowerPriority(): void {
     try {
-      if (this.pid !== 0) os.setPriority(this.pid, os.constants.priority.PRIORITY_BELOW_NORMAL);
+      if (this.pid === 0) return;
+      const { PRIORITY_BELOW_NORMAL } = os.constants.priority;
+      os.setPriority(this.pid, PRIORITY_BELOW_NORMAL);
+      // Linux shares the CPU out between sessions first, and a worker has one of its own.
+      if (process.platform === 'linux')
+        fs.writeFileSync(`/proc/${this.pid}/autogroup`, String(PRIORITY_BELOW_NORMAL));
     } catch {
       // It is gone already, or lower already.
     }

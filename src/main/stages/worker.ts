@@ -29,6 +29,8 @@ export interface WorkerOptions {
   readonly waits: WorkerWaits;
   /** Hears of each process as it starts, so that its memory can be held until it is gone. */
   readonly onSpawn: (child: WorkerChild) => void;
+  /** Hears each time that the worker's memory is measured. */
+  readonly onMeasure?: (worker: Worker) => void;
 }
 
 /** A worker that has said hello: calls to it, the watch on it, and its retirement. */
@@ -39,11 +41,14 @@ export class Worker {
   readonly failure: Promise<StagecoachError>;
   rssBytes = 0;
   peakRssBytes = 0;
+  deviceMemoryBytes: number | null = null;
 
   private readonly frames: FrameStream;
   private readonly caller: Caller;
   private pendingStats: Promise<void> | undefined;
-  private isRetiring = false;
+  /** Why the host ended it, if it did. */
+  private verdict: StagecoachError | undefined;
+  private retired: Promise<void> | undefined;
 
   private constructor(
     private readonly child: WorkerChild,
@@ -56,11 +61,11 @@ export class Worker {
     this.caller = new Caller(frames, this.isOurs ? 2 : 1, options.waits.callMs);
     this.failure = new Promise((resolve) => {
       onAbort(frames.ended, () => {
-        resolve(this.isRetiring ? unloaded() : child.failure(messageOf(frames.ended.reason)));
+        resolve(this.verdict ?? child.failure(messageOf(frames.ended.reason)));
       });
     });
     void child.gone.then(() => this.hangUp('The connection closed.'));
-    if (this.isOurs) this.watch();
+    this.watch();
   }
 
   static async start(options: WorkerOptions, signal: AbortSignal): Promise<Worker> {
@@ -130,16 +135,34 @@ export class Worker {
     return this.pendingStats;
   }
 
-  record(memory: { rss_bytes: number | null; peak_rss_bytes?: number | null }): void {
+  record(memory: {
+    rss_bytes: number | null;
+    peak_rss_bytes: number | null;
+    device_memory_bytes?: number | null;
+  }): void {
     this.rssBytes = memory.rss_bytes ?? this.rssBytes;
     this.peakRssBytes = Math.max(this.peakRssBytes, memory.peak_rss_bytes ?? 0, this.rssBytes);
+    this.deviceMemoryBytes = memory.device_memory_bytes ?? this.deviceMemoryBytes;
+    if (!this.verdict) this.options.onMeasure?.(this);
   }
 
-  /** Asks the worker to close, and kills it if it doesn't. Resolves when that is done. */
-  async retire(): Promise<void> {
+  /** Kills the worker. Its calls fail with `reason`. */
+  fail(reason: StagecoachError): void {
+    this.verdict ??= reason;
+    this.frames.close(reason);
+    this.child.killTree();
+  }
+
+  /** Lets the worker finish what it was sent and close, and kills it if it doesn't. */
+  retire(isUrgent = false): Promise<void> {
+    if (isUrgent) this.fail(unloaded());
+    return (this.retired ??= this.close());
+  }
+
+  private async close(): Promise<void> {
     const { closeMs, exitMs } = this.options.waits;
     const wasWell = !this.frames.ended.aborted;
-    this.isRetiring = true;
+    this.verdict ??= unloaded();
     const agreed = wasWell && (await settlesWithin(this.caller.call({ op: 'close' }), closeMs));
     this.hangUp('The stage was unloaded.');
     await this.failure;
@@ -151,7 +174,7 @@ export class Worker {
     const { silenceMs } = this.options.waits;
     let silentTicks = 0;
     const timer = setInterval(() => {
-      silentTicks = this.pendingStats ? silentTicks + 1 : 0;
+      silentTicks = this.pendingStats && this.isOurs ? silentTicks + 1 : 0;
       if (silentTicks >= TICKS_OF_SILENCE)
         this.hangUp(`It did not respond for ${silenceMs / 1000} s.`);
       else void this.measure();

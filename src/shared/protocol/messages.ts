@@ -1,5 +1,6 @@
 import { z } from 'zod';
 import { decoderLayoutSchema } from '../decoder/layout.ts';
+import { deviceInfoSchema, offerSchema, pluginSchema } from '../devices.ts';
 import { parseOrThrow } from '../errors.ts';
 
 /** A field of a reply that an outside worker may leave out, or fill with something else. */
@@ -33,6 +34,13 @@ export const loadRequestSchema = z.object({
   /** The folder that the external weights of a graph given as bytes are relative to. */
   weights_dir: z.string().nullish(),
   ep: z.string().default('cpu'),
+  /** The folder of the plugin that has `ep`. */
+  ep_dir: z.string().nullish(),
+  /** One of the reply to `devices`. It overrides `ep`, `ep_dir` and `device_id`. */
+  device: deviceInfoSchema.nullish(),
+  provider_options: z.record(z.string(), z.string()).nullish(),
+  /** Where to keep what a plugin compiles. */
+  compiled_dir: z.string().nullish(),
   profile: z.boolean().nullish(),
   device_id: z.int().nonnegative().nullish(),
   intra_op_num_threads: z.int().nonnegative().nullish(),
@@ -44,11 +52,31 @@ export type LoadRequest = z.infer<typeof loadRequestSchema>;
 export const loadReportSchema = z.object({
   node_counts: z.record(z.string(), z.number()).catch({}),
   fraction_on_target: lenient(z.number().min(0).max(1)),
+  weight_fraction_on_target: lenient(z.number().min(0).max(1)),
+  fallback_ops: z.record(z.string(), z.int().nonnegative()).catch({}),
+  from_cache: z.boolean().catch(false),
   rss_bytes: lenient(z.number()),
+  peak_rss_bytes: lenient(z.number()),
 });
 export type LoadReport = z.infer<typeof loadReportSchema>;
 
+export const devicesRequestSchema = z.object({ plugin: pluginSchema.nullish() });
+export const devicesReplySchema = z.object({
+  onnxruntime: z.string(),
+  devices: z.array(deviceInfoSchema),
+});
+
+export const providersRequestSchema = z.object({ source: z.enum(['catalog', 'packages']) });
+export const providersReplySchema = z.object({
+  offers: z.array(offerSchema),
+  plugins: z.array(pluginSchema),
+});
+export const installRequestSchema = z.object({ name: z.string() });
+
 export const statsSchema = z.object({
+  /** Of an `install`, from 0 to 1. */
+  progress: lenient(z.number()),
+  device_memory_bytes: lenient(z.number()),
   rss_bytes: lenient(z.number()),
   peak_rss_bytes: lenient(z.number()),
 });

@@ -11,9 +11,11 @@ export interface Provider {
   readonly device: Device;
 }
 
+export const CPU_PROVIDER: Provider = { ep: 'cpu', name: 'CPUExecutionProvider', device: 'cpu' };
+
 /** In the order in which a device's providers are tried. */
 export const PROVIDERS: readonly Provider[] = [
-  { ep: 'cpu', name: 'CPUExecutionProvider', device: 'cpu' },
+  CPU_PROVIDER,
   { ep: 'dml', name: 'DmlExecutionProvider', device: 'gpu' },
   { ep: 'webgpu', name: 'WebGpuExecutionProvider', device: 'gpu' },
   { ep: 'vitisai', name: 'VitisAIExecutionProvider', device: 'npu' },

@@ -56,7 +56,12 @@ export class Runtime {
     this.check(this.functions[name](...parameters));
   }
 
-  /** The same on another thread, so that the worker goes on hearing its host. */
+  /** Calls a function that can't fail, and returns its result. */
+  read(name: FunctionName, ...parameters: unknown[]): unknown {
+    return this.functions[name](...parameters);
+  }
+
+  /** As `call`, on another thread, so that the worker goes on hearing its host. */
   async callAsync(name: FunctionName, ...parameters: unknown[]): Promise<void> {
     const status = await new Promise((resolve, reject) => {
       this.functions[name].async(...parameters, (error: Error | null, result: unknown) => {
@@ -117,7 +122,7 @@ export function copyBytes(pointer: Pointer, length: number): Uint8Array {
   return length === 0 ? new Uint8Array() : new Uint8Array(koffi.view(pointer, length)).slice();
 }
 
-function pointerAt(array: Pointer, index: number): Pointer {
+export function pointerAt(array: Pointer, index: number): Pointer {
   return koffi.decode(array, index * 8, 'void *') as Pointer;
 }
 

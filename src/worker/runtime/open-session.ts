@@ -1,18 +1,17 @@
-import type { LoadRequest } from '../../shared/protocol/messages.ts';
 import { stringAt, type Runtime } from './library.ts';
-import { configure } from './session-options.ts';
+import { configure, type SessionWishes } from './session-options.ts';
 import { Session } from './session.ts';
 
 export async function openSession(
   runtime: Runtime,
   graph: string | Uint8Array,
-  request: LoadRequest,
+  wishes: SessionWishes,
 ): Promise<Session> {
   const { environment } = runtime;
   const options = runtime.get('CreateSessionOptions');
   const out = new BigUint64Array(1);
   try {
-    configure(runtime, options, request);
+    configure(runtime, options, wishes);
     await (typeof graph === 'string'
       ? runtime.callAsync('CreateSession', environment, graph, options, out)
       : runtime.callAsync(
@@ -29,13 +28,20 @@ export async function openSession(
   return new Session(runtime, out[0] ?? 0n);
 }
 
-/** How many nodes each provider took, by the runtime's own assignment. */
-export function nodeCountsOf({ runtime, pointer }: Session): Record<string, number> {
-  const counts: Record<string, number> = {};
-  for (const part of runtime.getList('Session_GetEpGraphAssignmentInfo', pointer).items) {
+export interface AssignedNode {
+  readonly provider: string;
+  readonly name: string;
+  readonly operator: string;
+}
+
+/** Which provider took each node, by the runtime's own account. */
+export function assignmentOf({ runtime, pointer }: Session): AssignedNode[] {
+  return runtime.getList('Session_GetEpGraphAssignmentInfo', pointer).items.flatMap((part) => {
     const provider = stringAt(runtime.get('EpAssignedSubgraph_GetEpName', part));
-    const nodes = runtime.getList('EpAssignedSubgraph_GetNodes', part).items;
-    counts[provider] = (counts[provider] ?? 0) + nodes.length;
-  }
-  return counts;
+    return runtime.getList('EpAssignedSubgraph_GetNodes', part).items.map((node) => ({
+      provider,
+      name: stringAt(runtime.get('EpAssignedNode_GetName', node)),
+      operator: stringAt(runtime.get('EpAssignedNode_GetOperatorType', node)),
+    }));
+  });
 }

@@ -1,21 +1,20 @@
-import { StagecoachError } from '../../shared/errors.ts';
+import path from 'node:path';
 import type { LoadRequest } from '../../shared/protocol/messages.ts';
-import { PROVIDERS, type Provider } from '../../shared/protocol/providers.ts';
+import type { RuntimeDevice } from './devices.ts';
 import type { Pointer, Runtime } from './library.ts';
 
-export function providerFor(runtime: Runtime, ep: string): Provider {
-  const names = runtime.availableProviders();
-  const available = PROVIDERS.filter(({ name }) => names.includes(name));
-  const provider = available.find((candidate) => candidate.ep === ep);
-  if (provider) return provider;
-  throw new StagecoachError(
-    'no_runnable_device',
-    `This worker has no execution provider "${ep}".`,
-    `Use one of: ${available.map((candidate) => candidate.ep).join(', ')}.`,
-  );
+export interface SessionWishes {
+  readonly request: LoadRequest;
+  readonly device: RuntimeDevice;
+  /** Where the runtime is to write the graph once its provider has compiled it. */
+  readonly compileTo?: string;
 }
 
-export function configure(runtime: Runtime, options: Pointer, request: LoadRequest): void {
+export function configure(
+  runtime: Runtime,
+  options: Pointer,
+  { request, device, compileTo }: SessionWishes,
+): void {
   const set = (key: string, value: string): void => {
     runtime.call('AddSessionConfigEntry', options, key, value);
   };
@@ -32,14 +31,53 @@ export function configure(runtime: Runtime, options: Pointer, request: LoadReque
   runtime.call('SetIntraOpNumThreads', options, request.intra_op_num_threads ?? 0);
   // A memory pattern is kept for every new input shape, and a decoder has one at each token.
   // DirectML can't work with them at all.
-  if (request.decoder || request.ep === 'dml') runtime.call('DisableMemPattern', options);
+  if (request.decoder || device.info.ep === 'dml') runtime.call('DisableMemPattern', options);
 
-  if (request.ep === 'webgpu') {
-    runtime.call('SessionOptionsAppendExecutionProvider', options, 'WebGPU', null, null, 0);
-  } else if (request.ep === 'dml') {
+  if (compileTo) {
+    set('ep.context_enable', '1');
+    set('ep.context_file_path', compileTo);
+    // Or the weights of the nodes left to the CPU would have to fit in a protobuf's 2 GiB.
+    set('ep.context_model_external_initializers_file_name', 'weights.bin');
+  } else if (request.weights_dir && device.info.plugin) {
+    // A precompiled graph's binaries are looked for beside this file, which need not exist.
+    set('ep.context_file_path', path.join(request.weights_dir, 'graph.onnx'));
+  }
+  appendProvider(runtime, options, device, request.provider_options ?? {});
+}
+
+function appendProvider(
+  runtime: Runtime,
+  options: Pointer,
+  { info, pointer, adapterNumber }: RuntimeDevice,
+  own: Record<string, string>,
+): void {
+  if (info.plugin) {
+    const devices = BigUint64Array.of(pointer ?? 0n);
+    runtime.call(
+      'SessionOptionsAppendExecutionProvider_V2',
+      options,
+      runtime.environment,
+      devices,
+      1,
+      Object.keys(own),
+      Object.values(own),
+      Object.keys(own).length,
+    );
+  } else if (info.ep === 'webgpu') {
+    // This is the only say that WebGPU gives in its choice of adapter.
+    const preference = info.shared_memory && pointer ? 'low-power' : 'high-performance';
+    runtime.call(
+      'SessionOptionsAppendExecutionProvider',
+      options,
+      'WebGPU',
+      ['powerPreference'],
+      [preference],
+      1,
+    );
+  } else if (info.ep === 'dml') {
     const append = runtime.exported(
       'void *OrtSessionOptionsAppendExecutionProvider_DML(void *, int)',
     );
-    runtime.check(append(options, request.device_id ?? 0));
+    runtime.check(append(options, adapterNumber));
   }
 }

@@ -1,0 +1,88 @@
+import fs from 'node:fs';
+import { Argument, type Command } from 'commander';
+import type { DeviceList } from '../../shared/devices.ts';
+import { deviceSchema, type Device } from '../../shared/protocol/providers.ts';
+import type { ModelSummary } from '../../shared/status.ts';
+import { describeDevice, describeOffersAndProblems } from '../host/doctor-text.ts';
+import { addFlags } from './flags.ts';
+import { toNumber, type CommandKit } from './kit.ts';
+import { describeMemory } from './reports.ts';
+import { withHost } from './session.ts';
+
+function describeDevices(list: DeviceList): string {
+  return [...list.devices.map(describeDevice), ...describeOffersAndProblems(list)].join('\n');
+}
+
+function describePins({ name, pins }: ModelSummary): string {
+  const lines = Object.entries(pins).map(
+    ([stage, { device = 'any device', min_fraction_on_target: least }]) =>
+      `${stage}: ${device}${least === undefined ? '' : `, with at least ${least} on it`}`,
+  );
+  return lines.join('\n') || `No stage of ${name} is pinned.`;
+}
+
+/** The commands about devices and their memory. */
+export function addDeviceCommands({ program, terminal, define, contextOf, ask }: CommandKit): void {
+  const devices = addFlags(
+    define(program, 'devices', "list this PC's CPU, GPUs and NPUs"),
+    'workers',
+  );
+  devices.action((_options, command: Command) =>
+    ask(command, 'devices', { refresh: true }, describeDevices),
+  );
+  define(devices, 'install <PROVIDER>', "have Windows download a vendor's NPU provider").action(
+    (name: string, _options, command: Command) =>
+      ask(command, 'provider_install', { name }, describeDevices),
+  );
+
+  addFlags(define(program, 'doctor', 'test every device, and write a report'), 'workers').action(
+    (_options, command: Command) => {
+      const context = contextOf(command);
+      return withHost(context, 'none', async (call) => {
+        const report = await call('doctor', {});
+        const file = context.home.path('doctor.txt');
+        await fs.promises.writeFile(file, `${report.text}\n`);
+        terminal.result(report, report.text);
+        terminal.log(`The report is in ${file}`);
+        // A refused accelerator is a finding. Without the CPU, nothing runs.
+        const cpu = report.devices.find(({ ep }) => ep === 'cpu');
+        if (!cpu?.checks.every(({ passed }) => passed)) process.exitCode = 1;
+      });
+    },
+  );
+
+  define(program, 'pin <MODEL>', 'tie a stage to a device; auto takes the pin away')
+    .addArgument(new Argument('<DEVICE>').choices(['auto', ...deviceSchema.options]))
+    .option('--stage <NAME>', 'as "load" shows it; not needed for a model of one stage', '')
+    .option('--min-fraction <F>', 'how much of the stage an accelerator must take', toNumber)
+    .action(
+      (
+        model: string,
+        named: Device | 'auto',
+        { stage, minFraction }: { stage: string; minFraction?: number },
+        command: Command,
+      ) => {
+        const device = named === 'auto' ? undefined : named;
+        return ask(
+          command,
+          'pin',
+          { model, stage, device, min_fraction_on_target: minFraction },
+          describePins,
+        );
+      },
+    );
+
+  const memory = define(program, 'memory', 'show the limits, and each reservation with its items');
+  memory.action((_options, command: Command) =>
+    withHost(contextOf(command), 'none', async (call) => {
+      const status = await call('status', {});
+      terminal.result(status.memory, describeMemory(status.memory));
+    }),
+  );
+  define(memory, 'release <ID>', 'unload what holds a reservation').action(
+    (reservation: string, _options, command: Command) =>
+      ask(command, 'release', { reservation }, ({ released }) =>
+        released.map(({ owner }) => `Released ${owner}.`).join('\n'),
+      ),
+  );
+}

@@ -1,0 +1,112 @@
+import fs from 'node:fs';
+import os from 'node:os';
+import path from 'node:path';
+import type { DeviceInfo, DoctorCheck, DoctorReport } from '../../shared/devices.ts';
+import { asStagecoachError, type ErrorBody } from '../../shared/errors.ts';
+import { at } from '../../shared/lists.ts';
+import { writeRandomCheckpoint } from '../models/checkpoint/random.ts';
+import type { Imported } from '../models/importer.ts';
+import type { Model } from '../models/manifest.ts';
+import { SMALL_DECODER, smallGraph } from '../models/self-test.ts';
+import { VERSION } from '../programs/installation.ts';
+import { exerciseFor } from '../stages/exercise.ts';
+import type { Seat } from '../stages/seat.ts';
+import { Trials, type Measures } from '../stages/trial.ts';
+import { ignore, onAbort } from '../../shared/waiting.ts';
+import type { Call } from './commands.ts';
+import { describeReport } from './doctor-text.ts';
+
+const KINDS = ['graph', 'decoder'] as const;
+
+/** Puts every device through the gate with a small graph and a small decoder. */
+export async function runDoctor(call: Call): Promise<DoctorReport> {
+  const { host, signal, onProgress } = call;
+  onProgress({ text: 'Looking for devices' });
+  const list = await host.hardware.list({ refresh: true });
+  const folder = await fs.promises.mkdtemp(host.home.path('tmp', 'doctor-'));
+  const imported: Imported[] = [];
+  try {
+    const sources = [path.join(folder, 'graph.onnx'), path.join(folder, 'decoder')];
+    await fs.promises.writeFile(at(sources, 0), smallGraph());
+    writeRandomCheckpoint(at(sources, 1), SMALL_DECODER);
+    for (const source of sources)
+      imported.push(
+        await host.importer.import(
+          { source, quantize: source.endsWith('.onnx') ? undefined : 'int4' },
+          signal,
+          ignore,
+        ),
+      );
+    const devices: DoctorReport['devices'][number][] = [];
+    for (const device of host.hardware.devices) {
+      const checks: DoctorCheck[] = [];
+      for (const [index, kind] of KINDS.entries()) {
+        onProgress({ text: `Testing ${device.name} (${device.ep}) with a ${kind}` });
+        const { id } = at(imported, index);
+        const model = {
+          id,
+          name: 'self-test',
+          manifest: await host.store.manifest(id),
+          isPrivate: true,
+        };
+        checks.push({ model: kind, ...(await check(call, model, device)) });
+      }
+      devices.push({ ...device, checks });
+    }
+    const system = `${os.type()} ${os.release()} ${process.arch}, ${os.availableParallelism()} threads`;
+    const report = {
+      ...list,
+      devices,
+      version: VERSION,
+      node: process.version,
+      system,
+      total_memory_bytes: os.totalmem(),
+    };
+    return { ...report, text: describeReport(report).replaceAll(os.homedir(), '~') };
+  } finally {
+    for (const { unpin } of imported) unpin();
+    await fs.promises.rm(folder, { recursive: true, force: true });
+    await host.sweep();
+  }
+}
+
+async function check(
+  { host, signal }: Call,
+  model: Model,
+  device: DeviceInfo,
+): Promise<Omit<DoctorCheck, 'model'>> {
+  const { manifest } = model;
+  const context = manifest.kind === 'language' ? manifest.context_limit : 0;
+  const part = { start: 0, end: manifest.blocks.length, context, slots: Math.sign(context) };
+  const job = host.stages.jobFor(model, part, undefined, {
+    ...host.settings.current,
+    worker: null,
+  });
+  const measures: Measures = { wantsError: true };
+  let refusal: ErrorBody | null = null;
+  let seat: Seat | undefined;
+  const stopListening = onAbort(signal, () => void seat?.close());
+  try {
+    signal.throwIfAborted();
+    const exercise = await exerciseFor(host.store.blobs, manifest, part, undefined);
+    seat = host.stages.seatFor(job, [device]);
+    await new Trials(job, seat, exercise).run(device, measures);
+  } catch (error) {
+    signal.throwIfAborted();
+    refusal = asStagecoachError(error).toBody();
+  } finally {
+    stopListening();
+    await seat?.close();
+  }
+  const { report, error, runMs, peakRssBytes } = measures;
+  return {
+    passed: refusal === null,
+    refusal,
+    fraction_on_target: report?.fraction_on_target ?? null,
+    weight_fraction_on_target: report?.weight_fraction_on_target ?? null,
+    fallback_ops: report?.fallback_ops ?? {},
+    error: error !== undefined && Number.isFinite(error) ? error : null,
+    run_ms: runMs ?? null,
+    peak_rss_bytes: peakRssBytes ?? report?.peak_rss_bytes ?? null,
+  };
+}

@@ -1,0 +1,108 @@
+import os from 'node:os';
+import type { Parameters, Result } from '../../shared/bridge.ts';
+import { StagecoachError } from '../../shared/errors.ts';
+import type { MemoryStatus } from '../../shared/memory.ts';
+import { MIB } from '../../shared/sizes.ts';
+import { checkSettings } from '../home/settings-file.ts';
+import type { Host } from '../host.ts';
+import type { Reservation } from '../machine/ledger.ts';
+import { limitsOf, MACHINE } from '../machine/limits.ts';
+import { LocalBerth } from '../stages/local-berth.ts';
+import type { Call } from './commands.ts';
+
+/** Free memory changes all the time, and each change is an event for the UI. */
+const FREE_STEP_BYTES = 16 * MIB;
+
+/** A loan or a route, which goes whole or not at all. */
+interface Holder {
+  readonly reservations: readonly Reservation[];
+  readonly unload: () => Promise<void>;
+}
+
+/** In the order in which to give them up: what is lent goes before the owner's own models. */
+function holdersOf({ lending: { lender }, routes }: Host): Holder[] {
+  const loans = lender.list().map(({ berth }) => ({
+    reservations: berth instanceof LocalBerth ? berth.reservations : [],
+    unload: () => lender.endLoanOf(berth, "The peer's owner took the memory back."),
+  }));
+  const own = routes.holders().map(({ name, reservations }) => ({
+    reservations,
+    unload: () => routes.unload(name, 'drained'),
+  }));
+  return [...loans, ...own];
+}
+
+function statusesOf(holders: readonly Holder[]): Result<'release'>['released'] {
+  return holders.flatMap(({ reservations }) =>
+    reservations.map((reservation) => reservation.status()),
+  );
+}
+
+/** Unloads what the limits no longer allow. */
+export async function drainToLimits(host: Host): Promise<void> {
+  // Memory that is on its way back must not be freed a second time.
+  if (host.ledger.mustGo(holdersOf(host)).length > 0) await host.routes.settled();
+  await Promise.all(host.ledger.mustGo(holdersOf(host)).map(({ unload }) => unload()));
+}
+
+export function previewLimit(
+  { host }: Call,
+  { key, value }: Parameters<'limit_preview'>,
+): Result<'limit_preview'> {
+  const settings = { ...host.settings.current, ...checkSettings({ [key]: value ?? null }) };
+  const limits = limitsOf(settings, os.totalmem(), host.hardware.devices);
+  return { unloads: statusesOf(host.ledger.mustGo(holdersOf(host), limits)) };
+}
+
+export async function releaseReservation(
+  { host }: Call,
+  { reservation: id }: Parameters<'release'>,
+): Promise<Result<'release'>> {
+  const matches = host.ledger.reservations.filter((reservation) => reservation.id.startsWith(id));
+  const [reservation] = matches;
+  if (!reservation || matches.length > 1) {
+    throw new StagecoachError(
+      'not_found',
+      `There is no one reservation "${id}".`,
+      '"stagecoach memory" lists them.',
+    );
+  }
+  const holder = holdersOf(host).find(({ reservations }) => reservations.includes(reservation));
+  if (!holder) {
+    throw new StagecoachError(
+      'invalid_request',
+      `The worker of "${reservation.claim.owner}" has not been seen to exit, so its memory stays charged.`,
+      'It comes back by itself when the worker is gone. A driver that holds it may need a restart of the PC.',
+    );
+  }
+  const released = statusesOf([holder]);
+  // Or it would be back within a minute.
+  const entry = host.store.entries().find(({ name }) => name === reservation.claim.model);
+  if (entry?.kept && !reservation.claim.lent) host.store.put({ ...entry, kept: false });
+  await holder.unload();
+  return { released };
+}
+
+export function memoryStatus({ ledger }: Host): MemoryStatus {
+  const limits = ledger.limits();
+  return {
+    total_bytes: os.totalmem(),
+    free_bytes: Math.floor(os.freemem() / FREE_STEP_BYTES) * FREE_STEP_BYTES,
+    capacity_bytes: limits.get(MACHINE)?.capacityBytes ?? 0,
+    reserved_bytes: ledger.reservedBytes,
+    limits: [...limits].flatMap(
+      ([account, { device, poolName, totalBytes, capacityBytes, isPresent }]) => {
+        const reservedBytes = ledger.bytesUnder(account);
+        if (device === null || (!isPresent && reservedBytes === 0)) return [];
+        return {
+          device,
+          pool: poolName,
+          total_bytes: totalBytes,
+          capacity_bytes: capacityBytes,
+          reserved_bytes: reservedBytes,
+        };
+      },
+    ),
+    reservations: ledger.reservations.map((reservation) => reservation.status()),
+  };
+}

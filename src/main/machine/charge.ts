@@ -1,0 +1,105 @@
+import type { DeviceInfo } from '../../shared/devices.ts';
+import { StagecoachError } from '../../shared/errors.ts';
+import { sum } from '../../shared/lists.ts';
+import { totalOf, type MemoryItems } from '../../shared/memory.ts';
+import type { Device } from '../../shared/protocol/providers.ts';
+import { formatExactSize, MIB } from '../../shared/sizes.ts';
+import { MACHINE, poolOf, type Limit, type Limits } from './limits.ts';
+
+/** What a worker on one device costs. */
+export interface Charge {
+  readonly device: Device;
+  /** The pool that holds the weights and the cache, if the device has one of its own. */
+  readonly pool: string | null;
+  readonly items: MemoryItems;
+}
+
+/** With a small graph, WebGPU's worker held 290 MiB more than the CPU's, on software Vulkan. */
+const DRIVER_BYTES = 320 * MIB;
+/** Above a measured peak, for what varies from run to run. */
+export const HEADROOM = 1.1;
+
+/** How many times its weights a device's compiler holds. AMD's took 3.5 GiB for 268 MB. */
+function compileFactor({ ep, type }: DeviceInfo): number {
+  if (type !== 'npu') return 1;
+  return ep === 'vitisai' ? 12 : 4;
+}
+
+/** Turns the CPU's items into a device's. `graphs` is how many each hold the weights. */
+export function chargeOn(device: DeviceInfo, cpu: MemoryItems, graphs: number): Charge {
+  const items = {
+    ...cpu,
+    weights_bytes: graphs * cpu.weights_bytes,
+    // A graph of fixed shape writes the new cache beside the old.
+    cache_bytes: graphs * cpu.cache_bytes,
+    runtime_bytes: cpu.runtime_bytes + DRIVER_BYTES,
+    compile_bytes: cpu.compile_bytes + compileFactor(device) * cpu.weights_bytes,
+  };
+  return { device: device.type, pool: poolOf(device), items: device.ep === 'cpu' ? cpu : items };
+}
+
+export function poolBytesOf({ pool, items }: Charge): number {
+  return pool === null ? 0 : items.weights_bytes + items.cache_bytes;
+}
+
+export function ramBytesOf(charge: Charge): number {
+  return totalOf(charge.items) - poolBytesOf(charge);
+}
+
+/** The same charge, with runtime added if its RAM is less than `bytes`. */
+export function coverRam(charge: Charge, bytes: number): Charge {
+  const missing = Math.max(Math.ceil(bytes) - ramBytesOf(charge), 0);
+  return {
+    ...charge,
+    items: { ...charge.items, runtime_bytes: charge.items.runtime_bytes + missing },
+  };
+}
+
+export function withCompileBytes(charge: Charge, bytes: number): Charge {
+  return { ...charge, items: { ...charge.items, compile_bytes: Math.max(Math.ceil(bytes), 0) } };
+}
+
+export function bytesUnder(account: string, charges: readonly Charge[]): number {
+  return sum(
+    charges.map((charge) => {
+      if (account === charge.pool) return poolBytesOf(charge);
+      const isCharged = account === MACHINE || (account === charge.device && charge.pool === null);
+      return isCharged ? ramBytesOf(charge) : 0;
+    }),
+  );
+}
+
+export interface Shortfall {
+  readonly neededBytes: number;
+  readonly freeBytes: number;
+  readonly limit?: Limit;
+}
+
+/** The first limit that `wanted` would pass, on top of `held`. What `had` has already needs no room. */
+export function shortfallOf(
+  limits: Limits,
+  held: readonly Charge[],
+  wanted: readonly Charge[],
+  had: readonly Charge[] = [],
+): Shortfall | undefined {
+  for (const [account, limit] of limits) {
+    const neededBytes = bytesUnder(account, wanted);
+    const freeBytes = Math.max(limit.capacityBytes - bytesUnder(account, held), 0);
+    if (neededBytes > Math.max(freeBytes, bytesUnder(account, had)))
+      return { neededBytes, freeBytes, limit };
+  }
+  return undefined;
+}
+
+export function overBudget(
+  what: string,
+  { neededBytes, freeBytes, limit }: Shortfall,
+): StagecoachError {
+  const where = limit?.device ? ` on the ${limit.poolName ?? limit.device}` : '';
+  const flag = `--${(limit?.setting ?? 'memory').replace('_', '-')}`;
+  return new StagecoachError(
+    'budget_exceeds_device',
+    `${what} needs ${formatExactSize(neededBytes)} of memory${where}, and ${formatExactSize(freeBytes)} is free.`,
+    `Raise the memory limit (${flag}), unload another model, lower --context, or have a peer lend its memory.`,
+  );
+}

@@ -1,0 +1,79 @@
+import { z } from 'zod';
+import type { Refusal } from '../../shared/devices.ts';
+import { errorBodySchema } from '../../shared/errors.ts';
+import { deviceSchema } from '../../shared/protocol/providers.ts';
+import type { Home } from '../home/home.ts';
+
+const FILE = 'findings.json';
+
+const findingSchema = z.object({
+  stage: z.string(),
+  /** All that the rest depends on: versions, driver, sizes and thresholds. */
+  conditions: z.string(),
+  /** The time of the gate's exercise. */
+  run_ms: z.number().optional(),
+  refusal: errorBodySchema
+    .extend({ device: deviceSchema, device_name: z.string().optional() })
+    .optional(),
+  /** Whether another try would end the same way. */
+  is_final: z.boolean().optional(),
+  load_peak_bytes: z.number().optional(),
+  peak_bytes: z.number().optional(),
+});
+export type Finding = z.infer<typeof findingSchema>;
+
+const findingsSchema = z.record(z.string(), z.record(z.string(), findingSchema));
+
+/** One stage of one model on one device. */
+export interface Subject extends Pick<Finding, 'stage' | 'conditions'> {
+  readonly modelId: string;
+  readonly deviceId: string;
+}
+
+/** What this PC has learnt of its stages: which devices refused them, their speed, and their peaks. */
+export class Findings {
+  private byModel: z.infer<typeof findingsSchema> = {};
+
+  constructor(private readonly home: Home) {
+    try {
+      this.byModel = home.read(FILE, findingsSchema) ?? {};
+    } catch {
+      // All of it can be found out again.
+    }
+  }
+
+  get({ modelId, stage, deviceId, conditions }: Subject): Finding | undefined {
+    const finding = this.byModel[modelId]?.[`${deviceId} ${stage}`];
+    return finding?.conditions === conditions ? finding : undefined;
+  }
+
+  note(subject: Subject, news: Partial<Finding>): void {
+    const { modelId, stage, deviceId, conditions } = subject;
+    const finding = { ...this.get(subject), ...news, stage, conditions };
+    this.save({
+      ...this.byModel,
+      [modelId]: { ...this.byModel[modelId], [`${deviceId} ${stage}`]: finding },
+    });
+  }
+
+  refusalsOf(modelId: string): (Refusal & { stage: string })[] {
+    return Object.values(this.byModel[modelId] ?? {}).flatMap(({ stage, refusal }) =>
+      refusal ? { ...refusal, stage } : [],
+    );
+  }
+
+  keepOnly(isKept: (modelId: string) => boolean): void {
+    const entries = Object.entries(this.byModel);
+    const kept = entries.filter(([id]) => isKept(id));
+    if (kept.length < entries.length) this.save(Object.fromEntries(kept));
+  }
+
+  private save(byModel: z.infer<typeof findingsSchema>): void {
+    this.byModel = byModel;
+    try {
+      this.home.write(FILE, byModel);
+    } catch {
+      // A full disk must not keep a stage from loading or unloading.
+    }
+  }
+}

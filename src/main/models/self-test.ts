@@ -1,0 +1,53 @@
+import { create, toBinary } from '@bufbuild/protobuf';
+import { ModelProtoSchema, type NodeProto } from 'onnx-buf';
+import { seededTensor } from '../../shared/seeded.ts';
+import { DTYPES, type Tensor } from '../../shared/tensor.ts';
+import { inlineTensor, makeNode } from './nodes.ts';
+import { declare } from './ports.ts';
+
+/** A decoder with the operators of a real one, which takes a second to make. */
+export const SMALL_DECODER = {
+  model_type: 'llama',
+  hidden_size: 256,
+  intermediate_size: 768,
+  num_hidden_layers: 4,
+  num_attention_heads: 4,
+  num_key_value_heads: 2,
+  max_position_embeddings: 256,
+  rms_norm_eps: 1e-5,
+  rope_theta: 10_000,
+  vocab_size: 1024,
+  tie_word_embeddings: true,
+};
+
+function graphOf(shape: number[], node: NodeProto[], weights: Tensor[]): Uint8Array {
+  const [input, output] = ['x', 'y'].map((name) => [declare(name, DTYPES.float32.onnx, shape)]);
+  const graph = { name: 'self-test', input, output, node, initializer: weights.map(inlineTensor) };
+  return toBinary(
+    ModelProtoSchema,
+    create(ModelProtoSchema, { irVersion: 10n, opsetImport: [{ version: 21n }], graph }),
+  );
+}
+
+/** Enough to see whether a provider can open its device. */
+export function smallestGraph(): Uint8Array {
+  return graphOf([1, 4], [makeNode('Relu', ['x'], ['y'])], []);
+}
+
+/** A convolution and two matrix products, as in a vision model. */
+export function smallGraph(): Uint8Array {
+  const nodes = [
+    makeNode('Conv', ['x', 'kernel'], ['filtered'], {
+      kernel_shape: [3n, 3n],
+      pads: [1n, 1n, 1n, 1n],
+    }),
+    makeNode('MatMul', ['filtered', 'up'], ['wide']),
+    makeNode('Relu', ['wide'], ['active']),
+    makeNode('MatMul', ['active', 'down'], ['y']),
+  ];
+  const shapes = { kernel: [16, 16, 3, 3], up: [64, 256], down: [256, 64] };
+  const weights = Object.entries(shapes).map(([name, shape]) =>
+    seededTensor(name, 'float32', shape, -0.1, 0.1),
+  );
+  return graphOf([1, 16, 64, 64], nodes, weights);
+}

@@ -1,0 +1,134 @@
+import { createHash } from 'node:crypto';
+import fs from 'node:fs';
+import path from 'node:path';
+import type { DeviceInfo } from '../../shared/devices.ts';
+import type { Settings } from '../../shared/settings.ts';
+import {
+  chargeOn,
+  coverRam,
+  HEADROOM,
+  ramBytesOf,
+  withCompileBytes,
+  type Charge,
+} from '../machine/charge.ts';
+import { estimateItems } from '../machine/estimate.ts';
+import type { Finding, Findings, Subject } from '../machine/findings.ts';
+import type { Claim } from '../machine/ledger.ts';
+import type { Blobs } from '../models/blobs.ts';
+import type { Model } from '../models/manifest.ts';
+import { describePart, type Part } from '../models/part.ts';
+import { needsFixedShapes } from '../models/rewrite/for-device.ts';
+import { VERSION } from '../programs/installation.ts';
+import type { Hardware } from './hardware.ts';
+import { devicesOfType, type Wish } from './wish.ts';
+
+export interface JobParts {
+  readonly blobs: Blobs;
+  readonly hardware: Hardware;
+  readonly findings: Findings;
+  /** Holds a folder of compiled graphs for each model. */
+  readonly compiledFolder: string;
+}
+
+/** A part that is to run on this host: where it may, what it costs there, and what is known of that. */
+export class Job {
+  readonly name: string;
+
+  constructor(
+    readonly parts: JobParts,
+    readonly model: Model,
+    readonly part: Part,
+    readonly settings: Settings,
+    readonly wish: Wish,
+    /** The peer that it is for. */
+    readonly lentTo?: string,
+  ) {
+    this.name = describePart(model.manifest, part);
+  }
+
+  /** The devices that it may use, as far as they are known. */
+  get devices(): DeviceInfo[] {
+    return this.wish.types.flatMap((type) =>
+      devicesOfType(type, this.wish, this.parts.hardware.devices),
+    );
+  }
+
+  /** For the cheapest of the devices that fits. The gate moves the reservation to the one that it tries. */
+  claim(devices = this.devices): Claim {
+    const { model, name, lentTo } = this;
+    const options = devices.map((device) => this.chargeOn(device));
+    // With no such device, the gate says so. An outside worker's are not known before it starts.
+    const unknown = {
+      device: this.wish.types.at(-1) ?? 'cpu',
+      pool: null,
+      items: estimateItems(model.manifest, this.part),
+    };
+    const isCpu = ({ device }: Charge): number => Number(device === 'cpu');
+    return {
+      owner: `${model.name}: ${name}${lentTo === undefined ? '' : `, for ${lentTo}`}`,
+      model: model.name,
+      lent: lentTo !== undefined,
+      options: options.length > 0 ? options.sort((a, b) => isCpu(b) - isCpu(a)) : [unknown],
+    };
+  }
+
+  /** The estimate, corrected by the peaks that were measured the last time. */
+  chargeOn(device: DeviceInfo): Charge {
+    const { manifest } = this.model;
+    const isLanguage = manifest.kind === 'language';
+    const estimate = chargeOn(
+      device,
+      estimateItems(manifest, this.part),
+      isLanguage && needsFixedShapes(device) ? 2 : 1,
+    );
+    const { load_peak_bytes: loadPeak, peak_bytes: peak = 0 } = this.findingOn(device) ?? {};
+    if (loadPeak === undefined) return estimate;
+    const loaded = ramBytesOf(withCompileBytes(estimate, 0));
+    const corrected = withCompileBytes(estimate, loadPeak * HEADROOM - loaded);
+    // A graph's peak depends on its inputs, and one large input must not bar the small ones.
+    return isLanguage && peak > ramBytesOf(corrected)
+      ? coverRam(corrected, peak * HEADROOM)
+      : corrected;
+  }
+
+  findingOn(device: DeviceInfo): Finding | undefined {
+    return this.parts.findings.get(this.subject(device));
+  }
+
+  note(device: DeviceInfo, news: Partial<Finding>): void {
+    this.parts.findings.note(this.subject(device), news);
+  }
+
+  compiledFolderOn({ id }: DeviceInfo): string {
+    const { start, end } = this.part;
+    const device = createHash('sha256').update(id).digest('hex').slice(0, 8);
+    // Short names, as vendors' compilers write long ones below, and Windows' limit is 260.
+    return path.join(
+      this.parts.compiledFolder,
+      this.model.id.slice(0, 16),
+      `${start}-${end}-${device}`,
+    );
+  }
+
+  private subject({ id, driver, plugin }: DeviceInfo): Subject {
+    const {
+      part,
+      wish,
+      settings: { threads, worker, worker_arg: parameters, provider_option: options },
+    } = this;
+    const builtAt = plugin && fs.statSync(plugin.path, { throwIfNoEntry: false })?.mtimeMs;
+    const conditions = JSON.stringify([
+      VERSION,
+      driver,
+      plugin,
+      builtAt,
+      part,
+      threads,
+      wish.minFraction,
+      worker,
+      parameters,
+      options,
+    ]);
+    return { modelId: this.model.id, stage: this.name, deviceId: id, conditions };
+  }
+}

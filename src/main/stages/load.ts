@@ -1,0 +1,103 @@
+import { randomUUID } from 'node:crypto';
+import fs from 'node:fs';
+import os from 'node:os';
+import path from 'node:path';
+import { CopiedCache } from '../../shared/decoder/cache.ts';
+import { Decoder } from '../../shared/decoder/decoder.ts';
+import type { DecoderLayout } from '../../shared/decoder/layout.ts';
+import type { DeviceInfo } from '../../shared/devices.ts';
+import { at } from '../../shared/lists.ts';
+import { GRAPH_TENSOR, loadReportSchema, type LoadReport } from '../../shared/protocol/messages.ts';
+import { callsOver, type StageCalls } from '../../shared/protocol/stage-calls.ts';
+import type { Settings } from '../../shared/settings.ts';
+import type { Tensor } from '../../shared/tensor.ts';
+import { ignore, SerialQueue } from '../../shared/waiting.ts';
+import type { Blobs } from '../models/blobs.ts';
+import type { Composed } from '../models/rewrite/for-device.ts';
+import type { Worker } from './worker.ts';
+
+export interface Load {
+  readonly blobs: Blobs;
+  readonly composed: Composed;
+  readonly device: DeviceInfo;
+  readonly settings: Settings;
+  readonly compiledFolder?: string;
+  /** For an outside worker, which learns its placement from the profile of a warm-up run. */
+  readonly examples?: readonly Tensor[];
+}
+
+export function graphTensors(graphs: readonly Uint8Array[]): Tensor[] {
+  return graphs.map((data, index) => ({
+    name: index === 0 ? GRAPH_TENSOR : `${GRAPH_TENSOR}.${index}`,
+    dtype: 'uint8',
+    shape: [data.length],
+    data,
+  }));
+}
+
+/** Has a worker load a stage's graphs. */
+export async function loadOn(
+  worker: Worker,
+  load: Load,
+  signal: AbortSignal,
+): Promise<{ report: LoadReport; calls: StageCalls }> {
+  const {
+    blobs,
+    composed: { graphs, layout },
+    device,
+  } = load;
+  const common = { ep: device.ep, intra_op_num_threads: load.settings.threads ?? undefined };
+  const request = worker.isOurs
+    ? {
+        body: {
+          ...common,
+          device,
+          weights_dir: blobs.folder,
+          compiled_dir: load.compiledFolder,
+          provider_options: Object.fromEntries(
+            load.settings.provider_option.map(
+              (pair) => pair.split(/=(.*)/s, 2) as [string, string],
+            ),
+          ),
+          decoder: layout,
+        },
+        tensors: graphTensors(graphs),
+      }
+    : {
+        body: {
+          ...common,
+          graph_path: await graphFileFor(worker, blobs, at(graphs, 0)),
+          profile: true,
+          profile_prefix: path.join(os.tmpdir(), 'stagecoach-profile'),
+        },
+        tensors: load.examples,
+      };
+  const report = loadReportSchema.parse(
+    (await worker.call({ op: 'load', ...request }, signal)).body,
+  );
+  worker.record(report);
+  const calls = callsOver((call, callSignal) => worker.call(call, callSignal));
+  return { report, calls: layout && !worker.isOurs ? withSequences(calls, layout) : calls };
+}
+
+async function graphFileFor(worker: Worker, blobs: Blobs, graph: Uint8Array): Promise<string> {
+  // Beside the weights, where the graph's relative locations lead.
+  const file = blobs.pathOf(`${randomUUID()}.onnx`);
+  await fs.promises.writeFile(file, graph);
+  // Windows refuses while the worker has it open; the next start's sweep gets it then.
+  void worker.failure.then(() => fs.promises.rm(file)).catch(ignore);
+  return file;
+}
+
+/** Version 1 knows no sequences, so for an outside worker the host keeps the cache and samples. */
+function withSequences(plain: StageCalls, layout: DecoderLayout): StageCalls {
+  const run: StageCalls['run'] = (inputs, signal) => plain.run(inputs, signal);
+  const decoder = new Decoder({ ...layout, batches: false }, new CopiedCache(layout, run));
+  const turns = new SerialQueue();
+  return {
+    run,
+    claim: (sequence) => turns.run(() => decoder.claim(sequence)),
+    step: (steps, epoch, signal) => turns.run(() => decoder.step(steps, epoch, signal)),
+    release: (sequence) => turns.run(() => decoder.release(sequence)),
+  };
+}

@@ -1,0 +1,58 @@
+import { isDefaultAdapter, type DeviceInfo } from '../../shared/devices.ts';
+import { PROVIDERS, type Device } from '../../shared/protocol/providers.ts';
+import type { Settings } from '../../shared/settings.ts';
+import type { Pin } from '../../shared/status.ts';
+import type { Manifest } from '../models/manifest.ts';
+import { namedStageOf, type Part } from '../models/part.ts';
+
+const DEFAULT_MIN_FRACTION = 0.5;
+
+/** Where a stage may run, from the settings, the owner's pin and the model's manifest. */
+export interface Wish {
+  /** In the order in which to try them. Empty if the manifest rules out the named device. */
+  readonly types: readonly Device[];
+  /** Whether the fastest that passes gets the stage, rather than the first. */
+  readonly isRace: boolean;
+  readonly adapter: string | null;
+  readonly minFraction: number;
+}
+
+export function wishOf(manifest: Manifest, part: Part, settings: Settings, pin: Pin = {}): Wish {
+  const rules = namedStageOf(manifest, part);
+  const named = pin.device ?? settings.device;
+  const isOutside = settings.worker !== null;
+  // An outside worker gets a decoder as it is, with shapes that change at every token.
+  const any: Device[] = isOutside && manifest.kind === 'language' ? ['cpu'] : ['npu', 'gpu', 'cpu'];
+  return {
+    types:
+      named === 'auto'
+        ? (rules?.devices ?? any)
+        : (rules?.devices ?? [named]).filter((type) => type === named),
+    // Whoever names an outside worker wants its accelerator.
+    isRace: named === 'auto' && !rules?.devices && !isOutside,
+    adapter: isOutside ? null : settings.adapter,
+    minFraction:
+      pin.min_fraction_on_target ?? rules?.min_fraction_on_target ?? DEFAULT_MIN_FRACTION,
+  };
+}
+
+export function isNamedBy(adapter: string, { id, adapter_id: luid, name }: DeviceInfo): boolean {
+  return adapter === id || adapter === luid || name.toLowerCase().includes(adapter.toLowerCase());
+}
+
+/** The devices of one type that a wish allows, in the order in which to try them. */
+export function devicesOfType(
+  type: Device,
+  { adapter, isRace }: Wish,
+  all: readonly DeviceInfo[],
+): DeviceInfo[] {
+  const rank = ({ ep }: DeviceInfo): number =>
+    PROVIDERS.findIndex((provider) => provider.ep === ep);
+  const ofType = all.filter((device) => device.type === type).sort((a, b) => rank(a) - rank(b));
+  const named = adapter === null ? [] : ofType.filter((device) => isNamedBy(adapter, device));
+  if (named.length > 0) return named;
+  // A plugin's CPU and a software adapter are for tests, and are used only when asked for.
+  return ofType.filter((device) =>
+    type === 'cpu' ? device.ep === 'cpu' : !(isRace && isDefaultAdapter(device)),
+  );
+}

@@ -1,0 +1,52 @@
+import { fromBinary, toBinary } from '@bufbuild/protobuf';
+import { ModelProtoSchema, type ModelProto } from 'onnx-buf';
+import { sum } from '../shared/lists.ts';
+import { readModelFile } from '../shared/onnx/model-file.ts';
+import { externalDataOf, nodesIn, tensorsIn } from '../shared/onnx/walk.ts';
+import type { NodeWeights } from './placement.ts';
+
+/** Below this, a graph has only shapes and constants, which say nothing of where its work is. */
+const LEAST_WEIGHT_BYTES = 1024;
+
+export interface Traced {
+  /** With a name for every node, as the runtime reports its assignment by names. */
+  readonly graph: string | Uint8Array;
+  readonly weights: NodeWeights;
+  readonly isPrecompiled: boolean;
+}
+
+export function traceWeights(graph: string | Uint8Array): Traced {
+  const isFile = typeof graph === 'string';
+  const model = isFile ? readModelFile(graph) : fromBinary(ModelProtoSchema, graph);
+  const nodes = nodesIn(model);
+  const unnamed = isFile ? [] : nodes.filter(({ name }) => name === '');
+  unnamed.forEach((node, index) => (node.name = `stagecoach.node${index}`));
+  return {
+    graph: unnamed.length > 0 ? toBinary(ModelProtoSchema, model) : graph,
+    weights: weightsByNode(model),
+    isPrecompiled: nodes.some(({ opType }) => opType === 'EPContext'),
+  };
+}
+
+/** A weight that is only cast, dequantised or reshaped on its way counts for the node that uses it. */
+function weightsByNode(model: ModelProto): NodeWeights {
+  const constants = new Map(
+    tensorsIn(model).map((tensor) => [
+      tensor.name,
+      externalDataOf(tensor)?.length ?? tensor.rawData.length + 4 * tensor.floatData.length,
+    ]),
+  );
+  const weights = new Map<string, number>();
+  for (const { name, opType, input, output, attribute } of nodesIn(model)) {
+    const inputs = input.filter((tensor) => tensor !== '');
+    const own =
+      opType === 'Constant' && attribute[0]?.t ? externalDataOf(attribute[0].t)?.length : 0;
+    const bytes = sum(inputs.map((tensor) => constants.get(tensor) ?? 0)) + (own ?? 0);
+    if (inputs.every((tensor) => constants.has(tensor))) {
+      for (const tensor of output) constants.set(tensor, bytes / output.length);
+    } else {
+      weights.set(name, bytes >= LEAST_WEIGHT_BYTES ? bytes : 0);
+    }
+  }
+  return weights;
+}

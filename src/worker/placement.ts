@@ -1,0 +1,65 @@
+import { z } from 'zod';
+import { sum } from '../shared/lists.ts';
+import type { AssignedNode } from './runtime/open-session.ts';
+
+const counts = z.record(z.string(), z.int());
+
+/** Where a graph's nodes went. */
+export const placementSchema = z.object({
+  node_counts: counts,
+  fallback_ops: counts,
+  total_nodes: z.int(),
+  target_nodes: z.int(),
+  fraction_on_target: z.number().nullable(),
+  weight_fraction_on_target: z.number().nullable(),
+});
+export type Placement = z.infer<typeof placementSchema>;
+
+/** The bytes of weights that each node reads, by the node's name. */
+export type NodeWeights = ReadonlyMap<string, number>;
+
+/** Optimisers rename nodes. With less than this of the weights found again, their place is unknown. */
+const LEAST_TRACED = 0.8;
+
+function tally(names: readonly string[]): Record<string, number> {
+  const totals = new Map<string, number>();
+  for (const name of names) totals.set(name, (totals.get(name) ?? 0) + 1);
+  return Object.fromEntries(totals);
+}
+
+export function placementOf(
+  nodes: readonly AssignedNode[],
+  target: string,
+  weights?: NodeWeights,
+): Placement {
+  const isCpu = target === 'CPUExecutionProvider';
+  const taken = nodes.filter(({ provider }) => provider === target);
+  const left = nodes.filter(({ provider }) => provider !== target);
+  const ofNothing = isCpu ? 1 : null;
+  return {
+    node_counts: tally(nodes.map(({ provider }) => provider)),
+    fallback_ops: tally(left.map(({ operator }) => operator)),
+    total_nodes: nodes.length,
+    target_nodes: taken.length,
+    fraction_on_target: nodes.length > 0 ? taken.length / nodes.length : ofNothing,
+    weight_fraction_on_target: weights ? weightFraction(taken, left, weights) : ofNothing,
+  };
+}
+
+function weightFraction(
+  taken: readonly AssignedNode[],
+  left: readonly AssignedNode[],
+  weights: NodeWeights,
+): number | null {
+  // A fusion names its node after one of the old ones, as "NAME/MatMulAddFusion".
+  const original = (name: string): string =>
+    weights.has(name) || !name.includes('/')
+      ? name
+      : original(name.slice(0, name.lastIndexOf('/')));
+  const bytesOf = (nodes: readonly AssignedNode[]): number =>
+    sum(
+      [...new Set(nodes.map(({ name }) => original(name)))].map((name) => weights.get(name) ?? 0),
+    );
+  const [on, off] = [bytesOf(taken), bytesOf(left)];
+  return on + off > 0 && on + off >= LEAST_TRACED * sum(weights.values()) ? on / (on + off) : null;
+}

@@ -1,0 +1,100 @@
+import fs from 'node:fs';
+import path from 'node:path';
+import type { Plugin } from '../shared/devices.ts';
+import { messageOf, StagecoachError } from '../shared/errors.ts';
+import type { LoadRequest } from '../shared/protocol/messages.ts';
+import { PROVIDERS } from '../shared/protocol/providers.ts';
+import {
+  builtInDevices,
+  describeDevices,
+  devicePointers,
+  type RuntimeDevice,
+} from './runtime/devices.ts';
+import type { Runtime } from './runtime/library.ts';
+import { CATALOG_LIBRARY } from './vendor-providers.ts';
+import { readyInstalled } from './windows/catalog.ts';
+import { prepareLibraryFolder } from './windows/packages.ts';
+
+/** The devices that this worker can reach: the runtime's own, and those of plugins that it loads. */
+export class Providers {
+  readonly builtIn: readonly RuntimeDevice[];
+  private readonly registered = new Map<string, RuntimeDevice[]>();
+
+  constructor(private readonly runtime: Runtime) {
+    this.builtIn = builtInDevices(runtime);
+  }
+
+  async devicesOf(plugin: Plugin): Promise<RuntimeDevice[]> {
+    const devices = this.registered.get(plugin.path) ?? (await this.register(plugin));
+    this.registered.set(plugin.path, devices);
+    return devices;
+  }
+
+  /** The device that a `load` asks for. */
+  async chosenBy({
+    device,
+    ep,
+    ep_dir: folder,
+    device_id: number,
+  }: LoadRequest): Promise<RuntimeDevice> {
+    const plugin = device ? device.plugin : folder && pluginIn(folder, ep);
+    const offered = plugin ? await this.devicesOf(plugin) : this.builtIn;
+    const usualType = PROVIDERS.find((provider) => provider.ep === ep)?.device;
+    const chosen = offered.find(({ info }) =>
+      device ? info.id === device.id : info.ep === ep && info.type === usualType,
+    );
+    if (chosen)
+      return device ? chosen : { ...chosen, adapterNumber: number ?? chosen.adapterNumber };
+    const names = offered.map(({ info }) => (device ? info.name : info.ep));
+    throw new StagecoachError(
+      'no_runnable_device',
+      device
+        ? `The device "${device.name}" is gone.`
+        : `This worker has no execution provider "${ep}".`,
+      `Use one of: ${[...new Set(names)].join(', ') || 'none'}.`,
+    );
+  }
+
+  private async register(plugin: Plugin): Promise<RuntimeDevice[]> {
+    const { runtime } = this;
+    const before = new Set(devicePointers(runtime));
+    const file = path.basename(plugin.path).toLowerCase();
+    // Some plugins take their provider's name from this one. The runtime has a "webgpu" already.
+    const name =
+      PROVIDERS.find(({ ep, device }) => device === 'npu' && file.includes(ep))?.name ?? file;
+    try {
+      if (plugin.catalog) await readyInstalled(plugin.catalog, undefined, CATALOG_LIBRARY);
+      prepareLibraryFolder(plugin.path);
+      await runtime.callAsync(
+        'RegisterExecutionProviderLibrary',
+        runtime.environment,
+        plugin.catalog ?? name,
+        plugin.path,
+      );
+    } catch (error) {
+      throw new StagecoachError(
+        'no_runnable_device',
+        `The provider library ${plugin.path} could not be loaded. ${messageOf(error)}`,
+        `It must be a plugin for ONNX Runtime ${runtime.version} on ${process.platform} ${process.arch}, with its own files beside it.`,
+      );
+    }
+    const added = devicePointers(runtime).filter((pointer) => !before.has(pointer));
+    // OpenVINO also lists each device under "….AUTO", which may run on any other.
+    return describeDevices(runtime, added, plugin).filter(
+      ({ info }) => !info.provider.includes('.'),
+    );
+  }
+}
+
+function pluginIn(folder: string, ep: string): Plugin | undefined {
+  const pattern = new RegExp(
+    `^(lib)?onnxruntime_(providers_)?${ep.replace(/\W/g, '')}(_plugin|_ep)?\\.(dll|so)$`,
+    'i',
+  );
+  // Of a plugin and the library that it wraps, the plugin has the longer name.
+  const [file] = fs
+    .readdirSync(folder)
+    .filter((name) => pattern.test(name))
+    .sort((a, b) => b.length - a.length);
+  return file === undefined ? undefined : { path: path.resolve(folder, file), version: null };
+}
