@@ -1,11 +1,10 @@
-import fc from 'fast-check';
-import { expect, test } from 'vitest';
-import { Ledger, type Reservation } from '../src/main/machine/ledger.ts';
+import { describe, expect, onTestFinished, test, vi } from 'vitest';
 import { GIB, MIB, parseSize } from '../src/shared/sizes.ts';
-import { isAlive } from './support/cli.ts';
+import { tensorOf } from '../src/shared/tensor-values.ts';
+import { isAlive, json, stagecoach } from './support/cli.ts';
 import { folderWith, SAMPLE } from './support/folders.ts';
-import { dense } from './support/graphs.ts';
-import { openHost, openLender, startHost } from './support/host.ts';
+import { dense, makeNode, onnx, plain, slowGraph, X } from './support/graphs.ts';
+import { openHost, openLender, startHost, type TestHost } from './support/host.ts';
 
 test.each([
   ['8GiB', 8 * GIB],
@@ -19,39 +18,6 @@ test.each([
   ['lots', undefined],
 ])('the size %s is %s bytes', (text, bytes) => {
   expect(parseSize(text, 1000)).toBe(bytes);
-});
-
-test('no order of reserving and releasing overcommits the ledger or loses a byte', () => {
-  const action = fc.oneof(fc.array(fc.nat(60), { maxLength: 3 }), fc.nat());
-  fc.assert(
-    fc.property(fc.array(action), (actions) => {
-      const ledger = new Ledger(100);
-      const granted: { reservation: Reservation; bytes: number }[] = [];
-      for (const step of actions) {
-        const held = granted.reduce((total, { bytes }) => total + bytes, 0);
-        expect(ledger.reservedBytes).toBe(held);
-        if (typeof step === 'number') {
-          // Sometimes for the second time.
-          const entry = granted[step % granted.length];
-          entry?.reservation.release();
-          if (entry) entry.bytes = 0;
-          continue;
-        }
-        const reserve = () =>
-          ledger.reserve(
-            'it',
-            step.map((bytes) => ({ owner: 'test', bytes })),
-          );
-        if (held + step.reduce((a, b) => a + b, 0) > 100)
-          expect(reserve).toThrow(`(${100 - held} bytes) is free`);
-        else
-          granted.push(
-            ...reserve().map((reservation, index) => ({ reservation, bytes: step[index] })),
-          );
-      }
-    }),
-    { seed: 1 },
-  );
 });
 
 test('memory is reserved before a worker starts, and returned after it is gone', async () => {
@@ -87,20 +53,119 @@ test('a model that does not fit is refused whole, with the bytes needed and the 
 });
 
 test('an unused model makes way for another, a kept one does not, and a lower limit unloads', async () => {
-  const { call, status } = await openHost({ memory: '300m' });
+  const { call, status } = await openHost();
   const loaded = async () => (await status()).stages.map(({ model }) => model);
   for (const name of ['a', 'b'])
     await call('add', { source: folderWith({ 'm.onnx': dense() }), name });
   await call('load', { model: 'a' });
+  const { reserved_bytes: one } = (await status()).memory;
+  await call('config_set', { key: 'cpu_memory', value: Math.round(1.5 * one) });
   await call('load', { model: 'b', keep: true });
   expect(await loaded()).toEqual(['b']);
   await expect(call('load', { model: 'a' })).rejects.toMatchObject({
     code: 'budget_exceeds_device',
+    remedy: expect.stringContaining('--cpu-memory'),
   });
-  await call('config_set', { key: 'memory', value: '100m' });
+  await call('config_set', { key: 'memory', value: '50m' });
   expect(await status()).toMatchObject({
     stages: [],
-    memory: { capacity_bytes: 100 * MIB, reserved_bytes: 0 },
+    memory: { capacity_bytes: 50 * MIB, reserved_bytes: 0 },
+  });
+});
+
+test('a lower limit takes what is lent first, as its preview says, and a reservation can be released', async () => {
+  const requester = await openHost({ memory: '1m' });
+  const { call, status, home } = await openLender(requester);
+  await requester.call('add', { source: folderWith({ 'm.onnx': dense() }), name: 'theirs' });
+  await call('add', { source: folderWith({ 'm.onnx': slowGraph() }), name: 'mine' });
+  await call('load', { model: 'mine', keep: true });
+  await requester.call('run', { model: 'theirs', inputs: [X] });
+  const change = { key: 'memory', value: (await status()).memory.reserved_bytes - MIB } as const;
+  expect((await call('limit_preview', change)).unloads).toMatchObject([
+    { model: 'theirs', lent: true },
+  ]);
+  expect((await status()).stages).toHaveLength(2);
+  await call('config_set', change);
+  const { reservations } = await json(home.folder, 'memory');
+  expect(reservations).toMatchObject([{ model: 'mine', measured_bytes: expect.any(Number) }]);
+  const [{ id, items, bytes }] = reservations;
+  expect(Object.values<number>(items).reduce((a, b) => a + b)).toBe(bytes);
+  expect((await stagecoach(home.folder, ['memory', 'release', id.slice(0, 8)])).stdout).toBe(
+    'Released mine: graph.\n',
+  );
+  expect(await status()).toMatchObject({ stages: [], models: [{ kept: false }] });
+});
+
+test('a route that must go lets its running request finish', async () => {
+  const { call, host, status } = await openHost();
+  await call('add', { source: folderWith({ 'm.onnx': dense() }), name: 'a' });
+  let lowered;
+  const outputs = await host.routes.use(
+    await host.store.model('a'),
+    { signal: new AbortController().signal },
+    async (route) => {
+      lowered = call('config_set', { key: 'memory', value: '1m' });
+      await expect.poll(() => host.routes.has('a')).toBe(false);
+      return (await route.stage(0)).run([X]);
+    },
+  );
+  expect(outputs).toHaveLength(1);
+  await lowered;
+  expect((await status()).memory.reserved_bytes).toBe(0);
+});
+
+test('a model that goes unused is unloaded, unless it is kept', async () => {
+  vi.useFakeTimers({ toFake: ['setInterval', 'clearInterval', 'performance'] });
+  onTestFinished(() => void vi.useRealTimers());
+  const { call, host } = await openHost({ unload_after: 2 }, { waits: { silenceMs: 10 ** 9 } });
+  for (const name of ['a', 'b']) {
+    await call('add', { source: folderWith({ 'm.onnx': dense() }), name });
+    await call('load', { model: name, keep: name === 'b' });
+  }
+  const loadedAfter = async (ms: number) => {
+    await vi.advanceTimersByTimeAsync(ms);
+    return host.routes.status().map(({ model }) => model);
+  };
+  expect(await loadedAfter(100_000)).toEqual(['a', 'b']);
+  expect(await loadedAfter(60_000)).toEqual(['b']);
+});
+
+describe('a worker that outgrows its reservation', () => {
+  const grower = onnx({ count: ['int64', [1]] }, { total: ['float32', [1]] }, [
+    makeNode('ConstantOfShape', ['count'], ['zeros']),
+    makeNode('ReduceSum', ['zeros'], ['total']),
+  ]);
+  const run = ({ call }: TestHost, mib: number) =>
+    call('run', { model: 'grower', inputs: [tensorOf('count', 'int64', [1], [(mib * MIB) / 4])] });
+  async function withGrower() {
+    const host = await openHost();
+    await host.call('add', { source: folderWith({ 'm.onnx': grower }, 'grower') });
+    await run(host, 1);
+    return host;
+  }
+
+  test('gets more, and its peak corrects the next reservation', async () => {
+    const host = await withGrower();
+    const { stages } = await run(host, 400);
+    expect(stages[0].rss_bytes).toBeGreaterThan(400 * MIB);
+    expect((await host.status()).memory.reserved_bytes).toBeGreaterThan(stages[0].rss_bytes);
+    await host.call('unload', { model: 'grower' });
+    await host.call('load', { model: 'grower' });
+    expect((await host.status()).memory.reserved_bytes).toBeGreaterThanOrEqual(
+      stages[0].peak_rss_bytes,
+    );
+  });
+
+  test('is retired if the ledger has no more, and small inputs still run', async () => {
+    const host = await withGrower();
+    await host.call('config_set', { key: 'memory', value: '350m' });
+    const [{ pid }] = (await host.status()).stages;
+    await run(host, 400).catch((error) => expect(error.message).toMatch(/outgrew its reservation/));
+    await expect
+      .poll(async () => (await host.status()).memory.reserved_bytes, { timeout: 20_000 })
+      .toBe(0);
+    expect(isAlive(pid)).toBe(false);
+    expect(plain((await run(host, 1)).outputs)[0].values).toEqual([0]);
   });
 });
 

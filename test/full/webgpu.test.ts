@@ -1,0 +1,67 @@
+// WebGPU on software Vulkan: the SwiftShader that comes with Chromium.
+import fs from 'node:fs';
+import { beforeEach, expect, test, vi } from 'vitest';
+import { inlineTensor } from '../../src/main/models/nodes.ts';
+import { orSkip } from '../support/available.ts';
+import { folderWith } from '../support/folders.ts';
+import { makeNode, onnx, randomTensor, stockOutputs } from '../support/graphs.ts';
+import { openHost } from '../support/host.ts';
+import { difference } from '../support/in-stages.ts';
+import { SHORT } from '../support/reference.ts';
+import { tinyLlama } from '../support/tiny-llama.ts';
+
+const DRIVER = '/usr/lib/chromium/vk_swiftshader_icd.json';
+
+beforeEach(async (context) => {
+  await orSkip(context, () => fs.accessSync(DRIVER));
+  vi.stubEnv('VK_ICD_FILENAMES', DRIVER);
+  vi.stubEnv('LD_LIBRARY_PATH', '/usr/lib/chromium');
+});
+
+test("a language model with its middle stage on WebGPU gives transformers' tokens", async () => {
+  const { call, greedy, status } = await openHost({ stages: 3, context: 64, parallel: 1 });
+  await call('add', { source: tinyLlama(), quantize: 'none' });
+  await call('load', { model: 'tiny' });
+  await call('pin', { model: 'tiny', stage: 'layers 2-3', device: 'gpu' });
+  expect(await greedy('tiny', SHORT.prompt_ids, 24)).toEqual(SHORT.output_ids);
+  expect((await status()).stages).toMatchObject([
+    { device: 'cpu' },
+    {
+      device: 'gpu',
+      provider: 'WebGpuExecutionProvider',
+      weight_fraction_on_target: 1,
+      verified: 'cpu',
+    },
+    { device: 'cpu' },
+  ]);
+});
+
+test("a vision model gives the CPU's results, and shows the operator that WebGPU lacks", async () => {
+  const nodes = [
+    makeNode('Conv', ['pixels', 'kernel'], ['features'], { kernel_shape: [3n, 3n] }),
+    makeNode('MaxPool', ['features'], ['pooled'], { kernel_shape: [2n, 2n], strides: [2n, 2n] }),
+    makeNode('Det', ['pooled'], ['summary']),
+    makeNode('MatMul', ['summary', 'classes'], ['logits']),
+  ];
+  const weights = [randomTensor('kernel', [32, 3, 3, 3]), randomTensor('classes', [32, 10])];
+  const graph = onnx(
+    { pixels: ['float32', [1, 3, 8, 8]] },
+    { logits: ['float32', [1, 10]] },
+    nodes,
+    weights.map(inlineTensor),
+  );
+  const { call } = await openHost({ device: 'gpu' });
+  await call('add', { source: folderWith({ 'm.onnx': graph }, 'vision') });
+  const inputs = [randomTensor('pixels', [1, 3, 8, 8])];
+  const { outputs, stages } = await call('run', { model: 'vision', inputs });
+  expect(difference(outputs, await stockOutputs(graph, inputs))).toBeLessThan(1e-4);
+  expect(stages).toMatchObject([
+    {
+      device: 'gpu',
+      node_counts: { WebGpuExecutionProvider: 3, CPUExecutionProvider: 1 },
+      fraction_on_target: 0.75,
+      weight_fraction_on_target: 1,
+      fallback_ops: { Det: 1 },
+    },
+  ]);
+});
