@@ -49,7 +49,8 @@ function ownIdleSeconds(): number | undefined {
 
 async function active(): ReturnType<Sessions['active']> {
   const [list, count]: [[unknown], [number]] = [[null], [0]];
-  if ((await callAsync(WTSEnumerateSessions, null, 0, 1, list, count)) === 0) return undefined;
+  await callAsync(WTSEnumerateSessions, null, 0, 1, list, count);
+  if (!list[0]) return undefined;
   const all = koffi.decode(list[0], WTS_SESSION_INFO, count[0]) as { id: number; state: number }[];
   WTSFreeMemory(list[0]);
   return Promise.all(
