@@ -183,6 +183,29 @@ describe('a lender', () => {
 });
 
 describe('with a language model', () => {
+  test("a generation outlasts a lender's owner returning, on a second lender, token for token", async () => {
+    const a = await openHost({ max_layers: 0 });
+    await a.call('add', { source: tinyLlama(), quantize: 'none' });
+    const first = await openLender(a, { contribute: 'idle' });
+    await change(first, { idleSeconds: 600 });
+    await a.call('load', { model: 'tiny' });
+    const second = await openLender(a, { name: 'second' });
+
+    // The owner returns while the tenth step is in the lender's worker.
+    const [stage] = first.host.stages.list();
+    const step = stage.step.bind(stage);
+    let steps = 0;
+    stage.step = async (...parameters) => {
+      const results = step(...parameters);
+      if (++steps === 10) await Promise.allSettled([results, change(first, { idleSeconds: 0 })]);
+      return results;
+    };
+    expect(await a.greedy('tiny', SHORT.prompt_ids, 24)).toEqual(SHORT.output_ids);
+    expect(steps).toBe(10);
+    expect(first.host.stages.list()).toEqual([]);
+    expect(second.host.lending.status().given.tokens).toBe(SHORT.prompt_ids.length + 23);
+  });
+
   test('both sides count the same work for each other, and keep it and a pause over a restart', async () => {
     const a = await openHost({ max_layers: 2, lend_upload: '2MiB' });
     await a.call('add', { source: tinyLlama(), quantize: 'none' });

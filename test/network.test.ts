@@ -42,6 +42,16 @@ describe('a route across hosts', () => {
     expect(lent.stages).toMatchObject([{ model: 'tiny', layers: [2, 6], active_sequences: 0 }]);
     expect(lent.stages[0].runs).toBeGreaterThan(24);
 
+    await a.host.network.lenders();
+    const { network, peers } = await a.status();
+    expect(peers[0].devices).toContainEqual({ type: 'cpu', name: expect.any(String) });
+    const spans = [
+      { peer: null, layers: [0, 2] },
+      { peer: { id: b.host.network.id, name: 'lender' }, layers: [2, 6] },
+    ];
+    expect(network!.layer_maps).toEqual([{ model: 'tiny', layers: 6, spans }]);
+    expect(lent.network!.layer_maps).toMatchObject([{ spans: [{ peer: null, layers: [2, 6] }] }]);
+
     const { id, manifest } = await a.host.store.model('tiny');
     const needed = manifest.blocks.slice(3, 7).flatMap(({ graph, weights }) => [graph, ...weights]);
     expect(new Set(fs.readdirSync(b.home.path('blobs')))).toEqual(

@@ -1,17 +1,17 @@
 import { z } from 'zod';
 
-const DAYS = ['mon', 'tue', 'wed', 'thu', 'fri', 'sat', 'sun'];
+export const DAYS = ['mon', 'tue', 'wed', 'thu', 'fri', 'sat', 'sun'];
 const DAY = `(${DAYS.join('|')})`;
 const TIME = '((?:[01]\\d|2[0-3]):[0-5]\\d|24:00)';
 const SPAN = new RegExp(`^${DAY}(?:-${DAY})? ${TIME}-${TIME}$`);
-const DAY_MINUTES = 24 * 60;
+export const DAY_MINUTES = 24 * 60;
 const WEEK_MINUTES = 7 * DAY_MINUTES;
 
 /** Weekly spans in local time. One that doesn't end after it starts runs into the next day. */
 export const scheduleSchema = z.array(z.string().regex(SPAN, 'expected "mon-fri 18:00-08:00"'));
 
 /** In minutes; the week starts on Monday. */
-interface Stretch {
+export interface Stretch {
   readonly start: number;
   readonly length: number;
 }
@@ -20,7 +20,7 @@ function minutesOf(time: string): number {
   return Number(time.slice(0, 2)) * 60 + Number(time.slice(3));
 }
 
-function stretchesOf(span: string): Stretch[] {
+export function stretchesOf(span: string): Stretch[] {
   const [, first = '', last = first, from = '', to = ''] = SPAN.exec(span) ?? [];
   const days = ((DAYS.indexOf(last) - DAYS.indexOf(first) + 7) % 7) + 1;
   const length = minutesOf(to) - minutesOf(from);

@@ -2,6 +2,7 @@ import { z } from 'zod';
 import { messageOf } from '../../shared/errors.ts';
 import type { LendingStatus } from '../../shared/lending.ts';
 import { sum } from '../../shared/lists.ts';
+import { ignore } from '../../shared/waiting.ts';
 import type { Host, HostOptions } from '../host.ts';
 import { lendingVerdict, spareBytes, type Verdict } from '../machine/lending-policy.ts';
 import { Lookout } from '../machine/lookout.ts';
@@ -58,6 +59,7 @@ export class Lending {
       stages,
       work: new WorkBook(home, log),
       settings: () => settings.current,
+      devices: () => host.hardware.devices,
       verdict: () => this.verdict(),
       spareBytes: () => this.spareBytes(),
       isMetered: () => this.lookout.isMetered(),
@@ -72,8 +74,8 @@ export class Lending {
       this.host.log(`The sensors of this PC can't be used: ${messageOf(error)}.`);
     });
     Object.assign(this.sensors, platform, this.options.sensors);
-    this.host.network.onChange = () => this.enforce();
-    await this.enforce();
+    this.host.network.onChange = () => this.followNetwork();
+    await this.followNetwork();
   }
 
   verdict(): Verdict {
@@ -125,6 +127,14 @@ export class Lending {
     this.lookout.stop();
     this.keepAwake(false);
     this.sensors.close();
+  }
+
+  private followNetwork(): Promise<void> {
+    const { network, hardware } = this.host;
+    // For the advert. Elsewhere there is seldom more than the CPU, and a stage looks when it must.
+    if (this.isRunning && network.isMember && process.platform === 'win32')
+      hardware.list().catch(ignore);
+    return this.enforce();
   }
 
   private async act(): Promise<void> {

@@ -101,8 +101,8 @@ export class Store {
   }
 
   async manifest(id: string): Promise<Manifest> {
-    const known = this.manifests.get(id);
-    if (known) return known.manifest;
+    const known = this.knownManifest(id);
+    if (known) return known;
     const bytes = await this.blobs.read(id);
     const manifest = parseOrThrow(manifestSchema, JSON.parse(bytes.toString()), {
       code: 'manifest_invalid',
@@ -122,6 +122,11 @@ export class Store {
 
   delete(name: string): void {
     this.save({ models: this.index.models.filter((entry) => entry.name !== name) });
+  }
+
+  /** Undefined until it has been read. */
+  knownManifest(id: string): Manifest | undefined {
+    return this.manifests.get(id)?.manifest;
   }
 
   /** A manifest and then the blobs that it lists, stored or not. Empty until it has been read. */

@@ -1,7 +1,9 @@
 import { isDeepStrictEqual } from 'node:util';
+import type { DeviceInfo } from '../../shared/devices.ts';
 import type { StagecoachError } from '../../shared/errors.ts';
-import { at } from '../../shared/lists.ts';
+import { at, uniqueBy } from '../../shared/lists.ts';
 import type { Settings } from '../../shared/settings.ts';
+import type { LayerMap } from '../../shared/status.ts';
 import { formatExactSize } from '../../shared/sizes.ts';
 import { ignore, onAbort } from '../../shared/waiting.ts';
 import type { Verdict } from '../machine/lending-policy.ts';
@@ -11,12 +13,14 @@ import type { Store } from '../models/store.ts';
 import type { LocalStage } from '../stages/local-stage.ts';
 import type { LocalStages } from '../stages/local-stages.ts';
 import type { Berth } from '../stages/stage.ts';
+import { layerMaps } from './layer-maps.ts';
 import { refusal } from './lease.ts';
 import { answerLeases } from './leases.ts';
 import { LentFiles } from './lent-files.ts';
 import type { Link } from './links.ts';
 import { Loan } from './loan.ts';
-import type { Advert } from './methods.ts';
+import { MAX_ADVERT_DEVICES, type Advert } from './methods.ts';
+import type { OnlinePeer } from './peers.ts';
 import { Fetcher } from './transfer.ts';
 import type { WorkBook } from './work-book.ts';
 
@@ -25,6 +29,7 @@ export interface LenderParts {
   readonly stages: LocalStages;
   readonly work: WorkBook;
   readonly settings: () => Settings;
+  readonly devices: () => readonly DeviceInfo[];
   readonly verdict: () => Verdict;
   /** What the system can really give now, whatever the ledger would allow. */
   readonly spareBytes: () => number;
@@ -45,13 +50,20 @@ export class Lender {
   }
 
   offer(): Omit<Advert, 'name' | 'version'> {
-    const { stages, settings, verdict, spareBytes } = this.parts;
+    const { stages, settings, devices, verdict, spareBytes } = this.parts;
+    const pieces = uniqueBy(devices(), ({ type, name, adapter_id: adapter }) => type === 'cpu' ? type : adapter ?? name);
     return {
       contributing: verdict().lends,
       free_bytes: Math.min(stages.ledger.freeBytes, spareBytes()),
       max_layers: settings().max_layers,
       loaded: [...this.loans].map(({ model, part }) => ({ model: model.id, part })),
+      devices: pieces.slice(0, MAX_ADVERT_DEVICES).map(({ type, name }) => ({ type, name })),
     };
+  }
+
+  layerMaps(peers: readonly OnlinePeer[]): LayerMap[] {
+    const { store, stages } = this.parts;
+    return layerMaps(store, { stages: stages.list(), loans: [...this.loans], peers });
   }
 
   attend(link: Link, peerName: () => string): void {

@@ -1,4 +1,5 @@
 import { z } from 'zod';
+import { deviceSchema } from '../../shared/protocol/providers.ts';
 import { KIB, MIB } from '../../shared/sizes.ts';
 import { hashSchema } from '../models/manifest.ts';
 import { partSchema } from '../models/part.ts';
@@ -12,6 +13,7 @@ export const FETCH_PIECE_BYTES = MIB;
 export const LEASE_LIFETIME_MS = 30_000;
 /** The most that one frame between hosts may carry. */
 export const MAX_PEER_TENSOR_BYTES = 256 * MIB;
+export const MAX_ADVERT_DEVICES = 16;
 
 const nothing = z.object({});
 const count = z.int().nonnegative();
@@ -40,6 +42,11 @@ export const ADVERT = {
     free_bytes: count,
     max_layers: count.nullable(),
     loaded: z.array(z.object({ model: hashSchema, part: partSchema })).max(1024),
+    /** Only shown to people, so a list that can't be read costs nothing else. */
+    devices: z
+      .array(z.object({ type: deviceSchema, name: text }))
+      .max(MAX_ADVERT_DEVICES)
+      .catch([]),
   }),
 };
 export type Advert = z.infer<typeof ADVERT.reply>;

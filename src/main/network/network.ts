@@ -111,13 +111,14 @@ export class Network {
 
   status(): NetworkStatus | null {
     if (!this.mesh) return null;
-    const { membership, address, dialler } = this.mesh;
+    const { membership, address, dialler, peers } = this.mesh;
     return {
       is_founder: membership.invite.founder === this.id,
       address: address ? formatAddress(address) : null,
       problems: dialler
         .problems()
         .map(({ problem, ...where }) => ({ ...where, ...problem.toBody() })),
+      layer_maps: this.parts.lender.layerMaps(peers.online()),
     };
   }
 

@@ -77,6 +77,7 @@ export class Peers {
         rtt_ms: peer ? Math.round(peer.rttMs * 100) / 100 : null,
         contributing: peer?.advert.contributing ?? false,
         free_bytes: peer?.advert.free_bytes ?? 0,
+        devices: peer?.advert.devices ?? [],
       };
     });
   }

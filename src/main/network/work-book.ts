@@ -3,13 +3,13 @@ import { messageOf } from '../../shared/errors.ts';
 import type { Balance, LendingStatus, Work } from '../../shared/lending.ts';
 import { sum } from '../../shared/lists.ts';
 import type { Request } from '../../shared/protocol/caller.ts';
+import { RateMeter } from '../../shared/rate-meter.ts';
 import type { Home } from '../home/home.ts';
 import { keySchema } from './invite.ts';
 
 const FILE = 'work.json';
 /** What a crash can lose. */
 const SAVE_DELAY_MS = 30_000;
-const RATE_WINDOW_MS = 3_000;
 const NO_WORK: Work = { tokens: 0, runs: 0, compute_s: 0 };
 
 const amount = z.number().nonnegative();
@@ -37,7 +37,7 @@ function total(works: readonly Work[]): Work {
 /** The lasting count of the work that this host has given to each peer, and used of it. */
 export class WorkBook {
   private readonly peers: Record<string, Balance>;
-  private readonly recent: { atMs: number; tokens: number }[] = [];
+  private readonly givenTokens = new RateMeter();
   private saving: NodeJS.Timeout | undefined;
 
   constructor(
@@ -50,15 +50,14 @@ export class WorkBook {
   count(peerId: string, side: keyof Balance, work: Work): void {
     const balance = this.peers[peerId] ?? { given: NO_WORK, used: NO_WORK };
     this.peers[peerId] = { ...balance, [side]: total([balance[side], work]) };
-    if (side === 'given') this.recentlyGiven().push({ atMs: performance.now(), ...work });
+    if (side === 'given') this.givenTokens.add(work.tokens);
     this.saving ??= setTimeout(() => this.save(), SAVE_DELAY_MS);
   }
 
   status(): Pick<LendingStatus, 'given' | 'used' | 'peers' | 'tokens_per_s'> {
     const balances = Object.values(this.peers);
-    const recentTokens = sum(this.recentlyGiven().map(({ tokens }) => tokens));
     return {
-      tokens_per_s: recentTokens / (RATE_WINDOW_MS / 1000),
+      tokens_per_s: this.givenTokens.perSecond,
       given: total(balances.map(({ given }) => given)),
       used: total(balances.map(({ used }) => used)),
       peers: { ...this.peers },
@@ -75,11 +74,5 @@ export class WorkBook {
     } catch (error) {
       this.log(`The count of work could not be saved: ${messageOf(error)}.`);
     }
-  }
-
-  private recentlyGiven(): typeof this.recent {
-    const sinceMs = performance.now() - RATE_WINDOW_MS;
-    while ((this.recent[0]?.atMs ?? Infinity) < sinceMs) this.recent.shift();
-    return this.recent;
   }
 }
