@@ -51,7 +51,9 @@ export class Lender {
 
   offer(): Omit<Advert, 'name' | 'version'> {
     const { stages, settings, devices, verdict, spareBytes } = this.parts;
-    const pieces = uniqueBy(devices(), ({ type, name, adapter_id: adapter }) => type === 'cpu' ? type : adapter ?? name);
+    const pieces = uniqueBy(devices(), ({ type, name, adapter_id: adapter }) =>
+      type === 'cpu' ? type : (adapter ?? name),
+    );
     return {
       contributing: verdict().lends,
       free_bytes: Math.min(stages.ledger.freeBytes, spareBytes()),
