@@ -1,9 +1,11 @@
-import { CopiedCache } from '../shared/decoder/cache.ts';
+import { CopiedCache, type Cache } from '../shared/decoder/cache.ts';
 import { Decoder } from '../shared/decoder/decoder.ts';
 import type { DecoderLayout } from '../shared/decoder/layout.ts';
 import { StagecoachError } from '../shared/errors.ts';
 import { at } from '../shared/lists.ts';
 import type { StageCalls } from '../shared/protocol/stage-calls.ts';
+import { DeviceCache } from './device-cache.ts';
+import { FixedCache } from './fixed-cache.ts';
 import { InPlaceCache } from './in-place-cache.ts';
 import type { Session } from './runtime/session.ts';
 
@@ -19,8 +21,8 @@ export function callsOf(
 ): LoadedCalls {
   const session = at(sessions, 0);
   const run: StageCalls['run'] = (inputs, signal) => session.run(inputs, signal);
-  const inPlace = layout?.in_place ? new InPlaceCache(layout, session) : undefined;
-  const decoder = layout && new Decoder(layout, inPlace ?? new CopiedCache(layout, run));
+  const cache = layout && cacheFor(sessions, layout);
+  const decoder = layout && cache && new Decoder(layout, cache);
   const sequences = (): Decoder => {
     if (decoder) return decoder;
     const message = 'This stage holds no sequences.';
@@ -31,6 +33,15 @@ export function callsOf(
     claim: (sequence) => sequences().claim(sequence),
     step: (steps, epoch, signal) => sequences().step(steps, epoch, signal),
     release: (sequence) => sequences().release(sequence),
-    dispose: () => inPlace?.release(),
+    dispose: () => cache?.release?.(),
   };
+}
+
+function cacheFor(sessions: readonly Session[], layout: DecoderLayout): Cache {
+  const session = at(sessions, 0);
+  if (layout.fixed) return new FixedCache(layout, layout.fixed, sessions);
+  if (!layout.in_place) {
+    return new CopiedCache(layout, (inputs, signal) => session.run(inputs, signal));
+  }
+  return new (layout.cache_on_device ? DeviceCache : InPlaceCache)(layout, session);
 }

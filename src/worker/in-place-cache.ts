@@ -2,7 +2,8 @@ import type { Cache, Row } from '../shared/decoder/cache.ts';
 import type { DecoderLayout } from '../shared/decoder/layout.ts';
 import { at } from '../shared/lists.ts';
 import { byteCount, type Tensor } from '../shared/tensor.ts';
-import type { Session, SharedValue } from './runtime/session.ts';
+import { bindCaches } from './cache-values.ts';
+import type { Session } from './runtime/session.ts';
 import { Value } from './runtime/values.ts';
 
 /**
@@ -12,7 +13,7 @@ import { Value } from './runtime/values.ts';
 export class InPlaceCache implements Cache {
   private readonly buffers: readonly Uint8Array[];
   /** The runtime's views of each range of slots that has run, made once. */
-  private readonly views = new Map<string, SharedValue[]>();
+  private readonly views = new Map<string, Value[]>();
 
   constructor(
     private readonly layout: DecoderLayout,
@@ -25,7 +26,8 @@ export class InPlaceCache implements Cache {
   }
 
   run(rows: readonly Row[], inputs: readonly Tensor[], signal?: AbortSignal): Promise<Tensor[]> {
-    return this.session.run(inputs, signal, this.view(at(rows, 0).slot, rows.length));
+    const view = this.view(at(rows, 0).slot, rows.length);
+    return this.session.run(inputs, signal, bindCaches(this.layout, view, view));
   }
 
   forget(): void {
@@ -33,20 +35,19 @@ export class InPlaceCache implements Cache {
   }
 
   release(): void {
-    for (const { value } of [...this.views.values()].flat()) value.release();
+    for (const value of [...this.views.values()].flat()) value.release();
   }
 
-  private view(firstSlot: number, slots: number): SharedValue[] {
+  private view(firstSlot: number, slots: number): Value[] {
     const key = `${firstSlot}+${slots}`;
     const view =
       this.views.get(key) ??
-      this.layout.caches.map(({ past, present, dtype, heads, size }, index) => {
+      this.layout.caches.map(({ past, dtype, heads, size }, index) => {
         const shape = [slots, heads, this.layout.context, size];
         const slotBytes = byteCount(dtype, shape.slice(1));
         const start = firstSlot * slotBytes;
         const data = at(this.buffers, index).subarray(start, start + slots * slotBytes);
-        const value = new Value(this.session.runtime, { name: past, dtype, shape, data });
-        return { input: past, output: present, value };
+        return new Value(this.session.runtime, { name: past, dtype, shape, data });
       });
     this.views.set(key, view);
     return view;

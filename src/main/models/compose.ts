@@ -1,17 +1,23 @@
 import { setImmediate } from 'node:timers/promises';
-import { fromBinary, toBinary } from '@bufbuild/protobuf';
-import { ModelProtoSchema, type GraphProto, type ModelProto, type ValueInfoProto } from 'onnx-buf';
+import { create, toBinary } from '@bufbuild/protobuf';
+import { BinaryWriter, WireType } from '@bufbuild/protobuf/wire';
+import {
+  GraphProtoSchema,
+  ModelProtoSchema,
+  type GraphProto,
+  type ModelProto,
+  type ValueInfoProto,
+} from 'onnx-buf';
 import { at, uniqueBy } from '../../shared/lists.ts';
 import type { TensorInfo } from '../../shared/tensor.ts';
 import type { Blobs } from './blobs.ts';
+import { decodeModel } from './decode-model.ts';
 import type { Block, Manifest } from './manifest.ts';
 import { blocksOf, portsOf, type BlockRange } from './part.ts';
 import { graphOf } from './ports.ts';
 
 export async function readBlock(blobs: Blobs, block: Block): Promise<ModelProto> {
-  return fromBinary(ModelProtoSchema, await blobs.read(block.graph.hash), {
-    readUnknownFields: false,
-  });
+  return decodeModel(await blobs.read(block.graph.hash));
 }
 
 /** Joins consecutive blocks into one ONNX model that refers to the stored weights. */
@@ -22,7 +28,7 @@ export async function composeGraph(
 ): Promise<Uint8Array> {
   const blocks = blocksOf(manifest, range);
   if (blocks.length === 1) return blobs.read(at(blocks, 0).graph.hash);
-  return toBinary(ModelProtoSchema, await composeModel(blobs, manifest, range));
+  return encodeModel(await composeModel(blobs, manifest, range));
 }
 
 export async function composeModel(
@@ -61,4 +67,23 @@ export async function composeModel(
   };
   await setImmediate();
   return { ...at(models, 0), graph: joined };
+}
+
+/** Encoding this many takes a few milliseconds; an export by PyTorch has 250 nodes in each layer. */
+const ITEMS_PER_TURN = 200;
+
+/** A model's bytes, made in pieces so that the event loop goes on turning. */
+export async function encodeModel(model: ModelProto): Promise<Uint8Array> {
+  const graph = graphOf(model);
+  const writer = new BinaryWriter().raw(toBinary(ModelProtoSchema, { ...model, graph: undefined }));
+  writer.tag(ModelProtoSchema.field.graph.number, WireType.LengthDelimited).fork();
+  writer.raw(toBinary(GraphProtoSchema, { ...graph, node: [], initializer: [], valueInfo: [] }));
+  for (const list of ['node', 'initializer', 'valueInfo'] as const) {
+    for (let start = 0; start < graph[list].length; start += ITEMS_PER_TURN) {
+      const piece = { [list]: graph[list].slice(start, start + ITEMS_PER_TURN) };
+      writer.raw(toBinary(GraphProtoSchema, create(GraphProtoSchema, piece)));
+      await setImmediate();
+    }
+  }
+  return writer.join().finish();
 }

@@ -5,6 +5,7 @@ import type { CacheInfo, DecoderLayout } from './layout.ts';
 export interface Row {
   readonly slot: number;
   readonly position: number;
+  readonly length: number;
 }
 
 /** Runs a stage's graph with the KV cache of some slots, and keeps what the run adds to it. */
@@ -16,6 +17,8 @@ export interface Cache {
     signal?: AbortSignal,
   ): Promise<readonly Tensor[]>;
   forget(slot: number): void;
+  /** Frees what the garbage collector can't. */
+  release?(): void;
 }
 
 type RunGraph = (inputs: readonly Tensor[], signal?: AbortSignal) => Promise<readonly Tensor[]>;

@@ -87,12 +87,13 @@ export class Decoder implements SequenceCalls {
 
   /** One-token steps of adjacent slots share a run. Fused attention takes longer ones only alone. */
   private groupIntoRuns(jobs: readonly Job[]): Job[][] {
+    const batches = this.layout.batches && !this.layout.fixed && !this.layout.cache_on_device;
     const groups: Job[][] = [];
     for (const job of jobs.toSorted((a, b) => a.sequence.slot - b.sequence.slot)) {
       const group = groups.at(-1);
       const last = group?.at(-1);
       const follows = last?.step.length === 1 && last.sequence.slot + 1 === job.sequence.slot;
-      if (group && follows && job.step.length === 1 && this.layout.batches) group.push(job);
+      if (group && follows && job.step.length === 1 && batches) group.push(job);
       else groups.push([job]);
     }
     return groups;
@@ -108,6 +109,7 @@ export class Decoder implements SequenceCalls {
     const rows = jobs.map(({ step, sequence }) => ({
       slot: sequence.slot,
       position: step.position,
+      length,
     }));
     const positions = rows.map(({ position }) => position);
     const tensors = [
@@ -131,7 +133,7 @@ export class Decoder implements SequenceCalls {
   }
 }
 
-function invalidStep(message: string): StagecoachError {
+export function invalidStep(message: string): StagecoachError {
   return new StagecoachError('invalid_request', message, 'See docs/protocol.md.');
 }
 

@@ -26,6 +26,26 @@ export const feedSchema = z.object({
 });
 export type FeedInfo = z.infer<typeof feedSchema>;
 
+/** An input of a graph with fixed shapes. `fixed-feeds.ts` says what each role holds. */
+export const fixedFeedSchema = z.object({
+  name: z.string(),
+  role: z.enum(['positions', 'last_token', 'bias', 'kept', 'placement', 'order', 'padded_mask']),
+  dtype: dtypeSchema,
+  /** Of a bias: how many positions a token sees, itself included. */
+  window: z.int().positive().optional(),
+});
+export type FixedFeed = z.infer<typeof fixedFeedSchema>;
+
+/** A stage whose graphs each take a fixed number of tokens, and a cache of `context` positions. */
+export const fixedLayoutSchema = z.object({
+  /** The tokens that each graph takes, in the graphs' order. */
+  chunks: z.array(z.int().positive()).min(1),
+  /** A graph returns the whole cache with the chunk in it, or the chunk for the worker to put in. */
+  cache_writer: z.enum(['graph', 'worker']),
+  feeds: z.array(fixedFeedSchema),
+});
+export type FixedLayout = z.infer<typeof fixedLayoutSchema>;
+
 /** How to drive one stage of a language model. */
 export const decoderLayoutSchema = z.object({
   context: z.int().positive(),
@@ -40,5 +60,8 @@ export const decoderLayoutSchema = z.object({
   /** Whether several sequences' one-token steps can share a run. */
   batches: z.boolean(),
   logits: z.string().nullable(),
+  /** With `in_place`: each slot's buffers lie in the provider's own memory. */
+  cache_on_device: z.boolean().optional(),
+  fixed: fixedLayoutSchema.optional(),
 });
 export type DecoderLayout = z.infer<typeof decoderLayoutSchema>;

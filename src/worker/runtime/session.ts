@@ -3,12 +3,13 @@ import { onAbort } from '../../shared/waiting.ts';
 import type { Pointer, Runtime } from './library.ts';
 import { readValue, takePort, Value, type Port } from './values.ts';
 
-/** A value that the graph reads under one name and overwrites under another. */
-export interface SharedValue {
-  readonly input: string;
-  readonly output: string;
-  readonly value: Value;
+/** Values that outlive a run, such as a cache: those that it reads, and those that it overwrites. */
+export interface Bound {
+  readonly inputs: ReadonlyMap<string, { readonly pointer: Pointer }>;
+  readonly outputs: ReadonlyMap<string, { readonly pointer: Pointer }>;
 }
+
+const NOTHING_BOUND: Bound = { inputs: new Map(), outputs: new Map() };
 
 /** One loaded graph. Runs must take turns. */
 export class Session {
@@ -25,17 +26,20 @@ export class Session {
     this.runOptions = runtime.get('CreateRunOptions');
   }
 
-  /** Resolves with every output but the shared ones, in the graph's order. */
+  /** Resolves with every output but the bound ones, in the graph's order. */
   async run(
     inputs: readonly Tensor[],
     signal?: AbortSignal,
-    shared: readonly SharedValue[] = [],
+    bound: Bound = NOTHING_BOUND,
   ): Promise<Tensor[]> {
     const { runtime, runOptions } = this;
-    const sharedOutputs = new Set(shared.map(({ output }) => output));
-    const wanted = this.outputs.map(({ name }) => name).filter((name) => !sharedOutputs.has(name));
-    const sharedPointers = shared.map(({ value }) => value.pointer);
-    const results = BigUint64Array.from([...wanted.map(() => 0n), ...sharedPointers]);
+    const pointersOf = (values: Iterable<{ pointer: Pointer }>): Pointer[] =>
+      [...values].map(({ pointer }) => pointer);
+    const wanted = this.outputs.map(({ name }) => name).filter((name) => !bound.outputs.has(name));
+    const results = BigUint64Array.from([
+      ...wanted.map(() => 0n),
+      ...pointersOf(bound.outputs.values()),
+    ]);
     const values: Value[] = [];
     runtime.call('RunOptionsUnsetTerminate', runOptions);
     const stopListening = onAbort(signal, () => runtime.call('RunOptionsSetTerminate', runOptions));
@@ -45,10 +49,10 @@ export class Session {
         'Run',
         this.pointer,
         runOptions,
-        [...inputs.map(({ name }) => name), ...shared.map(({ input }) => input)],
-        BigUint64Array.from([...values.map(({ pointer }) => pointer), ...sharedPointers]),
-        inputs.length + shared.length,
-        [...wanted, ...sharedOutputs],
+        [...inputs.map(({ name }) => name), ...bound.inputs.keys()],
+        BigUint64Array.from(pointersOf([...values, ...bound.inputs.values()])),
+        inputs.length + bound.inputs.size,
+        [...wanted, ...bound.outputs.keys()],
         results.length,
         results,
       );

@@ -1,3 +1,4 @@
+import koffi from 'koffi';
 import { StagecoachError } from '../../shared/errors.ts';
 import { byteCount, DTYPES, dtypeOfOnnx, type Tensor } from '../../shared/tensor.ts';
 import { copyBytes, stringAt, type Pointer, type Runtime } from './library.ts';
@@ -28,6 +29,11 @@ export class Value {
   release(): void {
     this.runtime.call('ReleaseValue', this.pointer);
   }
+}
+
+/** The bytes of a value in the CPU's reach, which are good for as long as the value is. */
+export function viewOf(runtime: Runtime, value: Pointer, length: number): Uint8Array {
+  return new Uint8Array(koffi.view(runtime.get('GetTensorMutableData', value), length));
 }
 
 function dimensionsOf(runtime: Runtime, info: Pointer): number[] {

@@ -1,29 +1,49 @@
-import { toBinary } from '@bufbuild/protobuf';
-import { ModelProtoSchema } from 'onnx-buf';
-import type { DecoderLayout } from '../../../shared/decoder/layout.ts';
-import type { DeviceInfo } from '../../../shared/devices.ts';
-import { nodesIn } from '../../../shared/onnx/walk.ts';
+import { setImmediate } from 'node:timers/promises';
+import type { ModelProto } from 'onnx-buf';
+import type { DecoderLayout, FixedFeed } from '../../../shared/decoder/layout.ts';
+import type { Dtype } from '../../../shared/tensor.ts';
 import type { Blobs } from '../blobs.ts';
-import { composeGraph, composeModel } from '../compose.ts';
-import type { Manifest } from '../manifest.ts';
+import { composeGraph, composeModel, encodeModel } from '../compose.ts';
+import type { LanguageManifest, Manifest } from '../manifest.ts';
 import { layoutOf, type Part } from '../part.ts';
+import { exactActivations, withoutAllowZero } from './attributes.ts';
+import { fixDecoder } from './fixed-decoder.ts';
 import { fixShapes, shapesOf, type Shapes } from './fixed-shapes.ts';
+import { halfName, toFloat16 } from './float16.ts';
+import { chunksOf, needsOf, type Needs, type Target } from './needs.ts';
+import { finiteMasks, fuseNorms } from './overflow.ts';
+import { plainOperators } from './plain-operators.ts';
+import { hasFinalForm, needsQdq } from './qdq.ts';
+import { keepShortTables, plainRotary, tabulateAngles } from './rotary.ts';
 
 export interface Composed {
   readonly graphs: Uint8Array[];
   readonly layout: DecoderLayout | undefined;
   /** What was changed, in short phrases. */
   readonly rewrites: string[];
-  /** The input shapes that the graphs were fixed to, or null if they take any. */
+  /** The input shapes that the graphs were fixed to. Null if they take any, as a decoder's do. */
   readonly shapes: Shapes | null;
 }
 
-type Target = Pick<DeviceInfo, 'ep' | 'type'>;
-
-export function needsFixedShapes({ ep }: Target): boolean {
-  return ep !== 'cpu' && ep !== 'webgpu';
+export function needsFixedShapes(device: Target): boolean {
+  return device.ep !== 'cpu' && needsOf(device).fixedShapes;
 }
 
+/** A model on its way through the passes. The event loop turns after each. */
+class Rewriting {
+  readonly rewrites: string[] = [];
+
+  constructor(public model: ModelProto) {}
+
+  async apply(phrase: string, pass: (model: ModelProto) => ModelProto): Promise<void> {
+    const before = this.model;
+    this.model = pass(before);
+    if (this.model !== before) this.rewrites.push(phrase);
+    await setImmediate();
+  }
+}
+
+/** A stage's graphs as `device` takes them. `shapes` fixes the inputs of a graph that is no decoder. */
 export async function composeFor(
   blobs: Blobs,
   manifest: Manifest,
@@ -32,13 +52,97 @@ export async function composeFor(
   shapes?: Shapes,
 ): Promise<Composed> {
   const layout = layoutOf(manifest, part);
-  if (layout || !shapes || !needsFixedShapes(device)) {
+  if (device.ep === 'cpu') {
     const graphs = [await composeGraph(blobs, manifest, part)];
     return { graphs, layout, rewrites: [], shapes: null };
   }
-  const model = fixShapes(await composeModel(blobs, manifest, part), shapes);
-  const graphs = [toBinary(ModelProtoSchema, model)];
-  return { graphs, layout, rewrites: ['fixed shapes'], shapes: shapesOf(model) };
+  const work = new Rewriting(await composeModel(blobs, manifest, part));
+  const needs = await prepare(work, needsOf(device), layout !== undefined);
+  const { rewrites } = work;
+  if (manifest.kind === 'language' && layout) {
+    if (needs.fixedShapes || !manifest.in_place) return fixedDecoder(work, needs, manifest, layout);
+    const graphs = [await encodeModel(work.model)];
+    const onDevice = { ...layout, batches: false, cache_on_device: true };
+    return { graphs, layout: onDevice, rewrites, shapes: null };
+  }
+  if (needs.fixedShapes && shapes) {
+    await work.apply('fixed shapes', (model) => fixShapes(model, shapes));
+  }
+  const fixedTo = needs.fixedShapes ? shapesOf(work.model) : null;
+  return { graphs: [await encodeModel(work.model)], layout, rewrites, shapes: fixedTo };
+}
+
+/** The passes for any graph. Returns the needs that still apply. */
+async function prepare(work: Rewriting, needs: Needs, isDecoder: boolean): Promise<Needs> {
+  if (needs.failsOnAllowZero) await work.apply('Reshape without allowzero', withoutAllowZero);
+  if (hasFinalForm(work.model)) return { ...needs, float16: false };
+  if (needs.onlyQdq) throw needsQdq(isDecoder);
+  await work.apply('no int8 activations', exactActivations);
+  await work.apply('plain operators', (model) => plainOperators(model, needs.lacks));
+  if (needs.float16) {
+    await work.apply('fused norms', fuseNorms);
+    await work.apply('finite masks', finiteMasks);
+  }
+  return needs;
+}
+
+async function fixedDecoder(
+  work: Rewriting,
+  needs: Needs,
+  manifest: LanguageManifest,
+  layout: DecoderLayout,
+): Promise<Composed> {
+  const { context, caches } = layout;
+  const { cacheWriter: writer, float16 } = needs;
+  for (const { name, role } of layout.feeds) {
+    if (role === 'attention_mask') {
+      await work.apply('short rotary tables', (model) => keepShortTables(model, name, context));
+    } else if (role === 'position_ids') {
+      await work.apply('rotary tables', (model) => tabulateAngles(model, name, context));
+    }
+  }
+  await work.apply('plain rotary', plainRotary);
+
+  const chunks = chunksOf(manifest, layout);
+  const graphs: Uint8Array[] = [];
+  let feeds: FixedFeed[] = [];
+  for (const tokens of chunks) {
+    const fixed = fixDecoder(work.model, manifest, layout, { tokens, context, writer });
+    await setImmediate();
+    feeds = fixed.feeds;
+    const staysInWorker = new Set([
+      ...caches.flatMap(({ past, present }) => [past, present]),
+      ...feeds.map(({ name }) => name),
+    ]);
+    graphs.push(await encodeModel(float16 ? toFloat16(fixed.model, staysInWorker) : fixed.model));
+  }
+
+  const isHalved = ({ dtype }: { dtype: Dtype }): boolean =>
+    float16 === true && dtype === 'float32';
+  const fixedLayout: DecoderLayout = {
+    ...layout,
+    in_place: false,
+    batches: false,
+    feeds: [],
+    caches: caches.map((cache) => {
+      const [past, present] = [halfName(cache.past), halfName(cache.present)];
+      return isHalved(cache) ? { ...cache, past, present, dtype: 'float16' } : cache;
+    }),
+    fixed: {
+      chunks,
+      cache_writer: writer,
+      feeds: feeds.map((feed) =>
+        isHalved(feed) ? { ...feed, name: halfName(feed.name), dtype: 'float16' } : feed,
+      ),
+    },
+  };
+  const rewrites = [
+    ...work.rewrites,
+    `fixed steps of ${chunks.join(' and ')}`,
+    ...(caches.length > 0 ? [manifest.in_place ? 'plain attention' : 'padded cache'] : []),
+    ...(float16 ? ['float16'] : []),
+  ];
+  return { graphs, layout: fixedLayout, rewrites, shapes: null };
 }
 
 /** The CPU's graph to compare a device with: without int8 activations, which would add noise. */
@@ -47,10 +151,7 @@ export async function composeReference(
   manifest: Manifest,
   part: Part,
 ): Promise<Composed> {
-  const model = await composeModel(blobs, manifest, part);
-  for (const node of nodesIn(model)) {
-    node.attribute = node.attribute.filter(({ name }) => name !== 'accuracy_level');
-  }
-  const graphs = [toBinary(ModelProtoSchema, model)];
+  const model = exactActivations(await composeModel(blobs, manifest, part));
+  const graphs = [await encodeModel(model)];
   return { graphs, layout: layoutOf(manifest, part), rewrites: [], shapes: null };
 }

@@ -1,0 +1,106 @@
+import type { GraphProto, ModelProto, NodeProto, TensorProto } from 'onnx-buf';
+import { at, uniqueBy } from '../../../shared/lists.ts';
+import { tensorOf } from '../../../shared/tensor-values.ts';
+import type { Dtype } from '../../../shared/tensor.ts';
+import { Flow, writesOf } from '../cut/flow.ts';
+import { inlineTensor, makeNode, type Attributes } from '../nodes.ts';
+import { graphOf } from '../ports.ts';
+
+/** The end of a slice that takes all the rest. */
+export const TO_THE_END = 2 ** 31 - 1;
+
+/**
+ * Collects the nodes of a graph that is being rewritten. Each method returns a tensor's name, and a
+ * name that is asked for twice is computed once. It uses operators as they are from opset 11 on.
+ */
+export class Edit {
+  readonly nodes: NodeProto[] = [];
+  readonly constants = new Map<string, TensorProto>();
+  private readonly made = new Set<string>();
+
+  /** Adds a node as it is. One that reads weights should keep its name: placement goes by it. */
+  keep(node: NodeProto): string {
+    this.nodes.push(node);
+    return at(node.output, 0);
+  }
+
+  node(operator: string, inputs: string[], output: string, attributes?: Attributes): string {
+    // A node of the original may be named after the output that this one takes over.
+    const name = `stagecoach/${output}`;
+    if (!this.made.has(output))
+      this.keep({ ...makeNode(operator, inputs, [output], attributes), name });
+    this.made.add(output);
+    return output;
+  }
+
+  constant(dtype: Dtype, values: number | readonly number[]): string {
+    const name = `stagecoach/${dtype}/${JSON.stringify(values)}`;
+    if (!this.constants.has(name)) {
+      const shape = typeof values === 'number' ? [] : [values.length];
+      this.constants.set(name, inlineTensor(tensorOf(name, dtype, shape, [values].flat())));
+    }
+    return name;
+  }
+
+  /** The numbers from `start` up to `end`, which the runtime computes as it loads. */
+  range(dtype: Dtype, start: number, end: number): string {
+    const limits = [start, end, 1].map((value) => this.constant(dtype, value));
+    return this.node('Range', limits, `stagecoach/${dtype}/${start}..${end}`);
+  }
+
+  reshape(input: string, output: string, shape: readonly number[]): string {
+    return this.node('Reshape', [input, this.constant('int64', shape)], output);
+  }
+
+  transpose(input: string, output: string, order: readonly number[]): string {
+    return this.node('Transpose', [input], output, { perm: order.map(BigInt) });
+  }
+
+  slice(input: string, output: string, axis: number, [start, end, step = 1]: Span): string {
+    const limits = [start, end, axis, step].map((value) => this.constant('int64', [value]));
+    return this.node('Slice', [input, ...limits], output);
+  }
+}
+
+type Span = readonly [start: number, end: number, step?: number];
+
+/**
+ * Offers each node of the main graph to `replace`, which adds what takes its place and says so.
+ * Returns the same model if nothing was replaced.
+ */
+export function replaceNodes(
+  model: ModelProto,
+  replace: (node: NodeProto, edit: Edit) => boolean,
+): ModelProto {
+  const graph = graphOf(model);
+  const edit = new Edit();
+  const kept = graph.node.filter((node) => !replace(node, edit) && edit.nodes.push(node));
+  return kept.length === graph.node.length ? model : withEdit(model, edit);
+}
+
+/** The model with the edit's nodes and perhaps new ports, less what its outputs don't need. */
+export function withEdit(
+  model: ModelProto,
+  edit: Edit,
+  changes: Partial<GraphProto> = {},
+): ModelProto {
+  const graph = { ...graphOf(model), ...changes };
+  const needed = new Set(graph.output.map(({ name }) => name));
+  const flow = new Flow({ ...graph, node: edit.nodes });
+  const used = new Set(flow.ancestors([...needed]));
+  for (const node of used) {
+    for (const name of [...flow.readsOf(node), ...writesOf(node)]) needed.add(name);
+  }
+  for (const { name } of graph.input) needed.add(name);
+  const isNeeded = ({ name }: { name: string }): boolean => needed.has(name);
+  const stored = uniqueBy([...graph.initializer, ...edit.constants.values()], ({ name }) => name);
+  return {
+    ...model,
+    graph: {
+      ...graph,
+      node: edit.nodes.filter((node) => used.has(node)),
+      initializer: stored.filter(isNeeded),
+      valueInfo: graph.valueInfo.filter(isNeeded),
+    },
+  };
+}

@@ -1,0 +1,45 @@
+import type { Blobs } from '../../src/main/models/blobs.ts';
+import type { LanguageManifest } from '../../src/main/models/manifest.ts';
+import type { Composed } from '../../src/main/models/rewrite/for-device.ts';
+import { Worker, WORKER_WAITS } from '../../src/main/stages/worker.ts';
+import { callsOver, type StageCalls } from '../../src/shared/protocol/stage-calls.ts';
+import { tensorOf } from '../../src/shared/tensor-values.ts';
+import type { Tensor } from '../../src/shared/tensor.ts';
+
+/** One of our workers, driven directly. The caller retires it. */
+export function startWorker() {
+  const options = { command: undefined, lowPriority: false, waits: WORKER_WAITS, onSpawn() {} };
+  return Worker.start(options, new AbortController().signal);
+}
+
+/** Replaces what the worker holds. `fields` go into the `load`. */
+export async function loadInto(worker: Worker, blobs: Blobs, composed: Composed, fields = {}) {
+  const tensors = composed.graphs.map((data, index) => ({
+    name: index === 0 ? 'stagecoach.graph' : `stagecoach.graph.${index}`,
+    dtype: 'uint8' as const,
+    shape: [data.length],
+    data,
+  }));
+  const body = { weights_dir: blobs.folder, decoder: composed.layout, ...fields };
+  const { body: report } = await worker.call({ op: 'load', body, tensors });
+  return { report, ...callsOver((request, signal) => worker.call(request, signal)) };
+}
+
+/** A sequence's name, a position and a length. */
+export type Script = readonly (readonly [string, number, number])[];
+
+/** The logits after each step of a script, through a chain of stages. No two steps bring the same text. */
+export async function play(stages: StageCalls[], manifest: LanguageManifest, script: Script) {
+  const { name, dtype } = manifest.token_input;
+  const logits: Tensor[] = [];
+  for (const [index, [sequence, position, length]] of script.entries()) {
+    const ids = Array.from({ length }, (_, token) => (index * 53 + token * token * 7 + 11) % 256);
+    let tensors: readonly Tensor[] = [tensorOf(name, dtype, [1, length], ids)];
+    for (const stage of stages) {
+      await stage.claim(sequence);
+      [{ tensors }] = await stage.step([{ sequence, position, length, tensors, logits: true }], 0);
+    }
+    logits.push(...tensors);
+  }
+  return logits;
+}
