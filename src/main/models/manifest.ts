@@ -10,6 +10,23 @@ export const hashSchema = z.string().regex(/^[0-9a-f]{64}$/);
 export const blobSchema = z.object({ hash: hashSchema, bytes: z.int().nonnegative() });
 export type BlobRef = z.infer<typeof blobSchema>;
 
+const size = z.number().nonnegative();
+
+/** What the CPU provider needs for a block, as far as its graph tells. */
+const footprintSchema = z.object({
+  nodes: size,
+  /** The private copies that it makes of weights. */
+  packed_bytes: size,
+  /** The indexes of the weights that it reads from their files, which blocks share. */
+  mapped: z.array(z.int().nonnegative()),
+  /** The most that one weight takes on top while it is packed, or unpacked again for a run. */
+  loading_bytes: size,
+  unpacking_bytes: size,
+  /** The largest tensor that it computes, for one token or one picture. */
+  tensor_bytes: size,
+});
+export type Footprint = z.infer<typeof footprintSchema>;
+
 const blockSchema = z.object({
   /** An ONNX model whose external data are the `weights`, by hash. */
   graph: blobSchema,
@@ -20,6 +37,8 @@ const blockSchema = z.object({
   caches: z.array(cacheSchema).default([]),
   /** Of a cut graph: how much crosses the cut before the block, relative to the other cuts. */
   width: z.number().nonnegative().optional(),
+  /** Models that earlier versions imported lack it. */
+  footprint: footprintSchema.optional(),
 });
 export type Block = z.infer<typeof blockSchema>;
 

@@ -8,7 +8,7 @@ import {
   type TensorProto,
 } from 'onnx-buf';
 import { StagecoachError } from '../../../shared/errors.ts';
-import { sum, uniqueBy } from '../../../shared/lists.ts';
+import { sum } from '../../../shared/lists.ts';
 import { INLINE_LIMIT_BYTES, readModelFile } from '../../../shared/onnx/model-file.ts';
 import { externalDataOf, externalFields, tensorsIn } from '../../../shared/onnx/walk.ts';
 import { MIB } from '../../../shared/sizes.ts';
@@ -17,6 +17,7 @@ import { readRange, type Blobs } from '../blobs.ts';
 import type { BlobRef, Block } from '../manifest.ts';
 import { portsOfGraph } from '../ports.ts';
 import { checkFreeSpace } from '../disk-space.ts';
+import { footprintOf } from './footprint.ts';
 import type { Job } from './job.ts';
 import { besideFile } from './model-files.ts';
 import { compiledFilesOf, storeCompiledFiles } from './precompiled.ts';
@@ -99,14 +100,15 @@ export async function storeBlock(
   caches: Block['caches'] = [],
 ): Promise<Block> {
   const hashes = tensorsIn(model).flatMap((tensor) => externalDataOf(tensor)?.location ?? []);
-  const weights = [...hashes, ...compiledFilesOf(model)].map((hash): BlobRef => ({
+  const weights = [...new Set([...hashes, ...compiledFilesOf(model)])].map((hash): BlobRef => ({
     hash,
     bytes: fs.statSync(blobs.pathOf(hash)).size,
   }));
   return {
     graph: await blobs.write([toBinary(ModelProtoSchema, model)]),
-    weights: uniqueBy(weights, ({ hash }) => hash),
+    weights,
     ...portsOfGraph(model),
     caches,
+    footprint: footprintOf(model, weights),
   };
 }

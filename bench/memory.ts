@@ -1,0 +1,124 @@
+import fs from 'node:fs';
+import path from 'node:path';
+import type { Quantization } from '../src/shared/bridge.ts';
+import { writeRandomCheckpoint, type Shape } from '../src/main/models/checkpoint/random.ts';
+import { packagePath } from '../src/main/programs/installation.ts';
+import { sum } from '../src/shared/lists.ts';
+import { MIB } from '../src/shared/sizes.ts';
+import type { Status } from '../src/shared/status.ts';
+import { atLeast, atMost, compare, type Measured } from './figures.ts';
+import { SMOLLM2_360M } from './random-checkpoint.ts';
+import { stagecoach, startStagecoach } from './stagecoach-engine.ts';
+
+const MODEL = 'measured';
+const NEW_TOKENS = 32;
+const ALLOWED_RATIO = 1.3;
+const ALLOWED_EXTRA_BYTES = 64 * MIB;
+
+interface Case {
+  readonly name: string;
+  /** A checkpoint with random weights, or a real export that `test:full` leaves in .cache/exports. */
+  readonly source: { readonly shape: Shape; readonly quantize: Quantization } | string;
+  readonly context: number;
+  readonly slots: number;
+}
+
+function shaped(hidden: number, mlp: number, layers: number, heads: number, shared: number): Shape {
+  return {
+    ...SMOLLM2_360M,
+    hidden_size: hidden,
+    intermediate_size: mlp,
+    num_hidden_layers: layers,
+    num_attention_heads: heads,
+    num_key_value_heads: shared,
+  };
+}
+
+const SMOLLM2_135M = shaped(576, 1536, 30, 9, 3);
+const QWEN2_500M = { ...shaped(896, 4864, 24, 14, 2), vocab_size: 151_936 };
+const TINY_LLAMA = {
+  ...shaped(2048, 5632, 22, 32, 4),
+  vocab_size: 32_000,
+  tie_word_embeddings: false,
+};
+
+const CASES: readonly Case[] = [
+  { name: '135M int4', source: { shape: SMOLLM2_135M, quantize: 'int4' }, context: 8192, slots: 1 },
+  { name: '360M int8', source: { shape: SMOLLM2_360M, quantize: 'int8' }, context: 1024, slots: 4 },
+  { name: '1.1B int4', source: { shape: TINY_LLAMA, quantize: 'int4' }, context: 1024, slots: 2 },
+  { name: '0.5B float32', source: { shape: QWEN2_500M, quantize: 'none' }, context: 2048, slots: 1 },
+  { name: 'genai int4', source: 'genai/cpu_and_mobile/cpu-int4', context: 2048, slots: 2 },
+  { name: 'Optimum float32', source: 'optimum', context: 2048, slots: 1 },
+];
+
+/** Imports a case's model. False if it is an export that has not been made. */
+function add(home: string, folder: string, { source }: Case): boolean {
+  if (typeof source === 'string') {
+    const exported = packagePath('.cache/exports', source);
+    if (fs.existsSync(exported)) stagecoach(home, ['add', exported, '--name', MODEL]);
+    return fs.existsSync(exported);
+  }
+  writeRandomCheckpoint(folder, source.shape);
+  stagecoach(home, ['add', folder, '--name', MODEL, '--quantize', source.quantize]);
+  fs.rmSync(folder, { recursive: true });
+  return true;
+}
+
+/** Tokens from all over the vocabulary, so that they read as much of the embedding as text could. */
+function promptFor({ source, context }: Case, slot: number): number[] {
+  const { vocab_size: size } = typeof source === 'string' ? SMOLLM2_135M : source.shape;
+  return Array.from({ length: context - NEW_TOKENS }, (_, at) => (slot + at * 7919) % size);
+}
+
+async function measureCase(home: string, trial: Case, threads: number): Promise<Measured> {
+  const { context, slots } = trial;
+  for (const [key, value] of Object.entries({ context, parallel: slots, device: 'cpu' }))
+    stagecoach(home, ['config', 'set', key, String(value)]);
+  const engine = await startStagecoach(home, MODEL, threads);
+  try {
+    stagecoach(home, ['load', MODEL]);
+    // Before any run, after which a worker that had outgrown its reservation would have a larger one.
+    const { reservations } = (stagecoach(home, ['status']) as Status).memory;
+    const reservedBytes = sum(reservations.map((reservation) => reservation.bytes));
+    await Promise.all(
+      Array.from({ length: slots }, (_, slot) =>
+        engine.generate({ prompt: promptFor(trial, slot), newTokens: NEW_TOKENS }),
+      ),
+    );
+    const peakBytes = await engine.peakBytes();
+    const name = `Reservation, ${trial.name}, ${slots} × ${context} tokens`;
+    const allowedBytes = ALLOWED_RATIO * peakBytes + ALLOWED_EXTRA_BYTES;
+    return {
+      comparisons: [
+        compare(`${name}, MiB`, "its worker's peak", [reservedBytes / MIB], [peakBytes / MIB]),
+      ],
+      targets: [
+        atLeast(`${name}, against the peak`, reservedBytes / peakBytes, 1),
+        atMost(`${name}, against 1.3 × the peak + 64 MiB`, reservedBytes / allowedBytes, 1),
+      ],
+    };
+  } finally {
+    await engine.close();
+  }
+}
+
+/** The first reservation in a fresh home, against the worker's peak with every slot full. */
+export async function measureMemory(
+  folder: string,
+  _rounds: number,
+  threads: number,
+): Promise<Measured> {
+  const results: Measured[] = [];
+  for (const trial of CASES) {
+    const home = path.join(folder, 'home');
+    console.error(`Measuring the memory of ${trial.name}`);
+    if (add(home, path.join(folder, 'checkpoint'), trial))
+      results.push(await measureCase(home, trial, threads));
+    else console.error('Left out: `npm run test:full` makes this export.');
+    fs.rmSync(home, { recursive: true, force: true });
+  }
+  return {
+    comparisons: results.flatMap(({ comparisons }) => comparisons),
+    targets: results.flatMap(({ targets }) => targets),
+  };
+}

@@ -1,0 +1,94 @@
+import { TensorProto_DataType as Type, type ModelProto, type NodeProto } from 'onnx-buf';
+import { sum } from '../../../shared/lists.ts';
+import { externalDataOf, nodesIn, tensorsIn } from '../../../shared/onnx/walk.ts';
+import { elementCount } from '../../../shared/tensor.ts';
+import { tensorSizes } from '../cut/tensor-sizes.ts';
+import type { BlobRef, Footprint } from '../manifest.ts';
+import { attributeNamed } from '../nodes.ts';
+import { graphOf } from '../ports.ts';
+
+/** These read a weight where it lies in its file. */
+const READS_IN_PLACE = /^(Gather|Slice|GroupQueryAttention|RotaryEmbedding|EmbedLayerNorm|Shape)/;
+/** These rearrange a weight into a buffer of their own, and the runtime then unmaps the file. */
+const PACKS = /MatMul|Gemm|Attention/;
+/** Filters are copied by two rewrites, and the heap keeps most of the first copy. */
+const CONVOLUTION_COPIES = 1.75;
+
+interface Weight {
+  readonly hash: string;
+  readonly bytes: number;
+  readonly elements: number;
+  readonly isHalf: boolean;
+}
+
+/** What one node's use of one weight costs: for good, while it loads, and while it runs. */
+interface Cost {
+  readonly held: number;
+  readonly loading: number;
+  readonly running?: number;
+}
+
+/** What the CPU provider makes of a stored graph. The factors were measured on x64 with AVX2. */
+export function footprintOf(model: ModelProto, blobs: readonly BlobRef[]): Footprint {
+  const weights = new Map(
+    tensorsIn(model).flatMap((tensor): [string, Weight][] => {
+      const { location: hash, length: bytes = 0 } = externalDataOf(tensor) ?? {};
+      const elements = elementCount(tensor.dims.map(Number));
+      const isHalf = tensor.dataType === Type.FLOAT16;
+      return hash === undefined ? [] : [[tensor.name, { hash, bytes, elements, isHalf }]];
+    }),
+  );
+  const nodes = nodesIn(model);
+  const uses = nodes.flatMap((node) =>
+    node.input.flatMap((name, position) => {
+      const weight = weights.get(name);
+      return weight ? { hash: weight.hash, cost: costOf(node, position, weight) } : [];
+    }),
+  );
+  const costs = uses.flatMap(({ cost }) => cost ?? []);
+  const used = new Set(uses.map(({ hash }) => hash));
+  const inPlace = new Set(uses.filter(({ cost }) => !cost).map(({ hash }) => hash));
+  const tensors = [...tensorSizes(graphOf(model)).values()];
+  return {
+    nodes: nodes.length,
+    packed_bytes: Math.ceil(sum(costs.map(({ held }) => held))),
+    mapped: blobs.flatMap(({ hash }, index) => (inPlace.has(hash) || !used.has(hash) ? index : [])),
+    loading_bytes: largest(costs.map(({ loading }) => loading)),
+    unpacking_bytes: largest(costs.map(({ running = 0 }) => running)),
+    tensor_bytes: 4 * largest(tensors.filter((size) => size < 2 ** 40)),
+  };
+}
+
+function largest(values: readonly number[]): number {
+  return values.reduce((most, value) => Math.max(most, value), 0);
+}
+
+/** Undefined if the node needs no copy. */
+function costOf(node: NodeProto, position: number, weight: Weight): Cost | undefined {
+  const { opType } = node;
+  if (READS_IN_PLACE.test(opType)) return undefined;
+  if (opType === 'MatMulNBits') return blockQuantizedCost(node, position, weight);
+  // It is either fused into an integer operator, which packs it, or widened at every run.
+  if (opType === 'DequantizeLinear') {
+    return { held: weight.bytes, loading: 2 * weight.bytes, running: 4 * weight.elements };
+  }
+  // The CPU computes float16 in float32, and widens such weights as it loads.
+  const bytes = weight.isHalf ? 2 * weight.bytes : weight.bytes;
+  if (opType.includes('Conv')) return { held: CONVOLUTION_COPIES * bytes, loading: 2 * bytes };
+  // Any other operator may be folded into a constant, which the next one then packs.
+  return { held: bytes, loading: PACKS.test(opType) ? bytes : 2 * bytes };
+}
+
+function blockQuantizedCost(node: NodeProto, position: number, weight: Weight): Cost {
+  const integer = (name: string): number => Number(attributeNamed(node, name)?.i ?? 0);
+  const bits = integer('bits') || 4;
+  const computesInInt8 = integer('accuracy_level') === 4;
+  const { bytes, elements, isHalf } = weight;
+  if (position !== 2) {
+    const hasKernel = computesInInt8 || bits === 4;
+    return { held: bytes, loading: bytes, running: hasKernel ? 0 : (32 * bytes) / bits };
+  }
+  // The scales stay mapped. Int8 kernels add a copy of them and each block's sum, for 8 bits two.
+  const copies = (computesInInt8 ? (bits === 8 ? 3 : 2) : 0) + (isHalf ? 2 : 0);
+  return { held: bytes + 4 * elements * copies, loading: 0 };
+}
