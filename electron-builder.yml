@@ -1,31 +1,56 @@
+# Read by scripts/package.ts, which adds node_modules, Node and the licences: see docs/packaging.md.
 appId: app.stagecoach.desktop
 productName: Stagecoach
-icon: resources/icon.png
 directories:
   output: release
-  buildResources: resources
+  buildResources: resources/installer
 files:
   - dist/**
-  - resources/icon.png
-  - resources/catalogue.json
-  - resources/sample/**
+  - '!dist/.built'
+  - resources/**
+  - '!resources/installer'
   - LICENSE
 # Workers run on plain Node, which can't read inside an archive.
 asar: false
-# Every addon is prebuilt for Node-API, so one file serves both Electron and Node.
-npmRebuild: false
-afterPack: scripts/pack-node.js
+artifactBuildStarted: scripts/package/refuse-stand-in.js
 publish: null
 
+electronFuses:
+  runAsNode: false
+  enableNodeOptionsEnvironmentVariable: false
+  enableNodeCliInspectArguments: false
+  grantFileProtocolExtraPrivileges: false
+  # The window has no cookies, and on Linux this would ask for the keyring's password.
+  enableCookieEncryption: false
+  # Both need an archive.
+  enableEmbeddedAsarIntegrityValidation: false
+  onlyLoadAppFromAsar: false
+
 win:
-  target: [nsis, zip]
+  icon: resources/installer/icon.ico
+  target:
+    - { target: nsis, arch: [x64, arm64] }
+    - { target: zip, arch: [x64, arm64] }
   artifactName: ${productName}-${version}-windows-${arch}.${ext}
+  extraFiles:
+    - { from: resources/installer/windows, to: . }
 nsis:
+  artifactName: ${productName}-${version}-windows-${arch}-setup.${ext}
+  include: resources/installer/installer.nsh
   oneClick: true
   perMachine: false
-  # The home folder holds the owner's models and keys.
+  buildUniversalInstaller: false
+  uninstallDisplayName: ${productName}
+  # These two serve electron-updater alone.
+  packElevateHelper: false
+  differentialPackage: false
+  # installer.nsh asks about the home folder, which holds the owner's models and keys.
   deleteAppDataOnUninstall: false
 
 linux:
+  icon: resources/icon.png
   target: dir
+  executableName: stagecoach
   category: Utility
+  extraFiles:
+    - { from: resources/installer/linux, to: . }

@@ -10,5 +10,7 @@ export default defineConfig({
     emptyOutDir: true,
     // The content policy allows no data: URLs.
     assetsInlineLimit: 0,
+    // For the packages' third-party notices.
+    license: { fileName: 'licences.json' },
   },
 });

@@ -1,4 +1,4 @@
-import { execFileSync, spawnSync } from 'node:child_process';
+import { spawnSync } from 'node:child_process';
 import fs from 'node:fs';
 import path from 'node:path';
 import { cachedFolder } from './cache.ts';
@@ -24,12 +24,15 @@ export function fromCondaForge(
     const prefix = path.join(work, 'prefix');
     const source = ['--override-channels', '-c', 'conda-forge', '--platform', SUBDIRECTORIES[arch]];
     const places = ['--root-prefix', path.join(work, 'root'), '--prefix', prefix];
-    execFileSync(
+    const { status, stderr } = spawnSync(
       'micromamba',
       ['create', '--yes', '--quiet', '--no-deps', ...source, ...places, `${name}==${version}`],
       // The unpacked package is moved away below, so it must not be in the user's own cache.
-      { stdio: 'pipe', env: { ...process.env, CONDA_PKGS_DIRS: path.join(work, 'packages') } },
+      { encoding: 'utf8', env: { ...process.env, CONDA_PKGS_DIRS: path.join(work, 'packages') } },
     );
+    if (status !== 0) {
+      throw new Error(`conda-forge gave no ${name} ${version} for Windows on ${arch}:\n${stderr}`);
+    }
     const records = path.join(prefix, 'conda-meta');
     const record = fs.readdirSync(records).find((file) => file.endsWith('.json')) ?? '';
     const { extracted_package_dir: unpacked } = JSON.parse(

@@ -2,9 +2,9 @@
 import fs from 'node:fs';
 import path from 'node:path';
 import { unzipSync } from 'fflate';
-import { messageOf } from '../../src/shared/errors.ts';
 import { cachedFolder, sha256 } from './cache.ts';
 import { fromCondaForge, hasMicromamba } from './conda-forge.ts';
+import { download } from './download.ts';
 import type { Target } from './target.ts';
 
 /** The newest line that Debian 12's Wine runs, which the tests need. */
@@ -15,7 +15,6 @@ const ZIP_HASHES = {
 };
 /** Of the node.exe in the x64 zip, which conda-forge repacks unchanged. */
 const X64_BINARY_HASH = 'ae1a50511be58e987483fdbc12125407443926d2d394669ade2352776e920dd3';
-const DOWNLOAD_TIMEOUT_MS = 600_000;
 
 export interface NodeBinary {
   readonly version: string;
@@ -30,26 +29,13 @@ function checkHash(what: string, content: Uint8Array, pinned: string): void {
   }
 }
 
-async function download(url: string): Promise<Uint8Array> {
-  try {
-    const response = await fetch(url, { signal: AbortSignal.timeout(DOWNLOAD_TIMEOUT_MS) });
-    if (!response.ok) throw new Error(`status ${response.status}`);
-    return new Uint8Array(await response.arrayBuffer());
-  } catch (cause) {
-    throw new Error(
-      `${url} could not be downloaded (${messageOf(cause)}). NODEJS_ORG_MIRROR can name a mirror.`,
-      { cause },
-    );
-  }
-}
-
 /** From nodejs.org, or from the mirror that NODEJS_ORG_MIRROR names. */
-export async function officialNode(arch: Target['arch']): Promise<NodeBinary> {
+async function officialNode(arch: Target['arch']): Promise<NodeBinary> {
   const folder = await cachedFolder(`node-${arch}`, ZIP_HASHES[arch], async (empty) => {
     const name = `node-v${VERSION}-win-${arch}`;
     const site = process.env.NODEJS_ORG_MIRROR ?? 'https://nodejs.org/dist';
     const url = `${site.replace(/\/$/, '')}/v${VERSION}/${name}.zip`;
-    const zip = await download(url);
+    const zip = await download(url, 'NODEJS_ORG_MIRROR can name a mirror.');
     checkHash(url, zip, ZIP_HASHES[arch]);
     const wanted = [`${name}/node.exe`, `${name}/LICENSE`];
     const files = unzipSync(zip, { filter: (entry) => wanted.includes(entry.name) });

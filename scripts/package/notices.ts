@@ -1,0 +1,133 @@
+// The text of THIRD-PARTY-NOTICES.txt. Electron's and Chromium's licences come as files of their own.
+import fs from 'node:fs';
+import path from 'node:path';
+import { packagePath } from '../../src/main/programs/installation.ts';
+import { messageOf } from '../../src/shared/errors.ts';
+import { download } from './download.ts';
+import { LICENCE_FILE } from './modules.ts';
+import type { NodeBinary } from './node-binary.ts';
+import type { VisualCpp } from './visual-cpp.ts';
+
+/** Of the DirectML.dll in onnxruntime-node. A test compares them. */
+const DIRECTML_VERSION = '1.15.4';
+
+interface Notice {
+  readonly title: string;
+  readonly text: string;
+  /** Further terms, which no package carries. */
+  readonly addresses?: readonly string[];
+}
+
+interface Manifest {
+  readonly name: string;
+  readonly version: string;
+  readonly license?: string;
+}
+
+const read = (file: string): string => fs.readFileSync(file, 'utf8').trim();
+const manifestOf = (folder: string): Manifest =>
+  JSON.parse(read(path.join(folder, 'package.json'))) as Manifest;
+
+function mitTerms(holder: string): string {
+  return read(packagePath('LICENSE')).replace(/^Copyright .*$/m, `Copyright (c) ${holder}`);
+}
+
+function packageNotice({ name, version, license = 'no licence named' }: Manifest, text = ''): Notice {
+  const withoutText =
+    license === 'MIT'
+      ? mitTerms(`the authors of ${name}`)
+      : 'The package carries no licence file. The terms that it names are at https://spdx.org/licenses/.';
+  return { title: `${name} ${version} (${license})`, text: text === '' ? withoutText : text };
+}
+
+function installedPackage(folder: string): Notice {
+  const texts = fs
+    .readdirSync(folder, { recursive: true, withFileTypes: true })
+    .filter((entry) => entry.isFile() && LICENCE_FILE.test(entry.name))
+    .map((entry) => path.join(entry.parentPath, entry.name))
+    .filter((file) => !path.relative(folder, file).includes('node_modules') && !/\.[cm]?js(on)?$/.test(file));
+  return packageNotice(manifestOf(folder), texts.map(read).join('\n\n'));
+}
+
+/** Vite lists the libraries that it bundled into the UI. */
+function bundledPackages(): Notice[] {
+  const listed = JSON.parse(read(packagePath('dist/renderer/licences.json'))) as (Manifest & {
+    identifier?: string;
+    text?: string;
+  })[];
+  return listed.map((entry) => packageNotice({ ...entry, license: entry.identifier }, entry.text));
+}
+
+function runtimeNotice(): Notice {
+  const { version } = manifestOf(packagePath('node_modules/onnxruntime-node'));
+  return {
+    title: `ONNX Runtime ${version} (MIT), and the libraries built into it`,
+    text: mitTerms('Microsoft Corporation'),
+    addresses: [
+      `https://raw.githubusercontent.com/microsoft/onnxruntime/v${version}/ThirdPartyNotices.txt`,
+    ],
+  };
+}
+
+function windowsNotices({ licenceFile }: VisualCpp): Notice[] {
+  const proprietary = "Copyright (c) Microsoft Corporation. Under Microsoft's own licence terms.";
+  return [
+    {
+      title: `DirectML ${DIRECTML_VERSION} (DirectML.dll)`,
+      text: `${proprietary} It may be passed on only as part of an application.`,
+      addresses: [
+        `https://api.nuget.org/v3-flatcontainer/microsoft.ai.directml/${DIRECTML_VERSION}/license`,
+      ],
+    },
+    {
+      title: 'DirectX Shader Compiler (dxcompiler.dll)',
+      text: 'Copyright (c) Microsoft Corporation and the LLVM authors. Under the University of Illinois/NCSA licence.',
+      addresses: ['https://raw.githubusercontent.com/microsoft/DirectXShaderCompiler/main/LICENSE.TXT'],
+    },
+    {
+      title: 'Microsoft Visual C++ runtime',
+      text:
+        licenceFile === undefined
+          ? `${proprietary} See https://visualstudio.microsoft.com/license-terms/.`
+          : read(licenceFile),
+    },
+  ];
+}
+
+async function quote(address: string): Promise<string> {
+  try {
+    const text = await download(address, 'The notices give only its address.');
+    return `From ${address}:\n\n${text.toString().trim()}`;
+  } catch (error) {
+    console.warn(messageOf(error));
+    return `See ${address}`;
+  }
+}
+
+export interface Shipped {
+  readonly packages: readonly string[];
+  readonly node: NodeBinary;
+  readonly visualCpp?: VisualCpp;
+}
+
+/** Offline, terms that no package carries are given by their address. */
+export async function thirdPartyNotices(shipped: Shipped, isOnline: boolean): Promise<string> {
+  const notices: Notice[] = [
+    { title: `Node.js ${shipped.node.version}`, text: read(shipped.node.licenceFile) },
+    runtimeNotice(),
+    ...(shipped.visualCpp ? windowsNotices(shipped.visualCpp) : []),
+    ...shipped.packages.map(installedPackage),
+    ...bundledPackages(),
+  ];
+  const sections = new Map<string, string>();
+  for (const { title, text, addresses = [] } of notices) {
+    const further = isOnline
+      ? await Promise.all(addresses.map(quote))
+      : addresses.map((address) => `See ${address}`);
+    sections.set(title, [`${'='.repeat(80)}\n${title}`, text, ...further].join('\n\n'));
+  }
+  const opening =
+    "Stagecoach contains the software below. Electron's licence is in LICENSE.electron.txt, and\n" +
+    "Chromium's are in LICENSES.chromium.html. Stagecoach's own is resources/app/LICENSE.";
+  return `${[opening, ...sections.values()].join('\n\n')}\n`;
+}
