@@ -40,7 +40,10 @@ function png(size: number): Buffer {
   const width = SIZE / size;
   const positions = Array.from({ length: size }, (_, index) => (index - (size - 1) / 2) * width);
   const noFilter = 0;
-  const rows = positions.flatMap((y) => [noFilter, ...positions.flatMap((x) => pixel(x, y, width))]);
+  const rows = positions.flatMap((y) => [
+    noFilter,
+    ...positions.flatMap((x) => pixel(x, y, width)),
+  ]);
   const rgba8Bits = Buffer.from([8, 6, 0, 0, 0]);
   return Buffer.concat([
     Buffer.from('\x89PNG\r\n\x1a\n', 'latin1'),

@@ -26,7 +26,12 @@ async function signAddons({ appOutDir, packager }: AfterPackContext): Promise<vo
 }
 
 /** Returns the unpacked folder. */
-async function pack(target: Target, formats: string[], config: Configuration, output: string): Promise<string> {
+async function pack(
+  target: Target,
+  formats: string[],
+  config: Configuration,
+  output: string,
+): Promise<string> {
   const platform = Platform.fromString(target.platform);
   const isInstaller = formats.includes('nsis');
   await build({
@@ -64,7 +69,9 @@ async function packageWindows({ layoutOnly, arch: chosen, output }: Options): Pr
 async function packageLinux({ layoutOnly, output }: Options): Promise<void> {
   const arch = ARCHITECTURES.find((known) => known === process.arch);
   if (process.platform !== 'linux' || arch === undefined) {
-    throw new Error('The Linux package ships the Node that builds it. Build on Linux, x64 or arm64.');
+    throw new Error(
+      'The Linux package ships the Node that builds it. Build on Linux, x64 or arm64.',
+    );
   }
   const override = process.env.ELECTRON_OVERRIDE_DIST_PATH;
   const config = override ? { electronDist: path.resolve(override) } : {};
@@ -82,9 +89,16 @@ const command = (name: string): Command =>
   program
     .command(name)
     .option('--layout-only', 'stop at the unpacked folder')
-    .option('--output <DIR>', 'where to build', (folder) => path.resolve(folder), packagePath('release'));
+    .option(
+      '--output <DIR>',
+      'where to build',
+      (folder) => path.resolve(folder),
+      packagePath('release'),
+    );
 command('win')
-  .addOption(new Option('--arch <ARCH...>', 'both, or x64 with --layout-only').choices(ARCHITECTURES))
+  .addOption(
+    new Option('--arch <ARCH...>', 'both, or x64 with --layout-only').choices(ARCHITECTURES),
+  )
   .action(packageWindows);
 command('linux').action(packageLinux);
 

@@ -17,14 +17,22 @@ function copyInto(folder: string, files: readonly string[]): void {
  * may be too old; for an addon it looks beside that addon.
  */
 async function addVisualCpp(resources: string, arch: Target['arch']): Promise<VisualCpp> {
-  const libraries = path.join(resources, 'app/node_modules/onnxruntime-node/bin/napi-v6/win32', arch);
+  const libraries = path.join(
+    resources,
+    'app/node_modules/onnxruntime-node/bin/napi-v6/win32',
+    arch,
+  );
   const runtime = await visualCpp(arch, path.join(libraries, 'onnxruntime.dll'));
   copyInto(path.join(resources, 'node'), runtime.files);
   copyInto(libraries, runtime.files);
   return runtime;
 }
 
-export async function completeLayout(root: string, target: Target, isOnline: boolean): Promise<void> {
+export async function completeLayout(
+  root: string,
+  target: Target,
+  isOnline: boolean,
+): Promise<void> {
   const resources = path.join(root, 'resources');
   const isWindows = target.platform === 'win32';
   // electron-builder removes these only from an Electron that it downloaded.

@@ -58,12 +58,14 @@ export async function windowsNode(arch: Target['arch']): Promise<NodeBinary> {
 /** The Node that runs this build, if it would also run on another machine. */
 export function ownNode(): NodeBinary {
   const file = fs.realpathSync(process.execPath);
-  const licenceFile = path.join(file, '../../LICENSE');
+  const licenceFile = ['LICENSE', 'share/doc/nodejs/copyright', 'share/doc/node/LICENSE']
+    .map((place) => path.join(file, '../..', place))
+    .find((candidate) => fs.existsSync(candidate));
   const needsLibraries = Object.entries(process.config.variables).some(
     ([name, value]) => name.startsWith('node_shared') && value === true,
   );
-  if (needsLibraries || !fs.existsSync(licenceFile)) {
-    const fault = needsLibraries ? "needs this system's libraries" : `has no ${licenceFile}`;
+  if (needsLibraries || licenceFile === undefined) {
+    const fault = needsLibraries ? "needs this system's libraries" : 'has no licence file';
     throw new Error(
       `The Linux package ships the Node that builds it, and ${file} ${fault}. Build with a Node from nodejs.org.`,
     );

@@ -32,7 +32,10 @@ function mitTerms(holder: string): string {
   return read(packagePath('LICENSE')).replace(/^Copyright .*$/m, `Copyright (c) ${holder}`);
 }
 
-function packageNotice({ name, version, license = 'no licence named' }: Manifest, text = ''): Notice {
+function packageNotice(
+  { name, version, license = 'no licence named' }: Manifest,
+  text = '',
+): Notice {
   const withoutText =
     license === 'MIT'
       ? mitTerms(`the authors of ${name}`)
@@ -45,7 +48,10 @@ function installedPackage(folder: string): Notice {
     .readdirSync(folder, { recursive: true, withFileTypes: true })
     .filter((entry) => entry.isFile() && LICENCE_FILE.test(entry.name))
     .map((entry) => path.join(entry.parentPath, entry.name))
-    .filter((file) => !path.relative(folder, file).includes('node_modules') && !/\.[cm]?js(on)?$/.test(file));
+    .filter(
+      (file) =>
+        !path.relative(folder, file).includes('node_modules') && !/\.[cm]?js(on)?$/.test(file),
+    );
   return packageNotice(manifestOf(folder), texts.map(read).join('\n\n'));
 }
 
@@ -82,7 +88,9 @@ function windowsNotices({ licenceFile }: VisualCpp): Notice[] {
     {
       title: 'DirectX Shader Compiler (dxcompiler.dll)',
       text: 'Copyright (c) Microsoft Corporation and the LLVM authors. Under the University of Illinois/NCSA licence.',
-      addresses: ['https://raw.githubusercontent.com/microsoft/DirectXShaderCompiler/main/LICENSE.TXT'],
+      addresses: [
+        'https://raw.githubusercontent.com/microsoft/DirectXShaderCompiler/main/LICENSE.TXT',
+      ],
     },
     {
       title: 'Microsoft Visual C++ runtime',

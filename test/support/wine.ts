@@ -1,5 +1,5 @@
 // Runs Windows' Node, and our code on it, under Debian's wine64.
-import { execFile, spawn } from 'node:child_process';
+import { execFile, execFileSync, spawn } from 'node:child_process';
 import { once } from 'node:events';
 import fs from 'node:fs';
 import path from 'node:path';
@@ -39,9 +39,13 @@ export function windowsPath(file: string) {
   return `Z:${path.resolve(file).replaceAll('/', '\\')}`;
 }
 
-async function pristinePrefix() {
-  const { stdout: version } = await execute(LOADER, ['--version']);
-  return cachedFolder('wine-prefix', version, async (prefix) => {
+/** Throws if there is no Wine. */
+export function wineVersion() {
+  return execFileSync(LOADER, ['--version'], { encoding: 'utf8' });
+}
+
+function pristinePrefix() {
+  return cachedFolder('wine-prefix', wineVersion(), async (prefix) => {
     // The user's folders are links into HOME.
     const env = { ...variablesFor(prefix), HOME: path.join(prefix, 'no-home') };
     await execute(LOADER, ['winecfg', '-v', 'win10'], { env });
@@ -89,7 +93,9 @@ afterAll(async () => {
  */
 export async function openWine(variables: NodeJS.ProcessEnv = {}) {
   const prefix = await newPrefix();
-  const env = { ...variablesFor(prefix), ...variables };
+  const base = variablesFor(prefix);
+  const overrides = [base.WINEDLLOVERRIDES, variables.WINEDLLOVERRIDES ?? []].flat().join(';');
+  const env = { ...base, ...variables, WINEDLLOVERRIDES: overrides };
   cleanUps.push(async () => {
     await execute(SERVER, ['--kill'], { env }).catch(() => 'It has ended already.');
     await execute(SERVER, ['--wait'], { env });

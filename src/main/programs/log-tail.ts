@@ -1,6 +1,7 @@
 import type { ChildProcess } from 'node:child_process';
 
 const KEPT_CHARACTERS = 2000;
+const DRAIN_MS = 1000;
 
 /** Keeps the end of what a child prints, for the error that reports its death. */
 export function keepLogTail(child: ChildProcess): () => string {
@@ -9,6 +10,8 @@ export function keepLogTail(child: ChildProcess): () => string {
     stream?.setEncoding('utf8').on('data', (text: string) => {
       tail = (tail + text).slice(-KEPT_CHARACTERS);
     });
+    // What the child started may outlive it and hold the pipe, which would keep us from exiting.
+    child.once('exit', () => setTimeout(() => stream?.destroy(), DRAIN_MS).unref());
   }
   return () => (tail.trim() === '' ? 'Its log is empty.' : `Its log ends:\n${tail.trim()}\n`);
 }

@@ -13,7 +13,8 @@ const APP = path.join(ROOT, 'Stagecoach.exe');
 const PROGRAMS = [APP, process.execPath];
 const COMMAND_FOLDER = path.join(ROOT, 'bin');
 const STILL_RUNNING = 3;
-const PATIENCE_MS = 10_000;
+/** The app gives its host 20 s to close. */
+const PATIENCE_MS = 25_000;
 const POLL_MS = 200;
 
 async function untilGone(programs: readonly string[]): Promise<void> {

@@ -24,7 +24,9 @@ const setValue = registry.func(
 );
 const sendMessage = koffi
   .load('user32.dll')
-  .func('intptr_t SendMessageTimeoutW(intptr_t, uint32_t, size_t, str16, uint32_t, uint32_t, void *)');
+  .func(
+    'intptr_t SendMessageTimeoutW(intptr_t, uint32_t, size_t, str16, uint32_t, uint32_t, void *)',
+  );
 
 function isSameFolder(entry: string, folder: string): boolean {
   const plain = entry.replaceAll('"', '').trim().replace(/\\+$/, '');

@@ -1,0 +1,373 @@
+import { execFileSync, spawnSync } from 'node:child_process';
+import fs from 'node:fs';
+import path from 'node:path';
+import { FuseV1Options, getCurrentFuseWire } from '@electron/fuses';
+import { getConfig, validateConfiguration } from 'app-builder-lib/out/util/config/config.js';
+import { DebugLogger } from 'builder-util';
+import { Arch, build, Platform } from 'electron-builder';
+import { afterAll, beforeEach, describe, expect, test, vi, type TestContext } from 'vitest';
+import { orSkip } from '../support/available.ts';
+import { json } from '../support/cli.ts';
+import { findElectron, openDisplay } from '../support/electron.ts';
+import { newFolder, ROOT, SAMPLE } from '../support/folders.ts';
+import { linksOf, nativeFiles } from '../support/native-files.ts';
+import { packagedLinuxApp, runPackaging } from '../support/packaged.ts';
+import { SHORT } from '../support/reference.ts';
+import { tinyLlama } from '../support/tiny-llama.ts';
+import { openWine, windowsPath, wineVersion, type Wine } from '../support/wine.ts';
+
+const RELEASE = newFolder();
+const LAYOUT = path.join(RELEASE, 'win-unpacked');
+const PICTURE = path.join(SAMPLE, 'picture.npy');
+const PATIENTLY = { timeout: 120_000, interval: 200 };
+
+/** What every Windows 10 has in System32, beside the API sets. */
+const WINDOWS_OWN = `advapi32 bcrypt bcryptprimitives crypt32 d3d12 dbghelp dxgi iphlpapi kernel32
+  ntdll ole32 oleaut32 setupapi shell32 user32 userenv winhttp winmm ws2_32`.split(/\s+/);
+
+let layoutBuilt: Promise<unknown> | undefined;
+async function buildLayout(context: TestContext) {
+  await orSkip(context, () => execFileSync('micromamba', ['--version']));
+  await (layoutBuilt ??= runPackaging(['win', '--layout-only', '--output', RELEASE]));
+}
+
+async function fusesOf(executable: string) {
+  const wire = await getCurrentFuseWire(executable);
+  const isOn = (fuse: FuseV1Options) => String.fromCharCode(wire[fuse]) === '1';
+  return {
+    runAsNode: isOn(FuseV1Options.RunAsNode),
+    nodeOptions: isOn(FuseV1Options.EnableNodeOptionsEnvironmentVariable),
+    inspect: isOn(FuseV1Options.EnableNodeCliInspectArguments),
+    filePrivileges: isOn(FuseV1Options.GrantFileProtocolExtraPrivileges),
+  };
+}
+const ALL_OFF = { runAsNode: false, nodeOptions: false, inspect: false, filePrivileges: false };
+
+let sampleEdges: Promise<Buffer> | undefined;
+/** What the sample gives when it runs from the clone. */
+function expectedEdges() {
+  const words = ['run', SAMPLE, '--input', PICTURE, '--output', newFolder()];
+  return (sampleEdges ??= json(newFolder(), ...words).then(({ outputs }) =>
+    fs.readFileSync(outputs[0].file),
+  ));
+}
+
+test("the builder's config passes its schema, which refuses a misspelt key", async () => {
+  const config = await getConfig(ROOT, null, null);
+  await validateConfiguration(config, new DebugLogger(false));
+  expect(config.nsis).toMatchObject({ perMachine: false, packElevateHelper: false });
+  const misspelt = { ...config, nsis: { ...config.nsis, perMachin: false } };
+  await expect(validateConfiguration(misspelt, new DebugLogger(false))).rejects.toThrow(/nsis/);
+});
+
+describe('the Windows layout', () => {
+  beforeEach(buildLayout);
+
+  test('has native files for Windows on x64 alone', () => {
+    const found = nativeFiles(LAYOUT);
+    expect(found.filter(({ machine }) => machine !== 'win32-x64')).toEqual([]);
+    expect(found.map(({ file }) => path.basename(file))).toEqual(
+      expect.arrayContaining(['node.exe', 'koffi.node', 'onnxruntime.dll', 'DirectML.dll']),
+    );
+  });
+
+  test("imports only Windows' own DLLs and shipped ones that have the functions", () => {
+    const node = path.join(LAYOUT, 'resources/node');
+    const shippedIn = (folder: string, library: string) =>
+      fs
+        .readdirSync(folder)
+        .filter((name) => name.toLowerCase() === library)
+        .map((name) => path.join(folder, name))[0];
+    const links = new Map(nativeFiles(LAYOUT).map(({ file }) => [file, linksOf(file)]));
+    const faults = [];
+    const resolved = new Set();
+    for (const [file, { imports }] of links) {
+      for (const { library, functions, isDelayed } of imports) {
+        if (/^api-ms-win-/.test(library) || WINDOWS_OWN.includes(library.replace('.dll', ''))) {
+          continue;
+        }
+        // An addon's hook answers for node.exe with whichever program loaded it.
+        const isHost = library === 'node.exe' && isDelayed;
+        // koffi's first attempt looks beside node.exe and then in System32, which may have old ones.
+        const isRuntime = /^(msvcp|vcruntime|concrt)140/.test(library);
+        const folders = [
+          ...(isHost ? [] : [path.dirname(file)]),
+          ...(isHost || isRuntime ? [node] : []),
+        ];
+        for (const folder of folders) {
+          const exported = links.get(shippedIn(folder, library))?.exports;
+          const missing = functions.filter((name) => !exported?.includes(name));
+          if (!exported || missing.length > 0) faults.push({ file, library, folder, missing });
+        }
+        resolved.add(isDelayed ? `${library}, delayed` : library);
+      }
+    }
+    expect(faults).toEqual([]);
+    expect([...resolved]).toEqual(
+      expect.arrayContaining(['msvcp140.dll', 'directml.dll, delayed']),
+    );
+  });
+
+  test('has the licences of what it ships, and no tools of the build', () => {
+    const notices = fs.readFileSync(path.join(LAYOUT, 'THIRD-PARTY-NOTICES.txt'), 'utf8');
+    const { dependencies } = JSON.parse(fs.readFileSync(path.join(ROOT, 'package.json'), 'utf8'));
+    for (const name of [...Object.keys(dependencies), 'react-dom', 'Node.js', 'ONNX Runtime']) {
+      expect(notices).toMatch(new RegExp(`^${name} \\d.*\\n\\n\\S`, 'm'));
+    }
+    expect(notices).toContain('MICROSOFT VISUAL C++');
+    const directMl = nativeFiles(LAYOUT).find(({ file }) => file.endsWith('DirectML.dll'))!.file;
+    const version = /^DirectML (\S+)/m.exec(notices)![1];
+    expect(fs.readFileSync(directMl).includes(`${version}+`, 0, 'utf16le')).toBe(true);
+    expect(fs.readdirSync(path.join(LAYOUT, 'resources/app/node_modules'))).not.toContain('vite');
+  });
+
+  test('has its fuses set, and its stand-in is marked and goes into no zip', async () => {
+    expect(await fusesOf(path.join(LAYOUT, 'Stagecoach.exe'))).toEqual(ALL_OFF);
+    expect(fs.readFileSync(path.join(LAYOUT, 'NOT-A-BUILD.txt'), 'utf8')).toContain('stand-in');
+    const zipping = build({
+      projectDir: ROOT,
+      prepackaged: LAYOUT,
+      targets: Platform.WINDOWS.createTarget('zip', Arch.x64),
+      config: { directories: { output: RELEASE } },
+    });
+    await expect(zipping).rejects.toThrow(/has a stand-in for Electron/);
+    expect(fs.readdirSync(RELEASE).filter((name) => /\.(zip|exe)$/.test(name))).toEqual([]);
+  });
+});
+
+describe('the Windows package under Wine', () => {
+  const SETUP = path.join(newFolder(), 'stagecoach-setup.exe');
+  const UNINSTALL = path.join(SETUP, '../uninstall.exe');
+  const INSTALLED = windowsPath(LAYOUT);
+  const NODE = path.join(LAYOUT, 'resources/node/node.exe');
+  const CLASSES = 'HKCU\\Software\\Classes';
+  const LOGIN = 'HKCU\\Software\\Microsoft\\Windows\\CurrentVersion\\Run';
+  /** Longer than an NSIS string, and with a variable that must stay one. */
+  const OLD_PATH = `%USERPROFILE%\\tools;${'C:\\Программы\\x;'.repeat(100)}`;
+  let wine: Wine;
+  let home: string;
+  let opened: Promise<void> | undefined;
+  let display: Awaited<ReturnType<typeof openDisplay>> | undefined;
+  afterAll(() => display?.close());
+
+  async function succeed(program: string, ...words: string[]) {
+    const result = await wine.run(program, words);
+    expect(result).toMatchObject({ code: 0 });
+    return result.stdout;
+  }
+
+  /** A key and those under it, as `reg export` writes them; empty if there is no such key. */
+  async function registry(key: string) {
+    const file = path.join(newFolder(), 'key.reg');
+    const { code } = await wine.run('reg', ['export', key, windowsPath(file)]);
+    return code === 0 ? fs.readFileSync(file, 'utf16le').replace(/\\(["\\])/g, '$1') : '';
+  }
+
+  /** With its variables unexpanded. `reg export` writes such a value as hex(2). */
+  async function userPath() {
+    const hex = /"Path"=hex\(2\):([^"]*)/i.exec(await registry('HKCU\\Environment'))![1];
+    return Buffer.from(hex.replace(/[^0-9a-f]/g, ''), 'hex')
+      .toString('utf16le')
+      .slice(0, -1);
+  }
+
+  const setValue = (key: string, ...words: string[]) => succeed('reg', 'add', key, ...words, '/f');
+  /** With _?= it runs in place and can be awaited. NSIS takes the rest of the line, unquoted. */
+  const uninstall = (...flags: string[]) =>
+    succeed(UNINSTALL, ...flags, ...`_?=${INSTALLED}`.split(' '));
+
+  /** By its name, as in a terminal. WINEPATH repeats the entry that the installer added. */
+  const command = (...words: string[]) =>
+    wine.start('cmd', ['/c', 'stagecoach', ...words, '--json'], {
+      env: { WINEPATH: `${INSTALLED}\\bin` },
+    });
+  const runSample = (output: string, ...flags: string[]) =>
+    command(
+      ...['run', `${INSTALLED}\\resources\\app\\resources\\sample`, ...flags],
+      ...['--input', windowsPath(PICTURE), '--output', windowsPath(output)],
+    ).ended();
+
+  async function install() {
+    const defines = {
+      OUTPUT: SETUP,
+      LAYOUT: INSTALLED,
+      INCLUDE: path.join(ROOT, 'resources/installer/installer.nsh'),
+    };
+    execFileSync(
+      'makensis',
+      [
+        '-WX',
+        '-V2',
+        ...Object.entries(defines).map(([name, value]) => `-D${name}=${value}`),
+        'test/support/installer.nsi',
+      ],
+      { cwd: ROOT, env: { ...process.env, LC_ALL: 'C.UTF-8' } },
+    );
+    display = await openDisplay();
+    wine = await openWine({
+      ...display.variables,
+      VK_ICD_FILENAMES: '/usr/share/vulkan/icd.d/lvp_icd.x86_64.json',
+      // Wine's own copies would hide a runtime that the package lacks.
+      WINEDLLOVERRIDES: 'msvcp140,msvcp140_1,msvcp140_atomic_wait,vcruntime140,vcruntime140_1=n',
+    });
+    const [user] = fs
+      .readdirSync(path.join(wine.prefix, 'drive_c/users'))
+      .filter((name) => name !== 'Public');
+    home = path.join(wine.prefix, 'drive_c/users', user, 'AppData/Local/Stagecoach');
+    await setValue('HKCU\\Environment', '/v', 'Path', '/t', 'REG_EXPAND_SZ', '/d', OLD_PATH);
+    await setValue(`${CLASSES}\\.onnx`, '/ve', '/d', 'Viewer.Model');
+    await succeed(SETUP, '/S');
+  }
+
+  beforeEach(async (context) => {
+    await orSkip(context, () => [wineVersion(), execFileSync('makensis', ['-VERSION'])]);
+    await buildLayout(context);
+    await (opened ??= install());
+  });
+
+  test('installing adds the command, invite links and "Open with", and takes over nothing', async () => {
+    expect(await userPath()).toBe(`${OLD_PATH}${INSTALLED}\\bin;`);
+    const opens = `\\shell\\open\\command]\r\n@=""${INSTALLED}\\Stagecoach.exe" -- "%1""`;
+    const classes = await registry(CLASSES);
+    expect(classes).toContain(`\\stagecoach${opens}`);
+    expect(classes).toContain('"URL Protocol"=""');
+    expect(classes).toContain(`\\Stagecoach.Model${opens}`);
+    expect(classes).toContain('\\.onnx]\r\n@="Viewer.Model"');
+    expect(classes).toContain('\\.onnx\\OpenWithProgids]\r\n"Stagecoach.Model"=""');
+  });
+
+  test('the command runs the sample on the CPU provider, with the result that Linux gives', async () => {
+    const output = newFolder();
+    const result = await runSample(output, '--device', 'cpu');
+    expect(result).toMatchObject({ code: 0 });
+    const providers = JSON.parse(result.stdout).stages.map(({ provider }) => provider);
+    expect(providers).toEqual(Array(4).fill('CPUExecutionProvider'));
+    expect(fs.readFileSync(path.join(output, 'edges.npy'))).toEqual(await expectedEdges());
+  });
+
+  test("the gate refuses DirectML's wrong numbers", async () => {
+    const { code, stdout } = await runSample(newFolder(), '--device', 'gpu');
+    expect(JSON.parse(stdout).error).toMatchObject({
+      code: 'numeric_gate_failed',
+      message: expect.stringContaining('DmlExecutionProvider'),
+    });
+    expect(code).toBe(1);
+  });
+
+  test('the command serves a chat, until an upgrade ends it and its workers and keeps all else', async () => {
+    expect(await command('add', windowsPath(tinyLlama())).ended()).toMatchObject({ code: 0 });
+    const server = command('serve', '--port', '0', '--device', 'cpu');
+    const { url } = await vi.waitFor(() => JSON.parse(server.stdout()), PATIENTLY);
+    const post = async (route: string, body: object) => {
+      const response = await fetch(new URL(route, url), {
+        method: 'POST',
+        headers: { 'content-type': 'application/json' },
+        body: JSON.stringify({ ...body, temperature: 0, ignore_eos: true }),
+      });
+      return (await response.json()).choices[0];
+    };
+    const known = { input_ids: SHORT.prompt_ids, max_tokens: SHORT.output_ids.length };
+    expect((await post('/v1/completions', known)).output_ids).toEqual(SHORT.output_ids);
+    const messages = [{ role: 'user', content: 'Hello' }];
+    expect(await post('/v1/chat/completions', { messages, max_tokens: 5 })).toMatchObject({
+      message: { role: 'assistant', content: expect.stringMatching(/./s) },
+      output_ids: { length: 5 },
+    });
+
+    const bystander = path.join(newFolder(), 'node.exe');
+    fs.linkSync(NODE, bystander);
+    const waiting = wine.start(bystander, [
+      '-e',
+      'console.log(process.pid); setInterval(Date, 1e6)',
+    ]);
+    const bystanderId = await vi.waitFor(() => JSON.parse(waiting.stdout()), PATIENTLY);
+    const nodeProcesses = async () => [
+      ...(await succeed('wmic', 'process', 'get', 'Name'))
+        .replaceAll('\0', '')
+        .matchAll(/node\.exe/g),
+    ];
+    expect((await nodeProcesses()).length).toBeGreaterThan(2);
+    await setValue(LOGIN, '/v', 'Stagecoach', '/d', 'Stagecoach.exe --hidden');
+
+    await uninstall('/S', '--updated');
+    await succeed(SETUP, '/S');
+    await server.ended();
+    expect(await nodeProcesses()).toHaveLength(1);
+    await succeed('taskkill', '/f', '/pid', String(bystanderId));
+    expect(await userPath()).toBe(`${OLD_PATH}${INSTALLED}\\bin;`);
+    expect(await registry(LOGIN)).toContain('"Stagecoach"');
+    expect(await json(home, 'models')).toMatchObject([{ name: 'tiny' }]);
+  });
+
+  test('a silent uninstaller takes back the PATH entry, registrations and login item, and keeps the home', async () => {
+    await setValue(LOGIN, '/v', 'Stagecoach', '/d', 'Stagecoach.exe --hidden');
+    fs.mkdirSync(home, { recursive: true });
+    await uninstall('/S');
+    expect(await userPath()).toBe(OLD_PATH);
+    expect(await registry(LOGIN)).not.toMatch(/stagecoach/i);
+    const classes = await registry(CLASSES);
+    expect(classes).not.toMatch(/stagecoach/i);
+    expect(classes).toContain('@="Viewer.Model"');
+    expect(fs.existsSync(home)).toBe(true);
+  });
+
+  test.for([
+    ['No', 7, true],
+    ['Yes', 6, false],
+  ] as const)(
+    'an attended uninstaller asks about the home, and obeys %s',
+    async ([, button, isKept]) => {
+      fs.mkdirSync(home, { recursive: true });
+      fs.writeFileSync(path.join(home, 'settings.json'), '{}');
+      const clicker = path.join(newFolder(), 'click.exe');
+      execFileSync('makensis', ['-V2', '-'], {
+        env: { ...process.env, LC_ALL: 'C.UTF-8' },
+        input: `Target amd64-unicode
+        OutFile "${clicker}"
+        SilentInstall silent
+        Section
+          look:
+            Sleep 100
+            FindWindow $0 "#32770"
+            GetDlgItem $1 $0 ${button}
+            IntCmp $1 0 look
+          SendMessage $0 0x111 ${button} 0
+          SetErrorLevel 0
+        SectionEnd\n`,
+      });
+      await Promise.all([uninstall(), succeed(clicker)]);
+      expect(fs.existsSync(home)).toBe(isKept);
+    },
+  );
+});
+
+describe('the Linux package', () => {
+  let app: string;
+  beforeEach(async (context) => {
+    await orSkip(context, findElectron);
+    app = await packagedLinuxApp();
+  });
+
+  test('has its fuses set, and native files for this machine alone', async () => {
+    expect(await fusesOf(app)).toEqual(ALL_OFF);
+    const machines = new Set(nativeFiles(path.dirname(app)).map(({ machine }) => machine));
+    expect([...machines]).toEqual([`linux-${process.arch}`]);
+  });
+
+  test('registers itself for one user, whose command then runs the sample; and undoes that', async () => {
+    const user = newFolder();
+    const env = { HOME: user, PATH: '/usr/bin:/bin' };
+    const register = (...words: string[]) =>
+      execFileSync(path.join(app, '../register.sh'), words, { env });
+    const entry = path.join(user, '.local/share/applications/stagecoach.desktop');
+    const command = path.join(user, '.local/bin/stagecoach');
+    register();
+    expect(fs.readFileSync(entry, 'utf8')).toContain(`Exec="${fs.realpathSync(app)}" -- %U`);
+    const output = newFolder();
+    const words = ['run', SAMPLE, '--input', PICTURE, '--output', output];
+    expect(spawnSync(command, words, { env, encoding: 'utf8' })).toMatchObject({ status: 0 });
+    expect(fs.readFileSync(path.join(output, 'edges.npy'))).toEqual(await expectedEdges());
+    register('--remove');
+    expect([entry, command].filter((file) => fs.existsSync(file))).toEqual([]);
+  });
+});
