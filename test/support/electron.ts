@@ -6,7 +6,7 @@ import { createInterface } from 'node:readline';
 import type { Readable } from 'node:stream';
 import { _electron } from 'playwright-core';
 import { onTestFinished } from 'vitest';
-import { ROOT } from './folders.ts';
+import { newFolder, ROOT } from './folders.ts';
 
 /** Without these, Chromium calls its makers. It has no sandbox for root. */
 export const CHROMIUM_FLAGS = [
@@ -75,13 +75,38 @@ export async function openDisplay() {
   return { variables: { DISPLAY: `:${number}` }, close: () => void xvfb.kill() };
 }
 
-/** Opens the app, until the test ends. */
-export async function openApp(executablePath: string, variables: object, flags: string[]) {
+/** Keeps the app out of the tray and the autostart folder of whoever runs the tests. */
+function environment(variables: object) {
+  const apart = { DBUS_SESSION_BUS_ADDRESS: 'disabled:', XDG_CONFIG_HOME: newFolder() };
+  return { ...process.env, ...apart, ...variables, STAGECOACH_NODE: process.execPath };
+}
+
+/** Runs the app to its end, as a second instance does, and gives its exit code. */
+export async function runApp(executable: string, variables: object, words: string[], cwd = ROOT) {
+  const child = spawn(executable, [...CHROMIUM_FLAGS, ROOT, ...words], {
+    env: environment(variables),
+    stdio: 'ignore',
+    cwd,
+  });
+  onTestFinished(() => void child.kill());
+  return (await once(child, 'exit'))[0];
+}
+
+/** Starts the app, until the test ends. It may have no window. */
+export async function launchApp(executablePath: string, variables: object, flags: string[]) {
   const app = await _electron.launch({
     executablePath,
     args: [...CHROMIUM_FLAGS, ROOT, ...flags],
-    env: { ...process.env, ...variables, STAGECOACH_NODE: process.execPath },
+    env: environment(variables),
+    // Playwright would otherwise make the page light, whatever the theme is.
+    colorScheme: null,
   });
   onTestFinished(() => app.close());
+  return app;
+}
+
+/** Opens the app, until the test ends. */
+export async function openApp(executablePath: string, variables: object, flags: string[]) {
+  const app = await launchApp(executablePath, variables, flags);
   return { app, page: await app.firstWindow() };
 }

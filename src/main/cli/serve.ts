@@ -1,12 +1,13 @@
 import { once } from 'node:events';
-import { StagecoachError } from '../../shared/errors.ts';
+import { asStagecoachError, StagecoachError } from '../../shared/errors.ts';
 import { serveHttp } from '../api/server.ts';
+import { describeUncaught, openLogFile } from '../home/log-file.ts';
 import { Host } from '../host.ts';
 import { lockOrFindHost, type Context } from './session.ts';
 
 /** Runs a host without a window, until it is interrupted. */
 export async function serve(context: Context): Promise<void> {
-  const { home, terminal, flags, signal } = context;
+  const { home, terminal } = context;
   const found = await lockOrFindHost(context);
   if ('url' in found) {
     const message = `A host is already running on ${home.folder}, at ${found.url}.`;
@@ -16,13 +17,26 @@ export async function serve(context: Context): Promise<void> {
       'Use that one, stop it, or name another --home.',
     );
   }
-  const host = await Host.open({
-    home,
-    unlock: found.unlock,
-    flags,
-    reach: 'listen',
-    log: terminal.log,
-  });
+  const logToFile = openLogFile(home, 'serve');
+  process.on('uncaughtExceptionMonitor', (error) => logToFile(describeUncaught(error)));
+  try {
+    await runHost(context, found.unlock, (line) => {
+      logToFile(line);
+      terminal.log(line);
+    });
+    logToFile('Stopped.');
+  } catch (error) {
+    logToFile(asStagecoachError(error).describe());
+    throw error;
+  }
+}
+
+async function runHost(
+  { home, terminal, flags, signal }: Context,
+  unlock: () => void,
+  log: (line: string) => void,
+): Promise<void> {
+  const host = await Host.open({ home, unlock, flags, reach: 'listen', log });
   try {
     const server = await serveHttp(host);
     const { url, uiUrl } = server;
@@ -34,7 +48,7 @@ export async function serve(context: Context): Promise<void> {
     ];
     if (terminal.isJson) terminal.log(`UI: ${uiUrl}`);
     terminal.result({ url, peer_address: peerAddress }, lines.join('\n'));
-    if (peerAddress) terminal.log(host.lending.verdict().reason);
+    if (peerAddress) log(host.lending.verdict().reason);
     if (!signal.aborted) await once(signal, 'abort');
     await server.close();
   } finally {

@@ -12,8 +12,11 @@ export interface Attachment {
 }
 
 /** Builds the home's host, or attaches to the one that runs there and leaves it running. */
-export async function attachToHost(context: Context): Promise<Attachment> {
-  const { home, flags, terminal } = context;
+export async function attachToHost(
+  context: Context,
+  log: (line: string) => void,
+): Promise<Attachment> {
+  const { home, flags } = context;
   const found = await lockOrFindHost(context);
   if ('url' in found) {
     const token = home.identity().owner_token;
@@ -28,7 +31,7 @@ export async function attachToHost(context: Context): Promise<Attachment> {
     unlock: found.unlock,
     flags,
     reach: 'listen',
-    log: terminal.log,
+    log,
     presence: () => ({
       idleSeconds: powerMonitor.getSystemIdleTime(),
       onBattery: powerMonitor.isOnBatteryPower(),

@@ -1,13 +1,20 @@
 import { pathToFileURL } from 'node:url';
-import { net, protocol, type Session } from 'electron';
+import { app, net, protocol, type Session } from 'electron';
 import { packagePath } from '../programs/installation.ts';
 
 // Under file:, the content policy's 'self' would mean every file on the disk.
 const SCHEME = 'app';
 export const PAGE_ORIGIN = `${SCHEME}://stagecoach`;
 
-/** Must be called before the app is ready. */
-export function registerPageScheme(): void {
+/** Holds every renderer to the sandbox and to the page it was given. Call it before the app is ready. */
+export function confinePages(): void {
+  // This would override --no-sandbox, without which Chromium doesn't run as root.
+  if (!app.commandLine.hasSwitch('no-sandbox')) app.enableSandbox();
+  app.on('web-contents-created', (_event, contents) => {
+    contents.on('will-frame-navigate', (event) => event.preventDefault());
+    contents.on('will-attach-webview', (event) => event.preventDefault());
+    contents.setWindowOpenHandler(() => ({ action: 'deny' }));
+  });
   protocol.registerSchemesAsPrivileged([
     { scheme: SCHEME, privileges: { standard: true, secure: true } },
   ]);
@@ -16,8 +23,12 @@ export function registerPageScheme(): void {
 /** Serves the UI's files to a session, and cuts that session off from all else. */
 export function servePage(session: Session): void {
   const root = pathToFileURL(packagePath('dist', 'renderer')).href;
-  // A parsed URL's path has no ".." left in it.
-  session.protocol.handle(SCHEME, ({ url }) => net.fetch(`${root}${new URL(url).pathname}`));
+  session.protocol.handle(SCHEME, ({ url }) => {
+    // A parsed URL's path has no ".." left in it, unless a separator beside it is encoded.
+    const { pathname } = new URL(url);
+    const isOurs = url.startsWith(`${PAGE_ORIGIN}/`) && !/%2f|%5c/i.test(pathname);
+    return isOurs ? net.fetch(`${root}${pathname}`) : new Response(null, { status: 404 });
+  });
   session.webRequest.onBeforeRequest(
     { urls: ['http://*/*', 'https://*/*', 'ws://*/*', 'wss://*/*'] },
     (_details, respond) => respond({ cancel: true }),

@@ -1,4 +1,5 @@
 import { spawn, type ChildProcess } from 'node:child_process';
+import { Worker } from 'node:worker_threads';
 import { asStagecoachError, StagecoachError, type ErrorBody } from '../../shared/errors.ts';
 import { ignore, onAbort } from '../../shared/waiting.ts';
 import { nodeBinary, packagePath } from './installation.ts';
@@ -23,7 +24,7 @@ export class Program<Request extends object, Result, Progress = never> {
   constructor({ entry, heapMib, died }: ProgramOptions) {
     const parameters = [`--max-old-space-size=${heapMib}`, packagePath('dist/main', entry)];
     this.child = spawn(nodeBinary(), parameters, {
-      stdio: ['ignore', 'pipe', 'pipe', 'ipc'],
+      stdio: ['pipe', 'pipe', 'pipe', 'ipc'],
       windowsHide: true,
     });
     const logTail = keepLogTail(this.child);
@@ -85,6 +86,10 @@ export function answerRequests(
   };
   process.on('message', (request) => void answer(request as never));
   process.on('disconnect', () => process.exit(0));
+  // On Windows, Node's job object ends the children of a process that dies.
+  if (process.platform !== 'win32') {
+    new Worker(packagePath('dist/main/programs/lifeline.js'), { env: {}, execArgv: [] }).unref();
+  }
   // Ctrl+C reaches the whole process group. The host decides what ends.
   process.on('SIGINT', ignore);
 }
