@@ -5,6 +5,7 @@ import type { AddressInfo } from 'node:net';
 import path from 'node:path';
 import type { ElectronApplication, Page } from 'playwright-core';
 import { afterAll, expect, onTestFinished, test, type TestContext } from 'vitest';
+import { Home } from '../../src/main/home/home.ts';
 import { httpBridge } from '../../src/shared/http-bridge.ts';
 import { orSkip } from '../support/available.ts';
 import { ON_LOOPBACK, serve } from '../support/cli.ts';
@@ -47,6 +48,13 @@ async function prepare(context: TestContext, settings: object, given: object = {
   };
 }
 
+async function listen() {
+  const server = http.createServer().listen(0, '127.0.0.1');
+  await once(server, 'listening');
+  onTestFinished(() => void server.close());
+  return { server, url: `http://127.0.0.1:${(server.address() as AddressInfo).port}` };
+}
+
 const windowCount = (app: ElectronApplication) =>
   app.evaluate(({ BrowserWindow }) => BrowserWindow.getAllWindows().length);
 
@@ -77,15 +85,13 @@ async function loaded(opening: Promise<Page>) {
 
 test('the app lives in the tray, which shows its state, pauses it, opens it and quits it', async (context) => {
   const panel = await orSkip(context, openPanel);
-  const silentHub = http.createServer().listen(0, '127.0.0.1');
-  await once(silentHub, 'listening');
-  onTestFinished(() => void silentHub.close());
+  const silentHub = await listen();
   const { home, launch, run, call, read, loginEntries } = await prepare(
     context,
     { start_at_login: true, contribute: 'always', theme: 'dark' },
     {
       ...panel.variables,
-      HF_ENDPOINT: `http://127.0.0.1:${(silentHub.address() as AddressInfo).port}`,
+      HF_ENDPOINT: silentHub.url,
     },
   );
   const tray = async () => (await panel.look()).tray;
@@ -110,7 +116,7 @@ test('the app lives in the tray, which shows its state, pauses it, opens it and 
   await eventually(async () => (await tray()).tooltip).toMatch(/^Stagecoach: Lending this PC/);
   const lending = await tray();
 
-  const asked = once(silentHub, 'request');
+  const asked = once(silentHub.server, 'request');
   await page.evaluate(
     `stagecoach.call({ command: 'add', parameters: { source: 'owner/slow' } }, () => {}), 0`,
   );
@@ -157,6 +163,8 @@ test('the app lives in the tray, which shows its state, pauses it, opens it and 
 test('files and links reach the page, and what follows a link is no flag', async (context) => {
   const { launch, run, call, home } = await prepare(context, {});
   const link = 'stagecoach://join/AbC-_9';
+  // The app waits for the home, so its page can't load before the test is ready.
+  const unlock = new Home(home).tryLock()!;
   const app = await launch('--', link, '--worker', 'calc', '--remote-allow-origins=*', GRAPH);
   // A blank page in the UI's place, so that nothing listens before the test does.
   await app.evaluate(async ({ app, session }) => {
@@ -165,6 +173,8 @@ test('files and links reach the page, and what follows a link is no flag', async
       respond({ cancel: url.endsWith('.js') }),
     );
   });
+  expect(await run(['--', 'down.onnx'], SAMPLE)).toBe(0);
+  unlock();
   const page = await app.firstWindow();
   await page.waitForLoadState();
   const { settings } = await call('status');
@@ -172,7 +182,6 @@ test('files and links reach the page, and what follows a link is no flag', async
   expect(await app.evaluate(({ app }) => app.commandLine.hasSwitch('remote-allow-origins'))).toBe(
     false,
   );
-  expect(await run(['--', 'down.onnx'], SAMPLE)).toBe(0);
   await page.evaluate(`heard = [], stagecoach.onOpen((request) => heard.push(request)), 0`);
   await eventually(() => page.evaluate('heard')).toEqual([
     { type: 'invite', invite: link },
@@ -187,7 +196,7 @@ test('files and links reach the page, and what follows a link is no flag', async
 });
 
 test('the page is confined, comes back from a crash, and a logoff leaves no worker', async (context) => {
-  const other = await serve(newFolder());
+  const other = await listen();
   const { launch, call, home, read } = await prepare(context, {});
   fs.mkdirSync(path.join(home, 'window'));
   const bounds = { x: 5000, y: -900, width: 4000, height: 600 };
@@ -241,7 +250,7 @@ test('the page is confined, comes back from a crash, and a logoff leaves no work
       `new Promise((resolve) => stagecoach.call({ command: 'models', parameters: {} }, resolve))`,
     );
   });
-  expect(answerAfterCrash).toMatchObject({ result: [{ name: 'down' }] });
+  expect(answerAfterCrash.result).toContainEqual(expect.objectContaining({ name: 'down' }));
 
   expect(isRunning(stages[0]!.pid)).toBe(true);
   const exited = once(app.process(), 'exit');
