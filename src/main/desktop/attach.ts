@@ -1,10 +1,10 @@
-import { powerMonitor } from 'electron';
 import type { Bridge } from '../../shared/bridge.ts';
 import { codeOf } from '../../shared/errors.ts';
 import { httpBridge } from '../../shared/http-bridge.ts';
 import { serveHttp, type HttpServer } from '../api/server.ts';
 import { lockOrFindHost, type Context } from '../cli/session.ts';
 import { Host } from '../host.ts';
+import { windowSensors } from './sensors.ts';
 
 export interface Attachment {
   readonly bridge: Bridge;
@@ -32,10 +32,7 @@ export async function attachToHost(
     flags,
     reach: 'listen',
     log,
-    presence: () => ({
-      idleSeconds: powerMonitor.getSystemIdleTime(),
-      onBattery: powerMonitor.isOnBatteryPower(),
-    }),
+    sensors: windowSensors(),
   });
   try {
     const server = await serveOnSomePort(host);

@@ -5,7 +5,7 @@ import { Terminal } from '../cli/terminal.ts';
 import { Home } from '../home/home.ts';
 import { describeUncaught, openLogFile } from '../home/log-file.ts';
 import { readSettings } from '../home/settings-file.ts';
-import { attachToHost, type Attachment } from './attach.ts';
+import type { Attachment } from './attach.ts';
 import { readCommandLine, wishSchema, type Wish } from './command-line.ts';
 import { Desktop } from './desktop.ts';
 import { setStartAtLogin } from './login.ts';
@@ -55,6 +55,9 @@ async function start(): Promise<void> {
   await app.whenReady();
   servePage(session.defaultSession);
   onSessionEnd(quit);
+  // Loaded only now, so that a second instance hands over its wish sooner.
+  const { attachToHost } = await import('./attach.ts');
+  quitting.signal.throwIfAborted();
   attaching = attachToHost({ home, terminal, flags, signal: quitting.signal }, log);
   const { bridge } = await attaching;
   if (quitting.signal.aborted) return;
