@@ -16,7 +16,10 @@ export function setAutostartFile(name: string, command: readonly string[] | unde
   const { XDG_CONFIG_HOME = '' } = process.env;
   const folder = path.join(XDG_CONFIG_HOME || path.join(os.homedir(), '.config'), 'autostart');
   const file = path.join(folder, `${name.toLowerCase()}.desktop`);
-  if (!command) return fs.rmSync(file, { force: true });
+  if (!command) {
+    fs.rmSync(file, { force: true });
+    return;
+  }
   const before = fs.existsSync(file) ? fs.readFileSync(file, 'utf8') : '';
   const lines = [
     '[Desktop Entry]',

@@ -115,8 +115,8 @@ export class Desktop {
     const { home, quit } = this.options;
     const staysInTray = !this.isClosed && this.settings?.close_to_tray && (await hasTray());
     if (this.window) return;
-    if (!staysInTray) return quit();
-    if (readWindowState(home).knows_tray) return;
+    if (!staysInTray) quit();
+    if (!staysInTray || readWindowState(home).knows_tray) return;
     this.tray.notify(
       'Stagecoach is still running',
       'Its icon in the tray opens, pauses or quits it. You can change this in Settings.',

@@ -36,13 +36,13 @@ async function start(): Promise<void> {
   app.setPath('crashDumps', home.path('window', 'crashes'));
   // This lock is in the profile, so each home can have a window. The wish goes with it, because
   // Chromium reorders the arguments that it passes on.
-  if (!app.requestSingleInstanceLock(wish) || wish.type === 'quit') return quit();
+  if (!app.requestSingleInstanceLock(wish) || wish.type === 'quit') return closeAndExit(0);
   logToFile = openLogFile(home, 'app');
   if (process.platform === 'win32') app.setAppUserModelId(APP_ID);
   // It was switched off from the command line, while the app wasn't running.
   if (wish.type === 'login' && !readSettings(home).start_at_login) {
     setStartAtLogin(false, namedHome);
-    return quit();
+    return closeAndExit(0);
   }
   const early: Wish[] = [];
   let grant = (later: Wish): void => void early.push(later);

@@ -1,7 +1,12 @@
 // A sandboxed preload must be CommonJS, and can load nothing but Electron.
 import { contextBridge, ipcRenderer, webUtils } from 'electron';
 import type { BridgeMessage } from '../../shared/bridge.ts';
-import type { CallChannel, DesktopApi, OpenChannel, OpenRequest } from '../../shared/desktop-api.ts';
+import type {
+  CallChannel,
+  DesktopApi,
+  OpenChannel,
+  OpenRequest,
+} from '../../shared/desktop-api.ts';
 
 const CALL: CallChannel = 'stagecoach:call';
 const OPEN: OpenChannel = 'stagecoach:open';
