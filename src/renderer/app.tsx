@@ -1,35 +1,98 @@
-import type { ReactNode } from 'react';
+import { useEffect, useLayoutEffect, useRef, type ReactNode } from 'react';
 import type { Status } from '../shared/status.ts';
 import { ChatScreen } from './chat/chat-screen.tsx';
+import { DevicesScreen } from './devices/devices-screen.tsx';
+import { findDevices } from './devices/search.ts';
+import { Guide } from './guide/guide.tsx';
+import { desktop } from './host/bridge.ts';
 import { useConnection } from './host/connection.ts';
 import { Disconnected } from './host/disconnected.tsx';
 import { MemoryScreen } from './memory/memory-screen.tsx';
 import { DropZone } from './models/drop-zone.tsx';
+import { addPaths } from './models/imports.ts';
 import { ModelsScreen } from './models/models-screen.tsx';
-import { usePlace, type Screen } from './navigation.ts';
+import { goTo, usePlace, type Screen } from './navigation.ts';
+import { askToJoin, JoinDialog } from './network/join-dialog.tsx';
 import { NetworkScreen } from './network/network-screen.tsx';
+import { OverviewScreen } from './overview/overview-screen.tsx';
+import { Boundary } from './parts/boundary.tsx';
+import { ErrorNotice } from './parts/error-notice.tsx';
+import { SettingsScreen } from './settings/settings-screen.tsx';
+import { Shortcuts } from './shortcuts.tsx';
 import { Sidebar } from './sidebar.tsx';
 
 const SCREENS: Record<Screen, (properties: { status: Status }) => ReactNode> = {
-  models: ModelsScreen,
+  overview: OverviewScreen,
   chat: ChatScreen,
+  models: ModelsScreen,
   memory: MemoryScreen,
+  devices: DevicesScreen,
   network: NetworkScreen,
+  settings: SettingsScreen,
 };
 
-export function App(): ReactNode {
-  const connection = useConnection();
+/** It takes the focus as it appears, so that Tab and Page Down go on from there. */
+function Main({ children }: { children: ReactNode }): ReactNode {
+  const main = useRef<HTMLElement>(null);
+  useEffect(() => {
+    if (!main.current?.contains(document.activeElement)) main.current?.focus();
+  }, []);
+  const showFailure = (message: string): ReactNode => (
+    <div className="screen">
+      <h1>This screen can’t be shown</h1>
+      <ErrorNotice
+        error={{ code: 'internal_error', message, remedy: 'Open another, and report this.' }}
+      />
+    </div>
+  );
+  return (
+    <main ref={main} tabIndex={-1}>
+      <Boundary fallback={showFailure}>{children}</Boundary>
+    </main>
+  );
+}
+
+function Connected({ status }: { status: Status }): ReactNode {
   const { screen, model } = usePlace();
-  if (connection.state === 'connecting') return null;
-  if (connection.state === 'failed') return <Disconnected error={connection.error} />;
+  const { theme, first_start: isFirstStart } = status.settings;
+  useLayoutEffect(() => {
+    document.documentElement.dataset.theme = theme;
+  }, [theme]);
+  useEffect(() => findDevices(), []);
+  useEffect(
+    () =>
+      desktop?.onOpen((request) => {
+        if (request.type === 'invite') return askToJoin(request.invite);
+        goTo({ screen: 'models' });
+        addPaths(request.paths);
+      }),
+    [],
+  );
   const Current = SCREENS[screen];
   return (
-    <div className="app">
-      <Sidebar status={connection.status} />
-      <main key={`${screen}/${model ?? ''}`}>
-        <Current status={connection.status} />
-      </main>
+    <div className={isFirstStart ? 'app whole' : 'app'}>
+      {isFirstStart ? (
+        <Main>
+          <Guide status={status} />
+        </Main>
+      ) : (
+        <>
+          <Sidebar status={status} />
+          <Main key={`${screen}/${model ?? ''}`}>
+            <Current status={status} />
+          </Main>
+          <Shortcuts />
+        </>
+      )}
+      <JoinDialog status={status} />
       <DropZone />
     </div>
   );
+}
+
+export function App(): ReactNode {
+  const connection = useConnection();
+  if (connection.state === 'connecting') return null;
+  if (connection.state === 'failed') return <Disconnected error={connection.error} />;
+  return <Connected status={connection.status} />;
 }

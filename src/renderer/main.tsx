@@ -6,9 +6,9 @@ import { StrictMode } from 'react';
 import { createRoot } from 'react-dom/client';
 import { App } from './app.tsx';
 import { watchHost } from './host/connection.ts';
-import { showSampleAtFirstStart } from './models/first-start.ts';
+import { recordHistory } from './host/history.ts';
 
-showSampleAtFirstStart();
+recordHistory();
 void watchHost();
 
 createRoot(document.body.appendChild(document.createElement('div'))).render(

@@ -1,6 +1,16 @@
 import { create } from 'zustand';
 
-export type Screen = 'models' | 'chat' | 'memory' | 'network';
+/** In the order of the sidebar, and of Ctrl+1 to Ctrl+7. */
+export const SCREEN_LINKS = [
+  { screen: 'overview', label: 'Overview' },
+  { screen: 'chat', label: 'Chat' },
+  { screen: 'models', label: 'Models' },
+  { screen: 'memory', label: 'Memory' },
+  { screen: 'devices', label: 'Devices' },
+  { screen: 'network', label: 'Network' },
+  { screen: 'settings', label: 'Settings' },
+] as const;
+export type Screen = (typeof SCREEN_LINKS)[number]['screen'];
 
 export interface Place {
   readonly screen: Screen;
@@ -10,7 +20,7 @@ export interface Place {
   readonly isJustAdded?: boolean;
 }
 
-export const usePlace = create<Place>(() => ({ screen: 'models' }));
+export const usePlace = create<Place>(() => ({ screen: 'overview' }));
 
 export function goTo(place: Place): void {
   usePlace.setState(place, true);

@@ -1,45 +1,47 @@
 import type { ReactNode } from 'react';
 import { formatSize } from '../shared/sizes.ts';
 import type { Status } from '../shared/status.ts';
-import { goTo, usePlace, type Screen } from './navigation.ts';
+import { useChat } from './chat/conversation.ts';
+import { useImports } from './models/imports.ts';
+import { goTo, SCREEN_LINKS, usePlace, type Screen } from './navigation.ts';
 import { Bar } from './parts/bar.tsx';
 import { Icon } from './parts/icon.tsx';
 
-const LINKS: readonly { screen: Screen; label: string }[] = [
-  { screen: 'models', label: 'Models' },
-  { screen: 'chat', label: 'Chat' },
-  { screen: 'memory', label: 'Memory' },
-  { screen: 'network', label: 'Network' },
-];
-
 export function Sidebar({ status }: { status: Status }): ReactNode {
   const current = usePlace(({ screen }) => screen);
+  const isBusy: Partial<Record<Screen, boolean>> = {
+    chat: useChat(({ answering }) => answering !== undefined),
+    models: useImports(({ tasks }) => [...tasks.values()].some(({ phase }) => phase === 'running')),
+  };
   const { reserved_bytes: reservedBytes, capacity_bytes: limitBytes } = status.memory;
   return (
-    <aside className="sidebar">
+    <aside className="sidebar" aria-label="Stagecoach">
       <p className="brand">
         <Icon name="wheel" />
-        Stagecoach
+        <span className="wide-only">Stagecoach</span>
       </p>
       <nav aria-label="Screens">
-        {LINKS.map(({ screen, label }) => (
+        {SCREEN_LINKS.map(({ screen, label }, index) => (
           <button
             key={screen}
+            title={`${label} (Ctrl+${index + 1})`}
+            aria-keyshortcuts={`Control+${index + 1}`}
             aria-current={screen === current ? 'page' : undefined}
             onClick={() => goTo({ screen })}
           >
             <Icon name={screen} />
             {label}
+            {isBusy[screen] && <span className="spinner" aria-hidden />}
           </button>
         ))}
       </nav>
-      <div className="stack tight small muted">
-        <span>
-          {formatSize(reservedBytes)} of {formatSize(limitBytes)} reserved
-        </span>
-        <Bar label="Memory reserved" value={reservedBytes} total={limitBytes} />
+      <div className="stack tight small muted wide-only">
         <span className={status.contributing ? 'dot good' : 'dot'}>
           {status.contributing ? 'Lending' : 'Not lending'}
+        </span>
+        <Bar label="Memory reserved" value={reservedBytes} total={limitBytes} />
+        <span>
+          {formatSize(reservedBytes)} of {formatSize(limitBytes)} reserved
         </span>
       </div>
     </aside>

@@ -1,78 +1,121 @@
-import type { ReactNode } from 'react';
+import { useEffect, useState, type ReactNode } from 'react';
 import type { Status } from '../../shared/status.ts';
 import { ImportList } from '../models/import-list.tsx';
 import { STARTER_DESCRIPTION, StarterButton } from '../models/starter.tsx';
-import { Icon } from '../parts/icon.tsx';
+import { ErrorNotice } from '../parts/error-notice.tsx';
+import { Icon, IconButton } from '../parts/icon.tsx';
+import { ApiDialog } from './api-dialog.tsx';
 import { Composer } from './composer.tsx';
-import { ask, useConversation } from './conversation.ts';
+import { ask, loadHistory, useChat } from './conversation.ts';
 import { Exchange } from './exchange.tsx';
+import { HistoryList } from './history-list.tsx';
+import { OptionsDialog } from './options-dialog.tsx';
 import './chat.css';
 
-function NoModel(): ReactNode {
+export const FIRST_QUESTIONS = [
+  'What is the capital of France?',
+  'Write a short poem about the sea.',
+  'Write a Python function that reverses a string.',
+] as const;
+
+function Beginning({ model }: { model: string | undefined }): ReactNode {
   return (
-    <div className="screen chat">
-      <h1>Chat</h1>
-      <ImportList />
-      <div className="empty grow">
-        <Icon name="chat" />
-        <h2>Chat needs a language model</h2>
-        <p>{STARTER_DESCRIPTION}</p>
-        <StarterButton />
-      </div>
+    <div className="empty beginning">
+      <Icon name="chat" />
+      {model === undefined ? (
+        <>
+          <h2>Chat needs a language model</h2>
+          <p>{STARTER_DESCRIPTION}</p>
+          <StarterButton />
+        </>
+      ) : (
+        <>
+          <h2>Ask {model} something</h2>
+          {FIRST_QUESTIONS.map((question) => (
+            <button key={question} className="pill" onClick={() => void ask(model, question)}>
+              {question}
+            </button>
+          ))}
+        </>
+      )}
+    </div>
+  );
+}
+
+function Transcript({ model }: { model: string | undefined }): ReactNode {
+  const { open, answering } = useChat();
+  const last = open.turns.length - 1;
+  const progress = answering?.conversation.id === open.id ? (answering.progress ?? { text: 'Reading your message' }) : undefined;
+  return (
+    // A new turn makes a new element, which starts at the newest text.
+    <div key={`${open.id}/${last}`} className="transcript" role="log" aria-label="Conversation" tabIndex={0}>
+      {last < 0 ? (
+        <Beginning model={model} />
+      ) : (
+        <div className="turns">
+          {open.turns.map((turn, index) => (
+            <Exchange
+              key={index}
+              turn={turn}
+              progress={index === last ? progress : undefined}
+              onAskAgain={
+                index === last && !answering && model !== undefined ? () => void ask(model, turn.question, last) : undefined
+              }
+            />
+          ))}
+        </div>
+      )}
     </div>
   );
 }
 
 export function ChatScreen({ status }: { status: Status }): ReactNode {
-  const { model: picked, turns } = useConversation();
+  const picked = useChat((chat) => chat.model);
+  const problem = useChat((chat) => chat.problem);
+  const [dialog, setDialog] = useState<'api' | 'options'>();
+  useEffect(loadHistory, []);
   const names = status.models.filter(({ kind }) => kind === 'language').map(({ name }) => name);
-  const model = names.find((name) => name === picked) ?? names[0];
-  if (model === undefined) return <NoModel />;
-  const task = turns.at(-1)?.task;
-  const stop = task?.phase === 'running' ? task.cancel : undefined;
+  const loaded = status.routes.map(({ model }) => model);
+  const model = [picked, ...loaded, ...names].find((name) => name !== undefined && names.includes(name));
+  const address = status.url === null ? undefined : `${status.url}/v1`;
+  const close = (): void => setDialog(undefined);
   return (
-    <div className="screen chat">
-      <header className="row">
-        <h1 className="grow">Chat</h1>
-        <select
-          aria-label="Model"
-          value={model}
-          onChange={({ target }) => useConversation.setState({ model: target.value })}
-        >
-          {names.map((name) => (
-            <option key={name} value={name}>
-              {name}
-            </option>
-          ))}
-        </select>
-        <button
-          disabled={turns.length === 0 || stop !== undefined}
-          onClick={() => useConversation.setState({ turns: [] })}
-        >
-          New chat
-        </button>
-      </header>
-      <div className="transcript card" role="log" aria-label="Conversation" tabIndex={0}>
-        {turns.length === 0 ? (
-          <div className="empty grow">
-            <Icon name="chat" />
-            <p>Ask {model} something. It is loaded with your first message.</p>
-          </div>
-        ) : (
-          <div className="turns">
-            {turns.map((turn, index) => (
-              <Exchange key={index} turn={turn} />
-            ))}
-          </div>
+    <div className="chat">
+      <HistoryList />
+      <div className="talk">
+        <header className="row">
+          <h1 className="grow">Chat</h1>
+          {model !== undefined && (
+            <>
+              <select aria-label="Model" value={model} onChange={({ target }) => useChat.setState({ model: target.value })}>
+                {names.map((name) => (
+                  <option key={name} value={name}>
+                    {name}
+                  </option>
+                ))}
+              </select>
+              <IconButton icon="settings" label="Options of this chat" onClick={() => setDialog('options')} />
+            </>
+          )}
+        </header>
+        {model === undefined && <ImportList />}
+        {problem && <ErrorNotice error={problem} />}
+        <Transcript model={model} />
+        <Composer model={model} />
+        {address !== undefined && model !== undefined && (
+          <p className="row small muted api">
+            <span className="clipped">
+              OpenAI-compatible API at <code className="address">{address}</code>
+            </span>
+            <button className="quiet" onClick={() => setDialog('api')}>
+              <Icon name="code" />
+              Show code
+            </button>
+          </p>
         )}
       </div>
-      <Composer onSend={(question) => ask(model, question)} onStop={stop} />
-      {status.url !== null && (
-        <p className="small muted">
-          Other programs can use this model through the OpenAI-compatible API at{' '}
-          <code className="address">{status.url}/v1</code>
-        </p>
-      )}
+      {dialog === 'api' && address && model && <ApiDialog address={address} model={model} onClose={close} />}
+      {dialog === 'options' && <OptionsDialog onClose={close} />}
     </div>
   );
 }

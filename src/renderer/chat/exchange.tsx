@@ -1,43 +1,68 @@
 import type { ReactNode } from 'react';
-import type { ChatResult } from '../../shared/bridge.ts';
-import { counted } from '../parts/counted.ts';
-import { ProgressLine, TaskReport } from '../parts/task-report.tsx';
-import { hostNameOf } from '../stages/stage-table.tsx';
-import type { Turn } from './conversation.ts';
+import type { Measures, Turn } from '../../shared/conversations.ts';
+import type { Progress } from '../../shared/status.ts';
+import { CopyButton } from '../parts/copy.tsx';
+import { DeviceBadge } from '../parts/device-badge.tsx';
+import { ErrorNotice } from '../parts/error-notice.tsx';
+import { ProgressLine } from '../parts/task-report.tsx';
+import { counted, formatDuration } from '../parts/words.ts';
+import { Markdown } from './markdown.tsx';
 
-function Measures({ model, result }: { model: string; result: ChatResult }): ReactNode {
-  const { ttft_ms: firstTokenMs, tokens_per_s: speed, output_ids: tokens, route } = result;
+function describeMeasures(measures: Measures): string {
+  const { ttft_ms: firstTokenMs, tokens_per_s: speed } = measures;
   const figures = [
-    model,
-    `${Math.round(firstTokenMs)} ms to first token`,
+    `${formatDuration(firstTokenMs / 1000)} to first token`,
     speed !== null && `${speed.toFixed(1)} tokens/s`,
-    counted(tokens.length, 'token'),
-    result.finish_reason === 'length' && 'cut off at the length limit',
+    counted(measures.output_tokens, 'token'),
+    measures.finish_reason === 'length' && 'cut off at the length limit',
   ];
-  const legs = route.map(
-    (stage) => `${hostNameOf(stage)}, ${stage.device.toUpperCase()} (${stage.name})`,
-  );
+  return figures.filter(Boolean).join(' · ');
+}
+
+function Route({ model, route }: { model: string; route: Measures['route'] }): ReactNode {
   return (
-    <footer className="small muted">
-      <p>{figures.filter(Boolean).join(' · ')}</p>
-      <p>Route: {legs.join(' → ')}</p>
-    </footer>
+    <p className="route">
+      {model}:{' '}
+      {route.map(({ name, device, peer }, index) => (
+        <span key={index}>
+          {index > 0 && ' → '}
+          <DeviceBadge device={device} /> <bdi>{peer ?? 'This PC'}</bdi> ({name})
+        </span>
+      ))}
+    </p>
   );
 }
 
+interface Properties {
+  readonly turn: Turn;
+  /** Given while it is being answered. */
+  readonly progress: Progress | undefined;
+  readonly onAskAgain: (() => void) | undefined;
+}
+
 /** A question, its answer, and how the answer was made. */
-export function Exchange({ turn }: { turn: Turn }): ReactNode {
-  const { question, model, answer, task, result } = turn;
+export function Exchange({ turn, progress, onAskAgain }: Properties): ReactNode {
+  const { question, model, answer, measures, error } = turn;
   return (
-    <article className="stack" aria-busy={task.phase === 'running'}>
+    <article className="stack" aria-busy={progress !== undefined}>
       <p className="question">{question}</p>
-      {answer !== '' && <p className="answer">{answer}</p>}
-      {task.phase === 'running' && answer === '' && (
-        <ProgressLine progress={task.progress ?? { text: 'Reading your message' }} />
+      {answer !== '' && <Markdown text={answer} />}
+      {progress && answer === '' && <ProgressLine progress={progress} />}
+      {error && <ErrorNotice error={error} />}
+      {!progress && (
+        <footer className="small muted">
+          <div className="row">
+            <p className="grow">{measures ? describeMeasures(measures) : !error && 'Stopped'}</p>
+            {answer !== '' && <CopyButton className="quiet" text={answer} />}
+            {onAskAgain && (
+              <button className="quiet" onClick={onAskAgain}>
+                Ask again
+              </button>
+            )}
+          </div>
+          {measures && <Route model={model} route={measures.route} />}
+        </footer>
       )}
-      <TaskReport state={task} />
-      {result && <Measures model={model} result={result} />}
-      {!result && task.phase === 'idle' && <footer className="small muted">Stopped</footer>}
     </article>
   );
 }

@@ -1,81 +1,153 @@
-import { useEffect, useRef, useState, type ReactNode } from 'react';
+import { useEffect, useId, useState, type CSSProperties, type ReactNode } from 'react';
 import { StagecoachError } from '../../shared/errors.ts';
-import { formatSize, MIB, parseSize } from '../../shared/sizes.ts';
+import type { ReservationStatus } from '../../shared/memory.ts';
+import type { MEMORY_SETTINGS } from '../../shared/settings.ts';
+import { formatSize, GIB, MIB, parseSize } from '../../shared/sizes.ts';
 import type { Status } from '../../shared/status.ts';
+import { ignore } from '../../shared/waiting.ts';
 import { call } from '../host/bridge.ts';
 import { refreshStatus } from '../host/connection.ts';
 import { useTask } from '../host/task.ts';
-import { Card } from '../parts/card.tsx';
+import { percentOf } from '../parts/bar.tsx';
 import { Form } from '../parts/form.tsx';
 import { TaskReport } from '../parts/task-report.tsx';
+import './memory.css';
 
-const STEP_MIB = 256;
+export type LimitKey = (typeof MEMORY_SETTINGS)[number];
 
-/** Refuses what the host would take, but the owner can hardly have meant. */
-function checkLimit(text: string, totalBytes: number): void {
+const STEP_BYTES = 256 * MIB;
+const PREVIEW_DELAY_MS = 150;
+const DEVICES = { memory: undefined, cpu_memory: 'cpu', gpu_memory: 'gpu', npu_memory: 'npu' } as const;
+
+interface Preview {
+  readonly text: string;
+  readonly unloads: readonly ReservationStatus[];
+}
+
+/** Null takes a device's limit away. Refuses what the host would take, but the owner can hardly have meant. */
+function valueOf(key: LimitKey, text: string, totalBytes: number): string | null {
+  if (key !== 'memory' && text.trim() === '') return null;
   const refuse = (reason: string): never => {
     const remedy = `Give a size up to ${formatSize(totalBytes)}, such as 2 GiB, 512m or 50%.`;
     throw new StagecoachError('invalid_setting', `"${text}" ${reason}.`, remedy);
   };
   const bytes = parseSize(text, totalBytes) ?? refuse('is not a size');
   if (bytes > 0 && bytes < MIB) refuse(`is only ${formatSize(bytes)}`);
+  return text.trim();
 }
 
-export function LimitControl({ status }: { status: Status }): ReactNode {
-  const { total_bytes: totalBytes, capacity_bytes: limitBytes } = status.memory;
-  const { state, start } = useTask();
-  const [draft, setDraft] = useState<string>();
-  const slider = useRef<HTMLInputElement>(null);
-  const text = draft ?? status.settings.memory;
-  const bytes = Math.min(parseSize(text, totalBytes) ?? limitBytes, totalBytes);
-  const apply = (value: string): void =>
-    start(async () => {
-      checkLimit(value, totalBytes);
-      await call('config_set', { key: 'memory', value });
-      await refreshStatus();
-      setDraft((latest) => (latest === value ? undefined : latest));
-    });
-  const textOf = (sliderMib: number): string =>
-    sliderMib < 1024 ? `${sliderMib} MiB` : `${sliderMib / 1024} GiB`;
-  useEffect(() => {
-    // React's onChange fires all through a drag, and passing a low value would unload models.
-    const element = slider.current;
-    const onRelease = (): void => apply(textOf(Number(element?.value)));
-    element?.addEventListener('change', onRelease);
-    return () => element?.removeEventListener('change', onRelease);
-  });
+function Consequence({ unloads }: Pick<Preview, 'unloads'>): ReactNode {
+  if (unloads.length === 0) return <span className="muted">Nothing would be unloaded.</span>;
   return (
-    <Card title="Limit">
-      <p>
-        <span className="figure">{formatSize(limitBytes)}</span>{' '}
-        <span className="muted">of this PC’s {formatSize(totalBytes)} of RAM</span>
-      </p>
-      <Form className="row" onSubmit={() => apply(text)}>
+    <div className="notice">
+      <strong>This would unload</strong>
+      <ul>
+        {unloads.map(({ id, owner, bytes }) => (
+          <li key={id}>
+            {owner} ({formatSize(bytes)})
+          </li>
+        ))}
+      </ul>
+    </div>
+  );
+}
+
+/** A slider and a field for one limit. A change waits until the owner has seen what it would unload. */
+export function LimitControl({ limitKey: key, status }: { limitKey: LimitKey; status: Status }): ReactNode {
+  const { memory } = status;
+  const device = DEVICES[key];
+  const limits = memory.limits.filter((one) => one.device === device);
+  const limit = device ? (limits.find(({ pool }) => pool !== null) ?? limits[0]) : { ...memory, pool: null };
+  const totalBytes = limit?.total_bytes ?? memory.total_bytes;
+  const name = device ? device.toUpperCase() : 'Whole PC';
+
+  const { state, start } = useTask();
+  const sliderId = useId();
+  const [draft, setDraft] = useState<string>();
+  const [preview, setPreview] = useState<Preview>();
+  const text = draft ?? status.settings[key] ?? '';
+  const isUnlimited = device !== undefined && text.trim() === '';
+  const typedBytes = isUnlimited ? totalBytes : parseSize(text, totalBytes);
+  const bytes = Math.min(typedBytes ?? limit?.capacity_bytes ?? totalBytes, totalBytes);
+  const unloads = draft !== undefined && preview?.text === draft ? preview.unloads : undefined;
+  const held = memory.reservations.map(({ id }) => id).join();
+
+  useEffect(() => {
+    if (draft === undefined || typedBytes === undefined) return undefined;
+    const outdated = new AbortController();
+    const timer = setTimeout(() => {
+      const value = isUnlimited ? null : draft;
+      // Applying asks again, and tells of a failure.
+      call('limit_preview', { key, value }, { signal: outdated.signal }).then(
+        (result) => setPreview({ text: draft, ...result }),
+        ignore,
+      );
+    }, PREVIEW_DELAY_MS);
+    return () => {
+      clearTimeout(timer);
+      outdated.abort();
+    };
+  }, [key, draft, typedBytes, isUnlimited, held]);
+
+  const apply = (agreed: readonly ReservationStatus[]): void =>
+    start(async () => {
+      const value = valueOf(key, text, totalBytes);
+      const fresh = await call('limit_preview', { key, value });
+      setPreview({ text, ...fresh });
+      if (fresh.unloads.some(({ id }) => agreed.every((one) => one.id !== id))) return;
+      await call('config_set', { key, value });
+      await refreshStatus();
+      setDraft((latest) => (latest === text ? undefined : latest));
+    });
+  const steps = Math.ceil(totalBytes / STEP_BYTES);
+  const slide = (step: number): void => {
+    if (step === steps) setDraft(device ? '' : '100%');
+    else setDraft(step < 4 ? `${(step * STEP_BYTES) / MIB} MiB` : `${(step * STEP_BYTES) / GIB} GiB`);
+  };
+  const step = bytes === totalBytes ? steps : Math.round(bytes / STEP_BYTES);
+  const shown = isUnlimited ? 'No limit of its own' : `${formatSize(bytes)} of ${formatSize(totalBytes)}`;
+  return (
+    <div className={`stack tight ${device ?? ''}`} role="group" aria-label={`${name} memory`}>
+      <Form className="limit" onSubmit={() => apply([])}>
+        <div>
+          <label htmlFor={sliderId}>{name}</label>
+          <p className="small muted">
+            {shown}
+            {limit?.pool && `, in ${limit.pool}`}
+          </p>
+        </div>
         <input
-          ref={slider}
+          id={sliderId}
           type="range"
-          className="grow"
-          aria-label="Memory limit"
-          aria-valuetext={formatSize(bytes)}
-          min={STEP_MIB}
-          max={Math.floor(totalBytes / MIB)}
-          step={STEP_MIB}
-          value={bytes / MIB}
-          onChange={({ target }) => setDraft(textOf(Number(target.value)))}
+          aria-valuetext={shown}
+          max={steps}
+          value={step}
+          style={{ '--filled': `${percentOf(step, steps)}%` } as CSSProperties}
+          onChange={({ target }) => slide(Number(target.value))}
         />
         <input
-          size={6}
-          aria-label="Memory limit as a size"
+          aria-label={`${name} limit as a size`}
+          aria-invalid={typedBytes === undefined}
+          placeholder={device ? 'No limit' : undefined}
           value={text}
           onChange={({ target }) => setDraft(target.value)}
         />
-        <button disabled={draft === undefined}>Apply</button>
+        <button hidden />
       </Form>
-      <p className={bytes < status.memory.reserved_bytes ? 'notice small' : 'muted small'}>
-        Lowering the limit unloads what no longer fits: first what is lent to peers, then your own
-        models.
-      </p>
+      {draft !== undefined && (
+        <div className="row end wrap">
+          <div className="grow heading small" role="status">
+            {unloads && <Consequence unloads={unloads} />}
+          </div>
+          <button className="small" onClick={() => start(() => Promise.resolve(setDraft(undefined)))}>
+            Cancel
+          </button>
+          <button className={unloads?.length ? 'small danger' : 'small primary'} onClick={() => apply(unloads ?? [])}>
+            {unloads?.length ? 'Unload and apply' : 'Apply'}
+          </button>
+        </div>
+      )}
       <TaskReport state={state} />
-    </Card>
+    </div>
   );
 }

@@ -1,87 +1,53 @@
 import type { ReactNode } from 'react';
-import { sum, uniqueBy } from '../../shared/lists.ts';
-import { formatSize } from '../../shared/sizes.ts';
-import type { ReservationStatus, StageStatus, Status } from '../../shared/status.ts';
-import { Bar, percentOf } from '../parts/bar.tsx';
+import { MEMORY_SETTINGS } from '../../shared/settings.ts';
+import { formatSize, GIB } from '../../shared/sizes.ts';
+import type { Status } from '../../shared/status.ts';
+import { measuredBytesOf } from '../host/history.ts';
 import { Card } from '../parts/card.tsx';
-import { Table, type Column } from '../parts/table.tsx';
-import { MEMORY_COLUMNS } from '../stages/stage-table.tsx';
+import { Chart } from '../parts/chart.tsx';
+import { Figure } from '../parts/facts.tsx';
+import { Screen } from '../parts/screen.tsx';
+import { StageTable } from '../stages/stage-table.tsx';
 import { LimitControl } from './limit-control.tsx';
+import { RamBar } from './ram-bar.tsx';
+import { Reservations } from './reservations.tsx';
 
-const RESERVATION_COLUMNS: readonly Column<ReservationStatus>[] = [
-  {
-    title: 'For',
-    cell: ({ owner, state }) => (
-      <>
-        {owner}
-        {state === 'quarantined' && <span className="dot busy">Held until its worker is gone</span>}
-      </>
-    ),
-  },
-  { title: 'Device', cell: ({ device }) => <span className="badge">{device.toUpperCase()}</span> },
-  { title: 'Reserved', cell: ({ bytes }) => formatSize(bytes), isNumber: true },
-];
-
-const WORKER_COLUMNS: readonly Column<StageStatus>[] = [
-  { title: 'Stage', cell: ({ model, name }) => `${model}: ${name}` },
-  ...MEMORY_COLUMNS,
-];
-
-function Use({ status: { memory, stages } }: { status: Status }): ReactNode {
-  const { capacity_bytes: limitBytes, reserved_bytes: reservedBytes, reservations } = memory;
-  // Stages that share a worker each report all of its RSS.
-  const measuredBytes = sum(uniqueBy(stages, ({ pid }) => pid).map((stage) => stage.rss_bytes));
-  return (
-    <Card title="In use">
-      <div className="stack tight">
-        <p className="row">
-          <span className="grow">
-            <strong>{formatSize(reservedBytes)}</strong> reserved
-          </span>
-          <span className="muted">{formatSize(Math.max(limitBytes - reservedBytes, 0))} free</span>
-        </p>
-        <span className="bar thick" aria-hidden>
-          {reservations.map(({ owner, bytes, state }, index) => (
-            <span
-              key={index}
-              className={state}
-              title={`${owner}: ${formatSize(bytes)}`}
-              style={{ width: `${percentOf(bytes, limitBytes)}%` }}
-            />
-          ))}
-        </span>
-      </div>
-      <div className="stack tight">
-        <p>
-          <strong>{formatSize(measuredBytes)}</strong> measured in the workers (RSS)
-        </p>
-        <Bar label="Memory measured" value={measuredBytes} total={limitBytes} />
-      </div>
-      <p className="muted small">
-        Memory is reserved before a worker starts, for its stage at its fullest.
-      </p>
-    </Card>
-  );
-}
+const SERIES = [
+  { key: 'reservedBytes', tone: 'other' },
+  { key: 'measuredBytes', tone: 'own' },
+] as const;
 
 export function MemoryScreen({ status }: { status: Status }): ReactNode {
+  const { memory } = status;
+  const onDevices = status.stages.filter((stage) => stage.device_memory_bytes !== null);
   return (
-    <div className="screen">
-      <h1>Memory</h1>
-      <div className="columns">
-        <LimitControl status={status} />
-        <Use status={status} />
-        <Card title="Reservations">
-          <Table
-            columns={RESERVATION_COLUMNS}
-            rows={status.memory.reservations}
-            whenEmpty="Nothing is reserved."
-          />
+    <Screen title="Memory" lead="The CPU, an integrated GPU and an NPU all draw on the same RAM">
+      <Card title="Shared RAM" actions={<strong>{formatSize(memory.total_bytes)}</strong>}>
+        <RamBar memory={memory} />
+      </Card>
+      <div className="columns wide-first">
+        <Card title="Limits">
+          {MEMORY_SETTINGS.map((key) => (
+            <LimitControl key={key} limitKey={key} status={status} />
+          ))}
         </Card>
-        <Card title="Workers">
-          <Table columns={WORKER_COLUMNS} rows={status.stages} whenEmpty="No worker is running." />
+        <Card title="Reserved and measured">
+          <div className="figures">
+            <Figure label="Reserved" tone="other" value={formatSize(memory.reserved_bytes)} />
+            <Figure label="Measured" tone="own" value={formatSize(measuredBytesOf(memory))} />
+          </div>
+          <Chart label="Reserved and measured memory" series={SERIES} leastTop={GIB} format={formatSize} />
         </Card>
       </div>
-    </div>
+      <Reservations reservations={memory.reservations} />
+      {onDevices.length > 0 && (
+        <Card title="GPU and NPU memory">
+          <StageTable stages={onDevices} whenEmpty="" />
+          <p className="small muted">
+            What Windows counts on a device may be part of RSS too, so the two are not added.
+          </p>
+        </Card>
+      )}
+    </Screen>
   );
 }

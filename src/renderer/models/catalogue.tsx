@@ -7,7 +7,11 @@ import { Card } from '../parts/card.tsx';
 import { Table, type Column } from '../parts/table.tsx';
 import { addSource, useImports } from './imports.ts';
 
-const FITS = { this_pc: 'This PC', network: 'The network', nowhere: 'Needs more memory' };
+const FITS = {
+  this_pc: <span className="dot good">This PC</span>,
+  network: <span className="dot busy">The network</span>,
+  nowhere: <span className="dot muted">Needs more memory</span>,
+};
 
 function GetButton({ entry, status }: { entry: CatalogueEntry; status: Status }): ReactNode {
   const isFetching = useImports(({ tasks }) => tasks.get(entry.source)?.phase === 'running');
@@ -18,7 +22,11 @@ function GetButton({ entry, status }: { entry: CatalogueEntry; status: Status })
       className="small"
       aria-label={`Get ${entry.name}`}
       disabled={isFetching}
-      onClick={() => addSource(entry.source)}
+      onClick={() => {
+        addSource(entry.source);
+        // The progress is at the top of the screen.
+        document.querySelector('main')?.scrollTo({ top: 0 });
+      }}
     >
       {isFetching ? 'Fetching…' : 'Get'}
     </button>
@@ -40,16 +48,11 @@ export function Catalogue({ status }: { status: Status }): ReactNode {
 
   const columns: Column<CatalogueEntry>[] = [
     { title: 'Model', cell: ({ name }) => <strong>{name}</strong> },
-    {
-      title: 'Fits',
-      cell: ({ fits }) => (
-        <span className={fits === 'nowhere' ? 'muted' : undefined}>{FITS[fits]}</span>
-      ),
-    },
+    { title: 'Fits', cell: ({ fits }) => FITS[fits] },
     { title: 'Memory', isNumber: true, cell: (entry) => formatSize(entry.memory_bytes) },
     { title: 'Download', isNumber: true, cell: (entry) => formatSize(entry.download_bytes) },
     { title: 'Disk', isNumber: true, cell: (entry) => formatSize(entry.stored_bytes) },
-    { title: 'Add', isNumber: true, cell: (entry) => <GetButton entry={entry} status={status} /> },
+    { title: 'Add', isNumber: true, isUntitled: true, cell: (entry) => <GetButton entry={entry} status={status} /> },
   ];
   return (
     <Card title="Chat models on Hugging Face">

@@ -1,12 +1,14 @@
 import { useEffect, useState, type ReactNode } from 'react';
 import { goTo } from '../navigation.ts';
 import { Icon } from '../parts/icon.tsx';
-import { addDropped } from './imports.ts';
+import { addDropped, useImports } from './imports.ts';
+import { describePrivacy } from './privacy.tsx';
 
 /** Makes the whole window a place to drop a model. */
 export function DropZone(): ReactNode {
   // Entering and leaving are reported for every element that the pointer crosses.
   const [depth, setDepth] = useState(0);
+  const keepsPrivate = useImports((imports) => imports.keepsPrivate);
   useEffect(() => {
     const mounted = new AbortController();
     const on = (
@@ -35,6 +37,7 @@ export function DropZone(): ReactNode {
     <div className="drop-cover empty">
       <Icon name="drop" />
       <h2>Drop to add this model</h2>
+      <p>{describePrivacy(keepsPrivate)}</p>
     </div>
   );
 }

@@ -1,12 +1,12 @@
 import type { ReactNode } from 'react';
 import { Card } from '../parts/card.tsx';
 import { TaskReport } from '../parts/task-report.tsx';
-import { setImportState, useImports } from './imports.ts';
+import { SAMPLE, setImportState, useImports } from './imports.ts';
+import { ImportPrivacy } from './privacy.tsx';
 import { ProposalEditor } from './proposal.tsx';
 
 export function ImportList(): ReactNode {
-  const tasks = useImports((imports) => imports.tasks);
-  const proposals = useImports((imports) => imports.proposals);
+  const { tasks, proposals } = useImports();
   const editors = [...proposals].map(([subject, proposal]) => (
     <ProposalEditor key={subject} subject={subject} proposal={proposal} />
   ));
@@ -18,7 +18,7 @@ export function ImportList(): ReactNode {
       <Card
         key={subject}
         title={hasFailed ? `${name} was not added` : `Adding ${name}`}
-        actions={hasFailed && <button onClick={dismiss}>Dismiss</button>}
+        actions={hasFailed ? <button onClick={dismiss}>Dismiss</button> : subject !== SAMPLE && <ImportPrivacy />}
       >
         <TaskReport state={state} doing="Reading" />
       </Card>

@@ -16,6 +16,9 @@ import {
 } from './picked-files.ts';
 import { upload } from './upload.ts';
 
+const KEEPS_PRIVATE = 'keeps-private';
+export const SAMPLE = 'the sample';
+
 const NOT_ON_DISK = {
   code: 'file_unreadable',
   message: 'It is not a file on this PC’s disk.',
@@ -31,14 +34,20 @@ interface Imports {
   /** Those that run, or have failed since the last one began, by what they import. */
   readonly tasks: ReadonlyMap<string, TaskState>;
   readonly proposals: ReadonlyMap<string, Proposal>;
+  /** The choice for the next imports, and for those that are under way. */
   readonly keepsPrivate: boolean;
 }
 
 export const useImports = create<Imports>(() => ({
   tasks: new Map(),
   proposals: new Map(),
-  keepsPrivate: false,
+  keepsPrivate: localStorage.getItem(KEEPS_PRIVATE) === 'true',
 }));
+
+export function setKeepsPrivate(keepsPrivate: boolean): void {
+  localStorage.setItem(KEEPS_PRIVATE, String(keepsPrivate));
+  useImports.setState({ keepsPrivate });
+}
 
 export function setImportState(subject: string, state: TaskState): void {
   const tasks = new Map(useImports.getState().tasks).set(subject, state);
@@ -71,12 +80,15 @@ function importSource(
   subject: string,
   sourceOf: (options: TaskOptions) => Source | Promise<Source>,
 ): void {
-  // Left unsaid rather than false, so that a model that replaces a private one stays private.
-  const privacy = useImports.getState().keepsPrivate ? { private: true } : {};
   void startImport(subject, async (options) => {
     const source = await sourceOf(options);
+    const wasPrivate = useImports.getState().keepsPrivate;
+    // Left unsaid rather than false, so that a model that replaces a private one stays private.
+    const privacy = wasPrivate ? { private: true } : {};
     try {
       const model = await call('add', { ...source, ...privacy }, options);
+      const { keepsPrivate } = useImports.getState();
+      if (keepsPrivate !== wasPrivate) await call('share', { model: model.name, private: keepsPrivate });
       dropProposal(subject);
       return model;
     } catch (error) {
@@ -108,11 +120,11 @@ export function addSource(source: string): void {
 }
 
 export function addSample(): void {
-  void startImport('The sample', (options) => call('add_sample', {}, options));
+  void startImport(SAMPLE, (options) => call('add_sample', {}, options));
 }
 
-function addByPath(api: DesktopApi<File>, files: readonly PickedFile[]): void {
-  const paths = files.map(({ file, relativePath }) => topPathOf(api.pathOf(file), relativePath));
+/** Adds files or folders on the host's disk that were picked together. */
+export function addPaths(paths: readonly string[]): void {
   const models = modelPaths([...new Set(paths)]);
   const together = graphsTogether(models);
   if (together) {
@@ -123,6 +135,10 @@ function addByPath(api: DesktopApi<File>, files: readonly PickedFile[]): void {
     if (path !== '') addSource(path);
     else setImportState('The dropped file', { phase: 'failed', error: NOT_ON_DISK });
   }
+}
+
+function addByPath(api: DesktopApi<File>, files: readonly PickedFile[]): void {
+  addPaths(files.map(({ file, relativePath }) => topPathOf(api.pathOf(file), relativePath)));
 }
 
 function addByUpload(names: readonly string[], list: () => Promise<readonly PickedFile[]>): void {

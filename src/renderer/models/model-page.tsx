@@ -1,46 +1,75 @@
-import type { ReactNode } from 'react';
+import { useState, type ReactNode } from 'react';
 import type { ModelSummary, Status } from '../../shared/status.ts';
-import { useConversation } from '../chat/conversation.ts';
+import { startNewChat, useChat } from '../chat/conversation.ts';
 import { call } from '../host/bridge.ts';
 import { useTask } from '../host/task.ts';
 import { goTo } from '../navigation.ts';
 import { Card } from '../parts/card.tsx';
+import { Switch } from '../parts/choices.tsx';
 import { ConfirmButton } from '../parts/confirm-button.tsx';
-import { Icon } from '../parts/icon.tsx';
-import { TaskReport } from '../parts/task-report.tsx';
-import { GraphShape } from '../stages/graph-shape.tsx';
-import { StageTable } from '../stages/stage-table.tsx';
+import { IconButton } from '../parts/icon.tsx';
+import { ProgressLine, TaskReport } from '../parts/task-report.tsx';
+import { PinList } from '../stages/pins.tsx';
+import { Refusals } from '../stages/refusals.tsx';
+import { StageDialog } from '../stages/stage-dialog.tsx';
+import { StageGraph } from '../stages/stage-graph.tsx';
 import { Trial } from '../trial/trial.tsx';
 import { LoadState, ModelFacts, routeOf } from './model-facts.tsx';
-import { StarterOffer } from './starter.tsx';
+import { PrivacyChoice } from './privacy.tsx';
+
+function Options({ model }: { model: ModelSummary }): ReactNode {
+  const sharing = useTask();
+  const keeping = useTask();
+  const keep = (isKept: boolean): void =>
+    keeping.start((options) =>
+      isKept
+        ? call('load', { model: model.name, keep: true }, options)
+        : call('unload', { model: model.name }),
+    );
+  return (
+    <Card title="Options">
+      <PrivacyChoice
+        isPrivate={model.private}
+        onChange={(isPrivate) =>
+          sharing.start(() => call('share', { model: model.name, private: isPrivate }))
+        }
+      />
+      <TaskReport state={sharing.state} />
+      <label className="row">
+        <Switch label="Keep loaded" isOn={model.kept} onChange={keep} />
+        <span>
+          Keep loaded <span className="small muted">while it is unused, and after a restart.</span>
+        </span>
+      </label>
+      <TaskReport state={keeping.state} />
+    </Card>
+  );
+}
 
 export function ModelPage({ model, status }: { model: ModelSummary; status: Status }): ReactNode {
   const loading = useTask();
   const removing = useTask();
+  const [openStage, setOpenStage] = useState<string>();
   const route = routeOf(model, status);
+  const stages = route?.stages ?? [];
   const named = { model: model.name };
   const showList = (): void => goTo({ screen: 'models' });
+  const load = (): void => loading.start((options) => call('load', named, options));
+  const unload = (): void => loading.start(() => call('unload', named));
   const openChat = (): void => {
-    useConversation.setState(named);
-    goTo({ screen: 'chat' });
+    startNewChat();
+    useChat.setState(named);
   };
   return (
     <div className="screen">
-      <header className="row">
-        <button className="quiet" aria-label="All models" onClick={showList}>
-          <Icon name="back" />
-        </button>
-        <div className="grow">
+      <header className="row wrap">
+        <IconButton icon="back" label="All models" onClick={showList} />
+        <div className="grow heading">
           <h1>{model.name}</h1>
           <ModelFacts model={model} />
         </div>
         <LoadState route={route} />
-        <button
-          disabled={loading.isRunning}
-          onClick={() =>
-            loading.start((options) => call(route ? 'unload' : 'load', named, options))
-          }
-        >
+        <button aria-disabled={loading.isRunning} onClick={loading.isRunning ? undefined : route ? unload : load}>
           {route ? 'Unload' : 'Load'}
         </button>
         <ConfirmButton
@@ -56,24 +85,20 @@ export function ModelPage({ model, status }: { model: ModelSummary; status: Stat
         )}
       </header>
       <TaskReport state={loading.state} doing="Working" />
+      {!loading.isRunning && route?.progress && model.kind === 'language' && (
+        <ProgressLine progress={route.progress} />
+      )}
       <TaskReport state={removing.state} />
-      {model.kind !== 'language' && (
-        <div className={model.kind === 'stage_graph' ? 'columns wide-first' : undefined}>
-          <Trial model={model} />
-          {model.kind === 'stage_graph' && (
-            <GraphShape model={model} stages={route?.stages ?? []} />
-          )}
-        </div>
-      )}
-      <Card title="Stages">
-        <StageTable
-          stages={route?.stages ?? []}
-          whenEmpty="Load or run the model to see where each stage is placed and the memory that it uses."
-        />
+      <Card
+        title="Stages"
+        actions={<span className="small muted">Select a stage for details, or to pin it to a device</span>}
+      >
+        <StageGraph model={model} stages={stages} onOpen={setOpenStage} />
+        <PinList model={model} />
+        <Refusals model={model} stages={stages} />
       </Card>
-      {status.models.length === 1 && (
-        <StarterOffer status={status} lead="Next, drop in a model or fetch one." />
-      )}
+      {model.kind !== 'language' && <Trial model={model} />}
+      <Options model={model} />
       {model.notes.length > 0 && (
         <Card title="Notes from the import">
           {model.notes.map((note, index) => (
@@ -82,6 +107,18 @@ export function ModelPage({ model, status }: { model: ModelSummary; status: Stat
             </p>
           ))}
         </Card>
+      )}
+      {openStage !== undefined && (
+        <StageDialog
+          name={openStage}
+          model={model}
+          stages={stages}
+          onClose={() => setOpenStage(undefined)}
+          onPinned={() => {
+            setOpenStage(undefined);
+            if (route) load();
+          }}
+        />
       )}
     </div>
   );

@@ -3,6 +3,7 @@ import { sum } from '../../shared/lists.ts';
 import { onAbort } from '../../shared/waiting.ts';
 import { ownerToken } from '../host/bridge.ts';
 import type { TaskOptions } from '../host/task.ts';
+import { randomId } from '../parts/random-id.ts';
 import type { PickedFile } from './picked-files.ts';
 
 /** With XMLHttpRequest, because `fetch` does not tell how much it has sent. */
@@ -42,8 +43,7 @@ export async function upload(
     const remedy = 'Drop a model’s file, folder or zip.';
     throw new StagecoachError('file_unreadable', 'That folder holds no files.', remedy);
   }
-  // crypto.randomUUID is missing where the page comes over plain HTTP from another PC.
-  const id = crypto.getRandomValues(new Uint32Array(4)).join('-');
+  const id = randomId();
   const totalBytes = sum(files.map(({ file }) => file.size));
   let doneBytes = 0;
   for (const { file, relativePath } of files) {

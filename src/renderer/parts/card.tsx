@@ -11,7 +11,7 @@ export function Card({ title, actions, children }: Properties): ReactNode {
   const titleId = useId();
   return (
     <section className="card stack" aria-labelledby={titleId}>
-      <div className="row title">
+      <div className="row wrap title">
         <h2 id={titleId} className="grow">
           {title}
         </h2>

@@ -1,37 +1,48 @@
-import { useRef, type ReactNode } from 'react';
+import { useState, type ReactNode } from 'react';
+import { Dialog } from './dialog.tsx';
+import { IconButton, type IconName } from './icon.tsx';
 
 interface Properties {
   readonly label: string;
+  /** Shown in place of the label. */
+  readonly icon?: IconName;
   readonly question: string;
   readonly consequence: string;
   readonly onConfirm: () => void;
 }
 
 /** A button for what can't be undone. */
-export function ConfirmButton({ label, question, consequence, onConfirm }: Properties): ReactNode {
-  const dialog = useRef<HTMLDialogElement>(null);
-  const close = (): void => dialog.current?.close();
+export function ConfirmButton(properties: Properties): ReactNode {
+  const { label, icon, question, consequence, onConfirm } = properties;
+  const [isAsking, setAsking] = useState(false);
+  const ask = (): void => setAsking(true);
+  const close = (): void => setAsking(false);
+  const confirm = (): void => {
+    close();
+    onConfirm();
+  };
+  const actions = (
+    <>
+      <button data-autofocus onClick={close}>
+        Cancel
+      </button>
+      <button className="danger" onClick={confirm}>
+        {label}
+      </button>
+    </>
+  );
   return (
     <>
-      <button onClick={() => dialog.current?.showModal()}>{label}</button>
-      <dialog ref={dialog} className="card" aria-label={question}>
-        <div className="stack">
-          <h2>{question}</h2>
+      {icon ? (
+        <IconButton icon={icon} label={label} onClick={ask} />
+      ) : (
+        <button onClick={ask}>{label}</button>
+      )}
+      {isAsking && (
+        <Dialog title={question} onClose={close} actions={actions}>
           <p className="muted">{consequence}</p>
-          <div className="row end">
-            <button onClick={close}>Cancel</button>
-            <button
-              className="danger"
-              onClick={() => {
-                close();
-                onConfirm();
-              }}
-            >
-              {label}
-            </button>
-          </div>
-        </div>
-      </dialog>
+        </Dialog>
+      )}
     </>
   );
 }

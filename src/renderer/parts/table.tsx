@@ -1,9 +1,12 @@
 import type { ReactNode } from 'react';
+import { useSideScroll } from './side-scroll.ts';
 
 export interface Column<Row> {
   readonly title: string;
   readonly cell: (row: Row) => ReactNode;
   readonly isNumber?: boolean;
+  /** For a column of buttons: only a screen reader gets its title. */
+  readonly isUntitled?: boolean;
 }
 
 interface Properties<Row> {
@@ -14,15 +17,16 @@ interface Properties<Row> {
 }
 
 export function Table<Row>({ columns, rows, whenEmpty }: Properties<Row>): ReactNode {
+  const [isScrolling, watchWidth] = useSideScroll();
   if (rows.length === 0) return <p className="muted">{whenEmpty}</p>;
   return (
-    <div className="table">
+    <div className="table" tabIndex={isScrolling ? 0 : undefined} ref={watchWidth}>
       <table>
         <thead>
           <tr>
-            {columns.map(({ title, isNumber }) => (
+            {columns.map(({ title, isNumber, isUntitled }) => (
               <th key={title} className={isNumber ? 'number' : undefined}>
-                {title}
+                <span className={isUntitled ? 'unseen' : undefined}>{title}</span>
               </th>
             ))}
           </tr>

@@ -1,79 +1,43 @@
 import type { ReactNode } from 'react';
 import { formatSize } from '../../shared/sizes.ts';
 import type { StageStatus } from '../../shared/status.ts';
-import { Bar } from '../parts/bar.tsx';
+import { DeviceBadge } from '../parts/device-badge.tsx';
 import { Table, type Column } from '../parts/table.tsx';
-
-export function hostNameOf({ peer }: StageStatus): string {
-  return peer?.name ?? 'This PC';
-}
-
-function Placement({ stage }: { stage: StageStatus }): ReactNode {
-  const fraction = stage.fraction_on_target;
-  if (fraction === null) return <span className="muted">Not reported</span>;
-  // Rounded down, so that 100% means every node.
-  return (
-    <span className="placement">
-      <Bar label={`Share of ${stage.name} on its device`} value={fraction} total={1} />
-      {Math.floor(fraction * 100)}%
-    </span>
-  );
-}
-
-function describeNodes({ node_counts: counts }: StageStatus): string {
-  return Object.entries(counts)
-    .map(([provider, count]) => `${count} on ${provider.replace(/ExecutionProvider$/, '')}`)
-    .join(', ');
-}
-
-export const MEMORY_COLUMNS: readonly Column<StageStatus>[] = [
-  { title: 'RSS', cell: (stage) => formatSize(stage.rss_bytes), isNumber: true },
-  { title: 'Peak', cell: (stage) => formatSize(stage.peak_rss_bytes), isNumber: true },
-];
+import { Placement } from './placement.tsx';
 
 const COLUMNS: readonly Column<StageStatus>[] = [
+  { title: 'Model', cell: ({ model }) => <strong>{model}</strong> },
+  { title: 'Stage', cell: ({ name }) => name },
+  { title: 'For', cell: ({ lent }) => (lent ? 'Peers' : 'You') },
+  { title: 'Device', cell: (stage) => <DeviceBadge device={stage.device} title={stage.device_name} /> },
   {
-    title: 'Device',
-    cell: ({ device, provider }) => (
-      <span className="badge" title={provider}>
-        {device.toUpperCase()}
-      </span>
+    title: 'Placement',
+    cell: (stage) => (
+      <Placement
+        label={`Nodes of ${stage.name} on its device`}
+        device={stage.device}
+        fraction={stage.fraction_on_target}
+      />
     ),
   },
-  { title: 'Placement', cell: (stage) => <Placement stage={stage} /> },
-  { title: 'Nodes', cell: describeNodes },
-  ...MEMORY_COLUMNS,
-  { title: 'Runs', cell: ({ runs }) => runs, isNumber: true },
+  { title: 'Runs', cell: ({ runs }) => runs.toLocaleString('en'), isNumber: true },
+  { title: 'RSS', cell: (stage) => formatSize(stage.rss_bytes), isNumber: true },
 ];
 
+const DEVICE_MEMORY: Column<StageStatus> = {
+  title: 'On device',
+  cell: ({ device_memory_bytes: bytes }) => (bytes === null ? '–' : formatSize(bytes)),
+  isNumber: true,
+};
+
 interface Properties {
+  /** Of this host. */
   readonly stages: readonly StageStatus[];
   readonly whenEmpty: string;
-  /** For this host's stages of several models, which have their model in place of their host. */
-  readonly namesModels?: boolean;
 }
 
-export function StageTable({ stages, whenEmpty, namesModels }: Properties): ReactNode {
-  const columns: readonly Column<StageStatus>[] = [
-    { title: 'Stage', cell: ({ name }) => <strong>{name}</strong> },
-    namesModels
-      ? { title: 'Model', cell: ({ model }) => model }
-      : { title: 'Host', cell: hostNameOf },
-    ...COLUMNS,
-  ];
-  return (
-    <>
-      <Table columns={columns} rows={stages} whenEmpty={whenEmpty} />
-      {stages.flatMap(({ name, refusals }, index) =>
-        refusals.map(({ device, message, remedy }, order) => (
-          <div key={`${index}/${order}`} className="notice small">
-            <strong>
-              {name} is not on the {device.toUpperCase()}.
-            </strong>{' '}
-            {message} {remedy}
-          </div>
-        )),
-      )}
-    </>
-  );
+export function StageTable({ stages, whenEmpty }: Properties): ReactNode {
+  const hasDeviceMemory = stages.some((stage) => stage.device_memory_bytes !== null);
+  const columns = hasDeviceMemory ? [...COLUMNS, DEVICE_MEMORY] : COLUMNS;
+  return <Table columns={columns} rows={stages} whenEmpty={whenEmpty} />;
 }

@@ -1,4 +1,4 @@
-import { useCallback, useEffect, useState, type ReactNode } from 'react';
+import { useEffect, useState, type ReactNode } from 'react';
 import type { ModelSummary } from '../../shared/status.ts';
 import type { TensorInfo } from '../../shared/tensor.ts';
 import { call } from '../host/bridge.ts';
@@ -9,16 +9,8 @@ import { FileButton } from '../parts/file-button.tsx';
 import { TaskReport } from '../parts/task-report.tsx';
 import { drawLandscape } from './landscape.ts';
 import { isGreyPicture, pixelsFor, pixelsOfGrey, readPicture, tensorOfPixels } from './picture.ts';
+import { Pixels } from './pixels.tsx';
 import './trial.css';
-
-function Pixels({ label, pixels }: { label: string; pixels: ImageData }): ReactNode {
-  const paint = useCallback(
-    (canvas: HTMLCanvasElement | null) => canvas?.getContext('2d')?.putImageData(pixels, 0, 0),
-    [pixels],
-  );
-  const { width, height } = pixels;
-  return <canvas ref={paint} role="img" aria-label={label} width={width} height={height} />;
-}
 
 interface Properties {
   readonly model: ModelSummary;

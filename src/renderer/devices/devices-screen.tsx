@@ -1,0 +1,84 @@
+import type { ReactNode } from 'react';
+import type { DeviceInfo } from '../../shared/devices.ts';
+import { formatSize } from '../../shared/sizes.ts';
+import type { Status } from '../../shared/status.ts';
+import { Card } from '../parts/card.tsx';
+import { DeviceBadge } from '../parts/device-badge.tsx';
+import { ErrorNotice } from '../parts/error-notice.tsx';
+import { Facts } from '../parts/facts.tsx';
+import { Screen } from '../parts/screen.tsx';
+import { TaskReport } from '../parts/task-report.tsx';
+import { shortProvider } from '../parts/words.ts';
+import { ProviderOffers } from './provider-offers.tsx';
+import { findDevices, useDeviceSearch } from './search.ts';
+import { SelfTest } from './self-test.tsx';
+import './devices.css';
+
+function DeviceCard({ device }: { device: DeviceInfo }): ReactNode {
+  const { own_memory_bytes: ownBytes, plugin } = device;
+  const ownMemory = ownBytes === null ? 'Its own' : `${formatSize(ownBytes)} of its own`;
+  return (
+    <article className={`card stack device ${device.type}`} aria-label={`${device.name}, ${shortProvider(device.provider)}`}>
+      <div className="row">
+        <DeviceBadge device={device.type} />
+        <h2 className="grow">{device.name}</h2>
+      </div>
+      <Facts
+        facts={{
+          Vendor: device.vendor || null,
+          Provider: `${shortProvider(device.provider)} ${plugin?.version ?? ''}`,
+          Memory: device.shared_memory ? 'Shares the PC’s RAM' : ownMemory,
+          Adapter: device.adapter_id,
+          Driver: device.driver,
+          Library: plugin && (
+            <p className="clipped" title={plugin.path}>
+              {plugin.path.replace(/^.*[\\/]/, '')}
+            </p>
+          ),
+        }}
+      />
+    </article>
+  );
+}
+
+export function DevicesScreen({ status: { hardware } }: { status: Status }): ReactNode {
+  const search = useDeviceSearch();
+  const absent = ['gpu', 'npu'].filter((type) => hardware?.devices.every((one) => one.type !== type));
+  return (
+    <Screen
+      title="Devices"
+      lead="A GPU or NPU gets a stage only once it has proven its placement and its numbers"
+      actions={
+        <button disabled={search.phase === 'running'} onClick={() => findDevices(true)}>
+          Look again
+        </button>
+      }
+    >
+      <TaskReport state={search} doing="Looking for devices" />
+      <div className="devices">
+        {hardware?.devices.map((device) => <DeviceCard key={device.id} device={device} />)}
+        {absent.map((type) => (
+          <div key={type} className="card empty absent">
+            <h2>No {type.toUpperCase()} found</h2>
+            <p className="small">
+              {type === 'gpu'
+                ? 'If this PC has one, update its driver.'
+                : 'If this PC has one, it needs its driver and its vendor’s provider.'}
+            </p>
+          </div>
+        ))}
+      </div>
+      {hardware?.problems.map((problem, index) => (
+        <ErrorNotice key={index} headline={`${problem.source} gave no device`} error={problem} />
+      ))}
+      {hardware && hardware.offers.length > 0 && (
+        <Card title="Providers for this PC">
+          <div className="options">
+            <ProviderOffers offers={hardware.offers} />
+          </div>
+        </Card>
+      )}
+      <SelfTest />
+    </Screen>
+  );
+}

@@ -1,0 +1,38 @@
+import { create } from 'zustand';
+import { sum } from '../../shared/lists.ts';
+import type { MemoryStatus } from '../../shared/memory.ts';
+import { useConnection } from './connection.ts';
+
+/** There is one sample for each second. */
+export const HISTORY_SECONDS = 120;
+
+export interface Sample {
+  readonly ownTokensPerS: number;
+  readonly lentTokensPerS: number;
+  readonly reservedBytes: number;
+  readonly measuredBytes: number;
+}
+
+export const useHistory = create<{ samples: readonly Sample[] }>(() => ({ samples: [] }));
+
+export function measuredBytesOf({ reservations }: Pick<MemoryStatus, 'reservations'>): number {
+  return sum(reservations.map((reservation) => reservation.measured_bytes ?? 0));
+}
+
+/** Samples the last status that arrived. It asks nothing of the host. */
+export function recordHistory(): void {
+  setInterval(() => {
+    const connection = useConnection.getState();
+    if (connection.state !== 'connected') return;
+    const { status } = connection;
+    const sample = {
+      ownTokensPerS: status.tokens_per_s,
+      lentTokensPerS: status.lending.tokens_per_s,
+      reservedBytes: status.memory.reserved_bytes,
+      measuredBytes: measuredBytesOf(status.memory),
+    };
+    useHistory.setState(({ samples }) => ({
+      samples: [...samples.slice(-HISTORY_SECONDS), sample],
+    }));
+  }, 1000);
+}

@@ -1,0 +1,136 @@
+import { useState, type ReactNode } from 'react';
+import { create } from 'zustand';
+import type { Settings } from '../../shared/settings.ts';
+import type { Status } from '../../shared/status.ts';
+import { ProviderOffers } from '../devices/provider-offers.tsx';
+import { call } from '../host/bridge.ts';
+import { useTask } from '../host/task.ts';
+import { goTo } from '../navigation.ts';
+import { Switch } from '../parts/choices.tsx';
+import { Dialog } from '../parts/dialog.tsx';
+import { Form } from '../parts/form.tsx';
+import { ProgressLine, TaskReport } from '../parts/task-report.tsx';
+import { FIELDS, valueOfText } from '../settings/fields.ts';
+import { WhatPeersSee } from './trust.tsx';
+import './network.css';
+
+/** Without an invite, even an empty one, the owner founds a network. */
+interface Request {
+  readonly invite?: string;
+}
+
+const useJoining = create<{ request?: Request }>(() => ({}));
+
+export function askToJoin(invite = ''): void {
+  useJoining.setState({ request: { invite } });
+}
+
+export function askToCreate(): void {
+  useJoining.setState({ request: {} });
+}
+
+const close = (): void => useJoining.setState({ request: undefined });
+
+function About({ of }: { of: keyof Settings }): ReactNode {
+  return (
+    <div className="about">
+      <h3>{FIELDS[of].label}</h3>
+      <p>{FIELDS[of].help}</p>
+    </div>
+  );
+}
+
+function Joining({ request, status }: { request: Request; status: Status }): ReactNode {
+  const { settings, hardware } = status;
+  const { state, isRunning, start } = useTask();
+  const [invite, setInvite] = useState(request.invite);
+  const [habits, setHabits] = useState({ start_at_login: settings.start_at_login, keep_awake: settings.keep_awake });
+  const [caps, setCaps] = useState({ lend_disk: settings.lend_disk, lend_upload: settings.lend_upload ?? '' });
+  // While an invite is tried the host counts as a member, so this is not read again.
+  const [isMember] = useState(status.network !== null);
+  const isReady = !isRunning && !isMember && invite?.trim() !== '';
+  const enter = (): void => {
+    if (!isReady) return;
+    start(async () => {
+      const chosen = {
+        ...habits,
+        lend_disk: valueOfText('lend_disk', caps.lend_disk),
+        lend_upload: valueOfText('lend_upload', caps.lend_upload),
+      };
+      for (const [key, value] of Object.entries(chosen)) {
+        if (value !== settings[key as keyof typeof chosen]) await call('config_set', { key, value });
+      }
+      await (invite === undefined ? call('network_create', {}) : call('network_join', { invite }));
+      goTo({ screen: 'network' });
+      close();
+    });
+  };
+  const verb = invite === undefined ? 'Create' : 'Join';
+  const actions = (
+    <>
+      <div className="grow">
+        {isRunning && <ProgressLine progress={{ text: 'Looking for the other PCs' }} />}
+      </div>
+      <button disabled={isRunning} onClick={close}>
+        Not now
+      </button>
+      <button className="primary" disabled={!isReady} onClick={enter}>
+        {verb}
+      </button>
+    </>
+  );
+  return (
+    <Dialog title={`${verb} a network`} isWide actions={actions} onClose={close}>
+      {isMember && (
+        <p className="notice bad" role="alert">
+          This PC is already in a network. To join another, first leave it under Network.
+        </p>
+      )}
+      {invite !== undefined && (
+        <Form className="row" onSubmit={enter}>
+          <input
+            className="grow code"
+            aria-label="Invite to join with"
+            placeholder="Paste an invite: stagecoach://join/…"
+            spellCheck={false}
+            // An invite that came from a link must not be one stray Enter from being accepted.
+            data-autofocus={request.invite === '' || undefined}
+            value={invite}
+            onChange={({ target }) => setInvite(target.value)}
+          />
+        </Form>
+      )}
+      <TaskReport state={state} />
+      <WhatPeersSee />
+      <div className="offers">
+        {(['start_at_login', 'keep_awake'] as const).map((key) => (
+          <div key={key} className="option">
+            <About of={key} />
+            <Switch label={FIELDS[key].label} isOn={habits[key]} onChange={(isOn) => setHabits({ ...habits, [key]: isOn })} />
+          </div>
+        ))}
+        {(['lend_disk', 'lend_upload'] as const).map((key) => (
+          <div key={key} className="option">
+            <About of={key} />
+            <input
+              aria-label={FIELDS[key].label}
+              placeholder={FIELDS[key].placeholder}
+              value={caps[key]}
+              onChange={({ target }) => setCaps({ ...caps, [key]: target.value })}
+            />
+          </div>
+        ))}
+      </div>
+      {hardware && hardware.offers.length > 0 && <ProviderOffers offers={hardware.offers} />}
+      {hardware?.offers.length === 0 && (
+        <p className="small muted">There is no NPU provider to install for this PC.</p>
+      )}
+    </Dialog>
+  );
+}
+
+/** Every way into a network leads through this, so that nobody enters one without reading it. */
+export function JoinDialog({ status }: { status: Status }): ReactNode {
+  const { request } = useJoining();
+  return request && <Joining key={request.invite} request={request} status={status} />;
+}

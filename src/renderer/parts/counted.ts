@@ -1,4 +1,0 @@
-/** "1 stage", "4 stages". */
-export function counted(count: number, noun: string): string {
-  return `${count} ${noun}${count === 1 ? '' : 's'}`;
-}

@@ -1,0 +1,44 @@
+import type { StageStatus } from '../../shared/status.ts';
+
+/** "1 stage", "4 stages". */
+export function counted(count: number, noun: string): string {
+  return `${count.toLocaleString('en')} ${noun}${count === 1 ? '' : 's'}`;
+}
+
+export function formatDuration(seconds: number): string {
+  if (seconds === 0) return '0 s';
+  if (seconds < 0.01) return `${(seconds * 1000).toFixed(seconds < 0.001 ? 2 : 1)} ms`;
+  if (seconds < 1) return `${Math.round(seconds * 1000)} ms`;
+  if (seconds < 60) return `${seconds.toFixed(1)} s`;
+  const minutes = Math.floor(seconds / 60);
+  return minutes < 60 ? `${minutes} min` : `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
+}
+
+/** Rounded down, so that 100% means all. */
+export function formatFraction(fraction: number): string {
+  return `${Math.floor(fraction * 100 + 1e-9)}%`;
+}
+
+/** The time alone for today, and otherwise the day. */
+export function formatMoment(iso: string): string {
+  const date = new Date(iso);
+  return date.toDateString() === new Date().toDateString()
+    ? date.toLocaleTimeString(undefined, { timeStyle: 'short' })
+    : date.toLocaleDateString(undefined, { dateStyle: 'medium' });
+}
+
+export function shortProvider(provider: string): string {
+  return provider.replace(/ExecutionProvider$/, '').replace(/^Dml$/, 'DirectML');
+}
+
+export function hostNameOf({ peer }: Pick<StageStatus, 'peer'>): string {
+  return peer?.name ?? 'This PC';
+}
+
+/** "Erf ×2, TopK", the commonest first. */
+export function listOps(ops: Readonly<Record<string, number>>): string {
+  return Object.entries(ops)
+    .sort(([, a], [, b]) => b - a)
+    .map(([op, count]) => (count === 1 ? op : `${op} ×${count}`))
+    .join(', ');
+}

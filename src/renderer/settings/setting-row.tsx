@@ -1,0 +1,147 @@
+import { useId, useState, type ReactNode } from 'react';
+import type { DeviceList } from '../../shared/devices.ts';
+import { asStagecoachError, type ErrorBody } from '../../shared/errors.ts';
+import { DEFAULT_SETTINGS, FILE_ONLY_SETTINGS, type SettingKey, type Settings } from '../../shared/settings.ts';
+import { useSetting } from '../host/setting.ts';
+import { ScheduleEditor } from '../lending/schedule-editor.tsx';
+import { Segmented, Switch } from '../parts/choices.tsx';
+import { CopyField } from '../parts/copy.tsx';
+import { ErrorNotice } from '../parts/error-notice.tsx';
+import { TaskReport } from '../parts/task-report.tsx';
+import { shortProvider } from '../parts/words.ts';
+import { FIELDS, valueOfText } from './fields.ts';
+
+type Value = Settings[SettingKey];
+
+const textOf = (value: Value): string => (Array.isArray(value) ? value.join(', ') : String(value ?? ''));
+
+interface TypedProperties {
+  readonly name: SettingKey;
+  readonly id: string;
+  readonly value: Value;
+  readonly onChange: (value: Value) => void;
+}
+
+/** Enter, or leaving the field, stores what was typed. Esc takes it back. */
+function TypedValue({ name, id, value, onChange }: TypedProperties): ReactNode {
+  const { kind, placeholder } = FIELDS[name];
+  const [draft, setDraft] = useState<string>();
+  const [error, setError] = useState<ErrorBody>();
+  const [isFocused, setFocused] = useState(false);
+  const forget = (): void => {
+    setDraft(undefined);
+    setError(undefined);
+  };
+  const commit = (): void => {
+    try {
+      if (draft !== undefined && draft !== textOf(value)) onChange(valueOfText(name, draft));
+      forget();
+    } catch (thrown) {
+      setError(asStagecoachError(thrown).toBody());
+    }
+  };
+  return (
+    <>
+      <input
+        id={id}
+        className={kind === 'number' ? 'short' : 'long'}
+        type={kind === 'secret' && !isFocused ? 'password' : 'text'}
+        inputMode={kind === 'number' ? 'numeric' : undefined}
+        autoComplete="off"
+        spellCheck={false}
+        aria-invalid={error !== undefined}
+        placeholder={placeholder}
+        value={draft ?? textOf(value)}
+        onChange={({ target }) => setDraft(target.value)}
+        onFocus={() => setFocused(true)}
+        onBlur={() => {
+          setFocused(false);
+          commit();
+        }}
+        onKeyDown={({ key }) => {
+          if (key === 'Enter') commit();
+          if (key === 'Escape') forget();
+        }}
+      />
+      {error && (
+        <div className="whole">
+          <ErrorNotice error={error} />
+        </div>
+      )}
+    </>
+  );
+}
+
+interface Properties {
+  readonly name: SettingKey;
+  readonly settings: Settings;
+  readonly hardware: DeviceList | null;
+}
+
+export function SettingRow({ name, settings, hardware }: Properties): ReactNode {
+  const { label, help, kind, choices, placeholder = '' } = FIELDS[name];
+  const { value, set, state, needsRestart } = useSetting(name, settings[name]);
+  const id = useId();
+  const text = textOf(value);
+  const isChanged = text !== textOf(DEFAULT_SETTINGS[name]);
+
+  const control = (): ReactNode => {
+    if (FILE_ONLY_SETTINGS.includes(name)) {
+      return (
+        <>
+          <span className={isChanged ? 'code value' : 'muted'}>{text || 'None'}</span>
+          <div className="whole">
+            <CopyField label={`The command that sets ${name}`} text={`stagecoach config set ${name} ${placeholder}`} />
+          </div>
+        </>
+      );
+    }
+    if (name === 'first_start') return <button onClick={() => set(true)}>Show the guide</button>;
+    if (name === 'schedule') {
+      return (
+        <div className="whole">
+          <ScheduleEditor stored={settings.schedule} />
+        </div>
+      );
+    }
+    if (name === 'adapter') {
+      const adapters = hardware?.devices.filter(({ type }) => type !== 'cpu') ?? [];
+      return (
+        <select id={id} className="long" value={text} onChange={({ target }) => set(target.value || null)}>
+          <option value="">Any</option>
+          {adapters.map((device) => (
+            <option key={device.id} value={device.id}>
+              {device.name} ({shortProvider(device.provider)})
+            </option>
+          ))}
+          {isChanged && adapters.every((device) => device.id !== text) && <option>{text}</option>}
+        </select>
+      );
+    }
+    if (typeof value === 'boolean') return <Switch id={id} label={label} isOn={value} onChange={set} />;
+    if (choices) return <Segmented label={label} options={choices} value={text} onChange={(choice) => set(choice || null)} />;
+    return <TypedValue name={name} id={id} value={value} onChange={set} />;
+  };
+
+  return (
+    <div className="option" data-setting={name}>
+      <div className="about">
+        <label htmlFor={id}>{label}</label>
+        <p>
+          {help} {needsRestart && <strong className="warning" role="status">Takes effect when Stagecoach starts again.</strong>}
+        </p>
+      </div>
+      {kind && isChanged && (
+        <button className="quiet small" aria-label={`Reset ${label}`} onClick={() => set(DEFAULT_SETTINGS[name])}>
+          Reset
+        </button>
+      )}
+      {control()}
+      {state.phase === 'failed' && (
+        <div className="whole">
+          <TaskReport state={state} />
+        </div>
+      )}
+    </div>
+  );
+}

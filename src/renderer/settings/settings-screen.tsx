@@ -1,0 +1,68 @@
+import { useState, type ReactNode } from 'react';
+import { MEMORY_SETTINGS, type SettingKey } from '../../shared/settings.ts';
+import type { Status } from '../../shared/status.ts';
+import { LimitControl } from '../memory/limit-control.tsx';
+import { Card } from '../parts/card.tsx';
+import { Screen } from '../parts/screen.tsx';
+import { showShortcuts } from '../shortcuts.tsx';
+import { useApiKey } from './api-key.ts';
+import { FIELDS, SECTIONS } from './fields.ts';
+import { SettingRow } from './setting-row.tsx';
+import './settings.css';
+
+const KEYS = Object.keys(FIELDS) as SettingKey[];
+
+export function SettingsScreen({ status }: { status: Status }): ReactNode {
+  const [search, setSearch] = useState('');
+  const settings = { ...status.settings, api_key: useApiKey() };
+  const found = KEYS.filter((key) => {
+    const { section, label, help } = FIELDS[key];
+    return `${key} ${section} ${label} ${help}`.toLowerCase().includes(search.trim().toLowerCase());
+  });
+  const rowOf = (key: SettingKey): ReactNode => {
+    const limitKey = MEMORY_SETTINGS.find((candidate) => candidate === key);
+    if (!limitKey) return <SettingRow key={key} name={key} settings={settings} hardware={status.hardware} />;
+    return (
+      <div key={key} data-setting={key}>
+        <LimitControl limitKey={limitKey} status={status} />
+      </div>
+    );
+  };
+  return (
+    <div className="settings">
+      <Screen
+        title="Settings"
+        lead={`Stagecoach ${status.version} · changes are saved as you make them`}
+        actions={
+          <>
+            <input
+              type="search"
+              aria-label="Find a setting"
+              placeholder="Find a setting"
+              value={search}
+              onChange={({ target }) => setSearch(target.value)}
+            />
+            <button onClick={showShortcuts}>Shortcuts</button>
+          </>
+        }
+      >
+        {found.length === 0 && <p className="card muted">No setting has “{search}” in its name or help.</p>}
+        {SECTIONS.map((section) => {
+          const keys = found.filter((key) => FIELDS[key].section === section);
+          if (keys.length === 0) return null;
+          return (
+            <Card key={section} title={section}>
+              {section === 'Programs' && (
+                <p className="muted">
+                  These name code to run, so no window can change them. Use their commands in a
+                  terminal on this PC.
+                </p>
+              )}
+              <div className="options">{keys.map(rowOf)}</div>
+            </Card>
+          );
+        })}
+      </Screen>
+    </div>
+  );
+}

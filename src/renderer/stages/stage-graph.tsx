@@ -1,0 +1,100 @@
+import type { ReactNode } from 'react';
+import type { ModelSummary, StageStatus } from '../../shared/status.ts';
+import { layOut } from './graph-layout.ts';
+import { StageNode } from './stage-node.tsx';
+import './stages.css';
+
+// In pixels. Only the widths give way, down to LEAST_SCALE; then the drawing scrolls.
+const NODE = { width: 250, height: 122 };
+const GAP = { x: 36, y: 12 };
+const END_WIDTH = 60;
+const LEAST_SCALE = 0.76;
+/** Under the stages, for the links that skip a column. */
+const LANE_HEIGHT = 18;
+
+interface Properties {
+  readonly model: ModelSummary;
+  readonly stages: readonly StageStatus[];
+  readonly onOpen: (stage: string) => void;
+}
+
+interface Box {
+  readonly column: number;
+  readonly left: number;
+  readonly right: number;
+  readonly middle: number;
+}
+
+function curve(fromX: number, fromY: number, toX: number, toY: number): string {
+  const x = (fromX + toX) / 2;
+  return `L${fromX},${fromY} C${x},${fromY} ${x},${toY} ${toX},${toY}`;
+}
+
+function pathOf(from: Box, to: Box, laneY: number): string {
+  const start = `M${from.right},${from.middle}`;
+  if (to.column - from.column === 1) return start + curve(from.right, from.middle, to.left, to.middle);
+  const down = curve(from.right, from.middle, from.right + GAP.x, laneY);
+  return start + down + curve(to.left - GAP.x, laneY, to.left, to.middle);
+}
+
+export function StageGraph({ model, stages, onOpen }: Properties): ReactNode {
+  const { columns, links } = layOut(model, stages);
+  const pitch = { x: NODE.width + GAP.x, y: NODE.height + GAP.y };
+  const nodesHeight = Math.max(...columns.map(({ length }) => length)) * pitch.y - GAP.y;
+  const width = columns.length * pitch.x + GAP.x + 2 * END_WIDTH;
+  const middle = nodesHeight / 2;
+  const boxes = new Map<string, Box>([
+    ['input', { column: -1, left: 0, right: END_WIDTH, middle }],
+    ...columns.flatMap((names, column) =>
+      names.map((name, row): [string, Box] => {
+        const left = END_WIDTH + GAP.x + column * pitch.x;
+        const offset = (row - (names.length - 1) / 2) * pitch.y;
+        return [name, { column, left, right: left + NODE.width, middle: middle + offset }];
+      }),
+    ),
+    ['output', { column: columns.length, left: width - END_WIDTH, right: width, middle }],
+  ]);
+  const pairs = links.flatMap(({ from, to }) => {
+    const [start, end] = [boxes.get(from), boxes.get(to)];
+    return start && end ? [[start, end] as const] : [];
+  });
+  const hasLane = pairs.some(([from, to]) => to.column - from.column > 1);
+  const height = nodesHeight + (hasLane ? LANE_HEIGHT : 0);
+  return (
+    <div className="stage-graph">
+      <div style={{ height, maxWidth: width, minWidth: width * LEAST_SCALE }}>
+        <svg
+          viewBox={`0 0 ${width} ${height}`}
+          preserveAspectRatio="none"
+          role="img"
+          aria-label={[...new Set(links.map(({ from, to }) => `${from} feeds ${to}`))].join('; ')}
+        >
+          <path d={pairs.map(([from, to]) => pathOf(from, to, height - 2)).join(' ')} />
+        </svg>
+        {[...boxes].map(([name, box]) => {
+          const isEnd = box.column < 0 || box.column === columns.length;
+          const style = {
+            top: box.middle,
+            left: `${(100 * box.left) / width}%`,
+            width: `${(100 * (box.right - box.left)) / width}%`,
+            height: isEnd ? undefined : NODE.height,
+          };
+          return (
+            <div key={name} className={isEnd ? 'end small muted' : undefined} style={style}>
+              {isEnd ? (
+                name
+              ) : (
+                <StageNode
+                  name={name}
+                  stage={stages.find((stage) => stage.name === name)}
+                  model={model}
+                  onOpen={() => onOpen(name)}
+                />
+              )}
+            </div>
+          );
+        })}
+      </div>
+    </div>
+  );
+}
