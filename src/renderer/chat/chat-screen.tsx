@@ -45,10 +45,19 @@ function Beginning({ model }: { model: string | undefined }): ReactNode {
 function Transcript({ model }: { model: string | undefined }): ReactNode {
   const { open, answering } = useChat();
   const last = open.turns.length - 1;
-  const progress = answering?.conversation.id === open.id ? (answering.progress ?? { text: 'Reading your message' }) : undefined;
+  const progress =
+    answering?.conversation.id === open.id
+      ? (answering.progress ?? { text: 'Reading your message' })
+      : undefined;
   return (
     // A new turn makes a new element, which starts at the newest text.
-    <div key={`${open.id}/${last}`} className="transcript" role="log" aria-label="Conversation" tabIndex={0}>
+    <div
+      key={`${open.id}/${last}`}
+      className="transcript"
+      role="log"
+      aria-label="Conversation"
+      tabIndex={0}
+    >
       {last < 0 ? (
         <Beginning model={model} />
       ) : (
@@ -59,7 +68,9 @@ function Transcript({ model }: { model: string | undefined }): ReactNode {
               turn={turn}
               progress={index === last ? progress : undefined}
               onAskAgain={
-                index === last && !answering && model !== undefined ? () => void ask(model, turn.question, last) : undefined
+                index === last && !answering && model !== undefined
+                  ? () => void ask(model, turn.question, last)
+                  : undefined
               }
             />
           ))}
@@ -76,7 +87,9 @@ export function ChatScreen({ status }: { status: Status }): ReactNode {
   useEffect(loadHistory, []);
   const names = status.models.filter(({ kind }) => kind === 'language').map(({ name }) => name);
   const loaded = status.routes.map(({ model }) => model);
-  const model = [picked, ...loaded, ...names].find((name) => name !== undefined && names.includes(name));
+  const model = [picked, ...loaded, ...names].find(
+    (name) => name !== undefined && names.includes(name),
+  );
   const address = status.url === null ? undefined : `${status.url}/v1`;
   const close = (): void => setDialog(undefined);
   return (
@@ -87,14 +100,22 @@ export function ChatScreen({ status }: { status: Status }): ReactNode {
           <h1 className="grow">Chat</h1>
           {model !== undefined && (
             <>
-              <select aria-label="Model" value={model} onChange={({ target }) => useChat.setState({ model: target.value })}>
+              <select
+                aria-label="Model"
+                value={model}
+                onChange={({ target }) => useChat.setState({ model: target.value })}
+              >
                 {names.map((name) => (
                   <option key={name} value={name}>
                     {name}
                   </option>
                 ))}
               </select>
-              <IconButton icon="settings" label="Options of this chat" onClick={() => setDialog('options')} />
+              <IconButton
+                icon="settings"
+                label="Options of this chat"
+                onClick={() => setDialog('options')}
+              />
             </>
           )}
         </header>
@@ -114,7 +135,9 @@ export function ChatScreen({ status }: { status: Status }): ReactNode {
           </p>
         )}
       </div>
-      {dialog === 'api' && address && model && <ApiDialog address={address} model={model} onClose={close} />}
+      {dialog === 'api' && address && model && (
+        <ApiDialog address={address} model={model} onClose={close} />
+      )}
       {dialog === 'options' && <OptionsDialog onClose={close} />}
     </div>
   );

@@ -1,6 +1,11 @@
 import { create } from 'zustand';
 import type { ChatResult } from '../../shared/bridge.ts';
-import type { Conversation, ConversationSummary, Measures, Turn } from '../../shared/conversations.ts';
+import type {
+  Conversation,
+  ConversationSummary,
+  Measures,
+  Turn,
+} from '../../shared/conversations.ts';
 import { asStagecoachError, type ErrorBody } from '../../shared/errors.ts';
 import type { Progress } from '../../shared/status.ts';
 import { SerialQueue } from '../../shared/waiting.ts';
@@ -34,7 +39,13 @@ interface Chat {
 }
 
 function blank(): Conversation {
-  return { id: randomId(), title: '', updated_at: new Date().toISOString(), options: {}, turns: [] };
+  return {
+    id: randomId(),
+    title: '',
+    updated_at: new Date().toISOString(),
+    options: {},
+    turns: [],
+  };
 }
 
 export const useChat = create<Chat>(() => ({ history: [], open: blank(), draft: '' }));
@@ -96,7 +107,8 @@ export function changeChat(changes: Pick<Conversation, 'title' | 'options'>): vo
   const { answering, open: before } = useChat.getState();
   const open = { ...before, ...changes };
   useChat.setState({ open });
-  if (answering?.conversation.id === open.id) useChat.setState({ answering: { ...answering, conversation: open } });
+  if (answering?.conversation.id === open.id)
+    useChat.setState({ answering: { ...answering, conversation: open } });
   if (open.turns.length > 0) void save(open);
 }
 
@@ -106,7 +118,11 @@ function measuresOf(result: ChatResult): Measures {
     tokens_per_s: result.tokens_per_s,
     output_tokens: result.output_ids.length,
     finish_reason: result.finish_reason,
-    route: result.route.map(({ name, device, peer }) => ({ name, device, peer: peer?.name ?? null })),
+    route: result.route.map(({ name, device, peer }) => ({
+      name,
+      device,
+      peer: peer?.name ?? null,
+    })),
   };
 }
 
@@ -118,14 +134,19 @@ function messagesOf({ options: { system }, turns }: Conversation, question: stri
       { role: 'user', content: turn.question },
       { role: 'assistant', content: turn.answer },
     ]);
-  return [...(system ? [{ role: 'system', content: system }] : []), ...past, { role: 'user', content: question }];
+  return [
+    ...(system ? [{ role: 'system', content: system }] : []),
+    ...past,
+    { role: 'user', content: question },
+  ];
 }
 
 /** Asks in the open conversation, after its first `keptTurns`. One question is answered at a time. */
 export async function ask(model: string, question: string, keptTurns = Infinity): Promise<void> {
   const { open, answering } = useChat.getState();
   if (answering) return;
-  const title = open.title || Array.from(question.replace(/\s+/g, ' ')).slice(0, TITLE_LENGTH).join('');
+  const title =
+    open.title || Array.from(question.replace(/\s+/g, ' ')).slice(0, TITLE_LENGTH).join('');
   const before = { ...open, title, turns: open.turns.slice(0, keptTurns) };
   const stopping = new AbortController();
   const stop = (): void => stopping.abort();
@@ -150,7 +171,10 @@ export async function ask(model: string, question: string, keptTurns = Infinity)
 
   useChat.setState({ model, answering: { conversation: before, stop } });
   void drawAndSave();
-  const timers = [setInterval(draw, DRAW_INTERVAL_MS), setInterval(() => void drawAndSave(), SAVE_INTERVAL_MS)];
+  const timers = [
+    setInterval(draw, DRAW_INTERVAL_MS),
+    setInterval(() => void drawAndSave(), SAVE_INTERVAL_MS),
+  ];
   try {
     const { temperature, max_tokens: maxTokens } = before.options;
     const result = await call(

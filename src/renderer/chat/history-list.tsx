@@ -19,7 +19,11 @@ export function HistoryList(): ReactNode {
         <ul>
           {history.map(({ id, title, updated_at: updatedAt }) => (
             <li key={id}>
-              <button aria-current={id === openId || undefined} title={title} onClick={() => openChat(id)}>
+              <button
+                aria-current={id === openId || undefined}
+                title={title}
+                onClick={() => openChat(id)}
+              >
                 <span className="clipped">{title}</span>{' '}
                 <span className="small muted">{formatMoment(updatedAt)}</span>
               </button>

@@ -16,16 +16,19 @@ const COMPONENTS: Components = {
   a: ({ children, href = '' }) => (
     <>
       {children}
-      {href !== '' && !href.startsWith('#') && !(typeof children === 'string' && href.endsWith(children)) && (
-        <span className="muted"> ({href})</span>
-      )}
+      {href !== '' &&
+        !href.startsWith('#') &&
+        !(typeof children === 'string' && href.endsWith(children)) && (
+          <span className="muted"> ({href})</span>
+        )}
     </>
   ),
   img: ({ alt = '', src = '' }) => <span className="muted">[Image: {`${alt} ${src}`.trim()}]</span>,
   input: ({ checked }) => (checked ? '☑' : '☐'),
   pre({ node }) {
     const code = node?.children.find((child) => child.type === 'element');
-    const text = code?.children.map((child) => (child.type === 'text' ? child.value : '')).join('') ?? '';
+    const text =
+      code?.children.map((child) => (child.type === 'text' ? child.value : '')).join('') ?? '';
     const language = /language-(\S+)/.exec(String(code?.properties.className ?? ''))?.[1];
     return <CodeBlock label={language ?? 'Code'} text={text.replace(/\n$/, '')} />;
   },

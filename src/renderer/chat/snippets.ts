@@ -1,4 +1,9 @@
-export const LANGUAGES = { python: 'Python', javascript: 'JavaScript', powershell: 'PowerShell', curl: 'curl' };
+export const LANGUAGES = {
+  python: 'Python',
+  javascript: 'JavaScript',
+  powershell: 'PowerShell',
+  curl: 'curl',
+};
 export type Language = keyof typeof LANGUAGES;
 
 const forShell = (text: string): string => `'${text.replaceAll("'", `'\\''`)}'`;
@@ -6,7 +11,12 @@ const forShell = (text: string): string => `'${text.replaceAll("'", `'\\''`)}'`;
 const forPowerShell = (text: string): string => `'${text.replace(/['‘’‚‛]/g, '$&$&')}'`;
 
 /** A program that asks the model something. It holds a stand-in for the key, so it is safe to show. */
-export function snippetOf(language: Language, address: string, model: string, needsKey: boolean): string {
+export function snippetOf(
+  language: Language,
+  address: string,
+  model: string,
+  needsKey: boolean,
+): string {
   const key = needsKey ? 'YOUR_API_KEY' : 'none';
   const body = JSON.stringify({ model, messages: [{ role: 'user', content: 'Hello!' }] });
   switch (language) {

@@ -18,7 +18,10 @@ function DeviceCard({ device }: { device: DeviceInfo }): ReactNode {
   const { own_memory_bytes: ownBytes, plugin } = device;
   const ownMemory = ownBytes === null ? 'Its own' : `${formatSize(ownBytes)} of its own`;
   return (
-    <article className={`card stack device ${device.type}`} aria-label={`${device.name}, ${shortProvider(device.provider)}`}>
+    <article
+      className={`card stack device ${device.type}`}
+      aria-label={`${device.name}, ${shortProvider(device.provider)}`}
+    >
       <div className="row">
         <DeviceBadge device={device.type} />
         <h2 className="grow">{device.name}</h2>
@@ -43,7 +46,9 @@ function DeviceCard({ device }: { device: DeviceInfo }): ReactNode {
 
 export function DevicesScreen({ status: { hardware } }: { status: Status }): ReactNode {
   const search = useDeviceSearch();
-  const absent = ['gpu', 'npu'].filter((type) => hardware?.devices.every((one) => one.type !== type));
+  const absent = ['gpu', 'npu'].filter((type) =>
+    hardware?.devices.every((one) => one.type !== type),
+  );
   return (
     <Screen
       title="Devices"
@@ -56,7 +61,9 @@ export function DevicesScreen({ status: { hardware } }: { status: Status }): Rea
     >
       <TaskReport state={search} doing="Looking for devices" />
       <div className="devices">
-        {hardware?.devices.map((device) => <DeviceCard key={device.id} device={device} />)}
+        {hardware?.devices.map((device) => (
+          <DeviceCard key={device.id} device={device} />
+        ))}
         {absent.map((type) => (
           <div key={type} className="card empty absent">
             <h2>No {type.toUpperCase()} found</h2>

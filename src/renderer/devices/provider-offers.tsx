@@ -32,7 +32,11 @@ export function ProviderOffers({ offers }: { offers: readonly ProviderOffer[] })
         {installed ? (
           <span className="dot good">Installed</span>
         ) : (
-          <button aria-label={`Install ${short}`} disabled={state.phase === 'running'} onClick={() => install(name)}>
+          <button
+            aria-label={`Install ${short}`}
+            disabled={state.phase === 'running'}
+            onClick={() => install(name)}
+          >
             Install
           </button>
         )}

@@ -26,7 +26,11 @@ function runSelfTest(): void {
   );
 }
 
-function measure(title: string, pick: (row: Row) => number | null, format: (value: number) => string): Column<Row> {
+function measure(
+  title: string,
+  pick: (row: Row) => number | null,
+  format: (value: number) => string,
+): Column<Row> {
   return {
     title,
     isNumber: true,
@@ -42,7 +46,10 @@ const COLUMNS: readonly Column<Row>[] = [
     title: 'Device',
     cell: ({ device }) => (
       <>
-        <DeviceBadge device={device.type} /> {device.type === 'cpu' && device.ep === 'cpu' ? device.name : `${device.name} (${shortProvider(device.provider)})`}
+        <DeviceBadge device={device.type} />{' '}
+        {device.type === 'cpu' && device.ep === 'cpu'
+          ? device.name
+          : `${device.name} (${shortProvider(device.provider)})`}
       </>
     ),
   },
@@ -58,23 +65,39 @@ const COLUMNS: readonly Column<Row>[] = [
   },
   measure('By nodes', (row) => row.fraction_on_target, formatFraction),
   measure('By weight', (row) => row.weight_fraction_on_target, formatFraction),
-  measure('Error', (row) => row.error, (error) => `${Number((error * 100).toPrecision(2))}%`),
-  measure('A run', (row) => row.run_ms, (ms) => formatDuration(ms / 1000)),
+  measure(
+    'Error',
+    (row) => row.error,
+    (error) => `${Number((error * 100).toPrecision(2))}%`,
+  ),
+  measure(
+    'A run',
+    (row) => row.run_ms,
+    (ms) => formatDuration(ms / 1000),
+  ),
   measure('Peak RSS', (row) => row.peak_rss_bytes, formatSize),
 ];
 
 function Report({ report }: { report: DoctorReport }): ReactNode {
-  const rows = report.devices.flatMap((device) => device.checks.map((check) => ({ ...check, device })));
+  const rows = report.devices.flatMap((device) =>
+    device.checks.map((check) => ({ ...check, device })),
+  );
   return (
     <>
       <Table columns={COLUMNS} rows={rows} whenEmpty="No device could be tested." />
       {rows.map(
         ({ refusal, device, model }, index) =>
-          refusal && <ErrorNotice key={index} headline={`${device.name} failed the ${model} test`} error={refusal} />,
+          refusal && (
+            <ErrorNotice
+              key={index}
+              headline={`${device.name} failed the ${model} test`}
+              error={refusal}
+            />
+          ),
       )}
       <p className="small muted">
-        Stagecoach {report.version} · ONNX Runtime {report.onnxruntime ?? 'unknown'} · Node {report.node} ·{' '}
-        {report.system}
+        Stagecoach {report.version} · ONNX Runtime {report.onnxruntime ?? 'unknown'} · Node{' '}
+        {report.node} · {report.system}
       </p>
       <details>
         <summary>The report as text</summary>

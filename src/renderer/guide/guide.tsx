@@ -38,7 +38,10 @@ function SampleAtWork({ leaveFor }: Pick<Step, 'leaveFor'>): ReactNode {
       <Pixels label="The result" pixels={after} />
       <div className="grow small">
         <p className="muted">It works: this PC just found the edges in a picture.</p>
-        <button className="quiet" onClick={() => leaveFor({ screen: 'models', model, isJustAdded: true })}>
+        <button
+          className="quiet"
+          onClick={() => leaveFor({ screen: 'models', model, isJustAdded: true })}
+        >
           See its stages
         </button>
       </div>
@@ -99,7 +102,9 @@ function ModelStep({ status: { models }, leaveFor }: Step): ReactNode {
       {graph !== undefined && (
         <div className="row">
           <p className="grow dot good clipped">{graph} is ready</p>
-          <button onClick={() => leaveFor({ screen: 'models', model: graph, isJustAdded: true })}>Open it</button>
+          <button onClick={() => leaveFor({ screen: 'models', model: graph, isJustAdded: true })}>
+            Open it
+          </button>
         </div>
       )}
       <DropHint />
@@ -111,8 +116,8 @@ function NetworkStep({ status: { network, peers }, leaveFor }: Step): ReactNode 
   return (
     <Card title="A network">
       <p className="muted grow">
-        {NETWORK_PURPOSE}. By default this PC lends only while you are away, and nothing is lent until
-        you create or join one.
+        {NETWORK_PURPOSE}. By default this PC lends only while you are away, and nothing is lent
+        until you create or join one.
       </p>
       {network ? (
         <div className="row">

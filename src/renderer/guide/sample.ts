@@ -3,7 +3,13 @@ import type { Status } from '../../shared/status.ts';
 import { call } from '../host/bridge.ts';
 import { runTask, type TaskState } from '../host/task.ts';
 import { drawLandscape } from '../trial/landscape.ts';
-import { isGreyPicture, pictureInputOf, pixelsFor, pixelsOfGrey, tensorOfPixels } from '../trial/picture.ts';
+import {
+  isGreyPicture,
+  pictureInputOf,
+  pixelsFor,
+  pixelsOfGrey,
+  tensorOfPixels,
+} from '../trial/picture.ts';
 
 interface SampleRun {
   readonly state: TaskState;

@@ -27,7 +27,12 @@ export function LendingTimes({ status: { settings, lending } }: { status: Status
     <Card
       title="When to lend"
       actions={
-        <Segmented label="When to lend" options={LENDING_MODES} value={mode.value} onChange={mode.set} />
+        <Segmented
+          label="When to lend"
+          options={LENDING_MODES}
+          value={mode.value}
+          onChange={mode.set}
+        />
       }
     >
       <p className="muted">{explanations[mode.value]}</p>

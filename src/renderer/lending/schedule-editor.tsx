@@ -54,7 +54,9 @@ export function ScheduleEditor({ stored }: { stored: string[] }): ReactNode {
       <select
         aria-label={`${label} of span ${index + 1}`}
         value={span[part]}
-        onChange={({ target }) => set(lines.with(index, writeSpan({ ...span, [part]: target.value })))}
+        onChange={({ target }) =>
+          set(lines.with(index, writeSpan({ ...span, [part]: target.value })))
+        }
       >
         {[...new Set([...options, span[part]])].map((option) => (
           <option key={option} value={option}>
@@ -80,7 +82,9 @@ export function ScheduleEditor({ stored }: { stored: string[] }): ReactNode {
       <div className="stack tight">
         {rows}
         <div className="row">
-          <button onClick={() => set([...lines, lines.includes(WEEKNIGHTS) ? WEEKEND : WEEKNIGHTS])}>
+          <button
+            onClick={() => set([...lines, lines.includes(WEEKNIGHTS) ? WEEKEND : WEEKNIGHTS])}
+          >
             <Icon name="plus" />
             Add hours
           </button>

@@ -17,7 +17,12 @@ export type LimitKey = (typeof MEMORY_SETTINGS)[number];
 
 const STEP_BYTES = 256 * MIB;
 const PREVIEW_DELAY_MS = 150;
-const DEVICES = { memory: undefined, cpu_memory: 'cpu', gpu_memory: 'gpu', npu_memory: 'npu' } as const;
+const DEVICES = {
+  memory: undefined,
+  cpu_memory: 'cpu',
+  gpu_memory: 'gpu',
+  npu_memory: 'npu',
+} as const;
 
 interface Preview {
   readonly text: string;
@@ -53,11 +58,19 @@ function Consequence({ unloads }: Pick<Preview, 'unloads'>): ReactNode {
 }
 
 /** A slider and a field for one limit. A change waits until the owner has seen what it would unload. */
-export function LimitControl({ limitKey: key, status }: { limitKey: LimitKey; status: Status }): ReactNode {
+export function LimitControl({
+  limitKey: key,
+  status,
+}: {
+  limitKey: LimitKey;
+  status: Status;
+}): ReactNode {
   const { memory } = status;
   const device = DEVICES[key];
   const limits = memory.limits.filter((one) => one.device === device);
-  const limit = device ? (limits.find(({ pool }) => pool !== null) ?? limits[0]) : { ...memory, pool: null };
+  const limit = device
+    ? (limits.find(({ pool }) => pool !== null) ?? limits[0])
+    : { ...memory, pool: null };
   const totalBytes = limit?.total_bytes ?? memory.total_bytes;
   const name = device ? device.toUpperCase() : 'Whole PC';
 
@@ -102,10 +115,13 @@ export function LimitControl({ limitKey: key, status }: { limitKey: LimitKey; st
   const steps = Math.ceil(totalBytes / STEP_BYTES);
   const slide = (step: number): void => {
     if (step === steps) setDraft(device ? '' : '100%');
-    else setDraft(step < 4 ? `${(step * STEP_BYTES) / MIB} MiB` : `${(step * STEP_BYTES) / GIB} GiB`);
+    else
+      setDraft(step < 4 ? `${(step * STEP_BYTES) / MIB} MiB` : `${(step * STEP_BYTES) / GIB} GiB`);
   };
   const step = bytes === totalBytes ? steps : Math.round(bytes / STEP_BYTES);
-  const shown = isUnlimited ? 'No limit of its own' : `${formatSize(bytes)} of ${formatSize(totalBytes)}`;
+  const shown = isUnlimited
+    ? 'No limit of its own'
+    : `${formatSize(bytes)} of ${formatSize(totalBytes)}`;
   return (
     <div className={`stack tight ${device ?? ''}`} role="group" aria-label={`${name} memory`}>
       <Form className="limit" onSubmit={() => apply([])}>
@@ -139,10 +155,16 @@ export function LimitControl({ limitKey: key, status }: { limitKey: LimitKey; st
           <div className="grow heading small" role="status">
             {unloads && <Consequence unloads={unloads} />}
           </div>
-          <button className="small" onClick={() => start(() => Promise.resolve(setDraft(undefined)))}>
+          <button
+            className="small"
+            onClick={() => start(() => Promise.resolve(setDraft(undefined)))}
+          >
             Cancel
           </button>
-          <button className={unloads?.length ? 'small danger' : 'small primary'} onClick={() => apply(unloads ?? [])}>
+          <button
+            className={unloads?.length ? 'small danger' : 'small primary'}
+            onClick={() => apply(unloads ?? [])}
+          >
             {unloads?.length ? 'Unload and apply' : 'Apply'}
           </button>
         </div>

@@ -36,7 +36,12 @@ export function MemoryScreen({ status }: { status: Status }): ReactNode {
             <Figure label="Reserved" tone="other" value={formatSize(memory.reserved_bytes)} />
             <Figure label="Measured" tone="own" value={formatSize(measuredBytesOf(memory))} />
           </div>
-          <Chart label="Reserved and measured memory" series={SERIES} leastTop={GIB} format={formatSize} />
+          <Chart
+            label="Reserved and measured memory"
+            series={SERIES}
+            leastTop={GIB}
+            format={formatSize}
+          />
         </Card>
       </div>
       <Reservations reservations={memory.reservations} />

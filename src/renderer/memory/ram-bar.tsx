@@ -65,11 +65,14 @@ export function RamBar({ memory }: { memory: MemoryStatus }): ReactNode {
             ),
           )}
         </div>
-        <div className="bracket" style={{ marginLeft: `${otherPercent}%`, width: `${limitPercent}%` }} />
+        <div
+          className="bracket"
+          style={{ marginLeft: `${otherPercent}%`, width: `${limitPercent}%` }}
+        />
       </div>
       <p className="small muted">
-        The bracket is your limit of {formatSize(memory.capacity_bytes)}. In a reservation, the solid
-        part is measured, and the striped part is held for when its stage is at its fullest.
+        The bracket is your limit of {formatSize(memory.capacity_bytes)}. In a reservation, the
+        solid part is measured, and the striped part is held for when its stage is at its fullest.
       </p>
     </>
   );

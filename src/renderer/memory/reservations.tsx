@@ -63,7 +63,10 @@ function Details(properties: { reservation: ReservationStatus; onClose: () => vo
           columns={[
             { title: 'Item', cell: ({ name }) => <strong>{name}</strong> },
             { title: 'What for', cell: ({ purpose }) => <span className="muted">{purpose}</span> },
-            { title: 'Share', cell: ({ key, name }) => <Bar label={name} value={items[key]} total={bytes} /> },
+            {
+              title: 'Share',
+              cell: ({ key, name }) => <Bar label={name} value={items[key]} total={bytes} />,
+            },
             { title: 'Size', isNumber: true, cell: ({ key }) => formatSize(items[key]) },
           ]}
         />
@@ -73,7 +76,11 @@ function Details(properties: { reservation: ReservationStatus; onClose: () => vo
   );
 }
 
-export function Reservations({ reservations }: { reservations: readonly ReservationStatus[] }): ReactNode {
+export function Reservations({
+  reservations,
+}: {
+  reservations: readonly ReservationStatus[];
+}): ReactNode {
   const [openId, setOpenId] = useState<string>();
   const open = reservations.find(({ id }) => id === openId);
   const columns: Column<ReservationStatus>[] = [

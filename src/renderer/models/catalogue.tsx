@@ -52,7 +52,12 @@ export function Catalogue({ status }: { status: Status }): ReactNode {
     { title: 'Memory', isNumber: true, cell: (entry) => formatSize(entry.memory_bytes) },
     { title: 'Download', isNumber: true, cell: (entry) => formatSize(entry.download_bytes) },
     { title: 'Disk', isNumber: true, cell: (entry) => formatSize(entry.stored_bytes) },
-    { title: 'Add', isNumber: true, isUntitled: true, cell: (entry) => <GetButton entry={entry} status={status} /> },
+    {
+      title: 'Add',
+      isNumber: true,
+      isUntitled: true,
+      cell: (entry) => <GetButton entry={entry} status={status} />,
+    },
   ];
   return (
     <Card title="Chat models on Hugging Face">

@@ -18,7 +18,13 @@ export function ImportList(): ReactNode {
       <Card
         key={subject}
         title={hasFailed ? `${name} was not added` : `Adding ${name}`}
-        actions={hasFailed ? <button onClick={dismiss}>Dismiss</button> : subject !== SAMPLE && <ImportPrivacy />}
+        actions={
+          hasFailed ? (
+            <button onClick={dismiss}>Dismiss</button>
+          ) : (
+            subject !== SAMPLE && <ImportPrivacy />
+          )
+        }
       >
         <TaskReport state={state} doing="Reading" />
       </Card>

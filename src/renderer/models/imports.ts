@@ -88,7 +88,8 @@ function importSource(
     try {
       const model = await call('add', { ...source, ...privacy }, options);
       const { keepsPrivate } = useImports.getState();
-      if (keepsPrivate !== wasPrivate) await call('share', { model: model.name, private: keepsPrivate });
+      if (keepsPrivate !== wasPrivate)
+        await call('share', { model: model.name, private: keepsPrivate });
       dropProposal(subject);
       return model;
     } catch (error) {

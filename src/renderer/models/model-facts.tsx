@@ -3,7 +3,10 @@ import { formatSize } from '../../shared/sizes.ts';
 import type { ModelSummary, RouteStatus, Status } from '../../shared/status.ts';
 import { counted } from '../parts/words.ts';
 
-export function routeOf(model: Pick<ModelSummary, 'name'>, { routes }: Status): RouteStatus | undefined {
+export function routeOf(
+  model: Pick<ModelSummary, 'name'>,
+  { routes }: Status,
+): RouteStatus | undefined {
   return routes.find((route) => route.model === model.name);
 }
 

@@ -69,7 +69,10 @@ export function ModelPage({ model, status }: { model: ModelSummary; status: Stat
           <ModelFacts model={model} />
         </div>
         <LoadState route={route} />
-        <button aria-disabled={loading.isRunning} onClick={loading.isRunning ? undefined : route ? unload : load}>
+        <button
+          aria-disabled={loading.isRunning}
+          onClick={loading.isRunning ? undefined : route ? unload : load}
+        >
           {route ? 'Unload' : 'Load'}
         </button>
         <ConfirmButton
@@ -91,7 +94,9 @@ export function ModelPage({ model, status }: { model: ModelSummary; status: Stat
       <TaskReport state={removing.state} />
       <Card
         title="Stages"
-        actions={<span className="small muted">Select a stage for details, or to pin it to a device</span>}
+        actions={
+          <span className="small muted">Select a stage for details, or to pin it to a device</span>
+        }
       >
         <StageGraph model={model} stages={stages} onOpen={setOpenStage} />
         <PinList model={model} />

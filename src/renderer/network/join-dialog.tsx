@@ -44,8 +44,14 @@ function Joining({ request, status }: { request: Request; status: Status }): Rea
   const { settings, hardware } = status;
   const { state, isRunning, start } = useTask();
   const [invite, setInvite] = useState(request.invite);
-  const [habits, setHabits] = useState({ start_at_login: settings.start_at_login, keep_awake: settings.keep_awake });
-  const [caps, setCaps] = useState({ lend_disk: settings.lend_disk, lend_upload: settings.lend_upload ?? '' });
+  const [habits, setHabits] = useState({
+    start_at_login: settings.start_at_login,
+    keep_awake: settings.keep_awake,
+  });
+  const [caps, setCaps] = useState({
+    lend_disk: settings.lend_disk,
+    lend_upload: settings.lend_upload ?? '',
+  });
   // While an invite is tried the host counts as a member, so this is not read again.
   const [isMember] = useState(status.network !== null);
   const isReady = !isRunning && !isMember && invite?.trim() !== '';
@@ -58,7 +64,8 @@ function Joining({ request, status }: { request: Request; status: Status }): Rea
         lend_upload: valueOfText('lend_upload', caps.lend_upload),
       };
       for (const [key, value] of Object.entries(chosen)) {
-        if (value !== settings[key as keyof typeof chosen]) await call('config_set', { key, value });
+        if (value !== settings[key as keyof typeof chosen])
+          await call('config_set', { key, value });
       }
       await (invite === undefined ? call('network_create', {}) : call('network_join', { invite }));
       goTo({ screen: 'network' });
@@ -106,7 +113,11 @@ function Joining({ request, status }: { request: Request; status: Status }): Rea
         {(['start_at_login', 'keep_awake'] as const).map((key) => (
           <div key={key} className="option">
             <About of={key} />
-            <Switch label={FIELDS[key].label} isOn={habits[key]} onChange={(isOn) => setHabits({ ...habits, [key]: isOn })} />
+            <Switch
+              label={FIELDS[key].label}
+              isOn={habits[key]}
+              onChange={(isOn) => setHabits({ ...habits, [key]: isOn })}
+            />
           </div>
         ))}
         {(['lend_disk', 'lend_upload'] as const).map((key) => (

@@ -38,7 +38,10 @@ function Lane({ name, tone, ranges, layers }: LaneProperties): ReactNode {
         {ranges.map((range, index) => (
           <span
             key={index}
-            style={{ left: `${percentOf(range[0], layers)}%`, width: `${percentOf(range[1] - range[0], layers)}%` }}
+            style={{
+              left: `${percentOf(range[0], layers)}%`,
+              width: `${percentOf(range[1] - range[0], layers)}%`,
+            }}
           >
             {describeRange(range)}
           </span>
@@ -59,7 +62,11 @@ export function LayerMapView({ map }: { map: LayerMap }): ReactNode {
         <strong className="clipped">{model}</strong>
         <span className="grow muted">{counted(layers, 'layer')}</span>
         {missing === 0 && <span className="dot good">All held</span>}
-        {missing > 0 && <span className={missing < layers ? 'dot busy' : 'dot muted'}>{missing < layers ? `${missing} not held` : 'Not loaded'}</span>}
+        {missing > 0 && (
+          <span className={missing < layers ? 'dot busy' : 'dot muted'}>
+            {missing < layers ? `${missing} not held` : 'Not loaded'}
+          </span>
+        )}
       </p>
       {uniqueBy(spans, ({ peer }) => peer?.id).map(({ peer }) => (
         <Lane

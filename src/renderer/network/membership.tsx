@@ -63,7 +63,8 @@ function Invite(): ReactNode {
       {invite !== undefined && <CopyField label="This network’s invite" text={invite} />}
       <TaskReport state={state} />
       <p className="muted small">
-        Open it as a link on that PC, or paste it under Network. Anyone who has it can join, and fetch your shared models.
+        Open it as a link on that PC, or paste it under Network. Anyone who has it can join, and
+        fetch your shared models.
       </p>
     </Card>
   );

@@ -17,12 +17,20 @@ const SPEEDS = [
   { key: 'ownTokensPerS', tone: 'own' },
 ] as const;
 
-function Balance({ lending: { given, used, disk_bytes: diskBytes } }: { lending: LendingStatus }): ReactNode {
+function Balance({
+  lending: { given, used, disk_bytes: diskBytes },
+}: {
+  lending: LendingStatus;
+}): ReactNode {
   const count = (value: number): string => value.toLocaleString('en');
   const rows = [
     { name: 'Tokens', given: count(given.tokens), used: count(used.tokens) },
     { name: 'Stage runs', given: count(given.runs), used: count(used.runs) },
-    { name: 'Computing', given: formatDuration(given.compute_s), used: formatDuration(used.compute_s) },
+    {
+      name: 'Computing',
+      given: formatDuration(given.compute_s),
+      used: formatDuration(used.compute_s),
+    },
   ];
   return (
     <Card title="Given and used">
@@ -52,7 +60,12 @@ export function OverviewScreen({ status }: { status: Status }): ReactNode {
             <Figure label="For you" tone="own" value={status.tokens_per_s.toFixed(1)} />
             <Figure label="For peers" tone="lent" value={status.lending.tokens_per_s.toFixed(1)} />
           </div>
-          <Chart label="Tokens per second" series={SPEEDS} leastTop={10} format={(top) => top.toFixed(0)} />
+          <Chart
+            label="Tokens per second"
+            series={SPEEDS}
+            leastTop={10}
+            format={(top) => top.toFixed(0)}
+          />
         </Card>
         <Balance lending={status.lending} />
       </div>

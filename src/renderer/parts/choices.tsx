@@ -37,7 +37,12 @@ export function Segmented<Value extends string>(properties: SegmentedProperties<
     <div className="segmented" role="radiogroup" aria-label={label}>
       {(Object.keys(options) as Value[]).map((option) => (
         <label key={option}>
-          <input type="radio" name={name} checked={option === value} onChange={() => onChange(option)} />
+          <input
+            type="radio"
+            name={name}
+            checked={option === value}
+            onChange={() => onChange(option)}
+          />
           {options[option]}
         </label>
       ))}

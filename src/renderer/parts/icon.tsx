@@ -12,7 +12,8 @@ const PATHS = {
   next: 'm10 6 6 6-6 6',
   overview: 'M3 12h4l2.5-7 5 14 2.5-7h4',
   devices: 'M6 6h12v12H6zm4 4h4v4h-4zM9.5 3v3m5-3v3m-5 12v3m5-3v3M3 9.5h3m-3 5h3m12-5h3m-3 5h3',
-  settings: 'M4 7h9m4 0h3M4 17h3m4 0h9M15 5a2 2 0 1 0 0 4 2 2 0 0 0 0-4M9 15a2 2 0 1 0 0 4 2 2 0 0 0 0-4',
+  settings:
+    'M4 7h9m4 0h3M4 17h3m4 0h9M15 5a2 2 0 1 0 0 4 2 2 0 0 0 0-4M9 15a2 2 0 1 0 0 4 2 2 0 0 0 0-4',
   close: 'm6 6 12 12M18 6 6 18',
   plus: 'M12 5v14M5 12h14',
   check: 'm5 12.5 4.5 4.5L19 7.5',
@@ -42,7 +43,13 @@ interface ButtonProperties {
 
 export function IconButton({ icon, label, onClick }: ButtonProperties): ReactNode {
   return (
-    <button type="button" className="quiet square" aria-label={label} title={label} onClick={onClick}>
+    <button
+      type="button"
+      className="quiet square"
+      aria-label={label}
+      title={label}
+      onClick={onClick}
+    >
       <Icon name={icon} />
     </button>
   );

@@ -1,9 +1,22 @@
 import { StagecoachError } from '../../shared/errors.ts';
-import { DEFAULT_SETTINGS, settingsSchema, type SettingKey, type Settings } from '../../shared/settings.ts';
+import {
+  DEFAULT_SETTINGS,
+  settingsSchema,
+  type SettingKey,
+  type Settings,
+} from '../../shared/settings.ts';
 import { LENDING_MODES } from '../lending/lending-times.tsx';
 import { DEVICE_CHOICES } from '../stages/pins.tsx';
 
-export const SECTIONS = ['App', 'Lending', 'Memory', 'Running models', 'API', 'Links to peers', 'Programs'] as const;
+export const SECTIONS = [
+  'App',
+  'Lending',
+  'Memory',
+  'Running models',
+  'API',
+  'Links to peers',
+  'Programs',
+] as const;
 
 export interface Field {
   readonly section: (typeof SECTIONS)[number];
@@ -21,46 +34,190 @@ const limit = (label: string): Field => ({ section: 'Memory', label, help: 'The 
 
 /** Every setting, in the order shown. */
 export const FIELDS: Record<SettingKey, Field> = {
-  theme: { section: 'App', label: 'Theme', help: 'Light or dark colours.', choices: { system: 'System', light: 'Light', dark: 'Dark' } },
+  theme: {
+    section: 'App',
+    label: 'Theme',
+    help: 'Light or dark colours.',
+    choices: { system: 'System', light: 'Light', dark: 'Dark' },
+  },
   start_at_login: { section: 'App', label: 'Start at login', help: 'In the tray, ready to lend.' },
-  close_to_tray: { section: 'App', label: 'Close to the tray', help: 'Go on running when the window is closed.' },
-  first_start: { section: 'App', label: 'First-start guide', help: 'Go through devices, memory, a model and a network again.' },
+  close_to_tray: {
+    section: 'App',
+    label: 'Close to the tray',
+    help: 'Go on running when the window is closed.',
+  },
+  first_start: {
+    section: 'App',
+    label: 'First-start guide',
+    help: 'Go through devices, memory, a model and a network again.',
+  },
 
-  contribute: { section: 'Lending', label: 'When to lend', help: 'Lent work runs at low priority.', choices: LENDING_MODES },
-  schedule: { section: 'Lending', label: 'Weekly schedule', help: 'The hours for “On a schedule”, in this PC’s time.' },
-  idle_minutes: { section: 'Lending', label: 'Away after', help: 'Minutes without keyboard or mouse input.', kind: 'number' },
-  idle_cpu_percent: { section: 'Lending', label: 'Busy above', help: 'Lend only while other programs use less than this percentage of the CPU.', kind: 'number' },
-  keep_awake: { section: 'Lending', label: 'Stay awake on mains', help: 'No sleep while it can lend. The screen still turns off.' },
-  lend_disk: { section: 'Lending', label: 'Disk cap', help: 'The most that peers’ models may take.', kind: 'text' },
-  lend_upload: { section: 'Lending', label: 'Upload cap', help: 'Weights sent to peers in a second, such as 5 MiB.', kind: 'text', placeholder: 'No cap' },
+  contribute: {
+    section: 'Lending',
+    label: 'When to lend',
+    help: 'Lent work runs at low priority.',
+    choices: LENDING_MODES,
+  },
+  schedule: {
+    section: 'Lending',
+    label: 'Weekly schedule',
+    help: 'The hours for “On a schedule”, in this PC’s time.',
+  },
+  idle_minutes: {
+    section: 'Lending',
+    label: 'Away after',
+    help: 'Minutes without keyboard or mouse input.',
+    kind: 'number',
+  },
+  idle_cpu_percent: {
+    section: 'Lending',
+    label: 'Busy above',
+    help: 'Lend only while other programs use less than this percentage of the CPU.',
+    kind: 'number',
+  },
+  keep_awake: {
+    section: 'Lending',
+    label: 'Stay awake on mains',
+    help: 'No sleep while it can lend. The screen still turns off.',
+  },
+  lend_disk: {
+    section: 'Lending',
+    label: 'Disk cap',
+    help: 'The most that peers’ models may take.',
+    kind: 'text',
+  },
+  lend_upload: {
+    section: 'Lending',
+    label: 'Upload cap',
+    help: 'Weights sent to peers in a second, such as 5 MiB.',
+    kind: 'text',
+    placeholder: 'No cap',
+  },
 
   memory: limit('Whole PC'),
   cpu_memory: limit('CPU'),
   gpu_memory: limit('GPU'),
   npu_memory: limit('NPU'),
-  unload_after: { section: 'Memory', label: 'Unload after', help: 'Minutes until an unused model gives its memory back. 0 is never.', kind: 'number' },
+  unload_after: {
+    section: 'Memory',
+    label: 'Unload after',
+    help: 'Minutes until an unused model gives its memory back. 0 is never.',
+    kind: 'number',
+  },
 
-  device: { section: 'Running models', label: 'Device', help: 'Automatic takes the fastest that passes. A named one never falls back.', choices: DEVICE_CHOICES },
-  adapter: { section: 'Running models', label: 'Adapter', help: 'Of several GPUs or NPUs, the only one to use.' },
-  context: { section: 'Running models', label: 'Context', help: 'The longest sequence, in tokens. Automatic is 8,192, or the model’s own limit if that is less.', kind: 'number', placeholder: 'Automatic' },
-  parallel: { section: 'Running models', label: 'Sequences at once', help: 'Automatic is up to 4, as memory allows.', kind: 'number', placeholder: 'Automatic' },
-  threads: { section: 'Running models', label: 'Threads', help: 'Of each worker. Automatic is one for each core.', kind: 'number', placeholder: 'Automatic' },
-  stages: { section: 'Running models', label: 'Workers for a model', help: 'Cuts this PC’s share of a model over so many.', kind: 'number' },
-  max_layers: { section: 'Running models', label: 'Most layers here', help: 'Of one language model. Peers run the rest.', kind: 'number', placeholder: 'All that fit' },
+  device: {
+    section: 'Running models',
+    label: 'Device',
+    help: 'Automatic takes the fastest that passes. A named one never falls back.',
+    choices: DEVICE_CHOICES,
+  },
+  adapter: {
+    section: 'Running models',
+    label: 'Adapter',
+    help: 'Of several GPUs or NPUs, the only one to use.',
+  },
+  context: {
+    section: 'Running models',
+    label: 'Context',
+    help: 'The longest sequence, in tokens. Automatic is 8,192, or the model’s own limit if that is less.',
+    kind: 'number',
+    placeholder: 'Automatic',
+  },
+  parallel: {
+    section: 'Running models',
+    label: 'Sequences at once',
+    help: 'Automatic is up to 4, as memory allows.',
+    kind: 'number',
+    placeholder: 'Automatic',
+  },
+  threads: {
+    section: 'Running models',
+    label: 'Threads',
+    help: 'Of each worker. Automatic is one for each core.',
+    kind: 'number',
+    placeholder: 'Automatic',
+  },
+  stages: {
+    section: 'Running models',
+    label: 'Workers for a model',
+    help: 'Cuts this PC’s share of a model over so many.',
+    kind: 'number',
+  },
+  max_layers: {
+    section: 'Running models',
+    label: 'Most layers here',
+    help: 'Of one language model. Peers run the rest.',
+    kind: 'number',
+    placeholder: 'All that fit',
+  },
 
-  host: { section: 'API', label: 'Address', help: '127.0.0.1 serves this PC alone. Any other needs a key.', kind: 'text' },
+  host: {
+    section: 'API',
+    label: 'Address',
+    help: '127.0.0.1 serves this PC alone. Any other needs a key.',
+    kind: 'text',
+  },
   port: { section: 'API', label: 'Port', help: '0 takes a free one.', kind: 'number' },
-  api_key: { section: 'API', label: 'API key', help: 'Clients send it as a bearer token.', kind: 'secret', placeholder: 'None' },
+  api_key: {
+    section: 'API',
+    label: 'API key',
+    help: 'Clients send it as a bearer token.',
+    kind: 'secret',
+    placeholder: 'None',
+  },
 
-  name: { section: 'Links to peers', label: 'Name', help: 'What peers call this PC.', kind: 'text', placeholder: 'The PC’s own name' },
-  discovery: { section: 'Links to peers', label: 'Discovery', help: 'When off, only the addresses below are dialled.', choices: { '': 'As the founder chose', lan: 'Local network', off: 'Off' } },
-  peer: { section: 'Links to peers', label: 'Peers to dial', help: 'HOST:PORT, with commas between them.', kind: 'list', placeholder: 'None' },
-  peer_host: { section: 'Links to peers', label: 'Address for links', help: '0.0.0.0 accepts them on every network of this PC.', kind: 'text' },
-  peer_port: { section: 'Links to peers', label: 'Port for links', help: 'Automatic is 7879, or a free one if that is taken.', kind: 'number', placeholder: 'Automatic' },
+  name: {
+    section: 'Links to peers',
+    label: 'Name',
+    help: 'What peers call this PC.',
+    kind: 'text',
+    placeholder: 'The PC’s own name',
+  },
+  discovery: {
+    section: 'Links to peers',
+    label: 'Discovery',
+    help: 'When off, only the addresses below are dialled.',
+    choices: { '': 'As the founder chose', lan: 'Local network', off: 'Off' },
+  },
+  peer: {
+    section: 'Links to peers',
+    label: 'Peers to dial',
+    help: 'HOST:PORT, with commas between them.',
+    kind: 'list',
+    placeholder: 'None',
+  },
+  peer_host: {
+    section: 'Links to peers',
+    label: 'Address for links',
+    help: '0.0.0.0 accepts them on every network of this PC.',
+    kind: 'text',
+  },
+  peer_port: {
+    section: 'Links to peers',
+    label: 'Port for links',
+    help: 'Automatic is 7879, or a free one if that is taken.',
+    kind: 'number',
+    placeholder: 'Automatic',
+  },
 
-  provider_library: { section: 'Programs', label: 'Provider libraries', help: 'Vendors’ plugins for ONNX Runtime.', placeholder: 'FILE…' },
-  worker: { section: 'Programs', label: 'Outside worker', help: 'A program that runs stages in place of Stagecoach’s own.', placeholder: 'EXE' },
-  worker_arg: { section: 'Programs', label: 'Its arguments', help: 'Given to the outside worker.', placeholder: '-- ARG…' },
+  provider_library: {
+    section: 'Programs',
+    label: 'Provider libraries',
+    help: 'Vendors’ plugins for ONNX Runtime.',
+    placeholder: 'FILE…',
+  },
+  worker: {
+    section: 'Programs',
+    label: 'Outside worker',
+    help: 'A program that runs stages in place of Stagecoach’s own.',
+    placeholder: 'EXE',
+  },
+  worker_arg: {
+    section: 'Programs',
+    label: 'Its arguments',
+    help: 'Given to the outside worker.',
+    placeholder: '-- ARG…',
+  },
 };
 
 /** A setting's value from what was typed for it. An empty field is the default. */
@@ -70,10 +227,18 @@ export function valueOfText<Key extends SettingKey>(key: Key, typed: string): Se
   const { kind, label } = FIELDS[key];
   const refuse = (reason: string): never => {
     const message = `${label} can’t be "${text}": ${reason}.`;
-    throw new StagecoachError('invalid_setting', message, 'Correct it, or empty it for the default.');
+    throw new StagecoachError(
+      'invalid_setting',
+      message,
+      'Correct it, or empty it for the default.',
+    );
   };
   if (kind === 'number' && !/^-?\d+$/.test(text)) refuse('expected a whole number');
   const list = text.split(/[\s,;]+/).filter((item) => item !== '');
-  const parsed = settingsSchema.shape[key].safeParse(kind === 'number' ? Number(text) : kind === 'list' ? list : text);
-  return parsed.success ? (parsed.data as Settings[Key]) : refuse(parsed.error.issues[0]?.message.replace(/^[\w ]+: /, '') ?? '');
+  const parsed = settingsSchema.shape[key].safeParse(
+    kind === 'number' ? Number(text) : kind === 'list' ? list : text,
+  );
+  return parsed.success
+    ? (parsed.data as Settings[Key])
+    : refuse(parsed.error.issues[0]?.message.replace(/^[\w ]+: /, '') ?? '');
 }

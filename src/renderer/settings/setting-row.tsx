@@ -1,7 +1,12 @@
 import { useId, useState, type ReactNode } from 'react';
 import type { DeviceList } from '../../shared/devices.ts';
 import { asStagecoachError, type ErrorBody } from '../../shared/errors.ts';
-import { DEFAULT_SETTINGS, FILE_ONLY_SETTINGS, type SettingKey, type Settings } from '../../shared/settings.ts';
+import {
+  DEFAULT_SETTINGS,
+  FILE_ONLY_SETTINGS,
+  type SettingKey,
+  type Settings,
+} from '../../shared/settings.ts';
 import { useSetting } from '../host/setting.ts';
 import { ScheduleEditor } from '../lending/schedule-editor.tsx';
 import { Segmented, Switch } from '../parts/choices.tsx';
@@ -13,7 +18,8 @@ import { FIELDS, valueOfText } from './fields.ts';
 
 type Value = Settings[SettingKey];
 
-const textOf = (value: Value): string => (Array.isArray(value) ? value.join(', ') : String(value ?? ''));
+const textOf = (value: Value): string =>
+  Array.isArray(value) ? value.join(', ') : String(value ?? '');
 
 interface TypedProperties {
   readonly name: SettingKey;
@@ -91,7 +97,10 @@ export function SettingRow({ name, settings, hardware }: Properties): ReactNode 
         <>
           <span className={isChanged ? 'code value' : 'muted'}>{text || 'None'}</span>
           <div className="whole">
-            <CopyField label={`The command that sets ${name}`} text={`stagecoach config set ${name} ${placeholder}`} />
+            <CopyField
+              label={`The command that sets ${name}`}
+              text={`stagecoach config set ${name} ${placeholder}`}
+            />
           </div>
         </>
       );
@@ -107,7 +116,12 @@ export function SettingRow({ name, settings, hardware }: Properties): ReactNode 
     if (name === 'adapter') {
       const adapters = hardware?.devices.filter(({ type }) => type !== 'cpu') ?? [];
       return (
-        <select id={id} className="long" value={text} onChange={({ target }) => set(target.value || null)}>
+        <select
+          id={id}
+          className="long"
+          value={text}
+          onChange={({ target }) => set(target.value || null)}
+        >
           <option value="">Any</option>
           {adapters.map((device) => (
             <option key={device.id} value={device.id}>
@@ -118,8 +132,17 @@ export function SettingRow({ name, settings, hardware }: Properties): ReactNode 
         </select>
       );
     }
-    if (typeof value === 'boolean') return <Switch id={id} label={label} isOn={value} onChange={set} />;
-    if (choices) return <Segmented label={label} options={choices} value={text} onChange={(choice) => set(choice || null)} />;
+    if (typeof value === 'boolean')
+      return <Switch id={id} label={label} isOn={value} onChange={set} />;
+    if (choices)
+      return (
+        <Segmented
+          label={label}
+          options={choices}
+          value={text}
+          onChange={(choice) => set(choice || null)}
+        />
+      );
     return <TypedValue name={name} id={id} value={value} onChange={set} />;
   };
 
@@ -128,11 +151,20 @@ export function SettingRow({ name, settings, hardware }: Properties): ReactNode 
       <div className="about">
         <label htmlFor={id}>{label}</label>
         <p>
-          {help} {needsRestart && <strong className="warning" role="status">Takes effect when Stagecoach starts again.</strong>}
+          {help}{' '}
+          {needsRestart && (
+            <strong className="warning" role="status">
+              Takes effect when Stagecoach starts again.
+            </strong>
+          )}
         </p>
       </div>
       {kind && isChanged && (
-        <button className="quiet small" aria-label={`Reset ${label}`} onClick={() => set(DEFAULT_SETTINGS[name])}>
+        <button
+          className="quiet small"
+          aria-label={`Reset ${label}`}
+          onClick={() => set(DEFAULT_SETTINGS[name])}
+        >
           Reset
         </button>
       )}

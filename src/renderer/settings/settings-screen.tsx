@@ -21,7 +21,8 @@ export function SettingsScreen({ status }: { status: Status }): ReactNode {
   });
   const rowOf = (key: SettingKey): ReactNode => {
     const limitKey = MEMORY_SETTINGS.find((candidate) => candidate === key);
-    if (!limitKey) return <SettingRow key={key} name={key} settings={settings} hardware={status.hardware} />;
+    if (!limitKey)
+      return <SettingRow key={key} name={key} settings={settings} hardware={status.hardware} />;
     return (
       <div key={key} data-setting={key}>
         <LimitControl limitKey={limitKey} status={status} />
@@ -46,7 +47,9 @@ export function SettingsScreen({ status }: { status: Status }): ReactNode {
           </>
         }
       >
-        {found.length === 0 && <p className="card muted">No setting has “{search}” in its name or help.</p>}
+        {found.length === 0 && (
+          <p className="card muted">No setting has “{search}” in its name or help.</p>
+        )}
         {SECTIONS.map((section) => {
           const keys = found.filter((key) => FIELDS[key].section === section);
           if (keys.length === 0) return null;

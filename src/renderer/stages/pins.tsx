@@ -25,7 +25,11 @@ function fractionOf(percent: string): number | undefined {
   if (percent.trim() === '') return undefined;
   const fraction = Number(percent.replace('%', '').replace(',', '.')) / 100;
   if (fraction >= 0 && fraction <= 1) return fraction;
-  throw new StagecoachError('invalid_request', `"${percent}" is not a percentage.`, 'Give 0 to 100.');
+  throw new StagecoachError(
+    'invalid_request',
+    `"${percent}" is not a percentage.`,
+    'Give 0 to 100.',
+  );
 }
 
 interface Properties {
@@ -39,7 +43,9 @@ export function PinEditor({ model, stage, onPinned }: Properties): ReactNode {
   const least = pin?.min_fraction_on_target;
   const { state, isRunning, start } = useTask();
   const [device, setDevice] = useState<Device | 'auto'>(pin?.device ?? 'auto');
-  const [percent, setPercent] = useState(least === undefined ? '' : String(+(least * 100).toFixed(4)));
+  const [percent, setPercent] = useState(
+    least === undefined ? '' : String(+(least * 100).toFixed(4)),
+  );
   const apply = (): void =>
     start(async () => {
       await call('pin', {
@@ -57,7 +63,12 @@ export function PinEditor({ model, stage, onPinned }: Properties): ReactNode {
           <h3>Pin to a device</h3>
           <p>A pinned stage runs there or not at all.</p>
         </div>
-        <Segmented label="Pin to a device" options={DEVICE_CHOICES} value={device} onChange={setDevice} />
+        <Segmented
+          label="Pin to a device"
+          options={DEVICE_CHOICES}
+          value={device}
+          onChange={setDevice}
+        />
       </div>
       <div className="option">
         <div className="about">

@@ -12,8 +12,13 @@ interface Properties {
 
 /** Those that this host has kept, and those that loaded stages report, which may be a peer's. */
 export function Refusals({ model, stages, only }: Properties): ReactNode {
-  const live = stages.flatMap(({ name, refusals }) => refusals.map((one) => ({ ...one, stage: name })));
-  const all = uniqueBy([...live, ...model.refusals], (one) => `${one.stage}/${one.device}/${one.code}`);
+  const live = stages.flatMap(({ name, refusals }) =>
+    refusals.map((one) => ({ ...one, stage: name })),
+  );
+  const all = uniqueBy(
+    [...live, ...model.refusals],
+    (one) => `${one.stage}/${one.device}/${one.code}`,
+  );
   return all
     .filter(({ stage }) => only === undefined || stage === only)
     .map((refusal, index) => {

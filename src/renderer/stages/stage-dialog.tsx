@@ -38,7 +38,10 @@ function StageFacts({ stage }: { stage: StageStatus }): ReactNode {
           RSS: `${formatSize(stage.rss_bytes)}, at most ${formatSize(stage.peak_rss_bytes)}`,
           [`${device.toUpperCase()} memory`]:
             deviceBytes !== null && `${formatSize(deviceBytes)}, which may overlap RSS`,
-          Time: stage.runs === 0 ? 'Not run yet' : `${timeOf(stage)}, over ${counted(stage.runs, 'run')}`,
+          Time:
+            stage.runs === 0
+              ? 'Not run yet'
+              : `${timeOf(stage)}, over ${counted(stage.runs, 'run')}`,
         }}
       />
       <Facts

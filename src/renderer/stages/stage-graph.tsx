@@ -32,7 +32,8 @@ function curve(fromX: number, fromY: number, toX: number, toY: number): string {
 
 function pathOf(from: Box, to: Box, laneY: number): string {
   const start = `M${from.right},${from.middle}`;
-  if (to.column - from.column === 1) return start + curve(from.right, from.middle, to.left, to.middle);
+  if (to.column - from.column === 1)
+    return start + curve(from.right, from.middle, to.left, to.middle);
   const down = curve(from.right, from.middle, from.right + GAP.x, laneY);
   return start + down + curve(to.left - GAP.x, laneY, to.left, to.middle);
 }

@@ -27,7 +27,11 @@ function Figures({ stage }: { stage: StageStatus }): ReactNode {
         fraction={stage.fraction_on_target}
       />
       <p className={fallen ? 'clipped warning' : 'clipped muted'}>
-        {fallen ? `Fell back: ${fallen}` : stage.fraction_on_target === 1 ? 'Nothing fell back' : '–'}
+        {fallen
+          ? `Fell back: ${fallen}`
+          : stage.fraction_on_target === 1
+            ? 'Nothing fell back'
+            : '–'}
       </p>
       <p className="clipped">
         RSS {formatSize(stage.rss_bytes)}
@@ -49,7 +53,11 @@ export function StageNode({ name, model, stage, onOpen }: Properties): ReactNode
   const pinned = pinOf(model, name)?.device;
   const refusing = model.refusals.filter((refusal) => refusal.stage === name);
   return (
-    <div className={`stage-node small ${stage ? stage.device : 'unloaded'}`} role="group" aria-label={name}>
+    <div
+      className={`stage-node small ${stage ? stage.device : 'unloaded'}`}
+      role="group"
+      aria-label={name}
+    >
       <p className="row">
         <button className="grow" title={name} onClick={onOpen}>
           <span className="clipped">{name}</span>
@@ -68,7 +76,8 @@ export function StageNode({ name, model, stage, onOpen }: Properties): ReactNode
           <p>Not loaded</p>
           {refusing.length > 0 && (
             <p className="warning">
-              Refused on the {[...new Set(refusing.map(({ device }) => device.toUpperCase()))].join(' and ')}
+              Refused on the{' '}
+              {[...new Set(refusing.map(({ device }) => device.toUpperCase()))].join(' and ')}
             </p>
           )}
         </div>

@@ -9,7 +9,10 @@ const COLUMNS: readonly Column<StageStatus>[] = [
   { title: 'Model', cell: ({ model }) => <strong>{model}</strong> },
   { title: 'Stage', cell: ({ name }) => name },
   { title: 'For', cell: ({ lent }) => (lent ? 'Peers' : 'You') },
-  { title: 'Device', cell: (stage) => <DeviceBadge device={stage.device} title={stage.device_name} /> },
+  {
+    title: 'Device',
+    cell: (stage) => <DeviceBadge device={stage.device} title={stage.device_name} />,
+  },
   {
     title: 'Placement',
     cell: (stage) => (
