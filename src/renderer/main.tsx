@@ -8,8 +8,7 @@ import { App } from './app.tsx';
 import { watchHost } from './host/connection.ts';
 import { recordHistory } from './host/history.ts';
 
-recordHistory();
-void watchHost();
+void watchHost(recordHistory);
 
 createRoot(document.body.appendChild(document.createElement('div'))).render(
   <StrictMode>

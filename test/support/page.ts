@@ -1,7 +1,6 @@
-import path from 'node:path';
-import type { Page } from 'playwright-core';
+import axe from 'axe-core';
+import type { Locator, Page } from 'playwright-core';
 import { expect } from 'vitest';
-import { ROOT } from './folders.ts';
 
 const PATIENCE_MS = 60_000;
 
@@ -11,6 +10,9 @@ export async function operate(page: Page) {
   await page.setViewportSize({ width: 1280, height: 720 });
   const crashes: Error[] = [];
   page.on('pageerror', (error) => crashes.push(error));
+  page.on('console', (message) => {
+    if (message.text().includes('Content Security Policy')) crashes.push(new Error(message.text()));
+  });
   const button = (name: string) => page.getByRole('button', { name, exact: true });
   const card = (name: string) => page.getByRole('region', { name, exact: true });
   const rows = (name: string) =>
@@ -19,11 +21,25 @@ export async function operate(page: Page) {
       .evaluateAll((found) =>
         found.map((row) => [...row.children].map((cell) => cell.textContent)),
       );
+  const dialog = page.getByRole('dialog');
   return {
+    page,
+    dialog,
     button,
     card,
     /** The cells of the table in a card, to be matched again until they fit. */
     expectRows: (name: string) => expect.poll(() => rows(name), { timeout: PATIENCE_MS }),
+    /** The text of something, to be matched again until it fits. */
+    expectText: (locator: Locator) =>
+      expect.poll(() => locator.innerText(), { timeout: PATIENCE_MS }),
+    /** A stage in the drawing on a model's page. */
+    stage: (name: string) => card('Stages').getByRole('group', { name, exact: true }),
+    /** Presses a button in the open dialog. */
+    answer: (name: string) => dialog.getByRole('button', { name, exact: true }).click(),
+    async say(text: string) {
+      await page.getByLabel('Message').fill(text);
+      await button('Send').click();
+    },
     heading: (name: string) => page.getByRole('heading', { name, exact: true }),
     open: (name: string) => page.getByRole('navigation').getByRole('button', { name }).click(),
 
@@ -37,7 +53,7 @@ export async function operate(page: Page) {
 
     /** Drags files or folders from the disk and lets go of them over the page. */
     async drop(...files: string[]) {
-      await page.getByRole('navigation').waitFor();
+      await page.getByRole('main').waitFor();
       const session = await page.context().newCDPSession(page);
       const data = { items: [], files, dragOperationsMask: 1 };
       for (const type of ['dragEnter', 'dragOver', 'drop'] as const) {
@@ -53,21 +69,23 @@ export async function operate(page: Page) {
         return [...row.data.filter((_, index) => index % 4 === 0)];
       }),
 
-    /** Keeps the screen in .cache/screenshots, to be looked at. No script may have crashed. */
-    async photograph(name: string) {
-      for (const colorScheme of ['dark', 'light'] as const) {
-        await page.emulateMedia({ colorScheme });
-        const file = path.join(ROOT, '.cache/screenshots', `${name}-${colorScheme}.png`);
-        await page.screenshot({ path: file, caret: 'initial' });
-      }
+    /** axe finds nothing serious in what is on the screen, and no script has crashed. */
+    async audit() {
+      if (!(await page.evaluate(() => 'axe' in window))) await page.evaluate(axe.source);
+      const faults = await page.evaluate(async () => {
+        const { run } = (window as unknown as { axe: typeof axe }).axe;
+        const { violations } = await run({ preload: false, resultTypes: ['violations'] });
+        return violations
+          .filter(({ impact }) => impact === 'serious' || impact === 'critical')
+          .flatMap(({ id, nodes }) => nodes.map((node) => `${id}: ${node.html} ${node.failureSummary}`));
+      });
+      expect(faults).toEqual([]);
       expect(crashes).toEqual([]);
     },
   };
 }
+export type Ui = Awaited<ReturnType<typeof operate>>;
 
-/** A row of the table of stages, for a stage that is wholly on this PC's CPU and has run once. */
-export function ranOnCpu(stage: string) {
-  const nodes = expect.stringMatching(/^[1-9]\d* on CPU$/);
-  const size = expect.stringMatching(/^[1-9][\d.]* MiB$/);
-  return [stage, 'This PC', 'CPU', '100%', nodes, size, size, '1'];
-}
+/** What the drawing says of a stage that is wholly on this PC's CPU, and has run. */
+export const RAN_ON_CPU =
+  /CPU\s+This PC\s+[\d.]+ m?s a run\s+100%\s+Nothing fell back\s+RSS [1-9][\d.]* MiB/;

@@ -6,6 +6,8 @@ import { ignore } from '../../shared/waiting.ts';
 import { call } from './bridge.ts';
 
 const RECONNECT_DELAY_MS = 1500;
+/** A look at another window must not leave a hole in the charts. */
+const UNSEEN_WATCH_MS = 120_000;
 
 type Connection =
   | { readonly state: 'connecting' }
@@ -18,20 +20,49 @@ function show(status: Status): void {
   useConnection.setState({ state: 'connected', status }, true);
 }
 
-/** Follows the host's status for as long as the page lives, through the host's restarts. */
-export async function watchHost(): Promise<void> {
+/** Resolves once the page has been in that state for so long. */
+function visibilityBecomes(state: DocumentVisibilityState, forMs: number): Promise<void> {
+  return new Promise((resolve) => {
+    let timer: number | undefined;
+    const check = (): void => {
+      clearTimeout(timer);
+      if (document.visibilityState !== state) return;
+      timer = setTimeout(() => {
+        document.removeEventListener('visibilitychange', check);
+        resolve();
+      }, forMs);
+    };
+    document.addEventListener('visibilitychange', check);
+    check();
+  });
+}
+
+/** Follows the host's status, through the host's restarts. */
+async function follow(signal: AbortSignal): Promise<void> {
   const onEvent = (event: BridgeEvent): void => {
     if (event.type === 'status') show(event.status);
   };
   for (;;) {
-    try {
-      await call('watch', {}, { onEvent });
-    } catch (thrown) {
+    const thrown = await call('watch', {}, { signal, onEvent }).catch((error: unknown) => error);
+    if (signal.aborted) return;
+    if (thrown !== null) {
       const error = asStagecoachError(thrown).toBody();
       useConnection.setState({ state: 'failed', error }, true);
       if (error.code === 'unauthorized') return;
     }
     await new Promise((resolve) => setTimeout(resolve, RECONNECT_DELAY_MS));
+  }
+}
+
+/** Watching costs the host CPU time, so it rests while nobody looks. `alongside` runs as long as it does. */
+export async function watchHost(alongside: (signal: AbortSignal) => void): Promise<void> {
+  for (;;) {
+    const resting = new AbortController();
+    void follow(resting.signal);
+    alongside(resting.signal);
+    await visibilityBecomes('hidden', UNSEEN_WATCH_MS);
+    resting.abort();
+    await visibilityBecomes('visible', 0);
   }
 }
 

@@ -1,6 +1,7 @@
 import { create } from 'zustand';
 import { sum } from '../../shared/lists.ts';
 import type { MemoryStatus } from '../../shared/memory.ts';
+import { onAbort } from '../../shared/waiting.ts';
 import { useConnection } from './connection.ts';
 
 /** There is one sample for each second. */
@@ -19,9 +20,10 @@ export function measuredBytesOf({ reservations }: Pick<MemoryStatus, 'reservatio
   return sum(reservations.map((reservation) => reservation.measured_bytes ?? 0));
 }
 
-/** Samples the last status that arrived. It asks nothing of the host. */
-export function recordHistory(): void {
-  setInterval(() => {
+/** Starts anew, and samples the last status that arrived until `signal` aborts. */
+export function recordHistory(signal: AbortSignal): void {
+  useHistory.setState({ samples: [] });
+  const timer = setInterval(() => {
     const connection = useConnection.getState();
     if (connection.state !== 'connected') return;
     const { status } = connection;
@@ -35,4 +37,5 @@ export function recordHistory(): void {
       samples: [...samples.slice(-HISTORY_SECONDS), sample],
     }));
   }, 1000);
+  onAbort(signal, () => clearInterval(timer));
 }
