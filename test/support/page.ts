@@ -79,7 +79,7 @@ export async function operate(page: Page) {
           .filter(({ impact }) => impact === 'serious' || impact === 'critical')
           .flatMap(({ id, nodes }) => nodes.map((node) => `${id}: ${node.html} ${node.failureSummary}`));
       });
-      expect(faults).toEqual([]);
+      expect.soft(faults).toEqual([]);
       expect(crashes).toEqual([]);
     },
   };

@@ -3,16 +3,19 @@ import { formatSize } from '../../shared/sizes.ts';
 import type { Progress } from '../../shared/status.ts';
 import type { TaskState } from '../host/task.ts';
 import { ErrorNotice } from './error-notice.tsx';
+import { formatFraction } from './words.ts';
 
 export function ProgressLine({ progress }: { progress: Progress }): ReactNode {
   const { text, done_bytes: done = 0, total_bytes: total } = progress;
+  const fraction = total ? done / total : progress.fraction;
+  const percent = fraction === undefined ? '…' : `: ${formatFraction(fraction)}`;
   return (
     <div className="stack tight grow">
       <span className="small muted">
         {text}
-        {total ? `: ${formatSize(done)} of ${formatSize(total)}` : '…'}
+        {total ? `: ${formatSize(done)} of ${formatSize(total)}` : percent}
       </span>
-      <progress aria-label={text} value={total ? done / total : undefined} />
+      <progress aria-label={text} value={fraction} />
     </div>
   );
 }

@@ -1,0 +1,190 @@
+// Every screen, empty, busy and failing, on real hosts. See docs/app.md.
+import fs from 'node:fs';
+import path from 'node:path';
+import { onTestFinished, test, vi } from 'vitest';
+import { launchChromium, openServed } from '../support/browser.ts';
+import { ON_LOOPBACK } from '../support/cli.ts';
+import { folderWith, newFolder, SAMPLE } from '../support/folders.ts';
+import { openHost } from '../support/host.ts';
+import { ANSWER, bridgeOf } from '../support/journey.ts';
+import { partlyOnNpu } from '../support/npu-graph.ts';
+import { reciter } from '../support/reciter.ts';
+import { tinyLlama } from '../support/tiny-llama.ts';
+import { VIRTUAL_NPU_PROVIDER, virtualNpu } from '../support/virtual-npu.ts';
+import { catalogLibrary } from '../support/windows-libraries.ts';
+import { cameraOf } from './camera.ts';
+
+async function start(...flags: string[]) {
+  const browser = await launchChromium();
+  onTestFinished(() => browser.close());
+  const home = newFolder();
+  const opened = await openServed(browser, home, [...ON_LOOPBACK, '--name', 'Laptop', ...flags]);
+  return { ...opened, call: bridgeOf(home), shoot: await cameraOf(opened.ui) };
+}
+
+test('empty', async () => {
+  const { ui, page, shoot } = await start('--first-start', 'false');
+  for (const screen of ['Overview', 'Chat', 'Models', 'Memory', 'Devices', 'Network', 'Settings']) {
+    await ui.open(screen);
+    await shoot(`empty-${screen.toLowerCase()}`);
+  }
+  await shoot('empty-settings-lending', ui.card('Lending'));
+  await shoot('empty-settings-programs', ui.card('Programs'));
+  await page.keyboard.press('F1');
+  await shoot('empty-shortcuts');
+});
+
+test('with an NPU', async () => {
+  const npu = virtualNpu();
+  const catalog = catalogLibrary([{ name: VIRTUAL_NPU_PROVIDER, library: npu.library, stepMs: 3000 }]);
+  vi.stubEnv('STAGECOACH_WINDOWS_ML', catalog.library);
+  onTestFinished(() => void vi.unstubAllEnvs());
+  const { ui, page, call, shoot } = await start();
+  await ui.resultRow();
+  await shoot('busy-guide');
+  await ui.button('Join a network').click();
+  await shoot('empty-join');
+  await ui.button('Install VirtualNpu').click();
+  await page.getByText(/Installing.*%/).waitFor();
+  await shoot('busy-join', page.getByRole('progressbar'));
+  await page.getByText('Installed').waitFor();
+  await ui.answer('Not now');
+  await ui.button('See its stages').click();
+  await ui.resultRow();
+  await shoot('busy-sample');
+
+  await ui.drop(partlyOnNpu());
+  await ui.button('Run').click();
+  await page.getByLabel('First values of y').waitFor();
+  await shoot('busy-model', ui.heading('classify'));
+  await ui.button('backbone').click();
+  await shoot('busy-stage');
+  await ui.answer('Close');
+  await ui.open('Memory');
+  await shoot('busy-memory');
+  await page.getByLabel('NPU limit as a size').fill('64 MiB');
+  await page.getByText('This would unload').waitFor();
+  await shoot('busy-memory-preview', ui.card('Limits'));
+  await page.getByRole('button', { name: /^Open.*backbone/ }).click();
+  await shoot('busy-reservation');
+  await ui.answer('Close');
+  await shoot('busy-reservations', ui.card('Reservations'));
+  await ui.open('Devices');
+  await ui.button('Run the self-test').click();
+  await ui.button('Copy the report').waitFor({ timeout: 300_000 });
+  await shoot('busy-devices', ui.heading('Devices'));
+
+  npu.set({ wrong_numbers: true, driver: 2 });
+  await call('unload', { model: 'classify' });
+  await call('devices', { refresh: true });
+  await ui.button('Run the self-test').click();
+  await page.getByRole('note').first().waitFor({ timeout: 300_000 });
+  await shoot('failing-devices', ui.card('Self-test'));
+  await call('pin', { model: 'classify', stage: 'backbone', device: 'npu' });
+  await ui.open('Models');
+  await page.getByRole('button', { name: /^classify/ }).click();
+  await ui.button('Run').click();
+  await page.getByRole('alert').waitFor();
+  await shoot('failing-model', ui.heading('classify'));
+});
+
+test('in a network', async () => {
+  const founder = await openHost({ name: 'Study PC', max_layers: 2, contribute: 'always' });
+  await founder.call('add', { source: tinyLlama() });
+  const { invite } = await founder.call('network_create', {});
+  const peer = founder.host.network.status()!.address!;
+  const { ui, page, call, shoot } = await start(
+    ...['--first-start', 'false', '--peer', peer, '--contribute', 'always', '--max-layers', '4'],
+  );
+  await call('network_join', { invite });
+  await call('add', { source: reciter(ANSWER) });
+  await ui.open('Chat');
+  await shoot('empty-chat-with-model');
+  await ui.say('Tell me about coaches.');
+  await page.getByText('to first token').waitFor();
+  await shoot('busy-chat');
+  await ui.button('Show code').click();
+  await shoot('busy-chat-api');
+  await ui.answer('Close');
+  await ui.button('Options of this chat').click();
+  await shoot('busy-chat-options');
+  await ui.answer('Close');
+  await ui.open('Overview');
+  for (let round = 0; round < 4; round++) await founder.greedy('tiny', [1, 2, 3], 200);
+  await shoot('busy-overview');
+  await ui.open('Network');
+  await shoot('busy-network');
+  await ui.open('Models');
+  await page.getByRole('button', { name: /^reciter/ }).click();
+  await shoot('busy-language-model');
+
+  await founder.close();
+  await ui.open('Network');
+  await page.getByRole('alert').waitFor();
+  await shoot('failing-network');
+  await ui.open('Chat');
+  await ui.say('And about horses?');
+  await page.getByRole('alert').waitFor();
+  await shoot('failing-chat');
+  await ui.open('Overview');
+  await page.getByRole('radio', { name: 'On a schedule' }).check();
+  await ui.button('Add hours').click();
+  await ui.button('Add hours').click();
+  await shoot('busy-schedule', ui.card('When to lend'));
+  await ui.button('Pause for an hour').click();
+  await ui.button('Resume now').waitFor();
+  await shoot('failing-overview', ui.heading('Overview'));
+});
+
+test('failing', async () => {
+  const { ui, page, host, shoot } = await start();
+  await ui.resultRow();
+  const cut = fs.readFileSync(path.join(SAMPLE, 'combine.onnx')).subarray(0, 150);
+  await ui.drop(path.join(folderWith({ 'cut.onnx': cut }), 'cut.onnx'));
+  await page.getByRole('alert').waitFor();
+  await shoot('failing-guide');
+  await ui.button('Browse more models').click();
+  await ui.heading('Models').waitFor();
+  await shoot('failing-models');
+  await ui.drop(path.join(SAMPLE, 'grey.onnx'), path.join(SAMPLE, 'across.onnx'));
+  await page.getByLabel('The manifest').waitFor();
+  await shoot('busy-proposal');
+  for (const [screen, label, text] of [
+    ['Memory', 'CPU limit as a size', 'plenty'],
+    ['Settings', 'Away after', '0'],
+  ] as const) {
+    await ui.open(screen);
+    await page.getByLabel(label).fill(text);
+    await page.keyboard.press('Enter');
+    await shoot(`failing-${screen.toLowerCase()}`, page.getByRole('alert'));
+  }
+  await ui.open('Network');
+  await ui.button('Join a network').click();
+  await page.keyboard.type('stagecoach://join/AbC\n');
+  await shoot('failing-join', page.getByRole('alert'));
+  await host.stop();
+  await ui.heading('Stagecoach is not answering').waitFor();
+  await shoot('failing-host');
+});
+
+test('with the starter model', async () => {
+  const { ui, page, shoot } = await start('--stages', '3');
+  await ui.resultRow();
+  await ui.button('Get the starter model').click();
+  await page.getByText(/ of [\d.]+ MiB/).waitFor();
+  await shoot('starter-fetching');
+  await page.getByRole('button', { name: /^Ask “/ }).click({ timeout: 600_000 });
+  await page.getByText('to first token').waitFor({ timeout: 300_000 });
+  await ui.expectText(page.locator('.answer')).toContain('Paris');
+  await ui.say('Write a Python function that reverses a string.');
+  await page.locator('.answer').nth(1).waitFor();
+  await shoot('starter-answering');
+  await page.getByText('to first token').nth(1).waitFor({ timeout: 600_000 });
+  await shoot('starter-chat');
+  for (const screen of ['Overview', 'Memory', 'Models']) {
+    await ui.open(screen);
+    await shoot(`starter-${screen.toLowerCase()}`);
+  }
+  await page.getByRole('button', { name: /^SmolLM2/ }).click();
+  await shoot('starter-model');
+});
