@@ -10,7 +10,7 @@ import { refreshStatus } from '../host/connection.ts';
 import { useTask } from '../host/task.ts';
 import { percentOf } from '../parts/bar.tsx';
 import { Form } from '../parts/form.tsx';
-import { TaskReport } from '../parts/task-report.tsx';
+import { ProgressLine, TaskReport } from '../parts/task-report.tsx';
 import './memory.css';
 
 export type LimitKey = (typeof MEMORY_SETTINGS)[number];
@@ -74,7 +74,7 @@ export function LimitControl({
   const totalBytes = limit?.total_bytes ?? memory.total_bytes;
   const name = device ? device.toUpperCase() : 'Whole PC';
 
-  const { state, start } = useTask();
+  const { state, isRunning, start } = useTask();
   const sliderId = useId();
   const [draft, setDraft] = useState<string>();
   const [preview, setPreview] = useState<Preview>();
@@ -169,6 +169,7 @@ export function LimitControl({
           </button>
         </div>
       )}
+      {isRunning && unloads && unloads.length > 0 && <ProgressLine progress={{ text: 'Letting running requests finish' }} />}
       <TaskReport state={state} />
     </div>
   );
