@@ -10,6 +10,8 @@ export default defineConfig({
     emptyOutDir: true,
     // The content policy allows no data: URLs.
     assetsInlineLimit: 0,
+    // It is read from the disk, so one file loads sooner than several.
+    chunkSizeWarningLimit: 1000,
     // For the packages' third-party notices.
     license: { fileName: 'licences.json' },
   },

@@ -25,8 +25,12 @@ test('chats outlast their host, the newest first, with what a later version adde
   const { call } = await openHost({}, { home: first.home });
   expect((await call('conversations', {})).map(({ title }) => title)).toEqual(['Chat 2', 'Chat 1']);
   expect(await call('conversation_open', { id: idOf(2) })).toEqual(later);
-  await expect(call('conversation_open', { id: idOf(3) })).rejects.toMatchObject({ code: 'not_found' });
-  await expect(call('conversation_delete', { id: '../home' })).rejects.toMatchObject({ code: 'invalid_request' });
+  await expect(call('conversation_open', { id: idOf(3) })).rejects.toMatchObject({
+    code: 'not_found',
+  });
+  await expect(call('conversation_delete', { id: '../home' })).rejects.toMatchObject({
+    code: 'invalid_request',
+  });
 });
 
 test('a damaged chat is listed, says what is wrong, and costs no other', async () => {
@@ -36,8 +40,13 @@ test('a damaged chat is listed, says what is wrong, and costs no other', async (
   fs.truncateSync(file, 40);
   fs.writeFileSync(home.path('conversations', 'notes.json'), '');
 
-  expect((await call('conversations', {})).map(({ title }) => title)).toEqual(['A damaged chat', 'Chat 1']);
-  await expect(call('conversation_open', { id: idOf(2) })).rejects.toThrow(`${file}" is not valid JSON`);
+  expect((await call('conversations', {})).map(({ title }) => title)).toEqual([
+    'A damaged chat',
+    'Chat 1',
+  ]);
+  await expect(call('conversation_open', { id: idOf(2) })).rejects.toThrow(
+    `${file}" is not valid JSON`,
+  );
   expect(await call('conversation_open', { id: idOf(1) })).toEqual(chat(1));
   expect(fs.statSync(file).size).toBe(40);
 });
@@ -45,11 +54,16 @@ test('a damaged chat is listed, says what is wrong, and costs no other', async (
 test('at a limit a save is refused, and what is stored stays', async () => {
   const { call, home } = await openHost();
   await call('conversation_save', chat(1));
-  await expect(call('conversation_save', chat(1, 'x'.repeat(2 ** 21)))).rejects.toThrow('the limit is 2.0 MiB');
+  await expect(call('conversation_save', chat(1, 'x'.repeat(2 ** 21)))).rejects.toThrow(
+    'the limit is 2.0 MiB',
+  );
   expect(await call('conversation_open', { id: idOf(1) })).toEqual(chat(1));
 
   for (let number = 2; number <= MOST_CONVERSATIONS; number++) {
-    fs.writeFileSync(home.path('conversations', `${idOf(number)}.json`), JSON.stringify(chat(number)));
+    fs.writeFileSync(
+      home.path('conversations', `${idOf(number)}.json`),
+      JSON.stringify(chat(number)),
+    );
   }
   await expect(call('conversation_save', chat(0))).rejects.toThrow('holds at most 2000');
   await call('conversation_save', chat(1, 'Changed'));

@@ -138,7 +138,9 @@ test('a pinned stage runs on its device or not at all, and the self-test gives a
 
   await ui.open('Devices');
   await ui.button('Run the self-test').click();
-  await ui.expectRows('Self-test').toContainEqual(expect.arrayContaining(['Decoder', 'Passed', '100%']));
+  await ui
+    .expectRows('Self-test')
+    .toContainEqual(expect.arrayContaining(['Decoder', 'Passed', '100%']));
   await ui.button('Copy the report').click();
   await expect.poll(clipboard).toContain((await call('devices', {})).onnxruntime);
   await ui.audit();
@@ -153,7 +155,10 @@ test('a chat stops, goes on, and is kept and deleted, by keyboard; its snippet w
   await ui.heading("Ask o'clock something").waitFor();
   await keyboard.type('<i>Hello</i>\n');
   await page.getByText('to first token').waitFor();
-  expect(await page.locator('.question, .answer').allInnerTexts()).toEqual(['<i>Hello</i>', 'Good day.']);
+  expect(await page.locator('.question, .answer').allInnerTexts()).toEqual([
+    '<i>Hello</i>',
+    'Good day.',
+  ]);
 
   // With its worker frozen, the answer can't be over before it is stopped.
   const { pid } = (await call('status', {})).stages[0]!;
@@ -200,7 +205,9 @@ test('the settings page has every setting, and stores only what is valid', async
     await page.keyboard.press('Enter');
   };
   await ui.open('Settings');
-  const shown = await page.locator('[data-setting]').evaluateAll((rows) => rows.map((row) => row.dataset.setting));
+  const shown = await page
+    .locator('[data-setting]')
+    .evaluateAll((rows) => rows.map((row) => row.dataset.setting));
   expect(shown.sort()).toEqual(Object.keys(DEFAULT_SETTINGS).sort());
 
   await type('Threads', 'many');

@@ -5,7 +5,14 @@ import { chromium } from 'playwright-core';
 import { afterAll, expect, onTestFinished, test, type TestContext } from 'vitest';
 import { orSkip } from '../support/available.ts';
 import { ON_LOOPBACK } from '../support/cli.ts';
-import { CHROMIUM_FLAGS, environment, findElectron, openApp, openDisplay, runApp } from '../support/electron.ts';
+import {
+  CHROMIUM_FLAGS,
+  environment,
+  findElectron,
+  openApp,
+  openDisplay,
+  runApp,
+} from '../support/electron.ts';
 import { newFolder, SAMPLE } from '../support/folders.ts';
 import { openHost } from '../support/host.ts';
 import { bridgeOf, journey } from '../support/journey.ts';
@@ -24,7 +31,13 @@ async function prepare(context: TestContext) {
 test('the journey, in Electron', async (context) => {
   const { electron, variables } = await prepare(context);
   await journey(async (home, flags) => {
-    const { app, page } = await openApp(electron, variables, ['--home', home, '--port', '0', ...flags]);
+    const { app, page } = await openApp(electron, variables, [
+      '--home',
+      home,
+      '--port',
+      '0',
+      ...flags,
+    ]);
     return { ui: await operate(page), quit: () => app.close() };
   });
 });
@@ -36,7 +49,10 @@ test('the journey, in the packaged Linux app', async (context) => {
     const words = ['--remote-debugging-port=0', '--home', home, '--port', '0', ...flags];
     // Its workers must run on the Node that it ships.
     const env = { ...environment(variables), STAGECOACH_NODE: undefined };
-    const app = spawn(executable, [...CHROMIUM_FLAGS, ...words], { env, stdio: ['ignore', 'ignore', 'pipe'] });
+    const app = spawn(executable, [...CHROMIUM_FLAGS, ...words], {
+      env,
+      stdio: ['ignore', 'ignore', 'pipe'],
+    });
     const exited = once(app, 'exit');
     const quit = () => (app.kill(), exited);
     onTestFinished(async () => void (await quit()));
@@ -56,8 +72,22 @@ test('a file that the system opens is added, and an invite link asks before it j
   const { invite } = await founder.call('network_create', {});
   const home = newFolder();
   const peer = founder.host.network.status()!.address!;
-  const flags = ['--home', home, '--port', '0', ...ON_LOOPBACK, '--peer', peer, '--first-start', 'false'];
-  const { page } = await openApp(electron, variables, [...flags, '--', path.join(SAMPLE, 'down.onnx')]);
+  const flags = [
+    '--home',
+    home,
+    '--port',
+    '0',
+    ...ON_LOOPBACK,
+    '--peer',
+    peer,
+    '--first-start',
+    'false',
+  ];
+  const { page } = await openApp(electron, variables, [
+    ...flags,
+    '--',
+    path.join(SAMPLE, 'down.onnx'),
+  ]);
   const ui = await operate(page);
   await ui.heading('down').waitFor();
 

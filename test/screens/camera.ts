@@ -22,7 +22,11 @@ export async function cameraOf({ page, audit }: Ui) {
       for (const colorScheme of ['dark', 'light'] as const) {
         await page.emulateMedia({ colorScheme });
         const { data } = await session.send('Page.captureScreenshot');
-        fs.writeFileSync(path.join(FOLDER, `${name}-${colorScheme}-${percent}.png`), data, 'base64');
+        fs.writeFileSync(
+          path.join(FOLDER, `${name}-${colorScheme}-${percent}.png`),
+          data,
+          'base64',
+        );
         if ((percent === '150') === (colorScheme === 'dark')) await audit();
       }
     }

@@ -36,7 +36,9 @@ test('empty', async () => {
 
 test('with an NPU', async () => {
   const npu = virtualNpu();
-  const catalog = catalogLibrary([{ name: VIRTUAL_NPU_PROVIDER, library: npu.library, stepMs: 3000 }]);
+  const catalog = catalogLibrary([
+    { name: VIRTUAL_NPU_PROVIDER, library: npu.library, stepMs: 3000 },
+  ]);
   vi.stubEnv('STAGECOACH_WINDOWS_ML', catalog.library);
   onTestFinished(() => void vi.unstubAllEnvs());
   const { ui, page, call, shoot } = await start();

@@ -23,7 +23,10 @@ export const ANSWER = [
 ];
 
 /** Starts the app on a home with these flags, and gives its page and how to end it. */
-export type Start = (home: string, flags: string[]) => Promise<{ ui: Ui; quit(): Promise<unknown> }>;
+export type Start = (
+  home: string,
+  flags: string[],
+) => Promise<{ ui: Ui; quit(): Promise<unknown> }>;
 
 /** The bridge to the host that runs on a home: a second view of what the page did. */
 export function bridgeOf(home: string) {
@@ -50,9 +53,17 @@ async function expectAnswerAsText(ui: Ui) {
   const turn = ui.page.getByRole('article').first();
   await ui
     .expectText(turn.locator('footer'))
-    .toMatch(/ to first token · [\d.]+ tokens\/s · \d+ tokens.*CPU This PC \(embedding, layers 0–5, head\)/s);
+    .toMatch(
+      / to first token · [\d.]+ tokens\/s · \d+ tokens.*CPU This PC \(embedding, layers 0–5, head\)/s,
+    );
   const answer = turn.locator('.answer');
-  expect(await answer.locator('h2, strong, td, pre').allInnerTexts()).toEqual(['Coaches', 'quick', '4', '4', 'ride("<b>");']);
+  expect(await answer.locator('h2, strong, td, pre').allInnerTexts()).toEqual([
+    'Coaches',
+    'quick',
+    '4',
+    '4',
+    'ride("<b>");',
+  ]);
   expect(await answer.innerText()).toContain(
     `a site (elsewhere.html). [Image: a coach coach.png] ${ANSWER[4]}${ANSWER[5]!.trim()}`,
   );
@@ -88,8 +99,12 @@ async function dropAndRun(ui: Ui, home: string) {
   expect(await page.getByLabel('First values of y').innerText()).toBe('12, -16, -12');
   await ui.expectText(ui.stage('first')).toMatch(RAN_ON_CPU);
   await ui.expectText(ui.stage('second')).toMatch(RAN_ON_CPU);
-  await ui.expectText(page.getByRole('note')).toMatch(/no_runnable_device\s+“first” can’t run on the NPU/);
-  expect(await bridgeOf(home)('models', {})).toContainEqual(expect.objectContaining({ name: 'twice', private: true }));
+  await ui
+    .expectText(page.getByRole('note'))
+    .toMatch(/no_runnable_device\s+“first” can’t run on the NPU/);
+  expect(await bridgeOf(home)('models', {})).toContainEqual(
+    expect.objectContaining({ name: 'twice', private: true }),
+  );
   await ui.audit();
 }
 
@@ -110,7 +125,10 @@ async function changeLimits(ui: Ui, home: string) {
   await ui.expectText(limit.getByRole('status')).toMatch(/would unload.*reciter/s);
   expect(await limit.getByRole('listitem').count()).toBe(5);
   await ui.audit();
-  expect(await memory()).toMatchObject({ capacity_bytes: before.capacity_bytes, reservations: { length: 5 } });
+  expect(await memory()).toMatchObject({
+    capacity_bytes: before.capacity_bytes,
+    reservations: { length: 5 },
+  });
   await ui.button('Unload and apply').click();
   await ui.page.getByText('Nothing is reserved.').waitFor();
   expect(await memory()).toMatchObject({ capacity_bytes: 16 * 2 ** 20, reserved_bytes: 0 });
@@ -130,7 +148,9 @@ async function joinAndLend(ui: Ui, home: string, founder: Founder) {
   await ui.open('Network');
   await ui.audit();
   await ui.button('Join a network').click();
-  expect(await ui.dialog.innerText()).toMatch(/back into your text.*Start at login.*Stay awake.*Upload cap/s);
+  expect(await ui.dialog.innerText()).toMatch(
+    /back into your text.*Start at login.*Stay awake.*Upload cap/s,
+  );
   await page.getByLabel('Invite to join with').fill(invite.slice(0, -5));
   await ui.answer('Join');
   await ui.expectText(page.getByRole('alert')).toMatch(/invite is not valid.*Copy the whole/s);
@@ -140,21 +160,39 @@ async function joinAndLend(ui: Ui, home: string, founder: Founder) {
   await ui.answer('Join');
   await ui
     .expectRows('Peers')
-    .toEqual([expect.arrayContaining(['<b>Study</b>', 'Online', expect.stringMatching(/^CPU ./), expect.stringMatching(/\d ms$/)])]);
-  expect(await bridgeOf(home)('config_get', {})).toMatchObject({ lend_disk: '3 GiB', start_at_login: false });
+    .toEqual([
+      expect.arrayContaining([
+        '<b>Study</b>',
+        'Online',
+        expect.stringMatching(/^CPU ./),
+        expect.stringMatching(/\d ms$/),
+      ]),
+    ]);
+  expect(await bridgeOf(home)('config_get', {})).toMatchObject({
+    lend_disk: '3 GiB',
+    start_at_login: false,
+  });
 
   await ui.open('Overview');
   await page.getByRole('radio', { name: 'Always' }).check();
   await ui.heading('Lending this PC').waitFor();
   await founder.greedy('tiny', [1, 2, 3], 12);
-  await ui.expectRows('Running on this PC').toEqual([expect.arrayContaining(['tiny', 'layers 2–5', 'Peers', 'CPU'])]);
-  await ui.expectRows('Given and used').toContainEqual(['Tokens', expect.stringMatching(/^1\d$/), '0']);
+  await ui
+    .expectRows('Running on this PC')
+    .toEqual([expect.arrayContaining(['tiny', 'layers 2–5', 'Peers', 'CPU'])]);
+  await ui
+    .expectRows('Given and used')
+    .toContainEqual(['Tokens', expect.stringMatching(/^1\d$/), '0']);
   await ui.audit();
 
   await ui.open('Network');
   const lanes = (model: string) =>
     expect.poll(
-      () => page.getByRole('group', { name: model }).getByRole('img').evaluateAll((found) => found.map((lane) => lane.ariaLabel).sort()),
+      () =>
+        page
+          .getByRole('group', { name: model })
+          .getByRole('img')
+          .evaluateAll((found) => found.map((lane) => lane.ariaLabel).sort()),
       { timeout: 30_000 },
     );
   await lanes('tiny').toEqual(['<b>Study</b>: layers 0–1', 'This PC: layers 2–5']);

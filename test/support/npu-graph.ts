@@ -4,8 +4,10 @@ import { makeNode, onnx, WEIGHT } from './graphs.ts';
 
 /** A stage graph, "classify", of whose backbone the virtual NPU takes three nodes and leaves an Erf. */
 export function partlyOnNpu() {
-  const graph = (nodes: ReturnType<typeof makeNode>[], weights: ReturnType<typeof inlineTensor>[]) =>
-    onnx({ x: ['float32', [1, 64]] }, { y: ['float32', [1, 64]] }, nodes, weights);
+  const graph = (
+    nodes: ReturnType<typeof makeNode>[],
+    weights: ReturnType<typeof inlineTensor>[],
+  ) => onnx({ x: ['float32', [1, 64]] }, { y: ['float32', [1, 64]] }, nodes, weights);
   const backbone = [
     makeNode('MatMul', ['x', 'w'], ['product']),
     makeNode('Mul', ['product', 'x'], ['gated']),

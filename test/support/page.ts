@@ -77,7 +77,9 @@ export async function operate(page: Page) {
         const { violations } = await run({ preload: false, resultTypes: ['violations'] });
         return violations
           .filter(({ impact }) => impact === 'serious' || impact === 'critical')
-          .flatMap(({ id, nodes }) => nodes.map((node) => `${id}: ${node.html} ${node.failureSummary}`));
+          .flatMap(({ id, nodes }) =>
+            nodes.map((node) => `${id}: ${node.html} ${node.failureSummary}`),
+          );
       });
       expect.soft(faults).toEqual([]);
       expect(crashes).toEqual([]);

@@ -41,7 +41,12 @@ export function reciter(pieces: string[]) {
   const files = tinyCheckpoint({ config: { vocab_size: vocabulary } });
   const { added_tokens: tokens } = files['tokenizer.json'] as { added_tokens: object[] };
   tokens.push(
-    ...pieces.map((content, index) => ({ ...tokens[0], id: FIRST_PIECE + index, content, special: false })),
+    ...pieces.map((content, index) => ({
+      ...tokens[0],
+      id: FIRST_PIECE + index,
+      content,
+      special: false,
+    })),
   );
   return folderWith({ ...files, 'model.safetensors': safetensors(weights) }, 'reciter');
 }

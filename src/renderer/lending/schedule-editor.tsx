@@ -1,9 +1,10 @@
 import type { ReactNode } from 'react';
+import { DAY_MINUTES, DAYS } from '../../shared/schedule.ts';
 import { useSetting } from '../host/setting.ts';
 import { percentOf } from '../parts/bar.tsx';
 import { Icon, IconButton } from '../parts/icon.tsx';
 import { TaskReport } from '../parts/task-report.tsx';
-import { DAY_MINUTES, DAYS, readSpan, weekOf, writeSpan, type Span } from './week.ts';
+import { readSpan, weekOf, writeSpan, type Span } from './week.ts';
 import './lending.css';
 
 const HALF_HOURS = Array.from(
@@ -15,10 +16,10 @@ const WEEKEND = 'sat-sun 00:00-24:00';
 
 const capitalised = (text: string): string => text.charAt(0).toUpperCase() + text.slice(1);
 
-function Week({ spans }: { spans: readonly Span[] }): ReactNode {
+function Week({ schedule }: { schedule: readonly string[] }): ReactNode {
   return (
     <div className="week small muted" aria-hidden>
-      {weekOf(spans).map((hours, day) => (
+      {weekOf(schedule).map((hours, day) => (
         <div key={day}>
           {capitalised(DAYS[day] ?? '')}
           <span className="day">
@@ -96,7 +97,7 @@ export function ScheduleEditor({ stored }: { stored: string[] }): ReactNode {
         </div>
         <TaskReport state={state} />
       </div>
-      <Week spans={spans} />
+      <Week schedule={lines} />
     </div>
   );
 }

@@ -1,5 +1,4 @@
-export const DAYS = ['mon', 'tue', 'wed', 'thu', 'fri', 'sat', 'sun'] as const;
-export const DAY_MINUTES = 24 * 60;
+import { DAY_MINUTES, DAYS, stretchesOf } from '../../shared/schedule.ts';
 
 /** A line of the `schedule` setting, in its four parts. */
 export interface Span {
@@ -20,19 +19,14 @@ export function writeSpan({ firstDay, lastDay, start, end }: Span): string {
   return `${firstDay === lastDay ? firstDay : `${firstDay}-${lastDay}`} ${start}-${end}`;
 }
 
-const minutesOf = (time: string): number => Number(time.slice(0, 2)) * 60 + Number(time.slice(3));
-
 /** For each day from Monday, the minutes at which lending starts and ends. */
-export function weekOf(spans: readonly Span[]): [number, number][][] {
+export function weekOf(schedule: readonly string[]): [number, number][][] {
   const week = DAYS.map((): [number, number][] => []);
-  for (const span of spans) {
-    const first = DAYS.findIndex((day) => day === span.firstDay);
-    const count = ((DAYS.findIndex((day) => day === span.lastDay) - first + 7) % 7) + 1;
-    const [start, end] = [minutesOf(span.start), minutesOf(span.end)];
-    for (let day = first; day < first + count; day++) {
-      week[day % 7]?.push([start, end > start ? end : DAY_MINUTES]);
-      if (end <= start) week[(day + 1) % 7]?.push([0, end]);
-    }
+  for (const { start, length } of schedule.flatMap(stretchesOf)) {
+    const day = Math.floor(start / DAY_MINUTES);
+    const end = (start % DAY_MINUTES) + length;
+    week[day % 7]?.push([start % DAY_MINUTES, Math.min(end, DAY_MINUTES)]);
+    if (end > DAY_MINUTES) week[(day + 1) % 7]?.push([0, end - DAY_MINUTES]);
   }
   return week;
 }

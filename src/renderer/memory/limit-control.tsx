@@ -169,7 +169,9 @@ export function LimitControl({
           </button>
         </div>
       )}
-      {isRunning && unloads && unloads.length > 0 && <ProgressLine progress={{ text: 'Letting running requests finish' }} />}
+      {isRunning && unloads && unloads.length > 0 && (
+        <ProgressLine progress={{ text: 'Letting running requests finish' }} />
+      )}
       <TaskReport state={state} />
     </div>
   );

@@ -206,7 +206,12 @@ export const FIELDS: Record<SettingKey, Field> = {
     help: 'Vendors’ plugins for ONNX Runtime.',
     placeholder: 'FILE…',
   },
-  provider_option: { section: 'Programs', label: 'Provider options', help: 'Given to those providers.', placeholder: 'KEY=VALUE…' },
+  provider_option: {
+    section: 'Programs',
+    label: 'Provider options',
+    help: 'Given to those providers.',
+    placeholder: 'KEY=VALUE…',
+  },
   worker: {
     section: 'Programs',
     label: 'Outside worker',
