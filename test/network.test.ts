@@ -50,7 +50,11 @@ describe('a route across hosts', () => {
       { peer: { id: b.host.network.id, name: 'lender' }, layers: [2, 6] },
     ];
     expect(network!.layer_maps).toEqual([{ model: 'tiny', layers: 6, spans }]);
-    expect(lent.network!.layer_maps).toMatchObject([{ spans: [{ peer: null, layers: [2, 6] }] }]);
+    await b.host.network.lenders();
+    expect((await b.status()).network!.layer_maps[0].spans).toMatchObject([
+      { peer: { name: 'requester' }, layers: [0, 2] },
+      { peer: null, layers: [2, 6] },
+    ]);
 
     const { id, manifest } = await a.host.store.model('tiny');
     const needed = manifest.blocks.slice(3, 7).flatMap(({ graph, weights }) => [graph, ...weights]);

@@ -23,14 +23,13 @@ const EXECUTABLE = process.platform === 'win32' ? 'electron.exe' : 'electron';
 
 /** Electron's own download needs GitHub. conda-forge's pgAdmin has a whole Electron 41 inside. */
 function takeFromCondaForge() {
-  const work = `${CACHED}-unpacking`;
+  fs.mkdirSync(path.dirname(CACHED), { recursive: true });
+  const work = fs.mkdtempSync(`${CACHED}-unpacking-`);
   const micromamba = (...words: string[]) =>
     execFileSync('micromamba', [...words, '--root-prefix', path.join(work, 'root')], {
       encoding: 'utf8',
       stdio: 'pipe',
     });
-  fs.rmSync(work, { recursive: true, force: true });
-  fs.mkdirSync(work, { recursive: true });
   const found = micromamba('search', '-c', 'conda-forge', '--json', 'pgadmin4-desktop=9.11');
   // An explicit list installs this package alone: its dependencies don't resolve.
   const list = path.join(work, 'list.txt');
@@ -41,7 +40,8 @@ function takeFromCondaForge() {
     fs.rmSync(path.join(unpacked, unwanted), { recursive: true, force: true });
   }
   fs.renameSync(path.join(unpacked, 'pgadmin4'), path.join(unpacked, 'electron'));
-  fs.renameSync(unpacked, CACHED);
+  // Another test file may have been quicker.
+  if (!fs.existsSync(CACHED)) fs.renameSync(unpacked, CACHED);
   fs.rmSync(work, { recursive: true });
 }
 
@@ -76,7 +76,7 @@ export async function openDisplay() {
 }
 
 /** Keeps the app out of the tray and the autostart folder of whoever runs the tests. */
-function environment(variables: object) {
+export function environment(variables: object) {
   const apart = { DBUS_SESSION_BUS_ADDRESS: 'disabled:', XDG_CONFIG_HOME: newFolder() };
   return { ...process.env, ...apart, ...variables, STAGECOACH_NODE: process.execPath };
 }

@@ -5,6 +5,7 @@ import { layersOf } from '../models/part.ts';
 import type { Store } from '../models/store.ts';
 import type { LocalStage } from '../stages/local-stage.ts';
 import type { Loan } from './loan.ts';
+import type { Advert } from './methods.ts';
 import type { OnlinePeer } from './peers.ts';
 
 interface Holders {
@@ -13,28 +14,34 @@ interface Holders {
   readonly peers: readonly OnlinePeer[];
 }
 
+/** The layers that this host holds for its own requests, by the model's id. */
+export function ownLayers(store: Store, stages: readonly LocalStage[]): Advert['own'] {
+  return stages.flatMap((stage) => {
+    const { model, layers, lent } = stage.status();
+    const entry = store.entries().find(({ name }) => name === model);
+    return entry && layers && !lent ? { model: entry.id, layers } : [];
+  });
+}
+
 /** Who holds which layers, of each language model that this host has or lends to. */
 export function layerMaps(store: Store, { stages, loans, peers }: Holders): LayerMap[] {
-  const own = stages.map((stage) => stage.status()).filter(({ lent }) => !lent);
+  const own = ownLayers(store, stages);
+  const loaded = loans.map(({ model, part }) => ({ model: model.id, part }));
   const models = [...store.entries(), ...loans.map(({ model }) => model)];
   return uniqueBy(models, ({ id }) => id).flatMap(({ id, name }) => {
     const manifest = store.knownManifest(id);
     if (manifest?.kind !== 'language') return [];
-    const names = store.entries().flatMap((entry) => (entry.id === id ? entry.name : []));
-    const here = [
-      ...own.filter(({ model }) => names.includes(model)).map(({ layers }) => layers),
-      ...loans.filter(({ model }) => model.id === id).map(({ part }) => layersOf(manifest, part)),
-    ].map((layers) => ({ peer: null, layers }));
-    const there = peers.flatMap(({ id: peerId, advert }) =>
-      advert.loaded
+    const spansOf = (
+      peer: LayerMap['spans'][number]['peer'],
+      held: Pick<Advert, 'own' | 'loaded'>,
+    ): LayerMap['spans'] =>
+      [...held.own, ...held.loaded]
         .filter(({ model }) => model === id)
-        .map(({ part }) => ({
-          peer: { id: peerId, name: advert.name },
-          layers: layersOf(manifest, part),
-        })),
-    );
-    const spans = [...here, ...there]
-      .flatMap(({ peer, layers }) => (layers ? { peer, layers } : []))
+        .map((one) => ('part' in one ? layersOf(manifest, one.part) : one.layers))
+        .flatMap((layers) => (layers ? { peer, layers } : []));
+    const spans = peers
+      .flatMap(({ id: peerId, advert }) => spansOf({ id: peerId, name: advert.name }, advert))
+      .concat(spansOf(null, { own, loaded }))
       .sort((a, b) => a.layers[0] - b.layers[0]);
     return { model: name, layers: layerCount(manifest.blocks), spans };
   });

@@ -13,7 +13,7 @@ import type { Store } from '../models/store.ts';
 import type { LocalStage } from '../stages/local-stage.ts';
 import type { LocalStages } from '../stages/local-stages.ts';
 import type { Berth } from '../stages/stage.ts';
-import { layerMaps } from './layer-maps.ts';
+import { layerMaps, ownLayers } from './layer-maps.ts';
 import { refusal } from './lease.ts';
 import { answerLeases } from './leases.ts';
 import { LentFiles } from './lent-files.ts';
@@ -50,7 +50,9 @@ export class Lender {
   }
 
   offer(): Omit<Advert, 'name' | 'version'> {
-    const { stages, settings, devices, verdict, spareBytes } = this.parts;
+    const { store, stages, settings, devices, verdict, spareBytes } = this.parts;
+    const isShared = (id: string): boolean =>
+      !store.entries().some((one) => one.id === id && one.private);
     const pieces = uniqueBy(devices(), ({ type, name, adapter_id: adapter }) =>
       type === 'cpu' ? type : (adapter ?? name),
     );
@@ -59,6 +61,7 @@ export class Lender {
       free_bytes: Math.min(stages.ledger.freeBytes, spareBytes()),
       max_layers: settings().max_layers,
       loaded: [...this.loans].map(({ model, part }) => ({ model: model.id, part })),
+      own: ownLayers(store, stages.list()).filter(({ model }) => isShared(model)),
       devices: pieces.slice(0, MAX_ADVERT_DEVICES).map(({ type, name }) => ({ type, name })),
     };
   }

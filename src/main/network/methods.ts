@@ -47,6 +47,11 @@ export const ADVERT = {
       .array(z.object({ type: deviceSchema, name: text }))
       .max(MAX_ADVERT_DEVICES)
       .catch([]),
+    /** The same: the layers of shared models that the host holds for its own requests. */
+    own: z
+      .array(z.object({ model: hashSchema, layers: z.tuple([count, count]).readonly() }))
+      .max(1024)
+      .catch([]),
   }),
 };
 export type Advert = z.infer<typeof ADVERT.reply>;
