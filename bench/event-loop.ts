@@ -12,7 +12,7 @@ import { declare } from '../src/main/models/ports.ts';
 import { packagePath } from '../src/main/programs/installation.ts';
 import type { Bridge } from '../src/shared/bridge.ts';
 import { httpBridge } from '../src/shared/http-bridge.ts';
-import { bytesOf, DTYPES } from '../src/shared/tensor.ts';
+import { DTYPES } from '../src/shared/tensor.ts';
 import { ignore } from '../src/shared/waiting.ts';
 import { atMost, type Measured } from './figures.ts';
 import { SMOLLM2_360M, writeRandomCheckpoint } from './random-checkpoint.ts';
@@ -48,7 +48,7 @@ function writeGraph(file: string): void {
       dataType: type,
       dims: [BigInt(WIDTH), BigInt(WIDTH)],
       // Each differs, or the store would keep only one.
-      rawData: bytesOf(new Float32Array(WIDTH * WIDTH).fill(layer / 1e7)),
+      rawData: new Uint8Array(new Float32Array(WIDTH * WIDTH).fill(layer / 1e7).buffer),
     })),
   };
   const model = create(ModelProtoSchema, { irVersion: 9n, opsetImport: [{ version: 18n }], graph });

@@ -1,12 +1,23 @@
-// npm run bench [-- --json --only generation|import --threads N --rounds N]
+// npm run bench [-- --json --only PART --threads N --rounds N]
 // docs/performance.md describes the method.
 import fs from 'node:fs';
 import os from 'node:os';
 import path from 'node:path';
 import { parseArgs } from 'node:util';
+import { measureEventLoop } from './event-loop.ts';
 import { describeFigures, type Measured } from './figures.ts';
 import { measureGeneration } from './generation.ts';
 import { measureImport } from './import.ts';
+import { measureLending } from './lending.ts';
+import { measureMemory } from './memory.ts';
+
+const PARTS = {
+  generation: measureGeneration,
+  import: measureImport,
+  memory: measureMemory,
+  lending: measureLending,
+  stalls: measureEventLoop,
+};
 
 const { values: options } = parseArgs({
   options: {
@@ -18,10 +29,10 @@ const { values: options } = parseArgs({
 });
 const [threads, rounds] = [Number(options.threads), Number(options.rounds)];
 
-const parts = Object.entries({ generation: measureGeneration, import: measureImport }).filter(
+const parts = Object.entries(PARTS).filter(
   ([name]) => options.only === undefined || name === options.only,
 );
-if (parts.length === 0) throw new Error('--only takes "generation" or "import"');
+if (parts.length === 0) throw new Error(`--only takes one of: ${Object.keys(PARTS).join(', ')}`);
 
 const results: Measured[] = [];
 for (const [, measure] of parts) {

@@ -100,7 +100,13 @@ async function cut(bytes: Uint8Array) {
     report: () => {},
   };
   const manifest = await importPlainGraph(job, await ingestGraph(job, 'm.onnx'));
-  const room = { peer: null, freeBytes: Infinity, maxLayers: null, rttMs: 0, loaded: [] };
+  const room = {
+    peer: null,
+    freeBytes: Infinity,
+    maxLayers: null,
+    rttMs: 0,
+    shortfall: () => undefined,
+  };
   const partsFor = (stages: number) =>
     planRoute(
       { id: '', name: '', manifest, isPrivate: true },
@@ -197,7 +203,7 @@ test('a default in a later stage can still be replaced, and a random tensor is d
 test('a graph that fits on no one host is cut over several', async () => {
   const bytes = chain(...Array(9).fill(1024));
   // Room for a worker and five of the eight 4 MiB weights.
-  const memory = '234m';
+  const memory = '214m';
   const a = await openHost({ memory });
   await a.call('add', { source: fileOf(bytes) });
   const inputs = [randomTensor('h0', [2, 1024])];

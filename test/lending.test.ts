@@ -188,6 +188,7 @@ describe('with a language model', () => {
     await a.call('add', { source: tinyLlama(), quantize: 'none' });
     const first = await openLender(a, { contribute: 'idle' });
     await change(first, { idleSeconds: 600 });
+    await eventually(() => a.host.network.lenders()).toHaveLength(1);
     await a.call('load', { model: 'tiny' });
     const second = await openLender(a, { name: 'second' });
 

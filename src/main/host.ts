@@ -183,7 +183,7 @@ export class Host {
     await this.sweep({ atStart: true });
     await this.network.start();
     if (this.options.reach !== 'listen') return;
-    this.lending.start();
+    await this.lending.start();
     this.timers.push(setInterval(() => void this.tend(), TEND_INTERVAL_MS));
     void this.loadKeptModels();
   }

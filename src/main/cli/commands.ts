@@ -7,6 +7,7 @@ import { getSetting, setSetting } from './config.ts';
 import { addDeviceCommands } from './devices.ts';
 import { addFlags } from './flags.ts';
 import { commandKit, toNumber } from './kit.ts';
+import { addLendingCommands } from './lending.ts';
 import { describeCatalogue, describeModels, describeStages, describeStatus } from './reports.ts';
 import { run } from './run.ts';
 import type { Terminal } from './terminal.ts';
@@ -122,6 +123,7 @@ export function buildCommands(terminal: Terminal, signal: AbortSignal): Command 
       ),
     );
   addDeviceCommands(kit);
+  addLendingCommands(kit);
 
   const config = define(program, 'config', 'read and change the stored settings');
   define(config, 'get [KEY]', 'show one setting, or all').action(

@@ -21,7 +21,6 @@ const storedSchema = z.object({ paused_until: z.iso.datetime({ offset: true }).n
 export interface LendingOptions {
   /** Take the place of the system's own. */
   readonly sensors?: Partial<Sensors>;
-  readonly presence?: () => { idleSeconds: number; onBattery: boolean };
 }
 
 /** Lends to peers while the owner's policy allows it, and takes everything back when it doesn't. */
@@ -41,13 +40,7 @@ export class Lending {
     const { home, store, stages, settings, log } = host;
     const stored = home.read(FILE, storedSchema)?.paused_until;
     this.pausedUntil = stored ? new Date(stored) : undefined;
-    const { presence } = options;
-    if (presence) {
-      const idleSeconds = (): number => presence().idleSeconds;
-      const isOnBattery = (): boolean => presence().onBattery;
-      this.options = { ...options, sensors: { ...options.sensors, idleSeconds, isOnBattery } };
-    }
-    this.sensors = { ...PLAIN_SENSORS, ...this.options.sensors };
+    this.sensors = { ...PLAIN_SENSORS, ...options.sensors };
     this.lookout = new Lookout({
       sensors: this.sensors,
       cpuLimitPercent: () => settings.current.idle_cpu_percent,
