@@ -1,13 +1,14 @@
 import fs from 'node:fs';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, onTestFinished, test, vi } from 'vitest';
+import { describeStatus } from '../src/main/cli/reports.ts';
 import { inlineTensor } from '../src/main/models/nodes.ts';
 import { RemoteBerth } from '../src/main/network/remote-stage.ts';
 import { UploadLimit } from '../src/main/network/upload-limit.ts';
 import { sum } from '../src/shared/lists.ts';
 import { GIB, KIB, MIB } from '../src/shared/sizes.ts';
 import { failure, isAlive, json } from './support/cli.ts';
-import { folderWith, newFolder } from './support/folders.ts';
+import { folderWith, newFolder, SAMPLE } from './support/folders.ts';
 import { dense, randomTensor, slowGraph, slowInputs, X } from './support/graphs.ts';
 import { openHost, openLender, type TestHost } from './support/host.ts';
 import { SHORT } from './support/reference.ts';
@@ -105,6 +106,24 @@ describe('handing over', () => {
 });
 
 describe('a lender', () => {
+  test("ends a loan for the owner's own model, if that makes room for it", async () => {
+    const a = await openHost();
+    const b = await openLender(a);
+    await addDense(a, 'm');
+    await addDense(b, 'own');
+    await b.call('add', { source: SAMPLE });
+    const stage = await (await lease(a, 'm')).open();
+    await set(b, 'memory', b.host.ledger.reservedBytes + MIB);
+
+    await expect(b.call('load', { model: 'find-edges' })).rejects.toMatchObject({
+      code: 'budget_exceeds_device',
+    });
+    expect((await b.status()).stages).toMatchObject([{ lent: true }]);
+    await b.call('run', { model: 'own', inputs: [X] });
+    expect(await stage.failure).toMatchObject(refused(/owner took the memory back/));
+    expect((await b.status()).stages).toMatchObject([{ model: 'own' }]);
+  });
+
   test('offers and grants no more than the system can spare', async () => {
     const a = await openHost();
     const b = await openLender(a);
@@ -220,6 +239,7 @@ describe('with a language model', () => {
     expect(a.host.lending.status().peers).toEqual({
       [b.host.network.id]: { given: used, used: given },
     });
+    expect(describeStatus(await b.status())).toMatch(`Given     ${given.tokens} tokens, 24 runs`);
 
     const pause = await b.call('pause', { minutes: 30 });
     await b.close();

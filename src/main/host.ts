@@ -11,7 +11,7 @@ import type { Home } from './home/home.ts';
 import { LiveSettings } from './home/live-settings.ts';
 import { bridgeTo } from './host/commands.ts';
 import { Lending, type LendingOptions } from './host/lending.ts';
-import { drainToLimits } from './host/memory.ts';
+import { drainToLimits, loansOf } from './host/memory.ts';
 import { Ledger } from './machine/ledger.ts';
 import { limitsOf } from './machine/limits.ts';
 import { Importer } from './models/importer.ts';
@@ -96,6 +96,7 @@ export class Host {
     this.routes = new Routes(
       this.placer,
       (name) => store.entries().some((entry) => entry.name === name && entry.kept),
+      () => loansOf(this),
       log,
     );
     this.text = new TextProgram(store.blobs);

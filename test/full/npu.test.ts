@@ -123,15 +123,9 @@ test('a partial placement is judged by weight, against a threshold that the owne
     makeNode('MatMul', ['x', 'w'], ['a']),
     makeNode('Sin', ['a'], ['b']),
     makeNode('Sin', ['b'], ['c']),
-    makeNode('Einsum', ['c', 'v'], ['y']),
+    makeNode('Einsum', ['c', 'v'], ['y'], { equation: 0n }),
   ];
-  nodes[3].attribute = [
-    {
-      ...makeNode('X', [], [], { equation: 0n }).attribute[0],
-      type: 3,
-      s: Buffer.from('ij,jk->ik'),
-    },
-  ];
+  Object.assign(nodes[3].attribute[0], { type: 3, i: undefined, s: Buffer.from('ij,jk->ik') });
   for (const node of nodes) node.name = '';
   const weights = [WEIGHT, randomTensor('v', [64, 16])].map(inlineTensor);
   const graph = onnx(

@@ -1,4 +1,5 @@
 import type { Refusal } from '../../shared/devices.ts';
+import type { Work } from '../../shared/lending.ts';
 import type { MemoryStatus } from '../../shared/memory.ts';
 import { formatSize } from '../../shared/sizes.ts';
 import type { CatalogueEntry, ModelSummary, StageStatus, Status } from '../../shared/status.ts';
@@ -121,8 +122,12 @@ export function describeMemory(memory: MemoryStatus): string {
   return sections.map(table).join('\n\n');
 }
 
+function describeWork({ tokens, runs, compute_s: seconds }: Work): string {
+  return `${tokens} tokens, ${runs} runs, ${seconds.toFixed(0)} s`;
+}
+
 export function describeStatus(status: Status): string {
-  const { memory, network, peers, stages } = status;
+  const { lending, memory, network, peers, stages } = status;
   const summary = table([
     ['Host', `${status.name} (${status.id.slice(0, 12)}), ${status.url ?? 'not running'}`],
     [
@@ -130,6 +135,12 @@ export function describeStatus(status: Status): string {
       `${formatSize(memory.reserved_bytes)} reserved of ${formatSize(memory.capacity_bytes)}`,
     ],
     ['Lending', `${status.contributing ? 'yes' : 'no'}. ${status.contributing_reason}`],
+    ...(network
+      ? [
+          ['Given', `${describeWork(lending.given)}; ${formatSize(lending.disk_bytes)} stored`],
+          ['Used', describeWork(lending.used)],
+        ]
+      : []),
     ...(network?.address ? [['Links at', network.address]] : []),
     ...(network?.problems ?? []).map(({ address, message, remedy }) => [
       'No link',
@@ -141,6 +152,7 @@ export function describeStatus(status: Status): string {
     peer.state,
     peer.rtt_ms === null ? '' : `${peer.rtt_ms.toFixed(1)} ms`,
     peer.contributing ? formatSize(peer.free_bytes) : 'nothing',
+    peer.devices.map(({ type }) => type).join(', '),
   ]);
   const unloaded = status.models.filter(({ name }) => !stages.some(({ model }) => model === name));
   const sections = [
@@ -151,7 +163,7 @@ export function describeStatus(status: Status): string {
         refusals.map((refusal) => describeRefusal(`${name}: ${refusal.stage}`, refusal)),
       )
       .join('\n'),
-    peers.length > 0 && table([['PEER', 'STATE', 'PING', 'LENDS'], ...peerRows]),
+    peers.length > 0 && table([['PEER', 'STATE', 'PING', 'LENDS', 'DEVICES'], ...peerRows]),
   ];
   return sections.filter(Boolean).join('\n\n');
 }

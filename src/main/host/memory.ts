@@ -5,31 +5,24 @@ import type { MemoryStatus } from '../../shared/memory.ts';
 import { MIB } from '../../shared/sizes.ts';
 import { checkSettings } from '../home/settings-file.ts';
 import type { Host } from '../host.ts';
-import type { Reservation } from '../machine/ledger.ts';
 import { limitsOf, MACHINE } from '../machine/limits.ts';
+import type { Holder } from '../routes/routes.ts';
 import { LocalBerth } from '../stages/local-berth.ts';
 import type { Call } from './commands.ts';
 
 /** Free memory changes all the time, and each change is an event for the UI. */
 const FREE_STEP_BYTES = 16 * MIB;
 
-/** A loan or a route, which goes whole or not at all. */
-interface Holder {
-  readonly reservations: readonly Reservation[];
-  readonly unload: () => Promise<void>;
-}
-
-/** In the order in which to give them up: what is lent goes before the owner's own models. */
-function holdersOf({ lending: { lender }, routes }: Host): Holder[] {
-  const loans = lender.list().map(({ berth }) => ({
+export function loansOf({ lending: { lender } }: Host): Holder[] {
+  return lender.list().map(({ berth }) => ({
     reservations: berth instanceof LocalBerth ? berth.reservations : [],
     unload: () => lender.endLoanOf(berth, "The peer's owner took the memory back."),
   }));
-  const own = routes.holders().map(({ name, reservations }) => ({
-    reservations,
-    unload: () => routes.unload(name, 'drained'),
-  }));
-  return [...loans, ...own];
+}
+
+/** In the order in which to give them up: what is lent goes before the owner's own models. */
+function holdersOf(host: Host): Holder[] {
+  return [...loansOf(host), ...host.routes.holders()];
 }
 
 function statusesOf(holders: readonly Holder[]): Result<'release'>['released'] {

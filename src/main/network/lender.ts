@@ -96,7 +96,7 @@ export class Lender {
     });
   }
 
-  /** The loans, in the order in which `reclaim` ends them: longest unused first. */
+  /** The loans, in the order in which to end them: longest unused first. */
   list(): Loan[] {
     return [...this.loans].sort((a, b) => b.unusedMs - a.unusedMs);
   }
@@ -107,12 +107,9 @@ export class Lender {
     if (loan) await this.end(loan, refusal(reason));
   }
 
-  /** Ends every loan, or as many as it takes for `isEnough`. Resolves when their memory is back. */
-  async reclaim(reason: string, isEnough?: () => boolean): Promise<void> {
-    for (const loan of this.list()) {
-      if (!isEnough) void this.end(loan, refusal(reason));
-      else if (!isEnough()) await this.end(loan, refusal(reason));
-    }
+  /** Ends every loan. Resolves when their memory is back. */
+  async reclaim(reason: string): Promise<void> {
+    for (const loan of this.list()) void this.end(loan, refusal(reason));
     await Promise.all(this.closing);
   }
 

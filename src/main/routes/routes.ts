@@ -1,5 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { asStagecoachError, codeOf, StagecoachError } from '../../shared/errors.ts';
+import { at } from '../../shared/lists.ts';
 import type { Progress, RouteStatus } from '../../shared/status.ts';
 import { ignore, onAbort, SerialQueue, unlessAborted } from '../../shared/waiting.ts';
 import type { Reservation } from '../machine/ledger.ts';
@@ -17,6 +18,12 @@ const DRAIN_POLL_MS = 50;
 export interface UseOptions {
   readonly signal: AbortSignal;
   readonly onProgress?: (progress: Progress) => void;
+}
+
+/** A loan or a route, which goes whole or not at all. */
+export interface Holder {
+  readonly reservations: readonly Reservation[];
+  readonly unload: () => Promise<void>;
 }
 
 interface Entry {
@@ -41,6 +48,7 @@ export class Routes {
   constructor(
     private readonly placer: Placer,
     private readonly isKept: (name: string) => boolean,
+    private readonly loans: () => Holder[],
     private readonly log: (line: string) => void,
   ) {}
 
@@ -105,12 +113,12 @@ export class Routes {
   }
 
   /** The routes with their memory, in the order in which to give them up: busy and kept ones last. */
-  holders(): { name: string; reservations: Reservation[] }[] {
+  holders(): Holder[] {
     const worth = ({ users, model }: Entry): number =>
       2 * Math.sign(users.size) + Number(this.isKept(model.name));
     return [...this.entries.values()]
       .sort((a, b) => worth(a) - worth(b))
-      .map((entry) => ({ name: entry.model.name, reservations: reservationsOf(entry) }));
+      .map((entry) => this.holderOf(entry));
   }
 
   /** Resolves when no route is on its way out. */
@@ -137,7 +145,7 @@ export class Routes {
   async canServe(model: Model): Promise<boolean> {
     if (this.entries.get(model.name)?.route) return true;
     const lenders = await this.placer.survey(model);
-    return this.placer.canPlan(model, lenders, this.spare().flatMap(reservationsOf));
+    return this.placer.canPlan(model, lenders, this.yielding().flatMap(reservationsOf));
   }
 
   private entryFor(model: Model): Entry {
@@ -183,18 +191,24 @@ export class Routes {
     const lenders = await this.placer.survey(model);
     const fitsWith = (released: Reservation[]): boolean =>
       this.placer.canPlan(model, lenders, released);
-    // Unused routes make way, but only if that is enough.
-    if (fitsWith(this.spare().flatMap(reservationsOf))) {
-      for (const spare of this.spare()) {
-        if (!fitsWith([]) && spare.users.size === 0) await this.drop(spare);
-      }
-    }
+    // They make way only if that is enough.
+    while (!fitsWith([]) && fitsWith(this.yielding().flatMap(reservationsOf)))
+      await at(this.yielding(), 0).unload();
     dropped.signal.throwIfAborted();
     const route = await this.placer.place(model, lenders, report);
     if (dropped.signal.aborted) await route.close();
     dropped.signal.throwIfAborted();
     entry.route = route;
     return route;
+  }
+
+  /** What makes way for the owner's next model, in that order. */
+  private yielding(): Holder[] {
+    return [...this.loans(), ...this.spare().map((entry) => this.holderOf(entry))];
+  }
+
+  private holderOf(entry: Entry): Holder {
+    return { reservations: entry.route?.reservations ?? [], unload: () => this.drop(entry, true) };
   }
 
   private spare(): Entry[] {
@@ -218,8 +232,8 @@ export class Routes {
   }
 }
 
-function reservationsOf({ route }: Entry): Reservation[] {
-  return route?.reservations ?? [];
+function reservationsOf({ reservations }: Holder): readonly Reservation[] {
+  return reservations;
 }
 
 async function drained({ users }: Entry): Promise<void> {
