@@ -1,6 +1,7 @@
 import type { Blobs } from '../../src/main/models/blobs.ts';
 import type { LanguageManifest } from '../../src/main/models/manifest.ts';
 import type { Composed } from '../../src/main/models/rewrite/for-device.ts';
+import { graphTensors } from '../../src/main/stages/load.ts';
 import { Worker, WORKER_WAITS } from '../../src/main/stages/worker.ts';
 import { callsOver, type StageCalls } from '../../src/shared/protocol/stage-calls.ts';
 import { tensorOf } from '../../src/shared/tensor-values.ts';
@@ -14,12 +15,7 @@ export function startWorker() {
 
 /** Replaces what the worker holds. `fields` go into the `load`. */
 export async function loadInto(worker: Worker, blobs: Blobs, composed: Composed, fields = {}) {
-  const tensors = composed.graphs.map((data, index) => ({
-    name: index === 0 ? 'stagecoach.graph' : `stagecoach.graph.${index}`,
-    dtype: 'uint8' as const,
-    shape: [data.length],
-    data,
-  }));
+  const tensors = graphTensors(composed.graphs);
   const body = { weights_dir: blobs.folder, decoder: composed.layout, ...fields };
   const { body: report } = await worker.call({ op: 'load', body, tensors });
   return { report, ...callsOver((request, signal) => worker.call(request, signal)) };

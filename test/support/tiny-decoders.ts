@@ -1,40 +1,14 @@
 // One-layer decoders as the exporters write them, with what our own builder never uses.
 import type { NodeProto } from 'onnx-buf';
-import { inlineTensor, type Attributes } from '../../src/main/models/nodes.ts';
-import { tensorOf } from '../../src/shared/tensor-values.ts';
+import type { Attributes } from '../../src/main/models/nodes.ts';
 import { folderWith } from './folders.ts';
-import { graph, makeNode, onnx, randomTensor } from './graphs.ts';
+import { longs, nodes, scalar, weight } from './graph-text.ts';
+import { graph, makeNode, onnx } from './graphs.ts';
 import { tinyCheckpoint } from './tiny-checkpoint.ts';
 
 const [HIDDEN, HEADS, GROUPS, SIZE, VOCABULARY, POSITIONS] = [128, 4, 2, 32, 260, 1024];
 const [PAST_KEY, PAST_VALUE] = ['past_key_values.0.key', 'past_key_values.0.value'];
 const PRESENTS = ['present.0.key', 'present.0.value'];
-
-const weight = (name: string, ...shape: number[]) =>
-  inlineTensor(
-    randomTensor(
-      name,
-      shape,
-      [...name].reduce((sum, letter) => sum * 7 + letter.charCodeAt(0), 0) % 9973,
-    ),
-  );
-const longs = (name: string, values: number | number[]) =>
-  inlineTensor(
-    tensorOf(name, 'int64', Array.isArray(values) ? [values.length] : [], [values].flat()),
-  );
-const scalar = (name: string, value: number) =>
-  inlineTensor(tensorOf(name, 'float32', [], [value]));
-
-/** Nodes from lines such as `sum = Add a b`. */
-function nodes(text: string, attributes: Record<string, Attributes> = {}) {
-  return text
-    .trim()
-    .split('\n')
-    .map((line) => {
-      const [output, , operator, ...inputs] = line.trim().split(' ');
-      return makeNode(operator, inputs, [output], attributes[output]);
-    });
-}
 
 /** A model's folder, around nodes that make `attended` from `hidden`. */
 function decoder(
