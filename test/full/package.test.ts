@@ -6,10 +6,12 @@ import { getConfig, validateConfiguration } from 'app-builder-lib/out/util/confi
 import { DebugLogger } from 'builder-util';
 import { Arch, build, Platform } from 'electron-builder';
 import { afterAll, beforeEach, describe, expect, test, vi, type TestContext } from 'vitest';
+import { stageModules } from '../../scripts/package/modules.ts';
 import { orSkip } from '../support/available.ts';
 import { json } from '../support/cli.ts';
 import { findElectron, openDisplay } from '../support/electron.ts';
 import { newFolder, ROOT, SAMPLE } from '../support/folders.ts';
+import { buildInstaller, compileNsis } from '../support/installer.ts';
 import { linksOf, nativeFiles } from '../support/native-files.ts';
 import { packagedLinuxApp, runPackaging } from '../support/packaged.ts';
 import { SHORT } from '../support/reference.ts';
@@ -19,6 +21,13 @@ import { openWine, windowsPath, wineVersion, type Wine } from '../support/wine.t
 const RELEASE = newFolder();
 const LAYOUT = path.join(RELEASE, 'win-unpacked');
 const PICTURE = path.join(SAMPLE, 'picture.npy');
+const NATIVE = [
+  'koffi.node',
+  'sodium-native.node',
+  'fs-native-extensions.node',
+  'onnxruntime.dll',
+  'DirectML.dll',
+];
 const PATIENTLY = { timeout: 120_000, interval: 200 };
 
 /** What every Windows 10 has in System32, beside the API sets. */
@@ -60,6 +69,14 @@ test("the builder's config passes its schema, which refuses a misspelt key", asy
   await expect(validateConfiguration(misspelt, new DebugLogger(false))).rejects.toThrow(/nsis/);
 });
 
+test('the modules for Windows on arm64 have native files for that alone', async () => {
+  const app = newFolder();
+  await stageModules(app, { platform: 'win32', arch: 'arm64' });
+  const found = nativeFiles(app);
+  expect(found.filter(({ machine }) => machine !== 'win32-arm64')).toEqual([]);
+  expect(found.map(({ file }) => path.basename(file))).toEqual(expect.arrayContaining(NATIVE));
+});
+
 describe('the Windows layout', () => {
   beforeEach(buildLayout);
 
@@ -67,7 +84,7 @@ describe('the Windows layout', () => {
     const found = nativeFiles(LAYOUT);
     expect(found.filter(({ machine }) => machine !== 'win32-x64')).toEqual([]);
     expect(found.map(({ file }) => path.basename(file))).toEqual(
-      expect.arrayContaining(['node.exe', 'koffi.node', 'onnxruntime.dll', 'DirectML.dll']),
+      expect.arrayContaining(['node.exe', ...NATIVE]),
     );
   });
 
@@ -136,16 +153,16 @@ describe('the Windows layout', () => {
 });
 
 describe('the Windows package under Wine', () => {
-  const SETUP = path.join(newFolder(), 'stagecoach-setup.exe');
-  const UNINSTALL = path.join(SETUP, '../uninstall.exe');
-  const INSTALLED = windowsPath(LAYOUT);
-  const NODE = path.join(LAYOUT, 'resources/node/node.exe');
+  const FOLDER = newFolder();
+  const INSTALLED = windowsPath(FOLDER);
+  const OK = 1;
   const CLASSES = 'HKCU\\Software\\Classes';
   const LOGIN = 'HKCU\\Software\\Microsoft\\Windows\\CurrentVersion\\Run';
   /** Longer than an NSIS string, and with a variable that must stay one. */
   const OLD_PATH = `%USERPROFILE%\\tools;${'C:\\Программы\\x;'.repeat(100)}`;
   let wine: Wine;
   let home: string;
+  let programs: Awaited<ReturnType<typeof buildInstaller>>;
   let opened: Promise<void> | undefined;
   let display: Awaited<ReturnType<typeof openDisplay>> | undefined;
   afterAll(() => display?.close());
@@ -172,14 +189,16 @@ describe('the Windows package under Wine', () => {
   }
 
   const setValue = (key: string, ...words: string[]) => succeed('reg', 'add', key, ...words, '/f');
-  /** With _?= it runs in place and can be awaited. NSIS takes the rest of the line, unquoted. */
+  // NSIS takes the rest of the line, unquoted. With _?= an uninstaller can be awaited.
+  const installIn = (folder: string) =>
+    wine.run(programs.installer, ['/S', ...`/D=${folder}`.split(' ')]);
   const uninstall = (...flags: string[]) =>
-    succeed(UNINSTALL, ...flags, ...`_?=${INSTALLED}`.split(' '));
+    succeed(programs.uninstaller, ...flags, ...`_?=${INSTALLED}`.split(' '));
 
   /** By its name, as in a terminal. WINEPATH repeats the entry that the installer added. */
   const command = (...words: string[]) =>
     wine.start('cmd', ['/c', 'stagecoach', ...words, '--json'], {
-      env: { WINEPATH: `${INSTALLED}\\bin` },
+      WINEPATH: `${INSTALLED}\\bin`,
     });
   const runSample = (output: string, ...flags: string[]) =>
     command(
@@ -188,21 +207,6 @@ describe('the Windows package under Wine', () => {
     ).ended();
 
   async function install() {
-    const defines = {
-      OUTPUT: SETUP,
-      LAYOUT: INSTALLED,
-      INCLUDE: path.join(ROOT, 'resources/installer/installer.nsh'),
-    };
-    execFileSync(
-      'makensis',
-      [
-        '-WX',
-        '-V2',
-        ...Object.entries(defines).map(([name, value]) => `-D${name}=${value}`),
-        'test/support/installer.nsi',
-      ],
-      { cwd: ROOT, env: { ...process.env, LC_ALL: 'C.UTF-8' } },
-    );
     display = await openDisplay();
     wine = await openWine({
       ...display.variables,
@@ -216,7 +220,8 @@ describe('the Windows package under Wine', () => {
     home = path.join(wine.prefix, 'drive_c/users', user, 'AppData/Local/Stagecoach');
     await setValue('HKCU\\Environment', '/v', 'Path', '/t', 'REG_EXPAND_SZ', '/d', OLD_PATH);
     await setValue(`${CLASSES}\\.onnx`, '/ve', '/d', 'Viewer.Model');
-    await succeed(SETUP, '/S');
+    programs = await buildInstaller(wine, LAYOUT);
+    expect(await installIn(INSTALLED)).toMatchObject({ code: 0 });
   }
 
   beforeEach(async (context) => {
@@ -275,7 +280,8 @@ describe('the Windows package under Wine', () => {
     });
 
     const bystander = path.join(newFolder(), 'node.exe');
-    fs.linkSync(NODE, bystander);
+    // Not a hard link, for which Wine gives the other name.
+    fs.copyFileSync(path.join(LAYOUT, 'resources/node/node.exe'), bystander);
     const waiting = wine.start(bystander, [
       '-e',
       'console.log(process.pid); setInterval(Date, 1e6)',
@@ -288,21 +294,29 @@ describe('the Windows package under Wine', () => {
     ];
     expect((await nodeProcesses()).length).toBeGreaterThan(2);
     await setValue(LOGIN, '/v', 'Stagecoach', '/d', 'Stagecoach.exe --hidden');
+    const obsolete = path.join(FOLDER, 'resources/app/obsolete.js');
+    fs.writeFileSync(obsolete, '');
 
-    await uninstall('/S', '--updated');
-    await succeed(SETUP, '/S');
+    await succeed(programs.installer, '/S');
+    expect(fs.existsSync(obsolete)).toBe(false);
     await server.ended();
     expect(await nodeProcesses()).toHaveLength(1);
     await succeed('taskkill', '/f', '/pid', String(bystanderId));
     expect(await userPath()).toBe(`${OLD_PATH}${INSTALLED}\\bin;`);
     expect(await registry(LOGIN)).toContain('"Stagecoach"');
-    expect(await json(home, 'models')).toMatchObject([{ name: 'tiny' }]);
+    expect(JSON.parse((await command('models').ended()).stdout)).toMatchObject([{ name: 'tiny' }]);
   });
 
-  test('a silent uninstaller takes back the PATH entry, registrations and login item, and keeps the home', async () => {
+  test('the installer refuses to go into the home folder', async () => {
+    expect(await installIn(windowsPath(home))).toMatchObject({ code: 2 });
+    expect(fs.readdirSync(home)).not.toContain('Stagecoach.exe');
+  });
+
+  test('a silent uninstaller takes back the files, PATH entry, registrations and login item, and keeps the home', async () => {
     await setValue(LOGIN, '/v', 'Stagecoach', '/d', 'Stagecoach.exe --hidden');
     fs.mkdirSync(home, { recursive: true });
     await uninstall('/S');
+    expect(fs.existsSync(FOLDER)).toBe(false);
     expect(await userPath()).toBe(OLD_PATH);
     expect(await registry(LOGIN)).not.toMatch(/stagecoach/i);
     const classes = await registry(CLASSES);
@@ -319,22 +333,20 @@ describe('the Windows package under Wine', () => {
     async ([, button, isKept]) => {
       fs.mkdirSync(home, { recursive: true });
       fs.writeFileSync(path.join(home, 'settings.json'), '{}');
-      const clicker = path.join(newFolder(), 'click.exe');
-      execFileSync('makensis', ['-V2', '-'], {
-        env: { ...process.env, LC_ALL: 'C.UTF-8' },
-        input: `Target amd64-unicode
-        OutFile "${clicker}"
-        SilentInstall silent
+      // The first question is whether to uninstall.
+      const clicker = compileNsis(`SilentInstall silent
+        !macro click BUTTON
+          Sleep 100
+          FindWindow $0 "#32770"
+          GetDlgItem $1 $0 \${BUTTON}
+          IntCmp $1 0 -3
+          SendMessage $0 0x111 \${BUTTON} 0
+        !macroend
         Section
-          look:
-            Sleep 100
-            FindWindow $0 "#32770"
-            GetDlgItem $1 $0 ${button}
-            IntCmp $1 0 look
-          SendMessage $0 0x111 ${button} 0
+          !insertmacro click ${OK}
+          !insertmacro click ${button}
           SetErrorLevel 0
-        SectionEnd\n`,
-      });
+        SectionEnd`);
       await Promise.all([uninstall(), succeed(clicker)]);
       expect(fs.existsSync(home)).toBe(isKept);
     },

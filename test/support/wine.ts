@@ -1,4 +1,4 @@
-// Runs Windows' Node, and our code on it, under Debian's wine64.
+// Runs Windows programs under Debian's wine64.
 import { execFile, execFileSync, spawn } from 'node:child_process';
 import { once } from 'node:events';
 import fs from 'node:fs';
@@ -6,18 +6,11 @@ import path from 'node:path';
 import { promisify } from 'node:util';
 import { afterAll } from 'vitest';
 import { cachedFolder } from '../../scripts/package/cache.ts';
-import { stageModules } from '../../scripts/package/modules.ts';
-import { windowsNode } from '../../scripts/package/node-binary.ts';
-import { newFolder, ROOT } from './folders.ts';
+import { newFolder } from './folders.ts';
 
 const LOADER = '/usr/lib/wine/wine64';
 const SERVER = '/usr/lib/wine/wineserver';
 const execute = promisify(execFile);
-
-interface RunOptions {
-  env?: NodeJS.ProcessEnv;
-  input?: string;
-}
 
 function variablesFor(prefix: string) {
   return {
@@ -66,22 +59,6 @@ async function newPrefix() {
   return prefix;
 }
 
-/** A copy of dist/ whose imports find Windows' node_modules. */
-async function newApp() {
-  const recipe = ['package-lock.json', 'scripts/package/modules.ts']
-    .map((file) => fs.readFileSync(path.join(ROOT, file), 'utf8'))
-    .join();
-  const staged = await cachedFolder('wine-modules', recipe, async (folder) => {
-    await stageModules(folder, { platform: 'win32', arch: 'x64' });
-  });
-  const app = fs.mkdtempSync(path.join(staged, 'app-'));
-  cleanUps.push(() => fs.rmSync(app, { recursive: true, force: true }));
-  for (const name of ['package.json', 'dist', 'resources']) {
-    fs.cpSync(path.join(ROOT, name), path.join(app, name), { recursive: true });
-  }
-  return app;
-}
-
 const cleanUps: (() => unknown)[] = [];
 afterAll(async () => {
   for (const cleanUp of cleanUps.reverse()) await cleanUp();
@@ -105,13 +82,13 @@ export async function openWine(variables: NodeJS.ProcessEnv = {}) {
   await once(spawn(SERVER, ['--persistent=600'], { env, stdio: 'ignore' }), 'exit');
 
   /** Starts a Windows program. Its streams are files, because Node there can't use a Unix pipe. */
-  function start(program: string, words: string[], options: RunOptions = {}) {
+  function start(program: string, words: string[], own: NodeJS.ProcessEnv = {}) {
     const folder = newFolder();
     const [input, output, errors] = ['in', 'out', 'err'].map((name) => path.join(folder, name));
-    fs.writeFileSync(input, options.input ?? '');
+    fs.writeFileSync(input, '');
     const stdio = [fs.openSync(input, 'r'), fs.openSync(output, 'a'), fs.openSync(errors, 'a')];
     const child = spawn(LOADER, [program, ...words], {
-      env: { ...env, ...options.env },
+      env: { ...env, ...own },
       cwd: folder,
       stdio,
     });
@@ -123,30 +100,9 @@ export async function openWine(variables: NodeJS.ProcessEnv = {}) {
     return { stdout, stderr, ended };
   }
 
-  const run = (program: string, words: string[], options?: RunOptions) =>
-    start(program, words, options).ended();
+  const run = (program: string, words: string[]) => start(program, words).ended();
 
-  let parts: Promise<[{ file: string }, string]> | undefined;
-  const nodeAndApp = () => (parts ??= Promise.all([windowsNode('x64'), newApp()]));
-
-  return {
-    prefix,
-    start,
-    run,
-    /** Runs the command from dist/. */
-    async stagecoach(home: string, words: string[], options?: RunOptions) {
-      const [node, app] = await nodeAndApp();
-      const main = windowsPath(path.join(app, 'dist/main/cli/main.js'));
-      return run(node.file, [main, ...words, '--home', windowsPath(home)], options);
-    },
-    /** Runs an ES module, which may import './dist/…' and the production dependencies. */
-    async script(source: string, words: string[] = [], options?: RunOptions) {
-      const [node, app] = await nodeAndApp();
-      const file = path.join(app, `${crypto.randomUUID()}.js`);
-      fs.writeFileSync(file, source);
-      return run(node.file, [windowsPath(file), ...words], options);
-    },
-  };
+  return { prefix, start, run };
 }
 
 export type Wine = Awaited<ReturnType<typeof openWine>>;
