@@ -153,7 +153,7 @@ describe('the Windows layout', () => {
 });
 
 describe('the Windows package under Wine', () => {
-  const FOLDER = newFolder();
+  const FOLDER = path.join(newFolder(), 'Моя папка');
   const INSTALLED = windowsPath(FOLDER);
   const OK = 1;
   const CLASSES = 'HKCU\\Software\\Classes';
@@ -200,10 +200,11 @@ describe('the Windows package under Wine', () => {
     wine.start('cmd', ['/c', 'stagecoach', ...words, '--json'], {
       WINEPATH: `${INSTALLED}\\bin`,
     });
+  const sample = `${INSTALLED}\\resources\\app\\resources\\sample`;
   const runSample = (output: string, ...flags: string[]) =>
     command(
-      ...['run', `${INSTALLED}\\resources\\app\\resources\\sample`, ...flags],
-      ...['--input', windowsPath(PICTURE), '--output', windowsPath(output)],
+      ...['run', sample, ...flags],
+      ...['--input', `${sample}\\picture.npy`, '--output', windowsPath(output)],
     ).ended();
 
   async function install() {

@@ -2,14 +2,15 @@
 import { execFile, execFileSync, spawn } from 'node:child_process';
 import { once } from 'node:events';
 import fs from 'node:fs';
+import os from 'node:os';
 import path from 'node:path';
 import { promisify } from 'node:util';
 import { afterAll } from 'vitest';
-import { cachedFolder } from '../../scripts/package/cache.ts';
 import { newFolder } from './folders.ts';
 
 const LOADER = '/usr/lib/wine/wine64';
 const SERVER = '/usr/lib/wine/wineserver';
+const SCRATCH = path.dirname(newFolder());
 const execute = promisify(execFile);
 
 function variablesFor(prefix: string) {
@@ -17,6 +18,11 @@ function variablesFor(prefix: string) {
     ...process.env,
     WINEPREFIX: prefix,
     WINELOADER: LOADER,
+    // Wine links the user's Desktop and Documents into HOME, and asks D-Bus for disks to map.
+    HOME: path.join(prefix, 'no-home'),
+    XDG_CONFIG_HOME: undefined,
+    XDG_DATA_HOME: undefined,
+    DBUS_SYSTEM_BUS_ADDRESS: 'disabled:',
     WINEDEBUG: '-all',
     // Otherwise Wine offers to download Mono and Gecko, and writes to the desktop's menus.
     WINEDLLOVERRIDES: 'mscoree,mshtml,winemenubuilder.exe=',
@@ -27,9 +33,11 @@ function variablesFor(prefix: string) {
   };
 }
 
-/** A file's path as Windows programs see it. */
+/** The path for Windows programs of a file in a newFolder(). They can reach no other. */
 export function windowsPath(file: string) {
-  return `Z:${path.resolve(file).replaceAll('/', '\\')}`;
+  const relative = path.relative(SCRATCH, file);
+  if (relative.startsWith('..')) throw new Error(`No drive has ${file}. Copy it to a newFolder().`);
+  return `T:\\${relative.replaceAll('/', '\\')}`;
 }
 
 /** Throws if there is no Wine. */
@@ -37,26 +45,21 @@ export function wineVersion() {
   return execFileSync(LOADER, ['--version'], { encoding: 'utf8' });
 }
 
-function pristinePrefix() {
-  return cachedFolder('wine-prefix', wineVersion(), async (prefix) => {
-    // The user's folders are links into HOME.
-    const env = { ...variablesFor(prefix), HOME: path.join(prefix, 'no-home') };
-    await execute(LOADER, ['winecfg', '-v', 'win10'], { env });
-    await execute(SERVER, ['--wait'], { env });
-  });
+/**
+ * Wine maps Z: to / in a prefix that has no drives yet. An uninstaller with a wrong folder empties
+ * its drive, so this prefix has only its own C:, and a T: for the test file's temporary folders.
+ */
+function newPrefix() {
+  const prefix = fs.mkdtempSync(path.join(os.tmpdir(), 'stagecoach-wine-'));
+  for (const folder of ['drive_c', 'dosdevices']) fs.mkdirSync(path.join(prefix, folder));
+  fs.symlinkSync('../drive_c', path.join(prefix, 'dosdevices/c:'));
+  fs.symlinkSync(SCRATCH, path.join(prefix, 'dosdevices/t:'));
+  return prefix;
 }
 
-/** A prefix of its own has a server and a registry of its own. Its 700 MB of DLLs are hard links. */
-async function newPrefix() {
-  const pristine = await pristinePrefix();
-  const prefix = fs.mkdtempSync(`${pristine}-`);
-  await execute('cp', ['--archive', '--link', `${pristine}/.`, prefix]);
-  fs.rmSync(path.join(prefix, 'wineserver'), { force: true });
-  for (const name of ['system.reg', 'user.reg', 'userdef.reg']) {
-    fs.rmSync(path.join(prefix, name));
-    fs.copyFileSync(path.join(pristine, name), path.join(prefix, name));
-  }
-  return prefix;
+function checkDrives(prefix: string) {
+  const drives = fs.readdirSync(path.join(prefix, 'dosdevices')).filter((name) => /:$/.test(name));
+  if (drives.sort().join(' ') !== 'c: t:') throw new Error(`Wine has the drives ${drives}.`);
 }
 
 const cleanUps: (() => unknown)[] = [];
@@ -69,7 +72,7 @@ afterAll(async () => {
  * `variables` reach every process; DirectML needs a DISPLAY among them.
  */
 export async function openWine(variables: NodeJS.ProcessEnv = {}) {
-  const prefix = await newPrefix();
+  const prefix = newPrefix();
   const base = variablesFor(prefix);
   const overrides = [base.WINEDLLOVERRIDES, variables.WINEDLLOVERRIDES ?? []].flat().join(';');
   const env = { ...base, ...variables, WINEDLLOVERRIDES: overrides };
@@ -83,11 +86,12 @@ export async function openWine(variables: NodeJS.ProcessEnv = {}) {
 
   /** Starts a Windows program. Its streams are files, because Node there can't use a Unix pipe. */
   function start(program: string, words: string[], own: NodeJS.ProcessEnv = {}) {
+    checkDrives(prefix);
     const folder = newFolder();
     const [input, output, errors] = ['in', 'out', 'err'].map((name) => path.join(folder, name));
     fs.writeFileSync(input, '');
     const stdio = [fs.openSync(input, 'r'), fs.openSync(output, 'a'), fs.openSync(errors, 'a')];
-    const child = spawn(LOADER, [program, ...words], {
+    const child = spawn(LOADER, [path.isAbsolute(program) ? windowsPath(program) : program, ...words], {
       env: { ...env, ...own },
       cwd: folder,
       stdio,
@@ -102,6 +106,8 @@ export async function openWine(variables: NodeJS.ProcessEnv = {}) {
 
   const run = (program: string, words: string[]) => start(program, words).ended();
 
+  const booted = await run('winecfg', ['-v', 'win10']);
+  if (booted.code !== 0) throw new Error(`Wine did not start: ${booted.stderr}`);
   return { prefix, start, run };
 }
 
