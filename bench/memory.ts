@@ -46,7 +46,12 @@ const CASES: readonly Case[] = [
   { name: '135M int4', source: { shape: SMOLLM2_135M, quantize: 'int4' }, context: 8192, slots: 1 },
   { name: '360M int8', source: { shape: SMOLLM2_360M, quantize: 'int8' }, context: 1024, slots: 4 },
   { name: '1.1B int4', source: { shape: TINY_LLAMA, quantize: 'int4' }, context: 1024, slots: 2 },
-  { name: '0.5B float32', source: { shape: QWEN2_500M, quantize: 'none' }, context: 2048, slots: 1 },
+  {
+    name: '0.5B float32',
+    source: { shape: QWEN2_500M, quantize: 'none' },
+    context: 2048,
+    slots: 1,
+  },
   { name: 'genai int4', source: 'genai/cpu_and_mobile/cpu-int4', context: 2048, slots: 2 },
   { name: 'Optimum float32', source: 'optimum', context: 2048, slots: 1 },
 ];

@@ -12,7 +12,10 @@ const TABLE = { hash: 'table', bytes: 4 * 64 * 32 };
 
 function footprintWith(...nodes: ReturnType<typeof makeNode>[]) {
   const weight = externalTensor(randomTensor('w', [64, 32]), TABLE.hash);
-  const model = fromBinary(ModelProtoSchema, onnx({ x: ['float32', [1, 64]] }, {}, nodes, [weight]));
+  const model = fromBinary(
+    ModelProtoSchema,
+    onnx({ x: ['float32', [1, 64]] }, {}, nodes, [weight]),
+  );
   return footprintOf(model, [TABLE]);
 }
 

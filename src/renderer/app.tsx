@@ -62,9 +62,11 @@ function Connected({ status }: { status: Status }): ReactNode {
   useEffect(
     () =>
       desktop?.onOpen((request) => {
-        if (request.type === 'invite') return askToJoin(request.invite);
-        goTo({ screen: 'models' });
-        addPaths(request.paths);
+        if (request.type === 'invite') askToJoin(request.invite);
+        else {
+          goTo({ screen: 'models' });
+          addPaths(request.paths);
+        }
       }),
     [],
   );

@@ -1,6 +1,6 @@
 import { at } from '../shared/lists.ts';
 import { peakRssBytes } from '../shared/peak-rss.ts';
-import { GRAPH_TENSOR, type LoadRequest } from '../shared/protocol/messages.ts';
+import { GRAPH_TENSOR } from '../shared/protocol/messages.ts';
 import { CPU_PROVIDER } from '../shared/protocol/providers.ts';
 import { findTensor, type Tensor } from '../shared/tensor.ts';
 import { checkArtifactFiles } from './artifact-files.ts';

@@ -91,11 +91,15 @@ export async function openWine(variables: NodeJS.ProcessEnv = {}) {
     const [input, output, errors] = ['in', 'out', 'err'].map((name) => path.join(folder, name));
     fs.writeFileSync(input, '');
     const stdio = [fs.openSync(input, 'r'), fs.openSync(output, 'a'), fs.openSync(errors, 'a')];
-    const child = spawn(LOADER, [path.isAbsolute(program) ? windowsPath(program) : program, ...words], {
-      env: { ...env, ...own },
-      cwd: folder,
-      stdio,
-    });
+    const child = spawn(
+      LOADER,
+      [path.isAbsolute(program) ? windowsPath(program) : program, ...words],
+      {
+        env: { ...env, ...own },
+        cwd: folder,
+        stdio,
+      },
+    );
     stdio.forEach((descriptor) => fs.closeSync(descriptor));
     const stdout = () => fs.readFileSync(output, 'utf8');
     const stderr = () => fs.readFileSync(errors, 'utf8');

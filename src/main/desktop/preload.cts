@@ -30,7 +30,7 @@ const api: DesktopApi<File> = {
   call(request, onMessage) {
     const { port1, port2 } = new MessageChannel();
     port1.addEventListener('message', (event) => {
-      onMessage((event as MessageEvent).data as BridgeMessage);
+      onMessage(event.data as BridgeMessage);
     });
     port1.start();
     ipcRenderer.postMessage(CALL, request, [port2]);

@@ -157,7 +157,10 @@ export function LimitControl({
           </div>
           <button
             className="small"
-            onClick={() => start(() => Promise.resolve(setDraft(undefined)))}
+            onClick={() => {
+              setDraft(undefined);
+              start(() => Promise.resolve());
+            }}
           >
             Cancel
           </button>

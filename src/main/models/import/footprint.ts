@@ -1,7 +1,7 @@
-import { TensorProto_DataType as Type, type ModelProto, type NodeProto } from 'onnx-buf';
+import type { ModelProto, NodeProto } from 'onnx-buf';
 import { sum } from '../../../shared/lists.ts';
 import { externalDataOf, nodesIn, tensorsIn } from '../../../shared/onnx/walk.ts';
-import { elementCount } from '../../../shared/tensor.ts';
+import { DTYPES, elementCount } from '../../../shared/tensor.ts';
 import { tensorSizes } from '../cut/tensor-sizes.ts';
 import type { BlobRef, Footprint } from '../manifest.ts';
 import { attributeNamed } from '../nodes.ts';
@@ -34,7 +34,7 @@ export function footprintOf(model: ModelProto, blobs: readonly BlobRef[]): Footp
     tensorsIn(model).flatMap((tensor): [string, Weight][] => {
       const { location: hash, length: bytes = 0 } = externalDataOf(tensor) ?? {};
       const elements = elementCount(tensor.dims.map(Number));
-      const isHalf = tensor.dataType === Type.FLOAT16;
+      const isHalf = tensor.dataType === DTYPES.float16.onnx;
       return hash === undefined ? [] : [[tensor.name, { hash, bytes, elements, isHalf }]];
     }),
   );
