@@ -51,11 +51,12 @@ function weightFraction(
   left: readonly AssignedNode[],
   weights: NodeWeights,
 ): number | null {
-  // A fusion names its node after one of the old ones, as "NAME/MatMulAddFusion".
-  const original = (name: string): string =>
-    weights.has(name) || !name.includes('/')
-      ? name
-      : original(name.slice(0, name.lastIndexOf('/')));
+  // A fusion names its node after one of the old ones, as "NAME/MatMulAddFusion", and a convolution
+  // whose layout was changed for the device is "NAME_token_7".
+  const original = (name: string): string => {
+    const [, shorter = name] = /^(.*)(?:_token_\d+|\/[^/]*)$/s.exec(name) ?? [];
+    return weights.has(name) || shorter === name ? name : original(shorter);
+  };
   const bytesOf = (nodes: readonly AssignedNode[]): number =>
     sum(
       [...new Set(nodes.map(({ name }) => original(name)))].map((name) => weights.get(name) ?? 0),

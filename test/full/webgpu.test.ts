@@ -58,8 +58,9 @@ test("a vision model gives the CPU's results, and shows the operator that WebGPU
   expect(stages).toMatchObject([
     {
       device: 'gpu',
-      node_counts: { WebGpuExecutionProvider: 3, CPUExecutionProvider: 1 },
-      fraction_on_target: 0.75,
+      // With two Transposes that the runtime adds, as WebGPU wants the channels last.
+      node_counts: { WebGpuExecutionProvider: 5, CPUExecutionProvider: 1 },
+      fraction_on_target: 5 / 6,
       weight_fraction_on_target: 1,
       fallback_ops: { Det: 1 },
     },

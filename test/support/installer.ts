@@ -33,12 +33,16 @@ const DEFINES = {
   VERSION: '0',
 };
 
+/** For 64 bits, a check for a 64-bit Windows leaves a label unused, which is warning 6012. */
+const FOR_WINE = 'Target amd64-unicode\n!pragma warning disable 6012';
+const AS_SHIPPED = 'Target x86-unicode';
+
 /** Returns the program. As in electron-builder, a warning is an error. */
-export function compileNsis(script: string, defines: object = {}, cwd = ROOT) {
+export function compileNsis(script: string, defines: object = {}, cwd = ROOT, target = FOR_WINE) {
   const program = path.join(newFolder(), 'setup.exe');
   const words = Object.entries(defines).map(([name, value]) => `-D${name}=${value}`);
   execFileSync('makensis', ['-WX', '-V2', '-INPUTCHARSET', 'UTF8', ...words, '-'], {
-    input: `Target amd64-unicode\nOutFile "${program}"\nSetCompress off\n${script}\n`,
+    input: `${target}\nOutFile "${program}"\nSetCompress off\n${script}\n`,
     env: { ...process.env, LC_ALL: 'C.UTF-8' },
     cwd,
     stdio: ['pipe', 'inherit', 'inherit'],
@@ -64,12 +68,23 @@ export async function buildInstaller(wine: Wine, layout: string) {
   createAddLangsMacro(header, languages);
   await addCustomMessageFileInclude('messages.yml', packager, header, languages);
   header.include(path.join(ROOT, 'resources/installer/installer.nsh'));
-  const compile = (defines: object) =>
-    compileNsis(`${header.build()}!include installer.nsi`, { ...DEFINES, ...defines }, templates);
+  const compile = (defines: object, target?: string) =>
+    compileNsis(
+      `${header.build()}!include installer.nsi`,
+      { ...DEFINES, ...defines },
+      templates,
+      target,
+    );
 
   const uninstaller = path.join(newFolder(), 'uninstall.exe');
   const writer = compile({ BUILD_UNINSTALLER: '', UNINSTALLER_OUT_FILE: windowsPath(uninstaller) });
   await wine.run(writer, []);
   const installer = compile({ APP_BUILD_DIR: layout, UNINSTALLER_OUT_FILE: uninstaller });
+  // Only for their warnings.
+  compile({ BUILD_UNINSTALLER: '', UNINSTALLER_OUT_FILE: 'unused' }, AS_SHIPPED);
+  compile(
+    { APP_BUILD_DIR: path.join(layout, 'bin'), UNINSTALLER_OUT_FILE: uninstaller },
+    AS_SHIPPED,
+  );
   return { installer, uninstaller };
 }
