@@ -39,7 +39,7 @@ const AS_SHIPPED = 'Target x86-unicode';
 
 /** Returns the program. As in electron-builder, a warning is an error. */
 export function compileNsis(script: string, defines: object = {}, cwd = ROOT, target = FOR_WINE) {
-  const program = path.join(newFolder(), 'setup.exe');
+  const program = path.join(newFolder(), 'program.exe');
   const words = Object.entries(defines).map(([name, value]) => `-D${name}=${value}`);
   execFileSync('makensis', ['-WX', '-V2', '-INPUTCHARSET', 'UTF8', ...words, '-'], {
     input: `${target}\nOutFile "${program}"\nSetCompress off\n${script}\n`,
