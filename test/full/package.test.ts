@@ -252,7 +252,13 @@ describe('the Windows package under Wine', () => {
   });
 
   test("the gate refuses DirectML's wrong numbers", async () => {
-    const { code, stdout } = await runSample(newFolder(), '--device', 'gpu', '--adapter', 'dml');
+    const { code, stdout } = await runSample(
+      newFolder(),
+      '--device',
+      'gpu',
+      '--adapter',
+      'dml:gpu',
+    );
     expect(JSON.parse(stdout).error).toMatchObject({
       code: 'numeric_gate_failed',
       message: expect.stringContaining('DmlExecutionProvider'),
@@ -309,7 +315,11 @@ describe('the Windows package under Wine', () => {
   });
 
   test('the installer refuses to go into the home folder', async () => {
-    expect(await installIn(windowsPath(home))).toMatchObject({ code: 2 });
+    expect(
+      await installIn(
+        path.win32.join('C:', path.relative(path.join(wine.prefix, 'drive_c'), home)),
+      ),
+    ).toMatchObject({ code: 2 });
     expect(fs.readdirSync(home)).not.toContain('Stagecoach.exe');
   });
 
