@@ -252,13 +252,7 @@ describe('the Windows package under Wine', () => {
   });
 
   test("the gate refuses DirectML's wrong numbers", async () => {
-    const { code, stdout } = await runSample(
-      newFolder(),
-      '--device',
-      'gpu',
-      '--adapter',
-      'dml:gpu',
-    );
+    const { code, stdout } = await runSample(newFolder(), '--device', 'gpu', '--adapter', 'dml');
     expect(JSON.parse(stdout).error).toMatchObject({
       code: 'numeric_gate_failed',
       message: expect.stringContaining('DmlExecutionProvider'),

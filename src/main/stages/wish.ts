@@ -36,8 +36,11 @@ export function wishOf(manifest: Manifest, part: Part, settings: Settings, pin: 
   };
 }
 
-export function isNamedBy(adapter: string, { id, adapter_id: luid, name }: DeviceInfo): boolean {
-  return adapter === id || adapter === luid || name.toLowerCase().includes(adapter.toLowerCase());
+export function isNamedBy(
+  adapter: string,
+  { id, ep, adapter_id: luid, name }: DeviceInfo,
+): boolean {
+  return [id, ep, luid].includes(adapter) || name.toLowerCase().includes(adapter.toLowerCase());
 }
 
 /** The devices of one type that a wish allows, in the order in which to try them. */
