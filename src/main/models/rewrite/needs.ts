@@ -4,7 +4,7 @@ import { FUSED_OPERATORS, type FusedOperator } from './plain-operators.ts';
 
 export type Target = Pick<DeviceInfo, 'ep' | 'type'>;
 
-/** What a graph must be like for a provider. docs/rewrites.md has the evidence. */
+/** What a graph must be like for a provider. See docs/rewrites.md. */
 export interface Needs {
   readonly fixedShapes: boolean;
   /** A GPU's memory is out of the worker's reach. An NPU reads ours, so it returns only new rows. */
