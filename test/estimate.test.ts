@@ -42,7 +42,7 @@ const whole = { start: 0, end: outline.blocks.length, context: 1024, slots: 4 };
 
 test('a model without footprints is still given what its worker was measured to need', () => {
   // The peak of the benchmark's int8 model of this shape.
-  const measuredBytes = PEAK * MIB;
+  const measuredBytes = 968 * MIB;
   expect(estimateBytes(outline, whole)).toBeGreaterThan(measuredBytes);
   expect(estimateBytes(outline, whole)).toBeLessThan(1.3 * measuredBytes + 64 * MIB);
 });
