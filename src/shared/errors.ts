@@ -129,13 +129,26 @@ export function asStagecoachError(error: unknown): StagecoachError {
   }
 }
 
+/** Words a broken limit, which zod writes as ">=1". Other faults keep zod's words. */
+export function limitInWords(issue: z.core.$ZodRawIssue): string | undefined {
+  if (issue.code !== 'too_small' && issue.code !== 'too_big') return undefined;
+  const [limit, inclusive, exclusive] =
+    issue.code === 'too_small'
+      ? [issue.minimum, 'at least', 'more than']
+      : [issue.maximum, 'at most', 'less than'];
+  const bound = `${issue.exact ? 'exactly' : issue.inclusive ? inclusive : exclusive} ${limit}`;
+  if (issue.origin !== 'string' && issue.origin !== 'array') return `it must be ${bound}`;
+  const unit = issue.origin === 'string' ? 'character' : 'item';
+  return `it must have ${bound} ${unit}${limit === 1 ? '' : 's'}`;
+}
+
 /** Parses `value`, or throws an error that names the first field at fault. */
 export function parseOrThrow<Schema extends z.ZodType>(
   schema: Schema,
   value: unknown,
   failure: { code: ErrorCode; subject: string; remedy: string },
 ): z.output<Schema> {
-  const result = schema.safeParse(value);
+  const result = schema.safeParse(value, { error: limitInWords });
   if (result.success) return result.data;
   const issue = result.error.issues[0];
   const field = issue?.path.map(String).join('.') ?? '';
