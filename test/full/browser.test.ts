@@ -212,6 +212,8 @@ test('the settings page has every setting, and stores only what is valid', async
 
   await type('Threads', 'many');
   await ui.expectText(page.getByRole('alert')).toContain('Threads can’t be "many"');
+  await type('Threads', '0');
+  await ui.expectText(page.getByRole('alert')).toContain('"0": it must be at least 1.');
   await type('Threads', '3');
   await type('NPU limit as a size', 'plenty');
   await ui.expectText(page.getByRole('alert')).toContain('"plenty" is not a size');
@@ -241,6 +243,20 @@ test('the settings page has every setting, and stores only what is valid', async
   await ui.button('Leave').click();
   await ui.answer('Leave');
   await ui.button('Create a network').waitFor();
+});
+
+test('tables and a drawing of three stages are whole on a small screen at 150%', async (context) => {
+  const { page, ui, call } = await start(context, '--stages', '3');
+  // 1280 by 720, less a scroll bar.
+  await page.setViewportSize({ width: 838, height: 480 });
+  await call('add', { source: reciter(['Good ', 'day.']) });
+  await call('load', { model: 'reciter' });
+  await ui.expectRows('Running on this PC').toHaveLength(3);
+  expect(await ui.cutOff()).toEqual([]);
+  await ui.open('Models');
+  await page.getByRole('button', { name: /^reciter/ }).click();
+  await page.getByRole('button', { name: /^embedding, layers/ }).waitFor();
+  expect(await ui.cutOff()).toEqual([]);
 });
 
 test('an encoder compares texts', async (context) => {

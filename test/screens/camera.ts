@@ -1,6 +1,7 @@
 import fs from 'node:fs';
 import path from 'node:path';
 import type { Locator } from 'playwright-core';
+import { expect } from 'vitest';
 import { ROOT } from '../support/folders.ts';
 import type { Ui } from '../support/page.ts';
 
@@ -9,7 +10,7 @@ const FOLDER = path.join(ROOT, '.cache/screenshots');
 const SCALES = { 150: { width: 853, height: 480 }, 100: { width: 1280, height: 720 } };
 
 /** Gives a function that keeps NAME-THEME-SCALE.png of what is shown, and audits each view. */
-export async function cameraOf({ page, audit }: Ui) {
+export async function cameraOf({ page, audit, cutOff }: Ui) {
   fs.mkdirSync(FOLDER, { recursive: true });
   const session = await page.context().newCDPSession(page);
   return async (name: string, subject?: Locator) => {
@@ -19,6 +20,7 @@ export async function cameraOf({ page, audit }: Ui) {
       const metrics = { ...size, deviceScaleFactor: Number(percent) / 100, mobile: false };
       await session.send('Emulation.setDeviceMetricsOverride', metrics);
       await subject?.scrollIntoViewIfNeeded();
+      expect.soft(await cutOff(), `${name} at ${percent}%`).toEqual([]);
       for (const colorScheme of ['dark', 'light'] as const) {
         await page.emulateMedia({ colorScheme });
         const { data } = await session.send('Page.captureScreenshot');

@@ -69,6 +69,20 @@ export async function operate(page: Page) {
         return [...row.data.filter((_, index) => index % 4 === 0)];
       }),
 
+    /** The text of each table, drawing and stage's name that can't be seen whole. */
+    cutOff: () =>
+      page
+        .locator('main, .table, .stage-graph, .stage-node button span')
+        .evaluateAll((found) =>
+          found
+            .filter(
+              (one) =>
+                one.scrollWidth > one.clientWidth ||
+                (one.matches('span') && one.scrollHeight > one.clientHeight + 2),
+            )
+            .map((one) => one.textContent),
+        ),
+
     /** axe finds nothing serious in what is on the screen, and no script has crashed. */
     async audit() {
       if (!(await page.evaluate(() => 'axe' in window))) await page.evaluate(axe.source);
@@ -90,4 +104,4 @@ export type Ui = Awaited<ReturnType<typeof operate>>;
 
 /** What the drawing says of a stage that is wholly on this PC's CPU, and has run. */
 export const RAN_ON_CPU =
-  /CPU\s+This PC\s+[\d.]+ m?s a run\s+100%\s+Nothing fell back\s+RSS [1-9][\d.]* MiB/;
+  /This PC\s+[\d.]+ m?s a run\s+CPU\s+100%\s+Nothing fell back\s+RSS [1-9][\d.]* MiB/;

@@ -59,7 +59,11 @@ const COLUMNS: readonly Column<Row>[] = [
     cell: ({ passed, fallback_ops: ops }) => (
       <>
         <span className={passed ? 'dot good' : 'dot bad'}>{passed ? 'Passed' : 'Refused'}</span>
-        {listOps(ops) && <p className="small warning">Fell back: {listOps(ops)}</p>}
+        {listOps(ops) && (
+          <p className="small warning operators" title={listOps(ops)}>
+            Fell back: {listOps(ops, 2)}
+          </p>
+        )}
       </>
     ),
   },
@@ -68,7 +72,7 @@ const COLUMNS: readonly Column<Row>[] = [
   measure(
     'Error',
     (row) => row.error,
-    (error) => `${Number((error * 100).toPrecision(2))}%`,
+    (error) => (error > 0 && error < 1e-4 ? '< 0.01%' : `${Number((error * 100).toPrecision(2))}%`),
   ),
   measure(
     'A run',

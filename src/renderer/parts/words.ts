@@ -35,10 +35,11 @@ export function hostNameOf({ peer }: Pick<StageStatus, 'peer'>): string {
   return peer?.name ?? 'This PC';
 }
 
-/** "Erf ×2, TopK", the commonest first. */
-export function listOps(ops: Readonly<Record<string, number>>): string {
-  return Object.entries(ops)
+/** "Erf ×2, TopK", the commonest first. Those after the first `most` are only counted. */
+export function listOps(ops: Readonly<Record<string, number>>, most = Infinity): string {
+  const named = Object.entries(ops)
     .sort(([, a], [, b]) => b - a)
-    .map(([op, count]) => (count === 1 ? op : `${op} ×${count}`))
-    .join(', ');
+    .map(([op, count]) => (count === 1 ? op : `${op} ×${count}`));
+  const rest = named.length > most ? ` and ${named.length - most} more` : '';
+  return named.slice(0, most).join(', ') + rest;
 }

@@ -6,9 +6,12 @@ import './stages.css';
 
 // In pixels. Only the widths give way, down to LEAST_SCALE; then the drawing scrolls.
 const NODE = { width: 250, height: 122 };
-const GAP = { x: 36, y: 12 };
-const END_WIDTH = 60;
-const LEAST_SCALE = 0.76;
+const GAP = { x: 28, y: 12 };
+const END_WIDTH = 76;
+/** Three columns still fit a screen of 1280 pixels at 150%. */
+const LEAST_SCALE = 0.67;
+/** A name longer than this may need a second line. */
+const TITLE_LINE = { characters: 14, height: 18 };
 /** Under the stages, for the links that skip a column. */
 const LANE_HEIGHT = 18;
 
@@ -40,7 +43,9 @@ function pathOf(from: Box, to: Box, laneY: number): string {
 
 export function StageGraph({ model, stages, onOpen }: Properties): ReactNode {
   const { columns, links } = layOut(model, stages);
-  const pitch = { x: NODE.width + GAP.x, y: NODE.height + GAP.y };
+  const hasLongName = columns.flat().some(({ length }) => length > TITLE_LINE.characters);
+  const nodeHeight = NODE.height + (hasLongName ? TITLE_LINE.height : 0);
+  const pitch = { x: NODE.width + GAP.x, y: nodeHeight + GAP.y };
   const nodesHeight = Math.max(...columns.map(({ length }) => length)) * pitch.y - GAP.y;
   const width = columns.length * pitch.x + GAP.x + 2 * END_WIDTH;
   const middle = nodesHeight / 2;
@@ -78,7 +83,7 @@ export function StageGraph({ model, stages, onOpen }: Properties): ReactNode {
             top: box.middle,
             left: `${(100 * box.left) / width}%`,
             width: `${(100 * (box.right - box.left)) / width}%`,
-            height: isEnd ? undefined : NODE.height,
+            height: isEnd ? undefined : nodeHeight,
           };
           return (
             <div key={name} className={isEnd ? 'end small muted' : undefined} style={style}>

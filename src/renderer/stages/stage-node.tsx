@@ -21,11 +21,14 @@ function Figures({ stage }: { stage: StageStatus }): ReactNode {
         {stage.verified === 'unverified' && <strong className="warning">Unverified</strong>}
         <span className="muted">{timeOf(stage)}</span>
       </p>
-      <Placement
-        label={`Nodes of ${stage.name} on its device`}
-        device={stage.device}
-        fraction={stage.fraction_on_target}
-      />
+      <p className="row">
+        <DeviceBadge device={stage.device} title={stage.device_name} />
+        <Placement
+          label={`Nodes of ${stage.name} on its device`}
+          device={stage.device}
+          fraction={stage.fraction_on_target}
+        />
+      </p>
       <p className={fallen ? 'clipped warning' : 'clipped muted'}>
         {fallen
           ? `Fell back: ${fallen}`
@@ -58,16 +61,15 @@ export function StageNode({ name, model, stage, onOpen }: Properties): ReactNode
       role="group"
       aria-label={name}
     >
-      <p className="row">
+      <p className="row name">
         <button className="grow" title={name} onClick={onOpen}>
-          <span className="clipped">{name}</span>
+          <span>{name}</span>
         </button>
         {pinned && (
           <span className="muted" role="img" aria-label={`Pinned to the ${pinned.toUpperCase()}`}>
             <Icon name="pin" />
           </span>
         )}
-        {stage && <DeviceBadge device={stage.device} />}
       </p>
       {stage ? (
         <Figures stage={stage} />
