@@ -1,5 +1,6 @@
 import type { ReactNode } from 'react';
 import type { ErrorBody } from '../../shared/errors.ts';
+import { FIELDS } from '../settings/fields.ts';
 
 interface Properties {
   readonly error: ErrorBody;
@@ -7,13 +8,25 @@ interface Properties {
   readonly headline?: string;
 }
 
+/** The host's remedies name flags, and the owner of a window has no terminal open. */
+function settingsNamedIn(remedy: string): string[] {
+  const flags = new Set(remedy.match(/--[a-z-]+/g));
+  return Object.entries(FIELDS).flatMap(([key, { label }]) => {
+    const flag = `--${key.replaceAll('_', '-')}`;
+    // In a remedy, --name is a model's.
+    return key !== 'name' && flags.has(flag) ? [`${flag} is “${label}”`] : [];
+  });
+}
+
 export function ErrorNotice({ error, headline }: Properties): ReactNode {
+  const settings = settingsNamedIn(error.remedy);
   return (
     <div className={headline ? 'notice' : 'notice bad'} role={headline ? 'note' : 'alert'}>
       <code className="error-code">{error.code}</code>
       <strong>{headline ?? error.message}</strong>
       {headline && <p>{error.message}</p>}
       {error.remedy && <p>{error.remedy}</p>}
+      {settings.length > 0 && <p className="small">In Settings, {settings.join('; ')}.</p>}
     </div>
   );
 }
