@@ -32,6 +32,10 @@ test('empty', async () => {
   await shoot('empty-settings-programs', ui.card('Programs'));
   await page.keyboard.press('F1');
   await shoot('empty-shortcuts');
+  await ui.answer('Close');
+  await ui.open('Models');
+  await ui.expectRows('Chat models on Hugging Face').not.toEqual([]);
+  await shoot('empty-catalogue', ui.card('Chat models on Hugging Face'));
 });
 
 test('with an NPU', async () => {

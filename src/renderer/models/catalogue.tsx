@@ -1,9 +1,10 @@
 import { useEffect, useState, type ReactNode } from 'react';
+import { asStagecoachError, type ErrorBody } from '../../shared/errors.ts';
 import { formatSize } from '../../shared/sizes.ts';
 import type { CatalogueEntry, Status } from '../../shared/status.ts';
-import { ignore } from '../../shared/waiting.ts';
 import { call } from '../host/bridge.ts';
 import { Card } from '../parts/card.tsx';
+import { ErrorNotice } from '../parts/error-notice.tsx';
 import { Table, type Column } from '../parts/table.tsx';
 import { addSource, useImports } from './imports.ts';
 
@@ -35,14 +36,22 @@ function GetButton({ entry, status }: { entry: CatalogueEntry; status: Status })
 
 export function Catalogue({ status }: { status: Status }): ReactNode {
   const [entries, setEntries] = useState<readonly CatalogueEntry[]>([]);
+  const [failure, setFailure] = useState<ErrorBody>();
   const room = JSON.stringify([
     status.settings,
     status.peers.map((peer) => peer.contributing && peer.free_bytes),
   ]);
   useEffect(() => {
     const outdated = new AbortController();
-    // A host that has gone has its own screen.
-    call('catalogue', {}, { signal: outdated.signal }).then(setEntries, ignore);
+    call('catalogue', {}, { signal: outdated.signal }).then(
+      (found) => {
+        setEntries(found);
+        setFailure(undefined);
+      },
+      (error: unknown) => {
+        if (!outdated.signal.aborted) setFailure(asStagecoachError(error).toBody());
+      },
+    );
     return () => outdated.abort();
   }, [room]);
 
@@ -61,7 +70,11 @@ export function Catalogue({ status }: { status: Status }): ReactNode {
   ];
   return (
     <Card title="Chat models on Hugging Face">
-      <Table columns={columns} rows={entries} whenEmpty="Working out what fits…" />
+      {failure ? (
+        <ErrorNotice error={failure} />
+      ) : (
+        <Table columns={columns} rows={entries} whenEmpty="Working out what fits…" />
+      )}
     </Card>
   );
 }
