@@ -7,6 +7,7 @@ import path from 'node:path';
 import { promisify } from 'node:util';
 import type { Browser } from 'playwright-core';
 import { afterAll, expect, onTestFinished, test, vi, type TestContext } from 'vitest';
+import { unpack } from '../../src/shared/packing.ts';
 import { DEFAULT_SETTINGS } from '../../src/shared/settings.ts';
 import { orSkip } from '../support/available.ts';
 import { launchChromium, openServed } from '../support/browser.ts';
@@ -85,8 +86,16 @@ test('imports fail in words, are cancelled, and get a manifest to confirm', asyn
   expect(request.url).toContain('HuggingFaceTB/SmolLM2-135M-Instruct');
   const adding = ui.card('Adding SmolLM2-135M-Instruct');
   expect(await adding.innerText()).toContain('Shared: members of your network');
+  // The host hears of Private at once, since in the app an import outlasts its window.
+  const told = page.waitForRequest(/\/add$/);
+  const askedAgain = once(silentHub, 'request');
+  await adding.getByRole('radio', { name: 'Private' }).check();
+  expect(unpack((await told).postDataBuffer()!)).toMatchObject({ private: true });
+  const [second] = await askedAgain;
   await ui.button('Cancel').click();
-  await expect.poll(() => request.socket.destroyed, { timeout: 30_000 }).toBe(true);
+  await expect
+    .poll(() => [request.socket.destroyed, second.socket.destroyed], { timeout: 30_000 })
+    .toEqual([true, true]);
   await adding.waitFor({ state: 'detached' });
   expect(await page.getByRole('alert').count()).toBe(0);
 
@@ -257,6 +266,17 @@ test('tables and a drawing of three stages are whole on a small screen at 150%',
   await page.getByRole('button', { name: /^reciter/ }).click();
   await page.getByRole('button', { name: /^embedding, layers/ }).waitFor();
   expect(await ui.cutOff()).toEqual([]);
+  await ui.open('Memory');
+  await ui.expectRows('Reservations').toHaveLength(3);
+  expect(await ui.cutOff()).toEqual([]);
+});
+
+test('a remedy that names a flag says where Settings has it', async (context) => {
+  const { page, ui, call } = await start(context, '--memory', '16MiB');
+  await call('add', { source: reciter(['Good ', 'day.']) });
+  await ui.open('Chat');
+  await ui.say('Hello');
+  await ui.expectText(page.getByRole('alert')).toContain('In Settings, --memory is “Whole PC');
 });
 
 test('an encoder compares texts', async (context) => {

@@ -14,7 +14,7 @@ import {
   topPathOf,
   type PickedFile,
 } from './picked-files.ts';
-import { upload } from './upload.ts';
+import { upload, UPLOAD_PREFIX } from './upload.ts';
 
 const KEEPS_PRIVATE = 'keeps-private';
 export const SAMPLE = 'the sample';
@@ -76,20 +76,43 @@ async function startImport(
   }
 }
 
+/**
+ * A switch to Private starts the import again, and a download resumes. Told only afterwards, the
+ * host would offer the model meanwhile, and for good if the window had been closed.
+ */
+async function addAsChosen(source: Source, options: TaskOptions): Promise<ModelSummary> {
+  const wasPrivate = useImports.getState().keepsPrivate;
+  // Left unsaid rather than false, so that a model that replaces a private one stays private.
+  const privacy = wasPrivate ? { private: true } : {};
+  // An upload goes with its cancelled import; and that import never outlasts the page.
+  const canRestart = !wasPrivate && !source.source.startsWith(UPLOAD_PREFIX);
+  const outdated = new AbortController();
+  const unsubscribe = useImports.subscribe(({ keepsPrivate }) => {
+    if (keepsPrivate && canRestart) outdated.abort();
+  });
+  const signal = AbortSignal.any([options.signal, outdated.signal]);
+  try {
+    const model = await call('add', { ...source, ...privacy }, { ...options, signal });
+    const { keepsPrivate } = useImports.getState();
+    if (keepsPrivate !== wasPrivate)
+      await call('share', { model: model.name, private: keepsPrivate });
+    return model;
+  } catch (error) {
+    if (!outdated.signal.aborted || options.signal.aborted) throw error;
+    return await addAsChosen(source, options);
+  } finally {
+    unsubscribe();
+  }
+}
+
 function importSource(
   subject: string,
   sourceOf: (options: TaskOptions) => Source | Promise<Source>,
 ): void {
   void startImport(subject, async (options) => {
     const source = await sourceOf(options);
-    const wasPrivate = useImports.getState().keepsPrivate;
-    // Left unsaid rather than false, so that a model that replaces a private one stays private.
-    const privacy = wasPrivate ? { private: true } : {};
     try {
-      const model = await call('add', { ...source, ...privacy }, options);
-      const { keepsPrivate } = useImports.getState();
-      if (keepsPrivate !== wasPrivate)
-        await call('share', { model: model.name, private: keepsPrivate });
+      const model = await addAsChosen(source, options);
       dropProposal(subject);
       return model;
     } catch (error) {

@@ -6,6 +6,8 @@ import type { TaskOptions } from '../host/task.ts';
 import { randomId } from '../parts/random-id.ts';
 import type { PickedFile } from './picked-files.ts';
 
+export const UPLOAD_PREFIX = 'upload:';
+
 /** With XMLHttpRequest, because `fetch` does not tell how much it has sent. */
 function put(
   url: string,
@@ -57,5 +59,5 @@ export async function upload(
     );
     doneBytes += file.size;
   }
-  return `upload:${id}`;
+  return UPLOAD_PREFIX + id;
 }
