@@ -156,6 +156,29 @@ describe('a worker that outgrows its reservation', () => {
     );
   });
 
+  test('takes the memory of a loan, if that is enough', async () => {
+    const requester = await openHost({ memory: '1m' });
+    const owner = await openLender(requester, { memory: '650m' });
+    await requester.call('add', { source: folderWith({ 'm.onnx': dense() }), name: 'theirs' });
+    await owner.call('add', { source: folderWith({ 'm.onnx': grower }, 'grower') });
+    const [{ pid }] = (await run(owner, 1)).stages;
+    await requester.call('run', { model: 'theirs', inputs: [X] });
+    const [loan] = owner.host.lending.lender.list();
+    const reservations = async () => (await owner.status()).memory.reservations;
+
+    await run(owner, 700).catch((error) => expect(error.code).toBe('budget_exceeds_device'));
+    await expect.poll(reservations, { timeout: 20_000 }).toMatchObject([{ model: 'theirs' }]);
+    expect([isAlive(pid), loan.ended.aborted]).toEqual([false, false]);
+
+    const [grown] = (await run(owner, 450)).stages;
+    await expect
+      .poll(reservations, { timeout: 20_000 })
+      .toMatchObject([{ model: 'grower', bytes: expect.toSatisfy((bytes) => bytes > 450 * MIB) }]);
+    expect(loan.ended.reason).toMatchObject({ code: 'lease_refused' });
+    expect(owner.host.lending.lender.list()).toEqual([]);
+    expect((await run(owner, 1)).stages).toMatchObject([{ pid: grown.pid }]);
+  });
+
   test('is retired if the ledger has no more, and small inputs still run', async () => {
     const host = await withGrower();
     await host.call('config_set', { key: 'memory', value: '350m' });

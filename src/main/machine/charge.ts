@@ -72,6 +72,7 @@ export function bytesUnder(account: string, charges: readonly Charge[]): number 
 export interface Shortfall {
   readonly neededBytes: number;
   readonly freeBytes: number;
+  readonly account?: string;
   readonly limit?: Limit;
 }
 
@@ -86,7 +87,7 @@ export function shortfallOf(
     const neededBytes = bytesUnder(account, wanted);
     const freeBytes = Math.max(limit.capacityBytes - bytesUnder(account, held), 0);
     if (neededBytes > Math.max(freeBytes, bytesUnder(account, had)))
-      return { neededBytes, freeBytes, limit };
+      return { neededBytes, freeBytes, account, limit };
   }
   return undefined;
 }

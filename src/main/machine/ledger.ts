@@ -22,6 +22,8 @@ export class Reservation {
   measuredBytes: number | null = null;
   /** Set for a worker whose exit can't be confirmed: its bytes stay charged. */
   isQuarantined = false;
+  /** Set for a loan. Ends it, and resolves when its bytes are back or quarantined. */
+  recall: (() => Promise<void>) | undefined;
 
   constructor(
     readonly claim: Claim,
@@ -105,6 +107,22 @@ export class Ledger {
     );
     if (!shortfall) reservation.charge = charge;
     return shortfall;
+  }
+
+  /** The next loan to end for a charge to fit in place of `replaced`. None unless that is enough. */
+  loanInTheWay(charge: Charge, replaced?: Reservation): Reservation | undefined {
+    const own = replaced ? [replaced] : [];
+    const shortfallWithout = (gone: readonly Reservation[]): Shortfall | undefined =>
+      shortfallOf(
+        this.limits(),
+        this.chargesWithout([...own, ...gone]),
+        [charge],
+        own.map((reservation) => reservation.charge),
+      );
+    const loans = this.reservations.filter(({ recall, isQuarantined }) => recall && !isQuarantined);
+    const shortfall = shortfallWithout([]);
+    if (!shortfall || shortfallWithout(loans)) return undefined;
+    return loans.findLast((loan) => bytesUnder(shortfall.account ?? MACHINE, [loan.charge]) > 0);
   }
 
   release(reservation: Reservation): void {

@@ -112,11 +112,11 @@ export class Admission {
     }
   }
 
-  private settle(proven: Proven): Admitted {
+  private async settle(proven: Proven): Promise<Admitted> {
     const { job, seat } = this;
     const { device, worker } = proven;
-    if (device.ep !== 'cpu') seat.charge(withCompileBytes(seat.reservation.charge, 0));
-    seat.cover(worker.rssBytes);
+    if (device.ep !== 'cpu') await seat.charge(withCompileBytes(seat.reservation.charge, 0));
+    await seat.cover(worker.rssBytes);
     seat.tryToCover(job.findingOn(device)?.peak_bytes ?? 0);
     return { ...proven, refusals: this.refusals };
   }

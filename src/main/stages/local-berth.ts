@@ -107,6 +107,7 @@ export class LocalBerth implements Berth<LocalStage> {
 
   private async addVariant(inputs: readonly Tensor[], devices: DeviceInfo[]): Promise<LocalStage> {
     const { job } = this;
+    await this.first.makeWay(at(job.claim(devices).options, 0));
     this.first.signal.throwIfAborted();
     const seat = this.parts.addSeat(devices);
     this.seats.add(seat);

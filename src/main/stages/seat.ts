@@ -16,24 +16,37 @@ export class Seat {
     private readonly ledger: Ledger,
     readonly reservation: Reservation,
     private readonly waits: WorkerWaits,
-  ) {}
+  ) {
+    if (reservation.claim.lent) reservation.recall = () => this.close(recalled());
+  }
 
   get signal(): AbortSignal {
     return this.closing.signal;
   }
 
   /** Changes the reservation, or throws if the ledger has no room for that. */
-  charge(charge: Charge): void {
-    const shortfall = this.ledger.change(this.reservation, charge);
-    if (shortfall) throw overBudget(`"${this.reservation.claim.owner}"`, shortfall);
+  async charge(charge: Charge): Promise<void> {
+    await this.makeWay(charge, this.reservation);
+    this.chargeNow(charge);
   }
 
   /** Takes room for so much RAM, and a little more if there is any. Throws if there is too little. */
-  cover(bytes: number): void {
-    const { charge } = this.reservation;
+  async cover(bytes: number): Promise<void> {
+    const { ledger, reservation } = this;
+    await this.makeWay(coverRam(reservation.charge, bytes), reservation);
+    const { charge } = reservation;
     if (bytes <= ramBytesOf(charge)) return;
-    if (this.ledger.change(this.reservation, coverRam(charge, bytes * HEADROOM)))
-      this.charge(coverRam(charge, bytes));
+    if (ledger.change(reservation, coverRam(charge, bytes * HEADROOM)))
+      this.chargeNow(coverRam(charge, bytes));
+  }
+
+  /** If this seat is the owner's, ends the loans that stand in the way of a charge. */
+  async makeWay(charge: Charge, replaced?: Reservation): Promise<void> {
+    while (!this.reservation.claim.lent && !this.signal.aborted) {
+      const loan = this.ledger.loanInTheWay(charge, replaced);
+      if (!loan) return;
+      await loan.recall?.();
+    }
   }
 
   /** Takes room for so much RAM if there is any, and else stays as it is. */
@@ -49,7 +62,7 @@ export class Seat {
         lowPriority: this.reservation.claim.lent,
         waits: this.waits,
         onSpawn: (child) => this.children.push(child),
-        onMeasure: (measured) => this.follow(measured),
+        onMeasure: (measured) => void this.follow(measured),
       },
       this.signal,
     );
@@ -58,17 +71,22 @@ export class Seat {
   }
 
   /** Retires the workers, and then gives the memory back or, if one may live on, quarantines it. */
-  close(): Promise<void> {
-    return (this.closed ??= this.empty());
+  close(reason?: StagecoachError): Promise<void> {
+    return (this.closed ??= this.empty(reason));
   }
 
-  private follow(worker: Worker): void {
+  private chargeNow(charge: Charge): void {
+    const shortfall = this.ledger.change(this.reservation, charge);
+    if (shortfall) throw overBudget(`"${this.reservation.claim.owner}"`, shortfall);
+  }
+
+  private async follow(worker: Worker): Promise<void> {
     const { reservation } = this;
     reservation.measuredBytes = worker.rssBytes;
     // What an iGPU or NPU allocates is RAM too, and RSS may or may not count it.
     const onDevice = reservation.charge.pool === null ? (worker.deviceMemoryBytes ?? 0) : 0;
     try {
-      this.cover(Math.max(worker.rssBytes, onDevice));
+      await this.cover(Math.max(worker.rssBytes, onDevice));
     } catch (error) {
       if (!(error instanceof StagecoachError)) throw error;
       worker.fail(
@@ -81,16 +99,27 @@ export class Seat {
     }
   }
 
-  private async empty(): Promise<void> {
-    this.closing.abort();
+  private async empty(reason: StagecoachError | undefined): Promise<void> {
+    this.closing.abort(reason);
     // The owner is back, and the requester has been told: nothing is left to drain.
     const isUrgent = this.reservation.claim.lent;
-    await Promise.all(
-      this.workers.map((worker) => worker.then((started) => started.retire(isUrgent), ignore)),
-    );
+    const retire = (worker: Worker): Promise<void> => {
+      if (reason) worker.fail(reason);
+      return worker.retire(isUrgent);
+    };
+    await Promise.all(this.workers.map((worker) => worker.then(retire, ignore)));
     const gone = Promise.all(this.children.map((child) => child.gone)).then(() =>
       this.ledger.release(this.reservation),
     );
     this.reservation.isQuarantined = !(await settlesWithin(gone, this.waits.exitMs));
   }
+}
+
+/** The loan ends with its worker, and on this code its requesters plan again. */
+function recalled(): StagecoachError {
+  return new StagecoachError(
+    'lease_refused',
+    "The peer's owner took the memory back.",
+    'Try again; the route is planned afresh.',
+  );
 }

@@ -84,7 +84,7 @@ export class Trials {
       );
     }
     const composed = await this.compose(device);
-    seat.charge(job.chargeOn(device));
+    await seat.charge(job.chargeOn(device));
     const reference =
       exercise && (isGated || measures?.wantsError)
         ? await (this.reference ??= this.findReference(exercise))
@@ -204,7 +204,7 @@ export class Trials {
       slots: Math.min(job.part.slots, 1),
     };
     const composed = await composeReference(blobs, manifest, part);
-    seat.cover(totalOf(estimateItems(manifest, part)));
+    await seat.cover(totalOf(estimateItems(manifest, part)));
     const worker = await seat.startWorker();
     try {
       const { calls } = await loadOn(
