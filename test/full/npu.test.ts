@@ -90,12 +90,12 @@ test('each fault is refused by its code on a named device, and is kept', async (
     [
       { decline: true },
       'execution_provider_declined_graph',
-      /0.000 of the weights; the stage needs 0.5.*1 MatMul/,
+      /takes 0% of the stage. At least 50% is needed.*1 MatMul/,
     ],
     [
       { wrong_numbers: true },
       'numeric_gate_failed',
-      /"y" is off by [\d.]+ of its size; the tolerance is 0.01/,
+      /"y" is off by [\d.,]+% of its largest value. Up to 1% is allowed/,
     ],
     [
       { crash_on_compile: true },

@@ -5,7 +5,7 @@ import { withCompileBytes } from '../machine/charge.ts';
 import type { Exercise } from './exercise.ts';
 import type { Job } from './job.ts';
 import type { Seat } from './seat.ts';
-import { noDevice, Trials, type Measures, type Proven } from './trial.ts';
+import { CPU_REMEDY, noDevice, Trials, type Measures, type Proven } from './trial.ts';
 import { devicesOfType } from './wish.ts';
 
 export interface Admitted extends Proven {
@@ -139,7 +139,7 @@ const FINAL_CODES = [
 function absent(type: Device, all: readonly DeviceInfo[]): StagecoachError {
   const providers = [...new Set(all.map(({ provider }) => provider))].join(', ');
   return noDevice(
-    `There is no provider for the ${type}; there are ${providers}.`,
-    '"stagecoach devices" shows what was found and what can be installed. The CPU can run it, if --device and the stage\'s "devices" allow that.',
+    `No ${type.toUpperCase()} was found that can be used. The providers here are: ${providers}.`,
+    `The list of devices ("stagecoach devices") shows what can be installed. ${CPU_REMEDY}`,
   );
 }

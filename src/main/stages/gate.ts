@@ -7,26 +7,40 @@ import { describeTensor, type Tensor } from '../../shared/tensor.ts';
 /** Of an output's largest magnitude. They leave room for a device that computes in float16. */
 export const TOLERANCES = { graph: 0.01, decoder: 0.05 };
 
+export const DRIVER_REMEDY = "Update the device's driver, or let the stage use another device.";
+
+const LISTED_OPERATORS = 12;
+
 /** Providers hand nodes back to the CPU without an error, so the assignment is checked. */
-export function checkPlacement(
-  { provider }: DeviceInfo,
-  report: LoadReport,
-  minFraction: number,
-): void {
+export function checkPlacement(device: DeviceInfo, report: LoadReport, minFraction: number): void {
   const { fraction_on_target: ofNodes, weight_fraction_on_target: ofWeights } = report;
   const fraction = ofWeights ?? ofNodes;
   if (fraction !== null && ofNodes !== 0 && fraction >= minFraction) return;
-  const took = ofNodes === null ? 'an unknown fraction' : `a fraction of ${ofNodes.toFixed(3)}`;
-  const weights = ofWeights === null ? '' : ` and ${ofWeights.toFixed(3)} of the weights`;
   const left = Object.entries(report.fallback_ops)
     .sort((a, b) => b[1] - a[1])
+    .slice(0, LISTED_OPERATORS)
     .map(([operator, count]) => `${count} ${operator}`);
+  const needed = minFraction > 0 ? ` At least ${percent(minFraction)} is needed.` : '';
   throw new StagecoachError(
     'execution_provider_declined_graph',
-    `${provider} took ${took} of the nodes${weights}; the stage needs ${minFraction}.` +
-      (left.length > 0 ? ` It left to the CPU: ${left.slice(0, 12).join(', ')}.` : ''),
-    "Allow another device for this stage, export the graph for this one, or lower the stage's min_fraction_on_target.",
+    `${nameOf(device)} ${describeShare(report)}.${needed}` +
+      (left.length > 0 ? ` Operations that it leaves to the CPU: ${left.join(', ')}.` : ''),
+    'Let the stage use another device, or get a version of the model that was made for this one.' +
+      (fraction !== null && ofNodes !== 0
+        ? ' To accept less, lower the stage\'s "Least placement" ("stagecoach pin --min-fraction").'
+        : ''),
   );
+}
+
+function describeShare(report: LoadReport): string {
+  const { fraction_on_target: ofNodes, weight_fraction_on_target: ofWeights } = report;
+  if (ofNodes === 0) return 'takes 0% of the stage';
+  const operations = ofNodes === null ? '' : `${percent(ofNodes)} of its operations`;
+  if (ofWeights !== null)
+    return `takes only ${percent(ofWeights)} of the stage by weight${operations && ` (${operations})`}`;
+  return ofNodes === null
+    ? 'does not say how much of the stage it takes'
+    : `takes only ${percent(ofNodes)} of the stage's operations`;
 }
 
 /** How far outputs are from the expected ones, as a share of their size, and where they are worst. */
@@ -45,8 +59,8 @@ export function deviationOf(outputs: readonly Tensor[], expected: readonly Tenso
     }
     const error = relativeError(output, reference);
     return Number.isFinite(error)
-      ? { error, how: `${subject} is off by ${error.toPrecision(3)} of its size` }
-      : { error: Infinity, how: `${subject} is not a finite number where it should be` };
+      ? { error, how: `${subject} is off by ${percent(error, 'ceil')} of its largest value` }
+      : { error: Infinity, how: `${subject} is nowhere near the right values` };
   });
   return deviations.reduce((worst, next) => (next.error > worst.error ? next : worst), {
     error: 0,
@@ -56,16 +70,30 @@ export function deviationOf(outputs: readonly Tensor[], expected: readonly Tenso
 
 /** Providers also compute wrong numbers without an error, so the outputs are compared. */
 export function checkNumbers(
-  { provider }: DeviceInfo,
+  device: DeviceInfo,
   { error, how }: Deviation,
   tolerance: number,
 ): void {
   if (error <= tolerance) return;
   throw new StagecoachError(
     'numeric_gate_failed',
-    `On ${provider}, ${how}; the tolerance is ${tolerance}.`,
-    "Update the device's driver, or allow another device for this stage.",
+    `${nameOf(device)} gives wrong results: ${how}. Up to ${percent(tolerance)} is allowed.`,
+    DRIVER_REMEDY,
   );
+}
+
+export function nameOf({ type, provider }: DeviceInfo): string {
+  return `The ${type.toUpperCase()} (${provider})`;
+}
+
+/** To three digits, and rounded away from the limit that it missed, so that it never reads as met. */
+function percent(fraction: number, rounding: 'floor' | 'ceil' = 'floor'): string {
+  const options = {
+    style: 'percent',
+    maximumSignificantDigits: 3,
+    roundingMode: rounding,
+  } as const;
+  return new Intl.NumberFormat('en', options).format(fraction);
 }
 
 function relativeError(output: Tensor, reference: Tensor): number {

@@ -13,13 +13,22 @@ import { namedStageOf } from '../models/part.ts';
 import { isPrecompiled } from '../models/precompiled.ts';
 import { composeFor, composeReference, type Composed } from '../models/rewrite/for-device.ts';
 import { EXERCISE_TOKENS, type Exercise } from './exercise.ts';
-import { checkNumbers, checkPlacement, deviationOf, TOLERANCES } from './gate.ts';
+import {
+  checkNumbers,
+  checkPlacement,
+  deviationOf,
+  DRIVER_REMEDY,
+  nameOf,
+  TOLERANCES,
+} from './gate.ts';
 import type { Job } from './job.ts';
 import { loadOn } from './load.ts';
 import type { Seat } from './seat.ts';
 import type { Worker } from './worker.ts';
 
 const CPU = deviceOf(CPU_PROVIDER);
+export const CPU_REMEDY =
+  'The CPU can run it: set the device to "auto" (--device), unpin the stage, and allow "cpu" in its "devices".';
 const TIMED_RUNS = 5;
 const TIMING_MS = 1_000;
 
@@ -47,10 +56,7 @@ interface Reference {
   readonly source: StageFigures['verified'];
 }
 
-export function noDevice(
-  message: string,
-  remedy = 'The CPU can run it, if --device and the stage\'s "devices" allow that.',
-): StagecoachError {
+export function noDevice(message: string, remedy = CPU_REMEDY): StagecoachError {
   return new StagecoachError('no_runnable_device', message, remedy);
 }
 
@@ -103,8 +109,8 @@ export class Trials {
           isGated && ['runtime_error', 'worker_failed'].includes(String(codeOf(error)));
         throw isDeviceAtFault
           ? noDevice(
-              `${device.provider} could not run the graph. ${messageOf(error).trim()}`,
-              "Update the device's driver, or allow another device for this stage.",
+              `${nameOf(device)} could not run the graph. ${messageOf(error).trim()}`,
+              DRIVER_REMEDY,
             )
           : error;
       }
