@@ -10,7 +10,7 @@ import { orSkip } from '../support/available.ts';
 import { json, stagecoach } from '../support/cli.ts';
 import { folderWith, newFolder } from '../support/folders.ts';
 import { dense, makeNode, onnx, randomTensor, stockOutputs, WEIGHT, X } from '../support/graphs.ts';
-import { openHost } from '../support/host.ts';
+import { openHost, openLender } from '../support/host.ts';
 import { difference } from '../support/in-stages.ts';
 import { LONG } from '../support/reference.ts';
 import { tinyLlama } from '../support/tiny-llama.ts';
@@ -206,6 +206,28 @@ test("the manifest's shape is compiled first, others as they come, and the rest 
   expect(memory.reservations).toHaveLength(4);
   await call('unload', { model: 'm' });
   expect((await status()).memory.reserved_bytes).toBe(0);
+});
+
+test("a loan makes way for the owner's stage on the NPU, and for its variant", async () => {
+  const requester = await openHost({ memory: '1m' });
+  const { call, status } = await openLender(requester, {
+    provider_library: [virtualNpu().library],
+  });
+  await requester.call('add', { source: stageGraph({ devices: ['cpu'] }), name: 'theirs' });
+  await call('add', { source: stageGraph({ devices: ['npu', 'cpu'] }) });
+  // Each limit holds the owner's stages on the NPU, and the loan only if the newest is on the CPU.
+  for (const [rows, limit] of [
+    [1, '650m'],
+    [2, '1150m'],
+  ] as const) {
+    await call('config_set', { key: 'memory', value: limit });
+    await expect
+      .poll(() => requester.call('run', { model: 'theirs', inputs: [X] }), { timeout: 60_000 })
+      .toBeDefined();
+    expect((await status()).stages).toContainEqual(expect.objectContaining({ lent: true }));
+    await call('run', { model: 'm', inputs: [randomTensor('x', [rows, 64])] });
+    expect((await status()).stages).toMatchObject(Array(rows).fill({ device: 'npu', lent: false }));
+  }
 });
 
 test.each([{ lose_at_run: 3 }, { crash_at_run: 3 }])(
