@@ -4,6 +4,9 @@ import { deviceOf } from '../src/shared/devices.ts';
 import type { LoadReport } from '../src/shared/protocol/messages.ts';
 import { PROVIDERS } from '../src/shared/protocol/providers.ts';
 import { tensorOf } from '../src/shared/tensor-values.ts';
+import { json, stagecoach } from './support/cli.ts';
+import { folderWith, newFolder } from './support/folders.ts';
+import { dense } from './support/graphs.ts';
 
 const GPU = deviceOf(PROVIDERS.find(({ ep }) => ep === 'dml')!);
 
@@ -37,6 +40,16 @@ test('a lower threshold is offered only where it would help', () => {
   expect(place(0.25, null, 0.25)).not.toThrow();
   expect(place(0, 0, 0.5)).toThrow(expect.not.objectContaining(offer));
   expect(place(null, null, 0.5)).toThrow(expect.not.objectContaining(offer));
+});
+
+test('a threshold is pinned as a percentage or a fraction, and a bare 90 is explained', async () => {
+  const home = newFolder();
+  await json(home, 'add', folderWith({ 'm.onnx': dense() }, 'm'));
+  const pin = (least: string) => stagecoach(home, ['pin', 'm', 'gpu', '--min-fraction', least]);
+  expect((await pin('57%')).stdout).toBe('graph: gpu, with at least 57% on it\n');
+  expect((await pin('0.9')).stdout).toBe('graph: gpu, with at least 90% on it\n');
+  expect((await pin('90')).stderr).toContain('such as 90% or 0.9');
+  expect((await json(home, 'models'))[0].pins.graph.min_fraction_on_target).toBe(0.9);
 });
 
 const compare = (got: number[], wanted: number[]) => () => {

@@ -1,11 +1,12 @@
 import fs from 'node:fs';
-import { Argument, type Command } from 'commander';
+import { Argument, InvalidArgumentError, type Command } from 'commander';
 import type { DeviceList } from '../../shared/devices.ts';
 import { deviceSchema, type Device } from '../../shared/protocol/providers.ts';
 import type { ModelSummary } from '../../shared/status.ts';
 import { describeDevice, describeOffersAndProblems } from '../host/doctor-text.ts';
+import { percent } from '../stages/gate.ts';
 import { addFlags } from './flags.ts';
-import { toNumber, type CommandKit } from './kit.ts';
+import type { CommandKit } from './kit.ts';
 import { describeMemory } from './reports.ts';
 import { withHost } from './session.ts';
 
@@ -13,10 +14,17 @@ function describeDevices(list: DeviceList): string {
   return [...list.devices.map(describeDevice), ...describeOffersAndProblems(list)].join('\n');
 }
 
+function toFraction(text: string): number {
+  const [, digits, sign] = /^(\d*\.?\d+)\s*(%?)$/.exec(text.trim()) ?? [];
+  const fraction = Number(sign ? `${digits ?? ''}e-2` : digits);
+  if (fraction <= 1) return fraction;
+  throw new InvalidArgumentError('Give a share of up to 100%, such as 90% or 0.9.');
+}
+
 function describePins({ name, pins }: ModelSummary): string {
   const lines = Object.entries(pins).map(
     ([stage, { device = 'any device', min_fraction_on_target: least }]) =>
-      `${stage}: ${device}${least === undefined ? '' : `, with at least ${least} on it`}`,
+      `${stage}: ${device}${least === undefined ? '' : `, with at least ${percent(least)} on it`}`,
   );
   return lines.join('\n') || `No stage of ${name} is pinned.`;
 }
@@ -54,7 +62,11 @@ export function addDeviceCommands({ program, terminal, define, contextOf, ask }:
   define(program, 'pin <MODEL>', 'tie a stage to a device; auto takes the pin away')
     .addArgument(new Argument('<DEVICE>').choices(['auto', ...deviceSchema.options]))
     .option('--stage <NAME>', 'as "load" shows it; not needed for a model of one stage', '')
-    .option('--min-fraction <F>', 'how much of the stage an accelerator must take', toNumber)
+    .option(
+      '--min-fraction <F>',
+      'how much of it a GPU or NPU must take, as 90% or 0.9',
+      toFraction,
+    )
     .action(
       (
         model: string,

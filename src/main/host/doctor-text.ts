@@ -1,5 +1,6 @@
 import type { DeviceInfo, DeviceList, DoctorCheck, DoctorReport } from '../../shared/devices.ts';
 import { formatSize } from '../../shared/sizes.ts';
+import { percent } from '../stages/gate.ts';
 
 export function describeDevice(device: DeviceInfo): string {
   const { own_memory_bytes: ownBytes, plugin } = device;
@@ -31,7 +32,6 @@ export function describeOffersAndProblems({
 }
 
 function describeCheck(check: DoctorCheck): string {
-  const percent = (fraction: number): string => `${Math.round(100 * fraction)}%`;
   const left = Object.entries(check.fallback_ops).map(
     ([operator, count]) => `${count} ${operator}`,
   );

@@ -87,7 +87,7 @@ export function nameOf({ type, provider }: DeviceInfo): string {
 }
 
 /** To three digits, and rounded away from the limit that it missed, so that it never reads as met. */
-function percent(fraction: number, rounding: 'floor' | 'ceil' = 'floor'): string {
+export function percent(fraction: number, rounding: 'floor' | 'ceil' = 'floor'): string {
   const options = {
     style: 'percent',
     maximumSignificantDigits: 3,
