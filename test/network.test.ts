@@ -2,7 +2,7 @@ import fs from 'node:fs';
 import net from 'node:net';
 import { describe, expect, test } from 'vitest';
 import { blobsOf } from '../src/main/models/manifest.ts';
-import { decodeInvite, encodeInvite } from '../src/main/network/invite.ts';
+import { decodeInvite, encodeInvite } from '../src/main/network/members/invite.ts';
 import { FETCH, LEASE } from '../src/main/network/methods.ts';
 import { folderWith } from './support/folders.ts';
 import { dense, makeNode, onnx, plain, stockOutputs, X } from './support/graphs.ts';

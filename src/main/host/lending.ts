@@ -12,8 +12,8 @@ import {
   type Sensors,
   type Vigil,
 } from '../machine/sensors/sensors.ts';
-import { Lender } from '../network/lender.ts';
-import { WorkBook } from '../network/work-book.ts';
+import { Lender } from '../network/loans/lender.ts';
+import { WorkBook } from '../network/loans/work-book.ts';
 
 const FILE = 'lending.json';
 const storedSchema = z.object({ paused_until: z.iso.datetime({ offset: true }).nullable() });

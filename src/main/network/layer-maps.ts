@@ -4,7 +4,7 @@ import { layerCount } from '../models/manifest.ts';
 import { layersOf } from '../models/part.ts';
 import type { Store } from '../models/store.ts';
 import type { LocalStage } from '../stages/local-stage.ts';
-import type { Loan } from './loan.ts';
+import type { Loan } from './loans/loan.ts';
 import type { Advert } from './methods.ts';
 import type { OnlinePeer } from './peers.ts';
 

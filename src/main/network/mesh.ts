@@ -4,14 +4,14 @@ import { parseAddress, type Address, type Settings } from '../../shared/settings
 import { settlesWithin } from '../../shared/waiting.ts';
 import type { Store } from '../models/store.ts';
 import { VERSION } from '../programs/installation.ts';
-import { Dialler } from './dialler.ts';
-import type { Lender } from './lender.ts';
-import { Links, type Link } from './links.ts';
-import type { Membership } from './membership.ts';
+import { Dialler } from './links/dialler.ts';
+import type { Lender } from './loans/lender.ts';
+import { Links, type Link } from './links/links.ts';
+import type { Membership } from './members/membership.ts';
 import { ADVERT } from './methods.ts';
 import { Peers } from './peers.ts';
-import { serveBlobs } from './transfer.ts';
-import { UploadLimit } from './upload-limit.ts';
+import { serveBlobs } from './files/transfer.ts';
+import { UploadLimit } from './files/upload-limit.ts';
 
 export const DEFAULT_PEER_PORT = 7879;
 const FIRST_TRY_WAIT_MS = 3_000;

@@ -3,7 +3,7 @@ import { deviceSchema } from '../../shared/protocol/providers.ts';
 import { KIB, MIB } from '../../shared/sizes.ts';
 import { hashSchema } from '../models/manifest.ts';
 import { partSchema } from '../models/part.ts';
-import { figuresSchema, peerText as text } from './figures.ts';
+import { figuresSchema, peerText as text } from './loans/figures.ts';
 
 // What hosts ask of each other. Unknown fields are dropped, so later versions can add some.
 

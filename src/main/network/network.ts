@@ -5,8 +5,8 @@ import { formatAddress, type Address } from '../../shared/settings.ts';
 import type { NetworkStatus, PeerStatus } from '../../shared/status.ts';
 import { settlesWithin } from '../../shared/waiting.ts';
 import type { Home } from '../home/home.ts';
-import { decodeInvite, encodeInvite } from './invite.ts';
-import { Membership } from './membership.ts';
+import { decodeInvite, encodeInvite } from './members/invite.ts';
+import { Membership } from './members/membership.ts';
 import { DEFAULT_PEER_PORT, Mesh, type MeshParts } from './mesh.ts';
 import type { OnlinePeer } from './peers.ts';
 

@@ -1,10 +1,10 @@
 import type { Work } from '../../shared/lending.ts';
 import type { PeerStatus } from '../../shared/status.ts';
 import { ignore, onAbort, settlesWithin } from '../../shared/waiting.ts';
-import type { Link } from './links.ts';
-import type { Membership } from './membership.ts';
+import type { Link } from './links/links.ts';
+import type { Membership } from './members/membership.ts';
 import { ADVERT, type Advert } from './methods.ts';
-import type { WorkBook } from './work-book.ts';
+import type { WorkBook } from './loans/work-book.ts';
 
 const ADVERT_INTERVAL_MS = 2_000;
 const ADVERT_WAIT_MS = 1_000;

@@ -5,7 +5,7 @@ import type { Progress } from '../../shared/status.ts';
 import type { Reservation } from '../machine/ledger.ts';
 import type { Model } from '../models/manifest.ts';
 import type { OnlinePeer } from '../network/peers.ts';
-import { RemoteBerth } from '../network/remote-stage.ts';
+import { RemoteBerth } from '../network/loans/remote-stage.ts';
 import type { LocalStages } from '../stages/local-stages.ts';
 import { planRoute, type Wishes } from './plan.ts';
 import { roomOf, type Placement, type Room } from './room.ts';

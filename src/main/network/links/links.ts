@@ -2,12 +2,12 @@ import { randomUUID } from 'node:crypto';
 import { once } from 'node:events';
 import net from 'node:net';
 import type { KeyPair } from '@hyperswarm/secret-stream';
-import { messageOf, StagecoachError } from '../../shared/errors.ts';
-import { formatAddress, type Address } from '../../shared/settings.ts';
-import { onAbort } from '../../shared/waiting.ts';
+import { messageOf, StagecoachError } from '../../../shared/errors.ts';
+import { formatAddress, type Address } from '../../../shared/settings.ts';
+import { onAbort } from '../../../shared/waiting.ts';
 import { Connection, peerFailed } from './connection.ts';
-import type { Membership } from './membership.ts';
-import { HELLO, LINK_VERSION } from './methods.ts';
+import type { Membership } from '../members/membership.ts';
+import { HELLO, LINK_VERSION } from '../methods.ts';
 
 const CONNECT_TIMEOUT_MS = 5_000;
 const HELLO_TIMEOUT_MS = 10_000;

@@ -1,8 +1,8 @@
 import { createHash } from 'node:crypto';
 import { z } from 'zod';
-import { StagecoachError } from '../../shared/errors.ts';
-import { pack, unpack } from '../../shared/packing.ts';
-import { addressSchema } from '../../shared/settings.ts';
+import { StagecoachError } from '../../../shared/errors.ts';
+import { pack, unpack } from '../../../shared/packing.ts';
+import { addressSchema } from '../../../shared/settings.ts';
 
 const PREFIX = 'stagecoach://join/';
 const VERSION = 1;

@@ -1,7 +1,7 @@
-import { StagecoachError } from '../../shared/errors.ts';
-import { KIB, parseSize } from '../../shared/sizes.ts';
-import { SerialQueue } from '../../shared/waiting.ts';
-import { FETCH_PIECE_BYTES } from './methods.ts';
+import { StagecoachError } from '../../../shared/errors.ts';
+import { KIB, parseSize } from '../../../shared/sizes.ts';
+import { SerialQueue } from '../../../shared/waiting.ts';
+import { FETCH_PIECE_BYTES } from '../methods.ts';
 
 /** The most that may leave in one burst, as time at the full rate. A changed limit holds as soon. */
 const BURST_MS = 100;

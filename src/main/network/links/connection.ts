@@ -4,9 +4,9 @@ import SecretStream, { type KeyPair } from '@hyperswarm/secret-stream';
 import encodings from 'compact-encoding';
 import Protomux, { type Channel } from 'protomux';
 import { z } from 'zod';
-import { asStagecoachError, parseOrThrow, StagecoachError } from '../../shared/errors.ts';
-import { pack, unpack } from '../../shared/packing.ts';
-import { ignore, onAbort, settlesWithin } from '../../shared/waiting.ts';
+import { asStagecoachError, parseOrThrow, StagecoachError } from '../../../shared/errors.ts';
+import { pack, unpack } from '../../../shared/packing.ts';
+import { ignore, onAbort, settlesWithin } from '../../../shared/waiting.ts';
 import { openChannelStream } from './channel-stream.ts';
 
 /** Without these, a frozen peer goes unnoticed for over a minute. */

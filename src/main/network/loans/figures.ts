@@ -1,6 +1,6 @@
 import { z } from 'zod';
-import { errorBodySchema } from '../../shared/errors.ts';
-import { deviceSchema } from '../../shared/protocol/providers.ts';
+import { errorBodySchema } from '../../../shared/errors.ts';
+import { deviceSchema } from '../../../shared/protocol/providers.ts';
 
 /** A peer's text, without the control characters that could steer a terminal. */
 export const peerText = z

@@ -1,7 +1,7 @@
 import { Duplex } from 'node:stream';
 import encodings from 'compact-encoding';
 import type Protomux from 'protomux';
-import { KIB } from '../../shared/sizes.ts';
+import { KIB } from '../../../shared/sizes.ts';
 
 /** Channels share one ordered stream, so a large tensor must not go as one message. */
 const PIECE_BYTES = 256 * KIB;

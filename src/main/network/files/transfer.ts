@@ -1,12 +1,12 @@
 import fs from 'node:fs';
-import { StagecoachError } from '../../shared/errors.ts';
-import { MIB } from '../../shared/sizes.ts';
-import { ignore, unlessAborted } from '../../shared/waiting.ts';
-import { readRange, type Blobs } from '../models/blobs.ts';
-import { blobsOf, type BlobRef } from '../models/manifest.ts';
-import type { Store } from '../models/store.ts';
-import { peerFailed, type Connection } from './connection.ts';
-import { FETCH, FETCH_PIECE_BYTES } from './methods.ts';
+import { StagecoachError } from '../../../shared/errors.ts';
+import { MIB } from '../../../shared/sizes.ts';
+import { ignore, unlessAborted } from '../../../shared/waiting.ts';
+import { readRange, type Blobs } from '../../models/blobs.ts';
+import { blobsOf, type BlobRef } from '../../models/manifest.ts';
+import type { Store } from '../../models/store.ts';
+import { peerFailed, type Connection } from '../links/connection.ts';
+import { FETCH, FETCH_PIECE_BYTES } from '../methods.ts';
 import type { UploadLimit } from './upload-limit.ts';
 
 /** How many pieces are asked for ahead. This is the transfer's back-pressure. */

@@ -1,11 +1,11 @@
 import { z } from 'zod';
-import { messageOf } from '../../shared/errors.ts';
-import type { Balance, LendingStatus, Work } from '../../shared/lending.ts';
-import { sum } from '../../shared/lists.ts';
-import type { Request } from '../../shared/protocol/caller.ts';
-import { RateMeter } from '../../shared/rate-meter.ts';
-import type { Home } from '../home/home.ts';
-import { keySchema } from './invite.ts';
+import { messageOf } from '../../../shared/errors.ts';
+import type { Balance, LendingStatus, Work } from '../../../shared/lending.ts';
+import { sum } from '../../../shared/lists.ts';
+import type { Request } from '../../../shared/protocol/caller.ts';
+import { RateMeter } from '../../../shared/rate-meter.ts';
+import type { Home } from '../../home/home.ts';
+import { keySchema } from '../members/invite.ts';
 
 const FILE = 'work.json';
 /** What a crash can lose. */

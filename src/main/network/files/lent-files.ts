@@ -1,11 +1,11 @@
 import fs from 'node:fs';
-import { messageOf, StagecoachError } from '../../shared/errors.ts';
-import { sum } from '../../shared/lists.ts';
-import { formatExactSize, parseSize } from '../../shared/sizes.ts';
-import { SerialQueue } from '../../shared/waiting.ts';
-import { checkFreeSpace, diskBytes } from '../models/disk-space.ts';
-import { totalBytes, type BlobRef } from '../models/manifest.ts';
-import type { Store } from '../models/store.ts';
+import { messageOf, StagecoachError } from '../../../shared/errors.ts';
+import { sum } from '../../../shared/lists.ts';
+import { formatExactSize, parseSize } from '../../../shared/sizes.ts';
+import { SerialQueue } from '../../../shared/waiting.ts';
+import { checkFreeSpace, diskBytes } from '../../models/disk-space.ts';
+import { totalBytes, type BlobRef } from '../../models/manifest.ts';
+import type { Store } from '../../models/store.ts';
 
 /** The files that one loan needs, whether they have arrived or not. */
 interface Hold {

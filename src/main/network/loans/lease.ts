@@ -1,14 +1,14 @@
 import { randomUUID } from 'node:crypto';
 import type { Duplex } from 'node:stream';
-import { StagecoachError } from '../../shared/errors.ts';
-import type { Work } from '../../shared/lending.ts';
-import type { Frame } from '../../shared/protocol/frame.ts';
-import { FrameStream } from '../../shared/protocol/frame-stream.ts';
-import { Responder, type Reply } from '../../shared/protocol/responder.ts';
-import { answerCall, type StageCalls } from '../../shared/protocol/stage-calls.ts';
-import { ignore, onAbort } from '../../shared/waiting.ts';
+import { StagecoachError } from '../../../shared/errors.ts';
+import type { Work } from '../../../shared/lending.ts';
+import type { Frame } from '../../../shared/protocol/frame.ts';
+import { FrameStream } from '../../../shared/protocol/frame-stream.ts';
+import { Responder, type Reply } from '../../../shared/protocol/responder.ts';
+import { answerCall, type StageCalls } from '../../../shared/protocol/stage-calls.ts';
+import { ignore, onAbort } from '../../../shared/waiting.ts';
 import type { Loan } from './loan.ts';
-import { MAX_PEER_TENSOR_BYTES } from './methods.ts';
+import { MAX_PEER_TENSOR_BYTES } from '../methods.ts';
 import { workOf } from './work-book.ts';
 
 /** On this code, a requester plans without the lender, and carries on. */

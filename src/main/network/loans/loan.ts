@@ -1,14 +1,14 @@
-import { asStagecoachError, type StagecoachError } from '../../shared/errors.ts';
-import { onAbort } from '../../shared/waiting.ts';
-import type { Blobs } from '../models/blobs.ts';
-import { readBlock } from '../models/compose.ts';
-import { blobsOfBlocks, totalBytes, type BlobRef, type Model } from '../models/manifest.ts';
-import { blocksOf, namedStageOf, type Part } from '../models/part.ts';
-import { checkPeerGraph } from '../models/peer-graph.ts';
-import type { LocalStage } from '../stages/local-stage.ts';
-import type { Berth } from '../stages/stage.ts';
-import type { LentFiles } from './lent-files.ts';
-import type { Fetcher } from './transfer.ts';
+import { asStagecoachError, type StagecoachError } from '../../../shared/errors.ts';
+import { onAbort } from '../../../shared/waiting.ts';
+import type { Blobs } from '../../models/blobs.ts';
+import { readBlock } from '../../models/compose.ts';
+import { blobsOfBlocks, totalBytes, type BlobRef, type Model } from '../../models/manifest.ts';
+import { blocksOf, namedStageOf, type Part } from '../../models/part.ts';
+import { checkPeerGraph } from '../../models/peer-graph.ts';
+import type { LocalStage } from '../../stages/local-stage.ts';
+import type { Berth } from '../../stages/stage.ts';
+import type { LentFiles } from '../files/lent-files.ts';
+import type { Fetcher } from '../files/transfer.ts';
 
 interface Supply {
   readonly fetcher: Fetcher;

@@ -1,11 +1,11 @@
 import type { z } from 'zod';
-import type { StagecoachError } from '../../shared/errors.ts';
-import type { Work } from '../../shared/lending.ts';
-import { onAbort, unlessAborted } from '../../shared/waiting.ts';
-import type { Connection } from './connection.ts';
+import type { StagecoachError } from '../../../shared/errors.ts';
+import type { Work } from '../../../shared/lending.ts';
+import { onAbort, unlessAborted } from '../../../shared/waiting.ts';
+import type { Connection } from '../links/connection.ts';
 import { Lease, refusal } from './lease.ts';
 import type { Loan } from './loan.ts';
-import { END_LEASE, LEASE, LEASE_LIFETIME_MS, RENEW } from './methods.ts';
+import { END_LEASE, LEASE, LEASE_LIFETIME_MS, RENEW } from '../methods.ts';
 
 const MAX_LEASES_PER_LINK = 128;
 

@@ -1,6 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises';
-import { asStagecoachError, type StagecoachError } from '../../shared/errors.ts';
-import { ignore } from '../../shared/waiting.ts';
+import { asStagecoachError, type StagecoachError } from '../../../shared/errors.ts';
+import { ignore } from '../../../shared/waiting.ts';
 
 const FIRST_DELAY_MS = 500;
 const LONGEST_DELAY_MS = 5_000;

@@ -1,6 +1,6 @@
 import { createHmac, randomBytes, timingSafeEqual } from 'node:crypto';
 import { z } from 'zod';
-import type { Home } from '../home/home.ts';
+import type { Home } from '../../home/home.ts';
 import { inviteSchema, keySchema, type Invite } from './invite.ts';
 
 const FILE = 'network.json';
