@@ -14,7 +14,7 @@ import { totalBytes } from '../src/main/models/manifest.ts';
 import { inlineTensor } from '../src/main/models/nodes.ts';
 import { blocksOf, portsOf } from '../src/main/models/part.ts';
 import { declare } from '../src/main/models/ports.ts';
-import { planRoute } from '../src/main/routes/plan.ts';
+import { planRoute } from '../src/main/routes/plan/plan.ts';
 import { tensorOf } from '../src/shared/tensor-values.ts';
 import { findTensor } from '../src/shared/tensor.ts';
 import { folderWith, newFolder } from './support/folders.ts';

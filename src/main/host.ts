@@ -16,9 +16,12 @@ import { Ledger } from './machine/ledger.ts';
 import { limitsOf } from './machine/limits.ts';
 import { Importer } from './models/importer.ts';
 import { Store } from './models/store.ts';
+import { Supply } from './network/files/supply.ts';
+import { Library } from './network/library.ts';
 import { Network, type Reach } from './network/network.ts';
 import { Placer } from './routes/placer.ts';
 import { Routes } from './routes/routes.ts';
+import { SpotChecks } from './routes/spot-checks.ts';
 import { Hardware } from './stages/hardware.ts';
 import { LocalStages } from './stages/local-stages.ts';
 import { WORKER_WAITS, type WorkerWaits } from './stages/worker.ts';
@@ -50,6 +53,7 @@ export class Host {
   readonly stages: LocalStages;
   readonly lending: Lending;
   readonly network: Network;
+  readonly library: Library;
   readonly placer: Placer;
   readonly routes: Routes;
   readonly generator: Generator;
@@ -80,28 +84,29 @@ export class Host {
     this.hardware = hardware;
     this.ledger = ledger;
     this.stages = new LocalStages({ home, store, ledger, hardware, settings });
-    this.lending = new Lending(this, options);
-    this.network = new Network(home, reach, {
-      store,
+    const { stages } = this;
+    const { speeds } = stages;
+    const supply = new Supply(store, () => this.network.survey(), speeds);
+    this.lending = new Lending(this, supply, options);
+    const network = new Network(home, reach, {
+      ...{ store, speeds, settings, log },
       lender: this.lending.lender,
-      settings,
       hostName: () => this.name,
-      log,
+      isMetered: () => this.lending.isMetered(),
     });
-    this.placer = new Placer({
-      stages: this.stages,
-      settings,
-      lenders: () => this.network.lenders(),
+    const placer = new Placer({ store, stages, network, supply, settings });
+    const checks = new SpotChecks({ placer, stages, network, settings, log });
+    this.network = network;
+    this.placer = placer;
+    this.library = new Library(store, network, supply);
+    this.routes = new Routes({
+      ...{ placer, checks, log },
+      isKept: (name) => store.entries().some((entry) => entry.name === name && entry.kept),
+      loans: () => loansOf(this),
     });
-    this.routes = new Routes(
-      this.placer,
-      (name) => store.entries().some((entry) => entry.name === name && entry.kept),
-      () => loansOf(this),
-      log,
-    );
     this.text = new TextProgram(store.blobs);
-    this.generator = new Generator(store, this.routes, this.text, settings);
-    this.embedder = new Embedder(store, this.routes, this.text);
+    this.generator = new Generator(this.library, this.routes, checks, this.text, settings);
+    this.embedder = new Embedder(this.library, this.routes, this.text);
     this.call = bridgeTo(this);
   }
 
@@ -175,6 +180,7 @@ export class Host {
     await Promise.all([this.network.close(), this.text.close(), this.hardware.close()]);
     await Promise.allSettled(this.calls);
     await this.routes.unloadAll('now');
+    this.stages.speeds.save();
     this.home.announce(undefined);
     this.options.unlock();
   }
@@ -193,5 +199,7 @@ export class Host {
     const { unload_after: minutes } = this.settings.current;
     if (minutes > 0) await this.routes.unloadUnused(minutes * 60_000);
     await this.loadKeptModels();
+    await this.routes.tendSpares();
+    this.stages.speeds.save();
   }
 }

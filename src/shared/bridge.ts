@@ -3,8 +3,9 @@ import { CONVERSATION_COMMANDS, type ConversationResults } from './conversations
 import type { DeviceList, DoctorReport } from './devices.ts';
 import type { ErrorBody } from './errors.ts';
 import type { ReservationStatus } from './memory.ts';
+import type { SharedModel } from './network.ts';
 import { deviceSchema } from './protocol/providers.ts';
-import { MEMORY_SETTINGS, type Settings } from './settings.ts';
+import { discoverySchema, MEMORY_SETTINGS, settingsSchema, type Settings } from './settings.ts';
 import type { CatalogueEntry, ModelSummary, Progress, StageStatus, Status } from './status.ts';
 import { tensorSchema, type Tensor } from './tensor.ts';
 
@@ -13,6 +14,8 @@ export type Quantization = z.infer<typeof quantizationSchema>;
 
 const nothing = z.object({});
 const model = z.string().min(1);
+/** A member's name or id. */
+const peer = z.string().min(1);
 
 /** What the owner can ask of a host. The window, the browser and the command line all use it. */
 export const COMMANDS = {
@@ -72,10 +75,21 @@ export const COMMANDS = {
   embed: z.object({ model, inputs: z.array(z.string()).min(1) }),
   config_get: nothing,
   config_set: z.object({ key: z.string(), value: z.unknown().optional() }),
-  network_create: nothing,
+  network_create: settingsSchema
+    .pick({ bootstrap: true })
+    .extend({ discovery: discoverySchema })
+    .partial(),
   network_invite: nothing,
   network_join: z.object({ invite: z.string() }),
   network_leave: nothing,
+  network_remove: z.object({ peer }),
+  /** Ends a peer's ban. */
+  network_pardon: z.object({ peer }),
+  network_models: nothing,
+  /** Matters while `lend_models` is `approved`. */
+  network_approve: z.object({ model, approved: z.boolean() }),
+  /** Has Windows ask for an administrator's consent to let links in. */
+  network_firewall: nothing,
 };
 
 export interface ChatResult {
@@ -117,6 +131,12 @@ interface Results extends ConversationResults {
   network_invite: { invite: string };
   network_join: { joined: true; peers_online: number };
   network_leave: { left: true };
+  /** Earlier invites are void. */
+  network_remove: { removed: { id: string; name: string }; invite: string };
+  network_pardon: { pardoned: { id: string; name: string } };
+  network_models: readonly SharedModel[];
+  network_approve: { id: string; approved: boolean };
+  network_firewall: { firewall: 'open' };
 }
 
 export type Command = keyof typeof COMMANDS;

@@ -55,6 +55,12 @@ export type ErrorCode =
   | 'lease_refused'
   | 'graph_refused'
   | 'peer_failed'
+  | 'run_too_long'
+  | 'spot_check_failed'
+  | 'duplicate_identity'
+  | 'own_address'
+  | 'version_mismatch'
+  | 'no_relay'
   | 'internal_error';
 
 export const errorBodySchema = z.object({

@@ -25,6 +25,8 @@ export const addressSchema = z
   .max(300)
   .refine((text) => parseAddress(text) !== undefined, 'expected HOST:PORT');
 
+export const discoverySchema = z.enum(['lan', 'internet', 'off']);
+
 const port = z.int().min(0).max(65535);
 const size = z
   .union([z.string(), z.int().transform(String)])
@@ -61,10 +63,18 @@ export const settingsSchema = z.object({
   lend_upload: size
     .refine((text) => !text.includes('%'), 'expected a size such as 10MB')
     .nullable(),
+  lend_models: z.enum(['any', 'approved']),
+  approved_model: z
+    .array(z.string().regex(/^[0-9a-f]{64}$/, "expected a model's whole id"))
+    .max(64),
+  lend_run_seconds: z.int().min(1).max(300),
   peer_host: z.string().min(1),
   peer_port: port.nullable(),
   peer: z.array(addressSchema),
-  discovery: z.enum(['lan', 'off'], 'this version has "lan" and "off"').nullable(),
+  discovery: discoverySchema.nullable(),
+  bootstrap: z.array(addressSchema).max(16),
+  relay: z.boolean(),
+  spot_check: z.int().min(0).max(100),
   start_at_login: z.boolean(),
   close_to_tray: z.boolean(),
   theme: z.enum(['system', 'light', 'dark']),
@@ -101,10 +111,16 @@ export const DEFAULT_SETTINGS: Settings = {
   keep_awake: false,
   lend_disk: '20GiB',
   lend_upload: null,
+  lend_models: 'any',
+  approved_model: [],
+  lend_run_seconds: 120,
   peer_host: '0.0.0.0',
   peer_port: null,
   peer: [],
   discovery: null,
+  bootstrap: [],
+  relay: true,
+  spot_check: 5,
   start_at_login: false,
   close_to_tray: true,
   theme: 'system',

@@ -1,7 +1,7 @@
 import type { DeviceList, Refusal } from './devices.ts';
-import type { ErrorBody } from './errors.ts';
 import type { LendingStatus } from './lending.ts';
 import type { MemoryStatus } from './memory.ts';
+import type { NetworkStatus, PeerStatus } from './network.ts';
 import type { Device } from './protocol/providers.ts';
 import type { Settings } from './settings.ts';
 import type { TensorInfo } from './tensor.ts';
@@ -22,6 +22,8 @@ export interface ModelSummary {
   readonly bytes: number;
   readonly private: boolean;
   readonly kept: boolean;
+  /** A peer's model that has been used here. Only what runs here is stored. */
+  readonly borrowed: boolean;
   readonly added_at: string;
   /** Null unless it is a language model. */
   readonly layers: number | null;
@@ -107,34 +109,6 @@ export interface RouteStatus {
   /** While it is loading. */
   readonly progress: Progress | null;
   readonly stages: readonly StageStatus[];
-}
-
-export interface PeerStatus {
-  readonly id: string;
-  readonly name: string;
-  readonly state: 'offline' | 'joining' | 'online';
-  readonly rtt_ms: number | null;
-  readonly contributing: boolean;
-  readonly free_bytes: number;
-  /** Empty while it is offline. */
-  readonly devices: readonly { type: Device; name: string }[];
-}
-
-/** Who holds which layers of a language model now. */
-export interface LayerMap {
-  readonly model: string;
-  readonly layers: number;
-  readonly spans: readonly { peer: StageStatus['peer']; layers: readonly [number, number] }[];
-}
-
-export interface NetworkStatus {
-  readonly is_founder: boolean;
-  /** Where this host accepts links. */
-  readonly address: string | null;
-  /** Why an address that this host dials gives no link. */
-  readonly problems: readonly (ErrorBody & { address: string })[];
-  /** For each language model that this host has, or lends to. */
-  readonly layer_maps: readonly LayerMap[];
 }
 
 export interface Status {

@@ -51,7 +51,8 @@ export function inferenceRoutes(app: FastifyInstance, host: Host): void {
     const { status, body } = httpError(error);
     return reply.code(status).send({ error: body.error.message });
   });
-  const targetOf = ({ params }: ModelRequest): Promise<Target> => {
+  const targetOf = async ({ params }: ModelRequest): Promise<Target> => {
+    await host.library.borrowTarget(params.name);
     if ((params.version ?? '1') === '1') return targetNamed(host.store, params.name);
     throw new StagecoachError(
       'model_not_found',

@@ -7,7 +7,7 @@ import { VERSION } from '../programs/installation.ts';
 export function informationRoutes(app: FastifyInstance, host: Host): void {
   const survey = async (): Promise<{ model: Model; canServe: boolean }[]> =>
     Promise.all(
-      (await host.store.models()).map(async (model) => ({
+      (await host.library.models()).map(async (model) => ({
         model,
         canServe: await host.routes.canServe(model),
       })),

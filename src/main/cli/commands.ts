@@ -8,12 +8,10 @@ import { addDeviceCommands } from './devices.ts';
 import { addFlags } from './flags.ts';
 import { commandKit, toNumber } from './kit.ts';
 import { addLendingCommands } from './lending.ts';
+import { addNetworkCommands } from './network.ts';
 import { describeCatalogue, describeModels, describeStages, describeStatus } from './reports.ts';
 import { run } from './run.ts';
 import type { Terminal } from './terminal.ts';
-
-const WHAT_PEERS_SEE =
-  'Members can fetch your shared models, and can work out the text and see the tensors that you run on their PCs.';
 
 /** The `stagecoach` command. */
 export function buildCommands(terminal: Terminal, signal: AbortSignal): Command {
@@ -139,30 +137,7 @@ export function buildCommands(terminal: Terminal, signal: AbortSignal): Command 
       setSetting(contextOf(command), key, values),
     );
 
-  const network = define(program, 'network', 'create, join or leave a network of PCs');
-  define(network, 'create', 'found a network, and print its invite').action(
-    (_options, command: Command) => {
-      terminal.log(WHAT_PEERS_SEE);
-      return ask(command, 'network_create', {}, ({ invite }) => invite);
-    },
-  );
-  define(network, 'invite', 'print an invite').action((_options, command: Command) =>
-    ask(command, 'network_invite', {}, ({ invite }) => invite),
-  );
-  define(network, 'join <INVITE>', 'join a network').action(
-    (invite: string, _options, command: Command) => {
-      terminal.log(WHAT_PEERS_SEE);
-      return ask(
-        command,
-        'network_join',
-        { invite },
-        ({ peers_online: online }) => `Joined. Peers online: ${online}.`,
-      );
-    },
-  );
-  define(network, 'leave', 'leave the network, and delete what was fetched for peers').action(
-    (_options, command: Command) => ask(command, 'network_leave', {}, () => 'Left the network.'),
-  );
+  addNetworkCommands(kit);
 
   define(program, 'worker', 'be a stage worker for any host')
     .requiredOption('--host <H>', "the host's address")

@@ -1,6 +1,7 @@
 import type { Refusal } from '../../shared/devices.ts';
 import type { Work } from '../../shared/lending.ts';
 import type { MemoryStatus } from '../../shared/memory.ts';
+import type { SharedModel } from '../../shared/network.ts';
 import { formatSize } from '../../shared/sizes.ts';
 import type { CatalogueEntry, ModelSummary, StageStatus, Status } from '../../shared/status.ts';
 import { table } from './terminal.ts';
@@ -8,7 +9,9 @@ import { table } from './terminal.ts';
 export function describeModels(models: readonly ModelSummary[]): string {
   if (models.length === 0) return 'No models yet. Add one with "stagecoach add".';
   const rows = models.map((model) => {
-    const marks = [model.private && 'private', model.kept && 'kept'].filter(Boolean).join(', ');
+    const marks = [model.private && 'private', model.kept && 'kept', model.borrowed && "a peer's"]
+      .filter(Boolean)
+      .join(', ');
     return [
       model.name,
       model.kind.replace('_', ' '),
@@ -18,6 +21,20 @@ export function describeModels(models: readonly ModelSummary[]): string {
     ];
   });
   return table([['NAME', 'KIND', 'SIZE', 'ID'], ...rows]);
+}
+
+export function describeSharedModels(models: readonly SharedModel[]): string {
+  if (models.length === 0) return 'No member that is online shares a model.';
+  const rows = models.map((model) => [
+    model.name,
+    model.kind.replace('_', ' '),
+    formatSize(model.bytes),
+    (model.quantization === 'none' ? model.dtype : model.quantization) ?? '',
+    model.id.slice(0, 12),
+    model.hosts.join(', '),
+    model.approved ? '' : 'not approved',
+  ]);
+  return table([['NAME', 'KIND', 'SIZE', 'WEIGHTS', 'ID', 'ON'], ...rows]);
 }
 
 export function describeCatalogue(entries: readonly CatalogueEntry[]): string {
@@ -142,6 +159,12 @@ export function describeStatus(status: Status): string {
         ]
       : []),
     ...(network?.address ? [['Links at', network.address]] : []),
+    ...(network?.firewall === 'blocked'
+      ? [['Firewall', 'It blocks links to this PC. Use "stagecoach network firewall".']]
+      : []),
+    ...peers.flatMap(({ name, ban }) =>
+      ban ? [[ban.dropped ? 'Dropped' : 'Banned', `${name}: ${ban.reason}`]] : [],
+    ),
     ...(network?.problems ?? []).map(({ address, message, remedy }) => [
       'No link',
       `${address}: ${message} ${remedy}`,
@@ -149,7 +172,8 @@ export function describeStatus(status: Status): string {
   ]);
   const peerRows = peers.map((peer) => [
     peer.name,
-    peer.state,
+    peer.id.slice(0, 12),
+    peer.link === 'relayed' ? `${peer.state}, relayed` : peer.state,
     peer.rtt_ms === null ? '' : `${peer.rtt_ms.toFixed(1)} ms`,
     peer.contributing ? formatSize(peer.free_bytes) : 'nothing',
     peer.devices.map(({ type }) => type).join(', '),
@@ -163,7 +187,7 @@ export function describeStatus(status: Status): string {
         refusals.map((refusal) => describeRefusal(`${name}: ${refusal.stage}`, refusal)),
       )
       .join('\n'),
-    peers.length > 0 && table([['PEER', 'STATE', 'PING', 'LENDS', 'DEVICES'], ...peerRows]),
+    peers.length > 0 && table([['PEER', 'ID', 'STATE', 'PING', 'LENDS', 'DEVICES'], ...peerRows]),
   ];
   return sections.filter(Boolean).join('\n\n');
 }

@@ -36,7 +36,7 @@ export class Answer {
     this.stops = new StopFilter(request.stop);
   }
 
-  /** Feeds a new sequence all tokens so far, and goes on to the answer's end. */
+  /** Feeds a sequence what it lacks of the tokens so far, and goes on to the answer's end. */
   async finishOn(
     sequence: Sequence,
     context: number,

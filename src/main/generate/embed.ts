@@ -2,7 +2,7 @@ import { StagecoachError } from '../../shared/errors.ts';
 import { tensorOf, valuesOf } from '../../shared/tensor-values.ts';
 import { findTensor, type Tensor, type TensorInfo } from '../../shared/tensor.ts';
 import type { Embedding, Model, PlainManifest } from '../models/manifest.ts';
-import type { Store } from '../models/store.ts';
+import type { Library } from '../network/library.ts';
 import type { Routes } from '../routes/routes.ts';
 import { runGraph } from '../routes/run-graph.ts';
 import type { TextProgram } from './text-program.ts';
@@ -29,13 +29,13 @@ const isEncoder = (model: Model): model is Encoder =>
 /** Turns texts into vectors with an encoder model. */
 export class Embedder {
   constructor(
-    private readonly store: Store,
+    private readonly library: Library,
     private readonly routes: Routes,
     private readonly text: TextProgram,
   ) {}
 
   async embed(request: EmbedRequest, signal: AbortSignal): Promise<Embeddings> {
-    const model = await this.encoderFor(request.model);
+    const model = await this.encoderFor(request.model, signal);
     const { manifest } = model;
     const { embedding } = manifest;
     return this.routes.use(model, { signal }, async (route) => {
@@ -71,10 +71,10 @@ export class Embedder {
     });
   }
 
-  private async encoderFor(name: string | undefined): Promise<Encoder> {
-    const encoders = (await this.store.models()).filter(isEncoder);
-    const model =
-      name === undefined ? encoders.length === 1 && encoders[0] : await this.store.model(name);
+  private async encoderFor(name: string | undefined, signal: AbortSignal): Promise<Encoder> {
+    const encoders = (await this.library.store.models()).filter(isEncoder);
+    const chosen = name ?? (encoders.length === 1 ? encoders[0]?.name : undefined);
+    const model = chosen !== undefined && (await this.library.model(chosen, signal));
     if (model && isEncoder(model)) return model;
     const names = encoders.map((encoder) => `"${encoder.name}"`).join(', ');
     throw new StagecoachError(

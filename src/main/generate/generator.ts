@@ -4,11 +4,12 @@ import { RateMeter } from '../../shared/rate-meter.ts';
 import type { Settings } from '../../shared/settings.ts';
 import type { Progress } from '../../shared/status.ts';
 import type { LanguageManifest, Model } from '../models/manifest.ts';
-import type { Store } from '../models/store.ts';
+import type { Library } from '../network/library.ts';
 import { Pipeline } from '../routes/pipeline.ts';
 import { contextOf } from '../routes/placer.ts';
 import type { Routes } from '../routes/routes.ts';
 import { Sequence } from '../routes/sequence.ts';
+import type { SpotChecks } from '../routes/spot-checks.ts';
 import { Answer } from './answer.ts';
 import { checkRoom, promptOf } from './prompt.ts';
 import type { GenerationRequest } from './request.ts';
@@ -33,15 +34,16 @@ export class Generator {
   private lastUsed: string | undefined;
 
   constructor(
-    private readonly store: Store,
+    private readonly library: Library,
     private readonly routes: Routes,
+    private readonly checks: SpotChecks,
     private readonly text: TextProgram,
     private readonly settings: () => Settings,
   ) {}
 
   async generate(request: GenerationRequest, listener: GenerationListener): Promise<Generation> {
     const startMs = performance.now();
-    const model = await this.modelFor(request.model);
+    const model = await this.modelFor(request.model, listener.signal);
     const context = contextOf(model, this.settings());
     const prompt = await promptOf(this.text, model.manifest, request, context);
     const answer = new Answer(this.text, model.manifest, request, prompt, {
@@ -49,11 +51,12 @@ export class Generator {
       onToken: () => this.tokens.add(1),
     });
     let hasStarted = false;
-    return this.routes.use(model, listener, async (route) => {
-      const pipeline = await Pipeline.of(route);
-      checkRoom(prompt.length, pipeline.context);
-      const sequence = await Sequence.open(pipeline, model.manifest, listener.signal);
-      try {
+    const sequence = new Sequence(model.manifest, this.checks, listener.signal);
+    try {
+      return await this.routes.use(model, listener, async (route) => {
+        const pipeline = await Pipeline.of(route);
+        checkRoom(prompt.length, pipeline.context);
+        await sequence.enter(pipeline);
         this.lastUsed = model.name;
         if (!hasStarted) listener.onStart?.(model.name);
         hasStarted = true;
@@ -68,19 +71,15 @@ export class Generator {
           tokens_per_s: decoded > 0 ? (1000 * decoded) / (last - first) : null,
           route: route.status(),
         };
-      } finally {
-        await sequence.close();
-      }
-    });
+      });
+    } finally {
+      await sequence.close();
+    }
   }
 
-  async languageModels(): Promise<LanguageModel[]> {
-    return (await this.store.models()).filter(isLanguageModel);
-  }
-
-  private async modelFor(name: string | undefined): Promise<LanguageModel> {
+  private async modelFor(name: string | undefined, signal: AbortSignal): Promise<LanguageModel> {
     if (name !== undefined) {
-      const model = await this.store.model(name);
+      const model = await this.library.model(name, signal);
       if (isLanguageModel(model)) return model;
       const message = `"${name}" is not a language model. ${model.manifest.notes.join(' ')}`.trim();
       throw new StagecoachError(
@@ -90,12 +89,13 @@ export class Generator {
         'model',
       );
     }
-    const models = await this.languageModels();
+    const own = (await this.library.store.models()).filter(isLanguageModel);
+    const models = own.length > 0 ? own : (await this.library.models()).filter(isLanguageModel);
     const model =
       models.length === 1
         ? models[0]
         : models.find((candidate) => candidate.name === this.lastUsed);
-    if (model) return model;
+    if (model) return this.modelFor(model.name, signal);
     const names = models.map((candidate) => `"${candidate.name}"`).join(', ');
     throw names === ''
       ? new StagecoachError(

@@ -14,6 +14,8 @@ const OWN_FOLDERS = ['blobs', 'tmp'];
 const identitySchema = z.object({ version: z.int(), owner_token: z.string(), key_seed: z.hex() });
 export type Identity = z.infer<typeof identitySchema>;
 
+const secret = (): string => randomBytes(32).toString('hex');
+
 function defaultFolder(): string {
   const { LOCALAPPDATA, XDG_DATA_HOME } = process.env;
   const under = (...parts: string[]): string => path.join(os.homedir(), ...parts);
@@ -77,10 +79,14 @@ export class Home {
         'Name a new or an empty folder with --home.',
       );
     }
-    const secret = (): string => randomBytes(32).toString('hex');
     const identity = { version: FORMAT_VERSION, owner_token: secret(), key_seed: secret() };
     this.write('home.json', identity);
     return identity;
+  }
+
+  /** Gives the host another key, and with it another id. */
+  renewKey(): void {
+    this.write('home.json', { ...this.identity(), key_seed: secret() });
   }
 
   /**

@@ -14,7 +14,7 @@ export async function catalogueOf({
   ledger,
   settings,
 }: Host): Promise<CatalogueEntry[]> {
-  const lenders = await network.lenders();
+  const lenders = await network.survey();
   return readCatalogue().map(({ source, parameters, model }) => {
     const { manifest, name } = model;
     const whole = {
@@ -24,7 +24,7 @@ export async function catalogueOf({
       slots: settings.current.parallel ?? 1,
     };
     const fitsWith = (peers: typeof lenders): boolean =>
-      placer.canPlan(model, peers, ledger.reservations);
+      placer.canPlan({ model, peers }, ledger.reservations);
     return {
       source,
       name,

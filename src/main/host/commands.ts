@@ -29,6 +29,7 @@ import {
   shareModel,
   unloadModel,
 } from './models.ts';
+import { NETWORK_HANDLERS } from './network.ts';
 import { runModel } from './run.ts';
 import { statusOf } from './status.ts';
 
@@ -61,6 +62,7 @@ export type Handlers = {
 
 const HANDLERS: Handlers = {
   ...CONVERSATION_HANDLERS,
+  ...NETWORK_HANDLERS,
   pause: ({ host }, { minutes }) => host.lending.pause(minutes),
   status: ({ host }) => statusOf(host),
   watch,
@@ -91,18 +93,6 @@ const HANDLERS: Handlers = {
   },
   config_get: ({ host }) => readSettings(host.home),
   config_set: setSetting,
-  network_create: async ({ host }) => ({ invite: await host.network.create() }),
-  network_invite: ({ host }) => ({ invite: host.network.invite() }),
-  network_join: async ({ host }, { invite }) => ({
-    joined: true,
-    peers_online: await host.network.join(invite),
-  }),
-  async network_leave({ host }) {
-    await host.network.leave();
-    host.store.forgetLent();
-    await host.sweep();
-    return { left: true };
-  },
 };
 
 /** The bridge as the host itself answers it. Parameters are checked here, whoever sent them. */
@@ -155,7 +145,7 @@ async function setSetting(
   host.settings.set(key, parameters.value ?? null);
   await host.lending.enforce();
   await host.applyLimits();
-  if (key === 'peer' || key === 'discovery') await host.network.redial();
+  if (['peer', 'discovery', 'bootstrap'].includes(key)) await host.network.redial();
   if (READ_AT_LOAD.includes(key)) {
     await host.routes.unloadAll('if_idle');
     void host.loadKeptModels();

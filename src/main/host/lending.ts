@@ -12,6 +12,7 @@ import {
   type Sensors,
   type Vigil,
 } from '../machine/sensors/sensors.ts';
+import type { Supply } from '../network/files/supply.ts';
 import { Lender } from '../network/loans/lender.ts';
 import { WorkBook } from '../network/loans/work-book.ts';
 
@@ -35,6 +36,7 @@ export class Lending {
 
   constructor(
     private readonly host: Host,
+    supply: Supply,
     private readonly options: HostOptions,
   ) {
     const { home, store, stages, settings, log } = host;
@@ -50,6 +52,7 @@ export class Lending {
     this.lender = new Lender({
       store,
       stages,
+      supply,
       work: new WorkBook(home, log),
       settings: () => settings.current,
       devices: () => host.hardware.devices,
@@ -84,6 +87,10 @@ export class Lending {
     });
   }
 
+  isMetered(): Promise<boolean> {
+    return this.lookout.isMetered();
+  }
+
   status(): LendingStatus {
     return {
       paused_until: this.pauseEnd()?.toISOString() ?? null,
@@ -112,6 +119,7 @@ export class Lending {
     else this.lookout.stop();
     if (this.isRunning) await this.lookout.look();
     await this.act();
+    await this.lender.withdraw();
     await this.lender.files.trim();
   }
 

@@ -6,8 +6,7 @@ import { MIB } from '../../shared/sizes.ts';
 import { checkSettings } from '../home/settings-file.ts';
 import type { Host } from '../host.ts';
 import { limitsOf, MACHINE } from '../machine/limits.ts';
-import type { Holder } from '../routes/routes.ts';
-import { LocalBerth } from '../stages/local-berth.ts';
+import type { Holder } from '../routes/builder.ts';
 import type { Call } from './commands.ts';
 
 /** Free memory changes all the time, and each change is an event for the UI. */
@@ -15,7 +14,7 @@ const FREE_STEP_BYTES = 16 * MIB;
 
 export function loansOf({ lending: { lender } }: Host): Holder[] {
   return lender.list().map(({ berth }) => ({
-    reservations: berth instanceof LocalBerth ? berth.reservations : [],
+    reservations: berth.reservations,
     unload: () => lender.endLoanOf(berth, "The peer's owner took the memory back."),
   }));
 }

@@ -76,12 +76,19 @@ export async function addModel(
   }
 }
 
+/** Ends the stages of a model that this host runs for peers, unless it still shares that model. */
+async function withdraw({ store, lending }: Host, id: string): Promise<void> {
+  if (!store.sharedEntries().some((entry) => entry.id === id))
+    await lending.lender.withdraw((lent) => lent === id);
+}
+
 export async function removeModel(
   { host }: Call,
   { model }: Parameters<'remove'>,
 ): Promise<Result<'remove'>> {
-  const { name } = host.store.entry(model);
+  const { name, id, borrowed } = host.store.entry(model);
   host.store.delete(name);
+  if (!borrowed) await withdraw(host, id);
   await host.routes.unload(name);
   await host.sweep();
   return { removed: name };
@@ -91,11 +98,12 @@ export async function loadModel(
   call: Call,
   { model: name, keep }: Parameters<'load'>,
 ): Promise<Result<'load'>> {
-  const { store, routes } = call.host;
-  const model = await store.model(name);
+  const { store, library, routes } = call.host;
+  const model = await library.model(name, call.signal);
   return routes.use(model, call, async (route) => {
     await route.load(true);
     if (keep) store.put({ ...store.entry(model.name), kept: true });
+    void routes.tendSpares();
     return { model: model.name, stages: await route.freshStatus() };
   });
 }
@@ -118,11 +126,18 @@ async function replan(host: Host, entry: Entry): Promise<ModelSummary> {
   return summaryOf(host, entry);
 }
 
-export function shareModel(
+export async function shareModel(
   { host }: Call,
   { model, private: isPrivate }: Parameters<'share'>,
 ): Promise<ModelSummary> {
-  return replan(host, { ...host.store.entry(model), private: isPrivate });
+  const entry = host.store.entry(model);
+  if (entry.borrowed && isPrivate) {
+    const message = `"${entry.name}" is a peer's model, so it can't be private here.`;
+    throw new StagecoachError('invalid_request', message, 'Add your own copy of it.', 'private');
+  }
+  const summary = await replan(host, { ...entry, private: isPrivate });
+  if (isPrivate) await withdraw(host, entry.id);
+  return summary;
 }
 
 export async function pinStage(

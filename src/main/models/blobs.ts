@@ -13,6 +13,11 @@ export function sha256(bytes: Uint8Array): string {
   return createHash('sha256').update(bytes).digest('hex');
 }
 
+/** What has arrived of a peer's file. It outlasts a restart, so that the transfer can resume. */
+export function partialName(hash: string): string {
+  return `${hash}.part`;
+}
+
 /** A range of a file, in pieces that share one buffer: each is good until the next is asked for. */
 export async function* readRange(
   file: string,

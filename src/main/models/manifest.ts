@@ -1,5 +1,6 @@
 import { z } from 'zod';
 import { cacheSchema, feedSchema } from '../../shared/decoder/layout.ts';
+import { parseOrThrow } from '../../shared/errors.ts';
 import { sum, uniqueBy } from '../../shared/lists.ts';
 import { deviceSchema } from '../../shared/protocol/providers.ts';
 import { dtypeSchema, tensorInfoSchema } from '../../shared/tensor.ts';
@@ -145,6 +146,21 @@ export interface Model<Kind extends Manifest = Manifest> {
   readonly manifest: Kind;
   /** Neither offered to peers nor run on them. */
   readonly isPrivate: boolean;
+  /** A peer's model that is used here by its name. Its files come as they are needed. */
+  readonly isBorrowed?: boolean;
+}
+
+export function parseManifest(id: string, bytes: Uint8Array): Manifest {
+  return parseOrThrow(manifestSchema, JSON.parse(new TextDecoder().decode(bytes)), {
+    code: 'manifest_invalid',
+    subject: `The manifest of model ${id}`,
+    remedy: 'Update Stagecoach on every host, or add the model again.',
+  });
+}
+
+export function textFilesOf(manifest: Manifest): BlobRef[] {
+  const text = manifest.kind === 'graph' ? manifest.embedding : manifest;
+  return text && 'tokenizer' in text ? [text.tokenizer, text.tokenizer_config] : [];
 }
 
 export function blobsOfBlocks(blocks: readonly Block[]): BlobRef[] {
@@ -154,14 +170,12 @@ export function blobsOfBlocks(blocks: readonly Block[]): BlobRef[] {
 
 export function blobsOf(manifest: Manifest): BlobRef[] {
   const plain = manifest.kind === 'graph' ? manifest : undefined;
-  const text = manifest.kind === 'language' ? manifest : plain?.embedding;
   const stages = manifest.kind === 'stage_graph' ? manifest.stages : [];
   const blobs = [
     ...blobsOfBlocks(plain?.whole ? [...manifest.blocks, plain.whole] : manifest.blocks),
     ...stages.flatMap((stage) => [stage.example_inputs, stage.example_outputs]),
     plain?.example_inputs,
-    text?.tokenizer,
-    text?.tokenizer_config,
+    ...textFilesOf(manifest),
   ];
   return uniqueBy(
     blobs.filter((blob) => blob !== undefined),

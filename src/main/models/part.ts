@@ -2,7 +2,14 @@ import { z } from 'zod';
 import type { DecoderLayout } from '../../shared/decoder/layout.ts';
 import { uniqueBy } from '../../shared/lists.ts';
 import type { TensorInfo } from '../../shared/tensor.ts';
-import { layerCount, type Block, type Manifest, type NamedStage } from './manifest.ts';
+import {
+  blobsOfBlocks,
+  layerCount,
+  type BlobRef,
+  type Block,
+  type Manifest,
+  type NamedStage,
+} from './manifest.ts';
 
 /** What one stage holds of a model: the blocks from `start` up to `end`, and room for sequences. */
 export const partSchema = z.object({
@@ -11,6 +18,8 @@ export const partSchema = z.object({
   /** Both are 0 unless the model is a language model. */
   context: z.int().nonnegative(),
   slots: z.int().min(0).max(64),
+  /** The id of the device to reserve on, where a plan spreads a host's share over several. */
+  device: z.string().max(200).optional(),
 });
 export type Part = z.infer<typeof partSchema>;
 export type BlockRange = Pick<Part, 'start' | 'end'>;
@@ -36,6 +45,12 @@ export function namedStageOf(manifest: Manifest, range: BlockRange): NamedStage 
   return manifest.kind === 'graph' && isAll
     ? { name: 'graph', example_inputs: manifest.example_inputs }
     : undefined;
+}
+
+/** All that a host must store to run a part. */
+export function filesOfPart(manifest: Manifest, range: BlockRange): BlobRef[] {
+  const { example_inputs: inputs, example_outputs: outputs } = namedStageOf(manifest, range) ?? {};
+  return [...blobsOfBlocks(blocksOf(manifest, range)), ...[inputs ?? [], outputs ?? []].flat()];
 }
 
 /** A part's name for people. */

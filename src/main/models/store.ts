@@ -1,14 +1,14 @@
 import fs from 'node:fs';
 import { z } from 'zod';
-import { parseOrThrow, StagecoachError } from '../../shared/errors.ts';
+import { StagecoachError } from '../../shared/errors.ts';
 import { deviceSchema } from '../../shared/protocol/providers.ts';
 import { ignore, SerialQueue } from '../../shared/waiting.ts';
 import type { Home } from '../home/home.ts';
-import { Blobs } from './blobs.ts';
+import { Blobs, partialName } from './blobs.ts';
 import {
   blobsOf,
   hashSchema,
-  manifestSchema,
+  parseManifest,
   type BlobRef,
   type Manifest,
   type Model,
@@ -27,6 +27,8 @@ const entrySchema = z.object({
   private: z.boolean(),
   kept: z.boolean(),
   added_at: z.string(),
+  /** A peer's model, of which only what runs here is stored. */
+  borrowed: z.boolean().optional(),
   /** The owner's choices, by the name of the stage. */
   pins: z.record(z.string(), pinSchema).optional(),
 });
@@ -36,13 +38,19 @@ const indexSchema = z.object({
   models: z.array(entrySchema),
   /** Peers' models of which this host has run a part, the one lent longest ago first. */
   lent: z.array(hashSchema),
+  /** The blobs that came from peers. A peer's manifest may list others, which it has no claim to. */
+  fetched: z.array(hashSchema).default([]),
 });
 type Index = z.infer<typeof indexSchema>;
 
 /** The models of a home: their names, their manifests, and the blobs that they share. */
 export class Store {
   readonly blobs: Blobs;
+  /** Rises whenever models or fetched files change. */
+  revision = 0;
   private index: Index;
+  private readonly fetched: Set<string>;
+  private shared: { revision: number; hashes: Set<string> } | undefined;
   private readonly manifests = new Map<string, { manifest: Manifest; files: BlobRef[] }>();
   /** Blobs that have no name yet, or no longer, but are in use. */
   private readonly pins = new Set<ReadonlySet<string>>();
@@ -58,7 +66,8 @@ export class Store {
         `Put it back, or delete ${this.blobs.folder} and add the models again.`,
       );
     }
-    this.index = stored ?? { models: [], lent: [] };
+    this.index = stored ?? { models: [], lent: [], fetched: [] };
+    this.fetched = new Set(this.index.fetched);
     if (!stored) this.save({});
   }
 
@@ -86,10 +95,34 @@ export class Store {
   }
 
   async model(name: string): Promise<Model> {
-    const { id, name: storedName } = this.entry(name);
-    // The same content under a second, shared name must not give a private model away.
-    const isPrivate = this.index.models.some((entry) => entry.id === id && entry.private);
-    return { id, name: storedName, manifest: await this.manifest(id), isPrivate };
+    const { id, name: storedName, borrowed: isBorrowed } = this.entry(name);
+    const manifest = await this.manifest(id);
+    return { id, name: storedName, manifest, isPrivate: this.isPrivate(id), isBorrowed };
+  }
+
+  /** The same content under a second, shared name must not give a private model away. */
+  isPrivate(id: string): boolean {
+    return this.index.models.some((entry) => entry.id === id && entry.private);
+  }
+
+  /** The entries that the owner added, and offers to peers. */
+  sharedEntries(): Entry[] {
+    return this.index.models.filter(({ id, borrowed }) => !borrowed && !this.isPrivate(id));
+  }
+
+  /** Whether a blob is here and may serve peers: it is of a shared model, or came from one of them. */
+  isShareable(hash: string): boolean {
+    if (this.shared?.revision !== this.revision) {
+      const files = this.sharedEntries().flatMap(({ id }) => this.filesOf(id));
+      this.shared = { revision: this.revision, hashes: new Set(files.map((file) => file.hash)) };
+    }
+    return this.shared.hashes.has(hash) || this.fetched.has(hash);
+  }
+
+  noteFetched(hashes: readonly string[]): void {
+    if (hashes.length === 0) return;
+    for (const hash of hashes) this.fetched.add(hash);
+    this.save({});
   }
 
   /** Every model that can be read. One that is damaged says so when it is used. */
@@ -104,13 +137,10 @@ export class Store {
     const known = this.knownManifest(id);
     if (known) return known;
     const bytes = await this.blobs.read(id);
-    const manifest = parseOrThrow(manifestSchema, JSON.parse(bytes.toString()), {
-      code: 'manifest_invalid',
-      subject: `The manifest of model ${id}`,
-      remedy: 'Update Stagecoach on every host, or add the model again.',
-    });
+    const manifest = parseManifest(id, bytes);
     const files = [{ hash: id, bytes: bytes.length }, ...blobsOf(manifest)];
     this.manifests.set(id, { manifest, files });
+    this.revision += 1;
     return manifest;
   }
 
@@ -161,15 +191,25 @@ export class Store {
   sweep({ atStart = false } = {}): Promise<void> {
     return this.sweeps.run(async () => {
       const ids = [...this.index.models.map(({ id }) => id), ...this.index.lent];
-      const used = new Set([...ids, ...[...this.pins].flatMap((pin) => [...pin])]);
+      const pinned = new Set([...this.pins].flatMap((pin) => [...pin]));
+      const used = new Set([...ids, ...pinned]);
       for (const id of ids) {
         const manifest = await this.manifest(id).catch(ignore);
+        const isOwn = this.index.models.some((entry) => entry.id === id && !entry.borrowed);
         // Without a model's manifest, nothing is known to be unused. A peer's can be fetched again.
-        if (!manifest && this.has(id)) return;
-        for (const { hash } of this.filesOf(id)) used.add(hash);
+        if (!manifest && isOwn) return;
+        for (const { hash } of this.filesOf(id)) {
+          if (isOwn || this.fetched.has(hash)) used.add(hash);
+          else used.add(partialName(hash));
+        }
       }
+      const unused = [...this.fetched].filter((hash) => !used.has(hash));
+      for (const hash of unused) this.fetched.delete(hash);
+      if (unused.length > 0) this.save({});
       for (const name of await fs.promises.readdir(this.blobs.folder)) {
-        if (used.has(name) || !(atStart || hashSchema.safeParse(name).success)) continue;
+        const hash = name.slice(0, 64);
+        const isOurs = hashSchema.safeParse(hash).success;
+        if (used.has(name) || pinned.has(hash) || !(atStart || isOurs)) continue;
         this.manifests.delete(name);
         // Windows refuses while a worker has the file mapped; a later sweep gets it.
         await fs.promises.rm(this.blobs.pathOf(name)).catch(ignore);
@@ -178,8 +218,9 @@ export class Store {
   }
 
   private save(change: Partial<Index>): void {
-    const index = { ...this.index, ...change };
+    const index = { ...this.index, ...change, fetched: [...this.fetched] };
     this.home.write(FILE, index);
     this.index = index;
+    this.revision += 1;
   }
 }

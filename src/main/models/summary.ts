@@ -12,6 +12,7 @@ export function summarize(
   const stageGraph = manifest.kind === 'stage_graph' ? manifest : undefined;
   return {
     ...entry,
+    borrowed: entry.borrowed ?? false,
     kind: manifest.kind,
     bytes: totalBytes(blobsOf(manifest)),
     layers: isLanguage ? layerCount(manifest.blocks) : null,

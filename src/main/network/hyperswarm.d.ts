@@ -13,12 +13,15 @@ declare module '@hyperswarm/secret-stream' {
     static keyPair(seed: Buffer): KeyPair;
     constructor(isInitiator: boolean, rawStream: Duplex, options: { keyPair: KeyPair });
     readonly isInitiator: boolean;
+    readonly connected: boolean;
+    readonly destroyed: boolean;
+    /** Over the DHT it is set once the stream has opened, and has the two fields. */
+    readonly rawStream: Duplex & { remoteHost?: string; remotePort?: number };
     /** Resolves with whether the handshake succeeded. The two fields below are set then. */
     readonly opened: Promise<boolean>;
     readonly remotePublicKey: Buffer;
     readonly handshakeHash: Buffer;
     setKeepAlive(intervalMs: number): void;
-    setTimeout(timeoutMs: number): void;
     destroy(): void;
     end(): void;
   }
@@ -44,4 +47,67 @@ declare module 'protomux' {
     }): Channel | null;
     pair(match: { protocol: string }, onRequest: (id: Buffer | null) => void): void;
   }
+}
+
+declare module 'hyperdht' {
+  import { EventEmitter } from 'node:events';
+  import type { default as SecretStream, KeyPair } from '@hyperswarm/secret-stream';
+
+  interface Options {
+    keyPair?: KeyPair;
+    host?: string;
+    port?: number;
+    anyPort?: boolean;
+    ephemeral?: boolean;
+    firewalled?: boolean;
+  }
+
+  interface Server {
+    readonly relayAddresses: unknown[];
+    listen(keyPair: KeyPair): Promise<unknown>;
+    refresh(): void;
+    close(): Promise<void>;
+  }
+
+  interface Query extends AsyncIterable<{ peers: { publicKey: Buffer }[] }> {
+    finished(): Promise<void>;
+  }
+
+  export default class HyperDHT extends EventEmitter {
+    static readonly BOOTSTRAP: string[];
+    static bootstrapper(port: number, host: string, options: Options): HyperDHT;
+    constructor(options: Options & { bootstrap: string[] });
+    readonly firewalled: boolean;
+    readonly nodes: { length: number };
+    fullyBootstrapped(): Promise<void>;
+    connect(
+      key: Buffer,
+      options?: { reusableSocket: boolean; relayThrough: Buffer | null },
+    ): SecretStream;
+    createServer(
+      options: {
+        /** True refuses. */
+        firewall?: (key: Buffer) => boolean;
+        reusableSocket?: boolean;
+        relayThrough?: () => Buffer | null;
+      },
+      onConnection: (stream: SecretStream) => void,
+    ): Server;
+    createRawStream(options: object): unknown;
+    lookup(topic: Buffer): Query;
+    announce(topic: Buffer, keyPair: KeyPair, relayAddresses: unknown[]): Query;
+    destroy(options: { force: boolean }): Promise<void>;
+  }
+}
+
+declare module 'blind-relay' {
+  import type { EventEmitter } from 'node:events';
+  import type SecretStream from '@hyperswarm/secret-stream';
+
+  const blindRelay: {
+    Server: new (options: { createStream: (options: object) => unknown }) => {
+      accept(stream: SecretStream, options: { id: Buffer }): EventEmitter;
+    };
+  };
+  export default blindRelay;
 }

@@ -1,11 +1,11 @@
 import { uniqueBy } from '../../shared/lists.ts';
-import type { LayerMap } from '../../shared/status.ts';
+import type { LayerMap } from '../../shared/network.ts';
 import { layerCount } from '../models/manifest.ts';
 import { layersOf } from '../models/part.ts';
 import type { Store } from '../models/store.ts';
 import type { LocalStage } from '../stages/local-stage.ts';
 import type { Loan } from './loans/loan.ts';
-import type { Advert } from './methods.ts';
+import type { Advert } from './adverts/advert.ts';
 import type { OnlinePeer } from './peers.ts';
 
 interface Holders {
@@ -26,7 +26,7 @@ export function ownLayers(store: Store, stages: readonly LocalStage[]): Advert['
 /** Who holds which layers, of each language model that this host has or lends to. */
 export function layerMaps(store: Store, { stages, loans, peers }: Holders): LayerMap[] {
   const own = ownLayers(store, stages);
-  const loaded = loans.map(({ model, part }) => ({ model: model.id, part }));
+  const loaded = loans.map((loan) => loan.advert());
   const models = [...store.entries(), ...loans.map(({ model }) => model)];
   return uniqueBy(models, ({ id }) => id).flatMap(({ id, name }) => {
     const manifest = store.knownManifest(id);

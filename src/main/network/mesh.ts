@@ -1,108 +1,265 @@
+import type net from 'node:net';
+import { setTimeout as sleep } from 'node:timers/promises';
 import type { KeyPair } from '@hyperswarm/secret-stream';
-import { codeOf, messageOf, StagecoachError } from '../../shared/errors.ts';
-import { parseAddress, type Address, type Settings } from '../../shared/settings.ts';
-import { settlesWithin } from '../../shared/waiting.ts';
+import { messageOf } from '../../shared/errors.ts';
+import type { NetworkStatus } from '../../shared/network.ts';
+import type { Address, Settings } from '../../shared/settings.ts';
+import { ignore, SerialQueue } from '../../shared/waiting.ts';
+import type { Speeds } from '../machine/speeds.ts';
 import type { Store } from '../models/store.ts';
 import { VERSION } from '../programs/installation.ts';
-import { Dialler } from './links/dialler.ts';
-import type { Lender } from './loans/lender.ts';
-import { Links, type Link } from './links/links.ts';
-import type { Membership } from './members/membership.ts';
-import { ADVERT } from './methods.ts';
-import { Peers } from './peers.ts';
-import { serveBlobs } from './files/transfer.ts';
+import { AdvertBook, GOSSIP_INTERVAL_MS } from './adverts/advert-book.ts';
+import { ADVERT_LIMITS, type Advert } from './adverts/advert.ts';
+import { Discovery } from './discovery.ts';
+import { Holdings } from './files/holdings.ts';
+import { serveFiles } from './files/serve.ts';
 import { UploadLimit } from './files/upload-limit.ts';
+import { Finder } from './finder.ts';
+import { Gossip } from './gossip.ts';
+import { Dialler } from './links/dialler.ts';
+import { reachableAt } from './links/interfaces.ts';
+import { Links, twinError, type Link } from './links/links.ts';
+import { listenOnTcp } from './links/tcp.ts';
+import { surplusLinks } from './links/topology.ts';
+import type { Lender } from './loans/lender.ts';
+import type { Membership } from './members/membership.ts';
+import type { Standing } from './members/standing.ts';
+import { Peers } from './peers.ts';
 
-export const DEFAULT_PEER_PORT = 7879;
-const FIRST_TRY_WAIT_MS = 3_000;
+/** How long a host that has just started looks for members, before it does without them. */
+const SEARCH_MS = { off: 0, lan: 2_000, internet: 10_000 };
+const SLOWEST_DIAL_MS = 4_000;
+const SEARCH_POLL_MS = 50;
 
 export interface MeshParts {
   readonly keyPair: KeyPair;
   readonly store: Store;
   readonly lender: Lender;
+  readonly standing: Standing;
+  readonly speeds: Speeds;
   readonly settings: () => Settings;
   readonly hostName: () => string;
+  readonly isMetered: () => Promise<boolean>;
   readonly log: (line: string) => void;
 }
 
 /** This host's live connections within one network. */
 export class Mesh {
   readonly peers: Peers;
-  readonly dialler: Dialler;
+  readonly gossip: Gossip;
   address: Address | undefined;
+  discovery: Discovery | undefined;
+  /** Resolves once the members that run have been found, or there seem to be none. */
+  contacted: Promise<void> = Promise.resolve();
+  private readonly ownId: string;
+  private readonly book: AdvertBook;
   private readonly links: Links;
-  private readonly upload: UploadLimit;
+  private readonly dialler: Dialler;
+  private readonly finder: Finder;
+  private readonly holdings: Holdings;
+  private readonly changes = new SerialQueue();
+  private server: net.Server | undefined;
+  private timer: NodeJS.Timeout | undefined;
+  private state: Advert['state'] = 'joining';
+  private metTwin = false;
+  private isMetered = false;
+  private logged = new Set<string>();
 
   constructor(
     readonly membership: Membership,
     private readonly parts: MeshParts,
   ) {
-    const { keyPair, lender, settings, log } = parts;
-    this.upload = new UploadLimit(() => settings().lend_upload);
-    this.peers = new Peers(membership, lender.work, log);
-    this.links = new Links(keyPair, membership, (link) => this.attend(link));
-    this.dialler = new Dialler({
-      dial: (address, signal) => this.dial(address, signal),
-      isLinked: (id) => this.peers.isLinked(id),
-      log,
+    const { keyPair, store, lender, standing, settings, log } = parts;
+    const ownId = keyPair.publicKey.toString('hex');
+    const book = new AdvertBook(keyPair, Date.now);
+    const upload = new UploadLimit(() => settings().lend_upload);
+    const dialler = new Dialler(async (way, signal) => {
+      const link = await this.links.dial(way, signal);
+      await this.gossip.introduce(link);
+      return link;
     });
+    const peers = new Peers({
+      ...{ ownId, membership, book, standing, log },
+      work: lender.work,
+      dial: (id) => dialler.dial(this.finder.member(id)),
+      isUnreachable: (id) => this.finder.isUnreachable(id),
+      isRelayed: (link) => this.isRelayed(link),
+    });
+    this.gossip = new Gossip({
+      ...{ membership, book, peers },
+      advert: () => this.advert(),
+      onReady: (link) => {
+        serveFiles(link, store, upload);
+        lender.attend(link, () => membership.member(link.peerId)?.name ?? link.peerId);
+      },
+    });
+    this.links = new Links({
+      ...{ ownId, membership, instance: book.instance },
+      onLink: (link) => this.gossip.attend(link),
+      onTwin: () => (this.metTwin = true),
+    });
+    this.finder = new Finder({
+      ...{ keyPair, ownId, membership, peers, dialler, settings },
+      discovery: () => this.discovery ?? { isOff: true },
+    });
+    this.ownId = ownId;
+    this.book = book;
+    this.dialler = dialler;
+    this.peers = peers;
+    this.holdings = new Holdings(store);
+    membership.onEpoch = () => this.followEpoch();
+  }
+
+  get hasTwin(): boolean {
+    return this.metTwin || this.book.hasTwin;
   }
 
   async listen(): Promise<void> {
-    const { peer_host: host, peer_port: port } = this.parts.settings();
+    const settings = this.parts.settings();
+    this.server = await listenOnTcp(settings, this.parts.keyPair, (stream) =>
+      this.links.accept(stream),
+    );
+    const { port } = this.server.address() as net.AddressInfo;
+    this.address = { host: settings.peer_host, port };
+  }
+
+  /** Looks for members by the means that the settings and the invite give now. */
+  async search(): Promise<void> {
+    await this.changes.run(() => this.followSettings());
+    if (this.state === 'offline') return;
+    this.dialler.reset();
+    this.timer ??= setInterval(() => this.tick(), GOSSIP_INTERVAL_MS);
+    this.contacted = this.firstContact();
+  }
+
+  problems(): NetworkStatus['problems'] {
+    const own = [this.hasTwin ? twinError() : undefined, this.discovery?.internet?.problem];
+    return [
+      ...own.flatMap((problem) => (problem ? { address: 'this PC', ...problem.toBody() } : [])),
+      ...this.finder.problems().filter(({ code }) => code !== 'duplicate_identity'),
+    ];
+  }
+
+  /** Tells the links that this host is going. */
+  farewell(): Promise<void> {
+    this.state = 'offline';
+    clearInterval(this.timer);
+    return this.gossip.publish();
+  }
+
+  async close(): Promise<void> {
+    this.dialler.close();
+    this.server?.close();
+    this.links.close();
+    await this.changes.run(() => this.discovery?.close());
+  }
+
+  private async followSettings(): Promise<void> {
+    const { membership, discovery: old } = this;
+    const settings = this.parts.settings();
+    const { discovery: mode, bootstrap } = Discovery.wayOf(settings, membership.invite);
+    if (
+      this.state === 'offline' ||
+      (old?.mode === mode && old.bootstrap.join() === bootstrap.join())
+    )
+      return;
+    this.discovery = undefined;
+    await old?.close();
+    this.discovery = await Discovery.start(settings, membership.invite, {
+      keyPair: this.parts.keyPair,
+      port: this.address?.port,
+      accept: (stream) => this.links.accept(stream),
+      isMember: (id) => membership.member(id) !== undefined,
+      relays: () => {
+        const run = [...this.peers.adverts().values()].flatMap(({ relay }) => relay ?? []);
+        return run.length > 0 ? run : membership.invite.relays;
+      },
+    });
+  }
+
+  private async firstContact(): Promise<void> {
+    const { membership, peers, dialler } = this;
+    const isFirst = membership.members.length === 0 && membership.invite.founder === this.ownId;
+    const searchMs = isFirst ? 0 : SEARCH_MS[this.discovery?.mode ?? 'off'];
+    this.tick();
+    for (let waitedMs = 0; this.state !== 'offline'; waitedMs += SEARCH_POLL_MS) {
+      this.finder.dialDue(this.finder.wanted());
+      const linked = new Set([...peers.links].map(({ peerId }) => peerId));
+      const hasAll = linked.size > 0 && [...this.finder.wanted()].every((id) => linked.has(id));
+      const isDone = !dialler.isBusy && (linked.size > 0 || waitedMs >= searchMs);
+      if (
+        (hasAll && peers.adverts().size > 0) ||
+        isDone ||
+        waitedMs > Math.max(searchMs, SLOWEST_DIAL_MS)
+      )
+        break;
+      await sleep(SEARCH_POLL_MS);
+    }
+    if (this.state !== 'joining') return;
+    this.state = 'online';
+    await this.gossip.publish();
+  }
+
+  private tick(): void {
+    const { peers, finder, gossip, parts } = this;
     try {
-      this.address = await this.links
-        .listen({ host, port: port ?? DEFAULT_PEER_PORT })
-        .catch((error: unknown) => {
-          // A second host on one PC takes any free port, unless it was told which.
-          if (port === null && codeOf(error) === 'EADDRINUSE')
-            return this.links.listen({ host, port: 0 });
-          throw error;
-        });
-    } catch (error) {
-      const message = `Links can't be accepted on ${host}: ${messageOf(error)}.`;
-      throw new StagecoachError(
-        'address_unavailable',
-        message,
-        'Choose another --peer-host or --peer-port.',
+      const mayRelay = parts.settings().relay && !this.isMetered;
+      if (this.discovery?.internet) parts.isMetered().then((is) => (this.isMetered = is), ignore);
+      if (this.discovery?.tick(peers.links.size === 0, mayRelay)) this.dialler.reset();
+      gossip.tick();
+      const wanted = finder.wanted();
+      finder.dialDue(wanted);
+      const facts = [...peers.links].map((link) => ({
+        link,
+        peerId: link.peerId,
+        isOwn: link.control.stream.isInitiator,
+        unusedMs: performance.now() - link.usedAtMs,
+      }));
+      for (const { link } of surplusLinks(this.ownId, facts, wanted)) void gossip.dismiss(link);
+      this.logNew(
+        this.problems().map((one) => `No link to ${one.address}. ${one.message} ${one.remedy}`),
       );
+    } catch (error) {
+      // Listing the interfaces can fail while they change.
+      this.logNew([`The network could not be tended: ${messageOf(error)}.`]);
     }
   }
 
-  /** Dials the addresses that the settings and the invite give now, and waits briefly for them. */
-  async dialAll(): Promise<void> {
-    const { peer, discovery } = this.parts.settings();
-    const { invite } = this.membership;
-    const fromInvite = (discovery ?? invite.discovery) === 'off' ? [] : invite.addresses;
-    this.dialler.setAddresses([...peer, ...fromInvite]);
-    await settlesWithin(this.dialler.triedAll(), FIRST_TRY_WAIT_MS);
+  private logNew(lines: readonly string[]): void {
+    for (const line of lines) if (!this.logged.has(line)) this.parts.log(line);
+    this.logged = new Set(lines);
   }
 
-  close(): void {
-    this.dialler.setAddresses([]);
-    this.links.close();
+  private followEpoch(): void {
+    const isMember = (id: string): boolean => this.membership.member(id) !== undefined;
+    this.book.keepOnly(isMember);
+    this.links.closeUnless(isMember);
+    for (const link of this.peers.links) this.gossip.exchangeMembers(link).catch(ignore);
   }
 
-  private async dial(text: string, signal: AbortSignal): Promise<string> {
-    const address = parseAddress(text);
-    if (!address)
-      throw new StagecoachError('invalid_setting', `"${text}" is not HOST:PORT.`, 'Correct it.');
-    const link = await this.links.dial(address, signal);
-    await this.peers.ask(link);
-    return link.peerId;
+  /** A relay's own links end at the same address as those that it passes on. */
+  private isRelayed({ peerId, control }: Link): boolean {
+    const isRelayed = this.discovery?.internet?.isRelayed(control.stream) ?? false;
+    return isRelayed && !this.peers.adverts().get(peerId)?.relay;
   }
 
-  private attend(link: Link): void {
-    const { store, lender, hostName } = this.parts;
-    let wasAsked = false;
-    link.control.handle(ADVERT, () => {
-      // The dialler asks first, which shows that it is ready to be asked.
-      if (!wasAsked && !link.control.stream.isInitiator) void this.peers.ask(link);
-      wasAsked = true;
-      return { name: hostName(), version: VERSION, ...lender.offer() };
-    });
-    serveBlobs(link.bulk, store, this.upload);
-    lender.attend(link, () => this.peers.nameOf(link.peerId));
-    this.peers.add(link);
+  private advert(): Advert {
+    const { lender, speeds, hostName } = this.parts;
+    const { state, address, peers } = this;
+    const offer = lender.offer();
+    return {
+      ...offer,
+      state,
+      name: hostName(),
+      version: VERSION,
+      contributing: offer.contributing && state !== 'offline',
+      models: this.holdings.list(),
+      network_bytes_per_s: speeds.of('network'),
+      addresses: address ? reachableAt(address) : [],
+      is_relayed: [...peers.links].some((link) => this.isRelayed(link)),
+      relay: this.discovery?.internet?.ownRelay ?? null,
+      pings: [...peers.pings()].sort((a, b) => a[1] - b[1]).slice(0, ADVERT_LIMITS.pings),
+      wants: this.finder.wants(),
+    };
   }
 }

@@ -1,23 +1,25 @@
 import { z } from 'zod';
-import { deviceSchema } from '../../shared/protocol/providers.ts';
 import { KIB, MIB } from '../../shared/sizes.ts';
 import { hashSchema } from '../models/manifest.ts';
 import { partSchema } from '../models/part.ts';
+import { packetsSchema } from './adverts/advert-book.ts';
+import { advertSchema } from './adverts/advert.ts';
 import { figuresSchema, peerText as text } from './loans/figures.ts';
+import { keySchema } from './members/invite.ts';
+import { MAX_MEMBERS } from './members/membership.ts';
+import { bytesSchema as bytes, signedSchema } from './members/signing.ts';
 
 // What hosts ask of each other. Unknown fields are dropped, so later versions can add some.
 
-export const LINK_VERSION = 1;
+export const LINK_VERSION = 2;
 export const FETCH_PIECE_BYTES = MIB;
 /** A lease that is not renewed for this long ends. */
 export const LEASE_LIFETIME_MS = 30_000;
 /** The most that one frame between hosts may carry. */
 export const MAX_PEER_TENSOR_BYTES = 256 * MIB;
-export const MAX_ADVERT_DEVICES = 16;
 
 const nothing = z.object({});
 const count = z.int().nonnegative();
-const bytes = z.custom<Uint8Array>((value) => value instanceof Uint8Array);
 const pieceBytes = z.int().min(KIB).max(FETCH_PIECE_BYTES);
 const identifier = z.string().min(1).max(64);
 
@@ -27,45 +29,51 @@ export const HELLO = {
     version: z.int(),
     link: identifier,
     purpose: z.enum(['control', 'bulk']),
+    instance: identifier.optional(),
     proof: bytes,
+    roster: signedSchema.optional(),
   }),
-  reply: z.object({ proof: bytes }),
+  reply: z.object({ proof: bytes, roster: signedSchema.optional() }),
 };
 
-export const ADVERT = {
-  name: 'advert',
-  request: nothing,
-  reply: z.object({
-    name: text,
-    version: text,
-    contributing: z.boolean(),
-    free_bytes: count,
-    max_layers: count.nullable(),
-    loaded: z.array(z.object({ model: hashSchema, part: partSchema })).max(1024),
-    /** Only shown to people, so a list that can't be read costs nothing else. */
-    devices: z
-      .array(z.object({ type: deviceSchema, name: text }))
-      .max(MAX_ADVERT_DEVICES)
-      .catch([]),
-    /** The same: the layers of shared models that the host holds for its own requests. */
-    own: z
-      .array(z.object({ model: hashSchema, layers: z.tuple([count, count]).readonly() }))
-      .max(1024)
-      .catch([]),
-  }),
+const membersSchema = z.object({
+  epoch: count,
+  roster: signedSchema.optional(),
+  members: z.array(z.object({ id: keySchema, name: text })).max(MAX_MEMBERS),
+});
+
+/** Each tells the other who it knows to be in the network. */
+export const MEMBERS = { name: 'members', request: membersSchema, reply: membersSchema };
+
+/** The answering host's own advert, as of now. */
+export const ADVERT = { name: 'advert', request: nothing, reply: advertSchema };
+
+/** Passes on adverts. With a digest, it also asks for those that the digest lacks. */
+export const GOSSIP = {
+  name: 'gossip',
+  request: z.object({ epoch: count, adverts: packetsSchema, digest: bytes.optional() }),
+  reply: z.object({ epoch: count, adverts: packetsSchema }),
 };
-export type Advert = z.infer<typeof ADVERT.reply>;
+
+/** The link is about to close because it isn't needed, and not because the host goes. */
+export const BYE = { name: 'bye', request: nothing, reply: nothing };
 
 export const LEASE = {
   name: 'lease',
-  request: z.object({ lease: identifier, model: hashSchema, name: text, part: partSchema }),
+  request: z.object({
+    lease: identifier,
+    model: hashSchema,
+    name: text,
+    part: partSchema,
+  }),
   reply: nothing,
 };
 
 /** Extends a lease, and says how its stage is. It fails with the reason once the lease has ended. */
 export const RENEW = {
   name: 'renew',
-  request: z.object({ lease: identifier }),
+  /** A `kept` stage stays loaded while it is unused. */
+  request: z.object({ lease: identifier, kept: z.boolean().default(false) }),
   reply: z.discriminatedUnion('state', [
     z.object({ state: z.literal('loading'), fetched_bytes: count, total_bytes: count }),
     z.object({ state: z.literal('ready'), figures: figuresSchema }),
@@ -87,7 +95,7 @@ export const FETCH = {
     offset: count,
     length: pieceBytes.default(FETCH_PIECE_BYTES),
   }),
-  /** `piece_bytes` is the length to ask for from now on. A host without it ignores `length`. */
+  /** `piece_bytes` is the length to ask for from now on. */
   reply: z.object({
     data: bytes,
     total_bytes: count,

@@ -1,49 +1,49 @@
-import os from 'node:os';
-import SecretStream from '@hyperswarm/secret-stream';
+import SecretStream, { type KeyPair } from '@hyperswarm/secret-stream';
 import { StagecoachError } from '../../shared/errors.ts';
-import { formatAddress, type Address } from '../../shared/settings.ts';
-import type { NetworkStatus, PeerStatus } from '../../shared/status.ts';
+import type { NetworkStatus, PeerStatus } from '../../shared/network.ts';
+import { formatAddress } from '../../shared/settings.ts';
 import { settlesWithin } from '../../shared/waiting.ts';
 import type { Home } from '../home/home.ts';
-import { decodeInvite, encodeInvite } from './members/invite.ts';
-import { Membership } from './members/membership.ts';
-import { DEFAULT_PEER_PORT, Mesh, type MeshParts } from './mesh.ts';
+import { Discovery } from './discovery.ts';
+import { offersOf } from './library.ts';
+import { Firewall, systemPowerShell } from './links/firewall.ts';
+import { reachableAt } from './links/interfaces.ts';
+import { DEFAULT_PEER_PORT } from './links/tcp.ts';
+import { decodeInvite, encodeInvite, tagOf, type Invite } from './members/invite.ts';
+import { Membership, type Member } from './members/membership.ts';
+import { Standing } from './members/standing.ts';
+import { Mesh, type MeshParts } from './mesh.ts';
 import type { OnlinePeer } from './peers.ts';
 
-const MAX_INVITE_ADDRESSES = 8;
+const MAX_INVITE_RELAYS = 2;
 const FAREWELL_MS = 1_000;
 
 /** A command that needs no peers opens no connection, and one that does only dials out. */
 export type Reach = 'none' | 'dial' | 'listen';
 
-/** The addresses at which other PCs may reach a listener. */
-function reachableAt({ host, port }: Address): string[] {
-  if (port === 0) return [];
-  if (host !== '0.0.0.0' && host !== '::') return [formatAddress({ host, port })];
-  const own = Object.values(os.networkInterfaces())
-    .flatMap((addresses) => addresses ?? [])
-    .filter(({ family, internal }) => family === 'IPv4' && !internal);
-  return own
-    .slice(0, MAX_INVITE_ADDRESSES)
-    .map(({ address }) => formatAddress({ host: address, port }));
+export function keyPairOf(home: Home): KeyPair {
+  return SecretStream.keyPair(Buffer.from(home.identity().key_seed, 'hex'));
 }
 
 /** This host's identity, and its way into and out of a network. */
 export class Network {
-  readonly id: string;
   /** Hears that this host has entered a network, or left it. */
   onChange: (() => Promise<void>) | undefined;
-  private readonly parts: MeshParts;
+  readonly standing = new Standing(Date.now);
+  readonly firewall = new Firewall(process.platform === 'win32' ? systemPowerShell : undefined);
+  private keyPair: KeyPair;
   private mesh: Mesh | undefined;
 
   constructor(
     private readonly home: Home,
     private readonly reach: Reach,
-    parts: Omit<MeshParts, 'keyPair'>,
+    private readonly parts: Omit<MeshParts, 'keyPair' | 'standing'>,
   ) {
-    const keyPair = SecretStream.keyPair(Buffer.from(home.identity().key_seed, 'hex'));
-    this.id = keyPair.publicKey.toString('hex');
-    this.parts = { ...parts, keyPair };
+    this.keyPair = keyPairOf(home);
+  }
+
+  get id(): string {
+    return this.keyPair.publicKey.toString('hex');
   }
 
   get isMember(): boolean {
@@ -51,58 +51,117 @@ export class Network {
   }
 
   async start(): Promise<void> {
-    const membership = Membership.load(this.home);
+    const membership = Membership.load(this.home, this.id);
     if (membership) await this.enter(membership);
   }
 
-  async create(): Promise<string> {
+  async create(way: Partial<Pick<Invite, 'discovery' | 'bootstrap'>> = {}): Promise<string> {
     this.refuseSecondNetwork();
-    await this.enterOrUndo(
-      Membership.found(this.home, this.id, this.parts.settings().discovery ?? 'lan'),
-    );
+    const settings = this.parts.settings();
+    const { discovery = settings.discovery ?? 'lan', bootstrap = settings.bootstrap } = way;
+    await this.enterOrUndo(Membership.found(this.home, this.id, { discovery, bootstrap }));
     return this.invite();
   }
 
   invite(): string {
-    const { membership, address } = this.currentMesh();
-    const { peer_host: host, peer_port: port } = this.parts.settings();
-    const addresses = reachableAt(address ?? { host, port: port ?? DEFAULT_PEER_PORT });
-    return encodeInvite({ ...membership.invite, addresses });
+    const { membership, address, discovery } = this.currentMesh();
+    const settings = this.parts.settings();
+    const { peer_host: host, peer_port: port } = settings;
+    const { ownRelay, relays = membership.invite.relays } = discovery?.internet ?? {};
+    const way = Discovery.wayOf(settings, membership.invite);
+    return encodeInvite({
+      ...membership.invite,
+      // That this host looks for nobody is no reason for others not to.
+      ...(way.discovery === 'off' ? {} : way),
+      addresses: reachableAt(address ?? { host, port: port ?? DEFAULT_PEER_PORT }),
+      relays: [...(ownRelay ? [ownRelay] : []), ...relays].slice(0, MAX_INVITE_RELAYS),
+    });
   }
 
   /** Resolves with how many peers are online. Hosts that can't be reached yet are tried later. */
   async join(text: string): Promise<number> {
     const invite = decodeInvite(text);
-    if (this.mesh?.membership.invite.secret === invite.secret) {
-      if (invite.founder !== this.id) this.mesh.membership.useAddresses(invite.addresses);
+    const current = this.mesh?.membership;
+    if (current?.invite.founder === invite.founder && tagOf(current.invite) === tagOf(invite)) {
+      if (invite.founder !== this.id) current.renew(invite);
       await this.redial();
+      await this.contacted();
     } else {
       this.refuseSecondNetwork();
-      const { dialler, peers } = await this.enterOrUndo(Membership.join(this.home, invite));
-      const refusal = dialler.problems().find(({ problem }) => problem.code === 'invite_refused');
-      if (refusal && peers.online().length === 0) {
+      const mesh = await this.enterOrUndo(Membership.join(this.home, this.id, invite));
+      await mesh.contacted;
+      const refusal = mesh.problems().find(({ code }) => code === 'invite_refused');
+      if (refusal && this.online().length === 0) {
         await this.leave();
-        throw refusal.problem;
+        throw StagecoachError.fromBody(refusal);
       }
     }
-    return this.currentMesh().peers.online().length;
+    return this.online().length;
   }
 
   async leave(): Promise<void> {
-    this.currentMesh().membership.leave();
+    const { membership, hasTwin } = this.currentMesh();
     await this.close();
+    membership.leave();
+    if (hasTwin) this.home.renewKey();
+    this.keyPair = keyPairOf(this.home);
     await this.onChange?.();
   }
 
-  /** Follows a change of the addresses to dial. */
-  async redial(): Promise<void> {
-    if (this.reach !== 'none') await this.mesh?.dialAll();
+  /** Voids every invite too, or the member could come back under another key. */
+  remove(peer: string): Member {
+    const { membership } = this.currentMesh();
+    if (membership.invite.founder !== this.id) {
+      const founder = membership.member(membership.invite.founder)?.name ?? 'that PC';
+      throw new StagecoachError(
+        'forbidden',
+        'Only the founder can remove a member.',
+        `Do it on ${founder}.`,
+      );
+    }
+    const member = this.memberNamed(peer);
+    membership.remove(member.id, this.keyPair);
+    return member;
   }
 
-  /** The peers that lend now, as they describe themselves now. */
-  async lenders(): Promise<OnlinePeer[]> {
-    await this.mesh?.peers.refresh();
-    return this.mesh?.peers.online().filter(({ advert }) => advert.contributing) ?? [];
+  /** By its name, its id, or the start of that. */
+  memberNamed(peer: string): Member {
+    const { members } = this.currentMesh().membership;
+    const matches = members.filter(
+      ({ id, name }) => name === peer || (peer.length >= 4 && id.startsWith(peer)),
+    );
+    const [member] = matches;
+    if (member && matches.length === 1) return member;
+    const known = (member ? matches : members).map(
+      ({ id, name }) => `"${name}" (${id.slice(0, 12)})`,
+    );
+    throw new StagecoachError(
+      'not_found',
+      member ? `Several members are called "${peer}".` : `There is no member "${peer}".`,
+      known.length > 0 ? `Give the id of one of: ${known.join(', ')}.` : 'No other PC has joined.',
+    );
+  }
+
+  /** Follows a change of the means to find members. */
+  async redial(): Promise<void> {
+    if (this.reach === 'none') return;
+    await this.mesh?.search();
+    if (this.parts.settings().peer.length > 0) await this.contacted();
+  }
+
+  /** Resolves when a host that has just started has found the members that run, if there are any. */
+  async contacted(): Promise<void> {
+    await this.mesh?.contacted;
+  }
+
+  online(): OnlinePeer[] {
+    return this.mesh?.peers.online() ?? [];
+  }
+
+  /** The same, with the adverts of those that have a link fetched afresh. */
+  async survey(): Promise<OnlinePeer[]> {
+    await this.mesh?.gossip.refresh();
+    return this.online();
   }
 
   peers(): PeerStatus[] {
@@ -111,14 +170,22 @@ export class Network {
 
   status(): NetworkStatus | null {
     if (!this.mesh) return null;
-    const { membership, address, dialler, peers } = this.mesh;
+    const { membership, address, discovery } = this.mesh;
+    const { lender, settings } = this.parts;
+    const [online, approved] = [this.online(), lender.approved()];
     return {
       is_founder: membership.invite.founder === this.id,
+      discovery: Discovery.wayOf(settings(), membership.invite).discovery,
       address: address ? formatAddress(address) : null,
-      problems: dialler
-        .problems()
-        .map(({ problem, ...where }) => ({ ...where, ...problem.toBody() })),
-      layer_maps: this.parts.lender.layerMaps(peers.online()),
+      is_relay: Boolean(discovery?.internet?.ownRelay),
+      firewall: this.firewall.state,
+      problems: this.mesh.problems(),
+      models: offersOf(online).map(({ peers, ...model }) => ({
+        ...model,
+        hosts: peers.map(({ advert }) => advert.name),
+        approved: approved?.includes(model.id) ?? true,
+      })),
+      layer_maps: lender.layerMaps(online),
     };
   }
 
@@ -126,19 +193,23 @@ export class Network {
     const { mesh } = this;
     const { lender } = this.parts;
     this.mesh = undefined;
+    const told = mesh?.farewell();
     const reclaimed = lender.reclaim('The peer left.');
     // While the links are still there, so that requesters hear why, and carry on elsewhere.
-    await settlesWithin(reclaimed, FAREWELL_MS);
-    mesh?.close();
-    await reclaimed;
+    await settlesWithin(Promise.all([told, reclaimed]), FAREWELL_MS);
+    await Promise.all([mesh?.close(), reclaimed]);
     lender.work.save();
   }
 
   private async enter(membership: Membership): Promise<Mesh> {
-    const mesh = new Mesh(membership, this.parts);
+    const { keyPair, standing } = this;
+    const mesh = new Mesh(membership, { ...this.parts, keyPair, standing });
     this.mesh = mesh;
     await this.onChange?.();
-    if (this.reach === 'listen') await mesh.listen();
+    if (this.reach === 'listen') {
+      await mesh.listen();
+      void this.firewall.look();
+    }
     await this.redial();
     return mesh;
   }

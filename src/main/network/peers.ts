@@ -1,111 +1,149 @@
+import type { StagecoachError } from '../../shared/errors.ts';
 import type { Work } from '../../shared/lending.ts';
-import type { PeerStatus } from '../../shared/status.ts';
-import { ignore, onAbort, settlesWithin } from '../../shared/waiting.ts';
+import type { PeerStatus } from '../../shared/network.ts';
+import { onAbort } from '../../shared/waiting.ts';
+import type { AdvertBook } from './adverts/advert-book.ts';
+import { estimatePingMs, shortId, type Advert } from './adverts/advert.ts';
 import type { Link } from './links/links.ts';
-import type { Membership } from './members/membership.ts';
-import { ADVERT, type Advert } from './methods.ts';
 import type { WorkBook } from './loans/work-book.ts';
+import type { Membership } from './members/membership.ts';
+import type { Standing } from './members/standing.ts';
 
-const ADVERT_INTERVAL_MS = 2_000;
-const ADVERT_WAIT_MS = 1_000;
+const UNKNOWN_PING_MS = 50;
+/** A live link is never silent for this long. */
+const HEARD_MS = 2_000;
 
+/** A member that runs now, and that this host can reach as far as it knows. */
 export interface OnlinePeer {
   readonly id: string;
-  readonly link: Link;
   readonly advert: Advert;
   readonly rttMs: number;
+  readonly isRelayed: boolean;
+  readonly isBanned: boolean;
+  readonly isDropped: boolean;
+  /** Its link, which is made now if there is none. */
+  readonly link: () => Promise<Link>;
   /** Books work that it has done for this host. */
   readonly countUsed: (work: Work) => void;
+  readonly blame: (fault: StagecoachError) => void;
 }
 
-/** The members that have a link now, and what they last said of themselves. */
+export interface PeersParts {
+  readonly ownId: string;
+  readonly membership: Membership;
+  readonly book: AdvertBook;
+  readonly standing: Standing;
+  readonly work: WorkBook;
+  readonly dial: (id: string) => Promise<Link>;
+  readonly isUnreachable: (id: string) => boolean;
+  readonly isRelayed: (link: Link) => boolean;
+  readonly log: (line: string) => void;
+}
+
+/** What this host knows of the other members: their links, their adverts and their pings. */
 export class Peers {
-  /** Two hosts that dial each other have two links. Either serves, so neither is closed. */
-  private readonly links = new Map<Link, OnlinePeer | undefined>();
+  /** The oldest first. Two hosts that dial each other have two for a while. */
+  readonly links = new Set<Link>();
+  /** What linked members said last. Unlike gossip, it lasts as long as the link. */
+  private readonly heard = new Map<string, Advert>();
+  private readonly pingsMs = new Map<string, number>();
 
-  private readonly asking = new Map<Link, Promise<void>>();
-
-  constructor(
-    private readonly membership: Membership,
-    private readonly work: WorkBook,
-    private readonly log: (line: string) => void,
-  ) {}
+  constructor(private readonly parts: PeersParts) {}
 
   add(link: Link): void {
-    this.links.set(link, undefined);
-    const timer = setInterval(() => void this.ask(link), ADVERT_INTERVAL_MS);
+    this.links.add(link);
     onAbort(link.control.ended, () => {
-      clearInterval(timer);
-      const wasOnline = this.links.get(link);
-      this.links.delete(link);
-      if (wasOnline && !this.isLinked(link.peerId))
-        this.log(`Peer ${wasOnline.advert.name} is offline.`);
+      const name = this.heard.get(link.peerId)?.name;
+      if (!this.forget(link) || this.linkTo(link.peerId)) return;
+      this.parts.book.doubt(link.peerId);
+      if (name !== undefined) this.parts.log(`Peer ${name} is offline.`);
     });
   }
 
-  isLinked(id: string): boolean {
-    return [...this.links.keys()].some(({ peerId }) => peerId === id);
+  /** Before a link is closed that isn't needed, so that its peer still counts as online. */
+  forget(link: Link): boolean {
+    const wasKnown = this.links.delete(link);
+    if (!this.linkTo(link.peerId)) this.heard.delete(link.peerId);
+    return wasKnown;
   }
 
-  nameOf(id: string): string {
-    return this.membership.members.find((member) => member.id === id)?.name ?? id;
+  /** Of two, both hosts take the one that the lower id dialled, so that the other falls idle. */
+  linkTo(id: string): Link | undefined {
+    const links = [...this.links].filter(({ peerId }) => peerId === id);
+    const isPreferred = ({ control }: Link): boolean =>
+      control.stream.isInitiator === this.parts.ownId < id && control.silentMs < HEARD_MS;
+    return links.findLast(isPreferred) ?? links.at(-1);
+  }
+
+  hear(id: string, advert: Advert): void {
+    if (!this.linkTo(id)) return;
+    if (!this.heard.has(id)) this.parts.log(`Peer ${advert.name} is online.`);
+    this.heard.set(id, advert);
+  }
+
+  /** A reply can only be late, so a quicker one counts at once. */
+  notePing(id: string, pingMs: number): void {
+    const lastMs = this.pingsMs.get(id) ?? pingMs;
+    this.pingsMs.set(id, Math.min(pingMs, 0.8 * lastMs + 0.2 * pingMs));
+  }
+
+  /** Those of the links, by short id. */
+  pings(): Map<string, number> {
+    const linked = [...this.pingsMs].filter(([id]) => this.heard.has(id));
+    return new Map(linked.map(([id, pingMs]) => [shortId(id), Math.round(pingMs * 100) / 100]));
+  }
+
+  /** Of every member that is believed to run. */
+  adverts(): Map<string, Advert> {
+    const all = [...new Map([...this.parts.book.live(), ...this.heard])];
+    return new Map(all.filter(([, { state }]) => state !== 'offline'));
   }
 
   online(): OnlinePeer[] {
-    const byId = new Map(
-      [...this.links.values()].flatMap((peer) => (peer ? [[peer.id, peer] as const] : [])),
-    );
-    return [...byId.values()];
-  }
-
-  /** Fetches fresh adverts. A peer that is slow to answer keeps its last one. */
-  async refresh(): Promise<void> {
-    await settlesWithin(
-      Promise.all([...this.links.keys()].map((link) => this.ask(link))),
-      ADVERT_WAIT_MS,
-    );
-  }
-
-  status(): PeerStatus[] {
-    const online = this.online();
-    return this.membership.members.map(({ id, name }) => {
-      const peer = online.find((candidate) => candidate.id === id);
+    const { ownId, standing, work, dial, isUnreachable, isRelayed } = this.parts;
+    const pings = this.pings();
+    return [...this.adverts()].flatMap(([id, advert]) => {
+      const link = this.linkTo(id);
+      const ban = standing.banOf(id);
+      if (!link && isUnreachable(id)) return [];
       return {
         id,
-        name,
-        state: peer ? 'online' : this.isLinked(id) ? 'joining' : 'offline',
-        rtt_ms: peer ? Math.round(peer.rttMs * 100) / 100 : null,
-        contributing: peer?.advert.contributing ?? false,
-        free_bytes: peer?.advert.free_bytes ?? 0,
-        devices: peer?.advert.devices ?? [],
+        advert,
+        rttMs: this.pingsMs.get(id) ?? estimatePingMs(advert, ownId, pings) ?? UNKNOWN_PING_MS,
+        isRelayed: link ? isRelayed(link) : advert.is_relayed,
+        isBanned: ban !== undefined,
+        isDropped: ban?.isDrop ?? false,
+        link: async () => this.linkTo(id) ?? dial(id),
+        countUsed: (used: Work) => work.count(id, 'used', used),
+        blame: (fault: StagecoachError) => this.blame(id, fault),
       };
     });
   }
 
-  /** Fetches a link's advert. Callers share a request that is under way: a burst would cut the link. */
-  ask(link: Link): Promise<void> {
-    const asking =
-      this.asking.get(link) ??
-      this.fetchAdvert(link)
-        .catch(ignore)
-        .finally(() => this.asking.delete(link));
-    this.asking.set(link, asking);
-    return asking;
+  status(): PeerStatus[] {
+    const { membership, standing, isRelayed } = this.parts;
+    const adverts = this.adverts();
+    const pings = this.pings();
+    return membership.members.map(({ id, name }) => {
+      const [advert, link] = [adverts.get(id), this.linkTo(id)];
+      return {
+        id,
+        name,
+        state: advert?.state ?? (link && !this.heard.has(id) ? 'joining' : 'offline'),
+        version: advert?.version ?? null,
+        link: link ? (isRelayed(link) ? 'relayed' : 'direct') : null,
+        rtt_ms: pings.get(shortId(id)) ?? null,
+        contributing: advert?.contributing ?? false,
+        free_bytes: advert?.free_bytes ?? 0,
+        devices: advert?.devices.map((device) => ({ type: device.type, name: device.name })) ?? [],
+        ...standing.status(id),
+      };
+    });
   }
 
-  private async fetchAdvert(link: Link): Promise<void> {
-    const startMs = performance.now();
-    const advert = await link.control.request(ADVERT, {});
-    if (!this.links.has(link)) return;
-    if (!this.online().some(({ id }) => id === link.peerId))
-      this.log(`Peer ${advert.name} is online.`);
-    this.links.set(link, {
-      id: link.peerId,
-      link,
-      advert,
-      rttMs: performance.now() - startMs,
-      countUsed: (work) => this.work.count(link.peerId, 'used', work),
-    });
-    this.membership.rename(link.peerId, advert.name);
+  private blame(id: string, fault: StagecoachError): void {
+    // With no link alive at all, it is as likely that this PC was cut off.
+    if ([...this.links].some(({ control }) => control.silentMs < HEARD_MS))
+      this.parts.standing.blame(id, fault.message);
   }
 }

@@ -1,22 +1,23 @@
-import { randomUUID } from 'node:crypto';
 import { setImmediate, setTimeout as sleep } from 'node:timers/promises';
-import type { DecoderLayout } from '../../shared/decoder/layout.ts';
-import type { Step } from '../../shared/decoder/step.ts';
+import type { Step, StepResult } from '../../shared/decoder/step.ts';
 import { codeOf } from '../../shared/errors.ts';
 import { at } from '../../shared/lists.ts';
 import { findTensor } from '../../shared/tensor.ts';
-import { ignore, SerialQueue, unlessAborted } from '../../shared/waiting.ts';
+import { ignore, onAbort, SerialQueue, unlessAborted } from '../../shared/waiting.ts';
 import { layoutOf } from '../models/part.ts';
 import type { Stage } from '../stages/stage.ts';
+import type { Leg } from './leg.ts';
+import type { Hop } from './replay.ts';
 import type { Route } from './route.ts';
+import type { TensorLog } from './tensor-log.ts';
 
 /** How long to wait for a slot that another requester holds, before asking again. */
 const SLOT_RETRY_MS = 100;
+/** Two requesters could each hold what the other waits for, so a sequence lets go in the end. */
+const REJOIN_MS = 5_000;
 
-interface Hop {
-  readonly stage: Stage;
-  readonly layout: DecoderLayout;
-}
+/** A step, and where to log what goes to peers and comes from them. */
+export type Passage = Step & { readonly log: TensorLog };
 
 /** A language model's route: hands out slots, and carries steps from the embedding to the head. */
 export class Pipeline {
@@ -26,49 +27,44 @@ export class Pipeline {
   private readonly sequences = new Set<string>();
   private slotFreed: () => void = ignore;
   private readonly batches = new SerialQueue();
-  private forming: { steps: Step[]; tokens: Promise<(number | null)[]> } | undefined;
+  private forming: { steps: Passage[]; results: Promise<StepResult[]> } | undefined;
 
   private constructor(
-    private readonly hops: readonly Hop[],
-    private readonly epoch: number,
-  ) {}
+    readonly route: Route,
+    readonly hops: readonly (Hop & { leg: Leg })[],
+  ) {
+    onAbort(route.broken, () => this.slotFreed());
+  }
 
   static of(route: Route): Promise<Pipeline> {
     const build = async (): Promise<Pipeline> => {
-      const hops: Hop[] = [];
-      for (const [index, { part }] of route.legs.entries()) {
-        const layout = layoutOf(route.model.manifest, part);
-        if (layout) hops.push({ stage: await route.stage(index), layout });
+      const hops: (Hop & { leg: Leg })[] = [];
+      for (const [index, leg] of route.legs.entries()) {
+        const layout = layoutOf(route.model.manifest, leg.part);
+        if (layout) hops.push({ stage: await route.stage(index), layout, leg });
       }
-      return new Pipeline(hops, route.epoch);
+      return new Pipeline(route, hops);
     };
     const pipeline = Pipeline.ofRoute.get(route) ?? build();
     Pipeline.ofRoute.set(route, pipeline);
     return pipeline;
   }
 
-  get length(): number {
-    return this.hops.length;
-  }
-
   get context(): number {
     return at(this.hops, 0).layout.context;
   }
 
-  /** Waits, in the order of arrival, for a slot on every stage. Resolves with the sequence's name. */
-  claim(signal: AbortSignal): Promise<string> {
-    const sequence = randomUUID();
+  /** Waits, in the order of arrival, for a slot on every stage. */
+  claim(sequence: string, signal: AbortSignal): Promise<void> {
+    const stages = this.hops.map(({ stage }) => stage);
     const claimed = this.claims.run(async () => {
       for (;;) {
         signal.throwIfAborted();
-        if (this.sequences.size >= at(this.hops, 0).layout.slots) {
+        this.route.broken.throwIfAborted();
+        if (this.sequences.size >= at(this.hops, 0).layout.slots)
           await unlessAborted(new Promise<void>((resolve) => (this.slotFreed = resolve)), signal);
-        } else if (await this.claimEverywhere(sequence)) {
-          return sequence;
-        } else {
-          // At random, so that two requesters that each got a part don't collide again.
-          await sleep(SLOT_RETRY_MS * (0.5 + Math.random()), undefined, { signal });
-        }
+        else if (await this.claimOn(stages, sequence)) return;
+        else await pause(signal);
       }
     });
     return unlessAborted(claimed, signal).catch((error: unknown) => {
@@ -77,61 +73,87 @@ export class Pipeline {
     });
   }
 
-  async release(sequence: string): Promise<void> {
-    await Promise.allSettled(this.hops.map(({ stage }) => stage.release(sequence)));
-    this.sequences.delete(sequence);
-    this.slotFreed();
+  /** For a sequence from the route before: claims the stages that are new, ahead of any that wait. */
+  async rejoin(sequence: string, held: ReadonlySet<Stage>, signal: AbortSignal): Promise<boolean> {
+    const stages = this.hops.map(({ stage }) => stage).filter((stage) => !held.has(stage));
+    for (const untilMs = performance.now() + REJOIN_MS; performance.now() < untilMs;) {
+      if (await this.claimOn(stages, sequence)) return true;
+      await pause(signal);
+    }
+    await this.release(sequence);
+    return false;
   }
 
-  /** Runs steps through every stage. Resolves with the token chosen for each, if it asked for one. */
-  async pass(steps: readonly Step[], signal?: AbortSignal): Promise<(number | null)[]> {
-    const known = steps.map(({ tensors }) => [...tensors]);
-    let tokens: (number | null)[] = [];
-    for (const { stage, layout } of this.hops) {
+  release(sequence: string): Promise<void> {
+    return this.releaseOn(
+      this.hops.map(({ stage }) => stage),
+      sequence,
+    );
+  }
+
+  /** Runs steps through every stage. Resolves with the last stage's result for each. */
+  async pass(passages: readonly Passage[], signal?: AbortSignal): Promise<StepResult[]> {
+    const known = passages.map(({ tensors }) => [...tensors]);
+    let results: StepResult[] = [];
+    for (const { stage, layout, leg } of this.hops) {
       const isOnlyHead = layout.logits !== null && layout.caches.length === 0;
-      if (isOnlyHead && steps.every(({ sampling }) => !sampling)) break;
-      const forStage = steps.map((step, index) => ({
-        ...step,
+      if (isOnlyHead && passages.every(({ sampling }) => !sampling)) break;
+      const steps = passages.map(({ sequence, position, length, sampling }, index) => ({
+        ...{ sequence, position, length },
         // A stage is sent what its graph reads and no more: peers see neither tokens nor settings.
-        sampling: layout.logits === null ? undefined : step.sampling,
+        sampling: layout.logits === null ? undefined : sampling,
         tensors: layout.inputs.map((name) => findTensor(at(known, index), name)),
       }));
-      const results = await stage.step(forStage, this.epoch, signal);
-      results.forEach(({ tensors }, index) =>
-        at(known, index).push(...layout.outputs.map((name) => findTensor(tensors, name))),
-      );
-      tokens = results.map(({ token }) => token);
+      results = await stage.step(steps, this.route.epoch, signal);
+      passages.forEach(({ position, log }, index) => {
+        const outputs = layout.outputs.map((name) => findTensor(at(results, index).tensors, name));
+        at(known, index).push(...outputs);
+        if (leg.peer)
+          for (const tensor of [...at(steps, index).tensors, ...outputs])
+            log.write(position, tensor);
+      });
     }
-    return tokens;
+    return results;
   }
 
   /** Passes a one-token step, together with those of the other sequences that are ready. */
-  async passInBatch(step: Step): Promise<number | null> {
+  async passInBatch(passage: Passage): Promise<StepResult> {
     if (!this.forming) {
-      const steps: Step[] = [];
-      const tokens = this.batches.run(async () => {
+      const steps: Passage[] = [];
+      const results = this.batches.run(async () => {
         // Lets the sequences of the last batch come round again.
         if (this.sequences.size > 1) await setImmediate();
         this.forming = undefined;
         return this.pass(steps);
       });
-      this.forming = { steps, tokens };
+      this.forming = { steps, results };
     }
-    const { steps, tokens } = this.forming;
-    const index = steps.push(step) - 1;
-    return (await tokens)[index] ?? null;
+    const { steps, results } = this.forming;
+    const index = steps.push(passage) - 1;
+    return at(await results, index);
   }
 
-  private async claimEverywhere(sequence: string): Promise<boolean> {
+  private async claimOn(stages: readonly Stage[], sequence: string): Promise<boolean> {
     this.sequences.add(sequence);
-    const answers = await Promise.allSettled(this.hops.map(({ stage }) => stage.claim(sequence)));
+    const answers = await Promise.allSettled(stages.map((stage) => stage.claim(sequence)));
     const errors = answers.flatMap((answer) =>
       answer.status === 'rejected' ? [answer.reason as Error] : [],
     );
     if (errors.length === 0) return true;
-    await this.release(sequence);
+    await this.releaseOn(stages, sequence);
     const failure = errors.find((error) => codeOf(error) !== 'no_free_slot');
     if (failure) throw failure;
     return false;
   }
+
+  private async releaseOn(stages: readonly Stage[], sequence: string): Promise<void> {
+    await Promise.allSettled(stages.map((stage) => stage.release(sequence)));
+    this.sequences.delete(sequence);
+    this.slotFreed();
+  }
+}
+
+/** At random, so that two requesters that each got a part don't collide again. */
+function pause(signal: AbortSignal): Promise<void> {
+  return sleep(SLOT_RETRY_MS * (0.5 + Math.random()), undefined, { signal });
 }

@@ -1,23 +1,45 @@
 import { asStagecoachError, StagecoachError } from '../../shared/errors.ts';
-import { at } from '../../shared/lists.ts';
+import { at, sum } from '../../shared/lists.ts';
 import type { Settings } from '../../shared/settings.ts';
-import type { Progress } from '../../shared/status.ts';
 import type { Reservation } from '../machine/ledger.ts';
 import type { Model } from '../models/manifest.ts';
+import type { Part } from '../models/part.ts';
+import type { Store } from '../models/store.ts';
+import { deviceOffers } from '../network/adverts/device-offers.ts';
+import { BorrowedBerth } from '../network/files/borrowed-berth.ts';
+import { storedRanges } from '../network/files/holdings.ts';
+import type { Supply } from '../network/files/supply.ts';
+import { RemoteBerth, type Requester } from '../network/loans/remote-stage.ts';
+import type { Network } from '../network/network.ts';
 import type { OnlinePeer } from '../network/peers.ts';
-import { RemoteBerth } from '../network/loans/remote-stage.ts';
 import type { LocalStages } from '../stages/local-stages.ts';
-import { planRoute, type Wishes } from './plan.ts';
-import { roomOf, type Placement, type Room } from './room.ts';
-import { Route, type Leg } from './route.ts';
+import { Leg } from './leg.ts';
+import { planGaps } from './plan/layers.ts';
+import { checkStored, planRoute } from './plan/plan.ts';
+import { layersIn, type Placement, type Range, type Room } from './plan/room.ts';
+import { roomsOf } from './plan/rooms.ts';
 
 const DEFAULT_CONTEXT = 8192;
 const DEFAULT_SLOTS = [4, 3, 2, 1];
+/** The longest prefix that is computed again. It bounds a check's memory and time. */
+export const CHECKED_TOKENS = 512;
 
 export interface PlacerParts {
+  readonly store: Store;
   readonly stages: LocalStages;
+  readonly network: Network;
+  readonly supply: Supply;
   readonly settings: () => Settings;
-  readonly lenders: () => Promise<OnlinePeer[]>;
+}
+
+/** What a plan starts from. */
+export interface Situation {
+  readonly model: Model;
+  readonly peers: readonly OnlinePeer[];
+  /** The legs of a broken route that go on. Only the layers between them are placed. */
+  readonly kept?: readonly Leg[];
+  /** The ids of peers to place nothing on. */
+  readonly shunned?: ReadonlySet<string>;
 }
 
 /** The most tokens that a sequence of this model may have. */
@@ -27,22 +49,24 @@ export function contextOf({ manifest }: Model, settings: Settings): number {
     : 0;
 }
 
-/** Turns a plan into a route: memory reserved here, and leases granted by peers. */
+/** Turns a plan into legs: memory reserved here, and leases granted by peers. */
 export class Placer {
-  private epoch = 0;
-
   constructor(private readonly parts: PlacerParts) {}
 
   /** Finds out what there is to plan with: this PC's devices, and the peers that it resolves with. */
   async survey(model: Model): Promise<OnlinePeer[]> {
-    await this.parts.stages.prepareFor(model);
-    return model.isPrivate ? [] : this.parts.lenders();
+    const { stages, network } = this.parts;
+    await stages.prepareFor(model);
+    if (model.isPrivate) return [];
+    // A host that has just started waits for the others only if it needs them.
+    if (model.isBorrowed || !this.canPlan({ model, peers: [] }, [])) await network.contacted();
+    return network.survey();
   }
 
   /** Whether there would be room, with the `released` gone. */
-  canPlan(model: Model, lenders: readonly OnlinePeer[], released: readonly Reservation[]): boolean {
+  canPlan(situation: Situation, released: readonly Reservation[]): boolean {
     try {
-      this.plan(model, lenders, released);
+      this.plan(situation, released);
       return true;
     } catch (error) {
       if (error instanceof StagecoachError) return false;
@@ -50,58 +74,102 @@ export class Placer {
     }
   }
 
-  private plan(
-    model: Model,
-    lenders: readonly OnlinePeer[],
+  rooms(
+    { model, peers, kept = [], shunned }: Situation,
     released: readonly Reservation[] = [],
-  ): Placement[] {
+  ): { here: Room; peers: Room[] } {
+    const { store, stages } = this.parts;
     const settings = this.parts.settings();
-    const wishes: Wishes = {
-      context: contextOf(model, settings),
-      slots: settings.parallel === null ? DEFAULT_SLOTS : [settings.parallel],
-      stages: settings.worker === null ? settings.stages : 1,
-    };
-    const { stages } = this.parts;
-    const here: Room = {
-      peer: null,
+    const heldLayers = sum(kept.map(({ part, peer }) => (peer ? 0 : layersIn(model, part))));
+    const all: Range = [0, model.manifest.blocks.length];
+    const usable = settings.worker === null ? stages.devicesFor(model) : [];
+    const here = {
       freeBytes: stages.ledger.freeBytes,
-      maxLayers: settings.max_layers,
-      rttMs: 0,
-      shortfall: (parts) => stages.shortfall(model, parts, released),
+      maxLayers: (settings.max_layers ?? Infinity) - heldLayers,
+      devices: deviceOffers(stages, usable, []),
+      networkBytesPerS: stages.speeds.of('network'),
+      stored: model.isBorrowed ? storedRanges(store, model.manifest) : [all],
+      shortfall: (parts: readonly Part[]) => stages.shortfall(model, parts, released),
     };
-    return planRoute(
+    return roomsOf(
       model,
-      wishes,
       here,
-      lenders.map((lender) => roomOf(lender, model)),
+      peers.filter(({ id, isDropped }) => !isDropped && !shunned?.has(id)),
     );
   }
 
-  /** Gets all of a route's room or none. A peer that refuses is left out of the next plan. */
+  /** Gets the room of all the placements or of none. A refusal comes as the legs that were refused. */
   async place(
-    model: Model,
-    lenders: readonly OnlinePeer[],
-    report: (progress: Progress) => void,
-  ): Promise<Route> {
-    const placements = this.plan(model, lenders);
+    { model, peers }: Situation,
+    placements: readonly Placement[],
+    requester: Requester,
+  ): Promise<Leg[]> {
+    const { stages, supply } = this.parts;
     const ownParts = placements.filter(({ peer }) => peer === null).map(({ part }) => part);
-    const ownBerths = this.parts.stages.reserve(model, ownParts);
-    const legs = placements.map(({ part, peer }): Leg => {
-      const lender = lenders.find(({ id }) => id === peer);
-      if (!lender) return { part, berth: at(ownBerths, ownParts.indexOf(part)) };
-      return { part, berth: new RemoteBerth(lender, model, part, report) };
+    const ownBerths = stages.reserve(model, ownParts);
+    const legs = placements.map(({ part, peer }) => {
+      const lender = peers.find(({ id }) => id === peer);
+      if (lender) return new Leg(part, new RemoteBerth(lender, model, part, requester), lender);
+      const berth = at(ownBerths, ownParts.indexOf(part));
+      return new Leg(
+        part,
+        model.isBorrowed ? new BorrowedBerth(berth, supply, model, part, requester.report) : berth,
+      );
     });
-    const route = new Route(model, legs, this.epoch++);
-    const answers = await Promise.allSettled(
-      legs.map(({ berth }) => (berth instanceof RemoteBerth ? berth.request() : Promise.resolve())),
+    await Promise.all(
+      legs.map(async (leg) => {
+        if (!(leg.berth instanceof RemoteBerth)) return;
+        await leg.berth
+          .request()
+          .catch((error: unknown) => leg.lose(Promise.resolve(asStagecoachError(error))));
+      }),
     );
-    const refused = answers.findIndex(({ status }) => status === 'rejected');
-    const answer = answers[refused];
-    if (answer?.status !== 'rejected') return route;
-    await route.close();
-    const others = lenders.filter(({ id }) => id !== at(placements, refused).peer);
-    return this.place(model, others, report).catch(() =>
-      Promise.reject(asStagecoachError(answer.reason)),
+    if (legs.some(({ loss }) => loss)) await Promise.all(legs.map((leg) => leg.close()));
+    return legs;
+  }
+
+  /** A peer that is banned gets a part only if there is no route without it. */
+  plan(situation: Situation, released: readonly Reservation[] = []): Placement[] {
+    const { peers, shunned = [] } = situation;
+    const banned = peers.filter(({ isBanned }) => isBanned).map(({ id }) => id);
+    if (banned.length > 0) {
+      try {
+        return this.planWithAll(
+          { ...situation, shunned: new Set([...shunned, ...banned]) },
+          released,
+        );
+      } catch (error) {
+        if (!(error instanceof StagecoachError)) throw error;
+      }
+    }
+    return this.planWithAll(situation, released);
+  }
+
+  private planWithAll(situation: Situation, released: readonly Reservation[]): Placement[] {
+    const { model, kept = [] } = situation;
+    const { manifest } = model;
+    const settings = this.parts.settings();
+    const { here, peers } = this.rooms(situation, released);
+    const held = kept.map(({ part }): Range => [part.start, part.end]);
+    const holdings = situation.peers.flatMap(({ advert }) =>
+      advert.models.filter(({ id }) => id === model.id),
     );
+    checkStored(model, [...here.stored, ...held, ...holdings.flatMap(({ blocks }) => blocks)]);
+    const [first] = kept;
+    if (first && manifest.kind === 'language') {
+      const { context, slots } = first.part;
+      return planGaps({ ...model, manifest }, held, [here, ...peers], { context, slots });
+    }
+    const context = contextOf(model, settings);
+    const checksHere = settings.spot_check > 0 && !model.isBorrowed && peers.length > 0;
+    const wishes = {
+      context,
+      slots: settings.parallel === null ? DEFAULT_SLOTS : [settings.parallel],
+      stages: settings.worker === null ? settings.stages : 1,
+      aside: checksHere
+        ? { start: 1, end: 2, context: Math.min(context, CHECKED_TOKENS), slots: 1 }
+        : undefined,
+    };
+    return planRoute(model, wishes, here, peers);
   }
 }

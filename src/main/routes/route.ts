@@ -1,57 +1,53 @@
-import { asStagecoachError, type StagecoachError } from '../../shared/errors.ts';
+import { setMaxListeners } from 'node:events';
+import type { StagecoachError } from '../../shared/errors.ts';
 import { at } from '../../shared/lists.ts';
 import type { StageStatus } from '../../shared/status.ts';
 import type { Tensor } from '../../shared/tensor.ts';
 import { onAbort } from '../../shared/waiting.ts';
 import type { Reservation } from '../machine/ledger.ts';
 import type { Model } from '../models/manifest.ts';
-import type { Part } from '../models/part.ts';
-import { LocalBerth } from '../stages/local-berth.ts';
-import type { Berth, Stage } from '../stages/stage.ts';
+import type { Stage } from '../stages/stage.ts';
+import type { Leg } from './leg.ts';
 
-export interface Leg {
-  readonly part: Part;
-  readonly berth: Berth;
-}
-
-/** The stages that together cover a model. It breaks as a whole when any of them ends. */
+/** The stages that together cover a model. It breaks when any of them ends. */
 export class Route {
-  /** Once the route is broken: why its first stage ended. The others fail because it is closed. */
+  /** Once the route is broken: why. */
   cause: Promise<StagecoachError> | undefined;
+  /** Whether it broke by losing a stage on a peer, which another stage can replace. */
+  isMendable = false;
   private readonly breaking = new AbortController();
-  private readonly opened = new Map<Leg, Stage>();
 
   constructor(
     readonly model: Model,
     readonly legs: readonly Leg[],
     /** Higher than that of any earlier route of this host. */
     readonly epoch: number,
-  ) {}
+  ) {
+    setMaxListeners(0, this.broken);
+    for (const leg of legs) {
+      const stopListening = onAbort(
+        leg.lost,
+        () => leg.loss && void this.break(leg.loss, leg.peer !== undefined),
+      );
+      onAbort(this.broken, stopListening);
+    }
+  }
 
-  /** Aborts when a stage has ended or failed to load. The route must then be closed. */
   get broken(): AbortSignal {
     return this.breaking.signal;
   }
 
   /** Those of its stages on this host. */
   get reservations(): Reservation[] {
-    return this.legs.flatMap(({ berth }) =>
-      berth instanceof LocalBerth ? berth.reservations : [],
-    );
+    return this.legs.flatMap(({ berth }) => berth.reservations);
   }
 
   /** The stage of a leg, loaded now if it wasn't yet. */
   async stage(index: number, inputs?: readonly Tensor[]): Promise<Stage> {
-    const leg = at(this.legs, index);
-    const known = this.opened.get(leg);
-    if (known) return known;
     try {
-      const stage = await leg.berth.open(inputs);
-      this.opened.set(leg, stage);
-      onAbort(stage.ended, () => void this.break(stage.failure));
-      return stage;
+      return await at(this.legs, index).open(inputs);
     } catch (error) {
-      throw await this.break(Promise.resolve(asStagecoachError(error)));
+      throw (await this.cause) ?? error;
     }
   }
 
@@ -65,19 +61,20 @@ export class Route {
   }
 
   status(): StageStatus[] {
-    return this.legs.flatMap((leg) => this.opened.get(leg)?.status() ?? []);
+    return this.legs.flatMap(({ stage, loss }) => (stage && !loss ? stage.status() : []));
   }
 
   async freshStatus(): Promise<StageStatus[]> {
-    await Promise.all([...this.opened.values()].map((stage) => stage.refresh()));
+    await Promise.all(this.legs.flatMap(({ stage }) => stage?.refresh() ?? []));
     return this.status();
   }
 
   async close(): Promise<void> {
-    await Promise.all(this.legs.map(({ berth }) => berth.close()));
+    await Promise.all(this.legs.map((leg) => leg.close()));
   }
 
-  break(cause: Promise<StagecoachError>): Promise<StagecoachError> {
+  break(cause: Promise<StagecoachError>, isMendable = false): Promise<StagecoachError> {
+    if (!this.cause) this.isMendable = isMendable;
     this.cause ??= cause;
     this.breaking.abort();
     return this.cause;

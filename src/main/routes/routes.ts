@@ -1,16 +1,16 @@
 import { setTimeout as sleep } from 'node:timers/promises';
-import { asStagecoachError, codeOf, StagecoachError } from '../../shared/errors.ts';
-import { at } from '../../shared/lists.ts';
+import { asStagecoachError, StagecoachError } from '../../shared/errors.ts';
 import type { Progress, RouteStatus } from '../../shared/status.ts';
-import { ignore, onAbort, SerialQueue, unlessAborted } from '../../shared/waiting.ts';
-import type { Reservation } from '../machine/ledger.ts';
+import { ignore, onAbort, unlessAborted } from '../../shared/waiting.ts';
 import type { Model } from '../models/manifest.ts';
+import { Builder, reservationsOf, type Holder, type Site } from './builder.ts';
 import type { Placer } from './placer.ts';
 import type { Route } from './route.ts';
+import { Spares } from './spares.ts';
+import type { SpotChecks } from './spot-checks.ts';
 
-/** Losses that say nothing against the model or the request, so that another route may do. */
-const MOVABLE_CODES = ['device_lost', 'lease_refused'];
-const MAX_MOVES = 3;
+/** A generation makes headway between losses. A graph, or a device, may fail the same way each time. */
+const MAX_MOVES = { ofGeneration: 32, other: 3 };
 /** How long running requests get to finish before a route that must go is closed. */
 const DRAIN_MS = 10_000;
 const DRAIN_POLL_MS = 50;
@@ -20,19 +20,20 @@ export interface UseOptions {
   readonly onProgress?: (progress: Progress) => void;
 }
 
-/** A loan or a route, which goes whole or not at all. */
-export interface Holder {
-  readonly reservations: readonly Reservation[];
-  readonly unload: () => Promise<void>;
+export interface RoutesParts {
+  readonly placer: Placer;
+  readonly checks: SpotChecks;
+  readonly isKept: (name: string) => boolean;
+  readonly loans: () => Holder[];
+  readonly log: (line: string) => void;
 }
 
-interface Entry {
-  readonly model: Model;
+interface Entry extends Site {
   readonly users: Set<UseOptions>;
-  readonly dropped: AbortController;
+  readonly dropping: AbortController;
+  readonly spares: Spares;
   loaded?: Promise<Route>;
-  route?: Route;
-  /** Null once the route is ready. */
+  /** Null while the route is ready. */
   progress: Progress | null;
   lastUsedMs: number;
 }
@@ -42,19 +43,18 @@ export class Routes {
   /** In the order of their last use. */
   private readonly entries = new Map<string, Entry>();
   private readonly closing = new Set<Promise<void>>();
-  /** Plans take turns, so that each sees what the one before it reserved. */
-  private readonly plans = new SerialQueue();
+  private readonly builder: Builder;
 
-  constructor(
-    private readonly placer: Placer,
-    private readonly isKept: (name: string) => boolean,
-    private readonly loans: () => Holder[],
-    private readonly log: (line: string) => void,
-  ) {}
+  constructor(private readonly parts: RoutesParts) {
+    this.builder = new Builder(parts.placer, {
+      clear: () => Promise.all([...this.closing, parts.checks.stop()]).then(ignore),
+      yielding: () => this.yielding(),
+    });
+  }
 
   /**
-   * Runs `work` on the model's route, which is loaded first if need be. If a device is lost or a
-   * lender takes its stage back, `work` is called again with a new route.
+   * Runs `work` on the model's route, which is loaded first if need be. If a device or a peer is
+   * lost, `work` is called again with the route that takes its place.
    */
   async use<Result>(
     model: Model,
@@ -72,21 +72,16 @@ export class Routes {
         route = await unlessAborted((entry.loaded ??= this.load(entry)), options.signal);
         return await work(route);
       } catch (thrown) {
-        const error =
-          (codeOf(thrown) === 'stage_closed' ? await entry.route?.cause : undefined) ?? thrown;
-        if (options.signal.aborted) throw error;
+        if (options.signal.aborted) throw thrown;
+        const error = asStagecoachError(thrown);
         if (loss && !route) {
-          const { message, remedy } = asStagecoachError(error);
-          throw new StagecoachError(
-            loss.code,
-            `${loss.message} There is no other route. ${message}`,
-            remedy,
-          );
+          const message = `${loss.message} There is no other route. ${error.message}`;
+          throw new StagecoachError(loss.code, message, error.remedy);
         }
-        if (!route || moves >= MAX_MOVES || !MOVABLE_CODES.includes(String(codeOf(error))))
-          throw error;
-        loss = asStagecoachError(error);
-        void route.break(Promise.resolve(loss));
+        loss = await route?.cause;
+        if (!route || !loss) throw thrown;
+        if (moves >= movesAllowed(route, loss))
+          throw ['stage_closed', 'cancelled'].includes(error.code) ? loss : thrown;
       } finally {
         entry.users.delete(user);
         entry.lastUsedMs = performance.now();
@@ -108,17 +103,24 @@ export class Routes {
 
   /** Unloads the routes that aren't kept, and that no request has used for so long. */
   async unloadUnused(forMs: number): Promise<void> {
-    const unused = this.spare().filter(({ lastUsedMs }) => performance.now() - lastUsedMs >= forMs);
+    const unused = this.unneeded().filter(
+      ({ lastUsedMs }) => performance.now() - lastUsedMs >= forMs,
+    );
     await Promise.all(unused.map((entry) => this.drop(entry)));
+  }
+
+  /** Has idle peers load second copies for the routes that are kept. */
+  async tendSpares(): Promise<void> {
+    for (const { route, spares, progress, isKept } of [...this.entries.values()])
+      if (route && !progress && isKept()) await spares.tend(route).catch(ignore);
   }
 
   /** The routes with their memory, in the order in which to give them up: busy and kept ones last. */
   holders(): Holder[] {
-    const worth = ({ users, model }: Entry): number =>
-      2 * Math.sign(users.size) + Number(this.isKept(model.name));
-    return [...this.entries.values()]
-      .sort((a, b) => worth(a) - worth(b))
-      .map((entry) => this.holderOf(entry));
+    const worth = ({ users, isKept }: Entry): number =>
+      2 * Math.sign(users.size) + Number(isKept());
+    const entries = [...this.entries.values()].sort((a, b) => worth(a) - worth(b));
+    return [this.parts.checks.holder(), ...entries.map((entry) => this.holderOf(entry))];
   }
 
   /** Resolves when no route is on its way out. */
@@ -143,41 +145,45 @@ export class Routes {
 
   /** Whether the model is loaded, or could be now. */
   async canServe(model: Model): Promise<boolean> {
-    if (this.entries.get(model.name)?.route) return true;
-    const lenders = await this.placer.survey(model);
-    return this.placer.canPlan(model, lenders, this.yielding().flatMap(reservationsOf));
+    if (this.entries.get(model.name)?.route?.broken.aborted === false) return true;
+    const { placer, checks } = this.parts;
+    const peers = await placer.survey(model);
+    return placer.canPlan({ model, peers }, reservationsOf([checks.holder(), ...this.yielding()]));
   }
 
   private entryFor(model: Model): Entry {
     if (this.entries.get(model.name)?.model.id !== model.id) void this.unload(model.name);
-    const entry = this.entries.get(model.name) ?? {
-      model,
-      users: new Set(),
-      dropped: new AbortController(),
-      progress: { text: `Loading ${model.name}` },
-      lastUsedMs: performance.now(),
-    };
+    const entry = this.entries.get(model.name) ?? this.newEntry(model);
     this.entries.delete(model.name);
     this.entries.set(model.name, entry);
     return entry;
   }
 
-  private async load(entry: Entry): Promise<Route> {
-    const report = (progress: Progress): void => {
-      if (entry.progress) entry.progress = progress;
-      for (const user of entry.users) user.onProgress?.(progress);
+  private newEntry(model: Model): Entry {
+    const dropping = new AbortController();
+    const entry: Entry = {
+      model,
+      users: new Set(),
+      dropping,
+      dropped: dropping.signal,
+      spares: new Spares(this.parts.placer),
+      progress: { text: `Loading ${model.name}` },
+      lastUsedMs: performance.now(),
+      isKept: () => this.parts.isKept(model.name),
+      report(progress) {
+        if (entry.progress) entry.progress = progress;
+        for (const user of entry.users) user.onProgress?.(progress);
+      },
     };
+    return entry;
+  }
+
+  private async load(entry: Entry): Promise<Route> {
     try {
-      const route = await this.plans.run(() => this.place(entry, report));
-      onAbort(route.broken, () => {
-        if (entry.dropped.signal.aborted) return;
-        void route.cause?.then(({ message }) =>
-          this.log(`A stage of ${entry.model.name} ended. ${message}`),
-        );
-        void this.drop(entry);
-      });
-      await route.load(false);
+      const route = await this.builder.build(entry);
       entry.progress = null;
+      onAbort(route.broken, () => this.afterBreak(entry, route));
+      void this.tendSpares();
       return route;
     } catch (error) {
       await this.drop(entry);
@@ -185,55 +191,54 @@ export class Routes {
     }
   }
 
-  private async place(entry: Entry, report: (progress: Progress) => void): Promise<Route> {
-    const { model, dropped } = entry;
-    await Promise.all(this.closing);
-    const lenders = await this.placer.survey(model);
-    const fitsWith = (released: Reservation[]): boolean =>
-      this.placer.canPlan(model, lenders, released);
-    // They make way only if that is enough.
-    while (!fitsWith([]) && fitsWith(this.yielding().flatMap(reservationsOf)))
-      await at(this.yielding(), 0).unload();
-    dropped.signal.throwIfAborted();
-    const route = await this.placer.place(model, lenders, report);
-    if (dropped.signal.aborted) await route.close();
-    dropped.signal.throwIfAborted();
-    entry.route = route;
-    return route;
+  private afterBreak(entry: Entry, route: Route): void {
+    const { model, users, dropped } = entry;
+    if (dropped.aborted) return;
+    void route.cause?.then(({ message }) =>
+      this.parts.log(`A stage of ${model.name} ended. ${message}`),
+    );
+    // Nothing is fetched and loaded for a model that nobody is waiting for.
+    if (!route.isMendable || (users.size === 0 && !entry.isKept())) return void this.drop(entry);
+    entry.progress = { text: `Finding another PC for ${model.name}` };
+    entry.loaded = this.load(entry);
+    entry.loaded.catch(ignore);
   }
 
-  /** What makes way for the owner's next model, in that order. */
   private yielding(): Holder[] {
-    return [...this.loans(), ...this.spare().map((entry) => this.holderOf(entry))];
+    return [...this.parts.loans(), ...this.unneeded().map((entry) => this.holderOf(entry))];
   }
 
   private holderOf(entry: Entry): Holder {
     return { reservations: entry.route?.reservations ?? [], unload: () => this.drop(entry, true) };
   }
 
-  private spare(): Entry[] {
+  private unneeded(): Entry[] {
     return [...this.entries.values()].filter(
-      ({ model, users, route }) => route && users.size === 0 && !this.isKept(model.name),
+      ({ users, route, progress, isKept }) => route && !progress && users.size === 0 && !isKept(),
     );
   }
 
   private async drop(entry: Entry, drains = false): Promise<void> {
-    if (!entry.dropped.signal.aborted) {
-      entry.dropped.abort(
-        new StagecoachError('stage_closed', 'The model was unloaded.', 'Try again.'),
-      );
+    if (!entry.dropped.aborted) {
+      const reason = new StagecoachError('stage_closed', 'The model was unloaded.', 'Try again.');
+      entry.dropping.abort(reason);
       this.entries.delete(entry.model.name);
-      const closed: Promise<void> = (drains ? drained(entry) : Promise.resolve())
-        .then(() => entry.route?.close())
-        .finally(() => this.closing.delete(closed));
+      const close = async (): Promise<void> => {
+        if (drains) await drained(entry);
+        const { route, spares, model } = entry;
+        void route?.break(Promise.resolve(reason));
+        await Promise.all([route?.close(), spares.close(), this.parts.checks.stop(model)]);
+      };
+      const closed: Promise<void> = close().finally(() => this.closing.delete(closed));
       this.closing.add(closed);
     }
     await this.settled();
   }
 }
 
-function reservationsOf({ reservations }: Holder): readonly Reservation[] {
-  return reservations;
+function movesAllowed({ model, isMendable }: Route, { code }: StagecoachError): number {
+  if (isMendable && model.manifest.kind === 'language') return MAX_MOVES.ofGeneration;
+  return code === 'device_lost' || (isMendable && code !== 'run_too_long') ? MAX_MOVES.other : 0;
 }
 
 async function drained({ users }: Entry): Promise<void> {

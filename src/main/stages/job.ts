@@ -14,6 +14,7 @@ import {
 import { estimateItems } from '../machine/estimate.ts';
 import type { Finding, Findings, Subject } from '../machine/findings.ts';
 import type { Claim } from '../machine/ledger.ts';
+import type { Speeds } from '../machine/speeds.ts';
 import type { Blobs } from '../models/blobs.ts';
 import type { Model } from '../models/manifest.ts';
 import { describePart, type Part } from '../models/part.ts';
@@ -26,6 +27,7 @@ export interface JobParts {
   readonly blobs: Blobs;
   readonly hardware: Hardware;
   readonly findings: Findings;
+  readonly speeds: Speeds;
   /** Holds a folder of compiled graphs for each model. */
   readonly compiledFolder: string;
 }
@@ -56,7 +58,8 @@ export class Job {
   /** For the cheapest of the devices that fits. The gate moves the reservation to the one that it tries. */
   claim(devices = this.devices): Claim {
     const { model, name, lentTo } = this;
-    const options = devices.map((device) => this.chargeOn(device));
+    const planned = devices.filter(({ id }) => id === this.part.device);
+    const options = (planned.length > 0 ? planned : devices).map((device) => this.chargeOn(device));
     // With no such device, the gate says so. An outside worker's are not known before it starts.
     const unknown = {
       device: this.wish.types.at(-1) ?? 'cpu',
@@ -122,7 +125,7 @@ export class Job {
       driver,
       plugin,
       builtAt,
-      part,
+      { ...part, device: undefined },
       threads,
       wish.minFraction,
       worker,

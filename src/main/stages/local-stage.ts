@@ -1,13 +1,17 @@
 import type { Step, StepResult } from '../../shared/decoder/step.ts';
 import { asStagecoachError, StagecoachError } from '../../shared/errors.ts';
+import { sum } from '../../shared/lists.ts';
 import type { StageFigures, StageStatus } from '../../shared/status.ts';
 import type { Tensor } from '../../shared/tensor.ts';
 import { settlesWithin } from '../../shared/waiting.ts';
+import { blobsOfBlocks, totalBytes } from '../models/manifest.ts';
 import type { Admitted } from './admission.ts';
 import type { Job } from './job.ts';
 import { stageStatus, type Stage } from './stage.ts';
 
 const REFRESH_WAIT_MS = 500;
+/** A shorter step is bound by memory, like one token, and says little of a prompt's rate. */
+const PREFILL_TOKENS = 16;
 /** DXGI's removed, hung, reset and driver error; and how WebGPU, Level Zero and QNN say it. */
 const DEVICE_LOST = /887A000[5-7]|887A0020|device[ _\w]{0,20}(lost|removed)|\bSSR\b/i;
 
@@ -17,6 +21,8 @@ type Run = Stage['run'];
 export class LocalStage implements Stage {
   readonly failure: Promise<StagecoachError>;
   private readonly sequences = new Set<string>();
+  /** The weights that each token passes over. An embedding is only looked up. */
+  private readonly streamedBytes: number;
   private runs = 0;
   private totalRunMs = 0;
   private lastEndMs = 0;
@@ -27,6 +33,10 @@ export class LocalStage implements Stage {
     /** Runs inputs of shapes other than those that the graph was fixed to. */
     private readonly runOtherShapes?: Run,
   ) {
+    const { start, end } = job.part;
+    const { blocks } = job.model.manifest;
+    const first = blocks.length > 1 ? Math.max(start, 1) : 0;
+    this.streamedBytes = totalBytes(blobsOfBlocks(blocks.slice(first, end)));
     this.failure = admitted.worker.failure.then((error) => this.noteEnd(error));
   }
 
@@ -55,7 +65,14 @@ export class LocalStage implements Stage {
   }
 
   step(steps: readonly Step[], epoch: number, signal?: AbortSignal): Promise<StepResult[]> {
-    return this.counted(this.admitted.calls.step(steps, epoch, signal));
+    const { calls, device } = this.admitted;
+    const { speeds } = this.job.parts;
+    const tokens = sum(steps.map(({ length }) => length));
+    return this.counted(calls.step(steps, epoch, signal), (seconds) => {
+      if (tokens === 1) speeds.note(`decode ${device.id}`, this.streamedBytes, 1, seconds);
+      else if (tokens >= PREFILL_TOKENS)
+        speeds.note(`prefill ${device.id}`, this.streamedBytes, tokens, seconds);
+    });
   }
 
   async release(sequence: string): Promise<void> {
@@ -95,12 +112,18 @@ export class LocalStage implements Stage {
     return { ...stageStatus(model, part, this.figures(), null), lent: lentTo !== undefined };
   }
 
-  private async counted<Result>(call: Promise<Result>): Promise<Result> {
+  private async counted<Result>(
+    call: Promise<Result>,
+    onTime?: (seconds: number) => void,
+  ): Promise<Result> {
     const startMs = performance.now();
     const result = await this.watched(call);
     this.runs += 1;
     // Calls that overlap wait for each other, and that time counts once.
-    this.totalRunMs += performance.now() - Math.max(startMs, this.lastEndMs);
+    const runMs = performance.now() - Math.max(startMs, this.lastEndMs);
+    this.totalRunMs += runMs;
+    // The first run also pages the weights in.
+    if (this.runs > 1) onTime?.(runMs / 1000);
     this.lastEndMs = performance.now();
     return result;
   }

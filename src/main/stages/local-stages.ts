@@ -8,6 +8,7 @@ import type { Home } from '../home/home.ts';
 import type { Shortfall } from '../machine/charge.ts';
 import { Findings } from '../machine/findings.ts';
 import type { Ledger, Reservation } from '../machine/ledger.ts';
+import { Speeds } from '../machine/speeds.ts';
 import type { Model } from '../models/manifest.ts';
 import { describePart, type Part } from '../models/part.ts';
 import type { Store } from '../models/store.ts';
@@ -16,7 +17,7 @@ import { Job, type JobParts } from './job.ts';
 import { LocalBerth } from './local-berth.ts';
 import type { LocalStage } from './local-stage.ts';
 import { Seat } from './seat.ts';
-import { wishOf } from './wish.ts';
+import { devicesAllowed, wishOf } from './wish.ts';
 
 export interface LocalStagesParts {
   readonly home: Home;
@@ -30,6 +31,7 @@ export interface LocalStagesParts {
 export class LocalStages {
   readonly ledger: Ledger;
   readonly findings: Findings;
+  readonly speeds: Speeds;
   private readonly jobParts: JobParts;
   private readonly running = new Set<LocalStage>();
 
@@ -37,10 +39,12 @@ export class LocalStages {
     const { home, store, ledger, hardware } = parts;
     this.ledger = ledger;
     this.findings = new Findings(home);
+    this.speeds = new Speeds(home);
     this.jobParts = {
       blobs: store.blobs,
       hardware,
       findings: this.findings,
+      speeds: this.speeds,
       compiledFolder: home.path('compiled'),
     };
   }
@@ -77,6 +81,20 @@ export class LocalStages {
       );
   }
 
+  /** Those that it may use, but for any that have refused a stage of it. */
+  devicesFor(model: Model): DeviceInfo[] {
+    const { devices } = this.jobFor(model, {
+      start: 0,
+      end: model.manifest.blocks.length,
+      context: 0,
+      slots: 0,
+    });
+    if (model.manifest.kind !== 'language')
+      return devicesAllowed(this.parts.settings(), this.parts.hardware.devices);
+    const refusing = this.findings.refusalsOf(model.id).map((refusal) => refusal.device_name);
+    return devices.filter(({ ep, name }) => ep === 'cpu' || !refusing.includes(name));
+  }
+
   /** Why the parts would not fit, even with the `released` gone; undefined if they would. */
   shortfall(
     model: Model,
@@ -106,6 +124,19 @@ export class LocalStages {
           },
         }),
     );
+  }
+
+  /** Room for a worker that serves no route: on the CPU, at low priority, and not among the stages. */
+  reserveAside(model: Model, part: Part, purpose: string): LocalBerth {
+    const job = this.jobFor(model, part, purpose, {
+      ...this.parts.settings(),
+      device: 'cpu',
+      worker: null,
+    });
+    return new LocalBerth(job, this.seatFor(job, job.devices), {
+      addSeat: (devices) => this.seatFor(job, devices),
+      onOpen: ignore,
+    });
   }
 
   seatFor(job: Job, devices: DeviceInfo[]): Seat {

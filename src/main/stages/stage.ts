@@ -2,6 +2,7 @@ import type { StagecoachError } from '../../shared/errors.ts';
 import type { StageCalls } from '../../shared/protocol/stage-calls.ts';
 import type { StageFigures, StageStatus } from '../../shared/status.ts';
 import type { Tensor } from '../../shared/tensor.ts';
+import type { Reservation } from '../machine/ledger.ts';
 import type { Model } from '../models/manifest.ts';
 import { describePart, layersOf, type Part } from '../models/part.ts';
 
@@ -20,6 +21,8 @@ export interface Stage extends StageCalls {
 export interface Berth<Kind extends Stage = Stage> {
   /** Whether to wait with `open` for the first request's inputs. */
   readonly wantsInputs: boolean;
+  /** What it holds of this host's memory. */
+  readonly reservations: readonly Reservation[];
   /** Loads the stage. Further calls give the same one. */
   open(inputs?: readonly Tensor[]): Promise<Kind>;
   /** Unloads the stage, or stops loading it, and gives the room back. */

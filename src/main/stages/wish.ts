@@ -1,5 +1,5 @@
 import { isDefaultAdapter, type DeviceInfo } from '../../shared/devices.ts';
-import { PROVIDERS, type Device } from '../../shared/protocol/providers.ts';
+import { deviceSchema, PROVIDERS, type Device } from '../../shared/protocol/providers.ts';
 import type { Settings } from '../../shared/settings.ts';
 import type { Pin } from '../../shared/status.ts';
 import type { Manifest } from '../models/manifest.ts';
@@ -36,6 +36,15 @@ export function wishOf(manifest: Manifest, part: Part, settings: Settings, pin: 
   };
 }
 
+/** The devices that the settings leave to a stage that has no rules of its own. */
+export function devicesAllowed(
+  { device, adapter }: Settings,
+  all: readonly DeviceInfo[],
+): DeviceInfo[] {
+  const types = device === 'auto' ? deviceSchema.options : [device];
+  return types.flatMap((type) => devicesOfType(type, { adapter, isRace: device === 'auto' }, all));
+}
+
 export function isNamedBy(
   adapter: string,
   { id, ep, adapter_id: luid, name }: DeviceInfo,
@@ -46,7 +55,7 @@ export function isNamedBy(
 /** The devices of one type that a wish allows, in the order in which to try them. */
 export function devicesOfType(
   type: Device,
-  { adapter, isRace }: Wish,
+  { adapter, isRace }: Pick<Wish, 'adapter' | 'isRace'>,
   all: readonly DeviceInfo[],
 ): DeviceInfo[] {
   const rank = ({ ep }: DeviceInfo): number =>

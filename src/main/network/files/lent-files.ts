@@ -3,8 +3,8 @@ import { messageOf, StagecoachError } from '../../../shared/errors.ts';
 import { sum } from '../../../shared/lists.ts';
 import { formatExactSize, parseSize } from '../../../shared/sizes.ts';
 import { SerialQueue } from '../../../shared/waiting.ts';
-import { checkFreeSpace, diskBytes } from '../../models/disk-space.ts';
-import { totalBytes, type BlobRef } from '../../models/manifest.ts';
+import { diskBytes } from '../../models/disk-space.ts';
+import type { BlobRef } from '../../models/manifest.ts';
 import type { Store } from '../../models/store.ts';
 
 /** The files that one loan needs, whether they have arrived or not. */
@@ -44,13 +44,12 @@ export class LentFiles {
         );
       }
       await this.evictFor(holds);
-      checkFreeSpace(
-        store.blobs.folder,
-        totalBytes(files.filter((blob) => !store.blobs.has(blob))),
-      );
-      await store.rememberLent(model);
+      // The owner's own model goes from the disk when the owner removes it.
+      if (!store.sharedEntries().some(({ id }) => id === model)) await store.rememberLent(model);
+      const unpin = await store.pin(hold.files.map(({ hash }) => hash));
       this.holds.add(hold);
       return () => {
+        unpin();
         this.holds.delete(hold);
         return this.trim();
       };
@@ -92,7 +91,9 @@ export class LentFiles {
   /** What is stored of these models, together with all that is held. */
   private bytesWith(ids: readonly string[], holds: readonly Hold[]): number {
     const { store } = this;
-    const stored = new Set(ids.length > 0 ? fs.readdirSync(store.blobs.folder) : []);
+    // A file that has partly arrived counts in full.
+    const names = ids.length > 0 ? fs.readdirSync(store.blobs.folder) : [];
+    const stored = new Set(names.map((name) => name.slice(0, 64)));
     const files = [
       ...ids.flatMap((id) => store.filesOf(id)).filter(({ hash }) => stored.has(hash)),
       ...holds.flatMap((hold) => hold.files),

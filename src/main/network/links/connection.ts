@@ -1,6 +1,6 @@
 import { setMaxListeners } from 'node:events';
 import type { Duplex } from 'node:stream';
-import SecretStream, { type KeyPair } from '@hyperswarm/secret-stream';
+import type SecretStream from '@hyperswarm/secret-stream';
 import encodings from 'compact-encoding';
 import Protomux, { type Channel } from 'protomux';
 import { z } from 'zod';
@@ -10,8 +10,11 @@ import { ignore, onAbort, settlesWithin } from '../../../shared/waiting.ts';
 import { openChannelStream } from './channel-stream.ts';
 
 /** Without these, a frozen peer goes unnoticed for over a minute. */
-const KEEP_ALIVE_MS = 1_000;
-const SILENCE_MS = 15_000;
+const KEEP_ALIVE_MS = 700;
+const SILENCE_MS = { watched: 2_500, idle: 15_000 };
+const LISTEN_INTERVAL_MS = 500;
+/** Often enough for a NAT to keep its mapping. */
+const RELAXED_KEEP_ALIVE_MS = 10_000;
 const REQUEST_TIMEOUT_MS = 60_000;
 const MAX_OPEN_REQUESTS = 256;
 const STAGE_PROTOCOL = 'stagecoach/stage';
@@ -34,6 +37,12 @@ export function peerFailed(message: string): StagecoachError {
   return new StagecoachError('peer_failed', message, 'Try again; the route is planned afresh.');
 }
 
+/** A peer's error, without the control characters that could steer a terminal. */
+export function printable({ code, message, remedy }: StagecoachError): StagecoachError {
+  const clean = (text: string): string => text.slice(0, 4000).replace(/[^\P{Cc}\n]/gu, ' ');
+  return new StagecoachError(code, clean(message), clean(remedy));
+}
+
 function parseFromPeer<Schema extends z.ZodType>(
   schema: Schema,
   value: unknown,
@@ -49,7 +58,12 @@ function parseFromPeer<Schema extends z.ZodType>(
 
 /** An encrypted connection to another host: requests both ways, and a byte stream for each lease. */
 export class Connection {
-  readonly stream: SecretStream;
+  /** Counted in ticks, so that this host's own stall or sleep is not held against the peer. */
+  silentMs = 0;
+  receivedBytes = 0;
+  /** How many stages hang on it. With one, or with an open request, silence ends it sooner. */
+  watchers = 0;
+  private listening: NodeJS.Timeout | undefined;
   private readonly mux: Protomux;
   private readonly channel: Channel | null;
   private readonly ending = new AbortController();
@@ -61,12 +75,11 @@ export class Connection {
   private lastId = 0;
   private openRequests = 0;
 
-  constructor(socket: Duplex, isDialler: boolean, keyPair: KeyPair) {
+  constructor(readonly stream: SecretStream) {
     // Each open request listens.
     setMaxListeners(0, this.ended);
-    this.stream = new SecretStream(isDialler, socket, { keyPair });
     this.stream.setKeepAlive(KEEP_ALIVE_MS);
-    this.stream.setTimeout(SILENCE_MS);
+    void stream.opened.then((isOpen) => isOpen && this.listen());
     this.stream.on('error', ignore).on('close', () => this.close());
     this.mux = new Protomux(this.stream);
     this.channel = this.mux.createChannel({
@@ -110,7 +123,7 @@ export class Connection {
         );
       }
       const { body: result, error } = await reply;
-      if (error) throw StagecoachError.fromBody(error);
+      if (error) throw printable(StagecoachError.fromBody(error));
       return parseFromPeer(method.reply, result, method.name);
     } finally {
       this.waiting.delete(id);
@@ -136,9 +149,29 @@ export class Connection {
     this.mux.pair({ protocol: STAGE_PROTOCOL }, (id) => listener(id?.toString() ?? ''));
   }
 
+  /** For a connection that ends with its twin, and so needs no watch of its own. */
+  relax(): void {
+    clearInterval(this.listening);
+    this.stream.setKeepAlive(RELAXED_KEEP_ALIVE_MS);
+  }
+
   close(): void {
+    clearInterval(this.listening);
     this.ending.abort(peerFailed('The connection to a peer was lost.'));
     this.stream.destroy();
+  }
+
+  private listen(): void {
+    if (this.ended.aborted) return;
+    this.stream.rawStream.on('data', ({ length }: Uint8Array) => {
+      this.silentMs = 0;
+      this.receivedBytes += length;
+    });
+    this.listening = setInterval(() => {
+      const isWatched = this.watchers > 0 || this.waiting.size > 0;
+      if (this.silentMs >= SILENCE_MS[isWatched ? 'watched' : 'idle']) this.close();
+      this.silentMs += LISTEN_INTERVAL_MS;
+    }, LISTEN_INTERVAL_MS);
   }
 
   private send(message: z.infer<typeof messageSchema>): void {

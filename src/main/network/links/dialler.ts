@@ -1,78 +1,127 @@
+import { setMaxListeners } from 'node:events';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { asStagecoachError, type StagecoachError } from '../../../shared/errors.ts';
-import { ignore } from '../../../shared/waiting.ts';
+import { at } from '../../../shared/lists.ts';
+import { ignore, onAbort } from '../../../shared/waiting.ts';
+import { peerFailed } from './connection.ts';
+import type { Link, Way } from './links.ts';
 
 const FIRST_DELAY_MS = 500;
-const LONGEST_DELAY_MS = 5_000;
+/** A host that comes back dials too, so one that has long been away needs few tries. */
+const LONGEST_DELAY_MS = { atFirst: 4_000, later: 30_000 };
+const FAILURES_AT_FIRST = 20;
+/** Each way has this head start on the next. */
+const STAGGER_MS = 250;
+const MAX_REMEMBERED = 2048;
 
-interface Target {
-  readonly stop: AbortController;
-  readonly firstTry: Promise<void>;
+/** A host to dial, by one of several ways. */
+export interface Target {
+  /** Its id if that is known, and else its address. */
+  readonly key: string;
+  readonly id?: string;
+  readonly label: string;
+  readonly ways: () => readonly Way[];
+}
+
+interface History {
+  failures: number;
+  dueAtMs: number;
+  dialling?: Promise<Link>;
   problem?: StagecoachError;
+  /** Who answered the last time. */
+  peerId?: string;
 }
 
-export interface DiallerParts {
-  /** Resolves with the id of the host that answered. */
-  readonly dial: (address: string, signal: AbortSignal) => Promise<string>;
-  readonly isLinked: (peerId: string) => boolean;
-  readonly log: (line: string) => void;
-}
-
-/** Keeps a link to each of a list of addresses, and knows why one has none. */
+/** Dials with back-off, and knows why a host has no link. */
 export class Dialler {
-  private readonly targets = new Map<string, Target>();
+  private readonly histories = new Map<string, History>();
+  private readonly closing = new AbortController();
 
-  constructor(private readonly parts: DiallerParts) {}
+  constructor(private readonly connect: (way: Way, signal: AbortSignal) => Promise<Link>) {
+    setMaxListeners(0, this.closing.signal);
+  }
 
-  setAddresses(addresses: readonly string[]): void {
-    for (const [address, { stop }] of this.targets) {
-      if (addresses.includes(address)) continue;
-      stop.abort();
-      this.targets.delete(address);
+  get isBusy(): boolean {
+    return [...this.histories.values()].some(({ dialling }) => dialling);
+  }
+
+  historyOf(key: string): Readonly<History> | undefined {
+    return this.histories.get(key);
+  }
+
+  /** Starts on up to `most` of the targets whose turn it is. */
+  dialDue(targets: readonly Target[], most = Infinity): void {
+    const dueAtMs = ({ key }: Target): number => {
+      const history = this.histories.get(key);
+      return history?.dialling ? Infinity : (history?.dueAtMs ?? 0);
+    };
+    const due = targets
+      .filter((target) => dueAtMs(target) <= performance.now())
+      .sort((a, b) => dueAtMs(a) - dueAtMs(b))
+      .slice(0, most);
+    for (const target of due) this.dial(target).catch(ignore);
+  }
+
+  /** Dials now, or joins the attempt that is under way. */
+  dial(target: Target): Promise<Link> {
+    const history = this.histories.get(target.key) ?? { failures: 0, dueAtMs: 0 };
+    this.histories.delete(target.key);
+    this.histories.set(target.key, history);
+    if (this.histories.size > MAX_REMEMBERED)
+      this.histories.delete(at([...this.histories.keys()], 0));
+    return (history.dialling ??= this.attempt(target, history));
+  }
+
+  /** After a sleep, or on another network, earlier failures say nothing. */
+  reset(): void {
+    for (const history of this.histories.values())
+      Object.assign(history, { failures: 0, dueAtMs: 0, problem: undefined });
+  }
+
+  close(): void {
+    this.closing.abort();
+  }
+
+  private async attempt(target: Target, history: History): Promise<Link> {
+    try {
+      const link = await this.race(target);
+      Object.assign(history, { failures: 0, problem: undefined, peerId: link.peerId });
+      return link;
+    } catch (error) {
+      history.failures += 1;
+      history.problem = asStagecoachError(error);
+      throw history.problem;
+    } finally {
+      const longestMs =
+        LONGEST_DELAY_MS[history.failures < FAILURES_AT_FIRST ? 'atFirst' : 'later'];
+      const delayMs = Math.min(FIRST_DELAY_MS * 1.5 ** history.failures, longestMs);
+      history.dueAtMs = performance.now() + delayMs;
+      history.dialling = undefined;
     }
-    for (const address of addresses) {
-      if (this.targets.has(address)) continue;
-      let tried: () => void = ignore;
-      const target = {
-        stop: new AbortController(),
-        firstTry: new Promise<void>((resolve) => (tried = resolve)),
-      };
-      this.targets.set(address, target);
-      void this.keepLinked(address, target, tried);
-    }
   }
 
-  /** Resolves when every address has been tried once. */
-  async triedAll(): Promise<void> {
-    await Promise.all([...this.targets.values()].map(({ firstTry }) => firstTry));
-  }
-
-  problems(): { address: string; problem: StagecoachError }[] {
-    return [...this.targets].flatMap(([address, { problem }]) =>
-      problem ? { address, problem } : [],
-    );
-  }
-
-  private async keepLinked(address: string, target: Target, tried: () => void): Promise<void> {
-    const { dial, isLinked, log } = this.parts;
-    const { signal } = target.stop;
-    let peerId: string | undefined;
-    let delayMs = FIRST_DELAY_MS;
-    while (!signal.aborted) {
-      try {
-        if (peerId === undefined || !isLinked(peerId)) peerId = await dial(address, signal);
-        target.problem = undefined;
-        delayMs = FIRST_DELAY_MS;
-      } catch (error) {
-        const problem = asStagecoachError(error);
-        const isNew = problem.message !== target.problem?.message;
-        if (isNew && !target.stop.signal.aborted)
-          log(`No link to ${address}. ${problem.describe()}`);
-        target.problem = problem;
-        delayMs = Math.min(delayMs * 1.5, LONGEST_DELAY_MS);
-      }
-      tried();
-      await sleep(delayMs, undefined, { signal }).catch(ignore);
+  private async race({ id, label, ways }: Target): Promise<Link> {
+    const race = new AbortController();
+    const { signal } = race;
+    setMaxListeners(0, signal);
+    const stopListening = onAbort(this.closing.signal, () => race.abort());
+    try {
+      return await Promise.any(
+        ways().map(async (way, index) => {
+          await sleep(index * STAGGER_MS, undefined, { signal });
+          const link = await this.connect(way, signal);
+          if ((id ?? link.peerId) === link.peerId) return link;
+          throw peerFailed(`Another member now has the address ${way.where}.`);
+        }),
+      );
+    } catch (failure) {
+      const errors = (failure as AggregateError).errors.map(asStagecoachError);
+      // A host that answered says more than an address that didn't.
+      const telling = errors.find(({ code }) => code !== 'peer_failed' && code !== 'own_address');
+      throw telling ?? errors[0] ?? peerFailed(`${label} accepts no links.`);
+    } finally {
+      stopListening();
+      race.abort();
     }
   }
 }

@@ -1,170 +1,214 @@
 import { randomUUID } from 'node:crypto';
-import { once } from 'node:events';
-import net from 'node:net';
-import type { KeyPair } from '@hyperswarm/secret-stream';
-import { messageOf, StagecoachError } from '../../../shared/errors.ts';
-import { formatAddress, type Address } from '../../../shared/settings.ts';
+import type SecretStream from '@hyperswarm/secret-stream';
+import type { z } from 'zod';
+import { codeOf, StagecoachError } from '../../../shared/errors.ts';
+import { KIB } from '../../../shared/sizes.ts';
 import { onAbort } from '../../../shared/waiting.ts';
-import { Connection, peerFailed } from './connection.ts';
 import type { Membership } from '../members/membership.ts';
 import { HELLO, LINK_VERSION } from '../methods.ts';
+import { Connection, peerFailed } from './connection.ts';
 
-const CONNECT_TIMEOUT_MS = 5_000;
+// All that a stranger can cost: so many connections, for so long, of so many bytes each.
+const MAX_STRANGERS = 64;
 const HELLO_TIMEOUT_MS = 10_000;
-const MAX_CONNECTIONS = 256;
+const MAX_HELLO_BYTES = 128 * KIB;
 
 /** Two connections to one member. Weights have their own, so that tokens never queue behind them. */
 export interface Link {
   readonly peerId: string;
   readonly control: Connection;
   readonly bulk: Connection;
+  /** When it last served a lease or a transfer, or else when it was made. */
+  usedAtMs: number;
+}
+
+/** One way to a host: a TCP address, or its key on the DHT. */
+export interface Way {
+  readonly where: string;
+  /** Resolves once the stream's handshake is done. */
+  readonly open: (signal: AbortSignal) => Promise<SecretStream>;
+}
+
+export interface LinksParts {
+  readonly ownId: string;
+  readonly instance: string;
+  readonly membership: Membership;
+  /** Must set up its handlers at once: the peer's first request may be on its way. */
+  readonly onLink: (link: Link) => void;
+  /** Hears that another running host has this one's key. */
+  readonly onTwin: () => void;
 }
 
 function refused(message: string): StagecoachError {
+  const remedy = 'Ask a member of that network for a new invite, and join with it.';
+  return new StagecoachError('invite_refused', message, remedy);
+}
+
+export function twinError(): StagecoachError {
   return new StagecoachError(
-    'invite_refused',
-    message,
-    'Ask a member of that network for a new invite, and join with it.',
+    'duplicate_identity',
+    "Another running host has this one's identity: its home folder is a copy of this one.",
+    'On one of the two, leave the network while it runs, and join again. It then has a new identity.',
   );
 }
 
-/** Makes authenticated links, by dialling and by listening. */
+/** Turns encrypted streams into links between members. */
 export class Links {
-  private readonly server = net.createServer({ noDelay: true }, (socket) => this.accept(socket));
   private readonly connections = new Set<Connection>();
+  private readonly admitted = new Set<Connection>();
+  /** Those that have yet to prove their membership, the oldest first. */
+  private readonly strangers = new Set<Connection>();
   /** Control connections whose bulk twin has yet to say hello. */
   private readonly halves = new Map<string, Connection>();
 
-  /** `onLink` must set up its handlers at once: the peer's first request may be on its way. */
-  constructor(
-    private readonly keyPair: KeyPair,
-    private readonly membership: Membership,
-    private readonly onLink: (link: Link) => void,
-  ) {
-    this.server.maxConnections = MAX_CONNECTIONS;
-  }
+  constructor(private readonly parts: LinksParts) {}
 
-  async listen({ host, port }: Address): Promise<Address> {
-    await once(this.server.listen(port, host), 'listening');
-    return { host, port: (this.server.address() as net.AddressInfo).port };
-  }
-
-  async dial(address: Address, signal: AbortSignal): Promise<Link> {
+  async dial(way: Way, signal: AbortSignal): Promise<Link> {
     const link = randomUUID();
-    const control = await this.greet(address, link, 'control', signal);
+    const control = await this.greet(way, link, 'control', signal);
     try {
-      const bulk = await this.greet(address, link, 'bulk', signal);
+      const bulk = await this.greet(way, link, 'bulk', signal);
       if (bulk.peerId === control.peerId) return this.join(control, bulk);
       bulk.close();
-      throw peerFailed(`Two different hosts answer at ${formatAddress(address)}.`);
+      throw peerFailed(`Two different hosts answer at ${way.where}.`);
     } catch (error) {
       control.close();
       throw error;
     }
   }
 
+  accept(stream: SecretStream): void {
+    const connection = this.track(stream);
+    const { strangers } = this;
+    strangers.add(connection);
+    if (strangers.size > MAX_STRANGERS) [...strangers][0]?.close();
+    const deadline = setTimeout(() => connection.close(), HELLO_TIMEOUT_MS);
+    let heardBytes = 0;
+    const count = ({ length }: Uint8Array): void => {
+      if ((heardBytes += length) > MAX_HELLO_BYTES) connection.close();
+    };
+    stream.rawStream.on('data', count);
+    const stopWatching = (): void => {
+      clearTimeout(deadline);
+      strangers.delete(connection);
+      stream.rawStream.off('data', count);
+    };
+    onAbort(connection.ended, stopWatching);
+    let wasGreeted = false;
+    connection.handle(HELLO, (hello) => {
+      if (wasGreeted) throw peerFailed('A connection said hello twice.');
+      wasGreeted = true;
+      const reply = this.answer(connection, hello);
+      stopWatching();
+      this.admitted.add(connection);
+      return reply;
+    });
+  }
+
+  /** Closes the connections of those who were admitted, but are members no more. */
+  closeUnless(isMember: (id: string) => boolean): void {
+    for (const connection of this.admitted) if (!isMember(connection.peerId)) connection.close();
+  }
+
   close(): void {
-    this.server.close();
     for (const connection of this.connections) connection.close();
   }
 
-  private secure(socket: net.Socket, isDialler: boolean): Connection {
-    const connection = new Connection(socket, isDialler, this.keyPair);
+  private track(stream: SecretStream): Connection {
+    const connection = new Connection(stream);
     this.connections.add(connection);
-    onAbort(connection.ended, () => this.connections.delete(connection));
+    onAbort(connection.ended, () => {
+      this.connections.delete(connection);
+      this.admitted.delete(connection);
+    });
     return connection;
   }
 
   private async greet(
-    address: Address,
+    { where, open }: Way,
     link: string,
     purpose: 'control' | 'bulk',
     signal: AbortSignal,
   ): Promise<Connection> {
-    const where = formatAddress(address);
-    const socket = net.connect({ ...address, noDelay: true, signal, timeout: CONNECT_TIMEOUT_MS });
-    socket.once('timeout', () => socket.destroy(new Error('no answer came')));
-    await once(socket, 'connect').catch((error: unknown) => {
-      const remedy = 'Check that the host runs, and that its firewall lets that port through.';
-      throw new StagecoachError(
-        'peer_failed',
-        `${where} can't be reached: ${messageOf(error)}.`,
-        remedy,
-      );
-    });
-    socket.setTimeout(0);
-    const connection = this.secure(socket, true);
+    const { membership, instance, onTwin } = this.parts;
+    const connection = this.track(await open(signal));
+    const { peerId, stream } = connection;
+    const stopListening = onAbort(signal, () => connection.close());
     try {
-      if (!(await connection.stream.opened)) {
-        throw new StagecoachError(
-          'peer_failed',
-          `What answers at ${where} is no Stagecoach peer port.`,
-          "Use the host's peer address, not its HTTP one.",
-        );
-      }
-      if (connection.stream.remotePublicKey.equals(this.keyPair.publicKey)) {
-        const remedy = 'Dial another host. If its home is a copy of this one, give it a new home.';
-        throw new StagecoachError(
-          'peer_failed',
-          `The host at ${where} has this host's own identity.`,
-          remedy,
-        );
-      }
-      const { handshakeHash } = connection.stream;
-      const hello = {
+      const { proof, roster } = await connection.request(HELLO, {
         version: LINK_VERSION,
         link,
         purpose,
-        proof: this.membership.proof(handshakeHash, 'dialler'),
-      };
-      const { proof } = await connection.request(HELLO, hello);
-      if (this.membership.admits(connection.peerId, handshakeHash, 'listener', proof))
-        return connection;
-      throw refused(`The host at ${where} is not in this network.`);
+        instance,
+        proof: membership.proof(stream.handshakeHash, 'dialler'),
+        // It may have been away when the epoch changed.
+        roster: membership.member(peerId) && membership.roster,
+      });
+      membership.adopt(roster);
+      if (!membership.admits(peerId, stream.handshakeHash, 'listener', proof))
+        throw refused(`The host at ${where} is not in this network.`);
+      this.admitted.add(connection);
+      return connection;
     } catch (error) {
+      if (codeOf(error) === 'duplicate_identity' && peerId === this.parts.ownId) onTwin();
       connection.close();
       throw error;
+    } finally {
+      stopListening();
     }
   }
 
-  private accept(socket: net.Socket): void {
-    const connection = this.secure(socket, false);
-    const deadline = setTimeout(() => connection.close(), HELLO_TIMEOUT_MS);
-    onAbort(connection.ended, () => clearTimeout(deadline));
-    let wasGreeted = false;
-    connection.handle(HELLO, ({ version, link, purpose, proof }) => {
-      const { peerId, stream } = connection;
-      if (wasGreeted || !this.membership.admits(peerId, stream.handshakeHash, 'dialler', proof)) {
-        throw refused(
-          'The host refused this invite: it is for another network, or is out of date.',
-        );
-      }
-      wasGreeted = true;
-      if (version !== LINK_VERSION) {
-        const message = `One host speaks link version ${version}, the other ${LINK_VERSION}.`;
-        throw new StagecoachError('peer_failed', message, 'Update Stagecoach on both PCs.');
-      }
-      const key = `${peerId}/${link}`;
-      const control = this.halves.get(key);
-      if (purpose === 'control') {
-        this.halves.set(key, connection);
-        onAbort(connection.ended, () => this.halves.delete(key));
-      } else if (control) {
+  private answer(
+    connection: Connection,
+    { version, link, purpose, instance, proof, roster }: z.infer<typeof HELLO.request>,
+  ): z.input<typeof HELLO.reply> {
+    const { membership, ownId, onTwin } = this.parts;
+    const { peerId, stream } = connection;
+    if (peerId === ownId && instance === this.parts.instance)
+      throw new StagecoachError('own_address', "That is this host's own address.", 'Dial another.');
+    if (peerId === ownId) {
+      onTwin();
+      throw twinError();
+    }
+    membership.adopt(roster);
+    if (!membership.admits(peerId, stream.handshakeHash, 'dialler', proof)) {
+      throw refused(
+        'The host refused this PC: its invite is for another network or out of date, or it was removed.',
+      );
+    }
+    if (version !== LINK_VERSION) {
+      const message = `The dialling host speaks link version ${version}, and the other one ${LINK_VERSION}.`;
+      throw new StagecoachError(
+        'version_mismatch',
+        message,
+        'Update the one with the lower number.',
+      );
+    }
+    const key = `${peerId}/${link}`;
+    const control = this.halves.get(key);
+    if (purpose === 'control') {
+      this.halves.set(key, connection);
+      const deadline = setTimeout(() => this.halves.has(key) && connection.close(), 60_000);
+      onAbort(connection.ended, () => {
+        clearTimeout(deadline);
         this.halves.delete(key);
-        this.join(control, connection);
-      } else {
-        throw peerFailed('A bulk connection came without its control connection.');
-      }
-      clearTimeout(deadline);
-      return { proof: this.membership.proof(stream.handshakeHash, 'listener') };
-    });
+      });
+    } else if (control) {
+      this.halves.delete(key);
+      this.join(control, connection);
+    } else {
+      throw peerFailed('A bulk connection came without its control connection.');
+    }
+    return { proof: membership.proof(stream.handshakeHash, 'listener'), roster: membership.roster };
   }
 
   private join(control: Connection, bulk: Connection): Link {
+    control.ended.throwIfAborted();
+    bulk.relax();
     onAbort(control.ended, () => bulk.close());
     onAbort(bulk.ended, () => control.close());
-    const link = { peerId: control.peerId, control, bulk };
-    this.onLink(link);
+    const link = { peerId: control.peerId, control, bulk, usedAtMs: performance.now() };
+    this.parts.onLink(link);
     return link;
   }
 }

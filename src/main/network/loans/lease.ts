@@ -24,6 +24,7 @@ export class Lease {
 
   constructor(
     readonly loan: Loan,
+    private readonly requester: string,
     private readonly count: (work: Work) => void,
   ) {
     loan.leases += 1;
@@ -74,11 +75,16 @@ export class Lease {
         );
       },
       claim: async (sequence) => {
+        const { turns } = this.loan;
+        if (this.sequences.has(own(sequence))) return;
+        if (!turns.isNext(this.requester, performance.now()))
+          throw new StagecoachError('no_free_slot', 'Another member is next.', 'Wait for a slot.');
         this.sequences.add(own(sequence));
         await stage.claim(own(sequence)).catch((error: unknown) => {
           this.sequences.delete(own(sequence));
           throw error;
         });
+        turns.served(this.requester);
       },
       step: (steps, epoch, signal) =>
         stage.step(

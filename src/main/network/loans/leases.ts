@@ -2,7 +2,7 @@ import type { z } from 'zod';
 import type { StagecoachError } from '../../../shared/errors.ts';
 import type { Work } from '../../../shared/lending.ts';
 import { onAbort, unlessAborted } from '../../../shared/waiting.ts';
-import type { Connection } from '../links/connection.ts';
+import type { Link } from '../links/links.ts';
 import { Lease, refusal } from './lease.ts';
 import type { Loan } from './loan.ts';
 import { END_LEASE, LEASE, LEASE_LIFETIME_MS, RENEW } from '../methods.ts';
@@ -22,7 +22,8 @@ export interface Grantor {
 }
 
 /** Answers one peer's requests for leases, and ends them when it goes. */
-export function answerLeases(control: Connection, { consider, end, count }: Grantor): void {
+export function answerLeases(link: Link, { consider, end, count }: Grantor): void {
+  const { control, peerId } = link;
   // A lease that has ended stays listed until it expires, so that its holder can learn why.
   const leases = new Map<string, { lease: Lease; expiry: NodeJS.Timeout }>();
   const drop = async (id: string, reason: string): Promise<void> => {
@@ -34,11 +35,12 @@ export function answerLeases(control: Connection, { consider, end, count }: Gran
   };
   control.handle(LEASE, async (request) => {
     const { lease: id } = request;
+    link.usedAtMs = performance.now();
     await consider(request, (findLoan) => {
       control.ended.throwIfAborted();
       if (leases.has(id) || leases.size >= MAX_LEASES_PER_LINK)
         throw refusal('That is one lease too many.');
-      const lease = new Lease(findLoan(), count);
+      const lease = new Lease(findLoan(), peerId, count);
       const expiry = setTimeout(() => void drop(id, 'The lease expired.'), LEASE_LIFETIME_MS);
       leases.set(id, { lease, expiry });
       // A refusal in this reply lets the requester plan without this host before anything loads.
@@ -46,11 +48,13 @@ export function answerLeases(control: Connection, { consider, end, count }: Gran
     });
     return {};
   });
-  control.handle(RENEW, async ({ lease: id }) => {
+  control.handle(RENEW, async ({ lease: id, kept }) => {
+    link.usedAtMs = performance.now();
     const entry = leases.get(id);
     if (!entry) throw refusal('The lease has expired.');
     entry.lease.ended.throwIfAborted();
     entry.expiry.refresh();
+    if (kept) entry.lease.loan.keep();
     const { stage, fetchedBytes, neededBytes } = entry.lease.loan;
     if (!stage)
       return { state: 'loading' as const, fetched_bytes: fetchedBytes, total_bytes: neededBytes };

@@ -1,32 +1,37 @@
 import { isDeepStrictEqual } from 'node:util';
 import type { DeviceInfo } from '../../../shared/devices.ts';
 import type { StagecoachError } from '../../../shared/errors.ts';
-import { at, uniqueBy } from '../../../shared/lists.ts';
+import { at } from '../../../shared/lists.ts';
 import type { Settings } from '../../../shared/settings.ts';
-import type { LayerMap } from '../../../shared/status.ts';
+import type { LayerMap } from '../../../shared/network.ts';
 import { formatExactSize } from '../../../shared/sizes.ts';
 import { ignore, onAbort } from '../../../shared/waiting.ts';
 import type { Verdict } from '../../machine/lending-policy.ts';
+import { MACHINE } from '../../machine/limits.ts';
 import { layerCount, type Model } from '../../models/manifest.ts';
 import { blocksOf, type Part } from '../../models/part.ts';
 import type { Store } from '../../models/store.ts';
 import type { LocalStage } from '../../stages/local-stage.ts';
 import type { LocalStages } from '../../stages/local-stages.ts';
 import type { Berth } from '../../stages/stage.ts';
+import { devicesAllowed } from '../../stages/wish.ts';
 import { layerMaps, ownLayers } from '../layer-maps.ts';
 import { refusal } from './lease.ts';
 import { answerLeases } from './leases.ts';
 import { LentFiles } from '../files/lent-files.ts';
 import type { Link } from '../links/links.ts';
 import { Loan } from './loan.ts';
-import { MAX_ADVERT_DEVICES, type Advert } from '../methods.ts';
+import { ADVERT_LIMITS, type Advert } from '../adverts/advert.ts';
+import { deviceOffers } from '../adverts/device-offers.ts';
 import type { OnlinePeer } from '../peers.ts';
-import { Fetcher } from '../files/transfer.ts';
+import { Fetcher } from '../files/fetcher.ts';
+import type { Supply } from '../files/supply.ts';
 import type { WorkBook } from './work-book.ts';
 
 export interface LenderParts {
   readonly store: Store;
   readonly stages: LocalStages;
+  readonly supply: Supply;
   readonly work: WorkBook;
   readonly settings: () => Settings;
   readonly devices: () => readonly DeviceInfo[];
@@ -49,21 +54,36 @@ export class Lender {
     this.files = new LentFiles(parts.store, () => parts.settings().lend_disk, parts.log);
   }
 
-  offer(): Omit<Advert, 'name' | 'version'> {
-    const { store, stages, settings, devices, verdict, spareBytes } = this.parts;
-    const isShared = (id: string): boolean =>
-      !store.entries().some((one) => one.id === id && one.private);
-    const pieces = uniqueBy(devices(), ({ type, name, adapter_id: adapter }) =>
-      type === 'cpu' ? type : (adapter ?? name),
+  offer(): Pick<
+    Advert,
+    'contributing' | 'free_bytes' | 'max_layers' | 'approved' | 'devices' | 'loaded' | 'own'
+  > {
+    const { store, stages, devices, verdict, spareBytes } = this.parts;
+    const { ledger } = stages;
+    const settings = this.parts.settings();
+    const capacityBytes = ledger.limits().get(MACHINE)?.capacityBytes ?? 0;
+    const own = ownLayers(store, stages.list()).filter(({ model }) => !store.isPrivate(model));
+    // An outside worker's devices are not known before it starts.
+    const usable = devicesAllowed(
+      settings.worker === null ? settings : { ...settings, device: 'cpu' },
+      devices(),
     );
     return {
       contributing: verdict().lends,
-      free_bytes: Math.min(stages.ledger.freeBytes, spareBytes()),
-      max_layers: settings().max_layers,
-      loaded: [...this.loans].map(({ model, part }) => ({ model: model.id, part })),
-      own: ownLayers(store, stages.list()).filter(({ model }) => isShared(model)),
-      devices: pieces.slice(0, MAX_ADVERT_DEVICES).map(({ type, name }) => ({ type, name })),
+      free_bytes: Math.max(Math.min(capacityBytes - ledger.reservedBytes, spareBytes()), 0),
+      max_layers: settings.max_layers,
+      approved: this.approved()?.slice(0, ADVERT_LIMITS.list) ?? null,
+      devices: deviceOffers(stages, usable, devices()),
+      loaded: [...this.loans].slice(0, ADVERT_LIMITS.list).map((loan) => loan.advert()),
+      own: own.slice(0, ADVERT_LIMITS.list),
     };
+  }
+
+  /** The ids of the only models that it runs for others; undefined for any. */
+  approved(): string[] | undefined {
+    const { lend_models: which, approved_model: ids } = this.parts.settings();
+    if (which === 'any') return undefined;
+    return [...new Set([...ids, ...this.parts.store.sharedEntries().map(({ id }) => id)])];
   }
 
   layerMaps(peers: readonly OnlinePeer[]): LayerMap[] {
@@ -72,23 +92,19 @@ export class Lender {
   }
 
   attend(link: Link, peerName: () => string): void {
-    const { store, isMetered } = this.parts;
-    const fetcher = new Fetcher(link.bulk, store.blobs, async () => {
-      if (await isMetered())
-        throw refusal('The peer is on a metered connection, so it fetches nothing.');
-    });
-    answerLeases(link.control, {
+    const { store } = this.parts;
+    answerLeases(link, {
       consider: async ({ model: id, name, part }, grant) => {
-        this.checkPolicy();
+        this.checkPolicy(id);
         const unpin = await store.pin([id]);
         try {
-          await fetcher.fetchManifest(id);
+          await this.fetchManifest(link, id);
           const model = { id, name, manifest: await store.manifest(id), isPrivate: false };
-          await grant(() => this.loanFor(fetcher, model, part, peerName()));
+          await grant(() => this.loanFor(model, part, peerName()));
         } finally {
           unpin();
           // Or a refused request would leave its manifest behind, outside the disk limit.
-          if (!store.lentIds().includes(id)) await store.sweep().catch(ignore);
+          if (!store.lentIds().includes(id) && !store.has(id)) await store.sweep().catch(ignore);
         }
       },
       end: (loan, reason) => this.end(loan, reason),
@@ -121,14 +137,42 @@ export class Lender {
     await Promise.all(unused.map((loan) => this.end(loan, refusal(reason))));
   }
 
-  private checkPolicy(): void {
-    const { lends, reason } = this.parts.verdict();
-    if (!lends) throw refusal(`The peer is not lending: ${reason}`);
+  /** Ends the loans of the models that are named, or else of those that are no longer approved. */
+  async withdraw(isWithdrawn = (id: string): boolean => !this.isApproved(id)): Promise<void> {
+    const loans = this.list().filter(({ model }) => isWithdrawn(model.id));
+    const reason = refusal("The peer's owner has withdrawn the model.");
+    await Promise.all(loans.map((loan) => this.end(loan, reason)));
   }
 
-  private loanFor(fetcher: Fetcher, model: Model, part: Part, peerName: string): Loan {
-    const { store, settings } = this.parts;
-    this.checkPolicy();
+  private isApproved(id: string): boolean {
+    return this.approved()?.includes(id) ?? true;
+  }
+
+  private checkPolicy(modelId: string): void {
+    const { lends, reason } = this.parts.verdict();
+    if (!lends) throw refusal(`The peer is not lending: ${reason}`);
+    if (!this.isApproved(modelId)) throw refusal("The peer's owner has not approved the model.");
+  }
+
+  private async checkAllowed(): Promise<void> {
+    if (await this.parts.isMetered())
+      throw refusal('The peer is on a metered connection, so it fetches nothing.');
+  }
+
+  private async fetchManifest(link: Link, id: string): Promise<void> {
+    const { store, supply } = this.parts;
+    const fetcher = new Fetcher(link, id);
+    // Also when the manifest is here: that shows that the peer has the model, and shares it.
+    const bytes = await fetcher.manifestBytes();
+    if (supply.missing([{ hash: id, bytes }]).length === 0) return;
+    const watch = { signal: link.bulk.ended, checkAllowed: () => this.checkAllowed() };
+    await store.blobs.write([await fetcher.manifest(watch)]);
+    store.noteFetched([id]);
+  }
+
+  private loanFor(model: Model, part: Part, peerName: string): Loan {
+    const { supply, settings } = this.parts;
+    this.checkPolicy(model.id);
     const ofModel = [...this.loans].filter((loan) => loan.model.id === model.id);
     const shared = ofModel.find((loan) => isDeepStrictEqual(loan.part, part));
     if (shared) return shared;
@@ -148,7 +192,12 @@ export class Lender {
       );
     }
     const berth = this.reserve(model, part, peerName);
-    const loan = new Loan(model, part, berth, { fetcher, blobs: store.blobs, files: this.files });
+    const loan = new Loan(model, part, berth, {
+      supply,
+      files: this.files,
+      checkAllowed: () => this.checkAllowed(),
+      runSeconds: () => settings().lend_run_seconds,
+    });
     this.loans.add(loan);
     onAbort(loan.ended, () => void this.end(loan, loan.ended.reason as StagecoachError));
     return loan;

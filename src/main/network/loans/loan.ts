@@ -1,19 +1,20 @@
-import { asStagecoachError, type StagecoachError } from '../../../shared/errors.ts';
+import { asStagecoachError, StagecoachError } from '../../../shared/errors.ts';
 import { onAbort } from '../../../shared/waiting.ts';
-import type { Blobs } from '../../models/blobs.ts';
-import { readBlock } from '../../models/compose.ts';
-import { blobsOfBlocks, totalBytes, type BlobRef, type Model } from '../../models/manifest.ts';
-import { blocksOf, namedStageOf, type Part } from '../../models/part.ts';
-import { checkPeerGraph } from '../../models/peer-graph.ts';
+import { totalBytes, type Model } from '../../models/manifest.ts';
+import { filesOfPart, type Part } from '../../models/part.ts';
 import type { LocalStage } from '../../stages/local-stage.ts';
 import type { Berth } from '../../stages/stage.ts';
+import type { Advert } from '../adverts/advert.ts';
 import type { LentFiles } from '../files/lent-files.ts';
-import type { Fetcher } from '../files/transfer.ts';
+import type { Supply } from '../files/supply.ts';
+import { SlotTurns } from './slot-turns.ts';
 
-interface Supply {
-  readonly fetcher: Fetcher;
-  readonly blobs: Blobs;
+export interface LoanParts {
+  readonly supply: Supply;
   readonly files: LentFiles;
+  /** Throws while nothing may be fetched. */
+  readonly checkAllowed: () => Promise<void>;
+  readonly runSeconds: () => number;
 }
 
 /** A stage that this host runs for peers: fetched, checked, loaded, and shared by their leases. */
@@ -22,19 +23,22 @@ export class Loan {
   fetchedBytes = 0;
   neededBytes = 0;
   leases = 0;
+  readonly turns = new SlotTurns();
   /** Resolves once its files may be fetched and stored here. */
   readonly accepted: Promise<void>;
   private readonly ending = new AbortController();
   private readonly prepared: Promise<void>;
   private releaseFiles: (() => Promise<void>) | undefined;
   private calls = 0;
-  private lastUsedMs = 0;
+  private lastRunMs = 0;
+  private lastWantedMs = 0;
+  private deadline: NodeJS.Timeout | undefined;
 
   constructor(
     readonly model: Model,
     readonly part: Part,
     readonly berth: Berth<LocalStage>,
-    private readonly supply: Supply,
+    private readonly parts: LoanParts,
   ) {
     this.accepted = this.accept();
     this.prepared = this.accepted
@@ -48,19 +52,39 @@ export class Loan {
   }
 
   get unusedMs(): number {
-    return this.stage && this.calls === 0 ? performance.now() - this.lastUsedMs : 0;
+    const sinceMs = Math.max(this.lastRunMs, this.lastWantedMs);
+    return this.stage && this.calls === 0 ? performance.now() - sinceMs : 0;
+  }
+
+  /** Counts as a use, for a stage of a model that its requester keeps loaded. */
+  keep(): void {
+    this.lastWantedMs = performance.now();
+  }
+
+  advert(): Advert['loaded'][number] {
+    const { model, part, stage } = this;
+    const active = stage?.figures().active_sequences ?? 0;
+    return {
+      model: model.id,
+      part,
+      device: stage?.admitted.device.id ?? '',
+      is_ready: stage !== undefined,
+      active_sequences: active,
+      cache_tokens_left: Math.max(part.slots - active, 0) * part.context,
+    };
   }
 
   /** Runs a requester's call. Its seconds leave out the wait behind other requesters' calls. */
   async use<Result>(call: () => Promise<Result>): Promise<{ result: Result; seconds: number }> {
     const startMs = performance.now();
-    this.calls += 1;
+    if (this.calls++ === 0) this.setDeadline();
     try {
       const result = await call();
-      return { result, seconds: (performance.now() - Math.max(startMs, this.lastUsedMs)) / 1000 };
+      return { result, seconds: (performance.now() - Math.max(startMs, this.lastRunMs)) / 1000 };
     } finally {
-      this.calls -= 1;
-      this.lastUsedMs = performance.now();
+      this.lastRunMs = performance.now();
+      clearTimeout(this.deadline);
+      if (--this.calls > 0) this.setDeadline();
     }
   }
 
@@ -70,45 +94,34 @@ export class Loan {
     await this.releaseFiles?.();
   }
 
-  private files(): BlobRef[] {
-    const { manifest } = this.model;
-    const { example_inputs: inputs, example_outputs: outputs } =
-      namedStageOf(manifest, this.part) ?? {};
-    return [
-      ...blobsOfBlocks(blocksOf(manifest, this.part)),
-      ...[inputs ?? [], outputs ?? []].flat(),
-    ];
+  private setDeadline(): void {
+    const seconds = this.parts.runSeconds();
+    this.deadline = setTimeout(() => {
+      const message = `A run took over ${seconds} s, which is all that its owner allows.`;
+      const remedy = 'Use smaller inputs, or have the owner raise "lend_run_seconds".';
+      this.ending.abort(new StagecoachError('run_too_long', message, remedy));
+    }, 1000 * seconds);
   }
 
   private async accept(): Promise<void> {
-    const { fetcher, blobs, files } = this.supply;
-    this.neededBytes = totalBytes(this.files().filter((blob) => !blobs.has(blob)));
-    if (this.neededBytes > 0) await fetcher.checkAllowed();
-    this.releaseFiles = await files.hold(this.model.id, this.files());
+    const { supply, files, checkAllowed } = this.parts;
+    const needed = filesOfPart(this.model.manifest, this.part);
+    this.neededBytes = totalBytes(supply.missing(needed));
+    if (this.neededBytes > 0) await checkAllowed();
+    this.releaseFiles = await files.hold(this.model.id, needed);
   }
 
   private async prepare(): Promise<void> {
-    const { fetcher, blobs } = this.supply;
-    const blocks = blocksOf(this.model.manifest, this.part);
-    const fetchMissing = async (files: readonly BlobRef[]): Promise<void> => {
-      for (const blob of files) {
-        if (blobs.has(blob)) continue;
-        await fetcher.fetch(
-          this.model.id,
-          blob,
-          this.ended,
-          (count) => (this.fetchedBytes += count),
-        );
-      }
-    };
-    // The graphs first, so that a refused one costs no weights.
-    await fetchMissing(blocks.map(({ graph }) => graph));
-    for (const block of blocks) checkPeerGraph(await readBlock(blobs, block), block);
-    await fetchMissing(this.files());
+    await this.parts.supply.providePart(this.model, this.part, {
+      signal: this.ended,
+      checkAllowed: this.parts.checkAllowed,
+      onBytes: (count) => (this.fetchedBytes += count),
+    });
+    this.fetchedBytes = this.neededBytes;
     this.ended.throwIfAborted();
     const stage = await this.berth.open();
     onAbort(stage.ended, () => void stage.failure.then((reason) => this.ending.abort(reason)));
     this.stage = stage;
-    this.lastUsedMs = performance.now();
+    this.keep();
   }
 }

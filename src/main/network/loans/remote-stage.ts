@@ -4,83 +4,99 @@ import { z } from 'zod';
 import { asStagecoachError, codeOf, StagecoachError } from '../../../shared/errors.ts';
 import { Caller } from '../../../shared/protocol/caller.ts';
 import { FrameStream } from '../../../shared/protocol/frame-stream.ts';
-import { callsOver } from '../../../shared/protocol/stage-calls.ts';
+import { callsOver, type StageCalls } from '../../../shared/protocol/stage-calls.ts';
 import type { Progress, StageFigures } from '../../../shared/status.ts';
 import { ignore, onAbort, settlesWithin, unlessAborted } from '../../../shared/waiting.ts';
 import type { Model } from '../../models/manifest.ts';
-import type { Part } from '../../models/part.ts';
+import { layoutOf, portsOf, type Part } from '../../models/part.ts';
 import { stageStatus, type Berth, type Stage } from '../../stages/stage.ts';
 import { WORKER_WAITS } from '../../stages/worker.ts';
-import type { Connection } from '../links/connection.ts';
+import { peerFailed, printable } from '../links/connection.ts';
+import type { Link } from '../links/links.ts';
 import { END_LEASE, LEASE, LEASE_LIFETIME_MS, MAX_PEER_TENSOR_BYTES, RENEW } from '../methods.ts';
 import type { OnlinePeer } from '../peers.ts';
+import { checkResults } from './step-results.ts';
 import { workOf } from './work-book.ts';
 
 const LOADING_POLL_MS = 100;
 const RENEW_INTERVAL_MS = LEASE_LIFETIME_MS / 10;
 const REFRESH_WAIT_MS = 1_000;
+/** A graph's other errors may be those of its inputs, and leave its stage as it was. */
+const FATAL_CODES = ['worker_failed', 'stage_closed', 'device_lost', 'lease_refused'];
+
+export interface Requester {
+  readonly report: (progress: Progress) => void;
+  readonly isKept: () => boolean;
+}
 
 /** A lease on a peer's stage, from the requester's side. */
 export class RemoteBerth implements Berth {
   readonly wantsInputs = false;
+  readonly reservations = [];
   private readonly lease = randomUUID();
   private readonly closing = new AbortController();
+  private granted: Promise<Link> | undefined;
+  private link: Link | undefined;
   private opening: Promise<Stage> | undefined;
-  private readonly control: Connection;
-  private readonly peer: { readonly id: string; readonly name: string };
 
   constructor(
     private readonly lender: OnlinePeer,
     private readonly model: Model,
     private readonly part: Part,
-    private readonly report: (progress: Progress) => void,
-  ) {
-    this.control = lender.link.control;
-    this.peer = { id: lender.id, name: lender.advert.name };
-  }
+    private readonly requester: Requester,
+  ) {}
 
   /** Asks for the lease. The peer then fetches and loads the stage. */
-  async request(): Promise<void> {
-    const { lease, model, part } = this;
-    await this.control
-      .request(LEASE, { lease, model: model.id, name: model.name, part })
-      .catch((error: unknown) => {
-        throw this.fromPeer(error);
-      });
+  request(): Promise<Link> {
+    return (this.granted ??= this.ask().catch((error: unknown) =>
+      Promise.reject(this.fromPeer(error)),
+    ));
   }
 
   open(): Promise<Stage> {
-    this.opening ??= this.whenReady().then(
-      (figures) => this.connect(figures),
-      (error: unknown) => Promise.reject(this.fromPeer(error)),
-    );
-    return this.opening;
+    return (this.opening ??= this.request().then(async (link) => {
+      const figures = await this.whenReady(link).catch((error: unknown) => {
+        throw this.fromPeer(error);
+      });
+      return this.connect(link, figures);
+    }));
   }
 
   async close(): Promise<void> {
     this.closing.abort(
       new StagecoachError('stage_closed', 'The model was unloaded.', 'Try again.'),
     );
-    await this.control.request(END_LEASE, { lease: this.lease }).catch(ignore);
+    await this.link?.control.request(END_LEASE, { lease: this.lease }).catch(ignore);
   }
 
-  private async whenReady(): Promise<StageFigures> {
+  private async ask(): Promise<Link> {
+    const { lease, model, part, closing } = this;
+    const link = await unlessAborted(this.lender.link(), closing.signal);
+    this.link = link;
+    link.usedAtMs = performance.now();
+    link.control.watchers += 1;
+    onAbort(closing.signal, () => (link.control.watchers -= 1));
+    await link.control.request(LEASE, { lease, model: model.id, name: model.name, part });
+    return link;
+  }
+
+  private renew(link: Link): Promise<z.output<typeof RENEW.reply>> {
+    link.usedAtMs = performance.now();
+    return link.control.request(RENEW, { lease: this.lease, kept: this.requester.isKept() });
+  }
+
+  private async whenReady(link: Link): Promise<StageFigures> {
     const { signal } = this.closing;
+    const { name } = this.lender.advert;
     let last = { fetchedBytes: -1, atMs: 0 };
     for (;;) {
-      const reply = await unlessAborted(this.control.request(RENEW, { lease: this.lease }), signal);
+      const reply = await unlessAborted(this.renew(link), signal);
       if (reply.state === 'ready') return reply.figures;
       const { fetched_bytes: done, total_bytes: total } = reply;
       if (done > last.fetchedBytes) last = { fetchedBytes: done, atMs: performance.now() };
-      if (performance.now() - last.atMs > WORKER_WAITS.helloMs + WORKER_WAITS.callMs) {
-        throw new StagecoachError(
-          'peer_failed',
-          'It makes no progress loading its stage.',
-          'Try again.',
-        );
-      }
-      const { name } = this.peer;
-      this.report(
+      if (performance.now() - last.atMs > WORKER_WAITS.helloMs + WORKER_WAITS.callMs)
+        throw peerFailed('It makes no progress loading its stage.');
+      this.requester.report(
         done < total
           ? { text: `Sending weights to ${name}`, done_bytes: done, total_bytes: total }
           : { text: `Loading on ${name}` },
@@ -89,69 +105,88 @@ export class RemoteBerth implements Berth {
     }
   }
 
-  private connect(first: StageFigures): Stage {
-    const { control, lease } = this;
-    const frames = new FrameStream(control.openLeaseStream(lease), MAX_PEER_TENSOR_BYTES);
-    const caller = new Caller(frames, 2, WORKER_WAITS.callMs);
+  private connect(link: Link, first: StageFigures): Stage {
+    const frames = new FrameStream(link.control.openLeaseStream(this.lease), MAX_PEER_TENSOR_BYTES);
     let figures = first;
-    const renew = async (): Promise<void> => {
-      const reply = await control.request(RENEW, { lease });
-      if (reply.state === 'ready') figures = reply.figures;
-    };
     let renewing: Promise<void> | undefined;
     const keepAlive = (): Promise<void> =>
-      (renewing ??= renew()
+      (renewing ??= this.renew(link)
+        .then((reply) => void (figures = reply.state === 'ready' ? reply.figures : figures))
         .catch((error: unknown) => frames.close(asStagecoachError(error)))
         .finally(() => (renewing = undefined)));
     const timer = setInterval(() => void keepAlive(), RENEW_INTERVAL_MS);
     const failure = new Promise<unknown>((resolve) => {
       onAbort(frames.ended, () => {
         clearInterval(timer);
+        const reason = frames.ended.reason as unknown;
         // A closed stream says nothing, but an ended lease knows why it ended.
-        const isKnown =
-          this.closing.signal.aborted || codeOf(frames.ended.reason) === 'lease_refused';
-        const asked = isKnown ? Promise.resolve() : renew();
+        const isKnown = this.closing.signal.aborted || codeOf(reason) !== 'stage_closed';
         resolve(
-          asked.then(
-            () => frames.ended.reason as unknown,
-            (reason: unknown) => reason,
-          ),
+          isKnown
+            ? reason
+            : this.renew(link).then(
+                () => reason,
+                (why: unknown) => why,
+              ),
         );
       });
     }).then((reason) => this.fromPeer(reason));
     onAbort(this.closing.signal, () => frames.close(this.closing.signal.reason as StagecoachError));
-
-    const calls = callsOver(async (request, signal) => {
-      const startMs = performance.now();
-      try {
-        const reply = await caller.call(request, signal);
-        if (request.op === 'run') {
-          const waited = (performance.now() - startMs) / 1000;
-          const seconds = z.number().min(0).max(waited).catch(waited).parse(reply.body.run_s);
-          this.lender.countUsed(workOf(request, seconds));
-        }
-        return reply;
-      } catch (error) {
-        signal?.throwIfAborted();
-        throw frames.ended.aborted ? await failure : this.fromPeer(error);
-      }
-    });
+    const peer = { id: this.lender.id, name: this.lender.advert.name };
     return {
-      ...calls,
+      ...this.callsOn(frames, failure),
       ended: frames.ended,
       failure,
-      status: () => stageStatus(this.model, this.part, figures, this.peer),
+      status: () => stageStatus(this.model, this.part, figures, peer),
       refresh: () => settlesWithin(keepAlive(), REFRESH_WAIT_MS).then(ignore),
     };
   }
 
+  private callsOn(frames: FrameStream, failure: Promise<StagecoachError>): StageCalls {
+    const { manifest } = this.model;
+    const caller = new Caller(frames, 2, WORKER_WAITS.callMs);
+    const calls = callsOver(async (request, signal) => {
+      const startMs = performance.now();
+      const reply = await caller.call(request, signal);
+      if (request.op === 'run') {
+        const waited = (performance.now() - startMs) / 1000;
+        const seconds = z.number().min(0).max(waited).catch(waited).parse(reply.body.run_s);
+        this.lender.countUsed(workOf(request, seconds));
+      }
+      return reply;
+    });
+    const layout = layoutOf(manifest, this.part);
+    const { outputs: ports } = portsOf(manifest, this.part);
+    const watched = <Result>(call: Promise<Result>, signal?: AbortSignal): Promise<Result> =>
+      call.catch(async (thrown: unknown) => {
+        signal?.throwIfAborted();
+        const error = asStagecoachError(thrown);
+        // The requester makes a decoder's steps itself, so a sound stage takes every one.
+        if (layout ? error.code !== 'no_free_slot' : FATAL_CODES.includes(error.code))
+          frames.close(error);
+        throw frames.ended.aborted ? await failure : this.fromPeer(error);
+      });
+    return {
+      run: (inputs, signal) => watched(calls.run(inputs, signal), signal),
+      claim: (sequence) => watched(calls.claim(sequence)),
+      release: (sequence) => watched(calls.release(sequence)),
+      step: (steps, epoch, signal) => {
+        const checked = calls.step(steps, epoch, signal).then((results) => {
+          if (layout && manifest.kind === 'language')
+            checkResults(layout, ports, manifest.hidden_size, steps, results);
+          return results;
+        });
+        return watched(checked, signal);
+      },
+    };
+  }
+
   private fromPeer(thrown: unknown): StagecoachError {
-    const { code, message, remedy } = asStagecoachError(thrown);
-    const printable = (text: string): string => text.slice(0, 4000).replace(/[^\P{Cc}\n]/gu, ' ');
+    const { code, message, remedy } = printable(asStagecoachError(thrown));
     return new StagecoachError(
       code,
-      `On the peer "${this.peer.name}": ${printable(message)}`,
-      printable(remedy),
+      `On the peer "${this.lender.advert.name}": ${message}`,
+      remedy,
     );
   }
 }

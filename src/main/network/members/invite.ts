@@ -2,7 +2,7 @@ import { createHash } from 'node:crypto';
 import { z } from 'zod';
 import { StagecoachError } from '../../../shared/errors.ts';
 import { pack, unpack } from '../../../shared/packing.ts';
-import { addressSchema } from '../../../shared/settings.ts';
+import { addressSchema, discoverySchema } from '../../../shared/settings.ts';
 
 const PREFIX = 'stagecoach://join/';
 const VERSION = 1;
@@ -14,9 +14,14 @@ export const inviteSchema = z.object({
   founder: keySchema,
   epoch: z.int().nonnegative(),
   secret: keySchema,
-  discovery: z.enum(['lan', 'off']),
+  discovery: discoverySchema,
   /** Where the inviting host accepts links. */
   addresses: z.array(addressSchema).max(16),
+  /** The DHT's first nodes. With none, `internet` uses the public ones. */
+  bootstrap: z.array(addressSchema).max(16).default([]),
+  relays: z.array(keySchema).max(16).default([]),
+  /** What members look for each other by, whatever the epoch. In epoch 0 it follows from the secret. */
+  tag: keySchema.optional(),
 });
 export type Invite = z.infer<typeof inviteSchema>;
 
@@ -24,14 +29,22 @@ function checksumOf(bytes: Uint8Array): Buffer {
   return createHash('sha256').update(bytes).digest().subarray(0, CHECKSUM_BYTES);
 }
 
-export function encodeInvite({ founder, epoch, secret, discovery, addresses }: Invite): string {
+export function tagOf({ tag, secret }: Invite): string {
+  return tag ?? createHash('sha256').update(`stagecoach/tag/${secret}`).digest('hex');
+}
+
+export function encodeInvite(invite: Invite): string {
+  const raw = (key: string): Buffer => Buffer.from(key, 'hex');
   const fields = pack([
     VERSION,
-    Buffer.from(founder, 'hex'),
-    epoch,
-    Buffer.from(secret, 'hex'),
-    discovery,
-    addresses,
+    raw(invite.founder),
+    invite.epoch,
+    raw(invite.secret),
+    invite.discovery,
+    invite.addresses,
+    invite.bootstrap,
+    invite.relays.map(raw),
+    ...(invite.tag === undefined ? [] : [raw(invite.tag)]),
   ]);
   return PREFIX + Buffer.concat([fields, checksumOf(fields)]).toString('base64url');
 }
@@ -51,7 +64,7 @@ export function decodeInvite(text: string): Invite {
     throw invalid('it is cut short or mistyped');
   }
   try {
-    const [version, founder, epoch, secret, discovery, addresses] = z
+    const [version, founder, epoch, secret, discovery, addresses, bootstrap, relays = [], tag] = z
       .array(z.unknown())
       .parse(unpack(fields));
     const hex = (key: unknown): string =>
@@ -63,6 +76,9 @@ export function decodeInvite(text: string): Invite {
       secret: hex(secret),
       discovery,
       addresses,
+      bootstrap,
+      relays: z.array(z.unknown()).parse(relays).map(hex),
+      tag: tag === undefined ? tag : hex(tag),
     });
   } catch {
     throw invalid('another version of Stagecoach made it', 'Update Stagecoach on both PCs.');

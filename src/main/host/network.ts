@@ -1,0 +1,80 @@
+import type { Parameters, Result } from '../../shared/bridge.ts';
+import { StagecoachError } from '../../shared/errors.ts';
+import type { Call, Handlers } from './commands.ts';
+
+type NetworkCommand = Extract<keyof Handlers, `network_${string}`>;
+
+export const NETWORK_HANDLERS: Pick<Handlers, NetworkCommand> = {
+  network_create: async ({ host }, way) => ({ invite: await host.network.create(way) }),
+  network_invite: ({ host }) => ({ invite: host.network.invite() }),
+  network_join: async ({ host }, { invite }) => ({
+    joined: true,
+    peers_online: await host.network.join(invite),
+  }),
+  network_leave: leave,
+  network_remove({ host }, { peer }) {
+    const { id, name } = host.network.remove(peer);
+    return { removed: { id, name }, invite: host.network.invite() };
+  },
+  network_pardon({ host: { network } }, { peer }) {
+    const { id, name } = network.memberNamed(peer);
+    network.standing.pardon(id);
+    return { pardoned: { id, name } };
+  },
+  network_models: sharedModels,
+  network_approve: approve,
+  async network_firewall({ host }) {
+    await host.network.firewall.open();
+    return { firewall: 'open' };
+  },
+};
+
+async function leave({ host }: Call): Promise<Result<'network_leave'>> {
+  const { store, routes, network } = host;
+  await network.leave();
+  for (const { name } of store.entries().filter(({ borrowed }) => borrowed)) {
+    store.delete(name);
+    await routes.unload(name);
+  }
+  store.forgetLent();
+  await host.sweep();
+  return { left: true };
+}
+
+async function sharedModels({ host: { network } }: Call): Promise<Result<'network_models'>> {
+  await network.contacted();
+  await network.survey();
+  return network.status()?.models ?? [];
+}
+
+/** By the model's id, so that nobody can put another model under an approved name. */
+async function approve(
+  call: Call,
+  { model, approved }: Parameters<'network_approve'>,
+): Promise<Result<'network_approve'>> {
+  const { settings, lending } = call.host;
+  const shared = await sharedModels(call);
+  const listed = settings.current.approved_model;
+  const isNamed = ({ id, name }: { id: string; name?: string }): boolean =>
+    name === model || (model.length >= 8 && id.startsWith(model));
+  const ids = new Set(
+    [...shared, ...listed.map((id) => ({ id }))].filter(isNamed).map(({ id }) => id),
+  );
+  const [id] = ids;
+  if (id === undefined || ids.size > 1) {
+    throw new StagecoachError(
+      'model_not_found',
+      id === undefined
+        ? `No member that is online shares "${model}".`
+        : `Several models are called "${model}".`,
+      '"stagecoach network models" lists them, with their ids.',
+      'model',
+    );
+  }
+  settings.set('approved_model', [
+    ...listed.filter((other) => other !== id),
+    ...(approved ? [id] : []),
+  ]);
+  await lending.enforce();
+  return { id, approved };
+}

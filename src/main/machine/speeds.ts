@@ -1,0 +1,55 @@
+import { z } from 'zod';
+import { MIB } from '../../shared/sizes.ts';
+import type { Home } from '../home/home.ts';
+
+const FILE = 'speeds.json';
+/** Below this, a run or a transfer is mostly overhead, and says nothing of larger ones. */
+const LEAST_BYTES = 16 * MIB;
+/** An average takes in half of a sample that lasted this long. */
+const HALF_LIFE_S = 5;
+
+const ratesSchema = z.record(z.string(), z.object({ work: z.number(), seconds: z.number() }));
+
+/** What is measured: a phase on the device with an id, or fetching from peers. */
+export type Activity = `${'decode' | 'prefill'} ${string}` | 'network';
+
+/** This PC's recent rates, in bytes of weights a second. For a stage, each token counts them once. */
+export class Speeds {
+  private sums: z.infer<typeof ratesSchema> = {};
+  private isSaved = true;
+
+  constructor(private readonly home: Home) {
+    try {
+      this.sums = home.read(FILE, ratesSchema) ?? {};
+    } catch {
+      // All of it can be measured again.
+    }
+  }
+
+  note(activity: Activity, bytes: number, times: number, seconds: number): void {
+    if (bytes < LEAST_BYTES || seconds <= 0) return;
+    const old = this.sums[activity] ?? { work: 0, seconds: 0 };
+    const kept = 0.5 ** (seconds / HALF_LIFE_S);
+    this.sums[activity] = {
+      work: kept * old.work + bytes * times,
+      seconds: kept * old.seconds + seconds,
+    };
+    this.isSaved = false;
+  }
+
+  /** Null until it has been measured. */
+  of(activity: Activity): number | null {
+    const { work = 0, seconds = 0 } = this.sums[activity] ?? {};
+    return work > 0 && seconds > 0 ? Math.round(work / seconds) : null;
+  }
+
+  save(): void {
+    if (this.isSaved) return;
+    this.isSaved = true;
+    try {
+      this.home.write(FILE, this.sums);
+    } catch {
+      // A full disk must not keep the host from closing.
+    }
+  }
+}

@@ -1,0 +1,117 @@
+import { z } from 'zod';
+import { deviceSchema } from '../../../shared/protocol/providers.ts';
+import { addressSchema } from '../../../shared/settings.ts';
+import { hashSchema } from '../../models/manifest.ts';
+import { partSchema } from '../../models/part.ts';
+import { peerText as text } from '../loans/figures.ts';
+import { keySchema } from '../members/invite.ts';
+
+export const ADVERT_LIMITS = { devices: 16, addresses: 8, pings: 12, wants: 8, list: 128 };
+
+const count = z.int().nonnegative();
+/** Null until it has been measured. The schema refuses what is negative or not finite. */
+const rate = z.number().nonnegative().nullable().default(null);
+const range = z.tuple([count, count]).readonly();
+const listOf = <Item extends z.ZodType>(
+  item: Item,
+  most = ADVERT_LIMITS.list,
+): z.ZodDefault<z.ZodArray<Item>> => z.array(item).max(most).default([]);
+
+const deviceOfferSchema = z.object({
+  id: text,
+  type: deviceSchema,
+  name: text,
+  ep: text,
+  /** What its own limit leaves; 0 if the host's settings rule it out. */
+  free_bytes: count,
+  has_own_memory: z.boolean(),
+  /** Whether a decoder needs two graphs there, each with the weights. */
+  fixes_shapes: z.boolean(),
+  /** Bytes of weights that it passes over in a second: once for each token. */
+  decode_bytes_per_s: rate,
+  prefill_bytes_per_s: rate,
+});
+export type DeviceOffer = z.infer<typeof deviceOfferSchema>;
+
+const holdingSchema = z.object({
+  id: hashSchema,
+  name: text,
+  kind: text,
+  bytes: count,
+  /** Whether the host's owner added it, rather than that the host fetched parts of it. */
+  is_added: z.boolean(),
+  /** Of a language model: what it computes in, and how its weights are stored. */
+  dtype: text.nullable().default(null),
+  quantization: text.nullable().default(null),
+  /** Half-open ranges of the blocks that the host stores. */
+  blocks: listOf(range),
+});
+export type Holding = z.infer<typeof holdingSchema>;
+
+/** What a host says of itself. Unknown fields are dropped, so later versions can add some. */
+export const advertSchema = z.object({
+  state: z.enum(['offline', 'joining', 'online']),
+  name: text,
+  version: text,
+  contributing: z.boolean(),
+  free_bytes: count,
+  max_layers: count.nullable(),
+  /** The only models that it runs for others; null for any. */
+  approved: z.array(hashSchema).max(ADVERT_LIMITS.list).nullable().default(null),
+  devices: listOf(deviceOfferSchema, ADVERT_LIMITS.devices),
+  /** The stages that it runs for others, and can run for more. */
+  loaded: listOf(
+    z.object({
+      model: hashSchema,
+      part: partSchema,
+      device: text,
+      is_ready: z.boolean(),
+      active_sequences: count,
+      cache_tokens_left: count,
+    }),
+  ),
+  /** The layers of shared models that it holds for its own requests. */
+  own: listOf(z.object({ model: hashSchema, layers: range })),
+  models: listOf(holdingSchema),
+  network_bytes_per_s: rate,
+  addresses: listOf(addressSchema, ADVERT_LIMITS.addresses),
+  is_relayed: z.boolean().default(false),
+  /** The key of the relay that it runs. */
+  relay: keySchema.nullable().default(null),
+  /** Round trips in milliseconds, by short id. */
+  pings: listOf(z.tuple([text, z.number().nonnegative()]).readonly(), ADVERT_LIMITS.pings),
+  /** The short ids of members that it can't dial, so that they dial it. */
+  wants: listOf(text, ADVERT_LIMITS.wants),
+});
+export type Advert = z.infer<typeof advertSchema>;
+
+export function shortId(id: string): string {
+  return id.slice(0, 12);
+}
+
+/** What can't wait for the next refresh. Pings, rates and load change all the time, and can. */
+export function gistOf(advert: Advert): string {
+  const roughly = (bytes: number): number => Math.round(4 * Math.log2(bytes + 1));
+  return JSON.stringify({
+    ...advert,
+    free_bytes: roughly(advert.free_bytes),
+    devices: advert.devices.map(({ id, free_bytes: bytes }) => [id, roughly(bytes)]),
+    loaded: advert.loaded.map(({ model, part, is_ready: isReady }) => [model, part, isReady]),
+    models: advert.models.map(({ id, name, is_added: isAdded }) => [id, name, isAdded]),
+    network_bytes_per_s: undefined,
+    pings: undefined,
+  });
+}
+
+/** The round trip to a host that has no link here: by way of the best neighbour in common. */
+export function estimatePingMs(
+  { pings }: Advert,
+  ownId: string,
+  ownPings: ReadonlyMap<string, number>,
+): number | undefined {
+  const ways = pings.flatMap(([id, pingMs]) => {
+    const firstLegMs = id === shortId(ownId) ? 0 : ownPings.get(id);
+    return firstLegMs === undefined ? [] : firstLegMs + pingMs;
+  });
+  return ways.length > 0 ? Math.min(...ways) : undefined;
+}

@@ -1,0 +1,84 @@
+import { nodesIn } from '../../../shared/onnx/walk.ts';
+import { ignore } from '../../../shared/waiting.ts';
+import { readBlock } from '../../models/compose.ts';
+import { totalBytes, type Block, type Manifest } from '../../models/manifest.ts';
+import type { Store } from '../../models/store.ts';
+import { ADVERT_LIMITS, type Holding } from '../adverts/advert.ts';
+
+/** The half-open ranges of the blocks that pass a test. */
+export function rangesOf(
+  { blocks }: Manifest,
+  isHeld: (block: Block) => boolean,
+): [number, number][] {
+  const ranges: [number, number][] = [];
+  blocks.forEach((block, index) => {
+    const last = ranges.at(-1);
+    if (!isHeld(block)) return;
+    if (last?.[1] === index) last[1] += 1;
+    else ranges.push([index, index + 1]);
+  });
+  return ranges;
+}
+
+export function storedRanges(store: Store, manifest: Manifest): [number, number][] {
+  return rangesOf(manifest, ({ graph, weights }) =>
+    [graph, ...weights].every(({ hash }) => store.isShareable(hash)),
+  );
+}
+
+/** What this host stores of shared models, for its advert. */
+export class Holdings {
+  private known: { revision: number; list: Holding[] } | undefined;
+  private readonly quantizations = new Map<string, string | null>();
+
+  constructor(private readonly store: Store) {}
+
+  list(): Holding[] {
+    const { store } = this;
+    if (this.known?.revision === store.revision) return this.known.list;
+    const added = store.sharedEntries();
+    const others = [...store.entries().map(({ id }) => id), ...store.lentIds()].filter(
+      (id) => !store.isPrivate(id) && !added.some((entry) => entry.id === id),
+    );
+    const list = [
+      ...added.flatMap(({ id, name }) => this.holdingOf(id, name)),
+      ...[...new Set(others)].flatMap((id) => this.holdingOf(id, undefined)),
+    ].slice(0, ADVERT_LIMITS.list);
+    this.known = { revision: store.revision, list };
+    return list;
+  }
+
+  /** Only a model that was added here has a name to offer. */
+  private holdingOf(id: string, name: string | undefined): Holding[] {
+    const { store } = this;
+    const manifest = store.knownManifest(id);
+    if (!manifest) {
+      store.manifest(id).catch(ignore);
+      return [];
+    }
+    const layer = name === undefined ? undefined : manifest.blocks.find(({ caches }) => caches[0]);
+    if (layer && !this.quantizations.has(id)) this.findQuantization(id, layer).catch(ignore);
+    return [
+      {
+        id,
+        name: name ?? '',
+        kind: manifest.kind,
+        bytes: totalBytes(store.filesOf(id).slice(1)),
+        is_added: name !== undefined,
+        dtype: layer?.caches[0]?.dtype ?? null,
+        quantization: this.quantizations.get(id) ?? null,
+        blocks: storedRanges(store, manifest).slice(0, ADVERT_LIMITS.list),
+      },
+    ];
+  }
+
+  private async findQuantization(id: string, layer: Block): Promise<void> {
+    this.quantizations.set(id, null);
+    const nodes = [...nodesIn(await readBlock(this.store.blobs, layer))];
+    const packed = nodes.find(({ opType }) => opType === 'MatMulNBits');
+    const bits = packed && (packed.attribute.find(({ name }) => name === 'bits')?.i ?? 4);
+    const hasIntegers = nodes.some(({ opType }) => /Integer|Quantize/.test(opType));
+    this.quantizations.set(id, bits ? `int${bits}` : hasIntegers ? 'int8' : 'none');
+    this.known = undefined;
+  }
+}

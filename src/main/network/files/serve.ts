@@ -1,0 +1,33 @@
+import fs from 'node:fs';
+import { StagecoachError } from '../../../shared/errors.ts';
+import { ignore } from '../../../shared/waiting.ts';
+import { readRange } from '../../models/blobs.ts';
+import type { Store } from '../../models/store.ts';
+import type { Link } from '../links/links.ts';
+import { FETCH } from '../methods.ts';
+import type { UploadLimit } from './upload-limit.ts';
+
+async function isOffered(store: Store, model: string, hash: string): Promise<boolean> {
+  const isKnown = store.entries().some(({ id }) => id === model) || store.lentIds().includes(model);
+  if (!isKnown || store.isPrivate(model)) return false;
+  await store.manifest(model).catch(ignore);
+  return store.isShareable(hash) && store.filesOf(model).some((file) => file.hash === hash);
+}
+
+/** Gives a member what this host stores of shared models, and nothing else. */
+export function serveFiles(link: Link, store: Store, upload: UploadLimit): void {
+  link.bulk.handle(FETCH, async ({ model, hash, offset, length: wanted }) => {
+    link.usedAtMs = performance.now();
+    if (!(await isOffered(store, model, hash))) {
+      const message = 'No shared model has that file.';
+      throw new StagecoachError('model_not_found', message, 'Add the model again.');
+    }
+    const file = store.blobs.pathOf(hash);
+    const { size } = await fs.promises.stat(file);
+    const length = Math.max(Math.min(wanted, size - offset), 0);
+    if (length > 0) await upload.pass(length, link.bulk.ended);
+    let data: Uint8Array = new Uint8Array();
+    for await (const piece of readRange(file, offset, length)) data = piece;
+    return { data, total_bytes: size, piece_bytes: upload.pieceBytes };
+  });
+}

@@ -1,0 +1,166 @@
+import type { KeyPair } from '@hyperswarm/secret-stream';
+import type { NetworkStatus } from '../../shared/network.ts';
+import type { Settings } from '../../shared/settings.ts';
+import { ADVERT_LIMITS, shortId, type Advert } from './adverts/advert.ts';
+import type { Dialler, Target } from './links/dialler.ts';
+import type { Internet } from './links/internet.ts';
+import type { Lan } from './links/lan.ts';
+import { tcpWay } from './links/tcp.ts';
+import { NEIGHBOURS, neighboursOf } from './links/topology.ts';
+import type { Membership } from './members/membership.ts';
+import type { Peers } from './peers.ts';
+
+/** How many hosts that are not known to run are dialled at each tick, without any link. */
+const LEADS_WHILE_ALONE = 8;
+/** With enough links, a lead can only join two halves of a network, and that is rare. */
+const LEAD_GAP_WHEN_LINKED_MS = 15_000;
+/** For so long after a failed dial, a member is left out of plans. */
+const UNREACHABLE_MS = 60_000;
+
+export interface FinderParts {
+  readonly keyPair: KeyPair;
+  readonly ownId: string;
+  readonly membership: Membership;
+  readonly peers: Peers;
+  readonly dialler: Dialler;
+  readonly settings: () => Settings;
+  readonly discovery: () => { lan?: Lan; internet?: Internet; isOff: boolean };
+}
+
+/** Decides whom to dial, and by which ways. */
+export class Finder {
+  private leadAtMs = -Infinity;
+
+  constructor(private readonly parts: FinderParts) {}
+
+  /** The members to keep a link with: this host's neighbours, and those that can't dial it. */
+  wanted(): Set<string> {
+    const { ownId, peers } = this.parts;
+    const adverts = [...peers.adverts()];
+    const reachable = adverts.filter(([id]) => peers.linkTo(id) ?? !this.isUnreachable(id));
+    const callers = adverts.filter(([, { wants }]) => wants.includes(shortId(ownId)));
+    return new Set([
+      ...neighboursOf(
+        ownId,
+        adverts.map(([id]) => id),
+      ),
+      ...neighboursOf(
+        ownId,
+        reachable.map(([id]) => id),
+      ),
+      ...callers.slice(0, NEIGHBOURS).map(([id]) => id),
+    ]);
+  }
+
+  /** The short ids of the members that run but can't be dialled. */
+  wants(): string[] {
+    const failing = [...this.parts.peers.adverts().keys()].filter((id) => this.problemOf(id));
+    return failing.slice(0, ADVERT_LIMITS.wants).map(shortId);
+  }
+
+  isUnreachable(id: string): boolean {
+    const { problem, dueAtMs = 0 } = this.parts.dialler.historyOf(id) ?? {};
+    return problem !== undefined && performance.now() < dueAtMs + UNREACHABLE_MS;
+  }
+
+  dialDue(wanted: ReadonlySet<string>): void {
+    const { peers, dialler } = this.parts;
+    const adverts = peers.adverts();
+    const unlinked = [...wanted].filter((id) => !peers.linkTo(id));
+    dialler.dialDue([...this.typed(adverts), ...unlinked.map((id) => this.member(id))]);
+    const { size: links } = peers.links;
+    if (links >= NEIGHBOURS && performance.now() - this.leadAtMs < LEAD_GAP_WHEN_LINKED_MS) return;
+    this.leadAtMs = performance.now();
+    const leads = [...this.invited(), ...this.found(adverts), ...this.absent(adverts)];
+    dialler.dialDue(leads, links === 0 ? LEADS_WHILE_ALONE : 1);
+  }
+
+  member(id: string): Target {
+    const { keyPair, membership, dialler, settings, discovery } = this.parts;
+    const label = membership.member(id)?.name ?? shortId(id);
+    const ways: Target['ways'] = () => {
+      // A typed address may be the only one that works, as with a forwarded port.
+      const typed = settings().peer.filter((address) => dialler.historyOf(address)?.peerId === id);
+      const addresses = new Set([...typed, ...(membership.member(id)?.addresses ?? [])]);
+      const overDht = discovery().internet?.way(id, label);
+      return [
+        ...[...addresses].map((address) => tcpWay(address, keyPair)),
+        ...(overDht ? [overDht] : []),
+      ];
+    };
+    return { key: id, id, label, ways };
+  }
+
+  problems(): NetworkStatus['problems'] {
+    const { peers } = this.parts;
+    const adverts = peers.adverts();
+    const unlinked = [...adverts.keys()].filter((id) => !peers.linkTo(id));
+    // That a member is switched off is no problem. What it answers when it isn't, is one.
+    const telling = this.absent(adverts).filter(
+      ({ key }) => this.problemOf(key)?.code !== 'peer_failed',
+    );
+    return [...this.typed(adverts), ...this.invited(), ...this.found(adverts), ...telling]
+      .concat(unlinked.map((id) => this.member(id)))
+      .flatMap(({ key, label }) => {
+        const problem = this.problemOf(key);
+        const isTyped = this.parts.settings().peer.includes(key);
+        if (!problem || (problem.code === 'own_address' && !isTyped)) return [];
+        return { address: label, ...problem.toBody() };
+      });
+  }
+
+  private problemOf(key: string): NonNullable<ReturnType<Dialler['historyOf']>>['problem'] {
+    return this.parts.dialler.historyOf(key)?.problem;
+  }
+
+  private atAddress(address: string): Target {
+    return { key: address, label: address, ways: () => [tcpWay(address, this.parts.keyPair)] };
+  }
+
+  /** Leaves out the addresses at which a member answered that is known to run. */
+  private unknown(addresses: readonly string[], adverts: Map<string, Advert>): Target[] {
+    const { dialler, peers } = this.parts;
+    return addresses
+      .filter((address) => {
+        const id = dialler.historyOf(address)?.peerId ?? '';
+        return !adverts.has(id) && !peers.linkTo(id);
+      })
+      .map((address) => this.atAddress(address));
+  }
+
+  private typed(adverts: Map<string, Advert>): Target[] {
+    return this.unknown(this.parts.settings().peer, adverts);
+  }
+
+  private invited(): Target[] {
+    const { keyPair, membership, peers, discovery } = this.parts;
+    const { addresses } = membership.invite;
+    if (discovery().isOff || peers.links.size > 0 || addresses.length === 0) return [];
+    const ways: Target['ways'] = () => addresses.map((address) => tcpWay(address, keyPair));
+    return [{ key: `invite ${addresses.join()}`, label: addresses.join(', '), ways }];
+  }
+
+  private found(adverts: Map<string, Advert>): Target[] {
+    const known = new Set([...adverts.values()].flatMap(({ addresses }) => addresses));
+    const found = this.parts.discovery().lan?.found ?? [];
+    return this.unknown(
+      found.filter((address) => !known.has(address)),
+      adverts,
+    );
+  }
+
+  /** The members, and the keys on the DHT, that are not known to run. */
+  private absent(adverts: Map<string, Advert>): Target[] {
+    const { ownId, membership, peers, discovery } = this.parts;
+    const { internet } = discovery();
+    const { members, invite } = membership;
+    const stored = members.filter(({ addresses }) => internet ?? addresses.length > 0);
+    const ids = new Set([
+      ...(internet ? [...internet.found, invite.founder] : []),
+      ...stored.map(({ id }) => id),
+    ]);
+    return [...ids]
+      .filter((id) => id !== ownId && !adverts.has(id) && !peers.linkTo(id))
+      .map((id) => this.member(id));
+  }
+}

@@ -1,0 +1,162 @@
+import type { z } from 'zod';
+import { ignore, settlesWithin } from '../../shared/waiting.ts';
+import type { AdvertBook } from './adverts/advert-book.ts';
+import type { Advert } from './adverts/advert.ts';
+import type { Link } from './links/links.ts';
+import type { Membership } from './members/membership.ts';
+import { ADVERT, BYE, GOSSIP, MEMBERS } from './methods.ts';
+import type { Peers } from './peers.ts';
+
+const ADVERT_WAIT_MS = 1_000;
+
+type Members = z.infer<typeof MEMBERS.request>;
+
+export interface GossipParts {
+  readonly membership: Membership;
+  readonly book: AdvertBook;
+  readonly peers: Peers;
+  readonly advert: () => Advert;
+  /** Sets up the link's other handlers. */
+  readonly onReady: (link: Link) => void;
+}
+
+/** Tells links who is in the network and what each offers, and hears the same from them. */
+export class Gossip {
+  private readonly asking = new Map<Link, Promise<void>>();
+  private readonly pulling = new Set<Link>();
+  private turn = 0;
+
+  constructor(private readonly parts: GossipParts) {}
+
+  /** The dialler speaks first, which shows that it is ready to be asked. */
+  attend(link: Link): void {
+    let isReady = false;
+    const begin = (): void => {
+      isReady = true;
+      this.answer(link);
+      this.parts.onReady(link);
+      this.parts.peers.add(link);
+    };
+    if (link.control.stream.isInitiator) begin();
+    link.control.handle(MEMBERS, (theirs) => {
+      this.hearMembers(link, theirs);
+      if (!isReady) {
+        begin();
+        void Promise.all([this.ask(link), this.pull(link)]);
+      }
+      return this.members(link);
+    });
+  }
+
+  async introduce(link: Link): Promise<void> {
+    await this.exchangeMembers(link);
+    await Promise.all([this.ask(link), this.pull(link)]);
+  }
+
+  async exchangeMembers(link: Link): Promise<void> {
+    this.hearMembers(link, await link.control.request(MEMBERS, this.members(link)));
+  }
+
+  /** Tells the links of any news, and asks one of them for theirs. */
+  tick(): void {
+    const links = [...this.parts.peers.links];
+    void this.publish();
+    const link = links[this.turn++ % links.length];
+    if (link) void this.pull(link);
+  }
+
+  async publish(): Promise<void> {
+    const { book, peers, membership, advert } = this.parts;
+    const packet = book.publish(advert());
+    if (!packet) return;
+    const news = { epoch: membership.invite.epoch, adverts: [packet] };
+    await Promise.allSettled([...peers.links].map(({ control }) => control.request(GOSSIP, news)));
+  }
+
+  /** Fetches the links' adverts afresh. A peer that is slow to answer keeps its last one. */
+  async refresh(): Promise<void> {
+    const asked = [...this.parts.peers.links].map((link) => this.ask(link));
+    await settlesWithin(Promise.all(asked), ADVERT_WAIT_MS);
+  }
+
+  async dismiss(link: Link): Promise<void> {
+    this.parts.peers.forget(link);
+    await link.control.request(BYE, {}).catch(ignore);
+    link.control.close();
+  }
+
+  private answer(link: Link): void {
+    const { book, peers, membership, advert } = this.parts;
+    link.control.handle(ADVERT, advert);
+    link.control.handle(BYE, () => (peers.forget(link), {}));
+    link.control.handle(GOSSIP, ({ digest, ...news }) => {
+      this.hearAdverts(news);
+      const { epoch } = membership.invite;
+      return { epoch, adverts: digest && epoch === news.epoch ? book.newerThan(digest) : [] };
+    });
+  }
+
+  /** Callers share a request that is under way: a burst would cut the link. */
+  private ask(link: Link): Promise<void> {
+    const { peers, membership } = this.parts;
+    const fetchAdvert = async (): Promise<void> => {
+      const startMs = performance.now();
+      const advert = await link.control.request(ADVERT, {});
+      peers.notePing(link.peerId, performance.now() - startMs);
+      peers.hear(link.peerId, advert);
+      membership.update([{ id: link.peerId, name: advert.name, addresses: advert.addresses }]);
+    };
+    const asking =
+      this.asking.get(link) ??
+      fetchAdvert()
+        .catch(ignore)
+        .finally(() => this.asking.delete(link));
+    this.asking.set(link, asking);
+    return asking;
+  }
+
+  private async pull(link: Link): Promise<void> {
+    const { book, peers, membership } = this.parts;
+    if (this.pulling.has(link)) return;
+    this.pulling.add(link);
+    try {
+      const request = { epoch: membership.invite.epoch, adverts: [], digest: book.digest() };
+      const startMs = performance.now();
+      const reply = await link.control.request(GOSSIP, request);
+      peers.notePing(link.peerId, performance.now() - startMs);
+      this.hearAdverts(reply);
+      if (reply.epoch !== membership.invite.epoch) await this.exchangeMembers(link);
+    } catch {
+      // The link's own watch ends it if the peer has gone.
+    } finally {
+      this.pulling.delete(link);
+    }
+  }
+
+  /** A member of an earlier epoch may still vouch for one that has been removed. */
+  private hearAdverts({ epoch, adverts }: z.infer<typeof GOSSIP.reply>): void {
+    const { book, peers, membership } = this.parts;
+    const news = epoch === membership.invite.epoch ? book.accept(adverts) : [];
+    if (news.length === 0) return;
+    const members = news.map(({ id, advert: { name, addresses } }) => ({ id, name, addresses }));
+    membership.enrol(members);
+    membership.update(members);
+    for (const { id, advert } of news) peers.hear(id, advert);
+  }
+
+  private members({ peerId }: Link): Members {
+    const { membership } = this.parts;
+    const { epoch } = membership.invite;
+    // The roster has the new secret, and this very exchange may have shown that the peer is out.
+    if (!membership.member(peerId)) return { epoch, members: [] };
+    const members = membership.members.map(({ id, name }) => ({ id, name }));
+    return { epoch, roster: membership.roster, members };
+  }
+
+  private hearMembers({ peerId }: Link, { epoch, roster, members }: Members): void {
+    const { membership } = this.parts;
+    membership.adopt(roster);
+    if (epoch === membership.invite.epoch && membership.member(peerId))
+      membership.enrol(members.map((member) => ({ ...member, addresses: [] })));
+  }
+}

@@ -1,0 +1,29 @@
+import { createHash } from 'node:crypto';
+import SecretStream, { type KeyPair } from '@hyperswarm/secret-stream';
+import blindRelay from 'blind-relay';
+import type HyperDHT from 'hyperdht';
+import { ignore } from '../../../shared/waiting.ts';
+
+/** Under this topic, a rendezvous announces its relay to the DHT that it runs. */
+export const RELAY_TOPIC = createHash('sha256').update('stagecoach/relay').digest();
+
+export function relayKeyPair({ secretKey }: KeyPair): KeyPair {
+  return SecretStream.keyPair(createHash('sha256').update(secretKey).update('relay').digest());
+}
+
+/** Passes packets between two hosts that can't reach each other. It can't read them. */
+export async function startRelay(
+  dht: HyperDHT,
+  keyPair: KeyPair,
+  admits: (id: string) => boolean,
+): Promise<ReturnType<HyperDHT['createServer']>> {
+  const relay = new blindRelay.Server({
+    createStream: (options) => dht.createRawStream({ ...options, framed: true }),
+  });
+  const server = dht.createServer({ firewall: (key) => !admits(key.toString('hex')) }, (stream) => {
+    stream.on('error', ignore);
+    relay.accept(stream, { id: stream.remotePublicKey }).on('error', ignore);
+  });
+  await server.listen(keyPair);
+  return server;
+}

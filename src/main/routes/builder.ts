@@ -1,0 +1,121 @@
+import { setTimeout as sleep } from 'node:timers/promises';
+import { asStagecoachError, type StagecoachError } from '../../shared/errors.ts';
+import { at } from '../../shared/lists.ts';
+import { SerialQueue } from '../../shared/waiting.ts';
+import type { Reservation } from '../machine/ledger.ts';
+import type { Model } from '../models/manifest.ts';
+import type { Requester } from '../network/loans/remote-stage.ts';
+import type { Leg } from './leg.ts';
+import type { Placer } from './placer.ts';
+import { Route } from './route.ts';
+
+/** After a loss, how long to look for a stand-in for the lost stage, and then for any route at all. */
+const PATIENCE_MS = { mending: 2_500, anyRoute: 6_000 };
+const RETRY_MS = 250;
+
+/** A loan or a route, which goes whole or not at all. */
+export interface Holder {
+  readonly reservations: readonly Reservation[];
+  readonly unload: () => Promise<void>;
+}
+
+export interface Site extends Requester {
+  readonly model: Model;
+  readonly dropped: AbortSignal;
+  /** The route so far, broken or not. Whoever drops the site closes it. */
+  route?: Route;
+}
+
+export interface Surroundings {
+  /** Resolves when no memory is on its way back. */
+  readonly clear: () => Promise<void>;
+  /** What makes way for the owner's next model, in that order. */
+  readonly yielding: () => Holder[];
+}
+
+export function reservationsOf(holders: readonly Holder[]): Reservation[] {
+  return holders.flatMap(({ reservations }) => reservations);
+}
+
+/** Builds routes and mends them, going round the peers that refuse or fail on the way. */
+export class Builder {
+  /** Plans take turns, so that each sees what the one before it reserved. */
+  private readonly plans = new SerialQueue();
+  private epoch = 0;
+
+  constructor(
+    private readonly placer: Placer,
+    private readonly surroundings: Surroundings,
+  ) {}
+
+  /** Resolves with a loaded route. Of a broken one that the site has, the sound stages go on. */
+  async build(site: Site): Promise<Route> {
+    const lostAtMs = site.route ? performance.now() : -Infinity;
+    const shunned = new Set<string>();
+    let refusal: StagecoachError | undefined;
+    let mayKeep = site.model.manifest.kind === 'language';
+    for (;;) {
+      const kept = await this.clearAway(site, mayKeep);
+      let legs: Leg[];
+      try {
+        legs = await this.plans.run(() => this.place(site, kept, shunned));
+      } catch (error) {
+        site.dropped.throwIfAborted();
+        const waitedMs = performance.now() - lostAtMs;
+        if (kept.length > 0 && waitedMs > PATIENCE_MS.mending) mayKeep = false;
+        else if (waitedMs > PATIENCE_MS.anyRoute) throw refusal ?? error;
+        else await sleep(RETRY_MS, shunned.clear(), { signal: site.dropped });
+        continue;
+      }
+      const { route } = site;
+      if (route && !legs.some(({ loss }) => loss)) {
+        const failure = await route.load(false).then(() => undefined, asStagecoachError);
+        if (!failure && !route.broken.aborted) return route;
+        if (!route.isMendable || site.dropped.aborted)
+          throw failure ?? (await route.cause) ?? (site.dropped.reason as Error);
+        legs = [...route.legs];
+      }
+      for (const { peer, loss } of legs) {
+        if (!peer || !loss) continue;
+        shunned.add(peer.id);
+        refusal ??= await loss;
+      }
+    }
+  }
+
+  /** Closes what can't go on, and returns the rest. */
+  private async clearAway({ route }: Site, mayKeep: boolean): Promise<Leg[]> {
+    const legs = route?.legs ?? [];
+    const keeps = mayKeep && legs.every(({ peer, loss }) => peer ?? !loss);
+    const kept = keeps ? legs.filter(({ loss }) => !loss) : [];
+    await Promise.all(legs.filter((leg) => !kept.includes(leg)).map((leg) => leg.close()));
+    return kept;
+  }
+
+  private async place(
+    site: Site,
+    kept: readonly Leg[],
+    shunned: ReadonlySet<string>,
+  ): Promise<Leg[]> {
+    const { placer, surroundings } = this;
+    const { model, dropped } = site;
+    await surroundings.clear();
+    const situation = { model, peers: await placer.survey(model), kept, shunned };
+    const fitsWithout = (holders: Holder[]): boolean =>
+      placer.canPlan(situation, reservationsOf(holders));
+    // They make way only if that is enough.
+    while (
+      surroundings.yielding().length > 0 &&
+      !fitsWithout([]) &&
+      fitsWithout(surroundings.yielding())
+    )
+      await at(surroundings.yielding(), 0).unload();
+    dropped.throwIfAborted();
+    const legs = await placer.place(situation, placer.plan(situation), site);
+    if (dropped.aborted) await Promise.all(legs.map((leg) => leg.close()));
+    dropped.throwIfAborted();
+    const all = [...kept, ...legs].sort((a, b) => a.part.start - b.part.start);
+    if (!legs.some(({ loss }) => loss)) site.route = new Route(model, all, this.epoch++);
+    return legs;
+  }
+}

@@ -1,0 +1,55 @@
+import { at, sum } from '../../../shared/lists.ts';
+import type { MemoryItems } from '../../../shared/memory.ts';
+import { estimateItems } from '../../machine/estimate.ts';
+import { totalBytes, type Manifest } from '../../models/manifest.ts';
+import type { Part } from '../../models/part.ts';
+
+/** A model's sizes, worked out once: a plan asks for them thousands of times. */
+export class Sizes {
+  private static readonly known = new WeakMap<Manifest, Sizes>();
+  /** For each block, and for the end: the bytes of the files before it. */
+  private readonly before = [0];
+  private readonly items = new Map<string, MemoryItems>();
+
+  private constructor(private readonly manifest: Manifest) {
+    const uses = new Map<string, number>();
+    const files = manifest.blocks.flatMap(({ weights }) => weights);
+    for (const { hash } of files) uses.set(hash, (uses.get(hash) ?? 0) + 1);
+    for (const { graph, weights } of manifest.blocks) {
+      // What blocks share, such as rotary tables, is spread over them.
+      const bytes = sum(weights.map(({ hash, bytes: whole }) => whole / (uses.get(hash) ?? 1)));
+      this.before.push(at(this.before, this.before.length - 1) + totalBytes([graph]) + bytes);
+    }
+  }
+
+  static of(manifest: Manifest): Sizes {
+    const sizes = Sizes.known.get(manifest) ?? new Sizes(manifest);
+    Sizes.known.set(manifest, sizes);
+    return sizes;
+  }
+
+  bytes(start: number, end: number): number {
+    return at(this.before, end) - at(this.before, start);
+  }
+
+  /** The CPU's estimate. For layers it is that of the heaviest so many, wherever they start. */
+  memory({ start, end, context, slots }: Part): MemoryItems {
+    const { manifest } = this;
+    const isLayers = manifest.kind === 'language' && start > 0 && end < manifest.blocks.length;
+    const key = `${isLayers ? '' : start}/${end - start}/${context}/${slots}`;
+    let items = this.items.get(key);
+    if (!items) {
+      const first = isLayers ? this.heaviestStart(end - start) : start;
+      items = estimateItems(manifest, { start: first, end: first + end - start, context, slots });
+      this.items.set(key, items);
+    }
+    return items;
+  }
+
+  private heaviestStart(count: number): number {
+    let best = 1;
+    for (let start = 2; start + count < this.manifest.blocks.length; start++)
+      if (this.bytes(start, start + count) > this.bytes(best, best + count)) best = start;
+    return best;
+  }
+}

@@ -1,0 +1,212 @@
+import { StagecoachError } from '../../shared/errors.ts';
+import { at } from '../../shared/lists.ts';
+import type { Settings } from '../../shared/settings.ts';
+import { valuesOf } from '../../shared/tensor-values.ts';
+import type { Tensor } from '../../shared/tensor.ts';
+import { ignore, unlessAborted } from '../../shared/waiting.ts';
+import type { LanguageManifest, Model } from '../models/manifest.ts';
+import { describePart, layoutOf, type Part } from '../models/part.ts';
+import { RemoteBerth } from '../network/loans/remote-stage.ts';
+import type { Network } from '../network/network.ts';
+import type { OnlinePeer } from '../network/peers.ts';
+import type { LocalStages } from '../stages/local-stages.ts';
+import type { Berth } from '../stages/stage.ts';
+import type { Holder } from './builder.ts';
+import type { Pipeline } from './pipeline.ts';
+import { CHECKED_TOKENS, type Placer } from './placer.ts';
+import { largest } from './plan/room.ts';
+import { chunkTokensOf, replay } from './replay.ts';
+import { TensorLog } from './tensor-log.ts';
+
+/** See docs/network.md for what honest devices were measured to differ by. */
+export const SPOT_TOLERANCE = 0.3;
+/** A few tokens are so sensitive that rounding alone takes them far. */
+const AGREEING_SHARE = 0.9;
+const MOST_LAYERS_AT_ONCE = 8;
+
+export interface SpotChecksParts {
+  readonly placer: Placer;
+  readonly stages: LocalStages;
+  readonly network: Network;
+  readonly settings: () => Settings;
+  readonly log: (line: string) => void;
+}
+
+interface Check {
+  readonly model: Model<LanguageManifest>;
+  readonly stopping: AbortController;
+  berth?: Berth;
+  done?: Promise<void>;
+}
+
+/** How far most tokens are off, as a share of the right result or of what the stage changes, if less. */
+export function spotDeviation(input: Tensor, claimed: Tensor, right: Tensor): number {
+  const [before, got, wanted] = [valuesOf(input), valuesOf(claimed), valuesOf(right)];
+  const tokens = right.shape[1] ?? 1;
+  const size = wanted.length / tokens;
+  const deviations = Array.from({ length: tokens }, (_, token) => {
+    let [error, norm, change] = [0, 0, 0];
+    for (let index = token * size; index < (token + 1) * size; index++) {
+      const value = Number(wanted[index]);
+      error += (Number(got[index]) - value) ** 2;
+      norm += value ** 2;
+      change += (value - Number(before[index] ?? 0)) ** 2;
+    }
+    return error === 0 ? 0 : Math.sqrt(error / Math.min(norm, change));
+  });
+  return at(
+    deviations.sort((a, b) => a - b),
+    Math.ceil(AGREEING_SHARE * tokens) - 1,
+  );
+}
+
+/** Computes some of what peers returned a second time, in the background, and drops those that were wrong. */
+export class SpotChecks {
+  /** The stages that have had their first check, which every one gets. */
+  private readonly checked = new Set<string>();
+  private running: Check | undefined;
+
+  constructor(private readonly parts: SpotChecksParts) {}
+
+  /** Takes a finished sequence. One that ends during a check is passed over. */
+  consider(pipeline: Pipeline, log: TensorLog, length: number): void {
+    const { route } = pipeline;
+    const { manifest } = route.model;
+    const share = this.parts.settings().spot_check / 100;
+    if (
+      this.running ||
+      share === 0 ||
+      length === 0 ||
+      route.broken.aborted ||
+      manifest.kind !== 'language'
+    )
+      return;
+    const check: Check = { model: { ...route.model, manifest }, stopping: new AbortController() };
+    const checkAll = async (): Promise<void> => {
+      for (const {
+        leg: { peer, part },
+      } of pipeline.hops) {
+        const key = `${peer?.id ?? ''}/${route.model.id}/${part.start}/${part.end}`;
+        if (!peer || (this.checked.has(key) && Math.random() >= share)) continue;
+        const deviation = await this.measure(
+          check,
+          peer,
+          part,
+          log,
+          Math.min(length, CHECKED_TOKENS),
+        );
+        if (deviation === undefined) continue;
+        if (deviation > SPOT_TOLERANCE)
+          return void route.break(Promise.resolve(this.drop(check, peer, part, deviation)));
+        this.checked.add(key);
+        this.parts.network.standing.notePassedCheck(peer.id);
+      }
+    };
+    this.running = check;
+    check.done = checkAll()
+      .catch(ignore)
+      .then(() => (this.running = undefined));
+  }
+
+  /** Ends the check that runs, if it is of this model or none is named. Resolves when its memory is back. */
+  async stop(model?: Model): Promise<void> {
+    const check = this.running;
+    if (!check || (model && model.id !== check.model.id)) return;
+    check.stopping.abort();
+    await check.done;
+  }
+
+  holder(): Holder {
+    return { reservations: this.running?.berth?.reservations ?? [], unload: () => this.stop() };
+  }
+
+  /** Undefined if there is no room to compute it. */
+  private async measure(
+    check: Check,
+    peer: OnlinePeer,
+    part: Part,
+    log: TensorLog,
+    length: number,
+  ): Promise<number | undefined> {
+    const { manifest } = check.model;
+    const { signal } = check.stopping;
+    const { inputs = [], outputs = [] } = layoutOf(manifest, part) ?? {};
+    const own = new TensorLog();
+    for (const name of inputs) own.write(0, log.read(name, 0, length));
+    // The stage is on a peer because it doesn't fit here, so it is computed a few layers at a time.
+    for (let { start } = part; start < part.end;) {
+      signal.throwIfAborted();
+      const rest = { start, end: Math.min(part.end, start + MOST_LAYERS_AT_ONCE), slots: 1 };
+      const witness = this.witnessFor(
+        check.model,
+        { ...rest, context: Math.min(part.context, CHECKED_TOKENS) },
+        peer,
+      );
+      const layout = witness && layoutOf(manifest, witness.part);
+      if (!witness || !layout) return undefined;
+      check.berth = witness.berth;
+      try {
+        const stage = await unlessAborted(witness.berth.open(), signal);
+        await stage.claim('check');
+        const chunkTokens = chunkTokensOf(manifest);
+        await replay([{ stage, layout }], own, {
+          sequence: 'check',
+          length,
+          chunkTokens,
+          epoch: 0,
+          signal,
+        });
+      } finally {
+        await witness.berth.close();
+      }
+      start = witness.part.end;
+    }
+    const input = own.read(at(inputs, 0), 0, length);
+    return Math.max(
+      ...outputs.map((name) =>
+        spotDeviation(input, log.read(name, 0, length), own.read(name, 0, length)),
+      ),
+    );
+  }
+
+  /** This host; or for a peer's model, a member that added it, whose word on it counts anyway. */
+  private witnessFor(
+    model: Model,
+    wanted: Part,
+    suspect: OnlinePeer,
+  ): { part: Part; berth: Berth } | undefined {
+    const { placer, stages, network } = this.parts;
+    const isSharer = ({ advert }: OnlinePeer): boolean =>
+      advert.models.some(({ id, is_added: isAdded }) => id === model.id && isAdded);
+    const sharers = network.online().filter((peer) => isSharer(peer) && peer.id !== suspect.id);
+    const { here, peers } = placer.rooms({ model, peers: sharers });
+    for (const room of model.isBorrowed ? peers : [here]) {
+      const partOf = (count: number): Part => ({ ...wanted, end: wanted.start + count });
+      const most = Math.min(
+        wanted.end - wanted.start,
+        room.peer === null ? Infinity : room.maxLayers,
+      );
+      const part = partOf(largest(most, (count) => !room.shortfall([partOf(count)])));
+      const sharer = sharers.find(({ id }) => id === room.peer);
+      if (part.end === part.start) continue;
+      const berth = sharer
+        ? new RemoteBerth(sharer, model, part, { report: ignore, isKept: () => false })
+        : stages.reserveAside(model, part, `a check of ${suspect.advert.name}`);
+      return { part, berth };
+    }
+    return undefined;
+  }
+
+  private drop({ model }: Check, peer: OnlinePeer, part: Part, deviation: number): StagecoachError {
+    const how = deviation < Infinity ? `by ${Math.round(100 * deviation)}%` : 'wholly';
+    const error = new StagecoachError(
+      'spot_check_failed',
+      `The peer "${peer.advert.name}" computed ${describePart(model.manifest, part)} of "${model.name}" wrongly: ` +
+        `its results are off ${how}, and ${100 * SPOT_TOLERANCE}% is allowed. It has been dropped.`,
+      'Ask again: answers that went through it may be wrong.',
+    );
+    this.parts.network.standing.drop(peer.id, error.message);
+    this.parts.log(error.describe());
+    return error;
+  }
+}
