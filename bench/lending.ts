@@ -80,7 +80,9 @@ async function measureReturn(
   owner: { idleSeconds: number },
 ): Promise<[number, number]> {
   owner.idleSeconds = 600;
-  await until(async () => (await requester.network.lenders()).length > 0);
+  await until(async () =>
+    (await requester.network.survey()).some(({ advert }) => advert.contributing),
+  );
   const run = requester.call('run', { model: 'long', inputs: [ones('x', SIGNAL_LENGTH)] });
   await Promise.race([run, until(() => lender.stages.list().length > 0)]);
   const { pid } = at(lender.stages.list(), 0).figures();

@@ -42,11 +42,16 @@ function addDense(host: TestHost, name: string) {
 }
 
 /** A lease on the only lender, without the routes, which would hide a refusal by planning again. */
-async function lease({ host }: TestHost, name: string, blocks?: [number, number]) {
-  const [lender] = await host.network.lenders();
+async function lease({ host, lenders }: TestHost, name: string, blocks?: [number, number]) {
+  const [lender] = await lenders();
   const model = await host.store.model(name);
   const [start, end] = blocks ?? [0, model.manifest.blocks.length];
-  const berth = new RemoteBerth(lender, model, { start, end, context: 64, slots: 1 }, () => {});
+  const berth = new RemoteBerth(
+    lender,
+    model,
+    { start, end, context: 64, slots: 1 },
+    { report() {}, isKept: () => false },
+  );
   await berth.request();
   return berth;
 }
@@ -56,7 +61,7 @@ describe('handing over', () => {
     const a = await openHost();
     const b = await openLender(a, { contribute: 'idle' });
     await a.call('add', { source: folderWith({ 'm.onnx': slowGraph() }), name: 'slow' });
-    expect(await a.host.network.lenders()).toEqual([]);
+    expect(await a.lenders()).toEqual([]);
     await change(b, { idleSeconds: 600 });
     await addDense(b, 'own');
     const [stage, own] = await Promise.all([
@@ -68,7 +73,7 @@ describe('handing over', () => {
 
     b.pc.idleSeconds = 0;
     await expect(endless).rejects.toMatchObject(refused(/On the peer "lender".*in use/));
-    expect(await a.host.network.lenders()).toEqual([]);
+    expect(await a.lenders()).toEqual([]);
     await expect(stage.run(slowInputs(1))).rejects.toMatchObject(refused(/in use/));
     await eventually(() => b.status()).toMatchObject({
       contributing: false,
@@ -86,7 +91,7 @@ describe('handing over', () => {
       const stage = await (await lease(a, 'm')).open();
       await cause();
       expect(await stage.failure).toMatchObject(refused(reason));
-      expect(await a.host.network.lenders()).toHaveLength(goesOnLending ? 1 : 0);
+      expect(await a.lenders()).toHaveLength(goesOnLending ? 1 : 0);
       await eventually(() => b.host.ledger.reservedBytes).toBe(0);
       await pass(b, 70);
     };
@@ -129,7 +134,7 @@ describe('a lender', () => {
     const b = await openLender(a);
     await addDense(a, 'm');
     await change(b, { availableBytes: GIB + 128 * MIB });
-    expect(await a.host.network.lenders()).toMatchObject([{ advert: { free_bytes: 128 * MIB } }]);
+    expect(await a.lenders()).toMatchObject([{ advert: { free_bytes: 128 * MIB } }]);
     await change(b, { availableBytes: GIB });
     await expect(lease(a, 'm')).rejects.toMatchObject(refused(/needs .* can spare 0 B/));
     expect(b.host.ledger.reservedBytes).toBe(0);
@@ -207,7 +212,7 @@ describe('with a language model', () => {
     await a.call('add', { source: tinyLlama(), quantize: 'none' });
     const first = await openLender(a, { contribute: 'idle' });
     await change(first, { idleSeconds: 600 });
-    await eventually(() => a.host.network.lenders()).toHaveLength(1);
+    await eventually(() => a.lenders()).toHaveLength(1);
     await a.call('load', { model: 'tiny' });
     const second = await openLender(a, { name: 'second' });
 
@@ -256,7 +261,7 @@ describe('with a language model', () => {
     const limitBytes = storedBytes(b);
     await set(again, 'lend_disk', String(limitBytes));
     await set(again, 'peer', [a.host.network.status()!.address]);
-    await eventually(() => a.host.network.lenders()).toHaveLength(1);
+    await eventually(() => a.lenders()).toHaveLength(1);
     await (await lease(a, 'tiny', [1, 2])).open();
     expect(storedBytes(b)).toBeLessThan(limitBytes / 2);
   });

@@ -42,7 +42,7 @@ describe('a route across hosts', () => {
     expect(lent.stages).toMatchObject([{ model: 'tiny', layers: [2, 6], active_sequences: 0 }]);
     expect(lent.stages[0].runs).toBeGreaterThan(24);
 
-    await a.host.network.lenders();
+    await a.lenders();
     const { network, peers } = await a.status();
     expect(peers[0].devices).toContainEqual({ type: 'cpu', name: expect.any(String) });
     const spans = [
@@ -50,7 +50,7 @@ describe('a route across hosts', () => {
       { peer: { id: b.host.network.id, name: 'lender' }, layers: [2, 6] },
     ];
     expect(network!.layer_maps).toEqual([{ model: 'tiny', layers: 6, spans }]);
-    await b.host.network.lenders();
+    await b.lenders();
     expect((await b.status()).network!.layer_maps[0].spans).toMatchObject([
       { peer: { name: 'requester' }, layers: [0, 2] },
       { peer: null, layers: [2, 6] },
@@ -135,42 +135,11 @@ describe('a route across hosts', () => {
     await expect(a.call('run', { model: 'dense', inputs: [oversized] })).rejects.toThrow(
       /over the limit of 268435456/,
     );
-    await Promise.all(Array.from({ length: 300 }, () => a.host.network.lenders()));
+    await Promise.all(Array.from({ length: 300 }, () => a.lenders()));
     expect((await a.status()).routes).toMatchObject([{ stages: [{ pid: stages[0].pid }] }]);
     expect(plain((await a.call('run', { model: 'dense', inputs: [X] })).outputs)).toEqual(
       plain(await stockOutputs(dense(), [X])),
     );
-  });
-
-  test("fails clearly when the lender's worker dies or the lender leaves, and comes back with it", async () => {
-    const a = await requester();
-    const b = await openLender(a);
-    const interrupted = async (interrupt: () => unknown) => {
-      await a.call('load', { model: 'tiny' });
-      let hasInterrupted = false;
-      const onEvent = () => {
-        if (!hasInterrupted) interrupt();
-        hasInterrupted = true;
-      };
-      return a.call('chat', { prompt: 'Hi', ignore_eos: true }, { onEvent });
-    };
-    await expect(
-      interrupted(() => process.kill(b.host.stages.list()[0].figures().pid, 'SIGKILL')),
-    ).rejects.toThrow(/On the peer "lender": The worker \d+/);
-    expect(await answer(a)).toEqual(SHORT.output_ids);
-
-    let closed;
-    await expect(interrupted(() => (closed = b.close()))).rejects.toThrow(/On the peer "lender"/);
-    await closed;
-    await eventually(() => a.status()).toMatchObject({
-      peers: [{ state: 'offline' }],
-      memory: { reserved_bytes: 0 },
-    });
-    await openHost(
-      { contribute: 'always', peer: [a.host.network.status()!.address!] },
-      { home: b.home },
-    );
-    expect(await answer(a)).toEqual(SHORT.output_ids);
   });
 });
 
@@ -178,7 +147,7 @@ describe('the owner', () => {
   test('is asked by the lender itself, whatever the requester believes', async () => {
     const a = await requester();
     const b = await openLender(a, { max_layers: 3 });
-    const [{ link }] = await a.host.network.lenders();
+    const link = await (await a.lenders())[0].link();
     const { id } = await a.host.store.model('tiny');
     const lease = (part: object) =>
       link.control.request(LEASE, {
@@ -201,7 +170,7 @@ describe('the owner', () => {
   test('can keep a model private: it is neither run on peers nor given to them', async () => {
     const a = await requester({ contribute: 'always' });
     const b = await openLender(a);
-    const [{ link }] = await b.host.network.lenders();
+    const link = await (await b.lenders())[0].link();
     const { id, manifest } = await a.host.store.model('tiny');
     const fetchBlob = (model: string, hash: string) =>
       link.bulk.request(FETCH, { model, hash, offset: 0 });

@@ -16,7 +16,7 @@ export async function startHost(flags: Partial<Settings> = {}, options: Partial<
   const host = await Host.open({
     home,
     unlock,
-    flags: { ...ON_LOOPBACK, ...flags },
+    flags: { ...ON_LOOPBACK, spot_check: 0, ...flags },
     reach: 'listen',
     log: () => {},
     sensors: pc.sensors,
@@ -34,6 +34,8 @@ export async function startHost(flags: Partial<Settings> = {}, options: Partial<
     call: host.call,
     post,
     status: () => host.call('status', {}),
+    /** The peers that lend now. */
+    lenders: async () => (await host.network.survey()).filter(({ advert }) => advert.contributing),
     /** The greedy tokens that follow a prompt. */
     async greedy(model: string, promptIds: number[], count: number) {
       const body = {

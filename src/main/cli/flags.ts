@@ -15,6 +15,7 @@ const FLAGS: Record<SettingKey, Flag> = {
   host: { value: 'HOST', help: 'the HTTP address' },
   port: { value: 'N', help: 'the HTTP port; 0 takes a free one' },
   api_key: { value: 'KEY', help: 'the bearer token of clients; required beyond loopback' },
+  max_queue: { value: 'N', help: 'the most requests that wait for a slot; further ones get 429' },
   memory: {
     value: 'SIZE',
     help: 'the most that workers may reserve: 8GiB, 512m, 50%',

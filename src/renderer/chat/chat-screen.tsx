@@ -1,4 +1,5 @@
 import { useEffect, useState, type ReactNode } from 'react';
+import { uniqueBy } from '../../shared/lists.ts';
 import type { Status } from '../../shared/status.ts';
 import { ImportList } from '../models/import-list.tsx';
 import { STARTER_DESCRIPTION, StarterButton } from '../models/starter.tsx';
@@ -85,7 +86,8 @@ export function ChatScreen({ status }: { status: Status }): ReactNode {
   const problem = useChat((chat) => chat.problem);
   const [dialog, setDialog] = useState<'api' | 'options'>();
   useEffect(loadHistory, []);
-  const names = status.models.filter(({ kind }) => kind === 'language').map(({ name }) => name);
+  const all = uniqueBy([...status.models, ...(status.network?.models ?? [])], ({ name }) => name);
+  const names = all.filter(({ kind }) => kind === 'language').map(({ name }) => name);
   const loaded = status.routes.map(({ model }) => model);
   const model = [picked, ...loaded, ...names].find(
     (name) => name !== undefined && names.includes(name),

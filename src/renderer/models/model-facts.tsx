@@ -24,7 +24,8 @@ function describeKind({ kind, stages, layers }: ModelSummary): string {
 export function ModelFacts({ model }: { model: ModelSummary }): ReactNode {
   return (
     <span className="muted">
-      {describeKind(model)} · {formatSize(model.bytes)} · {model.private ? 'Private' : 'Shared'}
+      {describeKind(model)} · {formatSize(model.bytes)} ·{' '}
+      {model.borrowed ? 'From the network' : model.private ? 'Private' : 'Shared'}
     </span>
   );
 }

@@ -28,12 +28,14 @@ function Options({ model }: { model: ModelSummary }): ReactNode {
     );
   return (
     <Card title="Options">
-      <PrivacyChoice
-        isPrivate={model.private}
-        onChange={(isPrivate) =>
-          sharing.start(() => call('share', { model: model.name, private: isPrivate }))
-        }
-      />
+      {!model.borrowed && (
+        <PrivacyChoice
+          isPrivate={model.private}
+          onChange={(isPrivate) =>
+            sharing.start(() => call('share', { model: model.name, private: isPrivate }))
+          }
+        />
+      )}
       <TaskReport state={sharing.state} />
       <label className="row">
         <Switch label="Keep loaded" isOn={model.kept} onChange={keep} />
@@ -78,7 +80,11 @@ export function ModelPage({ model, status }: { model: ModelSummary; status: Stat
         <ConfirmButton
           label="Remove"
           question={`Remove ${model.name}?`}
-          consequence="Stagecoach’s copy is deleted. The files that you added it from are not touched."
+          consequence={
+            model.borrowed
+              ? 'What was fetched of it is deleted. It can be used again while a member shares it.'
+              : 'Stagecoach’s copy is deleted. The files that you added it from are not touched.'
+          }
           onConfirm={() => removing.start(() => call('remove', named).then(showList))}
         />
         {model.kind === 'language' && (

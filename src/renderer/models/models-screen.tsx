@@ -1,6 +1,7 @@
 import type { ReactNode } from 'react';
 import type { Status } from '../../shared/status.ts';
 import { goTo, usePlace } from '../navigation.ts';
+import { SharedModels } from '../network/shared-models.tsx';
 import { Card } from '../parts/card.tsx';
 import { Icon } from '../parts/icon.tsx';
 import { Screen } from '../parts/screen.tsx';
@@ -54,6 +55,7 @@ export function ModelsScreen({ status }: { status: Status }): ReactNode {
       <ImportList />
       <AddModel />
       <Library status={status} />
+      <SharedModels status={status} />
       <Catalogue status={status} />
     </Screen>
   );

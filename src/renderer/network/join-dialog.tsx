@@ -6,7 +6,7 @@ import { ProviderOffers } from '../devices/provider-offers.tsx';
 import { call } from '../host/bridge.ts';
 import { useTask } from '../host/task.ts';
 import { goTo } from '../navigation.ts';
-import { Switch } from '../parts/choices.tsx';
+import { Segmented, Switch } from '../parts/choices.tsx';
 import { Dialog } from '../parts/dialog.tsx';
 import { Form } from '../parts/form.tsx';
 import { ProgressLine, TaskReport } from '../parts/task-report.tsx';
@@ -31,6 +31,8 @@ export function askToCreate(): void {
 
 const close = (): void => useJoining.setState({ request: undefined });
 
+const REACHES = { lan: 'This building', internet: 'Anywhere' };
+
 function About({ of }: { of: keyof Settings }): ReactNode {
   return (
     <div className="about">
@@ -44,6 +46,9 @@ function Joining({ request, status }: { request: Request; status: Status }): Rea
   const { settings, hardware } = status;
   const { state, isRunning, start } = useTask();
   const [invite, setInvite] = useState(request.invite);
+  const [reach, setReach] = useState<keyof typeof REACHES>(
+    settings.discovery === 'internet' ? 'internet' : 'lan',
+  );
   const [habits, setHabits] = useState({
     start_at_login: settings.start_at_login,
     keep_awake: settings.keep_awake,
@@ -67,7 +72,9 @@ function Joining({ request, status }: { request: Request; status: Status }): Rea
         if (value !== settings[key as keyof typeof chosen])
           await call('config_set', { key, value });
       }
-      await (invite === undefined ? call('network_create', {}) : call('network_join', { invite }));
+      await (invite === undefined
+        ? call('network_create', { discovery: reach })
+        : call('network_join', { invite }));
       goTo({ screen: 'network' });
       close();
     });
@@ -106,6 +113,24 @@ function Joining({ request, status }: { request: Request; status: Status }): Rea
             onChange={({ target }) => setInvite(target.value)}
           />
         </Form>
+      )}
+      {invite === undefined && (
+        <div className="option">
+          <div className="about">
+            <h3>Where are the PCs?</h3>
+            <p>
+              {reach === 'lan'
+                ? 'They find each other on your local network, also without the internet.'
+                : `They find each other through ${settings.bootstrap.length > 0 ? 'your rendezvous' : 'public nodes'}, which see their addresses and nothing else.`}
+            </p>
+          </div>
+          <Segmented
+            label="Where the PCs are"
+            options={REACHES}
+            value={reach}
+            onChange={setReach}
+          />
+        </div>
       )}
       <TaskReport state={state} />
       <WhatPeersSee />

@@ -1,57 +1,29 @@
 import { useEffect, useState, type ReactNode } from 'react';
 import type { ErrorBody } from '../../shared/errors.ts';
-import { uniqueBy } from '../../shared/lists.ts';
-import { formatSize } from '../../shared/sizes.ts';
-import type { NetworkStatus, PeerStatus } from '../../shared/network.ts';
+import type { NetworkStatus } from '../../shared/network.ts';
 import type { Status } from '../../shared/status.ts';
 import { call } from '../host/bridge.ts';
 import { useTask } from '../host/task.ts';
 import { Card } from '../parts/card.tsx';
 import { ConfirmButton } from '../parts/confirm-button.tsx';
 import { CopyField } from '../parts/copy.tsx';
-import { DeviceBadge } from '../parts/device-badge.tsx';
 import { ErrorNotice } from '../parts/error-notice.tsx';
 import { Screen } from '../parts/screen.tsx';
-import { Table, type Column } from '../parts/table.tsx';
 import { TaskReport } from '../parts/task-report.tsx';
 import { StageTable } from '../stages/stage-table.tsx';
+import { FirewallNotice } from './firewall-notice.tsx';
 import { LayerMapView } from './layer-map.tsx';
+import { PeerTable } from './peer-table.tsx';
+import { SharedModels } from './shared-models.tsx';
 
-const PEER_STATES: Record<PeerStatus['state'], ReactNode> = {
-  online: <span className="dot good">Online</span>,
-  joining: <span className="dot busy">Joining</span>,
-  offline: <span className="dot muted">Offline</span>,
+const REACHES: Record<NetworkStatus['discovery'], string> = {
+  lan: 'finds PCs in this building',
+  internet: 'finds PCs anywhere',
+  off: 'dials only known addresses',
 };
 
-const PEER_COLUMNS: readonly Column<PeerStatus>[] = [
-  { title: 'Name', cell: ({ name }) => <strong>{name}</strong> },
-  { title: 'State', cell: ({ state }) => PEER_STATES[state] },
-  {
-    title: 'Devices',
-    cell: ({ devices }) => (
-      <div className="stack tight small">
-        {uniqueBy(devices, ({ type, name }) => type + name).map(({ type, name }, index) => (
-          <p key={index} className="clipped">
-            <DeviceBadge device={type} /> {name}
-          </p>
-        ))}
-        {devices.length === 0 && '–'}
-      </div>
-    ),
-  },
-  {
-    title: 'Lends',
-    cell: (peer) => (peer.contributing ? `${formatSize(peer.free_bytes)} free` : 'Not now'),
-  },
-  {
-    title: 'Ping',
-    cell: ({ rtt_ms: pingMs }) => (pingMs === null ? '–' : `${pingMs.toFixed(1)} ms`),
-    isNumber: true,
-  },
-];
-
 function withAddress({ address, ...error }: NetworkStatus['problems'][number]): ErrorBody {
-  if (error.message.includes(address)) return error;
+  if (address === 'this PC' || error.message.includes(address.split(',')[0] ?? '')) return error;
   return { ...error, message: `No link to ${address}. ${error.message}` };
 }
 
@@ -74,27 +46,35 @@ function Invite(): ReactNode {
 export function Membership(properties: { status: Status; network: NetworkStatus }): ReactNode {
   const { status, network } = properties;
   const leaving = useTask();
+  // Each makes another invite.
+  const [removals, setRemovals] = useState(0);
   const address = network.address === null ? '' : ` · accepts links at ${network.address}`;
   return (
     <Screen
       title="Network"
-      lead={`This PC is ${status.name}, ${network.is_founder ? 'the founder' : 'a member'}${address}`}
+      lead={`This PC is ${status.name}, ${network.is_founder ? 'the founder' : 'a member'} · ${REACHES[network.discovery]}${address}`}
       actions={
         <ConfirmButton
           label="Leave"
           question="Leave this network?"
-          consequence="Lending stops, and what peers stored here is deleted. To come back you need an invite."
+          consequence="Lending stops, and what was fetched from peers is deleted. To come back you need an invite."
           onConfirm={() => leaving.start(() => call('network_leave', {}))}
         />
       }
     >
       <TaskReport state={leaving.state} />
+      {network.firewall === 'blocked' && <FirewallNotice />}
       <Card title="Peers">
-        <Table columns={PEER_COLUMNS} rows={status.peers} whenEmpty="No other PC has joined yet." />
-        {network.problems.map((problem) => (
-          <ErrorNotice key={problem.address} error={withAddress(problem)} />
+        <PeerTable
+          peers={status.peers}
+          isFounder={network.is_founder}
+          onRemoved={() => setRemovals(removals + 1)}
+        />
+        {network.problems.slice(0, 5).map((problem, index) => (
+          <ErrorNotice key={index} error={withAddress(problem)} />
         ))}
       </Card>
+      <SharedModels status={status} />
       <div className="columns wide-first">
         <Card title="Who holds which layers">
           {network.layer_maps.map((map, index) => (
@@ -104,7 +84,7 @@ export function Membership(properties: { status: Status; network: NetworkStatus 
             <p className="muted">Language models appear here once you add one, or lend to one.</p>
           )}
         </Card>
-        <Invite />
+        <Invite key={removals} />
       </div>
       <Card title="Stages lent to peers">
         <StageTable

@@ -93,6 +93,25 @@ export const FIELDS: Record<SettingKey, Field> = {
     kind: 'text',
     placeholder: 'No cap',
   },
+  lend_models: {
+    section: 'Lending',
+    label: 'Models to run for peers',
+    help: 'Approve them under Network. Those that you share yourself always count.',
+    choices: { any: 'Any member’s', approved: 'Only approved' },
+  },
+  approved_model: {
+    section: 'Lending',
+    label: 'Approved models',
+    help: 'Their ids, with commas between them.',
+    kind: 'list',
+    placeholder: 'None',
+  },
+  lend_run_seconds: {
+    section: 'Lending',
+    label: 'Longest run',
+    help: 'Seconds after which a peer’s run is ended.',
+    kind: 'number',
+  },
 
   memory: limit('Whole PC'),
   cpu_memory: limit('CPU'),
@@ -165,6 +184,12 @@ export const FIELDS: Record<SettingKey, Field> = {
     kind: 'secret',
     placeholder: 'None',
   },
+  max_queue: {
+    section: 'API',
+    label: 'Waiting requests',
+    help: 'Beyond so many, a client is told to try again later.',
+    kind: 'number',
+  },
 
   name: {
     section: 'Links to peers',
@@ -176,8 +201,26 @@ export const FIELDS: Record<SettingKey, Field> = {
   discovery: {
     section: 'Links to peers',
     label: 'Discovery',
-    help: 'When off, only the addresses below are dialled.',
-    choices: { '': 'As the founder chose', lan: 'Local network', off: 'Off' },
+    help: 'Where to look for members. When off, only known addresses are dialled.',
+    choices: { '': 'As invited', lan: 'This building', internet: 'Anywhere', off: 'Off' },
+  },
+  bootstrap: {
+    section: 'Links to peers',
+    label: 'Own rendezvous',
+    help: 'HOST:PORT of a server that runs one. Without it, “Anywhere” uses public nodes.',
+    kind: 'list',
+    placeholder: 'As invited',
+  },
+  relay: {
+    section: 'Links to peers',
+    label: 'Relay for members',
+    help: 'If this PC has a public address, pass traffic between members that can’t link.',
+  },
+  spot_check: {
+    section: 'Links to peers',
+    label: 'Spot checks',
+    help: 'The percentage of peers’ answers that are computed again. 0 is none.',
+    kind: 'number',
   },
   peer: {
     section: 'Links to peers',

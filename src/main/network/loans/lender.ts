@@ -199,6 +199,8 @@ export class Lender {
       runSeconds: () => settings().lend_run_seconds,
     });
     this.loans.add(loan);
+    for (const reservation of berth.reservations)
+      reservation.recall = () => this.end(loan, refusal("The peer's owner took the memory back."));
     onAbort(loan.ended, () => void this.end(loan, loan.ended.reason as StagecoachError));
     return loan;
   }
