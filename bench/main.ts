@@ -10,6 +10,8 @@ import { measureGeneration } from './generation.ts';
 import { measureImport } from './import.ts';
 import { measureLending } from './lending.ts';
 import { measureMemory } from './memory.ts';
+import { measurePlanning } from './planning.ts';
+import { measureRecovery } from './recovery.ts';
 
 const PARTS = {
   generation: measureGeneration,
@@ -17,6 +19,8 @@ const PARTS = {
   memory: measureMemory,
   lending: measureLending,
   stalls: measureEventLoop,
+  recovery: measureRecovery,
+  planning: measurePlanning,
 };
 
 const { values: options } = parseArgs({

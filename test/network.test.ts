@@ -6,18 +6,10 @@ import { decodeInvite, encodeInvite } from '../src/main/network/members/invite.t
 import { FETCH, LEASE } from '../src/main/network/methods.ts';
 import { folderWith } from './support/folders.ts';
 import { dense, makeNode, onnx, plain, stockOutputs, X } from './support/graphs.ts';
-import { openHost, openLender, type TestHost } from './support/host.ts';
+import { openHost, openLender } from './support/host.ts';
+import { answer, eventually, requester } from './support/network.ts';
 import { LONG, REFERENCE, SHORT } from './support/reference.ts';
 import { tinyLlama } from './support/tiny-llama.ts';
-
-async function requester(flags = {}) {
-  const host = await openHost({ max_layers: 2, name: 'requester', ...flags });
-  await host.call('add', { source: tinyLlama(), quantize: 'none' });
-  return host;
-}
-
-const answer = (host: TestHost) => host.greedy('tiny', SHORT.prompt_ids, 24);
-const eventually = (read: () => unknown) => expect.poll(read, { timeout: 30_000 });
 
 describe('a route across hosts', () => {
   test("gives transformers' tokens, and the lender fetches its own layers and nothing else", async () => {

@@ -46,7 +46,7 @@ export class Library {
   constructor(
     readonly store: Store,
     private readonly network: Network,
-    private readonly supply: Supply,
+    readonly supply: Supply,
   ) {}
 
   /** Gives a peer's model an entry here, or moves that to the model which now has the name. */

@@ -52,6 +52,9 @@ export class Peers {
 
   add(link: Link): void {
     this.links.add(link);
+    // A peer that dials again has given the old link up, and with it the leases that hold memory here.
+    for (const { peerId, control } of this.links)
+      if (peerId === link.peerId && control.silentMs >= HEARD_MS) control.close();
     onAbort(link.control.ended, () => {
       const name = this.heard.get(link.peerId)?.name;
       if (!this.forget(link) || this.linkTo(link.peerId)) return;

@@ -1,0 +1,133 @@
+import { readCatalogue } from '../src/main/models/catalogue.ts';
+import type { LanguageManifest, Model } from '../src/main/models/manifest.ts';
+import { advertSchema, type Advert } from '../src/main/network/adverts/advert.ts';
+import { layerTotal, type RoomBid } from '../src/main/routes/plan/bids.ts';
+import type { Room } from '../src/main/routes/plan/room.ts';
+import { roomsOf, type Lender } from '../src/main/routes/plan/rooms.ts';
+import { Sizes } from '../src/main/routes/plan/sizes.ts';
+import { at, sum } from '../src/shared/lists.ts';
+import { totalOf } from '../src/shared/memory.ts';
+import { GIB } from '../src/shared/sizes.ts';
+
+export type Random = () => number;
+export type LanguageModel = Model<LanguageManifest>;
+
+export const CONTEXT = 4096;
+
+/** One of the catalogue's models, which has sizes but no files. */
+export function outline(name: string): LanguageModel {
+  const { model } = at(
+    readCatalogue().filter((offer) => offer.model.name === name),
+    0,
+  );
+  return { ...model, id: 'a'.repeat(64), manifest: model.manifest as LanguageManifest };
+}
+
+/** Even on a logarithmic scale. */
+export function between(random: Random, least: number, most: number): number {
+  return least * (most / least) ** random();
+}
+
+export function advertOf(freeBytes: number, bytesPerS: number, more: Partial<Advert> = {}): Advert {
+  const cpu = {
+    id: 'cpu',
+    type: 'cpu',
+    name: 'A laptop processor with a long name',
+    ep: 'cpu',
+    free_bytes: freeBytes,
+    has_own_memory: false,
+    fixes_shapes: false,
+    decode_bytes_per_s: bytesPerS,
+    prefill_bytes_per_s: 5 * bytesPerS,
+  };
+  return advertSchema.parse({
+    ...{ state: 'online', name: 'DESKTOP-1234567', version: '0.1.0', contributing: true },
+    ...{
+      free_bytes: freeBytes,
+      max_layers: null,
+      devices: [cpu],
+      addresses: ['192.168.100.100:7879'],
+    },
+    ...more,
+  });
+}
+
+/** A PC of any size and speed. Some have a GPU, some store layers of the model, and some run them. */
+export function randomAdvert(random: Random, { id, manifest }: LanguageModel): Advert {
+  const advert = advertOf(Math.round(between(random, GIB, 12 * GIB)), between(random, 5e9, 60e9), {
+    network_bytes_per_s: between(random, 5e6, 100e6),
+  });
+  const cpu = at(advert.devices, 0);
+  if (random() < 0.3) {
+    const speed = between(random, 50e9, 400e9);
+    const own = { free_bytes: Math.round(between(random, 2 * GIB, 8 * GIB)), has_own_memory: true };
+    const rates = { decode_bytes_per_s: speed, prefill_bytes_per_s: 20 * speed };
+    advert.devices.push({
+      ...cpu,
+      id: 'dml:0',
+      type: 'gpu',
+      ep: 'dml',
+      fixes_shapes: true,
+      ...own,
+      ...rates,
+    });
+  }
+  const total = layerTotal(manifest);
+  const start = 1 + Math.floor(random() * total);
+  const end = Math.min(start + 1 + Math.floor((random() * total) / 3), total + 1);
+  if (random() < 0.5) {
+    const holding = { id, name: '', kind: 'language', bytes: 0, is_added: false };
+    advert.models.push({ ...holding, dtype: null, quantization: null, blocks: [[start, end]] });
+  }
+  if (advert.models.length > 0 && random() < 0.4) {
+    const part = { start, end, context: CONTEXT, slots: 2 };
+    const load = { active_sequences: Math.floor(3 * random()), cache_tokens_left: CONTEXT };
+    advert.loaded.push({ model: id, part, device: 'cpu', is_ready: true, ...load });
+  }
+  return advert;
+}
+
+/** For a requester that has the model, and whose only device is the first of an advert's. */
+export function roomsFor(
+  model: LanguageModel,
+  own: Advert,
+  peers: readonly Lender[],
+): { here: Room; peers: Room[] } {
+  const { free_bytes: freeBytes } = own;
+  const sizes = Sizes.of(model.manifest);
+  return roomsOf(
+    model,
+    {
+      freeBytes,
+      maxLayers: own.max_layers ?? Infinity,
+      devices: own.devices.slice(0, 1),
+      networkBytesPerS: own.network_bytes_per_s,
+      stored: [[0, model.manifest.blocks.length]],
+      shortfall(parts) {
+        const neededBytes = sum(parts.map((part) => totalOf(sizes.memory(part))));
+        return neededBytes > freeBytes ? { neededBytes, freeBytes } : undefined;
+      },
+    },
+    peers,
+  );
+}
+
+/** The least seconds of any way to cover the layers: every set of bids, in every order, at every cut. */
+export function bestSeconds(layers: number, bids: readonly RoomBid[]): number {
+  const sets = 2 ** bids.length;
+  const best = new Float64Array((layers + 1) * sets).fill(Infinity);
+  best[0] = 0;
+  for (let start = 0; start < layers; start++) {
+    bids.forEach((bid, index) => {
+      for (let end = start + 1; end <= Math.min(start + bid.most, layers); end++) {
+        const seconds = bid.seconds(start, end);
+        for (let used = 0; used < sets && seconds < Infinity; used++) {
+          if (used & (1 << index)) continue;
+          const to = end * sets + (used | (1 << index));
+          best[to] = Math.min(at(best, to), at(best, start * sets + used) + seconds);
+        }
+      }
+    });
+  }
+  return Math.min(...best.subarray(layers * sets));
+}

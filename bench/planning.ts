@@ -1,0 +1,92 @@
+import { layerTotal } from '../src/main/routes/plan/bids.ts';
+import { draft, ownBid, peerBids } from '../src/main/routes/plan/layers.ts';
+import { planRoute } from '../src/main/routes/plan/plan.ts';
+import { at } from '../src/shared/lists.ts';
+import { seededRandom } from '../src/shared/seeded.ts';
+import { GIB, KIB } from '../src/shared/sizes.ts';
+import { atLeast, atMost, type Measured } from './figures.ts';
+import {
+  bestSeconds,
+  between,
+  CONTEXT,
+  outline,
+  randomAdvert,
+  roomsFor,
+  type Random,
+} from './made-up-hosts.ts';
+import { Swarm } from './swarm.ts';
+
+/** About 200 of these are online at a time. */
+const HOSTS = 220;
+const SETTLE_S = 60;
+const MEASURED_S = 120;
+const SMALL_CASES = 300;
+const WISHES = { context: CONTEXT, slots: [4, 3, 2, 1], stages: 1 };
+
+/** How many times as long as the best one a random small network's route takes. Undefined if there is none. */
+export function excessOfSmallCase(random: Random): number | undefined {
+  const model = outline(random() < 0.5 ? 'Qwen3-14B' : 'Qwen3-32B');
+  const lenders = Array.from({ length: 3 + Math.floor(6 * random()) }, (_, index) => ({
+    id: String(index),
+    advert: randomAdvert(random, model),
+    rttMs: between(random, 0.5, 80),
+    isRelayed: random() < 0.1,
+  }));
+  const own = { ...randomAdvert(random, model), free_bytes: between(random, 4 * GIB, 12 * GIB) };
+  const { here, peers } = roomsFor(model, own, lenders);
+  const [{ manifest }, sizing] = [model, { context: CONTEXT, slots: 1 }];
+  const bids = [ownBid(manifest, WISHES, here, sizing), ...peerBids(manifest, peers, sizing)];
+  const best = bestSeconds(layerTotal(manifest), bids);
+  const planned = draft(manifest, WISHES, here, peers, sizing)?.seconds ?? Infinity;
+  return best === Infinity ? undefined : planned / best;
+}
+
+export function measurePlanning(): Promise<Measured> {
+  const random = seededRandom('planning');
+  const model = outline('Qwen3-32B');
+  const swarm = new Swarm(HOSTS, model, random);
+  const plansMs: number[] = [];
+  const known: number[] = [];
+  for (let second = -SETTLE_S; second < MEASURED_S; second++) {
+    if (second === 0) for (const host of swarm.hosts) host.bytes = 0;
+    swarm.tick();
+    const { online } = swarm;
+    const settled = online.filter(({ links }) => links.size > 1);
+    if (second < 0) continue;
+    const host = at(settled, Math.floor(random() * settled.length));
+    const startMs = performance.now();
+    const view = swarm.viewOf(host);
+    const { here, peers } = roomsFor(model, { ...host.advert, free_bytes: 6 * GIB }, view);
+    planRoute(model, WISHES, here, peers);
+    plansMs.push(performance.now() - startMs);
+    known.push(
+      view.filter(({ id }) => online.some((one) => one.id === id)).length / (online.length - 1),
+    );
+  }
+  const excesses = Array.from({ length: SMALL_CASES }, () => excessOfSmallCase(random) ?? 1);
+  const [firstMs = 0, ...laterMs] = plansMs;
+  console.error(
+    `The first plan took ${firstMs.toFixed(0)} ms; the median ${at(
+      laterMs.toSorted((a, b) => a - b),
+      laterMs.length >> 1,
+    ).toFixed(0)} ms.`,
+  );
+  return Promise.resolve({
+    comparisons: [],
+    targets: [
+      atMost('The slowest plan among 200 hosts, ms', Math.max(...laterMs), 50),
+      atMost('The worst plan of a small network, against the best', Math.max(...excesses), 1.1),
+      atMost(
+        'The most links of a host',
+        Math.max(...swarm.hosts.map((host) => host.mostLinks)),
+        31,
+      ),
+      atMost(
+        'The most adverts of a host, in and out, KiB/s',
+        Math.max(...swarm.hosts.map(({ bytes }) => bytes)) / MEASURED_S / KIB,
+        20,
+      ),
+      atLeast('The least share of online hosts that a requester knew', Math.min(...known), 0.9),
+    ],
+  });
+}

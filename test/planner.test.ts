@@ -1,0 +1,206 @@
+import { expect, test } from 'vitest';
+import {
+  advertOf,
+  between,
+  CONTEXT,
+  outline,
+  randomAdvert,
+  roomsFor,
+} from '../bench/made-up-hosts.ts';
+import { excessOfSmallCase } from '../bench/planning.ts';
+import { estimateBytes } from '../src/main/machine/estimate.ts';
+import type { Advert } from '../src/main/network/adverts/advert.ts';
+import { planGaps } from '../src/main/routes/plan/layers.ts';
+import { planRoute } from '../src/main/routes/plan/plan.ts';
+import { sum } from '../src/shared/lists.ts';
+import { seededRandom } from '../src/shared/seeded.ts';
+import { GIB } from '../src/shared/sizes.ts';
+
+const MODEL = outline('Qwen3-14B');
+const LAYERS = 40;
+const WISHES = { context: CONTEXT, slots: [1], stages: 1 };
+const SMALL = advertOf(4 * GIB, 20e9);
+const LARGE = advertOf(32 * GIB, 20e9);
+
+type Peers = Record<string, Advert & { rttMs?: number }>;
+
+const lendersOf = (peers: Peers) =>
+  Object.entries(peers).map(([id, advert]) => ({
+    id,
+    advert,
+    rttMs: advert.rttMs ?? 1,
+    isRelayed: false,
+  }));
+
+function plan(own: Advert, peers: Peers) {
+  const rooms = roomsFor(MODEL, own, lendersOf(peers));
+  return planRoute(MODEL, WISHES, rooms.here, rooms.peers);
+}
+
+const peersIn = (own: Advert, peers: Peers) => plan(own, peers).flatMap(({ peer }) => peer ?? []);
+const storing = (blocks: [number, number][]) => ({
+  models: [
+    {
+      id: MODEL.id,
+      name: '',
+      kind: '',
+      bytes: 0,
+      is_added: false,
+      dtype: null,
+      quantization: null,
+      blocks,
+    },
+  ],
+});
+const running = (start: number, end: number, active = 0, context = CONTEXT) => ({
+  loaded: [
+    {
+      model: MODEL.id,
+      part: { start, end, context, slots: 2 },
+      device: 'cpu',
+      is_ready: true,
+      active_sequences: active,
+      cache_tokens_left: 0,
+    },
+  ],
+});
+
+test('a host that holds the model runs it alone, unless a peer is measured to be much faster', () => {
+  expect(plan(LARGE, { equal: LARGE })).toMatchObject([
+    { peer: null, part: { start: 0, end: LAYERS + 2 } },
+  ]);
+  const unmeasured = {
+    ...LARGE,
+    devices: [{ ...LARGE.devices[0], decode_bytes_per_s: null, prefill_bytes_per_s: null }],
+  };
+  expect(peersIn(advertOf(32 * GIB, 2e9), { unmeasured })).toEqual([]);
+  expect(peersIn(LARGE, { fast: advertOf(32 * GIB, 400e9, storing([[0, 42]])) })).toEqual(['fast']);
+});
+
+test('a peer that is slow, far, busy or short of the weights is left out', () => {
+  const good = { ...LARGE, ...storing([[0, 42]]) };
+  const others = {
+    slow: { ...advertOf(32 * GIB, 5e9), ...storing([[0, 42]]) },
+    far: { ...good, rttMs: 200 },
+    busy: { ...good, loaded: [{ ...running(1, 2, 2).loaded[0], model: 'b'.repeat(64) }] },
+    empty: LARGE,
+    unwilling: { ...advertOf(32 * GIB, 400e9), approved: [] },
+  };
+  for (const [name, other] of Object.entries(others))
+    expect([name, peersIn(SMALL, { [name]: other, good })]).toEqual([name, ['good']]);
+});
+
+test('a loaded stage is shared as it is, though its host has no memory left', () => {
+  const full = { ...advertOf(0, 20e9), ...running(1, 37, 1, 2 * CONTEXT) };
+  expect(plan(SMALL, { full })).toMatchObject([
+    { peer: null, part: { start: 0, end: 1 } },
+    { peer: 'full', part: full.loaded[0].part },
+    { peer: null, part: { start: 37, end: 42 } },
+  ]);
+  expect(() => plan(SMALL, { short: { ...full, ...running(1, 37, 0, CONTEXT / 2) } })).toThrow(
+    /no place/,
+  );
+});
+
+test('it stays with a loaded stage while measurements waver', () => {
+  const random = seededRandom('waver');
+  const wavering = () => advertOf(32 * GIB, between(random, 17e9, 23e9));
+  const own = { ...SMALL, max_layers: 0 };
+  for (let round = 0; round < 50; round++)
+    expect(
+      peersIn(own, { other: wavering(), holder: { ...wavering(), ...running(1, 41) } }),
+    ).toEqual(['holder']);
+});
+
+test("a share too large for any one device of a PC is spread over them, the fastest's filled first", () => {
+  const [cpu] = advertOf(8 * GIB, 20e9).devices;
+  const gpu = {
+    ...cpu,
+    id: 'gpu',
+    type: 'gpu',
+    ep: 'webgpu',
+    has_own_memory: true,
+    free_bytes: 6 * GIB,
+    decode_bytes_per_s: 200e9,
+  } as const;
+  const parts = plan(
+    { ...SMALL, max_layers: 0 },
+    { pc: advertOf(20 * GIB, 0, { devices: [cpu, gpu] }) },
+  ).filter(({ peer }) => peer);
+  expect(parts.map(({ part }) => part.device)).toEqual(['gpu', 'cpu']);
+  expect(parts[0].part.end - parts[0].part.start).toBeGreaterThan(LAYERS / 2);
+});
+
+test('without a route it says how much memory is missing, and that much more makes one', () => {
+  const peers = { one: advertOf(3 * GIB, 20e9), two: advertOf(2 * GIB, 20e9) };
+  const message = (() => {
+    try {
+      return String(plan(SMALL, peers));
+    } catch (error) {
+      return (error as Error).message;
+    }
+  })();
+  const missing = Number(/\((\d+) bytes\) of memory is missing/.exec(message)?.[1]);
+  expect(peersIn(SMALL, { ...peers, three: advertOf(missing, 20e9) })).toHaveLength(3);
+  expect(() => plan(SMALL, { ...peers, three: advertOf(missing - 1, 20e9) })).toThrow(
+    /^1 of the 40/,
+  );
+});
+
+test('only the gap between the stages that remain is placed', () => {
+  const { peers } = roomsFor(
+    MODEL,
+    SMALL,
+    lendersOf({ a: LARGE, spare: { ...LARGE, ...running(10, 20) } }),
+  );
+  expect(
+    planGaps(
+      MODEL,
+      [
+        [0, 10],
+        [20, 42],
+      ],
+      peers,
+      { context: CONTEXT, slots: 1 },
+    ),
+  ).toMatchObject([{ peer: 'spare', part: { start: 10, end: 20, slots: 2 } }]);
+});
+
+test('in random networks, every layer is placed once and no host is overfilled', () => {
+  const random = seededRandom('overfill');
+  for (let round = 0; round < 100; round++) {
+    const peers: Peers = {};
+    for (let index = 0; index < 20; index++) {
+      const advert = randomAdvert(random, MODEL);
+      peers[index] = {
+        ...advert,
+        devices: advert.devices.slice(0, 1),
+        loaded: [],
+        max_layers: 3 + (index % 9),
+      };
+    }
+    const placements = plan(SMALL, peers);
+    expect(placements.map(({ part }) => part.start)).toEqual([
+      0,
+      ...placements.slice(0, -1).map(({ part }) => part.end),
+    ]);
+    expect(placements.at(-1)).toMatchObject({ peer: null, part: { end: LAYERS + 2 } });
+    for (const [id, advert] of [...Object.entries(peers), [null, SMALL] as const]) {
+      const parts = placements.filter(({ peer }) => peer === id).map(({ part }) => part);
+      expect(sum(parts.map((part) => estimateBytes(MODEL.manifest, part)))).toBeLessThanOrEqual(
+        advert.free_bytes,
+      );
+      expect(sum(parts.map(({ start, end }) => end - start))).toBeLessThanOrEqual(
+        advert.max_layers ?? Infinity,
+      );
+    }
+  }
+});
+
+test('a route is found wherever a full search finds one, within a tenth of its time', () => {
+  const random = seededRandom('search');
+  const excesses = Array.from({ length: 60 }, () => excessOfSmallCase(random) ?? []).flat();
+  expect(excesses.length).toBeGreaterThan(30);
+  expect(Math.min(...excesses)).toBeGreaterThan(0.9999);
+  expect(Math.max(...excesses)).toBeLessThan(1.1);
+});

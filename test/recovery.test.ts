@@ -1,0 +1,163 @@
+import { describe, expect, test } from 'vitest';
+import { SPOT_TOLERANCE, spotDeviation } from '../src/main/routes/spot-checks.ts';
+import { seededTensor } from '../src/shared/seeded.ts';
+import { tensorOf } from '../src/shared/tensor-values.ts';
+import { openHost, openLender, type TestHost } from './support/host.ts';
+import { addressOf, answer, eventually, meddle, requester } from './support/network.ts';
+import { LONG, REFERENCE, SHORT } from './support/reference.ts';
+
+const killWorker = ({ host }: TestHost) =>
+  process.kill(host.stages.list()[0].figures().pid, 'SIGKILL');
+const givenTokens = ({ host }: TestHost) => host.lending.status().given.tokens;
+const bansAt = ({ host }: TestHost) =>
+  Object.fromEntries(host.network.peers().map(({ name, ban }) => [name, ban !== null]));
+
+/** A loaded route over two lenders, of three layers each. */
+async function overTwoLenders() {
+  const a = await requester({ max_layers: 0 });
+  const lenders = [
+    await openLender(a, { name: 'x', max_layers: 3 }),
+    await openLender(a, { name: 'y', max_layers: 3 }),
+  ];
+  const { stages } = await a.call('load', { model: 'tiny' });
+  const [first, second] = stages[1].peer!.name === 'x' ? lenders : lenders.toReversed();
+  return { a, first, second, stages };
+}
+
+describe('a lost stage', () => {
+  test('is rebuilt alone, from the log, on as many peers as it takes', async () => {
+    const { a, first, second, stages } = await overTwoLenders();
+    const standIns = [
+      await openLender(a, { name: 'p', max_layers: 2 }),
+      await openLender(a, { name: 'q', max_layers: 2 }),
+    ];
+    meddle(second, (_, count) => count === 10 && killWorker(second));
+    expect(await answer(a)).toEqual(SHORT.output_ids);
+
+    const fed = SHORT.prompt_ids.length + 23;
+    // The step that was under way passes twice.
+    expect(givenTokens(first)).toBeLessThanOrEqual(fed + 1);
+    expect(standIns.map(givenTokens)).toEqual([fed, fed]);
+    const after = (await a.status()).routes[0].stages.map(({ pid }) => pid);
+    expect([after[0], after[1], after[4]]).toEqual([stages[0].pid, stages[1].pid, stages[3].pid]);
+    expect(bansAt(a)).toEqual({
+      [first.host.name]: false,
+      [second.host.name]: true,
+      p: false,
+      q: false,
+    });
+  });
+
+  test('in the middle of a prompt is taken over by this host, for every request at once', async () => {
+    const { a, first } = await overTwoLenders();
+    Object.assign(a.host.settings.current, { max_layers: 3 });
+    meddle(first, (_, count) => count === 2 && first.call('pause', { minutes: 5 }));
+    const cases = [LONG, ...REFERENCE.tiny.llama, LONG, SHORT];
+    expect(
+      await Promise.all(cases.map(({ prompt_ids }) => a.greedy('tiny', prompt_ids, 24))),
+    ).toEqual(cases.map(({ output_ids }) => output_ids));
+    expect((await a.status()).routes[0].stages.map(({ peer }) => peer !== null)).toEqual([
+      false,
+      false,
+      true,
+      false,
+    ]);
+    expect(bansAt(a)).toEqual({ x: false, y: false });
+    expect((await a.status()).stages.map((stage) => stage.active_sequences)).toEqual([0, 0, 0]);
+  });
+
+  test('goes back to the peer that lost it if there is no other, and so does one with an impossible result', async () => {
+    const a = await requester();
+    const b = await openLender(a);
+    await a.call('load', { model: 'tiny' });
+    meddle(b, (results, count) => count === 7 && results[0].tensors[0].data.fill(0xff));
+    expect(await answer(a)).toEqual(SHORT.output_ids);
+    expect(a.host.network.peers()[0].ban?.reason).toMatch(/not finite/);
+  });
+
+  test('ends a stream with an error event if no route is left, and the next request finds the peer again', async () => {
+    const a = await requester();
+    const b = await openLender(a);
+    await a.call('load', { model: 'tiny' });
+    let closed: Promise<void> | undefined;
+    meddle(b, (_, count) => void (count === 10 && (closed = b.close())));
+    const body = { input_ids: SHORT.prompt_ids, ignore_eos: true, stream: true };
+    const events = await (await a.post('/v1/completions', body)).text();
+    expect(events).toMatch(/"error".*On the peer .*lender.* no other route.* of memory is missing/);
+    expect(a.host.ledger.reservedBytes).toBe(0);
+
+    await closed;
+    await openHost({ contribute: 'always', peer: [addressOf(a)] }, { home: b.home });
+    expect(await answer(a)).toEqual(SHORT.output_ids);
+  });
+});
+
+describe('a spot check', () => {
+  function addNoise(peer: TestHost) {
+    meddle(peer, (results, count) => {
+      const [{ dtype, shape, data }] = results[0].tensors;
+      data.set(seededTensor(String(count), dtype, shape, -1, 1).data);
+    });
+  }
+
+  test('drops the peer that returns noise, and not the honest one after it', async () => {
+    const { a, first, second } = await overTwoLenders();
+    await openLender(a, { name: 'stand-in', max_layers: 3 });
+    Object.assign(a.host.settings.current, { spot_check: 1 });
+    addNoise(first);
+    expect(await answer(a)).not.toEqual(SHORT.output_ids);
+    const standingOf = ({ host }: TestHost) =>
+      a.host.network.peers().find(({ id }) => id === host.network.id)!;
+    await eventually(() => standingOf(first).ban).toMatchObject({
+      dropped: true,
+      reason: expect.stringMatching(/layers 0–2 of "tiny" wrongly/),
+    });
+
+    expect(await answer(a)).toEqual(SHORT.output_ids);
+    await eventually(() => standingOf(second)).toMatchObject({ ban: null, checks_passed: 1 });
+    await second.close();
+    await expect(answer(a)).rejects.toThrow(/no place/);
+    await a.call('network_pardon', { peer: first.host.name });
+    expect(await answer(a)).toEqual(SHORT.output_ids);
+    await a.call('unload', { model: 'tiny' });
+    expect(a.host.ledger.reservedBytes).toBe(0);
+  });
+
+  test("of a peer's model is computed by the member that shares it", async () => {
+    const sharer = await requester({ name: 'sharer', contribute: 'never', max_layers: 4 });
+    const cheat = await openLender(sharer, { name: 'cheat' });
+    const user = await openLender(sharer, {
+      name: 'user',
+      contribute: 'never',
+      max_layers: 0,
+      spot_check: 100,
+    });
+    await eventually(() => user.lenders()).toHaveLength(1);
+    await user.call('load', { model: 'tiny' });
+    await sharer.call('config_set', { key: 'contribute', value: 'always' });
+    addNoise(cheat);
+    await user.lenders();
+    await answer(user);
+    await eventually(() => bansAt(user)).toEqual({ sharer: false, cheat: true });
+    expect(givenTokens(sharer)).toBeGreaterThan(0);
+  });
+
+  test('sees through a peer that skips its layers, and forgives a rare token', () => {
+    const rows = (value: (token: number) => number) =>
+      tensorOf(
+        '',
+        'float32',
+        [1, 20, 1],
+        Array.from({ length: 20 }, (_, token) => value(token)),
+      );
+    const [input, right] = [rows(() => 100), rows(() => 101)];
+    expect(spotDeviation(input, input, right)).toBeGreaterThan(SPOT_TOLERANCE);
+    expect(
+      spotDeviation(
+        input,
+        rows((token) => (token === 3 ? 0 : 101.125)),
+        right,
+      ),
+    ).toBe(0.125);
+  });
+});

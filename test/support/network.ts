@@ -1,0 +1,36 @@
+import { expect } from 'vitest';
+import type { Step, StepResult } from '../../src/shared/decoder/step.ts';
+import { openHost, type TestHost } from './host.ts';
+import { SHORT } from './reference.ts';
+import { tinyLlama } from './tiny-llama.ts';
+
+export const eventually = (read: () => unknown) => expect.poll(read, { timeout: 40_000 });
+export const answer = (host: TestHost) => host.greedy('tiny', SHORT.prompt_ids, 24);
+export const addressOf = ({ host }: TestHost) => host.network.status()!.address!;
+
+/** A host that has the tiny model, and room for two of its six layers. */
+export async function requester(flags = {}) {
+  const host = await openHost({ max_layers: 2, name: 'requester', ...flags });
+  await host.call('add', { source: tinyLlama(), quantize: 'none' });
+  return host;
+}
+
+/** The states of a host's peers, by name. */
+export function statesAt({ host }: TestHost) {
+  return Object.fromEntries(host.network.peers().map(({ name, state }) => [name, state]));
+}
+
+/** Lets a test see, delay or change each step of a host's only stage. `count` starts at 1. */
+export function meddle(
+  { host }: TestHost,
+  change: (results: StepResult[], count: number, steps: readonly Step[]) => unknown,
+) {
+  const [stage] = host.stages.list();
+  const step = stage.step.bind(stage);
+  let count = 0;
+  stage.step = async (...parameters) => {
+    const results = await step(...parameters);
+    await change(results, ++count, parameters[0]);
+    return results;
+  };
+}
