@@ -114,20 +114,20 @@ export function roomsFor(
 
 /** The least seconds of any way to cover the layers: every set of bids, in every order, at every cut. */
 export function bestSeconds(layers: number, bids: readonly RoomBid[]): number {
-  const sets = 2 ** bids.length;
-  const best = new Float64Array((layers + 1) * sets).fill(Infinity);
-  best[0] = 0;
+  const hosts = bids.filter(({ only }) => !only);
+  const sets = 2 ** hosts.length;
+  const best = Array.from({ length: layers + 1 }, () => new Float64Array(sets).fill(Infinity));
+  at(best, 0)[0] = 0;
   for (let start = 0; start < layers; start++) {
-    bids.forEach((bid, index) => {
+    for (const bid of bids) {
+      const bit = bid.only ? 0 : 1 << hosts.indexOf(bid);
       for (let end = start + 1; end <= Math.min(start + bid.most, layers); end++) {
-        const seconds = bid.seconds(start, end);
-        for (let used = 0; used < sets && seconds < Infinity; used++) {
-          if (used & (1 << index)) continue;
-          const to = end * sets + (used | (1 << index));
-          best[to] = Math.min(at(best, to), at(best, start * sets + used) + seconds);
-        }
+        const [seconds, from, to] = [bid.seconds(start, end), at(best, start), at(best, end)];
+        for (let used = 0; used < sets && seconds < Infinity; used++)
+          if ((used & bit) === 0)
+            to[used | bit] = Math.min(to[used | bit] ?? 0, (from[used] ?? 0) + seconds);
       }
-    });
+    }
   }
-  return Math.min(...best.subarray(layers * sets));
+  return Math.min(...at(best, layers));
 }

@@ -26,7 +26,7 @@ const WISHES = { context: CONTEXT, slots: [4, 3, 2, 1], stages: 1 };
 /** How many times as long as the best one a random small network's route takes. Undefined if there is none. */
 export function excessOfSmallCase(random: Random): number | undefined {
   const model = outline(random() < 0.5 ? 'Qwen3-14B' : 'Qwen3-32B');
-  const lenders = Array.from({ length: 3 + Math.floor(6 * random()) }, (_, index) => ({
+  const lenders = Array.from({ length: 3 + Math.floor(11 * random()) }, (_, index) => ({
     id: String(index),
     advert: randomAdvert(random, model),
     rttMs: between(random, 0.5, 80),

@@ -8,7 +8,7 @@ import {
   roomsFor,
 } from '../bench/made-up-hosts.ts';
 import { excessOfSmallCase } from '../bench/planning.ts';
-import { estimateBytes } from '../src/main/machine/estimate.ts';
+import { estimateBytes, estimateItems } from '../src/main/machine/estimate.ts';
 import type { Advert } from '../src/main/network/adverts/advert.ts';
 import { planGaps } from '../src/main/routes/plan/layers.ts';
 import { planRoute } from '../src/main/routes/plan/plan.ts';
@@ -91,13 +91,13 @@ test('a peer that is slow, far, busy or short of the weights is left out', () =>
 });
 
 test('a loaded stage is shared as it is, though its host has no memory left', () => {
-  const full = { ...advertOf(0, 20e9), ...running(1, 37, 1, 2 * CONTEXT) };
+  const full = { ...advertOf(0, 20e9), ...running(1, 40, 1, 2 * CONTEXT) };
   expect(plan(SMALL, { full })).toMatchObject([
     { peer: null, part: { start: 0, end: 1 } },
     { peer: 'full', part: full.loaded[0].part },
-    { peer: null, part: { start: 37, end: 42 } },
+    { peer: null, part: { start: 40, end: 42 } },
   ]);
-  expect(() => plan(SMALL, { short: { ...full, ...running(1, 37, 0, CONTEXT / 2) } })).toThrow(
+  expect(() => plan(SMALL, { short: { ...full, ...running(1, 40, 0, CONTEXT / 2) } })).toThrow(
     /no place/,
   );
 });
@@ -128,7 +128,13 @@ test("a share too large for any one device of a PC is spread over them, the fast
     { pc: advertOf(20 * GIB, 0, { devices: [cpu, gpu] }) },
   ).filter(({ peer }) => peer);
   expect(parts.map(({ part }) => part.device)).toEqual(['gpu', 'cpu']);
-  expect(parts[0].part.end - parts[0].part.start).toBeGreaterThan(LAYERS / 2);
+  const { weights_bytes: weights, cache_bytes: cache } = estimateItems(
+    MODEL.manifest,
+    parts[0].part,
+  );
+  expect((weights + cache) / gpu.free_bytes).toSatisfy(
+    (share: number) => share > 0.9 && share <= 1,
+  );
 });
 
 test('without a route it says how much memory is missing, and that much more makes one', () => {

@@ -159,6 +159,7 @@ test('a member with a public address relays where the bootstrap nodes do not', a
     { address: 'b', code: 'no_relay' },
   ]);
   await open.call('config_set', { key: 'relay', value: true });
+  await eventually(() => open.status()).toMatchObject({ network: { is_relay: true } });
   await eventually(() => linksAt(a)).toEqual({ open: 'direct', b: 'relayed' });
   expect(await a.greedy(SHORT.prompt_ids)).toEqual(SHORT.output_ids);
 });

@@ -3,8 +3,10 @@ import fs from 'node:fs';
 import path from 'node:path';
 import { zipSync } from 'fflate';
 import { beforeEach, describe, expect, test } from 'vitest';
+import { estimateBytes } from '../../src/main/machine/estimate.ts';
 import { inlineTensor } from '../../src/main/models/nodes.ts';
 import { encodeNpy } from '../../src/main/models/tensor-files/npy.ts';
+import { totalOf } from '../../src/shared/memory.ts';
 import { MIB } from '../../src/shared/sizes.ts';
 import { orSkip } from '../support/available.ts';
 import { json, stagecoach } from '../support/cli.ts';
@@ -12,6 +14,7 @@ import { folderWith, newFolder } from '../support/folders.ts';
 import { dense, makeNode, onnx, randomTensor, stockOutputs, WEIGHT, X } from '../support/graphs.ts';
 import { openHost, openLender } from '../support/host.ts';
 import { difference } from '../support/in-stages.ts';
+import { eventually, requester } from '../support/network.ts';
 import { LONG } from '../support/reference.ts';
 import { tinyLlama } from '../support/tiny-llama.ts';
 import { VIRTUAL_NPU_PROVIDER, virtualNpu, type NpuPlan } from '../support/virtual-npu.ts';
@@ -261,6 +264,40 @@ test("a decoder gives transformers' tokens, also when the device is lost on the 
   expect((await status()).stages).toMatchObject([
     { device: 'npu', pid: expect.toSatisfy((other) => other !== pid) },
   ]);
+});
+
+test("a lender's NPU passes the spot check of a requester's CPU", async () => {
+  const a = await requester({ spot_check: 100, context: 512, parallel: 1 });
+  await openLender(a, { device: 'npu', provider_library: [virtualNpu().library] });
+  await eventually(() => a.host.network.peers()[0].devices).toHaveLength(2);
+  expect(await a.greedy('tiny', LONG.prompt_ids, 24)).toEqual(LONG.output_ids);
+  await eventually(() => a.status()).toMatchObject({
+    routes: [{ stages: [{ device: 'cpu' }, { device: 'npu' }, { device: 'cpu' }] }],
+    peers: [{ checks_passed: 1, ban: null }],
+  });
+});
+
+test("layers that fit on neither of a lender's devices are spread over both", async () => {
+  const a = await requester({ max_layers: 0, context: 1024, parallel: 64 });
+  const { manifest } = await a.host.store.model('tiny');
+  const cpuBytes = estimateBytes(manifest, { start: 1, end: 5, context: 1024, slots: 64 });
+  const b = await openLender(a, {
+    cpu_memory: String(cpuBytes + MIB),
+    provider_library: [virtualNpu().library],
+  });
+  const [npu] = (await b.call('devices', {})).devices.filter(({ type }) => type === 'npu');
+  const job = b.host.stages.jobFor(await a.host.store.model('tiny'), {
+    start: 1,
+    end: 4,
+    context: 1024,
+    slots: 64,
+  });
+  await b.call('config_set', {
+    key: 'npu_memory',
+    value: String(totalOf(job.chargeOn(npu).items) + MIB),
+  });
+  expect(await a.greedy('tiny', LONG.prompt_ids, 24)).toEqual(LONG.output_ids);
+  expect((await b.status()).stages.map(({ device }) => device).sort()).toEqual(['cpu', 'npu']);
 });
 
 test('a precompiled graph is checked against its example outputs, or shown as unverified', async () => {

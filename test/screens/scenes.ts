@@ -7,6 +7,7 @@ import { ON_LOOPBACK } from '../support/cli.ts';
 import { folderWith, newFolder, SAMPLE } from '../support/folders.ts';
 import { openHost } from '../support/host.ts';
 import { ANSWER, bridgeOf } from '../support/journey.ts';
+import { meddle } from '../support/network.ts';
 import { partlyOnNpu } from '../support/npu-graph.ts';
 import { reciter } from '../support/reciter.ts';
 import { tinyLlama } from '../support/tiny-llama.ts';
@@ -140,6 +141,35 @@ test('in a network', async () => {
   await ui.button('Pause for an hour').click();
   await ui.button('Resume now').waitFor();
   await shoot('failing-overview', ui.heading('Overview'));
+});
+
+test('as a founder', async () => {
+  const { ui, page, call, shoot } = await start(
+    ...['--first-start', 'false', '--max-layers', '2', '--lend-models', 'approved'],
+  );
+  await ui.open('Network');
+  await ui.button('Create a network').click();
+  await shoot('empty-create');
+  await ui.answer('Create');
+  await ui.card('Peers').waitFor();
+  const [{ invite }, { network }] = [await call('network_invite', {}), await call('status', {})];
+  const [study, garage] = await Promise.all(
+    ['Study PC', 'Garage PC'].map((name, index) =>
+      openHost({ name, peer: [network!.address!], contribute: index === 0 ? 'never' : 'always' }),
+    ),
+  );
+  for (const peer of [study, garage]) await peer.call('network_join', { invite });
+  await study.call('add', { source: reciter(ANSWER) });
+  await ui.button('Use reciter').waitFor();
+  await shoot('busy-members');
+  await call('add', { source: tinyLlama() });
+  await call('load', { model: 'tiny' });
+  meddle(garage, ([{ tensors }]) => tensors[0].data.fill(60));
+  await call('chat', { model: 'tiny', prompt: 'Hello', max_tokens: 4 });
+  await page.getByText('Dropped', { exact: true }).waitFor();
+  await shoot('failing-members', page.getByRole('alert'));
+  await ui.button('Remove Garage PC').click();
+  await shoot('busy-removal');
 });
 
 test('failing', async () => {

@@ -15,6 +15,7 @@ import {
 import type { Supply } from '../network/files/supply.ts';
 import { Lender } from '../network/loans/lender.ts';
 import { WorkBook } from '../network/loans/work-book.ts';
+import { plainWish } from '../stages/wish.ts';
 
 const FILE = 'lending.json';
 const storedSchema = z.object({ paused_until: z.iso.datetime({ offset: true }).nullable() });
@@ -70,8 +71,8 @@ export class Lending {
       this.host.log(`The sensors of this PC can't be used: ${messageOf(error)}.`);
     });
     Object.assign(this.sensors, platform, this.options.sensors);
-    this.host.network.onChange = () => this.followNetwork();
-    await this.followNetwork();
+    this.host.network.onChange = () => this.enforce();
+    await this.enforce();
   }
 
   verdict(): Verdict {
@@ -113,10 +114,12 @@ export class Lending {
 
   /** Follows a change of the settings or the network. Resolves when ended loans' memory is back. */
   async enforce(): Promise<void> {
-    const { network, settings } = this.host;
+    const { network, settings, hardware } = this.host;
     const mayLend = network.isMember && settings.current.contribute !== 'never';
     if (this.isRunning && mayLend) this.lookout.start();
     else this.lookout.stop();
+    // For the advert.
+    if (this.isRunning && mayLend) hardware.prepareFor(plainWish(settings.current)).catch(ignore);
     if (this.isRunning) await this.lookout.look();
     await this.act();
     await this.lender.withdraw();
@@ -128,14 +131,6 @@ export class Lending {
     this.lookout.stop();
     this.keepAwake(false);
     this.sensors.close();
-  }
-
-  private followNetwork(): Promise<void> {
-    const { network, hardware } = this.host;
-    // For the advert. Elsewhere there is seldom more than the CPU, and a stage looks when it must.
-    if (this.isRunning && network.isMember && process.platform === 'win32')
-      hardware.list().catch(ignore);
-    return this.enforce();
   }
 
   private async act(): Promise<void> {

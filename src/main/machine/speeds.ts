@@ -7,8 +7,13 @@ const FILE = 'speeds.json';
 const LEAST_BYTES = 16 * MIB;
 /** An average takes in half of a sample that lasted this long. */
 const HALF_LIFE_S = 5;
+/** A PC that was slow for a while is left out of plans, and so would never be measured again. */
+const LIFETIME_MS = 24 * 3_600_000;
 
-const ratesSchema = z.record(z.string(), z.object({ work: z.number(), seconds: z.number() }));
+const ratesSchema = z.record(
+  z.string(),
+  z.object({ work: z.number(), seconds: z.number(), at_ms: z.number() }),
+);
 
 /** What is measured: a phase on the device with an id, or fetching from peers. */
 export type Activity = `${'decode' | 'prefill'} ${string}` | 'network';
@@ -28,19 +33,21 @@ export class Speeds {
 
   note(activity: Activity, bytes: number, times: number, seconds: number): void {
     if (bytes < LEAST_BYTES || seconds <= 0) return;
-    const old = this.sums[activity] ?? { work: 0, seconds: 0 };
+    const old = (this.of(activity) !== null && this.sums[activity]) || { work: 0, seconds: 0 };
     const kept = 0.5 ** (seconds / HALF_LIFE_S);
     this.sums[activity] = {
       work: kept * old.work + bytes * times,
       seconds: kept * old.seconds + seconds,
+      at_ms: Date.now(),
     };
     this.isSaved = false;
   }
 
   /** Null until it has been measured. */
   of(activity: Activity): number | null {
-    const { work = 0, seconds = 0 } = this.sums[activity] ?? {};
-    return work > 0 && seconds > 0 ? Math.round(work / seconds) : null;
+    const { work = 0, seconds = 0, at_ms: atMs = 0 } = this.sums[activity] ?? {};
+    const isKnown = work > 0 && seconds > 0 && Date.now() - atMs < LIFETIME_MS;
+    return isKnown ? Math.round(work / seconds) : null;
   }
 
   save(): void {

@@ -80,6 +80,8 @@ declare module 'hyperdht' {
     readonly firewalled: boolean;
     readonly nodes: { length: number };
     fullyBootstrapped(): Promise<void>;
+    /** Private, so a later version may lack it. */
+    _updateNetworkState?(onlyFirewall: boolean): Promise<boolean>;
     connect(
       key: Buffer,
       options?: { reusableSocket: boolean; relayThrough: Buffer | null },

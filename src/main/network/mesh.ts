@@ -61,7 +61,6 @@ export class Mesh {
   private server: net.Server | undefined;
   private timer: NodeJS.Timeout | undefined;
   private state: Advert['state'] = 'joining';
-  private metTwin = false;
   private isMetered = false;
   private logged = new Set<string>();
 
@@ -94,9 +93,9 @@ export class Mesh {
       },
     });
     this.links = new Links({
-      ...{ ownId, membership, instance: book.instance },
+      ...{ ownId, membership },
       onLink: (link) => this.gossip.attend(link),
-      onTwin: () => (this.metTwin = true),
+      onTwin: () => book.noteTwin(),
     });
     this.finder = new Finder({
       ...{ keyPair, ownId, membership, peers, dialler, settings },
@@ -111,7 +110,7 @@ export class Mesh {
   }
 
   get hasTwin(): boolean {
-    return this.metTwin || this.book.hasTwin;
+    return this.book.hasTwin;
   }
 
   async listen(): Promise<void> {

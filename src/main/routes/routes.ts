@@ -80,8 +80,9 @@ export class Routes {
         }
         loss = await route?.cause;
         if (!route || !loss) throw thrown;
-        if (moves >= movesAllowed(route, loss))
-          throw ['stage_closed', 'cancelled'].includes(error.code) ? loss : thrown;
+        if (moves < movesAllowed(route, loss)) continue;
+        if (entry.users.size === 1 && !entry.isKept()) void this.drop(entry);
+        throw ['stage_closed', 'cancelled'].includes(error.code) ? loss : thrown;
       } finally {
         entry.users.delete(user);
         entry.lastUsedMs = performance.now();

@@ -18,7 +18,7 @@ import { largest } from './plan/room.ts';
 import { chunkTokensOf, replay } from './replay.ts';
 import { TensorLog } from './tensor-log.ts';
 
-/** See docs/network.md for what honest devices were measured to differ by. */
+/** Honest results of a quantised model are off by 0.03: steps of one token round unlike a prompt's. */
 export const SPOT_TOLERANCE = 0.3;
 /** A few tokens are so sensitive that rounding alone takes them far. */
 const AGREEING_SHARE = 0.9;

@@ -36,13 +36,15 @@ export function wishOf(manifest: Manifest, part: Part, settings: Settings, pin: 
   };
 }
 
-/** The devices that the settings leave to a stage that has no rules of its own. */
-export function devicesAllowed(
-  { device, adapter }: Settings,
-  all: readonly DeviceInfo[],
-): DeviceInfo[] {
+/** That of a stage with no rules of its own. */
+export function plainWish({ device, adapter }: Settings): Wish {
   const types = device === 'auto' ? deviceSchema.options : [device];
-  return types.flatMap((type) => devicesOfType(type, { adapter, isRace: device === 'auto' }, all));
+  return { types, adapter, isRace: device === 'auto', minFraction: DEFAULT_MIN_FRACTION };
+}
+
+export function devicesAllowed(settings: Settings, all: readonly DeviceInfo[]): DeviceInfo[] {
+  const wish = plainWish(settings);
+  return wish.types.flatMap((type) => devicesOfType(type, wish, all));
 }
 
 export function isNamedBy(
@@ -55,7 +57,7 @@ export function isNamedBy(
 /** The devices of one type that a wish allows, in the order in which to try them. */
 export function devicesOfType(
   type: Device,
-  { adapter, isRace }: Pick<Wish, 'adapter' | 'isRace'>,
+  { adapter, isRace }: Wish,
   all: readonly DeviceInfo[],
 ): DeviceInfo[] {
   const rank = ({ ep }: DeviceInfo): number =>

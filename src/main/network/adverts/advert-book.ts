@@ -1,4 +1,3 @@
-import { randomBytes } from 'node:crypto';
 import type { KeyPair } from '@hyperswarm/secret-stream';
 import { z } from 'zod';
 import { unpack } from '../../../shared/packing.ts';
@@ -27,8 +26,6 @@ export type Packet = z.infer<typeof packetSchema>;
 
 const envelopeSchema = z.object({
   id: keySchema,
-  /** Differs for each run of a host. */
-  instance: z.string().max(64),
   sequence: z
     .int()
     .nonnegative()
@@ -50,12 +47,12 @@ interface Entry extends Envelope {
 
 /** The newest advert of each member, signed by that member and spread by gossip. It does no I/O. */
 export class AdvertBook {
-  readonly instance = randomBytes(8).toString('hex');
   private readonly ownId: string;
   private readonly entries = new Map<string, Entry>();
   private gist = '';
   private sequence = 0;
   private outbids = 0;
+  private outbidAtMs = 0;
 
   constructor(
     private readonly keyPair: KeyPair,
@@ -66,7 +63,14 @@ export class AdvertBook {
 
   /** Whether another running host signs with this one's key. */
   get hasTwin(): boolean {
-    return this.outbids >= OUTBIDS_OF_A_TWIN;
+    const { lifetime_ms: lifetimeMs = 0 } = this.entries.get(this.ownId) ?? {};
+    return this.outbids >= OUTBIDS_OF_A_TWIN && this.nowMs() - this.outbidAtMs <= lifetimeMs;
+  }
+
+  /** For a twin that was met on a link. */
+  noteTwin(): void {
+    this.outbids = Math.max(this.outbids, OUTBIDS_OF_A_TWIN);
+    this.outbidAtMs = this.nowMs();
   }
 
   /** Signs this host's advert, if it has changed or is due. Returns it if it is news. */
@@ -84,7 +88,6 @@ export class AdvertBook {
     this.sequence = Math.max(this.sequence + 1, Math.floor(nowMs));
     const envelope: Envelope = {
       id: this.ownId,
-      instance: this.instance,
       sequence: this.sequence,
       lifetime_ms: REFRESHES_PER_LIFETIME * refreshMs,
       advert,
@@ -125,15 +128,16 @@ export class AdvertBook {
     return packets.flatMap((packet) => {
       const envelope = open(packet);
       if (!envelope) return [];
-      const { id, sequence, instance } = envelope;
+      const { id, sequence } = envelope;
       const known = id === this.ownId ? this.sequence : this.entries.get(id)?.sequence;
       if (known === undefined ? this.entries.size > MAX_MEMBERS : sequence <= known) return [];
       if (!isSignedBy(id, 'advert', packet)) return [];
       if (id === this.ownId) {
-        if (instance !== this.instance) this.outbids += 1;
+        this.outbids += 1;
+        this.outbidAtMs = this.nowMs();
         this.sequence = sequence;
-        // Or peers would go on believing the other advert.
-        if (!this.hasTwin) this.gist = '';
+        // Or peers would go on believing the other advert. Twins stop once both have noticed.
+        if (this.outbids < 3 * OUTBIDS_OF_A_TWIN) this.gist = '';
         return [];
       }
       // Copies, as the packet's bytes are part of a larger message.

@@ -1,3 +1,4 @@
+import { setMaxListeners } from 'node:events';
 import { asStagecoachError, codeOf, StagecoachError } from '../../../shared/errors.ts';
 import { ignore, unlessAborted } from '../../../shared/waiting.ts';
 import type { Speeds } from '../../machine/speeds.ts';
@@ -64,6 +65,7 @@ export class Supply {
     const missing = this.missing(files);
     if (missing.length === 0) return;
     checkFreeSpace(store.blobs.folder, totalBytes(missing));
+    setMaxListeners(0, watch.signal);
     const order: Order = { ...watch, model, waiting: new Set(missing), arrived: [] };
     const unpin = await store.pin(missing.map(({ hash }) => hash));
     const startMs = performance.now();

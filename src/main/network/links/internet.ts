@@ -165,6 +165,8 @@ export class Internet {
     // On the public DHT, anyone could announce a relay.
     if (bootstrap !== 'public') this.rendezvousRelays = await keysOf(dht.lookup(RELAY_TOPIC));
     await this.listening;
+    // The library's own test of an open port is a race that a small DHT often loses, and is not repeated.
+    if (server && dht.firewalled) await dht._updateNetworkState?.(true);
     const topic = createHash('sha256').update(`stagecoach/topic/${tag}`).digest();
     const query = server ? dht.announce(topic, keyPair, server.relayAddresses) : dht.lookup(topic);
     const own = keyPair.publicKey.toString('hex');

@@ -31,7 +31,6 @@ export interface Way {
 
 export interface LinksParts {
   readonly ownId: string;
-  readonly instance: string;
   readonly membership: Membership;
   /** Must set up its handlers at once: the peer's first request may be on its way. */
   readonly onLink: (link: Link) => void;
@@ -54,6 +53,8 @@ export function twinError(): StagecoachError {
 
 /** Turns encrypted streams into links between members. */
 export class Links {
+  /** Tells this host's own address from that of a copy of it. */
+  private readonly instance = randomUUID();
   private readonly connections = new Set<Connection>();
   private readonly admitted = new Set<Connection>();
   /** Those that have yet to prove their membership, the oldest first. */
@@ -130,7 +131,7 @@ export class Links {
     purpose: 'control' | 'bulk',
     signal: AbortSignal,
   ): Promise<Connection> {
-    const { membership, instance, onTwin } = this.parts;
+    const { membership, onTwin } = this.parts;
     const connection = this.track(await open(signal));
     const { peerId, stream } = connection;
     const stopListening = onAbort(signal, () => connection.close());
@@ -139,7 +140,7 @@ export class Links {
         version: LINK_VERSION,
         link,
         purpose,
-        instance,
+        instance: this.instance,
         proof: membership.proof(stream.handshakeHash, 'dialler'),
         // It may have been away when the epoch changed.
         roster: membership.member(peerId) && membership.roster,
@@ -164,7 +165,7 @@ export class Links {
   ): z.input<typeof HELLO.reply> {
     const { membership, ownId, onTwin } = this.parts;
     const { peerId, stream } = connection;
-    if (peerId === ownId && instance === this.parts.instance)
+    if (peerId === ownId && instance === this.instance)
       throw new StagecoachError('own_address', "That is this host's own address.", 'Dial another.');
     if (peerId === ownId) {
       onTwin();

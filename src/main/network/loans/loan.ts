@@ -1,3 +1,4 @@
+import { setMaxListeners } from 'node:events';
 import { asStagecoachError, StagecoachError } from '../../../shared/errors.ts';
 import { onAbort } from '../../../shared/waiting.ts';
 import { totalBytes, type Model } from '../../models/manifest.ts';
@@ -40,6 +41,8 @@ export class Loan {
     readonly berth: Berth<LocalStage>,
     private readonly parts: LoanParts,
   ) {
+    // Each lease listens.
+    setMaxListeners(0, this.ended);
     this.accepted = this.accept();
     this.prepared = this.accepted
       .then(() => this.prepare())

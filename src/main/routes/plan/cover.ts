@@ -1,13 +1,18 @@
-// Covers a row of layers with hosts, each used once, at the least cost. That is a knapsack with
-// positions, so the search keeps only the few best ways to each boundary.
+// Covers a row of layers with hosts, each used once, at the least cost. Trying every order of hosts
+// is out of reach, so they are dealt into a few queues. The search takes from the queues in any
+// order, and may pass over any host: with few hosts each has its own queue, and the result is exact.
 import { at, sum } from '../../../shared/lists.ts';
 import { covers, type Range } from './room.ts';
 
-const BEAM = 6;
-/** Of a large network, only the cheapest hosts are searched: this many, and twice the room needed. */
+/** How many combinations of places in the queues are searched at each boundary. */
+const MAX_STATES = { small: 1024, large: 256 };
+/** Up to so many bids, making them has taken so little time that the search can have more. */
+const SMALL_NETWORK = 20;
+/** Of a large network, only the cheapest hosts are searched: this many, and room to spare. */
 const SHORTLIST = 12;
+const SPARE_ROOM = 1.5;
 /** So that of equal plans, that with its longer stages first is taken every time. */
-const TIE_S = 1e-9;
+const TIE_S = 1e-7;
 
 /** A host's room for new stages, or one stage that is loaded. */
 export interface Bid {
@@ -15,25 +20,22 @@ export interface Bid {
   readonly most: number;
   /** The only layers that it takes. */
   readonly only?: Range;
+  /** Whether it fits only in certain places, and so must not wait behind others. */
+  readonly isChoosy?: boolean;
   /** Infinity where it can't. */
   readonly seconds: (start: number, end: number) => number;
 }
 
-export interface Pick<Kind extends Bid> {
-  readonly bid: Kind;
-  readonly start: number;
-  readonly end: number;
-}
-
 export interface Cover<Kind extends Bid> {
-  readonly picks: readonly Pick<Kind>[];
+  readonly shares: readonly { bid: Kind; start: number; end: number }[];
   readonly seconds: number;
 }
 
-interface Way<Kind extends Bid> extends Cover<Kind> {
-  /** The seconds, and what the room of the hosts that it has used up would have saved. */
-  readonly rank: number;
-  readonly unusedRoom: number;
+/** Taking a bid, or passing it over, leads from each of `states` to the one `stride` further. */
+interface Move<Kind extends Bid> {
+  readonly bid: Kind;
+  readonly states: Int32Array;
+  readonly stride: number;
 }
 
 /** Covers layers 0 up to `length`, but for those that are `held`. Undefined if the bids can't. */
@@ -42,97 +44,143 @@ export function cover<Kind extends Bid>(
   held: readonly Range[],
   bids: readonly Kind[],
 ): Cover<Kind> | undefined {
-  const open = Array.from({ length }, (_, layer) => layer).filter((layer) => !covers(held, layer));
-  const rates = new Map(bids.map((bid) => [bid, rateOf(bid, open)]));
-  const rate = (bid: Kind): number => rates.get(bid) ?? Infinity;
-  const sorted = bids.filter(({ most }) => most > 0).sort((a, b) => rate(a) - rate(b) || 0);
-  const fresh = sorted.filter(({ only }) => !only);
-  let [room, marginalRate] = [0, 0];
-  const listed = fresh.filter((bid, index) => {
-    if (room < open.length && rate(bid) < Infinity) marginalRate = rate(bid);
-    const isListed = index < SHORTLIST || room < 2 * open.length;
-    room += bid.most;
-    return isListed;
-  });
-  // For the last few layers, a host that is near beats one that is fast.
-  const [first = 0] = open;
-  const nearest = fresh.toSorted(
-    (a, b) => a.seconds(first, first + 1) - b.seconds(first, first + 1) || 0,
+  // For each layer: where the open layers from it on end.
+  const gapEnds = Array.from({ length }, (_, layer) => layer);
+  for (let layer = length - 1; layer >= 0; layer--)
+    if (!covers(held, layer)) gapEnds[layer] = gapEnds[layer + 1] ?? length;
+  const hosts = shortlistOf(
+    bids.filter(({ only, most, isChoosy }) => !only && !isChoosy && most > 0),
+    gapEnds,
   );
-  const shortlist = [...new Set([...listed, ...nearest.slice(0, SHORTLIST / 4)])];
-  const worth = (bid: Kind): number =>
-    bid.only ? 0 : bid.most * Math.max(marginalRate - rate(bid), 0);
-  const loaded = sorted.filter(({ only }) => only);
-  // Loaded stages that overlap can lead every way into a dead end.
-  return (
-    search(length, open, [...shortlist, ...loaded], worth) ??
-    (loaded.length > 0 ? search(length, open, shortlist, worth) : undefined)
-  );
+  const others = bids.filter(({ only, isChoosy }) => only ?? isChoosy);
+  const byPlace = hosts.toSorted((a, b) => a.middle - b.middle).map(({ bid }) => bid);
+  const maxStates = MAX_STATES[bids.length > SMALL_NETWORK ? 'large' : 'small'];
+  const first = coverInOrder(gapEnds, byPlace, others, maxStates);
+  if (!first || 2 ** (hosts.length + 1) <= maxStates) return first;
+  // With only the best of those that lost, the winners get more queues, and so more orders.
+  const winners = first.shares.map(({ bid }) => bid).filter((bid) => byPlace.includes(bid));
+  const losers = hosts.map(({ bid }) => bid).filter((bid) => !winners.includes(bid));
+  return coverInOrder(gapEnds, [...winners, ...losers.slice(0, 1)], others, maxStates);
 }
 
-/** Its seconds for each layer, where it is cheapest and as full as it can be. */
-function rateOf({ most, only, seconds }: Bid, open: readonly number[]): number {
-  if (only) return seconds(...only) / most;
-  const count = Math.min(most, open.length);
-  const starts = count > 0 ? open.slice(0, open.length - count + 1) : [];
-  return Math.min(...starts.map((start) => seconds(start, start + count) / count));
+function coverInOrder<Kind extends Bid>(
+  gapEnds: readonly number[],
+  hosts: readonly Kind[],
+  others: readonly Kind[],
+  maxStates: number,
+): Cover<Kind> | undefined {
+  const queues = others.filter(({ only }) => !only).map((bid) => [bid]);
+  queues.push(...dealt(hosts, maxStates / 2 ** queues.length));
+  const count = queues.reduce((product, queue) => product * (queue.length + 1), 1);
+  const states = Int32Array.from({ length: count }, (_, state) => state);
+  const moves: Move<Kind>[] = [];
+  let stride = 1;
+  for (const queue of queues) {
+    const placeOf = (state: number): number => Math.floor(state / stride) % (queue.length + 1);
+    moves.push(
+      ...queue.map((bid, place) => ({
+        bid,
+        stride,
+        states: states.filter((state) => placeOf(state) === place),
+      })),
+    );
+    stride *= queue.length + 1;
+  }
+  // A loaded stage can't come twice anyway.
+  for (const bid of others) if (bid.only) moves.push({ bid, states, stride: 0 });
+  return search(gapEnds, count, moves);
+}
+
+/** The hosts with the least seconds for each layer, the best first, and the place that suits each. */
+function shortlistOf<Kind extends Bid>(
+  hosts: readonly Kind[],
+  gapEnds: readonly number[],
+): { bid: Kind; middle: number }[] {
+  const rated = hosts.map((bid) => {
+    let [rate, middle] = [Infinity, 0];
+    gapEnds.forEach((gapEnd, start) => {
+      const end = Math.min(start + bid.most, gapEnd);
+      const here = end > start ? bid.seconds(start, end) / (end - start) : Infinity;
+      if (here < rate - TIE_S) [rate, middle] = [here, (start + end) / 2];
+    });
+    return { bid, rate, middle };
+  });
+  const wantedRoom = SPARE_ROOM * sum(gapEnds.map((end, layer) => Number(end > layer)));
+  let room = 0;
+  return rated
+    .sort((a, b) => a.rate - b.rate || 0)
+    .filter(({ bid }, index) => (room += bid.most) - bid.most < wantedRoom || index < SHORTLIST);
+}
+
+/** Into as many queues as `maxStates` allows. */
+function dealt<Item>(items: readonly Item[], maxStates: number): Item[][] {
+  for (let count = items.length; ; count--) {
+    const queues = Array.from({ length: count }, (_, queue) =>
+      items.filter((_item, index) => index % count === queue),
+    );
+    if (
+      count <= 1 ||
+      queues.reduce((product, { length }) => product * (length + 1), 1) <= maxStates
+    )
+      return queues;
+  }
 }
 
 function search<Kind extends Bid>(
-  length: number,
-  open: readonly number[],
-  bids: readonly Kind[],
-  worth: (bid: Kind) => number,
+  gapEnds: readonly number[],
+  count: number,
+  moves: readonly Move<Kind>[],
 ): Cover<Kind> | undefined {
-  const roomOf = ({ most, only }: Kind): number => (only ? 0 : most);
-  const isOpen = Array.from({ length }, (_, layer) => open.includes(layer));
-  // For each boundary: how many layers after it need new room, at the least.
-  const needs = Array.from({ length: length + 1 }, (_, boundary) => {
-    const later = bids.flatMap(({ only }) => (only && only[0] >= boundary ? [only] : []));
-    return open.filter((layer) => layer >= boundary && !covers(later, layer)).length;
-  });
-  const ways = needs.map((): Way<Kind>[] => []);
-  at(ways, 0).push({ picks: [], seconds: 0, rank: 0, unusedRoom: sum(bids.map(roomOf)) });
-  for (let start = 0; start < length; start++) {
-    const here = at(ways, start);
-    if (!isOpen[start]) for (const way of here) keep(at(ways, start + 1), way);
-    for (const bid of here.length > 0 ? bids : []) {
-      if ((bid.only?.[0] ?? start) !== start) continue;
-      const free = here.filter(({ picks }) => picks.every((pick) => pick.bid !== bid));
-      for (let end = start + 1; end <= start + bid.most && isOpen[end - 1]; end++) {
-        const seconds = bid.seconds(start, end);
-        const there = at(ways, end);
-        for (const way of seconds < Infinity ? free : []) {
-          const unusedRoom = way.unusedRoom - roomOf(bid);
-          const rank = way.rank + seconds + (end < length ? worth(bid) - TIE_S * end : 0);
-          if (unusedRoom < at(needs, end)) continue;
-          const total = way.seconds + seconds;
-          const order = end < length ? rank : total - TIE_S * start;
-          if (order >= (there[BEAM - 1]?.rank ?? Infinity)) continue;
-          keep(there, {
-            picks: [...way.picks, { bid, start, end }],
-            seconds: total,
-            rank: order,
-            unusedRoom,
-          });
-        }
-      }
+  // A cell is a boundary and a state. It holds the least seconds to get there, and the way back.
+  const least = new Float64Array((gapEnds.length + 1) * count).fill(Infinity);
+  const cameFrom = new Int32Array(least.length);
+  const cameBy = new Int32Array(least.length);
+  const follow = (
+    states: Int32Array,
+    start: number,
+    offset: number,
+    seconds: number,
+    move: number,
+  ): void => {
+    for (let index = 0; index < states.length; index++) {
+      const cell = start * count + (states[index] ?? 0);
+      const total = (least[cell] ?? Infinity) + seconds;
+      if (total >= (least[cell + offset] ?? 0)) continue;
+      least[cell + offset] = total;
+      cameFrom[cell + offset] = cell;
+      cameBy[cell + offset] = move;
     }
+  };
+  const all = Int32Array.from({ length: count }, (_, state) => state);
+  least[0] = 0;
+  gapEnds.forEach((gapEnd, start) => {
+    if (gapEnd === start) return follow(all, start, count, 0, -1);
+    for (const { states, stride } of moves) if (stride > 0) follow(states, start, stride, 0, -1);
+    moves.forEach(({ bid, states, stride }, move) => {
+      if ((bid.only?.[0] ?? start) !== start) return;
+      for (let end = bid.only?.[1] ?? start + 1; end <= Math.min(start + bid.most, gapEnd); end++) {
+        const seconds = bid.seconds(start, end) - TIE_S * end;
+        if (seconds < Infinity)
+          follow(states, start, (end - start) * count + stride, seconds, move);
+      }
+    });
+  });
+  const finals = least.subarray(-count);
+  const best = Math.min(...finals);
+  if (best === Infinity) return undefined;
+  const shares: Cover<Kind>['shares'][number][] = [];
+  for (
+    let cell = least.length - count + finals.indexOf(best);
+    cell >= count;
+    cell = at(cameFrom, cell)
+  ) {
+    const bid = moves[at(cameBy, cell)]?.bid;
+    if (bid)
+      shares.unshift({
+        bid,
+        start: Math.floor(at(cameFrom, cell) / count),
+        end: Math.floor(cell / count),
+      });
   }
-  return at(ways, length).toSorted((a, b) =>
-    Math.abs(a.seconds - b.seconds) < TIE_S ? 0 : a.seconds - b.seconds,
-  )[0];
-}
-
-/** Keeps the best ways, and of those with the same hosts only one. */
-function keep<Kind extends Bid>(ways: Way<Kind>[], way: Way<Kind>): void {
-  const twin = ways.findIndex(
-    ({ picks }) =>
-      picks.length === way.picks.length &&
-      picks.every(({ bid }) => way.picks.some((pick) => pick.bid === bid)),
-  );
-  if (twin >= 0 && at(ways, twin).rank <= way.rank + TIE_S / 2) return;
-  if (twin >= 0) ways.splice(twin, 1);
-  ways.push(way);
-  ways.sort((a, b) => a.rank - b.rank).splice(BEAM);
+  return { shares, seconds: sum(shares.map(({ bid, start, end }) => bid.seconds(start, end))) };
 }

@@ -30,8 +30,8 @@ export interface Draft {
   readonly seconds: number;
 }
 
-function placementsOf({ picks }: Cover<RoomBid>): Placement[] {
-  return picks.flatMap(({ bid, start, end }) =>
+function placementsOf({ shares }: Cover<RoomBid>): Placement[] {
+  return shares.flatMap(({ bid, start, end }) =>
     bid.parts(start, end).map((part) => ({ part, peer: bid.room.peer })),
   );
 }
@@ -92,7 +92,11 @@ export function ownBid(
   // The last place is a little dearer, so that the first is taken where nothing speaks for either.
   const surcharge = (start: number, end: number): number =>
     start === 0 ? 0 : end === total ? 1e-3 : Infinity;
-  return { ...bid, seconds: (start, end) => bid.seconds(start, end) + surcharge(start, end) };
+  return {
+    ...bid,
+    isChoosy: true,
+    seconds: (start, end) => bid.seconds(start, end) + surcharge(start, end),
+  };
 }
 
 /** The fastest route with so many slots, if there is one. */
@@ -153,14 +157,18 @@ export function planLayers(
     checkMemory(here, what, [part]);
     return [{ part, peer: null }];
   }
-  let best: Draft | undefined;
-  for (const sizing of sizings) {
-    const found = draft(manifest, wishes, here, peers, sizing);
-    const seconds =
-      (found?.seconds ?? Infinity) * (1 + SLOT_WORTH * (at(sizings, 0).slots - sizing.slots));
-    if (found && seconds < (best?.seconds ?? Infinity)) best = { ...found, seconds };
-    if (found?.placements.every(({ peer }) => peer === null)) break;
-  }
+  const drafts = (some: readonly Sizing[], rooms: readonly Room[]): Draft[] => {
+    for (const sizing of some) {
+      const found = draft(manifest, wishes, here, rooms, sizing);
+      const factor = 1 + SLOT_WORTH * (at(sizings, 0).slots - sizing.slots);
+      if (found) return [{ ...found, seconds: found.seconds * factor }];
+    }
+    return [];
+  };
+  // Alone or with peers, and as many slots as there is room for; or with peers, and as few as will do.
+  const lean = drafts([least], peers);
+  const roomy = lean.length > 0 ? drafts(sizings.slice(0, -1), peers) : [];
+  const [best] = [...drafts(sizings, []), ...roomy, ...lean].sort((a, b) => a.seconds - b.seconds);
   if (best) return best.placements;
   if (wishes.aside) return planLayers(model, { ...wishes, aside: undefined }, here, peers);
 
