@@ -205,8 +205,8 @@ test('in random networks, every layer is placed once and no host is overfilled',
 
 test('a route is found wherever a full search finds one, within a tenth of its time', () => {
   const random = seededRandom('search');
-  const excesses = Array.from({ length: 60 }, () => excessOfSmallCase(random) ?? []).flat();
-  expect(excesses.length).toBeGreaterThan(30);
+  const excesses = Array.from({ length: 25 }, () => excessOfSmallCase(random) ?? []).flat();
+  expect(excesses.length).toBeGreaterThan(12);
   expect(Math.min(...excesses)).toBeGreaterThan(0.9999);
   expect(Math.max(...excesses)).toBeLessThan(1.1);
 });

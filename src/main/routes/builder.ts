@@ -64,11 +64,13 @@ export class Builder {
         const waitedMs = performance.now() - lostAtMs;
         if (kept.length > 0 && waitedMs > PATIENCE_MS.mending) mayKeep = false;
         else if (waitedMs > PATIENCE_MS.anyRoute) throw refusal ?? error;
-        else await sleep(RETRY_MS, shunned.clear(), { signal: site.dropped });
+        else await sleep(RETRY_MS, undefined, { signal: site.dropped });
+        // What made a peer refuse may have passed by now.
+        if (waitedMs <= PATIENCE_MS.anyRoute) shunned.clear();
         continue;
       }
       const { route } = site;
-      if (route && !legs.some(({ loss }) => loss)) {
+      if (route && !legs.some(({ lost }) => lost.aborted)) {
         const failure = await route.load(false).then(() => undefined, asStagecoachError);
         if (!failure && !route.broken.aborted) return route;
         if (!route.isMendable || site.dropped.aborted)
@@ -115,7 +117,7 @@ export class Builder {
     if (dropped.aborted) await Promise.all(legs.map((leg) => leg.close()));
     dropped.throwIfAborted();
     const all = [...kept, ...legs].sort((a, b) => a.part.start - b.part.start);
-    if (!legs.some(({ loss }) => loss)) site.route = new Route(model, all, this.epoch++);
+    if (!legs.some(({ lost }) => lost.aborted)) site.route = new Route(model, all, this.epoch++);
     return legs;
   }
 }

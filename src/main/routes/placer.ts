@@ -124,7 +124,7 @@ export class Placer {
           .catch((error: unknown) => leg.lose(Promise.resolve(asStagecoachError(error))));
       }),
     );
-    if (legs.some(({ loss }) => loss)) await Promise.all(legs.map((leg) => leg.close()));
+    if (legs.some(({ lost }) => lost.aborted)) await Promise.all(legs.map((leg) => leg.close()));
     return legs;
   }
 

@@ -56,7 +56,7 @@ export class Spares {
           report: ignore,
           isKept: () => true,
         });
-        if (legs.some(({ loss }) => loss)) continue;
+        if (legs.some(({ lost }) => lost.aborted)) continue;
         this.legs.push(...legs);
         for (const leg of legs) leg.open().catch(ignore);
       }

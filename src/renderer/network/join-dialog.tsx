@@ -121,7 +121,7 @@ function Joining({ request, status }: { request: Request; status: Status }): Rea
             <p>
               {reach === 'lan'
                 ? 'They find each other on your local network, also without the internet.'
-                : `They find each other through ${settings.bootstrap.length > 0 ? 'your rendezvous' : 'public nodes'}, which see their addresses and nothing else.`}
+                : `They find each other through ${settings.bootstrap.length > 0 ? 'your rendezvous' : 'public nodes'}, which see their addresses, but not your data.`}
             </p>
           </div>
           <Segmented

@@ -42,7 +42,7 @@ export class Dialler {
   }
 
   get isBusy(): boolean {
-    return [...this.histories.values()].some(({ dialling }) => dialling);
+    return [...this.histories.values()].some(({ dialling }) => dialling !== undefined);
   }
 
   historyOf(key: string): Readonly<History> | undefined {

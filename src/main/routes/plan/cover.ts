@@ -154,7 +154,7 @@ function search<Kind extends Bid>(
   const all = Int32Array.from({ length: count }, (_, state) => state);
   least[0] = 0;
   gapEnds.forEach((gapEnd, start) => {
-    if (gapEnd === start) return follow(all, start, count, 0, -1);
+    if (gapEnd === start) follow(all, start, count, 0, -1);
     for (const { states, stride } of moves) if (stride > 0) follow(states, start, stride, 0, -1);
     moves.forEach(({ bid, states, stride }, move) => {
       if ((bid.only?.[0] ?? start) !== start) return;
