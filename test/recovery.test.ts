@@ -123,7 +123,7 @@ describe('a spot check', () => {
     expect(a.host.ledger.reservedBytes).toBe(0);
   });
 
-  test("of a peer's model is computed by the member that shares it", async () => {
+  test("of a peer's model is computed by the member that shares it, and then here", async () => {
     const sharer = await requester({ name: 'sharer', contribute: 'never', max_layers: 4 });
     const cheat = await openLender(sharer, { name: 'cheat' });
     const user = await openLender(sharer, {
@@ -140,6 +140,22 @@ describe('a spot check', () => {
     await answer(user);
     await eventually(() => bansAt(user)).toEqual({ sharer: false, cheat: true });
     expect(givenTokens(sharer)).toBeGreaterThan(0);
+    const model = await user.host.store.model('tiny');
+    expect(user.host.library.supply.missing(model.manifest.blocks[3].weights)).toEqual([]);
+  });
+
+  test('that fails ends the other routes through that peer too', async () => {
+    const a = await requester({ spot_check: 1 });
+    await a.call('add', { source: tinyLlama(), name: 'other' });
+    const b = await openLender(a);
+    await a.call('load', { model: 'tiny' });
+    addNoise(b);
+    await a.call('load', { model: 'other' });
+    await answer(a);
+    await eventually(() => a.status()).toMatchObject({
+      routes: [],
+      peers: [{ ban: { dropped: true } }],
+    });
   });
 
   test('sees through a peer that skips its layers, and forgives a rare token', () => {

@@ -85,6 +85,35 @@ describe("a member's model", () => {
     );
   });
 
+  test("that is oddly cut is left out of the list, and doesn't keep the others from it", async () => {
+    const sharer = await requester();
+    const user = await openLender(sharer);
+    const { store } = sharer.host;
+    const { manifest } = await store.model('tiny');
+    const blocks = manifest.blocks.map((block) => ({ ...block, caches: block.caches.slice(1) }));
+    const { hash: id } = await store.blobs.write([
+      Buffer.from(JSON.stringify({ ...manifest, blocks })),
+    ]);
+    store.put({ ...store.entry('tiny'), name: 'odd', id });
+    await eventually(() => user.call('network_models', {})).toHaveLength(2);
+    await eventually(() => getJson(user, '/v1/models')).toMatchObject({ data: [{ id: 'tiny' }] });
+    await expect(user.call('load', { model: 'odd' })).rejects.toMatchObject({
+      code: 'graph_refused',
+    });
+  });
+
+  test('is no way round the disk limit of a host that has used it', async () => {
+    const a = await requester({ max_layers: 0 });
+    const b = await openLender(a);
+    await b.host.library.model('tiny', AbortSignal.timeout(60_000));
+    const before = storedAt(b);
+    await answer(a);
+    await a.call('unload', { model: 'tiny' });
+    await b.call('config_set', { key: 'lend_disk', value: '1KiB' });
+    expect(storedAt(b)).toEqual(before);
+    await expect(answer(a)).rejects.toThrow(/its limit is 1.0 KiB/);
+  });
+
   test('follows its name when the sharer replaces it', async () => {
     const sharer = await openHost();
     const user = await openLender(sharer);
@@ -148,6 +177,19 @@ describe('blocks', () => {
     expect(await fetchedBytes(sound)).toBe(sound.bytes - 1000);
     expect(await fetchedBytes(wrong)).toBe(2 * wrong.bytes - 1000);
     expect(await answer(again)).toEqual(SHORT.output_ids);
+  });
+
+  test('are recorded as they arrive, so that a crash loses few', async () => {
+    const { user, weights } = await withTwoSources();
+    const model = await user.host.library.model('tiny', AbortSignal.timeout(60_000));
+    const recorded = () =>
+      JSON.parse(fs.readFileSync(user.home.path('models.json'), 'utf8')).fetched.length;
+    const [before, seen] = [recorded(), [] as number[]];
+    await user.host.library.supply.provide(model, weights, {
+      signal: AbortSignal.timeout(60_000),
+      onBytes: () => seen.push(recorded()),
+    });
+    expect(seen.at(-1)).toBeGreaterThan(before);
   });
 
   test("of a lender's private model can't be used or fetched by naming their hashes", async () => {

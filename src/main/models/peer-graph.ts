@@ -1,7 +1,7 @@
 import type { ModelProto, TensorProto } from 'onnx-buf';
 import { StagecoachError } from '../../shared/errors.ts';
 import { externalDataOf, nodesIn, tensorsIn } from '../../shared/onnx/walk.ts';
-import type { Block } from './manifest.ts';
+import type { Block, Manifest } from './manifest.ts';
 
 /** ONNX's own operator sets. Each operator in them is a function of its inputs alone. */
 const STANDARD_DOMAINS = ['', 'ai.onnx', 'ai.onnx.ml'];
@@ -22,6 +22,23 @@ export function refuseGraph(reason: string): StagecoachError {
     `A peer's graph was refused: ${reason}.`,
     'Run this model on its own host, or export it with standard operators.',
   );
+}
+
+/** Above any that import makes. The time of a plan grows with their square. */
+const MAX_BLOCKS = { language: 202, graph: 512, stage_graph: 512 };
+
+/** Throws unless a peer's model is cut as import cuts one, which plans rely on. */
+export function checkPeerManifest(manifest: Manifest): Manifest {
+  const { kind, blocks } = manifest;
+  if (blocks.length > MAX_BLOCKS[kind])
+    throw refuseGraph(`it has ${blocks.length} blocks, and the limit is ${MAX_BLOCKS[kind]}`);
+  const isEnd = (index: number): boolean => index === 0 || index === blocks.length - 1;
+  const isLayered =
+    blocks.length > 2 &&
+    blocks.every(({ caches }, index) => caches.length === (isEnd(index) ? 0 : 2));
+  if (kind === 'language' && blocks.length > 1 && !isLayered)
+    throw refuseGraph('its blocks are not an embedding, layers and a head');
+  return manifest;
 }
 
 /** Throws unless a peer's block uses only listed operators, and reads only its own weights. */

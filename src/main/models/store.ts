@@ -7,6 +7,7 @@ import type { Home } from '../home/home.ts';
 import { Blobs, partialName } from './blobs.ts';
 import {
   blobsOf,
+  blobsOfBlocks,
   hashSchema,
   parseManifest,
   type BlobRef,
@@ -175,8 +176,16 @@ export class Store {
     });
   }
 
+  /** Also gives up the blocks that a borrowed entry would keep, unless they are in use. */
   forgetLent(ids = this.lentIds()): void {
-    this.save({ lent: this.index.lent.filter((id) => !ids.includes(id)) });
+    const lent = this.index.lent.filter((id) => !ids.includes(id));
+    const kept = new Set([
+      ...lent.flatMap((id) => this.filesOf(id)).map(({ hash }) => hash),
+      ...[...this.pins].flatMap((pin) => [...pin]),
+    ]);
+    for (const { hash } of blobsOfBlocks(ids.flatMap((id) => this.knownManifest(id)?.blocks ?? [])))
+      if (!kept.has(hash)) this.fetched.delete(hash);
+    this.save({ lent });
   }
 
   /** Keeps blobs from being swept until the returned function is called. */

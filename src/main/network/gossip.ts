@@ -65,12 +65,13 @@ export class Gossip {
     if (link) void this.pull(link);
   }
 
-  async publish(): Promise<void> {
+  /** Throws at once if no advert can be made, and never rejects. */
+  publish(): Promise<unknown> {
     const { book, peers, membership, advert } = this.parts;
     const packet = book.publish(advert());
-    if (!packet) return;
+    if (!packet) return Promise.resolve();
     const news = { epoch: membership.invite.epoch, adverts: [packet] };
-    await Promise.allSettled([...peers.links].map(({ control }) => control.request(GOSSIP, news)));
+    return Promise.allSettled([...peers.links].map(({ control }) => control.request(GOSSIP, news)));
   }
 
   /** Fetches the links' adverts afresh. A peer that is slow to answer keeps its last one. */

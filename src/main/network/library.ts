@@ -1,7 +1,8 @@
 import { StagecoachError } from '../../shared/errors.ts';
 import type { SharedModel } from '../../shared/network.ts';
-import { ignore } from '../../shared/waiting.ts';
+import { ignore, settlesWithin } from '../../shared/waiting.ts';
 import { parseManifest, textFilesOf, type Manifest, type Model } from '../models/manifest.ts';
+import { checkPeerManifest } from '../models/peer-graph.ts';
 import type { Store } from '../models/store.ts';
 import { Fetcher } from './files/fetcher.ts';
 import type { Supply } from './files/supply.ts';
@@ -11,6 +12,8 @@ import type { OnlinePeer } from './peers.ts';
 const MANIFEST_TIMEOUT_MS = 30_000;
 /** Of the network's models, how many a list names. Each costs its manifest. */
 const MAX_LISTED = 64;
+/** A manifest that takes longer goes on arriving, for the next list. */
+const LIST_WAIT_MS = 2_000;
 
 type Offer = Omit<SharedModel, 'hosts' | 'approved'> & { readonly peers: OnlinePeer[] };
 
@@ -81,6 +84,7 @@ export class Library {
     } finally {
       unpin();
     }
+    if (entry) await store.sweep();
   }
 
   /** A model with its tokenizer here. The rest of a peer's comes when it is placed. */
@@ -103,16 +107,23 @@ export class Library {
 
   /** Those that have an entry here come first. */
   async models(): Promise<Model[]> {
-    const offered = this.unlisted()
+    const offered: Model[] = [];
+    const arrivals = this.unlisted()
       .slice(0, MAX_LISTED)
       .map(async (offer) => {
         const { manifest } = await this.manifestOf(offer);
-        return { id: offer.id, name: offer.name, manifest, isPrivate: false, isBorrowed: true };
+        offered.push({
+          id: offer.id,
+          name: offer.name,
+          manifest,
+          isPrivate: false,
+          isBorrowed: true,
+        });
       });
-    const results = await Promise.allSettled(offered);
+    await settlesWithin(Promise.allSettled(arrivals), LIST_WAIT_MS);
     return [
       ...(await this.store.models()),
-      ...results.flatMap((result) => (result.status === 'fulfilled' ? result.value : [])),
+      ...offered.toSorted((a, b) => a.name.localeCompare(b.name)),
     ];
   }
 
@@ -143,7 +154,10 @@ export class Library {
     };
     const known =
       this.manifests.get(id) ??
-      fetchFrom(peers).then((bytes) => ({ bytes, manifest: parseManifest(id, bytes) }));
+      fetchFrom(peers).then((bytes) => ({
+        bytes,
+        manifest: checkPeerManifest(parseManifest(id, bytes)),
+      }));
     this.manifests.delete(id);
     this.manifests.set(id, known);
     for (const old of [...this.manifests.keys()].slice(0, -MAX_LISTED)) this.manifests.delete(old);

@@ -128,7 +128,7 @@ export class Mesh {
     if (this.state === 'offline') return;
     this.dialler.reset();
     this.timer ??= setInterval(() => this.tick(), GOSSIP_INTERVAL_MS);
-    this.contacted = this.firstContact();
+    this.contacted = this.firstContact().catch(ignore);
   }
 
   problems(): NetworkStatus['problems'] {
@@ -140,10 +140,10 @@ export class Mesh {
   }
 
   /** Tells the links that this host is going. */
-  farewell(): Promise<void> {
+  async farewell(): Promise<void> {
     this.state = 'offline';
     clearInterval(this.timer);
-    return this.gossip.publish();
+    await this.gossip.publish();
   }
 
   async close(): Promise<void> {

@@ -2,7 +2,7 @@ import SecretStream, { type KeyPair } from '@hyperswarm/secret-stream';
 import { StagecoachError } from '../../shared/errors.ts';
 import type { NetworkStatus, PeerStatus } from '../../shared/network.ts';
 import { formatAddress } from '../../shared/settings.ts';
-import { settlesWithin } from '../../shared/waiting.ts';
+import { ignore, settlesWithin } from '../../shared/waiting.ts';
 import type { Home } from '../home/home.ts';
 import { Discovery } from './discovery.ts';
 import { offersOf } from './library.ts';
@@ -193,7 +193,7 @@ export class Network {
     const { mesh } = this;
     const { lender } = this.parts;
     this.mesh = undefined;
-    const told = mesh?.farewell();
+    const told = mesh?.farewell().catch(ignore);
     const reclaimed = lender.reclaim('The peer left.');
     // While the links are still there, so that requesters hear why, and carry on elsewhere.
     await settlesWithin(Promise.all([told, reclaimed]), FAREWELL_MS);

@@ -1,7 +1,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
-import { asStagecoachError, type StagecoachError } from '../../shared/errors.ts';
+import type { StagecoachError } from '../../shared/errors.ts';
 import { at } from '../../shared/lists.ts';
-import { SerialQueue } from '../../shared/waiting.ts';
+import { ignore, SerialQueue } from '../../shared/waiting.ts';
 import type { Reservation } from '../machine/ledger.ts';
 import type { Model } from '../models/manifest.ts';
 import type { Requester } from '../network/loans/remote-stage.ts';
@@ -56,9 +56,9 @@ export class Builder {
     let mayKeep = site.model.manifest.kind === 'language';
     for (;;) {
       const kept = await this.clearAway(site, mayKeep);
-      let legs: Leg[];
+      let route: Route;
       try {
-        legs = await this.plans.run(() => this.place(site, kept, shunned));
+        route = await this.plans.run(() => this.place(site, kept, shunned));
       } catch (error) {
         site.dropped.throwIfAborted();
         const waitedMs = performance.now() - lostAtMs;
@@ -69,15 +69,13 @@ export class Builder {
         if (waitedMs <= PATIENCE_MS.anyRoute) shunned.clear();
         continue;
       }
-      const { route } = site;
-      if (route && !legs.some(({ lost }) => lost.aborted)) {
-        const failure = await route.load(false).then(() => undefined, asStagecoachError);
-        if (!failure && !route.broken.aborted) return route;
-        if (!route.isMendable || site.dropped.aborted)
-          throw failure ?? (await route.cause) ?? (site.dropped.reason as Error);
-        legs = [...route.legs];
-      }
-      for (const { peer, loss } of legs) {
+      // Nothing loads here until every peer has agreed.
+      await Promise.all(route.legs.map((leg) => leg.secure()));
+      if (!route.cause) await route.load(false).catch(ignore);
+      if (!route.cause) return route;
+      if (!route.isMendable || site.dropped.aborted) throw await route.cause;
+      mayKeep &&= route.legs.some(({ stage }) => stage !== undefined);
+      for (const { peer, loss } of route.legs) {
         if (!peer || !loss) continue;
         shunned.add(peer.id);
         refusal ??= await loss;
@@ -98,7 +96,7 @@ export class Builder {
     site: Site,
     kept: readonly Leg[],
     shunned: ReadonlySet<string>,
-  ): Promise<Leg[]> {
+  ): Promise<Route> {
     const { placer, surroundings } = this;
     const { model, dropped } = site;
     await surroundings.clear();
@@ -113,11 +111,12 @@ export class Builder {
     )
       await at(surroundings.yielding(), 0).unload();
     dropped.throwIfAborted();
-    const legs = await placer.place(situation, placer.plan(situation), site);
-    if (dropped.aborted) await Promise.all(legs.map((leg) => leg.close()));
-    dropped.throwIfAborted();
-    const all = [...kept, ...legs].sort((a, b) => a.part.start - b.part.start);
-    if (!legs.some(({ lost }) => lost.aborted)) site.route = new Route(model, all, this.epoch++);
-    return legs;
+    const legs = [...kept, ...placer.legsFor(situation, placer.plan(situation), site)];
+    site.route = new Route(
+      model,
+      legs.sort((a, b) => a.part.start - b.part.start),
+      this.epoch++,
+    );
+    return site.route;
   }
 }

@@ -2,6 +2,7 @@ import { asStagecoachError, type StagecoachError } from '../../shared/errors.ts'
 import type { Tensor } from '../../shared/tensor.ts';
 import { onAbort } from '../../shared/waiting.ts';
 import type { Part } from '../models/part.ts';
+import { RemoteBerth } from '../network/loans/remote-stage.ts';
 import type { OnlinePeer } from '../network/peers.ts';
 import type { Berth, Stage } from '../stages/stage.ts';
 
@@ -25,6 +26,14 @@ export class Leg {
 
   get lost(): AbortSignal {
     return this.losing.signal;
+  }
+
+  /** Asks a peer for its lease. A refusal is the leg's loss. */
+  async secure(): Promise<void> {
+    if (!(this.berth instanceof RemoteBerth)) return;
+    await this.berth
+      .request()
+      .catch((error: unknown) => this.lose(Promise.resolve(asStagecoachError(error))));
   }
 
   /** Loads the stage, if it wasn't yet. */

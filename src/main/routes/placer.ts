@@ -1,4 +1,4 @@
-import { asStagecoachError, StagecoachError } from '../../shared/errors.ts';
+import { StagecoachError } from '../../shared/errors.ts';
 import { at, sum } from '../../shared/lists.ts';
 import type { Settings } from '../../shared/settings.ts';
 import type { Reservation } from '../machine/ledger.ts';
@@ -13,6 +13,7 @@ import { RemoteBerth, type Requester } from '../network/loans/remote-stage.ts';
 import type { Network } from '../network/network.ts';
 import type { OnlinePeer } from '../network/peers.ts';
 import type { LocalStages } from '../stages/local-stages.ts';
+import type { Berth } from '../stages/stage.ts';
 import { Leg } from './leg.ts';
 import { planGaps } from './plan/layers.ts';
 import { checkStored, planRoute } from './plan/plan.ts';
@@ -98,34 +99,29 @@ export class Placer {
     );
   }
 
-  /** Gets the room of all the placements or of none. A refusal comes as the legs that were refused. */
-  async place(
+  /** Reserves all that is placed here, or throws. Peers are not asked yet. */
+  legsFor(
     { model, peers }: Situation,
     placements: readonly Placement[],
     requester: Requester,
-  ): Promise<Leg[]> {
-    const { stages, supply } = this.parts;
+  ): Leg[] {
     const ownParts = placements.filter(({ peer }) => peer === null).map(({ part }) => part);
-    const ownBerths = stages.reserve(model, ownParts);
-    const legs = placements.map(({ part, peer }) => {
+    const ownBerths = this.parts.stages.reserve(model, ownParts);
+    return placements.map(({ part, peer }) => {
       const lender = peers.find(({ id }) => id === peer);
       if (lender) return new Leg(part, new RemoteBerth(lender, model, part, requester), lender);
-      const berth = at(ownBerths, ownParts.indexOf(part));
       return new Leg(
         part,
-        model.isBorrowed ? new BorrowedBerth(berth, supply, model, part, requester.report) : berth,
+        this.supplied(at(ownBerths, ownParts.indexOf(part)), model, part, requester.report),
       );
     });
-    await Promise.all(
-      legs.map(async (leg) => {
-        if (!(leg.berth instanceof RemoteBerth)) return;
-        await leg.berth
-          .request()
-          .catch((error: unknown) => leg.lose(Promise.resolve(asStagecoachError(error))));
-      }),
-    );
-    if (legs.some(({ lost }) => lost.aborted)) await Promise.all(legs.map((leg) => leg.close()));
-    return legs;
+  }
+
+  /** A berth here, which first fetches its part if the model is a peer's. */
+  supplied(berth: Berth, model: Model, part: Part, report: Requester['report']): Berth {
+    return model.isBorrowed
+      ? new BorrowedBerth(berth, this.parts.supply, model, part, report)
+      : berth;
   }
 
   /** A peer that is banned gets a part only if there is no route without it. */

@@ -46,6 +46,11 @@ export class Routes {
   private readonly builder: Builder;
 
   constructor(private readonly parts: RoutesParts) {
+    parts.checks.onDrop = (peerId, reason) => {
+      for (const { route } of [...this.entries.values()])
+        if (route?.legs.some(({ peer }) => peer?.id === peerId))
+          void route.break(Promise.resolve(reason));
+    };
     this.builder = new Builder(parts.placer, {
       clear: () => Promise.all([...this.closing, parts.checks.stop()]).then(ignore),
       yielding: () => this.yielding(),
@@ -148,8 +153,12 @@ export class Routes {
   async canServe(model: Model): Promise<boolean> {
     if (this.entries.get(model.name)?.route?.broken.aborted === false) return true;
     const { placer, checks } = this.parts;
-    const peers = await placer.survey(model);
-    return placer.canPlan({ model, peers }, reservationsOf([checks.holder(), ...this.yielding()]));
+    return placer
+      .survey(model)
+      .then((peers) =>
+        placer.canPlan({ model, peers }, reservationsOf([checks.holder(), ...this.yielding()])),
+      )
+      .catch(() => false);
   }
 
   private entryFor(model: Model): Entry {

@@ -34,6 +34,9 @@ export class Spares {
       );
       if (remote.length === 0 || manifest.kind !== 'language') return;
       const peers = await this.placer.survey(model);
+      await this.closeAll(({ peer }) =>
+        peers.some(({ id, isDropped }) => isDropped && id === peer?.id),
+      );
       const copies = ({ part }: Leg): number =>
         sum(
           peers.map(({ advert }) =>
@@ -52,11 +55,10 @@ export class Spares {
         const situation = { model, peers, shunned: new Set([...inRoute, ...banned, ...busy]) };
         const rooms = this.placer.rooms(situation).peers;
         const placements = planCopy({ ...model, manifest }, part, this.legs.map(rangeOf), rooms);
-        const legs = await this.placer.place(situation, placements, {
+        const legs = this.placer.legsFor(situation, placements, {
           report: ignore,
           isKept: () => true,
         });
-        if (legs.some(({ lost }) => lost.aborted)) continue;
         this.legs.push(...legs);
         for (const leg of legs) leg.open().catch(ignore);
       }

@@ -32,6 +32,17 @@ export interface SpotChecksParts {
   readonly log: (line: string) => void;
 }
 
+/** What one peer did for one sequence. */
+interface Sample {
+  readonly peer: OnlinePeer;
+  readonly part: Part;
+  readonly log: TensorLog;
+  readonly length: number;
+}
+
+/** Who computes it again: this host, or another member that has added the model. */
+type Witness = 'here' | 'sharer';
+
 interface Check {
   readonly model: Model<LanguageManifest>;
   readonly stopping: AbortController;
@@ -62,6 +73,7 @@ export function spotDeviation(input: Tensor, claimed: Tensor, right: Tensor): nu
 
 /** Computes some of what peers returned a second time, in the background, and drops those that were wrong. */
 export class SpotChecks {
+  onDrop: (peerId: string, reason: StagecoachError) => void = ignore;
   /** The stages that have had their first check, which every one gets. */
   private readonly checked = new Set<string>();
   private running: Check | undefined;
@@ -88,16 +100,18 @@ export class SpotChecks {
       } of pipeline.hops) {
         const key = `${peer?.id ?? ''}/${route.model.id}/${part.start}/${part.end}`;
         if (!peer || (this.checked.has(key) && Math.random() >= share)) continue;
-        const deviation = await this.measure(
-          check,
-          peer,
-          part,
-          log,
-          Math.min(length, CHECKED_TOKENS),
-        );
+        const sample = { peer, part, log, length: Math.min(length, CHECKED_TOKENS) };
+        // A peer's model is not fetched for a check. But nobody is dropped on another's word.
+        const hearsay = route.model.isBorrowed
+          ? await this.measure(check, sample, 'sharer')
+          : Infinity;
+        const isStored = this.parts.placer
+          .rooms({ model: route.model, peers: [] })
+          .here.stored.some(([start, end]) => start <= part.start && part.end <= end);
+        const isDue = hearsay === undefined ? isStored : hearsay > SPOT_TOLERANCE;
+        const deviation = isDue ? await this.measure(check, sample, 'here') : hearsay;
         if (deviation === undefined) continue;
-        if (deviation > SPOT_TOLERANCE)
-          return void route.break(Promise.resolve(this.drop(check, peer, part, deviation)));
+        if (deviation > SPOT_TOLERANCE) return this.drop(check, sample, deviation);
         this.checked.add(key);
         this.parts.network.standing.notePassedCheck(peer.id);
       }
@@ -123,10 +137,8 @@ export class SpotChecks {
   /** Undefined if there is no room to compute it. */
   private async measure(
     check: Check,
-    peer: OnlinePeer,
-    part: Part,
-    log: TensorLog,
-    length: number,
+    { peer, part, log, length }: Sample,
+    where: Witness,
   ): Promise<number | undefined> {
     const { manifest } = check.model;
     const { signal } = check.stopping;
@@ -141,6 +153,7 @@ export class SpotChecks {
         check.model,
         { ...rest, context: Math.min(part.context, CHECKED_TOKENS) },
         peer,
+        where,
       );
       const layout = witness && layoutOf(manifest, witness.part);
       if (!witness || !layout) return undefined;
@@ -169,18 +182,18 @@ export class SpotChecks {
     );
   }
 
-  /** This host; or for a peer's model, a member that added it, whose word on it counts anyway. */
   private witnessFor(
     model: Model,
     wanted: Part,
     suspect: OnlinePeer,
+    where: Witness,
   ): { part: Part; berth: Berth } | undefined {
     const { placer, stages, network } = this.parts;
     const isSharer = ({ advert }: OnlinePeer): boolean =>
       advert.models.some(({ id, is_added: isAdded }) => id === model.id && isAdded);
     const sharers = network.online().filter((peer) => isSharer(peer) && peer.id !== suspect.id);
     const { here, peers } = placer.rooms({ model, peers: sharers });
-    for (const room of model.isBorrowed ? peers : [here]) {
+    for (const room of where === 'sharer' ? peers : [here]) {
       const partOf = (count: number): Part => ({ ...wanted, end: wanted.start + count });
       const most = Math.min(
         wanted.end - wanted.start,
@@ -191,13 +204,18 @@ export class SpotChecks {
       if (part.end === part.start) continue;
       const berth = sharer
         ? new RemoteBerth(sharer, model, part, { report: ignore, isKept: () => false })
-        : stages.reserveAside(model, part, `a check of ${suspect.advert.name}`);
+        : placer.supplied(
+            stages.reserveAside(model, part, `a check of ${suspect.advert.name}`),
+            model,
+            part,
+            ignore,
+          );
       return { part, berth };
     }
     return undefined;
   }
 
-  private drop({ model }: Check, peer: OnlinePeer, part: Part, deviation: number): StagecoachError {
+  private drop({ model }: Check, { peer, part }: Sample, deviation: number): void {
     const how = deviation < Infinity ? `by ${Math.round(100 * deviation)}%` : 'wholly';
     const error = new StagecoachError(
       'spot_check_failed',
@@ -207,6 +225,6 @@ export class SpotChecks {
     );
     this.parts.network.standing.drop(peer.id, error.message);
     this.parts.log(error.describe());
-    return error;
+    this.onDrop(peer.id, error);
   }
 }

@@ -12,6 +12,7 @@ import type { Supply } from './supply.ts';
 export class BorrowedBerth implements Berth {
   readonly wantsInputs: boolean;
   private readonly closing = new AbortController();
+  private readonly pinned: Promise<() => void>;
   private provided: Promise<void> | undefined;
 
   constructor(
@@ -22,6 +23,7 @@ export class BorrowedBerth implements Berth {
     private readonly report: (progress: Progress) => void,
   ) {
     this.wantsInputs = inner.wantsInputs;
+    this.pinned = supply.pin(model, part);
   }
 
   get reservations(): readonly Reservation[] {
@@ -38,6 +40,7 @@ export class BorrowedBerth implements Berth {
       new StagecoachError('stage_closed', 'The model was unloaded.', 'Try again.'),
     );
     await Promise.all([this.inner.close(), this.provided?.catch(ignore)]);
+    (await this.pinned)();
   }
 
   private provide(): Promise<void> {

@@ -5,25 +5,20 @@ import { totalBytes, type Block, type Manifest } from '../../models/manifest.ts'
 import type { Store } from '../../models/store.ts';
 import { ADVERT_LIMITS, type Holding } from '../adverts/advert.ts';
 
-/** The half-open ranges of the blocks that pass a test. */
-export function rangesOf(
-  { blocks }: Manifest,
-  isHeld: (block: Block) => boolean,
-): [number, number][] {
+/** The half-open ranges of the blocks that are here, and may serve peers. */
+export function storedRanges(store: Store, manifest: Manifest): [number, number][] {
+  const isStored = ({ graph, weights }: Block): boolean =>
+    [graph, ...weights].every(({ hash }) => store.isShareable(hash));
+  if (manifest.kind === 'graph' && manifest.whole && isStored(manifest.whole))
+    return [[0, manifest.blocks.length]];
   const ranges: [number, number][] = [];
-  blocks.forEach((block, index) => {
+  manifest.blocks.forEach((block, index) => {
     const last = ranges.at(-1);
-    if (!isHeld(block)) return;
+    if (!isStored(block)) return;
     if (last?.[1] === index) last[1] += 1;
     else ranges.push([index, index + 1]);
   });
   return ranges;
-}
-
-export function storedRanges(store: Store, manifest: Manifest): [number, number][] {
-  return rangesOf(manifest, ({ graph, weights }) =>
-    [graph, ...weights].every(({ hash }) => store.isShareable(hash)),
-  );
 }
 
 /** What this host stores of shared models, for its advert. */

@@ -101,8 +101,8 @@ export class LentFiles {
     if (files.length === 0) return 0;
     const sizes = new Map<string, number>();
     for (const { hash, bytes } of files) sizes.set(hash, Math.max(sizes.get(hash) ?? 0, bytes));
-    for (const { hash } of store.entries().flatMap(({ id }) => store.filesOf(id)))
-      sizes.delete(hash);
+    const added = store.entries().filter(({ borrowed }) => !borrowed);
+    for (const { hash } of added.flatMap(({ id }) => store.filesOf(id))) sizes.delete(hash);
     return sum(sizes.values());
   }
 

@@ -15,6 +15,8 @@ import { Fetcher, type Watch } from './fetcher.ts';
 const MAX_SOURCES = 6;
 /** While one file is flushed to the disk, the others keep the link busy. */
 const FILES_PER_SOURCE = 3;
+/** What a crash can lose of a transfer. Each note rewrites the list of models. */
+const NOTE_INTERVAL_MS = 500;
 
 interface Source {
   readonly peer: OnlinePeer;
@@ -25,7 +27,9 @@ interface Source {
 interface Order extends Watch {
   readonly model: Model;
   readonly waiting: Set<BlobRef>;
+  /** Those that the store has yet to hear of, since `notedAtMs`. */
   readonly arrived: string[];
+  notedAtMs: number;
   failure?: StagecoachError;
 }
 
@@ -47,6 +51,11 @@ export class Supply {
     );
   }
 
+  /** Keeps a part's files on the disk until the returned function is called. */
+  pin({ manifest }: Model, part: Part): Promise<() => void> {
+    return this.store.pin(filesOfPart(manifest, part).map(({ hash }) => hash));
+  }
+
   /** Gets what a part needs, and throws unless its graphs are fit to run here. */
   async providePart(model: Model, part: Part, watch: Watch): Promise<void> {
     const blocks = blocksOf(model.manifest, part);
@@ -66,7 +75,7 @@ export class Supply {
     if (missing.length === 0) return;
     checkFreeSpace(store.blobs.folder, totalBytes(missing));
     setMaxListeners(0, watch.signal);
-    const order: Order = { ...watch, model, waiting: new Set(missing), arrived: [] };
+    const order: Order = { ...watch, model, waiting: new Set(missing), arrived: [], notedAtMs: 0 };
     const unpin = await store.pin(missing.map(({ hash }) => hash));
     const startMs = performance.now();
     try {
@@ -150,6 +159,9 @@ export class Supply {
     this.arriving.set(file.hash, stored);
     await stored;
     order.arrived.push(file.hash);
+    if (performance.now() - order.notedAtMs < NOTE_INTERVAL_MS) return;
+    order.notedAtMs = performance.now();
+    this.store.noteFetched(order.arrived.splice(0));
   }
 }
 

@@ -10,6 +10,7 @@ import type { Verdict } from '../../machine/lending-policy.ts';
 import { MACHINE } from '../../machine/limits.ts';
 import { layerCount, type Model } from '../../models/manifest.ts';
 import { blocksOf, type Part } from '../../models/part.ts';
+import { checkPeerManifest } from '../../models/peer-graph.ts';
 import type { Store } from '../../models/store.ts';
 import type { LocalStage } from '../../stages/local-stage.ts';
 import type { LocalStages } from '../../stages/local-stages.ts';
@@ -99,7 +100,8 @@ export class Lender {
         const unpin = await store.pin([id]);
         try {
           await this.fetchManifest(link, id);
-          const model = { id, name, manifest: await store.manifest(id), isPrivate: false };
+          const manifest = checkPeerManifest(await store.manifest(id));
+          const model = { id, name, manifest, isPrivate: false };
           await grant(() => this.loanFor(model, part, peerName()));
         } finally {
           unpin();

@@ -18,6 +18,8 @@ import type { OnlinePeer } from '../peers.ts';
 import { checkResults } from './step-results.ts';
 import { workOf } from './work-book.ts';
 
+/** Punching a hole can take longer. It goes on, for a later plan. */
+const DIAL_WAIT_MS = 8_000;
 const LOADING_POLL_MS = 100;
 const RENEW_INTERVAL_MS = LEASE_LIFETIME_MS / 10;
 const REFRESH_WAIT_MS = 1_000;
@@ -71,7 +73,9 @@ export class RemoteBerth implements Berth {
 
   private async ask(): Promise<Link> {
     const { lease, model, part, closing } = this;
-    const link = await unlessAborted(this.lender.link(), closing.signal);
+    const dialled = unlessAborted(this.lender.link(), closing.signal);
+    if (!(await settlesWithin(dialled, DIAL_WAIT_MS))) throw peerFailed('No link comes about.');
+    const link = await dialled;
     this.link = link;
     link.usedAtMs = performance.now();
     link.control.watchers += 1;
