@@ -103,8 +103,12 @@ async function cut(bytes: Uint8Array) {
   const room = {
     peer: null,
     freeBytes: Infinity,
-    maxLayers: null,
+    maxLayers: Infinity,
     rttMs: 0,
+    networkBytesPerS: 1,
+    devices: [],
+    stored: [],
+    loaded: [],
     shortfall: () => undefined,
   };
   const partsFor = (stages: number) =>

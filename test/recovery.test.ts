@@ -3,8 +3,9 @@ import { SPOT_TOLERANCE, spotDeviation } from '../src/main/routes/spot-checks.ts
 import { seededTensor } from '../src/shared/seeded.ts';
 import { tensorOf } from '../src/shared/tensor-values.ts';
 import { openHost, openLender, type TestHost } from './support/host.ts';
-import { addressOf, answer, eventually, meddle, requester } from './support/network.ts';
+import { addressOf, answer, blamesAt, eventually, meddle, requester } from './support/network.ts';
 import { LONG, REFERENCE, SHORT } from './support/reference.ts';
+import { tinyLlama } from './support/tiny-llama.ts';
 
 const killWorker = ({ host }: TestHost) =>
   process.kill(host.stages.list()[0].figures().pid, 'SIGKILL');
@@ -31,6 +32,7 @@ describe('a lost stage', () => {
       await openLender(a, { name: 'p', max_layers: 2 }),
       await openLender(a, { name: 'q', max_layers: 2 }),
     ];
+    const blames = blamesAt(a);
     meddle(second, (_, count) => count === 10 && killWorker(second));
     expect(await answer(a)).toEqual(SHORT.output_ids);
 
@@ -40,17 +42,13 @@ describe('a lost stage', () => {
     expect(standIns.map(givenTokens)).toEqual([fed, fed]);
     const after = (await a.status()).routes[0].stages.map(({ pid }) => pid);
     expect([after[0], after[1], after[4]]).toEqual([stages[0].pid, stages[1].pid, stages[3].pid]);
-    expect(bansAt(a)).toEqual({
-      [first.host.name]: false,
-      [second.host.name]: true,
-      p: false,
-      q: false,
-    });
+    expect(blames()).toEqual([[second.host.name, expect.stringMatching(/The worker \d+/)]]);
   });
 
   test('in the middle of a prompt is taken over by this host, for every request at once', async () => {
     const { a, first } = await overTwoLenders();
     Object.assign(a.host.settings.current, { max_layers: 3 });
+    const blames = blamesAt(a);
     meddle(first, (_, count) => count === 2 && first.call('pause', { minutes: 5 }));
     const cases = [LONG, ...REFERENCE.tiny.llama, LONG, SHORT];
     expect(
@@ -62,7 +60,7 @@ describe('a lost stage', () => {
       true,
       false,
     ]);
-    expect(bansAt(a)).toEqual({ x: false, y: false });
+    expect(blames()).toEqual([]);
     expect((await a.status()).stages.map((stage) => stage.active_sequences)).toEqual([0, 0, 0]);
   });
 
@@ -70,9 +68,10 @@ describe('a lost stage', () => {
     const a = await requester();
     const b = await openLender(a);
     await a.call('load', { model: 'tiny' });
+    const blames = blamesAt(a);
     meddle(b, (results, count) => count === 7 && results[0].tensors[0].data.fill(0xff));
     expect(await answer(a)).toEqual(SHORT.output_ids);
-    expect(a.host.network.peers()[0].ban?.reason).toMatch(/not finite/);
+    expect(blames()).toEqual([['lender', expect.stringMatching(/not finite/)]]);
   });
 
   test('ends a stream with an error event if no route is left, and the next request finds the peer again', async () => {

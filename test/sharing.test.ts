@@ -7,7 +7,7 @@ import { json, stagecoach } from './support/cli.ts';
 import { folderWith, newFolder, SAMPLE } from './support/folders.ts';
 import { dense, slowGraph, slowInputs, X } from './support/graphs.ts';
 import { openHost, openLender, type TestHost } from './support/host.ts';
-import { addressOf, answer, eventually, meddle, requester } from './support/network.ts';
+import { addressOf, answer, blamesAt, eventually, meddle, requester } from './support/network.ts';
 import { SHORT } from './support/reference.ts';
 import { tinyLlama } from './support/tiny-llama.ts';
 
@@ -147,13 +147,12 @@ describe('blocks', () => {
       expect(weights.filter(({ hash }) => hashes.includes(hash)).length).toBeGreaterThan(5);
 
     await user.call('remove', { model: 'tiny' });
+    const blames = blamesAt(user);
     for (const { hash, bytes } of weights)
       fs.writeFileSync(a.home.path('blobs', hash), Buffer.alloc(bytes, 7));
     expect(await answer(user)).toEqual(SHORT.output_ids);
-    expect(user.host.network.peers().map(({ name, ban }) => [name, ban?.reason])).toEqual([
-      ['a', expect.stringMatching(/other content/)],
-      ['b', undefined],
-    ]);
+    expect(blames()).toContainEqual(['a', expect.stringMatching(/other content/)]);
+    expect(blames().map(([name]) => name)).not.toContain('b');
   });
 
   test('resume from where they stopped, also after a restart, unless what had arrived is wrong', async () => {

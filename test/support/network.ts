@@ -1,4 +1,4 @@
-import { expect } from 'vitest';
+import { expect, vi } from 'vitest';
 import type { Step, StepResult } from '../../src/shared/decoder/step.ts';
 import { openHost, type TestHost } from './host.ts';
 import { SHORT } from './reference.ts';
@@ -18,6 +18,12 @@ export async function requester(flags = {}) {
 /** The states of a host's peers, by name. */
 export function statesAt({ host }: TestHost) {
   return Object.fromEntries(host.network.peers().map(({ name, state }) => [name, state]));
+}
+
+/** From now on, whom a host blames and why. A ban itself may be over before a test looks. */
+export function blamesAt({ host: { network } }: TestHost) {
+  const { mock } = vi.spyOn(network.standing, 'blame');
+  return () => mock.calls.map(([id, reason]) => [network.memberNamed(id).name, reason]);
 }
 
 /** Lets a test see, delay or change each step of a host's only stage. `count` starts at 1. */

@@ -1,4 +1,4 @@
-import { StagecoachError } from '../../shared/errors.ts';
+import { messageOf, StagecoachError } from '../../shared/errors.ts';
 import { at } from '../../shared/lists.ts';
 import type { Settings } from '../../shared/settings.ts';
 import { valuesOf } from '../../shared/tensor-values.ts';
@@ -118,7 +118,10 @@ export class SpotChecks {
     };
     this.running = check;
     check.done = checkAll()
-      .catch(ignore)
+      .catch((error: unknown) => {
+        if (!check.stopping.signal.aborted)
+          this.parts.log(`A spot check was given up. ${messageOf(error)}`);
+      })
       .then(() => (this.running = undefined));
   }
 
@@ -149,7 +152,7 @@ export class SpotChecks {
     for (let { start } = part; start < part.end;) {
       signal.throwIfAborted();
       const rest = { start, end: Math.min(part.end, start + MOST_LAYERS_AT_ONCE), slots: 1 };
-      const witness = this.witnessFor(
+      const witness = await this.witnessFor(
         check.model,
         { ...rest, context: Math.min(part.context, CHECKED_TOKENS) },
         peer,
@@ -182,16 +185,18 @@ export class SpotChecks {
     );
   }
 
-  private witnessFor(
+  private async witnessFor(
     model: Model,
     wanted: Part,
     suspect: OnlinePeer,
     where: Witness,
-  ): { part: Part; berth: Berth } | undefined {
+  ): Promise<{ part: Part; berth: Berth } | undefined> {
     const { placer, stages, network } = this.parts;
     const isSharer = ({ advert }: OnlinePeer): boolean =>
       advert.models.some(({ id, is_added: isAdded }) => id === model.id && isAdded);
-    const sharers = network.online().filter((peer) => isSharer(peer) && peer.id !== suspect.id);
+    // Afresh, or the layers before these would still seem to take up its room.
+    const online = where === 'sharer' ? await network.survey() : [];
+    const sharers = online.filter((peer) => isSharer(peer) && peer.id !== suspect.id);
     const { here, peers } = placer.rooms({ model, peers: sharers });
     for (const room of where === 'sharer' ? peers : [here]) {
       const partOf = (count: number): Part => ({ ...wanted, end: wanted.start + count });
