@@ -32,6 +32,10 @@ export type ErrorCode =
   | 'host_running'
   | 'host_unreachable'
   | 'address_unavailable'
+  // A server that `query` asks
+  | 'server_refused'
+  | 'stream_cut'
+  | 'timed_out'
   // Placement
   | 'no_runnable_device'
   | 'budget_exceeds_device'
@@ -46,6 +50,7 @@ export type ErrorCode =
   | 'runtime_error'
   | 'no_free_slot'
   | 'stale_epoch'
+  | 'unknown_sequence'
   | 'too_many_requests'
   // The network
   | 'invite_invalid'

@@ -9,6 +9,7 @@ import { addFlags } from './flags.ts';
 import { commandKit, toNumber } from './kit.ts';
 import { addLendingCommands } from './lending.ts';
 import { addNetworkCommands } from './network.ts';
+import { addQueryCommand } from './query/command.ts';
 import { describeCatalogue, describeModels, describeStages, describeStatus } from './reports.ts';
 import { run } from './run.ts';
 import type { Terminal } from './terminal.ts';
@@ -34,7 +35,7 @@ export function buildCommands(terminal: Terminal, signal: AbortSignal): Command 
   define(
     program,
     'add <SOURCE...>',
-    'import a file, folder, zip, Hugging Face id or URL, or several graphs',
+    "import a file, folder, zip, shard's tar, Hugging Face id or URL, or several graphs",
   )
     .option('--name <NAME>', 'what to call it; a name in use is replaced')
     .addOption(
@@ -122,6 +123,7 @@ export function buildCommands(terminal: Terminal, signal: AbortSignal): Command 
     );
   addDeviceCommands(kit);
   addLendingCommands(kit);
+  addQueryCommand(kit, signal);
 
   const config = define(program, 'config', 'read and change the stored settings');
   define(config, 'get [KEY]', 'show one setting, or all').action(
