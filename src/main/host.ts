@@ -12,6 +12,8 @@ import { LiveSettings } from './home/live-settings.ts';
 import { bridgeTo } from './host/commands.ts';
 import { Lending, type LendingOptions } from './host/lending.ts';
 import { drainToLimits, loansOf } from './host/memory.ts';
+import { Profiler } from './host/profiler.ts';
+import { ShardKeeper } from './host/shard/keeper.ts';
 import { Ledger } from './machine/ledger.ts';
 import { limitsOf } from './machine/limits.ts';
 import { Importer } from './models/importer.ts';
@@ -56,13 +58,15 @@ export class Host {
   readonly library: Library;
   readonly placer: Placer;
   readonly routes: Routes;
+  readonly text: TextProgram;
   readonly generator: Generator;
   readonly embedder: Embedder;
+  readonly shard: ShardKeeper;
+  readonly profiler: Profiler;
   readonly call: Bridge;
   /** Set by whoever serves this host over HTTP. */
   url: string | null = null;
 
-  private readonly text: TextProgram;
   private readonly closing = new AbortController();
   private readonly calls = new Set<Promise<unknown>>();
   private readonly limitChecks = new SerialQueue();
@@ -107,6 +111,8 @@ export class Host {
     this.text = new TextProgram(store.blobs);
     this.generator = new Generator(this.library, this.routes, checks, this.text, settings);
     this.embedder = new Embedder(this.library, this.routes, this.text);
+    this.shard = new ShardKeeper({ library: this.library, stages, supply, settings });
+    this.profiler = new Profiler(home.path('traces'), () => this.name);
     this.call = bridgeTo(this);
   }
 
@@ -154,20 +160,24 @@ export class Host {
 
   /** Deletes what no stored model needs. */
   async sweep(options?: { atStart: boolean }): Promise<void> {
+    await this.shard.dropIfOutdated();
     await this.store.sweep(options);
     await this.stages.sweep();
   }
 
-  /** Loads the kept models that aren't loaded, if this host is there to stay. */
+  /** Loads the shard and the kept models that aren't loaded, if this host is there to stay. */
   async loadKeptModels(): Promise<void> {
-    for (const { name, kept } of this.options.reach === 'listen' ? this.store.entries() : []) {
+    if (this.options.reach !== 'listen') return;
+    const noteFailure = (name: string, error: unknown): void => {
+      const reason = asStagecoachError(error).describe();
+      const isNews = reason !== this.keptFailures.get(name) && !this.closing.signal.aborted;
+      if (isNews) this.log(`${name} could not be loaded. ${reason}`);
+      this.keptFailures.set(name, reason);
+    };
+    await this.shard.tend().catch((error: unknown) => noteFailure('The shard', error));
+    for (const { name, kept } of this.store.entries()) {
       if (!kept || this.routes.has(name)) continue;
-      await this.call('load', { model: name }).catch((error: unknown) => {
-        const reason = asStagecoachError(error).describe();
-        const isNews = reason !== this.keptFailures.get(name) && !this.closing.signal.aborted;
-        if (isNews) this.log(`${name} could not be loaded. ${reason}`);
-        this.keptFailures.set(name, reason);
-      });
+      await this.call('load', { model: name }).catch((error: unknown) => noteFailure(name, error));
     }
   }
 
@@ -176,7 +186,8 @@ export class Host {
     this.closing.abort();
     this.timers.forEach(clearInterval);
     this.lending.close();
-    await this.routes.unloadAll('now');
+    this.profiler.close();
+    await Promise.all([this.routes.unloadAll('now'), this.shard.close()]);
     await Promise.all([this.network.close(), this.text.close(), this.hardware.close()]);
     await Promise.allSettled(this.calls);
     await this.routes.unloadAll('now');

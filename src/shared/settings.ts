@@ -25,6 +25,29 @@ export const addressSchema = z
   .max(300)
   .refine((text) => parseAddress(text) !== undefined, 'expected HOST:PORT');
 
+/** A model's layers from `first` to `last`. Both are included, as Meshnet counts them. */
+export interface ShardName {
+  readonly model: string;
+  readonly first: number;
+  readonly last: number;
+}
+
+/** Reads `MODEL:START-END`. The model's name may have colons of its own. */
+export function parseShard(text: string): ShardName | undefined {
+  const [, model, start, end] = /^(.+):(\d{1,6})[-–](\d{1,6})$/.exec(text.trim()) ?? [];
+  const [first, last] = [Number(start), Number(end)];
+  return model !== undefined && first <= last ? { model, first, last } : undefined;
+}
+
+/** An origin as browsers send it, or undefined if the text names more or less than an origin. */
+export function parseOrigin(text: string): string | undefined {
+  const bare = text.trim().replace(/\/$/, '');
+  if (!/^[a-z][a-z\d+.-]*:\/\/[^\s/?#@*]+$/i.test(bare) || !URL.canParse(bare)) return undefined;
+  // An extension's or an app's scheme has no origin by the URL standard, yet is sent as one.
+  const { origin } = new URL(bare);
+  return origin === 'null' ? bare.toLowerCase() : origin;
+}
+
 export const discoverySchema = z.enum(['lan', 'internet', 'off']);
 
 const port = z.int().min(0).max(65535);
@@ -38,7 +61,22 @@ export const settingsSchema = z.object({
   host: z.string().min(1),
   port,
   api_key: z.string().min(1).nullable(),
+  allow_origin: z.array(
+    z
+      .string()
+      .refine(
+        (text) => text === '*' || parseOrigin(text) !== undefined,
+        'expected an origin such as http://localhost:3000, or *',
+      ),
+  ),
   max_queue: z.int().min(0).max(10_000),
+  shard: z
+    .string()
+    .refine(
+      (text) => parseShard(text) !== undefined,
+      'expected MODEL:START-END, with START at most END',
+    )
+    .nullable(),
   memory: size,
   cpu_memory: size.nullable(),
   gpu_memory: size.nullable(),
@@ -89,7 +127,9 @@ export const DEFAULT_SETTINGS: Settings = {
   host: '127.0.0.1',
   port: 7878,
   api_key: null,
+  allow_origin: [],
   max_queue: 64,
+  shard: null,
   memory: '50%',
   cpu_memory: null,
   gpu_memory: null,

@@ -1,6 +1,7 @@
 import { createHash, timingSafeEqual } from 'node:crypto';
 import type { IncomingHttpHeaders } from 'node:http';
 import { StagecoachError } from '../../shared/errors.ts';
+import { parseOrigin } from '../../shared/settings.ts';
 
 export function isLoopback(host: string): boolean {
   return /^(localhost|127(\.\d{1,3}){3}|\[?::1\]?)$/i.test(host);
@@ -17,10 +18,21 @@ export interface AccessRules {
   readonly apiKey: string | null;
   /** Whether the server listens on loopback alone. */
   readonly isLocal: boolean;
+  /** The setting, as it is now. */
+  readonly allowedOrigins: () => readonly string[];
 }
 
-/** `page` is the UI's files, which hold nothing of the owner's. */
-export type Audience = 'owner' | 'client' | 'page';
+/**
+ * `page` is the UI's files, which hold nothing of the owner's. `preflight` is a browser's question
+ * before a client's request, which never carries the key.
+ */
+export type Audience = 'owner' | 'client' | 'preflight' | 'page';
+
+/** Whether pages of another origin may use a route. The owner's are never open to them. */
+export function admitsOrigin(rules: AccessRules, audience: Audience, origin: string): boolean {
+  if (audience !== 'client' && audience !== 'preflight') return false;
+  return rules.allowedOrigins().some((text) => text === '*' || parseOrigin(text) === origin);
+}
 
 /** Throws unless a request may use a route meant for `audience`. */
 export function checkAccess(
@@ -31,17 +43,14 @@ export function checkAccess(
   const { host = '', origin } = headers;
   const isOwner = bearsToken(headers, rules.ownerToken);
   const hasKey = isOwner || bearsToken(headers, rules.apiKey);
-  const forbidden = (what: string): StagecoachError =>
-    new StagecoachError(
-      'forbidden',
-      `The ${what} is not this server's.`,
-      'Use its own address, or an API key.',
-    );
+  const forbidden = (what: string, remedy: string): StagecoachError =>
+    new StagecoachError('forbidden', `The ${what} is not this server's.`, remedy);
+  const isForeign = origin !== undefined && origin !== `http://${host}`;
   // A web page can make the owner's browser call loopback, under its own origin or a rebound name.
-  if (origin !== undefined && origin !== `http://${host}` && !hasKey)
-    throw forbidden(`Origin "${origin}"`);
+  if (isForeign && !hasKey && !admitsOrigin(rules, audience, origin))
+    throw forbidden(`Origin "${origin}"`, 'Its owner can open the API to it with --allow-origin.');
   if (rules.isLocal && !hasKey && !isLoopback(host.replace(/:\d+$/, '')))
-    throw forbidden(`Host "${host}"`);
+    throw forbidden(`Host "${host}"`, 'Use its own address, or an API key.');
   if (audience === 'owner' && !isOwner) {
     throw new StagecoachError(
       'unauthorized',

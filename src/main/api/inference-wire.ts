@@ -18,7 +18,7 @@ export function datatypeOf(dtype: Dtype): string {
   return dtype.replace('float', 'fp').toUpperCase();
 }
 
-const requestSchema = z.object({
+export const inferRequestSchema = z.object({
   id: z.string().optional(),
   parameters: z.object({ binary_data_output: z.boolean().optional() }).optional(),
   inputs: z.array(
@@ -39,7 +39,7 @@ const requestSchema = z.object({
     )
     .optional(),
 });
-type InferRequest = z.infer<typeof requestSchema>;
+type InferRequest = z.infer<typeof inferRequestSchema>;
 
 function invalid(message: string): StagecoachError {
   return new StagecoachError('invalid_request', message, REMEDY);
@@ -56,7 +56,7 @@ export function decodeInferRequest(
   } catch (error) {
     throw invalid(`The request's first ${headerBytes} bytes are not JSON: ${messageOf(error)}.`);
   }
-  const request = parseOrThrow(requestSchema, json, {
+  const request = parseOrThrow(inferRequestSchema, json, {
     code: 'invalid_request',
     subject: 'The request',
     remedy: REMEDY,

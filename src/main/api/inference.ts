@@ -2,17 +2,16 @@ import { promisify } from 'node:util';
 import zlib from 'node:zlib';
 import type { FastifyInstance, FastifyRequest } from 'fastify';
 import { messageOf, StagecoachError } from '../../shared/errors.ts';
-import { MIB } from '../../shared/sizes.ts';
 import type { TensorInfo } from '../../shared/tensor.ts';
 import type { Host } from '../host.ts';
 import { targetNamed, type Target } from '../models/target.ts';
 import { VERSION } from '../programs/installation.ts';
 import { checkInputs, runTarget } from '../routes/run-graph.ts';
-import { httpError } from './http-errors.ts';
+import { BODY_LIMITS, bytesOfBody, takeBytes } from './bodies.ts';
+import { failureOf } from './failures.ts';
 import { datatypeOf, decodeInferRequest, encodeInferReply } from './inference-wire.ts';
 import { clientGone } from './streaming.ts';
 
-const MAX_BODY_BYTES = 256 * MIB;
 const HEADER_LENGTH = 'inference-header-content-length';
 
 type ModelRequest = FastifyRequest<{ Params: { name: string; version?: string } }>;
@@ -22,17 +21,17 @@ function describe({ name, dtype, shape }: TensorInfo): object {
   return { name, datatype: dtype ? datatypeOf(dtype) : 'BYTES', shape: sizes };
 }
 
-async function contentOf({ body, headers }: FastifyRequest): Promise<Buffer> {
-  const bytes = body instanceof Buffer ? body : Buffer.alloc(0);
-  const encoding = headers['content-encoding'] ?? 'identity';
+async function contentOf(request: FastifyRequest): Promise<Buffer> {
+  const bytes = bytesOfBody(request);
+  const encoding = request.headers['content-encoding'] ?? 'identity';
   if (encoding === 'identity') return bytes;
-  return promisify(zlib.unzip)(bytes, { maxOutputLength: MAX_BODY_BYTES }).catch(
+  return promisify(zlib.unzip)(bytes, { maxOutputLength: BODY_LIMITS.tensors }).catch(
     (error: unknown) => {
       const message = `The body in the encoding "${encoding}" can't be unpacked: ${messageOf(error)}.`;
       throw new StagecoachError(
         'invalid_request',
         message,
-        `Use gzip or deflate, for up to ${MAX_BODY_BYTES} bytes.`,
+        `Use gzip or deflate, for up to ${BODY_LIMITS.tensors} bytes.`,
       );
     },
   );
@@ -40,15 +39,10 @@ async function contentOf({ body, headers }: FastifyRequest): Promise<Buffer> {
 
 /** The Open Inference Protocol (KServe v2), for any graph and for each stage of a stage graph. */
 export function inferenceRoutes(app: FastifyInstance, host: Host): void {
-  app.removeAllContentTypeParsers();
-  app.addContentTypeParser(
-    '*',
-    { parseAs: 'buffer', bodyLimit: MAX_BODY_BYTES },
-    (_request, body, done) => done(null, body),
-  );
+  takeBytes(app);
   // This protocol's errors are a plain string.
-  app.setErrorHandler((error, _request, reply) => {
-    const { status, body } = httpError(error);
+  app.setErrorHandler((error, request, reply) => {
+    const { status, body } = failureOf(error, request, reply);
     return reply.code(status).send({ error: body.error.message });
   });
   const targetOf = async ({ params }: ModelRequest): Promise<Target> => {

@@ -7,9 +7,9 @@ import {
   encodeBridgeMessage,
 } from '../../shared/http-bridge.ts';
 import { unpack } from '../../shared/packing.ts';
-import { GIB } from '../../shared/sizes.ts';
 import type { Host } from '../host.ts';
 import { Upload } from '../models/upload.ts';
+import { BODY_LIMITS } from './bodies.ts';
 import { clientGone, startStream, write } from './streaming.ts';
 
 const HEARTBEAT_INTERVAL_MS = 30_000;
@@ -19,7 +19,7 @@ export function ownerRoutes(app: FastifyInstance, host: Host): void {
   app.removeAllContentTypeParsers();
   app.addContentTypeParser(
     BRIDGE_CONTENT_TYPE,
-    { parseAs: 'buffer', bodyLimit: GIB },
+    { parseAs: 'buffer', bodyLimit: BODY_LIMITS.owner },
     (_request, body, done) => done(null, body),
   );
   app.addContentTypeParser('*', (_request, _body, done) => done(null));

@@ -3,18 +3,23 @@ import fastifyStatic from '@fastify/static';
 import Fastify, { type FastifyInstance } from 'fastify';
 import { messageOf, StagecoachError } from '../../shared/errors.ts';
 import { formatAddress, type Address } from '../../shared/settings.ts';
-import { MIB } from '../../shared/sizes.ts';
 import type { Host } from '../host.ts';
 import { packagePath } from '../programs/installation.ts';
 import { checkAccess, isLoopback, type Audience } from './access.ts';
+import { BODY_LIMITS, takeJson } from './bodies.ts';
 import { completionRoutes } from './completions.ts';
+import { preflightRoute, shareWithOrigin } from './cors.ts';
 import { embeddingRoutes } from './embeddings.ts';
-import { httpError } from './http-errors.ts';
+import { failureOf } from './failures.ts';
 import { inferenceRoutes } from './inference.ts';
 import { informationRoutes } from './information.ts';
+import { meshnetRoutes } from './meshnet/routes.ts';
+import { metricsRoute } from './metrics.ts';
+import { openApiRoute } from './openapi/document.ts';
 import { ownerRoutes } from './owner.ts';
+import { profileRoutes } from './profile.ts';
+import { Traffic } from './traffic.ts';
 
-const MAX_BODY_BYTES = 8 * MIB;
 /** Room for the longest model name, percent-encoded. */
 const MAX_NAME_IN_URL = 4096;
 
@@ -34,23 +39,23 @@ export async function serveHttp(
     ownerToken: host.home.identity().owner_token,
     apiKey: host.settings.current.api_key,
     isLocal: isLoopback(address.host),
+    allowedOrigins: () => host.settings.current.allow_origin,
   };
   if (!rules.isLocal && rules.apiKey === null) {
     const message = `The address ${address.host} is beyond loopback, where anyone could use this PC.`;
     throw new StagecoachError('invalid_setting', message, 'Set --api-key too.');
   }
   const app = Fastify({
-    bodyLimit: MAX_BODY_BYTES,
+    bodyLimit: BODY_LIMITS.json,
     forceCloseConnections: true,
     routerOptions: { maxParamLength: MAX_NAME_IN_URL },
   });
-  // Whatever type a client declares: curl -d sends JSON as a form.
-  app.removeAllContentTypeParsers();
-  app.addContentTypeParser('*', { parseAs: 'string' }, app.getDefaultJsonParser('error', 'ignore'));
-  app.setErrorHandler((error, _request, reply) => {
-    const { status, body } = httpError(error);
+  takeJson(app);
+  app.setErrorHandler((error, request, reply) => {
+    const { status, body } = failureOf(error, request, reply);
     return reply.code(status).send(body);
   });
+  const traffic = new Traffic(host.profiler);
   app.setNotFoundHandler(({ method, url }) => {
     throw new StagecoachError(
       'not_found',
@@ -60,15 +65,24 @@ export async function serveHttp(
   });
   const serveTo = (audience: Audience, addRoutes: (scope: FastifyInstance) => unknown): unknown =>
     app.register(async (scope) => {
-      scope.addHook('onRequest', ({ headers }) =>
-        Promise.resolve().then(() => checkAccess(rules, audience, headers)),
+      if (audience === 'client') traffic.watch(scope);
+      scope.addHook('onRequest', ({ headers }, reply) =>
+        Promise.resolve().then(() => {
+          shareWithOrigin(rules, audience, headers.origin, reply);
+          checkAccess(rules, audience, headers);
+        }),
       );
       await addRoutes(scope);
     });
   serveTo('client', (scope) => completionRoutes(scope, host));
   serveTo('client', (scope) => embeddingRoutes(scope, host));
   serveTo('client', (scope) => inferenceRoutes(scope, host));
-  serveTo('client', (scope) => informationRoutes(scope, host));
+  serveTo('client', (scope) => informationRoutes(scope, host, traffic));
+  serveTo('client', (scope) => meshnetRoutes(scope, host));
+  serveTo('client', (scope) => metricsRoute(scope, host, traffic));
+  serveTo('client', (scope) => profileRoutes(scope, host));
+  serveTo('client', openApiRoute);
+  serveTo('preflight', preflightRoute);
   serveTo('owner', (scope) => ownerRoutes(scope, host));
   serveTo('page', (scope) =>
     scope.register(fastifyStatic, {

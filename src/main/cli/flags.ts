@@ -15,7 +15,12 @@ const FLAGS: Record<SettingKey, Flag> = {
   host: { value: 'HOST', help: 'the HTTP address' },
   port: { value: 'N', help: 'the HTTP port; 0 takes a free one' },
   api_key: { value: 'KEY', help: 'the bearer token of clients; required beyond loopback' },
+  allow_origin: { value: 'ORIGIN..', help: 'a web origin whose pages may use the API; * is any' },
   max_queue: { value: 'N', help: 'the most requests that wait for a slot; further ones get 429' },
+  shard: {
+    value: 'MODEL:START-END',
+    help: 'keep these layers loaded, END included, and open the Meshnet routes',
+  },
   memory: {
     value: 'SIZE',
     help: 'the most that workers may reserve: 8GiB, 512m, 50%',

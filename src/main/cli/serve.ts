@@ -1,5 +1,6 @@
 import { once } from 'node:events';
 import { asStagecoachError, StagecoachError } from '../../shared/errors.ts';
+import { unlessAborted } from '../../shared/waiting.ts';
 import { serveHttp } from '../api/server.ts';
 import { describeUncaught, openLogFile } from '../home/log-file.ts';
 import { Host } from '../host.ts';
@@ -38,6 +39,8 @@ async function runHost(
 ): Promise<void> {
   const host = await Host.open({ home, unlock, flags, reach: 'listen', log });
   try {
+    // Unlike the window, where the setting can be corrected, this has no use without its shard.
+    if (host.shard.wanted) await unlessAborted(host.shard.load(), signal);
     const server = await serveHttp(host);
     const { url, uiUrl } = server;
     const peerAddress = host.network.status()?.address ?? null;

@@ -43,6 +43,7 @@ const READ_AT_LOAD: readonly SettingKey[] = [
   'adapter',
   'stages',
   'max_layers',
+  'shard',
 ];
 
 /** What a command works with, besides its parameters. */

@@ -21,7 +21,7 @@ export function loansOf({ lending: { lender } }: Host): Holder[] {
 
 /** In the order in which to give them up: what is lent goes before the owner's own models. */
 function holdersOf(host: Host): Holder[] {
-  return [...loansOf(host), ...host.routes.holders()];
+  return [...loansOf(host), ...host.routes.holders(), ...host.shard.holders()];
 }
 
 function statusesOf(holders: readonly Holder[]): Result<'release'>['released'] {

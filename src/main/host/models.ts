@@ -7,6 +7,7 @@ import type { Entry } from '../models/store.ts';
 import { summarize } from '../models/summary.ts';
 import { Upload } from '../models/upload.ts';
 import type { Call } from './commands.ts';
+import { entryForShard } from './shard/entry.ts';
 
 const MAX_NAME_LENGTH = 200;
 
@@ -54,7 +55,7 @@ export async function addModel(
   try {
     const name = checkName(parameters.name ?? imported.name);
     const old = store.entries().find((entry) => entry.name === name);
-    const entry = {
+    const whole = {
       name,
       id: imported.id,
       // Replacing a private model must not share it by an oversight.
@@ -63,6 +64,7 @@ export async function addModel(
       added_at: new Date().toISOString(),
       pins: old?.id === imported.id ? old.pins : undefined,
     };
+    const entry = imported.held ? entryForShard(store, whole, imported.held) : whole;
     store.put(entry);
     await routes.unload(name);
     void host.loadKeptModels();

@@ -32,7 +32,7 @@ export const NETWORK_HANDLERS: Pick<Handlers, NetworkCommand> = {
 async function leave({ host }: Call): Promise<Result<'network_leave'>> {
   const { store, routes, network } = host;
   await network.leave();
-  for (const { name } of store.entries().filter(({ borrowed }) => borrowed)) {
+  for (const { name } of store.entries().filter((entry) => entry.borrowed && !entry.from_shard)) {
     store.delete(name);
     await routes.unload(name);
   }

@@ -29,6 +29,8 @@ const entrySchema = z.object({
   added_at: z.string(),
   /** A peer's model, of which only what runs here is stored. */
   borrowed: z.boolean().optional(),
+  /** A borrowed model whose files the owner added from a shard's tar. It outlasts a network. */
+  from_shard: z.boolean().optional(),
   /** The owner's choices, by the name of the stage. */
   pins: z.record(z.string(), pinSchema).optional(),
 });

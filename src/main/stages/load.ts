@@ -14,6 +14,7 @@ import type { Tensor } from '../../shared/tensor.ts';
 import { ignore, SerialQueue } from '../../shared/waiting.ts';
 import type { Blobs } from '../models/blobs.ts';
 import type { Composed } from '../models/rewrite/for-device.ts';
+import { timed, type Call, type RunSite } from './run-times.ts';
 import type { Worker } from './worker.ts';
 
 export interface Load {
@@ -24,6 +25,8 @@ export interface Load {
   readonly compiledFolder?: string;
   /** For an outside worker, which learns its placement from the profile of a warm-up run. */
   readonly examples?: readonly Tensor[];
+  /** Without it, the stage's runs appear in no profile. */
+  readonly site?: RunSite;
 }
 
 export function graphTensors(graphs: readonly Uint8Array[]): Tensor[] {
@@ -76,7 +79,8 @@ export async function loadOn(
     (await worker.call({ op: 'load', ...request }, signal)).body,
   );
   worker.record(report);
-  const calls = callsOver((call, callSignal) => worker.call(call, callSignal));
+  const call: Call = (next, callSignal) => worker.call(next, callSignal);
+  const calls = callsOver(load.site ? timed(load.site, call) : call);
   return { report, calls: layout && !worker.isOurs ? withSequences(calls, layout) : calls };
 }
 

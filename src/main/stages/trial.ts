@@ -158,6 +158,7 @@ export class Trials {
         settings: job.settings,
         compiledFolder: job.compiledFolderOn(device),
         examples: exercise?.inputs,
+        site: { model: job.model.name, stage: job.name, device: device.type, peer: null },
       };
       const { report, calls } = await loadOn(worker, load, signal);
       measured.report = report;

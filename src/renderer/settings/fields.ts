@@ -184,6 +184,20 @@ export const FIELDS: Record<SettingKey, Field> = {
     kind: 'secret',
     placeholder: 'None',
   },
+  allow_origin: {
+    section: 'API',
+    label: 'Allowed web origins',
+    help: 'Sites whose pages may use the API, such as http://localhost:3000, with commas between them.',
+    kind: 'list',
+    placeholder: 'None',
+  },
+  shard: {
+    section: 'API',
+    label: 'Meshnet shard',
+    help: 'MODEL:START-END keeps these layers loaded, END included, and serves them at /forward.',
+    kind: 'text',
+    placeholder: 'None',
+  },
   max_queue: {
     section: 'API',
     label: 'Waiting requests',

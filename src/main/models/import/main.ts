@@ -13,6 +13,7 @@ import type { ImportRequest, ImportResult, Job, Report } from './job.ts';
 import { importIfDecoder } from './language.ts';
 import { ingestGraph } from './onnx-graph.ts';
 import { importPlainGraph } from './plain-graph.ts';
+import { importShardTar, isTar } from './shard-tar.ts';
 import { openSource } from './source.ts';
 import { importStageGraph, proposeStageGraph } from './stage-graph.ts';
 
@@ -77,6 +78,7 @@ async function importChoice(
 
 answerRequests(async (request: ImportRequest, send: Report): Promise<ImportResult> => {
   const report = throttle(send);
+  if (isTar(request.source)) return importShardTar(request, report);
   const source = await openSource(request, report);
   const job = {
     files: source.files,

@@ -8,7 +8,8 @@ import { callsOver, type StageCalls } from '../../../shared/protocol/stage-calls
 import type { Progress, StageFigures } from '../../../shared/status.ts';
 import { ignore, onAbort, settlesWithin, unlessAborted } from '../../../shared/waiting.ts';
 import type { Model } from '../../models/manifest.ts';
-import { layoutOf, portsOf, type Part } from '../../models/part.ts';
+import { describePart, layoutOf, portsOf, type Part } from '../../models/part.ts';
+import { timed, type RunSite } from '../../stages/run-times.ts';
 import { stageStatus, type Berth, type Stage } from '../../stages/stage.ts';
 import { WORKER_WAITS } from '../../stages/worker.ts';
 import { peerFailed, printable } from '../links/connection.ts';
@@ -133,8 +134,10 @@ export class RemoteBerth implements Berth {
     }).then((reason) => this.fromPeer(reason));
     onAbort(this.closing.signal, () => frames.close(this.closing.signal.reason as StagecoachError));
     const peer = { id: this.lender.id, name: this.lender.advert.name };
+    const stage = describePart(this.model.manifest, this.part);
+    const site = { model: this.model.name, stage, device: first.device, peer };
     return {
-      ...this.callsOn(frames, failure),
+      ...this.callsOn(frames, failure, site),
       ended: frames.ended,
       failure,
       status: () => stageStatus(this.model, this.part, figures, peer),
@@ -142,12 +145,17 @@ export class RemoteBerth implements Berth {
     };
   }
 
-  private callsOn(frames: FrameStream, failure: Promise<StagecoachError>): StageCalls {
+  private callsOn(
+    frames: FrameStream,
+    failure: Promise<StagecoachError>,
+    site: RunSite,
+  ): StageCalls {
     const { manifest } = this.model;
     const caller = new Caller(frames, 2, WORKER_WAITS.callMs);
+    const send = timed(site, (request, signal) => caller.call(request, signal));
     const calls = callsOver(async (request, signal) => {
       const startMs = performance.now();
-      const reply = await caller.call(request, signal);
+      const reply = await send(request, signal);
       if (request.op === 'run') {
         const waited = (performance.now() - startMs) / 1000;
         const seconds = z.number().min(0).max(waited).catch(waited).parse(reply.body.run_s);

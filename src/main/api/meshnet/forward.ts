@@ -1,0 +1,92 @@
+import type { FastifyInstance } from 'fastify';
+import { z } from 'zod';
+import { messageOf, parseOrThrow } from '../../../shared/errors.ts';
+import { unlessAborted } from '../../../shared/waiting.ts';
+import type { Host } from '../../host.ts';
+import { bytesOfBody, takeBytes } from '../bodies.ts';
+import { clientGone } from '../streaming.ts';
+import {
+  checkShape,
+  decodeHidden,
+  encodeHidden,
+  invalid,
+  REMEDY,
+  wireBytes,
+  wireDtypeSchema,
+} from './activations.ts';
+import { packIfItPays } from './compression.ts';
+import { unpackZstd } from './zstd.ts';
+
+const required = z.string('it is missing');
+const count = required.regex(/^\d{1,9}$/, 'expected a whole number');
+
+/** They are required, and come back in the reply. */
+export const echoedHeadersSchema = z.object({
+  'X-Meshnet-Shape': required
+    .regex(/^[1-9]\d{0,8}( *, *[1-9]\d{0,8}){0,31}$/, 'expected sizes above 0, with commas')
+    .describe('Of this chunk: 1,TOKENS,HIDDEN'),
+  'X-Meshnet-Dtype': wireDtypeSchema,
+  'X-Meshnet-Session': required.min(1).max(1000).describe('Names the sequence'),
+  'X-Meshnet-Chunk-Index': count.describe('Chunk 0 of a prefill starts the sequence'),
+  'X-Meshnet-Chunk-Total': count,
+});
+
+export const forwardHeadersSchema = echoedHeadersSchema.extend({
+  'X-Meshnet-Encoding': z.enum(['zstd', 'identity', '']).optional(),
+  'X-Meshnet-Hop-Index': count.optional(),
+  'X-Meshnet-Cache': z.string().optional().describe('"decode"; anything else is prefill'),
+  'X-Meshnet-Compression-Route': z.string().default('lan'),
+});
+
+function parseHeaders(given: Record<string, unknown>): z.output<typeof forwardHeadersSchema> {
+  const named = forwardHeadersSchema
+    .keyof()
+    .options.map((name) => [name, given[name.toLowerCase()]]);
+  const headers = parseOrThrow(forwardHeadersSchema, Object.fromEntries(named), {
+    code: 'invalid_request',
+    subject: 'A header',
+    remedy: REMEDY,
+  });
+  const { 'X-Meshnet-Chunk-Index': index, 'X-Meshnet-Chunk-Total': total } = headers;
+  if (Number(index) < Number(total)) return headers;
+  throw invalid(
+    `There is no chunk ${index} of ${total}: they count from 0.`,
+    'X-Meshnet-Chunk-Index',
+  );
+}
+
+function unpack(body: Buffer, bytes: number): Promise<Uint8Array> {
+  return unpackZstd(body, bytes).catch((error: unknown) => {
+    throw invalid(`The body is not zstd of the shape's ${bytes} bytes: ${messageOf(error)}.`);
+  });
+}
+
+export function forwardRoute(app: FastifyInstance, host: Host): void {
+  takeBytes(app);
+  app.addHook('onSend', (_request, reply, _payload, done) => {
+    reply.header('X-Meshnet-Wire', '2');
+    done();
+  });
+  app.post('/forward', (request, reply) =>
+    host.track(clientGone(reply), async (signal) => {
+      const { shard } = await unlessAborted(host.shard.load(), signal);
+      const headers = parseHeaders(request.headers);
+      const { 'X-Meshnet-Dtype': dtype, 'X-Meshnet-Session': session } = headers;
+      const shape = headers['X-Meshnet-Shape'].split(',').map(Number);
+      checkShape(shard, shape, 'X-Meshnet-Shape');
+      const body = bytesOfBody(request);
+      const isPacked = headers['X-Meshnet-Encoding'] === 'zstd';
+      const data = isPacked ? await unpack(body, wireBytes(dtype, shape)) : body;
+      const isDecode = headers['X-Meshnet-Cache'] === 'decode';
+      const starts = !isDecode && Number(headers['X-Meshnet-Chunk-Index']) === 0;
+
+      const hidden = await shard.forward(session, starts, decodeHidden(dtype, shape, data), signal);
+
+      const plain = encodeHidden(dtype, hidden);
+      const packed = await packIfItPays(plain, headers['X-Meshnet-Compression-Route'], isDecode);
+      if (packed) reply.header('X-Meshnet-Encoding', 'zstd');
+      reply.headers(echoedHeadersSchema.parse(headers)).type('application/octet-stream');
+      return packed ?? plain;
+    }),
+  );
+}

@@ -1,0 +1,78 @@
+import type { FastifyInstance } from 'fastify';
+import { Counter, Gauge, Registry, type LabelValues } from 'prom-client';
+import type { StageStatus } from '../../shared/status.ts';
+import type { Host } from '../host.ts';
+import type { Traffic } from './traffic.ts';
+
+type Sample = readonly [labels: LabelValues<string>, value: number];
+
+const STAGE_LABELS = ['model', 'stage', 'device', 'peer', 'lent'];
+
+/** Figures that the host keeps anyway, read at each scrape. A name that ends in _total is a counter. */
+function readings(host: Host, traffic: Traffic): (Counter | Gauge)[] {
+  const reading = (
+    name: string,
+    help: string,
+    labelNames: string[],
+    read: () => readonly Sample[],
+  ): Counter | Gauge => {
+    const options = {
+      ...{ name: `stagecoach_${name}`, help, labelNames, registers: [] },
+      collect(): void {
+        metric.reset();
+        // Added up, because the variants of a stage have the same labels.
+        for (const [labels, value] of read()) metric.inc(labels, value);
+      },
+    };
+    const metric = name.endsWith('_total') ? new Counter(options) : new Gauge(options);
+    return metric;
+  };
+  const single = (name: string, help: string, read: () => number): Counter | Gauge =>
+    reading(name, help, [], () => [[{}, read()]]);
+  const ofStages = (
+    name: string,
+    help: string,
+    read: (stage: StageStatus) => number,
+  ): Counter | Gauge =>
+    reading(`stage_${name}`, help, STAGE_LABELS, () =>
+      stagesOf(host).map((stage) => [labelsOf(stage), read(stage)]),
+    );
+  const { ledger, network, lending, shard } = host;
+  return [
+    single('requests_active', 'POST requests that run or wait', () => traffic.active),
+    single('memory_reserved_bytes', 'Reserved for workers', () => ledger.reservedBytes),
+    single('memory_free_bytes', 'What the limit leaves for more', () => ledger.freeBytes),
+    single('contributing', '1 while this host lends', () => Number(lending.verdict().lends)),
+    single('shard_sessions', 'Sessions of /forward', () => shard.loaded?.sessions.count ?? 0),
+    reading('peers', 'Other members of the network', ['state'], () =>
+      ['offline', 'joining', 'online'].map((state) => [
+        { state },
+        network.peers().filter((peer) => peer.state === state).length,
+      ]),
+    ),
+    ofStages('runs_total', 'Runs since the stage was loaded', ({ runs }) => runs),
+    ofStages('run_seconds_total', 'The time that they took', (stage) => stage.total_run_s),
+    ofStages('active_sequences', 'Slots in use', (stage) => stage.active_sequences),
+    ofStages('rss_bytes', "Its worker's resident memory", (stage) => stage.rss_bytes),
+  ];
+}
+
+/** This host's workers, and those that peers run for it. */
+function stagesOf({ stages, routes }: Host): StageStatus[] {
+  const onPeers = routes.status().flatMap((route) => route.stages.filter(({ peer }) => peer));
+  return [...stages.list().map((stage) => stage.status()), ...onPeers];
+}
+
+function labelsOf({ model, name, device, peer, lent }: StageStatus): LabelValues<string> {
+  return { model, stage: name, device, peer: peer?.name ?? '', lent: String(lent) };
+}
+
+export function metricsRoute(app: FastifyInstance, host: Host, traffic: Traffic): void {
+  const registry = new Registry();
+  for (const metric of [traffic.requests, traffic.seconds, ...readings(host, traffic)])
+    registry.registerMetric(metric);
+  app.get('/metrics', async (_request, reply) => {
+    await Promise.all(host.stages.list().map((stage) => stage.refresh()));
+    return reply.type(registry.contentType).send(await registry.metrics());
+  });
+}

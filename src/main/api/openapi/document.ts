@@ -1,0 +1,103 @@
+import type { FastifyInstance } from 'fastify';
+import { z } from 'zod';
+import { VERSION } from '../../programs/installation.ts';
+import { OPERATIONS, type Content, type Operation } from './operations.ts';
+
+/** A request is described as clients write it, and a reply as it comes out of its schema. */
+type Side = 'input' | 'output';
+
+const errorSchema = z.object({
+  error: z.object({
+    message: z.string(),
+    type: z.string(),
+    param: z.string().nullable(),
+    code: z.string(),
+  }),
+});
+
+function jsonSchemaOf(schema: z.ZodType, io: Side): z.core.JSONSchema.BaseSchema {
+  const converted = z.toJSONSchema(schema, {
+    io,
+    override({ jsonSchema }) {
+      // JavaScript's own limits say nothing, and a later version may add a field to any reply.
+      if (jsonSchema.maximum === Number.MAX_SAFE_INTEGER) delete jsonSchema.maximum;
+      if (jsonSchema.minimum === Number.MIN_SAFE_INTEGER) delete jsonSchema.minimum;
+      if (io === 'output' && jsonSchema.additionalProperties === false)
+        delete jsonSchema.additionalProperties;
+    },
+  });
+  return { ...converted, $schema: undefined };
+}
+
+function mapValues<From, To>(
+  record: Readonly<Record<string, From>>,
+  convert: (value: From) => To,
+): Record<string, To> {
+  return Object.fromEntries(Object.entries(record).map(([key, value]) => [key, convert(value)]));
+}
+
+function contentOf(content: Content, side: Side): object {
+  return mapValues(content, (schema) => ({ schema: schema ? jsonSchemaOf(schema, side) : {} }));
+}
+
+function fieldsOf(schema: z.ZodObject | undefined): Record<string, object> {
+  return mapValues<z.ZodType, object>(schema?.shape ?? {}, (field) => ({
+    description: field.description,
+    required: !field.safeParse(undefined).success,
+    schema: jsonSchemaOf(field, 'input'),
+  }));
+}
+
+function describe(tag: string, operation: Operation): object {
+  const { method, path, summary, body, reply, failure = errorSchema } = operation;
+  const inPath = path.match(/(?<=\{)\w+/g)?.map((name) => [name, z.string()] as const) ?? [];
+  const places = {
+    path: z.object(Object.fromEntries(inPath)),
+    query: operation.query,
+    header: operation.headers,
+  };
+  return {
+    tags: [tag],
+    summary,
+    operationId: `${method}${path}`.replace(/\W+/g, '_').replace(/_$/, ''),
+    parameters: Object.entries(places).flatMap(([place, schema]) =>
+      Object.entries(fieldsOf(schema)).map(([name, field]) => ({ name, in: place, ...field })),
+    ),
+    requestBody: body && { required: true, content: contentOf(body, 'input') },
+    responses: {
+      200: {
+        description: 'Success',
+        headers: operation.replyHeaders && fieldsOf(operation.replyHeaders),
+        content: contentOf(reply, 'output'),
+      },
+      default: {
+        description: 'Failure',
+        content: contentOf({ 'application/json': failure }, 'output'),
+      },
+    },
+  };
+}
+
+/** Made from the schemas that the routes themselves parse with, or are typed by. */
+function openApiDocument(): object {
+  const paths: Record<string, object> = {};
+  for (const [tag, operations] of Object.entries(OPERATIONS)) {
+    for (const operation of operations) {
+      const { path, method } = operation;
+      paths[path] = { ...paths[path], [method]: describe(tag, operation) };
+    }
+  }
+  return {
+    openapi: '3.1.0',
+    info: { title: 'Stagecoach', version: VERSION },
+    paths,
+    components: { securitySchemes: { api_key: { type: 'http', scheme: 'bearer' } } },
+    // On loopback, no key is needed.
+    security: [{}, { api_key: [] }],
+  };
+}
+
+export function openApiRoute(app: FastifyInstance): void {
+  let document: object | undefined;
+  app.get('/openapi.json', () => (document ??= openApiDocument()));
+}

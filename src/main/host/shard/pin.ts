@@ -1,0 +1,133 @@
+import { StagecoachError } from '../../../shared/errors.ts';
+import { at } from '../../../shared/lists.ts';
+import type { Settings, ShardName } from '../../../shared/settings.ts';
+import { ignore, onAbort } from '../../../shared/waiting.ts';
+import type { Reservation } from '../../machine/ledger.ts';
+import type { Model } from '../../models/manifest.ts';
+import { layoutOf, portsOf, type BlockRange, type Part } from '../../models/part.ts';
+import { ShardArchive } from '../../models/shard-archive.ts';
+import { blocksOfShard, filesOfShard, type ShardBlocks } from '../../models/shard-files.ts';
+import { BorrowedBerth } from '../../network/files/borrowed-berth.ts';
+import type { Supply } from '../../network/files/supply.ts';
+import type { Library } from '../../network/library.ts';
+import { contextOf } from '../../routes/placer.ts';
+import type { LocalStages } from '../../stages/local-stages.ts';
+import type { Berth } from '../../stages/stage.ts';
+import { Shard, type Piece } from './shard.ts';
+
+const DEFAULT_SLOTS = [4, 3, 2, 1];
+
+export interface PinParts {
+  readonly library: Library;
+  readonly stages: LocalStages;
+  readonly supply: Supply;
+  readonly settings: () => Settings;
+}
+
+/** One load of a shard: its memory, its workers and its files, until any of them ends. */
+export class Pin {
+  readonly loaded: Promise<{ shard: Shard; archive: ShardArchive }>;
+  /** Both are set as soon as they are known. */
+  modelId: string | undefined;
+  shard: Shard | undefined;
+  private readonly ending = new AbortController();
+  private berths: Berth[] = [];
+  private closed: Promise<void> | undefined;
+
+  constructor(
+    private readonly parts: PinParts,
+    readonly name: ShardName,
+    /** Resolves when the memory of the load before this one is back. */
+    cleared: Promise<void> | undefined,
+  ) {
+    this.loaded = this.load(cleared);
+    this.loaded.catch(() => this.close()).catch(ignore);
+  }
+
+  get hasEnded(): boolean {
+    return this.ending.signal.aborted;
+  }
+
+  get reservations(): Reservation[] {
+    return this.berths.flatMap(({ reservations }) => reservations);
+  }
+
+  close(): Promise<void> {
+    this.ending.abort(new StagecoachError('stage_closed', 'The shard was unloaded.', 'Try again.'));
+    // A berth ends its stage at once, and that calls this again.
+    return (this.closed ??= Promise.resolve().then(async () => {
+      await Promise.all(this.berths.map((berth) => berth.close()));
+      await this.loaded.catch(ignore);
+      this.berths = [];
+    }));
+  }
+
+  private async load(cleared: Promise<void> | undefined): Pin['loaded'] {
+    const { library, stages, settings } = this.parts;
+    const { signal } = this.ending;
+    await cleared;
+    const model = await library.model(this.name.model, signal);
+    this.modelId = model.id;
+    const blocks = blocksOfShard(model.manifest, this.name);
+    await stages.prepareFor(model);
+    signal.throwIfAborted();
+    const { embedding, layers, head } = blocks;
+    const ranges = [embedding, layers, head].filter((range) => range !== undefined);
+    const parts = this.reserve(model, ranges);
+    const opened = await Promise.all(
+      parts.map((part, index) => this.open(model, part, at(this.berths, index))),
+    );
+    const pieces = {
+      embedding: embedding && opened[0],
+      layers: at(opened, ranges.indexOf(layers)),
+      head: head && opened.at(-1),
+    };
+    const { manifest } = blocks;
+    this.shard = new Shard({ ...model, manifest }, this.name, pieces, () => settings().max_queue);
+    return { shard: this.shard, archive: this.archiveOf(model, blocks) };
+  }
+
+  /** With as many slots as fit. */
+  private reserve(model: Model, ranges: readonly BlockRange[]): Part[] {
+    const { stages, supply, settings } = this.parts;
+    const { parallel } = settings();
+    const context = contextOf(model, settings());
+    const options = (parallel === null ? DEFAULT_SLOTS : [parallel]).map((slots) =>
+      ranges.map((range) => ({ ...range, context, slots })),
+    );
+    const parts =
+      options.find((option) => !stages.shortfall(model, option, [])) ??
+      at(options, options.length - 1);
+    this.berths = stages
+      .reserve(model, parts)
+      .map((berth, index) =>
+        model.isBorrowed
+          ? new BorrowedBerth(berth, supply, model, at(parts, index), ignore)
+          : berth,
+      );
+    return parts;
+  }
+
+  private async open({ name, manifest }: Model, part: Part, berth: Berth): Promise<Piece> {
+    const layout = layoutOf(manifest, part);
+    const [input, ...others] = layout?.inputs ?? [];
+    const dtype = portsOf(manifest, part).inputs.find((port) => port.name === input)?.dtype;
+    if (!layout || !dtype || others.length > 0) {
+      const message = `The layers of "${name}" need more than one hidden state, which is all that a shard is sent.`;
+      throw new StagecoachError('wrong_model_kind', message, 'Name another model.');
+    }
+    const stage = await berth.open();
+    onAbort(stage.ended, () => void this.close().catch(ignore));
+    return { stage, layout, dtype };
+  }
+
+  private archiveOf({ id, name }: Model, blocks: ShardBlocks): ShardArchive {
+    const { store } = this.parts.library;
+    const { first, last } = this.name;
+    return new ShardArchive(
+      { version: 1, model: name, id, shard_start: first, shard_end: last },
+      store.blobs,
+      [at(store.filesOf(id), 0), ...filesOfShard(blocks)],
+    );
+  }
+}
