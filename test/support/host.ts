@@ -31,6 +31,7 @@ export async function startHost(flags: Partial<Settings> = {}, options: Partial<
     /** What the host's sensors see. */
     pc,
     url: server.url,
+    routes: server.routes,
     call: host.call,
     post,
     status: () => host.call('status', {}),

@@ -27,6 +27,8 @@ export interface HttpServer {
   readonly url: string;
   /** The UI's address, with the owner's token in the fragment, which browsers never send. */
   readonly uiUrl: string;
+  /** Those for clients, each as `METHOD PATH`. */
+  readonly routes: readonly string[];
   close(): Promise<void>;
 }
 
@@ -63,9 +65,15 @@ export async function serveHttp(
       'See docs/api.md.',
     );
   });
+  const routes: string[] = [];
   const serveTo = (audience: Audience, addRoutes: (scope: FastifyInstance) => unknown): unknown =>
     app.register(async (scope) => {
-      if (audience === 'client') traffic.watch(scope);
+      if (audience === 'client') {
+        traffic.watch(scope);
+        scope.addHook('onRoute', ({ method, url }) => {
+          if (method !== 'HEAD') routes.push(`${String(method)} ${url}`);
+        });
+      }
       scope.addHook('onRequest', ({ headers }, reply) =>
         Promise.resolve().then(() => {
           shareWithOrigin(rules, audience, headers.origin, reply);
@@ -105,6 +113,7 @@ export async function serveHttp(
   host.home.announce(url);
   return {
     url,
+    routes,
     uiUrl: `${url}/#token=${rules.ownerToken}`,
     async close() {
       host.home.announce(undefined);
