@@ -2,6 +2,8 @@ import type { Cache, Row } from '../shared/decoder/cache.ts';
 import { invalidStep } from '../shared/decoder/decoder.ts';
 import { makeFixedFeed, type Chunk } from '../shared/decoder/fixed-feeds.ts';
 import type { DecoderLayout, FixedLayout } from '../shared/decoder/layout.ts';
+import { HIDDEN_STATE } from '../shared/decoder/step.ts';
+import { tokensOf } from '../shared/decoder/tokens-of.ts';
 import { StagecoachError } from '../shared/errors.ts';
 import { at } from '../shared/lists.ts';
 import { describeTensor, findTensor, type Tensor } from '../shared/tensor.ts';
@@ -38,7 +40,7 @@ export class FixedCache implements Cache {
       throw invalidStep(`"${odd.name}" is ${describeTensor(odd)} in a step of ${length} tokens.`);
     }
     const results: Tensor[][] = [];
-    let lastLogits: Tensor[] = [];
+    let ofHead: Tensor[] = [];
     // A head alone has no use for any token but the last.
     let done = caches.length === 0 && outputs.length === 0 ? length - 1 : 0;
     while (done < length) {
@@ -57,11 +59,15 @@ export class FixedCache implements Cache {
       const produced = await this.writer.run(session, slot, chunk, tensors, signal);
       const unpadded = (name: string): Tensor => tokensOf(findTensor(produced, name), 0, real);
       results.push(outputs.map(unpadded));
-      if (logits) lastLogits = [unpadded(logits)];
+      if (logits)
+        ofHead = [
+          logits,
+          ...produced.map(({ name }) => name).filter((name) => name === HIDDEN_STATE),
+        ].map(unpadded);
       done += real;
     }
     const joined = outputs.map((_, index) => join(results.map((result) => at(result, index))));
-    return [...joined, ...lastLogits];
+    return [...joined, ...ofHead];
   }
 
   forget(): void {
@@ -71,15 +77,6 @@ export class FixedCache implements Cache {
   release(): void {
     this.writer.release();
   }
-}
-
-/** Up to `count` tokens of a `[1, tokens, …]` tensor. */
-function tokensOf(tensor: Tensor, start: number, count: number): Tensor {
-  const held = at(tensor.shape, 1);
-  const taken = Math.min(count, held - start);
-  const tokenBytes = tensor.data.length / held;
-  const data = tensor.data.subarray(start * tokenBytes, (start + taken) * tokenBytes);
-  return { ...tensor, shape: tensor.shape.with(1, taken), data };
 }
 
 /** Pads with the last token, whose results are as finite, and in the same range, as a real one's. */

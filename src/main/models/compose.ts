@@ -8,16 +8,24 @@ import {
   type ModelProto,
   type ValueInfoProto,
 } from 'onnx-buf';
+import { HIDDEN_STATE } from '../../shared/decoder/step.ts';
 import { at, uniqueBy } from '../../shared/lists.ts';
-import type { TensorInfo } from '../../shared/tensor.ts';
 import type { Blobs } from './blobs.ts';
 import { decodeModel } from './decode-model.ts';
+import { withHiddenState } from './hidden-state.ts';
 import type { Block, Manifest } from './manifest.ts';
 import { blocksOf, portsOf, type BlockRange } from './part.ts';
 import { graphOf } from './ports.ts';
 
 export async function readBlock(blobs: Blobs, block: Block): Promise<ModelProto> {
   return decodeModel(await blobs.read(block.graph.hash));
+}
+
+/** The name of the logits, if the range has a language model's head. */
+function headLogits(manifest: Manifest, { end }: BlockRange): string | undefined {
+  return manifest.kind === 'language' && end === manifest.blocks.length
+    ? manifest.logits
+    : undefined;
 }
 
 /** Joins consecutive blocks into one ONNX model that refers to the stored weights. */
@@ -27,7 +35,8 @@ export async function composeGraph(
   range: BlockRange,
 ): Promise<Uint8Array> {
   const blocks = blocksOf(manifest, range);
-  if (blocks.length === 1) return blobs.read(at(blocks, 0).graph.hash);
+  if (blocks.length === 1 && !headLogits(manifest, range))
+    return blobs.read(at(blocks, 0).graph.hash);
   return encodeModel(await composeModel(blobs, manifest, range));
 }
 
@@ -38,10 +47,12 @@ export async function composeModel(
 ): Promise<ModelProto> {
   const models: ModelProto[] = [];
   for (const block of blocksOf(manifest, range)) models.push(await readBlock(blobs, block));
+  const logits = headLogits(manifest, range);
+  if (logits) models.push(...models.splice(-1).map((head) => withHiddenState(head, logits)));
   if (models.length === 1) return at(models, 0);
   const graphs = models.map(graphOf);
   const byName = ({ name }: { name: string }): string => name;
-  const pick = (side: 'input' | 'output', ports: TensorInfo[]): ValueInfoProto[] => {
+  const pick = (side: 'input' | 'output', ports: { name: string }[]): ValueInfoProto[] => {
     const names = new Set(ports.map(byName));
     const declared = graphs.flatMap((graph) => graph[side]);
     return uniqueBy(declared, byName).filter(({ name }) => names.has(name));
@@ -63,7 +74,7 @@ export async function composeModel(
       byName,
     ),
     input: pick('input', inputs),
-    output: pick('output', outputs),
+    output: pick('output', [...outputs, { name: HIDDEN_STATE }]),
   };
   await setImmediate();
   return { ...at(models, 0), graph: joined };

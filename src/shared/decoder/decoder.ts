@@ -1,13 +1,13 @@
 import { StagecoachError } from '../errors.ts';
 import { at } from '../lists.ts';
 import type { SequenceCalls } from '../protocol/stage-calls.ts';
-import { tensorOf, valuesOf } from '../tensor-values.ts';
-import { DTYPES, findTensor, type Tensor } from '../tensor.ts';
+import { findTensor, type Tensor } from '../tensor.ts';
 import type { Cache } from './cache.ts';
 import { makeFeed } from './feeds.ts';
+import { logitRowsOf, readHead } from './head.ts';
 import type { DecoderLayout } from './layout.ts';
-import { sampleToken } from './sampler.ts';
-import type { Step, StepResult } from './step.ts';
+import type { Score, Step, StepResult } from './step.ts';
+import { tokensOf } from './tokens-of.ts';
 
 interface Sequence {
   readonly slot: number;
@@ -64,7 +64,10 @@ export class Decoder implements SequenceCalls {
     return results;
   }
 
-  private sequenceFor({ sequence: name, position, length }: Step, epoch: number): Sequence {
+  private sequenceFor(
+    { sequence: name, position, length, scoring }: Step,
+    epoch: number,
+  ): Sequence {
     const sequence = this.sequences.get(name);
     if (!sequence) throw invalidStep(`The sequence "${name}" has no slot.`);
     if (epoch < sequence.epoch) {
@@ -74,6 +77,9 @@ export class Decoder implements SequenceCalls {
     // A stage without a cache may be skipped, as the head is by most chunks of a prompt.
     if (position > sequence.length && this.layout.caches.length > 0) {
       throw invalidStep(`A step starts at ${position}; its sequence ends at ${sequence.length}.`);
+    }
+    if (scoring && scoring.targets.length > length) {
+      throw invalidStep(`A step of ${length} tokens has ${scoring.targets.length} targets.`);
     }
     if (position + length > this.layout.context) {
       throw new StagecoachError(
@@ -106,6 +112,9 @@ export class Decoder implements SequenceCalls {
   ): Promise<StepResult[]> {
     const { inputs, outputs, feeds, logits } = this.layout;
     const { length } = at(jobs, 0).step;
+    const logitRows = logits ? logitRowsOf(at(jobs, 0).step) : 1;
+    if (logitRows > 1 && this.layout.fixed)
+      return [await this.runByToken(at(jobs, 0), epoch, signal)];
     const rows = jobs.map(({ step, sequence }) => ({
       slot: sequence.slot,
       position: step.position,
@@ -114,7 +123,7 @@ export class Decoder implements SequenceCalls {
     const positions = rows.map(({ position }) => position);
     const tensors = [
       ...inputs.map((name) => stack(jobs.map(({ step }) => findTensor(step.tensors, name)))),
-      ...feeds.map((feed) => makeFeed(feed, positions, length)),
+      ...feeds.map((feed) => makeFeed(feed, positions, length, logitRows)),
     ];
     // A run that fails may have overwritten what follows the position, but nothing before it.
     for (const { step, sequence } of jobs)
@@ -122,14 +131,40 @@ export class Decoder implements SequenceCalls {
     const produced = await this.cache.run(rows, tensors, signal);
     return jobs.map(({ step, sequence }, row) => {
       sequence.length += length;
-      const take = (name: string): Tensor => rowOf(findTensor(produced, name), row, jobs.length);
-      const carried = outputs.map(take);
+      const own = produced.map((tensor) => rowOf(tensor, row, jobs.length));
+      const carried = outputs.map((name) => findTensor(own, name));
       if (!logits) return { token: null, tensors: carried };
-      const last = lastLogits(take(logits));
-      // Copied, because sampling changes them.
-      if (step.logits) carried.push(tensorOf(logits, 'float32', [1, last.length], last));
-      return { token: step.sampling ? sampleToken(last, step.sampling) : null, tensors: carried };
+      const result = readHead(step, own, logits);
+      return { ...result, tensors: [...carried, ...result.tensors] };
     });
+  }
+
+  /** A graph of fixed shapes gives the logits of its last token alone. */
+  private async runByToken(
+    { step, sequence }: Job,
+    epoch: number,
+    signal?: AbortSignal,
+  ): Promise<StepResult> {
+    const scores: Score[] = [];
+    for (let index = 0; ; index++) {
+      const isLast = index === step.length - 1;
+      const single: Step = {
+        ...step,
+        position: step.position + index,
+        length: 1,
+        sampling: isLast ? step.sampling : undefined,
+        scoring: step.scoring && {
+          ...step.scoring,
+          targets: step.scoring.targets.slice(index, index + 1),
+        },
+        tensors: step.tensors.map((tensor) =>
+          this.layout.inputs.includes(tensor.name) ? tokensOf(tensor, index, 1) : tensor,
+        ),
+      };
+      const result = at(await this.runTogether([{ step: single, sequence }], epoch, signal), 0);
+      scores.push(...(result.scores ?? []));
+      if (isLast) return { ...result, scores };
+    }
   }
 }
 
@@ -153,10 +188,4 @@ function rowOf(tensor: Tensor, row: number, rows: number): Tensor {
   const rowBytes = tensor.data.length / rows;
   const data = tensor.data.subarray(row * rowBytes, (row + 1) * rowBytes);
   return { ...tensor, shape: [1, ...tensor.shape.slice(1)], data };
-}
-
-function lastLogits({ dtype, shape, data }: Tensor): Float32Array {
-  const last = data.subarray(data.length - (shape.at(-1) ?? 0) * DTYPES[dtype].bytes);
-  const values = valuesOf({ dtype, data: last });
-  return values instanceof Float32Array ? values : Float32Array.from<unknown>(values, Number);
 }

@@ -3,7 +3,12 @@ import { bytesOf, type Tensor } from '../tensor.ts';
 import type { FeedInfo } from './layout.ts';
 
 /** Makes one input for a run in which row `r` adds `length` tokens at `positions[r]`. */
-export function makeFeed(feed: FeedInfo, positions: readonly number[], length: number): Tensor {
+export function makeFeed(
+  feed: FeedInfo,
+  positions: readonly number[],
+  length: number,
+  logitRows = 1,
+): Tensor {
   const { name, dtype, role } = feed;
   const single = (value: number): Tensor =>
     tensorOf(name, dtype, new Array<number>(feed.rank).fill(1), [value]);
@@ -17,9 +22,9 @@ export function makeFeed(feed: FeedInfo, positions: readonly number[], length: n
       return tensorOf(name, dtype, shape, ids);
     }
     case 'logits_to_keep':
-      return single(1);
+      return single(logitRows);
     case 'logits_from':
-      return single(-1);
+      return single(-logitRows);
   }
 }
 

@@ -10,11 +10,12 @@ interface Candidate {
 }
 
 /**
- * Chooses a token, in transformers' order: penalties, temperature, top-k, top-p, min-p.
- * The penalties are applied to `logits` in place.
+ * Chooses a token, in transformers' order: penalties, mask, temperature, top-k, top-p, min-p.
+ * Penalties and mask are applied to `logits` in place.
  */
-export function sampleToken(logits: Float32Array, sampling: Sampling): number {
+export function sampleToken(logits: Float32Array, sampling: Sampling, mask?: Uint8Array): number {
   penalise(logits, sampling);
+  if (mask) forbid(logits, mask);
   const best = bestToken(logits);
   if (sampling.temperature === 0) return best;
   const candidates = truncate(weigh(logits, best, sampling), sampling);
@@ -32,6 +33,12 @@ function penalise(logits: Float32Array, { seen, repetition_penalty, bias }: Samp
     logits[token] = logit > 0 ? logit / repetition_penalty : logit * repetition_penalty;
   }
   for (const [token, amount] of bias) logits[token] = (logits[token] ?? 0) + amount;
+}
+
+function forbid(logits: Float32Array, mask: Uint8Array): void {
+  for (let token = 0; token < logits.length; token++) {
+    if (!((mask[token >> 3] ?? 0) & (1 << (token & 7)))) logits[token] = -Infinity;
+  }
 }
 
 function bestToken(logits: Float32Array): number {

@@ -19,6 +19,33 @@ export const samplingSchema = z.object({
 });
 export type Sampling = z.infer<typeof samplingSchema>;
 
+export const MOST_TOP_TOKENS = 20;
+export const MOST_NAMED_TOKENS = 256;
+
+/** Which log-probabilities to return: those of the targets, and then that of the chosen token. */
+const scoringSchema = z.object({
+  /** The tokens that follow the step's first, second and further tokens. */
+  targets: z.array(tokenId),
+  /** Each comes with those of so many of the likeliest tokens, and of the `named` ones. */
+  top: z.int().min(0).max(MOST_TOP_TOKENS),
+  named: z.array(tokenId).max(MOST_NAMED_TOKENS),
+});
+export type Scoring = z.infer<typeof scoringSchema>;
+
+/** A token and its log-probability. */
+const ratedSchema = z.tuple([tokenId, z.number()]);
+export const scoreSchema = z.object({
+  token: ratedSchema,
+  top: z.array(ratedSchema),
+  named: z.array(ratedSchema),
+});
+export type Score = z.infer<typeof scoreSchema>;
+
+/** A uint8 tensor that a step may bring the head. Token `t` is allowed by bit `t % 8` of byte `t / 8`. */
+export const TOKEN_MASK = 'stagecoach.mask';
+/** What the head projects to logits: the last layer's output, after the final norm. */
+export const HIDDEN_STATE = 'stagecoach.hidden_state';
+
 export const stepSchema = z.object({
   sequence: z.string().max(200),
   /** Where the step's first token goes. Whatever the sequence held from there on is discarded. */
@@ -28,10 +55,14 @@ export const stepSchema = z.object({
   sampling: samplingSchema.optional(),
   /** For the stage with the head: return the last token's logits too, in float32. */
   logits: z.boolean().optional(),
+  /** For the stage with the head: return the last token's hidden state, in float32. */
+  hidden_state: z.boolean().optional(),
+  scoring: scoringSchema.optional(),
 });
 export type Step = z.infer<typeof stepSchema> & { readonly tensors: readonly Tensor[] };
 
 export interface StepResult {
   readonly token: number | null;
+  readonly scores?: readonly Score[];
   readonly tensors: readonly Tensor[];
 }

@@ -1,5 +1,5 @@
 import { z } from 'zod';
-import { stepSchema, type Step, type StepResult } from '../decoder/step.ts';
+import { scoreSchema, stepSchema, type Step, type StepResult } from '../decoder/step.ts';
 import { StagecoachError } from '../errors.ts';
 import type { Tensor } from '../tensor.ts';
 import type { Request } from './caller.ts';
@@ -22,7 +22,10 @@ export interface StageCalls extends SequenceCalls {
 
 const sequenceSchema = z.object({ sequence: z.string().max(200) });
 const stepsSchema = z.object({ steps: z.array(stepSchema).min(1).max(64) });
-const resultsSchema = z.object({ tokens: z.array(z.int().nonnegative().nullable()) });
+const resultsSchema = z.object({
+  tokens: z.array(z.int().nonnegative().nullable()),
+  scores: z.array(z.array(scoreSchema)).optional(),
+});
 
 /** In a batch, the tensors of step 2 are named `2/NAME`. */
 function joinTensors(items: readonly { tensors: readonly Tensor[] }[]): Tensor[] {
@@ -51,9 +54,10 @@ export function callsOver(
     async step(steps, epoch, signal) {
       const body = { steps: steps.map((step) => ({ ...step, tensors: undefined })) };
       const reply = await call({ op: 'run', epoch, body, tensors: joinTensors(steps) }, signal);
-      const { tokens } = parseBody(resultsSchema, reply);
+      const { tokens, scores } = parseBody(resultsSchema, reply);
       return steps.map((_, index) => ({
         token: tokens[index] ?? null,
+        scores: scores?.[index],
         tensors: tensorsOfStep(reply.tensors, index),
       }));
     },
@@ -79,7 +83,13 @@ export async function answerCall(
         tensors: tensorsOfStep(tensors, index),
       }));
       const results = await stage.step(steps, request.epoch ?? 0, signal);
-      return { body: { tokens: results.map(({ token }) => token) }, tensors: joinTensors(results) };
+      const body = {
+        tokens: results.map(({ token }) => token),
+        scores: results.some(({ scores }) => scores)
+          ? results.map(({ scores }) => scores ?? [])
+          : undefined,
+      };
+      return { body, tensors: joinTensors(results) };
     }
     case 'claim':
       await stage.claim(parseBody(sequenceSchema, request).sequence);

@@ -15,6 +15,19 @@ export const LOGITS_FROM: FeedInfo = {
 const PROJECTIONS = /^(Fused|DynamicQuantize)?MatMul(NBits|Bnb4|Integer|IntegerToFloat)?$/;
 const ELEMENTWISE = ['Add', 'Cast', 'Div', 'Identity', 'Mul', 'Tanh'];
 
+/** The product of matrices from which a tensor comes, element by element. */
+export function findProjection(
+  flow: Flow,
+  varying: ReadonlySet<string>,
+  name: string,
+): NodeProto | undefined {
+  const node = flow.producerOf(name);
+  if (!node || !varying.has(name)) return undefined;
+  if (PROJECTIONS.test(node.opType)) return node;
+  if (!ELEMENTWISE.includes(node.opType)) return undefined;
+  return node.input.map((input) => findProjection(flow, varying, input)).find(Boolean);
+}
+
 /**
  * Makes the head project only the last tokens: over a prompt, the others' logits would take more
  * time and memory than many layers. Undefined if the graph has no plain projection before `logits`.
@@ -26,13 +39,7 @@ export function keepLastLogits(
 ): GraphProto | undefined {
   const flow = new Flow(graph);
   const varying = flow.descendants([tokens]);
-  const search = (name: string): NodeProto | undefined => {
-    const node = flow.producerOf(name);
-    if (!node || !varying.has(name)) return undefined;
-    if (PROJECTIONS.test(node.opType)) return node;
-    return ELEMENTWISE.includes(node.opType) ? node.input.map(search).find(Boolean) : undefined;
-  };
-  const projection = search(logits);
+  const projection = findProjection(flow, varying, logits);
   const [hidden, ...otherInputs] = projection?.input ?? [];
   if (!projection || hidden === undefined || !varying.has(hidden)) return undefined;
 

@@ -1,6 +1,7 @@
 import type { ModelProto, NodeProto, ValueInfoProto } from 'onnx-buf';
 import type { Frame } from '../../../shared/decoder/fixed-feeds.ts';
 import type { CacheInfo, DecoderLayout, FixedFeed } from '../../../shared/decoder/layout.ts';
+import { HIDDEN_STATE } from '../../../shared/decoder/step.ts';
 import { subgraphsOf } from '../../../shared/onnx/walk.ts';
 import { DTYPES } from '../../../shared/tensor.ts';
 import { Flow } from '../cut/flow.ts';
@@ -112,7 +113,7 @@ function declarePorts(
     declare(name, DTYPES[cache.dtype].onnx, [1, cache.heads, positions, cache.size]);
   const output = [
     ...graph.output
-      .filter(({ name }) => name === logits || outputs.includes(name))
+      .filter(({ name }) => name === logits || name === HIDDEN_STATE || outputs.includes(name))
       .map((value) => reshaped(value, null)),
     ...caches.map((cache) =>
       declareCache(cache.present, cache, writer === 'graph' ? context : tokens),

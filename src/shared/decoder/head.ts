@@ -1,0 +1,43 @@
+import { at } from '../lists.ts';
+import { tensorOf, valuesOf } from '../tensor-values.ts';
+import { DTYPES, findTensor, type Tensor } from '../tensor.ts';
+import { sampleToken } from './sampler.ts';
+import { scoreToken } from './scores.ts';
+import { HIDDEN_STATE, TOKEN_MASK, type Step, type StepResult } from './step.ts';
+
+/** Of how many of its last tokens a step needs the logits. */
+export function logitRowsOf({ scoring, length }: Step): number {
+  return scoring?.targets.length ? length : 1;
+}
+
+/** Makes what a step asks of the head from the graph's outputs for its sequence. */
+export function readHead(step: Step, produced: readonly Tensor[], logitsName: string): StepResult {
+  const { sampling, scoring } = step;
+  const logits = findTensor(produced, logitsName);
+  const last = rowFromEnd(logits, 1);
+  const mask = step.tensors.find(({ name }) => name === TOKEN_MASK)?.data;
+  // Sampling changes its logits, so it gets a copy if they are read again.
+  const token = sampling
+    ? sampleToken(scoring || step.logits ? last.slice() : last, sampling, mask)
+    : null;
+  const scores =
+    scoring &&
+    scoring.targets
+      .map((target, row) => scoreToken(rowFromEnd(logits, step.length - row), target, scoring))
+      .concat(token === null ? [] : [scoreToken(last, token, scoring)]);
+  const hidden = produced.filter(({ name }) => step.hidden_state && name === HIDDEN_STATE);
+  const tensors = [...(step.logits ? [logits] : []), ...hidden].map((tensor) => {
+    const values = rowFromEnd(tensor, 1);
+    return tensorOf(tensor.name, 'float32', [1, values.length], values);
+  });
+  return { token, scores, tensors };
+}
+
+/** The last row is row 1. */
+function rowFromEnd({ dtype, shape, data }: Tensor, row: number): Float32Array {
+  const rowBytes = at(shape, shape.length - 1) * DTYPES[dtype].bytes;
+  const start = data.length - row * rowBytes;
+  if (start < 0) throw new RangeError(`The head gave the logits of fewer than ${row} tokens`);
+  const values = valuesOf({ dtype, data: data.subarray(start, start + rowBytes) });
+  return values instanceof Float32Array ? values : Float32Array.from<unknown>(values, Number);
+}
