@@ -92,9 +92,18 @@ export const COMMANDS = {
   network_firewall: nothing,
 };
 
+export interface ToolCall {
+  readonly id: string;
+  readonly type: 'function';
+  readonly function: { readonly name: string; readonly arguments: string };
+}
+
 export interface ChatResult {
   readonly text: string;
-  readonly finish_reason: 'stop' | 'length';
+  /** What the model thought before it answered. */
+  readonly reasoning_content?: string;
+  readonly tool_calls?: readonly ToolCall[];
+  readonly finish_reason: 'stop' | 'length' | 'tool_calls';
   readonly prompt_tokens: number;
   readonly output_ids: readonly number[];
   readonly ttft_ms: number;
@@ -145,7 +154,7 @@ export type Result<Name extends Command> = Results[Name];
 
 export type BridgeEvent =
   | { readonly type: 'progress'; readonly progress: Progress }
-  | { readonly type: 'text'; readonly text: string }
+  | { readonly type: 'text'; readonly text: string; readonly is_reasoning?: boolean }
   | { readonly type: 'status'; readonly status: Status };
 
 export interface CallOptions {

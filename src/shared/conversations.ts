@@ -24,6 +24,7 @@ export type Measures = z.infer<typeof measuresSchema>;
 const turnSchema = z.looseObject({
   model: z.string(),
   question: z.string(),
+  reasoning: z.string().optional(),
   answer: z.string(),
   measures: measuresSchema.optional(),
   error: errorBodySchema.optional(),

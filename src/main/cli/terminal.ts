@@ -24,6 +24,7 @@ export function table(rows: readonly (readonly string[])[]): string {
 export class Terminal {
   private lastStep = '';
   private hasOpenLine = false;
+  private isThinking = false;
 
   constructor(readonly isJson: boolean) {}
 
@@ -36,12 +37,20 @@ export class Terminal {
     if (event.type === 'progress') this.showProgress(event.progress);
     if (event.type !== 'text' || this.isJson) return;
     this.clearProgress();
-    process.stdout.write(printable(event.text));
+    this.markThinking(event.is_reasoning === true);
+    (this.isThinking ? process.stderr : process.stdout).write(printable(event.text));
   };
 
   result(value: unknown, forPeople: string): void {
     this.clearProgress();
+    this.markThinking(false);
     process.stdout.write(`${this.isJson ? JSON.stringify(value) : printable(forPeople)}\n`);
+  }
+
+  /** A model's thoughts are no result: they go to standard error, as a paragraph of their own. */
+  private markThinking(isThinking: boolean): void {
+    if (isThinking !== this.isThinking) process.stderr.write(isThinking ? 'Thinking: ' : '\n\n');
+    this.isThinking = isThinking;
   }
 
   private showProgress({

@@ -183,8 +183,10 @@ export async function ask(model: string, question: string, keptTurns = Infinity)
       {
         signal: stopping.signal,
         onEvent(event) {
-          if (event.type === 'text') turn.answer += event.text;
           if (event.type === 'progress') progress = event.progress;
+          if (event.type !== 'text') return;
+          if (event.is_reasoning) turn.reasoning = (turn.reasoning ?? '') + event.text;
+          else turn.answer += event.text;
         },
       },
     );

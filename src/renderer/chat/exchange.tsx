@@ -42,12 +42,18 @@ interface Properties {
 
 /** A question, its answer, and how the answer was made. */
 export function Exchange({ turn, progress, onAskAgain }: Properties): ReactNode {
-  const { question, model, answer, measures, error } = turn;
+  const { question, model, reasoning, answer, measures, error } = turn;
   return (
     <article className="stack" aria-busy={progress !== undefined}>
       <p className="question">{question}</p>
+      {reasoning && (
+        <details className="reasoning" open={answer === ''}>
+          <summary>{progress && answer === '' ? 'Thinking…' : 'Thoughts'}</summary>
+          <p className="muted">{reasoning}</p>
+        </details>
+      )}
       {answer !== '' && <Markdown text={answer} />}
-      {progress && answer === '' && <ProgressLine progress={progress} />}
+      {progress && answer === '' && !reasoning && <ProgressLine progress={progress} />}
       {error && <ErrorNotice error={error} />}
       {!progress && (
         <footer className="small muted">
