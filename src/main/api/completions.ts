@@ -1,127 +1,118 @@
 import { randomUUID } from 'node:crypto';
-import type { FastifyInstance, FastifyReply } from 'fastify';
-import type { Generation } from '../generate/generator.ts';
+import type { FastifyError, FastifyInstance, FastifyReply, FastifyRequest } from 'fastify';
+import { at } from '../../shared/lists.ts';
+import { formatSize } from '../../shared/sizes.ts';
+import type { FinishedChoice } from '../generate/choice.ts';
+import type { Generation, GenerationListener } from '../generate/generator.ts';
 import { parseGenerationRequest, type GenerationRequest } from '../generate/request.ts';
 import type { Host } from '../host.ts';
 import { httpError } from './http-errors.ts';
+import { CHAT, metaOf, TEXT, usageOf, type Form } from './reply-forms.ts';
 import { clientGone, startStream, write } from './streaming.ts';
 
-/** How chat and plain completions differ on the wire. */
-interface Form {
-  readonly idPrefix: string;
-  readonly object: string;
-  readonly chunkObject: string;
-  readonly whole: (text: string) => object;
-  readonly piece: (text: string) => object;
-  readonly opening?: object;
-  readonly closing: object;
+/** A place in the queue comes free whenever any answer ends, and asking again costs next to nothing. */
+const RETRY_AFTER_SECONDS = 1;
+
+/** One request on its way to a reply. */
+interface Exchange {
+  readonly form: Form;
+  readonly request: GenerationRequest;
+  readonly reply: FastifyReply;
+  readonly head: { id: string; created: number };
+  readonly generate: (listener?: Partial<GenerationListener>) => Promise<Generation>;
 }
-
-const CHAT: Form = {
-  idPrefix: 'chatcmpl',
-  object: 'chat.completion',
-  chunkObject: 'chat.completion.chunk',
-  whole: (content) => ({ message: { role: 'assistant', content } }),
-  piece: (content) => ({ delta: { content } }),
-  opening: { delta: { role: 'assistant', content: '' } },
-  closing: { delta: {} },
-};
-
-const TEXT: Form = {
-  idPrefix: 'cmpl',
-  object: 'text_completion',
-  chunkObject: 'text_completion',
-  whole: (text) => ({ text }),
-  piece: (text) => ({ text }),
-  closing: { text: '' },
-};
 
 export function completionRoutes(app: FastifyInstance, host: Host): void {
-  const serve = (form: Form, request: GenerationRequest, reply: FastifyReply): Promise<unknown> => {
-    const id = request.request_id ?? request.id ?? `${form.idPrefix}-${randomUUID()}`;
-    const head = { id, created: Math.floor(Date.now() / 1000) };
-    return host.track(clientGone(reply), async (signal) => {
-      if (request.stream) return stream(host, form, head, request, reply, signal);
-      const generation = await host.generator.generate(request, {
-        signal,
-        onText: () => undefined,
+  const route = (url: string, form: Form, canStream: boolean): void => {
+    app.post(url, { errorHandler: refuse }, ({ body, ip }, reply) => {
+      const request = parseGenerationRequest(body);
+      const id = request.request_id ?? request.id ?? `${form.idPrefix}-${randomUUID()}`;
+      const head = { id, created: Math.floor(Date.now() / 1000) };
+      const asker = { client: `${ip} ${request.user ?? ''}`, isPlain: form.isPlain };
+      return host.track(clientGone(reply), (signal) => {
+        const generate: Exchange['generate'] = (listener) =>
+          host.generator.answer(request, { ...asker, signal, ...listener });
+        const exchange = { form, request, reply, head, generate };
+        return canStream && request.stream ? stream(exchange) : answerWhole(exchange);
       });
-      const { text, finish_reason, output_ids, model } = generation;
-      const choices = [{ ...choice(form.whole(text), finish_reason), output_ids }];
-      return {
-        ...head,
-        object: form.object,
-        model,
-        choices,
-        usage: usageOf(generation),
-        meta_info: metaOf(generation),
-      };
     });
   };
-  app.post('/v1/chat/completions', ({ body }, reply) =>
-    serve(CHAT, parseGenerationRequest(body), reply),
-  );
-  app.post('/v1/completions', ({ body }, reply) =>
-    serve(TEXT, parseGenerationRequest(body), reply),
-  );
-  app.post('/generate', ({ body }, reply) =>
-    serve(TEXT, { ...parseGenerationRequest(body), stream: false }, reply),
-  );
+  route('/v1/chat/completions', CHAT, true);
+  route('/v1/completions', TEXT, true);
+  route('/generate', TEXT, false);
 }
 
-async function stream(
-  host: Host,
-  form: Form,
-  head: object,
-  request: GenerationRequest,
-  reply: FastifyReply,
-  signal: AbortSignal,
-): Promise<undefined> {
+function refuse(error: FastifyError, { routeOptions }: FastifyRequest, reply: FastifyReply): void {
+  const { status, body } = httpError(error);
+  if (status === 429) void reply.header('retry-after', RETRY_AFTER_SECONDS);
+  if (status === 413)
+    body.error.message = `The body is larger than the limit of ${formatSize(routeOptions.bodyLimit)}. Shorten it.`;
+  void reply.code(status).send(body);
+}
+
+function endOf({ finishReason, hiddenState }: FinishedChoice): object {
+  return { finish_reason: finishReason, hidden_states: hiddenState };
+}
+
+async function answerWhole({ form, head, generate }: Exchange): Promise<object | undefined> {
+  const generation = await generate();
+  const choices = generation.choices.map((choice, index) => ({
+    index,
+    ...form.whole(choice),
+    ...endOf(choice),
+    output_ids: choice.ids,
+  }));
+  return {
+    ...head,
+    object: form.object,
+    model: generation.model,
+    choices,
+    usage: usageOf(generation),
+    meta_info: metaOf(generation),
+  };
+}
+
+async function stream({ form, request, reply, head, generate }: Exchange): Promise<undefined> {
   let model = '';
+  let opened = 0;
   const event = (data: object): Promise<void> => write(reply, `data: ${JSON.stringify(data)}\n\n`);
-  const chunk = (fields: object): Promise<void> =>
-    event({ ...head, object: form.chunkObject, model, ...fields });
+  const chunk = (choices: object[], fields?: object): Promise<void> =>
+    event({ ...head, object: form.chunkObject, model, choices, ...fields });
+  const open = (): Promise<void> | undefined =>
+    form.opening && chunk([{ index: opened++, ...form.opening, finish_reason: null }]);
+  const close = (index: number, choice: FinishedChoice, fields?: object): Promise<void> =>
+    chunk([{ index, ...form.closing, ...endOf(choice) }], fields);
   try {
-    const generation = await host.generator.generate(request, {
-      signal,
+    const generation = await generate({
       // Not before: until then a failure can still have its own HTTP status.
       onStart(name) {
         model = name;
         startStream(reply, 'text/event-stream; charset=utf-8');
-        if (form.opening) void chunk({ choices: [choice(form.opening, null)] });
+        void open();
       },
-      onText: (text) => chunk({ choices: [choice(form.piece(text), null)] }),
+      async onGrowth(index, growth) {
+        for (const body of form.chunks(growth))
+          await chunk([{ index, ...body, finish_reason: null }]);
+      },
+      // The last choice's finishing chunk waits for the figures.
+      async onChoice(index, choice, isLast) {
+        if (isLast) return;
+        await close(index, choice);
+        await open();
+      },
     });
     const usage = usageOf(generation);
-    const last = {
-      choices: [choice(form.closing, generation.finish_reason)],
-      meta_info: metaOf(generation),
-    };
     const usageAlone = request.stream_options?.include_usage === true;
-    await chunk(usageAlone ? last : { ...last, usage });
-    if (usageAlone) await chunk({ choices: [], usage });
+    const last = generation.choices.length - 1;
+    await close(last, at(generation.choices, last), {
+      meta_info: metaOf(generation),
+      usage: usageAlone ? undefined : usage,
+    });
+    if (usageAlone) await chunk([], { usage });
   } catch (error) {
     if (!reply.raw.headersSent) throw error;
     await event(httpError(error).body);
   }
   reply.raw.end('data: [DONE]\n\n');
   return undefined;
-}
-
-function choice(content: object, finishReason: string | null): object {
-  return { index: 0, ...content, logprobs: null, finish_reason: finishReason };
-}
-
-function usageOf({ prompt_tokens, output_ids }: Generation): object {
-  return {
-    prompt_tokens,
-    completion_tokens: output_ids.length,
-    total_tokens: prompt_tokens + output_ids.length,
-    prompt_tokens_details: { cached_tokens: 0 },
-  };
-}
-
-function metaOf({ route, ttft_ms, tokens_per_s }: Generation): object {
-  const stages = route.map(({ name, layers, device, peer }) => ({ name, layers, device, peer }));
-  return { route: stages, ttft_ms, tokens_per_s };
 }

@@ -7,7 +7,7 @@ import { clientGone } from './streaming.ts';
 const MAX_INPUTS = 2048;
 
 const one = z.union([z.string(), z.array(z.int().nonnegative()).min(1)]);
-const requestSchema = z.object({
+export const embeddingsRequestSchema = z.object({
   model: z.string().nullish(),
   input: z.union(
     [one.transform((input) => [input]), z.array(one).min(1).max(MAX_INPUTS)],
@@ -19,7 +19,7 @@ const requestSchema = z.object({
 
 export function embeddingRoutes(app: FastifyInstance, host: Host): void {
   app.post('/v1/embeddings', async ({ body }, reply) => {
-    const request = parseOrThrow(requestSchema, body, {
+    const request = parseOrThrow(embeddingsRequestSchema, body, {
       code: 'invalid_request',
       subject: 'The request',
       remedy: 'See docs/api.md.',

@@ -12,11 +12,13 @@ const STATUSES: Partial<Record<ErrorCode, number>> = {
   context_exceeded: 400,
   no_chat_template: 400,
   text_program_failed: 400,
+  constraint_invalid: 400,
   path_escapes_model: 400,
   unauthorized: 401,
   forbidden: 403,
   not_found: 404,
   model_not_found: 404,
+  constraint_unmet: 422,
   too_many_requests: 429,
   budget_exceeds_device: 503,
   no_route: 503,
@@ -41,7 +43,8 @@ export function httpError(thrown: unknown): HttpError {
       ? new StagecoachError('invalid_request', `${messageOf(thrown)}.`, 'See docs/api.md.')
       : asStagecoachError(thrown);
   const status = own < 500 ? own : (STATUSES[error.code] ?? 500);
-  const type = status >= 500 ? 'server_error' : 'invalid_request_error';
+  const type =
+    status >= 500 ? 'server_error' : status === 429 ? 'rate_limit_error' : 'invalid_request_error';
   return {
     status,
     body: {

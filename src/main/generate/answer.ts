@@ -1,74 +1,82 @@
-import type { ChatResult } from '../../shared/bridge.ts';
-import type { LanguageManifest } from '../models/manifest.ts';
+import type { Score } from '../../shared/decoder/step.ts';
+import { at } from '../../shared/lists.ts';
 import type { Sequence } from '../routes/sequence.ts';
-import { Detokenizer } from './detokenizer.ts';
-import type { GenerationRequest } from './request.ts';
-import { SamplingState } from './sampling-state.ts';
-import { StopFilter } from './stop-filter.ts';
-import type { TextProgram } from './text-program.ts';
+import { Choice, type ChoiceParts, type Echo, type FinishedChoice, type Growth } from './choice.ts';
+import { describeScore, placeInText, type TokenLogprobs } from './logprobs.ts';
+import type { Prompt } from './prompt.ts';
 
 export interface AnswerListener {
-  readonly onToken: () => void;
-  readonly onText: (text: string) => void | Promise<void>;
+  /** The generation waits for what these return, so a slow reader slows only itself. */
+  readonly onGrowth?: (index: number, growth: Growth) => void | Promise<void>;
+  readonly onChoice?: (
+    index: number,
+    choice: FinishedChoice,
+    isLast: boolean,
+  ) => void | Promise<void>;
 }
 
-/** One answer as it grows. It holds all but the KV cache, so it can go on over another route. */
+/**
+ * With int4 weights, one token alone gives other numbers than the last of several. So a further choice
+ * is fed this many of the prompt's tokens again, and starts from the logits that the first one had.
+ */
+const REFED_TOKENS = 2;
+
+/** All that a request asks for: `n` choices for each prompt, in turn on one sequence. */
 export class Answer {
-  readonly timesMs = { first: 0, last: 0 };
-  private readonly ids: number[] = [];
-  private readonly sampling: SamplingState;
-  private readonly detokenizer: Detokenizer;
-  private readonly stops: StopFilter;
-  private text = '';
+  private readonly finished: FinishedChoice[] = [];
+  private choice: Choice | undefined;
+  /** Of the prompt whose turn it is. */
+  private echo: Echo | undefined;
+  private scores: Score[] = [];
 
   constructor(
-    program: TextProgram,
-    manifest: LanguageManifest,
-    private readonly request: GenerationRequest,
-    private readonly prompt: readonly number[],
+    private readonly parts: ChoiceParts,
+    private readonly prompts: readonly Prompt[],
     private readonly listener: AnswerListener,
-  ) {
-    this.sampling = new SamplingState(request, manifest, prompt);
-    this.detokenizer = new Detokenizer(
-      (lists) => program.decode(manifest, lists, request.skip_special_tokens),
-      prompt,
-    );
-    this.stops = new StopFilter(request.stop);
-  }
+  ) {}
 
-  /** Feeds a sequence what it lacks of the tokens so far, and goes on to the answer's end. */
-  async finishOn(
-    sequence: Sequence,
-    context: number,
-  ): Promise<Pick<ChatResult, 'text' | 'finish_reason' | 'output_ids'>> {
-    const { request, prompt, ids, sampling, detokenizer, stops, timesMs } = this;
-    const wanted =
-      request.max_completion_tokens ?? request.max_tokens ?? request.max_new_tokens ?? Infinity;
-    const limit = Math.min(wanted, context - prompt.length);
-    let hasEnded = false;
-    let next: Promise<number> | undefined = sequence.prefill([...prompt, ...ids], sampling.next());
-    while (next && !stops.hasStopped) {
-      const token: number = await next;
-      timesMs.last = performance.now();
-      timesMs.first ||= timesMs.last;
-      ids.push(token);
-      sampling.add(token);
-      this.listener.onToken();
-      hasEnded = sampling.endTokens.has(token);
-      // The workers start on the next token while this one becomes text.
-      next = hasEnded || ids.length >= limit ? undefined : sequence.decode(token, sampling.next());
-      if (!hasEnded) await this.emit(stops.push(await detokenizer.push(token)));
+  /** After a failure of the route, it can be called again, and goes on where it was. */
+  async finishOn(sequence: Sequence, context: number): Promise<readonly FinishedChoice[]> {
+    const { finished, prompts, listener } = this;
+    const { n } = this.parts.request;
+    while (finished.length < prompts.length * n) {
+      const index = finished.length;
+      this.choice ??= await this.begin(sequence, at(prompts, Math.floor(index / n)), index);
+      const result = await this.choice.finishOn(sequence, context);
+      finished.push(result);
+      this.choice = undefined;
+      this.scores = [];
+      await listener.onChoice?.(index, result, finished.length === prompts.length * n);
     }
-    await this.emit(stops.push(await detokenizer.flush()) + stops.flush());
-    return {
-      text: this.text,
-      finish_reason: hasEnded || stops.hasStopped ? 'stop' : 'length',
-      output_ids: ids,
-    };
+    return finished;
   }
 
-  private async emit(piece: string): Promise<void> {
-    this.text += piece;
-    if (piece !== '') await this.listener.onText(piece);
+  private async begin(sequence: Sequence, prompt: Prompt, index: number): Promise<Choice> {
+    const { request } = this.parts;
+    const number = index % request.n;
+    const onGrowth = (growth: Growth): void | Promise<void> =>
+      this.listener.onGrowth?.(index, growth);
+    if (number === 0) {
+      await sequence.rewind(this.scores.length);
+      this.echo = request.echo ? await this.echoOf(sequence, prompt) : undefined;
+    }
+    await sequence.rewind(prompt.ids.length - REFED_TOKENS);
+    const { echo } = this;
+    if (echo)
+      await onGrowth({ pieces: [{ kind: 'content', text: echo.text }], logprobs: echo.logprobs });
+    return new Choice(this.parts, prompt.ids, number, echo, onGrowth);
+  }
+
+  private async echoOf(sequence: Sequence, { ids, text: given }: Prompt): Promise<Echo> {
+    const { scoring, decode, bytesOf } = this.parts;
+    const text = given ?? at(await decode([ids]), 0);
+    if (!scoring) return { text, logprobs: [] };
+    const { scores } = this;
+    while (scores.length < ids.length - 1)
+      scores.push(...(await sequence.score(ids, scores.length, scoring)));
+    const first = await describeScore({ token: [at(ids, 0), 0], top: [], named: [] }, 0, bytesOf);
+    const logprobs: TokenLogprobs[] = [{ ...first, logprob: null }];
+    for (const score of scores) logprobs.push(await describeScore(score, 0, bytesOf));
+    return { text, logprobs: placeInText(logprobs, text) };
   }
 }

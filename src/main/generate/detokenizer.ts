@@ -1,7 +1,6 @@
-/** Enough of the prompt to tell whether the first token starts with a space. */
-const PROMPT_CONTEXT_TOKENS = 5;
-/** A character has at most four bytes. Beyond this many tokens, what is broken stays broken. */
-const MAX_HELD_TOKENS = 8;
+/** Enough to hold the start of a character, and to tell whether a token starts with a space. */
+const CONTEXT_TOKENS = 6;
+const BROKEN = '\uFFFD';
 
 /**
  * Turns tokens into text as they come. A token's text depends on its neighbours, so each is decoded
@@ -9,34 +8,37 @@ const MAX_HELD_TOKENS = 8;
  */
 export class Detokenizer {
   private context: number[];
-  private held: number[] = [];
+  /** How much of the context's text has been passed on. Undefined while the context is the prompt's. */
+  private passed: number | undefined;
+  private isInCharacter = false;
 
   constructor(
     private readonly decode: (lists: number[][]) => Promise<string[]>,
     prompt: readonly number[],
   ) {
-    this.context = prompt.slice(-PROMPT_CONTEXT_TOKENS);
+    this.context = prompt.slice(-CONTEXT_TOKENS);
   }
 
-  push(token: number): Promise<string> {
-    this.held.push(token);
-    return this.release(this.held.length >= MAX_HELD_TOKENS);
-  }
-
-  flush(): Promise<string> {
-    return this.held.length === 0 ? Promise.resolve('') : this.release(true);
-  }
-
-  private async release(evenIfBroken: boolean): Promise<string> {
-    const [before = '', all = ''] = await this.decode([
-      this.context,
-      [...this.context, ...this.held],
-    ]);
-    if (!evenIfBroken && all.endsWith('\uFFFD')) return '';
-    const text = all.slice(before.length);
-    // A skipped special token is no context: the next token would lose its leading space.
-    if (text !== '') this.context = this.held;
-    this.held = [];
+  async push(token: number): Promise<string> {
+    if (this.passed === undefined) {
+      const [before = ''] = await this.decode([this.context]);
+      // A prompt that is cut inside a character would take the answer's first bytes for itself.
+      if (before.endsWith(BROKEN)) this.context = [];
+      this.passed = before.endsWith(BROKEN) ? 0 : before.length;
+    }
+    this.context.push(token);
+    const shorter = this.context.slice(-CONTEXT_TOKENS);
+    const [all = '', tail = ''] = await this.decode([this.context, shorter]);
+    this.isInCharacter = all.endsWith(BROKEN);
+    const waiting = Number(this.isInCharacter);
+    const text = all.slice(this.passed, all.length - waiting);
+    // Skipped special tokens are no context: the next token would lose its leading space.
+    if (text !== '') [this.context, this.passed] = [shorter, tail.length - waiting];
     return text;
+  }
+
+  /** At the end: the mark of a character that was never finished. */
+  flush(): string {
+    return this.isInCharacter ? BROKEN : '';
   }
 }

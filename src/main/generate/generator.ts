@@ -1,8 +1,10 @@
 import type { ChatResult } from '../../shared/bridge.ts';
 import { StagecoachError } from '../../shared/errors.ts';
+import { at, sum } from '../../shared/lists.ts';
 import { RateMeter } from '../../shared/rate-meter.ts';
 import type { Settings } from '../../shared/settings.ts';
 import type { Progress } from '../../shared/status.ts';
+import { unlessAborted } from '../../shared/waiting.ts';
 import type { LanguageManifest, Model } from '../models/manifest.ts';
 import type { Library } from '../network/library.ts';
 import { Pipeline } from '../routes/pipeline.ts';
@@ -10,27 +12,62 @@ import { contextOf } from '../routes/placer.ts';
 import type { Routes } from '../routes/routes.ts';
 import { Sequence } from '../routes/sequence.ts';
 import type { SpotChecks } from '../routes/spot-checks.ts';
-import { Answer } from './answer.ts';
-import { checkRoom, promptOf } from './prompt.ts';
+import { Answer, type AnswerListener } from './answer.ts';
+import type { ChoiceParts, FinishedChoice } from './choice.ts';
+import { demandsOf, formatOf } from './constraint.ts';
+import { scoringOf } from './logprobs.ts';
+import { checkRoom, promptsOf, type Prompt } from './prompt.ts';
+import { Queue, type Ticket } from './queue.ts';
 import type { GenerationRequest } from './request.ts';
 import type { TextProgram } from './text-program.ts';
+import { TAGGED } from './tool-dialects.ts';
 
-export interface GenerationListener {
+/** The most that a route gets unless the owner sets `parallel`. */
+const USUAL_SLOTS = 4;
+
+interface Caller {
   readonly signal: AbortSignal;
   readonly onProgress?: (progress: Progress) => void;
-  /** Once the request is known to be servable, and has its slots. */
-  readonly onStart?: (model: string) => void;
-  /** The generation waits for what this returns, so a slow reader slows only itself. */
-  readonly onText: (text: string) => void | Promise<void>;
 }
 
-export type Generation = ChatResult & { readonly model: string };
+export interface GenerationListener extends Caller, AnswerListener {
+  /** Who asks. Clients take turns in the queue. */
+  readonly client: string;
+  /** Whether thoughts and calls stay in the text, as in a plain completion. */
+  readonly isPlain: boolean;
+  /** Once the request is known to be servable, and has its slots. */
+  readonly onStart?: (model: string) => void;
+}
+
+export interface ChatListener extends Caller {
+  readonly onText: (text: string) => void;
+  readonly onReasoning?: (text: string) => void;
+}
+
+export interface Generation extends Pick<
+  ChatResult,
+  'prompt_tokens' | 'ttft_ms' | 'tokens_per_s' | 'route'
+> {
+  readonly model: string;
+  readonly choices: readonly FinishedChoice[];
+  readonly queue_ms: number;
+  readonly total_ms: number;
+}
+
+/** A request that has been checked and has its place in the queue. */
+interface Admitted {
+  readonly model: LanguageModel;
+  readonly prompts: readonly Prompt[];
+  readonly ticket: Ticket;
+  readonly startMs: number;
+}
 
 type LanguageModel = Model<LanguageManifest>;
 
 /** Serves generation requests, from text to text. */
 export class Generator {
   readonly tokens = new RateMeter();
+  readonly queue = new Queue();
   private lastUsed: string | undefined;
 
   constructor(
@@ -41,34 +78,110 @@ export class Generator {
     private readonly settings: () => Settings,
   ) {}
 
-  async generate(request: GenerationRequest, listener: GenerationListener): Promise<Generation> {
-    const startMs = performance.now();
-    const model = await this.modelFor(request.model, listener.signal);
-    const context = contextOf(model, this.settings());
-    const prompt = await promptOf(this.text, model.manifest, request, context);
-    const answer = new Answer(this.text, model.manifest, request, prompt, {
-      onText: listener.onText,
-      onToken: () => this.tokens.add(1),
+  /** The first choice alone, for the owner's own chats. */
+  async generate(
+    request: GenerationRequest,
+    listener: ChatListener,
+  ): Promise<ChatResult & { model: string }> {
+    const { choices, ...measures } = await this.answer(request, {
+      ...listener,
+      client: 'owner',
+      isPlain: false,
+      onGrowth(index, { pieces }) {
+        for (const piece of index === 0 ? pieces : []) {
+          if (piece.kind === 'content') listener.onText(piece.text);
+          if (piece.kind === 'reasoning') listener.onReasoning?.(piece.text);
+        }
+      },
     });
-    let hasStarted = false;
+    const { content, reasoning, calls, finishReason, ids } = at(choices, 0);
+    return {
+      text: content,
+      ...(reasoning !== '' && { reasoning_content: reasoning }),
+      ...(calls.length > 0 && { tool_calls: calls }),
+      finish_reason: finishReason,
+      output_ids: ids,
+      ...measures,
+    };
+  }
+
+  async answer(request: GenerationRequest, listener: GenerationListener): Promise<Generation> {
+    const startMs = performance.now();
+    const { signal, client } = listener;
+    const demands = demandsOf(request);
+    const model = await this.modelFor(request.model, signal);
+    const { manifest } = model;
+    const { text } = this;
+    const settings = this.settings();
+    const limits = { slots: settings.parallel ?? USUAL_SLOTS, mostWaiting: settings.max_queue };
+    const ticket = this.queue.join(model.name, client, limits);
+    let grammar: ChoiceParts['grammar'];
+    try {
+      const prompts = await promptsOf(text, manifest, request, contextOf(model, settings), signal);
+      const queuedMs = performance.now();
+      await ticket.turn(signal);
+      const waitedMs = performance.now() - queuedMs;
+      const { dialect = TAGGED, thinking = 'never' } = at(prompts, 0).manner ?? {};
+      // Plain text has no other place for thoughts, so there a constraint holds from the first token.
+      const manner = { dialect, thinking: listener.isPlain ? ('never' as const) : thinking };
+      const format = formatOf(demands, manner);
+      const field = demands.content && !demands.mustCall ? demands.content.field : 'tools';
+      grammar = format && (await text.grammar(manifest, format, field, signal));
+      const decoding = {
+        skipsSpecial: request.skip_special_tokens,
+        spacesSpecial: request.spaces_between_special_tokens,
+        shown: grammar?.shown ?? [],
+        keepsThoughts: manner.thinking !== 'never',
+      };
+      const parts: Omit<ChoiceParts, 'onToken'> = {
+        ...{ request, manifest, demands, grammar },
+        manner: listener.isPlain ? undefined : manner,
+        scoring: scoringOf(request),
+        decode: (lists) => unlessAborted(text.decode(manifest, lists, decoding), signal),
+        bytesOf: (ids) => unlessAborted(text.bytesOf(manifest, ids), signal),
+      };
+      const generation = await this.run({ model, prompts, ticket, startMs }, parts, listener);
+      return { ...generation, queue_ms: waitedMs };
+    } finally {
+      grammar?.close();
+      ticket.leave();
+    }
+  }
+
+  private async run(
+    { model, prompts, ticket, startMs }: Admitted,
+    parts: Omit<ChoiceParts, 'onToken'>,
+    listener: GenerationListener,
+  ): Promise<Omit<Generation, 'queue_ms'>> {
+    const tokens = { count: 0, firstMs: 0, lastMs: 0 };
+    const onToken = (): void => {
+      this.tokens.add(1);
+      tokens.count += 1;
+      tokens.lastMs = performance.now();
+      tokens.firstMs ||= tokens.lastMs;
+    };
+    const answer = new Answer({ ...parts, onToken }, prompts, listener);
     const sequence = new Sequence(model.manifest, this.checks, listener.signal);
+    let hasStarted = false;
     try {
       return await this.routes.use(model, listener, async (route) => {
         const pipeline = await Pipeline.of(route);
-        checkRoom(prompt.length, pipeline.context);
+        ticket.learnSlots(pipeline.slots);
+        for (const prompt of prompts) checkRoom(prompt, pipeline.context);
         await sequence.enter(pipeline);
         this.lastUsed = model.name;
         if (!hasStarted) listener.onStart?.(model.name);
         hasStarted = true;
-        const result = await answer.finishOn(sequence, pipeline.context);
-        const { first, last } = answer.timesMs;
-        const decoded = result.output_ids.length - 1;
+        const choices = await answer.finishOn(sequence, pipeline.context);
+        const { count, firstMs, lastMs } = tokens;
+        const endMs = performance.now();
         return {
-          ...result,
           model: model.name,
-          prompt_tokens: prompt.length,
-          ttft_ms: first - startMs,
-          tokens_per_s: decoded > 0 ? (1000 * decoded) / (last - first) : null,
+          choices,
+          prompt_tokens: sum(prompts.map(({ ids }) => ids.length)),
+          ttft_ms: (firstMs || endMs) - startMs,
+          tokens_per_s: count > 1 ? (1000 * (count - 1)) / (lastMs - firstMs) : null,
+          total_ms: endMs - startMs,
           route: route.status(),
         };
       });

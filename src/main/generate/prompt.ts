@@ -1,63 +1,110 @@
 import { StagecoachError } from '../../shared/errors.ts';
 import { sum } from '../../shared/lists.ts';
+import { unlessAborted } from '../../shared/waiting.ts';
 import type { LanguageManifest } from '../models/manifest.ts';
-import type { GenerationRequest } from './request.ts';
-import { MAX_CHARACTERS_PER_TOKEN, type Chat, type TextProgram } from './text-program.ts';
+import type { Chat, Manner } from './chat-template.ts';
+import { invalidField, MOST_CHOICES, type GenerationRequest } from './request.ts';
+import { MAX_CHARACTERS_PER_TOKEN, type TextProgram } from './text-program.ts';
+
+export interface Prompt {
+  readonly ids: number[];
+  /** If it was given as one. */
+  readonly text: string | undefined;
+  /** If it was made from messages. */
+  readonly manner?: Manner;
+}
+
+type Input = string | number[] | Chat;
 
 function tooLong(size: string, context: number): StagecoachError {
   const message = `The prompt has ${size}; the context holds ${context} tokens, the answer included.`;
   return new StagecoachError('context_exceeded', message, 'Shorten it, or raise --context.');
 }
 
-function invalid(message: string, param: string): StagecoachError {
-  return new StagecoachError('invalid_request', message, 'See docs/api.md.', param);
+export function checkRoom({ ids }: Prompt, context: number): void {
+  if (ids.length >= context) throw tooLong(`${ids.length} tokens`, context);
 }
 
-export function checkRoom(promptTokens: number, context: number): void {
-  if (promptTokens >= context) throw tooLong(`${promptTokens} tokens`, context);
+function checkTokens(
+  field: string,
+  tokens: readonly number[],
+  { vocabulary_size: size }: LanguageManifest,
+): void {
+  const unknown = tokens.find((token) => token >= size);
+  if (unknown !== undefined)
+    throw invalidField(
+      field,
+      `The token ${unknown} in "${field}" is outside the vocabulary of ${size}.`,
+    );
 }
 
-/** The tokens that a request starts from, checked against the model. */
-export async function promptOf(
-  text: TextProgram,
+function inputsOf(request: GenerationRequest): [field: string, inputs: Input[]] {
+  const { input_ids: ids, prompt, text, messages } = request;
+  if (ids) return ['input_ids', [ids]];
+  if (prompt !== undefined) return ['prompt', isOnePrompt(prompt) ? [prompt] : prompt];
+  if (text !== undefined) return ['text', [text]];
+  if (!messages)
+    throw invalidField(
+      'messages',
+      'The request has none of "messages", "prompt", "text" and "input_ids".',
+    );
+  const chat = {
+    messages,
+    // A model that sees tools would call them.
+    tools: request.tool_choice === 'none' ? [] : request.tools,
+    continueFinal: request.continue_final_message,
+    variables: request.chat_template_kwargs,
+  };
+  return ['messages', [chat]];
+}
+
+function isOnePrompt(prompt: string | unknown[]): prompt is string | number[] {
+  return typeof prompt === 'string' || typeof prompt[0] === 'number';
+}
+
+function charactersOf(input: string | Chat): number {
+  if (typeof input === 'string') return input.length;
+  const calls = input.messages.flatMap((message) => message.tool_calls ?? []);
+  return sum([
+    ...input.messages.map(({ content }) => content.length),
+    ...[...calls, ...input.tools].map((item) => JSON.stringify(item).length),
+  ]);
+}
+
+/** The tokens that a request starts from. They, and all others that it names, are checked against the model. */
+export async function promptsOf(
+  program: TextProgram,
   manifest: LanguageManifest,
   request: GenerationRequest,
   context: number,
-): Promise<number[]> {
-  const {
-    messages,
-    continue_final_message: continueFinal,
-    chat_template_kwargs: variables,
-  } = request;
-  const encode = (input: string | Chat): Promise<number[]> => {
-    const characters =
-      typeof input === 'string'
-        ? input.length
-        : sum(input.messages.map(({ content }) => content.length));
+  signal: AbortSignal,
+): Promise<Prompt[]> {
+  checkTokens('logit_bias', Object.keys(request.logit_bias).map(Number), manifest);
+  checkTokens('stop_token_ids', request.stop_token_ids, manifest);
+  checkTokens('token_ids_logprob', request.token_ids_logprob, manifest);
+  const [field, inputs] = inputsOf(request);
+  if (inputs.length * request.n > MOST_CHOICES) {
+    throw invalidField(
+      field,
+      `The request asks for ${inputs.length * request.n} choices; the limit is ${MOST_CHOICES}.`,
+    );
+  }
+  const encode = async (input: Input): Promise<Prompt> => {
+    if (Array.isArray(input)) return { ids: input, text: undefined };
+    const characters = charactersOf(input);
     if (characters > context * MAX_CHARACTERS_PER_TOKEN)
       throw tooLong(`${characters} characters`, context);
-    return text.encode(manifest, input);
+    if (typeof input === 'string')
+      return { ids: await program.encode(manifest, input), text: input };
+    return { ...(await program.chat(manifest, input)), text: undefined };
   };
-  const input =
-    request.input_ids ??
-    request.prompt ??
-    request.text ??
-    (messages && { messages, continueFinal, variables });
-  if (input === undefined) {
-    throw invalid(
-      'The request has none of "messages", "prompt", "text" and "input_ids".',
-      'messages',
-    );
+  const prompts: Prompt[] = [];
+  for (const input of inputs) {
+    const prompt = await unlessAborted(encode(input), signal);
+    if (prompt.ids.length === 0) throw invalidField(field, 'The prompt is empty.');
+    checkTokens(field, prompt.ids, manifest);
+    checkRoom(prompt, context);
+    prompts.push(prompt);
   }
-  const prompt = Array.isArray(input) ? input : await encode(input);
-  if (prompt.length === 0) throw invalid('The prompt is empty.', 'prompt');
-  const unknown = prompt.find((token) => token >= manifest.vocabulary_size);
-  if (unknown !== undefined) {
-    throw invalid(
-      `The token ${unknown} is outside the vocabulary of ${manifest.vocabulary_size}.`,
-      'input_ids',
-    );
-  }
-  checkRoom(prompt.length, context);
-  return prompt;
+  return prompts;
 }

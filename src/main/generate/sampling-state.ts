@@ -1,9 +1,9 @@
 import { createHash, randomUUID } from 'node:crypto';
 import type { Sampling } from '../../shared/decoder/step.ts';
 import type { LanguageManifest } from '../models/manifest.ts';
-import type { GenerationRequest } from './request.ts';
+import { lengthsOf, type GenerationRequest } from './request.ts';
 
-/** Far below any logit, yet finite, so that it survives every encoding. */
+/** Far below any logit, yet finite, so that it can be chosen where a mask leaves nothing else. */
 const FORBIDDEN = -1e30;
 
 /** Turns a request and the tokens so far into the settings for choosing the next token. */
@@ -12,19 +12,26 @@ export class SamplingState {
   private readonly seed: string;
   private readonly seen: Set<number>;
   private readonly counts = new Map<number, number>();
+  /** Tokens that wait: the end tokens for the least length, and with `ignore_eos` for ever. */
+  private readonly waits: { readonly token: number; readonly until: number }[];
   private generated = 0;
 
   constructor(
     private readonly request: GenerationRequest,
     private readonly manifest: LanguageManifest,
     prompt: readonly number[],
+    choice: { readonly number: number; readonly isConstrained: boolean },
   ) {
-    this.seed = String(request.seed ?? randomUUID());
+    this.seed = `${request.seed ?? randomUUID()}${choice.number > 0 ? `#${choice.number}` : ''}`;
     this.seen = new Set(prompt);
-    this.endTokens = new Set([
-      ...(request.ignore_eos ? [] : manifest.end_tokens),
-      ...request.stop_token_ids,
-    ]);
+    // A constraint that allows nothing more needs its end token, whatever the request says.
+    const own = request.ignore_eos && !choice.isConstrained ? [] : manifest.end_tokens;
+    this.endTokens = new Set([...own, ...request.stop_token_ids].filter((token) => token >= 0));
+    const { least } = lengthsOf(request);
+    this.waits = [...this.endTokens].map((token) => ({
+      token,
+      until: request.ignore_eos && !request.stop_token_ids.includes(token) ? Infinity : least,
+    }));
   }
 
   add(token: number): void {
@@ -61,12 +68,8 @@ export class SamplingState {
     if (frequency !== 0 || presence !== 0) {
       for (const [token, count] of this.counts) bias.push([token, -count * frequency - presence]);
     }
-    if (
-      this.generated <
-      (request.min_completion_tokens ?? request.min_tokens ?? request.min_new_tokens ?? 0)
-    ) {
-      for (const token of this.endTokens) bias.push([token, FORBIDDEN]);
-    }
+    for (const { token, until } of this.waits)
+      if (this.generated < until) bias.push([token, FORBIDDEN]);
     return bias;
   }
 }

@@ -4,7 +4,10 @@ export class StopFilter {
   private readonly stops: readonly string[];
   private held = '';
 
-  constructor(stops: readonly string[]) {
+  constructor(
+    stops: readonly string[],
+    private readonly keepsStop = false,
+  ) {
     this.stops = stops.filter((stop) => stop !== '');
   }
 
@@ -12,9 +15,13 @@ export class StopFilter {
   push(text: string): string {
     if (this.hasStopped) return '';
     const pending = this.held + text;
-    const matches = this.stops.map((stop) => pending.indexOf(stop)).filter((index) => index >= 0);
-    this.hasStopped = matches.length > 0;
-    let end = this.hasStopped ? Math.min(...matches) : 0;
+    // The first to be complete counts, so it makes no difference where the text is cut into tokens.
+    const [match] = this.stops
+      .map((stop) => ({ start: pending.indexOf(stop), length: stop.length }))
+      .filter(({ start }) => start >= 0)
+      .sort((a, b) => a.start + a.length - (b.start + b.length) || a.start - b.start);
+    this.hasStopped = match !== undefined;
+    let end = match ? match.start + (this.keepsStop ? match.length : 0) : 0;
     while (!this.hasStopped && end < pending.length && !this.mayStart(pending.slice(end))) end++;
     this.held = this.hasStopped ? '' : pending.slice(end);
     return pending.slice(0, end);

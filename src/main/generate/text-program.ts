@@ -1,30 +1,33 @@
 import { StagecoachError } from '../../shared/errors.ts';
 import { SerialQueue } from '../../shared/waiting.ts';
 import type { Blobs } from '../models/blobs.ts';
-import type { TextFiles } from '../models/manifest.ts';
+import type { LanguageManifest, TextFiles } from '../models/manifest.ts';
 import { Program } from '../programs/program.ts';
-import type { Message } from './request.ts';
-
-const TASK_TIMEOUT_MS = 20_000;
-const HEAP_MIB = 1024;
+import type { Chat, Manner } from './chat-template.ts';
+import type { Format } from './grammar/format.ts';
+import { Grammars, type Grammar } from './grammar/grammars.ts';
+import { askInTime, HEAP_MIB } from './limits.ts';
+import type { TokenizerFiles } from './vocabulary.ts';
 
 /** Far above any real text. All streams wait while a text is tokenised, so longer ones never are. */
 export const MAX_CHARACTERS_PER_TOKEN = 32;
 
-export interface Chat {
-  readonly messages: readonly Message[];
-  readonly continueFinal: boolean;
-  readonly variables: Readonly<Record<string, unknown>>;
+/** What becomes of special tokens. */
+export interface Decoding {
+  readonly skipsSpecial: boolean;
+  readonly spacesSpecial: boolean;
+  /** These, and with `keepsThoughts` the markers of thoughts, count as plain text. */
+  readonly shown: readonly number[];
+  readonly keepsThoughts: boolean;
 }
 
 type Task =
   | { op: 'encode'; text: string; maxTokens?: number }
   | { op: 'chat'; chat: Chat }
-  | { op: 'decode'; lists: number[][]; skipSpecial: boolean };
+  | { op: 'decode'; lists: number[][]; decoding: Decoding }
+  | { op: 'bytes'; ids: number[] };
 
-export interface TextRequest {
-  readonly tokenizerFile: string;
-  readonly configFile: string;
+export interface TextRequest extends TokenizerFiles {
   readonly task: Task;
 }
 
@@ -41,34 +44,70 @@ function failed(how: string): StagecoachError {
 export class TextProgram {
   private program: Program<TextRequest, unknown> | undefined;
   private readonly turns = new SerialQueue();
+  private readonly grammars = new Grammars();
   private isClosed = false;
 
   constructor(private readonly blobs: Blobs) {}
 
   /** A text that has more than `maxTokens` loses its end, but keeps its special tokens. */
-  encode(files: TextFiles, input: string | Chat, maxTokens?: number): Promise<number[]> {
-    const task: Task =
-      typeof input === 'string'
-        ? {
-            op: 'encode',
-            text: input.slice(0, maxTokens && maxTokens * MAX_CHARACTERS_PER_TOKEN),
-            maxTokens,
-          }
-        : { op: 'chat', chat: input };
-    return this.ask(files, task) as Promise<number[]>;
+  encode(files: TextFiles, input: string, maxTokens?: number): Promise<number[]> {
+    const text = input.slice(0, maxTokens && maxTokens * MAX_CHARACTERS_PER_TOKEN);
+    return this.ask(files, { op: 'encode', text, maxTokens });
   }
 
-  decode(files: TextFiles, lists: number[][], skipSpecial: boolean): Promise<string[]> {
-    return this.ask(files, { op: 'decode', lists, skipSpecial }) as Promise<string[]>;
+  chat(files: TextFiles, chat: Chat): Promise<{ ids: number[]; manner: Manner }> {
+    return this.ask(files, { op: 'chat', chat });
+  }
+
+  /** In place of a `Decoding`, true or false says just whether special tokens are skipped. */
+  decode(files: TextFiles, lists: number[][], decoding: Decoding | boolean): Promise<string[]> {
+    const plain = {
+      skipsSpecial: decoding === true,
+      spacesSpecial: false,
+      shown: [],
+      keepsThoughts: false,
+    };
+    return this.ask(files, {
+      op: 'decode',
+      lists,
+      decoding: typeof decoding === 'boolean' ? plain : decoding,
+    });
+  }
+
+  bytesOf(files: TextFiles, ids: number[]): Promise<number[][]> {
+    return this.ask(files, { op: 'bytes', ids });
+  }
+
+  /** Compiles a format in another program than this one, on which all streams depend. */
+  async grammar(
+    manifest: LanguageManifest,
+    format: Format,
+    field: string,
+    signal: AbortSignal,
+  ): Promise<Grammar> {
+    if (this.isClosed) throw failed('was stopped.');
+    const opening = {
+      files: this.pathsOf(manifest),
+      vocabularySize: manifest.vocabulary_size,
+      format,
+    };
+    return this.grammars.open(opening, field, signal);
   }
 
   async close(): Promise<void> {
     this.isClosed = true;
-    await this.program?.close();
+    await Promise.all([this.program?.close(), this.grammars.close()]);
   }
 
-  private ask({ tokenizer, tokenizer_config: config }: TextFiles, task: Task): Promise<unknown> {
-    return this.turns.run(async () => {
+  private pathsOf({ tokenizer, tokenizer_config: config }: TextFiles): TokenizerFiles {
+    return {
+      tokenizerFile: this.blobs.pathOf(tokenizer.hash),
+      configFile: this.blobs.pathOf(config.hash),
+    };
+  }
+
+  private ask<Result>(files: TextFiles, task: Task): Promise<Result> {
+    return this.turns.run(() => {
       if (this.isClosed) throw failed('was stopped.');
       if (!this.program?.isAlive) {
         this.program = new Program({
@@ -77,20 +116,7 @@ export class TextProgram {
           died: failed,
         });
       }
-      const deadline = new AbortController();
-      const timer = setTimeout(
-        () => deadline.abort(failed(`took over ${TASK_TIMEOUT_MS / 1000} s.`)),
-        TASK_TIMEOUT_MS,
-      );
-      try {
-        const files = {
-          tokenizerFile: this.blobs.pathOf(tokenizer.hash),
-          configFile: this.blobs.pathOf(config.hash),
-        };
-        return await this.program.ask({ ...files, task }, deadline.signal);
-      } finally {
-        clearTimeout(timer);
-      }
+      return askInTime(this.program, { ...this.pathsOf(files), task }, failed) as Promise<Result>;
     });
   }
 }

@@ -86,6 +86,7 @@ const HANDLERS: Handlers = {
       signal,
       onProgress,
       onText: (text) => emit({ type: 'text', text }),
+      onReasoning: (text) => emit({ type: 'text', text, is_reasoning: true }),
     }),
   async embed({ host, signal }, request) {
     const { vectors } = await host.embedder.embed(request, signal);

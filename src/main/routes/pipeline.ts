@@ -1,5 +1,5 @@
 import { setImmediate, setTimeout as sleep } from 'node:timers/promises';
-import type { Step, StepResult } from '../../shared/decoder/step.ts';
+import { TOKEN_MASK, type Step, type StepResult } from '../../shared/decoder/step.ts';
 import { codeOf } from '../../shared/errors.ts';
 import { at } from '../../shared/lists.ts';
 import { findTensor } from '../../shared/tensor.ts';
@@ -16,8 +16,16 @@ const SLOT_RETRY_MS = 100;
 /** Two requesters could each hold what the other waits for, so a sequence lets go in the end. */
 const REJOIN_MS = 5_000;
 
+/** What a step asks of the head. No other stage is told. */
+export type HeadOrder = Pick<Step, 'sampling' | 'scoring' | 'hidden_state'> & {
+  readonly mask?: Uint8Array;
+};
+
 /** A step, and where to log what goes to peers and comes from them. */
-export type Passage = Step & { readonly log: TensorLog };
+export interface Passage extends Pick<Step, 'sequence' | 'position' | 'length' | 'tensors'> {
+  readonly order: HeadOrder | undefined;
+  readonly log: TensorLog;
+}
 
 /** A language model's route: hands out slots, and carries steps from the embedding to the head. */
 export class Pipeline {
@@ -54,6 +62,10 @@ export class Pipeline {
     return at(this.hops, 0).layout.context;
   }
 
+  get slots(): number {
+    return at(this.hops, 0).layout.slots;
+  }
+
   /** Waits, in the order of arrival, for a slot on every stage. */
   claim(sequence: string, signal: AbortSignal): Promise<void> {
     const stages = this.hops.map(({ stage }) => stage);
@@ -61,7 +73,7 @@ export class Pipeline {
       for (;;) {
         signal.throwIfAborted();
         this.route.broken.throwIfAborted();
-        if (this.sequences.size >= at(this.hops, 0).layout.slots)
+        if (this.sequences.size >= this.slots)
           await unlessAborted(new Promise<void>((resolve) => (this.slotFreed = resolve)), signal);
         else if (await this.claimOn(stages, sequence)) return;
         else await pause(signal);
@@ -97,13 +109,13 @@ export class Pipeline {
     let results: StepResult[] = [];
     for (const { stage, layout, leg } of this.hops) {
       const isOnlyHead = layout.logits !== null && layout.caches.length === 0;
-      if (isOnlyHead && passages.every(({ sampling }) => !sampling)) break;
-      const steps = passages.map(({ sequence, position, length, sampling }, index) => ({
-        ...{ sequence, position, length },
-        // A stage is sent what its graph reads and no more: peers see neither tokens nor settings.
-        sampling: layout.logits === null ? undefined : sampling,
-        tensors: layout.inputs.map((name) => findTensor(at(known, index), name)),
-      }));
+      if (isOnlyHead && passages.every(({ order }) => !order)) break;
+      // A stage is sent what its graph reads and no more: peers see no tokens, masks or settings.
+      const steps = passages.map(({ sequence, position, length, order }, index) => {
+        const tensors = layout.inputs.map((name) => findTensor(at(known, index), name));
+        const step = { sequence, position, length, tensors };
+        return layout.logits === null ? step : withOrder(step, order);
+      });
       results = await stage.step(steps, this.route.epoch, signal);
       passages.forEach(({ position, log }, index) => {
         const outputs = layout.outputs.map((name) => findTensor(at(results, index).tensors, name));
@@ -151,6 +163,13 @@ export class Pipeline {
     this.sequences.delete(sequence);
     this.slotFreed();
   }
+}
+
+function withOrder(step: Step, { mask, ...order }: HeadOrder = {}): Step {
+  const masks = mask
+    ? [{ name: TOKEN_MASK, dtype: 'uint8' as const, shape: [mask.length], data: mask }]
+    : [];
+  return { ...step, ...order, tensors: [...step.tensors, ...masks] };
 }
 
 /** At random, so that two requesters that each got a part don't collide again. */

@@ -1,14 +1,19 @@
 import { randomUUID } from 'node:crypto';
-import type { Sampling, StepResult } from '../../shared/decoder/step.ts';
+import type { Score, Scoring, StepResult } from '../../shared/decoder/step.ts';
 import { StagecoachError } from '../../shared/errors.ts';
 import { tensorOf } from '../../shared/tensor-values.ts';
 import { ignore } from '../../shared/waiting.ts';
 import type { LanguageManifest } from '../models/manifest.ts';
 import type { Stage } from '../stages/stage.ts';
-import type { Passage, Pipeline } from './pipeline.ts';
+import type { HeadOrder, Passage, Pipeline } from './pipeline.ts';
 import { chunkTokensOf, hopsToReplay, replay } from './replay.ts';
 import type { SpotChecks } from './spot-checks.ts';
 import { TensorLog } from './tensor-log.ts';
+
+/** Each scored token has a row of logits. So many fit in what a reservation allows for garbage. */
+const SCORED_CHUNK_TOKENS = 16;
+
+export type Chosen = StepResult & { readonly token: number };
 
 /** One generation's slots. It logs what its stages were fed, and so can move to another route. */
 export class Sequence {
@@ -60,35 +65,49 @@ export class Sequence {
     this.filled = new Set(stages);
   }
 
+  /** Forgets every token from a position on. */
+  async rewind(position: number): Promise<void> {
+    // A step that ended later would count its token again.
+    await Promise.allSettled(this.inFlight);
+    this.length = Math.max(0, Math.min(this.length, position));
+    this.log.truncate(this.length);
+  }
+
   /** Feeds those of `tokens` that it lacks, a chunk in flight for each stage, and chooses the next. */
-  async prefill(tokens: readonly number[], sampling: Sampling): Promise<number> {
-    const pipeline = this.entered();
+  async prefill(tokens: readonly number[], order: HeadOrder): Promise<Chosen> {
+    const { hops } = this.entered();
     const chunks: Promise<StepResult | undefined>[] = [];
     const chunkTokens = chunkTokensOf(this.manifest);
-    this.length = Math.min(this.length, tokens.length - 1);
-    this.log.truncate(this.length);
+    await this.rewind(tokens.length - 1);
     for (let start = this.length; start < tokens.length; start += chunkTokens) {
-      await chunks.at(-pipeline.hops.length);
+      await chunks.at(-hops.length);
       const end = start + chunkTokens;
-      const step = this.stepAt(
-        start,
-        tokens.slice(start, end),
-        end >= tokens.length ? sampling : undefined,
-      );
       chunks.push(
-        this.track(
-          step,
-          pipeline.pass([step], this.signal).then(([result]) => result),
-        ),
+        this.pass(start, tokens.slice(start, end), end >= tokens.length ? order : undefined),
       );
     }
     return chosen((await Promise.all(chunks)).at(-1));
   }
 
+  /** Feeds one chunk of `tokens` from a position that it has reached, and scores what follows each. */
+  async score(
+    tokens: readonly number[],
+    position: number,
+    scoring: Scoring,
+  ): Promise<readonly Score[]> {
+    const chunkTokens = Math.min(SCORED_CHUNK_TOKENS, chunkTokensOf(this.manifest));
+    const targets = tokens.slice(position + 1, position + 1 + chunkTokens);
+    const chunk = tokens.slice(position, position + targets.length);
+    await this.rewind(position);
+    const result = await this.pass(position, chunk, { scoring: { ...scoring, targets } });
+    if (result?.scores?.length === targets.length) return result.scores;
+    throw headFailed('gave no log-probabilities');
+  }
+
   /** Appends one token, and chooses the next. */
-  decode(token: number, sampling: Sampling): Promise<number> {
+  decode(token: number, order: HeadOrder): Promise<Chosen> {
     this.signal.throwIfAborted();
-    const step = this.stepAt(this.length, [token], sampling);
+    const step = this.stepAt(this.length, [token], order);
     return this.track(step, this.entered().passInBatch(step).then(chosen));
   }
 
@@ -106,10 +125,24 @@ export class Sequence {
     return this.pipeline;
   }
 
+  private pass(
+    position: number,
+    tokens: readonly number[],
+    order: HeadOrder | undefined,
+  ): Promise<StepResult | undefined> {
+    const step = this.stepAt(position, tokens, order);
+    return this.track(
+      step,
+      this.entered()
+        .pass([step], this.signal)
+        .then(([result]) => result),
+    );
+  }
+
   private stepAt(
     position: number,
     tokens: readonly number[],
-    sampling: Sampling | undefined,
+    order: HeadOrder | undefined,
   ): Passage {
     const { name, dtype } = this.manifest.token_input;
     const tensor = tensorOf(name, dtype, [1, tokens.length], tokens);
@@ -118,7 +151,7 @@ export class Sequence {
       sequence: this.name,
       position,
       length: tokens.length,
-      sampling,
+      order,
       tensors: [tensor],
       log: this.log,
     };
@@ -135,7 +168,11 @@ export class Sequence {
   }
 }
 
-function chosen(result: StepResult | undefined): number {
-  if (typeof result?.token === 'number') return result.token;
-  throw new StagecoachError('runtime_error', 'The head chose no token.', 'Add the model again.');
+function chosen(result: StepResult | undefined): Chosen {
+  if (typeof result?.token === 'number') return { ...result, token: result.token };
+  throw headFailed('chose no token');
+}
+
+function headFailed(how: string): StagecoachError {
+  return new StagecoachError('runtime_error', `The head ${how}.`, 'Add the model again.');
 }

@@ -1,0 +1,90 @@
+import { z } from 'zod';
+
+export const jsonSchemaSchema = z.record(z.string(), z.unknown(), 'expected a JSON schema');
+export type JsonSchema = z.infer<typeof jsonSchemaSchema>;
+
+const tagSchema = z.object({
+  type: z.literal('tag').default('tag'),
+  begin: z.string(),
+  get content(): z.ZodType<Format> {
+    return formatSchema;
+  },
+  end: z.string(),
+});
+
+interface Tag {
+  type: 'tag';
+  begin: string;
+  content: Format;
+  end: string;
+}
+
+interface Tags {
+  tags: Tag[];
+  at_least_one?: boolean;
+  stop_after_first?: boolean;
+}
+
+/** What an answer must look like, in the terms of xgrammar's structural tags. */
+export type Format =
+  | { type: 'any_text' }
+  | { type: 'const_string'; value: string }
+  | { type: 'regex'; pattern: string }
+  | { type: 'grammar'; grammar: string }
+  /** `is_loose` is ours: what can't be enforced of such a schema is passed over, not refused. */
+  | { type: 'json_schema'; json_schema: JsonSchema; is_loose?: boolean }
+  | { type: 'sequence' | 'or'; elements: Format[] }
+  | Tag
+  | (Tags & { type: 'triggered_tags'; triggers: string[] })
+  | (Tags & { type: 'tags_with_separator'; separator: string });
+
+const tags = {
+  tags: z.array(tagSchema).min(1),
+  at_least_one: z.boolean().optional(),
+  stop_after_first: z.boolean().optional(),
+};
+const triggers = z.array(z.string().min(1)).min(1);
+
+const formatSchema: z.ZodType<Format> = z.lazy(() =>
+  z.discriminatedUnion('type', [
+    z.object({ type: z.literal('any_text') }),
+    z.object({ type: z.literal('const_string'), value: z.string() }),
+    z.object({ type: z.literal('regex'), pattern: z.string().min(1) }),
+    z.object({ type: z.literal('grammar'), grammar: z.string() }),
+    z.object({ type: z.literal('json_schema'), json_schema: jsonSchemaSchema }),
+    z.object({ type: z.enum(['sequence', 'or']), elements: z.array(formatSchema).min(1) }),
+    tagSchema.extend({ type: z.literal('tag') }),
+    z.object({ type: z.literal('triggered_tags'), triggers, ...tags }),
+    z.object({ type: z.literal('tags_with_separator'), separator: z.string(), ...tags }),
+  ]),
+);
+
+/** A `format`, or the older form with `structures` and `triggers`. */
+export const structuralTagSchema = z
+  .object({
+    type: z.literal('structural_tag').optional(),
+    format: formatSchema.optional(),
+    structures: z
+      .array(z.object({ begin: z.string(), schema: jsonSchemaSchema, end: z.string() }))
+      .min(1)
+      .optional(),
+    triggers: triggers.optional(),
+  })
+  .refine(
+    ({ format, structures, triggers }) => format ?? (structures && triggers),
+    'expected "format", or "structures" and "triggers"',
+  );
+
+export function formatOfTag({
+  format,
+  structures = [],
+  triggers = [],
+}: Omit<z.infer<typeof structuralTagSchema>, 'type'>): Format {
+  const tags = structures.map(({ begin, schema, end }): Tag => ({
+    type: 'tag',
+    begin,
+    content: { type: 'json_schema', json_schema: schema },
+    end,
+  }));
+  return format ?? { type: 'triggered_tags', triggers, tags };
+}

@@ -1,0 +1,102 @@
+// The grammar program. It follows one answer at a time, so a slow grammar holds up nobody else.
+import type { CompiledGrammar, GrammarCompiler, GrammarMatcher } from '@mlc-ai/web-xgrammar';
+import { StagecoachError } from '../../../shared/errors.ts';
+import { answerRequests } from '../../programs/program.ts';
+import { asByteLevel, readVocabulary, type Vocabulary } from '../vocabulary.ts';
+import type { GrammarTask, Opening } from './grammars.ts';
+import { validatorOf } from './json-schema.ts';
+import { mend } from './mend.ts';
+import { hasAborted, reasonOf, xgrammar } from './xgrammar.ts';
+
+const KEPT_GRAMMARS = 8;
+
+/** Keeps the values that were last asked for. The library's memory must be freed by hand. */
+class Recent<Value> {
+  private readonly values = new Map<string, Value>();
+
+  constructor(
+    private readonly most: number,
+    private readonly dispose: (value: Value) => void,
+  ) {}
+
+  async get(identity: unknown, make: () => Value | Promise<Value>): Promise<Value> {
+    const key = JSON.stringify(identity);
+    const value = this.values.get(key) ?? (await make());
+    this.values.delete(key);
+    this.values.set(key, value);
+    for (const [oldKey, old] of [...this.values].slice(0, -this.most)) {
+      this.values.delete(oldKey);
+      this.dispose(old);
+    }
+    return value;
+  }
+}
+
+const vocabularies = new Recent<Vocabulary>(1, () => undefined);
+const compilers = new Recent<GrammarCompiler>(2, (compiler) => compiler.dispose());
+const grammars = new Recent<CompiledGrammar>(KEPT_GRAMMARS, (grammar) => grammar.dispose());
+
+let matcher: GrammarMatcher | undefined;
+
+async function compilerOf(
+  { bytesOf, special }: Vocabulary,
+  size: number,
+  shown: number[],
+): Promise<GrammarCompiler> {
+  // The library never allows an empty token. By one beyond the vocabulary it says that the text may end.
+  const tokens = Array.from({ length: size }, (_, id) =>
+    special.has(id) && !shown.includes(id) ? '' : asByteLevel(bytesOf(id)),
+  );
+  const info = await xgrammar.TokenizerInfo.createTokenizerInfo(
+    [...tokens, 'end'],
+    'byte_level',
+    false,
+    size + 1,
+    size,
+  );
+  const compiler = await xgrammar.GrammarCompiler.createGrammarCompiler(info, false);
+  info.dispose();
+  return compiler;
+}
+
+/** Returns the special tokens that the format spells out, which are text in this answer. */
+async function open({ files, vocabularySize: size, format }: Opening): Promise<number[]> {
+  matcher?.dispose();
+  matcher = undefined;
+  const vocabulary = await vocabularies.get(files, () => readVocabulary(files));
+  const source = JSON.stringify(format);
+  const shown = [...vocabulary.special].filter((id) =>
+    source.includes(vocabulary.bytesOf(id).toString()),
+  );
+  const grammar = await grammars.get([files, size, source], async () => {
+    const compiler = await compilers.get([files, size, shown], () =>
+      compilerOf(vocabulary, size, shown),
+    );
+    return compiler.compileStructuralTag({ format: await mend(format) });
+  });
+  matcher = await xgrammar.GrammarMatcher.createGrammarMatcher(grammar);
+  return shown;
+}
+
+async function maskAfter(token: number | null): Promise<string> {
+  if (!matcher) throw new Error('no grammar is open');
+  if (token === null) matcher.reset();
+  else if (!matcher.acceptToken(token)) throw new Error(`it does not take the token ${token}`);
+  const { buffer, byteOffset, byteLength } = await matcher.getNextTokenBitmask();
+  return Buffer.from(buffer, byteOffset, byteLength).toString('base64');
+}
+
+answerRequests(async (task: GrammarTask) => {
+  try {
+    switch (task.op) {
+      case 'open':
+        return { shown: await open(task), isSpoiled: hasAborted() };
+      case 'mask':
+        return await maskAfter(task.after);
+      case 'check':
+        return validatorOf(task.schema)(task.text);
+    }
+  } catch (error) {
+    throw new StagecoachError('constraint_invalid', `${reasonOf(error)}.`, '');
+  }
+});
