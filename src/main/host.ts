@@ -5,7 +5,6 @@ import { asStagecoachError } from '../shared/errors.ts';
 import type { Settings } from '../shared/settings.ts';
 import { onAbort, SerialQueue } from '../shared/waiting.ts';
 import { Embedder } from './generate/embed.ts';
-import { Generator } from './generate/generator.ts';
 import { TextProgram } from './generate/text-program.ts';
 import type { Home } from './home/home.ts';
 import { LiveSettings } from './home/live-settings.ts';
@@ -14,6 +13,7 @@ import { Lending, type LendingOptions } from './host/lending.ts';
 import { drainToLimits, loansOf } from './host/memory.ts';
 import { Profiler } from './host/profiler.ts';
 import { ShardKeeper } from './host/shard/keeper.ts';
+import { WatchedGenerator } from './host/watched-generator.ts';
 import { Ledger } from './machine/ledger.ts';
 import { limitsOf } from './machine/limits.ts';
 import { Importer } from './models/importer.ts';
@@ -59,7 +59,7 @@ export class Host {
   readonly placer: Placer;
   readonly routes: Routes;
   readonly text: TextProgram;
-  readonly generator: Generator;
+  readonly generator: WatchedGenerator;
   readonly embedder: Embedder;
   readonly shard: ShardKeeper;
   readonly profiler: Profiler;
@@ -109,7 +109,7 @@ export class Host {
       loans: () => loansOf(this),
     });
     this.text = new TextProgram(store.blobs);
-    this.generator = new Generator(this.library, this.routes, checks, this.text, settings);
+    this.generator = new WatchedGenerator(this.library, this.routes, checks, this.text, settings);
     this.embedder = new Embedder(this.library, this.routes, this.text);
     this.shard = new ShardKeeper({ library: this.library, stages, supply, settings });
     this.profiler = new Profiler(home.path('traces'), () => this.name);

@@ -31,6 +31,7 @@ export const serverInfoSchema = versionSchema.extend({
   model_path: z.string().nullable().describe("The name of the shard's model, or else of the first"),
   scheduler_info: z.object({
     active_sequences: z.int(),
+    waiting_requests: z.int(),
     max_queue: z.int(),
     tokens_per_s: z.number(),
     routes: z.array(
@@ -91,6 +92,7 @@ function schedulerInfoOf(host: Host): ServerInfo['scheduler_info'] {
   return {
     // A sequence has a slot in every stage of its route, and the first is always on this host.
     active_sequences: sum(routes.map(({ stages }) => stages[0]?.active_sequences ?? 0)),
+    waiting_requests: host.generator.queue.waiting,
     max_queue: host.settings.current.max_queue,
     tokens_per_s: host.generator.tokens.perSecond,
     routes: routes.map(({ model, state, stages }) => ({

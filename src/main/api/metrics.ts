@@ -1,8 +1,9 @@
 import type { FastifyInstance } from 'fastify';
-import { Counter, Gauge, Registry, type LabelValues } from 'prom-client';
+import { Counter, Gauge, Histogram, Registry, type LabelValues } from 'prom-client';
+import { sum } from '../../shared/lists.ts';
 import type { StageStatus } from '../../shared/status.ts';
 import type { Host } from '../host.ts';
-import type { Traffic } from './traffic.ts';
+import { SECONDS_BUCKETS, type Traffic } from './traffic.ts';
 
 type Sample = readonly [labels: LabelValues<string>, value: number];
 
@@ -37,9 +38,10 @@ function readings(host: Host, traffic: Traffic): (Counter | Gauge)[] {
     reading(`stage_${name}`, help, STAGE_LABELS, () =>
       stagesOf(host).map((stage) => [labelsOf(stage), read(stage)]),
     );
-  const { ledger, network, lending, shard } = host;
+  const { generator, ledger, network, lending, shard } = host;
   return [
     single('requests_active', 'POST requests that run or wait', () => traffic.active),
+    single('requests_waiting', 'Generations in the queue', () => generator.queue.waiting),
     single('memory_reserved_bytes', 'Reserved for workers', () => ledger.reservedBytes),
     single('memory_free_bytes', 'What the limit leaves for more', () => ledger.freeBytes),
     single('contributing', '1 while this host lends', () => Number(lending.verdict().lends)),
@@ -67,10 +69,35 @@ function labelsOf({ model, name, device, peer, lent }: StageStatus): LabelValues
   return { model, stage: name, device, peer: peer?.name ?? '', lent: String(lent) };
 }
 
+function measureGenerations({ generator }: Host, registry: Registry): void {
+  const common = { labelNames: ['model'], registers: [registry] };
+  const counter = (name: string, help: string): Counter =>
+    new Counter({ ...common, name: `stagecoach_${name}_total`, help });
+  const histogram = (name: string, help: string): Histogram =>
+    new Histogram({
+      ...common,
+      name: `stagecoach_${name}_seconds`,
+      help,
+      buckets: SECONDS_BUCKETS,
+    });
+  const prompts = counter('prompt_tokens', 'In the prompts of finished generations');
+  const generated = counter('generated_tokens', 'In their answers');
+  const first = histogram('time_to_first_token', 'With any waiting and loading');
+  const pace = histogram('time_per_output_token', "A generation's mean, after its first token");
+  generator.events.on('finished', (generation) => {
+    const { model, choices, tokens_per_s: rate } = generation;
+    prompts.inc({ model }, generation.prompt_tokens);
+    generated.inc({ model }, sum(choices.map(({ ids }) => ids.length)));
+    first.observe({ model }, generation.ttft_ms / 1000);
+    if (rate) pace.observe({ model }, 1 / rate);
+  });
+}
+
 export function metricsRoute(app: FastifyInstance, host: Host, traffic: Traffic): void {
   const registry = new Registry();
   for (const metric of [traffic.requests, traffic.seconds, ...readings(host, traffic)])
     registry.registerMetric(metric);
+  measureGenerations(host, registry);
   app.get('/metrics', async (_request, reply) => {
     await Promise.all(host.stages.list().map((stage) => stage.refresh()));
     return reply.type(registry.contentType).send(await registry.metrics());

@@ -3,8 +3,8 @@ import { z } from 'zod';
 import { parseOrThrow } from '../../../shared/errors.ts';
 import { at } from '../../../shared/lists.ts';
 import { unlessAborted } from '../../../shared/waiting.ts';
-import { promptOf } from '../../generate/prompt.ts';
-import { parseGenerationRequest } from '../../generate/request.ts';
+import { promptsOf } from '../../generate/prompt.ts';
+import { parseGenerationRequest, requestSchema } from '../../generate/request.ts';
 import type { Host } from '../../host.ts';
 import type { Hidden, Shard } from '../../host/shard/shard.ts';
 import { BODY_LIMITS } from '../bodies.ts';
@@ -28,7 +28,9 @@ const activationsSchema = z.object({
 });
 
 export const stepRequestSchema = z.object({
-  messages: z.array(z.looseObject({})).nullish().describe('For a shard from layer 0, as in a chat'),
+  messages: requestSchema.shape.messages
+    .nullable()
+    .describe('For a shard from layer 0, as in a chat'),
   activations: activationsSchema.nullish().describe('For any other: what the one before answered'),
   context,
 });
@@ -43,12 +45,14 @@ async function inputOf(
   host: Host,
   shard: Shard,
   { messages, activations }: StepRequest,
+  signal: AbortSignal,
 ): Promise<number[] | Hidden> {
   const start = `This shard starts at layer ${shard.name.first}`;
   if (shard.pieces.embedding) {
     if (!messages) throw invalid(`${start}, so it takes "messages".`, 'messages');
     const request = parseGenerationRequest({ messages });
-    return promptOf(host.text, shard.model.manifest, request, shard.context);
+    return at(await promptsOf(host.text, shard.model.manifest, request, shard.context, signal), 0)
+      .ids;
   }
   if (!activations) throw invalid(`${start}, so it takes "activations".`, 'activations');
   const { shape, dtype, data } = activations;
@@ -68,7 +72,7 @@ export function stepRoute(app: FastifyInstance, host: Host): void {
         subject: 'The request',
         remedy: REMEDY,
       });
-      const result = await shard.infer(await inputOf(host, shard, request), signal);
+      const result = await shard.infer(await inputOf(host, shard, request, signal), signal);
       if (typeof result === 'number') {
         const texts = await host.text.decode(manifest, [[result]], false);
         return { text: at(texts, 0), token_id: result };

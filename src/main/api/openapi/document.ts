@@ -1,19 +1,20 @@
 import type { FastifyInstance } from 'fastify';
 import { z } from 'zod';
+import { requestSchema } from '../../generate/request.ts';
 import { VERSION } from '../../programs/installation.ts';
+import { errorReplySchema } from '../replies.ts';
 import { OPERATIONS, type Content, type Operation } from './operations.ts';
 
 /** A request is described as clients write it, and a reply as it comes out of its schema. */
 type Side = 'input' | 'output';
 
-const errorSchema = z.object({
-  error: z.object({
-    message: z.string(),
-    type: z.string(),
-    param: z.string().nullable(),
-    code: z.string(),
-  }),
-});
+const COMPONENTS = '#/components/schemas/';
+
+/** The schemas that many routes share, or that refer to themselves. */
+const NAMED = new Map<z.ZodType, { name: string; side: Side }>([
+  [requestSchema, { name: 'GenerationRequest', side: 'input' }],
+  [errorReplySchema, { name: 'Error', side: 'output' }],
+]);
 
 function jsonSchemaOf(schema: z.ZodType, io: Side): z.core.JSONSchema.BaseSchema {
   const converted = z.toJSONSchema(schema, {
@@ -37,7 +38,24 @@ function mapValues<From, To>(
 }
 
 function contentOf(content: Content, side: Side): object {
-  return mapValues(content, (schema) => ({ schema: schema ? jsonSchemaOf(schema, side) : {} }));
+  return mapValues(content, (schema) => {
+    const named = schema && NAMED.get(schema);
+    if (named) return { schema: { $ref: COMPONENTS + named.name } };
+    return { schema: schema ? jsonSchemaOf(schema, side) : {} };
+  });
+}
+
+/** A schema's own definitions become components too, since references start at the document's root. */
+function namedSchemas(): object {
+  const entries = [...NAMED].flatMap(([schema, { name, side }]) => {
+    const text = JSON.stringify(jsonSchemaOf(schema, side)).replaceAll(
+      '#/$defs/',
+      COMPONENTS + name,
+    );
+    const { $defs = {}, ...rest } = JSON.parse(text) as z.core.JSONSchema.BaseSchema;
+    return Object.entries({ '': rest, ...$defs }).map(([key, part]) => [name + key, part] as const);
+  });
+  return Object.fromEntries(entries);
 }
 
 function fieldsOf(schema: z.ZodObject | undefined): Record<string, object> {
@@ -49,7 +67,7 @@ function fieldsOf(schema: z.ZodObject | undefined): Record<string, object> {
 }
 
 function describe(tag: string, operation: Operation): object {
-  const { method, path, summary, body, reply, failure = errorSchema } = operation;
+  const { method, path, summary, body, reply, failure = errorReplySchema } = operation;
   const inPath = path.match(/(?<=\{)\w+/g)?.map((name) => [name, z.string()] as const) ?? [];
   const places = {
     path: z.object(Object.fromEntries(inPath)),
@@ -91,7 +109,10 @@ function openApiDocument(): object {
     openapi: '3.1.0',
     info: { title: 'Stagecoach', version: VERSION },
     paths,
-    components: { securitySchemes: { api_key: { type: 'http', scheme: 'bearer' } } },
+    components: {
+      schemas: namedSchemas(),
+      securitySchemes: { api_key: { type: 'http', scheme: 'bearer' } },
+    },
     // On loopback, no key is needed.
     security: [{}, { api_key: [] }],
   };

@@ -1,4 +1,6 @@
 import { z } from 'zod';
+import { requestSchema } from '../../generate/request.ts';
+import { embeddingsRequestSchema } from '../embeddings.ts';
 import { inferRequestSchema } from '../inference-wire.ts';
 import {
   healthSchema,
@@ -11,6 +13,13 @@ import { downloadQuerySchema } from '../meshnet/download.ts';
 import { echoedHeadersSchema, forwardHeadersSchema } from '../meshnet/forward.ts';
 import { stepReplySchema, stepRequestSchema } from '../meshnet/infer.ts';
 import { profileStartedSchema, profileStoppedSchema } from '../profile.ts';
+import {
+  chatCompletionChunkSchema,
+  chatCompletionSchema,
+  completionChunkSchema,
+  completionSchema,
+  embeddingsReplySchema,
+} from '../replies.ts';
 
 /** A schema for each media type. Null is bytes or text that has none. */
 export type Content = Readonly<Record<string, z.ZodType | null>>;
@@ -39,6 +48,29 @@ function get(path: string, summary: string, reply: z.ZodType | null): Operation 
 function post(path: string, summary: string, body: z.ZodType | null, reply: z.ZodType): Operation {
   return { method: 'post', path, summary, body: body ? json(body) : undefined, reply: json(reply) };
 }
+
+/** Of a stream, the schema is that of each event's data before the closing [DONE]. */
+function streamed(operation: Operation, chunk: z.ZodType): Operation {
+  return { ...operation, reply: { ...operation.reply, 'text/event-stream': chunk } };
+}
+
+const TEXT: Operation[] = [
+  streamed(
+    post('/v1/chat/completions', 'Answers a chat', requestSchema, chatCompletionSchema),
+    chatCompletionChunkSchema,
+  ),
+  streamed(
+    post('/v1/completions', 'Continues a prompt', requestSchema, completionSchema),
+    completionChunkSchema,
+  ),
+  post('/generate', 'Continues a prompt, and never streams', requestSchema, completionSchema),
+  post(
+    '/v1/embeddings',
+    "A text encoder's vectors",
+    embeddingsRequestSchema,
+    embeddingsReplySchema,
+  ),
+];
 
 const SERVER: Operation[] = [
   get('/health', 'Whether the server is up', healthSchema),
@@ -98,6 +130,7 @@ const MESHNET: Operation[] = [
 
 /** Every route for clients, by its tag. A test compares this with what the server has. */
 export const OPERATIONS: Readonly<Record<string, readonly Operation[]>> = {
+  Text: TEXT,
   Server: SERVER,
   Tensors: TENSORS,
   Meshnet: MESHNET,
