@@ -1,6 +1,7 @@
 import fs from 'node:fs';
 import { afterAll, describe, expect, test } from 'vitest';
 import { z } from 'zod';
+import { checkAccess } from '../src/main/api/access.ts';
 import { traceEvents } from '../src/main/host/trace-events.ts';
 import { json, ON_LOOPBACK, serve } from './support/cli.ts';
 import { newFolder, SAMPLE } from './support/folders.ts';
@@ -80,6 +81,17 @@ describe('web pages of another origin', () => {
         host.call('config_set', { key: 'allow_origin', value: [origin] }),
       ).rejects.toThrow('expected an origin');
   });
+});
+
+test('beyond loopback an allowed origin needs the key, but for its preflight', () => {
+  const rules = { ownerToken: 'own', apiKey: 'key', isLocal: false, allowedOrigins: () => [APP] };
+  const headers = { host: 'pc.example:7878', origin: APP };
+  for (const authorization of [undefined, 'Bearer ke', 'Bearer keys', 'key'])
+    expect(() => checkAccess(rules, 'client', { ...headers, authorization })).toThrow('API key');
+  expect(() =>
+    checkAccess(rules, 'client', { ...headers, authorization: 'Bearer key' }),
+  ).not.toThrow();
+  expect(() => checkAccess(rules, 'preflight', headers)).not.toThrow();
 });
 
 test('a body beyond the limit gets a 413 that states it', async () => {

@@ -297,6 +297,7 @@ describe("a shard's tar", () => {
     const home = newFolder();
     const added = await json(home, 'add', file);
     expect(added).toMatchObject({ name: 'tiny', id: back.host.store.entry('tiny').id });
+    expect(added.notes.at(-1)).toContain('--shard tiny:3-5');
     expect(fs.statSync(file).size).toBeLessThan(0.7 * added.bytes);
     expect((await failure(home, 'serve', '--port', '0', '--shard', 'tiny:2-5')).code).toBe(
       'download_failed',
@@ -400,6 +401,20 @@ describe('--shard', () => {
     expect(await host.forward(prompt)).toEqual(expected);
     await host.call('remove', { model: 'tiny' });
     expect(await host.status()).toMatchObject({ stages: [], memory: { reserved_bytes: 0 } });
+  });
+
+  test('takes its memory back from a loan', async () => {
+    const founder = await openHost({ max_layers: 0 });
+    await founder.call('add', { source, quantize: 'none' });
+    const lender = await openLender(founder, { parallel: 1 });
+    await expect.poll(founder.lenders, { timeout: 30_000 }).toHaveLength(1);
+    await founder.call('load', { model: 'tiny' });
+    const value = Math.ceil(1.2 * (await lender.status()).memory.reserved_bytes);
+    await lender.call('config_set', { key: 'memory', value });
+    expect((await lender.status()).stages).toMatchObject([{ lent: true }]);
+    await lender.call('config_set', { key: 'shard', value: 'tiny:1-2' });
+    await lender.host.shard.load();
+    expect((await lender.status()).stages).toMatchObject([{ lent: false, layers: [1, 3] }]);
   });
 
   test("fetches its layers of a peer's model", async () => {

@@ -111,7 +111,11 @@ export class Host {
     this.text = new TextProgram(store.blobs);
     this.generator = new WatchedGenerator(this.library, this.routes, checks, this.text, settings);
     this.embedder = new Embedder(this.library, this.routes, this.text);
-    this.shard = new ShardKeeper({ library: this.library, stages, supply, settings });
+    this.shard = new ShardKeeper({
+      ...{ stages, supply, settings },
+      library: this.library,
+      loans: () => loansOf(this),
+    });
     this.profiler = new Profiler(home.path('traces'), () => this.name);
     this.call = bridgeTo(this);
   }

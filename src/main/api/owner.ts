@@ -14,17 +14,20 @@ import { clientGone, startStream, write } from './streaming.ts';
 
 const HEARTBEAT_INTERVAL_MS = 30_000;
 
+interface CommandRoute {
+  Params: { command: Command };
+}
+
 /** The bridge over HTTP, for the command line and for the UI in a browser. */
 export function ownerRoutes(app: FastifyInstance, host: Host): void {
   app.removeAllContentTypeParsers();
-  app.addContentTypeParser(
-    BRIDGE_CONTENT_TYPE,
-    { parseAs: 'buffer', bodyLimit: BODY_LIMITS.owner },
-    (_request, body, done) => done(null, body),
+  app.addContentTypeParser(BRIDGE_CONTENT_TYPE, { parseAs: 'buffer' }, (_request, body, done) =>
+    done(null, body),
   );
   app.addContentTypeParser('*', (_request, _body, done) => done(null));
 
-  app.post<{ Params: { command: Command } }>('/api/:command', async ({ params, body }, reply) => {
+  const limit = { bodyLimit: BODY_LIMITS.owner };
+  app.post<CommandRoute>('/api/:command', limit, async ({ params, body }, reply) => {
     const send = (message: BridgeMessage): Promise<void> =>
       write(reply, encodeBridgeMessage(message));
     const signal = clientGone(reply);

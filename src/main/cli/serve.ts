@@ -32,6 +32,18 @@ export async function serve(context: Context): Promise<void> {
   }
 }
 
+/** Scripts take the line that `serve` prints to mean that the shard is ready. */
+async function loadShard({ shard, settings }: Host): Promise<void> {
+  await shard.load().catch((thrown: unknown) => {
+    const { code, message, remedy } = asStagecoachError(thrown);
+    throw new StagecoachError(
+      code,
+      `The shard ${settings.current.shard ?? ''} can't be loaded. ${message}`,
+      `${remedy} To serve without it, pass --shard null.`,
+    );
+  });
+}
+
 async function runHost(
   { home, terminal, flags, signal }: Context,
   unlock: () => void,
@@ -39,8 +51,7 @@ async function runHost(
 ): Promise<void> {
   const host = await Host.open({ home, unlock, flags, reach: 'listen', log });
   try {
-    // Unlike the window, where the setting can be corrected, this has no use without its shard.
-    if (host.shard.wanted) await unlessAborted(host.shard.load(), signal);
+    if (host.shard.wanted) await unlessAborted(loadShard(host), signal);
     const server = await serveHttp(host);
     const { url, uiUrl } = server;
     const peerAddress = host.network.status()?.address ?? null;

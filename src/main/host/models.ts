@@ -64,12 +64,16 @@ export async function addModel(
       added_at: new Date().toISOString(),
       pins: old?.id === imported.id ? old.pins : undefined,
     };
-    const entry = imported.held ? entryForShard(store, whole, imported.held) : whole;
+    const { shard } = imported;
+    const entry = shard ? entryForShard(store, whole, shard.held) : whole;
     store.put(entry);
     await routes.unload(name);
     void host.loadKeptModels();
+    const summary = await summaryOf(host, entry);
+    const notes = shard ? [`The tar holds one shard of it: --shard ${name}:${shard.layers}`] : [];
     return {
-      ...(await summaryOf(host, entry)),
+      ...summary,
+      notes: [...summary.notes, ...notes],
       replaced: old !== undefined && old.id !== entry.id,
     };
   } finally {

@@ -70,7 +70,7 @@ export class Importer {
   }
 
   /** The manifest goes first, so that the store parses it, and only once: a large one takes 40 ms. */
-  private async adopt(staged: Blobs, { id, held }: ImportResult): Promise<() => void> {
+  private async adopt(staged: Blobs, { id, shard }: ImportResult): Promise<() => void> {
     const unpins: (() => void)[] = [];
     const unpin = (): void => unpins.forEach((undo) => undo());
     const move = async (blobs: readonly BlobRef[]): Promise<void> => {
@@ -81,7 +81,7 @@ export class Importer {
       await move([{ hash: id, bytes: (await fs.promises.stat(staged.pathOf(id))).size }]);
       const manifest = await this.store.manifest(id);
       await setImmediate();
-      await move(blobsOf(manifest).filter(({ hash }) => held?.includes(hash) ?? true));
+      await move(blobsOf(manifest).filter(({ hash }) => shard?.held.includes(hash) ?? true));
       return unpin;
     } catch (error) {
       unpin();

@@ -10,6 +10,7 @@ import { blocksOfShard, filesOfShard, type ShardBlocks } from '../../models/shar
 import { BorrowedBerth } from '../../network/files/borrowed-berth.ts';
 import type { Supply } from '../../network/files/supply.ts';
 import type { Library } from '../../network/library.ts';
+import { reservationsOf, type Holder } from '../../routes/builder.ts';
 import { contextOf } from '../../routes/placer.ts';
 import type { LocalStages } from '../../stages/local-stages.ts';
 import type { Berth } from '../../stages/stage.ts';
@@ -22,6 +23,7 @@ export interface PinParts {
   readonly stages: LocalStages;
   readonly supply: Supply;
   readonly settings: () => Settings;
+  readonly loans: () => Holder[];
 }
 
 /** One load of a shard: its memory, its workers and its files, until any of them ends. */
@@ -66,14 +68,19 @@ export class Pin {
     const { library, stages, settings } = this.parts;
     const { signal } = this.ending;
     await cleared;
-    const model = await library.model(this.name.model, signal);
+    const { store } = library;
+    const wanted = this.name.model;
+    // The library would swap what the owner added from a tar for a peer's model of the same name.
+    const isFromTar = store.has(wanted) && store.entry(wanted).from_shard;
+    const model = await (isFromTar ? store.model(wanted) : library.model(wanted, signal));
     this.modelId = model.id;
     const blocks = blocksOfShard(model.manifest, this.name);
     await stages.prepareFor(model);
-    signal.throwIfAborted();
     const { embedding, layers, head } = blocks;
     const ranges = [embedding, layers, head].filter((range) => range !== undefined);
-    const parts = this.reserve(model, ranges);
+    const parts = await this.plan(model, ranges);
+    signal.throwIfAborted();
+    this.reserve(model, parts);
     const opened = await Promise.all(
       parts.map((part, index) => this.open(model, part, at(this.berths, index))),
     );
@@ -87,17 +94,23 @@ export class Pin {
     return { shard: this.shard, archive: this.archiveOf(model, blocks) };
   }
 
-  /** With as many slots as fit. */
-  private reserve(model: Model, ranges: readonly BlockRange[]): Part[] {
-    const { stages, supply, settings } = this.parts;
+  /** With as many slots as fit. What is lent makes way, if nothing fits and that is enough. */
+  private async plan(model: Model, ranges: readonly BlockRange[]): Promise<Part[]> {
+    const { stages, settings, loans } = this.parts;
     const { parallel } = settings();
     const context = contextOf(model, settings());
     const options = (parallel === null ? DEFAULT_SLOTS : [parallel]).map((slots) =>
       ranges.map((range) => ({ ...range, context, slots })),
     );
-    const parts =
-      options.find((option) => !stages.shortfall(model, option, [])) ??
-      at(options, options.length - 1);
+    const fitting = (gone: readonly Holder[]): Part[] | undefined =>
+      options.find((option) => !stages.shortfall(model, option, reservationsOf(gone)));
+    while (!fitting([]) && fitting(loans())) await at(loans(), 0).unload();
+    // If none fits, the ledger's refusal of the smallest has the numbers.
+    return fitting([]) ?? at(options, options.length - 1);
+  }
+
+  private reserve(model: Model, parts: readonly Part[]): void {
+    const { stages, supply } = this.parts;
     this.berths = stages
       .reserve(model, parts)
       .map((berth, index) =>
@@ -105,7 +118,6 @@ export class Pin {
           ? new BorrowedBerth(berth, supply, model, at(parts, index), ignore)
           : berth,
       );
-    return parts;
   }
 
   private async open({ name, manifest }: Model, part: Part, berth: Berth): Promise<Piece> {

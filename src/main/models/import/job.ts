@@ -21,8 +21,8 @@ export interface ImportRequest {
 export interface ImportResult {
   readonly id: string;
   readonly name: string;
-  /** Of a shard's tar: the hashes of those of the model's files that it holds. */
-  readonly held?: readonly string[];
+  /** Of a shard's tar: its layers as `START-END`, and the hashes of the files that it holds. */
+  readonly shard?: { readonly layers: string; readonly held: readonly string[] };
 }
 
 export type Report = (progress: Progress) => void;

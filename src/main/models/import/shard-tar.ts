@@ -72,7 +72,8 @@ export async function importShardTar(
     await check(file);
     done += file.bytes;
   }
-  return { id, name: model, held: [id, ...files.map(({ hash }) => hash)] };
+  const held = [id, ...files.map(({ hash }) => hash)];
+  return { id, name: model, shard: { layers: `${first}-${last}`, held } };
 }
 
 /** Takes only plain files of the expected names, so that nothing can lead out of the folder. */
