@@ -19,5 +19,5 @@ export function takeBytes(app: FastifyInstance, limit: number = BODY_LIMITS.tens
 }
 
 export function bytesOfBody({ body }: FastifyRequest): Buffer {
-  return body instanceof Buffer ? body : Buffer.alloc(0);
+  return Buffer.isBuffer(body) ? body : Buffer.alloc(0);
 }

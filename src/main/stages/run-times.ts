@@ -1,4 +1,4 @@
-import { channel } from 'node:diagnostics_channel';
+import { channel, subscribe, unsubscribe } from 'node:diagnostics_channel';
 import { z } from 'zod';
 import { stepSchema } from '../../shared/decoder/step.ts';
 import { sum } from '../../shared/lists.ts';
@@ -35,8 +35,8 @@ const stepsSchema = z.array(stepSchema.pick({ length: true })).catch([]);
 /** Hears of every run of this process's stages, here or on peers. Returns how to stop. */
 export function onRunTime(listener: (time: RunTime) => void): () => void {
   const receive = (message: unknown): void => listener(message as RunTime);
-  runs.subscribe(receive);
-  return () => runs.unsubscribe(receive);
+  subscribe(runs.name, receive);
+  return () => unsubscribe(runs.name, receive);
 }
 
 /** The same calls, with the time of each run told to whoever listens. */

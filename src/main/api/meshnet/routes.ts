@@ -9,5 +9,8 @@ export async function meshnetRoutes(app: FastifyInstance, host: Host): Promise<v
   downloadRoute(app, host);
   stepRoute(app, host);
   // In a scope of its own, because it takes bytes and not JSON.
-  await app.register((scope) => Promise.resolve(forwardRoute(scope, host)));
+  await app.register((scope, _options, done) => {
+    forwardRoute(scope, host);
+    done();
+  });
 }

@@ -38,8 +38,10 @@ async function* eventsOf({ headers, body }: Reply): AsyncGenerator<Event> {
   let pendingBytes = 0;
   for await (const piece of pieces) {
     const content = decoder.decode(piece, { stream: true });
-    if (!declaresStream && !/^(data|event):/m.test(content))
-      return yield { data: content, isError: false };
+    if (!declaresStream && !/^(data|event):/m.test(content)) {
+      yield { data: content, isError: false };
+      return;
+    }
     parser.feed(content);
     pendingBytes = events.length > 0 ? 0 : pendingBytes + piece.length;
     if (pendingBytes > MAX_REPLY_BYTES)
