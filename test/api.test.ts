@@ -137,6 +137,37 @@ describe('generation', () => {
     expect([usage.total_tokens, choices[0].finish_reason]).toEqual([1024, 'length']);
   });
 
+  test('no_stop_trim keeps what ended the answer, and special tokens can be kept and spaced', async () => {
+    const eager = {
+      prompt: 'Hi',
+      logit_bias: { 257: 100, 97: 50 },
+      min_tokens: 3,
+      no_stop_trim: true,
+    };
+    const textOf = async (body: object) => (await complete({ ...eager, ...body })).choices[0].text;
+    expect(await textOf({ stop: 'aa' })).toBe('aa');
+    expect(await textOf({})).toBe('aaa');
+    expect(await textOf({ skip_special_tokens: false })).toBe('aaa<|end|>');
+    expect(await textOf({ skip_special_tokens: false, spaces_between_special_tokens: true })).toBe(
+      'aaa <|end|>',
+    );
+  });
+
+  test("the model's generation config gives the defaults, and each of its end tokens ends it", async () => {
+    const config = { do_sample: true, temperature: 1.5, top_k: 5, eos_token_id: [258, 259] };
+    await call('add', {
+      source: tinyLlama({ 'generation_config.json': config }),
+      name: 'own',
+      quantize: 'none',
+    });
+    const own = { model: 'own', temperature: null, seed: 3 };
+    expect(await idsOf(own)).toEqual(await idsOf({ temperature: 1.5, top_k: 5, seed: 3 }));
+    expect(await idsOf(own)).not.toEqual(await idsOf({}));
+    for (const end of [257, 258, 259])
+      expect(await idsOf({ ...own, ignore_eos: false, logit_bias: { [end]: 100 } })).toEqual([end]);
+    await call('remove', { model: 'own' });
+  });
+
   test('a client that leaves frees its sequence', async () => {
     const leaving = new AbortController();
     const before = (await call('load', { model: 'tiny' })).stages[0].runs;
@@ -180,7 +211,21 @@ describe('refusals', () => {
     [{ input_ids: Array(1500).fill(1), stream: true }, 400, null, /1500 tokens.*1024/],
     [{ prompt: 'a'.repeat(7_000_000) }, 400, null, /7000000 characters.*1024 tokens/],
     [{ lora_path: 'x' }, 400, 'lora_path', /not served/],
-    [{ n: 2 }, 400, 'n', /not served/],
+    [{ n: 0 }, 400, 'n', /at least 1/],
+    [{ seed: 0.5 }, 400, 'seed', /integer/],
+    [{ max_tokens: 0 }, 400, 'max_tokens', /only with "echo"/],
+    [{ min_tokens: 5, max_new_tokens: 4 }, 400, 'min_tokens', /is 5.*is 4/],
+    [{ logit_bias: { 999: 1 } }, 400, 'logit_bias', /999.*vocabulary of 260/],
+    [{ top_logprobs: 21 }, 400, 'top_logprobs', /at most 20/],
+    [{ regex: '(a', stream: true }, 400, 'regex', /parenthesis is not closed/],
+    [{ regex: 'a', json_schema: {} }, 400, 'regex', /not both/],
+    [{ json_schema: '{"type"' }, 400, 'json_schema', /no JSON/],
+    [{ json_schema: { type: 'text' } }, 400, 'json_schema', /schema is invalid/],
+    [{ json_schema: { type: 'integer', multipleOf: 3 } }, 400, 'json_schema', /"multipleOf" can't/],
+    [{ structural_tag: {} }, 400, 'structural_tag', /expected "format"/],
+    [{ tool_choice: 'required' }, 400, 'tool_choice', /no "tools"/],
+    [{ tool_choice: { type: 'function', function: { name: 'f' } } }, 400, 'tool_choice', /"f"/],
+    [{ prompt: 'a'.repeat(9_000_000) }, 413, null, /limit of 8/],
   ])('case %#', async (changes, code, param, message) => {
     const response = await post('/v1/chat/completions', {
       model: 'tiny',

@@ -1,9 +1,12 @@
 import fc from 'fast-check';
 import { describe, expect, test } from 'vitest';
 import { Detokenizer } from '../src/main/generate/detokenizer.ts';
+import { parseGenerationRequest } from '../src/main/generate/request.ts';
+import { SamplingState } from '../src/main/generate/sampling-state.ts';
 import { StopFilter } from '../src/main/generate/stop-filter.ts';
 import { sampleToken } from '../src/shared/decoder/sampler.ts';
 import { floatFromHalf, halfFromFloat } from '../src/shared/tensor-values.ts';
+import { REFERENCE } from './support/reference.ts';
 
 const PLAIN = {
   temperature: 1,
@@ -17,12 +20,12 @@ const PLAIN = {
 };
 const DRAWS = 2000;
 
-/** How often each token is chosen over evenly spaced draws, from probabilities 0.1, 0.4, 0.2, 0.3. */
-function shares(settings: object) {
-  const counts = [0, 0, 0, 0];
+/** How often each token is chosen over evenly spaced draws; by default from probabilities 0.1, 0.4, 0.2, 0.3. */
+function shares(settings: object, given = [1, 4, 2, 3].map(Math.log), mask?: Uint8Array) {
+  const counts = given.map(() => 0);
   for (let index = 0; index < DRAWS; index++) {
-    const logits = Float32Array.from([1, 4, 2, 3], Math.log);
-    counts[sampleToken(logits, { ...PLAIN, ...settings, draw: (index + 0.5) / DRAWS })] +=
+    const logits = Float32Array.from(given);
+    counts[sampleToken(logits, { ...PLAIN, ...settings, draw: (index + 0.5) / DRAWS }, mask)] +=
       1 / DRAWS;
   }
   return counts;
@@ -43,6 +46,34 @@ describe('sampling', () => {
   ])('with %j, tokens come in the proportions %j', (settings, weights) => {
     const total = weights.reduce((a, b) => a + b);
     expect(shares(settings)).toEqual(weights.map((weight) => expect.closeTo(weight / total, 2)));
+  });
+
+  const { logits, seen, cases } = REFERENCE.logits.samplers;
+  const near = (values: number[]) => values.map((value) => expect.closeTo(value, 2.7));
+
+  test.each(cases)(
+    "with $settings, tokens come as transformers' do",
+    ({ settings, probabilities }) => {
+      expect(shares({ ...settings, seen }, logits)).toEqual(near(probabilities));
+    },
+  );
+
+  test("frequency, presence and bias follow OpenAI's formula, over the answer's tokens alone", () => {
+    const request = parseGenerationRequest({
+      frequency_penalty: 0.5,
+      presence_penalty: -0.2,
+      logit_bias: { 3: 1 },
+    });
+    const manifest = { sampling: {}, end_tokens: [] } as never;
+    const state = new SamplingState(request, manifest, [0], { number: 0, isConstrained: false });
+    for (const token of [1, 1, 1, 2]) state.add(token);
+    const weights = [1, 4 * Math.exp(-1.5 + 0.2), 2 * Math.exp(-0.5 + 0.2), 3 * Math.E];
+    const total = weights.reduce((a, b) => a + b);
+    expect(shares(state.next())).toEqual(near(weights.map((weight) => weight / total)));
+  });
+
+  test('a mask applies before top-k', () => {
+    expect(shares({ top_k: 2 }, undefined, Uint8Array.of(0b1101))).toEqual(near([0, 0, 0.4, 0.6]));
   });
 
   test('logits that are all NaN are an error, not token 0', () => {
@@ -70,6 +101,32 @@ test('no character is split, even after a prompt that is cut inside one', async 
   const pieces = [];
   for (const byte of Buffer.from('é🐎 ok')) pieces.push(await detokenizer.push(byte));
   expect(pieces.filter(Boolean)).toEqual(['é', '🐎', ' ', 'o', 'k']);
+});
+
+test('any bytes, cut into any tokens, stream as their whole text', async () => {
+  const part = fc.oneof(
+    fc.constantFrom('日', '🐎', 'é', 'a').map((text) => [...Buffer.from(text)]),
+    fc.array(fc.nat(255), { maxLength: 2 }),
+  );
+  const sizes = fc.infiniteStream(fc.nat(4));
+  await fc.assert(
+    fc.asyncProperty(
+      fc.array(part, { maxLength: 40, size: 'max' }),
+      sizes,
+      async (parts, sizes) => {
+        const bytes = parts.flat();
+        const tokens: number[][] = [];
+        while (bytes.length > 0) tokens.push(bytes.splice(0, sizes.next().value));
+        const decode = async (lists: number[][]) =>
+          lists.map((ids) => Buffer.from(ids.flatMap((id) => tokens[id])).toString());
+        const detokenizer = new Detokenizer(decode, []);
+        let text = '';
+        for (const id of tokens.keys()) text += await detokenizer.push(id);
+        expect(text + detokenizer.flush()).toBe(Buffer.from(parts.flat()).toString());
+      },
+    ),
+    { seed: 1, numRuns: 500 },
+  );
 });
 
 test('float16 conversion keeps every value, and rounds ties to even', () => {

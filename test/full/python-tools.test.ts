@@ -1,4 +1,3 @@
-// All that needs the Python environment is in this one file, so that it is set up once.
 import path from 'node:path';
 import { beforeEach, describe, expect, test } from 'vitest';
 import { layoutOf } from '../../src/main/models/part.ts';

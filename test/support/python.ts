@@ -1,7 +1,9 @@
 import { execFile } from 'node:child_process';
 import fs from 'node:fs';
 import path from 'node:path';
+import { setTimeout as sleep } from 'node:timers/promises';
 import { promisify } from 'node:util';
+import { tryLock } from 'fs-native-extensions';
 import { ROOT } from './folders.ts';
 
 const ENVIRONMENT = path.join(ROOT, '.cache/python');
@@ -24,16 +26,23 @@ async function run(command: string, ...words: string[]) {
 async function cached(folder: string, recipeFile: string, make: () => Promise<unknown>) {
   const recipe = fs.readFileSync(recipeFile, 'utf8');
   const stamp = `${folder}.made`;
-  if (fs.existsSync(stamp) && fs.readFileSync(stamp, 'utf8') === recipe) return;
-  fs.rmSync(folder, { recursive: true, force: true });
   fs.mkdirSync(path.dirname(folder), { recursive: true });
-  await make();
-  fs.writeFileSync(stamp, recipe);
+  // Another test file may be making it.
+  const lock = fs.openSync(`${folder}.lock`, 'w');
+  try {
+    while (!tryLock(lock)) await sleep(500);
+    if (fs.existsSync(stamp) && fs.readFileSync(stamp, 'utf8') === recipe) return;
+    fs.rmSync(folder, { recursive: true, force: true });
+    await make();
+    fs.writeFileSync(stamp, recipe);
+  } finally {
+    fs.closeSync(lock);
+  }
 }
 
 let installed: Promise<void> | undefined;
 
-/** Runs Python with the packages of requirements.txt. Only one test file may use it at a time. */
+/** Runs Python with the packages of requirements.txt. */
 export async function python(...words: string[]) {
   await (installed ??= cached(ENVIRONMENT, REQUIREMENTS, async () => {
     await run(

@@ -2,7 +2,26 @@ import fs from 'node:fs';
 import path from 'node:path';
 import { ROOT } from './folders.ts';
 
+/** The lists are of each token after the first, of the prompt and then of the answer. */
+export interface Logprobs {
+  prompt_ids: number[];
+  output_ids: number[];
+  logprobs: number[];
+  top_logprobs: number[][];
+  logprobs_of_token_7: number[];
+  hidden_state: number[];
+}
+
 interface Reference {
+  logits: {
+    tiny: Logprobs;
+    real: Logprobs;
+    samplers: {
+      logits: number[];
+      seen: number[];
+      cases: { settings: object; probabilities: number[] }[];
+    };
+  };
   embeddings: { text: string; vector: number[] }[];
   tiny: Record<string, { prompt_ids: number[]; output_ids: number[] }[]>;
   real: {

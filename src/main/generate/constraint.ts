@@ -131,12 +131,14 @@ function callsFormat({ tools, callsOnce }: Demands, dialect: Dialect): Format & 
     },
     end: '}',
   }));
-  const content: Format = {
-    type: 'tags_with_separator',
-    tags,
-    separator: `${separator ?? ''}${CALL_START}`,
-    at_least_one: true,
-    stop_after_first: callsOnce || separator === null,
-  };
+  const content: Format =
+    callsOnce || separator === null
+      ? { type: 'or', elements: tags }
+      : {
+          type: 'tags_with_separator',
+          tags,
+          separator: separator + CALL_START,
+          at_least_one: true,
+        };
   return { type: 'tag', begin: opening + CALL_START, content, end: closing };
 }
