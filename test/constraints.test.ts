@@ -1,6 +1,7 @@
 import { afterAll, expect, test } from 'vitest';
 import { z } from 'zod';
 import { startHost } from './support/host.ts';
+import { tinyCheckpoint } from './support/tiny-checkpoint.ts';
 import { tinyLlama } from './support/tiny-llama.ts';
 
 const { call, post, close, host } = await startHost();
@@ -113,10 +114,45 @@ test(
       counts.all += choices?.length;
       counts.finished += texts.length;
     }
-    console.log(counts);
+    expect(counts.finished).toBeGreaterThan(180);
     expect(counts.all).toBe(200);
   },
 );
+
+test('a tokenizer that marks spaces and falls back to bytes is constrained by its text', async () => {
+  const bytes = Array.from(
+    { length: 256 },
+    (_, byte) => `<0x${byte.toString(16).toUpperCase().padStart(2, '0')}>`,
+  );
+  const tokens = [...bytes, '<|start|>', '<|end|>', '▁yes', '▁'];
+  const tokenizer = {
+    ...(tinyCheckpoint()['tokenizer.json'] as object),
+    pre_tokenizer: null,
+    decoder: {
+      type: 'Sequence',
+      decoders: [
+        { type: 'Replace', pattern: { String: '▁' }, content: ' ' },
+        { type: 'ByteFallback' },
+        { type: 'Fuse' },
+        { type: 'Strip', content: ' ', start: 1, stop: 0 },
+      ],
+    },
+    model: {
+      type: 'BPE',
+      byte_fallback: true,
+      merges: [],
+      vocab: Object.fromEntries(tokens.map((token, id) => [token, id])),
+    },
+  };
+  await call('add', { source: tinyLlama({ 'tokenizer.json': tokenizer }), name: 'pieces' });
+  const { choices } = await generate({
+    model: 'pieces',
+    regex: ' yes é',
+    logit_bias: { 258: 100, 259: 50 },
+  });
+  await call('remove', { model: 'pieces' });
+  expect(choices).toMatchObject([{ text: ' yes é', output_ids: [258, 259, 0xc3, 0xa9, 257] }]);
+});
 
 test('a finished constraint ends the answer, whatever the least length', async () => {
   for (const fields of [{ min_tokens: 9 }, { ignore_eos: true }]) {

@@ -121,6 +121,29 @@ describe('a decoder', () => {
     expect(operators.filter((name) => /Attention|Rotary|If/.test(name))).toEqual([]);
   });
 
+  test('a prompt has the same scores and hidden state with fixed shapes', async () => {
+    for (const source of [checkpoint('llama'), unfusedDecoder()]) {
+      const { manifest, compose } = await decoderFrom(source, 'none');
+      const { name, dtype } = manifest.token_input;
+      const step = {
+        ...{ sequence: 'a', position: 0, length: 4, hidden_state: true },
+        scoring: { targets: [6, 7, 8, 9], top: 0, named: [] },
+        tensors: [tensorOf(name, dtype, [1, 4], [5, 6, 7, 8])],
+      };
+      const resultOn = async (device) => {
+        const stage = await load(0, await compose(device));
+        await stage.claim('a');
+        return (await stage.step([step], 0))[0];
+      };
+      const [cpu, npu] = [await resultOn({ ep: 'cpu', type: 'cpu' }), await resultOn(FLOAT32_NPU)];
+      expect([cpu.scores!.length, cpu.tensors.length]).toEqual([4, 1]);
+      expect(npu.scores).toMatchObject(
+        cpu.scores!.map(({ token }) => ({ token: [token[0], expect.closeTo(token[1], 3)] })),
+      );
+      expect(difference(npu.tensors, cpu.tensors)).toBeLessThan(1e-4);
+    }
+  });
+
   test('attention that is not fused is the same over a padded cache', async () => {
     const { errorOn, compose } = await decoderFrom(unfusedDecoder());
     expect(await errorOn(DIRECTML)).toBeLessThan(1e-4);

@@ -271,6 +271,19 @@ test('tables and a drawing of three stages are whole on a small screen at 150%',
   expect(await ui.cutOff()).toEqual([]);
 });
 
+test("a model's thoughts are folded above its answer, as text", async (context) => {
+  const { page, ui, call } = await start(context);
+  await call('add', { source: reciter(['<think>', '<i>Hm</i>', '</think>', 'Good day.']) });
+  await ui.open('Chat');
+  await ui.say('Hello');
+  await page.getByText('to first token').waitFor();
+  expect(await page.locator('.answer').innerText()).toBe('Good day.');
+  expect(await page.getByText('<i>Hm</i>').isVisible()).toBe(false);
+  await page.getByText('Thoughts').click();
+  await page.getByText('<i>Hm</i>').waitFor();
+  await ui.audit();
+});
+
 test('a remedy that names a flag says where Settings has it', async (context) => {
   const { page, ui, call } = await start(context, '--memory', '16MiB');
   await call('add', { source: reciter(['Good ', 'day.']) });

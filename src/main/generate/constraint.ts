@@ -76,7 +76,7 @@ function contentOf(request: GenerationRequest): Demands['content'] {
 }
 
 export function argumentsSchemaOf({ function: { parameters } }: Tool): JsonSchema {
-  return { type: 'object', ...(parameters ?? { properties: {} }) };
+  return { ...(parameters ?? { properties: {} }), type: 'object' };
 }
 
 /** What follows `CALL_START`, up to the arguments. */

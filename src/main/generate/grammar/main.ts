@@ -2,6 +2,7 @@
 import type { CompiledGrammar, GrammarCompiler, GrammarMatcher } from '@mlc-ai/web-xgrammar';
 import { StagecoachError } from '../../../shared/errors.ts';
 import { answerRequests } from '../../programs/program.ts';
+import { THINKING } from '../chat-template.ts';
 import { asByteLevel, readVocabulary, type Vocabulary } from '../vocabulary.ts';
 import type { GrammarTask, Opening } from './grammars.ts';
 import { validatorOf } from './json-schema.ts';
@@ -65,8 +66,10 @@ async function open({ files, vocabularySize: size, format }: Opening): Promise<n
   matcher = undefined;
   const vocabulary = await vocabularies.get(files, () => readVocabulary(files));
   const source = JSON.stringify(format);
+  // Free text before a call may hold thoughts, whose markers no format names then.
+  const spelled = source + THINKING.begin + THINKING.end;
   const shown = [...vocabulary.special].filter((id) =>
-    source.includes(vocabulary.bytesOf(id).toString()),
+    spelled.includes(vocabulary.bytesOf(id).toString()),
   );
   const grammar = await grammars.get([files, size, source], async () => {
     const compiler = await compilers.get([files, size, shown], () =>
