@@ -90,7 +90,7 @@ test(`OpenAI's clients for Node and Python work with ${SMOLLM} across two hosts`
   const { stages } = await a.call('load', { model });
   expect(stages.map(({ peer }) => peer?.name)).toEqual([undefined, 'lender', undefined]);
 
-  console.log(await expectLogprobs(a, model, REFERENCE.logits.real));
+  await expectLogprobs(a, model, REFERENCE.logits.real);
   expect.soft(await useFromNode(a.url)).toEqual(EXPECTED);
   const printed = await python(path.join(ROOT, 'test/support/openai-client.py'), a.url, model);
   expect(JSON.parse(printed)).toEqual(EXPECTED);

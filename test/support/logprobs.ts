@@ -2,7 +2,7 @@ import { expect } from 'vitest';
 import type { TestHost } from './host.ts';
 import type { Logprobs } from './reference.ts';
 
-/** Compares an echoed prompt and its answer with transformers', and returns the largest difference. */
+/** Compares an echoed prompt and its answer with transformers'. */
 export async function expectLogprobs({ post }: TestHost, model: string, wanted: Logprobs) {
   const response = await post('/generate', {
     model,
@@ -37,5 +37,4 @@ export async function expectLogprobs({ post }: TestHost, model: string, wanted: 
   );
   expect(largest).toBeLessThan(1e-3);
   expect(Math.max(...differences(hidden_states, wanted.hidden_state))).toBeLessThan(1e-3);
-  return largest;
 }

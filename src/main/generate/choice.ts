@@ -159,7 +159,7 @@ export class Choice {
     const text = isTrimmed ? '' : await this.detokenizer.push(token);
     const wasThinking = this.parser.isThinking;
     const pieces = this.parser.push(this.stops.push(text));
-    if (wasThinking || this.parser.isThinking) this.reasoningTokens += 1;
+    if (this.parser.isThinking || wasThinking) this.reasoningTokens += 1;
     this.offset += countCodePoints(text);
     await this.grow(pieces, logprobs);
   }
