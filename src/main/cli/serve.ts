@@ -1,5 +1,6 @@
 import { once } from 'node:events';
 import { asStagecoachError, StagecoachError } from '../../shared/errors.ts';
+import { unlessAborted } from '../../shared/waiting.ts';
 import { serveHttp } from '../api/server.ts';
 import { describeUncaught, openLogFile } from '../home/log-file.ts';
 import { Host } from '../host.ts';
@@ -31,6 +32,18 @@ export async function serve(context: Context): Promise<void> {
   }
 }
 
+/** Scripts take the line that `serve` prints to mean that the shard is ready. */
+async function loadShard({ shard, settings }: Host): Promise<void> {
+  await shard.load().catch((thrown: unknown) => {
+    const { code, message, remedy } = asStagecoachError(thrown);
+    throw new StagecoachError(
+      code,
+      `The shard ${settings.current.shard ?? ''} can't be loaded. ${message}`,
+      `${remedy} To serve without it, pass --shard null.`,
+    );
+  });
+}
+
 async function runHost(
   { home, terminal, flags, signal }: Context,
   unlock: () => void,
@@ -38,6 +51,7 @@ async function runHost(
 ): Promise<void> {
   const host = await Host.open({ home, unlock, flags, reach: 'listen', log });
   try {
+    if (host.shard.wanted) await unlessAborted(loadShard(host), signal);
     const server = await serveHttp(host);
     const { url, uiUrl } = server;
     const peerAddress = host.network.status()?.address ?? null;

@@ -43,6 +43,7 @@ const READ_AT_LOAD: readonly SettingKey[] = [
   'adapter',
   'stages',
   'max_layers',
+  'shard',
 ];
 
 /** What a command works with, besides its parameters. */
@@ -86,6 +87,7 @@ const HANDLERS: Handlers = {
       signal,
       onProgress,
       onText: (text) => emit({ type: 'text', text }),
+      onReasoning: (text) => emit({ type: 'text', text, is_reasoning: true }),
     }),
   async embed({ host, signal }, request) {
     const { vectors } = await host.embedder.embed(request, signal);

@@ -7,6 +7,7 @@ import type { Entry } from '../models/store.ts';
 import { summarize } from '../models/summary.ts';
 import { Upload } from '../models/upload.ts';
 import type { Call } from './commands.ts';
+import { entryForShard } from './shard/entry.ts';
 
 const MAX_NAME_LENGTH = 200;
 
@@ -54,7 +55,7 @@ export async function addModel(
   try {
     const name = checkName(parameters.name ?? imported.name);
     const old = store.entries().find((entry) => entry.name === name);
-    const entry = {
+    const whole = {
       name,
       id: imported.id,
       // Replacing a private model must not share it by an oversight.
@@ -63,11 +64,16 @@ export async function addModel(
       added_at: new Date().toISOString(),
       pins: old?.id === imported.id ? old.pins : undefined,
     };
+    const { shard } = imported;
+    const entry = shard ? entryForShard(store, whole, shard.held) : whole;
     store.put(entry);
     await routes.unload(name);
     void host.loadKeptModels();
+    const summary = await summaryOf(host, entry);
+    const notes = shard ? [`The tar holds one shard of it: --shard ${name}:${shard.layers}`] : [];
     return {
-      ...(await summaryOf(host, entry)),
+      ...summary,
+      notes: [...summary.notes, ...notes],
       replaced: old !== undefined && old.id !== entry.id,
     };
   } finally {
