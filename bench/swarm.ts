@@ -108,7 +108,7 @@ export class Swarm {
       pings: this.pingsOf(host).slice(0, ADVERT_LIMITS.pings),
     });
     for (const other of news ? linked : []) this.tell(host, other, news ? [news] : []);
-    const asked = linked[this.turn % linked.length];
+    const asked = book.whomToAsk(linked);
     if (asked) this.pull(host, asked);
     const wanted = new Set(neighboursOf(host.id, book.live().keys()));
     for (const other of this.hosts) {
@@ -116,6 +116,11 @@ export class Swarm {
       if (other.book) this.link(host, other);
       else book.doubt(other.id);
     }
+    this.shed(host);
+  }
+
+  private shed(host: SimulatedHost): void {
+    const wanted = new Set(neighboursOf(host.id, host.book?.live().keys() ?? []));
     const facts = [...host.links].map(([other, { isOwn, madeAtMs }]) => ({
       ...{ other, isOwn },
       peerId: other.id,
@@ -129,9 +134,12 @@ export class Swarm {
       [host, other],
       [other, host],
     ] as const) {
+      this.shed(one);
       one.links.set(two, { isOwn: one === host, madeAtMs: this.nowMs });
       one.mostLinks = Math.max(one.mostLinks, one.links.size);
-      this.count(one, two, MEMBER_BYTES * this.hosts.length + pack(one.advert).length);
+      // Only a host that joins has not heard of all the members.
+      const membersBytes = host.links.size <= 1 ? MEMBER_BYTES * this.hosts.length : 0;
+      this.count(one, two, membersBytes + pack(one.advert).length + 4 * ENVELOPE_BYTES);
       this.pull(one, two);
     }
   }

@@ -75,6 +75,13 @@ function runtimeNotice(): Notice {
   };
 }
 
+/** The WebAssembly in @bokuweb/zstd-wasm. */
+const ZSTD_NOTICE: Notice = {
+  title: 'Zstandard (BSD-3-Clause)',
+  text: 'Copyright (c) Meta Platforms, Inc. and affiliates.',
+  addresses: ['https://raw.githubusercontent.com/facebook/zstd/dev/LICENSE'],
+};
+
 function windowsNotices({ licenceFile }: VisualCpp): Notice[] {
   const proprietary = "Copyright (c) Microsoft Corporation. Under Microsoft's own licence terms.";
   return [
@@ -123,6 +130,7 @@ export async function thirdPartyNotices(shipped: Shipped, isOnline: boolean): Pr
   const notices: Notice[] = [
     { title: `Node.js ${shipped.node.version}`, text: read(shipped.node.licenceFile) },
     runtimeNotice(),
+    ZSTD_NOTICE,
     ...(shipped.visualCpp ? windowsNotices(shipped.visualCpp) : []),
     ...shipped.packages.map(installedPackage),
     ...bundledPackages(),

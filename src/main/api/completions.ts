@@ -1,7 +1,6 @@
 import { randomUUID } from 'node:crypto';
-import type { FastifyError, FastifyInstance, FastifyReply, FastifyRequest } from 'fastify';
+import type { FastifyInstance, FastifyReply } from 'fastify';
 import { at } from '../../shared/lists.ts';
-import { formatSize } from '../../shared/sizes.ts';
 import type { FinishedChoice } from '../generate/choice.ts';
 import type { Generation, GenerationListener } from '../generate/generator.ts';
 import { parseGenerationRequest, type GenerationRequest } from '../generate/request.ts';
@@ -9,9 +8,6 @@ import type { Host } from '../host.ts';
 import { httpError } from './http-errors.ts';
 import { CHAT, metaOf, TEXT, usageOf, type Form } from './reply-forms.ts';
 import { clientGone, startStream, write } from './streaming.ts';
-
-/** A place in the queue comes free whenever any answer ends, and asking again costs next to nothing. */
-const RETRY_AFTER_SECONDS = 1;
 
 /** One request on its way to a reply. */
 interface Exchange {
@@ -24,7 +20,7 @@ interface Exchange {
 
 export function completionRoutes(app: FastifyInstance, host: Host): void {
   const route = (url: string, form: Form, canStream: boolean): void => {
-    app.post(url, { errorHandler: refuse }, ({ body, ip }, reply) => {
+    app.post(url, ({ body, ip }, reply) => {
       const request = parseGenerationRequest(body);
       const id = request.request_id ?? request.id ?? `${form.idPrefix}-${randomUUID()}`;
       const head = { id, created: Math.floor(Date.now() / 1000) };
@@ -40,14 +36,6 @@ export function completionRoutes(app: FastifyInstance, host: Host): void {
   route('/v1/chat/completions', CHAT, true);
   route('/v1/completions', TEXT, true);
   route('/generate', TEXT, false);
-}
-
-function refuse(error: FastifyError, { routeOptions }: FastifyRequest, reply: FastifyReply): void {
-  const { status, body } = httpError(error);
-  if (status === 429) void reply.header('retry-after', RETRY_AFTER_SECONDS);
-  if (status === 413)
-    body.error.message = `The body is larger than the limit of ${formatSize(routeOptions.bodyLimit)}. Shorten it.`;
-  void reply.code(status).send(body);
 }
 
 function endOf({ finishReason, hiddenState }: FinishedChoice): object {

@@ -16,10 +16,6 @@ export function failureOf(
     return { ...httpError(error), status: 413 };
   }
   const failure = httpError(thrown);
-  if (codeOf(thrown) === 'unknown_sequence') {
-    const { error } = failure.body;
-    return { status: 409, body: { error: { ...error, type: 'invalid_request_error' } } };
-  }
   if (failure.status === 401) reply.header('www-authenticate', 'Bearer');
   if (failure.status === 429) reply.header('retry-after', '1');
   return failure;

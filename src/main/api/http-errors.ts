@@ -18,6 +18,7 @@ const STATUSES: Partial<Record<ErrorCode, number>> = {
   forbidden: 403,
   not_found: 404,
   model_not_found: 404,
+  unknown_sequence: 409,
   constraint_unmet: 422,
   too_many_requests: 429,
   budget_exceeds_device: 503,
@@ -25,6 +26,8 @@ const STATUSES: Partial<Record<ErrorCode, number>> = {
   no_runnable_device: 503,
   lease_refused: 503,
   peer_failed: 503,
+  download_failed: 503,
+  spot_check_failed: 503,
   stage_closed: 503,
   cancelled: 503,
 };

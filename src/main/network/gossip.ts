@@ -4,12 +4,11 @@ import type { AdvertBook } from './adverts/advert-book.ts';
 import type { Advert } from './adverts/advert.ts';
 import type { Link } from './links/links.ts';
 import type { Membership } from './members/membership.ts';
+import type { Signed } from './members/signing.ts';
 import { ADVERT, BYE, GOSSIP, MEMBERS } from './methods.ts';
 import type { Peers } from './peers.ts';
 
 const ADVERT_WAIT_MS = 1_000;
-
-type Members = z.infer<typeof MEMBERS.request>;
 
 export interface GossipParts {
   readonly membership: Membership;
@@ -24,7 +23,6 @@ export interface GossipParts {
 export class Gossip {
   private readonly asking = new Map<Link, Promise<void>>();
   private readonly pulling = new Set<Link>();
-  private turn = 0;
 
   constructor(private readonly parts: GossipParts) {}
 
@@ -38,13 +36,16 @@ export class Gossip {
       this.parts.peers.add(link);
     };
     if (link.control.stream.isInitiator) begin();
-    link.control.handle(MEMBERS, (theirs) => {
-      this.hearMembers(link, theirs);
+    link.control.handle(MEMBERS, ({ roster, digest }) => {
+      const { membership } = this.parts;
+      membership.adopt(roster);
       if (!isReady) {
         begin();
-        void Promise.all([this.ask(link), this.pull(link)]);
+        this.introduce(link).catch(ignore);
       }
-      return this.members(link);
+      const isNews = digest !== membership.digest && membership.member(link.peerId);
+      const members = isNews ? membership.members.map(({ id, name }) => ({ id, name })) : [];
+      return { ...this.epochFor(link), members };
     });
   }
 
@@ -54,14 +55,19 @@ export class Gossip {
   }
 
   async exchangeMembers(link: Link): Promise<void> {
-    this.hearMembers(link, await link.control.request(MEMBERS, this.members(link)));
+    const { membership } = this.parts;
+    const request = { ...this.epochFor(link), digest: membership.digest };
+    const { epoch, roster, members } = await link.control.request(MEMBERS, request);
+    membership.adopt(roster);
+    if (epoch === membership.invite.epoch && membership.member(link.peerId))
+      membership.enrol(members.map((member) => ({ ...member, addresses: [] })));
   }
 
   /** Tells the links of any news, and asks one of them for theirs. */
   tick(): void {
     const links = [...this.parts.peers.links];
     void this.publish();
-    const link = links[this.turn++ % links.length];
+    const link = this.parts.book.whomToAsk(links);
     if (link) void this.pull(link);
   }
 
@@ -145,19 +151,12 @@ export class Gossip {
     for (const { id, advert } of news) peers.hear(id, advert);
   }
 
-  private members({ peerId }: Link): Members {
+  private epochFor({ peerId }: Link): { epoch: number; roster: Signed | undefined } {
     const { membership } = this.parts;
-    const { epoch } = membership.invite;
     // The roster has the new secret, and this very exchange may have shown that the peer is out.
-    if (!membership.member(peerId)) return { epoch, members: [] };
-    const members = membership.members.map(({ id, name }) => ({ id, name }));
-    return { epoch, roster: membership.roster, members };
-  }
-
-  private hearMembers({ peerId }: Link, { epoch, roster, members }: Members): void {
-    const { membership } = this.parts;
-    membership.adopt(roster);
-    if (epoch === membership.invite.epoch && membership.member(peerId))
-      membership.enrol(members.map((member) => ({ ...member, addresses: [] })));
+    return {
+      epoch: membership.invite.epoch,
+      roster: membership.member(peerId) && membership.roster,
+    };
   }
 }

@@ -56,7 +56,7 @@ export class Library {
   async borrow(name: string): Promise<void> {
     const { store, network } = this;
     const entry = store.has(name) ? store.entry(name) : undefined;
-    if (entry && !entry.borrowed) return;
+    if (entry && (!entry.borrowed || entry.from_shard)) return;
     const named = (peers: OnlinePeer[]): Offer[] =>
       offersOf(peers).filter((offer) => offer.name === name || offer.id === name);
     let offers = named(network.online());

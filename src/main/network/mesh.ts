@@ -88,6 +88,7 @@ export class Mesh {
       ...{ membership, book, peers },
       advert: () => this.advert(),
       onReady: (link) => {
+        this.shed();
         serveFiles(link, store, upload);
         lender.attend(link, () => membership.member(link.peerId)?.name ?? link.peerId);
       },
@@ -206,15 +207,8 @@ export class Mesh {
       if (this.discovery?.internet) parts.isMetered().then((is) => (this.isMetered = is), ignore);
       if (this.discovery?.tick(peers.links.size === 0, mayRelay)) this.dialler.reset();
       gossip.tick();
-      const wanted = finder.wanted();
-      finder.dialDue(wanted);
-      const facts = [...peers.links].map((link) => ({
-        link,
-        peerId: link.peerId,
-        isOwn: link.control.stream.isInitiator,
-        unusedMs: performance.now() - link.usedAtMs,
-      }));
-      for (const { link } of surplusLinks(this.ownId, facts, wanted)) void gossip.dismiss(link);
+      finder.dialDue(finder.wanted());
+      this.shed();
       this.logNew(
         this.problems().map((one) => `No link to ${one.address}. ${one.message} ${one.remedy}`),
       );
@@ -222,6 +216,17 @@ export class Mesh {
       // Listing the interfaces can fail while they change.
       this.logNew([`The network could not be tended: ${messageOf(error)}.`]);
     }
+  }
+
+  private shed(): void {
+    const facts = [...this.peers.links].map((link) => ({
+      link,
+      peerId: link.peerId,
+      isOwn: link.control.stream.isInitiator,
+      unusedMs: performance.now() - link.usedAtMs,
+    }));
+    for (const { link } of surplusLinks(this.ownId, facts, this.finder.wanted()))
+      void this.gossip.dismiss(link);
   }
 
   private logNew(lines: readonly string[]): void {

@@ -36,14 +36,16 @@ export const HELLO = {
   reply: z.object({ proof: bytes, roster: signedSchema.optional() }),
 };
 
-const membersSchema = z.object({
-  epoch: count,
-  roster: signedSchema.optional(),
-  members: z.array(z.object({ id: keySchema, name: text })).max(MAX_MEMBERS),
-});
+const epochSchema = z.object({ epoch: count, roster: signedSchema.optional() });
 
-/** Each tells the other who it knows to be in the network. */
-export const MEMBERS = { name: 'members', request: membersSchema, reply: membersSchema };
+/** Asks who is in the network. The list is empty if the asker's `digest` shows that it has the same. */
+export const MEMBERS = {
+  name: 'members',
+  request: epochSchema.extend({ digest: identifier }),
+  reply: epochSchema.extend({
+    members: z.array(z.object({ id: keySchema, name: text })).max(MAX_MEMBERS),
+  }),
+};
 
 /** The answering host's own advert, as of now. */
 export const ADVERT = { name: 'advert', request: nothing, reply: advertSchema };

@@ -9,6 +9,7 @@ import { advertSchema, gistOf, shortId, type Advert } from './advert.ts';
 
 /** How often a host asks one of its links for the adverts that it lacks. */
 export const GOSSIP_INTERVAL_MS = 1_000;
+const HOSTS_PER_INTERVAL = 128;
 const SHORTEST_REFRESH_MS = 20_000;
 /** Every advert reaches every host, so a larger network refreshes them less often. */
 const REFRESH_MS_PER_HOST = 300;
@@ -51,6 +52,7 @@ export class AdvertBook {
   private readonly entries = new Map<string, Entry>();
   private gist = '';
   private sequence = 0;
+  private turn = 0;
   private outbids = 0;
   private outbidAtMs = 0;
 
@@ -95,6 +97,13 @@ export class AdvertBook {
     const signed = signValue(this.keyPair, 'advert', envelope);
     this.entries.set(this.ownId, { ...envelope, signed, madeAtMs: nowMs });
     return isNews ? { ...signed, age_ms: 0 } : undefined;
+  }
+
+  /** At each interval: each link in turn, and less often as the digest grows. */
+  whomToAsk<Link>(links: readonly Link[]): Link | undefined {
+    const every = Math.ceil(this.entries.size / HOSTS_PER_INTERVAL);
+    this.turn += 1;
+    return this.turn % every === 0 ? links[(this.turn / every) % links.length] : undefined;
   }
 
   /** Says which adverts are here. */

@@ -14,7 +14,7 @@ import { Fetcher, type Watch } from './fetcher.ts';
 /** Each costs a link. */
 const MAX_SOURCES = 6;
 /** While one file is flushed to the disk, the others keep the link busy. */
-const FILES_PER_SOURCE = 3;
+const FILES_PER_SOURCE = 8;
 /** What a crash can lose of a transfer. Each note rewrites the list of models. */
 const NOTE_INTERVAL_MS = 500;
 

@@ -1,4 +1,4 @@
-import { createHmac, randomBytes, timingSafeEqual } from 'node:crypto';
+import { createHash, createHmac, randomBytes, timingSafeEqual } from 'node:crypto';
 import { isDeepStrictEqual } from 'node:util';
 import type { KeyPair } from '@hyperswarm/secret-stream';
 import { z } from 'zod';
@@ -83,6 +83,12 @@ export class Membership {
     if (!roster) return undefined;
     const { body, signature } = roster;
     return { body: Buffer.from(body, 'base64'), signature: Buffer.from(signature, 'base64') };
+  }
+
+  /** The same on all hosts that know the same members. */
+  get digest(): string {
+    const ids = [this.ownId, ...this.members.map(({ id }) => id)];
+    return createHash('sha256').update(ids.sort().join()).digest('base64');
   }
 
   member(id: string): Member | undefined {
