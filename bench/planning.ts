@@ -94,11 +94,7 @@ export function measurePlanning(): Promise<Measured> {
     targets: [
       atMost('The slowest plan among 200 hosts, ms', Math.max(...laterMs), 50),
       atMost('The worst plan of a small network, against the best', Math.max(...excesses), 1.1),
-      atMost(
-        'The most links of a host',
-        Math.max(...swarm.hosts.map((host) => host.mostLinks)),
-        31,
-      ),
+      atMost('The most links of a host', mostLinks, 31),
       atMost('The most adverts of a host, in and out, KiB/s', mostBytes / MEASURED_S / KIB, 20),
       atLeast('The least share of online hosts that a requester knew', leastKnown, 0.9),
     ],

@@ -213,4 +213,21 @@ describe('the queue', () => {
     );
     expect(order).toEqual(['a1', 'b1', 'c1', 'a2', 'b2', 'a3']);
   });
+
+  test('does not let clients that keep coming back starve one that waits', async () => {
+    const queue = new Queue();
+    const order: string[] = [];
+    const ask = async (client: string) => {
+      const ticket = queue.join('model', client, { slots: 1, mostWaiting: 5 });
+      await ticket.turn(new AbortController().signal);
+      order.push(client);
+      await new Promise(setImmediate);
+      ticket.leave();
+    };
+    const keepAsking = async (client: string) => {
+      for (let round = 0; round < 10; round++) await ask(client);
+    };
+    await Promise.all([ask('b'), ask('b'), keepAsking('a'), keepAsking('c')]);
+    expect(order.lastIndexOf('b')).toBe(3);
+  });
 });

@@ -1,5 +1,8 @@
 import type { FastifyReply } from 'fastify';
 
+/** A client that has stopped reading holds a slot. */
+const READ_TIMEOUT_MS = 60_000;
+
 /** Aborts when the client goes away. */
 export function clientGone(reply: FastifyReply): AbortSignal {
   const controller = new AbortController();
@@ -19,7 +22,9 @@ export function startStream(reply: FastifyReply, contentType: string): void {
 export async function write({ raw }: FastifyReply, data: string | Uint8Array): Promise<void> {
   if (raw.destroyed || raw.write(data)) return;
   await new Promise<void>((resolve) => {
+    const timer = setTimeout(() => raw.destroy(), READ_TIMEOUT_MS);
     const done = (): void => {
+      clearTimeout(timer);
       raw.off('drain', done).off('close', done);
       resolve();
     };

@@ -7,6 +7,8 @@ import { CALL_START, dialectOf, LISTED, TAGGED, type Dialect } from './tool-dial
 export const THINKING = { begin: '<think>', end: '</think>' };
 /** Mistral's template refuses any other length of a call's id. */
 const LISTED_ID_LENGTH = 9;
+/** Shows where a message that is to be continued ends, and what closes it begins. */
+const END_MARK = '\u{10FFFD}';
 
 export interface Chat {
   readonly messages: readonly Message[];
@@ -67,21 +69,23 @@ export function render(config: Record<string, unknown>, chat: Chat): string {
     .filter(([key]) => key.endsWith('_token'))
     .map(([key, value]) => [key, specialTokenSchema.safeParse(value).data] as const);
   const dialect = dialectOf(source);
+  const messages = chat.messages.map((message, index) =>
+    continueFinal && index === chat.messages.length - 1
+      ? { ...message, content: message.content + END_MARK }
+      : message,
+  );
   const text = new Template(source).render({
     ...Object.fromEntries(specialTokens),
     ...variables,
     ...(dialect && tools.length > 0 && { tools }),
     messages: dialect
-      ? chat.messages.map((message) => forTemplate(message, dialect))
-      : spelledOut(chat),
+      ? messages.map((message) => forTemplate(message, dialect))
+      : spelledOut({ ...chat, messages }),
     add_generation_prompt: !continueFinal,
   });
   if (!continueFinal) return text;
-  // Cut off what closes the last message. A template may have trimmed that message's spaces.
-  const content = chat.messages.at(-1)?.content ?? '';
-  const final = text.includes(content) ? content : content.trim();
-  if (!text.includes(final)) throw new Error('the last message does not appear in the prompt');
-  return text.slice(0, text.lastIndexOf(final) + final.length);
+  if (!text.includes(END_MARK)) throw new Error('the last message does not appear in the prompt');
+  return text.slice(0, text.lastIndexOf(END_MARK));
 }
 
 /** Templates take a call's arguments as an object, and ask whether a message has the key for calls. */

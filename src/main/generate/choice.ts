@@ -201,8 +201,9 @@ export class Choice {
         .map((tool) => ({ schema: argumentsSchemaOf(tool), text })),
     );
     // A kept end token follows the JSON.
-    if (format?.type === 'json_schema' && isAnswerAlone && !request.no_stop_trim)
-      claims.push({ schema: format.json_schema, text: content });
+    const json = request.no_stop_trim ? content.replace(/<[^<>]*>$/, '') : content;
+    if (format?.type === 'json_schema' && isAnswerAlone)
+      claims.push({ schema: format.json_schema, text: json });
     for (const { schema, text } of claims) {
       const fault = await grammar?.check(schema, text);
       if (fault) throw unmet(`The model's answer breaks its schema: ${fault}.`);

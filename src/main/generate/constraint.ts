@@ -1,6 +1,11 @@
 import { THINKING, type Manner } from './chat-template.ts';
 import type { Tool } from './chat-fields.ts';
-import { formatOfTag, type Format, type JsonSchema } from './grammar/format.ts';
+import {
+  LONGEST_COUNTED_STRING,
+  formatOfTag,
+  type Format,
+  type JsonSchema,
+} from './grammar/format.ts';
 import { invalidField, type GenerationRequest } from './request.ts';
 import { CALL_START, type Dialect } from './tool-dialects.ts';
 
@@ -72,6 +77,16 @@ function contentOf(request: GenerationRequest): Demands['content'] {
       `An answer can follow "${first.field}" or "${second.field}", not both.`,
     );
   }
+  // Only a whole answer or a call can be validated afterwards.
+  const lengths =
+    first?.format.type === 'json_schema'
+      ? []
+      : JSON.stringify(first ?? '').matchAll(/"(?:min|max)Length":(\d+)/g);
+  if (first && [...lengths].some(([, length]) => Number(length) > LONGEST_COUNTED_STRING))
+    throw invalidField(
+      first.field,
+      `Within a tag, a string's length above ${LONGEST_COUNTED_STRING} can't be enforced.`,
+    );
   return first;
 }
 

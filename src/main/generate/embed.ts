@@ -1,4 +1,4 @@
-import { StagecoachError } from '../../shared/errors.ts';
+import { messageOf, StagecoachError } from '../../shared/errors.ts';
 import { tensorOf, valuesOf } from '../../shared/tensor-values.ts';
 import { findTensor, type Tensor, type TensorInfo } from '../../shared/tensor.ts';
 import type { Embedding, Model, PlainManifest } from '../models/manifest.ts';
@@ -57,7 +57,19 @@ export class Embedder {
         const feeds = manifest.inputs
           .filter(({ optional }) => !optional)
           .map((info) => feed(info, ids));
-        const states = findTensor(await runGraph(route, manifest, feeds, signal), embedding.output);
+        const outputs = await runGraph(route, manifest, feeds, signal).catch((error: unknown) => {
+          // Only the graph knows the size of its vocabulary.
+          if (typeof input === 'string' || !/out of data bounds/.test(messageOf(error)))
+            throw error;
+          const message = 'A token in "input" is outside the vocabulary.';
+          throw new StagecoachError(
+            'invalid_request',
+            message,
+            "Send text, or this model's own ids.",
+            'input',
+          );
+        });
+        const states = findTensor(outputs, embedding.output);
         vectors.push(
           finish(
             pool(states, ids.length, embedding.pooling),

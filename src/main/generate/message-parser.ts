@@ -73,6 +73,14 @@ export class MessageParser {
       }
       case 'thoughts':
         if (this.reasoning === '') this.held = held.trimStart();
+        // Where calls are optional, their grammar takes over at the trigger, also within thoughts.
+        if (
+          demands.tools.length > 0 &&
+          !demands.content &&
+          !demands.mustCall &&
+          this.startOf(trigger) < this.startOf(THINKING.end)
+        )
+          return this.passUpTo(trigger, 'reasoning') ? 'header' : undefined;
         if (!this.passUpTo(THINKING.end, 'reasoning')) return undefined;
         this.held = this.held.trimStart().slice(THINKING.end.length);
         return 'after_thoughts';
@@ -111,12 +119,17 @@ export class MessageParser {
 
   /** Keeps back the marker, or what may be its start, with the white space before it. True if it is there. */
   private passUpTo(marker: string, kind: 'content' | 'reasoning'): boolean {
+    this.pass(kind, this.held.slice(0, this.startOf(marker)).trimEnd().length);
+    return this.held.includes(marker);
+  }
+
+  /** Where a marker is, or may be beginning; or else the end of what is held. */
+  private startOf(marker: string): number {
     const { held } = this;
     const found = held.indexOf(marker);
-    let end = found >= 0 ? found : Math.max(0, held.length - marker.length);
-    while (found < 0 && !marker.startsWith(held.slice(end))) end++;
-    this.pass(kind, held.slice(0, end).trimEnd().length);
-    return found >= 0;
+    let start = found >= 0 ? found : Math.max(0, held.length - marker.length);
+    while (found < 0 && !marker.startsWith(held.slice(start))) start++;
+    return start;
   }
 
   private readHeader(): State | undefined {

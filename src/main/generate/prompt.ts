@@ -65,10 +65,10 @@ function isOnePrompt(prompt: string | unknown[]): prompt is string | number[] {
 function charactersOf(input: string | Chat): number {
   if (typeof input === 'string') return input.length;
   const calls = input.messages.flatMap((message) => message.tool_calls ?? []);
-  return sum([
-    ...input.messages.map(({ content }) => content.length),
-    ...[...calls, ...input.tools].map((item) => JSON.stringify(item).length),
-  ]);
+  return (
+    sum(input.messages.map(({ role, content }) => role.length + content.length)) +
+    sum([...calls, ...input.tools].map((item) => JSON.stringify(item).length))
+  );
 }
 
 /** The tokens that a request starts from. They, and all others that it names, are checked against the model. */
@@ -96,7 +96,10 @@ export async function promptsOf(
       throw tooLong(`${characters} characters`, context);
     if (typeof input === 'string')
       return { ids: await program.encode(manifest, input), text: input };
-    return { ...(await program.chat(manifest, input)), text: undefined };
+    return {
+      ...(await program.chat(manifest, input, context * MAX_CHARACTERS_PER_TOKEN)),
+      text: undefined,
+    };
   };
   const prompts: Prompt[] = [];
   for (const input of inputs) {

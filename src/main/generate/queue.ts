@@ -14,8 +14,8 @@ interface Line {
   readonly running: Set<Entry>;
   /** In the order of arrival. */
   readonly waiting: Set<Entry>;
-  /** The clients that have had a turn, the latest last. */
-  served: string[];
+  /** The clients that are here, in the order of their next turns. */
+  clients: string[];
 }
 
 /** A request's place, from its arrival to its end. */
@@ -45,7 +45,7 @@ export class Queue {
       slots: limits.slots,
       running: new Set(),
       waiting: new Set(),
-      served: [],
+      clients: [],
     };
     if (freeSlotsOf(line) <= 0 && this.waiting >= limits.mostWaiting) {
       throw new StagecoachError(
@@ -57,6 +57,7 @@ export class Queue {
     const entry: Entry = { client };
     this.lines.set(model, line);
     line.waiting.add(entry);
+    if (!line.clients.includes(client)) admit(line, client);
     return {
       turn(signal) {
         const started = new Promise<void>((resolve) => (entry.start = resolve));
@@ -70,6 +71,8 @@ export class Queue {
       leave: () => {
         line.waiting.delete(entry);
         line.running.delete(entry);
+        const isHere = [...line.waiting, ...line.running].some((other) => other.client === client);
+        if (!isHere) line.clients = line.clients.filter((other) => other !== client);
         if (line.waiting.size + line.running.size === 0) this.lines.delete(model);
         advance(line);
       },
@@ -81,18 +84,20 @@ function freeSlotsOf({ slots, running, waiting }: Line): number {
   return slots - running.size - waiting.size;
 }
 
+/** A newcomer goes behind the clients that only wait, or ever new ones would keep those out. */
+function admit({ clients, running }: Line, newcomer: string): void {
+  const busy = new Set([...running].map(({ client }) => client));
+  clients.splice(clients.findLastIndex((client) => !busy.has(client)) + 1, 0, newcomer);
+}
+
 function advance(line: Line): void {
   while (line.running.size < line.slots) {
-    const lastTurnOf = ({ client }: Entry): number => line.served.indexOf(client);
+    const placeOf = ({ client }: Entry): number => line.clients.indexOf(client);
     const [next] = [...line.waiting]
       .filter(({ start }) => start)
-      .sort((a, b) => lastTurnOf(a) - lastTurnOf(b));
+      .sort((a, b) => placeOf(a) - placeOf(b));
     if (!next) return;
-    const present = new Set([...line.waiting, ...line.running].map(({ client }) => client));
-    line.served = [
-      ...line.served.filter((client) => present.has(client) && client !== next.client),
-      next.client,
-    ];
+    line.clients = [...line.clients.filter((client) => client !== next.client), next.client];
     line.waiting.delete(next);
     line.running.add(next);
     next.start?.();

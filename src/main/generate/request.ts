@@ -7,6 +7,8 @@ import { jsonSchemaSchema, structuralTagSchema } from './grammar/format.ts';
 
 /** Of all a request's prompts together. */
 export const MOST_CHOICES = 128;
+/** They travel in a frame's header, which the sequences of a batch share. */
+const MOST_BIASES = 1024;
 const REMEDY = 'See docs/generation.md.';
 
 const tokenId = z.int().nonnegative();
@@ -67,7 +69,13 @@ export const requestSchema = z.object({
   n: z.int().min(1).max(MOST_CHOICES).default(1),
   frequency_penalty: penalty,
   presence_penalty: penalty,
-  logit_bias: z.record(z.string().regex(/^\d+$/), z.number().min(-100).max(100)).default({}),
+  logit_bias: z
+    .record(z.string().regex(/^\d+$/), z.number().min(-100).max(100))
+    .refine(
+      (bias) => Object.keys(bias).length <= MOST_BIASES,
+      `expected up to ${MOST_BIASES} tokens`,
+    )
+    .default({}),
   stop: z
     .union(
       [z.string().transform((text) => [text]), z.array(z.string()).max(64)],

@@ -66,6 +66,10 @@ function answer(request: TextRequest): unknown {
     case 'chat': {
       const { tokenizer, config } = model;
       const text = limited(render(config, task.chat));
+      if (text.length > task.maxCharacters) {
+        const message = `The messages come to ${text.length} characters; the context holds at most ${task.maxCharacters}.`;
+        throw new StagecoachError('context_exceeded', message, 'Shorten them, or raise --context.');
+      }
       return {
         // The template writes the special tokens itself.
         ids: tokenizer.encode(text, { add_special_tokens: false }).ids,

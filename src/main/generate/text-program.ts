@@ -23,7 +23,7 @@ export interface Decoding {
 
 type Task =
   | { op: 'encode'; text: string; maxTokens?: number }
-  | { op: 'chat'; chat: Chat }
+  | { op: 'chat'; chat: Chat; maxCharacters: number }
   | { op: 'decode'; lists: number[][]; decoding: Decoding }
   | { op: 'bytes'; ids: number[] };
 
@@ -55,8 +55,12 @@ export class TextProgram {
     return this.ask(files, { op: 'encode', text, maxTokens });
   }
 
-  chat(files: TextFiles, chat: Chat): Promise<{ ids: number[]; manner: Manner }> {
-    return this.ask(files, { op: 'chat', chat });
+  chat(
+    files: TextFiles,
+    chat: Chat,
+    maxCharacters: number,
+  ): Promise<{ ids: number[]; manner: Manner }> {
+    return this.ask(files, { op: 'chat', chat, maxCharacters });
   }
 
   /** In place of a `Decoding`, true or false says just whether special tokens are skipped. */

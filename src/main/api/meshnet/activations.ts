@@ -42,7 +42,7 @@ export function encodeHidden(dtype: WireDtype, hidden: Hidden): Uint8Array {
   const tooLarge = hidden.find((value) => Math.abs(value) >= FLOAT16_OVERFLOW);
   if (tooLarge === undefined) return tensorOf('', dtype, [hidden.length], hidden).data;
   const message = `The layers' result holds ${tooLarge}, which is beyond float16.`;
-  throw new StagecoachError('invalid_request', message, 'Start again in bfloat16 or float32.');
+  throw new StagecoachError('invalid_request', message, 'Send it again in bfloat16 or float32.');
 }
 
 /** From here on, a value rounds to infinity. */

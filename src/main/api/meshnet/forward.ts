@@ -80,9 +80,14 @@ export function forwardRoute(app: FastifyInstance, host: Host): void {
       const isDecode = headers['X-Meshnet-Cache'] === 'decode';
       const starts = !isDecode && Number(headers['X-Meshnet-Chunk-Index']) === 0;
 
-      const hidden = await shard.forward(session, starts, decodeHidden(dtype, shape, data), signal);
-
-      const plain = encodeHidden(dtype, hidden);
+      const hidden = decodeHidden(dtype, shape, data);
+      const plain = await shard.forward(
+        session,
+        starts,
+        hidden,
+        (result) => encodeHidden(dtype, result),
+        signal,
+      );
       const packed = await packIfItPays(plain, headers['X-Meshnet-Compression-Route'], isDecode);
       if (packed) reply.header('X-Meshnet-Encoding', 'zstd');
       reply.headers(echoedHeadersSchema.parse(headers)).type('application/octet-stream');

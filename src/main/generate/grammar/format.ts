@@ -88,3 +88,6 @@ export function formatOfTag({
   }));
   return format ?? { type: 'triggered_tags', triggers, tags };
 }
+
+/** Each character of a string's length costs a pass over the vocabulary: 200 took 36 s with 49,152 tokens. */
+export const LONGEST_COUNTED_STRING = 32;

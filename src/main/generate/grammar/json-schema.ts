@@ -1,6 +1,6 @@
 import { Ajv2020 } from 'ajv/dist/2020.js';
 import { withClosedEscapes } from './classes.ts';
-import type { JsonSchema } from './format.ts';
+import { LONGEST_COUNTED_STRING, type JsonSchema } from './format.ts';
 
 /** Keywords that the library passes over in silence. */
 const UNENFORCED = [
@@ -13,8 +13,6 @@ const UNENFORCED = [
   'dependentRequired',
   'dependentSchemas',
 ];
-/** Each character of a string's length costs a pass over the vocabulary: 200 took 36 s with 49,152 tokens. */
-const LONGEST_COUNTED_STRING = 32;
 
 const HOLD_SCHEMAS = [
   'items',

@@ -5,7 +5,7 @@ import { at } from '../../../shared/lists.ts';
 import type { ShardName } from '../../../shared/settings.ts';
 import { tensorOf, valuesOf } from '../../../shared/tensor-values.ts';
 import { bytesOf, findTensor, type Dtype, type Tensor } from '../../../shared/tensor.ts';
-import { SerialQueue } from '../../../shared/waiting.ts';
+import { SerialQueue, unlessAborted } from '../../../shared/waiting.ts';
 import type { LanguageManifest, Model } from '../../models/manifest.ts';
 import { chunkTokensOf } from '../../routes/replay.ts';
 import type { Stage } from '../../stages/stage.ts';
@@ -70,12 +70,18 @@ export class Shard {
   }
 
   /** Runs the layers on a session's first or next tokens. A call that fails adds nothing to it. */
-  forward(name: string, starts: boolean, hidden: Hidden, signal: AbortSignal): Promise<Hidden> {
+  forward<Result>(
+    name: string,
+    starts: boolean,
+    hidden: Hidden,
+    encode: (result: Hidden) => Result,
+    signal: AbortSignal,
+  ): Promise<Result> {
     return this.inTurn(signal, async () => {
       const session = starts ? await this.sessions.start(name) : this.sessions.resume(name);
       const length = session.length + hidden.length / this.model.manifest.hidden_size;
       this.checkLength(length);
-      const result = await this.pass(this.pieces.layers, session, hidden, signal);
+      const result = encode(await this.pass(this.pieces.layers, session, hidden, signal));
       session.length = length;
       return result;
     });
@@ -113,11 +119,12 @@ export class Shard {
     }
     this.calls += 1;
     try {
-      return await this.turns.run(async () => {
+      const turn = this.turns.run(async () => {
         signal.throwIfAborted();
         await this.sessions.expire();
         return work();
       });
+      return await unlessAborted(turn, signal);
     } finally {
       this.calls -= 1;
     }

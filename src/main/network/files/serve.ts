@@ -1,7 +1,6 @@
 import fs from 'node:fs';
 import { StagecoachError } from '../../../shared/errors.ts';
 import { ignore } from '../../../shared/waiting.ts';
-import { readRange } from '../../models/blobs.ts';
 import type { Store } from '../../models/store.ts';
 import type { Link } from '../links/links.ts';
 import { FETCH } from '../methods.ts';
@@ -22,12 +21,24 @@ export function serveFiles(link: Link, store: Store, upload: UploadLimit): void 
       const message = 'No shared model has that file.';
       throw new StagecoachError('model_not_found', message, 'Add the model again.');
     }
-    const file = store.blobs.pathOf(hash);
-    const { size } = await fs.promises.stat(file);
-    const length = Math.max(Math.min(wanted, size - offset), 0);
-    if (length > 0) await upload.pass(length, link.bulk.ended);
-    let data: Uint8Array = new Uint8Array();
-    for await (const piece of readRange(file, offset, length)) data = piece;
-    return { data, total_bytes: size, piece_bytes: upload.pieceBytes };
+    const handle = await fs.promises.open(store.blobs.pathOf(hash));
+    try {
+      const { size } = await handle.stat();
+      const length = Math.max(Math.min(wanted, size - offset), 0);
+      if (length > 0) await upload.pass(length, link.bulk.ended);
+      const { buffer, bytesRead } = await handle.read(
+        Buffer.allocUnsafeSlow(length),
+        0,
+        length,
+        offset,
+      );
+      return {
+        data: buffer.subarray(0, bytesRead),
+        total_bytes: size,
+        piece_bytes: upload.pieceBytes,
+      };
+    } finally {
+      await handle.close();
+    }
   });
 }

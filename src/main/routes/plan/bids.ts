@@ -30,7 +30,14 @@ function partsOf(spread: Spread, start: number, end: number, sizing: Sizing): Pa
   for (const { device, layers } of spread) {
     const first = parts.at(-1)?.end ?? start + 1;
     const last = Math.min(first + layers, end + 1);
-    if (last > first) parts.push({ start: first, end: last, ...sizing, device: device.id });
+    if (last > first)
+      parts.push({
+        start: first,
+        end: last,
+        context: sizing.context,
+        slots: sizing.slots,
+        device: device.id,
+      });
   }
   return parts;
 }

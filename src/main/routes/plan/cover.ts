@@ -5,7 +5,7 @@ import { at, sum } from '../../../shared/lists.ts';
 import { covers, type Range } from './room.ts';
 
 /** How many combinations of places in the queues are searched at each boundary. */
-const MAX_STATES = { small: 1024, large: 256 };
+const MAX_STATES = { small: 1024, large: 64 };
 /** Up to so many bids, making them has taken so little time that the search can have more. */
 const SMALL_NETWORK = 20;
 /** Of a large network, only the cheapest hosts are searched: this many, and room to spare. */

@@ -1,6 +1,6 @@
 import { deviceOf } from '../../../shared/devices.ts';
 import { at, sum } from '../../../shared/lists.ts';
-import { totalOf } from '../../../shared/memory.ts';
+import { totalOf, type MemoryItems } from '../../../shared/memory.ts';
 import { CPU_PROVIDER } from '../../../shared/protocol/providers.ts';
 import { chargeOn, poolBytesOf, ramBytesOf, type Shortfall } from '../../machine/charge.ts';
 import type { Model } from '../../models/manifest.ts';
@@ -101,6 +101,33 @@ export function roomsOf(
 }
 
 const CPU = deviceOf(CPU_PROVIDER);
+/** By the CPU's estimate and the kind of device. A large network asks for the same few many times. */
+const needs = new WeakMap<MemoryItems, Map<string, { ramBytes: number; deviceBytes: number }>>();
+
+function needOn(
+  offer: DeviceOffer,
+  items: MemoryItems,
+  isDecoder: boolean,
+): { ramBytes: number; deviceBytes: number } {
+  const { type, ep, has_own_memory: hasOwn } = offer;
+  const graphs = offer.fixes_shapes && isDecoder ? 2 : 1;
+  const kind = ep === 'cpu' && !hasOwn ? ep : [type, ep, hasOwn, graphs].join();
+  const known = needs.get(items) ?? new Map<string, { ramBytes: number; deviceBytes: number }>();
+  let need = known.get(kind);
+  if (!need) {
+    const charge = chargeOn(
+      { ...CPU, type, ep, own_memory_bytes: hasOwn ? 1 : null },
+      items,
+      graphs,
+    );
+    need = {
+      ramBytes: ramBytesOf(charge),
+      deviceBytes: (hasOwn ? poolBytesOf : ramBytesOf)(charge),
+    };
+    needs.set(items, known.set(kind, need));
+  }
+  return need;
+}
 
 /** What the peer's own ledger will find: each part goes to its device, or to the first that has room. */
 function shortfallOn(
@@ -113,19 +140,14 @@ function shortfallOn(
   const left = offers.map((offer) => offer.free_bytes);
   for (const part of parts) {
     const items = Sizes.of(manifest).memory(part);
-    const isPlaced = offers.some(
-      ({ id, type, ep, has_own_memory: hasOwn, fixes_shapes: fixes }, index) => {
-        if ((part.device ?? id) !== id) return false;
-        const device = { ...CPU, id, type, ep, own_memory_bytes: hasOwn ? 1 : null };
-        const charge = chargeOn(device, items, fixes && manifest.kind === 'language' ? 2 : 1);
-        const ramBytes = ramBytesOf(charge);
-        const deviceBytes = hasOwn ? poolBytesOf(charge) : ramBytes;
-        if (ramBytes > freeBytes || deviceBytes > at(left, index)) return false;
-        freeBytes -= ramBytes;
-        left[index] = at(left, index) - deviceBytes;
-        return true;
-      },
-    );
+    const isPlaced = offers.some((offer, index) => {
+      if ((part.device ?? offer.id) !== offer.id) return false;
+      const { ramBytes, deviceBytes } = needOn(offer, items, manifest.kind === 'language');
+      if (ramBytes > freeBytes || deviceBytes > at(left, index)) return false;
+      freeBytes -= ramBytes;
+      left[index] = at(left, index) - deviceBytes;
+      return true;
+    });
     if (!isPlaced) return { neededBytes: totalOf(items), freeBytes };
   }
   return undefined;

@@ -23,8 +23,8 @@ export class Sizes {
   }
 
   static of(manifest: Manifest): Sizes {
-    const sizes = Sizes.known.get(manifest) ?? new Sizes(manifest);
-    Sizes.known.set(manifest, sizes);
+    let sizes = Sizes.known.get(manifest);
+    if (!sizes) Sizes.known.set(manifest, (sizes = new Sizes(manifest)));
     return sizes;
   }
 

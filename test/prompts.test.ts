@@ -1,0 +1,60 @@
+import { expect, test } from 'vitest';
+import { mannerOf, render } from '../src/main/generate/chat-template.ts';
+import { demandsOf } from '../src/main/generate/constraint.ts';
+import { MessageParser } from '../src/main/generate/message-parser.ts';
+import { parseGenerationRequest } from '../src/main/generate/request.ts';
+import { openHost } from './support/host.ts';
+import { tinyLlama } from './support/tiny-llama.ts';
+
+const CONFIG = {
+  chat_template: '{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>\n{% endfor %}',
+};
+
+test.for(['', 'd', '<', 'One, '])(
+  'a message that ends in "%s" is continued from there',
+  (content) => {
+    const chat = {
+      messages: [{ role: 'assistant', content }],
+      tools: [],
+      continueFinal: true,
+      variables: {},
+    };
+    expect(render(CONFIG, chat)).toBe(`<assistant>${content}`);
+  },
+);
+
+test('a call that begins within thoughts is a call', () => {
+  const tools = [{ type: 'function', function: { name: 'f' } }];
+  const parser = new MessageParser(
+    mannerOf(CONFIG, '', true),
+    demandsOf(parseGenerationRequest({ tools })),
+  );
+  for (const letter of '<think>a < b, so <tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>')
+    parser.push(letter);
+  expect(parser).toMatchObject({
+    reasoning: 'a < b, so',
+    calls: [{ function: { name: 'f', arguments: '{}' } }],
+  });
+});
+
+test('what would hold up other answers, or escape its schema, is refused', async () => {
+  const { call, post } = await openHost();
+  await call('add', { source: tinyLlama() });
+  const refusal = async (body: object) =>
+    (await (await post('/v1/chat/completions', body)).json()).error;
+  const messages = Array(5000).fill({ role: 'user', content: '' });
+  expect(await refusal({ messages })).toMatchObject({
+    code: 'context_exceeded',
+    message: expect.stringMatching(/characters/),
+  });
+  const bias = Object.fromEntries(Array.from({ length: 1025 }, (_, token) => [token, 1]));
+  expect(await refusal({ prompt: 'a', logit_bias: bias })).toMatchObject({
+    param: 'logit_bias',
+    message: expect.stringMatching(/1024/),
+  });
+  const structures = [{ begin: '<a>', schema: { type: 'string', minLength: 40 }, end: '</a>' }];
+  const tag = { type: 'structural_tag', structures, triggers: ['<a>'] };
+  expect(await refusal({ prompt: 'a', response_format: tag })).toMatchObject({
+    message: expect.stringMatching(/above 32/),
+  });
+});
