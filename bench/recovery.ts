@@ -189,7 +189,6 @@ export async function measureRecovery(
     await host.close();
     for (const lender of lenders.values()) lender.kill('SIGKILL');
   }
-  console.error({ rates, pauses });
   return {
     comparisons: [],
     targets: [
