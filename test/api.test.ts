@@ -225,7 +225,7 @@ describe('refusals', () => {
     [{ structural_tag: {} }, 400, 'structural_tag', /expected "format"/],
     [{ tool_choice: 'required' }, 400, 'tool_choice', /no "tools"/],
     [{ tool_choice: { type: 'function', function: { name: 'f' } } }, 400, 'tool_choice', /"f"/],
-    [{ prompt: 'a'.repeat(9_000_000) }, 413, null, /limit of 8/],
+    [{ prompt: 'a'.repeat(9_000_000) }, 413, null, /larger than the 8.0 MiB/],
   ])('case %#', async (changes, code, param, message) => {
     const response = await post('/v1/chat/completions', {
       model: 'tiny',

@@ -3,7 +3,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, onTestFinished, test, vi } from 'vitest';
 import { describeStatus } from '../src/main/cli/reports.ts';
 import { inlineTensor } from '../src/main/models/nodes.ts';
-import { RemoteBerth } from '../src/main/network/loans/remote-stage.ts';
+import { RemoteBerth } from '../src/main/network/loans/remote-berth.ts';
 import { UploadLimit } from '../src/main/network/files/upload-limit.ts';
 import { sum } from '../src/shared/lists.ts';
 import { GIB, KIB, MIB } from '../src/shared/sizes.ts';

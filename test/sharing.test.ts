@@ -1,7 +1,7 @@
 import fs from 'node:fs';
 import { describe, expect, test } from 'vitest';
 import { blobsOf, blobsOfBlocks } from '../src/main/models/manifest.ts';
-import { RemoteBerth } from '../src/main/network/loans/remote-stage.ts';
+import { RemoteBerth } from '../src/main/network/loans/remote-berth.ts';
 import { FETCH } from '../src/main/network/methods.ts';
 import { json, stagecoach } from './support/cli.ts';
 import { folderWith, newFolder, SAMPLE } from './support/folders.ts';

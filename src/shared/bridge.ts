@@ -105,6 +105,11 @@ export interface ChatResult {
   readonly tool_calls?: readonly ToolCall[];
   readonly finish_reason: 'stop' | 'length' | 'tool_calls';
   readonly prompt_tokens: number;
+  /** Of those, how many the prefix cache had. */
+  readonly cached_tokens: number;
+  /** How many tokens were guessed, and how many of those were right. */
+  readonly guessed_tokens: number;
+  readonly accepted_tokens: number;
   readonly output_ids: readonly number[];
   readonly ttft_ms: number;
   /** After the first token; null for an answer of one. */

@@ -12,6 +12,8 @@ const measuresSchema = z.looseObject({
   ttft_ms: z.number(),
   tokens_per_s: z.number().nullable(),
   output_tokens: z.int(),
+  cached_tokens: z.int().optional(),
+  accepted_tokens: z.int().optional(),
   finish_reason: z.string(),
   /** A stage's `peer` is that peer's name, or null for this host. */
   route: z.array(

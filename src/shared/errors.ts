@@ -62,6 +62,7 @@ export type ErrorCode =
   | 'lease_refused'
   | 'graph_refused'
   | 'peer_failed'
+  | 'forward_failed'
   | 'run_too_long'
   | 'spot_check_failed'
   | 'duplicate_identity'

@@ -11,6 +11,12 @@ export function sum(values: Iterable<number>): number {
   return total;
 }
 
+/** How many items both lists start with. */
+export function commonLength(first: readonly unknown[], second: readonly unknown[]): number {
+  const index = first.findIndex((item, place) => item !== second[place]);
+  return index < 0 ? first.length : index;
+}
+
 /** The first item for each key, in order. */
 export function uniqueBy<Item>(items: Iterable<Item>, keyOf: (item: Item) => unknown): Item[] {
   const byKey = new Map<unknown, Item>();

@@ -9,17 +9,22 @@ export function floatFromHalf(bits: number): number {
   return sign * (1024 + fraction) * 2 ** (exponent - 25);
 }
 
+const double = new DataView(new ArrayBuffer(8));
+/** For each exponent of float16, from -14 on: how many of its steps make 1. */
+const STEPS_IN_ONE = Float64Array.from({ length: 30 }, (_, index) => 2 ** (24 - index));
+
 /** The nearest float16, ties to even. */
 export function halfFromFloat(value: number): number {
   if (Number.isNaN(value)) return 0x7e00;
-  const sign = value < 0 || Object.is(value, -0) ? 0x8000 : 0;
+  double.setFloat64(0, value);
+  const top = double.getUint16(0);
+  const sign = top & 0x8000;
   const magnitude = Math.abs(value);
   if (magnitude >= 65520) return sign | 0x7c00;
-  const exponent = Math.max(Math.floor(Math.log2(magnitude)), -14);
-  const steps = magnitude / 2 ** (exponent - 10);
-  const nearest = Math.round(steps);
-  const rounded = nearest - steps === 0.5 && nearest % 2 === 1 ? nearest - 1 : nearest;
-  return sign | (((exponent + 14) << 10) + rounded);
+  const index = Math.max(((top >> 4) & 0x7ff) - 1023 + 14, 0);
+  // A double of this size has no fraction, so the sum is rounded, ties to even.
+  const steps = magnitude * (STEPS_IN_ONE[index] ?? 0) + 2 ** 52 - 2 ** 52;
+  return sign | ((index << 10) + steps);
 }
 
 let halfTable: Float32Array | undefined;

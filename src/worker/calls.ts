@@ -32,7 +32,7 @@ export function callsOf(
     run,
     claim: (sequence) => sequences().claim(sequence),
     step: (steps, epoch, signal) => sequences().step(steps, epoch, signal),
-    release: (sequence) => sequences().release(sequence),
+    release: (sequence, keeps) => sequences().release(sequence, keeps),
     dispose: () => cache?.release?.(),
   };
 }

@@ -26,6 +26,7 @@ const STATUSES: Partial<Record<ErrorCode, number>> = {
   no_runnable_device: 503,
   lease_refused: 503,
   peer_failed: 503,
+  forward_failed: 503,
   download_failed: 503,
   spot_check_failed: 503,
   stage_closed: 503,

@@ -81,13 +81,19 @@ function measureGenerations({ generator }: Host, registry: Registry): void {
       buckets: SECONDS_BUCKETS,
     });
   const prompts = counter('prompt_tokens', 'In the prompts of finished generations');
+  const cached = counter('cached_tokens', 'Of those, found in the prefix cache');
   const generated = counter('generated_tokens', 'In their answers');
+  const guessed = counter('guessed_tokens', 'Guessed ahead');
+  const accepted = counter('accepted_tokens', 'Of those, right');
   const first = histogram('time_to_first_token', 'With any waiting and loading');
   const pace = histogram('time_per_output_token', "A generation's mean, after its first token");
   generator.events.on('finished', (generation) => {
     const { model, choices, tokens_per_s: rate } = generation;
     prompts.inc({ model }, generation.prompt_tokens);
     generated.inc({ model }, sum(choices.map(({ ids }) => ids.length)));
+    cached.inc({ model }, generation.cached_tokens);
+    guessed.inc({ model }, generation.guessed_tokens);
+    accepted.inc({ model }, generation.accepted_tokens);
     first.observe({ model }, generation.ttft_ms / 1000);
     if (rate) pace.observe({ model }, 1 / rate);
   });

@@ -35,6 +35,8 @@ const metaInfoSchema = z.object({
   ttft_ms: z.number(),
   total_ms: z.number(),
   tokens_per_s: z.number().nullable(),
+  guessed_tokens: count,
+  accepted_tokens: count,
 });
 export type MetaInfo = z.infer<typeof metaInfoSchema>;
 

@@ -107,21 +107,31 @@ function textLogprobs(tokens: readonly TokenLogprobs[]): TextLogprobs {
   };
 }
 
-export function usageOf({ prompt_tokens, choices }: Generation): Usage {
+export function usageOf(generation: Generation): Usage {
+  const { prompt_tokens, cached_tokens, choices } = generation;
   const completionTokens = sum(choices.map(({ ids }) => ids.length));
   return {
     prompt_tokens,
     completion_tokens: completionTokens,
     total_tokens: prompt_tokens + completionTokens,
-    // No request finds another's tokens in a cache.
-    prompt_tokens_details: { cached_tokens: 0 },
+    prompt_tokens_details: { cached_tokens },
     completion_tokens_details: {
       reasoning_tokens: sum(choices.map(({ reasoningTokens }) => reasoningTokens)),
     },
   };
 }
 
-export function metaOf({ route, queue_ms, ttft_ms, total_ms, tokens_per_s }: Generation): MetaInfo {
+export function metaOf(generation: Generation): MetaInfo {
+  const { route, queue_ms, ttft_ms, total_ms, tokens_per_s } = generation;
+  const { guessed_tokens, accepted_tokens } = generation;
   const stages = route.map(({ name, layers, device, peer }) => ({ name, layers, device, peer }));
-  return { route: stages, queue_ms, ttft_ms, total_ms, tokens_per_s };
+  return {
+    route: stages,
+    queue_ms,
+    ttft_ms,
+    total_ms,
+    tokens_per_s,
+    guessed_tokens,
+    accepted_tokens,
+  };
 }

@@ -45,6 +45,11 @@ const FLAGS: Record<SettingKey, Flag> = {
     help: 'sequences at once; by default up to 4, as memory allows',
     shapesWorkers: true,
   },
+  prefix_cache: {
+    value: 'BOOL',
+    help: 'keep finished sequences, so that a next turn starts at once',
+  },
+  speculation: { value: 'BOOL', help: 'guess tokens from the text so far, where that is faster' },
   device: {
     value: 'DEVICE',
     help: 'auto, cpu, gpu or npu; a named one never falls back',

@@ -16,13 +16,15 @@ export interface AnswerListener {
 }
 
 /**
- * With int4 weights, one token alone gives other numbers than the last of several. So a further choice
- * is fed this many of the prompt's tokens again, and starts from the logits that the first one had.
+ * With int4 weights, one token alone gives other numbers than the last of several. So a prompt that
+ * a sequence holds already has this many of its tokens fed again, and gives the logits that it gave then.
  */
 const REFED_TOKENS = 2;
 
 /** All that a request asks for: `n` choices for each prompt, in turn on one sequence. */
 export class Answer {
+  /** How many of the prompts' tokens were not computed again. */
+  cachedTokens = 0;
   private readonly finished: FinishedChoice[] = [];
   private choice: Choice | undefined;
   /** Of the prompt whose turn it is. */
@@ -56,11 +58,9 @@ export class Answer {
     const number = index % request.n;
     const onGrowth = (growth: Growth): void | Promise<void> =>
       this.listener.onGrowth?.(index, growth);
-    if (number === 0) {
-      await sequence.rewind(this.scores.length);
-      this.echo = request.echo ? await this.echoOf(sequence, prompt) : undefined;
-    }
-    await sequence.rewind(prompt.ids.length - REFED_TOKENS);
+    if (number === 0) this.echo = request.echo ? await this.echoOf(sequence, prompt) : undefined;
+    const held = await sequence.keepCommon(prompt.ids.slice(0, -REFED_TOKENS));
+    if (number === 0 && this.scores.length === 0) this.cachedTokens += held;
     const { echo } = this;
     if (echo)
       await onGrowth({ pieces: [{ kind: 'content', text: echo.text }], logprobs: echo.logprobs });

@@ -1,14 +1,15 @@
 import type { ChatResult, ToolCall } from '../../shared/bridge.ts';
-import { HIDDEN_STATE, type Scoring } from '../../shared/decoder/step.ts';
+import { HIDDEN_STATE, MOST_GUESSES, type Scoring } from '../../shared/decoder/step.ts';
 import { StagecoachError } from '../../shared/errors.ts';
 import { numbersOf } from '../../shared/tensor-values.ts';
 import type { LanguageManifest } from '../models/manifest.ts';
-import type { HeadOrder } from '../routes/pipeline.ts';
+import type { HeadOrder } from '../routes/passage.ts';
 import type { Chosen, Sequence } from '../routes/sequence.ts';
 import type { Manner } from './chat-template.ts';
 import { argumentsSchemaOf, type Demands } from './constraint.ts';
 import { Detokenizer } from './detokenizer.ts';
 import { setAllowed, type Grammar } from './grammar/grammars.ts';
+import { Guesser } from './guesser.ts';
 import { countCodePoints, describeScore, type BytesOf, type TokenLogprobs } from './logprobs.ts';
 import { MessageParser, type Piece } from './message-parser.ts';
 import { lengthsOf, type GenerationRequest } from './request.ts';
@@ -28,6 +29,9 @@ export interface FinishedChoice {
   readonly finishReason: ChatResult['finish_reason'];
   readonly ids: readonly number[];
   readonly reasoningTokens: number;
+  /** How many tokens were guessed, and how many of those were right. */
+  readonly guessed: number;
+  readonly accepted: number;
   readonly logprobs: readonly TokenLogprobs[] | undefined;
   readonly hiddenState: number[] | undefined;
 }
@@ -41,6 +45,7 @@ export interface ChoiceParts {
   /** Undefined where thoughts and calls stay in the text. */
   readonly manner: Manner | undefined;
   readonly scoring: Scoring | undefined;
+  readonly speculates: boolean;
   readonly decode: (lists: number[][]) => Promise<string[]>;
   readonly bytesOf: BytesOf;
   readonly onToken: () => void;
@@ -60,11 +65,14 @@ export class Choice {
   private readonly detokenizer: Detokenizer;
   private readonly stops: StopFilter;
   private readonly parser: MessageParser;
+  private readonly guesser: Guesser | undefined;
   /** For the token to come. It is made once, as the grammar takes each token once. */
   private order: { position: number; value: HeadOrder | undefined } | undefined;
   private last: Chosen | undefined;
   private offset: number;
   private reasoningTokens = 0;
+  private guessed = 0;
+  private accepted = 0;
   private hasEnded = false;
 
   /** `number` tells apart the choices of one prompt. */
@@ -83,6 +91,9 @@ export class Choice {
     this.detokenizer = new Detokenizer(parts.decode, prompt);
     this.stops = new StopFilter(request.stop, request.no_stop_trim);
     this.parser = new MessageParser(parts.manner, parts.demands);
+    // A mask or a token's own figures would have to be made for each guess.
+    const isPlain = !grammar && !parts.scoring && !request.return_hidden_states;
+    this.guesser = parts.speculates && isPlain ? new Guesser(prompt) : undefined;
     this.offset = countCodePoints(echo?.text ?? '');
   }
 
@@ -94,11 +105,17 @@ export class Choice {
     let next = order && sequence.prefill([...prompt, ...ids], order);
     while (next && !stops.hasStopped) {
       const chosen: Chosen = await next;
-      this.add(chosen);
+      const guesses = order?.guesses ?? [];
+      const right = guesses.slice(0, chosen.accepted ?? 0);
+      const gained = [...right.map(({ token }) => ({ token, tensors: [] })), chosen];
+      this.guessed += guesses.length;
+      this.accepted += right.length;
+      for (const one of gained) this.add(one);
       order = await this.nextOrder(limit);
-      // The workers start on the next token while this one becomes text.
+      order &&= this.withGuesses(order, sequence, limit);
+      // The workers start on the next token while these become text.
       next = order && sequence.decode(chosen.token, order);
-      await this.show(chosen);
+      await this.showAll(gained);
     }
     const rest = stops.push(this.detokenizer.flush()) + stops.flush();
     await this.grow([...parser.push(rest), ...parser.flush()], []);
@@ -106,7 +123,7 @@ export class Choice {
   }
 
   private add(chosen: Chosen): void {
-    const { request, onToken } = this.parts;
+    const { request } = this.parts;
     if (request.return_hidden_states && !chosen.tensors.some(({ name }) => name === HIDDEN_STATE)) {
       const message =
         "This model's head projects no hidden state of floats that could be returned.";
@@ -119,9 +136,16 @@ export class Choice {
     }
     this.ids.push(chosen.token);
     this.sampling.add(chosen.token);
+    this.guesser?.add(chosen.token);
     this.last = chosen;
     this.hasEnded = this.sampling.endTokens.has(chosen.token);
-    onToken();
+  }
+
+  private withGuesses(order: HeadOrder, sequence: Sequence, limit: number): HeadOrder {
+    const most = Math.min(MOST_GUESSES, limit - this.ids.length - 1);
+    const tokens = this.guesser?.guess(most, (count) => sequence.costOf(count)) ?? [];
+    const guesses = this.sampling.guessesOf(tokens);
+    return guesses.length > 0 ? { ...order, guesses } : order;
   }
 
   /** Undefined if no token is to follow. */
@@ -150,6 +174,18 @@ export class Choice {
     // A model may have no end token.
     this.hasEnded = true;
     return undefined;
+  }
+
+  /** Takes the last tokens of `ids`, and drops any that follow a stop string. */
+  private async showAll(gained: readonly Chosen[]): Promise<void> {
+    for (const chosen of gained) {
+      if (this.stops.hasStopped) {
+        this.ids.pop();
+        continue;
+      }
+      this.parts.onToken();
+      await this.show(chosen);
+    }
   }
 
   private async show({ token, scores: [score] = [] }: Chosen): Promise<void> {
@@ -183,6 +219,8 @@ export class Choice {
       finishReason: !isWhole ? cutShort : calls.length > 0 ? 'tool_calls' : 'stop',
       ids: this.ids,
       reasoningTokens: this.reasoningTokens,
+      guessed: this.guessed,
+      accepted: this.accepted,
       logprobs: this.parts.scoring && [...(echo?.logprobs ?? []), ...this.logprobs],
       hiddenState: hiddenState && numbersOf(hiddenState),
     };

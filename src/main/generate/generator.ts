@@ -46,7 +46,13 @@ export interface ChatListener extends Caller {
 
 export interface Generation extends Pick<
   ChatResult,
-  'prompt_tokens' | 'ttft_ms' | 'tokens_per_s' | 'route'
+  | 'prompt_tokens'
+  | 'cached_tokens'
+  | 'guessed_tokens'
+  | 'accepted_tokens'
+  | 'ttft_ms'
+  | 'tokens_per_s'
+  | 'route'
 > {
   readonly model: string;
   readonly choices: readonly FinishedChoice[];
@@ -137,6 +143,8 @@ export class Generator {
         ...{ request, manifest, demands, grammar },
         manner: listener.isPlain ? undefined : manner,
         scoring: scoringOf(request),
+        // Which steps guess depends on their times, and a quantised model's rounding on that.
+        speculates: settings.speculation && (request.speculation ?? request.seed === undefined),
         decode: (lists) => unlessAborted(text.decode(manifest, lists, decoding), signal),
         bytesOf: (ids) => unlessAborted(text.bytesOf(manifest, ids), signal),
       };
@@ -161,7 +169,9 @@ export class Generator {
       tokens.firstMs ||= tokens.lastMs;
     };
     const answer = new Answer({ ...parts, onToken }, prompts, listener);
-    const sequence = new Sequence(model.manifest, this.checks, listener.signal);
+    const caches = this.settings().prefix_cache && parts.request.cache_prompt !== false;
+    const cachedPrompt = caches ? at(prompts, 0).ids : undefined;
+    const sequence = new Sequence(model.manifest, this.checks, listener.signal, cachedPrompt);
     let hasStarted = false;
     try {
       return await this.routes.use(model, listener, async (route) => {
@@ -179,6 +189,9 @@ export class Generator {
           model: model.name,
           choices,
           prompt_tokens: sum(prompts.map(({ ids }) => ids.length)),
+          cached_tokens: answer.cachedTokens,
+          guessed_tokens: sum(choices.map(({ guessed }) => guessed)),
+          accepted_tokens: sum(choices.map(({ accepted }) => accepted)),
           ttft_ms: (firstMs || endMs) - startMs,
           tokens_per_s: count > 1 ? (1000 * (count - 1)) / (lastMs - firstMs) : null,
           total_ms: endMs - startMs,

@@ -103,6 +103,8 @@ export const requestSchema = z.object({
   token_ids_logprob: z.array(tokenId).max(MOST_NAMED_TOKENS).default([]),
   echo: flag,
   return_hidden_states: flag,
+  cache_prompt: z.boolean().optional(),
+  speculation: z.boolean().optional(),
   request_id: z.string().max(200).optional(),
   id: z.string().max(200).optional(),
   user: z.string().optional(),

@@ -1,5 +1,5 @@
 import { createHash, randomUUID } from 'node:crypto';
-import type { Sampling } from '../../shared/decoder/step.ts';
+import type { Guess, Sampling } from '../../shared/decoder/step.ts';
 import type { LanguageManifest } from '../models/manifest.ts';
 import { lengthsOf, type GenerationRequest } from './request.ts';
 
@@ -52,10 +52,26 @@ export class SamplingState {
       repetition_penalty: repetitionPenalty,
       seen: repetitionPenalty === 1 ? [] : [...this.seen],
       bias: this.bias(),
-      draw:
-        createHash('sha256').update(`${this.seed}/${this.generated}`).digest().readUIntBE(0, 6) /
-        2 ** 48,
+      draw: this.drawFor(this.generated),
     };
+  }
+
+  /** The first of some guessed tokens: none ends the text, and no end token's wait runs out in them. */
+  guessesOf(tokens: readonly number[]): Guess[] {
+    const { frequency_penalty: frequency, presence_penalty: presence } = this.request;
+    const guesses: Guess[] = [];
+    for (const [index, token] of tokens.entries()) {
+      const generated = this.generated + index + 1;
+      if (this.endTokens.has(token) || this.waits.some(({ until }) => until === generated)) break;
+      const isNew = !this.counts.has(token) && tokens.indexOf(token) === index;
+      const penalty = -frequency - (isNew ? presence : 0);
+      guesses.push({ token, penalty, draw: this.drawFor(generated) });
+    }
+    return guesses;
+  }
+
+  private drawFor(place: number): number {
+    return createHash('sha256').update(`${this.seed}/${place}`).digest().readUIntBE(0, 6) / 2 ** 48;
   }
 
   private bias(): Sampling['bias'] {

@@ -21,6 +21,7 @@ import { reachableAt } from './links/interfaces.ts';
 import { Links, twinError, type Link } from './links/links.ts';
 import { listenOnTcp } from './links/tcp.ts';
 import { surplusLinks } from './links/topology.ts';
+import { Forwarding } from './loans/forwarding.ts';
 import type { Lender } from './loans/lender.ts';
 import type { Membership } from './members/membership.ts';
 import type { Standing } from './members/standing.ts';
@@ -84,13 +85,14 @@ export class Mesh {
       isUnreachable: (id) => this.finder.isUnreachable(id),
       isRelayed: (link) => this.isRelayed(link),
     });
+    const forwarding = new Forwarding(ownId, (id) => peers.reach(id));
     this.gossip = new Gossip({
       ...{ membership, book, peers },
       advert: () => this.advert(),
       onReady: (link) => {
         this.shed();
         serveFiles(link, store, upload);
-        lender.attend(link, () => membership.member(link.peerId)?.name ?? link.peerId);
+        lender.attend(link, forwarding, () => membership.member(link.peerId)?.name ?? link.peerId);
       },
     });
     this.links = new Links({

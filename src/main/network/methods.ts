@@ -5,6 +5,7 @@ import { partSchema } from '../models/part.ts';
 import { packetsSchema } from './adverts/advert-book.ts';
 import { advertSchema } from './adverts/advert.ts';
 import { figuresSchema, peerText as text } from './loans/figures.ts';
+import { parcelSchema } from './loans/parcel.ts';
 import { keySchema } from './members/invite.ts';
 import { MAX_MEMBERS } from './members/membership.ts';
 import { bytesSchema as bytes, signedSchema } from './members/signing.ts';
@@ -17,6 +18,9 @@ export const FETCH_PIECE_BYTES = MIB;
 export const LEASE_LIFETIME_MS = 30_000;
 /** The most that one frame between hosts may carry. */
 export const MAX_PEER_TENSOR_BYTES = 256 * MIB;
+
+/** A message on a link holds 16 MiB. */
+export const MAX_PARCEL_BYTES = 15 * MIB;
 
 const nothing = z.object({});
 const count = z.int().nonnegative();
@@ -78,8 +82,33 @@ export const RENEW = {
   request: z.object({ lease: identifier, kept: z.boolean().default(false) }),
   reply: z.discriminatedUnion('state', [
     z.object({ state: z.literal('loading'), fetched_bytes: count, total_bytes: count }),
-    z.object({ state: z.literal('ready'), figures: figuresSchema }),
+    z.object({
+      state: z.literal('ready'),
+      figures: figuresSchema,
+      quantization: text.default('none'),
+    }),
   ]),
+};
+
+/** Names the lender that may hand a lease its inputs. */
+export const CHAIN_FROM = {
+  name: 'chain_from',
+  request: z.object({ lease: identifier, peer: keySchema }),
+  reply: nothing,
+};
+
+/** Names the lender, and the lease there, that a lease's results go on to. */
+export const CHAIN_TO = {
+  name: 'chain_to',
+  request: z.object({ lease: identifier, peer: keySchema, next_lease: identifier }),
+  reply: z.object({ rtt_ms: z.number().nonnegative() }),
+};
+
+/** From one lender to the next. Number 0 is empty, and shows over which link the others will come. */
+export const FORWARD = {
+  name: 'forward',
+  request: parcelSchema.extend({ requester: keySchema, lease: identifier, number: count }),
+  reply: nothing,
 };
 
 export const END_LEASE = {

@@ -4,6 +4,7 @@ import type { PeerStatus } from '../../shared/network.ts';
 import { onAbort } from '../../shared/waiting.ts';
 import type { AdvertBook } from './adverts/advert-book.ts';
 import { estimatePingMs, shortId, type Advert } from './adverts/advert.ts';
+import { peerFailed } from './links/connection.ts';
 import type { Link } from './links/links.ts';
 import type { WorkBook } from './loans/work-book.ts';
 import type { Membership } from './members/membership.ts';
@@ -78,6 +79,14 @@ export class Peers {
     return links.findLast(isPreferred) ?? links.at(-1);
   }
 
+  /** A member's link, which is made now if there is none. */
+  async reach(id: string): Promise<Link> {
+    const link = this.linkTo(id);
+    if (link) return link;
+    if (this.parts.membership.member(id)) return this.parts.dial(id);
+    throw peerFailed('That host is no member, as far as this one knows.');
+  }
+
   hear(id: string, advert: Advert): void {
     if (!this.linkTo(id)) return;
     if (!this.heard.has(id)) this.parts.log(`Peer ${advert.name} is online.`);
@@ -103,7 +112,7 @@ export class Peers {
   }
 
   online(): OnlinePeer[] {
-    const { ownId, standing, work, dial, isUnreachable, isRelayed } = this.parts;
+    const { ownId, standing, work, isUnreachable, isRelayed } = this.parts;
     const pings = this.pings();
     return [...this.adverts()].flatMap(([id, advert]) => {
       const link = this.linkTo(id);
@@ -116,7 +125,7 @@ export class Peers {
         isRelayed: link ? isRelayed(link) : advert.is_relayed,
         isBanned: ban !== undefined,
         isDropped: ban?.isDrop ?? false,
-        link: async () => this.linkTo(id) ?? dial(id),
+        link: () => this.reach(id),
         countUsed: (used: Work) => work.count(id, 'used', used),
         blame: (fault: StagecoachError) => this.blame(id, fault),
       };

@@ -4,7 +4,7 @@ import { at } from '../../shared/lists.ts';
 import { ignore, SerialQueue } from '../../shared/waiting.ts';
 import type { Reservation } from '../machine/ledger.ts';
 import type { Model } from '../models/manifest.ts';
-import type { Requester } from '../network/loans/remote-stage.ts';
+import type { Requester } from '../network/loans/remote-berth.ts';
 import type { Leg } from './leg.ts';
 import type { Placer } from './placer.ts';
 import { Route } from './route.ts';

@@ -2,7 +2,7 @@ import { asStagecoachError, type StagecoachError } from '../../shared/errors.ts'
 import type { Tensor } from '../../shared/tensor.ts';
 import { onAbort } from '../../shared/waiting.ts';
 import type { Part } from '../models/part.ts';
-import { RemoteBerth } from '../network/loans/remote-stage.ts';
+import { RemoteBerth } from '../network/loans/remote-berth.ts';
 import type { OnlinePeer } from '../network/peers.ts';
 import type { Berth, Stage } from '../stages/stage.ts';
 
@@ -14,6 +14,8 @@ export class Leg {
   stage: Stage | undefined;
   /** Set as soon as its stage has ended or failed to load. The reason can take a moment. */
   loss: Promise<StagecoachError> | undefined;
+  /** How often it did not get what the lender before it was to hand over. */
+  forwardFailures = 0;
   private readonly losing = new AbortController();
   private closed: Promise<void> | undefined;
 

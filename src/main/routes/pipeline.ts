@@ -1,57 +1,68 @@
-import { setImmediate, setTimeout as sleep } from 'node:timers/promises';
-import { TOKEN_MASK, type Step, type StepResult } from '../../shared/decoder/step.ts';
+import { setTimeout as sleep } from 'node:timers/promises';
+import type { StepResult } from '../../shared/decoder/step.ts';
 import { codeOf } from '../../shared/errors.ts';
 import { at } from '../../shared/lists.ts';
-import { findTensor } from '../../shared/tensor.ts';
 import { ignore, onAbort, SerialQueue, unlessAborted } from '../../shared/waiting.ts';
 import { layoutOf } from '../models/part.ts';
 import type { Stage } from '../stages/stage.ts';
-import type { Leg } from './leg.ts';
-import type { Hop } from './replay.ts';
+import { Batcher } from './batcher.ts';
+import { chainsOf, type RouteHop } from './chains.ts';
+import { GuessCost } from './guess-cost.ts';
+import { Trip, type Passage } from './passage.ts';
+import { PrefixCache, type Trail } from './prefix-cache.ts';
 import type { Route } from './route.ts';
-import type { TensorLog } from './tensor-log.ts';
 
 /** How long to wait for a slot that another requester holds, before asking again. */
 const SLOT_RETRY_MS = 100;
 /** Two requesters could each hold what the other waits for, so a sequence lets go in the end. */
 const REJOIN_MS = 5_000;
 
-/** What a step asks of the head. No other stage is told. */
-export type HeadOrder = Pick<Step, 'sampling' | 'scoring' | 'hidden_state'> & {
-  readonly mask?: Uint8Array;
-};
-
-/** A step, and where to log what goes to peers and comes from them. */
-export interface Passage extends Pick<Step, 'sequence' | 'position' | 'length' | 'tensors'> {
-  readonly order: HeadOrder | undefined;
-  readonly log: TensorLog;
+/** A slot on every stage, and how many of the trail's tokens all of them still have. */
+export interface Claimed {
+  readonly trail: Trail;
+  readonly length: number;
 }
 
 /** A language model's route: hands out slots, and carries steps from the embedding to the head. */
 export class Pipeline {
   private static readonly ofRoute = new WeakMap<Route, Promise<Pipeline>>();
 
+  readonly hops: readonly RouteHop[];
+  readonly guessCost = new GuessCost();
+  readonly batcher: Batcher;
+  /** How many devices compute its layers. */
+  private readonly lanes: number;
+  private readonly prefixes: PrefixCache;
   private readonly claims = new SerialQueue();
   private readonly sequences = new Set<string>();
   private slotFreed: () => void = ignore;
-  private readonly batches = new SerialQueue();
-  private forming: { steps: Passage[]; results: Promise<StepResult[]> } | undefined;
 
   private constructor(
     readonly route: Route,
-    readonly hops: readonly (Hop & { leg: Leg })[],
+    private readonly chains: readonly (readonly RouteHop[])[],
   ) {
+    this.hops = chains.flat();
+    const devices = this.hops
+      .filter(({ layout }) => layout.caches.length > 0)
+      .map(({ leg, stage }) => `${leg.peer?.id ?? ''}/${stage.status().device_name}`);
+    this.lanes = Math.max(new Set(devices).size, 1);
+    this.prefixes = new PrefixCache(this.slots);
+    this.batcher = new Batcher(
+      this.lanes,
+      () => this.sequences.size,
+      (passages) => this.pass(passages),
+    );
     onAbort(route.broken, () => this.slotFreed());
   }
 
   static of(route: Route): Promise<Pipeline> {
     const build = async (): Promise<Pipeline> => {
-      const hops: (Hop & { leg: Leg })[] = [];
+      const hops: RouteHop[] = [];
       for (const [index, leg] of route.legs.entries()) {
         const layout = layoutOf(route.model.manifest, leg.part);
         if (layout) hops.push({ stage: await route.stage(index), layout, leg });
       }
-      return new Pipeline(route, hops);
+      return new Pipeline(route, await chainsOf(route.model.manifest, hops));
     };
     const pipeline = Pipeline.ofRoute.get(route) ?? build();
     Pipeline.ofRoute.set(route, pipeline);
@@ -66,110 +77,88 @@ export class Pipeline {
     return at(this.hops, 0).layout.slots;
   }
 
-  /** Waits, in the order of arrival, for a slot on every stage. */
-  claim(sequence: string, signal: AbortSignal): Promise<void> {
-    const stages = this.hops.map(({ stage }) => stage);
+  /** Whether each sequence has a run to itself. Otherwise guesses would break batches up. */
+  get isSparse(): boolean {
+    return this.sequences.size <= this.lanes;
+  }
+
+  /** Waits, in the order of arrival, for slots. With a prompt, a kept trail may take the place of `own`. */
+  claim(own: Trail, prompt: readonly number[] | undefined, signal: AbortSignal): Promise<Claimed> {
     const claimed = this.claims.run(async () => {
       for (;;) {
         signal.throwIfAborted();
         this.route.broken.throwIfAborted();
-        if (this.sequences.size >= this.slots)
+        if (this.sequences.size >= this.slots) {
           await unlessAborted(new Promise<void>((resolve) => (this.slotFreed = resolve)), signal);
-        else if (await this.claimOn(stages, sequence)) return;
-        else await pause(signal);
+          continue;
+        }
+        const kept = prompt && this.prefixes.take(prompt, this.sequences.size);
+        const trail = kept ?? own;
+        const length = await this.claimOn(this.hops, trail.name, kept !== undefined);
+        if (length !== undefined) return { trail, length };
+        if (kept) this.prefixes.keep(kept);
+        await pause(signal);
       }
     });
     return unlessAborted(claimed, signal).catch((error: unknown) => {
-      claimed.then(() => this.release(sequence), ignore);
+      claimed.then(({ trail }) => this.release(trail, trail !== own), ignore);
       throw error;
     });
   }
 
   /** For a sequence from the route before: claims the stages that are new, ahead of any that wait. */
-  async rejoin(sequence: string, held: ReadonlySet<Stage>, signal: AbortSignal): Promise<boolean> {
-    const stages = this.hops.map(({ stage }) => stage).filter((stage) => !held.has(stage));
+  async rejoin(trail: Trail, held: ReadonlySet<Stage>, signal: AbortSignal): Promise<boolean> {
+    const hops = this.hops.filter(({ stage }) => !held.has(stage));
     for (const untilMs = performance.now() + REJOIN_MS; performance.now() < untilMs;) {
-      if (await this.claimOn(stages, sequence)) return true;
+      if ((await this.claimOn(hops, trail.name, false)) !== undefined) return true;
       await pause(signal);
     }
-    await this.release(sequence);
+    await this.release(trail, false);
     return false;
   }
 
-  release(sequence: string): Promise<void> {
-    return this.releaseOn(
-      this.hops.map(({ stage }) => stage),
-      sequence,
-    );
+  /** Each stage takes its calls in order, so the next claim need not wait for the answers. */
+  release(trail: Trail, keeps: boolean): Promise<void> {
+    if (keeps && trail.tokens.length > 0) this.prefixes.keep(trail);
+    return this.releaseOn(this.hops, trail.name, keeps);
   }
 
   /** Runs steps through every stage. Resolves with the last stage's result for each. */
-  async pass(passages: readonly Passage[], signal?: AbortSignal): Promise<StepResult[]> {
-    const known = passages.map(({ tensors }) => [...tensors]);
-    let results: StepResult[] = [];
-    for (const { stage, layout, leg } of this.hops) {
-      const isOnlyHead = layout.logits !== null && layout.caches.length === 0;
-      if (isOnlyHead && passages.every(({ order }) => !order)) break;
-      // A stage is sent what its graph reads and no more: peers see no tokens, masks or settings.
-      const steps = passages.map(({ sequence, position, length, order }, index) => {
-        const tensors = layout.inputs.map((name) => findTensor(at(known, index), name));
-        const step = { sequence, position, length, tensors };
-        return layout.logits === null ? step : withOrder(step, order);
-      });
-      results = await stage.step(steps, this.route.epoch, signal);
-      passages.forEach(({ position, log }, index) => {
-        const outputs = layout.outputs.map((name) => findTensor(at(results, index).tensors, name));
-        at(known, index).push(...outputs);
-        if (leg.peer)
-          for (const tensor of [...at(steps, index).tensors, ...outputs])
-            log.write(position, tensor);
-      });
-    }
-    return results;
+  pass(passages: readonly Passage[], signal?: AbortSignal): Promise<StepResult[]> {
+    return new Trip(this.route, passages, signal).through(this.chains);
   }
 
-  /** Passes a one-token step, together with those of the other sequences that are ready. */
-  async passInBatch(passage: Passage): Promise<StepResult> {
-    if (!this.forming) {
-      const steps: Passage[] = [];
-      const results = this.batches.run(async () => {
-        // Lets the sequences of the last batch come round again.
-        if (this.sequences.size > 1) await setImmediate();
-        this.forming = undefined;
-        return this.pass(steps);
-      });
-      this.forming = { steps, results };
-    }
-    const { steps, results } = this.forming;
-    const index = steps.push(passage) - 1;
-    return at(await results, index);
-  }
-
-  private async claimOn(stages: readonly Stage[], sequence: string): Promise<boolean> {
+  /** Resolves with the fewest tokens that a cache has of the sequence; undefined if one has no slot. */
+  private async claimOn(
+    hops: readonly RouteHop[],
+    sequence: string,
+    isKept: boolean,
+  ): Promise<number | undefined> {
     this.sequences.add(sequence);
-    const answers = await Promise.allSettled(stages.map((stage) => stage.claim(sequence)));
-    const errors = answers.flatMap((answer) =>
-      answer.status === 'rejected' ? [answer.reason as Error] : [],
+    const errors: Error[] = [];
+    const lengths = await Promise.all(
+      hops.map(async ({ stage, layout }) => {
+        const length = await stage.claim(sequence).catch((error: Error) => errors.push(error));
+        return layout.caches.length > 0 ? length : Infinity;
+      }),
     );
-    if (errors.length === 0) return true;
-    await this.releaseOn(stages, sequence);
+    if (errors.length === 0) return Math.min(...lengths);
+    await this.releaseOn(hops, sequence, isKept);
     const failure = errors.find((error) => codeOf(error) !== 'no_free_slot');
     if (failure) throw failure;
-    return false;
+    return undefined;
   }
 
-  private async releaseOn(stages: readonly Stage[], sequence: string): Promise<void> {
-    await Promise.allSettled(stages.map((stage) => stage.release(sequence)));
+  private async releaseOn(
+    hops: readonly RouteHop[],
+    sequence: string,
+    keeps: boolean,
+  ): Promise<void> {
+    const released = Promise.allSettled(hops.map(({ stage }) => stage.release(sequence, keeps)));
     this.sequences.delete(sequence);
     this.slotFreed();
+    await released;
   }
-}
-
-function withOrder(step: Step, { mask, ...order }: HeadOrder = {}): Step {
-  const masks = mask
-    ? [{ name: TOKEN_MASK, dtype: 'uint8' as const, shape: [mask.length], data: mask }]
-    : [];
-  return { ...step, ...order, tensors: [...step.tensors, ...masks] };
 }
 
 /** At random, so that two requesters that each got a part don't collide again. */

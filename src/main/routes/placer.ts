@@ -9,7 +9,7 @@ import { deviceOffers } from '../network/adverts/device-offers.ts';
 import { BorrowedBerth } from '../network/files/borrowed-berth.ts';
 import { storedRanges } from '../network/files/holdings.ts';
 import type { Supply } from '../network/files/supply.ts';
-import { RemoteBerth, type Requester } from '../network/loans/remote-stage.ts';
+import { RemoteBerth, type Requester } from '../network/loans/remote-berth.ts';
 import type { Network } from '../network/network.ts';
 import type { OnlinePeer } from '../network/peers.ts';
 import type { LocalStages } from '../stages/local-stages.ts';

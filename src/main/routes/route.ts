@@ -13,7 +13,7 @@ import type { Leg } from './leg.ts';
 export class Route {
   /** Once the route is broken: why. */
   cause: Promise<StagecoachError> | undefined;
-  /** Whether it broke by losing a stage on a peer, which another stage can replace. */
+  /** Whether it broke on peers: by losing a stage that another can replace, or a link between two. */
   isMendable = false;
   private readonly breaking = new AbortController();
 

@@ -1,90 +1,103 @@
 import { randomUUID } from 'node:crypto';
 import type { Score, Scoring, StepResult } from '../../shared/decoder/step.ts';
 import { StagecoachError } from '../../shared/errors.ts';
+import { commonLength } from '../../shared/lists.ts';
 import { tensorOf } from '../../shared/tensor-values.ts';
 import { ignore } from '../../shared/waiting.ts';
 import type { LanguageManifest } from '../models/manifest.ts';
 import type { Stage } from '../stages/stage.ts';
-import type { HeadOrder, Passage, Pipeline } from './pipeline.ts';
+import type { HeadOrder, Passage } from './passage.ts';
+import type { Pipeline } from './pipeline.ts';
+import type { Trail } from './prefix-cache.ts';
 import { chunkTokensOf, hopsToReplay, replay } from './replay.ts';
 import type { SpotChecks } from './spot-checks.ts';
 import { TensorLog } from './tensor-log.ts';
 
 /** Each scored token has a row of logits. So many fit in what a reservation allows for garbage. */
 const SCORED_CHUNK_TOKENS = 16;
+/** Of a prompt that comes while others decode. Their streams stand still for each chunk. */
+const CONSIDERATE_CHUNK_TOKENS = 64;
 
 export type Chosen = StepResult & { readonly token: number };
 
 /** One generation's slots. It logs what its stages were fed, and so can move to another route. */
 export class Sequence {
-  private readonly name = randomUUID();
-  private readonly log = new TensorLog();
+  private trail: Trail = { name: randomUUID(), tokens: [], log: new TensorLog() };
   private readonly inFlight = new Set<Promise<unknown>>();
-  /** How many tokens have passed every stage. */
-  private length = 0;
   private pipeline: Pipeline | undefined;
   private hasMoved = false;
   /** The stages where it has a slot; and of those, the ones that have all its tokens. */
   private held = new Set<Stage>();
   private filled = new Set<Stage>();
 
+  /** With `cachedPrompt`, it starts from what the route has kept of that, and is kept itself. */
   constructor(
     private readonly manifest: LanguageManifest,
     private readonly checks: SpotChecks,
     private readonly signal: AbortSignal,
+    private readonly cachedPrompt: readonly number[] | undefined,
   ) {}
 
   /** Takes slots on a route. Of the stages that are new to it, and only those, the state is rebuilt. */
   async enter(pipeline: Pipeline): Promise<void> {
-    const { name, log, signal } = this;
+    const { signal } = this;
     await Promise.allSettled(this.inFlight);
     const stages = pipeline.hops.map(({ stage }) => stage);
-    this.hasMoved = this.length > 0;
+    this.hasMoved = this.trail.tokens.length > 0;
     this.pipeline = pipeline;
     const hasSlots = stages.some((stage) => this.held.has(stage));
-    if (!hasSlots || !(await pipeline.rejoin(name, this.held, signal))) {
+    if (!hasSlots || !(await pipeline.rejoin(this.trail, this.held, signal))) {
       [this.held, this.filled] = [new Set(), new Set()];
-      await pipeline.claim(name, signal);
+      const prompt = this.hasMoved ? undefined : this.cachedPrompt;
+      const { trail, length } = await pipeline.claim(this.trail, prompt, signal);
+      this.trail = trail;
+      if (!this.hasMoved) {
+        this.filled = new Set(stages);
+        await this.rewind(length);
+      }
     }
     this.held = new Set(stages);
-    const { length, filled } = this;
+    const { filled } = this;
+    const { name, tokens, log } = this.trail;
     const hops = hopsToReplay(
       pipeline.hops,
       (stage) => filled.has(stage),
-      (tensor) => log.has(tensor, length),
+      (tensor) => log.has(tensor, tokens.length),
     );
     for (const { stage } of hops) filled.delete(stage);
-    const chunkTokens = chunkTokensOf(this.manifest);
     await replay(hops, log, {
       sequence: name,
-      length,
-      chunkTokens,
+      length: tokens.length,
+      chunkTokens: chunkTokensOf(this.manifest),
       epoch: pipeline.route.epoch,
       signal,
     });
     this.filled = new Set(stages);
   }
 
-  /** Forgets every token from a position on. */
-  async rewind(position: number): Promise<void> {
-    // A step that ended later would count its token again.
+  /** Forgets all but what it has in common with the start of `tokens`. Resolves with how much that is. */
+  async keepCommon(tokens: readonly number[]): Promise<number> {
     await Promise.allSettled(this.inFlight);
-    this.length = Math.max(0, Math.min(this.length, position));
-    this.log.truncate(this.length);
+    await this.rewind(commonLength(this.trail.tokens, tokens));
+    return this.trail.tokens.length;
   }
 
   /** Feeds those of `tokens` that it lacks, a chunk in flight for each stage, and chooses the next. */
   async prefill(tokens: readonly number[], order: HeadOrder): Promise<Chosen> {
-    const { hops } = this.entered();
+    const { hops, batcher } = this.entered();
     const chunks: Promise<StepResult | undefined>[] = [];
-    const chunkTokens = chunkTokensOf(this.manifest);
-    await this.rewind(tokens.length - 1);
-    for (let start = this.length; start < tokens.length; start += chunkTokens) {
+    for (let start = await this.keepCommon(tokens.slice(0, -1)); start < tokens.length;) {
       await chunks.at(-hops.length);
-      const end = start + chunkTokens;
+      const most = Math.min(
+        chunkTokensOf(this.manifest),
+        batcher.isBusy ? CONSIDERATE_CHUNK_TOKENS : Infinity,
+      );
+      // With int4 weights, a last token that ran alone would round otherwise than in any chunk.
+      const end = start + (most > 1 && start + most === tokens.length - 1 ? most - 1 : most);
       chunks.push(
         this.pass(start, tokens.slice(start, end), end >= tokens.length ? order : undefined),
       );
+      start = end;
     }
     return chosen((await Promise.all(chunks)).at(-1));
   }
@@ -104,20 +117,53 @@ export class Sequence {
     throw headFailed('gave no log-probabilities');
   }
 
-  /** Appends one token, and chooses the next. */
+  /** The time of a step with so many guesses, as a multiple of that without any. */
+  costOf(guesses: number): number {
+    const { isSparse, guessCost } = this.entered();
+    return guesses === 0 || (isSparse && !this.manifest.takes_one_token)
+      ? guessCost.of(guesses)
+      : Infinity;
+  }
+
+  /** Appends one token and those of the order's guesses that prove right, and chooses the next. */
   decode(token: number, order: HeadOrder): Promise<Chosen> {
     this.signal.throwIfAborted();
-    const step = this.stepAt(this.length, [token], order);
-    return this.track(step, this.entered().passInBatch(step).then(chosen));
+    const pipeline = this.entered();
+    const guesses = order.guesses?.map((guess) => guess.token) ?? [];
+    const tokens = [token, ...guesses];
+    const step = this.stepAt(this.trail.tokens.length, tokens, order);
+    const startMs = pipeline.isSparse ? performance.now() : undefined;
+    return this.track(
+      pipeline.batcher.add(step).then((result) => {
+        if (startMs && pipeline.isSparse)
+          pipeline.guessCost.note(guesses.length, performance.now() - startMs);
+        this.notePassed(step.position, tokens.slice(0, 1 + (result.accepted ?? 0)));
+        this.trail.log.truncate(this.trail.tokens.length);
+        return chosen(result);
+      }),
+    );
   }
 
   async close(): Promise<void> {
     const { pipeline } = this;
     // A step that found its slot gone would fail the whole batch that it travels in.
     await Promise.allSettled(this.inFlight);
-    await pipeline?.release(this.name);
+    if (!pipeline) return;
+    const { trail } = this;
     // After a move, a stage's logged inputs and outputs may be of different runs.
-    if (pipeline && !this.hasMoved) this.checks.consider(pipeline, this.log, this.length);
+    if (this.hasMoved) trail.log.keepOnlyTokens();
+    this.checks.consider(pipeline, trail.log, trail.tokens.length);
+    const isWhole = pipeline.hops.every(({ stage }) => this.filled.has(stage));
+    await pipeline.release(trail, isWhole && this.cachedPrompt !== undefined);
+  }
+
+  /** Forgets every token from a position on. */
+  private async rewind(position: number): Promise<void> {
+    // A step that ended later would count its token again.
+    await Promise.allSettled(this.inFlight);
+    const { tokens, log } = this.trail;
+    tokens.length = Math.min(tokens.length, position);
+    log.truncate(tokens.length);
   }
 
   private entered(): Pipeline {
@@ -130,12 +176,12 @@ export class Sequence {
     tokens: readonly number[],
     order: HeadOrder | undefined,
   ): Promise<StepResult | undefined> {
-    const step = this.stepAt(position, tokens, order);
+    const passing = this.entered().pass([this.stepAt(position, tokens, order)], this.signal);
     return this.track(
-      step,
-      this.entered()
-        .pass([step], this.signal)
-        .then(([result]) => result),
+      passing.then(([result]) => {
+        this.notePassed(position, tokens);
+        return result;
+      }),
     );
   }
 
@@ -144,24 +190,19 @@ export class Sequence {
     tokens: readonly number[],
     order: HeadOrder | undefined,
   ): Passage {
+    const { name: sequence, log } = this.trail;
     const { name, dtype } = this.manifest.token_input;
     const tensor = tensorOf(name, dtype, [1, tokens.length], tokens);
-    this.log.write(position, tensor);
-    return {
-      sequence: this.name,
-      position,
-      length: tokens.length,
-      order,
-      tensors: [tensor],
-      log: this.log,
-    };
+    log.write(position, tensor);
+    return { sequence, position, length: tokens.length, order, tensors: [tensor], log };
   }
 
-  private track<Value>({ position, length }: Passage, passing: Promise<Value>): Promise<Value> {
-    const step = passing.then((value) => {
-      this.length = Math.max(this.length, position + length);
-      return value;
-    });
+  /** A chunk that follows a failed one doesn't count. */
+  private notePassed(position: number, tokens: readonly number[]): void {
+    if (position === this.trail.tokens.length) this.trail.tokens.push(...tokens);
+  }
+
+  private track<Value>(step: Promise<Value>): Promise<Value> {
     this.inFlight.add(step);
     step.finally(() => this.inFlight.delete(step)).catch(ignore);
     return step;

@@ -6,7 +6,7 @@ import type { Tensor } from '../../shared/tensor.ts';
 import { ignore, unlessAborted } from '../../shared/waiting.ts';
 import type { LanguageManifest, Model } from '../models/manifest.ts';
 import { describePart, layoutOf, type Part } from '../models/part.ts';
-import { RemoteBerth } from '../network/loans/remote-stage.ts';
+import { RemoteBerth } from '../network/loans/remote-berth.ts';
 import type { Network } from '../network/network.ts';
 import type { OnlinePeer } from '../network/peers.ts';
 import type { LocalStages } from '../stages/local-stages.ts';
@@ -81,10 +81,11 @@ export class SpotChecks {
   constructor(private readonly parts: SpotChecksParts) {}
 
   /** Takes a finished sequence. One that ends during a check is passed over. */
-  consider(pipeline: Pipeline, log: TensorLog, length: number): void {
+  consider(pipeline: Pipeline, whole: TensorLog, tokens: number): void {
     const { route } = pipeline;
     const { manifest } = route.model;
     const share = this.parts.settings().spot_check / 100;
+    const length = Math.min(tokens, CHECKED_TOKENS);
     if (
       this.running ||
       share === 0 ||
@@ -93,14 +94,19 @@ export class SpotChecks {
       manifest.kind !== 'language'
     )
       return;
+    const due = pipeline.hops.flatMap(({ leg: { peer, part }, layout: { inputs, outputs } }) => {
+      const key = `${peer?.id ?? ''}/${route.model.id}/${part.start}/${part.end}`;
+      const isLogged = [...inputs, ...outputs].every((name) => whole.has(name, length));
+      const isDrawn = !this.checked.has(key) || Math.random() < share;
+      return peer && isLogged && isDrawn ? { peer, part, key } : [];
+    });
+    if (due.length === 0) return;
+    // The next request may write over the sequence.
+    const log = whole.head(length);
     const check: Check = { model: { ...route.model, manifest }, stopping: new AbortController() };
     const checkAll = async (): Promise<void> => {
-      for (const {
-        leg: { peer, part },
-      } of pipeline.hops) {
-        const key = `${peer?.id ?? ''}/${route.model.id}/${part.start}/${part.end}`;
-        if (!peer || (this.checked.has(key) && Math.random() >= share)) continue;
-        const sample = { peer, part, log, length: Math.min(length, CHECKED_TOKENS) };
+      for (const { peer, part, key } of due) {
+        const sample = { peer, part, log, length };
         // A peer's model is not fetched for a check. But nobody is dropped on another's word.
         const hearsay = route.model.isBorrowed
           ? await this.measure(check, sample, 'sharer')

@@ -1,3 +1,4 @@
+import { sum } from '../../shared/lists.ts';
 import type { Tensor } from '../../shared/tensor.ts';
 
 interface Rows extends Pick<Tensor, 'dtype'> {
@@ -11,6 +12,10 @@ interface Rows extends Pick<Tensor, 'dtype'> {
 /** What one sequence's tokens were at some of its route's boundaries, by the name of the tensor. */
 export class TensorLog {
   private readonly tensors = new Map<string, Rows>();
+
+  get bytes(): number {
+    return sum([...this.tensors.values()].map(({ bytes }) => bytes.length));
+  }
 
   /** Takes a tensor of shape `[1, tokens, …]`, unless that would leave a gap before it. */
   write(position: number, { name, dtype, shape, data }: Tensor): void {
@@ -45,6 +50,20 @@ export class TensorLog {
     const { dtype, rowShape, rowBytes, bytes } = rows;
     const data = bytes.slice(start * rowBytes, end * rowBytes);
     return { name, dtype, shape: [1, end - start, ...rowShape], data };
+  }
+
+  /** A copy of its first tokens. */
+  head(length: number): TensorLog {
+    const copy = new TensorLog();
+    for (const name of this.tensors.keys())
+      if (this.has(name, length)) copy.write(0, this.read(name, 0, length));
+    return copy;
+  }
+
+  /** Forgets the hidden states. */
+  keepOnlyTokens(): void {
+    for (const [name, { rowShape }] of this.tensors)
+      if (rowShape.length > 0) this.tensors.delete(name);
   }
 
   /** Forgets every token from a position on. */

@@ -102,6 +102,6 @@ function withSequences(plain: StageCalls, layout: DecoderLayout): StageCalls {
     run,
     claim: (sequence) => turns.run(() => decoder.claim(sequence)),
     step: (steps, epoch, signal) => turns.run(() => decoder.step(steps, epoch, signal)),
-    release: (sequence) => turns.run(() => decoder.release(sequence)),
+    release: (sequence, keeps) => turns.run(() => decoder.release(sequence, keeps)),
   };
 }

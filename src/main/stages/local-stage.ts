@@ -55,10 +55,10 @@ export class LocalStage implements Stage {
     return this.counted(this.admitted.calls.run(inputs, signal));
   }
 
-  async claim(sequence: string): Promise<void> {
+  claim(sequence: string): Promise<number> {
     // Before the wait, so that a release that overtakes it still finds it.
     this.sequences.add(sequence);
-    await this.watched(this.admitted.calls.claim(sequence)).catch((error: unknown) => {
+    return this.watched(this.admitted.calls.claim(sequence)).catch((error: unknown) => {
       this.sequences.delete(sequence);
       throw error;
     });
@@ -75,9 +75,9 @@ export class LocalStage implements Stage {
     });
   }
 
-  async release(sequence: string): Promise<void> {
+  async release(sequence: string, keeps?: boolean): Promise<void> {
     this.sequences.delete(sequence);
-    await this.admitted.calls.release(sequence);
+    await this.admitted.calls.release(sequence, keeps);
   }
 
   async refresh(): Promise<void> {

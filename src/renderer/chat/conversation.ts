@@ -117,6 +117,8 @@ function measuresOf(result: ChatResult): Measures {
     ttft_ms: result.ttft_ms,
     tokens_per_s: result.tokens_per_s,
     output_tokens: result.output_ids.length,
+    cached_tokens: result.cached_tokens,
+    accepted_tokens: result.accepted_tokens,
     finish_reason: result.finish_reason,
     route: result.route.map(({ name, device, peer }) => ({
       name,

@@ -10,10 +10,13 @@ import { Markdown } from './markdown.tsx';
 
 function describeMeasures(measures: Measures): string {
   const { ttft_ms: firstTokenMs, tokens_per_s: speed } = measures;
+  const { cached_tokens: cached = 0, accepted_tokens: accepted = 0 } = measures;
   const figures = [
     `${formatDuration(firstTokenMs / 1000)} to first token`,
     speed !== null && `${speed.toFixed(1)} tokens/s`,
     counted(measures.output_tokens, 'token'),
+    accepted > 0 && `${accepted} guessed ahead`,
+    cached > 0 && `${counted(cached, 'earlier token')} reused`,
     measures.finish_reason === 'length' && 'cut off at the length limit',
   ];
   return figures.filter(Boolean).join(' · ');

@@ -149,6 +149,16 @@ export const FIELDS: Record<SettingKey, Field> = {
     kind: 'number',
     placeholder: 'Automatic',
   },
+  prefix_cache: {
+    section: 'Running models',
+    label: 'Reuse earlier turns',
+    help: 'A chat goes on without being read again. It takes no further reservation.',
+  },
+  speculation: {
+    section: 'Running models',
+    label: 'Guess ahead',
+    help: 'Faster where an answer repeats its prompt, above all over a network.',
+  },
   threads: {
     section: 'Running models',
     label: 'Threads',

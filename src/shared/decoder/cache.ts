@@ -10,7 +10,7 @@ export interface Row {
 
 /** Runs a stage's graph with the KV cache of some slots, and keeps what the run adds to it. */
 export interface Cache {
-  /** The rows have adjacent slots, in rising order. Resolves with the outputs other than the cache. */
+  /** The rows have adjacent slots in rising order, if there is a cache. Resolves with the outputs other than the cache. */
   run(
     rows: readonly Row[],
     inputs: readonly Tensor[],

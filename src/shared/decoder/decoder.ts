@@ -6,46 +6,36 @@ import type { Cache } from './cache.ts';
 import { makeFeed } from './feeds.ts';
 import { logitRowsOf, readHead } from './head.ts';
 import type { DecoderLayout } from './layout.ts';
+import { samplingAfter } from './sampler.ts';
+import { Slots, type Sequence } from './slots.ts';
 import type { Score, Step, StepResult } from './step.ts';
 import { tokensOf } from './tokens-of.ts';
-
-interface Sequence {
-  readonly slot: number;
-  length: number;
-  epoch: number;
-}
 
 interface Job {
   readonly step: Step;
   readonly sequence: Sequence;
 }
 
+/** A further row costs a fifth of a run, so a batch runs over this many slots that have no step. */
+const MOST_IDLE_ROWS = 3;
+
 /** One stage of a language model: its sequences, their slots, and their steps. Calls take turns. */
 export class Decoder implements SequenceCalls {
-  private readonly sequences = new Map<string, Sequence>();
+  private readonly slots: Slots;
 
   constructor(
     private readonly layout: DecoderLayout,
     private readonly cache: Cache,
-  ) {}
-
-  claim(name: string): Promise<void> {
-    if (this.sequences.has(name)) return Promise.resolve();
-    const taken = new Set([...this.sequences.values()].map(({ slot }) => slot));
-    let slot = 0;
-    while (taken.has(slot)) slot++;
-    if (slot >= this.layout.slots) {
-      const message = `All ${this.layout.slots} slots of the stage are taken.`;
-      return Promise.reject(new StagecoachError('no_free_slot', message, 'Wait for one.'));
-    }
-    this.sequences.set(name, { slot, length: 0, epoch: 0 });
-    return Promise.resolve();
+  ) {
+    this.slots = new Slots(layout.slots, (slot) => cache.forget(slot));
   }
 
-  release(name: string): Promise<void> {
-    const sequence = this.sequences.get(name);
-    if (sequence) this.cache.forget(sequence.slot);
-    this.sequences.delete(name);
+  claim(name: string): Promise<number> {
+    return new Promise((resolve) => resolve(this.slots.claim(name).length));
+  }
+
+  release(name: string, keeps = false): Promise<void> {
+    this.slots.release(name, keeps);
     return Promise.resolve();
   }
 
@@ -58,17 +48,17 @@ export class Decoder implements SequenceCalls {
     for (const group of this.groupIntoRuns(jobs)) {
       const groupResults = await this.runTogether(group, epoch, signal);
       group.forEach((job, row) => {
-        results[jobs.indexOf(job)] = at(groupResults, row);
+        if (jobs.includes(job)) results[jobs.indexOf(job)] = at(groupResults, row);
       });
     }
     return results;
   }
 
   private sequenceFor(
-    { sequence: name, position, length, scoring }: Step,
+    { sequence: name, position, length, scoring, guesses }: Step,
     epoch: number,
   ): Sequence {
-    const sequence = this.sequences.get(name);
+    const sequence = this.slots.activeOne(name);
     if (!sequence) throw invalidStep(`The sequence "${name}" has no slot.`);
     if (epoch < sequence.epoch) {
       const message = `The step is of epoch ${epoch}; its sequence is at ${sequence.epoch}.`;
@@ -81,6 +71,9 @@ export class Decoder implements SequenceCalls {
     if (scoring && scoring.targets.length > length) {
       throw invalidStep(`A step of ${length} tokens has ${scoring.targets.length} targets.`);
     }
+    if (guesses && (guesses.length >= length || scoring)) {
+      throw invalidStep('Guesses follow at least one token, in a step without scoring.');
+    }
     if (position + length > this.layout.context) {
       throw new StagecoachError(
         'context_exceeded',
@@ -91,18 +84,34 @@ export class Decoder implements SequenceCalls {
     return sequence;
   }
 
-  /** One-token steps of adjacent slots share a run. Fused attention takes longer ones only alone. */
+  /** One-token steps of nearby slots share a run. Fused attention takes longer ones only alone. */
   private groupIntoRuns(jobs: readonly Job[]): Job[][] {
     const batches = this.layout.batches && !this.layout.fixed && !this.layout.cache_on_device;
     const groups: Job[][] = [];
     for (const job of jobs.toSorted((a, b) => a.sequence.slot - b.sequence.slot)) {
       const group = groups.at(-1);
       const last = group?.at(-1);
-      const follows = last?.step.length === 1 && last.sequence.slot + 1 === job.sequence.slot;
-      if (group && follows && job.step.length === 1 && batches) group.push(job);
+      const joins = batches && last?.step.length === 1 && job.step.length === 1;
+      const between = joins ? this.idleRows(last, job) : undefined;
+      if (group && between) group.push(...between, job);
       else groups.push([job]);
     }
     return groups;
+  }
+
+  /** Rows for the slots between two jobs. Each writes after its slot's last token, and is forgotten. */
+  private idleRows(before: Job, after: Job): Job[] | undefined {
+    const { caches, context } = this.layout;
+    if (caches.length === 0) return [];
+    const { sequence, tensors } = before.step;
+    const rows: Job[] = [];
+    for (let slot = before.sequence.slot + 1; slot < after.sequence.slot; slot++) {
+      const position = this.slots.holderOf(slot)?.length ?? 0;
+      if (position >= context || rows.length === MOST_IDLE_ROWS) return undefined;
+      const step = { sequence, position, length: 1, tensors };
+      rows.push({ step, sequence: { slot, length: position, epoch: 0 } });
+    }
+    return rows;
   }
 
   private async runTogether(
@@ -146,13 +155,16 @@ export class Decoder implements SequenceCalls {
     signal?: AbortSignal,
   ): Promise<StepResult> {
     const scores: Score[] = [];
+    const { guesses = [] } = step;
+    let { sampling } = step;
     for (let index = 0; ; index++) {
-      const isLast = index === step.length - 1;
+      const accepted = index - (step.length - 1 - guesses.length);
       const single: Step = {
         ...step,
         position: step.position + index,
         length: 1,
-        sampling: isLast ? step.sampling : undefined,
+        sampling: accepted >= 0 ? sampling : undefined,
+        guesses: undefined,
         scoring: step.scoring && {
           ...step.scoring,
           targets: step.scoring.targets.slice(index, index + 1),
@@ -163,7 +175,10 @@ export class Decoder implements SequenceCalls {
       };
       const result = at(await this.runTogether([{ step: single, sequence }], epoch, signal), 0);
       scores.push(...(result.scores ?? []));
-      if (isLast) return { ...result, scores };
+      if (accepted < 0) continue;
+      const guess = guesses[accepted];
+      if (!sampling || result.token !== guess?.token) return { ...result, scores, accepted };
+      sampling = samplingAfter(sampling, guess);
     }
   }
 }

@@ -1,19 +1,27 @@
 import { at } from '../lists.ts';
 import { tensorOf, valuesOf } from '../tensor-values.ts';
 import { DTYPES, findTensor, type Tensor } from '../tensor.ts';
-import { sampleToken } from './sampler.ts';
+import { sampleToken, samplingAfter } from './sampler.ts';
 import { scoreToken } from './scores.ts';
-import { HIDDEN_STATE, TOKEN_MASK, type Step, type StepResult } from './step.ts';
+import {
+  HIDDEN_STATE,
+  TOKEN_MASK,
+  type Guess,
+  type Sampling,
+  type Step,
+  type StepResult,
+} from './step.ts';
 
 /** Of how many of its last tokens a step needs the logits. */
-export function logitRowsOf({ scoring, length }: Step): number {
-  return scoring?.targets.length ? length : 1;
+export function logitRowsOf({ scoring, guesses = [], length }: Step): number {
+  return scoring?.targets.length ? length : 1 + guesses.length;
 }
 
 /** Makes what a step asks of the head from the graph's outputs for its sequence. */
 export function readHead(step: Step, produced: readonly Tensor[], logitsName: string): StepResult {
-  const { sampling, scoring } = step;
+  const { sampling, scoring, guesses } = step;
   const logits = findTensor(produced, logitsName);
+  if (sampling && guesses) return checkGuesses(logits, sampling, guesses);
   const last = rowFromEnd(logits, 1);
   const mask = step.tensors.find(({ name }) => name === TOKEN_MASK)?.data;
   // Sampling changes its logits, so it gets a copy if they are read again.
@@ -31,6 +39,17 @@ export function readHead(step: Step, produced: readonly Tensor[], logitsName: st
     return tensorOf(tensor.name, 'float32', [1, values.length], values);
   });
   return { token, scores, tensors };
+}
+
+/** Samples each token as a step of its own would, for as long as that gives the guessed one. */
+function checkGuesses(logits: Tensor, first: Sampling, guesses: readonly Guess[]): StepResult {
+  let sampling = first;
+  for (let accepted = 0; ; accepted++) {
+    const token = sampleToken(rowFromEnd(logits, guesses.length + 1 - accepted), sampling);
+    const guess = guesses[accepted];
+    if (token !== guess?.token) return { token, accepted, tensors: [] };
+    sampling = samplingAfter(sampling, guess);
+  }
 }
 
 /** The last row is row 1. */

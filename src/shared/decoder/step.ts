@@ -19,6 +19,17 @@ export const samplingSchema = z.object({
 });
 export type Sampling = z.infer<typeof samplingSchema>;
 
+export const MOST_GUESSES = 15;
+
+/** A token that may come next, and how sampling goes on if it does. */
+const guessSchema = z.object({
+  token: tokenId,
+  /** What is added to its logit from then on. */
+  penalty: z.number(),
+  draw: samplingSchema.shape.draw,
+});
+export type Guess = z.infer<typeof guessSchema>;
+
 export const MOST_TOP_TOKENS = 20;
 export const MOST_NAMED_TOKENS = 256;
 
@@ -53,6 +64,8 @@ export const stepSchema = z.object({
   length: z.int().positive(),
   /** For the stage with the head: choose the token that follows. */
   sampling: samplingSchema.optional(),
+  /** With `sampling`: the step's last tokens. Each is accepted if sampling would have chosen it. */
+  guesses: z.array(guessSchema).max(MOST_GUESSES).optional(),
   /** For the stage with the head: return the last token's logits too, in float32. */
   logits: z.boolean().optional(),
   /** For the stage with the head: return the last token's hidden state, in float32. */
@@ -63,6 +76,8 @@ export type Step = z.infer<typeof stepSchema> & { readonly tensors: readonly Ten
 
 export interface StepResult {
   readonly token: number | null;
+  /** How many of the guesses come before the token. */
+  readonly accepted?: number;
   readonly scores?: readonly Score[];
   readonly tensors: readonly Tensor[];
 }

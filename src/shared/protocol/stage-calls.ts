@@ -9,10 +9,11 @@ import type { Reply } from './responder.ts';
 
 /** What a stage of a language model does. */
 export interface SequenceCalls {
-  /** Takes a slot for a new sequence, or throws `no_free_slot`. */
-  claim(sequence: string): Promise<void>;
+  /** Takes a slot, or throws `no_free_slot`. Resolves with how many tokens it still has of the sequence. */
+  claim(sequence: string): Promise<number>;
   step(steps: readonly Step[], epoch: number, signal?: AbortSignal): Promise<StepResult[]>;
-  release(sequence: string): Promise<void>;
+  /** With `keeps`, the tokens stay for a later claim, until another sequence needs the slot. */
+  release(sequence: string, keeps?: boolean): Promise<void>;
 }
 
 /** What a loaded stage does, wherever it is. Below are its two mappings to frames. */
@@ -20,10 +21,12 @@ export interface StageCalls extends SequenceCalls {
   run(inputs: readonly Tensor[], signal?: AbortSignal): Promise<readonly Tensor[]>;
 }
 
-const sequenceSchema = z.object({ sequence: z.string().max(200) });
+const sequenceSchema = z.object({ sequence: z.string().max(200), keep: z.boolean().optional() });
+const claimedSchema = z.object({ length: z.int().nonnegative().default(0) });
 const stepsSchema = z.object({ steps: z.array(stepSchema).min(1).max(64) });
 const resultsSchema = z.object({
   tokens: z.array(z.int().nonnegative().nullable()),
+  accepted: z.array(z.int().nonnegative()).optional(),
   scores: z.array(z.array(scoreSchema)).optional(),
 });
 
@@ -49,20 +52,21 @@ export function callsOver(
       return (await call({ op: 'run', tensors }, signal)).tensors;
     },
     async claim(sequence) {
-      await call({ op: 'claim', body: { sequence } });
+      return parseBody(claimedSchema, await call({ op: 'claim', body: { sequence } })).length;
     },
     async step(steps, epoch, signal) {
       const body = { steps: steps.map((step) => ({ ...step, tensors: undefined })) };
       const reply = await call({ op: 'run', epoch, body, tensors: joinTensors(steps) }, signal);
-      const { tokens, scores } = parseBody(resultsSchema, reply);
+      const { tokens, accepted, scores } = parseBody(resultsSchema, reply);
       return steps.map((_, index) => ({
         token: tokens[index] ?? null,
+        accepted: accepted?.[index],
         scores: scores?.[index],
         tensors: tensorsOfStep(reply.tensors, index),
       }));
     },
-    async release(sequence) {
-      await call({ op: 'release', body: { sequence } });
+    async release(sequence, keep) {
+      await call({ op: 'release', body: { sequence, keep } });
     },
   };
 }
@@ -85,6 +89,9 @@ export async function answerCall(
       const results = await stage.step(steps, request.epoch ?? 0, signal);
       const body = {
         tokens: results.map(({ token }) => token),
+        accepted: steps.some(({ guesses }) => guesses)
+          ? results.map(({ accepted }) => accepted ?? 0)
+          : undefined,
         scores: results.some(({ scores }) => scores)
           ? results.map(({ scores }) => scores ?? [])
           : undefined,
@@ -92,11 +99,12 @@ export async function answerCall(
       return { body, tensors: joinTensors(results) };
     }
     case 'claim':
-      await stage.claim(parseBody(sequenceSchema, request).sequence);
+      return { body: { length: await stage.claim(parseBody(sequenceSchema, request).sequence) } };
+    case 'release': {
+      const { sequence, keep } = parseBody(sequenceSchema, request);
+      await stage.release(sequence, keep);
       return {};
-    case 'release':
-      await stage.release(parseBody(sequenceSchema, request).sequence);
-      return {};
+    }
     default:
       throw unknownOp(request);
   }

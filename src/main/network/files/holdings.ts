@@ -1,7 +1,6 @@
-import { nodesIn } from '../../../shared/onnx/walk.ts';
 import { ignore } from '../../../shared/waiting.ts';
-import { readBlock } from '../../models/compose.ts';
 import { totalBytes, type Block, type Manifest } from '../../models/manifest.ts';
+import { quantizationOf } from '../../models/quantization.ts';
 import type { Store } from '../../models/store.ts';
 import { ADVERT_LIMITS, type Holding } from '../adverts/advert.ts';
 
@@ -69,11 +68,7 @@ export class Holdings {
 
   private async findQuantization(id: string, layer: Block): Promise<void> {
     this.quantizations.set(id, null);
-    const nodes = [...nodesIn(await readBlock(this.store.blobs, layer))];
-    const packed = nodes.find(({ opType }) => opType === 'MatMulNBits');
-    const bits = packed && (packed.attribute.find(({ name }) => name === 'bits')?.i ?? 4);
-    const hasIntegers = nodes.some(({ opType }) => /Integer|Quantize/.test(opType));
-    this.quantizations.set(id, bits ? `int${bits}` : hasIntegers ? 'int8' : 'none');
+    this.quantizations.set(id, await quantizationOf(this.store.blobs, layer));
     this.known = undefined;
   }
 }

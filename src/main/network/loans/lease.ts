@@ -1,14 +1,18 @@
 import { randomUUID } from 'node:crypto';
 import type { Duplex } from 'node:stream';
-import { StagecoachError } from '../../../shared/errors.ts';
+import { messageOf, StagecoachError } from '../../../shared/errors.ts';
 import type { Work } from '../../../shared/lending.ts';
 import type { Frame } from '../../../shared/protocol/frame.ts';
 import { FrameStream } from '../../../shared/protocol/frame-stream.ts';
+import { parseBody } from '../../../shared/protocol/messages.ts';
 import { Responder, type Reply } from '../../../shared/protocol/responder.ts';
 import { answerCall, type StageCalls } from '../../../shared/protocol/stage-calls.ts';
 import { ignore, onAbort } from '../../../shared/waiting.ts';
+import type { Outlet } from './forwarding.ts';
+import { forwardFailed, type Inbox } from './inbox.ts';
 import type { Loan } from './loan.ts';
 import { MAX_PEER_TENSOR_BYTES } from '../methods.ts';
+import { carriageSchema, digestOf, narrow, widen } from './parcel.ts';
 import { workOf } from './work-book.ts';
 
 /** On this code, a requester plans without the lender, and carries on. */
@@ -18,9 +22,13 @@ export function refusal(message: string): StagecoachError {
 
 /** One requester's use of a loan. Its sequences are its own, and end with it. */
 export class Lease {
+  inbox: Inbox | undefined;
+  outlet: Outlet | undefined;
   private readonly ending = new AbortController();
   private readonly prefix = randomUUID();
   private readonly sequences = new Set<string>();
+  /** Finished ones that the stage may still have, the oldest first. */
+  private readonly kept = new Set<string>();
 
   constructor(
     readonly loan: Loan,
@@ -53,14 +61,31 @@ export class Lease {
     if (this.ended.aborted) return;
     this.ending.abort(reason);
     this.loan.leases -= 1;
-    for (const sequence of this.sequences) this.loan.stage?.release(sequence).catch(ignore);
+    for (const sequence of [...this.sequences, ...this.kept])
+      this.loan.stage?.release(sequence).catch(ignore);
   }
 
   private async answer(calls: StageCalls, request: Frame, signal: AbortSignal): Promise<Reply> {
     if (request.op !== 'run') return answerCall(calls, request, signal);
-    const { result, seconds } = await this.loan.use(() => answerCall(calls, request, signal));
+    const carriage = parseBody(carriageSchema, request);
+    const { awaits, forwards } = carriage;
+    const { inbox, outlet } = this;
+    if ((awaits && !inbox) || (forwards && !outlet))
+      throw forwardFailed('The lease is in no chain.');
+    const handed = awaits ? await inbox?.take(awaits, signal) : undefined;
+    const tensors = widen(handed ?? { tensors: request.tensors, narrowed: carriage.narrowed });
+    const { result, seconds } = await this.loan
+      .use(() => answerCall(calls, { ...request, tensors }, signal))
+      .catch((error: unknown) => {
+        // What another lender handed over may be at fault.
+        throw handed && !this.loan.stage?.ended.aborted ? forwardFailed(messageOf(error)) : error;
+      });
+    const results = result.tensors ?? [];
+    const parcel = carriage.narrow ? narrow(results) : { tensors: results };
+    if (forwards) outlet?.send(forwards, parcel);
     this.count(workOf(request, seconds));
-    return { ...result, body: { ...result.body, run_s: seconds } };
+    const facts = { run_s: seconds, narrowed: parcel.narrowed, digest: handed && digestOf(handed) };
+    return { tensors: parcel.tensors, body: { ...result.body, ...facts } };
   }
 
   private ownSequencesOf(stage: StageCalls): StageCalls {
@@ -76,15 +101,17 @@ export class Lease {
       },
       claim: async (sequence) => {
         const { turns } = this.loan;
-        if (this.sequences.has(own(sequence))) return;
+        if (this.sequences.has(own(sequence))) return stage.claim(own(sequence));
         if (!turns.isNext(this.requester, performance.now()))
           throw new StagecoachError('no_free_slot', 'Another member is next.', 'Wait for a slot.');
         this.sequences.add(own(sequence));
-        await stage.claim(own(sequence)).catch((error: unknown) => {
+        const length = await stage.claim(own(sequence)).catch((error: unknown) => {
           this.sequences.delete(own(sequence));
           throw error;
         });
+        this.kept.delete(own(sequence));
         turns.served(this.requester);
+        return length;
       },
       step: (steps, epoch, signal) =>
         stage.step(
@@ -92,9 +119,15 @@ export class Lease {
           epoch,
           signal,
         ),
-      release: (sequence) => {
-        this.sequences.delete(own(sequence));
-        return stage.release(own(sequence));
+      release: (sequence, keeps) => {
+        const { sequences, kept } = this;
+        const wasHeld = sequences.delete(own(sequence)) || kept.delete(own(sequence));
+        if (wasHeld && keeps) kept.add(own(sequence));
+        for (const old of [...kept].slice(0, -this.loan.part.slots)) {
+          kept.delete(old);
+          stage.release(old).catch(ignore);
+        }
+        return stage.release(own(sequence), keeps);
       },
     };
   }

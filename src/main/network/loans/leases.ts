@@ -3,9 +3,10 @@ import type { StagecoachError } from '../../../shared/errors.ts';
 import type { Work } from '../../../shared/lending.ts';
 import { onAbort, unlessAborted } from '../../../shared/waiting.ts';
 import type { Link } from '../links/links.ts';
+import type { Forwarding } from './forwarding.ts';
 import { Lease, refusal } from './lease.ts';
 import type { Loan } from './loan.ts';
-import { END_LEASE, LEASE, LEASE_LIFETIME_MS, RENEW } from '../methods.ts';
+import { CHAIN_FROM, CHAIN_TO, END_LEASE, LEASE, LEASE_LIFETIME_MS, RENEW } from '../methods.ts';
 
 const MAX_LEASES_PER_LINK = 128;
 
@@ -22,16 +23,28 @@ export interface Grantor {
 }
 
 /** Answers one peer's requests for leases, and ends them when it goes. */
-export function answerLeases(link: Link, { consider, end, count }: Grantor): void {
+export function answerLeases(
+  link: Link,
+  forwarding: Forwarding,
+  { consider, end, count }: Grantor,
+): void {
   const { control, peerId } = link;
   // A lease that has ended stays listed until it expires, so that its holder can learn why.
   const leases = new Map<string, { lease: Lease; expiry: NodeJS.Timeout }>();
+  const latestOpening = new WeakMap<Lease, unknown>();
   const drop = async (id: string, reason: string): Promise<void> => {
     const { lease, expiry } = leases.get(id) ?? {};
     leases.delete(id);
     clearTimeout(expiry);
+    forwarding.closeInbox(peerId, id);
     lease?.end(refusal(reason));
     if (lease?.loan.leases === 0) await end(lease.loan, refusal(reason));
+  };
+  const held = (id: string): { lease: Lease; expiry: NodeJS.Timeout } => {
+    const entry = leases.get(id);
+    if (!entry) throw refusal('The lease has expired.');
+    entry.lease.ended.throwIfAborted();
+    return entry;
   };
   control.handle(LEASE, async (request) => {
     const { lease: id } = request;
@@ -49,17 +62,29 @@ export function answerLeases(link: Link, { consider, end, count }: Grantor): voi
     return {};
   });
   control.handle(RENEW, async ({ lease: id, kept }) => {
-    link.usedAtMs = performance.now();
-    const entry = leases.get(id);
-    if (!entry) throw refusal('The lease has expired.');
-    entry.lease.ended.throwIfAborted();
-    entry.expiry.refresh();
-    if (kept) entry.lease.loan.keep();
-    const { stage, fetchedBytes, neededBytes } = entry.lease.loan;
+    const { lease, expiry } = held(id);
+    for (const used of [link, lease.inbox?.link, lease.outlet?.link])
+      if (used) used.usedAtMs = performance.now();
+    expiry.refresh();
+    if (kept) lease.loan.keep();
+    const { stage, fetchedBytes, neededBytes, quantization } = lease.loan;
     if (!stage)
       return { state: 'loading' as const, fetched_bytes: fetchedBytes, total_bytes: neededBytes };
     await stage.refresh();
-    return { state: 'ready' as const, figures: stage.figures() };
+    return { state: 'ready' as const, figures: stage.figures(), quantization };
+  });
+  control.handle(CHAIN_FROM, ({ lease: id, peer }) => {
+    held(id).lease.inbox = forwarding.openInbox(peerId, id, peer);
+    return {};
+  });
+  control.handle(CHAIN_TO, async ({ lease: id, peer, next_lease: next }) => {
+    const { lease } = held(id);
+    const opening = forwarding.openOutlet(peerId, peer, next);
+    latestOpening.set(lease, opening);
+    const outlet = await opening;
+    // A slow dial for the route before must not displace the outlet of this one.
+    if (latestOpening.get(lease) === opening) lease.outlet = outlet;
+    return { rtt_ms: outlet.rttMs };
   });
   control.handle(END_LEASE, ({ lease }) =>
     drop(lease, 'The lease was given back.').then(() => ({})),

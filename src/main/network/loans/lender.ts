@@ -17,6 +17,7 @@ import type { LocalStages } from '../../stages/local-stages.ts';
 import type { Berth } from '../../stages/stage.ts';
 import { devicesAllowed } from '../../stages/wish.ts';
 import { layerMaps, ownLayers } from '../layer-maps.ts';
+import type { Forwarding } from './forwarding.ts';
 import { refusal } from './lease.ts';
 import { answerLeases } from './leases.ts';
 import { LentFiles } from '../files/lent-files.ts';
@@ -92,9 +93,10 @@ export class Lender {
     return layerMaps(store, { stages: stages.list(), loans: [...this.loans], peers });
   }
 
-  attend(link: Link, peerName: () => string): void {
+  attend(link: Link, forwarding: Forwarding, peerName: () => string): void {
     const { store } = this.parts;
-    answerLeases(link, {
+    forwarding.attend(link);
+    answerLeases(link, forwarding, {
       consider: async ({ model: id, name, part }, grant) => {
         this.checkPolicy(id);
         const unpin = await store.pin([id]);
@@ -195,6 +197,7 @@ export class Lender {
     }
     const berth = this.reserve(model, part, peerName);
     const loan = new Loan(model, part, berth, {
+      blobs: this.parts.store.blobs,
       supply,
       files: this.files,
       checkAllowed: () => this.checkAllowed(),

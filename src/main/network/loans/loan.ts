@@ -1,8 +1,10 @@
 import { setMaxListeners } from 'node:events';
 import { asStagecoachError, StagecoachError } from '../../../shared/errors.ts';
 import { onAbort } from '../../../shared/waiting.ts';
+import type { Blobs } from '../../models/blobs.ts';
 import { totalBytes, type Model } from '../../models/manifest.ts';
 import { filesOfPart, type Part } from '../../models/part.ts';
+import { quantizationOf } from '../../models/quantization.ts';
 import type { LocalStage } from '../../stages/local-stage.ts';
 import type { Berth } from '../../stages/stage.ts';
 import type { Advert } from '../adverts/advert.ts';
@@ -11,6 +13,7 @@ import type { Supply } from '../files/supply.ts';
 import { SlotTurns } from './slot-turns.ts';
 
 export interface LoanParts {
+  readonly blobs: Blobs;
   readonly supply: Supply;
   readonly files: LentFiles;
   /** Throws while nothing may be fetched. */
@@ -21,6 +24,7 @@ export interface LoanParts {
 /** A stage that this host runs for peers: fetched, checked, loaded, and shared by their leases. */
 export class Loan {
   stage: LocalStage | undefined;
+  quantization = 'none';
   fetchedBytes = 0;
   neededBytes = 0;
   leases = 0;
@@ -124,6 +128,8 @@ export class Loan {
     this.ended.throwIfAborted();
     const stage = await this.berth.open();
     onAbort(stage.ended, () => void stage.failure.then((reason) => this.ending.abort(reason)));
+    const first = this.model.manifest.blocks[this.part.start];
+    if (first?.caches.length) this.quantization = await quantizationOf(this.parts.blobs, first);
     this.stage = stage;
     this.keep();
   }

@@ -1,204 +1,181 @@
-import { randomUUID } from 'node:crypto';
-import { setTimeout as sleep } from 'node:timers/promises';
 import { z } from 'zod';
-import { asStagecoachError, codeOf, StagecoachError } from '../../../shared/errors.ts';
-import { Caller } from '../../../shared/protocol/caller.ts';
-import { FrameStream } from '../../../shared/protocol/frame-stream.ts';
+import type { DecoderLayout } from '../../../shared/decoder/layout.ts';
+import type { Step, StepResult } from '../../../shared/decoder/step.ts';
+import { asStagecoachError, type ErrorCode, type StagecoachError } from '../../../shared/errors.ts';
+import { Caller, type Request } from '../../../shared/protocol/caller.ts';
+import type { FrameStream } from '../../../shared/protocol/frame-stream.ts';
+import type { Frame } from '../../../shared/protocol/frame.ts';
 import { callsOver, type StageCalls } from '../../../shared/protocol/stage-calls.ts';
-import type { Progress, StageFigures } from '../../../shared/status.ts';
-import { ignore, onAbort, settlesWithin, unlessAborted } from '../../../shared/waiting.ts';
+import type { StageFigures, StageStatus } from '../../../shared/status.ts';
+import type { Tensor, TensorInfo } from '../../../shared/tensor.ts';
+import { ignore } from '../../../shared/waiting.ts';
 import type { Model } from '../../models/manifest.ts';
 import { describePart, layoutOf, portsOf, type Part } from '../../models/part.ts';
-import { timed, type RunSite } from '../../stages/run-times.ts';
-import { stageStatus, type Berth, type Stage } from '../../stages/stage.ts';
+import { timed, type Call } from '../../stages/run-times.ts';
+import { stageStatus, type Stage } from '../../stages/stage.ts';
 import { WORKER_WAITS } from '../../stages/worker.ts';
-import { peerFailed, printable } from '../links/connection.ts';
 import type { Link } from '../links/links.ts';
-import { END_LEASE, LEASE, LEASE_LIFETIME_MS, MAX_PEER_TENSOR_BYTES, RENEW } from '../methods.ts';
+import { CHAIN_FROM, CHAIN_TO } from '../methods.ts';
 import type { OnlinePeer } from '../peers.ts';
+import { forwardFailed } from './inbox.ts';
+import { digestOf, narrow, widen, type Carriage, type Parcel } from './parcel.ts';
 import { checkResults } from './step-results.ts';
 import { workOf } from './work-book.ts';
 
-/** Punching a hole can take longer. It goes on, for a later plan. */
-const DIAL_WAIT_MS = 8_000;
-const LOADING_POLL_MS = 100;
-const RENEW_INTERVAL_MS = LEASE_LIFETIME_MS / 10;
-const REFRESH_WAIT_MS = 1_000;
 /** A graph's other errors may be those of its inputs, and leave its stage as it was. */
 const FATAL_CODES = ['worker_failed', 'stage_closed', 'device_lost', 'lease_refused'];
+/** On a better link, halving a hidden state takes about as long as it saves. */
+const SLOW = { rttMs: 5, bytesPerS: 25e6 };
+/** Pings of a good link differ by this much. */
+const JITTER_MS = 5;
 
-export interface Requester {
-  readonly report: (progress: Progress) => void;
-  readonly isKept: () => boolean;
+const secondsSchema = z.number().nonnegative().catch(Infinity);
+
+export interface RemoteStageParts {
+  readonly lender: OnlinePeer;
+  readonly model: Model;
+  readonly part: Part;
+  readonly lease: string;
+  readonly link: Link;
+  readonly frames: FrameStream;
+  readonly failure: Promise<StagecoachError>;
+  readonly isQuantized: boolean;
+  readonly figures: () => StageFigures;
+  readonly refresh: () => Promise<void>;
+  readonly fromPeer: (error: unknown) => StagecoachError;
 }
 
-/** A lease on a peer's stage, from the requester's side. */
-export class RemoteBerth implements Berth {
-  readonly wantsInputs = false;
-  readonly reservations = [];
-  private readonly lease = randomUUID();
-  private readonly closing = new AbortController();
-  private granted: Promise<Link> | undefined;
-  private link: Link | undefined;
-  private opening: Promise<Stage> | undefined;
+/** A stage's results, and the same as they came over the link. */
+export interface Delivery {
+  readonly results: StepResult[];
+  readonly parcel: Parcel;
+}
 
-  constructor(
-    private readonly lender: OnlinePeer,
-    private readonly model: Model,
-    private readonly part: Part,
-    private readonly requester: Requester,
-  ) {}
+/** A peer's stage, through the frames of a lease. */
+export class RemoteStage implements Stage {
+  readonly ended: AbortSignal;
+  readonly failure: Promise<StagecoachError>;
+  readonly refresh: () => Promise<void>;
+  private readonly peer: StageStatus['peer'];
+  private readonly layout: DecoderLayout | undefined;
+  private readonly outputs: readonly TensorInfo[];
+  private readonly send: Call;
+  private readonly calls: StageCalls;
+  private isSlow: boolean;
 
-  /** Asks for the lease. The peer then fetches and loads the stage. */
-  request(): Promise<Link> {
-    return (this.granted ??= this.ask().catch((error: unknown) =>
-      Promise.reject(this.fromPeer(error)),
-    ));
-  }
-
-  open(): Promise<Stage> {
-    return (this.opening ??= this.request().then(async (link) => {
-      const figures = await this.whenReady(link).catch((error: unknown) => {
-        throw this.fromPeer(error);
-      });
-      return this.connect(link, figures);
-    }));
-  }
-
-  async close(): Promise<void> {
-    this.closing.abort(
-      new StagecoachError('stage_closed', 'The model was unloaded.', 'Try again.'),
-    );
-    await this.link?.control.request(END_LEASE, { lease: this.lease }).catch(ignore);
-  }
-
-  private async ask(): Promise<Link> {
-    const { lease, model, part, closing } = this;
-    const dialled = unlessAborted(this.lender.link(), closing.signal);
-    if (!(await settlesWithin(dialled, DIAL_WAIT_MS))) throw peerFailed('No link comes about.');
-    const link = await dialled;
-    this.link = link;
-    link.usedAtMs = performance.now();
-    link.control.watchers += 1;
-    onAbort(closing.signal, () => (link.control.watchers -= 1));
-    await link.control.request(LEASE, { lease, model: model.id, name: model.name, part });
-    return link;
-  }
-
-  private renew(link: Link): Promise<z.output<typeof RENEW.reply>> {
-    link.usedAtMs = performance.now();
-    return link.control.request(RENEW, { lease: this.lease, kept: this.requester.isKept() });
-  }
-
-  private async whenReady(link: Link): Promise<StageFigures> {
-    const { signal } = this.closing;
-    const { name } = this.lender.advert;
-    let last = { fetchedBytes: -1, atMs: 0 };
-    for (;;) {
-      const reply = await unlessAborted(this.renew(link), signal);
-      if (reply.state === 'ready') return reply.figures;
-      const { fetched_bytes: done, total_bytes: total } = reply;
-      if (done > last.fetchedBytes) last = { fetchedBytes: done, atMs: performance.now() };
-      if (performance.now() - last.atMs > WORKER_WAITS.helloMs + WORKER_WAITS.callMs)
-        throw peerFailed('It makes no progress loading its stage.');
-      this.requester.report(
-        done < total
-          ? { text: `Sending weights to ${name}`, done_bytes: done, total_bytes: total }
-          : { text: `Loading on ${name}` },
-      );
-      await sleep(LOADING_POLL_MS, undefined, { signal });
-    }
-  }
-
-  private connect(link: Link, first: StageFigures): Stage {
-    const frames = new FrameStream(link.control.openLeaseStream(this.lease), MAX_PEER_TENSOR_BYTES);
-    let figures = first;
-    let renewing: Promise<void> | undefined;
-    const keepAlive = (): Promise<void> =>
-      (renewing ??= this.renew(link)
-        .then((reply) => void (figures = reply.state === 'ready' ? reply.figures : figures))
-        .catch((error: unknown) => frames.close(asStagecoachError(error)))
-        .finally(() => (renewing = undefined)));
-    const timer = setInterval(() => void keepAlive(), RENEW_INTERVAL_MS);
-    const failure = new Promise<unknown>((resolve) => {
-      onAbort(frames.ended, () => {
-        clearInterval(timer);
-        const reason = frames.ended.reason as unknown;
-        // A closed stream says nothing, but an ended lease knows why it ended.
-        const isKnown = this.closing.signal.aborted || codeOf(reason) !== 'stage_closed';
-        resolve(
-          isKnown
-            ? reason
-            : this.renew(link).then(
-                () => reason,
-                (why: unknown) => why,
-              ),
-        );
-      });
-    }).then((reason) => this.fromPeer(reason));
-    onAbort(this.closing.signal, () => frames.close(this.closing.signal.reason as StagecoachError));
-    const peer = { id: this.lender.id, name: this.lender.advert.name };
-    const stage = describePart(this.model.manifest, this.part);
-    const site = { model: this.model.name, stage, device: first.device, peer };
-    return {
-      ...this.callsOn(frames, failure, site),
-      ended: frames.ended,
-      failure,
-      status: () => stageStatus(this.model, this.part, figures, peer),
-      refresh: () => settlesWithin(keepAlive(), REFRESH_WAIT_MS).then(ignore),
-    };
-  }
-
-  private callsOn(
-    frames: FrameStream,
-    failure: Promise<StagecoachError>,
-    site: RunSite,
-  ): StageCalls {
-    const { manifest } = this.model;
+  constructor(private readonly parts: RemoteStageParts) {
+    const { lender, model, part, frames } = parts;
+    const { advert, isRelayed, rttMs } = lender;
+    this.ended = frames.ended;
+    this.failure = parts.failure;
+    this.refresh = parts.refresh;
+    this.peer = { id: lender.id, name: advert.name };
+    this.layout = layoutOf(model.manifest, part);
+    this.outputs = portsOf(model.manifest, part).outputs;
+    this.isSlow =
+      isRelayed || rttMs >= SLOW.rttMs || (advert.network_bytes_per_s ?? Infinity) < SLOW.bytesPerS;
     const caller = new Caller(frames, 2, WORKER_WAITS.callMs);
-    const send = timed(site, (request, signal) => caller.call(request, signal));
-    const calls = callsOver(async (request, signal) => {
-      const startMs = performance.now();
-      const reply = await send(request, signal);
-      if (request.op === 'run') {
-        const waited = (performance.now() - startMs) / 1000;
-        const seconds = z.number().min(0).max(waited).catch(waited).parse(reply.body.run_s);
-        this.lender.countUsed(workOf(request, seconds));
-      }
-      return reply;
+    const stage = describePart(model.manifest, part);
+    const site = { model: model.name, stage, device: parts.figures().device, peer: this.peer };
+    this.send = timed(site, (request, signal) => caller.call(request, signal));
+    this.calls = callsOver((request, signal) => this.counted(request, signal));
+  }
+
+  status(): StageStatus {
+    const { model, part, figures } = this.parts;
+    return stageStatus(model, part, figures(), this.peer);
+  }
+
+  run(inputs: readonly Tensor[], signal?: AbortSignal): Promise<readonly Tensor[]> {
+    return this.watched(this.calls.run(inputs, signal), signal);
+  }
+
+  claim(sequence: string): Promise<number> {
+    return this.watched(this.calls.claim(sequence), undefined, 'no_free_slot');
+  }
+
+  release(sequence: string, keeps?: boolean): Promise<void> {
+    return this.watched(this.calls.release(sequence, keeps));
+  }
+
+  async step(steps: readonly Step[], epoch: number, signal?: AbortSignal): Promise<StepResult[]> {
+    return (await this.submit(steps, epoch, {}, signal)()).results;
+  }
+
+  /** Has its results go straight to the next stage. False where the way through this host is shorter. */
+  async chainTo({ parts: next }: RemoteStage): Promise<boolean> {
+    const { lender, lease, link } = this.parts;
+    await next.link.control.request(CHAIN_FROM, { lease: next.lease, peer: lender.id });
+    const way = { lease, peer: next.lender.id, next_lease: next.lease };
+    const { rtt_ms: rttMs } = await link.control.request(CHAIN_TO, way);
+    this.isSlow ||= rttMs >= SLOW.rttMs;
+    return rttMs <= 2 * (lender.rttMs + next.lender.rttMs + JITTER_MS);
+  }
+
+  /**
+   * Sends steps now. What it returns gives their results, and takes the parcel that they awaited:
+   * a stage is judged only by inputs that this host has seen and passed.
+   */
+  submit(
+    steps: readonly Step[],
+    epoch: number,
+    carriage: Pick<Carriage, 'awaits' | 'forwards'>,
+    signal?: AbortSignal,
+  ): (awaited?: Parcel) => Promise<Delivery> {
+    // A quantised model rounds its activations to 8 bits anyway.
+    const narrows = this.isSlow && this.parts.isQuantized;
+    let parcel: Parcel = { tensors: [] };
+    let digest: unknown;
+    const calls = callsOver(async ({ tensors: own = [], ...request }) => {
+      const { tensors, narrowed } = narrows ? narrow(own) : { tensors: own, narrowed: undefined };
+      const body = { ...request.body, ...carriage, narrowed, narrow: narrows || undefined };
+      const reply = await this.counted({ ...request, body, tensors }, signal);
+      parcel = { tensors: reply.tensors, narrowed: reply.body.narrowed === true };
+      digest = reply.body.digest;
+      return { ...reply, tensors: widen(parcel) };
     });
-    const layout = layoutOf(manifest, this.part);
-    const { outputs: ports } = portsOf(manifest, this.part);
-    const watched = <Result>(call: Promise<Result>, signal?: AbortSignal): Promise<Result> =>
-      call.catch(async (thrown: unknown) => {
-        signal?.throwIfAborted();
-        const error = asStagecoachError(thrown);
-        // The requester makes a decoder's steps itself, so a sound stage takes every one.
-        if (layout ? error.code !== 'no_free_slot' : FATAL_CODES.includes(error.code))
-          frames.close(error);
-        throw frames.ended.aborted ? await failure : this.fromPeer(error);
+    const answered = calls.step(steps, epoch);
+    answered.catch(ignore);
+    return (awaited) => {
+      const checked = answered.then((results) => {
+        const { manifest } = this.parts.model;
+        if (awaited && digest !== digestOf(awaited))
+          throw forwardFailed('What it computed on is not what this host was sent.');
+        if (this.layout && manifest.kind === 'language')
+          checkResults(this.layout, this.outputs, manifest.hidden_size, steps, results);
+        return { results, parcel };
       });
-    return {
-      run: (inputs, signal) => watched(calls.run(inputs, signal), signal),
-      claim: (sequence) => watched(calls.claim(sequence)),
-      release: (sequence) => watched(calls.release(sequence)),
-      step: (steps, epoch, signal) => {
-        const checked = calls.step(steps, epoch, signal).then((results) => {
-          if (layout && manifest.kind === 'language')
-            checkResults(layout, ports, manifest.hidden_size, steps, results);
-          return results;
-        });
-        return watched(checked, signal);
-      },
+      return this.watched(
+        checked,
+        signal,
+        (carriage.awaits ?? carriage.forwards) ? 'forward_failed' : undefined,
+      );
     };
   }
 
-  private fromPeer(thrown: unknown): StagecoachError {
-    const { code, message, remedy } = printable(asStagecoachError(thrown));
-    return new StagecoachError(
-      code,
-      `On the peer "${this.lender.advert.name}": ${message}`,
-      remedy,
-    );
+  private async counted(request: Request, signal?: AbortSignal): Promise<Frame> {
+    const startMs = performance.now();
+    const reply = await this.send(request, signal);
+    if (request.op === 'run') {
+      const waited = (performance.now() - startMs) / 1000;
+      const seconds = Math.min(secondsSchema.parse(reply.body.run_s), waited);
+      this.parts.lender.countUsed(workOf(request, seconds));
+    }
+    return reply;
+  }
+
+  private watched<Result>(
+    call: Promise<Result>,
+    signal?: AbortSignal,
+    excuse?: ErrorCode,
+  ): Promise<Result> {
+    return call.catch(async (thrown: unknown) => {
+      signal?.throwIfAborted();
+      const error = asStagecoachError(thrown);
+      // The requester makes a decoder's steps itself, so a sound stage takes every one.
+      if (this.layout ? error.code !== excuse : FATAL_CODES.includes(error.code))
+        this.parts.frames.close(error);
+      throw this.ended.aborted ? await this.failure : this.parts.fromPeer(error);
+    });
   }
 }
