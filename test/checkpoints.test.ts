@@ -1,8 +1,5 @@
 import { afterAll, expect, test } from 'vitest';
-import { GROUP_SIZE, quantize } from '../src/main/models/checkpoint/quantize.ts';
-import { valuesOf } from '../src/shared/tensor-values.ts';
 import { folderWith } from './support/folders.ts';
-import { randomTensor } from './support/graphs.ts';
 import { openHost, startHost } from './support/host.ts';
 import { LONG, REFERENCE } from './support/reference.ts';
 import { tinyCheckpoint, VARIANTS } from './support/tiny-checkpoint.ts';
@@ -40,17 +37,6 @@ test('three workers give the tokens of one, also for more requests at once than 
   expect(stages.map((stage) => stage.active_sequences)).toEqual([0, 0, 0]);
   // Fewer runs than tokens: the steps were batched.
   expect(stages[0].runs).toBeLessThan(cases.length * 24);
-});
-
-test.each([4, 8] as const)('%i-bit weights are within one level of the original', (bits) => {
-  const weights = valuesOf(randomTensor('', [8, 64])) as Float32Array;
-  const { levels, scales } = quantize(weights, bits);
-  const errors = [...weights].map((weight, index) => {
-    const level = bits === 8 ? levels[index] : (levels[index >> 1] >> (4 * (index % 2))) & 15;
-    return Math.abs(level - 2 ** (bits - 1) - weight / scales[Math.floor(index / GROUP_SIZE)]);
-  });
-  expect(Math.max(...errors)).toBeLessThanOrEqual(1);
-  expect(errors.reduce((a, b) => a + b) / errors.length).toBeLessThan(0.3);
 });
 
 test('quantised models are smaller, and mostly agree with float32', async () => {

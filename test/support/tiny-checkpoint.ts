@@ -130,9 +130,16 @@ function randomWeights(config: typeof BASE & { head_dim?: number }) {
 }
 
 /** The files of a checkpoint, by name. */
-export function tinyCheckpoint({ config: changes = {}, dtype = 'F32', shards = 1 } = {}) {
+export function tinyCheckpoint({
+  config: changes = {},
+  dtype = 'F32',
+  shards = 1,
+  edit = (_weights: Weights) => {},
+} = {}) {
   const config = { ...BASE, ...changes };
-  const entries = Object.entries(randomWeights(config));
+  const weights = randomWeights(config);
+  edit(weights);
+  const entries = Object.entries(weights);
   const shardName = (shard: number) =>
     shards === 1 ? 'model.safetensors' : `model-0000${shard + 1}-of-0000${shards}.safetensors`;
   const files: Record<string, Uint8Array | object> = {

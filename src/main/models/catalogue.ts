@@ -2,12 +2,7 @@ import { z } from 'zod';
 import { readJson } from '../home/text-files.ts';
 import { packagePath } from '../programs/installation.ts';
 import { architectureOf, type Architecture } from './checkpoint/config.ts';
-import {
-  BYTES_PER_WEIGHT,
-  defaultQuantization,
-  weightsInLayers,
-  weightsPerLayer,
-} from './checkpoint/sizes.ts';
+import { layerBytes, matrixBytes, recipeFor, weightsInLayers } from './checkpoint/sizes.ts';
 import type { BlobRef, Block, LanguageManifest, Model } from './manifest.ts';
 
 const catalogueSchema = z.array(
@@ -57,16 +52,18 @@ function outlineOf(architecture: Architecture, vocabularySize: number): Language
     outputs: [],
     caches,
   });
+  const recipe = recipeFor(architecture);
   const table = (hash: string): BlobRef => ({
     hash,
-    bytes: vocabularySize * hiddenSize * BYTES_PER_WEIGHT.int8,
+    bytes: matrixBytes([hash, vocabularySize, hiddenSize], recipe),
   });
   const rotary = { hash: 'rotary', bytes: 4 * maxPositions * size };
-  const layerBytes =
-    weightsPerLayer(architecture) * BYTES_PER_WEIGHT[defaultQuantization(architecture)];
   const cache = { past: '', present: '', dtype: 'float32', heads, size } as const;
   const layers = windows.map((_, layer) =>
-    block([{ hash: `layer ${layer}`, bytes: layerBytes }, rotary], [cache, cache]),
+    block(
+      [{ hash: `layer ${layer}`, bytes: layerBytes(architecture, layer, recipe) }, rotary],
+      [cache, cache],
+    ),
   );
   return {
     kind: 'language',

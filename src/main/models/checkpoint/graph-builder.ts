@@ -6,7 +6,7 @@ import { tensorOf } from '../../../shared/tensor-values.ts';
 import { DTYPES, type Dtype } from '../../../shared/tensor.ts';
 import type { BlobRef } from '../manifest.ts';
 import { inlineTensor, makeNode, type Attributes } from '../nodes.ts';
-import { GROUP_SIZE } from './quantize.ts';
+import { groupsIn, zeroPointBytesIn } from './formats.ts';
 import type { Weight } from './weights.ts';
 
 /** Collects nodes, and the stored weights that they read. Each method returns a tensor's name. */
@@ -39,23 +39,22 @@ export class GraphBuilder {
     const product = bias ? `${name}/unbiased` : name;
     const [rows = 0, columns = 0] = weight.shape;
     if (weight.quantized) {
-      const { bits, scales } = weight.quantized;
-      const groups = columns / GROUP_SIZE;
+      const { bits, groupSize, scales, zeroPoints } = weight.quantized;
+      const groups = groupsIn(columns, weight.quantized);
       const inputs = [
         input,
-        this.stored(
-          `${name}.weight`,
-          'uint8',
-          [rows, groups, (GROUP_SIZE * bits) / 8],
-          weight.data,
-        ),
+        this.stored(`${name}.weight`, 'uint8', [rows, groups, (groupSize * bits) / 8], weight.data),
         this.stored(`${name}.scales`, 'float32', [rows, groups], scales),
       ];
+      if (zeroPoints) {
+        const shape = [rows, zeroPointBytesIn(columns, weight.quantized)];
+        inputs.push(this.stored(`${name}.zero_points`, 'uint8', shape, zeroPoints));
+      }
       this.node('com.microsoft:MatMulNBits', inputs, product, {
         K: BigInt(columns),
         N: BigInt(rows),
         bits: BigInt(bits),
-        block_size: BigInt(GROUP_SIZE),
+        block_size: BigInt(groupSize),
         // Activations in int8: the only level with fast CPU kernels.
         accuracy_level: 4n,
       });
@@ -70,17 +69,17 @@ export class GraphBuilder {
   lookUp(tokens: string, name: string, table: Weight): string {
     if (!table.quantized)
       return this.node('Gather', [this.floats(`${name}.weight`, table), tokens], name);
-    const { bits, scales } = table.quantized;
+    const { bits, groupSize, scales } = table.quantized;
     const [rows = 0, columns = 0] = table.shape;
     // A tied head reads the same bytes through an initializer of its own: a Reshape would copy them.
     const inputs = [
       this.stored(`${name}.weight`, 'uint8', [rows, (columns * bits) / 8], table.data),
       tokens,
-      this.stored(`${name}.scales`, 'float32', [rows, columns / GROUP_SIZE], scales),
+      this.stored(`${name}.scales`, 'float32', [rows, columns / groupSize], scales),
     ];
     return this.node('com.microsoft:GatherBlockQuantized', inputs, name, {
       bits: BigInt(bits),
-      block_size: BigInt(GROUP_SIZE),
+      block_size: BigInt(groupSize),
       gather_axis: 0n,
       quantize_axis: 1n,
     });

@@ -1,39 +1,144 @@
-/** How many neighbouring weights of a row share a scale. */
-export const GROUP_SIZE = 32;
+import { groupsIn, levelBytesIn, zeroPointBytesIn, type Format } from './formats.ts';
 
-export type Bits = 4 | 8;
+/** Rows in the layout of `MatMulNBits`: a weight is its group's scale × (its level − the zero point). */
+export interface Quantized {
+  readonly levels: Uint8Array;
+  readonly scales: Float32Array;
+  /** Empty with 8 bits, whose zero point is always 128. */
+  readonly zeroPoints: Uint8Array;
+}
+
+const TOP_LEVEL = 15;
 
 /**
- * Symmetric quantisation in the layout of `MatMulNBits`. A group's scale takes the sign that puts
- * its largest weight on the lowest level, which has no positive twin and would go unused.
+ * By how many levels a group's range may overshoot the sixteen that there are. Clipping its extremes
+ * gives all its other weights finer steps. Sixteen candidates were no better than these.
  */
+const OVERSHOOTS = [0, 0.5, 1, 1.5];
+
+/** Quantises whole rows. With 4 bits, `importance` says how much each column's squared error counts. */
 export function quantize(
   weights: Float32Array,
-  bits: Bits,
-): { levels: Uint8Array; scales: Float32Array } {
-  const zero = 2 ** (bits - 1);
-  const highest = 2 * zero - 1;
-  const levels = new Uint8Array((weights.length * bits) / 8);
-  const scales = new Float32Array(weights.length / GROUP_SIZE);
-  for (let group = 0; group < scales.length; group++) {
-    const start = group * GROUP_SIZE;
-    let extreme = 0;
-    for (let index = start; index < start + GROUP_SIZE; index++) {
-      const weight = weights[index] ?? 0;
-      if (Math.abs(weight) > Math.abs(extreme)) extreme = weight;
-    }
-    scales[group] = extreme / -zero;
-    const inverse = extreme === 0 ? 0 : -zero / extreme;
-    for (let index = start; index < start + GROUP_SIZE; index += 2) {
-      const first = Math.min(((weights[index] ?? 0) * inverse + zero + 0.5) | 0, highest);
-      const second = Math.min(((weights[index + 1] ?? 0) * inverse + zero + 0.5) | 0, highest);
-      if (bits === 4) {
-        levels[index >> 1] = first | (second << 4);
-      } else {
-        levels[index] = first;
-        levels[index + 1] = second;
+  columns: number,
+  format: Format,
+  importance: Float32Array = new Float32Array(columns).fill(1),
+): Quantized {
+  const { bits, groupSize } = format;
+  const rows = weights.length / columns;
+  const groups = groupsIn(columns, format);
+  const zeroPointBytes = zeroPointBytesIn(columns, format);
+  const levels = new Uint8Array(rows * levelBytesIn(columns, format));
+  const scales = new Float32Array(rows * groups);
+  const zeroPoints = new Uint8Array(rows * zeroPointBytes);
+  for (let row = 0; row < rows; row++) {
+    for (let group = 0; group < groups; group++) {
+      const column = group * groupSize;
+      const start = row * columns + column;
+      const end = start + Math.min(groupSize, columns - column);
+      const index = row * groups + group;
+      const offset = (index * groupSize * bits) / 8;
+      if (bits === 8) {
+        levels.fill(128, offset + end - start, offset + groupSize);
+        scales[index] = roundToBytes(weights, start, end, levels, offset);
+        continue;
       }
+      const grid = searchGrid(weights, start, end, importance, column);
+      roundToNibbles(weights, start, end, grid, levels, offset);
+      levels.fill(0x11 * grid.zero, offset + (end - start) / 2, offset + groupSize / 2);
+      scales[index] = grid.scale;
+      const byte = row * zeroPointBytes + (group >> 1);
+      zeroPoints[byte] = (zeroPoints[byte] ?? 0) | (grid.zero << (4 * (group & 1)));
     }
   }
-  return { levels, scales };
+  return { levels, scales, zeroPoints };
+}
+
+/**
+ * Returns the scale. It takes the sign that puts the largest weight on the lowest level, which has no
+ * positive twin and would go unused.
+ */
+function roundToBytes(
+  weights: Float32Array,
+  start: number,
+  end: number,
+  levels: Uint8Array,
+  offset: number,
+): number {
+  let extreme = 0;
+  for (let index = start; index < end; index++) {
+    const weight = weights[index] ?? 0;
+    if (Math.abs(weight) > Math.abs(extreme)) extreme = weight;
+  }
+  const inverse = extreme === 0 ? 0 : -128 / extreme;
+  for (let index = start; index < end; index++) {
+    levels[offset + index - start] = Math.min(((weights[index] ?? 0) * inverse + 128.5) | 0, 255);
+  }
+  return extreme / -128;
+}
+
+interface Grid {
+  readonly scale: number;
+  readonly zero: number;
+}
+
+function levelOf(position: number): number {
+  return Math.min(Math.max(position | 0, 0), TOP_LEVEL);
+}
+
+/** Rounds to each candidate grid, fits the scale to those levels by least squares, and takes the best. */
+function searchGrid(
+  weights: Float32Array,
+  start: number,
+  end: number,
+  importance: Float32Array,
+  column: number,
+): Grid {
+  let least = 0;
+  let most = 0;
+  for (let index = start; index < end; index++) {
+    const weight = weights[index] ?? 0;
+    if (weight < least) least = weight;
+    if (weight > most) most = weight;
+  }
+  let best: Grid = { scale: 0, zero: 0 };
+  if (least === most) return best;
+  let mostExplained = 0;
+  for (const overshoot of OVERSHOOTS) {
+    const inverse = (TOP_LEVEL + overshoot) / (most - least);
+    const zero = levelOf((TOP_LEVEL + 1 - (most + least) * inverse) / 2);
+    const shift = zero + 0.5;
+    let products = 0;
+    let squares = 0;
+    for (let index = start; index < end; index++) {
+      const weight = weights[index] ?? 0;
+      const steps = levelOf(weight * inverse + shift) - zero;
+      const weighted = steps * (importance[column + index - start] ?? 0);
+      products += weighted * weight;
+      squares += weighted * steps;
+    }
+    // The error that remains is the weights' own sum of squares, less this.
+    const explained = (products * products) / squares;
+    if (explained > mostExplained) {
+      mostExplained = explained;
+      best = { scale: products / squares, zero };
+    }
+  }
+  return best;
+}
+
+function roundToNibbles(
+  weights: Float32Array,
+  start: number,
+  end: number,
+  { scale, zero }: Grid,
+  levels: Uint8Array,
+  offset: number,
+): void {
+  const inverse = scale === 0 ? 0 : 1 / scale;
+  const shift = zero + 0.5;
+  for (let index = start; index < end; index += 2) {
+    const first = levelOf((weights[index] ?? 0) * inverse + shift);
+    const second = levelOf((weights[index + 1] ?? 0) * inverse + shift);
+    levels[offset + ((index - start) >> 1)] = first | (second << 4);
+  }
 }

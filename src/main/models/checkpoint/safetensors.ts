@@ -2,19 +2,28 @@ import fs from 'node:fs';
 import { buffer } from 'node:stream/consumers';
 import { z } from 'zod';
 import { StagecoachError } from '../../../shared/errors.ts';
+import { at } from '../../../shared/lists.ts';
 import { MIB } from '../../../shared/sizes.ts';
 import { floatsFromHalves } from '../../../shared/tensor-values.ts';
 import { elementCount } from '../../../shared/tensor.ts';
 import { readRange } from '../blobs.ts';
 
 const MAX_HEADER_BYTES = 100 * MIB;
-/** A multiple of every group size, so that no group spans two pieces. */
 const PIECE_ELEMENTS = 2 ** 20;
 
 const halvesIn = (bytes: Buffer): Uint16Array => new Uint16Array(bytes.buffer, 0, bytes.length / 2);
 
-const FORMATS = new Map<string, { bytes: number; widen: (bytes: Buffer) => Float32Array }>([
-  ['F32', { bytes: 4, widen: (bytes) => new Float32Array(bytes.buffer, 0, bytes.length / 4) }],
+interface Encoding {
+  readonly bytes: number;
+  readonly widen: (bytes: Buffer) => Float32Array;
+}
+
+const FLOAT32: Encoding = {
+  bytes: 4,
+  widen: (bytes) => new Float32Array(bytes.buffer, 0, bytes.length / 4),
+};
+const FORMATS = new Map<string, Encoding>([
+  ['F32', FLOAT32],
   ['F16', { bytes: 2, widen: (bytes) => floatsFromHalves(halvesIn(bytes)) }],
   ['BF16', { bytes: 2, widen: (bytes) => floatsFromBrainFloats(halvesIn(bytes)) }],
 ]);
@@ -35,8 +44,38 @@ const entrySchema = z.object({
 export interface SourceTensor {
   readonly name: string;
   readonly shape: readonly number[];
-  /** Its values in pieces, each good until the next is asked for. */
+  /** Its values in pieces of whole rows, each good until the next is asked for. */
   floats(): AsyncGenerator<Float32Array>;
+}
+
+/** A vector counts as one column. */
+export function rowWidthOf(shape: readonly number[]): number {
+  return shape.length === 2 ? Math.max(at(shape, 1), 1) : 1;
+}
+
+function tensorAt(
+  name: string,
+  shape: readonly number[],
+  file: string,
+  start: number,
+  { bytes, widen }: Encoding,
+): SourceTensor {
+  const width = rowWidthOf(shape);
+  const pieceBytes = Math.ceil(PIECE_ELEMENTS / width) * width * bytes;
+  return {
+    name,
+    shape,
+    async *floats() {
+      for await (const piece of readRange(file, start, elementCount(shape) * bytes, pieceBytes)) {
+        yield widen(piece);
+      }
+    },
+  };
+}
+
+/** A tensor that has a file to itself. */
+export function float32Tensor(name: string, shape: readonly number[], file: string): SourceTensor {
+  return tensorAt(name, shape, file, 0, FLOAT32);
 }
 
 /** Lists the tensors of a safetensors file, without reading them. */
@@ -83,14 +122,6 @@ export async function readSafetensors(file: string, shownName: string): Promise<
         `it is truncated: "${name}" needs ${start + length} bytes, and it has ${fileBytes}`,
       );
     }
-    return {
-      name,
-      shape,
-      async *floats() {
-        for await (const piece of readRange(file, start, length, PIECE_ELEMENTS * format.bytes)) {
-          yield format.widen(piece);
-        }
-      },
-    };
+    return tensorAt(name, shape, file, start, format);
   });
 }

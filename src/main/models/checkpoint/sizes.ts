@@ -1,24 +1,49 @@
 import type { Quantization } from '../../../shared/bridge.ts';
+import { sum } from '../../../shared/lists.ts';
 import type { Architecture } from './config.ts';
+import { formatOf, groupsIn, levelBytesIn, zeroPointBytesIn, type Recipe } from './formats.ts';
 
-/** With each group's float32 scale. */
-export const BYTES_PER_WEIGHT = { none: 4, int8: 1.125, int4: 0.625 };
+type Matrix = readonly [name: string, rows: number, columns: number];
 
-export function weightsPerLayer({
-  hiddenSize,
-  mlpSize,
-  heads,
-  keyValueHeads,
-  headSize,
-}: Architecture): number {
-  return hiddenSize * (3 * mlpSize + 2 * (heads + keyValueHeads) * headSize);
+function matricesOf(architecture: Architecture, layer: number): Matrix[] {
+  const { hiddenSize, mlpSize, heads, keyValueHeads, headSize } = architecture;
+  const name = (part: string): string => `layers.${layer}.${part}_proj.weight`;
+  return [
+    [name('self_attn.q'), heads * headSize, hiddenSize],
+    [name('self_attn.k'), keyValueHeads * headSize, hiddenSize],
+    [name('self_attn.v'), keyValueHeads * headSize, hiddenSize],
+    [name('self_attn.o'), hiddenSize, heads * headSize],
+    [name('mlp.gate'), mlpSize, hiddenSize],
+    [name('mlp.up'), mlpSize, hiddenSize],
+    [name('mlp.down'), hiddenSize, mlpSize],
+  ];
+}
+
+/** As it is stored, with its scales and zero points. */
+export function matrixBytes([name, rows, columns]: Matrix, recipe: Recipe): number {
+  const format = formatOf(name, [rows, columns], recipe);
+  if (!format) return 4 * rows * columns;
+  const scaleBytes = 4 * groupsIn(columns, format);
+  return rows * (levelBytesIn(columns, format) + scaleBytes + zeroPointBytesIn(columns, format));
+}
+
+export function layerBytes(architecture: Architecture, layer: number, recipe: Recipe): number {
+  return sum(matricesOf(architecture, layer).map((matrix) => matrixBytes(matrix, recipe)));
 }
 
 export function weightsInLayers(architecture: Architecture): number {
-  return architecture.windows.length * weightsPerLayer(architecture);
+  const perLayer = sum(matricesOf(architecture, 0).map(([, rows, columns]) => rows * columns));
+  return architecture.windows.length * perLayer;
+}
+
+export function recipeFor(
+  architecture: Architecture,
+  quantization = defaultQuantization(architecture),
+): Recipe {
+  return { quantization, layerCount: architecture.windows.length };
 }
 
 /** Small models lose the most to four bits, and have the least to gain. */
-export function defaultQuantization(architecture: Architecture): Quantization {
+function defaultQuantization(architecture: Architecture): Quantization {
   return weightsInLayers(architecture) < 1e9 ? 'int8' : 'int4';
 }

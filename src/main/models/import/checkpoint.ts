@@ -5,12 +5,11 @@ import { parseOrThrow } from '../../../shared/errors.ts';
 import { sum } from '../../../shared/lists.ts';
 import { architectureOf } from '../checkpoint/config.ts';
 import { buildDecoder } from '../checkpoint/decoder-graph.ts';
-import { BYTES_PER_WEIGHT, defaultQuantization, weightsInLayers } from '../checkpoint/sizes.ts';
-import type { Weight } from '../checkpoint/weights.ts';
+import { layerBytes, recipeFor } from '../checkpoint/sizes.ts';
 import { checkFreeSpace } from '../disk-space.ts';
 import type { Job } from './job.ts';
 import { besideFile } from './model-files.ts';
-import { convertShard } from './shard.ts';
+import { convertShard, joinShards, type ConvertedShard } from './shard.ts';
 
 async function shardsOf({ files }: Job, file: string): Promise<string[]> {
   const index = /\.json$/i.test(file) ? file : besideFile(file, 'model.safetensors.index.json');
@@ -31,7 +30,8 @@ export async function convertCheckpoint(
 ): Promise<{ model: ModelProto; note: string }> {
   const { files, blobs, report } = job;
   const architecture = architectureOf(await files.json(besideFile(file, 'config.json')));
-  const quantization = wanted ?? defaultQuantization(architecture);
+  const recipe = recipeFor(architecture, wanted);
+  const { quantization, layerCount } = recipe;
   const shards = await shardsOf(job, file);
   // Before the long part, so that what is missing is said at once.
   await files.open(files.near(file, 'tokenizer.json') ?? besideFile(file, 'tokenizer.json'));
@@ -40,22 +40,25 @@ export async function convertCheckpoint(
   const largestBytes = Math.max(
     ...shards.map((shard) => files.sizeOf(shard) + files.bytesToFetch(shard)),
   );
+  // Where a layer lies in two shards, its attention or its MLP waits as float32.
+  const splitLayers = quantization === 'int4' ? Math.min(shards.length - 1, layerCount) : 0;
+  const waitingBytes = splitLayers * layerBytes(architecture, 0, recipeFor(architecture, 'none'));
   checkFreeSpace(
     blobs.folder,
-    1.25 * weightsInLayers(architecture) * BYTES_PER_WEIGHT[quantization] + largestBytes,
+    1.25 * layerCount * layerBytes(architecture, 0, recipe) + waitingBytes + largestBytes,
   );
 
   const text = quantization === 'none' ? 'Converting to float32' : `Quantising to ${quantization}`;
   const sizes = shards.map((shard) => files.sizeOf(shard));
-  const weights = new Map<string, Weight>();
+  const converted: ConvertedShard[] = [];
   for (const [index, shard] of shards.entries()) {
     const onProgress = (share: number): void => {
       const doneBytes = sum(sizes.slice(0, index)) + Math.floor(share * files.sizeOf(shard));
       report({ text, done_bytes: doneBytes, total_bytes: sum(sizes) });
     };
-    for (const [name, weight] of await convertShard(job, shard, quantization, onProgress))
-      weights.set(name, weight);
+    converted.push(await convertShard(job, shard, recipe, onProgress));
   }
+  const weights = await joinShards(blobs, converted, recipe);
   const note = `Built from safetensors, with ${quantization === 'none' ? 'float32' : quantization} weights.`;
   return { model: await buildDecoder(architecture, weights, blobs), note };
 }

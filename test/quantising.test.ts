@@ -1,0 +1,208 @@
+import fc from 'fast-check';
+import { afterAll, expect, test } from 'vitest';
+import { architectureOf } from '../src/main/models/checkpoint/config.ts';
+import type { Format } from '../src/main/models/checkpoint/formats.ts';
+import { quantize } from '../src/main/models/checkpoint/quantize.ts';
+import { layerBytes, matrixBytes, recipeFor } from '../src/main/models/checkpoint/sizes.ts';
+import { totalBytes, type LanguageManifest } from '../src/main/models/manifest.ts';
+import { inlineTensor } from '../src/main/models/nodes.ts';
+import { composeReference } from '../src/main/models/rewrite/for-device.ts';
+import { sum } from '../src/shared/lists.ts';
+import { numbersOf, tensorOf, valuesOf } from '../src/shared/tensor-values.ts';
+import { loadInto, play, startWorker } from './support/device-stage.ts';
+import { folderWith } from './support/folders.ts';
+import { makeNode, onnx, randomTensor, stockOutputs } from './support/graphs.ts';
+import { startHost } from './support/host.ts';
+import { tinyCheckpoint, type Weights } from './support/tiny-checkpoint.ts';
+
+const { host, call, close } = await startHost();
+const worker = await startWorker();
+afterAll(() => Promise.all([close(), worker.retire()]));
+
+const squaredError = (actual: ArrayLike<number>, wanted: ArrayLike<number>, counts?: number[]) =>
+  sum(Array.from(wanted, (value, index) => (actual[index] - value) ** 2 * (counts?.[index] ?? 1)));
+
+/** The weights as ONNX Runtime reads them: their product with the identity. */
+async function readByRuntime(weights: Float32Array, columns: number, format: Format) {
+  const { levels, scales, zeroPoints } = quantize(weights, columns, format);
+  const rows = weights.length / columns;
+  const groups = Math.ceil(columns / format.groupSize);
+  const stored = [
+    tensorOf('levels', 'uint8', [rows, groups, (format.groupSize * format.bits) / 8], levels),
+    tensorOf('scales', 'float32', [rows, groups], scales),
+    ...(format.bits === 4
+      ? [tensorOf('zeros', 'uint8', [rows, Math.ceil(groups / 2)], zeroPoints)]
+      : []),
+  ];
+  const node = makeNode(
+    'com.microsoft:MatMulNBits',
+    ['x', ...stored.map(({ name }) => name)],
+    ['y'],
+    {
+      K: BigInt(columns),
+      N: BigInt(rows),
+      bits: BigInt(format.bits),
+      block_size: BigInt(format.groupSize),
+      accuracy_level: 4n,
+    },
+  );
+  const model = onnx(
+    { x: ['float32', [columns, columns]] },
+    { y: ['float32', [columns, rows]] },
+    [node],
+    stored.map(inlineTensor),
+  );
+  const ones = Array.from({ length: columns ** 2 }, (_, at) => Number(at % (columns + 1) === 0));
+  const [product] = await stockOutputs(model, [tensorOf('x', 'float32', [columns, columns], ones)]);
+  const transposed = numbersOf(product);
+  return weights.map((_, at) => transposed[(at % columns) * rows + Math.floor(at / columns)]);
+}
+
+test.each([
+  [4, 32, 96],
+  [4, 64, 576],
+  [4, 128, 576],
+  [8, 32, 64],
+  [8, 128, 576],
+] as const)(
+  'the runtime reads %i-bit groups of %i in rows of %i to within a level',
+  async (bits, groupSize, columns) => {
+    // Rows of different sizes and centres, so that one's scale or zero point fits no other.
+    const weights = (valuesOf(randomTensor('', [6, columns])) as Float32Array).map((value, at) => {
+      const row = Math.floor(at / columns);
+      return row * (value + (row - 3) / 8);
+    });
+    const read = await readByRuntime(weights, columns, { bits, groupSize });
+    for (let start = 0; start < weights.length; start += columns) {
+      const row = weights.subarray(start, start + columns);
+      const step = (2 * Math.max(...row.map(Math.abs))) / 2 ** bits;
+      const errors = row.map((weight, column) => Math.abs(read[start + column] - weight));
+      expect(Math.max(...errors)).toBeLessThanOrEqual(1.5 * step);
+      expect(sum(errors) / columns).toBeLessThanOrEqual(0.3 * step);
+    }
+  },
+);
+
+/** The squared errors in one group: of the search, and of rounding to its range's sixteen levels. */
+function errorsOf(group: Float32Array, importance: number[]) {
+  const format = { bits: 4, groupSize: group.length } as const;
+  const { levels, scales, zeroPoints } = quantize(
+    group,
+    group.length,
+    format,
+    Float32Array.from(importance),
+  );
+  const searched = Array.from(
+    group,
+    (_, at) => scales[0] * (((levels[at >> 1] >> (4 * (at % 2))) & 15) - zeroPoints[0]),
+  );
+  const least = Math.min(0, ...group);
+  const step = (Math.max(0, ...group) - least) / 15 || 1;
+  const zero = Math.round(-least / step);
+  const plain = Array.from(
+    group,
+    (weight) => step * Math.min(Math.max(Math.round(weight / step), -zero), 15 - zero),
+  );
+  return [searched, plain].map((rounded) => squaredError(rounded, group, importance));
+}
+
+test('the search never has more error than plain rounding', () => {
+  const listOf = (min: number, max: number) =>
+    fc.array(fc.integer({ min, max }), { minLength: 32, maxLength: 32 });
+  fc.assert(
+    fc.property(listOf(-1e6, 1e6), listOf(1, 256), (weights, importance) => {
+      // Sines, because whole numbers fall halfway between levels, where either choice is plain.
+      const group = Float32Array.from(weights, (weight) => Math.sin(weight) ** 3);
+      const [searched, plain] = errorsOf(group, importance);
+      expect(searched).toBeLessThanOrEqual(plain * 1.0001 + 1e-10);
+    }),
+    { seed: 1, numRuns: 500 },
+  );
+});
+
+test('on bell-shaped weights the search has clearly less', () => {
+  const errors = Array.from({ length: 100 }, (_, seed) => {
+    const uniform = numbersOf(randomTensor('', [128, 4], seed + 1));
+    const group = new Float32Array(128).map((_, at) => sum(uniform.slice(4 * at, 4 * at + 4)));
+    return errorsOf(group, Array(128).fill(1));
+  });
+  const [searched, plain] = [0, 1].map((kind) => sum(errors.map((pair) => pair[kind])));
+  expect(searched).toBeLessThan(0.95 * plain);
+});
+
+/** Its MLP ends in a part of a group, and has an odd number of them. */
+const CONFIG = { num_hidden_layers: 2, intermediate_size: 352, tie_word_embeddings: true };
+
+async function imported(quantize: 'none' | 'int4' | 'int8', options = {}) {
+  const files = tinyCheckpoint({ config: CONFIG, ...options });
+  const { name } = await call('add', { source: folderWith(files), quantize });
+  const { id, manifest } = await host.store.model(name);
+  return { id, manifest: manifest as LanguageManifest, config: files['config.json'] };
+}
+
+/** Adds biases to the MLP, and moves size from some columns to their inputs, as training does. */
+const unevenBy = (factor: number) => (weights: Weights) => {
+  const isLoud = (index: number) => index % 16 === 3;
+  const scale = (name: string, applies: (at: number) => boolean, by: number) =>
+    weights[name].values.forEach((value, at, all) => (all[at] = applies(at) ? value * by : value));
+  for (const layer of ['model.layers.0', 'model.layers.1']) {
+    const bias = valuesOf(randomTensor('', [352])) as Float32Array;
+    weights[`${layer}.mlp.up_proj.bias`] = { shape: [352], values: bias };
+    for (const maker of ['input_layernorm.weight', 'post_attention_layernorm.weight'])
+      scale(`${layer}.${maker}`, isLoud, factor);
+    scale(`${layer}.mlp.up_proj.bias`, isLoud, factor);
+    scale(`${layer}.mlp.up_proj.weight`, (at) => isLoud(at >> 6), factor);
+    for (const reader of ['q', 'k', 'v'])
+      scale(`${layer}.self_attn.${reader}_proj.weight`, isLoud, 1 / factor);
+    for (const reader of ['gate', 'up', 'down'])
+      scale(`${layer}.mlp.${reader}_proj.weight`, isLoud, 1 / factor);
+  }
+};
+
+async function logitsOf(quantize: 'none' | 'int4', edit: (weights: Weights) => void) {
+  const { manifest } = await imported(quantize, { edit });
+  const whole = { start: 0, end: manifest.blocks.length, context: 32, slots: 1 };
+  const { blobs } = host.store;
+  const stage = await loadInto(worker, blobs, await composeReference(blobs, manifest, whole), {
+    ep: 'cpu',
+    intra_op_num_threads: 1,
+  });
+  const steps = Array.from({ length: 32 }, (_, at): [string, number, number] => ['a', at, 1]);
+  return (await play([stage], manifest, steps)).flatMap(numbersOf);
+}
+
+test('small weights that meet large activations lose little more than any others', async () => {
+  const exact = await logitsOf('none', unevenBy(1));
+  const errorWith = async (factor: number) =>
+    squaredError(await logitsOf('int4', unevenBy(factor)), exact) /
+    sum(exact.map((logit) => logit ** 2));
+  const even = await errorWith(1);
+  expect(even).toBeLessThan(0.2);
+  expect(await errorWith(12)).toBeLessThan(1.6 * even);
+});
+
+test('the model is the same however its checkpoint is sharded', async () => {
+  const edit = unevenBy(12);
+  const { id } = await imported('int4', { edit });
+  for (const shards of [2, 3]) expect((await imported('int4', { edit, shards })).id).toBe(id);
+});
+
+test.each(['none', 'int8', 'int4'] as const)(
+  'with %s a tied embedding is stored once, and the sizes are as foretold',
+  async (quantization) => {
+    const { manifest, config } = await imported(quantization);
+    const [embedding, ...layers] = manifest.blocks;
+    const head = layers.pop()!;
+    const architecture = architectureOf(config);
+    const recipe = recipeFor(architecture, quantization);
+    const normBytes = 4 * 64;
+    const rotaryBytes = 4 * 1024 * 16;
+    expect(totalBytes(embedding.weights)).toBe(matrixBytes(['embedding', 260, 64], recipe));
+    const hashes = head.weights.map(({ hash }) => hash);
+    expect(hashes).toEqual(expect.arrayContaining(embedding.weights.map(({ hash }) => hash)));
+    expect(totalBytes(head.weights)).toBe(totalBytes(embedding.weights) + normBytes);
+    expect(layers.map(({ weights }) => totalBytes(weights))).toEqual(
+      layers.map((_, at) => layerBytes(architecture, at, recipe) + 2 * normBytes + rotaryBytes),
+    );
+  },
+);
