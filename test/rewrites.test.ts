@@ -105,6 +105,21 @@ describe('a decoder', () => {
     }
   });
 
+  test('rows that end in a part of a group are lengthened, for Qualcomm to an even count', async () => {
+    const source = checkpoint('llama', { intermediate_size: 352 });
+    const { errorOn, compose } = await decoderFrom(source, 'int4');
+    expect(await errorOn(WEBGPU)).toBeLessThan(1e-4);
+    expect(await errorOn(DIRECTML)).toBeLessThan(1e-4);
+    expect(await errorOn(FLOAT16_NPU)).toBeLessThan(0.01);
+    const lengthsOn = async (device) =>
+      graphOf(decode((await compose(device)).graphs[0]))
+        .node.filter(({ name }) => name.endsWith('down_proj'))
+        .map(({ attribute }) => attribute.find(({ name }) => name === 'K')!.i);
+    expect(await lengthsOn(DIRECTML)).toEqual([384n, 384n]);
+    // The last layer's has 8 bits, and no zero points.
+    expect(await lengthsOn(FLOAT16_NPU)).toEqual([512n, 384n]);
+  });
+
   test.each([
     [
       'a scale, a soft cap and a window',

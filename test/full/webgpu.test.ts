@@ -36,6 +36,13 @@ test("a language model with its middle stage on WebGPU gives transformers' token
   ]);
 });
 
+test("doctor's int4 decoder gives the CPU's numbers on WebGPU", async () => {
+  const { call } = await openHost({});
+  const { checks } = (await call('doctor', {})).devices.find(({ ep }) => ep === 'webgpu')!;
+  expect(checks[1]).toMatchObject({ model: 'decoder', passed: true });
+  expect(checks[1].fallback_ops).not.toHaveProperty('MatMulNBits');
+});
+
 test("a vision model gives the CPU's results, and shows the operator that WebGPU lacks", async () => {
   const nodes = [
     makeNode('Conv', ['pixels', 'kernel'], ['features'], { kernel_shape: [3n, 3n] }),

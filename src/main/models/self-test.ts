@@ -9,7 +9,8 @@ import { declare } from './ports.ts';
 export const SMALL_DECODER = {
   model_type: 'llama',
   hidden_size: 256,
-  intermediate_size: 768,
+  // Four groups of weights and a part of a fifth, which some devices take only after a rewrite.
+  intermediate_size: 608,
   num_hidden_layers: 4,
   num_attention_heads: 4,
   num_key_value_heads: 2,

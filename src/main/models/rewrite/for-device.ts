@@ -15,6 +15,7 @@ import { finiteMasks, fuseNorms } from './overflow.ts';
 import { plainOperators } from './plain-operators.ts';
 import { hasFinalForm, needsQdq } from './qdq.ts';
 import { keepShortTables, plainRotary, tabulateAngles } from './rotary.ts';
+import { wholeGroups } from './whole-groups.ts';
 
 export interface Composed {
   readonly graphs: Uint8Array[];
@@ -78,6 +79,7 @@ async function prepare(work: Rewriting, needs: Needs, isDecoder: boolean): Promi
   if (hasFinalForm(work.model)) return { ...needs, float16: false };
   if (needs.onlyQdq) throw needsQdq(isDecoder);
   await work.apply('no int8 activations', exactActivations);
+  await work.apply('whole groups', (model) => wholeGroups(model, needs.pairsZeroPoints));
   await work.apply('plain operators', (model) => plainOperators(model, needs.lacks));
   if (needs.float16) {
     await work.apply('fused norms', fuseNorms);

@@ -14,6 +14,8 @@ export interface Needs {
   readonly float16?: boolean;
   readonly onlyQdq?: boolean;
   readonly failsOnAllowZero?: boolean;
+  /** Whether it refuses a row of quantised weights whose last zero point has a byte to itself. */
+  readonly pairsZeroPoints?: boolean;
 }
 
 export function needsOf({ ep, type }: Target): Needs {
@@ -34,7 +36,7 @@ export function needsOf({ ep, type }: Target): Needs {
       };
     // On a PC without the NPU, its CPU device is the NPU's simulator.
     case 'qnn':
-      return { ...plugin, float16: type !== 'gpu' };
+      return { ...plugin, float16: type !== 'gpu', pairsZeroPoints: true };
     case 'openvino':
       return { ...plugin, float16: type === 'npu' };
     case 'vitisai':
