@@ -63,10 +63,10 @@ async function startHub(
       return hub.intercept(name, response, bytes) || response.end(bytes);
     }),
   );
-  const add = async (source = 'owner/net', env = {}) => {
+  const add = async (source = 'owner/net', env = {}, flags: string[] = []) => {
     const variables = { HF_ENDPOINT: url, HF_HUB_DOWNLOAD_TIMEOUT: '2', ...env };
     return JSON.parse(
-      (await stagecoach(hub.home, ['add', source, '--json'], { env: variables })).stdout,
+      (await stagecoach(hub.home, ['add', source, ...flags, '--json'], { env: variables })).stdout,
     );
   };
   return Object.assign(hub, { url, add });
@@ -167,16 +167,18 @@ test('a shard is quantised and deleted before the next arrives', async () => {
 
 test('shards that were quantised are not fetched again after a failure', async () => {
   const hub = await startHub(tinyCheckpoint({ shards: 3 }));
+  // In int4 some tensors also wait for a later shard.
+  const add = () => hub.add('owner/net', {}, ['--quantize', 'int4']);
   hub.intercept = (name, response) => name.includes('00003-of') && response.writeHead(403).end();
-  expect((await hub.add()).error.code).toBe('download_failed');
+  expect((await add()).error.code).toBe('download_failed');
   hub.intercept = () => false;
   hub.downloads.length = 0;
-  const { id } = await hub.add();
+  const { id } = await add();
   expect(hub.downloads.filter((name) => name.endsWith('.safetensors'))).toEqual([
     'model-00003-of-00003.safetensors',
   ]);
   expect(fs.readdirSync(path.join(hub.home, 'downloads'))).toEqual([]);
-  expect((await hub.add()).id).toBe(id);
+  expect((await add()).id).toBe(id);
 });
 
 test('HTTP_PROXY is honoured', async () => {

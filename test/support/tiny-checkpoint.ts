@@ -134,11 +134,11 @@ export function tinyCheckpoint({
   config: changes = {},
   dtype = 'F32',
   shards = 1,
-  edit = (_weights: Weights) => {},
+  edit = undefined as ((weights: Weights) => void) | undefined,
 } = {}) {
   const config = { ...BASE, ...changes };
   const weights = randomWeights(config);
-  edit(weights);
+  edit?.(weights);
   const entries = Object.entries(weights);
   const shardName = (shard: number) =>
     shards === 1 ? 'model.safetensors' : `model-0000${shard + 1}-of-0000${shards}.safetensors`;
