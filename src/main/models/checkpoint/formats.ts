@@ -1,4 +1,4 @@
-// Which tensor gets how many bits. docs/models.md has the measurements behind each choice.
+// Which tensor gets how many bits. Each choice was made by KL divergence and speed on SmolLM2.
 import type { Quantization } from '../../../shared/bridge.ts';
 
 export interface Format {

@@ -43,7 +43,10 @@ export function recipeFor(
   return { quantization, layerCount: architecture.windows.length };
 }
 
-/** Small models lose the most to four bits, and have the least to gain. */
+/**
+ * Up to 1.7B weights, the largest model measured, int8 keeps float32's best token 96% of the time and
+ * int4 at most 86%. So int4 is left for models whose int8 weights would take well over 2 GB.
+ */
 function defaultQuantization(architecture: Architecture): Quantization {
-  return weightsInLayers(architecture) < 1e9 ? 'int8' : 'int4';
+  return weightsInLayers(architecture) < 2e9 ? 'int8' : 'int4';
 }
