@@ -8,7 +8,12 @@ import { expectLogprobs } from './support/logprobs.ts';
 import { LONG, REFERENCE } from './support/reference.ts';
 import { tinyLlama } from './support/tiny-llama.ts';
 
-const alone = await startHost({ parallel: 1, max_queue: 1 });
+const alone = await startHost({
+  parallel: 1,
+  max_queue: 1,
+  prefix_cache: false,
+  speculation: false,
+});
 afterAll(alone.close);
 await alone.call('add', { source: tinyLlama(), quantize: 'none' });
 

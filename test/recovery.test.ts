@@ -3,27 +3,22 @@ import { SPOT_TOLERANCE, spotDeviation } from '../src/main/routes/spot-checks.ts
 import { seededTensor } from '../src/shared/seeded.ts';
 import { tensorOf } from '../src/shared/tensor-values.ts';
 import { openHost, openLender, type TestHost } from './support/host.ts';
-import { addressOf, answer, blamesAt, eventually, meddle, requester } from './support/network.ts';
+import {
+  addressOf,
+  answer,
+  blamesAt,
+  eventually,
+  givenTokens,
+  killWorker,
+  meddle,
+  overTwoLenders,
+  requester,
+} from './support/network.ts';
 import { LONG, REFERENCE, SHORT } from './support/reference.ts';
 import { tinyLlama } from './support/tiny-llama.ts';
 
-const killWorker = ({ host }: TestHost) =>
-  process.kill(host.stages.list()[0].figures().pid, 'SIGKILL');
-const givenTokens = ({ host }: TestHost) => host.lending.status().given.tokens;
 const bansAt = ({ host }: TestHost) =>
   Object.fromEntries(host.network.peers().map(({ name, ban }) => [name, ban !== null]));
-
-/** A loaded route over two lenders, of three layers each. */
-async function overTwoLenders() {
-  const a = await requester({ max_layers: 0 });
-  const lenders = [
-    await openLender(a, { name: 'x', max_layers: 3 }),
-    await openLender(a, { name: 'y', max_layers: 3 }),
-  ];
-  const { stages } = await a.call('load', { model: 'tiny' });
-  const [first, second] = stages[1].peer!.name === 'x' ? lenders : lenders.toReversed();
-  return { a, first, second, stages };
-}
 
 describe('a lost stage', () => {
   test('is rebuilt alone, from the log, on as many peers as it takes', async () => {

@@ -15,6 +15,7 @@ import { longs, nodes, scalar, weight } from './support/graph-text.ts';
 import { dense, makeNode, onnx, stockOutputs, X } from './support/graphs.ts';
 import { startHost } from './support/host.ts';
 import { difference } from './support/in-stages.ts';
+import { SHORT } from './support/reference.ts';
 import { tinyCheckpoint, VARIANTS } from './support/tiny-checkpoint.ts';
 import { fusedDecoder, unfusedDecoder } from './support/tiny-decoders.ts';
 
@@ -141,6 +142,28 @@ describe('a decoder', () => {
         cpu.scores!.map(({ token }) => ({ token: [token[0], expect.closeTo(token[1], 3)] })),
       );
       expect(difference(npu.tensors, cpu.tensors)).toBeLessThan(1e-4);
+    }
+  });
+
+  test('guesses are checked alike with fixed shapes', async () => {
+    const { manifest, compose } = await decoderFrom(checkpoint('llama'), 'none');
+    const { name, dtype } = manifest.token_input;
+    const sampling = {
+      ...{ temperature: 0, top_k: 0, top_p: 1, min_p: 0, repetition_penalty: 1 },
+      ...{ seen: [], bias: [], draw: 0 },
+    };
+    const { prompt_ids: prompt, output_ids: right } = SHORT;
+    const guessed = [right[0], right[1], right[2] ^ 1, right[3]];
+    const ids = [...prompt, ...guessed];
+    const step = {
+      ...{ sequence: 'a', position: 0, length: ids.length, sampling },
+      guesses: guessed.map((token) => ({ token, penalty: 0, draw: 0 })),
+      tensors: [tensorOf(name, dtype, [1, ids.length], ids)],
+    };
+    for (const device of [{ ep: 'cpu', type: 'cpu' }, FLOAT32_NPU]) {
+      const stage = await load(0, await compose(device));
+      await stage.claim('a');
+      expect(await stage.step([step], 0)).toMatchObject([{ accepted: 2, token: right[2] }]);
     }
   });
 

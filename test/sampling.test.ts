@@ -48,6 +48,34 @@ describe('sampling', () => {
     expect(shares(settings)).toEqual(weights.map((weight) => expect.closeTo(weight / total, 2)));
   });
 
+  test('top-k and top-p keep the tokens that sorting would', () => {
+    const distinct = fc.uniqueArray(fc.integer({ min: 0, max: 400 }), {
+      minLength: 1,
+      maxLength: 200,
+    });
+    const [counts, percents] = [fc.nat(60), fc.integer({ min: 1, max: 100 })];
+    const property = fc.property(
+      distinct,
+      counts,
+      percents,
+      fc.nat(999),
+      (values, top_k, percent, step) => {
+        const logits = Float32Array.from(values, (value) => value / 64);
+        const weights = Array.from(logits, Math.exp);
+        const best = weights.toSorted((a, b) => b - a).slice(0, top_k || undefined);
+        let missing = (percent / 100) * best.reduce((a, b) => a + b);
+        const least = best.find((weight) => (missing -= weight) <= 0) ?? best.at(-1)!;
+        const kept = weights.map((weight) => (weight >= least ? weight : 0));
+        const draw = (step + 0.5) / 1000;
+        let left = draw * kept.reduce((a, b) => a + b);
+        expect(sampleToken(logits, { ...PLAIN, top_k, top_p: percent / 100, draw })).toBe(
+          kept.findIndex((weight) => (left -= weight) < 0),
+        );
+      },
+    );
+    fc.assert(property, { seed: 8, numRuns: 500 });
+  });
+
   const { logits, seen, cases } = REFERENCE.logits.samplers;
   const near = (values: number[]) => values.map((value) => expect.closeTo(value, 2.7));
 

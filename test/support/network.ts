@@ -1,6 +1,6 @@
 import { expect, vi } from 'vitest';
 import type { Step, StepResult } from '../../src/shared/decoder/step.ts';
-import { openHost, type TestHost } from './host.ts';
+import { openHost, openLender, type TestHost } from './host.ts';
 import { SHORT } from './reference.ts';
 import { tinyLlama } from './tiny-llama.ts';
 
@@ -8,12 +8,28 @@ export const eventually = (read: () => unknown) => expect.poll(read, { timeout: 
 export const answer = (host: TestHost) => host.greedy('tiny', SHORT.prompt_ids, 24);
 export const addressOf = ({ host }: TestHost) => host.network.status()!.address!;
 
-/** A host that has the tiny model, and room for two of its six layers. */
-export async function requester(flags = {}) {
-  const host = await openHost({ max_layers: 2, name: 'requester', ...flags });
-  await host.call('add', { source: tinyLlama(), quantize: 'none' });
+/** A host that has the tiny model, and room for two of its six layers. Each token is one step. */
+export async function requester(flags = {}, quantize = 'none') {
+  const host = await openHost({ max_layers: 2, name: 'requester', speculation: false, ...flags });
+  await host.call('add', { source: tinyLlama(), quantize });
   return host;
 }
+
+/** A loaded route over two lenders, of three layers each. */
+export async function overTwoLenders(flags = {}, quantize = 'none') {
+  const a = await requester({ max_layers: 0, ...flags }, quantize);
+  const lenders = [
+    await openLender(a, { name: 'x', max_layers: 3 }),
+    await openLender(a, { name: 'y', max_layers: 3 }),
+  ];
+  const { stages } = await a.call('load', { model: 'tiny' });
+  const [first, second] = stages[1].peer!.name === 'x' ? lenders : lenders.toReversed();
+  return { a, first, second, stages };
+}
+
+export const givenTokens = ({ host }: TestHost) => host.lending.status().given.tokens;
+export const killWorker = ({ host }: TestHost) =>
+  process.kill(host.stages.list()[0].figures().pid, 'SIGKILL');
 
 /** The states of a host's peers, by name. */
 export function statesAt({ host }: TestHost) {

@@ -1,0 +1,135 @@
+import { describe, expect, onTestFinished, test, vi } from 'vitest';
+import { Inbox } from '../src/main/network/loans/inbox.ts';
+import { narrow, widen } from '../src/main/network/loans/parcel.ts';
+import { Peers } from '../src/main/network/peers.ts';
+import { onRunTime, type RunTime } from '../src/main/stages/run-times.ts';
+import { numbersOf, tensorOf } from '../src/shared/tensor-values.ts';
+import type { TestHost } from './support/host.ts';
+import { answer, blamesAt, meddle, overTwoLenders } from './support/network.ts';
+import { LONG, REFERENCE, SHORT } from './support/reference.ts';
+
+const WIDTH = 64;
+
+/** From now on, the runs that the requester asks of a lender. */
+function runsOn({ host }: TestHost) {
+  const runs: RunTime[] = [];
+  onTestFinished(onRunTime((run) => run.site.peer?.name === host.name && runs.push(run)));
+  return runs;
+}
+
+/** Has hosts see each other at this ping, whatever else the machine is doing. */
+function pingsOf(rttMs: number) {
+  const { online } = Peers.prototype;
+  vi.spyOn(Peers.prototype, 'online').mockImplementation(function (this: Peers) {
+    return online.call(this).map((peer) => ({ ...peer, rttMs }));
+  });
+  onTestFinished(() => void vi.restoreAllMocks());
+}
+
+async function chained(quantize = 'none') {
+  pingsOf(500);
+  const route = await overTwoLenders({}, quantize);
+  const { first, second } = route;
+  const online = () => first.host.network.online().find(({ id }) => id === second.host.network.id);
+  await expect.poll(online, { timeout: 30_000 }).toBeDefined();
+  return { ...route, link: await online()!.link() };
+}
+
+describe('two lenders in a row', () => {
+  test('hand over hidden states themselves, and work on two batches at once', async () => {
+    const { a, first, second } = await chained();
+    const [ofFirst, ofSecond] = [runsOn(first), runsOn(second)];
+    const cases = [LONG, ...REFERENCE.tiny.llama];
+    expect(
+      await Promise.all(cases.map(({ prompt_ids }) => a.greedy('tiny', prompt_ids, 24))),
+    ).toEqual(cases.map(({ output_ids }) => output_ids));
+    expect(ofSecond).toHaveLength(ofFirst.length);
+    expect(new Set(ofSecond.map(({ sentBytes }) => sentBytes))).toEqual(new Set([0]));
+    // A float32 model's states stay float32, however slow the link.
+    expect(ofFirst.every(({ sentBytes, tokens }) => sentBytes === 4 * WIDTH * tokens)).toBe(true);
+    const batches = ofSecond.filter(({ tokens, sequences }) => tokens === sequences);
+    expect(Math.max(...batches.map(({ sequences }) => sequences))).toBe(2);
+    expect(batches.some((run, index) => run.sentMs < batches[index - 1]?.answeredMs)).toBe(true);
+  });
+
+  test('go on when their own link is lost, and neither is blamed', async () => {
+    const { a, first, second, link } = await chained();
+    const [blames, runs] = [blamesAt(a), runsOn(second)];
+    meddle(first, (_, count) => {
+      if (count !== 6) return;
+      const refusal = new Error('cut off');
+      vi.spyOn(Inbox.prototype, 'put').mockImplementation(() => {
+        throw refusal;
+      });
+      link.control.close();
+    });
+    expect(await answer(a)).toEqual(SHORT.output_ids);
+    expect([runs[0].sentBytes, runs.at(-1)!.sentBytes]).toEqual([0, 4 * WIDTH]);
+    expect(blames()).toEqual([]);
+  });
+
+  test.each([
+    ['other numbers', (data: Uint8Array) => ({ data: data.map((byte) => byte ^ 1) })],
+    ['another shape', () => ({ shape: [1, 2, WIDTH / 2] })],
+  ])('are unchained if the first hands on %s than it shows the requester', async (_, change) => {
+    const { a, second } = await chained();
+    const [blames, runs] = [blamesAt(a), runsOn(second)];
+    const { put } = Inbox.prototype;
+    vi.spyOn(Inbox.prototype, 'put').mockImplementation(function (
+      this: Inbox,
+      number,
+      parcel,
+      link,
+    ) {
+      const tensors = parcel.tensors.map((one) => ({ ...one, ...change(one.data) }));
+      put.call(this, number, { tensors }, link);
+    });
+    expect(await answer(a)).toEqual(SHORT.output_ids);
+    expect(runs.at(-1)!.sentBytes).toBe(4 * WIDTH);
+    expect(blames()).toEqual([]);
+  });
+
+  test("send a quantised model's states as float16 over slow links", async () => {
+    const { a, first, second } = await chained('int8');
+    const [ofFirst, ofSecond] = [runsOn(first), runsOn(second)];
+    const scores = async () => {
+      const body = {
+        input_ids: LONG.prompt_ids.slice(0, 64),
+        echo: true,
+        max_tokens: 0,
+        logprobs: 0,
+      };
+      const { choices } = await (await a.post('/v1/completions', body)).json();
+      return choices[0].logprobs.token_logprobs.slice(1) as number[];
+    };
+    const narrowed = await scores();
+    const bytes = 2 * WIDTH * 16;
+    expect([ofFirst[0], ofSecond[0]]).toMatchObject([
+      { sentBytes: bytes, answerBytes: bytes },
+      { sentBytes: 0, answerBytes: bytes },
+    ]);
+    await a.call('unload', { model: 'tiny' });
+    Object.assign(a.host.settings.current, { max_layers: null });
+    const errors = (await scores()).map((score, index) => Math.abs(score - narrowed[index]));
+    expect(ofFirst).toHaveLength(4);
+    expect(errors.reduce((x, y) => x + y) / errors.length).toBeLessThan(0.05);
+  });
+});
+
+test('states stay float32 where float16 would overflow', () => {
+  const of = (value: number) => [tensorOf('x', 'float32', [1, 2], [1 / 3, value])];
+  expect(widen(narrow(of(-60_000))).map(numbersOf)).toEqual([[0.333251953125, -60_000]]);
+  expect(narrow(of(70_000))).toEqual({ tensors: of(70_000) });
+});
+
+test('an inbox drops the parcels of cancelled runs, and holds only so many', async () => {
+  const [inbox, { signal }] = [new Inbox('sender'), new AbortController()];
+  const parcel = { tensors: [] };
+  for (let number = 1; number <= 400; number++) {
+    inbox.put(number, parcel, undefined);
+    if (number === 200) expect(await inbox.take(200, signal)).toBe(parcel);
+  }
+  const waiting = inbox.take(1000, signal);
+  for (let number = 1001; number <= 1257; number++) inbox.put(number, parcel, undefined);
+  await expect(waiting).rejects.toMatchObject({ code: 'forward_failed' });
+});

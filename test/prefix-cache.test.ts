@@ -1,0 +1,98 @@
+import { describe, expect, test } from 'vitest';
+import { openHost, openLender, type TestHost } from './support/host.ts';
+import {
+  eventually,
+  givenTokens,
+  killWorker,
+  meddle,
+  overTwoLenders,
+  requester,
+} from './support/network.ts';
+import { LONG, MEDIUM, SHORT } from './support/reference.ts';
+import { tinyLlama } from './support/tiny-llama.ts';
+
+/** Goes on from a case's prompt and so many tokens of its answer. Resolves with the cached tokens. */
+async function goOn(host: TestHost, known: typeof LONG, from: number, to: number, fields = {}) {
+  const response = await host.post('/v1/completions', {
+    ...{ model: 'tiny', temperature: 0, ignore_eos: true, max_tokens: to - from, ...fields },
+    input_ids: [...known.prompt_ids, ...known.output_ids.slice(0, from)],
+  });
+  const { choices, usage } = await response.json();
+  expect(choices[0].output_ids).toEqual(known.output_ids.slice(from, to));
+  return usage.prompt_tokens_details.cached_tokens;
+}
+
+async function hostWith(flags = {}) {
+  const host = await openHost({ speculation: false, ...flags });
+  await host.call('add', { source: tinyLlama(), quantize: 'none' });
+  return host;
+}
+
+describe('on one host', () => {
+  test('conversations go on from their own tokens, until their slots are needed', async () => {
+    const host = await hostWith({ parallel: 2, stages: 2 });
+    expect(await goOn(host, LONG, 0, 8)).toBe(0);
+    const { reservedBytes } = host.host.ledger;
+    expect(await goOn(host, MEDIUM, 0, 8)).toBe(0);
+    // The last token of an answer is never fed.
+    expect(await goOn(host, LONG, 12, 24)).toBe(300 + 7);
+    expect(await goOn(host, LONG, 0, 24)).toBe(298);
+    expect(await goOn(host, SHORT, 0, 8)).toBe(0);
+    expect(await goOn(host, LONG, 4, 8)).toBe(302);
+    expect(await goOn(host, MEDIUM, 12, 24)).toBe(0);
+    expect(host.host.ledger.reservedBytes).toBe(reservedBytes);
+    expect((await host.status()).stages.map((stage) => stage.active_sequences)).toEqual([0, 0]);
+
+    const branch = [...LONG.prompt_ids.slice(0, 280), 1, 2, 3];
+    const ask = (fields = {}) =>
+      host.call('chat', { input_ids: branch, max_tokens: 1, temperature: 0, ...fields });
+    const [warm, cold] = [await ask(), await ask({ cache_prompt: false })];
+    expect([warm.cached_tokens, cold.cached_tokens]).toEqual([280, 0]);
+    expect(warm.output_ids).toEqual(cold.output_ids);
+  });
+
+  test('a request or the owner can do without', async () => {
+    const host = await hostWith();
+    await goOn(host, LONG, 0, 4, { cache_prompt: false });
+    expect(await goOn(host, LONG, 0, 4)).toBe(0);
+    await host.call('config_set', { key: 'prefix_cache', value: false });
+    expect(await goOn(host, LONG, 0, 4)).toBe(0);
+  });
+
+  test('a batch runs over a kept sequence, and leaves it whole', async () => {
+    const host = await hostWith({ parallel: 3 });
+    for (const known of [SHORT, LONG, MEDIUM]) await goOn(host, known, 0, 4);
+    const batches: number[] = [];
+    meddle(host, (results) => batches.push(results.length));
+    await Promise.all([goOn(host, SHORT, 4, 24), goOn(host, MEDIUM, 4, 24)]);
+    expect(batches).toContain(2);
+    expect(await goOn(host, LONG, 8, 24)).toBe(303);
+  });
+});
+
+describe('over peers', () => {
+  test('only new tokens travel, and a lost stage is still rebuilt alone', async () => {
+    const { a, first, second } = await overTwoLenders();
+    await goOn(a, LONG, 0, 8);
+    expect(await goOn(a, LONG, 10, 14)).toBe(307);
+    expect([first, second].map(givenTokens)).toEqual([313, 313]);
+
+    await openLender(a, { name: 'stand-in', max_layers: 3 });
+    meddle(second, (_, count) => count === 3 && killWorker(second));
+    expect(await goOn(a, LONG, 16, 24)).toBe(313);
+    expect(givenTokens(first)).toBeLessThanOrEqual(323 + 1);
+  });
+
+  test("a member gets nothing of another's prompt, and is not kept out by it", async () => {
+    const flags = { parallel: 1, max_layers: 0 };
+    const a = await requester(flags);
+    const lender = await openLender(a, { max_layers: 6 });
+    await goOn(a, LONG, 0, 4);
+    const b = await openLender(a, { ...flags, name: 'b', contribute: 'never' });
+    await eventually(() => b.lenders()).toHaveLength(1);
+    expect(await goOn(b, LONG, 0, 4)).toBe(0);
+    expect(lender.host.stages.list()).toHaveLength(1);
+    expect(await goOn(a, LONG, 6, 12)).toBe(0);
+    expect(await goOn(a, LONG, 14, 24)).toBe(311);
+  });
+});
