@@ -44,6 +44,8 @@ async function startHub(
     downloads: [] as string[],
     tokens: new Set(),
     intercept: (() => false) as Interceptor,
+    /** May answer any request, a listing too. */
+    front: (() => false) as (request: http.IncomingMessage, reply: http.ServerResponse) => unknown,
     home: newFolder(),
   };
   const url = await listen(
@@ -52,6 +54,7 @@ async function startHub(
       const name = route.replace(`/owner/net/resolve/${COMMIT}/`, '');
       const { range, authorization } = request.headers;
       hub.tokens.add(authorization);
+      if (hub.front(request, response)) return;
       if (route === '/api/models/owner/net/revision/main')
         return response.end(JSON.stringify({ sha: COMMIT }));
       if (route === `/api/models/owner/net/tree/${COMMIT}`)
@@ -87,6 +90,10 @@ test.each([
   [
     'hf.co/owner/net/resolve/v2/onnx/a%20b.onnx?download=true',
     { repository: 'owner/net', revision: 'v2', inside: 'onnx/a b.onnx' },
+  ],
+  [
+    'hf.co/owner/net/blob/refs%2Fpr%2F1/50%.onnx',
+    { repository: 'owner/net', revision: 'refs/pr/1', inside: '50%.onnx' },
   ],
   ['models/net.onnx', undefined],
   ['https://example.com/owner/net', undefined],
@@ -147,6 +154,70 @@ test('free disk is checked before a download starts', async () => {
 test('an unknown repository is named', async () => {
   const hub = await startHub(NET);
   expect((await hub.add('owner/other')).error.message).toMatch(/"owner\/other" \(HTTP 404\)/);
+});
+
+test('a rate limit is waited out, on listings as on files', async () => {
+  const hub = await startHub(NET);
+  const windowEnds = new Map<string, number>();
+  const refused: string[] = [];
+  hub.front = ({ url }, response) => {
+    const kind = /tree|_data/.exec(url!)?.[0];
+    if (!kind) return false;
+    if (!windowEnds.has(kind)) windowEnds.set(kind, performance.now() + 1000);
+    if (performance.now() >= windowEnds.get(kind)!) return false;
+    refused.push(kind);
+    return response.writeHead(429, { ratelimit: '"api";r=0;t=1' }).end();
+  };
+  const { code, stderr } = await stagecoach(hub.home, ['add', 'owner/net'], {
+    env: { HF_ENDPOINT: hub.url },
+  });
+  expect([code, refused]).toEqual([0, ['tree', '_data']]);
+  expect(stderr).toContain('Waiting 1 s');
+});
+
+test('a passing fault is tried again, whatever time the rate limit has left', async () => {
+  const hub = await startHub(NET);
+  const statuses = [503, 408];
+  hub.front = (_, response) =>
+    statuses.length > 0 &&
+    response.writeHead(statuses.shift()!, { ratelimit: '"api";r=499;t=9999' }).end();
+  expect(await hub.add()).toMatchObject({ name: 'net' });
+});
+
+test.for([
+  [429, { 'retry-after': '3600' }, /too many requests.* again in 3600 s.*HF_TOKEN/, 1],
+  [403, { 'x-error-code': 'GatedRepo' }, /is gated.* Ask for access/, 1],
+  [404, { 'x-error-code': 'RevisionNotFound' }, /no such revision/, 1],
+  [401, { 'x-error-message': 'Invalid credentials in Authorization header' }, /Renew HF_TOKEN/, 1],
+  [500, {}, /HTTP 500.* again later/, 4],
+] as const)('HTTP %i with %j gets its own remedy', async ([status, headers, words, tries]) => {
+  const hub = await startHub(NET);
+  let requests = 0;
+  hub.front = (_, response) => (requests++, response.writeHead(status, headers).end());
+  const { error } = await hub.add('owner/net', { HF_TOKEN: '' });
+  expect(`${error.message} ${error.remedy}`).toMatch(words);
+  expect(requests).toBe(tries);
+});
+
+test('the token follows a redirect within the hub, and only the range one that leaves it', async () => {
+  const hub = await startHub(NET);
+  const bytes = Buffer.from(NET['onnx/model.onnx_data']);
+  const seen: unknown[] = [];
+  const store = await listen(
+    http.createServer(({ headers: { authorization, range } }, response) => {
+      seen.push({ authorization, range });
+      if (range) response.writeHead(206).end(bytes.subarray(1000));
+      else response.end(bytes.subarray(0, 1000));
+    }),
+  );
+  hub.front = ({ url }, response) =>
+    url!.includes('/old/') &&
+    response.writeHead(307, { location: url!.replace('/old/', '/owner/') }).end();
+  hub.intercept = (name, response) =>
+    isWeights(name) && response.writeHead(302, { location: store }).end();
+  expect(await hub.add('old/net', { HF_TOKEN: 'hf_secret' })).toMatchObject({ name: 'net' });
+  expect([...hub.tokens]).toEqual(['Bearer hf_secret']);
+  expect(seen).toEqual([{}, { range: 'bytes=1000-' }]);
 });
 
 test('a shard is quantised and deleted before the next arrives', async () => {

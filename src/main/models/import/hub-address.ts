@@ -1,3 +1,5 @@
+import { unescape } from 'node:querystring';
+
 export interface HubAddress {
   readonly repository: string;
   readonly revision: string;
@@ -21,5 +23,6 @@ export function parseHubAddress(source: string): HubAddress | undefined {
   const looksLikeFile =
     !site.test(text) && /\.(onnx|zip|json|safetensors)$/i.test(repository ?? '');
   if (repository === undefined || looksLikeFile) return undefined;
-  return { repository, revision: decodeURIComponent(revision), inside: decodeURIComponent(inside) };
+  // Unlike decodeURIComponent, this takes a % that starts no escape.
+  return { repository, revision: unescape(revision), inside: unescape(inside) };
 }

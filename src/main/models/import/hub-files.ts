@@ -2,48 +2,17 @@ import { createHash } from 'node:crypto';
 import fs from 'node:fs';
 import path from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { HubApiError, listFiles, modelInfo, type ListFileEntry } from '@huggingface/hub';
-import { EnvHttpProxyAgent, fetch as undiciFetch } from 'undici';
-import { codeOf, messageOf, StagecoachError } from '../../../shared/errors.ts';
+import { listFiles, modelInfo, type ListFileEntry } from '@huggingface/hub';
+import { codeOf, StagecoachError } from '../../../shared/errors.ts';
 import type { Progress } from '../../../shared/status.ts';
 import { readRange } from '../blobs.ts';
 import { checkFreeSpace } from '../disk-space.ts';
 import { parseHubAddress, type HubAddress } from './hub-address.ts';
+import { askHub, backoffMs, HUB_URL, hubFailure, type HubRequest } from './hub-requests.ts';
 import { ModelFiles } from './model-files.ts';
 
 /** A download is given up after this many tries in a row that brought nothing. */
 const FRUITLESS_TRIES = 4;
-const MAX_RETRY_DELAY_MS = 60_000;
-
-const { HF_ENDPOINT, HF_TOKEN, HF_HUB_DOWNLOAD_TIMEOUT } = process.env;
-const hubUrl = (HF_ENDPOINT ?? '').replace(/\/+$/, '') || 'https://huggingface.co';
-const stallMs = (Number(HF_HUB_DOWNLOAD_TIMEOUT) || 30) * 1000;
-const dispatcher = new EnvHttpProxyAgent({ headersTimeout: stallMs, bodyTimeout: stallMs });
-
-/** fetch drops the token when a redirect leaves the hub. */
-function hubFetch(
-  url: string,
-  { headers }: { headers?: Record<string, string> } = {},
-): ReturnType<typeof undiciFetch> {
-  const credentials = HF_TOKEN ? { authorization: `Bearer ${HF_TOKEN}` } : {};
-  return undiciFetch(url, { dispatcher, headers: { ...headers, ...credentials } });
-}
-
-function hubFailure(what: string, error: unknown): StagecoachError {
-  if (error instanceof HubApiError && [401, 403, 404].includes(error.statusCode)) {
-    return new StagecoachError(
-      'download_failed',
-      `${hubUrl} does not give out ${what} (HTTP ${error.statusCode}), and no such file is here.`,
-      'Check the spelling. For a gated or private model, set HF_TOKEN to a token with access.',
-    );
-  }
-  const cause = error instanceof Error && error.cause ? error.cause : error;
-  return new StagecoachError(
-    'download_failed',
-    `${what} could not be fetched from ${hubUrl}: ${messageOf(cause)}.`,
-    'Check the connection and HTTPS_PROXY, then add it again; the download resumes.',
-  );
-}
 
 /** One revision of a repository. A file is downloaded when it is first opened. */
 export class HubFiles extends ModelFiles {
@@ -67,7 +36,10 @@ export class HubFiles extends ModelFiles {
     folder: string,
     report: (progress: Progress) => void,
   ): Promise<HubFiles> {
-    const hub = { hubUrl, fetch: hubFetch as unknown as typeof fetch };
+    const what = `"${repository}"`;
+    const ask = (url: string, { headers }: Pick<HubRequest, 'headers'>): Promise<unknown> =>
+      askHub(url, { what, headers, report });
+    const hub = { hubUrl: HUB_URL, fetch: ask as typeof fetch };
     try {
       const { sha, tags } = await modelInfo({
         ...hub,
@@ -84,9 +56,9 @@ export class HubFiles extends ModelFiles {
       })) {
         if (entry.type === 'file') entries.set(entry.path, entry);
       }
-      return new HubFiles(`${hubUrl}/${repository}/resolve/${sha}`, tags, entries, folder, report);
+      return new HubFiles(`${HUB_URL}/${repository}/resolve/${sha}`, tags, entries, folder, report);
     } catch (error) {
-      throw hubFailure(`"${repository}"`, error);
+      throw hubFailure(what, error);
     }
   }
 
@@ -144,35 +116,24 @@ export class HubFiles extends ModelFiles {
       const before = held();
       const failure = await this.download(name, file, before);
       fruitless = held() > before ? 0 : fruitless + 1;
-      if (failure?.isFinal || fruitless >= FRUITLESS_TRIES) {
-        throw hubFailure(`"${name}"`, failure?.error ?? 'the reply was empty');
-      }
-      if (failure)
-        await sleep(Math.min(failure.delayMs ?? 250 * 2 ** fruitless, MAX_RETRY_DELAY_MS));
+      if (fruitless >= FRUITLESS_TRIES)
+        throw hubFailure(`"${name}"`, failure ?? 'the reply was empty');
+      if (failure) await sleep(backoffMs(fruitless));
     }
     await this.verify(name, file);
     return file;
   }
 
-  private async download(
-    name: string,
-    file: string,
-    offset: number,
-  ): Promise<{ error: unknown; isFinal?: boolean; delayMs?: number } | undefined> {
+  /** Resolves with what broke the connection, if anything did. */
+  private async download(name: string, file: string, offset: number): Promise<unknown> {
     const url = `${this.baseUrl}/${name.split('/').map(encodeURIComponent).join('/')}`;
     const handle = await fs.promises.open(file, 'r+');
     try {
-      const response = await hubFetch(url, {
+      const response = await askHub(url, {
+        what: `"${name}"`,
         headers: offset > 0 ? { range: `bytes=${offset}-` } : {},
+        report: this.report,
       });
-      if (!response.ok) {
-        await response.body?.cancel();
-        return {
-          error: new HubApiError(url, response.status, undefined, `HTTP ${response.status}`),
-          isFinal: response.status < 500 && response.status !== 429,
-          delayMs: Number(response.headers.get('retry-after')) * 1000 || undefined,
-        };
-      }
       let position = response.status === 206 ? offset : 0;
       for await (const chunk of (response.body ?? []) as AsyncIterable<Uint8Array>) {
         position += (await handle.write(chunk, 0, chunk.length, position)).bytesWritten;
@@ -185,8 +146,8 @@ export class HubFiles extends ModelFiles {
       }
       return undefined;
     } catch (error) {
-      if (codeOf(error) === 'ENOSPC') throw error;
-      return { error };
+      if (error instanceof StagecoachError || codeOf(error) === 'ENOSPC') throw error;
+      return error;
     } finally {
       await handle.close();
     }
@@ -200,7 +161,7 @@ export class HubFiles extends ModelFiles {
     for await (const chunk of readRange(file, 0, size)) hash.update(chunk);
     if (hash.digest('hex') !== (lfs?.oid ?? oid)) {
       this.discard(name);
-      const message = `"${name}" arrived from ${hubUrl} with another hash than the one listed.`;
+      const message = `"${name}" arrived from ${HUB_URL} with another hash than the one listed.`;
       throw new StagecoachError('download_failed', message, 'Add the model again.');
     }
     this.verified.add(name);

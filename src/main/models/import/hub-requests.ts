@@ -1,0 +1,103 @@
+import { setTimeout as sleep } from 'node:timers/promises';
+import { EnvHttpProxyAgent, fetch, type Response } from 'undici';
+import { messageOf, StagecoachError } from '../../../shared/errors.ts';
+import type { Report } from './job.ts';
+
+const TRIES = 4;
+/** The hub counts requests in windows of five minutes. */
+const LONGEST_WAIT_SECONDS = 300;
+const TOO_MANY_REQUESTS = 429;
+
+const { HF_ENDPOINT, HF_TOKEN, HF_HUB_DOWNLOAD_TIMEOUT } = process.env;
+export const HUB_URL = (HF_ENDPOINT ?? '').replace(/\/+$/, '') || 'https://huggingface.co';
+const stallMs = (Number(HF_HUB_DOWNLOAD_TIMEOUT) || 30) * 1000;
+const dispatcher = new EnvHttpProxyAgent({ headersTimeout: stallMs, bodyTimeout: stallMs });
+
+export interface HubRequest {
+  /** What is asked for, as an error should name it. */
+  readonly what: string;
+  readonly headers?: Record<string, string>;
+  readonly report: Report;
+}
+
+export function backoffMs(failures: number): number {
+  return 250 * 2 ** failures;
+}
+
+/**
+ * Resolves with a successful reply, waiting out a rate limit or a passing fault. A refusal is a
+ * StagecoachError, and a broken connection is not. fetch drops the token when a redirect leaves the hub.
+ */
+export async function askHub(
+  url: string,
+  { what, headers, report }: HubRequest,
+): Promise<Response> {
+  const credentials = HF_TOKEN ? { authorization: `Bearer ${HF_TOKEN}` } : {};
+  for (let tries = 1; ; tries++) {
+    const response = await fetch(url, { dispatcher, headers: { ...headers, ...credentials } });
+    if (response.ok) return response;
+    await response.body?.cancel();
+    const { status } = response;
+    const mayPass = status === 408 || status === TOO_MANY_REQUESTS || status >= 500;
+    const seconds = secondsToWait(response);
+    if (!mayPass || tries === TRIES || (seconds ?? 0) > LONGEST_WAIT_SECONDS)
+      throw refusal(what, response);
+    if (seconds !== undefined) report({ text: `Waiting ${seconds} s, as the hub asks` });
+    // The hub counts whole seconds, so its window may last up to one more.
+    await sleep(seconds === undefined ? backoffMs(tries) : 1000 * (seconds + 1));
+  }
+}
+
+/** Every reply of the hub has a RateLimit, which is the cause only if no requests remain (`r=0`). */
+function secondsToWait({ headers }: Response): number | undefined {
+  const seconds =
+    /;\s*r=0\s*;\s*t=(\d+)/.exec(headers.get('ratelimit') ?? '')?.[1] ??
+    /^\d+$/.exec(headers.get('retry-after') ?? '')?.[0];
+  return seconds === undefined ? undefined : Number(seconds);
+}
+
+function refusal(what: string, response: Response): StagecoachError {
+  const refused = (why: string, remedy: string): StagecoachError =>
+    new StagecoachError(
+      'download_failed',
+      `${HUB_URL} does not give out ${what} (HTTP ${response.status})${why}.`,
+      remedy,
+    );
+  const { status, headers } = response;
+  if (status === TOO_MANY_REQUESTS) {
+    const seconds = secondsToWait(response) ?? LONGEST_WAIT_SECONDS;
+    const higherLimit = HF_TOKEN ? '' : ' With HF_TOKEN set, the limit is higher.';
+    return refused(
+      ': it has had too many requests',
+      `Add it again in ${seconds} s; the download resumes.${higherLimit}`,
+    );
+  }
+  if (headers.get('x-error-code') === 'GatedRepo') {
+    return refused(
+      ': the model is gated',
+      "Ask for access on the model's page, and set HF_TOKEN to a token of that account.",
+    );
+  }
+  if (headers.get('x-error-code') === 'RevisionNotFound')
+    return refused(': it has no such revision', 'Check the branch, tag or commit in the address.');
+  if (headers.get('x-error-message')?.startsWith('Invalid credentials'))
+    return refused(': it does not accept the token', 'Renew HF_TOKEN, or unset it.');
+  // To someone without a token, a repository that doesn't exist is a 401.
+  if ([401, 403, 404].includes(status)) {
+    return refused(
+      ', and no such file is here',
+      'Check the spelling. For a gated or private model, set HF_TOKEN to a token with access.',
+    );
+  }
+  return refused('', 'Add it again later; the download resumes.');
+}
+
+export function hubFailure(what: string, error: unknown): StagecoachError {
+  if (error instanceof StagecoachError) return error;
+  const cause = error instanceof Error && error.cause ? error.cause : error;
+  return new StagecoachError(
+    'download_failed',
+    `${what} could not be fetched from ${HUB_URL}: ${messageOf(cause)}.`,
+    'Check the connection and HTTPS_PROXY, then add it again; the download resumes.',
+  );
+}
