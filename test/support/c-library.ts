@@ -7,7 +7,7 @@ import { newFolder, ROOT } from './folders.ts';
 const CACHE = path.join(ROOT, '.cache/c');
 
 /** Test files run side by side, so each makes its own and the first to finish is kept. */
-function once(name: string, make: (work: string) => string) {
+export function once(name: string, make: (work: string) => string) {
   const kept = path.join(CACHE, name);
   if (fs.existsSync(kept)) return kept;
   fs.mkdirSync(CACHE, { recursive: true });

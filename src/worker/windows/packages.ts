@@ -1,8 +1,7 @@
-import { execFile } from 'node:child_process';
 import fs from 'node:fs';
 import path from 'node:path';
-import { promisify } from 'node:util';
 import { messageOf, StagecoachError } from '../../shared/errors.ts';
+import { runPowerShell, WINDOWS_POWERSHELL } from '../../shared/powershell.ts';
 import { dependOnPackageOf, MICROSOFT, newestFirst, parsePackageName } from './package-graph.ts';
 import { bindIfPresent, systemFile } from './system-library.ts';
 
@@ -30,24 +29,17 @@ export interface ProviderLibrary {
 
 /** The vendors' plugins that Windows has installed for this user, found without the catalog. */
 export async function installedProviderLibraries(
-  powershell = systemFile('WindowsPowerShell', 'v1.0', 'powershell.exe'),
+  powershell = WINDOWS_POWERSHELL,
 ): Promise<ProviderLibrary[]> {
-  if (powershell === null || !fs.existsSync(powershell)) return [];
-  const script = `$ErrorActionPreference = 'Stop'; ${LISTING.replaceAll('\n', ' ')}`;
-  const words = ['-NoProfile', '-NonInteractive', '-Command', script];
+  if (!fs.existsSync(powershell)) return [];
   try {
-    const running = promisify(execFile)(powershell, words, {
-      timeout: TIMEOUT_MS,
-      windowsHide: true,
-    });
-    running.child.stdin?.end();
-    const listing = Buffer.from((await running).stdout, 'base64').toString();
+    const output = await runPowerShell(LISTING, TIMEOUT_MS, powershell);
+    const listing = Buffer.from(output, 'base64').toString();
     return providerLibrariesIn(listing, process.arch, fs.existsSync);
   } catch (error) {
-    const reason = (error as { stderr?: string }).stderr?.trim().split(/\r?\n/)[0];
     throw new StagecoachError(
       'runtime_error',
-      `PowerShell could not list the installed providers: ${reason || messageOf(error)}`,
+      `PowerShell could not list the installed providers: ${messageOf(error)}`,
       "Name the vendor's provider library in the settings.",
     );
   }

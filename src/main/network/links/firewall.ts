@@ -1,7 +1,5 @@
-import { execFile } from 'node:child_process';
-import path from 'node:path';
-import { promisify } from 'node:util';
 import { StagecoachError } from '../../../shared/errors.ts';
+import { encodeScript, runPowerShell } from '../../../shared/powershell.ts';
 
 const RULE_NAME = 'Stagecoach';
 /** Long enough for a person to answer Windows' question. */
@@ -10,17 +8,10 @@ const TIMEOUT_MS = 180_000;
 /** Runs a PowerShell script, and resolves with its output. */
 export type PowerShell = (script: string) => Promise<string>;
 
-const encoded = (script: string): string => Buffer.from(script, 'utf16le').toString('base64');
 /** PowerShell takes typographic quotes for plain ones. */
 const quoted = (text: string): string => `'${text.replace(/['‘-‛]/g, '$&$&')}'`;
 
-export async function systemPowerShell(script: string): Promise<string> {
-  const { SystemRoot: root = 'C:\\Windows' } = process.env;
-  const program = path.join(root, 'System32', 'WindowsPowerShell', 'v1.0', 'powershell.exe');
-  const parameters = ['-NoProfile', '-NonInteractive', '-EncodedCommand', encoded(script)];
-  const options = { windowsHide: true, timeout: TIMEOUT_MS };
-  return (await promisify(execFile)(program, parameters, options)).stdout;
-}
+export const systemPowerShell: PowerShell = (script) => runPowerShell(script, TIMEOUT_MS);
 
 /** Windows Firewall's treatment of links to this program. */
 export class Firewall {
@@ -42,7 +33,8 @@ export class Firewall {
         $kind = $_
         $actions = @($rules | Where-Object { $_.Profiles -band $kind } | ForEach-Object { $_.Action })
         ($policy.CurrentProfileTypes -band $kind) -and $policy.FirewallEnabled($kind) -and
-          ($actions -contains 0 -or ($actions -notcontains 1 -and $policy.DefaultInboundAction($kind) -eq 0)) })
+          ($policy.BlockAllInboundTraffic($kind) -or $actions -contains 0 -or
+            ($actions -notcontains 1 -and $policy.DefaultInboundAction($kind) -eq 0)) })
       if ($blocked.Count -gt 0) { 'blocked' } else { 'open' }`;
     const answer = (await this.powerShell?.(script).catch(() => ''))?.trim();
     this.state = answer === 'open' || answer === 'blocked' ? answer : null;
@@ -66,13 +58,13 @@ export class Firewall {
       New-NetFirewallRule -DisplayName ${RULE_NAME} -Direction Inbound -Action Allow -Profile Any -Program ${program}`;
     await this.powerShell(
       `Start-Process "$PSHOME\\powershell.exe" -Verb RunAs -Wait -WindowStyle Hidden ` +
-        `-ArgumentList '-NoProfile', '-EncodedCommand', '${encoded(elevated)}'`,
+        `-ArgumentList '-NoProfile', '-EncodedCommand', '${encodeScript(elevated)}'`,
     ).catch(() => '');
     await this.look();
     if (this.state === 'open') return;
     throw new StagecoachError(
       'forbidden',
-      'Windows Firewall was not changed: consent was not given, or a policy overrides the rule.',
+      'Windows Firewall still blocks links: consent was not given, it is set to block all incoming connections, or a policy overrides the rule.',
       'Try again, or ask whoever manages this PC. It can still lend, by dialling the others.',
     );
   }
