@@ -42,9 +42,9 @@ export async function startRendezvous(
       });
     }
     const relayKeys = relayKeyPair(keyPair);
-    const server = await startRelay(last, relayKeys, () => true);
+    const relay = await startRelay(last, relayKeys, () => true);
     const announce = (): Promise<void> =>
-      last.announce(RELAY_TOPIC, relayKeys, server.relayAddresses).finished();
+      last.announce(RELAY_TOPIC, relayKeys, relay.relayAddresses()).finished();
     await announce();
     const timer = setInterval(() => void announce().catch(ignore), ANNOUNCE_INTERVAL_MS);
     return {

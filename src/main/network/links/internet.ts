@@ -83,8 +83,7 @@ export class Internet {
       this.relay ??= startRelay(dht, relayKeyPair(parts.keyPair), parts.isMember);
       this.relay.catch(ignore);
     } else {
-      this.relay?.then((server) => server.close()).catch(ignore);
-      this.relay = undefined;
+      this.stopRelay();
     }
     const longestMs = isAlone ? LONGEST_GAP_WHILE_ALONE_MS : LOOKUP_INTERVAL_MS;
     const gapMs = Math.min(FIRST_LOOKUP_GAP_MS * 2 ** lookups.count, longestMs);
@@ -149,8 +148,16 @@ export class Internet {
   }
 
   async close(): Promise<void> {
+    // Force leaves servers open, and one that has found no node keeps a timer going for five minutes.
+    this.server?.close().catch(ignore);
+    this.stopRelay();
     // Without force it would tell the DHT, and wait on nodes that may be out of reach.
     await this.dht.destroy({ force: true });
+  }
+
+  private stopRelay(): void {
+    this.relay?.then((relay) => relay.close()).catch(ignore);
+    this.relay = undefined;
   }
 
   private chooseRelay(): Buffer | null {

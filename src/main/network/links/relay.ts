@@ -11,19 +11,33 @@ export function relayKeyPair({ secretKey }: KeyPair): KeyPair {
   return SecretStream.keyPair(createHash('sha256').update(secretKey).update('relay').digest());
 }
 
+export interface Relay {
+  readonly relayAddresses: () => unknown[];
+  /** Ends the links that pass through it too. */
+  readonly close: () => Promise<void>;
+}
+
 /** Passes packets between two hosts that can't reach each other. It can't read them. */
 export async function startRelay(
   dht: HyperDHT,
   keyPair: KeyPair,
   admits: (id: string) => boolean,
-): Promise<ReturnType<HyperDHT['createServer']>> {
+): Promise<Relay> {
   const relay = new blindRelay.Server({
     createStream: (options) => dht.createRawStream({ ...options, framed: true }),
   });
+  const users = new Set<SecretStream>();
   const server = dht.createServer({ firewall: (key) => !admits(key.toString('hex')) }, (stream) => {
-    stream.on('error', ignore);
+    users.add(stream.on('error', ignore).on('close', () => users.delete(stream)));
     relay.accept(stream, { id: stream.remotePublicKey }).on('error', ignore);
   });
   await server.listen(keyPair);
-  return server;
+  return {
+    relayAddresses: () => server.relayAddresses,
+    close() {
+      // A server that closes only stops accepting.
+      for (const stream of users) stream.destroy();
+      return server.close();
+    },
+  };
 }
