@@ -62,25 +62,28 @@ export class Providers {
     // Some plugins take their provider's name from this one. The runtime has a "webgpu" already.
     const name =
       PROVIDERS.find(({ ep, device }) => device === 'npu' && file.includes(ep))?.name ?? file;
+    let library = plugin.path;
     try {
-      if (plugin.catalog) await readyInstalled(plugin.catalog, undefined, CATALOG_LIBRARY);
-      prepareLibraryFolder(plugin.path);
+      // Windows updates a provider by itself, into a new folder, while the host keeps its list.
+      if (plugin.catalog)
+        library = await readyInstalled(plugin.catalog, undefined, CATALOG_LIBRARY);
+      prepareLibraryFolder(library);
       await runtime.callAsync(
         'RegisterExecutionProviderLibrary',
         runtime.environment,
         plugin.catalog ?? name,
-        plugin.path,
+        library,
       );
     } catch (error) {
       throw new StagecoachError(
         'no_runnable_device',
-        `The provider library ${plugin.path} could not be loaded. ${messageOf(error)}`,
+        `The provider library ${library} could not be loaded. ${messageOf(error)}`,
         `It must be a plugin for ONNX Runtime ${runtime.version} on ${process.platform} ${process.arch}, with its own files beside it.`,
       );
     }
     const added = devicePointers(runtime).filter((pointer) => !before.has(pointer));
     // OpenVINO also lists each device under "….AUTO", which may run on any other.
-    return describeDevices(runtime, added, plugin).filter(
+    return describeDevices(runtime, added, { ...plugin, path: library }).filter(
       ({ info }) => !info.provider.includes('.'),
     );
   }

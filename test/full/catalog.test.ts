@@ -1,5 +1,7 @@
 import fs from 'node:fs';
-import { describe, expect, test, vi } from 'vitest';
+import { describe, expect, onTestFinished, test, vi } from 'vitest';
+import { installProvider } from '../../src/main/stages/probe.ts';
+import { WORKER_WAITS } from '../../src/main/stages/worker.ts';
 import { adapterFacts } from '../../src/worker/windows/adapters.ts';
 import { ensureReady, listCatalog, readyInstalled } from '../../src/worker/windows/catalog.ts';
 import { openMeter } from '../../src/worker/windows/device-memory.ts';
@@ -63,6 +65,19 @@ describe('the Windows ML catalog', () => {
     const expected = ['download', 'cancel', 'close'].map((event) => `${event} ${QNN.name}`);
     await expect.poll(events, { timeout: 30_000 }).toEqual(expected);
     expect(listCatalog(library)[0].installed).toBe(false);
+  });
+
+  test('cancels it in a worker too, which has one thread for all native calls', async (context) => {
+    const slow = { ...QNN, stepMs: 60_000 };
+    const { library, events } = await orSkip(context, () => catalogLibrary([slow]));
+    vi.stubEnv('STAGECOACH_WINDOWS_ML', library);
+    onTestFinished(() => void vi.unstubAllEnvs());
+    const controller = new AbortController();
+    const installing = installProvider(QNN.name, WORKER_WAITS, controller.signal, (fraction) => {
+      if (fraction > 0) controller.abort();
+    });
+    await expect(installing).rejects.toMatchObject({ name: 'AbortError' });
+    expect(events()).toContain(`cancel ${QNN.name}`);
   });
 
   test('is empty without its functions, and an error if it does not open', async (context) => {

@@ -377,10 +377,9 @@ test('doctor tests each device, and a library that crashes costs only itself', a
   expect(fs.readdirSync(path.join(home, 'blobs'))).toEqual([]);
 });
 
-test("the catalog's provider is fetched only when the owner asks, and then runs stages", async () => {
-  const catalog = catalogLibrary([
-    { name: VIRTUAL_NPU_PROVIDER, library: virtualNpu().library, stepMs: 300 },
-  ]);
+test("the catalog's provider is fetched only when the owner asks, and runs stages after an update too", async () => {
+  const [first, updated] = [virtualNpu().library, virtualNpu().library];
+  const catalog = catalogLibrary([{ name: VIRTUAL_NPU_PROVIDER, library: first, stepMs: 300 }]);
   const home = newFolder();
   const command = (...words: string[]) =>
     stagecoach(home, words, { env: { STAGECOACH_WINDOWS_ML: catalog.library } });
@@ -393,6 +392,7 @@ test("the catalog's provider is fetched only when the owner asks, and then runs 
   ]);
   await command('add', folderWith({ 'm.onnx': dense() }, 'm'));
   await command('config', 'set', 'device', 'npu');
+  catalog.move(first, updated);
   expect(JSON.parse((await command('load', 'm', '--json')).stdout).stages).toMatchObject([
     { device: 'npu' },
   ]);

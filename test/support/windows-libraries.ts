@@ -27,7 +27,12 @@ export function catalogLibrary(providers: CatalogProvider[]) {
   /** `download NAME`, `cancel NAME` and `close NAME`, in order. */
   const events = () => logOf(library);
   const downloads = () => events().filter((event) => event.startsWith('download')).length;
-  return { library, events, downloads };
+  /** As an update does: the catalog names another file, and the old one is gone. */
+  const move = (from: string, to: string) => {
+    fs.writeFileSync(`${library}.providers`, lines.join('').replace(from, to));
+    fs.rmSync(from);
+  };
+  return { library, events, downloads, move };
 }
 
 /** A library that stands in for pdh.dll, dxcore.dll, kernel32.dll and kernelbase.dll. */

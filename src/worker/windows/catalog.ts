@@ -1,6 +1,7 @@
 // The Windows ML catalog, through the C API of WinMLEpCatalog.h and WinMLAsync.h.
 import fs from 'node:fs';
 import path from 'node:path';
+import { setTimeout as sleep } from 'node:timers/promises';
 import koffi from 'koffi';
 import type { ProviderOffer } from '../../shared/devices.ts';
 import { StagecoachError } from '../../shared/errors.ts';
@@ -16,6 +17,10 @@ const FAMILIES = ['Microsoft.WindowsAppRuntime.2', 'Microsoft.WindowsAppRuntime.
 /** Between these lies "installed, but not yet available to this process". */
 const READY = 0;
 const NOT_PRESENT = 2;
+
+/** E_PENDING: the status of an operation that has not ended. */
+const PENDING = 0x8000000a | 0;
+const POLL_MS = 20;
 
 const PROTOTYPES = {
   create: 'int WinMLEpCatalogCreate(void *)',
@@ -115,13 +120,22 @@ async function acquire(
     if (failed(started)) return started;
     let cancelling: Promise<unknown> | undefined;
     const stopListening = onAbort(signal, () => void (cancelling = callAsync(api.cancel, block)));
-    const result = await callAsync(api.status, block, 1).finally(stopListening);
+    const result = await outcomeOf(api, block).finally(stopListening);
     await cancelling;
     return result;
   } finally {
     await callAsync(api.close, block);
     koffi.unregister(progress);
     koffi.free(block);
+  }
+}
+
+/** By polling: a call that waited would hold the worker's one native thread, which a cancel needs. */
+async function outcomeOf(api: Api, block: Pointer): Promise<unknown> {
+  for (;;) {
+    const status = await callAsync(api.status, block, 0);
+    if (status !== PENDING) return status;
+    await sleep(POLL_MS);
   }
 }
 
