@@ -4,9 +4,11 @@ import { narrow, widen } from '../src/main/network/loans/parcel.ts';
 import { Peers } from '../src/main/network/peers.ts';
 import { onRunTime, type RunTime } from '../src/main/stages/run-times.ts';
 import { numbersOf, tensorOf } from '../src/shared/tensor-values.ts';
+import type { Tensor } from '../src/shared/tensor.ts';
 import type { TestHost } from './support/host.ts';
 import { answer, blamesAt, meddle, overTwoLenders } from './support/network.ts';
 import { LONG, REFERENCE, SHORT } from './support/reference.ts';
+import { tinyLlama } from './support/tiny-llama.ts';
 
 const WIDTH = 64;
 
@@ -69,8 +71,8 @@ describe('two lenders in a row', () => {
   });
 
   test.each([
-    ['other numbers', (data: Uint8Array) => ({ data: data.map((byte) => byte ^ 1) })],
-    ['another shape', () => ({ shape: [1, 2, WIDTH / 2] })],
+    ['other numbers', ({ data }: Tensor) => ({ data: data.map((byte) => byte ^ 1) })],
+    ['another shape', ({ shape }: Tensor) => ({ shape: [1, 2 * shape[1], WIDTH / 2] })],
   ])('are unchained if the first hands on %s than it shows the requester', async (_, change) => {
     const { a, second } = await chained();
     const [blames, runs] = [blamesAt(a), runsOn(second)];
@@ -81,7 +83,7 @@ describe('two lenders in a row', () => {
       parcel,
       link,
     ) {
-      const tensors = parcel.tensors.map((one) => ({ ...one, ...change(one.data) }));
+      const tensors = parcel.tensors.map((one) => ({ ...one, ...change(one) }));
       put.call(this, number, { tensors }, link);
     });
     expect(await answer(a)).toEqual(SHORT.output_ids);
@@ -110,9 +112,12 @@ describe('two lenders in a row', () => {
     ]);
     await a.call('unload', { model: 'tiny' });
     Object.assign(a.host.settings.current, { max_layers: null });
-    const errors = (await scores()).map((score, index) => Math.abs(score - narrowed[index]));
+    const whole = await scores();
     expect(ofFirst).toHaveLength(4);
-    expect(errors.reduce((x, y) => x + y) / errors.length).toBeLessThan(0.05);
+    await a.call('add', { source: tinyLlama(), quantize: 'none' });
+    const exact = await scores();
+    const errorOf = (some: number[]) => Math.hypot(...some.map((one, index) => one - exact[index]));
+    expect(errorOf(narrowed)).toBeLessThan(1.25 * errorOf(whole));
   });
 });
 

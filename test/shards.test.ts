@@ -240,8 +240,10 @@ describe('/forward', () => {
     const host = await shardHost('tiny:1-4', { parallel: 1, max_queue: 0 });
     const { shard } = await host.host.shard.load();
     const signal = new AbortController().signal;
-    const first = shard.forward('a', true, prompt, signal);
-    await expect(shard.forward('b', true, prompt, signal)).rejects.toMatchObject({
+    const first = shard.forward('a', true, prompt, (result) => result, signal);
+    await expect(
+      shard.forward('b', true, prompt, (result) => result, signal),
+    ).rejects.toMatchObject({
       code: 'too_many_requests',
     });
     expect(await first).toHaveLength(prompt.length);

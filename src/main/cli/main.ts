@@ -12,7 +12,7 @@ const terminal = new Terminal(
 );
 
 const interrupted = new AbortController();
-for (const name of ['SIGINT', 'SIGTERM', 'SIGHUP'] as const) {
+for (const name of ['SIGINT', 'SIGTERM', 'SIGHUP', 'SIGBREAK'] as const) {
   process.on(name, () => {
     // The first asks for an orderly end. After a second, workers exit by themselves.
     if (interrupted.signal.aborted) process.exit(130);
