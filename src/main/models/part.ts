@@ -11,13 +11,15 @@ import {
   type NamedStage,
 } from './manifest.ts';
 
+export const MOST_SLOTS = 64;
+
 /** What one stage holds of a model: the blocks from `start` up to `end`, and room for sequences. */
 export const partSchema = z.object({
   start: z.int().nonnegative(),
   end: z.int().positive(),
   /** Both are 0 unless the model is a language model. */
   context: z.int().nonnegative(),
-  slots: z.int().min(0).max(64),
+  slots: z.int().min(0).max(MOST_SLOTS),
   /** The id of the device to reserve on, where a plan spreads a host's share over several. */
   device: z.string().max(200).optional(),
 });

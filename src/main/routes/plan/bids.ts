@@ -49,16 +49,29 @@ function spreadsOf(
   sizing: Sizing,
   fits: (parts: Part[]) => boolean,
 ): Spread[] {
-  const fill = (devices: readonly RoomDevice[]): Spread =>
+  const fill = (first: Spread, devices: readonly RoomDevice[]): Spread =>
     devices.reduce((spread: Spread, device) => {
       const held = sum(spread.map(({ layers }) => layers));
       const layers = largest(most - held, (count) =>
         fits(partsOf([...spread, { device, layers: count }], 0, held + count, sizing)),
       );
       return layers > 0 ? [...spread, { device, layers }] : spread;
-    }, []);
+    }, first);
   const byPace = room.devices.toSorted((a, b) => computeSeconds(1, a) - computeSeconds(1, b));
-  return [...byPace.map((device) => fill([device])), ...(byPace.length > 1 ? [fill(byPace)] : [])];
+  const alone = byPace.map((device) => fill([], [device]));
+  return byPace.length > 1 ? [...alone, fill(at(alone, 0), byPace.slice(1))] : alone;
+}
+
+const setups = new WeakMap<Room, Float64Array>();
+
+/** For each layer, and for the end: the seconds to set up all before it. Every draft asks again. */
+function setupsOf(room: Room, sizes: Sizes, total: number): Float64Array {
+  let before = setups.get(room);
+  if (before) return before;
+  setups.set(room, (before = new Float64Array(total + 1)));
+  for (let layer = 0; layer < total; layer++)
+    before[layer + 1] = (before[layer] ?? 0) + setupSeconds(room, sizes, layer + 1);
+  return before;
 }
 
 /** For new stages. `savedSeconds` is what the first of them costs less, by joining another. */
@@ -73,29 +86,31 @@ export function bidOf(
   const layerBytes = sizes.bytes(1, total + 1) / total;
   const stageSeconds = newStageSeconds(room, 4 * manifest.hidden_size);
   // For each count of layers, the fastest spread that holds it.
-  const best: { spread: Spread; seconds: number }[] = [];
+  const spreads: Spread[] = [];
+  const least: number[] = [];
   for (const spread of spreadsOf(room, Math.min(total, room.maxLayers), sizing, fits)) {
     let [count, seconds] = [0, -savedSeconds];
     for (const { device, layers } of spread) {
+      const layerSeconds = computeSeconds(layerBytes, device);
       seconds += stageSeconds;
       for (let layer = 0; layer < layers; layer++, count++) {
-        seconds += computeSeconds(layerBytes, device);
-        if (seconds < (best[count]?.seconds ?? Infinity)) best[count] = { spread, seconds };
+        seconds += layerSeconds;
+        if (count < least.length && seconds >= (least[count] ?? 0)) continue;
+        least[count] = seconds;
+        spreads[count] = spread;
       }
     }
   }
-  const setupBefore = [0];
-  for (let layer = 0; layer < total && best.length > 0; layer++)
-    setupBefore.push(at(setupBefore, layer) + setupSeconds(room, sizes, layer + 1));
+  const setupBefore = setupsOf(room, sizes, total);
   return {
     room,
-    most: best.length,
+    most: least.length,
     seconds: (start, end) =>
-      (best[end - start - 1]?.seconds ?? Infinity) +
+      (least[end - start - 1] ?? Infinity) +
       (setupBefore[end] ?? Infinity) -
       (setupBefore[start] ?? 0),
     parts(start, end) {
-      const parts = partsOf(at(best, end - start - 1).spread, start, end, sizing);
+      const parts = partsOf(at(spreads, end - start - 1), start, end, sizing);
       // One stage goes wherever the host's own gate finds it fastest.
       return parts.length > 1 ? parts : [{ start: start + 1, end: end + 1, ...sizing }];
     },

@@ -97,12 +97,15 @@ function shortlistOf<Kind extends Bid>(
   gapEnds: readonly number[],
 ): { bid: Kind; middle: number }[] {
   const rated = hosts.map((bid) => {
-    let [rate, middle] = [Infinity, 0];
-    gapEnds.forEach((gapEnd, start) => {
-      const end = Math.min(start + bid.most, gapEnd);
+    let rate = Infinity;
+    let middle = 0;
+    for (let start = 0; start < gapEnds.length; start++) {
+      const end = Math.min(start + bid.most, gapEnds[start] ?? 0);
       const here = end > start ? bid.seconds(start, end) / (end - start) : Infinity;
-      if (here < rate - TIE_S) [rate, middle] = [here, (start + end) / 2];
-    });
+      if (!(here < rate - TIE_S)) continue;
+      rate = here;
+      middle = (start + end) / 2;
+    }
     return { bid, rate, middle };
   });
   const wantedRoom = SPARE_ROOM * sum(gapEnds.map((end, layer) => Number(end > layer)));

@@ -103,6 +103,7 @@ export function roomsOf(
 const CPU = deviceOf(CPU_PROVIDER);
 /** By the CPU's estimate and the kind of device. A large network asks for the same few many times. */
 const needs = new WeakMap<MemoryItems, Map<string, { ramBytes: number; deviceBytes: number }>>();
+const kinds = new WeakMap<DeviceOffer, string>();
 
 function needOn(
   offer: DeviceOffer,
@@ -111,7 +112,8 @@ function needOn(
 ): { ramBytes: number; deviceBytes: number } {
   const { type, ep, has_own_memory: hasOwn } = offer;
   const graphs = offer.fixes_shapes && isDecoder ? 2 : 1;
-  const kind = ep === 'cpu' && !hasOwn ? ep : [type, ep, hasOwn, graphs].join();
+  let kind = kinds.get(offer);
+  if (!kind) kinds.set(offer, (kind = [type, ep, hasOwn, offer.fixes_shapes].join()));
   const known = needs.get(items) ?? new Map<string, { ramBytes: number; deviceBytes: number }>();
   let need = known.get(kind);
   if (!need) {

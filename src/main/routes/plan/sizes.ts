@@ -2,14 +2,15 @@ import { at, sum } from '../../../shared/lists.ts';
 import type { MemoryItems } from '../../../shared/memory.ts';
 import { estimateItems } from '../../machine/estimate.ts';
 import { totalBytes, type Manifest } from '../../models/manifest.ts';
-import type { Part } from '../../models/part.ts';
+import { MOST_SLOTS, type Part } from '../../models/part.ts';
 
 /** A model's sizes, worked out once: a plan asks for them thousands of times. */
 export class Sizes {
   private static readonly known = new WeakMap<Manifest, Sizes>();
   /** For each block, and for the end: the bytes of the files before it. */
   private readonly before = [0];
-  private readonly items = new Map<string, MemoryItems>();
+  /** By context and slots, and then by blocks. Making keys of text took a tenth of a plan's time. */
+  private readonly items = new Map<number, Map<number, MemoryItems>>();
 
   private constructor(private readonly manifest: Manifest) {
     const uses = new Map<string, number>();
@@ -36,12 +37,15 @@ export class Sizes {
   memory({ start, end, context, slots }: Part): MemoryItems {
     const { manifest } = this;
     const isLayers = manifest.kind === 'language' && start > 0 && end < manifest.blocks.length;
-    const key = `${isLayers ? '' : start}/${end - start}/${context}/${slots}`;
-    let items = this.items.get(key);
+    const sizing = context * (MOST_SLOTS + 1) + slots;
+    const key = (isLayers ? 0 : (start + 1) * (manifest.blocks.length + 1)) + end - start;
+    let known = this.items.get(sizing);
+    if (!known) this.items.set(sizing, (known = new Map<number, MemoryItems>()));
+    let items = known.get(key);
     if (!items) {
       const first = isLayers ? this.heaviestStart(end - start) : start;
       items = estimateItems(manifest, { start: first, end: first + end - start, context, slots });
-      this.items.set(key, items);
+      known.set(key, items);
     }
     return items;
   }
