@@ -1,12 +1,20 @@
 import { describe, expect, onTestFinished, test, vi } from 'vitest';
+import { Forwarding } from '../src/main/network/loans/forwarding.ts';
 import { Inbox } from '../src/main/network/loans/inbox.ts';
 import { narrow, widen } from '../src/main/network/loans/parcel.ts';
 import { Peers } from '../src/main/network/peers.ts';
 import { onRunTime, type RunTime } from '../src/main/stages/run-times.ts';
 import { numbersOf, tensorOf } from '../src/shared/tensor-values.ts';
 import type { Tensor } from '../src/shared/tensor.ts';
-import type { TestHost } from './support/host.ts';
-import { answer, blamesAt, meddle, overTwoLenders } from './support/network.ts';
+import { openLender, type TestHost } from './support/host.ts';
+import {
+  answer,
+  blamesAt,
+  eventually,
+  givenTokens,
+  meddle,
+  overTwoLenders,
+} from './support/network.ts';
 import { LONG, REFERENCE, SHORT } from './support/reference.ts';
 import { tinyLlama } from './support/tiny-llama.ts';
 
@@ -68,6 +76,23 @@ describe('two lenders in a row', () => {
     expect(await answer(a)).toEqual(SHORT.output_ids);
     expect([runs[0].sentBytes, runs.at(-1)!.sentBytes]).toEqual([0, 4 * WIDTH]);
     expect(blames()).toEqual([]);
+  });
+
+  test('are mended while chunks wait at the second', async () => {
+    const { a, first, second } = await chained();
+    await openLender(a, { name: 'stand-in', max_layers: 3 });
+    const opened = vi.spyOn(Forwarding.prototype, 'openInbox');
+    const longer = [...LONG.prompt_ids, ...LONG.output_ids.slice(0, 8)];
+    let other: Promise<unknown> | undefined;
+    meddle(second, async (_, count) => {
+      if (count > 1) return;
+      await eventually(() => givenTokens(first)).toBe(longer.length);
+      await first.call('pause', { minutes: 5 });
+      other = answer(a);
+      await eventually(() => opened.mock.calls.length).toBe(2);
+    });
+    expect(await a.greedy('tiny', longer, 16)).toEqual(LONG.output_ids.slice(8));
+    expect(await other).toEqual(SHORT.output_ids);
   });
 
   test.each([

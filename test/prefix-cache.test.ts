@@ -1,4 +1,6 @@
 import { describe, expect, test } from 'vitest';
+import { PrefixCache } from '../src/main/routes/prefix-cache.ts';
+import { TensorLog } from '../src/main/routes/tensor-log.ts';
 import { openHost, openLender, type TestHost } from './support/host.ts';
 import {
   eventually,
@@ -68,6 +70,18 @@ describe('on one host', () => {
     expect(batches).toContain(2);
     expect(await goOn(host, LONG, 8, 24)).toBe(303);
   });
+});
+
+test('conversations with one long opening each get a slot, and share it once none is left', () => {
+  const cache = new PrefixCache(2);
+  const chat = (token: number) => [...Array(300).fill(0), ...Array(1500).fill(token)];
+  const keep = (name: string, tokens: number[]) =>
+    cache.keep({ name, tokens, log: new TensorLog() });
+  keep('first', chat(1));
+  expect(cache.take(chat(2), 0)).toBeUndefined();
+  keep('other', [9, 9, 9]);
+  keep('second', chat(2));
+  expect(cache.take(chat(3), 0)?.name).toBe('second');
 });
 
 describe('over peers', () => {

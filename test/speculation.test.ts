@@ -1,6 +1,8 @@
 import { afterAll, afterEach, describe, expect, test, vi } from 'vitest';
 import { Guesser } from '../src/main/generate/guesser.ts';
 import { GuessCost } from '../src/main/routes/guess-cost.ts';
+import { Decoder } from '../src/shared/decoder/decoder.ts';
+import { numbersOf, tensorOf } from '../src/shared/tensor-values.ts';
 import { openLender, startHost } from './support/host.ts';
 import { killWorker, meddle, overTwoLenders } from './support/network.ts';
 import { LONG, SHORT } from './support/reference.ts';
@@ -90,6 +92,40 @@ describe('an answer with guesses', async () => {
     const { stages } = (await a.status()).routes[0];
     expect(stages.map(({ peer }) => peer?.name)).toContain('stand-in');
   });
+});
+
+test("a head that gives only its last token's logits checks guesses one by one", async () => {
+  const layout = {
+    ...{ context: 16, slots: 1, inputs: ['ids'], outputs: [], feeds: [], caches: [] },
+    ...{ in_place: false, batches: false, logits: 'logits' },
+  };
+  // Each token is followed by the next higher one.
+  const decoder = new Decoder(layout, {
+    forget() {},
+    async run(_rows, [ids]) {
+      const logits = Array(8)
+        .fill(0)
+        .with(numbersOf(ids).at(-1)! + 1, 1);
+      return [tensorOf('logits', 'float32', [1, 1, 8], logits)];
+    },
+  });
+  await decoder.claim('a');
+  const step = {
+    ...{ sequence: 'a', position: 0, length: 4 },
+    sampling: {
+      temperature: 0,
+      top_k: 0,
+      top_p: 1,
+      min_p: 0,
+      repetition_penalty: 1,
+      seen: [],
+      bias: [],
+      draw: 0,
+    },
+    guesses: [2, 3, 6].map((token) => ({ token, penalty: 0, draw: 0 })),
+    tensors: [tensorOf('ids', 'int32', [1, 4], [1, 2, 3, 6])],
+  };
+  expect(await decoder.step([step], 0)).toMatchObject([{ accepted: 2, token: 4 }]);
 });
 
 describe('the guesser', () => {

@@ -52,11 +52,14 @@ export class Trip {
   /** All of its stages get their steps at once. Each but the first then waits for its inputs. */
   private async alongChain(chain: readonly RouteHop[]): Promise<void> {
     const { route } = this;
-    // After a failure, a lender's inbox may be of the next route.
-    if (route.cause) throw await route.cause;
+    route.broken.throwIfAborted();
     const number = ++lastParcel;
     const givingUp = new AbortController();
-    const stopListening = onAbort(this.signal, () => givingUp.abort(this.signal?.reason));
+    // The next route empties the lenders' inboxes, and a run that waited there would hold all up.
+    const stops = [this.signal, route.broken].map((signal) =>
+      onAbort(signal, () => givingUp.abort(signal?.reason)),
+    );
+    const stopListening = (): void => stops.forEach((stop) => stop());
     const deliveries = chain.map((hop, index) => {
       if (!(hop.stage instanceof RemoteStage)) throw new RangeError('Only peers form a chain');
       const awaits = index > 0 ? number : undefined;

@@ -31,7 +31,7 @@ export class Pipeline {
   readonly guessCost = new GuessCost();
   readonly batcher: Batcher;
   /** How many devices compute its layers. */
-  private readonly lanes: number;
+  readonly lanes: number;
   private readonly prefixes: PrefixCache;
   private readonly claims = new SerialQueue();
   private readonly sequences = new Set<string>();

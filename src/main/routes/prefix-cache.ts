@@ -1,8 +1,9 @@
 import { commonLength, sum } from '../../shared/lists.ts';
 import { MIB } from '../../shared/sizes.ts';
+import { CHECKED_TOKENS } from './placer.ts';
 import type { TensorLog } from './tensor-log.ts';
 
-/** Of hidden states. Without its log, a sequence that loses a stage is computed again from its tokens. */
+/** Of hidden states. Beyond it, a sequence that loses a stage is computed again from its tokens. */
 const MOST_LOG_BYTES = 64 * MIB;
 /** Computing so many again keeps a person waiting. */
 const LONG_PREFIX_TOKENS = 256;
@@ -25,25 +26,24 @@ export class PrefixCache {
   keep(trail: Trail): void {
     this.trails = [...this.trails, trail].slice(-this.slots);
     for (const { log } of this.trails)
-      if (sum(this.trails.map((one) => one.log.bytes)) > MOST_LOG_BYTES) log.keepOnlyTokens();
+      if (sum(this.trails.map((one) => one.log.bytes)) > MOST_LOG_BYTES)
+        log.shorten(CHECKED_TOKENS);
   }
 
   /** The one that a prompt is to go on from, or overwrite. Undefined if it is to get an empty slot. */
   take(prompt: readonly number[], activeSequences: number): Trail | undefined {
     const { trails } = this;
+    const isFull = activeSequences + trails.length >= this.slots;
+    const enough = Math.min(prompt.length - 1, isFull ? LONG_PREFIX_TOKENS : Infinity);
     const [best] = trails
       .map((trail) => ({ trail, common: commonLength(trail.tokens, prompt) }))
-      .filter(({ trail, common }) => isWorthIt(common, trail.tokens.length, prompt.length))
+      // One that shares no more than its opening may be a conversation that goes on.
+      .filter(
+        ({ trail, common }) => common > 0 && common >= Math.min(enough, trail.tokens.length / 2),
+      )
       .sort((a, b) => b.common - a.common);
-    const isFull = activeSequences + trails.length >= this.slots;
     const taken = best?.trail ?? (isFull ? trails[0] : undefined);
     this.trails = trails.filter((trail) => trail !== taken);
     return taken;
   }
-}
-
-/** A sequence that shares little more than a template's opening may be a conversation that goes on. */
-function isWorthIt(common: number, kept: number, prompt: number): boolean {
-  const isAskedAgain = common >= prompt - 1;
-  return isAskedAgain || 2 * common >= kept || common >= LONG_PREFIX_TOKENS;
 }

@@ -84,10 +84,10 @@ export class Sequence {
 
   /** Feeds those of `tokens` that it lacks, a chunk in flight for each stage, and chooses the next. */
   async prefill(tokens: readonly number[], order: HeadOrder): Promise<Chosen> {
-    const { hops, batcher } = this.entered();
+    const { hops, lanes, batcher } = this.entered();
     const chunks: Promise<StepResult | undefined>[] = [];
     for (let start = await this.keepCommon(tokens.slice(0, -1)); start < tokens.length;) {
-      await chunks.at(-hops.length);
+      await chunks.at(batcher.isBusy ? -lanes : -hops.length);
       const most = Math.min(
         chunkTokensOf(this.manifest),
         batcher.isBusy ? CONSIDERATE_CHUNK_TOKENS : Infinity,
@@ -151,10 +151,9 @@ export class Sequence {
     if (!pipeline) return;
     const { trail } = this;
     // After a move, a stage's logged inputs and outputs may be of different runs.
-    if (this.hasMoved) trail.log.keepOnlyTokens();
-    this.checks.consider(pipeline, trail.log, trail.tokens.length);
-    const isWhole = pipeline.hops.every(({ stage }) => this.filled.has(stage));
-    await pipeline.release(trail, isWhole && this.cachedPrompt !== undefined);
+    const isSound = !this.hasMoved && pipeline.hops.every(({ stage }) => this.filled.has(stage));
+    if (isSound) this.checks.consider(pipeline, trail.log, trail.tokens.length);
+    await pipeline.release(trail, isSound && this.cachedPrompt !== undefined);
   }
 
   /** Forgets every token from a position on. */

@@ -60,10 +60,13 @@ export class TensorLog {
     return copy;
   }
 
-  /** Forgets the hidden states. */
-  keepOnlyTokens(): void {
-    for (const [name, { rowShape }] of this.tensors)
-      if (rowShape.length > 0) this.tensors.delete(name);
+  /** Frees the hidden states from a position on, and keeps the tokens. */
+  shorten(position: number): void {
+    for (const rows of this.tensors.values()) {
+      if (rows.rowShape.length === 0) continue;
+      rows.count = Math.min(rows.count, position);
+      rows.bytes = rows.bytes.slice(0, rows.count * rows.rowBytes);
+    }
   }
 
   /** Forgets every token from a position on. */

@@ -1,7 +1,7 @@
 import { StagecoachError } from '../errors.ts';
 import { at } from '../lists.ts';
 import type { SequenceCalls } from '../protocol/stage-calls.ts';
-import { findTensor, type Tensor } from '../tensor.ts';
+import { elementCount, findTensor, type Tensor } from '../tensor.ts';
 import type { Cache } from './cache.ts';
 import { makeFeed } from './feeds.ts';
 import { logitRowsOf, readHead } from './head.ts';
@@ -22,12 +22,15 @@ const MOST_IDLE_ROWS = 3;
 /** One stage of a language model: its sequences, their slots, and their steps. Calls take turns. */
 export class Decoder implements SequenceCalls {
   private readonly slots: Slots;
+  /** A graph of fixed shapes gives the logits of its last token alone, and so do some exports. */
+  private givesOneRow: boolean;
 
   constructor(
     private readonly layout: DecoderLayout,
     private readonly cache: Cache,
   ) {
     this.slots = new Slots(layout.slots, (slot) => cache.forget(slot));
+    this.givesOneRow = layout.fixed !== undefined;
   }
 
   claim(name: string): Promise<number> {
@@ -122,7 +125,7 @@ export class Decoder implements SequenceCalls {
     const { inputs, outputs, feeds, logits } = this.layout;
     const { length } = at(jobs, 0).step;
     const logitRows = logits ? logitRowsOf(at(jobs, 0).step) : 1;
-    if (logitRows > 1 && this.layout.fixed)
+    if (logitRows > 1 && this.givesOneRow)
       return [await this.runByToken(at(jobs, 0), epoch, signal)];
     const rows = jobs.map(({ step, sequence }) => ({
       slot: sequence.slot,
@@ -138,6 +141,10 @@ export class Decoder implements SequenceCalls {
     for (const { step, sequence } of jobs)
       Object.assign(sequence, { length: step.position, epoch });
     const produced = await this.cache.run(rows, tensors, signal);
+    if (logits && logitRows > 1 && rowsOf(findTensor(produced, logits)) < logitRows) {
+      this.givesOneRow = true;
+      return this.runTogether(jobs, epoch, signal);
+    }
     return jobs.map(({ step, sequence }, row) => {
       sequence.length += length;
       const own = produced.map((tensor) => rowOf(tensor, row, jobs.length));
@@ -148,7 +155,6 @@ export class Decoder implements SequenceCalls {
     });
   }
 
-  /** A graph of fixed shapes gives the logits of its last token alone. */
   private async runByToken(
     { step, sequence }: Job,
     epoch: number,
@@ -196,6 +202,10 @@ function stack(rows: readonly Tensor[]): Tensor {
   const data = new Uint8Array(first.data.length * rows.length);
   rows.forEach((row, index) => data.set(row.data, index * first.data.length));
   return { ...first, shape: [rows.length, ...first.shape.slice(1)], data };
+}
+
+function rowsOf({ shape }: Tensor): number {
+  return elementCount(shape.slice(0, -1));
 }
 
 function rowOf(tensor: Tensor, row: number, rows: number): Tensor {

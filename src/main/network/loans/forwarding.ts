@@ -1,7 +1,8 @@
 import type { z } from 'zod';
+import { sum } from '../../../shared/lists.ts';
 import { ignore } from '../../../shared/waiting.ts';
 import type { Link } from '../links/links.ts';
-import { FORWARD } from '../methods.ts';
+import { FORWARD, MAX_PEER_TENSOR_BYTES } from '../methods.ts';
 import { forwardFailed, Inbox } from './inbox.ts';
 import type { Parcel } from './parcel.ts';
 
@@ -67,5 +68,8 @@ export class Forwarding {
     const inbox = this.inboxes.get(`${requester}/${lease}`);
     if (inbox?.sender !== (link?.peerId ?? this.ownId)) throw forwardFailed('None were expected.');
     inbox.put(number, parcel, link);
+    const ofSender = [...this.inboxes.values()].filter(({ sender }) => sender === inbox.sender);
+    if (sum(ofSender.map(({ bytes }) => bytes)) > MAX_PEER_TENSOR_BYTES)
+      inbox.close('Too much was waiting.');
   }
 }

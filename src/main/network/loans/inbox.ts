@@ -3,7 +3,6 @@ import { sum } from '../../../shared/lists.ts';
 import { payloadBytes } from '../../../shared/protocol/frame.ts';
 import { ignore, onAbort, settlesWithin, unlessAborted } from '../../../shared/waiting.ts';
 import type { Link } from '../links/links.ts';
-import { MAX_PEER_TENSOR_BYTES } from '../methods.ts';
 import type { Parcel } from './parcel.ts';
 
 const MAX_PARCELS = 256;
@@ -27,6 +26,10 @@ export class Inbox {
 
   constructor(readonly sender: string) {}
 
+  get bytes(): number {
+    return sum([...this.parcels.values()].map(({ tensors }) => payloadBytes(tensors)));
+  }
+
   put(number: number, parcel: Parcel, link: Link | undefined): void {
     this.closing.signal.throwIfAborted();
     if (number === 0) {
@@ -36,9 +39,7 @@ export class Inbox {
       return;
     }
     this.parcels.set(number, parcel);
-    const bytes = sum([...this.parcels.values()].map(({ tensors }) => payloadBytes(tensors)));
-    if (this.parcels.size > MAX_PARCELS || bytes > MAX_PEER_TENSOR_BYTES)
-      this.close('Too many were waiting.');
+    if (this.parcels.size > MAX_PARCELS) this.close('Too many were waiting.');
     this.arrived();
   }
 

@@ -1,5 +1,6 @@
 import { randomUUID } from 'node:crypto';
 import type { Duplex } from 'node:stream';
+import { invalidStep } from '../../../shared/decoder/decoder.ts';
 import { messageOf, StagecoachError } from '../../../shared/errors.ts';
 import type { Work } from '../../../shared/lending.ts';
 import type { Frame } from '../../../shared/protocol/frame.ts';
@@ -7,6 +8,7 @@ import { FrameStream } from '../../../shared/protocol/frame-stream.ts';
 import { parseBody } from '../../../shared/protocol/messages.ts';
 import { Responder, type Reply } from '../../../shared/protocol/responder.ts';
 import { answerCall, type StageCalls } from '../../../shared/protocol/stage-calls.ts';
+import { describeTensor } from '../../../shared/tensor.ts';
 import { ignore, onAbort } from '../../../shared/waiting.ts';
 import type { Outlet } from './forwarding.ts';
 import { forwardFailed, type Inbox } from './inbox.ts';
@@ -113,12 +115,14 @@ export class Lease {
         turns.served(this.requester);
         return length;
       },
-      step: (steps, epoch, signal) =>
-        stage.step(
-          steps.map((step) => ({ ...step, sequence: own(step.sequence) })),
-          epoch,
-          signal,
-        ),
+      step: (steps, epoch, signal) => {
+        for (const { length, tensors } of steps) {
+          const odd = tensors.find(({ shape }) => shape[0] !== 1 || shape[1] !== length);
+          if (odd) throw invalidStep(`A step of ${length} tokens brings ${describeTensor(odd)}.`);
+        }
+        const owned = steps.map((step) => ({ ...step, sequence: own(step.sequence) }));
+        return stage.step(owned, epoch, signal);
+      },
       release: (sequence, keeps) => {
         const { sequences, kept } = this;
         const wasHeld = sequences.delete(own(sequence)) || kept.delete(own(sequence));

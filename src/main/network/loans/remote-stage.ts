@@ -122,7 +122,7 @@ export class RemoteStage implements Stage {
     carriage: Pick<Carriage, 'awaits' | 'forwards'>,
     signal?: AbortSignal,
   ): (awaited?: Parcel) => Promise<Delivery> {
-    // A quantised model rounds its activations to 8 bits anyway.
+    // Float16 keeps 11 bits, and a quantised model's weights have 8 at most.
     const narrows = this.isSlow && this.parts.isQuantized;
     let parcel: Parcel = { tensors: [] };
     let digest: unknown;
