@@ -15,17 +15,10 @@ const BUILD_INPUTS = [
 
 process.chdir(path.resolve(import.meta.dirname, '..'));
 
-/**
- * @param {string} command
- * @param {NodeJS.ProcessEnv} [variables]
- */
-function run(command, variables) {
+/** @param {string} command */
+function run(command) {
   // Standard output stays free for the command that follows, which may print JSON.
-  const { status } = spawnSync(command, {
-    shell: true,
-    stdio: ['ignore', 2, 2],
-    env: { ...process.env, ...variables },
-  });
+  const { status } = spawnSync(command, { shell: true, stdio: ['ignore', 2, 2] });
   if (status !== 0) process.exit(status ?? 1);
 }
 
@@ -49,8 +42,11 @@ function makeIfStale(stampFile, inputs, make) {
 }
 
 makeIfStale('node_modules/.installed', ['package-lock.json'], () => {
-  // onnxruntime-node's install script would download CUDA libraries, which nothing here uses.
-  run('npm install --include=dev --no-save --loglevel=error', { ONNXRUNTIME_NODE_INSTALL: 'skip' });
+  // No install script is needed. onnxruntime-node's would download CUDA libraries, and our own
+  // `prepare` would run this again. An npm that runs this hands down its flags, such as --global.
+  run(
+    'npm install --ignore-scripts --include=dev --no-save --no-global --no-dry-run --loglevel=error',
+  );
 });
 
 const sources = fs
