@@ -164,9 +164,15 @@ test('settings are stored under their flags, and a damaged file is named and kep
   expect(fs.readFileSync(path.join(home, 'settings.json'), 'utf8')).toBe('{"memory": ');
 });
 
-test('a home of a newer format is refused', async () => {
+test('a home of a newer format is refused, and left as it is', async () => {
   const home = folderWith({ 'home.json': { version: 2 } });
-  expect((await failure(home, 'status')).code).toBe('home_too_new');
+  for (const words of ['status', 'serve', 'config get', 'config set worker python']) {
+    expect(await failure(home, ...words.split(' '))).toMatchObject({
+      code: 'home_too_new',
+      message: expect.stringMatching(/format 2; .* up to 1/),
+    });
+  }
+  expect(fs.readdirSync(home)).toEqual(['home.json']);
 });
 
 test('commands talk to the running host, and refuse flags that would change it', async () => {

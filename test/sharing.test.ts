@@ -148,6 +148,8 @@ describe('blocks', () => {
 
     await user.call('remove', { model: 'tiny' });
     const blames = blamesAt(user);
+    // As after a fault of its disk, which it has not noticed yet.
+    a.host.store.blobs.findDamaged = async () => [];
     for (const { hash, bytes } of weights)
       fs.writeFileSync(a.home.path('blobs', hash), Buffer.alloc(bytes, 7));
     expect(await answer(user)).toEqual(SHORT.output_ids);
@@ -213,6 +215,7 @@ describe('blocks', () => {
     const [weight] = (await a.host.store.model('m')).manifest.blocks[0].weights;
     expect(storedAt(b)).toContain(weight.hash);
     fs.rmSync(a.home.path('blobs', weight.hash));
+    a.host.store.blobs.findDamaged = async () => [];
 
     await expect(a.call('run', { model: 'm', inputs: [X] })).rejects.toMatchObject({
       code: 'download_failed',

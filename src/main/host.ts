@@ -77,7 +77,7 @@ export class Host {
     const { home, log, reach } = options;
     home.identity();
     const settings = (): Settings => this.settings.current;
-    const store = new Store(home);
+    const store = new Store(home, log);
     this.home = home;
     this.log = log;
     this.settings = new LiveSettings(home, options.flags);
@@ -90,7 +90,7 @@ export class Host {
     this.stages = new LocalStages({ home, store, ledger, hardware, settings });
     const { stages } = this;
     const { speeds } = stages;
-    const supply = new Supply(store, () => this.network.survey(), speeds);
+    const supply = new Supply(store, () => this.network, speeds);
     this.lending = new Lending(this, supply, options);
     const network = new Network(home, reach, {
       ...{ store, speeds, settings, log },
@@ -167,6 +167,7 @@ export class Host {
     await this.shard.dropIfOutdated();
     await this.store.sweep(options);
     await this.stages.sweep();
+    this.home.reserve.refill();
   }
 
   /** Loads the shard and the kept models that aren't loaded, if this host is there to stay. */

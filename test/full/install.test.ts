@@ -71,7 +71,15 @@ test("installed with the README's commands, it runs the sample and serves a chat
   const [work, expected] = [newFolder(), newFolder()];
   await shell(/^sample=.*\nstagecoach run .*$/m.exec(README)![0], work);
   const picture = path.join(SAMPLE, 'picture.npy');
-  const { outputs } = await json(newFolder(), 'run', SAMPLE, '--input', picture, '--output', expected);
+  const { outputs } = await json(
+    newFolder(),
+    'run',
+    SAMPLE,
+    '--input',
+    picture,
+    '--output',
+    expected,
+  );
   const made = path.join(work, 'edges', path.basename(outputs[0].file));
   expect(fs.readFileSync(made)).toEqual(fs.readFileSync(outputs[0].file));
 

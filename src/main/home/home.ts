@@ -5,11 +5,13 @@ import path from 'node:path';
 // Pinned below 1.6, whose addon crashes Node 20 as it loads.
 import { tryLock } from 'fs-native-extensions';
 import { z } from 'zod';
-import { parseOrThrow, StagecoachError } from '../../shared/errors.ts';
-import { readJson, writeJson } from './text-files.ts';
+import { codeOf, parseOrThrow, StagecoachError } from '../../shared/errors.ts';
+import { Reserve } from './reserve.ts';
+import { deleteUnfinishedJson, readJson, writeJson } from './text-files.ts';
 
 const FORMAT_VERSION = 1;
 const OWN_FOLDERS = ['blobs', 'tmp'];
+const JSON_FOLDERS = ['.', 'conversations'];
 
 const identitySchema = z.object({ version: z.int(), owner_token: z.string(), key_seed: z.hex() });
 export type Identity = z.infer<typeof identitySchema>;
@@ -29,10 +31,14 @@ function defaultFolder(): string {
 /** The folder that holds all that a host stores. docs/architecture.md lists its files. */
 export class Home {
   readonly folder: string;
+  readonly reserve: Reserve;
 
   constructor(folder = process.env.STAGECOACH_HOME) {
     this.folder = path.resolve(folder === undefined || folder === '' ? defaultFolder() : folder);
     fs.mkdirSync(this.folder, { recursive: true, mode: 0o700 });
+    this.reserve = new Reserve(this.path('reserve'));
+    // Before anything is read that may mean something else now, or is written.
+    this.refuseNewer();
   }
 
   path(...parts: string[]): string {
@@ -42,16 +48,38 @@ export class Home {
   /** A stored file's content, or undefined if there is no such file. */
   read<Schema extends z.ZodType>(name: string, schema: Schema): z.output<Schema> | undefined {
     const file = this.path(name);
-    if (!fs.existsSync(file)) return undefined;
-    return parseOrThrow(schema, readJson(file), {
-      code: 'config_unreadable',
-      subject: `"${file}"`,
-      remedy: 'Correct the file, or put back a copy of it.',
-    });
+    try {
+      return parseOrThrow(schema, readJson(file), {
+        code: 'config_unreadable',
+        subject: `"${file}"`,
+        remedy: 'Correct the file, or put back a copy of it.',
+      });
+    } catch (error) {
+      if (codeOf(error) === 'ENOENT') return undefined;
+      throw error;
+    }
   }
 
   write(name: string, value: unknown): void {
-    writeJson(this.path(name), value);
+    this.reserve.spendOn(() => writeJson(this.path(name), value));
+  }
+
+  /** A cache holds what can be found out again, so one that is damaged counts as missing. */
+  readCache<Schema extends z.ZodType>(name: string, schema: Schema): z.output<Schema> | undefined {
+    try {
+      return this.read(name, schema);
+    } catch {
+      return undefined;
+    }
+  }
+
+  /** On a full disk it writes nothing, fails nothing and spends no reserve. */
+  writeCache(name: string, value: unknown): void {
+    try {
+      writeJson(this.path(name), value);
+    } catch {
+      // The old content stays.
+    }
   }
 
   delete(name: string): void {
@@ -60,14 +88,7 @@ export class Home {
 
   /** The home's secrets. The first call makes them, and must hold the lock. */
   identity(): Identity {
-    const version = this.read('home.json', identitySchema.pick({ version: true }))?.version ?? 0;
-    if (version > FORMAT_VERSION) {
-      throw new StagecoachError(
-        'home_too_new',
-        `${this.folder} has format ${version}; this Stagecoach reads up to ${FORMAT_VERSION}.`,
-        'Update Stagecoach, or name another folder with --home.',
-      );
-    }
+    this.refuseNewer();
     const stored = this.read('home.json', identitySchema);
     if (stored) return stored;
     // A host deletes what it doesn't know in these.
@@ -100,8 +121,9 @@ export class Home {
       unlock();
       return undefined;
     }
-    // A host that was killed has left its address behind.
+    // A host that was killed has left its address behind, and perhaps half a file.
     this.announce(undefined);
+    for (const folder of JSON_FOLDERS) deleteUnfinishedJson(this.path(folder));
     return unlock;
   }
 
@@ -113,5 +135,15 @@ export class Home {
   announce(url: string | undefined): void {
     if (url === undefined) this.delete('running.json');
     else this.write('running.json', { url, pid: process.pid });
+  }
+
+  private refuseNewer(): void {
+    const version = this.read('home.json', identitySchema.pick({ version: true }))?.version ?? 0;
+    if (version <= FORMAT_VERSION) return;
+    throw new StagecoachError(
+      'home_too_new',
+      `${this.folder} has format ${version}; this Stagecoach reads up to ${FORMAT_VERSION}.`,
+      'Update Stagecoach, or name another folder with --home.',
+    );
   }
 }

@@ -35,6 +35,27 @@ export function readJson(
   }
 }
 
+/** Makes a folder's renames outlast a power cut, so that no later step overtakes them. */
+export function syncFolder(folder: string): void {
+  let descriptor: number | undefined;
+  try {
+    descriptor = fs.openSync(folder, 'r');
+    fs.fsyncSync(descriptor);
+  } catch {
+    // Windows and some network drives can't. The renames themselves have happened.
+  } finally {
+    if (descriptor !== undefined) fs.closeSync(descriptor);
+  }
+}
+
+/** Deletes what a process that was killed in `writeJson` has left in a folder. */
+export function deleteUnfinishedJson(folder: string): void {
+  for (const name of fs.existsSync(folder) ? fs.readdirSync(folder) : []) {
+    if (/\.json\.[0-9a-f-]{36}\.tmp$/.test(name))
+      fs.rmSync(path.join(folder, name), { force: true });
+  }
+}
+
 /** Replaces a file whole or not at all, even if the power fails. Only its owner can read it. */
 export function writeJson(file: string, value: unknown): void {
   const temporary = `${file}.${randomUUID()}.tmp`;
@@ -44,6 +65,7 @@ export function writeJson(file: string, value: unknown): void {
       flush: true,
     });
     fs.renameSync(temporary, file);
+    syncFolder(path.dirname(file));
   } finally {
     fs.rmSync(temporary, { force: true });
   }

@@ -72,7 +72,7 @@ function save(home: Home, conversation: Conversation): void {
       'Delete some that you no longer need.',
     );
   }
-  fs.mkdirSync(home.path(FOLDER), { recursive: true, mode: 0o700 });
+  home.reserve.spendOn(() => fs.mkdirSync(home.path(FOLDER), { recursive: true, mode: 0o700 }));
   home.write(file, conversation);
 }
 

@@ -35,11 +35,7 @@ export class Findings {
   private byModel: z.infer<typeof findingsSchema> = {};
 
   constructor(private readonly home: Home) {
-    try {
-      this.byModel = home.read(FILE, findingsSchema) ?? {};
-    } catch {
-      // All of it can be found out again.
-    }
+    this.byModel = home.readCache(FILE, findingsSchema) ?? {};
   }
 
   get({ modelId, stage, deviceId, conditions }: Subject): Finding | undefined {
@@ -70,10 +66,6 @@ export class Findings {
 
   private save(byModel: z.infer<typeof findingsSchema>): void {
     this.byModel = byModel;
-    try {
-      this.home.write(FILE, byModel);
-    } catch {
-      // A full disk must not keep a stage from loading or unloading.
-    }
+    this.home.writeCache(FILE, byModel);
   }
 }

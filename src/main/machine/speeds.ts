@@ -24,11 +24,7 @@ export class Speeds {
   private isSaved = true;
 
   constructor(private readonly home: Home) {
-    try {
-      this.sums = home.read(FILE, ratesSchema) ?? {};
-    } catch {
-      // All of it can be measured again.
-    }
+    this.sums = home.readCache(FILE, ratesSchema) ?? {};
   }
 
   note(activity: Activity, bytes: number, times: number, seconds: number): void {
@@ -53,10 +49,6 @@ export class Speeds {
   save(): void {
     if (this.isSaved) return;
     this.isSaved = true;
-    try {
-      this.home.write(FILE, this.sums);
-    } catch {
-      // A full disk must not keep the host from closing.
-    }
+    this.home.writeCache(FILE, this.sums);
   }
 }

@@ -1,11 +1,13 @@
 import { createHash, randomUUID } from 'node:crypto';
 import fs from 'node:fs';
 import path from 'node:path';
-import { StagecoachError } from '../../shared/errors.ts';
+import { codeOf, StagecoachError } from '../../shared/errors.ts';
 import { MIB } from '../../shared/sizes.ts';
 import type { BlobRef } from './manifest.ts';
 
 const CHUNK_BYTES = 4 * MIB;
+/** Hashing this much holds the event loop for a millisecond or two. */
+const HASHED_BYTES = MIB;
 
 export type Chunks = Iterable<Uint8Array> | AsyncIterable<Uint8Array>;
 
@@ -16,6 +18,12 @@ export function sha256(bytes: Uint8Array): string {
 /** What has arrived of a peer's file. It outlasts a restart, so that the transfer can resume. */
 export function partialName(hash: string): string {
   return `${hash}.part`;
+}
+
+/** Whether reading a blob failed for what is on the disk, and not for a passing reason. */
+export function isDamage(error: unknown): boolean {
+  const code = codeOf(error);
+  return code === 'file_damaged' || code === 'ENOENT' || code === 'EIO';
 }
 
 /** A range of a file, in pieces that share one buffer: each is good until the next is asked for. */
@@ -56,12 +64,25 @@ export class Blobs {
     return fs.statSync(this.pathOf(hash), { throwIfNoEntry: false })?.size === bytes;
   }
 
+  /** Whether a blob is here with the content that its name says. It reads all of it. */
+  async isSound(hash: string): Promise<boolean> {
+    const [file, found] = [this.pathOf(hash), createHash('sha256')];
+    try {
+      const { size } = await fs.promises.stat(file);
+      for await (const chunk of readRange(file, 0, size, HASHED_BYTES)) found.update(chunk);
+    } catch (error) {
+      if (isDamage(error)) return false;
+      throw error;
+    }
+    return found.digest('hex') === hash;
+  }
+
   /** Reads a small blob whole, and checks it. */
   async read(hash: string): Promise<Buffer> {
     const bytes = await fs.promises.readFile(this.pathOf(hash));
     if (sha256(bytes) === hash) return bytes;
     const message = `The stored file ${this.pathOf(hash)} is damaged.`;
-    throw new StagecoachError('file_damaged', message, 'Remove the model and add it again.');
+    throw new StagecoachError('file_damaged', message, 'Try again, or add the model again.');
   }
 
   /** The blob appears whole or not at all. `check` can refuse it by throwing. */
@@ -95,9 +116,13 @@ export class Blobs {
 
   /** Moves in a file with a known hash. That mends a damaged copy, if one is here. */
   async adopt(file: string, blob: BlobRef): Promise<void> {
-    await fs.promises.rename(file, this.pathOf(blob.hash)).catch((error: unknown) => {
+    await this.moveIn(file, blob.hash).catch(async (error: unknown) => {
       // Windows can't replace a file that a worker has mapped.
-      if (!this.has(blob)) throw error;
+      if (!(await this.isSound(blob.hash))) throw error;
     });
+  }
+
+  protected moveIn(file: string, hash: string): Promise<void> {
+    return fs.promises.rename(file, this.pathOf(hash));
   }
 }

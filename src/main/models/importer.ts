@@ -29,8 +29,9 @@ export class Importer {
     private readonly home: Home,
     private readonly store: Store,
   ) {
-    fs.rmSync(home.path('tmp'), { recursive: true, force: true });
-    fs.mkdirSync(home.path('tmp'));
+    // The import of a host that was just killed may write there for a moment more.
+    fs.rmSync(home.path('tmp'), { recursive: true, force: true, maxRetries: 5 });
+    home.reserve.spendOn(() => fs.mkdirSync(home.path('tmp')));
     for (const name of fs.existsSync(home.path('downloads'))
       ? fs.readdirSync(home.path('downloads'))
       : []) {

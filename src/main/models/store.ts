@@ -4,7 +4,9 @@ import { StagecoachError } from '../../shared/errors.ts';
 import { deviceSchema } from '../../shared/protocol/providers.ts';
 import { ignore, SerialQueue } from '../../shared/waiting.ts';
 import type { Home } from '../home/home.ts';
-import { Blobs, partialName } from './blobs.ts';
+import { syncFolder } from '../home/text-files.ts';
+import { partialName } from './blobs.ts';
+import { CheckedBlobs, modelDamaged } from './checked-blobs.ts';
 import {
   blobsOf,
   blobsOfBlocks,
@@ -48,8 +50,8 @@ type Index = z.infer<typeof indexSchema>;
 
 /** The models of a home: their names, their manifests, and the blobs that they share. */
 export class Store {
-  readonly blobs: Blobs;
-  /** Rises whenever models or fetched files change. */
+  readonly blobs: CheckedBlobs;
+  /** Rises whenever models or fetched files change, or a file is found damaged. */
   revision = 0;
   private index: Index;
   private readonly fetched: Set<string>;
@@ -59,8 +61,14 @@ export class Store {
   private readonly pins = new Set<ReadonlySet<string>>();
   private readonly sweeps = new SerialQueue();
 
-  constructor(private readonly home: Home) {
-    this.blobs = new Blobs(home.path('blobs'));
+  constructor(
+    private readonly home: Home,
+    log: (line: string) => void = ignore,
+  ) {
+    this.blobs = new CheckedBlobs(home, (hash, isSound) => {
+      this.revision += 1;
+      log(`The stored file ${hash} is ${isSound ? 'mended' : 'damaged or missing'}.`);
+    });
     const stored = home.read(FILE, indexSchema);
     if (!stored && fs.readdirSync(this.blobs.folder).length > 0) {
       throw new StagecoachError(
@@ -99,7 +107,9 @@ export class Store {
 
   async model(name: string): Promise<Model> {
     const { id, name: storedName, borrowed: isBorrowed } = this.entry(name);
-    const manifest = await this.manifest(id);
+    const manifest = await this.manifest(id).catch((error: unknown) => {
+      throw this.blobs.isDamaged(id) ? modelDamaged(storedName, id) : error;
+    });
     return { id, name: storedName, manifest, isPrivate: this.isPrivate(id), isBorrowed };
   }
 
@@ -115,6 +125,7 @@ export class Store {
 
   /** Whether a blob is here and may serve peers: it is of a shared model, or came from one of them. */
   isShareable(hash: string): boolean {
+    if (this.blobs.isDamaged(hash)) return false;
     if (this.shared?.revision !== this.revision) {
       const files = this.sharedEntries().flatMap(({ id }) => this.filesOf(id));
       this.shared = { revision: this.revision, hashes: new Set(files.map((file) => file.hash)) };
@@ -206,9 +217,10 @@ export class Store {
       const used = new Set([...ids, ...pinned]);
       for (const id of ids) {
         const manifest = await this.manifest(id).catch(ignore);
-        const isOwn = this.index.models.some((entry) => entry.id === id && !entry.borrowed);
+        const entries = this.index.models.filter((entry) => entry.id === id);
+        const isOwn = entries.some((entry) => !entry.borrowed);
         // Without a model's manifest, nothing is known to be unused. A peer's can be fetched again.
-        if (!manifest && isOwn) return;
+        if (!manifest && (isOwn || entries.some((entry) => entry.from_shard))) return;
         for (const { hash } of this.filesOf(id)) {
           if (isOwn || this.fetched.has(hash)) used.add(hash);
           else used.add(partialName(hash));
@@ -216,7 +228,6 @@ export class Store {
       }
       const unused = [...this.fetched].filter((hash) => !used.has(hash));
       for (const hash of unused) this.fetched.delete(hash);
-      if (unused.length > 0) this.save({});
       for (const name of await fs.promises.readdir(this.blobs.folder)) {
         const hash = name.slice(0, 64);
         const isOurs = hashSchema.safeParse(hash).success;
@@ -225,12 +236,18 @@ export class Store {
         // Windows refuses while a worker has the file mapped; a later sweep gets it.
         await fs.promises.rm(this.blobs.pathOf(name)).catch(ignore);
       }
+      // Only now, because the disk may have been full.
+      if (unused.length > 0) this.save({});
+      this.blobs.keepOnly(used);
     });
   }
 
   private save(change: Partial<Index>): void {
     const index = { ...this.index, ...change, fetched: [...this.fetched] };
+    // The list must not name a file that a power cut can still take away.
+    syncFolder(this.blobs.folder);
     this.home.write(FILE, index);
+    this.blobs.save();
     this.index = index;
     this.revision += 1;
   }

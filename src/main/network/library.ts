@@ -3,7 +3,7 @@ import type { SharedModel } from '../../shared/network.ts';
 import { ignore, settlesWithin } from '../../shared/waiting.ts';
 import { parseManifest, textFilesOf, type Manifest, type Model } from '../models/manifest.ts';
 import { checkPeerManifest } from '../models/peer-graph.ts';
-import type { Store } from '../models/store.ts';
+import type { Entry, Store } from '../models/store.ts';
 import { Fetcher } from './files/fetcher.ts';
 import type { Supply } from './files/supply.ts';
 import type { Network } from './network.ts';
@@ -56,6 +56,7 @@ export class Library {
   async borrow(name: string): Promise<void> {
     const { store, network } = this;
     const entry = store.has(name) ? store.entry(name) : undefined;
+    if (entry) await this.mendManifest(entry);
     if (entry && (!entry.borrowed || entry.from_shard)) return;
     const named = (peers: OnlinePeer[]): Offer[] =>
       offersOf(peers).filter((offer) => offer.name === name || offer.id === name);
@@ -92,9 +93,9 @@ export class Library {
     await this.borrow(name);
     if (!this.store.has(name)) throw this.unknown(name);
     const model = await this.store.model(name);
-    const texts = model.isBorrowed ? this.supply.missing(textFilesOf(model.manifest)) : [];
-    if (texts.length > 0) await this.network.contacted();
-    await this.supply.provide(model, texts, { signal });
+    const texts = textFilesOf(model.manifest);
+    if (model.isBorrowed) await this.supply.provide(model, texts, { signal });
+    else await this.supply.mend(model, texts, { signal });
     return model;
   }
 
@@ -127,6 +128,19 @@ export class Library {
     ];
   }
 
+  /** Where no member has a damaged manifest, reading the model says what is wrong. */
+  private async mendManifest({ id }: Entry): Promise<void> {
+    const { store, network } = this;
+    const isReadable = (await store.manifest(id).catch(ignore)) !== undefined;
+    if (isReadable || store.isPrivate(id)) return;
+    await network.contacted();
+    const peers = (await network.survey()).filter(({ advert }) =>
+      advert.models.some((model) => model.id === id),
+    );
+    const fetched = await this.manifestOf({ id, peers }).catch(ignore);
+    if (fetched) await store.blobs.write([fetched.bytes]);
+  }
+
   private unlisted(): Offer[] {
     const offers = offersOf(this.network.online());
     return offers.filter(
@@ -145,7 +159,10 @@ export class Library {
     );
   }
 
-  private manifestOf({ id, peers }: Offer): Promise<{ bytes: Buffer; manifest: Manifest }> {
+  private manifestOf({
+    id,
+    peers,
+  }: Pick<Offer, 'id' | 'peers'>): Promise<{ bytes: Buffer; manifest: Manifest }> {
     const fetchFrom = async ([peer, ...others]: OnlinePeer[]): Promise<Buffer> => {
       const signal = AbortSignal.timeout(MANIFEST_TIMEOUT_MS);
       const fetched = peer?.link().then((link) => new Fetcher(link, id).manifest({ signal }));

@@ -50,6 +50,7 @@ export class Builder {
 
   /** Resolves with a loaded route. Of a broken one that the site has, the sound stages go on. */
   async build(site: Site): Promise<Route> {
+    if (!site.route) await this.placer.mend(site.model, site.dropped);
     const lostAtMs = site.route ? performance.now() : -Infinity;
     const shunned = new Set<string>();
     let refusal: StagecoachError | undefined;

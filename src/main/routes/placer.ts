@@ -54,6 +54,12 @@ export function contextOf({ manifest }: Model, settings: Settings): number {
 export class Placer {
   constructor(private readonly parts: PlacerParts) {}
 
+  /** Checks all of a model that was added here, since peers fetch their parts from this host. */
+  async mend(model: Model, signal: AbortSignal): Promise<void> {
+    const { store, supply } = this.parts;
+    if (!model.isBorrowed) await supply.mend(model, store.filesOf(model.id), { signal });
+  }
+
   /** Finds out what there is to plan with: this PC's devices, and the peers that it resolves with. */
   async survey(model: Model): Promise<OnlinePeer[]> {
     const { stages, network } = this.parts;

@@ -64,7 +64,7 @@ export class Hardware {
       const kept = refresh ? undefined : (this.known ?? this.stored(conditions));
       const list = kept ?? (await probeDevices(libraries, this.waits, this.closing.signal));
       this.known = list;
-      if (!kept) this.home.write(FILE, { conditions, probed_at: Date.now(), list });
+      if (!kept) this.home.writeCache(FILE, { conditions, probed_at: Date.now(), list });
       return list;
     });
   }

@@ -65,7 +65,7 @@ export class Pin {
   }
 
   private async load(cleared: Promise<void> | undefined): Pin['loaded'] {
-    const { library, stages, settings } = this.parts;
+    const { library, stages, supply, settings } = this.parts;
     const { signal } = this.ending;
     await cleared;
     const { store } = library;
@@ -75,6 +75,7 @@ export class Pin {
     const model = await (isFromTar ? store.model(wanted) : library.model(wanted, signal));
     this.modelId = model.id;
     const blocks = blocksOfShard(model.manifest, this.name);
+    if (!model.isBorrowed) await supply.mend(model, filesOfShard(blocks), { signal });
     await stages.prepareFor(model);
     const { embedding, layers, head } = blocks;
     const ranges = [embedding, layers, head].filter((range) => range !== undefined);

@@ -1,24 +1,35 @@
 import fs from 'node:fs';
 import { StagecoachError } from '../../../shared/errors.ts';
-import { ignore } from '../../../shared/waiting.ts';
+import { ignore, settlesWithin } from '../../../shared/waiting.ts';
 import type { Store } from '../../models/store.ts';
 import type { Link } from '../links/links.ts';
 import { FETCH } from '../methods.ts';
 import type { UploadLimit } from './upload-limit.ts';
 
-async function isOffered(store: Store, model: string, hash: string): Promise<boolean> {
+/** A file that takes longer to check is sent meanwhile: the peer checks it too. */
+const CHECK_WAIT_MS = 1_000;
+
+async function isOffered(
+  store: Store,
+  model: string,
+  hash: string,
+  isFirstPiece: boolean,
+): Promise<boolean> {
   const isKnown = store.entries().some(({ id }) => id === model) || store.lentIds().includes(model);
   if (!isKnown || store.isPrivate(model)) return false;
   await store.manifest(model).catch(ignore);
-  return store.isShareable(hash) && store.filesOf(model).some((file) => file.hash === hash);
+  const file = store.filesOf(model).find((listed) => listed.hash === hash);
+  if (!file || !store.isShareable(hash)) return false;
+  if (isFirstPiece) await settlesWithin(store.blobs.findDamaged([file]), CHECK_WAIT_MS);
+  return store.isShareable(hash);
 }
 
 /** Gives a member what this host stores of shared models, and nothing else. */
 export function serveFiles(link: Link, store: Store, upload: UploadLimit): void {
   link.bulk.handle(FETCH, async ({ model, hash, offset, length: wanted }) => {
     link.usedAtMs = performance.now();
-    if (!(await isOffered(store, model, hash))) {
-      const message = 'No shared model has that file.';
+    if (!(await isOffered(store, model, hash, offset === 0))) {
+      const message = 'No shared model has a sound copy of that file.';
       throw new StagecoachError('model_not_found', message, 'Add the model again.');
     }
     const handle = await fs.promises.open(store.blobs.pathOf(hash));

@@ -2,6 +2,7 @@ import { setMaxListeners } from 'node:events';
 import { asStagecoachError, codeOf, StagecoachError } from '../../../shared/errors.ts';
 import { ignore, unlessAborted } from '../../../shared/waiting.ts';
 import type { Speeds } from '../../machine/speeds.ts';
+import { modelDamaged } from '../../models/checked-blobs.ts';
 import { readBlock } from '../../models/compose.ts';
 import { checkFreeSpace } from '../../models/disk-space.ts';
 import { blobsOfBlocks, totalBytes, type BlobRef, type Model } from '../../models/manifest.ts';
@@ -23,6 +24,11 @@ interface Source {
   readonly has: (hash: string) => boolean;
 }
 
+interface Members {
+  contacted(): Promise<void>;
+  survey(): Promise<OnlinePeer[]>;
+}
+
 /** One call's files, as its sources take them in turn. */
 interface Order extends Watch {
   readonly model: Model;
@@ -33,14 +39,14 @@ interface Order extends Watch {
   failure?: StagecoachError;
 }
 
-/** Brings the files of peers' models here, from all the members that have them. */
+/** Brings peers' models' files, and copies of damaged ones, from all the members that have them. */
 export class Supply {
   /** By hash: two stages may need the same file. */
   private readonly arriving = new Map<string, Promise<void>>();
 
   constructor(
     private readonly store: Store,
-    private readonly peers: () => Promise<OnlinePeer[]>,
+    private readonly members: () => Members,
     private readonly speeds: Speeds,
   ) {}
 
@@ -70,8 +76,23 @@ export class Supply {
   }
 
   async provide(model: Model, files: readonly BlobRef[], watch: Watch): Promise<void> {
+    const { store } = this;
+    const stored = files.filter(
+      ({ hash }) => store.isShareable(hash) || store.blobs.isDamaged(hash),
+    );
+    await store.blobs.findDamaged(stored, watch.signal);
+    await this.fetch(model, this.missing(files), watch);
+  }
+
+  /** Checks files of a model that was added here. No peer is asked for those of a private one. */
+  async mend(model: Model, files: readonly BlobRef[], watch: Watch): Promise<void> {
+    const damaged = await this.store.blobs.findDamaged(files, watch.signal);
+    if (damaged[0] && model.isPrivate) throw modelDamaged(model.name, damaged[0].hash);
+    await this.fetch(model, damaged, watch);
+  }
+
+  private async fetch(model: Model, missing: readonly BlobRef[], watch: Watch): Promise<void> {
     const { store, speeds } = this;
-    const missing = this.missing(files);
     if (missing.length === 0) return;
     checkFreeSpace(store.blobs.folder, totalBytes(missing));
     setMaxListeners(0, watch.signal);
@@ -80,11 +101,19 @@ export class Supply {
     const startMs = performance.now();
     try {
       let sources = await this.sourcesOf(model);
+      // A host that has just started waits for the others only if it needs them.
+      if (!missing.every(({ hash }) => sources.some(({ has }) => has(hash)))) {
+        await unlessAborted(this.members().contacted(), watch.signal);
+        sources = await this.sourcesOf(model);
+      }
       while (order.waiting.size > 0) {
         const useful = sources.filter(({ has }) =>
           [...order.waiting].some(({ hash }) => has(hash)),
         );
-        if (useful.length === 0) throw unavailable(order);
+        if (useful.length === 0) {
+          const damaged = [...order.waiting].find(({ hash }) => store.blobs.isDamaged(hash));
+          throw damaged ? modelDamaged(model.name, damaged.hash) : unavailable(order);
+        }
         const drawn = useful.slice(0, MAX_SOURCES);
         const results = await Promise.allSettled(drawn.map((source) => this.drain(source, order)));
         const ownFailure = results.find((result) => result.status === 'rejected');
@@ -95,14 +124,15 @@ export class Supply {
       }
       speeds.note('network', totalBytes(missing), 1, (performance.now() - startMs) / 1000);
     } finally {
-      store.noteFetched(order.arrived);
+      // In this order, since the note fails on a full disk. No sweep can come between them.
       unpin();
+      store.noteFetched(order.arrived);
     }
   }
 
   private async sourcesOf({ id, manifest }: Model): Promise<Source[]> {
     const ofBlocks = new Set(blobsOfBlocks(manifest.blocks).map(({ hash }) => hash));
-    const peers = (await this.peers()).toSorted(
+    const peers = (await this.members().survey()).toSorted(
       (a, b) => Number(a.isBanned) - Number(b.isBanned) || a.rttMs - b.rttMs,
     );
     return peers.flatMap((peer) => {
