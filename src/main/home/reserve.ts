@@ -18,7 +18,8 @@ export class Reserve {
   spendOn(write: () => void): void {
     for (;;) {
       try {
-        return write();
+        write();
+        return;
       } catch (error) {
         const heldBytes = codeOf(error) === 'ENOSPC' ? this.heldBytes() : 0;
         if (heldBytes === 0) {
