@@ -8,6 +8,7 @@ import { balanceOf, isMeasured, measureFactors } from '../checkpoint/balance.ts'
 import { formatOf, type Recipe } from '../checkpoint/formats.ts';
 import { float32Tensor, readSafetensors } from '../checkpoint/safetensors.ts';
 import { blobsOfWeight, storeWeight, type Weight } from '../checkpoint/weights.ts';
+import type { BlobRef } from '../manifest.ts';
 import type { Job } from './job.ts';
 
 /** What is left of a shard, by the tensors' names. */
@@ -35,18 +36,29 @@ export async function convertShard(
   if (kept === undefined) return convert(job, shard, recipe, onProgress);
   const blobs = new Blobs(kept);
   const list = path.join(kept, `${recipe.quantization}.${RESULTS_VERSION}.json`);
-  if (!fs.existsSync(list))
+  if (!(await isWhole(list, blobs)))
     writeJson(list, await convert({ ...job, blobs }, shard, recipe, onProgress));
   job.files.discard(shard);
   const converted = readJson(list) as ConvertedShard;
-  const { weights, waiting } = converted;
-  for (const blob of [...weights, ...waiting].flatMap(([, weight]) => blobsOfWeight(weight))) {
+  for (const blob of blobsIn(converted)) {
     const [from, to] = [blobs.pathOf(blob.hash), job.blobs.pathOf(blob.hash)];
     // Some file systems have no links.
     if (!job.blobs.has(blob))
       await fs.promises.link(from, to).catch(() => fs.promises.copyFile(from, to));
   }
   return converted;
+}
+
+function blobsIn({ weights, waiting }: ConvertedShard): BlobRef[] {
+  return [...weights, ...waiting].flatMap(([, weight]) => blobsOfWeight(weight));
+}
+
+/** A host that was killed while it deleted these may have left the list without its files. */
+async function isWhole(list: string, blobs: Blobs): Promise<boolean> {
+  if (!fs.existsSync(list)) return false;
+  for (const { hash } of blobsIn(readJson(list) as ConvertedShard))
+    if (!(await blobs.isSound(hash))) return false;
+  return true;
 }
 
 async function convert(
