@@ -2,6 +2,7 @@ import { randomUUID } from 'node:crypto';
 import fs from 'node:fs';
 import path from 'node:path';
 import { messageOf, StagecoachError } from '../../shared/errors.ts';
+import { renameSync } from './rename.ts';
 
 /** Reads text as editors save it: UTF-8 or UTF-16, with a byte-order mark or without. */
 export function readText(file: string): string {
@@ -64,7 +65,7 @@ export function writeJson(file: string, value: unknown): void {
       mode: 0o600,
       flush: true,
     });
-    fs.renameSync(temporary, file);
+    renameSync(temporary, file);
     syncFolder(path.dirname(file));
   } finally {
     fs.rmSync(temporary, { force: true });

@@ -3,6 +3,7 @@ import fs from 'node:fs';
 import path from 'node:path';
 import { codeOf, StagecoachError } from '../../shared/errors.ts';
 import { MIB } from '../../shared/sizes.ts';
+import { rename } from '../home/rename.ts';
 import type { BlobRef } from './manifest.ts';
 
 const CHUNK_BYTES = 4 * MIB;
@@ -123,6 +124,8 @@ export class Blobs {
   }
 
   protected moveIn(file: string, hash: string): Promise<void> {
-    return fs.promises.rename(file, this.pathOf(hash));
+    const target = this.pathOf(hash);
+    // One that is here may be mapped by a worker, and then waiting is of no use.
+    return (fs.existsSync(target) ? fs.promises.rename : rename)(file, target);
   }
 }
