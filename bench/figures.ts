@@ -23,9 +23,24 @@ export interface Target {
   readonly met: boolean;
 }
 
+/** A figure that explains others, and has no baseline of its own. */
+export interface Fact {
+  readonly name: string;
+  readonly value: number;
+}
+
 export interface Measured {
   readonly comparisons: readonly Comparison[];
   readonly targets: readonly Target[];
+  readonly facts?: readonly Fact[];
+}
+
+export function joinFigures(parts: readonly Measured[]): Required<Measured> {
+  return {
+    comparisons: parts.flatMap(({ comparisons }) => comparisons),
+    targets: parts.flatMap(({ targets }) => targets),
+    facts: parts.flatMap(({ facts = [] }) => facts),
+  };
 }
 
 export function atLeast(name: string, value: number, target: number): Target {
@@ -36,7 +51,7 @@ export function atMost(name: string, value: number, target: number): Target {
   return { name, value, target, met: value <= target };
 }
 
-function spreadOf(samples: readonly number[]): Spread {
+export function spreadOf(samples: readonly number[]): Spread {
   const sorted = samples.toSorted((a, b) => a - b);
   return {
     median: at(sorted, sorted.length >> 1),
@@ -55,9 +70,14 @@ export function compare(
   return { name, stagecoach, against, baseline, ratio: stagecoach.median / baseline.median };
 }
 
-export function describeFigures({ comparisons, targets }: Measured): string {
+function digits(value: number): string {
+  if (Number.isInteger(value)) return String(value);
+  return Math.abs(value) < 10 ? value.toPrecision(3) : value.toFixed(1);
+}
+
+export function describeFigures({ comparisons, targets, facts = [] }: Measured): string {
   const show = ({ median, min, max }: Spread): string =>
-    median.toFixed(1) + (min === max ? '' : ` (${min.toFixed(1)}–${max.toFixed(1)})`);
+    digits(median) + (min === max ? '' : ` (${digits(min)}–${digits(max)})`);
   const rows = comparisons.map(({ name, stagecoach, against, baseline, ratio }) => [
     name,
     show(stagecoach),
@@ -68,8 +88,16 @@ export function describeFigures({ comparisons, targets }: Measured): string {
   const verdicts = targets.map(({ name, value, target, met }) => [
     met ? 'met' : 'MISSED',
     name,
-    value.toFixed(2),
+    digits(value),
     `target ${target}`,
   ]);
-  return `${table([['', 'Stagecoach', 'Baseline', 'Ratio', 'Against'], ...rows])}\n\n${table(verdicts)}`;
+  const tables = [
+    [['', 'Stagecoach', 'Baseline', 'Ratio', 'Against'], ...rows],
+    facts.map(({ name, value }) => [name, digits(value)]),
+    verdicts,
+  ];
+  return tables
+    .filter((lines) => lines.length > 0)
+    .map((lines) => table(lines))
+    .join('\n\n');
 }

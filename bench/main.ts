@@ -1,20 +1,27 @@
-// npm run bench [-- --json --only PART --threads N --rounds N]
+// npm run bench [-- --json --only PART,PART --threads N --rounds N]
 // docs/performance.md describes the method.
 import fs from 'node:fs';
 import os from 'node:os';
 import path from 'node:path';
 import { parseArgs } from 'node:util';
 import { measureEventLoop } from './event-loop.ts';
-import { describeFigures, type Measured } from './figures.ts';
-import { measureGeneration } from './generation.ts';
+import { describeFigures, joinFigures, type Measured } from './figures.ts';
+import { measureGeneration, measureLarge } from './generation.ts';
 import { measureImport } from './import.ts';
 import { measureLending } from './lending.ts';
 import { measureMemory } from './memory.ts';
 import { measurePlanning } from './planning.ts';
+import { measureQuality } from './quality.ts';
 import { measureRecovery } from './recovery.ts';
+import { measureServing } from './serving.ts';
+import { measureSplit } from './split.ts';
 
 const PARTS = {
   generation: measureGeneration,
+  large: measureLarge,
+  quality: measureQuality,
+  serving: measureServing,
+  split: measureSplit,
   import: measureImport,
   memory: measureMemory,
   lending: measureLending,
@@ -33,10 +40,10 @@ const { values: options } = parseArgs({
 });
 const [threads, rounds] = [Number(options.threads), Number(options.rounds)];
 
-const parts = Object.entries(PARTS).filter(
-  ([name]) => options.only === undefined || name === options.only,
-);
-if (parts.length === 0) throw new Error(`--only takes one of: ${Object.keys(PARTS).join(', ')}`);
+const names = options.only?.split(',') ?? Object.keys(PARTS);
+if (names.some((name) => !Object.hasOwn(PARTS, name)))
+  throw new Error(`--only takes some of: ${Object.keys(PARTS).join(',')}`);
+const parts = Object.entries(PARTS).filter(([name]) => names.includes(name));
 
 const results: Measured[] = [];
 for (const [, measure] of parts) {
@@ -50,7 +57,6 @@ for (const [, measure] of parts) {
 
 const measured = {
   machine: { cpu: os.cpus()[0]?.model, threads, node: process.version },
-  comparisons: results.flatMap(({ comparisons }) => comparisons),
-  targets: results.flatMap(({ targets }) => targets),
+  ...joinFigures(results),
 };
 console.log(options.json ? JSON.stringify(measured) : describeFigures(measured));

@@ -6,9 +6,10 @@ import { packagePath } from '../src/main/programs/installation.ts';
 import { sum } from '../src/shared/lists.ts';
 import { MIB } from '../src/shared/sizes.ts';
 import type { Status } from '../src/shared/status.ts';
-import { atLeast, atMost, compare, type Measured } from './figures.ts';
+import { atLeast, atMost, compare, joinFigures, type Measured } from './figures.ts';
 import { SMOLLM2_360M } from './random-checkpoint.ts';
-import { stagecoach, startStagecoach } from './stagecoach-engine.ts';
+import { startServer } from './server.ts';
+import { addModel, stagecoach } from './stagecoach-engine.ts';
 
 const MODEL = 'measured';
 const NEW_TOKENS = 32;
@@ -64,7 +65,7 @@ function add(home: string, folder: string, { source }: Case): boolean {
     return fs.existsSync(exported);
   }
   writeRandomCheckpoint(folder, source.shape);
-  stagecoach(home, ['add', folder, '--name', MODEL, '--quantize', source.quantize]);
+  addModel(home, folder, MODEL, source.quantize);
   fs.rmSync(folder, { recursive: true });
   return true;
 }
@@ -77,9 +78,7 @@ function promptFor({ source, context }: Case, slot: number): number[] {
 
 async function measureCase(home: string, trial: Case, threads: number): Promise<Measured> {
   const { context, slots } = trial;
-  for (const [key, value] of Object.entries({ context, parallel: slots, device: 'cpu' }))
-    stagecoach(home, ['config', 'set', key, String(value)]);
-  const engine = await startStagecoach(home, MODEL, threads);
+  const server = await startServer(home, { threads, context, parallel: slots, device: 'cpu' });
   try {
     stagecoach(home, ['load', MODEL]);
     // Before any run, after which a worker that had outgrown its reservation would have a larger one.
@@ -87,10 +86,16 @@ async function measureCase(home: string, trial: Case, threads: number): Promise<
     const reservedBytes = sum(reservations.map((reservation) => reservation.bytes));
     await Promise.all(
       Array.from({ length: slots }, (_, slot) =>
-        engine.generate({ prompt: promptFor(trial, slot), newTokens: NEW_TOKENS }),
+        server.ask({
+          model: MODEL,
+          input_ids: promptFor(trial, slot),
+          max_tokens: NEW_TOKENS,
+          ignore_eos: true,
+        }),
       ),
     );
-    const peakBytes = await engine.peakBytes();
+    const { stages } = stagecoach(home, ['status']) as Status;
+    const peakBytes = sum(stages.map((stage) => stage.peak_rss_bytes));
     const name = `Reservation, ${trial.name}, ${slots} × ${context} tokens`;
     const allowedBytes = ALLOWED_RATIO * peakBytes + ALLOWED_EXTRA_BYTES;
     return {
@@ -103,7 +108,7 @@ async function measureCase(home: string, trial: Case, threads: number): Promise<
       ],
     };
   } finally {
-    await engine.close();
+    await server.close();
   }
 }
 
@@ -122,8 +127,5 @@ export async function measureMemory(
     else console.error('Left out: `npm run test:full` makes this export.');
     fs.rmSync(home, { recursive: true, force: true });
   }
-  return {
-    comparisons: results.flatMap(({ comparisons }) => comparisons),
-    targets: results.flatMap(({ targets }) => targets),
-  };
+  return joinFigures(results);
 }

@@ -13,3 +13,13 @@ export const SMOLLM2_360M = {
   vocab_size: 49_152,
   tie_word_embeddings: true,
 };
+
+export const SMOLLM2_1700M = {
+  ...SMOLLM2_360M,
+  hidden_size: 2048,
+  intermediate_size: 8192,
+  num_hidden_layers: 24,
+  num_attention_heads: 32,
+  num_key_value_heads: 32,
+  rope_theta: 130_000,
+};

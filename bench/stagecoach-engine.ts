@@ -1,12 +1,13 @@
-import { execFileSync, spawn } from 'node:child_process';
-import { once } from 'node:events';
-import { createInterface } from 'node:readline';
-import { packagePath } from '../src/main/programs/installation.ts';
-import { sum } from '../src/shared/lists.ts';
-import type { Status } from '../src/shared/status.ts';
-import type { Engine } from './engine.ts';
+import { execFileSync } from 'node:child_process';
+import { Home } from '../src/main/home/home.ts';
+import { blobsOfBlocks, totalBytes } from '../src/main/models/manifest.ts';
+import { Store } from '../src/main/models/store.ts';
+import type { Quantization } from '../src/shared/bridge.ts';
+import type { Conditions, Engine, Trial } from './engine.ts';
+import { peakBytesOfTree } from './process-tree.ts';
+import { CLI, cold, startServer, type Answer, type Server } from './server.ts';
 
-const CLI = packagePath('dist/main/cli/main.js');
+export const STAGECOACH = 'Stagecoach';
 
 export function stagecoach(
   home: string,
@@ -23,51 +24,43 @@ export function stagecoach(
   );
 }
 
-interface Completion {
-  choices: [{ output_ids: number[] }];
-  meta_info: { tokens_per_s: number };
+export function addModel(
+  home: string,
+  checkpoint: string,
+  name: string,
+  quantization: Quantization = 'int4',
+): void {
+  stagecoach(home, ['add', checkpoint, '--name', name, '--quantize', quantization]);
 }
 
-/** A real `stagecoach serve`, measured through its HTTP API. */
+/** A model's graphs and weights, without its tokenizer. */
+export async function storedBytes(home: string, model: string): Promise<number> {
+  const { manifest } = await new Store(new Home(home)).model(model);
+  return totalBytes(blobsOfBlocks(manifest.blocks));
+}
+
+/** From an empty cache, and without speculation. */
+export async function complete(server: Server, model: string, trial: Trial): Promise<Answer> {
+  const body = { model, input_ids: trial.prompt, max_tokens: trial.newTokens };
+  return cold(await server.ask({ ...body, ignore_eos: true, speculation: false }));
+}
+
+/** Stagecoach on a random checkpoint, measured through its HTTP API. */
 export async function startStagecoach(
   home: string,
   model: string,
-  threads: number,
+  conditions: Conditions,
 ): Promise<Engine> {
-  const flags = ['--home', home, '--port', '0', '--threads', String(threads), '--json'];
-  const child = spawn(process.execPath, [CLI, 'serve', ...flags], {
-    stdio: ['ignore', 'pipe', 'ignore'],
-  });
-  const [line] = (await once(createInterface(child.stdout), 'line')) as [string];
-  const { url } = JSON.parse(line) as { url: string };
+  const server = await startServer(home, { ...conditions, parallel: 1, device: 'cpu' });
   return {
-    async generate({ prompt, newTokens }) {
-      const body = JSON.stringify({
-        model,
-        input_ids: prompt,
-        max_tokens: newTokens,
-        temperature: 0,
-        ignore_eos: true,
-      });
-      const startMs = performance.now();
-      const response = await fetch(`${url}/v1/completions`, { method: 'POST', body });
-      if (!response.ok) throw new Error(await response.text());
-      const { choices, meta_info: timings } = (await response.json()) as Completion;
-      const decodeMs = (1000 * (newTokens - 1)) / timings.tokens_per_s;
-      // All else that the client waited for counts against the first token.
-      return {
-        firstTokenMs: performance.now() - startMs - decodeMs,
-        decodeMs,
-        tokens: choices[0].output_ids,
-      };
+    name: STAGECOACH,
+    settings: 'int4',
+    async generate(trial) {
+      const answer = await complete(server, model, trial);
+      // A stream carries no ids, but a random checkpoint spells each token with its own.
+      return { ...answer, tokens: (answer.text.match(/\d+/g) ?? []).map(Number) };
     },
-    peakBytes() {
-      const { stages } = stagecoach(home, ['status']) as Status;
-      return Promise.resolve(sum(stages.map((stage) => stage.peak_rss_bytes)));
-    },
-    async close() {
-      child.kill();
-      await once(child, 'exit');
-    },
+    peakBytes: () => peakBytesOfTree(server.pid),
+    close: () => server.close(),
   };
 }

@@ -1,0 +1,44 @@
+import fs from 'node:fs';
+import path from 'node:path';
+import { Tokenizer } from '@huggingface/tokenizers';
+import type { Shape } from '../src/main/models/checkpoint/random.ts';
+import { cached, sourceOf } from './cache.ts';
+import { writeRandomCheckpoint } from './random-checkpoint.ts';
+
+const SMOLLM = 'HuggingFaceTB/SmolLM2-135M-Instruct';
+const SMOLLM_FILES = [
+  'config.json',
+  'generation_config.json',
+  'model.safetensors',
+  'tokenizer.json',
+  'tokenizer_config.json',
+];
+const HUB = process.env.HF_ENDPOINT ?? 'https://huggingface.co';
+
+/** The folder of a checkpoint with random weights. */
+export function randomCheckpoint(name: string, shape: Shape): Promise<string> {
+  const recipe = [shape, sourceOf('src/main/models/checkpoint/random.ts')];
+  return cached(`random-${name}`, recipe, (folder) => writeRandomCheckpoint(folder, shape));
+}
+
+/** The folder of SmolLM2-135M-Instruct, for the measures in which content matters. */
+export function realCheckpoint(): Promise<string> {
+  return cached('smollm2-135m', [SMOLLM, SMOLLM_FILES], async (folder) => {
+    for (const name of SMOLLM_FILES) {
+      const response = await fetch(`${HUB}/${SMOLLM}/resolve/main/${name}`);
+      if (!response.ok || !response.body) throw new Error(`${name}: HTTP ${response.status}`);
+      await fs.promises.writeFile(path.join(folder, name), response.body);
+    }
+  });
+}
+
+interface Codec {
+  encode(text: string): { ids: number[] };
+  decode(ids: number[]): string;
+}
+
+export function tokenizerOf(checkpoint: string): Codec {
+  const read = (name: string): object =>
+    JSON.parse(fs.readFileSync(path.join(checkpoint, name), 'utf8')) as object;
+  return new Tokenizer(read('tokenizer.json'), read('tokenizer_config.json'));
+}

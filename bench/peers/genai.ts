@@ -1,0 +1,56 @@
+import fs from 'node:fs';
+import path from 'node:path';
+import { packagePath } from '../../src/main/programs/installation.ts';
+import { cached, recipeOf, sourceOf } from '../cache.ts';
+import { startChild } from '../child.ts';
+import type { Conditions, Engine } from '../engine.ts';
+import { installPython, REQUIREMENTS, runPython } from './install.ts';
+import { peerEngine } from './peer.ts';
+
+export const GENAI = 'onnxruntime-genai';
+
+/** Without `prune_lm_head` it would compute logits for every token of a prompt. */
+const BUILDER_OPTIONS = [
+  'block_size=32',
+  'accuracy_level=4',
+  'prune_lm_head=true',
+  'hf_token=false',
+];
+
+/** Adds what Transformers asks of a checkpoint and a random one lacks. */
+function stageCheckpoint(checkpoint: string, folder: string): void {
+  fs.mkdirSync(folder);
+  for (const name of ['model.safetensors', 'tokenizer.json'])
+    fs.symlinkSync(path.join(checkpoint, name), path.join(folder, name));
+  const config = JSON.parse(
+    fs.readFileSync(path.join(checkpoint, 'config.json'), 'utf8'),
+  ) as object;
+  const files = {
+    'config.json': { architectures: ['LlamaForCausalLM'], ...config },
+    'tokenizer_config.json': { tokenizer_class: 'PreTrainedTokenizerFast' },
+  };
+  for (const [name, content] of Object.entries(files))
+    fs.writeFileSync(path.join(folder, name), JSON.stringify(content));
+}
+
+/** The folder that onnxruntime-genai's own model builder makes of a checkpoint, in int4. */
+export function genaiModelOf(checkpoint: string): Promise<string> {
+  const recipe = [recipeOf(checkpoint), sourceOf(REQUIREMENTS), BUILDER_OPTIONS];
+  return cached(`${path.basename(checkpoint)}-genai`, recipe, async (folder) => {
+    const source = path.join(folder, 'source');
+    stageCheckpoint(checkpoint, source);
+    const folders = ['-i', source, '-o', folder, '-c', path.join(source, 'cache')];
+    const form = ['-p', 'int4', '-e', 'cpu', '--extra_options', ...BUILDER_OPTIONS];
+    await runPython('-m', 'onnxruntime_genai.models.builder', ...folders, ...form);
+    fs.rmSync(source, { recursive: true });
+  });
+}
+
+export async function startGenai(folder: string, conditions: Conditions): Promise<Engine> {
+  const { executable, variables } = await installPython();
+  const words = [
+    packagePath('bench/peers/genai-main.py'),
+    JSON.stringify({ folder, ...conditions }),
+  ];
+  return peerEngine(GENAI, 'int4', startChild(executable, words, variables));
+}

@@ -1,0 +1,62 @@
+import { execFileSync } from 'node:child_process';
+import fs from 'node:fs';
+import path from 'node:path';
+import { packagePath } from '../../src/main/programs/installation.ts';
+import { cached, sourceOf } from '../cache.ts';
+
+export const NODE_LLAMA_CPP_VERSION = '3.22.3';
+export const LLAMA_BINARIES = `linux-${process.arch}`;
+export const REQUIREMENTS = 'bench/peers/requirements.txt';
+const CONDA_PACKAGES = ['python=3.11', 'pytorch=2.8=cpu_generic*', 'pip'];
+
+/** Standard output stays free for the figures. */
+function run(command: string, words: readonly string[], variables: NodeJS.ProcessEnv = {}): void {
+  execFileSync(command, words, { stdio: ['ignore', 2, 2], env: { ...process.env, ...variables } });
+}
+
+/** The node_modules folder that holds node-llama-cpp and its prebuilt binaries for the CPU. */
+export async function installLlamaCpp(): Promise<string> {
+  if (process.platform !== 'linux') throw new Error('The peers are measured on Linux only');
+  const packages = ['node-llama-cpp', `@node-llama-cpp/${LLAMA_BINARIES}`].map(
+    (name) => `${name}@${NODE_LLAMA_CPP_VERSION}`,
+  );
+  const folder = await cached('node-llama-cpp', packages, (target) => {
+    fs.writeFileSync(path.join(target, 'package.json'), '{}');
+    // Its install script may download and compile, and its optional packages are builds for GPUs.
+    const flags = ['--ignore-scripts', '--omit=optional', '--no-audit', '--no-fund'];
+    run('npm', ['install', '--prefix', fs.realpathSync(target), ...flags, ...packages]);
+  });
+  return path.join(folder, 'node_modules');
+}
+
+export interface Python {
+  readonly executable: string;
+  readonly variables: NodeJS.ProcessEnv;
+}
+
+export async function installPython(): Promise<Python> {
+  const folder = await cached('python', [CONDA_PACKAGES, sourceOf(REQUIREMENTS)], (target) => {
+    // micromamba refuses a folder that exists.
+    fs.rmdirSync(target);
+    run('micromamba', ['create', '-qy', '-p', target, '-c', 'conda-forge', ...CONDA_PACKAGES]);
+    const install = ['-m', 'pip', 'install', '-q', '-r', packagePath(REQUIREMENTS)];
+    run(path.join(target, 'bin/python'), install);
+  });
+  return {
+    executable: path.join(folder, 'bin/python'),
+    variables: {
+      // Or a wheel loads the system's older C++ library before PyTorch asks for its own.
+      LD_LIBRARY_PATH: path.join(folder, 'lib'),
+      ORT_DISABLE_TELEMETRY: '1',
+      HF_HUB_OFFLINE: '1',
+      HF_HUB_DISABLE_TELEMETRY: '1',
+    },
+  };
+}
+
+/** Gives what it prints. Its standard error is shown only if it fails. */
+export async function runPython(...words: string[]): Promise<string> {
+  const { executable, variables } = await installPython();
+  const options = { env: { ...process.env, ...variables }, maxBuffer: Infinity };
+  return execFileSync(executable, words, { ...options, stdio: 'pipe', encoding: 'utf8' });
+}

@@ -1,0 +1,44 @@
+import path from 'node:path';
+import { packagePath } from '../../src/main/programs/installation.ts';
+import { startChild, type Child } from '../child.ts';
+import type { Conditions, Engine } from '../engine.ts';
+import { installLlamaCpp } from './install.ts';
+import { peerEngine } from './peer.ts';
+
+export const LLAMA_CPP = 'llama.cpp Q4_0';
+
+export interface LlamaSettings {
+  readonly flashAttention: boolean;
+  readonly batchSize: number;
+  readonly useMmap: boolean;
+}
+
+export const LLAMA_SETTINGS: readonly LlamaSettings[] = [
+  { flashAttention: true, batchSize: 512, useMmap: false },
+  { flashAttention: false, batchSize: 512, useMmap: false },
+];
+
+export async function startLlamaProcess(
+  modelPath: string,
+  conditions: Conditions,
+  settings: LlamaSettings,
+): Promise<Child> {
+  const entry = path.join(await installLlamaCpp(), 'node-llama-cpp/dist/index.js');
+  const options = JSON.stringify({ entry, modelPath, ...conditions, ...settings });
+  return startChild(process.execPath, [packagePath('bench/peers/llama-main.js'), options]);
+}
+
+export async function startLlama(
+  modelPath: string,
+  conditions: Conditions,
+  settings: LlamaSettings,
+): Promise<Engine> {
+  const { flashAttention, batchSize, useMmap } = settings;
+  const words = [
+    flashAttention ? 'flash attention' : 'plain attention',
+    `batch ${batchSize}`,
+    useMmap ? 'mmap' : 'no mmap',
+  ];
+  const child = await startLlamaProcess(modelPath, conditions, settings);
+  return peerEngine(LLAMA_CPP, words.join(', '), child);
+}
