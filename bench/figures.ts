@@ -54,7 +54,7 @@ export function atMost(name: string, value: number, target: number): Target {
 export function spreadOf(samples: readonly number[]): Spread {
   const sorted = samples.toSorted((a, b) => a - b);
   return {
-    median: at(sorted, sorted.length >> 1),
+    median: (at(sorted, (sorted.length - 1) >> 1) + at(sorted, sorted.length >> 1)) / 2,
     min: at(sorted, 0),
     max: at(sorted, sorted.length - 1),
   };

@@ -27,6 +27,8 @@ interface Size {
   readonly label: string;
   readonly shape: Shape;
   readonly withStockBinding: boolean;
+  /** The share of the rounds that the longest prompt runs. */
+  readonly shareOfLongRounds: number;
 }
 
 function targetFor(rate: Rate, peer: string, length: number): number | undefined {
@@ -96,7 +98,7 @@ async function measureLimits(
 }
 
 async function measureSize(
-  { label, shape, withStockBinding }: Size,
+  { label, shape, withStockBinding, shareOfLongRounds }: Size,
   folder: string,
   rounds: number,
   threads: number,
@@ -131,7 +133,8 @@ async function measureSize(
     const contests: Entry[][] = [];
     for (const length of PROMPT_LENGTHS) {
       console.error(`Measuring ${label} at ${length} tokens`);
-      const trials = Array.from({ length: rounds }, () => coldTrial(length, NEW_TOKENS));
+      const count = Math.ceil(rounds * (length === PROMPT_LENGTHS.at(-1) ? shareOfLongRounds : 1));
+      const trials = Array.from({ length: count }, () => coldTrial(length, NEW_TOKENS));
       contests.push(await runContest(engines, trials));
     }
     if (withStockBinding) checkAgainstStockBinding(contests);
@@ -155,12 +158,20 @@ export function measureGeneration(
   rounds: number,
   threads: number,
 ): Promise<Measured> {
-  const size = { label: '360M', shape: SMOLLM2_360M, withStockBinding: true };
+  const size = { label: '360M', shape: SMOLLM2_360M, withStockBinding: true, shareOfLongRounds: 1 };
   return measureSize(size, folder, rounds, threads);
 }
 
-/** The same on the shape of SmolLM2-1.7B, where the stock binding would copy 0.8 GB for each token. */
+/**
+ * The same on the shape of SmolLM2-1.7B. The stock binding would copy 0.8 GB for each token, and a
+ * round at 2,048 tokens takes minutes on two cores.
+ */
 export function measureLarge(folder: string, rounds: number, threads: number): Promise<Measured> {
-  const size = { label: '1.7B', shape: SMOLLM2_1700M, withStockBinding: false };
+  const size = {
+    label: '1.7B',
+    shape: SMOLLM2_1700M,
+    withStockBinding: false,
+    shareOfLongRounds: 2 / 3,
+  };
   return measureSize(size, folder, rounds, threads);
 }

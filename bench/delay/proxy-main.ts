@@ -9,6 +9,8 @@ const oneWayMs = Number(process.argv[2]) / 2;
 const TIMER_MARGIN_MS = 2;
 /** The rest is slept in pieces: a busy loop would take a core from the workers. */
 const NAP_MS = 0.2;
+/** Waking takes time too, so the very end is not slept. */
+const AWAKE_MS = 0.2;
 const neverSignalled = new Int32Array(new SharedArrayBuffer(4));
 
 /** In the order in which they are due, as the delay is the same for all. */
@@ -22,7 +24,7 @@ function actWhenDue(): void {
     setTimeout(actWhenDue, leftMs - TIMER_MARGIN_MS);
     return;
   }
-  Atomics.wait(neverSignalled, 0, 0, Math.min(leftMs, NAP_MS));
+  if (leftMs > AWAKE_MS) Atomics.wait(neverSignalled, 0, 0, Math.min(leftMs - AWAKE_MS, NAP_MS));
   setImmediate(actWhenDue);
 }
 

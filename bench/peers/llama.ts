@@ -13,9 +13,14 @@ export interface LlamaSettings {
   readonly useMmap: boolean;
 }
 
+/**
+ * Either kind of attention may be the faster. Of batches from 64 to 2,048 tokens, 128 took the least
+ * time, and within 2 MiB of the least memory. With mmap the file stays resident beside the repacked
+ * weights, which adds a third to the memory and nothing to the speed.
+ */
 export const LLAMA_SETTINGS: readonly LlamaSettings[] = [
-  { flashAttention: true, batchSize: 512, useMmap: false },
-  { flashAttention: false, batchSize: 512, useMmap: false },
+  { flashAttention: true, batchSize: 128, useMmap: false },
+  { flashAttention: false, batchSize: 128, useMmap: false },
 ];
 
 export async function startLlamaProcess(
