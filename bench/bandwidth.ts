@@ -4,8 +4,8 @@ import { MIB } from '../src/shared/sizes.ts';
 
 /** For each thread: far more than any processor's cache. */
 const BUFFER_BYTES = 512 * MIB;
-const PASSES = 4;
-const TRIES = 5;
+const PASSES = 2;
+const TRIES = 20;
 
 /** The bytes that `threads` threads read from memory in a second, at the best of a few tries. */
 export async function measureBandwidth(threads: number): Promise<number> {
