@@ -6,19 +6,24 @@ import { atLeast, atMost, compare, joinFigures, spreadOf, type Measured } from '
 import { startNetwork, type Network, type NetworkPlan } from './network.ts';
 import { owning, type Own } from './owned.ts';
 import { PROMPTS } from './prompts.ts';
-import { SMOLLM2_360M } from './random-checkpoint.ts';
+import { SMOLLM2_1700M, SMOLLM2_360M } from './random-checkpoint.ts';
 import { msPerToken, type Answer, type Server } from './server.ts';
 import { addModel, complete } from './stagecoach-engine.ts';
 
 const [RANDOM, REAL] = ['random', 'real'];
-const ALL_LAYERS = SMOLLM2_360M.num_hidden_layers;
-const HALF = ALL_LAYERS / 2;
+const HALF = SMOLLM2_360M.num_hidden_layers / 2;
 const TWO_LENDERS = { requesterLayers: 0, lenderLayers: [HALF, HALF] };
 const ROUND_TRIP_MS = 20;
 const NEW_TOKENS = 65;
 const MOST_ANSWER_TOKENS = 160;
 
 type Start = (own: Own, name: string, plan: Omit<NetworkPlan, 'threads'>) => Promise<Network>;
+
+/** Each network's requester is a copy of the folder's home `template`. */
+function starterIn(folder: string, threads: number): Start {
+  return (own, name, plan) =>
+    startNetwork(own, path.join(folder, 'template'), path.join(folder, name), { ...plan, threads });
+}
 
 function onLenders(count: number, answer: Answer): Answer {
   const lenders = new Set(answer.route.flatMap(({ peer }) => peer?.id ?? []));
@@ -42,9 +47,14 @@ async function timeInTurn(
   return times;
 }
 
-async function measureTwoHosts(own: Own, start: Start, rounds: number): Promise<Measured> {
-  const two = await start(own, 'two', { requesterLayers: HALF, lenderLayers: [HALF] });
-  const one = await start(own, 'one', { requesterLayers: ALL_LAYERS, lenderLayers: [] });
+async function measureTwoHosts(
+  own: Own,
+  start: Start,
+  [label, layers]: [string, number],
+  rounds: number,
+): Promise<Measured> {
+  const two = await start(own, 'two', { requesterLayers: layers / 2, lenderLayers: [layers / 2] });
+  const one = await start(own, 'one', { requesterLayers: layers, lenderLayers: [] });
   const routes = [
     { ...two, lenders: 1 },
     { ...one, lenders: 0 },
@@ -52,7 +62,7 @@ async function measureTwoHosts(own: Own, start: Start, rounds: number): Promise<
   const [split = [], whole = []] = (await timeInTurn(routes, rounds)).map((times) =>
     times.map((ms) => 1000 / ms),
   );
-  const name = '360M: two hosts on loopback';
+  const name = `${label}: two hosts on loopback`;
   const comparison = compare(`${name}, tok/s`, 'one host', split, whole);
   return {
     comparisons: [comparison],
@@ -90,7 +100,7 @@ function rateOf(answers: readonly Answer[]): number {
   return (1000 * tokens) / sum(answers.map(({ decodeMs }) => decodeMs));
 }
 
-async function measureSpeculation({ requester }: Network, passes: number): Promise<Measured> {
+async function measureSpeculation({ requester }: Network, rounds: number): Promise<Measured> {
   const chat = async (content: string, fields: object): Promise<Answer> => {
     const messages = [{ role: 'user', content }];
     const body = { model: REAL, messages, max_tokens: MOST_ANSWER_TOKENS, ...fields };
@@ -101,6 +111,8 @@ async function measureSpeculation({ requester }: Network, passes: number): Promi
   for (const [kind, prompts] of Object.entries(PROMPTS)) {
     console.error(`Measuring speculation on ${kind}`);
     const runs = prompts.map((prompt) => ({ prompt, on: [] as Answer[], off: [] as Answer[] }));
+    // A pass takes half a minute. Only open chat's target is so near 1 that noise could decide it.
+    const passes = kind === 'open chat' ? rounds : Math.ceil(rounds / 3);
     for (let pass = 0; pass < passes; pass++) {
       for (const { prompt, on, off } of runs) {
         // In this order, so that no drafter has seen the answer before.
@@ -133,11 +145,20 @@ export async function measureSplit(
   const template = path.join(folder, 'template');
   addModel(template, await randomCheckpoint('360m', SMOLLM2_360M), RANDOM);
   addModel(template, await realCheckpoint(), REAL);
-  const start: Start = (own, name, plan) =>
-    startNetwork(own, template, path.join(folder, name), { ...plan, threads });
+  const start = starterIn(folder, threads);
 
   console.error('Measuring two hosts');
-  const twoHosts = await owning((own) => measureTwoHosts(own, start, rounds));
+  const twoHosts = await owning((own) => measureTwoHosts(own, start, ['360M', 2 * HALF], rounds));
+  const large = path.join(folder, 'large');
+  addModel(path.join(large, 'template'), await randomCheckpoint('1.7b', SMOLLM2_1700M), RANDOM);
+  const twoLargeHosts = await owning((own) =>
+    measureTwoHosts(
+      own,
+      starterIn(large, threads),
+      ['1.7B', SMOLLM2_1700M.num_hidden_layers],
+      rounds,
+    ),
+  );
   console.error('Measuring two lenders');
   return owning(async (own) => {
     const far = await start(own, 'far', { ...TWO_LENDERS, roundTripMs: ROUND_TRIP_MS });
@@ -145,7 +166,6 @@ export async function measureSplit(
       const near = await start(ownBriefly, 'near', { ...TWO_LENDERS, roundTripMs: 0 });
       return measureLatency(far, near, rounds);
     });
-    // A pass takes a minute, and varies little, as most of it is the links' delay.
-    return joinFigures([twoHosts, latency, await measureSpeculation(far, Math.ceil(rounds / 3))]);
+    return joinFigures([twoHosts, twoLargeHosts, latency, await measureSpeculation(far, rounds)]);
   });
 }

@@ -1,6 +1,7 @@
 import fc from 'fast-check';
 import { describe, expect, test } from 'vitest';
 import { Detokenizer } from '../src/main/generate/detokenizer.ts';
+import { PlainTexts, tableOf } from '../src/main/generate/plain-texts.ts';
 import { parseGenerationRequest } from '../src/main/generate/request.ts';
 import { SamplingState } from '../src/main/generate/sampling-state.ts';
 import { StopFilter } from '../src/main/generate/stop-filter.ts';
@@ -141,13 +142,19 @@ test('any bytes, cut into any tokens, stream as their whole text', async () => {
     fc.asyncProperty(
       fc.array(part, { maxLength: 40, size: 'max' }),
       sizes,
-      async (parts, sizes) => {
+      fc.boolean(),
+      async (parts, sizes, isPlainBytes) => {
         const bytes = parts.flat();
         const tokens: number[][] = [];
         while (bytes.length > 0) tokens.push(bytes.splice(0, sizes.next().value));
         const decode = async (lists: number[][]) =>
           lists.map((ids) => Buffer.from(ids.flatMap((id) => tokens[id])).toString());
-        const detokenizer = new Detokenizer(decode, []);
+        const vocabulary = {
+          ...{ isPlainBytes, tokenizer: { get_added_tokens_decoder: () => new Map() } },
+          bytesOf: (id: number) => Buffer.from(tokens[id]),
+        };
+        const plain = new PlainTexts(tableOf(vocabulary as never, tokens.length));
+        const detokenizer = new Detokenizer(decode, [], (id) => plain.of(id));
         let text = '';
         for (const id of tokens.keys()) text += await detokenizer.push(id);
         expect(text + detokenizer.flush()).toBe(Buffer.from(parts.flat()).toString());

@@ -1,10 +1,17 @@
 import type { Cache, Row } from '../shared/decoder/cache.ts';
 import type { DecoderLayout } from '../shared/decoder/layout.ts';
+import { MOST_GUESSES } from '../shared/decoder/step.ts';
 import { at } from '../shared/lists.ts';
 import { byteCount, type Tensor } from '../shared/tensor.ts';
 import { bindCaches } from './cache-values.ts';
-import type { Session } from './runtime/session.ts';
+import type { Bound, Session } from './runtime/session.ts';
 import { Value } from './runtime/values.ts';
+
+/**
+ * A step as short and quick as this runs on the worker's own thread, which then hears nothing until it
+ * ends. Waking another thread, and being woken by it, took a twentieth of a small model's token.
+ */
+const BRIEF = { tokens: MOST_GUESSES + 1, ms: 100 };
 
 /**
  * One `[slots, heads, context, size]` buffer for each cache tensor, which fused attention reads as
@@ -13,7 +20,8 @@ import { Value } from './runtime/values.ts';
 export class InPlaceCache implements Cache {
   private readonly buffers: readonly Uint8Array[];
   /** The runtime's views of each range of slots that has run, made once. */
-  private readonly views = new Map<string, Value[]>();
+  private readonly views = new Map<string, { values: Value[]; bound: Bound }>();
+  private wasQuick = false;
 
   constructor(
     private readonly layout: DecoderLayout,
@@ -25,9 +33,18 @@ export class InPlaceCache implements Cache {
     );
   }
 
-  run(rows: readonly Row[], inputs: readonly Tensor[], signal?: AbortSignal): Promise<Tensor[]> {
-    const view = this.view(at(rows, 0).slot, rows.length);
-    return this.session.run(inputs, signal, bindCaches(this.layout, view, view));
+  async run(
+    rows: readonly Row[],
+    inputs: readonly Tensor[],
+    signal?: AbortSignal,
+  ): Promise<Tensor[]> {
+    const { slot, length } = at(rows, 0);
+    const isShort = length <= BRIEF.tokens;
+    const startMs = performance.now();
+    const view = this.view(slot, rows.length);
+    const outputs = await this.session.run(inputs, signal, view, isShort && this.wasQuick);
+    if (isShort) this.wasQuick = performance.now() - startMs < BRIEF.ms;
+    return outputs;
   }
 
   forget(): void {
@@ -35,21 +52,23 @@ export class InPlaceCache implements Cache {
   }
 
   release(): void {
-    for (const value of [...this.views.values()].flat()) value.release();
+    for (const value of [...this.views.values()].flatMap(({ values }) => values)) value.release();
   }
 
-  private view(firstSlot: number, slots: number): Value[] {
+  private view(firstSlot: number, slots: number): Bound {
     const key = `${firstSlot}+${slots}`;
-    const view =
-      this.views.get(key) ??
-      this.layout.caches.map(({ past, dtype, heads, size }, index) => {
-        const shape = [slots, heads, this.layout.context, size];
-        const slotBytes = byteCount(dtype, shape.slice(1));
-        const start = firstSlot * slotBytes;
-        const data = at(this.buffers, index).subarray(start, start + slots * slotBytes);
-        return new Value(this.session.runtime, { name: past, dtype, shape, data });
-      });
-    this.views.set(key, view);
-    return view;
+    const known = this.views.get(key);
+    if (known) return known.bound;
+    const values = this.layout.caches.map(({ past, dtype, heads, size }, index) => {
+      const shape = [slots, heads, this.layout.context, size];
+      const slotBytes = byteCount(dtype, shape.slice(1));
+      const start = firstSlot * slotBytes;
+      const data = at(this.buffers, index).subarray(start, start + slots * slotBytes);
+      return new Value(this.session.runtime, { name: past, dtype, shape, data });
+    });
+    // The head has read the logits before anything else runs.
+    const bound = { ...bindCaches(this.layout, values, values), borrowed: this.layout.logits };
+    this.views.set(key, { values, bound });
+    return bound;
   }
 }

@@ -47,6 +47,7 @@ export interface ChoiceParts {
   readonly scoring: Scoring | undefined;
   readonly speculates: boolean;
   readonly decode: (lists: number[][]) => Promise<string[]>;
+  readonly plainText: (token: number) => string;
   readonly bytesOf: BytesOf;
   readonly onToken: () => void;
 }
@@ -88,7 +89,7 @@ export class Choice {
       number,
       isConstrained: grammar !== undefined,
     });
-    this.detokenizer = new Detokenizer(parts.decode, prompt);
+    this.detokenizer = new Detokenizer(parts.decode, prompt, parts.plainText);
     this.stops = new StopFilter(request.stop, request.no_stop_trim);
     this.parser = new MessageParser(parts.manner, parts.demands);
     // A mask or a token's own figures would have to be made for each guess.

@@ -15,6 +15,8 @@ export class Detokenizer {
   constructor(
     private readonly decode: (lists: number[][]) => Promise<string[]>,
     prompt: readonly number[],
+    /** A token's text if that depends on no neighbour, or else nothing. */
+    private readonly plainText: (token: number) => string = () => '',
   ) {
     this.context = prompt.slice(-CONTEXT_TOKENS);
   }
@@ -25,6 +27,11 @@ export class Detokenizer {
       // A prompt that is cut inside a character would take the answer's first bytes for itself.
       if (before.endsWith(BROKEN)) this.context = [];
       this.passed = before.endsWith(BROKEN) ? 0 : before.length;
+    }
+    const plain = this.isInCharacter ? '' : this.plainText(token);
+    if (plain !== '') {
+      [this.context, this.passed] = [[token], plain.length];
+      return plain;
     }
     this.context.push(token);
     const shorter = this.context.slice(-CONTEXT_TOKENS);

@@ -124,6 +124,7 @@ export class Generator {
     let grammar: ChoiceParts['grammar'];
     try {
       const prompts = await promptsOf(text, manifest, request, contextOf(model, settings), signal);
+      const plainTexts = await unlessAborted(text.plainTexts(manifest), signal);
       const queuedMs = performance.now();
       await ticket.turn(signal);
       const waitedMs = performance.now() - queuedMs;
@@ -146,6 +147,7 @@ export class Generator {
         // Which steps guess depends on their times, and a quantised model's rounding on that.
         speculates: settings.speculation && (request.speculation ?? request.seed === undefined),
         decode: (lists) => unlessAborted(text.decode(manifest, lists, decoding), signal),
+        plainText: (token) => (decoding.spacesSpecial ? '' : plainTexts.of(token)),
         bytesOf: (ids) => unlessAborted(text.bytesOf(manifest, ids), signal),
       };
       const generation = await this.run({ model, prompts, ticket, startMs }, parts, listener);

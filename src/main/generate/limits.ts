@@ -4,6 +4,7 @@ import type { Program } from '../programs/program.ts';
 
 /** The limits of a program that runs a stranger's tokenizer, template or grammar. */
 export const HEAP_MIB = 1024;
+export const KEPT_TOKENIZERS = 3;
 const TASK_TIMEOUT_MS = 20_000;
 
 /** Ends the program if the task takes too long, or `signal` aborts while it runs. */

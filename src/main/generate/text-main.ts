@@ -3,12 +3,14 @@
 import { messageOf, StagecoachError } from '../../shared/errors.ts';
 import { MIB } from '../../shared/sizes.ts';
 import { answerRequests } from '../programs/program.ts';
+import { KEPT_TOKENIZERS } from './limits.ts';
 import { mannerOf, render, THINKING } from './chat-template.ts';
+import { tableOf } from './plain-texts.ts';
 import type { Decoding, TextRequest } from './text-program.ts';
 import { readVocabulary, type Vocabulary } from './vocabulary.ts';
 
 const MAX_TEXT_CHARACTERS = 16 * MIB;
-const KEPT_TOKENIZERS = 3;
+const MAX_TABLE_TOKENS = 2 ** 19;
 
 const loaded = new Map<string, Vocabulary>();
 
@@ -78,6 +80,8 @@ function answer(request: TextRequest): unknown {
     }
     case 'decode':
       return task.lists.map((ids) => limited(decode(model, ids, task.decoding)));
+    case 'plain':
+      return limited(tableOf(model, Math.min(task.size, MAX_TABLE_TOKENS)));
     case 'bytes':
       return task.ids.map((id) => [...model.bytesOf(id)]);
   }

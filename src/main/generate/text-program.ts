@@ -6,7 +6,8 @@ import { Program } from '../programs/program.ts';
 import type { Chat, Manner } from './chat-template.ts';
 import type { Format } from './grammar/format.ts';
 import { Grammars, type Grammar } from './grammar/grammars.ts';
-import { askInTime, HEAP_MIB } from './limits.ts';
+import { askInTime, HEAP_MIB, KEPT_TOKENIZERS } from './limits.ts';
+import { PlainTexts } from './plain-texts.ts';
 import type { TokenizerFiles } from './vocabulary.ts';
 
 /** Far above any real text. All streams wait while a text is tokenised, so longer ones never are. */
@@ -25,6 +26,7 @@ type Task =
   | { op: 'encode'; text: string; maxTokens?: number }
   | { op: 'chat'; chat: Chat; maxCharacters: number }
   | { op: 'decode'; lists: number[][]; decoding: Decoding }
+  | { op: 'plain'; size: number }
   | { op: 'bytes'; ids: number[] };
 
 export interface TextRequest extends TokenizerFiles {
@@ -45,6 +47,8 @@ export class TextProgram {
   private program: Program<TextRequest, unknown> | undefined;
   private readonly turns = new SerialQueue();
   private readonly grammars = new Grammars();
+  /** By the tokenizer's hash, the oldest first. */
+  private readonly tables = new Map<string, Promise<PlainTexts>>();
   private isClosed = false;
 
   constructor(private readonly blobs: Blobs) {}
@@ -76,6 +80,20 @@ export class TextProgram {
       lists,
       decoding: typeof decoding === 'boolean' ? plain : decoding,
     });
+  }
+
+  /** Without a table, every token is decoded by the program. */
+  plainTexts(manifest: LanguageManifest): Promise<PlainTexts> {
+    const { tables } = this;
+    const { hash } = manifest.tokenizer;
+    const texts =
+      tables.get(hash) ??
+      this.ask<string>(manifest, { op: 'plain', size: manifest.vocabulary_size })
+        .catch(() => '')
+        .then((table) => new PlainTexts(table));
+    tables.set(hash, texts);
+    for (const old of [...tables.keys()].slice(0, -KEPT_TOKENIZERS)) tables.delete(old);
+    return texts;
   }
 
   bytesOf(files: TextFiles, ids: number[]): Promise<number[][]> {
@@ -117,6 +135,7 @@ export class TextProgram {
         this.program = new Program({
           entry: 'generate/text-main.js',
           heapMib: HEAP_MIB,
+          isLean: true,
           died: failed,
         });
       }

@@ -11,6 +11,8 @@ export interface Vocabulary {
   readonly tokenizer: Tokenizer;
   readonly config: Record<string, unknown>;
   readonly special: ReadonlySet<number>;
+  /** Whether a text is its tokens' bytes and nothing else. */
+  readonly isPlainBytes: boolean;
   /** A token's bytes in the midst of a text. None for an id beyond the vocabulary, as a wide head has. */
   readonly bytesOf: (id: number) => Buffer;
 }
@@ -42,6 +44,7 @@ export function readVocabulary({ tokenizerFile, configFile }: TokenizerFiles): V
   return {
     tokenizer,
     config,
+    isPlainBytes: (description.decoder as { type?: unknown } | null)?.type === 'ByteLevel',
     special: new Set(special.map(([id]) => id)),
     bytesOf(id) {
       const token = tokenizer.id_to_token(id) ?? '';

@@ -12,6 +12,9 @@ export const VERSION = (
   JSON.parse(fs.readFileSync(packagePath('package.json'), 'utf8')) as { version: string }
 ).version;
 
+/** A flag of Node's. Left to itself, V8's young generation grows by 16 MiB and more. */
+export const SMALL_YOUNG_HEAP = '--max-semi-space-size=1';
+
 /**
  * The plain Node binary for child processes. Electron's own won't do: its allocator kills ONNX
  * Runtime at a single allocation of 1.2 GiB.

@@ -2,7 +2,7 @@ import { spawn, type ChildProcess } from 'node:child_process';
 import { Worker } from 'node:worker_threads';
 import { asStagecoachError, StagecoachError, type ErrorBody } from '../../shared/errors.ts';
 import { ignore, onAbort } from '../../shared/waiting.ts';
-import { nodeBinary, packagePath } from './installation.ts';
+import { nodeBinary, packagePath, SMALL_YOUNG_HEAP } from './installation.ts';
 import { describeExit, keepLogTail } from './log-tail.ts';
 
 type Answer = { progress: unknown } | { result: unknown } | { error: ErrorBody };
@@ -11,6 +11,8 @@ export interface ProgramOptions {
   /** The entry file, under dist/main. */
   readonly entry: string;
   readonly heapMib: number;
+  /** For one that stays, and so should not keep the room that V8 gives to short-lived objects. */
+  readonly isLean?: boolean;
   /** The error for a program that died, from how it did. */
   readonly died: (how: string) => StagecoachError;
 }
@@ -21,8 +23,9 @@ export class Program<Request extends object, Result, Progress = never> {
   private readonly exited: Promise<StagecoachError>;
   private listener: (answer: Answer) => void = ignore;
 
-  constructor({ entry, heapMib, died }: ProgramOptions) {
-    const parameters = [`--max-old-space-size=${heapMib}`, packagePath('dist/main', entry)];
+  constructor({ entry, heapMib, isLean, died }: ProgramOptions) {
+    const heap = [`--max-old-space-size=${heapMib}`, ...(isLean ? [SMALL_YOUNG_HEAP] : [])];
+    const parameters = [...heap, packagePath('dist/main', entry)];
     this.child = spawn(nodeBinary(), parameters, {
       stdio: ['pipe', 'pipe', 'pipe', 'ipc'],
       windowsHide: true,

@@ -5,7 +5,7 @@ import type { FrameStream } from '../../shared/protocol/frame-stream.ts';
 import type { Frame } from '../../shared/protocol/frame.ts';
 import { statsSchema, type Hello } from '../../shared/protocol/messages.ts';
 import { ignore, onAbort, settlesWithin, unlessAborted } from '../../shared/waiting.ts';
-import { nodeBinary, packagePath } from '../programs/installation.ts';
+import { nodeBinary, packagePath, SMALL_YOUNG_HEAP } from '../programs/installation.ts';
 import { DialBack, type Greeted } from './dial-back.ts';
 import { WorkerChild } from './worker-child.ts';
 
@@ -86,7 +86,7 @@ export class Worker {
       '--token',
       dialBack.token,
     ];
-    const program = command ?? [nodeBinary(), packagePath('dist/worker/main.js')];
+    const program = command ?? [nodeBinary(), SMALL_YOUNG_HEAP, packagePath('dist/worker/main.js')];
     try {
       const child = new WorkerChild([...program, ...address], secret ?? '', options.lowPriority);
       options.onSpawn(child);

@@ -24,6 +24,8 @@ export class Caller {
   /** Version 1 has no request ids, so its requests take turns. */
   private readonly turns = new SerialQueue();
   private lastId = 0;
+  /** While no request waits for credit, these go with the next one, and so wake nobody. */
+  private acks: Frame[] = [];
 
   constructor(
     private readonly frames: FrameStream,
@@ -52,7 +54,9 @@ export class Caller {
     const { version } = this;
     const { op, epoch = 0, body = {}, tensors = [] } = request;
     const id = ++this.lastId;
-    void this.frames.send({ version, op, ...(version === 2 && { id, epoch }), body, tensors });
+    const address = version === 2 && { id, epoch };
+    void this.frames.send(...this.acks, { version, op, ...address, body, tensors });
+    this.acks = [];
     const stopListening = onAbort(version === 2 ? signal : undefined, () => {
       void this.frames.send({ version, op: 'cancel', id, epoch, body: {}, tensors: [] });
     });
@@ -84,7 +88,8 @@ export class Caller {
     if (pending.op !== 'stats')
       for (const { deadline } of this.pending.values()) deadline.refresh();
     if (this.version === 2 && reply.tensors.length > 0) {
-      void this.frames.send({ ...reply, op: 'ack', body: {}, tensors: [] });
+      this.acks.push({ ...reply, op: 'ack', body: {}, tensors: [] });
+      if (!this.isIdle) void this.frames.send(...this.acks.splice(0));
     }
     if (reply.op === 'ok') pending.resolve(reply);
     else pending.reject(StagecoachError.fromBody(reply.body));

@@ -37,10 +37,11 @@ export class FrameStream {
     this.decoder.maxTensorBytes = bytes;
   }
 
-  /** Resolves when the stream has taken the frame, or has ended. Throws if it is over a limit. */
-  send(frame: Frame): Promise<void> {
-    checkLimit('tensors', payloadBytes(frame.tensors), this.decoder.maxTensorBytes);
-    const pieces = encodeFrame(frame).filter((piece) => piece.length > 0);
+  /** In one write. Resolves when the stream has taken them, or has ended. Throws if one is over a limit. */
+  send(...frames: Frame[]): Promise<void> {
+    for (const { tensors } of frames)
+      checkLimit('tensors', payloadBytes(tensors), this.decoder.maxTensorBytes);
+    const pieces = frames.flatMap(encodeFrame).filter((piece) => piece.length > 0);
     if (this.ended.aborted) return Promise.resolve();
     return new Promise((resolve) => {
       this.stream.cork();

@@ -118,10 +118,6 @@ export function stringAt(pointer: Pointer): string {
   return pointer === 0n ? '' : koffi.decode.string(pointer);
 }
 
-export function copyBytes(pointer: Pointer, length: number): Uint8Array {
-  return length === 0 ? new Uint8Array() : new Uint8Array(koffi.view(pointer, length)).slice();
-}
-
 export function pointerAt(array: Pointer, index: number): Pointer {
   return koffi.decode(array, index * 8, 'void *') as Pointer;
 }

@@ -23,6 +23,9 @@ export function configure(
   // Idle threads otherwise spin against the next stage's: two chained workers kept 0.53 of one
   // worker's speed by default, 0.69 without any spinning, and 0.90 with this.
   set('session.force_spinning_stop', '1');
+  // Within a run, too, a thread without work soon gives its core up. Two workers that read prompts at
+  // once kept 0.72 of one worker's speed without this, and 0.96 with it; one alone lost nothing.
+  if (request.decoder) set('session.intra_op.spin_duration_us', '100');
   if (request.weights_dir) {
     // It may be a peer's graph, which was checked as ONNX: the runtime must not guess another format.
     set('session.load_model_format', 'ONNX');

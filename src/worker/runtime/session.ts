@@ -7,6 +7,8 @@ import { readValue, takePort, Value, type Port } from './values.ts';
 export interface Bound {
   readonly inputs: ReadonlyMap<string, { readonly pointer: Pointer }>;
   readonly outputs: ReadonlyMap<string, { readonly pointer: Pointer }>;
+  /** An output that is not copied, and so is good only until the next run. */
+  readonly borrowed?: string | null;
 }
 
 const NOTHING_BOUND: Bound = { inputs: new Map(), outputs: new Map() };
@@ -16,6 +18,7 @@ export class Session {
   readonly inputs: readonly Port[];
   readonly outputs: readonly Port[];
   private readonly runOptions: Pointer;
+  private lent: Pointer = 0n;
 
   constructor(
     readonly runtime: Runtime,
@@ -26,11 +29,12 @@ export class Session {
     this.runOptions = runtime.get('CreateRunOptions');
   }
 
-  /** Resolves with every output but the bound ones, in the graph's order. */
+  /** Resolves with every output but the bound ones, in the graph's order. A brief run can't be cancelled. */
   async run(
     inputs: readonly Tensor[],
     signal?: AbortSignal,
     bound: Bound = NOTHING_BOUND,
+    isBrief = false,
   ): Promise<Tensor[]> {
     const { runtime, runOptions } = this;
     const pointersOf = (values: Iterable<{ pointer: Pointer }>): Pointer[] =>
@@ -41,12 +45,14 @@ export class Session {
       ...pointersOf(bound.outputs.values()),
     ]);
     const values: Value[] = [];
+    this.takeBack();
     runtime.call('RunOptionsUnsetTerminate', runOptions);
-    const stopListening = onAbort(signal, () => runtime.call('RunOptionsSetTerminate', runOptions));
+    const stopListening = onAbort(isBrief ? undefined : signal, () =>
+      runtime.call('RunOptionsSetTerminate', runOptions),
+    );
     try {
       for (const input of inputs) values.push(new Value(runtime, input));
-      await runtime.callAsync(
-        'Run',
+      const parameters = [
         this.pointer,
         runOptions,
         [...inputs.map(({ name }) => name), ...bound.inputs.keys()],
@@ -55,21 +61,35 @@ export class Session {
         [...wanted, ...bound.outputs.keys()],
         results.length,
         results,
-      );
-      return wanted.map((name, index) => readValue(runtime, name, results[index] ?? 0n));
+      ];
+      if (isBrief) runtime.call('Run', ...parameters);
+      else await runtime.callAsync('Run', ...parameters);
+      return wanted.map((name, index) => {
+        const value = results[index] ?? 0n;
+        if (name !== bound.borrowed) return copyOf(readValue(runtime, name, value));
+        this.lent = value;
+        return readValue(runtime, name, value);
+      });
     } catch (error) {
       signal?.throwIfAborted();
       throw error;
     } finally {
       stopListening();
       for (const value of values) value.release();
-      for (const result of results.subarray(0, wanted.length)) runtime.call('ReleaseValue', result);
+      for (const result of results.subarray(0, wanted.length))
+        if (result !== this.lent) runtime.call('ReleaseValue', result);
     }
   }
 
   release(): void {
+    this.takeBack();
     this.runtime.call('ReleaseRunOptions', this.runOptions);
     this.runtime.call('ReleaseSession', this.pointer);
+  }
+
+  private takeBack(): void {
+    if (this.lent) this.runtime.call('ReleaseValue', this.lent);
+    this.lent = 0n;
   }
 
   private ports(side: 'Input' | 'Output'): Port[] {
@@ -80,4 +100,8 @@ export class Session {
       return takePort(runtime, name, runtime.get(`SessionGet${side}TypeInfo`, pointer, index));
     });
   }
+}
+
+function copyOf(tensor: Tensor): Tensor {
+  return { ...tensor, data: tensor.data.slice() };
 }

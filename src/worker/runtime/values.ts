@@ -1,7 +1,7 @@
 import koffi from 'koffi';
 import { StagecoachError } from '../../shared/errors.ts';
 import { byteCount, DTYPES, dtypeOfOnnx, type Tensor } from '../../shared/tensor.ts';
-import { copyBytes, stringAt, type Pointer, type Runtime } from './library.ts';
+import { stringAt, type Pointer, type Runtime } from './library.ts';
 
 /** The runtime refuses a null address even for an empty tensor. */
 const NO_BYTES = new Uint8Array(new ArrayBuffer(8));
@@ -33,6 +33,7 @@ export class Value {
 
 /** The bytes of a value in the CPU's reach, which are good for as long as the value is. */
 export function viewOf(runtime: Runtime, value: Pointer, length: number): Uint8Array {
+  if (length === 0) return new Uint8Array();
   return new Uint8Array(koffi.view(runtime.get('GetTensorMutableData', value), length));
 }
 
@@ -42,7 +43,7 @@ function dimensionsOf(runtime: Runtime, info: Pointer): number[] {
   return Array.from(sizes, Number);
 }
 
-/** Copies a value that the runtime made. */
+/** A view of a value that the runtime made. */
 export function readValue(runtime: Runtime, name: string, value: Pointer): Tensor {
   const uncarried = (what: string): StagecoachError =>
     new StagecoachError(
@@ -57,8 +58,7 @@ export function readValue(runtime: Runtime, name: string, value: Pointer): Tenso
     const dtype = dtypeOfOnnx(elementType);
     if (!dtype) throw uncarried(`of ONNX element type ${elementType}`);
     const shape = dimensionsOf(runtime, info);
-    const data = copyBytes(runtime.get('GetTensorMutableData', value), byteCount(dtype, shape));
-    return { name, dtype, shape, data };
+    return { name, dtype, shape, data: viewOf(runtime, value, byteCount(dtype, shape)) };
   } finally {
     runtime.call('ReleaseTensorTypeAndShapeInfo', info);
   }

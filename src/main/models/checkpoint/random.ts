@@ -53,9 +53,10 @@ export function writeRandomCheckpoint(folder: string, shape: Shape): void {
   const vocab = Object.fromEntries(
     Array.from({ length: shape.vocab_size }, (_, id) => [`t${id}`, id]),
   );
-  const parts = { normalizer: null, pre_tokenizer: null, post_processor: null, decoder: null };
+  const parts = { normalizer: null, pre_tokenizer: null, post_processor: null };
   write('tokenizer.json', {
     ...parts,
+    decoder: { type: 'ByteLevel' },
     added_tokens: [],
     model: { type: 'BPE', vocab, merges: [] },
   });

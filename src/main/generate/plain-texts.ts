@@ -1,0 +1,31 @@
+import type { Vocabulary } from './vocabulary.ts';
+
+/** Ends each token's text in the table. A token that holds it is left out. */
+const END = '\0';
+/** A broken character waits for its end, and a byte-order mark is dropped at a text's start. */
+const NEEDS_CONTEXT = /[\0\uFFFD\uFEFF]/;
+
+/** For the text program: each token's text, where that is the same wherever the token stands. */
+export function tableOf({ tokenizer, isPlainBytes, bytesOf }: Vocabulary, size: number): string {
+  const added = tokenizer.get_added_tokens_decoder();
+  const texts = Array.from({ length: isPlainBytes ? size : 0 }, (_, id) =>
+    added.has(id) ? '' : bytesOf(id).toString(),
+  );
+  return texts.map((text) => (NEEDS_CONTEXT.test(text) ? '' : text) + END).join('');
+}
+
+/** That table in the host, which so need not wake the text program for every token. */
+export class PlainTexts {
+  private readonly starts = [0];
+
+  constructor(private readonly table: string) {
+    for (let end = table.indexOf(END); end >= 0; end = table.indexOf(END, end + 1))
+      this.starts.push(end + 1);
+  }
+
+  /** Empty for a token that must be decoded with its neighbours. */
+  of(token: number): string {
+    const next = this.starts[token + 1];
+    return next === undefined ? '' : this.table.slice(this.starts[token], next - 1);
+  }
+}
