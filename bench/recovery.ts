@@ -61,7 +61,7 @@ async function serve(
 
 /** The longest wait for a token, in seconds, of a generation during which `fault` happens. */
 async function longestPause(host: Host, fault: () => void): Promise<number> {
-  const [stage] = host.stages.list().filter((one) => one.status().name === 'head');
+  const [stage] = host.stages.list().filter((one) => one.status().name.endsWith('head'));
   const runsBefore = stage?.figures().runs ?? 0;
   let last = { runs: 0, atMs: performance.now() };
   let longestMs = 0;
@@ -76,7 +76,13 @@ async function longestPause(host: Host, fault: () => void): Promise<number> {
   }, 5);
   const prompt = Array.from({ length: PROMPT_TOKENS }, (_, index) => index);
   await host
-    .call('chat', { model: MODEL, input_ids: prompt, max_tokens: TOKENS.all, ignore_eos: true })
+    .call('chat', {
+      model: MODEL,
+      input_ids: prompt,
+      max_tokens: TOKENS.all,
+      ignore_eos: true,
+      speculation: false,
+    })
     .finally(() => clearInterval(watch));
   if (last.runs < TOKENS.all - 1) throw new Error('The head did not outlast the fault.');
   return longestMs / 1000;

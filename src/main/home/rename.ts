@@ -14,11 +14,12 @@ function pauseAfter(error: unknown, failures: number): number {
   return pauseMs;
 }
 
-export async function rename(from: string, to: string): Promise<void> {
+export async function rename(from: string, to: string, isHopeless?: () => boolean): Promise<void> {
   for (let failures = 0; ; failures++) {
     try {
       return await fs.promises.rename(from, to);
     } catch (error) {
+      if (isHopeless?.()) throw error;
       await sleep(pauseAfter(error, failures));
     }
   }

@@ -126,6 +126,6 @@ export class Blobs {
   protected moveIn(file: string, hash: string): Promise<void> {
     const target = this.pathOf(hash);
     // One that is here may be mapped by a worker, and then waiting is of no use.
-    return (fs.existsSync(target) ? fs.promises.rename : rename)(file, target);
+    return rename(file, target, () => fs.existsSync(target));
   }
 }

@@ -9,6 +9,7 @@ import type { BlobRef } from './manifest.ts';
 const FILE = 'checked.json';
 /** A failing disk changes a file's content and not its times. */
 const TRUSTED_MS = 30 * 24 * 3600 * 1000;
+const SAVE_INTERVAL_MS = 1_000;
 
 /** What hashing a file showed, and its size and times then. */
 const verdictSchema = z.object({ stamp: z.string(), at_ms: z.number(), is_sound: z.boolean() });
@@ -27,6 +28,7 @@ export class CheckedBlobs extends Blobs {
   private readonly verdicts: Map<string, Verdict>;
   private readonly hashing = new Map<string, Promise<void>>();
   private isSaved = true;
+  private savedAtMs = -Infinity;
 
   constructor(
     private readonly home: Home,
@@ -52,7 +54,8 @@ export class CheckedBlobs extends Blobs {
           await unlessAborted(this.judge(hash), signal);
       }
     } finally {
-      this.save();
+      // A peer asks for hundreds of files one by one, and each save writes every verdict.
+      if (files.length > 1 || performance.now() - this.savedAtMs > SAVE_INTERVAL_MS) this.save();
     }
     return files.filter(({ hash }) => this.isDamaged(hash));
   }
@@ -81,6 +84,7 @@ export class CheckedBlobs extends Blobs {
 
   save(): void {
     if (!this.isSaved) this.home.writeCache(FILE, Object.fromEntries(this.verdicts));
+    this.savedAtMs = performance.now();
     this.isSaved = true;
   }
 

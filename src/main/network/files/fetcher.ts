@@ -51,7 +51,7 @@ export class Fetcher {
     const handle = await fs.promises.open(file, 'a');
     let earlierBytes: number;
     try {
-      earlierBytes = (await handle.stat()).size;
+      earlierBytes = fs.fstatSync(handle.fd).size;
       if (earlierBytes > 0)
         for await (const chunk of readRange(file, 0, earlierBytes)) hash.update(chunk);
       for await (const piece of this.pieces(blob, earlierBytes, watch)) {

@@ -1,10 +1,13 @@
 import fs from 'node:fs';
+import { promisify } from 'node:util';
 import { StagecoachError } from '../../../shared/errors.ts';
 import { ignore, settlesWithin } from '../../../shared/waiting.ts';
 import type { Store } from '../../models/store.ts';
 import type { Link } from '../links/links.ts';
 import { FETCH } from '../methods.ts';
 import type { UploadLimit } from './upload-limit.ts';
+
+const read = promisify(fs.read);
 
 /** A file that takes longer to check is sent meanwhile: the peer checks it too. */
 const CHECK_WAIT_MS = 1_000;
@@ -32,12 +35,14 @@ export function serveFiles(link: Link, store: Store, upload: UploadLimit): void 
       const message = 'No shared model has a sound copy of that file.';
       throw new StagecoachError('model_not_found', message, 'Add the model again.');
     }
-    const handle = await fs.promises.open(store.blobs.pathOf(hash));
+    // Only the read goes to another thread. For most of a model's files, each such trip costs more than it.
+    const descriptor = fs.openSync(store.blobs.pathOf(hash), 'r');
     try {
-      const { size } = await handle.stat();
+      const { size } = fs.fstatSync(descriptor);
       const length = Math.max(Math.min(wanted, size - offset), 0);
       if (length > 0) await upload.pass(length, link.bulk.ended);
-      const { buffer, bytesRead } = await handle.read(
+      const { buffer, bytesRead } = await read(
+        descriptor,
         Buffer.allocUnsafeSlow(length),
         0,
         length,
@@ -49,7 +54,7 @@ export function serveFiles(link: Link, store: Store, upload: UploadLimit): void 
         piece_bytes: upload.pieceBytes,
       };
     } finally {
-      await handle.close();
+      fs.closeSync(descriptor);
     }
   });
 }

@@ -11,6 +11,7 @@ import { checkPeerGraph } from '../../models/peer-graph.ts';
 import type { Store } from '../../models/store.ts';
 import type { OnlinePeer } from '../peers.ts';
 import { Fetcher, type Watch } from './fetcher.ts';
+import { makeHeapRoomy } from './roomy-heap.ts';
 
 /** Each costs a link. */
 const MAX_SOURCES = 6;
@@ -99,6 +100,7 @@ export class Supply {
     const order: Order = { ...watch, model, waiting: new Set(missing), arrived: [], notedAtMs: 0 };
     const unpin = await store.pin(missing.map(({ hash }) => hash));
     const startMs = performance.now();
+    const undoRoomy = makeHeapRoomy();
     try {
       let sources = await this.sourcesOf(model);
       // A host that has just started waits for the others only if it needs them.
@@ -126,6 +128,7 @@ export class Supply {
     } finally {
       // In this order, since the note fails on a full disk. No sweep can come between them.
       unpin();
+      undoRoomy();
       store.noteFetched(order.arrived);
     }
   }
