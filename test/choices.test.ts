@@ -62,7 +62,8 @@ test('echo with no new tokens scores each of several prompts, at its places in t
 });
 
 test('n choices share one prefill, and each starts from the prompt alone', async () => {
-  const body = { input_ids: LONG.prompt_ids, max_tokens: 8, ignore_eos: true, n: 3 };
+  // With log-probabilities, every token is a step.
+  const body = { input_ids: LONG.prompt_ids, max_tokens: 8, ignore_eos: true, n: 3, logprobs: 0 };
   await alone.call('load', { model: 'tiny' });
   let fed = 0;
   const stop = watchSteps(alone, ([{ length }]) => (fed += length));

@@ -178,7 +178,9 @@ describe('a decoder', () => {
     for (const device of [{ ep: 'cpu', type: 'cpu' }, FLOAT32_NPU]) {
       const stage = await load(0, await compose(device));
       await stage.claim('a');
-      expect(await stage.step([step], 0)).toMatchObject([{ accepted: 2, token: right[2] }]);
+      expect(await stage.step([step], 0)).toMatchObject([
+        { earlier: right.slice(0, 2), token: right[2] },
+      ]);
     }
   });
 

@@ -94,6 +94,45 @@ describe('an answer with guesses', async () => {
   });
 });
 
+describe('a whole model on one worker', async () => {
+  const host = await startHost({ speculation: false });
+  afterAll(host.close);
+  await host.call('add', { source: tinyLlama(), quantize: 'none' });
+  await host.call('load', { model: 'tiny' });
+  const [stage] = host.host.stages.list();
+  const ask = (fields: object) =>
+    host.call('chat', {
+      input_ids: SHORT.prompt_ids,
+      max_tokens: 24,
+      temperature: 1,
+      seed: 5,
+      ...fields,
+    });
+
+  test.each([
+    { top_k: 20, repetition_penalty: 1.5, ignore_eos: true },
+    { logit_bias: { 5: 30 }, stop_token_ids: [5], min_tokens: 10 },
+    { logit_bias: { 5: 29, 6: 30, 7: 30 }, stop_token_ids: [5], min_tokens: 3 },
+  ])('feeds itself tokens, and draws the same ones as step by step, with %j', async (fields) => {
+    const step = stage.step.bind(stage);
+    // However slow this machine is.
+    const spy = vi
+      .spyOn(stage, 'step')
+      .mockImplementation(([first], ...rest) =>
+        step([{ ...first, onward: first.onward && { ...first.onward, ms: 1000 } }], ...rest),
+      );
+    const { output_ids, text, finish_reason } = await ask(fields);
+    expect(spy.mock.calls.length).toBeLessThan(output_ids.length);
+    spy.mockClear();
+    expect(await ask({ ...fields, logprobs: true })).toMatchObject({
+      output_ids,
+      text,
+      finish_reason,
+    });
+    expect(spy.mock.calls.length).toBe(output_ids.length);
+  });
+});
+
 test("a head that gives only its last token's logits checks guesses one by one", async () => {
   const layout = {
     ...{ context: 16, slots: 1, inputs: ['ids'], outputs: [], feeds: [], caches: [] },
@@ -125,7 +164,7 @@ test("a head that gives only its last token's logits checks guesses one by one",
     guesses: [2, 3, 6].map((token) => ({ token, penalty: 0, draw: 0 })),
     tensors: [tensorOf('ids', 'int32', [1, 4], [1, 2, 3, 6])],
   };
-  expect(await decoder.step([step], 0)).toMatchObject([{ accepted: 2, token: 4 }]);
+  expect(await decoder.step([step], 0)).toMatchObject([{ earlier: [2, 3], token: 4 }]);
 });
 
 describe('the guesser', () => {

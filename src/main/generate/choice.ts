@@ -1,5 +1,10 @@
 import type { ChatResult, ToolCall } from '../../shared/bridge.ts';
-import { HIDDEN_STATE, MOST_GUESSES, type Scoring } from '../../shared/decoder/step.ts';
+import {
+  HIDDEN_STATE,
+  MOST_GUESSES,
+  MOST_ONWARD_TOKENS,
+  type Scoring,
+} from '../../shared/decoder/step.ts';
 import { StagecoachError } from '../../shared/errors.ts';
 import { numbersOf } from '../../shared/tensor-values.ts';
 import type { LanguageManifest } from '../models/manifest.ts';
@@ -66,6 +71,8 @@ export class Choice {
   private readonly detokenizer: Detokenizer;
   private readonly stops: StopFilter;
   private readonly parser: MessageParser;
+  /** Each token needs a mask, or gives figures of its own. */
+  private readonly goesByToken: boolean;
   private readonly guesser: Guesser | undefined;
   /** For the token to come. It is made once, as the grammar takes each token once. */
   private order: { position: number; value: HeadOrder | undefined } | undefined;
@@ -92,9 +99,8 @@ export class Choice {
     this.detokenizer = new Detokenizer(parts.decode, prompt, parts.plainText);
     this.stops = new StopFilter(request.stop, request.no_stop_trim);
     this.parser = new MessageParser(parts.manner, parts.demands);
-    // A mask or a token's own figures would have to be made for each guess.
-    const isPlain = !grammar && !parts.scoring && !request.return_hidden_states;
-    this.guesser = parts.speculates && isPlain ? new Guesser(prompt) : undefined;
+    this.goesByToken = grammar !== undefined || !!parts.scoring || request.return_hidden_states;
+    this.guesser = parts.speculates ? new Guesser(prompt) : undefined;
     this.offset = countCodePoints(echo?.text ?? '');
   }
 
@@ -106,14 +112,13 @@ export class Choice {
     let next = order && sequence.prefill([...prompt, ...ids], order);
     while (next && !stops.hasStopped) {
       const chosen: Chosen = await next;
-      const guesses = order?.guesses ?? [];
-      const right = guesses.slice(0, chosen.accepted ?? 0);
-      const gained = [...right.map(({ token }) => ({ token, tensors: [] })), chosen];
-      this.guessed += guesses.length;
-      this.accepted += right.length;
+      const { earlier = [] } = chosen;
+      const gained = [...earlier.map((token) => ({ token, tensors: [] })), chosen];
+      this.guessed += order?.guesses?.length ?? 0;
+      if (order?.guesses) this.accepted += earlier.length;
       for (const one of gained) this.add(one);
       order = await this.nextOrder(limit);
-      order &&= this.withGuesses(order, sequence, limit);
+      order &&= this.reachingAhead(order, sequence, limit);
       // The workers start on the next token while these become text.
       next = order && sequence.decode(chosen.token, order);
       await this.showAll(gained);
@@ -142,11 +147,16 @@ export class Choice {
     this.hasEnded = this.sampling.endTokens.has(chosen.token);
   }
 
-  private withGuesses(order: HeadOrder, sequence: Sequence, limit: number): HeadOrder {
-    const most = Math.min(MOST_GUESSES, limit - this.ids.length - 1);
+  /** Gets several tokens of one step where that can be done: by guesses, or else by going on. */
+  private reachingAhead(order: HeadOrder, sequence: Sequence, limit: number): HeadOrder {
+    if (this.goesByToken) return order;
+    const room = limit - this.ids.length - 1;
+    const most = Math.min(MOST_GUESSES, room);
     const tokens = this.guesser?.guess(most, (count) => sequence.costOf(count)) ?? [];
     const guesses = this.sampling.guessesOf(tokens);
-    return guesses.length > 0 ? { ...order, guesses } : order;
+    if (guesses.length > 0) return { ...order, guesses };
+    if (!sequence.mayGoOnward) return order;
+    return { ...order, onward: this.sampling.onward(Math.min(MOST_ONWARD_TOKENS, room)) };
   }
 
   /** Undefined if no token is to follow. */

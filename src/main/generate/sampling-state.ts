@@ -1,10 +1,13 @@
 import { createHash, randomUUID } from 'node:crypto';
-import type { Guess, Sampling } from '../../shared/decoder/step.ts';
+import type { Guess, Onward, Sampling } from '../../shared/decoder/step.ts';
 import type { LanguageManifest } from '../models/manifest.ts';
 import { lengthsOf, type GenerationRequest } from './request.ts';
 
 /** Far below any logit, yet finite, so that it can be chosen where a mask leaves nothing else. */
 const FORBIDDEN = -1e30;
+
+/** Waking the host and the client for every token costs a small model a fifth of its time. No reader sees this wait. */
+const ONWARD_MS = 50;
 
 /** Turns a request and the tokens so far into the settings for choosing the next token. */
 export class SamplingState {
@@ -62,12 +65,26 @@ export class SamplingState {
     const guesses: Guess[] = [];
     for (const [index, token] of tokens.entries()) {
       const generated = this.generated + index + 1;
-      if (this.endTokens.has(token) || this.waits.some(({ until }) => until === generated)) break;
+      if (this.endTokens.has(token) || this.waitEndsAt(generated)) break;
       const isNew = !this.counts.has(token) && tokens.indexOf(token) === index;
       const penalty = -frequency - (isNew ? presence : 0);
       guesses.push({ token, penalty, draw: this.drawFor(generated) });
     }
     return guesses;
+  }
+
+  /** For up to so many tokens after the next, if the head can tell their settings itself. */
+  onward(most: number): Onward | undefined {
+    const { frequency_penalty: frequency, presence_penalty: presence } = this.request;
+    if (frequency !== 0 || presence !== 0) return undefined;
+    const draws: number[] = [];
+    for (let place = this.generated + 1; draws.length < most && !this.waitEndsAt(place); place++)
+      draws.push(this.drawFor(place));
+    return draws.length > 0 ? { draws, ends: [...this.endTokens], ms: ONWARD_MS } : undefined;
+  }
+
+  private waitEndsAt(place: number): boolean {
+    return this.waits.some(({ until }) => until === place);
   }
 
   private drawFor(place: number): number {

@@ -10,7 +10,10 @@ import type { Route } from './route.ts';
 import type { TensorLog } from './tensor-log.ts';
 
 /** What a step asks of the head. No other stage is told. */
-export type HeadOrder = Pick<Step, 'sampling' | 'guesses' | 'scoring' | 'hidden_state'> & {
+export type HeadOrder = Pick<
+  Step,
+  'sampling' | 'guesses' | 'onward' | 'scoring' | 'hidden_state'
+> & {
   readonly mask?: Uint8Array;
 };
 

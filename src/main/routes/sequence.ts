@@ -3,6 +3,7 @@ import type { Score, Scoring, StepResult } from '../../shared/decoder/step.ts';
 import { StagecoachError } from '../../shared/errors.ts';
 import { commonLength } from '../../shared/lists.ts';
 import { tensorOf } from '../../shared/tensor-values.ts';
+import type { Tensor } from '../../shared/tensor.ts';
 import { ignore } from '../../shared/waiting.ts';
 import type { LanguageManifest } from '../models/manifest.ts';
 import type { Stage } from '../stages/stage.ts';
@@ -125,19 +126,27 @@ export class Sequence {
       : Infinity;
   }
 
-  /** Appends one token and those of the order's guesses that prove right, and chooses the next. */
+  /** Whether one stage holds the whole model, and has no other sequence to serve. */
+  get mayGoOnward(): boolean {
+    const { hops, isSparse } = this.entered();
+    return hops.length === 1 && isSparse;
+  }
+
+  /** Appends one token and the result's `earlier` ones, and chooses the next. */
   decode(token: number, order: HeadOrder): Promise<Chosen> {
     this.signal.throwIfAborted();
     const pipeline = this.entered();
     const guesses = order.guesses?.map((guess) => guess.token) ?? [];
-    const tokens = [token, ...guesses];
-    const step = this.stepAt(this.trail.tokens.length, tokens, order);
+    const step = this.stepAt(this.trail.tokens.length, [token, ...guesses], order);
     const startMs = pipeline.isSparse ? performance.now() : undefined;
     return this.track(
       pipeline.batcher.add(step).then((result) => {
+        const passed = [token, ...(result.earlier ?? [])];
+        const runs = order.onward ? passed.length : 1;
         if (startMs && pipeline.isSparse)
-          pipeline.guessCost.note(guesses.length, performance.now() - startMs);
-        this.notePassed(step.position, tokens.slice(0, 1 + (result.accepted ?? 0)));
+          pipeline.guessCost.note(guesses.length, (performance.now() - startMs) / runs);
+        if (runs > 1) this.logTokens(step.position, passed);
+        this.notePassed(step.position, passed);
         this.trail.log.truncate(this.trail.tokens.length);
         return chosen(result);
       }),
@@ -190,10 +199,15 @@ export class Sequence {
     order: HeadOrder | undefined,
   ): Passage {
     const { name: sequence, log } = this.trail;
+    const tensors = [this.logTokens(position, tokens)];
+    return { sequence, position, length: tokens.length, order, tensors, log };
+  }
+
+  private logTokens(position: number, tokens: readonly number[]): Tensor {
     const { name, dtype } = this.manifest.token_input;
     const tensor = tensorOf(name, dtype, [1, tokens.length], tokens);
-    log.write(position, tensor);
-    return { sequence, position, length: tokens.length, order, tensors: [tensor], log };
+    this.trail.log.write(position, tensor);
+    return tensor;
   }
 
   /** A chunk that follows a failed one doesn't count. */

@@ -68,8 +68,9 @@ export class LocalStage implements Stage {
     const { calls, device } = this.admitted;
     const { speeds } = this.job.parts;
     const tokens = sum(steps.map(({ length }) => length));
-    return this.counted(calls.step(steps, epoch, signal), (seconds) => {
-      if (tokens === 1) speeds.note(`decode ${device.id}`, this.streamedBytes, 1, seconds);
+    return this.counted(calls.step(steps, epoch, signal), (seconds, [result]) => {
+      const runs = 1 + (result?.earlier?.length ?? 0);
+      if (tokens === 1) speeds.note(`decode ${device.id}`, this.streamedBytes, runs, seconds);
       else if (tokens >= PREFILL_TOKENS)
         speeds.note(`prefill ${device.id}`, this.streamedBytes, tokens, seconds);
     });
@@ -114,7 +115,7 @@ export class LocalStage implements Stage {
 
   private async counted<Result>(
     call: Promise<Result>,
-    onTime?: (seconds: number) => void,
+    onTime?: (seconds: number, result: Result) => void,
   ): Promise<Result> {
     const startMs = performance.now();
     const result = await this.watched(call);
@@ -123,7 +124,7 @@ export class LocalStage implements Stage {
     const runMs = performance.now() - Math.max(startMs, this.lastEndMs);
     this.totalRunMs += runMs;
     // The first run also pages the weights in.
-    if (this.runs > 1) onTime?.(runMs / 1000);
+    if (this.runs > 1) onTime?.(runMs / 1000, result);
     this.lastEndMs = performance.now();
     return result;
   }

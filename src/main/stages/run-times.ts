@@ -30,7 +30,8 @@ export type Call = (request: Request, signal?: AbortSignal) => Promise<Frame>;
 /** Node's own way to watch a library: while nobody listens, a run pays for one check. */
 const runs = channel('stagecoach:stage-run');
 
-const stepsSchema = z.array(stepSchema.pick({ length: true })).catch([]);
+const stepsSchema = z.array(stepSchema.pick({ length: true, onward: true })).catch([]);
+const earlierSchema = z.array(z.array(z.number())).catch([]);
 
 /** Hears of every run of this process's stages, here or on peers. Returns how to stop. */
 export function onRunTime(listener: (time: RunTime) => void): () => void {
@@ -48,11 +49,12 @@ export function timed(site: RunSite, call: Call): Call {
     const answeredMs = performance.now();
     const seconds = z.number().nonnegative().safeParse(reply.body.run_s).data;
     const steps = stepsSchema.parse(request.body?.steps);
+    const onward = steps[0]?.onward ? earlierSchema.parse(reply.body.earlier) : [];
     runs.publish({
       ...{ site, sentMs, answeredMs },
       computeMs: seconds === undefined ? null : 1000 * seconds,
       sequences: steps.length,
-      tokens: sum(steps.map(({ length }) => length)),
+      tokens: sum([...steps, ...onward].map(({ length }) => length)),
       sentBytes: payloadBytes(request.tensors ?? []),
       answerBytes: payloadBytes(reply.tensors),
     } satisfies RunTime);

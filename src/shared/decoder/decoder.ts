@@ -1,10 +1,11 @@
 import { StagecoachError } from '../errors.ts';
 import { at } from '../lists.ts';
 import type { SequenceCalls } from '../protocol/stage-calls.ts';
+import { tensorOf } from '../tensor-values.ts';
 import { elementCount, findTensor, type Tensor } from '../tensor.ts';
 import type { Cache } from './cache.ts';
 import { makeFeed } from './feeds.ts';
-import { logitRowsOf, readHead } from './head.ts';
+import { firstOf, logitRowsOf, readHead } from './head.ts';
 import type { DecoderLayout } from './layout.ts';
 import { samplingAfter } from './sampler.ts';
 import { Slots, type Sequence } from './slots.ts';
@@ -47,6 +48,8 @@ export class Decoder implements SequenceCalls {
     if (new Set(jobs.map(({ sequence }) => sequence)).size < jobs.length) {
       throw invalidStep('A batch names a sequence twice.');
     }
+    if (jobs.length === 1 && at(steps, 0).onward)
+      return [await this.runOn(at(jobs, 0), epoch, signal)];
     const results: StepResult[] = [];
     for (const group of this.groupIntoRuns(jobs)) {
       const groupResults = await this.runTogether(group, epoch, signal);
@@ -58,7 +61,7 @@ export class Decoder implements SequenceCalls {
   }
 
   private sequenceFor(
-    { sequence: name, position, length, scoring, guesses }: Step,
+    { sequence: name, position, length, scoring, guesses, onward }: Step,
     epoch: number,
   ): Sequence {
     const sequence = this.slots.activeOne(name);
@@ -77,6 +80,7 @@ export class Decoder implements SequenceCalls {
     if (guesses && (guesses.length >= length || scoring)) {
       throw invalidStep('Guesses follow at least one token, in a step without scoring.');
     }
+    if (onward && (guesses ?? scoring)) throw invalidStep('A step that goes on only samples.');
     if (position + length > this.layout.context) {
       throw new StagecoachError(
         'context_exceeded',
@@ -155,6 +159,29 @@ export class Decoder implements SequenceCalls {
     });
   }
 
+  private async runOn(job: Job, epoch: number, signal?: AbortSignal): Promise<StepResult> {
+    const { inputs, context } = this.layout;
+    const { sequence, step: first } = job;
+    const { draws = [], ends = [], ms = 0 } = first.onward ?? {};
+    const { name, dtype } = findTensor(first.tensors, at(inputs, 0));
+    const untilMs = performance.now() + ms;
+    const earlier: number[] = [];
+    for (let step = first; ;) {
+      const result = at(await this.runTogether([{ step, sequence }], epoch, signal), 0);
+      const { token } = result;
+      const draw = draws[earlier.length];
+      const isOver = performance.now() >= untilMs || sequence.length >= context;
+      if (isOver || token === null || draw === undefined || !step.sampling || ends.includes(token))
+        return { ...result, earlier };
+      earlier.push(token);
+      step = {
+        ...{ sequence: step.sequence, position: sequence.length, length: 1 },
+        sampling: samplingAfter(step.sampling, { token, penalty: 0, draw }),
+        tensors: [tensorOf(name, dtype, [1, 1], [token])],
+      };
+    }
+  }
+
   private async runByToken(
     { step, sequence }: Job,
     epoch: number,
@@ -183,7 +210,8 @@ export class Decoder implements SequenceCalls {
       scores.push(...(result.scores ?? []));
       if (accepted < 0) continue;
       const guess = guesses[accepted];
-      if (!sampling || result.token !== guess?.token) return { ...result, scores, accepted };
+      if (!sampling || result.token !== guess?.token)
+        return { ...result, scores, earlier: step.guesses && firstOf(guesses, accepted) };
       sampling = samplingAfter(sampling, guess);
     }
   }

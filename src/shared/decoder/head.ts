@@ -47,9 +47,13 @@ function checkGuesses(logits: Tensor, first: Sampling, guesses: readonly Guess[]
   for (let accepted = 0; ; accepted++) {
     const token = sampleToken(rowFromEnd(logits, guesses.length + 1 - accepted), sampling);
     const guess = guesses[accepted];
-    if (token !== guess?.token) return { token, accepted, tensors: [] };
+    if (token !== guess?.token) return { token, earlier: firstOf(guesses, accepted), tensors: [] };
     sampling = samplingAfter(sampling, guess);
   }
+}
+
+export function firstOf(guesses: readonly Guess[], count: number): number[] {
+  return guesses.slice(0, count).map(({ token }) => token);
 }
 
 /** The last row is row 1. */

@@ -30,6 +30,18 @@ const guessSchema = z.object({
 });
 export type Guess = z.infer<typeof guessSchema>;
 
+export const MOST_ONWARD_TOKENS = 7;
+
+/** Lets a stage that holds a whole model feed itself the tokens that it chooses. */
+const onwardSchema = z.object({
+  /** One for each further token. */
+  draws: z.array(samplingSchema.shape.draw).max(MOST_ONWARD_TOKENS),
+  /** It stops at one of these tokens, and once the step has taken this long. */
+  ends: z.array(z.int()).max(1024),
+  ms: z.number().min(0).max(1000),
+});
+export type Onward = z.infer<typeof onwardSchema>;
+
 export const MOST_TOP_TOKENS = 20;
 export const MOST_NAMED_TOKENS = 256;
 
@@ -66,6 +78,7 @@ export const stepSchema = z.object({
   sampling: samplingSchema.optional(),
   /** With `sampling`: the step's last tokens. Each is accepted if sampling would have chosen it. */
   guesses: z.array(guessSchema).max(MOST_GUESSES).optional(),
+  onward: onwardSchema.optional(),
   /** For the stage with the head: return the last token's logits too, in float32. */
   logits: z.boolean().optional(),
   /** For the stage with the head: return the last token's hidden state, in float32. */
@@ -76,8 +89,8 @@ export type Step = z.infer<typeof stepSchema> & { readonly tensors: readonly Ten
 
 export interface StepResult {
   readonly token: number | null;
-  /** How many of the guesses come before the token. */
-  readonly accepted?: number;
+  /** The tokens between the step's own and `token`: accepted guesses, or those that it went on with. */
+  readonly earlier?: readonly number[];
   readonly scores?: readonly Score[];
   readonly tensors: readonly Tensor[];
 }

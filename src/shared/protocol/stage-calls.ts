@@ -26,7 +26,7 @@ const claimedSchema = z.object({ length: z.int().nonnegative().default(0) });
 const stepsSchema = z.object({ steps: z.array(stepSchema).min(1).max(64) });
 const resultsSchema = z.object({
   tokens: z.array(z.int().nonnegative().nullable()),
-  accepted: z.array(z.int().nonnegative()).optional(),
+  earlier: z.array(z.array(z.int().nonnegative())).optional(),
   scores: z.array(z.array(scoreSchema)).optional(),
 });
 
@@ -57,10 +57,10 @@ export function callsOver(
     async step(steps, epoch, signal) {
       const body = { steps: steps.map((step) => ({ ...step, tensors: undefined })) };
       const reply = await call({ op: 'run', epoch, body, tensors: joinTensors(steps) }, signal);
-      const { tokens, accepted, scores } = parseBody(resultsSchema, reply);
+      const { tokens, earlier, scores } = parseBody(resultsSchema, reply);
       return steps.map((_, index) => ({
         token: tokens[index] ?? null,
-        accepted: accepted?.[index],
+        earlier: earlier?.[index],
         scores: scores?.[index],
         tensors: tensorsOfStep(reply.tensors, index),
       }));
@@ -89,8 +89,8 @@ export async function answerCall(
       const results = await stage.step(steps, request.epoch ?? 0, signal);
       const body = {
         tokens: results.map(({ token }) => token),
-        accepted: steps.some(({ guesses }) => guesses)
-          ? results.map(({ accepted }) => accepted ?? 0)
+        earlier: results.some(({ earlier }) => earlier)
+          ? results.map(({ earlier }) => earlier ?? [])
           : undefined,
         scores: results.some(({ scores }) => scores)
           ? results.map(({ scores }) => scores ?? [])
