@@ -11,6 +11,7 @@ import { failure, isAlive, json } from './support/cli.ts';
 import { folderWith, newFolder, SAMPLE } from './support/folders.ts';
 import { dense, randomTensor, slowGraph, slowInputs, X } from './support/graphs.ts';
 import { openHost, openLender, type TestHost } from './support/host.ts';
+import { requester } from './support/network.ts';
 import { SHORT } from './support/reference.ts';
 import { tinyLlama } from './support/tiny-llama.ts';
 
@@ -129,6 +130,17 @@ describe('a lender', () => {
     expect((await b.status()).stages).toMatchObject([{ model: 'own' }]);
   });
 
+  test('that is already ending a loan waits for its memory before it uses that', async () => {
+    const a = await requester();
+    const b = await openLender(a);
+    await a.call('load', { model: 'tiny' });
+    const { ledger, lending } = b.host;
+    const [reservation] = ledger.reservations;
+    void lending.lender.reclaim('The owner is back.');
+    await reservation.recall!();
+    expect(ledger.reservedBytes).toBe(0);
+  });
+
   test('offers and grants no more than the system can spare', async () => {
     const a = await openHost();
     const b = await openLender(a);
@@ -208,7 +220,7 @@ describe('a lender', () => {
 
 describe('with a language model', () => {
   test("a generation outlasts a lender's owner returning, on a second lender, token for token", async () => {
-    const a = await openHost({ max_layers: 0 });
+    const a = await openHost({ max_layers: 0, speculation: false });
     await a.call('add', { source: tinyLlama(), quantize: 'none' });
     const first = await openLender(a, { contribute: 'idle' });
     await change(first, { idleSeconds: 600 });
@@ -232,7 +244,7 @@ describe('with a language model', () => {
   });
 
   test('both sides count the same work for each other, and keep it and a pause over a restart', async () => {
-    const a = await openHost({ max_layers: 2, lend_upload: '2MiB' });
+    const a = await openHost({ max_layers: 2, lend_upload: '2MiB', speculation: false });
     await a.call('add', { source: tinyLlama(), quantize: 'none' });
     const b = await openLender(a);
     expect(await a.greedy('tiny', SHORT.prompt_ids, 24)).toEqual(SHORT.output_ids);

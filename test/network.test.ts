@@ -197,6 +197,8 @@ describe("the lender's checks", () => {
     const b = await openLender(a);
     const { hash, bytes } = (await a.host.store.model('tiny')).manifest.blocks[5].weights.at(-1)!;
     fs.writeFileSync(a.home.path('blobs', hash), Buffer.alloc(bytes));
+    // As after a fault of its disk, which it has not noticed yet.
+    a.host.store.blobs.findDamaged = async () => [];
     await expect(answer(a)).rejects.toThrow(/arrived with other content/);
     expect(fs.existsSync(b.home.path('blobs', hash))).toBe(false);
   });

@@ -114,7 +114,7 @@ test.skipIf(process.platform === 'win32')(
     await host.call('add', { source: tinyLlama(), quantize: 'none', name: model });
     const info = async () => (await fetch(`${host.url}/server_info`)).json();
     const metrics = async () => (await (await fetch(`${host.url}/metrics`)).text()).split('\n');
-    await (await host.post('/v1/completions', { ...request, model })).json();
+    await (await host.post('/v1/completions', { ...request, model, logprobs: 0 })).json();
     await (await host.post('/v1/completions', { ...request, model: 'other' })).json();
     expect((await (await fetch(`${host.url}/v1/models/${encodeURI(model)}`)).json()).id).toBe(
       model,
@@ -160,7 +160,7 @@ test.skipIf(process.platform === 'win32')(
 
 describe('a profile', () => {
   test("has each stage's compute and each hop, also on a peer", async () => {
-    const host = await openHost({ max_layers: 0, name: 'asker' });
+    const host = await openHost({ max_layers: 0, name: 'asker', speculation: false });
     await host.call('add', { source: tinyLlama(), quantize: 'none' });
     const peerHome = newFolder();
     await json(peerHome, 'network', 'join', (await host.call('network_create', {})).invite);

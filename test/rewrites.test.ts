@@ -161,7 +161,7 @@ describe('a decoder', () => {
   });
 
   test('guesses are checked alike with fixed shapes', async () => {
-    const { manifest, compose } = await decoderFrom(checkpoint('llama'), 'none');
+    const { manifest, compose } = await decoderFrom(folderWith(tinyCheckpoint()), 'none');
     const { name, dtype } = manifest.token_input;
     const sampling = {
       ...{ temperature: 0, top_k: 0, top_p: 1, min_p: 0, repetition_penalty: 1 },

@@ -205,7 +205,11 @@ export class Lender {
     });
     this.loans.add(loan);
     for (const reservation of berth.reservations)
-      reservation.recall = () => this.end(loan, refusal("The peer's owner took the memory back."));
+      reservation.recall = async () => {
+        await this.end(loan, refusal("The peer's owner took the memory back."));
+        // The loan may have been ending already. Its memory is back only when its worker is gone.
+        await berth.close();
+      };
     onAbort(loan.ended, () => void this.end(loan, loan.ended.reason as StagecoachError));
     return loan;
   }
