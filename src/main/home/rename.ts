@@ -17,7 +17,8 @@ function pauseAfter(error: unknown, failures: number): number {
 export async function rename(from: string, to: string, isHopeless?: () => boolean): Promise<void> {
   for (let failures = 0; ; failures++) {
     try {
-      return await fs.promises.rename(from, to);
+      await fs.promises.rename(from, to);
+      return;
     } catch (error) {
       if (isHopeless?.()) throw error;
       await sleep(pauseAfter(error, failures));
@@ -28,7 +29,8 @@ export async function rename(from: string, to: string, isHopeless?: () => boolea
 export function renameSync(from: string, to: string): void {
   for (let failures = 0; ; failures++) {
     try {
-      return fs.renameSync(from, to);
+      fs.renameSync(from, to);
+      return;
     } catch (error) {
       Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, pauseAfter(error, failures));
     }

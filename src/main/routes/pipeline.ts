@@ -138,7 +138,9 @@ export class Pipeline {
     const errors: Error[] = [];
     const lengths = await Promise.all(
       hops.map(async ({ stage, layout }) => {
-        const length = await stage.claim(sequence).catch((error: Error) => errors.push(error));
+        const length = await stage
+          .claim(sequence)
+          .catch((error: unknown) => errors.push(error as Error));
         return layout.caches.length > 0 ? length : Infinity;
       }),
     );

@@ -117,7 +117,10 @@ export class SpotChecks {
         const isDue = hearsay === undefined ? isStored : hearsay > SPOT_TOLERANCE;
         const deviation = isDue ? await this.measure(check, sample, 'here') : hearsay;
         if (deviation === undefined) continue;
-        if (deviation > SPOT_TOLERANCE) return this.drop(check, sample, deviation);
+        if (deviation > SPOT_TOLERANCE) {
+          this.drop(check, sample, deviation);
+          return;
+        }
         this.checked.add(key);
         this.parts.network.standing.notePassedCheck(peer.id);
       }
