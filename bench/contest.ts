@@ -47,7 +47,8 @@ export async function runContest(
       decode.push((1000 * (trial.newTokens - 1)) / timing.decodeMs);
       prefill.push((1000 * trial.prompt.length) / timing.firstTokenMs);
     }
-    entries = entries.filter((entry, _, all) => mayStillWin(entry, all));
+    // One round alone may be noise.
+    if (trial !== trials[0]) entries = entries.filter((entry, _, all) => mayStillWin(entry, all));
   }
   return entries;
 }

@@ -9,7 +9,7 @@ import { bestOf, runContest, type Entry, type Rate } from './contest.ts';
 import { coldTrial, type Engine } from './engine.ts';
 import { atLeast, atMost, compare, joinFigures, type Measured } from './figures.ts';
 import { owning } from './owned.ts';
-import { GENAI, genaiModelOf, startGenai } from './peers/genai.ts';
+import { GENAI, GENAI_BLOCK_SIZES, genaiModelOf, startGenai } from './peers/genai.ts';
 import { ggufOf, tensorBytes } from './peers/gguf.ts';
 import { LLAMA_CPP, LLAMA_SETTINGS, startLlama } from './peers/llama.ts';
 import { peerEngine } from './peers/peer.ts';
@@ -18,7 +18,8 @@ import { SMOLLM2_1700M, SMOLLM2_360M } from './random-checkpoint.ts';
 import { addModel, STAGECOACH, startStagecoach, storedBytes } from './stagecoach-engine.ts';
 
 const PROMPT_LENGTHS = [16, 512, 2048];
-const NEW_TOKENS = 33;
+/** So many that a stream's first and last moments count for little. */
+const NEW_TOKENS = 97;
 /** The longest trial, rounded up to the 256 tokens to which llama.cpp pads its cache. */
 const CONTEXT = 2304;
 const MODEL = 'measured';
@@ -106,7 +107,7 @@ async function measureSize(
   const home = path.join(folder, 'home');
   const checkpoint = await randomCheckpoint(label.toLowerCase(), shape);
   const gguf = await ggufOf(checkpoint, 'q4_0');
-  const genai = await genaiModelOf(checkpoint);
+  const genai = await genaiModelOf(checkpoint, at(GENAI_BLOCK_SIZES, 0));
   addModel(home, checkpoint, MODEL);
   const weights = {
     [STAGECOACH]: await storedBytes(home, MODEL),
@@ -121,7 +122,8 @@ async function measureSize(
     const peers: Engine[] = [];
     for (const settings of LLAMA_SETTINGS)
       peers.push(own(await startLlama(gguf, conditions, settings)));
-    peers.push(own(await startGenai(genai, conditions)));
+    for (const size of GENAI_BLOCK_SIZES)
+      peers.push(own(await startGenai(checkpoint, conditions, size)));
     if (withStockBinding) {
       const child = await startStockProcess(home, MODEL, threads);
       peers.push(own(peerEngine(STOCK_BINDING, 'our graph', child)));

@@ -9,13 +9,11 @@ import { peerEngine } from './peer.ts';
 
 export const GENAI = 'onnxruntime-genai';
 
+/** Its default, and the size of most of our groups. The faster counts. */
+export const GENAI_BLOCK_SIZES = [32, 128];
+
 /** Without `prune_lm_head` it would compute logits for every token of a prompt. */
-const BUILDER_OPTIONS = [
-  'block_size=32',
-  'accuracy_level=4',
-  'prune_lm_head=true',
-  'hf_token=false',
-];
+const BUILDER_OPTIONS = ['accuracy_level=4', 'prune_lm_head=true', 'hf_token=false'];
 
 /** Adds what Transformers asks of a checkpoint and a random one lacks. */
 function stageCheckpoint(checkpoint: string, folder: string): void {
@@ -34,23 +32,29 @@ function stageCheckpoint(checkpoint: string, folder: string): void {
 }
 
 /** The folder that onnxruntime-genai's own model builder makes of a checkpoint, in int4. */
-export function genaiModelOf(checkpoint: string): Promise<string> {
-  const recipe = [recipeOf(checkpoint), sourceOf(REQUIREMENTS), BUILDER_OPTIONS];
-  return cached(`${path.basename(checkpoint)}-genai`, recipe, async (folder) => {
+export function genaiModelOf(checkpoint: string, blockSize: number): Promise<string> {
+  const options = [`block_size=${blockSize}`, ...BUILDER_OPTIONS];
+  const recipe = [recipeOf(checkpoint), sourceOf(REQUIREMENTS), options];
+  return cached(`${path.basename(checkpoint)}-genai-${blockSize}`, recipe, async (folder) => {
     const source = path.join(folder, 'source');
     stageCheckpoint(checkpoint, source);
     const folders = ['-i', source, '-o', folder, '-c', path.join(source, 'cache')];
-    const form = ['-p', 'int4', '-e', 'cpu', '--extra_options', ...BUILDER_OPTIONS];
+    const form = ['-p', 'int4', '-e', 'cpu', '--extra_options', ...options];
     await runPython('-m', 'onnxruntime_genai.models.builder', ...folders, ...form);
     fs.rmSync(source, { recursive: true });
   });
 }
 
-export async function startGenai(folder: string, conditions: Conditions): Promise<Engine> {
+export async function startGenai(
+  checkpoint: string,
+  conditions: Conditions,
+  blockSize: number,
+): Promise<Engine> {
+  const folder = await genaiModelOf(checkpoint, blockSize);
   const { executable, variables } = await installPython();
   const words = [
     packagePath('bench/peers/genai-main.py'),
     JSON.stringify({ folder, ...conditions }),
   ];
-  return peerEngine(GENAI, 'int4', startChild(executable, words, variables));
+  return peerEngine(GENAI, `blocks of ${blockSize}`, startChild(executable, words, variables));
 }

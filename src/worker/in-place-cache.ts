@@ -12,6 +12,8 @@ import { Value } from './runtime/values.ts';
  * ends. Waking another thread, and being woken by it, took a twentieth of a small model's token.
  */
 const BRIEF = { tokens: MOST_GUESSES + 1, ms: 100 };
+/** After a pause, the weights may have to be paged in again. */
+const STAYS_QUICK_MS = 1_000;
 
 /**
  * One `[slots, heads, context, size]` buffer for each cache tensor, which fused attention reads as
@@ -21,7 +23,7 @@ export class InPlaceCache implements Cache {
   private readonly buffers: readonly Uint8Array[];
   /** The runtime's views of each range of slots that has run, made once. */
   private readonly views = new Map<string, { values: Value[]; bound: Bound }>();
-  private wasQuick = false;
+  private quickUntilMs = 0;
 
   constructor(
     private readonly layout: DecoderLayout,
@@ -42,8 +44,14 @@ export class InPlaceCache implements Cache {
     const isShort = length <= BRIEF.tokens;
     const startMs = performance.now();
     const view = this.view(slot, rows.length);
-    const outputs = await this.session.run(inputs, signal, view, isShort && this.wasQuick);
-    if (isShort) this.wasQuick = performance.now() - startMs < BRIEF.ms;
+    const outputs = await this.session.run(
+      inputs,
+      signal,
+      view,
+      isShort && startMs < this.quickUntilMs,
+    );
+    if (isShort)
+      this.quickUntilMs = performance.now() - startMs < BRIEF.ms ? startMs + STAYS_QUICK_MS : 0;
     return outputs;
   }
 

@@ -89,7 +89,10 @@ export class TextProgram {
     const texts =
       tables.get(hash) ??
       this.ask<string>(manifest, { op: 'plain', size: manifest.vocabulary_size })
-        .catch(() => '')
+        .catch(() => {
+          tables.delete(hash);
+          return '';
+        })
         .then((table) => new PlainTexts(table));
     tables.set(hash, texts);
     for (const old of [...tables.keys()].slice(0, -KEPT_TOKENIZERS)) tables.delete(old);

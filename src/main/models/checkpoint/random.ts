@@ -56,7 +56,7 @@ export function writeRandomCheckpoint(folder: string, shape: Shape): void {
   const parts = { normalizer: null, pre_tokenizer: null, post_processor: null };
   write('tokenizer.json', {
     ...parts,
-    decoder: { type: 'ByteLevel' },
+    decoder: { type: 'ByteLevel', add_prefix_space: false, trim_offsets: true },
     added_tokens: [],
     model: { type: 'BPE', vocab, merges: [] },
   });
