@@ -57,8 +57,7 @@ async function startHub(
       if (hub.front(request, response)) return;
       if (route === '/api/models/owner/net/revision/main')
         return response.end(JSON.stringify({ sha: COMMIT }));
-      if (route === `/api/models/owner/net/tree/${COMMIT}`)
-        return response.end(JSON.stringify(tree));
+      if (route === '/api/models/owner/net/tree/main') return response.end(JSON.stringify(tree));
       if (!files.has(name)) return response.writeHead(404).end();
       hub.downloads.push(range ? `${name} ${range}` : name);
       const bytes = files.get(name)!.subarray(Number(/\d+/.exec(range ?? '0')));

@@ -48,12 +48,9 @@ export class HubFiles extends ModelFiles {
         additionalFields: ['sha', 'tags'],
       });
       const entries = new Map<string, ListFileEntry>();
-      for await (const entry of listFiles({
-        ...hub,
-        repo: repository,
-        revision: sha,
-        recursive: true,
-      })) {
+      // Some mirrors list only branches. If one moves meanwhile, the files fail their hashes.
+      const listing = listFiles({ ...hub, repo: repository, revision, recursive: true });
+      for await (const entry of listing) {
         if (entry.type === 'file') entries.set(entry.path, entry);
       }
       return new HubFiles(`${HUB_URL}/${repository}/resolve/${sha}`, tags, entries, folder, report);
