@@ -24,19 +24,19 @@ const read = (...words: string[]) => readCommandLine(words, ROOT);
 
 test("the app reads serve's flags and files to open, and passes over Chromium's flags", () => {
   const words = ['--no-sandbox', ROOT, '--home', SAMPLE, '--port', '0', '--lang', 'de'];
-  expect(read(...words)).toEqual({ home: SAMPLE, flags: { port: 0 }, wish: { type: 'window' } });
+  expect(read(...words)).toEqual({ home: SAMPLE, flags: { port: 0 }, intent: { type: 'window' } });
   expect(read('--hidden', GRAPH, '--', pathToFileURL(SAMPLE).href, '--port', '1')).toEqual({
     flags: {},
-    wish: { type: 'files', paths: [GRAPH, SAMPLE] },
+    intent: { type: 'files', paths: [GRAPH, SAMPLE] },
   });
-  expect(read('--at-login').wish).toEqual({ type: 'login' });
+  expect(read('--at-login').intent).toEqual({ type: 'login' });
 });
 
 test.each([[[]], [['--']]])('nothing in or after a link is a flag or a file, after %j', (start) => {
   const smuggled = ['--worker', 'calc', '--home=elsewhere', '--quit', GRAPH, 'stagecoach://join/b'];
   expect(read('--port', '0', ...start, 'StageCoach://join/a-_9/" --worker', ...smuggled)).toEqual({
     flags: { port: 0 },
-    wish: { type: 'invite', invite: 'StageCoach://join/a-_9/' },
+    intent: { type: 'invite', invite: 'StageCoach://join/a-_9/' },
   });
 });
 

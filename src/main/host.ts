@@ -203,6 +203,7 @@ export class Host {
 
   private async start(): Promise<void> {
     setMaxListeners(0, this.closing.signal);
+    await this.importer.deleteAbandoned();
     await this.sweep({ atStart: true });
     await this.network.start();
     if (this.options.reach !== 'listen') return;
@@ -212,6 +213,7 @@ export class Host {
   }
 
   private async tend(): Promise<void> {
+    void this.importer.deleteAbandoned();
     const { unload_after: minutes } = this.settings.current;
     if (minutes > 0) await this.routes.unloadUnused(minutes * 60_000);
     await this.loadKeptModels();

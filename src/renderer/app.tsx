@@ -9,7 +9,7 @@ import { useConnection } from './host/connection.ts';
 import { Disconnected } from './host/disconnected.tsx';
 import { MemoryScreen } from './memory/memory-screen.tsx';
 import { DropZone } from './models/drop-zone.tsx';
-import { addPaths } from './models/imports.ts';
+import { addPaths } from './models/add-files.ts';
 import { ModelsScreen } from './models/models-screen.tsx';
 import { goTo, usePlace, type Screen } from './navigation.ts';
 import { askToJoin, JoinDialog } from './network/join-dialog.tsx';

@@ -1,7 +1,7 @@
 import { Fragment, useEffect, useRef, type ReactNode } from 'react';
 import { create } from 'zustand';
 import { startNewChat, useChat } from './chat/conversation.ts';
-import { addChosen } from './models/imports.ts';
+import { addChosen } from './models/add-files.ts';
 import { goTo, SCREEN_LINKS } from './navigation.ts';
 import { Dialog } from './parts/dialog.tsx';
 import { FileInput } from './parts/file-button.tsx';

@@ -9,6 +9,9 @@ import { discoverySchema, MEMORY_SETTINGS, settingsSchema, type Settings } from 
 import type { CatalogueEntry, ModelSummary, Progress, StageStatus, Status } from './status.ts';
 import { tensorSchema, type Tensor } from './tensor.ts';
 
+/** Before an upload's id, in the source of `add`. */
+export const UPLOAD_PREFIX = 'upload:';
+
 export const quantizationSchema = z.enum(['int4', 'int8', 'none']);
 export type Quantization = z.infer<typeof quantizationSchema>;
 

@@ -1,6 +1,7 @@
 import { z } from 'zod';
 
 export const DAYS = ['mon', 'tue', 'wed', 'thu', 'fri', 'sat', 'sun'];
+const WEEKDAYS = ['Sunday', 'Monday', 'Tuesday', 'Wednesday', 'Thursday', 'Friday', 'Saturday'];
 const DAY = `(${DAYS.join('|')})`;
 const TIME = '((?:[01]\\d|2[0-3]):[0-5]\\d|24:00)';
 const SPAN = new RegExp(`^${DAY}(?:-${DAY})? ${TIME}-${TIME}$`);
@@ -43,4 +44,10 @@ export function nextScheduled(schedule: readonly string[], now: Date): Date | un
   const next = new Date(now);
   next.setMinutes(now.getMinutes() + Math.min(...waits), 0, 0);
   return next;
+}
+
+/** "14:05" on the same day as `now`, and "Monday 14:05" on another. */
+export function describeTime(time: Date, now: Date): string {
+  const day = time.toDateString() === now.toDateString() ? '' : WEEKDAYS[time.getDay()];
+  return `${day ?? ''} ${time.toTimeString().slice(0, 5)}`.trim();
 }

@@ -182,3 +182,7 @@ export const FILE_ONLY_SETTINGS: readonly SettingKey[] = [
 ];
 
 export const MEMORY_SETTINGS = ['memory', 'cpu_memory', 'gpu_memory', 'npu_memory'] as const;
+
+export function flagName(key: string): string {
+  return `--${key.replaceAll('_', '-')}`;
+}

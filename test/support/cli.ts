@@ -65,7 +65,14 @@ export async function serve(home: string, ...flags: string[]) {
   ]);
   const { url, peer_address: peerAddress } = JSON.parse(line);
   if (!url) throw new Error(`serve failed: ${line}${log}`);
-  return { url, peerAddress, stop, pid: child.pid!, log: () => log };
+  return {
+    url,
+    peerAddress,
+    stop,
+    pid: child.pid!,
+    log: () => log,
+    closeLog: () => child.stderr.destroy(),
+  };
 }
 
 export function isAlive(pid: number) {

@@ -1,5 +1,5 @@
 import type { FastifyInstance } from 'fastify';
-import type { BridgeMessage, Command } from '../../shared/bridge.ts';
+import { UPLOAD_PREFIX, type BridgeMessage, type Command } from '../../shared/bridge.ts';
 import { asStagecoachError } from '../../shared/errors.ts';
 import {
   BRIDGE_CONTENT_TYPE,
@@ -60,7 +60,7 @@ export function ownerRoutes(app: FastifyInstance, host: Host): void {
         await upload.delete();
         throw error;
       });
-      return { source: `upload:${params.id}` };
+      return { source: UPLOAD_PREFIX + params.id };
     },
   );
 }

@@ -1,10 +1,10 @@
 import fs from 'node:fs';
 import { Argument, InvalidArgumentError, type Command } from 'commander';
 import type { DeviceList } from '../../shared/devices.ts';
+import { formatFraction } from '../../shared/fractions.ts';
 import { deviceSchema, type Device } from '../../shared/protocol/providers.ts';
 import type { ModelSummary } from '../../shared/status.ts';
 import { describeDevice, describeOffersAndProblems } from '../host/doctor-text.ts';
-import { percent } from '../stages/gate.ts';
 import { addFlags } from './flags.ts';
 import type { CommandKit } from './kit.ts';
 import { describeMemory } from './reports.ts';
@@ -24,7 +24,7 @@ function toFraction(text: string): number {
 function describePins({ name, pins }: ModelSummary): string {
   const lines = Object.entries(pins).map(
     ([stage, { device = 'any device', min_fraction_on_target: least }]) =>
-      `${stage}: ${device}${least === undefined ? '' : `, with at least ${percent(least)} on it`}`,
+      `${stage}: ${device}${least === undefined ? '' : `, with at least ${formatFraction(least)} on it`}`,
   );
   return lines.join('\n') || `No stage of ${name} is pinned.`;
 }

@@ -1,5 +1,10 @@
 import { Option, type Command } from 'commander';
-import { DEFAULT_SETTINGS, type SettingKey, type Settings } from '../../shared/settings.ts';
+import {
+  flagName,
+  DEFAULT_SETTINGS,
+  type SettingKey,
+  type Settings,
+} from '../../shared/settings.ts';
 import { checkSettings } from '../home/settings-file.ts';
 
 interface Flag {
@@ -109,10 +114,6 @@ const KEYS = Object.keys(FLAGS) as SettingKey[];
 /** A command's own options may have the same names, as `add --name` does. */
 const settingOptions = new WeakMap<Option, SettingKey>();
 const isList = (key: SettingKey): boolean => FLAGS[key].value.endsWith('..');
-
-export function flagName(key: string): string {
-  return `--${key.replaceAll('_', '-')}`;
-}
 
 export function addFlags(command: Command, which: 'all' | 'workers'): Command {
   for (const key of KEYS.filter((candidate) => which === 'all' || FLAGS[candidate].shapesWorkers)) {

@@ -1,6 +1,6 @@
 import type { Command } from 'commander';
 import type { Result } from '../../shared/bridge.ts';
-import { describeTime } from '../machine/lending-policy.ts';
+import { describeTime } from '../../shared/schedule.ts';
 import { toNumber, type CommandKit } from './kit.ts';
 
 const DEFAULT_PAUSE_MINUTES = 60;

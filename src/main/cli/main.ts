@@ -1,6 +1,7 @@
 #!/usr/bin/env node
 import { CommanderError } from 'commander';
 import { asStagecoachError, StagecoachError } from '../../shared/errors.ts';
+import { ignore } from '../../shared/waiting.ts';
 import { buildCommands } from './commands.ts';
 import { Terminal } from './terminal.ts';
 
@@ -21,6 +22,8 @@ for (const name of ['SIGINT', 'SIGTERM', 'SIGHUP', 'SIGBREAK'] as const) {
 }
 // A reader such as `head` has gone.
 process.stdout.on('error', () => interrupted.abort());
+// A host outlives whoever read its log.
+process.stderr.on('error', ignore);
 
 function explain(thrown: unknown): StagecoachError {
   if (!(thrown instanceof CommanderError)) return asStagecoachError(thrown);

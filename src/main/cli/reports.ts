@@ -1,4 +1,5 @@
 import type { Refusal } from '../../shared/devices.ts';
+import { formatFraction } from '../../shared/fractions.ts';
 import type { Work } from '../../shared/lending.ts';
 import type { MemoryStatus } from '../../shared/memory.ts';
 import type { SharedModel } from '../../shared/network.ts';
@@ -48,7 +49,7 @@ export function describeCatalogue(entries: readonly CatalogueEntry[]): string {
 }
 
 function percent(fraction: number | null): string {
-  return fraction === null ? 'unknown' : `${Math.round(fraction * 100)}%`;
+  return fraction === null ? 'unknown' : formatFraction(fraction);
 }
 
 function describeRefusal(

@@ -3,10 +3,9 @@ import { isDeepStrictEqual } from 'node:util';
 import type { Bridge } from '../../shared/bridge.ts';
 import { StagecoachError } from '../../shared/errors.ts';
 import { httpBridge } from '../../shared/http-bridge.ts';
-import type { Settings } from '../../shared/settings.ts';
+import { flagName, type Settings } from '../../shared/settings.ts';
 import type { Home } from '../home/home.ts';
 import type { Reach } from '../network/network.ts';
-import { flagName } from './flags.ts';
 import type { Terminal } from './terminal.ts';
 
 const LOCK_WAIT_MS = 120_000;

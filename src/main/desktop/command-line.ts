@@ -10,17 +10,17 @@ import { addFlags, flagsOf } from '../cli/flags.ts';
 const LINK = /^stagecoach:[\w/-]{0,8000}/i;
 
 /** What one start of the app asks for. A second instance hands this to the first. */
-export const wishSchema = z.discriminatedUnion('type', [
+export const intentSchema = z.discriminatedUnion('type', [
   z.object({ type: z.enum(['window', 'hidden', 'login', 'quit']) }),
   z.object({ type: z.literal('files'), paths: z.array(z.string()) }),
   z.object({ type: z.literal('invite'), invite: z.string() }),
 ]);
-export type Wish = z.infer<typeof wishSchema>;
+export type Intent = z.infer<typeof intentSchema>;
 
 export interface CommandLine {
   readonly home: string | undefined;
   readonly flags: Partial<Settings>;
-  readonly wish: Wish;
+  readonly intent: Intent;
 }
 
 interface OwnFlags {
@@ -50,10 +50,10 @@ export function readCommandLine(words: readonly string[], appFolder: string): Co
   const own = command.opts<OwnFlags>();
   const invite = LINK.exec(words[linkAt] ?? '')?.[0];
   const paths = command.args.flatMap(existingPath).filter((file) => file !== appFolder);
-  return { home: own.home, flags: flagsOf(command), wish: wishOf(own, invite, paths) };
+  return { home: own.home, flags: flagsOf(command), intent: intentOf(own, invite, paths) };
 }
 
-function wishOf(own: OwnFlags, invite: string | undefined, paths: string[]): Wish {
+function intentOf(own: OwnFlags, invite: string | undefined, paths: string[]): Intent {
   if (own.quit) return { type: 'quit' };
   if (invite !== undefined) return { type: 'invite', invite };
   if (paths.length > 0) return { type: 'files', paths };

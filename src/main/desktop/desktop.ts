@@ -4,7 +4,7 @@ import { asStagecoachError } from '../../shared/errors.ts';
 import type { Status } from '../../shared/status.ts';
 import { onAbort } from '../../shared/waiting.ts';
 import type { Home } from '../home/home.ts';
-import type { Wish } from './command-line.ts';
+import type { Intent } from './command-line.ts';
 import { StatusFeed } from './status-feed.ts';
 import { hasTray, StatusTray } from './tray.ts';
 import { readWindowState, storeWindowState } from './window-state.ts';
@@ -39,15 +39,15 @@ export class Desktop {
   }
 
   /** The theme must be known before a window is painted. */
-  async start(wish: Wish): Promise<void> {
+  async start(intent: Intent): Promise<void> {
     await this.feed.refresh();
-    if (wish.type !== 'hidden' && wish.type !== 'login') this.grant(wish);
+    if (intent.type !== 'hidden' && intent.type !== 'login') this.grant(intent);
     else if (!(await hasTray())) this.showWindow()?.minimize();
   }
 
-  grant(wish: Wish): void {
-    if (wish.type === 'window') this.showWindow();
-    if (wish.type === 'files' || wish.type === 'invite') this.showWindow()?.send(wish);
+  grant(intent: Intent): void {
+    if (intent.type === 'window') this.showWindow();
+    if (intent.type === 'files' || intent.type === 'invite') this.showWindow()?.send(intent);
   }
 
   close(): void {

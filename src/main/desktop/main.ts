@@ -6,7 +6,7 @@ import { Home } from '../home/home.ts';
 import { describeUncaught, openLogFile } from '../home/log-file.ts';
 import { readSettings } from '../home/settings-file.ts';
 import type { Attachment } from './attach.ts';
-import { readCommandLine, wishSchema, type Wish } from './command-line.ts';
+import { readCommandLine, intentSchema, type Intent } from './command-line.ts';
 import { Desktop } from './desktop.ts';
 import { setStartAtLogin } from './login.ts';
 import { confinePages, servePage } from './page.ts';
@@ -29,25 +29,25 @@ function log(line: string): void {
 }
 
 async function start(): Promise<void> {
-  const { flags, wish, ...given } = readCommandLine(process.argv.slice(1), app.getAppPath());
+  const { flags, intent, ...given } = readCommandLine(process.argv.slice(1), app.getAppPath());
   const home = new Home(given.home);
   const namedHome = (given.home ?? process.env.STAGECOACH_HOME) ? home.folder : undefined;
   app.setPath('userData', home.path('window'));
   app.setPath('crashDumps', home.path('window', 'crashes'));
-  // This lock is in the profile, so each home can have a window. The wish goes with it, because
+  // This lock is in the profile, so each home can have a window. The intent goes with it, because
   // Chromium reorders the arguments that it passes on.
-  if (!app.requestSingleInstanceLock(wish) || wish.type === 'quit') return closeAndExit(0);
+  if (!app.requestSingleInstanceLock(intent) || intent.type === 'quit') return closeAndExit(0);
   logToFile = openLogFile(home, 'app');
   if (process.platform === 'win32') app.setAppUserModelId(APP_ID);
   // It was switched off from the command line, while the app wasn't running.
-  if (wish.type === 'login' && !readSettings(home).start_at_login) {
+  if (intent.type === 'login' && !readSettings(home).start_at_login) {
     setStartAtLogin(false, namedHome);
     return closeAndExit(0);
   }
-  const early: Wish[] = [];
-  let grant = (later: Wish): void => void early.push(later);
+  const early: Intent[] = [];
+  let grant = (later: Intent): void => void early.push(later);
   app.on('second-instance', (_event, _words, _folder, sent) => {
-    const later = wishSchema.safeParse(sent).data ?? { type: 'window' };
+    const later = intentSchema.safeParse(sent).data ?? { type: 'window' };
     if (later.type === 'quit') quit();
     else grant(later);
   });
@@ -55,7 +55,7 @@ async function start(): Promise<void> {
   await app.whenReady();
   servePage(session.defaultSession);
   onSessionEnd(quit);
-  // Loaded only now, so that a second instance hands over its wish sooner.
+  // Loaded only now, so that a second instance hands over its intent sooner.
   const { attachToHost } = await import('./attach.ts');
   quitting.signal.throwIfAborted();
   attaching = attachToHost({ home, terminal, flags, signal: quitting.signal }, log);
@@ -68,7 +68,7 @@ async function start(): Promise<void> {
     quit,
     setStartAtLogin: (isOn) => setStartAtLogin(isOn, namedHome),
   });
-  await desktop.start(wish);
+  await desktop.start(intent);
   grant = (later) => desktop?.grant(later);
   early.forEach(grant);
 }

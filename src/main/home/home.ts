@@ -19,7 +19,10 @@ export type Identity = z.infer<typeof identitySchema>;
 const secret = (): string => randomBytes(32).toString('hex');
 
 function defaultFolder(): string {
-  const { LOCALAPPDATA, XDG_DATA_HOME } = process.env;
+  // An empty or relative one would put the home in the working folder.
+  const [LOCALAPPDATA, XDG_DATA_HOME] = [process.env.LOCALAPPDATA, process.env.XDG_DATA_HOME].map(
+    (folder) => (folder && path.isAbsolute(folder) ? folder : undefined),
+  );
   const under = (...parts: string[]): string => path.join(os.homedir(), ...parts);
   if (process.platform === 'win32') {
     return path.join(LOCALAPPDATA ?? under('AppData', 'Local'), 'Stagecoach');

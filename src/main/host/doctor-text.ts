@@ -1,6 +1,6 @@
 import type { DeviceInfo, DeviceList, DoctorCheck, DoctorReport } from '../../shared/devices.ts';
+import { formatFraction } from '../../shared/fractions.ts';
 import { formatSize } from '../../shared/sizes.ts';
-import { percent } from '../stages/gate.ts';
 
 export function describeDevice(device: DeviceInfo): string {
   const { own_memory_bytes: ownBytes, plugin } = device;
@@ -37,9 +37,9 @@ function describeCheck(check: DoctorCheck): string {
   );
   const figures = [
     check.refusal ? `REFUSED (${check.refusal.code})` : 'passed',
-    check.fraction_on_target !== null && `${percent(check.fraction_on_target)} of nodes`,
+    check.fraction_on_target !== null && `${formatFraction(check.fraction_on_target)} of nodes`,
     check.weight_fraction_on_target !== null &&
-      `${percent(check.weight_fraction_on_target)} of weights`,
+      `${formatFraction(check.weight_fraction_on_target)} of weights`,
     check.error !== null && `error ${check.error.toExponential(1)}`,
     check.run_ms !== null && `${check.run_ms.toFixed(1)} ms`,
     check.peak_rss_bytes !== null && `peak ${formatSize(check.peak_rss_bytes)}`,

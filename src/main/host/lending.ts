@@ -4,7 +4,8 @@ import type { LendingStatus } from '../../shared/lending.ts';
 import { sum } from '../../shared/lists.ts';
 import { ignore } from '../../shared/waiting.ts';
 import type { Host, HostOptions } from '../host.ts';
-import { lendingVerdict, spareBytes, type Verdict } from '../machine/lending-policy.ts';
+import { spareBytes } from '../machine/headroom.ts';
+import { lendingVerdict, type Verdict } from '../machine/lending-policy.ts';
 import { Lookout } from '../machine/lookout.ts';
 import {
   PLAIN_SENSORS,

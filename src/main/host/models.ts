@@ -108,7 +108,7 @@ export async function loadModel(
   const model = await library.model(name, call.signal);
   return routes.use(model, call, async (route) => {
     await route.load(true);
-    if (keep) store.put({ ...store.entry(model.name), kept: true });
+    if (keep !== undefined) store.put({ ...store.entry(model.name), kept: keep });
     void routes.tendSpares();
     return { model: model.name, stages: await route.freshStatus() };
   });

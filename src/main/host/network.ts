@@ -7,9 +7,9 @@ type NetworkCommand = Extract<keyof Handlers, `network_${string}`>;
 export const NETWORK_HANDLERS: Pick<Handlers, NetworkCommand> = {
   network_create: async ({ host }, way) => ({ invite: await host.network.create(way) }),
   network_invite: ({ host }) => ({ invite: host.network.invite() }),
-  network_join: async ({ host }, { invite }) => ({
+  network_join: async ({ host, signal }, { invite }) => ({
     joined: true,
-    peers_online: await host.network.join(invite),
+    peers_online: await host.network.join(invite, signal),
   }),
   network_leave: leave,
   network_remove({ host }, { peer }) {

@@ -3,6 +3,7 @@ import { StagecoachError } from '../../shared/errors.ts';
 import { sum } from '../../shared/lists.ts';
 import { totalOf, type MemoryItems } from '../../shared/memory.ts';
 import type { Device } from '../../shared/protocol/providers.ts';
+import { flagName } from '../../shared/settings.ts';
 import { formatExactSize, MIB } from '../../shared/sizes.ts';
 import { MACHINE, poolOf, type Limit, type Limits } from './limits.ts';
 
@@ -97,7 +98,7 @@ export function overBudget(
   { neededBytes, freeBytes, limit }: Shortfall,
 ): StagecoachError {
   const where = limit?.device ? ` on the ${limit.poolName ?? limit.device}` : '';
-  const flag = `--${(limit?.setting ?? 'memory').replace('_', '-')}`;
+  const flag = flagName(limit?.setting ?? 'memory');
   return new StagecoachError(
     'budget_exceeds_device',
     `${what} needs ${formatExactSize(neededBytes)} of memory${where}, and ${formatExactSize(freeBytes)} is free.`,

@@ -1,19 +1,9 @@
-import { nextScheduled } from '../../shared/schedule.ts';
+import { describeTime, nextScheduled } from '../../shared/schedule.ts';
 import type { Settings } from '../../shared/settings.ts';
-import { GIB, MIB } from '../../shared/sizes.ts';
-
-const WEEKDAYS = ['Sunday', 'Monday', 'Tuesday', 'Wednesday', 'Thursday', 'Friday', 'Saturday'];
-/** So that an offer doesn't change with every page that some program touches. */
-const OFFER_STEP_BYTES = 64 * MIB;
 
 /** How many CPU samples count. A spike can fall into two of them, so it takes three to be busy. */
 export const CPU_SAMPLES = 4;
 const BUSY_SAMPLES = 3;
-
-export interface SystemMemory {
-  readonly totalBytes: number;
-  readonly availableBytes: number;
-}
 
 /** What is known of the PC and its owner. */
 export interface Conditions {
@@ -93,30 +83,8 @@ function whyLending({ contribute }: Wishes, { idleSeconds }: Conditions): string
     : 'It is within the lending hours, and this PC is idle.';
 }
 
-/** "14:05" on the same day as `now`, and "Monday 14:05" on another. */
-export function describeTime(time: Date, now: Date): string {
-  const day = time.toDateString() === now.toDateString() ? '' : WEEKDAYS[time.getDay()];
-  return `${day ?? ''} ${time.toTimeString().slice(0, 5)}`.trim();
-}
-
 /** From other programs' last shares of the CPU. A busy PC stays so until all of them are low. */
 export function isBusy(wasBusy: boolean, percents: readonly number[], limit: number): boolean {
   const high = percents.filter((percent) => percent >= limit).length;
   return high > 0 && (wasBusy || high >= Math.min(BUSY_SAMPLES, percents.length));
-}
-
-/** What no loan may take of the system's free memory. */
-function headroomBytes({ totalBytes }: SystemMemory): number {
-  return Math.min(Math.max(totalBytes / 10, 512 * MIB), 2 * GIB);
-}
-
-/** Only at half the headroom, so that a loan that just fits doesn't end itself. */
-export function isShortOfMemory(memory: SystemMemory): boolean {
-  return memory.availableBytes < headroomBytes(memory) / 2;
-}
-
-/** What a new loan may take. `promisedBytes` are reserved, but not yet touched by their workers. */
-export function spareBytes(memory: SystemMemory, promisedBytes: number): number {
-  const bytes = Math.max(memory.availableBytes - headroomBytes(memory) - promisedBytes, 0);
-  return Math.floor(bytes / OFFER_STEP_BYTES) * OFFER_STEP_BYTES;
 }

@@ -1,6 +1,7 @@
 import { messageOf } from '../../shared/errors.ts';
 import { settlesWithin } from '../../shared/waiting.ts';
-import { CPU_SAMPLES, isBusy, isShortOfMemory, type Conditions } from './lending-policy.ts';
+import { isShortOfMemory } from './headroom.ts';
+import { CPU_SAMPLES, isBusy, type Conditions } from './lending-policy.ts';
 import { PLAIN_SENSORS, type Sensors, type Vigil } from './sensors/sensors.ts';
 
 /** A quarter of the second within which lent work must stop. */

@@ -6,12 +6,11 @@ import type { Progress } from '../../shared/status.ts';
 import { SerialQueue, unlessAborted } from '../../shared/waiting.ts';
 import type { Home } from '../home/home.ts';
 import { Program } from '../programs/program.ts';
+import { deleteAbandoned } from './abandoned.ts';
 import { Blobs } from './blobs.ts';
 import type { ImportRequest, ImportResult, Report } from './import/job.ts';
 import { blobsOf, type BlobRef } from './manifest.ts';
 import type { Store } from './store.ts';
-
-const DOWNLOADS_KEPT_MS = 7 * 24 * 3600 * 1000;
 
 export interface Imported extends ImportResult {
   /** Until this is called, the model's blobs stay even though no name refers to them. */
@@ -32,20 +31,16 @@ export class Importer {
     // The import of a host that was just killed may write there for a moment more.
     fs.rmSync(home.path('tmp'), { recursive: true, force: true, maxRetries: 5 });
     home.reserve.spendOn(() => fs.mkdirSync(home.path('tmp')));
-    for (const name of fs.existsSync(home.path('downloads'))
-      ? fs.readdirSync(home.path('downloads'))
-      : []) {
-      const file = home.path('downloads', name);
-      const isAbandoned =
-        /^[0-9a-f]{64}(\.results)?$/.test(name) &&
-        Date.now() - fs.statSync(file).mtimeMs > DOWNLOADS_KEPT_MS;
-      if (isAbandoned) fs.rmSync(file, { recursive: true });
-    }
   }
 
   import(wanted: Wanted, signal: AbortSignal, report: Report): Promise<Imported> {
     const run = (): Promise<Imported> => this.run(wanted, signal, report);
     return path.isAbsolute(wanted.source) ? run() : unlessAborted(this.downloads.run(run), signal);
+  }
+
+  /** In turn with the downloads, one of which may be resuming an old file. */
+  deleteAbandoned(): Promise<void> {
+    return this.downloads.run(() => deleteAbandoned(this.home));
   }
 
   private async run(wanted: Wanted, signal: AbortSignal, report: Report): Promise<Imported> {

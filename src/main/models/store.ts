@@ -58,12 +58,12 @@ export class Store {
   private shared: { revision: number; hashes: Set<string> } | undefined;
   private readonly manifests = new Map<string, { manifest: Manifest; files: BlobRef[] }>();
   /** Blobs that have no name yet, or no longer, but are in use. */
-  private readonly pins = new Set<ReadonlySet<string>>();
+  private readonly retained = new Set<ReadonlySet<string>>();
   private readonly sweeps = new SerialQueue();
 
   constructor(
     private readonly home: Home,
-    log: (line: string) => void = ignore,
+    private readonly log: (line: string) => void = ignore,
   ) {
     this.blobs = new CheckedBlobs(home, (hash, isSound) => {
       this.revision += 1;
@@ -194,7 +194,7 @@ export class Store {
     const lent = this.index.lent.filter((id) => !ids.includes(id));
     const kept = new Set([
       ...lent.flatMap((id) => this.filesOf(id)).map(({ hash }) => hash),
-      ...[...this.pins].flatMap((pin) => [...pin]),
+      ...[...this.retained].flatMap((set) => [...set]),
     ]);
     for (const { hash } of blobsOfBlocks(ids.flatMap((id) => this.knownManifest(id)?.blocks ?? [])))
       if (!kept.has(hash)) this.fetched.delete(hash);
@@ -203,24 +203,28 @@ export class Store {
 
   /** Keeps blobs from being swept until the returned function is called. */
   async pin(hashes: Iterable<string>): Promise<() => void> {
-    const pin = new Set(hashes);
+    const set = new Set(hashes);
     // After any sweep that is under way, which could still delete them.
-    await this.sweeps.run(() => this.pins.add(pin));
-    return () => this.pins.delete(pin);
+    await this.sweeps.run(() => this.retained.add(set));
+    return () => this.retained.delete(set);
   }
 
   /** Deletes the blobs that no model uses. At start, also what a killed host left half-written. */
   sweep({ atStart = false } = {}): Promise<void> {
     return this.sweeps.run(async () => {
       const ids = [...this.index.models.map(({ id }) => id), ...this.index.lent];
-      const pinned = new Set([...this.pins].flatMap((pin) => [...pin]));
-      const used = new Set([...ids, ...pinned]);
+      const retained = new Set([...this.retained].flatMap((set) => [...set]));
+      const used = new Set([...ids, ...retained]);
       for (const id of ids) {
         const manifest = await this.manifest(id).catch(ignore);
         const entries = this.index.models.filter((entry) => entry.id === id);
         const isOwn = entries.some((entry) => !entry.borrowed);
         // Without a model's manifest, nothing is known to be unused. A peer's can be fetched again.
-        if (!manifest && (isOwn || entries.some((entry) => entry.from_shard))) return;
+        if (!manifest && (isOwn || entries.some((entry) => entry.from_shard))) {
+          const name = entries[0]?.name ?? id;
+          this.log(`No stored file is deleted until "${name}" is added again, or removed.`);
+          return;
+        }
         for (const { hash } of this.filesOf(id)) {
           if (isOwn || this.fetched.has(hash)) used.add(hash);
           else used.add(partialName(hash));
@@ -231,7 +235,7 @@ export class Store {
       for (const name of await fs.promises.readdir(this.blobs.folder)) {
         const hash = name.slice(0, 64);
         const isOurs = hashSchema.safeParse(hash).success;
-        if (used.has(name) || pinned.has(hash) || !(atStart || isOurs)) continue;
+        if (used.has(name) || retained.has(hash) || !(atStart || isOurs)) continue;
         this.manifests.delete(name);
         // Windows refuses while a worker has the file mapped; a later sweep gets it.
         await fs.promises.rm(this.blobs.pathOf(name)).catch(ignore);

@@ -2,6 +2,7 @@ import fs from 'node:fs';
 import path from 'node:path';
 import type { Readable } from 'node:stream';
 import { pipeline } from 'node:stream/promises';
+import { UPLOAD_PREFIX } from '../../shared/bridge.ts';
 import { StagecoachError } from '../../shared/errors.ts';
 import type { Home } from '../home/home.ts';
 import { besideFile } from './import/model-files.ts';
@@ -24,8 +25,8 @@ export class Upload {
 
   /** The upload that a source of the form `upload:ID` names. */
   static namedBy(home: Home, source: string): Upload | undefined {
-    return source.startsWith('upload:')
-      ? new Upload(home, source.slice('upload:'.length))
+    return source.startsWith(UPLOAD_PREFIX)
+      ? new Upload(home, source.slice(UPLOAD_PREFIX.length))
       : undefined;
   }
 

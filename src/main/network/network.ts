@@ -2,7 +2,7 @@ import SecretStream, { type KeyPair } from '@hyperswarm/secret-stream';
 import { StagecoachError } from '../../shared/errors.ts';
 import type { NetworkStatus, PeerStatus } from '../../shared/network.ts';
 import { formatAddress } from '../../shared/settings.ts';
-import { ignore, settlesWithin } from '../../shared/waiting.ts';
+import { unlessAborted, ignore, settlesWithin } from '../../shared/waiting.ts';
 import type { Home } from '../home/home.ts';
 import { Discovery } from './discovery.ts';
 import { offersOf } from './library.ts';
@@ -79,7 +79,7 @@ export class Network {
   }
 
   /** Resolves with how many peers are online. Hosts that can't be reached yet are tried later. */
-  async join(text: string): Promise<number> {
+  async join(text: string, signal?: AbortSignal): Promise<number> {
     const invite = decodeInvite(text);
     const current = this.mesh?.membership;
     if (current?.invite.founder === invite.founder && tagOf(current.invite) === tagOf(invite)) {
@@ -89,11 +89,13 @@ export class Network {
     } else {
       this.refuseSecondNetwork();
       const mesh = await this.enterOrUndo(Membership.join(this.home, this.id, invite));
-      await mesh.contacted;
-      const refusal = mesh.problems().find(({ code }) => code === 'invite_refused');
-      if (refusal && this.online().length === 0) {
+      try {
+        await unlessAborted(mesh.contacted, signal);
+        const refusal = mesh.problems().find(({ code }) => code === 'invite_refused');
+        if (refusal && this.online().length === 0) throw StagecoachError.fromBody(refusal);
+      } catch (error) {
         await this.leave();
-        throw StagecoachError.fromBody(refusal);
+        throw error;
       }
     }
     return this.online().length;

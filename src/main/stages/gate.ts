@@ -1,4 +1,5 @@
 import type { DeviceInfo } from '../../shared/devices.ts';
+import { formatFraction } from '../../shared/fractions.ts';
 import { StagecoachError } from '../../shared/errors.ts';
 import type { LoadReport } from '../../shared/protocol/messages.ts';
 import { valuesOf } from '../../shared/tensor-values.ts';
@@ -20,7 +21,7 @@ export function checkPlacement(device: DeviceInfo, report: LoadReport, minFracti
     .sort((a, b) => b[1] - a[1])
     .slice(0, LISTED_OPERATORS)
     .map(([operator, count]) => `${count} ${operator}`);
-  const needed = minFraction > 0 ? ` At least ${percent(minFraction)} is needed.` : '';
+  const needed = minFraction > 0 ? ` At least ${formatFraction(minFraction)} is needed.` : '';
   throw new StagecoachError(
     'execution_provider_declined_graph',
     `${nameOf(device)} ${describeShare(report)}.${needed}` +
@@ -35,12 +36,12 @@ export function checkPlacement(device: DeviceInfo, report: LoadReport, minFracti
 function describeShare(report: LoadReport): string {
   const { fraction_on_target: ofNodes, weight_fraction_on_target: ofWeights } = report;
   if (ofNodes === 0) return 'takes 0% of the stage';
-  const operations = ofNodes === null ? '' : `${percent(ofNodes)} of its operations`;
+  const operations = ofNodes === null ? '' : `${formatFraction(ofNodes)} of its operations`;
   if (ofWeights !== null)
-    return `takes only ${percent(ofWeights)} of the stage by weight${operations && ` (${operations})`}`;
+    return `takes only ${formatFraction(ofWeights)} of the stage by weight${operations && ` (${operations})`}`;
   return ofNodes === null
     ? 'does not say how much of the stage it takes'
-    : `takes only ${percent(ofNodes)} of the stage's operations`;
+    : `takes only ${formatFraction(ofNodes)} of the stage's operations`;
 }
 
 /** How far outputs are from the expected ones, as a share of their size, and where they are worst. */
@@ -59,7 +60,7 @@ export function deviationOf(outputs: readonly Tensor[], expected: readonly Tenso
     }
     const error = relativeError(output, reference);
     return Number.isFinite(error)
-      ? { error, how: `${subject} is off by ${percent(error, 'ceil')} of its largest value` }
+      ? { error, how: `${subject} is off by ${formatFraction(error, 'ceil')} of its largest value` }
       : { error: Infinity, how: `${subject} is nowhere near the right values` };
   });
   return deviations.reduce((worst, next) => (next.error > worst.error ? next : worst), {
@@ -77,23 +78,13 @@ export function checkNumbers(
   if (error <= tolerance) return;
   throw new StagecoachError(
     'numeric_gate_failed',
-    `${nameOf(device)} gives wrong results: ${how}. Up to ${percent(tolerance)} is allowed.`,
+    `${nameOf(device)} gives wrong results: ${how}. Up to ${formatFraction(tolerance)} is allowed.`,
     DRIVER_REMEDY,
   );
 }
 
 export function nameOf({ type, provider }: DeviceInfo): string {
   return `The ${type.toUpperCase()} (${provider})`;
-}
-
-/** To three digits, and rounded away from the limit that it missed, so that it never reads as met. */
-export function percent(fraction: number, rounding: 'floor' | 'ceil' = 'floor'): string {
-  const options = {
-    style: 'percent',
-    maximumSignificantDigits: 3,
-    roundingMode: rounding,
-  } as const;
-  return new Intl.NumberFormat('en', options).format(fraction);
 }
 
 function relativeError(output: Tensor, reference: Tensor): number {

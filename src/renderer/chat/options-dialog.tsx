@@ -1,6 +1,7 @@
 import { useId, type ReactNode } from 'react';
 import { LONGEST_TITLE } from '../../shared/conversations.ts';
 import { Dialog } from '../parts/dialog.tsx';
+import { Form } from '../parts/form.tsx';
 import { changeChat, useChat } from './conversation.ts';
 
 export function OptionsDialog({ onClose }: { onClose: () => void }): ReactNode {
@@ -31,14 +32,7 @@ export function OptionsDialog({ onClose }: { onClose: () => void }): ReactNode {
   );
   return (
     <Dialog title="Options of this chat" actions={actions} onClose={onClose}>
-      <form
-        id={formId}
-        className="stack"
-        onSubmit={(event) => {
-          event.preventDefault();
-          keep(new FormData(event.currentTarget));
-        }}
-      >
+      <Form onSubmit={keep} id={formId} className="stack">
         <label className="field">
           Title
           <input
@@ -82,7 +76,7 @@ export function OptionsDialog({ onClose }: { onClose: () => void }): ReactNode {
             />
           </label>
         </div>
-      </form>
+      </Form>
     </Dialog>
   );
 }

@@ -41,11 +41,14 @@ export interface Task {
   readonly state: TaskState;
   readonly isRunning: boolean;
   readonly start: (work: Work) => void;
+  /** Forgets a failure. */
+  readonly reset: () => void;
 }
 
 /** A task that one component starts and shows. */
 export function useTask(): Task {
   const [state, setState] = useState<TaskState>({ phase: 'idle' });
   const [start] = useState(() => (work: Work) => void runTask(work, setState));
-  return { state, isRunning: state.phase === 'running', start };
+  const reset = (): void => setState({ phase: 'idle' });
+  return { state, isRunning: state.phase === 'running', start, reset };
 }

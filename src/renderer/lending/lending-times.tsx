@@ -6,14 +6,8 @@ import { Card } from '../parts/card.tsx';
 import { Segmented } from '../parts/choices.tsx';
 import { TaskReport } from '../parts/task-report.tsx';
 import { counted } from '../parts/words.ts';
+import { LENDING_MODES } from '../settings/fields.ts';
 import { ScheduleEditor } from './schedule-editor.tsx';
-
-export const LENDING_MODES: Record<Settings['contribute'], string> = {
-  idle: 'When I’m away',
-  schedule: 'On a schedule',
-  always: 'Always',
-  never: 'Never',
-};
 
 export function LendingTimes({ status: { settings, lending } }: { status: Status }): ReactNode {
   const mode = useSetting('contribute', settings.contribute);

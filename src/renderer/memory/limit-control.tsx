@@ -74,7 +74,7 @@ export function LimitControl({
   const totalBytes = limit?.total_bytes ?? memory.total_bytes;
   const name = device ? device.toUpperCase() : 'Whole PC';
 
-  const { state, isRunning, start } = useTask();
+  const { state, isRunning, start, reset } = useTask();
   const sliderId = useId();
   const [draft, setDraft] = useState<string>();
   const [preview, setPreview] = useState<Preview>();
@@ -159,7 +159,7 @@ export function LimitControl({
             className="small"
             onClick={() => {
               setDraft(undefined);
-              start(() => Promise.resolve());
+              reset();
             }}
           >
             Cancel

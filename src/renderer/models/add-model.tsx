@@ -3,7 +3,8 @@ import { Card } from '../parts/card.tsx';
 import { FileButton } from '../parts/file-button.tsx';
 import { Form } from '../parts/form.tsx';
 import { Icon } from '../parts/icon.tsx';
-import { addChosen, addSource } from './imports.ts';
+import { addChosen } from './add-files.ts';
+import { addSource } from './imports.ts';
 import { ImportPrivacy } from './privacy.tsx';
 import './models.css';
 

@@ -1,7 +1,8 @@
 import { useEffect, useState, type ReactNode } from 'react';
 import { goTo } from '../navigation.ts';
 import { Icon } from '../parts/icon.tsx';
-import { addDropped, useImports } from './imports.ts';
+import { addDropped } from './add-files.ts';
+import { useImports } from './imports.ts';
 import { describePrivacy } from './privacy.tsx';
 
 /** Makes the whole window a place to drop a model. */

@@ -1,29 +1,13 @@
 import { create } from 'zustand';
-import type { Parameters } from '../../shared/bridge.ts';
-import type { DesktopApi } from '../../shared/desktop-api.ts';
+import { UPLOAD_PREFIX, type Parameters } from '../../shared/bridge.ts';
 import { StagecoachError } from '../../shared/errors.ts';
 import type { ModelSummary } from '../../shared/status.ts';
-import { call, desktop } from '../host/bridge.ts';
+import { call } from '../host/bridge.ts';
 import { runTask, type TaskOptions, type TaskState } from '../host/task.ts';
 import { goTo, usePlace } from '../navigation.ts';
-import {
-  chosenFile,
-  filesUnder,
-  graphsTogether,
-  modelPaths,
-  topPathOf,
-  type PickedFile,
-} from './picked-files.ts';
-import { upload, UPLOAD_PREFIX } from './upload.ts';
 
 const KEEPS_PRIVATE = 'keeps-private';
 export const SAMPLE = 'the sample';
-
-const NOT_ON_DISK = {
-  code: 'file_unreadable',
-  message: 'It is not a file on this PC’s disk.',
-  remedy: 'Save or unpack it first, then drop it again.',
-};
 
 type Source = Pick<Parameters<'add'>, 'source' | 'only' | 'manifest'>;
 
@@ -105,7 +89,7 @@ async function addAsChosen(source: Source, options: TaskOptions): Promise<ModelS
   }
 }
 
-function importSource(
+export function importSource(
   subject: string,
   sourceOf: (options: TaskOptions) => Source | Promise<Source>,
 ): void {
@@ -145,52 +129,4 @@ export function addSource(source: string): void {
 
 export function addSample(): void {
   void startImport(SAMPLE, (options) => call('add_sample', {}, options));
-}
-
-/** Adds files or folders on the host's disk that were picked together. */
-export function addPaths(paths: readonly string[]): void {
-  const models = modelPaths([...new Set(paths)]);
-  const together = graphsTogether(models);
-  if (together) {
-    importSource(together.only.join(', '), () => together);
-    return;
-  }
-  for (const path of models) {
-    if (path !== '') addSource(path);
-    else setImportState('The dropped file', { phase: 'failed', error: NOT_ON_DISK });
-  }
-}
-
-function addByPath(api: DesktopApi<File>, files: readonly PickedFile[]): void {
-  addPaths(files.map(({ file, relativePath }) => topPathOf(api.pathOf(file), relativePath)));
-}
-
-function addByUpload(names: readonly string[], list: () => Promise<readonly PickedFile[]>): void {
-  const [first, ...others] = new Set(names);
-  if (first === undefined) return;
-  const subject = others.length > 0 ? `${first} and ${others.length} more` : first;
-  importSource(subject, async (options) => ({ source: await upload(await list(), options) }));
-}
-
-export function addChosen(chosen: readonly File[]): void {
-  const files = chosen.map(chosenFile);
-  if (desktop) {
-    addByPath(desktop, files);
-    return;
-  }
-  const names = files.map(({ relativePath }) => topPathOf(relativePath, relativePath));
-  addByUpload(names, () => Promise.resolve(files));
-}
-
-/** Must be called during the drop event: the browser empties `transfer` after it. */
-export function addDropped(transfer: DataTransfer): void {
-  if (desktop) {
-    addByPath(desktop, [...transfer.files].map(chosenFile));
-    return;
-  }
-  const entries = [...transfer.items].flatMap((item) => item.webkitGetAsEntry() ?? []);
-  addByUpload(
-    entries.map(({ name }) => name),
-    async () => (await Promise.all(entries.map(filesUnder))).flat(),
-  );
 }

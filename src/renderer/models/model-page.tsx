@@ -17,13 +17,13 @@ import { Trial } from '../trial/trial.tsx';
 import { LoadState, ModelFacts, routeOf } from './model-facts.tsx';
 import { PrivacyChoice } from './privacy.tsx';
 
-function Options({ model }: { model: ModelSummary }): ReactNode {
+function Options({ model, isLoaded }: { model: ModelSummary; isLoaded: boolean }): ReactNode {
   const sharing = useTask();
   const keeping = useTask();
   const keep = (isKept: boolean): void =>
     keeping.start((options) =>
-      isKept
-        ? call('load', { model: model.name, keep: true }, options)
+      isKept || isLoaded
+        ? call('load', { model: model.name, keep: isKept }, options)
         : call('unload', { model: model.name }),
     );
   return (
@@ -109,7 +109,7 @@ export function ModelPage({ model, status }: { model: ModelSummary; status: Stat
         <Refusals model={model} stages={stages} />
       </Card>
       {model.kind !== 'language' && <Trial model={model} />}
-      <Options model={model} />
+      <Options model={model} isLoaded={stages.length > 0} />
       {model.notes.length > 0 && (
         <Card title="Notes from the import">
           {model.notes.map((note, index) => (

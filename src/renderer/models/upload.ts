@@ -1,3 +1,4 @@
+import { UPLOAD_PREFIX } from '../../shared/bridge.ts';
 import { StagecoachError } from '../../shared/errors.ts';
 import { sum } from '../../shared/lists.ts';
 import { onAbort } from '../../shared/waiting.ts';
@@ -5,8 +6,6 @@ import { ownerToken } from '../host/bridge.ts';
 import type { TaskOptions } from '../host/task.ts';
 import { randomId } from '../parts/random-id.ts';
 import type { PickedFile } from './picked-files.ts';
-
-export const UPLOAD_PREFIX = 'upload:';
 
 /** With XMLHttpRequest, because `fetch` does not tell how much it has sent. */
 function put(

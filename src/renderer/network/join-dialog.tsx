@@ -62,7 +62,7 @@ function Joining({ request, status }: { request: Request; status: Status }): Rea
   const isReady = !isRunning && !isMember && invite?.trim() !== '';
   const enter = (): void => {
     if (!isReady) return;
-    start(async () => {
+    start(async (options) => {
       const chosen = {
         ...habits,
         lend_disk: valueOfText('lend_disk', caps.lend_disk),
@@ -73,11 +73,15 @@ function Joining({ request, status }: { request: Request; status: Status }): Rea
           await call('config_set', { key, value });
       }
       await (invite === undefined
-        ? call('network_create', { discovery: reach })
-        : call('network_join', { invite }));
+        ? call('network_create', { discovery: reach }, options)
+        : call('network_join', { invite }, options));
       goTo({ screen: 'network' });
       close();
     });
+  };
+  const leave = (): void => {
+    if (state.phase === 'running') state.cancel();
+    close();
   };
   const verb = invite === undefined ? 'Create' : 'Join';
   const actions = (
@@ -85,16 +89,14 @@ function Joining({ request, status }: { request: Request; status: Status }): Rea
       <div className="grow">
         {isRunning && <ProgressLine progress={{ text: 'Looking for the other PCs' }} />}
       </div>
-      <button disabled={isRunning} onClick={close}>
-        Not now
-      </button>
+      <button onClick={leave}>Not now</button>
       <button className="primary" disabled={!isReady} onClick={enter}>
         {verb}
       </button>
     </>
   );
   return (
-    <Dialog title={`${verb} a network`} isWide actions={actions} onClose={close}>
+    <Dialog title={`${verb} a network`} isWide actions={actions} onClose={leave}>
       {isMember && (
         <p className="notice bad" role="alert">
           This PC is already in a network. To join another, first leave it under Network.

@@ -72,6 +72,7 @@ export function PeerTable({ peers, isFounder, onRemoved }: Properties): ReactNod
       <Table
         columns={isFounder ? [...COLUMNS, removal] : COLUMNS}
         rows={peers}
+        keyOf={({ id }) => id}
         whenEmpty="No other PC has joined yet."
       />
       <TaskReport state={state} />

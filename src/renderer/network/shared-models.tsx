@@ -67,7 +67,7 @@ export function SharedModels({ status }: { status: Status }): ReactNode {
   ];
   return (
     <Card title="Shared by other members">
-      <Table columns={columns} rows={models} whenEmpty="" />
+      <Table columns={columns} rows={models} keyOf={({ id, name }) => id + name} whenEmpty="" />
       <TaskReport state={state} doing="Loading" />
     </Card>
   );

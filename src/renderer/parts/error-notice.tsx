@@ -1,5 +1,6 @@
 import type { ReactNode } from 'react';
 import type { ErrorBody } from '../../shared/errors.ts';
+import { flagName } from '../../shared/settings.ts';
 import { FIELDS } from '../settings/fields.ts';
 
 interface Properties {
@@ -12,7 +13,7 @@ interface Properties {
 function settingsNamedIn(remedy: string): string[] {
   const flags = new Set(remedy.match(/--[a-z-]+/g));
   return Object.entries(FIELDS).flatMap(([key, { label }]) => {
-    const flag = `--${key.replaceAll('_', '-')}`;
+    const flag = flagName(key);
     // In a remedy, --name is a model's.
     return key !== 'name' && flags.has(flag) ? [`${flag} is “${label}”`] : [];
   });

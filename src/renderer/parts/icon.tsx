@@ -16,13 +16,11 @@ const PATHS = {
     'M4 7h9m4 0h3M4 17h3m4 0h9M15 5a2 2 0 1 0 0 4 2 2 0 0 0 0-4M9 15a2 2 0 1 0 0 4 2 2 0 0 0 0-4',
   close: 'm6 6 12 12M18 6 6 18',
   plus: 'M12 5v14M5 12h14',
-  check: 'm5 12.5 4.5 4.5L19 7.5',
   pause: 'M9 6v12m6-12v12',
   moon: 'M20 14.5A8.5 8.5 0 0 1 9.5 4 8.5 8.5 0 1 0 20 14.5',
   trash: 'M4 7h16M9 7V4h6v3M6 7l1 13h10l1-13m-8 4v5m4-5v5',
   pin: 'M9 4h6l-1 6 3 4H7l3-4zm3 10v6',
   code: 'm8 8-4 4 4 4m8-8 4 4-4 4m-2.5-11-3 14',
-  history: 'M12 4a8 8 0 1 0 0 16 8 8 0 0 0 0-16m0 4v4l3 2',
 };
 
 export type IconName = keyof typeof PATHS;

@@ -12,11 +12,13 @@ export interface Column<Row> {
 interface Properties<Row> {
   readonly columns: readonly Column<Row>[];
   readonly rows: readonly Row[];
+  /** Needed where a cell has state, such as an open question, which must stay with its row. */
+  readonly keyOf?: (row: Row) => string;
   /** Shown instead of a table without rows. */
   readonly whenEmpty: string;
 }
 
-export function Table<Row>({ columns, rows, whenEmpty }: Properties<Row>): ReactNode {
+export function Table<Row>({ columns, rows, keyOf, whenEmpty }: Properties<Row>): ReactNode {
   const [isScrolling, watchWidth] = useSideScroll();
   if (rows.length === 0) return <p className="muted">{whenEmpty}</p>;
   return (
@@ -33,7 +35,7 @@ export function Table<Row>({ columns, rows, whenEmpty }: Properties<Row>): React
         </thead>
         <tbody>
           {rows.map((row, index) => (
-            <tr key={index}>
+            <tr key={keyOf?.(row) ?? index}>
               {columns.map(({ title, cell, isNumber }) => (
                 <td key={title} className={isNumber ? 'number' : undefined}>
                   {cell(row)}

@@ -8,7 +8,13 @@ export function useApiKey(): string | null {
   const [key, setKey] = useState<string | null>(null);
   const connection = useConnection();
   useEffect(() => {
-    call('config_get', {}).then((settings) => setKey(settings.api_key), ignore);
+    let isLatest = true;
+    call('config_get', {}).then((settings) => {
+      if (isLatest) setKey(settings.api_key);
+    }, ignore);
+    return () => {
+      isLatest = false;
+    };
   }, [connection]);
   return key;
 }

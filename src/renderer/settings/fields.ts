@@ -5,8 +5,20 @@ import {
   type SettingKey,
   type Settings,
 } from '../../shared/settings.ts';
-import { LENDING_MODES } from '../lending/lending-times.tsx';
-import { DEVICE_CHOICES } from '../stages/pins.tsx';
+
+export const LENDING_MODES: Record<Settings['contribute'], string> = {
+  idle: 'When I’m away',
+  schedule: 'On a schedule',
+  always: 'Always',
+  never: 'Never',
+};
+
+export const DEVICE_CHOICES: Record<Settings['device'], string> = {
+  auto: 'Automatic',
+  cpu: 'CPU',
+  gpu: 'GPU',
+  npu: 'NPU',
+};
 
 export const SECTIONS = [
   'App',

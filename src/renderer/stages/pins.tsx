@@ -9,13 +9,7 @@ import { Form } from '../parts/form.tsx';
 import { Icon } from '../parts/icon.tsx';
 import { TaskReport } from '../parts/task-report.tsx';
 import { formatFraction } from '../parts/words.ts';
-
-export const DEVICE_CHOICES: Record<Device | 'auto', string> = {
-  auto: 'Automatic',
-  cpu: 'CPU',
-  gpu: 'GPU',
-  npu: 'NPU',
-};
+import { DEVICE_CHOICES } from '../settings/fields.ts';
 
 export function pinOf({ pins }: ModelSummary, stage: string): Pin | undefined {
   return Object.hasOwn(pins, stage) ? pins[stage] : undefined;

@@ -2,7 +2,7 @@ import { createParser } from 'eventsource-parser';
 import { z } from 'zod';
 import { messageOf, StagecoachError } from '../../../shared/errors.ts';
 import { isFailure, jsonIn, serverWords } from './server-errors.ts';
-import { MAX_REPLY_BYTES, Refusal, textOf, type Reply } from './server.ts';
+import { MAX_REPLY_BYTES, ServerError, textOf, type Reply } from './server.ts';
 
 const text = z.string().nullish();
 const said = z.object({ content: text, reasoning_content: text, reasoning: text }).nullish();
@@ -68,7 +68,7 @@ export async function* chunksOf(url: string, reply: Reply): AsyncGenerator<Chunk
       if (data.trim() === '' && !isError) continue;
       const json = jsonIn(data);
       const chunk = chunkSchema.safeParse(json).data;
-      if (isError || isFailure(json) || !chunk) throw new Refusal(url, 200, serverWords(data));
+      if (isError || isFailure(json) || !chunk) throw new ServerError(url, 200, serverWords(data));
       const reason = chunk.choices?.[0]?.finish_reason;
       if (reason === 'abort' || reason === 'error') throw cutShort(`it ended with "${reason}"`);
       isFinished ||= Boolean(reason);

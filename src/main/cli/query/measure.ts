@@ -1,6 +1,6 @@
 import { StagecoachError } from '../../../shared/errors.ts';
 import { chunksOf, type Chunk } from './chunks.ts';
-import { Refusal, type Server } from './server.ts';
+import { ServerError, type Server } from './server.ts';
 
 export interface Question {
   readonly model: string;
@@ -10,7 +10,7 @@ export interface Question {
 }
 
 export type Order = 'completions_first' | 'chat_first' | 'completions_only';
-type Route = '/completions' | '/chat/completions';
+type Endpoint = '/completions' | '/chat/completions';
 
 export interface Measurement {
   readonly text: string;
@@ -27,39 +27,45 @@ export interface Measurement {
   readonly throughput_tokens_per_s: number;
 }
 
-/** Asks on one route, and on the other if the order calls for it. Only the last try is timed. */
+/** Asks on one endpoint, and on the other if the order calls for it. Only the last try is timed. */
 export async function measure(
   server: Server,
   question: Question,
   order: Order,
 ): Promise<Measurement> {
-  const [first, second]: [Route, Route] =
+  const [first, second]: [Endpoint, Endpoint] =
     order === 'chat_first'
       ? ['/chat/completions', '/completions']
       : ['/completions', '/chat/completions'];
   try {
     return await measureOn(server, first, question);
   } catch (refusal) {
-    if (!(refusal instanceof Refusal) || !triesOtherRoute(order, refusal)) throw refusal;
+    if (!(refusal instanceof ServerError) || !triesOtherEndpoint(order, refusal)) throw refusal;
     return measureOn(server, second, question).catch((error: unknown) => {
-      if (!(error instanceof Refusal) || error.words === refusal.words) throw error;
+      if (!(error instanceof ServerError) || error.words === refusal.words) throw error;
       throw new StagecoachError(error.code, `${refusal.message}\n${error.message}`, error.remedy);
     });
   }
 }
 
-function triesOtherRoute(order: Order, { code, words }: Refusal): boolean {
+function triesOtherEndpoint(order: Order, { code, words }: ServerError): boolean {
   if (order === 'chat_first') return /chat[ _]template/i.test(words);
   return order === 'completions_first' && code !== 'unauthorized';
 }
 
-async function measureOn(server: Server, route: Route, question: Question): Promise<Measurement> {
+async function measureOn(
+  server: Server,
+  endpoint: Endpoint,
+  question: Question,
+): Promise<Measurement> {
   const { model, prompt, maxTokens, onText } = question;
-  const url = server.baseUrl + route;
+  const url = server.baseUrl + endpoint;
   const startMs = performance.now();
-  const reply = await server.send(route, {
+  const reply = await server.send(endpoint, {
     model,
-    ...(route === '/completions' ? { prompt } : { messages: [{ role: 'user', content: prompt }] }),
+    ...(endpoint === '/completions'
+      ? { prompt }
+      : { messages: [{ role: 'user', content: prompt }] }),
     max_tokens: maxTokens,
     stream: true,
     stream_options: { include_usage: true },
@@ -81,8 +87,8 @@ async function measureOn(server: Server, route: Route, question: Question): Prom
       usage = chunk.usage ?? usage;
     }
   } catch (error) {
-    // With a part of an answer shown, no other route is tried.
-    if (error instanceof Refusal && arrivalsMs.length > 0)
+    // With a part of an answer shown, no other endpoint is tried.
+    if (error instanceof ServerError && arrivalsMs.length > 0)
       throw new StagecoachError(error.code, error.message, "See the server's log.");
     throw error;
   }

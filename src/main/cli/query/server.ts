@@ -9,7 +9,7 @@ export const MAX_REPLY_BYTES = 16 * MIB;
 export type Reply = Dispatcher.ResponseData;
 
 /** The server's own refusal, before any of an answer: another route may yet serve. */
-export class Refusal extends StagecoachError {
+export class ServerError extends StagecoachError {
   constructor(
     url: string,
     readonly status: number,
@@ -82,13 +82,13 @@ export class Server {
     const { location } = reply.headers;
     const text = await textOf(reply.body).catch(() => '');
     const words = location ? `It has moved to ${String(location)}.` : serverWords(text);
-    throw new Refusal(url, reply.statusCode, words);
+    throw new ServerError(url, reply.statusCode, words);
   }
 
   async firstModel(): Promise<string> {
     const text = await textOf((await this.send('/models')).body);
     const json = jsonIn(text);
-    if (isFailure(json)) throw new Refusal(`${this.baseUrl}/models`, 200, serverWords(text));
+    if (isFailure(json)) throw new ServerError(`${this.baseUrl}/models`, 200, serverWords(text));
     const first = modelsSchema.safeParse(json).data?.data[0]?.id;
     if (first !== undefined) return first;
     const message = `${this.baseUrl}/models lists no model.`;

@@ -1,6 +1,6 @@
 import os from 'node:os';
 import { ignore } from '../../../shared/waiting.ts';
-import type { SystemMemory } from '../lending-policy.ts';
+import type { SystemMemory } from '../headroom.ts';
 
 /** A request that the PC stay awake. */
 export interface Vigil {
