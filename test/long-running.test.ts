@@ -2,7 +2,10 @@ import { once } from 'node:events';
 import fs from 'node:fs';
 import net, { type AddressInfo } from 'node:net';
 import path from 'node:path';
-import { expect, onTestFinished, test } from 'vitest';
+import { Duplex } from 'node:stream';
+import Protomux from 'protomux';
+import { expect, onTestFinished, test, vi } from 'vitest';
+import { openChannelStream } from '../src/main/network/links/channel-stream.ts';
 import { json, ON_LOOPBACK, serve } from './support/cli.ts';
 import { folderWith, newFolder } from './support/folders.ts';
 import { dense } from './support/graphs.ts';
@@ -71,4 +74,21 @@ test('joining that is cancelled leaves the PC in no network', async () => {
     joiner.call('network_join', { invite }, { signal: cancel.signal }),
   ).rejects.toThrow();
   expect((await joiner.status()).network).toBeNull();
+});
+
+test('the list of devices is kept for a while, and then made again', async () => {
+  const { hardware } = (await openHost()).host;
+  const first = await hardware.list();
+  expect(await hardware.list()).toBe(first);
+  const clock = vi.spyOn(Date, 'now').mockReturnValue(Date.now() + 25 * 3600 * 1000);
+  onTestFinished(() => clock.mockRestore());
+  expect(await hardware.list()).not.toBe(first);
+});
+
+test('closing a channel ends the writes that wait for the link', async () => {
+  const stalled = new Duplex({ read() {}, write() {} });
+  const channel = openChannelStream(new Protomux(stalled as never), 'test', 'one');
+  const writes = [1, 2].map(() => new Promise((done) => channel.write(Buffer.alloc(1e6), done)));
+  channel.destroy();
+  expect(await Promise.all(writes)).toHaveLength(2);
 });

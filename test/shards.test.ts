@@ -405,6 +405,14 @@ describe('--shard', () => {
     expect(await host.status()).toMatchObject({ stages: [], memory: { reserved_bytes: 0 } });
   });
 
+  test('follows a changed context, and is not released while the setting names it', async () => {
+    const { host, call, status } = await shardHost('tiny:1-2');
+    await call('config_set', { key: 'context', value: 77 });
+    expect((await host.shard.load()).shard.context).toBe(77);
+    const [{ id }] = (await status()).memory.reservations;
+    await expect(call('release', { reservation: id })).rejects.toThrow(/shard/);
+  });
+
   test('takes its memory back from a loan', async () => {
     const founder = await openHost({ max_layers: 0 });
     await founder.call('add', { source, quantize: 'none' });

@@ -5,6 +5,7 @@ import { asStagecoachError } from '../shared/errors.ts';
 import type { Settings } from '../shared/settings.ts';
 import { onAbort, SerialQueue } from '../shared/waiting.ts';
 import { Embedder } from './generate/embed.ts';
+import { Generator } from './generate/generator.ts';
 import { TextProgram } from './generate/text-program.ts';
 import type { Home } from './home/home.ts';
 import { LiveSettings } from './home/live-settings.ts';
@@ -13,7 +14,6 @@ import { Lending, type LendingOptions } from './host/lending.ts';
 import { drainToLimits, loansOf } from './host/memory.ts';
 import { Profiler } from './host/profiler.ts';
 import { ShardKeeper } from './host/shard/keeper.ts';
-import { WatchedGenerator } from './host/watched-generator.ts';
 import { Ledger } from './machine/ledger.ts';
 import { limitsOf } from './machine/limits.ts';
 import { Importer } from './models/importer.ts';
@@ -59,7 +59,7 @@ export class Host {
   readonly placer: Placer;
   readonly routes: Routes;
   readonly text: TextProgram;
-  readonly generator: WatchedGenerator;
+  readonly generator: Generator;
   readonly embedder: Embedder;
   readonly shard: ShardKeeper;
   readonly profiler: Profiler;
@@ -109,7 +109,7 @@ export class Host {
       loans: () => loansOf(this),
     });
     this.text = new TextProgram(store.blobs);
-    this.generator = new WatchedGenerator(this.library, this.routes, checks, this.text, settings);
+    this.generator = new Generator(this.library, this.routes, checks, this.text, settings);
     this.embedder = new Embedder(this.library, this.routes, this.text);
     this.shard = new ShardKeeper({
       ...{ stages, supply, settings },
@@ -173,16 +173,21 @@ export class Host {
   /** Loads the shard and the kept models that aren't loaded, if this host is there to stay. */
   async loadKeptModels(): Promise<void> {
     if (this.options.reach !== 'listen') return;
-    const noteFailure = (name: string, error: unknown): void => {
-      const reason = asStagecoachError(error).describe();
-      const isNews = reason !== this.keptFailures.get(name) && !this.closing.signal.aborted;
-      if (isNews) this.log(`${name} could not be loaded. ${reason}`);
-      this.keptFailures.set(name, reason);
+    const report = async (name: string, loading: Promise<unknown>): Promise<void> => {
+      try {
+        await loading;
+        this.keptFailures.delete(name);
+      } catch (error) {
+        const reason = asStagecoachError(error).describe();
+        const isNews = reason !== this.keptFailures.get(name) && !this.closing.signal.aborted;
+        if (isNews) this.log(`${name} could not be loaded. ${reason}`);
+        this.keptFailures.set(name, reason);
+      }
     };
-    await this.shard.tend().catch((error: unknown) => noteFailure('The shard', error));
+    await report('The shard', this.shard.tend());
     for (const { name, kept } of this.store.entries()) {
       if (!kept || this.routes.has(name)) continue;
-      await this.call('load', { model: name }).catch((error: unknown) => noteFailure(name, error));
+      await report(name, this.call('load', { model: name }));
     }
   }
 

@@ -1,12 +1,7 @@
 import { execFile } from 'node:child_process';
-import path from 'node:path';
+import { inSystem32 } from './system-folder.ts';
 
-const WINDOWS = process.env.SystemRoot ?? 'C:\\Windows';
-/** By absolute path, so that no other folder can supply it. */
-export const WINDOWS_POWERSHELL = path.join(
-  WINDOWS,
-  'System32/WindowsPowerShell/v1.0/powershell.exe',
-);
+export const WINDOWS_POWERSHELL = inSystem32('WindowsPowerShell/v1.0/powershell.exe');
 
 /** A script as `-EncodedCommand` takes it, which no quoting or code page can change. */
 export function encodeScript(script: string): string {

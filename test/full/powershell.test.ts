@@ -63,12 +63,12 @@ function policy(rules: object[], { isOn = true, blocksAll = false } = {}) {
       Invoke-Expression ([Text.Encoding]::Unicode.GetString([Convert]::FromBase64String($ArgumentList[-1])))
     }
     function Get-NetFirewallApplicationFilter {
-      @(Read-Rules) | ForEach-Object { @{ Program = $_.ApplicationName; Direction = 'Inbound' } }
+      @(Read-Rules) | ForEach-Object { @{ Program = $_.ApplicationName; Direction = 'Inbound'; Action = @('Block', 'Allow')[$_.Action] } }
     }
     filter Get-NetFirewallRule { $_ }
     filter Remove-NetFirewallRule {
-      $program = $_.Program
-      Write-Rules @(Read-Rules | Where-Object { $_.ApplicationName -ne $program })
+      $program, $action = $_.Program, [int]($_.Action -eq 'Allow')
+      Write-Rules @(Read-Rules | Where-Object { $_.ApplicationName -ne $program -or $_.Action -ne $action })
     }
     function New-NetFirewallRule($DisplayName, $Direction, $Action, $Profile, $Program) {
       Write-Rules (@(Read-Rules) + @{ Enabled = $true; Direction = 1; Action = 1; Profiles = 7; ApplicationName = $Program })
@@ -94,10 +94,16 @@ test('a firewall that cannot be read is unknown, not open', async (context) => {
   expect(firewall.state).toBeNull();
 });
 
-test('opening the firewall replaces the rule that blocks', async (context) => {
-  const firewall = await firewallWith(context, policy([{ Action: 0 }]));
+test('opening the firewall replaces the rule that blocks, and no other', async (context) => {
+  const prelude = policy([{ Action: 0 }, { Profiles: 2 }]);
+  const firewall = await firewallWith(context, prelude);
   await firewall.open();
   expect(firewall.state).toBe('open');
+  const rules = JSON.parse(fs.readFileSync(/Get-Content '(.*?)'/.exec(prelude)![1], 'utf8'));
+  expect(rules).toMatchObject([
+    { Action: 1, Profiles: 2 },
+    { Action: 1, Profiles: 7 },
+  ]);
 });
 
 test("a plugin is found among the packages, whatever its folder's alphabet", async (context) => {

@@ -46,7 +46,7 @@ export function inferenceRoutes(app: FastifyInstance, host: Host): void {
     return reply.code(status).send({ error: body.error.message });
   });
   const targetOf = async ({ params }: ModelRequest): Promise<Target> => {
-    await host.library.borrowTarget(params.name);
+    await host.track(undefined, (signal) => host.library.borrowTarget(params.name, signal));
     if ((params.version ?? '1') === '1') return targetNamed(host.store, params.name);
     throw new StagecoachError(
       'model_not_found',

@@ -1,5 +1,5 @@
 import type { Bridge } from '../../shared/bridge.ts';
-import { codeOf } from '../../shared/errors.ts';
+import { codeOf, StagecoachError } from '../../shared/errors.ts';
 import { httpBridge } from '../../shared/http-bridge.ts';
 import { serveHttp, type HttpServer } from '../api/server.ts';
 import { lockOrFindHost, type Context } from '../cli/session.ts';
@@ -21,8 +21,13 @@ export async function attachToHost(
   if ('url' in found) {
     const token = home.identity().owner_token;
     return {
-      // A host that is started again may have another port.
-      bridge: (...call) => httpBridge(home.runningUrl() ?? found.url, token)(...call),
+      bridge: async (...call) => {
+        // A host that is started again may have another port, and the old one another owner.
+        const url = home.runningUrl();
+        if (url !== undefined) return httpBridge(url, token)(...call);
+        const message = `The host at ${found.url} has stopped.`;
+        throw new StagecoachError('host_unreachable', message, 'Start it again.');
+      },
       close: () => Promise.resolve(),
     };
   }

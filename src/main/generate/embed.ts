@@ -45,7 +45,7 @@ export class Embedder {
       for (const input of request.inputs) {
         const ids =
           typeof input === 'string'
-            ? await this.text.encode(embedding, input, embedding.max_tokens)
+            ? await this.text.encode(embedding, input, signal, embedding.max_tokens)
             : input.slice(0, embedding.max_tokens);
         if (ids.length === 0)
           throw new StagecoachError(

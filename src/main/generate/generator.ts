@@ -1,3 +1,4 @@
+import { EventEmitter } from 'node:events';
 import type { ChatResult } from '../../shared/bridge.ts';
 import { StagecoachError } from '../../shared/errors.ts';
 import { at, sum } from '../../shared/lists.ts';
@@ -7,8 +8,8 @@ import type { Progress } from '../../shared/status.ts';
 import { unlessAborted } from '../../shared/waiting.ts';
 import type { LanguageManifest, Model } from '../models/manifest.ts';
 import type { Library } from '../network/library.ts';
+import { contextOf, slotChoicesOf } from '../routes/capacity.ts';
 import { Pipeline } from '../routes/pipeline.ts';
-import { contextOf } from '../routes/placer.ts';
 import type { Routes } from '../routes/routes.ts';
 import { Sequence } from '../routes/sequence.ts';
 import type { SpotChecks } from '../routes/spot-checks.ts';
@@ -22,26 +23,15 @@ import type { GenerationRequest } from './request.ts';
 import type { TextProgram } from './text-program.ts';
 import { TAGGED } from './tool-dialects.ts';
 
-/** The most that a route gets unless the owner sets `parallel`. */
-const USUAL_SLOTS = 4;
-
-interface Caller {
+export interface GenerationListener extends AnswerListener {
   readonly signal: AbortSignal;
   readonly onProgress?: (progress: Progress) => void;
-}
-
-export interface GenerationListener extends Caller, AnswerListener {
   /** Who asks. Clients take turns in the queue. */
   readonly client: string;
   /** Whether thoughts and calls stay in the text, as in a plain completion. */
   readonly isPlain: boolean;
   /** Once the request is known to be servable, and has its slots. */
   readonly onStart?: (model: string) => void;
-}
-
-export interface ChatListener extends Caller {
-  readonly onText: (text: string) => void;
-  readonly onReasoning?: (text: string) => void;
 }
 
 export interface Generation extends Pick<
@@ -74,6 +64,7 @@ type LanguageModel = Model<LanguageManifest>;
 export class Generator {
   readonly tokens = new RateMeter();
   readonly queue = new Queue();
+  readonly events = new EventEmitter<{ finished: [Generation] }>();
   private lastUsed: string | undefined;
 
   constructor(
@@ -84,33 +75,6 @@ export class Generator {
     private readonly settings: () => Settings,
   ) {}
 
-  /** The first choice alone, for the owner's own chats. */
-  async generate(
-    request: GenerationRequest,
-    listener: ChatListener,
-  ): Promise<ChatResult & { model: string }> {
-    const { choices, ...measures } = await this.answer(request, {
-      ...listener,
-      client: 'owner',
-      isPlain: false,
-      onGrowth(index, { pieces }) {
-        for (const piece of index === 0 ? pieces : []) {
-          if (piece.kind === 'content') listener.onText(piece.text);
-          if (piece.kind === 'reasoning') listener.onReasoning?.(piece.text);
-        }
-      },
-    });
-    const { content, reasoning, calls, finishReason, ids } = at(choices, 0);
-    return {
-      text: content,
-      ...(reasoning !== '' && { reasoning_content: reasoning }),
-      ...(calls.length > 0 && { tool_calls: calls }),
-      finish_reason: finishReason,
-      output_ids: ids,
-      ...measures,
-    };
-  }
-
   async answer(request: GenerationRequest, listener: GenerationListener): Promise<Generation> {
     const startMs = performance.now();
     const { signal, client } = listener;
@@ -119,7 +83,7 @@ export class Generator {
     const { manifest } = model;
     const { text } = this;
     const settings = this.settings();
-    const limits = { slots: settings.parallel ?? USUAL_SLOTS, mostWaiting: settings.max_queue };
+    const limits = { slots: at(slotChoicesOf(settings), 0), mostWaiting: settings.max_queue };
     const ticket = this.queue.join(model.name, client, limits);
     let grammar: ChoiceParts['grammar'];
     try {
@@ -146,12 +110,14 @@ export class Generator {
         scoring: scoringOf(request),
         // Which steps guess depends on their times, and a quantised model's rounding on that.
         speculates: settings.speculation && (request.speculation ?? request.seed === undefined),
-        decode: (lists) => unlessAborted(text.decode(manifest, lists, decoding), signal),
+        decode: (lists) => text.decode(manifest, lists, decoding, signal),
         plainText: (token) => (decoding.spacesSpecial ? '' : plainTexts.of(token)),
-        bytesOf: (ids) => unlessAborted(text.bytesOf(manifest, ids), signal),
+        bytesOf: (ids) => text.bytesOf(manifest, ids, signal),
       };
-      const generation = await this.run({ model, prompts, ticket, startMs }, parts, listener);
-      return { ...generation, queue_ms: waitedMs };
+      const result = await this.run({ model, prompts, ticket, startMs }, parts, listener);
+      const generation = { ...result, queue_ms: waitedMs };
+      this.events.emit('finished', generation);
+      return generation;
     } finally {
       grammar?.close();
       ticket.leave();

@@ -1,6 +1,5 @@
 import { StagecoachError } from '../../shared/errors.ts';
 import { sum } from '../../shared/lists.ts';
-import { unlessAborted } from '../../shared/waiting.ts';
 import type { LanguageManifest } from '../models/manifest.ts';
 import type { Chat, Manner } from './chat-template.ts';
 import { invalidField, MOST_CHOICES, type GenerationRequest } from './request.ts';
@@ -95,15 +94,15 @@ export async function promptsOf(
     if (characters > context * MAX_CHARACTERS_PER_TOKEN)
       throw tooLong(`${characters} characters`, context);
     if (typeof input === 'string')
-      return { ids: await program.encode(manifest, input), text: input };
+      return { ids: await program.encode(manifest, input, signal), text: input };
     return {
-      ...(await program.chat(manifest, input, context * MAX_CHARACTERS_PER_TOKEN)),
+      ...(await program.chat(manifest, input, context * MAX_CHARACTERS_PER_TOKEN, signal)),
       text: undefined,
     };
   };
   const prompts: Prompt[] = [];
   for (const input of inputs) {
-    const prompt = await unlessAborted(encode(input), signal);
+    const prompt = await encode(input);
     if (prompt.ids.length === 0) throw invalidField(field, 'The prompt is empty.');
     checkTokens(field, prompt.ids, manifest);
     checkRoom(prompt, context);

@@ -1,6 +1,7 @@
 // The text program. Tokenizers and chat templates are programs from strangers: one can loop
 // forever or abort its process, so they run here, where the host can limit and replace them.
 import { messageOf, StagecoachError } from '../../shared/errors.ts';
+import { Recent } from '../../shared/recent.ts';
 import { MIB } from '../../shared/sizes.ts';
 import { answerRequests } from '../programs/program.ts';
 import { KEPT_TOKENIZERS } from './limits.ts';
@@ -12,15 +13,11 @@ import { readVocabulary, type Vocabulary } from './vocabulary.ts';
 const MAX_TEXT_CHARACTERS = 16 * MIB;
 const MAX_TABLE_TOKENS = 2 ** 19;
 
-const loaded = new Map<string, Vocabulary>();
+const loaded = new Recent<Vocabulary>(KEPT_TOKENIZERS);
 
 function load(request: TextRequest): Vocabulary {
   const key = request.tokenizerFile + request.configFile;
-  const entry = loaded.get(key) ?? readVocabulary(request);
-  loaded.delete(key);
-  loaded.set(key, entry);
-  for (const old of [...loaded.keys()].slice(0, -KEPT_TOKENIZERS)) loaded.delete(old);
-  return entry;
+  return loaded.get(key) ?? loaded.set(key, readVocabulary(request));
 }
 
 function encode({ tokenizer }: Vocabulary, text: string, maxTokens = Infinity): number[] {

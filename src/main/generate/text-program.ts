@@ -1,5 +1,6 @@
 import { StagecoachError } from '../../shared/errors.ts';
-import { SerialQueue } from '../../shared/waiting.ts';
+import { Recent } from '../../shared/recent.ts';
+import { SerialQueue, unlessAborted } from '../../shared/waiting.ts';
 import type { Blobs } from '../models/blobs.ts';
 import type { LanguageManifest, TextFiles } from '../models/manifest.ts';
 import { Program } from '../programs/program.ts';
@@ -47,39 +48,39 @@ export class TextProgram {
   private program: Program<TextRequest, unknown> | undefined;
   private readonly turns = new SerialQueue();
   private readonly grammars = new Grammars();
-  /** By the tokenizer's hash, the oldest first. */
-  private readonly tables = new Map<string, Promise<PlainTexts>>();
+  /** By the tokenizer's hash. */
+  private readonly tables = new Recent<Promise<PlainTexts>>(KEPT_TOKENIZERS);
   private isClosed = false;
 
   constructor(private readonly blobs: Blobs) {}
 
   /** A text that has more than `maxTokens` loses its end, but keeps its special tokens. */
-  encode(files: TextFiles, input: string, maxTokens?: number): Promise<number[]> {
+  encode(
+    files: TextFiles,
+    input: string,
+    signal: AbortSignal,
+    maxTokens?: number,
+  ): Promise<number[]> {
     const text = input.slice(0, maxTokens && maxTokens * MAX_CHARACTERS_PER_TOKEN);
-    return this.ask(files, { op: 'encode', text, maxTokens });
+    return this.ask(files, { op: 'encode', text, maxTokens }, signal);
   }
 
   chat(
     files: TextFiles,
     chat: Chat,
     maxCharacters: number,
+    signal: AbortSignal,
   ): Promise<{ ids: number[]; manner: Manner }> {
-    return this.ask(files, { op: 'chat', chat, maxCharacters });
+    return this.ask(files, { op: 'chat', chat, maxCharacters }, signal);
   }
 
-  /** In place of a `Decoding`, true or false says just whether special tokens are skipped. */
-  decode(files: TextFiles, lists: number[][], decoding: Decoding | boolean): Promise<string[]> {
-    const plain = {
-      skipsSpecial: decoding === true,
-      spacesSpecial: false,
-      shown: [],
-      keepsThoughts: false,
-    };
-    return this.ask(files, {
-      op: 'decode',
-      lists,
-      decoding: typeof decoding === 'boolean' ? plain : decoding,
-    });
+  decode(
+    files: TextFiles,
+    lists: number[][],
+    decoding: Decoding,
+    signal: AbortSignal,
+  ): Promise<string[]> {
+    return this.ask(files, { op: 'decode', lists, decoding }, signal);
   }
 
   /** Without a table, every token is decoded by the program. */
@@ -94,13 +95,11 @@ export class TextProgram {
           return '';
         })
         .then((table) => new PlainTexts(table));
-    tables.set(hash, texts);
-    for (const old of [...tables.keys()].slice(0, -KEPT_TOKENIZERS)) tables.delete(old);
-    return texts;
+    return tables.set(hash, texts);
   }
 
-  bytesOf(files: TextFiles, ids: number[]): Promise<number[][]> {
-    return this.ask(files, { op: 'bytes', ids });
+  bytesOf(files: TextFiles, ids: number[], signal: AbortSignal): Promise<number[][]> {
+    return this.ask(files, { op: 'bytes', ids }, signal);
   }
 
   /** Compiles a format in another program than this one, on which all streams depend. */
@@ -131,8 +130,10 @@ export class TextProgram {
     };
   }
 
-  private ask<Result>(files: TextFiles, task: Task): Promise<Result> {
-    return this.turns.run(() => {
+  /** A task that has begun goes on, since ending the program would cost every stream its reload. */
+  private ask<Result>(files: TextFiles, task: Task, signal?: AbortSignal): Promise<Result> {
+    const answer = this.turns.run(() => {
+      signal?.throwIfAborted();
       if (this.isClosed) throw failed('was stopped.');
       if (!this.program?.isAlive) {
         this.program = new Program({
@@ -144,5 +145,6 @@ export class TextProgram {
       }
       return askInTime(this.program, { ...this.pathsOf(files), task }, failed) as Promise<Result>;
     });
+    return unlessAborted(answer, signal);
   }
 }

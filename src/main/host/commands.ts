@@ -11,11 +11,11 @@ import { parseOrThrow, StagecoachError } from '../../shared/errors.ts';
 import { FILE_ONLY_SETTINGS, type SettingKey } from '../../shared/settings.ts';
 import type { Progress } from '../../shared/status.ts';
 import { ignore } from '../../shared/waiting.ts';
-import { parseGenerationRequest } from '../generate/request.ts';
 import { readSettings, settingKey } from '../home/settings-file.ts';
 import type { Host } from '../host.ts';
 import { packagePath } from '../programs/installation.ts';
 import { catalogueOf } from './catalogue.ts';
+import { chat } from './chat.ts';
 import { CONVERSATION_HANDLERS } from './conversations.ts';
 import { installOffer } from './devices.ts';
 import { runDoctor } from './doctor.ts';
@@ -35,16 +35,8 @@ import { statusOf } from './status.ts';
 
 const WATCH_INTERVAL_MS = 400;
 const READ_AT_START: readonly SettingKey[] = ['host', 'port', 'api_key', 'peer_host', 'peer_port'];
-const READ_AT_LOAD: readonly SettingKey[] = [
-  'threads',
-  'context',
-  'parallel',
-  'device',
-  'adapter',
-  'stages',
-  'max_layers',
-  'shard',
-];
+const SHAPES_SHARD: readonly SettingKey[] = ['threads', 'context', 'parallel', 'device', 'adapter'];
+const READ_AT_LOAD: readonly SettingKey[] = [...SHAPES_SHARD, 'stages', 'max_layers', 'shard'];
 
 /** What a command works with, besides its parameters. */
 export interface Call {
@@ -82,13 +74,7 @@ const HANDLERS: Handlers = {
   limit_preview: previewLimit,
   release: releaseReservation,
   run: runModel,
-  chat: ({ host, signal, emit, onProgress }, body) =>
-    host.generator.generate(parseGenerationRequest(body), {
-      signal,
-      onProgress,
-      onText: (text) => emit({ type: 'text', text }),
-      onReasoning: (text) => emit({ type: 'text', text, is_reasoning: true }),
-    }),
+  chat,
   async embed({ host, signal }, request) {
     const { vectors } = await host.embedder.embed(request, signal);
     return { embeddings: vectors.map((vector) => [...vector]) };
@@ -150,6 +136,7 @@ async function setSetting(
   if (['peer', 'discovery', 'bootstrap'].includes(key)) await host.network.redial();
   if (READ_AT_LOAD.includes(key)) {
     await host.routes.unloadAll('if_idle');
+    if (SHAPES_SHARD.includes(key)) await host.shard.unload();
     void host.loadKeptModels();
   }
   return {

@@ -67,6 +67,13 @@ export async function releaseReservation(
       'It comes back by itself when the worker is gone. A driver that holds it may need a restart of the PC.',
     );
   }
+  if (host.shard.holders().some(({ reservations }) => reservations.includes(reservation))) {
+    throw new StagecoachError(
+      'invalid_request',
+      'That is the memory of the shard that this host serves, which would be loaded again at once.',
+      'Set --shard to null.',
+    );
+  }
   const released = statusesOf([holder]);
   // Or it would be back within a minute.
   const entry = host.store.entries().find(({ name }) => name === reservation.claim.model);

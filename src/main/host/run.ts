@@ -16,7 +16,7 @@ export async function runModel(
   const { store, importer, routes } = call.host;
   const looksLikePath =
     path !== undefined && (fs.existsSync(path) || /[\\/]|\.(onnx|zip)$/i.test(name));
-  if (!looksLikePath) await call.host.library.borrowTarget(name);
+  if (!looksLikePath) await call.host.library.borrowTarget(name, call.signal);
   if (!looksLikePath || (await namesTarget(store, name)))
     return runOnce(call, await targetNamed(store, name), inputs);
 

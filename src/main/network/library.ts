@@ -1,6 +1,7 @@
 import { StagecoachError } from '../../shared/errors.ts';
 import type { SharedModel } from '../../shared/network.ts';
-import { ignore, settlesWithin } from '../../shared/waiting.ts';
+import { Recent } from '../../shared/recent.ts';
+import { ignore, settlesWithin, unlessAborted } from '../../shared/waiting.ts';
 import { parseManifest, textFilesOf, type Manifest, type Model } from '../models/manifest.ts';
 import { checkPeerManifest } from '../models/peer-graph.ts';
 import type { Entry, Store } from '../models/store.ts';
@@ -44,7 +45,9 @@ export function offersOf(peers: readonly OnlinePeer[]): Offer[] {
 
 /** The models that can be used here by name: this host's own, and else the network's. */
 export class Library {
-  private readonly manifests = new Map<string, Promise<{ bytes: Buffer; manifest: Manifest }>>();
+  private readonly manifests = new Recent<Promise<{ bytes: Buffer; manifest: Manifest }>>(
+    MAX_LISTED,
+  );
 
   constructor(
     readonly store: Store,
@@ -53,21 +56,21 @@ export class Library {
   ) {}
 
   /** Gives a peer's model an entry here, or moves that to the model which now has the name. */
-  async borrow(name: string): Promise<void> {
+  private async borrow(name: string, signal: AbortSignal): Promise<void> {
     const { store, network } = this;
     const entry = store.has(name) ? store.entry(name) : undefined;
-    if (entry) await this.mendManifest(entry);
+    if (entry) await unlessAborted(this.mendManifest(entry), signal);
     if (entry && (!entry.borrowed || entry.from_shard)) return;
     const named = (peers: OnlinePeer[]): Offer[] =>
       offersOf(peers).filter((offer) => offer.name === name || offer.id === name);
     let offers = named(network.online());
     if (!entry && offers.length === 0) {
-      await network.contacted();
+      await unlessAborted(network.contacted(), signal);
       offers = named(await network.survey());
     }
     const [offer] = offers;
     if (!offer || offers.some(({ id }) => id === entry?.id)) return;
-    const { bytes } = await this.manifestOf(offer);
+    const { bytes } = await unlessAborted(this.manifestOf(offer), signal);
     const unpin = await store.pin([offer.id]);
     try {
       await store.blobs.write([bytes]);
@@ -90,7 +93,7 @@ export class Library {
 
   /** A model with its tokenizer here. The rest of a peer's comes when it is placed. */
   async model(name: string, signal: AbortSignal): Promise<Model> {
-    await this.borrow(name);
+    await this.borrow(name, signal);
     if (!this.store.has(name)) throw this.unknown(name);
     const model = await this.store.model(name);
     const texts = textFilesOf(model.manifest);
@@ -100,10 +103,10 @@ export class Library {
   }
 
   /** Makes `MODEL` or `MODEL.STAGE` known to the store, if a peer has it. */
-  async borrowTarget(name: string): Promise<void> {
+  async borrowTarget(name: string, signal: AbortSignal): Promise<void> {
     const owner = name.slice(0, Math.max(name.lastIndexOf('.'), 0));
-    if (!this.store.has(owner)) await this.borrow(name);
-    if (owner !== '' && !this.store.has(name)) await this.borrow(owner);
+    if (!this.store.has(owner)) await this.borrow(name, signal);
+    if (owner !== '' && !this.store.has(name)) await this.borrow(owner, signal);
   }
 
   /** Those that have an entry here come first. */
@@ -175,10 +178,7 @@ export class Library {
         bytes,
         manifest: checkPeerManifest(parseManifest(id, bytes)),
       }));
-    this.manifests.delete(id);
-    this.manifests.set(id, known);
-    for (const old of [...this.manifests.keys()].slice(0, -MAX_LISTED)) this.manifests.delete(old);
     known.then(ignore, () => this.manifests.delete(id));
-    return known;
+    return this.manifests.set(id, known);
   }
 }

@@ -14,16 +14,12 @@ import type { Network } from '../network/network.ts';
 import type { OnlinePeer } from '../network/peers.ts';
 import type { LocalStages } from '../stages/local-stages.ts';
 import type { Berth } from '../stages/stage.ts';
+import { CHECKED_TOKENS, contextOf, slotChoicesOf } from './capacity.ts';
 import { Leg } from './leg.ts';
 import { planGaps } from './plan/layers.ts';
 import { checkStored, planRoute } from './plan/plan.ts';
 import { layersIn, type Placement, type Range, type Room } from './plan/room.ts';
 import { roomsOf } from './plan/rooms.ts';
-
-const DEFAULT_CONTEXT = 8192;
-const DEFAULT_SLOTS = [4, 3, 2, 1];
-/** The longest prefix that is computed again. It bounds a check's memory and time. */
-export const CHECKED_TOKENS = 512;
 
 export interface PlacerParts {
   readonly store: Store;
@@ -41,13 +37,6 @@ export interface Situation {
   readonly kept?: readonly Leg[];
   /** The ids of peers to place nothing on. */
   readonly shunned?: ReadonlySet<string>;
-}
-
-/** The most tokens that a sequence of this model may have. */
-export function contextOf({ manifest }: Model, settings: Settings): number {
-  return manifest.kind === 'language'
-    ? Math.min(settings.context ?? DEFAULT_CONTEXT, manifest.context_limit)
-    : 0;
 }
 
 /** Turns a plan into legs: memory reserved here, and leases granted by peers. */
@@ -166,7 +155,7 @@ export class Placer {
     const checksHere = settings.spot_check > 0 && !model.isBorrowed && peers.length > 0;
     const wishes = {
       context,
-      slots: settings.parallel === null ? DEFAULT_SLOTS : [settings.parallel],
+      slots: slotChoicesOf(settings),
       stages: settings.worker === null ? settings.stages : 1,
       aside: checksHere
         ? { start: 1, end: 2, context: Math.min(context, CHECKED_TOKENS), slots: 1 }

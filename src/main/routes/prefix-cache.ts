@@ -1,6 +1,6 @@
 import { commonLength, sum } from '../../shared/lists.ts';
 import { MIB } from '../../shared/sizes.ts';
-import { CHECKED_TOKENS } from './placer.ts';
+import { CHECKED_TOKENS } from './capacity.ts';
 import type { TensorLog } from './tensor-log.ts';
 
 /** Of hidden states. Beyond it, a sequence that loses a stage is computed again from its tokens. */

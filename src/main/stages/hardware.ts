@@ -20,6 +20,8 @@ import type { WorkerWaits } from './worker.ts';
 
 const FILE = 'devices.json';
 const KEPT_MS = 24 * 3600 * 1000;
+/** A library that failed may work later, but must not cost every load its seconds. */
+const KEPT_WITH_PROBLEMS_MS = 5 * 60_000;
 /** How long a device that was lost comes after all others. */
 const LOST_MS = 5 * 60_000;
 /** Linux has no accelerator without one of these. */
@@ -36,9 +38,18 @@ const storedSchema = z.object({
   }),
 });
 
+type Probed = Omit<z.infer<typeof storedSchema>, 'list'> & { readonly list: DeviceList };
+
+function isFresh({ conditions, probed_at: atMs, list }: Probed, conditionsNow: string): boolean {
+  const ageMs = Date.now() - atMs;
+  const keptMs = list.problems.length > 0 ? KEPT_WITH_PROBLEMS_MS : KEPT_MS;
+  // An adapter's LUID lasts only until the next boot.
+  return conditions === conditionsNow && ageMs >= 0 && ageMs < Math.min(keptMs, os.uptime() * 1000);
+}
+
 /** This PC's devices. Looking for them takes seconds on Windows, so the list lasts a day or a boot. */
 export class Hardware {
-  known: DeviceList | undefined;
+  private probed: Probed | undefined;
   private readonly cpu = { ...deviceOf(CPU_PROVIDER), name: os.cpus()[0]?.model.trim() ?? 'CPU' };
   private readonly probes = new SerialQueue();
   private readonly lostAtMs = new Map<string, number>();
@@ -49,6 +60,10 @@ export class Hardware {
     private readonly settings: () => Settings,
     readonly waits: WorkerWaits,
   ) {}
+
+  get known(): DeviceList | undefined {
+    return this.probed?.list;
+  }
 
   /** What is known now, without looking. */
   get devices(): readonly DeviceInfo[] {
@@ -61,10 +76,11 @@ export class Hardware {
       const libraries = this.settings().provider_library;
       const stamps = libraries.map((file) => fs.statSync(file, { throwIfNoEntry: false })?.mtimeMs);
       const conditions = JSON.stringify([VERSION, libraries, stamps, process.env.VK_ICD_FILENAMES]);
-      const kept = refresh ? undefined : (this.known ?? this.stored(conditions));
-      const list = kept ?? (await probeDevices(libraries, this.waits, this.closing.signal));
-      this.known = list;
-      if (!kept) this.home.writeCache(FILE, { conditions, probed_at: Date.now(), list });
+      const kept = this.probed ?? this.stored();
+      if (!refresh && kept && isFresh(kept, conditions)) return (this.probed = kept).list;
+      const list = await probeDevices(libraries, this.waits, this.closing.signal);
+      this.probed = { conditions, probed_at: Date.now(), list };
+      this.home.writeCache(FILE, this.probed);
       return list;
     });
   }
@@ -102,16 +118,11 @@ export class Hardware {
     await this.probes.run(ignore);
   }
 
-  private stored(conditions: string): DeviceList | undefined {
+  /** A new host looks again at once for what had problems. */
+  private stored(): Probed | undefined {
     try {
       const stored = this.home.read(FILE, storedSchema);
-      const ageMs = Date.now() - (stored?.probed_at ?? 0);
-      // An adapter's LUID lasts only until the next boot. A library that failed may work now.
-      const isFresh =
-        ageMs >= 0 &&
-        ageMs < Math.min(KEPT_MS, os.uptime() * 1000) &&
-        stored?.list.problems.length === 0;
-      return isFresh && stored.conditions === conditions ? stored.list : undefined;
+      return stored?.list.problems.length === 0 ? stored : undefined;
     } catch {
       return undefined;
     }

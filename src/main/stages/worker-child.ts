@@ -1,8 +1,8 @@
 import { spawn, spawnSync, type ChildProcess } from 'node:child_process';
 import fs from 'node:fs';
 import os from 'node:os';
-import path from 'node:path';
 import { StagecoachError } from '../../shared/errors.ts';
+import { inSystem32 } from '../../shared/system-folder.ts';
 import { ignore, settlesWithin } from '../../shared/waiting.ts';
 import { describeExit, keepLogTail } from '../programs/log-tail.ts';
 
@@ -53,13 +53,9 @@ export class WorkerChild {
   killTree(): void {
     if (this.isGone || this.pid === 0) return;
     if (process.platform === 'win32') {
-      // By its bare name, the working folder would be searched first.
-      const taskkill = path.join(
-        process.env.SystemRoot ?? 'C:\\Windows',
-        'System32',
-        'taskkill.exe',
-      );
-      spawnSync(taskkill, ['/pid', String(this.pid), '/t', '/f'], { windowsHide: true });
+      spawnSync(inSystem32('taskkill.exe'), ['/pid', String(this.pid), '/t', '/f'], {
+        windowsHide: true,
+      });
     }
     this.killGroup();
     this.child.kill('SIGKILL');

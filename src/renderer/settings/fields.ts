@@ -202,7 +202,7 @@ export const FIELDS: Record<SettingKey, Field> = {
   api_key: {
     section: 'API',
     label: 'API key',
-    help: 'Clients send it as a bearer token.',
+    help: 'Clients send it as a bearer token. It is asked for only when the API is open to other PCs.',
     kind: 'secret',
     placeholder: 'None',
   },

@@ -2,16 +2,12 @@ import { createRequire } from 'node:module';
 import path from 'node:path';
 import koffi from 'koffi';
 import { messageOf, StagecoachError } from '../../shared/errors.ts';
+import { callAsync, type NativeFunction } from '../../shared/native.ts';
 import { MIB } from '../../shared/sizes.ts';
 import { API_VERSION, FUNCTIONS } from './table.ts';
 
 export type Pointer = bigint;
 type FunctionName = keyof typeof FUNCTIONS;
-
-export interface NativeFunction {
-  (...parameters: unknown[]): unknown;
-  async: (...parameters: unknown[]) => void;
-}
 
 const LOG_ERRORS_ONLY = 3;
 const IS_WINDOWS = process.platform === 'win32';
@@ -63,13 +59,7 @@ export class Runtime {
 
   /** As `call`, on another thread, so that the worker goes on hearing its host. */
   async callAsync(name: FunctionName, ...parameters: unknown[]): Promise<void> {
-    const status = await new Promise((resolve, reject) => {
-      this.functions[name].async(...parameters, (error: Error | null, result: unknown) => {
-        if (error) reject(error);
-        else resolve(result);
-      });
-    });
-    this.check(status);
+    this.check(await callAsync(this.functions[name], ...parameters));
   }
 
   /** Calls a function whose last parameter receives a pointer, a size or an enum. */

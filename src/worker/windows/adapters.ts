@@ -1,7 +1,8 @@
 import koffi from 'koffi';
 import type { DeviceInfo } from '../../shared/devices.ts';
+import type { NativeFunction } from '../../shared/native.ts';
 import { MIB } from '../../shared/sizes.ts';
-import type { NativeFunction, Pointer } from '../runtime/library.ts';
+import type { Pointer } from '../runtime/library.ts';
 import { bindIfPresent, failed, systemFile } from './system-library.ts';
 
 // From dxcore_interface.h: two interfaces, the places of their methods, and a property.

@@ -5,10 +5,11 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import koffi from 'koffi';
 import type { ProviderOffer } from '../../shared/devices.ts';
 import { StagecoachError } from '../../shared/errors.ts';
+import { type NativeFunction, callAsync } from '../../shared/native.ts';
 import { ignore, onAbort, unlessAborted } from '../../shared/waiting.ts';
-import { stringAt, type NativeFunction, type Pointer } from '../runtime/library.ts';
+import { stringAt, type Pointer } from '../runtime/library.ts';
 import { MICROSOFT, packageFolders } from './package-graph.ts';
-import { bindIfPresent, callAsync, failed, type Binder } from './system-library.ts';
+import { bindIfPresent, failed, type Binder } from './system-library.ts';
 
 const FILE = 'Microsoft.Windows.AI.MachineLearning.dll';
 /** The Windows App Runtimes that hold it. Windows' own apps bring them to most PCs. */

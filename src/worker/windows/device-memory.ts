@@ -1,6 +1,7 @@
 import koffi from 'koffi';
 import { sum } from '../../shared/lists.ts';
-import type { NativeFunction, Pointer } from '../runtime/library.ts';
+import type { NativeFunction } from '../../shared/native.ts';
+import type { Pointer } from '../runtime/library.ts';
 import { bindIfPresent, systemFile } from './system-library.ts';
 
 /** An NPU's driver is a kind of display driver, so Windows counts its memory here too. */

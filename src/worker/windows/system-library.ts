@@ -1,6 +1,6 @@
-import path from 'node:path';
 import koffi from 'koffi';
-import type { NativeFunction } from '../runtime/library.ts';
+import type { NativeFunction } from '../../shared/native.ts';
+import { inSystem32 } from '../../shared/system-folder.ts';
 
 /** Binds a function of a library by its C prototype. Throws if there is no such function. */
 export type Binder = (prototype: string) => NativeFunction;
@@ -14,10 +14,9 @@ export function openLibrary(file: string): Binder {
   return (prototype) => library.func(prototype);
 }
 
-/** A file of Windows' own, by absolute path so that no other folder can supply it. Null elsewhere. */
+/** Null on other systems. */
 export function systemFile(...parts: string[]): string | null {
-  if (process.platform !== 'win32') return null;
-  return path.join(process.env.SystemRoot ?? 'C:\\Windows', 'System32', ...parts);
+  return process.platform === 'win32' ? inSystem32(...parts) : null;
 }
 
 /** Null if the library or one of its functions is missing, as on an older Windows or under Wine. */
@@ -27,16 +26,6 @@ export function bindIfPresent<Api>(file: string | null, bind: (binder: Binder) =
   } catch {
     return null;
   }
-}
-
-/** Calls a function on another thread. */
-export function callAsync(target: NativeFunction, ...parameters: unknown[]): Promise<unknown> {
-  return new Promise((resolve, reject) => {
-    target.async(...parameters, (error: Error | null, result: unknown) => {
-      if (error) reject(error);
-      else resolve(result);
-    });
-  });
 }
 
 /** Whether an HRESULT is a failure. */

@@ -74,7 +74,13 @@ export function stepRoute(app: FastifyInstance, host: Host): void {
       });
       const result = await shard.infer(await inputOf(host, shard, request, signal), signal);
       if (typeof result === 'number') {
-        const texts = await host.text.decode(manifest, [[result]], false);
+        const decoding = {
+          skipsSpecial: false,
+          spacesSpecial: false,
+          shown: [],
+          keepsThoughts: false,
+        };
+        const texts = await host.text.decode(manifest, [[result]], decoding, signal);
         return { text: at(texts, 0), token_id: result };
       }
       const dtype = request.activations?.dtype ?? 'float32';

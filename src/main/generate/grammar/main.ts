@@ -1,6 +1,7 @@
 // The grammar program. It follows one answer at a time, so a slow grammar holds up nobody else.
 import type { CompiledGrammar, GrammarCompiler, GrammarMatcher } from '@mlc-ai/web-xgrammar';
 import { StagecoachError } from '../../../shared/errors.ts';
+import { Recent } from '../../../shared/recent.ts';
 import { answerRequests } from '../../programs/program.ts';
 import { THINKING } from '../chat-template.ts';
 import { asByteLevel, readVocabulary, type Vocabulary } from '../vocabulary.ts';
@@ -11,29 +12,17 @@ import { hasAborted, reasonOf, xgrammar } from './xgrammar.ts';
 
 const KEPT_GRAMMARS = 8;
 
-/** Keeps the values that were last asked for. The library's memory must be freed by hand. */
-class Recent<Value> {
-  private readonly values = new Map<string, Value>();
-
-  constructor(
-    private readonly most: number,
-    private readonly dispose: (value: Value) => void,
-  ) {}
-
-  async get(identity: unknown, make: () => Value | Promise<Value>): Promise<Value> {
-    const key = JSON.stringify(identity);
-    const value = this.values.get(key) ?? (await make());
-    this.values.delete(key);
-    this.values.set(key, value);
-    for (const [oldKey, old] of [...this.values].slice(0, -this.most)) {
-      this.values.delete(oldKey);
-      this.dispose(old);
-    }
-    return value;
-  }
+async function recall<Value>(
+  recent: Recent<Value>,
+  identity: unknown,
+  make: () => Value | Promise<Value>,
+): Promise<Value> {
+  const key = JSON.stringify(identity);
+  return recent.get(key) ?? recent.set(key, await make());
 }
 
-const vocabularies = new Recent<Vocabulary>(1, () => undefined);
+// The library's memory must be freed by hand.
+const vocabularies = new Recent<Vocabulary>(1);
 const compilers = new Recent<GrammarCompiler>(2, (compiler) => compiler.dispose());
 const grammars = new Recent<CompiledGrammar>(KEPT_GRAMMARS, (grammar) => grammar.dispose());
 
@@ -64,15 +53,15 @@ async function compilerOf(
 async function open({ files, vocabularySize: size, format }: Opening): Promise<number[]> {
   matcher?.dispose();
   matcher = undefined;
-  const vocabulary = await vocabularies.get(files, () => readVocabulary(files));
+  const vocabulary = await recall(vocabularies, files, () => readVocabulary(files));
   const source = JSON.stringify(format);
   // Free text before a call may hold thoughts, whose markers no format names then.
   const spelled = source + THINKING.begin + THINKING.end;
   const shown = [...vocabulary.special].filter((id) =>
     spelled.includes(vocabulary.bytesOf(id).toString()),
   );
-  const grammar = await grammars.get([files, size, source], async () => {
-    const compiler = await compilers.get([files, size, shown], () =>
+  const grammar = await recall(grammars, [files, size, source], async () => {
+    const compiler = await recall(compilers, [files, size, shown], () =>
       compilerOf(vocabulary, size, shown),
     );
     return compiler.compileStructuralTag({ format: await mend(format) });

@@ -3,15 +3,15 @@ import { StagecoachError } from '../../../shared/errors.ts';
 import { parseShard, type ShardName } from '../../../shared/settings.ts';
 import { ignore } from '../../../shared/waiting.ts';
 import type { Holder } from '../../routes/builder.ts';
-import { Pin, type PinParts } from './pin.ts';
+import { ShardLoad, type ShardParts } from './load.ts';
 import type { Shard } from './shard.ts';
 
 /** Keeps loaded the shard that the setting names, through crashes and changes. */
 export class ShardKeeper {
-  private pin: Pin | undefined;
+  private current: ShardLoad | undefined;
   private isClosed = false;
 
-  constructor(private readonly parts: PinParts) {}
+  constructor(private readonly parts: ShardParts) {}
 
   get wanted(): ShardName | undefined {
     return parseShard(this.parts.settings().shard ?? '');
@@ -19,10 +19,10 @@ export class ShardKeeper {
 
   /** Undefined unless it is ready now. */
   get loaded(): Shard | undefined {
-    return this.pin?.hasEnded === false ? this.pin.shard : undefined;
+    return this.current?.hasEnded === false ? this.current.shard : undefined;
   }
 
-  async load(): Pin['loaded'] {
+  async load(): ShardLoad['loaded'] {
     const { wanted } = this;
     if (!wanted || this.isClosed) {
       throw new StagecoachError(
@@ -31,9 +31,9 @@ export class ShardKeeper {
         'Start it with --shard MODEL:START-END.',
       );
     }
-    if (!this.pin || this.pin.hasEnded || this.isOutdated(this.pin))
-      this.pin = new Pin(this.parts, wanted, this.pin?.close().catch(ignore));
-    return this.pin.loaded;
+    if (!this.current || this.current.hasEnded || this.isOutdated(this.current))
+      this.current = new ShardLoad(this.parts, wanted, this.current?.close().catch(ignore));
+    return this.current.loaded;
   }
 
   /** Loads or unloads as the setting says, and ends the sessions that have expired. */
@@ -44,22 +44,27 @@ export class ShardKeeper {
 
   /** After a change of the setting, or when the model has been removed or replaced. */
   async dropIfOutdated(): Promise<void> {
-    if (this.pin && this.isOutdated(this.pin)) await this.pin.close();
+    if (this.current && this.isOutdated(this.current)) await this.current.close();
+  }
+
+  /** The next use loads it again. */
+  async unload(): Promise<void> {
+    await this.current?.close();
   }
 
   holders(): Holder[] {
-    const { pin } = this;
-    return pin && !pin.hasEnded
-      ? [{ reservations: pin.reservations, unload: () => pin.close() }]
+    const { current } = this;
+    return current && !current.hasEnded
+      ? [{ reservations: current.reservations, unload: () => current.close() }]
       : [];
   }
 
   async close(): Promise<void> {
     this.isClosed = true;
-    await this.pin?.close();
+    await this.unload();
   }
 
-  private isOutdated({ name, modelId }: Pin): boolean {
+  private isOutdated({ name, modelId }: ShardLoad): boolean {
     const { store } = this.parts.library;
     const storedId = store.has(name.model) ? store.entry(name.model).id : undefined;
     return !isDeepStrictEqual(name, this.wanted) || (modelId !== undefined && modelId !== storedId);

@@ -1,5 +1,5 @@
 import koffi from 'koffi';
-import { callAsync } from './native.ts';
+import { callAsync } from '../../../shared/native.ts';
 import type { Sensors } from './sensors.ts';
 import { sessionInput, type Sessions } from './session-input.ts';
 

@@ -1,7 +1,7 @@
 import koffi from 'koffi';
+import { callAsync, type NativeFunction } from '../../../shared/native.ts';
 import { ignore } from '../../../shared/waiting.ts';
 import { othersCpu } from './cpu.ts';
-import { callAsync, type NativeFunction } from './native.ts';
 import type { Sensors, Vigil } from './sensors.ts';
 import { windowsInput } from './windows-input.ts';
 import { windowsProcesses } from './windows-processes.ts';

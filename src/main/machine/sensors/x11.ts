@@ -1,6 +1,6 @@
 import koffi from 'koffi';
+import { callAsync, type NativeFunction } from '../../../shared/native.ts';
 import { ignore, SerialQueue } from '../../../shared/waiting.ts';
-import { callAsync, type NativeFunction } from './native.ts';
 
 const EXTENSION = 'MIT-SCREEN-SAVER';
 const QUERY_EXTENSION = 98;

@@ -8,7 +8,13 @@ const PIECE_BYTES = 256 * KIB;
 
 /** A protomux channel as a byte stream, so that frames cross it just as they cross a socket. */
 export function openChannelStream(mux: Protomux, protocol: string, id: string): Duplex {
-  let resume: (() => void) | undefined;
+  /** A write that waits for the link to drain. */
+  let parked: { resume: () => void; done: () => void } | undefined;
+  const unpark = (): typeof parked => {
+    const write = parked;
+    parked = undefined;
+    return write;
+  };
   const stream = new Duplex({
     read() {
       // Pieces are pushed as they arrive. The stage protocol's credit bounds how many there are.
@@ -18,7 +24,7 @@ export function openChannelStream(mux: Protomux, protocol: string, id: string): 
       const sendFrom = (offset: number): void => {
         for (let start = offset; start < bytes.length; start += PIECE_BYTES) {
           if (channel?.messages[0]?.send(bytes.subarray(start, start + PIECE_BYTES))) continue;
-          resume = () => sendFrom(start + PIECE_BYTES);
+          parked = { resume: () => sendFrom(start + PIECE_BYTES), done };
           return;
         }
         done();
@@ -27,6 +33,8 @@ export function openChannelStream(mux: Protomux, protocol: string, id: string): 
     },
     destroy(error, done) {
       channel?.close();
+      // This fails the writes behind it too.
+      unpark()?.done();
       done(error);
     },
   });
@@ -35,11 +43,7 @@ export function openChannelStream(mux: Protomux, protocol: string, id: string): 
     id: Buffer.from(id),
     messages: [{ encoding: encodings.raw, onmessage: (bytes) => stream.push(bytes) }],
     onclose: () => stream.destroy(),
-    ondrain() {
-      const next = resume;
-      resume = undefined;
-      next?.();
-    },
+    ondrain: () => unpark()?.resume(),
   });
   if (channel) channel.open();
   else stream.destroy();

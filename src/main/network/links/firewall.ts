@@ -54,7 +54,8 @@ export class Firewall {
     // Every profile, as Windows 11 takes each new network for a public one.
     const elevated = `
       Get-NetFirewallApplicationFilter | Where-Object { $_.Program -eq ${program} } |
-        Get-NetFirewallRule | Where-Object { $_.Direction -eq 'Inbound' } | Remove-NetFirewallRule
+        Get-NetFirewallRule | Where-Object { $_.Direction -eq 'Inbound' -and $_.Action -eq 'Block' } |
+        Remove-NetFirewallRule
       New-NetFirewallRule -DisplayName ${RULE_NAME} -Direction Inbound -Action Allow -Profile Any -Program ${program}`;
     await this.powerShell(
       `Start-Process "$PSHOME\\powershell.exe" -Verb RunAs -Wait -WindowStyle Hidden ` +

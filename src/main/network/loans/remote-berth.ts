@@ -77,7 +77,15 @@ export class RemoteBerth implements Berth {
     link.usedAtMs = performance.now();
     link.control.watchers += 1;
     onAbort(closing.signal, () => (link.control.watchers -= 1));
-    await link.control.request(LEASE, { lease, model: model.id, name: model.name, part });
+    const granted = link.control.request(LEASE, { lease, model: model.id, name: model.name, part });
+    // The peer knows a lease only once it has the manifest, so an earlier end found nothing.
+    granted.then(() => (closing.signal.aborted ? this.close() : undefined)).catch(ignore);
+    await unlessAborted(granted, closing.signal);
+    // The route's other peers may take longer to agree than a lease lives.
+    const timer = setInterval(() => {
+      if (this.opening || closing.signal.aborted) clearInterval(timer);
+      else this.renew(link).catch(ignore);
+    }, RENEW_INTERVAL_MS).unref();
     return link;
   }
 

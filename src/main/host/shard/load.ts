@@ -11,14 +11,12 @@ import { BorrowedBerth } from '../../network/files/borrowed-berth.ts';
 import type { Supply } from '../../network/files/supply.ts';
 import type { Library } from '../../network/library.ts';
 import { reservationsOf, type Holder } from '../../routes/builder.ts';
-import { contextOf } from '../../routes/placer.ts';
+import { contextOf, slotChoicesOf } from '../../routes/capacity.ts';
 import type { LocalStages } from '../../stages/local-stages.ts';
 import type { Berth } from '../../stages/stage.ts';
 import { Shard, type Piece } from './shard.ts';
 
-const DEFAULT_SLOTS = [4, 3, 2, 1];
-
-export interface PinParts {
+export interface ShardParts {
   readonly library: Library;
   readonly stages: LocalStages;
   readonly supply: Supply;
@@ -27,7 +25,7 @@ export interface PinParts {
 }
 
 /** One load of a shard: its memory, its workers and its files, until any of them ends. */
-export class Pin {
+export class ShardLoad {
   readonly loaded: Promise<{ shard: Shard; archive: ShardArchive }>;
   /** Both are set as soon as they are known. */
   modelId: string | undefined;
@@ -37,7 +35,7 @@ export class Pin {
   private closed: Promise<void> | undefined;
 
   constructor(
-    private readonly parts: PinParts,
+    private readonly parts: ShardParts,
     readonly name: ShardName,
     /** Resolves when the memory of the load before this one is back. */
     cleared: Promise<void> | undefined,
@@ -64,7 +62,7 @@ export class Pin {
     }));
   }
 
-  private async load(cleared: Promise<void> | undefined): Pin['loaded'] {
+  private async load(cleared: Promise<void> | undefined): ShardLoad['loaded'] {
     const { library, stages, supply, settings } = this.parts;
     const { signal } = this.ending;
     await cleared;
@@ -98,9 +96,8 @@ export class Pin {
   /** With as many slots as fit. What is lent makes way, if nothing fits and that is enough. */
   private async plan(model: Model, ranges: readonly BlockRange[]): Promise<Part[]> {
     const { stages, settings, loans } = this.parts;
-    const { parallel } = settings();
     const context = contextOf(model, settings());
-    const options = (parallel === null ? DEFAULT_SLOTS : [parallel]).map((slots) =>
+    const options = slotChoicesOf(settings()).map((slots) =>
       ranges.map((range) => ({ ...range, context, slots })),
     );
     const fitting = (gone: readonly Holder[]): Part[] | undefined =>
