@@ -74,6 +74,9 @@ test("Python's bare NaN and Infinity are read, and left alone inside strings", (
 test('big-endian tensors are turned round', () => {
   const tensors = [{ name: 'x', dtype: '>i2', shape: [2], data: Uint8Array.of(1, 2, 255, 254) }];
   expect(numbersOf(decode(frame({ op: 'run', tensors }))[0].tensors[0])).toEqual([258, -2]);
+  const long = { name: 'x', dtype: '>i8', shape: [1], data: Uint8Array.of(0, 0, 1, 2, 3, 4, 5, 6) };
+  const [{ tensors: read }] = decode(frame({ op: 'run', tensors: [long] }));
+  expect(numbersOf(read[0])).toEqual([0x010203040506]);
 });
 
 const tensor = { name: 'x', dtype: '<f4', shape: [2], nbytes: 8 };

@@ -156,15 +156,25 @@ export function limitInWords(issue: z.core.$ZodRawIssue): string | undefined {
   return `it must have ${bound} ${unit}${limit === 1 ? '' : 's'}`;
 }
 
+/** Unless it is told to stop, zod keeps an issue for each wrong item, of which a list can have millions. */
+export const UP_TO_FIRST_FAULT = { error: limitInWords, abortEarly: true };
+
 /** Parses `value`, or throws an error that names the first field at fault. */
 export function parseOrThrow<Schema extends z.ZodType>(
   schema: Schema,
   value: unknown,
   failure: { code: ErrorCode; subject: string; remedy: string },
 ): z.output<Schema> {
-  const result = schema.safeParse(value, { error: limitInWords });
-  if (result.success) return result.data;
-  const issue = result.error.issues[0];
+  let issue: { path: PropertyKey[]; message: string } | undefined;
+  try {
+    const result = schema.safeParse(value, UP_TO_FIRST_FAULT);
+    if (result.success) return result.data;
+    issue = result.error.issues[0];
+  } catch (error) {
+    // `readonly` freezes even what it has refused, and bytes can't be frozen.
+    if (!(error instanceof TypeError)) throw error;
+    issue = { path: [], message: `a field has the wrong type (${error.message})` };
+  }
   const field = issue?.path.map(String).join('.') ?? '';
   throw new StagecoachError(
     failure.code,

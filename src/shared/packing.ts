@@ -1,4 +1,5 @@
 import { Packr, type Options } from 'msgpackr';
+import { checkPacked } from './packing-limits.ts';
 
 // Plain MessagePack, without msgpackr's extensions, so that any language can read it. Integers
 // beyond 32 bits are read as numbers: other writers use them for sizes.
@@ -15,6 +16,8 @@ export function pack(value: unknown): Uint8Array {
   return packr.pack(value);
 }
 
-export function unpack(bytes: Uint8Array): unknown {
+/** Unpacked, a value of one byte can take 60, so `maxValues` bounds memory where a size does not. */
+export function unpack(bytes: Uint8Array, maxValues = Infinity): unknown {
+  checkPacked(bytes, maxValues);
   return packr.unpack(bytes);
 }

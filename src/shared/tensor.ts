@@ -74,7 +74,11 @@ export function dtypeOfNumpy(text: string): { dtype: Dtype; bigEndian: boolean }
 export function swapByteOrder({ dtype, data }: Tensor): void {
   const { bytes } = DTYPES[dtype];
   for (let offset = 0; offset < data.length; offset += bytes) {
-    data.subarray(offset, offset + bytes).reverse();
+    for (let low = offset, high = offset + bytes - 1; low < high; low++, high--) {
+      const byte = data[low] ?? 0;
+      data[low] = data[high] ?? 0;
+      data[high] = byte;
+    }
   }
 }
 

@@ -1,13 +1,27 @@
 import type { FastifyInstance, FastifyRequest } from 'fastify';
+import { StagecoachError } from '../../shared/errors.ts';
+import { JSON_LIMITS, jsonExcess, type JsonLimits } from '../../shared/json-limits.ts';
 import { GIB, MIB } from '../../shared/sizes.ts';
 
 /** The most bytes that a request's body may have, by what the route takes. */
 export const BODY_LIMITS = { json: 8 * MIB, tensors: 256 * MIB, owner: GIB } as const;
 
+export function checkJson(bytes: Uint8Array, limits: JsonLimits): void {
+  const excess = jsonExcess(bytes, limits);
+  if (excess === undefined) return;
+  const message = `The body's JSON is over a limit: ${excess}.`;
+  const remedy = 'Send less in one request, and large tensors as binary data.';
+  throw new StagecoachError('invalid_request', message, remedy);
+}
+
 /** Reads bodies as JSON, whatever type a client declares: curl -d sends JSON as a form. */
 export function takeJson(app: FastifyInstance): void {
   app.removeAllContentTypeParsers();
-  app.addContentTypeParser('*', { parseAs: 'string' }, app.getDefaultJsonParser('error', 'ignore'));
+  const parse = app.getDefaultJsonParser('error', 'ignore');
+  app.addContentTypeParser<Buffer>('*', { parseAs: 'buffer' }, (request, body, done) => {
+    checkJson(body, JSON_LIMITS.usual);
+    void parse(request, body.toString(), done);
+  });
 }
 
 /** Leaves bodies as bytes, in the routes that are added after this. */

@@ -1,12 +1,13 @@
 import type { FastifyInstance } from 'fastify';
 import { z } from 'zod';
+import { tokenId } from '../../shared/decoder/step.ts';
 import { parseOrThrow } from '../../shared/errors.ts';
 import type { Host } from '../host.ts';
 import { clientGone } from './streaming.ts';
 
 const MAX_INPUTS = 2048;
 
-const one = z.union([z.string(), z.array(z.int().nonnegative()).min(1)]);
+const one = z.union([z.string(), z.array(tokenId).min(1)]);
 export const embeddingsRequestSchema = z.object({
   model: z.string().nullish(),
   input: z.union(

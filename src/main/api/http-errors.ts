@@ -41,7 +41,8 @@ export interface HttpError {
 /** An error in OpenAI's form. */
 export function httpError(thrown: unknown): HttpError {
   // Fastify's own refusals: a body that is too large, or no JSON.
-  const own = thrown instanceof Error && 'statusCode' in thrown ? Number(thrown.statusCode) : 500;
+  const isFastifys = thrown instanceof Error && !(thrown instanceof StagecoachError);
+  const own = isFastifys && 'statusCode' in thrown ? Number(thrown.statusCode) : 500;
   const error =
     own < 500
       ? new StagecoachError('invalid_request', `${messageOf(thrown)}.`, 'See docs/api.md.')

@@ -1,5 +1,6 @@
 import { z } from 'zod';
 import { messageOf, parseOrThrow, StagecoachError } from '../../shared/errors.ts';
+import { JSON_LIMITS } from '../../shared/json-limits.ts';
 import { tensorFromJson } from '../../shared/tensor-json.ts';
 import { valuesOf } from '../../shared/tensor-values.ts';
 import {
@@ -10,8 +11,10 @@ import {
   type Dtype,
   type Tensor,
 } from '../../shared/tensor.ts';
+import { checkJson } from './bodies.ts';
 
 const REMEDY = 'See docs/api.md.';
+const MAX_TENSORS = 4096;
 
 /** FP32 for float32, UINT8 for uint8, and so on. */
 export function datatypeOf(dtype: Dtype): string {
@@ -21,21 +24,28 @@ export function datatypeOf(dtype: Dtype): string {
 export const inferRequestSchema = z.object({
   id: z.string().optional(),
   parameters: z.object({ binary_data_output: z.boolean().optional() }).optional(),
-  inputs: z.array(
-    z.object({
-      name: z.string().min(1),
-      shape: z.array(z.int().nonnegative()).max(MAX_RANK),
-      datatype: z.enum(dtypeSchema.options.map(datatypeOf)),
-      parameters: z.object({ binary_data_size: z.int().nonnegative().optional() }).optional(),
-      data: z.unknown().optional(),
-    }),
-  ),
+  inputs: z
+    .array(
+      z.object({
+        name: z.string().min(1),
+        shape: z.array(z.int().nonnegative()).max(MAX_RANK),
+        datatype: z.enum(dtypeSchema.options.map(datatypeOf)),
+        parameters: z.object({ binary_data_size: z.int().nonnegative().optional() }).optional(),
+        data: z.unknown().optional(),
+      }),
+    )
+    .max(MAX_TENSORS),
   outputs: z
     .array(
       z.object({
         name: z.string(),
         parameters: z.strictObject({ binary_data: z.boolean().optional() }).optional(),
       }),
+    )
+    .max(MAX_TENSORS)
+    .refine(
+      (outputs) => new Set(outputs.map(({ name }) => name)).size === outputs.length,
+      'an output is named twice',
     )
     .optional(),
 });
@@ -50,9 +60,11 @@ export function decodeInferRequest(
   body: Buffer,
   headerBytes = body.length,
 ): { request: InferRequest; inputs: Tensor[] } {
+  const header = body.subarray(0, headerBytes);
+  checkJson(header, JSON_LIMITS.tensors);
   let json: unknown;
   try {
-    json = JSON.parse(body.toString('utf8', 0, headerBytes));
+    json = JSON.parse(header.toString());
   } catch (error) {
     throw invalid(`The request's first ${headerBytes} bytes are not JSON: ${messageOf(error)}.`);
   }

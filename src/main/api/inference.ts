@@ -1,8 +1,9 @@
 import { promisify } from 'node:util';
 import zlib from 'node:zlib';
-import type { FastifyInstance, FastifyRequest } from 'fastify';
+import type { FastifyInstance, FastifyReply, FastifyRequest } from 'fastify';
 import { messageOf, StagecoachError } from '../../shared/errors.ts';
 import type { TensorInfo } from '../../shared/tensor.ts';
+import { SerialQueue } from '../../shared/waiting.ts';
 import type { Host } from '../host.ts';
 import { targetNamed, type Target } from '../models/target.ts';
 import { VERSION } from '../programs/installation.ts';
@@ -10,6 +11,7 @@ import { checkInputs, runTarget } from '../routes/run-graph.ts';
 import { BODY_LIMITS, bytesOfBody, takeBytes } from './bodies.ts';
 import { failureOf } from './failures.ts';
 import { datatypeOf, decodeInferRequest, encodeInferReply } from './inference-wire.ts';
+import type { Intake } from './intake.ts';
 import { clientGone } from './streaming.ts';
 
 const HEADER_LENGTH = 'inference-header-content-length';
@@ -21,10 +23,7 @@ function describe({ name, dtype, shape }: TensorInfo): object {
   return { name, datatype: dtype ? datatypeOf(dtype) : 'BYTES', shape: sizes };
 }
 
-async function contentOf(request: FastifyRequest): Promise<Buffer> {
-  const bytes = bytesOfBody(request);
-  const encoding = request.headers['content-encoding'] ?? 'identity';
-  if (encoding === 'identity') return bytes;
+function unzip(bytes: Buffer, encoding: string): Promise<Buffer> {
   return promisify(zlib.unzip)(bytes, { maxOutputLength: BODY_LIMITS.tensors }).catch(
     (error: unknown) => {
       const message = `The body in the encoding "${encoding}" can't be unpacked: ${messageOf(error)}.`;
@@ -38,8 +37,22 @@ async function contentOf(request: FastifyRequest): Promise<Buffer> {
 }
 
 /** The Open Inference Protocol (KServe v2), for any graph and for each stage of a stage graph. */
-export function inferenceRoutes(app: FastifyInstance, host: Host): void {
+export function inferenceRoutes(app: FastifyInstance, host: Host, intake: Intake): void {
   takeBytes(app);
+  // One at a time, as a body's real size is known only afterwards.
+  const unpacking = new SerialQueue();
+  const contentOf = async (request: FastifyRequest, reply: FastifyReply): Promise<Buffer> => {
+    const encoding = request.headers['content-encoding'] ?? 'identity';
+    if (encoding === 'identity') return bytesOfBody(request);
+    const signal = clientGone(reply);
+    const content = await unpacking.run(() => {
+      signal.throwIfAborted();
+      return unzip(bytesOfBody(request), encoding);
+    });
+    const refusal = intake.hold(reply, content.length);
+    if (refusal) throw refusal;
+    return content;
+  };
   // This protocol's errors are a plain string.
   app.setErrorHandler((error, request, reply) => {
     const { status, body } = failureOf(error, request, reply);
@@ -82,7 +95,7 @@ export function inferenceRoutes(app: FastifyInstance, host: Host): void {
       const target = await targetOf(http);
       const stated = http.headers[HEADER_LENGTH];
       const { request, inputs } = decodeInferRequest(
-        await contentOf(http),
+        await contentOf(http, reply),
         stated === undefined ? undefined : Number(stated),
       );
       checkInputs(target.inputs, inputs);

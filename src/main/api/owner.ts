@@ -1,11 +1,12 @@
 import type { FastifyInstance } from 'fastify';
 import { UPLOAD_PREFIX, type BridgeMessage, type Command } from '../../shared/bridge.ts';
-import { asStagecoachError } from '../../shared/errors.ts';
+import { asStagecoachError, messageOf, StagecoachError } from '../../shared/errors.ts';
 import {
   BRIDGE_CONTENT_TYPE,
   BRIDGE_HEARTBEAT,
   encodeBridgeMessage,
 } from '../../shared/http-bridge.ts';
+import { JSON_LIMITS } from '../../shared/json-limits.ts';
 import { unpack } from '../../shared/packing.ts';
 import type { Host } from '../host.ts';
 import { Upload } from '../models/upload.ts';
@@ -16,6 +17,15 @@ const HEARTBEAT_INTERVAL_MS = 30_000;
 
 interface CommandRoute {
   Params: { command: Command };
+}
+
+function parametersIn(body: Uint8Array): unknown {
+  try {
+    return unpack(body, JSON_LIMITS.usual.values);
+  } catch (error) {
+    const message = `The body can't be read as MessagePack: ${messageOf(error)}.`;
+    throw new StagecoachError('invalid_request', message, 'See docs/limits.md.');
+  }
 }
 
 /** The bridge over HTTP, for the command line and for the UI in a browser. */
@@ -34,7 +44,7 @@ export function ownerRoutes(app: FastifyInstance, host: Host): void {
     startStream(reply, BRIDGE_CONTENT_TYPE);
     const heartbeat = setInterval(() => reply.raw.write(BRIDGE_HEARTBEAT), HEARTBEAT_INTERVAL_MS);
     try {
-      const parameters = body instanceof Uint8Array ? unpack(body) : undefined;
+      const parameters = body instanceof Uint8Array ? parametersIn(body) : undefined;
       const result = await host.call(params.command, parameters as never, {
         signal,
         onEvent(event) {

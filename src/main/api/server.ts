@@ -13,6 +13,7 @@ import { embeddingRoutes } from './embeddings.ts';
 import { failureOf } from './failures.ts';
 import { inferenceRoutes } from './inference.ts';
 import { informationRoutes } from './information.ts';
+import { Intake, takeTurns } from './intake.ts';
 import { meshnetRoutes } from './meshnet/routes.ts';
 import { metricsRoute } from './metrics.ts';
 import { openApiRoute } from './openapi/document.ts';
@@ -22,6 +23,8 @@ import { Traffic } from './traffic.ts';
 
 /** Room for the longest model name, percent-encoded. */
 const MAX_NAME_IN_URL = 4096;
+/** Above the longest queue that can be set. */
+const MAX_CONNECTIONS = 16_384;
 
 export interface HttpServer {
   readonly url: string;
@@ -52,7 +55,10 @@ export async function serveHttp(
     forceCloseConnections: true,
     routerOptions: { maxParamLength: MAX_NAME_IN_URL },
   });
+  app.server.maxConnections = MAX_CONNECTIONS;
+  takeTurns(app);
   takeJson(app);
+  const intake = new Intake();
   app.setErrorHandler((error, request, reply) => {
     const { status, body } = failureOf(error, request, reply);
     return reply.code(status).send(body);
@@ -70,6 +76,7 @@ export async function serveHttp(
     app.register(async (scope) => {
       if (audience === 'client') {
         traffic.watch(scope);
+        intake.watch(scope);
         scope.addHook('onRoute', ({ method, url }) => {
           if (method !== 'HEAD') routes.push(`${String(method)} ${url}`);
         });
@@ -84,7 +91,7 @@ export async function serveHttp(
     });
   serveTo('client', (scope) => completionRoutes(scope, host));
   serveTo('client', (scope) => embeddingRoutes(scope, host));
-  serveTo('client', (scope) => inferenceRoutes(scope, host));
+  serveTo('client', (scope) => inferenceRoutes(scope, host, intake));
   serveTo('client', (scope) => informationRoutes(scope, host, traffic));
   serveTo('client', (scope) => meshnetRoutes(scope, host));
   serveTo('client', (scope) => metricsRoute(scope, host, traffic));

@@ -1,6 +1,7 @@
 import { z } from 'zod';
-import { MOST_NAMED_TOKENS, MOST_TOP_TOKENS } from '../../shared/decoder/step.ts';
+import { MOST_NAMED_TOKENS, MOST_TOP_TOKENS, tokenId } from '../../shared/decoder/step.ts';
 import { parseOrThrow, StagecoachError } from '../../shared/errors.ts';
+import { JSON_LIMITS, jsonExcess } from '../../shared/json-limits.ts';
 import { samplingDefaultsSchema } from '../models/manifest.ts';
 import { messageSchema, toolChoiceSchema, toolsSchema } from './chat-fields.ts';
 import { jsonSchemaSchema, structuralTagSchema } from './grammar/format.ts';
@@ -9,24 +10,29 @@ import { jsonSchemaSchema, structuralTagSchema } from './grammar/format.ts';
 export const MOST_CHOICES = 128;
 /** They travel in a frame's header, which the sequences of a batch share. */
 const MOST_BIASES = 1024;
+/** What may be the start of one is held back, and searched again at each token. */
+const LONGEST_STOP = 1024;
 const REMEDY = 'See docs/generation.md.';
 
-const tokenId = z.int().nonnegative();
 const tokenIds = z.array(tokenId).min(1);
 const length = z.int().nonnegative().optional();
 const penalty = z.number().min(-2).max(2).default(0);
 const topCount = z.int().min(0).max(MOST_TOP_TOKENS);
+const stop = z.string().max(LONGEST_STOP);
 const flag = z.boolean().default(false);
 
 /** An object, or the same as JSON in a string. */
 function orJson<Output>(schema: z.ZodType<Output>): z.ZodType<Output> {
   const parsed = (value: unknown, context: z.RefinementCtx): unknown => {
+    if (typeof value !== 'string') return value;
+    const excess = jsonExcess(Buffer.from(value), JSON_LIMITS.usual);
     try {
-      return typeof value === 'string' ? JSON.parse(value) : value;
+      if (excess === undefined) return JSON.parse(value);
+      context.addIssue(excess);
     } catch {
       context.addIssue('the string holds no JSON');
-      return z.NEVER;
     }
+    return z.NEVER;
   };
   return z
     .union([z.looseObject({}), z.string()], 'expected an object, or JSON in a string')
@@ -78,8 +84,8 @@ export const requestSchema = z.object({
     .default({}),
   stop: z
     .union(
-      [z.string().transform((text) => [text]), z.array(z.string()).max(64)],
-      'expected a string, or up to 64',
+      [stop.transform((text) => [text]), z.array(stop).max(64)],
+      `expected a string, or up to 64, of up to ${LONGEST_STOP} characters`,
     )
     .default([]),
   stop_token_ids: z.array(tokenId).max(MOST_NAMED_TOKENS).default([]),

@@ -21,6 +21,8 @@ declare module '@hyperswarm/secret-stream' {
     readonly opened: Promise<boolean>;
     readonly remotePublicKey: Buffer;
     readonly handshakeHash: Buffer;
+    /** What has been written, and not yet passed to the raw stream. */
+    readonly _writableState: { buffered: number; queue: { length: number } };
     setKeepAlive(intervalMs: number): void;
     destroy(): void;
     end(): void;
@@ -46,6 +48,9 @@ declare module 'protomux' {
       ondrain?: () => void;
     }): Channel | null;
     pair(match: { protocol: string }, onRequest: (id: Buffer | null) => void): void;
+    destroy(): void;
+    /** Gets whatever the reading of a message throws. */
+    _safeDestroy(error: unknown): void;
   }
 }
 

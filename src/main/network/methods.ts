@@ -22,6 +22,11 @@ export const MAX_PEER_TENSOR_BYTES = 256 * MIB;
 /** A message on a link holds 16 MiB. */
 export const MAX_PARCEL_BYTES = 15 * MIB;
 
+/** A host gossips about twice a second. */
+const NEWS_PER_SECOND = 50;
+/** Room for five times the digest of the largest network. */
+const MAX_DIGEST_BYTES = 64 * KIB;
+
 const nothing = z.object({});
 const count = z.int().nonnegative();
 const pieceBytes = z.int().min(KIB).max(FETCH_PIECE_BYTES);
@@ -45,6 +50,7 @@ const epochSchema = z.object({ epoch: count, roster: signedSchema.optional() });
 /** Asks who is in the network. The list is empty if the asker's `digest` shows that it has the same. */
 export const MEMBERS = {
   name: 'members',
+  mostPerSecond: NEWS_PER_SECOND,
   request: epochSchema.extend({ digest: identifier }),
   reply: epochSchema.extend({
     members: z.array(z.object({ id: keySchema, name: text })).max(MAX_MEMBERS),
@@ -57,7 +63,17 @@ export const ADVERT = { name: 'advert', request: nothing, reply: advertSchema };
 /** Passes on adverts. With a digest, it also asks for those that the digest lacks. */
 export const GOSSIP = {
   name: 'gossip',
-  request: z.object({ epoch: count, adverts: packetsSchema, digest: bytes.optional() }),
+  mostPerSecond: NEWS_PER_SECOND,
+  request: z.object({
+    epoch: count,
+    adverts: packetsSchema,
+    digest: bytes
+      .refine(
+        ({ length }) => length <= MAX_DIGEST_BYTES,
+        `it must have at most ${MAX_DIGEST_BYTES} bytes`,
+      )
+      .optional(),
+  }),
   reply: z.object({ epoch: count, adverts: packetsSchema }),
 };
 

@@ -1,7 +1,8 @@
 import { z } from 'zod';
 import type { Tensor } from '../tensor.ts';
 
-const tokenId = z.int().nonnegative();
+/** With `abort`, the check of a long list ends at its first wrong item. */
+export const tokenId = z.int({ abort: true }).nonnegative({ abort: true });
 
 /** How to choose one token. It holds its own random number, so a repeated step repeats its token. */
 export const samplingSchema = z.object({

@@ -12,7 +12,7 @@ export class FrameDecoder {
 
   constructor(
     public maxTensorBytes: number,
-    private readonly onFrame: (frame: Frame) => void,
+    private readonly onFrame: (frame: Frame, headerBytes: number) => void,
   ) {
     this.reader = this.readFrames();
     this.target = this.reader.next().value;
@@ -49,7 +49,7 @@ export class FrameDecoder {
         if (bigEndian) swapByteOrder(tensor);
         tensors.push(tensor);
       }
-      this.onFrame({ ...header, tensors });
+      this.onFrame({ ...header, tensors }, headerBytes.length);
     }
   }
 }

@@ -6,7 +6,7 @@ import { checkLimit, encodeFrame, MAX_TENSOR_BYTES, payloadBytes, type Frame } f
 
 /** Frames over a byte stream: a worker's socket, or a lease's channel to a peer. */
 export class FrameStream {
-  onFrame: (frame: Frame) => void = ignore;
+  onFrame: (frame: Frame, headerBytes: number) => void = ignore;
   /** Hears of a bad frame while a last reply can still be sent. */
   onBadFrame: (error: StagecoachError) => void = ignore;
 
@@ -17,8 +17,8 @@ export class FrameStream {
     private readonly stream: Duplex,
     maxTensorBytes = MAX_TENSOR_BYTES,
   ) {
-    this.decoder = new FrameDecoder(maxTensorBytes, (frame) => {
-      if (!this.ended.aborted) this.onFrame(frame);
+    this.decoder = new FrameDecoder(maxTensorBytes, (frame, headerBytes) => {
+      if (!this.ended.aborted) this.onFrame(frame, headerBytes);
     });
     stream.on('data', (chunk: Uint8Array) => this.receive(chunk));
     stream.on('error', ignore);

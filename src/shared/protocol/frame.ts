@@ -1,5 +1,6 @@
 import { z } from 'zod';
 import { messageOf, parseOrThrow, StagecoachError } from '../errors.ts';
+import { JSON_LIMITS, jsonExcess } from '../json-limits.ts';
 import { pack, unpack } from '../packing.ts';
 import { parsePythonJson } from '../python-json.ts';
 import { formatExactSize, GIB, MIB } from '../sizes.ts';
@@ -48,8 +49,9 @@ const headerSchema = z.object({
     .nullish(),
 });
 
+/** The reason may quote the frame, and must itself fit into one. */
 export function badFrame(reason: string): StagecoachError {
-  return new StagecoachError('bad_frame', `Bad frame: ${reason}.`, REMEDY);
+  return new StagecoachError('bad_frame', `Bad frame: ${reason.slice(0, 1000)}.`, REMEDY);
 }
 
 export function checkLimit(what: string, bytes: number, limitBytes: number): void {
@@ -83,6 +85,8 @@ export function encodeFrame(frame: Frame): Uint8Array[] {
 export function decodeHeader(bytes: Uint8Array, maxTensorBytes: number): FrameHeader {
   // JSON starts with an ASCII character, and a MessagePack map never does.
   const isPacked = (bytes[0] ?? 0) >= 0x80;
+  const excess = isPacked ? undefined : jsonExcess(bytes, JSON_LIMITS.usual);
+  if (excess) throw badFrame(`its header is over a limit: ${excess}`);
   let value: unknown;
   try {
     value = isPacked

@@ -14,37 +14,44 @@ export interface Reply {
   readonly afterSending?: () => void;
 }
 
+type Address = Pick<Frame, 'version' | 'id' | 'epoch'>;
+
 export type Handler = (request: Frame, signal: AbortSignal) => Promise<Reply>;
 
 /** No run starts while this many replies, or this many of their bytes, are unacknowledged. */
 export const CREDIT = { replies: 16, bytes: 64 * MIB };
 /** Beyond this many waiting requests, or this many of their bytes, a request is refused. */
 const BACKLOG = { requests: 256, bytes: 512 * MIB };
+/** What one byte of a header can take once it is parsed. */
+const HEADER_GROWTH = 64;
+/** Replies that skip the queue hold no credit. A caller that leaves this many unread is dropped. */
+const MAX_UNSENT_REPLIES = 4096;
 
 /** The answering side of the stage protocol: order, cancellation and credit. */
 export class Responder {
   /** Tells this responder's replies from those of any that came before it. */
   private readonly generation = randomInt(2 ** 31);
   private readonly turns = new SerialQueue();
-  private readonly open = new Map<Frame, AbortController>();
+  private readonly open = new Map<Frame, { controller: AbortController; bytes: number }>();
   private readonly unacknowledged = new Map<string, number>();
+  private unsentReplies = 0;
   private creditChanged: () => void = ignore;
 
   constructor(
     private readonly frames: FrameStream,
     private readonly handle: Handler,
   ) {
-    frames.onFrame = (frame) => this.receive(frame);
+    frames.onFrame = (frame, headerBytes) => this.receive(frame, headerBytes);
     frames.onBadFrame = (error) => {
       void frames.send({ version: 1, op: 'err', body: error.toBody(), tensors: [] });
     };
     onAbort(frames.ended, () => {
-      for (const request of this.open.values()) request.abort();
+      for (const { controller } of this.open.values()) controller.abort();
       this.creditChanged();
     });
   }
 
-  private receive(frame: Frame): void {
+  private receive(frame: Frame, headerBytes: number): void {
     if (frame.version === 2 && frame.id === undefined) throw badFrame('a request has no id');
     switch (frame.version === 2 ? frame.op : undefined) {
       case 'ack':
@@ -52,30 +59,30 @@ export class Responder {
         this.creditChanged();
         break;
       case 'cancel':
-        for (const [request, controller] of this.open) {
+        for (const [request, { controller }] of this.open) {
           if (keyOf(request) === keyOf(frame)) controller.abort();
         }
         this.creditChanged();
         break;
       case 'stats':
         // It skips the queue, so that a busy worker can be told from a frozen one.
-        void this.answer(frame, () => this.handle(frame, this.frames.ended));
+        this.answerAtOnce(frame, this.handle(frame, this.frames.ended));
         break;
       default:
-        this.enqueue(frame);
+        this.enqueue(frame, payloadBytes(frame.tensors) + HEADER_GROWTH * headerBytes);
     }
   }
 
-  private enqueue(request: Frame): void {
-    const waitingBytes = sum([...this.open.keys()].map(({ tensors }) => payloadBytes(tensors)));
+  private enqueue(request: Frame, bytes: number): void {
+    const waitingBytes = sum([...this.open.values()].map((waiting) => waiting.bytes));
     if (this.open.size >= BACKLOG.requests || waitingBytes > BACKLOG.bytes) {
       const message = `${this.open.size} requests with ${waitingBytes} bytes are waiting already.`;
       const refusal = new StagecoachError('too_many_requests', message, 'Wait for their replies.');
-      void this.answer(request, () => Promise.reject(refusal));
+      this.answerAtOnce(request, Promise.reject(refusal));
       return;
     }
     const controller = new AbortController();
-    this.open.set(request, controller);
+    this.open.set(request, { controller, bytes });
     void this.turns.run(async () => {
       await this.answer(request, async () => {
         if (request.op === 'run' && request.version === 2) await this.credit(controller.signal);
@@ -84,6 +91,13 @@ export class Responder {
       });
       this.open.delete(request);
     });
+  }
+
+  /** It keeps only the request's address, so that an unread reply does not hold its tensors. */
+  private answerAtOnce({ version, id, epoch }: Frame, reply: Promise<Reply>): void {
+    void this.answer({ version, id, epoch }, () => reply).then(() => (this.unsentReplies -= 1));
+    if (++this.unsentReplies > MAX_UNSENT_REPLIES)
+      throw badFrame(`it came while ${MAX_UNSENT_REPLIES} replies were unread`);
   }
 
   private async credit(signal: AbortSignal): Promise<void> {
@@ -95,7 +109,7 @@ export class Responder {
     }
   }
 
-  private async answer(request: Frame, work: () => Promise<Reply>): Promise<void> {
+  private async answer(request: Address, work: () => Promise<Reply>): Promise<void> {
     const { version, id, epoch = 0 } = request;
     const address =
       version === 2 ? { version, id, epoch, generation: this.generation } : { version };
@@ -115,6 +129,6 @@ export class Responder {
   }
 }
 
-function keyOf({ id, epoch = 0 }: Frame): string {
+function keyOf({ id, epoch = 0 }: Address): string {
   return `${id ?? ''}/${epoch}`;
 }

@@ -1,5 +1,5 @@
 import { z } from 'zod';
-import { scoreSchema, stepSchema, type Step, type StepResult } from '../decoder/step.ts';
+import { scoreSchema, stepSchema, tokenId, type Step, type StepResult } from '../decoder/step.ts';
 import { StagecoachError } from '../errors.ts';
 import type { Tensor } from '../tensor.ts';
 import type { Request } from './caller.ts';
@@ -25,8 +25,8 @@ const sequenceSchema = z.object({ sequence: z.string().max(200), keep: z.boolean
 const claimedSchema = z.object({ length: z.int().nonnegative().default(0) });
 const stepsSchema = z.object({ steps: z.array(stepSchema).min(1).max(64) });
 const resultsSchema = z.object({
-  tokens: z.array(z.int().nonnegative().nullable()),
-  earlier: z.array(z.array(z.int().nonnegative())).optional(),
+  tokens: z.array(tokenId.nullable()),
+  earlier: z.array(z.array(tokenId)).optional(),
   scores: z.array(z.array(scoreSchema)).optional(),
 });
 

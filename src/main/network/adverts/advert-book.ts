@@ -1,5 +1,6 @@
 import type { KeyPair } from '@hyperswarm/secret-stream';
 import { z } from 'zod';
+import { UP_TO_FIRST_FAULT } from '../../../shared/errors.ts';
 import { unpack } from '../../../shared/packing.ts';
 import { KIB } from '../../../shared/sizes.ts';
 import { keySchema } from '../members/invite.ts';
@@ -186,7 +187,9 @@ export class AdvertBook {
 
 function open({ body }: Packet): Envelope | undefined {
   try {
-    return body.length > MAX_ADVERT_BYTES ? undefined : envelopeSchema.parse(unpack(body));
+    return body.length > MAX_ADVERT_BYTES
+      ? undefined
+      : envelopeSchema.parse(unpack(body), UP_TO_FIRST_FAULT);
   } catch {
     return undefined;
   }

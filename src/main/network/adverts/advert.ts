@@ -8,7 +8,7 @@ import { keySchema } from '../members/invite.ts';
 
 export const ADVERT_LIMITS = { devices: 16, addresses: 8, pings: 12, wants: 8, list: 128 };
 
-const count = z.int().nonnegative();
+const count = z.int({ abort: true }).nonnegative({ abort: true });
 /** Null until it has been measured. The schema refuses what is negative or not finite. */
 const rate = z.number().nonnegative().nullable().default(null);
 const range = z.tuple([count, count]).readonly();

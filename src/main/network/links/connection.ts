@@ -2,12 +2,15 @@ import { setMaxListeners } from 'node:events';
 import type { Duplex } from 'node:stream';
 import type SecretStream from '@hyperswarm/secret-stream';
 import encodings from 'compact-encoding';
-import Protomux, { type Channel } from 'protomux';
+import type { Channel } from 'protomux';
 import { z } from 'zod';
 import { asStagecoachError, parseOrThrow, StagecoachError } from '../../../shared/errors.ts';
 import { pack, unpack } from '../../../shared/packing.ts';
+import { MIB } from '../../../shared/sizes.ts';
 import { ignore, onAbort, settlesWithin } from '../../../shared/waiting.ts';
+import { printableText } from '../loans/figures.ts';
 import { openChannelStream } from './channel-stream.ts';
+import { Mux } from './mux.ts';
 
 /** Without these, a frozen peer goes unnoticed for over a minute. */
 const KEEP_ALIVE_MS = 700;
@@ -17,6 +20,10 @@ const LISTEN_INTERVAL_MS = 500;
 const RELAXED_KEEP_ALIVE_MS = 10_000;
 const REQUEST_TIMEOUT_MS = 60_000;
 const MAX_OPEN_REQUESTS = 256;
+/** The largest advert has about half as many. */
+const MAX_VALUES = 2 ** 17;
+/** A peer that leaves more unread is dropped. */
+const MAX_UNSENT = { messages: 2 ** 16, bytes: 256 * MIB };
 const STAGE_PROTOCOL = 'stagecoach/stage';
 
 /** A request has a method; its reply has the same id and none. */
@@ -31,6 +38,8 @@ export interface Method<Request extends z.ZodType, Reply extends z.ZodType> {
   readonly name: string;
   readonly request: Request;
   readonly reply: Reply;
+  /** For a method that checks signatures or writes to disk: how often one connection may ask. */
+  readonly mostPerSecond?: number;
 }
 
 export function peerFailed(message: string): StagecoachError {
@@ -39,8 +48,7 @@ export function peerFailed(message: string): StagecoachError {
 
 /** A peer's error, without the control characters that could steer a terminal. */
 export function printable({ code, message, remedy }: StagecoachError): StagecoachError {
-  const clean = (text: string): string => text.slice(0, 4000).replace(/[^\P{Cc}\n]/gu, ' ');
-  return new StagecoachError(code, clean(message), clean(remedy));
+  return new StagecoachError(code, printableText(message), printableText(remedy));
 }
 
 function parseFromPeer<Schema extends z.ZodType>(
@@ -64,7 +72,7 @@ export class Connection {
   /** How many stages hang on it. With one, or with an open request, silence ends it sooner. */
   watchers = 0;
   private listening: NodeJS.Timeout | undefined;
-  private readonly mux: Protomux;
+  private readonly mux: Mux;
   private readonly channel: Channel | null;
   private readonly ending = new AbortController();
   private readonly handlers = new Map<string, (body: unknown) => unknown>();
@@ -81,14 +89,16 @@ export class Connection {
     this.stream.setKeepAlive(KEEP_ALIVE_MS);
     void stream.opened.then((isOpen) => isOpen && this.listen());
     this.stream.on('error', ignore).on('close', () => this.close());
-    this.mux = new Protomux(this.stream);
+    this.mux = new Mux(this.stream);
+    // Protomux answers some messages itself.
+    this.stream.on('data', () => this.checkUnsent());
     this.channel = this.mux.createChannel({
       protocol: 'stagecoach',
       // What this throws destroys the stream, which is the right end for a garbled message.
       messages: [
         {
           encoding: encodings.raw,
-          onmessage: (bytes) => this.receive(messageSchema.parse(unpack(bytes))),
+          onmessage: (bytes) => this.receive(messageSchema.parse(unpack(bytes, MAX_VALUES))),
         },
       ],
       onclose: () => this.close(),
@@ -135,9 +145,17 @@ export class Connection {
     method: Method<Request, Reply>,
     handler: (body: z.output<Request>) => z.input<Reply> | Promise<z.input<Reply>>,
   ): void {
-    this.handlers.set(method.name, (body) =>
-      handler(parseFromPeer(method.request, body, method.name)),
-    );
+    const { name, mostPerSecond = Infinity } = method;
+    let second = { startMs: -Infinity, count: 0 };
+    this.handlers.set(name, (body) => {
+      const nowMs = performance.now();
+      if (nowMs - second.startMs >= 1000) second = { startMs: nowMs, count: 0 };
+      if (++second.count > mostPerSecond) {
+        const message = `"${name}" was asked more than ${mostPerSecond} times in a second.`;
+        throw new StagecoachError('too_many_requests', message, 'Ask less often.');
+      }
+      return handler(parseFromPeer(method.request, body, name));
+    });
   }
 
   openLeaseStream(lease: string): Duplex {
@@ -176,9 +194,16 @@ export class Connection {
 
   private send(message: z.infer<typeof messageSchema>): void {
     this.channel?.messages[0]?.send(pack(message));
+    this.checkUnsent();
+  }
+
+  private checkUnsent(): void {
+    const { buffered, queue } = this.stream._writableState;
+    if (buffered > MAX_UNSENT.bytes || queue.length > MAX_UNSENT.messages) this.close();
   }
 
   private receive(message: z.infer<typeof messageSchema>): void {
+    if (this.ended.aborted) return;
     if (message.method === undefined) this.waiting.get(message.id)?.(message);
     else if (this.openRequests >= MAX_OPEN_REQUESTS) this.close();
     else void this.answer(message.id, message.method, message.body);

@@ -4,6 +4,7 @@ import HyperDHT from 'hyperdht';
 import { codeOf, StagecoachError } from '../../../shared/errors.ts';
 import { ignore, onAbort } from '../../../shared/waiting.ts';
 import type { Way } from './links.ts';
+import { Mux } from './mux.ts';
 import { RELAY_TOPIC, relayKeyPair, startRelay } from './relay.ts';
 
 /** The DHT forgets an announcement after 20 minutes. */
@@ -33,7 +34,10 @@ class Node extends HyperDHT {
 
   override connect(...[key, options]: Parameters<HyperDHT['connect']>): SecretStream {
     const stream = super.connect(key, options);
-    if (!options) this.toRelays.add(stream.on('close', () => this.toRelays.delete(stream)));
+    if (options) return stream;
+    this.toRelays.add(stream.on('close', () => this.toRelays.delete(stream)));
+    // The library takes the one that a stream has.
+    new Mux(stream);
     return stream;
   }
 }

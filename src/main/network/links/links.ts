@@ -12,6 +12,8 @@ import { Connection, peerFailed } from './connection.ts';
 const MAX_STRANGERS = 64;
 const HELLO_TIMEOUT_MS = 10_000;
 const MAX_HELLO_BYTES = 128 * KIB;
+/** A link has two, and a member may dial each of this host's addresses at once. */
+const MAX_CONNECTIONS_OF_MEMBER = 32;
 
 /** Two connections to one member. Weights have their own, so that tokens never queue behind them. */
 export interface Link {
@@ -185,6 +187,11 @@ export class Links {
         'Update the one with the lower number.',
       );
     }
+    const held = [...this.admitted].filter((other) => other.peerId === peerId);
+    if (held.length >= MAX_CONNECTIONS_OF_MEMBER)
+      throw peerFailed(
+        `The dialling host has ${held.length} connections here, which is the limit.`,
+      );
     const key = `${peerId}/${link}`;
     const control = this.halves.get(key);
     if (purpose === 'control') {

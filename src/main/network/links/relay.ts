@@ -3,6 +3,7 @@ import SecretStream, { type KeyPair } from '@hyperswarm/secret-stream';
 import blindRelay from 'blind-relay';
 import type HyperDHT from 'hyperdht';
 import { ignore } from '../../../shared/waiting.ts';
+import { Mux } from './mux.ts';
 
 /** Under this topic, a rendezvous announces its relay to the DHT that it runs. */
 export const RELAY_TOPIC = createHash('sha256').update('stagecoach/relay').digest();
@@ -29,6 +30,8 @@ export async function startRelay(
   const users = new Set<SecretStream>();
   const server = dht.createServer({ firewall: (key) => !admits(key.toString('hex')) }, (stream) => {
     users.add(stream.on('error', ignore).on('close', () => users.delete(stream)));
+    // The library takes the one that a stream has.
+    new Mux(stream);
     relay.accept(stream, { id: stream.remotePublicKey }).on('error', ignore);
   });
   await server.listen(keyPair);

@@ -1,12 +1,20 @@
 import { z } from 'zod';
-import { errorBodySchema } from '../../../shared/errors.ts';
 import { deviceSchema } from '../../../shared/protocol/providers.ts';
 
 /** A peer's text, without the control characters that could steer a terminal. */
 export const peerText = z
   .string()
+  // A slice keeps the whole string in memory.
+  .max(10_000)
   .transform((value) => value.slice(0, 200).replace(/\p{Cc}/gu, ' '));
 
+/** The same for an error's words, which may have several lines. */
+export function printableText(text: string): string {
+  return text.slice(0, 4000).replace(/[^\P{Cc}\n]/gu, ' ');
+}
+
+const MAX_LIST = 256;
+const words = z.string().transform(printableText);
 const count = z.int().nonnegative();
 const amount = z.number().nonnegative();
 const fraction = z.number().min(0).max(1).nullable();
@@ -22,7 +30,7 @@ export const figuresSchema = z.object({
   node_counts: z.record(peerText, z.number()),
   fallback_ops: z.record(peerText, count).default({}),
   verified: z.enum(['cpu', 'example', 'unverified']).nullable().catch(null),
-  rewrites: z.array(peerText).readonly().default([]),
+  rewrites: z.array(peerText).max(MAX_LIST).readonly().default([]),
   rss_bytes: amount,
   peak_rss_bytes: amount,
   device_memory_bytes: amount.nullable().default(null),
@@ -30,6 +38,15 @@ export const figuresSchema = z.object({
   total_run_s: amount.default(0),
   active_sequences: count,
   refusals: z
-    .array(errorBodySchema.extend({ device: deviceSchema, device_name: peerText.optional() }))
+    .array(
+      z.object({
+        code: peerText,
+        message: words,
+        remedy: words,
+        device: deviceSchema,
+        device_name: peerText.optional(),
+      }),
+    )
+    .max(MAX_LIST)
     .readonly(),
 });

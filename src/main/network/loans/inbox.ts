@@ -1,6 +1,5 @@
 import { StagecoachError } from '../../../shared/errors.ts';
 import { sum } from '../../../shared/lists.ts';
-import { payloadBytes } from '../../../shared/protocol/frame.ts';
 import { ignore, onAbort, settlesWithin, unlessAborted } from '../../../shared/waiting.ts';
 import type { Link } from '../links/links.ts';
 import type { Parcel } from './parcel.ts';
@@ -26,8 +25,11 @@ export class Inbox {
 
   constructor(readonly sender: string) {}
 
+  /** A tensor keeps the whole message that it came in, whatever else that held. */
   get bytes(): number {
-    return sum([...this.parcels.values()].map(({ tensors }) => payloadBytes(tensors)));
+    const tensors = [...this.parcels.values()].flatMap((parcel) => parcel.tensors);
+    const buffers = new Set(tensors.map(({ data }) => data.buffer));
+    return sum([...buffers].map(({ byteLength }) => byteLength));
   }
 
   put(number: number, parcel: Parcel, link: Link | undefined): void {

@@ -5,7 +5,7 @@ import { at } from '../../../shared/lists.ts';
 import type { Settings } from '../../../shared/settings.ts';
 import type { LayerMap } from '../../../shared/network.ts';
 import { formatExactSize } from '../../../shared/sizes.ts';
-import { ignore, onAbort } from '../../../shared/waiting.ts';
+import { ignore, onAbort, SerialQueue } from '../../../shared/waiting.ts';
 import type { Verdict } from '../../machine/lending-policy.ts';
 import { MACHINE } from '../../machine/limits.ts';
 import { layerCount, type Model } from '../../models/manifest.ts';
@@ -96,12 +96,14 @@ export class Lender {
   attend(link: Link, forwarding: Forwarding, peerName: () => string): void {
     const { store } = this.parts;
     forwarding.attend(link);
+    // One at a time, as each is gathered in memory.
+    const manifests = new SerialQueue();
     answerLeases(link, forwarding, {
       consider: async ({ model: id, name, part }, grant) => {
         this.checkPolicy(id);
         const unpin = await store.pin([id]);
         try {
-          await this.fetchManifest(link, id);
+          await manifests.run(() => this.fetchManifest(link, id));
           const manifest = checkPeerManifest(await store.manifest(id));
           const model = { id, name, manifest, isPrivate: false };
           await grant(() => this.loanFor(model, part, peerName()));
