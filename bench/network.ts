@@ -17,10 +17,14 @@ export interface NetworkPlan {
   /** With one, even of 0, every link runs through the delaying proxy. */
   readonly roundTripMs?: number;
   readonly threads: number;
+  /** Further flags of every host's `serve`, and of its Node. */
+  readonly flags?: Readonly<Record<string, string | number>>;
+  readonly nodeFlags?: readonly string[];
 }
 
 export interface Network {
   readonly requester: Server;
+  readonly lenders: readonly Server[];
   /** Each host's ping to each other one, once all are linked. */
   pingsMs(): Promise<number[]>;
 }
@@ -52,11 +56,12 @@ export async function startNetwork(
   own: Own,
   template: string,
   folder: string,
-  { requesterLayers, lenderLayers, roundTripMs, threads }: NetworkPlan,
+  { requesterLayers, lenderLayers, roundTripMs, threads, ...plan }: NetworkPlan,
 ): Promise<Network> {
-  const nodeFlags = roundTripMs === undefined ? [] : await startProxy(own, roundTripMs);
+  const proxyFlags = roundTripMs === undefined ? [] : await startProxy(own, roundTripMs);
+  const nodeFlags = [...proxyFlags, ...(plan.nodeFlags ?? [])];
   // A spot check would compute a sequence again on the cores that are being measured.
-  const flags = { threads, context: 1024, device: 'cpu', 'spot-check': 0 };
+  const flags = { threads, context: 1024, device: 'cpu', 'spot-check': 0, ...plan.flags };
   const start = async (home: string, more: Record<string, string | number>): Promise<Server> => {
     const address = { 'peer-host': '127.0.0.1', 'peer-port': 0 };
     return own(await startServer(home, { ...flags, ...address, ...more }, nodeFlags));
@@ -78,5 +83,5 @@ export async function startNetwork(
     );
   }
   await pingsOf(hosts);
-  return { requester, pingsMs: () => pingsOf(hosts) };
+  return { requester, lenders: hosts.slice(1), pingsMs: () => pingsOf(hosts) };
 }

@@ -2,13 +2,37 @@ import fs from 'node:fs';
 import { sum } from '../src/shared/lists.ts';
 import { KIB } from '../src/shared/sizes.ts';
 
-function statusOf(pid: string): string {
+export interface ProcessFacts {
+  readonly pid: number;
+  readonly parent: number;
+  readonly rssBytes: number;
+  readonly peakBytes: number;
+}
+
+/** A file of a Linux process, which is empty once the process has ended. */
+export function readOfProcess(pid: number | string, file: string): string {
   try {
-    return fs.readFileSync(`/proc/${pid}/status`, 'utf8');
+    return fs.readFileSync(`/proc/${pid}/${file}`, 'utf8');
   } catch {
-    // It has ended since the listing.
     return '';
   }
+}
+
+export function listProcesses(): ProcessFacts[] {
+  return fs
+    .readdirSync('/proc')
+    .filter((name) => /^\d+$/.test(name))
+    .map((name) => {
+      const status = readOfProcess(name, 'status');
+      const field = (key: string): number =>
+        Number(new RegExp(`^${key}:\\s*(\\d+)`, 'm').exec(status)?.[1] ?? 0);
+      return {
+        pid: Number(name),
+        parent: field('PPid'),
+        rssBytes: field('VmRSS') * KIB,
+        peakBytes: field('VmHWM') * KIB,
+      };
+    });
 }
 
 /**
@@ -16,16 +40,8 @@ function statusOf(pid: string): string {
  * as Node's binary, count once for each.
  */
 export function peakBytesOfTree(rootPid: number | undefined): number {
-  const processes = fs
-    .readdirSync('/proc')
-    .filter((name) => /^\d+$/.test(name))
-    .map((name) => {
-      const status = statusOf(name);
-      const field = (key: string): number =>
-        Number(new RegExp(`^${key}:\\s*(\\d+)`, 'm').exec(status)?.[1] ?? 0);
-      return { pid: Number(name), parent: field('PPid'), peakBytes: field('VmHWM') * KIB };
-    });
-  const total = ({ pid, peakBytes }: (typeof processes)[number]): number =>
+  const processes = listProcesses();
+  const total = ({ pid, peakBytes }: ProcessFacts): number =>
     peakBytes + sum(processes.filter(({ parent }) => parent === pid).map(total));
   const root = processes.find(({ pid }) => pid === rootPid);
   if (!root) throw new Error(`Process ${String(rootPid)} has ended`);

@@ -21,10 +21,13 @@ export interface Answer {
 /** A real `stagecoach serve`. */
 export interface Server {
   readonly home: string;
+  readonly url: string;
   readonly pid: number | undefined;
   readonly peerAddress: string | null;
   /** Greedily, and as a chat if there are `messages`. */
   ask(body: object): Promise<Answer>;
+  /** Asks a script that `nodeFlags` preloaded, in a line of JSON. */
+  askPreload(request: object): Promise<unknown>;
   close(): Promise<void>;
 }
 
@@ -91,9 +94,11 @@ export async function startServer(
   if (url === undefined) throw new Error(`serve did not start: ${JSON.stringify(ready)}`);
   return {
     home,
+    url,
     pid: child.pid,
     peerAddress: ready.peer_address,
     ask: (body) => ask(url, body),
+    askPreload: (request) => child.ask(request),
     close: () => child.close(),
   };
 }
