@@ -46,7 +46,7 @@ function frames(version: 1 | 2, count: number, tokens: number): () => unknown {
 function generation(body: object): () => unknown {
   const bytes = Buffer.from(JSON.stringify(body));
   return () => {
-    checkJson(bytes, JSON_LIMITS.usual);
+    checkJson(bytes, JSON_LIMITS.message);
     return parseGenerationRequest(JSON.parse(bytes.toString()));
   };
 }
@@ -118,7 +118,12 @@ export async function measureWireParsers(_folder: string, rounds: number): Promi
   const comparisons = [];
   for (const [name, make] of Object.entries(CASES)) {
     const parsers = [make(SCALE), make(1)] as const;
-    const [largeUs, usualUs, largeKib, usualKib]: [number[], number[], number[], number[]] = [[], [], [], []];
+    const [largeUs, usualUs, largeKib, usualKib]: [number[], number[], number[], number[]] = [
+      [],
+      [],
+      [],
+      [],
+    ];
     parsers.forEach(microseconds);
     for (let round = 0; round < rounds; round++) {
       largeUs.push(microseconds(parsers[0]));

@@ -19,7 +19,7 @@ import { MIB } from '../src/shared/sizes.ts';
 import { cappedHost } from './support/capped-host.ts';
 import { startHost } from './support/host.ts';
 import { FIRST_CHANNEL, memberOf, unchecked, writeRaw } from './support/member.ts';
-import { garbled, mutated, runs } from './support/mutations.ts';
+import { damagedBytes, mutated, runs } from './support/mutations.ts';
 import { addressOf, answer, eventually } from './support/network.ts';
 import { SHORT } from './support/reference.ts';
 import { tinyLlama } from './support/tiny-llama.ts';
@@ -39,14 +39,16 @@ describe('MessagePack', () => {
   test('that we write is read back, and any that is cut short is refused', () => {
     const value = fc.oneof(
       fc.jsonValue().map((json) => JSON.parse(JSON.stringify(json).replaceAll('__proto__', 'p'))),
-      fc.constantFrom(255, 256, 65535, 65536).chain((length) =>
-        fc.constantFrom<unknown>(
-          'x'.repeat(length),
-          Buffer.alloc(length),
-          Array(length).fill(-length),
-          Object.fromEntries(Array.from({ length }, (_, key) => [`k${key}`, key])),
+      fc
+        .constantFrom(255, 256, 65535, 65536)
+        .chain((length) =>
+          fc.constantFrom<unknown>(
+            'x'.repeat(length),
+            Buffer.alloc(length),
+            Array(length).fill(-length),
+            Object.fromEntries(Array.from({ length }, (_, key) => [`k${key}`, key])),
+          ),
         ),
-      ),
       fc.constant([undefined, new Date(1e12), new Date(-1), 2 ** 40]),
     );
     fc.assert(
@@ -75,7 +77,7 @@ describe('frames', () => {
     const encode = (value: unknown) =>
       rawFrame(version === 2 ? pack(value) : (JSON.stringify(value) ?? ''), Buffer.alloc(8));
     fc.assert(
-      fc.property(fc.oneof(mutated(header).map(encode), garbled(encode(header))), (bytes) => {
+      fc.property(fc.oneof(mutated(header).map(encode), damagedBytes(encode(header))), (bytes) => {
         try {
           new FrameDecoder(MIB, () => {}).push(bytes);
         } catch (error) {
@@ -106,7 +108,9 @@ describe('frames', () => {
   ])('that are bad get a last word, however long their fault is to tell (%#)', (header, reason) => {
     const { replies, send } = stuck(true);
     send(rawFrame(header));
-    expect(replies).toMatchObject([{ op: 'err', body: { message: expect.stringMatching(reason) } }]);
+    expect(replies).toMatchObject([
+      { op: 'err', body: { message: expect.stringMatching(reason) } },
+    ]);
   });
 
   test('that wait count with their headers', async () => {
@@ -171,7 +175,7 @@ describe('a host', async () => {
     const { connect } = newMember();
     await fc.assert(
       fc.asyncProperty(
-        fc.oneof(mutated(hello).map(message), garbled(message(hello)), garbled(opening)),
+        fc.oneof(mutated(hello).map(message), damagedBytes(message(hello)), damagedBytes(opening)),
         async (bytes) => {
           const stranger = await connect();
           writeRaw(stranger, bytes);
@@ -227,7 +231,12 @@ describe('a host', async () => {
       });
     const [{ name }] = (await host.host.store.manifest(model)).blocks[0].outputs;
     const states = [
-      { name: `0/${name}`, dtype: 'float32', shape: [1, 2, 64], data: new Uint8Array(512) } as const,
+      {
+        name: `0/${name}`,
+        dtype: 'float32',
+        shape: [1, 2, 64],
+        data: new Uint8Array(512),
+      } as const,
     ];
     const step = { sequence: 's', position: 0, length: 2, logits: false, hidden_state: false };
     const settings = { temperature: 1, top_k: 0, top_p: 1, min_p: 0, repetition_penalty: 1 };

@@ -13,7 +13,7 @@ import { cappedHost } from './support/capped-host.ts';
 import { SAMPLE } from './support/folders.ts';
 import { startHost } from './support/host.ts';
 import { meshnetClient } from './support/meshnet.ts';
-import { garbled, mutated, runs } from './support/mutations.ts';
+import { damagedBytes, mutated, runs } from './support/mutations.ts';
 import { answer, eventually } from './support/network.ts';
 import { SHORT } from './support/reference.ts';
 import { tinyLlama } from './support/tiny-llama.ts';
@@ -63,7 +63,14 @@ describe('a host', async () => {
   const send = (route: string, body: string | Buffer, headers = {}) =>
     host.post(route, null, { body: body as string, headers });
 
-  const common = { model: 'tiny', max_tokens: 2, temperature: 1, seed: 1, stream: false, user: 'u' };
+  const common = {
+    model: 'tiny',
+    max_tokens: 2,
+    temperature: 1,
+    seed: 1,
+    stream: false,
+    user: 'u',
+  };
   const call = { id: 'c', function: { name: 'f', arguments: '{}' } };
   const schema = { type: 'object', properties: { a: { enum: [1] } }, required: ['a'] };
   const data = Buffer.alloc(4 * 64).toString('base64');
@@ -96,12 +103,16 @@ describe('a host', async () => {
     ],
     ['/generate', 15, { model: 'tiny', text: 'Hi', max_tokens: 2, json_schema: schema }],
     ['/v1/infer', 80, { activations: { shape: [1, 1, 64], dtype: 'float32', data, context: {} } }],
-    [INFER, 200, { id: 'i', inputs, outputs: [{ name: 'grey', parameters: { binary_data: true } }] }],
+    [
+      INFER,
+      200,
+      { id: 'i', inputs, outputs: [{ name: 'grey', parameters: { binary_data: true } }] },
+    ],
   ])('answers a changed body at %s, or says what is wrong with it', async (route, count, valid) => {
     const text = JSON.stringify(valid);
     const bodies = fc.oneof(
       { arbitrary: mutated(valid).map((body) => JSON.stringify(body) ?? ''), weight: 5 },
-      garbled(Buffer.from(text)),
+      damagedBytes(Buffer.from(text)),
     );
     await fc.assert(
       fc.asyncProperty(bodies, async (body) => expectClear(await send(route, body))),
@@ -112,7 +123,9 @@ describe('a host', async () => {
   });
 
   test('does the same for compressed and binary tensors, and their headers', async () => {
-    const header = JSON.stringify({ inputs: [{ ...picture, parameters: { binary_data_size: 3 } }] });
+    const header = JSON.stringify({
+      inputs: [{ ...picture, parameters: { binary_data_size: 3 } }],
+    });
     const zipped = gzipSync(`${header}abc`);
     const infer = (body: Buffer, length: unknown) =>
       send(INFER, body, { 'content-encoding': 'gzip', 'inference-header-content-length': length });
@@ -122,12 +135,18 @@ describe('a host', async () => {
     const word = fc.constantFrom('', '-1', '0', '1e9', 'NaN', '1,0,64', '1,999999999,64', 'decode');
     const name = fc.constantFrom('Shape', 'Dtype', 'Session', 'Chunk-Index', 'Cache', 'Encoding');
     await fc.assert(
-      fc.asyncProperty(garbled(zipped), garbled(packed), name, word, async (a, b, field, value) => {
-        await expectClear(await infer(a, header.length));
-        await expectClear(await infer(zipped, value));
-        await expectClear(await forward(b, fields));
-        await expectClear(await forward(packed, { ...fields, [field]: value }));
-      }),
+      fc.asyncProperty(
+        damagedBytes(zipped),
+        damagedBytes(packed),
+        name,
+        word,
+        async (a, b, field, value) => {
+          await expectClear(await infer(a, header.length));
+          await expectClear(await infer(zipped, value));
+          await expectClear(await forward(b, fields));
+          await expectClear(await forward(packed, { ...fields, [field]: value }));
+        },
+      ),
       runs(60),
     );
     expect((await infer(zipped, header.length)).status).toBe(200);

@@ -122,6 +122,11 @@ export function codeOf(error: unknown): unknown {
   return error instanceof Object && 'code' in error ? error.code : undefined;
 }
 
+/** Whether the system failed a call, as opposed to a library that found fault with a file. */
+export function isSystemError(error: unknown): boolean {
+  return error instanceof Object && 'syscall' in error;
+}
+
 export function asStagecoachError(error: unknown): StagecoachError {
   if (error instanceof StagecoachError) return error;
   if (error instanceof Error && error.name === 'AbortError') {
@@ -135,6 +140,8 @@ export function asStagecoachError(error: unknown): StagecoachError {
     case 'ENOTDIR':
     case 'EISDIR':
     case 'EEXIST':
+    case 'ELOOP':
+    case 'ENAMETOOLONG':
     case 'EACCES':
     case 'EPERM':
       return new StagecoachError('file_unreadable', message, 'Check the path and its permissions.');

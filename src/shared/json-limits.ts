@@ -9,7 +9,10 @@ export interface JsonLimits {
 }
 
 export const JSON_LIMITS = {
-  usual: { values: 2 ** 21, structures: 2 ** 18 },
+  message: { values: 2 ** 21, structures: 2 ** 18 },
+  file: { values: 2 ** 20, structures: 2 ** 20 },
+  /** The largest have about two million of each. */
+  tokenizer: { values: 2 ** 23, structures: 2 ** 23 },
   tensors: { values: 2 ** 24, structures: 2 ** 21 },
 } as const;
 

@@ -11,6 +11,15 @@ export function sum(values: Iterable<number>): number {
   return total;
 }
 
+/** Unlike `Math.max(...values)`, these take a list of any length. */
+export function greatest(values: readonly number[]): number {
+  return values.reduce((most, value) => Math.max(most, value), -Infinity);
+}
+
+export function least(values: readonly number[]): number {
+  return values.reduce((fewest, value) => Math.min(fewest, value), Infinity);
+}
+
 /** How many items both lists start with. */
 export function commonLength(first: readonly unknown[], second: readonly unknown[]): number {
   const index = first.findIndex((item, place) => item !== second[place]);

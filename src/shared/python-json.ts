@@ -3,7 +3,7 @@ export function parsePythonJson(text: string): unknown {
   try {
     return JSON.parse(text);
   } catch {
-    const tokens = /"(?:[^"\\]|\\.)*"?|NaN|-?Infinity/gs;
+    const tokens = /"[^"\\]*(?:\\.[^"\\]*)*"?|NaN|-?Infinity/gs;
     return JSON.parse(text.replace(tokens, (token) => (token.startsWith('"') ? token : 'null')));
   }
 }

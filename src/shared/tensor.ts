@@ -56,6 +56,13 @@ export function elementCount(shape: readonly number[]): number {
   return shape.includes(0) ? 0 : shape.reduce((count, size) => count * size, 1);
 }
 
+/** Whether sizes from a file can be a tensor's. */
+export function isShape(sizes: readonly number[]): boolean {
+  const isCount = (size: number): boolean => Number.isSafeInteger(size) && size >= 0;
+  return sizes.length <= MAX_RANK && sizes.every(isCount) && isCount(elementCount(sizes));
+}
+export const NO_SHAPE = `no usable shape (up to ${MAX_RANK} sizes, none negative, and under 2^53 values)`;
+
 export function byteCount(dtype: Dtype, shape: readonly number[]): number {
   return elementCount(shape) * DTYPES[dtype].bytes;
 }

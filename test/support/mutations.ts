@@ -18,9 +18,11 @@ const odd = fc.oneof(
 const isBranch = (value: unknown): value is Record<string, unknown> =>
   value instanceof Object && !(value instanceof Uint8Array);
 
-function pathsOf(value: unknown): string[][] {
-  const entries = isBranch(value) ? Object.entries(value) : [];
-  return [[], ...entries.flatMap(([key, inner]) => pathsOf(inner).map((path) => [key, ...path]))];
+/** The keys that lead to each value inside `value`, but for protobuf's own marks. */
+function pathsIn(value: unknown): string[][] {
+  return (isBranch(value) ? Object.entries(value) : [])
+    .filter(([key]) => key !== '$typeName' && key !== 'case')
+    .flatMap(([key, inner]) => [[key], ...pathsIn(inner).map((rest) => [key, ...rest])]);
 }
 
 function replaced(value: unknown, [key, ...rest]: string[], by: unknown): unknown {
@@ -32,21 +34,93 @@ function replaced(value: unknown, [key, ...rest]: string[], by: unknown): unknow
 
 /** A valid value, with one or two of its parts replaced by odd ones or left out. */
 export function mutated(valid: unknown) {
-  const change = fc.tuple(fc.constantFrom(...pathsOf(valid)), odd);
+  const change = fc.tuple(fc.constantFrom([], ...pathsIn(valid)), odd);
   return fc
     .oneof({ arbitrary: fc.tuple(change), weight: 3 }, fc.tuple(change, change))
     .map((changes) => changes.reduce((value, [path, by]) => replaced(value, path, by), valid));
 }
 
-/** Valid bytes, cut short or with a few of them overwritten. */
-export function garbled(valid: Uint8Array) {
-  const place = fc.nat(valid.length - 1);
-  return fc.oneof(
-    place.map((length) => Buffer.from(valid.subarray(0, length))),
-    fc.array(fc.tuple(place, fc.nat(255)), { minLength: 1, maxLength: 4 }).map((changes) => {
-      const bytes = Buffer.from(valid);
-      for (const [offset, byte] of changes) bytes[offset] = byte;
-      return bytes;
-    }),
+/** A file with a few bytes changed, put in or taken out among its first `reach`, or cut short. */
+export function damagedBytes(file: Uint8Array, reach = file.length) {
+  const byte = fc.oneof(fc.nat(255), fc.constantFrom(0, 0x7f, 0x80, 0xff, 0x2d, 0x39));
+  const place = fc.noBias(fc.nat(reach - 1));
+  const change = fc.oneof(
+    { weight: 4, arbitrary: fc.tuple(place, fc.constant(1), fc.tuple(byte)) },
+    { weight: 1, arbitrary: fc.tuple(place, fc.nat(4), fc.array(byte, { maxLength: 10 })) },
   );
+  const changed = fc
+    .array(change, { minLength: 1, maxLength: 3 })
+    .map((changes) =>
+      changes.reduce(
+        (bytes, [start, dropped, added]) =>
+          Buffer.concat([
+            bytes.subarray(0, start),
+            Buffer.from(added),
+            bytes.subarray(start + dropped),
+          ]),
+        Buffer.from(file),
+      ),
+    );
+  const cut = fc.noBias(fc.nat(file.length - 1)).map((end) => Buffer.from(file.subarray(0, end)));
+  return fc.oneof({ weight: 5, arbitrary: changed }, { weight: 1, arbitrary: cut });
+}
+
+type Holder = Record<string, unknown>;
+
+function edited<Value>(value: Value, edit: (old: unknown, choice: number) => unknown) {
+  const change = fc.noBias(fc.tuple(fc.constantFrom(...pathsIn(value)), fc.nat(9999)));
+  return fc.array(change, { minLength: 1, maxLength: 3 }).map((changes) => {
+    const copy = structuredClone(value);
+    for (const [keys, choice] of changes) {
+      const holder = keys
+        .slice(0, -1)
+        .reduce((outer, key) => outer?.[key] as Holder, copy as Holder);
+      const key = keys.at(-1)!;
+      if (holder instanceof Object && Object.hasOwn(holder, key))
+        holder[key] = edit(holder[key], choice);
+    }
+    return copy;
+  });
+}
+
+const pick = (choices: unknown[], choice: number) =>
+  structuredClone(choices[choice % choices.length]);
+const NUMBERS = [0, 1, -1, 8, 0.5, 2 ** 31, 2 ** 40, 2 ** 53, 1e300];
+const TEXTS = ['', '.', '..', '__proto__', 'constructor', 'a\0b', 'x'.repeat(300), 'input.x'];
+
+/** JSON with a few values missing, or replaced by ones at the edge of their own type or of another. */
+export function damagedJson<Value>(json: Value) {
+  const others = [undefined, null, true, [], {}, [[]], ...NUMBERS, ...TEXTS];
+  return edited(json, (old, choice) => {
+    const own = typeof old === 'number' ? NUMBERS : typeof old === 'string' ? TEXTS : others;
+    return pick(choice < 7000 ? own : others, choice);
+  });
+}
+
+/** A message that still encodes, with names swapped, lists changed and numbers at their edges. */
+export function damagedMessage<Value>(message: Value) {
+  const valueAt = (keys: string[]) =>
+    keys.reduce((outer, key) => outer[key] as Holder, message as Holder);
+  const own = pathsIn(message)
+    .map(valueAt)
+    .filter((value) => typeof value === 'string');
+  const operators = [
+    'If',
+    'Loop',
+    'Cast',
+    'Constant',
+    'Gather',
+    'MatMulNBits',
+    'Conv',
+    'EPContext',
+  ];
+  return edited(message, (old, choice) => {
+    if (typeof old === 'string')
+      return pick(choice < 7000 ? own : [...TEXTS, ...operators], choice);
+    if (typeof old === 'bigint') return pick([0n, 1n, -1n, 2n ** 31n, 2n ** 63n - 1n], choice);
+    if (typeof old === 'number') return pick([0, 1, 7, 8, 10, 99], choice);
+    if (Array.isArray(old))
+      return pick([[], old.slice(1), old.toReversed(), [...old, ...old]], choice);
+    return old;
+  });
 }

@@ -19,7 +19,7 @@ export function takeJson(app: FastifyInstance): void {
   app.removeAllContentTypeParsers();
   const parse = app.getDefaultJsonParser('error', 'ignore');
   app.addContentTypeParser<Buffer>('*', { parseAs: 'buffer' }, (request, body, done) => {
-    checkJson(body, JSON_LIMITS.usual);
+    checkJson(body, JSON_LIMITS.message);
     void parse(request, body.toString(), done);
   });
 }

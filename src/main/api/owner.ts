@@ -21,7 +21,7 @@ interface CommandRoute {
 
 function parametersIn(body: Uint8Array): unknown {
   try {
-    return unpack(body, JSON_LIMITS.usual.values);
+    return unpack(body, JSON_LIMITS.message.values);
   } catch (error) {
     const message = `The body can't be read as MessagePack: ${messageOf(error)}.`;
     throw new StagecoachError('invalid_request', message, 'See docs/limits.md.');

@@ -25,7 +25,7 @@ const flag = z.boolean().default(false);
 function orJson<Output>(schema: z.ZodType<Output>): z.ZodType<Output> {
   const parsed = (value: unknown, context: z.RefinementCtx): unknown => {
     if (typeof value !== 'string') return value;
-    const excess = jsonExcess(Buffer.from(value), JSON_LIMITS.usual);
+    const excess = jsonExcess(Buffer.from(value), JSON_LIMITS.message);
     try {
       if (excess === undefined) return JSON.parse(value);
       context.addIssue(excess);

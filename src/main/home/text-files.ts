@@ -2,10 +2,13 @@ import { randomUUID } from 'node:crypto';
 import fs from 'node:fs';
 import path from 'node:path';
 import { messageOf, StagecoachError } from '../../shared/errors.ts';
+import type { JsonLimits } from '../../shared/json-limits.ts';
 import { renameSync } from './rename.ts';
+import { checkJsonLimits, checkTextSize } from './text-limits.ts';
 
 /** Reads text as editors save it: UTF-8 or UTF-16, with a byte-order mark or without. */
 export function readText(file: string): string {
+  checkTextSize(`"${path.basename(file)}"`, fs.statSync(file).size);
   const bytes = fs.readFileSync(file);
   const [first, second] = bytes;
   const isLittleEndian = (first === 0xff && second === 0xfe) || second === 0;
@@ -19,12 +22,18 @@ export function readText(file: string): string {
   }
 }
 
+interface JsonOptions {
+  readonly shownName?: string;
+  readonly parse?: (text: string) => unknown;
+  readonly limits?: JsonLimits;
+}
+
 export function readJson(
   file: string,
-  shownName = file,
-  parse: (text: string) => unknown = JSON.parse,
+  { shownName = file, parse = JSON.parse, limits }: JsonOptions = {},
 ): unknown {
   const text = readText(file);
+  checkJsonLimits(`"${shownName}"`, text, limits);
   try {
     return parse(text);
   } catch (error) {

@@ -11,6 +11,7 @@ import {
 import { StagecoachError } from '../../shared/errors.ts';
 import { formatExactSize, formatSize, MIB } from '../../shared/sizes.ts';
 import type { Home } from '../home/home.ts';
+import { checkJsonLimits } from '../home/text-limits.ts';
 import type { Handlers } from './commands.ts';
 
 const FOLDER = 'conversations';
@@ -56,7 +57,8 @@ async function list(home: Home): Promise<ConversationSummary[]> {
 
 /** At a limit it refuses: no chat is ever deleted to make room. */
 function save(home: Home, conversation: Conversation): void {
-  const bytes = Buffer.byteLength(JSON.stringify(conversation));
+  const text = JSON.stringify(conversation);
+  const bytes = Buffer.byteLength(text);
   if (bytes > LARGEST_BYTES) {
     throw new StagecoachError(
       'invalid_request',
@@ -64,6 +66,8 @@ function save(home: Home, conversation: Conversation): void {
       'Go on in a new chat.',
     );
   }
+  // What is saved must open again.
+  checkJsonLimits('This chat', text);
   const file = fileOf(conversation.id);
   if (!fs.existsSync(home.path(file)) && storedIds(home).length >= MOST_CONVERSATIONS) {
     throw new StagecoachError(

@@ -10,6 +10,7 @@ import {
 } from 'onnx-buf';
 import { HIDDEN_STATE } from '../../shared/decoder/step.ts';
 import { at, uniqueBy } from '../../shared/lists.ts';
+import { Allowance } from '../../shared/onnx/census.ts';
 import type { Blobs } from './blobs.ts';
 import { decodeModel } from './decode-model.ts';
 import { withHiddenState } from './hidden-state.ts';
@@ -17,8 +18,12 @@ import type { Block, Manifest } from './manifest.ts';
 import { blocksOf, portsOf, type BlockRange } from './part.ts';
 import { graphOf } from './ports.ts';
 
-export async function readBlock(blobs: Blobs, block: Block): Promise<ModelProto> {
-  return decodeModel(await blobs.read(block.graph.hash));
+export async function readBlock(
+  blobs: Blobs,
+  block: Block,
+  allowance?: Allowance,
+): Promise<ModelProto> {
+  return decodeModel(await blobs.read(block.graph.hash), allowance);
 }
 
 /** The name of the logits, if the range has a language model's head. */
@@ -46,7 +51,9 @@ export async function composeModel(
   range: BlockRange,
 ): Promise<ModelProto> {
   const models: ModelProto[] = [];
-  for (const block of blocksOf(manifest, range)) models.push(await readBlock(blobs, block));
+  const allowance = new Allowance();
+  for (const block of blocksOf(manifest, range))
+    models.push(await readBlock(blobs, block, allowance));
   const logits = headLogits(manifest, range);
   if (logits) models.push(...models.splice(-1).map((head) => withHiddenState(head, logits)));
   if (models.length === 1) return at(models, 0);

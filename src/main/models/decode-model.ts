@@ -2,6 +2,8 @@ import { setImmediate } from 'node:timers/promises';
 import { create, mergeFromBinary } from '@bufbuild/protobuf';
 import { BinaryReader, WireType } from '@bufbuild/protobuf/wire';
 import { GraphProtoSchema, ModelProtoSchema, type GraphProto, type ModelProto } from 'onnx-buf';
+import { census, type Allowance } from '../../shared/onnx/census.ts';
+import { unreadableModel } from '../../shared/onnx/model-file.ts';
 
 const SLICE_ITEMS = 500;
 const GRAPH_FIELD = ModelProtoSchema.field.graph.number;
@@ -11,9 +13,21 @@ const KNOWN_ONLY = { readUnknownFields: false };
  * Reads a model a slice in each turn of the event loop: a large graph read at once would stall the
  * host for over 100 ms. Fields that ONNX's schema doesn't have are dropped.
  */
-export async function decodeModel(bytes: Uint8Array): Promise<ModelProto> {
+export async function decodeModel(bytes: Uint8Array, allowance?: Allowance): Promise<ModelProto> {
+  try {
+    const walk = census(ModelProtoSchema, bytes, allowance);
+    while (!walk.next().done) await setImmediate();
+    return await decodeInSlices(bytes);
+  } catch (error) {
+    throw unreadableModel("A block's graph", error);
+  }
+}
+
+async function decodeInSlices(bytes: Uint8Array): Promise<ModelProto> {
   const model = create(ModelProtoSchema);
-  for (const reader = new BinaryReader(bytes); reader.pos < reader.len;) {
+  const reader = new BinaryReader(bytes);
+  for (let count = 1; reader.pos < reader.len; count++) {
+    if (count % SLICE_ITEMS === 0) await setImmediate();
     const start = reader.pos;
     const [field, type] = reader.tag();
     if (field === GRAPH_FIELD && type === WireType.LengthDelimited) {
@@ -23,6 +37,7 @@ export async function decodeModel(bytes: Uint8Array): Promise<ModelProto> {
       mergeFromBinary(ModelProtoSchema, model, bytes.subarray(start, reader.pos), KNOWN_ONLY);
     }
   }
+  if (!model.graph) throw new Error('it holds no graph');
   return model;
 }
 

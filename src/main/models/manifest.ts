@@ -1,11 +1,12 @@
 import { z } from 'zod';
 import { cacheSchema, feedSchema } from '../../shared/decoder/layout.ts';
-import { parseOrThrow } from '../../shared/errors.ts';
+import { messageOf, parseOrThrow, StagecoachError } from '../../shared/errors.ts';
 import { sum, uniqueBy } from '../../shared/lists.ts';
 import { deviceSchema } from '../../shared/protocol/providers.ts';
 import { dtypeSchema, tensorInfoSchema } from '../../shared/tensor.ts';
+import { checkJsonLimits } from '../home/text-limits.ts';
 
-export const hashSchema = z.string().regex(/^[0-9a-f]{64}$/);
+export const hashSchema = z.string().regex(/^[0-9a-f]{64}$/, { abort: true });
 
 /** A stored file, named by its SHA-256. */
 export const blobSchema = z.object({ hash: hashSchema, bytes: z.int().nonnegative() });
@@ -19,7 +20,7 @@ const footprintSchema = z.object({
   /** The private copies that it makes of weights. */
   packed_bytes: size,
   /** The indexes of the weights that it reads from their files, which blocks share. */
-  mapped: z.array(z.int().nonnegative()),
+  mapped: z.array(z.int().nonnegative({ abort: true })),
   /** The most that one weight takes on top while it is packed, or unpacked again for a run. */
   loading_bytes: size,
   unpacking_bytes: size,
@@ -49,7 +50,10 @@ export const placementRulesSchema = z.object({
   min_fraction_on_target: z.number().min(0).max(1).optional(),
   tolerance: z.number().nonnegative().optional(),
   shapes: z
-    .record(z.string(), z.union([z.int().positive(), z.array(z.int().nonnegative())]))
+    .record(
+      z.string(),
+      z.union([z.int().positive(), z.array(z.int().nonnegative({ abort: true }))]),
+    )
     .optional(),
 });
 
@@ -61,6 +65,7 @@ const stageSchema = placementRulesSchema.extend({
 });
 export type NamedStage = z.infer<typeof stageSchema>;
 
+export const MAX_EDGES = 10_000;
 export const edgeSchema = z.object({ from: z.string(), to: z.string() });
 export type Edge = z.infer<typeof edgeSchema>;
 
@@ -114,7 +119,7 @@ export const manifestSchema = z.discriminatedUnion('kind', [
     ...ports,
     /** One for each block, in an order that can run. */
     stages: z.array(stageSchema),
-    edges: z.array(edgeSchema),
+    edges: z.array(edgeSchema).max(MAX_EDGES),
   }),
   z.object({
     kind: z.literal('language'),
@@ -151,11 +156,18 @@ export interface Model<Kind extends Manifest = Manifest> {
 }
 
 export function parseManifest(id: string, bytes: Uint8Array): Manifest {
-  return parseOrThrow(manifestSchema, JSON.parse(new TextDecoder().decode(bytes)), {
-    code: 'manifest_invalid',
-    subject: `The manifest of model ${id}`,
-    remedy: 'Update Stagecoach on every host, or add the model again.',
-  });
+  const subject = `The manifest of model ${id}`;
+  const remedy = 'Update Stagecoach on every host, or add the model again.';
+  const text = new TextDecoder().decode(bytes);
+  checkJsonLimits(subject, text);
+  let json: unknown;
+  try {
+    json = JSON.parse(text);
+  } catch (error) {
+    const message = `${subject} is not valid JSON: ${messageOf(error)}.`;
+    throw new StagecoachError('manifest_invalid', message, remedy);
+  }
+  return parseOrThrow(manifestSchema, json, { code: 'manifest_invalid', subject, remedy });
 }
 
 export function textFilesOf(manifest: Manifest): BlobRef[] {

@@ -1,7 +1,11 @@
 import type { ModelProto, TensorProto } from 'onnx-buf';
 import { StagecoachError } from '../../shared/errors.ts';
+import { at } from '../../shared/lists.ts';
 import { externalDataOf, nodesIn, tensorsIn } from '../../shared/onnx/walk.ts';
-import type { Block, Manifest } from './manifest.ts';
+import { formatSize, GIB } from '../../shared/sizes.ts';
+import { MAX_TEXT_BYTES } from '../home/text-limits.ts';
+import { textFilesOf, totalBytes, type Block, type Manifest } from './manifest.ts';
+import { checkWiring } from './wiring.ts';
 
 /** ONNX's own operator sets. Each operator in them is a function of its inputs alone. */
 const STANDARD_DOMAINS = ['', 'ai.onnx', 'ai.onnx.ml'];
@@ -26,6 +30,7 @@ export function refuseGraph(reason: string): StagecoachError {
 
 /** Above any that import makes. The time of a plan grows with their square. */
 const MAX_BLOCKS = { language: 202, graph: 512, stage_graph: 512 };
+const MAX_GRAPH_BYTES = GIB;
 
 /** Throws unless a peer's model is cut as import cuts one, which plans rely on. */
 export function checkPeerManifest(manifest: Manifest): Manifest {
@@ -38,7 +43,27 @@ export function checkPeerManifest(manifest: Manifest): Manifest {
     blocks.every(({ caches }, index) => caches.length === (isEnd(index) ? 0 : 2));
   if (kind === 'language' && blocks.length > 1 && !isLayered)
     throw refuseGraph('its blocks are not an embedding, layers and a head');
+  checkSizes(manifest);
+  if (manifest.kind === 'stage_graph') checkStages(manifest);
   return manifest;
+}
+
+/** Of the files that are read whole. */
+function checkSizes(manifest: Manifest): void {
+  const whole = manifest.kind === 'graph' ? (manifest.whole?.graph.bytes ?? 0) : 0;
+  if (Math.max(whole, totalBytes(manifest.blocks.map(({ graph }) => graph))) > MAX_GRAPH_BYTES)
+    throw refuseGraph(`it has over ${formatSize(MAX_GRAPH_BYTES)} besides its weights`);
+  if (textFilesOf(manifest).some(({ bytes }) => bytes > MAX_TEXT_BYTES))
+    throw refuseGraph(`its tokenizer has over ${formatSize(MAX_TEXT_BYTES)}`);
+}
+
+function checkStages({ blocks, stages, edges }: Extract<Manifest, { kind: 'stage_graph' }>): void {
+  if (stages.length !== blocks.length)
+    throw refuseGraph(`it has ${stages.length} stages for ${blocks.length} blocks`);
+  checkWiring(
+    stages.map(({ name }, index) => ({ ...at(blocks, index), name })),
+    edges,
+  );
 }
 
 /** Throws unless a peer's block uses only listed operators, and reads only its own weights. */

@@ -21,7 +21,9 @@ export function infoOf(value: ValueInfoProto): TensorInfo {
   const type = value.type?.value;
   const dimensions = type?.case === 'tensorType' ? type.value.shape?.dim : undefined;
   const shape = dimensions?.map(({ value: size }) => {
-    if (size.case === 'dimValue') return size.value < 0n ? null : Number(size.value);
+    // Exporters write -1, or the largest int64, for a size that is free.
+    if (size.case === 'dimValue')
+      return size.value < 0n || size.value > Number.MAX_SAFE_INTEGER ? null : Number(size.value);
     return size.case === 'dimParam' && size.value !== '' ? size.value : null;
   });
   return {

@@ -45,14 +45,14 @@ export function checkWiring(stages: readonly StagePorts[], edges: readonly Edge[
   const inputs = new Map<string, TensorInfo>();
   const outputs: TensorInfo[] = [];
   const fed = new Set<string>();
+  const [takerAt, giverAt] = [portFinder(stages, 'inputs'), portFinder(stages, 'outputs')];
   for (const { from, to } of edges) {
     if (fed.has(to)) throw invalidManifest(`two edges lead to "${to}"`);
     fed.add(to);
     const source = splitEnd(from);
     const target = splitEnd(to);
-    const taken = target.stage === 'output' ? undefined : portAt(stages, to, 'inputs');
-    const given =
-      source.stage === 'input' ? inputs.get(source.tensor) : portAt(stages, from, 'outputs');
+    const taken = target.stage === 'output' ? undefined : takerAt(to);
+    const given = source.stage === 'input' ? inputs.get(source.tensor) : giverAt(from);
     if (given && taken && !canFeed(given, taken)) {
       const what = given.dtype === taken.dtype ? 'shape' : 'type';
       throw invalidManifest(
@@ -77,19 +77,24 @@ export function checkWiring(stages: readonly StagePorts[], edges: readonly Edge[
   return { order, inputs: [...inputs.values()], outputs };
 }
 
-function portAt(
-  stages: readonly StagePorts[],
-  end: string,
-  side: 'inputs' | 'outputs',
-): TensorInfo {
-  const { stage: stageName, tensor } = splitEnd(end);
+type Side = 'inputs' | 'outputs';
+
+function portFinder(stages: readonly StagePorts[], side: Side): (end: string) => TensorInfo {
+  const ports = new Map(
+    stages.flatMap((stage) =>
+      stage[side].map((port) => [`${stage.name}.${port.name}`, port] as const),
+    ),
+  );
+  return (end) => ports.get(end) ?? refuseEnd(stages, end, side);
+}
+
+function refuseEnd(stages: readonly StagePorts[], end: string, side: Side): never {
+  const { stage: stageName } = splitEnd(end);
   const names = (items: readonly { name: string }[]): string =>
     items.map(({ name }) => name).join(', ');
   const stage = stages.find(({ name }) => name === stageName);
   if (!stage)
     throw invalidManifest(`"${end}" names an unknown stage`, `The stages are: ${names(stages)}.`);
-  const port = stage[side].find(({ name }) => name === tensor);
-  if (port) return port;
   throw invalidManifest(
     `"${end}" names an unknown tensor`,
     `The ${side} of ${stageName} are: ${names(stage[side])}.`,
@@ -97,6 +102,8 @@ function portAt(
 }
 
 function runOrder(names: readonly string[], edges: readonly Edge[]): string[] {
+  const feeders = new Map(names.map((name) => [name, new Set<string>()]));
+  for (const { from, to } of edges) feeders.get(splitEnd(to).stage)?.add(splitEnd(from).stage);
   const order = new Set<string>();
   const visit = (name: string, path: readonly string[]): void => {
     if (name === 'input' || order.has(name)) return;
@@ -107,9 +114,8 @@ function runOrder(names: readonly string[], edges: readonly Edge[]): string[] {
         'Loop over a stage from a script instead.',
       );
     }
-    for (const { from, to } of edges) {
-      if (splitEnd(to).stage === name) visit(splitEnd(from).stage, [...path, name]);
-    }
+    const longer = [...path, name];
+    for (const feeder of feeders.get(name) ?? []) visit(feeder, longer);
     order.add(name);
   };
   for (const name of names) visit(name, []);

@@ -1,7 +1,9 @@
 import { isAscii, isUtf8 } from 'node:buffer';
 import { on } from 'node:events';
+import fs from 'node:fs';
 import type { Readable } from 'node:stream';
 import { promisify } from 'node:util';
+import { crc32 } from 'node:zlib';
 import yauzl from 'yauzl';
 
 export interface ZipEntry {
@@ -9,8 +11,13 @@ export interface ZipEntry {
   readonly name: string;
   /** Reading fails if the entry unpacks to more. */
   readonly bytes: number;
-  open(): Promise<Readable>;
+  /** Fails at the end if the content is not what was packed. */
+  read(): AsyncGenerator<Buffer>;
 }
+
+const MAX_ENTRIES = 20_000;
+/** Each part of a name becomes a folder. */
+const MAX_NAME_PARTS = 32;
 
 const openZip = promisify<string, yauzl.Options, yauzl.ZipFile>(yauzl.open);
 
@@ -30,16 +37,32 @@ export async function withZip<Result>(
 ): Promise<Result> {
   const zip = await openZip(file, { autoClose: false });
   try {
+    if (zip.entryCount > MAX_ENTRIES)
+      throw new Error(`it has ${zip.entryCount} entries, and the limit is ${MAX_ENTRIES}`);
+    let unclaimedBytes = fs.statSync(file).size;
     const entries: ZipEntry[] = [];
     const openEntry = promisify<yauzl.Entry, Readable>(zip.openReadStream.bind(zip));
     for await (const [entry] of on(zip, 'entry', { close: ['end'] }) as AsyncIterable<
       [yauzl.Entry]
     >) {
       if (entry.fileName.endsWith('/')) continue;
+      const name = nameOf(entry);
+      if (name.split('/').length > MAX_NAME_PARTS)
+        throw new Error(`a path in it has more than ${MAX_NAME_PARTS} parts`);
+      // Entries that share their bytes could unpack to any multiple of the file's size.
+      unclaimedBytes -= entry.compressedSize;
+      if (unclaimedBytes < 0) throw new Error('its entries claim more bytes than it has');
       entries.push({
-        name: nameOf(entry),
+        name,
         bytes: entry.uncompressedSize,
-        open: () => openEntry(entry),
+        async *read() {
+          let checksum = 0;
+          for await (const chunk of (await openEntry(entry)) as AsyncIterable<Buffer>) {
+            checksum = crc32(chunk, checksum);
+            yield chunk;
+          }
+          if (checksum !== entry.crc32) throw new Error(`"${name}" in it fails its checksum`);
+        },
       });
     }
     return await use(entries);

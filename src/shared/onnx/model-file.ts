@@ -3,13 +3,15 @@ import path from 'node:path';
 import { create, fromBinary, toBinary } from '@bufbuild/protobuf';
 import { BinaryWriter, WireType } from '@bufbuild/protobuf/wire';
 import { ModelProtoSchema, TensorProtoSchema, type ModelProto } from 'onnx-buf';
-import { codeOf, messageOf, StagecoachError } from '../errors.ts';
-import { KIB } from '../sizes.ts';
+import { isSystemError, messageOf, StagecoachError } from '../errors.ts';
+import { GIB, KIB } from '../sizes.ts';
+import { Allowance, COSTS, MAX_DEPTH, Oversized, takeCensus } from './census.ts';
 import { externalFields } from './walk.ts';
 
 /** Smaller tensors stay inside the graph: shape inference must be able to read shapes and axes. */
 export const INLINE_LIMIT_BYTES = 4 * KIB;
-const MAX_DEPTH = 100;
+/** Protobuf's own limit. Code that a vendor has compiled into a graph can come near it. */
+const MAX_OUTLINE_BYTES = 2 * GIB - 1;
 const WINDOW_BYTES = 64 * KIB;
 
 type Message = 'model' | 'graph' | 'node' | 'attribute' | 'function' | 'tensor';
@@ -36,23 +38,37 @@ export function readModelFile(file: string, shownName = path.basename(file)): Mo
   try {
     const reader = new OutlineReader(descriptor, path.basename(shownName));
     const outline = reader.outline('model', 0, fs.fstatSync(descriptor).size, 0);
+    takeCensus(ModelProtoSchema, outline);
     const model = fromBinary(ModelProtoSchema, outline, { readUnknownFields: false });
     if (!model.graph) throw new Error('it holds no graph');
     if (model.opsetImport.length === 0) throw new Error('it is truncated before its operator sets');
     return model;
   } catch (error) {
-    if (codeOf(error) !== undefined) throw error;
-    throw new StagecoachError(
-      'file_damaged',
-      `"${shownName}" is not a whole ONNX model: ${messageOf(error)}.`,
-      'Download or export it again.',
-    );
+    throw isSystemError(error) ? error : unreadableModel(`"${shownName}"`, error);
   } finally {
     fs.closeSync(descriptor);
   }
 }
 
+/** Words what a reader of ONNX has thrown. */
+export function unreadableModel(subject: string, error: unknown): StagecoachError {
+  return error instanceof Oversized
+    ? new StagecoachError(
+        'file_unreadable',
+        `${subject} is too large to read: ${error.message}.`,
+        'Export it in smaller graphs, or with its weights as external data.',
+      )
+    : new StagecoachError(
+        'file_damaged',
+        `${subject} is not a whole ONNX model: ${messageOf(error)}.`,
+        'Download or export it again.',
+      );
+}
+
 class OutlineReader {
+  /** Spent more slowly than by the census, which follows. It ends the walk of a huge file early. */
+  private readonly allowance = new Allowance();
+  private keptBytes = 0;
   private window: Uint8Array = new Uint8Array();
   private windowStart = 0;
   private position = 0;
@@ -64,7 +80,7 @@ class OutlineReader {
 
   /** The bytes of the message between two offsets, with its large tensors' data left out. */
   outline(message: Message, start: number, end: number, depth: number): Uint8Array {
-    if (depth > MAX_DEPTH) throw new Error(`it nests more than ${MAX_DEPTH} messages`);
+    if (depth > MAX_DEPTH) throw new Oversized(`it nests more than ${MAX_DEPTH} messages`);
     const writer = new BinaryWriter();
     for (let fieldStart = start; fieldStart < end;) {
       this.position = fieldStart;
@@ -77,6 +93,7 @@ class OutlineReader {
         throw new Error(`it is truncated: a part that needs ${fieldEnd} bytes has only ${end}`);
       }
       const nested = NESTED[message][field];
+      this.allowance.spend(nested ? COSTS.message : COSTS.number);
       if (length > INLINE_LIMIT_BYTES && nested) {
         const inner = this.outline(nested, valueStart, fieldEnd, depth + 1);
         writer.tag(field, WireType.LengthDelimited).bytes(inner);
@@ -93,6 +110,9 @@ class OutlineReader {
         );
         return writer.raw(rest).raw(toBinary(TensorProtoSchema, pointer)).finish();
       } else {
+        this.keptBytes += fieldEnd - fieldStart;
+        if (this.keptBytes > MAX_OUTLINE_BYTES)
+          throw new Oversized('it has 2 GiB or more besides its weights');
         writer.raw(this.read(fieldStart, fieldEnd - fieldStart));
       }
       fieldStart = fieldEnd;
@@ -115,7 +135,8 @@ class OutlineReader {
   private varint(): number {
     let value = 0;
     for (let shift = 0; shift < 70; shift += 7) {
-      const byte = this.read(this.position++, 1)[0];
+      const byte = this.window[this.position - this.windowStart] ?? this.read(this.position, 1)[0];
+      this.position++;
       if (byte === undefined) throw new Error('it is truncated inside a number');
       value += (byte & 0x7f) * 2 ** shift;
       if (byte < 0x80) return value;

@@ -85,7 +85,7 @@ export function encodeFrame(frame: Frame): Uint8Array[] {
 export function decodeHeader(bytes: Uint8Array, maxTensorBytes: number): FrameHeader {
   // JSON starts with an ASCII character, and a MessagePack map never does.
   const isPacked = (bytes[0] ?? 0) >= 0x80;
-  const excess = isPacked ? undefined : jsonExcess(bytes, JSON_LIMITS.usual);
+  const excess = isPacked ? undefined : jsonExcess(bytes, JSON_LIMITS.message);
   if (excess) throw badFrame(`its header is over a limit: ${excess}`);
   let value: unknown;
   try {

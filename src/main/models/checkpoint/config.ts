@@ -1,7 +1,14 @@
 import { z } from 'zod';
 import { parseOrThrow, StagecoachError } from '../../../shared/errors.ts';
+import { MAX_LAYERS } from '../cut/decoder-ports.ts';
+import { MAX_ROW_WIDTH } from './safetensors.ts';
+
+const MAX_HEAD_SIZE = 4096;
+/** Positions times head size. Each of the two rotary tables, made in memory, then has 1 GiB. */
+const MAX_ROTARY_SIZE = 2 ** 29;
 
 const size = z.int().positive();
+const width = size.max(MAX_ROW_WIDTH);
 const ropeSchema = z.object({
   rope_type: z.string().nullish(),
   type: z.string().nullish(),
@@ -14,11 +21,11 @@ const ropeSchema = z.object({
 });
 
 const configSchema = z.object({
-  hidden_size: size,
-  intermediate_size: size,
-  num_hidden_layers: size.max(1024),
-  num_attention_heads: size,
-  num_key_value_heads: size.nullish(),
+  hidden_size: width,
+  intermediate_size: width,
+  num_hidden_layers: size.max(MAX_LAYERS),
+  num_attention_heads: width,
+  num_key_value_heads: width.nullish(),
   head_dim: size.nullish(),
   max_position_embeddings: size.max(2 ** 24).default(2048),
   rms_norm_eps: z.number().positive().default(1e-6),
@@ -111,7 +118,13 @@ export function architectureOf(json: unknown): Architecture {
   const heads = config.num_attention_heads;
   const headSize =
     config.head_dim ?? family.defaultHeadSize ?? Math.floor(config.hidden_size / heads);
-  if (headSize % 8 !== 0) throw unsupported('head_dim', headSize, 'multiples of 8');
+  if (headSize % 8 !== 0 || headSize < 8 || headSize > MAX_HEAD_SIZE)
+    throw unsupported('head_dim', headSize, `multiples of 8, up to ${MAX_HEAD_SIZE}`);
+  const mostPositions = Math.floor(MAX_ROTARY_SIZE / headSize);
+  if (config.max_position_embeddings > mostPositions) {
+    const supported = `up to ${mostPositions} for heads of ${headSize}`;
+    throw unsupported('max_position_embeddings', config.max_position_embeddings, supported);
+  }
   return {
     hiddenSize: config.hidden_size,
     mlpSize: config.intermediate_size,

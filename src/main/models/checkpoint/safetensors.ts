@@ -5,11 +5,15 @@ import { StagecoachError } from '../../../shared/errors.ts';
 import { at } from '../../../shared/lists.ts';
 import { MIB } from '../../../shared/sizes.ts';
 import { floatsFromHalves } from '../../../shared/tensor-values.ts';
-import { elementCount } from '../../../shared/tensor.ts';
+import { elementCount, isShape } from '../../../shared/tensor.ts';
+import { checkJsonLimits } from '../../home/text-limits.ts';
 import { readRange } from '../blobs.ts';
 
 const MAX_HEADER_BYTES = 100 * MIB;
+const MAX_TENSORS = 100_000;
 const PIECE_ELEMENTS = 2 ** 20;
+/** A row is converted whole. */
+export const MAX_ROW_WIDTH = PIECE_ELEMENTS;
 
 const halvesIn = (bytes: Buffer): Uint16Array => new Uint16Array(bytes.buffer, 0, bytes.length / 2);
 
@@ -37,7 +41,7 @@ function floatsFromBrainFloats(halves: Uint16Array): Float32Array {
 const count = z.int().nonnegative();
 const entrySchema = z.object({
   dtype: z.string(),
-  shape: z.array(count),
+  shape: z.array(z.number()).refine(isShape),
   data_offsets: z.tuple([count, count]),
 });
 
@@ -95,15 +99,20 @@ export async function readSafetensors(file: string, shownName: string): Promise<
       `it is truncated or no such file (a header of ${headerBytes} bytes in ${fileBytes})`,
     );
   }
+  const header = (await read(8, headerBytes)).toString();
+  checkJsonLimits(`The header of "${shownName}"`, header);
   let entries: [string, z.infer<typeof entrySchema>][];
   try {
-    entries = Object.entries(JSON.parse((await read(8, headerBytes)).toString()) as object)
+    entries = Object.entries(JSON.parse(header) as object)
       .filter(([name]) => name !== '__metadata__')
       .map(([name, entry]) => [name, entrySchema.parse(entry)]);
   } catch {
     throw damaged('its header is no list of tensors');
   }
+  if (entries.length > MAX_TENSORS)
+    throw damaged(`it has ${entries.length} tensors, and the limit is ${MAX_TENSORS}`);
 
+  let unclaimedBytes = fileBytes - 8 - headerBytes;
   return entries.map(([name, { dtype, shape, data_offsets: offsets }]) => {
     const format = FORMATS.get(dtype);
     if (!format) {
@@ -122,6 +131,12 @@ export async function readSafetensors(file: string, shownName: string): Promise<
         `it is truncated: "${name}" needs ${start + length} bytes, and it has ${fileBytes}`,
       );
     }
+    if (length === 0) throw damaged(`"${name}" has no values`);
+    if (rowWidthOf(shape) > MAX_ROW_WIDTH)
+      throw damaged(`the rows of "${name}" have more than ${MAX_ROW_WIDTH} values`);
+    // Tensors that share their bytes could convert to any multiple of the file's size.
+    unclaimedBytes -= length;
+    if (unclaimedBytes < 0) throw damaged('its tensors overlap');
     return tensorAt(name, shape, file, start, format);
   });
 }

@@ -3,6 +3,9 @@ import type { CacheInfo, FeedInfo } from '../../../shared/decoder/layout.ts';
 import type { Dtype, TensorInfo } from '../../../shared/tensor.ts';
 import { portsOfGraph } from '../ports.ts';
 
+/** Cutting goes over a whole graph once for each. */
+export const MAX_LAYERS = 1024;
+
 /** What a decoder calls its tensors; `%d` stands for the layer. */
 export const USUAL_NAMES = {
   input_ids: 'input_ids',
@@ -64,6 +67,7 @@ export function decoderPorts(
 
   const layers: CacheInfo[][] = [];
   while (unused.has(names.past_key_names.replace('%d', String(layers.length)))) {
+    if (layers.length === MAX_LAYERS) throw new Undrivable(`it has more than ${MAX_LAYERS} layers`);
     layers.push([cacheOf('key', layers.length), cacheOf('value', layers.length)]);
   }
   if (layers.length === 0) return undefined;

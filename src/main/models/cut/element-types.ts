@@ -59,41 +59,51 @@ export function elementTypes(graph: GraphProto, outer?: TypeOf): Map<string, num
     if (type !== undefined) types.set(value.name, type);
   }
   for (const node of graph.node) {
+    const typeOfOutput = outputTypes(node, typeOf);
     node.output.forEach((name, index) => {
-      const type = types.get(name) ?? outputType(node, index, typeOf);
+      const type = types.get(name) ?? typeOfOutput(index);
       if (type !== undefined && name !== '') types.set(name, type);
     });
   }
   return types;
 }
 
-function outputType(node: NodeProto, index: number, typeOf: TypeOf): number | undefined {
+/** A node is looked into once, however many outputs it has. */
+function outputTypes(node: NodeProto, typeOf: TypeOf): (index: number) => number | undefined {
   const { opType, domain } = node;
   // A model's own function may share a name with any operator.
-  if (!['', 'ai.onnx', 'com.microsoft'].includes(domain)) return undefined;
+  if (!['', 'ai.onnx', 'com.microsoft'].includes(domain)) return () => undefined;
+  const all = (type: number | undefined) => (): number | undefined => type;
   const stated = attributeNamed(node, 'output_dtype')?.i;
-  if (stated) return Number(stated);
+  if (stated) return all(typeNumbered(stated));
   const typeOfInput = (position: number): number | undefined => typeOf(node.input[position] ?? '');
   switch (opType) {
     case 'Cast':
-      return Number(attributeNamed(node, 'to')?.i);
+      return all(typeNumbered(attributeNamed(node, 'to')?.i ?? 0n));
     case 'Constant':
-      return attributeNamed(node, 'value')?.t?.dataType;
+      return all(attributeNamed(node, 'value')?.t?.dataType);
     case 'ConstantOfShape':
-      return attributeNamed(node, 'value')?.t?.dataType ?? Type.FLOAT;
+      return all(attributeNamed(node, 'value')?.t?.dataType ?? Type.FLOAT);
     case 'DynamicQuantizeLinear':
-      return index === 1 ? Type.FLOAT : Type.UINT8;
+      return (index) => (index === 1 ? Type.FLOAT : Type.UINT8);
     case 'If': {
       const branch = attributeNamed(node, 'then_branch')?.g;
-      return branch && elementTypes(branch, typeOf).get(branch.output[index]?.name ?? '');
+      const inner = branch && elementTypes(branch, typeOf);
+      return (index) => inner?.get(branch?.output[index]?.name ?? '');
     }
     case 'Loop':
-      return typeOfInput(index + 2);
-    default: {
-      const isResidualSum = opType.startsWith('Skip') && index === 3;
-      if (index > 0 && opType !== 'Split' && !isResidualSum) return undefined;
-      const source = KEEP_TYPE.has(opType) ? 0 : TYPE_OF_INPUT.get(opType);
-      return source === undefined ? FIXED_TYPE.get(opType) : typeOfInput(source);
-    }
+      return (index) => typeOfInput(index + 2);
+    default:
+      return (index) => {
+        const isResidualSum = opType.startsWith('Skip') && index === 3;
+        if (index > 0 && opType !== 'Split' && !isResidualSum) return undefined;
+        const source = KEEP_TYPE.has(opType) ? 0 : TYPE_OF_INPUT.get(opType);
+        return source === undefined ? FIXED_TYPE.get(opType) : typeOfInput(source);
+      };
   }
+}
+
+/** A declaration holds its type as an int32. */
+function typeNumbered(value: bigint): number | undefined {
+  return value > 0n && value < 2n ** 31n ? Number(value) : undefined;
 }

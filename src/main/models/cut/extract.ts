@@ -43,7 +43,8 @@ export function extractBlocks(
   return contents.map(({ group, nodes, needed }) => {
     const inputs = needed.filter((name) => !stored.has(name) || replaceable.has(name));
     const outputs = group.flatMap(writesOf).filter((name) => wanted.has(name));
-    const inner = new Set(nodes.flatMap(writesOf).filter((name) => !outputs.includes(name)));
+    const inner = new Set(nodes.flatMap(writesOf));
+    for (const name of outputs) inner.delete(name);
     const block: GraphProto = {
       ...graph,
       node: nodes,

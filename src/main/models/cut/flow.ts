@@ -68,7 +68,8 @@ export class Flow {
       const node = this.producerOf(next);
       if (!node || seen.has(node)) continue;
       seen.add(node);
-      stack.push(node, ...follow(node).toReversed());
+      stack.push(node);
+      for (const name of follow(node).toReversed()) stack.push(name);
     }
     return order;
   }
@@ -86,9 +87,12 @@ export class Flow {
     passes: (node: NodeProto) => boolean = () => true,
   ): Set<string> {
     const reached = new Set(names);
+    const seen = new Set<NodeProto>();
     for (const name of reached) {
-      for (const node of this.readersOf(name).filter(passes)) {
-        for (const written of writesOf(node)) reached.add(written);
+      for (const node of this.readersOf(name)) {
+        if (seen.has(node)) continue;
+        seen.add(node);
+        if (passes(node)) for (const written of writesOf(node)) reached.add(written);
       }
     }
     return reached;

@@ -21,11 +21,17 @@ export function findProjection(
   varying: ReadonlySet<string>,
   name: string,
 ): NodeProto | undefined {
-  const node = flow.producerOf(name);
-  if (!node || !varying.has(name)) return undefined;
-  if (PROJECTIONS.test(node.opType)) return node;
-  if (!ELEMENTWISE.includes(node.opType)) return undefined;
-  return node.input.map((input) => findProjection(flow, varying, input)).find(Boolean);
+  const stack = [name];
+  const seen = new Set<NodeProto>();
+  for (let next = stack.pop(); next !== undefined; next = stack.pop()) {
+    const node = flow.producerOf(next);
+    if (!node || !varying.has(next) || seen.has(node)) continue;
+    seen.add(node);
+    if (PROJECTIONS.test(node.opType)) return node;
+    if (ELEMENTWISE.includes(node.opType))
+      for (const input of node.input.toReversed()) stack.push(input);
+  }
+  return undefined;
 }
 
 /**

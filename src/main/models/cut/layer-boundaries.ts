@@ -1,5 +1,5 @@
 import type { GraphProto, NodeProto } from 'onnx-buf';
-import { at } from '../../../shared/lists.ts';
+import { at, greatest, least } from '../../../shared/lists.ts';
 import { attributeNamed, makeNode } from '../nodes.ts';
 import type { DecoderPorts } from './decoder-ports.ts';
 import { Uncuttable } from './extract.ts';
@@ -57,9 +57,9 @@ export function groupByLayer(
     nodes.flatMap((node) => (node && indexOf.get(node)) ?? []);
   const cuts = [...ports.layers, undefined].map((caches, layer) => {
     const presentsBefore = ports.layers[layer - 1]?.map(({ present }) => flow.producerOf(present));
-    const after = Math.max(...indexesOf(presentsBefore ?? flow.readersOf(tokens)));
+    const after = greatest(indexesOf(presentsBefore ?? flow.readersOf(tokens)));
     const pastReaders = [...(pastsOf[layer] ?? [])].flatMap((name) => flow.readersOf(name));
-    const until = caches ? Math.min(...indexesOf(pastReaders)) : spine.length - 1;
+    const until = caches ? least(indexesOf(pastReaders)) : spine.length - 1;
     return bestGap(gaps.slice(after + 1, until + 1), caches === undefined, layer);
   });
   return splitAt(graph, spine, cuts);
@@ -98,10 +98,11 @@ function gapsOf(
   return spine.map((node, index) => {
     const [first = '', second = ''] = node.input;
     const needsSplit =
-      node.opType in SKIP_NORMS &&
+      Object.hasOwn(SKIP_NORMS, node.opType) &&
       live.size === 2 &&
       [first, second].every((name) => live.has(name) && lastReader.get(name) === node);
-    const producer = flow.producerOf([...live][0] ?? '');
+    const [oldest = ''] = live;
+    const producer = flow.producerOf(oldest);
     const isSum = producer?.opType === 'Add' && producer.input.every((name) => values.has(name));
     const gap = {
       index,
@@ -124,8 +125,8 @@ function gapsOf(
  * The later is the layer's end.
  */
 function bestGap(candidates: readonly Gap[], isHead: boolean, layer: number): Gap {
-  const least = Math.min(...candidates.map(({ width }) => width));
-  const narrowest = candidates.filter(({ width }) => width === least);
+  const leastWidth = least(candidates.map(({ width }) => width));
+  const narrowest = candidates.filter(({ width }) => width === leastWidth);
   const gap = narrowest.findLast(({ isResidual }) => isResidual) ?? narrowest.at(isHead ? 0 : -1);
   if (!gap) throw new Uncuttable(`nothing separates layer ${layer} from what comes before it`);
   return gap;

@@ -28,7 +28,7 @@ export function unmergeDecoder(model: ModelProto): { model: ModelProto; takesOne
     if (!branch) return outer;
     takesOneToken ||=
       maskOperators(branch) < maskOperators(attributeNamed(outer, 'else_branch')?.g);
-    initializer.push(...branch.initializer);
+    for (const tensor of branch.initializer) initializer.push(tensor);
     const renames = branch.output.flatMap(({ name }, index) => {
       const outerName = outer.output[index] ?? name;
       return outerName === name ? [] : makeNode('Identity', [name], [outerName]);

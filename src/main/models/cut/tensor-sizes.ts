@@ -38,8 +38,9 @@ export function tensorSizes(graph: GraphProto): Map<string, number> {
     const [largest = { channels: 1, places: 1 }] = inputs.sort(
       (a, b) => elementsOf(b) - elementsOf(a),
     );
+    const extent = extentAfter(node, largest, weights);
     for (const name of writesOf(node)) {
-      if (!extents.has(name)) extents.set(name, extentAfter(node, largest, weights));
+      if (!extents.has(name)) extents.set(name, extent);
     }
   }
   return new Map([...extents].map(([name, extent]) => [name, Math.ceil(elementsOf(extent))]));

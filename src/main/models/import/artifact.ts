@@ -20,13 +20,13 @@ const artifactSchema = z.object({
 class ListedFiles extends ModelFiles {
   constructor(
     private readonly all: ModelFiles,
-    private readonly listed: readonly string[],
+    private readonly listed: ReadonlySet<string>,
   ) {
     super();
   }
 
   list(): readonly string[] {
-    return this.listed;
+    return [...this.listed];
   }
 
   has(name: string): boolean {
@@ -50,7 +50,7 @@ class ListedFiles extends ModelFiles {
   }
 
   protected fetch(name: string): Promise<string> {
-    if (this.listed.includes(name)) return this.all.open(name);
+    if (this.listed.has(name)) return this.all.open(name);
     const message = `"${name}" is needed, but the manifest gives no hash for it.`;
     throw new StagecoachError('manifest_invalid', message, 'Add it to the manifest\'s "files".');
   }
@@ -66,15 +66,14 @@ export async function importArtifact(
     subject: file,
     remedy: 'docs/models.md describes the format.',
   });
-  for (const [location, expected] of Object.entries(files))
-    await verify(job, besideFile(file, location), expected);
-  const listed = {
-    ...job,
-    files: new ListedFiles(
-      job.files,
-      Object.keys(files).map((location) => besideFile(file, location)),
-    ),
-  };
+  // A path has many spellings, and its file is hashed only once.
+  const verified = new Map<string, string>();
+  for (const [location, expected] of Object.entries(files)) {
+    const name = besideFile(file, location);
+    if (verified.get(name) !== expected.toLowerCase()) await verify(job, name, expected);
+    verified.set(name, expected.toLowerCase());
+  }
+  const listed = { ...job, files: new ListedFiles(job.files, new Set(verified.keys())) };
   const graph = await importPlainGraph(
     listed,
     await ingestGraph(listed, besideFile(file, metadata.graph_file)),

@@ -1,7 +1,7 @@
 import type { ModelProto } from 'onnx-buf';
 import { z } from 'zod';
 import type { Quantization } from '../../../shared/bridge.ts';
-import { parseOrThrow } from '../../../shared/errors.ts';
+import { parseOrThrow, StagecoachError } from '../../../shared/errors.ts';
 import { sum } from '../../../shared/lists.ts';
 import { architectureOf } from '../checkpoint/config.ts';
 import { buildDecoder } from '../checkpoint/decoder-graph.ts';
@@ -11,6 +11,8 @@ import type { Job } from './job.ts';
 import { besideFile } from './model-files.ts';
 import { convertShard, joinShards, type ConvertedShard } from './shard.ts';
 
+const MAX_SHARDS = 4096;
+
 async function shardsOf({ files }: Job, file: string): Promise<string[]> {
   const index = /\.json$/i.test(file) ? file : besideFile(file, 'model.safetensors.index.json');
   if (!files.has(index)) return [file];
@@ -19,7 +21,10 @@ async function shardsOf({ files }: Job, file: string): Promise<string[]> {
     await files.json(index),
     { code: 'config_unreadable', subject: index, remedy: 'Download it again.' },
   );
-  return [...new Set(Object.values(shards))].sort().map((shard) => besideFile(index, shard));
+  const names = [...new Set(Object.values(shards).map((shard) => besideFile(index, shard)))];
+  if (names.length > 0 && names.length <= MAX_SHARDS) return names.sort();
+  const message = `"${index}" names ${names.length} files, and needs 1 to ${MAX_SHARDS}.`;
+  throw new StagecoachError('config_unreadable', message, 'Download it again.');
 }
 
 /** Turns a safetensors checkpoint into an ONNX decoder, one shard at a time. */
@@ -50,11 +55,13 @@ export async function convertCheckpoint(
 
   const text = quantization === 'none' ? 'Converting to float32' : `Quantising to ${quantization}`;
   const sizes = shards.map((shard) => files.sizeOf(shard));
+  const totalBytes = sum(sizes);
   const converted: ConvertedShard[] = [];
   for (const [index, shard] of shards.entries()) {
+    const beforeBytes = sum(sizes.slice(0, index));
     const onProgress = (share: number): void => {
-      const doneBytes = sum(sizes.slice(0, index)) + Math.floor(share * files.sizeOf(shard));
-      report({ text, done_bytes: doneBytes, total_bytes: sum(sizes) });
+      const doneBytes = beforeBytes + Math.floor(share * files.sizeOf(shard));
+      report({ text, done_bytes: doneBytes, total_bytes: totalBytes });
     };
     converted.push(await convertShard(job, shard, recipe, onProgress));
   }

@@ -1,21 +1,7 @@
 // The import program: a child process, so that the host neither stalls nor keeps the memory.
-import path from 'node:path';
-import type { ModelProto } from 'onnx-buf';
-import { StagecoachError } from '../../../shared/errors.ts';
 import { answerRequests } from '../../programs/program.ts';
-import { Blobs } from '../blobs.ts';
-import type { Manifest } from '../manifest.ts';
-import { importArtifact } from './artifact.ts';
-import { convertCheckpoint } from './checkpoint.ts';
-import { choose, type Choice } from './choose.ts';
-import { withEmbedding } from './encoder.ts';
-import type { ImportRequest, ImportResult, Job, Report } from './job.ts';
-import { importIfDecoder } from './language.ts';
-import { ingestGraph } from './onnx-graph.ts';
-import { importPlainGraph } from './plain-graph.ts';
-import { importShardTar, isTar } from './shard-tar.ts';
-import { openSource } from './source.ts';
-import { importStageGraph, proposeStageGraph } from './stage-graph.ts';
+import { importModel } from './import-model.ts';
+import type { ImportRequest, Report } from './job.ts';
 
 const REPORT_INTERVAL_MS = 100;
 
@@ -28,66 +14,4 @@ function throttle(report: Report): Report {
   };
 }
 
-async function importChoice(
-  job: Job,
-  choice: Choice,
-  { quantize, asGraph, manifest }: ImportRequest,
-  name: string,
-): Promise<{ manifest: Manifest; name?: string }> {
-  const { file } = choice;
-  if (choice.kind !== 'checkpoint' && quantize !== undefined && quantize !== 'none') {
-    throw new StagecoachError(
-      'invalid_request',
-      '--quantize is for safetensors checkpoints, and this model is ONNX.',
-      'Leave it out.',
-    );
-  }
-  const importGraph = async (model: ModelProto, note?: string): Promise<{ manifest: Manifest }> => {
-    const decoder = asGraph ? undefined : await importIfDecoder(job, model, file);
-    const graph = decoder?.kind ? decoder : await importPlainGraph(job, model);
-    const result =
-      graph.kind === 'graph' && !asGraph ? await withEmbedding(job, graph, file) : graph;
-    return {
-      manifest: {
-        ...result,
-        notes: [...new Set([note ?? [], decoder?.notes ?? [], result.notes].flat())],
-      },
-    };
-  };
-  switch (choice.kind) {
-    case 'onnx':
-      return importGraph(await ingestGraph(job, file), choice.note);
-    case 'checkpoint': {
-      const { model, note } = await convertCheckpoint(job, file, quantize);
-      return importGraph(model, note);
-    }
-    case 'artifact':
-      return importArtifact(job, file);
-    case 'stage_graph':
-      return importStageGraph(job, file, manifest ?? (await job.files.json(file)));
-    case 'several':
-      throw new StagecoachError(
-        'manifest_needed',
-        `No stagecoach.json says how these graphs connect: ${choice.graphs.join(', ')}.`,
-        'Confirm or edit the manifest that their tensors suggest, or add one graph alone.',
-        undefined,
-        await proposeStageGraph(job, file, choice.graphs, name),
-      );
-  }
-}
-
-answerRequests(async (request: ImportRequest, send: Report): Promise<ImportResult> => {
-  const report = throttle(send);
-  if (isTar(request.source)) return importShardTar(request, report);
-  const source = await openSource(request, report);
-  const job = {
-    files: source.files,
-    blobs: new Blobs(path.join(request.stagingFolder, 'blobs')),
-    report,
-  };
-  const choice = await choose(source, request);
-  const { manifest, name = source.name } = await importChoice(job, choice, request, source.name);
-  const { hash } = await job.blobs.write([Buffer.from(JSON.stringify(manifest))]);
-  source.finish?.();
-  return { id: hash, name };
-});
+answerRequests((request: ImportRequest, send: Report) => importModel(request, throttle(send)));

@@ -1,6 +1,7 @@
 import fs from 'node:fs';
 import path from 'node:path';
 import { StagecoachError } from '../../../shared/errors.ts';
+import { JSON_LIMITS } from '../../../shared/json-limits.ts';
 import { parsePythonJson } from '../../../shared/python-json.ts';
 import { readJson } from '../../home/text-files.ts';
 import { refuseImpostor } from './impostors.ts';
@@ -45,7 +46,9 @@ export abstract class ModelFiles {
   }
 
   async json(name: string): Promise<unknown> {
-    return readJson(await this.open(name), name, parsePythonJson);
+    const limits =
+      path.posix.basename(name) === 'tokenizer.json' ? JSON_LIMITS.tokenizer : JSON_LIMITS.file;
+    return readJson(await this.open(name), { shownName: name, parse: parsePythonJson, limits });
   }
 
   /** The nearest file called `baseName` in the folder of `file`, or in one above it. */

@@ -8,11 +8,16 @@ import {
   type TensorProto,
 } from 'onnx-buf';
 import { StagecoachError } from '../../../shared/errors.ts';
-import { sum } from '../../../shared/lists.ts';
-import { INLINE_LIMIT_BYTES, readModelFile } from '../../../shared/onnx/model-file.ts';
+import { sum, uniqueBy } from '../../../shared/lists.ts';
+import { Oversized } from '../../../shared/onnx/census.ts';
+import {
+  INLINE_LIMIT_BYTES,
+  readModelFile,
+  unreadableModel,
+} from '../../../shared/onnx/model-file.ts';
 import { externalDataOf, externalFields, tensorsIn } from '../../../shared/onnx/walk.ts';
-import { MIB } from '../../../shared/sizes.ts';
-import { DTYPES, dtypeOfOnnx, elementCount } from '../../../shared/tensor.ts';
+import { formatSize, GIB, MIB } from '../../../shared/sizes.ts';
+import { DTYPES, dtypeOfOnnx, elementCount, isShape, NO_SHAPE } from '../../../shared/tensor.ts';
 import { readRange, type Blobs } from '../blobs.ts';
 import type { BlobRef, Block } from '../manifest.ts';
 import { portsOfGraph } from '../ports.ts';
@@ -21,6 +26,10 @@ import { footprintOf } from './footprint.ts';
 import type { Job } from './job.ts';
 import { besideFile } from './model-files.ts';
 import { compiledFilesOf, storeCompiledFiles } from './precompiled.ts';
+
+/** Weights may share a range. Ranges that only overlap would each be read and stored. */
+const MAX_READS_OF_A_BYTE = 4;
+const MAX_INLINED_BYTES = GIB;
 
 interface Placed {
   readonly tensor: TensorProto;
@@ -35,6 +44,7 @@ export async function ingestGraph(job: Job, graphName: string): Promise<ModelPro
   const model = readModelFile(await files.open(graphName), graphName);
   model.trainingInfo = [];
   const placed = tensorsIn(model).flatMap((tensor): Placed | [] => {
+    checkShape(graphName, tensor);
     const external = externalDataOf(tensor);
     if (!external) return [];
     const { location, offset } = external;
@@ -47,16 +57,22 @@ export async function ingestGraph(job: Job, graphName: string): Promise<ModelPro
       length: external.length ?? impliedLength(tensor, files.sizeOf(name) - offset),
     };
   });
-  const totalBytes = sum(placed.map(({ length }) => length));
+  const inlined = placed.filter((entry) => !isStoredApart(entry));
+  const apart = uniqueBy(placed.filter(isStoredApart), rangeOf);
+  const totalBytes = bytesIn(inlined) + bytesIn(apart);
   const names = [...new Set(placed.map(({ name }) => name))];
-  const storedBytes = Math.min(totalBytes, sum(names.map((name) => files.sizeOf(name))));
+  const fileBytes = sum(names.map((name) => files.sizeOf(name)));
+  const storedBytes = Math.min(totalBytes, fileBytes);
   checkFreeSpace(blobs.folder, storedBytes + sum(names.map((name) => files.bytesToFetch(name))));
   const paths = new Map<string, string>();
   for (const name of names) paths.set(name, await files.open(name));
   for (const entry of placed) checkRange(entry, files.sizeOf(entry.name));
+  checkTotals(graphName, { apart: bytesIn(apart), inlined: bytesIn(inlined), files: fileBytes });
 
   let doneBytes = 0;
-  for (const { tensor, name, offset, length } of placed) {
+  const hashes = new Map<string, string>();
+  for (const entry of placed) {
+    const { tensor, name, offset, length } = entry;
     async function* chunks(): AsyncGenerator<Uint8Array> {
       for await (const chunk of readRange(paths.get(name) ?? '', offset, length)) {
         yield chunk;
@@ -64,10 +80,10 @@ export async function ingestGraph(job: Job, graphName: string): Promise<ModelPro
         report({ text: 'Storing weights', done_bytes: doneBytes, total_bytes: totalBytes });
       }
     }
-    // A list of integers may be sizes or indexes, which shape inference reads.
-    const isList = tensor.dataType === DTYPES.int64.onnx && tensor.dims.length === 1;
-    if (length > (isList ? MIB : INLINE_LIMIT_BYTES)) {
-      Object.assign(tensor, externalFields((await blobs.write(chunks())).hash, 0, length));
+    if (isStoredApart(entry)) {
+      const hash = hashes.get(rangeOf(entry)) ?? (await blobs.write(chunks())).hash;
+      hashes.set(rangeOf(entry), hash);
+      Object.assign(tensor, externalFields(hash, 0, length));
       continue;
     }
     Object.assign(tensor, { dataLocation: TensorProto_DataLocation.DEFAULT, externalData: [] });
@@ -75,6 +91,39 @@ export async function ingestGraph(job: Job, graphName: string): Promise<ModelPro
   }
   await storeCompiledFiles(job, model, graphName);
   return model;
+}
+
+const rangeOf = ({ name, offset, length }: Placed): string => `${offset}+${length} ${name}`;
+const bytesIn = (placed: readonly Placed[]): number => sum(placed.map(({ length }) => length));
+
+function isStoredApart({ tensor, length }: Placed): boolean {
+  // A list of integers may be sizes or indexes, which shape inference reads.
+  const isList = tensor.dataType === DTYPES.int64.onnx && tensor.dims.length === 1;
+  return length > (isList ? MIB : INLINE_LIMIT_BYTES);
+}
+
+function damaged(message: string): StagecoachError {
+  return new StagecoachError('file_damaged', message, 'Download or export it again.');
+}
+
+function checkShape(graphName: string, { name, dims }: TensorProto): void {
+  if (isShape(dims.map(Number))) return;
+  throw damaged(`In "${graphName}", the weight "${name}" has ${NO_SHAPE}.`);
+}
+
+function checkTotals(
+  graphName: string,
+  bytes: Record<'apart' | 'inlined' | 'files', number>,
+): void {
+  if (bytes.apart > MAX_READS_OF_A_BYTE * bytes.files) {
+    throw damaged(
+      `The weights of "${graphName}" overlap: they take ${formatSize(bytes.apart)} from files of ${formatSize(bytes.files)}.`,
+    );
+  }
+  if (bytes.inlined > MAX_INLINED_BYTES) {
+    const reason = `its small weights and lists of integers take over ${formatSize(MAX_INLINED_BYTES)}`;
+    throw unreadableModel(`"${graphName}"`, new Oversized(reason));
+  }
 }
 
 /** The length of external data that state none: what the shape needs, or else the rest of the file. */
@@ -86,10 +135,8 @@ function impliedLength({ dataType, dims }: TensorProto, restBytes: number): numb
 function checkRange({ tensor, name, offset, length }: Placed, fileBytes: number): void {
   const isRange = [offset, length].every((value) => Number.isSafeInteger(value) && value >= 0);
   if (isRange && offset + length <= fileBytes) return;
-  throw new StagecoachError(
-    'file_damaged',
+  throw damaged(
     `"${name}" is truncated: the weight "${tensor.name}" needs ${offset + length} bytes of it, and it has ${fileBytes}.`,
-    'Download or export it again.',
   );
 }
 

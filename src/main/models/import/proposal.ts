@@ -1,6 +1,9 @@
 import type { TensorInfo } from '../../../shared/tensor.ts';
 import type { Edge } from '../manifest.ts';
-import { canFeed, type StagePorts } from '../wiring.ts';
+import { canFeed, invalidManifest, type StagePorts } from '../wiring.ts';
+
+/** Each input is compared with each output. */
+const MAX_PORTS = 4096;
 
 interface End {
   readonly stage: string;
@@ -28,11 +31,27 @@ export function proposeEdges(stages: readonly StagePorts[]): Edge[] {
       stage[side].filter(({ optional }) => !optional).map((port) => ({ stage: stage.name, port })),
     );
   const [inputs, outputs] = [endsOf('inputs'), endsOf('outputs')];
+  if (inputs.length + outputs.length > MAX_PORTS) {
+    throw invalidManifest(
+      `its graphs have ${inputs.length + outputs.length} inputs and outputs, and edges are proposed for up to ${MAX_PORTS}`,
+      'Write a stagecoach.json, or add one graph alone.',
+    );
+  }
   const sources = new Map<End, End>();
-  const isUsed = (output: End): boolean => [...sources.values()].includes(output);
+  const used = new Set<End>();
+  const isUsed = (output: End): boolean => used.has(output);
+  // For each stage: itself, and all that it depends on.
+  const upstream = new Map(stages.map(({ name }) => [name, new Set([name])]));
   const dependsOn = (stage: string, other: string): boolean =>
-    stage === other ||
-    [...sources].some(([input, output]) => input.stage === stage && dependsOn(output.stage, other));
+    upstream.get(stage)?.has(other) ?? false;
+  const connect = (output: End, input: End): void => {
+    sources.set(input, output);
+    used.add(output);
+    for (const reached of upstream.values()) {
+      if (reached.has(input.stage))
+        upstream.get(output.stage)?.forEach((name) => reached.add(name));
+    }
+  };
 
   const rules = [
     (output: End, input: End): boolean => output.port.name === input.port.name,
@@ -46,7 +65,7 @@ export function proposeEdges(stages: readonly StagePorts[]): Edge[] {
           matches(output, input) &&
           !dependsOn(output.stage, input.stage),
       );
-      if (only && others.length === 0) sources.set(input, only);
+      if (only && others.length === 0) connect(only, input);
     }
   }
 

@@ -2,6 +2,7 @@ import { createHash } from 'node:crypto';
 import fs from 'node:fs';
 import path from 'node:path';
 import { codeOf, messageOf, parseOrThrow, StagecoachError } from '../../../shared/errors.ts';
+import { checkTextSize } from '../../home/text-limits.ts';
 import { readJson } from '../../home/text-files.ts';
 import { Blobs, readRange } from '../blobs.ts';
 import { checkFreeSpace } from '../disk-space.ts';
@@ -10,6 +11,7 @@ import { blocksOfShard, filesOfShard, SHARD_INDEX, shardIndexSchema } from '../s
 import type { ImportRequest, ImportResult, Report } from './job.ts';
 
 const MAGIC = { text: 'ustar', offset: 257 };
+const MAX_ENTRIES = 200_000;
 const REMEDY = 'Download it again, and compare its SHA-256 with X-Meshnet-Shard-Checksum.';
 
 /** By its content, because a download can have any name. */
@@ -46,7 +48,7 @@ export async function importShardTar(
     const message = `${shown} is a tar without a ${SHARD_INDEX}, so it is no shard from Stagecoach.`;
     throw new StagecoachError('file_unreadable', message, 'Unpack it, and add the folder.');
   }
-  const index = parseOrThrow(shardIndexSchema, readJson(indexFile, SHARD_INDEX), {
+  const index = parseOrThrow(shardIndexSchema, readJson(indexFile, { shownName: SHARD_INDEX }), {
     code: 'manifest_invalid',
     subject: `The ${SHARD_INDEX} of ${shown}`,
     remedy: 'Update Stagecoach, or download the shard again.',
@@ -59,10 +61,9 @@ export async function importShardTar(
     for await (const chunk of readRange(blobs.pathOf(blob.hash), 0, blob.bytes)) hash.update(chunk);
     if (hash.digest('hex') !== blob.hash) throw damaged(`its file ${blob.hash} has changed`);
   };
-  await check({
-    hash: id,
-    bytes: fs.statSync(blobs.pathOf(id), { throwIfNoEntry: false })?.size ?? 0,
-  });
+  const manifestBytes = fs.statSync(blobs.pathOf(id), { throwIfNoEntry: false })?.size ?? 0;
+  checkTextSize(`The manifest in ${shown}`, manifestBytes);
+  await check({ hash: id, bytes: manifestBytes });
   const manifest = parseManifest(id, await blobs.read(id));
   const files = filesOfShard(blocksOfShard(manifest, { model, first, last }));
   const total = totalBytes(files);
@@ -80,15 +81,21 @@ export async function importShardTar(
 async function unpack(file: string, folder: string): Promise<void> {
   checkFreeSpace(folder, fs.statSync(file).size);
   const { extract } = await import('tar');
+  let entries = 0;
   await extract({
     file,
     cwd: folder,
     strict: true,
+    // The library inflates whatever starts as gzip does, and the disk was checked for the file's size.
+    maxDecompressionRatio: 1,
     noMtime: true,
     preserveOwner: false,
     filter: (name, entry) =>
+      ++entries <= MAX_ENTRIES &&
       'type' in entry &&
       entry.type === 'File' &&
       (name === SHARD_INDEX || /^blobs\/[0-9a-f]{64}$/.test(name)),
   });
+  if (entries > MAX_ENTRIES)
+    throw new Error(`it has ${entries} entries, and the limit is ${MAX_ENTRIES}`);
 }

@@ -39,7 +39,7 @@ export async function convertShard(
   if (!(await isWhole(list, blobs)))
     writeJson(list, await convert({ ...job, blobs }, shard, recipe, onProgress));
   job.files.discard(shard);
-  const converted = readJson(list) as ConvertedShard;
+  const converted = readResults(list);
   for (const blob of blobsIn(converted)) {
     const [from, to] = [blobs.pathOf(blob.hash), job.blobs.pathOf(blob.hash)];
     // Some file systems have no links.
@@ -49,6 +49,11 @@ export async function convertShard(
   return converted;
 }
 
+/** We wrote this list, and its factors grow with the model. */
+function readResults(list: string): ConvertedShard {
+  return readJson(list, { limits: { values: Infinity, structures: Infinity } }) as ConvertedShard;
+}
+
 function blobsIn({ weights, waiting }: ConvertedShard): BlobRef[] {
   return [...weights, ...waiting].flatMap(([, weight]) => blobsOfWeight(weight));
 }
@@ -56,8 +61,7 @@ function blobsIn({ weights, waiting }: ConvertedShard): BlobRef[] {
 /** A host that was killed while it deleted these may have left the list without its files. */
 async function isWhole(list: string, blobs: Blobs): Promise<boolean> {
   if (!fs.existsSync(list)) return false;
-  for (const { hash } of blobsIn(readJson(list) as ConvertedShard))
-    if (!(await blobs.isSound(hash))) return false;
+  for (const { hash } of blobsIn(readResults(list))) if (!(await blobs.isSound(hash))) return false;
   return true;
 }
 

@@ -87,7 +87,7 @@ async function unzip(file: string, folder: string, report: Report): Promise<void
         // A link is unpacked as a plain file, so nothing can lead out of the folder.
         const target = path.join(folder, entry.name);
         fs.mkdirSync(path.dirname(target), { recursive: true });
-        await pipeline(await entry.open(), fs.createWriteStream(target));
+        await pipeline(entry.read(), fs.createWriteStream(target));
         doneBytes += entry.bytes;
       }
     });
@@ -97,7 +97,7 @@ async function unzip(file: string, folder: string, report: Report): Promise<void
     throw new StagecoachError(
       /^(invalid relative|absolute) path/.test(reason) ? 'path_escapes_model' : 'file_damaged',
       `"${path.basename(file)}" can't be unpacked: ${reason}.`,
-      reason.includes('compression method')
+      /compression method|the limit is|more than \d+ parts/.test(reason)
         ? 'Unpack it yourself, and add the folder.'
         : 'Download or pack it again.',
     );

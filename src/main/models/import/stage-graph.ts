@@ -5,6 +5,7 @@ import { readModelFile } from '../../../shared/onnx/model-file.ts';
 import { pack } from '../../../shared/packing.ts';
 import {
   edgeSchema,
+  MAX_EDGES,
   placementRulesSchema,
   type BlobRef,
   type Block,
@@ -34,7 +35,7 @@ const fileSchema = z.object({
   version: z.literal(1, 'this Stagecoach reads version 1'),
   name: z.string().min(1).optional(),
   stages: z.record(z.string(), stageSchema),
-  edges: z.array(edgeSchema).max(10_000),
+  edges: z.array(edgeSchema).max(MAX_EDGES),
 });
 
 /** `json` is the manifest, and `file` the place that its paths are relative to. */

@@ -62,11 +62,11 @@ export async function bestVariants(
     };
   });
   // Older exports hold a decoder three times: for the prompt, for later tokens, and both merged.
-  const has = (wanted: string): boolean => described.some(({ stem }) => stem === wanted);
+  const stems = new Set(described.map(({ stem }) => stem));
   const isSuperseded = ({ stem }: { stem: string }): boolean =>
-    config && has('model')
+    config && stems.has('model')
       ? stem.startsWith('decoder_')
-      : has('decoder_model_merged') && /^decoder(_with_past)?_model$/.test(stem);
+      : stems.has('decoder_model_merged') && /^decoder(_with_past)?_model$/.test(stem);
   const ranked = described.filter((graph) => !isSuperseded(graph)).sort((a, b) => a.rank - b.rank);
   return uniqueBy(ranked, ({ folder, stem }) => `${folder}/${stem}`).map(({ file }) => file);
 }

@@ -1,14 +1,17 @@
+import { KIB } from '../../../shared/sizes.ts';
 import {
   byteCount,
   DTYPES,
   dtypeOfNumpy,
   elementCount,
-  MAX_RANK,
+  isShape,
+  NO_SHAPE,
   swapByteOrder,
   type Tensor,
 } from '../../../shared/tensor.ts';
 
 const MAGIC = Buffer.from('\x93NUMPY', 'latin1');
+const MAX_HEADER_BYTES = 64 * KIB;
 
 /** Reads NumPy's format. Throws a plain Error with the reason. */
 export function decodeNpy(name: string, file: Buffer): Tensor {
@@ -17,14 +20,14 @@ export function decodeNpy(name: string, file: Buffer): Tensor {
   }
   const headerStart = file[6] === 1 ? 10 : 12;
   const dataStart = headerStart + (file[6] === 1 ? file.readUInt16LE(8) : file.readUInt32LE(8));
+  if (dataStart - headerStart > MAX_HEADER_BYTES) throw new Error('its header has over 64 KiB');
   const header = file.toString('latin1', headerStart, dataStart).replaceAll('"', "'");
   const descriptor = /'descr':\s*'([^']*)'/.exec(header)?.[1] ?? 'a record';
   const type = dtypeOfNumpy(descriptor);
   if (!type) throw new Error(`its dtype is ${descriptor}, not a plain number or boolean`);
   const sizes = /'shape':\s*\(([\d\s,L]*)\)/.exec(header)?.[1];
   const shape = sizes?.match(/\d+/g)?.map(Number) ?? [];
-  if (sizes === undefined || shape.length > MAX_RANK)
-    throw new Error('its header has no usable shape');
+  if (sizes === undefined || !isShape(shape)) throw new Error(`its header has ${NO_SHAPE}`);
   const bytes = byteCount(type.dtype, shape);
   if (file.length - dataStart < bytes) {
     throw new Error(

@@ -1,7 +1,8 @@
 import fs from 'node:fs';
 import path from 'node:path';
 import { buffer } from 'node:stream/consumers';
-import { codeOf, messageOf, StagecoachError } from '../../../shared/errors.ts';
+import { isSystemError, messageOf, StagecoachError } from '../../../shared/errors.ts';
+import { JSON_LIMITS } from '../../../shared/json-limits.ts';
 import { sum } from '../../../shared/lists.ts';
 import { MAX_TENSOR_BYTES } from '../../../shared/protocol/frame.ts';
 import { isJsonTensor, tensorFromJson } from '../../../shared/tensor-json.ts';
@@ -10,6 +11,8 @@ import { readJson } from '../../home/text-files.ts';
 import { withZip } from '../zip.ts';
 import { decodeNpy } from './npy.ts';
 import { decodeOnnxTensor } from './onnx-tensor.ts';
+
+const MAX_TENSORS = 4096;
 
 /**
  * Reads a `.npy`, `.npz`, ONNX `.pb` or `.json` file. A tensor that its file gives no
@@ -25,14 +28,15 @@ export async function readTensorFile(
   try {
     switch (format.toLowerCase()) {
       case '.npy':
-        return [decodeNpy('', await fs.promises.readFile(file))];
+        return [decodeNpy('', await readWhole(file))];
       case '.npz':
         return await readNpz(file);
       case '.pb':
-        return [decodeOnnxTensor(await fs.promises.readFile(file))];
+        return [decodeOnnxTensor(await readWhole(file))];
       case '.json': {
-        const json = readJson(file);
+        const json = readJson(file, { limits: JSON_LIMITS.tensors });
         const values = isJsonTensor(json) ? [['', json] as const] : Object.entries(json as object);
+        checkCount(values.length);
         return values.map(([name, value]) =>
           tensorFromJson(name, value, dtypeFor?.(name) ?? 'float32'),
         );
@@ -41,7 +45,7 @@ export async function readTensorFile(
         throw new Error('its name ends in none of .npy, .npz, .pb and .json');
     }
   } catch (error) {
-    if (codeOf(error) !== undefined) throw error;
+    if (error instanceof StagecoachError || isSystemError(error)) throw error;
     const message = `"${file}" can't be read as tensors: ${messageOf(error)}.`;
     throw new StagecoachError(
       'file_damaged',
@@ -51,13 +55,24 @@ export async function readTensorFile(
   }
 }
 
+async function readWhole(file: string): Promise<Buffer> {
+  if ((await fs.promises.stat(file)).size >= MAX_TENSOR_BYTES)
+    throw new Error('it has 2 GiB or more');
+  return fs.promises.readFile(file);
+}
+
+function checkCount(count: number): void {
+  if (count > MAX_TENSORS) throw new Error(`it holds ${count}, and the limit is ${MAX_TENSORS}`);
+}
+
 function readNpz(file: string): Promise<Tensor[]> {
   return withZip(file, async (entries) => {
+    checkCount(entries.length);
     if (sum(entries.map(({ bytes }) => bytes)) > MAX_TENSOR_BYTES)
       throw new Error('it unpacks to over 2 GiB');
     const tensors: Tensor[] = [];
     for (const entry of entries) {
-      tensors.push(decodeNpy(entry.name.replace(/\.npy$/, ''), await buffer(await entry.open())));
+      tensors.push(decodeNpy(entry.name.replace(/\.npy$/, ''), await buffer(entry.read())));
     }
     return tensors;
   });

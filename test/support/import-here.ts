@@ -1,0 +1,20 @@
+import fs from 'node:fs';
+import path from 'node:path';
+import { Blobs } from '../../src/main/models/blobs.ts';
+import { importModel } from '../../src/main/models/import/import-model.ts';
+import type { ImportRequest } from '../../src/main/models/import/job.ts';
+import { parseManifest } from '../../src/main/models/manifest.ts';
+import { newFolder } from './folders.ts';
+
+/** Imports in this process, as the import program does, and reads the manifest as the store does. */
+export async function importHere(source: string, options: Partial<ImportRequest> = {}) {
+  const stagingFolder = newFolder();
+  try {
+    const request = { source, stagingFolder, downloadFolder: stagingFolder, ...options };
+    const { id } = await importModel(request, () => {});
+    const blobs = new Blobs(path.join(stagingFolder, 'blobs'));
+    return { id, manifest: parseManifest(id, await blobs.read(id)) };
+  } finally {
+    fs.rmSync(stagingFolder, { recursive: true });
+  }
+}
