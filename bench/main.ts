@@ -10,6 +10,7 @@ import { measureGeneration, measureLarge } from './generation.ts';
 import { measureImport } from './import.ts';
 import { measureLending } from './lending.ts';
 import { measureMemory } from './memory.ts';
+import { measureParsers } from './parsers/growth.ts';
 import { measurePlanning } from './planning.ts';
 import { measureQuality } from './quality.ts';
 import { measureRecovery } from './recovery.ts';
@@ -28,6 +29,7 @@ const PARTS = {
   stalls: measureEventLoop,
   recovery: measureRecovery,
   planning: measurePlanning,
+  parsers: measureParsers,
 };
 
 const { values: options } = parseArgs({

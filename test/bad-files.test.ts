@@ -187,10 +187,10 @@ describe('ONNX', () => {
 
   test.each([
     ['graph with branches', BRANCHED],
-    ['fused decoder', fusedDecoder()],
-    ['unfused decoder', unfusedDecoder()],
+    ['fused decoder', fs.readFileSync(path.join(fusedDecoder(), 'model.onnx'))],
+    ['unfused decoder', fs.readFileSync(path.join(unfusedDecoder(), 'model.onnx'))],
   ])('a %s that makes no sense imports or is refused', (_, bytes) => {
-    const models = damagedMessage(fromBinary(ModelProtoSchema, bytes));
+    const models = damagedMessage(fromBinary(ModelProtoSchema, new Uint8Array(bytes)));
     return survives(80, models, (model) => imported(toBinary(ModelProtoSchema, model)));
   });
 });

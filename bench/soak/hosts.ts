@@ -5,9 +5,10 @@ import type { Bridge } from '../../src/shared/bridge.ts';
 import { httpBridge } from '../../src/shared/http-bridge.ts';
 import { startNetwork } from '../network.ts';
 import type { Own } from '../owned.ts';
+import { writeChatCheckpoint } from '../random-checkpoint.ts';
 import type { Server } from '../server.ts';
 import { addModel, stagecoach } from '../stagecoach-engine.ts';
-import { HELD_LAYERS, LAYERS, PASSING, writeChatCheckpoint } from './models.ts';
+import { HELD_LAYERS, LAYERS, PASSING } from './models.ts';
 
 export interface Host extends Server {
   readonly name: string;

@@ -15,6 +15,7 @@ export async function importHere(source: string, options: Partial<ImportRequest>
     const blobs = new Blobs(path.join(stagingFolder, 'blobs'));
     return { id, manifest: parseManifest(id, await blobs.read(id)) };
   } finally {
-    fs.rmSync(stagingFolder, { recursive: true });
+    // A refused tar may still be writing. The host ends the import program first.
+    await fs.promises.rm(stagingFolder, { recursive: true, maxRetries: 5 });
   }
 }

@@ -5,6 +5,7 @@ import type { Readable } from 'node:stream';
 import { promisify } from 'node:util';
 import { crc32 } from 'node:zlib';
 import yauzl from 'yauzl';
+import { ignore } from '../../shared/waiting.ts';
 
 export interface ZipEntry {
   /** Relative, with forward slashes, and never leading out of the archive: yauzl refuses those. */
@@ -36,6 +37,8 @@ export async function withZip<Result>(
   use: (entries: ZipEntry[]) => Promise<Result>,
 ): Promise<Result> {
   const zip = await openZip(file, { autoClose: false });
+  // The list is read on after we have refused an entry, and may then fail too.
+  zip.on('error', ignore);
   try {
     if (zip.entryCount > MAX_ENTRIES)
       throw new Error(`it has ${zip.entryCount} entries, and the limit is ${MAX_ENTRIES}`);
