@@ -66,7 +66,7 @@ export class Providers {
     try {
       // Windows updates a provider by itself, into a new folder, while the host keeps its list.
       if (plugin.catalog)
-        library = await readyInstalled(plugin.catalog, undefined, CATALOG_LIBRARY);
+        library = await readyInstalled(plugin.catalog, CATALOG_LIBRARY);
       prepareLibraryFolder(library);
       await runtime.callAsync(
         'RegisterExecutionProviderLibrary',

@@ -23,7 +23,7 @@ export async function vendorProviders(
   )) {
     // One that can't be readied says why when it is asked for its devices.
     const path =
-      known ?? (await readyInstalled(name, undefined, CATALOG_LIBRARY).catch(() => name));
+      known ?? (await readyInstalled(name, CATALOG_LIBRARY).catch(() => name));
     plugins.push({ path, version, catalog: name });
   }
   return {

@@ -30,15 +30,15 @@ describe('the Windows ML catalog', () => {
       installed: true,
       library_path: QNN.library,
     });
-    expect(await readyInstalled(QNN.name, undefined, library)).toBe(QNN.library);
+    expect(await readyInstalled(QNN.name, library)).toBe(QNN.library);
     expect(events()).toEqual([`download ${QNN.name}`, `close ${QNN.name}`]);
   });
 
   test('readies what is installed, and downloads nothing for that', async (context) => {
     const { library, downloads } = await orSkip(context, () => catalogLibrary([INTEL, QNN]));
-    expect(await readyInstalled(INTEL.name, undefined, library)).toBe(INTEL.library);
-    await expect(readyInstalled(QNN.name, undefined, library)).rejects.toThrow('not installed');
-    await expect(readyInstalled('Other', undefined, library)).rejects.toMatchObject({
+    expect(await readyInstalled(INTEL.name, library)).toBe(INTEL.library);
+    await expect(readyInstalled(QNN.name, library)).rejects.toThrow('not installed');
+    await expect(readyInstalled('Other', library)).rejects.toMatchObject({
       code: 'not_found',
       remedy: `Use one of: ${INTEL.name}, ${QNN.name}.`,
     });

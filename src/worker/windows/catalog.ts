@@ -73,13 +73,9 @@ export async function ensureReady(
 }
 
 /** The same for a provider that is installed. Any other is refused, so nothing is downloaded. */
-export async function readyInstalled(
-  name: string,
-  signal?: AbortSignal,
-  libraryPath?: string,
-): Promise<string> {
+export async function readyInstalled(name: string, libraryPath?: string): Promise<string> {
   const provider = providerNamed(name, libraryPath);
-  if (provider.state !== NOT_PRESENT) return makeReady(provider, ignore, signal);
+  if (provider.state !== NOT_PRESENT) return makeReady(provider, ignore);
   throw new StagecoachError('no_runnable_device', `${name} is not installed.`, 'Install it first.');
 }
 

@@ -68,7 +68,6 @@ function parseFromPeer<Schema extends z.ZodType>(
 export class Connection {
   /** Counted in ticks, so that this host's own stall or sleep is not held against the peer. */
   silentMs = 0;
-  receivedBytes = 0;
   /** How many stages hang on it. With one, or with an open request, silence ends it sooner. */
   watchers = 0;
   private listening: NodeJS.Timeout | undefined;
@@ -181,9 +180,8 @@ export class Connection {
 
   private listen(): void {
     if (this.ended.aborted) return;
-    this.stream.rawStream.on('data', ({ length }: Uint8Array) => {
+    this.stream.rawStream.on('data', () => {
       this.silentMs = 0;
-      this.receivedBytes += length;
     });
     this.listening = setInterval(() => {
       const isWatched = this.watchers > 0 || this.waiting.size > 0;
