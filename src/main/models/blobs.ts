@@ -1,4 +1,4 @@
-import { createHash, randomUUID } from 'node:crypto';
+import { createHash, randomUUID, type Hash } from 'node:crypto';
 import fs from 'node:fs';
 import path from 'node:path';
 import { codeOf, StagecoachError } from '../../shared/errors.ts';
@@ -51,6 +51,16 @@ export async function* readRange(
   }
 }
 
+/** The digest, in hex, of a file's first `bytes`. */
+export async function hashFile(
+  file: string,
+  bytes: number,
+  hash: Hash = createHash('sha256'),
+): Promise<string> {
+  for await (const chunk of readRange(file, 0, bytes, HASHED_BYTES)) hash.update(chunk);
+  return hash.digest('hex');
+}
+
 /** A flat folder of files named by their SHA-256, so that a stored graph finds its weights beside it. */
 export class Blobs {
   constructor(readonly folder: string) {
@@ -67,15 +77,14 @@ export class Blobs {
 
   /** Whether a blob is here with the content that its name says. It reads all of it. */
   async isSound(hash: string): Promise<boolean> {
-    const [file, found] = [this.pathOf(hash), createHash('sha256')];
+    const file = this.pathOf(hash);
     try {
       const { size } = await fs.promises.stat(file);
-      for await (const chunk of readRange(file, 0, size, HASHED_BYTES)) found.update(chunk);
+      return (await hashFile(file, size)) === hash;
     } catch (error) {
       if (isDamage(error)) return false;
       throw error;
     }
-    return found.digest('hex') === hash;
   }
 
   /** Reads a small blob whole, and checks it. */

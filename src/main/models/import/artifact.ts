@@ -1,7 +1,6 @@
-import { createHash } from 'node:crypto';
 import { z } from 'zod';
 import { parseOrThrow, StagecoachError } from '../../../shared/errors.ts';
-import { readRange } from '../blobs.ts';
+import { hashFile } from '../blobs.ts';
 import type { Manifest } from '../manifest.ts';
 import type { Job } from './job.ts';
 import { besideFile, ModelFiles } from './model-files.ts';
@@ -84,10 +83,7 @@ export async function importArtifact(
 
 async function verify({ files, report }: Job, name: string, expected: string): Promise<void> {
   report({ text: `Checking ${name}` });
-  const hash = createHash('sha256');
-  for await (const chunk of readRange(await files.open(name), 0, files.sizeOf(name)))
-    hash.update(chunk);
-  const actual = hash.digest('hex');
+  const actual = await hashFile(await files.open(name), files.sizeOf(name));
   if (actual === expected.toLowerCase()) return;
   throw new StagecoachError(
     'file_damaged',

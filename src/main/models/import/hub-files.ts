@@ -5,7 +5,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { listFiles, modelInfo, type ListFileEntry } from '@huggingface/hub';
 import { codeOf, StagecoachError } from '../../../shared/errors.ts';
 import type { Progress } from '../../../shared/status.ts';
-import { readRange } from '../blobs.ts';
+import { hashFile } from '../blobs.ts';
 import { checkFreeSpace } from '../disk-space.ts';
 import { parseHubAddress, type HubAddress } from './hub-address.ts';
 import { askHub, backoffMs, HUB_URL, hubFailure, type HubRequest } from './hub-requests.ts';
@@ -155,8 +155,7 @@ export class HubFiles extends ModelFiles {
     const { lfs, oid } = this.entries.get(name) ?? {};
     const { size } = fs.statSync(file);
     const hash = lfs ? createHash('sha256') : createHash('sha1').update(`blob ${size}\0`);
-    for await (const chunk of readRange(file, 0, size)) hash.update(chunk);
-    if (hash.digest('hex') !== (lfs?.oid ?? oid)) {
+    if ((await hashFile(file, size, hash)) !== (lfs?.oid ?? oid)) {
       this.discard(name);
       const message = `"${name}" arrived from ${HUB_URL} with another hash than the one listed.`;
       throw new StagecoachError('download_failed', message, 'Add the model again.');

@@ -1,10 +1,9 @@
-import { createHash } from 'node:crypto';
 import fs from 'node:fs';
 import path from 'node:path';
 import { codeOf, messageOf, parseOrThrow, StagecoachError } from '../../../shared/errors.ts';
 import { checkTextSize } from '../../home/text-limits.ts';
 import { readJson } from '../../home/text-files.ts';
-import { Blobs, readRange } from '../blobs.ts';
+import { Blobs, hashFile } from '../blobs.ts';
 import { checkFreeSpace } from '../disk-space.ts';
 import { parseManifest, totalBytes, type BlobRef } from '../manifest.ts';
 import { blocksOfShard, filesOfShard, SHARD_INDEX, shardIndexSchema } from '../shard-files.ts';
@@ -57,9 +56,8 @@ export async function importShardTar(
   const blobs = new Blobs(path.join(stagingFolder, 'blobs'));
   const check = async (blob: BlobRef): Promise<void> => {
     if (!blobs.has(blob)) throw damaged(`its file ${blob.hash} is missing or cut short`);
-    const hash = createHash('sha256');
-    for await (const chunk of readRange(blobs.pathOf(blob.hash), 0, blob.bytes)) hash.update(chunk);
-    if (hash.digest('hex') !== blob.hash) throw damaged(`its file ${blob.hash} has changed`);
+    if ((await hashFile(blobs.pathOf(blob.hash), blob.bytes)) !== blob.hash)
+      throw damaged(`its file ${blob.hash} has changed`);
   };
   const manifestBytes = fs.statSync(blobs.pathOf(id), { throwIfNoEntry: false })?.size ?? 0;
   checkTextSize(`The manifest in ${shown}`, manifestBytes);
