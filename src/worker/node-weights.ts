@@ -2,7 +2,7 @@ import { fromBinary, toBinary } from '@bufbuild/protobuf';
 import { ModelProtoSchema, type ModelProto } from 'onnx-buf';
 import { sum } from '../shared/lists.ts';
 import { readModelFile } from '../shared/onnx/model-file.ts';
-import { externalDataOf, nodesIn, tensorsIn } from '../shared/onnx/walk.ts';
+import { externalDataOf, isPrecompiled, nodesIn, tensorsIn } from '../shared/onnx/walk.ts';
 import type { NodeWeights } from './placement.ts';
 
 /** Below this, a graph has only shapes and constants, which say nothing of where its work is. */
@@ -18,13 +18,12 @@ export interface Traced {
 export function traceWeights(graph: string | Uint8Array): Traced {
   const isFile = typeof graph === 'string';
   const model = isFile ? readModelFile(graph) : fromBinary(ModelProtoSchema, graph);
-  const nodes = nodesIn(model);
-  const unnamed = isFile ? [] : nodes.filter(({ name }) => name === '');
+  const unnamed = isFile ? [] : nodesIn(model).filter(({ name }) => name === '');
   unnamed.forEach((node, index) => (node.name = `stagecoach.node${index}`));
   return {
     graph: unnamed.length > 0 ? toBinary(ModelProtoSchema, model) : graph,
     weights: weightsByNode(model),
-    isPrecompiled: nodes.some(({ opType }) => opType === 'EPContext'),
+    isPrecompiled: isPrecompiled(model),
   };
 }
 

@@ -1,11 +1,11 @@
-import { nodesIn } from '../../shared/onnx/walk.ts';
+import { isPrecompiled } from '../../shared/onnx/walk.ts';
 import type { Blobs } from './blobs.ts';
 import { readBlock } from './compose.ts';
 import type { Manifest } from './manifest.ts';
 import { blocksOf, type BlockRange } from './part.ts';
 
 /** Whether a part holds code that was compiled for a device, which no other can run. */
-export async function isPrecompiled(
+export async function hasPrecompiledBlock(
   blobs: Blobs,
   manifest: Manifest,
   range: BlockRange,
@@ -13,8 +13,7 @@ export async function isPrecompiled(
   for (const block of blocksOf(manifest, range)) {
     // Looking for the word first spares parsing the many graphs that lack it.
     if (!(await blobs.read(block.graph.hash)).includes('EPContext')) continue;
-    if (nodesIn(await readBlock(blobs, block)).some(({ opType }) => opType === 'EPContext'))
-      return true;
+    if (isPrecompiled(await readBlock(blobs, block))) return true;
   }
   return false;
 }

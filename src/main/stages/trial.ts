@@ -10,7 +10,7 @@ import type { Tensor } from '../../shared/tensor.ts';
 import { ignore } from '../../shared/waiting.ts';
 import { estimateItems } from '../machine/estimate.ts';
 import { namedStageOf } from '../models/part.ts';
-import { isPrecompiled } from '../models/precompiled.ts';
+import { hasPrecompiledBlock } from '../models/precompiled.ts';
 import { composeFor, composeReference, type Composed } from '../models/rewrite/for-device.ts';
 import { EXERCISE_TOKENS, type Exercise } from './exercise.ts';
 import {
@@ -127,7 +127,7 @@ export class Trials {
     const isAsItIs =
       device.ep === 'cpu' ||
       settings.worker !== null ||
-      (await isPrecompiled(blobs, manifest, part));
+      (await hasPrecompiledBlock(blobs, manifest, part));
     const inputs = this.exercise?.inputs;
     const shapes =
       inputs && Object.fromEntries(inputs.map(({ name, shape }) => [name, [...shape]]));
@@ -203,7 +203,7 @@ export class Trials {
       outputs: exercise.givenOutputs,
       source: 'example' as const,
     };
-    if (await isPrecompiled(blobs, manifest, job.part))
+    if (await hasPrecompiledBlock(blobs, manifest, job.part))
       return given ?? { outputs: [], source: 'unverified' };
     const part = {
       ...job.part,

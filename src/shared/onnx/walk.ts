@@ -42,6 +42,11 @@ export function tensorsIn(model: ModelProto): TensorProto[] {
   ].filter((tensor) => tensor !== undefined);
 }
 
+/** Whether a vendor's compiler has replaced parts of a graph with its own code. */
+export function isPrecompiled(model: ModelProto): boolean {
+  return nodesIn(model).some(({ opType }) => opType === 'EPContext');
+}
+
 export interface ExternalData {
   readonly location: string;
   readonly offset: number;

@@ -2,6 +2,7 @@ import path from 'node:path';
 import type { ModelProto } from 'onnx-buf';
 import { StagecoachError } from '../../../shared/errors.ts';
 import { at } from '../../../shared/lists.ts';
+import { isPrecompiled } from '../../../shared/onnx/walk.ts';
 import { decoderPorts, Undrivable, type DecoderPorts } from '../cut/decoder-ports.ts';
 import { cutDecoder } from '../cut/decoder.ts';
 import { unmergeDecoder } from '../cut/merged-decoder.ts';
@@ -10,7 +11,6 @@ import { portsOfGraph } from '../ports.ts';
 import type { Job } from './job.ts';
 import { readLanguageFacts, storeTokenizer, type LanguageFacts } from './language-files.ts';
 import { storeBlock } from './onnx-graph.ts';
-import { isPrecompiled } from './precompiled.ts';
 
 /** For a decoder that comes without a config. */
 const ASSUMED_CONTEXT_LIMIT = 2048;

@@ -1,10 +1,10 @@
 import type { ModelProto } from 'onnx-buf';
+import { isPrecompiled } from '../../../shared/onnx/walk.ts';
 import { Uncuttable } from '../cut/extract.ts';
 import { cutGraph } from '../cut/graph.ts';
 import type { Block, PlainManifest } from '../manifest.ts';
 import type { Job } from './job.ts';
 import { storeBlock } from './onnx-graph.ts';
-import { isPrecompiled } from './precompiled.ts';
 
 /** Stores a graph as it is, and cut into blocks for when it must run in stages. */
 export async function importPlainGraph({ blobs }: Job, model: ModelProto): Promise<PlainManifest> {

@@ -7,11 +7,6 @@ import { attributeNamed } from '../nodes.ts';
 import type { Job } from './job.ts';
 import { besideFile } from './model-files.ts';
 
-/** Whether a vendor's compiler has replaced parts of a graph with its own code. */
-export function isPrecompiled(model: ModelProto): boolean {
-  return nodesIn(model).some(({ opType }) => opType === 'EPContext');
-}
-
 /** The attributes that name a file of compiled code. By default a node embeds its code instead. */
 function fileAttributes(model: ModelProto): AttributeProto[] {
   return nodesIn(model).flatMap((node) => {
