@@ -47,3 +47,8 @@ export function inlineTensor({ name, dtype, shape, data }: Tensor): TensorProto 
 export function attributeNamed(node: NodeProto, name: string): AttributeProto | undefined {
   return node.attribute.find((attribute) => attribute.name === name);
 }
+
+/** 0 if the node lacks it. */
+export function integerAttribute(node: NodeProto, name: string): number {
+  return Number(attributeNamed(node, name)?.i ?? 0);
+}

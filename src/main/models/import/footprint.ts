@@ -4,7 +4,7 @@ import { externalDataOf, nodesIn, tensorsIn } from '../../../shared/onnx/walk.ts
 import { DTYPES, elementCount } from '../../../shared/tensor.ts';
 import { tensorSizes } from '../cut/tensor-sizes.ts';
 import type { BlobRef, Footprint } from '../manifest.ts';
-import { attributeNamed } from '../nodes.ts';
+import { integerAttribute } from '../nodes.ts';
 import { graphOf } from '../ports.ts';
 
 /** These read a weight where it lies in its file. */
@@ -80,9 +80,8 @@ function costOf(node: NodeProto, position: number, weight: Weight): Cost | undef
 }
 
 function blockQuantizedCost(node: NodeProto, position: number, weight: Weight): Cost {
-  const integer = (name: string): number => Number(attributeNamed(node, name)?.i ?? 0);
-  const bits = integer('bits') || 4;
-  const computesInInt8 = integer('accuracy_level') === 4;
+  const bits = integerAttribute(node, 'bits') || 4;
+  const computesInInt8 = integerAttribute(node, 'accuracy_level') === 4;
   const { bytes, elements, isHalf } = weight;
   if (position !== 2) {
     const hasKernel = computesInInt8 || bits === 4;

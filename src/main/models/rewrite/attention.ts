@@ -1,7 +1,7 @@
 import type { NodeProto, TensorProto } from 'onnx-buf';
 import type { CacheInfo } from '../../../shared/decoder/layout.ts';
 import { at } from '../../../shared/lists.ts';
-import { attributeNamed } from '../nodes.ts';
+import { attributeNamed, integerAttribute } from '../nodes.ts';
 import { unfixable, type FixedEdit } from './fixed-frame.ts';
 import { pairsIn, rotate } from './rotary.ts';
 
@@ -48,15 +48,14 @@ export function plainAttention(
   const { tokens, context, writer } = edit.frame;
   const { dtype, size, heads: groups } = keys;
   const output = at(node.output, 0);
-  const integer = (name: string): number => Number(attributeNamed(node, name)?.i ?? 0);
-  const heads = integer('num_heads');
+  const heads = integerAttribute(node, 'num_heads');
   const step = (operator: string, name: string, ...inputs: string[]): string =>
     edit.node(operator, inputs, `${output}/${name}`);
   const times = (input: string, name: string, factor: number): string =>
     step('Mul', name, input, edit.constant(dtype, factor));
 
   const turn = (input: string): string => {
-    if (!integer('do_rotary')) return input;
+    if (!integerAttribute(node, 'do_rotary')) return input;
     const [cos = '', sin = '', given] = node.input.slice(7);
     const pairs = pairsIn(constants.get(cos));
     if (!pairs) throw unfixable(`its rotary table "${cos}" changes with the length of the text`);
@@ -65,7 +64,7 @@ export function plainAttention(
       // A compiled graph holds its own copy, so it gets only the rows that it can reach.
       tables: [cos, sin].map((table) => edit.slice(table, `${table}/reached`, 0, [0, context])),
       pairs,
-      interleaved: integer('rotary_interleaved') !== 0,
+      interleaved: integerAttribute(node, 'rotary_interleaved') !== 0,
       isPartial: 2 * pairs < size,
     });
   };
@@ -99,7 +98,7 @@ export function plainAttention(
   const columns = edit.transpose(allKeys, `${output}/columns`, [0, 1, 3, 2]);
   let scores = byHead(step('MatMul', 'scores', grouped(query), columns));
   if (cap > 0) scores = times(step('Tanh', 'bent', scores), 'capped', cap);
-  const window = integer('local_window_size');
+  const window = integerAttribute(node, 'local_window_size');
   const bias = edit.feed({ role: 'bias', dtype, ...(window > 0 && { window }) });
   const masked = step('Add', 'masked', scores, bias);
   const shares = edit.node('Softmax', [masked], `${output}/shares`, { axis: 3n });

@@ -1,7 +1,7 @@
 import type { ModelProto, NodeProto, TensorProto } from 'onnx-buf';
 import { at } from '../../../shared/lists.ts';
 import { Flow, writesOf } from '../cut/flow.ts';
-import { attributeNamed } from '../nodes.ts';
+import { attributeNamed, integerAttribute } from '../nodes.ts';
 import { graphOf } from '../ports.ts';
 import { constantsOf, scalarIn } from './constants.ts';
 import { replaceNodes, TO_THE_END, type Edit } from './edit.ts';
@@ -72,14 +72,13 @@ export function plainRotary(model: ModelProto): ModelProto {
     const [input = '', positions = '', ...tables] = node.input;
     const output = at(node.output, 0);
     const pairs = pairsIn(constants.get(at(tables, 0)));
-    const integer = (name: string): number => Number(attributeNamed(node, name)?.i ?? 0);
-    const turning = integer('rotary_embedding_dim');
-    if (!pairs || !attended.has(output) || integer('is_packed_batching')) return false;
+    const turning = integerAttribute(node, 'rotary_embedding_dim');
+    if (!pairs || !attended.has(output) || integerAttribute(node, 'is_packed_batching')) return false;
     if (turning !== 0 && turning !== 2 * pairs) return false;
     const isPartial = turning !== 0;
-    const sizes = isPartial ? [integer('num_heads'), -1] : [-1, 2 * pairs];
+    const sizes = isPartial ? [integerAttribute(node, 'num_heads'), -1] : [-1, 2 * pairs];
     const heads = edit.reshape(input, `${output}/input`, [0, 0, ...sizes]);
-    const interleaved = integer('interleaved') !== 0;
+    const interleaved = integerAttribute(node, 'interleaved') !== 0;
     const turned = rotate(edit, heads, { positions, tables, pairs, interleaved, isPartial });
     edit.reshape(turned, output, [0, 0, -1]);
     return true;

@@ -1,7 +1,7 @@
 import type { ModelProto } from 'onnx-buf';
 import { dtypeOfOnnx } from '../../../shared/tensor.ts';
 import { elementTypes } from '../cut/element-types.ts';
-import { attributeNamed } from '../nodes.ts';
+import { integerAttribute } from '../nodes.ts';
 import { graphOf } from '../ports.ts';
 import { constantsOf } from './constants.ts';
 import { replaceNodes } from './edit.ts';
@@ -15,14 +15,13 @@ export function wholeGroups(model: ModelProto, inPairs = false): ModelProto {
   const constants = constantsOf(graphOf(model));
   return replaceNodes(model, (node, edit) => {
     if (node.opType !== 'MatMulNBits') return false;
-    const integer = (name: string): number => Number(attributeNamed(node, name)?.i ?? 0);
     const [input = '', levels = '', scales = '', ...rest] = node.input;
     const [zeroPoints = '', groupOrder] = rest;
-    const [columns, groupSize] = [integer('K'), integer('block_size')];
+    const [columns, groupSize] = [integerAttribute(node, 'K'), integerAttribute(node, 'block_size')];
     const groups = Math.ceil(columns / groupSize);
     const rankOf = (name: string): number | undefined => constants.get(name)?.dims.length;
     const sharesBytes =
-      integer('bits') === 4 && dtypeOfOnnx(types.get(zeroPoints) ?? 0) === 'uint8';
+      integerAttribute(node, 'bits') === 4 && dtypeOfOnnx(types.get(zeroPoints) ?? 0) === 'uint8';
     const canGrow = rankOf(levels) === 3 && rankOf(scales) === 2;
     const addsGroup = inPairs && sharesBytes && canGrow && groups > 1 && groups % 2 === 1;
     const missing = (groups + Number(addsGroup)) * groupSize - columns;
