@@ -2,7 +2,7 @@
 import { fromBinary } from '@bufbuild/protobuf';
 import { ModelProtoSchema } from 'onnx-buf';
 import { afterAll, describe, expect, test } from 'vitest';
-import { encodeModel } from '../src/main/models/compose.ts';
+import { encodeModel } from '../src/main/models/encode-model.ts';
 import type { LanguageManifest } from '../src/main/models/manifest.ts';
 import { inlineTensor } from '../src/main/models/nodes.ts';
 import { graphOf, portsOfGraph } from '../src/main/models/ports.ts';

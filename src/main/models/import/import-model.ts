@@ -11,9 +11,10 @@ import type { ImportRequest, ImportResult, Job, Report } from './job.ts';
 import { importIfDecoder } from './language.ts';
 import { ingestGraph } from './onnx-graph.ts';
 import { importPlainGraph } from './plain-graph.ts';
+import { proposeStageGraph } from './proposal.ts';
 import { importShardTar, isTar } from './shard-tar.ts';
 import { openSource } from './source.ts';
-import { importStageGraph, proposeStageGraph } from './stage-graph.ts';
+import { importStageGraph } from './stage-graph.ts';
 
 async function importChoice(
   job: Job,

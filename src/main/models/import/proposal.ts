@@ -1,6 +1,11 @@
+import path from 'node:path';
+import { readModelFile } from '../../../shared/onnx/model-file.ts';
 import type { TensorInfo } from '../../../shared/tensor.ts';
 import type { Edge } from '../manifest.ts';
+import { portsOfGraph } from '../ports.ts';
 import { canFeed, invalidManifest, type StagePorts } from '../wiring.ts';
+import type { Job } from './job.ts';
+import { MAX_STAGES } from './stage-graph.ts';
 
 /** Each input is compared with each output. */
 const MAX_PORTS = 4096;
@@ -86,4 +91,28 @@ export function proposeEdges(stages: readonly StagePorts[]): Edge[] {
       to: `output.${ownName(end, () => true, unused)}`,
     })),
   ];
+}
+
+/** Writes the manifest that would join graphs by their matching tensors. Paths are relative to `file`. */
+export async function proposeStageGraph(
+  { files }: Job,
+  file: string,
+  graphs: readonly string[],
+  name: string,
+): Promise<object> {
+  const stages: (StagePorts & { graph: string })[] = [];
+  for (const graph of graphs.slice(0, MAX_STAGES)) {
+    const { dir, name: fileStem } = path.posix.parse(graph);
+    const stem = (
+      fileStem === 'model' && dir !== '' ? path.posix.basename(dir) : fileStem
+    ).replaceAll('.', '_');
+    const isTaken = ['input', 'output', ...stages.map((stage) => stage.name)].includes(stem);
+    stages.push({
+      name: isTaken ? `${stem}_${stages.length + 1}` : stem,
+      graph: path.posix.relative(path.posix.dirname(`/${file}`), `/${graph}`),
+      ...portsOfGraph(readModelFile(await files.open(graph), graph)),
+    });
+  }
+  const entries = stages.map((stage) => [stage.name, { graph: stage.graph }] as const);
+  return { version: 1, name, stages: Object.fromEntries(entries), edges: proposeEdges(stages) };
 }

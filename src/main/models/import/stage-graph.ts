@@ -1,7 +1,5 @@
-import path from 'node:path';
 import { z } from 'zod';
 import { parseOrThrow } from '../../../shared/errors.ts';
-import { readModelFile } from '../../../shared/onnx/model-file.ts';
 import { pack } from '../../../shared/packing.ts';
 import {
   edgeSchema,
@@ -12,15 +10,13 @@ import {
   type Manifest,
   type NamedStage,
 } from '../manifest.ts';
-import { portsOfGraph } from '../ports.ts';
 import { readTensorFile } from '../tensor-files/tensor-file.ts';
-import { checkWiring, invalidManifest, type StagePorts } from '../wiring.ts';
+import { checkWiring, invalidManifest } from '../wiring.ts';
 import type { Job } from './job.ts';
 import { besideFile } from './model-files.ts';
 import { ingestGraph, storeBlock } from './onnx-graph.ts';
-import { proposeEdges } from './proposal.ts';
 
-const MAX_STAGES = 64;
+export const MAX_STAGES = 64;
 
 const stageSchema = z.strictObject({
   ...placementRulesSchema.shape,
@@ -107,28 +103,4 @@ export async function storeExamples(
     format: '.npz',
   });
   return blobs.write([pack(tensors)]);
-}
-
-/** Writes the manifest that would join graphs by their matching tensors. Paths are relative to `file`. */
-export async function proposeStageGraph(
-  { files }: Job,
-  file: string,
-  graphs: readonly string[],
-  name: string,
-): Promise<object> {
-  const stages: (StagePorts & { graph: string })[] = [];
-  for (const graph of graphs.slice(0, MAX_STAGES)) {
-    const { dir, name: fileStem } = path.posix.parse(graph);
-    const stem = (
-      fileStem === 'model' && dir !== '' ? path.posix.basename(dir) : fileStem
-    ).replaceAll('.', '_');
-    const isTaken = ['input', 'output', ...stages.map((stage) => stage.name)].includes(stem);
-    stages.push({
-      name: isTaken ? `${stem}_${stages.length + 1}` : stem,
-      graph: path.posix.relative(path.posix.dirname(`/${file}`), `/${graph}`),
-      ...portsOfGraph(readModelFile(await files.open(graph), graph)),
-    });
-  }
-  const entries = stages.map((stage) => [stage.name, { graph: stage.graph }] as const);
-  return { version: 1, name, stages: Object.fromEntries(entries), edges: proposeEdges(stages) };
 }
