@@ -11,34 +11,34 @@ import { blobsOfWeight, storeWeight, type Weight } from '../checkpoint/weights.t
 import type { BlobRef } from '../manifest.ts';
 import type { Job } from './job.ts';
 
-/** What is left of a shard, by the tensors' names. */
-export interface ConvertedShard {
+/** What is left of one file of a checkpoint, by the tensors' names. */
+export interface ConvertedFile {
   readonly weights: [string, Weight][];
-  /** Still float32, because their balance depends on a tensor in another shard. */
+  /** Still float32, because their balance depends on a tensor in another file. */
   readonly waiting: [string, Weight][];
   readonly factors: [string, number[]][];
 }
 
-/** Raised when a shard's results change, so that those of an earlier version are not mixed in. */
+/** Raised when a file's results change, so that those of an earlier version are not mixed in. */
 const RESULTS_VERSION = 2;
 
 /**
- * Converts one shard, and discards it. What was made of a downloaded shard is kept until the import
+ * Converts one file, and discards it. What was made of a downloaded file is kept until the import
  * succeeds, so that another attempt need not fetch it again.
  */
-export async function convertShard(
+export async function convertFile(
   job: Job,
-  shard: string,
+  file: string,
   recipe: Recipe,
   onProgress: (share: number) => void,
-): Promise<ConvertedShard> {
-  const kept = job.files.folderForResults(shard);
-  if (kept === undefined) return convert(job, shard, recipe, onProgress);
+): Promise<ConvertedFile> {
+  const kept = job.files.folderForResults(file);
+  if (kept === undefined) return convert(job, file, recipe, onProgress);
   const blobs = new Blobs(kept);
   const list = path.join(kept, `${recipe.quantization}.${RESULTS_VERSION}.json`);
   if (!(await isWhole(list, blobs)))
-    writeJson(list, await convert({ ...job, blobs }, shard, recipe, onProgress));
-  job.files.discard(shard);
+    writeJson(list, await convert({ ...job, blobs }, file, recipe, onProgress));
+  job.files.discard(file);
   const converted = readResults(list);
   for (const blob of blobsIn(converted)) {
     const [from, to] = [blobs.pathOf(blob.hash), job.blobs.pathOf(blob.hash)];
@@ -50,11 +50,11 @@ export async function convertShard(
 }
 
 /** We wrote this list, and its factors grow with the model. */
-function readResults(list: string): ConvertedShard {
-  return readJson(list, { limits: { values: Infinity, structures: Infinity } }) as ConvertedShard;
+function readResults(list: string): ConvertedFile {
+  return readJson(list, { limits: { values: Infinity, structures: Infinity } }) as ConvertedFile;
 }
 
-function blobsIn({ weights, waiting }: ConvertedShard): BlobRef[] {
+function blobsIn({ weights, waiting }: ConvertedFile): BlobRef[] {
   return [...weights, ...waiting].flatMap(([, weight]) => blobsOfWeight(weight));
 }
 
@@ -67,11 +67,11 @@ async function isWhole(list: string, blobs: Blobs): Promise<boolean> {
 
 async function convert(
   { files, blobs }: Job,
-  shard: string,
+  file: string,
   recipe: Recipe,
   onProgress: (share: number) => void,
-): Promise<ConvertedShard> {
-  const tensors = (await readSafetensors(await files.open(shard), shard)).map((tensor) => ({
+): Promise<ConvertedFile> {
+  const tensors = (await readSafetensors(await files.open(file), file)).map((tensor) => ({
     ...tensor,
     name: tensor.name.replace(/^model\./, ''),
   }));
@@ -89,7 +89,7 @@ async function convert(
     begin(tensor.shape);
     factors.set(tensor.name, await measureFactors(tensor));
   }
-  const converted: ConvertedShard = { weights: [], waiting: [], factors: [...factors] };
+  const converted: ConvertedFile = { weights: [], waiting: [], factors: [...factors] };
   for (const tensor of tensors) {
     const { name, shape } = tensor;
     begin(shape);
@@ -105,15 +105,15 @@ async function convert(
   return converted;
 }
 
-/** All of a checkpoint's weights, the same however it was sharded. */
-export async function joinShards(
+/** All of a checkpoint's weights, the same however it was split into files. */
+export async function joinFiles(
   blobs: Blobs,
-  shards: readonly ConvertedShard[],
+  converted: readonly ConvertedFile[],
   recipe: Recipe,
 ): Promise<Map<string, Weight>> {
-  const weights = new Map(shards.flatMap((shard) => shard.weights));
-  const factors = new Map(shards.flatMap((shard) => shard.factors));
-  for (const [name, { shape, data }] of shards.flatMap(({ waiting }) => waiting)) {
+  const weights = new Map(converted.flatMap((file) => file.weights));
+  const factors = new Map(converted.flatMap((file) => file.factors));
+  for (const [name, { shape, data }] of converted.flatMap(({ waiting }) => waiting)) {
     const tensor = float32Tensor(name, shape, blobs.pathOf(data.hash));
     // A balance is still unknown only if a matrix is missing, which building the graph then says.
     const balance = balanceOf(name, factors);
