@@ -35,7 +35,7 @@ test('a weight is mapped if it is looked up, and copied once for each multiplica
   });
 });
 
-/** An outline has no footprints, like a model that an earlier version stored. */
+/** The catalogue's outline of a model has no graphs, and so no footprints. */
 const outline = readCatalogue().find(({ source }) => source.includes('SmolLM2-360M'))!.model
   .manifest as LanguageManifest;
 const whole = { start: 0, end: outline.blocks.length, context: 1024, slots: 4 };

@@ -84,7 +84,7 @@ export function estimateItems(manifest: Manifest, part: Part): MemoryItems {
   };
 }
 
-/** For a block that was stored without a footprint: that of the costliest format that it may have. */
+/** For a block without one, as in the catalogue: that of the costliest format that it may have. */
 function guessFootprint(manifest: Manifest, block: Block): Footprint {
   const isLanguage = manifest.kind === 'language';
   const isHalf = isLanguage && manifest.blocks.some(({ caches }) => caches[0]?.dtype === 'float16');

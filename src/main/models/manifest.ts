@@ -39,7 +39,7 @@ const blockSchema = z.object({
   caches: z.array(cacheSchema).default([]),
   /** Of a cut graph: how much crosses the cut before the block, relative to the other cuts. */
   width: z.number().nonnegative().optional(),
-  /** Models that earlier versions imported lack it. */
+  /** Import always writes it. The catalogue's outlines, which have no graphs, lack it. */
   footprint: footprintSchema.optional(),
 });
 export type Block = z.infer<typeof blockSchema>;
