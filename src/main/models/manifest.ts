@@ -9,7 +9,7 @@ import { checkJsonLimits } from '../home/text-limits.ts';
 export const hashSchema = z.string().regex(/^[0-9a-f]{64}$/, { abort: true });
 
 /** A stored file, named by its SHA-256. */
-export const blobSchema = z.object({ hash: hashSchema, bytes: z.int().nonnegative() });
+const blobSchema = z.object({ hash: hashSchema, bytes: z.int().nonnegative() });
 export type BlobRef = z.infer<typeof blobSchema>;
 
 const size = z.number().nonnegative();
@@ -103,7 +103,7 @@ const embeddingSchema = z.object({
 export type Embedding = z.infer<typeof embeddingSchema>;
 
 /** A model's whole description. Its SHA-256 is the model's id. */
-export const manifestSchema = z.discriminatedUnion('kind', [
+const manifestSchema = z.discriminatedUnion('kind', [
   z.object({
     kind: z.literal('graph'),
     ...common,

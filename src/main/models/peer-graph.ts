@@ -20,7 +20,7 @@ const MICROSOFT_OPERATORS = new Set(
    SkipSimplifiedLayerNormalization`.split(/\s+/),
 );
 
-export function refuseGraph(reason: string): StagecoachError {
+function refuseGraph(reason: string): StagecoachError {
   return new StagecoachError(
     'graph_refused',
     `A peer's graph was refused: ${reason}.`,

@@ -6,7 +6,7 @@ import { ignore } from '../../shared/waiting.ts';
 import { RELAY_TOPIC, relayKeyPair, startRelay } from './links/relay.ts';
 
 /** A host learns how its NAT behaves by comparing what several nodes see. With three, punching stalls. */
-export const RENDEZVOUS_NODES = 6;
+const RENDEZVOUS_NODES = 6;
 const ANNOUNCE_INTERVAL_MS = 5 * 60_000;
 
 export interface Rendezvous {

@@ -27,7 +27,7 @@ export const feedSchema = z.object({
 export type FeedInfo = z.infer<typeof feedSchema>;
 
 /** An input of a graph with fixed shapes. `fixed-feeds.ts` says what each role holds. */
-export const fixedFeedSchema = z.object({
+const fixedFeedSchema = z.object({
   name: z.string(),
   role: z.enum(['positions', 'last_token', 'bias', 'kept', 'placement', 'order', 'padded_mask']),
   dtype: dtypeSchema,
@@ -37,7 +37,7 @@ export const fixedFeedSchema = z.object({
 export type FixedFeed = z.infer<typeof fixedFeedSchema>;
 
 /** A stage whose graphs each take a fixed number of tokens, and a cache of `context` positions. */
-export const fixedLayoutSchema = z.object({
+const fixedLayoutSchema = z.object({
   /** The tokens that each graph takes, in the graphs' order. */
   chunks: z.array(z.int().positive()).min(1),
   /** A graph returns the whole cache with the chunk in it, or the chunk for the worker to put in. */

@@ -5,7 +5,7 @@ import type { Tensor } from '../tensor.ts';
 export const tokenId = z.int({ abort: true }).nonnegative({ abort: true });
 
 /** How to choose one token. It holds its own random number, so a repeated step repeats its token. */
-export const samplingSchema = z.object({
+const samplingSchema = z.object({
   temperature: z.number().nonnegative(),
   /** 0 keeps every token. */
   top_k: z.int().nonnegative(),

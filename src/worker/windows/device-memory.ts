@@ -23,7 +23,7 @@ export interface CounterValue {
   readonly bytes: number;
 }
 
-export function bytesOfProcess(values: readonly CounterValue[], pid: number): number {
+function bytesOfProcess(values: readonly CounterValue[], pid: number): number {
   const own = values.filter(({ instance }) => instance.startsWith(`pid_${pid}_`));
   return sum(own.map(({ bytes }) => bytes));
 }

@@ -27,7 +27,7 @@ const WTSQuerySessionInformation = wts.func(
 );
 const WTSFreeMemory = wts.func('void WTSFreeMemory(void *)');
 
-export function windowsSessions(): Sessions {
+function windowsSessions(): Sessions {
   const id: [number] = [0];
   ProcessIdToSessionId(process.pid, id);
   const consoleId = (): number => WTSGetActiveConsoleSessionId() as number;

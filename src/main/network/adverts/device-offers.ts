@@ -6,7 +6,7 @@ import type { LocalStages } from '../../stages/local-stages.ts';
 import { ADVERT_LIMITS, type DeviceOffer } from './advert.ts';
 
 /** Each piece of hardware once, although several providers may offer it. */
-export function piecesOf(devices: readonly DeviceInfo[]): DeviceInfo[] {
+function piecesOf(devices: readonly DeviceInfo[]): DeviceInfo[] {
   return uniqueBy(devices, ({ type, name, adapter_id: adapter }) =>
     type === 'cpu' ? type : (adapter ?? name),
   );
