@@ -13,6 +13,15 @@ export class Recent<Value> {
     return value === undefined ? undefined : this.set(key, value);
   }
 
+  /** Does not count as asking for it. */
+  peek(key: string): Value | undefined {
+    return this.byKey.get(key);
+  }
+
+  values(): Iterable<Value> {
+    return this.byKey.values();
+  }
+
   set(key: string, value: Value): Value {
     this.byKey.delete(key);
     this.byKey.set(key, value);

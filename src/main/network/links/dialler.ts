@@ -1,7 +1,7 @@
 import { setMaxListeners } from 'node:events';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { asStagecoachError, type StagecoachError } from '../../../shared/errors.ts';
-import { at } from '../../../shared/lists.ts';
+import { Recent } from '../../../shared/recent.ts';
 import { ignore, onAbort } from '../../../shared/waiting.ts';
 import { peerFailed } from './connection.ts';
 import type { Link, Way } from './links.ts';
@@ -34,7 +34,7 @@ interface History {
 
 /** Dials with back-off, and knows why a host has no link. */
 export class Dialler {
-  private readonly histories = new Map<string, History>();
+  private readonly histories = new Recent<History>(MAX_REMEMBERED);
   private readonly closing = new AbortController();
 
   constructor(private readonly connect: (way: Way, signal: AbortSignal) => Promise<Link>) {
@@ -46,13 +46,13 @@ export class Dialler {
   }
 
   historyOf(key: string): Readonly<History> | undefined {
-    return this.histories.get(key);
+    return this.histories.peek(key);
   }
 
   /** Starts on up to `most` of the targets whose turn it is. */
   dialDue(targets: readonly Target[], most = Infinity): void {
     const dueAtMs = ({ key }: Target): number => {
-      const history = this.histories.get(key);
+      const history = this.histories.peek(key);
       return history?.dialling ? Infinity : (history?.dueAtMs ?? 0);
     };
     const due = targets
@@ -64,11 +64,8 @@ export class Dialler {
 
   /** Dials now, or joins the attempt that is under way. */
   dial(target: Target): Promise<Link> {
-    const history = this.histories.get(target.key) ?? { failures: 0, dueAtMs: 0 };
-    this.histories.delete(target.key);
-    this.histories.set(target.key, history);
-    if (this.histories.size > MAX_REMEMBERED)
-      this.histories.delete(at([...this.histories.keys()], 0));
+    const history =
+      this.histories.get(target.key) ?? this.histories.set(target.key, { failures: 0, dueAtMs: 0 });
     return (history.dialling ??= this.attempt(target, history));
   }
 
