@@ -4,11 +4,12 @@ import { hashSchema } from '../models/manifest.ts';
 import { partSchema } from '../models/part.ts';
 import { packetsSchema } from './adverts/advert-book.ts';
 import { advertSchema } from './adverts/advert.ts';
-import { figuresSchema, peerText as text } from './loans/figures.ts';
+import { figuresSchema } from './loans/figures.ts';
 import { parcelSchema } from './loans/parcel.ts';
 import { keySchema } from './members/invite.ts';
 import { MAX_MEMBERS } from './members/membership.ts';
 import { bytesSchema as bytes, signedSchema } from './members/signing.ts';
+import { peerText as text } from './peer-words.ts';
 
 // What hosts ask of each other. Unknown fields are dropped, so later versions can add some.
 

@@ -4,11 +4,11 @@ import type { PeerStatus } from '../../shared/network.ts';
 import { onAbort } from '../../shared/waiting.ts';
 import type { AdvertBook } from './adverts/advert-book.ts';
 import { estimatePingMs, shortId, type Advert } from './adverts/advert.ts';
-import { peerFailed } from './links/connection.ts';
 import type { Link } from './links/links.ts';
 import type { WorkBook } from './loans/work-book.ts';
 import type { Membership } from './members/membership.ts';
 import type { Standing } from './members/standing.ts';
+import { peerFailed } from './peer-words.ts';
 
 const UNKNOWN_PING_MS = 50;
 /** A live link is never silent for this long. */

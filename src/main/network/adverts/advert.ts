@@ -3,8 +3,8 @@ import { deviceSchema } from '../../../shared/protocol/providers.ts';
 import { addressSchema } from '../../../shared/settings.ts';
 import { hashSchema } from '../../models/manifest.ts';
 import { partSchema } from '../../models/part.ts';
-import { peerText as text } from '../loans/figures.ts';
 import { keySchema } from '../members/invite.ts';
+import { peerText as text } from '../peer-words.ts';
 
 export const ADVERT_LIMITS = { devices: 16, addresses: 8, pings: 12, wants: 8, list: 128 };
 

@@ -5,9 +5,9 @@ import { KIB, MIB } from '../../../shared/sizes.ts';
 import { ignore, unlessAborted } from '../../../shared/waiting.ts';
 import { partialName, readRange, sha256, type Blobs } from '../../models/blobs.ts';
 import type { BlobRef } from '../../models/manifest.ts';
-import { peerFailed } from '../links/connection.ts';
 import type { Link } from '../links/links.ts';
 import { FETCH } from '../methods.ts';
+import { peerFailed } from '../peer-words.ts';
 
 /** How many pieces of a file are asked for ahead. This is the transfer's back-pressure. */
 const PIECES_IN_FLIGHT = 4;

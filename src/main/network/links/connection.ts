@@ -8,7 +8,7 @@ import { asStagecoachError, parseOrThrow, StagecoachError } from '../../../share
 import { pack, unpack } from '../../../shared/packing.ts';
 import { MIB } from '../../../shared/sizes.ts';
 import { ignore, onAbort, settlesWithin } from '../../../shared/waiting.ts';
-import { printableText } from '../loans/figures.ts';
+import { peerFailed, printable } from '../peer-words.ts';
 import { openChannelStream } from './channel-stream.ts';
 import { Mux } from './mux.ts';
 
@@ -40,15 +40,6 @@ export interface Method<Request extends z.ZodType, Reply extends z.ZodType> {
   readonly reply: Reply;
   /** For a method that checks signatures or writes to disk: how often one connection may ask. */
   readonly mostPerSecond?: number;
-}
-
-export function peerFailed(message: string): StagecoachError {
-  return new StagecoachError('peer_failed', message, 'Try again; the route is planned afresh.');
-}
-
-/** A peer's error, without the control characters that could steer a terminal. */
-export function printable({ code, message, remedy }: StagecoachError): StagecoachError {
-  return new StagecoachError(code, printableText(message), printableText(remedy));
 }
 
 function parseFromPeer<Schema extends z.ZodType>(

@@ -6,7 +6,8 @@ import { KIB } from '../../../shared/sizes.ts';
 import { onAbort } from '../../../shared/waiting.ts';
 import type { Membership } from '../members/membership.ts';
 import { HELLO, LINK_VERSION } from '../methods.ts';
-import { Connection, peerFailed } from './connection.ts';
+import { peerFailed } from '../peer-words.ts';
+import { Connection } from './connection.ts';
 
 // All that a stranger can cost: so many connections, for so long, of so many bytes each.
 const MAX_STRANGERS = 64;

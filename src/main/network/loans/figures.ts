@@ -1,17 +1,6 @@
 import { z } from 'zod';
 import { deviceSchema } from '../../../shared/protocol/providers.ts';
-
-/** A peer's text, without the control characters that could steer a terminal. */
-export const peerText = z
-  .string()
-  // A slice keeps the whole string in memory.
-  .max(10_000)
-  .transform((value) => value.slice(0, 200).replace(/\p{Cc}/gu, ' '));
-
-/** The same for an error's words, which may have several lines. */
-export function printableText(text: string): string {
-  return text.slice(0, 4000).replace(/[^\P{Cc}\n]/gu, ' ');
-}
+import { peerText, printableText } from '../peer-words.ts';
 
 const MAX_LIST = 256;
 const words = z.string().transform(printableText);

@@ -3,7 +3,7 @@ import type { Step, StepResult } from '../../../shared/decoder/step.ts';
 import { at } from '../../../shared/lists.ts';
 import { valuesOf } from '../../../shared/tensor-values.ts';
 import { describeTensor, type TensorInfo } from '../../../shared/tensor.ts';
-import { peerFailed } from '../links/connection.ts';
+import { peerFailed } from '../peer-words.ts';
 
 /** Throws unless a peer's hidden states could be right. Else the next stage would take the blame. */
 export function checkResults(
