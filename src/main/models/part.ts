@@ -1,6 +1,7 @@
 import { z } from 'zod';
 import type { DecoderLayout } from '../../shared/decoder/layout.ts';
 import { uniqueBy } from '../../shared/lists.ts';
+import { describeLanguagePart, WHOLE_GRAPH } from '../../shared/part-names.ts';
 import type { TensorInfo } from '../../shared/tensor.ts';
 import {
   blobsOfBlocks,
@@ -45,7 +46,7 @@ export function namedStageOf(manifest: Manifest, range: BlockRange): NamedStage 
   if (manifest.kind === 'stage_graph') return manifest.stages[range.start];
   const isAll = range.end - range.start === manifest.blocks.length;
   return manifest.kind === 'graph' && isAll
-    ? { name: 'graph', example_inputs: manifest.example_inputs }
+    ? { name: WHOLE_GRAPH, example_inputs: manifest.example_inputs }
     : undefined;
 }
 
@@ -57,16 +58,12 @@ export function filesOfPart(manifest: Manifest, range: BlockRange): BlobRef[] {
 
 /** A part's name for people. */
 export function describePart(manifest: Manifest, range: BlockRange): string {
-  const isFirst = range.start === 0;
-  const isLast = range.end === manifest.blocks.length;
   if (manifest.kind === 'language') {
-    const layers = layersOf(manifest, range);
-    const pieces = [
-      isFirst && 'embedding',
-      layers && `layers ${layers[0]}–${layers[1] - 1}`,
-      isLast && 'head',
-    ];
-    return pieces.filter(Boolean).join(', ');
+    return describeLanguagePart({
+      hasEmbedding: range.start === 0,
+      layers: layersOf(manifest, range),
+      hasHead: range.end === manifest.blocks.length,
+    });
   }
   return namedStageOf(manifest, range)?.name ?? `blocks ${range.start}–${range.end - 1}`;
 }

@@ -1,3 +1,4 @@
+import { describeLanguagePart, WHOLE_GRAPH } from '../../shared/part-names.ts';
 import type { ModelSummary, StageStatus } from '../../shared/status.ts';
 
 export interface GraphLayout {
@@ -26,7 +27,10 @@ function layOutStageGraph({ stages, edges }: ModelSummary): GraphLayout {
 /** Any other model is a chain. Until a route has cut it, that is one stage, under the host's name for it. */
 export function layOut(model: ModelSummary, loaded: readonly StageStatus[]): GraphLayout {
   if (model.kind === 'stage_graph') return layOutStageGraph(model);
-  const whole = model.layers === null ? 'graph' : `embedding, layers 0–${model.layers - 1}, head`;
+  const whole =
+    model.layers === null
+      ? WHOLE_GRAPH
+      : describeLanguagePart({ hasEmbedding: true, layers: [0, model.layers], hasHead: true });
   const names = loaded.length > 0 ? loaded.map(({ name }) => name) : [whole];
   return {
     columns: names.map((name) => [name]),
