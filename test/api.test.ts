@@ -246,18 +246,18 @@ describe('refusals', () => {
   });
 
   test.each([
-    [undefined, /chat template/],
-    ["{{ raise_exception('roles must alternate') }}", /roles must alternate/],
-    ['{% for i in range(1000000000) %}x{% endfor %}', /tokenizer or template/],
-  ])('the template %s fails alone', async (template, message) => {
+    [undefined, /chat template/, 'messages'],
+    ["{{ raise_exception('roles must alternate') }}", /roles must alternate/, null],
+    ['{% for i in range(1000000000) %}x{% endfor %}', /tokenizer or template/, null],
+  ])('the template %s fails alone', async (template, message, param) => {
     await call('add', {
       source: tinyLlama({ 'tokenizer_config.json': { chat_template: template } }),
       name: 'odd',
     });
     const response = await post('/v1/chat/completions', { model: 'odd', messages });
-    expect([response.status, (await response.json()).error.message]).toEqual([
+    expect([response.status, (await response.json()).error]).toMatchObject([
       400,
-      expect.stringMatching(message),
+      { message: expect.stringMatching(message), param },
     ]);
     await call('remove', { model: 'odd' });
     expect(await idsOf({})).toHaveLength(16);

@@ -96,11 +96,11 @@ export class StagecoachError extends Error {
   }
 
   /** Revives an error that another process sent. Codes that we don't know pass through. */
-  static fromBody(body: unknown): StagecoachError {
+  static fromBody(body: unknown, param?: string): StagecoachError {
     const { code, message, remedy, proposal } = errorBodySchema.parse(
       body instanceof Object ? body : {},
     );
-    return new StagecoachError(code as ErrorCode, message, remedy, undefined, proposal);
+    return new StagecoachError(code as ErrorCode, message, remedy, param, proposal);
   }
 
   toBody(): ErrorBody {

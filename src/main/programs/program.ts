@@ -5,7 +5,7 @@ import { ignore, onAbort } from '../../shared/waiting.ts';
 import { nodeBinary, packagePath, SMALL_YOUNG_HEAP } from './installation.ts';
 import { describeExit, keepLogTail } from './log-tail.ts';
 
-type Answer = { progress: unknown } | { result: unknown } | { error: ErrorBody };
+type Answer = { progress: unknown } | { result: unknown } | { error: ErrorBody; param?: string };
 
 export interface ProgramOptions {
   /** The entry file, under dist/main. */
@@ -57,7 +57,7 @@ export class Program<Request extends object, Result, Progress = never> {
           else if ('result' in answer) resolve(answer.result as Result);
           else
             reject(
-              signal?.aborted ? (signal.reason as Error) : StagecoachError.fromBody(answer.error),
+              signal?.aborted ? (signal.reason as Error) : StagecoachError.fromBody(answer.error, answer.param),
             );
         };
         this.child.send(request, ignore);
@@ -83,8 +83,9 @@ export function answerRequests(
   const answer = async (request: never): Promise<void> => {
     try {
       send({ result: await handle(request, (progress) => send({ progress })) });
-    } catch (error) {
-      send({ error: asStagecoachError(error).toBody() });
+    } catch (thrown) {
+      const error = asStagecoachError(thrown);
+      send({ error: error.toBody(), param: error.param });
     }
   };
   process.on('message', (request) => void answer(request as never));
