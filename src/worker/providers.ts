@@ -65,8 +65,7 @@ export class Providers {
     let library = plugin.path;
     try {
       // Windows updates a provider by itself, into a new folder, while the host keeps its list.
-      if (plugin.catalog)
-        library = await readyInstalled(plugin.catalog, CATALOG_LIBRARY);
+      if (plugin.catalog) library = await readyInstalled(plugin.catalog, CATALOG_LIBRARY);
       prepareLibraryFolder(library);
       await runtime.callAsync(
         'RegisterExecutionProviderLibrary',

@@ -22,8 +22,7 @@ export async function vendorProviders(
     ({ installed }) => installed,
   )) {
     // One that can't be readied says why when it is asked for its devices.
-    const path =
-      known ?? (await readyInstalled(name, CATALOG_LIBRARY).catch(() => name));
+    const path = known ?? (await readyInstalled(name, CATALOG_LIBRARY).catch(() => name));
     plugins.push({ path, version, catalog: name });
   }
   return {

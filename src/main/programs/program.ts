@@ -57,7 +57,9 @@ export class Program<Request extends object, Result, Progress = never> {
           else if ('result' in answer) resolve(answer.result as Result);
           else
             reject(
-              signal?.aborted ? (signal.reason as Error) : StagecoachError.fromBody(answer.error, answer.param),
+              signal?.aborted
+                ? (signal.reason as Error)
+                : StagecoachError.fromBody(answer.error, answer.param),
             );
         };
         this.child.send(request, ignore);

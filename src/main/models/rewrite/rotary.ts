@@ -73,7 +73,8 @@ export function plainRotary(model: ModelProto): ModelProto {
     const output = at(node.output, 0);
     const pairs = pairsIn(constants.get(at(tables, 0)));
     const turning = integerAttribute(node, 'rotary_embedding_dim');
-    if (!pairs || !attended.has(output) || integerAttribute(node, 'is_packed_batching')) return false;
+    if (!pairs || !attended.has(output) || integerAttribute(node, 'is_packed_batching'))
+      return false;
     if (turning !== 0 && turning !== 2 * pairs) return false;
     const isPartial = turning !== 0;
     const sizes = isPartial ? [integerAttribute(node, 'num_heads'), -1] : [-1, 2 * pairs];

@@ -17,7 +17,10 @@ export function wholeGroups(model: ModelProto, inPairs = false): ModelProto {
     if (node.opType !== 'MatMulNBits') return false;
     const [input = '', levels = '', scales = '', ...rest] = node.input;
     const [zeroPoints = '', groupOrder] = rest;
-    const [columns, groupSize] = [integerAttribute(node, 'K'), integerAttribute(node, 'block_size')];
+    const [columns, groupSize] = [
+      integerAttribute(node, 'K'),
+      integerAttribute(node, 'block_size'),
+    ];
     const groups = Math.ceil(columns / groupSize);
     const rankOf = (name: string): number | undefined => constants.get(name)?.dims.length;
     const sharesBytes =
