@@ -80,7 +80,7 @@ export function checkWiring(stages: readonly StagePorts[], edges: readonly Edge[
 type Side = 'inputs' | 'outputs';
 
 function portFinder(stages: readonly StagePorts[], side: Side): (end: string) => TensorInfo {
-  const ports = new Map(
+  const ports = new Map<string, TensorInfo>(
     stages.flatMap((stage) =>
       stage[side].map((port) => [`${stage.name}.${port.name}`, port] as const),
     ),
