@@ -9,7 +9,7 @@ import { checkJsonLimits } from '../home/text-limits.ts';
 export const hashSchema = z.string().regex(/^[0-9a-f]{64}$/, { abort: true });
 
 /** A stored file, named by its SHA-256. */
-export const blobSchema = z.object({ hash: hashSchema, bytes: z.int().nonnegative() });
+const blobSchema = z.object({ hash: hashSchema, bytes: z.int().nonnegative() });
 export type BlobRef = z.infer<typeof blobSchema>;
 
 const size = z.number().nonnegative();
@@ -39,7 +39,7 @@ const blockSchema = z.object({
   caches: z.array(cacheSchema).default([]),
   /** Of a cut graph: how much crosses the cut before the block, relative to the other cuts. */
   width: z.number().nonnegative().optional(),
-  /** Models that earlier versions imported lack it. */
+  /** Import always writes it. The catalogue's outlines, which have no graphs, lack it. */
   footprint: footprintSchema.optional(),
 });
 export type Block = z.infer<typeof blockSchema>;
@@ -103,7 +103,7 @@ const embeddingSchema = z.object({
 export type Embedding = z.infer<typeof embeddingSchema>;
 
 /** A model's whole description. Its SHA-256 is the model's id. */
-export const manifestSchema = z.discriminatedUnion('kind', [
+const manifestSchema = z.discriminatedUnion('kind', [
   z.object({
     kind: z.literal('graph'),
     ...common,

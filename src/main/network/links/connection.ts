@@ -8,7 +8,7 @@ import { asStagecoachError, parseOrThrow, StagecoachError } from '../../../share
 import { pack, unpack } from '../../../shared/packing.ts';
 import { MIB } from '../../../shared/sizes.ts';
 import { ignore, onAbort, settlesWithin } from '../../../shared/waiting.ts';
-import { printableText } from '../loans/figures.ts';
+import { peerFailed, printable } from '../peer-words.ts';
 import { openChannelStream } from './channel-stream.ts';
 import { Mux } from './mux.ts';
 
@@ -42,15 +42,6 @@ export interface Method<Request extends z.ZodType, Reply extends z.ZodType> {
   readonly mostPerSecond?: number;
 }
 
-export function peerFailed(message: string): StagecoachError {
-  return new StagecoachError('peer_failed', message, 'Try again; the route is planned afresh.');
-}
-
-/** A peer's error, without the control characters that could steer a terminal. */
-export function printable({ code, message, remedy }: StagecoachError): StagecoachError {
-  return new StagecoachError(code, printableText(message), printableText(remedy));
-}
-
 function parseFromPeer<Schema extends z.ZodType>(
   schema: Schema,
   value: unknown,
@@ -68,7 +59,6 @@ function parseFromPeer<Schema extends z.ZodType>(
 export class Connection {
   /** Counted in ticks, so that this host's own stall or sleep is not held against the peer. */
   silentMs = 0;
-  receivedBytes = 0;
   /** How many stages hang on it. With one, or with an open request, silence ends it sooner. */
   watchers = 0;
   private listening: NodeJS.Timeout | undefined;
@@ -181,9 +171,8 @@ export class Connection {
 
   private listen(): void {
     if (this.ended.aborted) return;
-    this.stream.rawStream.on('data', ({ length }: Uint8Array) => {
+    this.stream.rawStream.on('data', () => {
       this.silentMs = 0;
-      this.receivedBytes += length;
     });
     this.listening = setInterval(() => {
       const isWatched = this.watchers > 0 || this.waiting.size > 0;
