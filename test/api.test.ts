@@ -1,4 +1,6 @@
+import { once } from 'node:events';
 import http from 'node:http';
+import { json } from 'node:stream/consumers';
 import OpenAI from 'openai';
 import { afterAll, describe, expect, test } from 'vitest';
 import { httpBridge } from '../src/shared/http-bridge.ts';
@@ -318,5 +320,15 @@ describe('access', () => {
     await expect(owner('config_set', { key: 'worker', value: 'calc.exe' })).rejects.toMatchObject({
       code: 'forbidden',
     });
+  });
+
+  test('an upload that the disk has no room for is refused before it arrives', async () => {
+    const authorization = `Bearer ${home.identity().owner_token}`;
+    const headers = { authorization, 'content-length': 2 ** 50 };
+    const request = http.request(`${url}/api/uploads/two/a.onnx`, { method: 'PUT', headers });
+    request.write('x');
+    const [response] = await once(request, 'response');
+    expect(await json(response)).toMatchObject({ error: { code: 'disk_full' } });
+    request.destroy();
   });
 });

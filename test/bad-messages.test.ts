@@ -347,7 +347,13 @@ test('a host with a small heap closes connections that bring too much, and serve
   let batches = Buffer.of(9);
   for (let depth = 0; depth < 20_000; depth++)
     batches = Buffer.concat([Buffer.of(0, 0), encodings.encode(encodings.buffer, batches)]);
+  const openings = Array.from({ length: 300_000 }, (_, index) => {
+    const id = encodings.encode(encodings.uint, index + 2);
+    const name = Buffer.from('\x10stagecoach/stage\x01l');
+    return encodings.encode(encodings.buffer, Buffer.concat([Buffer.of(1), id, name]));
+  });
   const cases = [
+    [() => member.greet('control'), Buffer.of(0, 0, 0), Buffer.concat(openings)],
     [member.connect, FIRST_CHANNEL, Buffer.of(0xcb)],
     [member.connect, FIRST_CHANNEL, Buffer.alloc(100_000, 0x91)],
     [member.connect, Buffer.of(0), batches],

@@ -322,7 +322,7 @@ describe("a peer's model is refused", () => {
     await expect(decodeModel(bytes, allowance)).rejects.toMatchObject(refusal(/over 1.0 GiB/));
   });
 
-  test('with a huge graph, a stage too few, or a cycle', async () => {
+  test('with a huge graph or example, a stage too few, or a cycle', async () => {
     const manifest = (await importHere(SAMPLE)).manifest as Extract<
       Manifest,
       { kind: 'stage_graph' }
@@ -333,6 +333,9 @@ describe("a peer's model is refused", () => {
       graph: { ...block.graph, bytes: GIB },
     }));
     expect(check({ blocks })).toThrow(/over 1.0 GiB besides its weights/);
+    const example = { ...manifest.blocks[0].graph, bytes: GIB + 1 };
+    const stages = manifest.stages.map((stage) => ({ ...stage, example_inputs: example }));
+    expect(check({ stages })).toThrow(/over 1.0 GiB besides its weights/);
     expect(check({ stages: manifest.stages.slice(1) })).toThrow(/stages for \d+ blocks/);
     const ports = [{ name: 't', dtype: null, shape: null }];
     const loop = {

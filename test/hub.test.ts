@@ -150,6 +150,15 @@ test('free disk is checked before a download starts', async () => {
   expect(hub.downloads.filter(isWeights)).toEqual([]);
 });
 
+test('a listing without end is given up', async () => {
+  const hub = await startHub(NET);
+  const page = JSON.stringify(Array(1000).fill({ type: 'directory', path: 'again' }));
+  hub.front = ({ url }, reply) =>
+    url!.includes('/tree/') &&
+    reply.writeHead(200, { link: `<${hub.url}${url}>; rel="next"` }).end(page);
+  expect((await hub.add()).error.message).toMatch(/more than 20000 files/);
+});
+
 test('an unknown repository is named', async () => {
   const hub = await startHub(NET);
   expect((await hub.add('owner/other')).error.message).toMatch(/"owner\/other" \(HTTP 404\)/);

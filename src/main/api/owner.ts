@@ -66,7 +66,8 @@ export function ownerRoutes(app: FastifyInstance, host: Host): void {
     '/api/uploads/:id/*',
     async ({ params, raw }) => {
       const upload = new Upload(host.home, params.id);
-      await upload.receive(params['*'], raw).catch(async (error: unknown) => {
+      const bytes = Number(raw.headers['content-length'] ?? 0);
+      await upload.receive(params['*'], raw, bytes).catch(async (error: unknown) => {
         await upload.delete();
         throw error;
       });

@@ -180,19 +180,22 @@ export function blobsOfBlocks(blocks: readonly Block[]): BlobRef[] {
   return uniqueBy(blobs, ({ hash }) => hash);
 }
 
-export function blobsOf(manifest: Manifest): BlobRef[] {
-  const plain = manifest.kind === 'graph' ? manifest : undefined;
+export function examplesOf(manifest: Manifest): BlobRef[] {
   const stages = manifest.kind === 'stage_graph' ? manifest.stages : [];
-  const blobs = [
-    ...blobsOfBlocks(plain?.whole ? [...manifest.blocks, plain.whole] : manifest.blocks),
+  return [
     ...stages.flatMap((stage) => [stage.example_inputs, stage.example_outputs]),
-    plain?.example_inputs,
+    manifest.kind === 'graph' ? manifest.example_inputs : undefined,
+  ].filter((blob) => blob !== undefined);
+}
+
+export function blobsOf(manifest: Manifest): BlobRef[] {
+  const whole = manifest.kind === 'graph' ? manifest.whole : undefined;
+  const blobs = [
+    ...blobsOfBlocks(whole ? [...manifest.blocks, whole] : manifest.blocks),
+    ...examplesOf(manifest),
     ...textFilesOf(manifest),
   ];
-  return uniqueBy(
-    blobs.filter((blob) => blob !== undefined),
-    ({ hash }) => hash,
-  );
+  return uniqueBy(blobs, ({ hash }) => hash);
 }
 
 export function totalBytes(blobs: readonly BlobRef[]): number {

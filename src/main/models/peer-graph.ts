@@ -4,7 +4,7 @@ import { at } from '../../shared/lists.ts';
 import { externalDataOf, nodesIn, tensorsIn } from '../../shared/onnx/walk.ts';
 import { formatSize, GIB } from '../../shared/sizes.ts';
 import { MAX_TEXT_BYTES } from '../home/text-limits.ts';
-import { textFilesOf, totalBytes, type Block, type Manifest } from './manifest.ts';
+import { examplesOf, textFilesOf, totalBytes, type Block, type Manifest } from './manifest.ts';
 import { checkWiring } from './wiring.ts';
 
 /** ONNX's own operator sets. Each operator in them is a function of its inputs alone. */
@@ -28,7 +28,7 @@ function refuseGraph(reason: string): StagecoachError {
   );
 }
 
-/** Above any that import makes. The time of a plan grows with their square. */
+/** 200 layers is more than any published model has. The time of a plan grows with their square. */
 const MAX_BLOCKS = { language: 202, graph: 512, stage_graph: 512 };
 const MAX_GRAPH_BYTES = GIB;
 
@@ -51,7 +51,8 @@ export function checkPeerManifest(manifest: Manifest): Manifest {
 /** Of the files that are read whole. */
 function checkSizes(manifest: Manifest): void {
   const whole = manifest.kind === 'graph' ? (manifest.whole?.graph.bytes ?? 0) : 0;
-  if (Math.max(whole, totalBytes(manifest.blocks.map(({ graph }) => graph))) > MAX_GRAPH_BYTES)
+  const cut = totalBytes(manifest.blocks.map(({ graph }) => graph));
+  if (Math.max(whole, cut, totalBytes(examplesOf(manifest))) > MAX_GRAPH_BYTES)
     throw refuseGraph(`it has over ${formatSize(MAX_GRAPH_BYTES)} besides its weights`);
   if (textFilesOf(manifest).some(({ bytes }) => bytes > MAX_TEXT_BYTES))
     throw refuseGraph(`its tokenizer has over ${formatSize(MAX_TEXT_BYTES)}`);

@@ -5,6 +5,7 @@ import { pipeline } from 'node:stream/promises';
 import { UPLOAD_PREFIX } from '../../shared/bridge.ts';
 import { StagecoachError } from '../../shared/errors.ts';
 import type { Home } from '../home/home.ts';
+import { checkFreeSpace } from './disk-space.ts';
 import { besideFile } from './import/model-files.ts';
 
 /** Files dropped into a browser, which can't name them by their paths and so sends them. */
@@ -30,9 +31,10 @@ export class Upload {
       : undefined;
   }
 
-  async receive(name: string, content: Readable): Promise<void> {
+  async receive(name: string, content: Readable, bytes: number): Promise<void> {
     const file = path.join(this.folder, besideFile('', name));
     await fs.promises.mkdir(path.dirname(file), { recursive: true });
+    checkFreeSpace(this.folder, bytes);
     await pipeline(content, fs.createWriteStream(file));
   }
 

@@ -51,6 +51,10 @@ declare module 'protomux' {
     destroy(): void;
     /** Gets whatever the reading of a message throws. */
     _safeDestroy(error: unknown): void;
+    /** Reads the other side's opening of a channel. */
+    _onopensession(state: unknown): unknown;
+    /** The channels that only the other side has opened. */
+    readonly _remoteBacklog: number;
   }
 }
 

@@ -1,4 +1,5 @@
 import { z } from 'zod';
+import { JSON_LIMITS } from '../../shared/json-limits.ts';
 import { at } from '../../shared/lists.ts';
 import { unpack } from '../../shared/packing.ts';
 import type { StageCalls } from '../../shared/protocol/stage-calls.ts';
@@ -121,5 +122,7 @@ function decoderExercise(manifest: LanguageManifest, part: Part): Exercise {
 }
 
 async function readTensors(blobs: Blobs, blob: BlobRef | undefined): Promise<Tensor[] | undefined> {
-  return blob && z.array(tensorSchema).parse(unpack(await blobs.read(blob.hash)));
+  if (!blob) return undefined;
+  const tensors = unpack(await blobs.read(blob.hash), JSON_LIMITS.message.values);
+  return z.array(tensorSchema).parse(tensors);
 }

@@ -9,7 +9,7 @@ import { hashFile } from '../blobs.ts';
 import { checkFreeSpace } from '../disk-space.ts';
 import { parseHubAddress, type HubAddress } from './hub-address.ts';
 import { askHub, backoffMs, HUB_URL, hubFailure, type HubRequest } from './hub-requests.ts';
-import { ModelFiles } from './model-files.ts';
+import { MAX_FILES, ModelFiles } from './model-files.ts';
 
 /** A download is given up after this many tries in a row that brought nothing. */
 const FRUITLESS_TRIES = 4;
@@ -50,7 +50,13 @@ export class HubFiles extends ModelFiles {
       const entries = new Map<string, ListFileEntry>();
       // Some mirrors list only branches. If one moves meanwhile, the files fail their hashes.
       const listing = listFiles({ ...hub, repo: repository, revision, recursive: true });
+      let count = 0;
       for await (const entry of listing) {
+        if (++count > MAX_FILES) {
+          const message = `${what} holds more than ${MAX_FILES} files.`;
+          const remedy = "Download the model's own files, and add their folder.";
+          throw new StagecoachError('download_failed', message, remedy);
+        }
         if (entry.type === 'file') entries.set(entry.path, entry);
       }
       return new HubFiles(`${HUB_URL}/${repository}/resolve/${sha}`, tags, entries, folder, report);

@@ -7,7 +7,7 @@ import { readJson } from '../../home/text-files.ts';
 import { refuseImpostor } from './impostors.ts';
 
 const MAX_DEPTH = 4;
-const MAX_FILES = 20_000;
+export const MAX_FILES = 20_000;
 
 /** A model's files, in a folder or on the hub. Names are relative, with forward slashes. */
 export abstract class ModelFiles {

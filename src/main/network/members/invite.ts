@@ -7,6 +7,8 @@ import { addressSchema, discoverySchema } from '../../../shared/settings.ts';
 const PREFIX = 'stagecoach://join/';
 const VERSION = 1;
 const CHECKSUM_BYTES = 4;
+/** The fullest invite has 58. */
+const MAX_VALUES = 1024;
 
 export const keySchema = z.string().regex(/^[0-9a-f]{64}$/);
 
@@ -66,7 +68,7 @@ export function decodeInvite(text: string): Invite {
   try {
     const [version, founder, epoch, secret, discovery, addresses, bootstrap, relays = [], tag] = z
       .array(z.unknown())
-      .parse(unpack(fields));
+      .parse(unpack(fields, MAX_VALUES));
     const hex = (key: unknown): string =>
       Buffer.from(z.instanceof(Uint8Array).parse(key)).toString('hex');
     z.literal(VERSION).parse(version);

@@ -3,6 +3,7 @@ import { isDeepStrictEqual } from 'node:util';
 import type { KeyPair } from '@hyperswarm/secret-stream';
 import { z } from 'zod';
 import { uniqueBy } from '../../../shared/lists.ts';
+import { JSON_LIMITS } from '../../../shared/json-limits.ts';
 import { unpack } from '../../../shared/packing.ts';
 import { addressSchema } from '../../../shared/settings.ts';
 import type { Home } from '../../home/home.ts';
@@ -139,7 +140,12 @@ export class Membership {
   adopt(signed: Signed | undefined): void {
     const { stored } = this;
     if (!signed || !isSignedBy(stored.founder, 'roster', signed)) return;
-    const { tag, epoch, secret, members: ids } = rosterSchema.parse(unpack(signed.body));
+    const {
+      tag,
+      epoch,
+      secret,
+      members: ids,
+    } = rosterSchema.parse(unpack(signed.body, JSON_LIMITS.message.values));
     const isNewer = epoch > stored.epoch;
     if (tag !== tagOf(stored) || !(isNewer || (epoch === stored.epoch && !stored.roster))) return;
     const listed = ids.filter((id) => id !== this.ownId);
