@@ -102,6 +102,15 @@ test('a loaded stage is shared as it is, though its host has no memory left', ()
   );
 });
 
+test('a host takes both ends of a model whose middle a peer has loaded', () => {
+  const full = { ...advertOf(0, 20e9), ...running(2, LAYERS) };
+  expect(plan(SMALL, { full })).toMatchObject([
+    { peer: null, part: { start: 0, end: 2 } },
+    { peer: 'full', part: full.loaded[0].part },
+    { peer: null, part: { start: LAYERS, end: LAYERS + 2 } },
+  ]);
+});
+
 test('it stays with a loaded stage while measurements waver', () => {
   const random = seededRandom('waver');
   const wavering = () => advertOf(32 * GIB, between(random, 17e9, 23e9));

@@ -1,4 +1,4 @@
-import { describe, expect, test } from 'vitest';
+import { describe, expect, test, vi } from 'vitest';
 import { SPOT_TOLERANCE, spotDeviation } from '../src/main/routes/spot-checks.ts';
 import { seededTensor } from '../src/shared/seeded.ts';
 import { tensorOf } from '../src/shared/tensor-values.ts';
@@ -67,6 +67,25 @@ describe('a lost stage', () => {
     meddle(b, (results, count) => count === 7 && results[0].tensors[0].data.fill(0xff));
     expect(await answer(a)).toEqual(SHORT.output_ids);
     expect(blames()).toEqual([['lender', expect.stringMatching(/not finite/)]]);
+  });
+
+  test('goes back to that peer too if its worker dies during the first load', async () => {
+    const a = await requester();
+    const b = await openLender(a);
+    const blames = blamesAt(a);
+    const reserve = b.host.stages.reserve.bind(b.host.stages);
+    vi.spyOn(b.host.stages, 'reserve').mockImplementationOnce((...parameters) => {
+      const [berth] = reserve(...parameters);
+      const open = berth.open.bind(berth);
+      berth.open = async () => {
+        const stage = await open();
+        process.kill(stage.figures().pid, 'SIGKILL');
+        throw await stage.failure;
+      };
+      return [berth];
+    });
+    expect(await answer(a)).toEqual(SHORT.output_ids);
+    expect(blames()).toEqual([['lender', expect.stringMatching(/SIGKILL/)]]);
   });
 
   test('ends a stream with an error event if no route is left, and the next request finds the peer again', async () => {

@@ -51,7 +51,7 @@ export class Builder {
   /** Resolves with a loaded route. Of a broken one that the site has, the sound stages go on. */
   async build(site: Site): Promise<Route> {
     if (!site.route) await this.placer.mend(site.model, site.dropped);
-    const lostAtMs = site.route ? performance.now() : -Infinity;
+    let lostAtMs = site.route ? performance.now() : -Infinity;
     const shunned = new Set<string>();
     let refusal: StagecoachError | undefined;
     let mayKeep = site.model.manifest.kind === 'language';
@@ -79,7 +79,10 @@ export class Builder {
       for (const { peer, loss } of route.legs) {
         if (!peer || !loss) continue;
         shunned.add(peer.id);
-        refusal ??= await loss;
+        const reason = await loss;
+        refusal ??= reason;
+        // A refusal of the first route is final, but a worker that died can be started again.
+        if (reason.code === 'worker_failed' && lostAtMs === -Infinity) lostAtMs = performance.now();
       }
     }
   }

@@ -99,6 +99,30 @@ export function ownBid(
   };
 }
 
+/** The ways for this host to take layers. Each is tried only if those before it give no route. */
+function* ownChoices(
+  own: RoomBid,
+  others: readonly RoomBid[],
+  total: number,
+): Generator<RoomBid[]> {
+  const where = (isAllowed: (start: number, end: number) => boolean): RoomBid => ({
+    ...own,
+    seconds: (start, end) => (isAllowed(start, end) ? own.seconds(start, end) : Infinity),
+  });
+  yield [own];
+  // Its room was found for its most layers, in the first place. Other shares seldom need more.
+  yield [where((start, end) => start === 0 && end === own.most)];
+  if (own.most + sum(others.map(({ most }) => most)) < total) return;
+  // At both ends, around stages that peers have loaded for others.
+  for (const front of new Set(others.flatMap(({ only }) => only?.[0] ?? []))) {
+    if (front === 0 || front >= own.most) continue;
+    yield [
+      { ...own, only: [0, front], most: front },
+      { ...where((_, end) => end === total), most: own.most - front },
+    ];
+  }
+}
+
 /** The fastest route with so many slots, if there is one. */
 export function draft(
   manifest: LanguageManifest,
@@ -110,8 +134,8 @@ export function draft(
   const total = layerTotal(manifest);
   const others = peerBids(manifest, peers, sizing);
   const own = ownBid(manifest, wishes, here, sizing);
-  const tryWith = (bid: RoomBid | undefined): Draft | undefined => {
-    const found = cover(total, [], bid ? [bid, ...others] : others);
+  const tryWith = (bids: readonly RoomBid[]): Draft | undefined => {
+    const found = cover(total, [], [...bids, ...others]);
     if (!found) return undefined;
     const all = placementsOf(found);
     const layers = all.filter(({ peer }) => peer === null).map(({ part }) => part);
@@ -126,15 +150,11 @@ export function draft(
       seconds: found.seconds,
     };
   };
-  // Its room was found for its most layers, in the first place. Other shares seldom need more.
-  const isAsFound = (start: number, end: number): boolean => start === 0 && end === own.most;
-  return (
-    tryWith(own) ??
-    tryWith({
-      ...own,
-      seconds: (start, end) => (isAsFound(start, end) ? own.seconds(start, end) : Infinity),
-    })
-  );
+  for (const bids of ownChoices(own, others, total)) {
+    const found = tryWith(bids);
+    if (found) return found;
+  }
+  return undefined;
 }
 
 /** The embedding and the head stay here. The layers go wherever the least time is expected. */
