@@ -3,16 +3,20 @@ import { Home } from '../../src/main/home/home.ts';
 import { packagePath } from '../../src/main/programs/installation.ts';
 import type { Bridge } from '../../src/shared/bridge.ts';
 import { httpBridge } from '../../src/shared/http-bridge.ts';
+import type { Status } from '../../src/shared/status.ts';
 import { startNetwork } from '../network.ts';
 import type { Own } from '../owned.ts';
 import { writeChatCheckpoint } from '../random-checkpoint.ts';
 import type { Server } from '../server.ts';
 import { addModel, stagecoach } from '../stagecoach-engine.ts';
+import { DEADLINE_MS } from './journal.ts';
 import { HELD_LAYERS, LAYERS, PASSING } from './models.ts';
 
 export interface Host extends Server {
   readonly name: string;
   readonly call: Bridge;
+  /** Fails at the deadline. */
+  readonly status: () => Promise<Status>;
 }
 
 export interface Hosts {
@@ -24,7 +28,9 @@ export interface Hosts {
 
 function hostOf(server: Server): Host {
   const call = httpBridge(server.url, new Home(server.home).identity().owner_token);
-  return { ...server, name: path.basename(server.home), call };
+  const status = (): Promise<Status> =>
+    call('status', {}, { signal: AbortSignal.timeout(DEADLINE_MS) });
+  return { ...server, name: path.basename(server.home), call, status };
 }
 
 /** A requester with the models, and two lenders. */

@@ -3,7 +3,6 @@ export const HELD_LAYERS = { requester: 2, lender: 4 };
 
 /** The requester holds a model of two layers alone, and needs both lenders for a longer one. */
 export const LAYERS = { local: 2, split: 8, steady: 9, passing: 3 };
-export type LanguageModel = keyof typeof LAYERS;
 
 /** Never unloaded or killed, so that what a long-lived route or worker gathers can show. */
 export const STEADY = 'steady';

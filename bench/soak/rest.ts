@@ -22,10 +22,10 @@ export async function expectNone(
   for (const text of found) journal.fault(`Left over: ${text}`);
 }
 
-async function requestsOn({ name, url, call }: Host): Promise<string[]> {
+async function requestsOn({ name, url, status }: Host): Promise<string[]> {
   const signal = AbortSignal.timeout(DEADLINE_MS);
   const metrics = await (await fetch(`${url}/metrics`, { signal })).text();
-  const { stages } = await call('status', {}, { signal });
+  const { stages } = await status();
   return [
     ...(metrics.match(/^stagecoach_requests_(active|waiting) [1-9].*/gm) ?? []),
     ...stages
@@ -35,9 +35,8 @@ async function requestsOn({ name, url, call }: Host): Promise<string[]> {
 }
 
 /** A lease holds its loan, and a loan its worker and its reservation. */
-async function loadsOn({ name, call }: Host): Promise<string[]> {
-  const signal = AbortSignal.timeout(DEADLINE_MS);
-  const { stages, routes, memory } = await call('status', {}, { signal });
+async function loadsOn({ name, status }: Host): Promise<string[]> {
+  const { stages, routes, memory } = await status();
   return [
     ...routes.map(({ model }) => `the route of ${model}`),
     ...stages.map(({ model }) => `a worker of ${model}`),
@@ -72,7 +71,7 @@ export async function bringToRest(
     (await Promise.all(hosts.map(find))).flat();
   await expectNone(journal, () => onAll(requestsOn));
   for (const host of hosts) {
-    for (const { model } of (await host.call('status', {})).routes)
+    for (const { model } of (await host.status()).routes)
       await journal.attempt('unload', { host, model }, (signal) =>
         host.call('unload', { model }, { signal }),
       );

@@ -9,6 +9,7 @@ import { startHosts, type Host, type Hosts } from './hosts.ts';
 import { DEADLINE_MS, Journal } from './journal.ts';
 import { bringToRest, expectNone } from './rest.ts';
 import { CLIENTS, sendEachOnce, sendMix } from './traffic.ts';
+import { KILLS } from './upsets.ts';
 import { trendsOf, usageOf, type Trend, type Usage } from './usage.ts';
 
 const SAMPLE_EVERY_MS = 5_000;
@@ -31,10 +32,10 @@ async function watch(host: Host, journal: Journal, isOver: () => boolean): Promi
     await sleep(SAMPLE_EVERY_MS);
     const usage = await usageOf(host, journal);
     if (samples.push(usage) % 12 > 0) continue;
-    const figures = Object.entries(usage).map(([name, value]) => `${name} ${+value.toFixed(1)}`);
-    console.error(`${host.name}: ${figures.join(', ')}`);
+    const { heap_mib: heap, rss_mib: rss } = usage;
+    console.error(`${host.name}: heap ${heap.toFixed(1)} MiB, RSS ${rss.toFixed(1)} MiB`);
   }
-  return trendsOf(host.name, samples);
+  return trendsOf(host.name, samples, journal);
 }
 
 async function exercise(
@@ -99,6 +100,8 @@ export async function soak(folder: string, minutes: number, seed: string): Promi
     });
   });
   for (const text of growthIn(figures)) journal.fault(text);
+  for (const kind of Object.values(KILLS))
+    if (!journal.counts[kind]) journal.fault(`The soak ended without a ${kind}`);
   await expectNone(journal, () =>
     listProcesses()
       .filter(({ pid }) => readOfProcess(pid, 'environ').includes(mark))

@@ -22,13 +22,12 @@ export interface Upset {
   readonly cause: (scene: Scene) => Promise<void>;
 }
 
+export const KILLS = { own: 'kill of a worker', lent: 'kill of a lent worker' };
 const UPSET_MODELS = ['local', 'split', 'split', SAMPLE];
 
 async function killWorker(host: Host, pid: number, signal: AbortSignal): Promise<void> {
-  // It may have ended since the status, and another process may have its number.
-  if (!listProcesses().some((one) => one.pid === pid && one.parent === host.pid)) return;
   process.kill(pid, 'SIGKILL');
-  while ((await host.call('status', {}, { signal })).stages.some((stage) => stage.pid === pid))
+  while ((await host.status()).stages.some((stage) => stage.pid === pid))
     await sleep(100, undefined, { signal });
 }
 
@@ -45,7 +44,7 @@ function longAnswer({ journal }: Scene, subject: Subject): Promise<void> {
 async function kill(scene: Scene, isLent: boolean): Promise<void> {
   const { hosts, journal, dice } = scene;
   const host = dice.pick(isLent ? hosts.all.slice(1) : hosts.all.slice(0, 2));
-  const { stages } = await host.call('status', {});
+  const { stages } = await host.status();
   const victims = stages.filter(({ lent, model }) => lent === isLent && model !== STEADY);
   if (victims.length === 0) return;
   const { pid, model } = dice.pick(victims);
@@ -53,11 +52,14 @@ async function kill(scene: Scene, isLent: boolean): Promise<void> {
   const asked = isLent ? { host: hosts.requester, model } : subject;
   const answer = UPSET_MODELS.includes(model) && model !== SAMPLE && longAnswer(scene, asked);
   await sleep(dice.between(0, 200));
-  await journal.attempt(isLent ? 'kill of a lent worker' : 'kill of a worker', subject, (signal) =>
-    journal.excusing(subject, isLent ? [] : ['worker_failed', 'stage_closed'], () =>
-      killWorker(host, pid, signal),
-    ),
-  );
+  // It may have ended since the status, and another process may have its number.
+  if (listProcesses().some((one) => one.pid === pid && one.parent === host.pid)) {
+    await journal.attempt(isLent ? KILLS.lent : KILLS.own, subject, (signal) =>
+      journal.excusing(subject, isLent ? [] : ['worker_failed', 'stage_closed'], () =>
+        killWorker(host, pid, signal),
+      ),
+    );
+  }
   await answer;
 }
 
