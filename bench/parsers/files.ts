@@ -18,7 +18,7 @@ import { ignore } from '../../src/shared/waiting.ts';
 import { writeChatCheckpoint } from '../random-checkpoint.ts';
 import { listOf, type Case } from './case.ts';
 
-function written(folder: string, name: string, content: Uint8Array | string): string {
+export function written(folder: string, name: string, content: Uint8Array | string): string {
   fs.writeFileSync(path.join(folder, name), content);
   return path.join(folder, name);
 }
@@ -76,6 +76,18 @@ export const FILE_CASES: Record<string, Case> = {
   },
   'The import of a zip with 2,000 nodes': (scale, folder) => {
     const file = written(folder, 'chain.zip', zipSync({ 'chain.onnx': chainOf(2000 * scale) }));
+    return () => imported(file, folder);
+  },
+  'The import of a stage graph of 6 stages': (scale, folder) => {
+    written(folder, 'sum.onnx', chainOf(1));
+    const names = listOf(6 * scale, (index) => `s${index}`);
+    const stages = Object.fromEntries(names.map((name) => [name, { graph: 'sum.onnx' }]));
+    const edges = [...names, 'output'].map((name, index) => ({
+      from: index === 0 ? 'input.x' : `s${index - 1}.h1`,
+      to: `${name}.h0`,
+    }));
+    const graph = JSON.stringify({ version: 1, name: 'sums', stages, edges });
+    const file = written(folder, 'stagecoach.json', graph);
     return () => imported(file, folder);
   },
   'A safetensors header of 32 layers': (scale, folder) => {

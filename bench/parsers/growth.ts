@@ -8,6 +8,7 @@ import { atMost, compare, type Comparison, type Measured } from '../figures.ts';
 import type { Parse } from './case.ts';
 import { FILE_CASES } from './files.ts';
 import { MESSAGE_CASES } from './messages.ts';
+import { timeRefusals } from './refusals.ts';
 
 const SCALE = 10;
 /** Work that grew with the square would be 100 times as much. */
@@ -65,5 +66,9 @@ export async function measureParsers(folder: string, rounds: number): Promise<Me
   session.disconnect();
   const growth = Math.max(...comparisons.map(({ ratio }) => ratio));
   const name = `The most that a parser's time or memory grows, for ${SCALE} times the input`;
-  return { comparisons, targets: [atMost(name, growth, MOST_GROWTH)] };
+  return {
+    comparisons,
+    targets: [atMost(name, growth, MOST_GROWTH)],
+    facts: await timeRefusals(folder),
+  };
 }

@@ -1,14 +1,18 @@
 import { checkJson } from '../../src/main/api/bodies.ts';
 import { decodeInferRequest } from '../../src/main/api/inference-wire.ts';
+import { packZstd, unpackZstd } from '../../src/main/api/meshnet/zstd.ts';
 import { parseGenerationRequest } from '../../src/main/generate/request.ts';
 import { StopFilter } from '../../src/main/generate/stop-filter.ts';
+import { advertSchema } from '../../src/main/network/adverts/advert.ts';
 import { FORWARD, MEMBERS } from '../../src/main/network/methods.ts';
 import { JSON_LIMITS } from '../../src/shared/json-limits.ts';
 import { pack, unpack } from '../../src/shared/packing.ts';
 import { FrameDecoder } from '../../src/shared/protocol/frame-decoder.ts';
 import { encodeFrame, MAX_TENSOR_BYTES } from '../../src/shared/protocol/frame.ts';
-import { KIB } from '../../src/shared/sizes.ts';
+import { seededTensor } from '../../src/shared/seeded.ts';
+import { GIB, KIB } from '../../src/shared/sizes.ts';
 import { ignore } from '../../src/shared/waiting.ts';
+import { advertOf } from '../made-up-hosts.ts';
 import { listOf, type Case } from './case.ts';
 
 const SOCKET_CHUNK_BYTES = 64 * KIB;
@@ -65,6 +69,22 @@ export const MESSAGE_CASES: Record<string, Case> = {
     const input = { name: 'x', datatype: 'FP32', shape: [scale, 3, 224, 224], data };
     const bytes = Buffer.from(JSON.stringify({ inputs: [input] }));
     return () => decodeInferRequest(bytes);
+  },
+  'A binary body of 4 tensors': (scale) => {
+    const input = { datatype: 'UINT8', shape: [KIB], parameters: { binary_data_size: KIB } };
+    const inputs = listOf(4 * scale, (index) => ({ ...input, name: `x${index}` }));
+    const header = Buffer.from(JSON.stringify({ inputs }));
+    const bytes = Buffer.concat([header, Buffer.alloc(inputs.length * KIB)]);
+    return () => decodeInferRequest(bytes, header.length);
+  },
+  'Hidden states of 32 tokens in zstd': async (scale) => {
+    const { data } = seededTensor('x', 'float16', [1, 32 * scale, 2048], -1, 1);
+    const bytes = Buffer.from(await packZstd(data));
+    return () => unpackZstd(bytes, data.length);
+  },
+  '12 adverts': (scale) => {
+    const adverts = listOf(12 * scale, () => Buffer.from(pack(advertOf(GIB, 20e9))));
+    return () => adverts.map((bytes) => advertSchema.parse(unpack(bytes)));
   },
   '500 tokens past 4 stop strings': (scale) => () => {
     const filter = new StopFilter(['\n\n', 'words end', '</answer>', 'User:']);
