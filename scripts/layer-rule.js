@@ -42,7 +42,7 @@ function rowOf(file) {
  * @param {string} specifier
  * @returns {string | undefined} What is wrong with the import, if anything.
  */
-export function layerViolation(file, specifier) {
+function layerViolation(file, specifier) {
   const from = rowOf(file);
   if (from === undefined) return 'This file is in no layer.';
   if (!specifier.startsWith('.')) {

@@ -1,8 +1,9 @@
 import { once } from 'node:events';
+import fs from 'node:fs';
 import http from 'node:http';
 import { json } from 'node:stream/consumers';
 import OpenAI from 'openai';
-import { afterAll, describe, expect, test } from 'vitest';
+import { afterAll, describe, expect, onTestFinished, test, vi } from 'vitest';
 import { httpBridge } from '../src/shared/http-bridge.ts';
 import { SAMPLE } from './support/folders.ts';
 import { dense } from './support/graphs.ts';
@@ -330,5 +331,19 @@ describe('access', () => {
     const [response] = await once(request, 'response');
     expect(await json(response)).toMatchObject({ error: { code: 'disk_full' } });
     request.destroy();
+  });
+
+  test('an upload that stalls is ended and deleted', async () => {
+    const shortened = vi.spyOn(http.IncomingMessage.prototype, 'setTimeout');
+    onTestFinished(() => shortened.mockRestore());
+    shortened.mockImplementation(function (this: http.IncomingMessage, _ms, onSilence) {
+      this.socket.setTimeout(200);
+      return this.on('timeout', onSilence!);
+    });
+    const headers = { authorization: `Bearer ${home.identity().owner_token}` };
+    const request = http.request(`${url}/api/uploads/three/a.onnx`, { method: 'PUT', headers });
+    request.write('x');
+    await once(request, 'error');
+    await expect.poll(() => fs.existsSync(home.path('tmp', 'upload-three'))).toBe(false);
   });
 });

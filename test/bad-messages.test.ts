@@ -323,6 +323,16 @@ describe('a host', async () => {
     expect(await (await newMember().link()).control.request(ADVERT, {})).toHaveProperty('state');
   });
 
+  test('refuses the streams of unknown leases one by one, and limits the rate of leases', async () => {
+    const { control } = await newMember().link();
+    for (let count = 0; count < 300; count++)
+      await new Promise((done) => control.openLeaseStream(`l${count}`).on('close', done).resume());
+    const lease = () => control.request(LEASE, unchecked({})).catch(({ code }) => code);
+    const codes = await Promise.all(Array.from({ length: 256 }, lease));
+    expect(codes).toContain('too_many_requests');
+    expect(await control.request(ADVERT, {})).toHaveProperty('state');
+  });
+
   test('drops a member that asks for files and does not read them', async () => {
     const { control, bulk } = await newMember().link();
     const [{ hash }] = host.host.store.filesOf(model).toSorted((a, b) => b.bytes - a.bytes);

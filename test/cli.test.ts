@@ -175,6 +175,11 @@ test('a home of a newer format is refused, and left as it is', async () => {
   expect(fs.readdirSync(home)).toEqual(['home.json']);
 });
 
+test('a key that was edited to a wrong length is named', async () => {
+  const home = folderWith({ 'home.json': { version: 1, owner_token: 't', key_seed: 'abcd' } });
+  expect((await failure(home, 'status')).message).toMatch(/home.json.*key_seed/s);
+});
+
 test('commands talk to the running host, and refuse flags that would change it', async () => {
   const home = newFolder();
   const host = await serve(home, '--memory', '2GiB');

@@ -69,7 +69,7 @@ test("installed with the README's commands, it runs the sample and serves a chat
   expect(fs.realpathSync(command)).toContain(prefix);
 
   const [work, expected] = [newFolder(), newFolder()];
-  await shell(/^sample=.*\nstagecoach run .*$/m.exec(README)![0], work);
+  await shell(/^stagecoach run .*$/m.exec(README)![0], work);
   const picture = path.join(SAMPLE, 'picture.npy');
   const { outputs } = await json(
     newFolder(),

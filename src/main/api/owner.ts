@@ -13,6 +13,8 @@ import { Upload } from '../models/upload.ts';
 import { BODY_LIMITS } from './bodies.ts';
 import { clientGone, startStream, write } from './streaming.ts';
 
+const UPLOAD_SILENCE_MS = 60_000;
+
 const HEARTBEAT_INTERVAL_MS = 30_000;
 
 interface CommandRoute {
@@ -66,6 +68,7 @@ export function ownerRoutes(app: FastifyInstance, host: Host): void {
     '/api/uploads/:id/*',
     async ({ params, raw }) => {
       const upload = new Upload(host.home, params.id);
+      raw.setTimeout(UPLOAD_SILENCE_MS, () => raw.destroy());
       const bytes = Number(raw.headers['content-length'] ?? 0);
       await upload.receive(params['*'], raw, bytes).catch(async (error: unknown) => {
         await upload.delete();

@@ -13,7 +13,11 @@ const FORMAT_VERSION = 1;
 const OWN_FOLDERS = ['blobs', 'tmp'];
 const JSON_FOLDERS = ['.', 'conversations'];
 
-const identitySchema = z.object({ version: z.int(), owner_token: z.string(), key_seed: z.hex() });
+const identitySchema = z.object({
+  version: z.int(),
+  owner_token: z.string().min(1),
+  key_seed: z.hex().length(64),
+});
 export type Identity = z.infer<typeof identitySchema>;
 
 const secret = (): string => randomBytes(32).toString('hex');

@@ -54,7 +54,8 @@ declare module 'protomux' {
     /** Reads the other side's opening of a channel. */
     _onopensession(state: unknown): unknown;
     /** The channels that only the other side has opened. */
-    readonly _remoteBacklog: number;
+    _remoteBacklog: number;
+    _rejectSession(info: unknown, remoteId?: number): void;
   }
 }
 

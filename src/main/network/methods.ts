@@ -25,6 +25,8 @@ export const MAX_PARCEL_BYTES = 15 * MIB;
 
 /** A host gossips about twice a second. */
 const NEWS_PER_SECOND = 50;
+/** A lease can start a worker, and a chain can dial a peer. A plan asks for a few of each. */
+const LEASES_PER_SECOND = 100;
 /** Room for five times the digest of the largest network. */
 const MAX_DIGEST_BYTES = 64 * KIB;
 
@@ -83,6 +85,7 @@ export const BYE = { name: 'bye', request: nothing, reply: nothing };
 
 export const LEASE = {
   name: 'lease',
+  mostPerSecond: LEASES_PER_SECOND,
   request: z.object({
     lease: identifier,
     model: hashSchema,
@@ -117,6 +120,7 @@ export const CHAIN_FROM = {
 /** Names the lender, and the lease there, that a lease's results go on to. */
 export const CHAIN_TO = {
   name: 'chain_to',
+  mostPerSecond: LEASES_PER_SECOND,
   request: z.object({ lease: identifier, peer: keySchema, next_lease: identifier }),
   reply: z.object({ rtt_ms: z.number().nonnegative() }),
 };

@@ -1,6 +1,6 @@
+import { KIB } from '../../../shared/sizes.ts';
 import { packZstd } from './zstd.ts';
 
-const KIB = 1024;
 /** The share of its bytes that a reply must lose, or its reader unpacks it for nothing. */
 const MIN_SAVING = 0.05;
 

@@ -38,7 +38,7 @@ export interface Method<Request extends z.ZodType, Reply extends z.ZodType> {
   readonly name: string;
   readonly request: Request;
   readonly reply: Reply;
-  /** For a method that checks signatures or writes to disk: how often one connection may ask. */
+  /** For a method that is dear to answer: how often one connection may ask. */
   readonly mostPerSecond?: number;
 }
 

@@ -16,4 +16,10 @@ export class Mux extends Protomux {
     if (this._remoteBacklog >= MAX_UNANSWERED_CHANNELS) throw new Error('Too many channels');
     return super._onopensession(state);
   }
+
+  /** Protomux takes only the channels that are accepted off its count. */
+  override _rejectSession(info: unknown, remoteId = 0): void {
+    if (remoteId > 0) this._remoteBacklog -= 1;
+    super._rejectSession(info, remoteId);
+  }
 }
