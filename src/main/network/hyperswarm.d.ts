@@ -53,9 +53,6 @@ declare module 'protomux' {
     _safeDestroy(error: unknown): void;
     /** Reads the other side's opening of a channel. */
     _onopensession(state: unknown): unknown;
-    /** The channels that only the other side has opened. */
-    _remoteBacklog: number;
-    _rejectSession(info: unknown, remoteId?: number): void;
   }
 }
 
