@@ -6,7 +6,12 @@ import { gzipSync } from 'node:zlib';
 import { toBinary } from '@bufbuild/protobuf';
 import { BinaryWriter, WireType } from '@bufbuild/protobuf/wire';
 import { zipSync } from 'fflate';
-import { GraphProtoSchema, NodeProtoSchema, type GraphProto } from 'onnx-buf';
+import {
+  GraphProtoSchema,
+  NodeProtoSchema,
+  type GraphProto,
+  type TypeProto_Tensor,
+} from 'onnx-buf';
 import { Header } from 'tar';
 import { describe, expect, test } from 'vitest';
 import { elementTypes } from '../src/main/models/cut/element-types.ts';
@@ -389,7 +394,7 @@ describe('within the limits', () => {
     ];
     expect(new Flow(graph({}, {}, nodes)).ancestors(['y'])).toEqual(nodes);
     const free = graph({ x: ['float32', [1]] }, {}, []);
-    Object.assign((free.input[0].type!.value.value as any).shape.dim[0].value, {
+    Object.assign((free.input[0].type!.value.value as TypeProto_Tensor).shape!.dim[0].value, {
       value: 2n ** 63n - 1n,
     });
     const { manifest } = await importHere(

@@ -17,7 +17,10 @@ const MAX_PIPELINED = 64;
 export function takeTurns(app: FastifyInstance): void {
   const waiting = new WeakMap<Socket, number>();
   app.addHook('onRequest', ({ raw: { socket } }, reply, done) => {
-    if (reply.raw.socket) return done();
+    if (reply.raw.socket) {
+      done();
+      return;
+    }
     const count = (change: number): number => {
       const total = (waiting.get(socket) ?? 0) + change;
       waiting.set(socket, total);
@@ -39,7 +42,10 @@ export class Intake {
 
   watch(scope: FastifyInstance): void {
     scope.addHook('preParsing', ({ method, raw }, reply, payload, done) => {
-      if (method !== 'POST' || reply.raw.destroyed) return done(null, payload);
+      if (method !== 'POST' || reply.raw.destroyed) {
+        done(null, payload);
+        return;
+      }
       const deadline = setTimeout(() => raw.complete || raw.destroy(), BODY_TIMEOUT_MS);
       this.open.set(reply, 0);
       reply.raw.once('close', () => {

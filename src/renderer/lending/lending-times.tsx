@@ -1,5 +1,4 @@
 import type { ReactNode } from 'react';
-import type { Settings } from '../../shared/settings.ts';
 import type { Status } from '../../shared/status.ts';
 import { useSetting } from '../host/setting.ts';
 import { Card } from '../parts/card.tsx';
