@@ -185,9 +185,9 @@ test('a chat stops, goes on, and is kept and deleted, by keyboard; its snippet w
   await page.getByLabel('Most tokens').fill('1');
   await keyboard.press('Enter');
   await ui.button('Ask again').press('Enter');
-  await ui
-    .expectText(page.getByRole('article'))
-    .toMatch(/^Again\s+Good\s+.*1 token · \d+ earlier tokens reused · cut off/s);
+  await ui.expectText(page.getByRole('article')).toMatch(/^Again\s+Good\s+.*1 token · .*cut off/s);
+  await ui.button('Ask again').press('Enter');
+  await ui.expectText(page.getByRole('article')).toMatch(/1 token · \d+ earlier tokens reused/);
 
   await ui.button('Show code').press('Enter');
   await page.getByRole('radio', { name: 'Python' }).press('ArrowLeft');

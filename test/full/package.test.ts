@@ -261,7 +261,9 @@ describe('the Windows package under Wine', () => {
   });
 
   test('the command serves a chat, until an upgrade ends it and its workers and keeps all else', async () => {
-    expect(await command('add', windowsPath(tinyLlama())).ended()).toMatchObject({ code: 0 });
+    expect(
+      await command('add', windowsPath(tinyLlama()), '--quantize', 'none').ended(),
+    ).toMatchObject({ code: 0 });
     const server = command('serve', '--port', '0', '--device', 'cpu');
     const { url } = await vi.waitFor(() => JSON.parse(server.stdout()), PATIENTLY);
     const post = async (route: string, body: object) => {
