@@ -37,8 +37,8 @@ export function NetworkScreen({ status }: { status: Status }): ReactNode {
       </div>
       <WhatPeersSee />
       <p className="muted">
-        Until then nothing is lent, and no other PC can reach this one. Links between members are
-        encrypted.
+        Without a network nothing is lent, and no other PC can reach this one. Links between members
+        are encrypted.
       </p>
     </Screen>
   );
