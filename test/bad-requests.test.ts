@@ -201,6 +201,39 @@ describe('a host', async () => {
     expect(await failed).toMatchObject([{ code: 'ECONNRESET' }]);
   });
 
+  /** Sends all of a body before it reads, as Python's clients do. */
+  async function sendUnheeding(framing: string, body: string) {
+    const socket = net.connect(Number(new URL(host.url).port), '127.0.0.1').on('error', () => {});
+    onTestFinished(() => void socket.destroy());
+    const head = `POST /generate HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n${framing}\r\n\r\n`;
+    expect(await new Promise((resolve) => socket.pause().write(head + body, resolve))).toBeFalsy();
+    const [reply] = await once(socket.resume(), 'data');
+    return { socket, reply: String(reply) };
+  }
+
+  test.each([
+    ['its length', `Content-Length: ${64 * MIB}`, '', ''],
+    ['chunks', 'Transfer-Encoding: chunked', `${(64 * MIB).toString(16)}\r\n`, '\r\n0\r\n\r\n'],
+  ])(
+    'lets a client that sends too much with %s read the refusal',
+    async (_, framing, head, tail) => {
+      const { reply } = await sendUnheeding(framing, head + ' '.repeat(64 * MIB) + tail);
+      expect(reply).toMatch(/^HTTP\/1.1 413 /);
+    },
+  );
+
+  test('refuses a long body before it is there, and reads on for half a minute', async () => {
+    const { mock } = vi.spyOn(globalThis, 'setTimeout');
+    onTestFinished(() => void vi.restoreAllMocks());
+    const { socket, reply } = await sendUnheeding(`Content-Length: ${64 * MIB}`, '{');
+    expect(reply).toMatch(/^HTTP\/1.1 413 /);
+    const closed = new Promise((resolve) => socket.on('close', resolve));
+    const hangUps = vi.spyOn(http.IncomingMessage.prototype, 'destroy');
+    for (const [callback, delayMs] of [...mock.calls]) if (delayMs === 30_000) callback();
+    expect(hangUps).toHaveBeenCalledOnce();
+    await closed;
+  });
+
   test('serves pipelined requests in turn, and keeps nothing for a client that has gone', async () => {
     const body = JSON.stringify({ ...common, prompt: 'Hi' });
     const request = `POST /generate HTTP/1.1\r\nHost: localhost\r\nContent-Length: ${body.length}\r\n\r\n${body}`;

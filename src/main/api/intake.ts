@@ -8,6 +8,7 @@ const MAX_HELD_BYTES = GIB;
 /** What a request counts as besides its body. It leaves room for the longest queue that can be set. */
 const REQUEST_BYTES = 64 * KIB;
 const BODY_TIMEOUT_MS = 300_000;
+const REFUSED_BODY_TIMEOUT_MS = 30_000;
 const MAX_PIPELINED = 64;
 
 /**
@@ -32,6 +33,21 @@ export function takeTurns(app: FastifyInstance): void {
       // Node is still handing the socket over.
       process.nextTick(done);
     });
+  });
+}
+
+/**
+ * Reads a refused body to its end. Fastify would close the connection, which resets it, and a client
+ * that is still sending would see a broken pipe in place of the refusal.
+ */
+export function outlastRefusedBodies(app: FastifyInstance): void {
+  app.addHook('onError', ({ raw }, reply, _error, done) => {
+    if (!raw.complete && reply.hasHeader('connection')) {
+      reply.header('connection', 'keep-alive');
+      const deadline = setTimeout(() => raw.complete || raw.destroy(), REFUSED_BODY_TIMEOUT_MS);
+      deadline.unref();
+    }
+    done();
   });
 }
 

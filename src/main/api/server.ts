@@ -13,7 +13,7 @@ import { embeddingRoutes } from './embeddings.ts';
 import { failureOf } from './failures.ts';
 import { inferenceRoutes } from './inference.ts';
 import { informationRoutes } from './information.ts';
-import { Intake, takeTurns } from './intake.ts';
+import { Intake, outlastRefusedBodies, takeTurns } from './intake.ts';
 import { meshnetRoutes } from './meshnet/routes.ts';
 import { metricsRoute } from './metrics.ts';
 import { openApiRoute } from './openapi/document.ts';
@@ -57,6 +57,7 @@ export async function serveHttp(
   });
   app.server.maxConnections = MAX_CONNECTIONS;
   takeTurns(app);
+  outlastRefusedBodies(app);
   takeJson(app);
   const intake = new Intake();
   app.setErrorHandler((error, request, reply) => {
