@@ -158,7 +158,9 @@ describe('a worker that outgrows its reservation', () => {
 
   test('takes the memory of a loan, if that is enough', async () => {
     const requester = await openHost({ memory: '1m' });
-    const owner = await openLender(requester, { memory: '650m' });
+    // No measuring by the clock: caught at 500 MiB on its way to 700, a worker would end the loan.
+    const waits = { silenceMs: 10 ** 9 };
+    const owner = await openLender(requester, { memory: '650m' }, { waits });
     await requester.call('add', { source: folderWith({ 'm.onnx': dense() }), name: 'theirs' });
     await owner.call('add', { source: folderWith({ 'm.onnx': grower }, 'grower') });
     const [{ pid }] = (await run(owner, 1)).stages;
