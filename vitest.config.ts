@@ -1,7 +1,12 @@
 import { defineConfig } from 'vitest/config';
 
 // Tests start real workers, so they take longer than vitest expects, and more so on a busy machine.
-const shared = { env: { ORT_DISABLE_TELEMETRY: '1' }, pool: 'forks' };
+const shared = {
+  env: { ORT_DISABLE_TELEMETRY: '1' },
+  pool: 'forks',
+  // Less than an advert lasts, so that its expiry can't stand in for news.
+  expect: { poll: { timeout: 50_000 } },
+};
 
 export default defineConfig({
   test: {

@@ -181,9 +181,7 @@ describe('generation', () => {
     );
     await response.body!.getReader().read();
     leaving.abort();
-    await expect
-      .poll(async () => (await status()).stages[0].active_sequences, { timeout: 20_000 })
-      .toBe(0);
+    await expect.poll(async () => (await status()).stages[0].active_sequences).toBe(0);
     expect((await status()).stages[0].runs - before).toBeLessThan(1000);
   });
 

@@ -204,7 +204,7 @@ test('a host with a wrong invite says so, and both go on serving', async () => {
   await json(homeB, 'network', 'join', (await json(elsewhere, 'network', 'create')).invite);
   const a = await serve(homeA, ...ON_LOOPBACK);
   const b = await serve(homeB, ...ON_LOOPBACK, '--peer', a.peerAddress);
-  await expect.poll(b.log, { timeout: 20_000 }).toMatch(/refused this PC/);
+  await expect.poll(b.log).toMatch(/refused this PC/);
   expect(await json(homeB, 'status')).toMatchObject({
     peers: [],
     network: { problems: [{ code: 'invite_refused' }] },

@@ -179,7 +179,7 @@ test('a grammar that is slow to compile holds up no other answer, and ends when 
   const slow = post('/generate', { prompt: 'Go', regex }, { signal: leaving.signal }).finally(
     () => (isSettled = true),
   );
-  await expect.poll(() => host.generator.queue.running, { timeout: 20_000 }).toBe(1);
+  await expect.poll(() => host.generator.queue.running).toBe(1);
   expect((await generate({ regex: 'quick' })).choices[0].text).toBe('quick');
   expect(isSettled).toBe(false);
   leaving.abort();

@@ -15,7 +15,6 @@ import { dense, plain, stockOutputs, X } from './support/graphs.ts';
 import { openHost, startHost } from './support/host.ts';
 import { addressOf } from './support/network.ts';
 import { tinyCheckpoint } from './support/tiny-checkpoint.ts';
-import { tinyLlama } from './support/tiny-llama.ts';
 import { expectWhole } from './support/whole-home.ts';
 
 const graphFolder = () => folderWith({ 'm.onnx': dense() });
@@ -162,7 +161,8 @@ test('of hosts that start on one home at once, one runs; killed in an import, it
   const [{ url, stop }] = running;
   const call = httpBridge(url, new Home(home).identity().owner_token);
   const onEvent = () => void stop('SIGKILL');
-  await expect(call('add', { source: tinyLlama() }, { onEvent })).rejects.toThrow();
+  const source = folderWith(tinyCheckpoint({ config: { num_hidden_layers: 100 } }));
+  await expect(call('add', { source }, { onEvent })).rejects.toThrow();
   expect(await json(home, 'models')).toMatchObject([{ name: 'sample' }]);
   expectWhole(home);
 });

@@ -17,6 +17,7 @@ import type { Bridge } from '../src/shared/bridge.ts';
 import type { Status } from '../src/shared/status.ts';
 import { serve } from './support/cli.ts';
 import { folderWith, newFolder, ROOT, SAMPLE } from './support/folders.ts';
+import { runs } from './support/mutations.ts';
 import { isRunning } from './support/processes.ts';
 
 const GRAPH = path.join(SAMPLE, 'down.onnx');
@@ -57,6 +58,7 @@ test('a window stays where it was, and is wholly on a screen whatever has gone',
         y + height <= room.y + room.height;
       return width >= 720 && height >= 480 && [laptop, monitor].some(holds);
     }),
+    runs(100),
   );
   const damaged = new Home(folderWith({ 'window/state.json': '{"bounds": ' }));
   expect(readWindowState(damaged)).toEqual({ maximized: false, zoom: 1, knows_tray: false });
@@ -159,7 +161,7 @@ test('serve logs its start and an uncaught error, but not the address with the t
   await serve(home);
   fs.writeFileSync(path.join(home, 'fault'), '');
   const logged = () => fs.readFileSync(path.join(home, 'logs/serve.log'), 'utf8');
-  await expect.poll(logged, { timeout: 30_000 }).toMatch(/starts on.*Uncaught: Error: fault\n/s);
+  await expect.poll(logged).toMatch(/starts on.*Uncaught: Error: fault\n/s);
   expect(logged()).not.toContain('token');
 });
 
@@ -178,6 +180,6 @@ test.runIf(process.platform === 'linux')(
     const pid = Number(String((await once(host.stdout, 'data'))[0]));
     expect(isRunning(pid)).toBe(true);
     host.kill('SIGKILL');
-    await expect.poll(() => isRunning(pid), { timeout: 30_000 }).toBe(false);
+    await expect.poll(() => isRunning(pid)).toBe(false);
   },
 );

@@ -169,12 +169,12 @@ describe('a worker that outgrows its reservation', () => {
     const reservations = async () => (await owner.status()).memory.reservations;
 
     await run(owner, 700).catch((error) => expect(error.code).toBe('budget_exceeds_device'));
-    await expect.poll(reservations, { timeout: 20_000 }).toMatchObject([{ model: 'theirs' }]);
+    await expect.poll(reservations).toMatchObject([{ model: 'theirs' }]);
     expect([isAlive(pid), loan.ended.aborted]).toEqual([false, false]);
 
     const [grown] = (await run(owner, 450)).stages;
     await expect
-      .poll(reservations, { timeout: 20_000 })
+      .poll(reservations)
       .toMatchObject([{ model: 'grower', bytes: expect.toSatisfy((bytes) => bytes > 450 * MIB) }]);
     expect(loan.ended.reason).toMatchObject({ code: 'lease_refused' });
     expect(owner.host.lending.lender.list()).toEqual([]);
@@ -186,9 +186,7 @@ describe('a worker that outgrows its reservation', () => {
     await host.call('config_set', { key: 'memory', value: '350m' });
     const [{ pid }] = (await host.status()).stages;
     await run(host, 400).catch((error) => expect(error.message).toMatch(/outgrew its reservation/));
-    await expect
-      .poll(async () => (await host.status()).memory.reserved_bytes, { timeout: 20_000 })
-      .toBe(0);
+    await expect.poll(async () => (await host.status()).memory.reserved_bytes).toBe(0);
     expect(isAlive(pid)).toBe(false);
     expect(plain((await run(host, 1)).outputs)[0].values).toEqual([0]);
   });
@@ -200,9 +198,7 @@ test('a kept model is loaded again after a restart', async () => {
   await first.call('load', { model: 'a', keep: true });
   await first.close();
   const { status } = await openHost({}, { home: first.home });
-  await expect
-    .poll(async () => (await status()).stages, { timeout: 30_000 })
-    .toMatchObject([{ model: 'a' }]);
+  await expect.poll(async () => (await status()).stages).toMatchObject([{ model: 'a' }]);
 });
 
 test('the catalogue says what fits this PC, and what fits with the peers that lend', async () => {

@@ -1,6 +1,6 @@
 import fs from 'node:fs';
 import path from 'node:path';
-import { describe, expect, test } from 'vitest';
+import { describe, expect, test, vi } from 'vitest';
 import type { Settings } from '../src/shared/settings.ts';
 import { CLI, isAlive, json, serve } from './support/cli.ts';
 import { folderWith, newFolder, ROOT, SAMPLE } from './support/folders.ts';
@@ -87,9 +87,7 @@ describe('a failing worker gives a clear error with the end of its log, and is r
       code: 'worker_failed',
       message: expect.stringMatching(message),
     });
-    await expect
-      .poll(async () => (await status()).memory.reserved_bytes, { timeout: 20_000 })
-      .toBe(0);
+    await expect.poll(async () => (await status()).memory.reserved_bytes).toBe(0);
     setPlan({});
     expect(plain((await run()).outputs)).toEqual(expected);
   });
@@ -124,11 +122,15 @@ describe('a failing worker gives a clear error with the end of its log, and is r
     ['SIGSTOP', /did not respond/],
   ] as const)('our own, after %s in the middle of a run', async ([signal, message], { skip }) => {
     skip(process.platform === 'win32', 'Windows has no such signals');
-    const { call } = await openHost({}, { waits: { silenceMs: 4000 } });
+    const { call, host } = await openHost({}, { waits: { silenceMs: 4000 } });
     await call('add', { source: folderWith({ 'slow.onnx': slowGraph() }, 'slow') });
     const [{ pid }] = (await call('load', { model: 'slow' })).stages;
+    const [stage] = host.stages.list();
+    const sent = vi.spyOn(stage, 'run');
     const endless = call('run', { model: 'slow', inputs: slowInputs(2 ** 50) });
-    setTimeout(() => process.kill(pid, signal), 200);
+    await expect.poll(() => sent.mock.calls).toHaveLength(1);
+    await stage.refresh();
+    process.kill(pid, signal);
     await expect(endless).rejects.toThrow(message);
     const { outputs, stages } = await call('run', { model: 'slow', inputs: slowInputs(1) });
     expect(plain(outputs)[0].values).toEqual([3]);
@@ -157,9 +159,7 @@ test("a route fails with its dead worker's error, not with that of the stages cl
     model: 'two',
     inputs: [...slowInputs(2 ** 50), { ...X, name: 'rows' }],
   });
-  await expect
-    .poll(async () => (await call('status', {})).routes[0].stages[1].runs, { timeout: 30_000 })
-    .toBe(1);
+  await expect.poll(async () => (await call('status', {})).routes[0].stages[1].runs).toBe(1);
   process.kill(pid, 'SIGKILL');
   await expect(endless).rejects.toThrow(`The worker ${pid} `);
 });
@@ -181,9 +181,7 @@ test('workers exit when their host is killed, and the home opens again', async (
   const { stages } = await json(home, 'load', 'find-edges');
   expect(stages.filter(({ pid }) => isAlive(pid))).toHaveLength(4);
   await host.stop('SIGKILL');
-  await expect
-    .poll(() => stages.filter(({ pid }) => isAlive(pid)), { timeout: 20_000 })
-    .toEqual([]);
+  await expect.poll(() => stages.filter(({ pid }) => isAlive(pid))).toEqual([]);
   expect((await json(home, 'status')).stages).toEqual([]);
 });
 
