@@ -4,8 +4,8 @@ import { defineConfig } from 'vitest/config';
 const shared = {
   env: { ORT_DISABLE_TELEMETRY: '1' },
   pool: 'forks',
-  // Less than an advert lasts, so that its expiry can't stand in for news.
-  expect: { poll: { timeout: 50_000 } },
+  // Less than a lease lasts, so that its expiry can't stand in for a release.
+  expect: { poll: { timeout: 20_000 } },
 };
 
 export default defineConfig({

@@ -5,7 +5,6 @@ import { Queue } from '../src/main/generate/queue.ts';
 import { requestSchema } from '../src/main/generate/request.ts';
 import { openHost, openLender, startHost, type TestHost } from './support/host.ts';
 import { expectLogprobs } from './support/logprobs.ts';
-import { eventually } from './support/network.ts';
 import { LONG, REFERENCE } from './support/reference.ts';
 import { tinyLlama } from './support/tiny-llama.ts';
 
@@ -20,6 +19,7 @@ await alone.call('add', { source: tinyLlama(), quantize: 'none' });
 
 const complete = async (body: object, host = alone) =>
   (await host.post('/v1/completions', body)).json();
+const eventually = (read: () => unknown) => expect.poll(read, { timeout: 30_000 });
 const eventsOf = async (response: Response) =>
   (await response.text())
     .split('\n\n')

@@ -41,7 +41,7 @@ async function chained(quantize = 'none') {
   const route = await overTwoLenders({}, quantize);
   const { first, second } = route;
   const online = () => first.host.network.online().find(({ id }) => id === second.host.network.id);
-  await expect.poll(online).toBeDefined();
+  await expect.poll(online, { timeout: 30_000 }).toBeDefined();
   return { ...route, link: await online()!.link() };
 }
 

@@ -161,7 +161,7 @@ test('serve logs its start and an uncaught error, but not the address with the t
   await serve(home);
   fs.writeFileSync(path.join(home, 'fault'), '');
   const logged = () => fs.readFileSync(path.join(home, 'logs/serve.log'), 'utf8');
-  await expect.poll(logged).toMatch(/starts on.*Uncaught: Error: fault\n/s);
+  await expect.poll(logged, { timeout: 30_000 }).toMatch(/starts on.*Uncaught: Error: fault\n/s);
   expect(logged()).not.toContain('token');
 });
 
@@ -180,6 +180,6 @@ test.runIf(process.platform === 'linux')(
     const pid = Number(String((await once(host.stdout, 'data'))[0]));
     expect(isRunning(pid)).toBe(true);
     host.kill('SIGKILL');
-    await expect.poll(() => isRunning(pid)).toBe(false);
+    await expect.poll(() => isRunning(pid), { timeout: 30_000 }).toBe(false);
   },
 );

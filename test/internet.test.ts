@@ -51,5 +51,5 @@ test('a relay that is closed drops those who use it', async () => {
   // The relay's first message shows that it has accepted the connection.
   await once(stream, 'data');
   await relay.close();
-  await expect.poll(() => stream.destroyed).toBe(true);
+  await expect.poll(() => stream.destroyed, { timeout: 30_000 }).toBe(true);
 });

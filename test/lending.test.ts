@@ -11,10 +11,11 @@ import { failure, isAlive, json } from './support/cli.ts';
 import { folderWith, newFolder, SAMPLE } from './support/folders.ts';
 import { dense, randomTensor, slowGraph, slowInputs, X } from './support/graphs.ts';
 import { openHost, openLender, type TestHost } from './support/host.ts';
-import { eventually, requester } from './support/network.ts';
+import { requester } from './support/network.ts';
 import { SHORT } from './support/reference.ts';
 import { tinyLlama } from './support/tiny-llama.ts';
 
+const eventually = (read: () => unknown) => expect.poll(read, { timeout: 30_000 });
 const set = (host: TestHost, key: string, value: unknown) =>
   host.call('config_set', { key, value });
 const refused = (reason: RegExp) => ({

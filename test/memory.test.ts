@@ -198,7 +198,9 @@ test('a kept model is loaded again after a restart', async () => {
   await first.call('load', { model: 'a', keep: true });
   await first.close();
   const { status } = await openHost({}, { home: first.home });
-  await expect.poll(async () => (await status()).stages).toMatchObject([{ model: 'a' }]);
+  await expect
+    .poll(async () => (await status()).stages, { timeout: 30_000 })
+    .toMatchObject([{ model: 'a' }]);
 });
 
 test('the catalogue says what fits this PC, and what fits with the peers that lend', async () => {

@@ -127,7 +127,7 @@ test.skipIf(process.platform === 'win32')(
     try {
       for (let count = 0; count < 2; count++)
         host.post('/generate', { ...request, model }, { signal: leaving.signal }).catch(() => {});
-      await expect.poll(info).toMatchObject({
+      await expect.poll(info, { timeout: 30_000 }).toMatchObject({
         server_type: 'stagecoach',
         model_path: model,
         active_requests: 2,
@@ -138,7 +138,7 @@ test.skipIf(process.platform === 'win32')(
         },
       });
       leaving.abort();
-      await expect.poll(info).toMatchObject({ active_requests: 0 });
+      await expect.poll(info, { timeout: 30_000 }).toMatchObject({ active_requests: 0 });
     } finally {
       process.kill(pid, 'SIGCONT');
     }
@@ -175,7 +175,7 @@ describe('a profile', () => {
       '--peer',
       peer,
     );
-    await expect.poll(host.lenders).toHaveLength(1);
+    await expect.poll(host.lenders, { timeout: 60_000 }).toHaveLength(1);
     await host.greedy('tiny', [1, 2], 2);
 
     expect(await (await fetch(`${host.url}/start_profile`, { method: 'POST' })).json()).toEqual({

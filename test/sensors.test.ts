@@ -89,10 +89,10 @@ describe.runIf(process.platform === 'linux')('on Linux', () => {
     );
     const vigil = sensors.keepAwake!();
     const log = path.join(folder, 'systemd-inhibit.log');
-    await expect.poll(() => fs.readFileSync(log, 'utf8')).toMatch(/sleep/);
+    await expect.poll(() => fs.readFileSync(log, 'utf8'), { timeout: 30_000 }).toMatch(/sleep/);
     expect(vigil.isHeld()).toBe(true);
     vigil.release();
-    await expect.poll(vigil.isHeld).toBe(false);
+    await expect.poll(vigil.isHeld, { timeout: 30_000 }).toBe(false);
     expect(withProgram('other', '').sensors.keepAwake!().isHeld()).toBe(false);
   });
 

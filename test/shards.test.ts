@@ -398,7 +398,7 @@ describe('--shard', () => {
     const host = await shardHost('tiny:1-2');
     const expected = await host.forward(prompt);
     process.kill((await host.status()).stages[0].pid, 'SIGKILL');
-    await expect.poll(() => host.host.shard.loaded).toBeUndefined();
+    await expect.poll(() => host.host.shard.loaded, { timeout: 30_000 }).toBeUndefined();
     expect(await decodeStatus(host, 's')).toBe(409);
     expect(await host.forward(prompt)).toEqual(expected);
     await host.call('remove', { model: 'tiny' });
@@ -417,7 +417,7 @@ describe('--shard', () => {
     const founder = await openHost({ max_layers: 0 });
     await founder.call('add', { source, quantize: 'none' });
     const lender = await openLender(founder, { parallel: 1 });
-    await expect.poll(founder.lenders).toHaveLength(1);
+    await expect.poll(founder.lenders, { timeout: 30_000 }).toHaveLength(1);
     await founder.call('load', { model: 'tiny' });
     const value = Math.ceil(1.2 * (await lender.status()).memory.reserved_bytes);
     await lender.call('config_set', { key: 'memory', value });

@@ -103,7 +103,7 @@ test('a branch, and the next request, run while another branch is still busy', a
     (await status()).routes
       .find(({ model }) => model === 'staged')
       ?.stages.map((stage) => stage.runs);
-  await expect.poll(runs).toEqual([0, 2]);
+  await expect.poll(runs, { timeout: 30_000 }).toEqual([0, 2]);
   leaving.abort();
   expect(await Promise.all(endless)).toEqual(['cancelled', 'cancelled']);
 });

@@ -21,7 +21,7 @@ function start(variables: Record<string, string>) {
   const stop = () => (child.kill(), exited);
   onTestFinished(async () => void (await stop()));
   const waitFor = async (pattern: RegExp) => {
-    await expect.poll(() => output).toMatch(pattern);
+    await expect.poll(() => output, { timeout: 60_000 }).toMatch(pattern);
     return pattern.exec(output)!.slice(1) as [string, string];
   };
   return { home, stop, waitFor };

@@ -159,7 +159,9 @@ test("a route fails with its dead worker's error, not with that of the stages cl
     model: 'two',
     inputs: [...slowInputs(2 ** 50), { ...X, name: 'rows' }],
   });
-  await expect.poll(async () => (await call('status', {})).routes[0].stages[1].runs).toBe(1);
+  await expect
+    .poll(async () => (await call('status', {})).routes[0].stages[1].runs, { timeout: 30_000 })
+    .toBe(1);
   process.kill(pid, 'SIGKILL');
   await expect(endless).rejects.toThrow(`The worker ${pid} `);
 });

@@ -94,7 +94,7 @@ test('imports fail in words, are cancelled, and get a manifest to confirm', asyn
   const [second] = await askedAgain;
   await ui.button('Cancel').click();
   await expect
-    .poll(() => [request.socket.destroyed, second.socket.destroyed])
+    .poll(() => [request.socket.destroyed, second.socket.destroyed], { timeout: 30_000 })
     .toEqual([true, true]);
   await adding.waitFor({ state: 'detached' });
   expect(await page.getByRole('alert').count()).toBe(0);
@@ -210,7 +210,7 @@ test('a chat stops, goes on, and is kept and deleted, by keyboard; its snippet w
 
 test('the settings page has every setting, and stores only what is valid', async (context) => {
   const { page, ui, call, clipboard } = await start(context);
-  const stored = () => expect.poll(() => call('config_get', {}));
+  const stored = () => expect.poll(() => call('config_get', {}), { timeout: 30_000 });
   const type = async (label: string, text: string) => {
     await page.getByLabel(label, { exact: true }).fill(text);
     await page.keyboard.press('Enter');

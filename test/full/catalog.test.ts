@@ -63,7 +63,7 @@ describe('the Windows ML catalog', () => {
     const installing = ensureReady(QNN.name, () => controller.abort(), controller.signal, library);
     await expect(installing).rejects.toMatchObject({ name: 'AbortError' });
     const expected = ['download', 'cancel', 'close'].map((event) => `${event} ${QNN.name}`);
-    await expect.poll(events).toEqual(expected);
+    await expect.poll(events, { timeout: 30_000 }).toEqual(expected);
     expect(listCatalog(library)[0].installed).toBe(false);
   });
 

@@ -58,7 +58,7 @@ test('the journey, in the packaged Linux app', async (context) => {
     onTestFinished(async () => void (await quit()));
     let log = '';
     app.stderr.on('data', (piece) => (log += piece));
-    await expect.poll(() => log).toMatch(/DevTools listening on \S+\s/);
+    await expect.poll(() => log, { timeout: 60_000 }).toMatch(/DevTools listening on \S+\s/);
     const browser = await chromium.connectOverCDP(/DevTools listening on (\S+)/.exec(log)![1]!);
     const session = browser.contexts()[0]!;
     const page = session.pages()[0] ?? (await session.waitForEvent('page'));

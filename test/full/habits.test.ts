@@ -11,10 +11,10 @@ import { orSkip } from '../support/available.ts';
 import { ON_LOOPBACK, serve } from '../support/cli.ts';
 import { findElectron, launchApp, openDisplay, runApp } from '../support/electron.ts';
 import { folderWith, newFolder, SAMPLE } from '../support/folders.ts';
-import { eventually } from '../support/network.ts';
 import { openPanel } from '../support/panel.ts';
 import { descendantsOf, isRunning } from '../support/processes.ts';
 
+const eventually = (get: () => unknown) => expect.poll(get, { timeout: 60_000 });
 const GRAPH = path.join(SAMPLE, 'down.onnx');
 
 let display: Awaited<ReturnType<typeof openDisplay>> | undefined;

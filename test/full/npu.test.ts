@@ -224,7 +224,9 @@ test("a loan makes way for the owner's stage on the NPU, and for its variant", a
     [2, '1150m'],
   ] as const) {
     await call('config_set', { key: 'memory', value: limit });
-    await expect.poll(() => requester.call('run', { model: 'theirs', inputs: [X] })).toBeDefined();
+    await expect
+      .poll(() => requester.call('run', { model: 'theirs', inputs: [X] }), { timeout: 60_000 })
+      .toBeDefined();
     expect((await status()).stages).toContainEqual(expect.objectContaining({ lent: true }));
     await call('run', { model: 'm', inputs: [randomTensor('x', [rows, 64])] });
     expect((await status()).stages).toMatchObject(Array(rows).fill({ device: 'npu', lent: false }));

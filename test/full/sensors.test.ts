@@ -13,7 +13,7 @@ test('input is observed on an X display, and a display that goes away does no ha
   const DISPLAY = `:${Number((await once(server.stdout, 'data'))[0])}`;
   const input = new X11Input({ DISPLAY });
   onTestFinished(() => input.close());
-  await expect.poll(() => input.idleSeconds()).toBeGreaterThan(0.5);
+  await expect.poll(() => input.idleSeconds(), { timeout: 30_000 }).toBeGreaterThan(0.5);
 
   const startMs = performance.now();
   await promisify(execFile)('xdotool', ['key', 'a'], { env: { ...process.env, DISPLAY } });

@@ -187,11 +187,13 @@ async function joinAndLend(ui: Ui, home: string, founder: Founder) {
 
   await ui.open('Network');
   const lanes = (model: string) =>
-    expect.poll(() =>
-      page
-        .getByRole('group', { name: model })
-        .getByRole('img')
-        .evaluateAll((found) => found.map((lane) => lane.ariaLabel).sort()),
+    expect.poll(
+      () =>
+        page
+          .getByRole('group', { name: model })
+          .getByRole('img')
+          .evaluateAll((found) => found.map((lane) => lane.ariaLabel).sort()),
+      { timeout: 30_000 },
     );
   await lanes('tiny').toEqual(['<b>Study</b>: layers 0–1', 'This PC: layers 2–5']);
   await lanes('reciter').toEqual(['Nobody: layers 0–5']);

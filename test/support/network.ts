@@ -4,7 +4,7 @@ import { openHost, openLender, type TestHost } from './host.ts';
 import { SHORT } from './reference.ts';
 import { tinyLlama } from './tiny-llama.ts';
 
-export const eventually = (read: () => unknown) => expect.poll(read);
+export const eventually = (read: () => unknown) => expect.poll(read, { timeout: 40_000 });
 export const answer = (host: TestHost) => host.greedy('tiny', SHORT.prompt_ids, 24);
 export const addressOf = ({ host }: TestHost) => host.network.status()!.address!;
 

@@ -28,9 +28,10 @@ export async function operate(page: Page) {
     button,
     card,
     /** The cells of the table in a card, to be matched again until they fit. */
-    expectRows: (name: string) => expect.poll(() => rows(name)),
+    expectRows: (name: string) => expect.poll(() => rows(name), { timeout: PATIENCE_MS }),
     /** The text of something, to be matched again until it fits. */
-    expectText: (locator: Locator) => expect.poll(() => locator.innerText()),
+    expectText: (locator: Locator) =>
+      expect.poll(() => locator.innerText(), { timeout: PATIENCE_MS }),
     /** A stage in the drawing on a model's page. */
     stage: (name: string) => card('Stages').getByRole('group', { name, exact: true }),
     /** Presses a button in the open dialog. */
