@@ -55,7 +55,8 @@ test("a JSON text's strings, arrays and objects are counted exactly", () => {
 });
 
 describe('a host', async () => {
-  const host = await startHost({ context: 128 });
+  // Tests find a body's deadline by its 300 s, which a worker's calls would have too.
+  const host = await startHost({ context: 128 }, { waits: { callMs: 200_000 } });
   afterAll(host.close);
   await host.call('add', { source: tinyLlama(), quantize: 'none' });
   await host.call('add', { source: SAMPLE });
@@ -201,37 +202,48 @@ describe('a host', async () => {
     expect(await failed).toMatchObject([{ code: 'ECONNRESET' }]);
   });
 
-  /** Sends all of a body before it reads, as Python's clients do. */
-  async function sendUnheeding(framing: string, body: string) {
+  /** Sends all of a body before it reads, as Python's urllib does. */
+  async function sendUnheeding(route: string, framing: string, body: string) {
     const socket = net.connect(Number(new URL(host.url).port), '127.0.0.1').on('error', () => {});
     onTestFinished(() => void socket.destroy());
-    const head = `POST /generate HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n${framing}\r\n\r\n`;
+    const head = `POST ${route} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n${framing}\r\n\r\n`;
     expect(await new Promise((resolve) => socket.pause().write(head + body, resolve))).toBeFalsy();
     const [reply] = await once(socket.resume(), 'data');
-    return { socket, reply: String(reply) };
+    return { socket, status: Number(String(reply).split(' ')[1]) };
   }
+  const LENGTH = `Content-Length: ${64 * MIB}`;
 
   test.each([
-    ['its length', `Content-Length: ${64 * MIB}`, '', ''],
-    ['chunks', 'Transfer-Encoding: chunked', `${(64 * MIB).toString(16)}\r\n`, '\r\n0\r\n\r\n'],
+    [413, '/generate', LENGTH, '', ''],
+    [
+      413,
+      '/generate',
+      'Transfer-Encoding: chunked',
+      `${(64 * MIB).toString(16)}\r\n`,
+      '\r\n0\r\n\r\n',
+    ],
+    [401, '/api/status', LENGTH, '', ''],
+    [403, INFER, `Origin: http://other.example\r\n${LENGTH}`, '', ''],
   ])(
-    'lets a client that sends too much with %s read the refusal',
-    async (_, framing, head, tail) => {
-      const { reply } = await sendUnheeding(framing, head + ' '.repeat(64 * MIB) + tail);
-      expect(reply).toMatch(/^HTTP\/1.1 413 /);
+    'lets a client that is still sending read a %d, and then closes (%#)',
+    async (expected, route, framing, head, tail) => {
+      const { socket, status } = await sendUnheeding(
+        route,
+        framing,
+        head + ' '.repeat(64 * MIB) + tail,
+      );
+      expect(status).toBe(expected);
+      await eventually(() => socket.closed).toBe(true);
     },
   );
 
-  test('refuses a long body before it is there, and reads on for half a minute', async () => {
+  test('refuses a long body before it is there, and does not wait for it for ever', async () => {
     const { mock } = vi.spyOn(globalThis, 'setTimeout');
     onTestFinished(() => void vi.restoreAllMocks());
-    const { socket, reply } = await sendUnheeding(`Content-Length: ${64 * MIB}`, '{');
-    expect(reply).toMatch(/^HTTP\/1.1 413 /);
-    const closed = new Promise((resolve) => socket.on('close', resolve));
-    const hangUps = vi.spyOn(http.IncomingMessage.prototype, 'destroy');
-    for (const [callback, delayMs] of [...mock.calls]) if (delayMs === 30_000) callback();
-    expect(hangUps).toHaveBeenCalledOnce();
-    await closed;
+    const { socket, status } = await sendUnheeding('/generate', LENGTH, '{');
+    expect(status).toBe(413);
+    mock.calls.findLast(([, delayMs]) => delayMs === 300_000)![0]();
+    await eventually(() => socket.closed).toBe(true);
   });
 
   test('serves pipelined requests in turn, and keeps nothing for a client that has gone', async () => {

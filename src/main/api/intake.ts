@@ -1,5 +1,7 @@
+import type { IncomingMessage } from 'node:http';
 import type { Socket } from 'node:net';
 import { Transform } from 'node:stream';
+import { finished } from 'node:stream/promises';
 import type { FastifyInstance, FastifyReply } from 'fastify';
 import { StagecoachError } from '../../shared/errors.ts';
 import { formatSize, GIB, KIB } from '../../shared/sizes.ts';
@@ -8,7 +10,6 @@ const MAX_HELD_BYTES = GIB;
 /** What a request counts as besides its body. It leaves room for the longest queue that can be set. */
 const REQUEST_BYTES = 64 * KIB;
 const BODY_TIMEOUT_MS = 300_000;
-const REFUSED_BODY_TIMEOUT_MS = 30_000;
 const MAX_PIPELINED = 64;
 
 /**
@@ -37,18 +38,27 @@ export function takeTurns(app: FastifyInstance): void {
 }
 
 /**
- * Reads a refused body to its end. Fastify would close the connection, which resets it, and a client
- * that is still sending would see a broken pipe in place of the refusal.
+ * Keeps a connection until a refused body has ended. To close it sooner resets it, and a client that
+ * is still sending would see a broken pipe in place of the refusal.
  */
 export function outlastRefusedBodies(app: FastifyInstance): void {
   app.addHook('onError', ({ raw }, reply, _error, done) => {
-    if (!raw.complete && reply.hasHeader('connection')) {
+    if (!raw.complete) {
+      const { socket } = raw;
+      const isLast = !reply.raw.shouldKeepAlive;
       reply.header('connection', 'keep-alive');
-      const deadline = setTimeout(() => raw.complete || raw.destroy(), REFUSED_BODY_TIMEOUT_MS);
-      deadline.unref();
+      const deadline = limitArrival(raw).unref();
+      void Promise.allSettled([finished(raw), finished(reply.raw)]).then(() => {
+        clearTimeout(deadline);
+        if (isLast) socket.end();
+      });
     }
     done();
   });
+}
+
+function limitArrival(request: IncomingMessage): NodeJS.Timeout {
+  return setTimeout(() => request.complete || request.destroy(), BODY_TIMEOUT_MS);
 }
 
 /** Bounds what the open requests of all clients hold together. */
@@ -62,7 +72,7 @@ export class Intake {
         done(null, payload);
         return;
       }
-      const deadline = setTimeout(() => raw.complete || raw.destroy(), BODY_TIMEOUT_MS);
+      const deadline = limitArrival(raw);
       this.open.set(reply, 0);
       reply.raw.once('close', () => {
         clearTimeout(deadline);
