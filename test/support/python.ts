@@ -9,11 +9,13 @@ import { ROOT } from './folders.ts';
 const ENVIRONMENT = path.join(ROOT, '.cache/python');
 const PYTHON = path.join(ENVIRONMENT, 'bin/python');
 const REQUIREMENTS = path.join(ROOT, 'test/support/requirements.txt');
+const REFERENCES = path.join(ROOT, '.cache/python-references');
+const REFERENCE_REQUIREMENTS = path.join(ROOT, 'test/support/reference-requirements.txt');
 
 async function run(command: string, ...words: string[]) {
   const env = {
     // Or a wheel loads the system's older C++ library before PyTorch asks for its own.
-    ...(command === PYTHON && { LD_LIBRARY_PATH: path.join(ENVIRONMENT, 'lib') }),
+    ...(path.basename(command) === 'python' && { LD_LIBRARY_PATH: path.join(ENVIRONMENT, 'lib') }),
     ...process.env,
     ORT_DISABLE_TELEMETRY: '1',
     HF_HUB_DISABLE_TELEMETRY: '1',
@@ -60,6 +62,21 @@ export async function python(...words: string[]) {
     await run(PYTHON, '-m', 'pip', 'install', '-q', '--no-compile', '-r', REQUIREMENTS);
   }));
   return run(PYTHON, ...words);
+}
+
+let referencesInstalled: Promise<void> | undefined;
+
+/**
+ * Runs Python with the packages of reference-requirements.txt. The exporters need an older
+ * transformers, so these lie in an environment of their own, which borrows PyTorch from theirs.
+ */
+export async function referencePython(...words: string[]) {
+  const program = path.join(REFERENCES, 'bin/python');
+  await (referencesInstalled ??= cached(REFERENCES, REFERENCE_REQUIREMENTS, async () => {
+    await python('-m', 'venv', '--system-site-packages', REFERENCES);
+    await run(program, '-m', 'pip', 'install', '-q', '--no-compile', '-r', REFERENCE_REQUIREMENTS);
+  }));
+  return run(program, ...words);
 }
 
 /** The folder that export-models.py writes for a layout. */
