@@ -129,7 +129,11 @@ export async function measureLending(folder: string, rounds: number): Promise<Me
   const returns: [number, number][] = [];
   const requester = await openHost(path.join(folder, 'requester'), { memory: '1m' });
   try {
-    await requester.call('add', { source: path.join(folder, 'long.onnx'), name: 'long' });
+    await requester.call('add', {
+      source: path.join(folder, 'long.onnx'),
+      name: 'long',
+      private: false,
+    });
     const invite = await requester.network.create();
     const lender = await openHost(
       path.join(folder, 'lender'),

@@ -122,6 +122,7 @@ export async function measureRecovery(
   writeRandomCheckpoint(homeOf('checkpoint'), SMOLLM2_360M);
   stagecoach(homeOf('requester'), [
     'add',
+    '--no-private',
     homeOf('checkpoint'),
     '--name',
     MODEL,

@@ -30,7 +30,7 @@ export function addModel(
   name: string,
   quantization: Quantization = 'int4',
 ): void {
-  stagecoach(home, ['add', checkpoint, '--name', name, '--quantize', quantization]);
+  stagecoach(home, ['add', checkpoint, '--no-private', '--name', name, '--quantize', quantization]);
 }
 
 /** A model's graphs and weights, without its tokenizer. */

@@ -148,7 +148,7 @@ test('a parcel counts with the whole message that it keeps in memory', () => {
 describe('a host', async () => {
   const host = await startHost({ contribute: 'always' });
   afterAll(host.close);
-  await host.call('add', { source: tinyLlama(), quantize: 'none' });
+  await host.call('add', { source: tinyLlama(), quantize: 'none', private: false });
   const { invite } = await host.call('network_create', {});
   const [{ id: model }] = host.host.store.entries();
   const part = { start: 1, end: 2, context: 16, slots: 2 };

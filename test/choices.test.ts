@@ -127,7 +127,7 @@ test('the request and the replies can be written as JSON schemas', () => {
 
 test('a split route gives the same, even if lenders leave, and they see hidden states alone', async () => {
   const a = await openHost({ max_layers: 2 });
-  await a.call('add', { source: tinyLlama(), quantize: 'none' });
+  await a.call('add', { source: tinyLlama(), quantize: 'none', private: false });
   const lenders = [await openLender(a), await openLender(a, { name: 'second' })];
   await expectLogprobs(a, 'tiny', REFERENCE.logits.tiny);
 

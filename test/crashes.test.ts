@@ -129,7 +129,7 @@ test('after a kill during a download from the hub, adding it again gives the sam
 
 test("after a kill while a peer's model arrives, the rest is fetched and it runs", async () => {
   const sharer = await openHost({ contribute: 'never' });
-  await sharer.call('add', { source: graphFolder(), name: 'm' });
+  await sharer.call('add', { source: graphFolder(), name: 'm', private: false });
   const home = newFolder();
   await json(home, 'network', 'join', (await sharer.call('network_create', {})).invite);
   await json(home, 'config', 'set', 'discovery', 'off');

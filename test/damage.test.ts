@@ -8,7 +8,7 @@ import { SHORT } from './support/reference.ts';
 import { tinyLlama } from './support/tiny-llama.ts';
 
 const addTiny = (host: TestHost, more = {}) =>
-  host.call('add', { source: tinyLlama(), quantize: 'none', ...more });
+  host.call('add', { source: tinyLlama(), quantize: 'none', private: false, ...more });
 const unload = (host: TestHost) => host.call('unload', { model: 'tiny' });
 const DAMAGED = {
   code: 'file_damaged',

@@ -39,7 +39,7 @@ async function pass(host: TestHost, seconds: number) {
 /** Adds a graph with 16 KiB of weights of its own. */
 function addDense(host: TestHost, name: string) {
   const graph = dense(inlineTensor(randomTensor('w', [64, 64], name.charCodeAt(0))));
-  return host.call('add', { source: folderWith({ 'm.onnx': graph }), name });
+  return host.call('add', { source: folderWith({ 'm.onnx': graph }), name, private: false });
 }
 
 /** A lease on the only lender, without the routes, which would hide a refusal by planning again. */
@@ -61,7 +61,11 @@ describe('handing over', () => {
   test("the owner's return ends a run in flight with the reason, and the owner's own model stays", async () => {
     const a = await openHost();
     const b = await openLender(a, { contribute: 'idle' });
-    await a.call('add', { source: folderWith({ 'm.onnx': slowGraph() }), name: 'slow' });
+    await a.call('add', {
+      source: folderWith({ 'm.onnx': slowGraph() }),
+      name: 'slow',
+      private: false,
+    });
     expect(await a.lenders()).toEqual([]);
     await change(b, { idleSeconds: 600 });
     await addDense(b, 'own');
@@ -221,7 +225,7 @@ describe('a lender', () => {
 describe('with a language model', () => {
   test("a generation outlasts a lender's owner returning, on a second lender, token for token", async () => {
     const a = await openHost({ max_layers: 0, speculation: false });
-    await a.call('add', { source: tinyLlama(), quantize: 'none' });
+    await a.call('add', { source: tinyLlama(), quantize: 'none', private: false });
     const first = await openLender(a, { contribute: 'idle' });
     await change(first, { idleSeconds: 600 });
     await eventually(() => a.lenders()).toHaveLength(1);
@@ -245,7 +249,7 @@ describe('with a language model', () => {
 
   test('both sides count the same work for each other, and keep it and a pause over a restart', async () => {
     const a = await openHost({ max_layers: 2, lend_upload: '2MiB', speculation: false });
-    await a.call('add', { source: tinyLlama(), quantize: 'none' });
+    await a.call('add', { source: tinyLlama(), quantize: 'none', private: false });
     const b = await openLender(a);
     expect(await a.greedy('tiny', SHORT.prompt_ids, 24)).toEqual(SHORT.output_ids);
     const { given, used, tokens_per_s: rate } = b.host.lending.status();

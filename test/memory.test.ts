@@ -76,7 +76,11 @@ test('an unused model makes way for another, a kept one does not, and a lower li
 test('a lower limit takes what is lent first, as its preview says, and a reservation can be released', async () => {
   const requester = await openHost({ memory: '1m' });
   const { call, status, home } = await openLender(requester);
-  await requester.call('add', { source: folderWith({ 'm.onnx': dense() }), name: 'theirs' });
+  await requester.call('add', {
+    source: folderWith({ 'm.onnx': dense() }),
+    name: 'theirs',
+    private: false,
+  });
   await call('add', { source: folderWith({ 'm.onnx': slowGraph() }), name: 'mine' });
   await call('load', { model: 'mine', keep: true });
   await requester.call('run', { model: 'theirs', inputs: [X] });
@@ -161,7 +165,11 @@ describe('a worker that outgrows its reservation', () => {
     // No measuring by the clock: caught at 500 MiB on its way to 700, a worker would end the loan.
     const waits = { silenceMs: 10 ** 9 };
     const owner = await openLender(requester, { memory: '650m' }, { waits });
-    await requester.call('add', { source: folderWith({ 'm.onnx': dense() }), name: 'theirs' });
+    await requester.call('add', {
+      source: folderWith({ 'm.onnx': dense() }),
+      name: 'theirs',
+      private: false,
+    });
     await owner.call('add', { source: folderWith({ 'm.onnx': grower }, 'grower') });
     const [{ pid }] = (await run(owner, 1)).stages;
     await requester.call('run', { model: 'theirs', inputs: [X] });

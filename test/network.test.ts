@@ -100,7 +100,7 @@ describe('a route across hosts', () => {
       hosts.push(
         await openLender(lender, { name, contribute: 'never', max_layers: 2, parallel: 1 }),
       );
-      await hosts.at(-1)!.call('add', { source: tinyLlama(), quantize: 'none' });
+      await hosts.at(-1)!.call('add', { source: tinyLlama(), quantize: 'none', private: false });
     }
     expect(await Promise.all([...hosts, ...hosts].map(answer))).toEqual(
       Array(4).fill(SHORT.output_ids),
@@ -113,7 +113,7 @@ describe('a route across hosts', () => {
   test('runs a graph that does not fit here on a peer', async () => {
     const a = await openHost({ memory: '1m' });
     await openLender(a);
-    await a.call('add', { source: folderWith({ 'dense.onnx': dense() }, 'dense') });
+    await a.call('add', { source: folderWith({ 'dense.onnx': dense() }, 'dense'), private: false });
     // Large enough to be cut into many messages, and to fill the socket.
     const big = {
       ...X,
@@ -170,7 +170,10 @@ describe('the owner', () => {
     expect((await fetchBlob(id, hash)).total_bytes).toBe(bytes);
 
     await a.call('add', { source: tinyLlama(), quantize: 'none', private: true });
-    const shared = await a.call('add', { source: folderWith({ 'dense.onnx': dense() }) });
+    const shared = await a.call('add', {
+      source: folderWith({ 'dense.onnx': dense() }),
+      private: false,
+    });
     await expect(fetchBlob(id, hash)).rejects.toMatchObject({ code: 'model_not_found' });
     await expect(fetchBlob(shared.id, hash)).rejects.toMatchObject({ code: 'model_not_found' });
     await expect(answer(a)).rejects.toMatchObject({ code: 'no_route' });
@@ -184,7 +187,7 @@ describe("the lender's checks", () => {
     const graph = onnx({ x: ['float32', [2, 2]] }, { y: ['float32', [2, 2]] }, [
       makeNode('com.microsoft:Inverse', ['x'], ['y']),
     ]);
-    await a.call('add', { source: folderWith({ 'm.onnx': graph }), name: 'm' });
+    await a.call('add', { source: folderWith({ 'm.onnx': graph }), name: 'm', private: false });
     await expect(a.call('load', { model: 'm' })).rejects.toMatchObject({
       code: 'graph_refused',
       message: expect.stringMatching(/com.microsoft:Inverse/),

@@ -161,7 +161,7 @@ test.skipIf(process.platform === 'win32')(
 describe('a profile', () => {
   test("has each stage's compute and each hop, also on a peer", async () => {
     const host = await openHost({ max_layers: 0, name: 'asker', speculation: false });
-    await host.call('add', { source: tinyLlama(), quantize: 'none' });
+    await host.call('add', { source: tinyLlama(), quantize: 'none', private: false });
     const peerHome = newFolder();
     await json(peerHome, 'network', 'join', (await host.call('network_create', {})).invite);
     const peer = host.host.network.status()!.address!;

@@ -26,7 +26,7 @@ async function goOn(host: TestHost, known: typeof LONG, from: number, to: number
 
 async function hostWith(flags = {}) {
   const host = await openHost({ speculation: false, ...flags });
-  await host.call('add', { source: tinyLlama(), quantize: 'none' });
+  await host.call('add', { source: tinyLlama(), quantize: 'none', private: false });
   return host;
 }
 

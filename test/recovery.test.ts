@@ -159,7 +159,7 @@ describe('a spot check', () => {
 
   test('that fails ends the other routes through that peer too', async () => {
     const a = await requester({ spot_check: 1 });
-    await a.call('add', { source: tinyLlama(), name: 'other' });
+    await a.call('add', { source: tinyLlama(), name: 'other', private: false });
     const b = await openLender(a);
     await a.call('load', { model: 'tiny' });
     addNoise(b);

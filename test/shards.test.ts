@@ -20,7 +20,7 @@ const source = tinyLlama();
 
 async function shardHost(shard: string, flags: Partial<Settings> = {}, open = openHost) {
   const host = await open(flags);
-  await host.call('add', { source, quantize: 'none' });
+  await host.call('add', { source, quantize: 'none', private: false });
   await host.call('config_set', { key: 'shard', value: shard });
   await host.host.shard.load();
   return { ...host, ...meshnetClient(host.url, WIDTH) };
@@ -379,7 +379,7 @@ describe('--shard', () => {
       404,
       expect.stringContaining('--shard'),
     ]);
-    await call('add', { source, quantize: 'none' });
+    await call('add', { source, quantize: 'none', private: false });
     await call('add', { source: SAMPLE });
     await close();
     for (const [shard, words] of [
@@ -415,7 +415,7 @@ describe('--shard', () => {
 
   test('takes its memory back from a loan', async () => {
     const founder = await openHost({ max_layers: 0 });
-    await founder.call('add', { source, quantize: 'none' });
+    await founder.call('add', { source, quantize: 'none', private: false });
     const lender = await openLender(founder, { parallel: 1 });
     await expect.poll(founder.lenders, { timeout: 30_000 }).toHaveLength(1);
     await founder.call('load', { model: 'tiny' });
@@ -429,7 +429,7 @@ describe('--shard', () => {
 
   test("fetches its layers of a peer's model", async () => {
     const founder = await openHost();
-    await founder.call('add', { source, quantize: 'none' });
+    await founder.call('add', { source, quantize: 'none', private: false });
     const { url } = await openLender(founder, { shard: 'tiny:3-5' });
     expect(await meshnetClient(url, WIDTH).forward(prompt)).toEqual(await back.forward(prompt));
   });

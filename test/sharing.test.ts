@@ -54,7 +54,7 @@ describe("a member's model", () => {
 
   test('can be a stage graph, run by a command on a host that has never started', async () => {
     const sharer = await openHost({ contribute: 'always' });
-    await sharer.call('add', { source: SAMPLE });
+    await sharer.call('add', { source: SAMPLE, private: false });
     const { invite } = await sharer.call('network_create', {});
     const [home, there, here] = [newFolder(), newFolder(), newFolder()];
     await json(home, 'network', 'join', invite);
@@ -118,7 +118,7 @@ describe("a member's model", () => {
     const sharer = await openHost();
     const user = await openLender(sharer);
     for (const source of [folderWith({ 'm.onnx': dense() }), SAMPLE]) {
-      const { id } = await sharer.call('add', { source, name: 'm' });
+      const { id } = await sharer.call('add', { source, name: 'm', private: false });
       await eventually(() => user.host.network.status()!.models).toMatchObject([{ id }]);
       await user.call('load', { model: 'm' });
       expect(await user.call('models', {})).toMatchObject([{ id }]);
@@ -130,7 +130,7 @@ describe('blocks', () => {
   async function withTwoSources() {
     const a = await requester({ name: 'a' });
     const b = await openLender(a, { name: 'b', contribute: 'never' });
-    await b.call('add', { source: tinyLlama(), quantize: 'none' });
+    await b.call('add', { source: tinyLlama(), quantize: 'none', private: false });
     const user = await openLender(a, { name: 'user', contribute: 'never' });
     await eventually(() => user.call('network_models', {})).toMatchObject([
       { hosts: { length: 2 } },
@@ -211,7 +211,7 @@ describe('blocks', () => {
         ],
       },
     });
-    const { id } = await a.call('add', { source: folder, name: 'm' });
+    const { id } = await a.call('add', { source: folder, name: 'm', private: false });
     const [weight] = (await a.host.store.model('m')).manifest.blocks[0].weights;
     expect(storedAt(b)).toContain(weight.hash);
     fs.rmSync(a.home.path('blobs', weight.hash));
@@ -259,7 +259,11 @@ describe('a lender', () => {
   test("ends a peer's run at its deadline, and is not blamed for it", async () => {
     const a = await openHost({ memory: '1m' });
     const b = await openLender(a, { lend_run_seconds: 2 });
-    await a.call('add', { source: folderWith({ 'm.onnx': slowGraph() }), name: 'slow' });
+    await a.call('add', {
+      source: folderWith({ 'm.onnx': slowGraph() }),
+      name: 'slow',
+      private: false,
+    });
     await expect(
       a.call('run', { model: 'slow', inputs: slowInputs(2 ** 50) }),
     ).rejects.toMatchObject({ code: 'run_too_long' });
@@ -274,7 +278,7 @@ describe('a lender', () => {
       hosts.push(
         await openLender(lender, { name, contribute: 'never', max_layers: 2, parallel: 1 }),
       );
-      await hosts.at(-1)!.call('add', { source: tinyLlama(), quantize: 'none' });
+      await hosts.at(-1)!.call('add', { source: tinyLlama(), quantize: 'none', private: false });
       await hosts.at(-1)!.call('load', { model: 'tiny' });
     }
     const [greedy, modest] = hosts;

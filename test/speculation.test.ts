@@ -97,7 +97,7 @@ describe('an answer with guesses', async () => {
 describe('a whole model on one worker', async () => {
   const host = await startHost({ speculation: false });
   afterAll(host.close);
-  await host.call('add', { source: tinyLlama(), quantize: 'none' });
+  await host.call('add', { source: tinyLlama(), quantize: 'none', private: false });
   await host.call('load', { model: 'tiny' });
   const [stage] = host.host.stages.list();
   const ask = (fields: object) =>

@@ -41,7 +41,7 @@ export async function startHosts(own: Own, folder: string): Promise<Hosts> {
     // In float32 an answer doesn't depend on batches or on the route, so it can be compared.
     if (name !== PASSING) addModel(template, path.join(folder, name), name, 'none');
   }
-  stagecoach(template, ['add', packagePath('resources/sample')]);
+  stagecoach(template, ['add', packagePath('resources/sample'), '--no-private']);
   const network = await startNetwork(own, template, folder, {
     requesterLayers: HELD_LAYERS.requester,
     lenderLayers: [HELD_LAYERS.lender, HELD_LAYERS.lender],

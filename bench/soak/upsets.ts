@@ -91,7 +91,7 @@ async function addAndRemove({ hosts, journal, dice }: Scene): Promise<void> {
   const subject = { host, model: PASSING };
   const source = path.join(hosts.folder, PASSING);
   await journal.attempt('add', subject, (signal) =>
-    host.call('add', { source, name: PASSING, quantize: 'none' }, { signal }),
+    host.call('add', { source, name: PASSING, quantize: 'none', private: false }, { signal }),
   );
   await journal.attempt('completion', subject, (signal) => complete(subject, dice, signal));
   await journal.attempt('remove', subject, (signal) =>

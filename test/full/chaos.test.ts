@@ -18,7 +18,7 @@ test("100 generations outlast kills, freezes, partitions and returning owners, w
   const own = new Namespace();
   own.plugInto(lan, '192.168.1.1');
   const a = await hostIn(own, { name: 'requester', max_layers: 2, threads: 1 });
-  await a.call('add', { source: tinyLlama(), quantize: 'none' });
+  await a.call('add', { source: tinyLlama(), quantize: 'none', private: false });
   const { invite } = await a.call('network_create', {});
 
   // Any two of them make a route.

@@ -17,7 +17,8 @@ type Pc = Awaited<ReturnType<typeof hostIn>>;
 const LENDS = { contribute: 'always', spot_check: 0 } as const;
 const linksAt = async (pc: Pc) =>
   Object.fromEntries((await pc.status()).peers.map(({ name, link }) => [name, link]));
-const addTiny = (pc: Pc) => pc.call('add', { source: tinyLlama(), quantize: 'none' });
+const addTiny = (pc: Pc) =>
+  pc.call('add', { source: tinyLlama(), quantize: 'none', private: false });
 
 function pcOn(hub: Switch, address: string) {
   const pc = new Namespace();

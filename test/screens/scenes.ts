@@ -97,7 +97,7 @@ test('with an NPU', async () => {
 
 test('in a network', async () => {
   const founder = await openHost({ name: 'Study PC', max_layers: 2, contribute: 'always' });
-  await founder.call('add', { source: tinyLlama() });
+  await founder.call('add', { source: tinyLlama(), private: false });
   const { invite } = await founder.call('network_create', {});
   const peer = founder.host.network.status()!.address!;
   const { ui, page, call, shoot } = await start(
@@ -159,10 +159,10 @@ test('as a founder', async () => {
     ),
   );
   for (const peer of [study, garage]) await peer.call('network_join', { invite });
-  await study.call('add', { source: reciter(ANSWER) });
+  await study.call('add', { source: reciter(ANSWER), private: false });
   await ui.button('Use reciter').waitFor();
   await shoot('busy-members');
-  await call('add', { source: tinyLlama() });
+  await call('add', { source: tinyLlama(), private: false });
   await call('load', { model: 'tiny' });
   meddle(garage, ([{ tensors }]) => tensors[0].data.fill(60));
   await call('chat', { model: 'tiny', prompt: 'Hello', max_tokens: 4 });

@@ -224,7 +224,7 @@ async function lookAround(ui: Ui) {
 
 export async function journey(start: Start) {
   const founder = await openHost({ name: '<b>Study</b>', max_layers: 2, contribute: 'never' });
-  await founder.call('add', { source: tinyLlama() });
+  await founder.call('add', { source: tinyLlama(), private: false });
   await founder.call('network_create', {});
   const home = newFolder();
   const flags = [...ON_LOOPBACK, '--peer', founder.host.network.status()!.address!];

@@ -65,7 +65,11 @@ for (const [key, value] of Object.entries(settings)) await call('config_set', { 
 await call('add_sample', {});
 await call('share', { model: 'find-edges', private: true });
 await call('pin', { model: 'find-edges', stage: 'grey', device: 'cpu' });
-await call('add', { source: source('tiny', tinyCheckpoint({ config: SMALL })), quantize: 'none' });
+await call('add', {
+  source: source('tiny', tinyCheckpoint({ config: SMALL })),
+  quantize: 'none',
+  private: false,
+});
 await call('load', { model: 'tiny', keep: true });
 
 const server = await serveHttp(host);
@@ -101,7 +105,7 @@ const member = await open('attic', {
   memory: '1m',
   contribute: 'never',
 });
-await member.call('add', { source: source('dense', { 'dense.onnx': dense() }) });
+await member.call('add', { source: source('dense', { 'dense.onnx': dense() }), private: false });
 await member.call('network_join', { invite });
 await member.call('run', { model: 'dense', inputs: [X] });
 await call('load', { model: 'dense' });

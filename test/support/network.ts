@@ -11,7 +11,7 @@ export const addressOf = ({ host }: TestHost) => host.network.status()!.address!
 /** A host that has the tiny model, and room for two of its six layers. Each token is one step. */
 export async function requester(flags = {}, quantize = 'none') {
   const host = await openHost({ max_layers: 2, name: 'requester', speculation: false, ...flags });
-  await host.call('add', { source: tinyLlama(), quantize });
+  await host.call('add', { source: tinyLlama(), quantize, private: false });
   return host;
 }
 
