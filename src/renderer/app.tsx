@@ -14,6 +14,7 @@ import { ModelsScreen } from './models/models-screen.tsx';
 import { goTo, usePlace, type Screen } from './navigation.ts';
 import { askToJoin, JoinDialog } from './network/join-dialog.tsx';
 import { NetworkScreen } from './network/network-screen.tsx';
+import { Notices } from './notices.tsx';
 import { OverviewScreen } from './overview/overview-screen.tsx';
 import { Boundary } from './parts/boundary.tsx';
 import { ErrorNotice } from './parts/error-notice.tsx';
@@ -73,6 +74,7 @@ function Connected({ status }: { status: Status }): ReactNode {
   const Current = SCREENS[screen];
   return (
     <div className={isFirstStart ? 'app whole' : 'app'}>
+      <Notices notices={status.notices} />
       {isFirstStart ? (
         <Main>
           <Guide status={status} />

@@ -25,6 +25,9 @@ export const COMMANDS = {
   status: nothing,
   /** Emits the status whenever it changes, until it is cancelled. */
   watch: nothing,
+  /** Gives the notices that no command has printed yet, once. */
+  notices_take: nothing,
+  notice_dismiss: z.object({ id: z.string() }),
   models: nothing,
   catalogue: nothing,
   add: z.object({
@@ -123,6 +126,8 @@ export interface ChatResult {
 interface Results extends ConversationResults {
   status: Status;
   watch: null;
+  notices_take: string[];
+  notice_dismiss: null;
   models: ModelSummary[];
   catalogue: CatalogueEntry[];
   /** `replaced` says that another model had the name. */

@@ -111,6 +111,12 @@ export interface RouteStatus {
   readonly stages: readonly StageStatus[];
 }
 
+/** Something that the owner must not miss. */
+export interface Notice {
+  readonly id: string;
+  readonly text: string;
+}
+
 export interface Status {
   readonly id: string;
   readonly name: string;
@@ -133,6 +139,7 @@ export interface Status {
   readonly network: NetworkStatus | null;
   readonly models: readonly ModelSummary[];
   readonly routes: readonly RouteStatus[];
+  readonly notices: readonly Notice[];
   /** The settings in force, flags included. */
   readonly settings: Omit<Settings, 'api_key'>;
 }

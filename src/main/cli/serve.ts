@@ -20,11 +20,15 @@ export async function serve(context: Context): Promise<void> {
   }
   const logToFile = openLogFile(home, 'serve');
   process.on('uncaughtExceptionMonitor', (error) => logToFile(describeUncaught(error)));
+  const log = (line: string): void => {
+    logToFile(line);
+    terminal.log(line);
+  };
+  const printNotices = (): void => home.notices.takeUnprinted().forEach(log);
+  printNotices();
+  home.notices.on('added', printNotices);
   try {
-    await runHost(context, found.unlock, (line) => {
-      logToFile(line);
-      terminal.log(line);
-    });
+    await runHost(context, found.unlock, log);
     logToFile('Stopped.');
   } catch (error) {
     logToFile(asStagecoachError(error).describe());

@@ -6,6 +6,8 @@ import path from 'node:path';
 import { tryLock } from 'fs-native-extensions';
 import { z } from 'zod';
 import { codeOf, parseOrThrow, StagecoachError } from '../../shared/errors.ts';
+import { Notices } from './notices.ts';
+import { renameSync } from './rename.ts';
 import { Reserve } from './reserve.ts';
 import { deleteUnfinishedJson, readJson, writeJson } from './text-files.ts';
 
@@ -39,6 +41,7 @@ function defaultFolder(): string {
 export class Home {
   readonly folder: string;
   readonly reserve: Reserve;
+  readonly notices = new Notices(this);
 
   constructor(folder = process.env.STAGECOACH_HOME) {
     this.folder = path.resolve(folder === undefined || folder === '' ? defaultFolder() : folder);
@@ -69,6 +72,29 @@ export class Home {
 
   write(name: string, value: unknown): void {
     this.reserve.spendOn(() => writeJson(this.path(name), value));
+  }
+
+  /**
+   * Reads bookkeeping, which must never stop a start. A file that can't be read is renamed, and the
+   * owner is told so, with the `consequence`. Then the result is null; without a file, undefined.
+   */
+  readOrSetAside<Schema extends z.ZodType>(
+    name: string,
+    schema: Schema,
+    consequence = 'Stagecoach goes on without it.',
+  ): z.output<Schema> | null | undefined {
+    try {
+      return this.read(name, schema);
+    } catch {
+      const aside = this.path(`${name}.damaged-${Date.now()}`);
+      try {
+        renameSync(this.path(name), aside);
+        this.notices.add(`${name} could not be read, and is set aside as ${aside}. ${consequence}`);
+      } catch {
+        this.notices.add(`${this.path(name)} can be neither read nor moved. ${consequence}`);
+      }
+      return null;
+    }
   }
 
   /** A cache holds what can be found out again, so one that is damaged counts as missing. */
@@ -136,7 +162,7 @@ export class Home {
 
   /** Where the host that holds the lock answers. Undefined while it serves no HTTP. */
   runningUrl(): string | undefined {
-    return this.read('running.json', z.object({ url: z.string() }))?.url;
+    return this.readCache('running.json', z.object({ url: z.string() }))?.url;
   }
 
   announce(url: string | undefined): void {

@@ -59,6 +59,11 @@ const HANDLERS: Handlers = {
   pause: ({ host }, { minutes }) => host.lending.pause(minutes),
   status: ({ host }) => statusOf(host),
   watch,
+  notices_take: ({ host }) => host.home.notices.takeUnprinted(),
+  notice_dismiss({ host }, { id }) {
+    host.home.notices.dismiss(id);
+    return null;
+  },
   models: ({ host }) => listModels(host),
   catalogue: ({ host }) => catalogueOf(host),
   add: addModel,

@@ -35,6 +35,7 @@ export async function statusOf(host: Host): Promise<Status> {
     network: network.status(),
     models,
     routes: host.routes.status(),
+    notices: host.home.notices.list(),
     settings: shownSettings.parse(host.settings.current),
   };
 }
