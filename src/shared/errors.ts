@@ -24,6 +24,7 @@ export type ErrorCode =
   | 'architecture_unsupported'
   | 'manifest_invalid'
   | 'manifest_needed'
+  | 'choice_needed'
   | 'path_escapes_model'
   | 'download_failed'
   | 'disk_full'
@@ -89,7 +90,7 @@ export class StagecoachError extends Error {
     readonly remedy: string,
     /** The request field at fault, where there is one. */
     readonly param?: string,
-    /** With `manifest_needed`: a manifest to confirm or edit. */
+    /** With `manifest_needed`, a manifest to confirm or edit; with `choice_needed`, the choices. */
     readonly proposal?: unknown,
   ) {
     super(message);
