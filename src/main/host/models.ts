@@ -2,14 +2,15 @@ import type { Parameters, Result } from '../../shared/bridge.ts';
 import { codeOf, StagecoachError } from '../../shared/errors.ts';
 import type { ModelSummary } from '../../shared/status.ts';
 import type { Host } from '../host.ts';
+import type { ImportResult } from '../models/import/job.ts';
+import { checkName, freeName } from '../models/names.ts';
 import { describePart } from '../models/part.ts';
 import type { Entry } from '../models/store.ts';
 import { summarize } from '../models/summary.ts';
 import { Upload } from '../models/upload.ts';
+import { offersOf } from '../network/library.ts';
 import type { Call } from './commands.ts';
 import { entryForShard } from './shard/entry.ts';
-
-const MAX_NAME_LENGTH = 200;
 
 export async function listModels({ store, stages }: Host): Promise<ModelSummary[]> {
   const entries = store.entries();
@@ -24,68 +25,96 @@ async function summaryOf({ store, stages }: Host, entry: Entry): Promise<ModelSu
   return summarize(entry, await store.manifest(entry.id), stages.findings.refusalsOf(entry.id));
 }
 
-function checkName(name: string): string {
-  if (name.trim() !== '' && name.length <= MAX_NAME_LENGTH && !/\p{Cc}/u.test(name)) return name;
-  const remedy = `Give --name 1 to ${MAX_NAME_LENGTH} characters, without control characters.`;
-  throw new StagecoachError(
-    'invalid_request',
-    `${JSON.stringify(name.slice(0, 300))} can't be a model's name.`,
-    remedy,
-    'name',
-  );
-}
-
-export async function addModel(
-  { host, signal, onProgress }: Call,
-  parameters: Parameters<'add'>,
-): Promise<Result<'add'>> {
-  const { store, routes, importer, home } = host;
-  if (parameters.name !== undefined) checkName(parameters.name);
-  const upload = Upload.namedBy(home, parameters.source);
-  const { quantize, only, manifest } = parameters;
-  const wanted = { source: upload?.source() ?? parameters.source, quantize, only, manifest };
-  const imported = await importer
-    .import(wanted, signal, onProgress)
-    .catch(async (error: unknown) => {
-      // The answer to a proposal names the same upload again, and so does its correction.
-      if (codeOf(error) !== 'manifest_needed' && manifest === undefined) await upload?.delete();
-      throw error;
-    });
-  await upload?.delete();
-  try {
-    const name = checkName(parameters.name ?? imported.name);
-    const old = store.entries().find((entry) => entry.name === name);
-    const whole = {
-      name,
-      id: imported.id,
-      // Replacing a private model must not share it by an oversight.
-      private: parameters.private ?? old?.private ?? false,
-      kept: old?.kept ?? false,
-      added_at: new Date().toISOString(),
-      pins: old?.id === imported.id ? old.pins : undefined,
-    };
-    const { shard } = imported;
-    const entry = shard ? entryForShard(store, whole, shard.held) : whole;
-    store.put(entry);
-    await routes.unload(name);
-    void host.loadKeptModels();
-    const summary = await summaryOf(host, entry);
-    const notes = shard ? [`The tar holds one shard of it: --shard ${name}:${shard.layers}`] : [];
-    return {
-      ...summary,
-      notes: [...summary.notes, ...notes],
-      replaced: old !== undefined && old.id !== entry.id,
-    };
-  } finally {
-    imported.unpin();
-    await host.sweep();
-  }
-}
-
-/** Ends the stages of a model that this host runs for peers, unless it still shares that model. */
+/** Ends what runs for peers of a model, unless this host still shares it. */
 async function withdraw({ store, lending }: Host, id: string): Promise<void> {
   if (!store.sharedEntries().some((entry) => entry.id === id))
     await lending.lender.withdraw((lent) => lent === id);
+}
+
+/** Has the routes and loans of a model follow its sharing, under all its names. */
+async function applySharing(host: Host, id: string): Promise<void> {
+  const names = host.store.entries().filter((entry) => entry.id === id);
+  await Promise.all([
+    withdraw(host, id),
+    ...names.map(({ name }) => host.routes.unload(name, 'drained')),
+  ]);
+  void host.loadKeptModels();
+}
+
+interface Entered {
+  readonly entry: Entry;
+  /** What had its name before. */
+  readonly old: Entry | undefined;
+  readonly notes: readonly string[];
+}
+
+/** Gives an import its entry. Nothing here waits, so two imports can't take one name. */
+function enter(
+  { store, network }: Host,
+  wishes: Parameters<'add'>,
+  imported: ImportResult,
+): Entered {
+  const { id, shard, download } = imported;
+  const inUse = [...store.entries(), ...offersOf(network.online())];
+  const stored = store.entries().filter((entry) => entry.id === id);
+  const own = stored.find(({ borrowed }) => !borrowed);
+  const known = stored.find((entry) => entry.name === imported.name) ?? own ?? stored[0];
+  const name = wishes.name ?? known?.name ?? freeName(imported, inUse, wishes.quantize);
+  const old = store.entries().find((entry) => entry.name === name);
+  const same = old?.id === id ? old : undefined;
+  // A shard's tar is only ever made of a shared model.
+  const isOpen = shard !== undefined || download?.isPublic === true;
+  const whole = {
+    name,
+    id,
+    // Neither adding a model again nor replacing a private one may share it by an oversight.
+    private: wishes.private ?? own?.private ?? (old?.private === true || !isOpen),
+    kept: old?.kept ?? false,
+    added_at: same?.added_at ?? new Date().toISOString(),
+    pins: same?.pins,
+  };
+  const entry = shard ? entryForShard(store, whole, shard.held) : whole;
+  if (own && own.private !== entry.private) store.setPrivate(id, entry.private);
+  store.put(entry);
+  const notes = [...(imported.notes ?? [])];
+  if (same && own) notes.push(`It was here already, as "${name}".`);
+  if (
+    wishes.name === undefined &&
+    !known &&
+    inUse.some((other) => other.name === imported.name && other.id !== id)
+  )
+    notes.push(`Another model is called "${imported.name}", so this one is "${name}".`);
+  if (shard) notes.push(`The tar holds one shard of it: --shard ${name}:${shard.layers}`);
+  return { entry, old, notes };
+}
+
+export async function addModel(call: Call, wishes: Parameters<'add'>): Promise<Result<'add'>> {
+  const { host } = call;
+  if (wishes.name !== undefined) checkName(wishes.name);
+  const upload = Upload.namedBy(host.home, wishes.source);
+  const { quantize, only, manifest } = wishes;
+  const wanted = { source: upload?.source() ?? wishes.source, quantize, only, manifest };
+  try {
+    const { entry, old, notes } = await host.importer.add(wanted, call, (imported) =>
+      enter(host, wishes, imported),
+    );
+    await upload?.delete();
+    const replaced = old !== undefined && old.id !== entry.id;
+    if (replaced) await host.routes.unload(old.name);
+    if (replaced && !old.borrowed) await withdraw(host, old.id);
+    // Also when its sharing stays: a loaded stage may hold a file that the import has mended.
+    if (!entry.borrowed) await applySharing(host, entry.id);
+    else await host.routes.unload(entry.name, 'drained');
+    void host.loadKeptModels();
+    const summary = await summaryOf(host, entry);
+    return { ...summary, notes: [...summary.notes, ...notes], replaced };
+  } catch (error) {
+    // The answer to a proposal names the same upload again, and so does its correction.
+    if (codeOf(error) !== 'manifest_needed' && manifest === undefined) await upload?.delete();
+    throw error;
+  } finally {
+    await host.sweep();
+  }
 }
 
 export async function removeModel(
@@ -124,14 +153,6 @@ export async function unloadModel(
   return { unloaded: entry.name };
 }
 
-/** Changes an entry, and unloads its model so that the next route follows the change. */
-async function replan(host: Host, entry: Entry): Promise<ModelSummary> {
-  host.store.put(entry);
-  await host.routes.unload(entry.name, 'drained');
-  void host.loadKeptModels();
-  return summaryOf(host, entry);
-}
-
 export async function shareModel(
   { host }: Call,
   { model, private: isPrivate }: Parameters<'share'>,
@@ -141,9 +162,11 @@ export async function shareModel(
     const message = `"${entry.name}" is a peer's model, so it can't be private here.`;
     throw new StagecoachError('invalid_request', message, 'Add your own copy of it.', 'private');
   }
-  const summary = await replan(host, { ...entry, private: isPrivate });
-  if (isPrivate) await withdraw(host, entry.id);
-  return summary;
+  if (entry.private !== isPrivate) {
+    host.store.setPrivate(entry.id, isPrivate);
+    await applySharing(host, entry.id);
+  }
+  return summaryOf(host, { ...entry, private: isPrivate });
 }
 
 export async function pinStage(
@@ -187,8 +210,11 @@ export async function pinStage(
   }
   const others = Object.entries(entry.pins ?? {}).filter(([pinned]) => pinned !== name);
   const isEmpty = pin.device === undefined && pin.min_fraction_on_target === undefined;
-  return replan(host, {
-    ...entry,
-    pins: Object.fromEntries(isEmpty ? others : [...others, [name, pin]]),
-  });
+  const pins = Object.fromEntries(isEmpty ? others : [...others, [name, pin]]);
+  // Looked up again, since it may have been renamed or made private meanwhile.
+  const pinned = { ...host.store.entry(entry.name), pins };
+  host.store.put(pinned);
+  await host.routes.unload(entry.name, 'drained');
+  void host.loadKeptModels();
+  return summaryOf(host, pinned);
 }

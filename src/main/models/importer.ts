@@ -3,7 +3,7 @@ import path from 'node:path';
 import { setImmediate } from 'node:timers/promises';
 import { StagecoachError } from '../../shared/errors.ts';
 import type { Progress } from '../../shared/status.ts';
-import { SerialQueue, unlessAborted } from '../../shared/waiting.ts';
+import { ignore, SerialQueue, unlessAborted } from '../../shared/waiting.ts';
 import type { Home } from '../home/home.ts';
 import { Program } from '../programs/program.ts';
 import { deleteAbandoned } from './abandoned.ts';
@@ -33,14 +33,46 @@ export class Importer {
     home.reserve.spendOn(() => fs.mkdirSync(home.path('tmp')));
   }
 
+  /** Imports a model that gets no name, and so lasts until it is unpinned. */
   import(wanted: Wanted, signal: AbortSignal, report: Report): Promise<Imported> {
-    const run = (): Promise<Imported> => this.run(wanted, signal, report);
-    return path.isAbsolute(wanted.source) ? run() : unlessAborted(this.downloads.run(run), signal);
+    return this.inTurn(wanted, signal, () => this.run(wanted, signal, report));
+  }
+
+  /**
+   * Imports a model to keep, which `enter` gives its entry. Only after that is its download deleted,
+   * so that a host that is killed at any point has either the model or the download.
+   */
+  add<Added>(
+    wanted: Wanted,
+    { signal, onProgress }: { signal: AbortSignal; onProgress: Report },
+    enter: (result: ImportResult) => Added,
+  ): Promise<Added> {
+    return this.inTurn(wanted, signal, async () => {
+      const imported = await this.run(wanted, signal, onProgress);
+      try {
+        signal.throwIfAborted();
+        const added = enter(imported);
+        // What can't be deleted now goes with the abandoned downloads.
+        for (const place of imported.download?.paths ?? [])
+          await fs.promises.rm(place, { recursive: true, force: true }).catch(ignore);
+        return added;
+      } finally {
+        imported.unpin();
+      }
+    });
   }
 
   /** In turn with the downloads, one of which may be resuming an old file. */
   deleteAbandoned(): Promise<void> {
     return this.downloads.run(() => deleteAbandoned(this.home));
+  }
+
+  private inTurn<Result>(
+    { source }: Wanted,
+    signal: AbortSignal,
+    work: () => Promise<Result>,
+  ): Promise<Result> {
+    return path.isAbsolute(source) ? work() : unlessAborted(this.downloads.run(work), signal);
   }
 
   private async run(wanted: Wanted, signal: AbortSignal, report: Report): Promise<Imported> {

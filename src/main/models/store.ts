@@ -48,6 +48,17 @@ const indexSchema = z.object({
 });
 type Index = z.infer<typeof indexSchema>;
 
+/**
+ * Peers ask for content and not for names, so a model that is private under one name is so under
+ * all. Each entry says that itself, or removing one name could give the model away.
+ */
+function withOnePrivacy(models: readonly Entry[]): Entry[] {
+  const privateIds = new Set(models.filter((entry) => entry.private).map(({ id }) => id));
+  return models.map((entry) =>
+    entry.borrowed ? entry : { ...entry, private: privateIds.has(entry.id) },
+  );
+}
+
 /** The models of a home: their names, their manifests, and the blobs that they share. */
 export class Store {
   readonly blobs: CheckedBlobs;
@@ -77,7 +88,7 @@ export class Store {
         `Put it back, or delete ${this.blobs.folder} and add the models again.`,
       );
     }
-    this.index = stored ?? { models: [], lent: [], fetched: [] };
+    this.index = { lent: [], fetched: [], ...stored, models: withOnePrivacy(stored?.models ?? []) };
     this.fetched = new Set(this.index.fetched);
     if (!stored) this.save({});
   }
@@ -113,7 +124,6 @@ export class Store {
     return { id, name: storedName, manifest, isPrivate: this.isPrivate(id), isBorrowed };
   }
 
-  /** The same content under a second, shared name must not give a private model away. */
   isPrivate(id: string): boolean {
     return this.index.models.some((entry) => entry.id === id && entry.private);
   }
@@ -160,8 +170,22 @@ export class Store {
 
   /** Adds an entry, or replaces the one of its name. */
   put(entry: Entry): void {
-    const others = this.index.models.filter(({ name }) => name !== entry.name);
-    this.save({ models: [...others, entry].sort((a, b) => a.name.localeCompare(b.name)) });
+    this.saveEntries([...this.index.models.filter(({ name }) => name !== entry.name), entry]);
+  }
+
+  /** Shares a model that was added here, or makes it private, under all its names. */
+  setPrivate(id: string, isPrivate: boolean): void {
+    this.saveEntries(
+      this.index.models.map((entry) =>
+        entry.id === id && !entry.borrowed ? { ...entry, private: isPrivate } : entry,
+      ),
+    );
+  }
+
+  rename(name: string, newName: string): void {
+    this.saveEntries(
+      this.index.models.map((entry) => (entry.name === name ? { ...entry, name: newName } : entry)),
+    );
   }
 
   delete(name: string): void {
@@ -244,6 +268,10 @@ export class Store {
       if (unused.length > 0) this.save({});
       this.blobs.keepOnly(used);
     });
+  }
+
+  private saveEntries(entries: readonly Entry[]): void {
+    this.save({ models: withOnePrivacy(entries).sort((a, b) => a.name.localeCompare(b.name)) });
   }
 
   private save(change: Partial<Index>): void {

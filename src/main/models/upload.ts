@@ -20,8 +20,8 @@ export class Upload {
         'Use letters, digits and hyphens.',
       );
     }
-    // The inner folder has the name that a model gets when nothing in the upload gives a better one.
-    this.folder = home.path('tmp', `upload-${id}`, 'dropped');
+    // No model is named after a folder called "tmp", or after any above it.
+    this.folder = home.path('tmp', `upload-${id}`, 'tmp');
   }
 
   /** The upload that a source of the form `upload:ID` names. */

@@ -8,11 +8,24 @@ import type { Progress } from '../../../shared/status.ts';
 import { hashFile } from '../blobs.ts';
 import { checkFreeSpace } from '../disk-space.ts';
 import { parseHubAddress, type HubAddress } from './hub-address.ts';
-import { askHub, backoffMs, HUB_URL, hubFailure, type HubRequest } from './hub-requests.ts';
+import {
+  askHub,
+  backoffMs,
+  HAS_TOKEN,
+  HUB_URL,
+  hubFailure,
+  type HubRequest,
+} from './hub-requests.ts';
+import type { Download } from './job.ts';
 import { MAX_FILES, ModelFiles } from './model-files.ts';
 
 /** A download is given up after this many tries in a row that brought nothing. */
 const FRUITLESS_TRIES = 4;
+
+/** A mirror may not say. Then only what it gives out without a token counts as public. */
+function isPublic(info: { private?: boolean; gated?: false | string }): boolean {
+  return !(info.private ?? HAS_TOKEN) && !(info.gated ?? HAS_TOKEN);
+}
 
 /** One revision of a repository. A file is downloaded when it is first opened. */
 export class HubFiles extends ModelFiles {
@@ -21,7 +34,7 @@ export class HubFiles extends ModelFiles {
 
   private constructor(
     private readonly baseUrl: string,
-    private readonly tags: readonly string[] | undefined,
+    private readonly about: { tags: readonly string[] | undefined; isPublic: boolean },
     private readonly entries: ReadonlyMap<string, ListFileEntry>,
     private readonly folder: string,
     private readonly report: (progress: Progress) => void,
@@ -41,7 +54,7 @@ export class HubFiles extends ModelFiles {
       askHub(url, { what, headers, report });
     const hub = { hubUrl: HUB_URL, fetch: ask as typeof fetch };
     try {
-      const { sha, tags } = await modelInfo({
+      const info = await modelInfo({
         ...hub,
         name: repository,
         revision,
@@ -59,7 +72,9 @@ export class HubFiles extends ModelFiles {
         }
         if (entry.type === 'file') entries.set(entry.path, entry);
       }
-      return new HubFiles(`${HUB_URL}/${repository}/resolve/${sha}`, tags, entries, folder, report);
+      const baseUrl = `${HUB_URL}/${repository}/resolve/${info.sha}`;
+      const about = { tags: info.tags, isPublic: isPublic(info) };
+      return new HubFiles(baseUrl, about, entries, folder, report);
     } catch (error) {
       throw hubFailure(what, error);
     }
@@ -93,12 +108,24 @@ export class HubFiles extends ModelFiles {
   }
 
   override async baseModel(): Promise<ModelFiles | undefined> {
-    const repository = this.tags
+    const repository = this.about.tags
       ?.map((tag) => /^base_model:quantized:(.+)$/.exec(tag)?.[1])
       .find(Boolean);
     const address = parseHubAddress(repository ?? '');
     if (address) this.base ??= await HubFiles.connect(address, this.folder, this.report);
     return this.base;
+  }
+
+  /** What has been fetched so far, from the base model too. */
+  downloaded(): Download {
+    const base = this.base?.downloaded();
+    const paths = this.list()
+      .flatMap((name) => [this.localPath(name), this.folderForResults(name)])
+      .filter((place) => fs.existsSync(place));
+    return {
+      isPublic: this.about.isPublic && (base?.isPublic ?? true),
+      paths: [...paths, ...(base?.paths ?? [])],
+    };
   }
 
   discardAll(): void {

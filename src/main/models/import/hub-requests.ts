@@ -10,6 +10,7 @@ const TOO_MANY_REQUESTS = 429;
 
 const { HF_ENDPOINT, HF_TOKEN, HF_HUB_DOWNLOAD_TIMEOUT } = process.env;
 export const HUB_URL = (HF_ENDPOINT ?? '').replace(/\/+$/, '') || 'https://huggingface.co';
+export const HAS_TOKEN = Boolean(HF_TOKEN);
 const stallMs = (Number(HF_HUB_DOWNLOAD_TIMEOUT) || 30) * 1000;
 const dispatcher = new EnvHttpProxyAgent({ headersTimeout: stallMs, bodyTimeout: stallMs });
 

@@ -9,6 +9,8 @@ export interface ImportRequest {
   readonly quantize?: Quantization;
   /** Of a folder, the only files to consider. */
   readonly only?: readonly string[];
+  /** Of a source that holds several models, the path of one inside it. */
+  readonly pick?: string;
   /** A stage graph's manifest, in place of any that the source has. */
   readonly manifest?: unknown;
   /** Leaves a decoder as a plain graph, to be run on tensors. */
@@ -18,9 +20,21 @@ export interface ImportRequest {
   readonly downloadFolder: string;
 }
 
+/** What a model from the hub was made of. */
+export interface Download {
+  /** Whether anybody can fetch all of it, without an account. */
+  readonly isPublic: boolean;
+  /** Its files and folders in `downloadFolder`. They stay until the model is stored. */
+  readonly paths: readonly string[];
+}
+
 export interface ImportResult {
   readonly id: string;
+  /** What the source suggests. The host makes sure that it is free. */
   readonly name: string;
+  /** What the owner should hear about this import, such as files that were passed over. */
+  readonly notes?: readonly string[];
+  readonly download?: Download;
   /** Of a shard's tar: its layers as `START-END`, and the hashes of the files that it holds. */
   readonly shard?: { readonly layers: string; readonly held: readonly string[] };
 }
