@@ -93,15 +93,29 @@ export function shortfallOf(
   return undefined;
 }
 
+/** A lack of memory. It keeps its numbers, which are all that a peer is told of it. */
+export class OverBudget extends StagecoachError {
+  constructor(
+    message: string,
+    remedy: string,
+    readonly freeBytes: number,
+    /** Unknown where the system refused an allocation. */
+    readonly neededBytes?: number,
+  ) {
+    super('budget_exceeds_device', message, remedy);
+  }
+}
+
 export function overBudget(
   what: string,
   { neededBytes, freeBytes, limit }: Shortfall,
-): StagecoachError {
+): OverBudget {
   const where = limit?.device ? ` on the ${limit.poolName ?? limit.device}` : '';
   const flag = flagName(limit?.setting ?? 'memory');
-  return new StagecoachError(
-    'budget_exceeds_device',
+  return new OverBudget(
     `${what} needs ${formatExactSize(neededBytes)} of memory${where}, and ${formatExactSize(freeBytes)} is free.`,
     `Raise the memory limit (${flag}), unload another model, lower --context, or have a peer lend its memory.`,
+    freeBytes,
+    neededBytes,
   );
 }
