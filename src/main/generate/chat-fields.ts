@@ -1,7 +1,20 @@
 import { z } from 'zod';
+import { asWritten } from '../../shared/written-json.ts';
 import { jsonSchemaSchema } from './grammar/format.ts';
 
 const MOST_TOOLS = 128;
+
+/** Checks a value, but passes it on itself: a copy would lose the way it was written. */
+function uncopied<Value>(schema: z.ZodType<Value, Value>): z.ZodType<Value> {
+  const checked = z.unknown().superRefine((value, context) => {
+    for (const issue of schema.safeParse(value).error?.issues ?? []) context.addIssue({ ...issue });
+  });
+  const described = { ...z.toJSONSchema(schema, { io: 'input' }), $schema: undefined };
+  return checked.meta(described) as z.ZodType<Value>;
+}
+
+/** The fields of `chat_template_kwargs`, or a call's arguments. */
+export const valuesSchema = uncopied(z.record(z.string(), z.unknown()));
 
 const contentSchema = z.union(
   [
@@ -18,7 +31,7 @@ const callSchema = z.object({
   function: z.object({
     name: z.string(),
     arguments: z.union(
-      [z.string(), z.looseObject({}).transform((values) => JSON.stringify(values))],
+      [z.string(), valuesSchema.transform(asWritten)],
       'expected JSON in a string',
     ),
   }),
@@ -44,7 +57,7 @@ const toolSchema = z.object({
 export type Tool = z.infer<typeof toolSchema>;
 
 export const toolsSchema = z
-  .array(toolSchema)
+  .array(uncopied(toolSchema))
   .max(MOST_TOOLS)
   .refine(
     (tools) => new Set(tools.map((tool) => tool.function.name)).size === tools.length,
