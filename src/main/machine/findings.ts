@@ -6,6 +6,9 @@ import type { Home } from '../home/home.ts';
 
 const FILE = 'findings.json';
 
+/** Peers can have any range of any model loaded here, and each adds a finding. */
+const MAX_CHARACTERS = 2 ** 20;
+
 const findingSchema = z.object({
   stage: z.string(),
   /** All that the rest depends on: versions, driver, sizes and thresholds. */
@@ -46,10 +49,12 @@ export class Findings {
   note(subject: Subject, news: Partial<Finding>): void {
     const { modelId, stage, deviceId, conditions } = subject;
     const finding = { ...this.get(subject), ...news, stage, conditions };
-    this.save({
-      ...this.byModel,
-      [modelId]: { ...this.byModel[modelId], [`${deviceId} ${stage}`]: finding },
-    });
+    const ofModel = { ...this.byModel[modelId], [`${deviceId} ${stage}`]: finding };
+    const others = Object.entries(this.byModel).filter(([id]) => id !== modelId);
+    const models = [...others, [modelId, ofModel] as const];
+    // The model that was noted longest ago goes first.
+    while (JSON.stringify(models).length > MAX_CHARACTERS) models.shift();
+    this.save(Object.fromEntries(models));
   }
 
   refusalsOf(modelId: string): (Refusal & { stage: string })[] {

@@ -13,6 +13,8 @@ export interface Request {
 
 interface Pending {
   readonly op: string;
+  /** When it was sent, or when the request before it was answered, if that is later. */
+  turnAtMs: number;
   readonly resolve: (reply: Frame) => void;
   readonly reject: (error: unknown) => void;
   readonly deadline: NodeJS.Timeout;
@@ -31,6 +33,8 @@ export class Caller {
     private readonly frames: FrameStream,
     private readonly version: ProtocolVersion,
     private readonly timeoutMs: number,
+    /** Makes an error of the body of an `err` reply. */
+    private readonly revive = (body: unknown): StagecoachError => StagecoachError.fromBody(body),
   ) {
     frames.onFrame = (frame) => this.receive(frame);
     onAbort(frames.ended, () => {
@@ -40,6 +44,12 @@ export class Caller {
 
   get isIdle(): boolean {
     return this.pending.size === 0;
+  }
+
+  /** The request whose turn it is. One that was cancelled keeps it until the other side has stopped. */
+  get current(): Readonly<Pick<Pending, 'op' | 'turnAtMs'>> | undefined {
+    for (const pending of this.pending.values()) if (pending.op !== 'stats') return pending;
+    return undefined;
   }
 
   /** Resolves with the `ok` reply, and throws an `err` reply. */
@@ -66,7 +76,7 @@ export class Caller {
           const message = `No reply to "${op}" came within ${this.timeoutMs / 1000} s.`;
           this.frames.close(new StagecoachError('stage_closed', message, 'Try again.'));
         }, this.timeoutMs);
-        this.pending.set(id, { op, resolve, reject, deadline });
+        this.pending.set(id, { op, turnAtMs: performance.now(), resolve, reject, deadline });
       });
     } finally {
       stopListening();
@@ -77,22 +87,27 @@ export class Caller {
     if (reply.op !== 'ok' && reply.op !== 'err') {
       throw badFrame(`a reply has the op "${reply.op}"`);
     }
+    const { current } = this;
     const pending = this.take(this.version === 1 ? this.lastId : (reply.id ?? 0));
     if (!pending) {
       // An error without an id is the other side's last word on a frame that it couldn't read.
       throw reply.op === 'err'
-        ? StagecoachError.fromBody(reply.body)
+        ? this.revive(reply.body)
         : badFrame('a reply came that nothing had asked for');
     }
     // The others' time runs only from their turn.
-    if (pending.op !== 'stats')
-      for (const { deadline } of this.pending.values()) deadline.refresh();
+    if (pending === current) {
+      for (const other of this.pending.values()) {
+        other.deadline.refresh();
+        other.turnAtMs = performance.now();
+      }
+    }
     if (this.version === 2 && reply.tensors.length > 0) {
       this.acks.push({ ...reply, op: 'ack', body: {}, tensors: [] });
       if (!this.isIdle) void this.frames.send(...this.acks.splice(0));
     }
     if (reply.op === 'ok') pending.resolve(reply);
-    else pending.reject(StagecoachError.fromBody(reply.body));
+    else pending.reject(this.revive(reply.body));
   }
 
   private take(id: number): Pending | undefined {

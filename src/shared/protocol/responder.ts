@@ -40,10 +40,12 @@ export class Responder {
   constructor(
     private readonly frames: FrameStream,
     private readonly handle: Handler,
+    /** What the caller is told of an error. */
+    private readonly tell: (error: StagecoachError) => Frame['body'] = wholeError,
   ) {
     frames.onFrame = (frame, headerBytes) => this.receive(frame, headerBytes);
     frames.onBadFrame = (error) => {
-      void frames.send({ version: 1, op: 'err', body: error.toBody(), tensors: [] });
+      void frames.send({ version: 1, op: 'err', body: tell(error), tensors: [] });
     };
     onAbort(frames.ended, () => {
       for (const { controller } of this.open.values()) controller.abort();
@@ -122,11 +124,14 @@ export class Responder {
       await written;
       afterSending?.();
     } catch (error) {
-      const body = asStagecoachError(error).toBody();
-      body.message = body.message.slice(0, 10_000);
+      const body = this.tell(asStagecoachError(error));
       await this.frames.send({ ...address, op: 'err', body, tensors: [] });
     }
   }
+}
+
+function wholeError(error: StagecoachError): Frame['body'] {
+  return { ...error.toBody(), message: error.message.slice(0, 10_000) };
 }
 
 function keyOf({ id, epoch = 0 }: Address): string {
