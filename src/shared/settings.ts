@@ -16,6 +16,10 @@ export function parseAddress(text: string): Address | undefined {
   return host !== undefined && port >= 1 && port <= 65535 ? { host, port } : undefined;
 }
 
+export function isLoopback(host: string): boolean {
+  return /^(localhost|127(\.\d{1,3}){3}|\[?::1\]?)$/i.test(host);
+}
+
 export function formatAddress({ host, port }: Address): string {
   return `${host.includes(':') ? `[${host}]` : host}:${port}`;
 }
@@ -91,6 +95,7 @@ export const settingsSchema = z.object({
   adapter: z.string().min(1).nullable(),
   stages: z.int().min(1).max(64),
   max_layers: z.int().min(0).nullable(),
+  offload: z.enum(['when-needed', 'when-faster']),
   worker: z.string().min(1).nullable(),
   worker_arg: z.array(z.string()),
   provider_library: z.array(z.string().min(1)),
@@ -146,6 +151,7 @@ export const DEFAULT_SETTINGS: Settings = {
   adapter: null,
   stages: 1,
   max_layers: null,
+  offload: 'when-needed',
   worker: null,
   worker_arg: [],
   provider_library: [],

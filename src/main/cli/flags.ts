@@ -19,7 +19,10 @@ const FLAGS: Record<SettingKey, Flag> = {
   name: { value: 'NAME', help: "what peers call this host; by default the PC's name" },
   host: { value: 'HOST', help: 'the HTTP address' },
   port: { value: 'N', help: 'the HTTP port; 0 takes a free one' },
-  api_key: { value: 'KEY', help: 'the bearer token of clients; required beyond loopback' },
+  api_key: {
+    value: 'KEY',
+    help: 'the bearer token that clients must send; needed beyond loopback',
+  },
   allow_origin: { value: 'ORIGIN..', help: 'a web origin whose pages may use the API; * is any' },
   max_queue: { value: 'N', help: 'the most requests that wait for a slot; further ones get 429' },
   shard: {
@@ -73,6 +76,11 @@ const FLAGS: Record<SettingKey, Flag> = {
   max_layers: {
     value: 'N',
     help: 'the most layers of one language model held here',
+    shapesWorkers: true,
+  },
+  offload: {
+    value: 'WHEN',
+    help: 'whether a model that fits here may go to peers: when-needed or when-faster',
     shapesWorkers: true,
   },
   worker: { value: 'EXE', help: 'use an outside worker', shapesWorkers: true },

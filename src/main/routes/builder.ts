@@ -50,7 +50,8 @@ export class Builder {
 
   /** Resolves with a loaded route. Of a broken one that the site has, the sound stages go on. */
   async build(site: Site): Promise<Route> {
-    if (!site.route) await this.placer.mend(site.model, site.dropped);
+    // A damaged file may be what ended a worker of this host.
+    if (!site.route?.isMendable) await this.placer.mend(site.model, site.dropped);
     let lostAtMs = site.route ? performance.now() : -Infinity;
     const shunned = new Set<string>();
     let refusal: StagecoachError | undefined;
@@ -87,6 +88,13 @@ export class Builder {
     }
   }
 
+  /** Has what yields make way until something `fits`, but only if that is enough. */
+  async makeWay(fits: (released: readonly Reservation[]) => boolean): Promise<void> {
+    const { yielding } = this.surroundings;
+    while (yielding().length > 0 && !fits([]) && fits(reservationsOf(yielding())))
+      await at(yielding(), 0).unload();
+  }
+
   /** Closes what can't go on, and returns the rest. */
   private async clearAway({ route }: Site, mayKeep: boolean): Promise<Leg[]> {
     const legs = route?.legs ?? [];
@@ -104,16 +112,11 @@ export class Builder {
     const { placer, surroundings } = this;
     const { model, dropped } = site;
     await surroundings.clear();
-    const situation = { model, peers: await placer.survey(model), kept, shunned };
-    const fitsWithout = (holders: Holder[]): boolean =>
-      placer.canPlan(situation, reservationsOf(holders));
-    // They make way only if that is enough.
-    while (
-      surroundings.yielding().length > 0 &&
-      !fitsWithout([]) &&
-      fitsWithout(surroundings.yielding())
-    )
-      await at(surroundings.yielding(), 0).unload();
+    const situation = placer.keptHere(
+      { model, peers: await placer.survey(model), kept, shunned },
+      reservationsOf(surroundings.yielding()),
+    );
+    await this.makeWay((released) => placer.canPlan(situation, released));
     dropped.throwIfAborted();
     const legs = [...kept, ...placer.legsFor(situation, placer.plan(situation), site)];
     site.route = new Route(

@@ -51,12 +51,30 @@ export class Placer {
 
   /** Finds out what there is to plan with: this PC's devices, and the peers that it resolves with. */
   async survey(model: Model): Promise<OnlinePeer[]> {
-    const { stages, network } = this.parts;
+    const { store, stages, network } = this.parts;
     await stages.prepareFor(model);
-    if (model.isPrivate) return [];
+    // The owner may have made it private since a request that waits, or moves, looked it up.
+    if (model.isPrivate || store.isPrivate(model.id)) return [];
     // A host that has just started waits for the others only if it needs them.
     if (model.isBorrowed || !this.canPlan({ model, peers: [] }, [])) await network.contacted();
     return network.survey();
+  }
+
+  /**
+   * Shuns every peer if this host can do without them once the `released` are gone, unless the
+   * owner wants the fastest route. A peer sees what it computes, and can claim any speed.
+   */
+  keptHere(situation: Situation, released: readonly Reservation[]): Situation {
+    if (this.parts.settings().offload === 'when-faster') return situation;
+    const alone = { ...situation, shunned: new Set(situation.peers.map(({ id }) => id)) };
+    const { manifest } = situation.model;
+    const { devices } = this.rooms(alone).here;
+    const lacksDevice =
+      manifest.kind === 'stage_graph' &&
+      manifest.stages.some(
+        (stage) => !devices.some(({ type }) => stage.devices?.includes(type) ?? true),
+      );
+    return !lacksDevice && this.canPlan(alone, released) ? alone : situation;
   }
 
   /** Whether there would be room, with the `released` gone. */

@@ -191,6 +191,12 @@ export const FIELDS: Record<SettingKey, Field> = {
     kind: 'number',
     placeholder: 'All that fit',
   },
+  offload: {
+    section: 'Running models',
+    label: 'Use peers',
+    help: 'Whether a shared model that fits this PC may run on others. A peer can work out the text that it computes.',
+    choices: { 'when-needed': 'When needed', 'when-faster': 'When faster' },
+  },
 
   host: {
     section: 'API',
@@ -202,7 +208,7 @@ export const FIELDS: Record<SettingKey, Field> = {
   api_key: {
     section: 'API',
     label: 'API key',
-    help: 'Clients send it as a bearer token. It is asked for only when the API is open to other PCs.',
+    help: 'Once it is set, every client must send it as a bearer token, also on this PC.',
     kind: 'secret',
     placeholder: 'None',
   },
