@@ -14,6 +14,7 @@ import { Lending, type LendingOptions } from './host/lending.ts';
 import { drainToLimits, loansOf } from './host/memory.ts';
 import { Profiler } from './host/profiler.ts';
 import { ShardKeeper } from './host/shard/keeper.ts';
+import { upgradeHome } from './host/upgrade.ts';
 import { Ledger } from './machine/ledger.ts';
 import { limitsOf } from './machine/limits.ts';
 import { Importer } from './models/importer.ts';
@@ -104,7 +105,8 @@ export class Host {
     this.placer = placer;
     this.library = new Library(store, network, supply);
     this.routes = new Routes({
-      ...{ placer, checks, log },
+      ...{ placer, checks, settings, log },
+      onReloaded: () => void this.loadKeptModels(),
       isKept: (name) => store.entries().some((entry) => entry.name === name && entry.kept),
       loans: () => loansOf(this),
     });
@@ -210,11 +212,32 @@ export class Host {
     setMaxListeners(0, this.closing.signal);
     await this.importer.deleteAbandoned();
     await this.sweep({ atStart: true });
-    await this.network.start();
+    upgradeHome(this);
+    this.home.closeToOthers();
+    await this.startNetwork();
     if (this.options.reach !== 'listen') return;
     await this.lending.start();
     this.timers.push(setInterval(() => void this.tend(), TEND_INTERVAL_MS));
     void this.loadKeptModels();
+  }
+
+  /** A stored address for links that no longer works must not lock the owner out. */
+  private async startNetwork(): Promise<void> {
+    const { network, settings, home } = this;
+    try {
+      await network.start();
+    } catch (thrown) {
+      const { code, message } = asStagecoachError(thrown);
+      const isStored = !settings.isFlag('peer_host') && !settings.isFlag('peer_port');
+      if (code !== 'address_unavailable' || !isStored) throw thrown;
+      await network.close();
+      // Not the default address, which is open to more than the owner chose.
+      settings.startWith({ peer_host: '127.0.0.1', peer_port: 0 });
+      await network.start();
+      home.notices.add(
+        `${message} So this PC dials its peers, but they can't dial it. Check the settings for links.`,
+      );
+    }
   }
 
   private async tend(): Promise<void> {

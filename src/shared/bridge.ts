@@ -148,7 +148,7 @@ interface Results extends ConversationResults {
   chat: ChatResult;
   embed: { embeddings: number[][] };
   config_get: Settings;
-  config_set: { key: string; value: unknown; restart_needed: boolean };
+  config_set: { key: string; value: unknown; restart_needed: boolean; waits_for_requests: boolean };
   network_create: { invite: string };
   network_invite: { invite: string };
   network_join: { joined: true; peers_online: number };

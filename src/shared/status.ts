@@ -3,7 +3,7 @@ import type { LendingStatus } from './lending.ts';
 import type { MemoryStatus } from './memory.ts';
 import type { NetworkStatus, PeerStatus } from './network.ts';
 import type { Device } from './protocol/providers.ts';
-import type { Settings } from './settings.ts';
+import type { SettingKey, Settings } from './settings.ts';
 import type { TensorInfo } from './tensor.ts';
 
 /** Of work that takes a while. Without a total, it can't say how far it is. */
@@ -117,6 +117,9 @@ export interface Notice {
   readonly text: string;
 }
 
+/** Settings that are not in force yet: each waits for a restart, or for running requests to end. */
+export type PendingSettings = Partial<Record<SettingKey, 'restart' | 'requests'>>;
+
 export interface Status {
   readonly id: string;
   readonly name: string;
@@ -140,6 +143,9 @@ export interface Status {
   readonly models: readonly ModelSummary[];
   readonly routes: readonly RouteStatus[];
   readonly notices: readonly Notice[];
-  /** The settings in force, flags included. */
+  /** The settings, flags included. */
   readonly settings: Omit<Settings, 'api_key'>;
+  /** Whether an API key is set. */
+  readonly needs_key: boolean;
+  readonly pending_settings: PendingSettings;
 }

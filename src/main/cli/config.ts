@@ -1,3 +1,4 @@
+import type { Result } from '../../shared/bridge.ts';
 import { FILE_ONLY_SETTINGS } from '../../shared/settings.ts';
 import { readSettings, settingKey, storeSetting } from '../home/settings-file.ts';
 import { settingFromText } from './flags.ts';
@@ -26,14 +27,17 @@ export async function setSetting(
   const { home, terminal } = context;
   const key = settingKey(name);
   const value = settingFromText(key, texts);
-  const report = (result: { value: unknown; restart_needed: boolean }): void => {
-    const note = result.restart_needed
-      ? '\nThe running host takes this up when it starts again.'
-      : '';
-    terminal.result({ key, ...result }, `${key} = ${show(result.value)}${note}`);
+  const report = (result: Result<'config_set'>): void => {
+    const lines = [
+      `${key} = ${show(result.value)}`,
+      result.restart_needed && 'The running host takes this up when it starts again.',
+      result.waits_for_requests && 'A model that is answering takes this up when it has finished.',
+    ];
+    terminal.result(result, lines.filter(Boolean).join('\n'));
   };
   if (!FILE_ONLY_SETTINGS.includes(key)) {
-    await withHost(context, 'none', async (call) =>
+    // A shard may be of a peer's model.
+    await withHost(context, key === 'shard' ? 'dial' : 'none', async (call) =>
       report(await call('config_set', { key, value })),
     );
     return;
@@ -44,5 +48,5 @@ export async function setSetting(
   } finally {
     if ('unlock' in found) found.unlock();
   }
-  report({ value, restart_needed: 'url' in found });
+  report({ key, value, restart_needed: 'url' in found, waits_for_requests: false });
 }

@@ -159,6 +159,10 @@ export function describeStatus(status: Status): string {
           ['Used', describeWork(lending.used)],
         ]
       : []),
+    ...Object.entries(status.pending_settings).map(([key, waitsFor]) => [
+      'Waiting',
+      `The new ${key} applies ${waitsFor === 'restart' ? 'at the next start' : 'when the running requests have ended'}.`,
+    ]),
     ...(network?.address ? [['Links at', network.address]] : []),
     ...(network?.firewall === 'blocked'
       ? [['Firewall', 'It blocks links to this PC. Use "stagecoach network firewall".']]

@@ -1,7 +1,7 @@
 import { once } from 'node:events';
 import { asStagecoachError, StagecoachError } from '../../shared/errors.ts';
 import { unlessAborted } from '../../shared/waiting.ts';
-import { serveHttp } from '../api/server.ts';
+import { serveAtSetAddress } from '../api/stored-address.ts';
 import { describeUncaught, openLogFile } from '../home/log-file.ts';
 import { Host } from '../host.ts';
 import { lockOrFindHost, type Context } from './session.ts';
@@ -36,15 +36,16 @@ export async function serve(context: Context): Promise<void> {
   }
 }
 
-/** Scripts take the line that `serve` prints to mean that the shard is ready. */
-async function loadShard({ shard, settings }: Host): Promise<void> {
+/**
+ * Scripts take the line that `serve` prints to mean that the shard that they named is ready. A stored
+ * one stops no start, since the owner may need the page to change it.
+ */
+async function loadShard({ shard, settings, home }: Host): Promise<void> {
   await shard.load().catch((thrown: unknown) => {
     const { code, message, remedy } = asStagecoachError(thrown);
-    throw new StagecoachError(
-      code,
-      `The shard ${settings.current.shard ?? ''} can't be loaded. ${message}`,
-      `${remedy} To serve without it, pass --shard null.`,
-    );
+    const failure = `The shard ${settings.current.shard ?? ''} can't be loaded. ${message}`;
+    if (settings.isFlag('shard')) throw new StagecoachError(code, failure, remedy);
+    home.notices.add(`${failure} ${remedy}`);
   });
 }
 
@@ -56,7 +57,7 @@ async function runHost(
   const host = await Host.open({ home, unlock, flags, reach: 'listen', log });
   try {
     if (host.shard.wanted) await unlessAborted(loadShard(host), signal);
-    const server = await serveHttp(host);
+    const server = await serveAtSetAddress(host, false);
     const { url, uiUrl } = server;
     const peerAddress = host.network.status()?.address ?? null;
     const lines = [

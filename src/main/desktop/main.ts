@@ -4,7 +4,7 @@ import { ignore, settlesWithin } from '../../shared/waiting.ts';
 import { Terminal } from '../cli/terminal.ts';
 import { Home } from '../home/home.ts';
 import { describeUncaught, openLogFile } from '../home/log-file.ts';
-import { readSettings } from '../home/settings-file.ts';
+import { readSettings, repairSettings } from '../home/settings-file.ts';
 import type { Attachment } from './attach.ts';
 import { readCommandLine, intentSchema, type Intent } from './command-line.ts';
 import { Desktop } from './desktop.ts';
@@ -39,6 +39,7 @@ async function start(): Promise<void> {
   if (!app.requestSingleInstanceLock(intent) || intent.type === 'quit') return closeAndExit(0);
   logToFile = openLogFile(home, 'app');
   if (process.platform === 'win32') app.setAppUserModelId(APP_ID);
+  repairSettings(home);
   // It was switched off from the command line, while the app wasn't running.
   if (intent.type === 'login' && !readSettings(home).start_at_login) {
     setStartAtLogin(false, namedHome);

@@ -11,8 +11,9 @@ import { renameSync } from './rename.ts';
 import { Reserve } from './reserve.ts';
 import { deleteUnfinishedJson, readJson, writeJson } from './text-files.ts';
 
-const FORMAT_VERSION = 1;
+const FORMAT_VERSION = 2;
 const OWN_FOLDERS = ['blobs', 'tmp'];
+const MODEL_FOLDERS = [...OWN_FOLDERS, 'downloads', 'compiled'];
 const JSON_FOLDERS = ['.', 'conversations'];
 
 const identitySchema = z.object({
@@ -119,6 +120,19 @@ export class Home {
     fs.rmSync(this.path(name), { force: true });
   }
 
+  /** A folder that was there before keeps its mode. If that lets others in, they still get no model. */
+  closeToOthers(): void {
+    if (process.platform === 'win32' || (fs.statSync(this.folder).mode & 0o077) === 0) return;
+    for (const name of MODEL_FOLDERS) {
+      try {
+        fs.mkdirSync(this.path(name), { recursive: true });
+        fs.chmodSync(this.path(name), 0o700);
+      } catch {
+        // The disk is full, or its file system has no modes.
+      }
+    }
+  }
+
   /** The home's secrets. The first call makes them, and must hold the lock. */
   identity(): Identity {
     this.refuseNewer();
@@ -136,6 +150,14 @@ export class Home {
     const identity = { version: FORMAT_VERSION, owner_token: secret(), key_seed: secret() };
     this.write('home.json', identity);
     return identity;
+  }
+
+  isUpToDate(): boolean {
+    return this.identity().version === FORMAT_VERSION;
+  }
+
+  markUpToDate(): void {
+    this.write('home.json', { ...this.identity(), version: FORMAT_VERSION });
   }
 
   /** Gives the host another key, and with it another id. */

@@ -5,12 +5,26 @@ import { readSettings, storeSetting } from './settings-file.ts';
 /** The settings of a running host: what is stored, overridden by its flags. */
 export class LiveSettings {
   current: Settings;
+  /** As they were when the host began to listen. */
+  atStart: Settings;
 
   constructor(
     private readonly home: Home,
     private flags: Partial<Settings>,
   ) {
     this.current = { ...readSettings(home), ...flags };
+    this.atStart = this.current;
+  }
+
+  isFlag(key: SettingKey): boolean {
+    return key in this.flags;
+  }
+
+  /** Starts with these values, as if they were flags, in place of stored ones that don't work. */
+  startWith(values: Partial<Settings>): void {
+    this.flags = { ...this.flags, ...values };
+    this.current = { ...this.current, ...values };
+    this.atStart = this.current;
   }
 
   /** Stores a value. It is newer than any flag, so it overrides that too. */

@@ -1,3 +1,4 @@
+import { randomBytes } from 'node:crypto';
 import { z } from 'zod';
 import { parseOrThrow, StagecoachError } from '../../shared/errors.ts';
 import {
@@ -37,4 +38,31 @@ export function readSettings(home: Home): Settings {
 export function storeSetting(home: Home, key: SettingKey, value: unknown): void {
   const checked = checkSettings({ [key]: value });
   home.write(FILE, { ...home.read(FILE, z.looseObject({})), ...checked });
+}
+
+/**
+ * For the app, whose owner has only the window to correct a setting in. A file that can't be read is
+ * set aside. What is sound in it is kept, and what is lost of a safeguard is set to the safe side.
+ */
+export function repairSettings(home: Home): void {
+  const written = home.readCache(FILE, z.looseObject({}));
+  const isSound = (key: string): boolean =>
+    written !== undefined && settingsSchema.partial().safeParse({ [key]: written[key] }).success;
+  const lost = Object.keys(written ?? {}).filter((key) => !isSound(key));
+  const consequence = written
+    ? `Check these in Settings: ${lost.join(', ')}.`
+    : 'Until you change that in Settings, this PC lends nothing, looks for no peers and has a new API key.';
+  if (home.readOrSetAside(FILE, settingsSchema.partial(), consequence) !== null) return;
+  const safeguards: Partial<Settings> = {
+    api_key: randomBytes(16).toString('hex'),
+    contribute: 'never',
+    lend_models: 'approved',
+    peer_host: '127.0.0.1',
+    discovery: 'off',
+  };
+  const settings = [
+    ...Object.entries(written ?? {}).filter(([key]) => isSound(key)),
+    ...Object.entries(safeguards).filter(([key]) => !isSound(key)),
+  ];
+  home.write(FILE, Object.fromEntries(settings));
 }

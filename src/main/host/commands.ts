@@ -8,10 +8,9 @@ import {
   type Result,
 } from '../../shared/bridge.ts';
 import { parseOrThrow, StagecoachError } from '../../shared/errors.ts';
-import { FILE_ONLY_SETTINGS, type SettingKey } from '../../shared/settings.ts';
 import type { Progress } from '../../shared/status.ts';
 import { ignore } from '../../shared/waiting.ts';
-import { readSettings, settingKey } from '../home/settings-file.ts';
+import { readSettings } from '../home/settings-file.ts';
 import type { Host } from '../host.ts';
 import { packagePath } from '../programs/installation.ts';
 import { catalogueOf } from './catalogue.ts';
@@ -31,12 +30,10 @@ import {
 } from './models.ts';
 import { NETWORK_HANDLERS } from './network.ts';
 import { runModel } from './run.ts';
+import { setSetting } from './settings.ts';
 import { statusOf } from './status.ts';
 
 const WATCH_INTERVAL_MS = 400;
-const READ_AT_START: readonly SettingKey[] = ['host', 'port', 'api_key', 'peer_host', 'peer_port'];
-const SHAPES_SHARD: readonly SettingKey[] = ['threads', 'context', 'parallel', 'device', 'adapter'];
-const READ_AT_LOAD: readonly SettingKey[] = [...SHAPES_SHARD, 'stages', 'max_layers', 'shard'];
 
 /** What a command works with, besides its parameters. */
 export interface Call {
@@ -120,33 +117,4 @@ async function watch({ host, signal, emit }: Call): Promise<null> {
     await sleep(WATCH_INTERVAL_MS, undefined, { signal }).catch(ignore);
   }
   return null;
-}
-
-async function setSetting(
-  { host }: Call,
-  parameters: Parameters<'config_set'>,
-): Promise<Result<'config_set'>> {
-  const key = settingKey(parameters.key);
-  if (FILE_ONLY_SETTINGS.includes(key)) {
-    const message = `"${key}" names a program to run, so it can't be set from here.`;
-    throw new StagecoachError(
-      'forbidden',
-      message,
-      `Use "stagecoach config set ${key}" on that PC.`,
-    );
-  }
-  host.settings.set(key, parameters.value ?? null);
-  await host.lending.enforce();
-  await host.applyLimits();
-  if (['peer', 'discovery', 'bootstrap'].includes(key)) await host.network.redial();
-  if (READ_AT_LOAD.includes(key)) {
-    await host.routes.unloadAll('if_idle');
-    if (SHAPES_SHARD.includes(key)) await host.shard.unload();
-    void host.loadKeptModels();
-  }
-  return {
-    key,
-    value: host.settings.current[key],
-    restart_needed: READ_AT_START.includes(key) && host.url !== null,
-  };
 }

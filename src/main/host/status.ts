@@ -4,6 +4,7 @@ import type { Host } from '../host.ts';
 import { VERSION } from '../programs/installation.ts';
 import { memoryStatus } from './memory.ts';
 import { listModels } from './models.ts';
+import { pendingSettings } from './settings.ts';
 
 const shownSettings = settingsSchema.omit({ api_key: true });
 
@@ -37,5 +38,7 @@ export async function statusOf(host: Host): Promise<Status> {
     routes: host.routes.status(),
     notices: host.home.notices.list(),
     settings: shownSettings.parse(host.settings.current),
+    needs_key: host.settings.current.api_key !== null,
+    pending_settings: pendingSettings(host),
   };
 }

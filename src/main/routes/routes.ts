@@ -1,7 +1,10 @@
+import { once, setMaxListeners } from 'node:events';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { asStagecoachError, StagecoachError } from '../../shared/errors.ts';
+import type { Settings } from '../../shared/settings.ts';
 import type { Progress, RouteStatus } from '../../shared/status.ts';
 import { ignore, onAbort, unlessAborted } from '../../shared/waiting.ts';
+import type { Reservation } from '../machine/ledger.ts';
 import type { Model } from '../models/manifest.ts';
 import { Builder, reservationsOf, type Holder, type Site } from './builder.ts';
 import type { Placer } from './placer.ts';
@@ -9,8 +12,13 @@ import type { Route } from './route.ts';
 import { Spares } from './spares.ts';
 import type { SpotChecks } from './spot-checks.ts';
 
-/** A generation makes headway between losses. A graph, or a device, may fail the same way each time. */
+/**
+ * How often a request may move to a new route. A generation makes headway between the losses of
+ * peers. A graph, a device or a worker of this host may fail the same way each time.
+ */
 const MAX_MOVES = { ofGeneration: 32, other: 3 };
+/** The ends of this host's own stages that a new worker can make good. */
+const OWN_LOSSES = ['device_lost', 'worker_failed'];
 /** How long running requests get to finish before a route that must go is closed. */
 const DRAIN_MS = 10_000;
 const DRAIN_POLL_MS = 50;
@@ -25,13 +33,20 @@ export interface RoutesParts {
   readonly checks: SpotChecks;
   readonly isKept: (name: string) => boolean;
   readonly loans: () => Holder[];
+  readonly settings: () => Settings;
   readonly log: (line: string) => void;
+  /** Hears that a route which `reload` had to wait for is gone. */
+  readonly onReloaded: () => void;
 }
 
 interface Entry extends Site {
   readonly users: Set<UseOptions>;
   readonly dropping: AbortController;
   readonly spares: Spares;
+  /** As they were when its first load began. */
+  readonly settings: Settings;
+  /** Whether it goes when its requests have ended. It takes no new ones. */
+  isOutdated: boolean;
   loaded?: Promise<Route>;
   /** Null while the route is ready. */
   progress: Progress | null;
@@ -58,16 +73,21 @@ export class Routes {
   }
 
   /**
-   * Runs `work` on the model's route, which is loaded first if need be. If a device or a peer is
-   * lost, `work` is called again with the route that takes its place.
+   * Runs `work` on the model's route, which is loaded first if need be. If a worker, a device or a
+   * peer is lost, `work` is called again with the route that takes its place.
    */
   async use<Result>(
     model: Model,
     options: UseOptions,
     work: (route: Route) => Promise<Result>,
   ): Promise<Result> {
+    for (let old; (old = this.entries.get(model.name))?.isOutdated;) {
+      options.onProgress?.({ text: `Waiting for ${model.name} to finish, to apply a change` });
+      await unlessAborted(once(old.dropped, 'abort'), options.signal);
+    }
     let loss: StagecoachError | undefined;
-    for (let moves = 0; ; moves++) {
+    const moves = { ofGeneration: 0, other: 0 };
+    for (;;) {
       const entry = this.entryFor(model);
       const user = { ...options };
       let route: Route | undefined;
@@ -80,19 +100,46 @@ export class Routes {
         if (options.signal.aborted) throw thrown;
         const error = asStagecoachError(thrown);
         if (loss && !route) {
+          if (error.code === 'worker_failed' && moves.other++ < MAX_MOVES.other) continue;
           const message = `${loss.message} There is no other route. ${error.message}`;
           throw new StagecoachError(loss.code, message, error.remedy);
         }
         loss = await route?.cause;
         if (!route || !loss) throw thrown;
-        if (moves < movesAllowed(route, loss)) continue;
+        const move = moveAfter(route, loss);
+        if (move && moves[move]++ < MAX_MOVES[move]) continue;
         if (entry.users.size === 1 && !entry.isKept()) void this.drop(entry);
         throw ['stage_closed', 'cancelled'].includes(error.code) ? loss : thrown;
       } finally {
         entry.users.delete(user);
         entry.lastUsedMs = performance.now();
+        if (entry.isOutdated && entry.users.size === 0)
+          void this.drop(entry).then(this.parts.onReloaded);
       }
     }
+  }
+
+  /**
+   * Has a model, or all, planned afresh. A route that is free is unloaded now, and one that is in
+   * use when its requests have ended.
+   */
+  async reload(name?: string): Promise<void> {
+    const entries = [...this.entries.values()].filter(
+      ({ model }) => name === undefined || model.name === name,
+    );
+    for (const entry of entries) entry.isOutdated = true;
+    const free = entries.filter(({ users }) => users.size === 0);
+    await Promise.all(free.map((entry) => this.drop(entry)));
+  }
+
+  /** The settings under which each route was loaded. */
+  settingsInUse(): Settings[] {
+    return [...this.entries.values()].map(({ settings }) => settings);
+  }
+
+  /** Ends loans and unloads unused models until something `fits`, if that is enough. */
+  makeWay(fits: (released: readonly Reservation[]) => boolean): Promise<void> {
+    return this.builder.makeWay(fits);
   }
 
   /** Resolves when the route's memory is back. Requests that still run on it then fail. */
@@ -171,12 +218,15 @@ export class Routes {
 
   private newEntry(model: Model): Entry {
     const dropping = new AbortController();
+    setMaxListeners(0, dropping.signal);
     const entry: Entry = {
       model,
       users: new Set(),
       dropping,
       dropped: dropping.signal,
       spares: new Spares(this.parts.placer),
+      settings: this.parts.settings(),
+      isOutdated: false,
       progress: { text: `Loading ${model.name}` },
       lastUsedMs: performance.now(),
       isKept: () => this.parts.isKept(model.name),
@@ -208,8 +258,11 @@ export class Routes {
       this.parts.log(`A stage of ${model.name} ended. ${message}`),
     );
     // Nothing is fetched and loaded for a model that nobody is waiting for.
-    if (!route.isMendable || (users.size === 0 && !entry.isKept())) return void this.drop(entry);
-    entry.progress = { text: `Finding another PC for ${model.name}` };
+    const isAwaited = users.size > 0 || (route.isMendable && entry.isKept());
+    const hasLostWorker = route.legs.some(({ peer, loss }) => !peer && loss);
+    if (!isAwaited || !(route.isMendable || hasLostWorker)) return void this.drop(entry);
+    const doing = route.isMendable ? 'Finding another PC for' : 'Starting a new worker for';
+    entry.progress = { text: `${doing} ${model.name}` };
     entry.loaded = this.load(entry);
     entry.loaded.catch(ignore);
   }
@@ -246,9 +299,14 @@ export class Routes {
   }
 }
 
-function movesAllowed({ model, isMendable }: Route, { code }: StagecoachError): number {
-  if (isMendable && model.manifest.kind === 'language') return MAX_MOVES.ofGeneration;
-  return code === 'device_lost' || (isMendable && code !== 'run_too_long') ? MAX_MOVES.other : 0;
+/** Which of `MAX_MOVES` a loss counts against. Undefined if a new route would do no better. */
+function moveAfter(
+  { model, isMendable }: Route,
+  { code }: StagecoachError,
+): keyof typeof MAX_MOVES | undefined {
+  if (isMendable && model.manifest.kind === 'language') return 'ofGeneration';
+  const mayPass = isMendable ? code !== 'run_too_long' : OWN_LOSSES.includes(code);
+  return mayPass ? 'other' : undefined;
 }
 
 async function drained({ users }: Entry): Promise<void> {

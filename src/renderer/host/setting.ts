@@ -8,7 +8,9 @@ export interface Setting<Value> {
   readonly value: Value;
   readonly set: (value: Value) => void;
   readonly state: TaskState;
-  readonly needsRestart: boolean;
+  /** What the host has refused, until another value is set or `dismiss` is called. */
+  readonly refused: Value | undefined;
+  readonly dismiss: () => void;
 }
 
 /** A setting that is stored as soon as it is changed. */
@@ -17,15 +19,17 @@ export function useSetting<Key extends SettingKey>(
   stored: Settings[Key],
 ): Setting<Settings[Key]> {
   const [change, setChange] = useState<{ value: Settings[Key]; state: TaskState }>();
-  const [needsRestart, setNeedsRestart] = useState(false);
   const set = (value: Settings[Key]): void => {
     setChange({ value, state: { phase: 'idle' } });
     void runTask(
-      async () => setNeedsRestart((await call('config_set', { key, value })).restart_needed),
+      () => call('config_set', { key, value }),
       // The end of an earlier change must not undo a later one.
       (state) => setChange((latest) => (latest?.value === value ? { value, state } : latest)),
     );
   };
   const value = change?.state.phase === 'running' ? change.value : stored;
-  return { value, set, state: change?.state ?? { phase: 'idle' }, needsRestart };
+  const refused = change?.state.phase === 'failed' ? change.value : undefined;
+  const dismiss = (): void =>
+    setChange((latest) => (latest?.state.phase === 'failed' ? undefined : latest));
+  return { value, set, state: change?.state ?? { phase: 'idle' }, refused, dismiss };
 }

@@ -7,7 +7,8 @@ import {
   type SettingKey,
   type Settings,
 } from '../../shared/settings.ts';
-import { useSetting } from '../host/setting.ts';
+import type { PendingSettings } from '../../shared/status.ts';
+import { useSetting, type Setting } from '../host/setting.ts';
 import { ScheduleEditor } from '../lending/schedule-editor.tsx';
 import { Segmented, Switch } from '../parts/choices.tsx';
 import { CopyField } from '../parts/copy.tsx';
@@ -24,12 +25,12 @@ const textOf = (value: Value): string =>
 interface TypedProperties {
   readonly name: SettingKey;
   readonly id: string;
-  readonly value: Value;
-  readonly onChange: (value: Value) => void;
+  readonly setting: Setting<Value>;
 }
 
-/** Enter, or leaving the field, stores what was typed. Esc takes it back. */
-function TypedValue({ name, id, value, onChange }: TypedProperties): ReactNode {
+/** Enter, or leaving the field, stores what was typed. A refused value stays to be corrected, and Esc takes it back. */
+function TypedValue({ name, id, setting }: TypedProperties): ReactNode {
+  const { value, refused } = setting;
   const { kind, placeholder } = FIELDS[name];
   const [draft, setDraft] = useState<string>();
   const [error, setError] = useState<ErrorBody>();
@@ -40,7 +41,8 @@ function TypedValue({ name, id, value, onChange }: TypedProperties): ReactNode {
   };
   const commit = (): void => {
     try {
-      if (draft !== undefined && draft !== textOf(value)) onChange(valueOfText(name, draft));
+      if (draft === textOf(value)) setting.dismiss();
+      else if (draft !== undefined) setting.set(valueOfText(name, draft));
       forget();
     } catch (thrown) {
       setError(asStagecoachError(thrown).toBody());
@@ -55,9 +57,9 @@ function TypedValue({ name, id, value, onChange }: TypedProperties): ReactNode {
         inputMode={kind === 'number' ? 'numeric' : undefined}
         autoComplete="off"
         spellCheck={false}
-        aria-invalid={error !== undefined}
+        aria-invalid={error !== undefined || refused !== undefined}
         placeholder={placeholder}
-        value={draft ?? textOf(value)}
+        value={draft ?? textOf(refused ?? value)}
         onChange={({ target }) => setDraft(target.value)}
         onFocus={() => setFocused(true)}
         onBlur={() => {
@@ -66,7 +68,9 @@ function TypedValue({ name, id, value, onChange }: TypedProperties): ReactNode {
         }}
         onKeyDown={({ key }) => {
           if (key === 'Enter') commit();
-          if (key === 'Escape') forget();
+          if (key !== 'Escape') return;
+          forget();
+          setting.dismiss();
         }}
       />
       {error && (
@@ -82,11 +86,18 @@ interface Properties {
   readonly name: SettingKey;
   readonly settings: Settings;
   readonly hardware: DeviceList | null;
+  readonly waitsFor: PendingSettings[SettingKey];
 }
 
-export function SettingRow({ name, settings, hardware }: Properties): ReactNode {
+const WAITS = {
+  restart: 'Takes effect when Stagecoach starts again.',
+  requests: 'Waiting: takes effect when the running answers have ended.',
+};
+
+export function SettingRow({ name, settings, hardware, waitsFor }: Properties): ReactNode {
   const { label, help, kind, choices, placeholder = '' } = FIELDS[name];
-  const { value, set, state, needsRestart } = useSetting(name, settings[name]);
+  const setting = useSetting(name, settings[name]);
+  const { value, set, state } = setting;
   const id = useId();
   const text = textOf(value);
   const isChanged = text !== textOf(DEFAULT_SETTINGS[name]);
@@ -143,7 +154,7 @@ export function SettingRow({ name, settings, hardware }: Properties): ReactNode 
           onChange={(choice) => set(choice || null)}
         />
       );
-    return <TypedValue name={name} id={id} value={value} onChange={set} />;
+    return <TypedValue name={name} id={id} setting={setting} />;
   };
 
   return (
@@ -152,9 +163,9 @@ export function SettingRow({ name, settings, hardware }: Properties): ReactNode 
         <label htmlFor={id}>{label}</label>
         <p>
           {help}{' '}
-          {needsRestart && (
+          {waitsFor && (
             <strong className="warning" role="status">
-              Takes effect when Stagecoach starts again.
+              {WAITS[waitsFor]}
             </strong>
           )}
         </p>

@@ -22,7 +22,15 @@ export function SettingsScreen({ status }: { status: Status }): ReactNode {
   const rowOf = (key: SettingKey): ReactNode => {
     const limitKey = MEMORY_SETTINGS.find((candidate) => candidate === key);
     if (!limitKey)
-      return <SettingRow key={key} name={key} settings={settings} hardware={status.hardware} />;
+      return (
+        <SettingRow
+          key={key}
+          name={key}
+          settings={settings}
+          hardware={status.hardware}
+          waitsFor={status.pending_settings[key]}
+        />
+      );
     return (
       <div key={key} data-setting={key}>
         <LimitControl limitKey={limitKey} status={status} />
