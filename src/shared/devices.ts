@@ -78,6 +78,8 @@ export type Refusal = ErrorBody & { readonly device: Device; readonly device_nam
 export interface DoctorCheck {
   readonly model: 'graph' | 'decoder';
   readonly passed: boolean;
+  /** False if there was no memory for the test. Then `refusal` says nothing against the device. */
+  readonly tested: boolean;
   readonly refusal: ErrorBody | null;
   readonly fraction_on_target: number | null;
   readonly weight_fraction_on_target: number | null;

@@ -54,7 +54,7 @@ export function addDeviceCommands({ program, terminal, define, contextOf, ask }:
         terminal.log(`The report is in ${file}`);
         // A refused accelerator is a finding. Without the CPU, nothing runs.
         const cpu = report.devices.find(({ ep }) => ep === 'cpu');
-        if (!cpu?.checks.every(({ passed }) => passed)) process.exitCode = 1;
+        if (!cpu?.checks.every(({ passed, tested }) => passed || !tested)) process.exitCode = 1;
       });
     },
   );

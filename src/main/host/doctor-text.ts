@@ -36,7 +36,7 @@ function describeCheck(check: DoctorCheck): string {
     ([operator, count]) => `${count} ${operator}`,
   );
   const figures = [
-    check.refusal ? `REFUSED (${check.refusal.code})` : 'passed',
+    check.refusal ? `${check.tested ? 'REFUSED' : 'not tested'} (${check.refusal.code})` : 'passed',
     check.fraction_on_target !== null && `${formatFraction(check.fraction_on_target)} of nodes`,
     check.weight_fraction_on_target !== null &&
       `${formatFraction(check.weight_fraction_on_target)} of weights`,

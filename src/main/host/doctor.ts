@@ -89,6 +89,9 @@ async function check(
   try {
     signal.throwIfAborted();
     const exercise = await exerciseFor(host.store.blobs, manifest, part, undefined);
+    const claims = [job.claim([device])];
+    await host.routes.makeWay((released) => !host.ledger.shortfall(claims, released));
+    signal.throwIfAborted();
     seat = host.stages.seatFor(job, [device]);
     await new Trials(job, seat, exercise).run(device, measures);
   } catch (error) {
@@ -101,6 +104,7 @@ async function check(
   const { report, error, runMs, peakRssBytes } = measures;
   return {
     passed: refusal === null,
+    tested: refusal?.code !== 'budget_exceeds_device',
     refusal,
     fraction_on_target: report?.fraction_on_target ?? null,
     weight_fraction_on_target: report?.weight_fraction_on_target ?? null,

@@ -56,9 +56,13 @@ const COLUMNS: readonly Column<Row>[] = [
   { title: 'Test', cell: ({ model }) => (model === 'graph' ? 'Graph' : 'Decoder') },
   {
     title: 'Result',
-    cell: ({ passed, fallback_ops: ops }) => (
+    cell: ({ passed, tested, fallback_ops: ops }) => (
       <>
-        <span className={passed ? 'dot good' : 'dot bad'}>{passed ? 'Passed' : 'Refused'}</span>
+        {tested ? (
+          <span className={passed ? 'dot good' : 'dot bad'}>{passed ? 'Passed' : 'Refused'}</span>
+        ) : (
+          <span className="dot">Not tested</span>
+        )}
         {listOps(ops) && (
           <p className="small warning operators" title={listOps(ops)}>
             Fell back: {listOps(ops, 2)}
@@ -90,11 +94,15 @@ function Report({ report }: { report: DoctorReport }): ReactNode {
     <>
       <Table columns={COLUMNS} rows={rows} whenEmpty="No device could be tested." />
       {rows.map(
-        ({ refusal, device, model }, index) =>
+        ({ refusal, tested, device, model }, index) =>
           refusal && (
             <ErrorNotice
               key={index}
-              headline={`${device.name} failed the ${model} test`}
+              headline={
+                tested
+                  ? `${device.name} failed the ${model} test`
+                  : `No memory was free to test ${device.name} with the ${model}`
+              }
               error={refusal}
             />
           ),
