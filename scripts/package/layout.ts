@@ -25,6 +25,8 @@ async function addVisualCpp(resources: string, arch: Target['arch']): Promise<Vi
   const runtime = await visualCpp(arch, path.join(libraries, 'onnxruntime.dll'));
   copyInto(path.join(resources, 'node'), runtime.files);
   copyInto(libraries, runtime.files);
+  const forTokenizers = runtime.files.filter((file) => path.basename(file).startsWith('vcruntime'));
+  copyInto(path.join(resources, 'app/node_modules/tokenizers'), forTokenizers);
   return runtime;
 }
 

@@ -34,6 +34,10 @@ function admits(list: readonly string[] | undefined, value: string): boolean {
 function isForAnotherMachine(file: string, { platform, arch }: Target): boolean {
   const prebuild = /^prebuilds\/([^/]+)/.exec(file)?.[1];
   if (prebuild !== undefined) return prebuild !== `${platform}-${arch}`;
+  // The tokenizers package has an addon for every machine, as NAME.SYSTEM-PROCESSOR-LIBC.node.
+  const addon = /^tokenizers\.(.+)\.node$/.exec(file)?.[1];
+  if (addon !== undefined)
+    return !['gnu', 'msvc'].some((libc) => addon === `${platform}-${arch}-${libc}`);
   const [, system = platform, processor = arch] =
     /^bin\/napi-v\d+\/([^/]+)(?:\/([^/]+))?/.exec(file) ?? [];
   // Electron needs glibc.

@@ -23,6 +23,7 @@ const LAYOUT = path.join(RELEASE, 'win-unpacked');
 const PICTURE = path.join(SAMPLE, 'picture.npy');
 const NATIVE = [
   'koffi.node',
+  'tokenizers.win32-x64-msvc.node',
   'sodium-native.node',
   'fs-native-extensions.node',
   'onnxruntime.dll',

@@ -75,9 +75,10 @@ export class Program<Request extends object, Result, Progress = never> {
   }
 }
 
-/** The child's side of a Program. */
+/** The child's side of a Program. `maxRssMib` is for one whose libraries allocate outside the heap. */
 export function answerRequests(
   handle: (request: never, report: (progress: unknown) => void) => unknown,
+  maxRssMib?: number,
 ): void {
   const send = (answer: Answer): void => {
     process.send?.(answer, ignore);
@@ -92,9 +93,9 @@ export function answerRequests(
   };
   process.on('message', (request) => void answer(request as never));
   process.on('disconnect', () => process.exit(0));
-  // On Windows, Node's job object ends the children of a process that dies.
-  if (process.platform !== 'win32') {
-    new Worker(packagePath('dist/main/programs/lifeline.js'), { env: {}, execArgv: [] }).unref();
+  if (process.platform !== 'win32' || maxRssMib !== undefined) {
+    const options = { env: {}, execArgv: [], workerData: maxRssMib };
+    new Worker(packagePath('dist/main/programs/lifeline.js'), options).unref();
   }
   // Ctrl+C reaches the whole process group. The host decides what ends.
   process.on('SIGINT', ignore);
