@@ -1,17 +1,13 @@
-import { once } from 'node:events';
-import fs from 'node:fs';
 import http from 'node:http';
-import { json } from 'node:stream/consumers';
 import OpenAI from 'openai';
-import { afterAll, describe, expect, onTestFinished, test, vi } from 'vitest';
+import { afterAll, describe, expect, test } from 'vitest';
 import { httpBridge } from '../src/shared/http-bridge.ts';
 import { SAMPLE } from './support/folders.ts';
-import { dense } from './support/graphs.ts';
 import { openHost, startHost } from './support/host.ts';
 import { SHORT } from './support/reference.ts';
 import { tinyLlama } from './support/tiny-llama.ts';
 
-const { call, post, url, status, home, greedy, close } = await startHost();
+const { call, post, url, status, greedy, close } = await startHost();
 afterAll(close);
 await call('add', { source: SAMPLE });
 await call('add', { source: tinyLlama(), quantize: 'none' });
@@ -281,9 +277,19 @@ describe('access', () => {
     ]).toEqual([200, 503, 200]);
   });
 
+  test('a key that is set is required at once, on loopback too', async () => {
+    const statuses = (headers = {}) =>
+      Promise.all(['/v1/models', '/v2', '/metrics', '/health'].map((to) => get(url, to, headers)));
+    await call('config_set', { key: 'api_key', value: 'sesame' });
+    expect(await statuses()).toEqual([401, 401, 401, 401]);
+    expect(await statuses({ authorization: 'Bearer guess' })).toEqual([401, 401, 401, 401]);
+    expect(await statuses({ authorization: 'Bearer sesame' })).toEqual([200, 200, 200, 200]);
+    await call('config_set', { key: 'api_key', value: null });
+    expect(await statuses()).toEqual([200, 200, 200, 200]);
+  });
+
   test("another site's Host or Origin is refused, unless it has the API key", async () => {
     const keyed = await openHost({ api_key: 'sesame' });
-    expect(await get(keyed.url, '/v1/models')).toBe(200);
     expect(await get(keyed.url, '/v1/models', { host: 'evil.example' })).toBe(403);
     expect(await get(keyed.url, '/v1/models', { origin: 'http://evil.example' })).toBe(403);
     expect(
@@ -298,50 +304,5 @@ describe('access', () => {
     await expect(httpBridge(keyed.url, 'sesame')('status', {})).rejects.toMatchObject({
       code: 'unauthorized',
     });
-  });
-
-  test("the owner's routes need the owner's token, and never set a worker command", async () => {
-    const token = home.identity().owner_token;
-    const upload = (name: string, authorization: string) =>
-      fetch(`${url}/api/uploads/one/${name}`, {
-        method: 'PUT',
-        body: Buffer.from(dense()),
-        headers: { authorization },
-      });
-    expect((await upload('dense.onnx', 'Bearer guess')).status).toBe(401);
-    expect((await upload('..%2F..%2Fescape.onnx', `Bearer ${token}`)).status).toBe(400);
-    expect((await upload('dense.onnx', `Bearer ${token}`)).status).toBe(200);
-    const owner = httpBridge(url, token);
-    expect(await owner('add', { source: 'upload:one' })).toMatchObject({
-      name: 'dense',
-      kind: 'graph',
-    });
-    await expect(owner('config_set', { key: 'worker', value: 'calc.exe' })).rejects.toMatchObject({
-      code: 'forbidden',
-    });
-  });
-
-  test('an upload that the disk has no room for is refused before it arrives', async () => {
-    const authorization = `Bearer ${home.identity().owner_token}`;
-    const headers = { authorization, 'content-length': 2 ** 50 };
-    const request = http.request(`${url}/api/uploads/two/a.onnx`, { method: 'PUT', headers });
-    request.write('x');
-    const [response] = await once(request, 'response');
-    expect(await json(response)).toMatchObject({ error: { code: 'disk_full' } });
-    request.destroy();
-  });
-
-  test('an upload that stalls is ended and deleted', async () => {
-    const shortened = vi.spyOn(http.IncomingMessage.prototype, 'setTimeout');
-    onTestFinished(() => shortened.mockRestore());
-    shortened.mockImplementation(function (this: http.IncomingMessage, _ms, onSilence) {
-      this.socket.setTimeout(200);
-      return this.on('timeout', onSilence!);
-    });
-    const headers = { authorization: `Bearer ${home.identity().owner_token}` };
-    const request = http.request(`${url}/api/uploads/three/a.onnx`, { method: 'PUT', headers });
-    request.write('x');
-    await once(request, 'error');
-    await expect.poll(() => fs.existsSync(home.path('tmp', 'upload-three'))).toBe(false);
   });
 });

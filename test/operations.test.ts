@@ -84,7 +84,12 @@ describe('web pages of another origin', () => {
 });
 
 test('beyond loopback an allowed origin needs the key, but for its preflight', () => {
-  const rules = { ownerToken: 'own', apiKey: 'key', isLocal: false, allowedOrigins: () => [APP] };
+  const rules = {
+    ownerToken: 'own',
+    apiKey: () => 'key',
+    isLocal: false,
+    allowedOrigins: () => [APP],
+  };
   const headers = { host: 'pc.example:7878', origin: APP };
   for (const authorization of [undefined, 'Bearer ke', 'Bearer keys', 'key'])
     expect(() => checkAccess(rules, 'client', { ...headers, authorization })).toThrow('API key');
@@ -92,6 +97,7 @@ test('beyond loopback an allowed origin needs the key, but for its preflight', (
     checkAccess(rules, 'client', { ...headers, authorization: 'Bearer key' }),
   ).not.toThrow();
   expect(() => checkAccess(rules, 'preflight', headers)).not.toThrow();
+  expect(() => checkAccess({ ...rules, apiKey: () => null }, 'client', headers)).toThrow('API key');
 });
 
 test('a body beyond the limit gets a 413 that states it', async () => {

@@ -15,7 +15,8 @@ function bearsToken({ authorization }: IncomingHttpHeaders, secret: string | nul
 
 export interface AccessRules {
   readonly ownerToken: string;
-  readonly apiKey: string | null;
+  /** The setting, as it is now. */
+  readonly apiKey: () => string | null;
   /** Whether the server listens on loopback alone. */
   readonly isLocal: boolean;
   /** The setting, as it is now. */
@@ -34,6 +35,11 @@ export function admitsOrigin(rules: AccessRules, audience: Audience, origin: str
   return rules.allowedOrigins().some((text) => text === '*' || parseOrigin(text) === origin);
 }
 
+export function notOwner(): StagecoachError {
+  const remedy = 'Open the address that "stagecoach serve" prints.';
+  return new StagecoachError('unauthorized', "This route needs the owner's token.", remedy);
+}
+
 /** Throws unless a request may use a route meant for `audience`. */
 export function checkAccess(
   rules: AccessRules,
@@ -42,7 +48,8 @@ export function checkAccess(
 ): void {
   const { host = '', origin } = headers;
   const isOwner = bearsToken(headers, rules.ownerToken);
-  const hasKey = isOwner || bearsToken(headers, rules.apiKey);
+  const apiKey = rules.apiKey();
+  const hasKey = isOwner || bearsToken(headers, apiKey);
   const forbidden = (what: string, remedy: string): StagecoachError =>
     new StagecoachError('forbidden', `The ${what} is not this server's.`, remedy);
   const isForeign = origin !== undefined && origin !== `http://${host}`;
@@ -51,14 +58,10 @@ export function checkAccess(
     throw forbidden(`Origin "${origin}"`, 'Its owner can open the API to it with --allow-origin.');
   if (rules.isLocal && !hasKey && !isLoopback(host.replace(/:\d+$/, '')))
     throw forbidden(`Host "${host}"`, 'Use its own address, or an API key.');
-  if (audience === 'owner' && !isOwner) {
-    throw new StagecoachError(
-      'unauthorized',
-      "This route needs the owner's token.",
-      'Open the address that "stagecoach serve" prints.',
-    );
-  }
-  if (audience === 'client' && !rules.isLocal && !hasKey) {
+  if (audience === 'owner' && !isOwner) throw notOwner();
+  // Beyond loopback, taking the key away must not open the API.
+  const needsKey = apiKey !== null || !rules.isLocal;
+  if (audience === 'client' && needsKey && !hasKey) {
     throw new StagecoachError(
       'unauthorized',
       'The API key is missing or wrong.',

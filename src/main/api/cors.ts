@@ -23,6 +23,8 @@ export function preflightRoute(app: FastifyInstance): void {
     reply
       .code(204)
       .headers({
+        // Tells `stagecoach query` that this server answers here however busy it is.
+        server: 'stagecoach',
         'access-control-allow-methods': 'GET, POST',
         // Echoed, because a wildcard leaves out Authorization.
         'access-control-allow-headers': headers['access-control-request-headers'] ?? '',

@@ -1,80 +1,98 @@
-import type { FastifyInstance } from 'fastify';
-import { UPLOAD_PREFIX, type BridgeMessage, type Command } from '../../shared/bridge.ts';
+import { setImmediate as nextTurn } from 'node:timers/promises';
+import type { FastifyInstance, FastifyReply, FastifyRequest } from 'fastify';
+import type { BridgeEvent, BridgeMessage, Command } from '../../shared/bridge.ts';
 import { asStagecoachError, messageOf, StagecoachError } from '../../shared/errors.ts';
+import { JSON_LIMITS } from '../../shared/json-limits.ts';
 import {
   BRIDGE_CONTENT_TYPE,
-  BRIDGE_HEARTBEAT,
-  encodeBridgeMessage,
-} from '../../shared/http-bridge.ts';
-import { JSON_LIMITS } from '../../shared/json-limits.ts';
-import { unpack } from '../../shared/packing.ts';
+  cipherOf,
+  HELLO_HEADER,
+  NO_CIPHER,
+  piecesOf,
+  readMessage,
+  TICKET_HEADER,
+  type Cipher,
+} from '../../shared/owner-channel.ts';
+import { pack, unpack } from '../../shared/packing.ts';
+import { HEARTBEAT_MS } from '../../shared/watchdog.ts';
 import type { Host } from '../host.ts';
-import { Upload } from '../models/upload.ts';
-import { BODY_LIMITS } from './bodies.ts';
+import { checkAccess, notOwner, type AccessRules } from './access.ts';
+import { BODY_LIMITS, bytesOfBody, takeBytes } from './bodies.ts';
 import { clientGone, startStream, write } from './streaming.ts';
+import { Tickets } from './tickets.ts';
+import { Uploads } from './uploads.ts';
 
-const UPLOAD_SILENCE_MS = 60_000;
+/** The bridge over HTTP, for the command line and for the UI in a browser. */
+export function ownerRoutes(app: FastifyInstance, host: Host, rules: AccessRules): void {
+  const tickets = new Tickets(rules.ownerToken);
+  const uploads = new Uploads(host.home);
+  const callKeys = new WeakMap<FastifyRequest, Uint8Array>();
+  app.addHook('onClose', () => uploads.close());
+  takeBytes(app, BODY_LIMITS.owner);
 
-const HEARTBEAT_INTERVAL_MS = 30_000;
+  // Both routes decide on a request's headers, so that no stranger's body is read.
+  const greet = async ({ headers, socket }: FastifyRequest, reply: FastifyReply): Promise<void> => {
+    const greeting = tickets.greet(String(headers[HELLO_HEADER]), socket.localPort ?? 0);
+    if (greeting === undefined) throw notOwner();
+    await reply.code(204).header(HELLO_HEADER, greeting).send();
+  };
+  const admit = (request: FastifyRequest, _reply: FastifyReply, done: () => void): void => {
+    const key = tickets.redeem(String(request.headers[TICKET_HEADER]));
+    if (key) callKeys.set(request, key);
+    else checkAccess(rules, 'owner', request.headers);
+    done();
+  };
 
-interface CommandRoute {
-  Params: { command: Command };
+  app.post('/api/hello', { onRequest: greet }, () => undefined);
+  app.post<{ Params: { command: Command | 'upload' } }>(
+    '/api/:command',
+    { onRequest: admit },
+    (request, reply) => {
+      const { command } = request.params;
+      const key = callKeys.get(request);
+      const signal = clientGone(reply);
+      return answer(reply, key ? cipherOf(key, command, 'reply') : NO_CIPHER, async (onEvent) => {
+        const cipher = key && cipherOf(key, command, 'request');
+        const parameters = await parametersIn(bytesOfBody(request), cipher);
+        if (command === 'upload') return uploads.take(parameters);
+        return host.call(command, parameters as never, { signal, onEvent });
+      });
+    },
+  );
 }
 
-function parametersIn(body: Uint8Array): unknown {
+async function parametersIn(body: Uint8Array, cipher: Cipher | undefined): Promise<unknown> {
+  let offset = 0;
+  const take = (bytes: number): Promise<Uint8Array> =>
+    nextTurn(body.subarray(offset, (offset += bytes)));
   try {
-    return unpack(body, JSON_LIMITS.message.values);
+    return unpack(cipher ? await readMessage(take, cipher) : body, JSON_LIMITS.message.values);
   } catch (error) {
     const message = `The body can't be read as MessagePack: ${messageOf(error)}.`;
     throw new StagecoachError('invalid_request', message, 'See docs/limits.md.');
   }
 }
 
-/** The bridge over HTTP, for the command line and for the UI in a browser. */
-export function ownerRoutes(app: FastifyInstance, host: Host): void {
-  app.removeAllContentTypeParsers();
-  app.addContentTypeParser(BRIDGE_CONTENT_TYPE, { parseAs: 'buffer' }, (_request, body, done) =>
-    done(null, body),
-  );
-  app.addContentTypeParser('*', (_request, _body, done) => done(null));
-
-  const limit = { bodyLimit: BODY_LIMITS.owner };
-  app.post<CommandRoute>('/api/:command', limit, async ({ params, body }, reply) => {
-    const send = (message: BridgeMessage): Promise<void> =>
-      write(reply, encodeBridgeMessage(message));
-    const signal = clientGone(reply);
-    startStream(reply, BRIDGE_CONTENT_TYPE);
-    const heartbeat = setInterval(() => reply.raw.write(BRIDGE_HEARTBEAT), HEARTBEAT_INTERVAL_MS);
-    try {
-      const parameters = body instanceof Uint8Array ? parametersIn(body) : undefined;
-      const result = await host.call(params.command, parameters as never, {
-        signal,
-        onEvent(event) {
-          // A reader that has fallen behind needs only the latest status or progress.
-          if (event.type === 'text' || !reply.raw.writableNeedDrain)
-            reply.raw.write(encodeBridgeMessage({ event }));
-        },
-      });
-      await send({ result });
-    } catch (error) {
-      await send({ error: asStagecoachError(error).toBody() });
-    } finally {
-      clearInterval(heartbeat);
-      reply.raw.end();
-    }
-  });
-
-  app.put<{ Params: { id: string; '*': string } }>(
-    '/api/uploads/:id/*',
-    async ({ params, raw }) => {
-      const upload = new Upload(host.home, params.id);
-      raw.setTimeout(UPLOAD_SILENCE_MS, () => raw.destroy());
-      const bytes = Number(raw.headers['content-length'] ?? 0);
-      await upload.receive(params['*'], raw, bytes).catch(async (error: unknown) => {
-        await upload.delete();
-        throw error;
-      });
-      return { source: UPLOAD_PREFIX + params.id };
-    },
-  );
+/** Streams a call's events and heartbeats, and then its result or error. */
+async function answer(
+  reply: FastifyReply,
+  cipher: Cipher,
+  work: (onEvent: (event: BridgeEvent) => void) => Promise<unknown>,
+): Promise<void> {
+  let isWorking = true;
+  const sendMeanwhile = (message: Uint8Array): void => {
+    if (isWorking) reply.raw.write(Buffer.concat([...piecesOf(message, cipher)]));
+  };
+  startStream(reply, BRIDGE_CONTENT_TYPE);
+  const heartbeat = setInterval(() => sendMeanwhile(new Uint8Array()), HEARTBEAT_MS);
+  const last = await work((event) => {
+    // A reader that has fallen behind needs only the latest status or progress.
+    if (event.type === 'text' || !reply.raw.writableNeedDrain) sendMeanwhile(pack({ event }));
+  })
+    .then((result) => pack({ result } satisfies BridgeMessage))
+    .catch((error: unknown) => pack({ error: asStagecoachError(error).toBody() }));
+  isWorking = false;
+  clearInterval(heartbeat);
+  for (const piece of piecesOf(last, cipher)) await write(reply, piece);
+  reply.raw.end();
 }

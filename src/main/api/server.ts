@@ -42,11 +42,11 @@ export async function serveHttp(
 ): Promise<HttpServer> {
   const rules = {
     ownerToken: host.home.identity().owner_token,
-    apiKey: host.settings.current.api_key,
+    apiKey: () => host.settings.current.api_key,
     isLocal: isLoopback(address.host),
     allowedOrigins: () => host.settings.current.allow_origin,
   };
-  if (!rules.isLocal && rules.apiKey === null) {
+  if (!rules.isLocal && rules.apiKey() === null) {
     const message = `The address ${address.host} is beyond loopback, where anyone could use this PC.`;
     throw new StagecoachError('invalid_setting', message, 'Set --api-key too.');
   }
@@ -99,7 +99,10 @@ export async function serveHttp(
   serveTo('client', (scope) => profileRoutes(scope, host));
   serveTo('client', openApiRoute);
   serveTo('preflight', preflightRoute);
-  serveTo('owner', (scope) => ownerRoutes(scope, host));
+  void app.register((scope, _options, done) => {
+    ownerRoutes(scope, host, rules);
+    done();
+  });
   serveTo('page', (scope) =>
     scope.register(fastifyStatic, {
       root: packagePath('dist', 'renderer'),

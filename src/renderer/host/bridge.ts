@@ -1,8 +1,8 @@
 import type { Bridge } from '../../shared/bridge.ts';
 import type { DesktopApi } from '../../shared/desktop-api.ts';
-import { httpBridge } from '../../shared/http-bridge.ts';
+import { ownerClient } from '../../shared/http-bridge.ts';
 import { ipcBridge } from './ipc-bridge.ts';
-import { takeOwnerToken } from './token.ts';
+import { tabKeyring, takeOwnerToken } from './token.ts';
 
 declare global {
   interface Window {
@@ -13,6 +13,12 @@ declare global {
 /** Undefined in a browser. */
 export const desktop = window.stagecoach;
 
+/** Empty unless the address had one. */
 export const ownerToken = desktop ? '' : takeOwnerToken();
 
-export const call: Bridge = desktop ? ipcBridge(desktop) : httpBridge(location.origin, ownerToken);
+const overHttp = ownerClient(location.origin, tabKeyring(ownerToken));
+
+export const call: Bridge = desktop ? ipcBridge(desktop) : overHttp.call;
+
+/** For a browser, which can't name a file by its path. */
+export const { sendFile } = overHttp;

@@ -1,4 +1,9 @@
-const KEY = 'owner-token';
+import { bytesToHex, hexToBytes } from '@noble/ciphers/utils.js';
+import { StagecoachError } from '../../shared/errors.ts';
+import type { Keyring } from '../../shared/http-bridge.ts';
+import { ownerKeyOf } from '../../shared/owner-channel.ts';
+
+const STORED_KEY = 'run-key';
 
 function tokenInAddress(): string | null {
   return new URLSearchParams(location.hash.slice(1)).get('token');
@@ -8,13 +13,38 @@ function tokenInAddress(): string | null {
 export function takeOwnerToken(): string {
   const token = tokenInAddress();
   if (token !== null) {
-    sessionStorage.setItem(KEY, token);
+    sessionStorage.clear();
     history.replaceState(null, '', location.pathname);
   }
   // An address that differs only in its fragment does not load the page again.
   addEventListener('hashchange', () => {
     if (tokenInAddress() !== null) location.reload();
   });
-  // Anything else can't go into a header, and is no token of ours.
-  return sessionStorage.getItem(KEY)?.replace(/[^\w-]/g, '') ?? '';
+  return token ?? '';
+}
+
+/**
+ * A reload runs the page of whoever has the port by then, and that page can read the tab's storage.
+ * So the owner's key stays in memory, and only the key of the host's present run is stored.
+ */
+export function tabKeyring(token: string): Keyring {
+  const stored = sessionStorage.getItem(STORED_KEY);
+  let key = stored === null ? ownerKeyOf(token) : hexToBytes(stored);
+  let hostPort: number | undefined;
+  return {
+    key: () => key,
+    accept({ ownerKey, runKey, port }) {
+      // Whoever has the old port could pass calls on to the new one, until a reload gave it the key.
+      if ((hostPort ??= port) !== port) {
+        const remedy = 'Close this tab, and open the address that "stagecoach serve" prints.';
+        throw new StagecoachError(
+          'host_unreachable',
+          `The host has moved to port ${port}.`,
+          remedy,
+        );
+      }
+      key = ownerKey;
+      sessionStorage.setItem(STORED_KEY, bytesToHex(runKey));
+    },
+  };
 }

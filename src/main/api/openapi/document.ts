@@ -113,7 +113,7 @@ function openApiDocument(): object {
       schemas: namedSchemas(),
       securitySchemes: { api_key: { type: 'http', scheme: 'bearer' } },
     },
-    // On loopback, no key is needed.
+    // A key is needed only where one is set.
     security: [{}, { api_key: [] }],
   };
 }

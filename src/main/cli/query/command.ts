@@ -1,6 +1,7 @@
 import { InvalidArgumentError, Option } from 'commander';
 import { StagecoachError } from '../../../shared/errors.ts';
 import { onAbort } from '../../../shared/waiting.ts';
+import { frozen, Watchdog } from '../../../shared/watchdog.ts';
 import { toNumber, type CommandKit } from '../kit.ts';
 import { table, type Terminal } from '../terminal.ts';
 import type { Measurement } from './measure.ts';
@@ -84,7 +85,11 @@ async function query(
     terminal.onEvent({ type: 'text', text });
   };
   const fallbacks = options.chatFirst ? 'chat_first' : 'completions_first';
+  const watchdog = new Watchdog(() => ending.abort(frozen(`The server at ${server.baseUrl}`)));
   try {
+    // Another maker's server may answer nothing else while it generates. The query tells of a failure.
+    if (await server.ping().catch(() => false)) watchdog.probe = () => server.ping();
+    else watchdog.stop();
     const model = options.model ?? (await server.firstModel());
     const question = { model, prompt, maxTokens: options.maxTokens, onText };
     const result = await measure(
@@ -99,6 +104,7 @@ async function query(
     throw error;
   } finally {
     clearTimeout(deadline);
+    watchdog.stop();
     await server.close();
   }
 }

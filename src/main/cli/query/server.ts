@@ -2,6 +2,7 @@ import { Agent, request, type Dispatcher } from 'undici';
 import { z } from 'zod';
 import { codeOf, messageOf, StagecoachError } from '../../../shared/errors.ts';
 import { MIB } from '../../../shared/sizes.ts';
+import { ignore } from '../../../shared/waiting.ts';
 import { isFailure, jsonIn, serverWords } from './server-errors.ts';
 
 export const MAX_REPLY_BYTES = 16 * MIB;
@@ -83,6 +84,18 @@ export class Server {
     const text = await textOf(reply.body).catch(() => '');
     const words = location ? `It has moved to ${String(location)}.` : serverWords(text);
     throw new ServerError(url, reply.statusCode, words);
+  }
+
+  /** Resolves at any reply at all, with whether it was a Stagecoach's. */
+  async ping(): Promise<boolean> {
+    const { dispatcher, signal } = this;
+    const reply = await request(`${this.baseUrl}/models`, {
+      dispatcher,
+      signal,
+      method: 'OPTIONS',
+    });
+    void reply.body.dump().catch(ignore);
+    return reply.headers.server === 'stagecoach';
   }
 
   async firstModel(): Promise<string> {
