@@ -1,13 +1,13 @@
 import http from 'node:http';
 import OpenAI from 'openai';
-import { afterAll, describe, expect, test } from 'vitest';
+import { afterAll, describe, expect, onTestFinished, test } from 'vitest';
 import { httpBridge } from '../src/shared/http-bridge.ts';
 import { SAMPLE } from './support/folders.ts';
 import { openHost, startHost } from './support/host.ts';
 import { SHORT } from './support/reference.ts';
 import { tinyLlama } from './support/tiny-llama.ts';
 
-const { call, post, url, status, greedy, close } = await startHost();
+const { host, call, post, url, status, greedy, close } = await startHost();
 afterAll(close);
 await call('add', { source: SAMPLE });
 await call('add', { source: tinyLlama(), quantize: 'none' });
@@ -181,18 +181,23 @@ describe('generation', () => {
     expect((await status()).stages[0].runs - before).toBeLessThan(1000);
   });
 
-  test('a worker that dies in mid-stream gives an error event, and the next request is served', async () => {
-    const [{ pid }] = (await call('load', { model: 'tiny' })).stages;
+  test('a worker that keeps dying in mid-stream gives an error event, and the next request is served', async () => {
     const stream = await client.chat.completions.create({
       model: 'tiny',
       messages,
       stream: true,
       logit_bias: { 257: -100 },
     });
-    process.kill(pid, 'SIGKILL');
+    const killed = new Set<number>();
+    const killer = setInterval(() => {
+      for (const { pid, runs } of host.stages.list().map((stage) => stage.status()))
+        if (runs > 0 && !killed.has(pid) && killed.add(pid)) process.kill(pid, 'SIGKILL');
+    }, 5);
+    onTestFinished(() => clearInterval(killer));
     await expect(stream.toReadableStream().pipeTo(new WritableStream())).rejects.toThrow(
       /The worker \d+/,
     );
+    clearInterval(killer);
     expect(await greedy('tiny', SHORT.prompt_ids, 24)).toEqual(SHORT.output_ids);
   });
 });

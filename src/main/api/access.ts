@@ -1,11 +1,7 @@
 import { createHash, timingSafeEqual } from 'node:crypto';
 import type { IncomingHttpHeaders } from 'node:http';
 import { StagecoachError } from '../../shared/errors.ts';
-import { parseOrigin } from '../../shared/settings.ts';
-
-export function isLoopback(host: string): boolean {
-  return /^(localhost|127(\.\d{1,3}){3}|\[?::1\]?)$/i.test(host);
-}
+import { isLoopback, parseOrigin } from '../../shared/settings.ts';
 
 function bearsToken({ authorization }: IncomingHttpHeaders, secret: string | null): boolean {
   const digest = (text: string): Buffer => createHash('sha256').update(text).digest();

@@ -2,6 +2,7 @@ import type { FastifyInstance, FastifyRequest } from 'fastify';
 import { StagecoachError } from '../../shared/errors.ts';
 import { JSON_LIMITS, jsonExcess, type JsonLimits } from '../../shared/json-limits.ts';
 import { GIB, MIB } from '../../shared/sizes.ts';
+import { keepWritten } from '../../shared/written-json.ts';
 
 /** The most bytes that a request's body may have, by what the route takes. */
 export const BODY_LIMITS = { json: 8 * MIB, tensors: 256 * MIB, owner: GIB } as const;
@@ -20,7 +21,12 @@ export function takeJson(app: FastifyInstance): void {
   const parse = app.getDefaultJsonParser('error', 'ignore');
   app.addContentTypeParser<Buffer>('*', { parseAs: 'buffer' }, (request, body, done) => {
     checkJson(body, JSON_LIMITS.message);
-    void parse(request, body.toString(), done);
+    const text = body.toString();
+    void parse(request, text, (error, value: unknown) => {
+      // A chat's template shows tools and variables to the model as the client wrote them.
+      const isChat = typeof value === 'object' && value !== null && 'messages' in value;
+      done(error, isChat ? keepWritten(value, text) : value);
+    });
   });
 }
 

@@ -1,7 +1,7 @@
 import type { Bridge } from '../../shared/bridge.ts';
-import { codeOf, StagecoachError } from '../../shared/errors.ts';
+import { StagecoachError } from '../../shared/errors.ts';
 import { httpBridge } from '../../shared/http-bridge.ts';
-import { serveHttp, type HttpServer } from '../api/server.ts';
+import { serveAtSetAddress } from '../api/stored-address.ts';
 import { lockOrFindHost, type Context } from '../cli/session.ts';
 import { Host } from '../host.ts';
 import { windowSensors } from './sensors.ts';
@@ -40,20 +40,10 @@ export async function attachToHost(
     sensors: windowSensors(),
   });
   try {
-    const server = await serveOnSomePort(host);
+    const server = await serveAtSetAddress(host, true);
     return { bridge: host.call, close: () => server.close().finally(() => host.close()) };
   } catch (error) {
     await host.close();
     throw error;
-  }
-}
-
-/** A port that another program holds must not keep the window shut. */
-async function serveOnSomePort(host: Host): Promise<HttpServer> {
-  try {
-    return await serveHttp(host);
-  } catch (error) {
-    if (codeOf(error) !== 'address_unavailable') throw error;
-    return serveHttp(host, { host: host.settings.current.host, port: 0 });
   }
 }

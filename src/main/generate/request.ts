@@ -3,7 +3,7 @@ import { MOST_NAMED_TOKENS, MOST_TOP_TOKENS, tokenId } from '../../shared/decode
 import { parseOrThrow, StagecoachError } from '../../shared/errors.ts';
 import { JSON_LIMITS, jsonExcess } from '../../shared/json-limits.ts';
 import { samplingDefaultsSchema } from '../models/manifest.ts';
-import { messageSchema, toolChoiceSchema, toolsSchema } from './chat-fields.ts';
+import { messageSchema, toolChoiceSchema, toolsSchema, valuesSchema } from './chat-fields.ts';
 import { jsonSchemaSchema, structuralTagSchema } from './grammar/format.ts';
 
 /** Of all a request's prompts together. */
@@ -60,7 +60,7 @@ export const requestSchema = z.object({
   text: z.string().optional(),
   messages: z.array(messageSchema).min(1).optional(),
   continue_final_message: flag,
-  chat_template_kwargs: z.record(z.string(), z.unknown()).default({}),
+  chat_template_kwargs: valuesSchema.default({}),
   max_completion_tokens: length,
   max_tokens: length,
   max_new_tokens: length,
