@@ -223,7 +223,7 @@ describe('refusals', () => {
     [{ regex: 'a', json_schema: {} }, 400, 'regex', /not both/],
     [{ json_schema: '{"type"' }, 400, 'json_schema', /no JSON/],
     [{ json_schema: { type: 'text' } }, 400, 'json_schema', /schema is invalid/],
-    [{ json_schema: { type: 'integer', multipleOf: 3 } }, 400, 'json_schema', /"multipleOf" can't/],
+    [{ json_schema: { $dynamicRef: '#a' } }, 400, 'json_schema', /"\$dynamicRef" can't/],
     [{ structural_tag: {} }, 400, 'structural_tag', /expected "format"/],
     [{ tool_choice: 'required' }, 400, 'tool_choice', /no "tools"/],
     [{ tool_choice: { type: 'function', function: { name: 'f' } } }, 400, 'tool_choice', /"f"/],

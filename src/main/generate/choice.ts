@@ -11,7 +11,7 @@ import type { LanguageManifest } from '../models/manifest.ts';
 import type { HeadOrder } from '../routes/passage.ts';
 import type { Chosen, Sequence } from '../routes/sequence.ts';
 import type { Manner } from './chat-template.ts';
-import { argumentsSchemaOf, type Demands } from './constraint.ts';
+import type { Demands } from './constraint.ts';
 import { Detokenizer } from './detokenizer.ts';
 import { setAllowed, type Grammar } from './grammar/grammars.ts';
 import { Guesser } from './guesser.ts';
@@ -216,11 +216,10 @@ export class Choice {
     if (pieces.length + logprobs.length > 0) await this.onGrowth({ pieces, logprobs });
   }
 
-  private async result(): Promise<FinishedChoice> {
+  private result(): FinishedChoice {
     const { parser, echo, hasEnded, stops } = this;
     const { content, reasoning, calls } = parser;
     const isWhole = hasEnded && !stops.hasStopped;
-    if (isWhole) await this.checkSchemas();
     const hiddenState = this.last?.tensors.find(({ name }) => name === HIDDEN_STATE);
     const cutShort = stops.hasStopped ? 'stop' : 'length';
     return {
@@ -236,34 +235,12 @@ export class Choice {
       hiddenState: hiddenState && numbersOf(hiddenState),
     };
   }
-
-  /** A grammar can't say all that a schema can, so a validator has the last word. */
-  private async checkSchemas(): Promise<void> {
-    const { grammar, demands, manner, request } = this.parts;
-    const { content, calls } = this.parser;
-    const format = demands.content?.format;
-    const isAnswerAlone =
-      calls.length === 0 && (manner !== undefined || demands.tools.length === 0);
-    const claims = calls.flatMap(({ function: { name, arguments: text } }) =>
-      demands.tools
-        .filter((tool) => tool.function.name === name && tool.function.strict)
-        .map((tool) => ({ schema: argumentsSchemaOf(tool), text })),
-    );
-    // A kept end token follows the JSON.
-    const json = request.no_stop_trim ? content.replace(/<[^<>]*>$/, '') : content;
-    if (format?.type === 'json_schema' && isAnswerAlone)
-      claims.push({ schema: format.json_schema, text: json });
-    for (const { schema, text } of claims) {
-      const fault = await grammar?.check(schema, text);
-      if (fault) throw unmet(`The model's answer breaks its schema: ${fault}.`);
-    }
-  }
 }
 
 function unmet(message: string): StagecoachError {
   return new StagecoachError(
     'constraint_unmet',
     message,
-    'Try again, or loosen the constraint; see docs/generation.md.',
+    'Try again, or loosen the constraint; see docs/constraints.md.',
   );
 }
