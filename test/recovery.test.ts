@@ -1,7 +1,10 @@
-import { describe, expect, test, vi } from 'vitest';
+import { describe, expect, onTestFinished, test, vi } from 'vitest';
 import { SPOT_TOLERANCE, spotDeviation } from '../src/main/routes/spot-checks.ts';
+import { LocalStage } from '../src/main/stages/local-stage.ts';
 import { seededTensor } from '../src/shared/seeded.ts';
-import { tensorOf } from '../src/shared/tensor-values.ts';
+import { tensorOf, valuesOf } from '../src/shared/tensor-values.ts';
+import { folderWith } from './support/folders.ts';
+import { slowGraph, slowInputs } from './support/graphs.ts';
 import { openHost, openLender, type TestHost } from './support/host.ts';
 import {
   addressOf,
@@ -105,6 +108,64 @@ describe('a lost stage', () => {
   });
 });
 
+describe('a killed worker of this host', () => {
+  /** Kills the host's first worker at its fifth step, and so many of those that follow it. */
+  function killWorkers({ host }: TestHost, times: number) {
+    const step = LocalStage.prototype.step;
+    const steps = new Map<LocalStage, number>();
+    const killed: number[] = [];
+    const spy = vi.spyOn(LocalStage.prototype, 'step').mockImplementation(function (
+      this: LocalStage,
+      ...parameters
+    ) {
+      steps.set(this, (steps.get(this) ?? 0) + 1);
+      if (this === host.stages.list()[0] && steps.get(this) === 5 && killed.length < times) {
+        killed.push(this.figures().pid);
+        process.kill(this.figures().pid, 'SIGKILL');
+      }
+      return step.apply(this, parameters);
+    });
+    onTestFinished(() => spy.mockRestore());
+    return killed;
+  }
+
+  test('is only a pause for every answer on it, also on a route through a peer', async () => {
+    const a = await requester();
+    await openLender(a);
+    const blames = blamesAt(a);
+    const killed = killWorkers(a, 2);
+    expect(await Promise.all([answer(a), a.greedy('tiny', LONG.prompt_ids, 24)])).toEqual([
+      SHORT.output_ids,
+      LONG.output_ids,
+    ]);
+    expect(killed).toHaveLength(2);
+    expect(blames()).toEqual([]);
+  });
+
+  test('ends the answer if it keeps dying, and leaves no memory reserved', async () => {
+    const a = await requester({ max_layers: null });
+    const killed = killWorkers(a, 4);
+    await expect(a.greedy('tiny', SHORT.prompt_ids, 200)).rejects.toThrow(
+      /The worker \d+.*SIGKILL/,
+    );
+    expect(killed).toHaveLength(4);
+    await eventually(() => a.host.ledger.reservedBytes).toBe(0);
+    expect(await answer(a)).toEqual(SHORT.output_ids);
+  });
+
+  test('has a graph run again', async () => {
+    const a = await openHost();
+    await a.call('add', { source: folderWith({ 'm.onnx': slowGraph() }), name: 'slow' });
+    await a.call('load', { model: 'slow' });
+    const [stage] = a.host.stages.list();
+    const run = stage.run.bind(stage);
+    stage.run = (...parameters) => (killWorker(a), run(...parameters));
+    const { outputs, stages } = await a.call('run', { model: 'slow', inputs: slowInputs(3) });
+    expect([...valuesOf(outputs[0])]).toEqual([3]);
+    expect(stages[0].pid).not.toBe(stage.figures().pid);
+  });
+});
+
 describe('a spot check', () => {
   function addNoise(peer: TestHost) {
     meddle(peer, (results, count) => {
@@ -136,7 +197,7 @@ describe('a spot check', () => {
     expect(a.host.ledger.reservedBytes).toBe(0);
   });
 
-  test("of a peer's model is computed by the member that shares it, and then here", async () => {
+  test("of a peer's model is computed by the member that shares it, on made-up tokens, and then here", async () => {
     const sharer = await requester({ name: 'sharer', contribute: 'never', max_layers: 4 });
     const cheat = await openLender(sharer, { name: 'cheat' });
     const user = await openLender(sharer, {
@@ -152,6 +213,8 @@ describe('a spot check', () => {
     await user.lenders();
     await answer(user);
     await eventually(() => bansAt(user)).toEqual({ sharer: false, cheat: true });
+    // Not the length of the user's sequence.
+    expect(givenTokens(sharer) % 64).toBe(0);
     expect(givenTokens(sharer)).toBeGreaterThan(0);
     const model = await user.host.store.model('tiny');
     expect(user.host.library.supply.missing(model.manifest.blocks[3].weights)).toEqual([]);

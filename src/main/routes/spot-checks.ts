@@ -1,7 +1,8 @@
+import { randomInt, randomUUID } from 'node:crypto';
 import { messageOf, StagecoachError } from '../../shared/errors.ts';
 import { at } from '../../shared/lists.ts';
 import type { Settings } from '../../shared/settings.ts';
-import { valuesOf } from '../../shared/tensor-values.ts';
+import { tensorOf, valuesOf } from '../../shared/tensor-values.ts';
 import type { Tensor } from '../../shared/tensor.ts';
 import { ignore, unlessAborted } from '../../shared/waiting.ts';
 import type { LanguageManifest, Model } from '../models/manifest.ts';
@@ -24,6 +25,7 @@ export const SPOT_TOLERANCE = 0.3;
 /** A few tokens are so sensitive that rounding alone takes them far. */
 const AGREEING_SHARE = 0.9;
 const MOST_LAYERS_AT_ONCE = 8;
+const MADE_UP_TOKENS = 64;
 
 export interface SpotChecksParts {
   readonly placer: Placer;
@@ -72,6 +74,34 @@ export function spotDeviation(input: Tensor, claimed: Tensor, right: Tensor): nu
   );
 }
 
+/** Sends random tokens along a route as far as a part, and resolves with what crossed each cut. */
+async function runMadeUpTokens(
+  { model: { manifest }, stopping: { signal } }: Check,
+  pipeline: Pipeline,
+  part: Part,
+  length: number,
+): Promise<TensorLog> {
+  const hops = pipeline.hops.filter(({ leg }) => leg.part.start <= part.start);
+  const tokens = Array.from({ length }, () => randomInt(manifest.vocabulary_size));
+  const { name, dtype } = manifest.token_input;
+  const [sequence, log] = [randomUUID(), new TensorLog()];
+  log.write(0, tensorOf(name, dtype, [1, length], tokens));
+  try {
+    for (const { stage } of hops) await stage.claim(sequence);
+    const { epoch } = pipeline.route;
+    await replay(hops, log, {
+      sequence,
+      length,
+      chunkTokens: chunkTokensOf(manifest),
+      epoch,
+      signal,
+    });
+    return log;
+  } finally {
+    await Promise.allSettled(hops.map(({ stage }) => stage.release(sequence)));
+  }
+}
+
 /** Computes some of what peers returned a second time, in the background, and drops those that were wrong. */
 export class SpotChecks {
   onDrop: (peerId: string, reason: StagecoachError) => void = ignore;
@@ -108,15 +138,12 @@ export class SpotChecks {
     const checkAll = async (): Promise<void> => {
       for (const { peer, part, key } of due) {
         const sample = { peer, part, log, length };
-        // A peer's model is not fetched for a check. But nobody is dropped on another's word.
-        const hearsay = route.model.isBorrowed
-          ? await this.measure(check, sample, 'sharer')
-          : Infinity;
         const isStored = this.parts.placer
           .rooms({ model: route.model, peers: [] })
           .here.stored.some(([start, end]) => start <= part.start && part.end <= end);
-        const isDue = hearsay === undefined ? isStored : hearsay > SPOT_TOLERANCE;
-        const deviation = isDue ? await this.measure(check, sample, 'here') : hearsay;
+        const deviation = isStored
+          ? await this.measure(check, sample, 'here')
+          : await this.measureWithSharer(check, pipeline, sample);
         if (deviation === undefined) continue;
         if (deviation > SPOT_TOLERANCE) {
           this.drop(check, sample, deviation);
@@ -145,6 +172,35 @@ export class SpotChecks {
 
   holder(): Holder {
     return { reservations: this.running?.berth?.reservations ?? [], unload: () => this.stop() };
+  }
+
+  /**
+   * A peer's layers are not fetched for a check, so another member computes them. It must see
+   * nothing of the owner's text, and gets a made-up one. Nobody is dropped on its word alone.
+   */
+  private async measureWithSharer(
+    check: Check,
+    pipeline: Pipeline,
+    { peer, part }: Sample,
+  ): Promise<number | undefined> {
+    if ((await this.sharersOf(check.model, peer)).length === 0) return undefined;
+    const length = Math.min(MADE_UP_TOKENS, pipeline.context);
+    const log = await runMadeUpTokens(check, pipeline, part, length);
+    const sample = { peer, part, log, length };
+    const hearsay = await this.measure(check, sample, 'sharer');
+    return hearsay !== undefined && hearsay > SPOT_TOLERANCE
+      ? this.measure(check, sample, 'here')
+      : hearsay;
+  }
+
+  /** The other members that have added a model. Asked afresh, since each part of a check changes their room. */
+  private async sharersOf(model: Model, suspect: OnlinePeer): Promise<OnlinePeer[]> {
+    return (await this.parts.network.survey()).filter(
+      ({ id, advert }) =>
+        id !== suspect.id &&
+        advert.contributing &&
+        advert.models.some((held) => held.id === model.id && held.is_added),
+    );
   }
 
   /** Undefined if there is no room to compute it. */
@@ -201,12 +257,8 @@ export class SpotChecks {
     suspect: OnlinePeer,
     where: Witness,
   ): Promise<{ part: Part; berth: Berth } | undefined> {
-    const { placer, stages, network } = this.parts;
-    const isSharer = ({ advert }: OnlinePeer): boolean =>
-      advert.models.some(({ id, is_added: isAdded }) => id === model.id && isAdded);
-    // Afresh, or the layers before these would still seem to take up its room.
-    const online = where === 'sharer' ? await network.survey() : [];
-    const sharers = online.filter((peer) => isSharer(peer) && peer.id !== suspect.id);
+    const { placer, stages } = this.parts;
+    const sharers = where === 'sharer' ? await this.sharersOf(model, suspect) : [];
     const { here, peers } = placer.rooms({ model, peers: sharers });
     for (const room of where === 'sharer' ? peers : [here]) {
       const partOf = (count: number): Part => ({ ...wanted, end: wanted.start + count });
