@@ -4,6 +4,7 @@ import path from 'node:path';
 import { expect, test } from 'vitest';
 import { Home } from '../src/main/home/home.ts';
 import { httpBridge } from '../src/shared/http-bridge.ts';
+import { stagecoach } from './support/cli.ts';
 import { newFolder, ROOT, SAMPLE } from './support/folders.ts';
 import { dense, plain, stockOutputs, X } from './support/graphs.ts';
 import { openHost, openLender } from './support/host.ts';
@@ -66,4 +67,19 @@ test.each(NAMES)('%s opens, and all that it holds can be used', async (name) => 
   await call('network_remove', { peer: 'attic' });
   await call('remove', { model: 'find-edges' });
   expectWhole(folder);
+});
+
+test('the owner of a home of format 1 is told once which of its models are still shared', async () => {
+  const folder = newFolder();
+  fs.cpSync(path.join(FIXTURES, 'home-1/home'), folder, { recursive: true });
+  const first = await stagecoach(folder, ['models', '--json']);
+  expect(first.stderr).toMatch(/can still fetch these: "tiny"\. /);
+  expect(JSON.parse(first.stdout)).toMatchObject([{}, { private: true }, { private: false }]);
+  expect((await stagecoach(folder, ['models'])).stderr).toBe('');
+
+  const { call, status } = await openHost({}, { home: new Home(folder) });
+  const [notice, ...others] = (await status()).notices;
+  expect([`${notice.text}\n`, others]).toEqual([first.stderr, []]);
+  await call('notice_dismiss', { id: notice.id });
+  expect(new Home(folder).notices.list()).toEqual([]);
 });

@@ -1,4 +1,5 @@
 import { randomBytes } from 'node:crypto';
+import fs from 'node:fs';
 import { z } from 'zod';
 import { parseOrThrow, StagecoachError } from '../../shared/errors.ts';
 import {
@@ -53,6 +54,8 @@ export function repairSettings(home: Home): void {
     ? `Check these in Settings: ${lost.join(', ')}.`
     : 'Until you change that in Settings, this PC lends nothing, looks for no peers and has a new API key.';
   if (home.readOrSetAside(FILE, settingsSchema.partial(), consequence) !== null) return;
+  // It could not be moved, and is not written over.
+  if (fs.existsSync(home.path(FILE))) return;
   const safeguards: Partial<Settings> = {
     api_key: randomBytes(16).toString('hex'),
     contribute: 'never',
