@@ -1,7 +1,7 @@
 import { z } from 'zod';
-import { errorBodySchema } from './errors.ts';
+import { errorBodySchema, type ErrorBody } from './errors.ts';
+import type { Progress } from './status.ts';
 
-export const MOST_CONVERSATIONS = 2000;
 export const LONGEST_TITLE = 200;
 
 /** It names a file. */
@@ -22,16 +22,38 @@ const measuresSchema = z.looseObject({
 });
 export type Measures = z.infer<typeof measuresSchema>;
 
-/** A turn with neither measures nor an error was stopped. */
-const turnSchema = z.looseObject({
+/** One with neither measures nor an error was stopped, unless it is still being written. */
+const answerSchema = z.looseObject({
   model: z.string(),
-  question: z.string(),
   reasoning: z.string().optional(),
   answer: z.string(),
   measures: measuresSchema.optional(),
   error: errorBodySchema.optional(),
 });
+export type Answer = z.infer<typeof answerSchema>;
+
+/** A question, with the fields of its newest answer. */
+const turnSchema = answerSchema.extend({
+  question: z.string(),
+  /** Those from before it was asked again, the oldest first. */
+  earlier_answers: z.array(answerSchema).optional(),
+  /** The index of the earlier answer that is shown in place of the newest. */
+  shown: z.int().nonnegative().optional(),
+});
 export type Turn = z.infer<typeof turnSchema>;
+
+/** The oldest first. */
+export function answersOf(turn: Turn): Answer[] {
+  const newest: Answer = { ...turn };
+  delete newest.question;
+  delete newest.earlier_answers;
+  delete newest.shown;
+  return [...(turn.earlier_answers ?? []), newest];
+}
+
+export function shownAnswerOf(turn: Turn): Answer {
+  return turn.earlier_answers?.[turn.shown ?? -1] ?? turn;
+}
 
 /** What is missing is left to the model. */
 const chatOptionsSchema = z.looseObject({
@@ -56,17 +78,66 @@ export interface ConversationSummary {
   readonly updated_at: string;
 }
 
+/** The newest answer of a chat's last turn, while it is being written. */
+export interface AnswerSoFar {
+  readonly answer: string;
+  readonly reasoning?: string;
+  readonly progress?: Progress;
+}
+
+/** All that a page draws of the chats, as of one moment. */
+export interface ChatsView {
+  /** Another one after each change, other than the growth of an answer. */
+  readonly revision: string;
+  /** Left out if the page has this revision already. */
+  readonly stored?: {
+    readonly history: readonly ConversationSummary[];
+    /** The chat that was asked for, unless it can't be opened. */
+    readonly open?: Conversation;
+    readonly open_error?: ErrorBody;
+    /** Why chats are not saved, or can't be listed. */
+    readonly problem?: ErrorBody;
+    readonly unsaved_ids: readonly string[];
+  };
+  /** In the chat that was asked for. */
+  readonly answering?: AnswerSoFar;
+}
+
+const id = conversationIdSchema;
+const model = z.string().min(1);
+const index = z.int().nonnegative();
+const titleAndOptions = conversationSchema.pick({ title: true, options: true }).partial();
+
+/** The host alone writes a chat. Each command is one change to it, so no page can undo another's. */
 export const CONVERSATION_COMMANDS = {
   /** The newest first. One whose file is damaged is listed too: opening it says what is wrong. */
   conversations: z.object({}),
-  conversation_open: z.object({ id: conversationIdSchema }),
-  conversation_save: conversationSchema,
-  conversation_delete: z.object({ id: conversationIdSchema }),
+  conversation_open: z.object({ id }),
+  conversation_view: z.object({ id: id.optional(), revision: z.string().optional() }),
+  /** Returns once the question is in the chat. The answer goes on, whoever watches. */
+  conversation_ask: z.object({
+    /** A chat's id, or how a new one starts. */
+    chat: z.union([id, titleAndOptions]),
+    model,
+    question: z.string().min(1),
+  }),
+  /** Adds an answer to `turn`, which must still be the last. */
+  conversation_ask_again: z.object({ id, model, turn: index }),
+  conversation_stop: z.object({ id }),
+  /** Chooses which of a turn's answers is shown, and read by the model from now on. */
+  conversation_show: z.object({ id, turn: index, answer: index }),
+  conversation_change: titleAndOptions.extend({ id }),
+  conversation_delete: z.object({ id }),
 };
 
 export interface ConversationResults {
-  conversations: ConversationSummary[];
+  conversations: readonly ConversationSummary[];
   conversation_open: Conversation;
-  conversation_save: null;
+  conversation_view: ChatsView;
+  conversation_ask: { id: string };
+  conversation_ask_again: null;
+  conversation_stop: null;
+  conversation_show: null;
+  conversation_change: null;
   conversation_delete: null;
 }

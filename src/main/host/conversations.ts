@@ -1,94 +1,289 @@
-import fs from 'node:fs';
+import { randomBytes } from 'node:crypto';
 import { setImmediate as nextTurn } from 'node:timers/promises';
+import type { BridgeEvent, ChatResult, Parameters } from '../../shared/bridge.ts';
 import {
-  conversationIdSchema,
-  conversationSchema,
-  MOST_CONVERSATIONS,
+  answersOf,
+  shownAnswerOf,
+  type Answer,
+  type AnswerSoFar,
+  type ChatsView,
   type Conversation,
   type CONVERSATION_COMMANDS,
-  type ConversationSummary,
+  type Measures,
+  type Turn,
 } from '../../shared/conversations.ts';
-import { StagecoachError } from '../../shared/errors.ts';
-import { formatExactSize, formatSize, MIB } from '../../shared/sizes.ts';
-import type { Home } from '../home/home.ts';
-import { checkJsonLimits } from '../home/text-limits.ts';
+import { asStagecoachError, StagecoachError } from '../../shared/errors.ts';
+import { at } from '../../shared/lists.ts';
+import { formatSize, MIB } from '../../shared/sizes.ts';
+import type { Host } from '../host.ts';
 import type { Handlers } from './commands.ts';
+import { ConversationStore } from './conversation-store.ts';
 
-const FOLDER = 'conversations';
-/** Twice what the longest contexts hold. A file is read and written in one turn of the event loop. */
-const LARGEST_BYTES = 2 * MIB;
+const TITLE_LENGTH = 80;
+/** What a crash can cost of an answer. */
+const SAVE_INTERVAL_MS = 2000;
+/** Four times what the longest contexts hold. A file is read and written in one turn of the event loop. */
+const FULL_BYTES = 4 * MIB;
 
-const fileOf = (id: string): string => `${FOLDER}/${id}.json`;
-
-function storedIds(home: Home): string[] {
-  const names = fs.existsSync(home.path(FOLDER)) ? fs.readdirSync(home.path(FOLDER)) : [];
-  return names
-    .filter((name) => name.endsWith('.json'))
-    .map((name) => name.slice(0, -'.json'.length))
-    .filter((id) => conversationIdSchema.safeParse(id).success);
+/** An answer that is being written. */
+interface Answering {
+  /** As it was last stored. */
+  conversation: Conversation;
+  soFar: AnswerSoFar;
+  readonly stopping: AbortController;
+  readonly saveTimer: NodeJS.Timeout;
 }
 
-function open(home: Home, id: string): Conversation {
-  const stored = home.read(fileOf(id), conversationSchema);
-  if (!stored) throw new StagecoachError('not_found', 'That chat was deleted.', 'Start a new one.');
-  // The file's name decides, so that saving a copy does not replace its original.
-  return { ...stored, id };
+function titleOf(question: string): string {
+  const start = question.replace(/\s+/g, ' ').slice(0, 2 * TITLE_LENGTH);
+  return Array.from(start).slice(0, TITLE_LENGTH).join('');
 }
 
-function summarize(home: Home, id: string): ConversationSummary | undefined {
-  try {
-    const { title, updated_at: updatedAt } = open(home, id);
-    return { id, title, updated_at: updatedAt };
-  } catch {
-    const file = fs.statSync(home.path(fileOf(id)), { throwIfNoEntry: false });
-    return file && { id, title: 'A damaged chat', updated_at: file.mtime.toISOString() };
+function measuresOf(result: ChatResult): Measures {
+  return {
+    ttft_ms: result.ttft_ms,
+    tokens_per_s: result.tokens_per_s,
+    output_tokens: result.output_ids.length,
+    cached_tokens: result.cached_tokens,
+    accepted_tokens: result.accepted_tokens,
+    finish_reason: result.finish_reason,
+    route: result.route.map(({ name, device, peer }) => ({
+      name,
+      device,
+      peer: peer?.name ?? null,
+    })),
+  };
+}
+
+/** What the model reads in order to answer the last turn. */
+function messagesOf({ options: { system }, turns }: Conversation): object[] {
+  const past = turns.slice(0, -1).flatMap((turn) => {
+    const read = [...answersOf(turn), shownAnswerOf(turn)].findLast(({ answer }) => answer !== '');
+    // Many templates demand that roles alternate, so a question without an answer is left out.
+    if (!read) return [];
+    return [
+      { role: 'user', content: turn.question },
+      { role: 'assistant', content: read.answer },
+    ];
+  });
+  return [
+    ...(system ? [{ role: 'system', content: system }] : []),
+    ...past,
+    { role: 'user', content: at(turns, turns.length - 1).question },
+  ];
+}
+
+/** The limit is met before a question is taken, so that every answer is stored whole. */
+function checkSize(conversation: Conversation): void {
+  if (Buffer.byteLength(JSON.stringify(conversation)) <= FULL_BYTES) return;
+  throw new StagecoachError(
+    'invalid_request',
+    `There is no room for that in this chat, which holds at most ${formatSize(FULL_BYTES)}.`,
+    'Shorten it, or go on in a new chat.',
+  );
+}
+
+function changedMeanwhile(): StagecoachError {
+  const message = 'This chat has changed meanwhile.';
+  return new StagecoachError('invalid_request', message, 'Look at it, and try again.');
+}
+
+/** The window's chats. They and their answers belong to the host: a page asks, and watches. */
+export class Conversations {
+  readonly store: ConversationStore;
+  private readonly answering = new Map<string, Answering>();
+
+  constructor(private readonly host: Pick<Host, 'home' | 'call'>) {
+    this.store = new ConversationStore(host.home);
   }
-}
 
-async function list(home: Home): Promise<ConversationSummary[]> {
-  const summaries: ConversationSummary[] = [];
-  for (const id of storedIds(home)) {
-    const summary = summarize(home, id);
-    if (summary) summaries.push(summary);
-    await nextTurn();
+  status(): { revision: string; answering: number } {
+    return { revision: this.store.revision, answering: this.answering.size };
   }
-  return summaries.sort((a, b) => Date.parse(b.updated_at) - Date.parse(a.updated_at));
-}
 
-/** At a limit it refuses: no chat is ever deleted to make room. */
-function save(home: Home, conversation: Conversation): void {
-  const text = JSON.stringify(conversation);
-  const bytes = Buffer.byteLength(text);
-  if (bytes > LARGEST_BYTES) {
-    throw new StagecoachError(
-      'invalid_request',
-      `This chat is not saved: it has ${formatExactSize(bytes)}, and the limit is ${formatSize(LARGEST_BYTES)}.`,
-      'Go on in a new chat.',
+  open(id: string): Conversation {
+    return this.answering.get(id)?.conversation ?? this.store.get(id);
+  }
+
+  async view({ id, revision: known }: Parameters<'conversation_view'>): Promise<ChatsView> {
+    const { store } = this;
+    // Taken before the listing, so that a change during it has the page ask again.
+    const { revision } = store;
+    const soFar = (): AnswerSoFar | undefined => this.answering.get(id ?? '')?.soFar;
+    if (revision === known) return { revision, answering: soFar() };
+    const history = await store.list();
+    const stored = { history, problem: store.problem?.toBody(), unsaved_ids: store.unsavedIds };
+    try {
+      const open = id === undefined ? undefined : this.open(id);
+      return { revision, stored: { ...stored, open }, answering: soFar() };
+    } catch (error) {
+      return { revision, stored: { ...stored, open_error: asStagecoachError(error).toBody() } };
+    }
+  }
+
+  /** Returns the chat's id. */
+  ask({ chat, model, question }: Parameters<'conversation_ask'>): string {
+    const { title = '', options = {} } = typeof chat === 'string' ? {} : chat;
+    const before: Conversation =
+      typeof chat === 'string'
+        ? this.open(chat)
+        : { id: randomBytes(16).toString('hex'), title, updated_at: '', options, turns: [] };
+    this.answer({
+      ...before,
+      title: before.title || titleOf(question),
+      turns: [...before.turns, { question, model, answer: '' }],
+    });
+    return before.id;
+  }
+
+  askAgain({ id, model, turn: index }: Parameters<'conversation_ask_again'>): void {
+    const before = this.open(id);
+    if (index !== before.turns.length - 1) throw changedMeanwhile();
+    const last = at(before.turns, index);
+    const turn: Turn = {
+      question: last.question,
+      earlier_answers: answersOf(last),
+      model,
+      answer: '',
+    };
+    this.answer({ ...before, turns: before.turns.with(index, turn) });
+  }
+
+  /** The text so far is kept. It doesn't wait for the worker, which may hang. */
+  stop(id: string): void {
+    const answering = this.answering.get(id);
+    if (answering) this.finish(answering, {});
+  }
+
+  show({ id, turn: index, answer }: Parameters<'conversation_show'>): void {
+    const before = this.open(id);
+    const turn = before.turns[index];
+    const newest = turn?.earlier_answers?.length ?? 0;
+    if (!turn || answer > newest) throw changedMeanwhile();
+    const shown = answer === newest ? undefined : answer;
+    this.put({ ...before, turns: before.turns.with(index, { ...turn, shown }) });
+  }
+
+  change({ id, title, options }: Parameters<'conversation_change'>): void {
+    const before = this.open(id);
+    const changed = { ...before, title: title ?? before.title, options: options ?? before.options };
+    if (options) checkSize(changed);
+    this.put(changed);
+  }
+
+  /** So that each chat goes on with the model that it had. */
+  async renameModel(from: string, to: string): Promise<void> {
+    const renamed = <Item extends Answer>(item: Item): Item =>
+      item.model === from ? { ...item, model: to } : item;
+    for (const { id } of await this.store.list()) {
+      await nextTurn();
+      let before: Conversation;
+      try {
+        before = this.open(id);
+      } catch {
+        // It is damaged, or has just been deleted.
+        continue;
+      }
+      if (!before.turns.flatMap(answersOf).some(({ model }) => model === from)) continue;
+      const turns = before.turns.map((turn) => ({
+        ...renamed(turn),
+        earlier_answers: turn.earlier_answers?.map(renamed),
+      }));
+      this.put({ ...before, turns });
+    }
+  }
+
+  delete(id: string): void {
+    this.stop(id);
+    this.store.delete(id);
+  }
+
+  close(): void {
+    for (const id of this.answering.keys()) this.stop(id);
+    this.store.close();
+  }
+
+  /** Stores the chat, and starts to answer its last turn. */
+  private answer(asked: Conversation): void {
+    if (this.answering.has(asked.id)) {
+      const message = 'This chat is still being answered.';
+      throw new StagecoachError('invalid_request', message, 'Wait for the answer, or stop it.');
+    }
+    checkSize(asked);
+    const conversation = { ...asked, updated_at: new Date().toISOString() };
+    const { id, options, turns } = conversation;
+    const answering: Answering = {
+      conversation,
+      soFar: { answer: '' },
+      stopping: new AbortController(),
+      saveTimer: setInterval(() => this.saveSoFar(answering, {}), SAVE_INTERVAL_MS),
+    };
+    this.answering.set(id, answering);
+    this.store.put(conversation);
+    const onEvent = (event: BridgeEvent): void => {
+      const { soFar } = answering;
+      if (event.type === 'progress') answering.soFar = { ...soFar, progress: event.progress };
+      if (event.type !== 'text') return;
+      const field = event.is_reasoning ? 'reasoning' : 'answer';
+      answering.soFar = { ...soFar, [field]: (soFar[field] ?? '') + event.text };
+    };
+    const request = {
+      model: at(turns, turns.length - 1).model,
+      messages: messagesOf(conversation),
+      temperature: options.temperature,
+      max_tokens: options.max_tokens,
+    };
+    this.host.call('chat', request, { signal: answering.stopping.signal, onEvent }).then(
+      (result) => this.finish(answering, { measures: measuresOf(result) }),
+      (error: unknown) => this.finish(answering, { error: asStagecoachError(error).toBody() }),
     );
   }
-  // What is saved must open again.
-  checkJsonLimits('This chat', text);
-  const file = fileOf(conversation.id);
-  if (!fs.existsSync(home.path(file)) && storedIds(home).length >= MOST_CONVERSATIONS) {
-    throw new StagecoachError(
-      'invalid_request',
-      `This chat is not saved: the history holds at most ${MOST_CONVERSATIONS}.`,
-      'Delete some that you no longer need.',
-    );
+
+  private finish(answering: Answering, ending: Partial<Answer>): void {
+    if (answering.stopping.signal.aborted) return;
+    answering.stopping.abort();
+    clearInterval(answering.saveTimer);
+    this.saveSoFar(answering, ending);
+    this.answering.delete(answering.conversation.id);
   }
-  home.reserve.spendOn(() => fs.mkdirSync(home.path(FOLDER), { recursive: true, mode: 0o700 }));
-  home.write(file, conversation);
+
+  private saveSoFar({ conversation, soFar }: Answering, ending: Partial<Answer>): void {
+    const { turns } = conversation;
+    const { answer, reasoning } = soFar;
+    const turn = { ...at(turns, turns.length - 1), answer, reasoning, ...ending };
+    this.put({ ...conversation, turns: turns.with(-1, turn) });
+  }
+
+  private put(conversation: Conversation): void {
+    const answering = this.answering.get(conversation.id);
+    if (answering) answering.conversation = conversation;
+    this.store.put(conversation);
+  }
 }
 
 export const CONVERSATION_HANDLERS: Pick<Handlers, keyof typeof CONVERSATION_COMMANDS> = {
-  conversations: ({ host }) => list(host.home),
-  conversation_open: ({ host }, { id }) => open(host.home, id),
-  conversation_save({ host }, conversation) {
-    save(host.home, conversation);
+  conversations: ({ host }) => host.conversations.store.list(),
+  conversation_open: ({ host }, { id }) => host.conversations.open(id),
+  conversation_view: ({ host }, parameters) => host.conversations.view(parameters),
+  conversation_ask: ({ host }, parameters) => ({ id: host.conversations.ask(parameters) }),
+  conversation_ask_again({ host }, parameters) {
+    host.conversations.askAgain(parameters);
+    return null;
+  },
+  conversation_stop({ host }, { id }) {
+    host.conversations.stop(id);
+    return null;
+  },
+  conversation_show({ host }, parameters) {
+    host.conversations.show(parameters);
+    return null;
+  },
+  conversation_change({ host }, parameters) {
+    host.conversations.change(parameters);
     return null;
   },
   conversation_delete({ host }, { id }) {
-    host.home.delete(fileOf(id));
+    host.conversations.delete(id);
     return null;
   },
 };

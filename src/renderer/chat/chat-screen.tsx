@@ -1,4 +1,5 @@
 import { useEffect, useState, type ReactNode } from 'react';
+import { shownAnswerOf } from '../../shared/conversations.ts';
 import { uniqueBy } from '../../shared/lists.ts';
 import type { Status } from '../../shared/status.ts';
 import { ImportList } from '../models/import-list.tsx';
@@ -7,7 +8,7 @@ import { ErrorNotice } from '../parts/error-notice.tsx';
 import { Icon, IconButton } from '../parts/icon.tsx';
 import { ApiDialog } from './api-dialog.tsx';
 import { Composer } from './composer.tsx';
-import { ask, loadHistory, useChat } from './conversation.ts';
+import { ask, askAgain, followChats, showAnswer, useChat } from './conversation.ts';
 import { Exchange } from './exchange.tsx';
 import { HistoryList } from './history-list.tsx';
 import { OptionsDialog } from './options-dialog.tsx';
@@ -44,33 +45,31 @@ function Beginning({ model }: { model: string | undefined }): ReactNode {
 }
 
 function Transcript({ model }: { model: string | undefined }): ReactNode {
-  const { open, answering } = useChat();
-  const last = open.turns.length - 1;
-  const progress =
-    answering?.conversation.id === open.id
-      ? (answering.progress ?? { text: 'Reading your message' })
-      : undefined;
+  const openId = useChat((chat) => chat.openId);
+  const open = useChat(({ stored }) => stored.open);
+  const answering = useChat((chat) => chat.answering);
+  const last = (open?.turns.length ?? 0) - 1;
   return (
     // A new turn makes a new element, which starts at the newest text.
     <div
-      key={`${open.id}/${last}`}
+      key={`${openId ?? ''}/${last}`}
       className="transcript"
       role="log"
       aria-label="Conversation"
       tabIndex={0}
     >
-      {last < 0 ? (
-        <Beginning model={model} />
-      ) : (
+      {openId === undefined && <Beginning model={model} />}
+      {open && (
         <div className="turns">
           {open.turns.map((turn, index) => (
             <Exchange
               key={index}
               turn={turn}
-              progress={index === last ? progress : undefined}
+              soFar={index === last ? answering : undefined}
+              onShow={(answer) => showAnswer({ id: open.id, turn: index, answer })}
               onAskAgain={
                 index === last && !answering && model !== undefined
-                  ? () => void ask(model, turn.question, last)
+                  ? () => askAgain({ id: open.id, model, turn: index })
                   : undefined
               }
             />
@@ -83,13 +82,16 @@ function Transcript({ model }: { model: string | undefined }): ReactNode {
 
 export function ChatScreen({ status }: { status: Status }): ReactNode {
   const picked = useChat((chat) => chat.model);
-  const problem = useChat((chat) => chat.problem);
+  const { open, open_error: openError, problem } = useChat(({ stored }) => stored);
+  const refusal = useChat((chat) => chat.refusal);
   const [dialog, setDialog] = useState<'api' | 'options'>();
-  useEffect(loadHistory, []);
+  useEffect(followChats, []);
   const all = uniqueBy([...status.models, ...(status.network?.models ?? [])], ({ name }) => name);
   const names = all.filter(({ kind }) => kind === 'language').map(({ name }) => name);
+  const lastTurn = open?.turns.at(-1);
+  const used = lastTurn && shownAnswerOf(lastTurn).model;
   const loaded = status.routes.map(({ model }) => model);
-  const model = [picked, ...loaded, ...names].find(
+  const model = [picked, used, ...loaded, ...names].find(
     (name) => name !== undefined && names.includes(name),
   );
   const address = status.url === null ? undefined : `${status.url}/v1`;
@@ -123,7 +125,9 @@ export function ChatScreen({ status }: { status: Status }): ReactNode {
         </header>
         {model === undefined && <ImportList />}
         {problem && <ErrorNotice error={problem} />}
+        {openError && <ErrorNotice error={openError} />}
         <Transcript model={model} />
+        {refusal && <ErrorNotice error={refusal} />}
         <Composer model={model} />
         {address !== undefined && model !== undefined && (
           <p className="row small muted api">
@@ -138,7 +142,7 @@ export function ChatScreen({ status }: { status: Status }): ReactNode {
         )}
       </div>
       {dialog === 'api' && address && model && (
-        <ApiDialog address={address} model={model} onClose={close} />
+        <ApiDialog address={address} model={model} needsKey={status.needs_key} onClose={close} />
       )}
       {dialog === 'options' && <OptionsDialog onClose={close} />}
     </div>

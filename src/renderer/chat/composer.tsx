@@ -1,21 +1,24 @@
-import type { ReactNode } from 'react';
+import { useEffect, useRef, type ReactNode } from 'react';
 import { Form } from '../parts/form.tsx';
-import { ask, useChat } from './conversation.ts';
+import { ask, stopAnswer, useChat } from './conversation.ts';
 
 /** Without a model, nothing can be sent. */
 export function Composer({ model }: { model: string | undefined }): ReactNode {
-  const { draft, answering, open } = useChat();
-  const canSend = draft.trim() !== '' && !answering && model !== undefined;
-  const send = (): void => {
+  const { draft, answering, openId, isAsking } = useChat();
+  const field = useRef<HTMLTextAreaElement>(null);
+  useEffect(() => field.current?.focus(), [openId]);
+  const canSend = draft.trim() !== '' && !answering && !isAsking && model !== undefined;
+  const send = async (): Promise<void> => {
     if (!canSend) return;
-    void ask(model, draft.trim());
     useChat.setState({ draft: '' });
+    // The first line's indentation is part of the text, as in pasted code.
+    const isTaken = await ask(model, draft.replace(/^\s*\n/, '').trimEnd());
+    if (!isTaken) useChat.setState((now) => ({ draft: draft + now.draft }));
   };
   return (
-    <Form className="composer row bottom" onSubmit={send}>
+    <Form className="composer row bottom" onSubmit={() => void send()}>
       <textarea
-        key={open.id}
-        autoFocus
+        ref={field}
         className="grow"
         aria-label="Message"
         placeholder={model === undefined ? 'Add a language model to go on' : 'Write a message'}
@@ -24,11 +27,17 @@ export function Composer({ model }: { model: string | undefined }): ReactNode {
         onKeyDown={(event) => {
           if (event.key !== 'Enter' || event.shiftKey || event.nativeEvent.isComposing) return;
           event.preventDefault();
-          send();
+          void send();
         }}
       />
       {answering ? (
-        <button key="stop" type="button" title="Stop (Esc)" onClick={answering.stop}>
+        <button
+          key="stop"
+          type="button"
+          title="Stop (Esc)"
+          // The second half of a double click on Send lands here.
+          onClick={({ detail: clicks }) => clicks < 2 && stopAnswer()}
+        >
           Stop
         </button>
       ) : (

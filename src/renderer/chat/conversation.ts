@@ -1,203 +1,162 @@
 import { create } from 'zustand';
-import type { ChatResult } from '../../shared/bridge.ts';
-import type {
-  Conversation,
-  ConversationSummary,
-  Measures,
-  Turn,
-} from '../../shared/conversations.ts';
+import type { Parameters } from '../../shared/bridge.ts';
+import type { AnswerSoFar, ChatsView, Conversation } from '../../shared/conversations.ts';
 import { asStagecoachError, type ErrorBody } from '../../shared/errors.ts';
-import type { Progress } from '../../shared/status.ts';
-import { SerialQueue } from '../../shared/waiting.ts';
+import { ignore, SerialQueue } from '../../shared/waiting.ts';
 import { call } from '../host/bridge.ts';
+import { useConnection } from '../host/connection.ts';
 import { goTo } from '../navigation.ts';
-import { randomId } from '../parts/random-id.ts';
 
-const TITLE_LENGTH = 80;
 /** Markdown is parsed whole at each draw, so tokens are drawn in batches. */
 const DRAW_INTERVAL_MS = 80;
-/** What a crash, or closing the window, can cost of an answer. */
-const SAVE_INTERVAL_MS = 2000;
+/** Under this a tab remembers its chat through a reload. */
+const OPEN_KEY = 'open-chat';
 
-interface Answering {
-  /** With the answer so far. The owner may be reading another one meanwhile. */
-  readonly conversation: Conversation;
-  readonly progress?: Progress;
-  readonly stop: () => void;
-}
+type TitleAndOptions = Pick<Conversation, 'title' | 'options'>;
 
+/** What this page has last seen of the host's chats, and what is the page's own. */
 interface Chat {
+  readonly revision?: string;
+  readonly stored: NonNullable<ChatsView['stored']>;
+  readonly answering?: AnswerSoFar;
+  /** Undefined for a new chat, which the host learns of with its first question. */
+  readonly openId?: string;
+  readonly newChat: TitleAndOptions;
   /** The model that the owner picked. */
   readonly model?: string;
-  readonly history: readonly ConversationSummary[];
-  readonly open: Conversation;
   /** What is typed and not yet sent. */
   readonly draft: string;
-  readonly answering?: Answering;
-  /** Why the history could not be read or written. */
-  readonly problem?: ErrorBody;
+  readonly isAsking: boolean;
+  /** Why the host didn't do what this page last asked of it. */
+  readonly refusal?: ErrorBody;
 }
 
-function blank(): Conversation {
-  return {
-    id: randomId(),
-    title: '',
-    updated_at: new Date().toISOString(),
-    options: {},
-    turns: [],
+const UNTITLED = { title: '', options: {} };
+
+export const useChat = create<Chat>(() => ({
+  stored: { history: [], unsaved_ids: [] },
+  openId: sessionStorage.getItem(OPEN_KEY) ?? undefined,
+  newChat: UNTITLED,
+  draft: '',
+  isAsking: false,
+}));
+
+function setOpen(openId: string | undefined): void {
+  if (openId === undefined) sessionStorage.removeItem(OPEN_KEY);
+  else sessionStorage.setItem(OPEN_KEY, openId);
+  useChat.setState(({ stored }) => ({
+    openId,
+    stored: { ...stored, open: undefined, open_error: undefined },
+    revision: undefined,
+    answering: undefined,
+    refusal: undefined,
+    newChat: UNTITLED,
+  }));
+}
+
+/** In turn, so that an older view never replaces a newer one. */
+const views = new SerialQueue();
+
+async function fetchView(): Promise<void> {
+  const { openId: id, revision } = useChat.getState();
+  const view = await call('conversation_view', { id, revision });
+  const now = useChat.getState();
+  if (now.openId !== id || now.revision !== revision) return;
+  useChat.setState({ answering: undefined, ...view });
+  const refusal = view.stored?.open_error;
+  if (refusal?.code !== 'not_found') return;
+  setOpen(undefined);
+  useChat.setState({ refusal });
+}
+
+/** That the host doesn't answer is left for `watchHost` to tell. */
+function refresh(): Promise<void> {
+  return views.run(fetchView).catch(ignore);
+}
+
+/**
+ * Keeps this page's view of the chats current, and returns how to stop. The status tells when to ask:
+ * a stream of its own would take a second of the six connections that a browser's tabs share.
+ */
+export function followChats(): () => void {
+  let timer: number | undefined;
+  let isFollowing = true;
+  let announced: string | undefined;
+  const look = async (): Promise<void> => {
+    const connection = useConnection.getState();
+    const latest = connection.state === 'connected' ? connection.status.chats.revision : announced;
+    const { revision, answering } = useChat.getState();
+    if (latest !== announced || revision === undefined || answering) await refresh();
+    announced = latest;
+    if (isFollowing) timer = setTimeout(() => void look(), DRAW_INTERVAL_MS);
+  };
+  void look();
+  return () => {
+    isFollowing = false;
+    clearTimeout(timer);
   };
 }
 
-export const useChat = create<Chat>(() => ({ history: [], open: blank(), draft: '' }));
-
-/** In turn, so that an earlier save never lands after a later one, or after a deletion. */
-const storage = new SerialQueue();
-
-function withStorage(work: () => Promise<void>): Promise<void> {
-  return storage.run(work).then(
-    () => useChat.setState({ problem: undefined }),
-    (error: unknown) => useChat.setState({ problem: asStagecoachError(error).toBody() }),
-  );
+/** Has the host change something, and shows the outcome. Resolves to whether it did. */
+async function request(work: () => Promise<unknown>): Promise<boolean> {
+  const refusal = await work().then(ignore, (error: unknown) => asStagecoachError(error).toBody());
+  useChat.setState({ refusal });
+  await refresh();
+  return refusal === undefined;
 }
 
-const without = (id: string): ConversationSummary[] =>
-  useChat.getState().history.filter((other) => other.id !== id);
-
-function save(conversation: Conversation): Promise<void> {
-  const { id, title } = conversation;
-  const summary = { id, title, updated_at: new Date().toISOString() };
-  return withStorage(async () => {
-    await call('conversation_save', { ...conversation, ...summary });
-    useChat.setState({ history: [summary, ...without(id)] });
-  });
-}
-
-export function loadHistory(): void {
-  void withStorage(async () => useChat.setState({ history: await call('conversations', {}) }));
+/** A second click, before the first has had its effect, asks nothing. */
+async function requestAnswer(work: () => Promise<unknown>): Promise<boolean> {
+  if (useChat.getState().isAsking) return false;
+  useChat.setState({ isAsking: true });
+  const isTaken = await request(work);
+  useChat.setState({ isAsking: false });
+  return isTaken;
 }
 
 export function openChat(id: string): void {
-  void withStorage(async () => {
-    const stored = await call('conversation_open', { id });
-    const live = useChat.getState().answering?.conversation;
-    const open = live?.id === id ? live : stored;
-    useChat.setState({ open, model: open.turns.at(-1)?.model });
-  });
-}
-
-export function deleteChat(id: string): void {
-  const { answering, open } = useChat.getState();
-  if (answering?.conversation.id === id) {
-    useChat.setState({ answering: undefined });
-    answering.stop();
-  }
-  if (open.id === id) useChat.setState({ open: blank() });
-  void withStorage(async () => {
-    await call('conversation_delete', { id });
-    useChat.setState({ history: without(id) });
-  });
+  setOpen(id);
+  useChat.setState({ model: undefined });
+  void refresh();
 }
 
 export function startNewChat(): void {
-  useChat.setState({ open: blank(), problem: undefined });
+  setOpen(undefined);
   goTo({ screen: 'chat' });
 }
 
-export function changeChat(changes: Pick<Conversation, 'title' | 'options'>): void {
-  const { answering, open: before } = useChat.getState();
-  const open = { ...before, ...changes };
-  useChat.setState({ open });
-  if (answering?.conversation.id === open.id)
-    useChat.setState({ answering: { ...answering, conversation: open } });
-  if (open.turns.length > 0) void save(open);
+export function deleteChat(id: string): void {
+  if (useChat.getState().openId === id) setOpen(undefined);
+  void request(() => call('conversation_delete', { id }));
 }
 
-function measuresOf(result: ChatResult): Measures {
-  return {
-    ttft_ms: result.ttft_ms,
-    tokens_per_s: result.tokens_per_s,
-    output_tokens: result.output_ids.length,
-    cached_tokens: result.cached_tokens,
-    accepted_tokens: result.accepted_tokens,
-    finish_reason: result.finish_reason,
-    route: result.route.map(({ name, device, peer }) => ({
-      name,
-      device,
-      peer: peer?.name ?? null,
-    })),
-  };
+export function changeChat(changes: Partial<TitleAndOptions>): void {
+  const { openId: id, newChat } = useChat.getState();
+  if (id === undefined) useChat.setState({ newChat: { ...newChat, ...changes } });
+  else void request(() => call('conversation_change', { id, ...changes }));
 }
 
-function messagesOf({ options: { system }, turns }: Conversation, question: string): object[] {
-  // Many templates demand that roles alternate, so a question without an answer is left out.
-  const past = turns
-    .filter(({ answer }) => answer !== '')
-    .flatMap((turn) => [
-      { role: 'user', content: turn.question },
-      { role: 'assistant', content: turn.answer },
-    ]);
-  return [
-    ...(system ? [{ role: 'system', content: system }] : []),
-    ...past,
-    { role: 'user', content: question },
-  ];
+/** Asks in the open chat. Resolves to whether the host has taken the question. */
+export function ask(model: string, question: string): Promise<boolean> {
+  return requestAnswer(async () => {
+    const { openId, newChat } = useChat.getState();
+    useChat.setState({ model });
+    const { id } = await call('conversation_ask', { chat: openId ?? newChat, model, question });
+    if (openId === undefined && useChat.getState().openId === undefined) setOpen(id);
+  });
 }
 
-/** Asks in the open conversation, after its first `keptTurns`. One question is answered at a time. */
-export async function ask(model: string, question: string, keptTurns = Infinity): Promise<void> {
-  const { open, answering } = useChat.getState();
-  if (answering) return;
-  const title =
-    open.title || Array.from(question.replace(/\s+/g, ' ')).slice(0, TITLE_LENGTH).join('');
-  const before = { ...open, title, turns: open.turns.slice(0, keptTurns) };
-  const stopping = new AbortController();
-  const stop = (): void => stopping.abort();
-  const turn: Turn = { model, question, answer: '' };
-  let progress: Progress | undefined;
+export function askAgain(parameters: Parameters<'conversation_ask_again'>): void {
+  void requestAnswer(() => call('conversation_ask_again', parameters));
+}
 
-  /** Undefined once the conversation has been deleted. */
-  const draw = (): Conversation | undefined => {
-    const state = useChat.getState();
-    if (state.answering?.stop !== stop) return undefined;
-    const conversation = { ...state.answering.conversation, turns: [...before.turns, { ...turn }] };
-    useChat.setState({
-      answering: { conversation, progress, stop },
-      open: state.open.id === conversation.id ? conversation : state.open,
-    });
-    return conversation;
-  };
-  const drawAndSave = async (): Promise<void> => {
-    const conversation = draw();
-    if (conversation) await save(conversation);
-  };
+export function showAnswer(parameters: Parameters<'conversation_show'>): void {
+  void request(() => call('conversation_show', parameters));
+}
 
-  useChat.setState({ model, answering: { conversation: before, stop } });
-  void drawAndSave();
-  const timers = [
-    setInterval(draw, DRAW_INTERVAL_MS),
-    setInterval(() => void drawAndSave(), SAVE_INTERVAL_MS),
-  ];
-  try {
-    const { temperature, max_tokens: maxTokens } = before.options;
-    const result = await call(
-      'chat',
-      { model, messages: messagesOf(before, question), temperature, max_tokens: maxTokens },
-      {
-        signal: stopping.signal,
-        onEvent(event) {
-          if (event.type === 'progress') progress = event.progress;
-          if (event.type !== 'text') return;
-          if (event.is_reasoning) turn.reasoning = (turn.reasoning ?? '') + event.text;
-          else turn.answer += event.text;
-        },
-      },
-    );
-    turn.measures = measuresOf(result);
-  } catch (error) {
-    if (!stopping.signal.aborted) turn.error = asStagecoachError(error).toBody();
-  }
-  timers.forEach(clearInterval);
-  const saved = drawAndSave();
-  if (useChat.getState().answering?.stop === stop) useChat.setState({ answering: undefined });
-  await saved;
+/** Stops the open chat's answer, if it has one under way. */
+export function stopAnswer(): void {
+  const { openId: id, answering, isAsking } = useChat.getState();
+  if (id !== undefined && (answering || isAsking))
+    void request(() => call('conversation_stop', { id }));
 }

@@ -1,9 +1,14 @@
 import type { ReactNode } from 'react';
-import type { Measures, Turn } from '../../shared/conversations.ts';
-import type { Progress } from '../../shared/status.ts';
+import {
+  shownAnswerOf,
+  type AnswerSoFar,
+  type Measures,
+  type Turn,
+} from '../../shared/conversations.ts';
 import { CopyButton } from '../parts/copy.tsx';
 import { DeviceBadge } from '../parts/device-badge.tsx';
 import { ErrorNotice } from '../parts/error-notice.tsx';
+import { Pager } from '../parts/pager.tsx';
 import { ProgressLine } from '../parts/task-report.tsx';
 import { counted, formatDuration } from '../parts/words.ts';
 import { Markdown } from './markdown.tsx';
@@ -39,16 +44,21 @@ function Route({ model, route }: { model: string; route: Measures['route'] }): R
 interface Properties {
   readonly turn: Turn;
   /** Given while it is being answered. */
-  readonly progress: Progress | undefined;
+  readonly soFar: AnswerSoFar | undefined;
+  readonly onShow: (answer: number) => void;
   readonly onAskAgain: (() => void) | undefined;
 }
 
-/** A question, its answer, and how the answer was made. */
-export function Exchange({ turn, progress, onAskAgain }: Properties): ReactNode {
-  const { question, model, reasoning, answer, measures, error } = turn;
+/** A question, one of its answers, and how that was made. */
+export function Exchange({ turn, soFar, onShow, onAskAgain }: Properties): ReactNode {
+  const newest = turn.earlier_answers?.length ?? 0;
+  const index = Math.min(turn.shown ?? newest, newest);
+  const growing = index === newest ? soFar : undefined;
+  const { model, reasoning, answer, measures, error } = { ...shownAnswerOf(turn), ...growing };
+  const progress = growing && (growing.progress ?? { text: 'Reading your message' });
   return (
     <article className="stack" aria-busy={progress !== undefined}>
-      <p className="question">{question}</p>
+      <p className="question">{turn.question}</p>
       {reasoning && (
         <details className="reasoning" open={answer === ''}>
           <summary>{progress && answer === '' ? 'Thinking…' : 'Thoughts'}</summary>
@@ -58,11 +68,14 @@ export function Exchange({ turn, progress, onAskAgain }: Properties): ReactNode 
       {answer !== '' && <Markdown text={answer} />}
       {progress && answer === '' && !reasoning && <ProgressLine progress={progress} />}
       {error && <ErrorNotice error={error} />}
-      {!progress && (
+      {(!progress || newest > 0) && (
         <footer className="small muted">
           <div className="row">
-            <p className="grow">{measures ? describeMeasures(measures) : !error && 'Stopped'}</p>
-            {answer !== '' && <CopyButton className="quiet" text={answer} />}
+            <Pager noun="answer" index={index} count={newest + 1} onChange={onShow} />
+            <p className="grow">
+              {measures ? describeMeasures(measures) : !error && !progress && 'Stopped'}
+            </p>
+            {answer !== '' && !progress && <CopyButton className="quiet" text={answer} />}
             {onAskAgain && (
               <button className="quiet" onClick={onAskAgain}>
                 Ask again

@@ -5,8 +5,8 @@ import { formatMoment } from '../parts/words.ts';
 import { deleteChat, openChat, startNewChat, useChat } from './conversation.ts';
 
 export function HistoryList(): ReactNode {
-  const history = useChat((chat) => chat.history);
-  const openId = useChat(({ open }) => open.id);
+  const { history, unsaved_ids: unsavedIds } = useChat(({ stored }) => stored);
+  const openId = useChat((chat) => chat.openId);
   return (
     <section className="history stack" aria-label="Earlier chats">
       <button title="New chat (Ctrl+Shift+O)" onClick={startNewChat}>
@@ -25,7 +25,11 @@ export function HistoryList(): ReactNode {
                 onClick={() => openChat(id)}
               >
                 <span className="clipped">{title}</span>{' '}
-                <span className="small muted">{formatMoment(updatedAt)}</span>
+                {unsavedIds.includes(id) ? (
+                  <span className="small warning">Not saved yet</span>
+                ) : (
+                  <span className="small muted">{formatMoment(updatedAt)}</span>
+                )}
               </button>
               <ConfirmButton
                 icon="trash"

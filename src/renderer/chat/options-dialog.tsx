@@ -1,24 +1,27 @@
-import { useId, type ReactNode } from 'react';
-import { LONGEST_TITLE } from '../../shared/conversations.ts';
+import { useId, useState, type ReactNode } from 'react';
+import { LONGEST_TITLE, type ChatOptions } from '../../shared/conversations.ts';
 import { Dialog } from '../parts/dialog.tsx';
 import { Form } from '../parts/form.tsx';
 import { changeChat, useChat } from './conversation.ts';
 
 export function OptionsDialog({ onClose }: { onClose: () => void }): ReactNode {
-  const { title, options } = useChat(({ open }) => open);
+  const chat = useChat(({ stored, newChat }) => stored.open ?? newChat);
+  const [{ title, options }] = useState(chat);
   const formId = useId();
   const keep = (form: FormData): void => {
     const text = (name: string): string => (form.get(name) as string).trim();
     const number = (name: string): number | undefined =>
       text(name) === '' ? undefined : Number(text(name));
+    const typed: ChatOptions = {
+      system: text('system') || undefined,
+      temperature: number('temperature'),
+      max_tokens: number('length'),
+    };
+    // Only what was changed here, since another tab may have changed the rest meanwhile.
+    const changed = Object.entries(typed).filter(([key, value]) => value !== options[key]);
     changeChat({
-      title: text('title') || title,
-      options: {
-        ...options,
-        system: text('system'),
-        temperature: number('temperature'),
-        max_tokens: number('length'),
-      },
+      ...(text('title') !== title && text('title') !== '' && { title: text('title') }),
+      options: { ...chat.options, ...Object.fromEntries(changed) },
     });
     onClose();
   };
