@@ -10,6 +10,7 @@ import { TextProgram } from './generate/text-program.ts';
 import type { Home } from './home/home.ts';
 import { LiveSettings } from './home/live-settings.ts';
 import { bridgeTo } from './host/commands.ts';
+import { Conversations } from './host/conversations.ts';
 import { Lending, type LendingOptions } from './host/lending.ts';
 import { drainToLimits, loansOf } from './host/memory.ts';
 import { Profiler } from './host/profiler.ts';
@@ -64,6 +65,7 @@ export class Host {
   readonly embedder: Embedder;
   readonly shard: ShardKeeper;
   readonly profiler: Profiler;
+  readonly conversations: Conversations;
   readonly call: Bridge;
   /** Set by whoever serves this host over HTTP. */
   url: string | null = null;
@@ -119,6 +121,7 @@ export class Host {
       loans: () => loansOf(this),
     });
     this.profiler = new Profiler(home.path('traces'), () => this.name);
+    this.conversations = new Conversations(this);
     this.call = bridgeTo(this);
   }
 
@@ -196,6 +199,7 @@ export class Host {
   async close(): Promise<void> {
     if (this.closing.signal.aborted) return;
     this.closing.abort();
+    this.conversations.close();
     this.timers.forEach(clearInterval);
     this.lending.close();
     this.profiler.close();

@@ -1,8 +1,8 @@
 import { Fragment, useEffect, useRef, type ReactNode } from 'react';
 import { create } from 'zustand';
-import { startNewChat, useChat } from './chat/conversation.ts';
+import { startNewChat, stopAnswer } from './chat/conversation.ts';
 import { addChosen } from './models/add-files.ts';
-import { goTo, SCREEN_LINKS } from './navigation.ts';
+import { goTo, SCREEN_LINKS, usePlace } from './navigation.ts';
 import { Dialog } from './parts/dialog.tsx';
 import { FileInput } from './parts/file-button.tsx';
 
@@ -30,7 +30,7 @@ export function Shortcuts(): ReactNode {
   useEffect(() => {
     const actionOf = (event: KeyboardEvent): (() => void) | undefined => {
       if (event.key === 'F1') return showShortcuts;
-      if (event.key === 'Escape') return useChat.getState().answering?.stop;
+      if (event.key === 'Escape' && usePlace.getState().screen === 'chat') return stopAnswer;
       // AltGr is Ctrl+Alt, and types characters.
       if (!(event.ctrlKey || event.metaKey) || event.altKey) return undefined;
       // By position: a French keyboard has no digits without Shift.

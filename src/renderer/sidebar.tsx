@@ -1,7 +1,6 @@
 import type { ReactNode } from 'react';
 import { formatSize } from '../shared/sizes.ts';
 import type { Status } from '../shared/status.ts';
-import { useChat } from './chat/conversation.ts';
 import { useImports } from './models/imports.ts';
 import { goTo, SCREEN_LINKS, usePlace, type Screen } from './navigation.ts';
 import { Bar } from './parts/bar.tsx';
@@ -10,7 +9,7 @@ import { Icon } from './parts/icon.tsx';
 export function Sidebar({ status }: { status: Status }): ReactNode {
   const current = usePlace(({ screen }) => screen);
   const isBusy: Partial<Record<Screen, boolean>> = {
-    chat: useChat(({ answering }) => answering !== undefined),
+    chat: status.chats.answering > 0,
     models: useImports(({ tasks }) => [...tasks.values()].some(({ phase }) => phase === 'running')),
   };
   const { reserved_bytes: reservedBytes, capacity_bytes: limitBytes } = status.memory;

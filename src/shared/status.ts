@@ -142,6 +142,8 @@ export interface Status {
   readonly network: NetworkStatus | null;
   readonly models: readonly ModelSummary[];
   readonly routes: readonly RouteStatus[];
+  /** Of the window's chats: `revision` changes when one does, and `answering` counts answers under way. */
+  readonly chats: { readonly revision: string; readonly answering: number };
   readonly notices: readonly Notice[];
   /** The settings, flags included. */
   readonly settings: Omit<Settings, 'api_key'>;

@@ -99,19 +99,20 @@ test('on a full disk an import is refused; a host starts, answers, stores a sett
   await call('config_set', { key: 'threads', value: 1 });
   expect(await call('config_get', {})).toMatchObject({ threads: 1 });
 
-  // What is too large for the reserve is refused, and what it would have replaced stays.
-  const chat = {
-    id: '1'.repeat(32),
-    title: 'Kept',
-    updated_at: new Date().toISOString(),
-    options: {},
-    turns: [],
-  };
+  // A chat that is too large for the reserve waits for room, and what is stored of it stays.
   disk.leave(0);
-  await call('conversation_save', chat);
-  const turns = [{ model: 'tiny', question: 'x'.repeat(1500 * KIB), answer: '' }];
-  await expect(call('conversation_save', { ...chat, turns })).rejects.toMatchObject(DISK_FULL);
-  expect(await call('conversation_open', { id: chat.id })).toEqual(chat);
+  const chat = { options: { max_tokens: 1 } };
+  const { id } = await call('conversation_ask', { chat, model: 'tiny', question: 'Kept' });
+  const view = () => call('conversation_view', { id });
+  const storedTurns = () =>
+    JSON.parse(fs.readFileSync(path.join(disk.home, 'conversations', `${id}.json`), 'utf8')).turns;
+  await eventually(async () => (await view()).answering).toBeUndefined();
+  await call('conversation_ask', { chat: id, model: 'tiny', question: 'x'.repeat(1500 * KIB) });
+  expect((await view()).stored).toMatchObject({ problem: DISK_FULL, unsaved_ids: [id] });
+  expect(storedTurns()).toHaveLength(1);
+  disk.leave(Infinity);
+  await eventually(storedTurns).toHaveLength(2);
+  await call('conversation_delete', { id });
 
   disk.leave(0);
   await call('remove', { model: 'tiny' });

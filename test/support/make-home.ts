@@ -5,6 +5,7 @@ import assert from 'node:assert';
 import fs from 'node:fs';
 import os from 'node:os';
 import path from 'node:path';
+import { setTimeout as sleep } from 'node:timers/promises';
 import { serveHttp } from '../../src/main/api/server.ts';
 import { Home } from '../../src/main/home/home.ts';
 import { Host } from '../../src/main/host.ts';
@@ -90,13 +91,12 @@ for (const {
 } of choice.logprobs.content)
   assert(best.logprob - second.logprob > MIN_LEAD, 'Another token is nearly as likely.');
 await server.close();
-await call('conversation_save', {
-  id: '1'.repeat(32),
-  title: question,
-  updated_at: new Date().toISOString(),
-  options: { temperature: 0, max_tokens: 8 },
-  turns: [{ model: 'tiny', question, answer: choice.message.content }],
+const { id: chatId } = await call('conversation_ask', {
+  chat: { options: { temperature: 0, max_tokens: 8 } },
+  model: 'tiny',
+  question,
 });
+while ((await call('conversation_view', { id: chatId })).answering) await sleep(50);
 
 // A member without memory: this host runs its model for it, and then uses that itself.
 const { invite } = await call('network_create', { discovery: 'off' });

@@ -36,6 +36,7 @@ export async function statusOf(host: Host): Promise<Status> {
     network: network.status(),
     models,
     routes: host.routes.status(),
+    chats: host.conversations.status(),
     notices: host.home.notices.list(),
     settings: shownSettings.parse(host.settings.current),
     needs_key: host.settings.current.api_key !== null,
