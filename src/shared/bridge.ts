@@ -31,10 +31,14 @@ export const COMMANDS = {
   models: nothing,
   catalogue: nothing,
   add: z.object({
-    /** An absolute path, a Hugging Face id or URL, or `upload:ID` for files sent by a browser. */
+    /** An absolute path, a Hugging Face id or URL, or `upload:ID[/NAME]` for files sent by a browser. */
     source: z.string().min(1),
     /** Of a folder, the only files to consider: those that were dropped together. */
     only: z.array(z.string()).optional(),
+    /** Of a source that holds several models, the path of one inside it. */
+    pick: z.string().optional(),
+    /** Leaves an upload in place, for a further pick. */
+    keep_upload: z.boolean().optional(),
     /** A stage graph's manifest, for graphs that come without one. */
     manifest: z.unknown().optional(),
     name: z.string().optional(),
@@ -132,7 +136,7 @@ interface Results extends ConversationResults {
   catalogue: CatalogueEntry[];
   /** `replaced` says that another model had the name. */
   add: ModelSummary & { replaced: boolean };
-  add_sample: ModelSummary;
+  add_sample: Results['add'];
   remove: { removed: string };
   load: { model: string; stages: readonly StageStatus[] };
   unload: { unloaded: string };

@@ -35,7 +35,7 @@ export function buildCommands(terminal: Terminal, signal: AbortSignal): Command 
   define(
     program,
     'add <SOURCE...>',
-    "import a file, folder, zip, shard's tar, Hugging Face id or URL, or several graphs",
+    "import each file, folder, zip, shard's tar, or Hugging Face id or URL",
   )
     .option('--name <NAME>', 'what to call it; a name in use is replaced')
     .addOption(
@@ -44,7 +44,8 @@ export function buildCommands(terminal: Terminal, signal: AbortSignal): Command 
       ),
     )
     .option('--private', 'neither offer it to peers nor run it on them')
-    .option('--no-private', 'share it, although the model that it replaces is private')
+    .option('--no-private', "offer it to peers; by default only a public repository's model is")
+    .option('--pick <PATH>', 'which model, of a source that holds several')
     .option('--manifest <FILE>', 'the stage graph manifest, for graphs that come without one')
     .option('--yes', 'accept the manifest that is proposed for them')
     .action((typed: string[], options: AddOptions, command: Command) =>

@@ -56,9 +56,14 @@ export function readCommandLine(words: readonly string[], appFolder: string): Co
 function intentOf(own: OwnFlags, invite: string | undefined, paths: string[]): Intent {
   if (own.quit) return { type: 'quit' };
   if (invite !== undefined) return { type: 'invite', invite };
-  if (paths.length > 0) return { type: 'files', paths };
+  if (paths.length > 0) return { type: 'files', paths: paths.map(markedIfFolder) };
   if (own.atLogin) return { type: 'login' };
   return { type: own.hidden ? 'hidden' : 'window' };
+}
+
+/** The page can't look at the disk, so a folder's path ends in a separator. */
+function markedIfFolder(place: string): string {
+  return fs.statSync(place).isDirectory() ? path.join(place, path.sep) : place;
 }
 
 /** Linux's file managers send `file:` addresses. */

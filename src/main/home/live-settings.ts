@@ -27,6 +27,14 @@ export class LiveSettings {
     this.atStart = this.current;
   }
 
+  /** Changes a stored value and a flag's alike, without storing the flag's. */
+  rewrite<Key extends SettingKey>(key: Key, change: (value: Settings[Key]) => Settings[Key]): void {
+    const stored = readSettings(this.home)[key];
+    if (change(stored) !== stored) storeSetting(this.home, key, change(stored));
+    if (key in this.flags) this.flags = { ...this.flags, [key]: change(this.current[key]) };
+    this.current = { ...readSettings(this.home), ...this.flags };
+  }
+
   /** Stores a value. It is newer than any flag, so it overrides that too. */
   set(key: SettingKey, value: unknown): void {
     storeSetting(this.home, key, value);

@@ -179,6 +179,13 @@ export class Placer {
         ? { start: 1, end: 2, context: Math.min(context, CHECKED_TOKENS), slots: 1 }
         : undefined,
     };
-    return planRoute(model, wishes, here, peers);
+    try {
+      return planRoute(model, wishes, here, peers);
+    } catch (error) {
+      if (!(error instanceof StagecoachError) || !model.isPrivate) throw error;
+      if (!this.parts.store.has(model.name)) throw error;
+      const remedy = `${error.remedy} It is private, so no other PC may run a part of it: "stagecoach share ${model.name}", or Shared on its page, allows that.`;
+      throw new StagecoachError(error.code, error.message, remedy, error.param);
+    }
   }
 }

@@ -143,10 +143,14 @@ export class Routes {
   }
 
   /** Resolves when the route's memory is back. Requests that still run on it then fail. */
-  async unload(name: string, when: 'now' | 'if_idle' | 'drained' = 'now'): Promise<void> {
+  async unload(
+    name: string,
+    when: 'now' | 'if_idle' | 'drained' = 'now',
+    reason?: StagecoachError,
+  ): Promise<void> {
     const entry = this.entries.get(name);
     if (entry && (when !== 'if_idle' || entry.users.size === 0))
-      await this.drop(entry, when === 'drained');
+      await this.drop(entry, when === 'drained', reason);
   }
 
   async unloadAll(when: 'now' | 'if_idle'): Promise<void> {
@@ -281,9 +285,12 @@ export class Routes {
     );
   }
 
-  private async drop(entry: Entry, drains = false): Promise<void> {
+  private async drop(
+    entry: Entry,
+    drains = false,
+    reason = new StagecoachError('stage_closed', 'The model was unloaded.', 'Try again.'),
+  ): Promise<void> {
     if (!entry.dropped.aborted) {
-      const reason = new StagecoachError('stage_closed', 'The model was unloaded.', 'Try again.');
       entry.dropping.abort(reason);
       this.entries.delete(entry.model.name);
       const close = async (): Promise<void> => {
