@@ -81,7 +81,7 @@ const blunder: Request['send'] = async (subject, dice, signal) => {
     [{ model: SAMPLE }, 'wrong_model_kind'],
     [{ prompt: 'long'.repeat(300) }, 'context_exceeded'],
     [{ lora_path: 'none' }, 'unsupported_field'],
-    [{ json_schema: { type: 'integer', multipleOf: 3 } }, 'constraint_invalid'],
+    [{ json_schema: { type: 'text' } }, 'constraint_invalid'],
   ] as const);
   try {
     await generate(subject, { ...manner(dice), prompt: 'A', ...fields }, signal);
