@@ -6,7 +6,7 @@ import { Home } from '../src/main/home/home.ts';
 import { Speeds } from '../src/main/machine/speeds.ts';
 import { AdvertBook } from '../src/main/network/adverts/advert-book.ts';
 import type { Advert } from '../src/main/network/adverts/advert.ts';
-import { Firewall } from '../src/main/network/links/firewall.ts';
+import { isFitToDial } from '../src/main/network/links/interfaces.ts';
 import { MAX_LINKS, surplusLinks } from '../src/main/network/links/topology.ts';
 import { SlotTurns } from '../src/main/network/loans/slot-turns.ts';
 import { Standing } from '../src/main/network/members/standing.ts';
@@ -119,7 +119,7 @@ test('a double link, an unwanted one and any too many are closed, but none that 
 
 test('a ban doubles with each fault, and is forgotten after an hour without one', () => {
   let nowMs = 1e12;
-  const standing = new Standing(() => nowMs);
+  const standing = new Standing(new Home(newFolder()), () => nowMs);
   const banMs = (waitMs: number) => {
     nowMs += waitMs;
     standing.blame('peer', 'It crashed.');
@@ -127,6 +127,43 @@ test('a ban doubles with each fault, and is forgotten after an hour without one'
     return standing.banOf('peer')!.untilMs - nowMs;
   };
   expect([0, 60_000, 60_000, 4_000_000].map(banMs)).toEqual([5_000, 10_000, 20_000, 5_000]);
+});
+
+test('a drop outlasts a restart and doubles after one, and so does a pardon', () => {
+  const HOUR_MS = 3_600_000;
+  let nowMs = 1e12;
+  const home = new Home(newFolder());
+  const restarted = () => new Standing(home, () => nowMs);
+  restarted().drop('peer', 'It was wrong.');
+  expect(restarted().banOf('peer')).toEqual({
+    untilMs: nowMs + HOUR_MS,
+    reason: 'It was wrong.',
+    isDrop: true,
+  });
+  nowMs += HOUR_MS;
+  expect(restarted().banOf('peer')).toBeUndefined();
+  restarted().drop('peer', 'It was wrong again.');
+  expect(restarted().banOf('peer')!.untilMs).toBe(nowMs + 2 * HOUR_MS);
+  restarted().pardon('peer');
+  expect(restarted().banOf('peer')).toBeUndefined();
+});
+
+test.each([
+  ['192.168.1.9:7879', [], true],
+  ['[2001:db8::1]:7879', [], true],
+  ['printer.example:7879', [], false],
+  ['2130706433:7879', [], false],
+  ['127.0.0.1:5432', ['0.0.0.0', '192.168.1.2'], false],
+  ['[::1]:5432', [], false],
+  ['[::ffff:7f00:1]:5432', [], false],
+  ['0.0.0.0:5432', ['0.0.0.0'], false],
+  ['224.0.0.251:5353', [], false],
+  ['127.0.0.1:7879', ['localhost'], true],
+  ['169.254.3.4:7879', ['192.168.1.2'], false],
+  ['169.254.3.4:7879', ['169.254.8.8'], true],
+  ['169.254.169.1:80', ['169.254.8.8'], false],
+])('%s from an advert, at a PC that knows %j, is fit to dial: %s', (address, familiar, isFit) => {
+  expect(isFitToDial(address, familiar)).toBe(isFit);
 });
 
 test('a slot goes to the requester that has waited longest, unless that one has stopped asking', () => {
@@ -149,23 +186,4 @@ test('speeds follow recent runs, leave out tiny ones, and outlast a restart', ()
   for (let run = 0; run < 600; run++) speeds.note('decode cpu', 1e9, 1, 0.1);
   speeds.save();
   expect(new Speeds(home).of('decode cpu')! / 1e10).toBeCloseTo(1, 2);
-});
-
-test("Windows Firewall is changed by one elevated script, in which the program's path stays text", async () => {
-  const elevated: string[] = [];
-  let consents = false;
-  const firewall = new Firewall(async (script) => {
-    const code = /-Verb RunAs.*'([\w+/=]+)'$/.exec(script)?.[1];
-    if (!code) return elevated.length > 0 ? 'open\r\n' : 'blocked\r\n';
-    if (!consents) throw new Error('The operation was canceled by the user');
-    return String(elevated.push(Buffer.from(code, 'base64').toString('utf16le')));
-  }, "C:\\Users\\O'Neil’s $(PC)\\Stagecoach.exe");
-  await expect(firewall.open()).rejects.toThrow(/consent was not given/);
-  expect(firewall.state).toBe('blocked');
-  consents = true;
-  await firewall.open();
-  expect(firewall.state).toBe('open');
-  expect(elevated).toEqual([
-    expect.stringContaining("-Program 'C:\\Users\\O''Neil’’s $(PC)\\Stagecoach.exe'"),
-  ]);
 });

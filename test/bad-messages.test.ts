@@ -8,7 +8,8 @@ import type { Connection } from '../src/main/network/links/connection.ts';
 import { figuresSchema } from '../src/main/network/loans/figures.ts';
 import { Inbox } from '../src/main/network/loans/inbox.ts';
 import { signValue } from '../src/main/network/members/signing.ts';
-import { ADVERT, FETCH, GOSSIP, LEASE, RENEW } from '../src/main/network/methods.ts';
+import { MOST_REQUESTS_PER_SECOND } from '../src/main/network/links/connection.ts';
+import { ADVERT, END_LEASE, FETCH, GOSSIP, LEASE, RENEW } from '../src/main/network/methods.ts';
 import type { StagecoachError } from '../src/shared/errors.ts';
 import { pack, unpack } from '../src/shared/packing.ts';
 import { FrameDecoder } from '../src/shared/protocol/frame-decoder.ts';
@@ -179,7 +180,7 @@ describe('a host', async () => {
         async (bytes) => {
           const stranger = await connect();
           writeRaw(stranger, bytes);
-          await expect(stranger.request(ADVERT, {})).rejects.toThrow(/does not serve|was lost/);
+          await expect(stranger.request(ADVERT, {})).rejects.toThrow(/could not use|was lost/);
           stranger.close();
         },
       ),
@@ -275,7 +276,9 @@ describe('a host', async () => {
       return { data: new Uint8Array(), total_bytes: 9 * MIB };
     });
     const ask = (lease: string) =>
-      expect(control.request(LEASE, { lease, model, name: '', part })).rejects.toThrow(/the limit/);
+      expect(control.request(LEASE, { lease, model, name: '', part })).rejects.toMatchObject({
+        code: 'peer_failed',
+      });
     await Promise.all([...'abcdefgh'].map(ask));
     expect(fetches.most).toBe(1);
   });
@@ -314,13 +317,27 @@ describe('a host', async () => {
     const member = newMember();
     const { control } = await member.link();
     const gossip = (digest?: Buffer) => control.request(GOSSIP, { epoch: 0, adverts: [], digest });
-    await expect(gossip(Buffer.alloc(65537))).rejects.toThrow(/at most 65536 bytes/);
-    await expect(Promise.all(Array.from({ length: 200 }, () => gossip()))).rejects.toThrow(
-      /more than 50 times in a second/,
-    );
+    await expect(gossip(Buffer.alloc(65537))).rejects.toMatchObject({ code: 'peer_failed' });
+    await expect(Promise.all(Array.from({ length: 200 }, () => gossip()))).rejects.toMatchObject({
+      code: 'too_many_requests',
+    });
+    await expect(
+      Promise.all(Array.from({ length: 250 }, () => control.request(ADVERT, {}))),
+    ).rejects.toMatchObject({ code: 'too_many_requests' });
     for (let count = 2; count < 32; count++) await member.greet('control');
     await expect(member.greet('control')).rejects.toThrow(/32 connections/);
     expect(await (await newMember().link()).control.request(ADVERT, {})).toHaveProperty('state');
+  });
+
+  test('makes any other request wait when too many come, and refuses none', async () => {
+    const { control } = await newMember().link();
+    const count = 2 * MOST_REQUESTS_PER_SECOND;
+    const startMs = performance.now();
+    for (let sent = 0; sent < count; sent += 200)
+      await Promise.all(
+        Array.from({ length: 200 }, () => control.request(END_LEASE, { lease: 'none' })),
+      );
+    expect(performance.now() - startMs).toBeGreaterThan(950);
   });
 
   test('refuses the streams of unknown leases one by one, and limits the rate of leases', async () => {

@@ -8,7 +8,14 @@ import { Connection } from '../src/main/network/links/connection.ts';
 import { listenOnTcp, tcpWay } from '../src/main/network/links/tcp.ts';
 import { decodeInvite, encodeInvite } from '../src/main/network/members/invite.ts';
 import { Membership } from '../src/main/network/members/membership.ts';
-import { ADVERT, FETCH, GOSSIP, HELLO, MEMBERS } from '../src/main/network/methods.ts';
+import {
+  ADVERT,
+  FETCH,
+  GOSSIP,
+  HELLO,
+  LINK_VERSION,
+  MEMBERS,
+} from '../src/main/network/methods.ts';
 import { failure, json } from './support/cli.ts';
 import { newFolder } from './support/folders.ts';
 import { openHost, openLender, type TestHost } from './support/host.ts';
@@ -115,7 +122,9 @@ test('a stranger is told nothing, and a crowd of them keeps no member out', asyn
   const way = tcpWay(addressOf(a), SecretStream.keyPair(Buffer.alloc(32, 9)));
   const stranger = new Connection(await way.open(NEVER));
   for (const method of [ADVERT, MEMBERS, GOSSIP, FETCH])
-    await expect(stranger.request(method, {} as never)).rejects.toThrow(/does not serve/);
+    await expect(stranger.request(method, {} as never)).rejects.toMatchObject({
+      code: 'peer_failed',
+    });
   const hello = { version: 2, link: 'l', purpose: 'control', proof: new Uint8Array(32) } as const;
   await expect(stranger.request(HELLO, hello)).rejects.toMatchObject({ code: 'invite_refused' });
   await expect(
@@ -147,11 +156,11 @@ test('a member that speaks another link version is told so, and tells its owner'
   const later = new Connection(await tcpWay(addressOf(a), keyPair).open(NEVER));
   const proof = membership.proof(later.stream.handshakeHash, 'dialler');
   const refusal = await later
-    .request(HELLO, { version: 3, link: 'l', purpose: 'control', proof })
+    .request(HELLO, { version: 99, link: 'l', purpose: 'control', proof })
     .catch((error) => error);
   expect(refusal).toMatchObject({
     code: 'version_mismatch',
-    message: expect.stringMatching(/version 3.*2/),
+    message: expect.stringMatching(new RegExp(`version 99.*${LINK_VERSION}`)),
   });
   later.close();
 

@@ -113,17 +113,6 @@ describe("a member's model", () => {
     expect(storedAt(b)).toEqual(before);
     await expect(answer(a)).rejects.toThrow(/its limit is 1.0 KiB/);
   });
-
-  test('follows its name when the sharer replaces it', async () => {
-    const sharer = await openHost();
-    const user = await openLender(sharer);
-    for (const source of [folderWith({ 'm.onnx': dense() }), SAMPLE]) {
-      const { id } = await sharer.call('add', { source, name: 'm', private: false });
-      await eventually(() => user.host.network.status()!.models).toMatchObject([{ id }]);
-      await user.call('load', { model: 'm' });
-      expect(await user.call('models', {})).toMatchObject([{ id }]);
-    }
-  });
 });
 
 describe('blocks', () => {

@@ -43,6 +43,8 @@ export interface SharedModel {
   readonly hosts: readonly string[];
   /** Whether this host would run it for others. */
   readonly approved: boolean;
+  /** Set if its name means another model on this host: one that was added here, or a peer's. */
+  readonly name_taken_by: 'own' | 'borrowed' | null;
 }
 
 export interface NetworkStatus {
@@ -52,8 +54,11 @@ export interface NetworkStatus {
   readonly address: string | null;
   /** Whether it relays for members that can't reach each other. */
   readonly is_relay: boolean;
-  /** What Windows Firewall does with links to this host; null if that is unknown. */
-  readonly firewall: 'open' | 'blocked' | null;
+  /**
+   * What Windows Firewall does with links to this host; null if that is unknown. It is `too_wide`
+   * while a rule of Stagecoach's opens every port.
+   */
+  readonly firewall: 'open' | 'blocked' | 'too_wide' | null;
   /** Why a host that this one dials gives no link. */
   readonly problems: readonly (ErrorBody & { address: string })[];
   readonly models: readonly SharedModel[];

@@ -12,6 +12,7 @@ import { newFolder } from '../support/folders.ts';
 
 const TIMEOUT_MS = 120_000;
 const PROGRAM = "C:\\Users\\Zoë O'Neil’s $(PC)\\Stagecoach.exe";
+const PORTS = { tcp: 7879, udp: 7879 };
 
 afterEach(() => void vi.unstubAllEnvs());
 
@@ -41,13 +42,17 @@ async function powerShellWith(context: TestContext, prelude = '') {
 
 async function firewallWith(context: TestContext, prelude: string) {
   const program = await powerShellWith(context, prelude);
-  return new Firewall((script) => runPowerShell(script, TIMEOUT_MS, program), PROGRAM);
+  return new Firewall(
+    (script) => runPowerShell(script, TIMEOUT_MS, program),
+    `${PROGRAM} [home]`,
+    PROGRAM,
+  );
 }
 
 /** The firewall of a PC on a public network (profile 4), in a file that elevated scripts change. */
 function policy(rules: object[], { isOn = true, blocksAll = false } = {}) {
   const file = path.join(newFolder(), 'rules.json');
-  const usual = { Enabled: true, Direction: 1, Action: 1, Profiles: 7 };
+  const usual = { Enabled: true, Direction: 1, Action: 1, Profiles: 7, Protocol: 256 };
   const ours = { ...usual, ApplicationName: PROGRAM.toLowerCase() };
   fs.writeFileSync(file, JSON.stringify(rules.map((rule) => ({ ...ours, ...rule }))));
   return `
@@ -62,16 +67,22 @@ function policy(rules: object[], { isOn = true, blocksAll = false } = {}) {
     function Start-Process($FilePath, $Verb, [switch]$Wait, $WindowStyle, $ArgumentList) {
       Invoke-Expression ([Text.Encoding]::Unicode.GetString([Convert]::FromBase64String($ArgumentList[-1])))
     }
-    function Get-NetFirewallApplicationFilter {
-      @(Read-Rules) | ForEach-Object { @{ Program = $_.ApplicationName; Direction = 'Inbound'; Action = @('Block', 'Allow')[$_.Action] } }
+    function Get-NetFirewallRule {
+      @(Read-Rules) | ForEach-Object { [pscustomobject]@{
+        DisplayName = $_.Name; Description = $_.Description; Rule = $_
+        Direction = @('', 'Inbound', 'Outbound')[$_.Direction]; Action = @('Block', 'Allow')[$_.Action] } }
     }
-    filter Get-NetFirewallRule { $_ }
+    filter Get-NetFirewallApplicationFilter { @{ Program = $_.Rule.ApplicationName } }
+    filter Get-NetFirewallPortFilter { @{ Protocol = @{ 6 = 'TCP'; 17 = 'UDP'; 256 = 'Any' }[[int]$_.Rule.Protocol] } }
     filter Remove-NetFirewallRule {
-      $program, $action = $_.Program, [int]($_.Action -eq 'Allow')
-      Write-Rules @(Read-Rules | Where-Object { $_.ApplicationName -ne $program -or $_.Action -ne $action })
+      $gone = ConvertTo-Json $_.Rule
+      Write-Rules @(Read-Rules | Where-Object { (ConvertTo-Json $_) -ne $gone })
     }
-    function New-NetFirewallRule($DisplayName, $Direction, $Action, $Profile, $Program) {
-      Write-Rules (@(Read-Rules) + @{ Enabled = $true; Direction = 1; Action = 1; Profiles = 7; ApplicationName = $Program })
+    function New-NetFirewallRule($DisplayName, $Description, $Direction, $Action, $Profile, $Program, $Protocol, $LocalPort, $RemoteAddress) {
+      Write-Rules (@(Read-Rules) + [ordered]@{
+        Name = $DisplayName; Description = $Description; Enabled = $true; Direction = 1; Action = 1
+        Profiles = [int]($Profile | ForEach-Object { @{ Domain = 1; Private = 2; Public = 4 }[$_] } | Measure-Object -Sum).Sum
+        ApplicationName = $Program; Protocol = @{ TCP = 6; UDP = 17 }[$Protocol]; LocalPorts = "$LocalPort"; From = $RemoteAddress })
     }`;
 }
 
@@ -81,28 +92,44 @@ test.for([
   ["another program's rule", 'blocked', [{ ApplicationName: 'C:\\other.exe' }], {}],
   ['a rule that blocks beside one that allows', 'blocked', [{}, { Action: 0 }], {}],
   ['all incoming connections blocked', 'blocked', [{}], { blocksAll: true }],
+  ['a rule of ours for every port', 'too_wide', [{ Name: 'Stagecoach' }], {}],
   ['the firewall off', 'open', [], { isOn: false }],
 ] as const)('with %s, links are %s', async ([, state, rules, options], context) => {
   const firewall = await firewallWith(context, policy([...rules], options));
-  await firewall.look();
+  await firewall.look(PORTS);
   expect(firewall.state).toBe(state);
 });
 
 test('a firewall that cannot be read is unknown, not open', async (context) => {
   const firewall = await firewallWith(context, "function New-Object { Write-Error 'Denied' }");
-  await firewall.look();
+  await firewall.look(PORTS);
   expect(firewall.state).toBeNull();
 });
 
-test('opening the firewall replaces the rule that blocks, and no other', async (context) => {
-  const prelude = policy([{ Action: 0 }, { Profiles: 2 }]);
+test("opening the firewall replaces wide and blocking rules and this host's own, and no other", async (context) => {
+  const others = [
+    { Name: 'Node.js', Profiles: 2 },
+    {
+      Name: 'another host',
+      Description: 'For the Stagecoach host in D:',
+      Protocol: 6,
+      LocalPorts: '9',
+    },
+    { Name: 'another program', Action: 0, ApplicationName: 'C:\\other.exe' },
+  ];
+  const wide = { Name: 'Stagecoach', ApplicationName: 'C:\\node.exe' };
+  const prelude = policy([{ Action: 0 }, wide, ...others]);
   const firewall = await firewallWith(context, prelude);
-  await firewall.open();
-  expect(firewall.state).toBe('open');
+  await firewall.open(PORTS);
+  const moved = { tcp: 9000, udp: 9001 };
+  expect(await firewall.look(moved)).toBe('blocked');
+  await firewall.open(moved);
   const rules = JSON.parse(fs.readFileSync(/Get-Content '(.*?)'/.exec(prelude)![1], 'utf8'));
   expect(rules).toMatchObject([
-    { Action: 1, Profiles: 2 },
-    { Action: 1, Profiles: 7 },
+    ...others,
+    { ApplicationName: PROGRAM, Protocol: 6, LocalPorts: '9000' },
+    { ApplicationName: PROGRAM, Protocol: 17, LocalPorts: '9001' },
+    { ApplicationName: PROGRAM, Protocol: 17, LocalPorts: '5353', From: 'LocalSubnet' },
   ]);
 });
 

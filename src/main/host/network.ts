@@ -12,8 +12,8 @@ export const NETWORK_HANDLERS: Pick<Handlers, NetworkCommand> = {
     peers_online: await host.network.join(invite, signal),
   }),
   network_leave: leave,
-  network_remove({ host }, { peer }) {
-    const { id, name } = host.network.remove(peer);
+  async network_remove({ host }, { peer }) {
+    const { id, name } = await host.network.remove(peer);
     return { removed: { id, name }, invite: host.network.invite() };
   },
   network_pardon({ host: { network } }, { peer }) {
@@ -22,9 +22,10 @@ export const NETWORK_HANDLERS: Pick<Handlers, NetworkCommand> = {
     return { pardoned: { id, name } };
   },
   network_models: sharedModels,
+  ...{ network_take: take },
   network_approve: approve,
   async network_firewall({ host }) {
-    await host.network.firewall.open();
+    await host.network.openFirewall();
     return { firewall: 'open' };
   },
 };
@@ -45,6 +46,21 @@ async function sharedModels({ host: { network } }: Call): Promise<Result<'networ
   await network.contacted();
   await network.survey();
   return network.status()?.models ?? [];
+}
+
+async function take(
+  { host, signal }: Call,
+  { model, id: wantedId }: { model: string; id?: string },
+): Promise<{ name: string; id: string }> {
+  const { store, library, routes } = host;
+  const oldId = store.has(model) ? store.entry(model).id : undefined;
+  const { name, id } = await library.take(model, wantedId, signal);
+  if (id !== oldId) {
+    await routes.unload(name, 'drained');
+    await host.sweep();
+    void host.loadKeptModels();
+  }
+  return { name, id };
 }
 
 /** By the model's id, so that nobody can put another model under an approved name. */

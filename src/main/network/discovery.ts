@@ -8,7 +8,7 @@ import { tagOf, type Invite } from './members/invite.ts';
 const SLEEP_MS = 10_000;
 const INTERFACES_INTERVAL_MS = 3_000;
 
-type Joints = Pick<InternetParts, 'keyPair' | 'port' | 'accept' | 'isMember' | 'relays'>;
+type Joints = Pick<InternetParts, 'keyPair' | 'port' | 'accept' | 'isMember' | 'upload' | 'relays'>;
 
 /** The means of finding members that the settings, or else the invite, allow. */
 export class Discovery {

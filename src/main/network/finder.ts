@@ -1,8 +1,9 @@
 import type { KeyPair } from '@hyperswarm/secret-stream';
 import type { NetworkStatus } from '../../shared/network.ts';
-import type { Settings } from '../../shared/settings.ts';
+import { parseAddress, type Settings } from '../../shared/settings.ts';
 import { ADVERT_LIMITS, shortId, type Advert } from './adverts/advert.ts';
 import type { Dialler, Target } from './links/dialler.ts';
+import { isFitToDial, lanAddresses } from './links/interfaces.ts';
 import type { Internet } from './links/internet.ts';
 import type { Lan } from './links/lan.ts';
 import { tcpWay } from './links/tcp.ts';
@@ -81,7 +82,7 @@ export class Finder {
     const ways: Target['ways'] = () => {
       // A typed address may be the only one that works, as with a forwarded port.
       const typed = settings().peer.filter((address) => dialler.historyOf(address)?.peerId === id);
-      const addresses = new Set([...typed, ...(membership.member(id)?.addresses ?? [])]);
+      const addresses = new Set([...typed, ...this.advertised(id)]);
       const overDht = discovery().internet?.way(id, label);
       return [
         ...[...addresses].map((address) => tcpWay(address, keyPair)),
@@ -107,6 +108,16 @@ export class Finder {
         if (!problem || (problem.code === 'own_address' && !isTyped)) return [];
         return { address: label, ...problem.toBody() };
       });
+  }
+
+  private advertised(id: string): string[] {
+    const { membership, settings } = this.parts;
+    const { peer_host: own, peer: typed } = settings();
+    const given = [...typed, ...membership.invite.addresses].map(
+      (one) => parseAddress(one)?.host ?? '',
+    );
+    const familiar = [own, ...lanAddresses(own), ...given];
+    return membership.member(id)?.addresses.filter((one) => isFitToDial(one, familiar)) ?? [];
   }
 
   private problemOf(key: string): NonNullable<ReturnType<Dialler['historyOf']>>['problem'] {

@@ -3,7 +3,7 @@ import { ignore, settlesWithin } from '../../shared/waiting.ts';
 import type { AdvertBook } from './adverts/advert-book.ts';
 import type { Advert } from './adverts/advert.ts';
 import type { Link } from './links/links.ts';
-import type { Membership } from './members/membership.ts';
+import type { Epoch, Membership } from './members/membership.ts';
 import type { Signed } from './members/signing.ts';
 import { ADVERT, BYE, GOSSIP, MEMBERS } from './methods.ts';
 import type { Peers } from './peers.ts';
@@ -57,9 +57,9 @@ export class Gossip {
   async exchangeMembers(link: Link): Promise<void> {
     const { membership } = this.parts;
     const request = { ...this.epochFor(link), digest: membership.digest };
-    const { epoch, roster, members } = await link.control.request(MEMBERS, request);
+    const { roster, members, ...epoch } = await link.control.request(MEMBERS, request);
     membership.adopt(roster);
-    if (epoch === membership.invite.epoch && membership.member(link.peerId))
+    if (membership.isCurrent(epoch) && membership.member(link.peerId))
       membership.enrol(members.map((member) => ({ ...member, addresses: [] })));
   }
 
@@ -76,7 +76,7 @@ export class Gossip {
     const { book, peers, membership, advert } = this.parts;
     const packet = book.publish(advert());
     if (!packet) return Promise.resolve();
-    const news = { epoch: membership.invite.epoch, adverts: [packet] };
+    const news = { ...membership.epoch, adverts: [packet] };
     return Promise.allSettled([...peers.links].map(({ control }) => control.request(GOSSIP, news)));
   }
 
@@ -98,8 +98,8 @@ export class Gossip {
     link.control.handle(BYE, () => (peers.forget(link), {}));
     link.control.handle(GOSSIP, ({ digest, ...news }) => {
       this.hearAdverts(news);
-      const { epoch } = membership.invite;
-      return { epoch, adverts: digest && epoch === news.epoch ? book.newerThan(digest) : [] };
+      const adverts = digest && membership.isCurrent(news) ? book.newerThan(digest) : [];
+      return { ...membership.epoch, adverts };
     });
   }
 
@@ -127,12 +127,12 @@ export class Gossip {
     if (this.pulling.has(link)) return;
     this.pulling.add(link);
     try {
-      const request = { epoch: membership.invite.epoch, adverts: [], digest: book.digest() };
+      const request = { ...membership.epoch, adverts: [], digest: book.digest() };
       const startMs = performance.now();
       const reply = await link.control.request(GOSSIP, request);
       peers.notePing(link.peerId, performance.now() - startMs);
       this.hearAdverts(reply);
-      if (reply.epoch !== membership.invite.epoch) await this.exchangeMembers(link);
+      if (!membership.isCurrent(reply)) await this.exchangeMembers(link);
     } catch {
       // The link's own watch ends it if the peer has gone.
     } finally {
@@ -141,9 +141,9 @@ export class Gossip {
   }
 
   /** A member of an earlier epoch may still vouch for one that has been removed. */
-  private hearAdverts({ epoch, adverts }: z.infer<typeof GOSSIP.reply>): void {
+  private hearAdverts({ adverts, ...epoch }: z.infer<typeof GOSSIP.reply>): void {
     const { book, peers, membership } = this.parts;
-    const news = epoch === membership.invite.epoch ? book.accept(adverts) : [];
+    const news = membership.isCurrent(epoch) ? book.accept(adverts) : [];
     if (news.length === 0) return;
     const members = news.map(({ id, advert: { name, addresses } }) => ({ id, name, addresses }));
     membership.enrol(members);
@@ -151,11 +151,11 @@ export class Gossip {
     for (const { id, advert } of news) peers.hear(id, advert);
   }
 
-  private epochFor({ peerId }: Link): { epoch: number; roster: Signed | undefined } {
+  private epochFor({ peerId }: Link): Epoch & { roster: Signed | undefined } {
     const { membership } = this.parts;
     // The roster has the new secret, and this very exchange may have shown that the peer is out.
     return {
-      epoch: membership.invite.epoch,
+      ...membership.epoch,
       roster: membership.member(peerId) && membership.roster,
     };
   }

@@ -9,14 +9,23 @@ declare module '@hyperswarm/secret-stream' {
     secretKey: Buffer;
   }
 
+  type PacketListener = (packet: Buffer, from: { port: number; host: string }) => void;
+
+  /** A socket of UDX, the transport under the DHT's streams. */
+  export interface UdpSocket {
+    on(event: 'message', listener: PacketListener): void;
+    off(event: 'message', listener: PacketListener): void;
+    trySend(packet: Buffer, port: number, host: string): void;
+  }
+
   export default class SecretStream extends EventEmitter {
     static keyPair(seed: Buffer): KeyPair;
     constructor(isInitiator: boolean, rawStream: Duplex, options: { keyPair: KeyPair });
     readonly isInitiator: boolean;
     readonly connected: boolean;
     readonly destroyed: boolean;
-    /** Over the DHT it is set once the stream has opened, and has the two fields. */
-    readonly rawStream: Duplex & { remoteHost?: string; remotePort?: number };
+    /** Over the DHT it is set once the stream has opened, and has the three fields. */
+    readonly rawStream: Duplex & { remoteHost?: string; remotePort?: number; socket?: UdpSocket };
     /** Resolves with whether the handshake succeeded. The two fields below are set then. */
     readonly opened: Promise<boolean>;
     readonly remotePublicKey: Buffer;
@@ -87,6 +96,10 @@ declare module 'hyperdht' {
     readonly firewalled: boolean;
     readonly nodes: { length: number };
     fullyBootstrapped(): Promise<void>;
+    /** Resolves when it has its sockets. */
+    bind(): Promise<void>;
+    /** Where it accepts connections. Null until it has bound its sockets. */
+    localAddress(): { port: number } | null;
     /** Private, so a later version may lack it. */
     _updateNetworkState?(onlyFirewall: boolean): Promise<boolean>;
     connect(
@@ -111,10 +124,15 @@ declare module 'hyperdht' {
 
 declare module 'blind-relay' {
   import type { EventEmitter } from 'node:events';
-  import type SecretStream from '@hyperswarm/secret-stream';
+  import type { default as SecretStream, UdpSocket } from '@hyperswarm/secret-stream';
+
+  export interface StreamOptions {
+    /** Hears from where the stream's first packet came, and calls its `connect`. */
+    readonly firewall: (socket: UdpSocket, port: number, host: string) => unknown;
+  }
 
   const blindRelay: {
-    Server: new (options: { createStream: (options: object) => unknown }) => {
+    Server: new (options: { createStream: (options: StreamOptions) => unknown }) => {
       accept(stream: SecretStream, options: { id: Buffer }): EventEmitter;
     };
   };

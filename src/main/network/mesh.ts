@@ -58,8 +58,11 @@ export class Mesh {
   private readonly dialler: Dialler;
   private readonly finder: Finder;
   private readonly holdings: Holdings;
+  private readonly upload: UploadLimit;
   private readonly changes = new SerialQueue();
   private server: net.Server | undefined;
+  /** The same as `address`, but with a number for a host that the settings give by name. */
+  private bound: Address | undefined;
   private timer: NodeJS.Timeout | undefined;
   private state: Advert['state'] = 'joining';
   private isMetered = false;
@@ -109,7 +112,9 @@ export class Mesh {
     this.dialler = dialler;
     this.peers = peers;
     this.holdings = new Holdings(store);
+    this.upload = upload;
     membership.onEpoch = () => this.followEpoch();
+    membership.onRival = (rival) => membership.reconcile(rival, keyPair);
   }
 
   get hasTwin(): boolean {
@@ -121,8 +126,9 @@ export class Mesh {
     this.server = await listenOnTcp(settings, this.parts.keyPair, (stream) =>
       this.links.accept(stream),
     );
-    const { port } = this.server.address() as net.AddressInfo;
+    const { address: host, port } = this.server.address() as net.AddressInfo;
     this.address = { host: settings.peer_host, port };
+    this.bound = { host, port };
   }
 
   /** Looks for members by the means that the settings and the invite give now. */
@@ -140,6 +146,13 @@ export class Mesh {
       ...own.flatMap((problem) => (problem ? { address: 'this PC', ...problem.toBody() } : [])),
       ...this.finder.problems().filter(({ code }) => code !== 'duplicate_identity'),
     ];
+  }
+
+  /** Resolves when the members that have a link know this host's roster, or have failed to answer. */
+  async spreadRoster(): Promise<void> {
+    await Promise.allSettled(
+      [...this.peers.links].map((link) => this.gossip.exchangeMembers(link)),
+    );
   }
 
   /** Tells the links that this host is going. */
@@ -172,6 +185,7 @@ export class Mesh {
       port: this.address?.port,
       accept: (stream) => this.links.accept(stream),
       isMember: (id) => membership.member(id) !== undefined,
+      upload: this.upload,
       relays: () => {
         const run = [...this.peers.adverts().values()].flatMap(({ relay }) => relay ?? []);
         return run.length > 0 ? run : membership.invite.relays;
@@ -205,7 +219,7 @@ export class Mesh {
   private tick(): void {
     const { peers, finder, gossip, parts } = this;
     try {
-      const mayRelay = parts.settings().relay && !this.isMetered;
+      const mayRelay = parts.settings().relay && !this.isMetered && !this.upload.isZero;
       if (this.discovery?.internet) parts.isMetered().then((is) => (this.isMetered = is), ignore);
       if (this.discovery?.tick(peers.links.size === 0, mayRelay)) this.dialler.reset();
       gossip.tick();
@@ -240,7 +254,7 @@ export class Mesh {
     const isMember = (id: string): boolean => this.membership.member(id) !== undefined;
     this.book.keepOnly(isMember);
     this.links.closeUnless(isMember);
-    for (const link of this.peers.links) this.gossip.exchangeMembers(link).catch(ignore);
+    void this.spreadRoster();
   }
 
   /** A relay's own links end at the same address as those that it passes on. */
@@ -251,7 +265,7 @@ export class Mesh {
 
   private advert(): Advert {
     const { lender, speeds, hostName } = this.parts;
-    const { state, address, peers } = this;
+    const { state, bound, peers } = this;
     const offer = lender.offer();
     return {
       ...offer,
@@ -261,7 +275,7 @@ export class Mesh {
       contributing: offer.contributing && state !== 'offline',
       models: this.holdings.list(),
       network_bytes_per_s: speeds.of('network'),
-      addresses: address ? reachableAt(address) : [],
+      addresses: bound ? reachableAt(bound) : [],
       is_relayed: [...peers.links].some((link) => this.isRelayed(link)),
       relay: this.discovery?.internet?.ownRelay ?? null,
       pings: [...peers.pings()].sort((a, b) => a[1] - b[1]).slice(0, ADVERT_LIMITS.pings),

@@ -7,13 +7,13 @@ import { advertSchema } from './adverts/advert.ts';
 import { figuresSchema } from './loans/figures.ts';
 import { parcelSchema } from './loans/parcel.ts';
 import { keySchema } from './members/invite.ts';
-import { MAX_MEMBERS } from './members/membership.ts';
+import { markSchema, MAX_MEMBERS } from './members/roster.ts';
 import { bytesSchema as bytes, signedSchema } from './members/signing.ts';
 import { peerText as text } from './peer-words.ts';
 
 // What hosts ask of each other. Unknown fields are dropped, so later versions can add some.
 
-export const LINK_VERSION = 2;
+export const LINK_VERSION = 3;
 export const FETCH_PIECE_BYTES = MIB;
 /** A lease that is not renewed for this long ends. */
 export const LEASE_LIFETIME_MS = 30_000;
@@ -27,6 +27,8 @@ export const MAX_PARCEL_BYTES = 15 * MIB;
 const NEWS_PER_SECOND = 50;
 /** A lease can start a worker, and a chain can dial a peer. A plan asks for a few of each. */
 const LEASES_PER_SECOND = 100;
+/** One is asked for before each plan. A host that is refused plans with the last one. */
+const ADVERTS_PER_SECOND = 100;
 /** Room for five times the digest of the largest network. */
 const MAX_DIGEST_BYTES = 64 * KIB;
 
@@ -35,40 +37,49 @@ const count = z.int().nonnegative();
 const pieceBytes = z.int().min(KIB).max(FETCH_PIECE_BYTES);
 const identifier = z.string().min(1).max(64);
 
+const credentialsSchema = z.object({
+  proof: bytes,
+  earlier_proof: bytes.optional(),
+  roster: signedSchema.optional(),
+});
+
 export const HELLO = {
   name: 'hello',
-  request: z.object({
+  request: credentialsSchema.extend({
     version: z.int(),
     link: identifier,
     purpose: z.enum(['control', 'bulk']),
     instance: identifier.optional(),
-    proof: bytes,
-    roster: signedSchema.optional(),
   }),
-  reply: z.object({ proof: bytes, roster: signedSchema.optional() }),
+  reply: credentialsSchema,
 };
 
-const epochSchema = z.object({ epoch: count, roster: signedSchema.optional() });
+const epochSchema = z.object({ epoch: count, mark: markSchema.optional() });
+const rosterNewsSchema = epochSchema.extend({ roster: signedSchema.optional() });
 
 /** Asks who is in the network. The list is empty if the asker's `digest` shows that it has the same. */
 export const MEMBERS = {
   name: 'members',
   mostPerSecond: NEWS_PER_SECOND,
-  request: epochSchema.extend({ digest: identifier }),
-  reply: epochSchema.extend({
+  request: rosterNewsSchema.extend({ digest: identifier }),
+  reply: rosterNewsSchema.extend({
     members: z.array(z.object({ id: keySchema, name: text })).max(MAX_MEMBERS),
   }),
 };
 
 /** The answering host's own advert, as of now. */
-export const ADVERT = { name: 'advert', request: nothing, reply: advertSchema };
+export const ADVERT = {
+  name: 'advert',
+  mostPerSecond: ADVERTS_PER_SECOND,
+  request: nothing,
+  reply: advertSchema,
+};
 
 /** Passes on adverts. With a digest, it also asks for those that the digest lacks. */
 export const GOSSIP = {
   name: 'gossip',
   mostPerSecond: NEWS_PER_SECOND,
-  request: z.object({
-    epoch: count,
+  request: epochSchema.extend({
     adverts: packetsSchema,
     digest: bytes
       .refine(
@@ -77,7 +88,7 @@ export const GOSSIP = {
       )
       .optional(),
   }),
-  reply: z.object({ epoch: count, adverts: packetsSchema }),
+  reply: epochSchema.extend({ adverts: packetsSchema }),
 };
 
 /** The link is about to close because it isn't needed, and not because the host goes. */
@@ -113,6 +124,7 @@ export const RENEW = {
 /** Names the lender that may hand a lease its inputs. */
 export const CHAIN_FROM = {
   name: 'chain_from',
+  mostPerSecond: LEASES_PER_SECOND,
   request: z.object({ lease: identifier, peer: keySchema }),
   reply: nothing,
 };

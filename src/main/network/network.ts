@@ -5,11 +5,11 @@ import { formatAddress } from '../../shared/settings.ts';
 import { unlessAborted, ignore, settlesWithin } from '../../shared/waiting.ts';
 import type { Home } from '../home/home.ts';
 import { Discovery } from './discovery.ts';
-import { offersOf } from './library.ts';
-import { Firewall, systemPowerShell } from './links/firewall.ts';
+import { holderOfName, offersOf } from './library.ts';
+import { Firewall, systemPowerShell, type PeerPorts } from './links/firewall.ts';
 import { reachableAt } from './links/interfaces.ts';
 import { DEFAULT_PEER_PORT } from './links/tcp.ts';
-import { decodeInvite, encodeInvite, tagOf, type Invite } from './members/invite.ts';
+import { decodeInvite, encodeInvite, isSameNetwork, type Invite } from './members/invite.ts';
 import { Membership, type Member } from './members/membership.ts';
 import { Standing } from './members/standing.ts';
 import { Mesh, type MeshParts } from './mesh.ts';
@@ -17,6 +17,8 @@ import type { OnlinePeer } from './peers.ts';
 
 const MAX_INVITE_RELAYS = 2;
 const FAREWELL_MS = 1_000;
+/** A member that takes longer hears of a removal from the others. */
+const ROSTER_WAIT_MS = 3_000;
 
 /** A command that needs no peers opens no connection, and one that does only dials out. */
 export type Reach = 'none' | 'dial' | 'listen';
@@ -29,17 +31,20 @@ export function keyPairOf(home: Home): KeyPair {
 export class Network {
   /** Hears that this host has entered a network, or left it. */
   onChange: (() => Promise<void>) | undefined;
-  readonly standing = new Standing(Date.now);
-  readonly firewall = new Firewall(process.platform === 'win32' ? systemPowerShell : undefined);
+  readonly standing: Standing;
+  private readonly firewall: Firewall;
   private keyPair: KeyPair;
   private mesh: Mesh | undefined;
 
   constructor(
-    private readonly home: Home,
+    readonly home: Home,
     private readonly reach: Reach,
     private readonly parts: Omit<MeshParts, 'keyPair' | 'standing'>,
   ) {
     this.keyPair = keyPairOf(home);
+    this.standing = new Standing(home, Date.now);
+    const powerShell = process.platform === 'win32' ? systemPowerShell : undefined;
+    this.firewall = new Firewall(powerShell, home.folder);
   }
 
   get id(): string {
@@ -53,6 +58,8 @@ export class Network {
   async start(): Promise<void> {
     const membership = Membership.load(this.home, this.id);
     if (membership) await this.enter(membership);
+    // A rule that is too wide outlasts the network for which it was made.
+    else if (this.reach === 'listen') this.lookAtFirewall().catch(ignore);
   }
 
   async create(way: Partial<Pick<Invite, 'discovery' | 'bootstrap'>> = {}): Promise<string> {
@@ -81,18 +88,20 @@ export class Network {
   /** Resolves with how many peers are online. Hosts that can't be reached yet are tried later. */
   async join(text: string, signal?: AbortSignal): Promise<number> {
     const invite = decodeInvite(text);
-    const current = this.mesh?.membership;
-    if (current?.invite.founder === invite.founder && tagOf(current.invite) === tagOf(invite)) {
-      if (invite.founder !== this.id) current.renew(invite);
+    const current = this.mesh;
+    if (current && isSameNetwork(current.membership.invite, invite)) {
+      const isLater = invite.epoch > current.membership.invite.epoch;
+      current.membership.renew(invite);
       await this.redial();
-      await this.contacted();
+      await unlessAborted(current.contacted, signal);
+      // A later invite is worth trying again, at members that have heard of its epoch.
+      if (!isLater) this.throwIfRefused(current);
     } else {
       this.refuseSecondNetwork();
       const mesh = await this.enterOrUndo(Membership.join(this.home, this.id, invite));
       try {
         await unlessAborted(mesh.contacted, signal);
-        const refusal = mesh.problems().find(({ code }) => code === 'invite_refused');
-        if (refusal && this.online().length === 0) throw StagecoachError.fromBody(refusal);
+        this.throwIfRefused(mesh);
       } catch (error) {
         await this.leave();
         throw error;
@@ -111,8 +120,11 @@ export class Network {
   }
 
   /** Voids every invite too, or the member could come back under another key. */
-  remove(peer: string): Member {
-    const { membership } = this.currentMesh();
+  async remove(peer: string): Promise<Member> {
+    // Or the roster would leave out those who joined while this host was away.
+    await this.contacted();
+    const mesh = this.currentMesh();
+    const { membership } = mesh;
     if (membership.invite.founder !== this.id) {
       const founder = membership.member(membership.invite.founder)?.name ?? 'that PC';
       throw new StagecoachError(
@@ -123,6 +135,8 @@ export class Network {
     }
     const member = this.memberNamed(peer);
     membership.remove(member.id, this.keyPair);
+    // A host that runs for one command is gone right after it.
+    await settlesWithin(mesh.spreadRoster(), ROSTER_WAIT_MS);
     return member;
   }
 
@@ -142,6 +156,10 @@ export class Network {
       member ? `Several members are called "${peer}".` : `There is no member "${peer}".`,
       known.length > 0 ? `Give the id of one of: ${known.join(', ')}.` : 'No other PC has joined.',
     );
+  }
+
+  async openFirewall(): Promise<void> {
+    await this.firewall.open(await this.peerPorts());
   }
 
   /** Follows a change of the means to find members. */
@@ -173,7 +191,7 @@ export class Network {
   status(): NetworkStatus | null {
     if (!this.mesh) return null;
     const { membership, address, discovery } = this.mesh;
-    const { lender, settings } = this.parts;
+    const { store, lender, settings } = this.parts;
     const [online, approved] = [this.online(), lender.approved()];
     return {
       is_founder: membership.invite.founder === this.id,
@@ -186,6 +204,7 @@ export class Network {
         ...model,
         hosts: peers.map(({ advert }) => advert.name),
         approved: approved?.includes(model.id) ?? true,
+        name_taken_by: holderOfName(store, model),
       })),
       layer_maps: lender.layerMaps(online),
     };
@@ -208,12 +227,28 @@ export class Network {
     const mesh = new Mesh(membership, { ...this.parts, keyPair, standing });
     this.mesh = mesh;
     await this.onChange?.();
-    if (this.reach === 'listen') {
-      await mesh.listen();
-      void this.firewall.look();
-    }
+    if (this.reach === 'listen') await mesh.listen();
     await this.redial();
+    if (this.reach === 'listen') this.lookAtFirewall().catch(ignore);
     return mesh;
+  }
+
+  /** Those at which this host listens, or else would. */
+  private async peerPorts(): Promise<PeerPorts> {
+    const tcp = this.mesh?.address?.port ?? this.parts.settings().peer_port ?? DEFAULT_PEER_PORT;
+    return { tcp, udp: (await this.mesh?.discovery?.internet?.udpPort()) ?? tcp };
+  }
+
+  private async lookAtFirewall(): Promise<void> {
+    if ((await this.firewall.look(await this.peerPorts())) !== 'too_wide') return;
+    this.home.notices.add(
+      'A rule that Stagecoach once added to Windows Firewall opens every port. Replace it under Network, or with "stagecoach network firewall".',
+    );
+  }
+
+  private throwIfRefused(mesh: Mesh): void {
+    const refusal = mesh.problems().find(({ code }) => code === 'invite_refused');
+    if (refusal && this.online().length === 0) throw StagecoachError.fromBody(refusal);
   }
 
   private async enterOrUndo(membership: Membership): Promise<Mesh> {

@@ -57,13 +57,15 @@ export function Membership(properties: { status: Status; network: NetworkStatus 
         <ConfirmButton
           label="Leave"
           question="Leave this network?"
-          consequence="Lending stops, and what was fetched from peers is deleted. To come back you need an invite."
+          consequence={`Lending stops, and what was fetched from peers is deleted. ${network.is_founder ? 'No member can be removed until this PC is back. ' : ''}To come back you need an invite.`}
           onConfirm={() => leaving.start(() => call('network_leave', {}))}
         />
       }
     >
       <TaskReport state={leaving.state} />
-      {network.firewall === 'blocked' && <FirewallNotice />}
+      {network.firewall && network.firewall !== 'open' && (
+        <FirewallNotice firewall={network.firewall} />
+      )}
       <Card title="Peers">
         <PeerTable
           peers={status.peers}

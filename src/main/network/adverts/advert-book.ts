@@ -4,7 +4,7 @@ import { UP_TO_FIRST_FAULT } from '../../../shared/errors.ts';
 import { unpack } from '../../../shared/packing.ts';
 import { KIB } from '../../../shared/sizes.ts';
 import { keySchema } from '../members/invite.ts';
-import { MAX_MEMBERS } from '../members/membership.ts';
+import { MAX_MEMBERS } from '../members/roster.ts';
 import { isSignedBy, signedSchema, signValue, type Signed } from '../members/signing.ts';
 import { advertSchema, gistOf, shortId, type Advert } from './advert.ts';
 

@@ -6,13 +6,22 @@ import { FETCH_PIECE_BYTES } from '../methods.ts';
 /** The most that may leave in one burst, as time at the full rate. A changed limit holds as soon. */
 const BURST_MS = 100;
 
-/** Holds the weights that this host sends, to all peers together, to `lend_upload`. */
+/** Holds the weights that this host sends and the packets that it relays, to all peers together, to `lend_upload`. */
 export class UploadLimit {
   private readonly turns = new SerialQueue();
+  private readonly pieces = new SerialQueue();
   private creditBytes = 0;
   private creditedAtMs = performance.now();
 
   constructor(private readonly limit: () => string | null) {}
+
+  get isSet(): boolean {
+    return this.limit() !== null;
+  }
+
+  get isZero(): boolean {
+    return this.bytesPerSecond() === 0;
+  }
 
   /** How much a peer should ask for at once, so that no request waits until it times out. */
   get pieceBytes(): number {
@@ -20,8 +29,13 @@ export class UploadLimit {
     return Math.min(Math.max(burstBytes, KIB), FETCH_PIECE_BYTES);
   }
 
-  /** Resolves when so many bytes may be sent. */
+  /** Resolves when a piece of a file may be sent. */
   pass(bytes: number, signal: AbortSignal): Promise<void> {
+    return this.pieces.run(() => this.passPackets(bytes, signal));
+  }
+
+  /** The same for packets. They wait behind one piece at most, or their link would seem silent. */
+  passPackets(bytes: number, signal: AbortSignal): Promise<void> {
     return this.turns.run(async () => {
       for (;;) {
         signal.throwIfAborted();

@@ -1,14 +1,16 @@
 import { setMaxListeners } from 'node:events';
 import type { Duplex } from 'node:stream';
+import { setTimeout as sleep } from 'node:timers/promises';
 import type SecretStream from '@hyperswarm/secret-stream';
 import encodings from 'compact-encoding';
 import type { Channel } from 'protomux';
 import { z } from 'zod';
-import { asStagecoachError, parseOrThrow, StagecoachError } from '../../../shared/errors.ts';
+import { parseOrThrow, StagecoachError } from '../../../shared/errors.ts';
 import { pack, unpack } from '../../../shared/packing.ts';
 import { MIB } from '../../../shared/sizes.ts';
 import { ignore, onAbort, settlesWithin } from '../../../shared/waiting.ts';
-import { peerFailed, printable } from '../peer-words.ts';
+import { fromPeer, toPeer } from '../peer-errors.ts';
+import { peerFailed } from '../peer-words.ts';
 import { openChannelStream } from './channel-stream.ts';
 import { Mux } from './mux.ts';
 
@@ -20,6 +22,8 @@ const LISTEN_INTERVAL_MS = 500;
 const RELAXED_KEEP_ALIVE_MS = 10_000;
 const REQUEST_TIMEOUT_MS = 60_000;
 const MAX_OPEN_REQUESTS = 256;
+/** Of all methods together. More wait, since a refused piece or renewal would end honest work. */
+export const MOST_REQUESTS_PER_SECOND = 4_000;
 /** The largest advert has about half as many. */
 const MAX_VALUES = 2 ** 17;
 /** A peer that leaves more unread is dropped. */
@@ -61,6 +65,8 @@ export class Connection {
   silentMs = 0;
   /** How many stages hang on it. With one, or with an open request, silence ends it sooner. */
   watchers = 0;
+  /** Hears what a handler throws, of which the peer gets only a code and numbers. */
+  onFailure: (error: unknown) => void = ignore;
   private listening: NodeJS.Timeout | undefined;
   private readonly mux: Mux;
   private readonly channel: Channel | null;
@@ -72,6 +78,8 @@ export class Connection {
   >();
   private lastId = 0;
   private openRequests = 0;
+  /** When the requests so far would all have been served, at the highest rate. */
+  private servedAtMs = -Infinity;
 
   constructor(readonly stream: SecretStream) {
     // Each open request listens.
@@ -123,7 +131,7 @@ export class Connection {
         );
       }
       const { body: result, error } = await reply;
-      if (error) throw printable(StagecoachError.fromBody(error));
+      if (error) throw fromPeer(error);
       return parseFromPeer(method.reply, result, method.name);
     } finally {
       this.waiting.delete(id);
@@ -198,14 +206,27 @@ export class Connection {
     else void this.answer(message.id, message.method, message.body);
   }
 
+  /** How long a request must wait. A second's worth may come at once. */
+  private takeTurn(): number {
+    const nowMs = performance.now();
+    this.servedAtMs = Math.max(this.servedAtMs, nowMs - 1000) + 1000 / MOST_REQUESTS_PER_SECOND;
+    return this.servedAtMs - nowMs;
+  }
+
   private async answer(id: number, method: string, body: unknown): Promise<void> {
     this.openRequests += 1;
     try {
+      const waitMs = this.takeTurn();
+      if (waitMs > 0) await sleep(waitMs, undefined, { signal: this.ended });
       const handler = this.handlers.get(method);
       if (!handler) throw peerFailed(`A peer does not serve "${method.slice(0, 50)}".`);
       this.send({ id, body: await handler(body) });
     } catch (error) {
-      this.send({ id, error: asStagecoachError(error).toBody() });
+      const told = toPeer(error);
+      // A host of another version may lack the words for this one, which it must understand.
+      const words = told.code === 'version_mismatch' && fromPeer(told).toBody();
+      this.send({ id, error: { ...words, ...told } });
+      this.onFailure(error);
     } finally {
       this.openRequests -= 1;
     }

@@ -3,6 +3,7 @@ import type { default as SecretStream, KeyPair } from '@hyperswarm/secret-stream
 import HyperDHT from 'hyperdht';
 import { codeOf, StagecoachError } from '../../../shared/errors.ts';
 import { ignore, onAbort } from '../../../shared/waiting.ts';
+import type { UploadLimit } from '../files/upload-limit.ts';
 import type { Way } from './links.ts';
 import { Mux } from './mux.ts';
 import { RELAY_TOPIC, relayKeyPair, startRelay } from './relay.ts';
@@ -24,6 +25,7 @@ export interface InternetParts {
   readonly port: number | undefined;
   readonly accept: (stream: SecretStream) => void;
   readonly isMember: (id: string) => boolean;
+  readonly upload: UploadLimit;
   /** The keys of the relays that members run, or that the invite names. */
   readonly relays: () => readonly string[];
 }
@@ -70,6 +72,13 @@ export class Internet {
     this.listening = this.server?.listen(keyPair).catch(ignore) ?? Promise.resolve();
   }
 
+  /** The peer port, unless another program has that for UDP. Undefined while it only dials. */
+  async udpPort(): Promise<number | undefined> {
+    if (!this.server) return undefined;
+    await this.dht.bind();
+    return this.dht.localAddress()?.port;
+  }
+
   /** The key of the relay that this host runs. */
   get ownRelay(): string | null {
     return this.relay ? relayKeyPair(this.parts.keyPair).publicKey.toString('hex') : null;
@@ -84,8 +93,8 @@ export class Internet {
   tick(isAlone: boolean, mayRelay: boolean): void {
     const { dht, lookups, parts } = this;
     if (mayRelay && this.server && !dht.firewalled) {
-      this.relay ??= startRelay(dht, relayKeyPair(parts.keyPair), parts.isMember);
-      this.relay.catch(ignore);
+      this.relay ??= startRelay(dht, relayKeyPair(parts.keyPair), parts.isMember, parts.upload);
+      this.relay.then((relay) => relay.review()).catch(ignore);
     } else {
       this.stopRelay();
     }

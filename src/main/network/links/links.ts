@@ -6,6 +6,7 @@ import { KIB } from '../../../shared/sizes.ts';
 import { onAbort } from '../../../shared/waiting.ts';
 import type { Membership } from '../members/membership.ts';
 import { HELLO, LINK_VERSION } from '../methods.ts';
+import { PeerError } from '../peer-errors.ts';
 import { peerFailed } from '../peer-words.ts';
 import { Connection } from './connection.ts';
 
@@ -139,17 +140,17 @@ export class Links {
     const { peerId, stream } = connection;
     const stopListening = onAbort(signal, () => connection.close());
     try {
-      const { proof, roster } = await connection.request(HELLO, {
+      const { roster, ...proofs } = await connection.request(HELLO, {
         version: LINK_VERSION,
         link,
         purpose,
         instance: this.instance,
-        proof: membership.proof(stream.handshakeHash, 'dialler'),
+        ...membership.proofs(stream.handshakeHash, 'dialler'),
         // It may have been away when the epoch changed.
         roster: membership.member(peerId) && membership.roster,
       });
       membership.adopt(roster);
-      if (!membership.admits(peerId, stream.handshakeHash, 'listener', proof))
+      if (!membership.admits(peerId, stream.handshakeHash, 'listener', proofs))
         throw refused(`The host at ${where} is not in this network.`);
       this.admitted.add(connection);
       return connection;
@@ -164,7 +165,7 @@ export class Links {
 
   private answer(
     connection: Connection,
-    { version, link, purpose, instance, proof, roster }: z.infer<typeof HELLO.request>,
+    { version, link, purpose, instance, roster, ...proofs }: z.infer<typeof HELLO.request>,
   ): z.input<typeof HELLO.reply> {
     const { membership, ownId, onTwin } = this.parts;
     const { peerId, stream } = connection;
@@ -175,24 +176,15 @@ export class Links {
       throw twinError();
     }
     membership.adopt(roster);
-    if (!membership.admits(peerId, stream.handshakeHash, 'dialler', proof)) {
+    if (!membership.admits(peerId, stream.handshakeHash, 'dialler', proofs)) {
       throw refused(
         'The host refused this PC: its invite is for another network or out of date, or it was removed.',
       );
     }
-    if (version !== LINK_VERSION) {
-      const message = `The dialling host speaks link version ${version}, and the other one ${LINK_VERSION}.`;
-      throw new StagecoachError(
-        'version_mismatch',
-        message,
-        'Update the one with the lower number.',
-      );
-    }
+    if (version !== LINK_VERSION) throw new PeerError('link_version', version, LINK_VERSION);
     const held = [...this.admitted].filter((other) => other.peerId === peerId);
     if (held.length >= MAX_CONNECTIONS_OF_MEMBER)
-      throw peerFailed(
-        `The dialling host has ${held.length} connections here, which is the limit.`,
-      );
+      throw new PeerError('connection_limit', held.length);
     const key = `${peerId}/${link}`;
     const control = this.halves.get(key);
     if (purpose === 'control') {
@@ -208,7 +200,7 @@ export class Links {
     } else {
       throw peerFailed('A bulk connection came without its control connection.');
     }
-    return { proof: membership.proof(stream.handshakeHash, 'listener'), roster: membership.roster };
+    return { ...membership.proofs(stream.handshakeHash, 'listener'), roster: membership.roster };
   }
 
   private join(control: Connection, bulk: Connection): Link {

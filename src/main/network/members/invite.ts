@@ -31,8 +31,13 @@ function checksumOf(bytes: Uint8Array): Buffer {
   return createHash('sha256').update(bytes).digest().subarray(0, CHECKSUM_BYTES);
 }
 
-export function tagOf({ tag, secret }: Invite): string {
-  return tag ?? createHash('sha256').update(`stagecoach/tag/${secret}`).digest('hex');
+export function tagOf({ epoch, tag, secret }: Invite): string {
+  if (epoch > 0 && tag !== undefined) return tag;
+  return createHash('sha256').update(`stagecoach/tag/${secret}`).digest('hex');
+}
+
+export function isSameNetwork(one: Invite, other: Invite): boolean {
+  return one.founder === other.founder && tagOf(one) === tagOf(other);
 }
 
 export function encodeInvite(invite: Invite): string {

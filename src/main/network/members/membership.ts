@@ -3,15 +3,15 @@ import { isDeepStrictEqual } from 'node:util';
 import type { KeyPair } from '@hyperswarm/secret-stream';
 import { z } from 'zod';
 import { uniqueBy } from '../../../shared/lists.ts';
-import { JSON_LIMITS } from '../../../shared/json-limits.ts';
-import { unpack } from '../../../shared/packing.ts';
 import { addressSchema } from '../../../shared/settings.ts';
 import type { Home } from '../../home/home.ts';
-import { inviteSchema, keySchema, tagOf, type Invite } from './invite.ts';
+import { inviteSchema, isSameNetwork, keySchema, tagOf, type Invite } from './invite.ts';
+import { areRivals, historyOf, markOf, MAX_MEMBERS, readRoster, type Roster } from './roster.ts';
 import { isSignedBy, signValue, type Signed } from './signing.ts';
 
 const FILE = 'network.json';
-export const MAX_MEMBERS = 1024;
+/** The networks that this home has left after a removal, so that an old invite can't undo that. */
+const FORMER_FILE = 'former-networks.json';
 
 const memberSchema = z.object({
   id: keySchema,
@@ -24,26 +24,45 @@ export type Member = z.infer<typeof memberSchema>;
 const storedSchema = inviteSchema.extend({
   members: z.array(memberSchema),
   roster: z.object({ body: z.base64(), signature: z.base64() }).optional(),
+  /** What an invite says of a later epoch. Anyone can write an invite, so it admits nobody here. */
+  claimed: inviteSchema.pick({ epoch: true, secret: true }).optional(),
 });
 type Stored = z.infer<typeof storedSchema>;
 
-/** The founder's word on who stays after a removal. It holds the new secret, so only they get it. */
-const rosterSchema = z.object({
-  tag: keySchema,
-  epoch: z.int().positive(),
-  secret: keySchema,
-  members: z.array(keySchema).max(MAX_MEMBERS + 1),
-});
-
 export type Role = 'dialler' | 'listener';
+
+/** Show knowledge of a secret, for one connection and one side of it, without revealing it. */
+export interface Proofs {
+  readonly proof: Uint8Array;
+  /** Of the secret that the host holds, while `proof` is of one that an invite claims. */
+  readonly earlier_proof?: Uint8Array;
+}
+
+/** What two hosts compare before they take each other's word on who is a member. */
+export interface Epoch {
+  readonly epoch: number;
+  /** Of the roster's secret. The first epoch has no roster. */
+  readonly mark?: string;
+}
 
 const newSecret = (): string => randomBytes(32).toString('hex');
 const newMember = (id: string): Member => ({ id, name: id.slice(0, 8), addresses: [] });
+const formerNetworks = (home: Home): Stored[] =>
+  home.read(FORMER_FILE, z.array(storedSchema)) ?? [];
+
+function proofOf(secret: string, handshakeHash: Uint8Array, role: Role): Buffer {
+  return createHmac('sha256', Buffer.from(secret, 'hex'))
+    .update(handshakeHash)
+    .update(role)
+    .digest();
+}
 
 /** The network that this home belongs to, and the other keys that have enrolled in it. */
 export class Membership {
   /** Hears that a new epoch has begun, which may have left members out. */
   onEpoch: (() => void) | undefined;
+  /** On the founder: hears of a roster that is a rival of its own, which it must `reconcile`. */
+  onRival: ((rival: Roster) => void) | undefined;
 
   private constructor(
     private readonly home: Home,
@@ -65,9 +84,14 @@ export class Membership {
     return Membership.join(home, founder, invite);
   }
 
+  /** A host that comes back goes on from the roster with which it left, whatever the invite says. */
   static join(home: Home, ownId: string, invite: Invite): Membership {
-    const membership = new Membership(home, ownId, { ...invite, members: [] });
-    home.write(FILE, membership.stored);
+    const former = formerNetworks(home).find((network) => isSameNetwork(network, invite));
+    const { discovery, bootstrap } = invite;
+    const stored = former ? { ...former, discovery, bootstrap } : { ...invite, members: [] };
+    const membership = new Membership(home, ownId, stored);
+    home.write(FILE, stored);
+    membership.renew(invite);
     return membership;
   }
 
@@ -86,6 +110,11 @@ export class Membership {
     return { body: Buffer.from(body, 'base64'), signature: Buffer.from(signature, 'base64') };
   }
 
+  get epoch(): Epoch {
+    const { epoch } = this.stored;
+    return { epoch, mark: epoch > 0 ? markOf(this.stored) : undefined };
+  }
+
   /** The same on all hosts that know the same members. */
   get digest(): string {
     const ids = [this.ownId, ...this.members.map(({ id }) => id)];
@@ -96,19 +125,29 @@ export class Membership {
     return this.members.find((member) => member.id === id);
   }
 
-  /** Shows knowledge of the secret, for one connection and one side of it, without revealing it. */
-  proof(handshakeHash: Uint8Array, role: Role): Buffer {
-    return createHmac('sha256', Buffer.from(this.stored.secret, 'hex'))
-      .update(handshakeHash)
-      .update(role)
-      .digest();
+  isCurrent({ epoch, mark }: Epoch): boolean {
+    return epoch === this.stored.epoch && mark === this.epoch.mark;
   }
 
-  /** Accepts a key that has enrolled, or enrols one that has the invite's secret. */
-  admits(id: string, handshakeHash: Uint8Array, role: Role, proof: Uint8Array): boolean {
+  proof(handshakeHash: Uint8Array, role: Role): Buffer {
+    return proofOf(this.stored.secret, handshakeHash, role);
+  }
+
+  /** What this host shows in a hello. */
+  proofs(handshakeHash: Uint8Array, role: Role): Proofs {
+    const { claimed } = this.stored;
+    const held = this.proof(handshakeHash, role);
+    return claimed
+      ? { proof: proofOf(claimed.secret, handshakeHash, role), earlier_proof: held }
+      : { proof: held };
+  }
+
+  /** Accepts a key that has enrolled, or enrols one that has this epoch's secret. */
+  admits(id: string, handshakeHash: Uint8Array, role: Role, proofs: Proofs): boolean {
     const expected = this.proof(handshakeHash, role);
-    if (proof.length === expected.length && timingSafeEqual(proof, expected))
-      this.enrol([newMember(id)]);
+    const isRight = (proof: Uint8Array | undefined): boolean =>
+      proof?.length === expected.length && timingSafeEqual(proof, expected);
+    if (isRight(proofs.proof) || isRight(proofs.earlier_proof)) this.enrol([newMember(id)]);
     return this.member(id) !== undefined;
   }
 
@@ -126,55 +165,85 @@ export class Membership {
 
   /** Begins a new epoch without a member. Other hosts follow only the founder's key. */
   remove(id: string, founder: KeyPair): void {
-    const staying = this.members.map((member) => member.id).filter((other) => other !== id);
-    const roster: z.infer<typeof rosterSchema> = {
-      tag: tagOf(this.stored),
-      epoch: this.stored.epoch + 1,
+    this.beginEpoch(founder, (member) => member !== id);
+  }
+
+  /** Begins a new epoch with the removals of both this host's roster and its rival. */
+  reconcile(rival: Roster, founder: KeyPair): void {
+    this.beginEpoch(founder, (member) => rival.members.includes(member), rival);
+    this.home.notices.add(
+      "This PC's list of members was out of date when it removed one. Every removal now holds. Earlier invites are void, and a PC that joined lately may need a new one.",
+    );
+  }
+
+  /**
+   * Follows a roster, if the founder signed it and it is news. Of two rivals, a member keeps the one
+   * that it has, until the founder has seen both.
+   */
+  adopt(signed: Signed | undefined): void {
+    const { stored, roster: held } = this;
+    if (!signed || !isSignedBy(stored.founder, 'roster', signed)) return;
+    const roster = readRoster(signed);
+    if (roster.tag !== tagOf(stored)) return;
+    if (held && areRivals(readRoster(held), roster)) {
+      if (stored.founder === this.ownId) this.onRival?.(roster);
+    } else if (roster.epoch > stored.epoch || (roster.epoch === stored.epoch && !held)) {
+      this.follow(roster, signed);
+    }
+  }
+
+  /** Takes from another invite to the same network where to dial, and what secret to show there. */
+  renew({ epoch, secret, addresses, bootstrap, relays }: Invite): void {
+    this.save({
+      addresses,
+      relays,
+      // Other bootstrap nodes would cut this host off, so only a member may name them.
+      ...(secret === this.stored.secret && { bootstrap }),
+      ...(epoch > this.stored.epoch && { claimed: { epoch, secret } }),
+    });
+  }
+
+  leave(): void {
+    const { home, stored } = this;
+    // Without a roster there is only an invite's word, which must not outlast leaving.
+    if (stored.roster) {
+      const others = formerNetworks(home).filter((network) => !isSameNetwork(network, stored));
+      home.write(FORMER_FILE, [...others, { ...stored, claimed: undefined }]);
+    }
+    home.delete(FILE);
+  }
+
+  private beginEpoch(founder: KeyPair, stays: (id: string) => boolean, rival?: Roster): void {
+    const { stored, roster: held } = this;
+    const roster: Roster = {
+      tag: tagOf(stored),
+      epoch: Math.max(stored.epoch, rival?.epoch ?? 0) + 1,
       secret: newSecret(),
-      members: [this.ownId, ...staying],
+      members: [this.ownId, ...this.members.map(({ id }) => id).filter(stays)],
+      earlier: historyOf([held && readRoster(held), rival].filter((one) => one !== undefined)),
     };
     this.adopt(signValue(founder, 'roster', roster));
   }
 
-  /** Follows a roster, if the founder signed it and it is news. */
-  adopt(signed: Signed | undefined): void {
-    const { stored } = this;
-    if (!signed || !isSignedBy(stored.founder, 'roster', signed)) return;
-    const {
-      tag,
-      epoch,
-      secret,
-      members: ids,
-    } = rosterSchema.parse(unpack(signed.body, JSON_LIMITS.message.values));
-    const isNewer = epoch > stored.epoch;
-    if (tag !== tagOf(stored) || !(isNewer || (epoch === stored.epoch && !stored.roster))) return;
-    const listed = ids.filter((id) => id !== this.ownId);
-    const members = listed.map((id) => this.member(id) ?? newMember(id));
+  private follow({ tag, epoch, secret, members: ids }: Roster, signed: Signed): void {
+    const { claimed } = this.stored;
+    // Otherwise it only confirms the invite with which this host joined.
+    const isNew = secret !== this.stored.secret;
+    const listed = ids
+      .filter((id) => id !== this.ownId)
+      .map((id) => this.member(id) ?? newMember(id));
     this.save({
       tag,
       epoch,
       secret,
-      members: isNewer ? members : uniqueBy([...members, ...this.members], ({ id }) => id),
+      members: isNew ? listed : uniqueBy([...listed, ...this.members], ({ id }) => id),
       roster: {
         body: Buffer.from(signed.body).toString('base64'),
         signature: Buffer.from(signed.signature).toString('base64'),
       },
+      claimed: claimed && claimed.epoch > epoch ? claimed : undefined,
     });
-    if (isNewer) this.onEpoch?.();
-  }
-
-  /** Follows another invite to the same network: its way there, and its epoch if that is newer. */
-  renew(invite: Invite): void {
-    const { addresses, bootstrap, relays } = invite;
-    const isNewer = invite.epoch > this.stored.epoch;
-    this.save(
-      isNewer ? { ...invite, members: [], roster: undefined } : { addresses, bootstrap, relays },
-    );
-    if (isNewer) this.onEpoch?.();
-  }
-
-  leave(): void {
-    this.home.delete(FILE);
+    if (isNew) this.onEpoch?.();
   }
 
   private save(change: Partial<Stored>): void {

@@ -1,5 +1,8 @@
+import { z } from 'zod';
 import type { PeerStatus } from '../../../shared/network.ts';
+import type { Home } from '../../home/home.ts';
 
+const FILE = 'dropped.json';
 const FIRST_BAN_MS = 5_000;
 const LONGEST_BAN_MS = 10 * 60_000;
 /** A peer that has had no fault for this long starts afresh. */
@@ -13,11 +16,23 @@ interface Conduct {
   ban?: { untilMs: number; reason: string; isDrop: boolean };
 }
 
-/** What each peer has done wrong lately. */
+const storedSchema = z.array(
+  z.object({ id: z.string(), drops: z.int().positive(), until_ms: z.number(), reason: z.string() }),
+);
+
+/** What each peer has done wrong lately. Wrong results are remembered across restarts. */
 export class Standing {
   private readonly peers = new Map<string, Conduct>();
 
-  constructor(private readonly nowMs: () => number) {}
+  constructor(
+    private readonly home: Home,
+    private readonly nowMs: () => number,
+  ) {
+    const consequence = 'Peers that were dropped for wrong results are used, and checked, again.';
+    const stored = home.readOrSetAside(FILE, storedSchema, consequence) ?? [];
+    for (const { id, drops, until_ms: untilMs, reason } of stored)
+      this.peers.set(id, { faults: 0, checks: 0, drops, ban: { untilMs, reason, isDrop: true } });
+  }
 
   /** For a crash or a silence. Until the ban ends, the peer is used only if no other will do. */
   blame(id: string, reason: string): void {
@@ -35,6 +50,7 @@ export class Standing {
     const conduct = this.conductOf(id);
     const forMs = FIRST_DROP_MS * 2 ** Math.min(conduct.drops++, 8);
     conduct.ban = { untilMs: this.nowMs() + forMs, reason, isDrop: true };
+    this.save();
   }
 
   notePassedCheck(id: string): void {
@@ -43,6 +59,7 @@ export class Standing {
 
   pardon(id: string): void {
     this.peers.delete(id);
+    this.save();
   }
 
   banOf(id: string): Conduct['ban'] {
@@ -58,6 +75,19 @@ export class Standing {
         ? { until: new Date(ban.untilMs).toISOString(), reason: ban.reason, dropped: ban.isDrop }
         : null,
     };
+  }
+
+  /** A full disk must not keep a peer from being dropped, so this never fails. */
+  private save(): void {
+    const stored: z.infer<typeof storedSchema> = [...this.peers]
+      .filter(([, { drops }]) => drops > 0)
+      .map(([id, { drops, ban }]) => ({
+        id,
+        drops,
+        until_ms: ban?.isDrop ? ban.untilMs : 0,
+        reason: ban?.isDrop ? ban.reason : '',
+      }));
+    this.home.writeCache(FILE, stored);
   }
 
   private conductOf(id: string): Conduct {
