@@ -96,6 +96,8 @@ export const COMMANDS = {
   /** Ends a peer's ban. */
   network_pardon: z.object({ peer }),
   network_models: nothing,
+  /** Gives a name to the model that members share under it now. `id`, or its start, picks one of several. */
+  network_take: z.object({ model, id: z.string().optional() }),
   /** Matters while `lend_models` is `approved`. */
   network_approve: z.object({ model, approved: z.boolean() }),
   /** Has Windows ask for an administrator's consent to let links in. */
@@ -161,6 +163,7 @@ interface Results extends ConversationResults {
   network_remove: { removed: { id: string; name: string }; invite: string };
   network_pardon: { pardoned: { id: string; name: string } };
   network_models: readonly SharedModel[];
+  network_take: { name: string; id: string };
   network_approve: { id: string; approved: boolean };
   network_firewall: { firewall: 'open' };
 }

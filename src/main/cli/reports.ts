@@ -25,7 +25,8 @@ export function describeModels(models: readonly ModelSummary[]): string {
 }
 
 export function describeSharedModels(models: readonly SharedModel[]): string {
-  if (models.length === 0) return 'No member that is online shares a model.';
+  if (models.length === 0)
+    return 'No member that is online shares a model. One that was added from a disk starts private: "stagecoach share MODEL" on its PC offers it.';
   const rows = models.map((model) => [
     model.name,
     model.kind.replace('_', ' '),
@@ -33,9 +34,23 @@ export function describeSharedModels(models: readonly SharedModel[]): string {
     (model.quantization === 'none' ? model.dtype : model.quantization) ?? '',
     model.id.slice(0, 12),
     model.hosts.join(', '),
-    model.approved ? '' : 'not approved',
+    [!model.approved && 'not approved', model.name_taken_by && 'its name means another model here']
+      .filter(Boolean)
+      .join('; '),
   ]);
-  return table([['NAME', 'KIND', 'SIZE', 'WEIGHTS', 'ID', 'ON'], ...rows]);
+  const listed = table([['NAME', 'KIND', 'SIZE', 'WEIGHTS', 'ID', 'ON'], ...rows]);
+  return [listed, ...describeRivals(models)].join('\n');
+}
+
+/** A line for each name under which members share another model than the one used here. */
+function describeRivals(models: readonly SharedModel[]): string[] {
+  const names = models
+    .filter((model) => model.name_taken_by === 'borrowed')
+    .map(({ name }) => name);
+  return [...new Set(names)].map(
+    (name) =>
+      `Another model is shared as "${name}". "stagecoach network take" gives it the name here.`,
+  );
 }
 
 export function describeCatalogue(entries: readonly CatalogueEntry[]): string {
@@ -167,6 +182,10 @@ export function describeStatus(status: Status): string {
     ...(network?.firewall === 'blocked'
       ? [['Firewall', 'It blocks links to this PC. Use "stagecoach network firewall".']]
       : []),
+    ...(network?.firewall === 'too_wide'
+      ? [['Firewall', 'An earlier rule opens every port. Use "stagecoach network firewall".']]
+      : []),
+    ...describeRivals(network?.models ?? []).map((line) => ['Name', line]),
     ...peers.flatMap(({ name, ban }) =>
       ban ? [[ban.dropped ? 'Dropped' : 'Banned', `${name}: ${ban.reason}`]] : [],
     ),
