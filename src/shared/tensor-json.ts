@@ -1,5 +1,5 @@
 import { z } from 'zod';
-import { numbersOf, tensorOf } from './tensor-values.ts';
+import { tensorOf, valuesOf } from './tensor-values.ts';
 import {
   dtypeOfNumpy,
   dtypeSchema,
@@ -12,8 +12,21 @@ import {
 const describedSchema = z.object({
   dtype: z.string().optional(),
   shape: z.array(z.int().nonnegative()).max(MAX_RANK).optional(),
-  data: z.union([z.array(z.unknown()), z.number(), z.boolean()]),
+  data: z.union([z.array(z.unknown()), z.number(), z.bigint(), z.boolean()]),
 });
+
+/** A string, which is passed over, or a number or word. */
+const TOKENS = /"[^"\\]*(?:\\.[^"\\]*)*"?|[\w.+-]+/gs;
+
+/** Parses JSON with NaN and Infinity, as Python writes it. Integers beyond 2^53 become bigints. */
+export function parseExactJson(text: string): unknown {
+  const isSpecial = (token: string): boolean => /^(NaN|-?Infinity|-?[1-9]\d{15,})$/.test(token);
+  const quoted = text.replace(TOKENS, (token) => (isSpecial(token) ? `"${token}"` : token));
+  return JSON.parse(quoted, (_key, value: unknown) => {
+    if (typeof value !== 'string' || !isSpecial(value)) return value;
+    return /\d/.test(value) ? BigInt(value) : Number(value);
+  });
+}
 
 /** Whether a JSON value is one tensor, rather than an object of named ones. */
 export function isJsonTensor(value: unknown): boolean {
@@ -36,34 +49,43 @@ export function tensorFromJson(name: string, value: unknown, expected: Dtype): T
     throw new Error(`the shape [${shape.join(', ')}] does not hold ${nested.values.length} values`);
   }
   if (dtype.startsWith('float')) return tensorOf(name, dtype, shape, nested.values);
-  const misfit = (bad: number): Error => new Error(`${bad} is not a value of ${dtype}`);
+  const misfit = (bad: number | bigint): Error => new Error(`${bad} is not a value of ${dtype}`);
   const inexact = nested.values.find(
-    (item) => !Number.isSafeInteger(item) || (dtype === 'bool' && item > 1),
+    (item) =>
+      (typeof item === 'number' && !Number.isSafeInteger(item)) || (dtype === 'bool' && item > 1),
   );
   if (inexact !== undefined) throw misfit(inexact);
   const tensor = tensorOf(name, dtype, shape, nested.values);
-  const stored = numbersOf(tensor);
-  const wrapped = nested.values.find((item, index) => item !== stored[index]);
+  const stored = valuesOf(tensor);
+  const isBig = dtype.endsWith('int64');
+  const wrapped = nested.values.find((item, index) =>
+    isBig ? BigInt(item) !== stored[index] : item !== stored[index],
+  );
   if (wrapped !== undefined) throw misfit(wrapped);
   return tensor;
 }
 
-function flatten(root: unknown): { shape: number[]; values: number[] } {
+function flatten(root: unknown): { shape: number[]; values: (number | bigint)[] } {
   const shape: number[] = [];
   for (let level = root; Array.isArray(level); level = level[0]) {
     if (shape.push(level.length) > MAX_RANK)
       throw new Error(`it nests more than ${MAX_RANK} arrays`);
   }
-  const values: number[] = [];
+  const values: (number | bigint)[] = [];
   const visit = (item: unknown, axis: number): void => {
     if (axis < shape.length) {
       if (!Array.isArray(item) || item.length !== shape[axis])
         throw new Error('its rows differ in length');
       for (const inner of item) visit(inner, axis + 1);
+    } else if (typeof item === 'bigint') {
+      values.push(item);
     } else if (typeof item === 'number' || typeof item === 'boolean') {
       values.push(Number(item));
     } else {
-      throw new Error(`${JSON.stringify(item).slice(0, 40)} is not a number`);
+      const text = JSON.stringify(item, (_key, inner: unknown) =>
+        typeof inner === 'bigint' ? Number(inner) : inner,
+      );
+      throw new Error(`${text.slice(0, 40)} is not a number`);
     }
   };
   visit(root, 0);

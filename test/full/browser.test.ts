@@ -116,7 +116,7 @@ test('imports fail in words, are cancelled, and get a manifest to confirm', asyn
   await ui.expectText(page.getByRole('alert')).toContain('its rows differ in length');
   await page.getByLabel('Values of picture').fill('[[[255, 0, 0]]]');
   await ui.button('Run').click();
-  expect(await page.getByLabel('First values of grey').innerText()).toBe('76.245');
+  expect(await ui.output('grey').innerText()).toBe('76.245');
   await ui.button('Remove').click();
   await ui.answer('Remove');
   await ui.button('Add the sample').waitFor();
@@ -140,7 +140,7 @@ test('a pinned stage runs on its device or not at all, and the self-test gives a
   await ui.button('Unpin second').waitFor({ state: 'detached' });
   await ui.button('Run').click();
   // The filter, twice, on 0.1, 0.2, 0.3.
-  expect(await page.getByLabel('First values of y').innerText()).toBe('0.8, -1.6, -0.8');
+  expect(await ui.output('y').innerText()).toBe('0.8, -1.6, -0.8');
   await ui.expectText(ui.stage('second')).toMatch(RAN_ON_CPU);
   await page.getByRole('radio', { name: 'Private' }).click();
   await expect.poll(() => call('models', {})).toMatchObject([{ private: true, pins: {} }]);

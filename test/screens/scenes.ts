@@ -62,7 +62,7 @@ test('with an NPU', async () => {
 
   await ui.drop(partlyOnNpu());
   await ui.button('Run').click();
-  await page.getByLabel('First values of y').waitFor();
+  await ui.output('y').waitFor();
   await shoot('busy-model', ui.heading('classify'));
   await ui.button('backbone').click();
   await shoot('busy-stage');

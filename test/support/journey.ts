@@ -96,7 +96,7 @@ async function dropAndRun(ui: Ui, home: string) {
   // On one row, the filter gives twice the right neighbour less twice the left: 4, 6, -4, and then:
   await page.getByLabel('Values of x').fill('[[[[1, 2, 4]]]]');
   await ui.button('Run').click();
-  expect(await page.getByLabel('First values of y').innerText()).toBe('12, -16, -12');
+  expect(await ui.output('y').innerText()).toBe('12, -16, -12');
   await ui.expectText(ui.stage('first')).toMatch(RAN_ON_CPU);
   await ui.expectText(ui.stage('second')).toMatch(RAN_ON_CPU);
   await ui

@@ -34,6 +34,8 @@ export async function operate(page: Page) {
       expect.poll(() => locator.innerText(), { timeout: PATIENCE_MS }),
     /** A stage in the drawing on a model's page. */
     stage: (name: string) => card('Stages').getByRole('group', { name, exact: true }),
+    /** The values that are shown of a trial's output. */
+    output: (name: string) => page.getByRole('group', { name: `Output ${name}` }).locator('pre'),
     /** Presses a button in the open dialog. */
     answer: (name: string) => dialog.getByRole('button', { name, exact: true }).click(),
     async say(text: string) {

@@ -1,7 +1,15 @@
 import { messageOf, StagecoachError } from '../../shared/errors.ts';
-import { tensorFromJson } from '../../shared/tensor-json.ts';
-import { tensorOf } from '../../shared/tensor-values.ts';
-import { elementCount, type Dtype, type Tensor, type TensorInfo } from '../../shared/tensor.ts';
+import { at } from '../../shared/lists.ts';
+import { parseExactJson, tensorFromJson } from '../../shared/tensor-json.ts';
+import { tensorOf, valuesOf } from '../../shared/tensor-values.ts';
+import {
+  elementCount,
+  MAX_RANK,
+  type Dtype,
+  type Tensor,
+  type TensorInfo,
+} from '../../shared/tensor.ts';
+import { formatValue } from './value-text.ts';
 
 const MOST_TYPED_VALUES = 64;
 const MOST_GENERATED_VALUES = 2 ** 24;
@@ -62,6 +70,28 @@ function generate({ info, shape: text }: Draft): Tensor {
   return tensorOf(info.name, dtype, shape, values);
 }
 
+/** Says so if the input's type can't hold a value as it was typed. */
+export function roundingOf({ info, mode, values }: Draft): string | undefined {
+  const dtype = dtypeOf(info);
+  if (mode === 'shape' || !dtype.startsWith('float')) return undefined;
+  let typed: unknown[];
+  try {
+    typed = [parseExactJson(values)].flat(MAX_RANK);
+  } catch {
+    return undefined;
+  }
+  const numbers = typed.filter((value) => typeof value === 'number' || typeof value === 'bigint');
+  const stored = valuesOf(tensorOf('', dtype, [numbers.length], numbers));
+  for (const [index, value] of numbers.entries()) {
+    const held = at<number | bigint>(stored, index);
+    const [given, taken] = [formatValue('float64', value), formatValue(dtype, held)];
+    // 0.1 is no float32 either, but it comes back as 0.1.
+    const isKept = given === taken || given === formatValue('float64', held);
+    if (!isKept) return `${dtype} can’t hold ${given}, so the graph gets ${taken}.`;
+  }
+  return undefined;
+}
+
 /** The tensors that the drafts describe. An optional input that is left blank keeps its default. */
 export function tensorsOf(drafts: readonly Draft[]): Tensor[] {
   return drafts.flatMap((draft) => {
@@ -69,7 +99,7 @@ export function tensorsOf(drafts: readonly Draft[]): Tensor[] {
     try {
       if (mode === 'shape') return generate(draft);
       if (info.optional && values.trim() === '') return [];
-      return tensorFromJson(info.name, JSON.parse(values), dtypeOf(info));
+      return tensorFromJson(info.name, parseExactJson(values), dtypeOf(info));
     } catch (error) {
       throw new StagecoachError(
         'invalid_request',

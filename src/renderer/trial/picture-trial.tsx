@@ -1,6 +1,7 @@
-import { useEffect, useState, type ReactNode } from 'react';
+import { useEffect, useMemo, useState, type ReactNode } from 'react';
 import type { ModelSummary } from '../../shared/status.ts';
-import type { TensorInfo } from '../../shared/tensor.ts';
+import { fileStemFor } from '../../shared/tensor-saving.ts';
+import type { Tensor, TensorInfo } from '../../shared/tensor.ts';
 import { call } from '../host/bridge.ts';
 import { useTask, type TaskOptions } from '../host/task.ts';
 import { usePlace } from '../navigation.ts';
@@ -8,8 +9,17 @@ import { Card } from '../parts/card.tsx';
 import { FileButton } from '../parts/file-button.tsx';
 import { TaskReport } from '../parts/task-report.tsx';
 import { drawLandscape } from './landscape.ts';
-import { isGreyPicture, pixelsFor, pixelsOfGrey, readPicture, tensorOfPixels } from './picture.ts';
+import { Output } from './output.tsx';
+import {
+  isGreyPicture,
+  pixelsFor,
+  pixelsOfGrey,
+  pngOf,
+  readPicture,
+  tensorOfPixels,
+} from './picture.ts';
 import { Pixels } from './pixels.tsx';
+import { saveFile } from './save.ts';
 import './trial.css';
 
 interface Properties {
@@ -19,20 +29,31 @@ interface Properties {
   readonly chooser: ReactNode;
 }
 
+const sizeOf = ({ width, height }: { width: number; height: number }): string =>
+  `${width} × ${height}`;
+
 export function PictureTrial({ model, input, chooser }: Properties): ReactNode {
   const { state, isRunning, start } = useTask();
   const [picture, setPicture] = useState(() => pixelsFor(input, drawLandscape()));
-  const [result, setResult] = useState<ImageData>();
+  const [scaledFrom, setScaledFrom] = useState<string>();
+  const [outputs, setOutputs] = useState<readonly Tensor[]>([]);
+  const result = useMemo(() => outputs.filter(isGreyPicture).map(pixelsOfGrey)[0], [outputs]);
   const run = async (pixels: ImageData, options: TaskOptions): Promise<void> => {
     setPicture(pixels);
-    setResult(undefined);
+    setOutputs([]);
     const inputs = [tensorOfPixels(input.name, pixels)];
-    const { outputs } = await call('run', { model: model.name, inputs }, options);
-    setResult(outputs.filter(isGreyPicture).map(pixelsOfGrey)[0]);
+    setOutputs((await call('run', { model: model.name, inputs }, options)).outputs);
   };
   const runShown = (): void => start((options) => run(picture, options));
   const runFile = ([file]: [File, ...File[]]): void =>
-    start(async (options) => run(pixelsFor(input, await readPicture(file)), options));
+    start(async (options) => {
+      const chosen = await readPicture(file);
+      const pixels = pixelsFor(input, chosen);
+      setScaledFrom(sizeOf(chosen) === sizeOf(pixels) ? undefined : sizeOf(chosen));
+      await run(pixels, options);
+    });
+  const savePicture = async (pixels: ImageData): Promise<void> =>
+    saveFile(`${fileStemFor(model.name)}.png`, await pngOf(pixels));
   useEffect(() => {
     if (!usePlace.getState().isJustAdded) return;
     usePlace.setState({ isJustAdded: false });
@@ -44,6 +65,7 @@ export function PictureTrial({ model, input, chooser }: Properties): ReactNode {
       actions={
         <>
           {chooser}
+          {result && <button onClick={() => void savePicture(result)}>Save the result</button>}
           <FileButton
             label="Choose a picture…"
             picks="picture"
@@ -70,7 +92,22 @@ export function PictureTrial({ model, input, chooser }: Properties): ReactNode {
           </div>
         )}
       </div>
+      {scaledFrom && (
+        <p className="small muted">
+          Your picture of {scaledFrom} pixels goes in at {sizeOf(picture)}.
+        </p>
+      )}
       <TaskReport state={state} />
+      {outputs.length > 0 && (
+        <details>
+          <summary>The values of {outputs.map(({ name }) => name).join(', ')}</summary>
+          <div className="stack">
+            {outputs.map((output) => (
+              <Output key={output.name} tensor={output} />
+            ))}
+          </div>
+        </details>
+      )}
     </Card>
   );
 }

@@ -28,14 +28,25 @@ export async function readPicture(file: File): Promise<Picture> {
   }
 }
 
+function brushFor(width: number, height: number): OffscreenCanvasRenderingContext2D {
+  const brush = new OffscreenCanvas(width, height).getContext('2d');
+  if (!brush) throw new Error('This browser gives no canvas to draw on');
+  return brush;
+}
+
+export function pngOf(pixels: ImageData): Promise<Blob> {
+  const brush = brushFor(pixels.width, pixels.height);
+  brush.putImageData(pixels, 0, 0);
+  return brush.canvas.convertToBlob();
+}
+
 /** The picture's pixels, at the size that the input demands if it demands one. */
 export function pixelsFor({ shape }: TensorInfo, picture: Picture): ImageData {
   const scale = Math.min(LONGEST_SIDE / Math.max(picture.width, picture.height), 1);
   const side = (declared: unknown, own: number): number =>
     typeof declared === 'number' && declared > 0 ? declared : Math.ceil(own * scale);
   const [width, height] = [side(shape?.[1], picture.width), side(shape?.[0], picture.height)];
-  const brush = new OffscreenCanvas(width, height).getContext('2d');
-  if (!brush) throw new Error('This browser gives no canvas to draw on');
+  const brush = brushFor(width, height);
   brush.fillStyle = 'white';
   brush.fillRect(0, 0, width, height);
   brush.drawImage(picture, 0, 0, width, height);

@@ -1,26 +1,16 @@
-import { useState, type ReactNode } from 'react';
-import { valuesOf } from '../../shared/tensor-values.ts';
-import { describeTensor, DTYPES, type Tensor, type TensorInfo } from '../../shared/tensor.ts';
+import { useMemo, useState, type ReactNode } from 'react';
+import { describeTensor, type Tensor, type TensorInfo } from '../../shared/tensor.ts';
 import { call } from '../host/bridge.ts';
 import { useTask } from '../host/task.ts';
 import { Card } from '../parts/card.tsx';
 import { TaskReport } from '../parts/task-report.tsx';
-import { draftFor, tensorsOf, type Draft } from './drafts.ts';
-import './trial.css';
-
-const SHOWN_VALUES = 16;
-
-function firstValues({ dtype, data }: Tensor): string {
-  const shown = data.subarray(0, SHOWN_VALUES * DTYPES[dtype].bytes);
-  const texts = Array.from<number | bigint, string>(valuesOf({ dtype, data: shown }), (value) =>
-    String(dtype.startsWith('float') ? Number(Number(value).toPrecision(6)) : value),
-  );
-  return [...texts, ...(shown.length < data.length ? ['…'] : [])].join(', ') || 'No values';
-}
+import { draftFor, roundingOf, tensorsOf, type Draft } from './drafts.ts';
+import { Output } from './output.tsx';
 
 function DraftEditor(properties: { draft: Draft; onChange: (draft: Draft) => void }): ReactNode {
   const { draft, onChange } = properties;
   const { info, mode } = draft;
+  const rounding = useMemo(() => roundingOf(draft), [draft]);
   return (
     <div className="stack tight">
       <div className="row">
@@ -56,6 +46,7 @@ function DraftEditor(properties: { draft: Draft; onChange: (draft: Draft) => voi
           onChange={({ target }) => onChange({ ...draft, values: target.value })}
         />
       )}
+      {rounding && <p className="small warning">{rounding}</p>}
     </div>
   );
 }
@@ -99,14 +90,7 @@ export function TensorTrial({ name, inputs, chooser }: Properties): ReactNode {
       ))}
       <TaskReport state={state} doing="Running" />
       {outputs.map((output) => (
-        <div key={output.name} className="output stack tight">
-          <span>
-            <strong>{output.name}</strong> <code className="muted">{describeTensor(output)}</code>
-          </span>
-          <output className="code" aria-label={`First values of ${output.name}`}>
-            {firstValues(output)}
-          </output>
-        </div>
+        <Output key={output.name} tensor={output} />
       ))}
     </Card>
   );

@@ -1,11 +1,14 @@
 import { useState, type ReactNode } from 'react';
 import { sum } from '../../shared/lists.ts';
 import type { ModelSummary } from '../../shared/status.ts';
+import { tensorOf } from '../../shared/tensor-values.ts';
+import type { Tensor } from '../../shared/tensor.ts';
 import { call } from '../host/bridge.ts';
 import { useTask } from '../host/task.ts';
 import { Card } from '../parts/card.tsx';
 import { Table, type Column } from '../parts/table.tsx';
 import { TaskReport } from '../parts/task-report.tsx';
+import { Output } from './output.tsx';
 
 const EXAMPLE =
   'The coach leaves at dawn.\nThe carriage departs early in the morning.\nI like strawberries.';
@@ -35,10 +38,15 @@ export function TextTrial({ model }: { model: ModelSummary }): ReactNode {
   const { state, isRunning, start } = useTask();
   const [text, setText] = useState(EXAMPLE);
   const [rows, setRows] = useState<readonly Row[]>([]);
+  const [vectors, setVectors] = useState<Tensor>();
   const inputs = text.split('\n').filter((line) => line.trim() !== '');
   const compare = (): void =>
     start(async (options) => {
+      setRows([]);
+      setVectors(undefined);
       const { embeddings } = await call('embed', { model: model.name, inputs }, options);
+      const shape = [embeddings.length, embeddings[0]?.length ?? 0];
+      setVectors(tensorOf('embeddings', 'float32', shape, embeddings.flat()));
       setRows(
         embeddings.map((vector, index) => ({
           text: inputs[index] ?? '',
@@ -65,6 +73,7 @@ export function TextTrial({ model }: { model: ModelSummary }): ReactNode {
         rows={rows}
         whenEmpty="Each line becomes a vector, as it does through /v1/embeddings."
       />
+      {vectors && <Output tensor={vectors} />}
     </Card>
   );
 }

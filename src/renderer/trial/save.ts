@@ -1,0 +1,11 @@
+/** The browser must have begun to read the file by then. */
+const KEEP_MS = 60_000;
+
+/** Hands the owner a file. A browser downloads it, and the window asks where to put it. */
+export function saveFile(name: string, content: Blob): void {
+  const link = document.createElement('a');
+  link.href = URL.createObjectURL(content);
+  link.download = name;
+  link.click();
+  setTimeout(() => URL.revokeObjectURL(link.href), KEEP_MS);
+}
