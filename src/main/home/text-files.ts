@@ -60,9 +60,12 @@ export function syncFolder(folder: string): void {
 
 /** Deletes what a process that was killed in `writeJson` has left in a folder. */
 export function deleteUnfinishedJson(folder: string): void {
-  for (const name of fs.existsSync(folder) ? fs.readdirSync(folder) : []) {
-    if (/\.json\.[0-9a-f-]{36}\.tmp$/.test(name))
-      fs.rmSync(path.join(folder, name), { force: true });
+  try {
+    for (const name of fs.readdirSync(folder)) {
+      if (/\.json\.[0-9a-f-]{36}\.tmp$/.test(name)) fs.rmSync(path.join(folder, name));
+    }
+  } catch {
+    // A folder that is missing or can't be used must not stop a start. Whoever needs it says so.
   }
 }
 
