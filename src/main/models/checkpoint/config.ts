@@ -1,3 +1,4 @@
+import { isDeepStrictEqual } from 'node:util';
 import { z } from 'zod';
 import { parseOrThrow, StagecoachError } from '../../../shared/errors.ts';
 import { MAX_LAYERS } from '../cut/decoder-ports.ts';
@@ -9,7 +10,7 @@ const MAX_ROTARY_SIZE = 2 ** 29;
 
 const size = z.int().positive();
 const width = size.max(MAX_ROW_WIDTH);
-const ropeSchema = z.object({
+const ropeSchema = z.looseObject({
   rope_type: z.string().nullish(),
   type: z.string().nullish(),
   rope_theta: z.number().positive().nullish(),
@@ -27,7 +28,10 @@ const configSchema = z.object({
   num_attention_heads: width,
   num_key_value_heads: width.nullish(),
   head_dim: size.nullish(),
-  max_position_embeddings: size.max(2 ** 24).default(2048),
+  max_position_embeddings: size.max(2 ** 24).optional(),
+  original_max_position_embeddings: size.nullish(),
+  attention_bias: z.boolean().nullish(),
+  mlp_bias: z.boolean().nullish(),
   rms_norm_eps: z.number().positive().default(1e-6),
   is_causal: z.boolean().nullish(),
   hidden_act: z.string().default('silu'),
@@ -35,7 +39,10 @@ const configSchema = z.object({
   partial_rotary_factor: z.number().nullish(),
   // transformers 5 writes rope_parameters; earlier versions the other two.
   rope_parameters: ropeSchema.nullish(),
-  rope_scaling: ropeSchema.nullish(),
+  rope_scaling: z.preprocess(
+    (value) => (isDeepStrictEqual(value, {}) ? null : value),
+    ropeSchema.nullish(),
+  ),
   rope_theta: z.number().positive().nullish(),
   sliding_window: size.nullable().default(4096),
   use_sliding_window: z.boolean().default(false),
@@ -45,8 +52,10 @@ const configSchema = z.object({
 });
 type Config = z.infer<typeof configSchema>;
 
-/** How a family differs from Llama. Biases need no entry: each is used where the checkpoint has it. */
+/** How a family differs from Llama. */
 interface Family {
+  readonly defaultPositions: number;
+  readonly biased?: (config: Config) => string[];
   /** Whether each head's query and key are normalised before they are rotated. */
   readonly headNorms?: boolean;
   readonly defaultHeadSize?: number;
@@ -60,11 +69,42 @@ const slidesInUpperLayers: Family['slides'] = (config, layer) =>
     ? config.layer_types[layer] === 'sliding_attention'
     : layer >= config.max_window_layers);
 
+const attentionBias = (config: Config): string[] => (config.attention_bias ? ['self_attn'] : []);
+
+const MISTRAL: Family = {
+  defaultPositions: 131_072,
+  slides: (config, layer) => config.layer_types?.[layer] !== 'full_attention',
+};
+
 const FAMILIES = new Map<unknown, Family>([
-  ['llama', {}],
-  ['mistral', { slides: (config, layer) => config.layer_types?.[layer] !== 'full_attention' }],
-  ['qwen2', { slides: slidesInUpperLayers }],
-  ['qwen3', { headNorms: true, defaultHeadSize: 128, slides: slidesInUpperLayers }],
+  [
+    'llama',
+    {
+      defaultPositions: 2048,
+      biased: (config) => [...attentionBias(config), ...(config.mlp_bias ? ['mlp'] : [])],
+    },
+  ],
+  ['mistral', MISTRAL],
+  // What transformers 5 calls a Mistral with layer_types when it saves one.
+  ['ministral', MISTRAL],
+  [
+    'qwen2',
+    {
+      defaultPositions: 32_768,
+      biased: () => ['q_proj', 'k_proj', 'v_proj'],
+      slides: slidesInUpperLayers,
+    },
+  ],
+  [
+    'qwen3',
+    {
+      defaultPositions: 32_768,
+      biased: attentionBias,
+      headNorms: true,
+      defaultHeadSize: 128,
+      slides: slidesInUpperLayers,
+    },
+  ],
 ]);
 
 export type Rope = z.infer<typeof ropeSchema> & { readonly kind: string; readonly theta: number };
@@ -79,6 +119,8 @@ export interface Architecture {
   readonly maxPositions: number;
   readonly epsilon: number;
   readonly tiedEmbedding: boolean;
+  /** A projection may have a bias if its name holds one of these. */
+  readonly biased: readonly string[];
   readonly rope: Rope;
   /** For each layer, how many tokens it attends to, or null for all. */
   readonly windows: readonly (number | null)[];
@@ -112,18 +154,22 @@ export function architectureOf(json: unknown): Architecture {
       'Add the original checkpoint; Stagecoach quantises it itself.',
     );
   }
-  if (config.hidden_act !== 'silu')
+  if (!['silu', 'swish'].includes(config.hidden_act))
     throw unsupported('hidden_act', config.hidden_act, 'only "silu"');
   if (config.is_causal === false) throw unsupported('is_causal', false, 'only causal models');
+  const layerType = config.layer_types?.find((type) => !/^(full|sliding)_attention$/.test(type));
+  if (layerType !== undefined)
+    throw unsupported('layer_types', layerType, '"full_attention" and "sliding_attention"');
+  const maxPositions = config.max_position_embeddings ?? family.defaultPositions;
   const heads = config.num_attention_heads;
   const headSize =
     config.head_dim ?? family.defaultHeadSize ?? Math.floor(config.hidden_size / heads);
   if (headSize % 8 !== 0 || headSize < 8 || headSize > MAX_HEAD_SIZE)
     throw unsupported('head_dim', headSize, `multiples of 8, up to ${MAX_HEAD_SIZE}`);
   const mostPositions = Math.floor(MAX_ROTARY_SIZE / headSize);
-  if (config.max_position_embeddings > mostPositions) {
+  if (maxPositions > mostPositions) {
     const supported = `up to ${mostPositions} for heads of ${headSize}`;
-    throw unsupported('max_position_embeddings', config.max_position_embeddings, supported);
+    throw unsupported('max_position_embeddings', maxPositions, supported);
   }
   return {
     hiddenSize: config.hidden_size,
@@ -132,9 +178,10 @@ export function architectureOf(json: unknown): Architecture {
     keyValueHeads: config.num_key_value_heads ?? heads,
     headSize,
     headNorms: family.headNorms ?? false,
-    maxPositions: config.max_position_embeddings,
+    maxPositions,
     epsilon: config.rms_norm_eps,
     tiedEmbedding: config.tie_word_embeddings,
+    biased: family.biased?.(config) ?? [],
     rope: ropeOf(config),
     windows: Array.from({ length: config.num_hidden_layers }, (_, layer) =>
       family.slides?.(config, layer) ? config.sliding_window : null,
@@ -145,11 +192,19 @@ export function architectureOf(json: unknown): Architecture {
 function ropeOf(config: Config): Rope {
   const rope = config.rope_scaling ?? config.rope_parameters ?? ropeSchema.parse({});
   const kind = rope.rope_type ?? rope.type ?? 'default';
-  if (!['default', 'linear', 'llama3'].includes(kind)) {
-    const setting = config.rope_scaling ? 'rope_scaling' : 'rope_parameters';
+  const setting = config.rope_scaling ? 'rope_scaling' : 'rope_parameters';
+  if (!['default', 'linear', 'llama3'].includes(kind))
     throw unsupported(`${setting}.rope_type`, kind, '"default", "linear" and "llama3"');
-  }
+  const layerType = Object.keys(rope).find((key) => key.endsWith('_attention'));
+  if (layerType !== undefined)
+    throw unsupported(`${setting}.${layerType}`, rope[layerType], 'one rotation for all layers');
   const partial = rope.partial_rotary_factor ?? config.partial_rotary_factor ?? 1;
   if (partial !== 1) throw unsupported('partial_rotary_factor', partial, 'only 1');
-  return { ...rope, kind, theta: rope.rope_theta ?? config.rope_theta ?? 10_000 };
+  return {
+    ...rope,
+    kind,
+    theta: rope.rope_theta ?? config.rope_theta ?? 10_000,
+    original_max_position_embeddings:
+      config.original_max_position_embeddings ?? rope.original_max_position_embeddings,
+  };
 }

@@ -38,8 +38,11 @@ class DecoderGraph {
   async build(): Promise<ModelProto> {
     const { graph, architecture } = this;
     const { hiddenSize, windows } = architecture;
-    const embedding = this.take('embed_tokens.weight', [null, hiddenSize]);
-    const isTied = architecture.tiedEmbedding && !this.unused.has('lm_head.weight');
+    // Of two tied tensors a file keeps either. If it has both, each is used, as in transformers 5.
+    const tables = ['embed_tokens.weight', 'lm_head.weight'];
+    const stored = tables.filter((name) => this.unused.has(name));
+    const isTied = architecture.tiedEmbedding && stored.length === 1;
+    const embedding = this.take(at(isTied ? stored : tables, 0), [null, hiddenSize]);
     const head = isTied ? embedding : this.take('lm_head.weight', [null, hiddenSize]);
     await this.addPositions();
     const streams = [graph.lookUp('input_ids', 'embedding', embedding)];
@@ -207,7 +210,8 @@ class DecoderGraph {
         projections.map(([name, size]) => this.take(`${name}.${suffix}`, [size, ...rest])),
       );
     const [name] = at(projections, 0);
-    const bias = this.unused.has(`${name}.bias`) ? await stack('bias') : undefined;
+    const isBiased = this.architecture.biased.some((part) => name.includes(part));
+    const bias = isBiased && this.unused.has(`${name}.bias`) ? await stack('bias') : undefined;
     return this.graph.linear(input, name, await stack('weight', inputSize), bias);
   }
 
@@ -240,8 +244,8 @@ class DecoderGraph {
     if (leftover === undefined) return;
     throw new StagecoachError(
       'architecture_unsupported',
-      `The checkpoint has a tensor "${leftover}" that its family does not use.`,
-      'Add an ONNX export of this model instead.',
+      `The checkpoint has a tensor "${leftover}" that its config.json does not call for.`,
+      'Check that both belong to the same model, or add an ONNX export of it instead.',
     );
   }
 }

@@ -1,5 +1,7 @@
 import fs from 'node:fs';
 import path from 'node:path';
+import { isDeepStrictEqual } from 'node:util';
+import { StagecoachError } from '../../../shared/errors.ts';
 import { sum } from '../../../shared/lists.ts';
 import { elementCount } from '../../../shared/tensor.ts';
 import { readJson, writeJson } from '../../home/text-files.ts';
@@ -105,12 +107,28 @@ async function convert(
   return converted;
 }
 
+/** Nothing says which of two tensors of one name is meant. */
+function refuseRepeats(weights: readonly [string, Weight][]): void {
+  const seen = new Map<string, Weight>();
+  for (const [name, weight] of weights) {
+    if (!isDeepStrictEqual(blobsOfWeight(seen.get(name) ?? weight), blobsOfWeight(weight))) {
+      throw new StagecoachError(
+        'file_damaged',
+        `The checkpoint has the tensor "${name}" twice, with different values.`,
+        'Check that all the safetensors files come from the same save.',
+      );
+    }
+    seen.set(name, weight);
+  }
+}
+
 /** All of a checkpoint's weights, the same however it was split into files. */
 export async function joinFiles(
   blobs: Blobs,
   converted: readonly ConvertedFile[],
   recipe: Recipe,
 ): Promise<Map<string, Weight>> {
+  refuseRepeats(converted.flatMap((file) => [...file.weights, ...file.waiting]));
   const weights = new Map(converted.flatMap((file) => file.weights));
   const factors = new Map(converted.flatMap((file) => file.factors));
   for (const [name, { shape, data }] of converted.flatMap(({ waiting }) => waiting)) {

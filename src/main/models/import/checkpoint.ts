@@ -1,31 +1,14 @@
 import type { ModelProto } from 'onnx-buf';
-import { z } from 'zod';
 import type { Quantization } from '../../../shared/bridge.ts';
-import { parseOrThrow, StagecoachError } from '../../../shared/errors.ts';
 import { sum } from '../../../shared/lists.ts';
 import { architectureOf } from '../checkpoint/config.ts';
 import { buildDecoder } from '../checkpoint/decoder-graph.ts';
 import { layerBytes, recipeFor } from '../checkpoint/sizes.ts';
 import { checkFreeSpace } from '../disk-space.ts';
 import { convertFile, joinFiles, type ConvertedFile } from './checkpoint-file.ts';
+import { weightFilesOf } from './checkpoint-weights.ts';
 import type { Job } from './job.ts';
 import { besideFile } from './model-files.ts';
-
-const MAX_FILES = 4096;
-
-async function weightFilesOf({ files }: Job, file: string): Promise<string[]> {
-  const index = /\.json$/i.test(file) ? file : besideFile(file, 'model.safetensors.index.json');
-  if (!files.has(index)) return [file];
-  const { weight_map: fileOfTensor } = parseOrThrow(
-    z.object({ weight_map: z.record(z.string(), z.string()) }),
-    await files.json(index),
-    { code: 'config_unreadable', subject: index, remedy: 'Download it again.' },
-  );
-  const names = [...new Set(Object.values(fileOfTensor).map((name) => besideFile(index, name)))];
-  if (names.length > 0 && names.length <= MAX_FILES) return names.sort();
-  const message = `"${index}" names ${names.length} files, and needs 1 to ${MAX_FILES}.`;
-  throw new StagecoachError('config_unreadable', message, 'Download it again.');
-}
 
 /** Turns a safetensors checkpoint into an ONNX decoder, one file at a time. */
 export async function convertCheckpoint(
@@ -34,10 +17,12 @@ export async function convertCheckpoint(
   wanted: Quantization | undefined,
 ): Promise<{ model: ModelProto; note: string }> {
   const { files, blobs, report } = job;
-  const architecture = architectureOf(await files.json(besideFile(file, 'config.json')));
+  const architecture = architectureOf(
+    await files.json(files.near(file, 'config.json') ?? besideFile(file, 'config.json')),
+  );
   const recipe = recipeFor(architecture, wanted);
   const { quantization, layerCount } = recipe;
-  const names = await weightFilesOf(job, file);
+  const names = await weightFilesOf(files, file);
   // Before the long part, so that what is missing is said at once.
   await files.open(files.near(file, 'tokenizer.json') ?? besideFile(file, 'tokenizer.json'));
   for (const name of names.filter((name) => !files.has(name))) await files.open(name);
@@ -64,6 +49,8 @@ export async function convertCheckpoint(
       report({ text, done_bytes: doneBytes, total_bytes: totalBytes });
     };
     converted.push(await convertFile(job, name, recipe, onProgress));
+    // What an earlier attempt made of it may have served in its place.
+    files.used.add(name);
   }
   const weights = await joinFiles(blobs, converted, recipe);
   const note = `Built from safetensors, with ${quantization === 'none' ? 'float32' : quantization} weights.`;

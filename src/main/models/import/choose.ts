@@ -1,14 +1,27 @@
 import path from 'node:path';
+import { z } from 'zod';
 import { StagecoachError } from '../../../shared/errors.ts';
-import { at } from '../../../shared/lists.ts';
+import type { ImportChoice } from '../../../shared/import-choices.ts';
+import { at, uniqueBy } from '../../../shared/lists.ts';
 import { readModelFile } from '../../../shared/onnx/model-file.ts';
 import { externalDataOf, tensorsIn } from '../../../shared/onnx/walk.ts';
-import { MIB } from '../../../shared/sizes.ts';
 import { ignore } from '../../../shared/waiting.ts';
+import { readText } from '../../home/text-files.ts';
 import { architectureOf } from '../checkpoint/config.ts';
+import { checkpointsAmong, isCheckpointFile } from './checkpoint-weights.ts';
+import {
+  asManifest,
+  folderOf,
+  isAdapterFile,
+  isInside,
+  isOnnx,
+  modelsAmong,
+  SNAPSHOT,
+  type Found,
+} from './contents.ts';
 import { hasImpostorName, refuseImpostor } from './impostors.ts';
 import type { ImportRequest } from './job.ts';
-import type { ModelFiles } from './model-files.ts';
+import { besideFile, type ModelFiles } from './model-files.ts';
 import type { Source } from './source.ts';
 import { bestVariants } from './variants.ts';
 
@@ -16,99 +29,229 @@ export type Choice =
   | { readonly kind: 'stage_graph' | 'artifact' | 'checkpoint'; readonly file: string }
   /** `file` is where their manifest would be. */
   | { readonly kind: 'several'; readonly file: string; readonly graphs: readonly string[] }
-  | { readonly kind: 'onnx'; readonly file: string; readonly note?: string };
+  /** `variants` are the graphs that it was preferred to, and itself. */
+  | { readonly kind: 'onnx'; readonly file: string; readonly variants?: readonly string[] };
 
-type Wishes = Pick<ImportRequest, 'quantize' | 'only' | 'manifest'>;
+type Wishes = Pick<ImportRequest, 'quantize' | 'only' | 'manifest' | 'pick'>;
 
-const MAX_MANIFEST_BYTES = MIB;
+const MAX_CHOICES = 100;
+const NAMES_IN_A_MESSAGE = 5;
+const MERGE =
+  "Merge the adapter into its base, as PEFT's merge_and_unload does, and add the result.";
 
-const baseName = (name: string): string => path.posix.basename(name).toLowerCase();
-const isOnnx = (name: string): boolean => /\.onnx$/i.test(name);
-const depthOf = (name: string): number => name.split('/').length;
+function inWords(names: readonly string[]): string {
+  const more = names.length - NAMES_IN_A_MESSAGE;
+  return names.slice(0, NAMES_IN_A_MESSAGE).join(', ') + (more > 0 ? ` and ${more} more` : '');
+}
 
 /** Finds what to import from whatever was named: a folder, a graph, its config or its weights. */
-export async function choose({ files, picked }: Source, wishes: Wishes): Promise<Choice> {
-  if (!files.has(picked)) return chooseInFolder(files, picked, wishes);
-  const weightsOf = /^(.+\.onnx)([._]data(_\d+)?)$/i.exec(picked)?.[1];
-  if (isOnnx(picked) || weightsOf) return { kind: 'onnx', file: weightsOf ?? picked };
-  if (/\.safetensors(\.index\.json)?$/i.test(picked)) return { kind: 'checkpoint', file: picked };
-  const manifest = await asManifest(files, picked);
-  if (manifest) return manifest;
-  const owner = /\.json$/i.test(picked)
-    ? undefined
-    : await graphOfWeights(files, picked).catch(ignore);
-  if (owner !== undefined) return { kind: 'onnx', file: owner };
-  if (/\.(json|jinja)$/i.test(picked)) {
-    return chooseInFolder(files, path.posix.dirname(picked).replace(/^\.$/, ''), wishes);
+export class Chooser {
+  private readonly files: ModelFiles;
+  /** The folder that was named, or that of the file. A pick is relative to it. */
+  private readonly base: string;
+  /** The files among which the choice was made. None if the model's own file was named. */
+  private considered: readonly string[] = [];
+
+  constructor(
+    private readonly source: Source,
+    private readonly wishes: Wishes,
+  ) {
+    this.files = source.files;
+    this.base = source.files.has(source.picked) ? folderOf(source.picked) : source.picked;
   }
-  return { kind: 'onnx', file: picked };
-}
 
-/** What kind of manifest a file is, if it is one. */
-async function asManifest(files: ModelFiles, file: string): Promise<Choice | undefined> {
-  if (baseName(file) === 'stagecoach.json') return { kind: 'stage_graph', file };
-  const isOtherJson = /config|token|vocab|index|modules|template/.test(baseName(file));
-  if (!/\.json$/i.test(file) || isOtherJson || files.sizeOf(file) > MAX_MANIFEST_BYTES)
-    return undefined;
-  const json = await files.json(file).catch(ignore);
-  if (!(json instanceof Object)) return undefined;
-  if ('schema_version' in json && 'files' in json) return { kind: 'artifact', file };
-  return 'stages' in json && 'edges' in json ? { kind: 'stage_graph', file } : undefined;
-}
+  async choose(): Promise<Choice> {
+    const { pick } = this.wishes;
+    if (pick === undefined) return this.from(this.source.picked);
+    const picked = besideFile(path.posix.join(this.base, '_'), pick).replace(/^\.$|\/$/, '');
+    if (this.files.has(picked) || this.files.list().some((name) => isInside(picked, name)))
+      return this.from(picked);
+    const message = `The source has no file or folder "${pick}".`;
+    throw new StagecoachError('file_unreadable', message, 'Add it without --pick.', 'pick');
+  }
 
-async function chooseInFolder(
-  files: ModelFiles,
-  folder: string,
-  { quantize, only, manifest: given }: Wishes,
-): Promise<Choice> {
-  if (given !== undefined)
-    return { kind: 'stage_graph', file: path.posix.join(folder, 'stagecoach.json') };
-  const listed = only?.map((name) => path.posix.join(folder, name)) ?? files.list();
-  const names = listed
-    .filter((name) => folder === '' || name.startsWith(`${folder}/`))
-    .sort((a, b) => depthOf(a) - depthOf(b));
-  const ours = names.find((name) => baseName(name) === 'stagecoach.json');
-  // Only at the top: a repository can hold any number of JSON files further down.
-  for (const file of ours === undefined
-    ? names.filter((name) => depthOf(name) === depthOf(names[0] ?? ''))
-    : [ours]) {
-    const manifest = await asManifest(files, file);
+  /** After the import: says what else the source holds that a person may take for part of it. */
+  leftOut(choice: Choice): string[] {
+    const { files, considered } = this;
+    const variants = new Set(choice.kind === 'onnx' ? choice.variants : []);
+    const unread = considered.filter(
+      (name) =>
+        (/\.(onnx|safetensors|zip|tar)$/i.test(name) || hasImpostorName(name)) &&
+        !isAdapterFile(name) &&
+        !files.used.has(name) &&
+        !variants.has(name),
+    );
+    const beside = besideFile(choice.file, 'adapter_config.json');
+    const adapters = this.adaptersAmong([...considered, ...(files.has(beside) ? [beside] : [])]);
+    const unlisted = considered.length === 0 ? [] : files.unlisted();
+    const say = (what: string, names: readonly string[]): string[] =>
+      names.length === 0 ? [] : [`${what}: ${inWords(names)}.`];
+    return [
+      ...say('These files are not part of it, and were left out', unread.map(this.shown)),
+      ...say('It runs without the adapter', adapters),
+      ...say(
+        'These folders are links or lie too deep, and were not looked into',
+        unlisted.filter((name) => isInside(this.base, name)).map(this.shown),
+      ),
+    ];
+  }
+
+  private readonly shown = (name: string): string =>
+    path.posix.relative(`/${this.base}`, `/${name}`) || '.';
+
+  private adaptersAmong(names: readonly string[]): string[] {
+    return uniqueBy(names.filter(isAdapterFile), folderOf).map(this.shown);
+  }
+
+  private async from(picked: string): Promise<Choice> {
+    const { files } = this;
+    if (!files.has(picked)) return this.inFolder(picked);
+    if (isAdapterFile(picked)) throw await this.adapterAlone(picked);
+    const weightsOf = /^(.+\.onnx)([._]data(_\d+)?)$/i.exec(picked)?.[1];
+    if (isOnnx(picked) || weightsOf) return { kind: 'onnx', file: weightsOf ?? picked };
+    if (isCheckpointFile(picked)) return { kind: 'checkpoint', file: picked };
+    const manifest = await asManifest(files, picked);
     if (manifest) return manifest;
+    const owner = /\.json$/i.test(picked)
+      ? undefined
+      : await graphOfWeights(files, picked).catch(ignore);
+    if (owner !== undefined) return { kind: 'onnx', file: owner };
+    if (/\.(json|jinja)$/i.test(picked)) return this.inFolder(folderOf(picked));
+    return { kind: 'onnx', file: picked };
   }
-  const graphs = names.filter(isOnnx);
-  const checkpoints = names.filter((name) => /\.safetensors$/i.test(name));
-  const checkpoint =
-    checkpoints.find((name) => baseName(name).startsWith('model')) ?? checkpoints[0];
-  if (checkpoint !== undefined) {
+
+  private async inFolder(folder: string): Promise<Choice> {
+    const { files, wishes } = this;
+    const listed = wishes.only?.map((name) => path.posix.join(this.base, name)) ?? files.list();
+    const names = listed.filter((name) => isInside(folder, name));
+    this.considered = names;
+    const manifestFile = path.posix.join(folder, 'stagecoach.json');
+    if (wishes.manifest !== undefined) return { kind: 'stage_graph', file: manifestFile };
+    const models = await modelsAmong(files, folder, names);
+    if (models.length === 0) throw await this.nothingIn(folder, names);
+    // As for transformers, a folder that is itself a model is that model, whatever lies below.
+    const own = models.filter((model) => model.folder === folder && model.isDescribed);
+    const rivals = own.length > 0 ? own : models;
+    const adapters = this.adaptersAmong(names);
+    const isPicked = wishes.pick !== undefined;
+    if (rivals.length > 1) {
+      const graphs = rivals.flatMap(({ weights }) => weights.filter(isOnnx));
+      const mayBeStages = rivals.every(
+        ({ folder, weights }) => weights.some(isOnnx) && !SNAPSHOT.test(folder),
+      );
+      if (mayBeStages && isPicked && folder === this.base) return this.ofGraphs(folder, graphs);
+      const choices = await Promise.all(rivals.map((model) => this.choicesOf(model, folder)));
+      const all = { pick: '.', label: 'All of them, as the stages of one model' };
+      throw severalModels(choices.flat(), adapters, mayBeStages && folder === this.base ? all : undefined);
+    }
+    const model = at(rivals, 0);
+    const choice = model.manifest ?? (await this.ofWeights(model, folder));
+    if (adapters.length === 0 || isPicked) return choice;
+    const pick = this.shown(model.folder);
+    throw new StagecoachError(
+      'choice_needed',
+      `The source holds an adapter (${inWords(adapters)}) beside its base model, and Stagecoach doesn't run adapters.`,
+      `${MERGE} Or take the base model alone with --pick ${JSON.stringify(pick)}.`,
+      undefined,
+      { choices: [{ pick, label: 'The base model alone, without the adapter' }] },
+    );
+  }
+
+  private async choicesOf(
+    { folder, manifest, weights }: Found,
+    root: string,
+  ): Promise<ImportChoice[]> {
+    const plain = (name: string): ImportChoice => ({
+      pick: this.shown(name),
+      label: this.shown(name),
+    });
+    if (manifest) return [plain(manifest.file)];
+    if (folder === root) {
+      const { best } = await bestVariants(this.files, weights.filter(isOnnx));
+      const checkpoints = await checkpointsAmong(this.files, weights.filter(isCheckpointFile));
+      return [...checkpoints, ...best].map(plain);
+    }
+    const [, cache = '', repository, revision = ''] = SNAPSHOT.exec(folder) ?? [];
+    if (revision === '') return [plain(folder)];
+    const main = path.posix.join(cache, 'refs/main');
+    const isMain =
+      this.files.has(main) && readText(await this.files.open(main)).trim() === revision;
+    const name = repository?.replace('--', '/') ?? 'The snapshot';
+    const label = `${name} at ${revision.slice(0, 7)}${isMain ? ' (main)' : ''}`;
+    return [{ pick: this.shown(folder), label }];
+  }
+
+  private async ofWeights({ weights }: Found, folder: string): Promise<Choice> {
+    const { files } = this;
+    const graphs = weights.filter(isOnnx);
+    const checkpoints = await checkpointsAmong(files, weights.filter(isCheckpointFile));
+    const [file] = checkpoints;
+    if (file === undefined) return this.ofGraphs(folder, graphs);
     // A graph that we build ourselves has the fused attention that exports often lack.
     const isBuildable = await files
-      .jsonNear(checkpoint, 'config.json')
+      .jsonNear(file, 'config.json')
       .then(architectureOf)
       .then(Boolean, () => false);
-    if (isBuildable || quantize !== undefined || graphs.length === 0)
-      return { kind: 'checkpoint', file: checkpoint };
+    const modules = files.near(file, 'modules.json');
+    if (graphs.length > 0 && (modules || (!isBuildable && this.wishes.quantize === undefined)))
+      return this.ofGraphs(folder, graphs);
+    if (modules !== undefined) {
+      throw new StagecoachError(
+        'architecture_unsupported',
+        `"${modules}" makes this a sentence-transformers model, and Stagecoach makes embeddings only with an ONNX graph.`,
+        'Add its ONNX export, which sentence-transformers saves with backend="onnx".' +
+          (isBuildable ? ` To generate text with it, use --pick "${this.shown(file)}".` : ''),
+      );
+    }
+    if (checkpoints.length === 1) return { kind: 'checkpoint', file };
+    throw severalModels(checkpoints.map(this.shown).map((pick) => ({ pick, label: pick })));
   }
-  if (graphs.length > 0) return chooseVariant(files, folder, graphs);
-  const impostor = names.find(hasImpostorName);
-  if (impostor !== undefined) refuseImpostor(undefined, impostor);
-  throw new StagecoachError(
-    'file_unreadable',
-    `No model was found${folder === '' ? '' : ` in "${folder}"`}: there is no .onnx, .safetensors or stagecoach.json file.`,
-    'Add the folder that holds one.',
-  );
+
+  private async ofGraphs(folder: string, graphs: readonly string[]): Promise<Choice> {
+    const { best, variants } = await bestVariants(this.files, graphs);
+    return best.length > 1
+      ? { kind: 'several', file: path.posix.join(folder, 'stagecoach.json'), graphs: best }
+      : { kind: 'onnx', file: at(best, 0), variants };
+  }
+
+  private async adapterAlone(file: string): Promise<StagecoachError> {
+    const config = await this.files.json(besideFile(file, 'adapter_config.json')).catch(ignore);
+    const base = z.object({ base_model_name_or_path: z.string().min(1) }).safeParse(config).data;
+    const whose = base ? ` for ${base.base_model_name_or_path}` : '';
+    const message = `"${this.shown(file)}" belongs to an adapter${whose}, and Stagecoach doesn't run adapters.`;
+    return new StagecoachError('weight_format_unsupported', message, MERGE);
+  }
+
+  private async nothingIn(folder: string, names: readonly string[]): Promise<StagecoachError> {
+    const adapter = names.find(isAdapterFile);
+    if (adapter !== undefined) return this.adapterAlone(adapter);
+    const impostor = names.find(hasImpostorName);
+    if (impostor !== undefined) refuseImpostor(undefined, impostor);
+    const inner = [...names.filter((name) => /\.zip$/i.test(name)), ...this.files.unlisted()];
+    return new StagecoachError(
+      'file_unreadable',
+      `No model was found${folder === '' ? '' : ` in "${folder}"`}: there is no .onnx, .safetensors or stagecoach.json file.`,
+      inner.length > 0
+        ? `Add what may hold one by its own path: ${inWords(inner)}.`
+        : 'Add the folder that holds one.',
+    );
+  }
 }
 
-async function chooseVariant(
-  files: ModelFiles,
-  folder: string,
-  graphs: readonly string[],
-): Promise<Choice> {
-  const best = await bestVariants(files, graphs);
-  if (best.length > 1)
-    return { kind: 'several', file: path.posix.join(folder, 'stagecoach.json'), graphs: best };
-  const file = at(best, 0);
-  const note = `Of ${graphs.length} graphs, ${file} suits this PC's CPU best; add another by its own path.`;
-  return { kind: 'onnx', file, note: graphs.length > 1 ? note : undefined };
+function severalModels(
+  models: readonly ImportChoice[],
+  adapters: readonly string[] = [],
+  all?: ImportChoice,
+): StagecoachError {
+  const unserved =
+    adapters.length > 0 ? ` Stagecoach doesn't run its adapters: ${inWords(adapters)}.` : '';
+  return new StagecoachError(
+    'choice_needed',
+    `The source holds ${models.length} models: ${inWords(models.map(({ label }) => label))}.${unserved}`,
+    `Say which one to add, as with --pick ${JSON.stringify(at(models, 0).pick)}.`,
+    undefined,
+    { choices: [...models, ...(all ? [all] : [])].slice(0, MAX_CHOICES) },
+  );
 }
 
 /** The graph beside a file that keeps its weights in that file, if there is one. */

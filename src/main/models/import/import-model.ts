@@ -5,22 +5,23 @@ import { Blobs } from '../blobs.ts';
 import type { Manifest } from '../manifest.ts';
 import { importArtifact } from './artifact.ts';
 import { convertCheckpoint } from './checkpoint.ts';
-import { choose, type Choice } from './choose.ts';
+import { Chooser, type Choice } from './choose.ts';
 import { withEmbedding } from './encoder.ts';
 import type { ImportRequest, ImportResult, Job, Report } from './job.ts';
 import { importIfDecoder } from './language.ts';
+import { nameFor } from './naming.ts';
 import { ingestGraph } from './onnx-graph.ts';
 import { importPlainGraph } from './plain-graph.ts';
 import { proposeStageGraph } from './proposal.ts';
 import { importShardTar, isTar } from './shard-tar.ts';
-import { openSource } from './source.ts';
+import { openSource, type Source } from './source.ts';
 import { importStageGraph } from './stage-graph.ts';
 
 async function importChoice(
   job: Job,
   choice: Choice,
-  { quantize, asGraph, manifest }: ImportRequest,
-  name: string,
+  { quantize, asGraph, manifest, pick }: ImportRequest,
+  source: Source,
 ): Promise<{ manifest: Manifest; name?: string }> {
   const { file } = choice;
   if (choice.kind !== 'checkpoint' && quantize !== undefined && quantize !== 'none') {
@@ -43,8 +44,11 @@ async function importChoice(
     };
   };
   switch (choice.kind) {
-    case 'onnx':
-      return importGraph(await ingestGraph(job, file), choice.note);
+    case 'onnx': {
+      const count = choice.variants?.length ?? 1;
+      const note = `Of ${count} graphs, ${file} suits this PC's CPU best; add another by its own path.`;
+      return importGraph(await ingestGraph(job, file), count > 1 ? note : undefined);
+    }
     case 'checkpoint': {
       const { model, note } = await convertCheckpoint(job, file, quantize);
       return importGraph(model, note);
@@ -59,7 +63,7 @@ async function importChoice(
         `No stagecoach.json says how these graphs connect: ${choice.graphs.join(', ')}.`,
         'Confirm or edit the manifest that their tensors suggest, or add one graph alone.',
         undefined,
-        await proposeStageGraph(job, file, choice.graphs, name),
+        await proposeStageGraph(job, file, choice.graphs, await nameFor(source, { file, pick })),
       );
   }
 }
@@ -73,9 +77,14 @@ export async function importModel(request: ImportRequest, report: Report): Promi
     blobs: new Blobs(path.join(request.stagingFolder, 'blobs')),
     report,
   };
-  const choice = await choose(source, request);
-  const { manifest, name = source.name } = await importChoice(job, choice, request, source.name);
+  const chooser = new Chooser(source, request);
+  const choice = await chooser.choose();
+  const { manifest, name } = await importChoice(job, choice, request, source);
   const { hash } = await job.blobs.write([Buffer.from(JSON.stringify(manifest))]);
-  source.finish?.();
-  return { id: hash, name };
+  return {
+    id: hash,
+    name: name ?? (await nameFor(source, { file: choice.file, pick: request.pick, manifest })),
+    notes: chooser.leftOut(choice),
+    download: source.downloaded?.(),
+  };
 }

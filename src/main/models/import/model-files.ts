@@ -6,11 +6,14 @@ import { parsePythonJson } from '../../../shared/python-json.ts';
 import { readJson } from '../../home/text-files.ts';
 import { refuseImpostor } from './impostors.ts';
 
-const MAX_DEPTH = 4;
+const MAX_DEPTH = 8;
 export const MAX_FILES = 20_000;
 
 /** A model's files, in a folder or on the hub. Names are relative, with forward slashes. */
 export abstract class ModelFiles {
+  /** The files that the import has read. */
+  readonly used = new Set<string>();
+
   abstract list(): readonly string[];
   abstract has(name: string): boolean;
   abstract sizeOf(name: string): number;
@@ -24,6 +27,11 @@ export abstract class ModelFiles {
 
   /** For such a file: where what is made of it outlasts a failed import. */
   abstract folderForResults(name: string): string | undefined;
+
+  /** The folders whose files `list` leaves out. */
+  unlisted(): readonly string[] {
+    return [];
+  }
 
   /** The files of the model that this one was converted from, where that is known. */
   baseModel(): Promise<ModelFiles | undefined> {
@@ -42,6 +50,7 @@ export abstract class ModelFiles {
     }
     const file = await this.fetch(name);
     refuseImpostor(file, name);
+    this.used.add(name);
     return file;
   }
 
@@ -83,6 +92,7 @@ export function besideFile(file: string, location: string): string {
 export class FolderFiles extends ModelFiles {
   /** Where links may lead. */
   private readonly ownFolders: string[];
+  private listing: { names: string[]; unlisted: string[] } | undefined;
 
   /** `picked` is the file that the owner named, which may be a link to anywhere. */
   constructor(
@@ -92,28 +102,45 @@ export class FolderFiles extends ModelFiles {
     super();
     const real = fs.realpathSync(root);
     // A snapshot in Hugging Face's cache is all links into the cache's blobs.
-    const [, cache, repository] = /^(.*)[\\/](models--[^\\/]+)[\\/]snapshots[\\/]/.exec(real) ?? [];
+    const [, cache, repository] =
+      /^(.*)[\\/](models--[^\\/]+)(?:[\\/]snapshots(?:[\\/]|$)|$)/.exec(real) ?? [];
     const blobs =
       cache && repository ? [path.join(cache, repository, 'blobs'), path.join(cache, 'blobs')] : [];
     this.ownFolders = [real, ...blobs];
   }
 
   list(): string[] {
+    return (this.listing ??= this.walk()).names;
+  }
+
+  override unlisted(): string[] {
+    return (this.listing ??= this.walk()).unlisted;
+  }
+
+  private walk(): { names: string[]; unlisted: string[] } {
     const names: string[] = [];
+    const unlisted: string[] = [];
     const folders = [''];
     for (const folder of folders) {
       for (const entry of fs.readdirSync(path.join(this.root, folder), { withFileTypes: true })) {
         const name = path.posix.join(folder, entry.name);
         if (entry.name.startsWith('.') || entry.name === '__MACOSX') continue;
-        if (!entry.isDirectory()) names.push(name);
-        else if (name.split('/').length <= MAX_DEPTH) folders.push(name);
+        if (entry.isDirectory())
+          (name.split('/').length <= MAX_DEPTH ? folders : unlisted).push(name);
+        else if (entry.isSymbolicLink() && this.isFolder(name)) unlisted.push(name);
+        else names.push(name);
       }
       if (names.length + folders.length > MAX_FILES) {
         const message = `${this.root} holds more than ${MAX_FILES} files.`;
         throw new StagecoachError('file_unreadable', message, "Add the model's own folder.");
       }
     }
-    return names.sort();
+    return { names: names.sort(), unlisted };
+  }
+
+  private isFolder(name: string): boolean {
+    // With a separator at its end, only a folder's path exists.
+    return fs.existsSync(path.join(this.root, name, path.sep));
   }
 
   has(name: string): boolean {

@@ -26,6 +26,7 @@ import { footprintOf } from './footprint.ts';
 import type { Job } from './job.ts';
 import { besideFile } from './model-files.ts';
 import { compiledFilesOf, storeCompiledFiles } from './precompiled.ts';
+import { fitRuntimeVersions } from './runtime-versions.ts';
 
 /** Weights may share a range. Ranges that only overlap would each be read and stored. */
 const MAX_READS_OF_A_BYTE = 4;
@@ -43,6 +44,7 @@ export async function ingestGraph(job: Job, graphName: string): Promise<ModelPro
   const { files, blobs, report } = job;
   const model = readModelFile(await files.open(graphName), graphName);
   model.trainingInfo = [];
+  fitRuntimeVersions(model, graphName);
   const placed = tensorsIn(model).flatMap((tensor): Placed | [] => {
     checkShape(graphName, tensor);
     const external = externalDataOf(tensor);

@@ -100,8 +100,14 @@ export async function proposeStageGraph(
   graphs: readonly string[],
   name: string,
 ): Promise<object> {
+  if (graphs.length > MAX_STAGES) {
+    throw invalidManifest(
+      `it would have ${graphs.length} stages, and the limit is ${MAX_STAGES}`,
+      'Write a stagecoach.json, or add one graph alone.',
+    );
+  }
   const stages: (StagePorts & { graph: string })[] = [];
-  for (const graph of graphs.slice(0, MAX_STAGES)) {
+  for (const graph of graphs) {
     const { dir, name: fileStem } = path.posix.parse(graph);
     const stem = (
       fileStem === 'model' && dir !== '' ? path.posix.basename(dir) : fileStem

@@ -7,33 +7,19 @@ import { withZip } from '../zip.ts';
 import { checkFreeSpace } from '../disk-space.ts';
 import { parseHubAddress } from './hub-address.ts';
 import { refuseImpostor } from './impostors.ts';
-import type { ImportRequest, Report } from './job.ts';
+import type { Download, ImportRequest, Report } from './job.ts';
 import { FolderFiles, type ModelFiles } from './model-files.ts';
-import { isVariantFolder } from './variants.ts';
+import { ownPartsOf } from './naming.ts';
 
 export interface Source {
   readonly files: ModelFiles;
   /** The file or folder that was named, or ''. */
   readonly picked: string;
-  /** The model's name, unless it has one of its own. */
-  readonly name: string;
-  /** To call after a successful import. */
-  readonly finish?: () => void;
-}
-
-/** Names that exporters give to every model. */
-const GENERIC_NAME =
-  /^((decoder_)?model([_-].*)?|config|genai_config|stagecoach|manifest|tokenizer(_config)?|snapshots|[0-9a-f]{40})$/i;
-/** Folders where any model may lie. */
-const COMMON_FOLDER = /^(downloads|desktop|documents|tmp)$/i;
-
-function nameOf(source: string, isFile: boolean): string {
-  const parts = source.split(/[\\/]/).filter((part) => part !== '');
-  if (isFile)
-    parts.push((parts.pop() ?? '').replace(/\.(onnx([._]data.*)?|safetensors.*|[a-z]+)$/i, ''));
-  const telling = parts.findLast((part) => !GENERIC_NAME.test(part) && !isVariantFolder(part));
-  const name = telling === undefined || COMMON_FOLDER.test(telling) ? parts.at(-1) : telling;
-  return name?.replace(/^models--.+?--/, '') ?? 'model';
+  /** What the model may be named after: the end of its path on this PC, or its repository. */
+  readonly parts: readonly string[];
+  readonly repository?: string;
+  /** To ask after a successful import. */
+  readonly downloaded?: () => Download;
 }
 
 /** Exporters put the graphs in onnx/, and the tokenizer and the pooling's recipe one folder up. */
@@ -51,8 +37,8 @@ export async function openSource(request: ImportRequest, report: Report): Promis
   if (hub) {
     const { HubFiles } = await import('./hub-files.ts');
     const files = await HubFiles.connect(hub, downloadFolder, report);
-    const name = path.posix.basename(hub.repository);
-    return { files, picked: hub.inside, name, finish: () => files.discardAll() };
+    const { repository, inside: picked } = hub;
+    return { files, picked, parts: [], repository, downloaded: () => files.downloaded() };
   }
   const stats = path.isAbsolute(source)
     ? fs.statSync(source, { throwIfNoEntry: false })
@@ -64,15 +50,15 @@ export async function openSource(request: ImportRequest, report: Report): Promis
       'Check the path, or give an id such as HuggingFaceTB/SmolLM2-135M-Instruct.',
     );
   }
-  const name = nameOf(source, stats.isFile());
+  const parts = ownPartsOf(source, stats.isFile());
   const root = rootOf(stats.isFile() ? path.dirname(source) : source);
   const picked = path.relative(root, source).replaceAll(path.sep, '/');
   if (stats.isFile()) refuseImpostor(source, path.basename(source));
   if (!stats.isFile() || !/\.zip$/i.test(source))
-    return { files: new FolderFiles(root, picked), picked, name };
+    return { files: new FolderFiles(root, picked), picked, parts };
   const unpacked = path.join(stagingFolder, 'unpacked');
   await unzip(source, unpacked, report);
-  return { files: new FolderFiles(unpacked), picked: '', name };
+  return { files: new FolderFiles(unpacked), picked: '', parts };
 }
 
 async function unzip(file: string, folder: string, report: Report): Promise<void> {
@@ -86,6 +72,7 @@ async function unzip(file: string, folder: string, report: Report): Promise<void
         report({ text: 'Unpacking', done_bytes: doneBytes, total_bytes: totalBytes });
         // A link is unpacked as a plain file, so nothing can lead out of the folder.
         const target = path.join(folder, entry.name);
+        if (fs.existsSync(target)) throw new Error(`it holds "${entry.name}" twice`);
         fs.mkdirSync(path.dirname(target), { recursive: true });
         await pipeline(entry.read(), fs.createWriteStream(target));
         doneBytes += entry.bytes;

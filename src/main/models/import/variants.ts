@@ -23,11 +23,11 @@ export function isVariantFolder(name: string): boolean {
 const genaiSchema = z.object({ model: z.object({ decoder: z.object({ filename: z.string() }) }) });
 const configSchema = z.object({ architectures: z.array(z.string()) });
 
-/** For each different graph among `graphs`, the variant that suits a CPU best. */
+/** For each different graph among `graphs`, the variant that suits a CPU best; and all that were compared. */
 export async function bestVariants(
   files: ModelFiles,
   graphs: readonly string[],
-): Promise<string[]> {
+): Promise<{ best: string[]; variants: string[] }> {
   // These files are only hints here, so one that can't be read is passed over.
   const hint = (file: string, name: string): Promise<unknown> =>
     files.jsonNear(file, name).catch(ignore);
@@ -49,13 +49,10 @@ export async function bestVariants(
     return {
       file,
       stem: decoders.length > 0 ? 'model' : name.replace(VARIANT_SUFFIX, ''),
-      folder:
-        decoders.length > 0
-          ? ''
-          : dir
-              .split('/')
-              .filter((part) => !isVariantFolder(part))
-              .join('/'),
+      folder: dir
+        .split('/')
+        .filter((part) => !isVariantFolder(part))
+        .join('/'),
       rank:
         (OTHER_DEVICE_WORD.test(dir) ? 100 : 0) +
         (order.includes(variant) ? order.indexOf(variant) : order.length),
@@ -68,5 +65,8 @@ export async function bestVariants(
       ? stem.startsWith('decoder_')
       : stems.has('decoder_model_merged') && /^decoder(_with_past)?_model$/.test(stem);
   const ranked = described.filter((graph) => !isSuperseded(graph)).sort((a, b) => a.rank - b.rank);
-  return uniqueBy(ranked, ({ folder, stem }) => `${folder}/${stem}`).map(({ file }) => file);
+  return {
+    best: uniqueBy(ranked, ({ folder, stem }) => `${folder}/${stem}`).map(({ file }) => file),
+    variants: described.map(({ file }) => file),
+  };
 }
