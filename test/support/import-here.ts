@@ -11,9 +11,9 @@ export async function importHere(source: string, options: Partial<ImportRequest>
   const stagingFolder = newFolder();
   try {
     const request = { source, stagingFolder, downloadFolder: stagingFolder, ...options };
-    const { id } = await importModel(request, () => {});
+    const { id, name, notes } = await importModel(request, () => {});
     const blobs = new Blobs(path.join(stagingFolder, 'blobs'));
-    return { id, manifest: parseManifest(id, await blobs.read(id)) };
+    return { id, name, notes, manifest: parseManifest(id, await blobs.read(id)) };
   } finally {
     // A refused tar may still be writing. The host ends the import program first.
     await fs.promises.rm(stagingFolder, { recursive: true, maxRetries: 5 });
