@@ -147,6 +147,7 @@ test('a member with a public address relays where the bootstrap nodes do not', a
     name: 'open',
     contribute: 'never',
     relay: false,
+    lend_upload: '300KB',
   });
   const a = await hostIn(behindNat(internet, '11.0.0.2', 'random'), { name: 'a', max_layers: 2 });
   const b = await hostIn(behindNat(internet, '11.0.0.3', 'random'), { ...LENDS, name: 'b' });
