@@ -25,6 +25,7 @@ export default defineConfig({
         test: {
           ...shared,
           name: 'full',
+          tags: [{ name: 'smoke', description: 'The few that CI runs' }],
           include: ['test/full/*.test.ts'],
           testTimeout: 600_000,
           hookTimeout: 600_000,

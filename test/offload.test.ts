@@ -26,18 +26,22 @@ test('a member that claims to be fast gets nothing of a model that fits here, un
   expect(givenTokens(fast)).toBe(0);
 
   // Nor when another model that nobody uses stands in its way.
-  const reservedBytes = a.host.ledger.reservedBytes;
+  const { reservedBytes } = a.host.ledger;
   await a.call('unload', { model: 'tiny' });
-  await a.call('config_set', { key: 'memory', value: Math.ceil(reservedBytes * 3.5) });
-  const source = tinyLlama();
-  for (const name of ['b', 'c', 'd']) {
-    await a.call('add', { source, name, quantize: 'int8' });
-    await a.call('load', { model: name });
-  }
-  const shared = vi.spyOn(a.host.placer, 'legsFor');
+  await a.call('add', { source: tinyLlama(), name: 'other', quantize: 'int8' });
+  await a.call('load', { model: 'other' });
+  // Room for the embedding and the head beside it, and not for the layers.
+  const room = vi.spyOn(a.host.stages, 'shortfall');
+  room.mockImplementation((_model, parts, released) =>
+    a.host.routes.has('other') &&
+    released.length === 0 &&
+    parts.some(({ start, end }) => end - start > 1)
+      ? { neededBytes: reservedBytes, freeBytes: 0 }
+      : undefined,
+  );
   expect(await usesPeer(a)).toBe(false);
-  expect(shared.mock.calls[0][0].shunned).toEqual(new Set([fast.host.network.id]));
-  expect((await a.status()).routes.map(({ model }) => model)).toEqual(['c', 'd', 'tiny']);
+  expect(a.host.routes.has('other')).toBe(false);
+  room.mockRestore();
 
   await a.call('config_set', { key: 'offload', value: 'when-faster' });
   expect(await usesPeer(a)).toBe(true);

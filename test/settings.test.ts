@@ -136,7 +136,6 @@ test('a setting that is changed during an answer waits for it, shows that, and h
   expect(await running).toEqual(SHORT.output_ids);
   expect(await long).toMatchObject({ prompt_tokens: 200, route: [{}, {}] });
   expect((await status()).pending_settings).toEqual({});
-  await set('stages', 1);
 });
 
 function withResolvers() {
@@ -146,10 +145,9 @@ function withResolvers() {
 }
 
 test('the self-test has an unused model make way, and says "not tested" where a kept one stays', async () => {
+  await set('stages', 2);
   await call('load', { model: 'tiny', keep: true });
   await set('memory', host.host.ledger.reservedBytes + 2 ** 20);
-  await set('device', 'cpu');
-  await call('load', { model: 'tiny' });
   const onCpu = async () => {
     const { devices, text } = await call('doctor', {});
     return { text, checks: devices.find(({ ep }) => ep === 'cpu')!.checks };

@@ -28,7 +28,7 @@ async function prepare(context: TestContext) {
   return { electron, variables: display.variables };
 }
 
-test('the journey, in Electron', async (context) => {
+test('the journey, in Electron', { tags: 'smoke' }, async (context) => {
   const { electron, variables } = await prepare(context);
   await journey(async (home, flags) => {
     const { app, page } = await openApp(electron, variables, [

@@ -261,55 +261,61 @@ describe('the Windows package under Wine', () => {
     expect(code).toBe(1);
   });
 
-  test('the command serves a chat, until an upgrade ends it and its workers and keeps all else', async () => {
-    expect(
-      await command('add', windowsPath(tinyLlama()), '--quantize', 'none').ended(),
-    ).toMatchObject({ code: 0 });
-    const server = command('serve', '--port', '0', '--device', 'cpu');
-    const { url } = await vi.waitFor(() => JSON.parse(server.stdout()), PATIENTLY);
-    const post = async (route: string, body: object) => {
-      const response = await fetch(new URL(route, url), {
-        method: 'POST',
-        headers: { 'content-type': 'application/json' },
-        body: JSON.stringify({ ...body, temperature: 0, ignore_eos: true }),
+  test(
+    'the command serves a chat, until an upgrade ends it and its workers and keeps all else',
+    { tags: 'smoke' },
+    async () => {
+      expect(
+        await command('add', windowsPath(tinyLlama()), '--quantize', 'none').ended(),
+      ).toMatchObject({ code: 0 });
+      const server = command('serve', '--port', '0', '--device', 'cpu');
+      const { url } = await vi.waitFor(() => JSON.parse(server.stdout()), PATIENTLY);
+      const post = async (route: string, body: object) => {
+        const response = await fetch(new URL(route, url), {
+          method: 'POST',
+          headers: { 'content-type': 'application/json' },
+          body: JSON.stringify({ ...body, temperature: 0, ignore_eos: true }),
+        });
+        return (await response.json()).choices[0];
+      };
+      const known = { input_ids: SHORT.prompt_ids, max_tokens: SHORT.output_ids.length };
+      expect((await post('/v1/completions', known)).output_ids).toEqual(SHORT.output_ids);
+      const messages = [{ role: 'user', content: 'Hello' }];
+      expect(await post('/v1/chat/completions', { messages, max_tokens: 5 })).toMatchObject({
+        message: { role: 'assistant', content: expect.stringMatching(/./s) },
+        output_ids: { length: 5 },
       });
-      return (await response.json()).choices[0];
-    };
-    const known = { input_ids: SHORT.prompt_ids, max_tokens: SHORT.output_ids.length };
-    expect((await post('/v1/completions', known)).output_ids).toEqual(SHORT.output_ids);
-    const messages = [{ role: 'user', content: 'Hello' }];
-    expect(await post('/v1/chat/completions', { messages, max_tokens: 5 })).toMatchObject({
-      message: { role: 'assistant', content: expect.stringMatching(/./s) },
-      output_ids: { length: 5 },
-    });
 
-    const bystander = path.join(newFolder(), 'node.exe');
-    // Not a hard link, for which Wine gives the other name.
-    fs.copyFileSync(path.join(LAYOUT, 'resources/node/node.exe'), bystander);
-    const waiting = wine.start(bystander, [
-      '-e',
-      'console.log(process.pid); setInterval(Date, 1e6)',
-    ]);
-    const bystanderId = await vi.waitFor(() => JSON.parse(waiting.stdout()), PATIENTLY);
-    const nodeProcesses = async () => [
-      ...(await succeed('wmic', 'process', 'get', 'Name'))
-        .replaceAll('\0', '')
-        .matchAll(/node\.exe/g),
-    ];
-    expect((await nodeProcesses()).length).toBeGreaterThan(2);
-    await setValue(LOGIN, '/v', 'Stagecoach', '/d', 'Stagecoach.exe --hidden');
-    const obsolete = path.join(FOLDER, 'resources/app/obsolete.js');
-    fs.writeFileSync(obsolete, '');
+      const bystander = path.join(newFolder(), 'node.exe');
+      // Not a hard link, for which Wine gives the other name.
+      fs.copyFileSync(path.join(LAYOUT, 'resources/node/node.exe'), bystander);
+      const waiting = wine.start(bystander, [
+        '-e',
+        'console.log(process.pid); setInterval(Date, 1e6)',
+      ]);
+      const bystanderId = await vi.waitFor(() => JSON.parse(waiting.stdout()), PATIENTLY);
+      const nodeProcesses = async () => [
+        ...(await succeed('wmic', 'process', 'get', 'Name'))
+          .replaceAll('\0', '')
+          .matchAll(/node\.exe/g),
+      ];
+      expect((await nodeProcesses()).length).toBeGreaterThan(2);
+      await setValue(LOGIN, '/v', 'Stagecoach', '/d', 'Stagecoach.exe --hidden');
+      const obsolete = path.join(FOLDER, 'resources/app/obsolete.js');
+      fs.writeFileSync(obsolete, '');
 
-    await succeed(programs.installer, '/S');
-    expect(fs.existsSync(obsolete)).toBe(false);
-    await server.ended();
-    expect(await nodeProcesses()).toHaveLength(1);
-    await succeed('taskkill', '/f', '/pid', String(bystanderId));
-    expect(await userPath()).toBe(`${OLD_PATH}${INSTALLED}\\bin;`);
-    expect(await registry(LOGIN)).toContain('"Stagecoach"');
-    expect(JSON.parse((await command('models').ended()).stdout)).toMatchObject([{ name: 'tiny' }]);
-  });
+      await succeed(programs.installer, '/S');
+      expect(fs.existsSync(obsolete)).toBe(false);
+      await server.ended();
+      expect(await nodeProcesses()).toHaveLength(1);
+      await succeed('taskkill', '/f', '/pid', String(bystanderId));
+      expect(await userPath()).toBe(`${OLD_PATH}${INSTALLED}\\bin;`);
+      expect(await registry(LOGIN)).toContain('"Stagecoach"');
+      expect(JSON.parse((await command('models').ended()).stdout)).toMatchObject([
+        { name: 'tiny' },
+      ]);
+    },
+  );
 
   test('the installer refuses to go into the home folder', async () => {
     expect(

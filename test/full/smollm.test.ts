@@ -32,39 +32,43 @@ async function twoHosts(homeA: string) {
 describe(SMOLLM, () => {
   beforeEach(needsHub);
 
-  test('streams a sensible answer over two hosts, the second of which starts empty', async () => {
-    const homeA = newFolder();
-    const { bytes } = await json(homeA, 'add', SMOLLM);
-    const [listed] = await json(homeA, 'catalogue');
-    expect([listed.source, listed.stored_bytes / bytes]).toEqual([SMOLLM, expect.closeTo(1, 1)]);
-    const { url, homeB } = await twoHosts(homeA);
-    const pieces = [];
-    const messages = [{ role: 'user' as const, content: 'What is the capital of France?' }];
-    for await (const chunk of await clientOf(url).chat.completions.create({
-      model,
-      messages,
-      stream: true,
-      max_tokens: 40,
-    })) {
-      pieces.push(chunk.choices[0].delta.content ?? '');
-    }
-    expect(pieces.join('')).toMatch(/capital of France is Paris/);
-    expect(pieces.filter(Boolean).length).toBeGreaterThan(5);
+  test(
+    'streams a sensible answer over two hosts, the second of which starts empty',
+    { tags: 'smoke' },
+    async () => {
+      const homeA = newFolder();
+      const { bytes } = await json(homeA, 'add', SMOLLM);
+      const [listed] = await json(homeA, 'catalogue');
+      expect([listed.source, listed.stored_bytes / bytes]).toEqual([SMOLLM, expect.closeTo(1, 1)]);
+      const { url, homeB } = await twoHosts(homeA);
+      const pieces = [];
+      const messages = [{ role: 'user' as const, content: 'What is the capital of France?' }];
+      for await (const chunk of await clientOf(url).chat.completions.create({
+        model,
+        messages,
+        stream: true,
+        max_tokens: 40,
+      })) {
+        pieces.push(chunk.choices[0].delta.content ?? '');
+      }
+      expect(pieces.join('')).toMatch(/capital of France is Paris/);
+      expect(pieces.filter(Boolean).length).toBeGreaterThan(5);
 
-    const [statusA, statusB] = [await json(homeA, 'status'), await json(homeB, 'status')];
-    expect(statusA.stages.map(({ layers }) => layers)).toEqual([[0, 10], null]);
-    expect(statusB.stages).toMatchObject([
-      { model, layers: [10, 30], device: 'cpu', fraction_on_target: 1, active_sequences: 0 },
-    ]);
-    expect(statusB.stages[0].runs).toBeGreaterThan(5);
-    expect(statusB.stages[0].peak_rss_bytes).toBeLessThan(statusB.memory.reserved_bytes);
-    const blobs = path.join(homeB, 'blobs');
-    const fetched = fs
-      .readdirSync(blobs)
-      .reduce((total, name) => total + fs.statSync(path.join(blobs, name)).size, 0);
-    // Two thirds of the layers, and neither embedding nor head.
-    expect(fetched / bytes).toBeCloseTo(0.53, 1);
-  });
+      const [statusA, statusB] = [await json(homeA, 'status'), await json(homeB, 'status')];
+      expect(statusA.stages.map(({ layers }) => layers)).toEqual([[0, 10], null]);
+      expect(statusB.stages).toMatchObject([
+        { model, layers: [10, 30], device: 'cpu', fraction_on_target: 1, active_sequences: 0 },
+      ]);
+      expect(statusB.stages[0].runs).toBeGreaterThan(5);
+      expect(statusB.stages[0].peak_rss_bytes).toBeLessThan(statusB.memory.reserved_bytes);
+      const blobs = path.join(homeB, 'blobs');
+      const fetched = fs
+        .readdirSync(blobs)
+        .reduce((total, name) => total + fs.statSync(path.join(blobs, name)).size, 0);
+      // Two thirds of the layers, and neither embedding nor head.
+      expect(fetched / bytes).toBeCloseTo(0.53, 1);
+    },
+  );
 
   test("in float32 gives transformers' tokens on one worker, on three, and across two hosts", async () => {
     const home = newFolder();

@@ -1,3 +1,4 @@
+import fs from 'node:fs';
 import { onTestFinished } from 'vitest';
 import { serveHttp } from '../../src/main/api/server.ts';
 import { Home } from '../../src/main/home/home.ts';
@@ -5,6 +6,7 @@ import { Host, type HostOptions } from '../../src/main/host.ts';
 import type { Settings } from '../../src/shared/settings.ts';
 import { newFolder } from './folders.ts';
 import { fakePc } from './pc.ts';
+import { tinyLlama } from './tiny-llama.ts';
 
 const ON_LOOPBACK = { port: 0, discovery: 'off', peer_host: '127.0.0.1', peer_port: 0 } as const;
 
@@ -77,4 +79,22 @@ export async function openLender(
   const lender = await openHost({ contribute: 'always', name: 'lender', peer, ...flags }, options);
   await lender.call('network_join', { invite });
   return lender;
+}
+
+const importedInto = new Map<string, Promise<Home>>();
+
+/** A new home that has the tiny model, shared. A file's tests import it once, and then copy it. */
+export async function homeWithTiny(quantize = 'none') {
+  const importOnce = async () => {
+    const { call, close, home } = await startHost();
+    await call('add', { source: tinyLlama(), quantize, private: false }).finally(close);
+    return home;
+  };
+  if (!importedInto.has(quantize)) importedInto.set(quantize, importOnce());
+  const original = await importedInto.get(quantize)!;
+  const home = new Home(newFolder());
+  home.identity();
+  for (const name of ['blobs', 'models.json'])
+    fs.cpSync(original.path(name), home.path(name), { recursive: true });
+  return home;
 }

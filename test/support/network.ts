@@ -1,8 +1,7 @@
 import { expect, vi } from 'vitest';
 import type { Step, StepResult } from '../../src/shared/decoder/step.ts';
-import { openHost, openLender, type TestHost } from './host.ts';
+import { homeWithTiny, openHost, openLender, type TestHost } from './host.ts';
 import { SHORT } from './reference.ts';
-import { tinyLlama } from './tiny-llama.ts';
 
 export const eventually = (read: () => unknown) => expect.poll(read, { timeout: 40_000 });
 export const answer = (host: TestHost) => host.greedy('tiny', SHORT.prompt_ids, 24);
@@ -10,9 +9,8 @@ export const addressOf = ({ host }: TestHost) => host.network.status()!.address!
 
 /** A host that has the tiny model, and room for two of its six layers. Each token is one step. */
 export async function requester(flags = {}, quantize = 'none') {
-  const host = await openHost({ max_layers: 2, name: 'requester', speculation: false, ...flags });
-  await host.call('add', { source: tinyLlama(), quantize, private: false });
-  return host;
+  const home = await homeWithTiny(quantize);
+  return openHost({ max_layers: 2, name: 'requester', speculation: false, ...flags }, { home });
 }
 
 /** A loaded route over two lenders, of three layers each. */
