@@ -1,16 +1,16 @@
 import type { Parameters, Result } from '../../shared/bridge.ts';
-import { codeOf, StagecoachError } from '../../shared/errors.ts';
+import { StagecoachError } from '../../shared/errors.ts';
+import { parseShard } from '../../shared/settings.ts';
 import type { ModelSummary } from '../../shared/status.ts';
+import { ignore } from '../../shared/waiting.ts';
 import type { Host } from '../host.ts';
-import type { ImportResult } from '../models/import/job.ts';
-import { checkName, freeName } from '../models/names.ts';
+import { checkName } from '../models/names.ts';
 import { describePart } from '../models/part.ts';
 import type { Entry } from '../models/store.ts';
 import { summarize } from '../models/summary.ts';
-import { Upload } from '../models/upload.ts';
-import { offersOf } from '../network/library.ts';
 import type { Call } from './commands.ts';
-import { entryForShard } from './shard/entry.ts';
+
+export { addModel } from './add.ts';
 
 export async function listModels({ store, stages }: Host): Promise<ModelSummary[]> {
   const entries = store.entries();
@@ -21,100 +21,35 @@ export async function listModels({ store, stages }: Host): Promise<ModelSummary[
   });
 }
 
-async function summaryOf({ store, stages }: Host, entry: Entry): Promise<ModelSummary> {
+export async function summaryOf({ store, stages }: Host, entry: Entry): Promise<ModelSummary> {
   return summarize(entry, await store.manifest(entry.id), stages.findings.refusalsOf(entry.id));
 }
 
 /** Ends what runs for peers of a model, unless this host still shares it. */
-async function withdraw({ store, lending }: Host, id: string): Promise<void> {
+export async function withdraw({ store, lending }: Host, id: string): Promise<void> {
   if (!store.sharedEntries().some((entry) => entry.id === id))
     await lending.lender.withdraw((lent) => lent === id);
 }
 
-/** Has the routes and loans of a model follow its sharing, under all its names. */
-async function applySharing(host: Host, id: string): Promise<void> {
-  const names = host.store.entries().filter((entry) => entry.id === id);
+/**
+ * Has the routes and loans of a model follow its sharing, under all its names. Answers that are
+ * under way go on, unless they send a private model's hidden states to a peer.
+ */
+export async function applySharing(host: Host, id: string): Promise<void> {
+  const { store, routes } = host;
+  const mayUsePeers = (name: string): boolean =>
+    routes
+      .status()
+      .filter(({ model }) => model === name)
+      .some(({ state, stages }) => state === 'loading' || stages.some(({ peer }) => peer));
+  const names = store.entries().flatMap((entry) => (entry.id === id ? entry.name : []));
   await Promise.all([
     withdraw(host, id),
-    ...names.map(({ name }) => host.routes.unload(name, 'drained')),
+    ...names.map((name) =>
+      store.isPrivate(id) && mayUsePeers(name) ? routes.unload(name) : routes.reload(name),
+    ),
   ]);
   void host.loadKeptModels();
-}
-
-interface Entered {
-  readonly entry: Entry;
-  /** What had its name before. */
-  readonly old: Entry | undefined;
-  readonly notes: readonly string[];
-}
-
-/** Gives an import its entry. Nothing here waits, so two imports can't take one name. */
-function enter(
-  { store, network }: Host,
-  wishes: Parameters<'add'>,
-  imported: ImportResult,
-): Entered {
-  const { id, shard, download } = imported;
-  const inUse = [...store.entries(), ...offersOf(network.online())];
-  const stored = store.entries().filter((entry) => entry.id === id);
-  const own = stored.find(({ borrowed }) => !borrowed);
-  const known = stored.find((entry) => entry.name === imported.name) ?? own ?? stored[0];
-  const name = wishes.name ?? known?.name ?? freeName(imported, inUse, wishes.quantize);
-  const old = store.entries().find((entry) => entry.name === name);
-  const same = old?.id === id ? old : undefined;
-  // A shard's tar is only ever made of a shared model.
-  const isOpen = shard !== undefined || download?.isPublic === true;
-  const whole = {
-    name,
-    id,
-    // Neither adding a model again nor replacing a private one may share it by an oversight.
-    private: wishes.private ?? own?.private ?? (old?.private === true || !isOpen),
-    kept: old?.kept ?? false,
-    added_at: same?.added_at ?? new Date().toISOString(),
-    pins: same?.pins,
-  };
-  const entry = shard ? entryForShard(store, whole, shard.held) : whole;
-  if (own && own.private !== entry.private) store.setPrivate(id, entry.private);
-  store.put(entry);
-  const notes = [...(imported.notes ?? [])];
-  if (same && own) notes.push(`It was here already, as "${name}".`);
-  if (
-    wishes.name === undefined &&
-    !known &&
-    inUse.some((other) => other.name === imported.name && other.id !== id)
-  )
-    notes.push(`Another model is called "${imported.name}", so this one is "${name}".`);
-  if (shard) notes.push(`The tar holds one shard of it: --shard ${name}:${shard.layers}`);
-  return { entry, old, notes };
-}
-
-export async function addModel(call: Call, wishes: Parameters<'add'>): Promise<Result<'add'>> {
-  const { host } = call;
-  if (wishes.name !== undefined) checkName(wishes.name);
-  const upload = Upload.namedBy(host.home, wishes.source);
-  const { quantize, only, manifest } = wishes;
-  const wanted = { source: upload?.source() ?? wishes.source, quantize, only, manifest };
-  try {
-    const { entry, old, notes } = await host.importer.add(wanted, call, (imported) =>
-      enter(host, wishes, imported),
-    );
-    await upload?.delete();
-    const replaced = old !== undefined && old.id !== entry.id;
-    if (replaced) await host.routes.unload(old.name);
-    if (replaced && !old.borrowed) await withdraw(host, old.id);
-    // Also when its sharing stays: a loaded stage may hold a file that the import has mended.
-    if (!entry.borrowed) await applySharing(host, entry.id);
-    else await host.routes.unload(entry.name, 'drained');
-    void host.loadKeptModels();
-    const summary = await summaryOf(host, entry);
-    return { ...summary, notes: [...summary.notes, ...notes], replaced };
-  } catch (error) {
-    // The answer to a proposal names the same upload again, and so does its correction.
-    if (codeOf(error) !== 'manifest_needed' && manifest === undefined) await upload?.delete();
-    throw error;
-  } finally {
-    await host.sweep();
-  }
 }
 
 export async function removeModel(
@@ -127,6 +62,33 @@ export async function removeModel(
   await host.routes.unload(name);
   await host.sweep();
   return { removed: name };
+}
+
+export async function renameModel(
+  { host }: Call,
+  { model, name }: { model: string; name: string },
+): Promise<ModelSummary> {
+  const { store, routes, settings } = host;
+  const entry = store.entry(model);
+  if (name === entry.name) return summaryOf(host, entry);
+  checkName(name);
+  if (store.entries().some((other) => other.name === name || other.id === name)) {
+    const remedy = 'Choose another name, or rename or remove that model first.';
+    throw new StagecoachError('invalid_request', `"${name}" is in use.`, remedy, 'name');
+  }
+  store.rename(entry.name, name);
+  settings.rewrite('shard', (text) => {
+    const shard = parseShard(text ?? '');
+    return shard?.model === entry.name ? `${name}:${shard.first}-${shard.last}` : text;
+  });
+  await host.conversations.renameModel(entry.name, name);
+  // A route goes by its model's name. Answers that are under way finish on the old one.
+  const wasLoaded = routes.has(entry.name);
+  await routes.reload(entry.name);
+  await host.shard.dropIfOutdated();
+  if (wasLoaded && !routes.has(entry.name)) host.call('load', { model: name }).catch(ignore);
+  void host.loadKeptModels();
+  return summaryOf(host, { ...entry, name });
 }
 
 export async function loadModel(
@@ -214,7 +176,7 @@ export async function pinStage(
   // Looked up again, since it may have been renamed or made private meanwhile.
   const pinned = { ...host.store.entry(entry.name), pins };
   host.store.put(pinned);
-  await host.routes.unload(entry.name, 'drained');
+  await host.routes.reload(entry.name);
   void host.loadKeptModels();
   return summaryOf(host, pinned);
 }

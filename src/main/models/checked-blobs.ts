@@ -1,14 +1,17 @@
+import { EventEmitter } from 'node:events';
 import fs from 'node:fs';
 import { z } from 'zod';
 import { StagecoachError } from '../../shared/errors.ts';
+import { MIB } from '../../shared/sizes.ts';
 import { unlessAborted } from '../../shared/waiting.ts';
 import type { Home } from '../home/home.ts';
 import { Blobs, isDamage } from './blobs.ts';
+import { Hasher } from './hasher.ts';
 import type { BlobRef } from './manifest.ts';
 
 const FILE = 'checked.json';
-/** A failing disk changes a file's content and not its times. */
-const TRUSTED_MS = 30 * 24 * 3600 * 1000;
+/** A smaller file takes a millisecond or two, which is not worth another process. */
+const LARGE_BYTES = MIB;
 const SAVE_INTERVAL_MS = 1_000;
 
 /** What hashing a file showed, and its size and times then. */
@@ -23,8 +26,17 @@ export function modelDamaged(name: string, hash: string): StagecoachError {
   );
 }
 
-/** A home's blobs, and which are damaged. One is hashed again only if it has changed, or monthly. */
+interface Events {
+  /** These files are about to be used on the word of their sizes and times alone. */
+  trusted: [files: readonly BlobRef[]];
+  /** `wasTrusted` if a recheck found it, and not somebody who was about to use it. */
+  damaged: [hash: string, wasTrusted: boolean];
+}
+
+/** A home's blobs, and which are damaged. */
 export class CheckedBlobs extends Blobs {
+  readonly events = new EventEmitter<Events>();
+  private readonly hasher = new Hasher();
   private readonly verdicts: Map<string, Verdict>;
   private readonly hashing = new Map<string, Promise<void>>();
   private isSaved = true;
@@ -45,19 +57,59 @@ export class CheckedBlobs extends Blobs {
     return this.verdicts.get(hash)?.is_sound === false;
   }
 
-  /** Of files that should be here, those that are missing or have other content. */
+  /** Since it was last hashed: endless if it has changed meanwhile, and 0 if it is not stored. */
+  verdictAgeMs(hash: string): number {
+    const verdict = this.verdicts.get(hash);
+    if (!verdict) return 0;
+    return this.isJudged(hash) ? Math.abs(Date.now() - verdict.at_ms) : Infinity;
+  }
+
+  /**
+   * Of files that should be here, those that are missing or known to have other content. Only those
+   * that have changed since they were last hashed are read.
+   */
   async findDamaged(files: readonly BlobRef[], signal?: AbortSignal): Promise<BlobRef[]> {
+    const trusted: BlobRef[] = [];
     try {
-      for (const { hash } of files) {
+      for (const file of files) {
+        const { hash } = file;
+        let tries = 0;
         // A second time if it changed meanwhile. Some network drives show other times at each look.
-        for (let tries = 0; tries < 2 && !this.isJudged(hash); tries++)
+        for (; tries < 2 && !this.isJudged(hash); tries++)
           await unlessAborted(this.judge(hash), signal);
+        if (tries === 0) trusted.push(file);
       }
     } finally {
       // A peer asks for hundreds of files one by one, and each save writes every verdict.
       if (files.length > 1 || performance.now() - this.savedAtMs > SAVE_INTERVAL_MS) this.save();
     }
+    if (trusted.length > 0) this.events.emit('trusted', trusted);
     return files.filter(({ hash }) => this.isDamaged(hash));
+  }
+
+  /** Hashes a stored file whatever its times say. */
+  async recheck(hash: string): Promise<void> {
+    if (!this.verdicts.has(hash)) return;
+    const stamp = this.stampOf(hash);
+    const isSound = await this.isSound(hash);
+    // A sweep may have deleted it meanwhile.
+    if (this.verdicts.has(hash)) this.note(hash, isSound, stamp, true);
+  }
+
+  override isSound(hash: string): Promise<boolean> {
+    const bytes = fs.statSync(this.pathOf(hash), { throwIfNoEntry: false })?.size ?? 0;
+    return bytes < LARGE_BYTES
+      ? super.isSound(hash)
+      : this.hasher.isSound({ folder: this.folder, hash });
+  }
+
+  async delete(name: string): Promise<void> {
+    if (this.verdicts.delete(name)) this.isSaved = false;
+    await fs.promises.rm(this.pathOf(name));
+  }
+
+  close(): Promise<void> {
+    return this.hasher.close();
   }
 
   override async read(hash: string): Promise<Buffer> {
@@ -94,10 +146,7 @@ export class CheckedBlobs extends Blobs {
   }
 
   private isJudged(hash: string): boolean {
-    const verdict = this.verdicts.get(hash);
-    return (
-      verdict?.stamp === this.stampOf(hash) && Math.abs(Date.now() - verdict.at_ms) < TRUSTED_MS
-    );
+    return this.verdicts.get(hash)?.stamp === this.stampOf(hash);
   }
 
   /** Stages that load side by side share the work. */
@@ -113,12 +162,13 @@ export class CheckedBlobs extends Blobs {
   }
 
   /** A verdict on a file that has been replaced meanwhile is dropped. */
-  private note(hash: string, isSound: boolean, stamp: string): void {
+  private note(hash: string, isSound: boolean, stamp: string, wasTrusted = false): void {
     if (stamp !== this.stampOf(hash)) return;
     const isNews = this.isDamaged(hash) === isSound;
     this.verdicts.set(hash, { stamp, at_ms: Date.now(), is_sound: isSound });
     this.isSaved = false;
     if (isNews) this.onChange(hash, isSound);
+    if (isNews && !isSound) this.events.emit('damaged', hash, wasTrusted);
   }
 
   /** A program can set a file's mtime back, but not its ctime. */

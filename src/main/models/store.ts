@@ -262,7 +262,7 @@ export class Store {
         if (used.has(name) || retained.has(hash) || !(atStart || isOurs)) continue;
         this.manifests.delete(name);
         // Windows refuses while a worker has the file mapped; a later sweep gets it.
-        await fs.promises.rm(this.blobs.pathOf(name)).catch(ignore);
+        await this.blobs.delete(name).catch(ignore);
       }
       // Only now, because the disk may have been full.
       if (unused.length > 0) this.save({});

@@ -12,7 +12,12 @@ import { besideFile } from './import/model-files.ts';
 export class Upload {
   private readonly folder: string;
 
-  constructor(home: Home, id: string) {
+  constructor(
+    home: Home,
+    id: string,
+    /** Which of its files or folders is the model. The others then only go with it. */
+    private readonly lead = '',
+  ) {
     if (!/^[\w-]{1,64}$/.test(id)) {
       throw new StagecoachError(
         'invalid_request',
@@ -24,11 +29,11 @@ export class Upload {
     this.folder = home.path('tmp', `upload-${id}`, 'tmp');
   }
 
-  /** The upload that a source of the form `upload:ID` names. */
+  /** The upload that a source of the form `upload:ID` or `upload:ID/NAME` names. */
   static namedBy(home: Home, source: string): Upload | undefined {
-    return source.startsWith(UPLOAD_PREFIX)
-      ? new Upload(home, source.slice(UPLOAD_PREFIX.length))
-      : undefined;
+    if (!source.startsWith(UPLOAD_PREFIX)) return undefined;
+    const [id = '', ...lead] = source.slice(UPLOAD_PREFIX.length).split('/');
+    return new Upload(home, id, lead.join('/'));
   }
 
   async receive(name: string, content: Readable, bytes: number): Promise<void> {
@@ -38,8 +43,13 @@ export class Upload {
     await pipeline(content, fs.createWriteStream(file));
   }
 
-  /** The one file or folder that was dropped, or else the folder of them all. */
+  /** The file or folder that was named or is the only one, or else the folder of them all. */
   source(): string {
+    if (!fs.existsSync(this.folder)) {
+      const message = 'The files that were sent are no longer here.';
+      throw new StagecoachError('file_unreadable', message, 'Drop them again.');
+    }
+    if (this.lead !== '') return path.join(this.folder, besideFile('', this.lead));
     const [only, ...others] = fs.readdirSync(this.folder);
     return only !== undefined && others.length === 0 ? path.join(this.folder, only) : this.folder;
   }

@@ -1,0 +1,97 @@
+import type { Parameters, Result } from '../../shared/bridge.ts';
+import { codeOf } from '../../shared/errors.ts';
+import type { Host } from '../host.ts';
+import type { ImportResult } from '../models/import/job.ts';
+import { checkName, freeName } from '../models/names.ts';
+import type { Entry } from '../models/store.ts';
+import { Upload } from '../models/upload.ts';
+import { offersOf } from '../network/library.ts';
+import type { Call } from './commands.ts';
+import { applySharing, summaryOf, withdraw } from './models.ts';
+import { entryForShard } from './shard/entry.ts';
+
+interface Entered {
+  readonly entry: Entry;
+  /** What had its name before. */
+  readonly old: Entry | undefined;
+  readonly wasPrivate: boolean;
+  readonly notes: readonly string[];
+}
+
+/** Gives an import its entry. Nothing here waits, so two imports can't take one name. */
+function enter(
+  { store, network }: Host,
+  wishes: Parameters<'add'>,
+  imported: ImportResult,
+): Entered {
+  const { id, shard, download } = imported;
+  const inUse = [...store.entries(), ...offersOf(network.online())];
+  const stored = store.entries().filter((entry) => entry.id === id);
+  const wasPrivate = store.isPrivate(id);
+  const own = stored.find(({ borrowed }) => !borrowed);
+  const known = stored.find((entry) => entry.name === imported.name) ?? own ?? stored[0];
+  const name = wishes.name ?? known?.name ?? freeName(imported, inUse, wishes.quantize);
+  const old = store.entries().find((entry) => entry.name === name);
+  const same = old?.id === id ? old : undefined;
+  // A shard's tar is only ever made of a shared model.
+  const isOpen = shard !== undefined || download?.isPublic === true;
+  const whole = {
+    name,
+    id,
+    // Neither adding a model again nor replacing a private one may share it by an oversight.
+    private: wishes.private ?? own?.private ?? (old?.private === true || !isOpen),
+    kept: old?.kept ?? false,
+    added_at: same?.added_at ?? new Date().toISOString(),
+    pins: same?.pins,
+  };
+  const entry = shard ? entryForShard(store, whole, shard.held) : whole;
+  if (own && own.private !== entry.private) store.setPrivate(id, entry.private);
+  store.put(entry);
+  const notes = [...(imported.notes ?? [])];
+  if (
+    wishes.name === undefined &&
+    !known &&
+    inUse.some((other) => other.name === imported.name && other.id !== id)
+  )
+    notes.push(`Another model is called "${imported.name}", so this one is "${name}".`);
+  if (shard) notes.push(`The tar holds one shard of it: --shard ${name}:${shard.layers}`);
+  return { entry, old, wasPrivate, notes };
+}
+
+export async function addModel(
+  call: Call,
+  wishes: Parameters<'add'>,
+): Promise<Result<'add'> & { existed: boolean }> {
+  const { host } = call;
+  if (wishes.name !== undefined) checkName(wishes.name);
+  const upload = Upload.namedBy(host.home, wishes.source);
+  const { quantize, only, pick, manifest } = wishes;
+  const wanted = { source: upload?.source() ?? wishes.source, quantize, only, pick, manifest };
+  try {
+    const { entry, old, wasPrivate, notes } = await host.importer.add(wanted, call, (imported) =>
+      enter(host, wishes, imported),
+    );
+    if (!wishes.keep_upload) await upload?.delete();
+    const replaced = old !== undefined && old.id !== entry.id;
+    if (replaced) await host.routes.unload(old.name);
+    if (replaced && !old.borrowed) await withdraw(host, old.id);
+    if (wasPrivate !== entry.private) await applySharing(host, entry.id);
+    // A loaded stage may hold a file that the import has mended.
+    else await host.routes.reload(entry.name);
+    void host.loadKeptModels();
+    const summary = await summaryOf(host, entry);
+    return {
+      ...summary,
+      notes: [...summary.notes, ...notes],
+      replaced,
+      existed: old?.id === entry.id && !old.borrowed,
+    };
+  } catch (error) {
+    // The answer to a question names the same upload again, and so does that answer's correction.
+    const isQuestion = codeOf(error) === 'manifest_needed' || codeOf(error) === 'choice_needed';
+    if (!isQuestion && manifest === undefined && pick === undefined) await upload?.delete();
+    throw error;
+  } finally {
+    await host.sweep();
+  }
+}

@@ -1,0 +1,197 @@
+import fs from 'node:fs';
+import { asStagecoachError, StagecoachError } from '../../shared/errors.ts';
+import { ignore, SerialQueue, settlesWithin } from '../../shared/waiting.ts';
+import type { Host } from '../host.ts';
+import { textFilesOf, type BlobRef } from '../models/manifest.ts';
+import { filesOfPart } from '../models/part.ts';
+import type { Entry } from '../models/store.ts';
+
+const HOUR_MS = 3600 * 1000;
+/** How long a file's last hashing still counts, by what has happened to the file since. */
+const FRESH_MS = {
+  /** A check that this puts off still starts within half a minute of the load. */
+  loaded: 30_000,
+  /** Every request names its tokenizer, and that is also hashed whenever it is read. */
+  named: HOUR_MS,
+  /** A worker maps its weights, so it sees what becomes of them on the disk. */
+  running: 24 * HOUR_MS,
+};
+/** Loads have the disk and the cores first, but one that takes long can't hold up a check for more. */
+const LONGEST_YIELD_MS = 20_000;
+const TICK_MS = 1_000;
+/** How long a command that has its own host stays, after its work, to finish the check. */
+const LAST_CHECK_MS = 3_000;
+
+/**
+ * A load goes by its files' times, which a failing disk leaves alone. So this hashes them afterwards,
+ * ends whatever runs on a damaged one, has it mended if a member can, and tells the owner.
+ */
+export class DamageWatch {
+  /** By hash: when each waiting file is to be hashed, on the clock of `performance.now()`. */
+  private readonly dueAtMs = new Map<string, number>();
+  private readonly rounds = new SerialQueue();
+  private timer: NodeJS.Timeout | undefined;
+  private readonly containing = new Set<Promise<void>>();
+  private readonly closing = new AbortController();
+
+  constructor(private readonly host: Host) {
+    const { blobs } = host.store;
+    blobs.events.on('trusted', (files) => this.schedule(files));
+    blobs.events.on('damaged', (hash, wasTrusted) => {
+      const containing: Promise<void> = this.contain(hash, wasTrusted)
+        .catch((error: unknown) => host.log(asStagecoachError(error).describe()))
+        .finally(() => this.containing.delete(containing));
+      this.containing.add(containing);
+    });
+  }
+
+  /** Looks after the models that stay loaded. */
+  tend(): void {
+    const { store, lending } = this.host;
+    const ids = [...this.loadedEntries(), ...lending.lender.list().map(({ model }) => model)];
+    for (const id of new Set(ids.map((model) => model.id))) {
+      for (const { hash } of store.filesOf(id))
+        if (store.blobs.verdictAgeMs(hash) > FRESH_MS.running) this.checkIn(hash, 0);
+    }
+  }
+
+  /** With `finishes`, it first goes on for a moment. The next load's check starts where this stops. */
+  async close({ finishes }: { finishes: boolean }): Promise<void> {
+    if (finishes) await settlesWithin(this.check(), LAST_CHECK_MS);
+    this.closing.abort();
+    clearTimeout(this.timer);
+    await this.host.store.blobs.close();
+    await this.rounds.run(ignore);
+    await Promise.all(this.containing);
+  }
+
+  private get isClosed(): boolean {
+    return this.closing.signal.aborted;
+  }
+
+  private schedule(files: readonly BlobRef[]): void {
+    const { store } = this.host;
+    const texts = new Set(
+      store.entries().flatMap(({ id }) => {
+        const manifest = store.knownManifest(id);
+        return manifest ? textFilesOf(manifest).map(({ hash }) => hash) : [];
+      }),
+    );
+    const isLoad = files.some(({ hash }) => !texts.has(hash));
+    for (const { hash } of files) {
+      const ageMs = store.blobs.verdictAgeMs(hash);
+      if (isLoad) this.checkIn(hash, Math.max(FRESH_MS.loaded - ageMs, 0));
+      else if (ageMs > FRESH_MS.named) this.checkIn(hash, 0);
+    }
+  }
+
+  private checkIn(hash: string, delayMs: number): void {
+    const soonestMs = Math.min(this.dueAtMs.get(hash) ?? Infinity, performance.now() + delayMs);
+    this.dueAtMs.set(hash, soonestMs);
+    this.keepTicking();
+  }
+
+  private keepTicking(): void {
+    if (this.timer !== undefined || this.isClosed || this.dueAtMs.size === 0) return;
+    const tick = async (): Promise<void> => {
+      if (!this.isLoading() || this.dueBy(performance.now() - LONGEST_YIELD_MS).length > 0)
+        await this.check();
+      this.timer = undefined;
+      this.keepTicking();
+    };
+    this.timer = setTimeout(() => void tick(), TICK_MS).unref();
+  }
+
+  private isLoading(): boolean {
+    const { routes, lending } = this.host;
+    return (
+      routes.status().some(({ state }) => state === 'loading') ||
+      lending.lender.list().some(({ stage }) => stage === undefined)
+    );
+  }
+
+  private dueBy(timeMs: number): string[] {
+    return [...this.dueAtMs].flatMap(([hash, atMs]) => (atMs <= timeMs ? hash : []));
+  }
+
+  /** Hashes the files that are due, first those that have gone longest without. */
+  private check(): Promise<void> {
+    const { store, log } = this.host;
+    return this.rounds.run(async () => {
+      const due = this.dueBy(performance.now())
+        .map((hash) => ({ hash, ageMs: store.blobs.verdictAgeMs(hash) }))
+        .sort((a, b) => b.ageMs - a.ageMs);
+      for (const { hash } of due) {
+        if (this.isClosed) break;
+        this.dueAtMs.delete(hash);
+        await store.blobs.recheck(hash).catch((error: unknown) => {
+          if (!this.isClosed)
+            log(`blobs/${hash} was not checked. ${asStagecoachError(error).message}`);
+        });
+      }
+      store.blobs.save();
+    });
+  }
+
+  /** The entries of the routes and of the shard. */
+  private loadedEntries(): Entry[] {
+    const { store, routes } = this.host;
+    return store.entries().filter((entry) => routes.has(entry.name) || this.isShard(entry));
+  }
+
+  private isShard({ name, id }: Entry): boolean {
+    return [name, id].includes(this.host.shard.wanted?.model ?? '');
+  }
+
+  /**
+   * `wasTrusted` says that loads under way may have taken the file for sound. Otherwise one of them
+   * has found the damage, and mends or reports it itself.
+   */
+  private async contain(hash: string, wasTrusted: boolean): Promise<void> {
+    const { store, routes, shard, lending, home } = this.host;
+    const isAmong = (files: readonly BlobRef[]): boolean =>
+      files.some((file) => file.hash === hash);
+    const entries = store.entries().filter(({ id }) => isAmong(store.filesOf(id)));
+    const ready = routes.status().filter(({ state }) => wasTrusted || state === 'ready');
+    const routed = entries.filter(({ name }) => ready.some(({ model }) => model === name));
+    const sharded = entries.filter((entry) => this.isShard(entry) && (wasTrusted || shard.loaded));
+    const loans = lending.lender
+      .list()
+      .filter(({ stage }) => wasTrusted || stage)
+      .filter(({ model, part }) => isAmong(filesOfPart(model.manifest, part)));
+    await Promise.all([
+      ...routed.map(({ name }) => routes.unload(name, 'now', foundDamaged(name))),
+      ...loans.map(({ berth }) => lending.lender.endLoanOf(berth, "The peer's copy is damaged.")),
+      sharded.length > 0 ? shard.unload() : undefined,
+    ]);
+    // A graph that was compiled for a device holds its own copy of the weights.
+    for (const id of [...entries.map((entry) => entry.id), ...store.lentIds()]) {
+      if (!isAmong(store.filesOf(id))) continue;
+      const compiled = home.path('compiled', id.slice(0, 16));
+      await fs.promises.rm(compiled, { recursive: true, force: true }).catch(ignore);
+    }
+    for (const { name } of wasTrusted ? entries : new Set([...routed, ...sharded]))
+      home.notices.add(await this.mend(name, hash));
+  }
+
+  /** Resolves with what to tell the owner. */
+  private async mend(name: string, hash: string): Promise<string> {
+    const { store, library } = this.host;
+    const model = await store.model(name);
+    const files = store.filesOf(model.id).filter((file) => file.hash === hash);
+    await library.supply.mend(model, files, { signal: this.closing.signal }).catch(ignore);
+    const outcome = store.blobs.isDamaged(hash)
+      ? 'Add the model again, which mends it.'
+      : "It has been mended with a member's copy.";
+    const today = new Date().toLocaleDateString();
+    return `A file of "${name}" was found damaged on ${today}, so its answers before that may be wrong. ${outcome}`;
+  }
+}
+
+function foundDamaged(name: string): StagecoachError {
+  return new StagecoachError(
+    'file_damaged',
+    `"${name}" was stopped, because one of its files is damaged.`,
+    "Ask again: a member's copy may have mended it. If not, add the model again.",
+  );
+}
