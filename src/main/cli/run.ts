@@ -1,7 +1,7 @@
 import fs from 'node:fs';
 import path from 'node:path';
+import { encodeNpy, fileStemFor } from '../../shared/tensor-saving.ts';
 import { describeTensor } from '../../shared/tensor.ts';
-import { encodeNpy } from '../models/tensor-files/npy.ts';
 import { describeStages } from './reports.ts';
 import { withHost, type Context } from './session.ts';
 import { table } from './terminal.ts';
@@ -10,18 +10,6 @@ import { table } from './terminal.ts';
 function parseInput(text: string): { name: string; file: string } {
   const split = fs.existsSync(text) ? -1 : text.indexOf('=');
   return { name: text.slice(0, Math.max(split, 0)), file: path.resolve(text.slice(split + 1)) };
-}
-
-/** A name that is safe on Windows too, and differs from those `taken` in more than its case. */
-function fileNameFor(tensorName: string, taken: Set<string>): string {
-  const safe = tensorName
-    .replace(/[^\p{L}\p{N}_.-]/gu, '_')
-    .replace(/^(?=\.|$|(con|prn|aux|nul|com\d|lpt\d)(\.|$))/i, '_')
-    .slice(0, 60);
-  let name = safe;
-  for (let copy = 2; taken.has(name.toLowerCase()); copy++) name = `${safe}_${copy}`;
-  taken.add(name.toLowerCase());
-  return `${name}.npy`;
 }
 
 export function run(
@@ -40,7 +28,7 @@ export function run(
     const taken = new Set<string>();
     const written = outputs.map((tensor) => ({
       tensor,
-      file: path.resolve(folder, fileNameFor(tensor.name, taken)),
+      file: path.resolve(folder, `${fileStemFor(tensor.name, taken)}.npy`),
     }));
     for (const { tensor, file } of written) await fs.promises.writeFile(file, encodeNpy(tensor));
     context.terminal.result(
