@@ -11,6 +11,7 @@ import type { Home } from './home/home.ts';
 import { LiveSettings } from './home/live-settings.ts';
 import { bridgeTo } from './host/commands.ts';
 import { Conversations } from './host/conversations.ts';
+import { DamageWatch } from './host/damage.ts';
 import { Lending, type LendingOptions } from './host/lending.ts';
 import { drainToLimits, loansOf } from './host/memory.ts';
 import { Profiler } from './host/profiler.ts';
@@ -66,6 +67,7 @@ export class Host {
   readonly shard: ShardKeeper;
   readonly profiler: Profiler;
   readonly conversations: Conversations;
+  readonly damage: DamageWatch;
   readonly call: Bridge;
   /** Set by whoever serves this host over HTTP. */
   url: string | null = null;
@@ -122,6 +124,7 @@ export class Host {
     });
     this.profiler = new Profiler(home.path('traces'), () => this.name);
     this.conversations = new Conversations(this);
+    this.damage = new DamageWatch(this);
     this.call = bridgeTo(this);
   }
 
@@ -204,6 +207,7 @@ export class Host {
     this.lending.close();
     this.profiler.close();
     await Promise.all([this.routes.unloadAll('now'), this.shard.close()]);
+    await this.damage.close({ finishes: this.options.reach !== 'listen' });
     await Promise.all([this.network.close(), this.text.close(), this.hardware.close()]);
     await Promise.allSettled(this.calls);
     await this.routes.unloadAll('now');
@@ -246,6 +250,7 @@ export class Host {
 
   private async tend(): Promise<void> {
     void this.importer.deleteAbandoned();
+    this.damage.tend();
     const { unload_after: minutes } = this.settings.current;
     if (minutes > 0) await this.routes.unloadUnused(minutes * 60_000);
     await this.loadKeptModels();

@@ -47,6 +47,7 @@ export const COMMANDS = {
   }),
   add_sample: nothing,
   remove: z.object({ model }),
+  rename: z.object({ model, name: z.string() }),
   load: z.object({ model, keep: z.boolean().optional() }),
   unload: z.object({ model }),
   share: z.object({ model, private: z.boolean() }),
@@ -136,10 +137,11 @@ interface Results extends ConversationResults {
   notice_dismiss: null;
   models: ModelSummary[];
   catalogue: CatalogueEntry[];
-  /** `replaced` says that another model had the name. */
-  add: ModelSummary & { replaced: boolean };
+  /** `replaced` says that another model had the name, and `existed` that this one had. */
+  add: ModelSummary & { replaced: boolean; existed: boolean };
   add_sample: Results['add'];
   remove: { removed: string };
+  rename: ModelSummary;
   load: { model: string; stages: readonly StageStatus[] };
   unload: { unloaded: string };
   share: ModelSummary;

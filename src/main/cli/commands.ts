@@ -61,6 +61,10 @@ export function buildCommands(terminal: Terminal, signal: AbortSignal): Command 
     (model: string, _options, command: Command) =>
       ask(command, 'remove', { model }, ({ removed }) => `Removed ${removed}.`),
   );
+  define(program, 'rename <NAME> <NEW>', 'give a model another name').action(
+    (model: string, name: string, _options, command: Command) =>
+      ask(command, 'rename', { model, name }, (summary) => `Renamed ${model} to ${summary.name}.`),
+  );
   define(program, 'load <MODEL>', 'prepare a route')
     .option('--keep', 'keep it loaded, also across restarts')
     .action((model: string, { keep }: { keep?: boolean }, command: Command) =>

@@ -13,6 +13,7 @@ import { ignore } from '../../shared/waiting.ts';
 import { readSettings } from '../home/settings-file.ts';
 import type { Host } from '../host.ts';
 import { packagePath } from '../programs/installation.ts';
+import { addModel } from './add.ts';
 import { catalogueOf } from './catalogue.ts';
 import { chat } from './chat.ts';
 import { CONVERSATION_HANDLERS } from './conversations.ts';
@@ -20,11 +21,11 @@ import { installOffer } from './devices.ts';
 import { runDoctor } from './doctor.ts';
 import { previewLimit, releaseReservation } from './memory.ts';
 import {
-  addModel,
   listModels,
   loadModel,
   pinStage,
   removeModel,
+  renameModel,
   shareModel,
   unloadModel,
 } from './models.ts';
@@ -66,6 +67,7 @@ const HANDLERS: Handlers = {
   add: addModel,
   add_sample: (call) => addModel(call, { source: packagePath('resources', 'sample') }),
   remove: removeModel,
+  rename: renameModel,
   load: loadModel,
   unload: unloadModel,
   share: shareModel,
