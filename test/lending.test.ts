@@ -106,7 +106,7 @@ describe('handing over', () => {
       await change(b, { availableBytes: 100 * MIB });
       await change(b, { availableBytes: 8 * GIB });
     }, /short of memory/);
-    await ends(() => b.call('pause', { minutes: 1 }), /paused until/);
+    await ends(() => b.call('pause', { minutes: 1 }), /paused lending/);
     const unloadAfter = (minutes: number) =>
       Object.assign(b.host.settings.current, { unload_after: minutes });
     await ends(() => unloadAfter(0.001), /without use/, true);
@@ -140,7 +140,7 @@ describe('a lender', () => {
     await a.call('load', { model: 'tiny' });
     const { ledger, lending } = b.host;
     const [reservation] = ledger.reservations;
-    void lending.lender.reclaim('The owner is back.');
+    void lending.lender.endAll('in_use');
     await reservation.recall!();
     expect(ledger.reservedBytes).toBe(0);
   });

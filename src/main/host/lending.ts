@@ -16,9 +16,12 @@ import {
 import type { Supply } from '../network/files/supply.ts';
 import { Lender } from '../network/loans/lender.ts';
 import { WorkBook } from '../network/loans/work-book.ts';
+import type { Reason } from '../network/peer-errors.ts';
 import { plainWish } from '../stages/wish.ts';
 
 const FILE = 'lending.json';
+/** The longest pause that the owner can ask for, so that a lost one never ends early. */
+const LOST_PAUSE_MS = 7 * 24 * 3_600_000;
 const storedSchema = z.object({ paused_until: z.iso.datetime({ offset: true }).nullable() });
 
 export interface LendingOptions {
@@ -42,9 +45,8 @@ export class Lending {
     private readonly options: HostOptions,
   ) {
     const { home, store, stages, settings, log } = host;
-    const stored = home.read(FILE, storedSchema)?.paused_until;
-    this.pausedUntil = stored ? new Date(stored) : undefined;
     this.sensors = { ...PLAIN_SENSORS, ...options.sensors };
+    this.pausedUntil = this.storedPause();
     this.lookout = new Lookout({
       sensors: this.sensors,
       cpuLimitPercent: () => settings.current.idle_cpu_percent,
@@ -58,7 +60,7 @@ export class Lending {
       work: new WorkBook(home, log),
       settings: () => settings.current,
       devices: () => host.hardware.devices,
-      verdict: () => this.verdict(),
+      whyNot: () => this.whyNot(),
       spareBytes: () => this.spareBytes(),
       isMetered: () => this.lookout.isMetered(),
       log,
@@ -81,12 +83,20 @@ export class Lending {
     const pausedUntil = this.pauseEnd();
     if (this.options.reach !== 'listen' && network.isMember && !pausedUntil)
       return { lends: false, isAvailable: false, reason: 'No host is running on this home.' };
-    return lendingVerdict(settings.current, {
+    const verdict = lendingVerdict(settings.current, {
       ...this.lookout.conditions(),
       now: new Date(this.sensors.nowMs()),
       isInNetwork: network.isMember,
       pausedUntil,
     });
+    const { fault } = this.host.stages.health;
+    if (!fault || !verdict.isAvailable) return verdict;
+    // Each try has another process id, and the log is to have the reason once.
+    const cause = fault.message
+      .replace(/^The worker \d+/, 'The last one')
+      .replace(/\s+/g, ' ')
+      .trim();
+    return { lends: false, isAvailable: false, reason: `Workers don't start on this PC. ${cause}` };
   }
 
   isMetered(): Promise<boolean> {
@@ -138,15 +148,25 @@ export class Lending {
     if (!this.isRunning) return;
     const { network, settings, log } = this.host;
     const { lends, isAvailable, reason } = this.verdict();
-    const ending = lends
-      ? this.lender.endUnused()
-      : this.lender.reclaim(`The peer stopped lending: ${reason}`);
+    const whyNot = this.whyNot();
+    const ending = whyNot ? this.lender.endAll(whyNot) : this.lender.endUnused();
     const { isOnBattery } = this.lookout.conditions();
     this.keepAwake(settings.current.keep_awake && isAvailable && !isOnBattery);
     if (reason !== this.loggedReason && network.isMember)
       log(`${lends ? 'Lending' : 'Not lending'}. ${reason}`);
     this.loggedReason = reason;
     await ending;
+  }
+
+  /** What peers hear of the verdict. Its words are the owner's, and tell of hours and settings. */
+  private whyNot(): Reason | undefined {
+    const { lends, isAvailable } = this.verdict();
+    if (lends) return undefined;
+    const { isNearSleep, isShortOfMemory } = this.lookout.conditions();
+    if (this.pauseEnd()) return 'paused';
+    if (isNearSleep) return 'asleep';
+    if (!isAvailable) return this.host.stages.health.fault ? 'workers_fail' : 'not_lending';
+    return isShortOfMemory ? 'short_of_memory' : 'in_use';
   }
 
   private keepAwake(isWanted: boolean): void {
@@ -156,6 +176,21 @@ export class Lending {
       this.vigil?.release();
       this.vigil = undefined;
     }
+  }
+
+  private storedPause(): Date | undefined {
+    const { home } = this.host;
+    const consequence =
+      'It may have held a pause, so lending is paused for a week. "Resume lending" (stagecoach resume) ends that.';
+    const stored = home.readOrSetAside(FILE, storedSchema, consequence);
+    if (stored !== null) return stored?.paused_until ? new Date(stored.paused_until) : undefined;
+    const until = new Date(this.sensors.nowMs() + LOST_PAUSE_MS);
+    try {
+      home.write(FILE, { paused_until: until.toISOString() });
+    } catch (error) {
+      this.host.log(`The pause could not be saved: ${messageOf(error)}.`);
+    }
+    return until;
   }
 
   private pauseEnd(): Date | undefined {

@@ -109,6 +109,18 @@ export class Ledger {
     return shortfall;
   }
 
+  /** The most RAM to which a reservation could grow now. */
+  mostRamFor(reservation: Reservation): number {
+    const { device, pool } = reservation.charge;
+    const others = this.chargesWithout([reservation]);
+    const free = [...this.limits()].flatMap(([account, { capacityBytes }]) =>
+      account === MACHINE || (account === device && pool === null)
+        ? capacityBytes - bytesUnder(account, others)
+        : [],
+    );
+    return Math.min(...free);
+  }
+
   /** The next loan to end for a charge to fit in place of `replaced`. None unless that is enough. */
   loanInTheWay(charge: Charge, replaced?: Reservation): Reservation | undefined {
     const own = replaced ? [replaced] : [];

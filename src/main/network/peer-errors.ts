@@ -4,6 +4,7 @@ import { z } from 'zod';
 import { asStagecoachError, StagecoachError, type ErrorCode } from '../../shared/errors.ts';
 import { formatExactSize as size } from '../../shared/sizes.ts';
 import { OverBudget } from '../machine/charge.ts';
+import { TooLong } from '../stages/confinement.ts';
 
 interface Wording {
   readonly code: ErrorCode;
@@ -168,6 +169,7 @@ export function toPeer(thrown: unknown): Told {
   const error = asStagecoachError(thrown);
   const code = peerCodeSchema.parse(error.code);
   if (error instanceof PeerError) return { code, reason: error.reason, numbers: error.numbers };
+  if (error instanceof TooLong) return { code, reason: 'time_limit', numbers: [error.seconds] };
   if (!(error instanceof OverBudget)) return { code, numbers: [] };
   const { neededBytes, freeBytes } = error;
   return neededBytes === undefined

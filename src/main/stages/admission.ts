@@ -16,6 +16,8 @@ export interface Admitted extends Proven {
 export class Admission {
   private readonly trials: Trials;
   private readonly refusals: Refusal[] = [];
+  /** The errors behind this admission's own refusals, which have their numbers. */
+  private readonly causes = new Map<Refusal, StagecoachError>();
 
   constructor(
     private readonly job: Job,
@@ -39,7 +41,7 @@ export class Admission {
     const telling =
       this.refusals.findLast(({ code }) => code !== 'no_runnable_device') ?? this.refusals.at(-1);
     throw telling
-      ? StagecoachError.fromBody(telling)
+      ? (this.causes.get(telling) ?? StagecoachError.fromBody(telling))
       : noDevice(
           `The stage "${this.job.name}" does not allow the device that is named for it.`,
           'Use --device auto, or take its pin away.',
@@ -99,11 +101,9 @@ export class Admission {
       return proven;
     } catch (error) {
       this.seat.signal.throwIfAborted();
-      const refusal = {
-        device: device.type,
-        device_name: device.name,
-        ...asStagecoachError(error).toBody(),
-      };
+      const cause = asStagecoachError(error);
+      const refusal = { device: device.type, device_name: device.name, ...cause.toBody() };
+      this.causes.set(refusal, cause);
       const isFinal =
         device.ep !== 'cpu' && this.exercise !== undefined && FINAL_CODES.includes(refusal.code);
       this.refusals.push(refusal);

@@ -28,11 +28,15 @@ export class DialBack {
   private readonly server = net.createServer({ noDelay: true });
   private readonly strangers = new Set<FrameStream>();
 
-  /** `secret` is asked of our own workers only. */
-  constructor(private readonly secret: string | undefined) {
+  /** Our own workers prove a `secret`. Of an outside one, the system says whose it is. */
+  constructor(
+    private readonly proof:
+      | { readonly secret: string }
+      | { readonly isOfAnotherAccount: (fromPort: number, toPort: number) => boolean },
+  ) {
     this.server.maxConnections = MAX_CONNECTIONS;
     this.greeted = new Promise((resolve) => {
-      this.server.on('connection', (socket) => this.admit(new FrameStream(socket, 0), resolve));
+      this.server.on('connection', (socket) => this.admit(socket, resolve));
     });
   }
 
@@ -46,14 +50,15 @@ export class DialBack {
     for (const stranger of this.strangers) this.turnAway(stranger, 'it came too late');
   }
 
-  private admit(frames: FrameStream, resolve: (greeted: Greeted) => void): void {
+  private admit(socket: net.Socket, resolve: (greeted: Greeted) => void): void {
+    const frames = new FrameStream(socket, 0);
     this.strangers.add(frames);
     frames.onBadFrame = (error) => {
       this.lastRefusal = error.message;
     };
     frames.ended.addEventListener('abort', () => this.strangers.delete(frames));
     frames.onFrame = (frame) => {
-      const hello = this.check(frame);
+      const hello = this.check(frame, socket);
       if (typeof hello === 'string') {
         this.lastRefusal = `A connection was turned away: ${hello}.`;
         this.turnAway(frames, hello);
@@ -66,12 +71,19 @@ export class DialBack {
   }
 
   /** The hello, or what is wrong with it. */
-  private check({ op, body }: Frame): Hello | string {
+  private check(
+    { op, body }: Frame,
+    { remotePort = 0, localPort = 0 }: net.Socket,
+  ): Hello | string {
     if (op !== 'hello') return 'its first frame was no hello';
     const hello = helloSchema.safeParse(body).data;
     if (!hello || !sameText(hello.token, this.token)) return 'its hello had a wrong token';
-    const hasSecret = this.secret === undefined || sameText(hello.secret ?? '', this.secret);
-    return hasSecret ? hello : "its hello lacked the host's secret";
+    const { proof } = this;
+    if ('secret' in proof)
+      return sameText(hello.secret ?? '', proof.secret)
+        ? hello
+        : "its hello lacked the host's secret";
+    return proof.isOfAnotherAccount(remotePort, localPort) ? "it was another account's" : hello;
   }
 
   private turnAway(frames: FrameStream, reason: string): void {

@@ -4,7 +4,8 @@ import { at } from '../../shared/lists.ts';
 import { unpack } from '../../shared/packing.ts';
 import type { StageCalls } from '../../shared/protocol/stage-calls.ts';
 import { seededTensor } from '../../shared/seeded.ts';
-import { tensorSchema, type Tensor, type TensorInfo } from '../../shared/tensor.ts';
+import { MIB } from '../../shared/sizes.ts';
+import { byteCount, tensorSchema, type Tensor, type TensorInfo } from '../../shared/tensor.ts';
 import type { Blobs } from '../models/blobs.ts';
 import type { BlobRef, LanguageManifest, Manifest, NamedStage } from '../models/manifest.ts';
 import { layoutOf, namedStageOf, portsOf, type Part } from '../models/part.ts';
@@ -12,6 +13,8 @@ import { layoutOf, namedStageOf, portsOf, type Part } from '../models/part.ts';
 /** A prefill, a second chunk and decode steps: DirectML's attention is wrong only in the second. */
 const STEP_LENGTHS = [24, 9, 1, 1, 1, 1, 1, 1];
 export const EXERCISE_TOKENS = 64;
+/** The host makes them, outside any reservation, in shapes that a peer may have declared. */
+const MAX_MADE_UP_BYTES = 256 * MIB;
 
 /** What a stage is put through, to compare a device's outputs with the CPU's and to time it. */
 export interface Exercise {
@@ -40,9 +43,8 @@ export async function exerciseFor(
   const rules = namedStageOf(manifest, part);
   const example = await readTensors(blobs, rules?.example_inputs);
   if (example) return exerciseWith(example, await readTensors(blobs, rules?.example_outputs));
-  const made = portsOf(manifest, part)
-    .inputs.filter(({ optional }) => !optional)
-    .map((info) => madeUp(info, rules?.shapes));
+  const ports = portsOf(manifest, part).inputs.filter(({ optional }) => !optional);
+  const made = ports.map((info) => madeUp(info, MAX_MADE_UP_BYTES / ports.length, rules?.shapes));
   const canMake = made.every((tensor) => tensor !== undefined);
   // The manifest's shapes are the ones to compile for, whatever the first request has.
   const fitsManifest =
@@ -58,6 +60,7 @@ export async function exerciseFor(
 /** `shapes` gives an input's whole shape by its name, or a free dimension's size by that one's. */
 function madeUp(
   { name, dtype, shape: declared }: TensorInfo,
+  maxBytes: number,
   shapes: NamedStage['shapes'] = {},
 ): Tensor | undefined {
   const whole = shapes[name];
@@ -68,6 +71,7 @@ function madeUp(
         return typeof given === 'number' ? given : axis === 0 ? 1 : undefined;
       });
   if (!dtype || !shape?.every((size) => size !== undefined)) return undefined;
+  if (byteCount(dtype, shape) > maxBytes) return undefined;
   // Ones are valid as ids, masks and counts alike.
   const [least, most] = dtype.startsWith('float') ? [0, 1] : dtype === 'uint8' ? [0, 256] : [1, 1];
   return seededTensor(name, dtype, shape, least, most);

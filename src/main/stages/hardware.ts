@@ -52,6 +52,7 @@ export class Hardware {
   private probed: Probed | undefined;
   private readonly cpu = { ...deviceOf(CPU_PROVIDER), name: os.cpus()[0]?.model.trim() ?? 'CPU' };
   private readonly probes = new SerialQueue();
+  private readonly otherProbes = new SerialQueue();
   private readonly lostAtMs = new Map<string, number>();
   private readonly closing = new AbortController();
 
@@ -105,6 +106,11 @@ export class Hardware {
     );
   }
 
+  /** Runs a look of another kind. Closing aborts it, and waits for it. */
+  probe(look: (signal: AbortSignal) => Promise<void>): Promise<void> {
+    return this.otherProbes.run(() => look(this.closing.signal));
+  }
+
   markLost({ id }: DeviceInfo): void {
     this.lostAtMs.set(id, performance.now());
   }
@@ -115,7 +121,7 @@ export class Hardware {
 
   async close(): Promise<void> {
     this.closing.abort();
-    await this.probes.run(ignore);
+    await Promise.all([this.probes.run(ignore), this.otherProbes.run(ignore)]);
   }
 
   /** A new host looks again at once for what had problems. */

@@ -1,6 +1,4 @@
-import { createHash } from 'node:crypto';
 import fs from 'node:fs';
-import path from 'node:path';
 import type { DeviceInfo } from '../../shared/devices.ts';
 import type { Settings } from '../../shared/settings.ts';
 import {
@@ -16,20 +14,23 @@ import type { Finding, Findings, Subject } from '../machine/findings.ts';
 import type { Claim } from '../machine/ledger.ts';
 import type { Speeds } from '../machine/speeds.ts';
 import type { Blobs } from '../models/blobs.ts';
-import type { Model } from '../models/manifest.ts';
-import { describePart, type Part } from '../models/part.ts';
+import { totalBytes, type Model } from '../models/manifest.ts';
+import { describePart, filesOfPart, type Part } from '../models/part.ts';
 import { needsFixedShapes } from '../models/rewrite/for-device.ts';
 import { VERSION } from '../programs/installation.ts';
+import type { CompiledFolders } from './compiled-folders.ts';
+import type { Terms } from './confinement.ts';
 import type { Hardware } from './hardware.ts';
 import { devicesOfType, type Wish } from './wish.ts';
+import type { WorkerHealth } from './worker-health.ts';
 
 export interface JobParts {
   readonly blobs: Blobs;
   readonly hardware: Hardware;
   readonly findings: Findings;
   readonly speeds: Speeds;
-  /** Holds a folder of compiled graphs for each model. */
-  readonly compiledFolder: string;
+  readonly health: WorkerHealth;
+  readonly compiled: CompiledFolders;
 }
 
 /** A part that is to run on this host: where it may, what it costs there, and what is known of that. */
@@ -44,8 +45,14 @@ export class Job {
     readonly wish: Wish,
     /** The peer that it is for. */
     readonly lentTo?: string,
+    readonly terms?: Terms,
   ) {
     this.name = describePart(model.manifest, part);
+  }
+
+  /** The size of its files. */
+  get weightBytes(): number {
+    return totalBytes(filesOfPart(this.model.manifest, this.part));
   }
 
   /** The devices that it may use, as far as they are known. */
@@ -102,15 +109,12 @@ export class Job {
     this.parts.findings.note(this.subject(device), news);
   }
 
-  compiledFolderOn({ id }: DeviceInfo): string {
-    const { start, end } = this.part;
-    const device = createHash('sha256').update(id).digest('hex').slice(0, 8);
-    // Short names, as vendors' compilers write long ones below, and Windows' limit is 260.
-    return path.join(
-      this.parts.compiledFolder,
-      this.model.id.slice(0, 16),
-      `${start}-${end}-${device}`,
-    );
+  /** Undefined for a loan whose compiled graphs would find no room. */
+  compiledFolderOn(device: DeviceInfo): string | undefined {
+    const { model, part, terms } = this;
+    const folder = this.parts.compiled.folderOf(model.id, part, device.id, terms !== undefined);
+    if (!terms || !device.plugin || fs.existsSync(folder)) return folder;
+    return terms.mayStore(this.chargeOn(device).items.weights_bytes) ? folder : undefined;
   }
 
   private subject({ id, driver, plugin }: DeviceInfo): Subject {

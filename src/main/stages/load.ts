@@ -71,7 +71,7 @@ export async function loadOn(
           ...common,
           graph_path: await graphFileFor(worker, blobs, at(graphs, 0)),
           profile: true,
-          profile_prefix: path.join(os.tmpdir(), 'stagecoach-profile'),
+          profile_prefix: path.join(await profileFolderFor(worker), 'profile'),
         },
         tensors: load.examples,
       };
@@ -91,6 +91,13 @@ async function graphFileFor(worker: Worker, blobs: Blobs, graph: Uint8Array): Pr
   // Windows refuses while the worker has it open; the next start's sweep gets it then.
   void worker.failure.then(() => fs.promises.rm(file)).catch(ignore);
   return file;
+}
+
+/** The worker writes a profile at each load, and need not delete it. */
+async function profileFolderFor(worker: Worker): Promise<string> {
+  const folder = await fs.promises.mkdtemp(path.join(os.tmpdir(), 'stagecoach-profile-'));
+  void worker.gone.then(() => fs.promises.rm(folder, { recursive: true })).catch(ignore);
+  return folder;
 }
 
 /** Version 1 knows no sequences, so for an outside worker the host keeps the cache and samples. */

@@ -1,4 +1,5 @@
 import type { DeviceInfo } from '../../shared/devices.ts';
+import { asStagecoachError, codeOf } from '../../shared/errors.ts';
 import { at } from '../../shared/lists.ts';
 import type { Tensor } from '../../shared/tensor.ts';
 import { ignore, SerialQueue, unlessAborted } from '../../shared/waiting.ts';
@@ -70,7 +71,10 @@ export class LocalBerth implements Berth<LocalStage> {
     const exercise = mayBeGated
       ? await exerciseFor(blobs, job.model.manifest, job.part, inputs)
       : undefined;
-    const admitted = await new Admission(job, first, exercise).run();
+    const admitted = await new Admission(job, first, exercise).run().catch((error: unknown) => {
+      if (codeOf(error) === 'worker_failed') job.parts.health.doubt(asStagecoachError(error));
+      throw error;
+    });
     const stage = new LocalStage(job, admitted, (others, signal) =>
       // In turn, so that no variant makes way while it runs.
       unlessAborted(

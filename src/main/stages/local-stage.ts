@@ -129,13 +129,14 @@ export class LocalStage implements Stage {
     return result;
   }
 
-  /** Ends the stage if a call shows that its device is gone. */
+  /** Ends the stage if a call shows that its device is gone, or a variant has run out of time. */
   private async watched<Result>(call: Promise<Result>): Promise<Result> {
     try {
       return await call;
     } catch (thrown) {
       const error = asStagecoachError(thrown);
-      if (error.code === 'device_lost' || (error.code === 'runtime_error' && this.isLoss(error)))
+      const isFatal = error.code === 'device_lost' || error.code === 'run_too_long';
+      if (isFatal || (error.code === 'runtime_error' && this.isLoss(error)))
         this.admitted.worker.fail(error);
       throw this.ended.aborted && error.code !== 'cancelled' ? await this.failure : thrown;
     }

@@ -1,5 +1,4 @@
 import fs from 'node:fs';
-import path from 'node:path';
 import type { DeviceInfo } from '../../shared/devices.ts';
 import { at } from '../../shared/lists.ts';
 import type { Settings } from '../../shared/settings.ts';
@@ -12,12 +11,15 @@ import { Speeds } from '../machine/speeds.ts';
 import type { Model } from '../models/manifest.ts';
 import { describePart, type Part } from '../models/part.ts';
 import type { Store } from '../models/store.ts';
+import { CompiledFolders } from './compiled-folders.ts';
+import type { Terms } from './confinement.ts';
 import type { Hardware } from './hardware.ts';
 import { Job, type JobParts } from './job.ts';
 import { LocalBerth } from './local-berth.ts';
 import type { LocalStage } from './local-stage.ts';
 import { Seat } from './seat.ts';
 import { devicesAllowed, wishOf } from './wish.ts';
+import { WorkerHealth } from './worker-health.ts';
 
 export interface LocalStagesParts {
   readonly home: Home;
@@ -32,6 +34,8 @@ export class LocalStages {
   readonly ledger: Ledger;
   readonly findings: Findings;
   readonly speeds: Speeds;
+  readonly health: WorkerHealth;
+  readonly compiled: CompiledFolders;
   private readonly jobParts: JobParts;
   private readonly running = new Set<LocalStage>();
 
@@ -40,12 +44,15 @@ export class LocalStages {
     this.ledger = ledger;
     this.findings = new Findings(home);
     this.speeds = new Speeds(home);
+    this.health = new WorkerHealth(store.blobs, hardware, parts.settings);
+    this.compiled = new CompiledFolders(home.path('compiled'));
     this.jobParts = {
       blobs: store.blobs,
       hardware,
       findings: this.findings,
       speeds: this.speeds,
-      compiledFolder: home.path('compiled'),
+      health: this.health,
+      compiled: this.compiled,
     };
   }
 
@@ -53,7 +60,13 @@ export class LocalStages {
     return [...this.running];
   }
 
-  jobFor(model: Model, part: Part, lentTo?: string, settings = this.parts.settings()): Job {
+  jobFor(
+    model: Model,
+    part: Part,
+    lentTo?: string,
+    settings = this.parts.settings(),
+    terms?: Terms,
+  ): Job {
     const entry = this.parts.store
       .entries()
       .find(({ name, id }) => name === model.name && id === model.id);
@@ -65,6 +78,7 @@ export class LocalStages {
       settings,
       wishOf(model.manifest, part, settings, pin),
       lentTo,
+      terms,
     );
   }
 
@@ -108,15 +122,15 @@ export class LocalStages {
   }
 
   /** Reserves memory for all the parts, or throws. `lentTo` names the peer that they are for. */
-  reserve(model: Model, parts: readonly Part[], lentTo?: string): LocalBerth[] {
-    const jobs = parts.map((part) => this.jobFor(model, part, lentTo));
+  reserve(model: Model, parts: readonly Part[], lentTo?: string, terms?: Terms): LocalBerth[] {
+    const jobs = parts.map((part) => this.jobFor(model, part, lentTo, undefined, terms));
     const reservations = this.ledger.reserve(
       `"${model.name}"`,
       jobs.map((job) => job.claim()),
     );
     return jobs.map(
       (job, index) =>
-        new LocalBerth(job, this.seatIn(at(reservations, index)), {
+        new LocalBerth(job, new Seat(this.ledger, at(reservations, index), job), {
           addSeat: (devices) => this.seatFor(job, devices),
           onOpen: (stage) => {
             this.running.add(stage);
@@ -140,22 +154,17 @@ export class LocalStages {
   }
 
   seatFor(job: Job, devices: DeviceInfo[]): Seat {
-    return this.seatIn(at(this.ledger.reserve(`"${job.model.name}"`, [job.claim(devices)]), 0));
+    const reservations = this.ledger.reserve(`"${job.model.name}"`, [job.claim(devices)]);
+    return new Seat(this.ledger, at(reservations, 0), job);
   }
 
   /** Forgets what was found and compiled for models that are no longer stored. */
   async sweep(): Promise<void> {
-    const { blobs, compiledFolder } = this.jobParts;
-    this.findings.keepOnly((id) => fs.existsSync(blobs.pathOf(id)));
-    const names = await fs.promises.readdir(compiledFolder).catch(() => []);
-    const stored = names.length > 0 ? await fs.promises.readdir(blobs.folder) : [];
-    for (const name of names.filter((prefix) => /^[0-9a-f]{16}$/.test(prefix))) {
-      if (stored.some((hash) => hash.startsWith(name))) continue;
-      await fs.promises.rm(path.join(compiledFolder, name), { recursive: true }).catch(ignore);
-    }
-  }
-
-  private seatIn(reservation: Reservation): Seat {
-    return new Seat(this.ledger, reservation, this.parts.hardware.waits);
+    const { store } = this.parts;
+    this.findings.keepOnly((id) => fs.existsSync(store.blobs.pathOf(id)));
+    await this.compiled.keepOnly(
+      store.entries().map(({ id }) => id),
+      store.lentIds(),
+    );
   }
 }

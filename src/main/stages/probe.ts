@@ -25,13 +25,14 @@ const INSTALL_MS = 3600_000;
 const PROGRESS_INTERVAL_MS = 200;
 
 /** Does some work in a worker of its own, so that a bad driver costs only that. */
-async function inWorker<Result>(
+export async function inWorker<Result>(
   waits: WorkerWaits,
   signal: AbortSignal,
   work: (worker: Worker) => Promise<Result>,
+  command?: readonly string[],
 ): Promise<Result> {
   const worker = await Worker.start(
-    { command: undefined, lowPriority: false, waits, onSpawn: ignore },
+    { command, lowPriority: false, waits, onSpawn: ignore },
     signal,
   );
   try {

@@ -1,21 +1,34 @@
 import { StagecoachError } from '../../shared/errors.ts';
-import { ignore, settlesWithin } from '../../shared/waiting.ts';
-import { coverRam, HEADROOM, overBudget, ramBytesOf, type Charge } from '../machine/charge.ts';
+import { ignore, onAbort, settlesWithin } from '../../shared/waiting.ts';
+import {
+  coverRam,
+  HEADROOM,
+  OverBudget,
+  overBudget,
+  ramBytesOf,
+  type Charge,
+  type Shortfall,
+} from '../machine/charge.ts';
 import type { Ledger, Reservation } from '../machine/ledger.ts';
+import { Confinement, limitTime, unconfined, type Terms } from './confinement.ts';
+import type { Job } from './job.ts';
 import type { WorkerChild } from './worker-child.ts';
-import { Worker, type WorkerWaits } from './worker.ts';
+import { Worker } from './worker.ts';
 
 /** A reservation, and the workers that follow each other inside it. It outlasts them all. */
 export class Seat {
   private readonly closing = new AbortController();
   private readonly children: WorkerChild[] = [];
   private readonly workers: Promise<Worker>[] = [];
+  private readonly confinements = new Set<Confinement>();
+  /** How many works need the widened reservation, and what it was before the first. */
+  private widening: { works: number; readonly before: Charge; peakBytes: number } | undefined;
   private closed: Promise<void> | undefined;
 
   constructor(
     private readonly ledger: Ledger,
     readonly reservation: Reservation,
-    private readonly waits: WorkerWaits,
+    private readonly job: Job,
   ) {
     if (reservation.claim.lent) reservation.recall = () => this.close(recalled());
   }
@@ -32,12 +45,11 @@ export class Seat {
 
   /** Takes room for so much RAM, and a little more if there is any. Throws if there is too little. */
   async cover(bytes: number): Promise<void> {
-    const { ledger, reservation } = this;
+    const { reservation } = this;
     await this.makeWay(coverRam(reservation.charge, bytes), reservation);
     const { charge } = reservation;
     if (bytes <= ramBytesOf(charge)) return;
-    if (ledger.change(reservation, coverRam(charge, bytes * HEADROOM)))
-      this.chargeNow(coverRam(charge, bytes));
+    if (this.change(coverRam(charge, bytes * HEADROOM))) this.chargeNow(coverRam(charge, bytes));
   }
 
   /** If this seat is the owner's, ends the loans that stand in the way of a charge. */
@@ -51,23 +63,49 @@ export class Seat {
 
   /** Takes room for so much RAM if there is any, and else stays as it is. */
   tryToCover(bytes: number): void {
-    this.ledger.change(this.reservation, coverRam(this.reservation.charge, bytes));
+    this.change(coverRam(this.reservation.charge, bytes));
+  }
+
+  /** Does a loan's work with all the memory that can be had, and then keeps only what it needed. */
+  async widened<Result>(work: () => Promise<Result>): Promise<Result> {
+    const { ledger, reservation, job } = this;
+    const widening = (this.widening ??= { works: 0, before: reservation.charge, peakBytes: 0 });
+    const { before } = widening;
+    if (widening.works++ === 0) {
+      const mostBytes = ramBytesOf(before) + (job.terms?.spareBytes() ?? 0);
+      this.change(coverRam(before, Math.min(mostBytes, ledger.mostRamFor(reservation))));
+    }
+    try {
+      const result = await work();
+      const worker = await this.workers.at(-1);
+      await worker?.measure();
+      widening.peakBytes = HEADROOM * (worker?.peakRssBytes ?? 0);
+      return result;
+    } finally {
+      if (--widening.works === 0) {
+        this.widening = undefined;
+        const needs = [...this.confinements].map(({ neededBytes }) => neededBytes);
+        const keptBytes = Math.max(widening.peakBytes, ...needs);
+        this.change(coverRam(before, Math.min(keptBytes, ramBytesOf(reservation.charge))));
+      }
+    }
   }
 
   /** Starts an outside worker, or without a command, our own. */
   startWorker(command?: readonly string[]): Promise<Worker> {
+    const { terms, parts } = this.job;
     const worker = Worker.start(
       {
         command,
         lowPriority: this.reservation.claim.lent,
-        waits: this.waits,
+        waits: parts.hardware.waits,
         onSpawn: (child) => this.children.push(child),
         onMeasure: (measured) => void this.follow(measured),
       },
       this.signal,
     );
     this.workers.push(worker);
-    return worker;
+    return terms ? worker.then((started) => this.confine(started, terms)) : worker;
   }
 
   /** Retires the workers, and then gives the memory back or, if one may live on, quarantines it. */
@@ -75,8 +113,37 @@ export class Seat {
     return (this.closed ??= this.empty(reason));
   }
 
-  private chargeNow(charge: Charge): void {
+  private async confine(worker: Worker, terms: Terms): Promise<Worker> {
+    const { weightBytes, settings } = this.job;
+    limitTime(worker, terms, weightBytes);
+    // Nothing is known of what an outside worker commits, or of which of its processes does.
+    if (!worker.isOurs) return worker;
+    try {
+      const [{ memoryCapOf }] = await Promise.all([import('./memory-cap.ts'), worker.measure()]);
+      const cap = worker.ended.aborted ? undefined : memoryCapOf(worker.pid);
+      if (!cap) return worker;
+      const confinement = new Confinement(worker, cap, {
+        ...{ weightBytes, threads: settings.threads },
+        charge: () => this.reservation.charge,
+        widened: (work) => this.widened(work),
+      });
+      this.confinements.add(confinement);
+      onAbort(worker.ended, () => this.confinements.delete(confinement));
+    } catch (error) {
+      worker.fail(unconfined(error));
+    }
+    return worker;
+  }
+
+  /** The one place where the reservation changes, so that the system's limits follow it. */
+  private change(charge: Charge): Shortfall | undefined {
     const shortfall = this.ledger.change(this.reservation, charge);
+    if (!shortfall) for (const confinement of this.confinements) confinement.follow();
+    return shortfall;
+  }
+
+  private chargeNow(charge: Charge): void {
+    const shortfall = this.change(charge);
     if (shortfall) throw overBudget(`"${this.reservation.claim.owner}"`, shortfall);
   }
 
@@ -88,14 +155,9 @@ export class Seat {
     try {
       await this.cover(Math.max(worker.rssBytes, onDevice));
     } catch (error) {
-      if (!(error instanceof StagecoachError)) throw error;
-      worker.fail(
-        new StagecoachError(
-          error.code,
-          `A worker outgrew its reservation. ${error.message}`,
-          error.remedy,
-        ),
-      );
+      if (!(error instanceof OverBudget)) throw error;
+      const message = `A worker outgrew its reservation. ${error.message}`;
+      worker.fail(new OverBudget(message, error.remedy, error.freeBytes, error.neededBytes));
     }
   }
 
@@ -111,7 +173,10 @@ export class Seat {
     const gone = Promise.all(this.children.map((child) => child.gone)).then(() =>
       this.ledger.release(this.reservation),
     );
-    this.reservation.isQuarantined = !(await settlesWithin(gone, this.waits.exitMs));
+    this.reservation.isQuarantined = !(await settlesWithin(
+      gone,
+      this.job.parts.hardware.waits.exitMs,
+    ));
   }
 }
 

@@ -7,11 +7,11 @@ import { CPU_PROVIDER } from '../../shared/protocol/providers.ts';
 import type { StageCalls } from '../../shared/protocol/stage-calls.ts';
 import type { StageFigures } from '../../shared/status.ts';
 import type { Tensor } from '../../shared/tensor.ts';
-import { ignore } from '../../shared/waiting.ts';
 import { estimateItems } from '../machine/estimate.ts';
 import { namedStageOf } from '../models/part.ts';
 import { hasPrecompiledBlock } from '../models/precompiled.ts';
 import { composeFor, composeReference, type Composed } from '../models/rewrite/for-device.ts';
+import { isOutgrown, TooLong } from './confinement.ts';
 import { EXERCISE_TOKENS, type Exercise } from './exercise.ts';
 import {
   checkNumbers,
@@ -97,14 +97,17 @@ export class Trials {
         : undefined;
     const folder = job.compiledFolderOn(device);
     // What was compiled earlier may be what is wrong, so it gets a second try from scratch.
-    for (let triesLeft = fs.existsSync(folder) ? 2 : 1; ; triesLeft--) {
+    for (let triesLeft = folder && fs.existsSync(folder) ? 2 : 1; ; triesLeft--) {
       try {
-        return await this.prove(device, composed, reference, measures);
+        return await this.withRoom(
+          () => this.prove(device, composed, reference, measures),
+          isGated,
+        );
       } catch (error) {
         seat.signal.throwIfAborted();
         if (codeOf(error) === 'budget_exceeds_device') throw error;
-        await fs.promises.rm(folder, { recursive: true, force: true }).catch(ignore);
-        if (triesLeft > 1) continue;
+        if (folder) await job.parts.compiled.delete(folder);
+        if (triesLeft > 1 && !(error instanceof TooLong)) continue;
         const isDeviceAtFault =
           isGated && ['runtime_error', 'worker_failed'].includes(String(codeOf(error)));
         throw isDeviceAtFault
@@ -113,7 +116,20 @@ export class Trials {
               DRIVER_REMEDY,
             )
           : error;
+      } finally {
+        if (device.plugin) await job.terms?.onLoaded();
       }
+    }
+  }
+
+  /** A loan's load that meets its memory limit is tried again with more. A driver may just crash at it. */
+  private async withRoom<Result>(load: () => Promise<Result>, hasDriver = false): Promise<Result> {
+    try {
+      return await load();
+    } catch (error) {
+      const mayLackRoom = isOutgrown(error) || (hasDriver && codeOf(error) === 'worker_failed');
+      if (!this.job.terms || !mayLackRoom) throw error;
+      return this.seat.widened(load);
     }
   }
 
@@ -161,6 +177,7 @@ export class Trials {
         site: { model: job.model.name, stage: job.name, device: device.type, peer: null },
       };
       const { report, calls } = await loadOn(worker, load, signal);
+      job.parts.health.confirm();
       measured.report = report;
       if (isGated) checkPlacement(device, report, job.wish.minFraction);
       if (exercise && reference) {
@@ -212,19 +229,22 @@ export class Trials {
     };
     const composed = await composeReference(blobs, manifest, part);
     await seat.cover(totalOf(estimateItems(manifest, part)));
-    const worker = await seat.startWorker();
+    const compute = async (): Promise<readonly Tensor[]> => {
+      const worker = await seat.startWorker();
+      try {
+        const load = { blobs, composed, device: CPU, settings: job.settings };
+        return await exercise.run((await loadOn(worker, load, seat.signal)).calls, seat.signal);
+      } finally {
+        await worker.retire();
+      }
+    };
     try {
-      const { calls } = await loadOn(
-        worker,
-        { blobs, composed, device: CPU, settings: job.settings },
-        seat.signal,
-      );
-      return { outputs: await exercise.run(calls, seat.signal), source: 'cpu' };
+      return { outputs: await this.withRoom(compute), source: 'cpu' };
     } catch (error) {
-      if (given) return given;
+      // Or the CPU would get the same time again, as the last of the devices.
+      if (error instanceof TooLong) void seat.close(error);
+      else if (given) return given;
       throw error;
-    } finally {
-      await worker.retire();
     }
   }
 }

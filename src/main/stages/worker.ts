@@ -33,6 +33,13 @@ export interface WorkerOptions {
   readonly onMeasure?: (worker: Worker) => void;
 }
 
+/** Stands between a worker and its callers. */
+export interface Warden {
+  call(request: Request, send: () => Promise<Frame>): Promise<Frame>;
+  /** May give a better reason for the worker's death. */
+  explain(error: StagecoachError): StagecoachError;
+}
+
 /** A worker that has said hello: calls to it, the watch on it, and its retirement. */
 export class Worker {
   readonly hello: Hello;
@@ -42,6 +49,7 @@ export class Worker {
   rssBytes = 0;
   peakRssBytes = 0;
   deviceMemoryBytes: number | null = null;
+  warden: Warden | undefined;
 
   private readonly frames: FrameStream;
   private readonly caller: Caller;
@@ -61,7 +69,9 @@ export class Worker {
     this.caller = new Caller(frames, this.isOurs ? 2 : 1, options.waits.callMs);
     this.failure = new Promise((resolve) => {
       onAbort(frames.ended, () => {
-        resolve(this.verdict ?? child.failure(messageOf(frames.ended.reason)));
+        const explain = (error: StagecoachError): StagecoachError =>
+          this.warden?.explain(error) ?? error;
+        resolve(this.verdict ?? child.failure(messageOf(frames.ended.reason)).then(explain));
       });
     });
     void child.gone.then(() => this.hangUp('The connection closed.'));
@@ -77,7 +87,7 @@ export class Worker {
       throw new StagecoachError('invalid_setting', "A batch file can't be a worker.", remedy);
     }
     const secret = command ? undefined : randomBytes(16).toString('hex');
-    const dialBack = new DialBack(secret);
+    const dialBack = new DialBack(secret ? { secret } : await import('./dialler-account.ts'));
     const address = [
       '--host',
       '127.0.0.1',
@@ -110,17 +120,27 @@ export class Worker {
     return this.child.pid;
   }
 
+  /** Resolves when its process has ended. */
+  get gone(): Promise<unknown> {
+    return this.child.gone;
+  }
+
   /** Aborts as soon as the worker can take no more calls. */
   get ended(): AbortSignal {
     return this.frames.ended;
   }
 
-  async call(request: Request, signal?: AbortSignal): Promise<Frame> {
-    try {
-      return await this.caller.call(request, signal);
-    } catch (error) {
-      throw this.frames.ended.aborted && !signal?.aborted ? await this.failure : error;
-    }
+  /** The request that it works on, and since when. */
+  get current(): Caller['current'] {
+    return this.caller.current;
+  }
+
+  call(request: Request, signal?: AbortSignal): Promise<Frame> {
+    const send = (): Promise<Frame> =>
+      this.caller.call(request, signal).catch(async (error: unknown) => {
+        throw this.frames.ended.aborted && !signal?.aborted ? await this.failure : error;
+      });
+    return this.warden ? this.warden.call(request, send) : send();
   }
 
   /** Asks the worker for its memory, unless it would have to wait its turn. */

@@ -1,11 +1,13 @@
 import fs from 'node:fs';
-import { messageOf, StagecoachError } from '../../../shared/errors.ts';
+import { messageOf } from '../../../shared/errors.ts';
 import { sum } from '../../../shared/lists.ts';
-import { formatExactSize, parseSize } from '../../../shared/sizes.ts';
+import { parseSize } from '../../../shared/sizes.ts';
 import { SerialQueue } from '../../../shared/waiting.ts';
 import { diskBytes } from '../../models/disk-space.ts';
 import type { BlobRef } from '../../models/manifest.ts';
 import type { Store } from '../../models/store.ts';
+import type { LocalStages } from '../../stages/local-stages.ts';
+import { PeerError } from '../peer-errors.ts';
 
 /** The files that one loan needs, whether they have arrived or not. */
 interface Hold {
@@ -13,19 +15,25 @@ interface Hold {
   readonly files: readonly BlobRef[];
 }
 
-/** Keeps what is stored of peers' models within `lend_disk`. What the owner has too is free. */
+/** Keeps peers' files, and what is compiled for peers, within `lend_disk`. What the owner has too is free. */
 export class LentFiles {
   private readonly holds = new Set<Hold>();
   private readonly turns = new SerialQueue();
 
   constructor(
     private readonly store: Store,
+    private readonly stages: LocalStages,
     private readonly limit: () => string,
     private readonly log: (line: string) => void,
   ) {}
 
   storedBytes(): number {
-    return this.bytesWith(this.store.lentIds(), []);
+    return this.bytesWith(this.store.lentIds(), []) + this.compiledBytes();
+  }
+
+  /** Whether so much fits beside the files of the running loans. All else can be deleted. */
+  hasRoomFor(bytes: number): boolean {
+    return this.bytesWith([], [...this.holds]) + bytes <= this.limitBytes();
   }
 
   /** Makes room for a model's files and its manifest, or throws. Resolves with how to let go. */
@@ -36,13 +44,7 @@ export class LentFiles {
       const hold = { model, files: [...store.filesOf(model).slice(0, 1), ...files] };
       const holds = [...this.holds, hold];
       const [neededBytes, limitBytes] = [this.bytesWith([], holds), this.limitBytes()];
-      if (neededBytes > limitBytes) {
-        throw new StagecoachError(
-          'lease_refused',
-          `The peer would store ${formatExactSize(neededBytes)} of others' models; its limit is ${formatExactSize(limitBytes)}.`,
-          'Its owner can raise "lend_disk".',
-        );
-      }
+      if (neededBytes > limitBytes) throw new PeerError('disk_limit', neededBytes, limitBytes);
       await this.evictFor(holds);
       // The owner's own model goes from the disk when the owner removes it.
       if (!store.sharedEntries().some(({ id }) => id === model)) await store.rememberLent(model);
@@ -60,7 +62,7 @@ export class LentFiles {
   trim(): Promise<void> {
     return this.turns
       .run(async () => {
-        if (this.store.lentIds().length === 0) return;
+        if (this.store.lentIds().length === 0 && this.compiledBytes() === 0) return;
         await this.store.models();
         await this.evictFor([...this.holds]);
       })
@@ -69,12 +71,30 @@ export class LentFiles {
       );
   }
 
-  /** What was lent longest ago goes first; last, the blocks of running models that no loan needs. */
+  /** Models make way for what running loans have compiled. If that is not enough, the oldest graphs go. */
   private async evictFor(holds: readonly Hold[]): Promise<void> {
+    const { store, stages } = this;
+    const running = holds.map(({ model }) => model);
+    await this.evictModels(holds, this.compiledBytes(running));
+    let excessBytes =
+      this.bytesWith(store.lentIds(), holds) + this.compiledBytes() - this.limitBytes();
+    for (const { folder, bytes } of stages.compiled.lentGraphs()) {
+      if (excessBytes <= 0) return;
+      await stages.compiled.delete(folder);
+      excessBytes -= bytes;
+    }
+  }
+
+  private compiledBytes(ids?: readonly string[]): number {
+    return sum(this.stages.compiled.lentGraphs(ids).map(({ bytes }) => bytes));
+  }
+
+  /** What was lent longest ago goes first; last, the blocks of running models that no loan needs. */
+  private async evictModels(holds: readonly Hold[], compiledBytes: number): Promise<void> {
     const { store } = this;
     const isHeld = (id: string): boolean => holds.some(({ model }) => model === id);
     const kept = store.lentIds().toSorted((a, b) => Number(isHeld(a)) - Number(isHeld(b)));
-    const goalBytes = Math.max(this.limitBytes(), this.bytesWith([], holds));
+    const goalBytes = Math.max(this.limitBytes() - compiledBytes, this.bytesWith([], holds));
     const evicted: string[] = [];
     while (this.bytesWith(kept, holds) > goalBytes) evicted.push(...kept.splice(0, 1));
     if (evicted.length === 0) return;
@@ -83,6 +103,7 @@ export class LentFiles {
       store.forgetLent(evicted);
       await store.sweep();
       for (const id of evicted.filter(isHeld)) await store.rememberLent(id);
+      await this.stages.sweep();
     } finally {
       unpin();
     }

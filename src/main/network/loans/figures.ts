@@ -1,9 +1,10 @@
 import { z } from 'zod';
 import { deviceSchema } from '../../../shared/protocol/providers.ts';
-import { peerText, printableText } from '../peer-words.ts';
+import type { StageFigures } from '../../../shared/status.ts';
+import { fromPeer, peerCodeSchema } from '../peer-errors.ts';
+import { peerText } from '../peer-words.ts';
 
 const MAX_LIST = 256;
-const words = z.string().transform(printableText);
 const count = z.int().nonnegative();
 const amount = z.number().nonnegative();
 const fraction = z.number().min(0).max(1).nullable();
@@ -28,14 +29,20 @@ export const figuresSchema = z.object({
   active_sequences: count,
   refusals: z
     .array(
-      z.object({
-        code: peerText,
-        message: words,
-        remedy: words,
-        device: deviceSchema,
-        device_name: peerText.optional(),
-      }),
+      z
+        .object({ code: peerCodeSchema, device: deviceSchema, device_name: peerText.optional() })
+        .transform((refusal) => ({ ...refusal, ...fromPeer(refusal).toBody() })),
     )
     .max(MAX_LIST)
     .readonly(),
 });
+
+/** Of a device's refusal, as of any error, a peer gets the code and not the text. */
+export function toldFigures(figures: StageFigures): z.input<typeof figuresSchema> {
+  const refusals = figures.refusals.map(({ code, device, device_name: name }) => ({
+    code: peerCodeSchema.parse(code),
+    device,
+    device_name: name,
+  }));
+  return { ...figures, refusals };
+}

@@ -10,17 +10,13 @@ import { Responder, type Reply } from '../../../shared/protocol/responder.ts';
 import { answerCall, type StageCalls } from '../../../shared/protocol/stage-calls.ts';
 import { describeTensor } from '../../../shared/tensor.ts';
 import { ignore, onAbort } from '../../../shared/waiting.ts';
+import { toPeer } from '../peer-errors.ts';
 import type { Outlet } from './forwarding.ts';
 import { forwardFailed, type Inbox } from './inbox.ts';
 import type { Loan } from './loan.ts';
 import { MAX_PEER_TENSOR_BYTES } from '../methods.ts';
 import { carriageSchema, digestOf, narrow, widen } from './parcel.ts';
 import { workOf } from './work-book.ts';
-
-/** On this code, a requester plans without the lender, and carries on. */
-export function refusal(message: string): StagecoachError {
-  return new StagecoachError('lease_refused', message, 'Try again; the route is planned afresh.');
-}
 
 /** One requester's use of a loan. Its sequences are its own, and end with it. */
 export class Lease {
@@ -36,6 +32,7 @@ export class Lease {
     readonly loan: Loan,
     private readonly requester: string,
     private readonly count: (work: Work) => void,
+    private readonly onFailure: (error: StagecoachError) => void,
   ) {
     loan.leases += 1;
     const stopListening = onAbort(loan.ended, () => this.end(loan.ended.reason as StagecoachError));
@@ -50,11 +47,18 @@ export class Lease {
   serve(stream: Duplex, stage: StageCalls): void {
     const frames = new FrameStream(stream, MAX_PEER_TENSOR_BYTES);
     const calls = this.ownSequencesOf(stage);
-    new Responder(frames, (request, signal) => this.answer(calls, request, signal));
+    new Responder(
+      frames,
+      (request, signal) => this.answer(calls, request, signal),
+      (error) => {
+        this.onFailure(error);
+        return toPeer(error);
+      },
+    );
     onAbort(this.ended, () => {
       const reason = this.ended.reason as StagecoachError;
       // A last word, because a PC that goes to sleep may not be there to be asked.
-      void frames.send({ version: 1, op: 'err', body: reason.toBody(), tensors: [] });
+      void frames.send({ version: 1, op: 'err', body: toPeer(reason), tensors: [] });
       frames.close(reason);
     });
   }

@@ -3,8 +3,10 @@ import type { StagecoachError } from '../../../shared/errors.ts';
 import type { Work } from '../../../shared/lending.ts';
 import { onAbort, unlessAborted } from '../../../shared/waiting.ts';
 import type { Link } from '../links/links.ts';
+import { PeerError, type Reason } from '../peer-errors.ts';
+import { toldFigures } from './figures.ts';
 import type { Forwarding } from './forwarding.ts';
-import { Lease, refusal } from './lease.ts';
+import { Lease } from './lease.ts';
 import type { Loan } from './loan.ts';
 import { CHAIN_FROM, CHAIN_TO, END_LEASE, LEASE, LEASE_LIFETIME_MS, RENEW } from '../methods.ts';
 
@@ -32,17 +34,17 @@ export function answerLeases(
   // A lease that has ended stays listed until it expires, so that its holder can learn why.
   const leases = new Map<string, { lease: Lease; expiry: NodeJS.Timeout }>();
   const latestOpening = new WeakMap<Lease, unknown>();
-  const drop = async (id: string, reason: string): Promise<void> => {
+  const drop = async (id: string, reason: Reason): Promise<void> => {
     const { lease, expiry } = leases.get(id) ?? {};
     leases.delete(id);
     clearTimeout(expiry);
     forwarding.closeInbox(peerId, id);
-    lease?.end(refusal(reason));
-    if (lease?.loan.leases === 0) await end(lease.loan, refusal(reason));
+    lease?.end(new PeerError(reason));
+    if (lease?.loan.leases === 0) await end(lease.loan, new PeerError(reason));
   };
   const held = (id: string): { lease: Lease; expiry: NodeJS.Timeout } => {
     const entry = leases.get(id);
-    if (!entry) throw refusal('The lease has expired.');
+    if (!entry) throw new PeerError('expired');
     entry.lease.ended.throwIfAborted();
     return entry;
   };
@@ -52,9 +54,9 @@ export function answerLeases(
     await consider(request, (findLoan) => {
       control.ended.throwIfAborted();
       if (leases.has(id) || leases.size >= MAX_LEASES_PER_LINK)
-        throw refusal('That is one lease too many.');
-      const lease = new Lease(findLoan(), peerId, count);
-      const expiry = setTimeout(() => void drop(id, 'The lease expired.'), LEASE_LIFETIME_MS);
+        throw new PeerError('too_many_leases');
+      const lease = new Lease(findLoan(), peerId, count, control.onFailure);
+      const expiry = setTimeout(() => void drop(id, 'expired'), LEASE_LIFETIME_MS);
       leases.set(id, { lease, expiry });
       // A refusal in this reply lets the requester plan without this host before anything loads.
       return unlessAborted(lease.loan.accepted, lease.ended);
@@ -71,7 +73,7 @@ export function answerLeases(
     if (!stage)
       return { state: 'loading' as const, fetched_bytes: fetchedBytes, total_bytes: neededBytes };
     await stage.refresh();
-    return { state: 'ready' as const, figures: stage.figures(), quantization };
+    return { state: 'ready' as const, figures: toldFigures(stage.figures()), quantization };
   });
   control.handle(CHAIN_FROM, ({ lease: id, peer }) => {
     held(id).lease.inbox = forwarding.openInbox(peerId, id, peer);
@@ -86,14 +88,12 @@ export function answerLeases(
     if (latestOpening.get(lease) === opening) lease.outlet = outlet;
     return { rtt_ms: outlet.rttMs };
   });
-  control.handle(END_LEASE, ({ lease }) =>
-    drop(lease, 'The lease was given back.').then(() => ({})),
-  );
+  control.handle(END_LEASE, ({ lease }) => drop(lease, 'given_back').then(() => ({})));
   control.onLeaseStream((id) => {
     const lease = leases.get(id)?.lease;
     if (lease?.loan.stage) lease.serve(control.openLeaseStream(id), lease.loan.stage);
   });
   onAbort(control.ended, () => {
-    for (const id of leases.keys()) void drop(id, 'The link was lost.');
+    for (const id of leases.keys()) void drop(id, 'given_back');
   });
 }

@@ -4,30 +4,30 @@ import type { StagecoachError } from '../../../shared/errors.ts';
 import { at } from '../../../shared/lists.ts';
 import type { Settings } from '../../../shared/settings.ts';
 import type { LayerMap } from '../../../shared/network.ts';
-import { formatExactSize } from '../../../shared/sizes.ts';
 import { ignore, onAbort, SerialQueue } from '../../../shared/waiting.ts';
-import type { Verdict } from '../../machine/lending-policy.ts';
 import { MACHINE } from '../../machine/limits.ts';
 import { layerCount, type Model } from '../../models/manifest.ts';
 import { blocksOf, type Part } from '../../models/part.ts';
 import { checkPeerManifest } from '../../models/peer-graph.ts';
 import type { Store } from '../../models/store.ts';
+import type { Terms } from '../../stages/confinement.ts';
 import type { LocalStage } from '../../stages/local-stage.ts';
 import type { LocalStages } from '../../stages/local-stages.ts';
 import type { Berth } from '../../stages/stage.ts';
 import { devicesAllowed } from '../../stages/wish.ts';
 import { layerMaps, ownLayers } from '../layer-maps.ts';
 import type { Forwarding } from './forwarding.ts';
-import { refusal } from './lease.ts';
 import { answerLeases } from './leases.ts';
 import { LentFiles } from '../files/lent-files.ts';
 import type { Link } from '../links/links.ts';
 import { Loan } from './loan.ts';
 import { ADVERT_LIMITS, type Advert } from '../adverts/advert.ts';
 import { deviceOffers } from '../adverts/device-offers.ts';
+import { PeerError, type Reason } from '../peer-errors.ts';
 import type { OnlinePeer } from '../peers.ts';
 import { Fetcher } from '../files/fetcher.ts';
 import type { Supply } from '../files/supply.ts';
+import { WithheldLog } from './withheld-log.ts';
 import type { WorkBook } from './work-book.ts';
 
 export interface LenderParts {
@@ -37,7 +37,8 @@ export interface LenderParts {
   readonly work: WorkBook;
   readonly settings: () => Settings;
   readonly devices: () => readonly DeviceInfo[];
-  readonly verdict: () => Verdict;
+  /** Undefined while this host lends. */
+  readonly whyNot: () => Reason | undefined;
   /** What the system can really give now, whatever the ledger would allow. */
   readonly spareBytes: () => number;
   readonly isMetered: () => Promise<boolean>;
@@ -50,17 +51,24 @@ export class Lender {
   readonly files: LentFiles;
   private readonly loans = new Set<Loan>();
   private readonly closing = new Set<Promise<void>>();
+  private readonly withheld: WithheldLog;
 
   constructor(private readonly parts: LenderParts) {
     this.work = parts.work;
-    this.files = new LentFiles(parts.store, () => parts.settings().lend_disk, parts.log);
+    this.withheld = new WithheldLog(parts.log);
+    this.files = new LentFiles(
+      parts.store,
+      parts.stages,
+      () => parts.settings().lend_disk,
+      parts.log,
+    );
   }
 
   offer(): Pick<
     Advert,
     'contributing' | 'free_bytes' | 'max_layers' | 'approved' | 'devices' | 'loaded' | 'own'
   > {
-    const { store, stages, devices, verdict, spareBytes } = this.parts;
+    const { store, stages, devices, whyNot, spareBytes } = this.parts;
     const { ledger } = stages;
     const settings = this.parts.settings();
     const capacityBytes = ledger.limits().get(MACHINE)?.capacityBytes ?? 0;
@@ -71,7 +79,7 @@ export class Lender {
       devices(),
     );
     return {
-      contributing: verdict().lends,
+      contributing: whyNot() === undefined,
       free_bytes: Math.max(Math.min(capacityBytes - ledger.reservedBytes, spareBytes()), 0),
       max_layers: settings.max_layers,
       approved: this.approved()?.slice(0, ADVERT_LIMITS.list) ?? null,
@@ -95,6 +103,8 @@ export class Lender {
 
   attend(link: Link, forwarding: Forwarding, peerName: () => string): void {
     const { store } = this.parts;
+    for (const connection of [link.control, link.bulk])
+      connection.onFailure = (error) => this.withheld.note(peerName(), error);
     forwarding.attend(link);
     // One at a time, as each is gathered in memory.
     const manifests = new SerialQueue();
@@ -123,30 +133,38 @@ export class Lender {
     return [...this.loans].sort((a, b) => b.unusedMs - a.unusedMs);
   }
 
-  /** Resolves when its memory is back. */
-  async endLoanOf(berth: Berth, reason: string): Promise<void> {
+  /** Ends a loan for the owner's sake. Resolves when its memory is back. */
+  async recall(berth: Berth): Promise<void> {
     const loan = this.list().find((candidate) => candidate.berth === berth);
-    if (loan) await this.end(loan, refusal(reason));
+    if (loan) await this.end(loan, new PeerError('recalled'));
   }
 
   /** Ends every loan. Resolves when their memory is back. */
-  async reclaim(reason: string): Promise<void> {
-    for (const loan of this.list()) void this.end(loan, refusal(reason));
+  async endAll(reason: Reason): Promise<void> {
+    for (const loan of this.list()) void this.end(loan, new PeerError(reason));
     await Promise.all(this.closing);
+  }
+
+  endLoanOf(berth: Berth, _words: string): Promise<void> {
+    return this.recall(berth);
+  }
+
+  reclaim(_words: string): Promise<void> {
+    return this.endAll('left');
   }
 
   /** Ends the loans that no requester has used for `unload_after` minutes. */
   async endUnused(): Promise<void> {
     const { unload_after: minutes } = this.parts.settings();
     const unused = this.list().filter((loan) => minutes > 0 && loan.unusedMs >= minutes * 60_000);
-    const reason = `The peer unloaded its stage after ${minutes} min without use.`;
-    await Promise.all(unused.map((loan) => this.end(loan, refusal(reason))));
+    const reason = new PeerError('unused', minutes);
+    await Promise.all(unused.map((loan) => this.end(loan, reason)));
   }
 
   /** Ends the loans of the models that are named, or else of those that are no longer approved. */
   async withdraw(isWithdrawn = (id: string): boolean => !this.isApproved(id)): Promise<void> {
     const loans = this.list().filter(({ model }) => isWithdrawn(model.id));
-    const reason = refusal("The peer's owner has withdrawn the model.");
+    const reason = new PeerError('withdrawn');
     await Promise.all(loans.map((loan) => this.end(loan, reason)));
   }
 
@@ -155,14 +173,13 @@ export class Lender {
   }
 
   private checkPolicy(modelId: string): void {
-    const { lends, reason } = this.parts.verdict();
-    if (!lends) throw refusal(`The peer is not lending: ${reason}`);
-    if (!this.isApproved(modelId)) throw refusal("The peer's owner has not approved the model.");
+    const reason = this.parts.whyNot();
+    if (reason) throw new PeerError(reason);
+    if (!this.isApproved(modelId)) throw new PeerError('not_approved');
   }
 
   private async checkAllowed(): Promise<void> {
-    if (await this.parts.isMetered())
-      throw refusal('The peer is on a metered connection, so it fetches nothing.');
+    if (await this.parts.isMetered()) throw new PeerError('metered');
   }
 
   private async fetchManifest(link: Link, id: string): Promise<void> {
@@ -186,17 +203,14 @@ export class Lender {
     const { manifest } = model;
     const isOneStage = manifest.kind !== 'stage_graph' || part.end === part.start + 1;
     if (part.start >= part.end || part.end > manifest.blocks.length || !isOneStage) {
-      throw refusal(`Blocks ${part.start} to ${part.end} are no stage of that model.`);
+      throw new PeerError('no_such_stage', part.start, part.end);
     }
     const layers = layerCount(
       [...ofModel.map((loan) => loan.part), part].flatMap((held) => blocksOf(manifest, held)),
     );
     const { max_layers: maxLayers } = settings();
-    if (maxLayers !== null && layers > maxLayers) {
-      throw refusal(
-        `The peer would hold ${layers} layers of the model; its limit is ${maxLayers}.`,
-      );
-    }
+    if (maxLayers !== null && layers > maxLayers)
+      throw new PeerError('layer_limit', layers, maxLayers);
     const berth = this.reserve(model, part, peerName);
     const loan = new Loan(model, part, berth, {
       blobs: this.parts.store.blobs,
@@ -208,24 +222,31 @@ export class Lender {
     this.loans.add(loan);
     for (const reservation of berth.reservations)
       reservation.recall = async () => {
-        await this.end(loan, refusal("The peer's owner took the memory back."));
+        await this.end(loan, new PeerError('recalled'));
         // The loan may have been ending already. Its memory is back only when its worker is gone.
         await berth.close();
       };
-    onAbort(loan.ended, () => void this.end(loan, loan.ended.reason as StagecoachError));
+    onAbort(loan.ended, () => {
+      this.withheld.note(peerName, loan.ended.reason);
+      void this.end(loan, loan.ended.reason as StagecoachError);
+    });
     return loan;
   }
 
   private reserve(model: Model, part: Part, peerName: string): Berth<LocalStage> {
     const { stages } = this.parts;
     const [spareBytes, beforeBytes] = [this.parts.spareBytes(), stages.ledger.reservedBytes];
-    const berth = at(stages.reserve(model, [part], peerName), 0);
+    const terms = {
+      runSeconds: () => this.parts.settings().lend_run_seconds,
+      spareBytes: this.parts.spareBytes,
+      mayStore: (bytes) => this.files.hasRoomFor(bytes),
+      onLoaded: () => this.files.trim(),
+    } satisfies Terms;
+    const berth = at(stages.reserve(model, [part], peerName, terms), 0);
     const neededBytes = stages.ledger.reservedBytes - beforeBytes;
     if (neededBytes <= spareBytes) return berth;
     void berth.close();
-    throw refusal(
-      `The stage needs ${formatExactSize(neededBytes)} of memory; the peer can spare ${formatExactSize(spareBytes)} now.`,
-    );
+    throw new PeerError('no_spare_memory', neededBytes, spareBytes);
   }
 
   private async end(loan: Loan, reason: StagecoachError): Promise<void> {

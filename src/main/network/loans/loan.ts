@@ -1,10 +1,11 @@
 import { setMaxListeners } from 'node:events';
-import { asStagecoachError, StagecoachError } from '../../../shared/errors.ts';
+import { asStagecoachError, type StagecoachError } from '../../../shared/errors.ts';
 import { onAbort } from '../../../shared/waiting.ts';
 import type { Blobs } from '../../models/blobs.ts';
 import { totalBytes, type Model } from '../../models/manifest.ts';
 import { filesOfPart, type Part } from '../../models/part.ts';
 import { quantizationOf } from '../../models/quantization.ts';
+import { TooLong } from '../../stages/confinement.ts';
 import type { LocalStage } from '../../stages/local-stage.ts';
 import type { Berth } from '../../stages/stage.ts';
 import type { Advert } from '../adverts/advert.ts';
@@ -101,13 +102,11 @@ export class Loan {
     await this.releaseFiles?.();
   }
 
+  /** Each worker's time is limited too. But one call can take several: a variant's load, and its gate. */
   private setDeadline(): void {
     const seconds = this.parts.runSeconds();
-    this.deadline = setTimeout(() => {
-      const message = `A run took over ${seconds} s, which is all that its owner allows.`;
-      const remedy = 'Use smaller inputs, or have the owner raise "lend_run_seconds".';
-      this.ending.abort(new StagecoachError('run_too_long', message, remedy));
-    }, 1000 * seconds);
+    const end = (): void => this.ending.abort(new TooLong(seconds));
+    this.deadline = setTimeout(end, 1000 * seconds);
   }
 
   private async accept(): Promise<void> {

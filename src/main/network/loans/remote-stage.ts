@@ -16,6 +16,7 @@ import { stageStatus, type Stage } from '../../stages/stage.ts';
 import { WORKER_WAITS } from '../../stages/worker.ts';
 import type { Link } from '../links/links.ts';
 import { CHAIN_FROM, CHAIN_TO } from '../methods.ts';
+import { fromPeer } from '../peer-errors.ts';
 import type { OnlinePeer } from '../peers.ts';
 import { forwardFailed } from './inbox.ts';
 import { digestOf, narrow, widen, type Carriage, type Parcel } from './parcel.ts';
@@ -74,7 +75,7 @@ export class RemoteStage implements Stage {
     this.outputs = portsOf(model.manifest, part).outputs;
     this.isSlow =
       isRelayed || rttMs >= SLOW.rttMs || (advert.network_bytes_per_s ?? Infinity) < SLOW.bytesPerS;
-    const caller = new Caller(frames, 2, WORKER_WAITS.callMs);
+    const caller = new Caller(frames, 2, WORKER_WAITS.callMs, fromPeer);
     const stage = describePart(model.manifest, part);
     const site = { model: model.name, stage, device: parts.figures().device, peer: this.peer };
     this.send = timed(site, (request, signal) => caller.call(request, signal));

@@ -1,5 +1,6 @@
+import fs from 'node:fs';
 import { z } from 'zod';
-import { messageOf } from '../../../shared/errors.ts';
+import { codeOf, messageOf } from '../../../shared/errors.ts';
 import type { Balance, LendingStatus, Work } from '../../../shared/lending.ts';
 import { sum } from '../../../shared/lists.ts';
 import type { Request } from '../../../shared/protocol/caller.ts';
@@ -8,7 +9,8 @@ import type { Home } from '../../home/home.ts';
 import { keySchema } from '../members/invite.ts';
 
 const FILE = 'work.json';
-/** What a crash can lose. */
+/** A line for each count since the last save, which is too slow to make for every token. */
+const JOURNAL = 'work.journal';
 const SAVE_DELAY_MS = 30_000;
 const NO_WORK: Work = { tokens: 0, runs: 0, compute_s: 0 };
 
@@ -17,6 +19,9 @@ const workSchema = z.object({ tokens: amount, runs: amount, compute_s: amount })
 const storedSchema = z.object({
   peers: z.record(keySchema, z.object({ given: workSchema, used: workSchema })),
 });
+
+/** A new total, and not an addition, so that reading it twice does no harm. */
+const entrySchema = z.tuple([keySchema, z.enum(['given', 'used']), workSchema]);
 
 const stepsSchema = z.array(z.object({ length: amount })).catch([]);
 
@@ -44,12 +49,20 @@ export class WorkBook {
     private readonly home: Home,
     private readonly log: (line: string) => void,
   ) {
-    this.peers = home.read(FILE, storedSchema)?.peers ?? {};
+    const consequence = 'The count of work given to peers and used of them starts again.';
+    this.peers = home.readOrSetAside(FILE, storedSchema, consequence)?.peers ?? {};
+    this.recover();
   }
 
   count(peerId: string, side: keyof Balance, work: Work): void {
-    const balance = this.peers[peerId] ?? { given: NO_WORK, used: NO_WORK };
-    this.peers[peerId] = { ...balance, [side]: total([balance[side], work]) };
+    const balance = this.balanceWith(peerId);
+    const entry = [peerId, side, total([balance[side], work])] as const;
+    this.peers[peerId] = { ...balance, [side]: entry[2] };
+    try {
+      fs.appendFileSync(this.home.path(JOURNAL), `${JSON.stringify(entry)}\n`, { mode: 0o600 });
+    } catch {
+      // The next save has it too, and says if the disk is at fault.
+    }
     if (side === 'given') this.givenTokens.add(work.tokens);
     this.saving ??= setTimeout(() => this.save(), SAVE_DELAY_MS);
   }
@@ -69,8 +82,32 @@ export class WorkBook {
     if (!this.saving) return;
     clearTimeout(this.saving);
     this.saving = undefined;
+    this.write();
+  }
+
+  private balanceWith(peerId: string): Balance {
+    return this.peers[peerId] ?? { given: NO_WORK, used: NO_WORK };
+  }
+
+  /** Takes in what a host that was killed had not saved. */
+  private recover(): void {
+    try {
+      for (const line of fs.readFileSync(this.home.path(JOURNAL), 'utf8').split('\n')) {
+        const [peerId, side, work] = entrySchema.parse(JSON.parse(line));
+        const balance = this.balanceWith(peerId);
+        if (work.runs > balance[side].runs) this.peers[peerId] = { ...balance, [side]: work };
+      }
+    } catch (error) {
+      // Its last line is empty, or was cut short.
+      if (codeOf(error) === 'ENOENT') return;
+    }
+    this.write();
+  }
+
+  private write(): void {
     try {
       this.home.write(FILE, { peers: this.peers });
+      this.home.delete(JOURNAL);
     } catch (error) {
       this.log(`The count of work could not be saved: ${messageOf(error)}.`);
     }

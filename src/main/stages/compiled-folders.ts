@@ -1,0 +1,75 @@
+import { createHash } from 'node:crypto';
+import fs from 'node:fs';
+import path from 'node:path';
+import { sum } from '../../shared/lists.ts';
+import { ignore } from '../../shared/waiting.ts';
+import type { Part } from '../models/part.ts';
+
+/** Short names, as vendors' compilers write long ones below, and Windows' limit is 260. */
+const nameOf = (modelId: string): string => modelId.slice(0, 16);
+
+/** What accelerators' providers have compiled: a folder for each model, and those of loans apart. */
+export class CompiledFolders {
+  private readonly lentFolder: string;
+
+  constructor(private readonly folder: string) {
+    this.lentFolder = path.join(folder, 'lent');
+  }
+
+  folderOf(modelId: string, { start, end }: Part, deviceId: string, isLent: boolean): string {
+    const device = createHash('sha256').update(deviceId).digest('hex').slice(0, 8);
+    const root = isLent ? this.lentFolder : this.folder;
+    return path.join(root, nameOf(modelId), `${start}-${end}-${device}`);
+  }
+
+  /** The folder of each graph that was compiled for peers, of these models or of any. The oldest is first. */
+  lentGraphs(modelIds?: readonly string[]): { folder: string; bytes: number }[] {
+    return entriesOf(this.lentFolder)
+      .filter((folder) => modelIds?.map(nameOf).includes(path.basename(folder)) ?? true)
+      .flatMap(entriesOf)
+      .flatMap(entriesOf)
+      .map((folder) => ({ folder, bytes: bytesOf(folder), atMs: statOf(folder)?.mtimeMs ?? 0 }))
+      .sort((a, b) => a.atMs - b.atMs);
+  }
+
+  /** Deletes the folders of all other models. */
+  async keepOnly(ownIds: readonly string[], lentIds: readonly string[]): Promise<void> {
+    const others = (root: string, ids: readonly string[]): string[] =>
+      entriesOf(root).filter((folder) => {
+        const name = path.basename(folder);
+        return /^[0-9a-f]{16}$/.test(name) && !ids.some((id) => nameOf(id) === name);
+      });
+    for (const folder of [
+      ...others(this.folder, ownIds),
+      ...others(this.lentFolder, [...ownIds, ...lentIds]),
+    ])
+      await this.delete(folder);
+  }
+
+  /** Windows refuses while a worker has a file open; a later call gets it. */
+  async delete(folder: string): Promise<void> {
+    await fs.promises.rm(folder, { recursive: true }).catch(ignore);
+  }
+}
+
+/** Workers write and delete here meanwhile, so anything may be gone. */
+function entriesOf(folder: string): string[] {
+  try {
+    return fs.readdirSync(folder).map((name) => path.join(folder, name));
+  } catch {
+    return [];
+  }
+}
+
+function statOf(entry: string): fs.Stats | undefined {
+  try {
+    return fs.lstatSync(entry);
+  } catch {
+    return undefined;
+  }
+}
+
+function bytesOf(entry: string): number {
+  const stats = statOf(entry);
+  return stats?.isDirectory() ? sum(entriesOf(entry).map(bytesOf)) : (stats?.size ?? 0);
+}

@@ -1,0 +1,158 @@
+import os from 'node:os';
+import { messageOf, StagecoachError } from '../../shared/errors.ts';
+import { totalOf } from '../../shared/memory.ts';
+import type { Request } from '../../shared/protocol/caller.ts';
+import { payloadBytes, type Frame } from '../../shared/protocol/frame.ts';
+import { formatExactSize, GIB, MIB } from '../../shared/sizes.ts';
+import { onAbort } from '../../shared/waiting.ts';
+import { OverBudget, ramBytesOf, type Charge } from '../machine/charge.ts';
+import type { MemoryCap } from './memory-cap.ts';
+import type { Warden, Worker } from './worker.ts';
+
+const TIME_CHECK_MS = 100;
+/** Node ends at once if it can't get a few pages, so a limit stays this far above what is in use. */
+const MARGIN_BYTES = 32 * MIB;
+/** A driver starts pools of threads of its own: SwiftShader and Dawn have one each. */
+const DRIVER_THREAD_POOLS = 3;
+/** How ONNX Runtime, C++, V8, Vulkan, Direct3D and the two systems say that an allocation failed. */
+const OUT_OF_MEMORY =
+  /failed to allocate|bad[_ ]alloc|allocation failed|out[_ ]?of[_ ]?(\w+_)?memory|\bOOM\b|cannot allocate memory|8007000E|pthread_create failed|paging file is too small/i;
+
+/** What a lender allows the workers of a peer's stage. */
+export interface Terms {
+  readonly runSeconds: () => number;
+  /** What the system can really give now, whatever the ledger would allow. */
+  readonly spareBytes: () => number;
+  /** Whether so many more bytes may be stored for peers. */
+  readonly mayStore: (bytes: number) => boolean;
+  /** Hears that a load, which may have stored a compiled graph, is over. */
+  readonly onLoaded: () => Promise<void>;
+}
+
+/** A load or a run that took longer than the terms allow. */
+export class TooLong extends StagecoachError {
+  constructor(readonly seconds: number) {
+    super('run_too_long', `A load or a run took over ${seconds} s.`, 'Raise "lend_run_seconds".');
+  }
+}
+
+/** Whether the system refused a worker an allocation. */
+export function isOutgrown(error: unknown): boolean {
+  return error instanceof OverBudget && error.neededBytes === undefined;
+}
+
+/** Ends a worker whose load or run takes too long, whether or not anyone still waits for it. */
+export function limitTime(worker: Worker, terms: Terms, weightBytes: number): void {
+  const timer = setInterval(() => {
+    const { op, turnAtMs = Infinity } = worker.current ?? {};
+    // Reading, packing and compiling take time in proportion to the weights.
+    const shares = op === 'load' ? Math.max(Math.ceil(weightBytes / GIB), 1) : 1;
+    const seconds = shares * terms.runSeconds();
+    if (performance.now() - turnAtMs > 1000 * seconds) worker.fail(new TooLong(seconds));
+  }, TIME_CHECK_MS);
+  onAbort(worker.ended, () => clearInterval(timer));
+}
+
+export interface Room {
+  readonly charge: () => Charge;
+  /** Does some work with all the memory that can be had, and then gives back what it did not need. */
+  readonly widened: <Result>(work: () => Promise<Result>) => Promise<Result>;
+  readonly weightBytes: number;
+  readonly threads: number | null;
+}
+
+/** Has the system hold one worker to its reservation. */
+export class Confinement implements Warden {
+  /** What the system counts but no RAM backs, such as the untouched part of Node's stacks. */
+  private readonly untouchedBytes: number;
+  private limitBytes = Infinity;
+  private isLoaded = false;
+
+  constructor(
+    private readonly worker: Worker,
+    private readonly cap: MemoryCap,
+    private readonly room: Room,
+  ) {
+    this.untouchedBytes = Math.max(cap.committedBytes() - worker.rssBytes, 0);
+    worker.warden = this;
+    onAbort(worker.ended, () => cap.close());
+    this.follow();
+  }
+
+  /** The least reservation under which the worker can go on. */
+  get neededBytes(): number {
+    if (this.worker.ended.aborted) return 0;
+    const charge = this.room.charge();
+    const beyondBytes = this.allowedBytes(charge) - ramBytesOf(charge);
+    return this.cap.committedBytes() + MARGIN_BYTES - beyondBytes;
+  }
+
+  /** Moves the limit with the reservation. It can't take back what the worker has already. */
+  follow(): void {
+    const { cap, worker } = this;
+    if (worker.ended.aborted) return;
+    const floorBytes = Math.min(this.limitBytes, cap.committedBytes() + MARGIN_BYTES);
+    this.limitBytes = Math.max(this.allowedBytes(this.room.charge()), floorBytes);
+    try {
+      cap.set(this.limitBytes);
+    } catch (error) {
+      worker.fail(unconfined(error));
+    }
+  }
+
+  /** A run that lacks memory is repeated with more, since a graph's needs depend on its inputs. */
+  async call(request: Request, send: () => Promise<Frame>): Promise<Frame> {
+    const attempt = (): Promise<Frame> =>
+      send().catch((error: unknown) => {
+        throw error instanceof StagecoachError ? this.explain(error) : error;
+      });
+    if (request.op !== 'run') {
+      const reply = await attempt();
+      if (request.op === 'load') {
+        this.isLoaded = true;
+        this.follow();
+      }
+      return reply;
+    }
+    // A worker that has no room for the inputs themselves ends, rather than fails the run.
+    const inputBytes = payloadBytes(request.tensors ?? []);
+    if (inputBytes > MIB && this.neededBytes + inputBytes > ramBytesOf(this.room.charge()))
+      return this.room.widened(attempt);
+    try {
+      return await attempt();
+    } catch (error) {
+      if (!isOutgrown(error) || this.worker.ended.aborted) throw error;
+      return this.room.widened(attempt);
+    }
+  }
+
+  explain(error: StagecoachError): StagecoachError {
+    if (error instanceof OverBudget || !OUT_OF_MEMORY.test(error.message)) return error;
+    const bytes = ramBytesOf(this.room.charge());
+    return new OverBudget(
+      `A lent worker asked for more memory than the ${formatExactSize(bytes)} that it could have. ${error.message}`,
+      'Raise the memory limit (--memory).',
+      bytes,
+    );
+  }
+
+  private allowedBytes(charge: Charge): number {
+    const { cap, room } = this;
+    const cores = os.availableParallelism();
+    const threads =
+      (room.threads ?? cores) + (charge.device === 'cpu' ? 0 : DRIVER_THREAD_POOLS * cores);
+    // A load maps the weights' files beside the copies that it packs.
+    const mappedBytes = this.isLoaded ? 0 : room.weightBytes;
+    const reservedBytes = cap.countsCardMemory ? totalOf(charge.items) : ramBytesOf(charge);
+    return reservedBytes + this.untouchedBytes + threads * cap.stackBytes + mappedBytes;
+  }
+}
+
+/** No peer's graph runs without the limit. */
+export function unconfined(cause: unknown): StagecoachError {
+  return new StagecoachError(
+    'worker_failed',
+    `The system would not limit a lent worker's memory: ${messageOf(cause)}.`,
+    'If it recurs, report it.',
+  );
+}
