@@ -1,3 +1,4 @@
+import { json } from 'node:stream/consumers';
 import { describe, expect, test } from 'vitest';
 import { PrefixCache } from '../src/main/routes/prefix-cache.ts';
 import { TensorLog } from '../src/main/routes/tensor-log.ts';
@@ -10,6 +11,7 @@ import {
   overTwoLenders,
   requester,
 } from './support/network.ts';
+import { postFrom } from './support/other-address.ts';
 import { LONG, MEDIUM, SHORT } from './support/reference.ts';
 import { tinyLlama } from './support/tiny-llama.ts';
 
@@ -45,12 +47,41 @@ describe('on one host', () => {
     expect(host.host.ledger.reservedBytes).toBe(reservedBytes);
     expect((await host.status()).stages.map((stage) => stage.active_sequences)).toEqual([0, 0]);
 
+    await host.greedy('tiny', LONG.prompt_ids, 1);
     const branch = [...LONG.prompt_ids.slice(0, 280), 1, 2, 3];
     const ask = (fields = {}) =>
       host.call('chat', { input_ids: branch, max_tokens: 1, temperature: 0, ...fields });
     const [warm, cold] = [await ask(), await ask({ cache_prompt: false })];
     expect([warm.cached_tokens, cold.cached_tokens]).toEqual([280, 0]);
     expect(warm.output_ids).toEqual(cold.output_ids);
+  });
+
+  test('only requests with the same address, user and cache_salt share a prefix', async () => {
+    // With one slot, each takes the very slot that holds its prompt.
+    const host = await hostWith({ parallel: 1 });
+    const clients = [
+      {},
+      { user: 'a' },
+      { user: 'b' },
+      { user: 'b', cache_salt: 's' },
+      { user: 'b', cache_salt: 't' },
+      { cache_salt: 't' },
+      { extra_key: 't' },
+      {},
+    ];
+    for (const client of clients)
+      expect([await goOn(host, LONG, 0, 2, client), await goOn(host, LONG, 0, 2, client)]).toEqual([
+        0, 298,
+      ]);
+    const body = { input_ids: LONG.prompt_ids, max_tokens: 1 };
+    const { usage } = await postFrom(
+      '127.0.0.2',
+      `${host.url}/generate`,
+      JSON.stringify(body),
+    ).then(json);
+    expect(usage.prompt_tokens_details.cached_tokens).toBe(0);
+    await goOn(host, LONG, 0, 2);
+    expect((await host.call('chat', body)).cached_tokens).toBe(0);
   });
 
   test('a request or the owner can do without', async () => {
@@ -76,12 +107,24 @@ test('conversations with one long opening each get a slot, and share it once non
   const cache = new PrefixCache(2);
   const chat = (token: number) => [...Array(300).fill(0), ...Array(1500).fill(token)];
   const keep = (name: string, tokens: number[]) =>
-    cache.keep({ name, tokens, log: new TensorLog() });
+    cache.keep({ name, tokens, log: new TensorLog(), scope: 'one' });
+  const take = (tokens: number[]) => cache.take({ tokens, scope: 'one' }, 0);
   keep('first', chat(1));
-  expect(cache.take(chat(2), 0)).toBeUndefined();
+  expect(take(chat(2))).toBeUndefined();
   keep('other', [9, 9, 9]);
   keep('second', chat(2));
-  expect(cache.take(chat(3), 0)?.name).toBe('second');
+  expect(take(chat(3))?.name).toBe('second');
+});
+
+test('which slot a prompt gets does not depend on what other clients have sent', () => {
+  const taken = (guess: number, slots: number) => {
+    const cache = new PrefixCache(slots);
+    cache.keep({ name: 'old', tokens: [9, 9, 9], log: new TensorLog(), scope: 'guesser' });
+    cache.keep({ name: 'secret', tokens: [1, 1, 1], log: new TensorLog(), scope: 'other' });
+    return cache.take({ tokens: Array(4).fill(guess), scope: 'guesser' }, 0)?.name;
+  };
+  expect([taken(1, 2), taken(2, 2)]).toEqual(['old', 'old']);
+  expect([taken(1, 3), taken(2, 3)]).toEqual([undefined, undefined]);
 });
 
 describe('over peers', () => {

@@ -3,10 +3,14 @@ import type { FastifyInstance, FastifyReply } from 'fastify';
 import { at } from '../../shared/lists.ts';
 import type { FinishedChoice } from '../generate/choice.ts';
 import type { Generation, GenerationListener } from '../generate/generator.ts';
-import { parseGenerationRequest, type GenerationRequest } from '../generate/request.ts';
+import {
+  parseGenerationRequest,
+  usesFunctions,
+  type GenerationRequest,
+} from '../generate/request.ts';
 import type { Host } from '../host.ts';
 import { httpError } from './http-errors.ts';
-import { CHAT, metaOf, TEXT, usageOf, type Form } from './reply-forms.ts';
+import { CHAT, CHAT_WITH_FUNCTIONS, metaOf, TEXT, usageOf, type Form } from './reply-forms.ts';
 import { clientGone, startStream, write } from './streaming.ts';
 
 /** One request on its way to a reply. */
@@ -19,9 +23,10 @@ interface Exchange {
 }
 
 export function completionRoutes(app: FastifyInstance, host: Host): void {
-  const route = (url: string, form: Form, canStream: boolean): void => {
+  const route = (url: string, routeForm: Form, canStream: boolean): void => {
     app.post(url, ({ body, ip }, reply) => {
       const request = parseGenerationRequest(body);
+      const form = routeForm === CHAT && usesFunctions(request) ? CHAT_WITH_FUNCTIONS : routeForm;
       const id = request.request_id ?? request.id ?? `${form.idPrefix}-${randomUUID()}`;
       const head = { id, created: Math.floor(Date.now() / 1000) };
       const asker = { client: `${ip} ${request.user ?? ''}`, isPlain: form.isPlain };
@@ -38,8 +43,11 @@ export function completionRoutes(app: FastifyInstance, host: Host): void {
   route('/generate', TEXT, false);
 }
 
-function endOf({ finishReason, hiddenState }: FinishedChoice): object {
-  return { finish_reason: finishReason, hidden_states: hiddenState };
+function endOf(form: Form, { finishReason, hiddenState }: FinishedChoice): object {
+  return {
+    finish_reason: finishReason === 'tool_calls' ? form.callReason : finishReason,
+    hidden_states: hiddenState,
+  };
 }
 
 async function answerWhole({ form, head, generate }: Exchange): Promise<object | undefined> {
@@ -47,7 +55,7 @@ async function answerWhole({ form, head, generate }: Exchange): Promise<object |
   const choices = generation.choices.map((choice, index) => ({
     index,
     ...form.whole(choice),
-    ...endOf(choice),
+    ...endOf(form, choice),
     output_ids: choice.ids,
   }));
   return {
@@ -69,7 +77,7 @@ async function stream({ form, request, reply, head, generate }: Exchange): Promi
   const open = (): Promise<void> | undefined =>
     form.opening && chunk([{ index: opened++, ...form.opening, finish_reason: null }]);
   const close = (index: number, choice: FinishedChoice, fields?: object): Promise<void> =>
-    chunk([{ index, ...form.closing, ...endOf(choice) }], fields);
+    chunk([{ index, ...form.closing, ...endOf(form, choice) }], fields);
   try {
     const generation = await generate({
       // Not before: until then a failure can still have its own HTTP status.

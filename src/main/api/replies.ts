@@ -2,7 +2,7 @@
 import { z } from 'zod';
 
 const count = z.int().nonnegative();
-const finishReason = z.enum(['stop', 'length', 'tool_calls']);
+const finishReason = z.enum(['stop', 'length', 'tool_calls', 'function_call']);
 
 export const errorReplySchema = z.object({
   error: z.object({
@@ -81,11 +81,13 @@ const messageSchema = z.object({
   refusal: z.null(),
   reasoning_content: z.string().optional(),
   tool_calls: z.array(callSchema).readonly().optional(),
+  function_call: functionSchema.optional().describe('For a request with "functions"'),
 });
 
 const deltaSchema = messageSchema
   .omit({ refusal: true })
   .extend({
+    function_call: functionSchema.partial(),
     tool_calls: z.array(
       callSchema.partial().extend({ index: count, function: functionSchema.partial() }),
     ),

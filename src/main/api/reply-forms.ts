@@ -19,35 +19,50 @@ export interface Form {
   readonly object: string;
   readonly chunkObject: string;
   readonly isPlain: boolean;
+  /** The finish reason of an answer that calls. */
+  readonly callReason?: 'tool_calls' | 'function_call';
   readonly whole: (choice: FinishedChoice) => ChoiceBody;
   readonly chunks: (growth: Growth) => ChunkBody[];
   readonly opening?: ChunkBody;
   readonly closing: ChunkBody;
 }
 
-export const CHAT: Form = {
-  idPrefix: 'chatcmpl',
-  object: 'chat.completion',
-  chunkObject: 'chat.completion.chunk',
-  isPlain: false,
-  whole: ({ content, reasoning, calls, logprobs }) => ({
-    message: {
-      role: 'assistant',
-      content: content === '' && calls.length > 0 ? null : content,
-      refusal: null,
-      ...(reasoning !== '' && { reasoning_content: reasoning }),
-      ...(calls.length > 0 && { tool_calls: calls }),
-    },
-    logprobs: logprobs ? chatLogprobs(logprobs) : null,
-  }),
-  chunks: ({ pieces, logprobs }) =>
-    (pieces.length > 0 ? pieces.map(deltaOf) : [{}]).map((delta, index) => ({
-      delta,
-      logprobs: index === 0 && logprobs.length > 0 ? chatLogprobs(logprobs) : null,
-    })),
-  opening: { delta: { role: 'assistant', content: '' }, logprobs: null },
-  closing: { delta: {}, logprobs: null },
-};
+/** `hasFunctions` gives the older form, in which a message has one `function_call`. */
+function chatForm(hasFunctions: boolean): Form {
+  const callsOf = (calls: FinishedChoice['calls']): object =>
+    hasFunctions ? { function_call: calls[0]?.function } : { tool_calls: calls };
+  const inForm = ({ tool_calls: calls, ...delta }: Delta): Delta =>
+    hasFunctions
+      ? { ...delta, function_call: calls?.[0]?.function }
+      : { ...delta, tool_calls: calls };
+  return {
+    idPrefix: 'chatcmpl',
+    object: 'chat.completion',
+    chunkObject: 'chat.completion.chunk',
+    isPlain: false,
+    callReason: hasFunctions ? 'function_call' : 'tool_calls',
+    whole: ({ content, reasoning, calls, logprobs }) => ({
+      message: {
+        role: 'assistant',
+        content: content === '' && calls.length > 0 ? null : content,
+        refusal: null,
+        ...(reasoning !== '' && { reasoning_content: reasoning }),
+        ...(calls.length > 0 && callsOf(calls)),
+      },
+      logprobs: logprobs ? chatLogprobs(logprobs) : null,
+    }),
+    chunks: ({ pieces, logprobs }) =>
+      (pieces.length > 0 ? pieces.map(deltaOf) : [{}]).map((delta, index) => ({
+        delta: inForm(delta),
+        logprobs: index === 0 && logprobs.length > 0 ? chatLogprobs(logprobs) : null,
+      })),
+    opening: { delta: { role: 'assistant', content: '' }, logprobs: null },
+    closing: { delta: {}, logprobs: null },
+  };
+}
+
+export const CHAT = chatForm(false);
+export const CHAT_WITH_FUNCTIONS = chatForm(true);
 
 export const TEXT: Form = {
   idPrefix: 'cmpl',

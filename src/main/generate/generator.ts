@@ -16,9 +16,11 @@ import type { SpotChecks } from '../routes/spot-checks.ts';
 import { Answer, type AnswerListener } from './answer.ts';
 import type { ChoiceParts, FinishedChoice } from './choice.ts';
 import { demandsOf, formatOf } from './constraint.ts';
-import { scoringOf } from './logprobs.ts';
+import { inGivenNames } from './foreign-fields.ts';
+import { scoringOf, type BytesOf } from './logprobs.ts';
 import { checkRoom, promptsOf, type Prompt } from './prompt.ts';
 import { Queue, type Ticket } from './queue.ts';
+import { withinReplyLimit } from './reply-size.ts';
 import type { GenerationRequest } from './request.ts';
 import type { TextProgram } from './text-program.ts';
 import { TAGGED } from './tool-dialects.ts';
@@ -26,7 +28,7 @@ import { TAGGED } from './tool-dialects.ts';
 export interface GenerationListener extends AnswerListener {
   readonly signal: AbortSignal;
   readonly onProgress?: (progress: Progress) => void;
-  /** Who asks. Clients take turns in the queue. */
+  /** Who asks. Clients take turns in the queue, and never share a prefix. */
   readonly client: string;
   /** Whether thoughts and calls stay in the text, as in a plain completion. */
   readonly isPlain: boolean;
@@ -75,7 +77,16 @@ export class Generator {
     private readonly settings: () => Settings,
   ) {}
 
-  async answer(request: GenerationRequest, listener: GenerationListener): Promise<Generation> {
+  answer(request: GenerationRequest, listener: GenerationListener): Promise<Generation> {
+    return this.generate(request, listener).catch((error: unknown) => {
+      throw inGivenNames(error, request.givenNames);
+    });
+  }
+
+  private async generate(
+    request: GenerationRequest,
+    listener: GenerationListener,
+  ): Promise<Generation> {
     const startMs = performance.now();
     const { signal, client } = listener;
     const demands = demandsOf(request);
@@ -87,7 +98,10 @@ export class Generator {
     const ticket = this.queue.join(model.name, client, limits);
     let grammar: ChoiceParts['grammar'];
     try {
-      const prompts = await promptsOf(text, manifest, request, contextOf(model, settings), signal);
+      const context = contextOf(model, settings);
+      const prompts = await promptsOf(text, manifest, request, context, signal);
+      const bytesOf: BytesOf = (ids) => text.bytesOf(manifest, ids, signal);
+      const bounded = await withinReplyLimit(request, prompts, context, bytesOf);
       const plainTexts = await unlessAborted(text.plainTexts(manifest), signal);
       const queuedMs = performance.now();
       await ticket.turn(signal);
@@ -105,14 +119,13 @@ export class Generator {
         keepsThoughts: manner.thinking !== 'never',
       };
       const parts: Omit<ChoiceParts, 'onToken'> = {
-        ...{ request, manifest, demands, grammar },
+        ...{ request: bounded, manifest, demands, grammar, bytesOf },
         manner: listener.isPlain ? undefined : manner,
         scoring: scoringOf(request),
         // Which steps guess depends on their times, and a quantised model's rounding on that.
         speculates: settings.speculation && (request.speculation ?? request.seed === undefined),
         decode: (lists) => text.decode(manifest, lists, decoding, signal),
         plainText: (token) => (decoding.spacesSpecial ? '' : plainTexts.of(token)),
-        bytesOf: (ids) => text.bytesOf(manifest, ids, signal),
       };
       const result = await this.run({ model, prompts, ticket, startMs }, parts, listener);
       const generation = { ...result, queue_ms: waitedMs };
@@ -138,7 +151,9 @@ export class Generator {
     };
     const answer = new Answer({ ...parts, onToken }, prompts, listener);
     const caches = this.settings().prefix_cache && parts.request.cache_prompt !== false;
-    const cachedPrompt = caches ? at(prompts, 0).ids : undefined;
+    const { user, safety_identifier, cache_salt, extra_key } = parts.request;
+    const scope = JSON.stringify([listener.client, user, safety_identifier, cache_salt, extra_key]);
+    const cachedPrompt = caches ? { tokens: at(prompts, 0).ids, scope } : undefined;
     const sequence = new Sequence(model.manifest, this.checks, listener.signal, cachedPrompt);
     let hasStarted = false;
     try {

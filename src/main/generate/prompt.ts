@@ -1,9 +1,12 @@
+import { isDeepStrictEqual } from 'node:util';
 import { StagecoachError } from '../../shared/errors.ts';
 import { sum } from '../../shared/lists.ts';
+import { ignore } from '../../shared/waiting.ts';
 import type { LanguageManifest } from '../models/manifest.ts';
 import type { Chat, Manner } from './chat-template.ts';
 import { invalidField, MOST_CHOICES, type GenerationRequest } from './request.ts';
 import { MAX_CHARACTERS_PER_TOKEN, type TextProgram } from './text-program.ts';
+import { isEmpty, unserved } from './unserved.ts';
 
 export interface Prompt {
   readonly ids: number[];
@@ -47,14 +50,43 @@ function inputsOf(request: GenerationRequest): [field: string, inputs: Input[]] 
       'messages',
       'The request has none of "messages", "prompt", "text" and "input_ids".',
     );
+  const thinking = thinkingVariablesOf(request);
   const chat = {
     messages,
     // A model that sees tools would call them.
     tools: request.tool_choice === 'none' ? [] : request.tools,
     continueFinal: request.continue_final_message,
-    variables: request.chat_template_kwargs,
+    variables: isEmpty(thinking)
+      ? request.chat_template_kwargs
+      : { ...thinking, ...request.chat_template_kwargs },
   };
   return ['messages', [chat]];
+}
+
+function thinkingVariablesOf(request: GenerationRequest): Record<string, unknown> {
+  const { reasoning_effort: effort, enable_thinking: thinks = effort && effort !== 'none' } =
+    request;
+  return {
+    ...(effort && { reasoning_effort: effort }),
+    ...(thinks !== undefined && { enable_thinking: thinks }),
+  };
+}
+
+/** A template takes an effort if another gives another prompt. "none" is also met by a model that won't think. */
+async function checkEffort(
+  chat: Chat,
+  { manner }: Prompt,
+  encode: (chat: Chat) => Promise<Prompt>,
+): Promise<void> {
+  const effort = chat.variables.reasoning_effort;
+  if (effort === undefined || (effort === 'none' && manner?.thinking === 'never')) return;
+  const other = ['none', 'minimal', 'low', 'medium'].includes(effort as string) ? 'high' : 'low';
+  const variables = { ...chat.variables, reasoning_effort: effort };
+  const idsWith = (changes: object): Promise<number[] | undefined> =>
+    encode({ ...chat, variables: { ...variables, ...changes } }).then(({ ids }) => ids, ignore);
+  const [given, changed] = [await idsWith({}), await idsWith({ reasoning_effort: other })];
+  if (isDeepStrictEqual(given, changed))
+    throw unserved('reasoning_effort', ` by this model, whose chat template has no such setting`);
 }
 
 function isOnePrompt(prompt: string | unknown[]): prompt is string | number[] {
@@ -106,6 +138,8 @@ export async function promptsOf(
     if (prompt.ids.length === 0) throw invalidField(field, 'The prompt is empty.');
     checkTokens(field, prompt.ids, manifest);
     checkRoom(prompt, context);
+    if (typeof input !== 'string' && !Array.isArray(input))
+      await checkEffort(input, prompt, encode);
     prompts.push(prompt);
   }
   return prompts;

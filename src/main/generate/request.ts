@@ -4,7 +4,15 @@ import { parseOrThrow, StagecoachError } from '../../shared/errors.ts';
 import { JSON_LIMITS, jsonExcess } from '../../shared/json-limits.ts';
 import { samplingDefaultsSchema } from '../models/manifest.ts';
 import { messageSchema, toolChoiceSchema, toolsSchema, valuesSchema } from './chat-fields.ts';
+import {
+  inGivenNames,
+  inOwnFields,
+  REMEDY,
+  REQUEST_FAILURE,
+  type GivenNames,
+} from './foreign-fields.ts';
 import { jsonSchemaSchema, structuralTagSchema } from './grammar/format.ts';
+import { isEmpty, unserved } from './unserved.ts';
 
 /** Of all a request's prompts together. */
 export const MOST_CHOICES = 128;
@@ -12,7 +20,6 @@ export const MOST_CHOICES = 128;
 const MOST_BIASES = 1024;
 /** What may be the start of one is held back, and searched again at each token. */
 const LONGEST_STOP = 1024;
-const REMEDY = 'See docs/generation.md.';
 
 const tokenIds = z.array(tokenId).min(1);
 const length = z.int().nonnegative().optional();
@@ -42,7 +49,18 @@ function orJson<Output>(schema: z.ZodType<Output>): z.ZodType<Output> {
 
 const responseFormatSchema = z.discriminatedUnion('type', [
   z.object({ type: z.literal('text') }),
-  z.object({ type: z.literal('json_object') }),
+  // llama.cpp takes a schema here as `schema`, and TGI as `value`.
+  z
+    .object({
+      type: z.literal('json_object'),
+      schema: jsonSchemaSchema.nullish(),
+      value: orJson(jsonSchemaSchema).nullish(),
+    })
+    .transform(({ type, schema, value }) => {
+      const given = schema ?? value;
+      if (!given || isEmpty(given)) return { type };
+      return { type: 'json_schema' as const, json_schema: { schema: given } };
+    }),
   z.object({ type: z.literal('json_schema'), json_schema: z.object({ schema: jsonSchemaSchema }) }),
   structuralTagSchema.safeExtend({ type: z.literal('structural_tag') }),
 ]);
@@ -61,6 +79,10 @@ export const requestSchema = z.object({
   messages: z.array(messageSchema).min(1).optional(),
   continue_final_message: flag,
   chat_template_kwargs: valuesSchema.default({}),
+  enable_thinking: z.boolean().optional(),
+  reasoning_effort: z.enum(['none', 'minimal', 'low', 'medium', 'high', 'xhigh', 'max']).optional(),
+  add_generation_prompt: z.boolean().optional(),
+  add_special_tokens: z.boolean().optional(),
   max_completion_tokens: length,
   max_tokens: length,
   max_new_tokens: length,
@@ -68,6 +90,8 @@ export const requestSchema = z.object({
   min_tokens: length,
   min_new_tokens: length,
   ...samplingDefaultsSchema.shape,
+  do_sample: z.boolean().optional(),
+  repeat_last_n: z.int().optional(),
   // Clients send -1 for "no limit".
   top_k: z.int().min(-1).optional(),
   // Not z.int(), which refuses most seeds of 64 bits.
@@ -110,24 +134,17 @@ export const requestSchema = z.object({
   echo: flag,
   return_hidden_states: flag,
   cache_prompt: z.boolean().optional(),
+  cache_salt: z.string().optional(),
+  extra_key: z.string().optional(),
   speculation: z.boolean().optional(),
   request_id: z.string().max(200).optional(),
   id: z.string().max(200).optional(),
   user: z.string().optional(),
+  safety_identifier: z.string().optional(),
   stream: flag,
   stream_options: z.object({ include_usage: z.boolean().nullish() }).optional(),
 });
-export type GenerationRequest = z.infer<typeof requestSchema>;
-
-/** Known fields that are not served, each with the value that asks for nothing. */
-const UNSERVED = new Map<string, unknown>([
-  ['best_of', 1],
-  ['custom_logit_processor', null],
-  ['lora_path', null],
-  ['bootstrap_host', null],
-  ['bootstrap_port', null],
-  ['bootstrap_room', null],
-]);
+export type GenerationRequest = z.infer<typeof requestSchema> & { givenNames: GivenNames };
 
 const MAXIMA = ['max_completion_tokens', 'max_tokens', 'max_new_tokens'] as const;
 const MINIMA = ['min_completion_tokens', 'min_tokens', 'min_new_tokens'] as const;
@@ -143,22 +160,45 @@ export function lengthsOf(request: GenerationRequest): { least: number; most: nu
   return { least: first(MINIMA) ?? 0, most: first(MAXIMA) ?? Infinity };
 }
 
+/** Whether the request has its tools as OpenAI's older `functions`, and so expects a `function_call`. */
+export function usesFunctions({ givenNames }: GenerationRequest): boolean {
+  return givenNames.tools === 'functions';
+}
+
 /** Reads the body of a chat or a completion. Null means absent, and unknown fields are ignored. */
 export function parseGenerationRequest(body: unknown): GenerationRequest {
-  const failure = { code: 'invalid_request', subject: 'The request', remedy: REMEDY } as const;
-  const fields = Object.entries(parseOrThrow(z.looseObject({}), body, failure)).filter(
-    ([, value]) => value !== null && value !== undefined,
-  );
-  for (const [field, value] of fields) {
-    if (!UNSERVED.has(field) || UNSERVED.get(field) === value) continue;
-    throw new StagecoachError(
-      'unsupported_field',
-      `The field "${field}" is not served.`,
-      'Leave it out.',
-      field,
-    );
+  const { fields, givenNames } = inOwnFields(body);
+  try {
+    const request = { ...parseOrThrow(requestSchema, fields, REQUEST_FAILURE), givenNames };
+    checkLengths(request);
+    refuseUnservedValues(request);
+    const { do_sample: samples, temperature, seed } = request;
+    return {
+      ...request,
+      temperature: samples === false ? 0 : (temperature ?? (samples ? 1 : undefined)),
+      // llama.cpp and vLLM take -1 for "any".
+      seed: seed === -1 ? undefined : seed,
+      parallel_tool_calls: request.parallel_tool_calls && !usesFunctions(request),
+    };
+  } catch (error) {
+    throw inGivenNames(error, givenNames);
   }
-  const request = parseOrThrow(requestSchema, Object.fromEntries(fields), failure);
+}
+
+/** These fields ask for nothing, or for something that is not served, depending on others. */
+function refuseUnservedValues(request: GenerationRequest): void {
+  const isChat = (request.input_ids ?? request.prompt ?? request.text) === undefined;
+  if (isChat && request.add_generation_prompt === request.continue_final_message)
+    throw unserved('add_generation_prompt', ', except as the opposite of "continue_final_message"');
+  if (!request.input_ids && request.add_special_tokens === isChat)
+    throw unserved('add_special_tokens', `, except as ${!isChat}`);
+  if (!isChat && (request.reasoning_effort ?? 'none') !== 'none')
+    throw unserved('reasoning_effort', ' without "messages"');
+  if ((request.repeat_last_n ?? -1) !== -1 && (request.repetition_penalty ?? 1) !== 1)
+    throw unserved('repeat_last_n', ': the repetition penalty counts every token');
+}
+
+function checkLengths(request: GenerationRequest): void {
   const { least, most } = lengthsOf(request);
   const [maximum = '', minimum = ''] = [MAXIMA, MINIMA].map((names) =>
     names.find((name) => request[name] !== undefined),
@@ -167,5 +207,4 @@ export function parseGenerationRequest(body: unknown): GenerationRequest {
     throw invalidField(maximum, `"${maximum}" can be 0 only with "echo".`);
   if (least > most)
     throw invalidField(minimum, `"${minimum}" is ${least}, but "${maximum}" is ${most}.`);
-  return request;
 }

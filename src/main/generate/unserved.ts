@@ -13,9 +13,9 @@ export const UNSERVED_BY_GENERATION: Unserved = {
   best_of: [1],
   modalities: [['text']],
   moderation: [],
+  reasoning: [],
   suffix: [],
   verbosity: ['medium'],
-  web_search_options: [],
   // vLLM
   allowed_token_ids: [],
   bad_words: [],
@@ -41,6 +41,8 @@ export const UNSERVED_BY_GENERATION: Unserved = {
   vllm_xargs: [],
   watermarking: [false],
   // SGLang
+  'response_format.at_least_one': [false],
+  'structural_tag.at_least_one': [false],
   audio_data: [],
   bootstrap_host: [],
   bootstrap_port: [],
@@ -73,7 +75,6 @@ export const UNSERVED_BY_GENERATION: Unserved = {
   post_sampling_probs: [false],
   reasoning_budget: [-1],
   reasoning_format: ['auto', 'deepseek'],
-  repeat_last_n: [-1],
   response_fields: [],
   samplers: [],
   t_max_predict_ms: [0, -1],
@@ -93,6 +94,8 @@ export const UNSERVED_BY_GENERATION: Unserved = {
   tool_prompt: [],
   truncate: [],
   watermark: [false],
+  // An argument of OpenAI's Python client, which other clients send as it is
+  extra_body: [],
 };
 
 export const UNSERVED_BY_EMBEDDINGS: Unserved = {
@@ -118,6 +121,7 @@ export const UNSERVED_BY_EMBEDDINGS: Unserved = {
 };
 
 export function isEmpty(value: unknown): boolean {
+  if (Array.isArray(value)) return value.length === 0;
   return value instanceof Object ? Object.keys(value).length === 0 : (value ?? '') === '';
 }
 

@@ -9,7 +9,7 @@ import { Batcher } from './batcher.ts';
 import { chainsOf, type RouteHop } from './chains.ts';
 import { GuessCost } from './guess-cost.ts';
 import { Trip, type Passage } from './passage.ts';
-import { PrefixCache, type Trail } from './prefix-cache.ts';
+import { PrefixCache, type CachedPrompt, type Trail } from './prefix-cache.ts';
 import type { Route } from './route.ts';
 
 /** How long to wait for a slot that another requester holds, before asking again. */
@@ -83,7 +83,7 @@ export class Pipeline {
   }
 
   /** Waits, in the order of arrival, for slots. With a prompt, a kept trail may take the place of `own`. */
-  claim(own: Trail, prompt: readonly number[] | undefined, signal: AbortSignal): Promise<Claimed> {
+  claim(own: Trail, prompt: CachedPrompt | undefined, signal: AbortSignal): Promise<Claimed> {
     const claimed = this.claims.run(async () => {
       for (;;) {
         signal.throwIfAborted();
@@ -119,8 +119,9 @@ export class Pipeline {
 
   /** Each stage takes its calls in order, so the next claim need not wait for the answers. */
   release(trail: Trail, keeps: boolean): Promise<void> {
-    if (keeps && trail.tokens.length > 0) this.prefixes.keep(trail);
-    return this.releaseOn(this.hops, trail.name, keeps);
+    const isKept = keeps && trail.tokens.length > 0;
+    if (isKept) this.prefixes.keep(trail);
+    return this.releaseOn(this.hops, trail.name, isKept);
   }
 
   /** Runs steps through every stage. Resolves with the last stage's result for each. */

@@ -1,7 +1,7 @@
 import { commonLength, sum } from '../../shared/lists.ts';
 import { MIB } from '../../shared/sizes.ts';
 import { CHECKED_TOKENS } from './capacity.ts';
-import type { TensorLog } from './tensor-log.ts';
+import { TensorLog } from './tensor-log.ts';
 
 /** Of hidden states. Beyond it, a sequence that loses a stage is computed again from its tokens. */
 const MOST_LOG_BYTES = 64 * MIB;
@@ -14,6 +14,14 @@ export interface Trail {
   /** Those that have passed every stage. */
   readonly tokens: number[];
   readonly log: TensorLog;
+  /** Of the prompt that it was made for. */
+  readonly scope?: string;
+}
+
+/** Only prompts of one scope share a prefix, since a hit tells what has been sent before. */
+export interface CachedPrompt {
+  readonly tokens: readonly number[];
+  readonly scope: string;
 }
 
 /** The finished sequences that a route's slots may still hold. */
@@ -31,11 +39,12 @@ export class PrefixCache {
   }
 
   /** The one that a prompt is to go on from, or overwrite. Undefined if it is to get an empty slot. */
-  take(prompt: readonly number[], activeSequences: number): Trail | undefined {
+  take({ tokens: prompt, scope }: CachedPrompt, activeSequences: number): Trail | undefined {
     const { trails } = this;
     const isFull = activeSequences + trails.length >= this.slots;
     const enough = Math.min(prompt.length - 1, isFull ? LONG_PREFIX_TOKENS : Infinity);
     const [best] = trails
+      .filter((trail) => trail.scope === scope)
       .map((trail) => ({ trail, common: commonLength(trail.tokens, prompt) }))
       // One that shares no more than its opening may be a conversation that goes on.
       .filter(
@@ -44,6 +53,7 @@ export class PrefixCache {
       .sort((a, b) => b.common - a.common);
     const taken = best?.trail ?? (isFull ? trails[0] : undefined);
     this.trails = trails.filter((trail) => trail !== taken);
-    return taken;
+    if (!taken || taken.scope === scope) return taken;
+    return { name: taken.name, tokens: [], log: new TensorLog(), scope };
   }
 }

@@ -9,7 +9,7 @@ import type { LanguageManifest } from '../models/manifest.ts';
 import type { Stage } from '../stages/stage.ts';
 import type { HeadOrder, Passage } from './passage.ts';
 import type { Pipeline } from './pipeline.ts';
-import type { Trail } from './prefix-cache.ts';
+import type { CachedPrompt, Trail } from './prefix-cache.ts';
 import { chunkTokensOf, hopsToReplay, replay } from './replay.ts';
 import type { SpotChecks } from './spot-checks.ts';
 import { TensorLog } from './tensor-log.ts';
@@ -23,7 +23,7 @@ export type Chosen = StepResult & { readonly token: number };
 
 /** One generation's slots. It logs what its stages were fed, and so can move to another route. */
 export class Sequence {
-  private trail: Trail = { name: randomUUID(), tokens: [], log: new TensorLog() };
+  private trail: Trail;
   private readonly inFlight = new Set<Promise<unknown>>();
   private pipeline: Pipeline | undefined;
   private hasMoved = false;
@@ -36,8 +36,15 @@ export class Sequence {
     private readonly manifest: LanguageManifest,
     private readonly checks: SpotChecks,
     private readonly signal: AbortSignal,
-    private readonly cachedPrompt: readonly number[] | undefined,
-  ) {}
+    private readonly cachedPrompt: CachedPrompt | undefined,
+  ) {
+    this.trail = {
+      name: randomUUID(),
+      tokens: [],
+      log: new TensorLog(),
+      scope: cachedPrompt?.scope,
+    };
+  }
 
   /** Takes slots on a route. Of the stages that are new to it, and only those, the state is rebuilt. */
   async enter(pipeline: Pipeline): Promise<void> {

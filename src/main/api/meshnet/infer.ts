@@ -3,8 +3,14 @@ import { z } from 'zod';
 import { parseOrThrow } from '../../../shared/errors.ts';
 import { at } from '../../../shared/lists.ts';
 import { unlessAborted } from '../../../shared/waiting.ts';
+import { inGivenNames } from '../../generate/foreign-fields.ts';
 import { promptsOf } from '../../generate/prompt.ts';
-import { parseGenerationRequest, requestSchema } from '../../generate/request.ts';
+import {
+  parseGenerationRequest,
+  requestSchema,
+  type GenerationRequest,
+} from '../../generate/request.ts';
+import { refuseUnserved, type Unserved } from '../../generate/unserved.ts';
 import type { Host } from '../../host.ts';
 import type { Hidden, Shard } from '../../host/shard/shard.ts';
 import { BODY_LIMITS } from '../bodies.ts';
@@ -17,6 +23,32 @@ import {
   REMEDY,
   wireDtypeSchema,
 } from './activations.ts';
+
+/** The step gives the likeliest token of the model as it is, and nothing beside it. */
+const UNSERVED_BY_STEP: Unserved = {
+  echo: [false],
+  frequency_penalty: [0],
+  json_schema: [],
+  logit_bias: [],
+  logprobs: [false],
+  min_completion_tokens: [0],
+  min_new_tokens: [0],
+  min_tokens: [0],
+  n: [1],
+  presence_penalty: [0],
+  regex: [],
+  repetition_penalty: [1],
+  response_format: [{ type: 'text' }],
+  return_hidden_states: [false],
+  return_logprob: [false],
+  stream: [false],
+  structural_tag: [],
+  temperature: [0],
+  token_ids_logprob: [],
+  tool_choice: ['auto', 'none'],
+  top_logprobs: [0],
+  top_logprobs_num: [0],
+};
 
 const context = z.unknown().optional().describe('Passed along unread');
 
@@ -41,18 +73,28 @@ export const stepReplySchema = z.union([
   z.object({ activations: activationsSchema }),
 ]);
 
+/** The fields that shape the prompt count as in a chat. */
+function chatIn(body: unknown): GenerationRequest {
+  const chat = parseGenerationRequest(body);
+  try {
+    refuseUnserved(chat, UNSERVED_BY_STEP);
+  } catch (error) {
+    throw inGivenNames(error, chat.givenNames);
+  }
+  return { ...chat, input_ids: undefined, prompt: undefined, text: undefined };
+}
+
 async function inputOf(
   host: Host,
   shard: Shard,
   { messages, activations }: StepRequest,
+  chat: GenerationRequest,
   signal: AbortSignal,
 ): Promise<number[] | Hidden> {
   const start = `This shard starts at layer ${shard.name.first}`;
   if (shard.pieces.embedding) {
     if (!messages) throw invalid(`${start}, so it takes "messages".`, 'messages');
-    const request = parseGenerationRequest({ messages });
-    return at(await promptsOf(host.text, shard.model.manifest, request, shard.context, signal), 0)
-      .ids;
+    return at(await promptsOf(host.text, shard.model.manifest, chat, shard.context, signal), 0).ids;
   }
   if (!activations) throw invalid(`${start}, so it takes "activations".`, 'activations');
   const { shape, dtype, data } = activations;
@@ -72,7 +114,10 @@ export function stepRoute(app: FastifyInstance, host: Host): void {
         subject: 'The request',
         remedy: REMEDY,
       });
-      const result = await shard.infer(await inputOf(host, shard, request, signal), signal);
+      const result = await shard.infer(
+        await inputOf(host, shard, request, chatIn(body), signal),
+        signal,
+      );
       if (typeof result === 'number') {
         const decoding = {
           skipsSpecial: false,
