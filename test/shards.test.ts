@@ -13,6 +13,7 @@ import { folderWith, newFolder, SAMPLE } from './support/folders.ts';
 import { openHost, openLender, startHost } from './support/host.ts';
 import { deviation, floatsIn, meshnetClient, type Fields } from './support/meshnet.ts';
 import { LONG, SHORT } from './support/reference.ts';
+import { postFrom } from './support/other-address.ts';
 import { tinyLlama } from './support/tiny-llama.ts';
 
 const WIDTH = 64;
@@ -236,6 +237,31 @@ describe('/forward', () => {
     expect(await decodeStatus(host, 'a')).toBe(409);
   });
 
+  test("a client can neither use nor push out another's session", async () => {
+    const host = await shardHost('tiny:1-2', { parallel: 2 });
+    const other = async (Session: string, Cache: string) => {
+      const fields = {
+        Shape: `1,1,${WIDTH}`,
+        Dtype: 'float32',
+        'Chunk-Index': 0,
+        'Chunk-Total': 1,
+        Session,
+        Cache,
+      };
+      const headers = Object.entries(fields).map(([name, value]) => [`X-Meshnet-${name}`, value]);
+      const url = `${host.url}/forward`;
+      return (
+        await postFrom('127.0.0.2', url, bytesOf(token), Object.fromEntries(headers))
+      ).resume().statusCode;
+    };
+    await host.forward(prompt);
+    const expected = await host.forward(token, { Cache: 'decode' });
+    await host.forward(prompt);
+    expect(await other('s', 'decode')).toBe(409);
+    for (const name of ['s', 't', 'u']) expect(await other(name, 'prefill')).toBe(200);
+    expect(await host.forward(token, { Cache: 'decode' })).toEqual(expected);
+  });
+
   test('calls beyond the queue are refused, and take no slot', async () => {
     const host = await shardHost('tiny:1-4', { parallel: 1, max_queue: 0 });
     const { shard } = await host.host.shard.load();
@@ -276,6 +302,8 @@ describe('/v1/infer', () => {
   test('each shard names what it takes', async () => {
     const activations = { shape: [1, 1, WIDTH], dtype: 'float32', data: '!' };
     expect((await front.infer({ activations })).error.param).toBe('messages');
+    expect((await front.infer({ messages, temperature: 1 })).error.param).toBe('temperature');
+    expect((await front.infer({ messages, guided_regex: 'a' })).error.param).toBe('guided_regex');
     expect((await back.infer({ messages })).error.param).toBe('activations');
     expect((await back.infer({ activations })).error.param).toBe('activations.data');
   });

@@ -1,20 +1,32 @@
 import { z } from 'zod';
 import { messageOf, parseOrThrow, StagecoachError } from '../../shared/errors.ts';
 import { JSON_LIMITS } from '../../shared/json-limits.ts';
+import { sum } from '../../shared/lists.ts';
 import { tensorFromJson } from '../../shared/tensor-json.ts';
 import { valuesOf } from '../../shared/tensor-values.ts';
 import {
   byteCount,
   dtypeSchema,
+  elementCount,
   findTensor,
   MAX_RANK,
   type Dtype,
   type Tensor,
 } from '../../shared/tensor.ts';
+import { refuseUnserved, unserved, type Unserved } from '../generate/unserved.ts';
 import { checkJson } from './bodies.ts';
 
 const REMEDY = 'See docs/api.md.';
 const MAX_TENSORS = 4096;
+/** So many become text in a few milliseconds. */
+const PIECE_VALUES = 2 ** 15;
+
+/** Triton's sequences, whose models keep a state between requests. */
+const UNSERVED: Unserved = {
+  'parameters.sequence_id': [0],
+  'parameters.sequence_start': [false],
+  'parameters.sequence_end': [false],
+};
 
 /** FP32 for float32, UINT8 for uint8, and so on. */
 export function datatypeOf(dtype: Dtype): string {
@@ -30,7 +42,9 @@ export const inferRequestSchema = z.object({
         name: z.string().min(1),
         shape: z.array(z.int().nonnegative()).max(MAX_RANK),
         datatype: z.enum(dtypeSchema.options.map(datatypeOf)),
-        parameters: z.object({ binary_data_size: z.int().nonnegative().optional() }).optional(),
+        parameters: z
+          .looseObject({ binary_data_size: z.int().nonnegative().optional() })
+          .optional(),
         data: z.unknown().optional(),
       }),
     )
@@ -73,9 +87,11 @@ export function decodeInferRequest(
     subject: 'The request',
     remedy: REMEDY,
   });
+  refuseUnserved(json, UNSERVED);
   let offset = headerBytes;
   const inputs = request.inputs.map(({ name, shape, datatype, parameters, data }): Tensor => {
     const dtype = dtypeSchema.parse(datatype.toLowerCase().replace('fp', 'float'));
+    if (parameters?.shared_memory_region) throw unserved('shared_memory_region');
     const size = parameters?.binary_data_size;
     try {
       if (size === undefined)
@@ -93,37 +109,64 @@ export function decodeInferRequest(
   return { request, inputs };
 }
 
-/** By hand, because JSON.stringify refuses the 64-bit integers that JSON itself can hold. */
-function dataAsJson(tensor: Tensor): string {
-  const text = (value: number | bigint): string => {
-    if (tensor.dtype === 'bool') return String(value !== 0);
-    return typeof value === 'bigint' || Number.isFinite(value) ? String(value) : 'null';
-  };
-  return `[${Array.from<number | bigint, string>(valuesOf(tensor), text).join()}]`;
+function needsBinary(message: string): StagecoachError {
+  const remedy = 'Ask for binary tensors, with "parameters": {"binary_data_output": true}.';
+  return new StagecoachError('invalid_request', message, remedy);
 }
 
-/** The reply's JSON, and the bytes that follow it. */
+/** By hand, because JSON.stringify refuses the 64-bit integers that JSON itself can hold. */
+function* dataAsJson({ name, dtype, data }: Tensor): Generator<string> {
+  const step = byteCount(dtype, [PIECE_VALUES]);
+  const spell = (value: number | bigint): unknown =>
+    dtype === 'bool' ? value !== 0 : Object.is(value, -0) ? '-0.0' : value;
+  for (let start = 0; start < data.length; start += step) {
+    const values = valuesOf({ dtype, data: data.subarray(start, start + step) });
+    const text = Array.from<number | bigint, unknown>(values, spell).join();
+    if (/NaN|Infinity/.test(text))
+      throw needsBinary(
+        `The output "${name}" holds a NaN or an infinity, which JSON does not have.`,
+      );
+    yield start === 0 ? text : `,${text}`;
+  }
+}
+
+/** The reply's JSON, in pieces that are made as they are asked for, and the bytes that follow it. */
 export function encodeInferReply(
   model: string,
   request: InferRequest,
   all: readonly Tensor[],
-): { header: Buffer; binary: Uint8Array[] } {
-  const binary: Uint8Array[] = [];
+): { header: Iterable<string>; binary: Uint8Array[] } {
   const wanted = request.outputs?.length
     ? request.outputs
     : all.map(({ name }) => ({ name, parameters: undefined }));
-  const outputs = wanted.map(({ name, parameters }) => {
-    const tensor = findTensor(all, name);
-    const fields = { name, datatype: datatypeOf(tensor.dtype), shape: tensor.shape };
-    if (!(parameters?.binary_data ?? request.parameters?.binary_data_output))
-      return withField(fields, 'data', dataAsJson(tensor));
-    binary.push(tensor.data);
-    return JSON.stringify({ ...fields, parameters: { binary_data_size: tensor.data.length } });
-  });
-  const fields = { model_name: model, model_version: '1', id: request.id };
-  return { header: Buffer.from(withField(fields, 'outputs', `[${outputs.join()}]`)), binary };
-}
+  const outputs = wanted.map(({ name, parameters }) => ({
+    tensor: findTensor(all, name),
+    isBinary: parameters?.binary_data ?? request.parameters?.binary_data_output,
+  }));
+  const count = sum(
+    outputs.map(({ tensor, isBinary }) => (isBinary ? 0 : elementCount(tensor.shape))),
+  );
+  const { values: most } = JSON_LIMITS.tensors;
+  if (count > most)
+    throw needsBinary(`The outputs have ${count} values; a reply in JSON takes ${most}.`);
 
-function withField(fields: object, key: string, json: string): string {
-  return `${JSON.stringify(fields).slice(0, -1)},"${key}":${json}}`;
+  const opened = (fields: object, key: string): string =>
+    `${JSON.stringify(fields).slice(0, -1)},"${key}":[`;
+  function* header(): Generator<string> {
+    yield opened({ model_name: model, model_version: '1', id: request.id }, 'outputs');
+    for (const [index, { tensor, isBinary }] of outputs.entries()) {
+      const fields = { name: tensor.name, datatype: datatypeOf(tensor.dtype), shape: tensor.shape };
+      if (index > 0) yield ',';
+      if (isBinary) {
+        yield JSON.stringify({ ...fields, parameters: { binary_data_size: tensor.data.length } });
+        continue;
+      }
+      yield opened(fields, 'data');
+      yield* dataAsJson(tensor);
+      yield ']}';
+    }
+    yield ']}';
+  }
+  const binary = outputs.flatMap(({ tensor, isBinary }) => (isBinary ? [tensor.data] : []));
+  return { header: header(), binary };
 }

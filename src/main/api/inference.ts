@@ -1,7 +1,11 @@
+import { Readable } from 'node:stream';
+import { setImmediate as nextTurn } from 'node:timers/promises';
 import { promisify } from 'node:util';
 import zlib from 'node:zlib';
 import type { FastifyInstance, FastifyReply, FastifyRequest } from 'fastify';
 import { messageOf, StagecoachError } from '../../shared/errors.ts';
+import { sum } from '../../shared/lists.ts';
+import { KIB, MIB } from '../../shared/sizes.ts';
 import type { TensorInfo } from '../../shared/tensor.ts';
 import { SerialQueue } from '../../shared/waiting.ts';
 import type { Host } from '../host.ts';
@@ -52,6 +56,17 @@ export function inferenceRoutes(app: FastifyInstance, host: Host, intake: Intake
     const refusal = intake.hold(reply, content.length);
     if (refusal) throw refusal;
     return content;
+  };
+  const bytesOfJson = async (pieces: Iterable<string>, reply: FastifyReply): Promise<Buffer[]> => {
+    const signal = clientGone(reply);
+    const buffers: Buffer[] = [];
+    for (const piece of pieces) {
+      intake.holdReply(reply, piece.length);
+      buffers.push(Buffer.from(piece));
+      // A large reply takes seconds to write out, and the host has others to serve.
+      if (piece.length > 16 * KIB) await nextTurn(undefined, { signal });
+    }
+    return buffers;
   };
   // This protocol's errors are a plain string.
   app.setErrorHandler((error, request, reply) => {
@@ -104,12 +119,17 @@ export function inferenceRoutes(app: FastifyInstance, host: Host, intake: Intake
           runTarget(route, target, inputs, signal),
         ),
       );
+      intake.holdReply(reply, sum(outputs.map(({ data }) => data.length)));
       const { header, binary } = encodeInferReply(http.params.name, request, outputs);
-      if (binary.length === 0) return reply.type('application/json').send(header);
+      const json = await bytesOfJson(header, reply);
+      const jsonBytes = sum(json.map(({ length }) => length));
+      const bytes = jsonBytes + sum(binary.map(({ length }) => length));
+      if (binary.length > 0) reply.header(HEADER_LENGTH, jsonBytes);
+      const parts = [...json, ...binary];
       return reply
-        .type('application/octet-stream')
-        .header(HEADER_LENGTH, header.length)
-        .send(Buffer.concat([header, ...binary]));
+        .type(binary.length > 0 ? 'application/octet-stream' : 'application/json')
+        .header('content-length', bytes)
+        .send(bytes > MIB ? Readable.from(parts) : Buffer.concat(parts));
     });
   }
 }

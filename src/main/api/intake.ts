@@ -1,14 +1,17 @@
 import type { IncomingMessage } from 'node:http';
 import type { Socket } from 'node:net';
-import { Transform } from 'node:stream';
+import { Readable, Transform } from 'node:stream';
 import { finished } from 'node:stream/promises';
 import type { FastifyInstance, FastifyReply } from 'fastify';
 import { StagecoachError } from '../../shared/errors.ts';
-import { formatSize, GIB, KIB } from '../../shared/sizes.ts';
+import { formatSize, GIB, KIB, MIB } from '../../shared/sizes.ts';
+import { READ_TIMEOUT_MS } from './streaming.ts';
 
 const MAX_HELD_BYTES = GIB;
 /** What a request counts as besides its body. It leaves room for the longest queue that can be set. */
 const REQUEST_BYTES = 64 * KIB;
+/** What a download has read ahead of its client. */
+const STREAM_BYTES = MIB;
 const BODY_TIMEOUT_MS = 300_000;
 const MAX_PIPELINED = 64;
 
@@ -61,23 +64,31 @@ function limitArrival(request: IncomingMessage): NodeJS.Timeout {
   return setTimeout(() => request.complete || request.destroy(), BODY_TIMEOUT_MS);
 }
 
-/** Bounds what the open requests of all clients hold together. */
+/** Bounds what the open requests of all clients hold together: their bodies, and their unread replies. */
 export class Intake {
   private heldBytes = 0;
   private readonly open = new Map<FastifyReply, number>();
+  /** Those whose routes have counted them already. */
+  private readonly countedReplies = new WeakSet<FastifyReply>();
 
   watch(scope: FastifyInstance): void {
     scope.addHook('preParsing', ({ method, raw }, reply, payload, done) => {
-      if (method !== 'POST' || reply.raw.destroyed) {
+      if (reply.raw.destroyed) {
+        done(null, payload);
+        return;
+      }
+      this.open.set(reply, 0);
+      reply.raw.once('close', () => {
+        this.heldBytes -= this.open.get(reply) ?? 0;
+        this.open.delete(reply);
+      });
+      if (method !== 'POST') {
         done(null, payload);
         return;
       }
       const deadline = limitArrival(raw);
-      this.open.set(reply, 0);
       reply.raw.once('close', () => {
         clearTimeout(deadline);
-        this.heldBytes -= this.open.get(reply) ?? 0;
-        this.open.delete(reply);
         // What is left of a refused body must be read, or the connection's next request is not.
         payload.unpipe().resume();
       });
@@ -88,6 +99,15 @@ export class Intake {
       counter.on('error', () => payload.resume());
       done(this.hold(reply, REQUEST_BYTES) ?? null, payload.pipe(counter));
     });
+    scope.addHook('onSend', (_request, reply, payload, done) => {
+      // Node puts this off for as long as the client goes on reading.
+      reply.raw.setTimeout(READ_TIMEOUT_MS, () => reply.raw.destroy());
+      const bytes = this.countedReplies.has(reply) ? 0 : bytesHeldBy(payload);
+      // The system's buffers take a small reply, so a refusal or a health check always gets through.
+      const refusal = bytes > REQUEST_BYTES ? this.hold(reply, bytes) : undefined;
+      if (refusal) done(refusal);
+      else done(null, payload);
+    });
   }
 
   /** Counts bytes until the reply ends, or returns the refusal. */
@@ -96,10 +116,23 @@ export class Intake {
     if (earlier === undefined) return undefined;
     if (this.heldBytes + bytes > MAX_HELD_BYTES) {
       const message = `The open requests hold ${formatSize(this.heldBytes)}; with this one they would pass ${formatSize(MAX_HELD_BYTES)}.`;
-      return new StagecoachError('too_many_requests', message, 'Send fewer at a time.');
+      const remedy = 'Send fewer at a time, and read their replies.';
+      return new StagecoachError('too_many_requests', message, remedy);
     }
     this.open.set(reply, earlier + bytes);
     this.heldBytes += bytes;
     return undefined;
   }
+
+  /** For a route that counts its reply before or while it makes it. Throws the refusal. */
+  holdReply(reply: FastifyReply, bytes: number): void {
+    const refusal = this.hold(reply, bytes);
+    if (refusal) throw refusal;
+    this.countedReplies.add(reply);
+  }
+}
+
+function bytesHeldBy(payload: unknown): number {
+  if (payload instanceof Readable) return STREAM_BYTES;
+  return typeof payload === 'string' || Buffer.isBuffer(payload) ? Buffer.byteLength(payload) : 0;
 }

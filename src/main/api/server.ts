@@ -94,7 +94,7 @@ export async function serveHttp(
   serveTo('client', (scope) => embeddingRoutes(scope, host));
   serveTo('client', (scope) => inferenceRoutes(scope, host, intake));
   serveTo('client', (scope) => informationRoutes(scope, host, traffic));
-  serveTo('client', (scope) => meshnetRoutes(scope, host));
+  serveTo('client', (scope) => meshnetRoutes(scope, host, intake));
   serveTo('client', (scope) => metricsRoute(scope, host, traffic));
   serveTo('client', (scope) => profileRoutes(scope, host));
   serveTo('client', openApiRoute);

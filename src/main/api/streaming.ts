@@ -1,7 +1,7 @@
 import type { FastifyReply } from 'fastify';
 
-/** A client that has stopped reading holds a slot. */
-const READ_TIMEOUT_MS = 60_000;
+/** A client that has stopped reading holds a slot, or its reply's memory. */
+export const READ_TIMEOUT_MS = 60_000;
 
 /** Aborts when the client goes away. */
 export function clientGone(reply: FastifyReply): AbortSignal {

@@ -3,7 +3,9 @@ import { z } from 'zod';
 import { messageOf, parseOrThrow } from '../../../shared/errors.ts';
 import { unlessAborted } from '../../../shared/waiting.ts';
 import type { Host } from '../../host.ts';
+import { sessionAt } from '../../host/shard/sessions.ts';
 import { bytesOfBody, takeBytes } from '../bodies.ts';
+import type { Intake } from '../intake.ts';
 import { clientGone } from '../streaming.ts';
 import {
   checkShape,
@@ -61,7 +63,7 @@ function unpack(body: Buffer, bytes: number): Promise<Uint8Array> {
   });
 }
 
-export function forwardRoute(app: FastifyInstance, host: Host): void {
+export function forwardRoute(app: FastifyInstance, host: Host, intake: Intake): void {
   takeBytes(app);
   app.addHook('onSend', (_request, reply, _payload, done) => {
     reply.header('X-Meshnet-Wire', '2');
@@ -74,6 +76,8 @@ export function forwardRoute(app: FastifyInstance, host: Host): void {
       const { 'X-Meshnet-Dtype': dtype, 'X-Meshnet-Session': session } = headers;
       const shape = headers['X-Meshnet-Shape'].split(',').map(Number);
       checkShape(shard, shape, 'X-Meshnet-Shape');
+      // Now, because a refusal after the layers would leave the tokens in the session.
+      intake.holdReply(reply, wireBytes(dtype, shape));
       const body = bytesOfBody(request);
       const isPacked = headers['X-Meshnet-Encoding'] === 'zstd';
       const data = isPacked ? await unpack(body, wireBytes(dtype, shape)) : body;
@@ -82,7 +86,7 @@ export function forwardRoute(app: FastifyInstance, host: Host): void {
 
       const hidden = decodeHidden(dtype, shape, data);
       const plain = await shard.forward(
-        session,
+        sessionAt(request.ip, session),
         starts,
         hidden,
         (result) => encodeHidden(dtype, result),

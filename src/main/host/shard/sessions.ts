@@ -13,6 +13,15 @@ export interface Session {
   usedAtMs: number;
 }
 
+/** A session's name counts only at the address that gave it. An address has no space. */
+export function sessionAt(address: string, name: string): string {
+  return `${address} ${name}`;
+}
+
+function addressOf(name: string | symbol): string {
+  return String(name).replace(/ .*/s, '');
+}
+
 /** The sequences that clients have named, each with a slot in every stage. Calls must take turns. */
 export class Sessions {
   /** In the order of their last use. */
@@ -27,10 +36,10 @@ export class Sessions {
     return this.named.size;
   }
 
-  /** Starts a sequence anew. With no slot free, the one that has been unused longest makes way. */
+  /** Starts a sequence anew. With no slot free, another makes way. */
   async start(name: string | symbol): Promise<Session> {
     await this.end(name);
-    const [oldest] = this.named.keys();
+    const oldest = this.oldestOfBusiest(name);
     if (oldest !== undefined && this.named.size >= this.slots) await this.end(oldest);
     const session = { sequence: randomUUID(), length: 0, usedAtMs: performance.now() };
     this.named.set(name, session);
@@ -44,7 +53,7 @@ export class Sessions {
     if (!session?.length) {
       throw new StagecoachError(
         'unknown_sequence',
-        `The session ${JSON.stringify(name)} is not here: it never started, expired, or made way for a newer one.`,
+        `The session ${JSON.stringify(name.slice(addressOf(name).length + 1))} is not here: it never started, expired, or made way for a newer one.`,
         'Send all its tokens again, as a prefill from chunk 0.',
       );
     }
@@ -63,5 +72,14 @@ export class Sessions {
   async expire(): Promise<void> {
     for (const [name, { usedAtMs }] of this.named)
       if (performance.now() - usedAtMs > SESSION_LIFETIME_MS) await this.end(name);
+  }
+
+  /** Of the address with the most sessions, so that one client can't push out all of another's. */
+  private oldestOfBusiest(newcomer: string | symbol): string | symbol | undefined {
+    const names = [...this.named.keys()];
+    const addresses = [...names, newcomer].map(addressOf);
+    const countAt = (name: string | symbol): number =>
+      addresses.filter((address) => address === addressOf(name)).length;
+    return names.sort((a, b) => countAt(b) - countAt(a))[0];
   }
 }
