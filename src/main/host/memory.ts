@@ -15,7 +15,7 @@ const FREE_STEP_BYTES = 16 * MIB;
 export function loansOf({ lending: { lender } }: Host): Holder[] {
   return lender.list().map(({ berth }) => ({
     reservations: berth.reservations,
-    unload: () => lender.endLoanOf(berth, "The peer's owner took the memory back."),
+    unload: () => lender.recall(berth),
   }));
 }
 

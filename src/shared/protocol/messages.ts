@@ -33,6 +33,8 @@ export const loadRequestSchema = z.object({
   graph_path: z.string().nullish(),
   /** The folder that the external weights of a graph given as bytes are relative to. */
   weights_dir: z.string().nullish(),
+  /** Whether the runtime keeps a pool of memory between runs, which it doubles ahead of need. */
+  memory_arena: z.boolean().default(true),
   ep: z.string().default('cpu'),
   /** The folder of the plugin that has `ep`. */
   ep_dir: z.string().nullish(),
