@@ -1,5 +1,6 @@
 import type { FastifyInstance } from 'fastify';
 import { z } from 'zod';
+import { errorBodySchema } from '../../shared/errors.ts';
 import { sum } from '../../shared/lists.ts';
 import type { Host } from '../host.ts';
 import type { Model } from '../models/manifest.ts';
@@ -9,6 +10,10 @@ import type { Traffic } from './traffic.ts';
 export const healthSchema = z.object({
   status: z.enum(['ok', 'unavailable']),
   healthy: z.boolean(),
+});
+
+export const readinessSchema = healthSchema.extend({
+  error: errorBodySchema.omit({ proposal: true }).optional().describe("Why workers don't start"),
 });
 
 export const versionSchema = z.object({ version: z.string() });
@@ -133,8 +138,12 @@ export function informationRoutes(app: FastifyInstance, host: Host, traffic: Tra
 
   app.get('/health', () => health(true));
   app.get('/readiness', async (_request, reply) => {
+    const { stages, shard } = host;
+    // A stage that runs already can serve, whatever becomes of new workers.
+    const fault = stages.list().length > 0 ? undefined : await stages.health.check();
+    if (fault) return reply.code(503).send({ ...health(false), error: fault.toBody() });
     const isReady =
-      host.shard.loaded !== undefined || (await survey(host)).some(({ canServe }) => canServe);
+      shard.loaded !== undefined || (await survey(host)).some(({ canServe }) => canServe);
     return reply.code(isReady ? 200 : 503).send(health(isReady));
   });
   app.get('/version', (): z.infer<typeof versionSchema> => ({ version: VERSION }));

@@ -4,6 +4,7 @@ import { embeddingsRequestSchema } from '../embeddings.ts';
 import { inferRequestSchema } from '../inference-wire.ts';
 import {
   healthSchema,
+  readinessSchema,
   modelListSchema,
   modelSchema,
   serverInfoSchema,
@@ -74,7 +75,10 @@ const TEXT: Operation[] = [
 
 const SERVER: Operation[] = [
   get('/health', 'Whether the server is up', healthSchema),
-  { ...get('/readiness', '503 until a model can be served', healthSchema), failure: healthSchema },
+  {
+    ...get('/readiness', '503 until a model can be served', healthSchema),
+    failure: readinessSchema,
+  },
   get('/version', "The server's version", versionSchema),
   get('/server_info', 'What the server is doing', serverInfoSchema),
   ...['/v1/models', '/models'].map((path) =>
