@@ -111,6 +111,7 @@ export function addNetworkCommands({
         { peer },
         ({ removed, invite }) =>
           `Removed ${removed.name}. Earlier invites are void; the new one is\n${invite}`,
+        'dial',
       ),
   );
   define(network, 'pardon <PEER>', 'use a banned or dropped peer again').action(
@@ -126,6 +127,17 @@ export function addNetworkCommands({
     (_options, command: Command) =>
       ask(command, 'network_models', {}, describeSharedModels, 'dial'),
   );
+  define(network, 'take <NAME>', 'give a name to the model that members share under it now')
+    .option('--id <ID>', 'the start of its id, if they share several')
+    .action((model: string, { id }: { id?: string }, command: Command) =>
+      ask(
+        command,
+        'network_take',
+        { model, id },
+        (taken) => `"${taken.name}" now means the model ${taken.id.slice(0, 12)}.`,
+        'dial',
+      ),
+    );
   define(network, 'approve <MODEL>', "run a member's model with --lend-models approved")
     .option('--revoke', 'take the approval back')
     .action((model: string, { revoke = false }: { revoke?: boolean }, command: Command) =>
@@ -140,9 +152,9 @@ export function addNetworkCommands({
   define(
     network,
     'firewall',
-    'let links in through Windows Firewall; Windows asks for consent',
+    'open the peer port and mDNS in Windows Firewall; Windows asks for consent',
   ).action((_options, command: Command) =>
-    ask(command, 'network_firewall', {}, () => 'Links are let in.'),
+    ask(command, 'network_firewall', {}, () => 'Links are let in, at the peer port alone.'),
   );
 
   define(program, 'rendezvous', "run bootstrap nodes and a relay of one's own")

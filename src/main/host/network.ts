@@ -22,7 +22,7 @@ export const NETWORK_HANDLERS: Pick<Handlers, NetworkCommand> = {
     return { pardoned: { id, name } };
   },
   network_models: sharedModels,
-  ...{ network_take: take },
+  network_take: take,
   network_approve: approve,
   async network_firewall({ host }) {
     await host.network.openFirewall();
@@ -50,8 +50,8 @@ async function sharedModels({ host: { network } }: Call): Promise<Result<'networ
 
 async function take(
   { host, signal }: Call,
-  { model, id: wantedId }: { model: string; id?: string },
-): Promise<{ name: string; id: string }> {
+  { model, id: wantedId }: Parameters<'network_take'>,
+): Promise<Result<'network_take'>> {
   const { store, library, routes } = host;
   const oldId = store.has(model) ? store.entry(model).id : undefined;
   const { name, id } = await library.take(model, wantedId, signal);

@@ -8,6 +8,7 @@ import { useTask } from '../host/task.ts';
 import { goTo } from '../navigation.ts';
 import { Card } from '../parts/card.tsx';
 import { Switch } from '../parts/choices.tsx';
+import { ConfirmButton } from '../parts/confirm-button.tsx';
 import { Table, type Column } from '../parts/table.tsx';
 import { TaskReport } from '../parts/task-report.tsx';
 
@@ -17,25 +18,39 @@ function describeSize({ bytes, quantization, dtype }: SharedModel): string {
     .join(', ');
 }
 
+const TAKEN_BY = {
+  own: 'On this PC, the name means a model of your own.',
+  borrowed: 'On this PC, the name still means the other model that you have used.',
+};
+
+function describeName({ name, name_taken_by: takenBy }: SharedModel): ReactNode {
+  return (
+    <>
+      <strong>{name}</strong>
+      {takenBy && <p className="muted small">{TAKEN_BY[takenBy]}</p>}
+    </>
+  );
+}
+
 /** What other members have added. Using one fetches only what this PC runs of it. */
 export function SharedModels({ status }: { status: Status }): ReactNode {
   const { state, start } = useTask();
   const models = status.network?.models ?? [];
-  if (models.length === 0) return undefined;
-  const use = ({ id, name, kind }: SharedModel): void => {
-    const isTaken = status.models.some(
-      (own) => own.name === name && own.id !== id && !own.borrowed,
-    );
-    if (kind === 'language' && !isTaken) {
+  const use = ({ id, name, kind, name_taken_by: takenBy }: SharedModel): void => {
+    const isAmbiguous =
+      takenBy !== null || models.some((one) => one.name === name && one.id !== id);
+    if (kind === 'language' && !isAmbiguous) {
       startNewChat();
       useChat.setState({ model: name });
       return;
     }
     start(async (options) => {
-      const { model } = await call('load', { model: isTaken ? id : name }, options);
+      const { model } = await call('load', { model: isAmbiguous ? id : name }, options);
       goTo({ screen: 'models', model });
     });
   };
+  const take = ({ id, name }: SharedModel): void =>
+    start((options) => call('network_take', { model: name, id }, options));
   const approval: Column<SharedModel> = {
     title: 'Run for peers',
     cell: ({ id, name, approved }) => (
@@ -47,7 +62,7 @@ export function SharedModels({ status }: { status: Status }): ReactNode {
     ),
   };
   const columns: Column<SharedModel>[] = [
-    { title: 'Model', cell: ({ name }) => <strong>{name}</strong> },
+    { title: 'Model', cell: describeName },
     { title: 'Size', cell: describeSize },
     {
       title: 'Shared by',
@@ -59,15 +74,30 @@ export function SharedModels({ status }: { status: Status }): ReactNode {
       isUntitled: true,
       isNumber: true,
       cell: (model) => (
-        <button aria-label={`Use ${model.name}`} onClick={() => use(model)}>
-          Use
-        </button>
+        <div className="row offer-actions">
+          {model.name_taken_by === 'borrowed' && (
+            <ConfirmButton
+              label="Take this one"
+              question={`Let “${model.name}” mean this model?`}
+              consequence={`Chats and programs that ask for “${model.name}” then get the model that ${model.hosts[0] ?? 'a member'} shares. What was fetched of the earlier one is deleted.`}
+              onConfirm={() => take(model)}
+            />
+          )}
+          <button aria-label={`Use ${model.name}`} onClick={() => use(model)}>
+            Use
+          </button>
+        </div>
       ),
     },
   ];
   return (
     <Card title="Shared by other members">
-      <Table columns={columns} rows={models} keyOf={({ id, name }) => id + name} whenEmpty="" />
+      <Table
+        columns={columns}
+        rows={models}
+        keyOf={({ id, name }) => id + name}
+        whenEmpty="No member that is online shares a model. One that was added from a disk starts private: its owner can share it on its page."
+      />
       <TaskReport state={state} doing="Loading" />
     </Card>
   );
