@@ -215,7 +215,7 @@ export class Network {
     const { lender } = this.parts;
     this.mesh = undefined;
     const told = mesh?.farewell().catch(ignore);
-    const reclaimed = lender.reclaim('The peer left.');
+    const reclaimed = lender.endAll('left');
     // While the links are still there, so that requesters hear why, and carry on elsewhere.
     await settlesWithin(Promise.all([told, reclaimed]), FAREWELL_MS);
     await Promise.all([mesh?.close(), reclaimed]);
