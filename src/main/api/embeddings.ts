@@ -1,37 +1,82 @@
 import type { FastifyInstance } from 'fastify';
 import { z } from 'zod';
 import { tokenId } from '../../shared/decoder/step.ts';
-import { parseOrThrow } from '../../shared/errors.ts';
+import { parseOrThrow, StagecoachError } from '../../shared/errors.ts';
+import { isEmpty, refuseUnserved, UNSERVED_BY_EMBEDDINGS } from '../generate/unserved.ts';
 import type { Host } from '../host.ts';
 import { clientGone } from './streaming.ts';
 
 const MAX_INPUTS = 2048;
 
-const one = z.union([z.string(), z.array(tokenId).min(1)]);
+const oneOrMany = <One extends z.ZodType>(one: One, what: string): z.ZodType<z.output<One>[]> =>
+  z.union(
+    [one.transform((input) => [input]), z.array(one).min(1).max(MAX_INPUTS)],
+    `expected ${what}, or a list of up to ${MAX_INPUTS} of them`,
+  );
+
 export const embeddingsRequestSchema = z.object({
   model: z.string().nullish(),
-  input: z.union(
-    [one.transform((input) => [input]), z.array(one).min(1).max(MAX_INPUTS)],
-    `expected a text or token ids, or a list of up to ${MAX_INPUTS} of them`,
-  ),
+  input: oneOrMany(z.string(), 'a text').nullish(),
+  input_ids: oneOrMany(z.array(tokenId).min(1), 'a list of token ids').nullish(),
+  prompt_name: z.string().nullish(),
+  truncate: z.boolean().nullish(),
   dimensions: z.int().positive().nullish(),
   encoding_format: z.enum(['float', 'base64']).nullish(),
 });
+type EmbeddingsRequest = z.infer<typeof embeddingsRequestSchema>;
+
+/**
+ * OpenAI's protocol allows token ids in `input`, and means those of its own tokenizer. Many of them
+ * are ids of this model too, for other words, so nothing tells whose they are.
+ */
+function refuseForeignIds(input: unknown): void {
+  const holdsIds = (item: unknown): boolean =>
+    typeof (Array.isArray(item) ? item[0] : item) === 'number';
+  if (!Array.isArray(input) || !input.some(holdsIds)) return;
+  throw new StagecoachError(
+    'invalid_request',
+    '"input" holds token ids, which clients make with OpenAI\'s tokenizer and not with this model\'s.',
+    'Send text: give LangChain\'s OpenAIEmbeddings check_embedding_ctx_length=False. The model\'s own ids go in "input_ids".',
+    'input',
+  );
+}
+
+function parseRequest(body: unknown): EmbeddingsRequest & { inputs: (string | number[])[] } {
+  refuseUnserved(body, UNSERVED_BY_EMBEDDINGS);
+  const fields: Record<string, unknown> = body instanceof Object ? { ...body } : {};
+  refuseForeignIds(fields.input);
+  // OpenAI's clients always send an `input`.
+  if (!isEmpty(fields.input_ids) && isEmpty(fields.input)) delete fields.input;
+  const request = parseOrThrow(embeddingsRequestSchema, fields, {
+    code: 'invalid_request',
+    subject: 'The request',
+    remedy: 'See docs/api.md.',
+  });
+  const inputs = request.input ?? request.input_ids;
+  if (!inputs || (request.input && request.input_ids)) {
+    const message = 'The request needs either "input" or "input_ids".';
+    throw new StagecoachError('invalid_request', message, 'See docs/api.md.', 'input');
+  }
+  if (request.input_ids && request.prompt_name) {
+    const message = 'Token ids are used as they are, so "prompt_name" can\'t apply to them.';
+    throw new StagecoachError('invalid_request', message, 'Send text.', 'prompt_name');
+  }
+  return { ...request, inputs };
+}
 
 export function embeddingRoutes(app: FastifyInstance, host: Host): void {
   app.post('/v1/embeddings', async ({ body }, reply) => {
-    const request = parseOrThrow(embeddingsRequestSchema, body, {
-      code: 'invalid_request',
-      subject: 'The request',
-      remedy: 'See docs/api.md.',
-    });
+    const request = parseRequest(body);
     const wanted = {
       model: request.model ?? undefined,
-      inputs: request.input,
+      inputs: request.inputs,
+      promptName: request.prompt_name ?? undefined,
+      truncate: request.truncate ?? undefined,
       dimensions: request.dimensions ?? undefined,
     };
-    const { model, vectors, tokenCount } = await host.track(clientGone(reply), (signal) =>
-      host.embedder.embed(wanted, signal),
+    const { model, vectors, tokenCount, truncated } = await host.track(
+      clientGone(reply),
+      (signal) => host.embedder.embed(wanted, signal),
     );
     const data = vectors.map((vector, index) => ({
       object: 'embedding',
@@ -40,6 +85,7 @@ export function embeddingRoutes(app: FastifyInstance, host: Host): void {
         request.encoding_format === 'base64'
           ? Buffer.from(vector.buffer).toString('base64')
           : [...vector],
+      ...(truncated.includes(index) && { truncated: true }),
     }));
     return {
       object: 'list',

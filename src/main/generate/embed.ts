@@ -1,25 +1,51 @@
 import { messageOf, StagecoachError } from '../../shared/errors.ts';
-import { tensorOf, valuesOf } from '../../shared/tensor-values.ts';
+import { Recent } from '../../shared/recent.ts';
+import { tensorOf } from '../../shared/tensor-values.ts';
 import { findTensor, type Tensor, type TensorInfo } from '../../shared/tensor.ts';
-import type { Embedding, Model, PlainManifest } from '../models/manifest.ts';
+import {
+  NO_EMBEDDINGS,
+  weightsOfSteps,
+  type BlobRef,
+  type Embedding,
+  type Model,
+  type PlainManifest,
+} from '../models/manifest.ts';
 import type { Library } from '../network/library.ts';
 import type { Routes } from '../routes/routes.ts';
 import { runGraph } from '../routes/run-graph.ts';
+import { applyStep, normalized, pool } from './pooling.ts';
 import type { TextProgram } from './text-program.ts';
 
 export interface Embeddings {
   readonly model: string;
   readonly vectors: readonly Float32Array[];
   readonly tokenCount: number;
+  /** The indexes of the inputs that were cut to `maxTokens`. */
+  readonly truncated: readonly number[];
+  readonly maxTokens: number;
 }
 
 export interface EmbedRequest {
   readonly model?: string;
-  /** Texts, or lists of token ids. */
+  /** Texts, or lists of the model's own token ids, which get no prompt. */
   readonly inputs: readonly (string | number[])[];
+  readonly promptName?: string;
   /** Keeps only the first so many values. */
   readonly dimensions?: number;
+  /** If false, an input that is longer than the model reads is refused. */
+  readonly truncate?: boolean;
 }
+
+const KEPT_MODULES = 2;
+const WITHOUT_SPECIAL = {
+  skipsSpecial: true,
+  spacesSpecial: false,
+  shown: [],
+  keepsThoughts: false,
+};
+
+const invalid = (message: string, remedy: string, param = 'input'): StagecoachError =>
+  new StagecoachError('invalid_request', message, remedy, param);
 
 type Encoder = Model<PlainManifest & { embedding: Embedding }>;
 
@@ -28,6 +54,9 @@ const isEncoder = (model: Model): model is Encoder =>
 
 /** Turns texts into vectors with an encoder model. */
 export class Embedder {
+  /** By the model's id: its modules' weights, by hash. */
+  private readonly modules = new Recent<Map<string, Float32Array>>(KEPT_MODULES);
+
   constructor(
     private readonly library: Library,
     private readonly routes: Routes,
@@ -38,49 +67,88 @@ export class Embedder {
     const model = await this.encoderFor(request.model, signal);
     const { manifest } = model;
     const { embedding } = manifest;
+    const prompt = promptOf(model, request.promptName);
+    const promptTokens = await this.unpooledTokens(embedding, prompt, signal);
+    const floatsOf = await this.weightsOf(model);
     return this.routes.use(model, { signal }, async (route) => {
       const vectors: Float32Array[] = [];
+      const truncated: number[] = [];
+      const maxTokens = embedding.max_tokens;
       let tokenCount = 0;
       // One text to a run: nothing is spent on padding, and a vector can't depend on its neighbours.
-      for (const input of request.inputs) {
-        const ids =
-          typeof input === 'string'
-            ? await this.text.encode(embedding, input, signal, embedding.max_tokens)
-            : input.slice(0, embedding.max_tokens);
-        if (ids.length === 0)
-          throw new StagecoachError(
-            'invalid_request',
-            'An input has no tokens.',
-            'Leave it out.',
-            'input',
-          );
+      for (const [index, input] of request.inputs.entries()) {
+        const isText = typeof input === 'string';
+        const { ids, isCut } = await this.tokensOf(
+          embedding,
+          isText ? prompt + input : input,
+          signal,
+        );
+        if (isCut && request.truncate === false) {
+          const message = `Input ${index} is longer than the ${maxTokens} tokens that "${model.name}" reads.`;
+          throw new StagecoachError('context_exceeded', message, 'Split it.', 'input');
+        }
+        if (isCut) truncated.push(index);
+        const rows = { start: isText ? promptTokens : 0, end: ids.length };
+        if (rows.end <= rows.start) throw invalid(`Input ${index} has no tokens.`, 'Leave it out.');
         const feeds = manifest.inputs
           .filter(({ optional }) => !optional)
           .map((info) => feed(info, ids));
         const outputs = await runGraph(route, manifest, feeds, signal).catch((error: unknown) => {
           // Only the graph knows the size of its vocabulary.
-          if (typeof input === 'string' || !/out of data bounds/.test(messageOf(error)))
-            throw error;
-          const message = 'A token in "input" is outside the vocabulary.';
-          throw new StagecoachError(
-            'invalid_request',
-            message,
-            "Send text, or this model's own ids.",
-            'input',
-          );
+          if (isText || !/out of data bounds/.test(messageOf(error))) throw error;
+          const message = 'A token in "input_ids" is outside the vocabulary.';
+          throw invalid(message, "Send text, or this model's own ids.", 'input_ids');
         });
-        const states = findTensor(outputs, embedding.output);
-        vectors.push(
-          finish(
-            pool(states, ids.length, embedding.pooling),
-            embedding.normalize,
-            request.dimensions,
-          ),
-        );
+        let vector = pool(findTensor(outputs, embedding.output), embedding.pooling, rows);
+        for (const step of embedding.steps) vector = applyStep(step, vector, floatsOf);
+        vectors.push(finish(vector, embedding, request.dimensions));
         tokenCount += ids.length;
       }
-      return { model: model.name, vectors, tokenCount };
+      return { model: model.name, vectors, tokenCount, truncated, maxTokens };
     });
+  }
+
+  private async tokensOf(
+    embedding: Embedding,
+    input: string | number[],
+    signal: AbortSignal,
+  ): Promise<{ ids: number[]; isCut: boolean }> {
+    const most = embedding.max_tokens;
+    if (typeof input !== 'string') return { ids: input.slice(0, most), isCut: input.length > most };
+    const ids = await this.text.encode(embedding, input, signal, most + 1);
+    return ids.length > most
+      ? { ids: await this.text.encode(embedding, input, signal, most), isCut: true }
+      : { ids, isCut: false };
+  }
+
+  /** How many tokens at the start the pooling leaves out: the prompt's, but not a closing one. */
+  private async unpooledTokens(
+    embedding: Embedding,
+    prompt: string,
+    signal: AbortSignal,
+  ): Promise<number> {
+    if (embedding.pools_prompt || prompt === '') return 0;
+    const ids = await this.text.encode(embedding, prompt, signal, embedding.max_tokens);
+    const last = [ids.slice(-1)];
+    const [plain] = await this.text.decode(embedding, last, WITHOUT_SPECIAL, signal);
+    // A space alone may decode to nothing too.
+    const [any] = await this.text.decode(
+      embedding,
+      last,
+      { ...WITHOUT_SPECIAL, skipsSpecial: false },
+      signal,
+    );
+    return plain === any ? ids.length : ids.length - 1;
+  }
+
+  private async weightsOf({ id, manifest }: Encoder): Promise<(blob: BlobRef) => Float32Array> {
+    const weights = this.modules.get(id) ?? this.modules.set(id, new Map());
+    for (const { hash } of weightsOfSteps(manifest.embedding)) {
+      if (weights.has(hash)) continue;
+      const bytes = new Uint8Array(await this.library.store.blobs.read(hash));
+      weights.set(hash, new Float32Array(bytes.buffer, 0, bytes.length >> 2));
+    }
+    return ({ hash }) => weights.get(hash) ?? new Float32Array();
   }
 
   private async encoderFor(name: string | undefined, signal: AbortSignal): Promise<Encoder> {
@@ -89,10 +157,11 @@ export class Embedder {
     const model = chosen !== undefined && (await this.library.model(chosen, signal));
     if (model && isEncoder(model)) return model;
     const names = encoders.map((encoder) => `"${encoder.name}"`).join(', ');
+    const why = model && model.manifest.notes.find((note) => note.startsWith(NO_EMBEDDINGS));
     throw new StagecoachError(
       'wrong_model_kind',
       model
-        ? `"${model.name}" is not a text encoder with a tokenizer.`
+        ? `"${model.name}" ${why ? why.replace(/^It /, '') : 'is not a text encoder with a tokenizer.'}`
         : 'The request names no model.',
       names ? `Set "model" to one of: ${names}.` : 'Add one, such as Xenova/all-MiniLM-L6-v2.',
       'model',
@@ -109,35 +178,24 @@ function feed({ name, dtype, shape }: TensorInfo, ids: readonly number[]): Tenso
   return tensorOf(name, dtype ?? 'int64', [1, values.length], values);
 }
 
-function pool(states: Tensor, tokens: number, pooling: Embedding['pooling']): Float32Array {
-  const values = valuesOf(states);
-  const size = states.shape.at(-1) ?? 0;
-  const rows =
-    pooling === 'first'
-      ? [0]
-      : pooling === 'last'
-        ? [tokens - 1]
-        : Array.from({ length: tokens }, (_, row) => row);
-  return Float32Array.from({ length: size }, (_, column) => {
-    let result = pooling === 'max' ? -Infinity : 0;
-    for (const row of rows) {
-      const value = Number(values[row * size + column]);
-      result = pooling === 'max' ? Math.max(result, value) : result + value / rows.length;
-    }
-    return result;
-  });
+function promptOf({ name, manifest }: Encoder, wanted = manifest.embedding.default_prompt): string {
+  const { prompts } = manifest.embedding;
+  const prompt = prompts.find((candidate) => candidate.name === wanted);
+  if (prompt || wanted === undefined) return prompt?.text ?? '';
+  const names = prompts.map((candidate) => `"${candidate.name}"`).join(', ');
+  const remedy = names ? `Its prompts are: ${names}.` : 'Leave it out.';
+  throw invalid(`"${name}" has no prompt "${wanted}".`, remedy, 'prompt_name');
 }
 
-function finish(
-  vector: Float32Array,
-  normalize: boolean,
-  dimensions = vector.length,
-): Float32Array {
-  if (dimensions > vector.length) {
+/** A request's `dimensions` are normalised again, as OpenAI's are. The model's own are not. */
+function finish(vector: Float32Array, embedding: Embedding, dimensions?: number): Float32Array {
+  if (dimensions !== undefined && dimensions > vector.length) {
     const message = `${dimensions} dimensions were asked for; the model gives ${vector.length}.`;
-    throw new StagecoachError('invalid_request', message, 'Ask for fewer.', 'dimensions');
+    throw invalid(message, 'Ask for fewer.', 'dimensions');
   }
   const kept = vector.slice(0, dimensions);
-  const length = normalize ? Math.max(Math.hypot(...kept), 1e-12) : 1;
-  return kept.map((value) => value / length);
+  return (embedding.normalize ? normalized(kept) : kept).slice(
+    0,
+    dimensions ?? embedding.dimensions,
+  );
 }

@@ -92,13 +92,61 @@ const textFiles = {
 };
 export type TextFiles = Record<keyof typeof textFiles, BlobRef>;
 
-/** How a text encoder's output becomes one vector. */
+export const poolingSchema = z.enum([
+  'first',
+  'last',
+  'mean',
+  'max',
+  'mean_sqrt_len_tokens',
+  'weightedmean',
+]);
+export type Pooling = z.infer<typeof poolingSchema>;
+
+/** By their names in PyTorch. */
+export const activationSchema = z.enum([
+  ...(['CELU', 'ELU', 'GELU', 'Hardsigmoid', 'Hardswish', 'Hardtanh', 'Identity'] as const),
+  ...(['LeakyReLU', 'LogSigmoid', 'Mish', 'ReLU', 'ReLU6', 'SELU', 'Sigmoid', 'SiLU'] as const),
+  ...(['Softplus', 'Softsign', 'Tanh', 'Tanhshrink'] as const),
+]);
+export type Activation = z.infer<typeof activationSchema>;
+
+/** A sentence-transformers module after the pooling. Its weights are float32, row by row. */
+const stepSchema = z.discriminatedUnion('kind', [
+  z.object({ kind: z.literal('normalize') }),
+  z.object({ kind: z.literal('layer_norm'), weight: blobSchema, bias: blobSchema }),
+  z.object({
+    kind: z.literal('dense'),
+    weight: blobSchema,
+    bias: blobSchema.optional(),
+    activation: activationSchema,
+    /** Whether the input is added to the result, or the matrix that projects it for that. */
+    residual: z.union([z.boolean(), blobSchema]),
+  }),
+]);
+
+export const MAX_MODULES = 16;
+/** Starts the note that says why a graph that looks like an encoder has no `embedding`. */
+export const NO_EMBEDDINGS = 'It gives no embeddings: ';
+
+/** How a text becomes an encoder's input, and its output one vector. */
 const embeddingSchema = z.object({
   ...textFiles,
-  output: z.string(),
-  pooling: z.enum(['first', 'last', 'mean', 'max']),
-  normalize: z.boolean(),
+  /** Texts to put before an input, and the name of the one that is used unless a request says. */
+  prompts: z.array(z.object({ name: z.string(), text: z.string() })).default([]),
+  default_prompt: z.string().optional(),
   max_tokens: z.int().positive(),
+  output: z.string(),
+  /** Import writes a list, so a host that knows only single modes refuses the whole manifest. */
+  pooling: z.union([
+    z.array(poolingSchema).min(1).max(MAX_MODULES),
+    poolingSchema.transform((mode) => [mode]),
+  ]),
+  pools_prompt: z.boolean().default(true),
+  steps: z.array(stepSchema).max(MAX_MODULES).default([]),
+  /** After the steps. */
+  normalize: z.boolean(),
+  /** How many of the first values are kept after that, unless a request says. */
+  dimensions: z.int().positive().optional(),
 });
 export type Embedding = z.infer<typeof embeddingSchema>;
 
@@ -170,9 +218,21 @@ export function parseManifest(id: string, bytes: Uint8Array): Manifest {
   return parseOrThrow(manifestSchema, json, { code: 'manifest_invalid', subject, remedy });
 }
 
+export function weightsOfSteps({ steps }: Embedding): BlobRef[] {
+  return steps
+    .flatMap((step) => {
+      if (step.kind === 'normalize') return [];
+      return [step.weight, step.bias, step.kind === 'dense' && step.residual];
+    })
+    .filter((blob) => typeof blob === 'object');
+}
+
+/** What a requester needs beside the blocks: the tokenizer, and an encoder's modules. */
 export function textFilesOf(manifest: Manifest): BlobRef[] {
-  const text = manifest.kind === 'graph' ? manifest.embedding : manifest;
-  return text && 'tokenizer' in text ? [text.tokenizer, text.tokenizer_config] : [];
+  if (manifest.kind === 'language') return [manifest.tokenizer, manifest.tokenizer_config];
+  const embedding = manifest.kind === 'graph' ? manifest.embedding : undefined;
+  if (!embedding) return [];
+  return [embedding.tokenizer, embedding.tokenizer_config, ...weightsOfSteps(embedding)];
 }
 
 export function blobsOfBlocks(blocks: readonly Block[]): BlobRef[] {

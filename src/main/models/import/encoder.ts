@@ -1,54 +1,28 @@
 import { z } from 'zod';
-import { ignore } from '../../../shared/waiting.ts';
-import type { Embedding, PlainManifest } from '../manifest.ts';
+import { asStagecoachError } from '../../../shared/errors.ts';
+import type { TensorInfo } from '../../../shared/tensor.ts';
+import { NO_EMBEDDINGS, type BlobRef, type Embedding, type PlainManifest } from '../manifest.ts';
 import type { Job } from './job.ts';
 import { storeTokenizer } from './language-files.ts';
-import type { ModelFiles } from './model-files.ts';
+import { SentenceModel, Unserved, type Modules, type TextSettings } from './sentence-modules.ts';
 
 const TEXT_INPUTS = ['input_ids', 'attention_mask', 'token_type_ids', 'position_ids'];
 const USUAL_MAX_TOKENS = 512;
 
-/** sentence-transformers' names: as a flag of the older config, and as the newer one's value. */
-const POOLINGS = [
-  { flag: 'cls_token', name: 'cls', pooling: 'first' },
-  { flag: 'mean_tokens', name: 'mean', pooling: 'mean' },
-  { flag: 'max_tokens', name: 'max', pooling: 'max' },
-  { flag: 'lasttoken', name: 'lasttoken', pooling: 'last' },
-] as const;
-
-const modulesSchema = z.array(z.object({ path: z.string(), type: z.string() }));
-const limit = z.number().positive().optional().catch(undefined);
-const limitsSchema = z
-  .object({ max_seq_length: limit, model_max_length: limit, max_position_embeddings: limit })
+/** transformers writes 1e30 for a tokenizer without a limit, and -1 for a model without one. */
+const limit = z.int().positive().optional().catch(undefined);
+const configSchema = z
+  .object({
+    model_max_length: limit,
+    max_position_embeddings: limit,
+    n_positions: limit,
+    architectures: z.array(z.string()).optional().catch(undefined),
+    is_causal: z.boolean().optional().catch(undefined),
+  })
   .catch({});
 
-type Recipe = Pick<Embedding, 'pooling' | 'normalize'> & { readonly maxTokens?: number };
-
-/** What sentence-transformers does after the graph, or why we can't. Undefined if no file says. */
-async function readRecipe(files: ModelFiles, file: string): Promise<Recipe | string | undefined> {
-  const modules = modulesSchema.safeParse(await files.jsonNear(file, 'modules.json')).data;
-  if (!modules) return undefined;
-  const kinds = modules.map(({ type }) => type.split('.').at(-1) ?? '');
-  const unknown = kinds.find((kind) => !['Transformer', 'Pooling', 'Normalize'].includes(kind));
-  if (unknown !== undefined) return `its ${unknown} module is not in the graph`;
-  const folder = modules[kinds.indexOf('Pooling')]?.path ?? '1_Pooling';
-  const config = z
-    .looseObject({})
-    .catch({})
-    .parse(await files.jsonNear(file, `${folder}/config.json`));
-  const flags = Object.keys(config).filter(
-    (key) => key.startsWith('pooling_mode_') && config[key] === true,
-  );
-  const known = POOLINGS.find(
-    ({ flag, name }) => flags.join() === `pooling_mode_${flag}` || config.pooling_mode === name,
-  );
-  if (!known)
-    return `its pooling (${flags.join(', ') || `${folder}/config.json`}) is not one that Stagecoach has`;
-  const { max_seq_length: maxTokens } = limitsSchema.parse(
-    await files.jsonNear(file, 'sentence_bert_config.json'),
-  );
-  return { pooling: known.pooling, normalize: kinds.includes('Normalize'), maxTokens };
-}
+/** The graph's own pooled output, as it is. */
+const AS_IT_IS: Modules = { pooling: ['first'], pools_prompt: true, steps: [], normalize: false };
 
 /** Adds what /v1/embeddings needs to a text encoder. Any other graph comes back as it is. */
 export async function withEmbedding(
@@ -56,45 +30,130 @@ export async function withEmbedding(
   manifest: PlainManifest,
   file: string,
 ): Promise<PlainManifest> {
-  const { files } = job;
-  const { inputs, outputs, notes } = manifest;
-  const takesText =
+  const { inputs, outputs } = manifest;
+  const isEncoder =
     inputs.some(({ name }) => name === 'input_ids') &&
-    inputs.every(({ name, optional }) => optional ?? TEXT_INPUTS.includes(name));
-  const pooled = outputs.find(({ name }) => name === 'sentence_embedding');
-  const output =
-    pooled ??
-    outputs.find(({ name }) => name === 'last_hidden_state' || name === 'token_embeddings');
-  if (!takesText || !output || files.near(file, 'tokenizer.json') === undefined) return manifest;
+    outputs.some(({ name }) =>
+      /^(sentence_embedding|last_hidden_state|token_embeddings)$/.test(name),
+    );
+  if (!isEncoder && job.files.near(file, 'modules.json') === undefined) return manifest;
+  try {
+    const { embedding, notes } = await embeddingOf(job, manifest, file);
+    return { ...manifest, embedding, notes: [...manifest.notes, ...notes] };
+  } catch (error) {
+    if (!(error instanceof Unserved)) throw error;
+    return { ...manifest, notes: [...manifest.notes, `${NO_EMBEDDINGS}${error.message}.`] };
+  }
+}
 
-  // An ONNX copy on the hub often leaves the recipe behind in the repository that it was made from.
-  const original = async (): Promise<Recipe | string | undefined> => {
-    const base = await files.baseModel();
-    return base && readRecipe(base, '');
+async function embeddingOf(
+  job: Job,
+  { inputs, outputs }: PlainManifest,
+  file: string,
+): Promise<{ embedding: Embedding; notes: string[] }> {
+  const { files } = job;
+  const other = inputs.find(({ name, optional }) => !optional && !TEXT_INPUTS.includes(name));
+  if (other) throw new Unserved(`its graph takes "${other.name}" besides the text`);
+  const pooled = outputs.find(({ name }) => name === 'sentence_embedding');
+  const states = outputs.find(({ name }) => /^(last_hidden_state|token_embeddings)$/.test(name));
+  if (!(states ?? pooled))
+    throw new Unserved(
+      'its graph has no last_hidden_state, token_embeddings or sentence_embedding',
+    );
+  if (files.near(file, 'tokenizer.json') === undefined)
+    throw new Unserved('no tokenizer.json lies beside it or one folder up');
+
+  const model = (await SentenceModel.near(files, file)) ?? (await originalOf(job, pooled));
+  const settings: TextSettings = (await model?.textSettings()) ?? {
+    prompts: [],
+    lowersCase: false,
   };
-  const found = (await readRecipe(files, file)) ?? (await original().catch(ignore));
-  if (typeof found === 'string' && !pooled)
-    return { ...manifest, notes: [...notes, `It gives no embeddings: ${found}.`] };
-  const recipe = found instanceof Object ? found : undefined;
+  const config = configSchema.parse(await files.jsonNear(file, 'config.json'));
+  const notes: string[] = [];
+  let after = await afterGraph(job, model, { states, pooled }, notes);
+  if (!after) {
+    // As sentence-transformers guesses.
+    const isCausal =
+      config.architectures?.[0]?.endsWith('ForCausalLM') && config.is_causal !== false;
+    const how = isCausal ? "the last token's state" : 'the mean over tokens';
+    notes.push(`No modules.json says how it pools, so its embeddings are ${how}, normalised.`);
+    const pooling = [isCausal ? ('last' as const) : ('mean' as const)];
+    after = { ...AS_IT_IS, output: states?.name ?? '', pooling, normalize: true };
+  }
+  const { maxTokens, lowersCase, ...text } = settings;
+  const named = text.prompts.filter((prompt) => prompt.text !== '').map(({ name }) => `"${name}"`);
+  if (named.length > 0) {
+    const usual = text.default_prompt === undefined ? 'none' : `"${text.default_prompt}"`;
+    notes.push(
+      `It has the prompts ${named.join(', ')}. A request without a prompt_name gets ${usual}.`,
+    );
+  }
 
   const fixed = inputs.find(({ name }) => name === 'input_ids')?.shape?.[1];
   const limits = [
     typeof fixed === 'number' ? fixed : undefined,
-    recipe?.maxTokens ??
-      limitsSchema.parse(await files.jsonNear(file, 'tokenizer_config.json')).model_max_length,
-    limitsSchema.parse(await files.jsonNear(file, 'config.json')).max_position_embeddings ??
-      USUAL_MAX_TOKENS,
-  ];
+    maxTokens ??
+      configSchema.parse(await files.jsonNear(file, 'tokenizer_config.json')).model_max_length,
+    config.max_position_embeddings,
+  ].filter((value) => value !== undefined);
   const { tokenizer, tokenizer_config } = await storeTokenizer(job, file);
   const embedding: Embedding = {
-    tokenizer,
+    tokenizer: lowersCase ? await withLowercase(job, tokenizer) : tokenizer,
     tokenizer_config,
-    output: output.name,
-    pooling: pooled ? 'first' : (recipe?.pooling ?? 'mean'),
-    normalize: recipe?.normalize ?? !pooled,
-    max_tokens: Math.floor(Math.min(...limits.map((value) => value ?? Infinity))),
+    ...text,
+    ...after,
+    max_tokens: limits.length > 0 ? Math.min(...limits) : (config.n_positions ?? USUAL_MAX_TOKENS),
   };
-  const guess =
-    'No modules.json says how it pools, so its embeddings are the mean over tokens, normalised.';
-  return { ...manifest, embedding, notes: recipe || pooled ? notes : [...notes, guess] };
+  return { embedding, notes };
+}
+
+/** An ONNX copy on the hub often leaves the modules behind in the repository that it was made from. */
+async function originalOf({ files }: Job, pooled?: TensorInfo): Promise<SentenceModel | undefined> {
+  const base = await files.baseModel().catch((error: unknown) => {
+    // A graph that pools is usable without them; and its original is often gated.
+    if (pooled) return undefined;
+    const reason = asStagecoachError(error).message.replace(/\.$/, '');
+    throw new Unserved(`only the model that it was made from says how it pools (${reason})`);
+  });
+  if (!base) return undefined;
+  return SentenceModel.near(base, '').catch((error: unknown) => {
+    if (pooled) return undefined;
+    throw error;
+  });
+}
+
+/** Which output to take, and what to do with it. Undefined if nothing says. */
+async function afterGraph(
+  job: Job,
+  model: SentenceModel | undefined,
+  { states, pooled }: Record<'states' | 'pooled', TensorInfo | undefined>,
+  notes: string[],
+): Promise<(Modules & { output: string }) | undefined> {
+  if (model && states) {
+    try {
+      const width = states.shape?.at(-1);
+      const modules = await model.storeModules(job, typeof width === 'number' ? width : undefined);
+      return { ...modules, output: states.name };
+    } catch (error) {
+      // A graph that was exported with its modules needs none of ours.
+      if (!(pooled && error instanceof Unserved)) throw error;
+      notes.push(`Its embeddings are its graph's own ${pooled.name}, because ${error.message}.`);
+    }
+  }
+  if (!pooled) return undefined;
+  if (await model?.leavesOutPrompts())
+    throw new Unserved('its graph pools all tokens, and "include_prompt" is false');
+  return { ...AS_IT_IS, output: pooled.name, normalize: model?.endsInNormalize() ?? false };
+}
+
+/** Lowers the case first of all, as `do_lower_case` does. Special tokens are found before that. */
+async function withLowercase({ blobs }: Job, stored: BlobRef): Promise<BlobRef> {
+  const tokenizer = JSON.parse((await blobs.read(stored.hash)).toString()) as {
+    normalizer?: { type?: string; normalizers?: { type?: string }[] } | null;
+  };
+  const { normalizer } = tokenizer;
+  const steps = normalizer?.normalizers ?? (normalizer ? [normalizer] : []);
+  if (steps.some(({ type }) => type === 'Lowercase')) return stored;
+  tokenizer.normalizer = { type: 'Sequence', normalizers: [{ type: 'Lowercase' }, ...steps] };
+  return blobs.write([Buffer.from(JSON.stringify(tokenizer))]);
 }

@@ -9,7 +9,8 @@ import { unmergeDecoder } from '../cut/merged-decoder.ts';
 import type { Block, LanguageManifest } from '../manifest.ts';
 import { portsOfGraph } from '../ports.ts';
 import type { Job } from './job.ts';
-import { readLanguageFacts, storeTokenizer, type LanguageFacts } from './language-files.ts';
+import { readLanguageFacts, type LanguageFacts } from './language-facts.ts';
+import { storeTokenizer } from './language-files.ts';
 import { storeBlock } from './onnx-graph.ts';
 
 /** For a decoder that comes without a config. */
@@ -85,7 +86,7 @@ async function importDecoder(
     kind: 'language',
     version: 1,
     blocks,
-    notes: [...cut.notes],
+    notes: [...cut.notes, ...facts.notes],
     token_input: ports.tokenInput,
     feeds: [...cut.feeds],
     logits: ports.logits.name,
