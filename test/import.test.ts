@@ -22,6 +22,7 @@ import {
   X,
 } from './support/graphs.ts';
 import { openHost, startHost } from './support/host.ts';
+import { importHere } from './support/import-here.ts';
 import { SHORT } from './support/reference.ts';
 import { TEMPLATE, tinyCheckpoint } from './support/tiny-checkpoint.ts';
 import { tinyLlama } from './support/tiny-llama.ts';
@@ -233,7 +234,7 @@ describe('whatever is dropped', () => {
     ],
     ['a snapshot in the Hugging Face cache', cacheSnapshot],
   ])('%s', async (_, source) => {
-    expect(await call('add', { source: source() })).toMatchObject({ name: 'net', id: DENSE_ID });
+    expect(await importHere(source())).toMatchObject({ name: 'net', id: DENSE_ID });
   });
 
   test('of several variants the best is chosen, and named', async () => {

@@ -6,7 +6,8 @@ import { json } from './support/cli.ts';
 import { folderWith, SAMPLE } from './support/folders.ts';
 import { makeNode, onnx, randomTensor } from './support/graphs.ts';
 import { startHost } from './support/host.ts';
-import { tinyCheckpoint } from './support/tiny-checkpoint.ts';
+import { importHere } from './support/import-here.ts';
+import { safetensors, tinyCheckpoint } from './support/tiny-checkpoint.ts';
 
 const { call, post, url, home, close } = await startHost();
 afterAll(close);
@@ -106,17 +107,13 @@ describe('/v1/embeddings', () => {
       [makeNode('Gather', ['table', 'input_ids'], ['last_hidden_state'])],
       [inlineTensor(table)],
     );
-  const add = (files: object) =>
-    call('add', {
-      source: folderWith(
-        {
-          'onnx/model.onnx': encoder('tokens'),
-          'tokenizer.json': tinyCheckpoint()['tokenizer.json'],
-          ...files,
-        },
-        'encoder',
-      ),
+  const folderOf = (files: object) =>
+    folderWith({
+      'onnx/model.onnx': encoder('tokens'),
+      'tokenizer.json': tinyCheckpoint()['tokenizer.json'],
+      ...files,
     });
+  const add = (files: object) => call('add', { name: 'encoder', source: folderOf(files) });
   const recipe = (config: object, ...more: string[]) => ({
     'modules.json': ['Transformer', 'Pooling', ...more].map((type) => ({
       path: `1_${type}`,
@@ -157,6 +154,7 @@ describe('/v1/embeddings', () => {
       'onnx/tokenizer.json': tinyCheckpoint()['tokenizer.json'],
     };
     await call('add', {
+      name: 'encoder',
       source: `${folderWith({ ...own, ...recipe({ pooling_mode: 'cls' }) }, 'encoder')}/onnx/model.onnx`,
     });
     expect((await embed({})).data[0].embedding).toEqual(near(a));
@@ -164,21 +162,105 @@ describe('/v1/embeddings', () => {
 
   test('takes lists, token ids and dimensions, and so does the command line', async () => {
     await add({});
-    const reply = await embed({ model: null, input: ['a', [98]], dimensions: 2 });
-    expect(reply).toMatchObject({
-      data: [a, b].map((row) => ({ embedding: near(unit(row.slice(0, 2))) })),
-      usage: { prompt_tokens: 2 },
-    });
-    expect(await json(home.folder, 'embed', 'encoder', 'b')).toEqual({
+    for (const inputs of [{ input: ['a', 'b'] }, { input: [], input_ids: [[97], [98]] }]) {
+      expect(await embed({ model: null, ...inputs, dimensions: 2 })).toMatchObject({
+        data: [a, b].map((row) => ({ embedding: near(unit(row.slice(0, 2))) })),
+        usage: { prompt_tokens: 2 },
+      });
+    }
+    expect(await json(home.folder, 'embed', 'encoder', 'b')).toMatchObject({
       embeddings: [near(unit(b))],
     });
     expect((await embed({ dimensions: 5 })).error.param).toBe('dimensions');
     expect((await embed({ input: 7 })).error.param).toBe('input');
   });
 
+  test.each([[[97]], [[[97], [98]]], [['a', [98]]]])(
+    "refuses the ids %j in input, which may be another tokenizer's",
+    async (input) => {
+      expect((await embed({ input })).error.message).toMatch(/check_embedding_ctx_length=False/);
+    },
+  );
+
+  test('applies prompts, lower case and the modules, and says which input was cut', async () => {
+    const weights = (values: Record<string, [number[], number[]]>) =>
+      safetensors(
+        Object.fromEntries(
+          Object.entries(values).map(([name, [shape, list]]) => [
+            name,
+            { shape, values: Float32Array.from(list) },
+          ]),
+        ),
+      );
+    await add({
+      ...recipe({ pooling_mode: ['lasttoken', 'mean'] }, 'Dense', 'Normalize'),
+      '1_Dense/config.json': { in_features: 8, out_features: 3 },
+      // Its rows take the last token's first value, and the mean's first and second.
+      '1_Dense/model.safetensors': weights({
+        'linear.weight': [[3, 8], Array.from({ length: 24 }, (_, at) => +[0, 12, 21].includes(at))],
+        'linear.bias': [[3], [0.5, 0, 0]],
+      }),
+      'sentence_bert_config.json': { max_seq_length: 2, do_lower_case: true },
+      'config_sentence_transformers.json': {
+        prompts: { query: 'A', passage: 'b' },
+        default_prompt_name: 'query',
+        truncate_dim: 2,
+      },
+    });
+    const vector = (last: number[]) =>
+      near(unit([last[0] + 0.5, mean[0], mean[1]].map(Math.tanh)).slice(0, 2));
+    expect((await embed({ input: ['B', 'BC'] })).data).toEqual([
+      { object: 'embedding', index: 0, embedding: vector(b) },
+      { object: 'embedding', index: 1, embedding: vector(b), truncated: true },
+    ]);
+    expect((await embed({ input: 'a', prompt_name: 'passage' })).data[0].embedding).toEqual(
+      vector(a),
+    );
+    expect((await embed({ prompt_name: 'title' })).error.param).toBe('prompt_name');
+    expect((await embed({ input: 'bc', truncate: false })).error.message).toMatch(/the 2 tokens/);
+  });
+
+  test('leaves the prompt out of the pooling where the model says so', async () => {
+    await add({
+      ...recipe({ pooling_mode: 'mean', include_prompt: false }),
+      'config_sentence_transformers.json': { prompts: { q: 'xy' }, default_prompt_name: 'q' },
+    });
+    expect((await embed({})).data[0].embedding).toEqual(near(mean));
+  });
+
   test('gives none rather than wrong ones where a step of the recipe is missing', async () => {
-    const { notes } = await add(recipe({ pooling_mode: 'mean' }, 'Dense'));
-    expect(notes).toContainEqual(expect.stringMatching(/no embeddings: its Dense module/));
-    expect((await embed({})).error.code).toBe('wrong_model_kind');
+    const { notes } = await add(recipe({ pooling_mode: 'mean' }, 'LSTM'));
+    expect(notes).toContainEqual(expect.stringMatching(/no embeddings: .* its LSTM module/));
+    expect((await embed({})).error).toMatchObject({
+      code: 'wrong_model_kind',
+      message: expect.stringMatching(/LSTM/),
+    });
+  });
+
+  const withDense = (config: object, more = {}) => ({
+    ...recipe({}, 'Dense'),
+    '1_Dense/config.json': { in_features: 4, out_features: 2, ...config },
+    ...more,
+  });
+  test.each([
+    [recipe({ pooling_mode: 'median' }), /"median"/],
+    [recipe({ pooling_mode_median_tokens: true }), /"pooling_mode_median_tokens"/],
+    [withDense({ activation_function: 'torch.nn.PReLU' }), /PReLU/],
+    [withDense({ module_input_name: 'token_embeddings' }), /"module_input_name"/],
+    [withDense({}, { '1_Dense/pytorch_model.bin': 'x' }), /pytorch_model.bin/],
+    [withDense({}), /1_Dense\/model.safetensors is missing/],
+    [{ 'modules.json': [{ path: '', type: 'custom.Transformer' }] }, /custom.Transformer/],
+    [
+      { ...recipe({}), 'sentence_bert_config.json': { modality_config: { message: {} } } },
+      /"modality_config"/,
+    ],
+    [
+      { ...recipe({}), 'config_sentence_transformers.json': { model_type: 'SparseEncoder' } },
+      /SparseEncoder/,
+    ],
+  ])('names what it does not serve: %#', async (files, cause) => {
+    const { manifest } = await importHere(folderOf(files));
+    expect(manifest.embedding).toBeUndefined();
+    expect(manifest.notes.at(-1)).toMatch(cause);
   });
 });

@@ -46,7 +46,8 @@ const add = (stages: Record<string, string | object>, edges: object[], more = {}
     edges,
     ...more,
   };
-  return call('add', { source: folderWith({ ...GRAPHS, 'stagecoach.json': manifest }) });
+  const source = folderWith({ ...GRAPHS, 'stagecoach.json': manifest });
+  return call('add', { source, name: 'staged' });
 };
 
 test('the sample finds the edge of a disc, with each stage in its own worker', async () => {

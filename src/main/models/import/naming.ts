@@ -35,22 +35,22 @@ export async function nameFor(
   source: Source,
   { file, pick, manifest }: { file: string; pick?: string; manifest?: Manifest },
 ): Promise<string> {
-  const { files, parts, repository } = source;
-  const inner = partsOf(withoutExtension(path.posix.relative(`/${source.picked}`, `/${file}`)));
-  const picked = pick === undefined ? [] : inner.slice(0, partsOf(pick).length);
+  const { parts, repository } = source;
+  const relative = path.posix.relative(`/${source.picked}`, `/${file}`);
+  const inner = partsOf(withoutExtension(relative)).filter((part) => part !== '..');
+  const picked = inner.slice(0, partsOf(pick ?? '').length);
   if (repository !== undefined)
     return [path.posix.basename(repository), ...picked.filter(isTelling).slice(-1)].join('-');
-  const all = [...parts, ...inner.filter((part) => part !== '..')];
-  const cached = all.findLast((part) => CACHED.test(part))?.replace(CACHED, '');
-  const named = [...parts.slice(0, -1), ...all.slice(parts.length).reverse(), ...parts.slice(-1)];
+  const all = [...parts, ...inner];
+  const cached = all.findLast((part) => CACHED.test(part));
+  // What the owner pointed at comes first, then what lies in it, and then the folders above it.
+  const best = [...picked.toReversed(), ...parts.slice(-1), ...inner, ...parts.toReversed()];
+  const isNamedFile = source.files.has(source.picked) && isTelling(parts.at(-1) ?? '');
   const telling =
-    [...picked, ...(files.has(source.picked) ? parts.slice(-1) : [])].findLast(
-      (part) => isTelling(part) && !CACHED.test(part),
-    ) ??
-    cached ??
-    named.findLast(isTelling) ??
+    (isNamedFile ? parts.at(-1) : cached?.replace(CACHED, '')) ??
+    best.find(isTelling) ??
     // Unlike "model" alone, this is somebody's choice.
-    all.findLast((part) => /^model[_-](?!\d+-of-|q\d|u?int\d|fp\d|quantized)/i.test(part)) ??
+    best.find((part) => /^model[_-](?!\d+-of-|q\d|u?int\d|fp\d|quantized)/i.test(part)) ??
     (await nameByContent(source, file, manifest));
   const step = all.findLast((part) => /^checkpoint-\d+$/.test(part));
   return [telling.replace(/\p{Cc}/gu, '').slice(0, MAX_LENGTH), step ?? []].flat().join('-');

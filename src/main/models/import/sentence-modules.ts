@@ -131,7 +131,10 @@ export class SentenceModel {
     if (defaultPrompt !== undefined && !prompts.some(({ name }) => name === defaultPrompt))
       throw new Unserved(`${modelFile} has no prompt "${defaultPrompt}", its default_prompt_name`);
 
-    const names = TRANSFORMER_CONFIGS.map((name) => this.fileOf(first.folder, name));
+    // A copy may have moved the first module's files to the top.
+    const names = [first.folder, ''].flatMap((folder) =>
+      TRANSFORMER_CONFIGS.map((name) => this.fileOf(folder, name)),
+    );
     const file = names.find((name) => this.files.has(name)) ?? '';
     const config = await this.optional(file, transformerSchema);
     // These say how the model was built, which its graph has settled; or they are for training.

@@ -1,0 +1,112 @@
+"""Saves tiny checkpoints with drawn configs, and prints what transformers generates from each folder.
+
+Usage: saved-checkpoints.py FOLDER SEED COUNT. It runs under transformers 4 and 5.
+"""
+import json
+import random
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+root, seed, count = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
+draw = random.Random(seed)
+torch.manual_seed(seed)
+
+FAMILIES = ["llama", "mistral", "qwen2", "qwen3"]
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+TOKENS = 12
+
+
+def draw_config(family, tied):
+    settings = {
+        "rope_theta": draw.choice([100.0, 10000.0]),
+        "rope_scaling": draw.choice([None, {"rope_type": "linear", "factor": 2.0}, dict(LLAMA3)]),
+        "num_key_value_heads": draw.choice([1, 2, 4]),
+        "head_dim": draw.choice([8, 16]),
+        "rms_norm_eps": draw.choice([1e-6, 1e-2]),
+    }
+    if family in ("llama", "qwen3"):
+        settings["attention_bias"] = draw.random() < 0.5
+    if family == "llama":
+        settings["mlp_bias"] = draw.random() < 0.5
+    if family == "mistral":
+        settings["sliding_window"] = draw.choice([None, 6])
+    if family.startswith("qwen"):
+        settings |= {"use_sliding_window": draw.random() < 0.5, "sliding_window": 6, "max_window_layers": 1}
+    return AutoConfig.for_model(
+        family, vocab_size=260, hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4,
+        max_position_embeddings=128, tie_word_embeddings=tied, bos_token_id=None, eos_token_id=None, **settings,
+    )
+
+
+def save(config, folder, **options):
+    model = AutoModelForCausalLM.from_config(config)
+    for name, weight in model.named_parameters():
+        torch.nn.init.normal_(weight, mean=float("norm" in name), std=0.3)
+    model.generation_config.repetition_penalty = draw.choice([1.0, 1.5])
+    model.to(draw.choice([torch.float32, torch.bfloat16, torch.float16])).save_pretrained(folder, **options)
+
+
+def whole(config, folder):
+    save(config, folder)
+
+
+def sharded(config, folder):
+    save(config, folder, max_shard_size="20KB")
+
+
+def whole_over_shards(config, folder):
+    sharded(config, folder)
+    whole(config, folder)
+
+
+def shards_over_whole(config, folder):
+    whole(config, folder)
+    sharded(config, folder)
+
+
+def beside_a_variant(config, folder):
+    save(config, folder, variant="fp16")
+    sharded(config, folder)
+
+
+def tied_under_both_names(config, folder):
+    whole(config, folder)
+    weights = load_file(file := folder / "model.safetensors")
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()
+    save_file(weights, file, {"format": "pt"})
+
+
+def tied_as_head(config, folder):
+    whole(config, folder)
+    weights = load_file(file := folder / "model.safetensors")
+    weights["lm_head.weight"] = weights.pop("model.embed_tokens.weight")
+    save_file(weights, file, {"format": "pt"})
+
+
+SAVES = [whole, sharded, whole_over_shards, shards_over_whole, beside_a_variant, tied_under_both_names, tied_as_head]
+
+
+def clear_answer(model):
+    """A prompt whose best token leads at every step by more than rounding could change."""
+    for _ in range(100):
+        prompt = torch.tensor([[draw.randrange(256) for _ in range(20)]])
+        result = model.generate(
+            prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=TOKENS, output_scores=True, return_dict_in_generate=True
+        )
+        best = torch.cat(result.scores).topk(2).values
+        if (best[:, 0] - best[:, 1]).min() > 0.01:
+            return {"prompt": prompt[0].tolist(), "tokens": result.sequences[0, -TOKENS:].tolist()}
+    raise RuntimeError("no prompt has a clear answer")
+
+
+cases = []
+for index in range(count):
+    family, how = FAMILIES[index % len(FAMILIES)], SAVES[index % len(SAVES)]
+    folder = root / f"{family}-{how.__name__}-{index}"
+    how(draw_config(family, how.__name__.startswith("tied") or draw.random() < 0.5), folder)
+    cases.append({"folder": str(folder), **clear_answer(AutoModelForCausalLM.from_pretrained(folder).float())})
+print(json.dumps(cases))
