@@ -10,6 +10,8 @@ import {
   type Tensor,
 } from '../../../shared/tensor.ts';
 
+export { encodeNpy } from '../../../shared/tensor-saving.ts';
+
 const MAGIC = Buffer.from('\x93NUMPY', 'latin1');
 const MAX_HEADER_BYTES = 64 * KIB;
 
@@ -59,15 +61,4 @@ function toRowMajor(tensor: Tensor): Tensor {
     data.set(tensor.data.subarray(source * bytes, (source + 1) * bytes), target * bytes);
   }
   return { ...tensor, data };
-}
-
-/** The pieces of a `.npy` file. */
-export function encodeNpy({ dtype, shape, data }: Tensor): Uint8Array[] {
-  const sizes = shape.length === 1 ? `${shape.join()},` : shape.join(', ');
-  const fields = `{'descr': '${DTYPES[dtype].numpy}', 'fortran_order': False, 'shape': (${sizes}), }`;
-  // The format pads its header so that the data start on a multiple of 64.
-  const header = `${fields.padEnd(Math.ceil((fields.length + 11) / 64) * 64 - 11)}\n`;
-  const start = Buffer.concat([MAGIC, Buffer.from([1, 0, 0, 0])]);
-  start.writeUInt16LE(header.length, 8);
-  return [start, Buffer.from(header, 'latin1'), data];
 }
