@@ -1,6 +1,7 @@
 import fs from 'node:fs';
 import { afterAll, beforeAll, expect, onTestFinished, test, vi } from 'vitest';
 import { answersOf } from '../src/shared/conversations.ts';
+import { blockChats, hangAfter } from './support/chats.ts';
 import { openHost, startHost, type TestHost } from './support/host.ts';
 import { reciter } from './support/reciter.ts';
 
@@ -43,28 +44,6 @@ async function ask(chat: string | object, question: string) {
   return id;
 }
 
-/** Has the host's next answer give this much and then hang, as it does with a frozen worker. */
-function hangAfter(text: string, { host } = shared) {
-  const answer = vi.spyOn(host.generator, 'answer').mockImplementationOnce((_request, listener) => {
-    void listener.onGrowth?.(0, { pieces: [{ kind: 'content', text }] } as never);
-    return new Promise((_resolve, reject) => {
-      listener.signal.addEventListener('abort', () => reject(listener.signal.reason as Error));
-    });
-  });
-  onTestFinished(() => answer.mockRestore());
-}
-
-/** Puts a file in the folder's place, which stops root too. Returns how to undo that. */
-function blockFolder({ home } = shared) {
-  const folder = home.path('conversations');
-  fs.renameSync(folder, `${folder}.away`);
-  fs.writeFileSync(folder, '');
-  return () => {
-    fs.rmSync(folder);
-    fs.renameSync(`${folder}.away`, folder);
-  };
-}
-
 test('every question adds to what the chat has, whoever asks, and a deleted chat stays deleted', async () => {
   const id = await ask({ options: { system: 'Be brief.' } }, 'One');
   const before = await view(id);
@@ -94,7 +73,7 @@ test('every question adds to what the chat has, whoever asks, and a deleted chat
 });
 
 test('an answer under way is stored as it grows, takes changes, and holds up only its own chat', async () => {
-  hangAfter('So far');
+  hangAfter(shared, 'So far');
   const { id } = await call('conversation_ask', { chat: {}, model, question: 'Slow' });
   expect(onDisk(id).turns).toMatchObject([{ question: 'Slow' }]);
   expect((await view(id)).answering).toEqual({ answer: 'So far' });
@@ -115,7 +94,7 @@ test('an answer under way is stored as it grows, takes changes, and holds up onl
 
 test('asking again keeps every answer, and the model reads the one that is shown', async () => {
   const id = await ask({}, 'Hello');
-  hangAfter('Half');
+  hangAfter(shared, 'Half');
   await call('conversation_ask_again', { id, model, turn: 0 });
   await call('conversation_stop', { id });
   await call('conversation_ask_again', { id, model: 'ghost', turn: 0 });
@@ -147,7 +126,7 @@ test('asking again keeps every answer, and the model reads the one that is shown
 
 test('while chats cannot be written they go on, and it is said until they are saved', async () => {
   const old = await ask({}, 'Before');
-  const unblock = blockFolder();
+  const unblock = blockChats(shared);
   await ask(old, 'During');
   const fresh = await ask({}, 'New');
   await call('conversation_delete', { id: await ask({}, 'Unwanted') });
@@ -207,12 +186,12 @@ test('any number of chats is saved, and a full one refuses the question rather t
 
 test('a host that stops keeps the text so far, or tells the owner that it could not', async () => {
   const first = await openHost();
-  hangAfter('So far', first);
+  hangAfter(first, 'So far');
   const { id } = await first.call('conversation_ask', { chat: {}, model, question: 'Kept' });
   await first.close();
   expect(onDisk(id, first).turns).toEqual([{ question: 'Kept', model, answer: 'So far' }]);
 
-  blockFolder(first);
+  blockChats(first);
   const second = await openHost({}, { home: first.home });
   expect((await second.call('conversation_view', {})).stored!.problem!.message).toContain(
     "Earlier chats can't be read",
