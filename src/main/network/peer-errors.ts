@@ -90,6 +90,7 @@ const BY_REASON = {
   not_approved: refusal("The peer's owner has not approved the model."),
   withdrawn: refusal("The peer's owner has withdrawn the model."),
   recalled: refusal("The peer's owner took the memory back."),
+  damaged: refusal("A file of the peer's stage was found damaged."),
   unused: refusal((minutes) => `The peer unloaded its stage after ${minutes} min without use.`),
   expired: refusal('The lease has expired.'),
   given_back: refusal('The lease was given back.'),

@@ -5,6 +5,9 @@ import { sum } from '../../shared/lists.ts';
 import { ignore } from '../../shared/waiting.ts';
 import type { Part } from '../models/part.ts';
 
+/** So that empty folders count too. */
+const FOLDER_BYTES = 4096;
+
 /** Short names, as vendors' compilers write long ones below, and Windows' limit is 260. */
 const nameOf = (modelId: string): string => modelId.slice(0, 16);
 
@@ -49,6 +52,9 @@ export class CompiledFolders {
   /** Windows refuses while a worker has a file open; a later call gets it. */
   async delete(folder: string): Promise<void> {
     await fs.promises.rm(folder, { recursive: true }).catch(ignore);
+    // This succeeds only if nothing else is in it.
+    if (path.dirname(folder).startsWith(this.lentFolder + path.sep))
+      await fs.promises.rmdir(path.dirname(folder)).catch(ignore);
   }
 }
 
@@ -71,5 +77,7 @@ function statOf(entry: string): fs.Stats | undefined {
 
 function bytesOf(entry: string): number {
   const stats = statOf(entry);
-  return stats?.isDirectory() ? sum(entriesOf(entry).map(bytesOf)) : (stats?.size ?? 0);
+  return stats?.isDirectory()
+    ? FOLDER_BYTES + sum(entriesOf(entry).map(bytesOf))
+    : (stats?.size ?? 0);
 }

@@ -23,6 +23,7 @@ export interface Load {
   readonly device: DeviceInfo;
   readonly settings: Settings;
   readonly compiledFolder?: string;
+  readonly isLoan?: boolean;
   /** For an outside worker, which learns its placement from the profile of a warm-up run. */
   readonly examples?: readonly Tensor[];
   /** Without it, the stage's runs appear in no profile. */
@@ -63,6 +64,8 @@ export async function loadOn(
             ),
           ),
           decoder: layout,
+          // A loan is charged for all that it commits. A decoder's pool is small, and in its estimate.
+          memory_arena: !load.isLoan || layout !== undefined,
         },
         tensors: graphTensors(graphs),
       }

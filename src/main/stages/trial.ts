@@ -173,6 +173,7 @@ export class Trials {
         device,
         settings: job.settings,
         compiledFolder: job.compiledFolderOn(device),
+        isLoan: job.terms !== undefined,
         examples: exercise?.inputs,
         site: { model: job.model.name, stage: job.name, device: device.type, peer: null },
       };
@@ -232,7 +233,13 @@ export class Trials {
     const compute = async (): Promise<readonly Tensor[]> => {
       const worker = await seat.startWorker();
       try {
-        const load = { blobs, composed, device: CPU, settings: job.settings };
+        const load = {
+          blobs,
+          composed,
+          device: CPU,
+          settings: job.settings,
+          isLoan: job.terms !== undefined,
+        };
         return await exercise.run((await loadOn(worker, load, seat.signal)).calls, seat.signal);
       } finally {
         await worker.retire();

@@ -35,6 +35,7 @@ export function configure(
   // A memory pattern is kept for every new input shape, and a decoder has one at each token.
   // DirectML can't work with them at all.
   if (request.decoder || device.info.ep === 'dml') runtime.call('DisableMemPattern', options);
+  if (!request.memory_arena) runtime.call('DisableCpuMemArena', options);
 
   if (compileTo) {
     set('ep.context_enable', '1');

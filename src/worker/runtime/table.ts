@@ -13,6 +13,7 @@ export const FUNCTIONS = {
   Run: [9, 'void *', 'void *', 'void *', 'str *', 'void *', 'size_t', 'str *', 'size_t', 'void *'],
   CreateSessionOptions: [10, 'void *', 'void *'],
   DisableMemPattern: [17, 'void *', 'void *'],
+  DisableCpuMemArena: [19, 'void *', 'void *'],
   SetIntraOpNumThreads: [24, 'void *', 'void *', 'int'],
   SessionGetInputCount: [30, 'void *', 'void *', 'void *'],
   SessionGetOutputCount: [31, 'void *', 'void *', 'void *'],

@@ -133,10 +133,10 @@ export class Lender {
     return [...this.loans].sort((a, b) => b.unusedMs - a.unusedMs);
   }
 
-  /** Ends a loan for the owner's sake. Resolves when its memory is back. */
-  async recall(berth: Berth): Promise<void> {
+  /** Ends one loan. Resolves when its memory is back. */
+  async recall(berth: Berth, reason: Reason = 'recalled'): Promise<void> {
     const loan = this.list().find((candidate) => candidate.berth === berth);
-    if (loan) await this.end(loan, new PeerError('recalled'));
+    if (loan) await this.end(loan, new PeerError(reason));
   }
 
   /** Ends every loan. Resolves when their memory is back. */
@@ -147,10 +147,6 @@ export class Lender {
 
   endLoanOf(berth: Berth, _words: string): Promise<void> {
     return this.recall(berth);
-  }
-
-  reclaim(_words: string): Promise<void> {
-    return this.endAll('left');
   }
 
   /** Ends the loans that no requester has used for `unload_after` minutes. */

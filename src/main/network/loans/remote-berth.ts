@@ -5,8 +5,11 @@ import { asStagecoachError, codeOf, StagecoachError } from '../../../shared/erro
 import { FrameStream } from '../../../shared/protocol/frame-stream.ts';
 import type { Progress } from '../../../shared/status.ts';
 import { ignore, onAbort, settlesWithin, unlessAborted } from '../../../shared/waiting.ts';
+import type { Blobs } from '../../models/blobs.ts';
+import { readBlock } from '../../models/compose.ts';
 import type { Model } from '../../models/manifest.ts';
-import type { Part } from '../../models/part.ts';
+import { blocksOf, type Part } from '../../models/part.ts';
+import { checkPeerGraph, checkPeerManifest } from '../../models/peer-graph.ts';
 import type { Berth, Stage } from '../../stages/stage.ts';
 import { WORKER_WAITS } from '../../stages/worker.ts';
 import type { Link } from '../links/links.ts';
@@ -26,6 +29,8 @@ type Ready = Extract<z.output<typeof RENEW.reply>, { state: 'ready' }>;
 export interface Requester {
   readonly report: (progress: Progress) => void;
   readonly isKept: () => boolean;
+  /** With them, a refused graph is checked here too, since the lender does not say what is wrong. */
+  readonly blobs?: Blobs;
 }
 
 /** A lease on a peer's stage, from the requester's side. */
@@ -47,16 +52,12 @@ export class RemoteBerth implements Berth {
 
   /** Asks for the lease. The peer then fetches and loads the stage. */
   request(): Promise<Link> {
-    return (this.granted ??= this.ask().catch((error: unknown) =>
-      Promise.reject(this.fromPeer(error)),
-    ));
+    return (this.granted ??= this.ask().catch((error: unknown) => this.refused(error)));
   }
 
   open(): Promise<Stage> {
     return (this.opening ??= this.request().then(async (link) => {
-      const ready = await this.whenReady(link).catch((error: unknown) => {
-        throw this.fromPeer(error);
-      });
+      const ready = await this.whenReady(link).catch((error: unknown) => this.refused(error));
       return this.connect(link, ready);
     }));
   }
@@ -149,6 +150,20 @@ export class RemoteBerth implements Berth {
       refresh: () => settlesWithin(keepAlive(), REFRESH_WAIT_MS).then(ignore),
       fromPeer: (error) => this.fromPeer(error),
     });
+  }
+
+  private async refused(error: unknown): Promise<never> {
+    const own =
+      codeOf(error) === 'graph_refused'
+        ? await this.checkGraph().catch((why: unknown) => why)
+        : null;
+    throw this.fromPeer(codeOf(own) === 'graph_refused' ? own : error);
+  }
+
+  private async checkGraph(): Promise<void> {
+    const { blobs } = this.requester;
+    for (const block of blocksOf(checkPeerManifest(this.model.manifest), this.part))
+      if (blobs) checkPeerGraph(await readBlock(blobs, block), block);
   }
 
   private fromPeer(thrown: unknown): StagecoachError {
