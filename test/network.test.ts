@@ -156,7 +156,7 @@ describe('the owner', () => {
       code: 'budget_exceeds_device',
     });
     await b.call('config_set', { key: 'contribute', value: 'never' });
-    await expect(lease({})).rejects.toThrow(/switched off/);
+    await expect(lease({})).rejects.toThrow(/not lending/);
   });
 
   test('can keep a model private: it is neither run on peers nor given to them', async () => {

@@ -122,7 +122,9 @@ export class Placer {
     const ownBerths = this.parts.stages.reserve(model, ownParts);
     return placements.map(({ part, peer }) => {
       const lender = peers.find(({ id }) => id === peer);
-      if (lender) return new Leg(part, new RemoteBerth(lender, model, part, requester), lender);
+      const { blobs } = this.parts.store;
+      if (lender)
+        return new Leg(part, new RemoteBerth(lender, model, part, { ...requester, blobs }), lender);
       return new Leg(
         part,
         this.supplied(at(ownBerths, ownParts.indexOf(part)), model, part, requester.report),
