@@ -135,6 +135,7 @@ export const embeddingsReplySchema = z.object({
       object: z.literal('embedding'),
       index: count,
       embedding: z.union([z.array(z.number()), z.base64()]),
+      truncated: z.literal(true).optional(),
     }),
   ),
   usage: z.object({ prompt_tokens: count, total_tokens: count }),

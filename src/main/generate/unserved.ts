@@ -114,9 +114,7 @@ export const UNSERVED_BY_EMBEDDINGS: Unserved = {
   lora_path: [],
   // Text Embeddings Inference, and hosted services
   input_type: [],
-  prompt_name: [],
   task: [],
-  truncate: [true],
   truncation_direction: ['right', 'Right'],
 };
 
