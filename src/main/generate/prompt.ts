@@ -74,19 +74,19 @@ function thinkingVariablesOf(request: GenerationRequest): Record<string, unknown
 
 /** A template takes an effort if another gives another prompt. "none" is also met by a model that won't think. */
 async function checkEffort(
+  { reasoning_effort: effort }: GenerationRequest,
   chat: Chat,
-  { manner }: Prompt,
+  { ids, manner }: Prompt,
   encode: (chat: Chat) => Promise<Prompt>,
 ): Promise<void> {
-  const effort = chat.variables.reasoning_effort;
   if (effort === undefined || (effort === 'none' && manner?.thinking === 'never')) return;
-  const other = ['none', 'minimal', 'low', 'medium'].includes(effort as string) ? 'high' : 'low';
-  const variables = { ...chat.variables, reasoning_effort: effort };
-  const idsWith = (changes: object): Promise<number[] | undefined> =>
-    encode({ ...chat, variables: { ...variables, ...changes } }).then(({ ids }) => ids, ignore);
-  const [given, changed] = [await idsWith({}), await idsWith({ reasoning_effort: other })];
-  if (isDeepStrictEqual(given, changed))
-    throw unserved('reasoning_effort', ` by this model, whose chat template has no such setting`);
+  const other = ['none', 'minimal', 'low', 'medium'].includes(effort) ? 'high' : 'low';
+  const changed = await encode({
+    ...chat,
+    variables: { ...chat.variables, reasoning_effort: other },
+  }).catch(ignore);
+  if (isDeepStrictEqual(changed?.ids, ids))
+    throw unserved('reasoning_effort', ' by this model, whose chat template has no such setting');
 }
 
 function isOnePrompt(prompt: string | unknown[]): prompt is string | number[] {
@@ -139,7 +139,7 @@ export async function promptsOf(
     checkTokens(field, prompt.ids, manifest);
     checkRoom(prompt, context);
     if (typeof input !== 'string' && !Array.isArray(input))
-      await checkEffort(input, prompt, encode);
+      await checkEffort(request, input, prompt, encode);
     prompts.push(prompt);
   }
   return prompts;
