@@ -83,7 +83,11 @@ export const COMMANDS = {
   }),
   /** Takes the body of a chat completion request. */
   chat: z.looseObject({}),
-  embed: z.object({ model, inputs: z.array(z.string()).min(1) }),
+  embed: z.object({
+    model,
+    inputs: z.array(z.string()).min(1),
+    prompt_name: z.string().optional(),
+  }),
   config_get: nothing,
   config_set: z.object({ key: z.string(), value: z.unknown().optional() }),
   network_create: settingsSchema
@@ -154,7 +158,8 @@ interface Results extends ConversationResults {
   pause: { paused_until: string | null };
   run: { outputs: readonly Tensor[]; stages: readonly StageStatus[] };
   chat: ChatResult;
-  embed: { embeddings: number[][] };
+  /** `truncated` has the indexes of the inputs that were cut to `max_tokens`. */
+  embed: { embeddings: number[][]; truncated: readonly number[]; max_tokens: number };
   config_get: Settings;
   config_set: { key: string; value: unknown; restart_needed: boolean; waits_for_requests: boolean };
   network_create: { invite: string };

@@ -29,6 +29,8 @@ export interface ModelSummary {
   readonly layers: number | null;
   /** Whether it is a text encoder that gives embeddings. */
   readonly embeds: boolean;
+  /** The names of such an encoder's prompts, if any has a text. */
+  readonly prompts?: readonly string[];
   /** Empty for a language model. */
   readonly inputs: readonly TensorInfo[];
   readonly outputs: readonly TensorInfo[];

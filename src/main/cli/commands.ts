@@ -102,16 +102,21 @@ export function buildCommands(terminal: Terminal, signal: AbortSignal): Command 
     .action((model: string, prompt: string | undefined, options: ChatOptions, command: Command) =>
       chat(contextOf(command), model, prompt, options),
     );
-  define(program, 'embed <MODEL> <TEXT...>', "print a text encoder's vector for each text").action(
-    (model: string, inputs: string[], _options, command: Command) =>
+  define(program, 'embed <MODEL> <TEXT...>', "print a text encoder's vector for each text")
+    .option('--prompt-name <NAME>', "which of the model's prompts goes before each text")
+    .action((model: string, inputs: string[], options: { promptName?: string }, command: Command) =>
       ask(
         command,
         'embed',
-        { model, inputs },
-        ({ embeddings }) => embeddings.map((vector) => vector.join(' ')).join('\n'),
+        { model, inputs, prompt_name: options.promptName },
+        ({ embeddings, truncated, max_tokens: most }) => {
+          for (const index of terminal.isJson ? [] : truncated)
+            terminal.log(`Text ${index + 1} was cut to the ${most} tokens that the model reads.`);
+          return embeddings.map((vector) => vector.join(' ')).join('\n');
+        },
         'dial',
       ),
-  );
+    );
   define(program, 'status', "show the host's memory, stages and peers").action(
     (_options, command: Command) => ask(command, 'status', {}, describeStatus),
   );

@@ -79,9 +79,12 @@ const HANDLERS: Handlers = {
   release: releaseReservation,
   run: runModel,
   chat,
-  async embed({ host, signal }, request) {
-    const { vectors } = await host.embedder.embed(request, signal);
-    return { embeddings: vectors.map((vector) => [...vector]) };
+  async embed({ host, signal }, { prompt_name: promptName, ...request }) {
+    const { vectors, truncated, maxTokens } = await host.embedder.embed(
+      { ...request, promptName },
+      signal,
+    );
+    return { embeddings: vectors.map((vector) => [...vector]), truncated, max_tokens: maxTokens };
   },
   config_get: ({ host }) => readSettings(host.home),
   config_set: setSetting,
