@@ -1,7 +1,12 @@
 import fs from 'node:fs';
 import path from 'node:path';
-import { expect, onTestFinished, test, vi } from 'vitest';
-import { Blobs } from '../src/main/models/blobs.ts';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { expect, test, vi } from 'vitest';
+import { sha256 } from '../src/main/models/blobs.ts';
+import { inlineTensor } from '../src/main/models/nodes.ts';
+import { failure, stagecoach } from './support/cli.ts';
+import { folderWith } from './support/folders.ts';
+import { makeNode, onnx, randomTensor } from './support/graphs.ts';
 import { openHost, openLender, type TestHost } from './support/host.ts';
 import { addressOf, answer, blamesAt, eventually, requester } from './support/network.ts';
 import { SHORT } from './support/reference.ts';
@@ -38,6 +43,29 @@ function flipBit(file: string) {
   fs.utimesSync(file, atime, mtime);
 }
 
+/**
+ * Has a minute pass for a closed host's files, in which the disk zeroes 4 KiB of one. No program can
+ * keep a file's ctime as a failing disk does, so the new one is put on record.
+ */
+function rot({ home }: TestHost, file?: string) {
+  const verdicts = JSON.parse(fs.readFileSync(home.path('checked.json'), 'utf8'));
+  for (const hash in verdicts) verdicts[hash].at_ms -= 60_000;
+  if (file !== undefined) {
+    fs.writeFileSync(file, fs.readFileSync(file).fill(0, 0, 4096));
+    const { size, mtimeNs, ctimeNs } = fs.statSync(file, { bigint: true });
+    verdicts[path.basename(file)].stamp = [size, mtimeNs, ctimeNs].join(' ');
+  }
+  fs.writeFileSync(home.path('checked.json'), JSON.stringify(verdicts));
+}
+
+async function reopenLater(host: TestHost, flags = {}, rotten?: string) {
+  await host.close();
+  rot(host, rotten);
+  return openHost(flags, { home: host.home });
+}
+
+const noticesAt = ({ home }: TestHost) => home.notices.list().map(({ text }) => text);
+
 /** Damages files, each in another way. Returns a check that they are as before. */
 function damage(...files: string[]) {
   const before = files.map((file) => fs.readFileSync(file));
@@ -63,28 +91,92 @@ test('without a peer, each kind of damaged file is named, and adding the model a
   expect(await answer(host)).toEqual(SHORT.output_ids);
 });
 
-test('a load hashes only the files that have changed, or were last hashed a month ago', async () => {
-  const first = await openHost();
-  await addTiny(first);
-  await first.close();
-  const host = await openHost({}, { home: first.home });
-  const hashing = vi.spyOn(Blobs.prototype, 'isSound');
-  onTestFinished(() => void vi.restoreAllMocks());
-  const hashedByLoad = async () => {
-    hashing.mockClear();
-    await host.call('load', { model: 'tiny' });
-    await unload(host);
-    return hashing.mock.calls.map(([hash]) => host.home.path('blobs', hash)).sort();
-  };
-  expect(await hashedByLoad()).toEqual([]);
+test('a load hashes only changed files, and the others after it unless that was just done', async () => {
+  const host = await openHost();
+  await addTiny(host);
+  const all = fs.readdirSync(host.home.path('blobs')).sort();
+  const hashed: { hash: string; isLoading: boolean }[] = [];
+  const { blobs } = host.host.store;
+  const isSound = blobs.isSound.bind(blobs);
+  vi.spyOn(blobs, 'isSound').mockImplementation((hash) => {
+    const isLoading = host.host.routes.status().some(({ state }) => state === 'loading');
+    hashed.push({ hash, isLoading });
+    return isSound(hash);
+  });
   const [touched] = (await filesAt(host)).weights;
   fs.utimesSync(touched, 1, 1);
-  expect(await hashedByLoad()).toEqual([touched]);
-  expect(await hashedByLoad()).toEqual([]);
+  await host.call('load', { model: 'tiny' });
+  expect(hashed.splice(0)).toEqual([{ hash: path.basename(touched), isLoading: true }]);
+  await host.close();
 
-  vi.spyOn(Date, 'now').mockReturnValue(Date.now() + 31 * 24 * 3600 * 1000);
-  const all = fs.readdirSync(host.home.path('blobs')).map((name) => host.home.path('blobs', name));
-  expect(await hashedByLoad()).toEqual(all.sort());
+  const later = await reopenLater(host);
+  const recheck = vi.spyOn(later.host.store.blobs, 'recheck');
+  await answer(later);
+  await eventually(() => recheck.mock.calls.flat().sort()).toEqual(all);
+  await answer(later);
+  await sleep(1500);
+  expect(recheck).toHaveBeenCalledTimes(all.length);
+});
+
+test('damage that leaves the times alone stops a loaded route and a shard, and is reported', async () => {
+  const first = await openHost();
+  await addTiny(first);
+  const compiled = first.home.path('compiled', first.host.store.entry('tiny').id.slice(0, 16));
+  fs.mkdirSync(compiled, { recursive: true });
+  const host = await reopenLater(first, { shard: 'tiny:1-2' }, (await filesAt(first)).weights[1]);
+  await answer(host).catch((error) => expect(error.code).toBe('file_damaged'));
+  await eventually(() => noticesAt(host)).toEqual([
+    expect.stringMatching(/"tiny" was found damaged.*Add the model again/),
+  ]);
+  expect([host.host.stages.list(), fs.existsSync(compiled)]).toEqual([[], false]);
+  await expect(answer(host)).rejects.toMatchObject(DAMAGED);
+  await expect(host.host.shard.load()).rejects.toMatchObject(DAMAGED);
+  await addTiny(host);
+  expect(await answer(host)).toEqual(SHORT.output_ids);
+});
+
+test('a command that has its own host finishes the check, also of a large file', async () => {
+  const host = await openHost();
+  const weight = randomTensor('w', [64, 8192]);
+  const graph = onnx(
+    { x: ['float32', ['rows', 64]] },
+    { y: ['float32', ['rows', 8192]] },
+    [makeNode('MatMul', ['x', 'w'], ['y'])],
+    [inlineTensor(weight)],
+  );
+  await host.call('add', { source: folderWith({ 'model.onnx': graph }, 'wide') });
+  await host.close();
+  rot(host, host.home.path('blobs', sha256(weight.data)));
+  await stagecoach(host.home.folder, ['load', 'wide']);
+  expect(await failure(host.home.folder, 'load', 'wide')).toMatchObject({ code: 'file_damaged' });
+});
+
+test('such damage is mended from a member, at a lender and at the owner', async () => {
+  const a = await requester({ max_layers: 0 });
+  const first = await openLender(a);
+  expect(await answer(a)).toEqual(SHORT.output_ids);
+  await unload(a);
+  const weight = (await filesAt(a)).weights[1];
+  const [sound, copy] = [fs.readFileSync(weight), weight.replace(a.home.folder, first.home.folder)];
+  const b = await reopenLater(first, { contribute: 'always', peer: [addressOf(a)] }, copy);
+  await eventually(() => a.lenders()).toHaveLength(1);
+  await a.call('load', { model: 'tiny', keep: true });
+  await eventually(() => fs.readFileSync(copy).equals(sound)).toBe(true);
+  expect(await answer(a)).toEqual(SHORT.output_ids);
+
+  const owner = await reopenLater(a, { contribute: 'never', peer: [addressOf(b)] }, weight);
+  await eventually(() => noticesAt(owner)).toEqual([expect.stringMatching(/has been mended/)]);
+  expect(await answer(owner)).toEqual(SHORT.output_ids);
+});
+
+test('a file that changes under a loaded route stops it', async () => {
+  const host = await openHost();
+  await addTiny(host);
+  await answer(host);
+  flipBit((await filesAt(host)).weights[0]);
+  host.host.damage.tend();
+  await eventually(() => noticesAt(host)).toHaveLength(1);
+  await expect(answer(host)).rejects.toMatchObject(DAMAGED);
 });
 
 test("the owner's damaged files, and a member's copies of them, are fetched again", async () => {
@@ -113,7 +205,7 @@ test("a lender's damaged layer is fetched again from the requester", async () =>
   const b = await openLender(a);
   expect(await answer(a)).toEqual(SHORT.output_ids);
   await unload(a);
-  await b.host.lending.lender.reclaim('The test says so.');
+  await b.host.lending.lender.endAll('in_use');
   const { weights } = await filesAt(a);
   const expectMended = damage(...weights.map((file) => file.replace(a.home.folder, b.home.folder)));
   expect(await answer(a)).toEqual(SHORT.output_ids);

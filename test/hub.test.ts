@@ -4,11 +4,12 @@ import fs from 'node:fs';
 import http from 'node:http';
 import net from 'node:net';
 import path from 'node:path';
-import { expect, onTestFinished, test } from 'vitest';
+import { expect, onTestFinished, test, vi } from 'vitest';
 import { parseHubAddress } from '../src/main/models/import/hub-address.ts';
 import { stagecoach } from './support/cli.ts';
 import { newFolder } from './support/folders.ts';
 import { dense, externalTensor, WEIGHT } from './support/graphs.ts';
+import { openHost } from './support/host.ts';
 import { tinyCheckpoint } from './support/tiny-checkpoint.ts';
 
 const COMMIT = 'c'.repeat(40);
@@ -47,6 +48,8 @@ async function startHub(
     /** May answer any request, a listing too. */
     front: (() => false) as (request: http.IncomingMessage, reply: http.ServerResponse) => unknown,
     home: newFolder(),
+    /** What the hub says of the repository. */
+    info: {},
   };
   const url = await listen(
     http.createServer((request, response) => {
@@ -56,7 +59,7 @@ async function startHub(
       hub.tokens.add(authorization);
       if (hub.front(request, response)) return;
       if (route === '/api/models/owner/net/revision/main')
-        return response.end(JSON.stringify({ sha: COMMIT }));
+        return response.end(JSON.stringify({ sha: COMMIT, ...hub.info }));
       if (route === '/api/models/owner/net/tree/main') return response.end(JSON.stringify(tree));
       if (!files.has(name)) return response.writeHead(404).end();
       hub.downloads.push(range ? `${name} ${range}` : name);
@@ -108,6 +111,54 @@ test('only the chosen variant is fetched, at a pinned revision, with the token',
   });
   expect(hub.downloads).toEqual(['config.json', 'onnx/model.onnx', 'onnx/model.onnx_data']);
   expect([...hub.tokens]).toEqual(['Bearer hf_secret']);
+  expect(fs.readdirSync(path.join(hub.home, 'downloads'))).toEqual([]);
+});
+
+/** A host in this process, whose imports ask `hub`. */
+function openHostFor(hub: { url: string }) {
+  vi.stubEnv('HF_ENDPOINT', hub.url);
+  onTestFinished(() => void vi.unstubAllEnvs());
+  return openHost();
+}
+
+test('only the model of a public repository starts shared', async () => {
+  const hub = await startHub(NET);
+  const { call } = await openHostFor(hub);
+  const open = { private: false, gated: false };
+  for (const [info, token, isPrivate] of [
+    [open, 'hf_secret', false],
+    [{ ...open, gated: 'auto' }, 'hf_secret', true],
+    [{ ...open, private: true }, 'hf_secret', true],
+    // A mirror that doesn't say.
+    [{}, 'hf_secret', true],
+    [{}, '', false],
+  ] as const) {
+    hub.info = info;
+    vi.stubEnv('HF_TOKEN', token);
+    expect([info, (await call('add', { source: 'owner/net' })).private]).toEqual([info, isPrivate]);
+    await call('remove', { model: 'net' });
+  }
+  await call('add', { source: 'owner/net', private: true });
+  expect(await call('add', { source: 'owner/net' })).toMatchObject({ private: true });
+});
+
+test.each([
+  ['a graph', NET],
+  ['a checkpoint', tinyCheckpoint({ shards: 2 })],
+])('%s is not fetched again by a host that was killed just before storing it', async (_, files) => {
+  const hub = await startHub(files);
+  const { call, host, home } = await openHostFor(hub);
+  const put = host.store.put.bind(host.store);
+  vi.spyOn(host.store, 'put').mockImplementation((entry) => {
+    // What a kill at this moment would leave.
+    const filter = (file: string) => !/(running\.json|host\.lock)$/.test(file);
+    fs.cpSync(home.folder, hub.home, { recursive: true, filter });
+    put(entry);
+  });
+  const { id } = await call('add', { source: 'owner/net' });
+  hub.downloads.length = 0;
+  expect(await hub.add()).toMatchObject({ id, existed: false });
+  expect(hub.downloads).toEqual([]);
   expect(fs.readdirSync(path.join(hub.home, 'downloads'))).toEqual([]);
 });
 

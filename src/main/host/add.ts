@@ -58,10 +58,7 @@ function enter(
   return { entry, old, wasPrivate, notes };
 }
 
-export async function addModel(
-  call: Call,
-  wishes: Parameters<'add'>,
-): Promise<Result<'add'> & { existed: boolean }> {
+export async function addModel(call: Call, wishes: Parameters<'add'>): Promise<Result<'add'>> {
   const { host } = call;
   if (wishes.name !== undefined) checkName(wishes.name);
   const upload = Upload.namedBy(host.home, wishes.source);

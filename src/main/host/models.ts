@@ -10,8 +10,6 @@ import type { Entry } from '../models/store.ts';
 import { summarize } from '../models/summary.ts';
 import type { Call } from './commands.ts';
 
-export { addModel } from './add.ts';
-
 export async function listModels({ store, stages }: Host): Promise<ModelSummary[]> {
   const entries = store.entries();
   const models = await store.models();
@@ -66,7 +64,7 @@ export async function removeModel(
 
 export async function renameModel(
   { host }: Call,
-  { model, name }: { model: string; name: string },
+  { model, name }: Parameters<'rename'>,
 ): Promise<ModelSummary> {
   const { store, routes, settings } = host;
   const entry = store.entry(model);

@@ -19,10 +19,14 @@ export interface Imported extends ImportResult {
 
 type Wanted = Omit<ImportRequest, 'stagingFolder' | 'downloadFolder'>;
 
+/** Each has a process of its own, and somebody may drop dozens of models at once. */
+const MOST_AT_ONCE = 3;
+
 /** Runs imports in a child process, and moves what they make into the store. */
 export class Importer {
   /** Downloads take turns, because two of one model would write the same files. */
   private readonly downloads = new SerialQueue();
+  private readonly running = new Set<Promise<unknown>>();
 
   constructor(
     private readonly home: Home,
@@ -35,7 +39,7 @@ export class Importer {
 
   /** Imports a model that gets no name, and so lasts until it is unpinned. */
   import(wanted: Wanted, signal: AbortSignal, report: Report): Promise<Imported> {
-    return this.inTurn(wanted, signal, () => this.run(wanted, signal, report));
+    return this.inTurn(wanted, signal, report, () => this.run(wanted, signal, report));
   }
 
   /**
@@ -47,7 +51,7 @@ export class Importer {
     { signal, onProgress }: { signal: AbortSignal; onProgress: Report },
     enter: (result: ImportResult) => Added,
   ): Promise<Added> {
-    return this.inTurn(wanted, signal, async () => {
+    return this.inTurn(wanted, signal, onProgress, async () => {
       const imported = await this.run(wanted, signal, onProgress);
       try {
         signal.throwIfAborted();
@@ -67,12 +71,21 @@ export class Importer {
     return this.downloads.run(() => deleteAbandoned(this.home));
   }
 
-  private inTurn<Result>(
+  private async inTurn<Result>(
     { source }: Wanted,
     signal: AbortSignal,
+    report: Report,
     work: () => Promise<Result>,
   ): Promise<Result> {
-    return path.isAbsolute(source) ? work() : unlessAborted(this.downloads.run(work), signal);
+    if (!path.isAbsolute(source)) return unlessAborted(this.downloads.run(work), signal);
+    while (this.running.size >= MOST_AT_ONCE) {
+      report({ text: 'Waiting for another import' });
+      await unlessAborted(Promise.race(this.running), signal);
+    }
+    const result = work();
+    const ended: Promise<unknown> = result.catch(ignore).then(() => this.running.delete(ended));
+    this.running.add(ended);
+    return result;
   }
 
   private async run(wanted: Wanted, signal: AbortSignal, report: Report): Promise<Imported> {

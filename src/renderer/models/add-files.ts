@@ -1,66 +1,81 @@
-import type { DesktopApi } from '../../shared/desktop-api.ts';
+import { StagecoachError } from '../../shared/errors.ts';
+import { baseNameOf, modelsAmong, type ModelSource } from '../../shared/model-sources.ts';
 import { desktop } from '../host/bridge.ts';
-import { addSource, importSource, setImportState } from './imports.ts';
-import {
-  chosenFile,
-  filesUnder,
-  graphsTogether,
-  modelPaths,
-  topPathOf,
-  type PickedFile,
-} from './picked-files.ts';
+import { randomId } from '../parts/random-id.ts';
+import { startImport } from './imports.ts';
+import { chosenFile, filesUnder, topPathOf, type PickedFile } from './picked-files.ts';
 import { upload } from './upload.ts';
 
-const NOT_ON_DISK = {
-  code: 'file_unreadable',
-  message: 'It is not a file on this PC’s disk.',
-  remedy: 'Save or unpack it first, then drop it again.',
-};
+/** The files of each picked file or folder, by its name. */
+type Listings = ReadonlyMap<string, () => Promise<readonly PickedFile[]>>;
 
-/** Adds files or folders on the host's disk that were picked together. */
+function titleOf({ path, only }: ModelSource): string {
+  const [first = baseNameOf(path), ...others] = only ?? [];
+  return others.length > 0 ? `${first} and ${others.length} more` : first;
+}
+
+function refuseOffDisk(): never {
+  throw new StagecoachError(
+    'file_unreadable',
+    'It is not a file on this PC’s disk.',
+    'Save or unpack it first, then drop it again.',
+  );
+}
+
+/** Adds each model among paths on the host's disk. A folder's path ends in a separator. */
 export function addPaths(paths: readonly string[]): void {
-  const models = modelPaths([...new Set(paths)]);
-  const together = graphsTogether(models);
-  if (together) {
-    importSource(together.only.join(', '), () => together);
-    return;
-  }
-  for (const path of models) {
-    if (path !== '') addSource(path);
-    else setImportState('The dropped file', { phase: 'failed', error: NOT_ON_DISK });
+  if (paths.includes('')) startImport('', 'The dropped file', refuseOffDisk);
+  for (const model of modelsAmong(paths.filter((path) => path !== ''))) {
+    const { path: source, only } = model;
+    startImport([source, ...(only ?? [])].join('\n'), titleOf(model), () => ({ source, only }));
   }
 }
 
-function addByPath(api: DesktopApi<File>, files: readonly PickedFile[]): void {
-  addPaths(files.map(({ file, relativePath }) => topPathOf(api.pathOf(file), relativePath)));
-}
-
-function addByUpload(names: readonly string[], list: () => Promise<readonly PickedFile[]>): void {
-  const [first, ...others] = new Set(names);
-  if (first === undefined) return;
-  const subject = others.length > 0 ? `${first} and ${others.length} more` : first;
-  importSource(subject, async (options) => ({ source: await upload(await list(), options) }));
+/** A browser tells only names, which two different models may share: so each gets a key of its own. */
+function addByUpload(listings: Listings): void {
+  for (const model of modelsAmong([...listings.keys()])) {
+    startImport(randomId(), titleOf(model), async (options) => {
+      const lists = model.members.flatMap((name) => listings.get(name)?.() ?? []);
+      const sent = await upload((await Promise.all(lists)).flat(), options);
+      return { source: `${sent}/${model.path}`, only: model.only };
+    });
+  }
 }
 
 export function addChosen(chosen: readonly File[]): void {
   const files = chosen.map(chosenFile);
-  if (desktop) {
-    addByPath(desktop, files);
-    return;
-  }
-  const names = files.map(({ relativePath }) => topPathOf(relativePath, relativePath));
-  addByUpload(names, () => Promise.resolve(files));
+  const topOf = ({ file, relativePath }: PickedFile): string =>
+    topPathOf(desktop?.pathOf(file) ?? relativePath, relativePath);
+  const tops = [...new Set(files.map(topOf))];
+  const listOf = (top: string) => () =>
+    Promise.resolve(files.filter((file) => topOf(file) === top));
+  if (desktop) addPaths(tops);
+  else addByUpload(new Map(tops.map((top) => [top, listOf(top)])));
 }
 
 /** Must be called during the drop event: the browser empties `transfer` after it. */
 export function addDropped(transfer: DataTransfer): void {
+  const items = [...transfer.items].filter(({ kind }) => kind === 'file');
+  const endOf = (entry: FileSystemEntry | null): string => (entry?.isDirectory ? '/' : '');
   if (desktop) {
-    addByPath(desktop, [...transfer.files].map(chosenFile));
+    const api = desktop;
+    addPaths(
+      items.map((item) => {
+        const file = item.getAsFile();
+        const path = file ? api.pathOf(file) : '';
+        return path && path + endOf(item.webkitGetAsEntry());
+      }),
+    );
     return;
   }
-  const entries = [...transfer.items].flatMap((item) => item.webkitGetAsEntry() ?? []);
-  addByUpload(
-    entries.map(({ name }) => name),
-    async () => (await Promise.all(entries.map(filesUnder))).flat(),
-  );
+  // Things of one name can be dropped from a search's results, and not every browser renames them.
+  const batches: Map<string, () => Promise<PickedFile[]>>[] = [];
+  for (const entry of items.flatMap((item) => item.webkitGetAsEntry() ?? [])) {
+    const name = entry.name + endOf(entry);
+    const list = (): Promise<PickedFile[]> => filesUnder(entry);
+    const batch = batches.find((listings) => !listings.has(name));
+    if (batch) batch.set(name, list);
+    else batches.push(new Map([[name, list]]));
+  }
+  batches.forEach(addByUpload);
 }

@@ -2,14 +2,11 @@ import { useEffect, useState, type ReactNode } from 'react';
 import { goTo } from '../navigation.ts';
 import { Icon } from '../parts/icon.tsx';
 import { addDropped } from './add-files.ts';
-import { useImports } from './imports.ts';
-import { describePrivacy } from './privacy.tsx';
 
 /** Makes the whole window a place to drop a model. */
 export function DropZone(): ReactNode {
   // Entering and leaving are reported for every element that the pointer crosses.
   const [depth, setDepth] = useState(0);
-  const keepsPrivate = useImports((imports) => imports.keepsPrivate);
   useEffect(() => {
     const mounted = new AbortController();
     const on = (
@@ -37,8 +34,8 @@ export function DropZone(): ReactNode {
   return (
     <div className="drop-cover empty">
       <Icon name="drop" />
-      <h2>Drop to add this model</h2>
-      <p>{describePrivacy(keepsPrivate)}</p>
+      <h2>Drop to add</h2>
+      <p>What you add from this PC stays private until you share it.</p>
     </div>
   );
 }

@@ -1,132 +1,217 @@
 import { create } from 'zustand';
-import { UPLOAD_PREFIX, type Parameters } from '../../shared/bridge.ts';
+import type { Parameters, Result } from '../../shared/bridge.ts';
 import { StagecoachError } from '../../shared/errors.ts';
-import type { ModelSummary } from '../../shared/status.ts';
-import { call } from '../host/bridge.ts';
+import { choicesSchema, type ImportChoice } from '../../shared/import-choices.ts';
+import { baseNameOf } from '../../shared/model-sources.ts';
+import { SerialQueue, unlessAborted } from '../../shared/waiting.ts';
+import { call, desktop } from '../host/bridge.ts';
 import { runTask, type TaskOptions, type TaskState } from '../host/task.ts';
 import { goTo, usePlace } from '../navigation.ts';
 
-const KEEPS_PRIVATE = 'keeps-private';
 export const SAMPLE = 'the sample';
 
-type Source = Pick<Parameters<'add'>, 'source' | 'only' | 'manifest'>;
+type Source = Pick<Parameters<'add'>, 'source' | 'only' | 'pick' | 'manifest'>;
+type Work = (options: TaskOptions) => Promise<void>;
 
-/** Several graphs, and the manifest that the host suggests for them. */
-export type Proposal = Source & { readonly manifest: unknown };
+/** What the host must know before it can add a source. */
+export type Question = { readonly source: Source } & (
+  | { readonly kind: 'manifest'; readonly manifest: unknown }
+  | { readonly kind: 'choice'; readonly text: string; readonly choices: readonly ImportChoice[] }
+);
+
+export interface Import {
+  readonly title: string;
+  readonly isFromHub: boolean;
+  /** Undefined until the owner chooses. The host then goes by where the model comes from. */
+  readonly isPrivate?: boolean;
+  /** It stays until its answer has worked, so that a mistake can be corrected. */
+  readonly question?: Question;
+}
 
 interface Imports {
-  /** Those that run, or have failed since the last one began, by what they import. */
+  /** Those that run, have failed or wait for an answer, by a key that stands for what they import. */
+  readonly imports: ReadonlyMap<string, Import>;
+  /** The states of those that run or have failed. */
   readonly tasks: ReadonlyMap<string, TaskState>;
-  readonly proposals: ReadonlyMap<string, Proposal>;
-  /** The choice for the next imports, and for those that are under way. */
-  readonly keepsPrivate: boolean;
+  /** What was added since the window last had no import. */
+  readonly added: readonly Result<'add'>[];
 }
 
 export const useImports = create<Imports>(() => ({
+  imports: new Map(),
   tasks: new Map(),
-  proposals: new Map(),
-  keepsPrivate: localStorage.getItem(KEEPS_PRIVATE) === 'true',
+  added: [],
 }));
 
-export function setKeepsPrivate(keepsPrivate: boolean): void {
-  localStorage.setItem(KEEPS_PRIVATE, String(keepsPrivate));
-  useImports.setState({ keepsPrivate });
+const importOf = (key: string): Import | undefined => useImports.getState().imports.get(key);
+
+/** Whether another pick of the same source is open. A pick's key is its source's, and a further line. */
+function hasSiblings(key: string): boolean {
+  const firstLine = (text: string): string => text.replace(/\n.*/s, '');
+  const keys = [...useImports.getState().imports.keys()];
+  return keys.some((other) => other !== key && firstLine(other) === firstLine(key));
 }
 
-export function setImportState(subject: string, state: TaskState): void {
-  const tasks = new Map(useImports.getState().tasks).set(subject, state);
-  if (state.phase === 'idle') tasks.delete(subject);
-  useImports.setState({ tasks });
+export function changeImport(key: string, change: Partial<Import>): void {
+  const { imports } = useImports.getState();
+  const current = imports.get(key);
+  if (current)
+    useImports.setState({ imports: new Map(imports).set(key, { ...current, ...change }) });
 }
 
-async function startImport(
-  subject: string,
-  add: (options: TaskOptions) => Promise<ModelSummary | undefined>,
-): Promise<void> {
-  const running = new Map(
-    [...useImports.getState().tasks].filter(([, { phase }]) => phase === 'running'),
-  );
-  if (running.has(subject)) return;
-  useImports.setState({ tasks: running });
-  let added: ModelSummary | undefined;
-  await runTask(
-    async (options) => (added = await add(options)),
-    (state) => setImportState(subject, state),
-  );
+function setTaskState(key: string, state: TaskState): void {
+  const imports = new Map(useImports.getState().imports);
+  const tasks = new Map(useImports.getState().tasks).set(key, state);
+  if (state.phase === 'idle') tasks.delete(key);
+  if (state.phase === 'idle' && !imports.get(key)?.question) imports.delete(key);
+  useImports.setState({ imports, tasks });
+}
+
+/** Forgets an import that has failed, or that waits for an answer. */
+export function dismissImport(key: string): void {
+  changeImport(key, { question: undefined });
+  setTaskState(key, { phase: 'idle' });
+}
+
+export function dismissAdded(name: string): void {
+  useImports.setState(({ added }) => ({ added: added.filter((model) => model.name !== name) }));
+}
+
+function noteAdded(model: Result<'add'>): void {
+  dismissAdded(model.name);
+  useImports.setState(({ added }) => ({ added: [...added, model] }));
+}
+
+/** Runs an import, unless that one is running already. One that was alone opens its model's page. */
+async function run(key: string, details: Import, work: Work): Promise<void> {
+  const before = useImports.getState();
+  if (before.tasks.get(key)?.phase === 'running') return;
+  const imports = new Map(before.imports).set(key, details);
+  const isFirst = ![...before.tasks.values()].some(({ phase }) => phase === 'running');
+  useImports.setState({ imports, added: isFirst ? [] : before.added });
+  await runTask(work, (state) => setTaskState(key, state));
   const { screen, model } = usePlace.getState();
+  const after = useImports.getState();
+  const [added, ...others] = after.added;
   const isWaitingAtList = screen === 'models' && model === undefined;
-  if (added && isWaitingAtList && useImports.getState().tasks.size === 0) {
+  if (added && others.length === 0 && after.imports.size === 0 && isWaitingAtList)
     goTo({ screen, model: added.name, isJustAdded: true });
-  }
 }
 
 /**
- * A switch to Private starts the import again, and a download resumes. Told only afterwards, the
- * host would offer the model meanwhile, and for good if the window had been closed.
+ * The host is asked to share a model only once it is added, so nothing is offered while the owner can
+ * still choose Private. A public repository's model is shared unasked, so there a switch to Private
+ * starts the import again, and its download resumes.
  */
-async function addAsChosen(source: Source, options: TaskOptions): Promise<ModelSummary> {
-  const wasPrivate = useImports.getState().keepsPrivate;
-  // Left unsaid rather than false, so that a model that replaces a private one stays private.
-  const privacy = wasPrivate ? { private: true } : {};
-  // An upload goes with its cancelled import; and that import never outlasts the page.
-  const canRestart = !wasPrivate && !source.source.startsWith(UPLOAD_PREFIX);
+async function addAsChosen(key: string, source: Source, options: TaskOptions): Promise<void> {
+  const wasPrivate = importOf(key)?.isPrivate === true;
   const outdated = new AbortController();
-  const unsubscribe = useImports.subscribe(({ keepsPrivate }) => {
-    if (keepsPrivate && canRestart) outdated.abort();
+  const unsubscribe = useImports.subscribe(({ imports }) => {
+    const now = imports.get(key);
+    if (now?.isFromHub && now.isPrivate && !wasPrivate) outdated.abort();
   });
   const signal = AbortSignal.any([options.signal, outdated.signal]);
   try {
-    const model = await call('add', { ...source, ...privacy }, { ...options, signal });
-    const { keepsPrivate } = useImports.getState();
-    if (keepsPrivate !== wasPrivate)
-      await call('share', { model: model.name, private: keepsPrivate });
-    return model;
+    const wishes = { private: wasPrivate || undefined, keep_upload: hasSiblings(key) };
+    const model = await call('add', { ...source, ...wishes }, { ...options, signal });
+    const isPrivate = importOf(key)?.isPrivate ?? model.private;
+    if (isPrivate !== model.private) await call('share', { model: model.name, private: isPrivate });
+    noteAdded(model);
   } catch (error) {
     if (!outdated.signal.aborted || options.signal.aborted) throw error;
-    return await addAsChosen(source, options);
+    await addAsChosen(key, source, options);
   } finally {
     unsubscribe();
   }
 }
 
-export function importSource(
-  subject: string,
+function questionIn(error: unknown, source: Source): Question | undefined {
+  if (!(error instanceof StagecoachError)) return undefined;
+  if (error.code === 'manifest_needed')
+    return { kind: 'manifest', source, manifest: error.proposal };
+  if (error.code !== 'choice_needed') return undefined;
+  return { kind: 'choice', source, text: error.message, ...choicesSchema.parse(error.proposal) };
+}
+
+/** Adds a source, or else leaves the import with the host's question about it. */
+async function addOrAsk(key: string, source: Source, options: TaskOptions): Promise<void> {
+  try {
+    await addAsChosen(key, source, options);
+    changeImport(key, { question: undefined });
+  } catch (error) {
+    const question = questionIn(error, source);
+    if (!question) throw error;
+    changeImport(key, { question });
+  }
+}
+
+const turns = new SerialQueue();
+
+/**
+ * A browser has only six connections to a host, so there imports wait in the page. In the app they
+ * wait in the host, where they outlast the window.
+ */
+function inTurn(work: Work): Work {
+  if (desktop) return work;
+  return (options) => {
+    const { signal, onEvent } = options;
+    const say = (text: string): void => onEvent({ type: 'progress', progress: { text } });
+    say('Waiting for another import');
+    const turn = turns.run(() => {
+      signal.throwIfAborted();
+      say('Reading');
+      return work(options);
+    });
+    return unlessAborted(turn, signal);
+  };
+}
+
+/** Adds what was dropped or chosen. */
+export function startImport(
+  key: string,
+  title: string,
   sourceOf: (options: TaskOptions) => Source | Promise<Source>,
 ): void {
-  void startImport(subject, async (options) => {
-    const source = await sourceOf(options);
-    try {
-      const model = await addAsChosen(source, options);
-      dropProposal(subject);
-      return model;
-    } catch (error) {
-      if (!(error instanceof StagecoachError) || error.code !== 'manifest_needed') throw error;
-      const proposal = { ...source, manifest: error.proposal };
-      useImports.setState(({ proposals }) => ({
-        proposals: new Map(proposals).set(subject, proposal),
-      }));
-      return undefined;
-    }
-  });
+  void run(
+    key,
+    { title, isFromHub: false },
+    inTurn(async (options) => addOrAsk(key, await sourceOf(options), options)),
+  );
 }
 
-/** The proposal stays until it is accepted, so that a mistake in it can be corrected. */
-export function confirmProposal(subject: string, manifest: unknown): void {
-  const proposal = useImports.getState().proposals.get(subject);
-  if (proposal) importSource(subject, () => ({ ...proposal, manifest }));
+export function confirmManifest(key: string, manifest: unknown): void {
+  const details = importOf(key);
+  const source = details?.question?.source;
+  if (source) void run(key, details, (options) => addOrAsk(key, { ...source, manifest }, options));
 }
 
-export function dropProposal(subject: string): void {
-  useImports.setState(({ proposals }) => ({
-    proposals: new Map([...proposals].filter(([key]) => key !== subject)),
-  }));
+/** Adds some of a source's models. Each becomes an import of its own. */
+export function pickModels(key: string, choices: readonly ImportChoice[]): void {
+  const details = importOf(key);
+  const source = details?.question?.source;
+  if (!source) return;
+  dismissImport(key);
+  for (const { pick, label } of choices) {
+    const ownKey = `${key}\n${pick}`;
+    const own = { ...details, title: label, question: undefined };
+    void run(
+      ownKey,
+      own,
+      inTurn((options) => addOrAsk(ownKey, { ...source, pick }, options)),
+    );
+  }
 }
 
 /** Adds a Hugging Face id or URL, or a path on the host. */
-export function addSource(source: string): void {
-  importSource(source, () => ({ source }));
+export function addSource(source: string, isPrivate?: boolean): void {
+  const isFromHub = !/^([a-z]:)?[\\/]/i.test(source);
+  void run(source, { title: baseNameOf(source), isFromHub, isPrivate }, (options) =>
+    addOrAsk(source, { source }, options),
+  );
 }
 
 export function addSample(): void {
-  void startImport(SAMPLE, (options) => call('add_sample', {}, options));
+  void run(SAMPLE, { title: SAMPLE, isFromHub: false }, async (options) =>
+    noteAdded(await call('add_sample', {}, options)),
+  );
 }

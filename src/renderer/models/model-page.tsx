@@ -14,8 +14,10 @@ import { Refusals } from '../stages/refusals.tsx';
 import { StageDialog } from '../stages/stage-dialog.tsx';
 import { StageGraph } from '../stages/stage-graph.tsx';
 import { Trial } from '../trial/trial.tsx';
+import { AddedList } from './import-list.tsx';
 import { LoadState, ModelFacts, routeOf } from './model-facts.tsx';
 import { PrivacyChoice } from './privacy.tsx';
+import { RenameButton } from './rename.tsx';
 
 function Options({ model, isLoaded }: { model: ModelSummary; isLoaded: boolean }): ReactNode {
   const sharing = useTask();
@@ -77,6 +79,7 @@ export function ModelPage({ model, status }: { model: ModelSummary; status: Stat
         >
           {route ? 'Unload' : 'Load'}
         </button>
+        <RenameButton name={model.name} />
         <ConfirmButton
           label="Remove"
           question={`Remove ${model.name}?`}
@@ -93,6 +96,7 @@ export function ModelPage({ model, status }: { model: ModelSummary; status: Stat
           </button>
         )}
       </header>
+      <AddedList models={[model]} />
       <TaskReport state={loading.state} doing="Working" />
       {!loading.isRunning && route?.progress && model.kind === 'language' && (
         <ProgressLine progress={route.progress} />

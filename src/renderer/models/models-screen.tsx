@@ -7,7 +7,7 @@ import { Icon } from '../parts/icon.tsx';
 import { Screen } from '../parts/screen.tsx';
 import { AddModel } from './add-model.tsx';
 import { Catalogue } from './catalogue.tsx';
-import { ImportList } from './import-list.tsx';
+import { AddedList, ImportList } from './import-list.tsx';
 import { addSample } from './imports.ts';
 import { LoadState, ModelFacts, routeOf } from './model-facts.tsx';
 import { ModelPage } from './model-page.tsx';
@@ -53,6 +53,7 @@ export function ModelsScreen({ status }: { status: Status }): ReactNode {
   return (
     <Screen title="Models" lead="Graphs, stage graphs and language models">
       <ImportList />
+      <AddedList models={status.models} />
       <AddModel />
       <Library status={status} />
       <SharedModels status={status} />

@@ -1,36 +1,31 @@
 import type { ReactNode } from 'react';
 import { Segmented } from '../parts/choices.tsx';
-import { setKeepsPrivate, useImports } from './imports.ts';
 
 const CHOICES = { shared: 'Shared', private: 'Private' };
 
-export function describePrivacy(isPrivate: boolean): string {
-  return isPrivate
-    ? 'Private: it stays on this PC, and no peer runs it.'
-    : 'Shared: members of your network can fetch and run it.';
-}
+const MEANINGS = {
+  shared: 'Shared: members of your network can fetch and run it.',
+  private: 'Private: it stays on this PC, and no peer runs it.',
+};
 
 interface Properties {
   readonly isPrivate: boolean;
+  /** Said in place of what the choice means. */
+  readonly hint?: string;
   readonly onChange: (isPrivate: boolean) => void;
 }
 
-export function PrivacyChoice({ isPrivate, onChange }: Properties): ReactNode {
+export function PrivacyChoice({ isPrivate, hint, onChange }: Properties): ReactNode {
+  const value = isPrivate ? 'private' : 'shared';
   return (
     <div className="row">
       <Segmented
         label="Who can use the model"
         options={CHOICES}
-        value={isPrivate ? 'private' : 'shared'}
+        value={value}
         onChange={(choice) => onChange(choice === 'private')}
       />
-      <span className="small muted">{describePrivacy(isPrivate)}</span>
+      <span className="small muted">{hint ?? MEANINGS[value]}</span>
     </div>
   );
-}
-
-/** The choice for the models that are being added. */
-export function ImportPrivacy(): ReactNode {
-  const keepsPrivate = useImports((imports) => imports.keepsPrivate);
-  return <PrivacyChoice isPrivate={keepsPrivate} onChange={setKeepsPrivate} />;
 }

@@ -2,7 +2,15 @@ import { useState, type ReactNode } from 'react';
 import { messageOf, type ErrorBody } from '../../shared/errors.ts';
 import { Card } from '../parts/card.tsx';
 import { ErrorNotice } from '../parts/error-notice.tsx';
-import { confirmProposal, dropProposal, type Proposal } from './imports.ts';
+import { confirmManifest, dismissImport, pickModels } from './imports.ts';
+
+interface Properties {
+  readonly importKey: string;
+  readonly manifest: unknown;
+  /** The graphs' files, if they were picked one by one, and so may be models of their own. */
+  readonly graphs: readonly string[];
+  readonly children: ReactNode;
+}
 
 /** One stage or edge to a line, which is how people read a manifest. */
 function layOut(manifest: unknown): string {
@@ -12,19 +20,13 @@ function layOut(manifest: unknown): string {
 }
 
 /** The manifest that the host suggests for several graphs, to confirm or edit. */
-export function ProposalEditor({
-  subject,
-  proposal,
-}: {
-  subject: string;
-  proposal: Proposal;
-}): ReactNode {
-  const [text, setText] = useState(() => layOut(proposal.manifest));
+export function ProposalEditor({ importKey, manifest, graphs, children }: Properties): ReactNode {
+  const [text, setText] = useState(() => layOut(manifest));
   const [error, setError] = useState<ErrorBody>();
   const confirm = (): void => {
     try {
       setError(undefined);
-      confirmProposal(subject, JSON.parse(text));
+      confirmManifest(importKey, JSON.parse(text));
     } catch (thrown) {
       setError({
         code: 'manifest_invalid',
@@ -35,7 +37,19 @@ export function ProposalEditor({
   };
   const actions = (
     <>
-      <button onClick={() => dropProposal(subject)}>Cancel</button>
+      <button onClick={() => dismissImport(importKey)}>Cancel</button>
+      {graphs.length > 0 && (
+        <button
+          onClick={() =>
+            pickModels(
+              importKey,
+              graphs.map((pick) => ({ pick, label: pick })),
+            )
+          }
+        >
+          Add each alone
+        </button>
+      )}
       <button className="primary" onClick={confirm}>
         Add as a stage graph
       </button>
@@ -55,6 +69,7 @@ export function ProposalEditor({
         onChange={({ target }) => setText(target.value)}
       />
       {error && <ErrorNotice error={error} />}
+      {children}
     </Card>
   );
 }

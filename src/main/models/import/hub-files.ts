@@ -128,14 +128,6 @@ export class HubFiles extends ModelFiles {
     };
   }
 
-  discardAll(): void {
-    this.base?.discardAll();
-    for (const name of this.entries.keys()) {
-      this.discard(name);
-      fs.rmSync(this.folderForResults(name), { recursive: true, force: true });
-    }
-  }
-
   protected async fetch(name: string): Promise<string> {
     const file = this.localPath(name);
     if (this.verified.has(name)) return file;

@@ -1,0 +1,67 @@
+/** One model's share of what was dropped, chosen or typed together. */
+export interface ModelSource {
+  /** The file or folder to import. */
+  readonly path: string;
+  /** Of that folder, the files that were named, for the import to choose among. */
+  readonly only?: string[];
+  /** All the paths that it may need, which a browser has to send. */
+  readonly members: readonly string[];
+}
+
+/** Files that hold a whole model, and never go with another. */
+const WHOLE = /\.(zip|tar|gguf)$/i;
+const WEIGHTS = /\.(onnx|safetensors)$/i;
+/** What lies beside a model's weights. Any other JSON file may be a manifest. */
+const SETTINGS = /(config|token|vocab|index|modules|template).*\.json$/i;
+/** The folders that exporters and sentence-transformers put inside a model's own. */
+const PART = /^(onnx|openvino|\d+_\w+|\..*)$/i;
+
+const isFolder = (path: string): boolean => /[\\/]$/.test(path);
+const parentOf = (path: string): string => path.replace(/[^\\/]*[\\/]?$/, '');
+const bare = (path: string): string => path.replace(/(?<=[^\\/:])[\\/]$/, '');
+
+/** The last part of a path. */
+export function baseNameOf(path: string): string {
+  return bare(path).slice(parentOf(path).length) || path;
+}
+
+/**
+ * Sorts paths into models. A folder's path must end in a separator. Each folder and archive is a
+ * model, and the loose files that lie side by side are one more.
+ */
+export function modelsAmong(paths: readonly string[]): ModelSource[] {
+  const distinct = [...new Set(paths)];
+  return [...new Set(distinct.map(parentOf))].flatMap((parent) =>
+    modelsIn(
+      parent,
+      distinct.filter((path) => parentOf(path) === parent),
+    ),
+  );
+}
+
+function modelsIn(parent: string, paths: readonly string[]): ModelSource[] {
+  const alone = (path: string): ModelSource => ({ path: bare(path), members: [path] });
+  const named = (pattern: RegExp) => (path: string) => pattern.test(baseNameOf(path));
+  const loose = paths.filter((path) => !isFolder(path) && !WHOLE.test(path));
+  const folders = paths.filter(isFolder);
+  const settings = loose.filter(named(SETTINGS));
+  const manifests = loose.filter((path) => /\.json$/i.test(path) && !settings.includes(path));
+  // The import finds a checkpoint's further files from any one of them.
+  const weights = new Map(
+    loose
+      .filter(named(WEIGHTS))
+      .map((path) => [path.replace(/-\d+-of-\d+\.safetensors$/i, ''), path]),
+  );
+  const leads = [...manifests, ...weights.values()];
+  const parts = settings.length > 0 ? folders.filter(named(PART)) : [];
+  const lead = leads[0] ?? parts.find(named(/^onnx$/i)) ?? settings[0];
+  if (lead === undefined) return paths.map(alone);
+  // A manifest can name files in any folder beside it.
+  const members = [...loose, ...(manifests.length > 0 ? folders : parts)];
+  const together =
+    leads.length > 1
+      ? { path: bare(parent), only: loose.map(baseNameOf), members }
+      : { path: bare(lead), members };
+  const others = paths.filter((path) => !loose.includes(path) && !parts.includes(path));
+  return [together, ...others.map(alone)];
+}
