@@ -49,6 +49,12 @@ export class CompiledFolders {
       await this.delete(folder);
   }
 
+  /** Deletes all that was compiled of a model, for the owner and for peers. */
+  async deleteOf(modelId: string): Promise<void> {
+    for (const root of [this.folder, this.lentFolder])
+      await this.delete(path.join(root, nameOf(modelId)));
+  }
+
   /** Windows refuses while a worker has a file open; a later call gets it. */
   async delete(folder: string): Promise<void> {
     await fs.promises.rm(folder, { recursive: true }).catch(ignore);
