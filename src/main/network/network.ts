@@ -241,8 +241,11 @@ export class Network {
 
   private async lookAtFirewall(): Promise<void> {
     if ((await this.firewall.look(await this.peerPorts())) !== 'too_wide') return;
+    const remedy = this.isMember
+      ? 'Replace it under Network, or with "stagecoach network firewall".'
+      : 'This PC is in no network, so delete the inbound rule "Stagecoach" in Windows Defender Firewall.';
     this.home.notices.add(
-      'A rule that Stagecoach once added to Windows Firewall opens every port. Replace it under Network, or with "stagecoach network firewall".',
+      `A rule that Stagecoach once added to Windows Firewall opens every port. ${remedy}`,
     );
   }
 

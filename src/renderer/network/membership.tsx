@@ -46,7 +46,7 @@ function Invite(): ReactNode {
 export function Membership(properties: { status: Status; network: NetworkStatus }): ReactNode {
   const { status, network } = properties;
   const leaving = useTask();
-  // Each makes another invite.
+  // Each makes another invite. One that the founder makes elsewhere shows in the number of peers.
   const [removals, setRemovals] = useState(0);
   const address = network.address === null ? '' : ` · accepts links at ${network.address}`;
   return (
@@ -86,7 +86,7 @@ export function Membership(properties: { status: Status; network: NetworkStatus 
             <p className="muted">Language models appear here once you add one, or lend to one.</p>
           )}
         </Card>
-        <Invite key={removals} />
+        <Invite key={`${removals} ${status.peers.length}`} />
       </div>
       <Card title="Stages lent to peers">
         <StageTable

@@ -55,7 +55,10 @@ class RelayStream extends EventEmitter {
   private send(packet: Buffer): void {
     const { upload, waiting } = this;
     if (this.closing.signal.aborted) return;
-    if (!upload.isSet) return this.transmit(packet);
+    if (!upload.isSet) {
+      this.transmit(packet);
+      return;
+    }
     if (this.waitingBytes > Math.max(2 * upload.pieceBytes, SHORTEST_QUEUE_BYTES)) return;
     this.waitingBytes += packet.length;
     if (waiting.push(packet) === 1) this.drain().catch(ignore);
