@@ -5,6 +5,7 @@ import type { AddressInfo } from 'node:net';
 import path from 'node:path';
 import type { ElectronApplication, Page } from 'playwright-core';
 import { afterAll, expect, onTestFinished, test, type TestContext } from 'vitest';
+import { lockOrFindHost, type Context } from '../../src/main/cli/session.ts';
 import { Home } from '../../src/main/home/home.ts';
 import { httpBridge } from '../../src/shared/http-bridge.ts';
 import { orSkip } from '../support/available.ts';
@@ -164,7 +165,9 @@ test('files and links reach the page, and what follows a link is no flag', async
   const { launch, run, call, home } = await prepare(context, {});
   const link = 'stagecoach://join/AbC-_9';
   // The app waits for the home, so its page can't load before the test is ready.
-  const unlock = new Home(home).tryLock()!;
+  const { unlock } = (await lockOrFindHost({ home: new Home(home) } as Context)) as {
+    unlock: () => void;
+  };
   const app = await launch('--', link, '--worker', 'calc', '--remote-allow-origins=*', GRAPH);
   // A blank page in the UI's place, so that nothing listens before the test does.
   await app.evaluate(async ({ app, session }) => {
