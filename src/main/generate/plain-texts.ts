@@ -2,12 +2,11 @@ import type { Vocabulary } from './vocabulary.ts';
 
 /** Ends each token's text in the table. A token that holds it is left out. */
 const END = '\0';
-/** A broken character waits for its end, and a byte-order mark is dropped at a text's start. */
-const NEEDS_CONTEXT = /[\0\uFFFD\uFEFF]/;
+/** A broken character waits for its end. */
+const NEEDS_CONTEXT = /[\0\uFFFD]/;
 
 /** For the text program: each token's text, where that is the same wherever the token stands. */
-export function tableOf({ tokenizer, isPlainBytes, bytesOf }: Vocabulary, size: number): string {
-  const added = tokenizer.get_added_tokens_decoder();
+export function tableOf({ added, isPlainBytes, bytesOf }: Vocabulary, size: number): string {
   const texts = Array.from({ length: isPlainBytes ? size : 0 }, (_, id) =>
     added.has(id) ? '' : bytesOf(id).toString(),
   );

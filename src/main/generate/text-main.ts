@@ -3,31 +3,22 @@
 import { messageOf, StagecoachError } from '../../shared/errors.ts';
 import { Recent } from '../../shared/recent.ts';
 import { MIB } from '../../shared/sizes.ts';
+import { parseWritten } from '../../shared/written-json.ts';
 import { answerRequests } from '../programs/program.ts';
-import { KEPT_TOKENIZERS } from './limits.ts';
-import { mannerOf, render, THINKING } from './chat-template.ts';
+import { KEPT_TOKENIZERS, RSS_MIB } from './limits.ts';
+import { mannerOf, render, THINKING, type Chat } from './chat-template.ts';
 import { tableOf } from './plain-texts.ts';
 import type { Decoding, TextRequest } from './text-program.ts';
-import { readVocabulary, type Vocabulary } from './vocabulary.ts';
+import { encode, readVocabulary, type Vocabulary } from './vocabulary.ts';
 
 const MAX_TEXT_CHARACTERS = 16 * MIB;
 const MAX_TABLE_TOKENS = 2 ** 19;
 
 const loaded = new Recent<Vocabulary>(KEPT_TOKENIZERS);
 
-function load(request: TextRequest): Vocabulary {
+async function load(request: TextRequest): Promise<Vocabulary> {
   const key = request.tokenizerFile + request.configFile;
-  return loaded.get(key) ?? loaded.set(key, readVocabulary(request));
-}
-
-function encode({ tokenizer }: Vocabulary, text: string, maxTokens = Infinity): number[] {
-  const { ids } = tokenizer.encode(text);
-  if (ids.length <= maxTokens) return ids;
-  // What the tokenizer puts around any text shows in what it makes of none.
-  const frame = tokenizer.encode('').ids;
-  const differs = frame.findIndex((id, index) => id !== ids[index]);
-  const closing = differs < 0 ? [] : frame.slice(differs);
-  return [...ids.slice(0, maxTokens - closing.length), ...closing];
+  return loaded.get(key) ?? loaded.set(key, await readVocabulary(request));
 }
 
 function limited(text: string): string {
@@ -35,44 +26,39 @@ function limited(text: string): string {
   throw new Error(`it made ${text.length} characters; the limit is ${MAX_TEXT_CHARACTERS}`);
 }
 
-function decode({ tokenizer, special }: Vocabulary, ids: number[], decoding: Decoding): string {
+function decode(model: Vocabulary, ids: number[], decoding: Decoding): string {
+  const { tokenOf, special } = model;
   const { skipsSpecial, spacesSpecial, shown, keepsThoughts } = decoding;
-  const isThoughtMarker = (id: number): boolean =>
-    Object.values(THINKING).includes(tokenizer.id_to_token(id) ?? '');
+  const isThoughtMarker = (id: number): boolean => Object.values(THINKING).includes(tokenOf(id));
   const isApart = (id = -1): boolean =>
     special.has(id) && !shown.includes(id) && !(keepsThoughts && isThoughtMarker(id));
   // A head may be wider than its vocabulary.
-  const kept = ids.filter(
-    (id) => tokenizer.id_to_token(id) !== undefined && !(skipsSpecial && isApart(id)),
-  );
+  const kept = ids.filter((id) => tokenOf(id) !== '' && !(skipsSpecial && isApart(id)));
   const runs: number[][] = [];
   kept.forEach((id, index) => {
     if (index === 0 || (spacesSpecial && (isApart(id) || isApart(kept[index - 1])))) runs.push([]);
     runs.at(-1)?.push(id);
   });
-  // Cleaning up spaces would rewrite text that has been sent already.
-  return runs
-    .map((run) => tokenizer.decode(run, { clean_up_tokenization_spaces: false }))
-    .join(' ');
+  return runs.map(model.decode).join(' ');
 }
 
-function answer(request: TextRequest): unknown {
-  const model = load(request);
+async function answer(request: TextRequest): Promise<unknown> {
+  const model = await load(request);
   const { task } = request;
   switch (task.op) {
     case 'encode':
       return encode(model, task.text, task.maxTokens);
     case 'chat': {
       const { tokenizer, config } = model;
-      const text = limited(render(config, task.chat));
+      const text = limited(render(config, parseWritten(task.chat) as Chat));
       if (text.length > task.maxCharacters) {
         const message = `The messages come to ${text.length} characters; the context holds at most ${task.maxCharacters}.`;
         throw new StagecoachError('context_exceeded', message, 'Shorten them, or raise --context.');
       }
       return {
         // The template writes the special tokens itself.
-        ids: tokenizer.encode(text, { add_special_tokens: false }).ids,
-        manner: mannerOf(config, text, tokenizer.token_to_id(THINKING.end) !== undefined),
+        ids: (await tokenizer.encode(text, null, { addSpecialTokens: false })).getIds(),
+        manner: mannerOf(config, text, tokenizer.tokenToId(THINKING.end) !== null),
       };
     }
     case 'decode':
@@ -84,9 +70,9 @@ function answer(request: TextRequest): unknown {
   }
 }
 
-answerRequests((request: TextRequest) => {
+answerRequests(async (request: TextRequest) => {
   try {
-    return answer(request);
+    return await answer(request);
   } catch (error) {
     if (error instanceof StagecoachError) throw error;
     const message = `The model's tokenizer or template failed: ${messageOf(error).slice(0, 1000)}.`;
@@ -96,4 +82,4 @@ answerRequests((request: TextRequest) => {
       'Check the messages against what the model expects.',
     );
   }
-});
+}, RSS_MIB);

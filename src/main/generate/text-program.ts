@@ -1,6 +1,7 @@
 import { StagecoachError } from '../../shared/errors.ts';
 import { Recent } from '../../shared/recent.ts';
 import { SerialQueue, unlessAborted } from '../../shared/waiting.ts';
+import { asWritten } from '../../shared/written-json.ts';
 import type { Blobs } from '../models/blobs.ts';
 import type { LanguageManifest, TextFiles } from '../models/manifest.ts';
 import { Program } from '../programs/program.ts';
@@ -25,7 +26,8 @@ export interface Decoding {
 
 type Task =
   | { op: 'encode'; text: string; maxTokens?: number }
-  | { op: 'chat'; chat: Chat; maxCharacters: number }
+  /** The chat is JSON, with its numbers and keys as the client wrote them. */
+  | { op: 'chat'; chat: string; maxCharacters: number }
   | { op: 'decode'; lists: number[][]; decoding: Decoding }
   | { op: 'plain'; size: number }
   | { op: 'bytes'; ids: number[] };
@@ -54,14 +56,13 @@ export class TextProgram {
 
   constructor(private readonly blobs: Blobs) {}
 
-  /** A text that has more than `maxTokens` loses its end, but keeps its special tokens. */
+  /** A text that has more than `maxTokens` is cut, but keeps its special tokens. */
   encode(
     files: TextFiles,
-    input: string,
+    text: string,
     signal: AbortSignal,
     maxTokens?: number,
   ): Promise<number[]> {
-    const text = input.slice(0, maxTokens && maxTokens * MAX_CHARACTERS_PER_TOKEN);
     return this.ask(files, { op: 'encode', text, maxTokens }, signal);
   }
 
@@ -71,7 +72,7 @@ export class TextProgram {
     maxCharacters: number,
     signal: AbortSignal,
   ): Promise<{ ids: number[]; manner: Manner }> {
-    return this.ask(files, { op: 'chat', chat, maxCharacters }, signal);
+    return this.ask(files, { op: 'chat', chat: asWritten(chat), maxCharacters }, signal);
   }
 
   decode(

@@ -1,6 +1,10 @@
-import fs from 'node:fs';
-import { Tokenizer } from '@huggingface/tokenizers';
+import path from 'node:path';
+import { Tokenizer } from 'tokenizers';
+import { Blobs } from '../models/blobs.ts';
+import { addedTokens, configured, stepsOf } from './tokenizer-config.ts';
+import type { TokenizerConfig, TokenizerDescription } from './tokenizer-config.ts';
 
+/** Two blobs. */
 export interface TokenizerFiles {
   readonly tokenizerFile: string;
   readonly configFile: string;
@@ -9,12 +13,18 @@ export interface TokenizerFiles {
 /** A model's tokenizer. It is a stranger's program, so only child processes load one. */
 export interface Vocabulary {
   readonly tokenizer: Tokenizer;
-  readonly config: Record<string, unknown>;
+  readonly config: TokenizerConfig;
+  /** The tokens that are matched whole, before the rest of a text is split. */
+  readonly added: ReadonlySet<number>;
   readonly special: ReadonlySet<number>;
   /** Whether a text is its tokens' bytes and nothing else. */
   readonly isPlainBytes: boolean;
+  /** A token as the vocabulary spells it. Empty for an id beyond it. */
+  readonly tokenOf: (id: number) => string;
   /** A token's bytes in the midst of a text. None for an id beyond the vocabulary, as a wide head has. */
   readonly bytesOf: (id: number) => Buffer;
+  /** Keeps special tokens, and passes over ids beyond the vocabulary. */
+  readonly decode: (ids: readonly number[]) => string;
 }
 
 /** Byte-level tokenizers write each byte as one printable character. */
@@ -32,27 +42,111 @@ export function asByteLevel(bytes: Uint8Array): string {
   return Array.from(bytes, (byte) => BYTE_CHARACTERS[byte]).join('');
 }
 
-export function readVocabulary({ tokenizerFile, configFile }: TokenizerFiles): Vocabulary {
-  const read = (file: string): Record<string, unknown> =>
-    JSON.parse(fs.readFileSync(file, 'utf8')) as Record<string, unknown>;
-  const [description, config] = [read(tokenizerFile), read(configFile)];
-  const tokenizer = new Tokenizer(description, config);
-  const added = tokenizer.get_added_tokens_decoder();
-  const listed: unknown[] = [config.additional_special_tokens].flat();
-  const special = [...added].filter(([, token]) => token.special || listed.includes(token.content));
-  const isByteLevel = JSON.stringify(description.decoder ?? null).includes('"ByteLevel"');
+function fromByteLevel(token: string): Buffer {
+  const bytes = Array.from(token, (character) => BYTES.get(character) ?? -1);
+  return bytes.includes(-1) ? Buffer.from(token) : Buffer.from(bytes);
+}
+
+/** Tokenizers with a byte fallback write a byte as <0xE2>. */
+const hexOf = (token: string): string | undefined => /^<0x([\dA-F]{2})>$/i.exec(token)?.[1];
+
+/**
+ * Turns each run of such tokens into its text. The library gives up on a whole run if one character in
+ * it is broken, and one often is, at either end of the few tokens that a stream decodes at a time.
+ */
+function withBytesJoined(tokens: readonly string[]): string[] {
+  const joined: string[] = [];
+  let run = '';
+  for (const [index, token] of tokens.entries()) {
+    const hex = hexOf(token);
+    run = hex ? run + hex : '';
+    if (!hex) joined.push(token);
+    else if (!hexOf(tokens[index + 1] ?? '')) joined.push(Buffer.from(run, 'hex').toString());
+  }
+  return joined;
+}
+
+export function vocabularyOf(
+  description: TokenizerDescription,
+  config: TokenizerConfig,
+): Vocabulary {
+  const tokenizer = Tokenizer.fromString(JSON.stringify(configured(description, config)));
+  const tokens = addedTokens(description, config);
+  const added = new Map([
+    ...tokens.map((token) => [tokenizer.tokenToId(token.content) ?? -1, token] as const),
+    // The library numbers the tokens anew. Where the file has another id, the model may still write that.
+    ...tokens.flatMap((token) => (token.id === undefined ? [] : [[token.id, token] as const])),
+  ]);
+  const decoder = tokenizer.getDecoder();
+  const steps = stepsOf(description.decoder).map(({ type }) => type);
+  const isPlainBytes = steps.join() === 'ByteLevel';
+  const tokenOf = (id: number): string => added.get(id)?.content ?? tokenizer.idToToken(id) ?? '';
+  const bytesOf = (id: number): Buffer => {
+    const token = tokenOf(id);
+    if (added.has(id)) return Buffer.from(token);
+    if (steps.includes('ByteLevel')) return fromByteLevel(token);
+    const hex = hexOf(token);
+    return hex ? Buffer.from(hex, 'hex') : Buffer.from(token.replaceAll('▁', ' '));
+  };
   return {
     tokenizer,
     config,
-    isPlainBytes: (description.decoder as { type?: unknown } | null)?.type === 'ByteLevel',
-    special: new Set(special.map(([id]) => id)),
-    bytesOf(id) {
-      const token = tokenizer.id_to_token(id) ?? '';
-      if (added.has(id)) return Buffer.from(token);
-      if (isByteLevel)
-        return Buffer.from(Array.from(token, (character) => BYTES.get(character) ?? 0));
-      const byte = /^<0x([\dA-F]{2})>$/i.exec(token)?.[1];
-      return byte ? Buffer.from(byte, 'hex') : Buffer.from(token.replaceAll('▁', ' '));
+    added: new Set(added.keys()),
+    special: new Set([...added].flatMap(([id, { special }]) => (special ? [id] : []))),
+    isPlainBytes,
+    tokenOf,
+    bytesOf,
+    decode(ids) {
+      // The library would read the "é" of an added token as the byte that it stands for in others.
+      if (isPlainBytes) return Buffer.concat(ids.map(bytesOf)).toString();
+      const pieces = ids.map(tokenOf).filter((token) => token !== '');
+      return (
+        decoder?.decode(steps.includes('ByteFallback') ? withBytesJoined(pieces) : pieces) ??
+        pieces.join(' ')
+      );
     },
   };
+}
+
+/** Fails with `file_damaged` unless both files have their hashes. */
+export async function readVocabulary({
+  tokenizerFile,
+  configFile,
+}: TokenizerFiles): Promise<Vocabulary> {
+  const read = async (file: string): Promise<unknown> =>
+    JSON.parse((await new Blobs(path.dirname(file)).read(path.basename(file))).toString());
+  return vocabularyOf(
+    (await read(tokenizerFile)) as TokenizerDescription,
+    (await read(configFile)) as TokenizerConfig,
+  );
+}
+
+/** Cutting a text changes the tokens of the word at the cut, and no word has more than this. */
+const TOKENS_AT_CUT = 128;
+const USUAL_CHARACTERS_PER_TOKEN = 8;
+
+/**
+ * A text's tokens, with the special ones that the tokenizer puts around it. Past `maxTokens`, the text
+ * loses its end, or its start if the config's `truncation_side` says so.
+ */
+export async function encode(
+  { tokenizer, config }: Vocabulary,
+  text: string,
+  maxTokens = Infinity,
+): Promise<number[]> {
+  const keepsEnd = config.truncation_side === 'left';
+  const enough = maxTokens + TOKENS_AT_CUT;
+  // All streams wait meanwhile, so no more of a long text is read than it takes.
+  for (let length = enough * USUAL_CHARACTERS_PER_TOKEN; ; length *= 4) {
+    const encoding = await tokenizer.encode(keepsEnd ? text.slice(-length) : text.slice(0, length));
+    if (length < text.length && encoding.getLength() < enough) continue;
+    const ids = encoding.getIds();
+    const excess = ids.length - maxTokens;
+    if (excess <= 0) return ids;
+    const isFrame = encoding.getSpecialTokensMask();
+    return ids.toSpliced(
+      keepsEnd ? isFrame.indexOf(0) : Math.max(0, isFrame.lastIndexOf(0) + 1 - excess),
+      excess,
+    );
+  }
 }

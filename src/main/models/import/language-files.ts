@@ -99,12 +99,78 @@ const tokenizerSchema = z.looseObject({
   added_tokens: z.array(z.looseObject({ id: z.int(), content: z.string() })).default([]),
 });
 
-/** Stores the tokenizer, and its config with the chat template inside, as plain UTF-8 JSON. */
+const fieldsSchema = z.looseObject({});
+const idsSchema = z.record(z.string(), z.int());
+type Fields = z.infer<typeof fieldsSchema>;
+type TokenizerFile = z.infer<typeof tokenizerSchema>;
+
+/** A config gives a token as an object, or as its text alone. */
+function contentOf(token: unknown): unknown {
+  return fieldsSchema.safeParse(token).data?.content ?? token;
+}
+
+/** The templates that are files of their own, as a config has them: one, or several by name. */
+async function readTemplates(files: ModelFiles, file: string, inConfig: unknown): Promise<unknown> {
+  const read = async (name: string): Promise<string | undefined> => {
+    const found = files.near(file, name);
+    // A checkout with CRLF gives the same model: Jinja reads every line ending as \n.
+    return found && readText(await files.open(found)).replaceAll('\r\n', '\n');
+  };
+  const usual =
+    (await read('additional_chat_templates/default.jinja')) ?? (await read('chat_template.jinja'));
+  const forTools = await read('additional_chat_templates/tool_use.jinja');
+  if (forTools === undefined) return usual ?? inConfig;
+  const named = Object.entries({
+    default: usual ?? z.string().safeParse(inConfig).data,
+    tool_use: forTools,
+  });
+  return named.flatMap(([name, template]) => (template === undefined ? [] : [{ name, template }]));
+}
+
+/** tokenizer_config.json, with what transformers takes from the files beside it. */
+async function readConfig(
+  files: ModelFiles,
+  file: string,
+  tokenizer: TokenizerFile,
+): Promise<Fields> {
+  const specialTokens = await readNear(files, file, 'special_tokens_map.json', fieldsSchema);
+  const forProcessor = await readNear(files, file, 'chat_template.json', fieldsSchema);
+  const own = await readNear(files, file, 'tokenizer_config.json', fieldsSchema);
+  const config = { ...specialTokens, ...forProcessor, ...own };
+  // Before configs listed the added tokens, two other files did, and those count for more.
+  if (config.added_tokens_decoder === undefined) {
+    Object.assign(config, specialTokens);
+    const known = new Set(tokenizer.added_tokens.map(({ content }) => content));
+    const others = Object.entries(
+      (await readNear(files, file, 'added_tokens.json', idsSchema)) ?? {},
+    )
+      .filter(([content]) => !known.has(content))
+      .map(([content, id]) => [id, { content }] as const);
+    if (others.length > 0) config.added_tokens_decoder = Object.fromEntries(others);
+  }
+  const inConfig = config.chat_template ?? forProcessor?.chat_template;
+  return {
+    ...config,
+    chat_template: (await readTemplates(files, file, inConfig)) ?? config.chat_template,
+  };
+}
+
+/** The id of the config's `eos_token`, if any of the files gives it one. */
+function endTokensOf({ added_tokens: added, model }: TokenizerFile, config: Fields): number[] {
+  const end = contentOf(config.eos_token);
+  const inConfig = Object.entries(fieldsSchema.safeParse(config.added_tokens_decoder).data ?? {});
+  const id =
+    added.find(({ content }) => content === end)?.id ??
+    inConfig.find(([, token]) => contentOf(token) === end)?.[0] ??
+    Object.entries(model.vocab ?? {}).find(([token]) => token === end)?.[1];
+  return z.array(z.coerce.number().int().nonnegative()).catch([]).parse([id]);
+}
+
+/** Stores the tokenizer, and its config with the chat templates inside, as plain UTF-8 JSON. */
 export async function storeTokenizer(
   { files, blobs }: Job,
   file: string,
 ): Promise<Pick<LanguageManifest, 'tokenizer' | 'tokenizer_config' | 'end_tokens'>> {
-  const object = z.looseObject({});
   const tokenizer = await readNear(files, file, 'tokenizer.json', tokenizerSchema);
   if (!tokenizer) {
     const message = `There is no tokenizer.json beside "${file}".`;
@@ -114,22 +180,10 @@ export async function storeTokenizer(
       'Put the one that was published with it there.',
     );
   }
-  const config = {
-    ...(await readNear(files, file, 'special_tokens_map.json', object)),
-    ...(await readNear(files, file, 'chat_template.json', object)),
-    ...(await readNear(files, file, 'tokenizer_config.json', object)),
-  };
-  const template = files.near(file, 'chat_template.jinja');
-  // Jinja reads every line ending as \n, so a checkout with CRLF gives the same prompts.
-  if (template !== undefined)
-    config.chat_template = readText(await files.open(template)).replaceAll('\r\n', '\n');
-  const endText =
-    z.object({ content: z.string() }).safeParse(config.eos_token).data?.content ?? config.eos_token;
+  const config = await readConfig(files, file, tokenizer);
   return {
     tokenizer: await blobs.write([Buffer.from(JSON.stringify(tokenizer))]),
     tokenizer_config: await blobs.write([Buffer.from(JSON.stringify(config))]),
-    end_tokens: tokenizer.added_tokens
-      .filter(({ content }) => content === endText)
-      .map(({ id }) => id),
+    end_tokens: endTokensOf(tokenizer, config),
   };
 }
