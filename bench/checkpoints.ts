@@ -1,6 +1,6 @@
 import fs from 'node:fs';
 import path from 'node:path';
-import { Tokenizer } from '@huggingface/tokenizers';
+import { Tokenizer } from 'tokenizers';
 import type { Shape } from '../src/main/models/checkpoint/random.ts';
 import { cached, sourceOf } from './cache.ts';
 import { writeRandomCheckpoint } from './random-checkpoint.ts';
@@ -32,13 +32,6 @@ export function realCheckpoint(): Promise<string> {
   });
 }
 
-interface Codec {
-  encode(text: string): { ids: number[] };
-  decode(ids: number[]): string;
-}
-
-export function tokenizerOf(checkpoint: string): Codec {
-  const read = (name: string): object =>
-    JSON.parse(fs.readFileSync(path.join(checkpoint, name), 'utf8')) as object;
-  return new Tokenizer(read('tokenizer.json'), read('tokenizer_config.json'));
+export function tokenizerOf(checkpoint: string): Tokenizer {
+  return Tokenizer.fromFile(path.join(checkpoint, 'tokenizer.json'));
 }

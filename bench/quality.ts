@@ -57,7 +57,10 @@ export async function measureQuality(
   const home = path.join(folder, 'home');
   const checkpoint = await realCheckpoint();
   const tokenizer = tokenizerOf(checkpoint);
-  const texts = TEXTS.map((name) => tokenizer.encode(sourceOf(`bench/texts/${name}.txt`)).ids);
+  const encodings = await tokenizer.encodeBatch(
+    TEXTS.map((name) => sourceOf(`bench/texts/${name}.txt`)),
+  );
+  const texts = encodings.map((encoding) => encoding.getIds());
   const requestsIn = (place: string, label: string, lists = texts): LogitsRequest[] =>
     lists.map((tokens, index) => ({ tokens, file: path.join(place, `${label}-${index}.f32`) }));
 

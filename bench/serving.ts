@@ -51,7 +51,8 @@ async function measureSecondTurn(home: string, rounds: number, threads: number):
   addModel(home, checkpoint, model);
   const tokenizer = tokenizerOf(checkpoint);
   const text = ['article', 'story'].map((name) => sourceOf(`bench/texts/${name}.txt`)).join('\n');
-  const document = tokenizer.decode(tokenizer.encode(text).ids.slice(0, DOCUMENT_TOKENS));
+  const tokens = (await tokenizer.encode(text)).getIds();
+  const document = await tokenizer.decode(tokens.slice(0, DOCUMENT_TOKENS), false);
   const question = { role: 'user', content: `${document}\n\nSummarise the text above.` };
 
   return owning(async (own) => {
