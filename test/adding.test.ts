@@ -167,7 +167,12 @@ test('the command line adds each source, goes on after a bad one, and renames', 
 
 test('the command line lists the models of a source, and adds the one that is picked', async () => {
   const home = newFolder();
-  const source = folderWith({ 'left/model.onnx': dense(), 'right/model.onnx': slowGraph() });
+  const source = folderWith({
+    'left/model.onnx': dense(),
+    'left/config.json': {},
+    'right/model.onnx': slowGraph(),
+    'right/config.json': {},
+  });
   const { code, stderr } = await stagecoach(home, ['add', source, '--yes']);
   expect([code, stderr]).toEqual([1, expect.stringContaining('2. right: --pick "right"')]);
   expect(await json(home, 'add', source, '--pick', 'right')).toMatchObject({ name: 'right' });

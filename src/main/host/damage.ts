@@ -1,4 +1,3 @@
-import fs from 'node:fs';
 import { asStagecoachError, StagecoachError } from '../../shared/errors.ts';
 import { ignore, SerialQueue, settlesWithin } from '../../shared/waiting.ts';
 import type { Host } from '../host.ts';
@@ -148,7 +147,7 @@ export class DamageWatch {
    * has found the damage, and mends or reports it itself.
    */
   private async contain(hash: string, wasTrusted: boolean): Promise<void> {
-    const { store, routes, shard, lending, home } = this.host;
+    const { store, routes, shard, lending, stages, home } = this.host;
     const isAmong = (files: readonly BlobRef[]): boolean =>
       files.some((file) => file.hash === hash);
     const entries = store.entries().filter(({ id }) => isAmong(store.filesOf(id)));
@@ -161,14 +160,12 @@ export class DamageWatch {
       .filter(({ model, part }) => isAmong(filesOfPart(model.manifest, part)));
     await Promise.all([
       ...routed.map(({ name }) => routes.unload(name, 'now', foundDamaged(name))),
-      ...loans.map(({ berth }) => lending.lender.endLoanOf(berth, "The peer's copy is damaged.")),
+      ...loans.map(({ berth }) => lending.lender.recall(berth, 'damaged')),
       sharded.length > 0 ? shard.unload() : undefined,
     ]);
     // A graph that was compiled for a device holds its own copy of the weights.
     for (const id of [...entries.map((entry) => entry.id), ...store.lentIds()]) {
-      if (!isAmong(store.filesOf(id))) continue;
-      const compiled = home.path('compiled', id.slice(0, 16));
-      await fs.promises.rm(compiled, { recursive: true, force: true }).catch(ignore);
+      if (isAmong(store.filesOf(id))) await stages.compiled.deleteOf(id);
     }
     for (const { name } of wasTrusted ? entries : new Set([...routed, ...sharded]))
       home.notices.add(await this.mend(name, hash));

@@ -34,10 +34,8 @@ function ImportCard({ importKey, details, state }: Properties): ReactNode {
   );
   const report = <TaskReport state={state} doing="Reading" />;
   if (question?.kind === 'manifest') {
-    const { only = [], pick } = question.source;
-    const graphs = pick === undefined ? only.filter((name) => /\.onnx$/i.test(name)) : [];
     return (
-      <ProposalEditor importKey={importKey} manifest={question.manifest} graphs={graphs}>
+      <ProposalEditor importKey={importKey} question={question}>
         {report}
         {privacy}
       </ProposalEditor>

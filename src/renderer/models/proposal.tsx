@@ -1,14 +1,15 @@
 import { useState, type ReactNode } from 'react';
+import { z } from 'zod';
 import { messageOf, type ErrorBody } from '../../shared/errors.ts';
 import { Card } from '../parts/card.tsx';
 import { ErrorNotice } from '../parts/error-notice.tsx';
-import { confirmManifest, dismissImport, pickModels } from './imports.ts';
+import { confirmManifest, dismissImport, pickModels, type Question } from './imports.ts';
+
+const graphsSchema = z.object({ stages: z.record(z.string(), z.object({ graph: z.string() })) });
 
 interface Properties {
   readonly importKey: string;
-  readonly manifest: unknown;
-  /** The graphs' files, if they were picked one by one, and so may be models of their own. */
-  readonly graphs: readonly string[];
+  readonly question: Question & { kind: 'manifest' };
   readonly children: ReactNode;
 }
 
@@ -20,8 +21,8 @@ function layOut(manifest: unknown): string {
 }
 
 /** The manifest that the host suggests for several graphs, to confirm or edit. */
-export function ProposalEditor({ importKey, manifest, graphs, children }: Properties): ReactNode {
-  const [text, setText] = useState(() => layOut(manifest));
+export function ProposalEditor({ importKey, question, children }: Properties): ReactNode {
+  const [text, setText] = useState(() => layOut(question.manifest));
   const [error, setError] = useState<ErrorBody>();
   const confirm = (): void => {
     try {
@@ -35,21 +36,18 @@ export function ProposalEditor({ importKey, manifest, graphs, children }: Proper
       });
     }
   };
+  const addEach = (): void => {
+    const { pick: folder = '.' } = question.source;
+    const graphs = Object.values(graphsSchema.parse(question.manifest).stages);
+    pickModels(
+      importKey,
+      graphs.map(({ graph }) => ({ pick: `${folder}/${graph}`, label: graph })),
+    );
+  };
   const actions = (
     <>
       <button onClick={() => dismissImport(importKey)}>Cancel</button>
-      {graphs.length > 0 && (
-        <button
-          onClick={() =>
-            pickModels(
-              importKey,
-              graphs.map((pick) => ({ pick, label: pick })),
-            )
-          }
-        >
-          Add each alone
-        </button>
-      )}
+      <button onClick={addEach}>Add each alone</button>
       <button className="primary" onClick={confirm}>
         Add as a stage graph
       </button>
