@@ -10,6 +10,7 @@ import { launchChromium, openServed } from '../support/browser.ts';
 import { serve } from '../support/cli.ts';
 import { folderWith, newFolder } from '../support/folders.ts';
 import { dense } from '../support/graphs.ts';
+import { nextCall } from '../support/overhear.ts';
 
 test("a tab works beside an API key, tells of a frozen host, and gives a stopped one's port nothing", async (context) => {
   const browser = await orSkip(context, launchChromium);
@@ -27,7 +28,9 @@ test("a tab works beside an API key, tells of a frozen host, and gives a stopped
   await page.addInitScript('delete Crypto.prototype.subtle; delete Crypto.prototype.randomUUID');
   await page.reload();
   await ui.heading('Overview').waitFor();
+  const added = nextCall(page, home, 'add');
   await ui.drop(path.join(folderWith({ 'dense.onnx': dense() }), 'dense.onnx'));
+  expect(await added).toMatchObject({ source: expect.stringMatching(/^upload:/) });
   const models = () => ownerClient(host.url, token).call('models', {});
   await expect.poll(models, { timeout: 60_000 }).toMatchObject([{ name: 'dense' }]);
 
