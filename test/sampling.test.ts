@@ -150,7 +150,7 @@ test('any bytes, cut into any tokens, stream as their whole text', async () => {
         const decode = async (lists: number[][]) =>
           lists.map((ids) => Buffer.from(ids.flatMap((id) => tokens[id])).toString());
         const vocabulary = {
-          ...{ isPlainBytes, tokenizer: { get_added_tokens_decoder: () => new Map() } },
+          ...{ isPlainBytes, added: new Set() },
           bytesOf: (id: number) => Buffer.from(tokens[id]),
         };
         const plain = new PlainTexts(tableOf(vocabulary as never, tokens.length));

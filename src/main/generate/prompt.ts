@@ -6,7 +6,7 @@ import type { LanguageManifest } from '../models/manifest.ts';
 import type { Chat, Manner } from './chat-template.ts';
 import { invalidField, MOST_CHOICES, type GenerationRequest } from './request.ts';
 import { MAX_CHARACTERS_PER_TOKEN, type TextProgram } from './text-program.ts';
-import { isEmpty, unserved } from './unserved.ts';
+import { unserved } from './unserved.ts';
 
 export interface Prompt {
   readonly ids: number[];
@@ -50,15 +50,13 @@ function inputsOf(request: GenerationRequest): [field: string, inputs: Input[]] 
       'messages',
       'The request has none of "messages", "prompt", "text" and "input_ids".',
     );
-  const thinking = thinkingVariablesOf(request);
   const chat = {
     messages,
     // A model that sees tools would call them.
     tools: request.tool_choice === 'none' ? [] : request.tools,
     continueFinal: request.continue_final_message,
-    variables: isEmpty(thinking)
-      ? request.chat_template_kwargs
-      : { ...thinking, ...request.chat_template_kwargs },
+    variables: request.chat_template_kwargs,
+    defaults: thinkingVariablesOf(request),
   };
   return ['messages', [chat]];
 }
