@@ -10,6 +10,7 @@ export function summarize(
 ): ModelSummary {
   const isLanguage = manifest.kind === 'language';
   const stageGraph = manifest.kind === 'stage_graph' ? manifest : undefined;
+  const prompts = (manifest.kind === 'graph' ? manifest.embedding?.prompts : undefined) ?? [];
   return {
     ...entry,
     borrowed: entry.borrowed ?? false,
@@ -17,6 +18,7 @@ export function summarize(
     bytes: totalBytes(blobsOf(manifest)),
     layers: isLanguage ? layerCount(manifest.blocks) : null,
     embeds: manifest.kind === 'graph' && manifest.embedding !== undefined,
+    prompts: prompts.some(({ text }) => text !== '') ? prompts.map(({ name }) => name) : undefined,
     inputs: isLanguage ? [] : manifest.inputs,
     outputs: isLanguage ? [] : manifest.outputs,
     stages:
