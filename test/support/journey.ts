@@ -88,7 +88,6 @@ async function firstStart(ui: Ui, home: string) {
 async function dropAndRun(ui: Ui, home: string) {
   const { page } = ui;
   await ui.open('Models');
-  await page.getByRole('radio', { name: 'Private' }).check();
   await ui.expectRows('Chat models on Hugging Face').not.toEqual([]);
   await ui.audit();
   await ui.drop(twoFilters());

@@ -69,9 +69,9 @@ async function fetchView(): Promise<void> {
   useChat.setState({ refusal });
 }
 
-/** That the host doesn't answer is left for `watchHost` to tell. */
+/** After a failure `followChats` asks again. That the host is away is left for `watchHost` to tell. */
 function refresh(): Promise<void> {
-  return views.run(fetchView).catch(ignore);
+  return views.run(fetchView).catch(() => useChat.setState({ revision: undefined }));
 }
 
 /**

@@ -101,7 +101,7 @@ export function PictureTrial({ model, input, chooser }: Properties): ReactNode {
       {outputs.length > 0 && (
         <details>
           <summary>The values of {outputs.map(({ name }) => name).join(', ')}</summary>
-          <div className="stack">
+          <div className="stack outputs">
             {outputs.map((output) => (
               <Output key={output.name} tensor={output} />
             ))}

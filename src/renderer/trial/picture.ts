@@ -2,8 +2,8 @@ import { StagecoachError } from '../../shared/errors.ts';
 import type { ModelSummary } from '../../shared/status.ts';
 import type { Tensor, TensorInfo } from '../../shared/tensor.ts';
 
-/** A camera's picture is scaled down to this: the page shows it smaller still. */
-const LONGEST_SIDE = 1024;
+/** A larger picture is scaled down to this, since some browsers give no larger canvas. */
+const LONGEST_SIDE = 4096;
 
 export type Picture = ImageBitmap | OffscreenCanvas;
 
@@ -54,13 +54,18 @@ export function pixelsFor({ shape }: TensorInfo, picture: Picture): ImageData {
 }
 
 export function tensorOfPixels(name: string, { width, height, data }: ImageData): Tensor {
-  const colours = data.filter((_, index) => index % 4 !== 3);
-  return { name, dtype: 'uint8', shape: [height, width, 3], data: new Uint8Array(colours.buffer) };
+  const colours = new Uint8Array(height * width * 3);
+  for (let index = 0; index < colours.length; index++)
+    colours[index] = data[index + Math.floor(index / 3)] ?? 0;
+  return { name, dtype: 'uint8', shape: [height, width, 3], data: colours };
 }
 
 export function pixelsOfGrey({ shape: [height = 1, width = 1], data }: Tensor): ImageData {
   const pixels = new ImageData(width, height);
   pixels.data.fill(255);
-  data.forEach((grey, index) => pixels.data.fill(grey, 4 * index, 4 * index + 3));
+  const { data: rgba } = pixels;
+  data.forEach((grey, index) => {
+    rgba[4 * index] = rgba[4 * index + 1] = rgba[4 * index + 2] = grey;
+  });
   return pixels;
 }
