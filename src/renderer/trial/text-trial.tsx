@@ -16,10 +16,16 @@ const EXAMPLE =
 interface Row {
   readonly text: string;
   readonly similarity: number;
+  /** How many tokens were read, if that was not all. */
+  readonly cutTo?: number;
 }
 
 const COLUMNS: Column<Row>[] = [
-  { title: 'Text', cell: ({ text }) => text },
+  {
+    title: 'Text',
+    cell: ({ text, cutTo }) =>
+      cutTo ? `(Only the first ${cutTo} tokens were read.) ${text}` : text,
+  },
   {
     title: 'Similarity to the first',
     isNumber: true,
@@ -39,25 +45,42 @@ export function TextTrial({ model }: { model: ModelSummary }): ReactNode {
   const [text, setText] = useState(EXAMPLE);
   const [rows, setRows] = useState<readonly Row[]>([]);
   const [vectors, setVectors] = useState<Tensor>();
+  const [prompt, setPrompt] = useState('');
   const inputs = text.split('\n').filter((line) => line.trim() !== '');
   const compare = (): void =>
     start(async (options) => {
       setRows([]);
       setVectors(undefined);
-      const { embeddings } = await call('embed', { model: model.name, inputs }, options);
+      const request = { model: model.name, inputs, prompt_name: prompt || undefined };
+      const { embeddings, truncated, max_tokens: most } = await call('embed', request, options);
       const shape = [embeddings.length, embeddings[0]?.length ?? 0];
       setVectors(tensorOf('embeddings', 'float32', shape, embeddings.flat()));
       setRows(
         embeddings.map((vector, index) => ({
           text: inputs[index] ?? '',
           similarity: cosine(vector, embeddings[0] ?? []),
+          cutTo: truncated.includes(index) ? most : undefined,
         })),
       );
     });
   const action = (
-    <button className="primary" disabled={isRunning || inputs.length === 0} onClick={compare}>
-      Compare
-    </button>
+    <>
+      {model.prompts && (
+        <select
+          aria-label="Prompt"
+          value={prompt}
+          onChange={({ target }) => setPrompt(target.value)}
+        >
+          <option value="">Default prompt</option>
+          {model.prompts.map((name) => (
+            <option key={name}>{name}</option>
+          ))}
+        </select>
+      )}
+      <button className="primary" disabled={isRunning || inputs.length === 0} onClick={compare}>
+        Compare
+      </button>
+    </>
   );
   return (
     <Card title="Try it on text" actions={action}>
