@@ -41,6 +41,8 @@ test.each<[Dtype, string]>([
   ['uint64', '-1'],
   ['int64', '1.5'],
   ['int64', 'NaN'],
+  ['float16', '70000'],
+  ['float32', '-1e+39'],
 ])('%s refuses %s', (dtype, text) => {
   expect(() => typed(dtype, text)).toThrow(`${text} is not a value of ${dtype}`);
 });
@@ -48,7 +50,6 @@ test.each<[Dtype, string]>([
 test.each<[Dtype, string, string]>([
   ['float32', '16777217', '16777216'],
   ['float32', '0.123456789', '0.12345679'],
-  ['float16', '70000', 'Infinity'],
   ['float64', '9007199254740993', '9007199254740992'],
 ])('%s says that it rounds %s', (dtype, given, taken) => {
   expect(roundingOf(draft(dtype, `[[1, ${given}]]`))).toBe(

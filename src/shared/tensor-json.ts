@@ -48,8 +48,16 @@ export function tensorFromJson(name: string, value: unknown, expected: Dtype): T
   if (elementCount(shape) !== nested.values.length) {
     throw new Error(`the shape [${shape.join(', ')}] does not hold ${nested.values.length} values`);
   }
-  if (dtype.startsWith('float')) return tensorOf(name, dtype, shape, nested.values);
   const misfit = (bad: number | bigint): Error => new Error(`${bad} is not a value of ${dtype}`);
+  if (dtype.startsWith('float')) {
+    const floats = tensorOf(name, dtype, shape, nested.values);
+    const held = valuesOf(floats);
+    const tooLarge = nested.values.find(
+      (item, index) => !Number.isFinite(held[index]) && Number.isFinite(Number(item)),
+    );
+    if (tooLarge !== undefined) throw misfit(tooLarge);
+    return floats;
+  }
   const inexact = nested.values.find(
     (item) =>
       (typeof item === 'number' && !Number.isSafeInteger(item)) || (dtype === 'bool' && item > 1),

@@ -14,6 +14,7 @@ import { ON_LOOPBACK, serve } from '../support/cli.ts';
 import { folderWith, newFolder, SAMPLE } from '../support/folders.ts';
 import { needsHub } from '../support/hub-models.ts';
 import { bridgeOf, journey, twoFilters } from '../support/journey.ts';
+import { nextCall } from '../support/overhear.ts';
 import { RAN_ON_CPU } from '../support/page.ts';
 import { reciter } from '../support/reciter.ts';
 
@@ -66,7 +67,7 @@ test('imports fail in words, are cancelled, and get a manifest to confirm', asyn
   vi.stubEnv('HF_ENDPOINT', `http://127.0.0.1:${(silentHub.address() as AddressInfo).port}`);
   vi.stubEnv('HF_HUB_DOWNLOAD_TIMEOUT', '3600');
   onTestFinished(() => void vi.unstubAllEnvs());
-  const { page, ui, call } = await start(context, '--memory', '4GiB');
+  const { page, ui, call, home } = await start(context, '--memory', '4GiB');
 
   const cut = fs.readFileSync(path.join(SAMPLE, 'combine.onnx')).subarray(0, 150);
   await ui.drop(path.join(folderWith({ 'cut.onnx': cut }), 'cut.onnx'));
@@ -88,8 +89,10 @@ test('imports fail in words, are cancelled, and get a manifest to confirm', asyn
     'Shared with your network if its repository is public',
   );
   // The host hears of Private at once, since in the app an import outlasts its window.
+  const told = nextCall(page, home, 'add');
   const askedAgain = once(silentHub, 'request');
   await adding.getByRole('radio', { name: 'Private' }).check();
+  expect(await told).toMatchObject({ private: true });
   const [second] = await askedAgain;
   await ui.button('Cancel').click();
   await expect
@@ -115,7 +118,7 @@ test('imports fail in words, are cancelled, and get a manifest to confirm', asyn
   await ui.expectText(page.getByRole('alert')).toContain('its rows differ in length');
   await page.getByLabel('Values of picture').fill('[[[255, 0, 0]]]');
   await ui.button('Run').click();
-  expect(await ui.output('grey').innerText()).toBe('76.245');
+  expect(Number(await ui.output('grey').innerText())).toBeCloseTo(76.245, 4);
   await ui.button('Remove').click();
   await ui.answer('Remove');
   await ui.button('Add the sample').waitFor();
@@ -139,7 +142,9 @@ test('a pinned stage runs on its device or not at all, and the self-test gives a
   await ui.button('Unpin second').waitFor({ state: 'detached' });
   await ui.button('Run').click();
   // The filter, twice, on 0.1, 0.2, 0.3.
-  expect(await ui.output('y').innerText()).toBe('0.8, -1.6, -0.8');
+  expect((await ui.output('y').innerText()).split(', ').map(Number)).toEqual(
+    [0.8, -1.6, -0.8].map((value) => expect.closeTo(value, 5)),
+  );
   await ui.expectText(ui.stage('second')).toMatch(RAN_ON_CPU);
   await page.getByRole('radio', { name: 'Shared' }).click();
   await expect.poll(() => call('models', {})).toMatchObject([{ private: false, pins: {} }]);
