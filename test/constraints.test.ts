@@ -161,15 +161,20 @@ test('a finished constraint ends the answer, whatever the least length', async (
   }
 });
 
-test('an answer that breaks what the grammar does not count is an error', async () => {
+test('a long string has the length that its schema demands, also within a tag', async () => {
+  const json_schema = { type: 'string', minLength: 99 };
+  const format = tag('<', { type: 'json_schema', json_schema }, '>');
+  for (const fields of [{ json_schema }, { structural_tag: { format } }]) {
+    const { choices } = await generate({ ...fields, logit_bias: { 34: 100, 97: 50 } });
+    expect(choices[0].text.replace(/^<(.*)>$/, '$1')).toBe(`"${'a'.repeat(99)}"`);
+  }
+});
+
+test('an answer that has no way on is an error', async () => {
   const { error } = await generate({
-    json_schema: { type: 'string', minLength: 99 },
-    logit_bias: { 34: 100 },
+    json_schema: { items: { type: 'boolean' }, uniqueItems: true, minItems: 3 },
   });
-  expect(error).toMatchObject({
-    code: 'constraint_unmet',
-    message: expect.stringMatching(/99 characters/),
-  });
+  expect(error).toMatchObject({ code: 'constraint_unmet' });
 });
 
 test('a grammar that is slow to compile holds up no other answer, and ends when its client leaves', async () => {

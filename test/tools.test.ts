@@ -69,7 +69,7 @@ describe.each([
   });
 
   test('tool_choice forces a call of a model that knows nothing', async () => {
-    await call('add', { source: tinyLlama({ 'tokenizer_config.json': config }) });
+    await call('add', { source: tinyLlama({ 'tokenizer_config.json': config }), name: 'tiny' });
     const free = await client.chat.completions.create({
       model: 'tiny',
       messages,
@@ -127,7 +127,7 @@ test("a model's own thoughts and calls stream apart, with their indexes", async 
     '\n<tool_call>\n{"name": "time", "arguments": {}}',
     '\n</tool_call>',
   ];
-  await call('add', { source: reciter(pieces), quantize: 'none' });
+  await call('add', { source: reciter(pieces), name: 'reciter', quantize: 'none' });
   const request = { model: 'reciter', messages, tools, max_tokens: 30 };
   const whole = await client.chat.completions.create(request);
   const calls = [
@@ -159,8 +159,36 @@ test("a model's own thoughts and calls stream apart, with their indexes", async 
   expect(plain.choices[0].text).toBe(pieces.join(''));
 });
 
+test('arguments reach the client as the model wrote them, under all the rules that can be enforced', async () => {
+  const written = '{"order": 7203948576102938475, "amount": 12.0, "rate": 1e-05}';
+  const pieces = ['<tool_call>\n{"name": "refund", "arguments": ', written, '}\n</tool_call>'];
+  await call('add', { source: reciter(pieces), name: 'refunder', quantize: 'none' });
+  const argumentsWith = async (order: object) => {
+    const amount = { anyOf: [{ type: 'number' }, { type: 'string', pattern: '^(.)\\1$' }] };
+    const refund = tool('refund', { order, amount, rate: { exclusiveMinimum: 0, maximum: 1 } });
+    const request = {
+      model: 'refunder',
+      messages,
+      tools: [refund],
+      temperature: 0,
+      max_tokens: 20,
+    };
+    const replies = [
+      await client.chat.completions.create(request),
+      await client.chat.completions.stream(request).finalChatCompletion(),
+    ];
+    return replies.map(({ choices }) => choices[0].message.tool_calls?.[0]['function'].arguments);
+  };
+  expect(await argumentsWith({ type: 'integer', minimum: 1 })).toEqual([written, written]);
+  for (const text of await argumentsWith({ const: 7 })) expect(text).toMatch(/^{"order": 7, /);
+});
+
 test('a constraint holds for the answer and not for the thoughts, which `chat` keeps out of its output', async () => {
-  await call('add', { source: reciter([...THOUGHTS, '\n\n4', '2']), quantize: 'none' });
+  await call('add', {
+    source: reciter([...THOUGHTS, '\n\n4', '2']),
+    name: 'reciter',
+    quantize: 'none',
+  });
   expect(
     await call('chat', { model: 'reciter', messages, json_schema: { type: 'integer' } }),
   ).toMatchObject({ reasoning_content: 'Let me see.', text: '42' });

@@ -1,13 +1,10 @@
 import { THINKING, type Manner } from './chat-template.ts';
 import type { Tool } from './chat-fields.ts';
-import {
-  LONGEST_COUNTED_STRING,
-  formatOfTag,
-  type Format,
-  type JsonSchema,
-} from './grammar/format.ts';
+import { formatOfTag, type Format, type JsonSchema } from './grammar/format.ts';
 import { invalidField, type GenerationRequest } from './request.ts';
 import { CALL_START, type Dialect } from './tool-dialects.ts';
+
+const DESCRIPTIVE = ['type', 'title', 'description', 'required', '$schema'];
 
 /** What a request demands of its answers' form. */
 export interface Demands {
@@ -77,21 +74,17 @@ function contentOf(request: GenerationRequest): Demands['content'] {
       `An answer can follow "${first.field}" or "${second.field}", not both.`,
     );
   }
-  // Only a whole answer or a call can be validated afterwards.
-  const lengths =
-    first?.format.type === 'json_schema'
-      ? []
-      : JSON.stringify(first ?? '').matchAll(/"(?:min|max)Length":(\d+)/g);
-  if (first && [...lengths].some(([, length]) => Number(length) > LONGEST_COUNTED_STRING))
-    throw invalidField(
-      first.field,
-      `Within a tag, a string's length above ${LONGEST_COUNTED_STRING} can't be enforced.`,
-    );
   return first;
 }
 
-export function argumentsSchemaOf({ function: { parameters } }: Tool): JsonSchema {
-  return { ...(parameters ?? { properties: {} }), type: 'object' };
+/** A tool that lists no parameters takes none. */
+function argumentsSchemaOf({ function: { parameters } }: Tool): JsonSchema {
+  const { properties, ...rest } = parameters ?? { properties: {} };
+  const listsNone =
+    JSON.stringify(properties) === '{}' &&
+    Object.keys(rest).every((keyword) => DESCRIPTIVE.includes(keyword)) &&
+    [rest.required ?? []].flat().length === 0;
+  return { ...parameters, type: 'object', ...(listsNone && { maxProperties: 0 }) };
 }
 
 /** What follows `CALL_START`, up to the arguments. */
@@ -128,7 +121,7 @@ export function formatOf(demands: Demands, { dialect, thinking }: Manner): Forma
       { type: 'regex', pattern: '\\n{0,2}' },
     ],
   };
-  const nothing: Format = { type: 'grammar', grammar: 'root ::= ""' };
+  const nothing: Format = { type: 'const_string', value: '' };
   const before: Format =
     thinking === 'begun' ? thoughts : { type: 'or', elements: [thoughts, nothing] };
   return { type: 'sequence', elements: [before, answer] };

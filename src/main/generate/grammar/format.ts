@@ -25,7 +25,7 @@ interface Tags {
   stop_after_first?: boolean;
 }
 
-/** What an answer must look like, in the terms of xgrammar's structural tags. */
+/** What an answer must look like, in the terms of XGrammar's structural tags. */
 export type Format =
   | { type: 'any_text' }
   | { type: 'const_string'; value: string }
@@ -88,6 +88,3 @@ export function formatOfTag({
   }));
   return format ?? { type: 'triggered_tags', triggers, tags };
 }
-
-/** Each character of a string's length costs a pass over the vocabulary: 200 took 36 s with 49,152 tokens. */
-export const LONGEST_COUNTED_STRING = 32;

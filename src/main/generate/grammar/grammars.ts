@@ -2,7 +2,7 @@ import { StagecoachError } from '../../../shared/errors.ts';
 import { Program } from '../../programs/program.ts';
 import { askInTime, HEAP_MIB } from '../limits.ts';
 import type { TokenizerFiles } from '../vocabulary.ts';
-import type { Format, JsonSchema } from './format.ts';
+import type { Format } from './format.ts';
 
 /** A program takes a second to start and keeps what it has compiled, so it waits for the next request. */
 const IDLE_MS = 5 * 60_000;
@@ -11,12 +11,17 @@ export interface Opening {
   readonly files: TokenizerFiles;
   readonly vocabularySize: number;
   readonly format: Format;
+  /** Who asks. What is kept from one scope isn't used for another, which could tell by the time it takes. */
+  readonly scope?: string;
 }
 
-export type GrammarTask =
-  | (Opening & { op: 'open' })
-  | { op: 'mask'; after: number | null }
-  | { op: 'check'; schema: JsonSchema; text: string };
+export type GrammarTask = (Opening & { op: 'open' }) | { op: 'mask'; after: number | null };
+
+/** One bit for each token that may come next, and whether the text may end here. */
+export interface Mask<Bits = Uint8Array> {
+  readonly mask: Bits;
+  readonly mayEnd: boolean;
+}
 
 type GrammarProgram = Program<GrammarTask, unknown>;
 
@@ -24,10 +29,8 @@ type GrammarProgram = Program<GrammarTask, unknown>;
 export interface Grammar {
   /** The special tokens that it spells out. */
   readonly shown: readonly number[];
-  /** The tokens that may follow this one, or with null start a text; and whether the text may end. */
-  maskAfter(token: number | null): Promise<{ mask: Uint8Array; mayEnd: boolean }>;
-  /** How a text breaks a schema, if it does. */
-  check(schema: JsonSchema, text: string): Promise<string | null>;
+  /** What may follow this token, or with null start a text. */
+  maskAfter(token: number | null): Promise<Mask>;
   close(): void;
 }
 
@@ -52,26 +55,18 @@ export class Grammars {
         throw new StagecoachError(
           error.code,
           message,
-          'Correct or simplify it; see docs/generation.md.',
+          'Correct or simplify it; see docs/constraints.md.',
           field,
         );
       });
-    const { shown, isSpoiled } = await ask<{ shown: number[]; isSpoiled: boolean }>({
-      op: 'open',
-      ...opening,
-    });
-    const { vocabularySize: end } = opening;
     return {
-      shown,
+      shown: await ask<number[]>({ op: 'open', ...opening }),
       async maskAfter(after) {
-        const mask = Buffer.from(await ask<string>({ op: 'mask', after }), 'base64');
-        const mayEnd = allows(mask, end);
-        setAllowed(mask, end, false);
-        return { mask, mayEnd };
+        const { mask, mayEnd } = await ask<Mask<string>>({ op: 'mask', after });
+        return { mask: Buffer.from(mask, 'base64'), mayEnd };
       },
-      check: (schema, text) => ask({ op: 'check', schema, text }),
       close: () => {
-        if (isSpoiled || !program.isAlive) void this.end(program);
+        if (!program.isAlive) void this.end(program);
         else this.idle.set(program, setTimeout(() => void this.end(program), IDLE_MS).unref());
       },
     };

@@ -1,94 +1,68 @@
 // The grammar program. It follows one answer at a time, so a slow grammar holds up nobody else.
-import type { CompiledGrammar, GrammarCompiler, GrammarMatcher } from '@mlc-ai/web-xgrammar';
-import { StagecoachError } from '../../../shared/errors.ts';
+import { messageOf, StagecoachError } from '../../../shared/errors.ts';
 import { Recent } from '../../../shared/recent.ts';
 import { answerRequests } from '../../programs/program.ts';
 import { THINKING } from '../chat-template.ts';
-import { asByteLevel, readVocabulary, type Vocabulary } from '../vocabulary.ts';
-import type { GrammarTask, Opening } from './grammars.ts';
-import { validatorOf } from './json-schema.ts';
-import { mend } from './mend.ts';
-import { hasAborted, reasonOf, xgrammar } from './xgrammar.ts';
+import { readVocabulary } from '../vocabulary.ts';
+import { compile } from './compile.ts';
+import { setAllowed, type GrammarTask, type Mask, type Opening } from './grammars.ts';
+import { Matcher } from './matcher.ts';
+import type { Term } from './terms.ts';
 
 const KEPT_GRAMMARS = 8;
 
-async function recall<Value>(
-  recent: Recent<Value>,
-  identity: unknown,
-  make: () => Value | Promise<Value>,
-): Promise<Value> {
-  const key = JSON.stringify(identity);
-  return recent.get(key) ?? recent.set(key, await make());
+interface Tokens {
+  readonly matcher: Matcher;
+  /** The text of each special token. */
+  readonly special: ReadonlyMap<number, string>;
 }
 
-// The library's memory must be freed by hand.
-const vocabularies = new Recent<Vocabulary>(1);
-const compilers = new Recent<GrammarCompiler>(2, (compiler) => compiler.dispose());
-const grammars = new Recent<CompiledGrammar>(KEPT_GRAMMARS, (grammar) => grammar.dispose());
+const vocabularies = new Recent<Tokens>(1);
+let grammars = new Recent<Term>(KEPT_GRAMMARS);
+let current: { scope?: string; matcher: Matcher; grammar: Term; hidden: number[] } | undefined;
 
-let matcher: GrammarMatcher | undefined;
-
-async function compilerOf(
-  { bytesOf, special }: Vocabulary,
-  size: number,
-  shown: number[],
-): Promise<GrammarCompiler> {
-  // The library never allows an empty token. By one beyond the vocabulary it says that the text may end.
-  const tokens = Array.from({ length: size }, (_, id) =>
-    special.has(id) && !shown.includes(id) ? '' : asByteLevel(bytesOf(id)),
-  );
-  const info = await xgrammar.TokenizerInfo.createTokenizerInfo(
-    [...tokens, 'end'],
-    'byte_level',
-    false,
-    size + 1,
-    size,
-  );
-  const compiler = await xgrammar.GrammarCompiler.createGrammarCompiler(info, false);
-  info.dispose();
-  return compiler;
+async function tokensOf({ files, vocabularySize }: Opening): Promise<Tokens> {
+  const { bytesOf, special } = await readVocabulary(files);
+  return {
+    matcher: new Matcher(Array.from({ length: vocabularySize }, (_, id) => bytesOf(id))),
+    special: new Map([...special].map((id) => [id, bytesOf(id).toString()])),
+  };
 }
 
 /** Returns the special tokens that the format spells out, which are text in this answer. */
-async function open({ files, vocabularySize: size, format }: Opening): Promise<number[]> {
-  matcher?.dispose();
-  matcher = undefined;
-  const vocabulary = await recall(vocabularies, files, () => readVocabulary(files));
+async function open(opening: Opening): Promise<number[]> {
+  const { files, vocabularySize, format, scope } = opening;
+  const key = JSON.stringify([files, vocabularySize]);
+  const { matcher, special } =
+    vocabularies.get(key) ?? vocabularies.set(key, await tokensOf(opening));
+  if (scope !== current?.scope) {
+    grammars = new Recent(KEPT_GRAMMARS);
+    matcher.forget();
+  }
   const source = JSON.stringify(format);
+  const grammar = grammars.get(source) ?? grammars.set(source, compile(format));
   // Free text before a call may hold thoughts, whose markers no format names then.
   const spelled = source + THINKING.begin + THINKING.end;
-  const shown = [...vocabulary.special].filter((id) =>
-    spelled.includes(vocabulary.bytesOf(id).toString()),
-  );
-  const grammar = await recall(grammars, [files, size, source], async () => {
-    const compiler = await recall(compilers, [files, size, shown], () =>
-      compilerOf(vocabulary, size, shown),
-    );
-    return compiler.compileStructuralTag({ format: await mend(format) });
-  });
-  matcher = await xgrammar.GrammarMatcher.createGrammarMatcher(grammar);
-  return shown;
+  const isShown = (id: number): boolean => spelled.includes(special.get(id) ?? '');
+  current = { scope, matcher, grammar, hidden: [...special.keys()].filter((id) => !isShown(id)) };
+  return [...special.keys()].filter(isShown);
 }
 
-async function maskAfter(token: number | null): Promise<string> {
-  if (!matcher) throw new Error('no grammar is open');
-  if (token === null) matcher.reset();
-  else if (!matcher.acceptToken(token)) throw new Error(`it does not take the token ${token}`);
-  const { buffer, byteOffset, byteLength } = await matcher.getNextTokenBitmask();
-  return Buffer.from(buffer, byteOffset, byteLength).toString('base64');
+function maskAfter(token: number | null): Mask<string> {
+  if (!current) throw new Error('no grammar is open');
+  const { matcher, grammar, hidden } = current;
+  if (token === null) matcher.start(grammar);
+  else matcher.accept(token);
+  const mask = matcher.mask();
+  for (const id of hidden) setAllowed(mask, id, false);
+  return { mask: Buffer.from(mask).toString('base64'), mayEnd: matcher.mayEnd };
 }
 
 answerRequests(async (task: GrammarTask) => {
   try {
-    switch (task.op) {
-      case 'open':
-        return { shown: await open(task), isSpoiled: hasAborted() };
-      case 'mask':
-        return await maskAfter(task.after);
-      case 'check':
-        return validatorOf(task.schema)(task.text);
-    }
+    return task.op === 'open' ? await open(task) : maskAfter(task.after);
   } catch (error) {
-    throw new StagecoachError('constraint_invalid', `${reasonOf(error)}.`, '');
+    const reason = error instanceof RangeError ? 'it is too large' : messageOf(error);
+    throw new StagecoachError('constraint_invalid', `${reason.slice(0, 500)}.`, '');
   }
 });
