@@ -1,5 +1,5 @@
 import fs from 'node:fs';
-import { describe, expect, test } from 'vitest';
+import { describe, expect, test, vi } from 'vitest';
 import { blobsOf, blobsOfBlocks } from '../src/main/models/manifest.ts';
 import { RemoteBerth } from '../src/main/network/loans/remote-berth.ts';
 import { FETCH } from '../src/main/network/methods.ts';
@@ -288,9 +288,11 @@ describe('a lender', () => {
       ),
     );
     await one.claim('name');
+    const step = vi.spyOn(lender.host.stages.list()[0], 'step');
     await expect(
       two.step([{ sequence: 'name', position: 0, length: 1, tensors: [] }], 0),
-    ).rejects.toThrow(/has no slot/);
+    ).rejects.toMatchObject({ code: 'invalid_request' });
+    await expect(step.mock.results[0].value).rejects.toThrow(/has no slot/);
     await greedy.close();
     await eventually(() => lender.status()).toMatchObject({ stages: [{ active_sequences: 0 }] });
   });
