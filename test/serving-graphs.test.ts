@@ -1,13 +1,13 @@
 import { gzipSync } from 'node:zlib';
 import { afterAll, describe, expect, test } from 'vitest';
-import { inlineTensor } from '../src/main/models/nodes.ts';
+import { parseManifest } from '../src/main/models/manifest.ts';
 import { numbersOf } from '../src/shared/tensor-values.ts';
 import { json } from './support/cli.ts';
 import { folderWith, SAMPLE } from './support/folders.ts';
-import { makeNode, onnx, randomTensor } from './support/graphs.ts';
-import { startHost } from './support/host.ts';
+import { openHost, openLender, startHost } from './support/host.ts';
 import { importHere } from './support/import-here.ts';
 import { safetensors, tinyCheckpoint } from './support/tiny-checkpoint.ts';
+import { denseEncoder, TABLE, tableEncoder } from './support/tiny-encoder.ts';
 
 const { call, post, url, home, close } = await startHost();
 afterAll(close);
@@ -93,23 +93,14 @@ describe('/v2', async () => {
 });
 
 describe('/v1/embeddings', () => {
-  // An encoder whose state for each token, which is a byte, is that token's row of a table.
-  const table = randomTensor('table', [260, 4]);
   const rowOf = (letter: string) =>
-    numbersOf(table).slice(4 * letter.charCodeAt(0), 4 * letter.charCodeAt(0) + 4);
+    numbersOf(TABLE).slice(4 * letter.charCodeAt(0), 4 * letter.charCodeAt(0) + 4);
   const [a, b] = [rowOf('a'), rowOf('b')];
   const unit = (vector: number[]) => vector.map((value) => value / Math.hypot(...vector));
   const mean = a.map((value, index) => (value + b[index]) / 2);
-  const encoder = (length: string | number) =>
-    onnx(
-      { input_ids: ['int64', ['batch', length]] },
-      { last_hidden_state: ['float32', ['batch', length, 4]] },
-      [makeNode('Gather', ['table', 'input_ids'], ['last_hidden_state'])],
-      [inlineTensor(table)],
-    );
   const folderOf = (files: object) =>
     folderWith({
-      'onnx/model.onnx': encoder('tokens'),
+      'onnx/model.onnx': tableEncoder(),
       'tokenizer.json': tinyCheckpoint()['tokenizer.json'],
       ...files,
     });
@@ -127,7 +118,7 @@ describe('/v1/embeddings', () => {
 
   test.each([
     ['no recipe', {}, unit(mean)],
-    ['a fixed length', { 'onnx/model.onnx': encoder(8) }, unit(mean)],
+    ['a fixed length', { 'onnx/model.onnx': tableEncoder(8) }, unit(mean)],
     ['the mean', recipe({ pooling_mode_mean_tokens: true, pooling_mode_cls_token: false }), mean],
     ['the first token, normalised', recipe({ pooling_mode_cls_token: true }, 'Normalize'), unit(a)],
     ['the last token', recipe({ pooling_mode: 'lasttoken' }), b],
@@ -150,7 +141,7 @@ describe('/v1/embeddings', () => {
 
   test('finds the recipe above a graph that has a tokenizer of its own', async () => {
     const own = {
-      'onnx/model.onnx': encoder('tokens'),
+      'onnx/model.onnx': tableEncoder(),
       'onnx/tokenizer.json': tinyCheckpoint()['tokenizer.json'],
     };
     await call('add', {
@@ -226,6 +217,30 @@ describe('/v1/embeddings', () => {
       'config_sentence_transformers.json': { prompts: { q: 'xy' }, default_prompt_name: 'q' },
     });
     expect((await embed({})).data[0].embedding).toEqual(near(mean));
+  });
+
+  test('reads the description that the first release stored for an encoder', async () => {
+    const { manifest } = await importHere(folderOf({}));
+    const { tokenizer, tokenizer_config, output, max_tokens } = manifest.embedding;
+    const embedding = {
+      tokenizer,
+      tokenizer_config,
+      output,
+      max_tokens,
+      pooling: 'mean',
+      normalize: true,
+    };
+    const stored = Buffer.from(JSON.stringify({ ...manifest, embedding }));
+    expect(parseManifest('', stored)).toEqual(manifest);
+  });
+
+  test("a member gets the modules' weights with an encoder that a peer shares", async () => {
+    const owner = await openHost();
+    await owner.call('add', { source: folderWith(denseEncoder()), name: 'sums', private: false });
+    const member = await openLender(owner);
+    const embeddings = async () =>
+      (await member.call('embed', { model: 'sums', inputs: ['a'] })).embeddings;
+    await expect.poll(embeddings).toEqual([near([a.reduce((total, value) => total + value)])]);
   });
 
   test('gives none rather than wrong ones where a step of the recipe is missing', async () => {

@@ -50,7 +50,7 @@ test(
 );
 
 test.each([
-  [4, python, 7],
+  [4, python, 6],
   [5, referencePython, 14],
 ])(
   'checkpoints that transformers %i saved give its tokens',

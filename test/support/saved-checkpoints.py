@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -87,7 +88,10 @@ def tied_as_head(config, folder):
     save_file(weights, file, {"format": "pt"})
 
 
-SAVES = [whole, sharded, whole_over_shards, shards_over_whole, beside_a_variant, tied_under_both_names, tied_as_head]
+SAVES = [whole, sharded, whole_over_shards, shards_over_whole, beside_a_variant, tied_under_both_names]
+# Version 4 can't load this one.
+if not transformers.__version__.startswith("4."):
+    SAVES.append(tied_as_head)
 
 
 def clear_answer(model):
@@ -108,5 +112,5 @@ for index in range(count):
     family, how = FAMILIES[index % len(FAMILIES)], SAVES[index % len(SAVES)]
     folder = root / f"{family}-{how.__name__}-{index}"
     how(draw_config(family, how.__name__.startswith("tied") or draw.random() < 0.5), folder)
-    cases.append({"folder": str(folder), **clear_answer(AutoModelForCausalLM.from_pretrained(folder).float())})
+    cases.append({"folder": str(folder), **clear_answer(AutoModelForCausalLM.from_pretrained(folder, torch_dtype=torch.float32))})
 print(json.dumps(cases))

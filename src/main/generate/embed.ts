@@ -143,7 +143,7 @@ export class Embedder {
 
   private async weightsOf({ id, manifest }: Encoder): Promise<(blob: BlobRef) => Float32Array> {
     const weights = this.modules.get(id) ?? this.modules.set(id, new Map());
-    for (const { hash } of weightsOfSteps(manifest.embedding)) {
+    for (const { hash } of weightsOfSteps(manifest.embedding.steps)) {
       if (weights.has(hash)) continue;
       const bytes = new Uint8Array(await this.library.store.blobs.read(hash));
       weights.set(hash, new Float32Array(bytes.buffer, 0, bytes.length >> 2));

@@ -3,7 +3,7 @@ import { StagecoachError } from '../../shared/errors.ts';
 import { sum } from '../../shared/lists.ts';
 import { valuesOf } from '../../shared/tensor-values.ts';
 import type { Tensor } from '../../shared/tensor.ts';
-import type { Activation, BlobRef, Embedding, Pooling } from '../models/manifest.ts';
+import type { Activation, BlobRef, Pooling, Step } from '../models/manifest.ts';
 
 const LAYER_NORM_EPSILON = 1e-5;
 
@@ -102,7 +102,7 @@ function add(vector: Float32Array, other: Float32Array): Float32Array {
 }
 
 export function applyStep(
-  step: Embedding['steps'][number],
+  step: Step,
   vector: Float32Array,
   floatsOf: (blob: BlobRef) => Float32Array,
 ): Float32Array {

@@ -39,7 +39,7 @@ export function readJson(
   } catch (error) {
     throw new StagecoachError(
       'config_unreadable',
-      `"${shownName}" is not valid JSON: ${messageOf(error)}.`,
+      `"${shownName}" is not valid JSON: ${messageOf(error).replace(/\s+/g, ' ')}.`,
       'Correct the file, or replace it.',
     );
   }

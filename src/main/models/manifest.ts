@@ -3,6 +3,7 @@ import { cacheSchema, feedSchema } from '../../shared/decoder/layout.ts';
 import { messageOf, parseOrThrow, StagecoachError } from '../../shared/errors.ts';
 import { sum, uniqueBy } from '../../shared/lists.ts';
 import { deviceSchema } from '../../shared/protocol/providers.ts';
+import { MIB } from '../../shared/sizes.ts';
 import { dtypeSchema, tensorInfoSchema } from '../../shared/tensor.ts';
 import { checkJsonLimits } from '../home/text-limits.ts';
 
@@ -123,8 +124,11 @@ const stepSchema = z.discriminatedUnion('kind', [
     residual: z.union([z.boolean(), blobSchema]),
   }),
 ]);
+export type Step = z.infer<typeof stepSchema>;
 
 export const MAX_MODULES = 16;
+/** The requester holds their weights as float32, and applies them itself. */
+export const MAX_MODULE_BYTES = 256 * MIB;
 /** Starts the note that says why a graph that looks like an encoder has no `embedding`. */
 export const NO_EMBEDDINGS = 'It gives no embeddings: ';
 
@@ -142,7 +146,11 @@ const embeddingSchema = z.object({
     poolingSchema.transform((mode) => [mode]),
   ]),
   pools_prompt: z.boolean().default(true),
-  steps: z.array(stepSchema).max(MAX_MODULES).default([]),
+  steps: z
+    .array(stepSchema)
+    .max(MAX_MODULES)
+    .refine((steps) => totalBytes(weightsOfSteps(steps)) <= MAX_MODULE_BYTES, 'too many weights')
+    .default([]),
   /** After the steps. */
   normalize: z.boolean(),
   /** How many of the first values are kept after that, unless a request says. */
@@ -218,7 +226,7 @@ export function parseManifest(id: string, bytes: Uint8Array): Manifest {
   return parseOrThrow(manifestSchema, json, { code: 'manifest_invalid', subject, remedy });
 }
 
-export function weightsOfSteps({ steps }: Embedding): BlobRef[] {
+export function weightsOfSteps(steps: readonly Step[]): BlobRef[] {
   return steps
     .flatMap((step) => {
       if (step.kind === 'normalize') return [];
@@ -232,7 +240,7 @@ export function textFilesOf(manifest: Manifest): BlobRef[] {
   if (manifest.kind === 'language') return [manifest.tokenizer, manifest.tokenizer_config];
   const embedding = manifest.kind === 'graph' ? manifest.embedding : undefined;
   if (!embedding) return [];
-  return [embedding.tokenizer, embedding.tokenizer_config, ...weightsOfSteps(embedding)];
+  return [embedding.tokenizer, embedding.tokenizer_config, ...weightsOfSteps(embedding.steps)];
 }
 
 export function blobsOfBlocks(blocks: readonly Block[]): BlobRef[] {

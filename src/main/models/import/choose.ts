@@ -83,21 +83,23 @@ export class Chooser {
     );
     const beside = besideFile(choice.file, 'adapter_config.json');
     const adapters = this.adaptersAmong([...considered, ...(files.has(beside) ? [beside] : [])]);
-    const unlisted = considered.length === 0 ? [] : files.unlisted();
+    const unlisted = considered.length === 0 ? [] : this.unlisted();
     const say = (what: string, names: readonly string[]): string[] =>
       names.length === 0 ? [] : [`${what}: ${inWords(names)}.`];
     return [
       ...say('These files are not part of it, and were left out', unread.map(this.shown)),
       ...say('It runs without the adapter', adapters),
-      ...say(
-        'These folders are links or lie too deep, and were not looked into',
-        unlisted.filter((name) => isInside(this.base, name)).map(this.shown),
-      ),
+      ...say('These folders are links or lie too deep, and were not looked into', unlisted),
     ];
   }
 
   private readonly shown = (name: string): string =>
     path.posix.relative(`/${this.base}`, `/${name}`) || '.';
+
+  private unlisted(): string[] {
+    const folders = this.wishes.only ? [] : this.files.unlisted();
+    return folders.filter((name) => isInside(this.base, name)).map(this.shown);
+  }
 
   private adaptersAmong(names: readonly string[]): string[] {
     return uniqueBy(names.filter(isAdapterFile), folderOf).map(this.shown);
@@ -142,7 +144,11 @@ export class Chooser {
       if (mayBeStages && isPicked && folder === this.base) return this.ofGraphs(folder, graphs);
       const choices = await Promise.all(rivals.map((model) => this.choicesOf(model, folder)));
       const all = { pick: '.', label: 'All of them, as the stages of one model' };
-      throw severalModels(choices.flat(), adapters, mayBeStages && folder === this.base ? all : undefined);
+      throw severalModels(
+        choices.flat(),
+        adapters,
+        mayBeStages && folder === this.base ? all : undefined,
+      );
     }
     const model = at(rivals, 0);
     const choice = model.manifest ?? (await this.ofWeights(model, folder));
@@ -227,7 +233,7 @@ export class Chooser {
     if (adapter !== undefined) return this.adapterAlone(adapter);
     const impostor = names.find(hasImpostorName);
     if (impostor !== undefined) refuseImpostor(undefined, impostor);
-    const inner = [...names.filter((name) => /\.zip$/i.test(name)), ...this.files.unlisted()];
+    const inner = [...names.filter((name) => /\.zip$/i.test(name)), ...this.unlisted()];
     return new StagecoachError(
       'file_unreadable',
       `No model was found${folder === '' ? '' : ` in "${folder}"`}: there is no .onnx, .safetensors or stagecoach.json file.`,

@@ -1,8 +1,8 @@
 import { isDeepStrictEqual } from 'node:util';
 import { z } from 'zod';
-import { parseOrThrow } from '../../../shared/errors.ts';
 import { USUAL_NAMES, type DecoderNames } from '../cut/decoder-ports.ts';
 import { samplingDefaultsSchema, type LanguageManifest } from '../manifest.ts';
+import { readNear } from './language-files.ts';
 import type { ModelFiles } from './model-files.ts';
 
 const size = z.int().positive().nullish();
@@ -92,19 +92,6 @@ export interface LanguageFacts {
   readonly endTokens: readonly number[];
   readonly sampling: LanguageManifest['sampling'];
   readonly notes: readonly string[];
-}
-
-async function readNear<Schema extends z.ZodType>(
-  files: ModelFiles,
-  file: string,
-  name: string,
-  schema: Schema,
-): Promise<z.output<Schema> | undefined> {
-  return parseOrThrow(schema.optional(), await files.jsonNear(file, name), {
-    code: 'config_unreadable',
-    subject: name,
-    remedy: 'Use the file that was published with the model.',
-  });
 }
 
 export async function readLanguageFacts(files: ModelFiles, file: string): Promise<LanguageFacts> {

@@ -6,7 +6,7 @@ import { parsePythonJson } from '../../../shared/python-json.ts';
 import { readJson } from '../../home/text-files.ts';
 import { refuseImpostor } from './impostors.ts';
 
-const MAX_DEPTH = 8;
+const MAX_DEPTH = 4;
 export const MAX_FILES = 20_000;
 
 /** A model's files, in a folder or on the hub. Names are relative, with forward slashes. */
@@ -74,6 +74,14 @@ export abstract class ModelFiles {
   }
 }
 
+/** In Hugging Face's cache, a repository's folders and a snapshot's are counted anew. */
+function depthOf(folder: string): number {
+  return folder
+    .replace(/^(.*\/)?models--[^/]+(\/snapshots\/[^/]+)?/, '')
+    .split('/')
+    .filter(Boolean).length;
+}
+
 function escapes(location: string): StagecoachError {
   return new StagecoachError(
     'path_escapes_model',
@@ -125,8 +133,7 @@ export class FolderFiles extends ModelFiles {
       for (const entry of fs.readdirSync(path.join(this.root, folder), { withFileTypes: true })) {
         const name = path.posix.join(folder, entry.name);
         if (entry.name.startsWith('.') || entry.name === '__MACOSX') continue;
-        if (entry.isDirectory())
-          (name.split('/').length <= MAX_DEPTH ? folders : unlisted).push(name);
+        if (entry.isDirectory()) (depthOf(name) <= MAX_DEPTH ? folders : unlisted).push(name);
         else if (entry.isSymbolicLink() && this.isFolder(name)) unlisted.push(name);
         else names.push(name);
       }

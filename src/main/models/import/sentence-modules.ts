@@ -4,15 +4,19 @@ import path from 'node:path';
 import { isDeepStrictEqual } from 'node:util';
 import { z } from 'zod';
 import { parseOrThrow, StagecoachError } from '../../../shared/errors.ts';
-import { formatSize, MIB } from '../../../shared/sizes.ts';
+import { formatSize } from '../../../shared/sizes.ts';
 import { readSafetensors } from '../checkpoint/safetensors.ts';
 import { storeWeight } from '../checkpoint/weights.ts';
 import {
   activationSchema,
+  MAX_MODULE_BYTES,
   MAX_MODULES,
   poolingSchema,
+  totalBytes,
+  weightsOfSteps,
   type BlobRef,
   type Embedding,
+  type Step,
 } from '../manifest.ts';
 import type { Job } from './job.ts';
 import { besideFile, type ModelFiles } from './model-files.ts';
@@ -28,10 +32,7 @@ export interface TextSettings extends Pick<Embedding, 'prompts' | 'default_promp
 
 /** What happens to the tokens' states after it. */
 export type Modules = Pick<Embedding, 'pooling' | 'pools_prompt' | 'steps' | 'normalize'>;
-type Step = Embedding['steps'][number];
 
-/** The host holds a module's weights, and applies them itself. */
-const MAX_MODULE_BYTES = 128 * MIB;
 const SENTENCE = 'sentence_embedding';
 
 /** The flags of versions before 6, in the order in which their vectors are joined. */
@@ -70,7 +71,7 @@ const transformerSchema = z.looseObject({
   processor_kwargs: tokenizerArguments,
 });
 const poolingConfigSchema = z.looseObject({
-  pooling_mode: z.union([z.string(), z.array(z.string()).min(1)]).nullish(),
+  pooling_mode: z.union([z.string(), z.array(z.string()).min(1).max(MAX_MODULES)]).nullish(),
   include_prompt: z.boolean().default(true),
 });
 const denseSchema = z.looseObject({
@@ -80,6 +81,9 @@ const denseSchema = z.looseObject({
   activation_function: z.string().default('torch.nn.Tanh'),
   use_residual: z.boolean().default(false),
 });
+
+const tooHeavy = (): Unserved =>
+  new Unserved(`its modules' weights take over ${formatSize(MAX_MODULE_BYTES)}`);
 
 /** Throws unless each setting is read by us, has its one served value, or says nothing. */
 function checkSettings(
@@ -171,6 +175,7 @@ export class SentenceModel {
         throw new Unserved(`its module ${folder} takes ${takes} values, and would get ${length}`);
       length = gives;
       steps.push(step);
+      if (totalBytes(weightsOfSteps(steps)) > MAX_MODULE_BYTES) throw tooHeavy();
     }
     const normalize = steps.at(-1)?.kind === 'normalize';
     return { ...pooling, steps: normalize ? steps.slice(0, -1) : steps, normalize };
@@ -265,8 +270,7 @@ export class SentenceModel {
     if (this.files.has(pickled) && !this.files.has(this.fileOf(folder, 'model.safetensors')))
       throw new Unserved(`${pickled} is a PyTorch file; save the model again, as safetensors`);
     const file = this.needed(folder, 'model.safetensors');
-    if (this.files.sizeOf(file) > MAX_MODULE_BYTES)
-      throw new Unserved(`${file} has over ${formatSize(MAX_MODULE_BYTES)}`);
+    if (this.files.sizeOf(file) > MAX_MODULE_BYTES) throw tooHeavy();
     const tensors = await readSafetensors(await this.files.open(file), file);
     const misfit = (what: string): StagecoachError =>
       new StagecoachError(

@@ -5,7 +5,7 @@ import { isSystemError, messageOf, StagecoachError } from '../../../shared/error
 import { JSON_LIMITS } from '../../../shared/json-limits.ts';
 import { sum } from '../../../shared/lists.ts';
 import { MAX_TENSOR_BYTES } from '../../../shared/protocol/frame.ts';
-import { isJsonTensor, tensorFromJson } from '../../../shared/tensor-json.ts';
+import { isJsonTensor, parseExactJson, tensorFromJson } from '../../../shared/tensor-json.ts';
 import type { Dtype, Tensor } from '../../../shared/tensor.ts';
 import { readJson } from '../../home/text-files.ts';
 import { withZip } from '../zip.ts';
@@ -34,7 +34,7 @@ export async function readTensorFile(
       case '.pb':
         return [decodeOnnxTensor(await readWhole(file))];
       case '.json': {
-        const json = readJson(file, { limits: JSON_LIMITS.tensors });
+        const json = readJson(file, { limits: JSON_LIMITS.tensors, parse: parseExactJson });
         const values = isJsonTensor(json) ? [['', json] as const] : Object.entries(json as object);
         checkCount(values.length);
         return values.map(([name, value]) =>
