@@ -11,6 +11,7 @@ import { newFolder } from './support/folders.ts';
 import { dense, externalTensor, WEIGHT } from './support/graphs.ts';
 import { openHost } from './support/host.ts';
 import { tinyCheckpoint } from './support/tiny-checkpoint.ts';
+import { denseEncoder } from './support/tiny-encoder.ts';
 
 const COMMIT = 'c'.repeat(40);
 type Interceptor = (name: string, response: http.ServerResponse, bytes: Buffer) => unknown;
@@ -112,6 +113,12 @@ test('only the chosen variant is fetched, at a pinned revision, with the token',
   expect(hub.downloads).toEqual(['config.json', 'onnx/model.onnx', 'onnx/model.onnx_data']);
   expect([...hub.tokens]).toEqual(['Bearer hf_secret']);
   expect(fs.readdirSync(path.join(hub.home, 'downloads'))).toEqual([]);
+});
+
+test("an encoder's modules are fetched with it, and its checkpoint is not", async () => {
+  const hub = await startHub({ ...denseEncoder(), 'model.safetensors': Uint8Array.of(1) });
+  expect(await hub.add()).toMatchObject({ embeds: true });
+  expect(hub.downloads.toSorted()).toEqual(Object.keys(denseEncoder()).sort());
 });
 
 /** A host in this process, whose imports ask `hub`. */

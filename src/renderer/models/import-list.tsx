@@ -1,4 +1,4 @@
-import type { ReactNode } from 'react';
+import type { MouseEvent, ReactNode } from 'react';
 import type { ModelSummary } from '../../shared/status.ts';
 import type { TaskState } from '../host/task.ts';
 import { Card } from '../parts/card.tsx';
@@ -60,9 +60,16 @@ function ImportCard({ importKey, details, state }: Properties): ReactNode {
   );
 }
 
+/** A click moves the cards, so a double click's second could answer or share another import. */
+function ignoreSecondClick(event: MouseEvent): void {
+  if (event.detail < 2) return;
+  event.preventDefault();
+  event.stopPropagation();
+}
+
 export function ImportList(): ReactNode {
   const { imports, tasks } = useImports();
-  return [...imports].map(([key, details]) => (
+  const cards = [...imports].map(([key, details]) => (
     <ImportCard
       key={key}
       importKey={key}
@@ -70,6 +77,11 @@ export function ImportList(): ReactNode {
       state={tasks.get(key) ?? { phase: 'idle' }}
     />
   ));
+  return (
+    <div className="import-list" onClickCapture={ignoreSecondClick}>
+      {cards}
+    </div>
+  );
 }
 
 /** What the last imports of these models said beyond what their pages say for good. */

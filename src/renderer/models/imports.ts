@@ -26,6 +26,7 @@ export interface Import {
   readonly isPrivate?: boolean;
   /** It stays until its answer has worked, so that a mistake can be corrected. */
   readonly question?: Question;
+  readonly isAdded?: boolean;
 }
 
 interface Imports {
@@ -48,8 +49,9 @@ const importOf = (key: string): Import | undefined => useImports.getState().impo
 /** Whether another pick of the same source is open. A pick's key is its source's, and a further line. */
 function hasSiblings(key: string): boolean {
   const firstLine = (text: string): string => text.replace(/\n.*/s, '');
-  const keys = [...useImports.getState().imports.keys()];
-  return keys.some((other) => other !== key && firstLine(other) === firstLine(key));
+  return [...useImports.getState().imports].some(
+    ([other, { isAdded }]) => !isAdded && other !== key && firstLine(other) === firstLine(key),
+  );
 }
 
 export function changeImport(key: string, change: Partial<Import>): void {
@@ -137,7 +139,7 @@ function questionIn(error: unknown, source: Source): Question | undefined {
 async function addOrAsk(key: string, source: Source, options: TaskOptions): Promise<void> {
   try {
     await addAsChosen(key, source, options);
-    changeImport(key, { question: undefined });
+    changeImport(key, { question: undefined, isAdded: true });
   } catch (error) {
     const question = questionIn(error, source);
     if (!question) throw error;

@@ -29,7 +29,7 @@ export function ModelChoice({ importKey, title, question, children }: Properties
     </>
   );
   return (
-    <Card title={`What should be added of ${title}?`} actions={actions}>
+    <Card title={`${title}: choose what to add`} actions={actions}>
       <p className="muted">{text}</p>
       <div className="stack tight model-choices">
         {choices.map((choice) => (
