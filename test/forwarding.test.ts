@@ -139,7 +139,7 @@ describe('two lenders in a row', () => {
     Object.assign(a.host.settings.current, { max_layers: null });
     const whole = await scores();
     expect(ofFirst).toHaveLength(4);
-    await a.call('add', { source: tinyLlama(), quantize: 'none', private: false });
+    await a.call('add', { source: tinyLlama(), name: 'tiny', quantize: 'none' });
     const exact = await scores();
     const errorOf = (some: number[]) => Math.hypot(...some.map((one, index) => one - exact[index]));
     expect(errorOf(narrowed)).toBeLessThan(1.25 * errorOf(whole));
