@@ -115,6 +115,7 @@ export class Admission {
   private async settle(proven: Proven): Promise<Admitted> {
     const { job, seat } = this;
     const { device, worker } = proven;
+    seat.settle();
     if (device.ep !== 'cpu') await seat.charge(withCompileBytes(seat.reservation.charge, 0));
     await seat.cover(worker.rssBytes);
     seat.tryToCover(job.findingOn(device)?.peak_bytes ?? 0);

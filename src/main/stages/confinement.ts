@@ -1,19 +1,18 @@
 import os from 'node:os';
 import { messageOf, StagecoachError } from '../../shared/errors.ts';
-import { totalOf } from '../../shared/memory.ts';
 import type { Request } from '../../shared/protocol/caller.ts';
 import { payloadBytes, type Frame } from '../../shared/protocol/frame.ts';
 import { formatExactSize, GIB, MIB } from '../../shared/sizes.ts';
 import { onAbort } from '../../shared/waiting.ts';
-import { OverBudget, ramBytesOf, type Charge } from '../machine/charge.ts';
+import { OverBudget, poolBytesOf, ramBytesOf, type Charge } from '../machine/charge.ts';
 import type { MemoryCap } from './memory-cap.ts';
 import type { Warden, Worker } from './worker.ts';
 
 const TIME_CHECK_MS = 100;
 /** Node ends at once if it can't get a few pages, so a limit stays this far above what is in use. */
 const MARGIN_BYTES = 32 * MIB;
-/** A driver starts pools of threads of its own: SwiftShader and Dawn have one each. */
-const DRIVER_THREAD_POOLS = 3;
+/** What a driver may commit and leave untouched. With ResNet-50, WebGPU on SwiftShader left 1.1 GiB. */
+const DRIVER_SLACK_BYTES = 2 * GIB;
 /** How ONNX Runtime, C++, V8, Vulkan, Direct3D and the two systems say that an allocation failed. */
 const OUT_OF_MEMORY =
   /failed to allocate|bad[_ ]alloc|allocation failed|out[_ ]?of[_ ]?(\w+_)?memory|\bOOM\b|cannot allocate memory|8007000E|pthread_create failed|paging file is too small/i;
@@ -67,6 +66,7 @@ export class Confinement implements Warden {
   private readonly untouchedBytes: number;
   private limitBytes = Infinity;
   private isLoaded = false;
+  private driverBytes = 0;
 
   constructor(
     private readonly worker: Worker,
@@ -82,9 +82,7 @@ export class Confinement implements Warden {
   /** The least reservation under which the worker can go on. */
   get neededBytes(): number {
     if (this.worker.ended.aborted) return 0;
-    const charge = this.room.charge();
-    const beyondBytes = this.allowedBytes(charge) - ramBytesOf(charge);
-    return this.cap.committedBytes() + MARGIN_BYTES - beyondBytes;
+    return this.cap.committedBytes() + MARGIN_BYTES - this.beyondRam(this.room.charge());
   }
 
   /** Moves the limit with the reservation. It can't take back what the worker has already. */
@@ -92,12 +90,23 @@ export class Confinement implements Warden {
     const { cap, worker } = this;
     if (worker.ended.aborted) return;
     const floorBytes = Math.min(this.limitBytes, cap.committedBytes() + MARGIN_BYTES);
-    this.limitBytes = Math.max(this.allowedBytes(this.room.charge()), floorBytes);
+    const charge = this.room.charge();
+    this.limitBytes = Math.max(ramBytesOf(charge) + this.beyondRam(charge), floorBytes);
     try {
       cap.set(this.limitBytes);
     } catch (error) {
       worker.fail(unconfined(error));
     }
+  }
+
+  /** Once the stage is admitted, its driver keeps only the slack that it has been seen to take. */
+  settle(): void {
+    if (this.driverBytes === 0 || this.worker.ended.aborted) return;
+    const charge = this.room.charge();
+    const explainedBytes = this.beyondRam(charge) - this.driverBytes + this.worker.rssBytes;
+    const seenBytes = Math.max(this.cap.committedBytes() - explainedBytes, 0);
+    this.driverBytes = Math.min(seenBytes, DRIVER_SLACK_BYTES);
+    this.follow();
   }
 
   /** A run that lacks memory is repeated with more, since a graph's needs depend on its inputs. */
@@ -106,14 +115,16 @@ export class Confinement implements Warden {
       send().catch((error: unknown) => {
         throw error instanceof StagecoachError ? this.explain(error) : error;
       });
-    if (request.op !== 'run') {
+    if (request.op === 'load') {
+      // The gate has run the same graph on the CPU first, without this slack.
+      this.driverBytes = request.body?.ep === 'cpu' ? 0 : DRIVER_SLACK_BYTES;
+      this.follow();
       const reply = await attempt();
-      if (request.op === 'load') {
-        this.isLoaded = true;
-        this.follow();
-      }
+      this.isLoaded = true;
+      this.follow();
       return reply;
     }
+    if (request.op !== 'run') return attempt();
     // A worker that has no room for the inputs themselves ends, rather than fails the run.
     const inputBytes = payloadBytes(request.tensors ?? []);
     if (inputBytes > MIB && this.neededBytes + inputBytes > ramBytesOf(this.room.charge()))
@@ -136,15 +147,14 @@ export class Confinement implements Warden {
     );
   }
 
-  private allowedBytes(charge: Charge): number {
+  /** What the system counts beside the RAM that is reserved. */
+  private beyondRam(charge: Charge): number {
     const { cap, room } = this;
-    const cores = os.availableParallelism();
-    const threads =
-      (room.threads ?? cores) + (charge.device === 'cpu' ? 0 : DRIVER_THREAD_POOLS * cores);
+    const stackBytes = (room.threads ?? os.availableParallelism()) * cap.stackBytes;
     // A load maps the weights' files beside the copies that it packs.
     const mappedBytes = this.isLoaded ? 0 : room.weightBytes;
-    const reservedBytes = cap.countsCardMemory ? totalOf(charge.items) : ramBytesOf(charge);
-    return reservedBytes + this.untouchedBytes + threads * cap.stackBytes + mappedBytes;
+    const cardBytes = cap.countsCardMemory ? poolBytesOf(charge) : 0;
+    return this.untouchedBytes + stackBytes + mappedBytes + cardBytes + this.driverBytes;
   }
 }
 

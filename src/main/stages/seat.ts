@@ -66,8 +66,16 @@ export class Seat {
     this.change(coverRam(this.reservation.charge, bytes));
   }
 
-  /** Does a loan's work with all the memory that can be had, and then keeps only what it needed. */
-  async widened<Result>(work: () => Promise<Result>): Promise<Result> {
+  /** Hears that its stage is admitted. */
+  settle(): void {
+    for (const confinement of this.confinements) confinement.settle();
+  }
+
+  /**
+   * Does a loan's work with all the memory that can be had, and then gives back what its worker no
+   * longer holds. With `keepsPeak`, there stays room to do the same work again.
+   */
+  async widened<Result>(work: () => Promise<Result>, keepsPeak = false): Promise<Result> {
     const { ledger, reservation, job } = this;
     const widening = (this.widening ??= { works: 0, before: reservation.charge, peakBytes: 0 });
     const { before } = widening;
@@ -79,7 +87,7 @@ export class Seat {
       const result = await work();
       const worker = await this.workers.at(-1);
       await worker?.measure();
-      widening.peakBytes = HEADROOM * (worker?.peakRssBytes ?? 0);
+      if (keepsPeak) widening.peakBytes = HEADROOM * (worker?.peakRssBytes ?? 0);
       return result;
     } finally {
       if (--widening.works === 0) {
@@ -125,7 +133,7 @@ export class Seat {
       const confinement = new Confinement(worker, cap, {
         ...{ weightBytes, threads: settings.threads },
         charge: () => this.reservation.charge,
-        widened: (work) => this.widened(work),
+        widened: (work) => this.widened(work, true),
       });
       this.confinements.add(confinement);
       onAbort(worker.ended, () => this.confinements.delete(confinement));
