@@ -109,12 +109,14 @@ export class TextProgram {
     format: Format,
     field: string,
     signal: AbortSignal,
+    scope?: string,
   ): Promise<Grammar> {
     if (this.isClosed) throw failed('was stopped.');
     const opening = {
       files: this.pathsOf(manifest),
       vocabularySize: manifest.vocabulary_size,
       format,
+      scope,
     };
     return this.grammars.open(opening, field, signal);
   }
