@@ -50,7 +50,6 @@ type Step = { type?: unknown } & Record<string, unknown>;
 
 /** A tokenizer.json. The library checks the rest of it. */
 export interface TokenizerDescription {
-  readonly model: Step;
   readonly added_tokens?: readonly unknown[];
   readonly normalizer?: Step | null;
   readonly pre_tokenizer?: Step | null;
@@ -92,12 +91,14 @@ const settingsSchema = z.object({
   strip_accents: optionalFlag,
   tokenize_chinese_chars: optionalFlag,
   add_prefix_space: optionalFlag,
-  legacy: optionalFlag,
 });
 
-/** The steps that transformers' classes build from the config, in place of those in the file. */
-function rebuiltSteps(
-  { normalizer, pre_tokenizer: splitter, model }: TokenizerDescription,
+/**
+ * The steps that the config's settings change. transformers 5 also replaces whole steps by those of the
+ * tokenizer's class, which the model was not trained with: SmolLM2 loses its rule for digits.
+ */
+function changedSteps(
+  { normalizer, pre_tokenizer: splitter }: TokenizerDescription,
   config: TokenizerConfig,
 ): Partial<TokenizerDescription> {
   const settings = settingsSchema.parse(config);
@@ -115,25 +116,12 @@ function rebuiltSteps(
   }
   if (splitter?.type === 'ByteLevel' && addsSpace !== undefined)
     return { pre_tokenizer: { ...splitter, add_prefix_space: addsSpace } };
-  if (kind.startsWith('LlamaTokenizer') && model.byte_fallback === true) {
-    // Older files put a space after every special token, which only a "legacy" model has learnt.
-    const scheme = settings.legacy ? 'always' : 'first';
-    return {
-      normalizer: null,
-      pre_tokenizer: {
-        type: 'Metaspace',
-        replacement: '▁',
-        prepend_scheme: addsSpace === false ? 'never' : scheme,
-        split: false,
-      },
-    };
-  }
   return {};
 }
 
 /** The tokenizer.json of what transformers makes of both files, without truncation or padding. */
 export function configured(description: TokenizerDescription, config: TokenizerConfig): object {
-  const whole = { ...description, ...rebuiltSteps(description, config) };
+  const whole = { ...description, ...changedSteps(description, config) };
   // The library demands fields that files written by hand leave out.
   for (const step of [whole.pre_tokenizer, whole.post_processor, whole.decoder].flatMap(stepsOf)) {
     if (step.type === 'ByteLevel')

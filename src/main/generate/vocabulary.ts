@@ -71,28 +71,31 @@ export function vocabularyOf(
   config: TokenizerConfig,
 ): Vocabulary {
   const tokenizer = Tokenizer.fromString(JSON.stringify(configured(description, config)));
-  const tokens = addedTokens(description, config);
-  const added = new Map([
-    ...tokens.map((token) => [tokenizer.tokenToId(token.content) ?? -1, token] as const),
-    // The library numbers the tokens anew. Where the file has another id, the model may still write that.
-    ...tokens.flatMap((token) => (token.id === undefined ? [] : [[token.id, token] as const])),
-  ]);
+  const added = addedTokens(description, config).map((token) => ({
+    ...token,
+    place: tokenizer.tokenToId(token.content) ?? -1,
+  }));
+  const idsOf = (tokens: typeof added): Set<number> =>
+    new Set(tokens.flatMap(({ id, place }) => [place, id ?? place]));
+  const addedIds = idsOf(added);
+  // The library numbers added tokens anew. Where the file has another id, the model may still write that.
+  const places = new Map(added.map(({ id, place }) => [id, place]));
   const decoder = tokenizer.getDecoder();
   const steps = stepsOf(description.decoder).map(({ type }) => type);
   const isPlainBytes = steps.join() === 'ByteLevel';
-  const tokenOf = (id: number): string => added.get(id)?.content ?? tokenizer.idToToken(id) ?? '';
+  const tokenOf = (id: number): string => tokenizer.idToToken(places.get(id) ?? id) ?? '';
   const bytesOf = (id: number): Buffer => {
     const token = tokenOf(id);
-    if (added.has(id)) return Buffer.from(token);
-    if (steps.includes('ByteLevel')) return fromByteLevel(token);
+    if (steps.includes('ByteLevel'))
+      return addedIds.has(id) ? Buffer.from(token) : fromByteLevel(token);
     const hex = hexOf(token);
     return hex ? Buffer.from(hex, 'hex') : Buffer.from(token.replaceAll('▁', ' '));
   };
   return {
     tokenizer,
     config,
-    added: new Set(added.keys()),
-    special: new Set([...added].flatMap(([id, { special }]) => (special ? [id] : []))),
+    added: addedIds,
+    special: idsOf(added.filter(({ special }) => special)),
     isPlainBytes,
     tokenOf,
     bytesOf,
