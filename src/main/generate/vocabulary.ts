@@ -38,10 +38,6 @@ const BYTE_CHARACTERS = ((): string[] => {
 })();
 const BYTES = new Map(BYTE_CHARACTERS.map((character, byte) => [character, byte]));
 
-export function asByteLevel(bytes: Uint8Array): string {
-  return Array.from(bytes, (byte) => BYTE_CHARACTERS[byte]).join('');
-}
-
 function fromByteLevel(token: string): Buffer {
   const bytes = Array.from(token, (character) => BYTES.get(character) ?? -1);
   return bytes.includes(-1) ? Buffer.from(token) : Buffer.from(bytes);
