@@ -111,7 +111,9 @@ export class Generator {
       const manner = { dialect, thinking: listener.isPlain ? ('never' as const) : thinking };
       const format = formatOf(demands, manner);
       const field = demands.content && !demands.mustCall ? demands.content.field : 'tools';
-      grammar = format && (await text.grammar(manifest, format, field, signal));
+      grammar =
+        format &&
+        (await text.grammar(manifest, format, field, signal, cacheScopeOf(request, listener)));
       const decoding = {
         skipsSpecial: request.skip_special_tokens,
         spacesSpecial: request.spaces_between_special_tokens,
@@ -151,8 +153,7 @@ export class Generator {
     };
     const answer = new Answer({ ...parts, onToken }, prompts, listener);
     const caches = this.settings().prefix_cache && parts.request.cache_prompt !== false;
-    const { user, safety_identifier, cache_salt, extra_key } = parts.request;
-    const scope = JSON.stringify([listener.client, user, safety_identifier, cache_salt, extra_key]);
+    const scope = cacheScopeOf(parts.request, listener);
     const cachedPrompt = caches ? { tokens: at(prompts, 0).ids, scope } : undefined;
     const sequence = new Sequence(model.manifest, this.checks, listener.signal, cachedPrompt);
     let hasStarted = false;
@@ -220,6 +221,12 @@ export class Generator {
           'model',
         );
   }
+}
+
+/** Only requests of one scope share cached prefixes and grammars: a hit tells what was sent before. */
+function cacheScopeOf(request: GenerationRequest, { client }: GenerationListener): string {
+  const { user, safety_identifier, cache_salt, extra_key } = request;
+  return JSON.stringify([client, user, safety_identifier, cache_salt, extra_key]);
 }
 
 function isLanguageModel(model: Model): model is LanguageModel {
