@@ -105,7 +105,12 @@ const { schema } = fc.letrec<Record<string, object>>((tie) => {
       keywords({ items: inner, prefixItems: some(inner, 2, 1), minItems: count, maxItems: count }),
       fc.oneof(
         fc.constant({}),
-        keywords({ uniqueItems: fc.constant(true), contains: inner, maxContains: fc.constant(1) }),
+        // Ajv skips these beside `prefixItems` that an array is too short for, and misjudges `contains` for [].
+        keywords({
+          uniqueItems: fc.constant(true),
+          contains: inner,
+          maxContains: fc.constant(1),
+        }).map((drawn) => ({ allOf: [{ minItems: Number('contains' in drawn), ...drawn }] })),
       ),
     ),
     object: merged(
@@ -129,9 +134,7 @@ const { schema } = fc.letrec<Record<string, object>>((tie) => {
   };
 });
 
-// Without `allErrors`, Ajv skips `contains` for an array that is shorter than its `prefixItems`.
 const ajv = new Ajv2020({
-  allErrors: true,
   strict: false,
   validateSchema: false,
   ownProperties: true,

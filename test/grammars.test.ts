@@ -44,6 +44,11 @@ describe('a schema', () => {
     [{ pattern: '^(?!0)[0-9]{1,3}$' }, strings('1', '100'), strings('0', '012', '1000')],
     [{ pattern: '^(?=.*\\d)(?=.*\\p{Lu}).+$', maxLength: 3 }, strings('É1'), strings('é1', 'A123')],
     [{ pattern: '(?i)\\A(?P<a>[\\w-.]+)\\@é{,2}\\Z' }, strings('a-.@Éé'), strings('a,@', 'a@ééé')],
+    [
+      { pattern: '^(?!^[-+.]*$)[+-]?0*\\d*\\.?\\d{0,2}0*$' },
+      strings('-12.50', '.5', '3.100'),
+      strings('', '-.', '1.234'),
+    ],
     [{ pattern: '^.$' }, [...strings('😀', '\\'), '"\\ud83d\\uDE00"'], ['"\\n"', '"\\ud83d"']],
     [{ type: 'string' }, ['"caf\\u00e9\\/"', '"\\u0000"'], ['"\n"', '"\\x"', '"\\ude00"']],
     [{ minLength: 40, maxLength: 41 }, strings('😀'.repeat(41)), strings('a'.repeat(42), 'a')],
@@ -55,7 +60,11 @@ describe('a schema', () => {
     [{ format: 'time', pattern: '^\\d\\d:\\d\\d$' }, strings('10:30'), strings('10:30:00Z')],
     [{ format: 'date-time' }, strings('2031-01-31T23:59:59.5+01:00'), strings('2031-01-31')],
     [{ format: 'duration' }, strings('P1Y2DT3S', 'PT1.5S', 'P2W'), strings('P', 'PT', 'P1S')],
-    [{ format: 'email' }, strings("o'neil+x@mail.example"), strings('a..b@c.d', 'a@')],
+    [
+      { format: 'email' },
+      strings("o'neil+x@mail.example"),
+      strings('a..b@c.d', `${'a'.repeat(65)}@c.d`),
+    ],
     [{ format: 'ipv6' }, strings('::', '1::8', '::ffff:1.2.3.4'), strings('1::2::3', '1:2')],
     [{ format: 'uri' }, strings('https://a.example:1/b?c=%20#d', 'urn:a:b'), strings('/a', 'a: b')],
     [{ format: 'phone' }, strings('any'), []],
@@ -71,6 +80,8 @@ describe('a schema', () => {
     ],
     [{ type: 'object' }, ['{"a": 1, "ab": [{}]}'], ['{"a": 1, "a": 2}', '{"a":1}']],
     [{ type: 'string', nullable: true }, words('null "a"'), ['1']],
+    [{ type: 'string', nullable: true, enum: ['a', null] }, words('null "a"'), ['"b"']],
+    [{ type: 'string', nullable: true, enum: ['a'] }, ['"a"'], ['null']],
     [{ type: 'object', required: ['id'] }, ['{"id": 1, "b": 2}'], ['{}', '{"b": 2}']],
     [
       { required: ['b', 'a'], properties: { a: {}, b: {} } },

@@ -38,7 +38,7 @@ export class Alphabet {
     for (const [index, ranges] of told.entries())
       for (const [first, last] of ranges)
         for (let run = this.runOf(first), end = this.runOf(last); run <= end; run++)
-          groups[run] += `${index} `;
+          groups[run] = `${groups[run]} ${index}`;
     const samples = new Map<string, number>();
     this.runs = groups.map((group, run) => {
       const sample = samples.get(group) ?? this.starts[run] ?? 0;

@@ -98,6 +98,7 @@ export abstract class Term {
   }
 
   /** The same, but for what a `capture` that is under way would remember. */
+  // eslint-disable-next-line @typescript-eslint/prefer-return-this-type -- Subclasses return other terms.
   withoutCaptures(): Term {
     return this;
   }

@@ -94,7 +94,9 @@ class Reader {
           );
         }
       });
-    const isNullable = schema.nullable === true && !schema.enum && !('const' in schema);
+    // OpenAPI's `nullable` doesn't add null to the values that a schema spells out.
+    const values: unknown = schema.enum ?? [schema.const ?? null];
+    const isNullable = schema.nullable === true && Array.isArray(values) && values.includes(null);
     const rule = any([all(parts), isNullable ? isOfType('null') : NEVER]);
     this.rules.set(schema, rule);
     return rule;
@@ -206,7 +208,8 @@ class Reader {
       if (!isObject(one)) continue;
       const dependent = [one.dependentSchemas, one.dependencies].filter(isObject);
       const direct = [one.allOf, one.anyOf, one.oneOf, one.not, one.if, one.then, one.else];
-      for (const next of [...direct.flat(), ...dependent.flatMap(Object.values)]) reached.add(next);
+      for (const next of [...direct.flat(), ...dependent.flatMap((map) => Object.values(map))])
+        reached.add(next);
       reached.add(this.find(one));
     }
     const rule = this.references.get(target) ?? reference(() => this.read(target, path));

@@ -15,7 +15,7 @@ import {
 const [QUOTE, BACKSLASH] = [0x22, 0x5c];
 const CONTROLS: Range = [0, 0x1f];
 const CONTROL = characters([CONTROLS]);
-const SHORT_ESCAPES = [...'"\\/bfnrt'];
+const SHORT_ESCAPES = Array.from('"\\/bfnrt');
 /** No pattern names this character, so where it may stand, the text is free. */
 const NONCHARACTER = 0xfdd0;
 
@@ -148,7 +148,7 @@ const FORMATS = new Map(
     time: TIME,
     'date-time': `${DATE}T${TIME}`,
     duration: `P(\\d+W|(\\d+Y(\\d+M)?(\\d+D)?|\\d+M(\\d+D)?|\\d+D)(${HOURS})?|${HOURS})`,
-    email: `${ATOM}(\\.${ATOM})*@${LABEL}(\\.${LABEL})+`,
+    email: `(?=[^@]{1,64}@)${ATOM}(\\.${ATOM})*@${LABEL}(\\.${LABEL})+`,
     hostname: `(?=.{1,253}$)${LABEL}(\\.${LABEL})*`,
     ipv4: IPV4,
     ipv6: IPV6,
