@@ -4,7 +4,7 @@ import type { TestHost } from './host.ts';
 
 /** Has the host's next answer give this much and then hang. Returns how to have it give more. */
 export function hangAfter({ host }: TestHost, text: string) {
-  let give = (_more: string) => {};
+  let give: (more: string) => void;
   const answer = vi.spyOn(host.generator, 'answer').mockImplementationOnce((_request, listener) => {
     give = (more) =>
       void listener.onGrowth?.(0, { pieces: [{ kind: 'content', text: more }] } as never);
