@@ -180,7 +180,7 @@ export function toPeer(thrown: unknown): Told {
 
 /** Words what a peer has told. None of the peer's own text is used. */
 export function fromPeer(body: unknown): StagecoachError {
-  const { code, reason, numbers } = toldSchema.parse({ ...(body instanceof Object && body) });
+  const { code, reason, numbers } = toldSchema.parse(z.looseObject({}).catch({}).parse(body));
   if (reason && BY_REASON[reason].say.length === numbers.length)
     return new PeerError(reason, ...numbers);
   const [message, remedy] = BY_CODE[code];

@@ -8,14 +8,10 @@ export const peerText = z
   .max(10_000)
   .transform((value) => value.slice(0, 200).replace(/\p{Cc}/gu, ' '));
 
-/** The same for an error's words, which may have several lines. */
-export function printableText(text: string): string {
-  return text.slice(0, 4000).replace(/[^\P{Cc}\n]/gu, ' ');
-}
-
-/** A peer's error, without the control characters that could steer a terminal. */
+/** The same for an error, which may quote a name that a peer chose, and may have several lines. */
 export function printable({ code, message, remedy }: StagecoachError): StagecoachError {
-  return new StagecoachError(code, printableText(message), printableText(remedy));
+  const clean = (text: string): string => text.slice(0, 4000).replace(/[^\P{Cc}\n]/gu, ' ');
+  return new StagecoachError(code, clean(message), clean(remedy));
 }
 
 export function peerFailed(message: string): StagecoachError {

@@ -95,7 +95,7 @@ function isOwnProcess(pid: number): boolean {
   const userOf = (id: number): Buffer | undefined => {
     const handle: unknown = open(PROCESS_QUERY_LIMITED_INFORMATION, 0, id);
     const [token, used, user] = [new BigUint64Array(1), new Uint32Array(1), Buffer.alloc(256)];
-    const isKnown =
+    const isKnown: unknown =
       handle &&
       openToken(handle, TOKEN_QUERY, token) &&
       describe(token[0], TOKEN_USER, user, user.length, used);

@@ -81,7 +81,7 @@ export class WorkerHealth {
       if (signal.aborted) return;
       const error = asStagecoachError(thrown);
       // One that refuses the graph lives. An outside worker need not have a CPU.
-      if (hasStarted && error.code !== 'worker_failed') return this.confirm();
+      if (hasStarted && error.code !== 'worker_failed') this.confirm();
       if (this.hasWorked) return;
       this.fault = error;
       clearTimeout(this.retry);

@@ -145,10 +145,6 @@ export class Lender {
     await Promise.all(this.closing);
   }
 
-  endLoanOf(berth: Berth, _words: string): Promise<void> {
-    return this.recall(berth);
-  }
-
   /** Ends the loans that no requester has used for `unload_after` minutes. */
   async endUnused(): Promise<void> {
     const { unload_after: minutes } = this.parts.settings();
