@@ -197,7 +197,7 @@ describe(`an import with a heap of ${HEAP_MIB} MiB refuses`, () => {
           'model.safetensors.index.json': {
             weight_map: Object.fromEntries(range(5000).map((index) => [index, `s${index}`])),
           },
-        }),
+        }) + '/model.safetensors.index.json',
       /names 5000 files/,
     ],
     ['100,001 tensors', () => withTensors(100_001, [], 2), /the limit is 100000/],

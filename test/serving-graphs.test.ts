@@ -4,6 +4,7 @@ import { parseManifest } from '../src/main/models/manifest.ts';
 import { numbersOf } from '../src/shared/tensor-values.ts';
 import { json } from './support/cli.ts';
 import { folderWith, SAMPLE } from './support/folders.ts';
+import { makeNode, onnx } from './support/graphs.ts';
 import { openHost, openLender, startHost } from './support/host.ts';
 import { importHere } from './support/import-here.ts';
 import { safetensors, tinyCheckpoint } from './support/tiny-checkpoint.ts';
@@ -172,6 +173,19 @@ describe('/v1/embeddings', () => {
       expect((await embed({ input })).error.message).toMatch(/check_embedding_ctx_length=False/);
     },
   );
+
+  test("takes ids in input that lie between the model's own special tokens", async () => {
+    const post_processor = { type: 'BertProcessing', cls: ['a', 97], sep: ['b', 98] };
+    await add({ 'tokenizer.json': { ...tinyCheckpoint()['tokenizer.json'], post_processor } });
+    const [text, ids] = (await embed({ input: ['c', [97, 99, 98]] })).data;
+    expect(ids.embedding).toEqual(text.embedding);
+    for (const input of [
+      [97, 99],
+      [99, 98],
+      [97, 5000, 98],
+    ])
+      expect((await embed({ input })).error.message).toMatch(/check_embedding_ctx_length=False/);
+  });
 
   test('applies prompts, lower case and the modules, and says which input was cut', async () => {
     const weights = (values: Record<string, [number[], number[]]>) =>

@@ -8,6 +8,7 @@ import { clientGone } from './streaming.ts';
 
 const MAX_INPUTS = 2048;
 
+const ids = z.array(tokenId).min(1);
 const oneOrMany = <One extends z.ZodType>(one: One, what: string): z.ZodType<z.output<One>[]> =>
   z.union(
     [one.transform((input) => [input]), z.array(one).min(1).max(MAX_INPUTS)],
@@ -16,8 +17,8 @@ const oneOrMany = <One extends z.ZodType>(one: One, what: string): z.ZodType<z.o
 
 export const embeddingsRequestSchema = z.object({
   model: z.string().nullish(),
-  input: oneOrMany(z.string(), 'a text').nullish(),
-  input_ids: oneOrMany(z.array(tokenId).min(1), 'a list of token ids').nullish(),
+  input: oneOrMany(z.union([z.string(), ids]), 'a text or token ids').nullish(),
+  input_ids: oneOrMany(ids, 'a list of token ids').nullish(),
   prompt_name: z.string().nullish(),
   truncate: z.boolean().nullish(),
   dimensions: z.int().positive().nullish(),
@@ -25,26 +26,9 @@ export const embeddingsRequestSchema = z.object({
 });
 type EmbeddingsRequest = z.infer<typeof embeddingsRequestSchema>;
 
-/**
- * OpenAI's protocol allows token ids in `input`, and means those of its own tokenizer. Many of them
- * are ids of this model too, for other words, so nothing tells whose they are.
- */
-function refuseForeignIds(input: unknown): void {
-  const holdsIds = (item: unknown): boolean =>
-    typeof (Array.isArray(item) ? item[0] : item) === 'number';
-  if (!Array.isArray(input) || !input.some(holdsIds)) return;
-  throw new StagecoachError(
-    'invalid_request',
-    '"input" holds token ids, which clients make with OpenAI\'s tokenizer and not with this model\'s.',
-    'Send text: give LangChain\'s OpenAIEmbeddings check_embedding_ctx_length=False. The model\'s own ids go in "input_ids".',
-    'input',
-  );
-}
-
 function parseRequest(body: unknown): EmbeddingsRequest & { inputs: (string | number[])[] } {
   refuseUnserved(body, UNSERVED_BY_EMBEDDINGS);
   const fields: Record<string, unknown> = body instanceof Object ? { ...body } : {};
-  refuseForeignIds(fields.input);
   // OpenAI's clients always send an `input`.
   if (!isEmpty(fields.input_ids) && isEmpty(fields.input)) delete fields.input;
   const request = parseOrThrow(embeddingsRequestSchema, fields, {
@@ -57,7 +41,7 @@ function parseRequest(body: unknown): EmbeddingsRequest & { inputs: (string | nu
     const message = 'The request needs either "input" or "input_ids".';
     throw new StagecoachError('invalid_request', message, 'See docs/api.md.', 'input');
   }
-  if (request.input_ids && request.prompt_name) {
+  if (request.prompt_name && inputs.some((input) => typeof input !== 'string')) {
     const message = 'Token ids are used as they are, so "prompt_name" can\'t apply to them.';
     throw new StagecoachError('invalid_request', message, 'Send text.', 'prompt_name');
   }
@@ -70,6 +54,7 @@ export function embeddingRoutes(app: FastifyInstance, host: Host): void {
     const wanted = {
       model: request.model ?? undefined,
       inputs: request.inputs,
+      hasOwnIds: Boolean(request.input_ids),
       promptName: request.prompt_name ?? undefined,
       truncate: request.truncate ?? undefined,
       dimensions: request.dimensions ?? undefined,

@@ -1,4 +1,5 @@
 import { messageOf, StagecoachError } from '../../shared/errors.ts';
+import { commonLength } from '../../shared/lists.ts';
 import { Recent } from '../../shared/recent.ts';
 import { tensorOf } from '../../shared/tensor-values.ts';
 import { findTensor, type Tensor, type TensorInfo } from '../../shared/tensor.ts';
@@ -27,8 +28,10 @@ export interface Embeddings {
 
 export interface EmbedRequest {
   readonly model?: string;
-  /** Texts, or lists of the model's own token ids, which get no prompt. */
+  /** Texts, or lists of token ids, which get no prompt. */
   readonly inputs: readonly (string | number[])[];
+  /** Whether the client says that its ids come from this model's tokenizer. */
+  readonly hasOwnIds?: boolean;
   readonly promptName?: string;
   /** Keeps only the first so many values. */
   readonly dimensions?: number;
@@ -46,6 +49,12 @@ const WITHOUT_SPECIAL = {
 
 const invalid = (message: string, remedy: string, param = 'input'): StagecoachError =>
   new StagecoachError('invalid_request', message, remedy, param);
+
+const foreignIds = (): StagecoachError =>
+  invalid(
+    '"input" holds token ids that are not evidently this model\'s; clients make them with OpenAI\'s tokenizer.',
+    'Send text: give LangChain\'s OpenAIEmbeddings check_embedding_ctx_length=False. The model\'s own ids can go in "input_ids".',
+  );
 
 type Encoder = Model<PlainManifest & { embedding: Embedding }>;
 
@@ -67,6 +76,7 @@ export class Embedder {
     const model = await this.encoderFor(request.model, signal);
     const { manifest } = model;
     const { embedding } = manifest;
+    if (!request.hasOwnIds) await this.refuseForeignIds(embedding, request.inputs, signal);
     const prompt = promptOf(model, request.promptName);
     const promptTokens = await this.unpooledTokens(embedding, prompt, signal);
     const floatsOf = await this.weightsOf(model);
@@ -96,6 +106,7 @@ export class Embedder {
         const outputs = await runGraph(route, manifest, feeds, signal).catch((error: unknown) => {
           // Only the graph knows the size of its vocabulary.
           if (isText || !/out of data bounds/.test(messageOf(error))) throw error;
+          if (!request.hasOwnIds) throw foreignIds();
           const message = 'A token in "input_ids" is outside the vocabulary.';
           throw invalid(message, "Send text, or this model's own ids.", 'input_ids');
         });
@@ -106,6 +117,27 @@ export class Embedder {
       }
       return { model: model.name, vectors, tokenCount, truncated, maxTokens };
     });
+  }
+
+  /**
+   * In OpenAI's protocol, ids are those of its own tokenizer, and many of them are ids of this model
+   * too, for other words. So only a list that both opens and closes with the model's special tokens
+   * is taken for its own. One end would not do: T5 closes with the id of OpenAI's quotation mark.
+   */
+  private async refuseForeignIds(
+    embedding: Embedding,
+    inputs: EmbedRequest['inputs'],
+    signal: AbortSignal,
+  ): Promise<void> {
+    const lists = inputs.filter((input) => typeof input !== 'string');
+    if (lists.length === 0) return;
+    const frame = await this.text.encode(embedding, '', signal);
+    const opening = commonLength(frame, await this.text.encode(embedding, 'a', signal));
+    const closing = frame.slice(opening);
+    const isFramed = (ids: readonly number[]): boolean =>
+      commonLength(frame, ids) >= opening &&
+      commonLength(closing, ids.slice(opening).slice(-closing.length)) === closing.length;
+    if (opening === 0 || closing.length === 0 || !lists.every(isFramed)) throw foreignIds();
   }
 
   private async tokensOf(
