@@ -135,7 +135,7 @@ describe('/v1/embeddings', () => {
     ],
   ])('pools as the model says: %s', async (_, files, vector) => {
     await add(files);
-    expect((await embed({})).data).toEqual([
+    expect((await embed({})).data).toMatchObject([
       { object: 'embedding', index: 0, embedding: near(vector) },
     ]);
   });

@@ -28,7 +28,7 @@ type EmbeddingsRequest = z.infer<typeof embeddingsRequestSchema>;
 
 function parseRequest(body: unknown): EmbeddingsRequest & { inputs: (string | number[])[] } {
   refuseUnserved(body, UNSERVED_BY_EMBEDDINGS);
-  const fields: Record<string, unknown> = body instanceof Object ? { ...body } : {};
+  const fields = { ...((body instanceof Object ? body : {}) as Record<string, unknown>) };
   // OpenAI's clients always send an `input`.
   if (!isEmpty(fields.input_ids) && isEmpty(fields.input)) delete fields.input;
   const request = parseOrThrow(embeddingsRequestSchema, fields, {

@@ -57,7 +57,7 @@ export async function checkpointsAmong(
   const depthOf = (name: string): number => name.split('/').length;
   const top = names.filter((name) => depthOf(name) === depthOf(names[0] ?? ''));
   const found: string[] = [];
-  for (const sample of uniqueBy(top, path.posix.dirname)) {
+  for (const sample of uniqueBy(top, (name) => path.posix.dirname(name))) {
     const config = await files.json(besideFile(sample, 'config.json')).catch(ignore);
     const named = z.object({ transformers_weights: z.string() }).safeParse(config).data;
     const usual = ['model.safetensors', 'model.safetensors.index.json']
