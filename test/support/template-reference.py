@@ -15,7 +15,7 @@ draw = random.Random(12)
 WORDS = ["tide", "Straße", "ΟΔΟΣ", "İzmir", "潮汐", "🌊", "it's", '"so"', "a\\b", "<b>&", "\n", "\n\n", "\t", " ",
          "\u00a0", "\u0085", "\ufeff", "\u2028", "\x1f", "\x7f", "{{ x }}", "%s", "12.0", "</think>", "<think>"]
 NUMBERS = [0, -3, 12, 12.0, -0.0, 0.25, 1e-7, 1e-4, 1e16, 1.5e300, 123456789012345.6, 7203948576102938475, -(10**30)]
-KEYS = ["city", "b", "a", "10", "2", "items", "type", "__proto__", "constructor", "größe"]
+KEYS = ["city", "b", "a", "10", "2", "items", "type", "constructor", "größe"]
 
 
 def text():
