@@ -7,6 +7,7 @@ import path from 'node:path';
 import { promisify } from 'node:util';
 import { afterAll } from 'vitest';
 import { newFolder } from './folders.ts';
+import { forwardingDll } from './forwarding-dll.ts';
 
 const LOADER = '/usr/lib/wine/wine64';
 const SERVER = '/usr/lib/wine/wineserver';
@@ -112,6 +113,10 @@ export async function openWine(variables: NodeJS.ProcessEnv = {}) {
 
   const booted = await run('winecfg', ['-v', 'win10']);
   if (booted.code !== 0) throw new Error(`Wine did not start: ${booted.stderr}`);
+  // Windows 10 has this library and Wine 8 does not. Rust's programs take random numbers from it.
+  const primitives = path.join(prefix, 'drive_c/windows/system32/bcryptprimitives.dll');
+  if (!fs.existsSync(primitives))
+    fs.writeFileSync(primitives, forwardingDll('ProcessPrng', 'advapi32.SystemFunction036'));
   return { prefix, start, run };
 }
 
