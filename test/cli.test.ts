@@ -165,11 +165,11 @@ test('settings are stored under their flags, and a damaged file is named and kep
 });
 
 test('a home of a newer format is refused, and left as it is', async () => {
-  const home = folderWith({ 'home.json': { version: 2 } });
+  const home = folderWith({ 'home.json': { version: 99 } });
   for (const words of ['status', 'serve', 'config get', 'config set worker python']) {
     expect(await failure(home, ...words.split(' '))).toMatchObject({
       code: 'home_too_new',
-      message: expect.stringMatching(/format 2; .* up to 1/),
+      message: expect.stringMatching(/format 99; .* up to \d/),
     });
   }
   expect(fs.readdirSync(home)).toEqual(['home.json']);
