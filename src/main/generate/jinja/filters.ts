@@ -85,7 +85,7 @@ function map(items: Value, [name, ...others]: Value[], keywords: Keywords): Valu
 
 /** NaN for what is no number. */
 function floatOf(value: Value): number {
-  if (value instanceof Undefined) throw new Error(`"${value.name}" is undefined`);
+  if (value instanceof Undefined) throw new Error(`"${value.soughtName}" is undefined`);
   const isDecimal = typeof value === 'string' && DECIMAL.test(value.trim());
   return isDecimal || isNumber(value) ? Number(value) : NaN;
 }

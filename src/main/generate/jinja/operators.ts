@@ -155,7 +155,7 @@ function ownItem(owner: Value, key: Value): Value | undefined {
 }
 
 function lookUp(owner: Value, key: Value, ways: (typeof ownItem)[]): Value {
-  if (owner instanceof Undefined) throw new Error(`"${owner.name}" is undefined`);
+  if (owner instanceof Undefined) throw new Error(`"${owner.soughtName}" is undefined`);
   for (const way of ways) {
     const found = way(owner, key);
     if (found !== undefined) return found;

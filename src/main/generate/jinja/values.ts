@@ -8,7 +8,7 @@ export type Callable = (positional: Value[], keywords: Keywords) => Value;
 
 /** It prints as nothing, is false and is empty. Most other uses of it fail. */
 export class Undefined {
-  constructor(readonly name: string) {}
+  constructor(readonly soughtName: string) {}
 }
 
 /** An object with attributes: what `namespace()` makes, and `loop`. */
@@ -32,7 +32,7 @@ export const isNumber = (value: Value): value is boolean | bigint | number =>
 
 export function typeOf(value: Value): string {
   if (value === null) return 'None';
-  if (value instanceof Undefined) return `the undefined "${value.name}"`;
+  if (value instanceof Undefined) return `the undefined "${value.soughtName}"`;
   if (value instanceof Namespace) return 'a namespace';
   if (value instanceof Tuple) return 'a tuple';
   if (isList(value)) return 'a list';

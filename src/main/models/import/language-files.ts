@@ -83,7 +83,7 @@ async function readConfig(
 function endTokensOf({ added_tokens: added, model }: TokenizerFile, config: Fields): number[] {
   const end = contentOf(config.eos_token);
   const inConfig = Object.entries(fieldsSchema.safeParse(config.added_tokens_decoder).data ?? {});
-  const id =
+  const id: unknown =
     added.find(({ content }) => content === end)?.id ??
     inConfig.find(([, token]) => contentOf(token) === end)?.[0] ??
     Object.entries(model.vocab ?? {}).find(([token]) => token === end)?.[1];
