@@ -202,7 +202,7 @@ describe("the lender's checks", () => {
     fs.writeFileSync(a.home.path('blobs', hash), Buffer.alloc(bytes));
     // As after a fault of its disk, which it has not noticed yet.
     a.host.store.blobs.findDamaged = async () => [];
-    await expect(answer(a)).rejects.toThrow(/arrived with other content/);
+    await expect(answer(a)).rejects.toThrow(/could not get the model/);
     expect(fs.existsSync(b.home.path('blobs', hash))).toBe(false);
   });
 });

@@ -40,7 +40,7 @@ describe('a lost stage', () => {
     expect(standIns.map(givenTokens)).toEqual([fed, fed]);
     const after = (await a.status()).routes[0].stages.map(({ pid }) => pid);
     expect([after[0], after[1], after[4]]).toEqual([stages[0].pid, stages[1].pid, stages[3].pid]);
-    expect(blames()).toEqual([[second.host.name, expect.stringMatching(/The worker \d+/)]]);
+    expect(blames()).toEqual([[second.host.name, expect.stringMatching(/worker died/)]]);
   });
 
   test('in the middle of a prompt is taken over by this host, for every request at once', async () => {
@@ -88,7 +88,7 @@ describe('a lost stage', () => {
       return [berth];
     });
     expect(await answer(a)).toEqual(SHORT.output_ids);
-    expect(blames()).toEqual([['lender', expect.stringMatching(/SIGKILL/)]]);
+    expect(blames()).toEqual([['lender', expect.stringMatching(/worker died/)]]);
   });
 
   test('ends a stream with an error event if no route is left, and the next request finds the peer again', async () => {
