@@ -168,7 +168,9 @@ test('answers fit their schema, and values that fit can be written', () => {
       const source = JSON.stringify(drawn);
       const fits = ajv.compile(JSON.parse(source));
       const grammar = unlessEmpty(() => maskedJson(JSON.parse(source)));
-      for (const answer of seeds.map((seed) => grammar?.walk(seed))) {
+      // Only distinct items and names can run out.
+      const mayRunOut = /uniqueItems|minProperties/.test(source);
+      for (const answer of seeds.map((seed) => grammar?.walk(seed, mayRunOut))) {
         // A double can't hold a longer number, so Ajv would judge another one.
         if (answer === undefined || /[\d.]{16}/.test(answer)) continue;
         expect(fits(JSON.parse(answer)), `${source} lets through ${answer}`).toBe(true);

@@ -39,8 +39,8 @@ export function masked(format: Format) {
       return matcher.mayEnd;
     },
 
-    /** A random answer; undefined if it doesn't end in time. Throws at a dead end and at broken UTF-8. */
-    walk(seed: number): string | undefined {
+    /** A random answer; undefined if it doesn't end in time. Throws at broken UTF-8 and at an unforeseen dead end. */
+    walk(seed: number, mayRunOut = false): string | undefined {
       const below = (count: number) =>
         Math.floor(((seed = (Math.imul(seed, 1664525) + 1013904223) >>> 0) / 2 ** 32) * count);
       const written: Buffer[] = [];
@@ -52,6 +52,7 @@ export function masked(format: Format) {
           return new TextDecoder('utf8', { fatal: true, ignoreBOM: true }).decode(
             Buffer.concat(written),
           );
+        if (allowed.length === 0 && mayRunOut) return undefined;
         if (allowed.length === 0) throw new Error(`A dead end after ${Buffer.concat(written)}`);
         const liked = [allowed, LIKELY, CLOSING][below(3)].filter((id) => allows(mask, id));
         const choices = liked.length > 0 ? liked : allowed;
