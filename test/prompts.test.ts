@@ -37,7 +37,7 @@ test('a call that begins within thoughts is a call', () => {
   });
 });
 
-test('what would hold up other answers, or escape its schema, is refused', async () => {
+test('what would hold up other answers is refused, and a schema holds within a tag', async () => {
   const { call, post } = await openHost();
   await call('add', { source: tinyLlama() });
   const refusal = async (body: object) =>
@@ -52,9 +52,20 @@ test('what would hold up other answers, or escape its schema, is refused', async
     param: 'logit_bias',
     message: expect.stringMatching(/1024/),
   });
-  const structures = [{ begin: '<a>', schema: { type: 'string', minLength: 40 }, end: '</a>' }];
-  const tag = { type: 'structural_tag', structures, triggers: ['<a>'] };
-  expect(await refusal({ prompt: 'a', response_format: tag })).toMatchObject({
-    message: expect.stringMatching(/above 32/),
-  });
+  const schema = { type: 'string', minLength: 40 };
+  const format = {
+    type: 'tag',
+    begin: '<a>',
+    content: { type: 'json_schema', json_schema: schema },
+    end: '</a>',
+  };
+  const quote = 34;
+  const body = {
+    prompt: 'a',
+    structural_tag: { format },
+    logit_bias: { [quote]: 100 },
+    max_tokens: 400,
+  };
+  const { choices } = await (await post('/v1/completions', body)).json();
+  expect([...JSON.parse(choices[0].text.slice('<a>'.length, -'</a>'.length))]).toHaveLength(40);
 });
