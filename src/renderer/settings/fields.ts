@@ -95,13 +95,13 @@ export const FIELDS: Record<SettingKey, Field> = {
   lend_disk: {
     section: 'Lending',
     label: 'Disk cap',
-    help: 'The most that peers’ models may take.',
+    help: 'The most that peers’ models, and what is compiled for them, may take.',
     kind: 'text',
   },
   lend_upload: {
     section: 'Lending',
     label: 'Upload cap',
-    help: 'Weights sent to peers in a second, such as 5 MiB.',
+    help: 'Weights sent and traffic relayed for peers in a second, such as 5 MiB.',
     kind: 'text',
     placeholder: 'No cap',
   },
@@ -121,7 +121,7 @@ export const FIELDS: Record<SettingKey, Field> = {
   lend_run_seconds: {
     section: 'Lending',
     label: 'Longest run',
-    help: 'Seconds after which a peer’s run is ended.',
+    help: 'Seconds after which a peer’s load or run is ended.',
     kind: 'number',
   },
 
