@@ -112,6 +112,7 @@ export class Host {
       ...{ placer, checks, settings, log },
       onReloaded: () => void this.loadKeptModels(),
       isKept: (name) => store.entries().some((entry) => entry.name === name && entry.kept),
+      isStored: (name) => store.has(name),
       loans: () => loansOf(this),
     });
     this.text = new TextProgram(store.blobs);

@@ -32,6 +32,7 @@ export interface RoutesParts {
   readonly placer: Placer;
   readonly checks: SpotChecks;
   readonly isKept: (name: string) => boolean;
+  readonly isStored: (name: string) => boolean;
   readonly loans: () => Holder[];
   readonly settings: () => Settings;
   readonly log: (line: string) => void;
@@ -113,6 +114,8 @@ export class Routes {
       } finally {
         entry.users.delete(user);
         entry.lastUsedMs = performance.now();
+        // A request that began before its model was renamed or removed must leave no route behind.
+        if (!this.parts.isStored(model.name)) entry.isOutdated = true;
         if (entry.isOutdated && entry.users.size === 0)
           void this.drop(entry).then(this.parts.onReloaded);
       }
