@@ -216,7 +216,11 @@ test("a loan makes way for the owner's stage on the NPU, and for its variant", a
   const { call, status } = await openLender(requester, {
     provider_library: [virtualNpu().library],
   });
-  await requester.call('add', { source: stageGraph({ devices: ['cpu'] }), name: 'theirs' });
+  await requester.call('add', {
+    source: stageGraph({ devices: ['cpu'] }),
+    name: 'theirs',
+    private: false,
+  });
   await call('add', { source: stageGraph({ devices: ['npu', 'cpu'] }) });
   // Each limit holds the owner's stages on the NPU, and the loan only if the newest is on the CPU.
   for (const [rows, limit] of [

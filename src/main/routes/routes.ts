@@ -272,6 +272,10 @@ export class Routes {
     entry.progress = { text: `${doing} ${model.name}` };
     entry.loaded = this.load(entry);
     entry.loaded.catch(ignore);
+    // The cause comes later. A worker that outgrew the memory, say, is not replaced.
+    void route.cause?.then((cause) => {
+      if (!route.isMendable && !moveAfter(route, cause)) void this.drop(entry);
+    });
   }
 
   private yielding(): Holder[] {
