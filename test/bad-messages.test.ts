@@ -5,6 +5,7 @@ import encodings from 'compact-encoding';
 import fc from 'fast-check';
 import { afterAll, describe, expect, test } from 'vitest';
 import type { Connection } from '../src/main/network/links/connection.ts';
+import { fromPeer } from '../src/main/network/peer-errors.ts';
 import { figuresSchema } from '../src/main/network/loans/figures.ts';
 import { Inbox } from '../src/main/network/loans/inbox.ts';
 import { signValue } from '../src/main/network/members/signing.ts';
@@ -133,9 +134,10 @@ describe('frames', () => {
 });
 
 test("a lender's words about its stage are short, and can't steer a terminal", () => {
-  const refusal = { code: 'c', message: '\x1b[2J'.padEnd(5000), remedy: '\x07', device: 'npu' };
+  const refusal = { code: 'device_lost', message: '\x1b[2J', remedy: '\x07', device: 'npu' };
   const { refusals, provider } = figuresSchema.shape;
-  expect(refusals.parse([refusal])).toMatchObject([{ message: ' [2J'.padEnd(4000), remedy: ' ' }]);
+  expect(refusals.parse([refusal])).toMatchObject([fromPeer({ code: 'device_lost' }).toBody()]);
+  expect(provider.parse('\x1b[2J'.padEnd(5000))).toBe(' [2J'.padEnd(200));
   expect(provider.safeParse('x'.repeat(10_001)).success).toBe(false);
 });
 
@@ -258,7 +260,7 @@ describe('a host', async () => {
     await fc.assert(
       fc.asyncProperty(fc.oneof(...bodies), async (body) => {
         const reply = await call('run', body, states);
-        if (reply.op !== 'ok') expectClear(reply.body);
+        if (reply.op !== 'ok') expectClear(fromPeer(reply.body));
       }),
       runs(400),
     );
