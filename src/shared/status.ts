@@ -17,6 +17,8 @@ export interface Progress {
 
 export interface ModelSummary {
   readonly name: string;
+  /** The name that it was added under, once it has been renamed. */
+  readonly first_name?: string;
   readonly id: string;
   readonly kind: 'graph' | 'stage_graph' | 'language';
   readonly bytes: number;

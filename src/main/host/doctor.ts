@@ -101,10 +101,14 @@ async function check(
     stopListening();
     await seat?.close();
   }
+  const tested = refusal?.code !== 'budget_exceeds_device';
+  // Neither a shorter context nor a peer would help the self-test.
+  if (refusal && !tested)
+    refusal = { ...refusal, remedy: 'Unload a model, or raise the memory limit.' };
   const { report, error, runMs, peakRssBytes } = measures;
   return {
     passed: refusal === null,
-    tested: refusal?.code !== 'budget_exceeds_device',
+    tested,
     refusal,
     fraction_on_target: report?.fraction_on_target ?? null,
     weight_fraction_on_target: report?.weight_fraction_on_target ?? null,
