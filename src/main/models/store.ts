@@ -101,6 +101,11 @@ export class Store {
     return this.index.models.some((entry) => entry.name === name || entry.id === name);
   }
 
+  /** Whether a model has an entry, or is pinned. */
+  keeps(id: string): boolean {
+    return this.has(id) || [...this.retained].some((hashes) => hashes.has(id));
+  }
+
   /** The entry with this name or id. */
   entry(name: string): Entry {
     const { models } = this.index;

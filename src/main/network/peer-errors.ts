@@ -90,7 +90,6 @@ const BY_REASON = {
   not_approved: refusal("The peer's owner has not approved the model."),
   withdrawn: refusal("The peer's owner has withdrawn the model."),
   recalled: refusal("The peer's owner took the memory back."),
-  damaged: refusal("A file of the peer's stage was found damaged."),
   unused: refusal((minutes) => `The peer unloaded its stage after ${minutes} min without use.`),
   expired: refusal('The lease has expired.'),
   given_back: refusal('The lease was given back.'),
@@ -108,6 +107,11 @@ const BY_REASON = {
       `The peer would store ${size(needed)} of others' models; its limit is ${size(limit)}.`,
     'Its owner can raise "lend_disk".',
   ),
+  damaged: {
+    code: 'file_damaged',
+    say: () => 'A file of its stage was found damaged, so what it has computed may be wrong.',
+    remedy: 'Ask again.',
+  },
   memory_limit: {
     code: 'budget_exceeds_device',
     say: (needed, free) => `The stage needs ${size(needed)} of memory, and ${size(free)} is free.`,

@@ -7,7 +7,14 @@ import type { OnlinePeer } from '../network/peers.ts';
 import type { Berth, Stage } from '../stages/stage.ts';
 
 /** What is a peer's own doing. That its owner came back, or that it had no room, is not. */
-const FAULTS = ['peer_failed', 'worker_failed', 'bad_frame', 'stage_closed', 'runtime_error'];
+const FAULTS = [
+  'peer_failed',
+  'worker_failed',
+  'bad_frame',
+  'stage_closed',
+  'runtime_error',
+  'file_damaged',
+];
 
 /** One part of a model at its place. It can outlive a route, and go on in the one that mends it. */
 export class Leg {

@@ -1,9 +1,10 @@
 import { StagecoachError } from '../../shared/errors.ts';
 import { at, sum } from '../../shared/lists.ts';
 import type { Settings } from '../../shared/settings.ts';
+import { unlessAborted } from '../../shared/waiting.ts';
 import type { Reservation } from '../machine/ledger.ts';
 import type { Model } from '../models/manifest.ts';
-import type { Part } from '../models/part.ts';
+import { filesOfPart, type Part } from '../models/part.ts';
 import type { Store } from '../models/store.ts';
 import { deviceOffers } from '../network/adverts/device-offers.ts';
 import { BorrowedBerth } from '../network/files/borrowed-berth.ts';
@@ -42,6 +43,23 @@ export interface Situation {
 /** Turns a plan into legs: memory reserved here, and leases granted by peers. */
 export class Placer {
   constructor(private readonly parts: PlacerParts) {}
+
+  /** Throws if the model has gone since a request looked it up. Its files would seem damaged. */
+  checkPresent({ id, name }: Model): void {
+    if (this.parts.store.keeps(id)) return;
+    const message = `"${name}" was removed or replaced while the request waited.`;
+    throw new StagecoachError('stage_closed', message, 'Try again.');
+  }
+
+  /** Hashes this host's copy of a part, whatever its files' times say. */
+  async isSound({ manifest }: Model, part: Part, signal: AbortSignal): Promise<boolean> {
+    const { blobs } = this.parts.store;
+    for (const { hash } of filesOfPart(manifest, part)) {
+      await unlessAborted(blobs.recheck(hash), signal);
+      if (blobs.isDamaged(hash)) return false;
+    }
+    return true;
+  }
 
   /** Checks all of a model that was added here, since peers fetch their parts from this host. */
   async mend(model: Model, signal: AbortSignal): Promise<void> {

@@ -82,7 +82,7 @@ export class Routes {
     options: UseOptions,
     work: (route: Route) => Promise<Result>,
   ): Promise<Result> {
-    for (let old; (old = this.entries.get(model.name))?.isOutdated;) {
+    for (let old; (old = this.outdatedFor(model));) {
       options.onProgress?.({ text: `Waiting for ${model.name} to finish, to apply a change` });
       await unlessAborted(once(old.dropped, 'abort'), options.signal);
     }
@@ -215,6 +215,16 @@ export class Routes {
       .catch(() => false);
   }
 
+  /** The route that has to go before the model's next request can begin. */
+  private outdatedFor(model: Model): Entry | undefined {
+    const { name, id } = model;
+    this.parts.placer.checkPresent(model);
+    // The name may have passed to another model while the request waited. That one's answers go on.
+    if (this.entries.get(name)?.model.id !== id) void this.reload(name);
+    const entry = this.entries.get(name);
+    return entry?.isOutdated ? entry : undefined;
+  }
+
   private entryFor(model: Model): Entry {
     if (this.entries.get(model.name)?.model.id !== model.id) void this.unload(model.name);
     const entry = this.entries.get(model.name) ?? this.newEntry(model);
@@ -261,9 +271,10 @@ export class Routes {
   private afterBreak(entry: Entry, route: Route): void {
     const { model, users, dropped } = entry;
     if (dropped.aborted) return;
-    void route.cause?.then(({ message }) =>
-      this.parts.log(`A stage of ${model.name} ended. ${message}`),
-    );
+    void route.cause?.then(({ code, message }) => {
+      this.parts.log(`A stage of ${model.name} ended. ${message}`);
+      if (code === 'file_damaged' && route.isMendable) this.parts.checks.reportDamage(model);
+    });
     // Nothing is fetched and loaded for a model that nobody is waiting for.
     const isAwaited = users.size > 0 || (route.isMendable && entry.isKept());
     const hasLostWorker = route.legs.some(({ peer, loss }) => !peer && loss);
@@ -313,11 +324,13 @@ export class Routes {
   }
 }
 
-/** Which of `MAX_MOVES` a loss counts against. Undefined if a new route would do no better. */
+/** Which of `MAX_MOVES` a loss counts against. Undefined if the request is to end. */
 function moveAfter(
   { model, isMendable }: Route,
   { code }: StagecoachError,
 ): keyof typeof MAX_MOVES | undefined {
+  // The answer so far, and the states from which it would go on, may be wrong.
+  if (code === 'file_damaged') return undefined;
   if (isMendable && model.manifest.kind === 'language') return 'ofGeneration';
   const mayPass = isMendable ? code !== 'run_too_long' : OWN_LOSSES.includes(code);
   return mayPass ? 'other' : undefined;

@@ -146,7 +146,9 @@ export class SpotChecks {
           : await this.measureWithSharer(check, pipeline, sample);
         if (deviation === undefined) continue;
         if (deviation > SPOT_TOLERANCE) {
-          this.drop(check, sample, deviation);
+          // The damage may be in this host's own copy.
+          if (await this.parts.placer.isSound(route.model, part, check.stopping.signal))
+            this.drop(check, sample, deviation);
           return;
         }
         this.checked.add(key);
@@ -168,6 +170,11 @@ export class SpotChecks {
     if (!check || (model && model.id !== check.model.id)) return;
     check.stopping.abort();
     await check.done;
+  }
+
+  /** Tells the owner that a lender has itself found its copy of a model damaged. */
+  reportDamage(model: Model): void {
+    this.tell(`A member that ran a part of "${model.name}" found a damaged file in its copy`);
   }
 
   holder(): Holder {
@@ -292,6 +299,15 @@ export class SpotChecks {
     );
     this.parts.network.standing.drop(peer.id, error.message);
     this.parts.log(error.describe());
+    this.tell(`The peer "${peer.advert.name}" was dropped for computing "${model.name}" wrongly`);
     this.onDrop(peer.id, error);
+  }
+
+  /** Answers have been sent by the time that they come into doubt, so this must not be missed. */
+  private tell(finding: string): void {
+    const today = new Date().toLocaleDateString();
+    this.parts.network.home.notices.add(
+      `${finding} on ${today}, so that model's answers before that may be wrong.`,
+    );
   }
 }

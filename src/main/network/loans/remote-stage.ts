@@ -24,7 +24,13 @@ import { checkResults } from './step-results.ts';
 import { workOf } from './work-book.ts';
 
 /** A graph's other errors may be those of its inputs, and leave its stage as it was. */
-const FATAL_CODES = ['worker_failed', 'stage_closed', 'device_lost', 'lease_refused'];
+const FATAL_CODES = [
+  'worker_failed',
+  'stage_closed',
+  'device_lost',
+  'lease_refused',
+  'file_damaged',
+];
 /** On a better link, halving a hidden state takes about as long as it saves. */
 const SLOW = { rttMs: 5, bytesPerS: 25e6 };
 /** Pings of a good link differ by this much. */
