@@ -43,6 +43,7 @@ function enter(
     kept: old?.kept ?? false,
     added_at: same?.added_at ?? new Date().toISOString(),
     pins: same?.pins,
+    first_name: same?.first_name,
   };
   const entry = shard ? entryForShard(store, whole, shard.held) : whole;
   if (own && own.private !== entry.private) store.setPrivate(id, entry.private);

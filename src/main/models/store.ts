@@ -26,6 +26,8 @@ const pinSchema = z.object({
 
 const entrySchema = z.object({
   name: z.string(),
+  /** The name that it was added under, once it has been renamed. */
+  first_name: z.string().optional(),
   id: hashSchema,
   private: z.boolean(),
   kept: z.boolean(),
@@ -189,7 +191,11 @@ export class Store {
 
   rename(name: string, newName: string): void {
     this.saveEntries(
-      this.index.models.map((entry) => (entry.name === name ? { ...entry, name: newName } : entry)),
+      this.index.models.map((entry) =>
+        entry.name === name
+          ? { ...entry, name: newName, first_name: entry.first_name ?? name }
+          : entry,
+      ),
     );
   }
 
