@@ -48,6 +48,8 @@ export function advertOf(freeBytes: number, bytesPerS: number, more: Partial<Adv
       devices: [cpu],
       addresses: ['192.168.100.100:7879'],
     },
+    ...{ approved: null, loaded: [], own: [], models: [], network_bytes_per_s: null },
+    ...{ is_relayed: false, relay: null, pings: [], wants: [] },
     ...more,
   });
 }

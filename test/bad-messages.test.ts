@@ -161,10 +161,14 @@ describe('a host', async () => {
     const member = newMember();
     const link = await member.link();
     const { bytes } = host.host.store.filesOf(model)[0];
-    link.bulk.handle(FETCH, () => ({ data: new Uint8Array(), total_bytes: bytes }));
+    link.bulk.handle(FETCH, () => ({
+      data: new Uint8Array(),
+      total_bytes: bytes,
+      piece_bytes: MIB,
+    }));
     const lease = randomUUID();
     await link.control.request(LEASE, { lease, model, name: 'tiny', part });
-    const state = async () => (await link.control.request(RENEW, { lease })).state;
+    const state = async () => (await link.control.request(RENEW, { lease, kept: false })).state;
     await eventually(state).toBe('ready');
     return { ...member, ...link, lease, state };
   }
@@ -275,7 +279,7 @@ describe('a host', async () => {
       fetches.most = Math.max(fetches.most, ++fetches.open);
       await control.request(ADVERT, {});
       fetches.open -= 1;
-      return { data: new Uint8Array(), total_bytes: 9 * MIB };
+      return { data: new Uint8Array(), total_bytes: 9 * MIB, piece_bytes: MIB };
     });
     const ask = (lease: string) =>
       expect(control.request(LEASE, { lease, model, name: '', part })).rejects.toMatchObject({
@@ -357,7 +361,7 @@ describe('a host', async () => {
     const [{ hash }] = host.host.store.filesOf(model).toSorted((a, b) => b.bytes - a.bytes);
     bulk.stream.rawStream.removeAllListeners('data').pause();
     bulk.stream.rawStream.resume = () => bulk.stream.rawStream;
-    const request = pack({ id: 1, method: 'fetch', body: { model, hash, offset: 1 } });
+    const request = pack({ id: 1, method: 'fetch', body: { model, hash, offset: 1, length: MIB } });
     for (let round = 0; round < 500 && !control.ended.aborted; round++) {
       for (let count = 0; count < 32; count++) writeRaw(bulk, FIRST_CHANNEL, request);
       for (let turn = 0; turn < 4; turn++) await control.request(ADVERT, {}).catch(() => {});

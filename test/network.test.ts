@@ -165,7 +165,7 @@ describe('the owner', () => {
     const link = await (await b.lenders())[0].link();
     const { id, manifest } = await a.host.store.model('tiny');
     const fetchBlob = (model: string, hash: string) =>
-      link.bulk.request(FETCH, { model, hash, offset: 0 });
+      link.bulk.request(FETCH, { model, hash, offset: 0, length: 1024 });
     const [{ hash, bytes }] = blobsOf(manifest);
     expect((await fetchBlob(id, hash)).total_bytes).toBe(bytes);
 

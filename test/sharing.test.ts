@@ -211,7 +211,7 @@ describe('blocks', () => {
     });
     const { bulk } = await (await a.lenders())[0].link();
     await expect(
-      bulk.request(FETCH, { model: id, hash: weight.hash, offset: 0 }),
+      bulk.request(FETCH, { model: id, hash: weight.hash, offset: 0, length: 1024 }),
     ).rejects.toMatchObject({ code: 'model_not_found' });
     await b.call('remove', { model: 'secret' });
     expect(storedAt(b)).not.toContain(weight.hash);
