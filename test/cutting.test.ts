@@ -209,7 +209,7 @@ test('a graph that fits on no one host is cut over several', async () => {
   // Room for a worker and five of the eight 4 MiB weights.
   const memory = '214m';
   const a = await openHost({ memory });
-  await a.call('add', { source: fileOf(bytes) });
+  await a.call('add', { source: fileOf(bytes), private: false });
   const inputs = [randomTensor('h0', [2, 1024])];
   await expect(a.call('run', { model: 'm', inputs })).rejects.toMatchObject({
     code: 'budget_exceeds_device',
