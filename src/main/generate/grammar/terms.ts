@@ -175,7 +175,9 @@ export class Sequence extends Term {
   }
 }
 
+/** Nested choices share their parts, so a walk that met each anew would take exponential time. */
 export class Either extends Term {
+  private forgetful: Term | undefined;
   constructor(readonly terms: readonly Term[]) {
     super(
       terms.some((term) => term.isNullable),
@@ -185,9 +187,11 @@ export class Either extends Term {
     if (terms.some((term) => term.live)) this.live = true;
   }
   override withoutCaptures(): Term {
-    return either(this.terms.map((term) => term.withoutCaptures()));
+    return (this.forgetful ??= either(this.terms.map((term) => term.withoutCaptures())));
   }
   addSets(sets: Set<Term>): void {
+    if (sets.has(this)) return;
+    sets.add(this);
     for (const term of this.terms) term.addSets(sets);
   }
   protected derive(character: number): Term {

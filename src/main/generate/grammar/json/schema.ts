@@ -20,12 +20,15 @@ import {
   UNKNOWN,
   type Rule,
 } from './rules.ts';
+import { isEmpty } from './shapes.ts';
 import { textsOfFormat } from './strings.ts';
 
 /** `loose` passes over what can't be enforced, and `plain` also over what multiplies or rules out cases. */
 export type Reading = 'strict' | 'loose' | 'plain';
 
 const NOT_PLAIN = /^(not|if|depend|(max|min)[A-Zi]|exclusive|contains|uniqueItems|multipleOf)/;
+/** These hold no schema, so whether they contradict each other is known as soon as they are read. */
+const DIRECT = /^(type|const|enum|format|pattern|multipleOf|(max|min|exclusive).*)$/;
 /** What these evaluate depends on the value, so what they leave unevaluated does too. */
 const CONDITIONAL = ['anyOf', 'oneOf', 'if', 'dependentSchemas', 'contains'];
 
@@ -78,13 +81,20 @@ class Reader {
     // Properties come first, so that they are written in their own order and not in that of `required`.
     const rank = (keyword: string): number =>
       /^(type|\$ref|allOf|properties)$/.test(keyword) ? 0 : 1;
+    const direct: Rule[] = [];
+    const unlessContrary = (rule: Rule): Rule => {
+      if (isEmpty(all([...direct, rule]))) return UNKNOWN;
+      direct.push(rule);
+      return rule;
+    };
     const parts = Object.keys(schema)
       .filter((keyword) => schema[keyword] !== null || keyword === 'const')
       .sort((a, b) => rank(a) - rank(b))
       .map((keyword) => {
         if (this.reading === 'plain' && NOT_PLAIN.test(keyword)) return UNKNOWN;
         try {
-          return this.keyword(schema, keyword, `${path}/${keyword}`);
+          const rule = this.keyword(schema, keyword, `${path}/${keyword}`);
+          return this.reading !== 'strict' && DIRECT.test(keyword) ? unlessContrary(rule) : rule;
         } catch (error) {
           if (error instanceof SchemaError) throw error;
           return this.fail(
@@ -181,6 +191,13 @@ class Reader {
         const takesAll = (part: JsonSchema): boolean =>
           'additionalProperties' in part || (part !== schema && keyword in part);
         return parts.some(takesAll) ? ALWAYS : otherMembers(parts, inner());
+      }
+      case 'required': {
+        const isClosed = schema.additionalProperties === false && !schema.patternProperties;
+        if (this.reading === 'strict' || !isClosed) return requires(value);
+        // A name that is both demanded and barred would leave no object that fits.
+        const listed = Object.keys(schema.properties ?? {});
+        return requires(names.parse(value).filter((name) => listed.includes(name)));
       }
       case 'propertyNames':
         return fact('object', { kind: 'members', names: negation(inner()), rule: NEVER });
@@ -296,8 +313,8 @@ function ruleOfAssertion(schema: JsonSchema, keyword: string): Rule {
       return fact('string', searchOf(z.string().parse(value)));
     case 'format': {
       const texts = textsOfFormat(z.string().parse(value));
-      if (!texts) return ALWAYS;
-      // A format only advises, so it gives way to a pattern that contradicts it.
+      // A format only advises, so it gives way to listed values, and to a pattern that contradicts it.
+      if (!texts || (schema.enum ?? schema.const)) return ALWAYS;
       const pattern = typeof schema.pattern === 'string' ? searchOf(schema.pattern) : ANY_TEXT;
       return both([texts, pattern]).isLive() ? fact('string', texts) : ALWAYS;
     }
@@ -309,8 +326,6 @@ function ruleOfAssertion(schema: JsonSchema, keyword: string): Rule {
     case 'minProperties':
     case 'maxProperties':
       return fact('object', { kind: 'count', ...counts() });
-    case 'required':
-      return requires(value);
     default:
       return ALWAYS;
   }

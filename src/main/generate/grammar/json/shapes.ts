@@ -56,7 +56,7 @@ interface Domain<Shape, Of extends Type = Type> {
   readonly type: Of;
   /** The parts of a shape in which a fact holds, or doesn't. */
   meet(shape: Shape, fact: Facts[Of], holds: boolean): Shape[];
-  putOff?(shape: Shape, rule: Rule): Shape;
+  putOff?(shape: Shape, rule: Rule): Shape[];
 }
 
 /** The parts of these shapes that fit a rule, or with `holds` false those that don't. */
@@ -81,7 +81,7 @@ function narrow<Shape>(
       return narrow(domain, shapes, rule.target(), holds);
     case 'not':
       return domain.putOff
-        ? shapes.map((shape) => domain.putOff?.(shape, rule) ?? shape)
+        ? shapes.flatMap((shape) => domain.putOff?.(shape, rule) ?? [])
         : narrow(domain, shapes, rule.rule, !holds);
     case 'any':
       if (holds)
@@ -265,15 +265,20 @@ export function arraysOf(rule: Rule): ArrayShape[] {
   return narrow(ARRAYS, [ANY_ARRAY], rule, true);
 }
 
+function isFlat(rule: Rule): boolean {
+  return rule.kind === 'all' ? rule.rules.every(isFlat) : ['fact', 'type'].includes(rule.kind);
+}
+
 /**
  * The objects to write. Where a schema lists names and says nothing of others, its author expects no
  * others, so they are left out unless nothing fits without them.
  */
 export function objectsOf(rule: Rule): ObjectShape[] {
-  const putOff = (shape: ObjectShape, one: Rule): ObjectShape => ({
-    ...shape,
-    later: [...shape.later, one],
-  });
+  const putOff = (shape: ObjectShape, one: Rule): ObjectShape[] => {
+    // A simple one is tried at once, or each `if` about the same property would double the cases.
+    if (isFlat(negation(one)) && narrow(OBJECTS, [shape], one, true).length === 0) return [];
+    return [{ ...shape, later: [...shape.later, one] }];
+  };
   const shapes = narrow({ ...OBJECTS, putOff }, [ANY_OBJECT], rule, true);
   const finish = (shape: ObjectShape): ObjectShape[] =>
     narrow(OBJECTS, [shape], all(shape.later), true);
@@ -305,7 +310,7 @@ export function mayHave(rule: Rule, type: Type): boolean {
 let depth = 0;
 
 /** True only if no value fits. */
-function isEmpty(rule: Rule): boolean {
+export function isEmpty(rule: Rule): boolean {
   if (rule === NEVER || depth === DEEPEST_LOOK) return rule === NEVER;
   depth += 1;
   try {
