@@ -1,6 +1,6 @@
 // Jinja's filters, with transformers' own `tojson`.
 import { dumps } from './json.ts';
-import { add, attributeOf, itemOf, multiply } from './operators.ts';
+import { add, attributeAloneOf, itemOf, multiply } from './operators.ts';
 import { fixed, percentFormat, str } from './printing.ts';
 import { capitalize, center, replace, reversed, SPACE, splitLines, strip } from './strings.ts';
 import { passes } from './tests.ts';
@@ -12,6 +12,7 @@ import {
   compare,
   equals,
   Generated,
+  Group,
   isNumber,
   isTrue,
   itemsOf,
@@ -101,7 +102,7 @@ const orDefault = builtin('default_value boolean', (value, otherwise = '', alsoI
 
 const FILTERS = table<Builtin>({
   abs: (value) => multiply(value, compare(value, 0n) < 0 ? -1n : 1n),
-  attr: (owner, [name]) => attributeOf(owner, asString(name)),
+  attr: (owner, [name]) => attributeAloneOf(owner, asString(name)),
   batch: builtin('linecount fill_with', (value, count, fill = null) => {
     const [items, size] = [itemsOf(value), asInteger(count)];
     while (fill !== null && items.length % size > 0) items.push(fill);
@@ -122,7 +123,8 @@ const FILTERS = table<Builtin>({
   ),
   e: escape,
   escape,
-  first: (items) => firstOf(itemsOf(items), 'first'),
+  first: (items) =>
+    firstOf(items instanceof Generated ? items.splice(0, 1) : itemsOf(items), 'first'),
   float: builtin('default', (value, otherwise = 0) =>
     Number.isNaN(floatOf(value)) ? otherwise : floatOf(value),
   ),
@@ -136,7 +138,7 @@ const FILTERS = table<Builtin>({
       if (last && equals(sortKey(last[0]), keyOf(item))) last[1].push(item);
       else groups.push([at(item, path), [item]]);
     }
-    return groups.map((group) => Tuple.from(group));
+    return groups.map((group) => Group.from(group));
   }),
   indent: builtin('width first blank', (text, width = 4n, indentsFirst, indentsBlank) =>
     splitLines(`${asString(text)}\n`)
@@ -146,7 +148,8 @@ const FILTERS = table<Builtin>({
       })
       .join('\n'),
   ),
-  int: builtin('default', (value, otherwise = 0n) => {
+  int: builtin('default base', (value, otherwise = 0n, base = 10n) => {
+    if (base !== 10n) throw new Error('the filter "int" is supported only with the base 10');
     if (/^\s*[+-]?\d+\s*$/.test(str(value))) return BigInt(str(value));
     return Number.isFinite(floatOf(value)) ? BigInt(Math.trunc(floatOf(value))) : otherwise;
   }),

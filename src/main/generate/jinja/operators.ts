@@ -7,6 +7,7 @@ import {
   compare,
   equals,
   expected,
+  Group,
   isDict,
   isList,
   isNumber,
@@ -142,6 +143,8 @@ function ownAttribute(owner: Value, name: Value): Value | undefined {
   const bound = <Subject>(subject: Subject, method?: Builtin<Subject>): Value | undefined =>
     method && ((positional, keywords) => method(subject, positional, keywords));
   if (typeof owner === 'string') return bound(owner, STRING_METHODS.get(name));
+  if (owner instanceof Group && name === 'grouper') return owner[0];
+  if (owner instanceof Group && name === 'list') return owner[1];
   if (isList(owner)) return bound(owner, LIST_METHODS.get(name));
   if (isDict(owner)) return bound(owner, DICT_METHODS.get(name));
   return owner instanceof Namespace ? owner.attributes.get(name) : undefined;
@@ -166,6 +169,10 @@ function lookUp(owner: Value, key: Value, ways: (typeof ownItem)[]): Value {
 /** `owner.name` */
 export const attributeOf = (owner: Value, name: string): Value =>
   lookUp(owner, name, [ownAttribute, ownItem]);
+
+/** `owner | attr(name)`, which finds no items. */
+export const attributeAloneOf = (owner: Value, name: string): Value =>
+  lookUp(owner, name, [ownAttribute]);
 
 /** `owner[key]` */
 export const itemOf = (owner: Value, key: Value): Value =>

@@ -20,6 +20,9 @@ export class Tuple extends Array<Value> {
   static override readonly [Symbol.species] = Array;
 }
 
+/** What `groupby` gives: a pair whose items also have names. */
+export class Group extends Tuple {}
+
 /** What `map` and `select` give. It is true even if it is empty, and can be read only once. */
 export class Generated extends Array<Value> {
   static override readonly [Symbol.species] = Array;
@@ -85,7 +88,8 @@ export function equals(left: Value, right: Value): boolean {
   if (isNumber(left) && isNumber(right)) return left == right;
   if (isList(left) && isList(right)) {
     return (
-      left.constructor === right.constructor &&
+      left instanceof Tuple === right instanceof Tuple &&
+      left instanceof Generated === right instanceof Generated &&
       left.length === right.length &&
       left.every((item, index) => equals(item, right[index] ?? null))
     );
