@@ -28,7 +28,15 @@ interface TypedProperties {
   readonly setting: Setting<Value>;
 }
 
-/** Enter, or leaving the field, stores what was typed. A refused value stays to be corrected, and Esc takes it back. */
+/** A refusal appears below its field, which may be the last thing in view. */
+function reveal(element: HTMLElement | null): void {
+  element?.scrollIntoView({ block: 'nearest' });
+}
+
+/**
+ * Enter, or leaving the field, stores what was typed. A refused value stays: Enter tries it again,
+ * since another setting may have been the reason, and Esc takes it back.
+ */
 function TypedValue({ name, id, setting }: TypedProperties): ReactNode {
   const { value, refused } = setting;
   const { kind, placeholder } = FIELDS[name];
@@ -67,14 +75,17 @@ function TypedValue({ name, id, setting }: TypedProperties): ReactNode {
           commit();
         }}
         onKeyDown={({ key }) => {
-          if (key === 'Enter') commit();
+          if (key === 'Enter') {
+            if (draft === undefined && refused !== undefined) setting.set(refused);
+            else commit();
+          }
           if (key !== 'Escape') return;
           forget();
           setting.dismiss();
         }}
       />
       {error && (
-        <div className="whole">
+        <div className="whole" ref={reveal}>
           <ErrorNotice error={error} />
         </div>
       )}
@@ -181,7 +192,7 @@ export function SettingRow({ name, settings, hardware, waitsFor }: Properties): 
       )}
       {control()}
       {state.phase === 'failed' && (
-        <div className="whole">
+        <div className="whole" ref={reveal}>
           <TaskReport state={state} />
         </div>
       )}
