@@ -1,5 +1,5 @@
 import type { FastifyInstance, FastifyRequest } from 'fastify';
-import { StagecoachError } from '../../shared/errors.ts';
+import { messageOf, StagecoachError } from '../../shared/errors.ts';
 import { JSON_LIMITS, jsonExcess, type JsonLimits } from '../../shared/json-limits.ts';
 import { GIB, MIB } from '../../shared/sizes.ts';
 import { keepWritten } from '../../shared/written-json.ts';
@@ -15,17 +15,29 @@ export function checkJson(bytes: Uint8Array, limits: JsonLimits): void {
   throw new StagecoachError('invalid_request', message, remedy);
 }
 
+/** Fastify's parser has the same words for broken JSON as for a key that it doesn't take. */
+function refusalOf(text: string): StagecoachError {
+  try {
+    JSON.parse(text);
+  } catch (error) {
+    const message = `The body is not valid JSON: ${messageOf(error)}.`;
+    return new StagecoachError('invalid_request', message, 'See docs/api.md.');
+  }
+  const message = 'The body has a key "__proto__", which no object in a request may have.';
+  return new StagecoachError('invalid_request', message, 'Give it another name.');
+}
+
 /** Reads bodies as JSON, whatever type a client declares: curl -d sends JSON as a form. */
 export function takeJson(app: FastifyInstance): void {
   app.removeAllContentTypeParsers();
   const parse = app.getDefaultJsonParser('error', 'ignore');
   app.addContentTypeParser<Buffer>('*', { parseAs: 'buffer' }, (request, body, done) => {
     checkJson(body, JSON_LIMITS.message);
-    const text = body.toString();
+    const text = new TextDecoder().decode(body);
     void parse(request, text, (error, value: unknown) => {
       // A chat's template shows tools and variables to the model as the client wrote them.
       const isChat = typeof value === 'object' && value !== null && 'messages' in value;
-      done(error, isChat ? keepWritten(value, text) : value);
+      done(error && refusalOf(text), isChat ? keepWritten(value, text) : value);
     });
   });
 }
