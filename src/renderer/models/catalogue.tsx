@@ -16,7 +16,7 @@ const FITS = {
 
 function GetButton({ entry, status }: { entry: CatalogueEntry; status: Status }): ReactNode {
   const isFetching = useImports(({ tasks }) => tasks.get(entry.source)?.phase === 'running');
-  if (status.models.some(({ name }) => name === entry.name))
+  if (status.models.some((model) => (model.first_name ?? model.name) === entry.name))
     return <span className="muted">Added</span>;
   return (
     <button
