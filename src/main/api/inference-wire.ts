@@ -69,6 +69,11 @@ function invalid(message: string): StagecoachError {
   return new StagecoachError('invalid_request', message, REMEDY);
 }
 
+/** Not `[data].flat()`, which copies millions of values about as slowly as they are parsed. */
+function listOf(data: unknown): unknown[] {
+  return Array.isArray(data) ? data : [data];
+}
+
 /** Reads a request: JSON of `headerBytes`, then the bytes of each input that has a binary size. */
 export function decodeInferRequest(
   body: Buffer,
@@ -95,7 +100,7 @@ export function decodeInferRequest(
     const size = parameters?.binary_data_size;
     try {
       if (size === undefined)
-        return tensorFromJson(name, { shape, data: [data ?? []].flat() }, dtype);
+        return tensorFromJson(name, { shape, data: listOf(data ?? []) }, dtype);
     } catch (error) {
       throw invalid(`The data of "${name}" can't be read: ${messageOf(error)}.`);
     }
