@@ -110,13 +110,13 @@ export const LEASE = {
 export const RENEW = {
   name: 'renew',
   /** A `kept` stage stays loaded while it is unused. */
-  request: z.object({ lease: identifier, kept: z.boolean().default(false) }),
+  request: z.object({ lease: identifier, kept: z.boolean() }),
   reply: z.discriminatedUnion('state', [
     z.object({ state: z.literal('loading'), fetched_bytes: count, total_bytes: count }),
     z.object({
       state: z.literal('ready'),
       figures: figuresSchema,
-      quantization: text.default('none'),
+      quantization: text,
     }),
   ]),
 };
@@ -157,12 +157,12 @@ export const FETCH = {
     model: hashSchema,
     hash: hashSchema,
     offset: count,
-    length: pieceBytes.default(FETCH_PIECE_BYTES),
+    length: pieceBytes,
   }),
   /** `piece_bytes` is the length to ask for from now on. */
   reply: z.object({
     data: bytes,
     total_bytes: count,
-    piece_bytes: pieceBytes.default(FETCH_PIECE_BYTES),
+    piece_bytes: pieceBytes,
   }),
 };

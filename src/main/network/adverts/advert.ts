@@ -10,12 +10,10 @@ export const ADVERT_LIMITS = { devices: 16, addresses: 8, pings: 12, wants: 8, l
 
 const count = z.int({ abort: true }).nonnegative({ abort: true });
 /** Null until it has been measured. The schema refuses what is negative or not finite. */
-const rate = z.number().nonnegative().nullable().default(null);
+const rate = z.number().nonnegative().nullable();
 const range = z.tuple([count, count]).readonly();
-const listOf = <Item extends z.ZodType>(
-  item: Item,
-  most = ADVERT_LIMITS.list,
-): z.ZodDefault<z.ZodArray<Item>> => z.array(item).max(most).default([]);
+const listOf = <Item extends z.ZodType>(item: Item, most = ADVERT_LIMITS.list): z.ZodArray<Item> =>
+  z.array(item).max(most);
 
 const deviceOfferSchema = z.object({
   id: text,
@@ -41,8 +39,8 @@ const holdingSchema = z.object({
   /** Whether the host's owner added it, rather than that the host fetched parts of it. */
   is_added: z.boolean(),
   /** Of a language model: what it computes in, and how its weights are stored. */
-  dtype: text.nullable().default(null),
-  quantization: text.nullable().default(null),
+  dtype: text.nullable(),
+  quantization: text.nullable(),
   /** Half-open ranges of the blocks that the host stores. */
   blocks: listOf(range),
 });
@@ -57,7 +55,7 @@ export const advertSchema = z.object({
   free_bytes: count,
   max_layers: count.nullable(),
   /** The only models that it runs for others; null for any. */
-  approved: z.array(hashSchema).max(ADVERT_LIMITS.list).nullable().default(null),
+  approved: z.array(hashSchema).max(ADVERT_LIMITS.list).nullable(),
   devices: listOf(deviceOfferSchema, ADVERT_LIMITS.devices),
   /** The stages that it runs for others, and can run for more. */
   loaded: listOf(
@@ -75,9 +73,9 @@ export const advertSchema = z.object({
   models: listOf(holdingSchema),
   network_bytes_per_s: rate,
   addresses: listOf(addressSchema, ADVERT_LIMITS.addresses),
-  is_relayed: z.boolean().default(false),
+  is_relayed: z.boolean(),
   /** The key of the relay that it runs. */
-  relay: keySchema.nullable().default(null),
+  relay: keySchema.nullable(),
   /** Round trips in milliseconds, by short id. */
   pings: listOf(z.tuple([text, z.number().nonnegative()]).readonly(), ADVERT_LIMITS.pings),
   /** The short ids of members that it can't dial, so that they dial it. */

@@ -9,23 +9,23 @@ const count = z.int().nonnegative();
 const amount = z.number().nonnegative();
 const fraction = z.number().min(0).max(1).nullable();
 
-/** What a lender says of its stage. Fields with a default may be missing from an older one's. */
+/** What a lender says of its stage. */
 export const figuresSchema = z.object({
   device: deviceSchema,
-  device_name: peerText.default(''),
+  device_name: peerText,
   provider: peerText,
   pid: count,
   fraction_on_target: fraction,
-  weight_fraction_on_target: fraction.default(null),
+  weight_fraction_on_target: fraction,
   node_counts: z.record(peerText, z.number()),
-  fallback_ops: z.record(peerText, count).default({}),
+  fallback_ops: z.record(peerText, count),
   verified: z.enum(['cpu', 'example', 'unverified']).nullable().catch(null),
-  rewrites: z.array(peerText).max(MAX_LIST).readonly().default([]),
+  rewrites: z.array(peerText).max(MAX_LIST).readonly(),
   rss_bytes: amount,
   peak_rss_bytes: amount,
-  device_memory_bytes: amount.nullable().default(null),
+  device_memory_bytes: amount.nullable(),
   runs: count,
-  total_run_s: amount.default(0),
+  total_run_s: amount,
   active_sequences: count,
   refusals: z
     .array(
