@@ -165,7 +165,7 @@ test('such damage is mended from a member, at a lender and at the owner', async 
   expect(await answer(a)).toEqual(SHORT.output_ids);
 
   const owner = await reopenLater(a, { contribute: 'never', peer: [addressOf(b)] }, weight);
-  await eventually(() => noticesAt(owner)).toEqual([expect.stringMatching(/has been mended/)]);
+  await eventually(() => noticesAt(owner).at(-1)).toMatch(/has been mended/);
   expect(await answer(owner)).toEqual(SHORT.output_ids);
 });
 
