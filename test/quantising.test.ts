@@ -131,7 +131,12 @@ test('on bell-shaped weights the search has clearly less', () => {
 });
 
 /** Its MLP ends in a part of a group, and has an odd number of them. */
-const CONFIG = { num_hidden_layers: 2, intermediate_size: 352, tie_word_embeddings: true };
+const CONFIG = {
+  num_hidden_layers: 2,
+  intermediate_size: 352,
+  tie_word_embeddings: true,
+  mlp_bias: true,
+};
 
 async function imported(quantize: 'none' | 'int4' | 'int8', options = {}) {
   const files = tinyCheckpoint({ config: CONFIG, ...options });
