@@ -22,6 +22,9 @@ function zero({ home }: TestHost, hash: string) {
 
 test("a lender's damage ends the running answer, and the owner's own gets no lender dropped", async () => {
   const a = await requester({ max_layers: 0, spot_check: 0 });
+  // Only a spot check is to find the owner's damage, and no timer before it.
+  a.host.store.blobs.events.removeAllListeners('trusted');
+  vi.spyOn(a.host.damage, 'tend').mockReturnValue();
   const b = await openLender(a);
   await a.call('load', { model: 'tiny' });
   const weights = await weightsAt(a);

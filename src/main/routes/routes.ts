@@ -277,7 +277,7 @@ export class Routes {
     });
     // Nothing is fetched and loaded for a model that nobody is waiting for.
     const isAwaited = users.size > 0 || (route.isMendable && entry.isKept());
-    const hasLostWorker = route.legs.some(({ peer, loss }) => !peer && loss);
+    const hasLostWorker = route.legs.some(({ peer, loss }) => !peer && loss !== undefined);
     if (!isAwaited || !(route.isMendable || hasLostWorker)) return void this.drop(entry);
     const doing = route.isMendable ? 'Finding another PC for' : 'Starting a new worker for';
     entry.progress = { text: `${doing} ${model.name}` };
