@@ -28,7 +28,7 @@ test("the app reads serve's flags and files to open, and passes over Chromium's 
   expect(read(...words)).toEqual({ home: SAMPLE, flags: { port: 0 }, intent: { type: 'window' } });
   expect(read('--hidden', GRAPH, '--', pathToFileURL(SAMPLE).href, '--port', '1')).toEqual({
     flags: {},
-    intent: { type: 'files', paths: [GRAPH, SAMPLE] },
+    intent: { type: 'files', paths: [GRAPH, SAMPLE + path.sep] },
   });
   expect(read('--at-login').intent).toEqual({ type: 'login' });
 });

@@ -1,6 +1,8 @@
 import fs from 'node:fs';
 import path from 'node:path';
 import { describe, expect, test, vi } from 'vitest';
+import type { Host } from '../src/main/host.ts';
+import { LocalStage } from '../src/main/stages/local-stage.ts';
 import type { Settings } from '../src/shared/settings.ts';
 import { CLI, isAlive, json, serve } from './support/cli.ts';
 import { folderWith, newFolder, ROOT, SAMPLE } from './support/folders.ts';
@@ -23,6 +25,19 @@ async function hostWithOutsideWorker(plan: object, flags: Partial<Settings> = {}
   const host = await openHost({ ...worker, ...flags }, { waits });
   await host.call('add', { source: folderWith({ 'dense.onnx': dense() }, 'dense') });
   return { ...host, setPlan, run: () => host.call('run', { model: 'dense', inputs: [X] }) };
+}
+
+const runs = vi.spyOn(LocalStage.prototype, 'run');
+
+/** Signals the host's worker once it has been given a run, and waits for its end. */
+async function signalInRun(host: Host, signal: NodeJS.Signals) {
+  const running = () => host.stages.list().find((stage) => runs.mock.contexts.includes(stage));
+  await expect.poll(running).toBeDefined();
+  const stage = running()!;
+  await stage.refresh();
+  process.kill(stage.figures().pid, signal);
+  await stage.failure;
+  return stage.figures().pid;
 }
 
 describe('an outside worker that speaks only version 1', () => {
@@ -78,15 +93,19 @@ describe('a failing worker gives a clear error with the end of its log, and is r
     [{ hello: 'wrong' }, /exited with code 3.*wrong token.*outside worker starting/s],
     [{ hello: 'never' }, /No hello came within 5 s.*outside worker starting/s],
   ])('%j', async (plan, message) => {
-    const { run, setPlan, status } = await hostWithOutsideWorker(
+    const { run, setPlan, status, host } = await hostWithOutsideWorker(
       plan,
       {},
       { callMs: 5000, helloMs: 5000 },
     );
+    const tries = vi.spyOn(host.placer, 'legsFor');
     await expect(run()).rejects.toMatchObject({
       code: 'worker_failed',
       message: expect.stringMatching(message),
     });
+    // A wait that has run out is not sat through again.
+    if (/within/.test(message.source)) expect(tries.mock.calls.length).toBeLessThan(3);
+    else expect(tries.mock.calls.length).toBeGreaterThan(3);
     await expect.poll(async () => (await status()).memory.reserved_bytes).toBe(0);
     setPlan({});
     expect(plain((await run()).outputs)).toEqual(expected);
@@ -124,13 +143,13 @@ describe('a failing worker gives a clear error with the end of its log, and is r
     skip(process.platform === 'win32', 'Windows has no such signals');
     const { call, host } = await openHost({}, { waits: { silenceMs: 4000 } });
     await call('add', { source: folderWith({ 'slow.onnx': slowGraph() }, 'slow') });
-    const [{ pid }] = (await call('load', { model: 'slow' })).stages;
-    const [stage] = host.stages.list();
-    const sent = vi.spyOn(stage, 'run');
     const endless = call('run', { model: 'slow', inputs: slowInputs(2 ** 50) });
-    await expect.poll(() => sent.mock.calls).toHaveLength(1);
-    await stage.refresh();
-    process.kill(pid, signal);
+    endless.catch(() => {});
+    // A run is tried on four workers.
+    await signalInRun(host, 'SIGKILL');
+    await signalInRun(host, signal);
+    await signalInRun(host, 'SIGKILL');
+    const pid = await signalInRun(host, signal);
     await expect(endless).rejects.toThrow(message);
     const { outputs, stages } = await call('run', { model: 'slow', inputs: slowInputs(1) });
     expect(plain(outputs)[0].values).toEqual([3]);
@@ -140,7 +159,7 @@ describe('a failing worker gives a clear error with the end of its log, and is r
 });
 
 test("a route fails with its dead worker's error, not with that of the stages closed after it", async () => {
-  const { call } = await openHost();
+  const { call, host } = await openHost({}, { waits: { closeMs: 500 } });
   const stages = { busy: { graph: 'slow.onnx' }, waiting: { graph: 'dense.onnx' } };
   const edges = [
     ['input.n', 'busy.n'],
@@ -154,15 +173,19 @@ test("a route fails with its dead worker's error, not with that of the stages cl
     'stagecoach.json': { version: 1, stages, edges },
   };
   await call('add', { source: folderWith(files, 'two') });
-  const { pid } = (await call('load', { model: 'two' })).stages[1];
   const endless = call('run', {
     model: 'two',
     inputs: [...slowInputs(2 ** 50), { ...X, name: 'rows' }],
   });
-  await expect
-    .poll(async () => (await call('status', {})).routes[0].stages[1].runs, { timeout: 30_000 })
-    .toBe(1);
-  process.kill(pid, 'SIGKILL');
+  endless.catch(() => {});
+  const idle = () => host.stages.list().find((stage) => stage.status().runs === 1);
+  let pid = 0;
+  for (let worker = 0; worker < 4; worker++) {
+    await expect.poll(idle, { timeout: 30_000 }).toBeDefined();
+    const stage = idle()!;
+    process.kill((pid = stage.figures().pid), 'SIGKILL');
+    await stage.failure;
+  }
   await expect(endless).rejects.toThrow(`The worker ${pid} `);
 });
 

@@ -114,6 +114,9 @@ export class StagecoachError extends Error {
   }
 }
 
+/** A failure that came only at the end of a long wait, which nobody wants to sit through again. */
+export class Overdue extends StagecoachError {}
+
 export function messageOf(error: unknown): string {
   return error instanceof Error ? error.message : String(error);
 }

@@ -106,10 +106,7 @@ export class OverBudget extends StagecoachError {
   }
 }
 
-export function overBudget(
-  what: string,
-  { neededBytes, freeBytes, limit }: Shortfall,
-): OverBudget {
+export function overBudget(what: string, { neededBytes, freeBytes, limit }: Shortfall): OverBudget {
   const where = limit?.device ? ` on the ${limit.poolName ?? limit.device}` : '';
   const flag = flagName(limit?.setting ?? 'memory');
   return new OverBudget(

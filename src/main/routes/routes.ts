@@ -1,6 +1,6 @@
 import { once, setMaxListeners } from 'node:events';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { asStagecoachError, StagecoachError } from '../../shared/errors.ts';
+import { asStagecoachError, Overdue, StagecoachError } from '../../shared/errors.ts';
 import type { Settings } from '../../shared/settings.ts';
 import type { Progress, RouteStatus } from '../../shared/status.ts';
 import { ignore, onAbort, unlessAborted } from '../../shared/waiting.ts';
@@ -17,8 +17,6 @@ import type { SpotChecks } from './spot-checks.ts';
  * peers. A graph, a device or a worker of this host may fail the same way each time.
  */
 const MAX_MOVES = { ofGeneration: 32, other: 3 };
-/** The ends of this host's own stages that a new worker can make good. */
-const OWN_LOSSES = ['device_lost', 'worker_failed'];
 /** How long running requests get to finish before a route that must go is closed. */
 const DRAIN_MS = 10_000;
 const DRAIN_POLL_MS = 50;
@@ -101,7 +99,7 @@ export class Routes {
         if (options.signal.aborted) throw thrown;
         const error = asStagecoachError(thrown);
         if (loss && !route) {
-          if (error.code === 'worker_failed' && moves.other++ < MAX_MOVES.other) continue;
+          if (isOwnLoss(error) && moves.other++ < MAX_MOVES.other) continue;
           const message = `${loss.message} There is no other route. ${error.message}`;
           throw new StagecoachError(loss.code, message, error.remedy);
         }
@@ -324,15 +322,21 @@ export class Routes {
   }
 }
 
+/** Whether a stage of this host ended in a way that a new worker can make good. */
+function isOwnLoss(error: StagecoachError): boolean {
+  return ['device_lost', 'worker_failed'].includes(error.code) && !(error instanceof Overdue);
+}
+
 /** Which of `MAX_MOVES` a loss counts against. Undefined if the request is to end. */
 function moveAfter(
   { model, isMendable }: Route,
-  { code }: StagecoachError,
+  loss: StagecoachError,
 ): keyof typeof MAX_MOVES | undefined {
+  const { code } = loss;
   // The answer so far, and the states from which it would go on, may be wrong.
   if (code === 'file_damaged') return undefined;
   if (isMendable && model.manifest.kind === 'language') return 'ofGeneration';
-  const mayPass = isMendable ? code !== 'run_too_long' : OWN_LOSSES.includes(code);
+  const mayPass = isMendable ? code !== 'run_too_long' : isOwnLoss(loss);
   return mayPass ? 'other' : undefined;
 }
 

@@ -1,7 +1,7 @@
 import { spawn, spawnSync, type ChildProcess } from 'node:child_process';
 import fs from 'node:fs';
 import os from 'node:os';
-import { StagecoachError } from '../../shared/errors.ts';
+import { Overdue, StagecoachError } from '../../shared/errors.ts';
 import { inSystem32 } from '../../shared/system-folder.ts';
 import { ignore, settlesWithin } from '../../shared/waiting.ts';
 import { describeExit, keepLogTail } from '../programs/log-tail.ts';
@@ -62,12 +62,12 @@ export class WorkerChild {
   }
 
   /** Ends the process, and makes the error that says what it did and how its log ends. */
-  async failure(symptom: string): Promise<StagecoachError> {
+  async failure(symptom: string, isOverdue = false): Promise<StagecoachError> {
     const diedItself = await settlesWithin(this.gone, LAST_WORDS_MS);
     this.killTree();
     await settlesWithin(this.logEnded, LAST_WORDS_MS);
     const fate = diedItself ? await this.gone : 'was stopped';
-    return new StagecoachError(
+    return new (isOverdue ? Overdue : StagecoachError)(
       'worker_failed',
       `The worker ${this.pid === 0 ? `"${this.command[0] ?? ''}"` : this.pid} ${fate}. ${symptom} ${this.logTail()}`,
       'The next request gets a new worker.',

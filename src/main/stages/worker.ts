@@ -1,5 +1,5 @@
 import { randomBytes } from 'node:crypto';
-import { messageOf, StagecoachError } from '../../shared/errors.ts';
+import { messageOf, Overdue, StagecoachError } from '../../shared/errors.ts';
 import { Caller, type Request } from '../../shared/protocol/caller.ts';
 import type { FrameStream } from '../../shared/protocol/frame-stream.ts';
 import type { Frame } from '../../shared/protocol/frame.ts';
@@ -71,7 +71,10 @@ export class Worker {
       onAbort(frames.ended, () => {
         const explain = (error: StagecoachError): StagecoachError =>
           this.warden?.explain(error) ?? error;
-        resolve(this.verdict ?? child.failure(messageOf(frames.ended.reason)).then(explain));
+        const reason: unknown = frames.ended.reason;
+        resolve(
+          this.verdict ?? child.failure(messageOf(reason), reason instanceof Overdue).then(explain),
+        );
       });
     });
     void child.gone.then(() => this.hangUp('The connection closed.'));
@@ -110,7 +113,7 @@ export class Worker {
       const silence = outcome
         ? 'It never said hello.'
         : `No hello came within ${waits.helloMs / 1000} s.`;
-      throw await child.failure(dialBack.lastRefusal ?? silence);
+      throw await child.failure(dialBack.lastRefusal ?? silence, outcome === undefined);
     } finally {
       dialBack.close();
     }

@@ -1,4 +1,4 @@
-import { StagecoachError } from '../errors.ts';
+import { Overdue, StagecoachError } from '../errors.ts';
 import type { Tensor } from '../tensor.ts';
 import { onAbort, SerialQueue, unlessAborted } from '../waiting.ts';
 import type { FrameStream } from './frame-stream.ts';
@@ -74,7 +74,7 @@ export class Caller {
       return await new Promise<Frame>((resolve, reject) => {
         const deadline = setTimeout(() => {
           const message = `No reply to "${op}" came within ${this.timeoutMs / 1000} s.`;
-          this.frames.close(new StagecoachError('stage_closed', message, 'Try again.'));
+          this.frames.close(new Overdue('stage_closed', message, 'Try again.'));
         }, this.timeoutMs);
         this.pending.set(id, { op, turnAtMs: performance.now(), resolve, reject, deadline });
       });
