@@ -195,7 +195,10 @@ function stageGraph(stage: object) {
 
 test("the manifest's shape is compiled first, others as they come, and the rest run on the next device", async () => {
   const { run, npu, call, status } = await withNpu({}, {});
-  await call('add', { source: stageGraph({ devices: ['npu', 'cpu'], shapes: { rows: 3 } }) });
+  await call('add', {
+    source: stageGraph({ devices: ['npu', 'cpu'], shapes: { rows: 3 } }),
+    name: 'm',
+  });
   await call('load', { model: 'm' });
   for (const rows of [3, 1, 2, 1, 4, 5]) await run(randomTensor('x', [rows, 64]));
   expect(npu.compiles()).toBe(3);
@@ -241,7 +244,7 @@ test.each([{ lose_at_run: 3 }, { crash_at_run: 3 }])(
   'with %j, the request pauses and the stage moves on',
   async (plan) => {
     const { run, call } = await withNpu(plan, {});
-    await call('add', { source: stageGraph({ devices: ['npu', 'cpu'] }) });
+    await call('add', { source: stageGraph({ devices: ['npu', 'cpu'] }), name: 'm' });
     expect(await run()).toMatchObject({ device: 'npu' });
     expect(await run()).toMatchObject({ device: 'cpu' });
     expect((await call('models', {}))[0].refusals).toMatchObject([{ code: 'device_lost' }]);
@@ -326,7 +329,7 @@ test('a precompiled graph is checked against its example outputs, or shown as un
         zipSync({ [`${tensor.name}.npy`]: Buffer.concat(encodeNpy(tensor)) }),
       );
     }
-    return call('add', { source: folder });
+    return call('add', { source: folder, name: 'm' });
   };
   await add();
   expect(await run()).toMatchObject({ device: 'npu', verified: 'unverified' });

@@ -21,9 +21,9 @@ import { openWine, windowsPath, wineVersion, type Wine } from '../support/wine.t
 const RELEASE = newFolder();
 const LAYOUT = path.join(RELEASE, 'win-unpacked');
 const PICTURE = path.join(SAMPLE, 'picture.npy');
-const NATIVE = [
+const nativeFor = (arch: string) => [
   'koffi.node',
-  'tokenizers.win32-x64-msvc.node',
+  `tokenizers.win32-${arch}-msvc.node`,
   'sodium-native.node',
   'fs-native-extensions.node',
   'onnxruntime.dll',
@@ -75,7 +75,9 @@ test('the modules for Windows on arm64 have native files for that alone', async 
   await stageModules(app, { platform: 'win32', arch: 'arm64' });
   const found = nativeFiles(app);
   expect(found.filter(({ machine }) => machine !== 'win32-arm64')).toEqual([]);
-  expect(found.map(({ file }) => path.basename(file))).toEqual(expect.arrayContaining(NATIVE));
+  expect(found.map(({ file }) => path.basename(file))).toEqual(
+    expect.arrayContaining(nativeFor('arm64')),
+  );
 });
 
 describe('the Windows layout', () => {
@@ -85,7 +87,7 @@ describe('the Windows layout', () => {
     const found = nativeFiles(LAYOUT);
     expect(found.filter(({ machine }) => machine !== 'win32-x64')).toEqual([]);
     expect(found.map(({ file }) => path.basename(file))).toEqual(
-      expect.arrayContaining(['node.exe', ...NATIVE]),
+      expect.arrayContaining(['node.exe', ...nativeFor('x64')]),
     );
   });
 
