@@ -10,9 +10,8 @@ import { readTemplate, type Template } from './jinja/template.ts';
 import { asDict } from './jinja/values.ts';
 import { KEPT_TOKENIZERS } from './limits.ts';
 import { namedTokens, type TokenizerConfig } from './tokenizer-config.ts';
-import { CALL_START, dialectOf, LISTED, TAGGED, type Dialect } from './tool-dialects.ts';
+import { CALL_START, dialectOf, LISTED, TAGGED, THINKING, type Dialect } from './tool-dialects.ts';
 
-export const THINKING = { begin: '<think>', end: '</think>' };
 /** Mistral's template refuses any other length of a call's id. */
 const LISTED_ID_LENGTH = 9;
 /** Shows where a message that is to be continued ends, and what closes it begins. */

@@ -1,8 +1,8 @@
-import { THINKING, type Manner } from './chat-template.ts';
+import type { Manner } from './chat-template.ts';
 import type { Tool } from './chat-fields.ts';
 import { formatOfTag, type Format, type JsonSchema } from './grammar/format.ts';
 import { invalidField, type GenerationRequest } from './request.ts';
-import { CALL_START, type Dialect } from './tool-dialects.ts';
+import { CALL_START, THINKING, type Dialect } from './tool-dialects.ts';
 
 const DESCRIPTIVE = ['type', 'title', 'description', 'required', '$schema'];
 

@@ -1,8 +1,8 @@
 import { randomBytes } from 'node:crypto';
 import type { ToolCall } from '../../shared/bridge.ts';
-import { THINKING, type Manner } from './chat-template.ts';
+import type { Manner } from './chat-template.ts';
 import { callHeader, type Demands } from './constraint.ts';
-import { CALL_START } from './tool-dialects.ts';
+import { CALL_START, THINKING } from './tool-dialects.ts';
 
 /** A piece of a message. A call's first piece has its id and name; the others add to its arguments. */
 export type Piece =

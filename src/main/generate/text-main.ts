@@ -6,9 +6,10 @@ import { MIB } from '../../shared/sizes.ts';
 import { parseWritten } from '../../shared/written-json.ts';
 import { answerRequests } from '../programs/program.ts';
 import { KEPT_TOKENIZERS, RSS_MIB } from './limits.ts';
-import { mannerOf, render, THINKING, type Chat } from './chat-template.ts';
+import { mannerOf, render, type Chat } from './chat-template.ts';
 import { tableOf } from './plain-texts.ts';
 import type { Decoding, TextRequest } from './text-program.ts';
+import { THINKING } from './tool-dialects.ts';
 import { encode, readVocabulary, type Vocabulary } from './vocabulary.ts';
 
 const MAX_TEXT_CHARACTERS = 16 * MIB;

@@ -1,3 +1,6 @@
+/** What a model writes around its thoughts, before any call. */
+export const THINKING = { begin: '<think>', end: '</think>' };
+
 /**
  * How a model writes its calls: `opening`, then calls with `separator` between them, then `closing`.
  * A call is `{"name": "NAME", "KEY": ARGUMENTS}`.

@@ -2,7 +2,7 @@
 import { messageOf, StagecoachError } from '../../../shared/errors.ts';
 import { Recent } from '../../../shared/recent.ts';
 import { answerRequests } from '../../programs/program.ts';
-import { THINKING } from '../chat-template.ts';
+import { THINKING } from '../tool-dialects.ts';
 import { readVocabulary } from '../vocabulary.ts';
 import { compile } from './compile.ts';
 import { setAllowed, type GrammarTask, type Mask, type Opening } from './grammars.ts';
