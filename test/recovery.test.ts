@@ -23,6 +23,20 @@ import { tinyLlama } from './support/tiny-llama.ts';
 const bansAt = ({ host }: TestHost) =>
   Object.fromEntries(host.network.peers().map(({ name, ban }) => [name, ban !== null]));
 
+function killInFirstLoad({ host }: TestHost) {
+  const reserve = host.stages.reserve.bind(host.stages);
+  return vi.spyOn(host.stages, 'reserve').mockImplementationOnce((...parameters) => {
+    const [berth] = reserve(...parameters);
+    const open = berth.open.bind(berth);
+    berth.open = async () => {
+      const stage = await open();
+      process.kill(stage.figures().pid, 'SIGKILL');
+      throw await stage.failure;
+    };
+    return [berth];
+  });
+}
+
 describe('a lost stage', () => {
   test('is rebuilt alone, from the log, on as many peers as it takes', async () => {
     const { a, first, second, stages } = await overTwoLenders();
@@ -76,17 +90,7 @@ describe('a lost stage', () => {
     const a = await requester();
     const b = await openLender(a);
     const blames = blamesAt(a);
-    const reserve = b.host.stages.reserve.bind(b.host.stages);
-    vi.spyOn(b.host.stages, 'reserve').mockImplementationOnce((...parameters) => {
-      const [berth] = reserve(...parameters);
-      const open = berth.open.bind(berth);
-      berth.open = async () => {
-        const stage = await open();
-        process.kill(stage.figures().pid, 'SIGKILL');
-        throw await stage.failure;
-      };
-      return [berth];
-    });
+    killInFirstLoad(b);
     expect(await answer(a)).toEqual(SHORT.output_ids);
     expect(blames()).toEqual([['lender', expect.stringMatching(/worker died/)]]);
   });
@@ -151,6 +155,13 @@ describe('a killed worker of this host', () => {
     expect(killed).toHaveLength(4);
     await eventually(() => a.host.ledger.reservedBytes).toBe(0);
     expect(await answer(a)).toEqual(SHORT.output_ids);
+  });
+
+  test('is started again if it dies in the first load', async () => {
+    const a = await requester({ max_layers: null });
+    const reservations = killInFirstLoad(a);
+    expect(await answer(a)).toEqual(SHORT.output_ids);
+    expect(reservations).toHaveBeenCalledTimes(2);
   });
 
   test('has a graph run again', async () => {

@@ -40,7 +40,7 @@ function longAnswer({ journal }: Scene, subject: Subject): Promise<void> {
   });
 }
 
-/** A lent worker's death excuses nothing. That of a host's own fails the requests on it. */
+/** No worker's death excuses a failure. */
 async function kill(scene: Scene, isLent: boolean): Promise<void> {
   const { hosts, journal, dice } = scene;
   const host = dice.pick(isLent ? hosts.all.slice(1) : hosts.all.slice(0, 2));
@@ -55,9 +55,7 @@ async function kill(scene: Scene, isLent: boolean): Promise<void> {
   // It may have ended since the status, and another process may have its number.
   if (listProcesses().some((one) => one.pid === pid && one.parent === host.pid)) {
     await journal.attempt(isLent ? KILLS.lent : KILLS.own, subject, (signal) =>
-      journal.excusing(subject, isLent ? [] : ['worker_failed', 'stage_closed'], () =>
-        killWorker(host, pid, signal),
-      ),
+      killWorker(host, pid, signal),
     );
   }
   await answer;

@@ -1,5 +1,5 @@
 import { setTimeout as sleep } from 'node:timers/promises';
-import type { StagecoachError } from '../../shared/errors.ts';
+import { Overdue, type StagecoachError } from '../../shared/errors.ts';
 import { at } from '../../shared/lists.ts';
 import { ignore, SerialQueue } from '../../shared/waiting.ts';
 import type { Reservation } from '../machine/ledger.ts';
@@ -54,6 +54,7 @@ export class Builder {
     if (!site.route?.isMendable) await this.placer.mend(site.model, site.dropped);
     let lostAtMs = site.route ? performance.now() : -Infinity;
     const shunned = new Set<string>();
+    let hasRestarted = false;
     let refusal: StagecoachError | undefined;
     let mayKeep = site.model.manifest.kind === 'language';
     for (;;) {
@@ -75,7 +76,14 @@ export class Builder {
       await Promise.all(route.legs.map((leg) => leg.secure()));
       if (!route.cause) await route.load(false).catch(ignore);
       if (!route.cause) return route;
-      if (!route.isMendable || site.dropped.aborted) throw await route.cause;
+      if (!route.isMendable || site.dropped.aborted) {
+        const cause = await route.cause;
+        // A worker of this host that dies in its load gets one successor: a load takes long.
+        const hasDied = cause.code === 'worker_failed' && !(cause instanceof Overdue);
+        if (!hasDied || hasRestarted || site.dropped.aborted) throw cause;
+        hasRestarted = true;
+        continue;
+      }
       mayKeep &&= route.legs.some(({ stage }) => stage !== undefined);
       for (const { peer, loss } of route.legs) {
         if (!peer || !loss) continue;

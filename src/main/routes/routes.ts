@@ -99,7 +99,6 @@ export class Routes {
         if (options.signal.aborted) throw thrown;
         const error = asStagecoachError(thrown);
         if (loss && !route) {
-          if (isOwnLoss(error) && moves.other++ < MAX_MOVES.other) continue;
           const message = `${loss.message} There is no other route. ${error.message}`;
           throw new StagecoachError(loss.code, message, error.remedy);
         }
