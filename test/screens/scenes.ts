@@ -104,7 +104,7 @@ test('in a network', async () => {
     ...['--first-start', 'false', '--peer', peer, '--contribute', 'always', '--max-layers', '4'],
   );
   await call('network_join', { invite });
-  await call('add', { source: reciter(ANSWER) });
+  await call('add', { source: reciter(ANSWER), private: false });
   await ui.open('Chat');
   await shoot('empty-chat-with-model');
   await ui.say('Tell me about coaches.');
