@@ -1,10 +1,10 @@
 import { readCatalogue } from '../src/main/models/catalogue.ts';
 import type { LanguageManifest, Model } from '../src/main/models/manifest.ts';
 import { advertSchema, type Advert } from '../src/main/network/adverts/advert.ts';
-import { layerTotal, type RoomBid } from '../src/main/routes/plan/bids.ts';
-import type { Room } from '../src/main/routes/plan/room.ts';
-import { roomsOf, type Lender } from '../src/main/routes/plan/rooms.ts';
-import { Sizes } from '../src/main/routes/plan/sizes.ts';
+import { layerTotal, type RoomBid } from '../src/main/placement/plan/bids.ts';
+import type { Room } from '../src/main/placement/plan/room.ts';
+import { roomsOf, type Lender } from '../src/main/placement/plan/rooms.ts';
+import { Sizes } from '../src/main/placement/plan/sizes.ts';
 import { at, sum } from '../src/shared/lists.ts';
 import { totalOf } from '../src/shared/memory.ts';
 import { GIB } from '../src/shared/sizes.ts';

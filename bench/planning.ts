@@ -1,7 +1,7 @@
-import { layerTotal } from '../src/main/routes/plan/bids.ts';
-import { draft, ownBid, peerBids } from '../src/main/routes/plan/layers.ts';
-import { planRoute } from '../src/main/routes/plan/plan.ts';
-import type { Lender } from '../src/main/routes/plan/rooms.ts';
+import { layerTotal } from '../src/main/placement/plan/bids.ts';
+import { draft, ownBid, peerBids } from '../src/main/placement/plan/layers.ts';
+import { planRoute } from '../src/main/placement/plan/plan.ts';
+import type { Lender } from '../src/main/placement/plan/rooms.ts';
 import { at } from '../src/shared/lists.ts';
 import { seededRandom } from '../src/shared/seeded.ts';
 import { GIB, KIB } from '../src/shared/sizes.ts';

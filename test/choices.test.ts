@@ -1,8 +1,8 @@
 import { afterAll, describe, expect, test } from 'vitest';
 import { z } from 'zod';
 import * as replies from '../src/main/api/replies.ts';
-import { Queue } from '../src/main/generate/queue.ts';
-import { requestSchema } from '../src/main/generate/request.ts';
+import { Queue } from '../src/main/tasks/text/queue.ts';
+import { requestSchema } from '../src/main/tasks/text/request.ts';
 import { openHost, openLender, startHost, type TestHost } from './support/host.ts';
 import { expectLogprobs } from './support/logprobs.ts';
 import { LONG, REFERENCE } from './support/reference.ts';

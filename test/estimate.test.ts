@@ -3,8 +3,8 @@ import { ModelProtoSchema } from 'onnx-buf';
 import { expect, test } from 'vitest';
 import { estimateBytes, estimateItems } from '../src/main/machine/estimate.ts';
 import { readCatalogue } from '../src/main/models/catalogue.ts';
-import { footprintOf } from '../src/main/models/import/footprint.ts';
 import type { LanguageManifest } from '../src/main/models/manifest.ts';
+import { footprintOf } from '../src/main/models/sources/footprint.ts';
 import { MIB } from '../src/shared/sizes.ts';
 import { externalTensor, makeNode, onnx, randomTensor } from './support/graphs.ts';
 

@@ -18,9 +18,9 @@ import { elementTypes } from '../src/main/models/cut/element-types.ts';
 import { Flow } from '../src/main/models/cut/flow.ts';
 import { findProjection } from '../src/main/models/cut/last-logits.ts';
 import { decodeModel } from '../src/main/models/decode-model.ts';
-import { proposeEdges } from '../src/main/models/import/proposal.ts';
 import type { Manifest } from '../src/main/models/manifest.ts';
 import { checkPeerManifest } from '../src/main/models/peer-graph.ts';
+import { proposeEdges } from '../src/main/models/sources/proposal.ts';
 import { Program } from '../src/main/programs/program.ts';
 import { StagecoachError } from '../src/shared/errors.ts';
 import { Allowance } from '../src/shared/onnx/census.ts';
@@ -223,7 +223,7 @@ describe(`an import with a heap of ${HEAP_MIB} MiB refuses`, () => {
     ],
   ])('%s', async (_, source, message) => {
     const program = new Program({
-      entry: 'models/import/main.js',
+      entry: 'models/sources/main.js',
       heapMib: HEAP_MIB,
       died: (how) => new StagecoachError('internal_error', how, ''),
     });

@@ -1,9 +1,9 @@
 import { describe, expect, test } from 'vitest';
 import { z } from 'zod';
-import { demandsOf, formatOf } from '../src/main/generate/constraint.ts';
-import type { Format } from '../src/main/generate/grammar/format.ts';
-import { parseGenerationRequest } from '../src/main/generate/request.ts';
-import { TAGGED } from '../src/main/generate/tool-dialects.ts';
+import { demandsOf, formatOf } from '../src/main/tasks/text/constraint.ts';
+import type { Format } from '../src/main/tasks/text/grammar/format.ts';
+import { parseGenerationRequest } from '../src/main/tasks/text/request.ts';
+import { TAGGED } from '../src/main/tasks/text/tool-dialects.ts';
 import { masked, maskedJson } from './support/grammar.ts';
 
 /** What can be written, and what can't. */

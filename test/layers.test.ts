@@ -5,7 +5,7 @@ import { layerRule } from '../scripts/layer-rule.js';
 import { ROOT } from './support/folders.ts';
 
 test.each([
-  ['main/routes/a.js', "import '../stages/stage.ts'", true],
+  ['main/placement/a.js', "import '../stages/stage.ts'", true],
   ['main/cli/a.js', "import('../../worker/serve.ts')", true],
   ['renderer/a.js', "import '../shared/bridge.ts'", true],
   ['main/desktop/a.js', "import 'electron'", true],
@@ -15,7 +15,7 @@ test.each([
   ['renderer/a.js', "import '../worker/serve.ts'", false],
   ['shared/a.js', "import '../main/home/home.ts'", false],
   ['main/api/a.js', "import 'electron'", false],
-  ['main/routes/a.js', "import 'protomux'", false],
+  ['main/placement/a.js', "import 'protomux'", false],
   ['main/stages/a.js', "import 'onnxruntime-node'", false],
 ])('in %s, %s is allowed: %s', (file, code, isAllowed) => {
   const config = {

@@ -10,8 +10,8 @@ import {
 import { excessOfSmallCase } from '../bench/planning.ts';
 import { estimateBytes, estimateItems } from '../src/main/machine/estimate.ts';
 import type { Advert } from '../src/main/network/adverts/advert.ts';
-import { planGaps } from '../src/main/routes/plan/layers.ts';
-import { planRoute } from '../src/main/routes/plan/plan.ts';
+import { planGaps } from '../src/main/placement/plan/layers.ts';
+import { planRoute } from '../src/main/placement/plan/plan.ts';
 import { sum } from '../src/shared/lists.ts';
 import { seededRandom } from '../src/shared/seeded.ts';
 import { GIB } from '../src/shared/sizes.ts';

@@ -1,7 +1,7 @@
 import { json } from 'node:stream/consumers';
 import { describe, expect, test } from 'vitest';
-import { PrefixCache } from '../src/main/routes/prefix-cache.ts';
-import { TensorLog } from '../src/main/routes/tensor-log.ts';
+import { PrefixCache } from '../src/main/engine/prefix-cache.ts';
+import { TensorLog } from '../src/main/placement/activation-log.ts';
 import { openHost, openLender, type TestHost } from './support/host.ts';
 import {
   eventually,

@@ -1,8 +1,8 @@
 import { expect, test } from 'vitest';
-import { mannerOf, render } from '../src/main/generate/chat-template.ts';
-import { demandsOf } from '../src/main/generate/constraint.ts';
-import { MessageParser } from '../src/main/generate/message-parser.ts';
-import { parseGenerationRequest } from '../src/main/generate/request.ts';
+import { mannerOf, render } from '../src/main/tasks/text/chat-template.ts';
+import { demandsOf } from '../src/main/tasks/text/constraint.ts';
+import { MessageParser } from '../src/main/tasks/text/message-parser.ts';
+import { parseGenerationRequest } from '../src/main/tasks/text/request.ts';
 import { openHost } from './support/host.ts';
 import { tinyLlama } from './support/tiny-llama.ts';
 

@@ -1,5 +1,5 @@
 import { describe, expect, onTestFinished, test, vi } from 'vitest';
-import { SPOT_TOLERANCE, spotDeviation } from '../src/main/routes/spot-checks.ts';
+import { SPOT_TOLERANCE, spotDeviation } from '../src/main/placement/spot-checks.ts';
 import { LocalStage } from '../src/main/stages/local-stage.ts';
 import { seededTensor } from '../src/shared/seeded.ts';
 import { tensorOf, valuesOf } from '../src/shared/tensor-values.ts';

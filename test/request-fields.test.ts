@@ -1,7 +1,7 @@
 import OpenAI from 'openai';
 import { afterAll, describe, expect, test } from 'vitest';
-import { withinReplyLimit } from '../src/main/generate/reply-size.ts';
-import { lengthsOf, parseGenerationRequest } from '../src/main/generate/request.ts';
+import { withinReplyLimit } from '../src/main/tasks/text/reply-size.ts';
+import { lengthsOf, parseGenerationRequest } from '../src/main/tasks/text/request.ts';
 import { startHost } from './support/host.ts';
 import { TEMPLATE } from './support/tiny-checkpoint.ts';
 import { tinyLlama } from './support/tiny-llama.ts';

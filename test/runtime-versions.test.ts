@@ -1,7 +1,7 @@
 import { create, fromBinary, toBinary } from '@bufbuild/protobuf';
 import { ModelProtoSchema, OperatorSetIdProtoSchema, type ModelProto } from 'onnx-buf';
 import { expect, test } from 'vitest';
-import { RUNTIME } from '../src/main/models/import/runtime-versions.ts';
+import { RUNTIME } from '../src/main/models/sources/runtime-versions.ts';
 import { folderWith } from './support/folders.ts';
 import { dense, makeNode, stockOutputs, X } from './support/graphs.ts';
 import { importHere } from './support/import-here.ts';

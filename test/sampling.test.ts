@@ -1,12 +1,12 @@
 import fc from 'fast-check';
 import { describe, expect, test } from 'vitest';
-import { Detokenizer } from '../src/main/generate/detokenizer.ts';
-import { PlainTexts, tableOf } from '../src/main/generate/plain-texts.ts';
-import { parseGenerationRequest } from '../src/main/generate/request.ts';
-import { SamplingState } from '../src/main/generate/sampling-state.ts';
-import { StopFilter } from '../src/main/generate/stop-filter.ts';
-import { sampleToken } from '../src/shared/decoder/sampler.ts';
+import { Detokenizer } from '../src/main/tasks/text/detokenizer.ts';
+import { PlainTexts, tableOf } from '../src/main/tasks/text/plain-texts.ts';
+import { parseGenerationRequest } from '../src/main/tasks/text/request.ts';
+import { SamplingState } from '../src/main/tasks/text/sampling-state.ts';
+import { StopFilter } from '../src/main/tasks/text/stop-filter.ts';
 import { floatFromHalf, halfFromFloat } from '../src/shared/tensor-values.ts';
+import { sampleToken } from '../src/worker/sampler.ts';
 import { REFERENCE } from './support/reference.ts';
 
 const PLAIN = {

@@ -1,8 +1,8 @@
 import { afterAll, afterEach, describe, expect, test, vi } from 'vitest';
-import { Guesser } from '../src/main/generate/guesser.ts';
-import { GuessCost } from '../src/main/routes/guess-cost.ts';
-import { Decoder } from '../src/shared/decoder/decoder.ts';
+import { Guesser } from '../src/main/engine/drafter.ts';
+import { GuessCost } from '../src/main/engine/guess-cost.ts';
 import { numbersOf, tensorOf } from '../src/shared/tensor-values.ts';
+import { Decoder } from '../src/worker/decoder.ts';
 import { openLender, startHost } from './support/host.ts';
 import { killWorker, meddle, overTwoLenders } from './support/network.ts';
 import { LONG, SHORT } from './support/reference.ts';

@@ -1,5 +1,5 @@
 import { expect, test } from 'vitest';
-import { readTemplate } from '../src/main/generate/jinja/template.ts';
+import { readTemplate } from '../src/main/tasks/text/jinja/template.ts';
 
 const textOf = (template: string) => readTemplate(template)(new Map());
 

@@ -1,7 +1,7 @@
 // The expected texts are Jinja2's. test/full/templates.test.ts compares thousands more.
 import { afterEach, expect, test, vi } from 'vitest';
-import { render } from '../src/main/generate/chat-template.ts';
-import { parseGenerationRequest } from '../src/main/generate/request.ts';
+import { render } from '../src/main/tasks/text/chat-template.ts';
+import { parseGenerationRequest } from '../src/main/tasks/text/request.ts';
 import { asWritten, parseWritten } from '../src/shared/written-json.ts';
 
 const HELLO = [{ role: 'user', content: 'Hello' }];

@@ -1,9 +1,9 @@
 // The expected ids are those of transformers. test/full/tokenizers.test.ts compares published tokenizers.
 import fs from 'node:fs';
 import { expect, test } from 'vitest';
-import { render } from '../src/main/generate/chat-template.ts';
-import { Detokenizer } from '../src/main/generate/detokenizer.ts';
-import { encode, readVocabulary, vocabularyOf } from '../src/main/generate/vocabulary.ts';
+import { render } from '../src/main/tasks/text/chat-template.ts';
+import { Detokenizer } from '../src/main/tasks/text/detokenizer.ts';
+import { encode, readVocabulary, vocabularyOf } from '../src/main/tasks/text/vocabulary.ts';
 import { folderWith } from './support/folders.ts';
 import { storedTokenizer } from './support/stored-tokenizer.ts';
 import { tinyCheckpoint } from './support/tiny-checkpoint.ts';

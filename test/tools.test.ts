@@ -1,10 +1,10 @@
 import fc from 'fast-check';
 import OpenAI from 'openai';
 import { afterAll, describe, expect, test } from 'vitest';
-import { mannerOf, render } from '../src/main/generate/chat-template.ts';
-import { demandsOf } from '../src/main/generate/constraint.ts';
-import { MessageParser } from '../src/main/generate/message-parser.ts';
-import { parseGenerationRequest } from '../src/main/generate/request.ts';
+import { mannerOf, render } from '../src/main/tasks/text/chat-template.ts';
+import { demandsOf } from '../src/main/tasks/text/constraint.ts';
+import { MessageParser } from '../src/main/tasks/text/message-parser.ts';
+import { parseGenerationRequest } from '../src/main/tasks/text/request.ts';
 import { stagecoach } from './support/cli.ts';
 import { startHost } from './support/host.ts';
 import { reciter } from './support/reciter.ts';

@@ -4,9 +4,6 @@ import type { Bridge } from '../shared/bridge.ts';
 import { asStagecoachError } from '../shared/errors.ts';
 import type { Settings } from '../shared/settings.ts';
 import { onAbort, SerialQueue } from '../shared/waiting.ts';
-import { Embedder } from './generate/embed.ts';
-import { Generator } from './generate/generator.ts';
-import { TextProgram } from './generate/text-program.ts';
 import type { Home } from './home/home.ts';
 import { LiveSettings } from './home/live-settings.ts';
 import { bridgeTo } from './host/commands.ts';
@@ -24,12 +21,15 @@ import { Store } from './models/store.ts';
 import { Supply } from './network/files/supply.ts';
 import { Library } from './network/library.ts';
 import { Network, type Reach } from './network/network.ts';
-import { Placer } from './routes/placer.ts';
-import { Routes } from './routes/routes.ts';
-import { SpotChecks } from './routes/spot-checks.ts';
+import { Placer } from './placement/placer.ts';
+import { Routes } from './placement/routes.ts';
+import { SpotChecks } from './placement/spot-checks.ts';
 import { Hardware } from './stages/hardware.ts';
 import { LocalStages } from './stages/local-stages.ts';
 import { WORKER_WAITS, type WorkerWaits } from './stages/worker.ts';
+import { Embedder } from './tasks/embedding.ts';
+import { Generator } from './tasks/text/generator.ts';
+import { TextProgram } from './tasks/text/text-program.ts';
 
 /** How often unused models are unloaded, and kept ones that a crash or a peer took are loaded again. */
 const TEND_INTERVAL_MS = 30_000;

@@ -1,13 +1,13 @@
-import { CopiedCache, type Cache } from '../shared/decoder/cache.ts';
-import { Decoder } from '../shared/decoder/decoder.ts';
 import type { DecoderLayout } from '../shared/decoder/layout.ts';
 import { StagecoachError } from '../shared/errors.ts';
 import { at } from '../shared/lists.ts';
 import type { StageCalls } from '../shared/protocol/stage-calls.ts';
+import { Decoder } from './decoder.ts';
 import { DeviceCache } from './device-cache.ts';
 import { FixedCache } from './fixed-cache.ts';
 import { InPlaceCache } from './in-place-cache.ts';
 import type { Session } from './runtime/session.ts';
+import { CopiedCache, type Cache } from './state/state.ts';
 
 export interface LoadedCalls extends StageCalls {
   /** Releases all but the sessions, which are the caller's. */

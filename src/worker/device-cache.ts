@@ -1,9 +1,9 @@
-import type { Cache, Row } from '../shared/decoder/cache.ts';
 import type { DecoderLayout } from '../shared/decoder/layout.ts';
 import { at } from '../shared/lists.ts';
 import type { Tensor } from '../shared/tensor.ts';
 import { bindCaches, SlotValues } from './cache-values.ts';
 import type { Session } from './runtime/session.ts';
+import type { Cache, Row } from './state/state.ts';
 
 /**
  * A cache that fused attention extends in place, in a GPU's memory. Such a buffer has no views, so

@@ -1,5 +1,3 @@
-import type { Cache, Row } from '../shared/decoder/cache.ts';
-import { invalidStep } from '../shared/decoder/decoder.ts';
 import { makeFixedFeed, type Chunk } from '../shared/decoder/fixed-feeds.ts';
 import type { DecoderLayout, FixedLayout } from '../shared/decoder/layout.ts';
 import { HIDDEN_STATE } from '../shared/decoder/step.ts';
@@ -8,7 +6,9 @@ import { StagecoachError } from '../shared/errors.ts';
 import { at } from '../shared/lists.ts';
 import { describeTensor, findTensor, type Tensor } from '../shared/tensor.ts';
 import { GraphWrites, WorkerWrites, type CacheWriter } from './cache-writers.ts';
+import { invalidStep } from './decoder.ts';
 import type { Session } from './runtime/session.ts';
+import type { Cache, Row } from './state/state.ts';
 
 /** Runs a step of any length through graphs that each take a fixed number of tokens. */
 export class FixedCache implements Cache {

@@ -1,4 +1,3 @@
-import type { Cache, Row } from '../shared/decoder/cache.ts';
 import type { DecoderLayout } from '../shared/decoder/layout.ts';
 import { MOST_GUESSES } from '../shared/decoder/step.ts';
 import { at } from '../shared/lists.ts';
@@ -6,6 +5,7 @@ import { byteCount, type Tensor } from '../shared/tensor.ts';
 import { bindCaches } from './cache-values.ts';
 import type { Bound, Session } from './runtime/session.ts';
 import { Value } from './runtime/values.ts';
+import type { Cache, Row } from './state/state.ts';
 
 /**
  * A step as short and quick as this runs on the worker's own thread, which then hears nothing until it

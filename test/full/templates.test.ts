@@ -1,7 +1,7 @@
 import fs from 'node:fs';
 import path from 'node:path';
 import { beforeEach, expect, test } from 'vitest';
-import { readTemplate } from '../../src/main/generate/jinja/template.ts';
+import { readTemplate } from '../../src/main/tasks/text/jinja/template.ts';
 import { orSkip } from '../support/available.ts';
 import { ROOT } from '../support/folders.ts';
 import { openHost } from '../support/host.ts';

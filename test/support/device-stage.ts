@@ -1,6 +1,6 @@
 import type { Blobs } from '../../src/main/models/blobs.ts';
+import type { Composed } from '../../src/main/models/lower/for-device.ts';
 import type { LanguageManifest } from '../../src/main/models/manifest.ts';
-import type { Composed } from '../../src/main/models/rewrite/for-device.ts';
 import { graphTensors } from '../../src/main/stages/load.ts';
 import { Worker, WORKER_WAITS } from '../../src/main/stages/worker.ts';
 import { callsOver, type StageCalls } from '../../src/shared/protocol/stage-calls.ts';

@@ -1,6 +1,6 @@
-import { compile } from '../../src/main/generate/grammar/compile.ts';
-import type { Format } from '../../src/main/generate/grammar/format.ts';
-import { Matcher } from '../../src/main/generate/grammar/matcher.ts';
+import { compile } from '../../src/main/tasks/text/grammar/compile.ts';
+import type { Format } from '../../src/main/tasks/text/grammar/format.ts';
+import { Matcher } from '../../src/main/tasks/text/grammar/matcher.ts';
 
 /** A token for each byte, and some that straddle JSON's parts or hold a piece of a character. */
 const TOKENS = [

@@ -1,9 +1,9 @@
 import fs from 'node:fs';
 import path from 'node:path';
 import { Blobs } from '../../src/main/models/blobs.ts';
-import { importModel } from '../../src/main/models/import/import-model.ts';
-import type { ImportRequest } from '../../src/main/models/import/job.ts';
 import { parseManifest } from '../../src/main/models/manifest.ts';
+import { importModel } from '../../src/main/models/sources/import-model.ts';
+import type { ImportRequest } from '../../src/main/models/sources/job.ts';
 import { newFolder } from './folders.ts';
 
 /** Imports in this process, as the import program does, and reads the manifest as the store does. */

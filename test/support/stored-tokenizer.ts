@@ -1,7 +1,7 @@
-import { readVocabulary } from '../../src/main/generate/vocabulary.ts';
 import { Blobs } from '../../src/main/models/blobs.ts';
-import { storeTokenizer } from '../../src/main/models/import/language-files.ts';
-import { FolderFiles } from '../../src/main/models/import/model-files.ts';
+import { storeTokenizer } from '../../src/main/models/sources/language-files.ts';
+import { FolderFiles } from '../../src/main/models/sources/model-files.ts';
+import { readVocabulary } from '../../src/main/tasks/text/vocabulary.ts';
 import { newFolder } from './folders.ts';
 
 /** A folder's tokenizer, stored as an import stores it and then loaded. */

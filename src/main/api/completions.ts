@@ -1,14 +1,14 @@
 import { randomUUID } from 'node:crypto';
 import type { FastifyInstance, FastifyReply } from 'fastify';
 import { at } from '../../shared/lists.ts';
-import type { FinishedChoice } from '../generate/choice.ts';
-import type { Generation, GenerationListener } from '../generate/generator.ts';
+import type { Host } from '../host.ts';
+import type { FinishedChoice } from '../tasks/text/choice.ts';
+import type { Generation, GenerationListener } from '../tasks/text/generator.ts';
 import {
   parseGenerationRequest,
   usesFunctions,
   type GenerationRequest,
-} from '../generate/request.ts';
-import type { Host } from '../host.ts';
+} from '../tasks/text/request.ts';
 import { httpError } from './http-errors.ts';
 import { CHAT, CHAT_WITH_FUNCTIONS, metaOf, TEXT, usageOf, type Form } from './reply-forms.ts';
 import { clientGone, startStream, write } from './streaming.ts';

@@ -2,8 +2,8 @@ import type { FastifyInstance } from 'fastify';
 import { z } from 'zod';
 import { tokenId } from '../../shared/decoder/step.ts';
 import { parseOrThrow, StagecoachError } from '../../shared/errors.ts';
-import { isEmpty, refuseUnserved, UNSERVED_BY_EMBEDDINGS } from '../generate/unserved.ts';
 import type { Host } from '../host.ts';
+import { isEmpty, refuseUnserved, UNSERVED_BY_EMBEDDINGS } from '../tasks/text/unserved.ts';
 import { clientGone } from './streaming.ts';
 
 const MAX_INPUTS = 2048;

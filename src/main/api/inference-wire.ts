@@ -13,7 +13,7 @@ import {
   type Dtype,
   type Tensor,
 } from '../../shared/tensor.ts';
-import { refuseUnserved, unserved, type Unserved } from '../generate/unserved.ts';
+import { refuseUnserved, unserved, type Unserved } from '../tasks/text/unserved.ts';
 import { checkJson } from './bodies.ts';
 
 const REMEDY = 'See docs/api.md.';

@@ -1,8 +1,8 @@
 import { sum } from '../../shared/lists.ts';
-import type { FinishedChoice, Growth } from '../generate/choice.ts';
-import type { Generation } from '../generate/generator.ts';
-import type { TokenLogprobs } from '../generate/logprobs.ts';
-import type { Piece } from '../generate/message-parser.ts';
+import type { FinishedChoice, Growth } from '../tasks/text/choice.ts';
+import type { Generation } from '../tasks/text/generator.ts';
+import type { TokenLogprobs } from '../tasks/text/logprobs.ts';
+import type { Piece } from '../tasks/text/message-parser.ts';
 import type {
   ChatLogprobs,
   ChoiceBody,

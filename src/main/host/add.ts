@@ -1,8 +1,8 @@
 import type { Parameters, Result } from '../../shared/bridge.ts';
 import { codeOf } from '../../shared/errors.ts';
 import type { Host } from '../host.ts';
-import type { ImportResult } from '../models/import/job.ts';
 import { checkName, freeName } from '../models/names.ts';
+import type { ImportResult } from '../models/sources/job.ts';
 import type { Entry } from '../models/store.ts';
 import { Upload } from '../models/upload.ts';
 import { offersOf } from '../network/library.ts';

@@ -1,6 +1,6 @@
 import type { ChatResult, Parameters } from '../../shared/bridge.ts';
 import { at } from '../../shared/lists.ts';
-import { parseGenerationRequest } from '../generate/request.ts';
+import { parseGenerationRequest } from '../tasks/text/request.ts';
 import type { Call } from './commands.ts';
 
 /** The owner's own chats, which show the first choice alone. */

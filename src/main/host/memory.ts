@@ -6,7 +6,7 @@ import { MIB } from '../../shared/sizes.ts';
 import { checkSettings } from '../home/settings-file.ts';
 import type { Host } from '../host.ts';
 import { limitsOf, MACHINE } from '../machine/limits.ts';
-import type { Holder } from '../routes/builder.ts';
+import type { Holder } from '../placement/builder.ts';
 import type { Call } from './commands.ts';
 
 /** Free memory changes all the time, and each change is an event for the UI. */

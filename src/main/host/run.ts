@@ -2,9 +2,9 @@ import fs from 'node:fs';
 import type { Parameters, Result } from '../../shared/bridge.ts';
 import { StagecoachError } from '../../shared/errors.ts';
 import type { Tensor, TensorInfo } from '../../shared/tensor.ts';
+import { checkInputs, runTarget } from '../engine/run-graph.ts';
 import { namesTarget, targetNamed, wholeOf, type Target } from '../models/target.ts';
 import { readTensorFile } from '../models/tensor-files/tensor-file.ts';
-import { checkInputs, runTarget } from '../routes/run-graph.ts';
 import type { Call } from './commands.ts';
 
 type Inputs = Parameters<'run'>['inputs'];

@@ -8,8 +8,8 @@ import type { Home } from '../home/home.ts';
 import { Program } from '../programs/program.ts';
 import { deleteAbandoned } from './abandoned.ts';
 import { Blobs } from './blobs.ts';
-import type { ImportRequest, ImportResult, Report } from './import/job.ts';
 import { blobsOf, type BlobRef } from './manifest.ts';
+import type { ImportRequest, ImportResult, Report } from './sources/job.ts';
 import type { Store } from './store.ts';
 
 export interface Imported extends ImportResult {
@@ -92,7 +92,7 @@ export class Importer {
     signal.throwIfAborted();
     const stagingFolder = await fs.promises.mkdtemp(this.home.path('tmp', 'import-'));
     const program = new Program<ImportRequest, ImportResult, Progress>({
-      entry: 'models/import/main.js',
+      entry: 'models/sources/main.js',
       heapMib: 4096,
       died: (how) =>
         new StagecoachError('internal_error', `The import ${how}`, 'Nothing was added. Try again.'),

@@ -6,7 +6,7 @@ import { UPLOAD_PREFIX } from '../../shared/bridge.ts';
 import { StagecoachError } from '../../shared/errors.ts';
 import type { Home } from '../home/home.ts';
 import { checkFreeSpace } from './disk-space.ts';
-import { besideFile } from './import/model-files.ts';
+import { besideFile } from './sources/model-files.ts';
 
 /** Files dropped into a browser, which can't name them by their paths and so sends them. */
 export class Upload {

@@ -2,8 +2,6 @@ import { randomUUID } from 'node:crypto';
 import fs from 'node:fs';
 import os from 'node:os';
 import path from 'node:path';
-import { CopiedCache } from '../../shared/decoder/cache.ts';
-import { Decoder } from '../../shared/decoder/decoder.ts';
 import type { DecoderLayout } from '../../shared/decoder/layout.ts';
 import type { DeviceInfo } from '../../shared/devices.ts';
 import { at } from '../../shared/lists.ts';
@@ -12,8 +10,10 @@ import { callsOver, type StageCalls } from '../../shared/protocol/stage-calls.ts
 import type { Settings } from '../../shared/settings.ts';
 import type { Tensor } from '../../shared/tensor.ts';
 import { ignore, SerialQueue } from '../../shared/waiting.ts';
+import { Decoder } from '../../worker/decoder.ts';
+import { CopiedCache } from '../../worker/state/state.ts';
 import type { Blobs } from '../models/blobs.ts';
-import type { Composed } from '../models/rewrite/for-device.ts';
+import type { Composed } from '../models/lower/for-device.ts';
 import { timed, type Call, type RunSite } from './run-times.ts';
 import type { Worker } from './worker.ts';
 

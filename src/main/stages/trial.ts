@@ -8,9 +8,9 @@ import type { StageCalls } from '../../shared/protocol/stage-calls.ts';
 import type { StageFigures } from '../../shared/status.ts';
 import type { Tensor } from '../../shared/tensor.ts';
 import { estimateItems } from '../machine/estimate.ts';
+import { composeFor, composeReference, type Composed } from '../models/lower/for-device.ts';
 import { namedStageOf } from '../models/part.ts';
 import { hasPrecompiledBlock } from '../models/precompiled.ts';
-import { composeFor, composeReference, type Composed } from '../models/rewrite/for-device.ts';
 import { isOutgrown, TooLong } from './confinement.ts';
 import { EXERCISE_TOKENS, type Exercise } from './exercise.ts';
 import {

@@ -3,16 +3,16 @@ import { z } from 'zod';
 import { parseOrThrow } from '../../../shared/errors.ts';
 import { at } from '../../../shared/lists.ts';
 import { unlessAborted } from '../../../shared/waiting.ts';
-import { inGivenNames } from '../../generate/foreign-fields.ts';
-import { promptsOf } from '../../generate/prompt.ts';
+import type { Host } from '../../host.ts';
+import type { Hidden, Shard } from '../../host/shard/shard.ts';
+import { inGivenNames } from '../../tasks/text/foreign-fields.ts';
+import { promptsOf } from '../../tasks/text/prompt.ts';
 import {
   parseGenerationRequest,
   requestSchema,
   type GenerationRequest,
-} from '../../generate/request.ts';
-import { refuseUnserved, type Unserved } from '../../generate/unserved.ts';
-import type { Host } from '../../host.ts';
-import type { Hidden, Shard } from '../../host/shard/shard.ts';
+} from '../../tasks/text/request.ts';
+import { refuseUnserved, type Unserved } from '../../tasks/text/unserved.ts';
 import { BODY_LIMITS } from '../bodies.ts';
 import { clientGone } from '../streaming.ts';
 import {

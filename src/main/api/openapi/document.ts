@@ -1,7 +1,7 @@
 import type { FastifyInstance } from 'fastify';
 import { z } from 'zod';
-import { requestSchema } from '../../generate/request.ts';
 import { VERSION } from '../../programs/installation.ts';
+import { requestSchema } from '../../tasks/text/request.ts';
 import { errorReplySchema } from '../replies.ts';
 import { OPERATIONS, type Content, type Operation } from './operations.ts';
 

@@ -1,12 +1,12 @@
 import { z } from 'zod';
-import { requestSchema } from '../../generate/request.ts';
+import { requestSchema } from '../../tasks/text/request.ts';
 import { embeddingsRequestSchema } from '../embeddings.ts';
 import { inferRequestSchema } from '../inference-wire.ts';
 import {
   healthSchema,
-  readinessSchema,
   modelListSchema,
   modelSchema,
+  readinessSchema,
   serverInfoSchema,
   versionSchema,
 } from '../information.ts';

@@ -2,7 +2,7 @@ import { isDeepStrictEqual } from 'node:util';
 import { StagecoachError } from '../../../shared/errors.ts';
 import { parseShard, type ShardName } from '../../../shared/settings.ts';
 import { ignore } from '../../../shared/waiting.ts';
-import type { Holder } from '../../routes/builder.ts';
+import type { Holder } from '../../placement/builder.ts';
 import { ShardLoad, type ShardParts } from './load.ts';
 import type { Shard } from './shard.ts';
 

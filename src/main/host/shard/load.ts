@@ -10,8 +10,8 @@ import { blocksOfShard, filesOfShard, type ShardBlocks } from '../../models/shar
 import { BorrowedBerth } from '../../network/files/borrowed-berth.ts';
 import type { Supply } from '../../network/files/supply.ts';
 import type { Library } from '../../network/library.ts';
-import { reservationsOf, type Holder } from '../../routes/builder.ts';
-import { contextOf, slotChoicesOf } from '../../routes/capacity.ts';
+import { reservationsOf, type Holder } from '../../placement/builder.ts';
+import { contextOf, slotChoicesOf } from '../../placement/capacity.ts';
 import type { LocalStages } from '../../stages/local-stages.ts';
 import type { Berth } from '../../stages/stage.ts';
 import { Shard, type Piece } from './shard.ts';

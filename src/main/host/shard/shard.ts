@@ -7,7 +7,7 @@ import { tensorOf, valuesOf } from '../../../shared/tensor-values.ts';
 import { bytesOf, findTensor, type Dtype, type Tensor } from '../../../shared/tensor.ts';
 import { SerialQueue, unlessAborted } from '../../../shared/waiting.ts';
 import type { LanguageManifest, Model } from '../../models/manifest.ts';
-import { chunkTokensOf } from '../../routes/replay.ts';
+import { chunkTokensOf } from '../../placement/replay.ts';
 import type { Stage } from '../../stages/stage.ts';
 import { Sessions, type Session } from './sessions.ts';
 

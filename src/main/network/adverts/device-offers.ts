@@ -1,7 +1,7 @@
 import type { DeviceInfo } from '../../../shared/devices.ts';
 import { uniqueBy } from '../../../shared/lists.ts';
 import { poolOf } from '../../machine/limits.ts';
-import { needsFixedShapes } from '../../models/rewrite/for-device.ts';
+import { needsFixedShapes } from '../../models/lower/for-device.ts';
 import type { LocalStages } from '../../stages/local-stages.ts';
 import { ADVERT_LIMITS, type DeviceOffer } from './advert.ts';
 

@@ -1,20 +1,20 @@
 import { randomUUID } from 'node:crypto';
 import type { Duplex } from 'node:stream';
-import { invalidStep } from '../../../shared/decoder/decoder.ts';
 import { messageOf, StagecoachError } from '../../../shared/errors.ts';
 import type { Work } from '../../../shared/lending.ts';
-import type { Frame } from '../../../shared/protocol/frame.ts';
 import { FrameStream } from '../../../shared/protocol/frame-stream.ts';
+import type { Frame } from '../../../shared/protocol/frame.ts';
 import { parseBody } from '../../../shared/protocol/messages.ts';
 import { Responder, type Reply } from '../../../shared/protocol/responder.ts';
 import { answerCall, type StageCalls } from '../../../shared/protocol/stage-calls.ts';
 import { describeTensor } from '../../../shared/tensor.ts';
 import { ignore, onAbort } from '../../../shared/waiting.ts';
+import { invalidStep } from '../../../worker/decoder.ts';
+import { MAX_PEER_TENSOR_BYTES } from '../methods.ts';
 import { toPeer } from '../peer-errors.ts';
 import type { Outlet } from './forwarding.ts';
 import { forwardFailed, type Inbox } from './inbox.ts';
 import type { Loan } from './loan.ts';
-import { MAX_PEER_TENSOR_BYTES } from '../methods.ts';
 import { carriageSchema, digestOf, narrow, widen } from './parcel.ts';
 import { workOf } from './work-book.ts';
 

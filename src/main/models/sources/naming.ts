@@ -1,0 +1,77 @@
+// A name for a model that the owner has not named: the most telling one that its source offers.
+import os from 'node:os';
+import path from 'node:path';
+import { z } from 'zod';
+import { ignore } from '../../../shared/waiting.ts';
+import type { Manifest } from '../manifest.ts';
+import type { Source } from './source.ts';
+import { isVariantFolder } from './variants.ts';
+
+const MAX_LENGTH = 100;
+/** What exporters and trainers call every model, its files and its folders. */
+const GENERIC =
+  /^((decoder_)?model([_.-].*)?|(genai_|generation_|tokenizer_)?config|tokenizer|modules|chat_template|stagecoach|manifest|consolidated|weights|models|checkpoints?(-\d+)?|out(puts?)?|results?|export(s|ed)?|saved(_model)?|merged|final|best|latest|build|dist|archive|0_Transformer|snapshots|[0-9a-f]{40})$/i;
+/** Folders where any model may lie. What is above them says nothing of it. */
+const COMMON_FOLDER = /^(downloads|desktop|documents|te?mp|[a-z]:)$/i;
+const CACHED = /^models--(.+?--)?/;
+
+const isTelling = (part: string): boolean =>
+  part !== '' && !GENERIC.test(part) && !isVariantFolder(part);
+const partsOf = (location: string): string[] =>
+  location.split(/[\\/]/).filter((part) => part !== '' && part !== '.');
+const withoutExtension = (file: string): string =>
+  file.replace(/\.(onnx([._]data[^\\/]*)?|safetensors[^\\/]*|[a-z]+)$/i, '');
+
+/** The parts of a path on this PC, as far up as they may tell of the model. */
+export function ownPartsOf(source: string, isFile: boolean): string[] {
+  const location = isFile ? withoutExtension(source) : source;
+  const home = path.join(os.homedir(), path.sep);
+  const parts = partsOf(location.startsWith(home) ? location.slice(home.length) : location);
+  return parts.slice(parts.findLastIndex((part) => COMMON_FOLDER.test(part)) + 1);
+}
+
+/** `file` is the model's main file, and `pick` the owner's answer to a choice. */
+export async function nameFor(
+  source: Source,
+  { file, pick, manifest }: { file: string; pick?: string; manifest?: Manifest },
+): Promise<string> {
+  const { parts, repository } = source;
+  const relative = path.posix.relative(`/${source.picked}`, `/${file}`);
+  const inner = partsOf(withoutExtension(relative)).filter((part) => part !== '..');
+  const picked = inner.slice(0, partsOf(pick ?? '').length);
+  if (repository !== undefined)
+    return [path.posix.basename(repository), ...picked.filter(isTelling).slice(-1)].join('-');
+  const all = [...parts, ...inner];
+  const cached = all.findLast((part) => CACHED.test(part));
+  // What the owner pointed at comes first, then what lies in it, and then the folders above it.
+  const best = [...picked.toReversed(), ...parts.slice(-1), ...inner, ...parts.toReversed()];
+  const isNamedFile = source.files.has(source.picked) && isTelling(parts.at(-1) ?? '');
+  const telling =
+    (isNamedFile ? parts.at(-1) : cached?.replace(CACHED, '')) ??
+    best.find(isTelling) ??
+    // Unlike "model" alone, this is somebody's choice.
+    best.find((part) => /^model[_-](?!\d+-of-|q\d|u?int\d|fp\d|quantized)/i.test(part)) ??
+    (await nameByContent(source, file, manifest));
+  const step = all.findLast((part) => /^checkpoint-\d+$/.test(part));
+  return [telling.replace(/\p{Cc}/gu, '').slice(0, MAX_LENGTH), step ?? []].flat().join('-');
+}
+
+const text = z.string().catch('');
+const configSchema = z.object({ _name_or_path: text, model_type: text });
+
+async function nameByContent(
+  { files }: Source,
+  file: string,
+  manifest?: Manifest,
+): Promise<string> {
+  const json = await files.jsonNear(file, 'config.json').catch(ignore);
+  const config = configSchema.safeParse(json).data;
+  const origin = ownPartsOf(config?._name_or_path ?? '', false).findLast(isTelling);
+  if (origin !== undefined) return origin.replace(CACHED, '');
+  if (config?.model_type.trim()) return config.model_type;
+  const [input] = manifest?.kind === 'graph' ? manifest.inputs : [];
+  const [output] = manifest?.kind === 'graph' ? manifest.outputs : [];
+  return input && output
+    ? `${input.name}-to-${output.name}`.replace(/[^\p{L}\d_-]+/gu, '_')
+    : 'model';
+}

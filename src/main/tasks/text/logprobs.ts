@@ -1,0 +1,82 @@
+import { isUtf8 } from 'node:buffer';
+import type { Score, Scoring } from '../../../shared/decoder/step.ts';
+import type { GenerationRequest } from './request.ts';
+
+export interface RatedToken {
+  readonly id: number;
+  readonly token: string;
+  readonly bytes: number[];
+  /** Null for a prompt's first token, which follows nothing. */
+  readonly logprob: number | null;
+}
+
+/** A token of a text, with what else could have stood in its place. */
+export interface TokenLogprobs extends RatedToken {
+  readonly top_logprobs: RatedToken[];
+  readonly token_ids_logprobs?: RatedToken[];
+  /** Where it starts in the text, in code points. */
+  readonly offset: number;
+}
+
+export type BytesOf = (ids: number[]) => Promise<number[][]>;
+
+/** What the head is to report of each token, or undefined if the request wants nothing. */
+export function scoringOf(request: GenerationRequest): Scoring | undefined {
+  const { logprobs, token_ids_logprob: named } = request;
+  const top =
+    request.top_logprobs ??
+    request.top_logprobs_num ??
+    (typeof logprobs === 'number' ? logprobs : 0);
+  const isWanted =
+    (logprobs ?? false) !== false || request.return_logprob || top > 0 || named.length > 0;
+  return isWanted ? { targets: [], top, named } : undefined;
+}
+
+/** As OpenAI writes it: a token that is no whole text shows its bytes. */
+function textOf(bytes: number[]): string {
+  const buffer = Buffer.from(bytes);
+  return isUtf8(buffer)
+    ? buffer.toString()
+    : `bytes:${buffer.toString('hex').replace(/../g, '\\x$&')}`;
+}
+
+export async function describeScore(
+  { token, top, named }: Score,
+  offset: number,
+  bytesOf: BytesOf,
+): Promise<TokenLogprobs> {
+  const pairs = [token, ...top, ...named];
+  const allBytes = await bytesOf(pairs.map(([id]) => id));
+  const rate = ([id, logprob]: [number, number], index: number): RatedToken => {
+    const bytes = allBytes[index] ?? [];
+    return { id, token: textOf(bytes), bytes, logprob };
+  };
+  const others = pairs.map(rate).slice(1);
+  return {
+    ...rate(token, 0),
+    top_logprobs: others.slice(0, top.length),
+    ...(named.length > 0 && { token_ids_logprobs: others.slice(top.length) }),
+    offset,
+  };
+}
+
+export function countCodePoints(text: string): number {
+  return text.replace(/[\uDC00-\uDFFF]/g, '').length;
+}
+
+/** Gives a prompt's tokens their places in its text. One that isn't there, as a start token, takes no room. */
+export function placeInText(tokens: readonly TokenLogprobs[], text: string): TokenLogprobs[] {
+  const whole = Buffer.from(text);
+  let position = 0;
+  let offset = 0;
+  return tokens.map((token) => {
+    const placed = { ...token, offset };
+    // Some tokenizers put a space before a text.
+    const found = [token.bytes, token.bytes.slice(token.bytes[0] === 0x20 ? 1 : 0)].find((bytes) =>
+      bytes.every((byte, index) => whole[position + index] === byte),
+    );
+    position += found?.length ?? 0;
+    offset += found?.filter((byte) => byte >> 6 !== 0b10).length ?? 0;
+    return placed;
+  });
+}

@@ -1,0 +1,86 @@
+// The text program. Tokenizers and chat templates are programs from strangers: one can loop
+// forever or abort its process, so they run here, where the host can limit and replace them.
+import { messageOf, StagecoachError } from '../../../shared/errors.ts';
+import { Recent } from '../../../shared/recent.ts';
+import { MIB } from '../../../shared/sizes.ts';
+import { parseWritten } from '../../../shared/written-json.ts';
+import { answerRequests } from '../../programs/program.ts';
+import { mannerOf, render, type Chat } from './chat-template.ts';
+import { KEPT_TOKENIZERS, RSS_MIB } from './limits.ts';
+import { tableOf } from './plain-texts.ts';
+import type { Decoding, TextRequest } from './text-program.ts';
+import { THINKING } from './tool-dialects.ts';
+import { encode, readVocabulary, type Vocabulary } from './vocabulary.ts';
+
+const MAX_TEXT_CHARACTERS = 16 * MIB;
+const MAX_TABLE_TOKENS = 2 ** 19;
+
+const loaded = new Recent<Vocabulary>(KEPT_TOKENIZERS);
+
+async function load(request: TextRequest): Promise<Vocabulary> {
+  const key = request.tokenizerFile + request.configFile;
+  return loaded.get(key) ?? loaded.set(key, await readVocabulary(request));
+}
+
+function limited(text: string): string {
+  if (text.length <= MAX_TEXT_CHARACTERS) return text;
+  throw new Error(`it made ${text.length} characters; the limit is ${MAX_TEXT_CHARACTERS}`);
+}
+
+function decode(model: Vocabulary, ids: number[], decoding: Decoding): string {
+  const { tokenOf, special } = model;
+  const { skipsSpecial, spacesSpecial, shown, keepsThoughts } = decoding;
+  const isThoughtMarker = (id: number): boolean => Object.values(THINKING).includes(tokenOf(id));
+  const isApart = (id = -1): boolean =>
+    special.has(id) && !shown.includes(id) && !(keepsThoughts && isThoughtMarker(id));
+  // A head may be wider than its vocabulary.
+  const kept = ids.filter((id) => tokenOf(id) !== '' && !(skipsSpecial && isApart(id)));
+  const runs: number[][] = [];
+  kept.forEach((id, index) => {
+    if (index === 0 || (spacesSpecial && (isApart(id) || isApart(kept[index - 1])))) runs.push([]);
+    runs.at(-1)?.push(id);
+  });
+  return runs.map(model.decode).join(' ');
+}
+
+async function answer(request: TextRequest): Promise<unknown> {
+  const model = await load(request);
+  const { task } = request;
+  switch (task.op) {
+    case 'encode':
+      return encode(model, task.text, task.maxTokens);
+    case 'chat': {
+      const { tokenizer, config } = model;
+      const text = limited(render(config, parseWritten(task.chat) as Chat));
+      if (text.length > task.maxCharacters) {
+        const message = `The messages come to ${text.length} characters; the context holds at most ${task.maxCharacters}.`;
+        throw new StagecoachError('context_exceeded', message, 'Shorten them, or raise --context.');
+      }
+      return {
+        // The template writes the special tokens itself.
+        ids: (await tokenizer.encode(text, null, { addSpecialTokens: false })).getIds(),
+        manner: mannerOf(config, text, tokenizer.tokenToId(THINKING.end) !== null),
+      };
+    }
+    case 'decode':
+      return task.lists.map((ids) => limited(decode(model, ids, task.decoding)));
+    case 'plain':
+      return limited(tableOf(model, Math.min(task.size, MAX_TABLE_TOKENS)));
+    case 'bytes':
+      return task.ids.map((id) => [...model.bytesOf(id)]);
+  }
+}
+
+answerRequests(async (request: TextRequest) => {
+  try {
+    return await answer(request);
+  } catch (error) {
+    if (error instanceof StagecoachError) throw error;
+    const message = `The model's tokenizer or template failed: ${messageOf(error).slice(0, 1000)}.`;
+    throw new StagecoachError(
+      'text_program_failed',
+      message,
+      'Check the messages against what the model expects.',
+    );
+  }
+}, RSS_MIB);

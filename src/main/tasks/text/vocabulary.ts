@@ -1,0 +1,156 @@
+import path from 'node:path';
+import { Tokenizer } from 'tokenizers';
+import { Blobs } from '../../models/blobs.ts';
+import {
+  addedTokens,
+  configured,
+  stepsOf,
+  type TokenizerConfig,
+  type TokenizerDescription,
+} from './tokenizer-config.ts';
+
+/** Two blobs. */
+export interface TokenizerFiles {
+  readonly tokenizerFile: string;
+  readonly configFile: string;
+}
+
+/** A model's tokenizer. It is a stranger's program, so only child processes load one. */
+export interface Vocabulary {
+  readonly tokenizer: Tokenizer;
+  readonly config: TokenizerConfig;
+  /** The tokens that are matched whole, before the rest of a text is split. */
+  readonly added: ReadonlySet<number>;
+  readonly special: ReadonlySet<number>;
+  /** Whether a text is its tokens' bytes and nothing else. */
+  readonly isPlainBytes: boolean;
+  /** A token as the vocabulary spells it. Empty for an id beyond it. */
+  readonly tokenOf: (id: number) => string;
+  /** A token's bytes in the midst of a text. None for an id beyond the vocabulary, as a wide head has. */
+  readonly bytesOf: (id: number) => Buffer;
+  /** Keeps special tokens, and passes over ids beyond the vocabulary. */
+  readonly decode: (ids: readonly number[]) => string;
+}
+
+/** Byte-level tokenizers write each byte as one printable character. */
+const BYTE_CHARACTERS = ((): string[] => {
+  let spare = 256;
+  const isPrintable = (byte: number): boolean =>
+    (byte > 32 && byte < 127) || (byte > 160 && byte !== 173);
+  return Array.from({ length: 256 }, (_, byte) =>
+    String.fromCharCode(isPrintable(byte) ? byte : spare++),
+  );
+})();
+const BYTES = new Map(BYTE_CHARACTERS.map((character, byte) => [character, byte]));
+
+function fromByteLevel(token: string): Buffer {
+  const bytes = Array.from(token, (character) => BYTES.get(character) ?? -1);
+  return bytes.includes(-1) ? Buffer.from(token) : Buffer.from(bytes);
+}
+
+/** Tokenizers with a byte fallback write a byte as <0xE2>. */
+const hexOf = (token: string): string | undefined => /^<0x([\dA-F]{2})>$/i.exec(token)?.[1];
+
+/**
+ * Turns each run of such tokens into its text. The library gives up on a whole run if one character in
+ * it is broken, and one often is, at either end of the few tokens that a stream decodes at a time.
+ */
+function withBytesJoined(tokens: readonly string[]): string[] {
+  const joined: string[] = [];
+  let run = '';
+  for (const [index, token] of tokens.entries()) {
+    const hex = hexOf(token);
+    run = hex ? run + hex : '';
+    if (!hex) joined.push(token);
+    else if (!hexOf(tokens[index + 1] ?? '')) joined.push(Buffer.from(run, 'hex').toString());
+  }
+  return joined;
+}
+
+export function vocabularyOf(
+  description: TokenizerDescription,
+  config: TokenizerConfig,
+): Vocabulary {
+  const tokenizer = Tokenizer.fromString(JSON.stringify(configured(description, config)));
+  const added = addedTokens(description, config).map((token) => ({
+    ...token,
+    place: tokenizer.tokenToId(token.content) ?? -1,
+  }));
+  const idsOf = (tokens: typeof added): Set<number> =>
+    new Set(tokens.flatMap(({ id, place }) => [place, id ?? place]));
+  const addedIds = idsOf(added);
+  // The library numbers added tokens anew. Where the file has another id, the model may still write that.
+  const places = new Map(added.map(({ id, place }) => [id, place]));
+  const decoder = tokenizer.getDecoder();
+  const steps = stepsOf(description.decoder).map(({ type }) => type);
+  const isPlainBytes = steps.join() === 'ByteLevel';
+  const tokenOf = (id: number): string => tokenizer.idToToken(places.get(id) ?? id) ?? '';
+  const bytesOf = (id: number): Buffer => {
+    const token = tokenOf(id);
+    if (steps.includes('ByteLevel'))
+      return addedIds.has(id) ? Buffer.from(token) : fromByteLevel(token);
+    const hex = hexOf(token);
+    return hex ? Buffer.from(hex, 'hex') : Buffer.from(token.replaceAll('▁', ' '));
+  };
+  return {
+    tokenizer,
+    config,
+    added: addedIds,
+    special: idsOf(added.filter(({ special }) => special)),
+    isPlainBytes,
+    tokenOf,
+    bytesOf,
+    decode(ids) {
+      // The library would read the "é" of an added token as the byte that it stands for in others.
+      if (isPlainBytes) return Buffer.concat(ids.map(bytesOf)).toString();
+      const pieces = ids.map(tokenOf).filter((token) => token !== '');
+      return (
+        decoder?.decode(steps.includes('ByteFallback') ? withBytesJoined(pieces) : pieces) ??
+        pieces.join(' ')
+      );
+    },
+  };
+}
+
+/** Fails with `file_damaged` unless both files have their hashes. */
+export async function readVocabulary({
+  tokenizerFile,
+  configFile,
+}: TokenizerFiles): Promise<Vocabulary> {
+  const read = async (file: string): Promise<unknown> =>
+    JSON.parse((await new Blobs(path.dirname(file)).read(path.basename(file))).toString());
+  return vocabularyOf(
+    (await read(tokenizerFile)) as TokenizerDescription,
+    (await read(configFile)) as TokenizerConfig,
+  );
+}
+
+/** Cutting a text changes the tokens of the word at the cut, and no word has more than this. */
+const TOKENS_AT_CUT = 128;
+const USUAL_CHARACTERS_PER_TOKEN = 8;
+
+/**
+ * A text's tokens, with the special ones that the tokenizer puts around it. Past `maxTokens`, the text
+ * loses its end, or its start if the config's `truncation_side` says so.
+ */
+export async function encode(
+  { tokenizer, config }: Vocabulary,
+  text: string,
+  maxTokens = Infinity,
+): Promise<number[]> {
+  const keepsEnd = config.truncation_side === 'left';
+  const enough = maxTokens + TOKENS_AT_CUT;
+  // All streams wait meanwhile, so no more of a long text is read than it takes.
+  for (let length = enough * USUAL_CHARACTERS_PER_TOKEN; ; length *= 4) {
+    const encoding = await tokenizer.encode(keepsEnd ? text.slice(-length) : text.slice(0, length));
+    if (length < text.length && encoding.getLength() < enough) continue;
+    const ids = encoding.getIds();
+    const excess = ids.length - maxTokens;
+    if (excess <= 0) return ids;
+    const isFrame = encoding.getSpecialTokensMask();
+    return ids.toSpliced(
+      keepsEnd ? isFrame.indexOf(0) : Math.max(0, isFrame.lastIndexOf(0) + 1 - excess),
+      excess,
+    );
+  }
+}

@@ -1,0 +1,66 @@
+import {
+  HIDDEN_STATE,
+  TOKEN_MASK,
+  type Guess,
+  type Sampling,
+  type Step,
+  type StepResult,
+} from '../shared/decoder/step.ts';
+import { at } from '../shared/lists.ts';
+import { tensorOf, valuesOf } from '../shared/tensor-values.ts';
+import { DTYPES, findTensor, type Tensor } from '../shared/tensor.ts';
+import { sampleToken, samplingAfter } from './sampler.ts';
+import { scoreToken } from './scores.ts';
+
+/** Of how many of its last tokens a step needs the logits. */
+export function logitRowsOf({ scoring, guesses = [], length }: Step): number {
+  return scoring?.targets.length ? length : 1 + guesses.length;
+}
+
+/** Makes what a step asks of the head from the graph's outputs for its sequence. */
+export function readHead(step: Step, produced: readonly Tensor[], logitsName: string): StepResult {
+  const { sampling, scoring, guesses } = step;
+  const logits = findTensor(produced, logitsName);
+  if (sampling && guesses) return checkGuesses(logits, sampling, guesses);
+  const last = rowFromEnd(logits, 1);
+  const mask = step.tensors.find(({ name }) => name === TOKEN_MASK)?.data;
+  // Sampling changes its logits, so it gets a copy if they are read again.
+  const token = sampling
+    ? sampleToken(scoring || step.logits ? last.slice() : last, sampling, mask)
+    : null;
+  const scores =
+    scoring &&
+    scoring.targets
+      .map((target, row) => scoreToken(rowFromEnd(logits, step.length - row), target, scoring))
+      .concat(token === null ? [] : [scoreToken(last, token, scoring)]);
+  const hidden = produced.filter(({ name }) => step.hidden_state && name === HIDDEN_STATE);
+  const tensors = [...(step.logits ? [logits] : []), ...hidden].map((tensor) => {
+    const values = rowFromEnd(tensor, 1);
+    return tensorOf(tensor.name, 'float32', [1, values.length], values);
+  });
+  return { token, scores, tensors };
+}
+
+/** Samples each token as a step of its own would, for as long as that gives the guessed one. */
+function checkGuesses(logits: Tensor, first: Sampling, guesses: readonly Guess[]): StepResult {
+  let sampling = first;
+  for (let accepted = 0; ; accepted++) {
+    const token = sampleToken(rowFromEnd(logits, guesses.length + 1 - accepted), sampling);
+    const guess = guesses[accepted];
+    if (token !== guess?.token) return { token, earlier: firstOf(guesses, accepted), tensors: [] };
+    sampling = samplingAfter(sampling, guess);
+  }
+}
+
+export function firstOf(guesses: readonly Guess[], count: number): number[] {
+  return guesses.slice(0, count).map(({ token }) => token);
+}
+
+/** The last row is row 1. */
+function rowFromEnd({ dtype, shape, data }: Tensor, row: number): Float32Array {
+  const rowBytes = at(shape, shape.length - 1) * DTYPES[dtype].bytes;
+  const start = data.length - row * rowBytes;
+  if (start < 0) throw new RangeError(`The head gave the logits of fewer than ${row} tokens`);
+  const values = valuesOf({ dtype, data: data.subarray(start, start + rowBytes) });
+  return values instanceof Float32Array ? values : Float32Array.from<unknown>(values, Number);
+}

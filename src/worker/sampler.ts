@@ -1,0 +1,130 @@
+import type { Guess, Sampling } from '../shared/decoder/step.ts';
+import { StagecoachError } from '../shared/errors.ts';
+
+/** Tokens this far below the best weigh under 2e-9 each, and are passed over. */
+const NEGLIGIBLE_LOG_RATIO = -20;
+
+/** The tokens that could be drawn, their weights, and room to reorder those. Made once. */
+let scratch = { tokens: new Int32Array(), weights: new Float64Array(), spare: new Float64Array() };
+
+/**
+ * Chooses a token, in transformers' order: penalties, mask, temperature, top-k, top-p, min-p.
+ * Penalties and mask are applied to `logits` in place.
+ */
+export function sampleToken(logits: Float32Array, sampling: Sampling, mask?: Uint8Array): number {
+  penalise(logits, sampling);
+  if (mask) forbid(logits, mask);
+  const best = bestToken(logits);
+  if (sampling.temperature === 0) return best;
+  const weights = weigh(logits, best, sampling);
+  const least = leastWeightKept(weights, sampling);
+  let remaining = sampling.draw * totalFrom(weights, least);
+  for (let index = 0; index < weights.length; index++) {
+    const weight = weights[index] ?? 0;
+    if (weight >= least && (remaining -= weight) < 0) return scratch.tokens[index] ?? best;
+  }
+  return best;
+}
+
+/** The settings for the token that follows an accepted guess. */
+export function samplingAfter(sampling: Sampling, { token, penalty, draw }: Guess): Sampling {
+  const { seen, bias, repetition_penalty: repetitionPenalty } = sampling;
+  return {
+    ...sampling,
+    seen: repetitionPenalty === 1 || seen.includes(token) ? seen : [...seen, token],
+    bias: penalty === 0 ? bias : [...bias, [token, penalty]],
+    draw,
+  };
+}
+
+function penalise(logits: Float32Array, { seen, repetition_penalty, bias }: Sampling): void {
+  for (const token of seen) {
+    const logit = logits[token] ?? 0;
+    logits[token] = logit > 0 ? logit / repetition_penalty : logit * repetition_penalty;
+  }
+  for (const [token, amount] of bias) logits[token] = (logits[token] ?? 0) + amount;
+}
+
+function forbid(logits: Float32Array, mask: Uint8Array): void {
+  for (let token = 0; token < logits.length; token++) {
+    if (!((mask[token >> 3] ?? 0) & (1 << (token & 7)))) logits[token] = -Infinity;
+  }
+}
+
+function bestToken(logits: Float32Array): number {
+  let best = -1;
+  let bestLogit = -Infinity;
+  for (let token = 0; token < logits.length; token++) {
+    const logit = logits[token] ?? -Infinity;
+    if (logit > bestLogit) {
+      best = token;
+      bestLogit = logit;
+    }
+  }
+  if (best >= 0) return best;
+  throw new StagecoachError(
+    'runtime_error',
+    'The model gave no finite logit.',
+    'Its weights may be damaged, or overflow in float16; import another variant.',
+  );
+}
+
+/** The weights of `scratch.tokens`. The best token's is 1. */
+function weigh(logits: Float32Array, best: number, { temperature }: Sampling): Float64Array {
+  const { length } = logits;
+  if (scratch.tokens.length < length) {
+    const [weights, spare] = [new Float64Array(length), new Float64Array(length)];
+    scratch = { tokens: new Int32Array(length), weights, spare };
+  }
+  const { tokens, weights } = scratch;
+  const bestLogit = logits[best] ?? 0;
+  let count = 0;
+  for (let token = 0; token < length; token++) {
+    const logRatio = ((logits[token] ?? -Infinity) - bestLogit) / temperature;
+    if (!(logRatio > NEGLIGIBLE_LOG_RATIO)) continue;
+    tokens[count] = token;
+    weights[count++] = Math.exp(logRatio);
+  }
+  return weights.subarray(0, count);
+}
+
+function leastWeightKept(weights: Float64Array, { top_k, top_p, min_p }: Sampling): number {
+  let least = top_k > 0 && top_k < weights.length ? cutOff(weights, top_k, 'count') : 0;
+  if (top_p < 1) least = cutOff(weights, top_p * totalFrom(weights, least), 'weight');
+  return Math.max(least, min_p);
+}
+
+/** The least of the largest weights that together reach an amount. A selection: nothing is sorted. */
+function cutOff(weights: Float64Array, amount: number, of: 'count' | 'weight'): number {
+  const { spare } = scratch;
+  let open = weights;
+  let missing = amount;
+  for (;;) {
+    const pivot = open[open.length >> 1] ?? 0;
+    let [above, tied] = [0, 0];
+    for (let index = 0; index < open.length; index++) {
+      const weight = open[index] ?? 0;
+      if (weight > pivot) above += of === 'count' ? 1 : weight;
+      else if (weight === pivot) tied += of === 'count' ? 1 : weight;
+    }
+    const isHigher = above > 0 && above >= missing;
+    if (!isHigher && (missing -= above + tied) <= 0) return pivot;
+    let count = 0;
+    for (let index = 0; index < open.length; index++) {
+      const weight = open[index] ?? 0;
+      if (isHigher ? weight > pivot : weight < pivot) spare[count++] = weight;
+    }
+    // Rounding can leave a little missing after the last weight.
+    if (count === 0) return pivot;
+    open = spare.subarray(0, count);
+  }
+}
+
+function totalFrom(weights: Float64Array, least: number): number {
+  let total = 0;
+  for (let index = 0; index < weights.length; index++) {
+    const weight = weights[index] ?? 0;
+    if (weight >= least) total += weight;
+  }
+  return total;
+}
