@@ -1,7 +1,7 @@
 import { spawn } from 'node:child_process';
 import { once } from 'node:events';
 import { createInterface } from 'node:readline';
-import { describeExit, keepLogTail } from '../src/main/programs/log-tail.ts';
+import { describeExit, keepLogTail } from '../src/main/programs/program.ts';
 
 /** A program that speaks in lines of JSON. */
 export interface Child {

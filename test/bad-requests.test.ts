@@ -5,7 +5,7 @@ import { gzipSync } from 'node:zlib';
 import fc from 'fast-check';
 import { afterAll, describe, expect, onTestFinished, test, vi } from 'vitest';
 import { Intake } from '../src/main/api/intake.ts';
-import { packZstd } from '../src/main/api/meshnet/zstd.ts';
+import { packZstd } from '../src/main/api/meshnet/compression.ts';
 import { jsonExcess } from '../src/shared/json-limits.ts';
 import { BRIDGE_CONTENT_TYPE } from '../src/shared/owner-channel.ts';
 import { MIB } from '../src/shared/sizes.ts';

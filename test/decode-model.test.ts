@@ -3,7 +3,7 @@ import { ModelProtoSchema } from 'onnx-buf';
 import { expect, test } from 'vitest';
 import { makeNode } from '../src/main/models/nodes.ts';
 import { declare } from '../src/main/models/ports.ts';
-import { decodeModel } from '../src/main/models/decode-model.ts';
+import { decodeModel } from '../src/main/models/serialization.ts';
 
 const indices = [...Array(1001).keys()];
 const model = create(ModelProtoSchema, {

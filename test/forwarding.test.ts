@@ -1,6 +1,5 @@
 import { describe, expect, onTestFinished, test, vi } from 'vitest';
-import { Forwarding } from '../src/main/network/loans/forwarding.ts';
-import { Inbox } from '../src/main/network/loans/inbox.ts';
+import { Forwarding, Inbox } from '../src/main/network/loans/forwarding.ts';
 import { narrow, widen } from '../src/main/network/loans/parcel.ts';
 import { Peers } from '../src/main/network/peers.ts';
 import { onRunTime, type RunTime } from '../src/main/stages/run-times.ts';

@@ -5,7 +5,7 @@ import http from 'node:http';
 import net from 'node:net';
 import path from 'node:path';
 import { expect, onTestFinished, test, vi } from 'vitest';
-import { parseHubAddress } from '../src/main/models/sources/hub-address.ts';
+import { parseHubAddress } from '../src/main/models/sources/hub-requests.ts';
 import { stagecoach } from './support/cli.ts';
 import { newFolder } from './support/folders.ts';
 import { dense, externalTensor, WEIGHT } from './support/graphs.ts';

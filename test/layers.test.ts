@@ -9,7 +9,7 @@ test.each([
   ['main/cli/a.js', "import('../../worker/serve.ts')", true],
   ['renderer/a.js', "import '../shared/bridge.ts'", true],
   ['main/desktop/a.js', "import 'electron'", true],
-  ['main/stages/a.js', "import '../routes/plan.ts'", false],
+  ['main/stages/a.js', "import '../placement/plan.ts'", false],
   ['main/models/a.js', "export * from '../host.ts'", false],
   ['worker/a.js', "import('../main/models/store.ts')", false],
   ['renderer/a.js', "import '../worker/serve.ts'", false],

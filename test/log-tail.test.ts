@@ -1,7 +1,7 @@
 import { spawn } from 'node:child_process';
 import { once } from 'node:events';
 import { expect, onTestFinished, test } from 'vitest';
-import { keepLogTail } from '../src/main/programs/log-tail.ts';
+import { keepLogTail } from '../src/main/programs/program.ts';
 import { isAlive } from './support/cli.ts';
 
 test("a child's log closes after the child, even if a process that it started holds the pipe", async () => {

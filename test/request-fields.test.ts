@@ -1,6 +1,6 @@
 import OpenAI from 'openai';
 import { afterAll, describe, expect, test } from 'vitest';
-import { withinReplyLimit } from '../src/main/tasks/text/reply-size.ts';
+import { withinReplyLimit } from '../src/main/tasks/text/logprobs.ts';
 import { lengthsOf, parseGenerationRequest } from '../src/main/tasks/text/request.ts';
 import { startHost } from './support/host.ts';
 import { TEMPLATE } from './support/tiny-checkpoint.ts';

@@ -2,12 +2,12 @@
 import { fromBinary } from '@bufbuild/protobuf';
 import { ModelProtoSchema } from 'onnx-buf';
 import { afterAll, describe, expect, test } from 'vitest';
-import { encodeModel } from '../src/main/models/encode-model.ts';
 import { toFloat16 } from '../src/main/models/lower/float16.ts';
 import { composeFor, composeReference } from '../src/main/models/lower/for-device.ts';
 import type { LanguageManifest } from '../src/main/models/manifest.ts';
 import { inlineTensor } from '../src/main/models/nodes.ts';
 import { graphOf, portsOfGraph } from '../src/main/models/ports.ts';
+import { encodeModel } from '../src/main/models/serialization.ts';
 import { tensorOf } from '../src/shared/tensor-values.ts';
 import { loadInto, play, startWorker, type Script } from './support/device-stage.ts';
 import { folderWith } from './support/folders.ts';

@@ -1,10 +1,9 @@
 import fc from 'fast-check';
 import { describe, expect, test } from 'vitest';
-import { Detokenizer } from '../src/main/tasks/text/detokenizer.ts';
+import { Detokenizer, StopFilter } from '../src/main/tasks/text/detokenizer.ts';
 import { PlainTexts, tableOf } from '../src/main/tasks/text/plain-texts.ts';
 import { parseGenerationRequest } from '../src/main/tasks/text/request.ts';
 import { SamplingState } from '../src/main/tasks/text/sampling-state.ts';
-import { StopFilter } from '../src/main/tasks/text/stop-filter.ts';
 import { floatFromHalf, halfFromFloat } from '../src/shared/tensor-values.ts';
 import { sampleToken } from '../src/worker/sampler.ts';
 import { REFERENCE } from './support/reference.ts';

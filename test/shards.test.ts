@@ -3,7 +3,7 @@ import fs from 'node:fs';
 import path from 'node:path';
 import { create } from 'tar';
 import { afterAll, describe, expect, onTestFinished, test, vi } from 'vitest';
-import { packZstd, unpackZstd } from '../src/main/api/meshnet/zstd.ts';
+import { packZstd, unpackZstd } from '../src/main/api/meshnet/compression.ts';
 import { SESSION_LIFETIME_MS } from '../src/main/host/shard/sessions.ts';
 import type { Settings } from '../src/shared/settings.ts';
 import { floatFromHalf, halfFromFloat } from '../src/shared/tensor-values.ts';
@@ -12,8 +12,8 @@ import { failure, json, serve } from './support/cli.ts';
 import { folderWith, newFolder, SAMPLE } from './support/folders.ts';
 import { openHost, openLender, startHost } from './support/host.ts';
 import { deviation, floatsIn, meshnetClient, type Fields } from './support/meshnet.ts';
-import { LONG, SHORT } from './support/reference.ts';
 import { postFrom } from './support/other-address.ts';
+import { LONG, SHORT } from './support/reference.ts';
 import { tinyLlama } from './support/tiny-llama.ts';
 
 const WIDTH = 64;

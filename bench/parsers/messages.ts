@@ -1,10 +1,10 @@
 import { checkJson } from '../../src/main/api/bodies.ts';
 import { decodeInferRequest } from '../../src/main/api/inference-wire.ts';
-import { packZstd, unpackZstd } from '../../src/main/api/meshnet/zstd.ts';
+import { packZstd, unpackZstd } from '../../src/main/api/meshnet/compression.ts';
 import { advertSchema } from '../../src/main/network/adverts/advert.ts';
 import { FORWARD, MEMBERS } from '../../src/main/network/methods.ts';
+import { StopFilter } from '../../src/main/tasks/text/detokenizer.ts';
 import { parseGenerationRequest } from '../../src/main/tasks/text/request.ts';
-import { StopFilter } from '../../src/main/tasks/text/stop-filter.ts';
 import { JSON_LIMITS } from '../../src/shared/json-limits.ts';
 import { pack, unpack } from '../../src/shared/packing.ts';
 import { FrameDecoder } from '../../src/shared/protocol/frame-decoder.ts';

@@ -1,7 +1,7 @@
 import { zipSync } from 'fflate';
 import { checkJson } from '../../src/main/api/bodies.ts';
-import { packZstd, unpackZstd } from '../../src/main/api/meshnet/zstd.ts';
-import { decodeModel } from '../../src/main/models/decode-model.ts';
+import { packZstd, unpackZstd } from '../../src/main/api/meshnet/compression.ts';
+import { decodeModel } from '../../src/main/models/serialization.ts';
 import { readTensorFile } from '../../src/main/models/tensor-files/tensor-file.ts';
 import { messageOf } from '../../src/shared/errors.ts';
 import { JSON_LIMITS } from '../../src/shared/json-limits.ts';

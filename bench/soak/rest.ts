@@ -52,7 +52,7 @@ function childrenOf(host: Host): { pid: number; command: string }[] {
 
 /** The tokenizer's program and one grammar's for each client may stay. Their pipes would count. */
 async function endPrograms(host: Host, journal: Journal, clients: number): Promise<void> {
-  const programs = childrenOf(host).filter(({ command }) => command.includes('/generate/'));
+  const programs = childrenOf(host).filter(({ command }) => command.includes('/tasks/text/'));
   if (programs.length > 1 + clients)
     journal.fault(`Left over: ${programs.length} text and grammar programs on ${host.name}`);
   for (const { pid } of programs) process.kill(pid, 'SIGKILL');

@@ -5,7 +5,7 @@ import { asStagecoachError } from '../shared/errors.ts';
 import type { Settings } from '../shared/settings.ts';
 import { onAbort, SerialQueue } from '../shared/waiting.ts';
 import type { Home } from './home/home.ts';
-import { LiveSettings } from './home/live-settings.ts';
+import { LiveSettings } from './home/settings-file.ts';
 import { bridgeTo } from './host/commands.ts';
 import { Conversations } from './host/conversations.ts';
 import { DamageWatch } from './host/damage.ts';

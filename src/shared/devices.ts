@@ -99,3 +99,13 @@ export interface DoctorReport extends Omit<DeviceList, 'devices'> {
   /** The same as plain text, for a bug report. It holds no secrets and no model's name. */
   readonly text: string;
 }
+
+/** To three digits. Rounded down, 100% means all, and a missed limit never reads as met. */
+export function formatFraction(fraction: number, rounding: 'floor' | 'ceil' = 'floor'): string {
+  const options = {
+    style: 'percent',
+    maximumSignificantDigits: 3,
+    roundingMode: rounding,
+  } as const;
+  return new Intl.NumberFormat('en', options).format(fraction);
+}

@@ -6,6 +6,10 @@ import type { Device } from './protocol/providers.ts';
 import type { SettingKey, Settings } from './settings.ts';
 import type { TensorInfo } from './tensor.ts';
 
+// Pins are stored under these names, so the host and the UI must agree on them.
+
+export const WHOLE_GRAPH = 'graph';
+
 /** Of work that takes a while. Without a total, it can't say how far it is. */
 export interface Progress {
   readonly text: string;
@@ -154,4 +158,19 @@ export interface Status {
   /** Whether an API key is set. */
   readonly needs_key: boolean;
   readonly pending_settings: PendingSettings;
+}
+
+/** A part of a language model. `layers` is half-open. */
+export function describeLanguagePart(part: {
+  readonly hasEmbedding: boolean;
+  readonly layers: readonly [number, number] | null;
+  readonly hasHead: boolean;
+}): string {
+  const { hasEmbedding, layers, hasHead } = part;
+  const pieces = [
+    hasEmbedding && 'embedding',
+    layers && `layers ${layers[0]}–${layers[1] - 1}`,
+    hasHead && 'head',
+  ];
+  return pieces.filter(Boolean).join(', ');
 }

@@ -1,5 +1,6 @@
 import { z } from 'zod';
 import { StagecoachError } from './errors.ts';
+import { at } from './lists.ts';
 
 /** Every element type that crosses the stage protocol, with its names in NumPy and in ONNX. */
 export const DTYPES = {
@@ -107,4 +108,13 @@ export function findTensor(tensors: readonly Tensor[], name: string): Tensor {
 export function describeTensor({ dtype, shape }: Tensor | TensorInfo): string {
   const sizes = shape?.map((size) => size ?? '?').join(', ') ?? '…';
   return `${dtype ?? 'unknown'}[${sizes}]`;
+}
+
+/** Up to `count` tokens of a `[1, tokens, …]` tensor. */
+export function tokensOf(tensor: Tensor, start: number, count: number): Tensor {
+  const held = at(tensor.shape, 1);
+  const taken = Math.min(count, held - start);
+  const tokenBytes = tensor.data.length / held;
+  const data = tensor.data.subarray(start * tokenBytes, (start + taken) * tokenBytes);
+  return { ...tensor, shape: tensor.shape.with(1, taken), data };
 }

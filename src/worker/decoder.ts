@@ -1,12 +1,11 @@
 import { makeFeed } from '../shared/decoder/feeds.ts';
 import type { DecoderLayout } from '../shared/decoder/layout.ts';
 import type { Score, Step, StepResult } from '../shared/decoder/step.ts';
-import { tokensOf } from '../shared/decoder/tokens-of.ts';
 import { StagecoachError } from '../shared/errors.ts';
 import { at } from '../shared/lists.ts';
 import type { SequenceCalls } from '../shared/protocol/stage-calls.ts';
 import { tensorOf } from '../shared/tensor-values.ts';
-import { elementCount, findTensor, type Tensor } from '../shared/tensor.ts';
+import { elementCount, findTensor, tokensOf, type Tensor } from '../shared/tensor.ts';
 import { firstOf, logitRowsOf, readHead } from './head.ts';
 import { samplingAfter } from './sampler.ts';
 import { Slots, type Sequence } from './slots.ts';

@@ -1,10 +1,9 @@
 import { makeFixedFeed, type Chunk } from '../shared/decoder/fixed-feeds.ts';
 import type { DecoderLayout, FixedLayout } from '../shared/decoder/layout.ts';
 import { HIDDEN_STATE } from '../shared/decoder/step.ts';
-import { tokensOf } from '../shared/decoder/tokens-of.ts';
 import { StagecoachError } from '../shared/errors.ts';
 import { at } from '../shared/lists.ts';
-import { describeTensor, findTensor, type Tensor } from '../shared/tensor.ts';
+import { describeTensor, findTensor, tokensOf, type Tensor } from '../shared/tensor.ts';
 import { GraphWrites, WorkerWrites, type CacheWriter } from './cache-writers.ts';
 import { invalidStep } from './decoder.ts';
 import type { Session } from './runtime/session.ts';

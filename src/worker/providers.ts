@@ -1,6 +1,6 @@
 import fs from 'node:fs';
 import path from 'node:path';
-import type { Plugin } from '../shared/devices.ts';
+import type { Plugin, ProviderOffer } from '../shared/devices.ts';
 import { messageOf, StagecoachError } from '../shared/errors.ts';
 import type { LoadRequest } from '../shared/protocol/messages.ts';
 import { PROVIDERS } from '../shared/protocol/providers.ts';
@@ -11,9 +11,11 @@ import {
   type RuntimeDevice,
 } from './runtime/devices.ts';
 import type { Runtime } from './runtime/library.ts';
-import { CATALOG_LIBRARY } from './vendor-providers.ts';
-import { readyInstalled } from './windows/catalog.ts';
-import { prepareLibraryFolder } from './windows/packages.ts';
+import { listCatalog, readyInstalled } from './windows/catalog.ts';
+import { installedProviderLibraries, prepareLibraryFolder } from './windows/packages.ts';
+
+/** Windows ML's library, if the owner names one other than the PC's own. */
+export const CATALOG_LIBRARY = process.env.STAGECOACH_WINDOWS_ML;
 
 /** The devices that this worker can reach: the runtime's own, and those of plugins that it loads. */
 export class Providers {
@@ -99,4 +101,30 @@ function pluginIn(folder: string, ep: string): Plugin | undefined {
     .filter((name) => pattern.test(name))
     .sort((a, b) => b.length - a.length);
   return file === undefined ? undefined : { path: path.resolve(folder, file), version: null };
+}
+
+/** What Windows offers and has installed. Nothing is downloaded. */
+export async function vendorProviders(
+  source: 'catalog' | 'packages',
+): Promise<{ offers: ProviderOffer[]; plugins: Plugin[] }> {
+  if (source === 'packages') {
+    const libraries = await installedProviderLibraries();
+    return {
+      offers: [],
+      plugins: libraries.map(({ library_path: path, version }) => ({ path, version })),
+    };
+  }
+  const entries = listCatalog(CATALOG_LIBRARY);
+  const plugins: Plugin[] = [];
+  for (const { name, version, library_path: known } of entries.filter(
+    ({ installed }) => installed,
+  )) {
+    // One that can't be readied says why when it is asked for its devices.
+    const path = known ?? (await readyInstalled(name, CATALOG_LIBRARY).catch(() => name));
+    plugins.push({ path, version, catalog: name });
+  }
+  return {
+    offers: entries.map(({ name, version, installed }) => ({ name, version, installed })),
+    plugins,
+  };
 }

@@ -1,6 +1,7 @@
 import { once } from 'node:events';
 import net from 'node:net';
 import { messageOf, StagecoachError } from '../shared/errors.ts';
+import { peakRssBytes } from '../shared/peak-rss.ts';
 import { FrameStream } from '../shared/protocol/frame-stream.ts';
 import type { Frame } from '../shared/protocol/frame.ts';
 import {
@@ -12,12 +13,10 @@ import {
 } from '../shared/protocol/messages.ts';
 import { Responder, type Reply } from '../shared/protocol/responder.ts';
 import { answerCall, unknownOp } from '../shared/protocol/stage-calls.ts';
-import { peakRssBytes } from '../shared/peak-rss.ts';
 import { onAbort } from '../shared/waiting.ts';
 import { loadStage, secondsSince, type LoadedStage } from './loaded-stage.ts';
-import { Providers } from './providers.ts';
+import { CATALOG_LIBRARY, Providers, vendorProviders } from './providers.ts';
 import { Runtime } from './runtime/library.ts';
-import { CATALOG_LIBRARY, vendorProviders } from './vendor-providers.ts';
 import { ensureReady } from './windows/catalog.ts';
 import { deviceMemoryBytes } from './windows/device-memory.ts';
 

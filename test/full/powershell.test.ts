@@ -4,7 +4,7 @@ import fs from 'node:fs';
 import path from 'node:path';
 import { afterEach, expect, test, vi, type TestContext } from 'vitest';
 import { Firewall } from '../../src/main/network/links/firewall.ts';
-import { runPowerShell } from '../../src/shared/powershell.ts';
+import { runPowerShell } from '../../src/shared/windows.ts';
 import { installedProviderLibraries } from '../../src/worker/windows/packages.ts';
 import { orSkip } from '../support/available.ts';
 import { once } from '../support/c-library.ts';

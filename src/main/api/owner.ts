@@ -1,3 +1,4 @@
+import { randomBytes, randomUUID } from 'node:crypto';
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import type { FastifyInstance, FastifyReply, FastifyRequest } from 'fastify';
 import type { BridgeEvent, BridgeMessage, Command } from '../../shared/bridge.ts';
@@ -7,20 +8,55 @@ import {
   BRIDGE_CONTENT_TYPE,
   cipherOf,
   HELLO_HEADER,
+  isHelloOf,
+  KEY_BYTES,
   NO_CIPHER,
+  ownerKeyOf,
   piecesOf,
   readMessage,
+  sealGreeting,
   TICKET_HEADER,
   type Cipher,
 } from '../../shared/owner-channel.ts';
 import { pack, unpack } from '../../shared/packing.ts';
+import { Recent } from '../../shared/recent.ts';
 import { HEARTBEAT_MS } from '../../shared/watchdog.ts';
 import type { Host } from '../host.ts';
 import { checkAccess, notOwner, type AccessRules } from './access.ts';
 import { BODY_LIMITS, bytesOfBody, takeBytes } from './bodies.ts';
 import { clientGone, startStream, write } from './streaming.ts';
-import { Tickets } from './tickets.ts';
 import { Uploads } from './uploads.ts';
+
+/** A ticket is used at once or never, so the oldest can be forgotten. */
+const MOST_OPEN_TICKETS = 4096;
+
+/** The host's side of the owner's channel: it answers hellos, and admits one call for each. */
+class Tickets {
+  private readonly ownerKey: Uint8Array;
+  private readonly runKey = randomBytes(KEY_BYTES);
+  private readonly callKeys = new Recent<Uint8Array>(MOST_OPEN_TICKETS);
+
+  constructor(ownerToken: string) {
+    this.ownerKey = ownerKeyOf(ownerToken);
+  }
+
+  /** Undefined for a stranger, who gets nothing to guess the token from. */
+  greet(hello: string, port: number): string | undefined {
+    const { ownerKey, runKey } = this;
+    const key = [ownerKey, runKey].find((candidate) => isHelloOf(candidate, hello));
+    if (!key) return undefined;
+    const ticket = randomUUID();
+    const callKey = this.callKeys.set(ticket, randomBytes(KEY_BYTES));
+    return sealGreeting(key, hello, { ticket, callKey, ownerKey, runKey, port });
+  }
+
+  /** The key of a ticket's call, the first time that it is asked for. */
+  redeem(ticket: string): Uint8Array | undefined {
+    const key = this.callKeys.peek(ticket);
+    this.callKeys.delete(ticket);
+    return key;
+  }
+}
 
 /** The bridge over HTTP, for the command line and for the UI in a browser. */
 export function ownerRoutes(app: FastifyInstance, host: Host, rules: AccessRules): void {

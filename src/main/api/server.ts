@@ -5,16 +5,17 @@ import { messageOf, StagecoachError } from '../../shared/errors.ts';
 import { formatAddress, isLoopback, type Address } from '../../shared/settings.ts';
 import type { Host } from '../host.ts';
 import { packagePath } from '../programs/installation.ts';
-import { checkAccess, type Audience } from './access.ts';
+import { checkAccess, preflightRoute, shareWithOrigin, type Audience } from './access.ts';
 import { BODY_LIMITS, takeJson } from './bodies.ts';
 import { completionRoutes } from './completions.ts';
-import { preflightRoute, shareWithOrigin } from './cors.ts';
 import { embeddingRoutes } from './embeddings.ts';
 import { failureOf } from './failures.ts';
 import { inferenceRoutes } from './inference.ts';
 import { informationRoutes } from './information.ts';
 import { Intake, outlastRefusedBodies, takeTurns } from './intake.ts';
-import { meshnetRoutes } from './meshnet/routes.ts';
+import { downloadRoute } from './meshnet/download.ts';
+import { forwardRoute } from './meshnet/forward.ts';
+import { stepRoute } from './meshnet/infer.ts';
 import { metricsRoute } from './metrics.ts';
 import { openApiRoute } from './openapi/document.ts';
 import { ownerRoutes } from './owner.ts';
@@ -131,4 +132,15 @@ export async function serveHttp(
       await app.close();
     },
   };
+}
+
+/** Meshnet's routes. They answer 404 while the host has no shard. */
+async function meshnetRoutes(app: FastifyInstance, host: Host, intake: Intake): Promise<void> {
+  downloadRoute(app, host);
+  stepRoute(app, host);
+  // In a scope of its own, because it takes bytes and not JSON.
+  await app.register((scope, _options, done) => {
+    forwardRoute(scope, host, intake);
+    done();
+  });
 }

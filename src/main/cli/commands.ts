@@ -1,18 +1,20 @@
 import { Command, Option } from 'commander';
-import { quantizationSchema } from '../../shared/bridge.ts';
+import { quantizationSchema, type Result } from '../../shared/bridge.ts';
+import { describeTime } from '../../shared/schedule.ts';
 import { VERSION } from '../programs/installation.ts';
 import { add, type AddOptions } from './add.ts';
 import { chat, type ChatOptions } from './chat.ts';
 import { getSetting, setSetting } from './config.ts';
 import { addDeviceCommands } from './devices.ts';
 import { addFlags } from './flags.ts';
-import { commandKit, toNumber } from './kit.ts';
-import { addLendingCommands } from './lending.ts';
+import { commandKit, toNumber, type CommandKit } from './kit.ts';
 import { addNetworkCommands } from './network.ts';
 import { addQueryCommand } from './query/command.ts';
 import { describeCatalogue, describeModels, describeStages, describeStatus } from './reports.ts';
 import { run } from './run.ts';
 import type { Terminal } from './terminal.ts';
+
+const DEFAULT_PAUSE_MINUTES = 60;
 
 /** The `stagecoach` command. */
 export function buildCommands(terminal: Terminal, signal: AbortSignal): Command {
@@ -161,4 +163,21 @@ export function buildCommands(terminal: Terminal, signal: AbortSignal): Command 
       await serveStage(address);
     });
   return program;
+}
+
+function describePause({ paused_until: until }: Result<'pause'>): string {
+  return until === null
+    ? 'Lending is not paused.'
+    : `Lending is paused until ${describeTime(new Date(until), new Date())}.`;
+}
+
+function addLendingCommands({ program, define, ask }: CommandKit): void {
+  define(program, 'pause', 'take back what is lent, and lend nothing for a while')
+    .argument('[MINUTES]', 'for how long, up to a week', toNumber, DEFAULT_PAUSE_MINUTES)
+    .action((minutes: number, _options: unknown, command: Command) =>
+      ask(command, 'pause', { minutes }, describePause),
+    );
+  define(program, 'resume', 'end a pause of lending').action(
+    (_options: unknown, command: Command) => ask(command, 'pause', { minutes: 0 }, describePause),
+  );
 }

@@ -1,7 +1,6 @@
 import fs from 'node:fs';
 import { Argument, InvalidArgumentError, type Command } from 'commander';
-import type { DeviceList } from '../../shared/devices.ts';
-import { formatFraction } from '../../shared/fractions.ts';
+import { formatFraction, type DeviceList } from '../../shared/devices.ts';
 import { deviceSchema, type Device } from '../../shared/protocol/providers.ts';
 import type { ModelSummary } from '../../shared/status.ts';
 import { describeDevice, describeOffersAndProblems } from '../host/doctor-text.ts';

@@ -1,5 +1,4 @@
-import type { Refusal } from '../../shared/devices.ts';
-import { formatFraction } from '../../shared/fractions.ts';
+import { formatFraction, type Refusal } from '../../shared/devices.ts';
 import type { Work } from '../../shared/lending.ts';
 import type { MemoryStatus } from '../../shared/memory.ts';
 import type { SharedModel } from '../../shared/network.ts';

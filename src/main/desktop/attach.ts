@@ -1,10 +1,11 @@
+import { powerMonitor, powerSaveBlocker } from 'electron';
 import type { Bridge } from '../../shared/bridge.ts';
 import { StagecoachError } from '../../shared/errors.ts';
 import { httpBridge } from '../../shared/http-bridge.ts';
 import { serveAtSetAddress } from '../api/stored-address.ts';
 import { lockOrFindHost, type Context } from '../cli/session.ts';
 import { Host } from '../host.ts';
-import { windowSensors } from './sensors.ts';
+import type { Sensors } from '../machine/sensors/sensors.ts';
 
 export interface Attachment {
   readonly bridge: Bridge;
@@ -46,4 +47,25 @@ export async function attachToHost(
     await host.close();
     throw error;
   }
+}
+
+/** What a window can tell beyond the host's own sensors. */
+function windowSensors(): Partial<Sensors> {
+  // There the host's own make the same calls as Electron, and know of other users' sessions too.
+  if (process.platform === 'win32') return {};
+  return {
+    idleSeconds: () => powerMonitor.getSystemIdleTime(),
+    ...(process.platform !== 'linux' && { isOnBattery: () => powerMonitor.isOnBatteryPower() }),
+    onSleep(listener) {
+      powerMonitor.on('suspend', listener);
+      return () => powerMonitor.off('suspend', listener);
+    },
+    keepAwake() {
+      const id = powerSaveBlocker.start('prevent-app-suspension');
+      return {
+        isHeld: () => powerSaveBlocker.isStarted(id),
+        release: () => powerSaveBlocker.stop(id),
+      };
+    },
+  };
 }

@@ -1,14 +1,26 @@
 import path from 'node:path';
-import { app, BrowserWindow, nativeTheme, screen, type Rectangle } from 'electron';
+import { app, BrowserWindow, nativeTheme, screen, type Input, type Rectangle } from 'electron';
 import type { Bridge } from '../../shared/bridge.ts';
 import type { OpenChannel, OpenRequest } from '../../shared/desktop-api.ts';
 import { messageOf } from '../../shared/errors.ts';
 import type { Home } from '../home/home.ts';
 import { packagePath } from '../programs/installation.ts';
 import { serveIpc } from './ipc.ts';
-import { nextZoom, shortcutOf, type Shortcut } from './keys.ts';
 import { PAGE_ORIGIN } from './page.ts';
 import { placeWindow, readWindowState, SMALLEST_SIZE, storeWindowState } from './window-state.ts';
+
+type Shortcut = 'zoom-in' | 'zoom-out' | 'zoom-reset' | 'close' | 'quit' | 'full-screen';
+
+const WITH_CONTROL: Partial<Record<string, Shortcut>> = {
+  '+': 'zoom-in',
+  '=': 'zoom-in',
+  '-': 'zoom-out',
+  '0': 'zoom-reset',
+  w: 'close',
+  q: 'quit',
+};
+
+const ZOOMS = [0.5, 0.67, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 1.75, 2, 2.5, 3];
 
 const OPEN: OpenChannel = 'stagecoach:open';
 /** A page that keeps crashing is loaded ever more slowly, until it has lasted this long. */
@@ -169,4 +181,24 @@ export class AppWindow {
       this.options.log(`The window's place was not stored: ${messageOf(error)}`);
     }
   }
+}
+
+/** The keys that a menu bar would bring. */
+export function shortcutOf(
+  input: Pick<Input, 'type' | 'key' | 'code' | 'control' | 'alt'>,
+): Shortcut | undefined {
+  // Windows reports AltGr as Ctrl and Alt, and AltGr+Q types @ on a German keyboard.
+  if (input.type !== 'keyDown' || input.alt) return undefined;
+  if (!input.control) return input.key === 'F11' ? 'full-screen' : undefined;
+  // A key that types no ASCII, as on a Cyrillic keyboard, counts by its place.
+  const key = /^[ -~]+$/.test(input.key) ? input.key : input.code.replace(/^(Key|Digit)/, '');
+  return WITH_CONTROL[key.toLowerCase()];
+}
+
+export function nextZoom(zoom: number, direction: 'in' | 'out'): number {
+  const next =
+    direction === 'in'
+      ? ZOOMS.find((step) => step > zoom + 0.01)
+      : ZOOMS.findLast((step) => step < zoom - 0.01);
+  return next ?? zoom;
 }

@@ -1,14 +1,13 @@
 import type { Parameters, Result } from '../../shared/bridge.ts';
-import { codeOf } from '../../shared/errors.ts';
+import { codeOf, StagecoachError } from '../../shared/errors.ts';
 import type { Host } from '../host.ts';
 import { checkName, freeName } from '../models/names.ts';
 import type { ImportResult } from '../models/sources/job.ts';
-import type { Entry } from '../models/store.ts';
+import type { Entry, Store } from '../models/store.ts';
 import { Upload } from '../models/upload.ts';
 import { offersOf } from '../network/library.ts';
 import type { Call } from './commands.ts';
 import { applySharing, summaryOf, withdraw } from './models.ts';
-import { entryForShard } from './shard/entry.ts';
 
 interface Entered {
   readonly entry: Entry;
@@ -92,4 +91,23 @@ export async function addModel(call: Call, wishes: Parameters<'add'>): Promise<R
   } finally {
     await host.sweep();
   }
+}
+
+/**
+ * The entry for a shard's tar. Like a peer's model, it keeps its id with only some of its files: so
+ * further shards add to it, and its graphs are checked as a stranger's before they run.
+ */
+function entryForShard(store: Store, entry: Entry, held: readonly string[]): Entry {
+  // With the whole model here, the tar brings nothing: and a private one's files must stay private.
+  if (store.entries().some(({ id, borrowed }) => id === entry.id && !borrowed)) return entry;
+  if (entry.private) {
+    throw new StagecoachError(
+      'invalid_request',
+      `A shard is a part of a shared model, so "${entry.name}" can't be private.`,
+      'Add it with --no-private or another --name, or add your own copy of the whole model.',
+      'private',
+    );
+  }
+  store.noteFetched(held);
+  return { ...entry, borrowed: true, from_shard: true };
 }

@@ -1,5 +1,10 @@
-import type { DeviceInfo, DeviceList, DoctorCheck, DoctorReport } from '../../shared/devices.ts';
-import { formatFraction } from '../../shared/fractions.ts';
+import {
+  formatFraction,
+  type DeviceInfo,
+  type DeviceList,
+  type DoctorCheck,
+  type DoctorReport,
+} from '../../shared/devices.ts';
 import { formatSize } from '../../shared/sizes.ts';
 
 export function describeDevice(device: DeviceInfo): string {

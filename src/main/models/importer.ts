@@ -6,11 +6,18 @@ import type { Progress } from '../../shared/status.ts';
 import { ignore, SerialQueue, unlessAborted } from '../../shared/waiting.ts';
 import type { Home } from '../home/home.ts';
 import { Program } from '../programs/program.ts';
-import { deleteAbandoned } from './abandoned.ts';
 import { Blobs } from './blobs.ts';
 import { blobsOf, type BlobRef } from './manifest.ts';
 import type { ImportRequest, ImportResult, Report } from './sources/job.ts';
 import type { Store } from './store.ts';
+
+const DAY_MS = 24 * 3600 * 1000;
+
+/** What an unfinished import leaves for the next try, and for how long. */
+const LEFTOVERS = [
+  { folder: 'downloads', names: /^[0-9a-f]{64}(\.results)?$/, keptMs: 7 * DAY_MS },
+  { folder: 'tmp', names: /^upload-/, keptMs: DAY_MS },
+];
 
 export interface Imported extends ImportResult {
   /** Until this is called, the model's blobs stay even though no name refers to them. */
@@ -127,6 +134,25 @@ export class Importer {
     } catch (error) {
       unpin();
       throw error;
+    }
+  }
+}
+
+async function deleteIfUnchanged(place: string, sinceMs: number): Promise<void> {
+  const inside = (await fs.promises.stat(place)).isDirectory()
+    ? await fs.promises.readdir(place, { recursive: true })
+    : [];
+  for (const name of ['', ...inside])
+    if ((await fs.promises.stat(path.join(place, name))).mtimeMs > sinceMs) return;
+  await fs.promises.rm(place, { recursive: true });
+}
+
+/** What can't be deleted now is tried again the next time. */
+async function deleteAbandoned(home: Home): Promise<void> {
+  for (const { folder, names, keptMs } of LEFTOVERS) {
+    for (const name of (await fs.promises.readdir(home.path(folder)).catch(ignore)) ?? []) {
+      if (!names.test(name)) continue;
+      await deleteIfUnchanged(home.path(folder, name), Date.now() - keptMs).catch(ignore);
     }
   }
 }

@@ -5,7 +5,7 @@ import { sum, uniqueBy } from '../../shared/lists.ts';
 import { deviceSchema } from '../../shared/protocol/providers.ts';
 import { MIB } from '../../shared/sizes.ts';
 import { dtypeSchema, tensorInfoSchema } from '../../shared/tensor.ts';
-import { checkJsonLimits } from '../home/text-limits.ts';
+import { checkJsonLimits } from '../home/text-files.ts';
 
 export const hashSchema = z.string().regex(/^[0-9a-f]{64}$/, { abort: true });
 

@@ -1,7 +1,7 @@
 import { z } from 'zod';
 import type { DecoderLayout } from '../../shared/decoder/layout.ts';
 import { uniqueBy } from '../../shared/lists.ts';
-import { describeLanguagePart, WHOLE_GRAPH } from '../../shared/part-names.ts';
+import { describeLanguagePart, WHOLE_GRAPH } from '../../shared/status.ts';
 import type { TensorInfo } from '../../shared/tensor.ts';
 import {
   blobsOfBlocks,

@@ -3,7 +3,7 @@ import { StagecoachError } from '../../shared/errors.ts';
 import { at } from '../../shared/lists.ts';
 import { externalDataOf, nodesIn, tensorsIn } from '../../shared/onnx/walk.ts';
 import { formatSize, GIB } from '../../shared/sizes.ts';
-import { MAX_TEXT_BYTES } from '../home/text-limits.ts';
+import { MAX_TEXT_BYTES } from '../home/text-files.ts';
 import { examplesOf, textFilesOf, totalBytes, type Block, type Manifest } from './manifest.ts';
 import { checkWiring } from './wiring.ts';
 

@@ -9,7 +9,7 @@ import { parcelSchema } from './loans/parcel.ts';
 import { keySchema } from './members/invite.ts';
 import { markSchema, MAX_MEMBERS } from './members/roster.ts';
 import { bytesSchema as bytes, signedSchema } from './members/signing.ts';
-import { peerText as text } from './peer-words.ts';
+import { peerText as text } from './peer-errors.ts';
 
 // What hosts ask of each other. Unknown fields are dropped, so later versions can add some.
 

@@ -6,6 +6,13 @@ import { formatExactSize as size } from '../../shared/sizes.ts';
 import { OverBudget } from '../machine/charge.ts';
 import { TooLong } from '../stages/confinement.ts';
 
+/** A peer's text, without the control characters that could steer a terminal. */
+export const peerText = z
+  .string()
+  // A slice keeps the whole string in memory.
+  .max(10_000)
+  .transform((value) => value.slice(0, 200).replace(/\p{Cc}/gu, ' '));
+
 interface Wording {
   readonly code: ErrorCode;
   readonly say: (...numbers: number[]) => string;
@@ -189,4 +196,14 @@ export function fromPeer(body: unknown): StagecoachError {
     return new PeerError(reason, ...numbers);
   const [message, remedy] = BY_CODE[code];
   return new StagecoachError(code, message, remedy);
+}
+
+/** The same for an error, which may quote a name that a peer chose, and may have several lines. */
+export function printable({ code, message, remedy }: StagecoachError): StagecoachError {
+  const clean = (text: string): string => text.slice(0, 4000).replace(/[^\P{Cc}\n]/gu, ' ');
+  return new StagecoachError(code, clean(message), clean(remedy));
+}
+
+export function peerFailed(message: string): StagecoachError {
+  return new StagecoachError('peer_failed', message, 'Try again; the route is planned afresh.');
 }

@@ -8,7 +8,7 @@ import type { Link } from './links/links.ts';
 import type { WorkBook } from './loans/work-book.ts';
 import type { Membership } from './members/membership.ts';
 import type { Standing } from './members/standing.ts';
-import { peerFailed } from './peer-words.ts';
+import { peerFailed } from './peer-errors.ts';
 
 const UNKNOWN_PING_MS = 50;
 /** A live link is never silent for this long. */

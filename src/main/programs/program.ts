@@ -3,7 +3,9 @@ import { Worker } from 'node:worker_threads';
 import { asStagecoachError, StagecoachError, type ErrorBody } from '../../shared/errors.ts';
 import { ignore, onAbort } from '../../shared/waiting.ts';
 import { nodeBinary, packagePath, SMALL_YOUNG_HEAP } from './installation.ts';
-import { describeExit, keepLogTail } from './log-tail.ts';
+
+const KEPT_CHARACTERS = 2000;
+const DRAIN_MS = 1000;
 
 type Answer = { progress: unknown } | { result: unknown } | { error: ErrorBody; param?: string };
 
@@ -99,4 +101,23 @@ export function answerRequests(
   }
   // Ctrl+C reaches the whole process group. The host decides what ends.
   process.on('SIGINT', ignore);
+}
+
+/** Keeps the end of what a child prints, for the error that reports its death. */
+export function keepLogTail(child: ChildProcess): () => string {
+  let tail = '';
+  for (const stream of [child.stdout, child.stderr]) {
+    stream?.setEncoding('utf8').on('data', (text: string) => {
+      tail = (tail + text).slice(-KEPT_CHARACTERS);
+    });
+    // What the child started may outlive it and hold the pipe, which would keep us from exiting.
+    child.once('exit', () => setTimeout(() => stream?.destroy(), DRAIN_MS).unref());
+  }
+  return () => (tail.trim() === '' ? 'Its log is empty.' : `Its log ends:\n${tail.trim()}\n`);
+}
+
+export function describeExit(child: ChildProcess): string {
+  return child.signalCode
+    ? `was ended by ${child.signalCode}`
+    : `exited with code ${child.exitCode ?? '?'}`;
 }

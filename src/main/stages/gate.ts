@@ -1,5 +1,4 @@
-import type { DeviceInfo } from '../../shared/devices.ts';
-import { formatFraction } from '../../shared/fractions.ts';
+import { formatFraction, type DeviceInfo } from '../../shared/devices.ts';
 import { StagecoachError } from '../../shared/errors.ts';
 import type { LoadReport } from '../../shared/protocol/messages.ts';
 import { valuesOf } from '../../shared/tensor-values.ts';

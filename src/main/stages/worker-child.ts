@@ -2,9 +2,9 @@ import { spawn, spawnSync, type ChildProcess } from 'node:child_process';
 import fs from 'node:fs';
 import os from 'node:os';
 import { Overdue, StagecoachError } from '../../shared/errors.ts';
-import { inSystem32 } from '../../shared/system-folder.ts';
 import { ignore, settlesWithin } from '../../shared/waiting.ts';
-import { describeExit, keepLogTail } from '../programs/log-tail.ts';
+import { inSystem32 } from '../../shared/windows.ts';
+import { describeExit, keepLogTail } from '../programs/program.ts';
 
 /** How long a dying process gets to flush its log. */
 const LAST_WORDS_MS = 500;

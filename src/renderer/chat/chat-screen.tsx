@@ -4,15 +4,25 @@ import { uniqueBy } from '../../shared/lists.ts';
 import type { Status } from '../../shared/status.ts';
 import { ImportList } from '../models/import-list.tsx';
 import { STARTER_DESCRIPTION, StarterButton } from '../models/starter.tsx';
+import { Segmented } from '../parts/choices.tsx';
+import { CodeBlock, CopyField } from '../parts/copy.tsx';
+import { Dialog } from '../parts/dialog.tsx';
 import { ErrorNotice } from '../parts/error-notice.tsx';
 import { Icon, IconButton } from '../parts/icon.tsx';
-import { ApiDialog } from './api-dialog.tsx';
+import './chat.css';
 import { Composer } from './composer.tsx';
 import { ask, askAgain, followChats, showAnswer, useChat } from './conversation.ts';
 import { Exchange } from './exchange.tsx';
 import { HistoryList } from './history-list.tsx';
 import { OptionsDialog } from './options-dialog.tsx';
-import './chat.css';
+import { LANGUAGES, snippetOf, type Language } from './snippets.ts';
+
+interface Properties {
+  readonly address: string;
+  readonly model: string;
+  readonly needsKey: boolean;
+  readonly onClose: () => void;
+}
 
 export const FIRST_QUESTIONS = [
   'What is the capital of France?',
@@ -146,5 +156,20 @@ export function ChatScreen({ status }: { status: Status }): ReactNode {
       )}
       {dialog === 'options' && <OptionsDialog onClose={close} />}
     </div>
+  );
+}
+
+function ApiDialog({ address, model, needsKey, onClose }: Properties): ReactNode {
+  const [language, setLanguage] = useState<Language>('python');
+  return (
+    <Dialog title="Use it from other programs" isWide onClose={onClose}>
+      <p className="muted">
+        Any OpenAI-compatible client works with this address,{' '}
+        {needsKey ? 'and this PC’s API key.' : 'without a key.'}
+      </p>
+      <CopyField label="The API’s address" text={address} />
+      <Segmented label="Language" options={LANGUAGES} value={language} onChange={setLanguage} />
+      <CodeBlock label={LANGUAGES[language]} text={snippetOf(language, address, model, needsKey)} />
+    </Dialog>
   );
 }

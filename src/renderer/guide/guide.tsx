@@ -1,11 +1,14 @@
 import { useEffect, type ReactNode } from 'react';
+import { create } from 'zustand';
 import { uniqueBy } from '../../shared/lists.ts';
 import { formatSize } from '../../shared/sizes.ts';
 import type { Status } from '../../shared/status.ts';
 import { FIRST_QUESTIONS } from '../chat/chat-screen.tsx';
 import { ask } from '../chat/conversation.ts';
 import { useDeviceSearch } from '../devices/search.ts';
+import { call } from '../host/bridge.ts';
 import { useSetting } from '../host/setting.ts';
+import { runTask, type TaskState } from '../host/task.ts';
 import { LimitControl } from '../memory/limit-control.tsx';
 import { DropHint } from '../models/add-model.tsx';
 import { ImportList } from '../models/import-list.tsx';
@@ -18,9 +21,25 @@ import { DeviceBadge } from '../parts/device-badge.tsx';
 import { Icon } from '../parts/icon.tsx';
 import { ProgressLine, TaskReport } from '../parts/task-report.tsx';
 import { counted } from '../parts/words.ts';
+import { drawLandscape } from '../trial/landscape.ts';
+import {
+  isGreyPicture,
+  pictureInputOf,
+  pixelsFor,
+  pixelsOfGrey,
+  tensorOfPixels,
+} from '../trial/picture.ts';
 import { Pixels } from '../trial/pixels.tsx';
-import { runSampleOnce, useSampleRun } from './sample.ts';
 import './guide.css';
+
+interface SampleRun {
+  readonly state: TaskState;
+  readonly model?: string;
+  readonly before?: ImageData;
+  readonly after?: ImageData;
+}
+
+const useSampleRun = create<SampleRun>(() => ({ state: { phase: 'idle' } }));
 
 interface Step {
   readonly status: Status;
@@ -173,5 +192,26 @@ export function Guide({ status }: { status: Status }): ReactNode {
         <NetworkStep {...step} />
       </div>
     </div>
+  );
+}
+
+/** Adds and runs the sample, once for each home: an owner who removes it doesn't get it back. */
+function runSampleOnce({ id, models }: Status): void {
+  const key = `started:${id}`;
+  const isDue = models.length === 0 && localStorage.getItem(key) === null;
+  localStorage.setItem(key, 'yes');
+  if (!isDue) return;
+  void runTask(
+    async (options) => {
+      const model = await call('add_sample', {}, options);
+      const input = pictureInputOf(model);
+      if (!input) return;
+      const before = pixelsFor(input, drawLandscape());
+      useSampleRun.setState({ model: model.name, before });
+      const inputs = [tensorOfPixels(input.name, before)];
+      const { outputs } = await call('run', { model: model.name, inputs }, options);
+      useSampleRun.setState({ after: outputs.filter(isGreyPicture).map(pixelsOfGrey)[0] });
+    },
+    (state) => useSampleRun.setState({ state }),
   );
 }

@@ -1,7 +1,8 @@
 import type { Bridge } from '../../shared/bridge.ts';
 import type { DesktopApi } from '../../shared/desktop-api.ts';
+import { StagecoachError } from '../../shared/errors.ts';
 import { ownerClient } from '../../shared/http-bridge.ts';
-import { ipcBridge } from './ipc-bridge.ts';
+import { onAbort } from '../../shared/waiting.ts';
 import { tabKeyring, takeOwnerToken } from './token.ts';
 
 declare global {
@@ -22,3 +23,21 @@ export const call: Bridge = desktop ? ipcBridge(desktop) : overHttp.call;
 
 /** For a browser, which can't name a file by its path. */
 export const { sendFile } = overHttp;
+
+/** The bridge to the host in Electron's main process. */
+function ipcBridge(desktop: DesktopApi<File>): Bridge {
+  return (command, parameters, { signal, onEvent } = {}) =>
+    new Promise((resolve, reject) => {
+      const end = desktop.call({ command, parameters }, (message) => {
+        if ('event' in message) return onEvent?.(message.event);
+        end();
+        stopListening();
+        if ('error' in message) reject(StagecoachError.fromBody(message.error));
+        else resolve(message.result as never);
+      });
+      const stopListening = onAbort(signal, () => {
+        end();
+        reject(new StagecoachError('cancelled', 'The request was cancelled.', ''));
+      });
+    });
+}

@@ -1,11 +1,18 @@
 import type { ReactNode } from 'react';
-import { DAY_MINUTES, DAYS } from '../../shared/schedule.ts';
+import { DAY_MINUTES, DAYS, stretchesOf } from '../../shared/schedule.ts';
 import { useSetting } from '../host/setting.ts';
 import { percentOf } from '../parts/bar.tsx';
 import { Icon, IconButton } from '../parts/icon.tsx';
 import { TaskReport } from '../parts/task-report.tsx';
-import { readSpan, weekOf, writeSpan, type Span } from './week.ts';
 import './lending.css';
+
+/** A line of the `schedule` setting, in its four parts. */
+interface Span {
+  readonly firstDay: string;
+  readonly lastDay: string;
+  readonly start: string;
+  readonly end: string;
+}
 
 const HALF_HOURS = Array.from(
   { length: 49 },
@@ -100,4 +107,27 @@ export function ScheduleEditor({ stored }: { stored: string[] }): ReactNode {
       <Week schedule={lines} />
     </div>
   );
+}
+
+function readSpan(text: string): Span {
+  const [[firstDay = '', lastDay = firstDay] = [], [start = '', end = ''] = []] = text
+    .split(' ')
+    .map((range) => range.split('-'));
+  return { firstDay, lastDay, start, end };
+}
+
+function writeSpan({ firstDay, lastDay, start, end }: Span): string {
+  return `${firstDay === lastDay ? firstDay : `${firstDay}-${lastDay}`} ${start}-${end}`;
+}
+
+/** For each day from Monday, the minutes at which lending starts and ends. */
+function weekOf(schedule: readonly string[]): [number, number][][] {
+  const week = DAYS.map((): [number, number][] => []);
+  for (const { start, length } of schedule.flatMap(stretchesOf)) {
+    const day = Math.floor(start / DAY_MINUTES);
+    const end = (start % DAY_MINUTES) + length;
+    week[day % 7]?.push([start % DAY_MINUTES, Math.min(end, DAY_MINUTES)]);
+    if (end > DAY_MINUTES) week[(day + 1) % 7]?.push([0, end - DAY_MINUTES]);
+  }
+  return week;
 }

@@ -1,10 +1,12 @@
+import { UPLOAD_PREFIX } from '../../shared/bridge.ts';
 import { StagecoachError } from '../../shared/errors.ts';
+import { sum } from '../../shared/lists.ts';
 import { baseNameOf, modelsAmong, type ModelSource } from '../../shared/model-sources.ts';
-import { desktop } from '../host/bridge.ts';
+import { desktop, sendFile } from '../host/bridge.ts';
+import type { TaskOptions } from '../host/task.ts';
 import { randomId } from '../parts/random-id.ts';
 import { startImport } from './imports.ts';
 import { chosenFile, filesUnder, topPathOf, type PickedFile } from './picked-files.ts';
-import { upload } from './upload.ts';
 
 /** The files of each picked file or folder, by its name. */
 type Listings = ReadonlyMap<string, () => Promise<readonly PickedFile[]>>;
@@ -78,4 +80,28 @@ export function addDropped(transfer: DataTransfer): void {
     else batches.push(new Map([[name, list]]));
   }
   batches.forEach(addByUpload);
+}
+
+/** Sends files to the host, and gives the source under which `add` finds them. */
+async function upload(
+  files: readonly PickedFile[],
+  { signal, onEvent }: TaskOptions,
+): Promise<string> {
+  if (files.length === 0) {
+    const remedy = 'Drop a model’s file, folder or zip.';
+    throw new StagecoachError('file_unreadable', 'That folder holds no files.', remedy);
+  }
+  const id = randomId();
+  const totalBytes = sum(files.map(({ file }) => file.size));
+  let doneBytes = 0;
+  for (const { file, relativePath } of files) {
+    const onSent = (sentBytes: number): void =>
+      onEvent({
+        type: 'progress',
+        progress: { text: 'Sending', done_bytes: doneBytes + sentBytes, total_bytes: totalBytes },
+      });
+    await sendFile(id, relativePath, file, { signal, onSent });
+    doneBytes += file.size;
+  }
+  return UPLOAD_PREFIX + id;
 }

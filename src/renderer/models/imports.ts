@@ -1,8 +1,7 @@
 import { create } from 'zustand';
 import type { Parameters, Result } from '../../shared/bridge.ts';
 import { StagecoachError } from '../../shared/errors.ts';
-import { choicesSchema, type ImportChoice } from '../../shared/import-choices.ts';
-import { baseNameOf } from '../../shared/model-sources.ts';
+import { baseNameOf, choicesSchema, type ImportChoice } from '../../shared/model-sources.ts';
 import { SerialQueue, unlessAborted } from '../../shared/waiting.ts';
 import { call, desktop } from '../host/bridge.ts';
 import { runTask, type TaskOptions, type TaskState } from '../host/task.ts';

@@ -1,5 +1,5 @@
 import { useState, type ReactNode } from 'react';
-import type { ImportChoice } from '../../shared/import-choices.ts';
+import type { ImportChoice } from '../../shared/model-sources.ts';
 import { Card } from '../parts/card.tsx';
 import { dismissImport, pickModels, type Question } from './imports.ts';
 

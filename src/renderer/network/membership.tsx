@@ -11,10 +11,21 @@ import { ErrorNotice } from '../parts/error-notice.tsx';
 import { Screen } from '../parts/screen.tsx';
 import { TaskReport } from '../parts/task-report.tsx';
 import { StageTable } from '../stages/stage-table.tsx';
-import { FirewallNotice } from './firewall-notice.tsx';
 import { LayerMapView } from './layer-map.tsx';
 import { PeerTable } from './peer-table.tsx';
 import { SharedModels } from './shared-models.tsx';
+
+const WORDS = {
+  blocked: {
+    problem: 'Windows Firewall keeps other PCs from reaching this one.',
+    action: 'Let them in',
+  },
+  too_wide: {
+    problem:
+      'A rule that Stagecoach once added to Windows Firewall opens every port, though other PCs need only the peer port and mDNS.',
+    action: 'Replace the rule',
+  },
+};
 
 const REACHES: Record<NetworkStatus['discovery'], string> = {
   lan: 'finds PCs in this building',
@@ -95,5 +106,23 @@ export function Membership(properties: { status: Status; network: NetworkStatus 
         />
       </Card>
     </Screen>
+  );
+}
+
+function FirewallNotice({ firewall }: { firewall: keyof typeof WORDS }): ReactNode {
+  const { problem, action } = WORDS[firewall];
+  const { state, isRunning, start } = useTask();
+  return (
+    <>
+      <div className="notice row" role="note">
+        <p className="grow">
+          {problem} To change that, Windows asks once for an administrator’s consent.
+        </p>
+        <button disabled={isRunning} onClick={() => start(() => call('network_firewall', {}))}>
+          {action}
+        </button>
+      </div>
+      <TaskReport state={state} />
+    </>
   );
 }

@@ -1,5 +1,4 @@
-import type { ReactNode } from 'react';
-import { useSideScroll } from './side-scroll.ts';
+import { useCallback, useState, type ReactNode, type RefCallback } from 'react';
 
 export interface Column<Row> {
   readonly title: string;
@@ -47,4 +46,17 @@ export function Table<Row>({ columns, rows, keyOf, whenEmpty }: Properties<Row>)
       </table>
     </div>
   );
+}
+
+/** Whether an element scrolls sideways, and so needs to be a stop for Tab; and its ref. */
+function useSideScroll(): [boolean, RefCallback<HTMLElement>] {
+  const [isScrolling, setScrolling] = useState(false);
+  const watch = useCallback((element: HTMLElement) => {
+    const observer = new ResizeObserver(() =>
+      setScrolling(element.scrollWidth > element.clientWidth),
+    );
+    for (const watched of [element, ...element.children]) observer.observe(watched);
+    return () => observer.disconnect();
+  }, []);
+  return [isScrolling, watch];
 }

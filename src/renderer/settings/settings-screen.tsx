@@ -1,11 +1,13 @@
-import { useState, type ReactNode } from 'react';
+import { useEffect, useState, type ReactNode } from 'react';
 import { MEMORY_SETTINGS, type SettingKey } from '../../shared/settings.ts';
 import type { Status } from '../../shared/status.ts';
+import { ignore } from '../../shared/waiting.ts';
+import { call } from '../host/bridge.ts';
+import { useConnection } from '../host/connection.ts';
 import { LimitControl } from '../memory/limit-control.tsx';
 import { Card } from '../parts/card.tsx';
 import { Screen } from '../parts/screen.tsx';
 import { showShortcuts } from '../shortcuts.tsx';
-import { useApiKey } from './api-key.ts';
 import { FIELDS, SECTIONS } from './fields.ts';
 import { SettingRow } from './setting-row.tsx';
 import './settings.css';
@@ -76,4 +78,20 @@ export function SettingsScreen({ status }: { status: Status }): ReactNode {
       </Screen>
     </div>
   );
+}
+
+/** The stored key, which the status leaves out. It is read again whenever a status arrives. */
+function useApiKey(): string | null {
+  const [key, setKey] = useState<string | null>(null);
+  const connection = useConnection();
+  useEffect(() => {
+    let isLatest = true;
+    call('config_get', {}).then((settings) => {
+      if (isLatest) setKey(settings.api_key);
+    }, ignore);
+    return () => {
+      isLatest = false;
+    };
+  }, [connection]);
+  return key;
 }

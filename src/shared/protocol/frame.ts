@@ -1,10 +1,9 @@
 import { z } from 'zod';
 import { messageOf, parseOrThrow, StagecoachError } from '../errors.ts';
-import { JSON_LIMITS, jsonExcess } from '../json-limits.ts';
+import { JSON_LIMITS, jsonExcess, parsePythonJson } from '../json-limits.ts';
 import { pack, unpack } from '../packing.ts';
-import { parsePythonJson } from '../python-json.ts';
 import { formatExactSize, GIB, MIB } from '../sizes.ts';
-import { byteCount, DTYPES, dtypeOfNumpy, MAX_RANK, type Tensor } from '../tensor.ts';
+import { byteCount, dtypeOfNumpy, DTYPES, MAX_RANK, type Tensor } from '../tensor.ts';
 
 export type ProtocolVersion = 1 | 2;
 

@@ -1,7 +1,7 @@
 import fs from 'node:fs';
 import path from 'node:path';
 import { messageOf, StagecoachError } from '../../shared/errors.ts';
-import { runPowerShell, WINDOWS_POWERSHELL } from '../../shared/powershell.ts';
+import { runPowerShell, WINDOWS_POWERSHELL } from '../../shared/windows.ts';
 import { dependOnPackageOf, MICROSOFT, newestFirst, parsePackageName } from './package-graph.ts';
 import { bindIfPresent, systemFile } from './system-library.ts';
 

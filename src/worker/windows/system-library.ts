@@ -1,6 +1,6 @@
 import koffi from 'koffi';
 import type { NativeFunction } from '../../shared/native.ts';
-import { inSystem32 } from '../../shared/system-folder.ts';
+import { inSystem32 } from '../../shared/windows.ts';
 
 /** Binds a function of a library by its C prototype. Throws if there is no such function. */
 export type Binder = (prototype: string) => NativeFunction;

@@ -1,5 +1,11 @@
+import { compress, decompress, init } from '@bokuweb/zstd-wasm';
 import { KIB } from '../../../shared/sizes.ts';
-import { packZstd } from './zstd.ts';
+
+const MAGIC = 0xfd2fb528;
+/** Hidden states gain next to nothing from the slower levels. */
+const LEVEL = 1;
+
+let ready: Promise<void> | undefined;
 
 /** The share of its bytes that a reply must lose, or its reader unpacks it for nothing. */
 const MIN_SAVING = 0.05;
@@ -23,4 +29,41 @@ export async function packIfItPays(
   if (bytes.length < minBytes(route, isDecode)) return undefined;
   const packed = await packZstd(bytes);
   return packed.length <= bytes.length * (1 - MIN_SAVING) ? packed : undefined;
+}
+
+/** The size that a frame's header states (RFC 8878, 3.1.1.1), or undefined if it states none. */
+function statedBytes(frame: Buffer): number | undefined {
+  if (frame.length < 6 || frame.readUInt32LE(0) !== MAGIC) throw new Error('it is no zstd frame');
+  const descriptor = frame.readUInt8(4);
+  const isSingleSegment = (descriptor & 0x20) !== 0;
+  const dictionaryIdBytes = (1 << (descriptor & 3)) >> 1;
+  const offset = 5 + Number(!isSingleSegment) + dictionaryIdBytes;
+  switch (descriptor >> 6) {
+    case 0:
+      return isSingleSegment ? frame.readUInt8(offset) : undefined;
+    case 1:
+      return frame.readUInt16LE(offset) + 256;
+    case 2:
+      return frame.readUInt32LE(offset);
+    default:
+      return Number(frame.readBigUInt64LE(offset));
+  }
+}
+
+/** Unpacks a frame into at most `maxBytes`, whatever it claims or holds. */
+export async function unpackZstd(frame: Buffer, maxBytes: number): Promise<Uint8Array> {
+  // The library makes room for what the header states, or else for `defaultHeapSize`; never more.
+  const stated = statedBytes(frame);
+  if (stated !== undefined && stated > maxBytes) throw new Error(`it holds ${stated} bytes`);
+  await (ready ??= init());
+  try {
+    return decompress(frame, { defaultHeapSize: maxBytes });
+  } catch (cause) {
+    throw new Error('it is damaged, or holds more', { cause });
+  }
+}
+
+export async function packZstd(bytes: Uint8Array): Promise<Uint8Array> {
+  await (ready ??= init());
+  return compress(bytes, LEVEL);
 }

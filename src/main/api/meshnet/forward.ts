@@ -16,8 +16,7 @@ import {
   wireBytes,
   wireDtypeSchema,
 } from './activations.ts';
-import { packIfItPays } from './compression.ts';
-import { unpackZstd } from './zstd.ts';
+import { packIfItPays, unpackZstd } from './compression.ts';
 
 const required = z.string('it is missing');
 const count = required.regex(/^\d{1,9}$/, 'expected a whole number');

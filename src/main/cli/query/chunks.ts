@@ -1,8 +1,15 @@
 import { createParser } from 'eventsource-parser';
 import { z } from 'zod';
 import { messageOf, StagecoachError } from '../../../shared/errors.ts';
-import { isFailure, jsonIn, serverWords } from './server-errors.ts';
-import { MAX_REPLY_BYTES, ServerError, textOf, type Reply } from './server.ts';
+import {
+  isFailure,
+  jsonIn,
+  MAX_REPLY_BYTES,
+  ServerError,
+  serverWords,
+  textOf,
+  type Reply,
+} from './server.ts';
 
 const text = z.string().nullish();
 const said = z.object({ content: text, reasoning_content: text, reasoning: text }).nullish();

@@ -6,7 +6,7 @@ import { at } from '../../../shared/lists.ts';
 import { MIB } from '../../../shared/sizes.ts';
 import { floatsFromHalves } from '../../../shared/tensor-values.ts';
 import { elementCount, isShape } from '../../../shared/tensor.ts';
-import { checkJsonLimits } from '../../home/text-limits.ts';
+import { checkJsonLimits } from '../../home/text-files.ts';
 import { readRange } from '../blobs.ts';
 
 const MAX_HEADER_BYTES = 100 * MIB;

@@ -1,8 +1,7 @@
 import type { ModelProto, NodeProto } from 'onnx-buf';
 import { attributeNamed } from '../nodes.ts';
 import { graphOf } from '../ports.ts';
-import { constantsOf, numbersIn } from './constants.ts';
-import { replaceNodes } from './edit.ts';
+import { constantsOf, numbersIn, replaceNodes } from './edit.ts';
 
 function withoutAttribute(
   model: ModelProto,

@@ -8,8 +8,7 @@ import { Flow } from '../cut/flow.ts';
 import type { LanguageManifest } from '../manifest.ts';
 import { declare, elementTypeOf, graphOf, infoOf } from '../ports.ts';
 import { plainAttention } from './attention.ts';
-import { constantsOf } from './constants.ts';
-import { TO_THE_END, withEdit } from './edit.ts';
+import { constantsOf, TO_THE_END, withEdit } from './edit.ts';
 import { FixedEdit, unfixable } from './fixed-frame.ts';
 
 export interface FixedGraph {

@@ -4,17 +4,25 @@ import type { DecoderLayout, FixedFeed } from '../../../shared/decoder/layout.ts
 import type { Dtype } from '../../../shared/tensor.ts';
 import type { Blobs } from '../blobs.ts';
 import { composeGraph, composeModel } from '../compose.ts';
-import { encodeModel } from '../encode-model.ts';
 import type { LanguageManifest, Manifest } from '../manifest.ts';
 import { layoutOf, type Part } from '../part.ts';
+import { encodeModel } from '../serialization.ts';
 import { exactActivations, withoutAllowZero } from './attributes.ts';
 import { fixDecoder } from './fixed-decoder.ts';
-import { fixShapes, shapesOf, type Shapes } from './fixed-shapes.ts';
 import { halfName, toFloat16 } from './float16.ts';
-import { chunksOf, needsOf, type Needs, type Target } from './needs.ts';
+import {
+  chunksOf,
+  fixShapes,
+  hasFinalForm,
+  needsOf,
+  needsQdq,
+  shapesOf,
+  type Needs,
+  type Shapes,
+  type Target,
+} from './needs.ts';
 import { finiteMasks, fuseNorms } from './overflow.ts';
 import { plainOperators } from './plain-operators.ts';
-import { hasFinalForm, needsQdq } from './qdq.ts';
 import { keepShortTables, plainRotary, tabulateAngles } from './rotary.ts';
 import { wholeGroups } from './whole-groups.ts';
 

@@ -1,6 +1,13 @@
+import type { ModelProto } from 'onnx-buf';
 import type { FixedLayout } from '../../../shared/decoder/layout.ts';
 import type { DeviceInfo } from '../../../shared/devices.ts';
+import { StagecoachError } from '../../../shared/errors.ts';
+import { nodesIn } from '../../../shared/onnx/walk.ts';
+import { describeTensor } from '../../../shared/tensor.ts';
+import { declare, elementTypeOf, graphOf, infoOf, portsOfGraph } from '../ports.ts';
 import { FUSED_OPERATORS, type FusedOperator } from './plain-operators.ts';
+
+export type Shapes = Record<string, number[]>;
 
 export type Target = Pick<DeviceInfo, 'ep' | 'type'>;
 
@@ -57,4 +64,58 @@ export function chunksOf(
   // A head alone has no use for any token but the last.
   const isHead = caches.length === 0 && logits !== null;
   return takes_one_token || isHead || context === 1 ? [1] : [Math.min(CHUNK_TOKENS, context), 1];
+}
+
+/** The shape of each input that a request must bring, or null if one of them stays free. */
+export function shapesOf(model: ModelProto): Shapes | null {
+  const required = portsOfGraph(model).inputs.filter(({ optional }) => !optional);
+  const fixed = required.flatMap(({ name, shape }) =>
+    shape?.every((size) => typeof size === 'number') ? [[name, shape] as const] : [],
+  );
+  return fixed.length === required.length ? Object.fromEntries(fixed) : null;
+}
+
+/** Declares the inputs' shapes. The runtime infers the rest from them. */
+export function fixShapes(model: ModelProto, shapes: Shapes): ModelProto {
+  const graph = graphOf(model);
+  const given = new Map(Object.entries(shapes));
+  const input = graph.input.map((value) => {
+    const shape = given.get(value.name);
+    const elementType = elementTypeOf(value);
+    if (!shape || !elementType) return value;
+    const info = infoOf(value);
+    const declared = info.shape ?? shape;
+    const fits = declared.every((size, axis) => typeof size !== 'number' || size === shape[axis]);
+    if (fits && declared.length === shape.length) return declare(value.name, elementType, shape);
+    throw new StagecoachError(
+      'invalid_request',
+      `The input "${value.name}" is ${describeTensor(info)}, so it can't have the shape [${shape.join(', ')}].`,
+      'Give it a shape that the graph takes.',
+    );
+  });
+  return { ...model, graph: { ...graph, input } };
+}
+
+/** Whether activations are quantised by pairs of nodes, or the graph is compiled already. */
+export function hasFinalForm(model: ModelProto): boolean {
+  const nodes = nodesIn(model);
+  const quantised = new Set(
+    nodes.flatMap(({ opType, output }) => (opType === 'QuantizeLinear' ? output : [])),
+  );
+  return nodes.some(
+    ({ opType, input }) =>
+      opType === 'EPContext' || (opType === 'DequantizeLinear' && quantised.has(input[0] ?? '')),
+  );
+}
+
+export function needsQdq(isLanguageModel: boolean): StagecoachError {
+  return new StagecoachError(
+    'weight_format_unsupported',
+    'This NPU takes only quantised graphs in the QDQ form, and this graph is not one.',
+    `Quantise ${isLanguageModel ? 'a float32 ONNX export of it' : 'it'} at opset 21, with 16-bit ` +
+      'activations and 8-bit weights, and add the result. In Python, with onnxruntime.quantization: ' +
+      'quantize_static("model.onnx", "model.qdq.onnx", reader, quant_format=QuantFormat.QDQ, ' +
+      'activation_type=QuantType.QUInt16, weight_type=QuantType.QUInt8), where reader is a ' +
+      'CalibrationDataReader that gives about 100 real inputs.',
+  );
 }

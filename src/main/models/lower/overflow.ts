@@ -6,8 +6,7 @@ import { elementTypes } from '../cut/element-types.ts';
 import { Flow } from '../cut/flow.ts';
 import { attributeNamed, makeNode } from '../nodes.ts';
 import { graphOf } from '../ports.ts';
-import { constantsOf, numbersIn, scalarIn } from './constants.ts';
-import { replaceNodes } from './edit.ts';
+import { constantsOf, numbersIn, replaceNodes, scalarIn } from './edit.ts';
 
 /**
  * Makes one operator of each RMS norm that PyTorch spelt out. In float16 a square overflows from

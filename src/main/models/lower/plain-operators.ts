@@ -4,8 +4,7 @@ import { dtypeOfOnnx, type Dtype } from '../../../shared/tensor.ts';
 import { elementTypes } from '../cut/element-types.ts';
 import { attributeNamed, makeNode, type Attributes } from '../nodes.ts';
 import { graphOf } from '../ports.ts';
-import { constantsOf } from './constants.ts';
-import { replaceNodes, type Edit } from './edit.ts';
+import { constantsOf, replaceNodes, type Edit } from './edit.ts';
 
 interface Site {
   readonly node: NodeProto;

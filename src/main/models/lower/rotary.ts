@@ -3,8 +3,7 @@ import { at } from '../../../shared/lists.ts';
 import { Flow, writesOf } from '../cut/flow.ts';
 import { attributeNamed, integerAttribute } from '../nodes.ts';
 import { graphOf } from '../ports.ts';
-import { constantsOf, scalarIn } from './constants.ts';
-import { replaceNodes, TO_THE_END, type Edit } from './edit.ts';
+import { constantsOf, replaceNodes, scalarIn, TO_THE_END, type Edit } from './edit.ts';
 
 export interface Rotation {
   /** `[batch, tokens]` */

@@ -3,8 +3,7 @@ import { dtypeOfOnnx } from '../../../shared/tensor.ts';
 import { elementTypes } from '../cut/element-types.ts';
 import { integerAttribute } from '../nodes.ts';
 import { graphOf } from '../ports.ts';
-import { constantsOf } from './constants.ts';
-import { replaceNodes } from './edit.ts';
+import { constantsOf, replaceNodes } from './edit.ts';
 
 /**
  * Lengthens the input of each `MatMulNBits` with zeros, to whole groups. With `inPairs`, a row's

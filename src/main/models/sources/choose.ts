@@ -1,8 +1,8 @@
 import path from 'node:path';
 import { z } from 'zod';
 import { StagecoachError } from '../../../shared/errors.ts';
-import type { ImportChoice } from '../../../shared/import-choices.ts';
 import { at, uniqueBy } from '../../../shared/lists.ts';
+import type { ImportChoice } from '../../../shared/model-sources.ts';
 import { readModelFile } from '../../../shared/onnx/model-file.ts';
 import { externalDataOf, tensorsIn } from '../../../shared/onnx/walk.ts';
 import { ignore } from '../../../shared/waiting.ts';

@@ -7,13 +7,14 @@ import { codeOf, StagecoachError } from '../../../shared/errors.ts';
 import type { Progress } from '../../../shared/status.ts';
 import { hashFile } from '../blobs.ts';
 import { checkFreeSpace } from '../disk-space.ts';
-import { parseHubAddress, type HubAddress } from './hub-address.ts';
 import {
   askHub,
   backoffMs,
   HAS_TOKEN,
   HUB_URL,
   hubFailure,
+  parseHubAddress,
+  type HubAddress,
   type HubRequest,
 } from './hub-requests.ts';
 import type { Download } from './job.ts';

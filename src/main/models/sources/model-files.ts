@@ -1,8 +1,7 @@
 import fs from 'node:fs';
 import path from 'node:path';
 import { StagecoachError } from '../../../shared/errors.ts';
-import { JSON_LIMITS } from '../../../shared/json-limits.ts';
-import { parsePythonJson } from '../../../shared/python-json.ts';
+import { JSON_LIMITS, parsePythonJson } from '../../../shared/json-limits.ts';
 import { readJson } from '../../home/text-files.ts';
 import { refuseImpostor } from './impostors.ts';
 

@@ -1,8 +1,7 @@
 import fs from 'node:fs';
 import path from 'node:path';
 import { codeOf, messageOf, parseOrThrow, StagecoachError } from '../../../shared/errors.ts';
-import { readJson } from '../../home/text-files.ts';
-import { checkTextSize } from '../../home/text-limits.ts';
+import { checkTextSize, readJson } from '../../home/text-files.ts';
 import { Blobs, hashFile } from '../blobs.ts';
 import { checkFreeSpace } from '../disk-space.ts';
 import { parseManifest, totalBytes, type BlobRef } from '../manifest.ts';

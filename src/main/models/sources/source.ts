@@ -5,7 +5,7 @@ import { codeOf, messageOf, StagecoachError } from '../../../shared/errors.ts';
 import { sum } from '../../../shared/lists.ts';
 import { checkFreeSpace } from '../disk-space.ts';
 import { withZip } from '../zip.ts';
-import { parseHubAddress } from './hub-address.ts';
+import { parseHubAddress } from './hub-requests.ts';
 import { refuseImpostor } from './impostors.ts';
 import type { Download, ImportRequest, Report } from './job.ts';
 import { FolderFiles, type ModelFiles } from './model-files.ts';

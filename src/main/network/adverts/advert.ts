@@ -4,7 +4,7 @@ import { addressSchema } from '../../../shared/settings.ts';
 import { hashSchema } from '../../models/manifest.ts';
 import { partSchema } from '../../models/part.ts';
 import { keySchema } from '../members/invite.ts';
-import { peerText as text } from '../peer-words.ts';
+import { peerText as text } from '../peer-errors.ts';
 
 export const ADVERT_LIMITS = { devices: 16, addresses: 8, pings: 12, wants: 8, list: 128 };
 

@@ -7,7 +7,7 @@ import { partialName, readRange, sha256, type Blobs } from '../../models/blobs.t
 import type { BlobRef } from '../../models/manifest.ts';
 import type { Link } from '../links/links.ts';
 import { FETCH } from '../methods.ts';
-import { peerFailed } from '../peer-words.ts';
+import { peerFailed } from '../peer-errors.ts';
 
 /** How many pieces of a file are asked for ahead. This is the transfer's back-pressure. */
 const PIECES_IN_FLIGHT = 4;

@@ -1,4 +1,5 @@
 import { setMaxListeners } from 'node:events';
+import v8 from 'node:v8';
 import { asStagecoachError, codeOf, StagecoachError } from '../../../shared/errors.ts';
 import { ignore, unlessAborted } from '../../../shared/waiting.ts';
 import type { Speeds } from '../../machine/speeds.ts';
@@ -11,7 +12,8 @@ import { checkPeerGraph } from '../../models/peer-graph.ts';
 import type { Store } from '../../models/store.ts';
 import type { OnlinePeer } from '../peers.ts';
 import { Fetcher, type Watch } from './fetcher.ts';
-import { makeHeapRoomy } from './roomy-heap.ts';
+
+let transfers = 0;
 
 /** Each costs a link. */
 const MAX_SOURCES = 6;
@@ -204,4 +206,15 @@ function unavailable({ model, waiting, failure }: Order): StagecoachError {
     `${waiting.size} files of "${model.name}" could not be had from any member. ${failure?.message ?? ''}`.trim(),
     failure?.code === 'forbidden' ? failure.remedy : 'Bring a PC that has the model online.',
   );
+}
+
+/**
+ * V8 counts a transfer's dead buffers against a small heap's limit, and so marks the whole heap after
+ * every 15 MiB: half of a receiver's time. This lifts the limit, by about 50 MiB, until it is undone.
+ */
+function makeHeapRoomy(): () => void {
+  if (transfers++ === 0) v8.setFlagsFromString('--heap-growing-percent=400');
+  return () => {
+    if (--transfers === 0) v8.setFlagsFromString('--heap-growing-percent=0');
+  };
 }

@@ -9,8 +9,7 @@ import { parseOrThrow, StagecoachError } from '../../../shared/errors.ts';
 import { pack, unpack } from '../../../shared/packing.ts';
 import { MIB } from '../../../shared/sizes.ts';
 import { ignore, onAbort, settlesWithin } from '../../../shared/waiting.ts';
-import { fromPeer, toPeer } from '../peer-errors.ts';
-import { peerFailed } from '../peer-words.ts';
+import { fromPeer, peerFailed, toPeer } from '../peer-errors.ts';
 import { openChannelStream } from './channel-stream.ts';
 import { Mux } from './mux.ts';
 

@@ -3,7 +3,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { asStagecoachError, type StagecoachError } from '../../../shared/errors.ts';
 import { Recent } from '../../../shared/recent.ts';
 import { ignore, onAbort } from '../../../shared/waiting.ts';
-import { peerFailed } from '../peer-words.ts';
+import { peerFailed } from '../peer-errors.ts';
 import type { Link, Way } from './links.ts';
 
 const FIRST_DELAY_MS = 500;

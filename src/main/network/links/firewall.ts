@@ -1,7 +1,7 @@
 import { z } from 'zod';
 import { StagecoachError } from '../../../shared/errors.ts';
 import type { NetworkStatus } from '../../../shared/network.ts';
-import { encodeScript, runPowerShell } from '../../../shared/powershell.ts';
+import { encodeScript, runPowerShell } from '../../../shared/windows.ts';
 
 const RULE_NAME = 'Stagecoach';
 /** Long enough for a person to answer Windows' question. */

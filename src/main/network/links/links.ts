@@ -6,8 +6,7 @@ import { KIB } from '../../../shared/sizes.ts';
 import { onAbort } from '../../../shared/waiting.ts';
 import type { Membership } from '../members/membership.ts';
 import { HELLO, LINK_VERSION } from '../methods.ts';
-import { PeerError } from '../peer-errors.ts';
-import { peerFailed } from '../peer-words.ts';
+import { PeerError, peerFailed } from '../peer-errors.ts';
 import { Connection } from './connection.ts';
 
 // All that a stranger can cost: so many connections, for so long, of so many bytes each.

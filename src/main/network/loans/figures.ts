@@ -1,8 +1,7 @@
 import { z } from 'zod';
 import { deviceSchema } from '../../../shared/protocol/providers.ts';
 import type { StageFigures } from '../../../shared/status.ts';
-import { fromPeer, peerCodeSchema } from '../peer-errors.ts';
-import { peerText } from '../peer-words.ts';
+import { fromPeer, peerCodeSchema, peerText } from '../peer-errors.ts';
 
 const MAX_LIST = 256;
 const count = z.int().nonnegative();

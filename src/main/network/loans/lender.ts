@@ -1,9 +1,9 @@
 import { isDeepStrictEqual } from 'node:util';
 import type { DeviceInfo } from '../../../shared/devices.ts';
-import type { StagecoachError } from '../../../shared/errors.ts';
+import { asStagecoachError, type ErrorCode, type StagecoachError } from '../../../shared/errors.ts';
 import { at } from '../../../shared/lists.ts';
-import type { Settings } from '../../../shared/settings.ts';
 import type { LayerMap } from '../../../shared/network.ts';
+import type { Settings } from '../../../shared/settings.ts';
 import { ignore, onAbort, SerialQueue } from '../../../shared/waiting.ts';
 import { MACHINE } from '../../machine/limits.ts';
 import { layerCount, type Model } from '../../models/manifest.ts';
@@ -15,20 +15,44 @@ import type { LocalStage } from '../../stages/local-stage.ts';
 import type { LocalStages } from '../../stages/local-stages.ts';
 import type { Berth } from '../../stages/stage.ts';
 import { devicesAllowed } from '../../stages/wish.ts';
-import { layerMaps, ownLayers } from '../layer-maps.ts';
-import type { Forwarding } from './forwarding.ts';
-import { answerLeases } from './leases.ts';
-import { LentFiles } from '../files/lent-files.ts';
-import type { Link } from '../links/links.ts';
-import { Loan } from './loan.ts';
 import { ADVERT_LIMITS, type Advert } from '../adverts/advert.ts';
 import { deviceOffers } from '../adverts/device-offers.ts';
+import { Fetcher } from '../files/fetcher.ts';
+import { LentFiles } from '../files/lent-files.ts';
+import type { Supply } from '../files/supply.ts';
+import { layerMaps, ownLayers } from '../layer-maps.ts';
+import type { Link } from '../links/links.ts';
 import { PeerError, type Reason } from '../peer-errors.ts';
 import type { OnlinePeer } from '../peers.ts';
-import { Fetcher } from '../files/fetcher.ts';
-import type { Supply } from '../files/supply.ts';
-import { WithheldLog } from './withheld-log.ts';
+import type { Forwarding } from './forwarding.ts';
+import { answerLeases } from './leases.ts';
+import { Loan } from './loan.ts';
 import type { WorkBook } from './work-book.ts';
+
+/** Their codes say all that there is to say. */
+const ROUTINE: readonly ErrorCode[] = ['cancelled', 'no_free_slot', 'too_many_requests'];
+/** So that a peer can't push everything else out of the log. */
+const MOST_PER_MINUTE = 30;
+
+/** Logs the full text of the errors of which peers get only a code. */
+class WithheldLog {
+  private minute = { startMs: -Infinity, lines: new Set<string>() };
+
+  constructor(private readonly log: (line: string) => void) {}
+
+  note(peerName: string, thrown: unknown): void {
+    const error = asStagecoachError(thrown);
+    if (ROUTINE.includes(error.code)) return;
+    if (error instanceof PeerError && error.code === 'lease_refused') return;
+    const nowMs = performance.now();
+    if (nowMs - this.minute.startMs >= 60_000) this.minute = { startMs: nowMs, lines: new Set() };
+    const { lines } = this.minute;
+    const line = `Work for the peer "${peerName}" failed with ${error.code}. ${error.message}`;
+    if (lines.has(line) || lines.size >= MOST_PER_MINUTE) return;
+    lines.add(line);
+    this.log(line);
+  }
+}
 
 export interface LenderParts {
   readonly store: Store;

@@ -14,7 +14,7 @@ import type { Berth, Stage } from '../../stages/stage.ts';
 import { WORKER_WAITS } from '../../stages/worker.ts';
 import type { Link } from '../links/links.ts';
 import { END_LEASE, LEASE, LEASE_LIFETIME_MS, MAX_PEER_TENSOR_BYTES, RENEW } from '../methods.ts';
-import { peerFailed, printable } from '../peer-words.ts';
+import { peerFailed, printable } from '../peer-errors.ts';
 import type { OnlinePeer } from '../peers.ts';
 import { RemoteStage } from './remote-stage.ts';
 

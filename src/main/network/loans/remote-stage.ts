@@ -2,12 +2,14 @@ import { z } from 'zod';
 import type { DecoderLayout } from '../../../shared/decoder/layout.ts';
 import type { Step, StepResult } from '../../../shared/decoder/step.ts';
 import { asStagecoachError, type ErrorCode, type StagecoachError } from '../../../shared/errors.ts';
+import { at } from '../../../shared/lists.ts';
 import { Caller, type Request } from '../../../shared/protocol/caller.ts';
 import type { FrameStream } from '../../../shared/protocol/frame-stream.ts';
 import type { Frame } from '../../../shared/protocol/frame.ts';
 import { callsOver, type StageCalls } from '../../../shared/protocol/stage-calls.ts';
 import type { StageFigures, StageStatus } from '../../../shared/status.ts';
-import type { Tensor, TensorInfo } from '../../../shared/tensor.ts';
+import { valuesOf } from '../../../shared/tensor-values.ts';
+import { describeTensor, type Tensor, type TensorInfo } from '../../../shared/tensor.ts';
 import { ignore } from '../../../shared/waiting.ts';
 import type { Model } from '../../models/manifest.ts';
 import { describePart, layoutOf, portsOf, type Part } from '../../models/part.ts';
@@ -16,11 +18,10 @@ import { stageStatus, type Stage } from '../../stages/stage.ts';
 import { WORKER_WAITS } from '../../stages/worker.ts';
 import type { Link } from '../links/links.ts';
 import { CHAIN_FROM, CHAIN_TO } from '../methods.ts';
-import { fromPeer } from '../peer-errors.ts';
+import { fromPeer, peerFailed } from '../peer-errors.ts';
 import type { OnlinePeer } from '../peers.ts';
-import { forwardFailed } from './inbox.ts';
+import { forwardFailed } from './forwarding.ts';
 import { digestOf, narrow, widen, type Carriage, type Parcel } from './parcel.ts';
-import { checkResults } from './step-results.ts';
 import { workOf } from './work-book.ts';
 
 /** A graph's other errors may be those of its inputs, and leave its stage as it was. */
@@ -185,4 +186,29 @@ export class RemoteStage implements Stage {
       throw this.ended.aborted ? await this.failure : this.parts.fromPeer(error);
     });
   }
+}
+
+/** Throws unless a peer's hidden states could be right. Else the next stage would take the blame. */
+function checkResults(
+  { outputs }: DecoderLayout,
+  ports: readonly TensorInfo[],
+  hiddenSize: number,
+  steps: readonly Step[],
+  results: readonly StepResult[],
+): void {
+  results.forEach(({ tensors }, index) => {
+    for (const name of outputs) {
+      const tensor = tensors.find((candidate) => candidate.name === name);
+      if (!tensor) throw peerFailed(`Its result lacks "${name}".`);
+      const dtype = ports.find((port) => port.name === name)?.dtype ?? tensor.dtype;
+      if (
+        tensor.dtype !== dtype ||
+        tensor.shape.join() !== `1,${at(steps, index).length},${hiddenSize}`
+      )
+        throw peerFailed(`Its result "${name}" is ${describeTensor(tensor)}.`);
+      const values = valuesOf(tensor);
+      if (values instanceof Float32Array && values.some((value) => !Number.isFinite(value)))
+        throw peerFailed(`Its result "${name}" is not finite.`);
+    }
+  });
 }

@@ -3,9 +3,16 @@ import { at, sum } from '../../../shared/lists.ts';
 import type { LanguageManifest } from '../../models/manifest.ts';
 import type { Part } from '../../models/part.ts';
 import type { Bid } from './cover.ts';
-import { largest, type Room, type RoomDevice } from './room.ts';
+import {
+  computeSeconds,
+  hopSeconds,
+  largest,
+  newStageSeconds,
+  setupSeconds,
+  type Room,
+  type RoomDevice,
+} from './room.ts';
 import { Sizes } from './sizes.ts';
-import { computeSeconds, hopSeconds, newStageSeconds, setupSeconds } from './times.ts';
 
 export type Sizing = Pick<Part, 'context' | 'slots'>;
 

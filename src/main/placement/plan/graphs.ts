@@ -1,9 +1,18 @@
 import { at, sum } from '../../../shared/lists.ts';
 import { totalBytes, type Block, type Model } from '../../models/manifest.ts';
 import { namedStageOf, type Part } from '../../models/part.ts';
-import { checkMemory, covers, largest, type Placement, type Room } from './room.ts';
+import {
+  checkMemory,
+  computeSeconds,
+  covers,
+  hopSeconds,
+  largest,
+  newStageSeconds,
+  setupSeconds,
+  type Placement,
+  type Room,
+} from './room.ts';
 import { Sizes } from './sizes.ts';
-import { computeSeconds, hopSeconds, newStageSeconds, setupSeconds } from './times.ts';
 
 /** How far from even, as a share of one stage, a cut may move to reach a narrower place. */
 const SLACK = 0.25;

@@ -6,9 +6,15 @@ import type { LanguageManifest, Model } from '../../models/manifest.ts';
 import type { Part } from '../../models/part.ts';
 import { bidOf, layerTotal, loadedBids, type RoomBid, type Sizing } from './bids.ts';
 import { cover, type Cover } from './cover.ts';
-import { checkMemory, covers, type Placement, type Range, type Room } from './room.ts';
+import {
+  checkMemory,
+  covers,
+  newStageSeconds,
+  type Placement,
+  type Range,
+  type Room,
+} from './room.ts';
 import { Sizes } from './sizes.ts';
-import { newStageSeconds } from './times.ts';
 
 /** One more slot is worth a route that is slower by this much. */
 const SLOT_WORTH = 0.03;

@@ -13,13 +13,12 @@ import type { Chosen, Sequence } from '../../engine/sequence.ts';
 import type { LanguageManifest } from '../../models/manifest.ts';
 import type { Manner } from './chat-template.ts';
 import type { Demands } from './constraint.ts';
-import { Detokenizer } from './detokenizer.ts';
+import { Detokenizer, StopFilter } from './detokenizer.ts';
 import { setAllowed, type Grammar } from './grammar/grammars.ts';
 import { countCodePoints, describeScore, type BytesOf, type TokenLogprobs } from './logprobs.ts';
 import { MessageParser, type Piece } from './message-parser.ts';
 import { lengthsOf, type GenerationRequest } from './request.ts';
 import { SamplingState } from './sampling-state.ts';
-import { StopFilter } from './stop-filter.ts';
 
 /** What a choice has gained. */
 export interface Growth {

@@ -1,5 +1,5 @@
 import { execFile } from 'node:child_process';
-import { inSystem32 } from './system-folder.ts';
+import path from 'node:path';
 
 export const WINDOWS_POWERSHELL = inSystem32('WindowsPowerShell/v1.0/powershell.exe');
 
@@ -32,4 +32,9 @@ export function runPowerShell(
         reject(new Error(output.trim() || `It ended with ${error.code ?? error.signal ?? '?'}.`));
     }).stdin?.end();
   });
+}
+
+/** A file of Windows' own, by absolute path so that no other folder can supply it. */
+export function inSystem32(...parts: string[]): string {
+  return path.join(process.env.SystemRoot ?? 'C:\\Windows', 'System32', ...parts);
 }
