@@ -1,6 +1,7 @@
 import { randomBytes, randomUUID } from 'node:crypto';
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import type { FastifyInstance, FastifyReply, FastifyRequest } from 'fastify';
+import { LRUCache } from 'lru-cache';
 import type { BridgeEvent, BridgeMessage, Command } from '../../shared/bridge.ts';
 import { asStagecoachError, messageOf, StagecoachError } from '../../shared/errors.ts';
 import { JSON_LIMITS } from '../../shared/json-limits.ts';
@@ -19,7 +20,6 @@ import {
   type Cipher,
 } from '../../shared/owner-channel.ts';
 import { pack, unpack } from '../../shared/packing.ts';
-import { Recent } from '../../shared/recent.ts';
 import { HEARTBEAT_MS } from '../../shared/watchdog.ts';
 import type { Host } from '../host.ts';
 import { checkAccess, notOwner, type AccessRules } from './access.ts';
@@ -34,7 +34,7 @@ const MOST_OPEN_TICKETS = 4096;
 class Tickets {
   private readonly ownerKey: Uint8Array;
   private readonly runKey = randomBytes(KEY_BYTES);
-  private readonly callKeys = new Recent<Uint8Array>(MOST_OPEN_TICKETS);
+  private readonly callKeys = new LRUCache<string, Uint8Array>({ max: MOST_OPEN_TICKETS });
 
   constructor(ownerToken: string) {
     this.ownerKey = ownerKeyOf(ownerToken);
@@ -46,7 +46,8 @@ class Tickets {
     const key = [ownerKey, runKey].find((candidate) => isHelloOf(candidate, hello));
     if (!key) return undefined;
     const ticket = randomUUID();
-    const callKey = this.callKeys.set(ticket, randomBytes(KEY_BYTES));
+    const callKey = randomBytes(KEY_BYTES);
+    this.callKeys.set(ticket, callKey);
     return sealGreeting(key, hello, { ticket, callKey, ownerKey, runKey, port });
   }
 

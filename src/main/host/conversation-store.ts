@@ -1,6 +1,7 @@
 import { randomUUID } from 'node:crypto';
 import fs from 'node:fs';
 import { setImmediate as nextTurn } from 'node:timers/promises';
+import { LRUCache } from 'lru-cache';
 import {
   conversationIdSchema,
   conversationSchema,
@@ -8,7 +9,6 @@ import {
   type ConversationSummary,
 } from '../../shared/conversations.ts';
 import { codeOf, isSystemError, messageOf, StagecoachError } from '../../shared/errors.ts';
-import { Recent } from '../../shared/recent.ts';
 import type { Home } from '../home/home.ts';
 
 const FOLDER = 'conversations';
@@ -57,7 +57,7 @@ export class ConversationStore {
 
   private readonly unsaved = new Map<string, Conversation>();
   /** With these, a chat can go on while its folder can't be read. */
-  private readonly remembered = new Recent<Conversation>(MOST_REMEMBERED);
+  private readonly remembered = new LRUCache<string, Conversation>({ max: MOST_REMEMBERED });
   /** One for each file that is known. `stamp` tells whether the file must be read again. */
   private readonly summaries = new Map<string, { stamp?: string; summary: ConversationSummary }>();
   private saveFailure: unknown;
@@ -101,7 +101,11 @@ export class ConversationStore {
   /** Throws for a damaged file, which is therefore never written over. */
   get(id: string): Conversation {
     try {
-      return this.unsaved.get(id) ?? this.remembered.set(id, this.read(id));
+      const unsaved = this.unsaved.get(id);
+      if (unsaved) return unsaved;
+      const conversation = this.read(id);
+      this.remembered.set(id, conversation);
+      return conversation;
     } catch (error) {
       if (!isSystemError(error)) throw error;
       const remembered = this.remembered.get(id);

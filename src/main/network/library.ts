@@ -1,6 +1,6 @@
+import { LRUCache } from 'lru-cache';
 import { StagecoachError } from '../../shared/errors.ts';
 import type { SharedModel } from '../../shared/network.ts';
-import { Recent } from '../../shared/recent.ts';
 import { ignore, settlesWithin, unlessAborted } from '../../shared/waiting.ts';
 import {
   hashSchema,
@@ -83,8 +83,8 @@ function onlyOffer(name: string, offers: readonly Offer[]): Offer {
 
 /** The models that can be used here by name: this host's own, and else the network's. */
 export class Library {
-  private readonly manifests = new Recent<Promise<{ bytes: Buffer; manifest: Manifest }>>(
-    MAX_LISTED,
+  private readonly manifests = new LRUCache<string, Promise<{ bytes: Buffer; manifest: Manifest }>>(
+    { max: MAX_LISTED },
   );
   /** The ids of the models of which the owner has been told that they are superseded. */
   private readonly superseded = new Set<string>();
@@ -270,6 +270,7 @@ export class Library {
         manifest: checkPeerManifest(parseManifest(id, bytes)),
       }));
     known.then(ignore, () => this.manifests.delete(id));
-    return this.manifests.set(id, known);
+    this.manifests.set(id, known);
+    return known;
   }
 }

@@ -1,6 +1,6 @@
+import { LRUCache } from 'lru-cache';
 import { messageOf, StagecoachError } from '../../shared/errors.ts';
 import { commonLength } from '../../shared/lists.ts';
-import { Recent } from '../../shared/recent.ts';
 import { tensorOf } from '../../shared/tensor-values.ts';
 import { findTensor, type Tensor, type TensorInfo } from '../../shared/tensor.ts';
 import { runGraph } from '../engine/run-graph.ts';
@@ -64,7 +64,7 @@ const isEncoder = (model: Model): model is Encoder =>
 /** Turns texts into vectors with an encoder model. */
 export class Embedder {
   /** By the model's id: its modules' weights, by hash. */
-  private readonly modules = new Recent<Map<string, Float32Array>>(KEPT_MODULES);
+  private readonly modules = new LRUCache<string, Map<string, Float32Array>>({ max: KEPT_MODULES });
 
   constructor(
     private readonly library: Library,
@@ -174,7 +174,8 @@ export class Embedder {
   }
 
   private async weightsOf({ id, manifest }: Encoder): Promise<(blob: BlobRef) => Float32Array> {
-    const weights = this.modules.get(id) ?? this.modules.set(id, new Map());
+    const weights = this.modules.get(id) ?? new Map<string, Float32Array>();
+    this.modules.set(id, weights);
     for (const { hash } of weightsOfSteps(manifest.embedding.steps)) {
       if (weights.has(hash)) continue;
       const bytes = new Uint8Array(await this.library.store.blobs.read(hash));

@@ -1,7 +1,7 @@
 import { setMaxListeners } from 'node:events';
 import { setTimeout as sleep } from 'node:timers/promises';
+import { LRUCache } from 'lru-cache';
 import { asStagecoachError, type StagecoachError } from '../../../shared/errors.ts';
-import { Recent } from '../../../shared/recent.ts';
 import { ignore, onAbort } from '../../../shared/waiting.ts';
 import { peerFailed } from '../peer-errors.ts';
 import type { Link, Way } from './links.ts';
@@ -34,7 +34,7 @@ interface History {
 
 /** Dials with back-off, and knows why a host has no link. */
 export class Dialler {
-  private readonly histories = new Recent<History>(MAX_REMEMBERED);
+  private readonly histories = new LRUCache<string, History>({ max: MAX_REMEMBERED });
   private readonly closing = new AbortController();
 
   constructor(private readonly connect: (way: Way, signal: AbortSignal) => Promise<Link>) {
@@ -64,8 +64,8 @@ export class Dialler {
 
   /** Dials now, or joins the attempt that is under way. */
   dial(target: Target): Promise<Link> {
-    const history =
-      this.histories.get(target.key) ?? this.histories.set(target.key, { failures: 0, dueAtMs: 0 });
+    const history = this.histories.get(target.key) ?? { failures: 0, dueAtMs: 0 };
+    this.histories.set(target.key, history);
     return (history.dialling ??= this.attempt(target, history));
   }
 

@@ -1,7 +1,7 @@
+import { LRUCache } from 'lru-cache';
 import { z } from 'zod';
 import { StagecoachError } from '../../../shared/errors.ts';
 import { JSON_LIMITS, jsonExcess } from '../../../shared/json-limits.ts';
-import { Recent } from '../../../shared/recent.ts';
 import { asWritten, parseWritten } from '../../../shared/written-json.ts';
 import type { Message, Tool } from './chat-fields.ts';
 import { dumps, loads } from './jinja/json.ts';
@@ -46,7 +46,7 @@ const templatesSchema = z.union([
 ]);
 
 /** A model may have two: with tools and without. */
-const templates = new Recent<Template>(2 * KEPT_TOKENIZERS);
+const templates = new LRUCache<string, Template>({ max: 2 * KEPT_TOKENIZERS });
 
 function templateOf(config: TokenizerConfig, hasTools: boolean): string | undefined {
   const { default: usual, tool_use: forTools } =
@@ -82,7 +82,8 @@ export function render(config: TokenizerConfig, chat: Chat): string {
       'messages',
     );
   }
-  const template = templates.get(source) ?? templates.set(source, readTemplate(source));
+  const template = templates.get(source) ?? readTemplate(source);
+  templates.set(source, template);
   const dialect = dialectOf(source);
   const messages = dialect
     ? chat.messages.map((message) => withCalls(message, dialect))

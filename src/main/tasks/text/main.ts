@@ -1,7 +1,7 @@
 // The text program. Tokenizers and chat templates are programs from strangers: one can loop
 // forever or abort its process, so they run here, where the host can limit and replace them.
+import { LRUCache } from 'lru-cache';
 import { messageOf, StagecoachError } from '../../../shared/errors.ts';
-import { Recent } from '../../../shared/recent.ts';
 import { MIB } from '../../../shared/sizes.ts';
 import { parseWritten } from '../../../shared/written-json.ts';
 import { answerRequests } from '../../programs/program.ts';
@@ -15,11 +15,13 @@ import { encode, readVocabulary, type Vocabulary } from './vocabulary.ts';
 const MAX_TEXT_CHARACTERS = 16 * MIB;
 const MAX_TABLE_TOKENS = 2 ** 19;
 
-const loaded = new Recent<Vocabulary>(KEPT_TOKENIZERS);
+const loaded = new LRUCache<string, Vocabulary>({ max: KEPT_TOKENIZERS });
 
 async function load(request: TextRequest): Promise<Vocabulary> {
   const key = request.tokenizerFile + request.configFile;
-  return loaded.get(key) ?? loaded.set(key, await readVocabulary(request));
+  const vocabulary = loaded.get(key) ?? (await readVocabulary(request));
+  loaded.set(key, vocabulary);
+  return vocabulary;
 }
 
 function limited(text: string): string {

@@ -1,5 +1,5 @@
+import { LRUCache } from 'lru-cache';
 import { StagecoachError } from '../../../shared/errors.ts';
-import { Recent } from '../../../shared/recent.ts';
 import { SerialQueue, unlessAborted } from '../../../shared/waiting.ts';
 import { asWritten } from '../../../shared/written-json.ts';
 import type { Blobs } from '../../models/blobs.ts';
@@ -51,7 +51,7 @@ export class TextProgram {
   private readonly turns = new SerialQueue();
   private readonly grammars = new Grammars();
   /** By the tokenizer's hash. */
-  private readonly tables = new Recent<Promise<PlainTexts>>(KEPT_TOKENIZERS);
+  private readonly tables = new LRUCache<string, Promise<PlainTexts>>({ max: KEPT_TOKENIZERS });
   private isClosed = false;
 
   constructor(private readonly blobs: Blobs) {}
@@ -96,7 +96,8 @@ export class TextProgram {
           return '';
         })
         .then((table) => new PlainTexts(table));
-    return tables.set(hash, texts);
+    tables.set(hash, texts);
+    return texts;
   }
 
   bytesOf(files: TextFiles, ids: number[], signal: AbortSignal): Promise<number[][]> {

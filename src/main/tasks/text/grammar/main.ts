@@ -1,6 +1,6 @@
 // The grammar program. It follows one answer at a time, so a slow grammar holds up nobody else.
+import { LRUCache } from 'lru-cache';
 import { messageOf, StagecoachError } from '../../../../shared/errors.ts';
-import { Recent } from '../../../../shared/recent.ts';
 import { answerRequests } from '../../../programs/program.ts';
 import { THINKING } from '../tool-dialects.ts';
 import { readVocabulary } from '../vocabulary.ts';
@@ -17,8 +17,8 @@ interface Tokens {
   readonly special: ReadonlyMap<number, string>;
 }
 
-const vocabularies = new Recent<Tokens>(1);
-let grammars = new Recent<Term>(KEPT_GRAMMARS);
+let known: (Tokens & { readonly key: string }) | undefined;
+const grammars = new LRUCache<string, Term>({ max: KEPT_GRAMMARS });
 let current: { scope?: string; matcher: Matcher; grammar: Term; hidden: number[] } | undefined;
 
 async function tokensOf({ files, vocabularySize }: Opening): Promise<Tokens> {
@@ -33,14 +33,15 @@ async function tokensOf({ files, vocabularySize }: Opening): Promise<Tokens> {
 async function open(opening: Opening): Promise<number[]> {
   const { files, vocabularySize, format, scope } = opening;
   const key = JSON.stringify([files, vocabularySize]);
-  const { matcher, special } =
-    vocabularies.get(key) ?? vocabularies.set(key, await tokensOf(opening));
+  if (known?.key !== key) known = { key, ...(await tokensOf(opening)) };
+  const { matcher, special } = known;
   if (scope !== current?.scope) {
-    grammars = new Recent(KEPT_GRAMMARS);
+    grammars.clear();
     matcher.forget();
   }
   const source = JSON.stringify(format);
-  const grammar = grammars.get(source) ?? grammars.set(source, compile(format));
+  const grammar = grammars.get(source) ?? compile(format);
+  grammars.set(source, grammar);
   // Free text before a call may hold thoughts, whose markers no format names then.
   const spelled = source + THINKING.begin + THINKING.end;
   const isShown = (id: number): boolean => spelled.includes(special.get(id) ?? '');

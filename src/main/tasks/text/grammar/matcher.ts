@@ -1,4 +1,4 @@
-import { Recent } from '../../../../shared/recent.ts';
+import { LRUCache } from 'lru-cache';
 import { LAST_CODE_POINT, SURROGATES, type Range } from './alphabet.ts';
 import { countRemembered, forgetRemembered, NOTHING, type Term } from './terms.ts';
 
@@ -56,7 +56,7 @@ export class Matcher {
   // on the exact state, and all others on one that forgets, whose automaton is small and is used again.
   private readonly withComma: TokenList;
   private readonly others: TokenList;
-  private masks = new Recent<Uint8Array>(KEPT_MASKS);
+  private readonly masks = new LRUCache<string, Uint8Array>({ max: KEPT_MASKS });
   private states: State[] = [];
   private numbers = new Map<Term | string, number>();
   /** For each state and byte, the next state. */
@@ -98,8 +98,8 @@ export class Matcher {
     const forgetful = stateOf(this.term.withoutCaptures());
     const key = String(forgetful);
     const blank = (): Uint8Array => new Uint8Array(Math.ceil(this.tokens.length / 8));
-    const most =
-      this.masks.get(key) ?? this.masks.set(key, this.mark(this.others, forgetful, blank()));
+    const most = this.masks.get(key) ?? this.mark(this.others, forgetful, blank());
+    this.masks.set(key, most);
     return this.mark(this.withComma, stateOf(this.term), most.slice());
   }
 
@@ -107,7 +107,7 @@ export class Matcher {
   forget(): void {
     forgetRemembered();
     const dead = { term: NOTHING, lacking: 0 };
-    this.masks = new Recent(KEPT_MASKS);
+    this.masks.clear();
     this.states = [dead, dead];
     this.numbers = new Map();
     this.table = new Int32Array(256 * 256);
