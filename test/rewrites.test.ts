@@ -172,7 +172,7 @@ describe('a decoder', () => {
     const ids = [...prompt, ...guessed];
     const step = {
       ...{ sequence: 'a', position: 0, length: ids.length, sampling },
-      guesses: guessed.map((token) => ({ token, penalty: 0, draw: 0 })),
+      draft: guessed.map((token) => ({ token, penalty: 0, draw: 0 })),
       tensors: [tensorOf(name, dtype, [1, ids.length], ids)],
     };
     for (const device of [{ ep: 'cpu', type: 'cpu' }, FLOAT32_NPU]) {

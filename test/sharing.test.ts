@@ -90,7 +90,7 @@ describe("a member's model", () => {
     const user = await openLender(sharer);
     const { store } = sharer.host;
     const { manifest } = await store.model('tiny');
-    const blocks = manifest.blocks.map((block) => ({ ...block, caches: block.caches.slice(1) }));
+    const blocks = manifest.blocks.map((block) => ({ ...block, layers: 0 }));
     const { hash: id } = await store.blobs.write([
       Buffer.from(JSON.stringify({ ...manifest, blocks })),
     ]);

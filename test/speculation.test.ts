@@ -119,7 +119,10 @@ describe('a whole model on one worker', async () => {
     const spy = vi
       .spyOn(stage, 'step')
       .mockImplementation(([first], ...rest) =>
-        step([{ ...first, onward: first.onward && { ...first.onward, ms: 1000 } }], ...rest),
+        step(
+          [{ ...first, multiStep: first.multiStep && { ...first.multiStep, ms: 1000 } }],
+          ...rest,
+        ),
       );
     const { output_ids, text, finish_reason } = await ask(fields);
     expect(spy.mock.calls.length).toBeLessThan(output_ids.length);
@@ -135,18 +138,15 @@ describe('a whole model on one worker', async () => {
 
 test("a head that gives only its last token's logits checks guesses one by one", async () => {
   const layout = {
-    ...{ context: 16, slots: 1, inputs: ['ids'], outputs: [], feeds: [], caches: [] },
+    ...{ context: 16, slots: 1, inputs: ['ids'], outputs: [], feeds: [], state: [] },
     ...{ in_place: false, batches: false, logits: 'logits' },
   };
   // Each token is followed by the next higher one.
-  const decoder = new Decoder(layout, {
-    forget() {},
-    async run(_rows, [ids]) {
-      const logits = Array(8)
-        .fill(0)
-        .with(numbersOf(ids).at(-1)! + 1, 1);
-      return [tensorOf('logits', 'float32', [1, 1, 8], logits)];
-    },
+  const decoder = new Decoder(layout, [], async (_rows, [ids]) => {
+    const logits = Array(8)
+      .fill(0)
+      .with(numbersOf(ids).at(-1)! + 1, 1);
+    return [tensorOf('logits', 'float32', [1, 1, 8], logits)];
   });
   await decoder.claim('a');
   const step = {
@@ -161,7 +161,7 @@ test("a head that gives only its last token's logits checks guesses one by one",
       bias: [],
       draw: 0,
     },
-    guesses: [2, 3, 6].map((token) => ({ token, penalty: 0, draw: 0 })),
+    draft: [2, 3, 6].map((token) => ({ token, penalty: 0, draw: 0 })),
     tensors: [tensorOf('ids', 'int32', [1, 4], [1, 2, 3, 6])],
   };
   expect(await decoder.step([step], 0)).toMatchObject([{ earlier: [2, 3], token: 4 }]);

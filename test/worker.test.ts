@@ -204,7 +204,10 @@ describe('version 2', () => {
     const { manifest } = await host.store.model('tiny');
     const part = { start: 0, end: manifest.blocks.length, context: 64, slots: 2 };
     const graph = await composeGraph(host.store.blobs, manifest, part);
-    const decoder = { ...layoutOf(manifest, part), in_place: inPlace, batches: inPlace };
+    const { state, ...layout } = layoutOf(manifest, part)!;
+    // Keys and values need not state their kind.
+    const caches = state.map((tensor) => ({ ...tensor, kind: undefined }));
+    const decoder = { ...layout, caches, in_place: inPlace, batches: inPlace };
 
     const worker = await startWorker();
     let id = 0;

@@ -2,9 +2,9 @@
 import fs from 'node:fs';
 import { createInterface } from 'node:readline';
 import { InferenceSession, Tensor } from 'onnxruntime-node';
-import { PREFILL_CHUNK_TOKENS } from '../../src/main/machine/estimate.ts';
 import { makeFeed } from '../../src/shared/decoder/feeds.ts';
 import type { DecoderLayout } from '../../src/shared/decoder/layout.ts';
+import { isKv, PREFILL_CHUNK_TOKENS } from '../../src/shared/decoder/state.ts';
 import { at } from '../../src/shared/lists.ts';
 import { valuesOf } from '../../src/shared/tensor-values.ts';
 import { bytesOf } from '../../src/shared/tensor.ts';
@@ -25,7 +25,7 @@ type Step = (ids: readonly number[], logitRows?: number) => Promise<Float32Array
 
 function startSequence(): Step {
   const inputs: Record<string, Tensor> = {};
-  for (const { past, dtype, heads, size } of layout.caches) {
+  for (const { past, dtype, heads, size } of layout.state.filter(isKv)) {
     const shape = [1, heads, 0, size];
     inputs[past] =
       dtype === 'float16'
@@ -41,7 +41,8 @@ function startSequence(): Step {
     }
     position += ids.length;
     const outputs = await session.run(inputs);
-    for (const { past, present } of layout.caches) inputs[past] = outputs[present] as Tensor;
+    for (const { past, present } of layout.state.filter(isKv))
+      inputs[past] = outputs[present] as Tensor;
     return outputs.logits?.data as Float32Array;
   };
 }

@@ -1,13 +1,24 @@
 import type { DecoderLayout } from '../shared/decoder/layout.ts';
+import { isKv, isRecurrent, type KvTensor } from '../shared/decoder/state.ts';
+import { MOST_DRAFT_TOKENS } from '../shared/decoder/step.ts';
 import { StagecoachError } from '../shared/errors.ts';
 import { at } from '../shared/lists.ts';
 import type { StageCalls } from '../shared/protocol/stage-calls.ts';
 import { Decoder } from './decoder.ts';
-import { DeviceCache } from './device-cache.ts';
-import { FixedCache } from './fixed-cache.ts';
-import { InPlaceCache } from './in-place-cache.ts';
+import { runInFixedChunks } from './fixed-graphs.ts';
 import type { Session } from './runtime/session.ts';
-import { CopiedCache, type Cache } from './state/state.ts';
+import { DeviceKv, GraphWrittenKv, WorkerWrittenKv } from './state/device-kv.ts';
+import { CopiedKv, InPlaceKv, WindowedKv } from './state/kv.ts';
+import { RecurrentState } from './state/recurrent.ts';
+import { runWithState, type RunRows, type State } from './state/state.ts';
+
+/**
+ * A step as short and quick as this runs on the worker's own thread, which then hears nothing until it
+ * ends. Waking another thread, and being woken by it, took a twentieth of a small model's token.
+ */
+const BRIEF = { tokens: MOST_DRAFT_TOKENS + 1, ms: 100 };
+/** After a pause, the weights may have to be paged in again. */
+const STAYS_QUICK_MS = 1_000;
 
 export interface LoadedCalls extends StageCalls {
   /** Releases all but the sessions, which are the caller's. */
@@ -20,28 +31,61 @@ export function callsOf(
   layout: DecoderLayout | undefined,
 ): LoadedCalls {
   const session = at(sessions, 0);
-  const run: StageCalls['run'] = (inputs, signal) => session.run(inputs, signal);
-  const cache = layout && cacheFor(sessions, layout);
-  const decoder = layout && cache && new Decoder(layout, cache);
+  const states = layout ? statesOf(layout, session) : [];
+  const decoder = layout && new Decoder(layout, states, runnerOf(layout, states, sessions));
   const sequences = (): Decoder => {
     if (decoder) return decoder;
     const message = 'This stage holds no sequences.';
     throw new StagecoachError('invalid_request', message, 'Load it with a "decoder" layout.');
   };
   return {
-    run,
-    claim: (sequence) => sequences().claim(sequence),
+    run: (inputs, signal) => session.run(inputs, signal),
+    claim: (sequence, position) => sequences().claim(sequence, position),
     step: (steps, epoch, signal) => sequences().step(steps, epoch, signal),
     release: (sequence, keeps) => sequences().release(sequence, keeps),
-    dispose: () => cache?.release?.(),
+    dispose: () => states.forEach((state) => state.dispose?.()),
   };
 }
 
-function cacheFor(sessions: readonly Session[], layout: DecoderLayout): Cache {
+function statesOf(layout: DecoderLayout, session: Session): State[] {
+  const [kv, recurrent] = [layout.state.filter(isKv), layout.state.filter(isRecurrent)];
+  return [
+    ...(recurrent.length > 0 ? [new RecurrentState(recurrent, layout.slots)] : []),
+    ...(kv.length > 0 ? kvStatesOf(kv, layout, session) : []),
+  ];
+}
+
+function kvStatesOf(kv: readonly KvTensor[], layout: DecoderLayout, session: Session): State[] {
+  const { context, slots, fixed, window_capacity: capacity } = layout;
+  if (fixed?.cache_writer === 'graph') return [new GraphWrittenKv(kv, context, session)];
+  if (fixed) return [new WorkerWrittenKv(kv, context, session)];
+  if (!layout.in_place) return [new CopiedKv(kv)];
+  if (layout.cache_on_device) return [new DeviceKv(kv, context, session)];
+  if (!capacity) return [new InPlaceKv(kv, slots, context)];
+  const [windowed, whole] = [kv.filter(({ window }) => window), kv.filter(({ window }) => !window)];
+  return [new WindowedKv(windowed, slots, capacity), new InPlaceKv(whole, slots, context)];
+}
+
+function runnerOf(
+  layout: DecoderLayout,
+  states: readonly State[],
+  sessions: readonly Session[],
+): RunRows {
+  if (layout.fixed) return runInFixedChunks(layout, layout.fixed, states, sessions);
   const session = at(sessions, 0);
-  if (layout.fixed) return new FixedCache(layout, layout.fixed, sessions);
-  if (!layout.in_place) {
-    return new CopiedCache(layout, (inputs, signal) => session.run(inputs, signal));
-  }
-  return new (layout.cache_on_device ? DeviceCache : InPlaceCache)(layout, session);
+  const mayBeBrief = layout.in_place && !layout.cache_on_device;
+  // The head has read the logits before anything else runs, so they need no copy.
+  const borrowed = mayBeBrief ? layout.logits : null;
+  let quickUntilMs = 0;
+  return async (rows, inputs, signal) => {
+    const isShort = mayBeBrief && at(rows, 0).length <= BRIEF.tokens;
+    const startMs = performance.now();
+    const isBrief = isShort && startMs < quickUntilMs;
+    const outputs = await runWithState(states, rows, inputs, (all, bound) =>
+      session.run(all, signal, { ...bound, borrowed, isBrief }),
+    );
+    if (isShort)
+      quickUntilMs = performance.now() - startMs < BRIEF.ms ? startMs + STAYS_QUICK_MS : 0;
+    return outputs;
+  };
 }

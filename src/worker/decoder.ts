@@ -1,6 +1,7 @@
 import { makeFeed } from '../shared/decoder/feeds.ts';
 import type { DecoderLayout } from '../shared/decoder/layout.ts';
-import type { Score, Step, StepResult } from '../shared/decoder/step.ts';
+import { isKv } from '../shared/decoder/state.ts';
+import { invalidStep, type Score, type Step, type StepResult } from '../shared/decoder/step.ts';
 import { StagecoachError } from '../shared/errors.ts';
 import { at } from '../shared/lists.ts';
 import type { SequenceCalls } from '../shared/protocol/stage-calls.ts';
@@ -9,15 +10,16 @@ import { elementCount, findTensor, tokensOf, type Tensor } from '../shared/tenso
 import { firstOf, logitRowsOf, readHead } from './head.ts';
 import { samplingAfter } from './sampler.ts';
 import { Slots, type Sequence } from './slots.ts';
-import type { Cache } from './state/state.ts';
+import type { RunRows, State } from './state/state.ts';
 
-interface Job {
+interface SlotStep {
   readonly step: Step;
   readonly sequence: Sequence;
+  readonly isPadding?: boolean;
 }
 
 /** A further row costs a fifth of a run, so a batch runs over this many slots that have no step. */
-const MOST_IDLE_ROWS = 3;
+const MOST_PADDING_ROWS = 3;
 
 /** One stage of a language model: its sequences, their slots, and their steps. Calls take turns. */
 export class Decoder implements SequenceCalls {
@@ -27,14 +29,15 @@ export class Decoder implements SequenceCalls {
 
   constructor(
     private readonly layout: DecoderLayout,
-    private readonly cache: Cache,
+    private readonly states: readonly State[],
+    private readonly runRows: RunRows,
   ) {
-    this.slots = new Slots(layout.slots, (slot) => cache.forget(slot));
+    this.slots = new Slots(layout.slots, (slot) => states.forEach((state) => state.forget?.(slot)));
     this.givesOneRow = layout.fixed !== undefined;
   }
 
-  claim(name: string): Promise<number> {
-    return new Promise((resolve) => resolve(this.slots.claim(name).length));
+  claim(name: string, position = Infinity): Promise<number> {
+    return new Promise((resolve) => resolve(this.reach(this.slots.claim(name), position)));
   }
 
   release(name: string, keeps = false): Promise<void> {
@@ -43,24 +46,42 @@ export class Decoder implements SequenceCalls {
   }
 
   async step(steps: readonly Step[], epoch: number, signal?: AbortSignal): Promise<StepResult[]> {
-    const jobs = steps.map((step) => ({ step, sequence: this.sequenceFor(step, epoch) }));
-    if (new Set(jobs.map(({ sequence }) => sequence)).size < jobs.length) {
+    const batch = steps.map((step) => ({ step, sequence: this.sequenceFor(step, epoch) }));
+    if (new Set(batch.map(({ sequence }) => sequence)).size < batch.length) {
       throw invalidStep('A batch names a sequence twice.');
     }
-    if (jobs.length === 1 && at(steps, 0).onward)
-      return [await this.runOn(at(jobs, 0), epoch, signal)];
+    for (const one of batch) {
+      one.sequence.epoch = epoch;
+      this.begin(one);
+    }
+    if (batch.length === 1 && at(steps, 0).multiStep)
+      return [await this.runMultiStep(at(batch, 0), signal)];
     const results: StepResult[] = [];
-    for (const group of this.groupIntoRuns(jobs)) {
-      const groupResults = await this.runTogether(group, epoch, signal);
-      group.forEach((job, row) => {
-        if (jobs.includes(job)) results[jobs.indexOf(job)] = at(groupResults, row);
+    for (const group of this.groupIntoRuns(batch)) {
+      const groupResults = await this.runTogether(group, signal);
+      group.forEach((one, row) => {
+        if (batch.includes(one)) results[batch.indexOf(one)] = at(groupResults, row);
       });
     }
     return results;
   }
 
+  /** The latest position, at or before this one, from which every kind of state can go on. */
+  private reach(sequence: Sequence, position: number): number {
+    const { slot, length } = sequence;
+    const reaches = this.states.map((state) => state.reach?.(slot, position) ?? position);
+    const least = Math.min(position, length, ...reaches);
+    return least === position ? position : this.reach(sequence, least);
+  }
+
+  /** A step that fails may overwrite what follows its position, but nothing before it. */
+  private begin({ step: { position, snapshot }, sequence }: SlotStep): void {
+    sequence.length = position;
+    for (const state of this.states) state.beginStep?.(sequence.slot, position, snapshot);
+  }
+
   private sequenceFor(
-    { sequence: name, position, length, scoring, guesses, onward }: Step,
+    { sequence: name, position, length, scoring, draft, multiStep }: Step,
     epoch: number,
   ): Sequence {
     const sequence = this.slots.activeOne(name);
@@ -69,17 +90,19 @@ export class Decoder implements SequenceCalls {
       const message = `The step is of epoch ${epoch}; its sequence is at ${sequence.epoch}.`;
       throw new StagecoachError('stale_epoch', message, 'Drop the step.');
     }
-    // A stage without a cache may be skipped, as the head is by most chunks of a prompt.
-    if (position > sequence.length && this.layout.caches.length > 0) {
-      throw invalidStep(`A step starts at ${position}; its sequence ends at ${sequence.length}.`);
+    // A stage without state may be skipped, as the head is by most chunks of a prompt.
+    const reach = this.states.length > 0 ? this.reach(sequence, position) : position;
+    if (position > reach) {
+      const limit = position > sequence.length ? 'ends at' : 'can go back only to';
+      throw invalidStep(`A step starts at ${position}; its sequence ${limit} ${reach}.`);
     }
     if (scoring && scoring.targets.length > length) {
       throw invalidStep(`A step of ${length} tokens has ${scoring.targets.length} targets.`);
     }
-    if (guesses && (guesses.length >= length || scoring)) {
-      throw invalidStep('Guesses follow at least one token, in a step without scoring.');
+    if (draft && (draft.length >= length || scoring)) {
+      throw invalidStep('A draft follows at least one token, in a step without scoring.');
     }
-    if (onward && (guesses ?? scoring)) throw invalidStep('A step that goes on only samples.');
+    if (multiStep && (draft ?? scoring)) throw invalidStep('Multi-step decoding only samples.');
     if (position + length > this.layout.context) {
       throw new StagecoachError(
         'context_exceeded',
@@ -91,66 +114,66 @@ export class Decoder implements SequenceCalls {
   }
 
   /** One-token steps of nearby slots share a run. Fused attention takes longer ones only alone. */
-  private groupIntoRuns(jobs: readonly Job[]): Job[][] {
+  private groupIntoRuns(batch: readonly SlotStep[]): SlotStep[][] {
     const batches = this.layout.batches && !this.layout.fixed && !this.layout.cache_on_device;
-    const groups: Job[][] = [];
-    for (const job of jobs.toSorted((a, b) => a.sequence.slot - b.sequence.slot)) {
+    const groups: SlotStep[][] = [];
+    for (const one of batch.toSorted((a, b) => a.sequence.slot - b.sequence.slot)) {
       const group = groups.at(-1);
       const last = group?.at(-1);
-      const joins = batches && last?.step.length === 1 && job.step.length === 1;
-      const between = joins ? this.idleRows(last, job) : undefined;
-      if (group && between) group.push(...between, job);
-      else groups.push([job]);
+      const joins = batches && last?.step.length === 1 && one.step.length === 1;
+      const between = joins ? this.paddingRows(last, one) : undefined;
+      if (group && between) group.push(...between, one);
+      else groups.push([one]);
     }
     return groups;
   }
 
-  /** Rows for the slots between two jobs. Each writes after its slot's last token, and is forgotten. */
-  private idleRows(before: Job, after: Job): Job[] | undefined {
-    const { caches, context } = this.layout;
-    if (caches.length === 0) return [];
+  /**
+   * The keys and values of a batch lie side by side, so the slots between two steps need rows too. Such
+   * a row writes after its slot's last token, where the next real step writes again.
+   */
+  private paddingRows(before: SlotStep, after: SlotStep): SlotStep[] | undefined {
+    const { state, context } = this.layout;
+    if (!state.some(isKv)) return [];
     const { sequence, tensors } = before.step;
-    const rows: Job[] = [];
+    const rows: SlotStep[] = [];
     for (let slot = before.sequence.slot + 1; slot < after.sequence.slot; slot++) {
       const position = this.slots.holderOf(slot)?.length ?? 0;
-      if (position >= context || rows.length === MOST_IDLE_ROWS) return undefined;
+      if (position >= context || rows.length === MOST_PADDING_ROWS) return undefined;
       const step = { sequence, position, length: 1, tensors };
-      rows.push({ step, sequence: { slot, length: position, epoch: 0 } });
+      rows.push({ step, sequence: { slot, length: position, epoch: 0 }, isPadding: true });
     }
     return rows;
   }
 
   private async runTogether(
-    jobs: readonly Job[],
-    epoch: number,
+    batch: readonly SlotStep[],
     signal?: AbortSignal,
   ): Promise<StepResult[]> {
     const { inputs, outputs, feeds, logits } = this.layout;
-    const { length } = at(jobs, 0).step;
-    const logitRows = logits ? logitRowsOf(at(jobs, 0).step) : 1;
-    if (logitRows > 1 && this.givesOneRow)
-      return [await this.runByToken(at(jobs, 0), epoch, signal)];
-    const rows = jobs.map(({ step, sequence }) => ({
+    const { length } = at(batch, 0).step;
+    const logitRows = logits ? logitRowsOf(at(batch, 0).step) : 1;
+    if (logitRows > 1 && this.givesOneRow) return [await this.runByToken(at(batch, 0), signal)];
+    const rows = batch.map(({ step, sequence, isPadding }) => ({
       slot: sequence.slot,
       position: step.position,
       length,
+      isPadding,
     }));
     const positions = rows.map(({ position }) => position);
     const tensors = [
-      ...inputs.map((name) => stack(jobs.map(({ step }) => findTensor(step.tensors, name)))),
+      ...inputs.map((name) => stack(batch.map(({ step }) => findTensor(step.tensors, name)))),
       ...feeds.map((feed) => makeFeed(feed, positions, length, logitRows)),
     ];
-    // A run that fails may have overwritten what follows the position, but nothing before it.
-    for (const { step, sequence } of jobs)
-      Object.assign(sequence, { length: step.position, epoch });
-    const produced = await this.cache.run(rows, tensors, signal);
+    const produced = await this.runRows(rows, tensors, signal);
     if (logits && logitRows > 1 && rowsOf(findTensor(produced, logits)) < logitRows) {
       this.givesOneRow = true;
-      return this.runTogether(jobs, epoch, signal);
+      this.begin(at(batch, 0));
+      return this.runTogether(batch, signal);
     }
-    return jobs.map(({ step, sequence }, row) => {
+    return batch.map(({ step, sequence }, row) => {
       sequence.length += length;
-      const own = produced.map((tensor) => rowOf(tensor, row, jobs.length));
+      const own = produced.map((tensor) => rowOf(tensor, row, batch.length));
       const carried = outputs.map((name) => findTensor(own, name));
       if (!logits) return { token: null, tensors: carried };
       const result = readHead(step, own, logits);
@@ -158,15 +181,15 @@ export class Decoder implements SequenceCalls {
     });
   }
 
-  private async runOn(job: Job, epoch: number, signal?: AbortSignal): Promise<StepResult> {
+  private async runMultiStep(one: SlotStep, signal?: AbortSignal): Promise<StepResult> {
     const { inputs, context } = this.layout;
-    const { sequence, step: first } = job;
-    const { draws = [], ends = [], ms = 0 } = first.onward ?? {};
+    const { sequence, step: first } = one;
+    const { draws = [], ends = [], ms = 0 } = first.multiStep ?? {};
     const { name, dtype } = findTensor(first.tensors, at(inputs, 0));
     const untilMs = performance.now() + ms;
     const earlier: number[] = [];
     for (let step = first; ;) {
-      const result = at(await this.runTogether([{ step, sequence }], epoch, signal), 0);
+      const result = at(await this.runTogether([{ step, sequence }], signal), 0);
       const { token } = result;
       const draw = draws[earlier.length];
       const isOver = performance.now() >= untilMs || sequence.length >= context;
@@ -182,21 +205,20 @@ export class Decoder implements SequenceCalls {
   }
 
   private async runByToken(
-    { step, sequence }: Job,
-    epoch: number,
+    { step, sequence }: SlotStep,
     signal?: AbortSignal,
   ): Promise<StepResult> {
     const scores: Score[] = [];
-    const { guesses = [] } = step;
+    const { draft = [] } = step;
     let { sampling } = step;
     for (let index = 0; ; index++) {
-      const accepted = index - (step.length - 1 - guesses.length);
+      const accepted = index - (step.length - 1 - draft.length);
       const single: Step = {
         ...step,
         position: step.position + index,
         length: 1,
         sampling: accepted >= 0 ? sampling : undefined,
-        guesses: undefined,
+        draft: undefined,
         scoring: step.scoring && {
           ...step.scoring,
           targets: step.scoring.targets.slice(index, index + 1),
@@ -205,19 +227,15 @@ export class Decoder implements SequenceCalls {
           this.layout.inputs.includes(tensor.name) ? tokensOf(tensor, index, 1) : tensor,
         ),
       };
-      const result = at(await this.runTogether([{ step: single, sequence }], epoch, signal), 0);
+      const result = at(await this.runTogether([{ step: single, sequence }], signal), 0);
       scores.push(...(result.scores ?? []));
       if (accepted < 0) continue;
-      const guess = guesses[accepted];
-      if (!sampling || result.token !== guess?.token)
-        return { ...result, scores, earlier: step.guesses && firstOf(guesses, accepted) };
-      sampling = samplingAfter(sampling, guess);
+      const drafted = draft[accepted];
+      if (!sampling || result.token !== drafted?.token)
+        return { ...result, scores, earlier: step.draft && firstOf(draft, accepted) };
+      sampling = samplingAfter(sampling, drafted);
     }
   }
-}
-
-export function invalidStep(message: string): StagecoachError {
-  return new StagecoachError('invalid_request', message, 'See docs/protocol.md.');
 }
 
 function stack(rows: readonly Tensor[]): Tensor {

@@ -1,7 +1,7 @@
 import {
   HIDDEN_STATE,
   TOKEN_MASK,
-  type Guess,
+  type DraftToken,
   type Sampling,
   type Score,
   type Scoring,
@@ -17,15 +17,15 @@ import { sampleToken, samplingAfter } from './sampler.ts';
 const LEAST_LOGPROB = -9999;
 
 /** Of how many of its last tokens a step needs the logits. */
-export function logitRowsOf({ scoring, guesses = [], length }: Step): number {
-  return scoring?.targets.length ? length : 1 + guesses.length;
+export function logitRowsOf({ scoring, draft = [], length }: Step): number {
+  return scoring?.targets.length ? length : 1 + draft.length;
 }
 
 /** Makes what a step asks of the head from the graph's outputs for its sequence. */
 export function readHead(step: Step, produced: readonly Tensor[], logitsName: string): StepResult {
-  const { sampling, scoring, guesses } = step;
+  const { sampling, scoring, draft } = step;
   const logits = findTensor(produced, logitsName);
-  if (sampling && guesses) return checkGuesses(logits, sampling, guesses);
+  if (sampling && draft) return checkDraft(logits, sampling, draft);
   const last = rowFromEnd(logits, 1);
   const mask = step.tensors.find(({ name }) => name === TOKEN_MASK)?.data;
   // Sampling changes its logits, so it gets a copy if they are read again.
@@ -45,19 +45,19 @@ export function readHead(step: Step, produced: readonly Tensor[], logitsName: st
   return { token, scores, tensors };
 }
 
-/** Samples each token as a step of its own would, for as long as that gives the guessed one. */
-function checkGuesses(logits: Tensor, first: Sampling, guesses: readonly Guess[]): StepResult {
+/** Samples each token as a step of its own would, for as long as that gives the drafted one. */
+function checkDraft(logits: Tensor, first: Sampling, draft: readonly DraftToken[]): StepResult {
   let sampling = first;
   for (let accepted = 0; ; accepted++) {
-    const token = sampleToken(rowFromEnd(logits, guesses.length + 1 - accepted), sampling);
-    const guess = guesses[accepted];
-    if (token !== guess?.token) return { token, earlier: firstOf(guesses, accepted), tensors: [] };
-    sampling = samplingAfter(sampling, guess);
+    const token = sampleToken(rowFromEnd(logits, draft.length + 1 - accepted), sampling);
+    const drafted = draft[accepted];
+    if (token !== drafted?.token) return { token, earlier: firstOf(draft, accepted), tensors: [] };
+    sampling = samplingAfter(sampling, drafted);
   }
 }
 
-export function firstOf(guesses: readonly Guess[], count: number): number[] {
-  return guesses.slice(0, count).map(({ token }) => token);
+export function firstOf(draft: readonly DraftToken[], count: number): number[] {
+  return draft.slice(0, count).map(({ token }) => token);
 }
 
 /** The last row is row 1. */

@@ -1,4 +1,4 @@
-import type { Guess, Sampling } from '../shared/decoder/step.ts';
+import type { DraftToken, Sampling } from '../shared/decoder/step.ts';
 import { StagecoachError } from '../shared/errors.ts';
 
 /** Tokens this far below the best weigh under 2e-9 each, and are passed over. */
@@ -26,8 +26,8 @@ export function sampleToken(logits: Float32Array, sampling: Sampling, mask?: Uin
   return best;
 }
 
-/** The settings for the token that follows an accepted guess. */
-export function samplingAfter(sampling: Sampling, { token, penalty, draw }: Guess): Sampling {
+/** The settings for the token that follows an accepted draft token. */
+export function samplingAfter(sampling: Sampling, { token, penalty, draw }: DraftToken): Sampling {
   const { seen, bias, repetition_penalty: repetitionPenalty } = sampling;
   return {
     ...sampling,

@@ -3,6 +3,7 @@ import type { Composed } from '../../src/main/models/lower/for-device.ts';
 import type { LanguageManifest } from '../../src/main/models/manifest.ts';
 import { graphTensors } from '../../src/main/stages/load.ts';
 import { Worker, WORKER_WAITS } from '../../src/main/stages/worker.ts';
+import { layoutOnWire } from '../../src/shared/protocol/messages.ts';
 import { callsOver, type StageCalls } from '../../src/shared/protocol/stage-calls.ts';
 import { tensorOf } from '../../src/shared/tensor-values.ts';
 import type { Tensor } from '../../src/shared/tensor.ts';
@@ -16,7 +17,11 @@ export function startWorker() {
 /** Replaces what the worker holds. `fields` go into the `load`. */
 export async function loadInto(worker: Worker, blobs: Blobs, composed: Composed, fields = {}) {
   const tensors = graphTensors(composed.graphs);
-  const body = { weights_dir: blobs.folder, decoder: composed.layout, ...fields };
+  const body = {
+    weights_dir: blobs.folder,
+    decoder: composed.layout && layoutOnWire(composed.layout),
+    ...fields,
+  };
   const { body: report } = await worker.call({ op: 'load', body, tensors });
   return { report, ...callsOver((request, signal) => worker.call(request, signal)) };
 }

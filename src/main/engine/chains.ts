@@ -1,6 +1,6 @@
+import { PREFILL_CHUNK_TOKENS } from '../../shared/decoder/state.ts';
 import { at } from '../../shared/lists.ts';
 import { settlesWithin } from '../../shared/waiting.ts';
-import { PREFILL_CHUNK_TOKENS } from '../machine/estimate.ts';
 import type { Manifest } from '../models/manifest.ts';
 import { RemoteStage } from '../network/loans/remote-stage.ts';
 import { MAX_PARCEL_BYTES } from '../network/methods.ts';

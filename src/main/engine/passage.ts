@@ -12,7 +12,7 @@ import type { RouteHop } from './chains.ts';
 /** What a step asks of the head. No other stage is told. */
 export type HeadOrder = Pick<
   Step,
-  'sampling' | 'guesses' | 'onward' | 'scoring' | 'hidden_state'
+  'sampling' | 'draft' | 'multiStep' | 'scoring' | 'hidden_state'
 > & {
   readonly mask?: Uint8Array;
 };
@@ -44,7 +44,7 @@ export class Trip {
     let results: StepResult[] = [];
     for (const chain of chains) {
       const hop = at(chain, 0);
-      const isOnlyHead = hop.layout.logits !== null && hop.layout.caches.length === 0;
+      const isOnlyHead = hop.layout.logits !== null && hop.layout.state.length === 0;
       if (isOnlyHead && passages.every(({ order }) => !order)) break;
       if (chain.length > 1) await this.alongChain(chain);
       else results = this.take(hop, await hop.stage.step(this.stepsFor(hop), route.epoch, signal));

@@ -43,7 +43,7 @@ export class Pipeline {
   ) {
     this.hops = chains.flat();
     const devices = this.hops
-      .filter(({ layout }) => layout.caches.length > 0)
+      .filter(({ layout }) => layout.state.length > 0)
       .map(({ leg, stage }) => `${leg.peer?.id ?? ''}/${stage.status().device_name}`);
     this.lanes = Math.max(new Set(devices).size, 1);
     this.prefixes = new PrefixCache(this.slots);
@@ -142,7 +142,7 @@ export class Pipeline {
         const length = await stage
           .claim(sequence)
           .catch((error: unknown) => errors.push(error as Error));
-        return layout.caches.length > 0 ? length : Infinity;
+        return layout.state.length > 0 ? length : Infinity;
       }),
     );
     if (errors.length === 0) return Math.min(...lengths);

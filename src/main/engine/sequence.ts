@@ -143,13 +143,13 @@ export class Sequence {
   decode(token: number, order: HeadOrder): Promise<Chosen> {
     this.signal.throwIfAborted();
     const pipeline = this.entered();
-    const guesses = order.guesses?.map((guess) => guess.token) ?? [];
+    const guesses = order.draft?.map((guess) => guess.token) ?? [];
     const step = this.stepAt(this.trail.tokens.length, [token, ...guesses], order);
     const startMs = pipeline.isSparse ? performance.now() : undefined;
     return this.track(
       pipeline.batcher.add(step).then((result) => {
         const passed = [token, ...(result.earlier ?? [])];
-        const runs = order.onward ? passed.length : 1;
+        const runs = order.multiStep ? passed.length : 1;
         if (startMs && pipeline.isSparse)
           pipeline.guessCost.note(guesses.length, (performance.now() - startMs) / runs);
         if (runs > 1) this.logTokens(step.position, passed);

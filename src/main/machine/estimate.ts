@@ -1,8 +1,8 @@
 // Every constant here was measured on the CPU provider. `npm run bench -- --only memory` checks them.
+import { isKv, kvBytes, PREFILL_CHUNK_TOKENS, recurrentBytes } from '../../shared/decoder/state.ts';
 import { sum } from '../../shared/lists.ts';
 import { totalOf, type MemoryItems } from '../../shared/memory.ts';
 import { KIB, MIB } from '../../shared/sizes.ts';
-import { byteCount } from '../../shared/tensor.ts';
 import {
   blobsOfBlocks,
   totalBytes,
@@ -13,9 +13,6 @@ import {
   type Manifest,
 } from '../models/manifest.ts';
 import { blocksOf, type Part } from '../models/part.ts';
-
-/** The most tokens of a prompt that one step takes. It bounds a stage's working memory. */
-export const PREFILL_CHUNK_TOKENS = 256;
 
 /** Node, the runtime and the protocol take 90 MiB at first, and V8's young generation then grows. */
 const RUNTIME_BYTES = 128 * MIB;
@@ -87,7 +84,7 @@ export function estimateItems(manifest: Manifest, part: Part): MemoryItems {
 /** For a block without one, as in the catalogue: that of the costliest format that it may have. */
 function guessFootprint(manifest: Manifest, block: Block): Footprint {
   const isLanguage = manifest.kind === 'language';
-  const isHalf = isLanguage && manifest.blocks.some(({ caches }) => caches[0]?.dtype === 'float16');
+  const isHalf = isLanguage && manifest.blocks.some(({ state }) => state[0]?.dtype === 'float16');
   // Layers have the rotary tables in common, and the embedding is only looked up.
   const other = isLanguage && manifest.blocks[manifest.blocks[1] === block ? 2 : 1];
   const isEmbedding = isLanguage && manifest.blocks.length > 1 && manifest.blocks[0] === block;
@@ -108,13 +105,11 @@ function guessFootprint(manifest: Manifest, block: Block): Footprint {
 
 function decoderRunning(manifest: LanguageManifest, part: Part): Running {
   const { hidden_size: hiddenSize, in_place: inPlace } = manifest;
-  const caches = blocksOf(manifest, part).flatMap((block) => block.caches);
-  const slotBytes = sum(
-    caches.map(({ dtype, heads, size }) => byteCount(dtype, [heads, part.context, size])),
-  );
+  const state = blocksOf(manifest, part).flatMap((block) => block.state);
+  const slotBytes = kvBytes(state, part.context);
   const tokens = manifest.takes_one_token ? 1 : Math.min(PREFILL_CHUNK_TOKENS, part.context);
   const chunkBytes = 4 * tokens * hiddenSize;
-  const [cache] = caches;
+  const cache = state.find(isKv);
   const scoreBytes = cache ? 4 * tokens * Math.ceil(hiddenSize / cache.size) * part.context : 0;
   // Fused attention works through the scores in tiles, but only in float32.
   const fusedScoreCopies = cache?.dtype === 'float32' ? 0 : 2;
@@ -125,9 +120,12 @@ function decoderRunning(manifest: LanguageManifest, part: Part): Running {
   const logitBytes = 2 * rowBytes * Math.max(part.slots, trimsLogits ? 1 : tokens);
   const passingBytes = inPlace ? 0 : slotBytes;
   return {
-    cacheBytes: slotBytes * part.slots + PASSING_CACHE_COPIES * passingBytes,
+    cacheBytes:
+      slotBytes * part.slots +
+      recurrentBytes(state, part.slots) +
+      PASSING_CACHE_COPIES * passingBytes,
     workingBytes:
-      (cache ? LIVE_HIDDEN_STATES : 4) * chunkBytes +
+      (state.length > 0 ? LIVE_HIDDEN_STATES : 4) * chunkBytes +
       (inPlace ? fusedScoreCopies : PLAIN_SCORE_COPIES) * scoreBytes +
       logitBytes,
     // Small buffers die young, long before there are enough of them to reach the limit.

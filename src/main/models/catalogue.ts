@@ -3,7 +3,13 @@ import { readJson } from '../home/text-files.ts';
 import { packagePath } from '../programs/installation.ts';
 import { architectureOf, type Architecture } from './checkpoint/config.ts';
 import { layerBytes, matrixBytes, recipeFor, weightsInLayers } from './checkpoint/sizes.ts';
-import type { BlobRef, Block, LanguageManifest, Model } from './manifest.ts';
+import {
+  MANIFEST_VERSION,
+  type BlobRef,
+  type Block,
+  type LanguageManifest,
+  type Model,
+} from './manifest.ts';
 
 const catalogueSchema = z.array(
   z.object({ source: z.string(), config: z.looseObject({ vocab_size: z.int() }) }),
@@ -45,12 +51,15 @@ function outlineOf(architecture: Architecture, vocabularySize: number): Language
     windows,
   } = architecture;
   const nothing = { hash: '', bytes: 0 };
-  const block = (weights: BlobRef[], caches: Block['caches'] = []): Block => ({
+  const block = (weights: BlobRef[], state: Block['state'] = []): Block => ({
     graph: nothing,
     weights,
     inputs: [],
     outputs: [],
-    caches,
+    read_bytes: weights[0]?.bytes ?? 0,
+    layers: state.length / 2,
+    state,
+    activations: [],
   });
   const recipe = recipeFor(architecture);
   const table = (hash: string): BlobRef => ({
@@ -58,7 +67,7 @@ function outlineOf(architecture: Architecture, vocabularySize: number): Language
     bytes: matrixBytes([hash, vocabularySize, hiddenSize], recipe),
   });
   const rotary = { hash: 'rotary', bytes: 4 * maxPositions * size };
-  const cache = { past: '', present: '', dtype: 'float32', heads, size } as const;
+  const cache = { kind: 'kv', past: '', present: '', dtype: 'float32', heads, size } as const;
   const layers = windows.map((_, layer) =>
     block(
       [{ hash: `layer ${layer}`, bytes: layerBytes(architecture, layer, recipe) }, rotary],
@@ -67,7 +76,7 @@ function outlineOf(architecture: Architecture, vocabularySize: number): Language
   );
   return {
     kind: 'language',
-    version: 1,
+    version: MANIFEST_VERSION,
     blocks: [
       block([table('embedding')]),
       ...layers,

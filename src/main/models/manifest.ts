@@ -1,10 +1,11 @@
 import { z } from 'zod';
-import { cacheSchema, feedSchema } from '../../shared/decoder/layout.ts';
+import { feedSchema } from '../../shared/decoder/layout.ts';
+import { stateTensorSchema } from '../../shared/decoder/state.ts';
 import { messageOf, parseOrThrow, StagecoachError } from '../../shared/errors.ts';
 import { sum, uniqueBy } from '../../shared/lists.ts';
 import { deviceSchema } from '../../shared/protocol/providers.ts';
 import { MIB } from '../../shared/sizes.ts';
-import { dtypeSchema, tensorInfoSchema } from '../../shared/tensor.ts';
+import { dtypeSchema, MAX_RANK, tensorInfoSchema } from '../../shared/tensor.ts';
 import { checkJsonLimits } from '../home/text-files.ts';
 
 export const hashSchema = z.string().regex(/^[0-9a-f]{64}$/, { abort: true });
@@ -30,14 +31,27 @@ const footprintSchema = z.object({
 });
 export type Footprint = z.infer<typeof footprintSchema>;
 
+/** A tensor of shape `[batch, tokens, ...shape]`. */
+const activationsSchema = z.object({
+  name: z.string(),
+  dtype: dtypeSchema,
+  shape: z.array(z.int().positive()).max(MAX_RANK - 2),
+});
+export type ActivationsInfo = z.infer<typeof activationsSchema>;
+
 const blockSchema = z.object({
-  /** An ONNX model whose external data are the `weights`, by hash. */
+  /** An ONNX model whose external data are the `weights`, by hash. These are the bytes that it stores. */
   graph: blobSchema,
   weights: z.array(blobSchema),
   inputs: z.array(tensorInfoSchema),
   outputs: z.array(tensorInfoSchema),
-  /** Of a language model: the key and the value cache of each of the block's layers. */
-  caches: z.array(cacheSchema).default([]),
+  /** How many bytes of its weights one token, or one run of a graph, reads. A table is only looked up. */
+  read_bytes: size,
+  /** Of a language model: how many of its layers the block holds, and what they remember. */
+  layers: z.int().nonnegative().default(0),
+  state: z.array(stateTensorSchema).default([]),
+  /** Of a language model: the outputs that cross a cut on their way to later blocks. */
+  activations: z.array(activationsSchema).default([]),
   /** Of a cut graph: how much crosses the cut before the block, relative to the other cuts. */
   width: z.number().nonnegative().optional(),
   /** Import always writes it. The catalogue's outlines, which have no graphs, lack it. */
@@ -70,8 +84,10 @@ export const MAX_EDGES = 10_000;
 export const edgeSchema = z.object({ from: z.string(), to: z.string() });
 export type Edge = z.infer<typeof edgeSchema>;
 
+export const MANIFEST_VERSION = 2;
+
 const common = {
-  version: z.literal(1),
+  version: z.literal(MANIFEST_VERSION),
   blocks: z.array(blockSchema).min(1),
   /** What the owner should know of how the model runs. */
   notes: z.array(z.string()),
@@ -271,5 +287,5 @@ export function totalBytes(blobs: readonly BlobRef[]): number {
 }
 
 export function layerCount(blocks: readonly Block[]): number {
-  return sum(blocks.map(({ caches }) => caches.length)) / 2;
+  return sum(blocks.map(({ layers }) => layers));
 }

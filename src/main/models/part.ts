@@ -1,11 +1,12 @@
 import { z } from 'zod';
 import type { DecoderLayout } from '../../shared/decoder/layout.ts';
-import { uniqueBy } from '../../shared/lists.ts';
+import { sum, uniqueBy } from '../../shared/lists.ts';
 import { describeLanguagePart, WHOLE_GRAPH } from '../../shared/status.ts';
-import type { TensorInfo } from '../../shared/tensor.ts';
+import { byteCount, type TensorInfo } from '../../shared/tensor.ts';
 import {
   blobsOfBlocks,
   layerCount,
+  type ActivationsInfo,
   type BlobRef,
   type Block,
   type Manifest,
@@ -81,7 +82,7 @@ export function portsOf(
   const produced = new Set(names(outputs));
   const wanted = new Set([
     ...manifest.blocks.slice(range.end).flatMap((block) => names(block.inputs)),
-    ...blocks.flatMap(({ caches }) => caches.map(({ present }) => present)),
+    ...blocks.flatMap(({ state }) => state.map(({ present }) => present)),
     ...(manifest.kind === 'language' ? [manifest.logits] : names(manifest.outputs)),
   ]);
   const inputs = blocks.flatMap((block) => block.inputs).filter(({ name }) => !produced.has(name));
@@ -91,16 +92,31 @@ export function portsOf(
   };
 }
 
+/** What one token's activations are at the cut before a block. Nothing crosses before the first. */
+export function activationsAt(manifest: Manifest, cut: number): ActivationsInfo[] {
+  const later = manifest.blocks.slice(cut).flatMap(({ inputs }) => inputs);
+  const read = new Set(later.map(({ name }) => name));
+  return manifest.blocks
+    .slice(0, cut)
+    .flatMap(({ activations }) => activations)
+    .filter(({ name }) => read.has(name));
+}
+
+/** How many bytes of one token cross the cut before a block. */
+export function bytesAcross(manifest: Manifest, cut: number): number {
+  return sum(activationsAt(manifest, cut).map(({ dtype, shape }) => byteCount(dtype, shape)));
+}
+
 /** How a worker drives a part of a language model. Undefined for any other model. */
 export function layoutOf(manifest: Manifest, part: Part): DecoderLayout | undefined {
   if (manifest.kind !== 'language') return undefined;
   const ports = portsOf(manifest, part);
   const inputs = ports.inputs.map(({ name }) => name);
   const outputs = ports.outputs.map(({ name }) => name);
-  const caches = blocksOf(manifest, part).flatMap((block) => block.caches);
+  const state = blocksOf(manifest, part).flatMap((block) => block.state);
   const feeds = manifest.feeds.filter(({ name }) => inputs.includes(name));
   const staysInWorker = new Set([
-    ...caches.flatMap(({ past, present }) => [past, present]),
+    ...state.flatMap(({ past, present }) => [past, present]),
     ...feeds.map(({ name }) => name),
     manifest.logits,
   ]);
@@ -110,7 +126,7 @@ export function layoutOf(manifest: Manifest, part: Part): DecoderLayout | undefi
     inputs: inputs.filter((name) => !staysInWorker.has(name)),
     outputs: outputs.filter((name) => !staysInWorker.has(name)),
     feeds,
-    caches,
+    state,
     in_place: manifest.in_place,
     batches: manifest.batches,
     logits: outputs.includes(manifest.logits) ? manifest.logits : null,

@@ -12,7 +12,8 @@ const STANDARD_DOMAINS = ['', 'ai.onnx', 'ai.onnx.ml'];
 
 /** What exporters use of `com.microsoft`. Never `EPContext`, which carries compiled code. */
 const MICROSOFT_OPERATORS = new Set(
-  `Attention BiasGelu DequantizeLinear DynamicQuantizeMatMul EmbedLayerNormalization FastGelu
+  `CausalConvWithState LinearAttention
+   Attention BiasGelu DequantizeLinear DynamicQuantizeMatMul EmbedLayerNormalization FastGelu
    FusedConv FusedGemm FusedMatMul GatherBlockQuantized Gelu GroupQueryAttention MatMulBnb4
    MatMulIntegerToFloat MatMulNBits MultiHeadAttention QAttention QGemm QLinearAdd
    QLinearAveragePool QLinearConcat QLinearGlobalAveragePool QLinearMul QLinearSigmoid
@@ -40,7 +41,9 @@ export function checkPeerManifest(manifest: Manifest): Manifest {
   const isEnd = (index: number): boolean => index === 0 || index === blocks.length - 1;
   const isLayered =
     blocks.length > 2 &&
-    blocks.every(({ caches }, index) => caches.length === (isEnd(index) ? 0 : 2));
+    blocks.every(({ layers, state }, index) =>
+      isEnd(index) ? layers + state.length === 0 : layers === 1,
+    );
   if (kind === 'language' && blocks.length > 1 && !isLayered)
     throw refuseGraph('its blocks are not an embedding, layers and a head');
   checkSizes(manifest);

@@ -1,7 +1,7 @@
 import type { DecoderLayout } from '../../shared/decoder/layout.ts';
+import { PREFILL_CHUNK_TOKENS } from '../../shared/decoder/state.ts';
 import { at } from '../../shared/lists.ts';
 import { findTensor } from '../../shared/tensor.ts';
-import { PREFILL_CHUNK_TOKENS } from '../machine/estimate.ts';
 import type { LanguageManifest } from '../models/manifest.ts';
 import type { Stage } from '../stages/stage.ts';
 import type { TensorLog } from './activation-log.ts';
@@ -22,9 +22,9 @@ export function hopsToReplay<Kind extends Hop>(
   isLogged: (name: string) => boolean,
 ): Kind[] {
   const wanted = new Set<string>();
-  const needed = hops.toReversed().filter(({ stage, layout: { caches, inputs, outputs } }) => {
+  const needed = hops.toReversed().filter(({ stage, layout: { state, inputs, outputs } }) => {
     const isNeeded =
-      (caches.length > 0 && !hasState(stage)) || outputs.some((name) => wanted.has(name));
+      (state.length > 0 && !hasState(stage)) || outputs.some((name) => wanted.has(name));
     if (isNeeded) for (const name of inputs) if (!isLogged(name)) wanted.add(name);
     return isNeeded;
   });

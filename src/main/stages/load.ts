@@ -2,19 +2,22 @@ import { randomUUID } from 'node:crypto';
 import fs from 'node:fs';
 import os from 'node:os';
 import path from 'node:path';
-import type { DecoderLayout } from '../../shared/decoder/layout.ts';
 import type { DeviceInfo } from '../../shared/devices.ts';
 import { at } from '../../shared/lists.ts';
-import { GRAPH_TENSOR, loadReportSchema, type LoadReport } from '../../shared/protocol/messages.ts';
+import {
+  GRAPH_TENSOR,
+  layoutOnWire,
+  loadReportSchema,
+  type LoadReport,
+} from '../../shared/protocol/messages.ts';
 import { callsOver, type StageCalls } from '../../shared/protocol/stage-calls.ts';
 import type { Settings } from '../../shared/settings.ts';
 import type { Tensor } from '../../shared/tensor.ts';
-import { ignore, SerialQueue } from '../../shared/waiting.ts';
-import { Decoder } from '../../worker/decoder.ts';
-import { CopiedCache } from '../../worker/state/state.ts';
+import { ignore } from '../../shared/waiting.ts';
 import type { Blobs } from '../models/blobs.ts';
 import type { Composed } from '../models/lower/for-device.ts';
 import { timed, type Call, type RunSite } from './run-times.ts';
+import { withSequences } from './version-1.ts';
 import type { Worker } from './worker.ts';
 
 export interface Load {
@@ -63,7 +66,7 @@ export async function loadOn(
               (pair) => pair.split(/=(.*)/s, 2) as [string, string],
             ),
           ),
-          decoder: layout,
+          decoder: layout && layoutOnWire(layout),
           // A loan is charged for all that it commits. A decoder's pool is small, and in its estimate.
           memory_arena: !load.isLoan || layout !== undefined,
         },
@@ -101,17 +104,4 @@ async function profileFolderFor(worker: Worker): Promise<string> {
   const folder = await fs.promises.mkdtemp(path.join(os.tmpdir(), 'stagecoach-profile-'));
   void worker.gone.then(() => fs.promises.rm(folder, { recursive: true })).catch(ignore);
   return folder;
-}
-
-/** Version 1 knows no sequences, so for an outside worker the host keeps the cache and samples. */
-function withSequences(plain: StageCalls, layout: DecoderLayout): StageCalls {
-  const run: StageCalls['run'] = (inputs, signal) => plain.run(inputs, signal);
-  const decoder = new Decoder({ ...layout, batches: false }, new CopiedCache(layout, run));
-  const turns = new SerialQueue();
-  return {
-    run,
-    claim: (sequence) => turns.run(() => decoder.claim(sequence)),
-    step: (steps, epoch, signal) => turns.run(() => decoder.step(steps, epoch, signal)),
-    release: (sequence, keeps) => turns.run(() => decoder.release(sequence, keeps)),
-  };
 }

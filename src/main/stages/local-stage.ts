@@ -55,10 +55,10 @@ export class LocalStage implements Stage {
     return this.counted(this.admitted.calls.run(inputs, signal));
   }
 
-  claim(sequence: string): Promise<number> {
+  claim(sequence: string, position?: number): Promise<number> {
     // Before the wait, so that a release that overtakes it still finds it.
     this.sequences.add(sequence);
-    return this.watched(this.admitted.calls.claim(sequence)).catch((error: unknown) => {
+    return this.watched(this.admitted.calls.claim(sequence, position)).catch((error: unknown) => {
       this.sequences.delete(sequence);
       throw error;
     });

@@ -30,7 +30,7 @@ export type Call = (request: Request, signal?: AbortSignal) => Promise<Frame>;
 /** Node's own way to watch a library: while nobody listens, a run pays for one check. */
 const runs = channel('stagecoach:stage-run');
 
-const stepsSchema = z.array(stepSchema.pick({ length: true, onward: true })).catch([]);
+const stepsSchema = z.array(stepSchema.in.pick({ length: true, onward: true })).catch([]);
 const earlierSchema = z.array(z.array(z.number())).catch([]);
 
 /** Hears of every run of this process's stages, here or on peers. Returns how to stop. */

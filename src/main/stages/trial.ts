@@ -8,7 +8,12 @@ import type { StageCalls } from '../../shared/protocol/stage-calls.ts';
 import type { StageFigures } from '../../shared/status.ts';
 import type { Tensor } from '../../shared/tensor.ts';
 import { estimateItems } from '../machine/estimate.ts';
-import { composeFor, composeReference, type Composed } from '../models/lower/for-device.ts';
+import {
+  composeAsStored,
+  composeFor,
+  composeReference,
+  type Composed,
+} from '../models/lower/for-device.ts';
 import { namedStageOf } from '../models/part.ts';
 import { hasPrecompiledBlock } from '../models/precompiled.ts';
 import { isOutgrown, TooLong } from './confinement.ts';
@@ -141,13 +146,13 @@ export class Trials {
       settings,
     } = this.job;
     const isAsItIs =
-      device.ep === 'cpu' ||
       settings.worker !== null ||
-      (await hasPrecompiledBlock(blobs, manifest, part));
+      (device.ep !== 'cpu' && (await hasPrecompiledBlock(blobs, manifest, part)));
+    if (isAsItIs) return composeAsStored(blobs, manifest, part);
     const inputs = this.exercise?.inputs;
     const shapes =
       inputs && Object.fromEntries(inputs.map(({ name, shape }) => [name, [...shape]]));
-    return composeFor(blobs, manifest, part, isAsItIs ? CPU : device, shapes);
+    return composeFor(blobs, manifest, part, device, shapes);
   }
 
   private async prove(

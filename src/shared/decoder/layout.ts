@@ -1,15 +1,6 @@
 import { z } from 'zod';
 import { dtypeSchema } from '../tensor.ts';
-
-/** One cache tensor, `[batch, heads, positions, size]`, as a graph's input and output. */
-export const cacheSchema = z.object({
-  past: z.string(),
-  present: z.string(),
-  dtype: dtypeSchema,
-  heads: z.int().positive(),
-  size: z.int().positive(),
-});
-export type CacheInfo = z.infer<typeof cacheSchema>;
+import { stateTensorSchema } from './state.ts';
 
 /** An input that follows from a step's position and length, so each stage makes its own. */
 export const feedSchema = z.object({
@@ -54,14 +45,16 @@ export const decoderLayoutSchema = z.object({
   inputs: z.array(z.string()),
   outputs: z.array(z.string()),
   feeds: z.array(feedSchema),
-  caches: z.array(cacheSchema),
-  /** Whether the graph can take one buffer as both past and present. */
+  state: z.array(stateTensorSchema),
+  /** Whether attention can take one buffer as both its past and its present keys, and so for values. */
   in_place: z.boolean(),
   /** Whether several sequences' one-token steps can share a run. */
   batches: z.boolean(),
   logits: z.string().nullable(),
   /** With `in_place`: each slot's buffers lie in the provider's own memory. */
   cache_on_device: z.boolean().optional(),
+  /** With `in_place`: the positions that a slot keeps of windowed tensors. The graph takes `WINDOW_INPUTS`. */
+  window_capacity: z.int().positive().optional(),
   fixed: fixedLayoutSchema.optional(),
 });
 export type DecoderLayout = z.infer<typeof decoderLayoutSchema>;

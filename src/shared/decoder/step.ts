@@ -1,4 +1,5 @@
 import { z } from 'zod';
+import { StagecoachError } from '../errors.ts';
 import type { Tensor } from '../tensor.ts';
 
 /** With `abort`, the check of a long list ends at its first wrong item. */
@@ -20,28 +21,32 @@ const samplingSchema = z.object({
 });
 export type Sampling = z.infer<typeof samplingSchema>;
 
-export const MOST_GUESSES = 15;
+export const MOST_DRAFT_TOKENS = 15;
 
 /** A token that may come next, and how sampling goes on if it does. */
-const guessSchema = z.object({
+const draftTokenSchema = z.object({
   token: tokenId,
   /** What is added to its logit from then on. */
   penalty: z.number(),
   draw: samplingSchema.shape.draw,
 });
-export type Guess = z.infer<typeof guessSchema>;
+export type DraftToken = z.infer<typeof draftTokenSchema>;
 
-export const MOST_ONWARD_TOKENS = 7;
+export const MOST_FURTHER_TOKENS = 7;
 
-/** Lets a stage that holds a whole model feed itself the tokens that it chooses. */
-const onwardSchema = z.object({
+/** Multi-step decoding: a stage that holds a whole model feeds itself the tokens that it chooses. */
+const multiStepSchema = z.object({
   /** One for each further token. */
-  draws: z.array(samplingSchema.shape.draw).max(MOST_ONWARD_TOKENS),
+  draws: z.array(samplingSchema.shape.draw).max(MOST_FURTHER_TOKENS),
   /** It stops at one of these tokens, and once the step has taken this long. */
   ends: z.array(z.int()).max(1024),
   ms: z.number().min(0).max(1000),
 });
-export type Onward = z.infer<typeof onwardSchema>;
+export type MultiStep = z.infer<typeof multiStepSchema>;
+
+/** Why a step's position is worth going back to: a turn of a conversation ends there, or the prompt. */
+const snapshotSchema = z.enum(['turn', 'prompt']);
+export type Snapshot = z.infer<typeof snapshotSchema>;
 
 export const MOST_TOP_TOKENS = 20;
 export const MOST_NAMED_TOKENS = 256;
@@ -70,28 +75,50 @@ export const TOKEN_MASK = 'stagecoach.mask';
 /** What the head projects to logits: the last layer's output, after the final norm. */
 export const HIDDEN_STATE = 'stagecoach.hidden_state';
 
-export const stepSchema = z.object({
+const wireStepSchema = z.object({
   sequence: z.string().max(200),
   /** Where the step's first token goes. Whatever the sequence held from there on is discarded. */
   position: z.int().nonnegative(),
   length: z.int().positive(),
+  /** For a stage with recurrent state: keep that as it is before this step. */
+  snapshot: snapshotSchema.optional(),
   /** For the stage with the head: choose the token that follows. */
   sampling: samplingSchema.optional(),
   /** With `sampling`: the step's last tokens. Each is accepted if sampling would have chosen it. */
-  guesses: z.array(guessSchema).max(MOST_GUESSES).optional(),
-  onward: onwardSchema.optional(),
+  guesses: z.array(draftTokenSchema).max(MOST_DRAFT_TOKENS).optional(),
+  onward: multiStepSchema.optional(),
   /** For the stage with the head: return the last token's logits too, in float32. */
   logits: z.boolean().optional(),
   /** For the stage with the head: return the last token's hidden state, in float32. */
   hidden_state: z.boolean().optional(),
   scoring: scoringSchema.optional(),
 });
-export type Step = z.infer<typeof stepSchema> & { readonly tensors: readonly Tensor[] };
+
+export interface Step extends Omit<z.infer<typeof wireStepSchema>, 'guesses' | 'onward'> {
+  readonly draft?: readonly DraftToken[];
+  readonly multiStep?: MultiStep;
+  readonly tensors: readonly Tensor[];
+}
+
+/** The protocol calls a draft `guesses`, and multi-step decoding `onward`. Tensors travel apart. */
+export const stepSchema = wireStepSchema.transform(({ guesses, onward, ...step }) => ({
+  ...step,
+  draft: guesses,
+  multiStep: onward,
+}));
+
+export function stepOnWire({ draft, multiStep, ...step }: Step): object {
+  return { ...step, guesses: draft, onward: multiStep, tensors: undefined };
+}
 
 export interface StepResult {
   readonly token: number | null;
-  /** The tokens between the step's own and `token`: accepted guesses, or those that it went on with. */
+  /** The tokens between the step's own and `token`: the accepted ones of a draft, or those of a multi-step. */
   readonly earlier?: readonly number[];
   readonly scores?: readonly Score[];
   readonly tensors: readonly Tensor[];
+}
+
+export function invalidStep(message: string): StagecoachError {
+  return new StagecoachError('invalid_request', message, 'See docs/protocol.md.');
 }

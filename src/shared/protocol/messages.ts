@@ -1,5 +1,5 @@
 import { z } from 'zod';
-import { decoderLayoutSchema } from '../decoder/layout.ts';
+import { decoderLayoutSchema, type DecoderLayout } from '../decoder/layout.ts';
 import { deviceInfoSchema, offerSchema, pluginSchema } from '../devices.ts';
 import { parseOrThrow } from '../errors.ts';
 
@@ -47,9 +47,18 @@ export const loadRequestSchema = z.object({
   device_id: z.int().nonnegative().nullish(),
   intra_op_num_threads: z.int().nonnegative().nullish(),
   artifact_files: z.array(z.string()).nullish(),
-  decoder: decoderLayoutSchema.nullish(),
+  decoder: decoderLayoutSchema
+    .omit({ state: true })
+    .extend({ caches: decoderLayoutSchema.shape.state })
+    .transform(({ caches, ...layout }): DecoderLayout => ({ ...layout, state: caches }))
+    .nullish(),
 });
 export type LoadRequest = z.infer<typeof loadRequestSchema>;
+
+/** A layout as `load` carries it, which lists the state tensors under `caches`. */
+export function layoutOnWire({ state, ...layout }: DecoderLayout): object {
+  return { ...layout, caches: state };
+}
 
 export const loadReportSchema = z.object({
   node_counts: z.record(z.string(), z.number()).catch({}),

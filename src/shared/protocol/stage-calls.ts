@@ -1,5 +1,12 @@
 import { z } from 'zod';
-import { scoreSchema, stepSchema, tokenId, type Step, type StepResult } from '../decoder/step.ts';
+import {
+  scoreSchema,
+  stepOnWire,
+  stepSchema,
+  tokenId,
+  type Step,
+  type StepResult,
+} from '../decoder/step.ts';
 import { StagecoachError } from '../errors.ts';
 import type { Tensor } from '../tensor.ts';
 import type { Request } from './caller.ts';
@@ -9,8 +16,11 @@ import type { Reply } from './responder.ts';
 
 /** What a stage of a language model does. */
 export interface SequenceCalls {
-  /** Takes a slot, or throws `no_free_slot`. Resolves with how many tokens it still has of the sequence. */
-  claim(sequence: string): Promise<number>;
+  /**
+   * Takes a slot unless the sequence has one, or throws `no_free_slot`. Resolves with the latest
+   * position from which the stage can go on with it, and that is no later than `position`.
+   */
+  claim(sequence: string, position?: number): Promise<number>;
   step(steps: readonly Step[], epoch: number, signal?: AbortSignal): Promise<StepResult[]>;
   /** With `keeps`, the tokens stay for a later claim, until another sequence needs the slot. */
   release(sequence: string, keeps?: boolean): Promise<void>;
@@ -21,7 +31,11 @@ export interface StageCalls extends SequenceCalls {
   run(inputs: readonly Tensor[], signal?: AbortSignal): Promise<readonly Tensor[]>;
 }
 
-const sequenceSchema = z.object({ sequence: z.string().max(200), keep: z.boolean().optional() });
+const sequenceSchema = z.object({
+  sequence: z.string().max(200),
+  position: z.int().nonnegative().optional(),
+  keep: z.boolean().optional(),
+});
 const claimedSchema = z.object({ length: z.int().nonnegative().default(0) });
 const stepsSchema = z.object({ steps: z.array(stepSchema).min(1).max(64) });
 const resultsSchema = z.object({
@@ -51,11 +65,12 @@ export function callsOver(
     async run(tensors, signal) {
       return (await call({ op: 'run', tensors }, signal)).tensors;
     },
-    async claim(sequence) {
-      return parseBody(claimedSchema, await call({ op: 'claim', body: { sequence } })).length;
+    async claim(sequence, position) {
+      const reply = await call({ op: 'claim', body: { sequence, position } });
+      return parseBody(claimedSchema, reply).length;
     },
     async step(steps, epoch, signal) {
-      const body = { steps: steps.map((step) => ({ ...step, tensors: undefined })) };
+      const body = { steps: steps.map(stepOnWire) };
       const reply = await call({ op: 'run', epoch, body, tensors: joinTensors(steps) }, signal);
       const { tokens, earlier, scores } = parseBody(resultsSchema, reply);
       return steps.map((_, index) => ({
@@ -98,8 +113,10 @@ export async function answerCall(
       };
       return { body, tensors: joinTensors(results) };
     }
-    case 'claim':
-      return { body: { length: await stage.claim(parseBody(sequenceSchema, request).sequence) } };
+    case 'claim': {
+      const { sequence, position } = parseBody(sequenceSchema, request);
+      return { body: { length: await stage.claim(sequence, position) } };
+    }
     case 'release': {
       const { sequence, keep } = parseBody(sequenceSchema, request);
       await stage.release(sequence, keep);

@@ -3,21 +3,29 @@ import { onAbort } from '../../shared/waiting.ts';
 import type { Pointer, Runtime } from './library.ts';
 import { readValue, takePort, Value, type Port } from './values.ts';
 
-/** Values that outlive a run, such as a cache: those that it reads, and those that it overwrites. */
+/** A buffer that outlives a run, in this process's memory or in a device's. */
+export type Held = Tensor | { readonly name: string; readonly pointer: Pointer };
+
+/** The state that a run reads, and the state that it overwrites. */
 export interface Bound {
-  readonly inputs: ReadonlyMap<string, { readonly pointer: Pointer }>;
-  readonly outputs: ReadonlyMap<string, { readonly pointer: Pointer }>;
-  /** An output that is not copied, and so is good only until the next run. */
-  readonly borrowed?: string | null;
+  readonly reads: readonly Held[];
+  readonly writes: readonly Held[];
 }
 
-const NOTHING_BOUND: Bound = { inputs: new Map(), outputs: new Map() };
+interface RunOptions extends Partial<Bound> {
+  /** An output that is not copied, and so is good only until the next run. */
+  readonly borrowed?: string | null;
+  /** Whether to run on this thread, where it can't be cancelled. */
+  readonly isBrief?: boolean;
+}
 
 /** One loaded graph. Runs must take turns. */
 export class Session {
   readonly inputs: readonly Port[];
   readonly outputs: readonly Port[];
   private readonly runOptions: Pointer;
+  /** The runtime's view of each buffer that has been bound, made once. */
+  private readonly views = new Map<Tensor, Value>();
   private lent: Pointer = 0n;
 
   constructor(
@@ -29,21 +37,16 @@ export class Session {
     this.runOptions = runtime.get('CreateRunOptions');
   }
 
-  /** Resolves with every output but the bound ones, in the graph's order. A brief run can't be cancelled. */
+  /** Resolves with every output but the bound ones, in the graph's order. */
   async run(
     inputs: readonly Tensor[],
     signal?: AbortSignal,
-    bound: Bound = NOTHING_BOUND,
-    isBrief = false,
+    { reads = [], writes = [], borrowed, isBrief = false }: RunOptions = {},
   ): Promise<Tensor[]> {
     const { runtime, runOptions } = this;
-    const pointersOf = (values: Iterable<{ pointer: Pointer }>): Pointer[] =>
-      [...values].map(({ pointer }) => pointer);
-    const wanted = this.outputs.map(({ name }) => name).filter((name) => !bound.outputs.has(name));
-    const results = BigUint64Array.from([
-      ...wanted.map(() => 0n),
-      ...pointersOf(bound.outputs.values()),
-    ]);
+    const written = new Set(writes.map(({ name }) => name));
+    const wanted = this.outputs.map(({ name }) => name).filter((name) => !written.has(name));
+    const results = BigUint64Array.from([...wanted.map(() => 0n), ...this.pointersOf(writes)]);
     const values: Value[] = [];
     this.takeBack();
     runtime.call('RunOptionsUnsetTerminate', runOptions);
@@ -55,10 +58,10 @@ export class Session {
       const parameters = [
         this.pointer,
         runOptions,
-        [...inputs.map(({ name }) => name), ...bound.inputs.keys()],
-        BigUint64Array.from(pointersOf([...values, ...bound.inputs.values()])),
-        inputs.length + bound.inputs.size,
-        [...wanted, ...bound.outputs.keys()],
+        [...inputs, ...reads].map(({ name }) => name),
+        BigUint64Array.from([...values.map(({ pointer }) => pointer), ...this.pointersOf(reads)]),
+        inputs.length + reads.length,
+        [...wanted, ...written],
         results.length,
         results,
       ];
@@ -66,7 +69,7 @@ export class Session {
       else await runtime.callAsync('Run', ...parameters);
       return wanted.map((name, index) => {
         const value = results[index] ?? 0n;
-        if (name !== bound.borrowed) return copyOf(readValue(runtime, name, value));
+        if (name !== borrowed) return copyOf(readValue(runtime, name, value));
         this.lent = value;
         return readValue(runtime, name, value);
       });
@@ -83,8 +86,18 @@ export class Session {
 
   release(): void {
     this.takeBack();
+    for (const view of this.views.values()) view.release();
     this.runtime.call('ReleaseRunOptions', this.runOptions);
     this.runtime.call('ReleaseSession', this.pointer);
+  }
+
+  private pointersOf(buffers: readonly Held[]): Pointer[] {
+    return buffers.map((held) => {
+      if ('pointer' in held) return held.pointer;
+      const view = this.views.get(held) ?? new Value(this.runtime, held);
+      this.views.set(held, view);
+      return view.pointer;
+    });
   }
 
   private takeBack(): void {

@@ -1,66 +1,57 @@
-import type { CacheInfo, DecoderLayout } from '../../shared/decoder/layout.ts';
-import { byteCount, findTensor, type Tensor } from '../../shared/tensor.ts';
+import type { Snapshot } from '../../shared/decoder/step.ts';
+import type { Tensor } from '../../shared/tensor.ts';
+import type { Bound, Session } from '../runtime/session.ts';
 
-/** A sequence's place in one run. */
+/** A sequence's place in one run of a graph. */
 export interface Row {
   readonly slot: number;
   readonly position: number;
   readonly length: number;
+  /** Whether it only fills the gap between two slots of a batch. Its results are thrown away. */
+  readonly isPadding?: boolean;
 }
 
-/** Runs a stage's graph with the KV cache of some slots, and keeps what the run adds to it. */
-export interface Cache {
-  /** The rows have adjacent slots in rising order, if there is a cache. Resolves with the outputs other than the cache. */
-  run(
-    rows: readonly Row[],
-    inputs: readonly Tensor[],
-    signal?: AbortSignal,
-  ): Promise<readonly Tensor[]>;
-  forget(slot: number): void;
+/** What a state gives to one run. */
+export interface Binding extends Partial<Bound> {
+  /** Inputs that are made for this run alone. */
+  readonly feeds?: readonly Tensor[];
+  /** Called if the run succeeds, with the outputs that were not bound. */
+  readonly keep?: (outputs: readonly Tensor[]) => void;
+}
+
+/** The state tensors of one kind, for all slots of a stage. */
+export interface State {
+  /** The latest position, at or before this one, from which a slot can go on. Without it, any will do. */
+  reach?(slot: number, position: number): number;
+  /** A step starts at a position within reach. It may take several runs. */
+  beginStep?(slot: number, position: number, snapshot: Snapshot | undefined): void;
+  /** Where a stage has keys and values, the rows have adjacent slots in rising order. */
+  bind(rows: readonly Row[]): Binding;
+  /** The slot is free. */
+  forget?(slot: number): void;
   /** Frees what the garbage collector can't. */
-  release?(): void;
+  dispose?(): void;
 }
 
-type RunGraph = (inputs: readonly Tensor[], signal?: AbortSignal) => Promise<readonly Tensor[]>;
+/** Runs a stage's graph for some rows, and resolves with the outputs that are not state. */
+export type RunRows = (
+  rows: readonly Row[],
+  inputs: readonly Tensor[],
+  signal?: AbortSignal,
+) => Promise<readonly Tensor[]>;
 
-/** For graphs that return a new, longer cache from every run. It takes one row at a time. */
-export class CopiedCache implements Cache {
-  private readonly slots = new Map<number, readonly Tensor[]>();
-
-  constructor(
-    private readonly layout: DecoderLayout,
-    private readonly runGraph: RunGraph,
-  ) {}
-
-  async run(
-    [row]: readonly Row[],
-    inputs: readonly Tensor[],
-    signal?: AbortSignal,
-  ): Promise<readonly Tensor[]> {
-    if (!row) return [];
-    const { caches } = this.layout;
-    const held = this.slots.get(row.slot);
-    const past = caches.map((cache, index) => trim(cache, held?.[index], row.position));
-    const outputs = await this.runGraph([...inputs, ...past], signal);
-    const present = caches.map((cache) => findTensor(outputs, cache.present));
-    this.slots.set(row.slot, present);
-    return outputs.filter((output) => !present.includes(output));
-  }
-
-  forget(slot: number): void {
-    this.slots.delete(slot);
-  }
-}
-
-/** The first `positions` positions of `held`, as the graph's input. */
-function trim(cache: CacheInfo, held: Tensor | undefined, positions: number): Tensor {
-  const { past: name, dtype, heads, size } = cache;
-  if (held?.shape[2] === positions) return { ...held, name };
-  const headBytes = byteCount(dtype, [positions, size]);
-  const data = new Uint8Array(heads * headBytes);
-  for (let head = 0; held && head < heads; head++) {
-    const start = (head * held.data.length) / heads;
-    data.set(held.data.subarray(start, start + headBytes), head * headBytes);
-  }
-  return { name, dtype, shape: [1, heads, positions, size], data };
+/** Runs a graph once, with the state of its rows, and keeps what the run adds to that. */
+export async function runWithState(
+  states: readonly State[],
+  rows: readonly Row[],
+  inputs: readonly Tensor[],
+  run: (inputs: readonly Tensor[], bound: Bound) => ReturnType<Session['run']>,
+): Promise<Tensor[]> {
+  const bindings = states.map((state) => state.bind(rows));
+  const outputs = await run([...inputs, ...bindings.flatMap(({ feeds = [] }) => feeds)], {
+    reads: bindings.flatMap(({ reads = [] }) => reads),
+    writes: bindings.flatMap(({ writes = [] }) => writes),
+  });
+  for (const { keep } of bindings) keep?.(outputs);
+  return outputs;
 }

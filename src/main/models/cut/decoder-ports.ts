@@ -1,5 +1,6 @@
 import type { ModelProto } from 'onnx-buf';
-import type { CacheInfo, FeedInfo } from '../../../shared/decoder/layout.ts';
+import type { FeedInfo } from '../../../shared/decoder/layout.ts';
+import type { KvTensor } from '../../../shared/decoder/state.ts';
 import type { Dtype, TensorInfo } from '../../../shared/tensor.ts';
 import { portsOfGraph } from '../ports.ts';
 
@@ -25,7 +26,7 @@ export interface DecoderPorts {
   readonly takesOneToken: boolean;
   readonly feeds: readonly FeedInfo[];
   /** For each layer, its key cache and its value cache. */
-  readonly layers: readonly (readonly CacheInfo[])[];
+  readonly layers: readonly (readonly KvTensor[])[];
   readonly logits: TensorInfo;
 }
 
@@ -50,7 +51,7 @@ export function decoderPorts(
     unused.delete(name);
     return input;
   };
-  const cacheOf = (kind: 'key' | 'value', layer: number): CacheInfo => {
+  const cacheOf = (kind: 'key' | 'value', layer: number): KvTensor => {
     const past = names[`past_${kind}_names`].replace('%d', String(layer));
     const present = names[`present_${kind}_names`].replace('%d', String(layer));
     const info = take(past);
@@ -62,10 +63,10 @@ export function decoderPorts(
     if (!info?.dtype || info.shape?.length !== 4 || !heads || !size) {
       throw new Undrivable(`"${past}" is not a [batch, heads, tokens, size] tensor of known sizes`);
     }
-    return { past, present, dtype: info.dtype, heads, size };
+    return { kind: 'kv', past, present, dtype: info.dtype, heads, size };
   };
 
-  const layers: CacheInfo[][] = [];
+  const layers: KvTensor[][] = [];
   while (unused.has(names.past_key_names.replace('%d', String(layers.length)))) {
     if (layers.length === MAX_LAYERS) throw new Undrivable(`it has more than ${MAX_LAYERS} layers`);
     layers.push([cacheOf('key', layers.length), cacheOf('value', layers.length)]);

@@ -1,5 +1,6 @@
 import type { GraphProto, ModelProto } from 'onnx-buf';
-import type { CacheInfo, FeedInfo } from '../../../shared/decoder/layout.ts';
+import type { FeedInfo } from '../../../shared/decoder/layout.ts';
+import type { KvTensor } from '../../../shared/decoder/state.ts';
 import { DTYPES } from '../../../shared/tensor.ts';
 import { declare, graphOf } from '../ports.ts';
 import type { DecoderPorts } from './decoder-ports.ts';
@@ -9,7 +10,7 @@ import { keepLastLogits, LOGITS_FROM } from './last-logits.ts';
 import { groupByLayer } from './layer-boundaries.ts';
 
 export interface CutDecoder {
-  readonly blocks: readonly { model: ModelProto; caches: readonly CacheInfo[] }[];
+  readonly blocks: readonly { model: ModelProto; caches: readonly KvTensor[] }[];
   readonly feeds: readonly FeedInfo[];
   readonly inPlace: boolean;
   readonly batches: boolean;
@@ -97,7 +98,7 @@ function cutByLayer(model: ModelProto, ports: DecoderPorts): CutDecoder['blocks'
 }
 
 /** Only fused attention learns a sequence's length from the mask, and not from the cache's shape. */
-function isExtendedInPlace(flow: Flow, { past, present }: CacheInfo): boolean {
+function isExtendedInPlace(flow: Flow, { past, present }: KvTensor): boolean {
   const [reader, ...others] = flow.readersOf(past);
   const isFused = reader?.opType === 'GroupQueryAttention' && reader.output.includes(present);
   return isFused && others.length === 0 && flow.readersOf(present).length === 0;

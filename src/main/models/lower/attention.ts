@@ -1,5 +1,5 @@
 import type { NodeProto, TensorProto } from 'onnx-buf';
-import type { CacheInfo } from '../../../shared/decoder/layout.ts';
+import type { KvTensor } from '../../../shared/decoder/state.ts';
 import { at } from '../../../shared/lists.ts';
 import { attributeNamed, integerAttribute } from '../nodes.ts';
 import { unfixable, type FixedEdit } from './fixed-frame.ts';
@@ -40,7 +40,7 @@ function unknownFeature(node: NodeProto): string | undefined {
 export function plainAttention(
   edit: FixedEdit,
   node: NodeProto,
-  [keys, values]: readonly [CacheInfo, CacheInfo],
+  [keys, values]: readonly [KvTensor, KvTensor],
   constants: ReadonlyMap<string, TensorProto>,
 ): void {
   const feature = unknownFeature(node);
@@ -78,7 +78,7 @@ export function plainAttention(
     const byToken = edit.reshape(flat, `${output}/${name}/heads`, [1, tokens, count, size]);
     return edit.transpose(name === 'value' ? byToken : turn(byToken), `${output}/${name}`, SWAP);
   };
-  const withPast = (cache: CacheInfo, fresh: string): string => {
+  const withPast = (cache: KvTensor, fresh: string): string => {
     const stored = edit.store(cache, fresh);
     if (writer === 'graph') return stored;
     return edit.node('Concat', [cache.past, fresh], `${fresh}/all`, { axis: 2n });

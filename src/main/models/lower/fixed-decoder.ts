@@ -1,6 +1,7 @@
 import type { ModelProto, NodeProto, ValueInfoProto } from 'onnx-buf';
 import type { Frame } from '../../../shared/decoder/fixed-feeds.ts';
-import type { CacheInfo, DecoderLayout, FixedFeed } from '../../../shared/decoder/layout.ts';
+import type { DecoderLayout, FixedFeed } from '../../../shared/decoder/layout.ts';
+import { isKv, type KvTensor } from '../../../shared/decoder/state.ts';
 import { HIDDEN_STATE } from '../../../shared/decoder/step.ts';
 import { subgraphsOf } from '../../../shared/onnx/walk.ts';
 import { DTYPES } from '../../../shared/tensor.ts';
@@ -27,8 +28,8 @@ export function fixDecoder(
   const graph = graphOf(model);
   const edit = new FixedEdit(frame);
   const constants = constantsOf(graph);
-  const cacheAt = (name: string | undefined): CacheInfo | undefined =>
-    layout.caches.find(({ past }) => past === name);
+  const cacheAt = (name: string | undefined): KvTensor | undefined =>
+    layout.state.filter(isKv).find(({ past }) => past === name);
   const countsLogits = new Flow(graph).descendants(
     layout.feeds.filter(({ role }) => role.startsWith('logits_')).map(({ name }) => name),
   );
@@ -46,7 +47,7 @@ export function fixDecoder(
       edit.keep(node);
     }
   }
-  for (const cache of aliases ? layout.caches : []) {
+  for (const cache of aliases ? layout.state.filter(isKv) : []) {
     const longer = aliases?.get(cache.present) ?? '';
     edit.store(cache, edit.slice(longer, `${longer}/fresh`, 2, [frame.context, TO_THE_END]));
   }
@@ -78,10 +79,10 @@ function checkFixable(model: ModelProto, manifest: LanguageManifest, layout: Dec
  * padded on the left: that keeps the distances which a sliding window measures. Returns the new
  * names of the caches inside the graph.
  */
-function padOnTheLeft(edit: FixedEdit, { caches, feeds }: DecoderLayout): Map<string, string> {
+function padOnTheLeft(edit: FixedEdit, { state, feeds }: DecoderLayout): Map<string, string> {
   const { context, tokens } = edit.frame;
   const aliases = new Map<string, string>();
-  for (const { past, present } of caches) {
+  for (const { past, present } of state.filter(isKv)) {
     const order = edit.feed({ role: 'order', dtype: 'int32' });
     aliases.set(past, edit.node('Gather', [past, order], `${past}/padded`, { axis: 2n }));
     aliases.set(present, `${present}/padded`);
@@ -102,13 +103,14 @@ function declarePorts(
   model: ModelProto,
   edit: FixedEdit,
   manifest: LanguageManifest,
-  { inputs, outputs, caches, logits }: DecoderLayout,
+  { inputs, outputs, state, logits }: DecoderLayout,
 ): FixedGraph {
+  const caches = state.filter(isKv);
   const { tokens, context, writer } = edit.frame;
   const graph = graphOf(model);
   const reshaped = (value: ValueInfoProto, shape: number[] | null): ValueInfoProto =>
     declare(value.name, elementTypeOf(value) ?? 0, shape);
-  const declareCache = (name: string, cache: CacheInfo, positions: number): ValueInfoProto =>
+  const declareCache = (name: string, cache: KvTensor, positions: number): ValueInfoProto =>
     declare(name, DTYPES[cache.dtype].onnx, [1, cache.heads, positions, cache.size]);
   const output = [
     ...graph.output

@@ -1,6 +1,7 @@
 import type { ValueInfoProto } from 'onnx-buf';
 import { feedShape, type Frame } from '../../../shared/decoder/fixed-feeds.ts';
-import type { CacheInfo, FixedFeed } from '../../../shared/decoder/layout.ts';
+import type { FixedFeed } from '../../../shared/decoder/layout.ts';
+import type { KvTensor } from '../../../shared/decoder/state.ts';
 import { StagecoachError } from '../../../shared/errors.ts';
 import { DTYPES } from '../../../shared/tensor.ts';
 import { declare } from '../ports.ts';
@@ -38,7 +39,7 @@ export class FixedEdit extends Edit {
    * Makes the cache's output from `fresh`, the chunk's `[1, heads, tokens, size]` keys or values.
    * A graph that writes the cache itself also clears all that follows them.
    */
-  store({ past, present, dtype }: CacheInfo, fresh: string): string {
+  store({ past, present, dtype }: KvTensor, fresh: string): string {
     if (this.frame.writer === 'worker') return this.node('Identity', [fresh], present);
     const placement = this.feed({ role: 'placement', dtype });
     const spread = this.frame.tokens === 1 ? 'Mul' : 'MatMul';

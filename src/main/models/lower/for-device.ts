@@ -1,6 +1,7 @@
 import { setImmediate } from 'node:timers/promises';
 import type { ModelProto } from 'onnx-buf';
 import type { DecoderLayout, FixedFeed } from '../../../shared/decoder/layout.ts';
+import { windowCapacityOf } from '../../../shared/decoder/state.ts';
 import type { Dtype } from '../../../shared/tensor.ts';
 import type { Blobs } from '../blobs.ts';
 import { composeGraph, composeModel } from '../compose.ts';
@@ -25,6 +26,7 @@ import { finiteMasks, fuseNorms } from './overflow.ts';
 import { plainOperators } from './plain-operators.ts';
 import { keepShortTables, plainRotary, tabulateAngles } from './rotary.ts';
 import { wholeGroups } from './whole-groups.ts';
+import { slideWindows } from './windows.ts';
 
 export interface Composed {
   readonly graphs: Uint8Array[];
@@ -61,11 +63,8 @@ export async function composeFor(
   device: Target,
   shapes?: Shapes,
 ): Promise<Composed> {
+  if (device.ep === 'cpu') return composeForCpu(blobs, manifest, part);
   const layout = layoutOf(manifest, part);
-  if (device.ep === 'cpu') {
-    const graphs = [await composeGraph(blobs, manifest, part)];
-    return { graphs, layout, rewrites: [], shapes: null };
-  }
   const work = new Rewriting(await composeModel(blobs, manifest, part));
   const needs = await prepare(work, needsOf(device), layout !== undefined);
   const { rewrites } = work;
@@ -80,6 +79,25 @@ export async function composeFor(
   }
   const fixedTo = needs.fixedShapes ? shapesOf(work.model) : null;
   return { graphs: [await encodeModel(work.model)], layout, rewrites, shapes: fixedTo };
+}
+
+/** A stage's graph with no change, for an outside worker or a precompiled graph. */
+export async function composeAsStored(
+  blobs: Blobs,
+  manifest: Manifest,
+  part: Part,
+): Promise<Composed> {
+  const graphs = [await composeGraph(blobs, manifest, part)];
+  return { graphs, layout: layoutOf(manifest, part), rewrites: [], shapes: null };
+}
+
+async function composeForCpu(blobs: Blobs, manifest: Manifest, part: Part): Promise<Composed> {
+  const layout = layoutOf(manifest, part);
+  const capacity = layout?.in_place && windowCapacityOf(layout.state, layout.context);
+  if (!capacity) return composeAsStored(blobs, manifest, part);
+  const model = slideWindows(await composeModel(blobs, manifest, part), layout.state);
+  const windowed = { ...layout, window_capacity: capacity };
+  return { graphs: [await encodeModel(model)], layout: windowed, rewrites: [], shapes: null };
 }
 
 /** The passes for any graph. Returns the needs that still apply. */
@@ -103,7 +121,7 @@ async function fixedDecoder(
   manifest: LanguageManifest,
   layout: DecoderLayout,
 ): Promise<Composed> {
-  const { context, caches } = layout;
+  const { context, state } = layout;
   const { cacheWriter: writer, float16 } = needs;
   for (const { name, role } of layout.feeds) {
     if (role === 'attention_mask') {
@@ -122,7 +140,7 @@ async function fixedDecoder(
     await setImmediate();
     feeds = fixed.feeds;
     const staysInWorker = new Set([
-      ...caches.flatMap(({ past, present }) => [past, present]),
+      ...state.flatMap(({ past, present }) => [past, present]),
       ...feeds.map(({ name }) => name),
     ]);
     graphs.push(await encodeModel(float16 ? toFloat16(fixed.model, staysInWorker) : fixed.model));
@@ -135,7 +153,7 @@ async function fixedDecoder(
     in_place: false,
     batches: false,
     feeds: [],
-    caches: caches.map((cache) => {
+    state: state.map((cache) => {
       const [past, present] = [halfName(cache.past), halfName(cache.present)];
       return isHalved(cache) ? { ...cache, past, present, dtype: 'float16' } : cache;
     }),
@@ -150,7 +168,7 @@ async function fixedDecoder(
   const rewrites = [
     ...work.rewrites,
     `fixed steps of ${chunks.join(' and ')}`,
-    ...(caches.length > 0 ? [manifest.in_place ? 'plain attention' : 'padded cache'] : []),
+    ...(state.length > 0 ? [manifest.in_place ? 'plain attention' : 'padded cache'] : []),
     ...(float16 ? ['float16'] : []),
   ];
   return { graphs, layout: fixedLayout, rewrites, shapes: null };

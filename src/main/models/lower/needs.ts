@@ -59,10 +59,10 @@ const CHUNK_TOKENS = 64;
 /** The tokens that each graph of a fixed decoder takes. */
 export function chunksOf(
   { takes_one_token }: { takes_one_token: boolean },
-  { context, caches, logits }: { context: number; caches: readonly unknown[]; logits: unknown },
+  { context, state, logits }: { context: number; state: readonly unknown[]; logits: unknown },
 ): number[] {
   // A head alone has no use for any token but the last.
-  const isHead = caches.length === 0 && logits !== null;
+  const isHead = state.length === 0 && logits !== null;
   return takes_one_token || isHead || context === 1 ? [1] : [Math.min(CHUNK_TOKENS, context), 1];
 }
 

@@ -3,7 +3,7 @@ import { sum } from '../../../shared/lists.ts';
 import { externalDataOf, nodesIn, tensorsIn } from '../../../shared/onnx/walk.ts';
 import { DTYPES, elementCount } from '../../../shared/tensor.ts';
 import { tensorSizes } from '../cut/tensor-sizes.ts';
-import type { BlobRef, Footprint } from '../manifest.ts';
+import { totalBytes, type BlobRef, type Footprint } from '../manifest.ts';
 import { integerAttribute } from '../nodes.ts';
 import { graphOf } from '../ports.ts';
 
@@ -57,6 +57,15 @@ export function footprintOf(model: ModelProto, blobs: readonly BlobRef[]): Footp
     unpacking_bytes: largest(costs.map(({ running = 0 }) => running)),
     tensor_bytes: 4 * largest(tensors.filter((size) => size < 2 ** 40)),
   };
+}
+
+/** The bytes of the weights that a run reads whole: all but the tables that it looks rows up in. */
+export function readBytesOf(model: ModelProto, blobs: readonly BlobRef[]): number {
+  const computing = nodesIn(model).filter(({ opType }) => !READS_IN_PLACE.test(opType));
+  const names = new Set(computing.flatMap(({ input }) => input));
+  const read = tensorsIn(model).filter(({ name }) => names.has(name));
+  const hashes = new Set(read.map((tensor) => externalDataOf(tensor)?.location));
+  return totalBytes(blobs.filter(({ hash }) => hashes.has(hash)));
 }
 
 function largest(values: readonly number[]): number {

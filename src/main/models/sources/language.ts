@@ -6,7 +6,7 @@ import { isPrecompiled } from '../../../shared/onnx/walk.ts';
 import { decoderPorts, Undrivable, type DecoderPorts } from '../cut/decoder-ports.ts';
 import { cutDecoder } from '../cut/decoder.ts';
 import { unmergeDecoder } from '../cut/merged-decoder.ts';
-import type { Block, LanguageManifest } from '../manifest.ts';
+import { MANIFEST_VERSION, type Block, type LanguageManifest } from '../manifest.ts';
 import { portsOfGraph } from '../ports.ts';
 import type { Job } from './job.ts';
 import { readLanguageFacts, type LanguageFacts } from './language-facts.ts';
@@ -78,13 +78,20 @@ async function importDecoder(
   const tokenizer = await storeTokenizer(job, file);
   job.report({ text: 'Cutting into layers' });
   const cut = cutDecoder(model, ports);
-  const blocks: Block[] = [];
-  for (const block of cut.blocks)
-    blocks.push(await storeBlock(job.blobs, block.model, [...block.caches]));
   const { heads, size } = at(ports.layers.flat(), 0);
+  const hiddenSize = facts.hiddenSize ?? heads * size;
+  const blocks: Block[] = [];
+  for (const { model: graph, caches: state } of cut.blocks) {
+    const staying = [ports.logits.name, ...state.map(({ present }) => present)];
+    const activations = portsOfGraph(graph)
+      .outputs.filter(({ name }) => cut.blocks.length > 1 && !staying.includes(name))
+      .map(({ name, dtype }) => ({ name, dtype: dtype ?? 'float32', shape: [hiddenSize] }));
+    const declared = { layers: state.length / 2, state: [...state], activations };
+    blocks.push(await storeBlock(job.blobs, graph, declared));
+  }
   return {
     kind: 'language',
-    version: 1,
+    version: MANIFEST_VERSION,
     blocks,
     notes: [...cut.notes, ...facts.notes],
     token_input: ports.tokenInput,
@@ -94,7 +101,7 @@ async function importDecoder(
     batches: cut.batches,
     takes_one_token: ports.takesOneToken,
     context_limit: facts.contextLimit ?? ASSUMED_CONTEXT_LIMIT,
-    hidden_size: facts.hiddenSize ?? heads * size,
+    hidden_size: hiddenSize,
     vocabulary_size: vocabularySize,
     ...tokenizer,
     end_tokens: [...new Set([...facts.endTokens, ...tokenizer.end_tokens])],

@@ -22,7 +22,7 @@ import { readRange, type Blobs } from '../blobs.ts';
 import { checkFreeSpace } from '../disk-space.ts';
 import type { BlobRef, Block } from '../manifest.ts';
 import { portsOfGraph } from '../ports.ts';
-import { footprintOf } from './footprint.ts';
+import { footprintOf, readBytesOf } from './footprint.ts';
 import type { Job } from './job.ts';
 import { besideFile } from './model-files.ts';
 import { compiledFilesOf, storeCompiledFiles } from './precompiled.ts';
@@ -146,7 +146,7 @@ function checkRange({ tensor, name, offset, length }: Placed, fileBytes: number)
 export async function storeBlock(
   blobs: Blobs,
   model: ModelProto,
-  caches: Block['caches'] = [],
+  declared: Partial<Pick<Block, 'layers' | 'state' | 'activations'>> = {},
 ): Promise<Block> {
   const hashes = tensorsIn(model).flatMap((tensor) => externalDataOf(tensor)?.location ?? []);
   const weights = [...new Set([...hashes, ...compiledFilesOf(model)])].map((hash): BlobRef => ({
@@ -157,7 +157,8 @@ export async function storeBlock(
     graph: await blobs.write([toBinary(ModelProtoSchema, model)]),
     weights,
     ...portsOfGraph(model),
-    caches,
+    read_bytes: readBytesOf(model, weights),
+    ...{ layers: 0, state: [], activations: [], ...declared },
     footprint: footprintOf(model, weights),
   };
 }

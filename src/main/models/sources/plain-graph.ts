@@ -2,7 +2,7 @@ import type { ModelProto } from 'onnx-buf';
 import { isPrecompiled } from '../../../shared/onnx/walk.ts';
 import { Uncuttable } from '../cut/extract.ts';
 import { cutGraph } from '../cut/graph.ts';
-import type { Block, PlainManifest } from '../manifest.ts';
+import { MANIFEST_VERSION, type Block, type PlainManifest } from '../manifest.ts';
 import type { Job } from './job.ts';
 import { storeBlock } from './onnx-graph.ts';
 
@@ -11,7 +11,7 @@ export async function importPlainGraph({ blobs }: Job, model: ModelProto): Promi
   const whole = await storeBlock(blobs, model);
   const common = {
     kind: 'graph',
-    version: 1,
+    version: MANIFEST_VERSION,
     inputs: whole.inputs,
     outputs: whole.outputs,
   } as const;

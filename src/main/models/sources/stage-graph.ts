@@ -3,6 +3,7 @@ import { parseOrThrow } from '../../../shared/errors.ts';
 import { pack } from '../../../shared/packing.ts';
 import {
   edgeSchema,
+  MANIFEST_VERSION,
   MAX_EDGES,
   placementRulesSchema,
   type BlobRef,
@@ -59,7 +60,7 @@ export async function importStageGraph(
   imported.sort((a, b) => order.indexOf(a.stage.name) - order.indexOf(b.stage.name));
   const manifest: Manifest = {
     kind: 'stage_graph',
-    version: 1,
+    version: MANIFEST_VERSION,
     blocks: imported.map(({ block }) => block),
     notes: [],
     inputs,

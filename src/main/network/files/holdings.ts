@@ -50,7 +50,7 @@ export class Holdings {
       store.manifest(id).catch(ignore);
       return [];
     }
-    const layer = name === undefined ? undefined : manifest.blocks.find(({ caches }) => caches[0]);
+    const layer = name === undefined ? undefined : manifest.blocks.find(({ state }) => state[0]);
     if (layer && !this.quantizations.has(id)) this.findQuantization(id, layer).catch(ignore);
     return [
       {
@@ -59,7 +59,7 @@ export class Holdings {
         kind: manifest.kind,
         bytes: totalBytes(store.filesOf(id).slice(1)),
         is_added: name !== undefined,
-        dtype: layer?.caches[0]?.dtype ?? null,
+        dtype: layer?.state[0]?.dtype ?? null,
         quantization: this.quantizations.get(id) ?? null,
         blocks: storedRanges(store, manifest).slice(0, ADVERT_LIMITS.list),
       },

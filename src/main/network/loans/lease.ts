@@ -1,5 +1,6 @@
 import { randomUUID } from 'node:crypto';
 import type { Duplex } from 'node:stream';
+import { invalidStep } from '../../../shared/decoder/step.ts';
 import { messageOf, StagecoachError } from '../../../shared/errors.ts';
 import type { Work } from '../../../shared/lending.ts';
 import { FrameStream } from '../../../shared/protocol/frame-stream.ts';
@@ -9,7 +10,6 @@ import { Responder, type Reply } from '../../../shared/protocol/responder.ts';
 import { answerCall, type StageCalls } from '../../../shared/protocol/stage-calls.ts';
 import { describeTensor } from '../../../shared/tensor.ts';
 import { ignore, onAbort } from '../../../shared/waiting.ts';
-import { invalidStep } from '../../../worker/decoder.ts';
 import { MAX_PEER_TENSOR_BYTES } from '../methods.ts';
 import { toPeer } from '../peer-errors.ts';
 import { forwardFailed, type Inbox, type Outlet } from './forwarding.ts';
@@ -104,13 +104,13 @@ export class Lease {
           'See docs/protocol.md.',
         );
       },
-      claim: async (sequence) => {
+      claim: async (sequence, position) => {
         const { turns } = this.loan;
-        if (this.sequences.has(own(sequence))) return stage.claim(own(sequence));
+        if (this.sequences.has(own(sequence))) return stage.claim(own(sequence), position);
         if (!turns.isNext(this.requester, performance.now()))
           throw new StagecoachError('no_free_slot', 'Another member is next.', 'Wait for a slot.');
         this.sequences.add(own(sequence));
-        const length = await stage.claim(own(sequence)).catch((error: unknown) => {
+        const length = await stage.claim(own(sequence), position).catch((error: unknown) => {
           this.sequences.delete(own(sequence));
           throw error;
         });

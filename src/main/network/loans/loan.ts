@@ -128,7 +128,7 @@ export class Loan {
     const stage = await this.berth.open();
     onAbort(stage.ended, () => void stage.failure.then((reason) => this.ending.abort(reason)));
     const first = this.model.manifest.blocks[this.part.start];
-    if (first?.caches.length) this.quantization = await quantizationOf(this.parts.blobs, first);
+    if (first?.layers) this.quantization = await quantizationOf(this.parts.blobs, first);
     this.stage = stage;
     this.keep();
   }

@@ -98,8 +98,8 @@ export class RemoteStage implements Stage {
     return this.watched(this.calls.run(inputs, signal), signal);
   }
 
-  claim(sequence: string): Promise<number> {
-    return this.watched(this.calls.claim(sequence), undefined, 'no_free_slot');
+  claim(sequence: string, position?: number): Promise<number> {
+    return this.watched(this.calls.claim(sequence, position), undefined, 'no_free_slot');
   }
 
   release(sequence: string, keeps?: boolean): Promise<void> {

@@ -1,8 +1,8 @@
 import type { ChatResult, ToolCall } from '../../../shared/bridge.ts';
 import {
   HIDDEN_STATE,
-  MOST_GUESSES,
-  MOST_ONWARD_TOKENS,
+  MOST_DRAFT_TOKENS,
+  MOST_FURTHER_TOKENS,
   type Scoring,
 } from '../../../shared/decoder/step.ts';
 import { StagecoachError } from '../../../shared/errors.ts';
@@ -113,8 +113,8 @@ export class Choice {
       const chosen: Chosen = await next;
       const { earlier = [] } = chosen;
       const gained = [...earlier.map((token) => ({ token, tensors: [] })), chosen];
-      this.guessed += order?.guesses?.length ?? 0;
-      if (order?.guesses) this.accepted += earlier.length;
+      this.guessed += order?.draft?.length ?? 0;
+      if (order?.draft) this.accepted += earlier.length;
       for (const one of gained) this.add(one);
       order = await this.nextOrder(limit);
       order &&= this.reachingAhead(order, sequence, limit);
@@ -150,12 +150,12 @@ export class Choice {
   private reachingAhead(order: HeadOrder, sequence: Sequence, limit: number): HeadOrder {
     if (this.goesByToken) return order;
     const room = limit - this.ids.length - 1;
-    const most = Math.min(MOST_GUESSES, room);
+    const most = Math.min(MOST_DRAFT_TOKENS, room);
     const tokens = this.guesser?.guess(most, (count) => sequence.costOf(count)) ?? [];
     const guesses = this.sampling.guessesOf(tokens);
-    if (guesses.length > 0) return { ...order, guesses };
+    if (guesses.length > 0) return { ...order, draft: guesses };
     if (!sequence.mayGoOnward) return order;
-    return { ...order, onward: this.sampling.onward(Math.min(MOST_ONWARD_TOKENS, room)) };
+    return { ...order, multiStep: this.sampling.onward(Math.min(MOST_FURTHER_TOKENS, room)) };
   }
 
   /** Undefined if no token is to follow. */

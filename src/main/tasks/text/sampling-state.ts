@@ -1,5 +1,5 @@
 import { createHash, randomUUID } from 'node:crypto';
-import type { Guess, Onward, Sampling } from '../../../shared/decoder/step.ts';
+import type { DraftToken, MultiStep, Sampling } from '../../../shared/decoder/step.ts';
 import type { LanguageManifest } from '../../models/manifest.ts';
 import { lengthsOf, type GenerationRequest } from './request.ts';
 
@@ -60,9 +60,9 @@ export class SamplingState {
   }
 
   /** The first of some guessed tokens: none ends the text, and no end token's wait runs out in them. */
-  guessesOf(tokens: readonly number[]): Guess[] {
+  guessesOf(tokens: readonly number[]): DraftToken[] {
     const { frequency_penalty: frequency, presence_penalty: presence } = this.request;
-    const guesses: Guess[] = [];
+    const guesses: DraftToken[] = [];
     for (const [index, token] of tokens.entries()) {
       const generated = this.generated + index + 1;
       if (this.endTokens.has(token) || this.waitEndsAt(generated)) break;
@@ -74,7 +74,7 @@ export class SamplingState {
   }
 
   /** For up to so many tokens after the next, if the head can tell their settings itself. */
-  onward(most: number): Onward | undefined {
+  onward(most: number): MultiStep | undefined {
     const { frequency_penalty: frequency, presence_penalty: presence } = this.request;
     if (frequency !== 0 || presence !== 0) return undefined;
     const draws: number[] = [];

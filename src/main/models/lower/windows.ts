@@ -1,0 +1,36 @@
+import type { ModelProto } from 'onnx-buf';
+import { isKv, WINDOW_INPUTS, type StateTensor } from '../../../shared/decoder/state.ts';
+import { DTYPES } from '../../../shared/tensor.ts';
+import { integerAttribute } from '../nodes.ts';
+import { declare, graphOf } from '../ports.ts';
+
+/** Where `GroupQueryAttention` takes these inputs. */
+const INPUT = { pastKeys: 3, lastIndexes: 5, length: 6, positions: 9 };
+
+/**
+ * Lets windowed attention run on a buffer that holds only the latest tokens. A token's place in the
+ * buffer then differs from its position in the text, so the worker gives attention both.
+ *
+ * The runtime's own `sliding_window_cache` drops all but the window, so that a rejected draft token
+ * could not be taken back.
+ */
+export function slideWindows(model: ModelProto, state: readonly StateTensor[]): ModelProto {
+  const graph = graphOf(model);
+  const windowed = new Set(state.filter(isKv).flatMap(({ past, window }) => (window ? past : [])));
+  const node = graph.node.map((original) => {
+    if (!windowed.has(original.input[INPUT.pastKeys] ?? '')) return original;
+    const input = [...original.input];
+    input[INPUT.lastIndexes] = WINDOW_INPUTS.lastIndexes;
+    input[INPUT.length] = WINDOW_INPUTS.length;
+    if (integerAttribute(original, 'do_rotary') && !input[INPUT.positions])
+      input[INPUT.positions] = WINDOW_INPUTS.positions;
+    return { ...original, input };
+  });
+  const input = [
+    ...graph.input,
+    declare(WINDOW_INPUTS.lastIndexes, DTYPES.int32.onnx, [null]),
+    declare(WINDOW_INPUTS.length, DTYPES.int32.onnx, []),
+    declare(WINDOW_INPUTS.positions, DTYPES.int64.onnx, [null, null]),
+  ];
+  return { ...model, graph: { ...graph, node, input } };
+}

@@ -1,0 +1,86 @@
+// What a block of a language model remembers from one token to the next, and how much room that takes.
+import { z } from 'zod';
+import { sum } from '../lists.ts';
+import { byteCount, dtypeSchema, MAX_RANK } from '../tensor.ts';
+
+/** The most tokens of a prompt that one step takes. It bounds a stage's working memory. */
+export const PREFILL_CHUNK_TOKENS = 256;
+
+/** The graph reads a state tensor as the input `past`, and writes its next value as `present`. */
+const ports = { past: z.string(), present: z.string(), dtype: dtypeSchema };
+
+/** Attention's keys or values, `[batch, heads, positions, size]`. They can be cut back to any position. */
+const kvSchema = z.object({
+  kind: z.literal('kv').default('kv'),
+  ...ports,
+  heads: z.int().positive(),
+  size: z.int().positive(),
+  /** How many positions a token attends to, itself included, if not all. */
+  window: z.int().positive().optional(),
+});
+export type KvTensor = z.infer<typeof kvSchema>;
+
+/** A summary of all tokens so far, `[batch, ...shape]`. It can't be cut back, only restored. */
+const recurrentSchema = z.object({
+  kind: z.literal('recurrent'),
+  ...ports,
+  shape: z.array(z.int().positive()).max(MAX_RANK - 1),
+});
+export type RecurrentTensor = z.infer<typeof recurrentSchema>;
+
+export const stateTensorSchema = z.union([kvSchema, recurrentSchema]);
+export type StateTensor = z.infer<typeof stateTensorSchema>;
+
+export const isKv = (tensor: StateTensor): tensor is KvTensor => tensor.kind === 'kv';
+export const isRecurrent = (tensor: StateTensor): tensor is RecurrentTensor =>
+  tensor.kind === 'recurrent';
+
+/** Of a conversation, the state after its first turn is kept, and that after its latest two. */
+export const TURN_SNAPSHOTS = 3;
+/**
+ * A slot has its current recurrent state, the one from before its last step, one from the end of its
+ * prompt, and those of turns. A batch copies its rows into one tensor, and gets another back.
+ */
+const RECURRENT_COPIES = { perSlot: 3 + TURN_SNAPSHOTS, perBatchRow: 2, spare: 2 };
+
+/** The inputs through which the worker tells windowed attention where in its buffer a step goes. */
+export const WINDOW_INPUTS = {
+  lastIndexes: 'stagecoach.window_last_indexes',
+  length: 'stagecoach.window_length',
+  positions: 'stagecoach.window_positions',
+} as const;
+
+/**
+ * How many positions a stage keeps of its windowed keys and values: the widest window, and room for a
+ * step. Undefined if it has none, or if that would be no less than the context.
+ */
+export function windowCapacityOf(
+  state: readonly StateTensor[],
+  context: number,
+): number | undefined {
+  const windows = state.filter(isKv).flatMap(({ window }) => window ?? []);
+  const capacity = Math.max(...windows) + PREFILL_CHUNK_TOKENS;
+  return windows.length > 0 && capacity < context ? capacity : undefined;
+}
+
+/** The bytes of one sequence's keys and values. Without `windowCapacity`, all fill the context. */
+export function kvBytes(
+  state: readonly StateTensor[],
+  context: number,
+  windowCapacity = context,
+): number {
+  return sum(
+    state
+      .filter(isKv)
+      .map(({ dtype, heads, size, window }) =>
+        byteCount(dtype, [heads, window ? windowCapacity : context, size]),
+      ),
+  );
+}
+
+/** The bytes of a stage's recurrent state and of its snapshots, with every slot in use. */
+export function recurrentBytes(state: readonly StateTensor[], slots: number): number {
+  const { perSlot, perBatchRow, spare } = RECURRENT_COPIES;
+  const copies = slots * (perSlot + (slots > 1 ? perBatchRow : 0)) + spare;
+  return copies * sum(state.filter(isRecurrent).map(({ dtype, shape }) => byteCount(dtype, shape)));
+}

@@ -1,0 +1,131 @@
+// Keys and values in ordinary memory.
+import { PREFILL_CHUNK_TOKENS, WINDOW_INPUTS, type KvTensor } from '../../shared/decoder/state.ts';
+import { invalidStep } from '../../shared/decoder/step.ts';
+import { at } from '../../shared/lists.ts';
+import { tensorOf } from '../../shared/tensor-values.ts';
+import { byteCount, findTensor, type Tensor } from '../../shared/tensor.ts';
+import type { Binding, Row, State } from './state.ts';
+
+/**
+ * One `[slots, heads, capacity, size]` buffer for each tensor, which fused attention reads as the
+ * past and extends as the present. Pages that no token has reached stay out of memory.
+ */
+export class InPlaceKv implements State {
+  protected readonly buffers: readonly Uint8Array[];
+  /** One for each range of slots that has run, so that the runtime's views are made once. */
+  private readonly bindings = new Map<string, Binding>();
+
+  constructor(
+    protected readonly tensors: readonly KvTensor[],
+    protected readonly slots: number,
+    protected readonly capacity: number,
+  ) {
+    this.buffers = tensors.map(
+      ({ dtype, heads, size }) => new Uint8Array(byteCount(dtype, [slots, heads, capacity, size])),
+    );
+  }
+
+  bind(rows: readonly Row[]): Binding {
+    const { slot } = at(rows, 0);
+    const key = `${slot}+${rows.length}`;
+    const binding = this.bindings.get(key) ?? this.viewOf(slot, rows.length);
+    this.bindings.set(key, binding);
+    return binding;
+  }
+
+  private viewOf(firstSlot: number, count: number): Binding {
+    const view = (side: 'past' | 'present'): Tensor[] =>
+      this.tensors.map(({ dtype, heads, size, [side]: name }, index) => {
+        const buffer = at(this.buffers, index);
+        const slotBytes = buffer.length / this.slots;
+        const data = buffer.subarray(firstSlot * slotBytes, (firstSlot + count) * slotBytes);
+        return { name, dtype, shape: [count, heads, this.capacity, size], data };
+      });
+    return { reads: view('past'), writes: view('present') };
+  }
+}
+
+/** A full buffer drops at least so many tokens at once. As many more stay before the window, for going back. */
+const SLIDE_TOKENS = PREFILL_CHUNK_TOKENS / 2;
+
+/** For windowed attention: a slot holds only its latest tokens, and moves them up when it is full. */
+export class WindowedKv extends InPlaceKv {
+  /** For each slot, the position of the first token that it still holds. */
+  private readonly starts = new Array<number>(this.slots).fill(0);
+  private readonly window = this.capacity - PREFILL_CHUNK_TOKENS;
+
+  reach(slot: number, position: number): number {
+    const start = at(this.starts, slot);
+    return start === 0 || position - this.window >= start ? position : 0;
+  }
+
+  override bind(rows: readonly Row[]): Binding {
+    const ends = rows.map((row) => this.makeRoom(row) + row.length);
+    const positions = rows.flatMap(({ position, length }) =>
+      Array.from({ length }, (_, index) => position + index),
+    );
+    const lastIndexes = ends.map((end) => end - 1);
+    const feeds = [
+      tensorOf(WINDOW_INPUTS.lastIndexes, 'int32', [rows.length], lastIndexes),
+      tensorOf(WINDOW_INPUTS.length, 'int32', [], [Math.max(...ends)]),
+      tensorOf(WINDOW_INPUTS.positions, 'int64', [rows.length, at(rows, 0).length], positions),
+    ];
+    return { ...super.bind(rows), feeds };
+  }
+
+  /** Returns where in the slot's buffer the row's first token goes. */
+  private makeRoom({ slot, position, length }: Row): number {
+    const { capacity, starts } = this;
+    if (position === 0) starts[slot] = 0;
+    const held = position - at(starts, slot);
+    if (held + length <= capacity) return held;
+    if (length > PREFILL_CHUNK_TOKENS)
+      throw invalidStep(`A windowed stage takes steps of up to ${PREFILL_CHUNK_TOKENS} tokens.`);
+    const kept = capacity - Math.max(length, SLIDE_TOKENS);
+    this.tensors.forEach(({ dtype, heads, size }, index) => {
+      const tokenBytes = byteCount(dtype, [size]);
+      for (let head = slot * heads; head < (slot + 1) * heads; head++) {
+        const offsetOf = (token: number): number => (head * capacity + token) * tokenBytes;
+        at(this.buffers, index).copyWithin(offsetOf(0), offsetOf(held - kept), offsetOf(held));
+      }
+    });
+    starts[slot] = position - kept;
+    return kept;
+  }
+}
+
+/** For graphs that return new, longer tensors from every run. They take one row at a time. */
+export class CopiedKv implements State {
+  private readonly slots = new Map<number, readonly Tensor[]>();
+
+  constructor(private readonly tensors: readonly KvTensor[]) {}
+
+  bind(rows: readonly Row[]): Binding {
+    const { slot, position } = at(rows, 0);
+    const held = this.slots.get(slot);
+    return {
+      feeds: this.tensors.map((tensor, index) => trim(tensor, held?.[index], position)),
+      keep: (outputs) => {
+        const longer = this.tensors.map(({ present }) => findTensor(outputs, present));
+        this.slots.set(slot, longer);
+      },
+    };
+  }
+
+  forget(slot: number): void {
+    this.slots.delete(slot);
+  }
+}
+
+/** The first `positions` positions of `held`, as the graph's input. */
+function trim(tensor: KvTensor, held: Tensor | undefined, positions: number): Tensor {
+  const { past: name, dtype, heads, size } = tensor;
+  if (held?.shape[2] === positions) return { ...held, name };
+  const headBytes = byteCount(dtype, [positions, size]);
+  const data = new Uint8Array(heads * headBytes);
+  for (let head = 0; held && head < heads; head++) {
+    const start = (head * held.data.length) / heads;
+    data.set(held.data.subarray(start, start + headBytes), head * headBytes);
+  }
+  return { name, dtype, shape: [1, heads, positions, size], data };
+}
