@@ -1,9 +1,9 @@
 import { readCatalogue } from '../src/main/models/catalogue.ts';
 import type { LanguageManifest, Model } from '../src/main/models/manifest.ts';
 import { advertSchema, type Advert } from '../src/main/network/adverts/advert.ts';
-import { layerTotal, type RoomBid } from '../src/main/placement/plan/bids.ts';
-import type { Room } from '../src/main/placement/plan/room.ts';
-import { roomsOf, type Lender } from '../src/main/placement/plan/rooms.ts';
+import type { Capacity } from '../src/main/placement/plan/capacity.ts';
+import { layerTotal, type RoomBid } from '../src/main/placement/plan/offers.ts';
+import { capacitiesOf, type Lender } from '../src/main/placement/plan/peer-capacity.ts';
 import { Sizes } from '../src/main/placement/plan/sizes.ts';
 import { at, sum } from '../src/shared/lists.ts';
 import { totalOf } from '../src/shared/memory.ts';
@@ -94,10 +94,10 @@ export function roomsFor(
   model: LanguageModel,
   own: Advert,
   peers: readonly Lender[],
-): { here: Room; peers: Room[] } {
+): { here: Capacity; peers: Capacity[] } {
   const { free_bytes: freeBytes } = own;
   const sizes = Sizes.of(model.manifest);
-  return roomsOf(
+  return capacitiesOf(
     model,
     {
       freeBytes,

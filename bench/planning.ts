@@ -1,7 +1,7 @@
-import { layerTotal } from '../src/main/placement/plan/bids.ts';
 import { draft, ownBid, peerBids } from '../src/main/placement/plan/layers.ts';
+import { layerTotal } from '../src/main/placement/plan/offers.ts';
+import type { Lender } from '../src/main/placement/plan/peer-capacity.ts';
 import { planRoute } from '../src/main/placement/plan/plan.ts';
-import type { Lender } from '../src/main/placement/plan/rooms.ts';
 import { at } from '../src/shared/lists.ts';
 import { seededRandom } from '../src/shared/seeded.ts';
 import { GIB, KIB } from '../src/shared/sizes.ts';

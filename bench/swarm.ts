@@ -13,7 +13,7 @@ import {
   type Advert,
 } from '../src/main/network/adverts/advert.ts';
 import { neighboursOf, surplusLinks } from '../src/main/network/links/topology.ts';
-import type { Lender } from '../src/main/placement/plan/rooms.ts';
+import type { Lender } from '../src/main/placement/plan/peer-capacity.ts';
 import { at } from '../src/shared/lists.ts';
 import { pack } from '../src/shared/packing.ts';
 import { randomAdvert, type LanguageModel, type Random } from './made-up-hosts.ts';

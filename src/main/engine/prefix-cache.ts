@@ -1,7 +1,7 @@
 import { commonLength, sum } from '../../shared/lists.ts';
 import { MIB } from '../../shared/sizes.ts';
 import { TensorLog } from '../placement/activation-log.ts';
-import { CHECKED_TOKENS } from '../placement/capacity.ts';
+import { CHECKED_TOKENS } from '../placement/demand.ts';
 
 /** Of hidden states. Beyond it, a sequence that loses a stage is computed again from its tokens. */
 const MOST_LOG_BYTES = 64 * MIB;

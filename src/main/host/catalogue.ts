@@ -3,7 +3,7 @@ import type { Host } from '../host.ts';
 import { estimateBytes } from '../machine/estimate.ts';
 import { readCatalogue } from '../models/catalogue.ts';
 import { blobsOf, totalBytes } from '../models/manifest.ts';
-import { contextOf } from '../placement/capacity.ts';
+import { contextOf } from '../placement/demand.ts';
 
 const CHECKPOINT_BYTES_PER_PARAMETER = 2;
 

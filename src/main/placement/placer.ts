@@ -15,12 +15,12 @@ import type { Network } from '../network/network.ts';
 import type { OnlinePeer } from '../network/peers.ts';
 import type { LocalStages } from '../stages/local-stages.ts';
 import type { Berth } from '../stages/stage.ts';
-import { CHECKED_TOKENS, contextOf, slotChoicesOf } from './capacity.ts';
+import { CHECKED_TOKENS, contextOf, slotChoicesOf } from './demand.ts';
 import { Leg } from './leg.ts';
+import { layersIn, type Capacity, type Placement, type Range } from './plan/capacity.ts';
 import { planGaps } from './plan/layers.ts';
+import { capacitiesOf } from './plan/peer-capacity.ts';
 import { checkStored, planRoute } from './plan/plan.ts';
-import { layersIn, type Placement, type Range, type Room } from './plan/room.ts';
-import { roomsOf } from './plan/rooms.ts';
 
 export interface PlacerParts {
   readonly store: Store;
@@ -86,7 +86,7 @@ export class Placer {
     if (this.parts.settings().offload === 'when-faster') return situation;
     const alone = { ...situation, shunned: new Set(situation.peers.map(({ id }) => id)) };
     const { manifest } = situation.model;
-    const { devices } = this.rooms(alone).here;
+    const { devices } = this.capacities(alone).here;
     const lacksDevice =
       manifest.kind === 'stage_graph' &&
       manifest.stages.some(
@@ -106,10 +106,10 @@ export class Placer {
     }
   }
 
-  rooms(
+  capacities(
     { model, peers, kept = [], shunned }: Situation,
     released: readonly Reservation[] = [],
-  ): { here: Room; peers: Room[] } {
+  ): { here: Capacity; peers: Capacity[] } {
     const { store, stages } = this.parts;
     const settings = this.parts.settings();
     const heldLayers = sum(kept.map(({ part, peer }) => (peer ? 0 : layersIn(model, part))));
@@ -123,7 +123,7 @@ export class Placer {
       stored: model.isBorrowed ? storedRanges(store, model.manifest) : [all],
       shortfall: (parts: readonly Part[]) => stages.shortfall(model, parts, released),
     };
-    return roomsOf(
+    return capacitiesOf(
       model,
       here,
       peers.filter(({ id, isDropped }) => !isDropped && !shunned?.has(id)),
@@ -178,7 +178,7 @@ export class Placer {
     const { model, kept = [] } = situation;
     const { manifest } = model;
     const settings = this.parts.settings();
-    const { here, peers } = this.rooms(situation, released);
+    const { here, peers } = this.capacities(situation, released);
     const held = kept.map(({ part }): Range => [part.start, part.end]);
     const holdings = situation.peers.flatMap(({ advert }) =>
       advert.models.filter(({ id }) => id === model.id),
@@ -191,7 +191,7 @@ export class Placer {
     }
     const context = contextOf(model, settings);
     const checksHere = settings.spot_check > 0 && !model.isBorrowed && peers.length > 0;
-    const wishes = {
+    const demand = {
       context,
       slots: slotChoicesOf(settings),
       stages: settings.worker === null ? settings.stages : 1,
@@ -200,7 +200,7 @@ export class Placer {
         : undefined,
     };
     try {
-      return planRoute(model, wishes, here, peers);
+      return planRoute(model, demand, here, peers);
     } catch (error) {
       if (!(error instanceof StagecoachError) || !model.isPrivate) throw error;
       if (!this.parts.store.has(model.name)) throw error;

@@ -5,8 +5,8 @@ import type { LanguageManifest, Model } from '../models/manifest.ts';
 import type { Part } from '../models/part.ts';
 import type { Leg } from './leg.ts';
 import type { Placer } from './placer.ts';
+import { covers, largest, type Capacity, type Placement, type Range } from './plan/capacity.ts';
 import { planGaps } from './plan/layers.ts';
-import { covers, largest, type Placement, type Range, type Room } from './plan/room.ts';
 import type { Route } from './route.ts';
 
 const rangeOf = ({ part }: { part: Part }): Range => [part.start, part.end];
@@ -53,8 +53,13 @@ export class Spares {
         const banned = peers.filter(({ isBanned }) => isBanned).map(({ id }) => id);
         const busy = this.legs.flatMap(({ peer }) => peer?.id ?? []);
         const situation = { model, peers, shunned: new Set([...inRoute, ...banned, ...busy]) };
-        const rooms = this.placer.rooms(situation).peers;
-        const placements = planCopy({ ...model, manifest }, part, this.legs.map(rangeOf), rooms);
+        const capacities = this.placer.capacities(situation).peers;
+        const placements = planCopy(
+          { ...model, manifest },
+          part,
+          this.legs.map(rangeOf),
+          capacities,
+        );
         const legs = this.placer.legsFor(situation, placements, {
           report: ignore,
           isKept: () => true,
@@ -82,12 +87,12 @@ function planCopy(
   model: Model<LanguageManifest>,
   part: Part,
   copied: readonly Range[],
-  rooms: readonly Room[],
+  capacities: readonly Capacity[],
 ): Placement[] {
   const { start, end, context, slots } = part;
   const plan = (count: number): Placement[] | undefined => {
     try {
-      return planGaps(model, [...copied, [0, start], [start + count, Infinity]], rooms, {
+      return planGaps(model, [...copied, [0, start], [start + count, Infinity]], capacities, {
         context,
         slots,
       });

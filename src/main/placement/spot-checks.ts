@@ -15,9 +15,9 @@ import type { LocalStages } from '../stages/local-stages.ts';
 import type { Berth } from '../stages/stage.ts';
 import { TensorLog } from './activation-log.ts';
 import type { Holder } from './builder.ts';
-import { CHECKED_TOKENS } from './capacity.ts';
+import { CHECKED_TOKENS } from './demand.ts';
 import type { Placer } from './placer.ts';
-import { largest } from './plan/room.ts';
+import { largest } from './plan/capacity.ts';
 import { chunkTokensOf, replay } from './replay.ts';
 
 /** Honest results of a quantised model are off by 0.03: steps of one token round unlike a prompt's. */
@@ -139,7 +139,7 @@ export class SpotChecks {
       for (const { peer, part, key } of due) {
         const sample = { peer, part, log, length };
         const isStored = this.parts.placer
-          .rooms({ model: route.model, peers: [] })
+          .capacities({ model: route.model, peers: [] })
           .here.stored.some(([start, end]) => start <= part.start && part.end <= end);
         const deviation = isStored
           ? await this.measure(check, sample, 'here')
@@ -266,7 +266,7 @@ export class SpotChecks {
   ): Promise<{ part: Part; berth: Berth } | undefined> {
     const { placer, stages } = this.parts;
     const sharers = where === 'sharer' ? await this.sharersOf(model, suspect) : [];
-    const { here, peers } = placer.rooms({ model, peers: sharers });
+    const { here, peers } = placer.capacities({ model, peers: sharers });
     for (const room of where === 'sharer' ? peers : [here]) {
       const partOf = (count: number): Part => ({ ...wanted, end: wanted.start + count });
       const most = Math.min(

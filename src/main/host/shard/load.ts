@@ -11,7 +11,7 @@ import { BorrowedBerth } from '../../network/files/borrowed-berth.ts';
 import type { Supply } from '../../network/files/supply.ts';
 import type { Library } from '../../network/library.ts';
 import { reservationsOf, type Holder } from '../../placement/builder.ts';
-import { contextOf, slotChoicesOf } from '../../placement/capacity.ts';
+import { contextOf, slotChoicesOf } from '../../placement/demand.ts';
 import type { LocalStages } from '../../stages/local-stages.ts';
 import type { Berth } from '../../stages/stage.ts';
 import { Shard, type Piece } from './shard.ts';

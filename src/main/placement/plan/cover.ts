@@ -2,7 +2,7 @@
 // is out of reach, so they are dealt into a few queues. The search takes from the queues in any
 // order, and may pass over any host: with few hosts each has its own queue, and the result is exact.
 import { at, sum } from '../../../shared/lists.ts';
-import { covers, type Range } from './room.ts';
+import { covers, type Range } from './capacity.ts';
 
 /** How many combinations of places in the queues are searched at each boundary. */
 const MAX_STATES = { small: 1024, large: 64 };

@@ -9,9 +9,9 @@ import {
   largest,
   newStageSeconds,
   setupSeconds,
+  type Capacity,
   type Placement,
-  type Room,
-} from './room.ts';
+} from './capacity.ts';
 import { Sizes } from './sizes.ts';
 
 /** How far from even, as a share of one stage, a cut may move to reach a narrower place. */
@@ -19,20 +19,20 @@ const SLACK = 0.25;
 
 const partOf = (start: number, end: number): Part => ({ start, end, context: 0, slots: 0 });
 
-function fits(room: Room, parts: readonly Part[]): boolean {
+function fits(room: Capacity, parts: readonly Part[]): boolean {
   return !room.shortfall(parts);
 }
 
-function isLoaded({ loaded }: Room, { start, end }: Part): boolean {
+function isLoaded({ loaded }: Capacity, { start, end }: Part): boolean {
   return loaded.some(({ part }) => part.start === start && part.end === end);
 }
 
 /** The rooms for a part, the best first. A graph's tensors can be of any size, so what is stored here runs here. */
-function ranked({ manifest }: Model, part: Part, rooms: readonly Room[]): Room[] {
+function ranked({ manifest }: Model, part: Part, rooms: readonly Capacity[]): Capacity[] {
   const sizes = Sizes.of(manifest);
   const blocks = Array.from({ length: part.end - part.start }, (_, offset) => part.start + offset);
   const allowed = namedStageOf(manifest, part)?.devices;
-  const secondsOn = (room: Room): number => {
+  const secondsOn = (room: Capacity): number => {
     const devices = room.devices.filter(({ type }) => allowed?.includes(type) ?? true);
     if (isLoaded(room, part)) return hopSeconds(room, 0);
     if (devices.length === 0) return Infinity;
@@ -53,11 +53,15 @@ function ranked({ manifest }: Model, part: Part, rooms: readonly Room[]): Room[]
 }
 
 /** Each stage goes to the best host that has room for it. */
-export function planStageGraph(model: Model, here: Room, peers: readonly Room[]): Placement[] {
+export function planStageGraph(
+  model: Model,
+  here: Capacity,
+  peers: readonly Capacity[],
+): Placement[] {
   const parts = model.manifest.blocks.map((_, start) => partOf(start, start + 1));
-  const held = new Map<Room, Part[]>();
+  const held = new Map<Capacity, Part[]>();
   return parts.map((part) => {
-    const withPart = (room: Room): Part[] => [
+    const withPart = (room: Capacity): Part[] => [
       ...(held.get(room) ?? []),
       ...(isLoaded(room, part) ? [] : [part]),
     ];
@@ -72,8 +76,8 @@ export function planStageGraph(model: Model, here: Room, peers: readonly Room[])
 export function planPlainGraph(
   model: Model,
   stages: number,
-  here: Room,
-  peers: readonly Room[],
+  here: Capacity,
+  peers: readonly Capacity[],
 ): Placement[] {
   const { blocks } = model.manifest;
   const own = divide(blocks, stages);
@@ -140,7 +144,11 @@ function divide(blocks: readonly Block[], wanted: number): Part[] {
 }
 
 /** Gives each room as much as it holds, less up to `slack` of that for a narrower cut. */
-function fillInTurn(model: Model, rooms: readonly Room[], slack: number): Placement[] | undefined {
+function fillInTurn(
+  model: Model,
+  rooms: readonly Capacity[],
+  slack: number,
+): Placement[] | undefined {
   const { blocks } = model.manifest;
   const before = costsBefore(blocks);
   const placements: Placement[] = [];

@@ -4,28 +4,28 @@ import { totalOf } from '../../../shared/memory.ts';
 import { formatExactSize } from '../../../shared/sizes.ts';
 import type { LanguageManifest, Model } from '../../models/manifest.ts';
 import type { Part } from '../../models/part.ts';
-import { bidOf, layerTotal, loadedBids, type RoomBid, type Sizing } from './bids.ts';
-import { cover, type Cover } from './cover.ts';
 import {
   checkMemory,
   covers,
   newStageSeconds,
+  type Capacity,
   type Placement,
   type Range,
-  type Room,
-} from './room.ts';
+} from './capacity.ts';
+import { cover, type Cover } from './cover.ts';
+import { bidOf, layerTotal, loadedBids, type RoomBid, type Sizing } from './offers.ts';
 import { Sizes } from './sizes.ts';
 
 /** One more slot is worth a route that is slower by this much. */
 const SLOT_WORTH = 0.03;
 
-export interface Wishes {
+export interface Demand {
   readonly context: number;
   /** The numbers of slots that will do, best first. */
   readonly slots: readonly number[];
   /** Over how many workers to cut this host's share. */
   readonly stages: number;
-  /** Room to leave on this host if that can be done, for checking peers' results. */
+  /** Capacity to leave on this host if that can be done, for checking peers' results. */
   readonly aside?: Part;
 }
 
@@ -44,7 +44,7 @@ function placementsOf({ shares }: Cover<RoomBid>): Placement[] {
 
 export function peerBids(
   manifest: LanguageManifest,
-  peers: readonly Room[],
+  peers: readonly Capacity[],
   sizing: Sizing,
 ): RoomBid[] {
   return peers.flatMap((room) => [
@@ -82,8 +82,8 @@ function ownParts(
 /** This host's layers come first or last, so that they need no worker of their own. */
 export function ownBid(
   manifest: LanguageManifest,
-  { stages, aside }: Wishes,
-  here: Room,
+  { stages, aside }: Demand,
+  here: Capacity,
   sizing: Sizing,
 ): RoomBid {
   const total = layerTotal(manifest);
@@ -132,9 +132,9 @@ function* ownChoices(
 /** The fastest route with so many slots, if there is one. */
 export function draft(
   manifest: LanguageManifest,
-  wishes: Wishes,
-  here: Room,
-  peers: readonly Room[],
+  wishes: Demand,
+  here: Capacity,
+  peers: readonly Capacity[],
   sizing: Sizing,
 ): Draft | undefined {
   const total = layerTotal(manifest);
@@ -166,9 +166,9 @@ export function draft(
 /** The embedding and the head stay here. The layers go wherever the least time is expected. */
 export function planLayers(
   model: LanguageModel,
-  wishes: Wishes,
-  here: Room,
-  peers: readonly Room[],
+  wishes: Demand,
+  here: Capacity,
+  peers: readonly Capacity[],
 ): Placement[] {
   const { manifest } = model;
   const sizings = wishes.slots.map((slots) => ({ context: wishes.context, slots }));
@@ -183,7 +183,7 @@ export function planLayers(
     checkMemory(here, what, [part]);
     return [{ part, peer: null }];
   }
-  const drafts = (some: readonly Sizing[], rooms: readonly Room[]): Draft[] => {
+  const drafts = (some: readonly Sizing[], rooms: readonly Capacity[]): Draft[] => {
     for (const sizing of some) {
       const found = draft(manifest, wishes, here, rooms, sizing);
       const factor = 1 + SLOT_WORTH * (at(sizings, 0).slots - sizing.slots);
@@ -218,7 +218,7 @@ export function planLayers(
 export function planGaps(
   model: LanguageModel,
   held: readonly Range[],
-  rooms: readonly Room[],
+  rooms: readonly Capacity[],
   sizing: Sizing,
 ): Placement[] {
   const { manifest } = model;

@@ -1,15 +1,15 @@
 import { StagecoachError } from '../../../shared/errors.ts';
 import type { Model } from '../../models/manifest.ts';
+import { covers, type Capacity, type Placement, type Range } from './capacity.ts';
 import { planPlainGraph, planStageGraph } from './graphs.ts';
-import { planLayers, type Wishes } from './layers.ts';
-import { covers, type Placement, type Range, type Room } from './room.ts';
+import { planLayers, type Demand } from './layers.ts';
 
 /** Places a model's parts, in the order in which they run. Throws if there is no room. */
 export function planRoute(
   model: Model,
-  wishes: Wishes,
-  here: Room,
-  peers: readonly Room[],
+  wishes: Demand,
+  here: Capacity,
+  peers: readonly Capacity[],
 ): Placement[] {
   const { manifest } = model;
   switch (manifest.kind) {

@@ -10,7 +10,7 @@ import { Pipeline } from '../../engine/pipeline.ts';
 import { Sequence } from '../../engine/sequence.ts';
 import type { LanguageManifest, Model } from '../../models/manifest.ts';
 import type { Library } from '../../network/library.ts';
-import { contextOf, slotChoicesOf } from '../../placement/capacity.ts';
+import { contextOf, slotChoicesOf } from '../../placement/demand.ts';
 import type { Routes } from '../../placement/routes.ts';
 import type { SpotChecks } from '../../placement/spot-checks.ts';
 import { Answer, type AnswerListener } from './answer.ts';

@@ -25,7 +25,7 @@ export interface RoomDevice {
 }
 
 /** What one host can hold of one model, and how fast. */
-export interface Room {
+export interface Capacity {
   /** Null for this host. */
   readonly peer: string | null;
   readonly freeBytes: number;
@@ -58,7 +58,7 @@ export function covers(ranges: readonly Range[], index: number): boolean {
 }
 
 /** Throws if the room's memory would not hold the parts. */
-export function checkMemory(room: Room, what: string, parts: readonly Part[]): void {
+export function checkMemory(room: Capacity, what: string, parts: readonly Part[]): void {
   const shortfall = room.shortfall(parts);
   if (shortfall) throw overBudget(what, shortfall);
 }
@@ -84,17 +84,20 @@ export function computeSeconds(bytes: number, device: RoomDevice): number {
 }
 
 /** Of going to one stage and back, where each token carries so many bytes. */
-export function hopSeconds({ peer, rttMs, networkBytesPerS }: Room, tokenBytes: number): number {
+export function hopSeconds(
+  { peer, rttMs, networkBytesPerS }: Capacity,
+  tokenBytes: number,
+): number {
   const sentBytes = peer === null ? 0 : 2 * tokenBytes * (NEW_TOKENS + PROMPT_TOKENS);
   return (NEW_TOKENS * (rttMs + HOP_MS)) / 1000 + sentBytes / networkBytesPerS;
 }
 
-export function newStageSeconds(room: Room, tokenBytes: number): number {
+export function newStageSeconds(room: Capacity, tokenBytes: number): number {
   return WORKER_START_S + hopSeconds(room, tokenBytes);
 }
 
 /** Of loading one block, and of fetching it first. */
-export function setupSeconds(room: Room, sizes: Sizes, block: number): number {
+export function setupSeconds(room: Capacity, sizes: Sizes, block: number): number {
   const fetchRate = covers(room.stored, block) ? Infinity : room.networkBytesPerS;
   return sizes.bytes(block, block + 1) * (1 / LOAD_BYTES_PER_S + 1 / fetchRate);
 }

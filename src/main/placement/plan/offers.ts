@@ -2,22 +2,22 @@
 import { at, sum } from '../../../shared/lists.ts';
 import type { LanguageManifest } from '../../models/manifest.ts';
 import type { Part } from '../../models/part.ts';
-import type { Bid } from './cover.ts';
 import {
   computeSeconds,
   hopSeconds,
   largest,
   newStageSeconds,
   setupSeconds,
-  type Room,
+  type Capacity,
   type RoomDevice,
-} from './room.ts';
+} from './capacity.ts';
+import type { Bid } from './cover.ts';
 import { Sizes } from './sizes.ts';
 
 export type Sizing = Pick<Part, 'context' | 'slots'>;
 
 export interface RoomBid extends Bid {
-  readonly room: Room;
+  readonly room: Capacity;
   /** The stages for those layers. */
   readonly parts: (start: number, end: number) => Part[];
 }
@@ -51,7 +51,7 @@ function partsOf(spread: Spread, start: number, end: number, sizing: Sizing): Pa
 
 /** Each device alone; and all of them, the fastest first. */
 function spreadsOf(
-  room: Room,
+  room: Capacity,
   most: number,
   sizing: Sizing,
   fits: (parts: Part[]) => boolean,
@@ -69,10 +69,10 @@ function spreadsOf(
   return byPace.length > 1 ? [...alone, fill(at(alone, 0), byPace.slice(1))] : alone;
 }
 
-const setups = new WeakMap<Room, Float64Array>();
+const setups = new WeakMap<Capacity, Float64Array>();
 
 /** For each layer, and for the end: the seconds to set up all before it. Every draft asks again. */
-function setupsOf(room: Room, sizes: Sizes, total: number): Float64Array {
+function setupsOf(room: Capacity, sizes: Sizes, total: number): Float64Array {
   let before = setups.get(room);
   if (before) return before;
   setups.set(room, (before = new Float64Array(total + 1)));
@@ -84,7 +84,7 @@ function setupsOf(room: Room, sizes: Sizes, total: number): Float64Array {
 /** For new stages. `savedSeconds` is what the first of them costs less, by joining another. */
 export function bidOf(
   manifest: LanguageManifest,
-  room: Room,
+  room: Capacity,
   sizing: Sizing,
   fits = (parts: Part[]): boolean => !room.shortfall(parts),
   savedSeconds = 0,
@@ -125,7 +125,11 @@ export function bidOf(
 }
 
 /** For the stages that a peer runs already. They cost it no memory, and no time to set up. */
-export function loadedBids(manifest: LanguageManifest, room: Room, { context }: Sizing): RoomBid[] {
+export function loadedBids(
+  manifest: LanguageManifest,
+  room: Capacity,
+  { context }: Sizing,
+): RoomBid[] {
   const sizes = Sizes.of(manifest);
   const usable = room.loaded.filter(
     ({ part }) =>

@@ -7,7 +7,7 @@ import type { Model } from '../../models/manifest.ts';
 import type { Part } from '../../models/part.ts';
 import type { Advert, DeviceOffer } from '../../network/adverts/advert.ts';
 import type { OnlinePeer } from '../../network/peers.ts';
-import { layersIn, type Room, type RoomDevice } from './room.ts';
+import { layersIn, type Capacity, type RoomDevice } from './capacity.ts';
 import { Sizes } from './sizes.ts';
 
 /** For what has not been measured: a laptop's CPU, and its Wi-Fi. */
@@ -18,17 +18,17 @@ const PEER_SLOWNESS = 1.5;
 type Phase = 'decode_bytes_per_s' | 'prefill_bytes_per_s';
 export type Lender = Pick<OnlinePeer, 'id' | 'advert' | 'rttMs' | 'isRelayed'>;
 
-export interface Here extends Pick<Room, 'freeBytes' | 'maxLayers' | 'stored' | 'shortfall'> {
+export interface Here extends Pick<Capacity, 'freeBytes' | 'maxLayers' | 'stored' | 'shortfall'> {
   readonly devices: readonly DeviceOffer[];
   readonly networkBytesPerS: number | null;
 }
 
 /** This host's room and those of the peers that would run the model. */
-export function roomsOf(
+export function capacitiesOf(
   model: Model,
   here: Here,
   peers: readonly Lender[],
-): { here: Room; peers: Room[] } {
+): { here: Capacity; peers: Capacity[] } {
   const lenders = peers.filter(
     ({ advert }) => advert.contributing && (advert.approved?.includes(model.id) ?? true),
   );
