@@ -206,7 +206,7 @@ test('a default in a later stage can still be replaced, and a random tensor is d
 
 test('a graph that fits on no one host is cut over several', async () => {
   const bytes = chain(...Array(9).fill(1024));
-  // Capacity for a worker and five of the eight 4 MiB weights.
+  // Room for a worker and five of the eight 4 MiB weights.
   const memory = '214m';
   const a = await openHost({ memory });
   await a.call('add', { source: fileOf(bytes), private: false });

@@ -30,7 +30,7 @@ test('a member that claims to be fast gets nothing of a model that fits here, un
   await a.call('unload', { model: 'tiny' });
   await a.call('add', { source: tinyLlama(), name: 'other', quantize: 'int8' });
   await a.call('load', { model: 'other' });
-  // Capacity for the embedding and the head beside it, and not for the layers.
+  // Room for the embedding and the head beside it, and not for the layers.
   const room = vi.spyOn(a.host.stages, 'shortfall');
   room.mockImplementation((_model, parts, released) =>
     a.host.routes.has('other') &&

@@ -25,7 +25,7 @@ export interface Demand {
   readonly slots: readonly number[];
   /** Over how many workers to cut this host's share. */
   readonly stages: number;
-  /** Capacity to leave on this host if that can be done, for checking peers' results. */
+  /** Room to leave on this host if that can be done, for checking peers' results. */
   readonly aside?: Part;
 }
 
