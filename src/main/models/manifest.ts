@@ -227,6 +227,15 @@ export interface Model<Kind extends Manifest = Manifest> {
   readonly isBorrowed?: boolean;
 }
 
+/** Whether it runs in steps of tokens, with state that its workers keep from one step to the next. */
+export function isDecoder(manifest: Manifest): manifest is LanguageManifest {
+  return manifest.kind === 'language';
+}
+
+export function isDecoderModel(model: Model): model is Model<LanguageManifest> {
+  return isDecoder(model.manifest);
+}
+
 export function parseManifest(id: string, bytes: Uint8Array): Manifest {
   const subject = `The manifest of model ${id}`;
   const remedy = 'Update Stagecoach on every host, or add the model again.';
