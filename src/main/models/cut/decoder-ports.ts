@@ -1,32 +1,39 @@
 import type { ModelProto } from 'onnx-buf';
 import type { FeedInfo } from '../../../shared/decoder/layout.ts';
-import type { KvTensor } from '../../../shared/decoder/state.ts';
+import type { StateTensor } from '../../../shared/decoder/state.ts';
 import type { Dtype, TensorInfo } from '../../../shared/tensor.ts';
 import { portsOfGraph } from '../ports.ts';
 
-/** Cutting goes over a whole graph once for each. */
+/** Cutting goes over the whole graph once for each layer, so their number is limited. */
 export const MAX_LAYERS = 1024;
 
-/** What a decoder calls its tensors; `%d` stands for the layer. */
+/** What a decoder calls its tensors, under the keys of `genai_config.json`. `%d` stands for the layer. */
 export const USUAL_NAMES = {
   input_ids: 'input_ids',
   attention_mask: 'attention_mask',
   position_ids: 'position_ids',
-  past_key_names: 'past_key_values.%d.key',
-  past_value_names: 'past_key_values.%d.value',
   logits: 'logits',
+  past_key_names: 'past_key_values.%d.key',
   present_key_names: 'present.%d.key',
+  past_value_names: 'past_key_values.%d.value',
   present_value_names: 'present.%d.value',
+  past_conv_names: 'past_conv.%d',
+  present_conv_names: 'present_conv.%d',
+  past_recurrent_names: 'past_recurrent.%d',
+  present_recurrent_names: 'present_recurrent.%d',
 };
 export type DecoderNames = typeof USUAL_NAMES;
+
+/** The state that a layer may have: attention's, a short convolution's, and linear attention's. */
+const STATE_ROLES = ['key', 'value', 'conv', 'recurrent'] as const;
 
 export interface DecoderPorts {
   readonly tokenInput: { name: string; dtype: Dtype };
   /** Whether the graph declares that a step has one token. */
   readonly takesOneToken: boolean;
   readonly feeds: readonly FeedInfo[];
-  /** For each layer, its key cache and its value cache. */
-  readonly layers: readonly (readonly KvTensor[])[];
+  /** The state of each layer. */
+  readonly layers: readonly (readonly StateTensor[])[];
   readonly logits: TensorInfo;
 }
 
@@ -51,25 +58,22 @@ export function decoderPorts(
     unused.delete(name);
     return input;
   };
-  const cacheOf = (kind: 'key' | 'value', layer: number): KvTensor => {
-    const past = names[`past_${kind}_names`].replace('%d', String(layer));
-    const present = names[`present_${kind}_names`].replace('%d', String(layer));
-    const info = take(past);
-    const [, declaredHeads, , declaredSize] = info?.shape ?? [];
-    const heads = typeof declaredHeads === 'number' ? declaredHeads : shape.heads;
-    const size = typeof declaredSize === 'number' ? declaredSize : shape.headSize;
-    if (!outputs.some(({ name }) => name === present))
-      throw new Undrivable(`it has no output "${present}"`);
-    if (!info?.dtype || info.shape?.length !== 4 || !heads || !size) {
-      throw new Undrivable(`"${past}" is not a [batch, heads, tokens, size] tensor of known sizes`);
-    }
-    return { kind: 'kv', past, present, dtype: info.dtype, heads, size };
-  };
+  const stateOf = (layer: number): StateTensor[] =>
+    STATE_ROLES.flatMap((role) => {
+      const past = take(names[`past_${role}_names`].replace('%d', String(layer)));
+      const present = names[`present_${role}_names`].replace('%d', String(layer));
+      if (!past) return [];
+      if (!outputs.some(({ name }) => name === present))
+        throw new Undrivable(`it has no output "${present}"`);
+      return role === 'key' || role === 'value'
+        ? kvTensor(past, present, shape)
+        : recurrentTensor(past, present);
+    });
 
-  const layers: KvTensor[][] = [];
-  while (unused.has(names.past_key_names.replace('%d', String(layers.length)))) {
+  const layers: StateTensor[][] = [];
+  for (let state = stateOf(0); state.length > 0; state = stateOf(layers.length)) {
     if (layers.length === MAX_LAYERS) throw new Undrivable(`it has more than ${MAX_LAYERS} layers`);
-    layers.push([cacheOf('key', layers.length), cacheOf('value', layers.length)]);
+    layers.push(state);
   }
   if (layers.length === 0) return undefined;
 
@@ -99,4 +103,31 @@ export function decoderPorts(
     layers,
     logits,
   };
+}
+
+function kvTensor(
+  { name: past, dtype, shape }: TensorInfo,
+  present: string,
+  config: { heads?: number; headSize?: number },
+): StateTensor {
+  const [, declaredHeads, , declaredSize] = shape ?? [];
+  const heads = typeof declaredHeads === 'number' ? declaredHeads : config.heads;
+  const size = typeof declaredSize === 'number' ? declaredSize : config.headSize;
+  if (!dtype || shape?.length !== 4 || !heads || !size)
+    throw new Undrivable(`"${past}" is not a [batch, heads, tokens, size] tensor of known sizes`);
+  return { kind: 'kv', past, present, dtype, heads, size };
+}
+
+function recurrentTensor({ name: past, dtype, shape }: TensorInfo, present: string): StateTensor {
+  const sizes = fixedSizes(shape, 1);
+  if (!dtype || !sizes)
+    throw new Undrivable(`"${past}" does not declare a fixed size for each axis after the batch`);
+  return { kind: 'recurrent', past, present, dtype, shape: sizes };
+}
+
+/** The sizes from axis `first` on, if there are any and the graph declares each as a number. */
+export function fixedSizes(shape: TensorInfo['shape'], first: number): number[] | undefined {
+  const sizes = shape?.slice(first) ?? [];
+  const isFixed = sizes.every((size): size is number => typeof size === 'number' && size > 0);
+  return isFixed && sizes.length > 0 ? sizes : undefined;
 }

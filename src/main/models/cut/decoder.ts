@@ -1,16 +1,25 @@
 import type { GraphProto, ModelProto } from 'onnx-buf';
 import type { FeedInfo } from '../../../shared/decoder/layout.ts';
-import type { KvTensor } from '../../../shared/decoder/state.ts';
+import { isKv, type StateTensor } from '../../../shared/decoder/state.ts';
 import { DTYPES } from '../../../shared/tensor.ts';
-import { declare, graphOf } from '../ports.ts';
-import type { DecoderPorts } from './decoder-ports.ts';
+import { withWindows } from '../lower/windows.ts';
+import type { Block } from '../manifest.ts';
+import { declare, graphOf, infoOf, portsOfGraph } from '../ports.ts';
+import { fixedSizes, type DecoderPorts } from './decoder-ports.ts';
 import { extractBlocks, Uncuttable } from './extract.ts';
 import { Flow } from './flow.ts';
 import { keepLastLogits, LOGITS_FROM } from './last-logits.ts';
-import { groupByLayer } from './layer-boundaries.ts';
+import { groupByLayer, tokenValues } from './layer-boundaries.ts';
+import { tensorSizes } from './tensor-sizes.ts';
+
+/** A block's graph, with what the manifest declares of it. */
+export type CutBlock = { readonly model: ModelProto } & Pick<
+  Block,
+  'layers' | 'state' | 'activations'
+>;
 
 export interface CutDecoder {
-  readonly blocks: readonly { model: ModelProto; caches: readonly KvTensor[] }[];
+  readonly blocks: readonly CutBlock[];
   readonly feeds: readonly FeedInfo[];
   readonly inPlace: boolean;
   readonly batches: boolean;
@@ -18,10 +27,15 @@ export interface CutDecoder {
 }
 
 /** Cuts a decoder into its embedding, its layers and its head, or says why it stays whole. */
-export function cutDecoder(original: ModelProto, ports: DecoderPorts): CutDecoder {
+export function cutDecoder(
+  original: ModelProto,
+  ports: DecoderPorts,
+  hiddenSize?: number,
+): CutDecoder {
   const notes: string[] = [];
   const flow = new Flow(graphOf(original));
-  const inPlace = ports.layers.flat().every((cache) => isExtendedInPlace(flow, cache));
+  const state = ports.layers.flat();
+  const inPlace = state.filter(isKv).every((tensor) => isExtendedInPlace(flow, tensor));
   if (!inPlace) {
     notes.push(
       'Its attention is not fused (GroupQueryAttention), so its cache is copied at every token: ' +
@@ -41,17 +55,23 @@ export function cutDecoder(original: ModelProto, ports: DecoderPorts): CutDecode
   const model = trimmed ?? original;
   const feeds = trimmed ? [...ports.feeds, LOGITS_FROM] : ports.feeds;
 
-  let blocks: CutDecoder['blocks'] = [{ model, caches: ports.layers.flat() }];
+  let blocks: CutBlock[] = [{ model, layers: ports.layers.length, state, activations: [] }];
   try {
-    blocks = cutByLayer(model, ports);
+    blocks = cutByLayer(model, ports, hiddenSize);
   } catch (error) {
     if (!(error instanceof Uncuttable)) throw error;
     notes.push(`It can't be cut (${error.message}), so it runs whole, on one worker of this PC.`);
   }
-  const carriesOneTensor = blocks.every(
-    (block) => graphOf(block.model).output.length === block.caches.length + 1,
-  );
-  const batches = inPlace && carriesOneTensor && takesUnequalRows(flow, ports);
+  if (inPlace)
+    blocks = blocks.map((block) => ({ ...block, state: withWindows(block.model, block.state) }));
+  // A measured size that crosses a cut has no row for each sequence.
+  const passesOnlyRows = blocks
+    .slice(0, -1)
+    .every(
+      (block) =>
+        graphOf(block.model).output.length === block.state.length + block.activations.length,
+    );
+  const batches = inPlace && passesOnlyRows && takesUnequalRows(flow, ports);
   return { blocks, feeds, inPlace, batches, notes };
 }
 
@@ -70,7 +90,7 @@ function withLastLogits(
   return { ...model, graph: { ...graph, input, output } };
 }
 
-function cutByLayer(model: ModelProto, ports: DecoderPorts): CutDecoder['blocks'] {
+function cutByLayer(model: ModelProto, ports: DecoderPorts, hiddenSize?: number): CutBlock[] {
   const results = new Set([
     ports.logits.name,
     ...ports.layers.flat().map(({ present }) => present),
@@ -82,33 +102,53 @@ function cutByLayer(model: ModelProto, ports: DecoderPorts): CutDecoder['blocks'
   };
   const { graph, groups } = groupByLayer(needed, ports);
   const pasts = new Set(ports.layers.flat().map(({ past }) => past));
+  const perToken = tokenValues(new Flow(graph), ports);
+  const sizes = tensorSizes(graph);
   return extractBlocks({ ...model, graph }, groups).map((block, index) => {
-    const caches = ports.layers[index - 1] ?? [];
-    const { input, output } = graphOf(block);
-    const own = new Set(index === 0 ? [ports.tokenInput.name] : caches.map(({ past }) => past));
-    const foreign = input.find(
+    const state = [...(ports.layers[index - 1] ?? [])];
+    const { inputs, outputs } = portsOfGraph(block);
+    const own = new Set(index === 0 ? [ports.tokenInput.name] : state.map(({ past }) => past));
+    const foreign = inputs.find(
       ({ name }) => (pasts.has(name) || name === ports.tokenInput.name) && !own.has(name),
     );
     if (foreign) throw new Uncuttable(`"${foreign.name}" is read outside its own block`);
-    if (!caches.every(({ present }) => output.some(({ name }) => name === present))) {
-      throw new Uncuttable(`the cache of layer ${index - 1} is written outside that layer`);
+    if (!state.every(({ present }) => outputs.some(({ name }) => name === present))) {
+      throw new Uncuttable(`the state of layer ${index - 1} is written outside that layer`);
     }
-    return { model: block, caches };
+    const activations = outputs
+      .filter(({ name }) => perToken.has(name) && !results.has(name))
+      .map(({ name, dtype, shape }) => {
+        if (!dtype) throw new Uncuttable(`the tensor "${name}" has a type that can't be sent`);
+        // Most exporters declare no inner shapes. What crosses is then the residual stream.
+        return { name, dtype, shape: fixedSizes(shape, 2) ?? [hiddenSize ?? sizes.get(name) ?? 1] };
+      });
+    return { model: block, layers: Math.min(state.length, 1), state, activations };
   });
 }
 
 /** Only fused attention learns a sequence's length from the mask, and not from the cache's shape. */
-function isExtendedInPlace(flow: Flow, { past, present }: KvTensor): boolean {
+function isExtendedInPlace(flow: Flow, { past, present }: StateTensor): boolean {
   const [reader, ...others] = flow.readersOf(past);
   const isFused = reader?.opType === 'GroupQueryAttention' && reader.output.includes(present);
   return isFused && others.length === 0 && flow.readersOf(present).length === 0;
 }
 
-/** Whether rows of different lengths can share a run: the mask must only be counted and measured. */
+/**
+ * Whether sequences of different lengths can share a run. The mask pads the shorter rows at their
+ * ends, so the graph may only count and measure it: a convolution that takes the mask's last columns
+ * would blank those rows' tokens.
+ */
 function takesUnequalRows(flow: Flow, { feeds }: DecoderPorts): boolean {
-  return feeds.every(({ name, role }) =>
-    role === 'attention_mask'
-      ? flow.readersOf(name).every(({ opType }) => opType === 'ReduceSum' || opType === 'Shape')
-      : role === 'position_ids' || role === 'logits_to_keep',
+  const takesOneRow = flow.graph.input.some((input) => {
+    const { shape } = infoOf(input);
+    return shape && shape.length > 1 && shape[0] === 1;
+  });
+  return (
+    !takesOneRow &&
+    feeds.every(({ name, role }) =>
+      role === 'attention_mask'
+        ? flow.readersOf(name).every(({ opType }) => opType === 'ReduceSum' || opType === 'Shape')
+        : role === 'position_ids' || role === 'logits_to_keep',
+    )
   );
 }

@@ -12,6 +12,11 @@ const SKIP_NORMS: Partial<Record<string, { plain: string; biasIndex: number }>> 
 
 const readsOnlyShape = ({ opType }: NodeProto): boolean => opType === 'Shape' || opType === 'Size';
 
+/** The tensors that depend on which tokens a step has, and not only on how many. */
+export function tokenValues(flow: Flow, { tokenInput }: DecoderPorts): Set<string> {
+  return flow.descendants([tokenInput.name], (node) => !readsOnlyShape(node));
+}
+
 /** A place between two nodes of the spine: just before the one at `index`. */
 interface Gap {
   readonly index: number;
@@ -36,7 +41,7 @@ export function groupByLayer(
 ): { graph: GraphProto; groups: NodeProto[][] } {
   const flow = new Flow(graph);
   const tokens = ports.tokenInput.name;
-  const values = flow.descendants([tokens], (node) => !readsOnlyShape(node));
+  const values = tokenValues(flow, ports);
   const pastsOf = ports.layers.map((caches) =>
     flow.descendants(
       caches.map(({ past }) => past),

@@ -1,11 +1,29 @@
 import type { ModelProto } from 'onnx-buf';
 import { isKv, WINDOW_INPUTS, type StateTensor } from '../../../shared/decoder/state.ts';
 import { DTYPES } from '../../../shared/tensor.ts';
+import { Flow } from '../cut/flow.ts';
 import { integerAttribute } from '../nodes.ts';
 import { declare, graphOf } from '../ports.ts';
 
 /** Where `GroupQueryAttention` takes these inputs. */
-const INPUT = { pastKeys: 3, lastIndexes: 5, length: 6, positions: 9 };
+const INPUT = { pastKeys: 3, lastIndexes: 5, length: 6, positions: 9, bias: 10 };
+
+/**
+ * Adds `window` to those keys and values of a graph that `slideWindows` can keep in a short buffer.
+ * It is only for a model whose attention works in place.
+ */
+export function withWindows(model: ModelProto, state: readonly StateTensor[]): StateTensor[] {
+  const flow = new Flow(graphOf(model));
+  return state.map((tensor) => {
+    const [attention] = flow.readersOf(tensor.past);
+    if (!isKv(tensor) || attention?.opType !== 'GroupQueryAttention') return tensor;
+    const window = integerAttribute(attention, 'local_window_size');
+    // A bias, and the scores as an output, have a column for each position of the whole text.
+    const spansText = Boolean(attention.input[INPUT.bias]) || Boolean(attention.output[3]);
+    const slidesItself = integerAttribute(attention, 'sliding_window_cache') !== 0;
+    return window > 0 && !spansText && !slidesItself ? { ...tensor, window } : tensor;
+  });
+}
 
 /**
  * Lets windowed attention run on a buffer that holds only the latest tokens. A token's place in the

@@ -1,7 +1,7 @@
 import path from 'node:path';
 import type { ModelProto } from 'onnx-buf';
+import { isKv } from '../../../shared/decoder/state.ts';
 import { StagecoachError } from '../../../shared/errors.ts';
-import { at } from '../../../shared/lists.ts';
 import { isPrecompiled } from '../../../shared/onnx/walk.ts';
 import { decoderPorts, Undrivable, type DecoderPorts } from '../cut/decoder-ports.ts';
 import { cutDecoder } from '../cut/decoder.ts';
@@ -40,7 +40,7 @@ export async function importIfDecoder(
     const ports = decoderPorts(model, facts.names, facts);
     if (!ports)
       return hasPast
-        ? plain('its state is not a key and a value cache for every layer')
+        ? plain('its past tensors have names that Stagecoach does not know')
         : { notes: [] };
     if (job.files.near(file, 'tokenizer.json') === undefined) {
       throw new Undrivable('no tokenizer.json lies beside it or one folder up');
@@ -77,18 +77,16 @@ async function importDecoder(
   }
   const tokenizer = await storeTokenizer(job, file);
   job.report({ text: 'Cutting into layers' });
-  const cut = cutDecoder(model, ports);
-  const { heads, size } = at(ports.layers.flat(), 0);
-  const hiddenSize = facts.hiddenSize ?? heads * size;
+  const cut = cutDecoder(model, ports, facts.hiddenSize);
   const blocks: Block[] = [];
-  for (const { model: graph, caches: state } of cut.blocks) {
-    const staying = [ports.logits.name, ...state.map(({ present }) => present)];
-    const activations = portsOfGraph(graph)
-      .outputs.filter(({ name }) => cut.blocks.length > 1 && !staying.includes(name))
-      .map(({ name, dtype }) => ({ name, dtype: dtype ?? 'float32', shape: [hiddenSize] }));
-    const declared = { layers: state.length / 2, state: [...state], activations };
+  for (const { model: graph, ...declared } of cut.blocks)
     blocks.push(await storeBlock(job.blobs, graph, declared));
-  }
+  // A graph that is whole and has no config shows its width only in its keys.
+  const keys = ports.layers.flat().find(isKv);
+  const hiddenSize =
+    facts.hiddenSize ??
+    blocks[0]?.activations[0]?.shape.at(-1) ??
+    (keys ? keys.heads * keys.size : 1);
   return {
     kind: 'language',
     version: MANIFEST_VERSION,
