@@ -1,7 +1,6 @@
 import { afterAll, describe, expect, test } from 'vitest';
 import { z } from 'zod';
 import * as replies from '../src/main/api/replies.ts';
-import { Queue } from '../src/main/tasks/text/queue.ts';
 import { requestSchema } from '../src/main/tasks/text/request.ts';
 import { openHost, openLender, startHost, type TestHost } from './support/host.ts';
 import { expectLogprobs } from './support/logprobs.ts';
@@ -144,7 +143,7 @@ test('a split route gives the same, even if lenders leave, and they see hidden s
   let steps = 0;
   const busy = lenders.find(({ host }) => host.stages.list().length > 0)!;
   watchSteps(busy, async ([{ tensors, ...step }]) => {
-    seen.add(`${Object.keys(step)} ${tensors.length}`);
+    seen.add(`${Object.keys(JSON.parse(JSON.stringify(step)))} ${tensors.length}`);
     // In the midst of the second choice.
     if (++steps === 22) await busy.call('pause', { minutes: 1 });
   });
@@ -172,7 +171,7 @@ test('a split route gives the same, even if lenders leave, and they see hidden s
       { signal: leaving.signal },
     ),
   ).rejects.toThrow();
-  await eventually(() => a.host.generator.queue.running).toBe(0);
+  await eventually(() => a.host.engine.running).toBe(0);
   const stages = [...(await a.status()).stages, ...(await other.status()).stages];
   expect(stages.map(({ active_sequences }) => active_sequences)).toEqual([0, 0, 0]);
   expect(chunks).toBeLessThan(1000 / 16);
@@ -180,7 +179,7 @@ test('a split route gives the same, even if lenders leave, and they see hidden s
 
 describe('the queue', () => {
   test('refuses beyond its bound, and a client that leaves it makes room', async () => {
-    const { queue } = alone.host.generator;
+    const queue = alone.host.engine;
     const body = { prompt: 'Hi', max_tokens: 2 };
     await alone.call('load', { model: 'tiny' });
     let open = () => {};
@@ -204,36 +203,5 @@ describe('the queue', () => {
     open();
     stop();
     expect([(await first).status, (await third).status]).toEqual([200, 200]);
-  });
-
-  test('lets clients take turns, each in the order of its requests', async () => {
-    const queue = new Queue();
-    const order: string[] = [];
-    await Promise.all(
-      ['a1', 'a2', 'a3', 'b1', 'b2', 'c1'].map(async (name) => {
-        const ticket = queue.join('model', name[0], { slots: 1, mostWaiting: 5 });
-        await ticket.turn(new AbortController().signal);
-        order.push(name);
-        ticket.leave();
-      }),
-    );
-    expect(order).toEqual(['a1', 'b1', 'c1', 'a2', 'b2', 'a3']);
-  });
-
-  test('does not let clients that keep coming back starve one that waits', async () => {
-    const queue = new Queue();
-    const order: string[] = [];
-    const ask = async (client: string) => {
-      const ticket = queue.join('model', client, { slots: 1, mostWaiting: 5 });
-      await ticket.turn(new AbortController().signal);
-      order.push(client);
-      await new Promise(setImmediate);
-      ticket.leave();
-    };
-    const keepAsking = async (client: string) => {
-      for (let round = 0; round < 10; round++) await ask(client);
-    };
-    await Promise.all([ask('b'), ask('b'), keepAsking('a'), keepAsking('c')]);
-    expect(order.lastIndexOf('b')).toBe(3);
   });
 });

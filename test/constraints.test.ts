@@ -184,10 +184,10 @@ test('a grammar that is slow to compile holds up no other answer, and ends when 
   const slow = post('/generate', { prompt: 'Go', regex }, { signal: leaving.signal }).finally(
     () => (isSettled = true),
   );
-  await expect.poll(() => host.generator.queue.running).toBe(1);
+  await expect.poll(() => host.engine.running).toBe(1);
   expect((await generate({ regex: 'quick' })).choices[0].text).toBe('quick');
   expect(isSettled).toBe(false);
   leaving.abort();
   await expect(slow).rejects.toThrow();
-  await expect.poll(() => host.generator.queue.running, { timeout: 15_000 }).toBe(0);
+  await expect.poll(() => host.engine.running, { timeout: 15_000 }).toBe(0);
 });

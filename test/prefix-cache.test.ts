@@ -1,7 +1,7 @@
 import { json } from 'node:stream/consumers';
 import { describe, expect, test } from 'vitest';
 import { PrefixCache } from '../src/main/engine/prefix-cache.ts';
-import { TensorLog } from '../src/main/placement/activation-log.ts';
+import { ActivationLog } from '../src/main/placement/activation-log.ts';
 import { openHost, openLender, type TestHost } from './support/host.ts';
 import {
   eventually,
@@ -107,8 +107,8 @@ test('conversations with one long opening each get a slot, and share it once non
   const cache = new PrefixCache(2);
   const chat = (token: number) => [...Array(300).fill(0), ...Array(1500).fill(token)];
   const keep = (name: string, tokens: number[]) =>
-    cache.keep({ name, tokens, log: new TensorLog(), scope: 'one' });
-  const take = (tokens: number[]) => cache.take({ tokens, scope: 'one' }, 0);
+    cache.keep({ name, tokens, log: new ActivationLog(), scope: 'one' });
+  const take = (tokens: number[]) => cache.take(tokens, 'one', 0);
   keep('first', chat(1));
   expect(take(chat(2))).toBeUndefined();
   keep('other', [9, 9, 9]);
@@ -117,11 +117,11 @@ test('conversations with one long opening each get a slot, and share it once non
 });
 
 test('which slot a prompt gets does not depend on what other clients have sent', () => {
-  const taken = (guess: number, slots: number) => {
+  const taken = (token: number, slots: number) => {
     const cache = new PrefixCache(slots);
-    cache.keep({ name: 'old', tokens: [9, 9, 9], log: new TensorLog(), scope: 'guesser' });
-    cache.keep({ name: 'secret', tokens: [1, 1, 1], log: new TensorLog(), scope: 'other' });
-    return cache.take({ tokens: Array(4).fill(guess), scope: 'guesser' }, 0)?.name;
+    cache.keep({ name: 'old', tokens: [9, 9, 9], log: new ActivationLog(), scope: 'prober' });
+    cache.keep({ name: 'secret', tokens: [1, 1, 1], log: new ActivationLog(), scope: 'other' });
+    return cache.take(Array(4).fill(token), 'prober', 0)?.name;
   };
   expect([taken(1, 2), taken(2, 2)]).toEqual(['old', 'old']);
   expect([taken(1, 3), taken(2, 3)]).toEqual([undefined, undefined]);

@@ -1,9 +1,10 @@
 import fc from 'fast-check';
 import { describe, expect, test } from 'vitest';
+import { Sampler } from '../src/main/engine/sampler.ts';
+import { samplingParamsOf } from '../src/main/tasks/text/choice.ts';
 import { Detokenizer, StopFilter } from '../src/main/tasks/text/detokenizer.ts';
 import { PlainTexts, tableOf } from '../src/main/tasks/text/plain-texts.ts';
 import { parseGenerationRequest } from '../src/main/tasks/text/request.ts';
-import { SamplingState } from '../src/main/tasks/text/sampling-state.ts';
 import { floatFromHalf, halfFromFloat } from '../src/shared/tensor-values.ts';
 import { sampleToken } from '../src/worker/sampler.ts';
 import { REFERENCE } from './support/reference.ts';
@@ -93,11 +94,13 @@ describe('sampling', () => {
       logit_bias: { 3: 1 },
     });
     const manifest = { sampling: {}, end_tokens: [] } as never;
-    const state = new SamplingState(request, manifest, [0], { number: 0, isConstrained: false });
+    const params = samplingParamsOf({ request, manifest, context: 99, grammar: undefined }, 1, 0);
+    const state = new Sampler(params, [0]);
     for (const token of [1, 1, 1, 2]) state.add(token);
+    void state.prepare();
     const weights = [1, 4 * Math.exp(-1.5 + 0.2), 2 * Math.exp(-0.5 + 0.2), 3 * Math.E];
     const total = weights.reduce((a, b) => a + b);
-    expect(shares(state.next())).toEqual(near(weights.map((weight) => weight / total)));
+    expect(shares(state.order!.sampling)).toEqual(near(weights.map((weight) => weight / total)));
   });
 
   test('a mask applies before top-k', () => {

@@ -4,7 +4,7 @@ import path from 'node:path';
 import { create } from 'tar';
 import { afterAll, describe, expect, onTestFinished, test, vi } from 'vitest';
 import { packZstd, unpackZstd } from '../src/main/api/meshnet/compression.ts';
-import { SESSION_LIFETIME_MS } from '../src/main/host/shard/sessions.ts';
+import { SESSION_LIFETIME_MS } from '../src/main/host/shard/shard.ts';
 import type { Settings } from '../src/shared/settings.ts';
 import { floatFromHalf, halfFromFloat } from '../src/shared/tensor-values.ts';
 import { bytesOf } from '../src/shared/tensor.ts';
@@ -266,9 +266,14 @@ describe('/forward', () => {
     const host = await shardHost('tiny:1-4', { parallel: 1, max_queue: 0 });
     const { shard } = await host.host.shard.load();
     const signal = new AbortController().signal;
-    const first = shard.forward('a', true, prompt, (result) => result, signal);
+    const first = shard.forward(
+      { client: '', name: 'a', starts: true },
+      prompt,
+      (result) => result,
+      signal,
+    );
     await expect(
-      shard.forward('b', true, prompt, (result) => result, signal),
+      shard.forward({ client: '', name: 'b', starts: true }, prompt, (result) => result, signal),
     ).rejects.toMatchObject({
       code: 'too_many_requests',
     });
@@ -283,19 +288,19 @@ describe('/v1/infer', () => {
       output_ids: [expected],
       text,
     } = await whole.call('chat', { messages, max_tokens: 1, temperature: 0 });
-    const { activations } = await front.infer({ messages, context: { trip: 4 } });
+    const { activations } = await front.infer({ messages, context: { round: 4 } });
     expect(activations).toMatchObject({
       shape: [1, 25, WIDTH],
       dtype: 'float32',
-      context: { trip: 4 },
+      context: { round: 4 },
     });
     expect(await back.infer({ activations })).toEqual({ text, token_id: expected });
     expect(await whole.infer({ messages })).toEqual({ text, token_id: expected });
 
     const [third, rest] = [await shardHost('tiny:3-3'), await shardHost('tiny:4-5')];
-    const onward = await third.infer({ activations });
-    expect(onward.activations.context).toEqual({ trip: 4 });
-    expect((await rest.infer(onward)).token_id).toBe(expected);
+    const passed = await third.infer({ activations });
+    expect(passed.activations.context).toEqual({ round: 4 });
+    expect((await rest.infer(passed)).token_id).toBe(expected);
     expect((await rest.status()).stages.map((stage) => stage.active_sequences)).toEqual([0, 0]);
   });
 

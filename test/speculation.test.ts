@@ -1,6 +1,5 @@
 import { afterAll, afterEach, describe, expect, test, vi } from 'vitest';
-import { Guesser } from '../src/main/engine/drafter.ts';
-import { GuessCost } from '../src/main/engine/guess-cost.ts';
+import { DraftCost, Drafter } from '../src/main/engine/drafter.ts';
 import { numbersOf, tensorOf } from '../src/shared/tensor-values.ts';
 import { Decoder } from '../src/worker/decoder.ts';
 import { openLender, startHost } from './support/host.ts';
@@ -10,19 +9,19 @@ import { tinyLlama } from './support/tiny-llama.ts';
 
 afterEach(() => void vi.restoreAllMocks());
 
-/** Has every choice guess up to five tokens of a known answer, with every seventh token wrong. */
-function guessFrom(answer: readonly number[]) {
+/** Has every choice draft up to five tokens of a known answer, with every seventh token wrong. */
+function draftFrom(answer: readonly number[]) {
   const lengths = new Map<unknown, number>();
-  vi.spyOn(Guesser.prototype, 'add').mockImplementation(function (this: unknown) {
+  vi.spyOn(Drafter.prototype, 'add').mockImplementation(function (this: unknown) {
     lengths.set(this, (lengths.get(this) ?? 0) + 1);
   });
   const flawed = answer.map((token, index) => (index % 7 === 6 ? token ^ 1 : token));
-  vi.spyOn(Guesser.prototype, 'guess').mockImplementation(function (this: unknown, most) {
+  vi.spyOn(Drafter.prototype, 'propose').mockImplementation(function (this: unknown, most) {
     return flawed.slice(lengths.get(this)).slice(0, Math.min(most, 5));
   });
 }
 
-describe('an answer with guesses', async () => {
+describe('an answer with drafts', async () => {
   const host = await startHost({ stages: 2 });
   afterAll(host.close);
   await host.call('add', { source: tinyLlama(), quantize: 'none' });
@@ -31,7 +30,7 @@ describe('an answer with guesses', async () => {
 
   test("is transformers' answer, in fewer steps", async () => {
     await host.call('load', { model: 'tiny' });
-    guessFrom(SHORT.output_ids);
+    draftFrom(SHORT.output_ids);
     const result = await ask({ temperature: 0 });
     expect(result.output_ids).toEqual(SHORT.output_ids);
     expect(result.accepted_tokens).toBeGreaterThan(12);
@@ -51,18 +50,18 @@ describe('an answer with guesses', async () => {
     { temperature: 1, logit_bias: { 5: 30 }, stop_token_ids: [5], min_tokens: 10 },
   ])('draws the same tokens as one without, with %j', async (fields) => {
     const plain = await ask({ ...fields, seed: 3 });
-    guessFrom(plain.output_ids);
-    const guessing = await ask({ ...fields, seed: 3, speculation: true });
-    expect(guessing.accepted_tokens).toBeGreaterThan(0);
+    draftFrom(plain.output_ids);
+    const drafting = await ask({ ...fields, seed: 3, speculation: true });
+    expect(drafting.accepted_tokens).toBeGreaterThan(0);
     const { output_ids, text, finish_reason } = plain;
-    expect(guessing).toMatchObject({ output_ids, text, finish_reason });
+    expect(drafting).toMatchObject({ output_ids, text, finish_reason });
   });
 
   test('ends at a stop string among them', async () => {
     const fields = { temperature: 1, seed: 1, logit_bias: { 97: 40, 98: 40, 99: 40, 100: 40 } };
     const whole = await ask(fields);
     const stop = whole.text.slice(0, 4);
-    guessFrom(whole.output_ids);
+    draftFrom(whole.output_ids);
     const stopped = await ask({ ...fields, stop, speculation: true });
     expect(stopped.accepted_tokens).toBe(5);
     expect(stopped).toMatchObject({ output_ids: whole.output_ids.slice(0, 4), text: '' });
@@ -71,13 +70,13 @@ describe('an answer with guesses', async () => {
   test.each([{ speculation: false }, { seed: 1 }, { logprobs: true }, { regex: '[a-z]{9}' }])(
     'is not made with %j',
     async (fields) => {
-      guessFrom(SHORT.output_ids);
+      draftFrom(SHORT.output_ids);
       expect((await ask({ temperature: 0, ...fields })).guessed_tokens).toBe(0);
     },
   );
 
   test('comes of a text that repeats itself', async () => {
-    vi.spyOn(GuessCost.prototype, 'of').mockReturnValue(1);
+    vi.spyOn(DraftCost.prototype, 'of').mockReturnValue(1);
     const result = await ask({ temperature: 0, logit_bias: { 97: 100 } });
     expect(result.text).toBe('a'.repeat(24));
     expect(result.accepted_tokens).toBeGreaterThan(16);
@@ -86,7 +85,7 @@ describe('an answer with guesses', async () => {
   test('goes on when a lender is lost', async () => {
     const { a, first } = await overTwoLenders({ speculation: true });
     await openLender(a, { name: 'stand-in', max_layers: 3 });
-    guessFrom(LONG.output_ids);
+    draftFrom(LONG.output_ids);
     meddle(first, (_, count) => count === 5 && killWorker(first));
     expect(await a.greedy('tiny', LONG.prompt_ids, 24)).toEqual(LONG.output_ids);
     const { stages } = (await a.status()).routes[0];
@@ -136,7 +135,7 @@ describe('a whole model on one worker', async () => {
   });
 });
 
-test("a head that gives only its last token's logits checks guesses one by one", async () => {
+test("a head that gives only its last token's logits checks a draft token by token", async () => {
   const layout = {
     ...{ context: 16, slots: 1, inputs: ['ids'], outputs: [], feeds: [], state: [] },
     ...{ in_place: false, batches: false, logits: 'logits' },
@@ -167,41 +166,41 @@ test("a head that gives only its last token's logits checks guesses one by one",
   expect(await decoder.step([step], 0)).toMatchObject([{ earlier: [2, 3], token: 4 }]);
 });
 
-describe('the guesser', () => {
+describe('the drafter', () => {
   const text = Array.from({ length: 60 }, (_, index) => 100 + index);
   /** A route where a plain step takes `plainMs`, and each further token 2 ms. */
   function routeOf(plainMs: number) {
-    const cost = new GuessCost();
+    const cost = new DraftCost();
     for (let step = 0; step < 40; step++)
       cost.note(step % 5, plainMs + (step % 5 && 2 * (1 + (step % 5))));
-    return (guesses: number) => cost.of(guesses);
+    return (count: number) => cost.of(count);
   }
   function after(prompt: number[], answer: number[]) {
-    const guesser = new Guesser(prompt);
-    for (const token of answer) guesser.add(token);
-    return guesser;
+    const drafter = new Drafter(prompt);
+    for (const token of answer) drafter.add(token);
+    return drafter;
   }
 
   test('copies on from the prompt, and further where steps are slow', () => {
-    const guesser = after(text, text.slice(0, 6));
-    const [near, far] = [guesser.guess(15, routeOf(8)), guesser.guess(15, routeOf(100))];
+    const drafter = after(text, text.slice(0, 6));
+    const [near, far] = [drafter.propose(15, routeOf(8)), drafter.propose(15, routeOf(100))];
     expect(far).toEqual(text.slice(6, 6 + far.length));
     expect(near.length).toBeGreaterThan(0);
     expect(far.length).toBeGreaterThan(near.length);
-    expect(guesser.guess(2, routeOf(100))).toHaveLength(2);
+    expect(drafter.propose(2, routeOf(100))).toHaveLength(2);
   });
 
   test('finds its place again after a changed word', () => {
     const prompt = [7, 1, ...text.slice(0, 9), 7, ...text.slice(9), 7, 2];
-    const guesser = after(prompt, [...text.slice(0, 8), 999, 7]);
-    expect(guesser.guess(1, routeOf(100))).toEqual([text[9]]);
+    const drafter = after(prompt, [...text.slice(0, 8), 999, 7]);
+    expect(drafter.propose(1, routeOf(100))).toEqual([text[9]]);
   });
 
-  test('stops where guesses are wrong or dear, and starts again', () => {
+  test('stops where drafts are wrong or dear, and starts again', () => {
     const wrong = after(text, text.toReversed().slice(0, 40));
-    expect(wrong.guess(15, routeOf(100))).toEqual([]);
+    expect(wrong.propose(15, routeOf(100))).toEqual([]);
     for (const token of text.slice(0, 8)) wrong.add(token);
-    expect(wrong.guess(15, routeOf(100))).not.toEqual([]);
-    expect(wrong.guess(15, routeOf(2))).toEqual([]);
+    expect(wrong.propose(15, routeOf(100))).not.toEqual([]);
+    expect(wrong.propose(15, routeOf(2))).toEqual([]);
   });
 });

@@ -2,8 +2,10 @@ import { setMaxListeners } from 'node:events';
 import os from 'node:os';
 import type { Bridge } from '../shared/bridge.ts';
 import { asStagecoachError } from '../shared/errors.ts';
+import { at } from '../shared/lists.ts';
 import type { Settings } from '../shared/settings.ts';
 import { onAbort, SerialQueue } from '../shared/waiting.ts';
+import { Engine } from './engine/engine.ts';
 import type { Home } from './home/home.ts';
 import { LiveSettings } from './home/settings-file.ts';
 import { bridgeTo } from './host/commands.ts';
@@ -21,6 +23,7 @@ import { Store } from './models/store.ts';
 import { Supply } from './network/files/supply.ts';
 import { Library } from './network/library.ts';
 import { Network, type Reach } from './network/network.ts';
+import { slotChoicesOf } from './placement/demand.ts';
 import { Placer } from './placement/placer.ts';
 import { Routes } from './placement/routes.ts';
 import { SpotChecks } from './placement/spot-checks.ts';
@@ -28,7 +31,7 @@ import { Hardware } from './stages/hardware.ts';
 import { LocalStages } from './stages/local-stages.ts';
 import { WORKER_WAITS, type WorkerWaits } from './stages/worker.ts';
 import { Embedder } from './tasks/embedding.ts';
-import { Generator } from './tasks/text/generator.ts';
+import { Generator } from './tasks/generator.ts';
 import { TextProgram } from './tasks/text/text-program.ts';
 
 /** How often unused models are unloaded, and kept ones that a crash or a peer took are loaded again. */
@@ -62,6 +65,7 @@ export class Host {
   readonly placer: Placer;
   readonly routes: Routes;
   readonly text: TextProgram;
+  readonly engine: Engine;
   readonly generator: Generator;
   readonly embedder: Embedder;
   readonly shard: ShardKeeper;
@@ -116,10 +120,18 @@ export class Host {
       loans: () => loansOf(this),
     });
     this.text = new TextProgram(store.blobs);
-    this.generator = new Generator(this.library, this.routes, checks, this.text, settings);
+    this.engine = new Engine({
+      routes: this.routes,
+      checks,
+      limits: () => ({
+        slots: at(slotChoicesOf(settings()), 0),
+        mostWaiting: settings().max_queue,
+      }),
+    });
+    this.generator = new Generator(this.library, this.engine, this.text, settings);
     this.embedder = new Embedder(this.library, this.routes, this.text);
     this.shard = new ShardKeeper({
-      ...{ stages, supply, settings },
+      ...{ stages, supply, placer, settings },
       library: this.library,
       loans: () => loansOf(this),
     });

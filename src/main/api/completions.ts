@@ -2,8 +2,8 @@ import { randomUUID } from 'node:crypto';
 import type { FastifyInstance, FastifyReply } from 'fastify';
 import { at } from '../../shared/lists.ts';
 import type { Host } from '../host.ts';
+import type { Generation, GenerationListener } from '../tasks/generator.ts';
 import type { FinishedChoice } from '../tasks/text/choice.ts';
-import type { Generation, GenerationListener } from '../tasks/text/generator.ts';
 import {
   parseGenerationRequest,
   usesFunctions,
@@ -29,7 +29,7 @@ export function completionRoutes(app: FastifyInstance, host: Host): void {
       const form = routeForm === CHAT && usesFunctions(request) ? CHAT_WITH_FUNCTIONS : routeForm;
       const id = request.request_id ?? request.id ?? `${form.idPrefix}-${randomUUID()}`;
       const head = { id, created: Math.floor(Date.now() / 1000) };
-      const asker = { client: `${ip} ${request.user ?? ''}`, isPlain: form.isPlain };
+      const asker = { client: `${ip} ${request.user ?? ''}`, task: form.task };
       return host.track(clientGone(reply), (signal) => {
         const generate: Exchange['generate'] = (listener) =>
           host.generator.answer(request, { ...asker, signal, ...listener });

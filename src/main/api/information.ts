@@ -97,7 +97,7 @@ function schedulerInfoOf(host: Host): ServerInfo['scheduler_info'] {
   return {
     // A sequence has a slot in every stage of its route, and the first is always on this host.
     active_sequences: sum(routes.map(({ stages }) => stages[0]?.active_sequences ?? 0)),
-    waiting_requests: host.generator.queue.waiting,
+    waiting_requests: host.engine.waiting,
     max_queue: host.settings.current.max_queue,
     tokens_per_s: host.generator.tokens.perSecond,
     routes: routes.map(({ model, state, stages }) => ({
@@ -119,8 +119,8 @@ function shardInfoOf({ shard: { loaded } }: Host): ServerInfo['shard'] {
     shard_end: loaded.name.last,
     hidden_size: loaded.model.manifest.hidden_size,
     context: loaded.context,
-    sessions: loaded.sessions.count,
-    max_sessions: loaded.pieces.layers.layout.slots,
+    sessions: loaded.sessionCount,
+    max_sessions: loaded.slots,
   };
 }
 

@@ -38,14 +38,14 @@ function readings(host: Host, traffic: Traffic): (Counter | Gauge)[] {
     reading(`stage_${name}`, help, STAGE_LABELS, () =>
       stagesOf(host).map((stage) => [labelsOf(stage), read(stage)]),
     );
-  const { generator, ledger, network, lending, shard } = host;
+  const { engine, ledger, network, lending, shard } = host;
   return [
     single('requests_active', 'POST requests that run or wait', () => traffic.active),
-    single('requests_waiting', 'Generations in the queue', () => generator.queue.waiting),
+    single('requests_waiting', 'Generations in the queue', () => engine.waiting),
     single('memory_reserved_bytes', 'Reserved for workers', () => ledger.reservedBytes),
     single('memory_free_bytes', 'What the limit leaves for more', () => ledger.freeBytes),
     single('contributing', '1 while this host lends', () => Number(lending.verdict().lends)),
-    single('shard_sessions', 'Sessions of /forward', () => shard.loaded?.sessions.count ?? 0),
+    single('shard_sessions', 'Sessions of /forward', () => shard.loaded?.sessionCount ?? 0),
     reading('peers', 'Other members of the network', ['state'], () =>
       ['offline', 'joining', 'online'].map((state) => [
         { state },

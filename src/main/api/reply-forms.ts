@@ -1,8 +1,11 @@
 import { sum } from '../../shared/lists.ts';
+import { CHAT as CHAT_TASK } from '../tasks/chat.ts';
+import { COMPLETION } from '../tasks/completion.ts';
+import type { Generation } from '../tasks/generator.ts';
 import type { FinishedChoice, Growth } from '../tasks/text/choice.ts';
-import type { Generation } from '../tasks/text/generator.ts';
 import type { TokenLogprobs } from '../tasks/text/logprobs.ts';
 import type { Piece } from '../tasks/text/message-parser.ts';
+import type { TextTask } from '../tasks/text/prompt.ts';
 import type {
   ChatLogprobs,
   ChoiceBody,
@@ -18,7 +21,7 @@ export interface Form {
   readonly idPrefix: string;
   readonly object: string;
   readonly chunkObject: string;
-  readonly isPlain: boolean;
+  readonly task: TextTask;
   /** The finish reason of an answer that calls. */
   readonly callReason?: 'tool_calls' | 'function_call';
   readonly whole: (choice: FinishedChoice) => ChoiceBody;
@@ -39,7 +42,7 @@ function chatForm(hasFunctions: boolean): Form {
     idPrefix: 'chatcmpl',
     object: 'chat.completion',
     chunkObject: 'chat.completion.chunk',
-    isPlain: false,
+    task: CHAT_TASK,
     callReason: hasFunctions ? 'function_call' : 'tool_calls',
     whole: ({ content, reasoning, calls, logprobs }) => ({
       message: {
@@ -68,7 +71,7 @@ export const TEXT: Form = {
   idPrefix: 'cmpl',
   object: 'text_completion',
   chunkObject: 'text_completion',
-  isPlain: true,
+  task: COMPLETION,
   whole: ({ content, logprobs }) => ({
     text: content,
     logprobs: logprobs ? textLogprobs(logprobs) : null,

@@ -1,24 +1,30 @@
 import { at } from '../../shared/lists.ts';
 
 const LONGEST_MATCH = 16;
-/** How often a guess is right at first, after a match of 1, 2, up to 4, up to 8, and more tokens. */
+/** How often a draft token is right at first, after a match of 1, 2, up to 4, up to 8, and more tokens. */
 const USUAL_RATES = [0.2, 0.35, 0.5, 0.65, 0.8];
-/** Of how many tries each of those is worth, and how much of a count is left after the next try. */
+/** How many tries each of those rates counts as; and the share of a count that is left after each new try. */
 const PRIOR_TRIES = 3;
 const MEMORY = 0.95;
 /** The times and rates are estimates, so a smaller gain is none. */
 const LEAST_GAIN = 1.05;
+/** What one more token adds to a step's time, until that has been measured. */
+const USUAL_SHARE = 0.1;
+/** While no drafts are sent, a measurement fades, so that one slow spell doesn't end them for good. */
+const FADING = 0.002;
+/** How much of a new measurement is taken in. */
+const GAIN = 0.2;
 /** A match this long shows where the text is being copied from. */
 const COPYING = 3;
 
 /**
- * Guesses the next tokens from what followed the latest ones before, in the prompt or the answer.
- * Every token tests the first guess, sent or not, so it knows how good they are at no cost.
+ * Prompt lookup: proposes the tokens that followed the latest ones before, in the prompt or the answer.
+ * Each new token shows whether a proposal would have been right, so it learns its rate at no cost.
  */
-export class Guesser {
+export class Drafter {
   private readonly tokens: number[];
   private readonly counts = USUAL_RATES.map(() => ({ hits: 0, tries: 0 }));
-  /** Where the guesses come from, and how many tokens before that place match the latest. */
+  /** Where the draft is copied from, and how many tokens before that place match the latest. */
   private source = 0;
   private matched = 0;
   /** Where copying would go on after a changed word. */
@@ -38,22 +44,22 @@ export class Guesser {
     this.findSource();
   }
 
-  /** As many as promise the most tokens a second, given each number's cost; none if guessing loses. */
-  guess(most: number, costOf: (guesses: number) => number): number[] {
+  /** The draft that promises the most tokens a second, given each length's cost. Empty if none gains. */
+  propose(most: number, costOf: (count: number) => number): number[] {
     const { tokens, source, matched } = this;
-    const guesses: number[] = [];
+    const draft: number[] = [];
     let [chance, expected] = [1, 1];
     let best = { count: 0, gain: LEAST_GAIN };
-    while (matched > 0 && guesses.length < most) {
-      chance *= this.rateAfter(matched + guesses.length);
+    while (matched > 0 && draft.length < most) {
+      chance *= this.rateAfter(matched + draft.length);
       expected += chance;
-      // A text that repeats itself runs on into the guesses.
-      const index = source + guesses.length;
-      guesses.push(tokens[index] ?? at(guesses, index - tokens.length));
-      const gain = expected / costOf(guesses.length);
-      if (gain > best.gain) best = { count: guesses.length, gain };
+      // A text that repeats itself runs on into the draft itself.
+      const index = source + draft.length;
+      draft.push(tokens[index] ?? at(draft, index - tokens.length));
+      const gain = expected / costOf(draft.length);
+      if (gain > best.gain) best = { count: draft.length, gain };
     }
-    return guesses.slice(0, best.count);
+    return draft.slice(0, best.count);
   }
 
   private rateAfter(matched: number): number {
@@ -86,4 +92,38 @@ export class Guesser {
 
 function classOf(matched: number): number {
   return Math.ceil(Math.log2(Math.min(matched, LONGEST_MATCH)));
+}
+
+/** What a draft adds to the time of a step on one route. Behind a slow link, that is next to nothing. */
+export class DraftCost {
+  private plainMs: number | undefined;
+  private share = USUAL_SHARE;
+
+  /** With recurrent state, the accepted start of a rejected draft is computed a second time. */
+  constructor(private readonly mayBeRefed = false) {}
+
+  /** The time for a draft of `count` tokens, as a multiple of a step without one. */
+  of(count: number): number {
+    if (count === 0) return 1;
+    if (this.plainMs === undefined) return Infinity;
+    return 1 + this.share * unitsOf(count) * (this.mayBeRefed ? 2 : 1);
+  }
+
+  note(count: number, elapsedMs: number): void {
+    const plainMs = this.plainMs ?? elapsedMs;
+    // A step that something else held up says little.
+    const takenMs = Math.min(elapsedMs, 2 * plainMs * this.of(this.plainMs ? count : 0));
+    if (count === 0) {
+      this.plainMs = Math.min(plainMs + GAIN * (takenMs - plainMs), 2 * takenMs);
+      this.share += FADING * (Math.min(USUAL_SHARE, this.share) - this.share);
+    } else {
+      const share = (takenMs / plainMs - 1) / unitsOf(count);
+      this.share = Math.max(this.share + GAIN * (share - this.share), 0);
+    }
+  }
+}
+
+/** The first draft token counts twice: with it, the runtime leaves its kernels for a single token. */
+function unitsOf(count: number): number {
+  return count + 1;
 }

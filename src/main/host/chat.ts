@@ -1,5 +1,6 @@
 import type { ChatResult, Parameters } from '../../shared/bridge.ts';
 import { at } from '../../shared/lists.ts';
+import { CHAT } from '../tasks/chat.ts';
 import { parseGenerationRequest } from '../tasks/text/request.ts';
 import type { Call } from './commands.ts';
 
@@ -12,7 +13,7 @@ export async function chat(
     signal,
     onProgress,
     client: 'owner',
-    isPlain: false,
+    task: CHAT,
     onGrowth(index, { pieces }) {
       for (const piece of index === 0 ? pieces : []) {
         if (piece.kind === 'content') emit({ type: 'text', text: piece.text });

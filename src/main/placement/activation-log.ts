@@ -9,8 +9,8 @@ interface Rows extends Pick<Tensor, 'dtype'> {
   count: number;
 }
 
-/** What one sequence's tokens were at some of its route's boundaries, by the name of the tensor. */
-export class TensorLog {
+/** The activations of one sequence that crossed some of its route's cuts, by the name of the tensor. */
+export class ActivationLog {
   private readonly tensors = new Map<string, Rows>();
 
   get bytes(): number {
@@ -53,17 +53,16 @@ export class TensorLog {
   }
 
   /** A copy of its first tokens. */
-  head(length: number): TensorLog {
-    const copy = new TensorLog();
+  head(length: number): ActivationLog {
+    const copy = new ActivationLog();
     for (const name of this.tensors.keys())
       if (this.has(name, length)) copy.write(0, this.read(name, 0, length));
     return copy;
   }
 
-  /** Frees the hidden states from a position on, and keeps the tokens. */
+  /** Like `truncate`, but it also frees the memory. */
   shorten(position: number): void {
     for (const rows of this.tensors.values()) {
-      if (rows.rowShape.length === 0) continue;
       rows.count = Math.min(rows.count, position);
       rows.bytes = rows.bytes.slice(0, rows.count * rows.rowBytes);
     }

@@ -1,4 +1,5 @@
 import { setMaxListeners } from 'node:events';
+import type { DecoderLayout } from '../../shared/decoder/layout.ts';
 import type { StagecoachError } from '../../shared/errors.ts';
 import { at } from '../../shared/lists.ts';
 import type { StageStatus } from '../../shared/status.ts';
@@ -6,8 +7,15 @@ import type { Tensor } from '../../shared/tensor.ts';
 import { onAbort } from '../../shared/waiting.ts';
 import type { Reservation } from '../machine/ledger.ts';
 import type { Model } from '../models/manifest.ts';
+import { layoutOf } from '../models/part.ts';
 import type { Stage } from '../stages/stage.ts';
 import type { Leg } from './leg.ts';
+
+export interface RouteStage {
+  readonly stage: Stage;
+  readonly layout: DecoderLayout;
+  readonly leg: Leg;
+}
 
 /** The stages that together cover a model. It breaks when any of them ends. */
 export class Route {
@@ -58,6 +66,14 @@ export class Route {
         all || !berth.wantsInputs ? [this.stage(index)] : [],
       ),
     );
+  }
+
+  /** Those of its loaded stages that take steps. */
+  decoders(): RouteStage[] {
+    return this.legs.flatMap((leg) => {
+      const layout = layoutOf(this.model.manifest, leg.part);
+      return leg.stage && layout ? { stage: leg.stage, layout, leg } : [];
+    });
   }
 
   status(): StageStatus[] {

@@ -5,7 +5,6 @@ import type { Settings } from '../../shared/settings.ts';
 import { tensorOf, valuesOf } from '../../shared/tensor-values.ts';
 import type { Tensor } from '../../shared/tensor.ts';
 import { ignore, unlessAborted } from '../../shared/waiting.ts';
-import type { Pipeline } from '../engine/pipeline.ts';
 import type { LanguageManifest, Model } from '../models/manifest.ts';
 import { describePart, layoutOf, type Part } from '../models/part.ts';
 import { RemoteBerth } from '../network/loans/remote-berth.ts';
@@ -13,12 +12,13 @@ import type { Network } from '../network/network.ts';
 import type { OnlinePeer } from '../network/peers.ts';
 import type { LocalStages } from '../stages/local-stages.ts';
 import type { Berth } from '../stages/stage.ts';
-import { TensorLog } from './activation-log.ts';
+import { ActivationLog } from './activation-log.ts';
 import type { Holder } from './builder.ts';
 import { CHECKED_TOKENS } from './demand.ts';
 import type { Placer } from './placer.ts';
 import { largest } from './plan/capacity.ts';
 import { chunkTokensOf, replay } from './replay.ts';
+import type { Route } from './route.ts';
 
 /** Honest results of a quantised model are off by 0.03: steps of one token round unlike a prompt's. */
 export const SPOT_TOLERANCE = 0.3;
@@ -39,7 +39,7 @@ export interface SpotChecksParts {
 interface Sample {
   readonly peer: OnlinePeer;
   readonly part: Part;
-  readonly log: TensorLog;
+  readonly log: ActivationLog;
   readonly length: number;
 }
 
@@ -77,18 +77,18 @@ export function spotDeviation(input: Tensor, claimed: Tensor, right: Tensor): nu
 /** Sends random tokens along a route as far as a part, and resolves with what crossed each cut. */
 async function runMadeUpTokens(
   { model: { manifest }, stopping: { signal } }: Check,
-  pipeline: Pipeline,
+  route: Route,
   part: Part,
   length: number,
-): Promise<TensorLog> {
-  const hops = pipeline.hops.filter(({ leg }) => leg.part.start <= part.start);
+): Promise<ActivationLog> {
+  const hops = route.decoders().filter(({ leg }) => leg.part.start <= part.start);
   const tokens = Array.from({ length }, () => randomInt(manifest.vocabulary_size));
   const { name, dtype } = manifest.token_input;
-  const [sequence, log] = [randomUUID(), new TensorLog()];
+  const [sequence, log] = [randomUUID(), new ActivationLog()];
   log.write(0, tensorOf(name, dtype, [1, length], tokens));
   try {
     for (const { stage } of hops) await stage.claim(sequence);
-    const { epoch } = pipeline.route;
+    const { epoch } = route;
     await replay(hops, log, {
       sequence,
       length,
@@ -112,8 +112,7 @@ export class SpotChecks {
   constructor(private readonly parts: SpotChecksParts) {}
 
   /** Takes a finished sequence. One that ends during a check is passed over. */
-  consider(pipeline: Pipeline, whole: TensorLog, tokens: number): void {
-    const { route } = pipeline;
+  consider(route: Route, whole: ActivationLog, tokens: number): void {
     const { manifest } = route.model;
     const share = this.parts.settings().spot_check / 100;
     const length = Math.min(tokens, CHECKED_TOKENS);
@@ -125,7 +124,7 @@ export class SpotChecks {
       manifest.kind !== 'language'
     )
       return;
-    const due = pipeline.hops.flatMap(({ leg: { peer, part }, layout: { inputs, outputs } }) => {
+    const due = route.decoders().flatMap(({ leg: { peer, part }, layout: { inputs, outputs } }) => {
       const key = `${peer?.id ?? ''}/${route.model.id}/${part.start}/${part.end}`;
       const isLogged = [...inputs, ...outputs].every((name) => whole.has(name, length));
       const isDrawn = !this.checked.has(key) || Math.random() < share;
@@ -143,7 +142,7 @@ export class SpotChecks {
           .here.stored.some(([start, end]) => start <= part.start && part.end <= end);
         const deviation = isStored
           ? await this.measure(check, sample, 'here')
-          : await this.measureWithSharer(check, pipeline, sample);
+          : await this.measureWithSharer(check, route, sample);
         if (deviation === undefined) continue;
         if (deviation > SPOT_TOLERANCE) {
           // The damage may be in this host's own copy.
@@ -187,12 +186,12 @@ export class SpotChecks {
    */
   private async measureWithSharer(
     check: Check,
-    pipeline: Pipeline,
+    route: Route,
     { peer, part }: Sample,
   ): Promise<number | undefined> {
     if ((await this.sharersOf(check.model, peer)).length === 0) return undefined;
-    const length = Math.min(MADE_UP_TOKENS, pipeline.context);
-    const log = await runMadeUpTokens(check, pipeline, part, length);
+    const length = Math.min(MADE_UP_TOKENS, part.context);
+    const log = await runMadeUpTokens(check, route, part, length);
     const sample = { peer, part, log, length };
     const hearsay = await this.measure(check, sample, 'sharer');
     return hearsay !== undefined && hearsay > SPOT_TOLERANCE
@@ -219,7 +218,7 @@ export class SpotChecks {
     const { manifest } = check.model;
     const { signal } = check.stopping;
     const { inputs = [], outputs = [] } = layoutOf(manifest, part) ?? {};
-    const own = new TensorLog();
+    const own = new ActivationLog();
     for (const name of inputs) own.write(0, log.read(name, 0, length));
     // The stage is on a peer because it doesn't fit here, so it is computed a few layers at a time.
     for (let { start } = part; start < part.end;) {

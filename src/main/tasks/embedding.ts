@@ -9,6 +9,7 @@ import {
   weightsOfSteps,
   type BlobRef,
   type Embedding,
+  type Manifest,
   type Model,
   type PlainManifest,
 } from '../models/manifest.ts';
@@ -58,8 +59,12 @@ const foreignIds = (): StagecoachError =>
 
 type Encoder = Model<PlainManifest & { embedding: Embedding }>;
 
-const isEncoder = (model: Model): model is Encoder =>
-  model.manifest.kind === 'graph' && model.manifest.embedding !== undefined;
+export const EMBEDDING = {
+  name: 'feature-extraction',
+  supports: (manifest: Manifest) => manifest.kind === 'graph' && manifest.embedding !== undefined,
+} as const;
+
+const isEncoder = (model: Model): model is Encoder => EMBEDDING.supports(model.manifest);
 
 /** Turns texts into vectors with an encoder model. */
 export class Embedder {

@@ -3,7 +3,6 @@ import { z } from 'zod';
 import { messageOf, parseOrThrow } from '../../../shared/errors.ts';
 import { unlessAborted } from '../../../shared/waiting.ts';
 import type { Host } from '../../host.ts';
-import { sessionAt } from '../../host/shard/sessions.ts';
 import { bytesOfBody, takeBytes } from '../bodies.ts';
 import type { Intake } from '../intake.ts';
 import { clientGone } from '../streaming.ts';
@@ -85,8 +84,7 @@ export function forwardRoute(app: FastifyInstance, host: Host, intake: Intake): 
 
       const hidden = decodeHidden(dtype, shape, data);
       const plain = await shard.forward(
-        sessionAt(request.ip, session),
-        starts,
+        { client: request.ip, name: session, starts },
         hidden,
         (result) => encodeHidden(dtype, result),
         signal,

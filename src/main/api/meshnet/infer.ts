@@ -5,8 +5,8 @@ import { at } from '../../../shared/lists.ts';
 import { unlessAborted } from '../../../shared/waiting.ts';
 import type { Host } from '../../host.ts';
 import type { Hidden, Shard } from '../../host/shard/shard.ts';
+import { promptsOf } from '../../tasks/generator.ts';
 import { inGivenNames } from '../../tasks/text/foreign-fields.ts';
-import { promptsOf } from '../../tasks/text/prompt.ts';
 import {
   parseGenerationRequest,
   requestSchema,
@@ -92,9 +92,14 @@ async function inputOf(
   signal: AbortSignal,
 ): Promise<number[] | Hidden> {
   const start = `This shard starts at layer ${shard.name.first}`;
-  if (shard.pieces.embedding) {
+  if (shard.name.first === 0) {
     if (!messages) throw invalid(`${start}, so it takes "messages".`, 'messages');
-    return at(await promptsOf(host.text, shard.model.manifest, chat, shard.context, signal), 0).ids;
+    const {
+      model: { manifest },
+      context,
+    } = shard;
+    return at(await promptsOf({ program: host.text, manifest, request: chat, context, signal }), 0)
+      .ids;
   }
   if (!activations) throw invalid(`${start}, so it takes "activations".`, 'activations');
   const { shape, dtype, data } = activations;
@@ -105,7 +110,7 @@ async function inputOf(
 }
 
 export function stepRoute(app: FastifyInstance, host: Host): void {
-  app.post('/v1/infer', { bodyLimit: BODY_LIMITS.tensors }, ({ body }, reply) =>
+  app.post('/v1/infer', { bodyLimit: BODY_LIMITS.tensors }, ({ body, ip }, reply) =>
     host.track(clientGone(reply), async (signal): Promise<z.infer<typeof stepReplySchema>> => {
       const { shard } = await unlessAborted(host.shard.load(), signal);
       const { manifest } = shard.model;
@@ -115,6 +120,7 @@ export function stepRoute(app: FastifyInstance, host: Host): void {
         remedy: REMEDY,
       });
       const result = await shard.infer(
+        ip,
         await inputOf(host, shard, request, chatIn(body), signal),
         signal,
       );

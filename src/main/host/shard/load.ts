@@ -4,22 +4,23 @@ import type { Settings, ShardName } from '../../../shared/settings.ts';
 import { ignore, onAbort } from '../../../shared/waiting.ts';
 import type { Reservation } from '../../machine/ledger.ts';
 import type { Model } from '../../models/manifest.ts';
-import { layoutOf, portsOf, type BlockRange, type Part } from '../../models/part.ts';
+import { activationsAt, layoutOf, type BlockRange, type Part } from '../../models/part.ts';
 import { ShardArchive } from '../../models/shard-archive.ts';
 import { blocksOfShard, filesOfShard, type ShardBlocks } from '../../models/shard-files.ts';
-import { BorrowedBerth } from '../../network/files/borrowed-berth.ts';
 import type { Supply } from '../../network/files/supply.ts';
 import type { Library } from '../../network/library.ts';
 import { reservationsOf, type Holder } from '../../placement/builder.ts';
 import { contextOf, slotChoicesOf } from '../../placement/demand.ts';
+import type { Placer } from '../../placement/placer.ts';
+import { Route } from '../../placement/route.ts';
 import type { LocalStages } from '../../stages/local-stages.ts';
-import type { Berth } from '../../stages/stage.ts';
-import { Shard, type Piece } from './shard.ts';
+import { Shard } from './shard.ts';
 
 export interface ShardParts {
   readonly library: Library;
   readonly stages: LocalStages;
   readonly supply: Supply;
+  readonly placer: Placer;
   readonly settings: () => Settings;
   readonly loans: () => Holder[];
 }
@@ -31,7 +32,7 @@ export class ShardLoad {
   modelId: string | undefined;
   shard: Shard | undefined;
   private readonly ending = new AbortController();
-  private berths: Berth[] = [];
+  private route: Route | undefined;
   private closed: Promise<void> | undefined;
 
   constructor(
@@ -49,21 +50,21 @@ export class ShardLoad {
   }
 
   get reservations(): Reservation[] {
-    return this.berths.flatMap(({ reservations }) => reservations);
+    return this.route?.reservations ?? [];
   }
 
   close(): Promise<void> {
     this.ending.abort(new StagecoachError('stage_closed', 'The shard was unloaded.', 'Try again.'));
-    // A berth ends its stage at once, and that calls this again.
+    // Closing the route breaks it at once, and that calls this again.
     return (this.closed ??= Promise.resolve().then(async () => {
-      await Promise.all(this.berths.map((berth) => berth.close()));
+      await this.route?.close();
       await this.loaded.catch(ignore);
-      this.berths = [];
+      this.route = undefined;
     }));
   }
 
   private async load(cleared: Promise<void> | undefined): ShardLoad['loaded'] {
-    const { library, stages, supply, settings } = this.parts;
+    const { library, stages, supply, placer, settings } = this.parts;
     const { signal } = this.ending;
     await cleared;
     const { store } = library;
@@ -75,21 +76,28 @@ export class ShardLoad {
     const blocks = blocksOfShard(model.manifest, this.name);
     if (!model.isBorrowed) await supply.mend(model, filesOfShard(blocks), { signal });
     await stages.prepareFor(model);
-    const { embedding, layers, head } = blocks;
+    const { manifest, embedding, layers, head } = blocks;
+    const [input] = activationsAt(manifest, layers.start);
+    if (!input || layoutOf(manifest, { ...layers, context: 0, slots: 0 })?.inputs.length !== 1) {
+      const message = `The layers of "${model.name}" need more than one hidden state, which is all that a shard is sent.`;
+      throw new StagecoachError('wrong_model_kind', message, 'Name another model.');
+    }
+    // Each gets a worker of its own, because /forward runs the layers without the other two.
     const ranges = [embedding, layers, head].filter((range) => range !== undefined);
-    const parts = await this.plan(model, ranges);
+    const placements = (await this.plan(model, ranges)).map((part) => ({ part, peer: null }));
     signal.throwIfAborted();
-    this.reserve(model, parts);
-    const opened = await Promise.all(
-      parts.map((part, index) => this.open(model, part, at(this.berths, index))),
+    const requester = { report: ignore, isKept: () => true };
+    const route = new Route(model, placer.legsFor({ model, peers: [] }, placements, requester), 0);
+    this.route = route;
+    await route.load(true);
+    onAbort(route.broken, () => void this.close().catch(ignore));
+    this.shard = new Shard(
+      { ...model, manifest },
+      this.name,
+      route,
+      input,
+      () => settings().max_queue,
     );
-    const pieces = {
-      embedding: embedding && opened[0],
-      layers: at(opened, ranges.indexOf(layers)),
-      head: head && opened.at(-1),
-    };
-    const { manifest } = blocks;
-    this.shard = new Shard({ ...model, manifest }, this.name, pieces, () => settings().max_queue);
     return { shard: this.shard, archive: this.archiveOf(model, blocks) };
   }
 
@@ -105,30 +113,6 @@ export class ShardLoad {
     while (!fitting([]) && fitting(loans())) await at(loans(), 0).unload();
     // If none fits, the ledger's refusal of the smallest has the numbers.
     return fitting([]) ?? at(options, options.length - 1);
-  }
-
-  private reserve(model: Model, parts: readonly Part[]): void {
-    const { stages, supply } = this.parts;
-    this.berths = stages
-      .reserve(model, parts)
-      .map((berth, index) =>
-        model.isBorrowed
-          ? new BorrowedBerth(berth, supply, model, at(parts, index), ignore)
-          : berth,
-      );
-  }
-
-  private async open({ name, manifest }: Model, part: Part, berth: Berth): Promise<Piece> {
-    const layout = layoutOf(manifest, part);
-    const [input, ...others] = layout?.inputs ?? [];
-    const dtype = portsOf(manifest, part).inputs.find((port) => port.name === input)?.dtype;
-    if (!layout || !dtype || others.length > 0) {
-      const message = `The layers of "${name}" need more than one hidden state, which is all that a shard is sent.`;
-      throw new StagecoachError('wrong_model_kind', message, 'Name another model.');
-    }
-    const stage = await berth.open();
-    onAbort(stage.ended, () => void this.close().catch(ignore));
-    return { stage, layout, dtype };
   }
 
   private archiveOf({ id, name }: Model, blocks: ShardBlocks): ShardArchive {

@@ -1,68 +1,69 @@
-import type { DecoderLayout } from '../../../shared/decoder/layout.ts';
-import type { Sampling, StepResult } from '../../../shared/decoder/step.ts';
 import { StagecoachError } from '../../../shared/errors.ts';
 import { at } from '../../../shared/lists.ts';
 import type { ShardName } from '../../../shared/settings.ts';
 import { tensorOf, valuesOf } from '../../../shared/tensor-values.ts';
-import { bytesOf, findTensor, type Dtype, type Tensor } from '../../../shared/tensor.ts';
+import { bytesOf, type Tensor } from '../../../shared/tensor.ts';
 import { SerialQueue, unlessAborted } from '../../../shared/waiting.ts';
-import type { LanguageManifest, Model } from '../../models/manifest.ts';
-import { chunkTokensOf } from '../../placement/replay.ts';
-import type { Stage } from '../../stages/stage.ts';
-import { Sessions, type Session } from './sessions.ts';
+import { Engine } from '../../engine/engine.ts';
+import { GREEDY, Sampler } from '../../engine/sampler.ts';
+import type { Sequence, Work } from '../../engine/sequence.ts';
+import type { ActivationsInfo, LanguageManifest, Model } from '../../models/manifest.ts';
+import type { Route } from '../../placement/route.ts';
 
-const GREEDY: Sampling = {
-  temperature: 0,
-  top_k: 0,
-  top_p: 1,
-  min_p: 0,
-  repetition_penalty: 1,
-  seen: [],
-  bias: [],
-  draw: 0,
-};
-
-export interface Piece {
-  readonly stage: Stage;
-  readonly layout: DecoderLayout;
-  /** Of the one tensor that it takes. */
-  readonly dtype: Dtype;
-}
-
-/** A worker each, because /forward runs the layers without the other two. */
-export interface Pieces {
-  readonly embedding: Piece | undefined;
-  readonly layers: Piece;
-  readonly head: Piece | undefined;
-}
+/** Meshnet has no call that ends a session. */
+export const SESSION_LIFETIME_MS = 10 * 60_000;
+/** Stands for a token of which only the hidden state is known. */
+const UNKNOWN_TOKEN = -1;
 
 /** The hidden states of some tokens, row after row. */
 export type Hidden = Float32Array;
 
-/** A loaded range of a model's layers, which clients drive with hidden states. */
+/** A sequence that a client has named. Its calls take turns. */
+interface Session {
+  readonly sequence: Sequence;
+  readonly turns: SerialQueue;
+  /** How many tokens have passed the layers in calls that succeeded. */
+  length: number;
+}
+
+/** A loaded range of a model's layers, which clients drive with hidden states. It turns their calls into the engine's work. */
 export class Shard {
-  readonly sessions: Sessions;
+  readonly context: number;
+  readonly slots: number;
+  private readonly engine: Engine;
+  /** By the client's address and the session's name. */
+  private readonly sessions = new Map<string, Session>();
   /** The calls that run or wait. */
-  calls = 0;
-  /** The workers run one step at a time anyway; and so no session makes way while it is in use. */
-  private readonly turns = new SerialQueue();
+  private calls = 0;
 
   constructor(
     readonly model: Model<LanguageManifest>,
     readonly name: ShardName,
-    readonly pieces: Pieces,
+    private readonly route: Route,
+    /** The tensor that its layers take. */
+    private readonly input: ActivationsInfo,
     private readonly maxWaiting: () => number,
   ) {
-    const { embedding, layers, head } = pieces;
-    const stages = [embedding, layers, head].flatMap((piece) => piece?.stage ?? []);
-    this.sessions = new Sessions(stages, layers.layout.slots);
+    const { context, slots } = at(route.legs, 0).part;
+    [this.context, this.slots] = [context, slots];
+    this.engine = new Engine({
+      // A shard's route is never repaired: its keeper loads a new one, without the sessions.
+      routes: {
+        use: (_model, _options, work) =>
+          work(route).catch(async (error: unknown) => {
+            throw (await route.cause) ?? error;
+          }),
+      },
+      // A call on a session needs no new slot, so the bound is on calls.
+      limits: () => ({ slots, mostWaiting: Infinity }),
+    });
   }
 
-  get context(): number {
-    return this.pieces.layers.layout.context;
+  get sessionCount(): number {
+    return [...this.sessions.values()].filter(({ sequence }) => !sequence.hasEnded).length;
   }
 
-  /** Throws unless a sequence has room for so many tokens. */
+  /** Throws unless a sequence has room for this many tokens. */
   checkLength(tokens: number): void {
     if (tokens <= this.context) return;
     const message = `The sequence would have ${tokens} tokens; the context holds ${this.context}.`;
@@ -71,103 +72,126 @@ export class Shard {
 
   /** Runs the layers on a session's first or next tokens. A call that fails adds nothing to it. */
   forward<Result>(
-    name: string,
-    starts: boolean,
+    { client, name, starts }: { client: string; name: string; starts: boolean },
     hidden: Hidden,
     encode: (result: Hidden) => Result,
     signal: AbortSignal,
   ): Promise<Result> {
-    return this.inTurn(signal, async () => {
-      const session = starts ? await this.sessions.start(name) : this.sessions.resume(name);
-      const length = session.length + hidden.length / this.model.manifest.hidden_size;
-      this.checkLength(length);
-      const result = encode(await this.pass(this.pieces.layers, session, hidden, signal));
-      session.length = length;
-      return result;
+    const key = `${client} ${name}`;
+    const inTurn = (session: Session): Promise<Result> =>
+      session.turns.run(async () => {
+        const { sequence } = session;
+        if (starts && sequence.hasEnded) return inTurn(this.newSession(key, client));
+        try {
+          // A session whose first chunk failed has nothing to go on from.
+          if (sequence.hasEnded || (!starts && session.length === 0)) throw unknownSession(name);
+          if (starts) session.length = 0;
+          const work = this.workOf(hidden, session.length);
+          const result = encode((await this.run(sequence, work, signal)).hidden);
+          session.length = work.tokens.length;
+          return result;
+        } finally {
+          if (sequence.isAligned) this.engine.park(sequence);
+          else await this.engine.close(sequence);
+        }
+      });
+    return this.counted(() => {
+      const session = this.sessions.get(key) ?? (starts ? this.newSession(key, client) : undefined);
+      if (!session) throw unknownSession(name);
+      return unlessAborted(inTurn(session), signal);
     });
   }
 
   /** Runs all that the shard has on a whole sequence. With the head, that gives the next token. */
-  infer(input: readonly number[] | Hidden, signal: AbortSignal): Promise<Hidden | number> {
-    const { embedding, layers, head } = this.pieces;
-    const width = this.model.manifest.hidden_size;
-    return this.inTurn(signal, async () => {
-      const name = Symbol();
+  infer(client: string, input: number[] | Hidden, signal: AbortSignal): Promise<Hidden | number> {
+    return this.counted(async () => {
+      const hasHead = this.route.legs.at(-1)?.part.end === this.model.manifest.blocks.length;
+      const work = Array.isArray(input) ? { tokens: input, from: 0 } : this.workOf(input, 0);
+      const sampler = hasHead ? new Sampler(GREEDY, []) : undefined;
+      const sequence = this.engine.open({ model: this.model, client });
       try {
-        const session = await this.sessions.start(name);
-        const before = embedding ? await this.pass(embedding, session, input, signal) : input;
-        const after = await this.pass(layers, session, before, signal);
-        if (!head) return after;
-        const position = after.length / width - 1;
-        const step = { sequence: session.sequence, position, length: 1, sampling: GREEDY };
-        const tensors = [inputOf(head, [1, 1, width], after.subarray(-width))];
-        return tokenOf(await head.stage.step([{ ...step, tensors }], 0, signal));
+        const { hidden, token } = await this.run(sequence, { ...work, sampler }, signal);
+        return token ?? hidden;
       } finally {
-        await this.sessions.end(name);
+        await this.engine.close(sequence);
       }
     });
   }
 
-  expireSessions(): Promise<void> {
-    return this.turns.run(() => this.sessions.expire());
+  async expireSessions(): Promise<void> {
+    const closing: Promise<void>[] = [];
+    for (const [key, { sequence }] of this.sessions) {
+      const unusedMs = performance.now() - (sequence.parkedAtMs ?? Infinity);
+      if (unusedMs > SESSION_LIFETIME_MS) closing.push(this.engine.close(sequence));
+      if (sequence.hasEnded) this.sessions.delete(key);
+    }
+    await Promise.all(closing);
   }
 
-  private async inTurn<Result>(signal: AbortSignal, work: () => Promise<Result>): Promise<Result> {
-    if (this.calls >= this.pieces.layers.layout.slots + this.maxWaiting()) {
+  private async counted<Result>(call: () => Promise<Result>): Promise<Result> {
+    if (this.calls >= this.slots + this.maxWaiting()) {
       const message = `${this.calls} requests are using the shard or waiting for it.`;
       throw new StagecoachError('too_many_requests', message, 'Try again, or raise --max-queue.');
     }
     this.calls += 1;
     try {
-      const turn = this.turns.run(async () => {
-        signal.throwIfAborted();
-        await this.sessions.expire();
-        return work();
-      });
-      return await unlessAborted(turn, signal);
+      await this.expireSessions();
+      return await call();
     } finally {
       this.calls -= 1;
     }
   }
 
-  /** Feeds tokens or hidden states in chunks, which is what a stage's memory is reserved for. */
-  private async pass(
-    piece: Piece,
-    { sequence, length: offset }: Session,
-    values: readonly number[] | Hidden,
+  private newSession(key: string, client: string): Session {
+    const sequence = this.engine.open({ model: this.model, client, isPreemptible: true });
+    const session = { sequence, turns: new SerialQueue(), length: 0 };
+    this.sessions.set(key, session);
+    return session;
+  }
+
+  private workOf(hidden: Hidden, from: number): Work {
+    const { name, dtype } = this.input;
+    const width = this.model.manifest.hidden_size;
+    const shape = [1, hidden.length / width, width];
+    const length = from + hidden.length / width;
+    this.checkLength(length);
+    const activations: Tensor =
+      dtype === 'float32'
+        ? { name, dtype, shape, data: bytesOf(hidden) }
+        : tensorOf(name, dtype, shape, hidden);
+    return { tokens: new Array<number>(length).fill(UNKNOWN_TOKEN), from, activations };
+  }
+
+  private async run(
+    sequence: Sequence,
+    work: Work,
     signal: AbortSignal,
-  ): Promise<Hidden> {
-    const { manifest } = this.model;
-    const row = piece === this.pieces.embedding ? [] : [manifest.hidden_size];
-    const [width = 1] = row;
-    const tokens = values.length / width;
-    const chunkTokens = chunkTokensOf(manifest);
-    const hidden = new Float32Array(tokens * manifest.hidden_size);
-    for (let start = 0; start < tokens; start += chunkTokens) {
-      const length = Math.min(chunkTokens, tokens - start);
-      const chunk = values.slice(start * width, (start + length) * width);
-      const tensors = [inputOf(piece, [1, length, ...row], chunk)];
-      const step = { sequence, position: offset + start, length, tensors };
-      const result = at(await piece.stage.step([step], 0, signal), 0);
-      const output = findTensor(result.tensors, at(piece.layout.outputs, 0));
-      hidden.set(valuesOf(output) as Float32Array, start * manifest.hidden_size);
+  ): Promise<{ hidden: Hidden; token: number | null }> {
+    const { engine } = this;
+    if (sequence.phase === 'arrived') {
+      await engine.turn(sequence, signal);
+      await engine.start(sequence, [], signal);
     }
-    return hidden;
+    const { from = 0, tokens, sampler } = work;
+    const width = this.model.manifest.hidden_size;
+    const hidden = new Float32Array(sampler ? 0 : (tokens.length - from) * width);
+    let token: number | null = null;
+    for await (const output of engine.run(sequence, work, signal)) {
+      ({ token } = output);
+      if (!sampler)
+        hidden.set(
+          valuesOf(at(output.tensors, 0)) as Float32Array,
+          (output.position - from) * width,
+        );
+    }
+    return { hidden, token };
   }
 }
 
-function inputOf(
-  { layout, dtype }: Piece,
-  shape: readonly number[],
-  values: readonly number[] | Hidden,
-): Tensor {
-  const name = at(layout.inputs, 0);
-  return dtype === 'float32' && values instanceof Float32Array
-    ? { name, dtype, shape, data: bytesOf(values) }
-    : tensorOf(name, dtype, shape, values);
-}
-
-function tokenOf([result]: readonly StepResult[]): number {
-  if (typeof result?.token === 'number') return result.token;
-  throw new StagecoachError('runtime_error', 'The head chose no token.', 'Add the model again.');
+function unknownSession(name: string): StagecoachError {
+  return new StagecoachError(
+    'unknown_sequence',
+    `The session ${JSON.stringify(name)} is not here: it never started, expired, or made way for a newer one.`,
+    'Send all its tokens again, as a prefill from chunk 0.',
+  );
 }

@@ -71,8 +71,21 @@ export function countCodePoints(text: string): number {
   return text.replace(/[\uDC00-\uDFFF]/g, '').length;
 }
 
+/** The entries of an echoed prompt: its first token, which follows nothing, and the scored ones. */
+export async function describePrompt(
+  first: number,
+  scores: readonly Score[],
+  text: string,
+  bytesOf: BytesOf,
+): Promise<TokenLogprobs[]> {
+  const opening = await describeScore({ token: [first, 0], top: [], named: [] }, 0, bytesOf);
+  const entries: TokenLogprobs[] = [{ ...opening, logprob: null }];
+  for (const score of scores) entries.push(await describeScore(score, 0, bytesOf));
+  return placeInText(entries, text);
+}
+
 /** Gives a prompt's tokens their places in its text. One that isn't there, as a start token, takes no room. */
-export function placeInText(tokens: readonly TokenLogprobs[], text: string): TokenLogprobs[] {
+function placeInText(tokens: readonly TokenLogprobs[], text: string): TokenLogprobs[] {
   const whole = Buffer.from(text);
   let position = 0;
   let offset = 0;

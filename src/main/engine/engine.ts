@@ -1,0 +1,281 @@
+import { StagecoachError } from '../../shared/errors.ts';
+import { commonLength, sum } from '../../shared/lists.ts';
+import { onAbort, unlessAborted } from '../../shared/waiting.ts';
+import type { Route } from '../placement/route.ts';
+import type { Routes } from '../placement/routes.ts';
+import type { SpotChecks } from '../placement/spot-checks.ts';
+import { Executor, type RouteShape } from './executor.ts';
+import { Scheduler, type Batch } from './scheduler.ts';
+import {
+  REFED_TOKENS,
+  Run,
+  Sequence,
+  type Output,
+  type SequenceOptions,
+  type Work,
+} from './sequence.ts';
+
+export interface EngineParts {
+  /** Gives a model's route, and the one that replaces it after a loss. */
+  readonly routes: Pick<Routes, 'use'>;
+  readonly checks?: SpotChecks;
+  /** The slots that a model is expected to get, and how many sequences may wait for all models together. */
+  readonly limits: () => { slots: number; mostWaiting: number };
+}
+
+/** A model's scheduler, with its latest route. */
+interface Loop {
+  readonly scheduler: Scheduler;
+  route?: Route;
+  executor?: Promise<Executor>;
+}
+
+/**
+ * The token loop. Whenever something has changed, `tick` asks a model's scheduler what to do, and starts
+ * that. Each result is a change again. A task opens a sequence, starts it, runs work on it, and closes it.
+ */
+export class Engine {
+  /** By the model's name. */
+  private readonly loops = new Map<string, Loop>();
+
+  constructor(private readonly parts: EngineParts) {}
+
+  get running(): number {
+    return sum([...this.loops.values()].map(({ scheduler }) => scheduler.running.length));
+  }
+
+  /** The sequences, of all models, for which there is no slot. */
+  get waiting(): number {
+    return sum([...this.loops.values()].map(({ scheduler }) => Math.max(0, -scheduler.freeSlots)));
+  }
+
+  /** Takes a place in the queue, or throws `too_many_requests`. */
+  open(options: SequenceOptions): Sequence {
+    const { name } = options.model;
+    const { slots, mostWaiting } = this.parts.limits();
+    const loop = this.loops.get(name) ?? { scheduler: new Scheduler(slots) };
+    if (loop.scheduler.freeSlots <= 0 && this.waiting >= mostWaiting) {
+      throw new StagecoachError(
+        'too_many_requests',
+        `Every slot of "${name}" is busy, and the queue holds ${this.waiting} of ${mostWaiting} requests.`,
+        'Try again shortly, or raise --max-queue or --parallel.',
+      );
+    }
+    const sequence = new Sequence(options);
+    this.loops.set(name, loop);
+    loop.scheduler.add(sequence);
+    return sequence;
+  }
+
+  /** Resolves when it is the sequence's turn. Nothing is loaded for it yet. */
+  turn(sequence: Sequence, signal: AbortSignal): Promise<void> {
+    sequence.phase = 'waiting';
+    this.tick(sequence);
+    return waitFor(sequence, () => sequence.phase !== 'waiting', signal);
+  }
+
+  /** Loads the model if need be, and takes a slot, if possible one that holds the start of the prompt. */
+  async start(
+    sequence: Sequence,
+    prompt: readonly number[],
+    signal: AbortSignal,
+  ): Promise<RouteShape> {
+    const { model, onProgress } = sequence.options;
+    sequence.prompt = prompt.slice(0, -REFED_TOKENS);
+    sequence.served = this.parts.routes
+      .use(model, { signal: sequence.ending.signal, onProgress }, (route) =>
+        this.serve(sequence, route),
+      )
+      .catch((error: unknown) => end(sequence, error));
+    await waitFor(sequence, () => sequence.isAligned, signal);
+    return executorOf(sequence).shape;
+  }
+
+  /** Yields each step's output. Leaving the loop ends the work, and the sequence can then take another. */
+  async *run(sequence: Sequence, work: Work, signal: AbortSignal): AsyncGenerator<Output> {
+    sequence.parkedAtMs = undefined;
+    while (sequence.inFlight > 0) await waitFor(sequence, () => sequence.inFlight === 0, signal);
+    const run = new Run(work, sequence.options.model.manifest.end_tokens);
+    const { tokens } = sequence.history;
+    const reused = Math.min(commonLength(tokens, work.tokens), run.from);
+    if (reused < tokens.length && !executorOf(sequence).shape.rewindsFreely)
+      sequence.isAligned = false;
+    sequence.truncate(reused);
+    sequence.run = run;
+    try {
+      this.prepareSampling(sequence, run);
+      sequence.changed();
+      this.tick(sequence);
+      for (;;) {
+        await waitFor(
+          sequence,
+          () => run.outputs.length > 0 || !!run.error || !sequence.hasWork,
+          signal,
+        );
+        const [output] = run.outputs;
+        if (!output) break;
+        yield output;
+        run.outputs.shift();
+        if (run.outputs.length > 0) this.tick(sequence);
+      }
+      if (run.error) throw run.error;
+    } finally {
+      sequence.run = undefined;
+      // A constraint answers one question at a time, and the next work may have the same one.
+      await run.masking;
+    }
+  }
+
+  /** A preemptible sequence keeps its slot from now on only for as long as no other needs it. */
+  park(sequence: Sequence): void {
+    sequence.parkedAtMs = performance.now();
+    this.tick(sequence);
+  }
+
+  close(sequence: Sequence): Promise<void> {
+    end(sequence, new StagecoachError('stage_closed', 'The sequence was closed.', 'Try again.'));
+    return (sequence.closed ??= this.release(sequence));
+  }
+
+  private tick({ options }: Sequence): void {
+    const loop = this.loops.get(options.model.name);
+    if (!loop) return;
+    const { admitted, preempted, claims, batches } = loop.scheduler.schedule();
+    for (const batch of batches) void this.execute(batch, loop.scheduler);
+    for (const sequence of claims) void this.align(sequence);
+    for (const sequence of admitted) sequence.changed();
+    if (preempted) void this.close(preempted);
+  }
+
+  private async execute(batch: Batch, scheduler: Scheduler): Promise<void> {
+    const [first] = batch.steps;
+    if (!first) return;
+    const startMs = performance.now();
+    // A decode step is short, and other sequences may depend on it, so it is never cancelled.
+    const signal = batch.isDecode ? undefined : first.sequence.leaving.signal;
+    const results = await executorOf(first.sequence)
+      .execute(batch.steps, signal)
+      .catch((error: unknown) => {
+        for (const { sequence } of batch.steps) sequence.stepError ??= error as Error;
+        return undefined;
+      });
+    scheduler.finish(batch, results, performance.now() - startMs);
+    for (const { sequence, run, order } of batch.steps)
+      if (results && order?.sampling && sequence.run === run) this.prepareSampling(sequence, run);
+    // The workers start on the next tokens before the tasks turn these into text.
+    this.tick(first.sequence);
+    for (const { sequence } of batch.steps) sequence.changed();
+  }
+
+  private async align(sequence: Sequence): Promise<void> {
+    const { history, leaving, hasMoved } = sequence;
+    const executor = executorOf(sequence);
+    try {
+      sequence.truncate(await executor[hasMoved ? 'repair' : 'align'](history, leaving.signal));
+      const { run } = sequence;
+      if (run?.work.activations && sequence.position < run.from) throw lostActivations();
+      sequence.isAligned = true;
+    } catch (error) {
+      sequence.stepError ??= error as Error;
+    }
+    sequence.inFlight -= 1;
+    this.tick(sequence);
+    sequence.changed();
+  }
+
+  private prepareSampling(sequence: Sequence, run: Run): void {
+    run.masking = run.work.sampler
+      ?.prepare()
+      ?.catch((error: unknown) => (run.error = error as Error))
+      .then(() => {
+        this.tick(sequence);
+        sequence.changed();
+      });
+  }
+
+  /** Keeps a sequence on a route until it ends. If this throws, it may be called again with another route. */
+  private async serve(sequence: Sequence, route: Route): Promise<void> {
+    const executor = await unlessAborted(this.executorFor(sequence, route), sequence.ending.signal);
+    route.broken.throwIfAborted();
+    sequence.hasMoved = sequence.history.tokens.length > 0 || sequence.hasMoved;
+    Object.assign(sequence, { executor, phase: 'running', isAligned: false, stepError: undefined });
+    sequence.leaving = new AbortController();
+    const stopListening = onAbort(route.broken, () => sequence.changed());
+    this.tick(sequence);
+    // A sequence that has all its tokens, and only waits for its reader, is not harmed by a loss.
+    const isStranded = (): boolean =>
+      route.broken.aborted && (sequence.hasWork || !sequence.isAligned);
+    await sequence.until(() => sequence.hasEnded || !!sequence.stepError || isStranded());
+    stopListening();
+    const error = sequence.stepError ?? (route.broken.reason as Error);
+    sequence.phase = 'admitted';
+    sequence.leaving.abort();
+    // A step that found its slot gone would fail the whole batch that it travels in.
+    await sequence.until(() => sequence.inFlight === 0);
+    if (!sequence.hasEnded) throw error;
+  }
+
+  private executorFor({ options: { model } }: Sequence, route: Route): Promise<Executor> {
+    route.broken.throwIfAborted();
+    const loop = this.loops.get(model.name);
+    if (!loop) throw new RangeError('The sequence is closed');
+    if (loop.route !== route) {
+      Object.assign(loop, { route, executor: undefined });
+      onAbort(route.broken, () => this.forgetIfUnused(model.name));
+    }
+    return (loop.executor ??= Executor.of(route, model.manifest).then((executor) => {
+      if (loop.route === route) loop.scheduler.moveTo(executor.shape);
+      return executor;
+    }));
+  }
+
+  private async release(sequence: Sequence): Promise<void> {
+    await sequence.served;
+    const { executor, history, hasSlot, hasMoved, options } = sequence;
+    // After a repair, a stage's logged inputs and outputs may be of different runs.
+    const isSound = hasSlot && !hasMoved && executor?.route.broken.aborted === false;
+    const caches = isSound && history.scope !== undefined && history.tokens.length > 0;
+    if (isSound) this.parts.checks?.consider(executor.route, history.log, history.tokens.length);
+    const released = hasSlot ? executor?.release(history, caches) : undefined;
+    this.loops.get(options.model.name)?.scheduler.remove(sequence, caches);
+    this.tick(sequence);
+    this.forgetIfUnused(options.model.name);
+    await released;
+  }
+
+  private forgetIfUnused(name: string): void {
+    const { scheduler, route } = this.loops.get(name) ?? {};
+    if (scheduler?.isEmpty && route?.broken.aborted !== false) this.loops.delete(name);
+  }
+}
+
+function end(sequence: Sequence, reason: unknown): void {
+  sequence.ending.abort(reason);
+  sequence.changed();
+}
+
+/** Rejects if the sequence ends first. */
+async function waitFor(
+  sequence: Sequence,
+  isMet: () => boolean,
+  signal: AbortSignal,
+): Promise<void> {
+  await unlessAborted(
+    sequence.until(() => isMet() || sequence.hasEnded),
+    signal,
+  );
+  if (!isMet()) sequence.ending.signal.throwIfAborted();
+}
+
+function executorOf({ executor }: Sequence): Executor {
+  if (!executor) throw new RangeError('The sequence is on no route');
+  return executor;
+}
+
+function lostActivations(): StagecoachError {
+  return new StagecoachError(
+    'unknown_sequence',
+    "A call failed, and the model's state can't go back to where the session was before it.",
+    'Send all its tokens again, as a prefill from chunk 0.',
+  );
+}
