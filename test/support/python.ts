@@ -25,7 +25,7 @@ async function run(command: string, ...words: string[]) {
 }
 
 /** Makes a folder under .cache, unless it was made from the same recipe before. */
-async function cached(folder: string, recipeFile: string, make: () => Promise<unknown>) {
+export async function cached(folder: string, recipeFile: string, make: () => Promise<unknown>) {
   const recipe = fs.readFileSync(recipeFile, 'utf8');
   const stamp = `${folder}.made`;
   fs.mkdirSync(path.dirname(folder), { recursive: true });
