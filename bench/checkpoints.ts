@@ -1,7 +1,7 @@
 import fs from 'node:fs';
 import path from 'node:path';
 import { Tokenizer } from 'tokenizers';
-import type { Shape } from '../src/main/models/checkpoint/random.ts';
+import type { Shape } from '../src/main/models/families/random.ts';
 import { cached, sourceOf } from './cache.ts';
 import { writeRandomCheckpoint } from './random-checkpoint.ts';
 
@@ -17,7 +17,7 @@ const HUB = process.env.HF_ENDPOINT ?? 'https://huggingface.co';
 
 /** The folder of a checkpoint with random weights. */
 export function randomCheckpoint(name: string, shape: Shape): Promise<string> {
-  const recipe = [shape, sourceOf('src/main/models/checkpoint/random.ts')];
+  const recipe = [shape, sourceOf('src/main/models/families/random.ts')];
   return cached(`random-${name}`, recipe, (folder) => writeRandomCheckpoint(folder, shape));
 }
 

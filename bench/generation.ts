@@ -1,6 +1,6 @@
 import fs from 'node:fs';
 import path from 'node:path';
-import type { Shape } from '../src/main/models/checkpoint/random.ts';
+import type { Shape } from '../src/main/models/families/random.ts';
 import { at, uniqueBy } from '../src/shared/lists.ts';
 import { MIB } from '../src/shared/sizes.ts';
 import { measureBandwidth } from './bandwidth.ts';

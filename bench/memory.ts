@@ -1,7 +1,7 @@
 import fs from 'node:fs';
 import path from 'node:path';
 import type { Quantization } from '../src/shared/bridge.ts';
-import { writeRandomCheckpoint, type Shape } from '../src/main/models/checkpoint/random.ts';
+import { writeRandomCheckpoint, type Shape } from '../src/main/models/families/random.ts';
 import { packagePath } from '../src/main/programs/installation.ts';
 import { sum } from '../src/shared/lists.ts';
 import { MIB } from '../src/shared/sizes.ts';

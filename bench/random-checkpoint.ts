@@ -1,6 +1,6 @@
 import fs from 'node:fs';
 import path from 'node:path';
-import { writeRandomCheckpoint } from '../src/main/models/checkpoint/random.ts';
+import { writeRandomCheckpoint } from '../src/main/models/families/random.ts';
 
 export { writeRandomCheckpoint };
 

@@ -3,7 +3,8 @@
     pip install torch transformers sentence-transformers
     python scripts/record-reference.py [PART...]
 
-Writes test/fixtures/reference.json, or just the named parts of it: tiny, real, embeddings, logits.
+Writes test/fixtures/reference.json, or just the named parts of it: tiny, hybrids, windowed, real,
+embeddings, logits.
 Answers are greedy, in float32, and end before the first step
 whose best token leads by less than MIN_LEAD, because rounding could rightly choose another there.
 """
@@ -48,18 +49,29 @@ def greedy(model: transformers.PreTrainedModel, prompt: list[int], count: int, e
     return answer
 
 
-def record_tiny(folder: pathlib.Path) -> list[dict]:
+def record_tiny(folder: pathlib.Path, lengths: tuple[int, ...]) -> list[dict]:
     """Tries random prompts of each length until one has a clear lead all the way."""
     model = load(str(folder))
     generator = random.Random(1)
     cases = []
-    for length in (5, 40, 300):
+    for length in lengths:
         answer: list[int] = []
         while len(answer) < 24:
             prompt = [generator.randrange(256) for _ in range(length)]
             answer = greedy(model, prompt, 24, None)
         cases.append({"prompt_ids": prompt, "output_ids": answer})
     return cases
+
+
+def write_checkpoints(scratch: str, group: str) -> pathlib.Path:
+    root = pathlib.Path(scratch) / group
+    writer = ["node", "--import", "tsx", "test/support/write-checkpoints.ts", str(root), group]
+    subprocess.run(writer, cwd=ROOT, check=True)
+    return root
+
+
+def record_group(scratch: str, group: str, lengths: tuple[int, ...] = (5, 40, 300)) -> dict:
+    return {folder.name: record_tiny(folder, lengths) for folder in sorted(write_checkpoints(scratch, group).iterdir())}
 
 
 def record_real() -> list[dict]:
@@ -140,13 +152,13 @@ def record_logits(tiny: pathlib.Path) -> dict:
 file = ROOT / "test/fixtures/reference.json"
 reference = json.loads(file.read_text(encoding="utf-8")) if sys.argv[1:] else {"transformers": transformers.__version__}
 with tempfile.TemporaryDirectory() as scratch:
-    writer = ["node", "--import", "tsx", "test/support/write-checkpoints.ts", scratch]
-    subprocess.run(writer, cwd=ROOT, check=True)
     parts = {
-        "tiny": lambda: {folder.name: record_tiny(folder) for folder in sorted(pathlib.Path(scratch).iterdir())},
+        "tiny": lambda: record_group(scratch, "tiny"),
+        "hybrids": lambda: record_group(scratch, "hybrids"),
+        "windowed": lambda: record_group(scratch, "windowed", (5, 270, 700)),
         "real": record_real,
         "embeddings": record_embeddings,
-        "logits": lambda: record_logits(pathlib.Path(scratch) / "llama"),
+        "logits": lambda: record_logits(write_checkpoints(scratch, "tiny") / "llama"),
     }
     for part in sys.argv[1:] or parts:
         reference[part] = parts[part]()

@@ -2,22 +2,27 @@ import { afterAll, expect, test } from 'vitest';
 import { folderWith } from './support/folders.ts';
 import { openHost, startHost } from './support/host.ts';
 import { LONG, REFERENCE } from './support/reference.ts';
-import { tinyCheckpoint, VARIANTS } from './support/tiny-checkpoint.ts';
+import { HYBRIDS, tinyCheckpoint, VARIANTS, WINDOWED } from './support/tiny-checkpoint.ts';
 import { tinyLlama } from './support/tiny-llama.ts';
 
 const { call, greedy, close } = await startHost();
 afterAll(close);
 
-test.each(Object.entries(VARIANTS))('%s equals transformers', async (variant, options) => {
-  await call('add', {
-    source: folderWith(tinyCheckpoint(options)),
-    name: 'tiny',
-    quantize: 'none',
-  });
-  for (const { prompt_ids, output_ids } of REFERENCE.tiny[variant]) {
-    expect(await greedy('tiny', prompt_ids, output_ids.length)).toEqual(output_ids);
-  }
-});
+const answers = { ...REFERENCE.tiny, ...REFERENCE.hybrids, ...REFERENCE.windowed };
+
+test.each(Object.entries({ ...VARIANTS, ...HYBRIDS, ...WINDOWED }))(
+  '%s equals transformers',
+  async (variant, options) => {
+    await call('add', {
+      source: folderWith(tinyCheckpoint(options)),
+      name: 'tiny',
+      quantize: 'none',
+    });
+    for (const { prompt_ids, output_ids } of answers[variant]) {
+      expect(await greedy('tiny', prompt_ids, output_ids.length)).toEqual(output_ids);
+    }
+  },
+);
 
 test('three workers give the tokens of one, also for more requests at once than there are slots', async () => {
   const host = await openHost({ stages: 3, parallel: 3 });

@@ -1,9 +1,8 @@
 import fc from 'fast-check';
 import { afterAll, expect, test } from 'vitest';
-import { architectureOf } from '../src/main/models/checkpoint/config.ts';
-import type { Format } from '../src/main/models/checkpoint/formats.ts';
-import { quantize } from '../src/main/models/checkpoint/quantize.ts';
-import { layerBytes, matrixBytes, recipeFor } from '../src/main/models/checkpoint/sizes.ts';
+import { architectureOf } from '../src/main/models/families/architecture.ts';
+import { quantize, type Format } from '../src/main/models/weights/quantize.ts';
+import { outlineBlocks } from '../src/main/models/layers/decoder.ts';
 import { composeReference } from '../src/main/models/lower/for-device.ts';
 import { totalBytes, type LanguageManifest } from '../src/main/models/manifest.ts';
 import { inlineTensor } from '../src/main/models/nodes.ts';
@@ -13,7 +12,7 @@ import { loadInto, play, startWorker } from './support/device-stage.ts';
 import { folderWith } from './support/folders.ts';
 import { makeNode, onnx, randomTensor, stockOutputs } from './support/graphs.ts';
 import { startHost } from './support/host.ts';
-import { tinyCheckpoint, type Weights } from './support/tiny-checkpoint.ts';
+import { HYBRIDS, tinyCheckpoint, type Weights } from './support/tiny-checkpoint.ts';
 
 const { host, call, close } = await startHost();
 const worker = await startWorker();
@@ -193,21 +192,28 @@ test('the model is the same however its checkpoint is sharded', async () => {
 });
 
 test.each(['none', 'int8', 'int4'] as const)(
-  'with %s a tied embedding is stored once, and the sizes are as foretold',
+  'with %s a tied embedding is stored once',
   async (quantization) => {
-    const { manifest, config } = await imported(quantization);
-    const [embedding, ...layers] = manifest.blocks;
-    const head = layers.pop()!;
-    const architecture = architectureOf(config);
-    const recipe = recipeFor(architecture, quantization);
-    const normBytes = 4 * 64;
-    const rotaryBytes = 4 * 1024 * 16;
-    expect(totalBytes(embedding.weights)).toBe(matrixBytes(['embedding', 260, 64], recipe));
-    const hashes = head.weights.map(({ hash }) => hash);
-    expect(hashes).toEqual(expect.arrayContaining(embedding.weights.map(({ hash }) => hash)));
-    expect(totalBytes(head.weights)).toBe(totalBytes(embedding.weights) + normBytes);
-    expect(layers.map(({ weights }) => totalBytes(weights))).toEqual(
-      layers.map((_, at) => layerBytes(architecture, at, recipe) + 2 * normBytes + rotaryBytes),
-    );
+    const { blocks } = (await imported(quantization)).manifest;
+    const [embedding, head] = [blocks[0], blocks.at(-1)];
+    expect(head.weights).toEqual(expect.arrayContaining(embedding.weights));
+    expect(totalBytes(head.weights)).toBe(totalBytes(embedding.weights) + 4 * 64);
   },
 );
+
+test.each([
+  ['llama', 'none', { config: { ...CONFIG, mlp_bias: false } }],
+  ['llama', 'int8', { config: { ...CONFIG, mlp_bias: false } }],
+  ['llama', 'int4', { config: { ...CONFIG, mlp_bias: false } }],
+  ['qwen3_5', 'int4', HYBRIDS.qwen3_5],
+  ['lfm2', 'int4', HYBRIDS.lfm2],
+] as const)('the outline of %s with %s foretells its blocks', async (_, quantization, options) => {
+  const { manifest, config } = await imported(quantization, options);
+  const sizesOf = ({ weights, read_bytes, layers, state, activations }) => ({
+    bytes: totalBytes(weights),
+    ...{ read_bytes, layers, activations },
+    state: state.toSorted((a, b) => a.past.localeCompare(b.past)),
+  });
+  const outline = outlineBlocks(architectureOf(config).describe(quantization).graph);
+  expect(outline.map(sizesOf)).toEqual(manifest.blocks.map(sizesOf));
+});

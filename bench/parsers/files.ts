@@ -4,7 +4,7 @@ import { create, toBinary } from '@bufbuild/protobuf';
 import { zipSync } from 'fflate';
 import { ModelProtoSchema, TensorProtoSchema } from 'onnx-buf';
 import { create as createTar } from 'tar';
-import { readSafetensors } from '../../src/main/models/checkpoint/safetensors.ts';
+import { readSafetensors } from '../../src/main/models/sources/safetensors.ts';
 import { parseManifest } from '../../src/main/models/manifest.ts';
 import { inlineTensor, makeNode } from '../../src/main/models/nodes.ts';
 import { decodeModel } from '../../src/main/models/serialization.ts';

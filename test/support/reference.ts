@@ -12,6 +12,8 @@ export interface Logprobs {
   hidden_state: number[];
 }
 
+type Answers = Record<string, { prompt_ids: number[]; output_ids: number[] }[]>;
+
 interface Reference {
   logits: {
     tiny: Logprobs;
@@ -23,7 +25,10 @@ interface Reference {
     };
   };
   embeddings: { text: string; vector: number[] }[];
-  tiny: Record<string, { prompt_ids: number[]; output_ids: number[] }[]>;
+  /** By the names in `VARIANTS`, `HYBRIDS` and `WINDOWED` of tiny-checkpoint.ts. */
+  tiny: Answers;
+  hybrids: Answers;
+  windowed: Answers;
   real: {
     messages: { role: 'user'; content: string }[];
     prompt_tokens: number;

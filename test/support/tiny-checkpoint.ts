@@ -90,7 +90,8 @@ export function safetensors(weights: Weights, dtype = 'F32') {
   return Buffer.concat([length, text, ...data]);
 }
 
-function randomWeights(config: typeof BASE & { head_dim?: number }) {
+/** The tensors are named and shaped here by hand, so that the product's own list is put to the test. */
+function randomWeights(config) {
   const random = seededRandom(7);
   const weights: Weights = {};
   const add = (name: string, shape: number[], centre: number, spread: number) => {
@@ -102,32 +103,75 @@ function randomWeights(config: typeof BASE & { head_dim?: number }) {
   };
   const matrix = (name: string, rows: number, columns: number) =>
     add(`${name}.weight`, [rows, columns], 0, 2.5 / Math.sqrt(columns));
-  const norm = (name: string, size: number) => add(`${name}.weight`, [size], 1, 0.3);
+  const type = config.model_type;
+  // Qwen3.5 multiplies by 1 + the stored weight.
+  const norm = (name: string, size: number) =>
+    add(`${name}.weight`, [size], type === 'qwen3_5_text' ? 0 : 1, 0.3);
   const { hidden_size: hidden, intermediate_size: mlp, num_attention_heads: heads } = config;
   const headSize = config.head_dim ?? hidden / heads;
   const keySize = config.num_key_value_heads * headSize;
 
+  const attention = (name: string) => {
+    const querySize = (type === 'qwen3_5_text' ? 2 : 1) * heads * headSize;
+    for (const [part, rows] of Object.entries({ q: querySize, k: keySize, v: keySize })) {
+      matrix(`${name}.${part}_proj`, rows, hidden);
+      if (type === 'qwen2') add(`${name}.${part}_proj.bias`, [rows], 0, 0.5);
+      if (type.startsWith('qwen3') && part !== 'v') norm(`${name}.${part}_norm`, headSize);
+      if (type === 'lfm2' && part !== 'v') norm(`${name}.${part}_layernorm`, headSize);
+    }
+    matrix(`${name}.${type === 'lfm2' ? 'out' : 'o'}_proj`, hidden, heads * headSize);
+  };
+  const deltaRule = (name: string) => {
+    const valueHeads = config.linear_num_value_heads;
+    const values = valueHeads * config.linear_value_head_dim;
+    const channels = 2 * config.linear_num_key_heads * config.linear_key_head_dim + values;
+    matrix(`${name}.in_proj_qkv`, channels, hidden);
+    matrix(`${name}.in_proj_z`, values, hidden);
+    matrix(`${name}.in_proj_a`, valueHeads, hidden);
+    matrix(`${name}.in_proj_b`, valueHeads, hidden);
+    add(`${name}.conv1d.weight`, [channels, 1, config.linear_conv_kernel_dim], 0, 0.8);
+    // A head's state fades by 1/1000 to 1/20 for each token, so some remember hundreds of tokens.
+    add(`${name}.A_log`, [valueHeads], -5, 2);
+    add(`${name}.dt_bias`, [valueHeads], 0, 0.5);
+    add(`${name}.norm.weight`, [config.linear_value_head_dim], 1, 0.3);
+    matrix(`${name}.out_proj`, hidden, values);
+  };
+  const shortConvolution = (name: string) => {
+    matrix(`${name}.in_proj`, 3 * hidden, hidden);
+    add(`${name}.conv.weight`, [hidden, 1, config.conv_L_cache], 0, 0.5);
+    matrix(`${name}.out_proj`, hidden, hidden);
+    if (!config.conv_bias) return;
+    for (const [part, size] of Object.entries({ in_proj: 3, conv: 1, out_proj: 1 }))
+      add(`${name}.${part}.bias`, [size * hidden], 0, 0.3);
+  };
+
   matrix('model.embed_tokens', config.vocab_size, hidden);
   for (let index = 0; index < config.num_hidden_layers; index++) {
     const layer = `model.layers.${index}`;
-    for (const [name, rows] of Object.entries({ q: heads * headSize, k: keySize, v: keySize })) {
-      matrix(`${layer}.self_attn.${name}_proj`, rows, hidden);
-      if (config.model_type === 'qwen2')
-        add(`${layer}.self_attn.${name}_proj.bias`, [rows], 0, 0.5);
-      if (config.model_type === 'qwen3' && name !== 'v')
-        norm(`${layer}.self_attn.${name}_norm`, headSize);
-    }
-    matrix(`${layer}.self_attn.o_proj`, hidden, heads * headSize);
-    matrix(`${layer}.mlp.gate_proj`, mlp, hidden);
-    matrix(`${layer}.mlp.up_proj`, mlp, hidden);
-    matrix(`${layer}.mlp.down_proj`, hidden, mlp);
-    norm(`${layer}.input_layernorm`, hidden);
-    norm(`${layer}.post_attention_layernorm`, hidden);
+    const isConvolution = config.full_attn_idxs?.includes(index) === false;
+    const layerType = isConvolution ? 'conv' : config.layer_types?.[index];
+    if (layerType === 'linear_attention') deltaRule(`${layer}.linear_attn`);
+    else if (layerType === 'conv') shortConvolution(`${layer}.conv`);
+    else attention(`${layer}.self_attn`);
+    const [gate, up, down, ...norms] = type === 'lfm2' ? LFM2_NAMES : LLAMA_NAMES;
+    matrix(`${layer}.${gate}`, mlp, hidden);
+    matrix(`${layer}.${up}`, mlp, hidden);
+    matrix(`${layer}.${down}`, hidden, mlp);
+    for (const name of norms) norm(`${layer}.${name}`, hidden);
   }
-  norm('model.norm', hidden);
+  norm(type === 'lfm2' ? 'model.embedding_norm' : 'model.norm', hidden);
   if (!config.tie_word_embeddings) matrix('lm_head', config.vocab_size, hidden);
   return weights;
 }
+
+const LLAMA_NAMES = [
+  ...['mlp.gate_proj', 'mlp.up_proj', 'mlp.down_proj'],
+  ...['input_layernorm', 'post_attention_layernorm'],
+];
+const LFM2_NAMES = [
+  ...['feed_forward.w1', 'feed_forward.w3', 'feed_forward.w2'],
+  ...['operator_norm', 'ffn_norm'],
+];
 
 /** The files of a checkpoint, by name. */
 export function tinyCheckpoint({
@@ -135,6 +179,8 @@ export function tinyCheckpoint({
   dtype = 'F32',
   shards = 1,
   edit = undefined as ((weights: Weights) => void) | undefined,
+  /** Rewrites config.json after the weights have been drawn. */
+  publish = (config): object => config,
 } = {}) {
   const config = { ...BASE, ...changes };
   const weights = randomWeights(config);
@@ -143,7 +189,7 @@ export function tinyCheckpoint({
   const shardName = (shard: number) =>
     shards === 1 ? 'model.safetensors' : `model-0000${shard + 1}-of-0000${shards}.safetensors`;
   const files: Record<string, Uint8Array | object> = {
-    'config.json': config,
+    'config.json': publish(config),
     'tokenizer.json': byteTokenizer(),
     'tokenizer_config.json': {
       tokenizer_class: 'PreTrainedTokenizerFast',
@@ -210,4 +256,102 @@ export const VARIANTS = {
     },
   },
   qwen3: { config: { ...family('qwen3', 'Qwen3'), head_dim: 32 } },
+};
+
+const [LINEAR, FULL] = ['linear_attention', 'full_attention'];
+const QWEN3_5 = {
+  ...family('qwen3_5_text', 'Qwen3_5'),
+  layer_types: [LINEAR, LINEAR, FULL, LINEAR, LINEAR, FULL],
+  head_dim: 32,
+  linear_conv_kernel_dim: 4,
+  linear_num_key_heads: 2,
+  linear_key_head_dim: 32,
+  linear_num_value_heads: 4,
+  linear_value_head_dim: 16,
+  rope_theta: undefined,
+  rope_parameters: {
+    rope_type: 'default',
+    rope_theta: 10000,
+    partial_rotary_factor: 0.5,
+    mrope_section: [3, 3, 2],
+    mrope_interleaved: true,
+  },
+};
+const LFM2 = {
+  ...family('lfm2', 'Lfm2'),
+  conv_L_cache: 3,
+  rms_norm_eps: undefined,
+  norm_eps: 1e-5,
+};
+
+/** Families with recurrent state. In each, layers 2 and 5 have attention and the others don't. */
+export const HYBRIDS = {
+  qwen3_5: { config: QWEN3_5 },
+  // It rotates 8 values of each head, which fused attention can't.
+  'qwen3_5 as published, beside a vision tower': {
+    config: {
+      ...QWEN3_5,
+      tie_word_embeddings: true,
+      linear_num_value_heads: 2,
+      rope_parameters: { rope_type: 'default', rope_theta: 500, mrope_section: [2, 1, 1] },
+    },
+    dtype: 'BF16',
+    shards: 2,
+    edit(weights: Weights) {
+      for (const [name, weight] of Object.entries(weights)) {
+        delete weights[name];
+        weights[name.replace('model.', 'model.language_model.')] = weight;
+      }
+      const values = new Float32Array(32).fill(1);
+      weights['model.visual.patch_embed.proj.weight'] = { shape: [4, 1, 2, 2, 2], values };
+      weights['mtp.norm.weight'] = { shape: [32], values };
+    },
+    publish: (config) => ({
+      architectures: ['Qwen3_5ForConditionalGeneration'],
+      model_type: 'qwen3_5',
+      text_config: {
+        ...config,
+        architectures: undefined,
+        layer_types: undefined,
+        full_attention_interval: 3,
+        attn_output_gate: true,
+      },
+      vision_config: { model_type: 'qwen3_5', depth: 1 },
+      tie_word_embeddings: true,
+    }),
+  },
+  lfm2: {
+    config: {
+      ...LFM2,
+      layer_types: ['conv', 'conv', FULL, 'conv', 'conv', FULL],
+      block_auto_adjust_ff_dim: false,
+    },
+  },
+  'lfm2 in its first form, tied, with biases': {
+    config: { ...LFM2, full_attn_idxs: [2, 5], conv_bias: true, tie_word_embeddings: true },
+    dtype: 'BF16',
+    publish: (config) => ({
+      ...config,
+      intermediate_size: undefined,
+      // Two thirds of it, rounded up to a multiple of 32, are 128.
+      block_ff_dim: 160,
+      block_multiple_of: 32,
+      tie_word_embeddings: undefined,
+      tie_embedding: true,
+    }),
+  },
+};
+
+/** Their prompts have 5, 270 and 700 tokens: a stage's buffer of 24 + 256 fills in the second's answer. */
+export const WINDOWED = {
+  'a window in every layer': { config: { ...family('mistral', 'Mistral'), sliding_window: 24 } },
+  'a window in the upper layers, with heads of 8': {
+    config: {
+      ...family('qwen2', 'Qwen2'),
+      num_attention_heads: 8,
+      use_sliding_window: true,
+      sliding_window: 24,
+      max_window_layers: 3,
+    },
+  },
 };

@@ -5,22 +5,6 @@ import { DTYPES, type Tensor } from '../../shared/tensor.ts';
 import { inlineTensor, makeNode } from './nodes.ts';
 import { declare } from './ports.ts';
 
-/** A decoder with the operators of a real one, which takes a second to make. */
-export const SMALL_DECODER = {
-  model_type: 'llama',
-  hidden_size: 256,
-  // Four groups of weights and a part of a fifth, which some devices take only after a rewrite.
-  intermediate_size: 608,
-  num_hidden_layers: 4,
-  num_attention_heads: 4,
-  num_key_value_heads: 2,
-  max_position_embeddings: 256,
-  rms_norm_eps: 1e-5,
-  rope_theta: 10_000,
-  vocab_size: 1024,
-  tie_word_embeddings: true,
-};
-
 function graphOf(shape: number[], node: NodeProto[], weights: Tensor[]): Uint8Array {
   const [input, output] = ['x', 'y'].map((name) => [declare(name, DTYPES.float32.onnx, shape)]);
   const graph = { name: 'self-test', input, output, node, initializer: weights.map(inlineTensor) };

@@ -1,58 +1,247 @@
+// Turns a safetensors checkpoint into an ONNX decoder. It converts one file at a time, so that a
+// download never needs the disk space of the whole checkpoint.
+import fs from 'node:fs';
+import path from 'node:path';
+import { isDeepStrictEqual } from 'node:util';
 import type { ModelProto } from 'onnx-buf';
 import type { Quantization } from '../../../shared/bridge.ts';
-import { sum } from '../../../shared/lists.ts';
-import { architectureOf } from '../checkpoint/config.ts';
-import { buildDecoder } from '../checkpoint/decoder-graph.ts';
-import { layerBytes, recipeFor } from '../checkpoint/sizes.ts';
+import { StagecoachError } from '../../../shared/errors.ts';
+import { greatest, sum } from '../../../shared/lists.ts';
+import { elementCount } from '../../../shared/tensor.ts';
+import { readJson, writeJson } from '../../home/text-files.ts';
+import { Blobs } from '../blobs.ts';
 import { checkFreeSpace } from '../disk-space.ts';
-import { convertFile, joinFiles, type ConvertedFile } from './checkpoint-file.ts';
+import { architectureOf, type Architecture } from '../families/architecture.ts';
+import { buildDecoder, outlineBlocks, tensorsRead } from '../layers/decoder.ts';
+import type { Graph } from '../layers/graph.ts';
+import type { BlobRef } from '../manifest.ts';
+import { balanceOf, measureFactors } from '../weights/balance.ts';
+import {
+  blobsOfWeight,
+  rowWidthOf,
+  storeWeight,
+  type SourceTensor,
+  type TensorSpec,
+  type Weight,
+} from '../weights/convert.ts';
+import { formatOf } from '../weights/quantize.ts';
 import { weightFilesOf } from './checkpoint-weights.ts';
 import type { Job } from './job.ts';
 import { besideFile } from './model-files.ts';
+import { float32Tensor, readSafetensors } from './safetensors.ts';
 
-/** Turns a safetensors checkpoint into an ONNX decoder, one file at a time. */
+/** What one file of a checkpoint was converted to, by the tensors' names. */
+interface ConvertedFile {
+  readonly weights: [string, Weight][];
+  /** These are still float32, because their balance depends on a tensor in another file. */
+  readonly waiting: [string, Weight][];
+  readonly factors: [string, number[]][];
+  /** The parts of the model that it held and that text doesn't need. */
+  readonly unneeded: string[];
+}
+
+/** Raise this when a file's results change, so that those of an earlier version are not mixed in. */
+const RESULTS_VERSION = 3;
+
 export async function convertCheckpoint(
   job: Job,
   file: string,
   wanted: Quantization | undefined,
 ): Promise<{ model: ModelProto; note: string }> {
   const { files, blobs, report } = job;
-  const architecture = architectureOf(
-    await files.json(files.near(file, 'config.json') ?? besideFile(file, 'config.json')),
-  );
-  const recipe = recipeFor(architecture, wanted);
-  const { quantization, layerCount } = recipe;
+  const near = (name: string): string => files.near(file, name) ?? besideFile(file, name);
+  const architecture = architectureOf(await files.json(near('config.json')));
+  const quantization = wanted ?? architecture.defaultQuantization;
+  const { graph } = architecture.describe(quantization);
   const names = await weightFilesOf(files, file);
-  // Before the long part, so that what is missing is said at once.
-  await files.open(files.near(file, 'tokenizer.json') ?? besideFile(file, 'tokenizer.json'));
+  // A missing file or a full disk is reported now, and not after the long conversion.
+  await files.open(near('tokenizer.json'));
   for (const name of names.filter((name) => !files.has(name))) await files.open(name);
-  // The layers, with room for the embedding, the stacked copies, and the file that is on its way.
-  const largestBytes = Math.max(
-    ...names.map((name) => files.sizeOf(name) + files.bytesToFetch(name)),
-  );
-  // Where a layer lies in two files, its attention or its MLP waits as float32.
-  const splitLayers = quantization === 'int4' ? Math.min(names.length - 1, layerCount) : 0;
-  const waitingBytes = splitLayers * layerBytes(architecture, 0, recipeFor(architecture, 'none'));
-  checkFreeSpace(
-    blobs.folder,
-    1.25 * layerCount * layerBytes(architecture, 0, recipe) + waitingBytes + largestBytes,
-  );
+  const largestBytes = greatest(names.map((name) => files.sizeOf(name) + files.bytesToFetch(name)));
+  checkFreeSpace(blobs.folder, bytesToConvert(architecture, graph, names.length) + largestBytes);
 
   const text = quantization === 'none' ? 'Converting to float32' : `Quantising to ${quantization}`;
   const sizes = names.map((name) => files.sizeOf(name));
-  const totalBytes = sum(sizes);
   const converted: ConvertedFile[] = [];
   for (const [index, name] of names.entries()) {
-    const beforeBytes = sum(sizes.slice(0, index));
     const onProgress = (share: number): void => {
-      const doneBytes = beforeBytes + Math.floor(share * files.sizeOf(name));
-      report({ text, done_bytes: doneBytes, total_bytes: totalBytes });
+      const doneBytes = sum(sizes.slice(0, index)) + Math.floor(share * files.sizeOf(name));
+      report({ text, done_bytes: doneBytes, total_bytes: sum(sizes) });
     };
-    converted.push(await convertFile(job, name, recipe, onProgress));
-    // What an earlier attempt made of it may have served in its place.
+    const convert = async (into: Blobs): Promise<ConvertedFile> =>
+      convertFile(
+        architecture,
+        graph,
+        await readSafetensors(await files.open(name), name),
+        into,
+        onProgress,
+      );
+    converted.push(await convertOnce(job, name, quantization, convert));
+    // The file counts as used even if an earlier attempt's results served in its place.
     files.used.add(name);
   }
-  const weights = await joinFiles(blobs, converted, recipe);
-  const note = `Built from safetensors, with ${quantization === 'none' ? 'float32' : quantization} weights.`;
-  return { model: await buildDecoder(architecture, weights, blobs), note };
+  const weights = await joinFiles(blobs, converted, graph);
+  // Only now is it known which biases and which of two tied tables the checkpoint has.
+  const logits = architecture.describe(quantization, weights);
+  for (const [name, { shape }] of weights) specOf(logits.graph, name, shape);
+  const missing = [...tensorsRead(logits.graph)].find((name) => !weights.has(name));
+  if (missing !== undefined) throw misfit(missing, 'is missing', graph.tensors.get(missing));
+
+  const unneeded = [...new Set(converted.flatMap((one) => one.unneeded))].sort().join(' and ');
+  const note =
+    `Built from safetensors, with ${quantization === 'none' ? 'float32' : quantization} weights.` +
+    (unneeded && ` Stagecoach uses only its text model, and left out ${unneeded}.`);
+  return { model: await buildDecoder(logits, weights, blobs), note };
+}
+
+/** The layers, and a quarter more for the embedding and the stacked copies. */
+function bytesToConvert(architecture: Architecture, graph: Graph, fileCount: number): number {
+  const layerBytes = (described: Graph): number[] =>
+    outlineBlocks(described).flatMap(({ layers, read_bytes: bytes }) => (layers > 0 ? bytes : []));
+  const layers = layerBytes(graph);
+  // Where a layer lies in two files, a part of it waits as float32 until it can be balanced.
+  const splitLayers = graph.quantization === 'int4' ? Math.min(fileCount - 1, layers.length) : 0;
+  return (
+    1.25 * sum(layers) + splitLayers * greatest(layerBytes(architecture.describe('none').graph))
+  );
+}
+
+/**
+ * Converts a file, and discards it if it was downloaded. Its results are then kept until the import
+ * succeeds, so that another attempt need not download it again.
+ */
+async function convertOnce(
+  job: Job,
+  file: string,
+  quantization: Quantization,
+  convert: (into: Blobs) => Promise<ConvertedFile>,
+): Promise<ConvertedFile> {
+  const kept = job.files.folderForResults(file);
+  if (kept === undefined) return convert(job.blobs);
+  const blobs = new Blobs(kept);
+  const list = path.join(kept, `${quantization}.${RESULTS_VERSION}.json`);
+  if (!(await isWhole(list, blobs))) writeJson(list, await convert(blobs));
+  job.files.discard(file);
+  const converted = readResults(list);
+  for (const blob of blobsIn(converted)) {
+    const [from, to] = [blobs.pathOf(blob.hash), job.blobs.pathOf(blob.hash)];
+    // Some file systems have no links.
+    if (!job.blobs.has(blob))
+      await fs.promises.link(from, to).catch(() => fs.promises.copyFile(from, to));
+  }
+  return converted;
+}
+
+/** No size limit applies, since we wrote this list, and its factors grow with the model. */
+function readResults(list: string): ConvertedFile {
+  return readJson(list, { limits: { values: Infinity, structures: Infinity } }) as ConvertedFile;
+}
+
+function blobsIn({ weights, waiting }: ConvertedFile): BlobRef[] {
+  return [...weights, ...waiting].flatMap(([, weight]) => blobsOfWeight(weight));
+}
+
+/** A host that was killed while it deleted the results may have left their list without its files. */
+async function isWhole(list: string, blobs: Blobs): Promise<boolean> {
+  if (!fs.existsSync(list)) return false;
+  for (const { hash } of blobsIn(readResults(list))) if (!(await blobs.isSound(hash))) return false;
+  return true;
+}
+
+async function convertFile(
+  architecture: Architecture,
+  graph: Graph,
+  stored: readonly SourceTensor[],
+  blobs: Blobs,
+  onProgress: (share: number) => void,
+): Promise<ConvertedFile> {
+  const all = stored.map((tensor) => ({ ...tensor, ...architecture.identify(tensor.name) }));
+  const tensors = all
+    .filter(({ isSkipped }) => !isSkipped)
+    .map((tensor) => ({ ...tensor, spec: specOf(graph, tensor.name, tensor.shape) }));
+  const balances = graph.quantization === 'int4';
+  const measured = balances ? tensors.filter(({ name, spec }) => spec.columnsBy === name) : [];
+  const total = sum([...measured, ...tensors].map(({ shape }) => elementCount(shape)));
+  let done = 0;
+  const begin = ({ shape }: SourceTensor): void => {
+    onProgress(done / total);
+    done += elementCount(shape);
+  };
+
+  const factors = new Map<string, number[]>();
+  for (const tensor of measured) {
+    begin(tensor);
+    factors.set(tensor.name, await measureFactors(tensor.floats(), rowWidthOf(tensor.shape)));
+  }
+  const unneeded = [...new Set(all.flatMap((tensor) => tensor.unneeded ?? []))];
+  const converted: ConvertedFile = { weights: [], waiting: [], factors: [...factors], unneeded };
+  for (const { spec, ...tensor } of tensors) {
+    begin(tensor);
+    const balance = balances ? balanceOf(spec, factors) : {};
+    const format = balance && formatOf(spec, graph.quantization);
+    const weight = await storeWeight(blobs, tensor, { transform: spec.transform, balance, format });
+    (balance ? converted.weights : converted.waiting).push([tensor.name, weight]);
+  }
+  return converted;
+}
+
+/** All of a checkpoint's weights, which are the same however it was split into files. */
+async function joinFiles(
+  blobs: Blobs,
+  converted: readonly ConvertedFile[],
+  graph: Graph,
+): Promise<Map<string, Weight>> {
+  refuseRepeats(converted.flatMap((file) => [...file.weights, ...file.waiting]));
+  const weights = new Map(converted.flatMap((file) => file.weights));
+  const factors = new Map(converted.flatMap((file) => file.factors));
+  for (const [name, { shape, data }] of converted.flatMap(({ waiting }) => waiting)) {
+    const spec = specOf(graph, name, shape);
+    // The balance is still unknown only if a matrix is missing, which the caller then reports.
+    const options = {
+      balance: balanceOf(spec, factors),
+      format: formatOf(spec, graph.quantization),
+    };
+    const tensor = float32Tensor(name, shape, blobs.pathOf(data.hash));
+    weights.set(name, await storeWeight(blobs, tensor, options));
+  }
+  return weights;
+}
+
+/** If two different tensors have one name, nothing says which of them is meant. */
+function refuseRepeats(weights: readonly [string, Weight][]): void {
+  const seen = new Map<string, Weight>();
+  for (const [name, weight] of weights) {
+    if (!isDeepStrictEqual(blobsOfWeight(seen.get(name) ?? weight), blobsOfWeight(weight))) {
+      throw new StagecoachError(
+        'file_damaged',
+        `The checkpoint has the tensor "${name}" twice, with different values.`,
+        'Check that all the safetensors files come from the same save.',
+      );
+    }
+    seen.set(name, weight);
+  }
+}
+
+/** What the graph expects of a tensor that the files hold. Throws if the tensor doesn't fit. */
+function specOf(graph: Graph, name: string, shape: readonly number[]): TensorSpec {
+  const spec = graph.tensors.get(name);
+  if (!spec) {
+    throw new StagecoachError(
+      'architecture_unsupported',
+      `The checkpoint has a tensor "${name}" that its config.json does not call for.`,
+      'Check that both belong to the same model, or add an ONNX export of it instead.',
+    );
+  }
+  // A table may have more or fewer rows than the config's vocabulary.
+  const expected = spec.precision === 'table' ? spec.shape.with(0, shape[0] ?? 0) : spec.shape;
+  if (isDeepStrictEqual(shape, expected)) return spec;
+  throw misfit(name, `has the shape [${shape.join(', ')}]`, spec);
+}
+
+function misfit(name: string, problem: string, spec?: TensorSpec): StagecoachError {
+  return new StagecoachError(
+    'file_damaged',
+    `The tensor "${name}" ${problem}; config.json calls for [${spec?.shape.join(', ') ?? ''}].`,
+    'Check that config.json and all the safetensors files belong to the same model.',
+  );
 }

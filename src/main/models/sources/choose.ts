@@ -7,7 +7,7 @@ import { readModelFile } from '../../../shared/onnx/model-file.ts';
 import { externalDataOf, tensorsIn } from '../../../shared/onnx/walk.ts';
 import { ignore } from '../../../shared/waiting.ts';
 import { readText } from '../../home/text-files.ts';
-import { architectureOf } from '../checkpoint/config.ts';
+import { architectureOf } from '../families/architecture.ts';
 import { checkpointsAmong, isCheckpointFile } from './checkpoint-weights.ts';
 import {
   asManifest,
@@ -32,7 +32,7 @@ export type Choice =
   /** `variants` are the graphs that it was preferred to, and itself. */
   | { readonly kind: 'onnx'; readonly file: string; readonly variants?: readonly string[] };
 
-type Wishes = Pick<ImportRequest, 'quantize' | 'only' | 'manifest' | 'pick'>;
+type Options = Pick<ImportRequest, 'quantize' | 'only' | 'manifest' | 'pick'>;
 
 const MAX_CHOICES = 100;
 const NAMES_IN_A_MESSAGE = 5;
@@ -54,14 +54,14 @@ export class Chooser {
 
   constructor(
     private readonly source: Source,
-    private readonly wishes: Wishes,
+    private readonly options: Options,
   ) {
     this.files = source.files;
     this.base = source.files.has(source.picked) ? folderOf(source.picked) : source.picked;
   }
 
   async choose(): Promise<Choice> {
-    const { pick } = this.wishes;
+    const { pick } = this.options;
     if (pick === undefined) return this.from(this.source.picked);
     const picked = besideFile(path.posix.join(this.base, '_'), pick).replace(/^\.$|\/$/, '');
     if (this.files.has(picked) || this.files.list().some((name) => isInside(picked, name)))
@@ -97,7 +97,7 @@ export class Chooser {
     path.posix.relative(`/${this.base}`, `/${name}`) || '.';
 
   private unlisted(): string[] {
-    const folders = this.wishes.only ? [] : this.files.unlisted();
+    const folders = this.options.only ? [] : this.files.unlisted();
     return folders.filter((name) => isInside(this.base, name)).map(this.shown);
   }
 
@@ -123,19 +123,19 @@ export class Chooser {
   }
 
   private async inFolder(folder: string): Promise<Choice> {
-    const { files, wishes } = this;
-    const listed = wishes.only?.map((name) => path.posix.join(this.base, name)) ?? files.list();
+    const { files, options } = this;
+    const listed = options.only?.map((name) => path.posix.join(this.base, name)) ?? files.list();
     const names = listed.filter((name) => isInside(folder, name));
     this.considered = names;
     const manifestFile = path.posix.join(folder, 'stagecoach.json');
-    if (wishes.manifest !== undefined) return { kind: 'stage_graph', file: manifestFile };
+    if (options.manifest !== undefined) return { kind: 'stage_graph', file: manifestFile };
     const models = await modelsAmong(files, folder, names);
     if (models.length === 0) throw await this.nothingIn(folder, names);
     // As for transformers, a folder that is itself a model is that model, whatever lies below.
     const own = models.filter((model) => model.folder === folder && model.isDescribed);
     const rivals = own.length > 0 ? own : models;
     const adapters = this.adaptersAmong(names);
-    const isPicked = wishes.pick !== undefined;
+    const isPicked = options.pick !== undefined;
     if (rivals.length > 1) {
       const graphs = rivals.flatMap(({ weights }) => weights.filter(isOnnx));
       const mayBeStages = rivals.every(
@@ -199,7 +199,7 @@ export class Chooser {
       .then(architectureOf)
       .then(Boolean, () => false);
     const modules = files.near(file, 'modules.json');
-    if (graphs.length > 0 && (modules || (!isBuildable && this.wishes.quantize === undefined)))
+    if (graphs.length > 0 && (modules || (!isBuildable && this.options.quantize === undefined)))
       return this.ofGraphs(folder, graphs);
     if (modules !== undefined) {
       throw new StagecoachError(

@@ -5,8 +5,8 @@ import { isDeepStrictEqual } from 'node:util';
 import { z } from 'zod';
 import { parseOrThrow, StagecoachError } from '../../../shared/errors.ts';
 import { formatSize } from '../../../shared/sizes.ts';
-import { readSafetensors } from '../checkpoint/safetensors.ts';
-import { storeWeight } from '../checkpoint/weights.ts';
+import { readSafetensors } from './safetensors.ts';
+import { storeWeight } from '../weights/convert.ts';
 import {
   activationSchema,
   MAX_MODULE_BYTES,

@@ -2,18 +2,16 @@ import fs from 'node:fs';
 import { buffer } from 'node:stream/consumers';
 import { z } from 'zod';
 import { StagecoachError } from '../../../shared/errors.ts';
-import { at } from '../../../shared/lists.ts';
 import { MIB } from '../../../shared/sizes.ts';
 import { floatsFromHalves } from '../../../shared/tensor-values.ts';
 import { elementCount, isShape } from '../../../shared/tensor.ts';
 import { checkJsonLimits } from '../../home/text-files.ts';
 import { readRange } from '../blobs.ts';
+import { MAX_ROW_WIDTH, rowWidthOf, type SourceTensor } from '../weights/convert.ts';
 
 const MAX_HEADER_BYTES = 100 * MIB;
 const MAX_TENSORS = 100_000;
 const PIECE_ELEMENTS = 2 ** 20;
-/** A row is converted whole. */
-export const MAX_ROW_WIDTH = PIECE_ELEMENTS;
 
 const halvesIn = (bytes: Buffer): Uint16Array => new Uint16Array(bytes.buffer, 0, bytes.length / 2);
 
@@ -44,18 +42,6 @@ const entrySchema = z.object({
   shape: z.array(z.number()).refine(isShape),
   data_offsets: z.tuple([count, count]),
 });
-
-export interface SourceTensor {
-  readonly name: string;
-  readonly shape: readonly number[];
-  /** Its values in pieces of whole rows, each good until the next is asked for. */
-  floats(): AsyncGenerator<Float32Array>;
-}
-
-/** A vector counts as one column. */
-export function rowWidthOf(shape: readonly number[]): number {
-  return shape.length === 2 ? Math.max(at(shape, 1), 1) : 1;
-}
 
 function tensorAt(
   name: string,

@@ -1,48 +1,28 @@
+// Checkpoints with random weights, for the self-test and the benchmark.
 import fs from 'node:fs';
 import path from 'node:path';
 import { bytesOf, elementCount } from '../../../shared/tensor.ts';
+import { architectureOf } from './architecture.ts';
 
-/** The config.json of a Llama. */
-export interface Shape {
-  readonly model_type: string;
-  readonly hidden_size: number;
-  readonly intermediate_size: number;
-  readonly num_hidden_layers: number;
-  readonly num_attention_heads: number;
-  readonly num_key_value_heads: number;
-  readonly max_position_embeddings: number;
-  readonly rms_norm_eps: number;
-  readonly rope_theta: number;
-  readonly vocab_size: number;
-  readonly tie_word_embeddings: boolean;
-}
+/** The config.json of a decoder that has the operators of a real one, and takes a second to make. */
+export const SMALL_DECODER = {
+  model_type: 'llama',
+  hidden_size: 256,
+  // Four groups of weights and a part of a fifth, which some devices take only after a rewrite.
+  intermediate_size: 608,
+  num_hidden_layers: 4,
+  num_attention_heads: 4,
+  num_key_value_heads: 2,
+  max_position_embeddings: 256,
+  rms_norm_eps: 1e-5,
+  rope_theta: 10_000,
+  vocab_size: 1024,
+  tie_word_embeddings: true,
+};
+/** Any family's config.json will do, if it has these settings. */
+export type Shape = typeof SMALL_DECODER;
 
 const BFLOAT16_ONE = 0x3f80;
-
-function tensorShapes(shape: Shape): [string, number[]][] {
-  const { hidden_size: hidden, intermediate_size: mlp } = shape;
-  const keys = (hidden / shape.num_attention_heads) * shape.num_key_value_heads;
-  const layer = {
-    input_layernorm: [hidden],
-    'self_attn.q_proj': [hidden, hidden],
-    'self_attn.k_proj': [keys, hidden],
-    'self_attn.v_proj': [keys, hidden],
-    'self_attn.o_proj': [hidden, hidden],
-    post_attention_layernorm: [hidden],
-    'mlp.gate_proj': [mlp, hidden],
-    'mlp.up_proj': [mlp, hidden],
-    'mlp.down_proj': [hidden, mlp],
-  };
-  const layers = Array.from({ length: shape.num_hidden_layers }, (_, index) =>
-    Object.entries(layer).map(([name, sizes]): [string, number[]] => [
-      `model.layers.${index}.${name}`,
-      sizes,
-    ]),
-  );
-  const table = [shape.vocab_size, hidden];
-  const head: [string, number[]][] = shape.tie_word_embeddings ? [] : [['lm_head', table]];
-  return [['model.embed_tokens', table], ...layers.flat(), ['model.norm', [hidden]], ...head];
-}
 
 /** Writes a bfloat16 checkpoint with seeded random weights. Speed does not depend on their values. */
 export function writeRandomCheckpoint(folder: string, shape: Shape): void {
@@ -61,11 +41,12 @@ export function writeRandomCheckpoint(folder: string, shape: Shape): void {
     model: { type: 'BPE', vocab, merges: [] },
   });
 
-  const tensors = tensorShapes(shape);
+  const tensors = [...architectureOf(shape).shapes];
   let offset = 0;
   const entries = tensors.map(([name, sizes]) => {
     const range = [offset, (offset += 2 * elementCount(sizes))];
-    return [`${name}.weight`, { dtype: 'BF16', shape: sizes, data_offsets: range }] as const;
+    const stored = name.startsWith('lm_head.') ? name : `model.${name}`;
+    return [stored, { dtype: 'BF16', shape: sizes, data_offsets: range }] as const;
   });
   const header = Buffer.from(JSON.stringify(Object.fromEntries(entries)));
   const file = path.join(folder, 'model.safetensors');

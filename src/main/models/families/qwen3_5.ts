@@ -1,0 +1,119 @@
+// Most of Qwen3.5's layers are Gated DeltaNets, and the others have gated attention.
+import { z } from 'zod';
+import { unzipHeads, type Attention } from '../layers/attention.ts';
+import { add, apply, multiply, sigmoid, silu, split, type Value } from '../layers/graph.ts';
+import { embed, gatedMlp, head, linear } from '../layers/linear.ts';
+import { addAndNorm, headNorm, rmsNorm, type Norm } from '../layers/norms.ts';
+import { causalConvolution, gatedDeltaRule } from '../layers/recurrent.ts';
+import {
+  allowOnly,
+  attentionOf,
+  configSchema,
+  family,
+  layerType,
+  MAX_HEAD_SIZE,
+  MLP,
+  size,
+  tablesOf,
+  unsupported,
+  USUALLY_BALANCED,
+  width,
+} from './family.ts';
+
+const textSchema = configSchema.extend({
+  num_key_value_heads: width.default(4),
+  full_attention_interval: size.default(4),
+  linear_conv_kernel_dim: size.min(2).max(64).default(4),
+  linear_num_key_heads: width.default(16),
+  linear_key_head_dim: size.max(MAX_HEAD_SIZE).default(128),
+  linear_num_value_heads: width.default(32),
+  linear_value_head_dim: size.max(MAX_HEAD_SIZE).default(128),
+  attn_output_gate: z.boolean().nullish(),
+  output_gate_type: z.string().nullish(),
+});
+type Config = z.infer<typeof textSchema>;
+
+export const qwen3_5 = family({
+  modelTypes: ['qwen3_5', 'qwen3_5_text'],
+  // A published config has the text model's settings under text_config, beside the vision tower's.
+  schema: z.preprocess(
+    (json: { text_config?: object }) => ({ ...json, ...json.text_config }),
+    textSchema,
+  ),
+  prefix: /^model\.(language_model\.)?/,
+  unneeded: { 'its vision tower': /^visual\./, 'its multi-token prediction head': /^mtp\./ },
+  balanced: [...USUALLY_BALANCED, 'linear_attn.in_proj_qkv'],
+  describe(graph, config) {
+    allowOnly('attn_output_gate', config.attn_output_gate, true);
+    allowOnly('output_gate_type', config.output_gate_type, 'silu', 'swish');
+    // Its rotary sections (mrope) give pictures three positions. For text, the three are equal.
+    const attention = attentionOf(graph, config, { headSize: 256, rotatedShare: 0.25 });
+    const norm = { epsilon: config.rms_norm_eps, isZeroCentered: true };
+    const tables = tablesOf(config);
+    const hidden = graph.layers(embed(graph, tables), config.num_hidden_layers, (x, index) => {
+      const type = layerType(config, index, 'full_attention', 'linear_attention');
+      const attends = type
+        ? type === 'full_attention'
+        : (index + 1) % config.full_attention_interval === 0;
+      const input = rmsNorm(x, 'input_layernorm', norm);
+      const mixed = attends
+        ? gatedAttention(input, attention, norm, config)
+        : gatedDeltaNet(input, config);
+      const [stream, normed] = addAndNorm(x, mixed, 'post_attention_layernorm', norm);
+      return add(stream, gatedMlp(normed, MLP, config.intermediate_size), 'output');
+    });
+    return head(rmsNorm(hidden, 'norm', norm), tables);
+  },
+});
+
+function gatedAttention(x: Value, attention: Attention, norm: Norm, config: Config): Value {
+  const { queries, keys, size } = attention.heads;
+  const bias = config.attention_bias;
+  const project = (name: string, heads: number): Value =>
+    linear(x, `self_attn.${name}`, heads * size, { bias, precision: 'sensitive' });
+  const [query, gate] = unzipHeads(project('q_proj', 2 * queries), size);
+  const attended = attention.attend([
+    attention.rotate(query, (heads) => headNorm(heads, 'self_attn.q_norm', size, norm)),
+    attention.rotate(project('k_proj', keys), (heads) =>
+      headNorm(heads, 'self_attn.k_norm', size, norm),
+    ),
+    project('v_proj', keys),
+  ]);
+  return linear(multiply(attended, sigmoid(gate)), 'self_attn.o_proj', x.width, { bias });
+}
+
+function gatedDeltaNet(x: Value, config: Config): Value {
+  const { linear_num_key_heads: keyHeads, linear_key_head_dim: keySize } = config;
+  const { linear_num_value_heads: heads, linear_value_head_dim: valueSize } = config;
+  if (heads % keyHeads !== 0)
+    throw unsupported(
+      'linear_num_key_heads',
+      keyHeads,
+      `only divisors of the ${heads} value heads`,
+    );
+  const [keys, values] = [keyHeads * keySize, heads * valueSize];
+  const projected = linear(x, 'linear_attn.in_proj_qkv', 2 * keys + values, {
+    precision: 'sensitive',
+  });
+  const mixed = causalConvolution(projected, 'linear_attn.conv1d', config.linear_conv_kernel_dim);
+  const [query, key, value] = split(silu(mixed), [keys, keys, values]);
+
+  // An error in these two small matrices would compound in the state from token to token.
+  const beta = sigmoid(linear(x, 'linear_attn.in_proj_b', heads, { precision: 'exact' }));
+  const step = linear(x, 'linear_attn.in_proj_a', heads, { precision: 'exact' });
+  const stepBias = x.graph.parameter('linear_attn.dt_bias', { shape: [heads] });
+  const rate = x.graph.parameter('linear_attn.A_log', {
+    shape: [heads],
+    transform: (log) => -Math.exp(log),
+  });
+  const decay = apply('Mul', apply('Softplus', apply('Add', step, [stepBias])), [rate]);
+
+  const recalled = gatedDeltaRule({ query, key, value, decay, beta }, keySize);
+  // Unlike the family's other norms, this one multiplies by its weight as it is stored.
+  const normed = headNorm(recalled, 'linear_attn.norm', valueSize, {
+    epsilon: config.rms_norm_eps,
+  });
+  const gated = multiply(normed, silu(linear(x, 'linear_attn.in_proj_z', values)));
+  // All heads share the norm's weight, so this input can't be balanced. It gets more bits instead.
+  return linear(gated, 'linear_attn.out_proj', x.width, { precision: 'high' });
+}

@@ -1,0 +1,117 @@
+// What is made of a described graph: its blocks' sizes, and with the weights, an ONNX decoder.
+import { create } from '@bufbuild/protobuf';
+import { ModelProtoSchema, TensorProtoSchema } from 'onnx-buf';
+import type { ModelProto, TensorProto, ValueInfoProto } from 'onnx-buf';
+import { isKv } from '../../../shared/decoder/state.ts';
+import { at } from '../../../shared/lists.ts';
+import { externalFields } from '../../../shared/onnx/walk.ts';
+import { byteCount, DTYPES } from '../../../shared/tensor.ts';
+import { readRange, type Blobs } from '../blobs.ts';
+import { totalBytes, type BlobRef, type Block } from '../manifest.ts';
+import { inlineTensor, makeNode } from '../nodes.ts';
+import { declare } from '../ports.ts';
+import type { Weight } from '../weights/convert.ts';
+import type { Graph, Stored, Value } from './graph.ts';
+
+const FLOAT = DTYPES.float32.onnx;
+const TOKENS = ['batch', 'tokens'];
+
+const storedIn = (graph: Graph): Stored[] => graph.initializers.filter((one) => 'source' in one);
+
+/** The checkpoint's tensors that the graph reads, in the order in which it reads them. */
+export function tensorsRead(graph: Graph): Set<string> {
+  return new Set(
+    storedIn(graph).flatMap(({ source }) => ('piece' in source ? source.tensors : [])),
+  );
+}
+
+/** The blocks that import would make, as far as sizes go. Names stand in for the hashes of files. */
+export function outlineBlocks(graph: Graph): Block[] {
+  const stored = new Map(storedIn(graph).map((one) => [one.name, one]));
+  const fileOf = ({ name, dtype, shape, source }: Stored): BlobRef => ({
+    hash: 'piece' in source ? [...source.tensors, source.piece].join() : name,
+    bytes: byteCount(dtype, shape),
+  });
+  const portOf = ({ name, width }: Value): Block['activations'][number] => ({
+    name,
+    dtype: 'float32',
+    shape: [width],
+  });
+  return graph.blocks.map(({ nodes, state, output }, index) => {
+    const names = new Set(nodes.flatMap(({ inputs }) => inputs));
+    const weights = [...names].flatMap((name) => stored.get(name) ?? []);
+    const input = graph.blocks[index - 1]?.output;
+    return {
+      graph: { hash: '', bytes: 0 },
+      weights: weights.map(fileOf),
+      inputs: input ? [portOf(input)] : [],
+      outputs: output ? [portOf(output)] : [],
+      read_bytes: totalBytes(weights.filter(({ isLookedUp }) => !isLookedUp).map(fileOf)),
+      layers: input && output ? 1 : 0,
+      state,
+      activations: output ? [portOf(output)] : [],
+    };
+  });
+}
+
+/** Makes the ONNX decoder that computes `logits`. `weights` has all the tensors that it reads. */
+export async function buildDecoder(
+  logits: Value,
+  weights: ReadonlyMap<string, Weight>,
+  blobs: Blobs,
+): Promise<ModelProto> {
+  const { blocks, initializers } = logits.graph;
+  async function* stacked(parts: readonly BlobRef[]): AsyncGenerator<Uint8Array> {
+    for (const { hash, bytes } of parts) yield* readRange(blobs.pathOf(hash), 0, bytes);
+  }
+  const fileOf = async ({ source }: Stored): Promise<BlobRef> => {
+    if (!('piece' in source)) return blobs.write(source());
+    const parts = source.tensors.flatMap((name) => weights.get(name)?.[source.piece] ?? []);
+    return parts.length === 1 ? at(parts, 0) : blobs.write(stacked(parts));
+  };
+  const initializer: TensorProto[] = [];
+  for (const one of initializers)
+    initializer.push('source' in one ? externalTensor(one, await fileOf(one)) : inlineTensor(one));
+
+  const nodes = blocks.flatMap((block) => block.nodes);
+  const feeds = Object.entries({
+    input_ids: TOKENS,
+    attention_mask: ['batch', 'total'],
+    position_ids: TOKENS,
+  }).filter(([name]) => nodes.some(({ inputs }) => inputs.includes(name)));
+  const statePorts = (side: 'past' | 'present'): ValueInfoProto[] =>
+    blocks
+      .flatMap(({ state }) => state)
+      .map((tensor) => {
+        const shape = isKv(tensor) ? [tensor.heads, side, tensor.size] : tensor.shape;
+        return declare(tensor[side], FLOAT, ['batch', ...shape]);
+      });
+  const portOf = ({ name, width }: Value): ValueInfoProto =>
+    declare(name, FLOAT, [...TOKENS, width]);
+  return create(ModelProtoSchema, {
+    irVersion: 10n,
+    producerName: 'stagecoach',
+    opsetImport: [
+      { domain: '', version: 21n },
+      { domain: 'com.microsoft', version: 1n },
+    ],
+    graph: {
+      name: 'decoder',
+      node: nodes.map((node) =>
+        makeNode(node.operator, node.inputs, node.outputs, node.attributes),
+      ),
+      initializer,
+      valueInfo: blocks.flatMap(({ output }) => output ?? []).map(portOf),
+      input: [
+        ...feeds.map(([name, shape]) => declare(name, DTYPES.int64.onnx, shape)),
+        ...statePorts('past'),
+      ],
+      output: [portOf(logits), ...statePorts('present')],
+    },
+  });
+}
+
+function externalTensor({ name, dtype, shape }: Stored, file: BlobRef): TensorProto {
+  const fields = { name, dataType: DTYPES[dtype].onnx, dims: shape.map(BigInt) };
+  return create(TensorProtoSchema, { ...fields, ...externalFields(file.hash, 0, file.bytes) });
+}

@@ -1,0 +1,153 @@
+// Whatever reads a matrix: projections, the MLP, the embedding and the head.
+import { at, sum } from '../../../shared/lists.ts';
+import type { Piece } from '../weights/convert.ts';
+import { formatOf, groupsIn, zeroPointBytesIn, type Precision } from '../weights/quantize.ts';
+import { apply, silu, type Graph, type Stored, type Value } from './graph.ts';
+
+export interface LinearOptions {
+  /** Whether the config allows a bias. As in transformers, one that the files lack counts as zero. */
+  readonly bias?: boolean | null;
+  readonly precision?: Precision;
+}
+
+export function linear(x: Value, name: string, width: number, options?: LinearOptions): Value {
+  return stackedLinear(x, { [name]: width }, options);
+}
+
+/** Several projections of `x` in one multiplication, whose result has their outputs side by side. */
+export function stackedLinear(
+  x: Value,
+  widths: Record<string, number>,
+  { bias, precision = 'usual' }: LinearOptions = {},
+): Value {
+  const { graph } = x;
+  const name = graph.scoped(at(Object.keys(widths), 0));
+  const width = sum(Object.values(widths));
+  const expect = (suffix: string, ...columns: number[]): string[] =>
+    Object.entries(widths).map(([projection, rows]) => {
+      const tensor = graph.scoped(`${projection}.${suffix}`);
+      graph.tensors.set(tensor, { shape: [rows, ...columns], precision });
+      return tensor;
+    });
+  const matrices = expect('weight', x.width);
+  graph.block.projections.push({ input: x, matrices });
+  const isBiased = bias && graph.found?.has(`${name}.bias`) !== false;
+  const matrix = { name, tensors: matrices, rows: width, precision };
+  const product = multiplyBy(x, matrix, isBiased ? `${name}/unbiased` : name);
+  const biases = isBiased ? expect('bias') : [];
+  const scaledBy = matrices.length === 1 ? [...matrices, ...biases] : undefined;
+  if (!isBiased) return { ...product, scaledBy };
+  const source = { tensors: biases, piece: 'data' } as const;
+  const summand = graph.stored({ name: `${name}.bias`, dtype: 'float32', shape: [width], source });
+  return { ...apply('Add', product, [summand], name), scaledBy };
+}
+
+/** The MLP `down(silu(gate(x)) * up(x))`, also called SwiGLU. */
+export function gatedMlp(
+  x: Value,
+  names: { readonly gate: string; readonly up: string; readonly down: string },
+  width: number,
+  { bias }: Pick<LinearOptions, 'bias'> = {},
+): Value {
+  // Gate and up stay two multiplications: stacked into one, they were slower.
+  const gate = linear(x, names.gate, width, { bias });
+  const up = linear(x, names.up, width, { bias });
+  const gated = apply('Mul', silu(gate), [up.name], x.graph.scoped('mlp.gated'));
+  // The last layer's errors reach the logits with no layer left to average them out.
+  const precision = x.graph.layer?.isLast ? 'high' : 'usual';
+  return linear({ ...gated, scaledBy: up.scaledBy }, names.down, x.width, { bias, precision });
+}
+
+/** The embedding's table and the head's, each with a row for every token. */
+export interface Tables {
+  readonly names: readonly [embedding: string, head: string];
+  readonly isTied: boolean;
+  readonly width: number;
+  /** Until the files have been read. After that, their tables tell. */
+  readonly vocabularySize: number;
+}
+
+export function embed(graph: Graph, tables: Tables): Value {
+  const { name, tensors, rows } = tableOf(graph, tables, 'embedding');
+  const { width } = tables;
+  const format = formatOf({ shape: [rows, width], precision: 'table' }, graph.quantization);
+  const stored = (part: string, piece: Piece, dtype: Stored['dtype'], columns: number): string =>
+    graph.stored({
+      name: `${name}.${part}`,
+      dtype,
+      shape: [rows, columns],
+      source: { tensors, piece },
+      isLookedUp: true,
+    });
+  if (!format) {
+    graph.node('Gather', [stored('weight', 'data', 'float32', width), 'input_ids'], [name]);
+    return { graph, name, width };
+  }
+  // A tied head reads the same bytes through an initializer of its own: a Reshape would copy them.
+  const levels = stored('weight', 'data', 'uint8', (width * format.bits) / 8);
+  const scales = stored('scales', 'scales', 'float32', width / format.groupSize);
+  graph.node('com.microsoft:GatherBlockQuantized', [levels, 'input_ids', scales], [name], {
+    bits: BigInt(format.bits),
+    block_size: BigInt(format.groupSize),
+    gather_axis: 0n,
+    quantize_axis: 1n,
+  });
+  return { graph, name, width };
+}
+
+export function head(x: Value, tables: Tables): Value {
+  return multiplyBy(x, tableOf(x.graph, tables, 'logits'), 'logits');
+}
+
+/** A `[rows, columns]` matrix in the graph, made of the rows of one or more of a checkpoint's tensors. */
+interface Matrix {
+  readonly name: string;
+  readonly tensors: readonly string[];
+  readonly rows: number;
+  readonly precision: Precision;
+}
+
+function tableOf(graph: Graph, tables: Tables, name: 'embedding' | 'logits'): Matrix {
+  const { names, isTied, width, vocabularySize } = tables;
+  const own = names[name === 'embedding' ? 0 : 1];
+  // Of two tied tables a file keeps either. If it has both, each is used, as in transformers 5.
+  const stored = names.filter((table) => graph.found?.has(table) ?? table === names[0]);
+  const tensor = isTied && stored.length === 1 ? at(stored, 0) : own;
+  const rows = graph.found?.get(tensor)?.shape[0] ?? vocabularySize;
+  graph.tensors.set(own, { shape: [rows, width], precision: 'table' });
+  return { name, tensors: [tensor], rows, precision: 'table' };
+}
+
+function multiplyBy(x: Value, { name, tensors, rows, precision }: Matrix, output: string): Value {
+  const { graph, width: columns } = x;
+  const stored = (part: string, piece: Piece, dtype: Stored['dtype'], ...row: number[]): string =>
+    graph.stored({
+      name: `${name}.${part}`,
+      dtype,
+      shape: [rows, ...row],
+      source: { tensors, piece },
+    });
+  const format = formatOf({ shape: [rows, columns], precision }, graph.quantization);
+  if (!format) {
+    // With transB, import transposes nothing, and a tied head shares the embedding's file.
+    const weight = stored('weight', 'data', 'float32', columns);
+    const product = apply('com.microsoft:FusedMatMul', x, [weight], output, { transB: 1n });
+    return { ...product, width: rows };
+  }
+  const groups = groupsIn(columns, format);
+  const pieces = [
+    stored('weight', 'data', 'uint8', groups, (format.groupSize * format.bits) / 8),
+    stored('scales', 'scales', 'float32', groups),
+  ];
+  if (format.bits === 4)
+    pieces.push(stored('zero_points', 'zeroPoints', 'uint8', zeroPointBytesIn(columns, format)));
+  const product = apply('com.microsoft:MatMulNBits', x, pieces, output, {
+    K: BigInt(columns),
+    N: BigInt(rows),
+    bits: BigInt(format.bits),
+    block_size: BigInt(format.groupSize),
+    // Activations in int8: the only level with fast CPU kernels.
+    accuracy_level: 4n,
+  });
+  return { ...product, width: rows };
+}
