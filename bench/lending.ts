@@ -58,7 +58,7 @@ function openHost(
 async function cpuSecondsOf(pid: number): Promise<number | undefined> {
   const own =
     process.platform === 'win32'
-      ? (await import('../src/main/machine/sensors/windows-processes.ts')).windowsProcesses()
+      ? (await import('../src/main/machine/sensors/windows.ts')).windowsProcesses()
       : (await import('../src/main/machine/sensors/linux.ts')).ownProcesses();
   return own.get(pid);
 }

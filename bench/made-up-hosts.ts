@@ -1,12 +1,12 @@
+import { CPU_WORKER } from '../src/main/machine/estimate.ts';
 import { readCatalogue } from '../src/main/models/catalogue.ts';
 import type { LanguageManifest, Model } from '../src/main/models/manifest.ts';
 import { advertSchema, type Advert } from '../src/main/network/adverts/advert.ts';
 import type { Capacity } from '../src/main/placement/plan/capacity.ts';
-import { layerTotal, type RoomBid } from '../src/main/placement/plan/offers.ts';
+import { Costs } from '../src/main/placement/plan/costs.ts';
+import { headOf, type Offer } from '../src/main/placement/plan/offers.ts';
 import { capacitiesOf, type Lender } from '../src/main/placement/plan/peer-capacity.ts';
-import { Sizes } from '../src/main/placement/plan/sizes.ts';
 import { at, sum } from '../src/shared/lists.ts';
-import { totalOf } from '../src/shared/memory.ts';
 import { GIB } from '../src/shared/sizes.ts';
 
 export type Random = () => number;
@@ -36,7 +36,7 @@ export function advertOf(freeBytes: number, bytesPerS: number, more: Partial<Adv
     ep: 'cpu',
     free_bytes: freeBytes,
     has_own_memory: false,
-    fixes_shapes: false,
+    is_outside: false,
     decode_bytes_per_s: bytesPerS,
     prefill_bytes_per_s: 5 * bytesPerS,
   };
@@ -69,12 +69,11 @@ export function randomAdvert(random: Random, { id, manifest }: LanguageModel): A
       id: 'dml:0',
       type: 'gpu',
       ep: 'dml',
-      fixes_shapes: true,
       ...own,
       ...rates,
     });
   }
-  const total = layerTotal(manifest);
+  const total = headOf(manifest) - 1;
   const start = 1 + Math.floor(random() * total);
   const end = Math.min(start + 1 + Math.floor((random() * total) / 3), total + 1);
   if (random() < 0.5) {
@@ -90,13 +89,13 @@ export function randomAdvert(random: Random, { id, manifest }: LanguageModel): A
 }
 
 /** For a requester that has the model, and whose only device is the first of an advert's. */
-export function roomsFor(
+export function capacitiesFor(
   model: LanguageModel,
   own: Advert,
   peers: readonly Lender[],
 ): { here: Capacity; peers: Capacity[] } {
   const { free_bytes: freeBytes } = own;
-  const sizes = Sizes.of(model.manifest);
+  const needOf = Costs.of(model.manifest).needsOn(CPU_WORKER);
   return capacitiesOf(
     model,
     {
@@ -106,7 +105,7 @@ export function roomsFor(
       networkBytesPerS: own.network_bytes_per_s,
       stored: [[0, model.manifest.blocks.length]],
       shortfall(parts) {
-        const neededBytes = sum(parts.map((part) => totalOf(sizes.memory(part))));
+        const neededBytes = sum(parts.map((part) => needOf(part).ramBytes));
         return neededBytes > freeBytes ? { neededBytes, freeBytes } : undefined;
       },
     },
@@ -114,22 +113,22 @@ export function roomsFor(
   );
 }
 
-/** The least seconds of any way to cover the layers: every set of bids, in every order, at every cut. */
-export function bestSeconds(layers: number, bids: readonly RoomBid[]): number {
-  const hosts = bids.filter(({ only }) => !only);
+/** The least seconds of any way to cover the layers: every set of offers, in every order, at every cut. */
+export function bestSeconds(head: number, offers: readonly Offer[]): number {
+  const hosts = offers.filter(({ only }) => !only);
   const sets = 2 ** hosts.length;
-  const best = Array.from({ length: layers + 1 }, () => new Float64Array(sets).fill(Infinity));
-  at(best, 0)[0] = 0;
-  for (let start = 0; start < layers; start++) {
-    for (const bid of bids) {
-      const bit = bid.only ? 0 : 1 << hosts.indexOf(bid);
-      for (let end = start + 1; end <= Math.min(start + bid.most, layers); end++) {
-        const [seconds, from, to] = [bid.seconds(start, end), at(best, start), at(best, end)];
+  const best = Array.from({ length: head + 1 }, () => new Float64Array(sets).fill(Infinity));
+  at(best, 1)[0] = 0;
+  for (let start = 1; start < head; start++) {
+    for (const offer of offers) {
+      const bit = offer.only ? 0 : 1 << hosts.indexOf(offer);
+      for (let end = start + 1; end <= offer.reach(start); end++) {
+        const [seconds, from, to] = [offer.seconds(start, end), at(best, start), at(best, end)];
         for (let used = 0; used < sets && seconds < Infinity; used++)
           if ((used & bit) === 0)
             to[used | bit] = Math.min(to[used | bit] ?? 0, (from[used] ?? 0) + seconds);
       }
     }
   }
-  return Math.min(...at(best, layers));
+  return Math.min(...at(best, head));
 }

@@ -1,5 +1,5 @@
-import { draft, ownBid, peerBids } from '../src/main/placement/plan/layers.ts';
-import { layerTotal } from '../src/main/placement/plan/offers.ts';
+import { fastestPlan, ownOffer } from '../src/main/placement/plan/layers.ts';
+import { headOf, offersOf } from '../src/main/placement/plan/offers.ts';
 import type { Lender } from '../src/main/placement/plan/peer-capacity.ts';
 import { planRoute } from '../src/main/placement/plan/plan.ts';
 import { at } from '../src/shared/lists.ts';
@@ -9,10 +9,10 @@ import { atLeast, atMost, type Measured } from './figures.ts';
 import {
   bestSeconds,
   between,
+  capacitiesFor,
   CONTEXT,
   outline,
   randomAdvert,
-  roomsFor,
   type LanguageModel,
   type Random,
 } from './made-up-hosts.ts';
@@ -23,7 +23,7 @@ const HOSTS = 220;
 const SETTLE_S = 60;
 const MEASURED_S = 90;
 const SMALL_CASES = 200;
-const WISHES = { context: CONTEXT, slots: [4, 3, 2, 1], stages: 1 };
+const DEMAND = { context: CONTEXT, slots: [4, 3, 2, 1], stages: 1 };
 
 /** How many times as long as the best one a random small network's route takes. Undefined if there is none. */
 export function excessOfSmallCase(random: Random): number | undefined {
@@ -35,11 +35,11 @@ export function excessOfSmallCase(random: Random): number | undefined {
     isRelayed: random() < 0.1,
   }));
   const own = { ...randomAdvert(random, model), free_bytes: between(random, 4 * GIB, 12 * GIB) };
-  const { here, peers } = roomsFor(model, own, lenders);
+  const { here, peers } = capacitiesFor(model, own, lenders);
   const [{ manifest }, sizing] = [model, { context: CONTEXT, slots: 1 }];
-  const bids = [ownBid(manifest, WISHES, here, sizing), ...peerBids(manifest, peers, sizing)];
-  const best = bestSeconds(layerTotal(manifest), bids);
-  const planned = draft(manifest, WISHES, here, peers, sizing)?.seconds ?? Infinity;
+  const offers = [ownOffer(manifest, DEMAND, here, sizing), ...offersOf(manifest, peers, sizing)];
+  const best = bestSeconds(headOf(manifest), offers);
+  const planned = fastestPlan(manifest, DEMAND, here, peers, sizing)?.seconds ?? Infinity;
   return best === Infinity ? undefined : planned / best;
 }
 
@@ -79,8 +79,8 @@ export function measurePlanning(): Promise<Measured> {
   const [firstMs = 0, ...laterMs] = views.map((view) => {
     const own = { ...randomAdvert(random, model), free_bytes: 6 * GIB };
     const startMs = performance.now();
-    const { here, peers } = roomsFor(model, own, view);
-    planRoute(model, WISHES, here, peers);
+    const { here, peers } = capacitiesFor(model, own, view);
+    planRoute(model, DEMAND, here, peers);
     return performance.now() - startMs;
   });
   console.error(

@@ -1,7 +1,7 @@
 import { fromBinary } from '@bufbuild/protobuf';
 import { ModelProtoSchema } from 'onnx-buf';
 import { expect, test } from 'vitest';
-import { estimateBytes, estimateItems } from '../src/main/machine/estimate.ts';
+import { estimateBytes, estimateCharge } from '../src/main/machine/estimate.ts';
 import { readCatalogue } from '../src/main/models/catalogue.ts';
 import type { LanguageManifest } from '../src/main/models/manifest.ts';
 import { footprintOf } from '../src/main/models/sources/footprint.ts';
@@ -52,8 +52,8 @@ test('loading counts only for what it needs beyond a run', () => {
     ...block,
     footprint: { ...footprintWith(), loading_bytes: 900 * MIB },
   }));
-  const [few, more, many] = [1, 2, 16].map((slots) =>
-    estimateItems({ ...outline, blocks }, { ...whole, slots }),
+  const [few, more, many] = [1, 2, 16].map(
+    (slots) => estimateCharge({ ...outline, blocks }, { ...whole, slots }).items,
   );
   expect(few.compile_bytes).toBeGreaterThan(0);
   expect(few.compile_bytes - more.compile_bytes).toBeCloseTo(few.cache_bytes, -6);
@@ -65,5 +65,5 @@ test("a peer's footprints can't make weights count for less than they are stored
     ...block,
     footprint: { ...footprintWith(), mapped: [] },
   }));
-  expect(estimateItems({ ...outline, blocks }, whole).weights_bytes).toBeGreaterThan(400e6);
+  expect(estimateCharge({ ...outline, blocks }, whole).items.weights_bytes).toBeGreaterThan(400e6);
 });

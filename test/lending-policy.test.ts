@@ -1,6 +1,10 @@
 import { describe, expect, test, vi } from 'vitest';
-import { isShortOfMemory, spareBytes } from '../src/main/machine/headroom.ts';
-import { lendingVerdict, type Situation } from '../src/main/machine/lending-policy.ts';
+import {
+  isShortOfMemory,
+  lendingVerdict,
+  spareBytes,
+  type Situation,
+} from '../src/main/machine/lending-policy.ts';
 import { Lookout } from '../src/main/machine/lookout.ts';
 import { nextScheduled, scheduleSchema } from '../src/shared/schedule.ts';
 import { DEFAULT_SETTINGS, type Settings } from '../src/shared/settings.ts';

@@ -3,9 +3,8 @@ import { once } from 'node:events';
 import fs from 'node:fs';
 import path from 'node:path';
 import { describe, expect, onTestFinished, test } from 'vitest';
-import { othersCpu } from '../src/main/machine/sensors/cpu.ts';
 import { isOnBattery, linuxSensors, ownProcesses } from '../src/main/machine/sensors/linux.ts';
-import { sessionInput } from '../src/main/machine/sensors/session-input.ts';
+import { othersCpu, sessionInput } from '../src/main/machine/sensors/sensors.ts';
 import { folderWith } from './support/folders.ts';
 
 test("other programs' CPU time leaves out our own processes', also when they are gone", () => {

@@ -4,15 +4,9 @@ import type { LendingStatus } from '../../shared/lending.ts';
 import { sum } from '../../shared/lists.ts';
 import { ignore } from '../../shared/waiting.ts';
 import type { Host, HostOptions } from '../host.ts';
-import { spareBytes } from '../machine/headroom.ts';
-import { lendingVerdict, type Verdict } from '../machine/lending-policy.ts';
-import { Lookout } from '../machine/lookout.ts';
-import {
-  PLAIN_SENSORS,
-  platformSensors,
-  type Sensors,
-  type Vigil,
-} from '../machine/sensors/sensors.ts';
+import { lendingVerdict, spareBytes, type Verdict } from '../machine/lending-policy.ts';
+import { Lookout, platformSensors } from '../machine/lookout.ts';
+import { PLAIN_SENSORS, type Sensors, type Vigil } from '../machine/sensors/sensors.ts';
 import type { Supply } from '../network/files/supply.ts';
 import { Lender } from '../network/loans/lender.ts';
 import { WorkBook } from '../network/loans/work-book.ts';

@@ -1,11 +1,10 @@
-import type { DeviceInfo } from '../../shared/devices.ts';
 import { StagecoachError } from '../../shared/errors.ts';
 import { sum } from '../../shared/lists.ts';
 import { totalOf, type MemoryItems } from '../../shared/memory.ts';
 import type { Device } from '../../shared/protocol/providers.ts';
 import { flagName } from '../../shared/settings.ts';
-import { formatExactSize, MIB } from '../../shared/sizes.ts';
-import { MACHINE, poolOf, type Limit, type Limits } from './limits.ts';
+import { formatExactSize } from '../../shared/sizes.ts';
+import { MACHINE, type Limit, type Limits } from './limits.ts';
 
 /** What a worker on one device costs. */
 export interface Charge {
@@ -15,29 +14,8 @@ export interface Charge {
   readonly items: MemoryItems;
 }
 
-/** With a small graph, WebGPU's worker held 290 MiB more than the CPU's, on software Vulkan. */
-const DRIVER_BYTES = 320 * MIB;
 /** Above a measured peak, for what varies from run to run. */
 export const HEADROOM = 1.1;
-
-/** How many times its weights a device's compiler holds. AMD's took 3.5 GiB for 268 MB. */
-function compileFactor({ ep, type }: DeviceInfo): number {
-  if (type !== 'npu') return 1;
-  return ep === 'vitisai' ? 12 : 4;
-}
-
-/** Turns the CPU's items into a device's. `graphs` is how many each hold the weights. */
-export function chargeOn(device: DeviceInfo, cpu: MemoryItems, graphs: number): Charge {
-  const items = {
-    ...cpu,
-    weights_bytes: graphs * cpu.weights_bytes,
-    // A graph of fixed shape writes the new cache beside the old.
-    cache_bytes: graphs * cpu.cache_bytes,
-    runtime_bytes: cpu.runtime_bytes + DRIVER_BYTES,
-    compile_bytes: cpu.compile_bytes + compileFactor(device) * cpu.weights_bytes,
-  };
-  return { device: device.type, pool: poolOf(device), items: device.ep === 'cpu' ? cpu : items };
-}
 
 export function poolBytesOf({ pool, items }: Charge): number {
   return pool === null ? 0 : items.weights_bytes + items.cache_bytes;

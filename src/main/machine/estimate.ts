@@ -1,140 +1,140 @@
-// Every constant here was measured on the CPU provider. `npm run bench -- --only memory` checks them.
-import { isKv, kvBytes, PREFILL_CHUNK_TOKENS, recurrentBytes } from '../../shared/decoder/state.ts';
-import { sum } from '../../shared/lists.ts';
+// How much memory a worker will need for a part of a model, from what the part's blocks declare.
+// The constants were measured on the CPU provider. `npm run bench -- --only memory` checks them.
+import { PREFILL_CHUNK_TOKENS } from '../../shared/decoder/state.ts';
+import type { DeviceInfo } from '../../shared/devices.ts';
 import { totalOf, type MemoryItems } from '../../shared/memory.ts';
 import { KIB, MIB } from '../../shared/sizes.ts';
+import { needsFixedShapes } from '../models/lower/for-device.ts';
 import {
-  blobsOfBlocks,
-  totalBytes,
-  type Block,
-  type Footprint,
+  isDecoder,
   type GraphManifest,
   type LanguageManifest,
   type Manifest,
 } from '../models/manifest.ts';
-import { blocksOf, type Part } from '../models/part.ts';
+import type { Part } from '../models/part.ts';
+import { totalsOf, type Totals } from './block-totals.ts';
+import type { Charge } from './charge.ts';
 
 /** Node, the runtime and the protocol take 90 MiB at first, and V8's young generation then grows. */
 const RUNTIME_BYTES = 128 * MIB;
-/** A node's kernel and its description. */
+/** With a small graph, WebGPU's worker held 290 MiB more than the CPU's, on software Vulkan. */
+const DRIVER_BYTES = 320 * MIB;
+/** For each node of a graph: its kernel and its description. */
 const NODE_BYTES = 2.5 * KIB;
-/** How much of dead frames and logits V8 lets pile up before it collects them. */
+/** V8 lets this many bytes of dead frames and logits pile up before it collects them. */
 const GARBAGE_BYTES = 64 * MIB;
 
-/** How many hidden states' worth of activations a layer has at once, its wider MLP included. */
+/** A running layer holds activations of this many times the hidden size, its wider MLP included. */
 const LIVE_HIDDEN_STATES = 28;
-/** Plain attention's scores grow with each chunk, and the runtime's arena keeps what they outgrow. */
+/** Plain attention's scores grow with each chunk, and the runtime's arena keeps the outgrown buffers. */
 const PLAIN_SCORE_COPIES = 7;
-/** A copied cache passes through that arena too, and each step leaves a dead copy behind. */
+/** Keys and values that a graph copies pass through that arena too, and each step leaves a dead copy. */
 const PASSING_CACHE_COPIES = 3;
 
-/** A graph's free sizes can't be known before it runs. */
+/** The sizes that a graph leaves free can't be known before it runs, so it gets at least this. */
 const MIN_GRAPH_WORKING_BYTES = 64 * MIB;
 const LIVE_GRAPH_TENSORS = 14;
-/** Few texts are longer. A worker that gets one asks the ledger for more. */
+/** Few texts are longer. A worker that gets a longer one asks the ledger for more. */
 const USUAL_TEXT_TOKENS = 512;
 
-/** What only running takes. */
-interface Running {
+/** What an estimate must know of the worker that will run a part. */
+export interface WorkerKind extends Pick<DeviceInfo, 'type' | 'ep'> {
+  /** The ledger's account for the device's own memory. Null if the device uses the PC's RAM. */
+  readonly pool: string | null;
+  /** Whether it is another program than ours (`--worker`). */
+  readonly isOutside: boolean;
+}
+
+export const CPU_WORKER: WorkerKind = { type: 'cpu', ep: 'cpu', pool: null, isOutside: false };
+
+/** The most memory that our worker needs for a part on the CPU, with all its slots full. */
+export function estimateBytes(manifest: Manifest, part: Part): number {
+  return totalOf(estimateCharge(manifest, part).items);
+}
+
+/** The most memory that a worker needs for a part, with all its slots full. */
+export function estimateCharge(manifest: Manifest, part: Part, worker = CPU_WORKER): Charge {
+  const isCpu = worker.ep === 'cpu';
+  const totals = totalsOf(manifest, part);
+  const { cacheBytes, workingBytes, transportBytes } = isDecoder(manifest)
+    ? decoderRun(manifest, part, totals, isCpu && !worker.isOutside)
+    : graphRun(manifest, totals.tensorBytes);
+  const runBytes = workingBytes + totals.unpackingBytes;
+  // A peer wrote the footprints of a lent model, and could claim that it needs nothing.
+  const weightBytes = Math.ceil(
+    Math.max(totals.copiedBytes + totals.mappedBytes, totals.storedBytes),
+  );
+  // Loading ends before a run touches any of these, so only what it needs beyond them counts.
+  const untouchedBytes =
+    totals.mappedBytes + cacheBytes + totals.recurrentBytes + runBytes + transportBytes;
+  const loadingBytes = Math.ceil(Math.max(totals.loadingBytes - untouchedBytes, 0));
+  // A decoder of fixed shapes has a graph for prompts and one for single tokens. Each holds the
+  // weights, and they write the new keys and values beside the old.
+  const isFixed = !isCpu && isDecoder(manifest) && (needsFixedShapes(worker) || !manifest.in_place);
+  const copies = isFixed ? 2 : 1;
+  // Recurrent state is always in RAM, whereas `cache_bytes` is charged to a device's own memory.
+  const outsidePoolBytes = worker.pool === null ? 0 : totals.recurrentBytes;
+  const runtimeBytes = RUNTIME_BYTES + NODE_BYTES * totals.nodes + runBytes + outsidePoolBytes;
+  const items: MemoryItems = {
+    weights_bytes: copies * weightBytes,
+    cache_bytes: copies * cacheBytes + totals.recurrentBytes - outsidePoolBytes,
+    runtime_bytes: Math.ceil(runtimeBytes) + (isCpu ? 0 : DRIVER_BYTES),
+    compile_bytes: loadingBytes + compileFactor(worker) * weightBytes,
+    transport_bytes: Math.ceil(transportBytes),
+  };
+  return { device: worker.type, pool: worker.pool, items };
+}
+
+/** How many copies of the weights a device's compiler holds. AMD's took 3.5 GiB for 268 MB. */
+function compileFactor({ ep, type }: WorkerKind): number {
+  if (type !== 'npu') return ep === 'cpu' ? 0 : 1;
+  return ep === 'vitisai' ? 12 : 4;
+}
+
+/** The memory that a stage needs only once it runs. */
+interface Run {
+  /** For keys and values. */
   readonly cacheBytes: number;
   readonly workingBytes: number;
   readonly transportBytes: number;
 }
 
-export function estimateBytes(manifest: Manifest, part: Part): number {
-  return totalOf(estimateItems(manifest, part));
-}
-
-/** The most memory that a worker needs for a part on the CPU, with all its slots full. */
-export function estimateItems(manifest: Manifest, part: Part): MemoryItems {
-  const blocks = blocksOf(manifest, part).map((block) => ({
-    ...block,
-    footprint: block.footprint ?? guessFootprint(manifest, block),
-  }));
-  const each = (fact: Exclude<keyof Footprint, 'mapped'>): number[] =>
-    blocks.map(({ footprint }) => footprint[fact]);
-  const mappedBytes = totalBytes(
-    blobsOfBlocks(
-      blocks.map((block) => ({
-        ...block,
-        weights: block.footprint.mapped.flatMap((index) => block.weights[index] ?? []),
-      })),
-    ),
-  );
-  // A graph is held as it arrived and as it was parsed, and the runtime copies what is inline.
-  const graphBytes = 2 * totalBytes(blocks.map(({ graph }) => graph));
-  const heldBytes = sum(each('packed_bytes')) + mappedBytes + graphBytes;
-  const { cacheBytes, workingBytes, transportBytes } =
-    manifest.kind === 'language'
-      ? decoderRunning(manifest, part)
-      : graphRunning(manifest, Math.max(0, ...each('tensor_bytes')));
-  const runBytes = workingBytes + Math.max(0, ...each('unpacking_bytes'));
-  // Loading ends before a run touches any of these, so only what it needs beyond them counts.
-  const untouchedBytes = mappedBytes + cacheBytes + runBytes + transportBytes;
-  return {
-    // A peer wrote the footprints of a lent model, and could claim that it needs nothing.
-    weights_bytes: Math.max(Math.ceil(heldBytes), totalBytes(blobsOfBlocks(blocks))),
-    cache_bytes: cacheBytes,
-    runtime_bytes: Math.ceil(RUNTIME_BYTES + NODE_BYTES * sum(each('nodes')) + runBytes),
-    compile_bytes: Math.ceil(Math.max(0, Math.max(...each('loading_bytes')) - untouchedBytes)),
-    transport_bytes: Math.ceil(transportBytes),
-  };
-}
-
-/** For a block without one, as in the catalogue: that of the costliest format that it may have. */
-function guessFootprint(manifest: Manifest, block: Block): Footprint {
-  const isLanguage = manifest.kind === 'language';
-  const isHalf = isLanguage && manifest.blocks.some(({ state }) => state[0]?.dtype === 'float16');
-  // Layers have the rotary tables in common, and the embedding is only looked up.
-  const other = isLanguage && manifest.blocks[manifest.blocks[1] === block ? 2 : 1];
-  const isEmbedding = isLanguage && manifest.blocks.length > 1 && manifest.blocks[0] === block;
-  const mapped = block.weights.flatMap(({ hash }, index) =>
-    isEmbedding || (other && other.weights.some((weight) => weight.hash === hash)) ? index : [],
-  );
-  const packed = block.weights.filter((_, index) => !mapped.includes(index));
-  const factor = isLanguage && !isHalf ? 1.4 : 2;
-  return {
-    nodes: block.graph.bytes / 128,
-    packed_bytes: factor * totalBytes(packed),
-    mapped,
-    loading_bytes: packed.reduce((most, { bytes }) => Math.max(most, (isHalf ? 2 : 1) * bytes), 0),
-    unpacking_bytes: 0,
-    tensor_bytes: 0,
-  };
-}
-
-function decoderRunning(manifest: LanguageManifest, part: Part): Running {
+function decoderRun(
+  manifest: LanguageManifest,
+  { context, slots, end }: Part,
+  totals: Totals,
+  slidesWindows: boolean,
+): Run {
   const { hidden_size: hiddenSize, in_place: inPlace } = manifest;
-  const state = blocksOf(manifest, part).flatMap((block) => block.state);
-  const slotBytes = kvBytes(state, part.context);
-  const tokens = manifest.takes_one_token ? 1 : Math.min(PREFILL_CHUNK_TOKENS, part.context);
+  const windowCapacity =
+    slidesWindows && inPlace ? Math.min(totals.windowCapacity, context) : context;
+  const slotBytes = totals.wholeTokenBytes * context + totals.windowedTokenBytes * windowCapacity;
+  const tokens = manifest.takes_one_token ? 1 : Math.min(PREFILL_CHUNK_TOKENS, context);
   const chunkBytes = 4 * tokens * hiddenSize;
-  const cache = state.find(isKv);
-  const scoreBytes = cache ? 4 * tokens * Math.ceil(hiddenSize / cache.size) * part.context : 0;
+  const positions = totals.wholeTokenBytes > 0 ? context : windowCapacity;
+  // A stage without keys has no scores, since its head size is infinite.
+  const scoreBytes = 4 * tokens * Math.ceil(hiddenSize / totals.headSize) * positions;
   // Fused attention works through the scores in tiles, but only in float32.
-  const fusedScoreCopies = cache?.dtype === 'float32' ? 0 : 2;
-  const hasHead = part.end === manifest.blocks.length;
-  const trimsLogits = manifest.feeds.some(({ role }) => role.startsWith('logits'));
-  const rowBytes = hasHead ? 4 * manifest.vocabulary_size : 0;
+  const fusedScoreCopies = totals.hasNarrowKeys ? 2 : 0;
+  const rowBytes = end === manifest.blocks.length ? 4 * manifest.vocabulary_size : 0;
+  const trimsLogits = rowBytes > 0 && manifest.feeds.some(({ role }) => role.startsWith('logits'));
   // The runtime's logits, and our copy of them.
-  const logitBytes = 2 * rowBytes * Math.max(part.slots, trimsLogits ? 1 : tokens);
+  const logitBytes = 2 * rowBytes * Math.max(slots, trimsLogits ? 1 : tokens);
   const passingBytes = inPlace ? 0 : slotBytes;
   return {
-    cacheBytes:
-      slotBytes * part.slots +
-      recurrentBytes(state, part.slots) +
-      PASSING_CACHE_COPIES * passingBytes,
+    cacheBytes: slotBytes * slots + PASSING_CACHE_COPIES * passingBytes,
     workingBytes:
-      (state.length > 0 ? LIVE_HIDDEN_STATES : 4) * chunkBytes +
+      (totals.layers > 0 ? LIVE_HIDDEN_STATES : 4) * chunkBytes +
       (inPlace ? fusedScoreCopies : PLAIN_SCORE_COPIES) * scoreBytes +
       logitBytes,
-    // Small buffers die young, long before there are enough of them to reach the limit.
+    // Small buffers die young, long before there are enough of them to reach V8's limit.
     transportBytes: Math.min(GARBAGE_BYTES, 32 * chunkBytes + 256 * rowBytes + 8 * passingBytes),
   };
 }
 
-function graphRunning(manifest: GraphManifest, unitBytes: number): Running {
-  const limit = manifest.kind === 'graph' ? manifest.embedding?.max_tokens : undefined;
+/** `unitBytes` is the largest tensor that the graph computes for one token or one picture. */
+function graphRun(manifest: GraphManifest, unitBytes: number): Run {
+  const limit = 'embedding' in manifest ? manifest.embedding?.max_tokens : undefined;
   const ids = manifest.inputs.find(({ name }) => name === 'input_ids');
   const takesText = ids !== undefined && typeof ids.shape?.[1] !== 'number';
   const tensorBytes = unitBytes * (takesText ? Math.min(limit ?? Infinity, USUAL_TEXT_TOKENS) : 1);

@@ -1,5 +1,14 @@
 import { describeTime, nextScheduled } from '../../shared/schedule.ts';
 import type { Settings } from '../../shared/settings.ts';
+import { GIB, MIB } from '../../shared/sizes.ts';
+
+/** So that an offer doesn't change with every page that some program touches. */
+const OFFER_STEP_BYTES = 64 * MIB;
+
+export interface SystemMemory {
+  readonly totalBytes: number;
+  readonly availableBytes: number;
+}
 
 /** How many CPU samples count. A spike can fall into two of them, so it takes three to be busy. */
 export const CPU_SAMPLES = 4;
@@ -87,4 +96,20 @@ function whyLending({ contribute }: Wishes, { idleSeconds }: Conditions): string
 export function isBusy(wasBusy: boolean, percents: readonly number[], limit: number): boolean {
   const high = percents.filter((percent) => percent >= limit).length;
   return high > 0 && (wasBusy || high >= Math.min(BUSY_SAMPLES, percents.length));
+}
+
+/** What no loan may take of the system's free memory. */
+function headroomBytes({ totalBytes }: SystemMemory): number {
+  return Math.min(Math.max(totalBytes / 10, 512 * MIB), 2 * GIB);
+}
+
+/** Only at half the headroom, so that a loan that just fits doesn't end itself. */
+export function isShortOfMemory(memory: SystemMemory): boolean {
+  return memory.availableBytes < headroomBytes(memory) / 2;
+}
+
+/** What a new loan may take. `promisedBytes` are reserved, but not yet touched by their workers. */
+export function spareBytes(memory: SystemMemory, promisedBytes: number): number {
+  const bytes = Math.max(memory.availableBytes - headroomBytes(memory) - promisedBytes, 0);
+  return Math.floor(bytes / OFFER_STEP_BYTES) * OFFER_STEP_BYTES;
 }

@@ -1,7 +1,6 @@
 import { messageOf } from '../../shared/errors.ts';
 import { settlesWithin } from '../../shared/waiting.ts';
-import { isShortOfMemory } from './headroom.ts';
-import { CPU_SAMPLES, isBusy, type Conditions } from './lending-policy.ts';
+import { CPU_SAMPLES, isBusy, isShortOfMemory, type Conditions } from './lending-policy.ts';
 import { PLAIN_SENSORS, type Sensors, type Vigil } from './sensors/sensors.ts';
 
 /** A quarter of the second within which lent work must stop. */
@@ -182,4 +181,11 @@ export class Lookout {
     if (!this.complaints.has(line)) this.parts.log(line);
     this.complaints.add(line);
   }
+}
+
+/** Loads the sensors of the system that this is. Their files call libraries that only it has. */
+export async function platformSensors(): Promise<Partial<Sensors>> {
+  if (process.platform === 'win32') return (await import('./sensors/windows.ts')).windowsSensors();
+  if (process.platform === 'linux') return (await import('./sensors/linux.ts')).linuxSensors();
+  return {};
 }

@@ -4,8 +4,8 @@ import { layerCount } from '../models/manifest.ts';
 import { layersOf } from '../models/part.ts';
 import type { Store } from '../models/store.ts';
 import type { LocalStage } from '../stages/local-stage.ts';
-import type { Loan } from './loans/loan.ts';
 import type { Advert } from './adverts/advert.ts';
+import type { Loan } from './loans/loan.ts';
 import type { OnlinePeer } from './peers.ts';
 
 interface Holders {
@@ -14,7 +14,7 @@ interface Holders {
   readonly peers: readonly OnlinePeer[];
 }
 
-/** The layers that this host holds for its own requests, by the model's id. */
+/** The layers that this host holds for its own requests, each with its model's id. */
 export function ownLayers(store: Store, stages: readonly LocalStage[]): Advert['own'] {
   return stages.flatMap((stage) => {
     const { model, layers, lent } = stage.status();
@@ -23,14 +23,15 @@ export function ownLayers(store: Store, stages: readonly LocalStage[]): Advert['
   });
 }
 
-/** Who holds which layers, of each language model that this host has or lends to. */
+/** Who holds which layers, for each model with layers that this host has or runs for others. */
 export function layerMaps(store: Store, { stages, loans, peers }: Holders): LayerMap[] {
   const own = ownLayers(store, stages);
   const loaded = loans.map((loan) => loan.advert());
   const models = [...store.entries(), ...loans.map(({ model }) => model)];
   return uniqueBy(models, ({ id }) => id).flatMap(({ id, name }) => {
     const manifest = store.knownManifest(id);
-    if (manifest?.kind !== 'language') return [];
+    const total = layerCount(manifest?.blocks ?? []);
+    if (!manifest || total === 0) return [];
     const spansOf = (
       peer: LayerMap['spans'][number]['peer'],
       held: Pick<Advert, 'own' | 'loaded'>,
@@ -43,6 +44,6 @@ export function layerMaps(store: Store, { stages, loans, peers }: Holders): Laye
       .flatMap(({ id: peerId, advert }) => spansOf({ id: peerId, name: advert.name }, advert))
       .concat(spansOf(null, { own, loaded }))
       .sort((a, b) => a.layers[0] - b.layers[0]);
-    return { model: name, layers: layerCount(manifest.blocks), spans };
+    return { model: name, layers: total, spans };
   });
 }

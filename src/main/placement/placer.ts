@@ -6,7 +6,7 @@ import type { Reservation } from '../machine/ledger.ts';
 import type { Model } from '../models/manifest.ts';
 import { filesOfPart, type Part } from '../models/part.ts';
 import type { Store } from '../models/store.ts';
-import { deviceOffers } from '../network/adverts/device-offers.ts';
+import { deviceOffers } from '../network/adverts/advert.ts';
 import { BorrowedBerth } from '../network/files/borrowed-berth.ts';
 import { storedRanges } from '../network/files/holdings.ts';
 import type { Supply } from '../network/files/supply.ts';
@@ -15,7 +15,7 @@ import type { Network } from '../network/network.ts';
 import type { OnlinePeer } from '../network/peers.ts';
 import type { LocalStages } from '../stages/local-stages.ts';
 import type { Berth } from '../stages/stage.ts';
-import { CHECKED_TOKENS, contextOf, slotChoicesOf } from './demand.ts';
+import { demandOf } from './demand.ts';
 import { Leg } from './leg.ts';
 import { layersIn, type Capacity, type Placement, type Range } from './plan/capacity.ts';
 import { planGaps } from './plan/layers.ts';
@@ -189,18 +189,8 @@ export class Placer {
       const { context, slots } = first.part;
       return planGaps({ ...model, manifest }, held, [here, ...peers], { context, slots });
     }
-    const context = contextOf(model, settings);
-    const checksHere = settings.spot_check > 0 && !model.isBorrowed && peers.length > 0;
-    const demand = {
-      context,
-      slots: slotChoicesOf(settings),
-      stages: settings.worker === null ? settings.stages : 1,
-      aside: checksHere
-        ? { start: 1, end: 2, context: Math.min(context, CHECKED_TOKENS), slots: 1 }
-        : undefined,
-    };
     try {
-      return planRoute(model, demand, here, peers);
+      return planRoute(model, demandOf(model, settings), here, peers);
     } catch (error) {
       if (!(error instanceof StagecoachError) || !model.isPrivate) throw error;
       if (!this.parts.store.has(model.name)) throw error;

@@ -2,20 +2,19 @@ import fs from 'node:fs';
 import type { DeviceInfo } from '../../shared/devices.ts';
 import type { Settings } from '../../shared/settings.ts';
 import {
-  chargeOn,
   coverRam,
   HEADROOM,
   ramBytesOf,
   withCompileBytes,
   type Charge,
 } from '../machine/charge.ts';
-import { estimateItems } from '../machine/estimate.ts';
+import { CPU_WORKER, estimateCharge, type WorkerKind } from '../machine/estimate.ts';
 import type { Finding, Findings, Subject } from '../machine/findings.ts';
 import type { Claim } from '../machine/ledger.ts';
+import { poolOf } from '../machine/limits.ts';
 import type { Speeds } from '../machine/speeds.ts';
 import type { Blobs } from '../models/blobs.ts';
-import { needsFixedShapes } from '../models/lower/for-device.ts';
-import { totalBytes, type Model } from '../models/manifest.ts';
+import { isDecoder, totalBytes, type Model } from '../models/manifest.ts';
 import { describePart, filesOfPart, type Part } from '../models/part.ts';
 import { VERSION } from '../programs/installation.ts';
 import type { CompiledFolders } from './compiled-folders.ts';
@@ -68,11 +67,7 @@ export class Job {
     const planned = devices.filter(({ id }) => id === this.part.device);
     const options = (planned.length > 0 ? planned : devices).map((device) => this.chargeOn(device));
     // With no such device, the gate says so. An outside worker's are not known before it starts.
-    const unknown = {
-      device: this.wish.types.at(-1) ?? 'cpu',
-      pool: null,
-      items: estimateItems(model.manifest, this.part),
-    };
+    const unknown = { ...this.estimateOn(CPU_WORKER), device: this.wish.types.at(-1) ?? 'cpu' };
     const isCpu = ({ device }: Charge): number => Number(device === 'cpu');
     return {
       owner: `${model.name}: ${name}${lentTo === undefined ? '' : `, for ${lentTo}`}`,
@@ -85,18 +80,13 @@ export class Job {
   /** The estimate, corrected by the peaks that were measured the last time. */
   chargeOn(device: DeviceInfo): Charge {
     const { manifest } = this.model;
-    const isLanguage = manifest.kind === 'language';
-    const estimate = chargeOn(
-      device,
-      estimateItems(manifest, this.part),
-      isLanguage && needsFixedShapes(device) ? 2 : 1,
-    );
+    const estimate = this.estimateOn({ type: device.type, ep: device.ep, pool: poolOf(device) });
     const { load_peak_bytes: loadPeak, peak_bytes: peak = 0 } = this.findingOn(device) ?? {};
     if (loadPeak === undefined) return estimate;
     const loaded = ramBytesOf(withCompileBytes(estimate, 0));
     const corrected = withCompileBytes(estimate, loadPeak * HEADROOM - loaded);
     // A graph's peak depends on its inputs, and one large input must not bar the small ones.
-    return isLanguage && peak > ramBytesOf(corrected)
+    return isDecoder(manifest) && peak > ramBytesOf(corrected)
       ? coverRam(corrected, peak * HEADROOM)
       : corrected;
   }
@@ -115,6 +105,11 @@ export class Job {
     const folder = this.parts.compiled.folderOf(model.id, part, device.id, terms !== undefined);
     if (!terms || !device.plugin || fs.existsSync(folder)) return folder;
     return terms.mayStore(this.chargeOn(device).items.weights_bytes) ? folder : undefined;
+  }
+
+  private estimateOn(worker: Omit<WorkerKind, 'isOutside'>): Charge {
+    const isOutside = this.settings.worker !== null;
+    return estimateCharge(this.model.manifest, this.part, { ...worker, isOutside });
   }
 
   private subject({ id, driver, plugin }: DeviceInfo): Subject {

@@ -4,7 +4,7 @@ import { sum } from '../../shared/lists.ts';
 import type { StageFigures, StageStatus } from '../../shared/status.ts';
 import type { Tensor } from '../../shared/tensor.ts';
 import { settlesWithin } from '../../shared/waiting.ts';
-import { blobsOfBlocks, totalBytes } from '../models/manifest.ts';
+import { blocksOf } from '../models/part.ts';
 import type { Admitted } from './admission.ts';
 import type { Job } from './job.ts';
 import { stageStatus, type Stage } from './stage.ts';
@@ -21,8 +21,8 @@ type Run = Stage['run'];
 export class LocalStage implements Stage {
   readonly failure: Promise<StagecoachError>;
   private readonly sequences = new Set<string>();
-  /** The weights that each token passes over. An embedding is only looked up. */
-  private readonly streamedBytes: number;
+  /** The bytes of weights that one token reads. Plans measure speed in these too. */
+  private readonly readBytes: number;
   private runs = 0;
   private totalRunMs = 0;
   private lastEndMs = 0;
@@ -33,10 +33,8 @@ export class LocalStage implements Stage {
     /** Runs inputs of shapes other than those that the graph was fixed to. */
     private readonly runOtherShapes?: Run,
   ) {
-    const { start, end } = job.part;
-    const { blocks } = job.model.manifest;
-    const first = blocks.length > 1 ? Math.max(start, 1) : 0;
-    this.streamedBytes = totalBytes(blobsOfBlocks(blocks.slice(first, end)));
+    const blocks = blocksOf(job.model.manifest, job.part);
+    this.readBytes = sum(blocks.map((block) => block.read_bytes));
     this.failure = admitted.worker.failure.then((error) => this.noteEnd(error));
   }
 
@@ -70,9 +68,9 @@ export class LocalStage implements Stage {
     const tokens = sum(steps.map(({ length }) => length));
     return this.counted(calls.step(steps, epoch, signal), (seconds, [result]) => {
       const runs = 1 + (result?.earlier?.length ?? 0);
-      if (tokens === 1) speeds.note(`decode ${device.id}`, this.streamedBytes, runs, seconds);
+      if (tokens === 1) speeds.note(`decode ${device.id}`, this.readBytes, runs, seconds);
       else if (tokens >= PREFILL_TOKENS)
-        speeds.note(`prefill ${device.id}`, this.streamedBytes, tokens, seconds);
+        speeds.note(`prefill ${device.id}`, this.readBytes, tokens, seconds);
     });
   }
 

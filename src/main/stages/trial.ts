@@ -1,13 +1,12 @@
 import fs from 'node:fs';
 import { deviceOf, type DeviceInfo } from '../../shared/devices.ts';
 import { codeOf, messageOf, StagecoachError } from '../../shared/errors.ts';
-import { totalOf } from '../../shared/memory.ts';
 import type { LoadReport } from '../../shared/protocol/messages.ts';
 import { CPU_PROVIDER } from '../../shared/protocol/providers.ts';
 import type { StageCalls } from '../../shared/protocol/stage-calls.ts';
 import type { StageFigures } from '../../shared/status.ts';
 import type { Tensor } from '../../shared/tensor.ts';
-import { estimateItems } from '../machine/estimate.ts';
+import { estimateBytes } from '../machine/estimate.ts';
 import {
   composeAsStored,
   composeFor,
@@ -234,7 +233,7 @@ export class Trials {
       slots: Math.min(job.part.slots, 1),
     };
     const composed = await composeReference(blobs, manifest, part);
-    await seat.cover(totalOf(estimateItems(manifest, part)));
+    await seat.cover(estimateBytes(manifest, part));
     const compute = async (): Promise<readonly Tensor[]> => {
       const worker = await seat.startWorker();
       try {

@@ -2,8 +2,7 @@ import { execFile, spawn } from 'node:child_process';
 import fs from 'node:fs';
 import path from 'node:path';
 import { ignore } from '../../../shared/waiting.ts';
-import { othersCpu } from './cpu.ts';
-import type { Sensors, Vigil } from './sensors.ts';
+import { othersCpu, type Sensors, type Vigil } from './sensors.ts';
 import { X11Input } from './x11.ts';
 
 /** USER_HZ, which is the same on every architecture that Node runs on. */

@@ -1,6 +1,10 @@
 import os from 'node:os';
+import { sum } from '../../../shared/lists.ts';
 import { ignore } from '../../../shared/waiting.ts';
-import type { SystemMemory } from '../headroom.ts';
+import type { SystemMemory } from '../lending-policy.ts';
+
+/** The CPU seconds so far of this process and of each that descends from it, by process id. */
+type OwnProcesses = () => ReadonlyMap<number, number>;
 
 /** A request that the PC stay awake. */
 export interface Vigil {
@@ -43,8 +47,51 @@ export const PLAIN_SENSORS: Sensors = {
   close: ignore,
 };
 
-export async function platformSensors(): Promise<Partial<Sensors>> {
-  if (process.platform === 'win32') return (await import('./windows.ts')).windowsSensors();
-  if (process.platform === 'linux') return (await import('./linux.ts')).linuxSensors();
-  return {};
+/** Makes the sensor `othersCpuSeconds`: what the system has used, less what is ours. */
+export function othersCpu(
+  ownProcesses: OwnProcesses,
+  cpus: () => Pick<os.CpuInfo, 'times'>[] = os.cpus,
+): () => number {
+  let last: ReadonlyMap<number, number> = new Map();
+  let ownSeconds = 0;
+  return () => {
+    const own = ownProcesses();
+    // By growth, so that what a worker used stays ours when it is gone.
+    for (const [pid, seconds] of own) ownSeconds += Math.max(seconds - (last.get(pid) ?? 0), 0);
+    last = own;
+    const cores = cpus();
+    const busySeconds = sum(cores.map(({ times }) => times.user + times.nice + times.sys)) / 1000;
+    return (busySeconds - ownSeconds) / Math.max(cores.length, 1);
+  };
+}
+
+/** What Windows tells of its sessions. It shows input only to programs in the same session. */
+export interface Sessions {
+  readonly ownId: number;
+  readonly consoleId: () => number;
+  readonly ownIdleSeconds: () => number | undefined;
+  /** The sessions that somebody is signed in and connected to. Undefined if Windows won't say. */
+  readonly active: () => Promise<readonly { id: number; isLocked: boolean }[] | undefined>;
+}
+
+/**
+ * Makes the sensor `idleSeconds`. For a host that a service, SSH or another user started, a
+ * session that is locked or signed out counts as away, and an open one can't be observed.
+ */
+export function sessionInput(
+  sessions: Sessions,
+  nowMs: () => number,
+): () => Promise<number | undefined> {
+  let lastPresenceMs = nowMs();
+  return async () => {
+    const { ownId } = sessions;
+    // The usual case needs no call to the session service.
+    const active =
+      sessions.consoleId() === ownId ? [{ id: ownId, isLocked: false }] : await sessions.active();
+    const isOwnActive = active?.some(({ id }) => id === ownId);
+    if (!isOwnActive && active?.every(({ isLocked }) => isLocked))
+      return (nowMs() - lastPresenceMs) / 1000;
+    lastPresenceMs = nowMs();
+    return isOwnActive ? sessions.ownIdleSeconds() : undefined;
+  };
 }

@@ -1,7 +1,6 @@
 import koffi from 'koffi';
 import { callAsync } from '../../../shared/native.ts';
-import type { Sensors } from './sensors.ts';
-import { sessionInput, type Sessions } from './session-input.ts';
+import { sessionInput, type Sensors, type Sessions } from './sensors.ts';
 
 const WTS_ACTIVE = 0;
 const WTS_SESSION_INFO_EX = 25;

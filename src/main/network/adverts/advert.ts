@@ -1,6 +1,11 @@
 import { z } from 'zod';
+import type { DeviceInfo } from '../../../shared/devices.ts';
+import { uniqueBy } from '../../../shared/lists.ts';
 import { deviceSchema } from '../../../shared/protocol/providers.ts';
 import { addressSchema } from '../../../shared/settings.ts';
+import type { Ledger } from '../../machine/ledger.ts';
+import { poolOf } from '../../machine/limits.ts';
+import type { Speeds } from '../../machine/speeds.ts';
 import { hashSchema } from '../../models/manifest.ts';
 import { partSchema } from '../../models/part.ts';
 import { keySchema } from '../members/invite.ts';
@@ -23,8 +28,8 @@ const deviceOfferSchema = z.object({
   /** What its own limit leaves; 0 if the host's settings rule it out. */
   free_bytes: count,
   has_own_memory: z.boolean(),
-  /** Whether a decoder needs two graphs there, each with the weights. */
-  fixes_shapes: z.boolean(),
+  /** Whether another program than our worker runs the stages. It keeps more keys and values. */
+  is_outside: z.boolean(),
   /** Bytes of weights that it passes over in a second: once for each token. */
   decode_bytes_per_s: rate,
   prefill_bytes_per_s: rate,
@@ -112,4 +117,38 @@ export function estimatePingMs(
     return firstLegMs === undefined ? [] : firstLegMs + pingMs;
   });
   return ways.length > 0 ? Math.min(...ways) : undefined;
+}
+
+/** Each piece of hardware once, although several providers may offer it. */
+function piecesOf(devices: readonly DeviceInfo[]): DeviceInfo[] {
+  return uniqueBy(devices, ({ type, name, adapter_id: adapter }) =>
+    type === 'cpu' ? type : (adapter ?? name),
+  );
+}
+
+export function deviceOffers(
+  { ledger, speeds }: { ledger: Ledger; speeds: Speeds },
+  usable: readonly DeviceInfo[],
+  all: readonly DeviceInfo[],
+  isOutside = false,
+): DeviceOffer[] {
+  const limits = ledger.limits();
+  return piecesOf([...usable, ...all])
+    .slice(0, ADVERT_LIMITS.devices)
+    .map((device) => {
+      const { id, type, name, ep } = device;
+      const account = poolOf(device) ?? type;
+      const freeBytes = (limits.get(account)?.capacityBytes ?? 0) - ledger.bytesUnder(account);
+      return {
+        id,
+        type,
+        name,
+        ep,
+        free_bytes: usable.includes(device) ? Math.max(freeBytes, 0) : 0,
+        has_own_memory: poolOf(device) !== null,
+        is_outside: isOutside,
+        decode_bytes_per_s: speeds.of(`decode ${id}`),
+        prefill_bytes_per_s: speeds.of(`prefill ${id}`),
+      };
+    });
 }

@@ -1,15 +1,18 @@
+import { isKv } from '../../../shared/decoder/state.ts';
 import { ignore } from '../../../shared/waiting.ts';
 import { totalBytes, type Block, type Manifest } from '../../models/manifest.ts';
+import { blocksOf } from '../../models/part.ts';
 import { quantizationOf } from '../../models/quantization.ts';
 import type { Store } from '../../models/store.ts';
 import { ADVERT_LIMITS, type Holding } from '../adverts/advert.ts';
 
-/** The half-open ranges of the blocks that are here, and may serve peers. */
+/** The half-open ranges of the blocks that this host stores and may give to peers. */
 export function storedRanges(store: Store, manifest: Manifest): [number, number][] {
   const isStored = ({ graph, weights }: Block): boolean =>
     [graph, ...weights].every(({ hash }) => store.isShareable(hash));
-  if (manifest.kind === 'graph' && manifest.whole && isStored(manifest.whole))
-    return [[0, manifest.blocks.length]];
+  // A graph's uncut copy stands for all of its blocks.
+  const end = manifest.blocks.length;
+  if (blocksOf(manifest, { start: 0, end }).every(isStored)) return [[0, end]];
   const ranges: [number, number][] = [];
   manifest.blocks.forEach((block, index) => {
     const last = ranges.at(-1);
@@ -50,7 +53,10 @@ export class Holdings {
       store.manifest(id).catch(ignore);
       return [];
     }
-    const layer = name === undefined ? undefined : manifest.blocks.find(({ state }) => state[0]);
+    const layers = name === undefined ? [] : manifest.blocks.filter((block) => block.layers > 0);
+    const [layer] = layers;
+    // Keys have the type that a model computes in. Recurrent state may be kept in a wider one.
+    const state = layers.flatMap((block) => block.state);
     if (layer && !this.quantizations.has(id)) this.findQuantization(id, layer).catch(ignore);
     return [
       {
@@ -59,7 +65,7 @@ export class Holdings {
         kind: manifest.kind,
         bytes: totalBytes(store.filesOf(id).slice(1)),
         is_added: name !== undefined,
-        dtype: layer?.state[0]?.dtype ?? null,
+        dtype: (state.find(isKv) ?? state[0])?.dtype ?? null,
         quantization: this.quantizations.get(id) ?? null,
         blocks: storedRanges(store, manifest).slice(0, ADVERT_LIMITS.list),
       },

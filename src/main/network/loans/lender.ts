@@ -15,8 +15,7 @@ import type { LocalStage } from '../../stages/local-stage.ts';
 import type { LocalStages } from '../../stages/local-stages.ts';
 import type { Berth } from '../../stages/stage.ts';
 import { devicesAllowed } from '../../stages/wish.ts';
-import { ADVERT_LIMITS, type Advert } from '../adverts/advert.ts';
-import { deviceOffers } from '../adverts/device-offers.ts';
+import { ADVERT_LIMITS, deviceOffers, type Advert } from '../adverts/advert.ts';
 import { Fetcher } from '../files/fetcher.ts';
 import { LentFiles } from '../files/lent-files.ts';
 import type { Supply } from '../files/supply.ts';
@@ -107,7 +106,7 @@ export class Lender {
       free_bytes: Math.max(Math.min(capacityBytes - ledger.reservedBytes, spareBytes()), 0),
       max_layers: settings.max_layers,
       approved: this.approved()?.slice(0, ADVERT_LIMITS.list) ?? null,
-      devices: deviceOffers(stages, usable, devices()),
+      devices: deviceOffers(stages, usable, devices(), settings.worker !== null),
       loaded: [...this.loans].slice(0, ADVERT_LIMITS.list).map((loan) => loan.advert()),
       own: own.slice(0, ADVERT_LIMITS.list),
     };

@@ -1,152 +1,166 @@
-// Covers a row of layers with hosts, each used once, at the least cost. Trying every order of hosts
+// Covers a row of blocks with offers, each used once, at the least cost. Trying every order of hosts
 // is out of reach, so they are dealt into a few queues. The search takes from the queues in any
-// order, and may pass over any host: with few hosts each has its own queue, and the result is exact.
+// order, and may skip any host. With few hosts each has a queue of its own, and the result is exact.
 import { at, sum } from '../../../shared/lists.ts';
 import { covers, type Range } from './capacity.ts';
+import type { Offer } from './offers.ts';
 
-/** How many combinations of places in the queues are searched at each boundary. */
+/** A state is one place in each queue. This many states are searched at each cut. */
 const MAX_STATES = { small: 1024, large: 64 };
-/** Up to so many bids, making them has taken so little time that the search can have more. */
+/** Up to this many offers, making them has taken so little time that the search can have more. */
 const SMALL_NETWORK = 20;
-/** Of a large network, only the cheapest hosts are searched: this many, and room to spare. */
+/** Of a large network, only the cheapest hosts are searched: at least this many. */
 const SHORTLIST = 12;
-const SPARE_ROOM = 1.5;
-/** So that of equal plans, that with its longer stages first is taken every time. */
+/** The shortlist grows until its hosts hold this many times the blocks that need a place. */
+const SURPLUS = 1.5;
+/** Breaks ties, so that of equal plans the one with its longer stages first is taken every time. */
 const TIE_S = 1e-7;
 
-/** A host's room for new stages, or one stage that is loaded. */
-export interface Bid {
-  /** The most layers that it takes. */
-  readonly most: number;
-  /** The only layers that it takes. */
-  readonly only?: Range;
-  /** Whether it fits only in certain places, and so must not wait behind others. */
-  readonly isChoosy?: boolean;
-  /** Infinity where it can't. */
-  readonly seconds: (start: number, end: number) => number;
-}
-
-export interface Cover<Kind extends Bid> {
-  readonly shares: readonly { bid: Kind; start: number; end: number }[];
+export interface Cover {
+  readonly shares: readonly { offer: Offer; start: number; end: number }[];
   readonly seconds: number;
 }
 
-/** Taking a bid, or passing it over, leads from each of `states` to the one `stride` further. */
-interface Move<Kind extends Bid> {
-  readonly bid: Kind;
-  readonly states: Int32Array;
+/** Taking an offer, or skipping it, leads from each of `states` to the state `stride` further. */
+interface Move {
+  readonly offer: Offer;
+  readonly states: readonly number[];
   readonly stride: number;
 }
 
-/** Covers layers 0 up to `length`, but for those that are `held`. Undefined if the bids can't. */
-export function cover<Kind extends Bid>(
+interface Rating {
+  readonly offer: Offer;
+  /** The seconds for each block of the range that suits the host best. */
+  readonly rate: number;
+  readonly start: number;
+  readonly end: number;
+}
+
+/**
+ * Covers the blocks up to `length` that are not `held`. Undefined if the offers can't. An offer that
+ * is `choosy` fits only in certain places, so it must not wait in a queue behind others.
+ */
+export function cover(
   length: number,
   held: readonly Range[],
-  bids: readonly Kind[],
-): Cover<Kind> | undefined {
-  // For each layer: where the open layers from it on end.
-  const gapEnds = Array.from({ length }, (_, layer) => layer);
-  for (let layer = length - 1; layer >= 0; layer--)
-    if (!covers(held, layer)) gapEnds[layer] = gapEnds[layer + 1] ?? length;
-  const hosts = shortlistOf(
-    bids.filter(({ only, most, isChoosy }) => !only && !isChoosy && most > 0),
-    gapEnds,
-  );
-  const others = bids.filter(({ only, isChoosy }) => only ?? isChoosy);
-  const byPlace = hosts.toSorted((a, b) => a.middle - b.middle).map(({ bid }) => bid);
-  const maxStates = MAX_STATES[bids.length > SMALL_NETWORK ? 'large' : 'small'];
-  const first = coverInOrder(gapEnds, byPlace, others, maxStates);
-  if (!first || 2 ** (hosts.length + 1) <= maxStates) return first;
-  // With only the best of those that lost, the winners get more queues, and so more orders.
-  const winners = first.shares.map(({ bid }) => bid).filter((bid) => byPlace.includes(bid));
-  const losers = hosts.map(({ bid }) => bid).filter((bid) => !winners.includes(bid));
-  return coverInOrder(gapEnds, [...winners, ...losers.slice(0, 1)], others, maxStates);
+  offers: readonly Offer[],
+  choosy: readonly Offer[] = [],
+): Cover | undefined {
+  // For each block, where the gap that it lies in ends. A block that is held has its own index.
+  const gapEnds = Array.from({ length }, (_, block) => block);
+  for (let block = length - 1; block >= 0; block--)
+    if (!covers(held, block)) gapEnds[block] = gapEnds[block + 1] ?? length;
+  const others = [...choosy, ...offers.filter(({ only }) => only)];
+  const maxStates = MAX_STATES[offers.length + choosy.length > SMALL_NETWORK ? 'large' : 'small'];
+  const coverWith = (hosts: readonly Offer[]): Cover | undefined =>
+    search(gapEnds, movesOf(hosts, others, maxStates));
+  const byPlace = (ratings: readonly Rating[]): Offer[] =>
+    ratings.toSorted((a, b) => a.start + a.end - b.start - b.end).map(({ offer }) => offer);
+
+  const rated = ratingsOf(offers, gapEnds);
+  const shortlist = shortlistOf(rated, gapEnds);
+  const first = coverWith(byPlace(shortlist));
+  // Some layer may be too large for every host of the shortlist.
+  if (!first) return shortlist.length < rated.length ? coverWith(byPlace(rated)) : undefined;
+  if (2 ** (shortlist.length + 1) <= maxStates) return first;
+  // With only the best of the hosts that lost, the winners get more queues, and so more orders.
+  const hosts = shortlist.map(({ offer }) => offer);
+  const winners = first.shares.map(({ offer }) => offer).filter((offer) => hosts.includes(offer));
+  return coverWith([...winners, ...hosts.filter((offer) => !winners.includes(offer)).slice(0, 1)]);
 }
 
-function coverInOrder<Kind extends Bid>(
-  gapEnds: readonly number[],
-  hosts: readonly Kind[],
-  others: readonly Kind[],
-  maxStates: number,
-): Cover<Kind> | undefined {
-  const queues = others.filter(({ only }) => !only).map((bid) => [bid]);
-  queues.push(...dealt(hosts, maxStates / 2 ** queues.length));
-  const count = queues.reduce((product, queue) => product * (queue.length + 1), 1);
-  const states = Int32Array.from({ length: count }, (_, state) => state);
-  const moves: Move<Kind>[] = [];
-  let stride = 1;
-  for (const queue of queues) {
-    const placeOf = (state: number): number => Math.floor(state / stride) % (queue.length + 1);
-    moves.push(
-      ...queue.map((bid, place) => ({
-        bid,
-        stride,
-        states: states.filter((state) => placeOf(state) === place),
-      })),
-    );
-    stride *= queue.length + 1;
-  }
-  // A loaded stage can't come twice anyway.
-  for (const bid of others) if (bid.only) moves.push({ bid, states, stride: 0 });
-  return search(gapEnds, count, moves);
-}
-
-/** The hosts with the least seconds for each layer, the best first, and the place that suits each. */
-function shortlistOf<Kind extends Bid>(
-  hosts: readonly Kind[],
-  gapEnds: readonly number[],
-): { bid: Kind; middle: number }[] {
-  const rated = hosts.map((bid) => {
-    let rate = Infinity;
-    let middle = 0;
-    for (let start = 0; start < gapEnds.length; start++) {
-      const end = Math.min(start + bid.most, gapEnds[start] ?? 0);
-      const here = end > start ? bid.seconds(start, end) / (end - start) : Infinity;
-      if (!(here < rate - TIE_S)) continue;
-      rate = here;
-      middle = (start + end) / 2;
+/** Rates each offer of new stages that can take any block. The cheapest come first. */
+function ratingsOf(offers: readonly Offer[], gapEnds: readonly number[]): Rating[] {
+  const open = [...gapEnds.keys()].filter((block) => at(gapEnds, block) > block);
+  const gapStarts = open.filter((block) => gapEnds[block - 1] !== gapEnds[block]);
+  const bestOf = (offer: Offer, starts: readonly number[]): Rating | undefined => {
+    let best: Rating | undefined;
+    for (const start of starts) {
+      const gapEnd = gapEnds[start] ?? start;
+      const end = gapEnd > start ? Math.min(offer.reach(start), gapEnd) : start;
+      const rate = end > start ? offer.seconds(start, end) / (end - start) : Infinity;
+      if (rate < (best?.rate ?? Infinity) - TIE_S) best = { offer, rate, start, end };
     }
-    return { bid, rate, middle };
-  });
-  const wantedRoom = SPARE_ROOM * sum(gapEnds.map((end, layer) => Number(end > layer)));
-  let room = 0;
-  return rated
-    .sort((a, b) => a.rate - b.rate || 0)
-    .filter(({ bid }, index) => (room += bid.most) - bid.most < wantedRoom || index < SHORTLIST);
+    return best;
+  };
+  const rate = (offer: Offer): Rating | undefined => {
+    // A host that is too small for the first layer of a gap may still hold lighter ones.
+    const plain = bestOf(offer, gapStarts) ?? bestOf(offer, open);
+    if (!plain) return undefined;
+    // Ranges cost much the same anywhere, except where the host has the files already.
+    const length = plain.end - plain.start;
+    const stored = offer.capacity.stored.map(([start, end]) => Math.min(start, end - length));
+    return bestOf(offer, [plain.start, ...stored]);
+  };
+  return offers
+    .flatMap((offer) => (offer.only ? [] : (rate(offer) ?? [])))
+    .sort((a, b) => a.rate - b.rate);
 }
 
-/** Into as many queues as `maxStates` allows. */
-function dealt<Item>(items: readonly Item[], maxStates: number): Item[][] {
-  for (let count = items.length; ; count--) {
+function shortlistOf(rated: readonly Rating[], gapEnds: readonly number[]): Rating[] {
+  let wantedBlocks = SURPLUS * gapEnds.filter((end, block) => end > block).length;
+  return rated.filter(({ start, end }, index) => {
+    const isWanted = index < SHORTLIST || wantedBlocks > 0;
+    wantedBlocks -= end - start;
+    return isWanted;
+  });
+}
+
+function stateCount(queues: readonly (readonly Offer[])[]): number {
+  return queues.reduce((product, { length }) => product * (length + 1), 1);
+}
+
+/** Deals hosts into as many queues as `maxStates` allows. */
+function dealt(hosts: readonly Offer[], maxStates: number): Offer[][] {
+  for (let count = Math.min(hosts.length, Math.max(Math.log2(maxStates), 1)); ; count--) {
     const queues = Array.from({ length: count }, (_, queue) =>
-      items.filter((_item, index) => index % count === queue),
+      hosts.filter((_host, index) => index % count === queue),
     );
-    if (
-      count <= 1 ||
-      queues.reduce((product, { length }) => product * (length + 1), 1) <= maxStates
-    )
-      return queues;
+    if (count <= 1 || stateCount(queues) <= maxStates) return queues;
   }
 }
 
-function search<Kind extends Bid>(
+/** A state is a number with one digit for each queue: how many of the queue's hosts are behind us. */
+function movesOf(
+  hosts: readonly Offer[],
+  others: readonly Offer[],
+  maxStates: number,
+): { all: number[]; moves: Move[] } {
+  const queues = others.filter(({ only }) => !only).map((offer) => [offer]);
+  queues.push(...dealt(hosts, maxStates / stateCount(queues)));
+  const all = Array.from({ length: stateCount(queues) }, (_, state) => state);
+  const moves = queues.flatMap((queue, index) => {
+    const stride = stateCount(queues.slice(0, index));
+    return queue.map((offer, place) => {
+      const states = all.filter(
+        (state) => Math.floor(state / stride) % (queue.length + 1) === place,
+      );
+      return { offer, stride, states };
+    });
+  });
+  // An offer of only one range can't be taken twice anyway, so it needs no queue.
+  for (const offer of others) if (offer.only) moves.push({ offer, states: all, stride: 0 });
+  return { all, moves };
+}
+
+/** Finds the cheapest way from the first cut to the last, by dynamic programming. */
+function search(
   gapEnds: readonly number[],
-  count: number,
-  moves: readonly Move<Kind>[],
-): Cover<Kind> | undefined {
-  // A cell is a boundary and a state. It holds the least seconds to get there, and the way back.
+  { all, moves }: { all: readonly number[]; moves: readonly Move[] },
+): Cover | undefined {
+  const count = all.length;
+  // A cell is a cut and a state. It holds the least seconds to get there, and the way back.
   const least = new Float64Array((gapEnds.length + 1) * count).fill(Infinity);
   const cameFrom = new Int32Array(least.length);
   const cameBy = new Int32Array(least.length);
-  const follow = (
-    states: Int32Array,
-    start: number,
-    offset: number,
-    seconds: number,
-    move: number,
-  ): void => {
-    for (let index = 0; index < states.length; index++) {
-      const cell = start * count + (states[index] ?? 0);
+  const reached = (cut: number, states: readonly number[]): number[] => {
+    const cells = [];
+    for (const state of states)
+      if (least[cut * count + state] !== Infinity) cells.push(cut * count + state);
+    return cells;
+  };
+  const follow = (cells: readonly number[], offset: number, seconds = 0, move = -1): void => {
+    for (const cell of cells) {
       const total = (least[cell] ?? Infinity) + seconds;
       if (total >= (least[cell + offset] ?? 0)) continue;
       least[cell + offset] = total;
@@ -154,36 +168,29 @@ function search<Kind extends Bid>(
       cameBy[cell + offset] = move;
     }
   };
-  const all = Int32Array.from({ length: count }, (_, state) => state);
   least[0] = 0;
   gapEnds.forEach((gapEnd, start) => {
-    if (gapEnd === start) follow(all, start, count, 0, -1);
-    for (const { states, stride } of moves) if (stride > 0) follow(states, start, stride, 0, -1);
-    moves.forEach(({ bid, states, stride }, move) => {
-      if ((bid.only?.[0] ?? start) !== start) return;
-      for (let end = bid.only?.[1] ?? start + 1; end <= Math.min(start + bid.most, gapEnd); end++) {
-        const seconds = bid.seconds(start, end) - TIE_S * end;
-        if (seconds < Infinity)
-          follow(states, start, (end - start) * count + stride, seconds, move);
+    if (gapEnd === start) return follow(reached(start, all), count);
+    for (const { states, stride } of moves) if (stride > 0) follow(reached(start, states), stride);
+    moves.forEach(({ offer, states, stride }, move) => {
+      const cells = (offer.only?.[0] ?? start) === start ? reached(start, states) : [];
+      const reach = cells.length > 0 ? Math.min(offer.reach(start), gapEnd) : start;
+      for (let end = offer.only?.[1] ?? start + 1; end <= reach; end++) {
+        const seconds = offer.seconds(start, end) - TIE_S * end;
+        if (seconds < Infinity) follow(cells, (end - start) * count + stride, seconds, move);
       }
     });
   });
+
   const finals = least.subarray(-count);
   const best = Math.min(...finals);
   if (best === Infinity) return undefined;
-  const shares: Cover<Kind>['shares'][number][] = [];
-  for (
-    let cell = least.length - count + finals.indexOf(best);
-    cell >= count;
-    cell = at(cameFrom, cell)
-  ) {
-    const bid = moves[at(cameBy, cell)]?.bid;
-    if (bid)
-      shares.unshift({
-        bid,
-        start: Math.floor(at(cameFrom, cell) / count),
-        end: Math.floor(cell / count),
-      });
+  const shares = [];
+  const cutOf = (cell: number): number => Math.floor(cell / count);
+  let cell = least.length - count + finals.indexOf(best);
+  for (; cutOf(cell) > 0; cell = at(cameFrom, cell)) {
+    const offer = moves[at(cameBy, cell)]?.offer;
+    if (offer) shares.unshift({ offer, start: cutOf(at(cameFrom, cell)), end: cutOf(cell) });
   }
-  return { shares, seconds: sum(shares.map(({ bid, start, end }) => bid.seconds(start, end))) };
+  return { shares, seconds: sum(shares.map(({ offer, start, end }) => offer.seconds(start, end))) };
 }

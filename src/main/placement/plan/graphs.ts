@@ -1,169 +1,140 @@
-import { at, sum } from '../../../shared/lists.ts';
-import { totalBytes, type Block, type Model } from '../../models/manifest.ts';
+// Plans the models that keep no state between runs: stage graphs, and graphs that can be cut.
+import { at, least } from '../../../shared/lists.ts';
+import type { Manifest, Model } from '../../models/manifest.ts';
 import { namedStageOf, type Part } from '../../models/part.ts';
-import {
-  checkMemory,
-  computeSeconds,
-  covers,
-  hopSeconds,
-  largest,
-  newStageSeconds,
-  setupSeconds,
-  type Capacity,
-  type Placement,
-} from './capacity.ts';
-import { Sizes } from './sizes.ts';
+import { checkMemory, covers, largest, type Capacity, type Placement } from './capacity.ts';
+import { Costs, WORKER_START_S } from './costs.ts';
 
-/** How far from even, as a share of one stage, a cut may move to reach a narrower place. */
+/** How far from even a cut may move to reach a narrower place, as a share of one stage. */
 const SLACK = 0.25;
 
 const partOf = (start: number, end: number): Part => ({ start, end, context: 0, slots: 0 });
 
-function fits(room: Capacity, parts: readonly Part[]): boolean {
-  return !room.shortfall(parts);
+/** Each stage goes to the best host that has the memory for it. */
+export function planStageGraph(
+  { name, manifest }: Model,
+  here: Capacity,
+  peers: readonly Capacity[],
+): Placement[] {
+  const parts = manifest.blocks.map((_, start) => partOf(start, start + 1));
+  const held = new Map<Capacity, Part[]>();
+  return parts.map((part) => {
+    const withPart = (host: Capacity): Part[] => [
+      ...(held.get(host) ?? []),
+      ...(isLoaded(host, part) ? [] : [part]),
+    ];
+    const hosts = ranked(manifest, part, [here, ...peers]);
+    const found = hosts.find((host) => !host.shortfall(withPart(host)));
+    if (found) held.set(found, withPart(found));
+    else checkMemory(here, `"${name}"`, parts);
+    return { part, peer: found?.peer ?? null };
+  });
+}
+
+/** The best host runs all of the graph, and this host does so in `stages` workers. If none can, several share it. */
+export function planCutGraph(
+  { name, manifest }: Model,
+  stages: number,
+  here: Capacity,
+  peers: readonly Capacity[],
+): Placement[] {
+  const own = divide(manifest, stages);
+  const whole = partOf(0, manifest.blocks.length);
+  const best = ranked(manifest, whole, [here, ...peers]).find(
+    (host) => isLoaded(host, whole) || !host.shortfall(host === here ? own : [whole]),
+  );
+  if (best && best !== here) return [{ part: whole, peer: best.peer }];
+  if (!best) {
+    const hosts = [here, ...peers.toSorted((a, b) => b.freeBytes - a.freeBytes)];
+    const shared = fillInTurn(manifest, hosts, SLACK) ?? fillInTurn(manifest, hosts, 0);
+    if (shared) return shared;
+    checkMemory(here, `"${name}"`, own);
+  }
+  return own.map((part) => ({ part, peer: null }));
 }
 
 function isLoaded({ loaded }: Capacity, { start, end }: Part): boolean {
   return loaded.some(({ part }) => part.start === start && part.end === end);
 }
 
-/** The rooms for a part, the best first. A graph's tensors can be of any size, so what is stored here runs here. */
-function ranked({ manifest }: Model, part: Part, rooms: readonly Capacity[]): Capacity[] {
-  const sizes = Sizes.of(manifest);
-  const blocks = Array.from({ length: part.end - part.start }, (_, offset) => part.start + offset);
+/** The hosts that could run a part, the best first. */
+function ranked(manifest: Manifest, part: Part, hosts: readonly Capacity[]): Capacity[] {
+  const { start, end } = part;
+  const costs = Costs.of(manifest);
+  const blocks = Array.from({ length: end - start }, (_, offset) => start + offset);
   const allowed = namedStageOf(manifest, part)?.devices;
-  const secondsOn = (room: Capacity): number => {
-    const devices = room.devices.filter(({ type }) => allowed?.includes(type) ?? true);
-    if (isLoaded(room, part)) return hopSeconds(room, 0);
+  const secondsOn = (host: Capacity): number => {
+    const devices = host.devices.filter(({ type }) => allowed?.includes(type) ?? true);
+    if (isLoaded(host, part)) return costs.travelSeconds(host, 0, 0);
     if (devices.length === 0) return Infinity;
-    if (room.peer === null && blocks.every((block) => covers(room.stored, block))) return 0;
-    const bytes = sizes.bytes(part.start, part.end);
+    // A graph's tensors can be of any size, so sending them has no known cost. What is here stays here.
+    if (host.peer === null && blocks.every((block) => covers(host.stored, block))) return 0;
     return (
-      Math.min(...devices.map((device) => computeSeconds(bytes, device))) +
-      newStageSeconds(room, 0) +
-      sum(blocks.map((block) => setupSeconds(room, sizes, block)))
+      least(devices.map((device) => costs.computeSeconds(device, start, end))) +
+      WORKER_START_S +
+      costs.travelSeconds(host, 0, 0) +
+      costs.setupSeconds(host, start, end)
     );
   };
-  // This host stays in even without a device, as its gate then says which is missing.
-  return rooms
-    .map((room) => ({ room, seconds: secondsOn(room) }))
-    .filter(({ room, seconds }) => seconds < Infinity || room.peer === null)
+  // This host stays in the list even without a fitting device, so that its gate says which is missing.
+  return hosts
+    .map((host) => ({ host, seconds: secondsOn(host) }))
+    .filter(({ host, seconds }) => seconds < Infinity || host.peer === null)
     .sort((a, b) => a.seconds - b.seconds)
-    .map(({ room }) => room);
+    .map(({ host }) => host);
 }
 
-/** Each stage goes to the best host that has room for it. */
-export function planStageGraph(
-  model: Model,
-  here: Capacity,
-  peers: readonly Capacity[],
-): Placement[] {
-  const parts = model.manifest.blocks.map((_, start) => partOf(start, start + 1));
-  const held = new Map<Capacity, Part[]>();
-  return parts.map((part) => {
-    const withPart = (room: Capacity): Part[] => [
-      ...(held.get(room) ?? []),
-      ...(isLoaded(room, part) ? [] : [part]),
-    ];
-    const found = ranked(model, part, [here, ...peers]).find((room) => fits(room, withPart(room)));
-    if (found) held.set(found, withPart(found));
-    else checkMemory(here, `"${model.name}"`, parts);
-    return { part, peer: found?.peer ?? null };
-  });
-}
-
-/** Whole on the best host, which here means over `stages` workers; or else cut over several hosts. */
-export function planPlainGraph(
-  model: Model,
-  stages: number,
-  here: Capacity,
-  peers: readonly Capacity[],
-): Placement[] {
-  const { blocks } = model.manifest;
-  const own = divide(blocks, stages);
-  const whole = partOf(0, blocks.length);
-  const best = ranked(model, whole, [here, ...peers]).find(
-    (room) => isLoaded(room, whole) || fits(room, room === here ? own : [whole]),
-  );
-  if (best && best !== here) return [{ part: whole, peer: best.peer }];
-  const rooms = [here, ...peers.toSorted((a, b) => b.freeBytes - a.freeBytes)];
-  const spread = best
-    ? undefined
-    : (fillInTurn(model, rooms, SLACK) ?? fillInTurn(model, rooms, 0));
-  if (!spread) checkMemory(here, `"${model.name}"`, own);
-  return spread ?? own.map((part) => ({ part, peer: null }));
-}
-
-/** For each block, and for the end, how much of the model lies before it. */
-function costsBefore(blocks: readonly Block[]): number[] {
-  let total = 0;
-  return [0, ...blocks.map(({ graph, weights }) => (total += totalBytes([graph, ...weights])))];
-}
-
-/** Of the cuts from `first` to `last`, the narrowest within `reach` of `target`, or else the nearest. */
+/**
+ * Where to end a part that should store `targetBytes`, at `lastEnd` or before: at the narrowest cut
+ * that misses the target by no more than the share `slack`, or else at the nearest.
+ */
 function bestCut(
-  blocks: readonly Block[],
-  first: number,
-  last: number,
-  target: number,
-  reach: number,
+  manifest: Manifest,
+  start: number,
+  lastEnd: number,
+  targetBytes: number,
+  slack: number,
 ): number {
-  const before = costsBefore(blocks);
-  const cuts = Array.from({ length: last - first + 1 }, (_, offset) => {
-    const index = first + offset;
-    const distance = Math.abs(at(before, index) - target);
-    return {
-      index,
-      distance,
-      width: distance <= reach ? (at(blocks, index).width ?? 0) : Number.MAX_VALUE,
-    };
+  const cuts = manifest.blocks.slice(start + 1, lastEnd + 1).map(({ width = 0 }, offset) => {
+    const end = start + 1 + offset;
+    const distance = Math.abs(Costs.of(manifest).storedBytes(start, end) - targetBytes);
+    return { end, distance, width: distance <= slack * targetBytes ? width : Number.MAX_VALUE };
   });
-  return at(
-    cuts.sort((a, b) => a.width - b.width || a.distance - b.distance),
-    0,
-  ).index;
+  cuts.sort((a, b) => a.width - b.width || a.distance - b.distance);
+  return at(cuts, 0).end;
 }
 
-function divide(blocks: readonly Block[], wanted: number): Part[] {
-  const before = costsBefore(blocks);
+/** Cuts a graph into parts of about equal size. */
+function divide(manifest: Manifest, wanted: number): Part[] {
+  const { length } = manifest.blocks;
   const parts: Part[] = [];
   let start = 0;
-  for (let left = Math.min(wanted, blocks.length); left > 1; left--) {
-    const share = (at(before, blocks.length) - at(before, start)) / left;
-    const end = bestCut(
-      blocks,
-      start + 1,
-      blocks.length - left + 1,
-      at(before, start) + share,
-      share * SLACK,
-    );
+  for (let left = Math.min(wanted, length); left > 1; left--) {
+    const shareBytes = Costs.of(manifest).storedBytes(start, length) / left;
+    const end = bestCut(manifest, start, length - left + 1, shareBytes, SLACK);
     parts.push(partOf(start, end));
     start = end;
   }
-  return [...parts, partOf(start, blocks.length)];
+  return [...parts, partOf(start, length)];
 }
 
-/** Gives each room as much as it holds, less up to `slack` of that for a narrower cut. */
+/** Gives each host as much as it holds, less up to the share `slack` of that for a narrower cut. */
 function fillInTurn(
-  model: Model,
-  rooms: readonly Capacity[],
+  manifest: Manifest,
+  hosts: readonly Capacity[],
   slack: number,
 ): Placement[] | undefined {
-  const { blocks } = model.manifest;
-  const before = costsBefore(blocks);
+  const { length } = manifest.blocks;
   const placements: Placement[] = [];
   let start = 0;
-  for (const room of rooms) {
-    const most =
-      start + largest(blocks.length - start, (count) => fits(room, [partOf(start, start + count)]));
-    if (most <= start) continue;
-    const held = at(before, most) - at(before, start);
-    const end =
-      most === blocks.length
-        ? most
-        : bestCut(blocks, start + 1, most, at(before, most), held * slack);
-    placements.push({ part: partOf(start, end), peer: room.peer });
-    if (end === blocks.length) return placements;
+  for (const { peer, shortfall } of hosts) {
+    const reach =
+      start + largest(length - start, (count) => !shortfall([partOf(start, start + count)]));
+    if (reach === length) return [...placements, { part: partOf(start, length), peer }];
+    if (reach === start) continue;
+    const heldBytes = Costs.of(manifest).storedBytes(start, reach);
+    const end = bestCut(manifest, start, reach, heldBytes, slack);
+    placements.push({ part: partOf(start, end), peer });
     start = end;
   }
   return undefined;

@@ -1,66 +1,174 @@
+// Plans a decoder. Its embedding and its head stay on this host, and its layers go wherever the
+// least time is expected.
 import { StagecoachError } from '../../../shared/errors.ts';
 import { at, sum } from '../../../shared/lists.ts';
-import { totalOf } from '../../../shared/memory.ts';
 import { formatExactSize } from '../../../shared/sizes.ts';
-import type { LanguageManifest, Model } from '../../models/manifest.ts';
+import { CPU_WORKER, estimateBytes } from '../../machine/estimate.ts';
+import type { Manifest, Model } from '../../models/manifest.ts';
 import type { Part } from '../../models/part.ts';
+import { CHECKED_TOKENS, type Demand, type Sizing } from '../demand.ts';
 import {
   checkMemory,
   covers,
-  newStageSeconds,
+  largest,
   type Capacity,
   type Placement,
   type Range,
 } from './capacity.ts';
+import { Costs, WORKER_START_S } from './costs.ts';
 import { cover, type Cover } from './cover.ts';
-import { bidOf, layerTotal, loadedBids, type RoomBid, type Sizing } from './offers.ts';
-import { Sizes } from './sizes.ts';
+import { headOf, newStagesOffer, offersOf, type Offer } from './offers.ts';
 
-/** One more slot is worth a route that is slower by this much. */
+/** One more slot is worth a route that is slower by this share. */
 const SLOT_WORTH = 0.03;
+/** Makes this host take the first layers rather than the last, where nothing speaks for either. */
+const LAST_PLACE_S = 1e-3;
 
-export interface Demand {
-  readonly context: number;
-  /** The numbers of slots that will do, best first. */
-  readonly slots: readonly number[];
-  /** Over how many workers to cut this host's share. */
-  readonly stages: number;
-  /** Room to leave on this host if that can be done, for checking peers' results. */
-  readonly aside?: Part;
-}
-
-type LanguageModel = Model<LanguageManifest>;
-
-export interface Draft {
+interface Plan {
   readonly placements: Placement[];
   readonly seconds: number;
 }
 
-function placementsOf({ shares }: Cover<RoomBid>): Placement[] {
-  return shares.flatMap(({ bid, start, end }) =>
-    bid.parts(start, end).map((part) => ({ part, peer: bid.room.peer })),
-  );
+/** A decoder that could not be cut into layers runs here, with as many slots as fit. */
+export function planUncutDecoder(model: Model, demand: Demand, here: Capacity): Placement[] {
+  const parts = demand.slots.map((slots) => ({ start: 0, end: 1, context: demand.context, slots }));
+  const part = parts.find((one) => !here.shortfall([one])) ?? at(parts, parts.length - 1);
+  checkMemory(here, describe(model, demand), [part]);
+  return [{ part, peer: null }];
 }
 
-export function peerBids(
-  manifest: LanguageManifest,
+export function planLayers(
+  model: Model,
+  demand: Demand,
+  here: Capacity,
+  peers: readonly Capacity[],
+): Placement[] {
+  const { manifest } = model;
+  const sizings = demand.slots.map((slots) => ({ context: demand.context, slots }));
+  const leanest = at(sizings, sizings.length - 1);
+  const firstThatFits = (choices: readonly Sizing[], lenders: readonly Capacity[]): Plan[] => {
+    for (const sizing of choices) {
+      const plan = fastestPlan(manifest, demand, here, lenders, sizing);
+      const factor = 1 + SLOT_WORTH * (at(sizings, 0).slots - sizing.slots);
+      if (plan) return [{ ...plan, seconds: plan.seconds * factor }];
+    }
+    return [];
+  };
+  // Three plans compete: this host alone, and with peers both the most slots that fit and the fewest.
+  const alone = firstThatFits(sizings, []);
+  const lean = peers.length > 0 ? firstThatFits([leanest], peers) : [];
+  const ample = lean.length > 0 ? firstThatFits(sizings.slice(0, -1), peers) : [];
+  const [best] = [...alone, ...ample, ...lean].sort((a, b) => a.seconds - b.seconds);
+  if (best) return best.placements;
+  if (demand.checksPeers && peers.length > 0)
+    return planLayers(model, { ...demand, checksPeers: false }, here, peers);
+
+  // Nothing fits. The error blames this host's memory if not even its least share fits.
+  const total = headOf(manifest) - 1;
+  const share = peers.length > 0 ? 0 : Math.max(Math.min(total, here.maxLayers), 0);
+  const layers = share > 0 ? [{ start: 1, end: share + 1, ...leanest }] : [];
+  const what = `${share < total ? "This host's share of " : ''}${describe(model, demand)}`;
+  checkMemory(here, what, ownParts(manifest, layers, demand.stages, leanest));
+  const own = ownOffer(manifest, { ...demand, checksPeers: false }, here, leanest);
+  throw noRoute(model, endsOf(manifest), [own, ...offersOf(manifest, peers, leanest)], leanest);
+}
+
+/** Places the layers that are not `held` in stages of their own, with fewer slots if need be. */
+export function planGaps(
+  model: Model,
+  held: readonly Range[],
+  hosts: readonly Capacity[],
+  { context, slots: mostSlots }: Sizing,
+): Placement[] {
+  const { manifest } = model;
+  const placed = [...endsOf(manifest), ...held];
+  for (let slots = mostSlots; ; slots = Math.floor(slots / 2)) {
+    const offers = offersOf(manifest, hosts, { context, slots });
+    const found = cover(manifest.blocks.length, placed, offers);
+    if (found) return placementsOf(found);
+    if (slots <= 1) throw noRoute(model, placed, offers, { context, slots });
+  }
+}
+
+/** The fastest route with a given number of slots, if there is one. */
+export function fastestPlan(
+  manifest: Manifest,
+  demand: Demand,
+  here: Capacity,
   peers: readonly Capacity[],
   sizing: Sizing,
-): RoomBid[] {
-  return peers.flatMap((room) => [
-    bidOf(manifest, room, sizing),
-    ...loadedBids(manifest, room, sizing),
-  ]);
+): Plan | undefined {
+  const offers = offersOf(manifest, peers, sizing);
+  const checksPeers = demand.checksPeers === true && peers.length > 0;
+  const own = ownOffer(manifest, { ...demand, checksPeers }, here, sizing);
+  for (const ownOffers of ownChoices(own, offers, headOf(manifest))) {
+    const found = cover(manifest.blocks.length, endsOf(manifest), offers, ownOffers);
+    if (!found) continue;
+    const all = placementsOf(found);
+    const layers = all.filter(({ peer }) => peer === null).map(({ part }) => part);
+    const parts = ownParts(manifest, layers, demand.stages, sizing);
+    if (here.shortfall(parts)) continue;
+    const placements = [
+      ...parts.map((part) => ({ part, peer: null })),
+      ...all.filter(({ peer }) => peer !== null),
+    ].sort((a, b) => a.part.start - b.part.start);
+    return { placements, seconds: found.seconds };
+  }
+  return undefined;
+}
+
+/** This host takes the first layers or the last, so that they share a worker with the embedding or the head. */
+export function ownOffer(
+  manifest: Manifest,
+  { stages, checksPeers }: Demand,
+  here: Capacity,
+  sizing: Sizing,
+): Offer {
+  const head = headOf(manifest);
+  const forChecks = checksPeers ? [largestCheckOf(manifest, sizing.context)] : [];
+  const offer = newStagesOffer(manifest, here, sizing, (layers) => {
+    const isAll = sum(layers.map(({ start, end }) => end - start)) === head - 1;
+    const parts = ownParts(manifest, layers, stages, sizing);
+    return !here.shortfall(isAll ? parts : [...parts, ...forChecks]);
+  });
+  const savedSeconds = WORKER_START_S + Costs.of(manifest).travelSeconds(here, 0, 0);
+  const firstReach = offer.reach(1);
+  const lastStart = head - largest(head - 2, (count) => offer.reach(head - count) === head);
+  return {
+    ...offer,
+    reach: (start) => (start === 1 ? firstReach : start < lastStart ? start : offer.reach(start)),
+    seconds: (start, end) =>
+      start === 1 || end === head
+        ? offer.seconds(start, end) - savedSeconds + (start === 1 ? 0 : LAST_PLACE_S)
+        : Infinity,
+  };
+}
+
+/** The ways for this host to take layers. Each is tried only if those before it give no route. */
+function* ownChoices(own: Offer, offers: readonly Offer[], head: number): Generator<Offer[]> {
+  yield [own];
+  // The longest first share is known to fit. A shorter one may not, if it needs other workers.
+  const reach = own.reach(1);
+  if (reach > 1) yield [{ ...own, only: [1, reach] }];
+  // It takes layers at both ends, around stages that peers have loaded for others.
+  for (const front of new Set(offers.flatMap(({ only }) => only?.[0] ?? []))) {
+    if (front === 1 || front >= reach) continue;
+    const lastStart = Math.max(head - (reach - front), front);
+    yield [
+      { ...own, only: [1, front] },
+      { ...own, reach: (start) => (start < lastStart ? start : own.reach(start)) },
+    ];
+  }
 }
 
 /** This host's layers over `stages` workers, with the embedding and the head joined to their neighbours. */
 function ownParts(
-  manifest: LanguageManifest,
+  manifest: Manifest,
   layers: readonly Part[],
   stages: number,
   sizing: Sizing,
 ): Part[] {
-  const head = manifest.blocks.length - 1;
+  const head = headOf(manifest);
   const parts = layers.flatMap((part) => {
     const workers = layers.length === 1 ? Math.min(stages, part.end - part.start) : 1;
     const edge = (worker: number): number =>
@@ -79,182 +187,55 @@ function ownParts(
   return parts;
 }
 
-/** This host's layers come first or last, so that they need no worker of their own. */
-export function ownBid(
-  manifest: LanguageManifest,
-  { stages, aside }: Demand,
-  here: Capacity,
-  sizing: Sizing,
-): RoomBid {
-  const total = layerTotal(manifest);
-  const fits = (layers: Part[]): boolean => {
-    const isAll = sum(layers.map(({ start, end }) => end - start)) === total;
-    return !here.shortfall([
-      ...ownParts(manifest, layers, stages, sizing),
-      ...(aside && !isAll ? [aside] : []),
-    ]);
-  };
-  const bid = bidOf(manifest, here, sizing, fits, newStageSeconds(here, 0));
-  // The last place is a little dearer, so that the first is taken where nothing speaks for either.
-  const surcharge = (start: number, end: number): number =>
-    start === 0 ? 0 : end === total ? 1e-3 : Infinity;
-  return {
-    ...bid,
-    isChoosy: true,
-    seconds: (start, end) => bid.seconds(start, end) + surcharge(start, end),
-  };
+/** A spot check needs memory for at least one layer, and that may be any of them. */
+function largestCheckOf(manifest: Manifest, routeContext: number): Part {
+  const needOf = Costs.of(manifest).needsOn(CPU_WORKER);
+  const context = Math.min(routeContext, CHECKED_TOKENS);
+  return manifest.blocks
+    .slice(1, -1)
+    .map((_, layer) => ({ start: layer + 1, end: layer + 2, context, slots: 1 }))
+    .reduce((most, part) => (needOf(part).ramBytes > needOf(most).ramBytes ? part : most));
 }
 
-/** The ways for this host to take layers. Each is tried only if those before it give no route. */
-function* ownChoices(
-  own: RoomBid,
-  others: readonly RoomBid[],
-  total: number,
-): Generator<RoomBid[]> {
-  const where = (isAllowed: (start: number, end: number) => boolean): RoomBid => ({
-    ...own,
-    seconds: (start, end) => (isAllowed(start, end) ? own.seconds(start, end) : Infinity),
-  });
-  yield [own];
-  // Its room was found for its most layers, in the first place. Other shares seldom need more.
-  yield [where((start, end) => start === 0 && end === own.most)];
-  if (own.most + sum(others.map(({ most }) => most)) < total) return;
-  // At both ends, around stages that peers have loaded for others.
-  for (const front of new Set(others.flatMap(({ only }) => only?.[0] ?? []))) {
-    if (front === 0 || front >= own.most) continue;
-    yield [
-      { ...own, only: [0, front], most: front },
-      { ...where((_, end) => end === total), most: own.most - front },
-    ];
-  }
+/** The embedding and the head, which need no offer. */
+function endsOf(manifest: Manifest): Range[] {
+  return [0, headOf(manifest)].map((block) => [block, block + 1]);
 }
 
-/** The fastest route with so many slots, if there is one. */
-export function draft(
-  manifest: LanguageManifest,
-  wishes: Demand,
-  here: Capacity,
-  peers: readonly Capacity[],
-  sizing: Sizing,
-): Draft | undefined {
-  const total = layerTotal(manifest);
-  const others = peerBids(manifest, peers, sizing);
-  const own = ownBid(manifest, wishes, here, sizing);
-  const tryWith = (bids: readonly RoomBid[]): Draft | undefined => {
-    const found = cover(total, [], [...bids, ...others]);
-    if (!found) return undefined;
-    const all = placementsOf(found);
-    const layers = all.filter(({ peer }) => peer === null).map(({ part }) => part);
-    const parts = ownParts(manifest, layers, wishes.stages, sizing);
-    if (here.shortfall(parts)) return undefined;
-    const placements = [
-      ...parts.map((part) => ({ part, peer: null })),
-      ...all.filter(({ peer }) => peer !== null),
-    ];
-    return {
-      placements: placements.sort((a, b) => a.part.start - b.part.start),
-      seconds: found.seconds,
-    };
-  };
-  for (const bids of ownChoices(own, others, total)) {
-    const found = tryWith(bids);
-    if (found) return found;
-  }
-  return undefined;
-}
-
-/** The embedding and the head stay here. The layers go wherever the least time is expected. */
-export function planLayers(
-  model: LanguageModel,
-  wishes: Demand,
-  here: Capacity,
-  peers: readonly Capacity[],
-): Placement[] {
-  const { manifest } = model;
-  const sizings = wishes.slots.map((slots) => ({ context: wishes.context, slots }));
-  const least = at(sizings, sizings.length - 1);
-  const what = `"${model.name}" with a context of ${wishes.context} tokens`;
-  if (manifest.blocks.length === 1) {
-    const part = {
-      start: 0,
-      end: 1,
-      ...(sizings.find((one) => !here.shortfall([{ start: 0, end: 1, ...one }])) ?? least),
-    };
-    checkMemory(here, what, [part]);
-    return [{ part, peer: null }];
-  }
-  const drafts = (some: readonly Sizing[], rooms: readonly Capacity[]): Draft[] => {
-    for (const sizing of some) {
-      const found = draft(manifest, wishes, here, rooms, sizing);
-      const factor = 1 + SLOT_WORTH * (at(sizings, 0).slots - sizing.slots);
-      if (found) return [{ ...found, seconds: found.seconds * factor }];
-    }
-    return [];
-  };
-  // Alone or with peers, and as many slots as there is room for; or with peers, and as few as will do.
-  const lean = drafts([least], peers);
-  const roomy = lean.length > 0 ? drafts(sizings.slice(0, -1), peers) : [];
-  const [best] = [...drafts(sizings, []), ...roomy, ...lean].sort((a, b) => a.seconds - b.seconds);
-  if (best) return best.placements;
-  if (wishes.aside) return planLayers(model, { ...wishes, aside: undefined }, here, peers);
-
-  const total = layerTotal(manifest);
-  const share = Math.max(Math.min(peers.length > 0 ? 0 : total, here.maxLayers), 0);
-  const layers = share > 0 ? [{ start: 1, end: share + 1, ...least }] : [];
-  checkMemory(
-    here,
-    share < total ? `This host's share of ${what}` : what,
-    ownParts(manifest, layers, wishes.stages, least),
-  );
-  throw noRoom(
-    model,
-    [],
-    [ownBid(manifest, wishes, here, least), ...peerBids(manifest, peers, least)],
-    least,
+function placementsOf({ shares }: Cover): Placement[] {
+  return shares.flatMap(({ offer, start, end }) =>
+    offer.parts(start, end).map((part) => ({ part, peer: offer.capacity.peer })),
   );
 }
 
-/** Places the layers that are not `held`, given as ranges of blocks, in stages of their own. */
-export function planGaps(
-  model: LanguageModel,
-  held: readonly Range[],
-  rooms: readonly Capacity[],
-  sizing: Sizing,
-): Placement[] {
-  const { manifest } = model;
-  const heldLayers = held.map(([start, end]): Range => [start - 1, end - 1]);
-  for (let { slots } = sizing; ; slots = Math.floor(slots / 2)) {
-    const bids = peerBids(manifest, rooms, { ...sizing, slots });
-    const found = cover(layerTotal(manifest), heldLayers, bids);
-    if (found) return placementsOf(found);
-    if (slots <= 1) throw noRoom(model, heldLayers, bids, { ...sizing, slots });
-  }
+function describe({ name }: Model, { context }: Demand): string {
+  return `"${name}" with a context of ${context} tokens`;
 }
 
-function noRoom(
-  { name, manifest }: LanguageModel,
+/** Lets each host in turn take all the layers that it can, and says what the rest would need. */
+function noRoute(
+  { name, manifest }: Model,
   held: readonly Range[],
-  bids: readonly RoomBid[],
+  offers: readonly Offer[],
   sizing: Sizing,
 ): StagecoachError {
-  const total = layerTotal(manifest);
-  const placed = [...held, ...bids.flatMap(({ only }) => (only ? [only] : []))];
-  const open = Array.from({ length: total }, (_, layer) => layer).filter(
-    (layer) => !covers(placed, layer),
-  );
-  const roomOf = (isOwn: boolean): number =>
-    sum(
-      bids
-        .filter(({ only, room }) => !only && (room.peer === null) === isOwn)
-        .map(({ most }) => most),
-    );
-  const missing = Math.max(open.length - roomOf(true) - roomOf(false), 1);
-  const bytes = totalOf(Sizes.of(manifest).memory({ start: 1, end: 1 + missing, ...sizing }));
-  const lenders = new Set(bids.flatMap(({ room }) => room.peer ?? [])).size;
+  const head = headOf(manifest);
+  const placed = [...held, ...offers.flatMap(({ only }) => (only ? [only] : []))];
+  const open = [...manifest.blocks.keys()].filter((block) => !covers(placed, block));
+  const taken = { own: 0, lent: 0 };
+  for (const { capacity, reach } of offers.filter(({ only }) => !only)) {
+    const side = capacity.peer === null ? 'own' : 'lent';
+    const start = side === 'own' ? 1 : (open[taken.own + taken.lent] ?? 1);
+    taken[side] += reach(start) - start;
+  }
+  const missing = Math.max(open.length - taken.own - taken.lent, 1);
+  const start = open.at(-missing) ?? 1;
+  const bytes = estimateBytes(manifest, { start, end: start + missing, ...sizing });
+  const lenders = new Set(offers.flatMap(({ capacity }) => capacity.peer ?? [])).size;
   return new StagecoachError(
     'no_route',
-    `${missing} of the ${total} layers of "${name}" have no place: ${formatExactSize(bytes)} of memory is missing. ` +
-      `This host has room for ${roomOf(true)} more, and the peers that lend (${lenders}) for ${roomOf(false)}.`,
+    `${missing} of the ${head - 1} layers of "${name}" have no place: ${formatExactSize(bytes)} of memory is missing. ` +
+      `This host has room for ${taken.own} more, and the peers that lend (${lenders}) for ${taken.lent}.`,
     'Raise --memory or --max-layers, lower --context, or have another PC lend.',
   );
 }

@@ -1,155 +1,143 @@
-// Turns a room into what the search needs. Layer n of a language model is its block n + 1.
-import { at, sum } from '../../../shared/lists.ts';
-import type { LanguageManifest } from '../../models/manifest.ts';
+// Turns a host's capacity into offers: which of a decoder's layers it could take, and at what cost.
+// The layers are the blocks between the first, which is the embedding, and the last, the head.
+import { at } from '../../../shared/lists.ts';
+import type { Manifest } from '../../models/manifest.ts';
 import type { Part } from '../../models/part.ts';
-import {
-  computeSeconds,
-  hopSeconds,
-  largest,
-  newStageSeconds,
-  setupSeconds,
-  type Capacity,
-  type RoomDevice,
-} from './capacity.ts';
-import type { Bid } from './cover.ts';
-import { Sizes } from './sizes.ts';
+import type { Sizing } from '../demand.ts';
+import { largest, type Capacity, type Range, type RatedDevice } from './capacity.ts';
+import { Costs, secondsPerReadByte, WORKER_START_S } from './costs.ts';
 
-export type Sizing = Pick<Part, 'context' | 'slots'>;
+/** A loaded stage is taken to cost this many times as much when others have all its slots. */
+const FULL_STAGE_FACTOR = 2;
 
-export interface RoomBid extends Bid {
-  readonly room: Capacity;
-  /** The stages for those layers. */
+/** A host's offer to take one range of layers, in new stages or in a stage that it has loaded. */
+export interface Offer {
+  readonly capacity: Capacity;
+  /** The only range that it takes, if there is only one. */
+  readonly only?: Range;
+  /** The end of the longest range that it takes from `start` on. Layers differ, so the lengths do. */
+  readonly reach: (start: number) => number;
+  /** What a range within its reach costs. Infinity if it doesn't take that range after all. */
+  readonly seconds: (start: number, end: number) => number;
+  /** The stages that it would run a range in. */
   readonly parts: (start: number, end: number) => Part[];
 }
 
-/** So many layers on each of some devices, to be filled in turn. */
-type Spread = readonly { device: RoomDevice; layers: number }[];
-
-/** Of how much more time a stage is taken to cost when others have all its slots. */
-const FULL_STAGE_FACTOR = 2;
-
-export function layerTotal({ blocks }: LanguageManifest): number {
-  return blocks.length - 2;
+/** Layers that follow each other, filled into some of a host's devices in turn. */
+interface Spread {
+  readonly devices: readonly RatedDevice[];
+  /** One for each device. */
+  readonly parts: readonly Part[];
+  readonly end: number;
 }
 
-function partsOf(spread: Spread, start: number, end: number, sizing: Sizing): Part[] {
-  const parts: Part[] = [];
-  for (const { device, layers } of spread) {
-    const first = parts.at(-1)?.end ?? start + 1;
-    const last = Math.min(first + layers, end + 1);
-    if (last > first)
-      parts.push({
-        start: first,
-        end: last,
-        context: sizing.context,
-        slots: sizing.slots,
-        device: device.id,
-      });
-  }
-  return parts;
+export function headOf({ blocks }: Manifest): number {
+  return blocks.length - 1;
 }
 
-/** Each device alone; and all of them, the fastest first. */
-function spreadsOf(
-  room: Capacity,
-  most: number,
+/** All that hosts offer: new stages, and the stages that they have loaded. */
+export function offersOf(manifest: Manifest, hosts: readonly Capacity[], sizing: Sizing): Offer[] {
+  return hosts.flatMap((capacity) => [
+    newStagesOffer(manifest, capacity, sizing),
+    ...loadedOffers(manifest, capacity, sizing),
+  ]);
+}
+
+export function newStagesOffer(
+  manifest: Manifest,
+  capacity: Capacity,
   sizing: Sizing,
-  fits: (parts: Part[]) => boolean,
-): Spread[] {
-  const fill = (first: Spread, devices: readonly RoomDevice[]): Spread =>
-    devices.reduce((spread: Spread, device) => {
-      const held = sum(spread.map(({ layers }) => layers));
-      const layers = largest(most - held, (count) =>
-        fits(partsOf([...spread, { device, layers: count }], 0, held + count, sizing)),
-      );
-      return layers > 0 ? [...spread, { device, layers }] : spread;
-    }, first);
-  const byPace = room.devices.toSorted((a, b) => computeSeconds(1, a) - computeSeconds(1, b));
-  const alone = byPace.map((device) => fill([], [device]));
-  return byPace.length > 1 ? [...alone, fill(at(alone, 0), byPace.slice(1))] : alone;
-}
-
-const setups = new WeakMap<Capacity, Float64Array>();
-
-/** For each layer, and for the end: the seconds to set up all before it. Every draft asks again. */
-function setupsOf(room: Capacity, sizes: Sizes, total: number): Float64Array {
-  let before = setups.get(room);
-  if (before) return before;
-  setups.set(room, (before = new Float64Array(total + 1)));
-  for (let layer = 0; layer < total; layer++)
-    before[layer + 1] = (before[layer] ?? 0) + setupSeconds(room, sizes, layer + 1);
-  return before;
-}
-
-/** For new stages. `savedSeconds` is what the first of them costs less, by joining another. */
-export function bidOf(
-  manifest: LanguageManifest,
-  room: Capacity,
-  sizing: Sizing,
-  fits = (parts: Part[]): boolean => !room.shortfall(parts),
-  savedSeconds = 0,
-): RoomBid {
-  const [sizes, total] = [Sizes.of(manifest), layerTotal(manifest)];
-  const layerBytes = sizes.bytes(1, total + 1) / total;
-  const stageSeconds = newStageSeconds(room, 4 * manifest.hidden_size);
-  // For each count of layers, the fastest spread that holds it.
-  const spreads: Spread[] = [];
-  const least: number[] = [];
-  for (const spread of spreadsOf(room, Math.min(total, room.maxLayers), sizing, fits)) {
-    let [count, seconds] = [0, -savedSeconds];
-    for (const { device, layers } of spread) {
-      const layerSeconds = computeSeconds(layerBytes, device);
-      seconds += stageSeconds;
-      for (let layer = 0; layer < layers; layer++, count++) {
-        seconds += layerSeconds;
-        if (count < least.length && seconds >= (least[count] ?? 0)) continue;
-        least[count] = seconds;
-        spreads[count] = spread;
-      }
+  fits = (parts: readonly Part[]): boolean => !capacity.shortfall(parts),
+): Offer {
+  const costs = Costs.of(manifest);
+  const spreadsFrom = spreader(headOf(manifest), capacity, sizing, fits);
+  const secondsOf = (spread: Spread, end: number): number => {
+    let seconds = spread.end < end ? Infinity : 0;
+    for (let index = 0; index < spread.parts.length && seconds < Infinity; index++) {
+      const { start, end: fullEnd } = at(spread.parts, index);
+      if (start >= end) break;
+      seconds +=
+        WORKER_START_S +
+        costs.travelSeconds(capacity, start, Math.min(fullEnd, end)) +
+        costs.computeSeconds(at(spread.devices, index), start, Math.min(fullEnd, end));
     }
-  }
-  const setupBefore = setupsOf(room, sizes, total);
+    return seconds;
+  };
+  const leastSeconds = (start: number, end: number): number =>
+    spreadsFrom(start).reduce((least, spread) => Math.min(least, secondsOf(spread, end)), Infinity);
   return {
-    room,
-    most: least.length,
-    seconds: (start, end) =>
-      (least[end - start - 1] ?? Infinity) +
-      (setupBefore[end] ?? Infinity) -
-      (setupBefore[start] ?? 0),
+    capacity,
+    reach: (start) => spreadsFrom(start).reduce((most, { end }) => Math.max(most, end), start),
+    seconds: (start, end) => leastSeconds(start, end) + costs.setupSeconds(capacity, start, end),
     parts(start, end) {
-      const parts = partsOf(at(spreads, end - start - 1), start, end, sizing);
-      // One stage goes wherever the host's own gate finds it fastest.
-      return parts.length > 1 ? parts : [{ start: start + 1, end: end + 1, ...sizing }];
+      const [fastest] = spreadsFrom(start)
+        .filter((spread) => spread.end >= end)
+        .sort((a, b) => secondsOf(a, end) - secondsOf(b, end));
+      const parts = (fastest?.parts ?? [])
+        .filter((part) => part.start < end)
+        .map((part) => ({ ...part, end: Math.min(part.end, end) }));
+      // A single stage names no device: it goes wherever the host's own gate finds it fastest.
+      return parts.length > 1 ? parts : [{ start, end, ...sizing }];
     },
   };
 }
 
-/** For the stages that a peer runs already. They cost it no memory, and no time to set up. */
-export function loadedBids(
-  manifest: LanguageManifest,
-  room: Capacity,
-  { context }: Sizing,
-): RoomBid[] {
-  const sizes = Sizes.of(manifest);
-  const usable = room.loaded.filter(
+/**
+ * Gives the ways in which a host can hold layers from a given one on: on each device alone, and on
+ * all of them, the fastest first. Most hosts are asked about few layers, so it works on demand.
+ */
+function spreader(
+  head: number,
+  { devices, maxLayers }: Capacity,
+  { context, slots }: Sizing,
+  fits: (parts: readonly Part[]) => boolean,
+): (start: number) => readonly Spread[] {
+  const byPace = devices.toSorted((a, b) => secondsPerReadByte(a) - secondsPerReadByte(b));
+  const known = new Map<number, Spread[]>();
+  /** For each call of `extend` below, in order: how many layers it added the last time. */
+  const lastCounts: number[] = [];
+  const spreadsFrom = (first: number): Spread[] => {
+    const limit = Math.min(head, first + maxLayers);
+    let call = 0;
+    const extend = (spread: Spread, device: RatedDevice): Spread => {
+      const start = spread.end;
+      const partsWith = (count: number): Part[] => [
+        ...spread.parts,
+        { start, end: start + count, context, slots, device: device.id },
+      ];
+      const count = largest(limit - start, (some) => fits(partsWith(some)), lastCounts[call]);
+      lastCounts[call++] = count;
+      if (count === 0) return spread;
+      return { devices: [...spread.devices, device], parts: partsWith(count), end: start + count };
+    };
+    const alone = byPace.map((device) => extend({ devices: [], parts: [], end: first }, device));
+    return alone.length > 1 ? [...alone, byPace.slice(1).reduce(extend, at(alone, 0))] : alone;
+  };
+  return (start) => {
+    let spreads = known.get(start);
+    if (!spreads) known.set(start, (spreads = spreadsFrom(start)));
+    return spreads;
+  };
+}
+
+/** A stage that a peer runs already costs it no memory, and no time to set up. */
+function loadedOffers(manifest: Manifest, capacity: Capacity, { context }: Sizing): Offer[] {
+  const costs = Costs.of(manifest);
+  const usable = capacity.loaded.filter(
     ({ part }) =>
-      part.context >= context &&
-      part.slots > 0 &&
-      part.start > 0 &&
-      part.end < manifest.blocks.length,
+      part.context >= context && part.slots > 0 && part.start > 0 && part.end <= headOf(manifest),
   );
   return usable.map(({ part, device, isReady, freeSlots }) => {
-    const only = [part.start - 1, part.end - 1] as const;
-    const reach = isReady ? hopSeconds : newStageSeconds;
     const seconds =
-      (computeSeconds(sizes.bytes(part.start, part.end), device) +
-        reach(room, 4 * manifest.hidden_size)) *
-      (freeSlots > 0 ? 1 : FULL_STAGE_FACTOR);
+      (isReady ? 0 : WORKER_START_S) +
+      costs.travelSeconds(capacity, part.start, part.end) +
+      costs.computeSeconds(device, part.start, part.end);
     return {
-      room,
-      only,
-      most: part.end - part.start,
-      seconds: (start, end) => (start === only[0] && end === only[1] ? seconds : Infinity),
+      capacity,
+      only: [part.start, part.end],
+      reach: (start) => (start === part.start ? part.end : start),
+      seconds: (_, end) =>
+        end === part.end ? seconds * (freeSlots > 0 ? 1 : FULL_STAGE_FACTOR) : Infinity,
       parts: () => [part],
     };
   });

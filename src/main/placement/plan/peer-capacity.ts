@@ -1,29 +1,30 @@
-import { deviceOf } from '../../../shared/devices.ts';
+// Works out each host's capacity from its advert.
 import { at, sum } from '../../../shared/lists.ts';
-import { totalOf, type MemoryItems } from '../../../shared/memory.ts';
-import { CPU_PROVIDER } from '../../../shared/protocol/providers.ts';
-import { chargeOn, poolBytesOf, ramBytesOf, type Shortfall } from '../../machine/charge.ts';
+import type { Shortfall } from '../../machine/charge.ts';
+import { CPU_WORKER } from '../../machine/estimate.ts';
 import type { Model } from '../../models/manifest.ts';
 import type { Part } from '../../models/part.ts';
 import type { Advert, DeviceOffer } from '../../network/adverts/advert.ts';
 import type { OnlinePeer } from '../../network/peers.ts';
-import { layersIn, type Capacity, type RoomDevice } from './capacity.ts';
-import { Sizes } from './sizes.ts';
+import { layersIn, type Capacity, type RatedDevice } from './capacity.ts';
+import { Costs } from './costs.ts';
 
-/** For what has not been measured: a laptop's CPU, and its Wi-Fi. */
-const USUAL = { decode_bytes_per_s: 15e9, prefill_bytes_per_s: 75e9, network: 20e6, relayed: 2e6 };
-/** A peer works at low priority, and may leave. It must be clearly faster to be preferred. */
+/** Bytes a second for what has not been measured: a laptop's CPU, its Wi-Fi, and a relay. */
+const USUAL = { decode: 15e9, prefill: 75e9, network: 20e6, relayed: 2e6 };
+/** A peer works at low priority, and may leave. It must be this much faster to be preferred. */
 const PEER_SLOWNESS = 1.5;
 
-type Phase = 'decode_bytes_per_s' | 'prefill_bytes_per_s';
 export type Lender = Pick<OnlinePeer, 'id' | 'advert' | 'rttMs' | 'isRelayed'>;
 
+/** What this host knows of itself. */
 export interface Here extends Pick<Capacity, 'freeBytes' | 'maxLayers' | 'stored' | 'shortfall'> {
   readonly devices: readonly DeviceOffer[];
   readonly networkBytesPerS: number | null;
 }
 
-/** This host's room and those of the peers that would run the model. */
+type Speeds = Record<'decode' | 'prefill', number>;
+
+/** The capacity of this host, and of each peer that would run the model. */
 export function capacitiesOf(
   model: Model,
   here: Here,
@@ -32,125 +33,106 @@ export function capacitiesOf(
   const lenders = peers.filter(
     ({ advert }) => advert.contributing && (advert.approved?.includes(model.id) ?? true),
   );
-  const measured = (devices: readonly DeviceOffer[], phase: Phase): number[] =>
-    devices.flatMap((device) => (device[phase] ? [device[phase]] : []));
-  // Until one of the two has been measured, a peer is taken to be no faster than this host.
-  const guess = (phase: Phase): { own: number; peer: number } => {
-    const own = measured(here.devices, phase);
-    const others = lenders.flatMap(({ advert }) => measured(advert.devices, phase));
+  const lent = lenders.flatMap(({ advert }) => advert.devices);
+  // Until both have been measured, a peer is taken to be no faster than this host.
+  const assumed = (phase: keyof Speeds): { own: number; peer: number } => {
+    const measured = (devices: readonly DeviceOffer[]): number[] =>
+      devices.map((device) => device[`${phase}_bytes_per_s`] ?? 0).filter((rate) => rate > 0);
+    const own = measured(here.devices);
     return {
-      own: own.length > 0 ? Math.min(...own) : Math.max(USUAL[phase], ...others),
+      own: own.length > 0 ? Math.min(...own) : Math.max(USUAL[phase], ...measured(lent)),
       peer: Math.min(USUAL[phase], ...own),
     };
   };
-  const [decode, prefill] = [guess('decode_bytes_per_s'), guess('prefill_bytes_per_s')];
-  const rated = (side: 'own' | 'peer', slowness: number, offer?: DeviceOffer): RoomDevice => ({
-    id: offer?.id,
-    type: offer?.type ?? 'cpu',
-    decodeBytesPerS: Math.max(offer?.decode_bytes_per_s ?? decode[side], 1) / slowness,
-    prefillBytesPerS: Math.max(offer?.prefill_bytes_per_s ?? prefill[side], 1) / slowness,
-  });
-  const ownRate = here.networkBytesPerS ?? Infinity;
+  const [decode, prefill] = [assumed('decode'), assumed('prefill')];
+  const ownDevices = here.devices.length > 0 ? here.devices : [undefined];
+  const ownSpeeds = { decode: decode.own, prefill: prefill.own };
+  const peerSpeeds = { decode: decode.peer, prefill: prefill.peer };
   return {
     here: {
       ...here,
       peer: null,
       rttMs: 0,
       networkBytesPerS: here.networkBytesPerS ?? USUAL.network,
-      devices:
-        here.devices.length > 0
-          ? here.devices.map((offer) => rated('own', 1, offer))
-          : [rated('own', 1)],
+      devices: ownDevices.map((offer) => rated(offer, ownSpeeds, 1)),
       loaded: [],
     },
-    peers: lenders.map(({ id, advert, rttMs, isRelayed }) => {
-      const slowness =
-        PEER_SLOWNESS * (1 + sum(advert.loaded.map((one) => one.active_sequences)) / 2);
-      const offers = advert.devices.filter((offer) => offer.free_bytes > 0);
-      const loaded = advert.loaded.filter(
-        ({ model: other, part }) =>
-          other === model.id && part.start < part.end && part.end <= model.manifest.blocks.length,
-      );
-      const rate = advert.network_bytes_per_s ?? here.networkBytesPerS ?? USUAL.network;
-      return {
-        peer: id,
-        freeBytes: advert.free_bytes,
-        maxLayers:
-          (advert.max_layers ?? Infinity) - sum(loaded.map(({ part }) => layersIn(model, part))),
-        rttMs,
-        networkBytesPerS: Math.max(
-          Math.min(rate, ownRate, isRelayed ? USUAL.relayed : Infinity),
-          1,
-        ),
-        devices: offers.map((offer) => rated('peer', slowness, offer)),
-        stored: advert.models.find((holding) => holding.id === model.id)?.blocks ?? [],
-        loaded: loaded.map(({ part, device, is_ready: isReady, active_sequences: active }) => ({
-          part,
-          device: rated(
-            'peer',
-            slowness,
-            advert.devices.find((offer) => offer.id === device),
-          ),
-          isReady,
-          freeSlots: part.slots - active,
-        })),
-        shortfall: (parts) => shortfallOn(advert, offers, model, parts),
-      };
-    }),
+    peers: lenders.map((lender) => capacityOf(model, lender, peerSpeeds, here.networkBytesPerS)),
   };
 }
 
-const CPU = deviceOf(CPU_PROVIDER);
-/** By the CPU's estimate and the kind of device. A large network asks for the same few many times. */
-const needs = new WeakMap<MemoryItems, Map<string, { ramBytes: number; deviceBytes: number }>>();
-const kinds = new WeakMap<DeviceOffer, string>();
-
-function needOn(
-  offer: DeviceOffer,
-  items: MemoryItems,
-  isDecoder: boolean,
-): { ramBytes: number; deviceBytes: number } {
-  const { type, ep, has_own_memory: hasOwn } = offer;
-  const graphs = offer.fixes_shapes && isDecoder ? 2 : 1;
-  let kind = kinds.get(offer);
-  if (!kind) kinds.set(offer, (kind = [type, ep, hasOwn, offer.fixes_shapes].join()));
-  const known = needs.get(items) ?? new Map<string, { ramBytes: number; deviceBytes: number }>();
-  let need = known.get(kind);
-  if (!need) {
-    const charge = chargeOn(
-      { ...CPU, type, ep, own_memory_bytes: hasOwn ? 1 : null },
-      items,
-      graphs,
-    );
-    need = {
-      ramBytes: ramBytesOf(charge),
-      deviceBytes: (hasOwn ? poolBytesOf : ramBytesOf)(charge),
-    };
-    needs.set(items, known.set(kind, need));
-  }
-  return need;
+function rated(offer: DeviceOffer | undefined, assumed: Speeds, slowness: number): RatedDevice {
+  return {
+    id: offer?.id,
+    type: offer?.type ?? 'cpu',
+    decodeBytesPerS: Math.max(offer?.decode_bytes_per_s ?? assumed.decode, 1) / slowness,
+    prefillBytesPerS: Math.max(offer?.prefill_bytes_per_s ?? assumed.prefill, 1) / slowness,
+  };
 }
 
-/** What the peer's own ledger will find: each part goes to its device, or to the first that has room. */
-function shortfallOn(
+function capacityOf(
+  model: Model,
+  { id, advert, rttMs, isRelayed }: Lender,
+  assumed: Speeds,
+  ownBytesPerS: number | null,
+): Capacity {
+  const slowness = PEER_SLOWNESS * (1 + sum(advert.loaded.map((one) => one.active_sequences)) / 2);
+  const offers = advert.devices.filter((offer) => offer.free_bytes > 0);
+  const loaded = advert.loaded.filter(
+    ({ model: other, part }) =>
+      other === model.id && part.start < part.end && part.end <= model.manifest.blocks.length,
+  );
+  const loadedLayers = sum(loaded.map(({ part }) => layersIn(model, part)));
+  const networkBytesPerS = Math.min(
+    advert.network_bytes_per_s ?? ownBytesPerS ?? USUAL.network,
+    ownBytesPerS ?? Infinity,
+    isRelayed ? USUAL.relayed : Infinity,
+  );
+  const offerOf = (device: string): DeviceOffer | undefined =>
+    advert.devices.find((offer) => offer.id === device);
+  return {
+    peer: id,
+    freeBytes: advert.free_bytes,
+    maxLayers: (advert.max_layers ?? Infinity) - loadedLayers,
+    rttMs,
+    networkBytesPerS: Math.max(networkBytesPerS, 1),
+    devices: offers.map((offer) => rated(offer, assumed, slowness)),
+    stored: advert.models.find((holding) => holding.id === model.id)?.blocks ?? [],
+    loaded: loaded.map(({ part, device, is_ready: isReady, active_sequences: active }) => ({
+      part,
+      device: rated(offerOf(device), assumed, slowness),
+      isReady,
+      freeSlots: part.slots - active,
+    })),
+    shortfall: ledgerOf(advert, offers, Costs.of(model.manifest)),
+  };
+}
+
+/** Foresees what the peer's ledger will say: each part goes to its device, or to the first that holds it. */
+function ledgerOf(
   advert: Advert,
   offers: readonly DeviceOffer[],
-  { manifest }: Model,
-  parts: readonly Part[],
-): Shortfall | undefined {
-  let freeBytes = advert.free_bytes;
-  const left = offers.map((offer) => offer.free_bytes);
-  for (const part of parts) {
-    const items = Sizes.of(manifest).memory(part);
-    const isPlaced = offers.some((offer, index) => {
-      if ((part.device ?? offer.id) !== offer.id) return false;
-      const { ramBytes, deviceBytes } = needOn(offer, items, manifest.kind === 'language');
-      if (ramBytes > freeBytes || deviceBytes > at(left, index)) return false;
-      freeBytes -= ramBytes;
-      left[index] = at(left, index) - deviceBytes;
-      return true;
-    });
-    if (!isPlaced) return { neededBytes: totalOf(items), freeBytes };
-  }
-  return undefined;
+  costs: Costs,
+): (parts: readonly Part[]) => Shortfall | undefined {
+  const needs = offers.map(({ type, ep, has_own_memory: hasPool, is_outside: isOutside }) =>
+    costs.needsOn({ type, ep, pool: hasPool ? 'its own' : null, isOutside }),
+  );
+  return (parts) => {
+    let freeBytes = advert.free_bytes;
+    const left = offers.map((offer) => offer.free_bytes);
+    for (const part of parts) {
+      const isPlaced = offers.some((offer, index) => {
+        if ((part.device ?? offer.id) !== offer.id) return false;
+        const { ramBytes, poolBytes } = at(needs, index)(part);
+        const deviceBytes = offer.has_own_memory ? poolBytes : ramBytes;
+        if (ramBytes > freeBytes || deviceBytes > at(left, index)) return false;
+        freeBytes -= ramBytes;
+        left[index] = at(left, index) - deviceBytes;
+        return true;
+      });
+      if (!isPlaced)
+        return { neededBytes: (needs[0] ?? costs.needsOn(CPU_WORKER))(part).ramBytes, freeBytes };
+    }
+    return undefined;
+  };
 }

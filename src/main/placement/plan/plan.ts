@@ -1,25 +1,24 @@
+// The planner decides which host runs which blocks of a model. It only computes: it is given a
+// demand and each host's capacity, and returns placements or throws.
 import { StagecoachError } from '../../../shared/errors.ts';
-import type { Model } from '../../models/manifest.ts';
+import { isDecoderModel, type Model } from '../../models/manifest.ts';
+import type { Demand } from '../demand.ts';
 import { covers, type Capacity, type Placement, type Range } from './capacity.ts';
-import { planPlainGraph, planStageGraph } from './graphs.ts';
-import { planLayers, type Demand } from './layers.ts';
+import { planCutGraph, planStageGraph } from './graphs.ts';
+import { planLayers, planUncutDecoder } from './layers.ts';
 
-/** Places a model's parts, in the order in which they run. Throws if there is no room. */
+/** Places a model's parts, in the order in which they run. Throws if they don't fit. */
 export function planRoute(
   model: Model,
-  wishes: Demand,
+  demand: Demand,
   here: Capacity,
   peers: readonly Capacity[],
 ): Placement[] {
   const { manifest } = model;
-  switch (manifest.kind) {
-    case 'language':
-      return planLayers({ ...model, manifest }, wishes, here, peers);
-    case 'stage_graph':
-      return planStageGraph(model, here, peers);
-    case 'graph':
-      return planPlainGraph(model, wishes.stages, here, peers);
-  }
+  if ('stages' in manifest) return planStageGraph(model, here, peers);
+  if (!isDecoderModel(model)) return planCutGraph(model, demand.stages, here, peers);
+  if (manifest.blocks.length === 1) return planUncutDecoder(model, demand, here);
+  return planLayers(model, demand, here, peers);
 }
 
 /** Throws unless each block is stored somewhere. */

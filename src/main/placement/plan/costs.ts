@@ -1,0 +1,111 @@
+// What a plan minimises: the seconds to set a route up, and then to serve a few chats on it.
+import { LRUCache } from 'lru-cache';
+import { at, sum } from '../../../shared/lists.ts';
+import { usesOfFiles } from '../../machine/block-totals.ts';
+import { poolBytesOf, ramBytesOf } from '../../machine/charge.ts';
+import { estimateCharge, type WorkerKind } from '../../machine/estimate.ts';
+import { blobsOfBlocks, type Manifest } from '../../models/manifest.ts';
+import { bytesAcross, MOST_SLOTS, type Part } from '../../models/part.ts';
+import type { Capacity, RatedDevice } from './capacity.ts';
+
+const PROMPT_TOKENS = 2_000;
+const NEW_TOKENS = 1_000;
+/** For a step to reach a worker and come back, on top of any link. */
+const WORKER_CALL_MS = 0.3;
+export const WORKER_START_S = 0.5;
+const LOAD_BYTES_PER_S = 500e6;
+/** Peers name their own devices, so there may be any number of kinds. */
+const MAX_WORKER_KINDS = 16;
+
+/** What a part takes of a PC's RAM, and of its device's own memory. */
+export interface Need {
+  readonly ramBytes: number;
+  readonly poolBytes: number;
+}
+
+/** The time and memory that any range of a model's blocks costs. A plan asks thousands of times. */
+export class Costs {
+  private static readonly known = new WeakMap<Manifest, Costs>();
+  /** For each cut, the bytes that the blocks before it store, and those that a token reads of them. */
+  private readonly storedBefore = [0];
+  private readonly readBefore = [0];
+  /** For each cut, the bytes of one token that cross it. */
+  private readonly across: number[] = [];
+  private readonly needs = new LRUCache<string, (part: Part) => Need>({ max: MAX_WORKER_KINDS });
+
+  private constructor(private readonly manifest: Manifest) {
+    const uses = usesOfFiles(manifest);
+    manifest.blocks.forEach((block, index) => {
+      // A file that several blocks have, such as a rotary table, is spread over them.
+      const shares = blobsOfBlocks([block]).map(({ hash, bytes }) => bytes / (uses.get(hash) ?? 1));
+      this.storedBefore.push(at(this.storedBefore, index) + sum(shares));
+      this.readBefore.push(at(this.readBefore, index) + block.read_bytes);
+    });
+  }
+
+  static of(manifest: Manifest): Costs {
+    let costs = Costs.known.get(manifest);
+    if (!costs) Costs.known.set(manifest, (costs = new Costs(manifest)));
+    return costs;
+  }
+
+  storedBytes(start: number, end: number): number {
+    return (this.storedBefore[end] ?? NaN) - (this.storedBefore[start] ?? NaN);
+  }
+
+  /** The time to load blocks, and first to fetch those that the host lacks. */
+  setupSeconds({ stored, networkBytesPerS }: Capacity, start: number, end: number): number {
+    const bytes = this.storedBytes(start, end);
+    let lackingBytes = bytes;
+    for (const range of stored) {
+      const [from, to] = [Math.max(range[0], start), Math.min(range[1], end)];
+      if (from < to) lackingBytes -= this.storedBytes(from, to);
+    }
+    return bytes / LOAD_BYTES_PER_S + Math.max(lackingBytes, 0) / networkBytesPerS;
+  }
+
+  computeSeconds(device: RatedDevice, start: number, end: number): number {
+    const readBytes = (this.readBefore[end] ?? NaN) - (this.readBefore[start] ?? NaN);
+    return readBytes * secondsPerReadByte(device);
+  }
+
+  /** The time for every step to go to a stage and come back. */
+  travelSeconds({ peer, rttMs, networkBytesPerS }: Capacity, start: number, end: number): number {
+    const tokenBytes = peer === null ? 0 : this.bytesAcross(start) + this.bytesAcross(end);
+    const sendingSeconds = (tokenBytes * (NEW_TOKENS + PROMPT_TOKENS)) / networkBytesPerS;
+    return (NEW_TOKENS * (rttMs + WORKER_CALL_MS)) / 1000 + sendingSeconds;
+  }
+
+  /** Gives the ledger's own estimate for any part on one kind of worker, and remembers each answer. */
+  needsOn(worker: WorkerKind): (part: Part) => Need {
+    const kind = [worker.type, worker.ep, worker.pool, worker.isOutside].join();
+    const needOf = this.needs.get(kind) ?? rememberingNeeds(this.manifest, worker);
+    this.needs.set(kind, needOf);
+    return needOf;
+  }
+
+  private bytesAcross(cut: number): number {
+    return (this.across[cut] ??= bytesAcross(this.manifest, cut));
+  }
+}
+
+export function secondsPerReadByte(device: RatedDevice): number {
+  return NEW_TOKENS / device.decodeBytesPerS + PROMPT_TOKENS / device.prefillBytesPerS;
+}
+
+function rememberingNeeds(manifest: Manifest, worker: WorkerKind): (part: Part) => Need {
+  // By sizing and then by range. The keys are numbers, as making texts took a tenth of a plan's time.
+  const bySizing = new Map<number, Map<number, Need>>();
+  return (part) => {
+    const sizing = part.context * (MOST_SLOTS + 1) + part.slots;
+    const range = part.start * manifest.blocks.length + part.end;
+    let byRange = bySizing.get(sizing);
+    if (!byRange) bySizing.set(sizing, (byRange = new Map<number, Need>()));
+    let need = byRange.get(range);
+    if (!need) {
+      const charge = estimateCharge(manifest, part, worker);
+      byRange.set(range, (need = { ramBytes: ramBytesOf(charge), poolBytes: poolBytesOf(charge) }));
+    }
+    return need;
+  };
+}
