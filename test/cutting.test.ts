@@ -6,7 +6,7 @@ import { ModelProtoSchema } from 'onnx-buf';
 import { expect, test } from 'vitest';
 import { Blobs } from '../src/main/models/blobs.ts';
 import { composeGraph } from '../src/main/models/compose.ts';
-import { unmergeDecoder } from '../src/main/models/cut/merged-decoder.ts';
+import { unmergeDecoder } from '../src/main/models/cut/text-decoder.ts';
 import { totalBytes } from '../src/main/models/manifest.ts';
 import { inlineTensor } from '../src/main/models/nodes.ts';
 import { blocksOf, portsOf } from '../src/main/models/part.ts';

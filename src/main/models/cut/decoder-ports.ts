@@ -7,25 +7,37 @@ import { portsOfGraph } from '../ports.ts';
 /** Cutting goes over the whole graph once for each layer, so their number is limited. */
 export const MAX_LAYERS = 1024;
 
-/** What a decoder calls its tensors, under the keys of `genai_config.json`. `%d` stands for the layer. */
+/** The input that `withTextPositions` gives a graph in place of its three positions for each token. */
+export const TEXT_POSITIONS = 'stagecoach.position_ids';
+
+/** What a decoder calls its tensors, under the keys of `genai_config.json`. */
 export const USUAL_NAMES = {
   input_ids: 'input_ids',
+  inputs_embeds: 'inputs_embeds',
   attention_mask: 'attention_mask',
   position_ids: 'position_ids',
   logits: 'logits',
-  past_key_names: 'past_key_values.%d.key',
-  present_key_names: 'present.%d.key',
-  past_value_names: 'past_key_values.%d.value',
-  present_value_names: 'present.%d.value',
-  past_conv_names: 'past_conv.%d',
-  present_conv_names: 'present_conv.%d',
-  past_recurrent_names: 'past_recurrent.%d',
-  present_recurrent_names: 'present_recurrent.%d',
 };
-export type DecoderNames = typeof USUAL_NAMES;
+export type DecoderNames = typeof USUAL_NAMES & Partial<Record<string, string>>;
 
-/** The state that a layer may have: attention's, a short convolution's, and linear attention's. */
-const STATE_ROLES = ['key', 'value', 'conv', 'recurrent'] as const;
+/**
+ * The state that a layer may have, with the exporters' names for its input and its output. `%d` stands
+ * for the layer. A `genai_config.json` may give others, under keys such as `past_conv_names`.
+ */
+const STATE_NAMES = {
+  key: [['past_key_values.%d.key', 'present.%d.key']],
+  value: [['past_key_values.%d.value', 'present.%d.value']],
+  conv: [
+    ['past_conv.%d', 'present_conv.%d'],
+    ['past.%d.conv', 'present.%d.conv'],
+    ['past_key_values.%d.conv_state', 'present.%d.conv_state'],
+  ],
+  recurrent: [
+    ['past_recurrent.%d', 'present_recurrent.%d'],
+    ['past.%d.recurrent', 'present.%d.recurrent'],
+    ['past_key_values.%d.recurrent_state', 'present.%d.recurrent_state'],
+  ],
+};
 
 export interface DecoderPorts {
   readonly tokenInput: { name: string; dtype: Dtype };
@@ -37,17 +49,17 @@ export interface DecoderPorts {
   readonly logits: TensorInfo;
 }
 
-/** A graph with past tensors that can't be driven as a language model, and why. */
+/** Why a graph with past tensors can't be run as a language model. */
 export class Undrivable extends Error {}
 
 /**
  * Recognises a decoder by its past and present tensors; undefined for any other graph.
- * `shape` gives the sizes that an exporter may leave symbolic.
+ * `config` gives the sizes of keys and values, which an exporter may leave symbolic.
  */
 export function decoderPorts(
   model: ModelProto,
   names: DecoderNames,
-  shape: { heads?: number; headSize?: number },
+  config: { heads?: number; headSize?: number },
 ): DecoderPorts | undefined {
   const { inputs, outputs } = portsOfGraph(model);
   const unused = new Map(
@@ -59,14 +71,17 @@ export function decoderPorts(
     return input;
   };
   const stateOf = (layer: number): StateTensor[] =>
-    STATE_ROLES.flatMap((role) => {
-      const past = take(names[`past_${role}_names`].replace('%d', String(layer)));
-      const present = names[`present_${role}_names`].replace('%d', String(layer));
+    Object.entries(STATE_NAMES).flatMap(([role, usual]) => {
+      const nameOf = (side: string, pattern = ''): string =>
+        (names[`${side}_${role}_names`] ?? pattern).replace('%d', String(layer));
+      const pair = usual.find(([pattern]) => unused.has(nameOf('past', pattern)));
+      const past = pair && take(nameOf('past', pair[0]));
+      const present = nameOf('present', pair?.[1]);
       if (!past) return [];
       if (!outputs.some(({ name }) => name === present))
         throw new Undrivable(`it has no output "${present}"`);
       return role === 'key' || role === 'value'
-        ? kvTensor(past, present, shape)
+        ? kvTensor(past, present, config)
         : recurrentTensor(past, present);
     });
 
@@ -84,6 +99,7 @@ export function decoderPorts(
   const roles: [string, FeedInfo['role']][] = [
     [names.attention_mask, 'attention_mask'],
     [names.position_ids, 'position_ids'],
+    [TEXT_POSITIONS, 'position_ids'],
     ['cache_position', 'cache_position'],
     ['num_logits_to_keep', 'logits_to_keep'],
     ['logits_to_keep', 'logits_to_keep'],

@@ -1,8 +1,8 @@
-import type { GraphProto, ModelProto } from 'onnx-buf';
+import type { GraphProto, ModelProto, NodeProto } from 'onnx-buf';
 import type { FeedInfo } from '../../../shared/decoder/layout.ts';
 import { isKv, type StateTensor } from '../../../shared/decoder/state.ts';
-import { DTYPES } from '../../../shared/tensor.ts';
-import { withWindows } from '../lower/windows.ts';
+import { DTYPES, type TensorInfo } from '../../../shared/tensor.ts';
+import { GQA_INPUT, withWindows } from '../lower/windows.ts';
 import type { Block } from '../manifest.ts';
 import { declare, graphOf, infoOf, portsOfGraph } from '../ports.ts';
 import { fixedSizes, type DecoderPorts } from './decoder-ports.ts';
@@ -134,21 +134,27 @@ function isExtendedInPlace(flow: Flow, { past, present }: StateTensor): boolean 
 }
 
 /**
- * Whether sequences of different lengths can share a run. The mask pads the shorter rows at their
- * ends, so the graph may only count and measure it: a convolution that takes the mask's last columns
- * would blank those rows' tokens.
+ * Whether sequences of different lengths can share a run. The mask then pads the shorter rows at their
+ * ends. So the graph must learn each row's length by summing the mask, and may use the mask's width only
+ * as attention's total length. A convolution that took the mask's last columns would blank those rows.
  */
-function takesUnequalRows(flow: Flow, { feeds }: DecoderPorts): boolean {
-  const takesOneRow = flow.graph.input.some((input) => {
-    const { shape } = infoOf(input);
-    return shape && shape.length > 1 && shape[0] === 1;
+function takesUnequalRows(flow: Flow, ports: DecoderPorts): boolean {
+  const isSingleRow = ({ shape }: TensorInfo): boolean => shape?.[0] === 1 && shape.length > 1;
+  if (flow.graph.input.map(infoOf).some(isSingleRow)) return false;
+  if (ports.feeds.some(({ role }) => role === 'cache_position')) return false;
+  const perToken = tokenValues(flow, ports);
+  const computesWithTokens = ({ output }: NodeProto): boolean =>
+    output.some((name) => perToken.has(name));
+  const masks = ports.feeds.filter(({ role }) => role === 'attention_mask').map(({ name }) => name);
+  const padded = flow.descendants(masks, (node) => {
+    const countsRows = node.opType === 'ReduceSum' && masks.includes(node.input[0] ?? '');
+    return !countsRows && !computesWithTokens(node);
   });
-  return (
-    !takesOneRow &&
-    feeds.every(({ name, role }) =>
-      role === 'attention_mask'
-        ? flow.readersOf(name).every(({ opType }) => opType === 'ReduceSum' || opType === 'Shape')
-        : role === 'position_ids' || role === 'logits_to_keep',
-    )
-  );
+  return flow.graph.node
+    .filter(computesWithTokens)
+    .every((node) =>
+      node.opType === 'GroupQueryAttention'
+        ? node.input.every((name, index) => index === GQA_INPUT.length || !padded.has(name))
+        : !flow.readsOf(node).some((name) => padded.has(name)),
+    );
 }

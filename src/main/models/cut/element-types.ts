@@ -9,6 +9,7 @@ const names = (text: string): string[] => text.split(/\s+/);
 /** Operators whose first output has the type of their first input. */
 const KEEP_TYPE = new Set(
   names(`Abs Acos Acosh Add Asin Asinh Atan Atanh Attention AveragePool BatchNormalization BiasGelu
+    CausalConvWithState GatedRMSNorm LinearAttention LinearAttentionGate MRotaryEmbedding
     Ceil Celu Clip Compress Concat Conv ConvTranspose Cos Cosh CumSum DepthToSpace Det Div Dropout
     DynamicQuantizeMatMul Einsum Elu Erf Exp Expand FastGelu Flatten Floor FusedConv FusedGemm
     FusedMatMul Gather GatherElements GatherND Gelu Gemm GlobalAveragePool GlobalMaxPool GridSample
@@ -92,7 +93,13 @@ function outputTypes(node: NodeProto, typeOf: TypeOf): (index: number) => number
       return (index) => inner?.get(branch?.output[index]?.name ?? '');
     }
     case 'Loop':
-      return (index) => typeOfInput(index + 2);
+    case 'Scan': {
+      // A loop's body has its condition as its first output.
+      const results = attributeNamed(node, 'body')?.g?.output.slice(opType === 'Loop' ? 1 : 0);
+      return (index) =>
+        (opType === 'Loop' ? typeOfInput(index + 2) : undefined) ??
+        (results?.[index] && elementTypeOf(results[index]));
+    }
     default:
       return (index) => {
         const isResidualSum = opType.startsWith('Skip') && index === 3;

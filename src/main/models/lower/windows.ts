@@ -6,7 +6,7 @@ import { integerAttribute } from '../nodes.ts';
 import { declare, graphOf } from '../ports.ts';
 
 /** Where `GroupQueryAttention` takes these inputs. */
-const INPUT = { pastKeys: 3, lastIndexes: 5, length: 6, positions: 9, bias: 10 };
+export const GQA_INPUT = { pastKeys: 3, lastIndexes: 5, length: 6, positions: 9, bias: 10 };
 
 /**
  * Adds `window` to those keys and values of a graph that `slideWindows` can keep in a short buffer.
@@ -19,7 +19,7 @@ export function withWindows(model: ModelProto, state: readonly StateTensor[]): S
     if (!isKv(tensor) || attention?.opType !== 'GroupQueryAttention') return tensor;
     const window = integerAttribute(attention, 'local_window_size');
     // A bias, and the scores as an output, have a column for each position of the whole text.
-    const spansText = Boolean(attention.input[INPUT.bias]) || Boolean(attention.output[3]);
+    const spansText = Boolean(attention.input[GQA_INPUT.bias]) || Boolean(attention.output[3]);
     const slidesItself = integerAttribute(attention, 'sliding_window_cache') !== 0;
     return window > 0 && !spansText && !slidesItself ? { ...tensor, window } : tensor;
   });
@@ -36,12 +36,12 @@ export function slideWindows(model: ModelProto, state: readonly StateTensor[]): 
   const graph = graphOf(model);
   const windowed = new Set(state.filter(isKv).flatMap(({ past, window }) => (window ? past : [])));
   const node = graph.node.map((original) => {
-    if (!windowed.has(original.input[INPUT.pastKeys] ?? '')) return original;
+    if (!windowed.has(original.input[GQA_INPUT.pastKeys] ?? '')) return original;
     const input = [...original.input];
-    input[INPUT.lastIndexes] = WINDOW_INPUTS.lastIndexes;
-    input[INPUT.length] = WINDOW_INPUTS.length;
-    if (integerAttribute(original, 'do_rotary') && !input[INPUT.positions])
-      input[INPUT.positions] = WINDOW_INPUTS.positions;
+    input[GQA_INPUT.lastIndexes] = WINDOW_INPUTS.lastIndexes;
+    input[GQA_INPUT.length] = WINDOW_INPUTS.length;
+    if (integerAttribute(original, 'do_rotary') && !input[GQA_INPUT.positions])
+      input[GQA_INPUT.positions] = WINDOW_INPUTS.positions;
     return { ...original, input };
   });
   const input = [

@@ -29,7 +29,7 @@ type Generation = z.infer<typeof sampling>;
 
 /** What transformers samples with where a config doesn't say. */
 const USUAL_TOP_K = 50;
-/** Settings that change what transformers generates and that we lack, with the value that is off. */
+/** Settings that change what transformers generates and that Stagecoach lacks, each with the value that turns it off. */
 const UNSERVED: Record<string, unknown> = {
   bad_words_ids: [],
   begin_suppress_tokens: [],
@@ -60,6 +60,12 @@ const sizes = {
   num_key_value_heads: size,
 };
 
+/** A model that also sees pictures keeps the settings of its decoder under `text_config`. */
+const withTextConfig = (json: unknown): unknown =>
+  json instanceof Object && 'text_config' in json
+    ? { ...json, ...(withoutNulls(json.text_config) as object) }
+    : json;
+
 const configSchema = z.object({
   ...sizes,
   head_dim: size,
@@ -77,6 +83,7 @@ const genaiSchema = z.object({
     vocab_size: size,
     eos_token_id: tokenIds,
     decoder: z.object({ ...sizes, head_size: size, inputs: names, outputs: names }),
+    embedding: z.object({ filename: z.string().optional() }).optional(),
   }),
   search: sampling.optional(),
 });
@@ -84,6 +91,8 @@ const genaiSchema = z.object({
 /** What the files beside a decoder say of it. */
 export interface LanguageFacts {
   readonly names: DecoderNames;
+  /** The file that `genai_config.json` names for the graph that embeds the tokens. */
+  readonly embeddingFile: string | undefined;
   readonly heads: number | undefined;
   readonly headSize: number | undefined;
   readonly hiddenSize: number | undefined;
@@ -95,7 +104,12 @@ export interface LanguageFacts {
 }
 
 export async function readLanguageFacts(files: ModelFiles, file: string): Promise<LanguageFacts> {
-  const config = await readNear(files, file, 'config.json', configSchema);
+  const config = await readNear(
+    files,
+    file,
+    'config.json',
+    z.preprocess(withTextConfig, configSchema),
+  );
   const genai = await readNear(files, file, 'genai_config.json', genaiSchema);
   const generation = await readNear(files, file, 'generation_config.json', sampling);
   const decoder = genai?.model.decoder;
@@ -106,6 +120,7 @@ export async function readLanguageFacts(files: ModelFiles, file: string): Promis
     generation ?? genai?.search ?? (await readNear(files, file, 'config.json', sampling)) ?? {};
   return {
     names: { ...USUAL_NAMES, ...decoder?.inputs, ...decoder?.outputs },
+    embeddingFile: genai?.model.embedding?.filename,
     heads: decoder?.num_key_value_heads ?? config?.num_key_value_heads ?? queryHeads,
     headSize:
       decoder?.head_size ??

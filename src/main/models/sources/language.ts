@@ -5,18 +5,20 @@ import { StagecoachError } from '../../../shared/errors.ts';
 import { isPrecompiled } from '../../../shared/onnx/walk.ts';
 import { decoderPorts, Undrivable, type DecoderPorts } from '../cut/decoder-ports.ts';
 import { cutDecoder } from '../cut/decoder.ts';
-import { unmergeDecoder } from '../cut/merged-decoder.ts';
+import { joinEmbedding, unmergeDecoder, withTextPositions } from '../cut/text-decoder.ts';
 import { MANIFEST_VERSION, type Block, type LanguageManifest } from '../manifest.ts';
 import { portsOfGraph } from '../ports.ts';
 import type { Job } from './job.ts';
 import { readLanguageFacts, type LanguageFacts } from './language-facts.ts';
 import { storeTokenizer } from './language-files.ts';
-import { storeBlock } from './onnx-graph.ts';
+import { besideFile } from './model-files.ts';
+import { ingestGraph, storeBlock } from './onnx-graph.ts';
+import { embeddingGraphOf } from './variants.ts';
 
 /** For a decoder that comes without a config. */
 const ASSUMED_CONTEXT_LIMIT = 2048;
 
-/** Imports a decoder as a language model. For any other graph, gives the reason if one is due. */
+/** Imports a decoder as a language model. If a graph only looks like a decoder, a note says why it is none. */
 export async function importIfDecoder(
   job: Job,
   original: ModelProto,
@@ -36,7 +38,11 @@ export async function importIfDecoder(
   if (isPrecompiled(original)) return plain('it is precompiled');
   try {
     const facts = await readLanguageFacts(job.files, file);
-    const { model, takesOneToken } = unmergeDecoder(original);
+    const { model: unmerged, takesOneToken } = unmergeDecoder(original);
+    const takesEmbeddings =
+      hasPast && inputs.some(({ name }) => name === facts.names.inputs_embeds);
+    const whole = takesEmbeddings ? await withEmbeddingGraph(job, unmerged, file, facts) : unmerged;
+    const model = withTextPositions(whole, facts.names.position_ids);
     const ports = decoderPorts(model, facts.names, facts);
     if (!ports)
       return hasPast
@@ -56,6 +62,20 @@ export async function importIfDecoder(
     if (!(error instanceof Undrivable)) throw error;
     return plain(error.message);
   }
+}
+
+async function withEmbeddingGraph(
+  job: Job,
+  decoder: ModelProto,
+  file: string,
+  { embeddingFile, names }: LanguageFacts,
+): Promise<ModelProto> {
+  const found = embeddingFile ? besideFile(file, embeddingFile) : embeddingGraphOf(job.files, file);
+  if (found === undefined || !job.files.has(found)) {
+    const missing = embeddingFile ?? 'embed_tokens.onnx';
+    throw new Undrivable(`it takes "${names.inputs_embeds}", and no ${missing} lies beside it`);
+  }
+  return joinEmbedding(decoder, await ingestGraph(job, found), names.input_ids);
 }
 
 async function importDecoder(

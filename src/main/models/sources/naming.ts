@@ -4,14 +4,24 @@ import path from 'node:path';
 import { z } from 'zod';
 import { ignore } from '../../../shared/waiting.ts';
 import type { Manifest } from '../manifest.ts';
-import type { Source } from './source.ts';
+import type { ModelFiles } from './model-files.ts';
 import { isVariantFolder } from './variants.ts';
+
+/** Where a model comes from. */
+export interface Origin {
+  readonly files: ModelFiles;
+  /** The file or folder that was named, or ''. */
+  readonly picked: string;
+  /** The last parts of its path on this PC. Empty for a repository. */
+  readonly parts: readonly string[];
+  readonly repository?: string;
+}
 
 const MAX_LENGTH = 100;
 /** What exporters and trainers call every model, its files and its folders. */
 const GENERIC =
   /^((decoder_)?model([_.-].*)?|(genai_|generation_|tokenizer_)?config|tokenizer|modules|chat_template|stagecoach|manifest|consolidated|weights|models|checkpoints?(-\d+)?|out(puts?)?|results?|export(s|ed)?|saved(_model)?|merged|final|best|latest|build|dist|archive|0_Transformer|snapshots|[0-9a-f]{40})$/i;
-/** Folders where any model may lie. What is above them says nothing of it. */
+/** Folders where any model may lie. The folders above them say nothing about the model. */
 const COMMON_FOLDER = /^(downloads|desktop|documents|te?mp|[a-z]:)$/i;
 const CACHED = /^models--(.+?--)?/;
 
@@ -22,7 +32,7 @@ const partsOf = (location: string): string[] =>
 const withoutExtension = (file: string): string =>
   file.replace(/\.(onnx([._]data[^\\/]*)?|safetensors[^\\/]*|[a-z]+)$/i, '');
 
-/** The parts of a path on this PC, as far up as they may tell of the model. */
+/** The parts of a path on this PC, without the folders that are too far up to say anything about the model. */
 export function ownPartsOf(source: string, isFile: boolean): string[] {
   const location = isFile ? withoutExtension(source) : source;
   const home = path.join(os.homedir(), path.sep);
@@ -32,7 +42,7 @@ export function ownPartsOf(source: string, isFile: boolean): string[] {
 
 /** `file` is the model's main file, and `pick` the owner's answer to a choice. */
 export async function nameFor(
-  source: Source,
+  source: Origin,
   { file, pick, manifest }: { file: string; pick?: string; manifest?: Manifest },
 ): Promise<string> {
   const { parts, repository } = source;
@@ -49,7 +59,7 @@ export async function nameFor(
   const telling =
     (isNamedFile ? parts.at(-1) : cached?.replace(CACHED, '')) ??
     best.find(isTelling) ??
-    // Unlike "model" alone, this is somebody's choice.
+    // A name such as "model_v2" was chosen by somebody, unlike "model" alone.
     best.find((part) => /^model[_-](?!\d+-of-|q\d|u?int\d|fp\d|quantized)/i.test(part)) ??
     (await nameByContent(source, file, manifest));
   const step = all.findLast((part) => /^checkpoint-\d+$/.test(part));
@@ -60,7 +70,7 @@ const text = z.string().catch('');
 const configSchema = z.object({ _name_or_path: text, model_type: text });
 
 async function nameByContent(
-  { files }: Source,
+  { files }: Origin,
   file: string,
   manifest?: Manifest,
 ): Promise<string> {

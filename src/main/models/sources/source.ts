@@ -8,17 +8,11 @@ import { withZip } from '../zip.ts';
 import { parseHubAddress } from './hub-requests.ts';
 import { refuseImpostor } from './impostors.ts';
 import type { Download, ImportRequest, Report } from './job.ts';
-import { FolderFiles, type ModelFiles } from './model-files.ts';
-import { ownPartsOf } from './naming.ts';
+import { FolderFiles } from './model-files.ts';
+import { ownPartsOf, type Origin } from './naming.ts';
 
-export interface Source {
-  readonly files: ModelFiles;
-  /** The file or folder that was named, or ''. */
-  readonly picked: string;
-  /** What the model may be named after: the end of its path on this PC, or its repository. */
-  readonly parts: readonly string[];
-  readonly repository?: string;
-  /** To ask after a successful import. */
+export interface Source extends Origin {
+  /** What was downloaded. Ask only after a successful import. */
   readonly downloaded?: () => Download;
 }
 
