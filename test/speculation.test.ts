@@ -2,24 +2,13 @@ import { afterAll, afterEach, describe, expect, test, vi } from 'vitest';
 import { DraftCost, Drafter } from '../src/main/engine/drafter.ts';
 import { numbersOf, tensorOf } from '../src/shared/tensor-values.ts';
 import { Decoder } from '../src/worker/decoder.ts';
+import { draftFrom } from './support/drafts.ts';
 import { openLender, startHost } from './support/host.ts';
 import { killWorker, meddle, overTwoLenders } from './support/network.ts';
 import { LONG, SHORT } from './support/reference.ts';
 import { tinyLlama } from './support/tiny-llama.ts';
 
 afterEach(() => void vi.restoreAllMocks());
-
-/** Has every choice draft up to five tokens of a known answer, with every seventh token wrong. */
-function draftFrom(answer: readonly number[]) {
-  const lengths = new Map<unknown, number>();
-  vi.spyOn(Drafter.prototype, 'add').mockImplementation(function (this: unknown) {
-    lengths.set(this, (lengths.get(this) ?? 0) + 1);
-  });
-  const flawed = answer.map((token, index) => (index % 7 === 6 ? token ^ 1 : token));
-  vi.spyOn(Drafter.prototype, 'propose').mockImplementation(function (this: unknown, most) {
-    return flawed.slice(lengths.get(this)).slice(0, Math.min(most, 5));
-  });
-}
 
 describe('an answer with drafts', async () => {
   const host = await startHost({ stages: 2 });

@@ -37,7 +37,12 @@ export class Decoder implements SequenceCalls {
   }
 
   claim(name: string, position = Infinity): Promise<number> {
-    return new Promise((resolve) => resolve(this.reach(this.slots.claim(name), position)));
+    return new Promise((resolve) => {
+      const sequence = this.slots.claim(name);
+      // What follows is discarded now, or a row that pads a batch could move a window past the answer.
+      sequence.length = this.reach(sequence, position);
+      resolve(sequence.length);
+    });
   }
 
   release(name: string, keeps = false): Promise<void> {
@@ -50,17 +55,17 @@ export class Decoder implements SequenceCalls {
     if (new Set(batch.map(({ sequence }) => sequence)).size < batch.length) {
       throw invalidStep('A batch names a sequence twice.');
     }
-    for (const one of batch) {
-      one.sequence.epoch = epoch;
-      this.begin(one);
+    for (const next of batch) {
+      next.sequence.epoch = epoch;
+      this.begin(next);
     }
     if (batch.length === 1 && at(steps, 0).multiStep)
       return [await this.runMultiStep(at(batch, 0), signal)];
     const results: StepResult[] = [];
     for (const group of this.groupIntoRuns(batch)) {
       const groupResults = await this.runTogether(group, signal);
-      group.forEach((one, row) => {
-        if (batch.includes(one)) results[batch.indexOf(one)] = at(groupResults, row);
+      group.forEach((next, row) => {
+        if (batch.includes(next)) results[batch.indexOf(next)] = at(groupResults, row);
       });
     }
     return results;
@@ -117,13 +122,13 @@ export class Decoder implements SequenceCalls {
   private groupIntoRuns(batch: readonly SlotStep[]): SlotStep[][] {
     const batches = this.layout.batches && !this.layout.fixed && !this.layout.cache_on_device;
     const groups: SlotStep[][] = [];
-    for (const one of batch.toSorted((a, b) => a.sequence.slot - b.sequence.slot)) {
+    for (const next of batch.toSorted((a, b) => a.sequence.slot - b.sequence.slot)) {
       const group = groups.at(-1);
       const last = group?.at(-1);
-      const joins = batches && last?.step.length === 1 && one.step.length === 1;
-      const between = joins ? this.paddingRows(last, one) : undefined;
-      if (group && between) group.push(...between, one);
-      else groups.push([one]);
+      const joins = batches && last?.step.length === 1 && next.step.length === 1;
+      const between = joins ? this.paddingRows(last, next) : undefined;
+      if (group && between) group.push(...between, next);
+      else groups.push([next]);
     }
     return groups;
   }
@@ -181,9 +186,9 @@ export class Decoder implements SequenceCalls {
     });
   }
 
-  private async runMultiStep(one: SlotStep, signal?: AbortSignal): Promise<StepResult> {
+  private async runMultiStep(lone: SlotStep, signal?: AbortSignal): Promise<StepResult> {
     const { inputs, context } = this.layout;
-    const { sequence, step: first } = one;
+    const { sequence, step: first } = lone;
     const { draws = [], ends = [], ms = 0 } = first.multiStep ?? {};
     const { name, dtype } = findTensor(first.tensors, at(inputs, 0));
     const untilMs = performance.now() + ms;

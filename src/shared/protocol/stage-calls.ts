@@ -18,7 +18,7 @@ import type { Reply } from './responder.ts';
 export interface SequenceCalls {
   /**
    * Takes a slot unless the sequence has one, or throws `no_free_slot`. Resolves with the latest
-   * position from which the stage can go on with it, and that is no later than `position`.
+   * position, no later than `position`, from which the stage can go on. What follows is discarded.
    */
   claim(sequence: string, position?: number): Promise<number>;
   step(steps: readonly Step[], epoch: number, signal?: AbortSignal): Promise<StepResult[]>;
