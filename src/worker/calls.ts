@@ -13,8 +13,8 @@ import { RecurrentState } from './state/recurrent.ts';
 import { runWithState, type RunRows, type State } from './state/state.ts';
 
 /**
- * A step as short and quick as this runs on the worker's own thread, which then hears nothing until it
- * ends. Waking another thread, and being woken by it, took a twentieth of a small model's token.
+ * A step as short and quick as this runs on the worker's main thread, and can't be cancelled. Handing it
+ * to another thread and back took a twentieth of a small model's time for a token.
  */
 const BRIEF = { tokens: MOST_DRAFT_TOKENS + 1, ms: 100 };
 /** After a pause, the weights may have to be paged in again. */

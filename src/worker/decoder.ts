@@ -18,7 +18,7 @@ interface SlotStep {
   readonly isPadding?: boolean;
 }
 
-/** A further row costs a fifth of a run, so a batch runs over this many slots that have no step. */
+/** An extra row costs a fifth of a run, so a batch pads over at most this many slots that have no step. */
 const MOST_PADDING_ROWS = 3;
 
 /** One stage of a language model: its sequences, their slots, and their steps. Calls take turns. */
@@ -118,7 +118,7 @@ export class Decoder implements SequenceCalls {
     return sequence;
   }
 
-  /** One-token steps of nearby slots share a run. Fused attention takes longer ones only alone. */
+  /** One-token steps of nearby slots share a run. Fused attention runs longer steps only alone. */
   private groupIntoRuns(batch: readonly SlotStep[]): SlotStep[][] {
     const batches = this.layout.batches && !this.layout.fixed && !this.layout.cache_on_device;
     const groups: SlotStep[][] = [];

@@ -16,12 +16,12 @@ import { sampleToken, samplingAfter } from './sampler.ts';
 /** Stands for a probability of 0, as in OpenAI's replies: JSON has no infinity. */
 const LEAST_LOGPROB = -9999;
 
-/** Of how many of its last tokens a step needs the logits. */
+/** How many of a step's last tokens need logits. */
 export function logitRowsOf({ scoring, draft = [], length }: Step): number {
   return scoring?.targets.length ? length : 1 + draft.length;
 }
 
-/** Makes what a step asks of the head from the graph's outputs for its sequence. */
+/** Samples and scores, as the step asks, from the graph's outputs for one sequence. */
 export function readHead(step: Step, produced: readonly Tensor[], logitsName: string): StepResult {
   const { sampling, scoring, draft } = step;
   const logits = findTensor(produced, logitsName);
@@ -87,7 +87,7 @@ function scoreToken(logits: Float32Array, token: number, scoring: Scoring): Scor
   };
 }
 
-/** The best first. Few tokens beat the least of those kept, so this is one pass and no sort. */
+/** The likeliest tokens, the best first. Few tokens beat the worst that is kept, so one pass is quicker than a sort. */
 function bestTokens(logits: Float32Array, count: number): number[] {
   const best: number[] = [];
   let least = -Infinity;

@@ -10,7 +10,7 @@ import { callsOf, type LoadedCalls } from './calls.ts';
 import { openGraph, type OpenGraph } from './open-graph.ts';
 import type { Placement } from './placement.ts';
 import type { Runtime } from './runtime/library.ts';
-import type { SessionWishes } from './runtime/session-options.ts';
+import type { SessionSettings } from './runtime/open-session.ts';
 
 export interface LoadedStage extends LoadedCalls {
   /** The body of the reply to `load`. */
@@ -27,13 +27,13 @@ const shareOf = (placement: Placement): number =>
 
 export async function loadStage(
   runtime: Runtime,
-  wishes: SessionWishes,
+  settings: SessionSettings,
   tensors: readonly Tensor[],
 ): Promise<LoadedStage> {
   const {
     request,
     device: { info },
-  } = wishes;
+  } = settings;
   const { graph_path: file, artifact_files: allowedFiles } = request;
   if (file && allowedFiles) await checkArtifactFiles(file, allowedFiles);
   const further = tensors.filter((tensor) => isGraph(tensor) && tensor.name !== GRAPH_TENSOR);
@@ -45,7 +45,7 @@ export async function loadStage(
   const release = (): void => opened.forEach(({ session }) => session.release());
   try {
     const createStartMs = performance.now();
-    for (const graph of graphs) opened.push(await openGraph(runtime, graph, wishes));
+    for (const graph of graphs) opened.push(await openGraph(runtime, graph, settings));
     const createSeconds = secondsSince(createStartMs);
     const { session } = at(opened, 0);
     const examples = tensors.filter((tensor) => !isGraph(tensor));
@@ -82,7 +82,7 @@ export async function loadStage(
   }
 }
 
-/** Refuses a graph that is not, or that reads weights from files that are not, among `files`. */
+/** Throws unless `files` lists the graph and every file that it reads weights from. */
 async function checkArtifactFiles(graphPath: string, files: string[]): Promise<void> {
   // Only other hosts send this list, so our own workers never pay for the ONNX schema.
   const { readModelFile } = await import('../shared/onnx/model-file.ts');

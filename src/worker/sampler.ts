@@ -94,7 +94,7 @@ function leastWeightKept(weights: Float64Array, { top_k, top_p, min_p }: Samplin
   return Math.max(least, min_p);
 }
 
-/** The least of the largest weights that together reach an amount. A selection: nothing is sorted. */
+/** The smallest weight that top-k or top-p keeps: the largest weights, down to it, reach `amount`. By quickselect. */
 function cutOff(weights: Float64Array, amount: number, of: 'count' | 'weight'): number {
   const { spare } = scratch;
   let open = weights;

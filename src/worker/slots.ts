@@ -6,10 +6,10 @@ export interface Sequence {
   epoch: number;
 }
 
-/** Which sequence has which slot. A finished one may keep its own until a new one needs it. */
+/** Which sequence has which slot. Several hosts can share a stage, so the worker keeps this table. */
 export class Slots {
   private readonly active = new Map<string, Sequence>();
-  /** The longest unused first. */
+  /** Finished sequences, which stay until their slots are needed. The longest unused come first. */
   private readonly kept = new Map<string, Sequence>();
 
   constructor(

@@ -2,7 +2,7 @@
 import os from 'node:os';
 import { answerRequests } from '../programs/program.ts';
 import { Blobs } from './blobs.ts';
-import type { HashRequest } from './hasher.ts';
+import type { HashRequest } from './checked-blobs.ts';
 
 try {
   os.setPriority(os.constants.priority.PRIORITY_BELOW_NORMAL);

@@ -19,11 +19,11 @@ const size = z.number().nonnegative();
 /** What the CPU provider needs for a block, as far as its graph tells. */
 const footprintSchema = z.object({
   nodes: size,
-  /** The private copies that it makes of weights. */
+  /** The private copies of weights that the provider makes. */
   packed_bytes: size,
-  /** The indexes of the weights that it reads from their files, which blocks share. */
+  /** The indexes of the weights that it reads straight from their files. Blocks share those pages. */
   mapped: z.array(z.int().nonnegative({ abort: true })),
-  /** The most that one weight takes on top while it is packed, or unpacked again for a run. */
+  /** The most extra memory that one weight needs while it is packed; and while it is unpacked for a run. */
   loading_bytes: size,
   unpacking_bytes: size,
   /** The largest tensor that it computes, for one token or one picture. */
@@ -40,7 +40,7 @@ const activationsSchema = z.object({
 export type ActivationsInfo = z.infer<typeof activationsSchema>;
 
 const blockSchema = z.object({
-  /** An ONNX model whose external data are the `weights`, by hash. These are the bytes that it stores. */
+  /** An ONNX model whose external data are the `weights`, by hash. Their sizes are what the block stores. */
   graph: blobSchema,
   weights: z.array(blobSchema),
   inputs: z.array(tensorInfoSchema),
@@ -167,9 +167,9 @@ const embeddingSchema = z.object({
     .max(MAX_MODULES)
     .refine((steps) => totalBytes(weightsOfSteps(steps)) <= MAX_MODULE_BYTES, 'too many weights')
     .default([]),
-  /** After the steps. */
+  /** Whether the vector is normalised after the steps. */
   normalize: z.boolean(),
-  /** How many of the first values are kept after that, unless a request says. */
+  /** How many of the vector's first values are kept in the end, unless a request names a number. */
   dimensions: z.int().positive().optional(),
 });
 export type Embedding = z.infer<typeof embeddingSchema>;

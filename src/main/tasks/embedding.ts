@@ -15,7 +15,7 @@ import {
 } from '../models/manifest.ts';
 import type { Library } from '../network/library.ts';
 import type { Routes } from '../placement/routes.ts';
-import { applyStep, normalized, pool } from './text/pooling.ts';
+import { applyStep, normalized, pool } from './pooling.ts';
 import type { TextProgram } from './text/text-program.ts';
 
 export interface Embeddings {
@@ -34,7 +34,7 @@ export interface EmbedRequest {
   /** Whether the client says that its ids come from this model's tokenizer. */
   readonly hasOwnIds?: boolean;
   readonly promptName?: string;
-  /** Keeps only the first so many values. */
+  /** How many of each vector's first values to keep. */
   readonly dimensions?: number;
   /** If false, an input that is longer than the model reads is refused. */
   readonly truncate?: boolean;
@@ -158,7 +158,7 @@ export class Embedder {
       : { ids, isCut: false };
   }
 
-  /** How many tokens at the start the pooling leaves out: the prompt's, but not a closing one. */
+  /** How many tokens at the start the pooling leaves out: those of the prompt, without its closing special token. */
   private async unpooledTokens(
     embedding: Embedding,
     prompt: string,

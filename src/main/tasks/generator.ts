@@ -40,7 +40,7 @@ export interface GenerationListener {
   /** Who asks. Clients take turns in the queue, and never share a prefix. */
   readonly client: string;
   readonly onProgress?: (progress: Progress) => void;
-  /** Once the request is known to be servable, and has its slot. */
+  /** Called once the request is known to be servable, and has its slot. */
   readonly onStart?: (model: string) => void;
   /** The generation waits for what these two return, so a slow reader slows only itself. */
   readonly onGrowth?: (index: number, growth: Growth) => void | Promise<void>;
@@ -128,7 +128,7 @@ export class Generator {
       const tokens = { count: 0, firstMs: 0, lastMs: 0 };
       const choices = await this.choose(sequence, prompts, listener, {
         ...{ request: bounded, manifest, grammar, bytesOf, context: loadedContext },
-        // Which steps have drafts depends on their times, and a quantised model's rounding on that.
+        // Timing decides which steps get drafts, and they change a quantised model's rounding. So a seed turns them off.
         drafts: settings.speculation && (request.speculation ?? request.seed === undefined),
         newParser: () => task.parserOf(manner, demands),
         decode: (lists) => text.decode(manifest, lists, decoding, signal),

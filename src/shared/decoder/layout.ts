@@ -31,7 +31,7 @@ export type FixedFeed = z.infer<typeof fixedFeedSchema>;
 const fixedLayoutSchema = z.object({
   /** The tokens that each graph takes, in the graphs' order. */
   chunks: z.array(z.int().positive()).min(1),
-  /** A graph returns the whole cache with the chunk in it, or the chunk for the worker to put in. */
+  /** With `graph`, a run returns the whole cache. With `worker`, it returns its chunk, and the worker copies that in. */
   cache_writer: z.enum(['graph', 'worker']),
   feeds: z.array(fixedFeedSchema),
 });
@@ -46,7 +46,7 @@ export const decoderLayoutSchema = z.object({
   outputs: z.array(z.string()),
   feeds: z.array(feedSchema),
   state: z.array(stateTensorSchema),
-  /** Whether attention can take one buffer as both its past and its present keys, and so for values. */
+  /** Whether attention can extend its keys and values in the buffers that it reads them from. */
   in_place: z.boolean(),
   /** Whether several sequences' one-token steps can share a run. */
   batches: z.boolean(),

@@ -35,7 +35,7 @@ export const isKv = (tensor: StateTensor): tensor is KvTensor => tensor.kind ===
 export const isRecurrent = (tensor: StateTensor): tensor is RecurrentTensor =>
   tensor.kind === 'recurrent';
 
-/** Of a conversation, the state after its first turn is kept, and that after its latest two. */
+/** Snapshots are kept after a conversation's first turn and after its latest two. */
 export const TURN_SNAPSHOTS = 3;
 /**
  * A slot has its current recurrent state, the one from before its last step, one from the end of its

@@ -55,7 +55,7 @@ export const MOST_NAMED_TOKENS = 256;
 const scoringSchema = z.object({
   /** The tokens that follow the step's first, second and further tokens. */
   targets: z.array(tokenId),
-  /** Each comes with those of so many of the likeliest tokens, and of the `named` ones. */
+  /** At each place, also score this many of the likeliest tokens, and the `named` tokens. */
   top: z.int().min(0).max(MOST_TOP_TOKENS),
   named: z.array(tokenId).max(MOST_NAMED_TOKENS),
 });
@@ -80,7 +80,7 @@ const wireStepSchema = z.object({
   /** Where the step's first token goes. Whatever the sequence held from there on is discarded. */
   position: z.int().nonnegative(),
   length: z.int().positive(),
-  /** For a stage with recurrent state: keep that as it is before this step. */
+  /** For a stage with recurrent state: keep a snapshot from before this step. */
   snapshot: snapshotSchema.optional(),
   /** For the stage with the head: choose the token that follows. */
   sampling: samplingSchema.optional(),
@@ -113,7 +113,7 @@ export function stepOnWire({ draft, multiStep, ...step }: Step): object {
 
 export interface StepResult {
   readonly token: number | null;
-  /** The tokens between the step's own and `token`: the accepted ones of a draft, or those of a multi-step. */
+  /** The new tokens before `token`: the accepted part of a draft, or what multi-step decoding chose. */
   readonly earlier?: readonly number[];
   readonly scores?: readonly Score[];
   readonly tensors: readonly Tensor[];

@@ -26,7 +26,7 @@ export class Caller {
   /** Version 1 has no request ids, so its requests take turns. */
   private readonly turns = new SerialQueue();
   private lastId = 0;
-  /** While no request waits for credit, these go with the next one, and so wake nobody. */
+  /** While no request is open, acknowledgements wait for the next request, so that they don't wake the worker. */
   private acks: Frame[] = [];
 
   constructor(
@@ -46,7 +46,7 @@ export class Caller {
     return this.pending.size === 0;
   }
 
-  /** The request whose turn it is. One that was cancelled keeps it until the other side has stopped. */
+  /** The request whose turn it is. A cancelled request keeps its turn until the other side has stopped. */
   get current(): Readonly<Pick<Pending, 'op' | 'turnAtMs'>> | undefined {
     for (const pending of this.pending.values()) if (pending.op !== 'stats') return pending;
     return undefined;
@@ -95,7 +95,7 @@ export class Caller {
         ? this.revive(reply.body)
         : badFrame('a reply came that nothing had asked for');
     }
-    // The others' time runs only from their turn.
+    // The deadlines of the waiting requests start anew, since their turn had not come.
     if (pending === current) {
       for (const other of this.pending.values()) {
         other.deadline.refresh();

@@ -26,7 +26,7 @@ export interface SequenceCalls {
   release(sequence: string, keeps?: boolean): Promise<void>;
 }
 
-/** What a loaded stage does, wherever it is. Below are its two mappings to frames. */
+/** What a loaded stage does, wherever it is. `callsOver` turns these calls into frames, and `answerCall` back. */
 export interface StageCalls extends SequenceCalls {
   run(inputs: readonly Tensor[], signal?: AbortSignal): Promise<readonly Tensor[]>;
 }

@@ -14,7 +14,7 @@ import { CALL_START, dialectOf, LISTED, TAGGED, THINKING, type Dialect } from '.
 
 /** Mistral's template refuses any other length of a call's id. */
 const LISTED_ID_LENGTH = 9;
-/** Shows where a message that is to be continued ends, and what closes it begins. */
+/** Put after a message that is to be continued, so that the prompt can be cut before the template closes it. */
 const END_MARK = 'THE_MESSAGE_GOES_ON_HERE';
 const COMPACT = { comma: ',', colon: ':', indent: undefined, isAscii: false, sortsKeys: false };
 /** The names under which clients send a message's thoughts. */
@@ -45,7 +45,7 @@ const templatesSchema = z.union([
   z.record(z.string(), z.string()),
 ]);
 
-/** A model may have two: with tools and without. */
+/** A model may have two templates: one with tools and one without. */
 const templates = new LRUCache<string, Template>({ max: 2 * KEPT_TOKENIZERS });
 
 function templateOf(config: TokenizerConfig, hasTools: boolean): string | undefined {
@@ -56,7 +56,7 @@ function templateOf(config: TokenizerConfig, hasTools: boolean): string | undefi
   return dialectOf(forTools) ? forTools : (usual ?? forTools);
 }
 
-/** `hasThinkingToken` tells of a model whose template says nothing of its thoughts. */
+/** `hasThinkingToken` shows that a model thinks even if its template doesn't mention thoughts. */
 export function mannerOf(
   config: TokenizerConfig,
   prompt: string,
@@ -153,7 +153,7 @@ function parsedOrText(text: string): unknown {
   }
 }
 
-/** For a template without tools: they, the calls and the results become the text of plain messages. */
+/** For a template that knows no tools: writes the tools, calls and results as the text of plain messages. */
 function spelledOut({ messages, tools }: Chat): Message[] {
   const { opening, closing, key } = TAGGED;
   const call = (name: string, values: string): string =>

@@ -97,7 +97,7 @@ export function formatOf(demands: Demands, { dialect, thinking }: Manner): Forma
   const { content, tools, mustCall } = demands;
   const calls = tools.length > 0 ? callsFormat(demands, dialect) : undefined;
   if (calls && !content && !mustCall) {
-    // Free text, which thoughts are too, until the first call.
+    // Until the first call any text is allowed, and so are thoughts.
     return {
       type: 'triggered_tags',
       triggers: [dialect.trigger],

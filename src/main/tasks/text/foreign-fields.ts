@@ -13,7 +13,7 @@ export const REQUEST_FAILURE = {
 
 type Fields = Record<string, unknown>;
 
-/** For each of our fields that came under another name, that name. */
+/** Maps each of our fields to the name under which the client sent it, if that was another. */
 export type GivenNames = Readonly<Record<string, string>>;
 
 /** Our field, and what turns the foreign value into its value. Undefined asks for nothing. */

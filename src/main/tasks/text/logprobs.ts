@@ -4,9 +4,9 @@ import { sum } from '../../../shared/lists.ts';
 import type { Prompt } from './prompt.ts';
 import { invalidField, lengthsOf, type GenerationRequest } from './request.ts';
 
-/** An entry is an echoed token, or one token's log-probability at one place. So many are 70 MB of JSON. */
+/** An entry is an echoed token, or one token's log-probability at one place. The limit makes 70 MB of JSON. */
 const MOST_ENTRIES = 2 ** 20;
-/** An entry spells its token out, so a long token counts once for each so many bytes. */
+/** An entry spells its token out, so a long token counts as one entry for every 16 bytes. */
 const BYTES_PER_ENTRY = 16;
 
 export interface RatedToken {
@@ -84,7 +84,7 @@ export async function describePrompt(
   return placeInText(entries, text);
 }
 
-/** Gives a prompt's tokens their places in its text. One that isn't there, as a start token, takes no room. */
+/** Gives a prompt's tokens their places in its text. A token that the text lacks, such as a start token, takes no room. */
 function placeInText(tokens: readonly TokenLogprobs[], text: string): TokenLogprobs[] {
   const whole = Buffer.from(text);
   let position = 0;
@@ -103,7 +103,7 @@ function placeInText(tokens: readonly TokenLogprobs[], text: string): TokenLogpr
 
 /**
  * Each field is within its own limit, but a reply grows with their product. Throws if the request
- * asks for too much. One that names no length gets the longest that fits.
+ * asks for too much. A request that names no length gets the longest that fits.
  */
 export async function withinReplyLimit(
   request: GenerationRequest,

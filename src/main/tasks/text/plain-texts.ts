@@ -13,7 +13,7 @@ export function tableOf({ added, isPlainBytes, bytesOf }: Vocabulary, size: numb
   return texts.map((text) => (NEEDS_CONTEXT.test(text) ? '' : text) + END).join('');
 }
 
-/** That table in the host, which so need not wake the text program for every token. */
+/** The host's copy of that table. With it, the host need not wake the text program for every token. */
 export class PlainTexts {
   private readonly starts = [0];
 

@@ -1,9 +1,9 @@
 // The arithmetic of sentence-transformers' modules, which make one vector of an encoder's states.
-import { StagecoachError } from '../../../shared/errors.ts';
-import { sum } from '../../../shared/lists.ts';
-import { valuesOf } from '../../../shared/tensor-values.ts';
-import type { Tensor } from '../../../shared/tensor.ts';
-import type { Activation, BlobRef, Pooling, Step } from '../../models/manifest.ts';
+import { StagecoachError } from '../../shared/errors.ts';
+import { sum } from '../../shared/lists.ts';
+import { valuesOf } from '../../shared/tensor-values.ts';
+import type { Tensor } from '../../shared/tensor.ts';
+import type { Activation, BlobRef, Pooling, Step } from '../models/manifest.ts';
 
 const LAYER_NORM_EPSILON = 1e-5;
 
