@@ -36,7 +36,7 @@ import {
 } from './support/graphs.ts';
 import { importHere } from './support/import-here.ts';
 import { damagedBytes, damagedJson, damagedMessage, runs } from './support/mutations.ts';
-import { safetensors, tinyCheckpoint } from './support/tiny-checkpoint.ts';
+import { HYBRIDS, safetensors, tinyCheckpoint } from './support/tiny-checkpoint.ts';
 import { fusedDecoder, unfusedDecoder } from './support/tiny-decoders.ts';
 
 /** What JavaScript itself says of a slip in our code. */
@@ -230,6 +230,14 @@ describe('checkpoints', () => {
 
   test('a damaged config.json is read or refused', () =>
     survives(1000, damagedJson(CHECKPOINT['config.json']), architectureOf));
+
+  test.each(Object.keys(HYBRIDS))('a damaged config.json of %s is read or refused', (name) =>
+    survives(
+      250,
+      damagedJson(JSON.parse(JSON.stringify(tinyCheckpoint(HYBRIDS[name])['config.json']))),
+      architectureOf,
+    ),
+  );
 
   test('a checkpoint with a damaged config or header imports or is refused', () => {
     const file = Buffer.from(CHECKPOINT['model.safetensors'] as Uint8Array);

@@ -1,6 +1,9 @@
 import { afterAll, expect, test } from 'vitest';
-import { folderWith } from './support/folders.ts';
+import { architectureOf } from '../src/main/models/families/architecture.ts';
+import { SMALL_DECODER, writeRandomCheckpoint } from '../src/main/models/families/random.ts';
+import { folderWith, newFolder } from './support/folders.ts';
 import { openHost, startHost } from './support/host.ts';
+import { importHere } from './support/import-here.ts';
 import { LONG, REFERENCE } from './support/reference.ts';
 import { HYBRIDS, tinyCheckpoint, VARIANTS, WINDOWED } from './support/tiny-checkpoint.ts';
 import { tinyLlama } from './support/tiny-llama.ts';
@@ -91,6 +94,46 @@ test.each([
     message: expect.stringMatching(message),
   });
 });
+
+test.each([
+  ['qwen3_5', { attn_output_gate: false }],
+  ['qwen3_5', { output_gate_type: 'sigmoid' }],
+  ['qwen3_5', { linear_num_key_heads: 3 }],
+  ['qwen3_5', { num_key_value_heads: 3 }],
+  ['qwen3_5', { layer_types: ['linear_attention'] }],
+  ['qwen3_5', { partial_rotary_factor: 2, rope_parameters: null }],
+  ['lfm2', { layer_types: Array(6).fill('sliding_attention') }],
+  ['lfm2', { block_use_swiglu: false }],
+])('%s with %j is refused by name', (family, changes) => {
+  const config = { ...tinyCheckpoint(HYBRIDS[family])['config.json'], ...changes };
+  expect(() => architectureOf(config)).toThrow(`sets "${Object.keys(changes)[0]}"`);
+});
+
+test('a text model nested beside a vision tower has its own context, and says what was left out', async () => {
+  const files = tinyCheckpoint(HYBRIDS['qwen3_5 as published, beside a vision tower']);
+  const { manifest } = await importHere(folderWith(files));
+  expect(manifest).toMatchObject({ context_limit: 1024, hidden_size: 64, batches: true });
+  expect(manifest.notes).toEqual([
+    expect.stringContaining('left out its multi-token prediction head and its vision tower'),
+  ]);
+});
+
+test.each(['qwen3_5', 'lfm2'])(
+  'a random checkpoint of %s has the tensors that import needs',
+  async (family) => {
+    const folder = newFolder();
+    writeRandomCheckpoint(folder, { ...SMALL_DECODER, ...HYBRIDS[family].config });
+    const { manifest } = await importHere(folder);
+    expect(manifest.blocks.map(({ state }) => state[0]?.kind)).toEqual([
+      undefined,
+      'recurrent',
+      'recurrent',
+      'kv',
+      'recurrent',
+      undefined,
+    ]);
+  },
+);
 
 test('a truncated checkpoint and a missing shard are named', async () => {
   const cut = (tinyCheckpoint()['model.safetensors'] as Uint8Array).subarray(0, 100_000);

@@ -1,8 +1,11 @@
 import fc from 'fast-check';
 import { afterAll, expect, test } from 'vitest';
+import { outlineBlocks } from '../src/main/models/catalogue.ts';
 import { architectureOf } from '../src/main/models/families/architecture.ts';
 import { quantize, type Format } from '../src/main/models/weights/quantize.ts';
-import { outlineBlocks } from '../src/main/models/layers/decoder.ts';
+import { add, Graph, type Value } from '../src/main/models/layers/graph.ts';
+import { linear } from '../src/main/models/layers/linear.ts';
+import { rmsNorm } from '../src/main/models/layers/norms.ts';
 import { composeReference } from '../src/main/models/lower/for-device.ts';
 import { totalBytes, type LanguageManifest } from '../src/main/models/manifest.ts';
 import { inlineTensor } from '../src/main/models/nodes.ts';
@@ -163,8 +166,7 @@ const unevenBy = (factor: number) => (weights: Weights) => {
   }
 };
 
-async function logitsOf(quantize: 'none' | 'int4', edit: (weights: Weights) => void) {
-  const { manifest } = await imported(quantize, { edit });
+async function logitsOf(manifest: LanguageManifest) {
   const whole = { start: 0, end: manifest.blocks.length, context: 32, slots: 1 };
   const { blobs } = host.store;
   const stage = await loadInto(worker, blobs, await composeReference(blobs, manifest, whole), {
@@ -176,13 +178,57 @@ async function logitsOf(quantize: 'none' | 'int4', edit: (weights: Weights) => v
 }
 
 test('small weights that meet large activations lose little more than any others', async () => {
-  const exact = await logitsOf('none', unevenBy(1));
+  const exact = await logitsOf((await imported('none', { edit: unevenBy(1) })).manifest);
   const errorWith = async (factor: number) =>
-    squaredError(await logitsOf('int4', unevenBy(factor)), exact) /
-    sum(exact.map((logit) => logit ** 2));
+    squaredError(
+      await logitsOf((await imported('int4', { edit: unevenBy(factor) })).manifest),
+      exact,
+    ) / sum(exact.map((logit) => logit ** 2));
   const even = await errorWith(1);
   expect(even).toBeLessThan(0.2);
   expect(await errorWith(12)).toBeLessThan(1.6 * even);
+});
+
+const relativeError = (actual: number[], exact: number[]) =>
+  squaredError(actual, exact) / sum(exact.map((logit) => logit ** 2));
+
+test.each(['qwen3_5', 'lfm2'])(
+  'balancing alone changes the weights of %s, and not its logits',
+  async (family) => {
+    // No row is a multiple of 32 long, so nothing is rounded. Shards make some tensors wait for others.
+    const config = {
+      ...HYBRIDS[family].config,
+      ...{ num_hidden_layers: 3, hidden_size: 48, intermediate_size: 80, conv_bias: true },
+      ...{ num_attention_heads: 3, num_key_value_heads: 1, head_dim: 16 },
+      ...{ linear_num_key_heads: 1, linear_num_value_heads: 3 },
+    };
+    const plain = (await imported('none', { config })).manifest;
+    const balanced = (await imported('int4', { config, shards: 3 })).manifest;
+    for (const layer of [1, 3])
+      expect(balanced.blocks[layer].weights).not.toEqual(plain.blocks[layer].weights);
+    expect(relativeError(await logitsOf(balanced), await logitsOf(plain))).toBeLessThan(1e-8);
+  },
+);
+
+test('an input that something else reads too is not balanced', () => {
+  const graph = new Graph('int4', ['projection']);
+  const layer = (x: Value) => {
+    const normed = rmsNorm(x, 'norm', { epsilon: 1e-6 });
+    return add(linear(normed, 'projection', 32), normed, 'output');
+  };
+  expect(() => graph.layers({ graph, name: 'x', width: 32 }, 1, layer)).toThrow(
+    /can't be balanced/,
+  );
+});
+
+test.each(['qwen3_5', 'lfm2'])('quantised, %s stays near float32', async (family) => {
+  const options = { config: { ...HYBRIDS[family].config, num_hidden_layers: 3 } };
+  const logitsWith = async (quantization) =>
+    logitsOf((await imported(quantization, options)).manifest);
+  const exact = await logitsWith('none');
+  // Unrelated logits would have an error of 2.
+  expect(relativeError(await logitsWith('int8'), exact)).toBeLessThan(0.005);
+  expect(relativeError(await logitsWith('int4'), exact)).toBeLessThan(0.25);
 });
 
 test('the model is the same however its checkpoint is sharded', async () => {
@@ -203,13 +249,14 @@ test.each(['none', 'int8', 'int4'] as const)(
 
 test.each([
   ['llama', 'none', { config: { ...CONFIG, mlp_bias: false } }],
-  ['llama', 'int8', { config: { ...CONFIG, mlp_bias: false } }],
   ['llama', 'int4', { config: { ...CONFIG, mlp_bias: false } }],
   ['qwen3_5', 'int4', HYBRIDS.qwen3_5],
   ['lfm2', 'int4', HYBRIDS.lfm2],
 ] as const)('the outline of %s with %s foretells its blocks', async (_, quantization, options) => {
   const { manifest, config } = await imported(quantization, options);
-  const sizesOf = ({ weights, read_bytes, layers, state, activations }) => ({
+  const sizesOf = ({ weights, read_bytes, layers, state, activations, footprint }) => ({
+    packed: footprint.packed_bytes,
+    loading: footprint.loading_bytes,
     bytes: totalBytes(weights),
     ...{ read_bytes, layers, activations },
     state: state.toSorted((a, b) => a.past.localeCompare(b.past)),

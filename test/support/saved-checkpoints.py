@@ -17,6 +17,9 @@ draw = random.Random(seed)
 torch.manual_seed(seed)
 
 FAMILIES = ["llama", "mistral", "qwen2", "qwen3"]
+IS_VERSION_4 = transformers.__version__.startswith("4.")
+if not IS_VERSION_4:
+    FAMILIES += ["qwen3_5_text", "qwen3_5", "lfm2", "lfm2"]
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 TOKENS = 12
 
@@ -35,16 +38,43 @@ def draw_config(family, tied):
         settings["mlp_bias"] = draw.random() < 0.5
     if family == "mistral":
         settings["sliding_window"] = draw.choice([None, 6])
-    if family.startswith("qwen"):
+    if family in ("qwen2", "qwen3"):
         settings |= {"use_sliding_window": draw.random() < 0.5, "sliding_window": 6, "max_window_layers": 1}
-    return AutoConfig.for_model(
-        family, vocab_size=260, hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4,
+    if family.startswith("qwen3_5"):
+        settings |= {
+            "layer_types": draw.sample(["linear_attention", "full_attention"], 2),
+            "attention_bias": draw.random() < 0.5,
+            "head_dim": draw.choice([16, 32]),
+            "partial_rotary_factor": draw.choice([0.25, 0.5, 1.0]),
+            "linear_conv_kernel_dim": draw.choice([2, 4]),
+            "linear_num_key_heads": draw.choice([1, 2]),
+            "linear_num_value_heads": draw.choice([2, 4]),
+            "linear_key_head_dim": draw.choice([8, 16]),
+            "linear_value_head_dim": draw.choice([8, 16]),
+        }
+    if family == "lfm2":
+        settings |= {
+            "norm_eps": settings.pop("rms_norm_eps"),
+            "full_attn_idxs": [draw.randrange(2)],
+            "conv_bias": draw.random() < 0.5,
+            "conv_L_cache": draw.choice([2, 3]),
+            "block_auto_adjust_ff_dim": draw.random() < 0.7,
+            "block_ffn_dim_multiplier": draw.choice([1.0, 1.3]),
+            "block_multiple_of": 16,
+        }
+    config = AutoConfig.for_model(
+        "qwen3_5_text" if family == "qwen3_5" else family, vocab_size=260, hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4,
         max_position_embeddings=128, tie_word_embeddings=tied, bos_token_id=None, eos_token_id=None, **settings,
     )
+    if family != "qwen3_5":
+        return config
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 32, "patch_size": 2, "num_position_embeddings": 4}
+    return AutoConfig.for_model(family, text_config=config.to_dict(), vision_config=vision, tie_word_embeddings=tied)
 
 
 def save(config, folder, **options):
-    model = AutoModelForCausalLM.from_config(config)
+    has_vision = config.model_type == "qwen3_5"
+    model = (transformers.AutoModelForImageTextToText if has_vision else AutoModelForCausalLM).from_config(config)
     for name, weight in model.named_parameters():
         torch.nn.init.normal_(weight, mean=float("norm" in name), std=0.3)
     model.generation_config.repetition_penalty = draw.choice([1.0, 1.5])
@@ -74,23 +104,27 @@ def beside_a_variant(config, folder):
     sharded(config, folder)
 
 
+def embedding_in(weights):
+    return next(name for name in weights if name.endswith("embed_tokens.weight"))
+
+
 def tied_under_both_names(config, folder):
     whole(config, folder)
     weights = load_file(file := folder / "model.safetensors")
-    weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()
+    weights["lm_head.weight"] = weights[embedding_in(weights)].clone()
     save_file(weights, file, {"format": "pt"})
 
 
 def tied_as_head(config, folder):
     whole(config, folder)
     weights = load_file(file := folder / "model.safetensors")
-    weights["lm_head.weight"] = weights.pop("model.embed_tokens.weight")
+    weights["lm_head.weight"] = weights.pop(embedding_in(weights))
     save_file(weights, file, {"format": "pt"})
 
 
 SAVES = [whole, sharded, whole_over_shards, shards_over_whole, beside_a_variant, tied_under_both_names]
 # Version 4 can't load this one.
-if not transformers.__version__.startswith("4."):
+if not IS_VERSION_4:
     SAVES.append(tied_as_head)
 
 

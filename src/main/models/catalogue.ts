@@ -1,11 +1,22 @@
+import { create } from '@bufbuild/protobuf';
+import { ModelProtoSchema } from 'onnx-buf';
 import { z } from 'zod';
 import { sum } from '../../shared/lists.ts';
-import { elementCount } from '../../shared/tensor.ts';
+import { byteCount, elementCount } from '../../shared/tensor.ts';
 import { readJson } from '../home/text-files.ts';
 import { packagePath } from '../programs/installation.ts';
 import { architectureOf, type Architecture } from './families/architecture.ts';
-import { outlineBlocks } from './layers/decoder.ts';
-import { MANIFEST_VERSION, type LanguageManifest, type Model } from './manifest.ts';
+import { externalTensor, storedIn } from './layers/decoder.ts';
+import type { Graph, Stored, Value } from './layers/graph.ts';
+import {
+  MANIFEST_VERSION,
+  type ActivationsInfo,
+  type Block,
+  type LanguageManifest,
+  type Model,
+} from './manifest.ts';
+import { makeNode } from './nodes.ts';
+import { footprintOf, readBytesOf } from './sources/footprint.ts';
 
 const catalogueSchema = z.array(z.object({ source: z.string(), config: z.unknown() }));
 
@@ -16,9 +27,11 @@ export interface Offer {
   readonly model: Model;
 }
 
-/** The published checkpoints that the UI suggests. */
-export function readCatalogue(): Offer[] {
-  return catalogueSchema
+let offers: readonly Offer[] | undefined;
+
+/** The published checkpoints that the UI suggests. Their outlines are worked out only once. */
+export function readCatalogue(): readonly Offer[] {
+  offers ??= catalogueSchema
     .parse(readJson(packagePath('resources', 'catalogue.json')))
     .map(({ source, config }) => {
       const architecture = architectureOf(config);
@@ -29,6 +42,7 @@ export function readCatalogue(): Offer[] {
         model: { id: source, name, manifest: outlineOf(architecture), isPrivate: false },
       };
     });
+  return offers;
 }
 
 function outlineOf(architecture: Architecture): LanguageManifest {
@@ -53,4 +67,45 @@ function outlineOf(architecture: Architecture): LanguageManifest {
     end_tokens: [],
     sampling: {},
   };
+}
+
+/** Stands in for the hash of a file. A tied embedding and head get the same one. */
+const nameOfFile = ({ name, source }: Stored): string =>
+  'piece' in source ? [...source.tensors, source.piece].join() : name;
+
+const portsOf = (value: Value | undefined): ActivationsInfo[] =>
+  value ? [{ name: value.name, dtype: 'float32', shape: [value.width] }] : [];
+
+/** The blocks that import would cut this graph into. */
+export function outlineBlocks(graph: Graph): Block[] {
+  const byName = new Map(storedIn(graph).map((stored) => [stored.name, stored]));
+  // Layers of the same sizes are measured once, which keeps the host's event loop free.
+  const measured = new Map<string, Pick<Block, 'read_bytes' | 'footprint'>>();
+  return graph.blocks.map(({ nodes, state, output }, index) => {
+    const read = new Set(nodes.flatMap(([, inputs]) => inputs));
+    const stored = [...read].flatMap((name) => byName.get(name) ?? []);
+    const weights = stored.map((one) => ({
+      hash: nameOfFile(one),
+      bytes: byteCount(one.dtype, one.shape),
+    }));
+    const sizes = weights.map(({ bytes }) => bytes).join();
+    let costs = measured.get(sizes);
+    if (!costs) {
+      const node = nodes.map((one) => makeNode(...one));
+      const initializer = stored.map((one) => externalTensor(one, nameOfFile(one)));
+      const model = create(ModelProtoSchema, { graph: { node, initializer } });
+      costs = { read_bytes: readBytesOf(model, weights), footprint: footprintOf(model, weights) };
+      measured.set(sizes, costs);
+    }
+    return {
+      graph: { hash: '', bytes: 0 },
+      weights,
+      inputs: portsOf(graph.blocks[index - 1]?.output),
+      outputs: portsOf(output),
+      layers: index > 0 && output ? 1 : 0,
+      state,
+      activations: portsOf(output),
+      ...costs,
+    };
+  });
 }

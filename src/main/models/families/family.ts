@@ -34,9 +34,6 @@ export const QUERY_KEY_VALUE = [
   'self_attn.k_proj',
   'self_attn.v_proj',
 ] as const;
-export const MLP = { gate: 'mlp.gate_proj', up: 'mlp.up_proj', down: 'mlp.down_proj' };
-/** Of the matrices that read one input, value and up were better to measure than a mean of all. */
-export const USUALLY_BALANCED = ['self_attn.v_proj', MLP.up, MLP.down];
 
 export const MAX_HEAD_SIZE = 4096;
 /** Positions times rotated values. Each of the two rotary tables then takes 1 GiB on disk. */

@@ -1,18 +1,19 @@
 import { z } from 'zod';
-import { add } from '../layers/graph.ts';
+import { add, type Graph, type Value } from '../layers/graph.ts';
 import { embed, gatedMlp, head, linear } from '../layers/linear.ts';
-import { addAndNorm, rmsNorm } from '../layers/norms.ts';
+import { addAndNorm, rmsNorm, type Norm } from '../layers/norms.ts';
 import {
   attentionOf,
   configSchema,
   family,
   layerType,
-  MLP,
   positions,
   QUERY_KEY_VALUE,
   tablesOf,
-  USUALLY_BALANCED,
+  type Config,
 } from './family.ts';
+
+const MLP = { gate: 'mlp.gate_proj', up: 'mlp.up_proj', down: 'mlp.down_proj' };
 
 export const llama = family({
   modelTypes: ['llama'],
@@ -20,22 +21,33 @@ export const llama = family({
     max_position_embeddings: positions.default(2048),
     mlp_bias: z.boolean().nullish(),
   }),
-  balanced: USUALLY_BALANCED,
+  // Of the matrices that read one input, value and up were better to measure than a mean of all.
+  balanced: ['self_attn.v_proj', MLP.up, MLP.down],
   describe(graph, config) {
     const attention = attentionOf(graph, config);
-    const norm = { epsilon: config.rms_norm_eps };
     const bias = config.attention_bias;
-    const tables = tablesOf(config);
-    const hidden = graph.layers(embed(graph, tables), config.num_hidden_layers, (x, index) => {
-      // transformers gives a Llama no window, whichever of the two its config says.
+    return llamaDecoder(graph, config, { epsilon: config.rms_norm_eps }, (x, index) => {
+      // transformers gives a Llama no window, whichever of these two its config says.
       layerType(config, index, 'full_attention', 'sliding_attention');
-      const input = rmsNorm(x, 'input_layernorm', norm);
-      const attended = attention.attend(attention.project(input, QUERY_KEY_VALUE, { bias }));
-      const mixed = linear(attended, 'self_attn.o_proj', x.width, { bias });
-      const [stream, normed] = addAndNorm(x, mixed, 'post_attention_layernorm', norm);
-      const mlp = gatedMlp(normed, MLP, config.intermediate_size, { bias: config.mlp_bias });
-      return add(stream, mlp, 'output');
+      const attended = attention.attend(attention.project(x, QUERY_KEY_VALUE, { bias }));
+      return linear(attended, 'self_attn.o_proj', x.width, { bias });
     });
-    return head(rmsNorm(hidden, 'norm', norm), tables);
   },
 });
+
+/** All of Llama but its attention. A family that differs only in that gives its own as `mixTokens`. */
+export function llamaDecoder(
+  graph: Graph,
+  config: Config & { mlp_bias?: boolean | null },
+  norm: Norm,
+  mixTokens: (normed: Value, layer: number) => Value,
+): Value {
+  const tables = tablesOf(config);
+  const hidden = graph.layers(embed(graph, tables), config.num_hidden_layers, (x, index) => {
+    const mixed = mixTokens(rmsNorm(x, 'input_layernorm', norm), index);
+    const [stream, normed] = addAndNorm(x, mixed, 'post_attention_layernorm', norm);
+    const mlp = gatedMlp(normed, MLP, config.intermediate_size, { bias: config.mlp_bias });
+    return add(stream, mlp, 'output');
+  });
+  return head(rmsNorm(hidden, 'norm', norm), tables);
+}

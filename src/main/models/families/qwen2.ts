@@ -1,18 +1,8 @@
+// Qwen2 is a Llama with biases on query, key and value. Its upper layers may have a sliding window.
 import { z } from 'zod';
-import { add } from '../layers/graph.ts';
-import { embed, gatedMlp, head, linear } from '../layers/linear.ts';
-import { addAndNorm, rmsNorm } from '../layers/norms.ts';
-import {
-  attentionOf,
-  configSchema,
-  family,
-  layerType,
-  MLP,
-  QUERY_KEY_VALUE,
-  size,
-  tablesOf,
-  USUALLY_BALANCED,
-} from './family.ts';
+import { linear } from '../layers/linear.ts';
+import { attentionOf, configSchema, family, layerType, QUERY_KEY_VALUE, size } from './family.ts';
+import { llama, llamaDecoder } from './llama.ts';
 
 const schema = configSchema.extend({
   use_sliding_window: z.boolean().default(false),
@@ -30,19 +20,13 @@ export function windowOf(config: z.infer<typeof schema>, index: number): number 
 export const qwen2 = family({
   modelTypes: ['qwen2'],
   schema,
-  balanced: USUALLY_BALANCED,
+  balanced: llama.balanced,
   describe(graph, config) {
     const attention = attentionOf(graph, config);
-    const norm = { epsilon: config.rms_norm_eps };
-    const tables = tablesOf(config);
-    const hidden = graph.layers(embed(graph, tables), config.num_hidden_layers, (x, index) => {
-      const input = rmsNorm(x, 'input_layernorm', norm);
-      const projected = attention.project(input, QUERY_KEY_VALUE, { bias: true });
+    return llamaDecoder(graph, config, { epsilon: config.rms_norm_eps }, (x, index) => {
+      const projected = attention.project(x, QUERY_KEY_VALUE, { bias: true });
       const attended = attention.attend(projected, windowOf(config, index));
-      const mixed = linear(attended, 'self_attn.o_proj', x.width);
-      const [stream, normed] = addAndNorm(x, mixed, 'post_attention_layernorm', norm);
-      return add(stream, gatedMlp(normed, MLP, config.intermediate_size), 'output');
+      return linear(attended, 'self_attn.o_proj', x.width);
     });
-    return head(rmsNorm(hidden, 'norm', norm), tables);
   },
 });

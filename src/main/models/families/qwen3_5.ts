@@ -1,9 +1,9 @@
 // Most of Qwen3.5's layers are Gated DeltaNets, and the others have gated attention.
 import { z } from 'zod';
 import { unzipHeads, type Attention } from '../layers/attention.ts';
-import { add, apply, multiply, sigmoid, silu, split, type Value } from '../layers/graph.ts';
-import { embed, gatedMlp, head, linear } from '../layers/linear.ts';
-import { addAndNorm, headNorm, rmsNorm, type Norm } from '../layers/norms.ts';
+import { apply, multiply, sigmoid, silu, split, type Value } from '../layers/graph.ts';
+import { linear } from '../layers/linear.ts';
+import { headNorm, type Norm } from '../layers/norms.ts';
 import { causalConvolution, gatedDeltaRule } from '../layers/recurrent.ts';
 import {
   allowOnly,
@@ -12,13 +12,11 @@ import {
   family,
   layerType,
   MAX_HEAD_SIZE,
-  MLP,
   size,
-  tablesOf,
   unsupported,
-  USUALLY_BALANCED,
   width,
 } from './family.ts';
+import { llama, llamaDecoder } from './llama.ts';
 
 const textSchema = configSchema.extend({
   num_key_value_heads: width.default(4),
@@ -32,37 +30,32 @@ const textSchema = configSchema.extend({
   output_gate_type: z.string().nullish(),
 });
 type Config = z.infer<typeof textSchema>;
+type Published = Partial<Config> & { text_config?: Partial<Config> };
+
+/** A published config nests the text model's settings. Either level may say that the tables are tied. */
+function textSettingsOf({ text_config: text, ...outer }: Published): object {
+  return { ...outer, ...text, ...(outer.tie_word_embeddings && { tie_word_embeddings: true }) };
+}
 
 export const qwen3_5 = family({
   modelTypes: ['qwen3_5', 'qwen3_5_text'],
-  // A published config has the text model's settings under text_config, beside the vision tower's.
-  schema: z.preprocess(
-    (json: { text_config?: object }) => ({ ...json, ...json.text_config }),
-    textSchema,
-  ),
+  schema: z.preprocess(textSettingsOf, textSchema),
   prefix: /^model\.(language_model\.)?/,
   unneeded: { 'its vision tower': /^visual\./, 'its multi-token prediction head': /^mtp\./ },
-  balanced: [...USUALLY_BALANCED, 'linear_attn.in_proj_qkv'],
+  balanced: [...llama.balanced, 'linear_attn.in_proj_qkv'],
   describe(graph, config) {
     allowOnly('attn_output_gate', config.attn_output_gate, true);
     allowOnly('output_gate_type', config.output_gate_type, 'silu', 'swish');
     // Its rotary sections (mrope) give pictures three positions. For text, the three are equal.
     const attention = attentionOf(graph, config, { headSize: 256, rotatedShare: 0.25 });
     const norm = { epsilon: config.rms_norm_eps, isZeroCentered: true };
-    const tables = tablesOf(config);
-    const hidden = graph.layers(embed(graph, tables), config.num_hidden_layers, (x, index) => {
+    return llamaDecoder(graph, config, norm, (x, index) => {
       const type = layerType(config, index, 'full_attention', 'linear_attention');
       const attends = type
         ? type === 'full_attention'
         : (index + 1) % config.full_attention_interval === 0;
-      const input = rmsNorm(x, 'input_layernorm', norm);
-      const mixed = attends
-        ? gatedAttention(input, attention, norm, config)
-        : gatedDeltaNet(input, config);
-      const [stream, normed] = addAndNorm(x, mixed, 'post_attention_layernorm', norm);
-      return add(stream, gatedMlp(normed, MLP, config.intermediate_size), 'output');
+      return attends ? gatedAttention(x, attention, norm, config) : gatedDeltaNet(x, config);
     });
-    return head(rmsNorm(hidden, 'norm', norm), tables);
   },
 });
 

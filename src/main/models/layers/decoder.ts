@@ -1,13 +1,18 @@
-// What is made of a described graph: its blocks' sizes, and with the weights, an ONNX decoder.
+// Makes an ONNX decoder of a described graph.
 import { create } from '@bufbuild/protobuf';
-import { ModelProtoSchema, TensorProtoSchema } from 'onnx-buf';
-import type { ModelProto, TensorProto, ValueInfoProto } from 'onnx-buf';
+import {
+  ModelProtoSchema,
+  TensorProtoSchema,
+  type ModelProto,
+  type TensorProto,
+  type ValueInfoProto,
+} from 'onnx-buf';
 import { isKv } from '../../../shared/decoder/state.ts';
 import { at } from '../../../shared/lists.ts';
 import { externalFields } from '../../../shared/onnx/walk.ts';
 import { byteCount, DTYPES } from '../../../shared/tensor.ts';
 import { readRange, type Blobs } from '../blobs.ts';
-import { totalBytes, type BlobRef, type Block } from '../manifest.ts';
+import type { BlobRef } from '../manifest.ts';
 import { inlineTensor, makeNode } from '../nodes.ts';
 import { declare } from '../ports.ts';
 import type { Weight } from '../weights/convert.ts';
@@ -16,7 +21,9 @@ import type { Graph, Stored, Value } from './graph.ts';
 const FLOAT = DTYPES.float32.onnx;
 const TOKENS = ['batch', 'tokens'];
 
-const storedIn = (graph: Graph): Stored[] => graph.initializers.filter((one) => 'source' in one);
+export function storedIn(graph: Graph): Stored[] {
+  return graph.initializers.filter((one) => 'source' in one);
+}
 
 /** The checkpoint's tensors that the graph reads, in the order in which it reads them. */
 export function tensorsRead(graph: Graph): Set<string> {
@@ -25,36 +32,7 @@ export function tensorsRead(graph: Graph): Set<string> {
   );
 }
 
-/** The blocks that import would make, as far as sizes go. Names stand in for the hashes of files. */
-export function outlineBlocks(graph: Graph): Block[] {
-  const stored = new Map(storedIn(graph).map((one) => [one.name, one]));
-  const fileOf = ({ name, dtype, shape, source }: Stored): BlobRef => ({
-    hash: 'piece' in source ? [...source.tensors, source.piece].join() : name,
-    bytes: byteCount(dtype, shape),
-  });
-  const portOf = ({ name, width }: Value): Block['activations'][number] => ({
-    name,
-    dtype: 'float32',
-    shape: [width],
-  });
-  return graph.blocks.map(({ nodes, state, output }, index) => {
-    const names = new Set(nodes.flatMap(({ inputs }) => inputs));
-    const weights = [...names].flatMap((name) => stored.get(name) ?? []);
-    const input = graph.blocks[index - 1]?.output;
-    return {
-      graph: { hash: '', bytes: 0 },
-      weights: weights.map(fileOf),
-      inputs: input ? [portOf(input)] : [],
-      outputs: output ? [portOf(output)] : [],
-      read_bytes: totalBytes(weights.filter(({ isLookedUp }) => !isLookedUp).map(fileOf)),
-      layers: input && output ? 1 : 0,
-      state,
-      activations: output ? [portOf(output)] : [],
-    };
-  });
-}
-
-/** Makes the ONNX decoder that computes `logits`. `weights` has all the tensors that it reads. */
+/** Makes the decoder that computes `logits`. `weights` has all the tensors that its graph reads. */
 export async function buildDecoder(
   logits: Value,
   weights: ReadonlyMap<string, Weight>,
@@ -71,14 +49,16 @@ export async function buildDecoder(
   };
   const initializer: TensorProto[] = [];
   for (const one of initializers)
-    initializer.push('source' in one ? externalTensor(one, await fileOf(one)) : inlineTensor(one));
+    initializer.push(
+      'source' in one ? externalTensor(one, (await fileOf(one)).hash) : inlineTensor(one),
+    );
 
-  const nodes = blocks.flatMap((block) => block.nodes);
+  const nodes = blocks.flatMap((block) => block.nodes).map((node) => makeNode(...node));
   const feeds = Object.entries({
     input_ids: TOKENS,
     attention_mask: ['batch', 'total'],
     position_ids: TOKENS,
-  }).filter(([name]) => nodes.some(({ inputs }) => inputs.includes(name)));
+  }).filter(([name]) => nodes.some(({ input }) => input.includes(name)));
   const statePorts = (side: 'past' | 'present'): ValueInfoProto[] =>
     blocks
       .flatMap(({ state }) => state)
@@ -97,9 +77,7 @@ export async function buildDecoder(
     ],
     graph: {
       name: 'decoder',
-      node: nodes.map((node) =>
-        makeNode(node.operator, node.inputs, node.outputs, node.attributes),
-      ),
+      node: nodes,
       initializer,
       valueInfo: blocks.flatMap(({ output }) => output ?? []).map(portOf),
       input: [
@@ -111,7 +89,10 @@ export async function buildDecoder(
   });
 }
 
-function externalTensor({ name, dtype, shape }: Stored, file: BlobRef): TensorProto {
+export function externalTensor({ name, dtype, shape }: Stored, hash: string): TensorProto {
   const fields = { name, dataType: DTYPES[dtype].onnx, dims: shape.map(BigInt) };
-  return create(TensorProtoSchema, { ...fields, ...externalFields(file.hash, 0, file.bytes) });
+  return create(TensorProtoSchema, {
+    ...fields,
+    ...externalFields(hash, 0, byteCount(dtype, shape)),
+  });
 }

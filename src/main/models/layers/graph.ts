@@ -6,6 +6,7 @@ import { at } from '../../../shared/lists.ts';
 import { tensorOf } from '../../../shared/tensor-values.ts';
 import type { Dtype, Tensor } from '../../../shared/tensor.ts';
 import type { Attributes } from '../nodes.ts';
+import type { BalanceRoles } from '../weights/balance.ts';
 import type { Piece, TensorSpec } from '../weights/convert.ts';
 
 /** A tensor that the graph computes, of the shape `[batch, tokens, width]`. */
@@ -17,12 +18,8 @@ export interface Value {
   readonly scaledBy?: readonly string[];
 }
 
-export interface Node {
-  readonly operator: string;
-  readonly inputs: string[];
-  readonly outputs: string[];
-  readonly attributes?: Attributes;
-}
+/** It becomes a `NodeProto` only when needed, since making those takes most of a description's time. */
+export type Node = [operator: string, inputs: string[], outputs: string[], attributes?: Attributes];
 
 /** An initializer whose bytes lie in a file: one piece of some tensors, stacked, or a computed table. */
 export interface Stored {
@@ -30,8 +27,6 @@ export interface Stored {
   readonly dtype: Dtype;
   readonly shape: readonly number[];
   readonly source: { tensors: readonly string[]; piece: Piece } | (() => Iterable<Uint8Array>);
-  /** Whether a token reads only one row of it. */
-  readonly isLookedUp?: boolean;
 }
 
 /** The embedding, one layer, or the head. */
@@ -86,9 +81,9 @@ export class Graph {
   }
 
   /** Adds a node, and returns the name of its first output. */
-  node(operator: string, inputs: string[], outputs: string[], attributes?: Attributes): string {
-    this.block.nodes.push({ operator, inputs, outputs, attributes });
-    return at(outputs, 0);
+  node(...node: Node): string {
+    this.block.nodes.push(node);
+    return at(node[2], 0);
   }
 
   constant(name: string, dtype: Dtype, values: number[], shape = [values.length]): string {
@@ -96,17 +91,21 @@ export class Graph {
     return name;
   }
 
-  stored(initializer: Stored): string {
-    this.initializers.push(initializer);
-    return initializer.name;
+  stored(
+    name: string,
+    shape: readonly number[],
+    source: Stored['source'],
+    dtype: Dtype = 'float32',
+  ): string {
+    this.initializers.push({ name, dtype, shape, source });
+    return name;
   }
 
   /** A tensor of the checkpoint that stays float32. */
   parameter(name: string, spec: TensorSpec): string {
     const tensor = this.scoped(name);
     this.tensors.set(tensor, spec);
-    const source = { tensors: [tensor], piece: 'data' } as const;
-    return this.stored({ name: tensor, dtype: 'float32', shape: spec.shape, source });
+    return this.stored(tensor, spec.shape, { tensors: [tensor], piece: 'data' });
   }
 
   /** Declares recurrent state of this layer, and returns the ports that read and write it. */
@@ -131,16 +130,14 @@ export class Graph {
     const input = projections.find(({ matrices }) => matrices.includes(measured))?.input;
     if (!input) return;
     const readers = projections.filter((projection) => projection.input === input);
-    const readCount = nodes.filter(({ inputs }) => inputs.includes(input.name)).length;
+    const readCount = nodes.filter(([, inputs]) => inputs.includes(input.name)).length;
     if (!input.scaledBy || readCount > readers.length)
       throw new Error(`The input of "${measured}" can't be balanced.`);
-    for (const [name, change] of [
-      ...readers.flatMap(({ matrices }) => matrices).map((name) => [name, 'columnsBy'] as const),
-      ...input.scaledBy.map((name) => [name, 'rowsBy'] as const),
-    ]) {
-      const spec = this.tensors.get(name);
-      if (spec) this.tensors.set(name, { ...spec, [change]: measured });
-    }
+    const assign = (name: string, role: BalanceRoles): unknown =>
+      Object.assign(this.tensors.get(name) ?? {}, role);
+    for (const name of readers.flatMap(({ matrices }) => matrices))
+      assign(name, { columnsBy: measured });
+    for (const name of input.scaledBy) assign(name, { rowsBy: measured });
   }
 }
 

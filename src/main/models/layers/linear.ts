@@ -1,8 +1,7 @@
 // Whatever reads a matrix: projections, the MLP, the embedding and the head.
 import { at, sum } from '../../../shared/lists.ts';
-import type { Piece } from '../weights/convert.ts';
 import { formatOf, groupsIn, zeroPointBytesIn, type Precision } from '../weights/quantize.ts';
-import { apply, silu, type Graph, type Stored, type Value } from './graph.ts';
+import { apply, silu, type Graph, type Value } from './graph.ts';
 
 export interface LinearOptions {
   /** Whether the config allows a bias. As in transformers, one that the files lack counts as zero. */
@@ -37,8 +36,7 @@ export function stackedLinear(
   const biases = isBiased ? expect('bias') : [];
   const scaledBy = matrices.length === 1 ? [...matrices, ...biases] : undefined;
   if (!isBiased) return { ...product, scaledBy };
-  const source = { tensors: biases, piece: 'data' } as const;
-  const summand = graph.stored({ name: `${name}.bias`, dtype: 'float32', shape: [width], source });
+  const summand = graph.stored(`${name}.bias`, [width], { tensors: biases, piece: 'data' });
   return { ...apply('Add', product, [summand], name), scaledBy };
 }
 
@@ -63,7 +61,7 @@ export interface Tables {
   readonly names: readonly [embedding: string, head: string];
   readonly isTied: boolean;
   readonly width: number;
-  /** Until the files have been read. After that, their tables tell. */
+  /** The config's figure. Once the files have been read, the rows of their tables count instead. */
   readonly vocabularySize: number;
 }
 
@@ -71,21 +69,19 @@ export function embed(graph: Graph, tables: Tables): Value {
   const { name, tensors, rows } = tableOf(graph, tables, 'embedding');
   const { width } = tables;
   const format = formatOf({ shape: [rows, width], precision: 'table' }, graph.quantization);
-  const stored = (part: string, piece: Piece, dtype: Stored['dtype'], columns: number): string =>
-    graph.stored({
-      name: `${name}.${part}`,
-      dtype,
-      shape: [rows, columns],
-      source: { tensors, piece },
-      isLookedUp: true,
-    });
+  const data = { tensors, piece: 'data' } as const;
   if (!format) {
-    graph.node('Gather', [stored('weight', 'data', 'float32', width), 'input_ids'], [name]);
+    graph.node(
+      'Gather',
+      [graph.stored(`${name}.weight`, [rows, width], data), 'input_ids'],
+      [name],
+    );
     return { graph, name, width };
   }
   // A tied head reads the same bytes through an initializer of its own: a Reshape would copy them.
-  const levels = stored('weight', 'data', 'uint8', (width * format.bits) / 8);
-  const scales = stored('scales', 'scales', 'float32', width / format.groupSize);
+  const levels = graph.stored(`${name}.weight`, [rows, (width * format.bits) / 8], data, 'uint8');
+  const groups = groupsIn(width, format);
+  const scales = graph.stored(`${name}.scales`, [rows, groups], { tensors, piece: 'scales' });
   graph.node('com.microsoft:GatherBlockQuantized', [levels, 'input_ids', scales], [name], {
     bits: BigInt(format.bits),
     block_size: BigInt(format.groupSize),
@@ -120,27 +116,30 @@ function tableOf(graph: Graph, tables: Tables, name: 'embedding' | 'logits'): Ma
 
 function multiplyBy(x: Value, { name, tensors, rows, precision }: Matrix, output: string): Value {
   const { graph, width: columns } = x;
-  const stored = (part: string, piece: Piece, dtype: Stored['dtype'], ...row: number[]): string =>
-    graph.stored({
-      name: `${name}.${part}`,
-      dtype,
-      shape: [rows, ...row],
-      source: { tensors, piece },
-    });
+  const data = { tensors, piece: 'data' } as const;
   const format = formatOf({ shape: [rows, columns], precision }, graph.quantization);
   if (!format) {
     // With transB, import transposes nothing, and a tied head shares the embedding's file.
-    const weight = stored('weight', 'data', 'float32', columns);
+    const weight = graph.stored(`${name}.weight`, [rows, columns], data);
     const product = apply('com.microsoft:FusedMatMul', x, [weight], output, { transB: 1n });
     return { ...product, width: rows };
   }
   const groups = groupsIn(columns, format);
   const pieces = [
-    stored('weight', 'data', 'uint8', groups, (format.groupSize * format.bits) / 8),
-    stored('scales', 'scales', 'float32', groups),
+    graph.stored(
+      `${name}.weight`,
+      [rows, groups, (format.groupSize * format.bits) / 8],
+      data,
+      'uint8',
+    ),
+    graph.stored(`${name}.scales`, [rows, groups], { tensors, piece: 'scales' }),
   ];
-  if (format.bits === 4)
-    pieces.push(stored('zero_points', 'zeroPoints', 'uint8', zeroPointBytesIn(columns, format)));
+  if (format.bits === 4) {
+    const shape = [rows, zeroPointBytesIn(columns, format)];
+    pieces.push(
+      graph.stored(`${name}.zero_points`, shape, { tensors, piece: 'zeroPoints' }, 'uint8'),
+    );
+  }
   const product = apply('com.microsoft:MatMulNBits', x, pieces, output, {
     K: BigInt(columns),
     N: BigInt(rows),

@@ -29,10 +29,9 @@ export function slowLongWaves(
 /** Adds the cosines and the sines, each `[positions, size / 2]`, and returns their names. */
 export function rotaryTables(graph: Graph, rotary: Rotary): string[] {
   const shape = [rotary.positions, rotary.size / 2];
-  return (['cos', 'sin'] as const).map((name) => {
-    const source = (): Iterable<Uint8Array> => rowsOf(rotary, Math[name]);
-    return graph.stored({ name, dtype: 'float32', shape, source, isLookedUp: true });
-  });
+  return (['cos', 'sin'] as const).map((name) =>
+    graph.stored(name, shape, () => rowsOf(rotary, Math[name])),
+  );
 }
 
 /** Frequencies and angles are rounded to float32, as in transformers. */

@@ -1,5 +1,5 @@
 // Which of a folder's safetensors files are a checkpoint's weights. Saving twice into one folder
-// leaves old shards and indexes behind, so the order is that of transformers.
+// leaves old shards and indexes behind, so we prefer the files that transformers would load.
 import path from 'node:path';
 import { z } from 'zod';
 import { parseOrThrow, StagecoachError } from '../../../shared/errors.ts';
@@ -32,7 +32,7 @@ export async function weightFilesOf(files: ModelFiles, file: string): Promise<st
   if (isIndex(file)) return filesOfIndex(files, file);
   const index = besideFile(file, 'model.safetensors.index.json');
   if (path.posix.basename(file) !== 'model.safetensors' && files.has(index)) {
-    // An index that can't be read is stale, or else the shard's own name tells as much.
+    // If the index can't be read or doesn't list this shard, the shard's name tells what the others are.
     const listed = await filesOfIndex(files, index).catch(ignore);
     if (listed?.includes(file)) return listed;
   }
@@ -40,7 +40,7 @@ export async function weightFilesOf(files: ModelFiles, file: string): Promise<st
   if (stem === undefined || Number(total) > MAX_FILES) return [file];
   const shard = (place: number): string =>
     `${stem}-${String(place).padStart(number.length, '0')}-of-${total}${ending}`;
-  // Most count from 1.
+  // Shards are usually numbered from 1, and sometimes from 0.
   const first = files.has(shard(0)) ? 0 : 1;
   const names = Array.from({ length: Number(total) }, (_, place) => shard(first + place));
   return names.includes(file) ? names : [file];
@@ -48,7 +48,7 @@ export async function weightFilesOf(files: ModelFiles, file: string): Promise<st
 
 /**
  * One file for each checkpoint among `names`. Where a folder has one that transformers would load,
- * the others in it don't count; nor do those further down.
+ * the folder's other checkpoints are ignored, and so are those in its subfolders.
  */
 export async function checkpointsAmong(
   files: ModelFiles,

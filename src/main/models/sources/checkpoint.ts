@@ -7,12 +7,12 @@ import type { ModelProto } from 'onnx-buf';
 import type { Quantization } from '../../../shared/bridge.ts';
 import { StagecoachError } from '../../../shared/errors.ts';
 import { greatest, sum } from '../../../shared/lists.ts';
-import { elementCount } from '../../../shared/tensor.ts';
+import { byteCount, elementCount } from '../../../shared/tensor.ts';
 import { readJson, writeJson } from '../../home/text-files.ts';
 import { Blobs } from '../blobs.ts';
 import { checkFreeSpace } from '../disk-space.ts';
 import { architectureOf, type Architecture } from '../families/architecture.ts';
-import { buildDecoder, outlineBlocks, tensorsRead } from '../layers/decoder.ts';
+import { buildDecoder, storedIn, tensorsRead } from '../layers/decoder.ts';
 import type { Graph } from '../layers/graph.ts';
 import type { BlobRef } from '../manifest.ts';
 import { balanceOf, measureFactors } from '../weights/balance.ts';
@@ -96,14 +96,15 @@ export async function convertCheckpoint(
 
 /** The layers, and a quarter more for the embedding and the stacked copies. */
 function bytesToConvert(architecture: Architecture, graph: Graph, fileCount: number): number {
-  const layerBytes = (described: Graph): number[] =>
-    outlineBlocks(described).flatMap(({ layers, read_bytes: bytes }) => (layers > 0 ? bytes : []));
-  const layers = layerBytes(graph);
+  const bytesOfLayers = (described: Graph): number => {
+    const inLayers = storedIn(described).filter(({ name }) => name.startsWith('layers.'));
+    return sum(inLayers.map(({ dtype, shape }) => byteCount(dtype, shape)));
+  };
   // Where a layer lies in two files, a part of it waits as float32 until it can be balanced.
-  const splitLayers = graph.quantization === 'int4' ? Math.min(fileCount - 1, layers.length) : 0;
-  return (
-    1.25 * sum(layers) + splitLayers * greatest(layerBytes(architecture.describe('none').graph))
-  );
+  const splitShare =
+    graph.quantization === 'int4' ? (fileCount - 1) / (graph.blocks.length - 2) : 0;
+  const unquantized = bytesOfLayers(architecture.describe('none').graph);
+  return 1.25 * bytesOfLayers(graph) + Math.min(splitShare, 1) * unquantized;
 }
 
 /**

@@ -27,9 +27,9 @@ import { bestVariants } from './variants.ts';
 
 export type Choice =
   | { readonly kind: 'stage_graph' | 'artifact' | 'checkpoint'; readonly file: string }
-  /** `file` is where their manifest would be. */
+  /** Graphs that have no manifest yet. `file` is where it would be. */
   | { readonly kind: 'several'; readonly file: string; readonly graphs: readonly string[] }
-  /** `variants` are the graphs that it was preferred to, and itself. */
+  /** `variants` are all the graphs among which `file` was chosen. */
   | { readonly kind: 'onnx'; readonly file: string; readonly variants?: readonly string[] };
 
 type Options = Pick<ImportRequest, 'quantize' | 'only' | 'manifest' | 'pick'>;
@@ -47,7 +47,7 @@ function inWords(names: readonly string[]): string {
 /** Finds what to import from whatever was named: a folder, a graph, its config or its weights. */
 export class Chooser {
   private readonly files: ModelFiles;
-  /** The folder that was named, or that of the file. A pick is relative to it. */
+  /** The folder that was named, or the one that holds the named file. `--pick` is relative to it. */
   private readonly base: string;
   /** The files among which the choice was made. None if the model's own file was named. */
   private considered: readonly string[] = [];
@@ -70,7 +70,7 @@ export class Chooser {
     throw new StagecoachError('file_unreadable', message, 'Add it without --pick.', 'pick');
   }
 
-  /** After the import: says what else the source holds that a person may take for part of it. */
+  /** After the import: names the files that a person may wrongly believe to be part of the model. */
   leftOut(choice: Choice): string[] {
     const { files, considered } = this;
     const variants = new Set(choice.kind === 'onnx' ? choice.variants : []);

@@ -1,12 +1,10 @@
 // Reads what sentence-transformers does around an encoder's graph, in the layouts of its versions 2
-// to 6. Whatever would change a vector is served, or refused by name.
+// to 6. Any setting that would change a vector is either applied or refused by name.
 import path from 'node:path';
 import { isDeepStrictEqual } from 'node:util';
 import { z } from 'zod';
 import { parseOrThrow, StagecoachError } from '../../../shared/errors.ts';
 import { formatSize } from '../../../shared/sizes.ts';
-import { readSafetensors } from './safetensors.ts';
-import { storeWeight } from '../weights/convert.ts';
 import {
   activationSchema,
   MAX_MODULE_BYTES,
@@ -18,8 +16,10 @@ import {
   type Embedding,
   type Step,
 } from '../manifest.ts';
+import { storeWeight } from '../weights/convert.ts';
 import type { Job } from './job.ts';
 import { besideFile, type ModelFiles } from './model-files.ts';
+import { readSafetensors } from './safetensors.ts';
 
 /** The model gives no embeddings. The message continues "It gives no embeddings: ". */
 export class Unserved extends Error {}
@@ -30,7 +30,7 @@ export interface TextSettings extends Pick<Embedding, 'prompts' | 'default_promp
   readonly lowersCase: boolean;
 }
 
-/** What happens to the tokens' states after it. */
+/** What happens to the tokens' states after the graph. */
 export type Modules = Pick<Embedding, 'pooling' | 'pools_prompt' | 'steps' | 'normalize'>;
 
 const SENTENCE = 'sentence_embedding';
@@ -85,7 +85,7 @@ const denseSchema = z.looseObject({
 const tooHeavy = (): Unserved =>
   new Unserved(`its modules' weights take over ${formatSize(MAX_MODULE_BYTES)}`);
 
-/** Throws unless each setting is read by us, has its one served value, or says nothing. */
+/** Throws unless each setting is among those that we `read`, has the value in `served`, or is empty. */
 function checkSettings(
   file: string,
   settings: object,
@@ -112,7 +112,7 @@ export class SentenceModel {
     const listFile = files.near(file, 'modules.json');
     if (listFile === undefined) return undefined;
     const modules = (await read(files, listFile, listSchema)).map(({ type, path: folder }) => ({
-      // Another package's class of the same name does other things.
+      // Other packages keep their prefix, since a class of the same name may do something else there.
       kind: type.replace(/^sentence_transformers\.(.*\.)?/, ''),
       folder,
     }));
@@ -135,13 +135,13 @@ export class SentenceModel {
     if (defaultPrompt !== undefined && !prompts.some(({ name }) => name === defaultPrompt))
       throw new Unserved(`${modelFile} has no prompt "${defaultPrompt}", its default_prompt_name`);
 
-    // A copy may have moved the first module's files to the top.
+    // An ONNX copy of the model may have moved the first module's files to the top folder.
     const names = [first.folder, ''].flatMap((folder) =>
       TRANSFORMER_CONFIGS.map((name) => this.fileOf(folder, name)),
     );
     const file = names.find((name) => this.files.has(name)) ?? '';
     const config = await this.optional(file, transformerSchema);
-    // These say how the model was built, which its graph has settled; or they are for training.
+    // The first settings say how to build the model, which the export has done. The others are for training.
     const settled = ['model_args', 'model_kwargs', 'config_args', 'config_kwargs', 'backend'];
     const unused = ['unpad_inputs', 'query_length', 'document_length'];
     checkSettings(file, config, [...Object.keys(transformerSchema.shape), ...settled, ...unused], {
@@ -260,7 +260,7 @@ export class SentenceModel {
     }
   }
 
-  /** Opens a module's weights, which must be `names` alone. The result stores one of them. */
+  /** Opens a module's weights, which may hold only `names`. Returns a function that stores one of them. */
   private async weights(
     { blobs }: Job,
     folder: string,
