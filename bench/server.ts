@@ -1,5 +1,5 @@
 import { createParser } from 'eventsource-parser';
-import type { MetaInfo, Usage } from '../src/main/api/replies.ts';
+import type { MetaInfo, Usage } from '../src/main/api/openai/replies.ts';
 import { packagePath } from '../src/main/programs/installation.ts';
 import { startChild } from './child.ts';
 

@@ -1,6 +1,6 @@
 import { afterAll, describe, expect, test } from 'vitest';
 import { z } from 'zod';
-import * as replies from '../src/main/api/replies.ts';
+import * as replies from '../src/main/api/openai/replies.ts';
 import { requestSchema } from '../src/main/tasks/text/request.ts';
 import { openHost, openLender, startHost, type TestHost } from './support/host.ts';
 import { expectLogprobs } from './support/logprobs.ts';

@@ -2,8 +2,8 @@ import { once } from 'node:events';
 import http from 'node:http';
 import Fastify from 'fastify';
 import { afterAll, expect, onTestFinished, test, vi } from 'vitest';
-import { encodeInferReply } from '../src/main/api/inference-wire.ts';
 import { Intake } from '../src/main/api/intake.ts';
+import { encodeInferReply } from '../src/main/api/kserve/tensors.ts';
 import { MIB } from '../src/shared/sizes.ts';
 import { tensorOf } from '../src/shared/tensor-values.ts';
 import { folderWith } from './support/folders.ts';
@@ -36,10 +36,20 @@ test('a reply in JSON of several pieces is whole', async () => {
   expect([outputs[0].data.length, new Set(outputs[0].data)]).toEqual([300_001, new Set([0.25])]);
 });
 
+test('JSON that is large enough to be parsed on a thread gets the same answers and errors', async () => {
+  const answerTo = async (body: object, padding: number) => {
+    const response = await post(ROUTE, {}, { body: JSON.stringify(body) + ' '.repeat(padding) });
+    return [response.status, await response.json()];
+  };
+  const parse = vi.spyOn(JSON, 'parse');
+  onTestFinished(() => parse.mockRestore());
+  for (const body of [bodyOf(3, { id: 'mine' }), bodyOf(3, { id: 5 })])
+    expect(await answerTo(body, 9 * MIB)).toEqual(await answerTo(body, 0));
+  expect(parse.mock.calls.some(([text]) => text.length > MIB)).toBe(false);
+});
+
 test('a negative zero keeps its sign', () => {
-  const { header } = encodeInferReply('m', { inputs: [] }, [
-    tensorOf('y', 'float16', [2], [-0, 0]),
-  ]);
+  const { header } = encodeInferReply('m', {}, [tensorOf('y', 'float16', [2], [-0, 0])]);
   expect(JSON.parse([...header].join('')).outputs[0].data).toEqual([-0, 0]);
 });
 
@@ -52,7 +62,7 @@ test('a reply that JSON cannot hold is refused, with the advice to use binary te
   const bytes = Buffer.from(await (await post(ROUTE, bodyOf(1, BINARY, 0))).arrayBuffer());
   expect(bytes.readFloatLE(bytes.length - 4)).toBe(Infinity);
   const large = { ...tensorOf('y', 'float32', [], [0]), shape: [30 * MIB] };
-  expect(() => encodeInferReply('wide', { inputs: [] }, [large])).toThrow(/31457280 values/);
+  expect(() => encodeInferReply('wide', {}, [large])).toThrow(/31457280 values/);
 });
 
 test("Triton's sequences and shared memory are refused by name", async () => {

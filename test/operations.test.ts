@@ -1,7 +1,9 @@
 import fs from 'node:fs';
+import Fastify from 'fastify';
 import { afterAll, describe, expect, test } from 'vitest';
 import { z } from 'zod';
 import { checkAccess } from '../src/main/api/access.ts';
+import { OpenApi } from '../src/main/api/openapi.ts';
 import { traceEvents } from '../src/main/host/trace-events.ts';
 import { json, ON_LOOPBACK, serve } from './support/cli.ts';
 import { newFolder, SAMPLE } from './support/folders.ts';
@@ -9,7 +11,7 @@ import { openHost, startHost } from './support/host.ts';
 import { tinyLlama } from './support/tiny-llama.ts';
 
 const APP = 'http://localhost:3000';
-const { call, post, url, home, routes, close } = await startHost({
+const { call, post, url, home, close } = await startHost({
   allow_origin: ['HTTP://LocalHost:3000/'],
   shard: 'tiny:0-0',
   parallel: 1,
@@ -246,6 +248,14 @@ describe('a profile', () => {
   });
 });
 
+test('the list of models says what each can do, and starts with one that generates text', async () => {
+  const { data } = await get('/v1/models');
+  expect(data.map(({ kind, tasks }) => [kind, tasks])).toEqual([
+    ['language', ['text-generation']],
+    ['stage_graph', []],
+  ]);
+});
+
 describe('the OpenAPI document', async () => {
   const { paths, components } = await get('/openapi.json');
   // Zod follows references only into $defs, and throws on one that leads nowhere.
@@ -257,12 +267,21 @@ describe('the OpenAPI document', async () => {
     return z.fromJSONSchema(JSON.parse(text.replaceAll('#/components/schemas/', '#/$defs/')));
   };
 
-  test("has exactly the server's routes for clients", () => {
-    const described = Object.entries(paths).flatMap(([path, methods]) =>
-      Object.keys(methods).map((method) => `${method.toUpperCase()} ${path}`),
+  test("describes the routes for clients, and none of the owner's", () => {
+    expect(Object.keys(paths)).toEqual(
+      expect.arrayContaining(['/v1/models/{name}', '/v2/models/{name}/infer', '/forward']),
     );
-    const served = routes.map((route) => route.replace(/:(\w+)/g, '{$1}').replace('*', '{name}'));
-    expect(described.sort()).toEqual(served.sort());
+    expect(Object.keys(paths).filter((path) => /^\/api|\*/.test(path))).toEqual([]);
+    expect(paths['/forward'].post.responses[200].headers).toMatchObject({
+      'X-Meshnet-Wire': { required: true },
+      'X-Meshnet-Encoding': { required: false },
+    });
+  });
+
+  test('a route for clients cannot be added without a description', () => {
+    const app = Fastify();
+    new OpenApi().watch(app, 'Text');
+    expect(() => app.get('/new', () => null)).toThrow('/new is not documented');
   });
 
   const messages = [{ role: 'user', content: 'Hi' }];

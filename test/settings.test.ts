@@ -1,6 +1,6 @@
 import fs from 'node:fs';
 import { afterAll, describe, expect, test } from 'vitest';
-import { serveAtSetAddress } from '../src/main/api/stored-address.ts';
+import { serveAtSetAddress } from '../src/main/api/server.ts';
 import { Home } from '../src/main/home/home.ts';
 import { readSettings, repairSettings } from '../src/main/home/settings-file.ts';
 import { Host } from '../src/main/host.ts';

@@ -1,5 +1,5 @@
 import { checkJson } from '../../src/main/api/bodies.ts';
-import { decodeInferRequest } from '../../src/main/api/inference-wire.ts';
+import { decodeInferRequest } from '../../src/main/api/kserve/tensors.ts';
 import { packZstd, unpackZstd } from '../../src/main/api/meshnet/compression.ts';
 import { advertSchema } from '../../src/main/network/adverts/advert.ts';
 import { FORWARD, MEMBERS } from '../../src/main/network/methods.ts';

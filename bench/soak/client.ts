@@ -1,6 +1,6 @@
 import assert from 'node:assert/strict';
 import { createParser } from 'eventsource-parser';
-import type { Usage } from '../../src/main/api/replies.ts';
+import type { Usage } from '../../src/main/api/openai/replies.ts';
 import { StagecoachError } from '../../src/shared/errors.ts';
 import type { Subject } from './journal.ts';
 

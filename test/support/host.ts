@@ -33,7 +33,6 @@ export async function startHost(flags: Partial<Settings> = {}, options: Partial<
     /** What the host's sensors see. */
     pc,
     url: server.url,
-    routes: server.routes,
     call: host.call,
     post,
     status: () => host.call('status', {}),

@@ -4,7 +4,7 @@ import type { FastifyInstance, FastifyReply } from 'fastify';
 import { StagecoachError } from '../../shared/errors.ts';
 import { isLoopback, parseOrigin } from '../../shared/settings.ts';
 
-/** How long a browser may go on without asking again. The request itself is always checked. */
+/** How long a browser may cache a preflight's answer. Each request is still checked. */
 const PREFLIGHT_SECONDS = 600;
 
 function bearsToken({ authorization }: IncomingHttpHeaders, secret: string | null): boolean {
@@ -15,22 +15,21 @@ function bearsToken({ authorization }: IncomingHttpHeaders, secret: string | nul
 
 export interface AccessRules {
   readonly ownerToken: string;
-  /** The setting, as it is now. */
-  readonly apiKey: () => string | null;
   /** Whether the server listens on loopback alone. */
   readonly isLocal: boolean;
-  /** The setting, as it is now. */
+  // These two are functions, because the owner can change the settings while the server runs.
+  readonly apiKey: () => string | null;
   readonly allowedOrigins: () => readonly string[];
 }
 
 /**
- * `page` is the UI's files, which hold nothing of the owner's. `preflight` is a browser's question
- * before a client's request, which never carries the key.
+ * Whom a route is for. `page` is the UI's static files, which hold nothing private. `preflight` is
+ * the question that a browser asks before a client's request, and it never carries the API key.
  */
 export type Audience = 'owner' | 'client' | 'preflight' | 'page';
 
-/** Whether pages of another origin may use a route. The owner's are never open to them. */
-export function admitsOrigin(rules: AccessRules, audience: Audience, origin: string): boolean {
+/** Whether pages of another origin may use a route. They may never use the owner's routes. */
+function admitsOrigin(rules: AccessRules, audience: Audience, origin: string): boolean {
   if (audience !== 'client' && audience !== 'preflight') return false;
   return rules.allowedOrigins().some((text) => text === '*' || parseOrigin(text) === origin);
 }
@@ -62,11 +61,8 @@ export function checkAccess(
   // Beyond loopback, taking the key away must not open the API.
   const needsKey = apiKey !== null || !rules.isLocal;
   if (audience === 'client' && needsKey && !hasKey) {
-    throw new StagecoachError(
-      'unauthorized',
-      'The API key is missing or wrong.',
-      'Send it as a bearer token.',
-    );
+    const message = 'The API key is missing or wrong.';
+    throw new StagecoachError('unauthorized', message, 'Send it as a bearer token.');
   }
 }
 
@@ -77,7 +73,7 @@ export function shareWithOrigin(
   origin: string | undefined,
   { raw }: FastifyReply,
 ): void {
-  // On the raw reply, because a stream is written past Fastify and its CORS plugin.
+  // Set on the raw reply, because streams bypass Fastify, and so would miss its CORS plugin.
   raw.setHeader('vary', 'origin');
   if (origin === undefined || !admitsOrigin(rules, audience, origin)) return;
   raw.setHeader('access-control-allow-origin', origin);
@@ -89,7 +85,7 @@ export function preflightRoute(app: FastifyInstance): void {
     reply
       .code(204)
       .headers({
-        // Tells `stagecoach query` that this server answers here however busy it is.
+        // `stagecoach query` reads this, and then uses preflights to see that the server is alive.
         server: 'stagecoach',
         'access-control-allow-methods': 'GET, POST',
         // Echoed, because a wildcard leaves out Authorization.

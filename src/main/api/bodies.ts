@@ -1,5 +1,6 @@
 import type { FastifyInstance, FastifyRequest } from 'fastify';
-import { messageOf, StagecoachError } from '../../shared/errors.ts';
+import type { z } from 'zod';
+import { messageOf, parseOrThrow, StagecoachError } from '../../shared/errors.ts';
 import { JSON_LIMITS, jsonExcess, type JsonLimits } from '../../shared/json-limits.ts';
 import { GIB, MIB } from '../../shared/sizes.ts';
 import { keepWritten } from '../../shared/written-json.ts';
@@ -7,24 +8,39 @@ import { keepWritten } from '../../shared/written-json.ts';
 /** The most bytes that a request's body may have, by what the route takes. */
 export const BODY_LIMITS = { json: 8 * MIB, tensors: 256 * MIB, owner: GIB } as const;
 
+const SEE_DOCS = 'See docs/api.md.';
+
+export function invalid(message: string, remedy = SEE_DOCS, param?: string): StagecoachError {
+  return new StagecoachError('invalid_request', message, remedy, param);
+}
+
+/** Checks a part of a request against its schema, and throws an error that names the wrong field. */
+export function parseRequest<Schema extends z.ZodType>(
+  schema: Schema,
+  value: unknown,
+  subject = 'The request',
+  remedy = SEE_DOCS,
+): z.output<Schema> {
+  return parseOrThrow(schema, value, { code: 'invalid_request', subject, remedy });
+}
+
 export function checkJson(bytes: Uint8Array, limits: JsonLimits): void {
   const excess = jsonExcess(bytes, limits);
   if (excess === undefined) return;
   const message = `The body's JSON is over a limit: ${excess}.`;
   const remedy = 'Send less in one request, and large tensors as binary data.';
-  throw new StagecoachError('invalid_request', message, remedy);
+  throw invalid(message, remedy);
 }
 
-/** Fastify's parser has the same words for broken JSON as for a key that it doesn't take. */
+/** Says why Fastify's parser refused a text. Its own message is the same for both causes. */
 function refusalOf(text: string): StagecoachError {
   try {
     JSON.parse(text);
   } catch (error) {
-    const message = `The body is not valid JSON: ${messageOf(error)}.`;
-    return new StagecoachError('invalid_request', message, 'See docs/api.md.');
+    return invalid(`The body is not valid JSON: ${messageOf(error)}.`);
   }
   const message = 'The body has a key "__proto__", which no object in a request may have.';
-  return new StagecoachError('invalid_request', message, 'Give it another name.');
+  return invalid(message, 'Give it another name.');
 }
 
 /** Reads bodies as JSON, whatever type a client declares: curl -d sends JSON as a form. */
@@ -35,7 +51,7 @@ export function takeJson(app: FastifyInstance): void {
     checkJson(body, JSON_LIMITS.message);
     const text = new TextDecoder().decode(body);
     void parse(request, text, (error, value: unknown) => {
-      // A chat's template shows tools and variables to the model as the client wrote them.
+      // A chat template must show tools and variables to the model just as the client wrote them.
       const isChat = typeof value === 'object' && value !== null && 'messages' in value;
       done(error && refusalOf(text), isChat ? keepWritten(value, text) : value);
     });
@@ -46,7 +62,7 @@ export function takeJson(app: FastifyInstance): void {
 export function takeBytes(app: FastifyInstance, limit: number = BODY_LIMITS.tensors): void {
   app.removeAllContentTypeParsers();
   app.addContentTypeParser('*', { parseAs: 'buffer' }, (_request, body, done) => done(null, body));
-  // On the route rather than on the parser, so that a refusal can state it.
+  // The limit is set on the route, not on the parser, so that the error message can state it.
   app.addHook('onRoute', (route) => void (route.bodyLimit = limit));
 }
 

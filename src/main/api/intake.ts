@@ -1,3 +1,4 @@
+// Limits on what clients can make the server hold: queued requests, bodies and unread replies.
 import type { IncomingMessage } from 'node:http';
 import type { Socket } from 'node:net';
 import { Readable, Transform } from 'node:stream';
@@ -5,10 +6,10 @@ import { finished } from 'node:stream/promises';
 import type { FastifyInstance, FastifyReply } from 'fastify';
 import { StagecoachError } from '../../shared/errors.ts';
 import { formatSize, GIB, KIB, MIB } from '../../shared/sizes.ts';
-import { READ_TIMEOUT_MS } from './streaming.ts';
+import { READ_TIMEOUT_MS } from './responses.ts';
 
 const MAX_HELD_BYTES = GIB;
-/** What a request counts as besides its body. It leaves room for the longest queue that can be set. */
+/** Each request counts this much besides its body. The longest queue that can be set still fits. */
 const REQUEST_BYTES = 64 * KIB;
 /** What a download has read ahead of its client. */
 const STREAM_BYTES = MIB;
@@ -16,8 +17,8 @@ const BODY_TIMEOUT_MS = 300_000;
 const MAX_PIPELINED = 64;
 
 /**
- * Serves the requests of one connection in turn. Node starts them all at once, and never tells those
- * behind the first that their client has gone, so they would keep their slots.
+ * Serves the pipelined requests of a connection one after another. Node would start them all at
+ * once and tell only the first that the client has gone, so the others would keep their slots.
  */
 export function takeTurns(app: FastifyInstance): void {
   const waiting = new WeakMap<Socket, number>();
@@ -41,8 +42,8 @@ export function takeTurns(app: FastifyInstance): void {
 }
 
 /**
- * Keeps a connection until a refused body has ended. To close it sooner resets it, and a client that
- * is still sending would see a broken pipe in place of the refusal.
+ * Keeps a connection open until the body of a refused request has ended. Closing it sooner resets
+ * it, and a client that is still sending would see a broken pipe instead of the error.
  */
 export function outlastRefusedBodies(app: FastifyInstance): void {
   app.addHook('onError', ({ raw }, reply, _error, done) => {
@@ -68,7 +69,7 @@ function limitArrival(request: IncomingMessage): NodeJS.Timeout {
 export class Intake {
   private heldBytes = 0;
   private readonly open = new Map<FastifyReply, number>();
-  /** Those whose routes have counted them already. */
+  /** The replies that their routes have already counted with `holdReply`. */
   private readonly countedReplies = new WeakSet<FastifyReply>();
 
   watch(scope: FastifyInstance): void {
@@ -89,7 +90,7 @@ export class Intake {
       const deadline = limitArrival(raw);
       reply.raw.once('close', () => {
         clearTimeout(deadline);
-        // What is left of a refused body must be read, or the connection's next request is not.
+        // The rest of a refused body must be read, or the connection's next request would wait.
         payload.unpipe().resume();
       });
       const counter = new Transform({
@@ -100,17 +101,17 @@ export class Intake {
       done(this.hold(reply, REQUEST_BYTES) ?? null, payload.pipe(counter));
     });
     scope.addHook('onSend', (_request, reply, payload, done) => {
-      // Node puts this off for as long as the client goes on reading.
+      // Node restarts this timer whenever the client reads something.
       reply.raw.setTimeout(READ_TIMEOUT_MS, () => reply.raw.destroy());
       const bytes = this.countedReplies.has(reply) ? 0 : bytesHeldBy(payload);
-      // The system's buffers take a small reply, so a refusal or a health check always gets through.
+      // A small reply fits in the system's buffers and is not counted, so errors always get out.
       const refusal = bytes > REQUEST_BYTES ? this.hold(reply, bytes) : undefined;
       if (refusal) done(refusal);
       else done(null, payload);
     });
   }
 
-  /** Counts bytes until the reply ends, or returns the refusal. */
+  /** Counts bytes as held until the reply ends. If they don't fit, it returns the error to send. */
   hold(reply: FastifyReply, bytes: number): StagecoachError | undefined {
     const earlier = this.open.get(reply);
     if (earlier === undefined) return undefined;
@@ -124,7 +125,7 @@ export class Intake {
     return undefined;
   }
 
-  /** For a route that counts its reply before or while it makes it. Throws the refusal. */
+  /** Counts a reply before or while its route makes it, and throws if the reply doesn't fit. */
   holdReply(reply: FastifyReply, bytes: number): void {
     const refusal = this.hold(reply, bytes);
     if (refusal) throw refusal;

@@ -1,9 +1,66 @@
 import type { FastifyInstance } from 'fastify';
-import { Counter, Gauge, Histogram, Registry, type LabelValues } from 'prom-client';
+import {
+  Counter,
+  exponentialBuckets,
+  Gauge,
+  Histogram,
+  Registry,
+  type LabelValues,
+} from 'prom-client';
+import { z } from 'zod';
 import { sum } from '../../shared/lists.ts';
 import type { StageStatus } from '../../shared/status.ts';
 import type { Host } from '../host.ts';
-import { SECONDS_BUCKETS, type Traffic } from './traffic.ts';
+import type { Profiler } from '../host/profiler.ts';
+import { documented } from './openapi.ts';
+
+/** The status for a client that left before the answer ended. Dashboards know it from nginx. */
+const CLIENT_LEFT = '499';
+
+/** From 5 ms to 164 s. */
+const SECONDS_BUCKETS = exponentialBuckets(0.005, 2, 16);
+
+/** Counts and times the requests of clients. */
+export class Traffic {
+  /** The POST requests that are being answered now: those that ask for work. */
+  active = 0;
+  readonly requests = new Counter({
+    name: 'stagecoach_http_requests_total',
+    help: 'Requests that have ended; status 499 is a client that left',
+    labelNames: ['route', 'status'],
+    registers: [],
+  });
+  readonly seconds = new Histogram({
+    name: 'stagecoach_http_request_duration_seconds',
+    help: "From a POST request's arrival to its answer's end",
+    labelNames: ['route'],
+    buckets: SECONDS_BUCKETS,
+    registers: [],
+  });
+
+  constructor(private readonly profiler: Profiler) {}
+
+  watch(scope: FastifyInstance): void {
+    scope.addHook('onRequest', ({ method, routeOptions }, { raw }, done) => {
+      // The label is the route's pattern, not the path, so that clients can't make up labels.
+      const route = routeOptions.url ?? '';
+      const isWork = method === 'POST';
+      const startMs = performance.now();
+      if (isWork) this.active += 1;
+      // Fastify's onResponse misses a client that leaves.
+      raw.once('close', () => {
+        const endMs = performance.now();
+        const status = raw.writableEnded ? String(raw.statusCode) : CLIENT_LEFT;
+        this.requests.inc({ route, status });
+        if (!isWork) return;
+        this.active -= 1;
+        this.seconds.observe({ route }, (endMs - startMs) / 1000);
+        this.profiler.noteRequest({ name: `POST ${route}`, status, startMs, endMs });
+      });
+      done();
+    });
+  }
+}
 
 type Sample = readonly [labels: LabelValues<string>, value: number];
 
@@ -83,7 +140,7 @@ function measureGenerations({ generator }: Host, registry: Registry): void {
   const prompts = counter('prompt_tokens', 'In the prompts of finished generations');
   const cached = counter('cached_tokens', 'Of those, found in the prefix cache');
   const generated = counter('generated_tokens', 'In their answers');
-  const guessed = counter('guessed_tokens', 'Guessed ahead');
+  const drafted = counter('guessed_tokens', 'Drafted for speculative decoding');
   const accepted = counter('accepted_tokens', 'Of those, right');
   const first = histogram('time_to_first_token', 'With any waiting and loading');
   const pace = histogram('time_per_output_token', "A generation's mean, after its first token");
@@ -92,7 +149,7 @@ function measureGenerations({ generator }: Host, registry: Registry): void {
     prompts.inc({ model }, generation.prompt_tokens);
     generated.inc({ model }, sum(choices.map(({ ids }) => ids.length)));
     cached.inc({ model }, generation.cached_tokens);
-    guessed.inc({ model }, generation.guessed_tokens);
+    drafted.inc({ model }, generation.guessed_tokens);
     accepted.inc({ model }, generation.accepted_tokens);
     first.observe({ model }, generation.ttft_ms / 1000);
     if (rate) pace.observe({ model }, 1 / rate);
@@ -104,7 +161,9 @@ export function metricsRoute(app: FastifyInstance, host: Host, traffic: Traffic)
   for (const metric of [traffic.requests, traffic.seconds, ...readings(host, traffic)])
     registry.registerMetric(metric);
   measureGenerations(host, registry);
-  app.get('/metrics', async (_request, reply) => {
+  const content = { 'text/plain': z.unknown() };
+  const options = documented("Metrics in Prometheus' format", { reply: content });
+  app.get('/metrics', options, async (_request, reply) => {
     await Promise.all(host.stages.list().map((stage) => stage.refresh()));
     return reply.type(registry.contentType).send(await registry.metrics());
   });

@@ -1,9 +1,10 @@
+// The owner's routes: the bridge over HTTP, for the command line and for the UI in a browser.
 import { randomBytes, randomUUID } from 'node:crypto';
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import type { FastifyInstance, FastifyReply, FastifyRequest } from 'fastify';
 import { LRUCache } from 'lru-cache';
 import type { BridgeEvent, BridgeMessage, Command } from '../../shared/bridge.ts';
-import { asStagecoachError, messageOf, StagecoachError } from '../../shared/errors.ts';
+import { asStagecoachError, messageOf } from '../../shared/errors.ts';
 import { JSON_LIMITS } from '../../shared/json-limits.ts';
 import {
   BRIDGE_CONTENT_TYPE,
@@ -23,14 +24,14 @@ import { pack, unpack } from '../../shared/packing.ts';
 import { HEARTBEAT_MS } from '../../shared/watchdog.ts';
 import type { Host } from '../host.ts';
 import { checkAccess, notOwner, type AccessRules } from './access.ts';
-import { BODY_LIMITS, bytesOfBody, takeBytes } from './bodies.ts';
-import { clientGone, startStream, write } from './streaming.ts';
+import { BODY_LIMITS, bytesOfBody, invalid, takeBytes } from './bodies.ts';
+import { clientGone, startStream, write } from './responses.ts';
 import { Uploads } from './uploads.ts';
 
 /** A ticket is used at once or never, so the oldest can be forgotten. */
 const MOST_OPEN_TICKETS = 4096;
 
-/** The host's side of the owner's channel: it answers hellos, and admits one call for each. */
+/** The host's side of the owner's channel: each hello gets a ticket, which admits one call. */
 class Tickets {
   private readonly ownerKey: Uint8Array;
   private readonly runKey = randomBytes(KEY_BYTES);
@@ -40,7 +41,7 @@ class Tickets {
     this.ownerKey = ownerKeyOf(ownerToken);
   }
 
-  /** Undefined for a stranger, who gets nothing to guess the token from. */
+  /** The answer to a hello. A stranger gets none, and so learns nothing about the token. */
   greet(hello: string, port: number): string | undefined {
     const { ownerKey, runKey } = this;
     const key = [ownerKey, runKey].find((candidate) => isHelloOf(candidate, hello));
@@ -59,7 +60,6 @@ class Tickets {
   }
 }
 
-/** The bridge over HTTP, for the command line and for the UI in a browser. */
 export function ownerRoutes(app: FastifyInstance, host: Host, rules: AccessRules): void {
   const tickets = new Tickets(rules.ownerToken);
   const uploads = new Uploads(host.home);
@@ -106,7 +106,7 @@ async function parametersIn(body: Uint8Array, cipher: Cipher | undefined): Promi
     return unpack(cipher ? await readMessage(take, cipher) : body, JSON_LIMITS.message.values);
   } catch (error) {
     const message = `The body can't be read as MessagePack: ${messageOf(error)}.`;
-    throw new StagecoachError('invalid_request', message, 'See docs/limits.md.');
+    throw invalid(message, 'See docs/limits.md.');
   }
 }
 

@@ -1,42 +1,44 @@
 import type { AddressInfo } from 'node:net';
 import fastifyStatic from '@fastify/static';
 import Fastify, { type FastifyInstance } from 'fastify';
-import { messageOf, StagecoachError } from '../../shared/errors.ts';
-import { formatAddress, isLoopback, type Address } from '../../shared/settings.ts';
+import { asStagecoachError, messageOf, StagecoachError } from '../../shared/errors.ts';
+import {
+  DEFAULT_SETTINGS,
+  formatAddress,
+  isLoopback,
+  type Address,
+} from '../../shared/settings.ts';
 import type { Host } from '../host.ts';
 import { packagePath } from '../programs/installation.ts';
 import { checkAccess, preflightRoute, shareWithOrigin, type Audience } from './access.ts';
 import { BODY_LIMITS, takeJson } from './bodies.ts';
-import { completionRoutes } from './completions.ts';
-import { embeddingRoutes } from './embeddings.ts';
-import { failureOf } from './failures.ts';
-import { inferenceRoutes } from './inference.ts';
-import { informationRoutes } from './information.ts';
 import { Intake, outlastRefusedBodies, takeTurns } from './intake.ts';
+import { kserveRoutes } from './kserve/routes.ts';
 import { downloadRoute } from './meshnet/download.ts';
 import { forwardRoute } from './meshnet/forward.ts';
 import { stepRoute } from './meshnet/infer.ts';
-import { metricsRoute } from './metrics.ts';
-import { openApiRoute } from './openapi/document.ts';
+import { metricsRoute, Traffic } from './metrics.ts';
+import { completionRoutes } from './openai/completions.ts';
+import { embeddingRoutes } from './openai/embeddings.ts';
+import { modelRoutes } from './openai/models.ts';
+import { OpenApi } from './openapi.ts';
 import { ownerRoutes } from './owner.ts';
-import { profileRoutes } from './profile.ts';
-import { Traffic } from './traffic.ts';
+import { failWith } from './responses.ts';
+import { statusRoutes } from './status.ts';
 
-/** Room for the longest model name, percent-encoded. */
+/** Enough for the longest model name, percent-encoded. */
 const MAX_NAME_IN_URL = 4096;
-/** Above the longest queue that can be set. */
+/** More than the longest queue that can be set. */
 const MAX_CONNECTIONS = 16_384;
 
 export interface HttpServer {
   readonly url: string;
   /** The UI's address, with the owner's token in the fragment, which browsers never send. */
   readonly uiUrl: string;
-  /** Those for clients, each as `METHOD PATH`. */
-  readonly routes: readonly string[];
   close(): Promise<void>;
 }
 
-/** Serves a host's API and UI, and tells other commands on its home where. */
+/** Serves a host's API and UI, and notes the address in its home for other commands to find. */
 export async function serveHttp(
   host: Host,
   address: Address = host.settings.current,
@@ -60,28 +62,19 @@ export async function serveHttp(
   takeTurns(app);
   outlastRefusedBodies(app);
   takeJson(app);
-  const intake = new Intake();
-  app.setErrorHandler((error, request, reply) => {
-    const { status, body } = failureOf(error, request, reply);
-    return reply.code(status).send(body);
-  });
-  const traffic = new Traffic(host.profiler);
+  app.setErrorHandler((thrown, request, reply) => reply.send(failWith(thrown, request, reply)));
   app.setNotFoundHandler(({ method, url }) => {
-    throw new StagecoachError(
-      'not_found',
-      `There is no route ${method} ${url}.`,
-      'See docs/api.md.',
-    );
+    const message = `There is no route ${method} ${url}.`;
+    throw new StagecoachError('not_found', message, 'See docs/api.md.');
   });
-  const routes: string[] = [];
+
+  const [intake, traffic, openApi] = [new Intake(), new Traffic(host.profiler), new OpenApi()];
+  // Each group of routes gets a scope of its own, in which it can choose how bodies are read.
   const serveTo = (audience: Audience, addRoutes: (scope: FastifyInstance) => unknown): unknown =>
     app.register(async (scope) => {
       if (audience === 'client') {
         traffic.watch(scope);
         intake.watch(scope);
-        scope.addHook('onRoute', ({ method, url }) => {
-          if (method !== 'HEAD') routes.push(`${String(method)} ${url}`);
-        });
       }
       scope.addHook('onRequest', ({ headers }, reply) =>
         Promise.resolve().then(() => {
@@ -91,14 +84,22 @@ export async function serveHttp(
       );
       await addRoutes(scope);
     });
-  serveTo('client', (scope) => completionRoutes(scope, host));
-  serveTo('client', (scope) => embeddingRoutes(scope, host));
-  serveTo('client', (scope) => inferenceRoutes(scope, host, intake));
-  serveTo('client', (scope) => informationRoutes(scope, host, traffic));
-  serveTo('client', (scope) => meshnetRoutes(scope, host, intake));
-  serveTo('client', (scope) => metricsRoute(scope, host, traffic));
-  serveTo('client', (scope) => profileRoutes(scope, host));
-  serveTo('client', openApiRoute);
+  const serveClients = (tag: string, addRoutes: (scope: FastifyInstance) => void): unknown =>
+    serveTo('client', (scope) => {
+      openApi.watch(scope, tag);
+      addRoutes(scope);
+    });
+  serveClients('Text', (scope) => completionRoutes(scope, host));
+  serveClients('Text', (scope) => embeddingRoutes(scope, host));
+  serveClients('Server', (scope) => modelRoutes(scope, host));
+  serveClients('Server', (scope) => statusRoutes(scope, host, traffic));
+  serveClients('Server', (scope) => metricsRoute(scope, host, traffic));
+  serveClients('Server', (scope) => openApi.serve(scope));
+  serveClients('Tensors', (scope) => kserveRoutes(scope, host, intake));
+  // Meshnet's routes answer 404 while the host has no shard.
+  serveClients('Meshnet', (scope) => forwardRoute(scope, host, intake));
+  serveClients('Meshnet', (scope) => downloadRoute(scope, host));
+  serveClients('Meshnet', (scope) => stepRoute(scope, host));
   serveTo('preflight', preflightRoute);
   void app.register((scope, _options, done) => {
     ownerRoutes(scope, host, rules);
@@ -113,19 +114,16 @@ export async function serveHttp(
 
   await app.listen({ host: address.host, port: address.port }).catch((error: unknown) => {
     const message = `${formatAddress(address)} can't be served: ${messageOf(error)}.`;
-    throw new StagecoachError(
-      'address_unavailable',
-      message,
-      'Choose another --host or --port; port 0 takes a free one.',
-    );
+    const remedy = 'Choose another --host or --port; port 0 takes a free one.';
+    throw new StagecoachError('address_unavailable', message, remedy);
   });
   const { port } = app.server.address() as AddressInfo;
-  const url = `http://${formatAddress({ host: ['0.0.0.0', '::'].includes(address.host) ? '127.0.0.1' : address.host, port })}`;
+  const isAny = ['0.0.0.0', '::'].includes(address.host);
+  const url = `http://${formatAddress({ host: isAny ? '127.0.0.1' : address.host, port })}`;
   host.url = url;
   host.home.announce(url);
   return {
     url,
-    routes,
     uiUrl: `${url}/#token=${rules.ownerToken}`,
     async close() {
       host.home.announce(undefined);
@@ -134,13 +132,31 @@ export async function serveHttp(
   };
 }
 
-/** Meshnet's routes. They answer 404 while the host has no shard. */
-async function meshnetRoutes(app: FastifyInstance, host: Host, intake: Intake): Promise<void> {
-  downloadRoute(app, host);
-  stepRoute(app, host);
-  // In a scope of its own, because it takes bytes and not JSON.
-  await app.register((scope, _options, done) => {
-    forwardRoute(scope, host, intake);
-    done();
-  });
+/**
+ * Serves at the address in the settings. A stored address may no longer work, as when a laptop has
+ * moved to another network. The server then falls back to loopback, so that the owner can reach the
+ * page where the address is changed. With `takesAnyPort`, it also falls back to any free port.
+ */
+export async function serveAtSetAddress(host: Host, takesAnyPort: boolean): Promise<HttpServer> {
+  const { settings, home } = host;
+  const wanted = settings.current;
+  const mayLeaveAddress = !settings.isFlag('host') && !isLoopback(wanted.host);
+  const names = mayLeaveAddress ? [wanted.host, DEFAULT_SETTINGS.host] : [wanted.host];
+  const ports = takesAnyPort ? [wanted.port, 0] : [wanted.port];
+  const failures: unknown[] = [];
+  for (const name of names) {
+    for (const port of ports) {
+      try {
+        const server = await serveHttp(host, { host: name, port });
+        if (name !== wanted.host) {
+          const { message } = asStagecoachError(failures[0]);
+          home.notices.add(`${message} So the API serves only this PC. Check its address setting.`);
+        }
+        return server;
+      } catch (error) {
+        failures.push(error);
+      }
+    }
+  }
+  throw failures[0];
 }

@@ -1,9 +1,9 @@
 import { PassThrough } from 'node:stream';
 import { z } from 'zod';
-import { parseOrThrow, StagecoachError } from '../../shared/errors.ts';
 import { ignore } from '../../shared/waiting.ts';
 import type { Home } from '../home/home.ts';
 import { Upload } from '../models/upload.ts';
+import { invalid, parseRequest } from './bodies.ts';
 
 const SILENCE_MS = 60_000;
 const REMEDY = 'Drop the files again.';
@@ -11,7 +11,7 @@ const REMEDY = 'Drop the files again.';
 const partSchema = z.object({
   id: z.string(),
   name: z.string(),
-  /** Of the whole file. */
+  /** The size of the whole file. */
   size: z.int().nonnegative(),
   offset: z.int().nonnegative(),
   data: z.instanceof(Uint8Array),
@@ -25,23 +25,20 @@ interface ArrivingFile {
   bytes: number;
 }
 
-/** The files that pages are sending, a part with each call. One that fails takes its upload with it. */
+/** The files that pages are sending, one part per call. If a file fails, its whole upload is deleted. */
 export class Uploads {
   private readonly arriving = new Map<string, ArrivingFile>();
 
   constructor(private readonly home: Home) {}
 
-  /** Resolves when there is room for the next part, or the whole file is stored. */
+  /** Resolves when the next part can be taken, or the whole file is stored. */
   async take(parameters: unknown): Promise<null> {
-    const failure = { code: 'invalid_request', subject: 'The upload', remedy: REMEDY } as const;
-    const part = parseOrThrow(partSchema, parameters, failure);
+    const part = parseRequest(partSchema, parameters, 'The upload', REMEDY);
     const { name, size, offset, data } = part;
     const key = `${part.id}/${name}`;
     const file = this.arriving.get(key) ?? (offset === 0 ? this.begin(key, part) : undefined);
-    if (file?.bytes !== offset || offset + data.length > size) {
-      const message = `The upload of "${name}" was broken off before byte ${offset}.`;
-      throw new StagecoachError('invalid_request', message, REMEDY);
-    }
+    if (file?.bytes !== offset || offset + data.length > size)
+      throw invalid(`The upload of "${name}" was broken off before byte ${offset}.`, REMEDY);
     file.bytes += data.length;
     file.silence.refresh();
     const written = new Promise((resolve) => file.content.write(data, resolve));

@@ -1,7 +1,7 @@
 import { once } from 'node:events';
 import { asStagecoachError, StagecoachError } from '../../shared/errors.ts';
 import { unlessAborted } from '../../shared/waiting.ts';
-import { serveAtSetAddress } from '../api/stored-address.ts';
+import { serveAtSetAddress } from '../api/server.ts';
 import { describeUncaught, openLogFile } from '../home/log-file.ts';
 import { Host } from '../host.ts';
 import { lockOrFindHost, type Context } from './session.ts';

@@ -2,7 +2,7 @@ import { powerMonitor, powerSaveBlocker } from 'electron';
 import type { Bridge } from '../../shared/bridge.ts';
 import { StagecoachError } from '../../shared/errors.ts';
 import { httpBridge } from '../../shared/http-bridge.ts';
-import { serveAtSetAddress } from '../api/stored-address.ts';
+import { serveAtSetAddress } from '../api/server.ts';
 import { lockOrFindHost, type Context } from '../cli/session.ts';
 import { Host } from '../host.ts';
 import type { Sensors } from '../machine/sensors/sensors.ts';

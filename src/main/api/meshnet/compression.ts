@@ -7,13 +7,13 @@ const LEVEL = 1;
 
 let ready: Promise<void> | undefined;
 
-/** The share of its bytes that a reply must lose, or its reader unpacks it for nothing. */
+/** A reply is sent compressed only if that saves at least this share of its bytes. */
 const MIN_SAVING = 0.05;
 
 /**
- * The smallest reply that is worth compressing. Hidden states lose about a tenth of their bytes,
- * which a LAN carries in less time than zstd needs; and one token's state waits for the round trip,
- * not for bandwidth. So it pays for a prefill on any route that is slower, such as a relay.
+ * The smallest reply that is worth compressing. Hidden states shrink by only about a tenth, and a
+ * LAN carries that tenth in less time than zstd takes. A single token is delayed by latency, not by
+ * bandwidth. So compression pays only for a prefill over a slower route, such as a relay.
  */
 function minBytes(route: string, isDecode: boolean): number {
   if (['lan', 'local', 'loopback'].includes(route.toLowerCase())) return Infinity;
@@ -52,7 +52,7 @@ function statedBytes(frame: Buffer): number | undefined {
 
 /** Unpacks a frame into at most `maxBytes`, whatever it claims or holds. */
 export async function unpackZstd(frame: Buffer, maxBytes: number): Promise<Uint8Array> {
-  // The library makes room for what the header states, or else for `defaultHeapSize`; never more.
+  // The library allocates the size that the header states, or else `defaultHeapSize`, never more.
   const stated = statedBytes(frame);
   if (stated !== undefined && stated > maxBytes) throw new Error(`it holds ${stated} bytes`);
   await (ready ??= init());

@@ -1,28 +1,33 @@
 import { Readable } from 'node:stream';
 import type { FastifyInstance } from 'fastify';
 import { z } from 'zod';
-import { parseOrThrow, StagecoachError } from '../../../shared/errors.ts';
+import { StagecoachError } from '../../../shared/errors.ts';
 import type { Host } from '../../host.ts';
+import { parseRequest } from '../bodies.ts';
+import { documented } from '../openapi.ts';
 import { REMEDY } from './activations.ts';
 
 const bound = z.string('expected an integer').regex(/^-?\d+$/, 'expected an integer');
 
-export const downloadQuerySchema = z.object({
+const downloadQuerySchema = z.object({
   model: z.string().optional().describe("Its name or its id; by default the shard's"),
   shard_start: bound,
   shard_end: bound.describe('The last layer, which is included'),
 });
 
 export function downloadRoute(app: FastifyInstance, host: Host): void {
-  app.get('/v1/shards/download', async ({ query }, reply) => {
+  const options = documented('The shard as a tar that "stagecoach add" imports', {
+    query: downloadQuerySchema,
+    reply: { 'application/x-tar': z.unknown() },
+    replyHeaders: z.object({
+      'X-Meshnet-Shard-Checksum': z.string().describe("The tar's SHA-256"),
+    }),
+  });
+  app.get('/v1/shards/download', options, async ({ query }, reply) => {
     const { shard, archive } = await host.shard.load();
     const { id, name } = shard.model;
     const { first, last } = shard.name;
-    const asked = parseOrThrow(downloadQuerySchema, query, {
-      code: 'invalid_request',
-      subject: 'The query',
-      remedy: REMEDY,
-    });
+    const asked = parseRequest(downloadQuerySchema, query, 'The query', REMEDY);
     const isThisShard =
       [id, name].includes(asked.model ?? id) &&
       Number(asked.shard_start) === first &&

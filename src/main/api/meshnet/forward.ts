@@ -1,16 +1,16 @@
 import type { FastifyInstance } from 'fastify';
 import { z } from 'zod';
-import { messageOf, parseOrThrow } from '../../../shared/errors.ts';
+import { messageOf } from '../../../shared/errors.ts';
 import { unlessAborted } from '../../../shared/waiting.ts';
 import type { Host } from '../../host.ts';
-import { bytesOfBody, takeBytes } from '../bodies.ts';
+import { bytesOfBody, invalid, parseRequest, takeBytes } from '../bodies.ts';
 import type { Intake } from '../intake.ts';
-import { clientGone } from '../streaming.ts';
+import { BYTES, documented } from '../openapi.ts';
+import { clientGone } from '../responses.ts';
 import {
   checkShape,
   decodeHidden,
   encodeHidden,
-  invalid,
   REMEDY,
   wireBytes,
   wireDtypeSchema,
@@ -20,8 +20,8 @@ import { packIfItPays, unpackZstd } from './compression.ts';
 const required = z.string('it is missing');
 const count = required.regex(/^\d{1,9}$/, 'expected a whole number');
 
-/** They are required, and come back in the reply. */
-export const echoedHeadersSchema = z.object({
+/** The headers that every request must have, and that the reply repeats. */
+const echoedHeadersSchema = z.object({
   'X-Meshnet-Shape': required
     .regex(/^[1-9]\d{0,8}( *, *[1-9]\d{0,8}){0,31}$/, 'expected sizes above 0, with commas')
     .describe('Of this chunk: 1,TOKENS,HIDDEN'),
@@ -31,7 +31,7 @@ export const echoedHeadersSchema = z.object({
   'X-Meshnet-Chunk-Total': count,
 });
 
-export const forwardHeadersSchema = echoedHeadersSchema.extend({
+const forwardHeadersSchema = echoedHeadersSchema.extend({
   'X-Meshnet-Encoding': z.enum(['zstd', 'identity', '']).optional(),
   'X-Meshnet-Hop-Index': count.optional(),
   'X-Meshnet-Cache': z.string().optional().describe('"decode"; anything else is prefill'),
@@ -42,22 +42,17 @@ function parseHeaders(given: Record<string, unknown>): z.output<typeof forwardHe
   const named = forwardHeadersSchema
     .keyof()
     .options.map((name) => [name, given[name.toLowerCase()]]);
-  const headers = parseOrThrow(forwardHeadersSchema, Object.fromEntries(named), {
-    code: 'invalid_request',
-    subject: 'A header',
-    remedy: REMEDY,
-  });
+  const headers = parseRequest(forwardHeadersSchema, Object.fromEntries(named), 'A header', REMEDY);
   const { 'X-Meshnet-Chunk-Index': index, 'X-Meshnet-Chunk-Total': total } = headers;
   if (Number(index) < Number(total)) return headers;
-  throw invalid(
-    `There is no chunk ${index} of ${total}: they count from 0.`,
-    'X-Meshnet-Chunk-Index',
-  );
+  const message = `There is no chunk ${index} of ${total}: they count from 0.`;
+  throw invalid(message, REMEDY, 'X-Meshnet-Chunk-Index');
 }
 
 function unpack(body: Buffer, bytes: number): Promise<Uint8Array> {
   return unpackZstd(body, bytes).catch((error: unknown) => {
-    throw invalid(`The body is not zstd of the shape's ${bytes} bytes: ${messageOf(error)}.`);
+    const message = `The body is not zstd of the shape's ${bytes} bytes: ${messageOf(error)}.`;
+    throw invalid(message, REMEDY);
   });
 }
 
@@ -67,14 +62,23 @@ export function forwardRoute(app: FastifyInstance, host: Host, intake: Intake): 
     reply.header('X-Meshnet-Wire', '2');
     done();
   });
-  app.post('/forward', (request, reply) =>
+  const options = documented("Runs the shard's layers on a raw little-endian tensor", {
+    headers: forwardHeadersSchema,
+    body: BYTES,
+    reply: BYTES,
+    replyHeaders: echoedHeadersSchema.extend({
+      'X-Meshnet-Wire': z.literal('2'),
+      'X-Meshnet-Encoding': z.literal('zstd').optional(),
+    }),
+  });
+  app.post('/forward', options, (request, reply) =>
     host.track(clientGone(reply), async (signal) => {
       const { shard } = await unlessAborted(host.shard.load(), signal);
       const headers = parseHeaders(request.headers);
       const { 'X-Meshnet-Dtype': dtype, 'X-Meshnet-Session': session } = headers;
       const shape = headers['X-Meshnet-Shape'].split(',').map(Number);
       checkShape(shard, shape, 'X-Meshnet-Shape');
-      // Now, because a refusal after the layers would leave the tokens in the session.
+      // The reply is counted first: a refusal after the run would leave the tokens in the session.
       intake.holdReply(reply, wireBytes(dtype, shape));
       const body = bytesOfBody(request);
       const isPacked = headers['X-Meshnet-Encoding'] === 'zstd';

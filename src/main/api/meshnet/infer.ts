@@ -1,6 +1,5 @@
 import type { FastifyInstance } from 'fastify';
 import { z } from 'zod';
-import { parseOrThrow } from '../../../shared/errors.ts';
 import { at } from '../../../shared/lists.ts';
 import { unlessAborted } from '../../../shared/waiting.ts';
 import type { Host } from '../../host.ts';
@@ -13,18 +12,12 @@ import {
   type GenerationRequest,
 } from '../../tasks/text/request.ts';
 import { refuseUnserved, type Unserved } from '../../tasks/text/unserved.ts';
-import { BODY_LIMITS } from '../bodies.ts';
-import { clientGone } from '../streaming.ts';
-import {
-  checkShape,
-  decodeHidden,
-  encodeHidden,
-  invalid,
-  REMEDY,
-  wireDtypeSchema,
-} from './activations.ts';
+import { BODY_LIMITS, invalid, parseRequest } from '../bodies.ts';
+import { documented } from '../openapi.ts';
+import { clientGone } from '../responses.ts';
+import { checkShape, decodeHidden, encodeHidden, REMEDY, wireDtypeSchema } from './activations.ts';
 
-/** The step gives the likeliest token of the model as it is, and nothing beside it. */
+/** A step gives only the model's likeliest token, so these fields may have only neutral values. */
 const UNSERVED_BY_STEP: Unserved = {
   echo: [false],
   frequency_penalty: [0],
@@ -50,6 +43,8 @@ const UNSERVED_BY_STEP: Unserved = {
   top_logprobs_num: [0],
 };
 
+const VERBATIM = { skipsSpecial: false, spacesSpecial: false, shown: [], keepsThoughts: false };
+
 const context = z.unknown().optional().describe('Passed along unread');
 
 const activationsSchema = z.object({
@@ -59,7 +54,7 @@ const activationsSchema = z.object({
   context,
 });
 
-export const stepRequestSchema = z.object({
+const stepRequestSchema = z.object({
   messages: requestSchema.shape.messages
     .nullable()
     .describe('For a shard from layer 0, as in a chat'),
@@ -68,12 +63,12 @@ export const stepRequestSchema = z.object({
 });
 type StepRequest = z.infer<typeof stepRequestSchema>;
 
-export const stepReplySchema = z.union([
+const stepReplySchema = z.union([
   z.object({ text: z.string().describe('The likeliest next token'), token_id: z.int() }),
   z.object({ activations: activationsSchema }),
 ]);
 
-/** The fields that shape the prompt count as in a chat. */
+/** Reads the body as a chat request, for the fields that shape the prompt, such as `tools`. */
 function chatIn(body: unknown): GenerationRequest {
   const chat = parseGenerationRequest(body);
   try {
@@ -93,45 +88,32 @@ async function inputOf(
 ): Promise<number[] | Hidden> {
   const start = `This shard starts at layer ${shard.name.first}`;
   if (shard.name.first === 0) {
-    if (!messages) throw invalid(`${start}, so it takes "messages".`, 'messages');
-    const {
-      model: { manifest },
-      context,
-    } = shard;
-    return at(await promptsOf({ program: host.text, manifest, request: chat, context, signal }), 0)
-      .ids;
+    if (!messages) throw invalid(`${start}, so it takes "messages".`, REMEDY, 'messages');
+    const { model, context } = shard;
+    const parts = { program: host.text, manifest: model.manifest, request: chat, context, signal };
+    return at(await promptsOf(parts), 0).ids;
   }
-  if (!activations) throw invalid(`${start}, so it takes "activations".`, 'activations');
+  if (!activations) throw invalid(`${start}, so it takes "activations".`, REMEDY, 'activations');
   const { shape, dtype, data } = activations;
   checkShape(shard, shape, 'activations.shape');
   // Node's decoder would skip what is not base64.
-  if (/[^\w+/=\s-]/.test(data)) throw invalid('The data is not base64.', 'activations.data');
+  if (/[^\w+/=\s-]/.test(data))
+    throw invalid('The data is not base64.', REMEDY, 'activations.data');
   return decodeHidden(dtype, shape, Buffer.from(data, 'base64'));
 }
 
 export function stepRoute(app: FastifyInstance, host: Host): void {
-  app.post('/v1/infer', { bodyLimit: BODY_LIMITS.tensors }, ({ body, ip }, reply) =>
+  const schemas = { body: stepRequestSchema, reply: stepReplySchema };
+  const options = documented('One step over the shard, in JSON', schemas);
+  app.post('/v1/infer', { ...options, bodyLimit: BODY_LIMITS.tensors }, ({ body, ip }, reply) =>
     host.track(clientGone(reply), async (signal): Promise<z.infer<typeof stepReplySchema>> => {
       const { shard } = await unlessAborted(host.shard.load(), signal);
       const { manifest } = shard.model;
-      const request = parseOrThrow(stepRequestSchema, body, {
-        code: 'invalid_request',
-        subject: 'The request',
-        remedy: REMEDY,
-      });
-      const result = await shard.infer(
-        ip,
-        await inputOf(host, shard, request, chatIn(body), signal),
-        signal,
-      );
+      const request = parseRequest(stepRequestSchema, body, 'The request', REMEDY);
+      const input = await inputOf(host, shard, request, chatIn(body), signal);
+      const result = await shard.infer(ip, input, signal);
       if (typeof result === 'number') {
-        const decoding = {
-          skipsSpecial: false,
-          spacesSpecial: false,
-          shown: [],
-          keepsThoughts: false,
-        };
-        const texts = await host.text.decode(manifest, [[result]], decoding, signal);
+        const texts = await host.text.decode(manifest, [[result]], VERBATIM, signal);
         return { text: at(texts, 0), token_id: result };
       }
       const dtype = request.activations?.dtype ?? 'float32';

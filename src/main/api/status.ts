@@ -1,35 +1,27 @@
+// The routes for whoever operates a server: its health, what it is doing, and profiling.
 import type { FastifyInstance } from 'fastify';
 import { z } from 'zod';
 import { errorBodySchema } from '../../shared/errors.ts';
 import { sum } from '../../shared/lists.ts';
 import type { Host } from '../host.ts';
-import type { Model } from '../models/manifest.ts';
 import { VERSION } from '../programs/installation.ts';
-import type { Traffic } from './traffic.ts';
+import { BODY_LIMITS, takeBytes } from './bodies.ts';
+import type { Traffic } from './metrics.ts';
+import { rankedModels } from './openai/models.ts';
+import { documented } from './openapi.ts';
 
-export const healthSchema = z.object({
+const healthSchema = z.object({
   status: z.enum(['ok', 'unavailable']),
   healthy: z.boolean(),
 });
 
-export const readinessSchema = healthSchema.extend({
+const readinessSchema = healthSchema.extend({
   error: errorBodySchema.omit({ proposal: true }).optional().describe("Why workers don't start"),
 });
 
-export const versionSchema = z.object({ version: z.string() });
+const versionSchema = z.object({ version: z.string() });
 
-export const modelSchema = z.object({
-  id: z.string(),
-  object: z.literal('model'),
-  created: z.int(),
-  owned_by: z.string(),
-  kind: z.enum(['graph', 'stage_graph', 'language']),
-});
-type ModelEntry = z.infer<typeof modelSchema>;
-
-export const modelListSchema = z.object({ object: z.literal('list'), data: z.array(modelSchema) });
-
-export const serverInfoSchema = versionSchema.extend({
+const serverInfoSchema = versionSchema.extend({
   server_type: z.literal('stagecoach'),
   active_requests: z.int().describe('POST requests that run or wait'),
   uptime_seconds: z.number(),
@@ -68,29 +60,10 @@ export const serverInfoSchema = versionSchema.extend({
 });
 type ServerInfo = z.infer<typeof serverInfoSchema>;
 
-async function survey({ library, routes }: Host): Promise<{ model: Model; canServe: boolean }[]> {
-  const surveyed = await Promise.all(
-    (await library.models()).map(async (model) => ({
-      model,
-      canServe: await routes.canServe(model),
-    })),
-  );
-  // Clients take the first entry when none is named.
-  const rank = ({ model, canServe }: (typeof surveyed)[number]): number =>
-    (model.manifest.kind === 'language' ? 0 : 2) + (canServe ? 0 : 1);
-  return surveyed.sort((a, b) => rank(a) - rank(b));
-}
-
-function entryOf({ store }: Host, { name, manifest }: Model): ModelEntry {
-  const addedAt = store.entries().find((entry) => entry.name === name)?.added_at;
-  return {
-    id: name,
-    object: 'model',
-    created: addedAt === undefined ? 0 : Math.floor(Date.parse(addedAt) / 1000),
-    owned_by: 'stagecoach',
-    kind: manifest.kind,
-  };
-}
+const okSchema = z.object({ status: z.literal('ok') });
+const traceSchema = okSchema.extend({
+  trace_path: z.string().describe("A Chrome trace, on the server's disk"),
+});
 
 function schedulerInfoOf(host: Host): ServerInfo['scheduler_info'] {
   const routes = host.routes.status();
@@ -124,31 +97,30 @@ function shardInfoOf({ shard: { loaded } }: Host): ServerInfo['shard'] {
   };
 }
 
-/** The routes that say what the host is and what it can serve. */
-export function informationRoutes(app: FastifyInstance, host: Host, traffic: Traffic): void {
+export function statusRoutes(app: FastifyInstance, host: Host, traffic: Traffic): void {
   const startMs = performance.now();
   const health = (healthy: boolean): z.infer<typeof healthSchema> => ({
     status: healthy ? 'ok' : 'unavailable',
     healthy,
   });
-  const listModels = async (): Promise<z.infer<typeof modelListSchema>> => ({
-    object: 'list',
-    data: (await survey(host)).map(({ model }) => entryOf(host, model)),
-  });
-
-  app.get('/health', () => health(true));
-  app.get('/readiness', async (_request, reply) => {
+  const up = documented('Whether the server is up', { reply: healthSchema });
+  app.get('/health', up, () => health(true));
+  const schemas = { reply: healthSchema, failure: readinessSchema };
+  const readiness = documented('503 until a model can be served', schemas);
+  app.get('/readiness', readiness, async (_request, reply) => {
     const { stages, shard } = host;
-    // A stage that runs already can serve, whatever becomes of new workers.
+    // If a stage is running, the host can serve, even if new workers would fail to start.
     const fault = stages.list().length > 0 ? undefined : await stages.health.check();
     if (fault) return reply.code(503).send({ ...health(false), error: fault.toBody() });
     const isReady =
-      shard.loaded !== undefined || (await survey(host)).some(({ canServe }) => canServe);
+      shard.loaded !== undefined || (await rankedModels(host)).some(({ canServe }) => canServe);
     return reply.code(isReady ? 200 : 503).send(health(isReady));
   });
-  app.get('/version', (): z.infer<typeof versionSchema> => ({ version: VERSION }));
-  app.get('/server_info', async (): Promise<ServerInfo> => {
-    const model = host.shard.loaded?.model ?? (await survey(host))[0]?.model;
+  const version = documented("The server's version", { reply: versionSchema });
+  app.get('/version', version, (): z.infer<typeof versionSchema> => ({ version: VERSION }));
+  const info = documented('What the server is doing', { reply: serverInfoSchema });
+  app.get('/server_info', info, async (): Promise<ServerInfo> => {
+    const model = host.shard.loaded?.model ?? (await rankedModels(host))[0]?.model;
     return {
       version: VERSION,
       server_type: 'stagecoach',
@@ -159,12 +131,16 @@ export function informationRoutes(app: FastifyInstance, host: Host, traffic: Tra
       shard: shardInfoOf(host),
     };
   });
-  app.get('/v1/models', listModels);
-  app.get('/models', listModels);
-  // A wildcard, because a name may have slashes, and not every client encodes them.
-  app.get<{ Params: { '*': string } }>('/v1/models/*', async ({ params: { '*': name } }) => {
-    if (name === '') return listModels();
-    const listed = (await host.library.models()).find((model) => model.name === name);
-    return entryOf(host, listed ?? (await host.store.model(name)));
+
+  // Benchmark tools send a whole generation request to the next two routes, or no body at all.
+  takeBytes(app, BODY_LIMITS.json);
+  const start = documented('Starts to record every run and transfer', { reply: okSchema });
+  app.post('/start_profile', start, (): z.infer<typeof okSchema> => {
+    host.profiler.start();
+    return { status: 'ok' };
+  });
+  const stop = documented('Writes what was recorded as a Chrome trace', { reply: traceSchema });
+  app.post('/stop_profile', stop, async (): Promise<z.infer<typeof traceSchema>> => {
+    return { status: 'ok', trace_path: await host.profiler.stop() };
   });
 }

@@ -1,9 +1,10 @@
+// The bodies of an inference request and its reply: tensors as JSON, or as bytes after the JSON.
 import { z } from 'zod';
-import { messageOf, parseOrThrow, StagecoachError } from '../../shared/errors.ts';
-import { JSON_LIMITS } from '../../shared/json-limits.ts';
-import { sum } from '../../shared/lists.ts';
-import { tensorFromJson } from '../../shared/tensor-json.ts';
-import { valuesOf } from '../../shared/tensor-values.ts';
+import { messageOf } from '../../../shared/errors.ts';
+import { JSON_LIMITS } from '../../../shared/json-limits.ts';
+import { sum } from '../../../shared/lists.ts';
+import { tensorFromJson } from '../../../shared/tensor-json.ts';
+import { valuesOf } from '../../../shared/tensor-values.ts';
 import {
   byteCount,
   dtypeSchema,
@@ -12,16 +13,16 @@ import {
   MAX_RANK,
   type Dtype,
   type Tensor,
-} from '../../shared/tensor.ts';
-import { refuseUnserved, unserved, type Unserved } from '../tasks/text/unserved.ts';
-import { checkJson } from './bodies.ts';
+} from '../../../shared/tensor.ts';
+import { refuseUnserved, unserved, type Unserved } from '../../tasks/text/unserved.ts';
+import { checkJson, invalid, parseRequest } from '../bodies.ts';
 
-const REMEDY = 'See docs/api.md.';
+const USE_BINARY = 'Ask for binary tensors, with "parameters": {"binary_data_output": true}.';
 const MAX_TENSORS = 4096;
-/** So many become text in a few milliseconds. */
+/** A reply is written in pieces of this many values, each of which takes a few milliseconds. */
 const PIECE_VALUES = 2 ** 15;
 
-/** Triton's sequences, whose models keep a state between requests. */
+/** These ask for Triton's sequences, in which a model keeps state between requests. */
 const UNSERVED: Unserved = {
   'parameters.sequence_id': [0],
   'parameters.sequence_start': [false],
@@ -63,10 +64,11 @@ export const inferRequestSchema = z.object({
     )
     .optional(),
 });
-type InferRequest = z.infer<typeof inferRequestSchema>;
 
-function invalid(message: string): StagecoachError {
-  return new StagecoachError('invalid_request', message, REMEDY);
+/** A request, with its inputs read into tensors. */
+export interface Decoded {
+  readonly request: Omit<z.infer<typeof inferRequestSchema>, 'inputs'>;
+  readonly inputs: Tensor[];
 }
 
 /** Not `[data].flat()`, which copies millions of values about as slowly as they are parsed. */
@@ -75,10 +77,7 @@ function listOf(data: unknown): unknown[] {
 }
 
 /** Reads a request: JSON of `headerBytes`, then the bytes of each input that has a binary size. */
-export function decodeInferRequest(
-  body: Buffer,
-  headerBytes = body.length,
-): { request: InferRequest; inputs: Tensor[] } {
+export function decodeInferRequest(body: Buffer, headerBytes = body.length): Decoded {
   const header = body.subarray(0, headerBytes);
   checkJson(header, JSON_LIMITS.tensors);
   let json: unknown;
@@ -87,14 +86,10 @@ export function decodeInferRequest(
   } catch (error) {
     throw invalid(`The request's first ${headerBytes} bytes are not JSON: ${messageOf(error)}.`);
   }
-  const request = parseOrThrow(inferRequestSchema, json, {
-    code: 'invalid_request',
-    subject: 'The request',
-    remedy: REMEDY,
-  });
+  const { inputs: given, ...request } = parseRequest(inferRequestSchema, json);
   refuseUnserved(json, UNSERVED);
   let offset = headerBytes;
-  const inputs = request.inputs.map(({ name, shape, datatype, parameters, data }): Tensor => {
+  const inputs = given.map(({ name, shape, datatype, parameters, data }): Tensor => {
     const dtype = dtypeSchema.parse(datatype.toLowerCase().replace('fp', 'float'));
     if (parameters?.shared_memory_region) throw unserved('shared_memory_region');
     const size = parameters?.binary_data_size;
@@ -114,12 +109,7 @@ export function decodeInferRequest(
   return { request, inputs };
 }
 
-function needsBinary(message: string): StagecoachError {
-  const remedy = 'Ask for binary tensors, with "parameters": {"binary_data_output": true}.';
-  return new StagecoachError('invalid_request', message, remedy);
-}
-
-/** By hand, because JSON.stringify refuses the 64-bit integers that JSON itself can hold. */
+/** Written by hand, because JSON.stringify refuses 64-bit integers, although JSON can hold them. */
 function* dataAsJson({ name, dtype, data }: Tensor): Generator<string> {
   const step = byteCount(dtype, [PIECE_VALUES]);
   const spell = (value: number | bigint): unknown =>
@@ -127,10 +117,10 @@ function* dataAsJson({ name, dtype, data }: Tensor): Generator<string> {
   for (let start = 0; start < data.length; start += step) {
     const values = valuesOf({ dtype, data: data.subarray(start, start + step) });
     const text = Array.from<number | bigint, unknown>(values, spell).join();
-    if (/NaN|Infinity/.test(text))
-      throw needsBinary(
-        `The output "${name}" holds a NaN or an infinity, which JSON does not have.`,
-      );
+    if (/NaN|Infinity/.test(text)) {
+      const message = `The output "${name}" holds a NaN or an infinity, which JSON does not have.`;
+      throw invalid(message, USE_BINARY);
+    }
     yield start === 0 ? text : `,${text}`;
   }
 }
@@ -138,7 +128,7 @@ function* dataAsJson({ name, dtype, data }: Tensor): Generator<string> {
 /** The reply's JSON, in pieces that are made as they are asked for, and the bytes that follow it. */
 export function encodeInferReply(
   model: string,
-  request: InferRequest,
+  request: Decoded['request'],
   all: readonly Tensor[],
 ): { header: Iterable<string>; binary: Uint8Array[] } {
   const wanted = request.outputs?.length
@@ -153,7 +143,7 @@ export function encodeInferReply(
   );
   const { values: most } = JSON_LIMITS.tensors;
   if (count > most)
-    throw needsBinary(`The outputs have ${count} values; a reply in JSON takes ${most}.`);
+    throw invalid(`The outputs have ${count} values; a reply in JSON takes ${most}.`, USE_BINARY);
 
   const opened = (fields: object, key: string): string =>
     `${JSON.stringify(fields).slice(0, -1)},"${key}":[`;

@@ -1,17 +1,33 @@
+// OpenAI's chat and text completions. A route reads the request, hands it to `tasks/generator.ts`,
+// and writes what comes back as one reply or as a stream of events.
 import { randomUUID } from 'node:crypto';
 import type { FastifyInstance, FastifyReply } from 'fastify';
-import { at } from '../../shared/lists.ts';
-import type { Host } from '../host.ts';
-import type { Generation, GenerationListener } from '../tasks/generator.ts';
-import type { FinishedChoice } from '../tasks/text/choice.ts';
+import type { z } from 'zod';
+import { asStagecoachError } from '../../../shared/errors.ts';
+import { at } from '../../../shared/lists.ts';
+import type { Host } from '../../host.ts';
+import type { Generation, GenerationListener } from '../../tasks/generator.ts';
+import type { FinishedChoice } from '../../tasks/text/choice.ts';
 import {
   parseGenerationRequest,
+  requestSchema,
   usesFunctions,
   type GenerationRequest,
-} from '../tasks/text/request.ts';
-import { httpError } from './http-errors.ts';
-import { CHAT, CHAT_WITH_FUNCTIONS, metaOf, TEXT, usageOf, type Form } from './reply-forms.ts';
-import { clientGone, startStream, write } from './streaming.ts';
+} from '../../tasks/text/request.ts';
+import { documented } from '../openapi.ts';
+import { clientGone, errorReply, startStream, write } from '../responses.ts';
+import {
+  CHAT,
+  CHAT_WITH_FUNCTIONS,
+  chatCompletionChunkSchema,
+  chatCompletionSchema,
+  completionChunkSchema,
+  completionSchema,
+  metaOf,
+  TEXT,
+  usageOf,
+  type Form,
+} from './replies.ts';
 
 /** One request on its way to a reply. */
 interface Exchange {
@@ -23,8 +39,17 @@ interface Exchange {
 }
 
 export function completionRoutes(app: FastifyInstance, host: Host): void {
-  const route = (url: string, routeForm: Form, canStream: boolean): void => {
-    app.post(url, ({ body, ip }, reply) => {
+  /** `chunk` is the schema of a stream's events. A route without one never streams. */
+  const route = (
+    url: string,
+    summary: string,
+    routeForm: Form,
+    whole: z.ZodType,
+    chunk?: z.ZodType,
+  ): void => {
+    const content = { 'application/json': whole, ...(chunk && { 'text/event-stream': chunk }) };
+    const options = documented(summary, { body: requestSchema, reply: content });
+    app.post(url, options, ({ body, ip }, reply) => {
       const request = parseGenerationRequest(body);
       const form = routeForm === CHAT && usesFunctions(request) ? CHAT_WITH_FUNCTIONS : routeForm;
       const id = request.request_id ?? request.id ?? `${form.idPrefix}-${randomUUID()}`;
@@ -34,13 +59,19 @@ export function completionRoutes(app: FastifyInstance, host: Host): void {
         const generate: Exchange['generate'] = (listener) =>
           host.generator.answer(request, { ...asker, signal, ...listener });
         const exchange = { form, request, reply, head, generate };
-        return canStream && request.stream ? stream(exchange) : answerWhole(exchange);
+        return chunk && request.stream ? stream(exchange) : answerWhole(exchange);
       });
     });
   };
-  route('/v1/chat/completions', CHAT, true);
-  route('/v1/completions', TEXT, true);
-  route('/generate', TEXT, false);
+  route(
+    '/v1/chat/completions',
+    'Answers a chat',
+    CHAT,
+    chatCompletionSchema,
+    chatCompletionChunkSchema,
+  );
+  route('/v1/completions', 'Continues a prompt', TEXT, completionSchema, completionChunkSchema);
+  route('/generate', 'Continues a prompt, and never streams', TEXT, completionSchema);
 }
 
 function endOf(form: Form, { finishReason, hiddenState }: FinishedChoice): object {
@@ -50,7 +81,7 @@ function endOf(form: Form, { finishReason, hiddenState }: FinishedChoice): objec
   };
 }
 
-async function answerWhole({ form, head, generate }: Exchange): Promise<object | undefined> {
+async function answerWhole({ form, head, generate }: Exchange): Promise<object> {
   const generation = await generate();
   const choices = generation.choices.map((choice, index) => ({
     index,
@@ -80,7 +111,7 @@ async function stream({ form, request, reply, head, generate }: Exchange): Promi
     chunk([{ index, ...form.closing, ...endOf(form, choice) }], fields);
   try {
     const generation = await generate({
-      // Not before: until then a failure can still have its own HTTP status.
+      // The headers are sent only now, so that an earlier failure can have its own HTTP status.
       onStart(name) {
         model = name;
         startStream(reply, 'text/event-stream; charset=utf-8');
@@ -90,7 +121,7 @@ async function stream({ form, request, reply, head, generate }: Exchange): Promi
         for (const body of form.chunks(growth))
           await chunk([{ index, ...body, finish_reason: null }]);
       },
-      // The last choice's finishing chunk waits for the figures.
+      // The last choice is closed below, because its closing chunk carries the usage and timings.
       async onChoice(index, choice, isLast) {
         if (isLast) return;
         await close(index, choice);
@@ -107,7 +138,7 @@ async function stream({ form, request, reply, head, generate }: Exchange): Promi
     if (usageAlone) await chunk([], { usage });
   } catch (error) {
     if (!reply.raw.headersSent) throw error;
-    await event(httpError(error).body);
+    await event(errorReply(asStagecoachError(error)));
   }
   reply.raw.end('data: [DONE]\n\n');
   return undefined;
