@@ -15,10 +15,10 @@ import { Lending, type LendingOptions } from './host/lending.ts';
 import { drainToLimits, loansOf } from './host/memory.ts';
 import { Profiler } from './host/profiler.ts';
 import { ShardKeeper } from './host/shard/keeper.ts';
-import { upgradeHome } from './host/upgrade.ts';
 import { Ledger } from './machine/ledger.ts';
 import { limitsOf } from './machine/limits.ts';
 import { Importer } from './models/importer.ts';
+import { migrateHome } from './models/migration.ts';
 import { Store } from './models/store.ts';
 import { Supply } from './network/files/supply.ts';
 import { Library } from './network/library.ts';
@@ -144,6 +144,7 @@ export class Host {
   static async open(options: HostOptions): Promise<Host> {
     let host: Host | undefined;
     try {
+      await migrateHome(options.home);
       host = new Host(options);
       await host.start();
       return host;
@@ -233,7 +234,6 @@ export class Host {
     setMaxListeners(0, this.closing.signal);
     await this.importer.deleteAbandoned();
     await this.sweep({ atStart: true });
-    upgradeHome(this);
     this.home.closeToOthers();
     await this.startNetwork();
     if (this.options.reach !== 'listen') return;

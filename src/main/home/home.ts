@@ -11,7 +11,7 @@ import { renameSync } from './rename.ts';
 import { Reserve } from './reserve.ts';
 import { deleteUnfinishedJson, readJson, writeJson } from './text-files.ts';
 
-const FORMAT_VERSION = 2;
+export const FORMAT_VERSION = 3;
 const OWN_FOLDERS = ['blobs', 'tmp'];
 const MODEL_FOLDERS = [...OWN_FOLDERS, 'downloads', 'compiled'];
 const JSON_FOLDERS = ['.', 'conversations'];
@@ -150,14 +150,6 @@ export class Home {
     const identity = { version: FORMAT_VERSION, owner_token: secret(), key_seed: secret() };
     this.write('home.json', identity);
     return identity;
-  }
-
-  isUpToDate(): boolean {
-    return this.identity().version === FORMAT_VERSION;
-  }
-
-  markUpToDate(): void {
-    this.write('home.json', { ...this.identity(), version: FORMAT_VERSION });
   }
 
   /** Gives the host another key, and with it another id. */

@@ -5,6 +5,7 @@ import { checkTextSize, readJson } from '../../home/text-files.ts';
 import { Blobs, hashFile } from '../blobs.ts';
 import { checkFreeSpace } from '../disk-space.ts';
 import { parseManifest, totalBytes, type BlobRef } from '../manifest.ts';
+import { upgradeManifest } from '../migration.ts';
 import { blocksOfShard, filesOfShard, SHARD_INDEX, shardIndexSchema } from '../shard-files.ts';
 import type { ImportRequest, ImportResult, Report } from './job.ts';
 
@@ -51,17 +52,21 @@ export async function importShardTar(
     subject: `The ${SHARD_INDEX} of ${shown}`,
     remedy: 'Update Stagecoach, or download the shard again.',
   });
-  const { id, model, shard_start: first, shard_end: last } = index;
+  const { model, shard_start: first, shard_end: last } = index;
   const blobs = new Blobs(path.join(stagingFolder, 'blobs'));
   const check = async (blob: BlobRef): Promise<void> => {
     if (!blobs.has(blob)) throw damaged(`its file ${blob.hash} is missing or cut short`);
     if ((await hashFile(blobs.pathOf(blob.hash), blob.bytes)) !== blob.hash)
       throw damaged(`its file ${blob.hash} has changed`);
   };
-  const manifestBytes = fs.statSync(blobs.pathOf(id), { throwIfNoEntry: false })?.size ?? 0;
+  const manifestBytes = fs.statSync(blobs.pathOf(index.id), { throwIfNoEntry: false })?.size ?? 0;
   checkTextSize(`The manifest in ${shown}`, manifestBytes);
-  await check({ hash: id, bytes: manifestBytes });
-  const manifest = parseManifest(id, await blobs.read(id));
+  await check({ hash: index.id, bytes: manifestBytes });
+  const packed = await blobs.read(index.id);
+  // The tar may come from an earlier release.
+  const upgraded = upgradeManifest(packed);
+  const id = upgraded ? (await blobs.write([upgraded])).hash : index.id;
+  const manifest = parseManifest(id, upgraded ?? packed);
   const files = filesOfShard(blocksOfShard(manifest, { model, first, last }));
   const total = totalBytes(files);
   let done = 0;
