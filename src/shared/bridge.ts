@@ -59,14 +59,14 @@ export const COMMANDS = {
     min_fraction_on_target: z.number().min(0).max(1).optional(),
   }),
   devices: z.object({ refresh: z.boolean().optional() }),
-  /** Has Windows fetch one of the `offers`. */
+  /** Has Windows download one of the providers that `devices` lists as `offers`. */
   provider_install: z.object({ name: z.string() }),
   doctor: nothing,
   /** What setting a memory limit would unload. It changes nothing. */
   limit_preview: z.object({ key: z.enum(MEMORY_SETTINGS), value: z.unknown().optional() }),
   /** Unloads the route or the loan that holds a reservation. */
   release: z.object({ reservation: z.string() }),
-  /** Stops lending for so long. 0 ends a pause. */
+  /** Stops lending for this many minutes. 0 ends a pause. */
   pause: z.object({
     minutes: z
       .number()
@@ -83,6 +83,8 @@ export const COMMANDS = {
   }),
   /** Takes the body of a chat completion request. */
   chat: z.looseObject({}),
+  /** Takes the body of a completion request. */
+  complete: z.looseObject({}),
   embed: z.object({
     model,
     inputs: z.array(z.string()).min(1),
@@ -103,7 +105,7 @@ export const COMMANDS = {
   network_models: nothing,
   /** Gives a name to the model that members share under it now. `id`, or its start, picks one of several. */
   network_take: z.object({ model, id: z.string().optional() }),
-  /** Matters while `lend_models` is `approved`. */
+  /** Lets a member's model run here while `lend_models` is `approved`. */
   network_approve: z.object({ model, approved: z.boolean() }),
   /** Has Windows ask for an administrator's consent to let links in. */
   network_firewall: nothing,
@@ -124,7 +126,7 @@ export interface ChatResult {
   readonly prompt_tokens: number;
   /** Of those, how many the prefix cache had. */
   readonly cached_tokens: number;
-  /** How many tokens were guessed, and how many of those were right. */
+  /** How many draft tokens were proposed, and how many of those were accepted. */
   readonly guessed_tokens: number;
   readonly accepted_tokens: number;
   readonly output_ids: readonly number[];
@@ -158,6 +160,7 @@ interface Results extends ConversationResults {
   pause: { paused_until: string | null };
   run: { outputs: readonly Tensor[]; stages: readonly StageStatus[] };
   chat: ChatResult;
+  complete: ChatResult;
   /** `truncated` has the indexes of the inputs that were cut to `max_tokens`. */
   embed: { embeddings: number[][]; truncated: readonly number[]; max_tokens: number };
   config_get: Settings;

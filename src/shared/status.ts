@@ -6,11 +6,10 @@ import type { Device } from './protocol/providers.ts';
 import type { SettingKey, Settings } from './settings.ts';
 import type { TensorInfo } from './tensor.ts';
 
-// Pins are stored under these names, so the host and the UI must agree on them.
-
+/** The name of a graph's only stage. Pins are stored under stages' names, so host and UI share them. */
 export const WHOLE_GRAPH = 'graph';
 
-/** Of work that takes a while. Without a total, it can't say how far it is. */
+/** How far some long work has come. Without a total or a fraction, only its text is known. */
 export interface Progress {
   readonly text: string;
   readonly done_bytes?: number;
@@ -25,6 +24,8 @@ export interface ModelSummary {
   readonly first_name?: string;
   readonly id: string;
   readonly kind: 'graph' | 'stage_graph' | 'language';
+  /** What it can do, by Hugging Face's names. A graph without tasks takes only tensors. */
+  readonly tasks: readonly string[];
   readonly bytes: number;
   readonly private: boolean;
   readonly kept: boolean;
@@ -52,6 +53,10 @@ export interface ModelSummary {
   readonly pins: Readonly<Record<string, Pin>>;
   /** The last refusal of each of its stages on each device. They outlast an unload. */
   readonly refusals: readonly (Refusal & { stage: string })[];
+}
+
+export function generatesText({ tasks }: Pick<ModelSummary, 'tasks'>): boolean {
+  return tasks.includes('text-generation');
 }
 
 export interface Pin {

@@ -1,26 +1,26 @@
 import type { Parameters, Result } from '../../shared/bridge.ts';
 import { codeOf, StagecoachError } from '../../shared/errors.ts';
-import type { Host } from '../host.ts';
+import type { Services } from './services.ts';
 import { checkName, freeName } from '../models/names.ts';
 import type { ImportResult } from '../models/sources/job.ts';
 import type { Entry, Store } from '../models/store.ts';
 import { Upload } from '../models/upload.ts';
 import { offersOf } from '../network/library.ts';
-import type { Call } from './commands.ts';
+import type { Call } from './services.ts';
 import { applySharing, summaryOf, withdraw } from './models.ts';
 
 interface Entered {
   readonly entry: Entry;
-  /** What had its name before. */
+  /** The entry that had its name before. */
   readonly old: Entry | undefined;
   readonly wasPrivate: boolean;
   readonly notes: readonly string[];
 }
 
-/** Gives an import its entry. Nothing here waits, so two imports can't take one name. */
+/** Gives an import its entry in the store. It is synchronous, so two imports can't take one name. */
 function enter(
-  { store, network }: Host,
-  wishes: Parameters<'add'>,
+  { store, network }: Services,
+  asked: Parameters<'add'>,
   imported: ImportResult,
 ): Entered {
   const { id, shard, download } = imported;
@@ -29,7 +29,7 @@ function enter(
   const wasPrivate = store.isPrivate(id);
   const own = stored.find(({ borrowed }) => !borrowed);
   const known = stored.find((entry) => entry.name === imported.name) ?? own ?? stored[0];
-  const name = wishes.name ?? known?.name ?? freeName(imported, inUse, wishes.quantize);
+  const name = asked.name ?? known?.name ?? freeName(imported, inUse, asked.quantize);
   const old = store.entries().find((entry) => entry.name === name);
   const same = old?.id === id ? old : undefined;
   // A shard's tar is only ever made of a shared model.
@@ -38,7 +38,7 @@ function enter(
     name,
     id,
     // Neither adding a model again nor replacing a private one may share it by an oversight.
-    private: wishes.private ?? own?.private ?? (old?.private === true || !isOpen),
+    private: asked.private ?? own?.private ?? (old?.private === true || !isOpen),
     kept: old?.kept ?? false,
     added_at: same?.added_at ?? new Date().toISOString(),
     pins: same?.pins,
@@ -49,7 +49,7 @@ function enter(
   store.put(entry);
   const notes = [...(imported.notes ?? [])];
   if (
-    wishes.name === undefined &&
+    asked.name === undefined &&
     !known &&
     inUse.some((other) => other.name === imported.name && other.id !== id)
   )
@@ -58,17 +58,17 @@ function enter(
   return { entry, old, wasPrivate, notes };
 }
 
-export async function addModel(call: Call, wishes: Parameters<'add'>): Promise<Result<'add'>> {
+export async function addModel(call: Call, asked: Parameters<'add'>): Promise<Result<'add'>> {
   const { host } = call;
-  if (wishes.name !== undefined) checkName(wishes.name);
-  const upload = Upload.namedBy(host.home, wishes.source);
-  const { quantize, only, pick, manifest } = wishes;
-  const wanted = { source: upload?.source() ?? wishes.source, quantize, only, pick, manifest };
+  if (asked.name !== undefined) checkName(asked.name);
+  const upload = Upload.namedBy(host.home, asked.source);
+  const { quantize, only, pick, manifest } = asked;
+  const wanted = { source: upload?.source() ?? asked.source, quantize, only, pick, manifest };
   try {
     const { entry, old, wasPrivate, notes } = await host.importer.add(wanted, call, (imported) =>
-      enter(host, wishes, imported),
+      enter(host, asked, imported),
     );
-    if (!wishes.keep_upload) await upload?.delete();
+    if (!asked.keep_upload) await upload?.delete();
     const replaced = old !== undefined && old.id !== entry.id;
     if (replaced) await host.routes.unload(old.name);
     if (replaced && !old.borrowed) await withdraw(host, old.id);
@@ -84,7 +84,7 @@ export async function addModel(call: Call, wishes: Parameters<'add'>): Promise<R
       existed: old?.id === entry.id && !old.borrowed,
     };
   } catch (error) {
-    // The answer to a question names the same upload again, and so does that answer's correction.
+    // The upload stays if the owner is asked a question about it, or may correct an answer to one.
     const isQuestion = codeOf(error) === 'manifest_needed' || codeOf(error) === 'choice_needed';
     if (!isQuestion && manifest === undefined && pick === undefined) await upload?.delete();
     throw error;
@@ -94,11 +94,11 @@ export async function addModel(call: Call, wishes: Parameters<'add'>): Promise<R
 }
 
 /**
- * The entry for a shard's tar. Like a peer's model, it keeps its id with only some of its files: so
- * further shards add to it, and its graphs are checked as a stranger's before they run.
+ * The entry for a shard's tar. It counts as a peer's model, which may have only some of its files.
+ * So further shards add to it, and its graphs are checked before they run.
  */
 function entryForShard(store: Store, entry: Entry, held: readonly string[]): Entry {
-  // With the whole model here, the tar brings nothing: and a private one's files must stay private.
+  // If the whole model is here, the tar adds nothing, and must not make a private model's files public.
   if (store.entries().some(({ id, borrowed }) => id === entry.id && !borrowed)) return entry;
   if (entry.private) {
     throw new StagecoachError(

@@ -2,27 +2,26 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import {
   COMMANDS,
   type Bridge,
-  type BridgeEvent,
   type Command,
   type Parameters,
   type Result,
 } from '../../shared/bridge.ts';
 import { parseOrThrow, StagecoachError } from '../../shared/errors.ts';
-import type { Progress } from '../../shared/status.ts';
+import { settingsSchema } from '../../shared/settings.ts';
+import type { Progress, Status } from '../../shared/status.ts';
 import { ignore } from '../../shared/waiting.ts';
 import { readSettings } from '../home/settings-file.ts';
-import type { Host } from '../host.ts';
-import { packagePath } from '../programs/installation.ts';
+import { packagePath, VERSION } from '../programs/installation.ts';
+import { installProvider } from '../stages/probe.ts';
+import { CHAT } from '../tasks/chat.ts';
+import { COMPLETION } from '../tasks/completion.ts';
 import { addModel } from './add.ts';
-import { catalogueOf } from './catalogue.ts';
-import { chat } from './chat.ts';
-import { CONVERSATION_HANDLERS } from './conversations.ts';
-import { installOffer } from './devices.ts';
 import { runDoctor } from './doctor.ts';
-import { previewLimit, releaseReservation } from './memory.ts';
+import { generate } from './generate.ts';
+import { memoryStatus, previewLimit, releaseReservation } from './memory.ts';
 import {
+  catalogueOf,
   listModels,
-  loadModel,
   pinStage,
   removeModel,
   renameModel,
@@ -31,44 +30,33 @@ import {
 } from './models.ts';
 import { NETWORK_HANDLERS } from './network.ts';
 import { runModel } from './run.ts';
-import { setSetting } from './settings.ts';
-import { statusOf } from './status.ts';
+import type { Call, Handlers, Services } from './services.ts';
+import { pendingSettings, setSetting } from './settings.ts';
+
+const shownSettings = settingsSchema.omit({ api_key: true });
 
 const WATCH_INTERVAL_MS = 400;
 
-/** What a command works with, besides its parameters. */
-export interface Call {
-  readonly host: Host;
-  readonly signal: AbortSignal;
-  readonly emit: (event: BridgeEvent) => void;
-  readonly onProgress: (progress: Progress) => void;
+/** For a command that has no result. */
+function done(work: () => void): null {
+  work();
+  return null;
 }
 
-export type Handlers = {
-  [Name in Command]: (
-    call: Call,
-    parameters: Parameters<Name>,
-  ) => Result<Name> | Promise<Result<Name>>;
-};
-
-const HANDLERS: Handlers = {
-  ...CONVERSATION_HANDLERS,
+const HANDLERS: Handlers<Command> = {
   ...NETWORK_HANDLERS,
   pause: ({ host }, { minutes }) => host.lending.pause(minutes),
   status: ({ host }) => statusOf(host),
   watch,
   notices_take: ({ host }) => host.home.notices.takeUnprinted(),
-  notice_dismiss({ host }, { id }) {
-    host.home.notices.dismiss(id);
-    return null;
-  },
+  notice_dismiss: ({ host }, { id }) => done(() => host.home.notices.dismiss(id)),
   models: ({ host }) => listModels(host),
   catalogue: ({ host }) => catalogueOf(host),
   add: addModel,
   add_sample: (call) => addModel(call, { source: packagePath('resources', 'sample') }),
   remove: removeModel,
   rename: renameModel,
-  load: loadModel,
+  load: (call, parameters) => call.host.load(parameters, call),
   unload: unloadModel,
   share: shareModel,
   pin: pinStage,
@@ -78,7 +66,9 @@ const HANDLERS: Handlers = {
   limit_preview: previewLimit,
   release: releaseReservation,
   run: runModel,
-  chat,
+  chat: ({ host, signal, emit }, body) => generate(host.generator, CHAT, body, signal, emit),
+  complete: ({ host, signal, emit }, body) =>
+    generate(host.generator, COMPLETION, body, signal, emit),
   async embed({ host, signal }, { prompt_name: promptName, ...request }) {
     const { vectors, truncated, maxTokens } = await host.embedder.embed(
       { ...request, promptName },
@@ -88,10 +78,20 @@ const HANDLERS: Handlers = {
   },
   config_get: ({ host }) => readSettings(host.home),
   config_set: setSetting,
+  conversations: ({ host }) => host.conversations.store.list(),
+  conversation_open: ({ host }, { id }) => host.conversations.open(id),
+  conversation_view: ({ host }, parameters) => host.conversations.view(parameters),
+  conversation_ask: ({ host }, parameters) => ({ id: host.conversations.ask(parameters) }),
+  conversation_ask_again: ({ host }, parameters) =>
+    done(() => host.conversations.askAgain(parameters)),
+  conversation_stop: ({ host }, { id }) => done(() => host.conversations.stop(id)),
+  conversation_show: ({ host }, parameters) => done(() => host.conversations.show(parameters)),
+  conversation_change: ({ host }, parameters) => done(() => host.conversations.change(parameters)),
+  conversation_delete: ({ host }, { id }) => done(() => host.conversations.delete(id)),
 };
 
 /** The bridge as the host itself answers it. Parameters are checked here, whoever sent them. */
-export function bridgeTo(host: Host): Bridge {
+export function bridgeTo(host: Services): Bridge {
   return (command, parameters, { signal: callerSignal, onEvent = ignore } = {}) =>
     host.track(callerSignal, async (signal) => {
       if (!Object.hasOwn(COMMANDS, command)) {
@@ -122,4 +122,63 @@ async function watch({ host, signal, emit }: Call): Promise<null> {
     await sleep(WATCH_INTERVAL_MS, undefined, { signal }).catch(ignore);
   }
   return null;
+}
+
+async function statusOf(host: Services): Promise<Status> {
+  const { stages, network } = host;
+  const [models] = await Promise.all([
+    listModels(host),
+    ...stages.list().map((stage) => stage.refresh()),
+  ]);
+  const { lends, reason } = host.lending.verdict();
+  return {
+    id: network.id,
+    name: host.name,
+    version: VERSION,
+    url: host.url,
+    contributing: lends,
+    contributing_reason: reason,
+    lending: host.lending.status(),
+    tokens_per_s: host.generator.tokens.perSecond,
+    memory: memoryStatus(host),
+    hardware: host.hardware.known ?? null,
+    stages: stages
+      .list()
+      .map((stage) => stage.status())
+      .sort(
+        (a, b) => a.model.localeCompare(b.model) || (a.layers?.[0] ?? 1e9) - (b.layers?.[0] ?? 1e9),
+      ),
+    peers: network.peers(),
+    network: network.status(),
+    models,
+    routes: host.routes.status(),
+    chats: host.conversations.status(),
+    notices: host.home.notices.list(),
+    settings: shownSettings.parse(host.settings.current),
+    needs_key: host.settings.current.api_key !== null,
+    pending_settings: pendingSettings(host),
+  };
+}
+
+async function installOffer(
+  { host: { hardware }, signal, onProgress }: Call,
+  { name }: Parameters<'provider_install'>,
+): Promise<Result<'provider_install'>> {
+  const { offers } = await hardware.list();
+  const offer = offers.find((candidate) =>
+    candidate.name.toLowerCase().startsWith(name.toLowerCase()),
+  );
+  if (!offer) {
+    throw new StagecoachError(
+      'not_found',
+      `The Windows ML catalog has no provider "${name}" for this PC.`,
+      offers.length > 0
+        ? `It has: ${offers.map((other) => other.name).join(', ')}.`
+        : 'It needs Windows 11 24H2 and the Windows App Runtime. Without it, name a library with --provider-library.',
+    );
+  }
+  await installProvider(offer.name, hardware.waits, signal, (fraction) =>
+    onProgress({ text: `Installing ${offer.name}`, fraction }),
+  );
+  return hardware.list({ refresh: true });
 }

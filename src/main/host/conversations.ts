@@ -1,6 +1,6 @@
 import { randomBytes } from 'node:crypto';
 import { setImmediate as nextTurn } from 'node:timers/promises';
-import type { BridgeEvent, ChatResult, Parameters } from '../../shared/bridge.ts';
+import type { BridgeEvent, CallOptions, ChatResult, Parameters } from '../../shared/bridge.ts';
 import {
   answersOf,
   shownAnswerOf,
@@ -8,26 +8,24 @@ import {
   type AnswerSoFar,
   type ChatsView,
   type Conversation,
-  type CONVERSATION_COMMANDS,
   type Measures,
   type Turn,
 } from '../../shared/conversations.ts';
 import { asStagecoachError, StagecoachError } from '../../shared/errors.ts';
 import { at } from '../../shared/lists.ts';
 import { formatSize, MIB } from '../../shared/sizes.ts';
-import type { Host } from '../host.ts';
-import type { Handlers } from './commands.ts';
+import type { Home } from '../home/home.ts';
 import { ConversationStore } from './conversation-store.ts';
 
 const TITLE_LENGTH = 80;
-/** What a crash can cost of an answer. */
+/** A growing answer is saved this often, so a crash loses no more of it. */
 const SAVE_INTERVAL_MS = 2000;
 /** Four times what the longest contexts hold. A file is read and written in one turn of the event loop. */
 const FULL_BYTES = 4 * MIB;
 
 /** An answer that is being written. */
 interface Answering {
-  /** As it was last stored. */
+  /** The chat as it was last stored. */
   conversation: Conversation;
   soFar: AnswerSoFar;
   readonly stopping: AbortController;
@@ -73,12 +71,12 @@ function messagesOf({ options: { system }, turns }: Conversation): object[] {
   ];
 }
 
-/** The limit is met before a question is taken, so that every answer is stored whole. */
+/** The size is checked before a question is taken, so that no answer has to be cut short. */
 function checkSize(conversation: Conversation): void {
   if (Buffer.byteLength(JSON.stringify(conversation)) <= FULL_BYTES) return;
   throw new StagecoachError(
     'invalid_request',
-    `There is no room for that in this chat, which holds at most ${formatSize(FULL_BYTES)}.`,
+    `That does not fit in this chat, which holds at most ${formatSize(FULL_BYTES)}.`,
     'Shorten it, or go on in a new chat.',
   );
 }
@@ -93,8 +91,11 @@ export class Conversations {
   readonly store: ConversationStore;
   private readonly answering = new Map<string, Answering>();
 
-  constructor(private readonly host: Pick<Host, 'home' | 'call'>) {
-    this.store = new ConversationStore(host.home);
+  constructor(
+    home: Home,
+    private readonly chat: (request: object, options: Required<CallOptions>) => Promise<ChatResult>,
+  ) {
+    this.store = new ConversationStore(home);
   }
 
   status(): { revision: string; answering: number } {
@@ -171,7 +172,7 @@ export class Conversations {
     this.put(changed);
   }
 
-  /** So that each chat goes on with the model that it had. */
+  /** Follows a model's new name, so that each chat goes on with the model that it had. */
   async renameModel(from: string, to: string): Promise<void> {
     const renamed = <Item extends Answer>(item: Item): Item =>
       item.model === from ? { ...item, model: to } : item;
@@ -233,7 +234,7 @@ export class Conversations {
       temperature: options.temperature,
       max_tokens: options.max_tokens,
     };
-    this.host.call('chat', request, { signal: answering.stopping.signal, onEvent }).then(
+    this.chat(request, { signal: answering.stopping.signal, onEvent }).then(
       (result) => this.finish(answering, { measures: measuresOf(result) }),
       (error: unknown) => this.finish(answering, { error: asStagecoachError(error).toBody() }),
     );
@@ -260,30 +261,3 @@ export class Conversations {
     this.store.put(conversation);
   }
 }
-
-export const CONVERSATION_HANDLERS: Pick<Handlers, keyof typeof CONVERSATION_COMMANDS> = {
-  conversations: ({ host }) => host.conversations.store.list(),
-  conversation_open: ({ host }, { id }) => host.conversations.open(id),
-  conversation_view: ({ host }, parameters) => host.conversations.view(parameters),
-  conversation_ask: ({ host }, parameters) => ({ id: host.conversations.ask(parameters) }),
-  conversation_ask_again({ host }, parameters) {
-    host.conversations.askAgain(parameters);
-    return null;
-  },
-  conversation_stop({ host }, { id }) {
-    host.conversations.stop(id);
-    return null;
-  },
-  conversation_show({ host }, parameters) {
-    host.conversations.show(parameters);
-    return null;
-  },
-  conversation_change({ host }, parameters) {
-    host.conversations.change(parameters);
-    return null;
-  },
-  conversation_delete({ host }, { id }) {
-    host.conversations.delete(id);
-    return null;
-  },
-};

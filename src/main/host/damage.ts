@@ -1,29 +1,46 @@
 import { asStagecoachError, StagecoachError } from '../../shared/errors.ts';
 import { ignore, SerialQueue, settlesWithin } from '../../shared/waiting.ts';
-import type { Host } from '../host.ts';
+import type { Home } from '../home/home.ts';
 import { textFilesOf, type BlobRef } from '../models/manifest.ts';
 import { filesOfPart } from '../models/part.ts';
-import type { Entry } from '../models/store.ts';
+import type { Entry, Store } from '../models/store.ts';
+import type { Supply } from '../network/files/supply.ts';
+import type { Lender } from '../network/loans/lender.ts';
+import type { Routes } from '../placement/routes.ts';
+import type { LocalStages } from '../stages/local-stages.ts';
+import type { ShardKeeper } from './shard/keeper.ts';
 
 const HOUR_MS = 3600 * 1000;
-/** How long a file's last hashing still counts, by what has happened to the file since. */
+/** How long a file's last check counts as recent, by the way in which the file is used. */
 const FRESH_MS = {
-  /** A check that this puts off still starts within half a minute of the load. */
+  /** A model that is loaded again and again is not checked each time. */
   loaded: 30_000,
-  /** Every request names its tokenizer, and that is also hashed whenever it is read. */
+  /** Every request names its tokenizer, which is hashed anyway whenever it is read. */
   named: HOUR_MS,
-  /** A worker maps its weights, so it sees what becomes of them on the disk. */
+  /** A worker maps its weights from the disk, so damage reaches a model that stays loaded. */
   running: 24 * HOUR_MS,
 };
-/** Loads have the disk and the cores first, but one that takes long can't hold up a check for more. */
+/** Checks wait for loads, which need the disk and the cores, but no longer than this. */
 const LONGEST_YIELD_MS = 20_000;
 const TICK_MS = 1_000;
 /** How long a command that has its own host stays, after its work, to finish the check. */
 const LAST_CHECK_MS = 3_000;
 
+interface DamageParts {
+  readonly home: Home;
+  readonly store: Store;
+  readonly stages: LocalStages;
+  readonly supply: Supply;
+  readonly routes: Routes;
+  readonly shard: ShardKeeper;
+  readonly lender: Lender;
+  readonly log: (line: string) => void;
+}
+
 /**
- * A load goes by its files' times, which a failing disk leaves alone. So this hashes them afterwards,
- * ends whatever runs on a damaged one, has it mended if a member can, and tells the owner.
+ * A load trusts files whose times have not changed, but a failing disk changes content and not times.
+ * So this hashes the files after the load. It stops whatever runs on a damaged file, fetches a
+ * member's copy if there is one, and tells the owner.
  */
 export class DamageWatch {
   /** By hash: when each waiting file is to be hashed, on the clock of `performance.now()`. */
@@ -33,33 +50,33 @@ export class DamageWatch {
   private readonly containing = new Set<Promise<void>>();
   private readonly closing = new AbortController();
 
-  constructor(private readonly host: Host) {
-    const { blobs } = host.store;
+  constructor(private readonly parts: DamageParts) {
+    const { blobs } = parts.store;
     blobs.events.on('trusted', (files) => this.schedule(files));
     blobs.events.on('damaged', (hash, wasTrusted) => {
       const containing: Promise<void> = this.contain(hash, wasTrusted)
-        .catch((error: unknown) => host.log(asStagecoachError(error).describe()))
+        .catch((error: unknown) => parts.log(asStagecoachError(error).describe()))
         .finally(() => this.containing.delete(containing));
       this.containing.add(containing);
     });
   }
 
-  /** Looks after the models that stay loaded. */
+  /** Schedules the daily check of the models that stay loaded. */
   tend(): void {
-    const { store, lending } = this.host;
-    const ids = [...this.loadedEntries(), ...lending.lender.list().map(({ model }) => model)];
+    const { store, lender } = this.parts;
+    const ids = [...this.loadedEntries(), ...lender.list().map(({ model }) => model)];
     for (const id of new Set(ids.map((model) => model.id))) {
       for (const { hash } of store.filesOf(id))
         if (store.blobs.verdictAgeMs(hash) > FRESH_MS.running) this.checkIn(hash, 0);
     }
   }
 
-  /** With `finishes`, it first goes on for a moment. The next load's check starts where this stops. */
+  /** With `finishes`, checks go on for a moment first. What is left is checked after the next load. */
   async close({ finishes }: { finishes: boolean }): Promise<void> {
     if (finishes) await settlesWithin(this.check(), LAST_CHECK_MS);
     this.closing.abort();
     clearTimeout(this.timer);
-    await this.host.store.blobs.close();
+    await this.parts.store.blobs.close();
     await this.rounds.run(ignore);
     await Promise.all(this.containing);
   }
@@ -69,7 +86,7 @@ export class DamageWatch {
   }
 
   private schedule(files: readonly BlobRef[]): void {
-    const { store } = this.host;
+    const { store } = this.parts;
     const texts = new Set(
       store.entries().flatMap(({ id }) => {
         const manifest = store.knownManifest(id);
@@ -102,10 +119,10 @@ export class DamageWatch {
   }
 
   private isLoading(): boolean {
-    const { routes, lending } = this.host;
+    const { routes, lender } = this.parts;
     return (
       routes.status().some(({ state }) => state === 'loading') ||
-      lending.lender.list().some(({ stage }) => stage === undefined)
+      lender.list().some(({ stage }) => stage === undefined)
     );
   }
 
@@ -115,7 +132,7 @@ export class DamageWatch {
 
   /** Hashes the files that are due, first those that have gone longest without. */
   private check(): Promise<void> {
-    const { store, log } = this.host;
+    const { store, log } = this.parts;
     return this.rounds.run(async () => {
       const due = this.dueBy(performance.now())
         .map((hash) => ({ hash, ageMs: store.blobs.verdictAgeMs(hash) }))
@@ -134,33 +151,33 @@ export class DamageWatch {
 
   /** The entries of the routes and of the shard. */
   private loadedEntries(): Entry[] {
-    const { store, routes } = this.host;
+    const { store, routes } = this.parts;
     return store.entries().filter((entry) => routes.has(entry.name) || this.isShard(entry));
   }
 
   private isShard({ name, id }: Entry): boolean {
-    return [name, id].includes(this.host.shard.wanted?.model ?? '');
+    return [name, id].includes(this.parts.shard.wanted?.model ?? '');
   }
 
   /**
-   * `wasTrusted` says that loads under way may have taken the file for sound. Otherwise one of them
+   * `wasTrusted` says that loads under way may have taken the file for sound. Otherwise a load
    * has found the damage, and mends or reports it itself.
    */
   private async contain(hash: string, wasTrusted: boolean): Promise<void> {
-    const { store, routes, shard, lending, stages, home } = this.host;
+    const { store, routes, shard, lender, stages, home } = this.parts;
     const isAmong = (files: readonly BlobRef[]): boolean =>
       files.some((file) => file.hash === hash);
     const entries = store.entries().filter(({ id }) => isAmong(store.filesOf(id)));
     const ready = routes.status().filter(({ state }) => wasTrusted || state === 'ready');
     const routed = entries.filter(({ name }) => ready.some(({ model }) => model === name));
     const sharded = entries.filter((entry) => this.isShard(entry) && (wasTrusted || shard.loaded));
-    const loans = lending.lender
+    const loans = lender
       .list()
       .filter(({ stage }) => wasTrusted || stage)
       .filter(({ model, part }) => isAmong(filesOfPart(model.manifest, part)));
     await Promise.all([
       ...routed.map(({ name }) => routes.unload(name, 'now', foundDamaged(name))),
-      ...loans.map(({ berth }) => lending.lender.recall(berth, 'damaged')),
+      ...loans.map(({ berth }) => lender.recall(berth, 'damaged')),
       sharded.length > 0 ? shard.unload() : undefined,
     ]);
     // A graph that was compiled for a device holds its own copy of the weights.
@@ -173,10 +190,10 @@ export class DamageWatch {
 
   /** Resolves with what to tell the owner. */
   private async mend(name: string, hash: string): Promise<string> {
-    const { store, library } = this.host;
+    const { store, supply } = this.parts;
     const model = await store.model(name);
     const files = store.filesOf(model.id).filter((file) => file.hash === hash);
-    await library.supply.mend(model, files, { signal: this.closing.signal }).catch(ignore);
+    await supply.mend(model, files, { signal: this.closing.signal }).catch(ignore);
     const outcome = store.blobs.isDamaged(hash)
       ? 'Add the model again, which mends it.'
       : "It has been mended with a member's copy.";

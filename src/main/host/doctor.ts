@@ -6,14 +6,14 @@ import { asStagecoachError, type ErrorBody } from '../../shared/errors.ts';
 import { at } from '../../shared/lists.ts';
 import { SMALL_DECODER, writeRandomCheckpoint } from '../models/families/random.ts';
 import type { Imported } from '../models/importer.ts';
-import type { Model } from '../models/manifest.ts';
+import { isDecoder, type Model } from '../models/manifest.ts';
 import { smallGraph } from '../models/self-test.ts';
 import { VERSION } from '../programs/installation.ts';
 import { exerciseFor } from '../stages/exercise.ts';
 import type { Seat } from '../stages/seat.ts';
 import { Trials, type Measures } from '../stages/trial.ts';
 import { ignore, onAbort } from '../../shared/waiting.ts';
-import type { Call } from './commands.ts';
+import type { Call } from './services.ts';
 import { describeReport } from './doctor-text.ts';
 
 const KINDS = ['graph', 'decoder'] as const;
@@ -76,7 +76,7 @@ async function check(
   device: DeviceInfo,
 ): Promise<Omit<DoctorCheck, 'model'>> {
   const { manifest } = model;
-  const context = manifest.kind === 'language' ? manifest.context_limit : 0;
+  const context = isDecoder(manifest) ? manifest.context_limit : 0;
   const part = { start: 0, end: manifest.blocks.length, context, slots: Math.sign(context) };
   const job = host.stages.jobFor(model, part, undefined, {
     ...host.settings.current,

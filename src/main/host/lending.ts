@@ -2,25 +2,41 @@ import { z } from 'zod';
 import { messageOf } from '../../shared/errors.ts';
 import type { LendingStatus } from '../../shared/lending.ts';
 import { sum } from '../../shared/lists.ts';
+import type { Settings } from '../../shared/settings.ts';
 import { ignore } from '../../shared/waiting.ts';
-import type { Host, HostOptions } from '../host.ts';
+import type { Home } from '../home/home.ts';
+import type { Ledger } from '../machine/ledger.ts';
 import { lendingVerdict, spareBytes, type Verdict } from '../machine/lending-policy.ts';
 import { Lookout, platformSensors } from '../machine/lookout.ts';
 import { PLAIN_SENSORS, type Sensors, type Vigil } from '../machine/sensors/sensors.ts';
+import type { Store } from '../models/store.ts';
 import type { Supply } from '../network/files/supply.ts';
 import { Lender } from '../network/loans/lender.ts';
 import { WorkBook } from '../network/loans/work-book.ts';
+import type { Network, Reach } from '../network/network.ts';
 import type { Reason } from '../network/peer-errors.ts';
+import type { Hardware } from '../stages/hardware.ts';
+import type { LocalStages } from '../stages/local-stages.ts';
 import { plainWish } from '../stages/wish.ts';
 
 const FILE = 'lending.json';
-/** The longest pause that the owner can ask for, so that a lost one never ends early. */
+/** If the stored pause can't be read, it is taken for the longest that the owner can ask for. */
 const LOST_PAUSE_MS = 7 * 24 * 3_600_000;
 const storedSchema = z.object({ paused_until: z.iso.datetime({ offset: true }).nullable() });
 
-export interface LendingOptions {
-  /** Take the place of the system's own. */
-  readonly sensors?: Partial<Sensors>;
+export interface LendingParts {
+  readonly home: Home;
+  readonly store: Store;
+  readonly stages: LocalStages;
+  readonly supply: Supply;
+  readonly hardware: Hardware;
+  readonly ledger: Ledger;
+  /** The network is built later, since it needs the lender. */
+  readonly network: () => Network;
+  readonly settings: () => Settings;
+  readonly reach: Reach;
+  readonly sensors: Partial<Sensors> | undefined;
+  readonly log: (line: string) => void;
 }
 
 /** Lends to peers while the owner's policy allows it, and takes everything back when it doesn't. */
@@ -33,17 +49,13 @@ export class Lending {
   private isRunning = false;
   private loggedReason = '';
 
-  constructor(
-    private readonly host: Host,
-    supply: Supply,
-    private readonly options: HostOptions,
-  ) {
-    const { home, store, stages, settings, log } = host;
-    this.sensors = { ...PLAIN_SENSORS, ...options.sensors };
+  constructor(private readonly parts: LendingParts) {
+    const { home, store, stages, supply, hardware, settings, log } = parts;
+    this.sensors = { ...PLAIN_SENSORS, ...parts.sensors };
     this.pausedUntil = this.storedPause();
     this.lookout = new Lookout({
       sensors: this.sensors,
-      cpuLimitPercent: () => settings.current.idle_cpu_percent,
+      cpuLimitPercent: () => settings().idle_cpu_percent,
       onLook: () => void this.act(),
       log,
     });
@@ -52,8 +64,8 @@ export class Lending {
       stages,
       supply,
       work: new WorkBook(home, log),
-      settings: () => settings.current,
-      devices: () => host.hardware.devices,
+      settings,
+      devices: () => hardware.devices,
       whyNot: () => this.whyNot(),
       spareBytes: () => this.spareBytes(),
       isMetered: () => this.lookout.isMetered(),
@@ -61,31 +73,31 @@ export class Lending {
     });
   }
 
-  /** Only a host that is there to stay is started. */
+  /** Only a host that listens calls this. One that serves a single command lends nothing. */
   async start(): Promise<void> {
     this.isRunning = true;
     const platform = await platformSensors().catch((error: unknown) => {
-      this.host.log(`The sensors of this PC can't be used: ${messageOf(error)}.`);
+      this.parts.log(`The sensors of this PC can't be used: ${messageOf(error)}.`);
     });
-    Object.assign(this.sensors, platform, this.options.sensors);
-    this.host.network.onChange = () => this.enforce();
+    Object.assign(this.sensors, platform, this.parts.sensors);
+    this.parts.network().onChange = () => this.enforce();
     await this.enforce();
   }
 
   verdict(): Verdict {
-    const { network, settings } = this.host;
+    const { network, settings } = this.parts;
     const pausedUntil = this.pauseEnd();
-    if (this.options.reach !== 'listen' && network.isMember && !pausedUntil)
+    if (this.parts.reach !== 'listen' && network().isMember && !pausedUntil)
       return { lends: false, isAvailable: false, reason: 'No host is running on this home.' };
-    const verdict = lendingVerdict(settings.current, {
+    const verdict = lendingVerdict(settings(), {
       ...this.lookout.conditions(),
       now: new Date(this.sensors.nowMs()),
-      isInNetwork: network.isMember,
+      isInNetwork: network().isMember,
       pausedUntil,
     });
-    const { fault } = this.host.stages.health;
+    const { fault } = this.parts.stages.health;
     if (!fault || !verdict.isAvailable) return verdict;
-    // Each try has another process id, and the log is to have the reason once.
+    // The worker's process id is left out, or the log would repeat the reason at every try.
     const cause = fault.message
       .replace(/^The worker \d+/, 'The last one')
       .replace(/\s+/g, ' ')
@@ -111,20 +123,20 @@ export class Lending {
   async pause(minutes: number): Promise<Pick<LendingStatus, 'paused_until'>> {
     const until = minutes > 0 ? new Date(this.sensors.nowMs() + minutes * 60_000) : undefined;
     const stored = { paused_until: until?.toISOString() ?? null };
-    this.host.home.write(FILE, stored);
+    this.parts.home.write(FILE, stored);
     this.pausedUntil = until;
     await this.enforce();
     return stored;
   }
 
-  /** Follows a change of the settings or the network. Resolves when ended loans' memory is back. */
+  /** Follows a change of the settings or the network. Resolves once the loans that had to end are gone. */
   async enforce(): Promise<void> {
-    const { network, settings, hardware } = this.host;
-    const mayLend = network.isMember && settings.current.contribute !== 'never';
+    const { network, settings, hardware } = this.parts;
+    const mayLend = network().isMember && settings().contribute !== 'never';
     if (this.isRunning && mayLend) this.lookout.start();
     else this.lookout.stop();
-    // For the advert.
-    if (this.isRunning && mayLend) hardware.prepareFor(plainWish(settings.current)).catch(ignore);
+    // The advert lists this PC's devices, so they are probed now.
+    if (this.isRunning && mayLend) hardware.prepareFor(plainWish(settings())).catch(ignore);
     if (this.isRunning) await this.lookout.look();
     await this.act();
     await this.lender.withdraw();
@@ -140,26 +152,26 @@ export class Lending {
 
   private async act(): Promise<void> {
     if (!this.isRunning) return;
-    const { network, settings, log } = this.host;
+    const { network, settings, log } = this.parts;
     const { lends, isAvailable, reason } = this.verdict();
     const whyNot = this.whyNot();
     const ending = whyNot ? this.lender.endAll(whyNot) : this.lender.endUnused();
     const { isOnBattery } = this.lookout.conditions();
-    this.keepAwake(settings.current.keep_awake && isAvailable && !isOnBattery);
-    if (reason !== this.loggedReason && network.isMember)
+    this.keepAwake(settings().keep_awake && isAvailable && !isOnBattery);
+    if (reason !== this.loggedReason && network().isMember)
       log(`${lends ? 'Lending' : 'Not lending'}. ${reason}`);
     this.loggedReason = reason;
     await ending;
   }
 
-  /** What peers hear of the verdict. Its words are the owner's, and tell of hours and settings. */
+  /** The reason that peers are given. The verdict's own words would tell them the owner's hours. */
   private whyNot(): Reason | undefined {
     const { lends, isAvailable } = this.verdict();
     if (lends) return undefined;
     const { isNearSleep, isShortOfMemory } = this.lookout.conditions();
     if (this.pauseEnd()) return 'paused';
     if (isNearSleep) return 'asleep';
-    if (!isAvailable) return this.host.stages.health.fault ? 'workers_fail' : 'not_lending';
+    if (!isAvailable) return this.parts.stages.health.fault ? 'workers_fail' : 'not_lending';
     return isShortOfMemory ? 'short_of_memory' : 'in_use';
   }
 
@@ -173,7 +185,7 @@ export class Lending {
   }
 
   private storedPause(): Date | undefined {
-    const { home } = this.host;
+    const { home } = this.parts;
     const consequence =
       'It may have held a pause, so lending is paused for a week. "Resume lending" (stagecoach resume) ends that.';
     const stored = home.readOrSetAside(FILE, storedSchema, consequence);
@@ -182,7 +194,7 @@ export class Lending {
     try {
       home.write(FILE, { paused_until: until.toISOString() });
     } catch (error) {
-      this.host.log(`The pause could not be saved: ${messageOf(error)}.`);
+      this.parts.log(`The pause could not be saved: ${messageOf(error)}.`);
     }
     return until;
   }
@@ -193,7 +205,7 @@ export class Lending {
   }
 
   private spareBytes(): number {
-    const { ledger, stages } = this.host;
+    const { ledger, stages } = this.parts;
     const touchedBytes = sum(stages.list().map((stage) => stage.figures().rss_bytes));
     return spareBytes(this.sensors.memory(), Math.max(ledger.reservedBytes - touchedBytes, 0));
   }

@@ -4,37 +4,17 @@ import { StagecoachError } from '../../shared/errors.ts';
 import type { MemoryStatus } from '../../shared/memory.ts';
 import { MIB } from '../../shared/sizes.ts';
 import { checkSettings } from '../home/settings-file.ts';
-import type { Host } from '../host.ts';
 import { limitsOf, MACHINE } from '../machine/limits.ts';
 import type { Holder } from '../placement/builder.ts';
-import type { Call } from './commands.ts';
+import type { Call, Services } from './services.ts';
 
 /** Free memory changes all the time, and each change is an event for the UI. */
 const FREE_STEP_BYTES = 16 * MIB;
-
-export function loansOf({ lending: { lender } }: Host): Holder[] {
-  return lender.list().map(({ berth }) => ({
-    reservations: berth.reservations,
-    unload: () => lender.recall(berth),
-  }));
-}
-
-/** In the order in which to give them up: what is lent goes before the owner's own models. */
-function holdersOf(host: Host): Holder[] {
-  return [...loansOf(host), ...host.routes.holders(), ...host.shard.holders()];
-}
 
 function statusesOf(holders: readonly Holder[]): Result<'release'>['released'] {
   return holders.flatMap(({ reservations }) =>
     reservations.map((reservation) => reservation.status()),
   );
-}
-
-/** Unloads what the limits no longer allow. */
-export async function drainToLimits(host: Host): Promise<void> {
-  // Memory that is on its way back must not be freed a second time.
-  if (host.ledger.mustGo(holdersOf(host)).length > 0) await host.routes.settled();
-  await Promise.all(host.ledger.mustGo(holdersOf(host)).map(({ unload }) => unload()));
 }
 
 export function previewLimit(
@@ -43,7 +23,7 @@ export function previewLimit(
 ): Result<'limit_preview'> {
   const settings = { ...host.settings.current, ...checkSettings({ [key]: value ?? null }) };
   const limits = limitsOf(settings, os.totalmem(), host.hardware.devices);
-  return { unloads: statusesOf(host.ledger.mustGo(holdersOf(host), limits)) };
+  return { unloads: statusesOf(host.ledger.mustGo(host.holders(), limits)) };
 }
 
 export async function releaseReservation(
@@ -59,7 +39,7 @@ export async function releaseReservation(
       '"stagecoach memory" lists them.',
     );
   }
-  const holder = holdersOf(host).find(({ reservations }) => reservations.includes(reservation));
+  const holder = host.holders().find(({ reservations }) => reservations.includes(reservation));
   if (!holder) {
     throw new StagecoachError(
       'invalid_request',
@@ -75,14 +55,14 @@ export async function releaseReservation(
     );
   }
   const released = statusesOf([holder]);
-  // Or it would be back within a minute.
+  // A kept model would be loaded again within a minute.
   const entry = host.store.entries().find(({ name }) => name === reservation.claim.model);
   if (entry?.kept && !reservation.claim.lent) host.store.put({ ...entry, kept: false });
   await holder.unload();
   return { released };
 }
 
-export function memoryStatus({ ledger }: Host): MemoryStatus {
+export function memoryStatus({ ledger }: Services): MemoryStatus {
   const limits = ledger.limits();
   return {
     total_bytes: os.totalmem(),

@@ -1,30 +1,35 @@
 import type { Parameters, Result } from '../../shared/bridge.ts';
 import { StagecoachError } from '../../shared/errors.ts';
 import { parseShard } from '../../shared/settings.ts';
-import type { ModelSummary } from '../../shared/status.ts';
+import type { CatalogueEntry, ModelSummary } from '../../shared/status.ts';
 import { ignore } from '../../shared/waiting.ts';
-import type { Host } from '../host.ts';
+import { estimateBytes } from '../machine/estimate.ts';
+import { readCatalogue } from '../models/catalogue.ts';
+import { blobsOf, totalBytes } from '../models/manifest.ts';
 import { checkName } from '../models/names.ts';
 import { describePart } from '../models/part.ts';
 import type { Entry } from '../models/store.ts';
 import { summarize } from '../models/summary.ts';
-import type { Call } from './commands.ts';
+import { contextOf } from '../placement/demand.ts';
+import { tasksOf } from '../tasks/tasks.ts';
+import type { Call, Services } from './services.ts';
 
-export async function listModels({ store, stages }: Host): Promise<ModelSummary[]> {
-  const entries = store.entries();
-  const models = await store.models();
-  return entries.flatMap((entry) => {
-    const model = models.find(({ id }) => id === entry.id);
-    return model ? summarize(entry, model.manifest, stages.findings.refusalsOf(entry.id)) : [];
-  });
+const CHECKPOINT_BYTES_PER_PARAMETER = 2;
+
+export async function summaryOf({ store, stages }: Services, entry: Entry): Promise<ModelSummary> {
+  const manifest = await store.manifest(entry.id);
+  const refusals = stages.findings.refusalsOf(entry.id);
+  return summarize(entry, manifest, { tasks: tasksOf(manifest), refusals });
 }
 
-export async function summaryOf({ store, stages }: Host, entry: Entry): Promise<ModelSummary> {
-  return summarize(entry, await store.manifest(entry.id), stages.findings.refusalsOf(entry.id));
+/** A model whose manifest can't be read is left out. It says what is wrong when it is used. */
+export async function listModels(host: Services): Promise<ModelSummary[]> {
+  const summaries = host.store.entries().map((entry) => summaryOf(host, entry).catch(ignore));
+  return (await Promise.all(summaries)).filter((summary) => summary !== undefined);
 }
 
 /** Ends what runs for peers of a model, unless this host still shares it. */
-export async function withdraw({ store, lending }: Host, id: string): Promise<void> {
+export async function withdraw({ store, lending }: Services, id: string): Promise<void> {
   if (!store.sharedEntries().some((entry) => entry.id === id))
     await lending.lender.withdraw((lent) => lent === id);
 }
@@ -33,7 +38,7 @@ export async function withdraw({ store, lending }: Host, id: string): Promise<vo
  * Has the routes and loans of a model follow its sharing, under all its names. Answers that are
  * under way go on, unless they send a private model's hidden states to a peer.
  */
-export async function applySharing(host: Host, id: string): Promise<void> {
+export async function applySharing(host: Services, id: string): Promise<void> {
   const { store, routes } = host;
   const mayUsePeers = (name: string): boolean =>
     routes
@@ -84,23 +89,9 @@ export async function renameModel(
   const wasLoaded = routes.has(entry.name);
   await routes.reload(entry.name);
   await host.shard.dropIfOutdated();
-  if (wasLoaded && !routes.has(entry.name)) host.call('load', { model: name }).catch(ignore);
+  if (wasLoaded && !routes.has(entry.name)) host.loadInBackground(name).catch(ignore);
   void host.loadKeptModels();
   return summaryOf(host, { ...entry, name });
-}
-
-export async function loadModel(
-  call: Call,
-  { model: name, keep }: Parameters<'load'>,
-): Promise<Result<'load'>> {
-  const { store, library, routes } = call.host;
-  const model = await library.model(name, call.signal);
-  return routes.use(model, call, async (route) => {
-    await route.load(true);
-    if (keep !== undefined) store.put({ ...store.entry(model.name), kept: keep });
-    void routes.tendSpares();
-    return { model: model.name, stages: await route.freshStatus() };
-  });
 }
 
 export async function unloadModel(
@@ -135,7 +126,7 @@ export async function pinStage(
 ): Promise<ModelSummary> {
   const entry = host.store.entry(model);
   const manifest = await host.store.manifest(entry.id);
-  const rules = manifest.kind === 'stage_graph' ? manifest.stages : undefined;
+  const rules = 'stages' in manifest ? manifest.stages : undefined;
   const loaded = host.routes.status().find((route) => route.model === entry.name)?.stages ?? [];
   const names = new Set([
     ...(rules?.map(({ name }) => name) ?? [
@@ -177,4 +168,34 @@ export async function pinStage(
   await host.routes.reload(entry.name);
   void host.loadKeptModels();
   return summaryOf(host, pinned);
+}
+
+/** The catalogue, with what the planner says of each model once this PC's others are unloaded. */
+export async function catalogueOf({
+  placer,
+  network,
+  ledger,
+  settings,
+}: Services): Promise<CatalogueEntry[]> {
+  const lenders = await network.survey();
+  return readCatalogue().map(({ source, parameters, model }) => {
+    const { manifest, name } = model;
+    const whole = {
+      start: 0,
+      end: manifest.blocks.length,
+      context: contextOf(model, settings.current),
+      slots: settings.current.parallel ?? 1,
+    };
+    const fitsWith = (peers: typeof lenders): boolean =>
+      placer.canPlan({ model, peers }, ledger.reservations);
+    return {
+      source,
+      name,
+      parameters,
+      download_bytes: parameters * CHECKPOINT_BYTES_PER_PARAMETER,
+      stored_bytes: totalBytes(blobsOf(manifest)),
+      memory_bytes: estimateBytes(manifest, whole),
+      fits: fitsWith([]) ? 'this_pc' : fitsWith(lenders) ? 'network' : 'nowhere',
+    };
+  });
 }

@@ -1,10 +1,8 @@
-import type { Parameters, Result } from '../../shared/bridge.ts';
+import type { Command, Parameters, Result } from '../../shared/bridge.ts';
 import { StagecoachError } from '../../shared/errors.ts';
-import type { Call, Handlers } from './commands.ts';
+import type { Call, Handlers } from './services.ts';
 
-type NetworkCommand = Extract<keyof Handlers, `network_${string}`>;
-
-export const NETWORK_HANDLERS: Pick<Handlers, NetworkCommand> = {
+export const NETWORK_HANDLERS: Handlers<Extract<Command, `network_${string}`>> = {
   network_create: async ({ host }, way) => ({ invite: await host.network.create(way) }),
   network_invite: ({ host }) => ({ invite: host.network.invite() }),
   network_join: async ({ host, signal }, { invite }) => ({

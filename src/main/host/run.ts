@@ -5,7 +5,7 @@ import type { Tensor, TensorInfo } from '../../shared/tensor.ts';
 import { checkInputs, runTarget } from '../engine/run-graph.ts';
 import { namesTarget, targetNamed, wholeOf, type Target } from '../models/target.ts';
 import { readTensorFile } from '../models/tensor-files/tensor-file.ts';
-import type { Call } from './commands.ts';
+import type { Call } from './services.ts';
 
 type Inputs = Parameters<'run'>['inputs'];
 

@@ -13,9 +13,8 @@ import {
 } from '../../shared/settings.ts';
 import type { PendingSettings } from '../../shared/status.ts';
 import { checkSettings, readSettings, settingKey } from '../home/settings-file.ts';
-import type { Host } from '../host.ts';
 import { blocksOfShard } from '../models/shard-files.ts';
-import type { Call } from './commands.ts';
+import type { Call, Services } from './services.ts';
 
 const READ_AT_START: readonly SettingKey[] = ['host', 'port', 'peer_host', 'peer_port'];
 const SHAPES_SHARD: readonly SettingKey[] = ['threads', 'context', 'parallel', 'device', 'adapter'];
@@ -54,7 +53,7 @@ export async function setSetting(
 }
 
 /** The settings that have been changed but are not in force yet, and what each waits for. */
-export function pendingSettings({ settings, routes, url }: Host): PendingSettings {
+export function pendingSettings({ settings, routes, url }: Services): PendingSettings {
   const changed = (keys: readonly SettingKey[], earlier: readonly Settings[]): SettingKey[] =>
     keys.filter((key) => earlier.some((old) => old[key] !== settings.current[key]));
   const pending: PendingSettings = {};
@@ -64,7 +63,7 @@ export function pendingSettings({ settings, routes, url }: Host): PendingSetting
   return pending;
 }
 
-async function reloadFor(host: Host, key: SettingKey): Promise<void> {
+async function reloadFor(host: Services, key: SettingKey): Promise<void> {
   if (READ_AT_LOAD.includes(key)) await host.routes.reload();
   // A shard doesn't make models give way, as another model would.
   else if (key === 'shard') await host.routes.unloadAll('if_idle');

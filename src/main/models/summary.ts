@@ -6,7 +6,7 @@ import type { Entry } from './store.ts';
 export function summarize(
   entry: Entry,
   manifest: Manifest,
-  refusals: ModelSummary['refusals'],
+  known: Pick<ModelSummary, 'tasks' | 'refusals'>,
 ): ModelSummary {
   const isLanguage = manifest.kind === 'language';
   const stageGraph = manifest.kind === 'stage_graph' ? manifest : undefined;
@@ -17,7 +17,7 @@ export function summarize(
     kind: manifest.kind,
     bytes: totalBytes(blobsOf(manifest)),
     layers: isLanguage ? layerCount(manifest.blocks) : null,
-    embeds: manifest.kind === 'graph' && manifest.embedding !== undefined,
+    embeds: known.tasks.includes('feature-extraction'),
     prompts: prompts.some(({ text }) => text !== '') ? prompts.map(({ name }) => name) : undefined,
     inputs: isLanguage ? [] : manifest.inputs,
     outputs: isLanguage ? [] : manifest.outputs,
@@ -29,6 +29,6 @@ export function summarize(
     edges: stageGraph?.edges ?? [],
     notes: manifest.notes,
     pins: entry.pins ?? {},
-    refusals,
+    ...known,
   };
 }

@@ -1,19 +1,22 @@
-import type { ChatResult, Parameters } from '../../shared/bridge.ts';
+import type { BridgeEvent, ChatResult } from '../../shared/bridge.ts';
 import { at } from '../../shared/lists.ts';
-import { CHAT } from '../tasks/chat.ts';
+import type { Generator } from '../tasks/generator.ts';
+import type { TextTask } from '../tasks/text/prompt.ts';
 import { parseGenerationRequest } from '../tasks/text/request.ts';
-import type { Call } from './commands.ts';
 
-/** The owner's own chats, which show the first choice alone. */
-export async function chat(
-  { host, signal, emit, onProgress }: Call,
-  body: Parameters<'chat'>,
+/** Streams a chat's or a completion's text to the owner, who is shown only the first choice. */
+export async function generate(
+  generator: Generator,
+  task: TextTask,
+  body: unknown,
+  signal: AbortSignal,
+  emit: (event: BridgeEvent) => void,
 ): Promise<ChatResult> {
-  const { choices, ...measures } = await host.generator.answer(parseGenerationRequest(body), {
+  const { choices, ...measures } = await generator.answer(parseGenerationRequest(body), {
     signal,
-    onProgress,
+    task,
     client: 'owner',
-    task: CHAT,
+    onProgress: (progress) => emit({ type: 'progress', progress }),
     onGrowth(index, { pieces }) {
       for (const piece of index === 0 ? pieces : []) {
         if (piece.kind === 'content') emit({ type: 'text', text: piece.text });
