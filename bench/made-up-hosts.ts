@@ -77,7 +77,7 @@ export function randomAdvert(random: Random, { id, manifest }: LanguageModel): A
   const start = 1 + Math.floor(random() * total);
   const end = Math.min(start + 1 + Math.floor((random() * total) / 3), total + 1);
   if (random() < 0.5) {
-    const holding = { id, name: '', kind: 'language', bytes: 0, is_added: false };
+    const holding = { id, name: '', kind: 'language', tasks: [], bytes: 0, is_added: false };
     advert.models.push({ ...holding, dtype: null, quantization: null, blocks: [[start, end]] });
   }
   if (advert.models.length > 0 && random() < 0.4) {

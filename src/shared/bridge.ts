@@ -12,6 +12,9 @@ import { tensorSchema, type Tensor } from './tensor.ts';
 /** Before an upload's id, in the source of `add`. */
 export const UPLOAD_PREFIX = 'upload:';
 
+/** The usual length of the owner's completions. A model without a chat template seldom stops by itself. */
+export const COMPLETION_TOKENS = 256;
+
 export const quantizationSchema = z.enum(['int4', 'int8', 'none']);
 export type Quantization = z.infer<typeof quantizationSchema>;
 

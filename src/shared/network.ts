@@ -36,6 +36,7 @@ export interface SharedModel {
   readonly id: string;
   readonly name: string;
   readonly kind: string;
+  readonly tasks: readonly string[];
   readonly bytes: number;
   readonly dtype: string | null;
   readonly quantization: string | null;

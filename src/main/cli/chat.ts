@@ -2,11 +2,17 @@ import readline from 'node:readline';
 import type { Bridge, ChatResult } from '../../shared/bridge.ts';
 import { withHost, type Context } from './session.ts';
 
-export interface ChatOptions {
-  readonly system?: string;
+export interface SamplingOptions {
   readonly maxTokens?: number;
   readonly temperature?: number;
   readonly seed?: number;
+}
+
+export type ChatOptions = SamplingOptions & { readonly system?: string };
+
+/** The options as the fields of a request. */
+export function samplingOf({ maxTokens, temperature, seed }: SamplingOptions): object {
+  return { max_tokens: maxTokens, temperature, seed };
 }
 
 /** Answers one prompt, or without one, each line of standard input in turn. */
@@ -17,17 +23,11 @@ export function chat(
   options: ChatOptions,
 ): Promise<void> {
   const { terminal, signal } = context;
-  const { system, maxTokens, temperature, seed } = options;
+  const { system } = options;
   const messages = system === undefined ? [] : [{ role: 'system', content: system }];
   const ask = async (call: Bridge, content: string): Promise<ChatResult> => {
     messages.push({ role: 'user', content });
-    const answer = await call('chat', {
-      model,
-      messages,
-      max_tokens: maxTokens,
-      temperature,
-      seed,
-    });
+    const answer = await call('chat', { model, messages, ...samplingOf(options) });
     messages.push({ role: 'assistant', content: answer.text });
     if (!terminal.isJson) terminal.result(answer, '');
     return answer;

@@ -1,9 +1,9 @@
 import { Command, Option } from 'commander';
-import { quantizationSchema, type Result } from '../../shared/bridge.ts';
+import { COMPLETION_TOKENS, quantizationSchema, type Result } from '../../shared/bridge.ts';
 import { describeTime } from '../../shared/schedule.ts';
 import { VERSION } from '../programs/installation.ts';
 import { add, type AddOptions } from './add.ts';
-import { chat, type ChatOptions } from './chat.ts';
+import { chat, samplingOf, type ChatOptions, type SamplingOptions } from './chat.ts';
 import { getSetting, setSetting } from './config.ts';
 import { addDeviceCommands } from './devices.ts';
 import { addFlags } from './flags.ts';
@@ -25,14 +25,12 @@ export function buildCommands(terminal: Terminal, signal: AbortSignal): Command 
     .exitOverride()
     .configureOutput({ outputError: () => undefined });
   const kit = commandKit(program, terminal, signal);
-  const { define, contextOf, ask } = kit;
+  const { define, context, ask } = kit;
 
-  addFlags(define(program, 'serve', 'run a host without a window'), 'all').action(
-    async (_options, command: Command) => {
-      const { serve } = await import('./serve.ts');
-      await serve(contextOf(command));
-    },
-  );
+  addFlags(define(program, 'serve', 'run a host without a window'), 'all').action(async () => {
+    const { serve } = await import('./serve.ts');
+    await serve(context());
+  });
 
   define(
     program,
@@ -50,31 +48,25 @@ export function buildCommands(terminal: Terminal, signal: AbortSignal): Command 
     .option('--pick <PATH>', 'which model, of a source that holds several')
     .option('--manifest <FILE>', 'the stage graph manifest, for graphs that come without one')
     .option('--yes', 'accept the manifest that is proposed for them')
-    .action((typed: string[], options: AddOptions, command: Command) =>
-      add(contextOf(command), typed, options),
-    );
-  define(program, 'catalogue', 'list chat models to add, and where each would fit').action(
-    (_options, command: Command) => ask(command, 'catalogue', {}, describeCatalogue, 'dial'),
+    .action((typed: string[], options: AddOptions) => add(context(), typed, options));
+  define(program, 'catalogue', 'list chat models to add, and where each would fit').action(() =>
+    ask('catalogue', {}, describeCatalogue, 'dial'),
   );
-  define(program, 'models', 'list the models').action((_options, command: Command) =>
-    ask(command, 'models', {}, describeModels),
-  );
-  define(program, 'remove <NAME>', 'remove a model').action(
-    (model: string, _options, command: Command) =>
-      ask(command, 'remove', { model }, ({ removed }) => `Removed ${removed}.`),
+  define(program, 'models', 'list the models').action(() => ask('models', {}, describeModels));
+  define(program, 'remove <NAME>', 'remove a model').action((model: string) =>
+    ask('remove', { model }, ({ removed }) => `Removed ${removed}.`),
   );
   define(program, 'rename <NAME> <NEW>', 'give a model another name').action(
-    (model: string, name: string, _options, command: Command) =>
-      ask(command, 'rename', { model, name }, (summary) => `Renamed ${model} to ${summary.name}.`),
+    (model: string, name: string) =>
+      ask('rename', { model, name }, (summary) => `Renamed ${model} to ${summary.name}.`),
   );
   define(program, 'load <MODEL>', 'prepare a route')
     .option('--keep', 'keep it loaded, also across restarts')
-    .action((model: string, { keep }: { keep?: boolean }, command: Command) =>
-      ask(command, 'load', { model, keep }, ({ stages }) => describeStages(stages), 'dial'),
+    .action((model: string, { keep }: { keep?: boolean }) =>
+      ask('load', { model, keep }, ({ stages }) => describeStages(stages), 'dial'),
     );
-  define(program, 'unload <MODEL>', "end a model's workers").action(
-    (model: string, _options, command: Command) =>
-      ask(command, 'unload', { model }, ({ unloaded }) => `Unloaded ${unloaded}.`),
+  define(program, 'unload <MODEL>', "end a model's workers").action((model: string) =>
+    ask('unload', { model }, ({ unloaded }) => `Unloaded ${unloaded}.`),
   );
 
   addFlags(
@@ -86,29 +78,39 @@ export function buildCommands(terminal: Terminal, signal: AbortSignal): Command 
       "a .npy, .npz, .pb or .json file; unnamed ones go in the graph's order",
     )
     .requiredOption('--output <DIR>', 'where to write one .npy for each output')
-    .action(
-      (
-        model: string,
-        { input = [], output }: { input?: string[]; output: string },
-        command: Command,
-      ) => run(contextOf(command), model, input, output),
+    .action((model: string, { input = [], output }: { input?: string[]; output: string }) =>
+      run(context(), model, input, output),
     );
-  addFlags(
-    define(program, 'chat <MODEL> [PROMPT]', 'stream an answer; interactive without PROMPT'),
-    'workers',
-  )
+  const defineGenerating = (usage: string, description: string): Command =>
+    addFlags(define(program, usage, description), 'workers')
+      .option('--max-tokens <N>', 'the longest answer', toNumber)
+      .option('--temperature <T>', "0 is greedy; by default the model's own", toNumber)
+      .option('--seed <N>', 'repeats a sampled answer', toNumber);
+  defineGenerating('chat <MODEL> [PROMPT]', 'stream an answer; interactive without PROMPT')
     .option('--system <TEXT>', 'a system message')
-    .option('--max-tokens <N>', 'the longest answer', toNumber)
-    .option('--temperature <T>', "0 is greedy; by default the model's own", toNumber)
-    .option('--seed <N>', 'repeats a sampled answer', toNumber)
-    .action((model: string, prompt: string | undefined, options: ChatOptions, command: Command) =>
-      chat(contextOf(command), model, prompt, options),
+    .action((model: string, prompt: string | undefined, options: ChatOptions) =>
+      chat(context(), model, prompt, options),
     );
+  defineGenerating(
+    'complete <MODEL> <PROMPT>',
+    'continue a text; it needs no chat template',
+  ).action(
+    (
+      model: string,
+      prompt: string,
+      { maxTokens = COMPLETION_TOKENS, ...options }: SamplingOptions,
+    ) =>
+      ask(
+        'complete',
+        { model, prompt, ...samplingOf({ maxTokens, ...options }) },
+        () => '',
+        'dial',
+      ),
+  );
   define(program, 'embed <MODEL> <TEXT...>', "print a text encoder's vector for each text")
     .option('--prompt-name <NAME>', "which of the model's prompts goes before each text")
-    .action((model: string, inputs: string[], options: { promptName?: string }, command: Command) =>
+    .action((model: string, inputs: string[], options: { promptName?: string }) =>
       ask(
-        command,
         'embed',
         { model, inputs, prompt_name: options.promptName },
         ({ embeddings, truncated, max_tokens: most }) => {
@@ -119,15 +121,14 @@ export function buildCommands(terminal: Terminal, signal: AbortSignal): Command 
         'dial',
       ),
     );
-  define(program, 'status', "show the host's memory, stages and peers").action(
-    (_options, command: Command) => ask(command, 'status', {}, describeStatus),
+  define(program, 'status', "show the host's memory, stages and peers").action(() =>
+    ask('status', {}, describeStatus),
   );
 
   define(program, 'share <MODEL>', 'offer a model to peers, and let it run on them')
     .option('--private', 'do neither')
-    .action((model: string, options: { private?: boolean }, command: Command) =>
+    .action((model: string, options: { private?: boolean }) =>
       ask(
-        command,
         'share',
         { model, private: options.private ?? false },
         (summary) => `${summary.name} is ${summary.private ? 'private' : 'shared'}.`,
@@ -138,8 +139,8 @@ export function buildCommands(terminal: Terminal, signal: AbortSignal): Command 
   addQueryCommand(kit, signal);
 
   const config = define(program, 'config', 'read and change the stored settings');
-  define(config, 'get [KEY]', 'show one setting, or all').action(
-    (key: string | undefined, _options, command: Command) => getSetting(contextOf(command), key),
+  define(config, 'get [KEY]', 'show one setting, or all').action((key: string | undefined) =>
+    getSetting(context(), key),
   );
   define(
     config,
@@ -147,9 +148,7 @@ export function buildCommands(terminal: Terminal, signal: AbortSignal): Command 
     "store a setting; the keys are serve's flags, and null resets one",
   )
     .allowUnknownOption()
-    .action((key: string, values: string[], _options, command: Command) =>
-      setSetting(contextOf(command), key, values),
-    );
+    .action((key: string, values: string[]) => setSetting(context(), key, values));
 
   addNetworkCommands(kit);
 
@@ -174,10 +173,8 @@ function describePause({ paused_until: until }: Result<'pause'>): string {
 function addLendingCommands({ program, define, ask }: CommandKit): void {
   define(program, 'pause', 'take back what is lent, and lend nothing for a while')
     .argument('[MINUTES]', 'for how long, up to a week', toNumber, DEFAULT_PAUSE_MINUTES)
-    .action((minutes: number, _options: unknown, command: Command) =>
-      ask(command, 'pause', { minutes }, describePause),
-    );
-  define(program, 'resume', 'end a pause of lending').action(
-    (_options: unknown, command: Command) => ask(command, 'pause', { minutes: 0 }, describePause),
+    .action((minutes: number) => ask('pause', { minutes }, describePause));
+  define(program, 'resume', 'end a pause of lending').action(() =>
+    ask('pause', { minutes: 0 }, describePause),
   );
 }

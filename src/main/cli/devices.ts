@@ -1,5 +1,5 @@
 import fs from 'node:fs';
-import { Argument, InvalidArgumentError, type Command } from 'commander';
+import { Argument, InvalidArgumentError } from 'commander';
 import { formatFraction, type DeviceList } from '../../shared/devices.ts';
 import { deviceSchema, type Device } from '../../shared/protocol/providers.ts';
 import type { ModelSummary } from '../../shared/status.ts';
@@ -29,25 +29,22 @@ function describePins({ name, pins }: ModelSummary): string {
 }
 
 /** The commands about devices and their memory. */
-export function addDeviceCommands({ program, terminal, define, contextOf, ask }: CommandKit): void {
+export function addDeviceCommands({ program, terminal, define, context, ask }: CommandKit): void {
   const devices = addFlags(
     define(program, 'devices', "list this PC's CPU, GPUs and NPUs"),
     'workers',
   );
-  devices.action((_options, command: Command) =>
-    ask(command, 'devices', { refresh: true }, describeDevices),
-  );
+  devices.action(() => ask('devices', { refresh: true }, describeDevices));
   define(devices, 'install <PROVIDER>', "have Windows download a vendor's NPU provider").action(
-    (name: string, _options, command: Command) =>
-      ask(command, 'provider_install', { name }, describeDevices),
+    (name: string) => ask('provider_install', { name }, describeDevices),
   );
 
   addFlags(define(program, 'doctor', 'test every device, and write a report'), 'workers').action(
-    (_options, command: Command) => {
-      const context = contextOf(command);
-      return withHost(context, 'none', async (call) => {
+    () => {
+      const given = context();
+      return withHost(given, 'none', async (call) => {
         const report = await call('doctor', {});
-        const file = context.home.path('doctor.txt');
+        const file = given.home.path('doctor.txt');
         await fs.promises.writeFile(file, `${report.text}\n`);
         terminal.result(report, report.text);
         terminal.log(`The report is in ${file}`);
@@ -71,11 +68,9 @@ export function addDeviceCommands({ program, terminal, define, contextOf, ask }:
         model: string,
         named: Device | 'auto',
         { stage, minFraction }: { stage: string; minFraction?: number },
-        command: Command,
       ) => {
         const device = named === 'auto' ? undefined : named;
         return ask(
-          command,
           'pin',
           { model, stage, device, min_fraction_on_target: minFraction },
           describePins,
@@ -84,16 +79,15 @@ export function addDeviceCommands({ program, terminal, define, contextOf, ask }:
     );
 
   const memory = define(program, 'memory', 'show the limits, and each reservation with its items');
-  memory.action((_options, command: Command) =>
-    withHost(contextOf(command), 'none', async (call) => {
+  memory.action(() =>
+    withHost(context(), 'none', async (call) => {
       const status = await call('status', {});
       terminal.result(status.memory, describeMemory(status.memory));
     }),
   );
-  define(memory, 'release <ID>', 'unload what holds a reservation').action(
-    (reservation: string, _options, command: Command) =>
-      ask(command, 'release', { reservation }, ({ released }) =>
-        released.map(({ owner }) => `Released ${owner}.`).join('\n'),
-      ),
+  define(memory, 'release <ID>', 'unload what holds a reservation').action((reservation: string) =>
+    ask('release', { reservation }, ({ released }) =>
+      released.map(({ owner }) => `Released ${owner}.`).join('\n'),
+    ),
   );
 }

@@ -11,7 +11,7 @@ interface Flag {
   /** N is a number, BOOL is true or false, and a name that ends in dots can be repeated. */
   readonly value: string;
   readonly help: string;
-  /** Whether `run` and `chat` take it too. */
+  /** Whether the commands that run a model take it too, and not only `serve`. */
   readonly shapesWorkers?: true;
 }
 
@@ -57,7 +57,7 @@ const FLAGS: Record<SettingKey, Flag> = {
     value: 'BOOL',
     help: 'keep finished sequences, so that a next turn starts at once',
   },
-  speculation: { value: 'BOOL', help: 'guess tokens from the text so far, where that is faster' },
+  speculation: { value: 'BOOL', help: 'draft tokens from the text so far, where that is faster' },
   device: {
     value: 'DEVICE',
     help: 'auto, cpu, gpu or npu; a named one never falls back',

@@ -12,10 +12,10 @@ export interface CommandKit {
   readonly terminal: Terminal;
   /** Adds a command that takes `--home` and `--json`. */
   readonly define: (parent: Command, usage: string, description: string) => Command;
-  readonly contextOf: (command: Command) => Context;
+  /** The home and the flags of the command that is being run. */
+  readonly context: () => Context;
   /** Makes one call to the host, and prints its result. */
   readonly ask: <Name extends BridgeCommand>(
-    command: Command,
     name: Name,
     parameters: Parameters<Name>,
     describe: (result: Result<Name>) => string,
@@ -36,7 +36,9 @@ function withCommonOptions(command: Command): Command {
 }
 
 export function commandKit(program: Command, terminal: Terminal, signal: AbortSignal): CommandKit {
-  const contextOf = (command: Command): Context => {
+  let command = program;
+  program.hook('preAction', (_program, running) => void (command = running));
+  const context = (): Context => {
     const home = new Home(command.optsWithGlobals<{ home?: string }>().home);
     return { home, terminal, signal, flags: flagsOf(command) };
   };
@@ -45,9 +47,9 @@ export function commandKit(program: Command, terminal: Terminal, signal: AbortSi
     terminal,
     define: (parent, usage, description) =>
       withCommonOptions(parent.command(usage).description(description)),
-    contextOf,
-    ask: (command, name, parameters, describe, reach = 'none') =>
-      withHost(contextOf(command), reach, async (call) => {
+    context,
+    ask: (name, parameters, describe, reach = 'none') =>
+      withHost(context(), reach, async (call) => {
         const result = await call(name, parameters);
         terminal.result(result, describe(result));
       }),

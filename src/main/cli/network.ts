@@ -1,6 +1,6 @@
 import { once } from 'node:events';
 import { createInterface } from 'node:readline/promises';
-import { Option, type Command } from 'commander';
+import { Option } from 'commander';
 import type { Parameters } from '../../shared/bridge.ts';
 import { StagecoachError } from '../../shared/errors.ts';
 import { discoverySchema } from '../../shared/settings.ts';
@@ -58,13 +58,7 @@ async function rendezvous(
   await close();
 }
 
-export function addNetworkCommands({
-  program,
-  terminal,
-  define,
-  contextOf,
-  ask,
-}: CommandKit): void {
+export function addNetworkCommands({ program, terminal, define, context, ask }: CommandKit): void {
   const network = define(program, 'network', 'create, join or manage a network of PCs');
   define(network, 'create', 'found a network, and print its invite')
     .addOption(
@@ -76,37 +70,28 @@ export function addNetworkCommands({
       '--bootstrap <HOST:PORT...>',
       "the address of a rendezvous, in place of the public DHT's",
     )
-    .action(async (way: Way, command: Command) => {
+    .action(async (way: Way) => {
       terminal.log(WHAT_PEERS_SEE);
-      const discovery = await chooseDiscovery(contextOf(command), way);
-      await ask(
-        command,
-        'network_create',
-        { discovery, bootstrap: way.bootstrap },
-        ({ invite }) => invite,
-      );
+      const discovery = await chooseDiscovery(context(), way);
+      await ask('network_create', { discovery, bootstrap: way.bootstrap }, ({ invite }) => invite);
     });
-  define(network, 'invite', 'print an invite').action((_options, command: Command) =>
-    ask(command, 'network_invite', {}, ({ invite }) => invite),
+  define(network, 'invite', 'print an invite').action(() =>
+    ask('network_invite', {}, ({ invite }) => invite),
   );
-  define(network, 'join <INVITE>', 'join a network').action(
-    (invite: string, _options, command: Command) => {
-      terminal.log(WHAT_PEERS_SEE);
-      return ask(
-        command,
-        'network_join',
-        { invite },
-        ({ peers_online: online }) => `Joined. Peers online: ${online}.`,
-      );
-    },
-  );
-  define(network, 'leave', 'leave the network, and delete what was fetched from it').action(
-    (_options, command: Command) => ask(command, 'network_leave', {}, () => 'Left the network.'),
+  define(network, 'join <INVITE>', 'join a network').action((invite: string) => {
+    terminal.log(WHAT_PEERS_SEE);
+    return ask(
+      'network_join',
+      { invite },
+      ({ peers_online: online }) => `Joined. Peers online: ${online}.`,
+    );
+  });
+  define(network, 'leave', 'leave the network, and delete what was fetched from it').action(() =>
+    ask('network_leave', {}, () => 'Left the network.'),
   );
   define(network, 'remove <PEER>', 'as the founder, remove a member and void all invites').action(
-    (peer: string, _options, command: Command) =>
+    (peer: string) =>
       ask(
-        command,
         'network_remove',
         { peer },
         ({ removed, invite }) =>
@@ -114,24 +99,16 @@ export function addNetworkCommands({
         'dial',
       ),
   );
-  define(network, 'pardon <PEER>', 'use a banned or dropped peer again').action(
-    (peer: string, _options, command: Command) =>
-      ask(
-        command,
-        'network_pardon',
-        { peer },
-        ({ pardoned }) => `${pardoned.name} may be used again.`,
-      ),
+  define(network, 'pardon <PEER>', 'use a banned or dropped peer again').action((peer: string) =>
+    ask('network_pardon', { peer }, ({ pardoned }) => `${pardoned.name} may be used again.`),
   );
-  define(network, 'models', 'list the models that members share').action(
-    (_options, command: Command) =>
-      ask(command, 'network_models', {}, describeSharedModels, 'dial'),
+  define(network, 'models', 'list the models that members share').action(() =>
+    ask('network_models', {}, describeSharedModels, 'dial'),
   );
   define(network, 'take <NAME>', 'give a name to the model that members share under it now')
     .option('--id <ID>', 'the start of its id, if they share several')
-    .action((model: string, { id }: { id?: string }, command: Command) =>
+    .action((model: string, { id }: { id?: string }) =>
       ask(
-        command,
         'network_take',
         { model, id },
         (taken) => `"${taken.name}" now means the model ${taken.id.slice(0, 12)}.`,
@@ -140,9 +117,8 @@ export function addNetworkCommands({
     );
   define(network, 'approve <MODEL>', "run a member's model with --lend-models approved")
     .option('--revoke', 'take the approval back')
-    .action((model: string, { revoke = false }: { revoke?: boolean }, command: Command) =>
+    .action((model: string, { revoke = false }: { revoke?: boolean }) =>
       ask(
-        command,
         'network_approve',
         { model, approved: !revoke },
         () => `${model} is ${revoke ? 'not ' : ''}approved.`,
@@ -153,14 +129,10 @@ export function addNetworkCommands({
     network,
     'firewall',
     'open the peer port and mDNS in Windows Firewall; Windows asks for consent',
-  ).action((_options, command: Command) =>
-    ask(command, 'network_firewall', {}, () => 'Links are let in, at the peer port alone.'),
-  );
+  ).action(() => ask('network_firewall', {}, () => 'Links are let in, at the peer port alone.'));
 
   define(program, 'rendezvous', "run bootstrap nodes and a relay of one's own")
     .option('--host <IP>', "the IPv4 address at which members reach it; by default this PC's")
     .option('--port <N>', 'the first of its six UDP ports', toNumber, RENDEZVOUS_PORT)
-    .action((options: { host?: string; port: number }, command: Command) =>
-      rendezvous(contextOf(command), options),
-    );
+    .action((options: { host?: string; port: number }) => rendezvous(context(), options));
 }

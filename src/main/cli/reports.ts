@@ -8,19 +8,17 @@ import { table } from './terminal.ts';
 
 export function describeModels(models: readonly ModelSummary[]): string {
   if (models.length === 0) return 'No models yet. Add one with "stagecoach add".';
-  const rows = models.map((model) => {
-    const marks = [model.private && 'private', model.kept && 'kept', model.borrowed && "a peer's"]
+  const rows = models.map((model) => [
+    model.name,
+    model.kind.replace('_', ' '),
+    model.tasks.join(', '),
+    formatSize(model.bytes),
+    model.id.slice(0, 12),
+    [model.private && 'private', model.kept && 'kept', model.borrowed && "a peer's"]
       .filter(Boolean)
-      .join(', ');
-    return [
-      model.name,
-      model.kind.replace('_', ' '),
-      formatSize(model.bytes),
-      model.id.slice(0, 12),
-      marks,
-    ];
-  });
-  return table([['NAME', 'KIND', 'SIZE', 'ID'], ...rows]);
+      .join(', '),
+  ]);
+  return table([['NAME', 'KIND', 'TASKS', 'SIZE', 'ID'], ...rows]);
 }
 
 export function describeSharedModels(models: readonly SharedModel[]): string {

@@ -27,6 +27,7 @@ import { WORKER_WAITS, type WorkerWaits } from '../stages/worker.ts';
 import { CHAT } from '../tasks/chat.ts';
 import { Embedder } from '../tasks/embedding.ts';
 import { Generator } from '../tasks/generator.ts';
+import { tasksOf } from '../tasks/tasks.ts';
 import { TextProgram } from '../tasks/text/text-program.ts';
 import { Conversations } from './conversations.ts';
 import { DamageWatch } from './damage.ts';
@@ -122,7 +123,7 @@ export class Services {
       sensors: options.sensors,
     });
     const network = new Network(home, reach, {
-      ...{ store, speeds, settings, log },
+      ...{ store, speeds, settings, tasksOf, log },
       lender: this.lending.lender,
       hostName: () => this.name,
       isMetered: () => this.lending.isMetered(),

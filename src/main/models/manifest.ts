@@ -152,21 +152,16 @@ export const NO_EMBEDDINGS = 'It gives no embeddings: ';
 const embeddingSchema = z.object({
   ...textFiles,
   /** Texts to put before an input, and the name of the one that is used unless a request says. */
-  prompts: z.array(z.object({ name: z.string(), text: z.string() })).default([]),
+  prompts: z.array(z.object({ name: z.string(), text: z.string() })),
   default_prompt: z.string().optional(),
   max_tokens: z.int().positive(),
   output: z.string(),
-  /** Import writes a list, so a host that knows only single modes refuses the whole manifest. */
-  pooling: z.union([
-    z.array(poolingSchema).min(1).max(MAX_MODULES),
-    poolingSchema.transform((mode) => [mode]),
-  ]),
-  pools_prompt: z.boolean().default(true),
+  pooling: z.array(poolingSchema).min(1).max(MAX_MODULES),
+  pools_prompt: z.boolean(),
   steps: z
     .array(stepSchema)
     .max(MAX_MODULES)
-    .refine((steps) => totalBytes(weightsOfSteps(steps)) <= MAX_MODULE_BYTES, 'too many weights')
-    .default([]),
+    .refine((steps) => totalBytes(weightsOfSteps(steps)) <= MAX_MODULE_BYTES, 'too many weights'),
   /** Whether the vector is normalised after the steps. */
   normalize: z.boolean(),
   /** How many of the vector's first values are kept in the end, unless a request names a number. */
@@ -234,6 +229,16 @@ export function isDecoder(manifest: Manifest): manifest is LanguageManifest {
 
 export function isDecoderModel(model: Model): model is Model<LanguageManifest> {
   return isDecoder(model.manifest);
+}
+
+/** The bytes whose hash is the model's id. Keys come in the schema's order, whoever built the manifest. */
+export function encodeManifest(manifest: Manifest): Buffer {
+  const checked = parseOrThrow(manifestSchema, manifest, {
+    code: 'manifest_invalid',
+    subject: "The model's manifest",
+    remedy: 'Check its files, or export it again.',
+  });
+  return Buffer.from(JSON.stringify(checked));
 }
 
 export function parseManifest(id: string, bytes: Uint8Array): Manifest {

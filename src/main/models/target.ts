@@ -20,7 +20,7 @@ export function wholeOf(model: Model): Target {
   throw new StagecoachError(
     'wrong_model_kind',
     `"${model.name}" is a language model.`,
-    'Use "stagecoach chat", or /v1/completions.',
+    'Use "stagecoach chat" or "stagecoach complete", or /v1/completions.',
   );
 }
 

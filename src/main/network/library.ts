@@ -30,19 +30,12 @@ type Offer = Omit<SharedModel, 'hosts' | 'approved' | 'name_taken_by'> & {
 export function offersOf(peers: readonly OnlinePeer[]): Offer[] {
   const offers = new Map<string, Offer>();
   for (const peer of peers) {
-    for (const { id, name, kind, bytes, dtype, quantization, is_added: isAdded } of peer.advert
-      .models) {
+    for (const { id, name, is_added: isAdded, ...facts } of peer.advert.models) {
       // Under another model's id as its name, it would answer in that one's place.
       if (!isAdded || (name !== id && hashSchema.safeParse(name).success)) continue;
-      const offer = offers.get(id + name) ?? {
-        id,
-        name,
-        kind,
-        bytes,
-        dtype,
-        quantization,
-        peers: [],
-      };
+      const { kind, tasks, bytes, dtype, quantization } = facts;
+      const listed = { id, name, kind, tasks, bytes, dtype, quantization };
+      const offer = offers.get(id + name) ?? { ...listed, peers: [] };
       offer.peers.push(peer);
       offers.set(id + name, offer);
     }

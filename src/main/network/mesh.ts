@@ -6,6 +6,7 @@ import type { NetworkStatus } from '../../shared/network.ts';
 import type { Address, Settings } from '../../shared/settings.ts';
 import { ignore, SerialQueue } from '../../shared/waiting.ts';
 import type { Speeds } from '../machine/speeds.ts';
+import type { Manifest } from '../models/manifest.ts';
 import type { Store } from '../models/store.ts';
 import { VERSION } from '../programs/installation.ts';
 import { AdvertBook, GOSSIP_INTERVAL_MS } from './adverts/advert-book.ts';
@@ -39,6 +40,7 @@ export interface MeshParts {
   readonly standing: Standing;
   readonly speeds: Speeds;
   readonly settings: () => Settings;
+  readonly tasksOf: (manifest: Manifest) => string[];
   readonly hostName: () => string;
   readonly isMetered: () => Promise<boolean>;
   readonly log: (line: string) => void;
@@ -111,7 +113,7 @@ export class Mesh {
     this.book = book;
     this.dialler = dialler;
     this.peers = peers;
-    this.holdings = new Holdings(store);
+    this.holdings = new Holdings(store, parts.tasksOf);
     this.upload = upload;
     membership.onEpoch = () => this.followEpoch();
     membership.onRival = (rival) => membership.reconcile(rival, keyPair);

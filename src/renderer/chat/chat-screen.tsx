@@ -1,7 +1,7 @@
 import { useEffect, useState, type ReactNode } from 'react';
 import { shownAnswerOf } from '../../shared/conversations.ts';
 import { uniqueBy } from '../../shared/lists.ts';
-import type { Status } from '../../shared/status.ts';
+import { generatesText, type Status } from '../../shared/status.ts';
 import { ImportList } from '../models/import-list.tsx';
 import { STARTER_DESCRIPTION, StarterButton } from '../models/starter.tsx';
 import { Segmented } from '../parts/choices.tsx';
@@ -97,7 +97,7 @@ export function ChatScreen({ status }: { status: Status }): ReactNode {
   const [dialog, setDialog] = useState<'api' | 'options'>();
   useEffect(followChats, []);
   const all = uniqueBy([...status.models, ...(status.network?.models ?? [])], ({ name }) => name);
-  const names = all.filter(({ kind }) => kind === 'language').map(({ name }) => name);
+  const names = all.filter(generatesText).map(({ name }) => name);
   const lastTurn = open?.turns.at(-1);
   const used = lastTurn && shownAnswerOf(lastTurn).model;
   const loaded = status.routes.map(({ model }) => model);

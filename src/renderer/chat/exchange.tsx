@@ -5,6 +5,7 @@ import {
   type Measures,
   type Turn,
 } from '../../shared/conversations.ts';
+import { goTo } from '../navigation.ts';
 import { CopyButton } from '../parts/copy.tsx';
 import { DeviceBadge } from '../parts/device-badge.tsx';
 import { ErrorNotice } from '../parts/error-notice.tsx';
@@ -20,7 +21,7 @@ function describeMeasures(measures: Measures): string {
     `${formatDuration(firstTokenMs / 1000)} to first token`,
     speed !== null && `${speed.toFixed(1)} tokens/s`,
     counted(measures.output_tokens, 'token'),
-    accepted > 0 && `${accepted} guessed ahead`,
+    accepted > 0 && `${counted(accepted, 'draft token')} accepted`,
     cached > 0 && `${counted(cached, 'earlier token')} reused`,
     measures.finish_reason === 'length' && 'cut off at the length limit',
   ];
@@ -68,6 +69,11 @@ export function Exchange({ turn, soFar, onShow, onAskAgain }: Properties): React
       {answer !== '' && <Markdown text={answer} />}
       {progress && answer === '' && !reasoning && <ProgressLine progress={progress} />}
       {error && <ErrorNotice error={error} />}
+      {error?.code === 'no_chat_template' && (
+        <p>
+          <button onClick={() => goTo({ screen: 'models', model })}>Have it continue a text</button>
+        </p>
+      )}
       {(!progress || newest > 0) && (
         <footer className="small muted">
           <div className="row">

@@ -2,7 +2,7 @@ import { useEffect, type ReactNode } from 'react';
 import { create } from 'zustand';
 import { uniqueBy } from '../../shared/lists.ts';
 import { formatSize } from '../../shared/sizes.ts';
-import type { Status } from '../../shared/status.ts';
+import { generatesText, type Status } from '../../shared/status.ts';
 import { FIRST_QUESTIONS } from '../chat/chat-screen.tsx';
 import { ask } from '../chat/conversation.ts';
 import { useDeviceSearch } from '../devices/search.ts';
@@ -94,8 +94,8 @@ function DevicesStep({ status: { hardware }, leaveFor }: Step): ReactNode {
 function ModelStep({ status: { models }, leaveFor }: Step): ReactNode {
   const sample = useSampleRun();
   const newest = models.toSorted((a, b) => b.added_at.localeCompare(a.added_at));
-  const language = newest.find(({ kind }) => kind === 'language')?.name;
-  const graph = newest.find(({ kind, name }) => kind !== 'language' && name !== sample.model)?.name;
+  const language = newest.find(generatesText)?.name;
+  const graph = newest.find((one) => !generatesText(one) && one.name !== sample.model)?.name;
   const [question] = FIRST_QUESTIONS;
   const askFirst = (model: string): void => {
     leaveFor({ screen: 'chat' });

@@ -13,7 +13,7 @@ import { TaskReport } from '../parts/task-report.tsx';
 
 const ITEMS: readonly { key: keyof MemoryItems; name: string; purpose: string }[] = [
   { key: 'weights_bytes', name: 'Weights', purpose: 'The model’s own numbers' },
-  { key: 'cache_bytes', name: 'Cache', purpose: 'Every sequence at full context' },
+  { key: 'cache_bytes', name: 'Cache', purpose: 'What the layers remember of each sequence' },
   { key: 'runtime_bytes', name: 'Runtime', purpose: 'The worker and a run’s activations' },
   { key: 'compile_bytes', name: 'Compile peak', purpose: 'Held on top while it loads' },
   { key: 'transport_bytes', name: 'Transport', purpose: 'Tensors on their way in and out' },

@@ -10,21 +10,16 @@ export function routeOf(
   return routes.find((route) => route.model === model.name);
 }
 
-function describeKind({ kind, stages, layers }: ModelSummary): string {
-  switch (kind) {
-    case 'graph':
-      return 'Graph';
-    case 'stage_graph':
-      return `Stage graph · ${counted(stages.length, 'stage')}`;
-    case 'language':
-      return `Language model · ${counted(layers ?? 0, 'layer')}`;
-  }
+function describeModel({ tasks, stages, layers }: ModelSummary): string {
+  if (layers !== null) return `Language model · ${counted(layers, 'layer')}`;
+  if (stages.length > 0) return `Stage graph · ${counted(stages.length, 'stage')}`;
+  return tasks.includes('feature-extraction') ? 'Text encoder' : 'Graph';
 }
 
 export function ModelFacts({ model }: { model: ModelSummary }): ReactNode {
   return (
     <span className="muted">
-      {describeKind(model)} · {formatSize(model.bytes)} ·{' '}
+      {describeModel(model)} · {formatSize(model.bytes)} ·{' '}
       {model.borrowed ? 'From the network' : model.private ? 'Private' : 'Shared'}
     </span>
   );

@@ -1,5 +1,5 @@
 import { useState, type ReactNode } from 'react';
-import type { ModelSummary, Status } from '../../shared/status.ts';
+import { generatesText, type ModelSummary, type Status } from '../../shared/status.ts';
 import { startNewChat, useChat } from '../chat/conversation.ts';
 import { call } from '../host/bridge.ts';
 import { useTask } from '../host/task.ts';
@@ -90,7 +90,7 @@ export function ModelPage({ model, status }: { model: ModelSummary; status: Stat
           }
           onConfirm={() => removing.start(() => call('remove', named).then(showList))}
         />
-        {model.kind === 'language' && (
+        {generatesText(model) && (
           <button className="primary" onClick={openChat}>
             Chat with it
           </button>
@@ -98,7 +98,7 @@ export function ModelPage({ model, status }: { model: ModelSummary; status: Stat
       </header>
       <AddedList models={[model]} />
       <TaskReport state={loading.state} doing="Working" />
-      {!loading.isRunning && route?.progress && model.kind === 'language' && (
+      {!loading.isRunning && route?.progress && generatesText(model) && (
         <ProgressLine progress={route.progress} />
       )}
       <TaskReport state={removing.state} />
@@ -112,7 +112,7 @@ export function ModelPage({ model, status }: { model: ModelSummary; status: Stat
         <PinList model={model} />
         <Refusals model={model} stages={stages} />
       </Card>
-      {model.kind !== 'language' && <Trial model={model} />}
+      <Trial model={model} />
       <Options model={model} isLoaded={stages.length > 0} />
       {model.notes.length > 0 && (
         <Card title="Notes from the import">

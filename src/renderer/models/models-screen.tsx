@@ -1,5 +1,5 @@
 import type { ReactNode } from 'react';
-import type { Status } from '../../shared/status.ts';
+import { generatesText, type Status } from '../../shared/status.ts';
 import { goTo, usePlace } from '../navigation.ts';
 import { SharedModels } from '../network/shared-models.tsx';
 import { Card } from '../parts/card.tsx';
@@ -26,7 +26,7 @@ function Library({ status }: { status: Status }): ReactNode {
         <div className="model-list">
           {models.map((model) => (
             <button key={model.name} onClick={() => goTo({ screen: 'models', model: model.name })}>
-              <Icon name={model.kind === 'language' ? 'chat' : 'models'} />
+              <Icon name={generatesText(model) ? 'chat' : 'models'} />
               <span className="grow">
                 <strong className="clipped">{model.name}</strong> <ModelFacts model={model} />
               </span>
@@ -36,7 +36,7 @@ function Library({ status }: { status: Status }): ReactNode {
           ))}
         </div>
       )}
-      {models.every(({ kind }) => kind !== 'language') && (
+      {!models.some(generatesText) && (
         <>
           <hr />
           <StarterOffer />

@@ -1,7 +1,7 @@
 import type { ReactNode } from 'react';
 import type { SharedModel } from '../../shared/network.ts';
 import { formatSize } from '../../shared/sizes.ts';
-import type { Status } from '../../shared/status.ts';
+import { generatesText, type Status } from '../../shared/status.ts';
 import { startNewChat, useChat } from '../chat/conversation.ts';
 import { call } from '../host/bridge.ts';
 import { useTask } from '../host/task.ts';
@@ -36,10 +36,11 @@ function describeName({ name, name_taken_by: takenBy }: SharedModel): ReactNode 
 export function SharedModels({ status }: { status: Status }): ReactNode {
   const { state, start } = useTask();
   const models = status.network?.models ?? [];
-  const use = ({ id, name, kind, name_taken_by: takenBy }: SharedModel): void => {
+  const use = (shared: SharedModel): void => {
+    const { id, name, name_taken_by: takenBy } = shared;
     const isAmbiguous =
       takenBy !== null || models.some((one) => one.name === name && one.id !== id);
-    if (kind === 'language' && !isAmbiguous) {
+    if (generatesText(shared) && !isAmbiguous) {
       startNewChat();
       useChat.setState({ model: name });
       return;

@@ -168,7 +168,7 @@ export const FIELDS: Record<SettingKey, Field> = {
   },
   speculation: {
     section: 'Running models',
-    label: 'Guess ahead',
+    label: 'Draft tokens',
     help: 'Faster where an answer repeats its prompt, above all over a network.',
   },
   threads: {

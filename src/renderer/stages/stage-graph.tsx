@@ -134,7 +134,7 @@ function layOutStageGraph({ stages, edges }: ModelSummary): GraphLayout {
 
 /** Any other model is a chain. Until a route has cut it, that is one stage, under the host's name for it. */
 function layOut(model: ModelSummary, loaded: readonly StageStatus[]): GraphLayout {
-  if (model.kind === 'stage_graph') return layOutStageGraph(model);
+  if (model.stages.length > 0) return layOutStageGraph(model);
   const whole =
     model.layers === null
       ? WHOLE_GRAPH

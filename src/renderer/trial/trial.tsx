@@ -1,11 +1,12 @@
 import { useState, type ReactNode } from 'react';
-import type { ModelSummary } from '../../shared/status.ts';
-import { pictureInputOf } from './picture.ts';
+import { generatesText, type ModelSummary } from '../../shared/status.ts';
+import { CompletionTrial } from './completion-trial.tsx';
 import { PictureTrial } from './picture-trial.tsx';
+import { pictureInputOf } from './picture.ts';
 import { TensorTrial } from './tensor-trial.tsx';
 import { TextTrial } from './text-trial.tsx';
 
-/** Runs a graph from its page, in the way that suits it best, or one of its stages alone. */
+/** Tries a model on its page, in the way that suits its tasks and inputs, or one of its stages alone. */
 export function Trial({ model }: { model: ModelSummary }): ReactNode {
   const [stageName, setStageName] = useState('');
   const stage = model.stages.find(({ name }) => name === stageName);
@@ -32,7 +33,8 @@ export function Trial({ model }: { model: ModelSummary }): ReactNode {
         chooser={chooser}
       />
     );
-  if (model.embeds) return <TextTrial model={model} />;
+  if (generatesText(model)) return <CompletionTrial name={model.name} />;
+  if (model.tasks.includes('feature-extraction')) return <TextTrial model={model} />;
   const picture = pictureInputOf(model);
   if (picture) return <PictureTrial model={model} input={picture} chooser={chooser} />;
   return <TensorTrial name={model.name} inputs={model.inputs} chooser={chooser} />;

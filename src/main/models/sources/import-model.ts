@@ -2,7 +2,7 @@ import path from 'node:path';
 import type { ModelProto } from 'onnx-buf';
 import { StagecoachError } from '../../../shared/errors.ts';
 import { Blobs } from '../blobs.ts';
-import type { Manifest } from '../manifest.ts';
+import { encodeManifest, type Manifest } from '../manifest.ts';
 import { importArtifact } from './artifact.ts';
 import { convertCheckpoint } from './checkpoint.ts';
 import { Chooser, type Choice } from './choose.ts';
@@ -80,7 +80,7 @@ export async function importModel(request: ImportRequest, report: Report): Promi
   const chooser = new Chooser(source, request);
   const choice = await chooser.choose();
   const { manifest, name } = await importChoice(job, choice, request, source);
-  const { hash } = await job.blobs.write([Buffer.from(JSON.stringify(manifest))]);
+  const { hash } = await job.blobs.write([encodeManifest(manifest)]);
   return {
     id: hash,
     name: name ?? (await nameFor(source, { file: choice.file, pick: request.pick, manifest })),

@@ -40,6 +40,8 @@ const holdingSchema = z.object({
   id: hashSchema,
   name: text,
   kind: text,
+  /** What the model can do, by Hugging Face's names. */
+  tasks: listOf(text).default([]),
   bytes: count,
   /** Whether the host's owner added it, rather than that the host fetched parts of it. */
   is_added: z.boolean(),

@@ -28,7 +28,10 @@ export class Holdings {
   private known: { revision: number; list: Holding[] } | undefined;
   private readonly quantizations = new Map<string, string | null>();
 
-  constructor(private readonly store: Store) {}
+  constructor(
+    private readonly store: Store,
+    private readonly tasksOf: (manifest: Manifest) => string[],
+  ) {}
 
   list(): Holding[] {
     const { store } = this;
@@ -63,6 +66,7 @@ export class Holdings {
         id,
         name: name ?? '',
         kind: manifest.kind,
+        tasks: this.tasksOf(manifest),
         bytes: totalBytes(store.filesOf(id).slice(1)),
         is_added: name !== undefined,
         dtype: (state.find(isKv) ?? state[0])?.dtype ?? null,

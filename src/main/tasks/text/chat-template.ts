@@ -78,7 +78,7 @@ export function render(config: TokenizerConfig, chat: Chat): string {
     throw new StagecoachError(
       'no_chat_template',
       'This model has no chat template.',
-      'Send a "prompt" to /v1/completions instead.',
+      'Have it continue a text instead: use "stagecoach complete", or send a "prompt" to /v1/completions.',
       'messages',
     );
   }
