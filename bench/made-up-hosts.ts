@@ -122,8 +122,8 @@ export function bestSeconds(head: number, offers: readonly Offer[]): number {
   for (let start = 1; start < head; start++) {
     for (const offer of offers) {
       const bit = offer.only ? 0 : 1 << hosts.indexOf(offer);
-      for (let end = start + 1; end <= offer.reach(start); end++) {
-        const [seconds, from, to] = [offer.seconds(start, end), at(best, start), at(best, end)];
+      for (const [index, seconds] of offer.pricesFrom(start).entries()) {
+        const [from, to] = [at(best, start), at(best, start + index + 1)];
         for (let used = 0; used < sets && seconds < Infinity; used++)
           if ((used & bit) === 0)
             to[used | bit] = Math.min(to[used | bit] ?? 0, (from[used] ?? 0) + seconds);

@@ -59,18 +59,18 @@ export function layersIn({ manifest }: Model, { start, end }: Part): number {
 }
 
 /**
- * The largest count from 1 to `most` that `isPossible`, or 0. It tries `most` first, since a whole
- * model can need less memory than the greater part of it. A `likely` answer saves tries.
+ * The largest count from 1 to `most` that `isPossible`, or 0. The search begins at a `likely` answer.
+ * Without one it tries `most` first, since a whole model can need less memory than most of it.
  */
 export function largest(
   most: number,
   isPossible: (count: number) => boolean,
   likely?: number,
 ): number {
-  if (most <= 0 || isPossible(most)) return Math.max(most, 0);
-  let [low, high] = [0, most];
+  let [low, high] = [0, most + 1];
   for (let tries = 0; high - low > 1; tries++) {
-    const wanted = likely !== undefined && tries < 3 ? likely : (low + high) >> 1;
+    const isEarly = tries < (likely === undefined ? 1 : 3);
+    const wanted = isEarly ? (likely ?? most) : (low + high) >> 1;
     const count = Math.min(Math.max(wanted, low + 1), high - 1);
     if (isPossible(count)) low = count;
     else high = count;

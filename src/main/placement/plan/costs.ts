@@ -29,11 +29,13 @@ export class Costs {
   /** For each cut, the bytes that the blocks before it store, and those that a token reads of them. */
   private readonly storedBefore = [0];
   private readonly readBefore = [0];
-  /** For each cut, the bytes of one token that cross it. */
-  private readonly across: number[] = [];
+  /** For each cut, the bytes of one token that cross it. Only decoders declare them. */
+  private readonly across: number[];
   private readonly needs = new LRUCache<string, (part: Part) => Need>({ max: MAX_WORKER_KINDS });
 
   private constructor(private readonly manifest: Manifest) {
+    const isDeclared = manifest.blocks.some(({ activations }) => activations.length > 0);
+    this.across = isDeclared ? manifest.blocks.map((_, cut) => bytesAcross(manifest, cut)) : [];
     const uses = usesOfFiles(manifest);
     manifest.blocks.forEach((block, index) => {
       // A file that several blocks have, such as a rotary table, is spread over them.
@@ -53,8 +55,18 @@ export class Costs {
     return (this.storedBefore[end] ?? NaN) - (this.storedBefore[start] ?? NaN);
   }
 
+  /** All the time that a stage costs if it must first be started. */
+  newStageSeconds(host: Capacity, device: RatedDevice, start: number, end: number): number {
+    return (
+      WORKER_START_S +
+      this.setupSeconds(host, start, end) +
+      this.travelSeconds(host, start, end) +
+      this.computeSeconds(device, start, end)
+    );
+  }
+
   /** The time to load blocks, and first to fetch those that the host lacks. */
-  setupSeconds({ stored, networkBytesPerS }: Capacity, start: number, end: number): number {
+  private setupSeconds({ stored, networkBytesPerS }: Capacity, start: number, end: number): number {
     const bytes = this.storedBytes(start, end);
     let lackingBytes = bytes;
     for (const range of stored) {
@@ -71,7 +83,7 @@ export class Costs {
 
   /** The time for every step to go to a stage and come back. */
   travelSeconds({ peer, rttMs, networkBytesPerS }: Capacity, start: number, end: number): number {
-    const tokenBytes = peer === null ? 0 : this.bytesAcross(start) + this.bytesAcross(end);
+    const tokenBytes = peer === null ? 0 : (this.across[start] ?? 0) + (this.across[end] ?? 0);
     const sendingSeconds = (tokenBytes * (NEW_TOKENS + PROMPT_TOKENS)) / networkBytesPerS;
     return (NEW_TOKENS * (rttMs + WORKER_CALL_MS)) / 1000 + sendingSeconds;
   }
@@ -82,10 +94,6 @@ export class Costs {
     const needOf = this.needs.get(kind) ?? rememberingNeeds(this.manifest, worker);
     this.needs.set(kind, needOf);
     return needOf;
-  }
-
-  private bytesAcross(cut: number): number {
-    return (this.across[cut] ??= bytesAcross(this.manifest, cut));
   }
 }
 

@@ -28,12 +28,13 @@ interface Move {
   readonly stride: number;
 }
 
+/** A host's offer, judged by the range that suits it best. */
 interface Rating {
   readonly offer: Offer;
-  /** The seconds for each block of the range that suits the host best. */
-  readonly rate: number;
-  readonly start: number;
-  readonly end: number;
+  readonly secondsPerBlock: number;
+  readonly middle: number;
+  /** How many blocks it could take there. */
+  readonly most: number;
 }
 
 /**
@@ -55,7 +56,7 @@ export function cover(
   const coverWith = (hosts: readonly Offer[]): Cover | undefined =>
     search(gapEnds, movesOf(hosts, others, maxStates));
   const byPlace = (ratings: readonly Rating[]): Offer[] =>
-    ratings.toSorted((a, b) => a.start + a.end - b.start - b.end).map(({ offer }) => offer);
+    ratings.toSorted((a, b) => a.middle - b.middle).map(({ offer }) => offer);
 
   const rated = ratingsOf(offers, gapEnds);
   const shortlist = shortlistOf(rated, gapEnds);
@@ -73,35 +74,41 @@ export function cover(
 function ratingsOf(offers: readonly Offer[], gapEnds: readonly number[]): Rating[] {
   const open = [...gapEnds.keys()].filter((block) => at(gapEnds, block) > block);
   const gapStarts = open.filter((block) => gapEnds[block - 1] !== gapEnds[block]);
-  const bestOf = (offer: Offer, starts: readonly number[]): Rating | undefined => {
-    let best: Rating | undefined;
-    for (const start of starts) {
-      const gapEnd = gapEnds[start] ?? start;
-      const end = gapEnd > start ? Math.min(offer.reach(start), gapEnd) : start;
-      const rate = end > start ? offer.seconds(start, end) / (end - start) : Infinity;
-      if (rate < (best?.rate ?? Infinity) - TIE_S) best = { offer, rate, start, end };
-    }
-    return best;
-  };
-  const rate = (offer: Offer): Rating | undefined => {
-    // A host that is too small for the first layer of a gap may still hold lighter ones.
-    const plain = bestOf(offer, gapStarts) ?? bestOf(offer, open);
-    if (!plain) return undefined;
-    // Ranges cost much the same anywhere, except where the host has the files already.
-    const length = plain.end - plain.start;
-    const stored = offer.capacity.stored.map(([start, end]) => Math.min(start, end - length));
-    return bestOf(offer, [plain.start, ...stored]);
-  };
   return offers
-    .flatMap((offer) => (offer.only ? [] : (rate(offer) ?? [])))
-    .sort((a, b) => a.rate - b.rate);
+    .filter(({ only }) => !only)
+    .flatMap((offer) => {
+      // Ranges cost much the same anywhere, except where the host has the files already.
+      const starts = [...gapStarts, ...offer.capacity.stored.map(([start]) => start)];
+      // A host that is too small for the layers there may still hold lighter ones.
+      return bestRating(offer, starts, gapEnds) ?? bestRating(offer, open, gapEnds) ?? [];
+    })
+    .sort((a, b) => a.secondsPerBlock - b.secondsPerBlock);
+}
+
+function bestRating(
+  offer: Offer,
+  starts: readonly number[],
+  gapEnds: readonly number[],
+): Rating | undefined {
+  let best: Rating | undefined;
+  for (const start of starts) {
+    const gapLength = (gapEnds[start] ?? start) - start;
+    const prices = gapLength > 0 ? offer.pricesFrom(start) : [];
+    const most = Math.min(prices.length, gapLength);
+    for (let count = most; count > 0; count--) {
+      const secondsPerBlock = (prices[count - 1] ?? Infinity) / count;
+      if (secondsPerBlock < (best?.secondsPerBlock ?? Infinity) - TIE_S)
+        best = { offer, secondsPerBlock, middle: start + count / 2, most };
+    }
+  }
+  return best;
 }
 
 function shortlistOf(rated: readonly Rating[], gapEnds: readonly number[]): Rating[] {
   let wantedBlocks = SURPLUS * gapEnds.filter((end, block) => end > block).length;
-  return rated.filter(({ start, end }, index) => {
+  return rated.filter(({ most }, index) => {
     const isWanted = index < SHORTLIST || wantedBlocks > 0;
-    wantedBlocks -= end - start;
+    wantedBlocks -= most;
     return isWanted;
   });
 }
@@ -174,10 +181,10 @@ function search(
     for (const { states, stride } of moves) if (stride > 0) follow(reached(start, states), stride);
     moves.forEach(({ offer, states, stride }, move) => {
       const cells = (offer.only?.[0] ?? start) === start ? reached(start, states) : [];
-      const reach = cells.length > 0 ? Math.min(offer.reach(start), gapEnd) : start;
-      for (let end = offer.only?.[1] ?? start + 1; end <= reach; end++) {
-        const seconds = offer.seconds(start, end) - TIE_S * end;
-        if (seconds < Infinity) follow(cells, (end - start) * count + stride, seconds, move);
+      const prices = cells.length > 0 ? offer.pricesFrom(start) : [];
+      for (let length = 1; length <= Math.min(prices.length, gapEnd - start); length++) {
+        const seconds = (prices[length - 1] ?? Infinity) - TIE_S * (start + length);
+        if (seconds < Infinity) follow(cells, length * count + stride, seconds, move);
       }
     });
   });
@@ -192,5 +199,8 @@ function search(
     const offer = moves[at(cameBy, cell)]?.offer;
     if (offer) shares.unshift({ offer, start: cutOf(at(cameFrom, cell)), end: cutOf(cell) });
   }
-  return { shares, seconds: sum(shares.map(({ offer, start, end }) => offer.seconds(start, end))) };
+  const prices = shares.map(({ offer, start, end }) =>
+    at(offer.pricesFrom(start), end - start - 1),
+  );
+  return { shares, seconds: sum(prices) };
 }

@@ -3,7 +3,7 @@ import { at, least } from '../../../shared/lists.ts';
 import type { Manifest, Model } from '../../models/manifest.ts';
 import { namedStageOf, type Part } from '../../models/part.ts';
 import { checkMemory, covers, largest, type Capacity, type Placement } from './capacity.ts';
-import { Costs, WORKER_START_S } from './costs.ts';
+import { Costs } from './costs.ts';
 
 /** How far from even a cut may move to reach a narrower place, as a share of one stage. */
 const SLACK = 0.25;
@@ -65,16 +65,11 @@ function ranked(manifest: Manifest, part: Part, hosts: readonly Capacity[]): Cap
   const allowed = namedStageOf(manifest, part)?.devices;
   const secondsOn = (host: Capacity): number => {
     const devices = host.devices.filter(({ type }) => allowed?.includes(type) ?? true);
-    if (isLoaded(host, part)) return costs.travelSeconds(host, 0, 0);
+    if (isLoaded(host, part)) return costs.travelSeconds(host, start, end);
     if (devices.length === 0) return Infinity;
     // A graph's tensors can be of any size, so sending them has no known cost. What is here stays here.
     if (host.peer === null && blocks.every((block) => covers(host.stored, block))) return 0;
-    return (
-      least(devices.map((device) => costs.computeSeconds(device, start, end))) +
-      WORKER_START_S +
-      costs.travelSeconds(host, 0, 0) +
-      costs.setupSeconds(host, start, end)
-    );
+    return least(devices.map((device) => costs.newStageSeconds(host, device, start, end)));
   };
   // This host stays in the list even without a fitting device, so that its gate says which is missing.
   return hosts

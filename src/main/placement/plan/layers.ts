@@ -17,7 +17,7 @@ import {
 } from './capacity.ts';
 import { Costs, WORKER_START_S } from './costs.ts';
 import { cover, type Cover } from './cover.ts';
-import { headOf, newStagesOffer, offersOf, type Offer } from './offers.ts';
+import { headOf, NewStagesOffer, offersOf, onlyOffer, type Offer } from './offers.ts';
 
 /** One more slot is worth a route that is slower by this share. */
 const SLOT_WORTH = 0.03;
@@ -126,38 +126,42 @@ export function ownOffer(
 ): Offer {
   const head = headOf(manifest);
   const forChecks = checksPeers ? [largestCheckOf(manifest, sizing.context)] : [];
-  const offer = newStagesOffer(manifest, here, sizing, (layers) => {
+  const shortfall: Capacity['shortfall'] = (layers) => {
     const isAll = sum(layers.map(({ start, end }) => end - start)) === head - 1;
     const parts = ownParts(manifest, layers, stages, sizing);
-    return !here.shortfall(isAll ? parts : [...parts, ...forChecks]);
-  });
+    return here.shortfall(isAll ? parts : [...parts, ...forChecks]);
+  };
+  const offer = new NewStagesOffer(manifest, { ...here, shortfall }, sizing);
   const savedSeconds = WORKER_START_S + Costs.of(manifest).travelSeconds(here, 0, 0);
-  const firstReach = offer.reach(1);
-  const lastStart = head - largest(head - 2, (count) => offer.reach(head - count) === head);
+  const mostAtEnd = largest(head - 2, (count) => offer.pricesFrom(head - count).length === count);
   return {
-    ...offer,
-    reach: (start) => (start === 1 ? firstReach : start < lastStart ? start : offer.reach(start)),
-    seconds: (start, end) =>
-      start === 1 || end === head
-        ? offer.seconds(start, end) - savedSeconds + (start === 1 ? 0 : LAST_PLACE_S)
-        : Infinity,
+    capacity: here,
+    parts: (start, end) => offer.parts(start, end),
+    pricesFrom(start) {
+      if (start === 1) return offer.pricesFrom(start).map((seconds) => seconds - savedSeconds);
+      const prices = head - start > mostAtEnd ? [] : offer.pricesFrom(start);
+      return prices.map((seconds, index) =>
+        start + index + 1 === head ? seconds - savedSeconds + LAST_PLACE_S : Infinity,
+      );
+    },
   };
 }
 
 /** The ways for this host to take layers. Each is tried only if those before it give no route. */
 function* ownChoices(own: Offer, offers: readonly Offer[], head: number): Generator<Offer[]> {
   yield [own];
+  const prices = own.pricesFrom(1);
+  const firstLayers = (count: number): Offer =>
+    onlyOffer(own.capacity, own.parts(1, count + 1), [1, count + 1], at(prices, count - 1));
   // The longest first share is known to fit. A shorter one may not, if it needs other workers.
-  const reach = own.reach(1);
-  if (reach > 1) yield [{ ...own, only: [1, reach] }];
+  if (prices.length > 0) yield [firstLayers(prices.length)];
   // It takes layers at both ends, around stages that peers have loaded for others.
-  for (const front of new Set(offers.flatMap(({ only }) => only?.[0] ?? []))) {
-    if (front === 1 || front >= reach) continue;
-    const lastStart = Math.max(head - (reach - front), front);
-    yield [
-      { ...own, only: [1, front] },
-      { ...own, reach: (start) => (start < lastStart ? start : own.reach(start)) },
-    ];
+  for (const count of new Set(offers.flatMap(({ only }) => (only ? only[0] - 1 : [])))) {
+    const left = prices.length - count;
+    if (count === 0 || left <= 0) continue;
+    const pricesFrom = (start: number): readonly number[] =>
+      start === 1 || head - start > left ? [] : own.pricesFrom(start);
+    yield [firstLayers(count), { ...own, pricesFrom }];
   }
 }
 
@@ -223,10 +227,10 @@ function noRoute(
   const placed = [...held, ...offers.flatMap(({ only }) => (only ? [only] : []))];
   const open = [...manifest.blocks.keys()].filter((block) => !covers(placed, block));
   const taken = { own: 0, lent: 0 };
-  for (const { capacity, reach } of offers.filter(({ only }) => !only)) {
-    const side = capacity.peer === null ? 'own' : 'lent';
+  for (const offer of offers.filter(({ only }) => !only)) {
+    const side = offer.capacity.peer === null ? 'own' : 'lent';
     const start = side === 'own' ? 1 : (open[taken.own + taken.lent] ?? 1);
-    taken[side] += reach(start) - start;
+    taken[side] += offer.pricesFrom(start).length;
   }
   const missing = Math.max(open.length - taken.own - taken.lent, 1);
   const start = open.at(-missing) ?? 1;

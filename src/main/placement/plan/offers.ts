@@ -15,21 +15,23 @@ export interface Offer {
   readonly capacity: Capacity;
   /** The only range that it takes, if there is only one. */
   readonly only?: Range;
-  /** The end of the longest range that it takes from `start` on. Layers differ, so the lengths do. */
-  readonly reach: (start: number) => number;
-  /** What a range within its reach costs. Infinity if it doesn't take that range after all. */
-  readonly seconds: (start: number, end: number) => number;
+  /**
+   * The seconds that it costs to take one layer from `start` on, two layers, and so on as far as
+   * its memory goes. Infinity stands for a number of layers that it doesn't take.
+   */
+  pricesFrom(start: number): readonly number[];
   /** The stages that it would run a range in. */
-  readonly parts: (start: number, end: number) => Part[];
+  parts(start: number, end: number): Part[];
 }
 
 /** Layers that follow each other, filled into some of a host's devices in turn. */
 interface Spread {
+  /** One for each part. */
   readonly devices: readonly RatedDevice[];
-  /** One for each device. */
   readonly parts: readonly Part[];
-  readonly end: number;
 }
+
+const NO_SPREAD: Spread = { devices: [], parts: [] };
 
 export function headOf({ blocks }: Manifest): number {
   return blocks.length - 1;
@@ -38,85 +40,107 @@ export function headOf({ blocks }: Manifest): number {
 /** All that hosts offer: new stages, and the stages that they have loaded. */
 export function offersOf(manifest: Manifest, hosts: readonly Capacity[], sizing: Sizing): Offer[] {
   return hosts.flatMap((capacity) => [
-    newStagesOffer(manifest, capacity, sizing),
+    new NewStagesOffer(manifest, capacity, sizing),
     ...loadedOffers(manifest, capacity, sizing),
   ]);
 }
 
-export function newStagesOffer(
-  manifest: Manifest,
-  capacity: Capacity,
-  sizing: Sizing,
-  fits = (parts: readonly Part[]): boolean => !capacity.shortfall(parts),
-): Offer {
-  const costs = Costs.of(manifest);
-  const spreadsFrom = spreader(headOf(manifest), capacity, sizing, fits);
-  const secondsOf = (spread: Spread, end: number): number => {
-    let seconds = spread.end < end ? Infinity : 0;
-    for (let index = 0; index < spread.parts.length && seconds < Infinity; index++) {
-      const { start, end: fullEnd } = at(spread.parts, index);
-      if (start >= end) break;
-      seconds +=
-        WORKER_START_S +
-        costs.travelSeconds(capacity, start, Math.min(fullEnd, end)) +
-        costs.computeSeconds(at(spread.devices, index), start, Math.min(fullEnd, end));
+/** Layers differ, so each start has its own prices. They are worked out only when asked for. */
+export class NewStagesOffer implements Offer {
+  private readonly costs: Costs;
+  private readonly byPace: RatedDevice[];
+  /** By start: for each number of layers, the least price and the spread that has it. */
+  private readonly known = new Map<number, { prices: number[]; spreads: Spread[] }>();
+  /** For each way to fill a device, how many layers it took from the start that was last asked for. */
+  private readonly lastCounts: number[] = [];
+
+  constructor(
+    private readonly manifest: Manifest,
+    readonly capacity: Capacity,
+    private readonly sizing: Sizing,
+  ) {
+    this.costs = Costs.of(manifest);
+    this.byPace = capacity.devices.toSorted(
+      (a, b) => secondsPerReadByte(a) - secondsPerReadByte(b),
+    );
+  }
+
+  pricesFrom(start: number): readonly number[] {
+    return this.from(start).prices;
+  }
+
+  parts(start: number, end: number): Part[] {
+    const { parts: full } = at(this.from(start).spreads, end - start - 1);
+    const parts = full.filter((part) => part.start < end);
+    // A single stage names no device: it goes wherever the host's own gate finds it fastest.
+    if (parts.length === 1) return [{ start, end, ...this.sizing }];
+    return parts.map((part) => ({ ...part, end: Math.min(part.end, end) }));
+  }
+
+  private from(start: number): { prices: number[]; spreads: Spread[] } {
+    let known = this.known.get(start);
+    if (known) return known;
+    this.known.set(start, (known = { prices: [], spreads: [] }));
+    const { costs, capacity } = this;
+    const { prices, spreads } = known;
+    for (const spread of this.spreadsFrom(start)) {
+      let earlierSeconds = 0;
+      spread.parts.forEach((part, index) => {
+        const device = at(spread.devices, index);
+        let seconds = 0;
+        for (let end = part.start + 1; end <= part.end; end++) {
+          seconds = earlierSeconds + costs.newStageSeconds(capacity, device, part.start, end);
+          if (seconds >= (prices[end - start - 1] ?? Infinity)) continue;
+          prices[end - start - 1] = seconds;
+          spreads[end - start - 1] = spread;
+        }
+        earlierSeconds = seconds;
+      });
     }
-    return seconds;
-  };
-  const leastSeconds = (start: number, end: number): number =>
-    spreadsFrom(start).reduce((least, spread) => Math.min(least, secondsOf(spread, end)), Infinity);
-  return {
-    capacity,
-    reach: (start) => spreadsFrom(start).reduce((most, { end }) => Math.max(most, end), start),
-    seconds: (start, end) => leastSeconds(start, end) + costs.setupSeconds(capacity, start, end),
-    parts(start, end) {
-      const [fastest] = spreadsFrom(start)
-        .filter((spread) => spread.end >= end)
-        .sort((a, b) => secondsOf(a, end) - secondsOf(b, end));
-      const parts = (fastest?.parts ?? [])
-        .filter((part) => part.start < end)
-        .map((part) => ({ ...part, end: Math.min(part.end, end) }));
-      // A single stage names no device: it goes wherever the host's own gate finds it fastest.
-      return parts.length > 1 ? parts : [{ start, end, ...sizing }];
-    },
-  };
+    return known;
+  }
+
+  /** The ways to hold layers: on each device alone, and on all of them, the fastest first. */
+  private spreadsFrom(start: number): Spread[] {
+    const { byPace } = this;
+    const alone = byPace.map((device, way) => this.extend(NO_SPREAD, start, device, way));
+    if (alone.length < 2) return alone;
+    let all = at(alone, 0);
+    for (let next = 1; next < byPace.length; next++)
+      all = this.extend(all, start, at(byPace, next), byPace.length + next);
+    return [...alone, all];
+  }
+
+  /** Adds as many layers on one more device as fit. */
+  private extend(spread: Spread, first: number, device: RatedDevice, way: number): Spread {
+    const { capacity, lastCounts } = this;
+    const { context, slots } = this.sizing;
+    const start = spread.parts.at(-1)?.end ?? first;
+    const part = { start, end: start, context, slots, device: device.id };
+    const parts = [...spread.parts, part];
+    const count = largest(
+      Math.min(headOf(this.manifest), first + capacity.maxLayers) - start,
+      (some) => {
+        part.end = start + some;
+        return !capacity.shortfall(parts);
+      },
+      // What fits on this host depends on which ends of the model it joins, so no count is likely.
+      capacity.peer === null ? undefined : lastCounts[way],
+    );
+    lastCounts[way] = count;
+    part.end = start + count;
+    return count === 0 ? spread : { devices: [...spread.devices, device], parts };
+  }
 }
 
-/**
- * Gives the ways in which a host can hold layers from a given one on: on each device alone, and on
- * all of them, the fastest first. Most hosts are asked about few layers, so it works on demand.
- */
-function spreader(
-  head: number,
-  { devices, maxLayers }: Capacity,
-  { context, slots }: Sizing,
-  fits: (parts: readonly Part[]) => boolean,
-): (start: number) => readonly Spread[] {
-  const byPace = devices.toSorted((a, b) => secondsPerReadByte(a) - secondsPerReadByte(b));
-  const known = new Map<number, Spread[]>();
-  /** For each call of `extend` below, in order: how many layers it added the last time. */
-  const lastCounts: number[] = [];
-  const spreadsFrom = (first: number): Spread[] => {
-    const limit = Math.min(head, first + maxLayers);
-    let call = 0;
-    const extend = (spread: Spread, device: RatedDevice): Spread => {
-      const start = spread.end;
-      const partsWith = (count: number): Part[] => [
-        ...spread.parts,
-        { start, end: start + count, context, slots, device: device.id },
-      ];
-      const count = largest(limit - start, (some) => fits(partsWith(some)), lastCounts[call]);
-      lastCounts[call++] = count;
-      if (count === 0) return spread;
-      return { devices: [...spread.devices, device], parts: partsWith(count), end: start + count };
-    };
-    const alone = byPace.map((device) => extend({ devices: [], parts: [], end: first }, device));
-    return alone.length > 1 ? [...alone, byPace.slice(1).reduce(extend, at(alone, 0))] : alone;
-  };
-  return (start) => {
-    let spreads = known.get(start);
-    if (!spreads) known.set(start, (spreads = spreadsFrom(start)));
-    return spreads;
+/** An offer of one range and nothing else. */
+export function onlyOffer(capacity: Capacity, parts: Part[], only: Range, seconds: number): Offer {
+  const prices = new Array<number>(only[1] - only[0]).fill(Infinity).with(-1, seconds);
+  return {
+    capacity,
+    only,
+    pricesFrom: (start) => (start === only[0] ? prices : []),
+    parts: () => parts,
   };
 }
 
@@ -132,13 +156,7 @@ function loadedOffers(manifest: Manifest, capacity: Capacity, { context }: Sizin
       (isReady ? 0 : WORKER_START_S) +
       costs.travelSeconds(capacity, part.start, part.end) +
       costs.computeSeconds(device, part.start, part.end);
-    return {
-      capacity,
-      only: [part.start, part.end],
-      reach: (start) => (start === part.start ? part.end : start),
-      seconds: (_, end) =>
-        end === part.end ? seconds * (freeSlots > 0 ? 1 : FULL_STAGE_FACTOR) : Infinity,
-      parts: () => [part],
-    };
+    const factor = freeSlots > 0 ? 1 : FULL_STAGE_FACTOR;
+    return onlyOffer(capacity, [part], [part.start, part.end], seconds * factor);
   });
 }

@@ -1,7 +1,6 @@
 // Works out each host's capacity from its advert.
-import { at, sum } from '../../../shared/lists.ts';
+import { sum } from '../../../shared/lists.ts';
 import type { Shortfall } from '../../machine/charge.ts';
-import { CPU_WORKER } from '../../machine/estimate.ts';
 import type { Model } from '../../models/manifest.ts';
 import type { Part } from '../../models/part.ts';
 import type { Advert, DeviceOffer } from '../../network/adverts/advert.ts';
@@ -114,24 +113,28 @@ function ledgerOf(
   offers: readonly DeviceOffer[],
   costs: Costs,
 ): (parts: readonly Part[]) => Shortfall | undefined {
-  const needs = offers.map(({ type, ep, has_own_memory: hasPool, is_outside: isOutside }) =>
-    costs.needsOn({ type, ep, pool: hasPool ? 'its own' : null, isOutside }),
-  );
+  const devices = offers.map((offer) => {
+    const { type, ep, has_own_memory: hasPool, is_outside: isOutside } = offer;
+    const needOf = costs.needsOn({ type, ep, pool: hasPool ? 'its own' : null, isOutside });
+    return { offer, needOf, leftBytes: 0 };
+  });
   return (parts) => {
     let freeBytes = advert.free_bytes;
-    const left = offers.map((offer) => offer.free_bytes);
+    for (const device of devices) device.leftBytes = device.offer.free_bytes;
     for (const part of parts) {
-      const isPlaced = offers.some((offer, index) => {
+      let neededBytes = 0;
+      const isPlaced = devices.some((device) => {
+        const { offer, needOf } = device;
         if ((part.device ?? offer.id) !== offer.id) return false;
-        const { ramBytes, poolBytes } = at(needs, index)(part);
+        const { ramBytes, poolBytes } = needOf(part);
         const deviceBytes = offer.has_own_memory ? poolBytes : ramBytes;
-        if (ramBytes > freeBytes || deviceBytes > at(left, index)) return false;
+        neededBytes = ramBytes + poolBytes;
+        if (ramBytes > freeBytes || deviceBytes > device.leftBytes) return false;
         freeBytes -= ramBytes;
-        left[index] = at(left, index) - deviceBytes;
+        device.leftBytes -= deviceBytes;
         return true;
       });
-      if (!isPlaced)
-        return { neededBytes: (needs[0] ?? costs.needsOn(CPU_WORKER))(part).ramBytes, freeBytes };
+      if (!isPlaced) return { neededBytes, freeBytes };
     }
     return undefined;
   };
