@@ -67,7 +67,8 @@ export function largest(
   isPossible: (count: number) => boolean,
   likely?: number,
 ): number {
-  let [low, high] = [0, most + 1];
+  let low = 0;
+  let high = most + 1;
   for (let tries = 0; high - low > 1; tries++) {
     const isEarly = tries < (likely === undefined ? 1 : 3);
     const wanted = isEarly ? (likely ?? most) : (low + high) >> 1;

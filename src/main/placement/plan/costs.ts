@@ -2,7 +2,7 @@
 import { LRUCache } from 'lru-cache';
 import { at, sum } from '../../../shared/lists.ts';
 import { usesOfFiles } from '../../machine/block-totals.ts';
-import { poolBytesOf, ramBytesOf } from '../../machine/charge.ts';
+import { poolBytesOf, ramBytesOf, type Charge } from '../../machine/charge.ts';
 import { estimateCharge, type WorkerKind } from '../../machine/estimate.ts';
 import { blobsOfBlocks, type Manifest } from '../../models/manifest.ts';
 import { bytesAcross, MOST_SLOTS, type Part } from '../../models/part.ts';
@@ -70,7 +70,8 @@ export class Costs {
     const bytes = this.storedBytes(start, end);
     let lackingBytes = bytes;
     for (const range of stored) {
-      const [from, to] = [Math.max(range[0], start), Math.min(range[1], end)];
+      const from = Math.max(range[0], start);
+      const to = Math.min(range[1], end);
       if (from < to) lackingBytes -= this.storedBytes(from, to);
     }
     return bytes / LOAD_BYTES_PER_S + Math.max(lackingBytes, 0) / networkBytesPerS;
@@ -91,9 +92,9 @@ export class Costs {
   /** Gives the ledger's own estimate for any part on one kind of worker, and remembers each answer. */
   needsOn(worker: WorkerKind): (part: Part) => Need {
     const kind = [worker.type, worker.ep, worker.pool, worker.isOutside].join();
-    const needOf = this.needs.get(kind) ?? rememberingNeeds(this.manifest, worker);
-    this.needs.set(kind, needOf);
-    return needOf;
+    const needs = this.needs.get(kind) ?? rememberingNeeds(this.manifest, worker);
+    this.needs.set(kind, needs);
+    return needs;
   }
 }
 
@@ -102,18 +103,17 @@ export function secondsPerReadByte(device: RatedDevice): number {
 }
 
 function rememberingNeeds(manifest: Manifest, worker: WorkerKind): (part: Part) => Need {
-  // By sizing and then by range. The keys are numbers, as making texts took a tenth of a plan's time.
-  const bySizing = new Map<number, Map<number, Need>>();
+  // By sizing, start and length. Making a key of text took a tenth of a plan's time.
+  const bySizing = new Map<number, Need[][]>();
   return (part) => {
     const sizing = part.context * (MOST_SLOTS + 1) + part.slots;
-    const range = part.start * manifest.blocks.length + part.end;
-    let byRange = bySizing.get(sizing);
-    if (!byRange) bySizing.set(sizing, (byRange = new Map<number, Need>()));
-    let need = byRange.get(range);
-    if (!need) {
-      const charge = estimateCharge(manifest, part, worker);
-      byRange.set(range, (need = { ramBytes: ramBytesOf(charge), poolBytes: poolBytesOf(charge) }));
-    }
-    return need;
+    let byStart = bySizing.get(sizing);
+    if (!byStart) bySizing.set(sizing, (byStart = manifest.blocks.map(() => [])));
+    const byLength = byStart[part.start] ?? [];
+    return (byLength[part.end - part.start] ??= needOf(estimateCharge(manifest, part, worker)));
   };
+}
+
+function needOf(charge: Charge): Need {
+  return { ramBytes: ramBytesOf(charge), poolBytes: poolBytesOf(charge) };
 }

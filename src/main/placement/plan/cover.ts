@@ -5,12 +5,16 @@ import { at, sum } from '../../../shared/lists.ts';
 import { covers, type Range } from './capacity.ts';
 import type { Offer } from './offers.ts';
 
-/** A state is one place in each queue. This many states are searched at each cut. */
-const MAX_STATES = { small: 1024, large: 64 };
+/**
+ * How many states are searched at each cut, and at least how many of the cheapest hosts. A state is
+ * one place in each queue.
+ */
+const EFFORT = {
+  small: { maxStates: 1024, leastHosts: 12 },
+  large: { maxStates: 64, leastHosts: 8 },
+};
 /** Up to this many offers, making them has taken so little time that the search can have more. */
 const SMALL_NETWORK = 20;
-/** Of a large network, only the cheapest hosts are searched: at least this many. */
-const SHORTLIST = 12;
 /** The shortlist grows until its hosts hold this many times the blocks that need a place. */
 const SURPLUS = 1.5;
 /** Breaks ties, so that of equal plans the one with its longer stages first is taken every time. */
@@ -52,14 +56,15 @@ export function cover(
   for (let block = length - 1; block >= 0; block--)
     if (!covers(held, block)) gapEnds[block] = gapEnds[block + 1] ?? length;
   const others = [...choosy, ...offers.filter(({ only }) => only)];
-  const maxStates = MAX_STATES[offers.length + choosy.length > SMALL_NETWORK ? 'large' : 'small'];
+  const { maxStates, leastHosts } =
+    EFFORT[offers.length + choosy.length > SMALL_NETWORK ? 'large' : 'small'];
   const coverWith = (hosts: readonly Offer[]): Cover | undefined =>
     search(gapEnds, movesOf(hosts, others, maxStates));
   const byPlace = (ratings: readonly Rating[]): Offer[] =>
     ratings.toSorted((a, b) => a.middle - b.middle).map(({ offer }) => offer);
 
   const rated = ratingsOf(offers, gapEnds);
-  const shortlist = shortlistOf(rated, gapEnds);
+  const shortlist = shortlistOf(rated, gapEnds, leastHosts);
   const first = coverWith(byPlace(shortlist));
   // Some layer may be too large for every host of the shortlist.
   if (!first) return shortlist.length < rated.length ? coverWith(byPlace(rated)) : undefined;
@@ -104,10 +109,14 @@ function bestRating(
   return best;
 }
 
-function shortlistOf(rated: readonly Rating[], gapEnds: readonly number[]): Rating[] {
+function shortlistOf(
+  rated: readonly Rating[],
+  gapEnds: readonly number[],
+  leastHosts: number,
+): Rating[] {
   let wantedBlocks = SURPLUS * gapEnds.filter((end, block) => end > block).length;
   return rated.filter(({ most }, index) => {
-    const isWanted = index < SHORTLIST || wantedBlocks > 0;
+    const isWanted = index < leastHosts || wantedBlocks > 0;
     wantedBlocks -= most;
     return isWanted;
   });

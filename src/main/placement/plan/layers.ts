@@ -133,12 +133,13 @@ export function ownOffer(
   };
   const offer = new NewStagesOffer(manifest, { ...here, shortfall }, sizing);
   const savedSeconds = WORKER_START_S + Costs.of(manifest).travelSeconds(here, 0, 0);
-  const mostAtEnd = largest(head - 2, (count) => offer.pricesFrom(head - count).length === count);
+  let mostAtEnd: number | undefined;
   return {
     capacity: here,
     parts: (start, end) => offer.parts(start, end),
     pricesFrom(start) {
       if (start === 1) return offer.pricesFrom(start).map((seconds) => seconds - savedSeconds);
+      mostAtEnd ??= largest(head - 2, (count) => offer.pricesFrom(head - count).length === count);
       const prices = head - start > mostAtEnd ? [] : offer.pricesFrom(start);
       return prices.map((seconds, index) =>
         start + index + 1 === head ? seconds - savedSeconds + LAST_PLACE_S : Infinity,

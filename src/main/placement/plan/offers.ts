@@ -25,13 +25,7 @@ export interface Offer {
 }
 
 /** Layers that follow each other, filled into some of a host's devices in turn. */
-interface Spread {
-  /** One for each part. */
-  readonly devices: readonly RatedDevice[];
-  readonly parts: readonly Part[];
-}
-
-const NO_SPREAD: Spread = { devices: [], parts: [] };
+type Spread = readonly { readonly part: Part; readonly device: RatedDevice }[];
 
 export function headOf({ blocks }: Manifest): number {
   return blocks.length - 1;
@@ -49,8 +43,7 @@ export function offersOf(manifest: Manifest, hosts: readonly Capacity[], sizing:
 export class NewStagesOffer implements Offer {
   private readonly costs: Costs;
   private readonly byPace: RatedDevice[];
-  /** By start: for each number of layers, the least price and the spread that has it. */
-  private readonly known = new Map<number, { prices: number[]; spreads: Spread[] }>();
+  private readonly known = new Map<number, number[]>();
   /** For each way to fill a device, how many layers it took from the start that was last asked for. */
   private readonly lastCounts: number[] = [];
 
@@ -66,58 +59,61 @@ export class NewStagesOffer implements Offer {
   }
 
   pricesFrom(start: number): readonly number[] {
-    return this.from(start).prices;
+    let prices = this.known.get(start);
+    if (!prices) this.known.set(start, (prices = this.leastPrices(start, this.spreadsFrom(start))));
+    return prices;
   }
 
   parts(start: number, end: number): Part[] {
-    const { parts: full } = at(this.from(start).spreads, end - start - 1);
-    const parts = full.filter((part) => part.start < end);
+    const priceOf = (spread: Spread): number =>
+      this.leastPrices(start, [spread])[end - start - 1] ?? Number.MAX_VALUE;
+    const cheapest = at(
+      this.spreadsFrom(start).sort((a, b) => priceOf(a) - priceOf(b)),
+      0,
+    );
+    const parts = cheapest.flatMap(({ part }) => (part.start < end ? part : []));
     // A single stage names no device: it goes wherever the host's own gate finds it fastest.
     if (parts.length === 1) return [{ start, end, ...this.sizing }];
     return parts.map((part) => ({ ...part, end: Math.min(part.end, end) }));
   }
 
-  private from(start: number): { prices: number[]; spreads: Spread[] } {
-    let known = this.known.get(start);
-    if (known) return known;
-    this.known.set(start, (known = { prices: [], spreads: [] }));
-    const { costs, capacity } = this;
-    const { prices, spreads } = known;
-    for (const spread of this.spreadsFrom(start)) {
-      let earlierSeconds = 0;
-      spread.parts.forEach((part, index) => {
-        const device = at(spread.devices, index);
-        let seconds = 0;
+  private leastPrices(start: number, spreads: readonly Spread[]): number[] {
+    const prices: number[] = [];
+    for (const spread of spreads) {
+      let seconds = 0;
+      for (const { part, device } of spread) {
+        const earlierSeconds = seconds;
         for (let end = part.start + 1; end <= part.end; end++) {
-          seconds = earlierSeconds + costs.newStageSeconds(capacity, device, part.start, end);
-          if (seconds >= (prices[end - start - 1] ?? Infinity)) continue;
-          prices[end - start - 1] = seconds;
-          spreads[end - start - 1] = spread;
+          seconds =
+            earlierSeconds + this.costs.newStageSeconds(this.capacity, device, part.start, end);
+          const index = end - start - 1;
+          if (index === prices.length || seconds < (prices[index] ?? 0)) prices[index] = seconds;
         }
-        earlierSeconds = seconds;
-      });
+      }
     }
-    return known;
+    return prices;
   }
 
-  /** The ways to hold layers: on each device alone, and on all of them, the fastest first. */
+  /** The ways to hold layers: on all devices, the fastest first, and on each of the slower ones alone. */
   private spreadsFrom(start: number): Spread[] {
     const { byPace } = this;
-    const alone = byPace.map((device, way) => this.extend(NO_SPREAD, start, device, way));
-    if (alone.length < 2) return alone;
-    let all = at(alone, 0);
-    for (let next = 1; next < byPace.length; next++)
-      all = this.extend(all, start, at(byPace, next), byPace.length + next);
-    return [...alone, all];
+    const all = byPace.reduce(
+      (spread: Spread, device, way) => this.extend(spread, start, device, way),
+      [],
+    );
+    const alone = byPace
+      .slice(1)
+      .map((device, way) => this.extend([], start, device, byPace.length + way));
+    return [all, ...alone];
   }
 
   /** Adds as many layers on one more device as fit. */
   private extend(spread: Spread, first: number, device: RatedDevice, way: number): Spread {
     const { capacity, lastCounts } = this;
     const { context, slots } = this.sizing;
-    const start = spread.parts.at(-1)?.end ?? first;
+    const start = spread.at(-1)?.part.end ?? first;
     const part = { start, end: start, context, slots, device: device.id };
-    const parts = [...spread.parts, part];
+    const parts = [...spread.map((stage) => stage.part), part];
     const count = largest(
       Math.min(headOf(this.manifest), first + capacity.maxLayers) - start,
       (some) => {
@@ -129,7 +125,7 @@ export class NewStagesOffer implements Offer {
     );
     lastCounts[way] = count;
     part.end = start + count;
-    return count === 0 ? spread : { devices: [...spread.devices, device], parts };
+    return count === 0 ? spread : [...spread, { part, device }];
   }
 }
 

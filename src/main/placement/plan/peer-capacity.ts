@@ -123,17 +123,19 @@ function ledgerOf(
     for (const device of devices) device.leftBytes = device.offer.free_bytes;
     for (const part of parts) {
       let neededBytes = 0;
-      const isPlaced = devices.some((device) => {
+      let isPlaced = false;
+      for (const device of devices) {
         const { offer, needOf } = device;
-        if ((part.device ?? offer.id) !== offer.id) return false;
+        if ((part.device ?? offer.id) !== offer.id) continue;
         const { ramBytes, poolBytes } = needOf(part);
         const deviceBytes = offer.has_own_memory ? poolBytes : ramBytes;
         neededBytes = ramBytes + poolBytes;
-        if (ramBytes > freeBytes || deviceBytes > device.leftBytes) return false;
+        if (ramBytes > freeBytes || deviceBytes > device.leftBytes) continue;
         freeBytes -= ramBytes;
         device.leftBytes -= deviceBytes;
-        return true;
-      });
+        isPlaced = true;
+        break;
+      }
       if (!isPlaced) return { neededBytes, freeBytes };
     }
     return undefined;
