@@ -108,6 +108,7 @@ describe('the lookout', () => {
     const lookout = new Lookout({
       sensors: { ...pc.sensors, ...sensors },
       cpuLimitPercent: () => 25,
+      hasLoans: () => true,
       onLook: () => {},
       log: (line) => lines.push(line),
     });

@@ -56,6 +56,7 @@ export class Lending {
     this.lookout = new Lookout({
       sensors: this.sensors,
       cpuLimitPercent: () => settings().idle_cpu_percent,
+      hasLoans: () => this.lender.list().length > 0,
       onLook: () => void this.act(),
       log,
     });

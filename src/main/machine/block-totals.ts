@@ -8,10 +8,9 @@ import {
   windowCapacityOf,
   type RecurrentTensor,
 } from '../../shared/decoder/state.ts';
-import { greatest, least, sum } from '../../shared/lists.ts';
+import { least, sum } from '../../shared/lists.ts';
 import {
   blobsOfBlocks,
-  isDecoder,
   totalBytes,
   type BlobRef,
   type Block,
@@ -29,7 +28,7 @@ export class Totals {
   mappedBytes = 0;
   /** What the runtime keeps of graphs and weights in memory of its own. */
   copiedBytes = 0;
-  /** These three are the largest of any block's footprint. */
+  /** Each of these three is the largest that any block's footprint gives. */
   loadingBytes = 0;
   unpackingBytes = 0;
   tensorBytes = 0;
@@ -38,16 +37,17 @@ export class Totals {
   windowedTokenBytes = 0;
   /** How many tokens the windowed layers keep, if the context is longer. */
   windowCapacity = 0;
-  /** The smallest of any keys, and whether any are narrower than float32. */
+  /** The smallest size of an attention head, and whether any keys have a smaller type than float32. */
   headSize = Infinity;
   hasNarrowKeys = false;
   /** Recurrent state and its snapshots, for all slots. */
   recurrentBytes = 0;
 }
 
-interface BlockFigures extends Readonly<Totals> {
+/** One block's totals, without what depends on the number of slots or on the other blocks. */
+interface BlockFigures extends Readonly<Omit<Totals, 'recurrentBytes'>> {
   readonly recurrent: readonly RecurrentTensor[];
-  /** Files that other blocks have too, such as rotary tables. The totals leave these out. */
+  /** Files that other blocks have too, such as rotary tables. A stage holds each only once. */
   readonly sharedFiles: readonly (BlobRef & { isMapped: boolean })[];
 }
 
@@ -60,7 +60,7 @@ export function totalsOf(manifest: Manifest, part: Part): Totals {
   const [stored, mapped] = [new Map<string, number>(), new Map<string, number>()];
   for (const block of blocksOf(manifest, part)) {
     // The uncut copy of a graph is not among the manifest's blocks, and shares nothing.
-    const own = figures.get(block) ?? figuresOf(manifest, block, () => false);
+    const own = figures.get(block) ?? figuresOf(block, () => false);
     totals.layers += own.layers;
     totals.nodes += own.nodes;
     totals.storedBytes += own.storedBytes;
@@ -97,16 +97,12 @@ export function usesOfFiles({ blocks }: Manifest): Map<string, number> {
 function figuresOfBlocks(manifest: Manifest): Map<Block, BlockFigures> {
   const uses = usesOfFiles(manifest);
   const isShared = ({ hash }: BlobRef): boolean => uses.get(hash) !== 1;
-  return new Map(manifest.blocks.map((block) => [block, figuresOf(manifest, block, isShared)]));
+  return new Map(manifest.blocks.map((block) => [block, figuresOf(block, isShared)]));
 }
 
-function figuresOf(
-  manifest: Manifest,
-  block: Block,
-  isShared: (file: BlobRef) => boolean,
-): BlockFigures {
+function figuresOf(block: Block, isShared: (file: BlobRef) => boolean): BlockFigures {
   const { graph, weights, state } = block;
-  const footprint = block.footprint ?? guessFootprint(manifest, block, isShared);
+  const footprint = block.footprint ?? worstFootprint(block);
   const mapped = new Set(footprint.mapped.map((index) => weights[index]?.hash));
   const files = blobsOfBlocks([block]).map((file) => ({
     ...file,
@@ -129,29 +125,13 @@ function figuresOf(
     windowCapacity: windowCapacityOf(kv, Infinity) ?? 0,
     headSize: least(kv.map(({ size }) => size)),
     hasNarrowKeys: kv.some(({ dtype }) => dtype !== 'float32'),
-    recurrentBytes: 0,
     recurrent: state.filter(isRecurrent),
     sharedFiles: files.filter(isShared),
   };
 }
 
-/** For a block without a footprint, as in the catalogue: that of the costliest format that it may have. */
-function guessFootprint(
-  manifest: Manifest,
-  block: Block,
-  isShared: (file: BlobRef) => boolean,
-): Footprint {
-  // The embedding is only looked up, and so are the rotary tables that layers have in common.
-  const isEmbedding = isDecoder(manifest) && block.layers === 0 && manifest.blocks[0] === block;
-  const isMapped = (file: BlobRef): boolean => isEmbedding || (block.layers > 0 && isShared(file));
-  const packed = block.weights.filter((file) => !isMapped(file));
-  const isHalf = block.state[0]?.dtype === 'float16';
-  return {
-    nodes: block.graph.bytes / 128,
-    packed_bytes: (isDecoder(manifest) && !isHalf ? 1.4 : 2) * totalBytes(packed),
-    mapped: block.weights.flatMap((file, index) => (isMapped(file) ? index : [])),
-    loading_bytes: (isHalf ? 2 : 1) * greatest([0, ...packed.map(({ bytes }) => bytes)]),
-    unpacking_bytes: 0,
-    tensor_bytes: 0,
-  };
+/** For a manifest that lacks a block's footprint. The costliest format doubles the weights that it reads. */
+function worstFootprint({ weights, read_bytes: readBytes }: Block): Footprint {
+  const packed = { packed_bytes: 2 * readBytes, loading_bytes: readBytes };
+  return { ...packed, nodes: 0, mapped: [...weights.keys()], unpacking_bytes: 0, tensor_bytes: 0 };
 }

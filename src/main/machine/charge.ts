@@ -9,12 +9,12 @@ import { MACHINE, type Limit, type Limits } from './limits.ts';
 /** What a worker on one device costs. */
 export interface Charge {
   readonly device: Device;
-  /** The pool that holds the weights and the cache, if the device has one of its own. */
+  /** The account of the device's own memory, which holds the weights and the cache. Null if it has none. */
   readonly pool: string | null;
   readonly items: MemoryItems;
 }
 
-/** Above a measured peak, for what varies from run to run. */
+/** A reservation exceeds a measured peak by this factor, since peaks vary from run to run. */
 export const HEADROOM = 1.1;
 
 export function poolBytesOf({ pool, items }: Charge): number {
@@ -25,7 +25,7 @@ export function ramBytesOf(charge: Charge): number {
   return totalOf(charge.items) - poolBytesOf(charge);
 }
 
-/** The same charge, with runtime added if its RAM is less than `bytes`. */
+/** Raises a charge's `runtime_bytes`, if need be, until the charge has `bytes` of RAM. */
 export function coverRam(charge: Charge, bytes: number): Charge {
   const missing = Math.max(Math.ceil(bytes) - ramBytesOf(charge), 0);
   return {
@@ -38,6 +38,7 @@ export function withCompileBytes(charge: Charge, bytes: number): Charge {
   return { ...charge, items: { ...charge.items, compile_bytes: Math.max(Math.ceil(bytes), 0) } };
 }
 
+/** How much of some charges counts against one of the ledger's accounts. */
 export function bytesUnder(account: string, charges: readonly Charge[]): number {
   return sum(
     charges.map((charge) => {
@@ -55,7 +56,10 @@ export interface Shortfall {
   readonly limit?: Limit;
 }
 
-/** The first limit that `wanted` would pass, on top of `held`. What `had` has already needs no room. */
+/**
+ * The first limit that the `wanted` charges would exceed, on top of those `held`. If they replace
+ * charges that a worker `had`, that much is always granted, even under a limit that was lowered.
+ */
 export function shortfallOf(
   limits: Limits,
   held: readonly Charge[],
@@ -71,7 +75,7 @@ export function shortfallOf(
   return undefined;
 }
 
-/** A lack of memory. It keeps its numbers, which are all that a peer is told of it. */
+/** A lack of memory. The error keeps its numbers, because they are all that a peer is told. */
 export class OverBudget extends StagecoachError {
   constructor(
     message: string,

@@ -6,19 +6,19 @@ import type { Home } from '../home/home.ts';
 
 const FILE = 'findings.json';
 
-/** Peers can have any range of any model loaded here, and each adds a finding. */
+/** Bounds the file: peers can have any range of any model loaded here, and each adds a finding. */
 const MAX_CHARACTERS = 2 ** 20;
 
 const findingSchema = z.object({
   stage: z.string(),
-  /** All that the rest depends on: versions, driver, sizes and thresholds. */
+  /** The versions, driver, sizes and thresholds. A finding counts only while these stay the same. */
   conditions: z.string(),
-  /** The time of the gate's exercise. */
+  /** How long the gate's test run took. */
   run_ms: z.number().optional(),
   refusal: errorBodySchema
     .extend({ device: deviceSchema, device_name: z.string().optional() })
     .optional(),
-  /** Whether another try would end the same way. */
+  /** Whether the device would refuse the stage again, so that it needn't be tried. */
   is_final: z.boolean().optional(),
   load_peak_bytes: z.number().optional(),
   peak_bytes: z.number().optional(),

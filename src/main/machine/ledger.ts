@@ -11,8 +11,9 @@ import {
 } from './charge.ts';
 import { MACHINE, type Limits } from './limits.ts';
 
+/** A request for one worker's memory. */
 export interface Claim extends Pick<ReservationStatus, 'owner' | 'model' | 'lent'> {
-  /** The ways to meet it, best first. */
+  /** What the worker would cost on each device that it may use, the preferred device first. */
   readonly options: readonly Charge[];
 }
 
@@ -22,7 +23,7 @@ export class Reservation {
   measuredBytes: number | null = null;
   /** Set for a worker whose exit can't be confirmed: its bytes stay charged. */
   isQuarantined = false;
-  /** Set for a loan. Ends it, and resolves when its bytes are back or quarantined. */
+  /** Only a loan has this. It ends the loan, and resolves when the bytes are back or quarantined. */
   recall: (() => Promise<void>) | undefined;
 
   constructor(
@@ -48,7 +49,7 @@ export class Reservation {
   }
 }
 
-/** The memory that CPU, iGPU and NPU all charge, and each discrete GPU's own. */
+/** Keeps account of the RAM, which CPU, iGPU and NPU share, and of each discrete GPU's own memory. */
 export class Ledger {
   private readonly granted = new Set<Reservation>();
 
@@ -97,7 +98,7 @@ export class Ledger {
     return reservations;
   }
 
-  /** Moves, grows or shrinks a reservation. Unless it returns undefined, nothing has changed. */
+  /** Moves, grows or shrinks a reservation. If that doesn't fit, it changes nothing and says why. */
   change(reservation: Reservation, charge: Charge): Shortfall | undefined {
     const shortfall = shortfallOf(
       this.limits(),
@@ -121,7 +122,7 @@ export class Ledger {
     return Math.min(...free);
   }
 
-  /** The next loan to end for a charge to fit in place of `replaced`. None unless that is enough. */
+  /** The next loan to end so that a charge fits in place of `replaced`. None if ending all would not do. */
   loanInTheWay(charge: Charge, replaced?: Reservation): Reservation | undefined {
     const own = replaced ? [replaced] : [];
     const shortfallWithout = (gone: readonly Reservation[]): Shortfall | undefined =>
@@ -141,7 +142,7 @@ export class Ledger {
     this.granted.delete(reservation);
   }
 
-  /** Which of the holders must go, the first ones first, for all to be within `limits`. */
+  /** Which holders must go for the rest to be within `limits`. Earlier ones in the list go first. */
   mustGo<Holder extends { reservations: readonly Reservation[] }>(
     holders: readonly Holder[],
     limits = this.limits(),
@@ -160,7 +161,7 @@ export class Ledger {
     return going;
   }
 
-  /** For each claim, the first option that still fits, or else its best. */
+  /** For each claim, the first option that still fits, or its preferred option if none does. */
   private choose(claims: readonly Claim[], released: readonly Reservation[]): Charge[] {
     const [limits, held] = [this.limits(), this.chargesWithout(released)];
     const chosen: Charge[] = [];

@@ -2,15 +2,7 @@ import { describeTime, nextScheduled } from '../../shared/schedule.ts';
 import type { Settings } from '../../shared/settings.ts';
 import { GIB, MIB } from '../../shared/sizes.ts';
 
-/** So that an offer doesn't change with every page that some program touches. */
-const OFFER_STEP_BYTES = 64 * MIB;
-
-export interface SystemMemory {
-  readonly totalBytes: number;
-  readonly availableBytes: number;
-}
-
-/** How many CPU samples count. A spike can fall into two of them, so it takes three to be busy. */
+/** The latest samples of CPU use that count. A short spike can touch two, so three must be high. */
 export const CPU_SAMPLES = 4;
 const BUSY_SAMPLES = 3;
 
@@ -21,7 +13,7 @@ export interface Conditions {
   readonly isOnBattery: boolean;
   readonly isBusy: boolean;
   readonly isShortOfMemory: boolean;
-  /** It is about to sleep, or has just woken. */
+  /** The PC is about to sleep, or has just woken. */
   readonly isNearSleep: boolean;
   readonly isMetered: boolean;
 }
@@ -34,26 +26,26 @@ export interface Situation extends Conditions {
 
 export interface Verdict {
   readonly lends: boolean;
-  /** Whether it lends, or only waits for the PC to be idle. */
+  /** True if the host lends, or only waits for the PC to be idle. */
   readonly isAvailable: boolean;
   readonly reason: string;
 }
 
-type Wishes = Pick<Settings, 'contribute' | 'idle_minutes' | 'idle_cpu_percent' | 'schedule'>;
+type Policy = Pick<Settings, 'contribute' | 'idle_minutes' | 'idle_cpu_percent' | 'schedule'>;
 
 /** Whether to lend now, and why. */
-export function lendingVerdict(wishes: Wishes, situation: Situation): Verdict {
-  const barrier = whyUnavailable(wishes, situation);
-  const delay = barrier ?? whyNotYet(wishes, situation);
+export function lendingVerdict(policy: Policy, situation: Situation): Verdict {
+  const barrier = whyUnavailable(policy, situation);
+  const delay = barrier ?? whyNotYet(policy, situation);
   if (delay !== undefined) return { lends: false, isAvailable: !barrier, reason: delay };
   const metered = situation.isMetered
     ? ' On this metered connection, it runs only what it has stored.'
     : '';
-  return { lends: true, isAvailable: true, reason: whyLending(wishes, situation) + metered };
+  return { lends: true, isAvailable: true, reason: whyLending(policy, situation) + metered };
 }
 
 function whyUnavailable(
-  { contribute, schedule }: Wishes,
+  { contribute, schedule }: Policy,
   situation: Situation,
 ): string | undefined {
   const { now, pausedUntil } = situation;
@@ -72,8 +64,8 @@ function whyUnavailable(
   return situation.isOnBattery ? 'This PC is on battery.' : undefined;
 }
 
-function whyNotYet(wishes: Wishes, conditions: Conditions): string | undefined {
-  const { contribute, idle_minutes: minutes, idle_cpu_percent: percent } = wishes;
+function whyNotYet(policy: Policy, conditions: Conditions): string | undefined {
+  const { contribute, idle_minutes: minutes, idle_cpu_percent: percent } = policy;
   if (contribute !== 'always') {
     if ((conditions.idleSeconds ?? Infinity) < minutes * 60) {
       const wait = minutes === 1 ? 'a minute' : `${minutes} minutes`;
@@ -84,7 +76,7 @@ function whyNotYet(wishes: Wishes, conditions: Conditions): string | undefined {
   return conditions.isShortOfMemory ? 'This PC is short of memory.' : undefined;
 }
 
-function whyLending({ contribute }: Wishes, { idleSeconds }: Conditions): string {
+function whyLending({ contribute }: Policy, { idleSeconds }: Conditions): string {
   if (contribute === 'always') return 'Lending is always on, at low priority.';
   if (contribute === 'idle') return 'This PC is idle.';
   return idleSeconds === undefined
@@ -92,10 +84,18 @@ function whyLending({ contribute }: Wishes, { idleSeconds }: Conditions): string
     : 'It is within the lending hours, and this PC is idle.';
 }
 
-/** From other programs' last shares of the CPU. A busy PC stays so until all of them are low. */
+/** Judges the latest samples of other programs' CPU use. A busy PC stays busy until all are low. */
 export function isBusy(wasBusy: boolean, percents: readonly number[], limit: number): boolean {
   const high = percents.filter((percent) => percent >= limit).length;
   return high > 0 && (wasBusy || high >= Math.min(BUSY_SAMPLES, percents.length));
+}
+
+/** Spare memory is rounded to this, so that adverts don't change with every page that a program touches. */
+const OFFER_STEP_BYTES = 64 * MIB;
+
+export interface SystemMemory {
+  readonly totalBytes: number;
+  readonly availableBytes: number;
 }
 
 /** What no loan may take of the system's free memory. */
@@ -103,7 +103,7 @@ function headroomBytes({ totalBytes }: SystemMemory): number {
   return Math.min(Math.max(totalBytes / 10, 512 * MIB), 2 * GIB);
 }
 
-/** Only at half the headroom, so that a loan that just fits doesn't end itself. */
+/** Memory is short only at half the headroom, so that a loan that just fits doesn't end itself. */
 export function isShortOfMemory(memory: SystemMemory): boolean {
   return memory.availableBytes < headroomBytes(memory) / 2;
 }

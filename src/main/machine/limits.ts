@@ -3,14 +3,15 @@ import { deviceSchema, type Device } from '../../shared/protocol/providers.ts';
 import type { MEMORY_SETTINGS, Settings } from '../../shared/settings.ts';
 import { parseSize } from '../../shared/sizes.ts';
 
+/** The account for all RAM that workers use. */
 export const MACHINE = 'machine';
 
-/** A discrete GPU also holds the desktop and other programs' work. */
+/** Not all of a discrete GPU's memory, which also holds the desktop and other programs' work. */
 const DEFAULT_POOL_SHARE = '80%';
 
 /** An account of the ledger. */
 export interface Limit {
-  /** Null for the machine's. */
+  /** Null for the account that covers the whole PC. */
   readonly device: Device | null;
   /** The discrete GPU whose own memory this is; null for system RAM. */
   readonly poolName: string | null;
@@ -21,7 +22,7 @@ export interface Limit {
   readonly isPresent: boolean;
 }
 
-/** By account: `machine`, a device's type, or a pool. */
+/** By the account's name: `machine`, a type of device, or a pool, which is one device's own memory. */
 export type Limits = ReadonlyMap<string, Limit>;
 
 /** The account of a device's own memory, which all its providers share. Null if it has none. */

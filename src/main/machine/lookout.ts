@@ -3,19 +3,19 @@ import { settlesWithin } from '../../shared/waiting.ts';
 import { CPU_SAMPLES, isBusy, isShortOfMemory, type Conditions } from './lending-policy.ts';
 import { PLAIN_SENSORS, type Sensors, type Vigil } from './sensors/sensors.ts';
 
-/** A quarter of the second within which lent work must stop. */
-const TICK_MS = 250;
+/** Lent work must stop within a second of the owner's return. Without any, fewer looks save CPU time. */
+const TICK_MS = { lending: 250, waiting: 750 };
 const POWER_INTERVAL_MS = 2_000;
 const CPU_INTERVAL_MS = 5_000;
 const METERED_INTERVAL_MS = 60_000;
-/** A fetch asks more often. */
+/** Before it fetches weights, the host wants a reading that is no older than this. */
 const METERED_FRESH_MS = 5_000;
 const INPUT_WAIT_MS = 2_000;
-/** Longer than any stall of the host, and than the silence after which peers drop their links. */
+/** A gap in the clock that means sleep. It is longer than any stall, and peers have dropped their links by then. */
 const CLOCK_JUMP_MS = 20_000;
-/** Ending the loans cures a shortage at once. Without a wait, the same peer would come straight back. */
+/** A shortage of memory counts for this long. Ending the loans cures it at once, and the peer would come straight back. */
 const SHORTAGE_HOLD_MS = 60_000;
-/** Covers the time from the notice to the sleep, and the owner's first moments after it. */
+/** A sleep counts for this long: from its notice until it begins, and for the owner's first moments after it. */
 const SLEEP_HOLD_MS = 30_000;
 
 type Moment = 'look' | 'power' | 'cpu' | 'metered' | 'shortage' | 'sleep';
@@ -23,12 +23,13 @@ type Moment = 'look' | 'power' | 'cpu' | 'metered' | 'shortage' | 'sleep';
 export interface LookoutParts {
   readonly sensors: Sensors;
   readonly cpuLimitPercent: () => number;
+  readonly hasLoans: () => boolean;
   /** Called after each look, and at once when the PC is about to sleep. */
   readonly onLook: () => void;
   readonly log: (line: string) => void;
 }
 
-/** Reads the sensors, each as seldom as will do, and steadies what they say. */
+/** Reads each sensor as seldom as will do, and smooths out short changes in the readings. */
 export class Lookout {
   private readonly seen = {
     idleSeconds: undefined as number | undefined,
@@ -46,7 +47,7 @@ export class Lookout {
   constructor(private readonly parts: LookoutParts) {}
 
   conditions(): Conditions {
-    // Here too, since a peer's request may be the first thing that runs after a sleep.
+    // After a sleep, a peer's request may come before the next tick.
     if (this.stopWatching) this.checkClock();
     return {
       ...this.seen,
@@ -57,8 +58,16 @@ export class Lookout {
 
   start(): void {
     if (this.stopWatching) return;
-    const { sensors, onLook } = this.parts;
-    const timer = setInterval(() => void this.tick().then(onLook), TICK_MS);
+    const { sensors, onLook, hasLoans } = this.parts;
+    let timer: NodeJS.Timeout;
+    const schedule = (): void => {
+      timer = setTimeout(onTime, hasLoans() ? TICK_MS.lending : TICK_MS.waiting);
+    };
+    const onTime = (): void => {
+      schedule();
+      void this.tick().then(onLook);
+    };
+    schedule();
     const stopListening = this.read(() =>
       sensors.onSleep(() => {
         this.mark('sleep');
@@ -67,7 +76,7 @@ export class Lookout {
     );
     this.mark('look');
     this.stopWatching = () => {
-      clearInterval(timer);
+      clearTimeout(timer);
       stopListening?.();
     };
   }
@@ -83,7 +92,7 @@ export class Lookout {
   /** Looks now, without waiting for the next tick. */
   async look(): Promise<void> {
     this.lastMs.delete('power');
-    // A reading that is under way may be from before what the caller knows of.
+    // A reading that is under way may have begun before the change that the caller wants seen.
     if (this.input) await settlesWithin(this.input, INPUT_WAIT_MS);
     await (this.stopWatching ? this.tick() : this.readInput());
   }
@@ -144,7 +153,7 @@ export class Lookout {
     this.lastMs.set(moment, this.parts.sensors.nowMs());
   }
 
-  /** Infinite for what never happened, or lies ahead because the clock was set back. */
+  /** Infinite for a moment that never came, or that lies ahead because the clock was set back. */
   private ageMs(moment: Moment): number {
     const ageMs = this.parts.sensors.nowMs() - (this.lastMs.get(moment) ?? -Infinity);
     return ageMs < 0 ? Infinity : ageMs;

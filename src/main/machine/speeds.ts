@@ -3,11 +3,11 @@ import { MIB } from '../../shared/sizes.ts';
 import type { Home } from '../home/home.ts';
 
 const FILE = 'speeds.json';
-/** Below this, a run or a transfer is mostly overhead, and says nothing of larger ones. */
+/** A smaller run or transfer is mostly overhead, and says nothing of the speed of larger ones. */
 const LEAST_BYTES = 16 * MIB;
-/** An average takes in half of a sample that lasted this long. */
+/** Earlier measurements lose half their weight with every this many seconds of newer ones. */
 const HALF_LIFE_S = 5;
-/** A PC that was slow for a while is left out of plans, and so would never be measured again. */
+/** Rates expire, or a PC that was once slow would be left out of plans and never measured again. */
 const LIFETIME_MS = 24 * 3_600_000;
 
 const ratesSchema = z.record(
@@ -15,10 +15,10 @@ const ratesSchema = z.record(
   z.object({ work: z.number(), seconds: z.number(), at_ms: z.number() }),
 );
 
-/** What is measured: a phase on the device with an id, or fetching from peers. */
+/** What is measured: decoding or prefill on the device with a given id, or fetching from peers. */
 export type Activity = `${'decode' | 'prefill'} ${string}` | 'network';
 
-/** This PC's recent rates, in bytes of weights a second. For a stage, each token counts them once. */
+/** This PC's recent rates, in bytes a second. A stage counts its blocks' `read_bytes` for each token. */
 export class Speeds {
   private sums: z.infer<typeof ratesSchema> = {};
   private isSaved = true;

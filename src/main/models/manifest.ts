@@ -54,7 +54,7 @@ const blockSchema = z.object({
   activations: z.array(activationsSchema).default([]),
   /** Of a cut graph: how much crosses the cut before the block, relative to the other cuts. */
   width: z.number().nonnegative().optional(),
-  /** Import always writes it. The catalogue's outlines, which have no graphs, lack it. */
+  /** Import always writes it. The estimate assumes the worst of a block without one. */
   footprint: footprintSchema.optional(),
 });
 export type Block = z.infer<typeof blockSchema>;

@@ -21,7 +21,7 @@ export function linuxSensors(environment = process.env): Partial<Sensors> {
   };
 }
 
-/** Devices and processes vanish while they are read. */
+/** Gives an empty text on failure, since devices and processes can vanish while they are read. */
 function read(...parts: string[]): string {
   try {
     return fs.readFileSync(path.join(...parts), 'utf8').trim();

@@ -3,9 +3,6 @@ import { sum } from '../../../shared/lists.ts';
 import { ignore } from '../../../shared/waiting.ts';
 import type { SystemMemory } from '../lending-policy.ts';
 
-/** The CPU seconds so far of this process and of each that descends from it, by process id. */
-type OwnProcesses = () => ReadonlyMap<number, number>;
-
 /** A request that the PC stay awake. */
 export interface Vigil {
   /** False if the system has refused it. */
@@ -15,9 +12,9 @@ export interface Vigil {
 
 /** All that lending asks of the system. A sensor opens nothing before it is first read. */
 export interface Sensors {
-  /** The clock on the wall, which alone goes on during sleep on every system. */
+  /** Wall-clock time, as no other clock goes on during sleep on every system. */
   readonly nowMs: () => number;
-  /** Since the last key or mouse movement. Undefined where that can't be observed. */
+  /** The time since the last key or mouse movement. Undefined where that can't be observed. */
   readonly idleSeconds: () => number | undefined | Promise<number | undefined>;
   readonly isOnBattery: () => boolean;
   readonly isMetered: () => boolean | Promise<boolean>;
@@ -30,7 +27,7 @@ export interface Sensors {
   readonly close: () => void;
 }
 
-/** What holds where a system has no sensor of its own. */
+/** The readings of a system that has no sensors of its own. */
 export const PLAIN_SENSORS: Sensors = {
   nowMs: () => Date.now(),
   idleSeconds: ignore,
@@ -38,7 +35,7 @@ export const PLAIN_SENSORS: Sensors = {
   isMetered: () => false,
   memory: () => ({
     totalBytes: os.totalmem(),
-    // macOS leaves out all that its caches would give back, so it always looks short.
+    // The free memory that macOS reports leaves out its caches, so it would always seem short.
     availableBytes: process.platform === 'darwin' ? os.totalmem() : os.freemem(),
   }),
   othersCpuSeconds: () => 0,
@@ -46,6 +43,9 @@ export const PLAIN_SENSORS: Sensors = {
   keepAwake: () => ({ isHeld: () => false, release: ignore }),
   close: ignore,
 };
+
+/** The CPU seconds so far of this process and of each that descends from it, by process id. */
+type OwnProcesses = () => ReadonlyMap<number, number>;
 
 /** Makes the sensor `othersCpuSeconds`: what the system has used, less what is ours. */
 export function othersCpu(
@@ -56,7 +56,7 @@ export function othersCpu(
   let ownSeconds = 0;
   return () => {
     const own = ownProcesses();
-    // By growth, so that what a worker used stays ours when it is gone.
+    // Adding up the growth keeps a worker's time counted as ours after the worker has gone.
     for (const [pid, seconds] of own) ownSeconds += Math.max(seconds - (last.get(pid) ?? 0), 0);
     last = own;
     const cores = cpus();

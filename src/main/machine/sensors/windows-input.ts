@@ -8,7 +8,7 @@ const WTS_SESSIONSTATE_LOCK = 0;
 /** In WTSINFOEXW: the level, padding to 8, the session's id and its state come first. */
 const SESSION_FLAGS_OFFSET = 16;
 const WTS_SESSION_INFO = koffi.struct({ id: 'uint32', stationName: 'void *', state: 'int' });
-/** Input that a program sends brings its own time, which may lie a little ahead. */
+/** Input that a program simulates carries its own timestamp, which may lie a little in the future. */
 const AHEAD_MS = 60_000;
 
 const kernel = koffi.load('kernel32.dll');

@@ -4,21 +4,13 @@ import { ignore } from '../../../shared/waiting.ts';
 import { othersCpu, type Sensors, type Vigil } from './sensors.ts';
 import { windowsInput } from './windows-input.ts';
 
+// Structures are laid out for 64 bits, which is the same on x64 and arm64.
+
 const TH32CS_SNAPPROCESS = 2;
 const PROCESS_QUERY_LIMITED_INFORMATION = 0x1000;
 /** PROCESSENTRY32W: its size, and where the process's id and its parent's are. */
 const ENTRY = { bytes: 568, pid: 8, parent: 32 };
 const FILETIME_PER_SECOND = 1e7;
-
-const kernel = koffi.load('kernel32.dll');
-const CreateToolhelp32Snapshot = kernel.func('intptr CreateToolhelp32Snapshot(uint32, uint32)');
-const Process32First = kernel.func('int Process32FirstW(intptr, void *)');
-const Process32Next = kernel.func('int Process32NextW(intptr, void *)');
-const OpenProcess = kernel.func('intptr OpenProcess(uint32, int, uint32)');
-const GetProcessTimes = kernel.func('int GetProcessTimes(intptr, void *, void *, void *, void *)');
-const CloseHandle = kernel.func('int CloseHandle(intptr)');
-
-// Structures are laid out for 64 bits, which is the same on x64 and arm64.
 
 const SYSTEM_POWER_STATUS_BYTES = 12;
 const AC_LINE_OFFLINE = 0;
@@ -32,7 +24,7 @@ const SLEEP_CALLBACK = koffi.pointer(koffi.proto('uint32', ['void *', 'uint32', 
 
 const POWER_REQUEST_CONTEXT_SIMPLE_STRING = 1;
 const POWER_REQUEST_SYSTEM_REQUIRED = 1;
-/** Without it, Modern Standby suspends the host once the screen is off. */
+/** Without this request, Modern Standby suspends the host once the screen is off. */
 const POWER_REQUEST_EXECUTION_REQUIRED = 3;
 const REASON_CONTEXT = koffi.struct({
   Version: 'uint32',
@@ -41,6 +33,13 @@ const REASON_CONTEXT = koffi.struct({
   restOfUnion: koffi.array('uint64', 2),
 });
 
+const kernel = koffi.load('kernel32.dll');
+const CreateToolhelp32Snapshot = kernel.func('intptr CreateToolhelp32Snapshot(uint32, uint32)');
+const Process32First = kernel.func('int Process32FirstW(intptr, void *)');
+const Process32Next = kernel.func('int Process32NextW(intptr, void *)');
+const OpenProcess = kernel.func('intptr OpenProcess(uint32, int, uint32)');
+const GetProcessTimes = kernel.func('int GetProcessTimes(intptr, void *, void *, void *, void *)');
+const CloseHandle = kernel.func('int CloseHandle(intptr)');
 const GetSystemPowerStatus = kernel.func('int GetSystemPowerStatus(void *)');
 const PowerCreateRequest = kernel.func('PowerCreateRequest', 'intptr', [
   koffi.pointer(REASON_CONTEXT),
@@ -72,7 +71,7 @@ function isOnBattery(): boolean {
   return GetSystemPowerStatus(status) !== 0 && status[0] === AC_LINE_OFFLINE;
 }
 
-/** Windows has it since 10 version 2004. */
+/** Windows has this function since 10 version 2004. */
 function connectivityHint(): NativeFunction | undefined {
   try {
     return koffi.load('iphlpapi.dll').func('uint32 GetNetworkConnectivityHint(void *)');
@@ -101,7 +100,7 @@ function onSleep(listener: () => void): () => void {
     return ignore;
   }
   return () => {
-    // On another thread: it may wait for a callback that is waiting for this one.
+    // Unregistering waits for a running callback, which needs this thread. So it runs on another.
     callAsync(PowerUnregister, handle[0]).then((status) => {
       if (status === 0) koffi.unregister(callback);
       subscription.fill(0n);
@@ -136,7 +135,7 @@ export function windowsProcesses(): Map<number, number> {
   const seconds = new Map<number, number>();
   const visit = (pid: number, parentCreated: bigint): void => {
     const times = seconds.has(pid) ? undefined : timesOf(pid);
-    // An orphan still names its dead parent, whose id may be ours by now.
+    // An orphan still names its dead parent, and one of our processes may have that id by now.
     if (!times || times.created < parentCreated) return;
     seconds.set(pid, times.seconds);
     for (const child of all) if (child.parent === pid) visit(child.pid, times.created);

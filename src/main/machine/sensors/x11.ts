@@ -85,10 +85,10 @@ export class X11Input {
     this.opcode = reply?.[8] ? reply[9] : undefined;
   }
 
-  /** By hand, since few desktops have the extension's own library. XCB fills in opcode and length. */
+  /** Builds a request by hand, since few desktops have the extension's library. XCB adds opcode and length. */
   private async ask(xcb: Xcb, opcode: number, request: Buffer): Promise<Buffer | undefined> {
     const size = koffi.sizeof(IOVEC);
-    // Two spare elements, which XCB wants; the one that points to the request; and the request.
+    // The buffer holds two spare iovecs that XCB wants, the iovec of the request, and the request.
     const vector = Buffer.concat([Buffer.alloc(3 * size), request]).subarray(2 * size);
     const base = koffi.address(vector.subarray(size));
     koffi.encode(vector, IOVEC, { base, length: request.length });

@@ -10,6 +10,7 @@ import { advertSchema, gistOf, shortId, type Advert } from './advert.ts';
 
 /** How often a host asks one of its links for the adverts that it lacks. */
 export const GOSSIP_INTERVAL_MS = 1_000;
+/** With more hosts the digest grows, so a host asks only at every second or third interval. */
 const HOSTS_PER_INTERVAL = 128;
 const SHORTEST_REFRESH_MS = 20_000;
 /** Every advert reaches every host, so a larger network refreshes them less often. */
@@ -19,8 +20,11 @@ const MAX_ADVERT_BYTES = 64 * KIB;
 const MAX_PACKETS = 128;
 /** In a digest, a short id and a sequence number each take this many bytes. */
 const FIELD_BYTES = 6;
-/** An earlier run of this host can outbid this one once or twice, if the clock was set back. */
-const OUTBIDS_OF_A_TWIN = 3;
+/**
+ * A twin is another running host with this one's key. It shows in adverts under our key that are newer
+ * than our own. Fewer of those than this may come from an earlier run, if the clock was set back.
+ */
+const CLASHES_OF_A_TWIN = 3;
 
 const packetSchema = signedSchema.extend({ age_ms: z.number().nonnegative() });
 export const packetsSchema = z.array(packetSchema).max(MAX_PACKETS);
@@ -54,8 +58,8 @@ export class AdvertBook {
   private gist = '';
   private sequence = 0;
   private turn = 0;
-  private outbids = 0;
-  private outbidAtMs = 0;
+  private clashes = 0;
+  private clashedAtMs = 0;
 
   constructor(
     private readonly keyPair: KeyPair,
@@ -67,13 +71,13 @@ export class AdvertBook {
   /** Whether another running host signs with this one's key. */
   get hasTwin(): boolean {
     const { lifetime_ms: lifetimeMs = 0 } = this.entries.get(this.ownId) ?? {};
-    return this.outbids >= OUTBIDS_OF_A_TWIN && this.nowMs() - this.outbidAtMs <= lifetimeMs;
+    return this.clashes >= CLASHES_OF_A_TWIN && this.nowMs() - this.clashedAtMs <= lifetimeMs;
   }
 
-  /** For a twin that was met on a link. */
+  /** Records that a link has shown a twin directly. */
   noteTwin(): void {
-    this.outbids = Math.max(this.outbids, OUTBIDS_OF_A_TWIN);
-    this.outbidAtMs = this.nowMs();
+    this.clashes = Math.max(this.clashes, CLASHES_OF_A_TWIN);
+    this.clashedAtMs = this.nowMs();
   }
 
   /** Signs this host's advert, if it has changed or is due. Returns it if it is news. */
@@ -100,14 +104,14 @@ export class AdvertBook {
     return isNews ? { ...signed, age_ms: 0 } : undefined;
   }
 
-  /** At each interval: each link in turn, and less often as the digest grows. */
+  /** Called at each interval. It picks each link in turn, and skips intervals in a large network. */
   whomToAsk<Link>(links: readonly Link[]): Link | undefined {
     const every = Math.ceil(this.entries.size / HOSTS_PER_INTERVAL);
     this.turn += 1;
     return this.turn % every === 0 ? links[(this.turn / every) % links.length] : undefined;
   }
 
-  /** Says which adverts are here. */
+  /** Lists the sender and the sequence number of each advert that this host has. */
   digest(): Uint8Array {
     const digest = Buffer.alloc(2 * FIELD_BYTES * this.entries.size);
     let offset = 0;
@@ -143,14 +147,14 @@ export class AdvertBook {
       if (known === undefined ? this.entries.size > MAX_MEMBERS : sequence <= known) return [];
       if (!isSignedBy(id, 'advert', packet)) return [];
       if (id === this.ownId) {
-        this.outbids += 1;
-        this.outbidAtMs = this.nowMs();
+        this.clashes += 1;
+        this.clashedAtMs = this.nowMs();
         this.sequence = sequence;
-        // Or peers would go on believing the other advert. Twins stop once both have noticed.
-        if (this.outbids < 3 * OUTBIDS_OF_A_TWIN) this.gist = '';
+        // Signing a new advert makes peers drop the other one. Twins stop that once both have noticed.
+        if (this.clashes < 3 * CLASHES_OF_A_TWIN) this.gist = '';
         return [];
       }
-      // Copies, as the packet's bytes are part of a larger message.
+      // The bytes are copied, so that they don't keep a larger message in memory.
       const signed = {
         body: new Uint8Array(packet.body),
         signature: new Uint8Array(packet.signature),

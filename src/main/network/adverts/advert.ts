@@ -25,12 +25,12 @@ const deviceOfferSchema = z.object({
   type: deviceSchema,
   name: text,
   ep: text,
-  /** What its own limit leaves; 0 if the host's settings rule it out. */
+  /** What is left under the device's own limit. 0 if the host's settings rule the device out. */
   free_bytes: count,
   has_own_memory: z.boolean(),
   /** Whether another program than our worker runs the stages. It keeps more keys and values. */
   is_outside: z.boolean(),
-  /** Bytes of weights that it passes over in a second: once for each token. */
+  /** How many bytes of weights it reads in a second, counting them once for each token. */
   decode_bytes_per_s: rate,
   prefill_bytes_per_s: rate,
 });
@@ -43,7 +43,7 @@ const holdingSchema = z.object({
   /** What the model can do, by Hugging Face's names. */
   tasks: listOf(text).default([]),
   bytes: count,
-  /** Whether the host's owner added it, rather than that the host fetched parts of it. */
+  /** True if the host's owner added the model, and false if the host only fetched parts of it. */
   is_added: z.boolean(),
   /** Of a language model: what it computes in, and how its weights are stored. */
   dtype: text.nullable(),
@@ -64,7 +64,7 @@ export const advertSchema = z.object({
   /** The only models that it runs for others; null for any. */
   approved: z.array(hashSchema).max(ADVERT_LIMITS.list).nullable(),
   devices: listOf(deviceOfferSchema, ADVERT_LIMITS.devices),
-  /** The stages that it runs for others, and can run for more. */
+  /** The stages that it runs for others. Further requesters may share them. */
   loaded: listOf(
     z.object({
       model: hashSchema,
@@ -85,7 +85,7 @@ export const advertSchema = z.object({
   relay: keySchema.nullable(),
   /** Round trips in milliseconds, by short id. */
   pings: listOf(z.tuple([text, z.number().nonnegative()]).readonly(), ADVERT_LIMITS.pings),
-  /** The short ids of members that it can't dial, so that they dial it. */
+  /** The short ids of members that this host can't dial. Those members then dial it. */
   wants: listOf(text, ADVERT_LIMITS.wants),
 });
 export type Advert = z.infer<typeof advertSchema>;
@@ -94,7 +94,7 @@ export function shortId(id: string): string {
   return id.slice(0, 12);
 }
 
-/** What can't wait for the next refresh. Pings, rates and load change all the time, and can. */
+/** The part of an advert whose changes are sent at once. Pings, rates and load wait for the next refresh. */
 export function gistOf(advert: Advert): string {
   const roughly = (bytes: number): number => Math.round(4 * Math.log2(bytes + 1));
   return JSON.stringify({
@@ -108,15 +108,15 @@ export function gistOf(advert: Advert): string {
   });
 }
 
-/** The round trip to a host that has no link here: by way of the best neighbour in common. */
+/** Estimates the round trip to a host that has no link here, by way of the nearest neighbour in common. */
 export function estimatePingMs(
   { pings }: Advert,
   ownId: string,
   ownPings: ReadonlyMap<string, number>,
 ): number | undefined {
   const ways = pings.flatMap(([id, pingMs]) => {
-    const firstLegMs = id === shortId(ownId) ? 0 : ownPings.get(id);
-    return firstLegMs === undefined ? [] : firstLegMs + pingMs;
+    const neighbourMs = id === shortId(ownId) ? 0 : ownPings.get(id);
+    return neighbourMs === undefined ? [] : neighbourMs + pingMs;
   });
   return ways.length > 0 ? Math.min(...ways) : undefined;
 }
@@ -128,6 +128,7 @@ function piecesOf(devices: readonly DeviceInfo[]): DeviceInfo[] {
   );
 }
 
+/** What this host says of each of its devices. Those that are not `usable` offer no memory. */
 export function deviceOffers(
   { ledger, speeds }: { ledger: Ledger; speeds: Speeds },
   usable: readonly DeviceInfo[],
