@@ -1,23 +1,23 @@
 import { useEffect, useLayoutEffect, useRef, type ReactNode } from 'react';
-import type { Status } from '../shared/status.ts';
+import type { ErrorBody } from '../shared/errors.ts';
+import type { Notice, Status } from '../shared/status.ts';
 import { ChatScreen } from './chat/chat-screen.tsx';
-import { DevicesScreen } from './devices/devices-screen.tsx';
-import { findDevices } from './devices/search.ts';
+import { DevicesScreen, findDevices } from './devices/devices-screen.tsx';
 import { Guide } from './guide/guide.tsx';
-import { desktop } from './host/bridge.ts';
+import { call, desktop, ownerToken } from './host/bridge.ts';
 import { useConnection } from './host/connection.ts';
-import { Disconnected } from './host/disconnected.tsx';
+import { useTask } from './host/task.ts';
 import { MemoryScreen } from './memory/memory-screen.tsx';
-import { DropZone } from './models/drop-zone.tsx';
 import { addPaths } from './models/add-files.ts';
+import { DropZone } from './models/add-model.tsx';
 import { ModelsScreen } from './models/models-screen.tsx';
 import { goTo, usePlace, type Screen } from './navigation.ts';
 import { askToJoin, JoinDialog } from './network/join-dialog.tsx';
 import { NetworkScreen } from './network/network-screen.tsx';
-import { Notices } from './notices.tsx';
 import { OverviewScreen } from './overview/overview-screen.tsx';
 import { Boundary } from './parts/boundary.tsx';
 import { ErrorNotice } from './parts/error-notice.tsx';
+import { Icon } from './parts/icon.tsx';
 import { SettingsScreen } from './settings/settings-screen.tsx';
 import { Shortcuts } from './shortcuts.tsx';
 import { Sidebar } from './sidebar.tsx';
@@ -99,4 +99,53 @@ export function App(): ReactNode {
   if (connection.state === 'connecting') return null;
   if (connection.state === 'failed') return <Disconnected error={connection.error} />;
   return <Connected status={connection.status} />;
+}
+
+function Disconnected({ error }: { error: ErrorBody }): ReactNode {
+  return (
+    <main className="empty whole-window">
+      <Icon name="wheel" />
+      {error.code === 'unauthorized' ? (
+        <>
+          <h1>
+            {ownerToken ? 'This token is not the owner’s' : 'This page needs the owner’s token'}
+          </h1>
+          <p>
+            Open the whole address that <code>stagecoach serve</code> prints after “UI”. It ends in{' '}
+            <code>#token=…</code>
+          </p>
+        </>
+      ) : (
+        <>
+          <h1>Stagecoach is not answering</h1>
+          <ErrorNotice error={error} />
+          <p>This page reconnects by itself as soon as the host is back.</p>
+        </>
+      )}
+    </main>
+  );
+}
+
+/** The host's notices, above every screen until the owner dismisses them. */
+function Notices({ notices }: { notices: readonly Notice[] }): ReactNode {
+  const { start } = useTask();
+  if (notices.length === 0) return null;
+  return (
+    <section className="notices" aria-label="Notices">
+      {notices.map(({ id, text }) => (
+        <div key={id} className="notice" role="status">
+          <p>{text}</p>
+          <button
+            type="button"
+            onClick={({ detail: clicks }) => {
+              // The second click of a double click would hit the notice that has moved up.
+              if (clicks < 2) start(() => call('notice_dismiss', { id }));
+            }}
+          >
+            Dismiss
+          </button>
+        </div>
+      ))}
+    </section>
+  );
 }

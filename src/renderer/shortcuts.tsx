@@ -4,7 +4,7 @@ import { startNewChat, stopAnswer } from './chat/conversation.ts';
 import { addChosen } from './models/add-files.ts';
 import { goTo, SCREEN_LINKS, usePlace } from './navigation.ts';
 import { Dialog } from './parts/dialog.tsx';
-import { FileInput } from './parts/file-button.tsx';
+import { FileInput } from './parts/inputs.tsx';
 
 const KEYS = [
   ['Ctrl+1 to 7', 'Go to a screen'],

@@ -3,7 +3,7 @@ import { formatSize } from '../shared/sizes.ts';
 import type { Status } from '../shared/status.ts';
 import { useImports } from './models/imports.ts';
 import { goTo, SCREEN_LINKS, usePlace, type Screen } from './navigation.ts';
-import { Bar } from './parts/bar.tsx';
+import { Bar } from './parts/figures.tsx';
 import { Icon } from './parts/icon.tsx';
 
 export function Sidebar({ status }: { status: Status }): ReactNode {

@@ -6,11 +6,10 @@ import { Home } from '../home/home.ts';
 import { describeUncaught, openLogFile } from '../home/log-file.ts';
 import { readSettings, repairSettings } from '../home/settings-file.ts';
 import type { Attachment } from './attach.ts';
-import { readCommandLine, intentSchema, type Intent } from './command-line.ts';
+import { intentSchema, readCommandLine, type Intent } from './command-line.ts';
 import { Desktop } from './desktop.ts';
-import { setStartAtLogin } from './login.ts';
+import { onSessionEnd, setStartAtLogin } from './login.ts';
 import { confinePages, servePage } from './page.ts';
-import { onSessionEnd } from './session-end.ts';
 
 /** The installer's `appId`. Windows groups the taskbar's buttons and notifications by it. */
 const APP_ID = 'app.stagecoach.desktop';

@@ -3,8 +3,7 @@ import { isDeepStrictEqual } from 'node:util';
 import { Menu, nativeImage, Notification, screen, Tray, type NativeImage } from 'electron';
 import type { Status } from '../../shared/status.ts';
 import { packagePath } from '../programs/installation.ts';
-import { paintTrayIcon } from './tray-icon.ts';
-import { trayStateOf, type Look, type TrayState } from './tray-state.ts';
+import { paintTrayIcon, trayStateOf, type Look, type TrayState } from './tray-state.ts';
 
 export interface TrayActions {
   readonly open: () => void;

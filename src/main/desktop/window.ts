@@ -5,8 +5,7 @@ import type { OpenChannel, OpenRequest } from '../../shared/desktop-api.ts';
 import { messageOf } from '../../shared/errors.ts';
 import type { Home } from '../home/home.ts';
 import { packagePath } from '../programs/installation.ts';
-import { serveIpc } from './ipc.ts';
-import { PAGE_ORIGIN } from './page.ts';
+import { PAGE_ORIGIN, serveIpc } from './page.ts';
 import { placeWindow, readWindowState, SMALLEST_SIZE, storeWindowState } from './window-state.ts';
 
 type Shortcut = 'zoom-in' | 'zoom-out' | 'zoom-reset' | 'close' | 'quit' | 'full-screen';

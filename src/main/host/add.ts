@@ -1,13 +1,12 @@
-import type { Parameters, Result } from '../../shared/bridge.ts';
+import type { Parameters } from '../../shared/bridge.ts';
 import { codeOf, StagecoachError } from '../../shared/errors.ts';
-import type { Services } from './services.ts';
 import { checkName, freeName } from '../models/names.ts';
 import type { ImportResult } from '../models/sources/job.ts';
 import type { Entry, Store } from '../models/store.ts';
 import { Upload } from '../models/upload.ts';
 import { offersOf } from '../network/library.ts';
-import type { Call } from './services.ts';
 import { applySharing, summaryOf, withdraw } from './models.ts';
+import type { Handler, Services } from './services.ts';
 
 interface Entered {
   readonly entry: Entry;
@@ -58,7 +57,7 @@ function enter(
   return { entry, old, wasPrivate, notes };
 }
 
-export async function addModel(call: Call, asked: Parameters<'add'>): Promise<Result<'add'>> {
+export const addModel: Handler<'add'> = async (call, asked) => {
   const { host } = call;
   if (asked.name !== undefined) checkName(asked.name);
   const upload = Upload.namedBy(host.home, asked.source);
@@ -91,7 +90,7 @@ export async function addModel(call: Call, asked: Parameters<'add'>): Promise<Re
   } finally {
     await host.sweep();
   }
-}
+};
 
 /**
  * The entry for a shard's tar. It counts as a peer's model, which may have only some of its files.

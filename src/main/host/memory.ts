@@ -1,12 +1,12 @@
 import os from 'node:os';
-import type { Parameters, Result } from '../../shared/bridge.ts';
+import type { Result } from '../../shared/bridge.ts';
 import { StagecoachError } from '../../shared/errors.ts';
 import type { MemoryStatus } from '../../shared/memory.ts';
 import { MIB } from '../../shared/sizes.ts';
 import { checkSettings } from '../home/settings-file.ts';
 import { limitsOf, MACHINE } from '../machine/limits.ts';
 import type { Holder } from '../placement/builder.ts';
-import type { Call, Services } from './services.ts';
+import type { Handler, Services } from './services.ts';
 
 /** Free memory changes all the time, and each change is an event for the UI. */
 const FREE_STEP_BYTES = 16 * MIB;
@@ -17,19 +17,13 @@ function statusesOf(holders: readonly Holder[]): Result<'release'>['released'] {
   );
 }
 
-export function previewLimit(
-  { host }: Call,
-  { key, value }: Parameters<'limit_preview'>,
-): Result<'limit_preview'> {
+export const previewLimit: Handler<'limit_preview'> = ({ host }, { key, value }) => {
   const settings = { ...host.settings.current, ...checkSettings({ [key]: value ?? null }) };
   const limits = limitsOf(settings, os.totalmem(), host.hardware.devices);
   return { unloads: statusesOf(host.ledger.mustGo(host.holders(), limits)) };
-}
+};
 
-export async function releaseReservation(
-  { host }: Call,
-  { reservation: id }: Parameters<'release'>,
-): Promise<Result<'release'>> {
+export const releaseReservation: Handler<'release'> = async ({ host }, { reservation: id }) => {
   const matches = host.ledger.reservations.filter((reservation) => reservation.id.startsWith(id));
   const [reservation] = matches;
   if (!reservation || matches.length > 1) {
@@ -60,7 +54,7 @@ export async function releaseReservation(
   if (entry?.kept && !reservation.claim.lent) host.store.put({ ...entry, kept: false });
   await holder.unload();
   return { released };
-}
+};
 
 export function memoryStatus({ ledger }: Services): MemoryStatus {
   const limits = ledger.limits();

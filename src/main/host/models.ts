@@ -1,4 +1,3 @@
-import type { Parameters, Result } from '../../shared/bridge.ts';
 import { StagecoachError } from '../../shared/errors.ts';
 import { parseShard } from '../../shared/settings.ts';
 import type { CatalogueEntry, ModelSummary } from '../../shared/status.ts';
@@ -12,7 +11,7 @@ import type { Entry } from '../models/store.ts';
 import { summarize } from '../models/summary.ts';
 import { contextOf } from '../placement/demand.ts';
 import { tasksOf } from '../tasks/tasks.ts';
-import type { Call, Services } from './services.ts';
+import type { Handler, Services } from './services.ts';
 
 const CHECKPOINT_BYTES_PER_PARAMETER = 2;
 
@@ -55,22 +54,16 @@ export async function applySharing(host: Services, id: string): Promise<void> {
   void host.loadKeptModels();
 }
 
-export async function removeModel(
-  { host }: Call,
-  { model }: Parameters<'remove'>,
-): Promise<Result<'remove'>> {
+export const removeModel: Handler<'remove'> = async ({ host }, { model }) => {
   const { name, id, borrowed } = host.store.entry(model);
   host.store.delete(name);
   if (!borrowed) await withdraw(host, id);
   await host.routes.unload(name);
   await host.sweep();
   return { removed: name };
-}
+};
 
-export async function renameModel(
-  { host }: Call,
-  { model, name }: Parameters<'rename'>,
-): Promise<ModelSummary> {
+export const renameModel: Handler<'rename'> = async ({ host }, { model, name }) => {
   const { store, routes, settings } = host;
   const entry = store.entry(model);
   if (name === entry.name) return summaryOf(host, entry);
@@ -92,22 +85,16 @@ export async function renameModel(
   if (wasLoaded && !routes.has(entry.name)) host.loadInBackground(name).catch(ignore);
   void host.loadKeptModels();
   return summaryOf(host, { ...entry, name });
-}
+};
 
-export async function unloadModel(
-  { host }: Call,
-  { model }: Parameters<'unload'>,
-): Promise<Result<'unload'>> {
+export const unloadModel: Handler<'unload'> = async ({ host }, { model }) => {
   const entry = host.store.entry(model);
   if (entry.kept) host.store.put({ ...entry, kept: false });
   await host.routes.unload(entry.name);
   return { unloaded: entry.name };
-}
+};
 
-export async function shareModel(
-  { host }: Call,
-  { model, private: isPrivate }: Parameters<'share'>,
-): Promise<ModelSummary> {
+export const shareModel: Handler<'share'> = async ({ host }, { model, private: isPrivate }) => {
   const entry = host.store.entry(model);
   if (entry.borrowed && isPrivate) {
     const message = `"${entry.name}" is a peer's model, so it can't be private here.`;
@@ -118,12 +105,9 @@ export async function shareModel(
     await applySharing(host, entry.id);
   }
   return summaryOf(host, { ...entry, private: isPrivate });
-}
+};
 
-export async function pinStage(
-  { host }: Call,
-  { model, stage, ...pin }: Parameters<'pin'>,
-): Promise<ModelSummary> {
+export const pinStage: Handler<'pin'> = async ({ host }, { model, stage, ...pin }) => {
   const entry = host.store.entry(model);
   const manifest = await host.store.manifest(entry.id);
   const rules = 'stages' in manifest ? manifest.stages : undefined;
@@ -168,7 +152,7 @@ export async function pinStage(
   await host.routes.reload(entry.name);
   void host.loadKeptModels();
   return summaryOf(host, pinned);
-}
+};
 
 /** The catalogue, with what the planner says of each model once this PC's others are unloaded. */
 export async function catalogueOf({

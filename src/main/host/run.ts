@@ -5,14 +5,11 @@ import type { Tensor, TensorInfo } from '../../shared/tensor.ts';
 import { checkInputs, runTarget } from '../engine/run-graph.ts';
 import { namesTarget, targetNamed, wholeOf, type Target } from '../models/target.ts';
 import { readTensorFile } from '../models/tensor-files/tensor-file.ts';
-import type { Call } from './services.ts';
+import type { Call, Handler } from './services.ts';
 
 type Inputs = Parameters<'run'>['inputs'];
 
-export async function runModel(
-  call: Call,
-  { model: name, path, inputs }: Parameters<'run'>,
-): Promise<Result<'run'>> {
+export const runModel: Handler<'run'> = async (call, { model: name, path, inputs }) => {
   const { store, importer, routes } = call.host;
   const looksLikePath =
     path !== undefined && (fs.existsSync(path) || /[\\/]|\.(onnx|zip)$/i.test(name));
@@ -36,7 +33,7 @@ export async function runModel(
     unpin();
     await call.host.sweep();
   }
-}
+};
 
 async function runOnce(call: Call, target: Target, given: Inputs): Promise<Result<'run'>> {
   const inputs = await readInputs(target.inputs, given);

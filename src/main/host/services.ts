@@ -58,12 +58,11 @@ export interface Call {
   readonly onProgress: (progress: Progress) => void;
 }
 
-export type Handlers<Names extends Command> = {
-  [Name in Names]: (
-    call: Call,
-    parameters: Parameters<Name>,
-  ) => Result<Name> | Promise<Result<Name>>;
-};
+export type Handler<Name extends Command> = (
+  call: Call,
+  parameters: Parameters<Name>,
+) => Result<Name> | Promise<Result<Name>>;
+export type Handlers<Names extends Command> = { [Name in Names]: Handler<Name> };
 
 /**
  * The services of one host, wired together, and the few operations that span several of them. No

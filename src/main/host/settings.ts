@@ -1,7 +1,6 @@
 import { lookup } from 'node:dns/promises';
 import os from 'node:os';
 import { isDeepStrictEqual } from 'node:util';
-import type { Parameters, Result } from '../../shared/bridge.ts';
 import { StagecoachError } from '../../shared/errors.ts';
 import {
   FILE_ONLY_SETTINGS,
@@ -14,17 +13,14 @@ import {
 import type { PendingSettings } from '../../shared/status.ts';
 import { checkSettings, readSettings, settingKey } from '../home/settings-file.ts';
 import { blocksOfShard } from '../models/shard-files.ts';
-import type { Call, Services } from './services.ts';
+import type { Call, Handler, Services } from './services.ts';
 
 const READ_AT_START: readonly SettingKey[] = ['host', 'port', 'peer_host', 'peer_port'];
 const SHAPES_SHARD: readonly SettingKey[] = ['threads', 'context', 'parallel', 'device', 'adapter'];
 const READ_AT_LOAD: readonly SettingKey[] = [...SHAPES_SHARD, 'stages', 'max_layers', 'offload'];
 
 /** Stores a setting, unless the next start would fail on it, and applies it as soon as that can be done. */
-export async function setSetting(
-  call: Call,
-  parameters: Parameters<'config_set'>,
-): Promise<Result<'config_set'>> {
+export const setSetting: Handler<'config_set'> = async (call, parameters) => {
   const { host } = call;
   const key = settingKey(parameters.key);
   if (FILE_ONLY_SETTINGS.includes(key)) {
@@ -50,7 +46,7 @@ export async function setSetting(
     restart_needed: waitsFor === 'restart',
     waits_for_requests: waitsFor === 'requests',
   };
-}
+};
 
 /** The settings that have been changed but are not in force yet, and what each waits for. */
 export function pendingSettings({ settings, routes, url }: Services): PendingSettings {

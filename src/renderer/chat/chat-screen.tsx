@@ -2,22 +2,31 @@ import { useEffect, useState, type ReactNode } from 'react';
 import { shownAnswerOf } from '../../shared/conversations.ts';
 import { uniqueBy } from '../../shared/lists.ts';
 import { generatesText, type Status } from '../../shared/status.ts';
+import { STARTER_DESCRIPTION, StarterButton } from '../models/catalogue.tsx';
 import { ImportList } from '../models/import-list.tsx';
-import { STARTER_DESCRIPTION, StarterButton } from '../models/starter.tsx';
-import { Segmented } from '../parts/choices.tsx';
 import { CodeBlock, CopyField } from '../parts/copy.tsx';
-import { Dialog } from '../parts/dialog.tsx';
+import { ConfirmButton, Dialog } from '../parts/dialog.tsx';
 import { ErrorNotice } from '../parts/error-notice.tsx';
 import { Icon, IconButton } from '../parts/icon.tsx';
+import { Segmented } from '../parts/inputs.tsx';
+import { formatMoment } from '../parts/words.ts';
 import './chat.css';
 import { Composer } from './composer.tsx';
-import { ask, askAgain, followChats, showAnswer, useChat } from './conversation.ts';
+import {
+  ask,
+  askAgain,
+  deleteChat,
+  followChats,
+  openChat,
+  showAnswer,
+  startNewChat,
+  useChat,
+} from './conversation.ts';
 import { Exchange } from './exchange.tsx';
-import { HistoryList } from './history-list.tsx';
 import { OptionsDialog } from './options-dialog.tsx';
 import { LANGUAGES, snippetOf, type Language } from './snippets.ts';
 
-interface Properties {
+interface ApiDialogProperties {
   readonly address: string;
   readonly model: string;
   readonly needsKey: boolean;
@@ -159,7 +168,7 @@ export function ChatScreen({ status }: { status: Status }): ReactNode {
   );
 }
 
-function ApiDialog({ address, model, needsKey, onClose }: Properties): ReactNode {
+function ApiDialog({ address, model, needsKey, onClose }: ApiDialogProperties): ReactNode {
   const [language, setLanguage] = useState<Language>('python');
   return (
     <Dialog title="Use it from other programs" isWide onClose={onClose}>
@@ -171,5 +180,47 @@ function ApiDialog({ address, model, needsKey, onClose }: Properties): ReactNode
       <Segmented label="Language" options={LANGUAGES} value={language} onChange={setLanguage} />
       <CodeBlock label={LANGUAGES[language]} text={snippetOf(language, address, model, needsKey)} />
     </Dialog>
+  );
+}
+
+function HistoryList(): ReactNode {
+  const { history, unsaved_ids: unsavedIds } = useChat(({ stored }) => stored);
+  const openId = useChat((chat) => chat.openId);
+  return (
+    <section className="history stack" aria-label="Earlier chats">
+      <button title="New chat (Ctrl+Shift+O)" onClick={startNewChat}>
+        <Icon name="plus" />
+        New chat
+      </button>
+      {history.length === 0 ? (
+        <p className="small muted">Your chats are kept here, on this PC.</p>
+      ) : (
+        <ul>
+          {history.map(({ id, title, updated_at: updatedAt }) => (
+            <li key={id}>
+              <button
+                aria-current={id === openId || undefined}
+                title={title}
+                onClick={() => openChat(id)}
+              >
+                <span className="clipped">{title}</span>{' '}
+                {unsavedIds.includes(id) ? (
+                  <span className="small warning">Not saved yet</span>
+                ) : (
+                  <span className="small muted">{formatMoment(updatedAt)}</span>
+                )}
+              </button>
+              <ConfirmButton
+                icon="trash"
+                label="Delete"
+                question="Delete this chat?"
+                consequence={`“${title}” is removed from this PC for good.`}
+                onConfirm={() => deleteChat(id)}
+              />
+            </li>
+          ))}
+        </ul>
+      )}
+    </section>
   );
 }

@@ -1,5 +1,5 @@
 import { useEffect, useRef, type ReactNode } from 'react';
-import { Form } from '../parts/form.tsx';
+import { Form } from '../parts/inputs.tsx';
 import { ask, stopAnswer, useChat } from './conversation.ts';
 
 /** Without a model, nothing can be sent. */

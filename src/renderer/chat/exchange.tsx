@@ -7,8 +7,8 @@ import {
 } from '../../shared/conversations.ts';
 import { goTo } from '../navigation.ts';
 import { CopyButton } from '../parts/copy.tsx';
-import { DeviceBadge } from '../parts/device-badge.tsx';
 import { ErrorNotice } from '../parts/error-notice.tsx';
+import { DeviceBadge } from '../parts/figures.tsx';
 import { Pager } from '../parts/pager.tsx';
 import { ProgressLine } from '../parts/task-report.tsx';
 import { counted, formatDuration } from '../parts/words.ts';

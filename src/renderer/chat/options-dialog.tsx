@@ -1,7 +1,7 @@
 import { useId, useState, type ReactNode } from 'react';
 import { LONGEST_TITLE, type ChatOptions } from '../../shared/conversations.ts';
 import { Dialog } from '../parts/dialog.tsx';
-import { Form } from '../parts/form.tsx';
+import { Form } from '../parts/inputs.tsx';
 import { changeChat, useChat } from './conversation.ts';
 
 export function OptionsDialog({ onClose }: { onClose: () => void }): ReactNode {

@@ -1,18 +1,23 @@
 import type { ReactNode } from 'react';
-import type { DeviceInfo } from '../../shared/devices.ts';
+import { create } from 'zustand';
+import type { DeviceInfo, ProviderOffer } from '../../shared/devices.ts';
 import { formatSize } from '../../shared/sizes.ts';
 import type { Status } from '../../shared/status.ts';
-import { Card } from '../parts/card.tsx';
-import { DeviceBadge } from '../parts/device-badge.tsx';
+import { call } from '../host/bridge.ts';
+import { runTask, type TaskState } from '../host/task.ts';
 import { ErrorNotice } from '../parts/error-notice.tsx';
-import { Facts } from '../parts/facts.tsx';
-import { Screen } from '../parts/screen.tsx';
+import { DeviceBadge, Facts } from '../parts/figures.tsx';
+import { Card, Screen } from '../parts/layout.tsx';
 import { TaskReport } from '../parts/task-report.tsx';
 import { shortProvider } from '../parts/words.ts';
-import { ProviderOffers } from './provider-offers.tsx';
-import { findDevices, useDeviceSearch } from './search.ts';
-import { SelfTest } from './self-test.tsx';
 import './devices.css';
+import { SelfTest } from './self-test.tsx';
+
+/** By the provider's name. An installation outlasts the screen that began it. */
+const useInstalls = create<Partial<Record<string, TaskState>>>(() => ({}));
+
+/** The state of the search. What it finds arrives in the status. */
+export const useDeviceSearch = create<TaskState>(() => ({ phase: 'idle' }));
 
 function DeviceCard({ device }: { device: DeviceInfo }): ReactNode {
   const { own_memory_bytes: ownBytes, plugin } = device;
@@ -88,4 +93,52 @@ export function DevicesScreen({ status: { hardware } }: { status: Status }): Rea
       <SelfTest />
     </Screen>
   );
+}
+
+export function findDevices(refresh = false): void {
+  void runTask(
+    (options) => call('devices', { refresh }, options),
+    (state) => useDeviceSearch.setState(state, true),
+  );
+}
+
+function install(name: string): void {
+  void runTask(
+    (options) => call('provider_install', { name }, options),
+    (state) => useInstalls.setState({ [name]: state }),
+  );
+}
+
+export function ProviderOffers({ offers }: { offers: readonly ProviderOffer[] }): ReactNode {
+  const installs = useInstalls();
+  return offers.map(({ name, version, installed }) => {
+    const state = installs[name] ?? { phase: 'idle' };
+    const short = shortProvider(name);
+    return (
+      <div key={name} className="option">
+        <div className="about">
+          <h3>
+            {short} provider {version}
+          </h3>
+          <p>Lets stages run on this PC’s NPU or GPU. Windows fetches it from its own catalog.</p>
+        </div>
+        {installed ? (
+          <span className="dot good">Installed</span>
+        ) : (
+          <button
+            aria-label={`Install ${short}`}
+            disabled={state.phase === 'running'}
+            onClick={() => install(name)}
+          >
+            Install
+          </button>
+        )}
+        {state.phase !== 'idle' && (
+          <div className="whole">
+            <TaskReport state={state} doing="Installing" />
+          </div>
+        )}
+      </div>
+    );
+  });
 }

@@ -4,10 +4,10 @@ import type { DeviceInfo, DoctorCheck, DoctorReport } from '../../shared/devices
 import { formatSize } from '../../shared/sizes.ts';
 import { call } from '../host/bridge.ts';
 import { runTask, type TaskState } from '../host/task.ts';
-import { Card } from '../parts/card.tsx';
 import { CodeBlock, CopyButton } from '../parts/copy.tsx';
-import { DeviceBadge } from '../parts/device-badge.tsx';
 import { ErrorNotice } from '../parts/error-notice.tsx';
+import { DeviceBadge } from '../parts/figures.tsx';
+import { Card } from '../parts/layout.tsx';
 import { Table, type Column } from '../parts/table.tsx';
 import { TaskReport } from '../parts/task-report.tsx';
 import { formatDuration, formatFraction, listOps, shortProvider } from '../parts/words.ts';

@@ -5,23 +5,23 @@ import { formatSize } from '../../shared/sizes.ts';
 import { generatesText, type Status } from '../../shared/status.ts';
 import { FIRST_QUESTIONS } from '../chat/chat-screen.tsx';
 import { ask } from '../chat/conversation.ts';
-import { useDeviceSearch } from '../devices/search.ts';
+import { useDeviceSearch } from '../devices/devices-screen.tsx';
 import { call } from '../host/bridge.ts';
-import { useSetting } from '../host/setting.ts';
-import { runTask, type TaskState } from '../host/task.ts';
+import { runTask, useSetting, type TaskState } from '../host/task.ts';
 import { LimitControl } from '../memory/limit-control.tsx';
 import { DropHint } from '../models/add-model.tsx';
+import { StarterOffer } from '../models/catalogue.tsx';
 import { ImportList } from '../models/import-list.tsx';
-import { StarterOffer } from '../models/starter.tsx';
 import { goTo, type Place } from '../navigation.ts';
 import { askToCreate, askToJoin } from '../network/join-dialog.tsx';
 import { NETWORK_PURPOSE } from '../network/network-screen.tsx';
-import { Card } from '../parts/card.tsx';
-import { DeviceBadge } from '../parts/device-badge.tsx';
+import { DeviceBadge } from '../parts/figures.tsx';
 import { Icon } from '../parts/icon.tsx';
+import { Card } from '../parts/layout.tsx';
 import { ProgressLine, TaskReport } from '../parts/task-report.tsx';
 import { counted } from '../parts/words.ts';
 import { drawLandscape } from '../trial/landscape.ts';
+import { Pixels } from '../trial/picture-trial.tsx';
 import {
   isGreyPicture,
   pictureInputOf,
@@ -29,7 +29,6 @@ import {
   pixelsOfGrey,
   tensorOfPixels,
 } from '../trial/picture.ts';
-import { Pixels } from '../trial/pixels.tsx';
 import './guide.css';
 
 interface SampleRun {

@@ -1,7 +1,7 @@
 import type { ReactNode } from 'react';
 import { DAY_MINUTES, DAYS, stretchesOf } from '../../shared/schedule.ts';
-import { useSetting } from '../host/setting.ts';
-import { percentOf } from '../parts/bar.tsx';
+import { useSetting } from '../host/task.ts';
+import { percentOf } from '../parts/figures.tsx';
 import { Icon, IconButton } from '../parts/icon.tsx';
 import { TaskReport } from '../parts/task-report.tsx';
 import './lending.css';

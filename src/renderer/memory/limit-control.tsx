@@ -8,8 +8,8 @@ import { ignore } from '../../shared/waiting.ts';
 import { call } from '../host/bridge.ts';
 import { refreshStatus } from '../host/connection.ts';
 import { useTask } from '../host/task.ts';
-import { percentOf } from '../parts/bar.tsx';
-import { Form } from '../parts/form.tsx';
+import { percentOf } from '../parts/figures.tsx';
+import { Form } from '../parts/inputs.tsx';
 import { ProgressLine, TaskReport } from '../parts/task-report.tsx';
 import './memory.css';
 

@@ -3,11 +3,9 @@ import type { MemoryItems, ReservationStatus } from '../../shared/memory.ts';
 import { formatSize } from '../../shared/sizes.ts';
 import { call } from '../host/bridge.ts';
 import { useTask } from '../host/task.ts';
-import { Bar } from '../parts/bar.tsx';
-import { Card } from '../parts/card.tsx';
-import { DeviceBadge } from '../parts/device-badge.tsx';
 import { Dialog } from '../parts/dialog.tsx';
-import { Figure } from '../parts/facts.tsx';
+import { Bar, DeviceBadge, Figure } from '../parts/figures.tsx';
+import { Card } from '../parts/layout.tsx';
 import { Table, type Column } from '../parts/table.tsx';
 import { TaskReport } from '../parts/task-report.tsx';
 

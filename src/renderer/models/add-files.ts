@@ -4,9 +4,13 @@ import { sum } from '../../shared/lists.ts';
 import { baseNameOf, modelsAmong, type ModelSource } from '../../shared/model-sources.ts';
 import { desktop, sendFile } from '../host/bridge.ts';
 import type { TaskOptions } from '../host/task.ts';
-import { randomId } from '../parts/random-id.ts';
 import { startImport } from './imports.ts';
-import { chosenFile, filesUnder, topPathOf, type PickedFile } from './picked-files.ts';
+
+/** A file that the owner dropped or chose, with its path from the top of what they picked. */
+interface PickedFile {
+  readonly file: File;
+  readonly relativePath: string;
+}
 
 /** The files of each picked file or folder, by its name. */
 type Listings = ReadonlyMap<string, () => Promise<readonly PickedFile[]>>;
@@ -104,4 +108,42 @@ async function upload(
     doneBytes += file.size;
   }
   return UPLOAD_PREFIX + id;
+}
+
+function chosenFile(file: File): PickedFile {
+  return { file, relativePath: file.webkitRelativePath || file.name };
+}
+
+/** Every file of a dropped file or folder. */
+async function filesUnder(entry: FileSystemEntry): Promise<PickedFile[]> {
+  if (entry.isFile) {
+    const file = await new Promise<File>((resolve, reject) =>
+      (entry as FileSystemFileEntry).file(resolve, reject),
+    );
+    return [{ file, relativePath: entry.fullPath.slice(1) }];
+  }
+  // A clone's .git holds all its weights a second time.
+  if (entry.name === '.git') return [];
+  const reader = (entry as FileSystemDirectoryEntry).createReader();
+  const files: PickedFile[] = [];
+  for (;;) {
+    const batch = await new Promise<FileSystemEntry[]>((resolve, reject) =>
+      reader.readEntries(resolve, reject),
+    );
+    if (batch.length === 0) return files;
+    for (const inner of batch) files.push(...(await filesUnder(inner)));
+  }
+}
+
+/**
+ * The path of the picked file or folder that holds a file, from the file's own path. A folder's ends
+ * in its separator.
+ */
+function topPathOf(path: string, relativePath: string): string {
+  return path.slice(0, path.length - relativePath.replace(/^[^/]*\/?/, '').length);
+}
+/** 32 hex digits. crypto.randomUUID is missing where the page comes over plain HTTP from another PC. */
+function randomId(): string {
+  const bytes = crypto.getRandomValues(new Uint8Array(16));
+  return Array.from(bytes, (byte) => byte.toString(16).padStart(2, '0')).join('');
 }

@@ -3,10 +3,15 @@ import { asStagecoachError, type ErrorBody } from '../../shared/errors.ts';
 import { formatSize } from '../../shared/sizes.ts';
 import type { CatalogueEntry, Status } from '../../shared/status.ts';
 import { call } from '../host/bridge.ts';
-import { Card } from '../parts/card.tsx';
 import { ErrorNotice } from '../parts/error-notice.tsx';
+import { Card } from '../parts/layout.tsx';
 import { Table, type Column } from '../parts/table.tsx';
 import { addSource, useImports } from './imports.ts';
+
+const STARTER_MODEL = 'HuggingFaceTB/SmolLM2-135M-Instruct';
+
+export const STARTER_DESCRIPTION =
+  'SmolLM2 135M is a small model to chat with: about 260 MiB, from Hugging Face.';
 
 const FITS = {
   this_pc: <span className="dot good">This PC</span>,
@@ -76,5 +81,23 @@ export function Catalogue({ status }: { status: Status }): ReactNode {
         <Table columns={columns} rows={entries} whenEmpty="Working out what fits…" />
       )}
     </Card>
+  );
+}
+
+export function StarterButton(): ReactNode {
+  const isFetching = useImports(({ tasks }) => tasks.get(STARTER_MODEL)?.phase === 'running');
+  return (
+    <button className="primary" disabled={isFetching} onClick={() => addSource(STARTER_MODEL)}>
+      Get the starter model
+    </button>
+  );
+}
+
+export function StarterOffer(): ReactNode {
+  return (
+    <div className="row">
+      <p className="grow muted">{STARTER_DESCRIPTION}</p>
+      <StarterButton />
+    </div>
   );
 }

@@ -1,29 +1,63 @@
-import type { MouseEvent, ReactNode } from 'react';
+import { useState, type MouseEvent, type ReactNode } from 'react';
+import { z } from 'zod';
+import { messageOf, type ErrorBody } from '../../shared/errors.ts';
+import type { ImportChoice } from '../../shared/model-sources.ts';
 import type { ModelSummary } from '../../shared/status.ts';
 import type { TaskState } from '../host/task.ts';
-import { Card } from '../parts/card.tsx';
+import { ErrorNotice } from '../parts/error-notice.tsx';
+import { Segmented } from '../parts/inputs.tsx';
+import { Card } from '../parts/layout.tsx';
 import { TaskReport } from '../parts/task-report.tsx';
 import {
   changeImport,
+  confirmManifest,
   dismissAdded,
   dismissImport,
+  pickModels,
   SAMPLE,
   useImports,
   type Import,
+  type Question,
 } from './imports.ts';
-import { ModelChoice } from './model-choice.tsx';
-import { PrivacyChoice } from './privacy.tsx';
-import { ProposalEditor } from './proposal.tsx';
+
+const CHOICES = { shared: 'Shared', private: 'Private' };
+
+const MEANINGS = {
+  shared: 'Shared: members of your network can fetch and run it.',
+  private: 'Private: it stays on this PC, and no peer runs it.',
+};
+
+interface PrivacyChoiceProperties {
+  readonly isPrivate: boolean;
+  /** Said in place of what the choice means. */
+  readonly hint?: string;
+  readonly onChange: (isPrivate: boolean) => void;
+}
+
+const graphsSchema = z.object({ stages: z.record(z.string(), z.object({ graph: z.string() })) });
+
+interface ProposalEditorProperties {
+  readonly importKey: string;
+  readonly question: Question & { kind: 'manifest' };
+  readonly children: ReactNode;
+}
+
+interface ModelChoiceProperties {
+  readonly importKey: string;
+  readonly title: string;
+  readonly question: Question & { kind: 'choice' };
+  readonly children: ReactNode;
+}
 
 const IF_PUBLIC = 'Shared with your network if its repository is public, and private if not.';
 
-interface Properties {
+interface ImportCardProperties {
   readonly importKey: string;
   readonly details: Import;
   readonly state: TaskState;
 }
 
-function ImportCard({ importKey, details, state }: Properties): ReactNode {
+function ImportCard({ importKey, details, state }: ImportCardProperties): ReactNode {
   const { title, isFromHub, isPrivate, question } = details;
   const privacy = importKey !== SAMPLE && (
     <PrivacyChoice
@@ -105,4 +139,116 @@ export function AddedList({ models }: { models: readonly ModelSummary[] }): Reac
       </Card>
     );
   });
+}
+
+/** Asks which of a source's models to add. */
+function ModelChoice({ importKey, title, question, children }: ModelChoiceProperties): ReactNode {
+  const { text, choices } = question;
+  const [picks, setPicks] = useState(choices.length === 1 ? choices : []);
+  const toggle = (choice: ImportChoice): void =>
+    setPicks(choices.filter((other) => picks.includes(other) !== (other === choice)));
+  const actions = (
+    <>
+      <button onClick={() => dismissImport(importKey)}>Cancel</button>
+      <button
+        className="primary"
+        disabled={picks.length === 0}
+        onClick={() => pickModels(importKey, picks)}
+      >
+        Add
+      </button>
+    </>
+  );
+  return (
+    <Card title={`${title}: choose what to add`} actions={actions}>
+      <p className="muted">{text}</p>
+      <div className="stack tight model-choices">
+        {choices.map((choice) => (
+          <label key={choice.pick} className="row">
+            <input
+              type="checkbox"
+              checked={picks.includes(choice)}
+              onChange={() => toggle(choice)}
+            />
+            <span className="grow">{choice.label}</span>
+          </label>
+        ))}
+      </div>
+      {children}
+    </Card>
+  );
+}
+
+/** One stage or edge to a line, which is how people read a manifest. */
+function layOut(manifest: unknown): string {
+  return JSON.stringify(manifest, null, 2).replace(/\{\n {6}[^{}]*\}/g, (entry) =>
+    entry.replace(/\n\s+/g, ' '),
+  );
+}
+
+/** The manifest that the host suggests for several graphs, to confirm or edit. */
+function ProposalEditor({ importKey, question, children }: ProposalEditorProperties): ReactNode {
+  const [text, setText] = useState(() => layOut(question.manifest));
+  const [error, setError] = useState<ErrorBody>();
+  const confirm = (): void => {
+    try {
+      setError(undefined);
+      confirmManifest(importKey, JSON.parse(text));
+    } catch (thrown) {
+      setError({
+        code: 'manifest_invalid',
+        message: `That is not valid JSON: ${messageOf(thrown)}.`,
+        remedy: 'Correct it.',
+      });
+    }
+  };
+  const addEach = (): void => {
+    const { pick: folder = '.' } = question.source;
+    const graphs = Object.values(graphsSchema.parse(question.manifest).stages);
+    pickModels(
+      importKey,
+      graphs.map(({ graph }) => ({ pick: `${folder}/${graph}`, label: graph })),
+    );
+  };
+  const actions = (
+    <>
+      <button onClick={() => dismissImport(importKey)}>Cancel</button>
+      <button onClick={addEach}>Add each alone</button>
+      <button className="primary" onClick={confirm}>
+        Add as a stage graph
+      </button>
+    </>
+  );
+  return (
+    <Card title="How do these graphs connect?" actions={actions}>
+      <p className="muted">
+        They came without a stagecoach.json. This one joins the tensors that match; edit it where it
+        guessed wrong.
+      </p>
+      <textarea
+        className="code manifest"
+        aria-label="The manifest"
+        spellCheck={false}
+        value={text}
+        onChange={({ target }) => setText(target.value)}
+      />
+      {error && <ErrorNotice error={error} />}
+      {children}
+    </Card>
+  );
+}
+
+export function PrivacyChoice({ isPrivate, hint, onChange }: PrivacyChoiceProperties): ReactNode {
+  const value = isPrivate ? 'private' : 'shared';
+  return (
+    <div className="row">
+      <Segmented
+        label="Who can use the model"
+        options={CHOICES}
+        value={value}
+        onChange={(choice) => onChange(choice === 'private')}
+      />
+      <span className="small muted">{hint ?? MEANINGS[value]}</span>
+    </div>
+  );
 }

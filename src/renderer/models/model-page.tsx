@@ -1,23 +1,27 @@
-import { useState, type ReactNode } from 'react';
-import { generatesText, type ModelSummary, type Status } from '../../shared/status.ts';
+import { useId, useState, type ReactNode } from 'react';
+import { formatSize } from '../../shared/sizes.ts';
+import {
+  generatesText,
+  type ModelSummary,
+  type RouteStatus,
+  type Status,
+} from '../../shared/status.ts';
 import { startNewChat, useChat } from '../chat/conversation.ts';
 import { call } from '../host/bridge.ts';
+import { refreshStatus } from '../host/connection.ts';
 import { useTask } from '../host/task.ts';
 import { goTo } from '../navigation.ts';
-import { Card } from '../parts/card.tsx';
-import { Switch } from '../parts/choices.tsx';
-import { ConfirmButton } from '../parts/confirm-button.tsx';
+import { ConfirmButton, Dialog } from '../parts/dialog.tsx';
 import { IconButton } from '../parts/icon.tsx';
+import { Form, Switch } from '../parts/inputs.tsx';
+import { Card } from '../parts/layout.tsx';
 import { ProgressLine, TaskReport } from '../parts/task-report.tsx';
+import { counted } from '../parts/words.ts';
 import { PinList } from '../stages/pins.tsx';
-import { Refusals } from '../stages/refusals.tsx';
-import { StageDialog } from '../stages/stage-dialog.tsx';
+import { Refusals, StageDialog } from '../stages/stage-dialog.tsx';
 import { StageGraph } from '../stages/stage-graph.tsx';
 import { Trial } from '../trial/trial.tsx';
-import { AddedList } from './import-list.tsx';
-import { LoadState, ModelFacts, routeOf } from './model-facts.tsx';
-import { PrivacyChoice } from './privacy.tsx';
-import { RenameButton } from './rename.tsx';
+import { AddedList, PrivacyChoice } from './import-list.tsx';
 
 function Options({ model, isLoaded }: { model: ModelSummary; isLoaded: boolean }): ReactNode {
   const sharing = useTask();
@@ -136,5 +140,85 @@ export function ModelPage({ model, status }: { model: ModelSummary; status: Stat
         />
       )}
     </div>
+  );
+}
+
+export function routeOf(
+  model: Pick<ModelSummary, 'name'>,
+  { routes }: Status,
+): RouteStatus | undefined {
+  return routes.find((route) => route.model === model.name);
+}
+
+function describeModel({ tasks, stages, layers }: ModelSummary): string {
+  if (layers !== null) return `Language model · ${counted(layers, 'layer')}`;
+  if (stages.length > 0) return `Stage graph · ${counted(stages.length, 'stage')}`;
+  return tasks.includes('feature-extraction') ? 'Text encoder' : 'Graph';
+}
+
+export function ModelFacts({ model }: { model: ModelSummary }): ReactNode {
+  return (
+    <span className="muted">
+      {describeModel(model)} · {formatSize(model.bytes)} ·{' '}
+      {model.borrowed ? 'From the network' : model.private ? 'Private' : 'Shared'}
+    </span>
+  );
+}
+
+export function LoadState({ route }: { route: RouteStatus | undefined }): ReactNode {
+  if (!route) return <span className="dot muted">Not loaded</span>;
+  if (route.state === 'loading') return <span className="dot busy">Loading</span>;
+  return <span className="dot good">Loaded</span>;
+}
+
+function RenameDialog({ name, onClose }: { name: string; onClose: () => void }): ReactNode {
+  const formId = useId();
+  const { state, isRunning, start } = useTask();
+  const [text, setText] = useState(name);
+  const rename = (): void =>
+    start(async () => {
+      const renamed = await call('rename', { model: name, name: text.trim() });
+      if (useChat.getState().model === name) useChat.setState({ model: renamed.name });
+      await refreshStatus();
+      goTo({ screen: 'models', model: renamed.name });
+      onClose();
+    });
+  const actions = (
+    <>
+      <button onClick={onClose}>Cancel</button>
+      <button className="primary" form={formId} disabled={isRunning || text.trim() === ''}>
+        Rename
+      </button>
+    </>
+  );
+  return (
+    <Dialog title={`Rename ${name}`} onClose={onClose} actions={actions}>
+      <Form id={formId} className="stack" onSubmit={rename}>
+        <label className="field">
+          Name
+          <input
+            data-autofocus
+            value={text}
+            spellCheck={false}
+            onFocus={({ target }) => target.select()}
+            onChange={({ target }) => setText(target.value)}
+          />
+        </label>
+        <p className="small muted">
+          Your chats follow. Programs that use the API must ask for the new name.
+        </p>
+        <TaskReport state={state} />
+      </Form>
+    </Dialog>
+  );
+}
+
+function RenameButton({ name }: { name: string }): ReactNode {
+  const [isOpen, setOpen] = useState(false);
+  return (
+    <>
+      <button onClick={() => setOpen(true)}>Rename</button>
+      {isOpen && <RenameDialog name={name} onClose={() => setOpen(false)} />}
+    </>
   );
 }

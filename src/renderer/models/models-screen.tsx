@@ -2,16 +2,13 @@ import type { ReactNode } from 'react';
 import { generatesText, type Status } from '../../shared/status.ts';
 import { goTo, usePlace } from '../navigation.ts';
 import { SharedModels } from '../network/shared-models.tsx';
-import { Card } from '../parts/card.tsx';
 import { Icon } from '../parts/icon.tsx';
-import { Screen } from '../parts/screen.tsx';
+import { Card, Screen } from '../parts/layout.tsx';
 import { AddModel } from './add-model.tsx';
-import { Catalogue } from './catalogue.tsx';
+import { Catalogue, StarterOffer } from './catalogue.tsx';
 import { AddedList, ImportList } from './import-list.tsx';
 import { addSample } from './imports.ts';
-import { LoadState, ModelFacts, routeOf } from './model-facts.tsx';
-import { ModelPage } from './model-page.tsx';
-import { StarterOffer } from './starter.tsx';
+import { LoadState, ModelFacts, ModelPage, routeOf } from './model-page.tsx';
 
 function Library({ status }: { status: Status }): ReactNode {
   const { models } = status;

@@ -2,16 +2,14 @@ import { useState, type ReactNode } from 'react';
 import { create } from 'zustand';
 import type { Settings } from '../../shared/settings.ts';
 import type { Status } from '../../shared/status.ts';
-import { ProviderOffers } from '../devices/provider-offers.tsx';
+import { ProviderOffers } from '../devices/devices-screen.tsx';
 import { call } from '../host/bridge.ts';
 import { useTask } from '../host/task.ts';
 import { goTo } from '../navigation.ts';
-import { Segmented, Switch } from '../parts/choices.tsx';
 import { Dialog } from '../parts/dialog.tsx';
-import { Form } from '../parts/form.tsx';
+import { Form, Segmented, Switch } from '../parts/inputs.tsx';
 import { ProgressLine, TaskReport } from '../parts/task-report.tsx';
 import { FIELDS, valueOfText } from '../settings/fields.ts';
-import { WhatPeersSee } from './trust.tsx';
 import './network.css';
 
 /** Without an invite, even an empty one, the owner founds a network. */
@@ -171,4 +169,18 @@ function Joining({ request, status }: { request: Request; status: Status }): Rea
 export function JoinDialog({ status }: { status: Status }): ReactNode {
   const { request } = useJoining();
   return request && <Joining key={request.invite} request={request} status={status} />;
+}
+
+export function WhatPeersSee(): ReactNode {
+  return (
+    <section className="notice stack tight" aria-label="What peers can see">
+      <h3>Share a network only with people you trust</h3>
+      <ul>
+        <li>Peers see this PC’s name, address, devices, and when it is free to lend.</li>
+        <li>They can fetch your shared models. Private models stay on this PC.</li>
+        <li>A determined peer can turn what it computes for a chat back into your text.</li>
+        <li>A peer sees the inputs of any other graph that it runs for you.</li>
+      </ul>
+    </section>
+  );
 }

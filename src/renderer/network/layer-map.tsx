@@ -1,7 +1,7 @@
 import type { ReactNode } from 'react';
 import { sum, uniqueBy } from '../../shared/lists.ts';
 import type { NetworkStatus } from '../../shared/network.ts';
-import { percentOf } from '../parts/bar.tsx';
+import { percentOf } from '../parts/figures.tsx';
 import { counted, hostNameOf } from '../parts/words.ts';
 import './network.css';
 

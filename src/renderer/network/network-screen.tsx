@@ -1,10 +1,8 @@
 import type { ReactNode } from 'react';
 import type { Status } from '../../shared/status.ts';
-import { Card } from '../parts/card.tsx';
-import { Screen } from '../parts/screen.tsx';
-import { askToCreate, askToJoin } from './join-dialog.tsx';
+import { Card, Screen } from '../parts/layout.tsx';
+import { askToCreate, askToJoin, WhatPeersSee } from './join-dialog.tsx';
 import { Membership } from './membership.tsx';
-import { WhatPeersSee } from './trust.tsx';
 
 export const NETWORK_PURPOSE =
   'PCs in a network lend each other idle hardware, and together run models that none holds alone';

@@ -6,9 +6,9 @@ import { startNewChat, useChat } from '../chat/conversation.ts';
 import { call } from '../host/bridge.ts';
 import { useTask } from '../host/task.ts';
 import { goTo } from '../navigation.ts';
-import { Card } from '../parts/card.tsx';
-import { Switch } from '../parts/choices.tsx';
-import { ConfirmButton } from '../parts/confirm-button.tsx';
+import { ConfirmButton } from '../parts/dialog.tsx';
+import { Switch } from '../parts/inputs.tsx';
+import { Card } from '../parts/layout.tsx';
 import { Table, type Column } from '../parts/table.tsx';
 import { TaskReport } from '../parts/task-report.tsx';
 

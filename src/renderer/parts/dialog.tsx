@@ -1,7 +1,16 @@
-import { useId, useLayoutEffect, useRef, type ReactNode } from 'react';
-import { IconButton } from './icon.tsx';
+import { useId, useLayoutEffect, useRef, useState, type ReactNode } from 'react';
+import { IconButton, type IconName } from './icon.tsx';
 
-interface Properties {
+interface ConfirmButtonProperties {
+  readonly label: string;
+  /** Shown in place of the label. */
+  readonly icon?: IconName;
+  readonly question: string;
+  readonly consequence: string;
+  readonly onConfirm: () => void;
+}
+
+interface DialogProperties {
   readonly title: string;
   readonly isWide?: boolean;
   readonly onClose: () => void;
@@ -11,7 +20,7 @@ interface Properties {
 }
 
 /** Open for as long as it is mounted. A child with `data-autofocus` gets the focus first. */
-export function Dialog({ title, isWide, onClose, actions, children }: Properties): ReactNode {
+export function Dialog({ title, isWide, onClose, actions, children }: DialogProperties): ReactNode {
   const dialog = useRef<HTMLDialogElement>(null);
   const titleId = useId();
   useLayoutEffect(() => {
@@ -43,5 +52,41 @@ export function Dialog({ title, isWide, onClose, actions, children }: Properties
       </div>
       {actions && <div className="row end foot">{actions}</div>}
     </dialog>
+  );
+}
+
+/** A button for what can't be undone. */
+export function ConfirmButton(properties: ConfirmButtonProperties): ReactNode {
+  const { label, icon, question, consequence, onConfirm } = properties;
+  const [isAsking, setAsking] = useState(false);
+  const ask = (): void => setAsking(true);
+  const close = (): void => setAsking(false);
+  const confirm = (): void => {
+    close();
+    onConfirm();
+  };
+  const actions = (
+    <>
+      <button data-autofocus onClick={close}>
+        Cancel
+      </button>
+      <button className="danger" onClick={confirm}>
+        {label}
+      </button>
+    </>
+  );
+  return (
+    <>
+      {icon ? (
+        <IconButton icon={icon} label={label} onClick={ask} />
+      ) : (
+        <button onClick={ask}>{label}</button>
+      )}
+      {isAsking && (
+        <Dialog title={question} onClose={close} actions={actions}>
+          <p className="muted">{consequence}</p>
+        </Dialog>
+      )}
+    </>
   );
 }

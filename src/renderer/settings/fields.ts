@@ -20,18 +20,7 @@ export const DEVICE_CHOICES: Record<Settings['device'], string> = {
   npu: 'NPU',
 };
 
-export const SECTIONS = [
-  'App',
-  'Lending',
-  'Memory',
-  'Running models',
-  'API',
-  'Links to peers',
-  'Programs',
-] as const;
-
 export interface Field {
-  readonly section: (typeof SECTIONS)[number];
   readonly label: string;
   readonly help: string;
   /** How it is typed. Switches, and the settings that have a control of their own, have none. */
@@ -42,273 +31,244 @@ export interface Field {
   readonly choices?: Readonly<Record<string, string>>;
 }
 
-const limit = (label: string): Field => ({ section: 'Memory', label, help: 'The memory limit.' });
+const limit = (label: string): Field => ({ label, help: 'The memory limit.' });
 
-/** Every setting, in the order shown. */
+/** Every setting, by the section that shows it and in the order shown. */
+export const SECTIONS = {
+  App: {
+    theme: {
+      label: 'Theme',
+      help: 'Light or dark colours.',
+      choices: { system: 'System', light: 'Light', dark: 'Dark' },
+    },
+    start_at_login: { label: 'Start at login', help: 'In the tray, ready to lend.' },
+    close_to_tray: { label: 'Close to the tray', help: 'Go on running when the window is closed.' },
+    first_start: {
+      label: 'First-start guide',
+      help: 'Go through devices, memory, a model and a network again.',
+    },
+  },
+  Lending: {
+    contribute: {
+      label: 'When to lend',
+      help: 'Lent work runs at low priority.',
+      choices: LENDING_MODES,
+    },
+    schedule: {
+      label: 'Weekly schedule',
+      help: 'The hours for “On a schedule”, in this PC’s time.',
+    },
+    idle_minutes: {
+      label: 'Away after',
+      help: 'Minutes without keyboard or mouse input.',
+      kind: 'number',
+    },
+    idle_cpu_percent: {
+      label: 'Busy above',
+      help: 'Lend only while other programs use less than this percentage of the CPU.',
+      kind: 'number',
+    },
+    keep_awake: {
+      label: 'Stay awake on mains',
+      help: 'No sleep while it can lend. The screen still turns off.',
+    },
+    lend_disk: {
+      label: 'Disk cap',
+      help: 'The most that peers’ models, and what is compiled for them, may take.',
+      kind: 'text',
+    },
+    lend_upload: {
+      label: 'Upload cap',
+      help: 'Weights sent and traffic relayed for peers in a second, such as 5 MiB.',
+      kind: 'text',
+      placeholder: 'No cap',
+    },
+    lend_models: {
+      label: 'Models to run for peers',
+      help: 'Approve them under Network. Those that you share yourself always count.',
+      choices: { any: 'Any member’s', approved: 'Only approved' },
+    },
+    approved_model: {
+      label: 'Approved models',
+      help: 'Their ids, with commas between them.',
+      kind: 'list',
+      placeholder: 'None',
+    },
+    lend_run_seconds: {
+      label: 'Longest run',
+      help: 'Seconds after which a peer’s load or run is ended.',
+      kind: 'number',
+    },
+  },
+  Memory: {
+    memory: limit('Whole PC'),
+    cpu_memory: limit('CPU'),
+    gpu_memory: limit('GPU'),
+    npu_memory: limit('NPU'),
+    unload_after: {
+      label: 'Unload after',
+      help: 'Minutes until an unused model gives its memory back. 0 is never.',
+      kind: 'number',
+    },
+  },
+  'Running models': {
+    device: {
+      label: 'Device',
+      help: 'Automatic takes the fastest that passes. A named one never falls back.',
+      choices: DEVICE_CHOICES,
+    },
+    adapter: { label: 'Adapter', help: 'Of several GPUs or NPUs, the only one to use.' },
+    context: {
+      label: 'Context',
+      help: 'The longest sequence, in tokens. Automatic is 8,192, or the model’s own limit if that is less.',
+      kind: 'number',
+      placeholder: 'Automatic',
+    },
+    parallel: {
+      label: 'Sequences at once',
+      help: 'Automatic is up to 4, as memory allows.',
+      kind: 'number',
+      placeholder: 'Automatic',
+    },
+    prefix_cache: {
+      label: 'Reuse earlier turns',
+      help: 'A chat goes on without being read again. It takes no further reservation.',
+    },
+    speculation: {
+      label: 'Draft tokens',
+      help: 'Checks several likely tokens in one step. Faster where an answer repeats its prompt, above all over a network.',
+    },
+    threads: {
+      label: 'Threads',
+      help: 'Threads of each worker. Automatic is one for each core.',
+      kind: 'number',
+      placeholder: 'Automatic',
+    },
+    stages: {
+      label: 'Workers for a model',
+      help: 'This PC’s share of a model is cut over this many workers.',
+      kind: 'number',
+    },
+    max_layers: {
+      label: 'Most layers here',
+      help: 'The most layers of one language model that this PC runs. Peers run the rest.',
+      kind: 'number',
+      placeholder: 'All that fit',
+    },
+    offload: {
+      label: 'Use peers',
+      help: 'Whether a shared model that fits this PC may run on others. A peer can work out the text that it computes.',
+      choices: { 'when-needed': 'When needed', 'when-faster': 'When faster' },
+    },
+  },
+  API: {
+    host: {
+      label: 'Address',
+      help: '127.0.0.1 serves this PC alone. Any other needs a key.',
+      kind: 'text',
+    },
+    port: { label: 'Port', help: '0 takes a free one.', kind: 'number' },
+    api_key: {
+      label: 'API key',
+      help: 'Once it is set, every client must send it as a bearer token, also on this PC.',
+      kind: 'secret',
+      placeholder: 'None',
+    },
+    allow_origin: {
+      label: 'Allowed web origins',
+      help: 'Sites whose pages may use the API, such as http://localhost:3000, with commas between them.',
+      kind: 'list',
+      placeholder: 'None',
+    },
+    shard: {
+      label: 'Meshnet shard',
+      help: 'MODEL:START-END keeps these layers loaded, END included, and serves them at /forward.',
+      kind: 'text',
+      placeholder: 'None',
+    },
+    max_queue: {
+      label: 'Waiting requests',
+      help: 'When this many wait, further clients are told to try again later.',
+      kind: 'number',
+    },
+  },
+  'Links to peers': {
+    name: {
+      label: 'Name',
+      help: 'What peers call this PC.',
+      kind: 'text',
+      placeholder: 'The PC’s own name',
+    },
+    discovery: {
+      label: 'Discovery',
+      help: 'Where to look for members. When off, only known addresses are dialled.',
+      choices: { '': 'As invited', lan: 'This building', internet: 'Anywhere', off: 'Off' },
+    },
+    bootstrap: {
+      label: 'Own rendezvous',
+      help: 'HOST:PORT of a server that runs one. Without it, “Anywhere” uses public nodes.',
+      kind: 'list',
+      placeholder: 'As invited',
+    },
+    relay: {
+      label: 'Relay for members',
+      help: 'If this PC has a public address, pass traffic between members that can’t link.',
+    },
+    spot_check: {
+      label: 'Spot checks',
+      help: 'The percentage of peers’ answers that are computed again. 0 is none.',
+      kind: 'number',
+    },
+    peer: {
+      label: 'Peers to dial',
+      help: 'HOST:PORT, with commas between them.',
+      kind: 'list',
+      placeholder: 'None',
+    },
+    peer_host: {
+      label: 'Address for links',
+      help: '0.0.0.0 accepts them on every network of this PC.',
+      kind: 'text',
+    },
+    peer_port: {
+      label: 'Port for links',
+      help: 'Automatic is 7879, or a free one if that is taken.',
+      kind: 'number',
+      placeholder: 'Automatic',
+    },
+  },
+  Programs: {
+    provider_library: {
+      label: 'Provider libraries',
+      help: 'Vendors’ plugins for ONNX Runtime.',
+      placeholder: 'FILE…',
+    },
+    provider_option: {
+      label: 'Provider options',
+      help: 'Given to those providers.',
+      placeholder: 'KEY=VALUE…',
+    },
+    worker: {
+      label: 'Outside worker',
+      help: 'A program that runs stages in place of Stagecoach’s own.',
+      placeholder: 'EXE',
+    },
+    worker_arg: {
+      label: 'Its arguments',
+      help: 'Given to the outside worker.',
+      placeholder: '-- ARG…',
+    },
+  },
+} satisfies Record<string, Partial<Record<SettingKey, Field>>>;
+
 export const FIELDS: Record<SettingKey, Field> = {
-  theme: {
-    section: 'App',
-    label: 'Theme',
-    help: 'Light or dark colours.',
-    choices: { system: 'System', light: 'Light', dark: 'Dark' },
-  },
-  start_at_login: { section: 'App', label: 'Start at login', help: 'In the tray, ready to lend.' },
-  close_to_tray: {
-    section: 'App',
-    label: 'Close to the tray',
-    help: 'Go on running when the window is closed.',
-  },
-  first_start: {
-    section: 'App',
-    label: 'First-start guide',
-    help: 'Go through devices, memory, a model and a network again.',
-  },
-
-  contribute: {
-    section: 'Lending',
-    label: 'When to lend',
-    help: 'Lent work runs at low priority.',
-    choices: LENDING_MODES,
-  },
-  schedule: {
-    section: 'Lending',
-    label: 'Weekly schedule',
-    help: 'The hours for “On a schedule”, in this PC’s time.',
-  },
-  idle_minutes: {
-    section: 'Lending',
-    label: 'Away after',
-    help: 'Minutes without keyboard or mouse input.',
-    kind: 'number',
-  },
-  idle_cpu_percent: {
-    section: 'Lending',
-    label: 'Busy above',
-    help: 'Lend only while other programs use less than this percentage of the CPU.',
-    kind: 'number',
-  },
-  keep_awake: {
-    section: 'Lending',
-    label: 'Stay awake on mains',
-    help: 'No sleep while it can lend. The screen still turns off.',
-  },
-  lend_disk: {
-    section: 'Lending',
-    label: 'Disk cap',
-    help: 'The most that peers’ models, and what is compiled for them, may take.',
-    kind: 'text',
-  },
-  lend_upload: {
-    section: 'Lending',
-    label: 'Upload cap',
-    help: 'Weights sent and traffic relayed for peers in a second, such as 5 MiB.',
-    kind: 'text',
-    placeholder: 'No cap',
-  },
-  lend_models: {
-    section: 'Lending',
-    label: 'Models to run for peers',
-    help: 'Approve them under Network. Those that you share yourself always count.',
-    choices: { any: 'Any member’s', approved: 'Only approved' },
-  },
-  approved_model: {
-    section: 'Lending',
-    label: 'Approved models',
-    help: 'Their ids, with commas between them.',
-    kind: 'list',
-    placeholder: 'None',
-  },
-  lend_run_seconds: {
-    section: 'Lending',
-    label: 'Longest run',
-    help: 'Seconds after which a peer’s load or run is ended.',
-    kind: 'number',
-  },
-
-  memory: limit('Whole PC'),
-  cpu_memory: limit('CPU'),
-  gpu_memory: limit('GPU'),
-  npu_memory: limit('NPU'),
-  unload_after: {
-    section: 'Memory',
-    label: 'Unload after',
-    help: 'Minutes until an unused model gives its memory back. 0 is never.',
-    kind: 'number',
-  },
-
-  device: {
-    section: 'Running models',
-    label: 'Device',
-    help: 'Automatic takes the fastest that passes. A named one never falls back.',
-    choices: DEVICE_CHOICES,
-  },
-  adapter: {
-    section: 'Running models',
-    label: 'Adapter',
-    help: 'Of several GPUs or NPUs, the only one to use.',
-  },
-  context: {
-    section: 'Running models',
-    label: 'Context',
-    help: 'The longest sequence, in tokens. Automatic is 8,192, or the model’s own limit if that is less.',
-    kind: 'number',
-    placeholder: 'Automatic',
-  },
-  parallel: {
-    section: 'Running models',
-    label: 'Sequences at once',
-    help: 'Automatic is up to 4, as memory allows.',
-    kind: 'number',
-    placeholder: 'Automatic',
-  },
-  prefix_cache: {
-    section: 'Running models',
-    label: 'Reuse earlier turns',
-    help: 'A chat goes on without being read again. It takes no further reservation.',
-  },
-  speculation: {
-    section: 'Running models',
-    label: 'Draft tokens',
-    help: 'Faster where an answer repeats its prompt, above all over a network.',
-  },
-  threads: {
-    section: 'Running models',
-    label: 'Threads',
-    help: 'Of each worker. Automatic is one for each core.',
-    kind: 'number',
-    placeholder: 'Automatic',
-  },
-  stages: {
-    section: 'Running models',
-    label: 'Workers for a model',
-    help: 'Cuts this PC’s share of a model over so many.',
-    kind: 'number',
-  },
-  max_layers: {
-    section: 'Running models',
-    label: 'Most layers here',
-    help: 'Of one language model. Peers run the rest.',
-    kind: 'number',
-    placeholder: 'All that fit',
-  },
-  offload: {
-    section: 'Running models',
-    label: 'Use peers',
-    help: 'Whether a shared model that fits this PC may run on others. A peer can work out the text that it computes.',
-    choices: { 'when-needed': 'When needed', 'when-faster': 'When faster' },
-  },
-
-  host: {
-    section: 'API',
-    label: 'Address',
-    help: '127.0.0.1 serves this PC alone. Any other needs a key.',
-    kind: 'text',
-  },
-  port: { section: 'API', label: 'Port', help: '0 takes a free one.', kind: 'number' },
-  api_key: {
-    section: 'API',
-    label: 'API key',
-    help: 'Once it is set, every client must send it as a bearer token, also on this PC.',
-    kind: 'secret',
-    placeholder: 'None',
-  },
-  allow_origin: {
-    section: 'API',
-    label: 'Allowed web origins',
-    help: 'Sites whose pages may use the API, such as http://localhost:3000, with commas between them.',
-    kind: 'list',
-    placeholder: 'None',
-  },
-  shard: {
-    section: 'API',
-    label: 'Meshnet shard',
-    help: 'MODEL:START-END keeps these layers loaded, END included, and serves them at /forward.',
-    kind: 'text',
-    placeholder: 'None',
-  },
-  max_queue: {
-    section: 'API',
-    label: 'Waiting requests',
-    help: 'Beyond so many, a client is told to try again later.',
-    kind: 'number',
-  },
-
-  name: {
-    section: 'Links to peers',
-    label: 'Name',
-    help: 'What peers call this PC.',
-    kind: 'text',
-    placeholder: 'The PC’s own name',
-  },
-  discovery: {
-    section: 'Links to peers',
-    label: 'Discovery',
-    help: 'Where to look for members. When off, only known addresses are dialled.',
-    choices: { '': 'As invited', lan: 'This building', internet: 'Anywhere', off: 'Off' },
-  },
-  bootstrap: {
-    section: 'Links to peers',
-    label: 'Own rendezvous',
-    help: 'HOST:PORT of a server that runs one. Without it, “Anywhere” uses public nodes.',
-    kind: 'list',
-    placeholder: 'As invited',
-  },
-  relay: {
-    section: 'Links to peers',
-    label: 'Relay for members',
-    help: 'If this PC has a public address, pass traffic between members that can’t link.',
-  },
-  spot_check: {
-    section: 'Links to peers',
-    label: 'Spot checks',
-    help: 'The percentage of peers’ answers that are computed again. 0 is none.',
-    kind: 'number',
-  },
-  peer: {
-    section: 'Links to peers',
-    label: 'Peers to dial',
-    help: 'HOST:PORT, with commas between them.',
-    kind: 'list',
-    placeholder: 'None',
-  },
-  peer_host: {
-    section: 'Links to peers',
-    label: 'Address for links',
-    help: '0.0.0.0 accepts them on every network of this PC.',
-    kind: 'text',
-  },
-  peer_port: {
-    section: 'Links to peers',
-    label: 'Port for links',
-    help: 'Automatic is 7879, or a free one if that is taken.',
-    kind: 'number',
-    placeholder: 'Automatic',
-  },
-
-  provider_library: {
-    section: 'Programs',
-    label: 'Provider libraries',
-    help: 'Vendors’ plugins for ONNX Runtime.',
-    placeholder: 'FILE…',
-  },
-  provider_option: {
-    section: 'Programs',
-    label: 'Provider options',
-    help: 'Given to those providers.',
-    placeholder: 'KEY=VALUE…',
-  },
-  worker: {
-    section: 'Programs',
-    label: 'Outside worker',
-    help: 'A program that runs stages in place of Stagecoach’s own.',
-    placeholder: 'EXE',
-  },
-  worker_arg: {
-    section: 'Programs',
-    label: 'Its arguments',
-    help: 'Given to the outside worker.',
-    placeholder: '-- ARG…',
-  },
+  ...SECTIONS.App,
+  ...SECTIONS.Lending,
+  ...SECTIONS.Memory,
+  ...SECTIONS['Running models'],
+  ...SECTIONS.API,
+  ...SECTIONS['Links to peers'],
+  ...SECTIONS.Programs,
 };
 
 /** A setting's value from what was typed for it. An empty field is the default. */

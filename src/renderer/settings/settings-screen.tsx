@@ -5,21 +5,23 @@ import { ignore } from '../../shared/waiting.ts';
 import { call } from '../host/bridge.ts';
 import { useConnection } from '../host/connection.ts';
 import { LimitControl } from '../memory/limit-control.tsx';
-import { Card } from '../parts/card.tsx';
-import { Screen } from '../parts/screen.tsx';
+import { Card, Screen } from '../parts/layout.tsx';
 import { showShortcuts } from '../shortcuts.tsx';
 import { FIELDS, SECTIONS } from './fields.ts';
 import { SettingRow } from './setting-row.tsx';
 import './settings.css';
 
-const KEYS = Object.keys(FIELDS) as SettingKey[];
-
 export function SettingsScreen({ status }: { status: Status }): ReactNode {
   const [search, setSearch] = useState('');
   const settings = { ...status.settings, api_key: useApiKey() };
-  const found = KEYS.filter((key) => {
-    const { section, label, help } = FIELDS[key];
-    return `${key} ${section} ${label} ${help}`.toLowerCase().includes(search.trim().toLowerCase());
+  const found = Object.entries(SECTIONS).flatMap(([section, fields]) => {
+    const keys = (Object.keys(fields) as SettingKey[]).filter((key) => {
+      const { label, help } = FIELDS[key];
+      return `${key} ${section} ${label} ${help}`
+        .toLowerCase()
+        .includes(search.trim().toLowerCase());
+    });
+    return keys.length > 0 ? { section, keys } : [];
   });
   const rowOf = (key: SettingKey): ReactNode => {
     const limitKey = MEMORY_SETTINGS.find((candidate) => candidate === key);
@@ -60,21 +62,17 @@ export function SettingsScreen({ status }: { status: Status }): ReactNode {
         {found.length === 0 && (
           <p className="card muted">No setting has “{search}” in its name or help.</p>
         )}
-        {SECTIONS.map((section) => {
-          const keys = found.filter((key) => FIELDS[key].section === section);
-          if (keys.length === 0) return null;
-          return (
-            <Card key={section} title={section}>
-              {section === 'Programs' && (
-                <p className="muted">
-                  These name code to run, so no window can change them. Use their commands in a
-                  terminal on this PC.
-                </p>
-              )}
-              <div className="options">{keys.map(rowOf)}</div>
-            </Card>
-          );
-        })}
+        {found.map(({ section, keys }) => (
+          <Card key={section} title={section}>
+            {section === 'Programs' && (
+              <p className="muted">
+                These name code to run, so no window can change them. Use their commands in a
+                terminal on this PC.
+              </p>
+            )}
+            <div className="options">{keys.map(rowOf)}</div>
+          </Card>
+        ))}
       </Screen>
     </div>
   );

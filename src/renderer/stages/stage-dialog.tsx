@@ -1,14 +1,21 @@
 import type { ReactNode } from 'react';
+import { uniqueBy } from '../../shared/lists.ts';
 import { formatSize } from '../../shared/sizes.ts';
 import type { ModelSummary, StageStatus } from '../../shared/status.ts';
-import { DeviceBadge } from '../parts/device-badge.tsx';
 import { Dialog } from '../parts/dialog.tsx';
-import { Facts } from '../parts/facts.tsx';
+import { ErrorNotice } from '../parts/error-notice.tsx';
+import { DeviceBadge, Facts } from '../parts/figures.tsx';
 import { counted, hostNameOf, listOps, shortProvider } from '../parts/words.ts';
 import { PinEditor } from './pins.tsx';
-import { Placement } from './placement.tsx';
-import { Refusals } from './refusals.tsx';
-import { timeOf } from './stage-node.tsx';
+import { timeOf } from './stage-graph.tsx';
+import { Placement } from './stage-table.tsx';
+
+interface RefusalsProperties {
+  readonly model: ModelSummary;
+  readonly stages: readonly StageStatus[];
+  /** The one stage to show them of. */
+  readonly only?: string;
+}
 
 const VERIFIED = {
   cpu: 'Agree with the CPU’s',
@@ -58,7 +65,7 @@ function StageFacts({ stage }: { stage: StageStatus }): ReactNode {
   );
 }
 
-interface Properties {
+interface StageDialogProperties {
   readonly name: string;
   readonly model: ModelSummary;
   readonly stages: readonly StageStatus[];
@@ -66,7 +73,13 @@ interface Properties {
   readonly onClose: () => void;
 }
 
-export function StageDialog({ name, model, stages, onPinned, onClose }: Properties): ReactNode {
+export function StageDialog({
+  name,
+  model,
+  stages,
+  onPinned,
+  onClose,
+}: StageDialogProperties): ReactNode {
   const stage = stages.find((candidate) => candidate.name === name);
   return (
     <Dialog title={`Stage: ${name}`} isWide onClose={onClose}>
@@ -80,4 +93,22 @@ export function StageDialog({ name, model, stages, onPinned, onClose }: Properti
       <PinEditor model={model} stage={name} onPinned={onPinned} />
     </Dialog>
   );
+}
+
+/** Those that this host has kept, and those that loaded stages report, which may be a peer's. */
+export function Refusals({ model, stages, only }: RefusalsProperties): ReactNode {
+  const live = stages.flatMap(({ name, refusals }) =>
+    refusals.map((one) => ({ ...one, stage: name })),
+  );
+  const all = uniqueBy(
+    [...live, ...model.refusals],
+    (one) => `${one.stage}/${one.device}/${one.code}`,
+  );
+  return all
+    .filter(({ stage }) => only === undefined || stage === only)
+    .map((refusal, index) => {
+      const name = refusal.device_name === undefined ? '' : ` (${refusal.device_name})`;
+      const headline = `“${refusal.stage}” can’t run on the ${refusal.device.toUpperCase()}${name}`;
+      return <ErrorNotice key={index} headline={headline} error={refusal} />;
+    });
 }

@@ -1,12 +1,25 @@
 import type { ReactNode } from 'react';
+import { formatSize } from '../../shared/sizes.ts';
 import {
   describeLanguagePart,
   WHOLE_GRAPH,
   type ModelSummary,
   type StageStatus,
 } from '../../shared/status.ts';
-import { StageNode } from './stage-node.tsx';
+import { DeviceBadge } from '../parts/figures.tsx';
+import { Icon } from '../parts/icon.tsx';
+import { formatDuration, hostNameOf, listOps } from '../parts/words.ts';
+import { pinOf } from './pins.tsx';
+import { Placement } from './stage-table.tsx';
 import './stages.css';
+
+interface StageNodeProperties {
+  readonly name: string;
+  readonly model: ModelSummary;
+  /** Undefined while it is not loaded. */
+  readonly stage: StageStatus | undefined;
+  readonly onOpen: () => void;
+}
 
 interface GraphLayout {
   /** The stages' names from left to right. Each lies one column after the last that feeds it. */
@@ -26,7 +39,7 @@ const TITLE_LINE = { characters: 14, height: 18 };
 /** Under the stages, for the links that skip a column. */
 const LANE_HEIGHT = 18;
 
-interface Properties {
+interface StageGraphProperties {
   readonly model: ModelSummary;
   readonly stages: readonly StageStatus[];
   readonly onOpen: (stage: string) => void;
@@ -52,7 +65,7 @@ function pathOf(from: Box, to: Box, laneY: number): string {
   return start + down + curve(to.left - GAP.x, laneY, to.left, to.middle);
 }
 
-export function StageGraph({ model, stages, onOpen }: Properties): ReactNode {
+export function StageGraph({ model, stages, onOpen }: StageGraphProperties): ReactNode {
   const { columns, links } = layOut(model, stages);
   const hasLongName = columns.flat().some(({ length }) => length > TITLE_LINE.characters);
   const nodeHeight = NODE.height + (hasLongName ? TITLE_LINE.height : 0);
@@ -144,4 +157,77 @@ function layOut(model: ModelSummary, loaded: readonly StageStatus[]): GraphLayou
     columns: names.map((name) => [name]),
     links: ['input', ...names].map((from, index) => ({ from, to: names[index] ?? 'output' })),
   };
+}
+
+export function timeOf({ runs, total_run_s: totalS }: StageStatus): string {
+  return runs === 0 ? 'not run yet' : `${formatDuration(totalS / runs)} a run`;
+}
+
+function Figures({ stage }: { stage: StageStatus }): ReactNode {
+  const fallen = listOps(stage.fallback_ops);
+  const onDevice = stage.device_memory_bytes;
+  return (
+    <>
+      <p className="row">
+        <span className="grow clipped muted">{hostNameOf(stage)}</span>
+        {stage.verified === 'unverified' && <strong className="warning">Unverified</strong>}
+        <span className="muted">{timeOf(stage)}</span>
+      </p>
+      <p className="row">
+        <DeviceBadge device={stage.device} title={stage.device_name} />
+        <Placement
+          label={`Nodes of ${stage.name} on its device`}
+          device={stage.device}
+          fraction={stage.fraction_on_target}
+        />
+      </p>
+      <p className={fallen ? 'clipped warning' : 'clipped muted'}>
+        {fallen
+          ? `Fell back: ${fallen}`
+          : stage.fraction_on_target === 1
+            ? 'Nothing fell back'
+            : '–'}
+      </p>
+      <p className="clipped">
+        RSS {formatSize(stage.rss_bytes)}
+        {onDevice !== null && ` · ${stage.device.toUpperCase()} ${formatSize(onDevice)}`}
+      </p>
+    </>
+  );
+}
+
+function StageNode({ name, model, stage, onOpen }: StageNodeProperties): ReactNode {
+  const pinned = pinOf(model, name)?.device;
+  const refusing = model.refusals.filter((refusal) => refusal.stage === name);
+  return (
+    <div
+      className={`stage-node small ${stage ? stage.device : 'unloaded'}`}
+      role="group"
+      aria-label={name}
+    >
+      <p className="row name">
+        <button className="grow" title={name} onClick={onOpen}>
+          <span>{name}</span>
+        </button>
+        {pinned && (
+          <span className="muted" role="img" aria-label={`Pinned to the ${pinned.toUpperCase()}`}>
+            <Icon name="pin" />
+          </span>
+        )}
+      </p>
+      {stage ? (
+        <Figures stage={stage} />
+      ) : (
+        <div className="grow muted">
+          <p>Not loaded</p>
+          {refusing.length > 0 && (
+            <p className="warning">
+              Refused on the{' '}
+              {[...new Set(refusing.map(({ device }) => device.toUpperCase()))].join(' and ')}
+            </p>
+          )}
+        </div>
+      )}
+    </div>
+  );
 }

@@ -1,9 +1,16 @@
 import type { ReactNode } from 'react';
+import type { Device } from '../../shared/protocol/providers.ts';
 import { formatSize } from '../../shared/sizes.ts';
 import type { StageStatus } from '../../shared/status.ts';
-import { DeviceBadge } from '../parts/device-badge.tsx';
+import { Bar, DeviceBadge } from '../parts/figures.tsx';
 import { Table, type Column } from '../parts/table.tsx';
-import { Placement } from './placement.tsx';
+import { formatFraction } from '../parts/words.ts';
+
+interface PlacementProperties {
+  readonly label: string;
+  readonly device: Device;
+  readonly fraction: number | null;
+}
 
 const COLUMNS: readonly Column<StageStatus>[] = [
   { title: 'Model', cell: ({ model }) => <strong>{model}</strong> },
@@ -33,14 +40,25 @@ const DEVICE_MEMORY: Column<StageStatus> = {
   isNumber: true,
 };
 
-interface Properties {
+interface StageTableProperties {
   /** Of this host. */
   readonly stages: readonly StageStatus[];
   readonly whenEmpty: string;
 }
 
-export function StageTable({ stages, whenEmpty }: Properties): ReactNode {
+export function StageTable({ stages, whenEmpty }: StageTableProperties): ReactNode {
   const hasDeviceMemory = stages.some((stage) => stage.device_memory_bytes !== null);
   const columns = hasDeviceMemory ? [...COLUMNS, DEVICE_MEMORY] : COLUMNS;
   return <Table columns={columns} rows={stages} whenEmpty={whenEmpty} />;
+}
+
+/** The share of a stage that really is on its device. */
+export function Placement({ label, device, fraction }: PlacementProperties): ReactNode {
+  if (fraction === null) return <span className="muted">Not reported</span>;
+  return (
+    <span className={`placement ${device}`}>
+      <Bar label={label} value={fraction} total={1} />
+      {formatFraction(fraction)}
+    </span>
+  );
 }

@@ -2,7 +2,7 @@ import { useEffect, useRef, useState, type ReactNode } from 'react';
 import { COMPLETION_TOKENS, type BridgeEvent } from '../../shared/bridge.ts';
 import { call } from '../host/bridge.ts';
 import { useTask } from '../host/task.ts';
-import { Card } from '../parts/card.tsx';
+import { Card } from '../parts/layout.tsx';
 import { TaskReport } from '../parts/task-report.tsx';
 
 /** Has a language model continue a text, which works without a chat template too. */

@@ -2,9 +2,11 @@ import { memo, useState, type ReactNode } from 'react';
 import { encodeNpy, fileStemFor } from '../../shared/tensor-saving.ts';
 import { describeTensor, elementCount, type Tensor } from '../../shared/tensor.ts';
 import { Pager } from '../parts/pager.tsx';
-import { saveFile } from './save.ts';
-import { csvOf, positionOf, rowsOf } from './value-text.ts';
 import './trial.css';
+import { csvOf, positionOf, rowsOf } from './value-text.ts';
+
+/** The browser must have begun to read the file by then. */
+const KEEP_MS = 60_000;
 
 const PAGE_VALUES = 1000;
 
@@ -53,3 +55,12 @@ export const Output = memo(function Output({ tensor }: { tensor: Tensor }): Reac
     </div>
   );
 });
+
+/** Hands the owner a file. A browser downloads it, and the window asks where to put it. */
+export function saveFile(name: string, content: Blob): void {
+  const link = document.createElement('a');
+  link.href = URL.createObjectURL(content);
+  link.download = name;
+  link.click();
+  setTimeout(() => URL.revokeObjectURL(link.href), KEEP_MS);
+}

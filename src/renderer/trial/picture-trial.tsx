@@ -1,15 +1,15 @@
-import { useEffect, useMemo, useState, type ReactNode } from 'react';
+import { useCallback, useEffect, useMemo, useState, type ReactNode } from 'react';
 import type { ModelSummary } from '../../shared/status.ts';
 import { fileStemFor } from '../../shared/tensor-saving.ts';
 import type { Tensor, TensorInfo } from '../../shared/tensor.ts';
 import { call } from '../host/bridge.ts';
 import { useTask, type TaskOptions } from '../host/task.ts';
 import { usePlace } from '../navigation.ts';
-import { Card } from '../parts/card.tsx';
-import { FileButton } from '../parts/file-button.tsx';
+import { FileButton } from '../parts/inputs.tsx';
+import { Card } from '../parts/layout.tsx';
 import { TaskReport } from '../parts/task-report.tsx';
 import { drawLandscape } from './landscape.ts';
-import { Output } from './output.tsx';
+import { Output, saveFile } from './output.tsx';
 import {
   isGreyPicture,
   pixelsFor,
@@ -18,11 +18,9 @@ import {
   readPicture,
   tensorOfPixels,
 } from './picture.ts';
-import { Pixels } from './pixels.tsx';
-import { saveFile } from './save.ts';
 import './trial.css';
 
-interface Properties {
+interface PictureTrialProperties {
   readonly model: ModelSummary;
   readonly input: TensorInfo;
   /** Chooses between the whole graph and its stages. */
@@ -32,7 +30,7 @@ interface Properties {
 const sizeOf = ({ width, height }: { width: number; height: number }): string =>
   `${width} × ${height}`;
 
-export function PictureTrial({ model, input, chooser }: Properties): ReactNode {
+export function PictureTrial({ model, input, chooser }: PictureTrialProperties): ReactNode {
   const { state, isRunning, start } = useTask();
   const [picture, setPicture] = useState(() => pixelsFor(input, drawLandscape()));
   const [scaledFrom, setScaledFrom] = useState<string>();
@@ -110,4 +108,13 @@ export function PictureTrial({ model, input, chooser }: Properties): ReactNode {
       )}
     </Card>
   );
+}
+
+export function Pixels({ label, pixels }: { label: string; pixels: ImageData }): ReactNode {
+  const paint = useCallback(
+    (canvas: HTMLCanvasElement | null) => canvas?.getContext('2d')?.putImageData(pixels, 0, 0),
+    [pixels],
+  );
+  const { width, height } = pixels;
+  return <canvas ref={paint} role="img" aria-label={label} width={width} height={height} />;
 }

@@ -2,7 +2,7 @@ import { useMemo, useState, type ReactNode } from 'react';
 import { describeTensor, type Tensor, type TensorInfo } from '../../shared/tensor.ts';
 import { call } from '../host/bridge.ts';
 import { useTask } from '../host/task.ts';
-import { Card } from '../parts/card.tsx';
+import { Card } from '../parts/layout.tsx';
 import { TaskReport } from '../parts/task-report.tsx';
 import { draftFor, roundingOf, tensorsOf, type Draft } from './drafts.ts';
 import { Output } from './output.tsx';

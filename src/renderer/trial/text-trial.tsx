@@ -5,7 +5,7 @@ import { tensorOf } from '../../shared/tensor-values.ts';
 import type { Tensor } from '../../shared/tensor.ts';
 import { call } from '../host/bridge.ts';
 import { useTask } from '../host/task.ts';
-import { Card } from '../parts/card.tsx';
+import { Card } from '../parts/layout.tsx';
 import { Table, type Column } from '../parts/table.tsx';
 import { TaskReport } from '../parts/task-report.tsx';
 import { Output } from './output.tsx';

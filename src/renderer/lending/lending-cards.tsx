@@ -2,13 +2,16 @@ import { useEffect, type ReactNode } from 'react';
 import { settingsSchema } from '../../shared/settings.ts';
 import type { Status } from '../../shared/status.ts';
 import { call } from '../host/bridge.ts';
-import { useSetting } from '../host/setting.ts';
-import { useTask } from '../host/task.ts';
+import { useSetting, useTask } from '../host/task.ts';
 import { goTo } from '../navigation.ts';
-import { Switch } from '../parts/choices.tsx';
 import { Icon } from '../parts/icon.tsx';
+import { Segmented, Switch } from '../parts/inputs.tsx';
+import { Card } from '../parts/layout.tsx';
 import { TaskReport } from '../parts/task-report.tsx';
+import { counted } from '../parts/words.ts';
+import { LENDING_MODES } from '../settings/fields.ts';
 import './lending.css';
+import { ScheduleEditor } from './schedule-editor.tsx';
 
 /** The host stores "never" in its place, so the page remembers what the switch turns back on. */
 const LAST_MODE = 'last-lending-mode';
@@ -57,5 +60,37 @@ export function LendingSwitch({ status }: { status: Status }): ReactNode {
       <TaskReport state={mode.state} />
       <TaskReport state={pausing.state} />
     </section>
+  );
+}
+
+export function LendingTimes({ status: { settings, lending } }: { status: Status }): ReactNode {
+  const mode = useSetting('contribute', settings.contribute);
+  const explanations: typeof LENDING_MODES = {
+    idle: `After ${counted(settings.idle_minutes, 'minute')} without input, on mains power, while other programs use under ${settings.idle_cpu_percent}% of the CPU. It stops as soon as you are back.`,
+    schedule: 'When you are away, but only within these hours.',
+    always: 'Also while you work, and on battery, at low priority.',
+    never: 'You can still use what the others lend.',
+  };
+  return (
+    <Card
+      title="When to lend"
+      actions={
+        <Segmented
+          label="When to lend"
+          options={LENDING_MODES}
+          value={mode.value}
+          onChange={mode.set}
+        />
+      }
+    >
+      <p className="muted">{explanations[mode.value]}</p>
+      {mode.value === 'idle' && !lending.sees_input && (
+        <p className="notice">
+          Stagecoach can’t see keyboard or mouse input here, so it can’t tell when you are away.
+        </p>
+      )}
+      {mode.value === 'schedule' && <ScheduleEditor stored={settings.schedule} />}
+      <TaskReport state={mode.state} />
+    </Card>
   );
 }
