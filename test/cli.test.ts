@@ -4,6 +4,7 @@ import { toBinary } from '@bufbuild/protobuf';
 import { zipSync } from 'fflate';
 import { TensorProtoSchema } from 'onnx-buf';
 import { describe, expect, test } from 'vitest';
+import { printable } from '../src/main/cli/terminal.ts';
 import { inlineTensor } from '../src/main/models/nodes.ts';
 import { decodeNpy, encodeNpy } from '../src/main/models/tensor-files/npy.ts';
 import { numbersOf, tensorOf } from '../src/shared/tensor-values.ts';
@@ -11,6 +12,7 @@ import type { Tensor } from '../src/shared/tensor.ts';
 import { failure, json, ON_LOOPBACK, serve, stagecoach } from './support/cli.ts';
 import { folderWith, newFolder } from './support/folders.ts';
 import { makeNode, onnx } from './support/graphs.ts';
+import { tinyCheckpoint } from './support/tiny-checkpoint.ts';
 import { tinyLlama } from './support/tiny-llama.ts';
 
 const npy = (tensor: Tensor) => Buffer.concat(encodeNpy(tensor));
@@ -93,6 +95,25 @@ describe('run', () => {
   ])('refuses %j', async (inputs, message) => {
     expect((await failure(newFolder(), ...runWith(inputs))).message).toMatch(message);
   });
+});
+
+test('a model without a chat template is sent to complete, which streams its text', async () => {
+  const home = newFolder();
+  const source = folderWith({
+    ...tinyCheckpoint(),
+    'tokenizer_config.json': { eos_token: '<|end|>' },
+  });
+  const added = await json(home, 'add', source, '--name', 'base');
+  expect(added).toMatchObject({ kind: 'language', tasks: ['text-generation'] });
+  expect(await failure(home, 'chat', 'base', 'Hello')).toMatchObject({
+    code: 'no_chat_template',
+    remedy: expect.stringContaining('stagecoach complete'),
+  });
+  const words = ['complete', 'base', 'Hello', '--max-tokens', '9'];
+  const answer = await json(home, ...words);
+  // The tokenizer has a token for each byte, so no template has added any.
+  expect(answer).toMatchObject({ prompt_tokens: 5, output_ids: { length: 9 } });
+  expect((await stagecoach(home, words)).stdout).toBe(`${printable(answer.text)}\n`);
 });
 
 test('add, models, chat and remove work with no host running', async () => {

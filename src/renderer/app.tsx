@@ -32,7 +32,7 @@ const SCREENS: Record<Screen, (properties: { status: Status }) => ReactNode> = {
   settings: SettingsScreen,
 };
 
-/** It takes the focus as it appears, so that Tab and Page Down go on from there. */
+/** The screen takes the focus as it appears, so that Tab and Page Down go on from there. */
 function Main({ children }: { children: ReactNode }): ReactNode {
   const main = useRef<HTMLElement>(null);
   useEffect(() => {

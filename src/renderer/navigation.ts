@@ -16,7 +16,7 @@ export interface Place {
   readonly screen: Screen;
   /** The model whose page is open. */
   readonly model?: string;
-  /** Only a model that was just added runs unasked: looking at a page must not take memory. */
+  /** Whether the page runs its model at once. Otherwise, looking at a page must not take memory. */
   readonly isJustAdded?: boolean;
 }
 

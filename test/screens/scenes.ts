@@ -1,7 +1,7 @@
 // Every screen, empty, busy and failing, on real hosts. See docs/app.md.
 import fs from 'node:fs';
 import path from 'node:path';
-import { onTestFinished, test, vi } from 'vitest';
+import { expect, onTestFinished, test, vi } from 'vitest';
 import { launchChromium, openServed } from '../support/browser.ts';
 import { ON_LOOPBACK } from '../support/cli.ts';
 import { folderWith, newFolder, SAMPLE } from '../support/folders.ts';
@@ -10,6 +10,7 @@ import { ANSWER, bridgeOf } from '../support/journey.ts';
 import { meddle } from '../support/network.ts';
 import { partlyOnNpu } from '../support/npu-graph.ts';
 import { reciter } from '../support/reciter.ts';
+import { HYBRIDS, tinyCheckpoint } from '../support/tiny-checkpoint.ts';
 import { tinyLlama } from '../support/tiny-llama.ts';
 import { VIRTUAL_NPU_PROVIDER, virtualNpu } from '../support/virtual-npu.ts';
 import { catalogLibrary } from '../support/windows-libraries.ts';
@@ -37,6 +38,26 @@ test('empty', async () => {
   await ui.open('Models');
   await ui.expectRows('Chat models on Hugging Face').not.toEqual([]);
   await shoot('empty-catalogue', ui.card('Chat models on Hugging Face'));
+});
+
+test('with a hybrid', async () => {
+  const { ui, page, call, shoot } = await start('--first-start', 'false');
+  const withoutTemplate = { 'tokenizer_config.json': { eos_token: '<|end|>' } };
+  const source = folderWith({ ...tinyCheckpoint(HYBRIDS.qwen3_5), ...withoutTemplate }, 'hybrid');
+  await call('add', { source });
+  await ui.open('Chat');
+  await ui.say('Hello');
+  await ui.button('Have it continue a text').waitFor();
+  await shoot('failing-no-template');
+  await ui.button('Have it continue a text').click();
+  await ui.button('Continue').dblclick();
+  await ui.expectText(page.getByRole('log')).toMatch(/^Once upon a time./s);
+  await ui.button('Cancel').waitFor({ state: 'hidden' });
+  expect(await page.getByRole('alert').count()).toBe(0);
+  await shoot('busy-completion', ui.heading('hybrid'));
+  await ui.open('Memory');
+  await page.getByRole('button', { name: /^Open.*hybrid/ }).click();
+  await shoot('busy-hybrid-reservation');
 });
 
 test('with an NPU', async () => {

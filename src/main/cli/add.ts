@@ -1,6 +1,5 @@
 import fs from 'node:fs';
 import path from 'node:path';
-import readline from 'node:readline/promises';
 import type { Bridge, Parameters, Result } from '../../shared/bridge.ts';
 import { asStagecoachError, StagecoachError, type ErrorBody } from '../../shared/errors.ts';
 import { choicesSchema, modelsAmong } from '../../shared/model-sources.ts';
@@ -54,7 +53,7 @@ export function add(
         lines.push(...describe(model, given.private === undefined));
       } catch (thrown) {
         if (sources.length === 1 || signal.aborted) throw thrown;
-        // One that fails does not keep the others out.
+        // A source that fails does not keep the others out.
         const error = asStagecoachError(thrown);
         results.push({ source: source.source, error: error.toBody() });
         if (!terminal.isJson) terminal.log(`${source.source} was not added. ${error.describe()}`);
@@ -100,37 +99,28 @@ async function addAsking(
   }
 }
 
-/** Resolves with '' where nobody is there to answer. */
-async function ask({ terminal, signal }: Context, question: string): Promise<string> {
-  if (!process.stdin.isTTY || terminal.isJson) return '';
-  const lines = readline.createInterface({ input: process.stdin, output: process.stderr });
-  return (await lines.question(question, { signal }).finally(() => lines.close())).trim();
-}
-
 /** Lists a source's models, and throws unless the person at the terminal picks one. */
-async function choose(context: Context, error: StagecoachError): Promise<string> {
+async function choose({ terminal, signal }: Context, error: StagecoachError): Promise<string> {
   const { choices } = choicesSchema.parse(error.proposal);
-  if (!context.terminal.isJson) {
+  if (!terminal.isJson) {
     const lines = choices.map(
       ({ pick, label }, index) => `${index + 1}. ${label}: --pick "${pick}"`,
     );
-    context.terminal.log([...(process.stdin.isTTY ? [error.message] : []), ...lines].join('\n'));
+    terminal.log([...(process.stdin.isTTY ? [error.message] : []), ...lines].join('\n'));
   }
-  const choice = choices[Number(await ask(context, 'Add which? [number] ')) - 1];
+  const choice = choices[Number(await terminal.ask('Add which? [number] ', signal)) - 1];
   if (!choice) throw error;
   return choice.pick;
 }
 
 /** Shows a proposed manifest, and throws unless the person at the terminal accepts it. */
 async function confirm(
-  context: Context,
+  { terminal, signal }: Context,
   { code, message, proposal }: StagecoachError,
 ): Promise<void> {
-  if (!context.terminal.isJson)
-    context.terminal.log(
-      `Their tensors suggest this manifest:\n${JSON.stringify(proposal, null, 2)}`,
-    );
-  if (/^y/i.test(await ask(context, 'Use it? [y/N] '))) return;
+  if (!terminal.isJson)
+    terminal.log(`Their tensors suggest this manifest:\n${JSON.stringify(proposal, null, 2)}`);
+  if (/^y/i.test((await terminal.ask('Use it? [y/N] ', signal)) ?? '')) return;
   const remedy =
     'Accept the proposed manifest with --yes, pass an edited one with --manifest FILE, or add one graph alone.';
   throw new StagecoachError(code, message, remedy, undefined, proposal);

@@ -11,9 +11,33 @@ interface Flag {
   /** N is a number, BOOL is true or false, and a name that ends in dots can be repeated. */
   readonly value: string;
   readonly help: string;
-  /** Whether the commands that run a model take it too, and not only `serve`. */
-  readonly shapesWorkers?: true;
 }
+
+/** Every command that runs a model takes these. Only `serve` and the app take the others. */
+const WORKER_FLAGS = {
+  memory: { value: 'SIZE', help: 'the most that workers may reserve: 8GiB, 512m, 50%' },
+  cpu_memory: { value: 'SIZE', help: 'the most for stages on the CPU' },
+  gpu_memory: { value: 'SIZE', help: 'the most for stages on a GPU' },
+  npu_memory: { value: 'SIZE', help: 'the most for stages on an NPU' },
+  threads: { value: 'N', help: 'threads of each worker; by default one for each core' },
+  context: { value: 'N', help: "the longest sequence; by default 8192 or the model's limit" },
+  parallel: { value: 'N', help: 'sequences at once; by default up to 4, as memory allows' },
+  device: { value: 'DEVICE', help: 'auto, cpu, gpu or npu; a named one never falls back' },
+  adapter: {
+    value: 'ID',
+    help: 'of its type, use only this device: its id, its LUID or a part of its name',
+  },
+  stages: { value: 'N', help: "cut this host's share of a model over N workers" },
+  max_layers: { value: 'N', help: 'the most layers of one language model held here' },
+  offload: {
+    value: 'WHEN',
+    help: 'whether a model that fits here may go to peers: when-needed or when-faster',
+  },
+  worker: { value: 'EXE', help: 'use an outside worker' },
+  worker_arg: { value: 'ARG..', help: 'an argument of the outside worker' },
+  provider_library: { value: 'FILE..', help: "a vendor's plugin provider for ONNX Runtime" },
+  provider_option: { value: 'KEY=VALUE..', help: 'an option for plugin providers' },
+};
 
 const FLAGS: Record<SettingKey, Flag> = {
   name: { value: 'NAME', help: "what peers call this host; by default the PC's name" },
@@ -29,72 +53,13 @@ const FLAGS: Record<SettingKey, Flag> = {
     value: 'MODEL:START-END',
     help: 'keep these layers loaded, END included, and open the Meshnet routes',
   },
-  memory: {
-    value: 'SIZE',
-    help: 'the most that workers may reserve: 8GiB, 512m, 50%',
-    shapesWorkers: true,
-  },
-  cpu_memory: { value: 'SIZE', help: 'the most for stages on the CPU', shapesWorkers: true },
-  gpu_memory: { value: 'SIZE', help: 'the most for stages on a GPU', shapesWorkers: true },
-  npu_memory: { value: 'SIZE', help: 'the most for stages on an NPU', shapesWorkers: true },
+  ...WORKER_FLAGS,
   unload_after: { value: 'N', help: 'minutes after which an unused model unloads; 0 is never' },
-  threads: {
-    value: 'N',
-    help: 'threads of each worker; by default one for each core',
-    shapesWorkers: true,
-  },
-  context: {
-    value: 'N',
-    help: "the longest sequence; by default 8192 or the model's limit",
-    shapesWorkers: true,
-  },
-  parallel: {
-    value: 'N',
-    help: 'sequences at once; by default up to 4, as memory allows',
-    shapesWorkers: true,
-  },
   prefix_cache: {
     value: 'BOOL',
     help: 'keep finished sequences, so that a next turn starts at once',
   },
   speculation: { value: 'BOOL', help: 'draft tokens from the text so far, where that is faster' },
-  device: {
-    value: 'DEVICE',
-    help: 'auto, cpu, gpu or npu; a named one never falls back',
-    shapesWorkers: true,
-  },
-  adapter: {
-    value: 'ID',
-    help: 'of its type, use only this device: its id, its LUID or a part of its name',
-    shapesWorkers: true,
-  },
-  stages: {
-    value: 'N',
-    help: "cut this host's share of a model over N workers",
-    shapesWorkers: true,
-  },
-  max_layers: {
-    value: 'N',
-    help: 'the most layers of one language model held here',
-    shapesWorkers: true,
-  },
-  offload: {
-    value: 'WHEN',
-    help: 'whether a model that fits here may go to peers: when-needed or when-faster',
-    shapesWorkers: true,
-  },
-  worker: { value: 'EXE', help: 'use an outside worker', shapesWorkers: true },
-  worker_arg: { value: 'ARG..', help: 'an argument of the outside worker', shapesWorkers: true },
-  provider_library: {
-    value: 'FILE..',
-    help: "a vendor's plugin provider for ONNX Runtime",
-    shapesWorkers: true,
-  },
-  provider_option: {
-    value: 'KEY=VALUE..',
-    help: 'an option for plugin providers',
-    shapesWorkers: true,
-  },
   contribute: { value: 'WHEN', help: 'when to lend: idle, schedule, always or never' },
   idle_minutes: { value: 'N', help: 'minutes without input before the PC counts as idle' },
   idle_cpu_percent: { value: 'N', help: 'it is idle only while other programs use less CPU' },
@@ -118,13 +83,12 @@ const FLAGS: Record<SettingKey, Flag> = {
   first_start: { value: 'BOOL', help: 'show the first-start guide' },
 };
 
-const KEYS = Object.keys(FLAGS) as SettingKey[];
 /** A command's own options may have the same names, as `add --name` does. */
 const settingOptions = new WeakMap<Option, SettingKey>();
 const isList = (key: SettingKey): boolean => FLAGS[key].value.endsWith('..');
 
 export function addFlags(command: Command, which: 'all' | 'workers'): Command {
-  for (const key of KEYS.filter((candidate) => which === 'all' || FLAGS[candidate].shapesWorkers)) {
+  for (const key of Object.keys(which === 'all' ? FLAGS : WORKER_FLAGS) as SettingKey[]) {
     const { value, help } = FLAGS[key];
     const preset = DEFAULT_SETTINGS[key];
     const note = isList(key)

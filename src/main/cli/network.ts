@@ -1,5 +1,4 @@
 import { once } from 'node:events';
-import { createInterface } from 'node:readline/promises';
 import { Option } from 'commander';
 import type { Parameters } from '../../shared/bridge.ts';
 import { StagecoachError } from '../../shared/errors.ts';
@@ -15,22 +14,18 @@ const RENDEZVOUS_PORT = 7880;
 
 type Way = Parameters<'network_create'>;
 
-/** Asks only a person at a terminal, who has not said. */
+/** Asks how members are found, unless a flag or a setting says so already. */
 async function chooseDiscovery(
   { home, terminal, signal }: Context,
   way: Way,
 ): Promise<Way['discovery']> {
   if (way.discovery) return way.discovery;
   if (way.bootstrap) return 'internet';
-  if (terminal.isJson || !process.stdin.isTTY || readSettings(home).discovery) return undefined;
-  const lines = createInterface({ input: process.stdin, output: process.stderr });
-  try {
-    const question =
-      'Are the PCs in this building, or anywhere (found through public nodes)? [B/a] ';
-    return /^a/i.test((await lines.question(question, { signal })).trim()) ? 'internet' : 'lan';
-  } finally {
-    lines.close();
-  }
+  if (readSettings(home).discovery) return undefined;
+  const question = 'Are the PCs in this building, or anywhere (found through public nodes)? [B/a] ';
+  const answer = await terminal.ask(question, signal);
+  if (answer === undefined) return undefined;
+  return /^a/i.test(answer) ? 'internet' : 'lan';
 }
 
 async function rendezvous(

@@ -4,7 +4,9 @@ import type { MemoryStatus } from '../../shared/memory.ts';
 import type { SharedModel } from '../../shared/network.ts';
 import { formatSize } from '../../shared/sizes.ts';
 import type { CatalogueEntry, ModelSummary, StageStatus, Status } from '../../shared/status.ts';
-import { table } from './terminal.ts';
+import { table, tableOf } from './terminal.ts';
+
+const sizeIfKnown = (bytes: number | null): string => (bytes === null ? '' : formatSize(bytes));
 
 export function describeModels(models: readonly ModelSummary[]): string {
   if (models.length === 0) return 'No models yet. Add one with "stagecoach add".';
@@ -84,31 +86,19 @@ function remarksOn({ name, fallback_ops: fallback, verified, refusals }: StageSt
 
 export function describeStages(stages: readonly StageStatus[]): string {
   const hasDeviceMemory = stages.some((stage) => stage.device_memory_bytes !== null);
-  const rows = stages.map((stage) => [
-    stage.model,
-    stage.name,
-    stage.peer?.name ?? (stage.lent ? 'lent' : 'here'),
-    stage.device,
-    percent(stage.fraction_on_target),
-    percent(stage.weight_fraction_on_target),
-    formatSize(stage.rss_bytes),
-    formatSize(stage.peak_rss_bytes),
-    String(stage.runs),
-    stage.device_memory_bytes === null ? '' : formatSize(stage.device_memory_bytes),
-  ]);
-  const heading = [
-    'MODEL',
-    'STAGE',
-    'HOST',
-    'DEVICE',
-    'NODES',
-    'WEIGHTS',
-    'RSS',
-    'PEAK',
-    'RUNS',
-    hasDeviceMemory ? 'ON DEVICE' : '',
-  ];
-  return [table([heading, ...rows]), ...stages.flatMap(remarksOn)].join('\n');
+  const listed = tableOf(stages, {
+    MODEL: (stage) => stage.model,
+    STAGE: (stage) => stage.name,
+    HOST: (stage) => stage.peer?.name ?? (stage.lent ? 'lent' : 'here'),
+    DEVICE: (stage) => stage.device,
+    NODES: (stage) => percent(stage.fraction_on_target),
+    WEIGHTS: (stage) => percent(stage.weight_fraction_on_target),
+    RSS: (stage) => formatSize(stage.rss_bytes),
+    PEAK: (stage) => formatSize(stage.peak_rss_bytes),
+    RUNS: (stage) => String(stage.runs),
+    [hasDeviceMemory ? 'ON DEVICE' : '']: (stage) => sizeIfKnown(stage.device_memory_bytes),
+  });
+  return [listed, ...stages.flatMap(remarksOn)].join('\n');
 }
 
 export function describeMemory(memory: MemoryStatus): string {
@@ -116,40 +106,21 @@ export function describeMemory(memory: MemoryStatus): string {
     limit.pool ?? limit.device,
     ...[limit.reserved_bytes, limit.capacity_bytes, limit.total_bytes].map(formatSize),
   ]);
-  const rows = memory.reservations.map(
-    ({ id, owner, device, items, bytes, measured_bytes: measured, state }) => [
-      id.slice(0, 8),
-      owner,
-      device,
-      ...[
-        items.weights_bytes,
-        items.cache_bytes,
-        items.runtime_bytes,
-        items.compile_bytes,
-        items.transport_bytes,
-        bytes,
-      ].map(formatSize),
-      measured === null ? '' : formatSize(measured),
-      state === 'active' ? '' : state,
-    ],
-  );
-  const heading = [
-    'ID',
-    'FOR',
-    'DEVICE',
-    'WEIGHTS',
-    'CACHE',
-    'RUNTIME',
-    'COMPILE',
-    'TRANSPORT',
-    'TOTAL',
-    'RSS',
-  ];
-  const sections = [
-    [['', 'RESERVED', 'LIMIT', 'OF'], ...limits],
-    ...(rows.length > 0 ? [[heading, ...rows]] : []),
-  ];
-  return sections.map(table).join('\n\n');
+  const reservations = tableOf(memory.reservations, {
+    ID: ({ id }) => id.slice(0, 8),
+    FOR: ({ owner }) => owner,
+    DEVICE: ({ device }) => device,
+    WEIGHTS: ({ items }) => formatSize(items.weights_bytes),
+    CACHE: ({ items }) => formatSize(items.cache_bytes),
+    RUNTIME: ({ items }) => formatSize(items.runtime_bytes),
+    COMPILE: ({ items }) => formatSize(items.compile_bytes),
+    TRANSPORT: ({ items }) => formatSize(items.transport_bytes),
+    TOTAL: ({ bytes }) => formatSize(bytes),
+    RSS: (reservation) => sizeIfKnown(reservation.measured_bytes),
+    '': ({ state }) => (state === 'active' ? '' : state),
+  });
+  const listed = table([['', 'RESERVED', 'LIMIT', 'OF'], ...limits]);
+  return memory.reservations.length > 0 ? `${listed}\n\n${reservations}` : listed;
 }
 
 function describeWork({ tokens, runs, compute_s: seconds }: Work): string {

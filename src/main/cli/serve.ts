@@ -37,8 +37,8 @@ export async function serve(context: Context): Promise<void> {
 }
 
 /**
- * Scripts take the line that `serve` prints to mean that the shard that they named is ready. A stored
- * one stops no start, since the owner may need the page to change it.
+ * Scripts take the line that `serve` prints to mean that the shard that they named is ready. A shard
+ * in the stored settings doesn't stop the start, since the owner may need the page to change it.
  */
 async function loadShard({ shard, settings, home }: Host): Promise<void> {
   await shard.load().catch((thrown: unknown) => {

@@ -1,3 +1,4 @@
+import { createInterface } from 'node:readline/promises';
 import type { BridgeEvent } from '../../shared/bridge.ts';
 import { formatSize } from '../../shared/sizes.ts';
 import type { Progress } from '../../shared/status.ts';
@@ -5,6 +6,15 @@ import type { Progress } from '../../shared/status.ts';
 /** Text from models and peers must not steer the terminal. */
 export function printable(text: string): string {
   return text.replace(/[^\P{Cc}\n\t]/gu, '');
+}
+
+/** A table with a column for each key, which is its heading. */
+export function tableOf<Row>(
+  rows: readonly Row[],
+  columns: Record<string, (row: Row) => string>,
+): string {
+  const cells = Object.values(columns);
+  return table([Object.keys(columns), ...rows.map((row) => cells.map((cell) => cell(row)))]);
 }
 
 export function table(rows: readonly (readonly string[])[]): string {
@@ -45,6 +55,13 @@ export class Terminal {
     this.clearProgress();
     this.markThinking(false);
     process.stdout.write(`${this.isJson ? JSON.stringify(value) : printable(forPeople)}\n`);
+  }
+
+  /** Asks the person at the terminal. Resolves with undefined where nobody is there to answer. */
+  async ask(question: string, signal: AbortSignal): Promise<string | undefined> {
+    if (!process.stdin.isTTY || this.isJson) return undefined;
+    const lines = createInterface({ input: process.stdin, output: process.stderr });
+    return (await lines.question(question, { signal }).finally(() => lines.close())).trim();
   }
 
   /** A model's thoughts are no result: they go to standard error, as a paragraph of their own. */

@@ -23,7 +23,7 @@ export async function attachToHost(
     const token = home.identity().owner_token;
     return {
       bridge: async (...call) => {
-        // A host that is started again may have another port, and the old one another owner.
+        // A host that is started again may have another port, and the old port another owner.
         const url = home.runningUrl();
         if (url !== undefined) return httpBridge(url, token)(...call);
         const message = `The host at ${found.url} has stopped.`;

@@ -36,7 +36,7 @@ interface OwnFlags {
  */
 export function readCommandLine(words: readonly string[], appFolder: string): CommandLine {
   // Windows pastes a link into the command line as it is, so a quote in the link starts new words.
-  // Those are a stranger's, and are neither flags nor files.
+  // A stranger may have written those words, so they count as neither flags nor files.
   const linkAt = words.findIndex((word) => LINK.test(word));
   const command = addFlags(new Command(), 'all')
     .option('--home <DIR>')

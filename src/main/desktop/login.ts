@@ -72,7 +72,7 @@ function giveReason(window: BaseWindow): void {
 
 /** Calls `quit` at a logoff or shutdown, and has the system wait until the process is gone. */
 export function onSessionEnd(quit: () => void): void {
-  // Windows tells windows alone, and an app in the tray has none. This one has no renderer.
+  // Windows announces a logoff only to windows, and an app in the tray has none. So this is a hidden one.
   const listener = new BaseWindow({ show: false, skipTaskbar: true, title: 'Stagecoach' });
   // "session-end" is too late: the process ends as soon as that handler returns.
   listener.on('query-session-end', (event) => {

@@ -39,7 +39,7 @@ async function start(): Promise<void> {
   logToFile = openLogFile(home, 'app');
   if (process.platform === 'win32') app.setAppUserModelId(APP_ID);
   repairSettings(home);
-  // It was switched off from the command line, while the app wasn't running.
+  // Start at login was switched off from the command line, while the app wasn't running.
   if (intent.type === 'login' && !readSettings(home).start_at_login) {
     setStartAtLogin(false, namedHome);
     return closeAndExit(0);

@@ -9,7 +9,7 @@ interface Badge {
   readonly greysIcon: boolean;
 }
 
-/** Each has a sign of its own, so that colour alone never tells them apart. */
+/** Each badge has a sign of its own, so that colour alone never tells them apart. */
 const BADGES: Partial<Record<Look, Badge>> = {
   lending: {
     colour: [110, 220, 74],

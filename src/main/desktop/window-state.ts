@@ -41,13 +41,13 @@ export function placeWindow(
   primary: Rectangle,
 ): Rectangle {
   const share = (screen: Rectangle): number => (wanted ? overlap(wanted, screen) : 0);
-  const room = screens.reduce((best, next) => (share(next) > share(best) ? next : best), primary);
+  const area = screens.reduce((best, next) => (share(next) > share(best) ? next : best), primary);
   const along = (start: 'x' | 'y', length: 'width' | 'height'): [number, number] => {
     const liked = Math.max((wanted ?? FIRST_SIZE)[length], SMALLEST_SIZE[length]);
-    const size = Math.min(liked, room[length]);
-    const spare = room[length] - size;
-    const offset = wanted && share(room) > 0 ? wanted[start] - room[start] : Math.floor(spare / 2);
-    return [room[start] + Math.min(Math.max(offset, 0), spare), size];
+    const size = Math.min(liked, area[length]);
+    const spare = area[length] - size;
+    const offset = wanted && share(area) > 0 ? wanted[start] - area[start] : Math.floor(spare / 2);
+    return [area[start] + Math.min(Math.max(offset, 0), spare), size];
   };
   const [[x, width], [y, height]] = [along('x', 'width'), along('y', 'height')];
   return { x, y, width, height };

@@ -26,7 +26,7 @@ export type Identity = z.infer<typeof identitySchema>;
 const secret = (): string => randomBytes(32).toString('hex');
 
 function defaultFolder(): string {
-  // An empty or relative one would put the home in the working folder.
+  // An empty or relative variable would put the home in the working folder.
   const [LOCALAPPDATA, XDG_DATA_HOME] = [process.env.LOCALAPPDATA, process.env.XDG_DATA_HOME].map(
     (folder) => (folder && path.isAbsolute(folder) ? folder : undefined),
   );
@@ -48,7 +48,7 @@ export class Home {
     this.folder = path.resolve(folder === undefined || folder === '' ? defaultFolder() : folder);
     fs.mkdirSync(this.folder, { recursive: true, mode: 0o700 });
     this.reserve = new Reserve(this.path('reserve'));
-    // Before anything is read that may mean something else now, or is written.
+    // This comes first, so that nothing of a newer format is misread or overwritten.
     this.refuseNewer();
   }
 
@@ -98,7 +98,7 @@ export class Home {
     }
   }
 
-  /** A cache holds what can be found out again, so one that is damaged counts as missing. */
+  /** A cache holds what can be found out again, so a damaged cache counts as missing. */
   readCache<Schema extends z.ZodType>(name: string, schema: Schema): z.output<Schema> | undefined {
     try {
       return this.read(name, schema);
@@ -120,7 +120,7 @@ export class Home {
     fs.rmSync(this.path(name), { force: true });
   }
 
-  /** A folder that was there before keeps its mode. If that lets others in, they still get no model. */
+  /** A folder that was there before keeps its mode. If that lets other users in, the models' folders shut them out. */
   closeToOthers(): void {
     if (process.platform === 'win32' || (fs.statSync(this.folder).mode & 0o077) === 0) return;
     for (const name of MODEL_FOLDERS) {
@@ -138,7 +138,7 @@ export class Home {
     this.refuseNewer();
     const stored = this.read('home.json', identitySchema);
     if (stored) return stored;
-    // A host deletes what it doesn't know in these.
+    // A host deletes unknown files in these folders, so they must not be somebody else's.
     const foreign = OWN_FOLDERS.find((name) => fs.existsSync(this.path(name)));
     if (foreign !== undefined) {
       throw new StagecoachError(

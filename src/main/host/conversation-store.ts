@@ -52,13 +52,13 @@ function diskFailure(effect: string, error: unknown, folder: string): Stagecoach
 
 /** The chats' files. A chat that can't be written stays in memory, and is tried until it can. */
 export class ConversationStore {
-  /** Another one after each change. */
+  /** A new random value after each change. */
   revision = randomUUID();
 
   private readonly unsaved = new Map<string, Conversation>();
-  /** With these, a chat can go on while its folder can't be read. */
+  /** The latest chats, so that they can go on while their folder can't be read. */
   private readonly remembered = new LRUCache<string, Conversation>({ max: MOST_REMEMBERED });
-  /** One for each file that is known. `stamp` tells whether the file must be read again. */
+  /** A summary of each known file. `stamp` tells whether the file must be read again. */
   private readonly summaries = new Map<string, { stamp?: string; summary: ConversationSummary }>();
   private saveFailure: unknown;
   private listFailure: unknown;

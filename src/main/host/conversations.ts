@@ -182,7 +182,7 @@ export class Conversations {
       try {
         before = this.open(id);
       } catch {
-        // It is damaged, or has just been deleted.
+        // The chat is damaged, or has just been deleted.
         continue;
       }
       if (!before.turns.flatMap(answersOf).some(({ model }) => model === from)) continue;

@@ -32,7 +32,7 @@ const take: Handler<'network_take'> = async ({ host, signal }, { model, id: want
   return { name, id };
 };
 
-/** By the model's id, so that nobody can put another model under an approved name. */
+/** An approval is stored by the model's id, so that nobody can put another model under an approved name. */
 const approve: Handler<'network_approve'> = async (call, { model, approved }) => {
   const { settings, lending } = call.host;
   const shared = await sharedModels(call);

@@ -8,7 +8,7 @@ import { traceEvents, type Recording, type RequestTime } from './trace-events.ts
 
 /** A run is 0.7 KB of trace, so a profile that nobody stops ends at 70 MB. */
 const MAX_RECORDS = 100_000;
-/** Any client can write one, so older ones make way. */
+/** Any client can have a trace written, so older traces are deleted. */
 const KEPT_TRACES = 20;
 const TRACE_NAME = /^trace-[\dTZ-]+\.json$/;
 
@@ -26,12 +26,12 @@ export class Profiler {
   start(): void {
     this.active ??= {
       recording: { startMs: performance.now(), runs: [], requests: [], dropped: 0 },
-      stopListening: onRunTime((run) => this.recordingWithRoom()?.runs.push(run)),
+      stopListening: onRunTime((run) => this.openRecording()?.runs.push(run)),
     };
   }
 
   noteRequest(request: RequestTime): void {
-    this.recordingWithRoom()?.requests.push(request);
+    this.openRecording()?.requests.push(request);
   }
 
   /** Resolves with the trace's path. If that can't be written, the profile goes on. */
@@ -55,7 +55,7 @@ export class Profiler {
     this.active = undefined;
   }
 
-  private recordingWithRoom(): Recording | undefined {
+  private openRecording(): Recording | undefined {
     const recording = this.active?.recording;
     if (!recording || recording.runs.length + recording.requests.length < MAX_RECORDS)
       return recording;
@@ -83,7 +83,7 @@ export class Profiler {
   }
 }
 
-/** In pieces, so that a long trace does not stall the host. */
+/** The trace's JSON comes in pieces, so that a long trace does not stall the host. */
 function* traceText(recording: Recording, hostName: string): Generator<string> {
   yield `{"displayTimeUnit":"ms","otherData":{"dropped":${recording.dropped}},"traceEvents":[`;
   let separator = '';

@@ -48,7 +48,7 @@ export function* traceEvents(recording: Recording, hostName: string): Generator<
     if (!lanes.has(run.site)) yield label('thread', `${model}: ${stage}`, pid, lane.tid);
     lanes.set(run.site, lane);
 
-    // A run that was sent while the one before it ran has waited, which is no part of its hop.
+    // A run that was sent while the one before it ran has waited, which is no part of its transfer.
     const fromMs = Math.max(run.sentMs, lane.busyUntilMs);
     lane.busyUntilMs = run.answeredMs;
     // The two ends share no clock, so each way gets half of what was not compute.

@@ -12,7 +12,7 @@ import {
 } from './manifest.ts';
 import { filesOfPart, type BlockRange } from './part.ts';
 
-/** In a shard's tar, beside a `blobs/HASH` for the manifest and for each of the shard's files. */
+/** The index of a shard's tar. It lies beside a `blobs/HASH` for the manifest and for each of the shard's files. */
 export const SHARD_INDEX = 'shard.json';
 
 export const shardIndexSchema = z.object({

@@ -43,7 +43,7 @@ export type Entry = z.infer<typeof entrySchema>;
 
 const indexSchema = z.object({
   models: z.array(entrySchema),
-  /** Peers' models of which this host has run a part, the one lent longest ago first. */
+  /** The ids of peers' models of which this host has run a part, the least recently used first. */
   lent: z.array(hashSchema),
   /** The blobs that came from peers. A peer's manifest may list others, which it has no claim to. */
   fetched: z.array(hashSchema).default([]),
@@ -51,8 +51,8 @@ const indexSchema = z.object({
 type Index = z.infer<typeof indexSchema>;
 
 /**
- * Peers ask for content and not for names, so a model that is private under one name is so under
- * all. Each entry says that itself, or removing one name could give the model away.
+ * Peers ask for content and not for names, so a model that is private under one name is private
+ * under all. Every entry records that, or removing one name could give the model away.
  */
 function withOnePrivacy(models: readonly Entry[]): Entry[] {
   const privateIds = new Set(models.filter((entry) => entry.private).map(({ id }) => id));
@@ -140,7 +140,7 @@ export class Store {
     return this.index.models.filter(({ id, borrowed }) => !borrowed && !this.isPrivate(id));
   }
 
-  /** Whether a blob is here and may serve peers: it is of a shared model, or came from one of them. */
+  /** Whether a blob is here and may serve peers: it belongs to a shared model, or came from a peer. */
   isShareable(hash: string): boolean {
     if (this.blobs.isDamaged(hash)) return false;
     if (this.shared?.revision !== this.revision) {
@@ -156,7 +156,7 @@ export class Store {
     this.save({});
   }
 
-  /** Every model that can be read. One that is damaged says so when it is used. */
+  /** Every model that can be read. A damaged model is left out, and reports its damage when it is used. */
   async models(): Promise<Model[]> {
     const models = await Promise.all(
       this.entries().map(({ name }) => this.model(name).catch(ignore)),
@@ -224,7 +224,7 @@ export class Store {
     });
   }
 
-  /** Also gives up the blocks that a borrowed entry would keep, unless they are in use. */
+  /** Lets a sweep delete these models' blocks, even of a borrowed model, unless they are in use. */
   forgetLent(ids = this.lentIds()): void {
     const lent = this.index.lent.filter((id) => !ids.includes(id));
     const kept = new Set([
@@ -239,7 +239,7 @@ export class Store {
   /** Keeps blobs from being swept until the returned function is called. */
   async pin(hashes: Iterable<string>): Promise<() => void> {
     const set = new Set(hashes);
-    // After any sweep that is under way, which could still delete them.
+    // This waits for any sweep that is under way, which could still delete the blobs.
     await this.sweeps.run(() => this.retained.add(set));
     return () => this.retained.delete(set);
   }
@@ -254,7 +254,7 @@ export class Store {
         const manifest = await this.manifest(id).catch(ignore);
         const entries = this.index.models.filter((entry) => entry.id === id);
         const isOwn = entries.some((entry) => !entry.borrowed);
-        // Without a model's manifest, nothing is known to be unused. A peer's can be fetched again.
+        // Without a model's manifest, any file may be its weights. A peer's model can be fetched again.
         if (!manifest && (isOwn || entries.some((entry) => entry.from_shard))) {
           const name = entries[0]?.name ?? id;
           this.log(`No stored file is deleted until "${name}" is added again, or removed.`);
@@ -275,7 +275,7 @@ export class Store {
         // Windows refuses while a worker has the file mapped; a later sweep gets it.
         await this.blobs.delete(name).catch(ignore);
       }
-      // Only now, because the disk may have been full.
+      // The list is written after the deletions, because the disk may have been full.
       if (unused.length > 0) this.save({});
       this.blobs.keepOnly(used);
     });

@@ -9,7 +9,7 @@ import { goTo } from '../navigation.ts';
 
 /** Markdown is parsed whole at each draw, so tokens are drawn in batches. */
 const DRAW_INTERVAL_MS = 80;
-/** Under this a tab remembers its chat through a reload. */
+/** The key under which a tab remembers its open chat through a reload. */
 const OPEN_KEY = 'open-chat';
 
 type TitleAndOptions = Pick<Conversation, 'title' | 'options'>;
@@ -54,7 +54,7 @@ function setOpen(openId: string | undefined): void {
   }));
 }
 
-/** In turn, so that an older view never replaces a newer one. */
+/** Views are fetched one at a time, so that an older view never replaces a newer one. */
 const views = new SerialQueue();
 
 async function fetchView(): Promise<void> {
@@ -69,7 +69,7 @@ async function fetchView(): Promise<void> {
   useChat.setState({ refusal });
 }
 
-/** After a failure `followChats` asks again. That the host is away is left for `watchHost` to tell. */
+/** After a failure `followChats` asks again. `watchHost` reports a host that is away. */
 function refresh(): Promise<void> {
   return views.run(fetchView).catch(() => useChat.setState({ revision: undefined }));
 }

@@ -14,14 +14,14 @@ declare global {
 /** Undefined in a browser. */
 export const desktop = window.stagecoach;
 
-/** Empty unless the address had one. */
+/** Empty unless the page's address had a token. */
 export const ownerToken = desktop ? '' : takeOwnerToken();
 
 const overHttp = ownerClient(location.origin, tabKeyring(ownerToken));
 
 export const call: Bridge = desktop ? ipcBridge(desktop) : overHttp.call;
 
-/** For a browser, which can't name a file by its path. */
+/** Uploads a file. A browser needs that, since it can't name a file by its path. */
 export const { sendFile } = overHttp;
 
 /** The bridge to the host in Electron's main process. */

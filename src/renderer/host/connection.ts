@@ -20,7 +20,7 @@ function show(status: Status): void {
   useConnection.setState({ state: 'connected', status }, true);
 }
 
-/** Resolves once the page has been in that state for so long. */
+/** Resolves once the page has been in that state for `forMs`. */
 function visibilityBecomes(state: DocumentVisibilityState, forMs: number): Promise<void> {
   return new Promise((resolve) => {
     let timer: number | undefined;

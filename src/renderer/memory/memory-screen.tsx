@@ -20,7 +20,7 @@ interface Segment {
   readonly tone: string;
   readonly label: string;
   readonly bytes: number;
-  /** Of a reservation, what the workers really hold. */
+  /** How much of a reservation the workers really hold. */
   readonly measuredBytes?: number;
 }
 

@@ -42,7 +42,7 @@ function GetButton({ entry, status }: { entry: CatalogueEntry; status: Status })
 export function Catalogue({ status }: { status: Status }): ReactNode {
   const [entries, setEntries] = useState<readonly CatalogueEntry[]>([]);
   const [failure, setFailure] = useState<ErrorBody>();
-  const room = JSON.stringify([
+  const capacity = JSON.stringify([
     status.settings,
     status.peers.map((peer) => peer.contributing && peer.free_bytes),
   ]);
@@ -58,7 +58,7 @@ export function Catalogue({ status }: { status: Status }): ReactNode {
       },
     );
     return () => outdated.abort();
-  }, [room]);
+  }, [capacity]);
 
   const columns: Column<CatalogueEntry>[] = [
     { title: 'Model', cell: ({ name }) => <strong>{name}</strong> },

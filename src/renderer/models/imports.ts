@@ -23,15 +23,15 @@ export interface Import {
   readonly isFromHub: boolean;
   /** Undefined until the owner chooses. The host then goes by where the model comes from. */
   readonly isPrivate?: boolean;
-  /** It stays until its answer has worked, so that a mistake can be corrected. */
+  /** The question stays until its answer has worked, so that a mistake can be corrected. */
   readonly question?: Question;
   readonly isAdded?: boolean;
 }
 
 interface Imports {
-  /** Those that run, have failed or wait for an answer, by a key that stands for what they import. */
+  /** The imports that run, have failed or wait for an answer, by a key for their source. */
   readonly imports: ReadonlyMap<string, Import>;
-  /** The states of those that run or have failed. */
+  /** The states of the imports that run or have failed. */
   readonly tasks: ReadonlyMap<string, TaskState>;
   /** What was added since the window last had no import. */
   readonly added: readonly Result<'add'>[];
@@ -83,7 +83,7 @@ function noteAdded(model: Result<'add'>): void {
   useImports.setState(({ added }) => ({ added: [...added, model] }));
 }
 
-/** Runs an import, unless that one is running already. One that was alone opens its model's page. */
+/** Runs an import, unless it is running already. If it was the only one, its model's page opens. */
 async function run(key: string, details: Import, work: Work): Promise<void> {
   const before = useImports.getState();
   if (before.tasks.get(key)?.phase === 'running') return;
@@ -113,8 +113,8 @@ async function addAsChosen(key: string, source: Source, options: TaskOptions): P
   });
   const signal = AbortSignal.any([options.signal, outdated.signal]);
   try {
-    const wishes = { private: wasPrivate || undefined, keep_upload: hasSiblings(key) };
-    const model = await call('add', { ...source, ...wishes }, { ...options, signal });
+    const chosen = { private: wasPrivate || undefined, keep_upload: hasSiblings(key) };
+    const model = await call('add', { ...source, ...chosen }, { ...options, signal });
     const isPrivate = importOf(key)?.isPrivate ?? model.private;
     if (isPrivate !== model.private) await call('share', { model: model.name, private: isPrivate });
     noteAdded(model);

@@ -12,7 +12,7 @@ import { ProgressLine, TaskReport } from '../parts/task-report.tsx';
 import { FIELDS, valueOfText } from '../settings/fields.ts';
 import './network.css';
 
-/** Without an invite, even an empty one, the owner founds a network. */
+/** If this is undefined, the owner founds a network. An empty invite is yet to be typed. */
 interface Request {
   readonly invite?: string;
 }

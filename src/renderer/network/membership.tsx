@@ -93,7 +93,7 @@ function Invite(): ReactNode {
 export function Membership(properties: { status: Status; network: NetworkStatus }): ReactNode {
   const { status, network } = properties;
   const leaving = useTask();
-  // Each makes another invite. One that the founder makes elsewhere shows in the number of peers.
+  // A removal changes the invite. A removal on another PC is noticed by the number of peers.
   const [removals, setRemovals] = useState(0);
   const address = network.address === null ? '' : ` · accepts links at ${network.address}`;
   return (

@@ -5,7 +5,7 @@ import { FIELDS } from '../settings/fields.ts';
 
 interface Properties {
   readonly error: ErrorBody;
-  /** What it means for the owner. With one, it is a standing warning rather than an alarm. */
+  /** What the error means for the owner. With a headline, it is shown as a warning and not an alarm. */
   readonly headline?: string;
 }
 
@@ -14,7 +14,7 @@ function settingsNamedIn(remedy: string): string[] {
   const flags = new Set(remedy.match(/--[a-z-]+/g));
   return Object.entries(FIELDS).flatMap(([key, { label }]) => {
     const flag = flagName(key);
-    // In a remedy, --name is a model's.
+    // In a remedy, --name means a model's name and not the PC's.
     return key !== 'name' && flags.has(flag) ? [`${flag} is “${label}”`] : [];
   });
 }

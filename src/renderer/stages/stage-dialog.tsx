@@ -13,7 +13,7 @@ import { Placement } from './stage-table.tsx';
 interface RefusalsProperties {
   readonly model: ModelSummary;
   readonly stages: readonly StageStatus[];
-  /** The one stage to show them of. */
+  /** Shows only this stage's refusals. */
   readonly only?: string;
 }
 
@@ -95,7 +95,7 @@ export function StageDialog({
   );
 }
 
-/** Those that this host has kept, and those that loaded stages report, which may be a peer's. */
+/** The refusals that this host has stored, and those of loaded stages, which may run on a peer. */
 export function Refusals({ model, stages, only }: RefusalsProperties): ReactNode {
   const live = stages.flatMap(({ name, refusals }) =>
     refusals.map((one) => ({ ...one, stage: name })),

@@ -36,7 +36,7 @@ const END_WIDTH = 76;
 const LEAST_SCALE = 0.67;
 /** A name longer than this may need a second line. */
 const TITLE_LINE = { characters: 14, height: 18 };
-/** Under the stages, for the links that skip a column. */
+/** The height of a lane under the stages, for the links that skip a column. */
 const LANE_HEIGHT = 18;
 
 interface StageGraphProperties {
@@ -145,7 +145,7 @@ function layOutStageGraph({ stages, edges }: ModelSummary): GraphLayout {
   return { columns, links };
 }
 
-/** Any other model is a chain. Until a route has cut it, that is one stage, under the host's name for it. */
+/** A model without named stages is a chain. Until it is loaded, it is drawn as a single stage. */
 function layOut(model: ModelSummary, loaded: readonly StageStatus[]): GraphLayout {
   if (model.stages.length > 0) return layOutStageGraph(model);
   const whole =

@@ -41,7 +41,7 @@ const DEVICE_MEMORY: Column<StageStatus> = {
 };
 
 interface StageTableProperties {
-  /** Of this host. */
+  /** This host's own stages. */
   readonly stages: readonly StageStatus[];
   readonly whenEmpty: string;
 }

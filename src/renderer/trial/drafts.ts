@@ -87,7 +87,7 @@ export function roundingOf({ info, mode, values }: Draft): string | undefined {
     const [given, taken] = [formatValue('float64', value), formatValue(dtype, held)];
     // 0.1 is no float32 either, but it comes back as 0.1.
     const isKept = given === taken || given === formatValue('float64', held);
-    // One that is too large is refused by the run.
+    // A value that is too large is refused by the run itself.
     if (!isKept && Number.isFinite(held))
       return `${dtype} can’t hold ${given}, so the graph gets ${taken}.`;
   }

@@ -55,7 +55,7 @@ async function* eventsOf({ headers, body }: Reply): AsyncGenerator<Event> {
       throw new Error(`an event has over ${MAX_REPLY_BYTES} bytes`);
     yield* events.splice(0);
   }
-  // Some servers leave out the empty line after their last event. Half of one is a cut.
+  // Some servers leave out the empty line after their last event. Half an event means that the stream was cut.
   parser.feed('\n\n');
   yield* events.filter(({ data }) => data === '[DONE]' || jsonIn(data) !== undefined);
 }

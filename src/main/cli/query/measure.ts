@@ -20,7 +20,7 @@ export interface Measurement {
   /** Null if the server reports no usage. `output_tokens` then counts the chunks that had text. */
   readonly prompt_tokens: number | null;
   readonly output_tokens: number;
-  /** Null for an answer without text, and the next for one that came in one piece. */
+  /** Null for an answer without text. The time per token is null if all text came in one piece. */
   readonly ttft_ms: number | null;
   readonly tpot_ms_per_token: number | null;
   readonly total_latency_ms: number;
