@@ -48,7 +48,7 @@ export class Notices extends EventEmitter<{ added: [text: string] }> {
     this.save(this.stored.filter((notice) => notice.id !== id));
   }
 
-  /** Read at the first use, by when this process holds the home's lock. */
+  /** The file is read only at the first use, when this process already holds the home's lock. */
   private get stored(): Stored {
     return (this.loaded ??= this.files.readCache(FILE, storedSchema) ?? []);
   }

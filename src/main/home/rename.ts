@@ -5,7 +5,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 const HELD = ['EPERM', 'EACCES', 'EBUSY'];
 const PAUSES_MS = [10, 20, 50, 100, 200, 400, 800];
 
-/** How long to wait before the next try. Throws the error if there is to be none. */
+/** How long to wait before the next try. Throws the error if there is to be no other try. */
 function pauseAfter(error: unknown, failures: number): number {
   const isHeld =
     process.platform === 'win32' && HELD.includes((error as NodeJS.ErrnoException).code ?? '');

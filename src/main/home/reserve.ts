@@ -8,13 +8,13 @@ const RESERVE_BYTES = MIB;
 const STEP_BYTES = 64 * KIB;
 
 /**
- * A file that holds some of the disk back. Starting a host and removing a model both begin with a
+ * A file that reserves some disk space. Starting a host and removing a model both begin with a
  * small write, so without it a full disk could not be emptied.
  */
 export class Reserve {
   constructor(private readonly file: string) {}
 
-  /** Runs a write, and gives up as much of the reserve as that takes. One that fails costs none. */
+  /** Runs a write, shrinking the reserve until it fits. If it fails anyway, the reserve is refilled. */
   spendOn(write: () => void): void {
     for (;;) {
       try {
@@ -31,7 +31,7 @@ export class Reserve {
     }
   }
 
-  /** Takes back what was spent, as far as the disk has room. */
+  /** Grows the reserve back to its full size, as far as the disk has space. */
   refill(): void {
     const bytes = RESERVE_BYTES - this.heldBytes();
     try {

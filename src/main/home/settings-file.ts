@@ -13,7 +13,7 @@ import type { Home } from './home.ts';
 /** The settings of a running host: what is stored, overridden by its flags. */
 export class LiveSettings {
   current: Settings;
-  /** As they were when the host began to listen. */
+  /** The settings as they were when the host began to listen. */
   atStart: Settings;
 
   constructor(
@@ -35,7 +35,7 @@ export class LiveSettings {
     this.atStart = this.current;
   }
 
-  /** Changes a stored value and a flag's alike, without storing the flag's. */
+  /** Applies a change both to the stored value and to the flag's value, which is not stored. */
   rewrite<Key extends SettingKey>(key: Key, change: (value: Settings[Key]) => Settings[Key]): void {
     const stored = readSettings(this.home)[key];
     if (change(stored) !== stored) storeSetting(this.home, key, change(stored));
@@ -83,8 +83,9 @@ export function storeSetting(home: Home, key: SettingKey, value: unknown): void 
 }
 
 /**
- * For the app, whose owner has only the window to correct a setting in. A file that can't be read is
- * set aside. What is sound in it is kept, and what is lost of a safeguard is set to the safe side.
+ * Lets the app start with a damaged settings file, so that its owner can reach the Settings screen.
+ * The file is set aside and its valid settings are kept. A lost setting that protects the owner, such
+ * as the API key, gets its safest value.
  */
 export function repairSettings(home: Home): void {
   const written = home.readCache(FILE, z.looseObject({}));
@@ -95,7 +96,7 @@ export function repairSettings(home: Home): void {
     ? `Check these in Settings: ${lost.join(', ')}.`
     : 'Until you change that in Settings, this PC lends nothing, looks for no peers and has a new API key.';
   if (home.readOrSetAside(FILE, settingsSchema.partial(), consequence) !== null) return;
-  // It could not be moved, and is not written over.
+  // If the damaged file could not be moved aside, it must not be overwritten.
   if (fs.existsSync(home.path(FILE))) return;
   const safeguards: Partial<Settings> = {
     api_key: randomBytes(16).toString('hex'),

@@ -54,7 +54,7 @@ export function syncFolder(folder: string): void {
     descriptor = fs.openSync(folder, 'r');
     fs.fsyncSync(descriptor);
   } catch {
-    // Windows and some network drives can't. The renames themselves have happened.
+    // Windows and some network drives can't sync a folder. The renames have still happened.
   } finally {
     if (descriptor !== undefined) fs.closeSync(descriptor);
   }
@@ -71,7 +71,12 @@ export function deleteUnfinishedJson(folder: string): void {
   }
 }
 
-/** Replaces a file whole or not at all, even if the power fails. Only its owner can read it. */
+/**
+ * Replaces a file whole or not at all, even if the power fails. Only its owner can read it.
+ *
+ * The package write-file-atomic (7.0) won't do. It misses a short write, so on a nearly full disk it
+ * puts half a file in place, and its leftovers look like a user's backups (settings.json.20261231).
+ */
 export function writeJson(file: string, value: unknown): void {
   const temporary = `${file}.${randomUUID()}.tmp`;
   try {

@@ -12,7 +12,7 @@ export const VERSION = (
   JSON.parse(fs.readFileSync(packagePath('package.json'), 'utf8')) as { version: string }
 ).version;
 
-/** A flag of Node's. Left to itself, V8's young generation grows by 16 MiB and more. */
+/** A flag for Node. Without it, V8's space for short-lived objects grows by 16 MiB and more. */
 export const SMALL_YOUNG_HEAP = '--max-semi-space-size=1';
 
 /**

@@ -13,9 +13,9 @@ export interface ProgramOptions {
   /** The entry file, under dist/main. */
   readonly entry: string;
   readonly heapMib: number;
-  /** For one that stays, and so should not keep the room that V8 gives to short-lived objects. */
+  /** For a program that stays running: limits V8's space for short-lived objects, to save memory. */
   readonly isLean?: boolean;
-  /** The error for a program that died, from how it did. */
+  /** Makes the error for a program that has died. `how` is a phrase such as "exited with code 1". */
   readonly died: (how: string) => StagecoachError;
 }
 
@@ -77,7 +77,7 @@ export class Program<Request extends object, Result, Progress = never> {
   }
 }
 
-/** The child's side of a Program. `maxRssMib` is for one whose libraries allocate outside the heap. */
+/** The child's side of a Program. `maxRssMib` also limits what libraries allocate outside the heap. */
 export function answerRequests(
   handle: (request: never, report: (progress: unknown) => void) => unknown,
   maxRssMib?: number,
