@@ -5,7 +5,7 @@ import path from 'node:path';
 import { Duplex } from 'node:stream';
 import Protomux from 'protomux';
 import { expect, onTestFinished, test, vi } from 'vitest';
-import { openChannelStream } from '../src/main/network/links/channel-stream.ts';
+import { openChannelStream } from '../src/main/network/links/mux.ts';
 import { json, ON_LOOPBACK, serve } from './support/cli.ts';
 import { folderWith, newFolder } from './support/folders.ts';
 import { dense } from './support/graphs.ts';

@@ -4,7 +4,7 @@ import { checkName, freeName } from '../models/names.ts';
 import type { ImportResult } from '../models/sources/job.ts';
 import type { Entry, Store } from '../models/store.ts';
 import { Upload } from '../models/upload.ts';
-import { offersOf } from '../network/library.ts';
+import { offersOf } from '../network/peers.ts';
 import { applySharing, summaryOf, withdraw } from './models.ts';
 import type { Handler, Services } from './services.ts';
 

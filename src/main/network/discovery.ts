@@ -4,13 +4,13 @@ import type { Internet, InternetParts } from './links/internet.ts';
 import { Lan } from './links/lan.ts';
 import { tagOf, type Invite } from './members/invite.ts';
 
-/** A tick that comes this late follows a sleep. */
+/** If this much time has passed between two ticks, the PC has slept. */
 const SLEEP_MS = 10_000;
 const INTERFACES_INTERVAL_MS = 3_000;
 
-type Joints = Pick<InternetParts, 'keyPair' | 'port' | 'accept' | 'isMember' | 'upload' | 'relays'>;
+type Parts = Pick<InternetParts, 'keyPair' | 'port' | 'accept' | 'isMember' | 'upload' | 'relays'>;
 
-/** The means of finding members that the settings, or else the invite, allow. */
+/** Looks for members on the LAN and the internet, as far as the settings or the invite allow. */
 export class Discovery {
   lan: Lan | undefined;
   internet: Internet | undefined;
@@ -25,25 +25,25 @@ export class Discovery {
     this.interfaces = { addresses: lanAddresses(host), atMs: Date.now() };
   }
 
-  static wayOf(settings: Settings, invite: Invite): Pick<Invite, 'discovery' | 'bootstrap'> {
+  static methodOf(settings: Settings, invite: Invite): Pick<Invite, 'discovery' | 'bootstrap'> {
     return {
       discovery: settings.discovery ?? invite.discovery,
       bootstrap: settings.bootstrap.length > 0 ? settings.bootstrap : invite.bootstrap,
     };
   }
 
-  static async start(settings: Settings, invite: Invite, joints: Joints): Promise<Discovery> {
-    const { discovery: mode, bootstrap } = Discovery.wayOf(settings, invite);
+  static async start(settings: Settings, invite: Invite, parts: Parts): Promise<Discovery> {
+    const { discovery: mode, bootstrap } = Discovery.methodOf(settings, invite);
     const { peer_host: host } = settings;
     const discovery = new Discovery(mode, bootstrap, host);
     const tag = tagOf(invite);
     if (mode === 'internet') {
-      // Its addon is loaded only by those who use it.
+      // Imported here, so that hosts which stay on their LAN never load the DHT's native addon.
       const { Internet } = await import('./links/internet.ts');
       const nodes = bootstrap.length > 0 ? bootstrap : 'public';
-      discovery.internet = new Internet({ ...joints, tag, host, bootstrap: nodes });
+      discovery.internet = new Internet({ ...parts, tag, host, bootstrap: nodes });
     }
-    if (mode !== 'off') discovery.lan = new Lan(tag, joints.port);
+    if (mode !== 'off') discovery.lan = new Lan(tag, parts.port);
     discovery.lan?.use(discovery.interfaces.addresses);
     return discovery;
   }

@@ -1,4 +1,5 @@
 import type { KeyPair } from '@hyperswarm/secret-stream';
+import type { StagecoachError } from '../../shared/errors.ts';
 import type { NetworkStatus } from '../../shared/network.ts';
 import { parseAddress, type Settings } from '../../shared/settings.ts';
 import { ADVERT_LIMITS, shortId, type Advert } from './adverts/advert.ts';
@@ -11,11 +12,12 @@ import { NEIGHBOURS, neighboursOf } from './links/topology.ts';
 import type { Membership } from './members/membership.ts';
 import type { Peers } from './peers.ts';
 
-/** How many hosts that are not known to run are dialled at each tick, without any link. */
-const LEADS_WHILE_ALONE = 8;
-/** With enough links, a lead can only join two halves of a network, and that is rare. */
-const LEAD_GAP_WHEN_LINKED_MS = 15_000;
-/** For so long after a failed dial, a member is left out of plans. */
+// A candidate is an address or a member that may be running, although no advert says so.
+/** How many candidates a host dials at each tick while it has no link at all. */
+const CANDIDATES_WHILE_ALONE = 8;
+/** A host with enough links dials a candidate only this often, in case the network has split. */
+const CANDIDATE_GAP_MS = 15_000;
+/** How long a member is left out of plans after a dial to it has failed. */
 const UNREACHABLE_MS = 60_000;
 
 export interface FinderParts {
@@ -30,30 +32,22 @@ export interface FinderParts {
 
 /** Decides whom to dial, and by which ways. */
 export class Finder {
-  private leadAtMs = -Infinity;
+  private candidateAtMs = -Infinity;
 
   constructor(private readonly parts: FinderParts) {}
 
   /** The members to keep a link with: this host's neighbours, and those that can't dial it. */
   wanted(): Set<string> {
     const { ownId, peers } = this.parts;
-    const adverts = [...peers.adverts()];
-    const reachable = adverts.filter(([id]) => peers.linkTo(id) ?? !this.isUnreachable(id));
-    const callers = adverts.filter(([, { wants }]) => wants.includes(shortId(ownId)));
-    return new Set([
-      ...neighboursOf(
-        ownId,
-        adverts.map(([id]) => id),
-      ),
-      ...neighboursOf(
-        ownId,
-        reachable.map(([id]) => id),
-      ),
-      ...callers.slice(0, NEIGHBOURS).map(([id]) => id),
-    ]);
+    const adverts = peers.adverts();
+    const running = [...adverts.keys()];
+    const reachable = running.filter((id) => peers.linkTo(id) ?? !this.isUnreachable(id));
+    const callers = running.filter((id) => adverts.get(id)?.wants.includes(shortId(ownId)));
+    const neighbours = [...neighboursOf(ownId, running), ...neighboursOf(ownId, reachable)];
+    return new Set([...neighbours, ...callers.slice(0, NEIGHBOURS)]);
   }
 
-  /** The short ids of the members that run but can't be dialled. */
+  /** The short ids of running members that can't be dialled. The advert asks them to dial us. */
   wants(): string[] {
     const failing = [...this.parts.peers.adverts().keys()].filter((id) => this.problemOf(id));
     return failing.slice(0, ADVERT_LIMITS.wants).map(shortId);
@@ -70,24 +64,21 @@ export class Finder {
     const unlinked = [...wanted].filter((id) => !peers.linkTo(id));
     dialler.dialDue([...this.typed(adverts), ...unlinked.map((id) => this.member(id))]);
     const { size: links } = peers.links;
-    if (links >= NEIGHBOURS && performance.now() - this.leadAtMs < LEAD_GAP_WHEN_LINKED_MS) return;
-    this.leadAtMs = performance.now();
-    const leads = [...this.invited(), ...this.found(adverts), ...this.absent(adverts)];
-    dialler.dialDue(leads, links === 0 ? LEADS_WHILE_ALONE : 1);
+    if (links >= NEIGHBOURS && performance.now() - this.candidateAtMs < CANDIDATE_GAP_MS) return;
+    this.candidateAtMs = performance.now();
+    const candidates = [...this.invited(), ...this.found(adverts), ...this.absent(adverts)];
+    dialler.dialDue(candidates, links === 0 ? CANDIDATES_WHILE_ALONE : 1);
   }
 
   member(id: string): Target {
     const { keyPair, membership, dialler, settings, discovery } = this.parts;
     const label = membership.member(id)?.name ?? shortId(id);
     const ways: Target['ways'] = () => {
-      // A typed address may be the only one that works, as with a forwarded port.
+      // An address from the `peer` setting may be the only one that works, as with a forwarded port.
       const typed = settings().peer.filter((address) => dialler.historyOf(address)?.peerId === id);
       const addresses = new Set([...typed, ...this.advertised(id)]);
       const overDht = discovery().internet?.way(id, label);
-      return [
-        ...[...addresses].map((address) => tcpWay(address, keyPair)),
-        ...(overDht ? [overDht] : []),
-      ];
+      return [...addresses].map((address) => tcpWay(address, keyPair)).concat(overDht ?? []);
     };
     return { key: id, id, label, ways };
   }
@@ -96,11 +87,11 @@ export class Finder {
     const { peers } = this.parts;
     const adverts = peers.adverts();
     const unlinked = [...adverts.keys()].filter((id) => !peers.linkTo(id));
-    // That a member is switched off is no problem. What it answers when it isn't, is one.
-    const telling = this.absent(adverts).filter(
+    // A member that is switched off is not reported. A member that answers with an error is.
+    const answering = this.absent(adverts).filter(
       ({ key }) => this.problemOf(key)?.code !== 'peer_failed',
     );
-    return [...this.typed(adverts), ...this.invited(), ...this.found(adverts), ...telling]
+    return [...this.typed(adverts), ...this.invited(), ...this.found(adverts), ...answering]
       .concat(unlinked.map((id) => this.member(id)))
       .flatMap(({ key, label }) => {
         const problem = this.problemOf(key);
@@ -120,23 +111,19 @@ export class Finder {
     return membership.member(id)?.addresses.filter((one) => isFitToDial(one, familiar)) ?? [];
   }
 
-  private problemOf(key: string): NonNullable<ReturnType<Dialler['historyOf']>>['problem'] {
+  private problemOf(key: string): StagecoachError | undefined {
     return this.parts.dialler.historyOf(key)?.problem;
   }
 
-  private atAddress(address: string): Target {
-    return { key: address, label: address, ways: () => [tcpWay(address, this.parts.keyPair)] };
-  }
-
-  /** Leaves out the addresses at which a member answered that is known to run. */
+  /** Makes targets of addresses, except those that belong to a member that is known to run. */
   private unknown(addresses: readonly string[], adverts: Map<string, Advert>): Target[] {
-    const { dialler, peers } = this.parts;
+    const { dialler, peers, keyPair } = this.parts;
     return addresses
       .filter((address) => {
         const id = dialler.historyOf(address)?.peerId ?? '';
         return !adverts.has(id) && !peers.linkTo(id);
       })
-      .map((address) => this.atAddress(address));
+      .map((address) => ({ key: address, label: address, ways: () => [tcpWay(address, keyPair)] }));
   }
 
   private typed(adverts: Map<string, Advert>): Target[] {
@@ -154,10 +141,8 @@ export class Finder {
   private found(adverts: Map<string, Advert>): Target[] {
     const known = new Set([...adverts.values()].flatMap(({ addresses }) => addresses));
     const found = this.parts.discovery().lan?.found ?? [];
-    return this.unknown(
-      found.filter((address) => !known.has(address)),
-      adverts,
-    );
+    const others = found.filter((address) => !known.has(address));
+    return this.unknown(others, adverts);
   }
 
   /** The members, and the keys on the DHT, that are not known to run. */

@@ -19,14 +19,14 @@ export interface GossipParts {
   readonly onReady: (link: Link) => void;
 }
 
-/** Tells links who is in the network and what each offers, and hears the same from them. */
+/** Exchanges the list of members and their adverts with the hosts that this one has links to. */
 export class Gossip {
   private readonly asking = new Map<Link, Promise<void>>();
   private readonly pulling = new Set<Link>();
 
   constructor(private readonly parts: GossipParts) {}
 
-  /** The dialler speaks first, which shows that it is ready to be asked. */
+  /** Sets up a new link. The listener waits for the dialler's first request before it asks any. */
   attend(link: Link): void {
     let isReady = false;
     const begin = (): void => {
@@ -63,7 +63,7 @@ export class Gossip {
       membership.enrol(members.map((member) => ({ ...member, addresses: [] })));
   }
 
-  /** Tells the links of any news, and asks one of them for theirs. */
+  /** Sends this host's advert to all links if it has changed, and asks one link for others' adverts. */
   tick(): void {
     const links = [...this.parts.peers.links];
     void this.publish();
@@ -71,7 +71,7 @@ export class Gossip {
     if (link) void this.pull(link);
   }
 
-  /** Throws at once if no advert can be made, and never rejects. */
+  /** Throws at once if no advert can be made. The promise that it returns never rejects. */
   publish(): Promise<unknown> {
     const { book, peers, membership, advert } = this.parts;
     const packet = book.publish(advert());
@@ -80,7 +80,7 @@ export class Gossip {
     return Promise.allSettled([...peers.links].map(({ control }) => control.request(GOSSIP, news)));
   }
 
-  /** Fetches the links' adverts afresh. A peer that is slow to answer keeps its last one. */
+  /** Fetches each linked peer's advert afresh. For a peer that is slow, the last one stays. */
   async refresh(): Promise<void> {
     const asked = [...this.parts.peers.links].map((link) => this.ask(link));
     await settlesWithin(Promise.all(asked), ADVERT_WAIT_MS);
@@ -103,7 +103,7 @@ export class Gossip {
     });
   }
 
-  /** Callers share a request that is under way: a burst would cut the link. */
+  /** Fetches one advert. Callers share a running request, since peers limit the request rate. */
   private ask(link: Link): Promise<void> {
     const { peers, membership } = this.parts;
     const fetchAdvert = async (): Promise<void> => {
@@ -134,13 +134,13 @@ export class Gossip {
       this.hearAdverts(reply);
       if (!membership.isCurrent(reply)) await this.exchangeMembers(link);
     } catch {
-      // The link's own watch ends it if the peer has gone.
+      // If the peer has gone, the connection notices its silence and closes.
     } finally {
       this.pulling.delete(link);
     }
   }
 
-  /** A member of an earlier epoch may still vouch for one that has been removed. */
+  /** Adverts from a host of another epoch are ignored: it may still list a removed member. */
   private hearAdverts({ adverts, ...epoch }: z.infer<typeof GOSSIP.reply>): void {
     const { book, peers, membership } = this.parts;
     const news = membership.isCurrent(epoch) ? book.accept(adverts) : [];
@@ -153,7 +153,7 @@ export class Gossip {
 
   private epochFor({ peerId }: Link): Epoch & { roster: Signed | undefined } {
     const { membership } = this.parts;
-    // The roster has the new secret, and this very exchange may have shown that the peer is out.
+    // Only members get the roster, which holds the secret. This peer may just have been removed.
     return {
       ...membership.epoch,
       roster: membership.member(peerId) && membership.roster,

@@ -1,58 +1,23 @@
 import { LRUCache } from 'lru-cache';
 import { StagecoachError } from '../../shared/errors.ts';
-import type { SharedModel } from '../../shared/network.ts';
 import { ignore, settlesWithin, unlessAborted } from '../../shared/waiting.ts';
-import {
-  hashSchema,
-  parseManifest,
-  textFilesOf,
-  type Manifest,
-  type Model,
-} from '../models/manifest.ts';
+import { parseManifest, textFilesOf, type Manifest, type Model } from '../models/manifest.ts';
 import { checkPeerManifest } from '../models/peer-graph.ts';
 import type { Entry, Store } from '../models/store.ts';
 import { Fetcher } from './files/fetcher.ts';
 import type { Supply } from './files/supply.ts';
 import type { Network } from './network.ts';
-import type { OnlinePeer } from './peers.ts';
+import { holderOfName, offersOf, type Offer, type OnlinePeer } from './peers.ts';
 
 const MANIFEST_TIMEOUT_MS = 30_000;
-/** Of the network's models, how many a list names. Each costs its manifest. */
+/** The most models of other members that a list shows, since each one's manifest is fetched. */
 const MAX_LISTED = 64;
-/** A manifest that takes longer goes on arriving, for the next list. */
+/** How long a list waits for manifests. A model whose manifest is late is in the next list. */
 const LIST_WAIT_MS = 2_000;
 
-type Offer = Omit<SharedModel, 'hosts' | 'approved' | 'name_taken_by'> & {
-  readonly peers: OnlinePeer[];
-};
-
-/** The models that members have added and share, those of the most members first. */
-export function offersOf(peers: readonly OnlinePeer[]): Offer[] {
-  const offers = new Map<string, Offer>();
-  for (const peer of peers) {
-    for (const { id, name, is_added: isAdded, ...facts } of peer.advert.models) {
-      // Under another model's id as its name, it would answer in that one's place.
-      if (!isAdded || (name !== id && hashSchema.safeParse(name).success)) continue;
-      const { kind, tasks, bytes, dtype, quantization } = facts;
-      const listed = { id, name, kind, tasks, bytes, dtype, quantization };
-      const offer = offers.get(id + name) ?? { ...listed, peers: [] };
-      offer.peers.push(peer);
-      offers.set(id + name, offer);
-    }
-  }
-  return [...offers.values()].sort(
-    (a, b) => b.peers.length - a.peers.length || a.id.localeCompare(b.id),
-  );
-}
-
-/** Whose model has an offer's name on this host, if that is another model. */
-export function holderOfName(
-  store: Store,
-  { id, name }: Pick<Offer, 'id' | 'name'>,
-): SharedModel['name_taken_by'] {
-  const entry = store.entries().find((one) => one.name === name);
-  if (!entry || entry.id === id) return null;
-  return entry.borrowed && !entry.from_shard ? 'borrowed' : 'own';
+interface FetchedManifest {
+  readonly bytes: Buffer;
+  readonly manifest: Manifest;
 }
 
 function borrowedEntry(name: string, id: string): Entry {
@@ -76,10 +41,8 @@ function onlyOffer(name: string, offers: readonly Offer[]): Offer {
 
 /** The models that can be used here by name: this host's own, and else the network's. */
 export class Library {
-  private readonly manifests = new LRUCache<string, Promise<{ bytes: Buffer; manifest: Manifest }>>(
-    { max: MAX_LISTED },
-  );
-  /** The ids of the models of which the owner has been told that they are superseded. */
+  private readonly manifests = new LRUCache<string, Promise<FetchedManifest>>({ max: MAX_LISTED });
+  /** The ids of the borrowed models about which `noteIfSuperseded` has told the owner. */
   private readonly superseded = new Set<string>();
 
   constructor(
@@ -112,7 +75,7 @@ export class Library {
     await this.withManifest(offer, signal, () => {
       // Another request may have been quicker.
       if (store.has(name)) return;
-      // Asked for by its id, it must not take the name of a model that is here.
+      // A model that was asked for by its id must not take the name of a model that is here.
       const free = [offered, `${offered}-${id.slice(0, 8)}`].find((one) => !store.has(one));
       store.put(borrowedEntry(free ?? id, id));
     });
@@ -129,12 +92,9 @@ export class Library {
     const offer = onlyOffer(name, others.length > 0 ? others : named);
     return this.withManifest(offer, signal, () => {
       if (holderOfName(store, offer) === 'own') {
-        throw new StagecoachError(
-          'invalid_request',
-          `"${name}" is a model that was added on this PC.`,
-          'Rename or remove that one first.',
-          'model',
-        );
+        const message = `"${name}" is a model that was added on this PC.`;
+        const remedy = 'Rename or remove that one first.';
+        throw new StagecoachError('invalid_request', message, remedy, 'model');
       }
       const old = store.has(name) ? store.entry(name) : undefined;
       if (old?.id !== offer.id)
@@ -143,7 +103,7 @@ export class Library {
     });
   }
 
-  /** A model with its tokenizer here. The rest of a peer's comes when it is placed. */
+  /** Finds a model and fetches its tokenizer. A peer's weights are fetched only when it is placed. */
   async model(name: string, signal: AbortSignal): Promise<Model> {
     await this.borrow(name, signal);
     if (!this.store.has(name)) throw this.unknown(name);
@@ -161,20 +121,15 @@ export class Library {
     if (owner !== '' && !this.store.has(name)) await this.borrow(owner, signal);
   }
 
-  /** Those that have an entry here come first. */
+  /** All models that can be named: those in this host's store, and then those that members share. */
   async models(): Promise<Model[]> {
     const offered: Model[] = [];
     const arrivals = this.unlisted()
       .slice(0, MAX_LISTED)
       .map(async (offer) => {
         const { manifest } = await this.manifestOf(offer);
-        offered.push({
-          id: offer.id,
-          name: offer.name,
-          manifest,
-          isPrivate: false,
-          isBorrowed: true,
-        });
+        const { id, name } = offer;
+        offered.push({ id, name, manifest, isPrivate: false, isBorrowed: true });
       });
     await settlesWithin(Promise.allSettled(arrivals), LIST_WAIT_MS);
     return [
@@ -183,7 +138,7 @@ export class Library {
     ];
   }
 
-  /** Stores a peer's manifest, which is safe from sweeps until `enter` has given it an entry. */
+  /** Stores a peer's manifest, and keeps it from being deleted until `enter` has made its entry. */
   private async withManifest<Value>(
     offer: Offer,
     signal: AbortSignal,
@@ -201,7 +156,10 @@ export class Library {
     }
   }
 
-  /** A request for such a model may fail for want of its blocks, and that error can't say why. */
+  /**
+   * Tells the owner when members share another model under a borrowed model's name. Requests for
+   * the old model may then fail because nobody has its blocks, and their error can't say why.
+   */
   private noteIfSuperseded({ id, name, borrowed }: Entry): void {
     if (!borrowed || this.superseded.has(id)) return;
     const offers = offersOf(this.network.online());
@@ -215,7 +173,7 @@ export class Library {
     );
   }
 
-  /** Where no member has a damaged manifest, reading the model says what is wrong. */
+  /** Replaces a damaged manifest with a member's copy. Without one, reading the model fails later. */
   private async mendManifest({ id }: Entry): Promise<void> {
     const { store, network } = this;
     const isReadable = (await store.manifest(id).catch(ignore)) !== undefined;
@@ -246,10 +204,7 @@ export class Library {
     );
   }
 
-  private manifestOf({
-    id,
-    peers,
-  }: Pick<Offer, 'id' | 'peers'>): Promise<{ bytes: Buffer; manifest: Manifest }> {
+  private manifestOf({ id, peers }: Pick<Offer, 'id' | 'peers'>): Promise<FetchedManifest> {
     const fetchFrom = async ([peer, ...others]: OnlinePeer[]): Promise<Buffer> => {
       const signal = AbortSignal.timeout(MANIFEST_TIMEOUT_MS);
       const fetched = peer?.link().then((link) => new Fetcher(link, id).manifest({ signal }));

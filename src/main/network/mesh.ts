@@ -19,13 +19,14 @@ import { Finder } from './finder.ts';
 import { Gossip } from './gossip.ts';
 import { Dialler } from './links/dialler.ts';
 import { reachableAt } from './links/interfaces.ts';
-import { Links, twinError, type Link } from './links/links.ts';
+import { Links, type Link } from './links/links.ts';
 import { listenOnTcp } from './links/tcp.ts';
 import { surplusLinks } from './links/topology.ts';
 import { Forwarding } from './loans/forwarding.ts';
 import type { Lender } from './loans/lender.ts';
 import type { Membership } from './members/membership.ts';
 import type { Standing } from './members/standing.ts';
+import { errorOfCode } from './peer-errors.ts';
 import { Peers } from './peers.ts';
 
 /** How long a host that has just started looks for members, before it does without them. */
@@ -63,7 +64,7 @@ export class Mesh {
   private readonly upload: UploadLimit;
   private readonly changes = new SerialQueue();
   private server: net.Server | undefined;
-  /** The same as `address`, but with a number for a host that the settings give by name. */
+  /** The same as `address`, but always with an IP address, even if the settings give a name. */
   private bound: Address | undefined;
   private timer: NodeJS.Timeout | undefined;
   private state: Advert['state'] = 'joining';
@@ -95,7 +96,7 @@ export class Mesh {
       ...{ membership, book, peers },
       advert: () => this.advert(),
       onReady: (link) => {
-        this.shed();
+        this.closeSurplusLinks();
         serveFiles(link, store, upload);
         lender.attend(link, forwarding, () => membership.member(link.peerId)?.name ?? link.peerId);
       },
@@ -103,7 +104,7 @@ export class Mesh {
     this.links = new Links({
       ...{ ownId, membership },
       onLink: (link) => this.gossip.attend(link),
-      onTwin: () => book.noteTwin(),
+      onDuplicate: () => book.noteTwin(),
     });
     this.finder = new Finder({
       ...{ keyPair, ownId, membership, peers, dialler, settings },
@@ -143,7 +144,8 @@ export class Mesh {
   }
 
   problems(): NetworkStatus['problems'] {
-    const own = [this.hasTwin ? twinError() : undefined, this.discovery?.internet?.problem];
+    const duplicate = this.hasTwin ? errorOfCode('duplicate_identity') : undefined;
+    const own = [duplicate, this.discovery?.internet?.problem];
     return [
       ...own.flatMap((problem) => (problem ? { address: 'this PC', ...problem.toBody() } : [])),
       ...this.finder.problems().filter(({ code }) => code !== 'duplicate_identity'),
@@ -174,12 +176,9 @@ export class Mesh {
   private async followSettings(): Promise<void> {
     const { membership, discovery: old } = this;
     const settings = this.parts.settings();
-    const { discovery: mode, bootstrap } = Discovery.wayOf(settings, membership.invite);
-    if (
-      this.state === 'offline' ||
-      (old?.mode === mode && old.bootstrap.join() === bootstrap.join())
-    )
-      return;
+    const { discovery: mode, bootstrap } = Discovery.methodOf(settings, membership.invite);
+    const isUnchanged = old?.mode === mode && old.bootstrap.join() === bootstrap.join();
+    if (this.state === 'offline' || isUnchanged) return;
     this.discovery = undefined;
     await old?.close();
     this.discovery = await Discovery.start(settings, membership.invite, {
@@ -205,12 +204,8 @@ export class Mesh {
       const linked = new Set([...peers.links].map(({ peerId }) => peerId));
       const hasAll = linked.size > 0 && [...this.finder.wanted()].every((id) => linked.has(id));
       const isDone = !dialler.isBusy && (linked.size > 0 || waitedMs >= searchMs);
-      if (
-        (hasAll && peers.adverts().size > 0) ||
-        isDone ||
-        waitedMs > Math.max(searchMs, SLOWEST_DIAL_MS)
-      )
-        break;
+      const isOverdue = waitedMs > Math.max(searchMs, SLOWEST_DIAL_MS);
+      if ((hasAll && peers.adverts().size > 0) || isDone || isOverdue) break;
       await sleep(SEARCH_POLL_MS);
     }
     if (this.state !== 'joining') return;
@@ -226,7 +221,7 @@ export class Mesh {
       if (this.discovery?.tick(peers.links.size === 0, mayRelay)) this.dialler.reset();
       gossip.tick();
       finder.dialDue(finder.wanted());
-      this.shed();
+      this.closeSurplusLinks();
       this.logNew(
         this.problems().map((one) => `No link to ${one.address}. ${one.message} ${one.remedy}`),
       );
@@ -236,7 +231,7 @@ export class Mesh {
     }
   }
 
-  private shed(): void {
+  private closeSurplusLinks(): void {
     const facts = [...this.peers.links].map((link) => ({
       link,
       peerId: link.peerId,
@@ -259,7 +254,7 @@ export class Mesh {
     void this.spreadRoster();
   }
 
-  /** A relay's own links end at the same address as those that it passes on. */
+  /** A direct link to a relay's host has the same address as a relayed one, so it is excepted. */
   private isRelayed({ peerId, control }: Link): boolean {
     const isRelayed = this.discovery?.internet?.isRelayed(control.stream) ?? false;
     return isRelayed && !this.peers.adverts().get(peerId)?.relay;

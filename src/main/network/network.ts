@@ -5,7 +5,6 @@ import { formatAddress } from '../../shared/settings.ts';
 import { unlessAborted, ignore, settlesWithin } from '../../shared/waiting.ts';
 import type { Home } from '../home/home.ts';
 import { Discovery } from './discovery.ts';
-import { holderOfName, offersOf } from './library.ts';
 import { Firewall, systemPowerShell, type PeerPorts } from './links/firewall.ts';
 import { reachableAt } from './links/interfaces.ts';
 import { DEFAULT_PEER_PORT } from './links/tcp.ts';
@@ -13,23 +12,23 @@ import { decodeInvite, encodeInvite, isSameNetwork, type Invite } from './member
 import { Membership, type Member } from './members/membership.ts';
 import { Standing } from './members/standing.ts';
 import { Mesh, type MeshParts } from './mesh.ts';
-import type { OnlinePeer } from './peers.ts';
+import { holderOfName, offersOf, type OnlinePeer } from './peers.ts';
 
 const MAX_INVITE_RELAYS = 2;
 const FAREWELL_MS = 1_000;
-/** A member that takes longer hears of a removal from the others. */
+/** How long a removal waits to tell each member. A slower member hears of it from the others. */
 const ROSTER_WAIT_MS = 3_000;
 
-/** A command that needs no peers opens no connection, and one that does only dials out. */
+/** How far a host connects. A command opens no connection or only dials; a server also listens. */
 export type Reach = 'none' | 'dial' | 'listen';
 
 export function keyPairOf(home: Home): KeyPair {
   return SecretStream.keyPair(Buffer.from(home.identity().key_seed, 'hex'));
 }
 
-/** This host's identity, and its way into and out of a network. */
+/** This host's identity, and the operations that create, join and leave a network. */
 export class Network {
-  /** Hears that this host has entered a network, or left it. */
+  /** Called when this host has entered a network, or left it. */
   onChange: (() => Promise<void>) | undefined;
   readonly standing: Standing;
   private readonly firewall: Firewall;
@@ -58,14 +57,14 @@ export class Network {
   async start(): Promise<void> {
     const membership = Membership.load(this.home, this.id);
     if (membership) await this.enter(membership);
-    // A rule that is too wide outlasts the network for which it was made.
+    // Even without a network, a firewall rule that opens too much may be left from an earlier one.
     else if (this.reach === 'listen') this.lookAtFirewall().catch(ignore);
   }
 
-  async create(way: Partial<Pick<Invite, 'discovery' | 'bootstrap'>> = {}): Promise<string> {
+  async create(method: Partial<Pick<Invite, 'discovery' | 'bootstrap'>> = {}): Promise<string> {
     this.refuseSecondNetwork();
     const settings = this.parts.settings();
-    const { discovery = settings.discovery ?? 'lan', bootstrap = settings.bootstrap } = way;
+    const { discovery = settings.discovery ?? 'lan', bootstrap = settings.bootstrap } = method;
     await this.enterOrUndo(Membership.found(this.home, this.id, { discovery, bootstrap }));
     return this.invite();
   }
@@ -75,11 +74,11 @@ export class Network {
     const settings = this.parts.settings();
     const { peer_host: host, peer_port: port } = settings;
     const { ownRelay, relays = membership.invite.relays } = discovery?.internet ?? {};
-    const way = Discovery.wayOf(settings, membership.invite);
+    const method = Discovery.methodOf(settings, membership.invite);
     return encodeInvite({
       ...membership.invite,
-      // That this host looks for nobody is no reason for others not to.
-      ...(way.discovery === 'off' ? {} : way),
+      // If discovery is off on this host, the invite still names the network's own method.
+      ...(method.discovery === 'off' ? {} : method),
       addresses: reachableAt(address ?? { host, port: port ?? DEFAULT_PEER_PORT }),
       relays: [...(ownRelay ? [ownRelay] : []), ...relays].slice(0, MAX_INVITE_RELAYS),
     });
@@ -94,7 +93,7 @@ export class Network {
       current.membership.renew(invite);
       await this.redial();
       await unlessAborted(current.contacted, signal);
-      // A later invite is worth trying again, at members that have heard of its epoch.
+      // An invite of a later epoch may yet be accepted by members that know of that epoch.
       if (!isLater) this.throwIfRefused(current);
     } else {
       this.refuseSecondNetwork();
@@ -119,28 +118,25 @@ export class Network {
     await this.onChange?.();
   }
 
-  /** Voids every invite too, or the member could come back under another key. */
+  /** Removes a member. All invites become void, or the member could come back under another key. */
   async remove(peer: string): Promise<Member> {
-    // Or the roster would leave out those who joined while this host was away.
+    // Wait for the members first, or the roster would miss those who joined while we were away.
     await this.contacted();
     const mesh = this.currentMesh();
     const { membership } = mesh;
     if (membership.invite.founder !== this.id) {
       const founder = membership.member(membership.invite.founder)?.name ?? 'that PC';
-      throw new StagecoachError(
-        'forbidden',
-        'Only the founder can remove a member.',
-        `Do it on ${founder}.`,
-      );
+      const message = 'Only the founder can remove a member.';
+      throw new StagecoachError('forbidden', message, `Do it on ${founder}.`);
     }
     const member = this.memberNamed(peer);
     membership.remove(member.id, this.keyPair);
-    // A host that runs for one command is gone right after it.
+    // Wait until the members know, because a host that runs for one command exits right after.
     await settlesWithin(mesh.spreadRoster(), ROSTER_WAIT_MS);
     return member;
   }
 
-  /** By its name, its id, or the start of that. */
+  /** Finds a member by its name, its id, or the start of its id. */
   memberNamed(peer: string): Member {
     const { members } = this.currentMesh().membership;
     const matches = members.filter(
@@ -162,7 +158,7 @@ export class Network {
     await this.firewall.open(await this.peerPorts());
   }
 
-  /** Follows a change of the means to find members. */
+  /** Looks for members again, as after a change of the discovery settings. */
   async redial(): Promise<void> {
     if (this.reach === 'none') return;
     await this.mesh?.search();
@@ -178,7 +174,7 @@ export class Network {
     return this.mesh?.peers.online() ?? [];
   }
 
-  /** The same, with the adverts of those that have a link fetched afresh. */
+  /** Like `online`, but it first fetches the adverts of the linked peers afresh. */
   async survey(): Promise<OnlinePeer[]> {
     await this.mesh?.gossip.refresh();
     return this.online();
@@ -195,7 +191,7 @@ export class Network {
     const [online, approved] = [this.online(), lender.approved()];
     return {
       is_founder: membership.invite.founder === this.id,
-      discovery: Discovery.wayOf(settings(), membership.invite).discovery,
+      discovery: Discovery.methodOf(settings(), membership.invite).discovery,
       address: address ? formatAddress(address) : null,
       is_relay: Boolean(discovery?.internet?.ownRelay),
       firewall: this.firewall.state,
@@ -214,10 +210,10 @@ export class Network {
     const { mesh } = this;
     const { lender } = this.parts;
     this.mesh = undefined;
-    const told = mesh?.farewell().catch(ignore);
+    const announced = mesh?.farewell().catch(ignore);
     const reclaimed = lender.endAll('left');
-    // While the links are still there, so that requesters hear why, and carry on elsewhere.
-    await settlesWithin(Promise.all([told, reclaimed]), FAREWELL_MS);
+    // Loans end before the links close, so that requesters hear why and carry on elsewhere.
+    await settlesWithin(Promise.all([announced, reclaimed]), FAREWELL_MS);
     await Promise.all([mesh?.close(), reclaimed]);
     lender.work.save();
   }
@@ -233,7 +229,7 @@ export class Network {
     return mesh;
   }
 
-  /** Those at which this host listens, or else would. */
+  /** The ports on which this host listens for peers, or would listen if it were in a network. */
   private async peerPorts(): Promise<PeerPorts> {
     const tcp = this.mesh?.address?.port ?? this.parts.settings().peer_port ?? DEFAULT_PEER_PORT;
     return { tcp, udp: (await this.mesh?.discovery?.internet?.udpPort()) ?? tcp };
@@ -265,19 +261,13 @@ export class Network {
 
   private currentMesh(): Mesh {
     if (this.mesh) return this.mesh;
-    throw new StagecoachError(
-      'no_network',
-      'This host is in no network.',
-      'Create one, or join one with an invite.',
-    );
+    const remedy = 'Create one, or join one with an invite.';
+    throw new StagecoachError('no_network', 'This host is in no network.', remedy);
   }
 
   private refuseSecondNetwork(): void {
     if (!this.mesh) return;
-    throw new StagecoachError(
-      'already_in_network',
-      'This host is in a network already.',
-      'Use "network invite" to invite others to it, or "network leave" first.',
-    );
+    const remedy = 'Use "network invite" to invite others to it, or "network leave" first.';
+    throw new StagecoachError('already_in_network', 'This host is in a network already.', remedy);
   }
 }

@@ -1,5 +1,5 @@
-// An error's words can hold paths, a worker's log or a driver's messages. So an error crosses a link
-// as a code and numbers, and the host that gets it puts them into words.
+// An error's message can hold private things: paths, a worker's log, a driver's output. So an error
+// crosses a link only as a code and numbers, and the host that receives it puts them into words.
 import { z } from 'zod';
 import { asStagecoachError, StagecoachError, type ErrorCode } from '../../shared/errors.ts';
 import { formatExactSize as size } from '../../shared/sizes.ts';
@@ -9,7 +9,7 @@ import { TooLong } from '../stages/confinement.ts';
 /** A peer's text, without the control characters that could steer a terminal. */
 export const peerText = z
   .string()
-  // A slice keeps the whole string in memory.
+  // The length is limited before the text is cut, because a slice keeps the whole string in memory.
   .max(10_000)
   .transform((value) => value.slice(0, 200).replace(/\p{Cc}/gu, ' '));
 
@@ -22,9 +22,9 @@ interface Wording {
 const REPLAN = 'Try again; the route is planned afresh.';
 const ASK = 'Try again. If it recurs, the log of that PC has the details.';
 const UPDATE = 'Update Stagecoach on both PCs.';
-const MAKE_ROOM = 'Use smaller inputs or a lower --context, or have its owner raise --memory.';
+const NEEDS_MEMORY = 'Use smaller inputs or a lower --context, or have its owner raise --memory.';
 
-/** What is said of an error of which only the code is known. Any other code becomes `internal_error`. */
+/** The message and remedy for each code. A code that is not here is sent as `internal_error`. */
 const BY_CODE = {
   internal_error: ['Something unexpected went wrong there.', ASK],
   invalid_request: ['It found the request or its tensors not valid.', 'Check the inputs.'],
@@ -45,7 +45,7 @@ const BY_CODE = {
   ],
   disk_full: ['Its disk is full.', 'Have its owner free some space.'],
   no_runnable_device: ['No device that it may use can run the stage.', ASK],
-  budget_exceeds_device: ['The stage needs more memory than it can give.', MAKE_ROOM],
+  budget_exceeds_device: ['The stage needs more memory than it can give.', NEEDS_MEMORY],
   execution_provider_declined_graph: ['Its device takes too little of the stage.', REPLAN],
   numeric_gate_failed: ['Its device gives wrong results.', 'Have its owner update the driver.'],
   device_lost: ['Its device was lost during a run.', REPLAN],
@@ -122,12 +122,12 @@ const BY_REASON = {
   memory_limit: {
     code: 'budget_exceeds_device',
     say: (needed, free) => `The stage needs ${size(needed)} of memory, and ${size(free)} is free.`,
-    remedy: MAKE_ROOM,
+    remedy: NEEDS_MEMORY,
   },
   outgrown: {
     code: 'budget_exceeds_device',
     say: (most) => `The stage asked for more memory than the ${size(most)} that it could have.`,
-    remedy: MAKE_ROOM,
+    remedy: NEEDS_MEMORY,
   },
   time_limit: {
     code: 'run_too_long',
@@ -153,16 +153,16 @@ const keyOf = <Table extends object>(table: Table): z.ZodType<keyof Table & stri
   z.enum(Object.keys(table) as (keyof Table & string)[]);
 
 export const peerCodeSchema = keyOf(BY_CODE).catch('internal_error');
-const toldSchema = z.object({
+const wireErrorSchema = z.object({
   code: peerCodeSchema,
   reason: keyOf(BY_REASON).optional().catch(undefined),
   numbers: z.array(z.number()).max(8).readonly().catch([]),
 });
 
 /** All that a peer is told of an error. */
-export type Told = z.infer<typeof toldSchema>;
+type WireError = z.infer<typeof wireErrorSchema>;
 
-/** An error that a peer can be told whole. */
+/** An error that is made of a reason and numbers, so a peer gets exactly the same message. */
 export class PeerError extends StagecoachError {
   readonly numbers: readonly number[];
 
@@ -177,7 +177,7 @@ export class PeerError extends StagecoachError {
 }
 
 /** The one way in which an error leaves this host for a peer. */
-export function toPeer(thrown: unknown): Told {
+export function toPeer(thrown: unknown): WireError {
   const error = asStagecoachError(thrown);
   const code = peerCodeSchema.parse(error.code);
   if (error instanceof PeerError) return { code, reason: error.reason, numbers: error.numbers };
@@ -189,21 +189,28 @@ export function toPeer(thrown: unknown): Told {
     : { code, reason: 'memory_limit', numbers: [neededBytes, freeBytes] };
 }
 
-/** Words what a peer has told. None of the peer's own text is used. */
+/** Turns a peer's code and numbers into an error. None of the peer's own text is used. */
 export function fromPeer(body: unknown): StagecoachError {
-  const { code, reason, numbers } = toldSchema.parse(z.looseObject({}).catch({}).parse(body));
+  const { code, reason, numbers } = wireErrorSchema.parse(z.looseObject({}).catch({}).parse(body));
   if (reason && BY_REASON[reason].say.length === numbers.length)
     return new PeerError(reason, ...numbers);
-  const [message, remedy] = BY_CODE[code];
-  return new StagecoachError(code, message, remedy);
+  return errorOfCode(code);
 }
 
-/** The same for an error, which may quote a name that a peer chose, and may have several lines. */
+/** An error in the words that a peer would read for its code, unless another message is given. */
+export function errorOfCode(
+  code: keyof typeof BY_CODE,
+  message = BY_CODE[code][0],
+): StagecoachError {
+  return new StagecoachError(code, message, BY_CODE[code][1]);
+}
+
+/** Removes control characters from an error, which may quote a name that a peer chose. */
 export function printable({ code, message, remedy }: StagecoachError): StagecoachError {
   const clean = (text: string): string => text.slice(0, 4000).replace(/[^\P{Cc}\n]/gu, ' ');
   return new StagecoachError(code, clean(message), clean(remedy));
 }
 
 export function peerFailed(message: string): StagecoachError {
-  return new StagecoachError('peer_failed', message, 'Try again; the route is planned afresh.');
+  return new StagecoachError('peer_failed', message, REPLAN);
 }

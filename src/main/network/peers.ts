@@ -1,7 +1,9 @@
 import type { StagecoachError } from '../../shared/errors.ts';
 import type { Work } from '../../shared/lending.ts';
-import type { PeerStatus } from '../../shared/network.ts';
+import type { PeerStatus, SharedModel } from '../../shared/network.ts';
 import { onAbort } from '../../shared/waiting.ts';
+import { hashSchema } from '../models/manifest.ts';
+import type { Store } from '../models/store.ts';
 import type { AdvertBook } from './adverts/advert-book.ts';
 import { estimatePingMs, shortId, type Advert } from './adverts/advert.ts';
 import type { Link } from './links/links.ts';
@@ -11,7 +13,7 @@ import type { Standing } from './members/standing.ts';
 import { peerFailed } from './peer-errors.ts';
 
 const UNKNOWN_PING_MS = 50;
-/** A live link is never silent for this long. */
+/** A link that has been silent for this long counts as dead: keep-alives come far more often. */
 const HEARD_MS = 2_000;
 
 /** A member that runs now, and that this host can reach as far as it knows. */
@@ -22,9 +24,9 @@ export interface OnlinePeer {
   readonly isRelayed: boolean;
   readonly isBanned: boolean;
   readonly isDropped: boolean;
-  /** Its link, which is made now if there is none. */
+  /** The link to the peer. It is dialled now if there is none. */
   readonly link: () => Promise<Link>;
-  /** Books work that it has done for this host. */
+  /** Records work that the peer has done for this host. */
   readonly countUsed: (work: Work) => void;
   readonly blame: (fault: StagecoachError) => void;
 }
@@ -43,9 +45,9 @@ export interface PeersParts {
 
 /** What this host knows of the other members: their links, their adverts and their pings. */
 export class Peers {
-  /** The oldest first. Two hosts that dial each other have two for a while. */
+  /** The oldest link comes first. Two hosts that dial each other have two links for a while. */
   readonly links = new Set<Link>();
-  /** What linked members said last. Unlike gossip, it lasts as long as the link. */
+  /** The last advert of each linked member. Unlike a gossiped one, it lasts as long as the link. */
   private readonly heard = new Map<string, Advert>();
   private readonly pingsMs = new Map<string, number>();
 
@@ -53,7 +55,7 @@ export class Peers {
 
   add(link: Link): void {
     this.links.add(link);
-    // A peer that dials again has given the old link up, and with it the leases that hold memory here.
+    // A peer that dials again has given up its silent link. Closing it frees its leases' memory.
     for (const { peerId, control } of this.links)
       if (peerId === link.peerId && control.silentMs >= HEARD_MS) control.close();
     onAbort(link.control.ended, () => {
@@ -64,14 +66,14 @@ export class Peers {
     });
   }
 
-  /** Before a link is closed that isn't needed, so that its peer still counts as online. */
+  /** Call this before closing a link that isn't needed, so that its peer still counts as online. */
   forget(link: Link): boolean {
     const wasKnown = this.links.delete(link);
     if (!this.linkTo(link.peerId)) this.heard.delete(link.peerId);
     return wasKnown;
   }
 
-  /** Of two, both hosts take the one that the lower id dialled, so that the other falls idle. */
+  /** If there are two links, both hosts use the one that the lower id dialled, and the other idles. */
   linkTo(id: string): Link | undefined {
     const links = [...this.links].filter(({ peerId }) => peerId === id);
     const isPreferred = ({ control }: Link): boolean =>
@@ -93,19 +95,19 @@ export class Peers {
     this.heard.set(id, advert);
   }
 
-  /** A reply can only be late, so a quicker one counts at once. */
+  /** Delays only ever lengthen a ping, so a lower one counts at once and a higher one gradually. */
   notePing(id: string, pingMs: number): void {
     const lastMs = this.pingsMs.get(id) ?? pingMs;
     this.pingsMs.set(id, Math.min(pingMs, 0.8 * lastMs + 0.2 * pingMs));
   }
 
-  /** Those of the links, by short id. */
+  /** The pings of the linked members, in milliseconds, by short id. */
   pings(): Map<string, number> {
     const linked = [...this.pingsMs].filter(([id]) => this.heard.has(id));
     return new Map(linked.map(([id, pingMs]) => [shortId(id), Math.round(pingMs * 100) / 100]));
   }
 
-  /** Of every member that is believed to run. */
+  /** The advert of every member that is believed to run. */
   adverts(): Map<string, Advert> {
     const all = [...new Map([...this.parts.book.live(), ...this.heard])];
     return new Map(all.filter(([, { state }]) => state !== 'offline'));
@@ -154,8 +156,42 @@ export class Peers {
   }
 
   private blame(id: string, fault: StagecoachError): void {
-    // With no link alive at all, it is as likely that this PC was cut off.
+    // If no link at all is alive, this PC may have been cut off, so the peer is not blamed.
     if ([...this.links].some(({ control }) => control.silentMs < HEARD_MS))
       this.parts.standing.blame(id, fault.message);
   }
+}
+
+/** A model that members share under one name, with the members that have it. */
+export type Offer = Omit<SharedModel, 'hosts' | 'approved' | 'name_taken_by'> & {
+  readonly peers: OnlinePeer[];
+};
+
+/** The models that members have added and share, sorted by how many members have them. */
+export function offersOf(peers: readonly OnlinePeer[]): Offer[] {
+  const offers = new Map<string, Offer>();
+  for (const peer of peers) {
+    for (const { id, name, is_added: isAdded, ...facts } of peer.advert.models) {
+      // A model whose name is another model's id could be used in place of that model.
+      if (!isAdded || (name !== id && hashSchema.safeParse(name).success)) continue;
+      const { kind, tasks, bytes, dtype, quantization } = facts;
+      const model = { id, name, kind, tasks, bytes, dtype, quantization };
+      const offer = offers.get(id + name) ?? { ...model, peers: [] };
+      offer.peers.push(peer);
+      offers.set(id + name, offer);
+    }
+  }
+  return [...offers.values()].sort(
+    (a, b) => b.peers.length - a.peers.length || a.id.localeCompare(b.id),
+  );
+}
+
+/** Whether another model has an offer's name on this host, and if so whether it is our own. */
+export function holderOfName(
+  store: Store,
+  { id, name }: Pick<Offer, 'id' | 'name'>,
+): SharedModel['name_taken_by'] {
+  const entry = store.entries().find((one) => one.name === name);
+  if (!entry || entry.id === id) return null;
+  return entry.borrowed && !entry.from_shard ? 'borrowed' : 'own';
 }

@@ -5,7 +5,7 @@ import { formatAddress, type Address } from '../../shared/settings.ts';
 import { ignore } from '../../shared/waiting.ts';
 import { RELAY_TOPIC, relayKeyPair, startRelay } from './links/relay.ts';
 
-/** A host learns how its NAT behaves by comparing what several nodes see. With three, punching stalls. */
+/** A host learns how its NAT behaves from what several nodes see. Three proved too few for that. */
 const RENDEZVOUS_NODES = 6;
 const ANNOUNCE_INTERVAL_MS = 5 * 60_000;
 
@@ -15,7 +15,7 @@ export interface Rendezvous {
   readonly close: () => Promise<void>;
 }
 
-/** A DHT of its own, on consecutive UDP ports from `port`, with a relay. It contacts no other node. */
+/** Runs a private DHT with a relay, on consecutive UDP ports from `port`. It contacts no other node. */
 export async function startRendezvous(
   { host, port }: Address,
   keyPair: KeyPair,
@@ -33,13 +33,8 @@ export async function startRendezvous(
       nodes.push(last);
       await last.fullyBootstrapped();
       if (nodes.length === RENDEZVOUS_NODES) break;
-      const open = { ephemeral: false, firewalled: false };
-      last = new HyperDHT({
-        ...options,
-        ...open,
-        port: port + nodes.length,
-        bootstrap: [bootstrap],
-      });
+      const node = { port: port + nodes.length, ephemeral: false, firewalled: false };
+      last = new HyperDHT({ ...options, ...node, bootstrap: [bootstrap] });
     }
     const relayKeys = relayKeyPair(keyPair);
     const relay = await startRelay(last, relayKeys, () => true);

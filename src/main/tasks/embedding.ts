@@ -1,5 +1,5 @@
 import { LRUCache } from 'lru-cache';
-import { messageOf, StagecoachError } from '../../shared/errors.ts';
+import { StagecoachError } from '../../shared/errors.ts';
 import { commonLength } from '../../shared/lists.ts';
 import { tensorOf } from '../../shared/tensor-values.ts';
 import { findTensor, type Tensor, type TensorInfo } from '../../shared/tensor.ts';
@@ -82,6 +82,7 @@ export class Embedder {
     const { manifest } = model;
     const { embedding } = manifest;
     if (!request.hasOwnIds) await this.refuseForeignIds(embedding, request.inputs, signal);
+    await this.refuseUnknownIds(embedding, request, signal);
     const prompt = promptOf(model, request.promptName);
     const promptTokens = await this.unpooledTokens(embedding, prompt, signal);
     const floatsOf = await this.weightsOf(model);
@@ -108,13 +109,7 @@ export class Embedder {
         const feeds = manifest.inputs
           .filter(({ optional }) => !optional)
           .map((info) => feed(info, ids));
-        const outputs = await runGraph(route, manifest, feeds, signal).catch((error: unknown) => {
-          // Only the graph knows the size of its vocabulary.
-          if (isText || !/out of data bounds/.test(messageOf(error))) throw error;
-          if (!request.hasOwnIds) throw foreignIds();
-          const message = 'A token in "input_ids" is outside the vocabulary.';
-          throw invalid(message, "Send text, or this model's own ids.", 'input_ids');
-        });
+        const outputs = await runGraph(route, manifest, feeds, signal);
         let vector = pool(findTensor(outputs, embedding.output), embedding.pooling, rows);
         for (const step of embedding.steps) vector = applyStep(step, vector, floatsOf);
         vectors.push(finish(vector, embedding, request.dimensions));
@@ -143,6 +138,25 @@ export class Embedder {
       commonLength(frame, ids) >= opening &&
       commonLength(closing, ids.slice(opening).slice(-closing.length)) === closing.length;
     if (opening === 0 || closing.length === 0 || !lists.every(isFramed)) throw foreignIds();
+  }
+
+  /** An id beyond the vocabulary has no bytes. Not every device would fail on such an id. */
+  private async refuseUnknownIds(
+    embedding: Embedding,
+    { inputs, hasOwnIds }: EmbedRequest,
+    signal: AbortSignal,
+  ): Promise<void> {
+    const ids = inputs.flatMap((input) => (typeof input === 'string' ? [] : input));
+    if (ids.length === 0) return;
+    const [bytes] = await this.text.bytesOf(
+      embedding,
+      [ids.reduce((a, b) => Math.max(a, b))],
+      signal,
+    );
+    if (bytes?.length) return;
+    if (!hasOwnIds) throw foreignIds();
+    const message = 'A token in "input_ids" is outside the vocabulary.';
+    throw invalid(message, "Send text, or this model's own ids.", 'input_ids');
   }
 
   private async tokensOf(

@@ -67,7 +67,7 @@ export class Fetcher {
     if (hash.digest('hex') === blob.hash && earlierBytes <= blob.bytes)
       return blobs.adopt(file, blob);
     await fs.promises.rm(file);
-    // The earlier part may be another peer's fault, or a power cut's.
+    // The damage may be in the part from an earlier attempt, so fetch the whole file once more.
     if (earlierBytes > 0) return this.store(blobs, blob, watch);
     throw peerFailed(`The file ${blob.hash} arrived with other content.`);
   }

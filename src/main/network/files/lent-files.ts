@@ -15,7 +15,10 @@ interface Hold {
   readonly files: readonly BlobRef[];
 }
 
-/** Keeps peers' files, and what is compiled for peers, within `lend_disk`. What the owner has too is free. */
+/**
+ * Keeps the files that are stored for peers, and the graphs compiled for them, within `lend_disk`.
+ * A file that one of the owner's own models also has does not count.
+ */
 export class LentFiles {
   private readonly holds = new Set<Hold>();
   private readonly turns = new SerialQueue();
@@ -31,12 +34,12 @@ export class LentFiles {
     return this.bytesWith(this.store.lentIds(), []) + this.compiledBytes();
   }
 
-  /** Whether so much fits beside the files of the running loans. All else can be deleted. */
+  /** Whether `bytes` fit beside the files of the running loans. Other lent files can be deleted. */
   hasRoomFor(bytes: number): boolean {
     return this.bytesWith([], [...this.holds]) + bytes <= this.limitBytes();
   }
 
-  /** Makes room for a model's files and its manifest, or throws. Resolves with how to let go. */
+  /** Reserves space for a model's files and manifest, or throws. The returned function releases it. */
   hold(model: string, files: readonly BlobRef[]): Promise<() => Promise<void>> {
     const { store } = this;
     return this.turns.run(async () => {
@@ -46,7 +49,7 @@ export class LentFiles {
       const [neededBytes, limitBytes] = [this.bytesWith([], holds), this.limitBytes()];
       if (neededBytes > limitBytes) throw new PeerError('disk_limit', neededBytes, limitBytes);
       await this.evictFor(holds);
-      // The owner's own model goes from the disk when the owner removes it.
+      // The owner's own model is not listed as lent, so that removing it really deletes its files.
       if (!store.sharedEntries().some(({ id }) => id === model)) await store.rememberLent(model);
       const unpin = await store.pin(hold.files.map(({ hash }) => hash));
       this.holds.add(hold);
@@ -58,7 +61,7 @@ export class LentFiles {
     });
   }
 
-  /** Follows a lower limit, as far as no loan needs the files. */
+  /** Deletes files until they fit within the limit, except those that a loan needs. */
   trim(): Promise<void> {
     return this.turns
       .run(async () => {
@@ -71,7 +74,7 @@ export class LentFiles {
       );
   }
 
-  /** Models make way for what running loans have compiled. If that is not enough, the oldest graphs go. */
+  /** Deletes lent models first and, if that is not enough, the oldest compiled graphs. */
   private async evictFor(holds: readonly Hold[]): Promise<void> {
     const { store, stages } = this;
     const running = holds.map(({ model }) => model);
@@ -89,7 +92,7 @@ export class LentFiles {
     return sum(this.stages.compiled.lentGraphs(ids).map(({ bytes }) => bytes));
   }
 
-  /** What was lent longest ago goes first; last, the blocks of running models that no loan needs. */
+  /** Deletes the models that were lent longest ago first, and unused blocks of running models last. */
   private async evictModels(holds: readonly Hold[], compiledBytes: number): Promise<void> {
     const { store } = this;
     const isHeld = (id: string): boolean => holds.some(({ model }) => model === id);
@@ -109,7 +112,7 @@ export class LentFiles {
     }
   }
 
-  /** What is stored of these models, together with all that is held. */
+  /** The bytes that are stored of these models, together with those of all files in `holds`. */
   private bytesWith(ids: readonly string[], holds: readonly Hold[]): number {
     const { store } = this;
     // A file that has partly arrived counts in full.

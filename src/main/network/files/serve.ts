@@ -1,15 +1,15 @@
 import fs from 'node:fs';
 import { promisify } from 'node:util';
-import { StagecoachError } from '../../../shared/errors.ts';
 import { ignore, settlesWithin } from '../../../shared/waiting.ts';
 import type { Store } from '../../models/store.ts';
 import type { Link } from '../links/links.ts';
 import { FETCH } from '../methods.ts';
+import { errorOfCode } from '../peer-errors.ts';
 import type { UploadLimit } from './upload-limit.ts';
 
 const read = promisify(fs.read);
 
-/** A file that takes longer to check is sent meanwhile: the peer checks it too. */
+/** How long to wait for a file's hash check. After that it is sent anyway: the peer checks it too. */
 const CHECK_WAIT_MS = 1_000;
 
 async function isOffered(
@@ -31,28 +31,17 @@ async function isOffered(
 export function serveFiles(link: Link, store: Store, upload: UploadLimit): void {
   link.bulk.handle(FETCH, async ({ model, hash, offset, length: wanted }) => {
     link.usedAtMs = performance.now();
-    if (!(await isOffered(store, model, hash, offset === 0))) {
-      const message = 'No shared model has a sound copy of that file.';
-      throw new StagecoachError('model_not_found', message, 'Add the model again.');
-    }
-    // Only the read goes to another thread. For most of a model's files, each such trip costs more than it.
+    if (!(await isOffered(store, model, hash, offset === 0))) throw errorOfCode('model_not_found');
+    // Only the read is asynchronous. For the other calls, the thread pool costs more than the call.
     const descriptor = fs.openSync(store.blobs.pathOf(hash), 'r');
     try {
       const { size } = fs.fstatSync(descriptor);
       const length = Math.max(Math.min(wanted, size - offset), 0);
       if (length > 0) await upload.pass(length, link.bulk.ended);
-      const { buffer, bytesRead } = await read(
-        descriptor,
-        Buffer.allocUnsafeSlow(length),
-        0,
-        length,
-        offset,
-      );
-      return {
-        data: buffer.subarray(0, bytesRead),
-        total_bytes: size,
-        piece_bytes: upload.pieceBytes,
-      };
+      const buffer = Buffer.allocUnsafeSlow(length);
+      const { bytesRead } = await read(descriptor, buffer, 0, length, offset);
+      const data = buffer.subarray(0, bytesRead);
+      return { data, total_bytes: size, piece_bytes: upload.pieceBytes };
     } finally {
       fs.closeSync(descriptor);
     }

@@ -15,11 +15,11 @@ import { Fetcher, type Watch } from './fetcher.ts';
 
 let transfers = 0;
 
-/** Each costs a link. */
+/** The most peers to download from at once, since each needs a link. */
 const MAX_SOURCES = 6;
 /** While one file is flushed to the disk, the others keep the link busy. */
 const FILES_PER_SOURCE = 8;
-/** What a crash can lose of a transfer. Each note rewrites the list of models. */
+/** How often arrived files are recorded, which rewrites the list of models. A crash loses the rest. */
 const NOTE_INTERVAL_MS = 500;
 
 interface Source {
@@ -32,19 +32,19 @@ interface Members {
   survey(): Promise<OnlinePeer[]>;
 }
 
-/** One call's files, as its sources take them in turn. */
-interface Order extends Watch {
+/** The files that one call fetches. Its sources take them from `waiting` in turn. */
+interface Download extends Watch {
   readonly model: Model;
   readonly waiting: Set<BlobRef>;
-  /** Those that the store has yet to hear of, since `notedAtMs`. */
+  /** The hashes of the files that have arrived since the store was last told, at `notedAtMs`. */
   readonly arrived: string[];
   notedAtMs: number;
   failure?: StagecoachError;
 }
 
-/** Brings peers' models' files, and copies of damaged ones, from all the members that have them. */
+/** Downloads missing or damaged files of a model, from all the members that have them at once. */
 export class Supply {
-  /** By hash: two stages may need the same file. */
+  /** The running downloads by hash, so that two stages which need one file fetch it once. */
   private readonly arriving = new Map<string, Promise<void>>();
 
   constructor(
@@ -68,12 +68,9 @@ export class Supply {
   /** Gets what a part needs, and throws unless its graphs are fit to run here. */
   async providePart(model: Model, part: Part, watch: Watch): Promise<void> {
     const blocks = blocksOf(model.manifest, part);
-    // The graphs first, so that a refused one costs no weights.
-    await this.provide(
-      model,
-      blocks.map(({ graph }) => graph),
-      watch,
-    );
+    // The graphs are checked first, so that no weights are fetched for a graph that is refused.
+    const graphs = blocks.map(({ graph }) => graph);
+    await this.provide(model, graphs, watch);
     for (const block of blocks) checkPeerGraph(await readBlock(this.store.blobs, block), block);
     await this.provide(model, filesOfPart(model.manifest, part), watch);
   }
@@ -87,7 +84,7 @@ export class Supply {
     await this.fetch(model, this.missing(files), watch);
   }
 
-  /** Checks files of a model that was added here. No peer is asked for those of a private one. */
+  /** Replaces damaged files of a model that was added here. Peers are never asked for a private one. */
   async mend(model: Model, files: readonly BlobRef[], watch: Watch): Promise<void> {
     const damaged = await this.store.blobs.findDamaged(files, watch.signal);
     if (damaged[0] && model.isPrivate) throw modelDamaged(model.name, damaged[0].hash);
@@ -99,10 +96,16 @@ export class Supply {
     if (missing.length === 0) return;
     checkFreeSpace(store.blobs.folder, totalBytes(missing));
     setMaxListeners(0, watch.signal);
-    const order: Order = { ...watch, model, waiting: new Set(missing), arrived: [], notedAtMs: 0 };
+    const download: Download = {
+      ...watch,
+      model,
+      waiting: new Set(missing),
+      arrived: [],
+      notedAtMs: 0,
+    };
     const unpin = await store.pin(missing.map(({ hash }) => hash));
     const startMs = performance.now();
-    const undoRoomy = makeHeapRoomy();
+    const restoreHeapLimit = raiseHeapLimit();
     try {
       let sources = await this.sourcesOf(model);
       // A host that has just started waits for the others only if it needs them.
@@ -110,28 +113,30 @@ export class Supply {
         await unlessAborted(this.members().contacted(), watch.signal);
         sources = await this.sourcesOf(model);
       }
-      while (order.waiting.size > 0) {
+      while (download.waiting.size > 0) {
         const useful = sources.filter(({ has }) =>
-          [...order.waiting].some(({ hash }) => has(hash)),
+          [...download.waiting].some(({ hash }) => has(hash)),
         );
         if (useful.length === 0) {
-          const damaged = [...order.waiting].find(({ hash }) => store.blobs.isDamaged(hash));
-          throw damaged ? modelDamaged(model.name, damaged.hash) : unavailable(order);
+          const damaged = [...download.waiting].find(({ hash }) => store.blobs.isDamaged(hash));
+          throw damaged ? modelDamaged(model.name, damaged.hash) : unavailable(download);
         }
         const drawn = useful.slice(0, MAX_SOURCES);
-        const results = await Promise.allSettled(drawn.map((source) => this.drain(source, order)));
+        const results = await Promise.allSettled(
+          drawn.map((source) => this.drain(source, download)),
+        );
         const ownFailure = results.find((result) => result.status === 'rejected');
         if (ownFailure) throw ownFailure.reason;
-        // One that has not failed may yet be needed for what another gave back.
+        // Sources that have not failed stay, to take over the files of those that have.
         const failed = drawn.filter((_, index) => !(results[index] as { value: boolean }).value);
         sources = sources.filter((source) => !failed.includes(source));
       }
       speeds.note('network', totalBytes(missing), 1, (performance.now() - startMs) / 1000);
     } finally {
-      // In this order, since the note fails on a full disk. No sweep can come between them.
+      // The note comes last, since it fails on a full disk. No sweep can run between these calls.
       unpin();
-      undoRoomy();
-      store.noteFetched(order.arrived);
+      restoreHeapLimit();
+      store.noteFetched(download.arrived);
     }
   }
 
@@ -149,27 +154,27 @@ export class Supply {
     });
   }
 
-  /** Takes waiting files from one source. False if that failed; throws if this host did. */
-  private async drain({ peer, has }: Source, order: Order): Promise<boolean> {
-    const { waiting, signal } = order;
+  /** Fetches waiting files from one source. False if the source failed; throws if this host did. */
+  private async drain({ peer, has }: Source, download: Download): Promise<boolean> {
+    const { waiting, signal } = download;
     let isSound = true;
     const noteFailure = (error: unknown): void => {
       signal.throwIfAborted();
       const failure = asStagecoachError(error);
       if (failure.code === 'lease_refused' || failure.code === 'disk_full') throw failure;
       if (codeOf(failure) === 'peer_failed') peer.blame(failure);
-      order.failure ??= failure;
+      download.failure ??= failure;
       isSound = false;
     };
     const link = await unlessAborted(peer.link(), signal).catch(noteFailure);
     if (!link) return false;
-    const fetcher = new Fetcher(link, order.model.id);
+    const fetcher = new Fetcher(link, download.model.id);
     const takeFiles = async (): Promise<void> => {
       for (const file of waiting) {
         if (!isSound) return;
         if (!has(file.hash)) continue;
         waiting.delete(file);
-        await this.receive(fetcher, file, order).catch((error: unknown) => {
+        await this.receive(fetcher, file, download).catch((error: unknown) => {
           waiting.add(file);
           noteFailure(error);
         });
@@ -180,27 +185,25 @@ export class Supply {
     return isSound;
   }
 
-  private async receive(fetcher: Fetcher, file: BlobRef, order: Order): Promise<void> {
+  private async receive(fetcher: Fetcher, file: BlobRef, download: Download): Promise<void> {
     for (let other; (other = this.arriving.get(file.hash));) {
-      const hasArrived = await unlessAborted(
-        other.then(() => true, ignore),
-        order.signal,
-      );
-      if (hasArrived) return void order.arrived.push(file.hash);
+      const hasArrived = other.then(() => true, ignore);
+      if (await unlessAborted(hasArrived, download.signal))
+        return void download.arrived.push(file.hash);
     }
     const stored = fetcher
-      .store(this.store.blobs, file, order)
+      .store(this.store.blobs, file, download)
       .finally(() => this.arriving.delete(file.hash));
     this.arriving.set(file.hash, stored);
     await stored;
-    order.arrived.push(file.hash);
-    if (performance.now() - order.notedAtMs < NOTE_INTERVAL_MS) return;
-    order.notedAtMs = performance.now();
-    this.store.noteFetched(order.arrived.splice(0));
+    download.arrived.push(file.hash);
+    if (performance.now() - download.notedAtMs < NOTE_INTERVAL_MS) return;
+    download.notedAtMs = performance.now();
+    this.store.noteFetched(download.arrived.splice(0));
   }
 }
 
-function unavailable({ model, waiting, failure }: Order): StagecoachError {
+function unavailable({ model, waiting, failure }: Download): StagecoachError {
   return new StagecoachError(
     'download_failed',
     `${waiting.size} files of "${model.name}" could not be had from any member. ${failure?.message ?? ''}`.trim(),
@@ -212,7 +215,7 @@ function unavailable({ model, waiting, failure }: Order): StagecoachError {
  * V8 counts a transfer's dead buffers against a small heap's limit, and so marks the whole heap after
  * every 15 MiB: half of a receiver's time. This lifts the limit, by about 50 MiB, until it is undone.
  */
-function makeHeapRoomy(): () => void {
+function raiseHeapLimit(): () => void {
   if (transfers++ === 0) v8.setFlagsFromString('--heap-growing-percent=400');
   return () => {
     if (--transfers === 0) v8.setFlagsFromString('--heap-growing-percent=0');

@@ -1,12 +1,12 @@
-import { StagecoachError } from '../../../shared/errors.ts';
 import { KIB, parseSize } from '../../../shared/sizes.ts';
 import { SerialQueue } from '../../../shared/waiting.ts';
 import { FETCH_PIECE_BYTES } from '../methods.ts';
+import { errorOfCode } from '../peer-errors.ts';
 
-/** The most that may leave in one burst, as time at the full rate. A changed limit holds as soon. */
+/** A burst may hold this much time's worth of bytes. A changed limit applies within this time too. */
 const BURST_MS = 100;
 
-/** Holds the weights that this host sends and the packets that it relays, to all peers together, to `lend_upload`. */
+/** A token bucket that keeps all sent weights and relayed packets together within `lend_upload`. */
 export class UploadLimit {
   private readonly turns = new SerialQueue();
   private readonly pieces = new SerialQueue();
@@ -34,17 +34,14 @@ export class UploadLimit {
     return this.pieces.run(() => this.passPackets(bytes, signal));
   }
 
-  /** The same for packets. They wait behind one piece at most, or their link would seem silent. */
+  /** Resolves when packets may be sent. They wait behind one piece at most, so links stay alive. */
   passPackets(bytes: number, signal: AbortSignal): Promise<void> {
     return this.turns.run(async () => {
       for (;;) {
         signal.throwIfAborted();
         const bytesPerMs = this.bytesPerSecond() / 1000;
         if (bytesPerMs === Infinity) return;
-        if (bytesPerMs === 0) {
-          const message = 'The host that has the model sends no weights: its upload limit is 0.';
-          throw new StagecoachError('forbidden', message, 'Raise "lend_upload" there.');
-        }
+        if (bytesPerMs === 0) throw errorOfCode('forbidden');
         const nowMs = performance.now();
         const earnedBytes = this.creditBytes + (nowMs - this.creditedAtMs) * bytesPerMs;
         this.creditBytes = Math.min(earnedBytes, Math.max(bytes, bytesPerMs * BURST_MS));

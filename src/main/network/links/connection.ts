@@ -5,15 +5,14 @@ import type SecretStream from '@hyperswarm/secret-stream';
 import encodings from 'compact-encoding';
 import type { Channel } from 'protomux';
 import { z } from 'zod';
-import { parseOrThrow, StagecoachError } from '../../../shared/errors.ts';
+import { parseOrThrow } from '../../../shared/errors.ts';
 import { pack, unpack } from '../../../shared/packing.ts';
 import { MIB } from '../../../shared/sizes.ts';
 import { ignore, onAbort, settlesWithin } from '../../../shared/waiting.ts';
-import { fromPeer, peerFailed, toPeer } from '../peer-errors.ts';
-import { openChannelStream } from './channel-stream.ts';
-import { Mux } from './mux.ts';
+import { errorOfCode, fromPeer, peerFailed, toPeer } from '../peer-errors.ts';
+import { Mux, openChannelStream } from './mux.ts';
 
-/** Without these, a frozen peer goes unnoticed for over a minute. */
+/** Without keep-alives, a frozen peer goes unnoticed for over a minute. */
 const KEEP_ALIVE_MS = 700;
 const SILENCE_MS = { watched: 2_500, idle: 15_000 };
 const LISTEN_INTERVAL_MS = 500;
@@ -21,11 +20,11 @@ const LISTEN_INTERVAL_MS = 500;
 const RELAXED_KEEP_ALIVE_MS = 10_000;
 const REQUEST_TIMEOUT_MS = 60_000;
 const MAX_OPEN_REQUESTS = 256;
-/** Of all methods together. More wait, since a refused piece or renewal would end honest work. */
+/** For all methods together. Further requests wait, since refusing them would break honest work. */
 export const MOST_REQUESTS_PER_SECOND = 4_000;
-/** The largest advert has about half as many. */
+/** The most values in one message. The largest advert has about half as many. */
 const MAX_VALUES = 2 ** 17;
-/** A peer that leaves more unread is dropped. */
+/** If a peer leaves more than this unread, its connection is closed. */
 const MAX_UNSENT = { messages: 2 ** 16, bytes: 256 * MIB };
 const STAGE_PROTOCOL = 'stagecoach/stage';
 
@@ -36,12 +35,13 @@ const messageSchema = z.object({
   body: z.unknown().optional(),
   error: z.unknown().optional(),
 });
+type Message = z.infer<typeof messageSchema>;
 
 export interface Method<Request extends z.ZodType, Reply extends z.ZodType> {
   readonly name: string;
   readonly request: Request;
   readonly reply: Reply;
-  /** For a method that is dear to answer: how often one connection may ask. */
+  /** How often one connection may call a method that is expensive to answer. */
   readonly mostPerSecond?: number;
 }
 
@@ -50,44 +50,37 @@ function parseFromPeer<Schema extends z.ZodType>(
   value: unknown,
   name: string,
 ): z.output<Schema> {
-  const remedy = 'Update Stagecoach on both PCs.';
-  return parseOrThrow(schema, value, {
-    code: 'peer_failed',
-    subject: `A peer's "${name}"`,
-    remedy,
-  });
+  const [subject, remedy] = [`A peer's "${name}"`, 'Update Stagecoach on both PCs.'];
+  return parseOrThrow(schema, value, { code: 'peer_failed', subject, remedy });
 }
 
 /** An encrypted connection to another host: requests both ways, and a byte stream for each lease. */
 export class Connection {
-  /** Counted in ticks, so that this host's own stall or sleep is not held against the peer. */
+  /** How long the peer has been silent. Timer ticks add to it, so our own stalls don't count. */
   silentMs = 0;
-  /** How many stages hang on it. With one, or with an open request, silence ends it sooner. */
+  /** How many stages use the connection. With any, or with an open request, it times out sooner. */
   watchers = 0;
-  /** Hears what a handler throws, of which the peer gets only a code and numbers. */
+  /** Called with the whole error that a handler throws. The peer gets only a code and numbers. */
   onFailure: (error: unknown) => void = ignore;
   private listening: NodeJS.Timeout | undefined;
   private readonly mux: Mux;
   private readonly channel: Channel | null;
   private readonly ending = new AbortController();
   private readonly handlers = new Map<string, (body: unknown) => unknown>();
-  private readonly waiting = new Map<
-    number,
-    (reply: { body?: unknown; error?: unknown }) => void
-  >();
+  private readonly waiting = new Map<number, (reply: Message) => void>();
   private lastId = 0;
   private openRequests = 0;
   /** When the requests so far would all have been served, at the highest rate. */
   private servedAtMs = -Infinity;
 
   constructor(readonly stream: SecretStream) {
-    // Each open request listens.
+    // Each open request listens to this signal.
     setMaxListeners(0, this.ended);
     this.stream.setKeepAlive(KEEP_ALIVE_MS);
     void stream.opened.then((isOpen) => isOpen && this.listen());
     this.stream.on('error', ignore).on('close', () => this.close());
     this.mux = new Mux(this.stream);
-    // Protomux answers some messages itself.
+    // Protomux answers some messages itself, so incoming data can also fill the send queue.
     this.stream.on('data', () => this.checkUnsent());
     this.channel = this.mux.createChannel({
       protocol: 'stagecoach',
@@ -118,7 +111,7 @@ export class Connection {
   ): Promise<z.output<Reply>> {
     const id = ++this.lastId;
     let stopListening: () => void = ignore;
-    const reply = new Promise<{ body?: unknown; error?: unknown }>((resolve, reject) => {
+    const reply = new Promise<Message>((resolve, reject) => {
       this.waiting.set(id, resolve);
       stopListening = onAbort(this.ended, () => reject(this.ended.reason as Error));
     });
@@ -149,7 +142,7 @@ export class Connection {
       if (nowMs - second.startMs >= 1000) second = { startMs: nowMs, count: 0 };
       if (++second.count > mostPerSecond) {
         const message = `"${name}" was asked more than ${mostPerSecond} times in a second.`;
-        throw new StagecoachError('too_many_requests', message, 'Ask less often.');
+        throw errorOfCode('too_many_requests', message);
       }
       return handler(parseFromPeer(method.request, body, name));
     });
@@ -164,7 +157,7 @@ export class Connection {
     this.mux.pair({ protocol: STAGE_PROTOCOL }, (id) => listener(id?.toString() ?? ''));
   }
 
-  /** For a connection that ends with its twin, and so needs no watch of its own. */
+  /** Stops watching for silence. A bulk connection needs none: it ends with its control connection. */
   relax(): void {
     clearInterval(this.listening);
     this.stream.setKeepAlive(RELAXED_KEEP_ALIVE_MS);
@@ -188,7 +181,7 @@ export class Connection {
     }, LISTEN_INTERVAL_MS);
   }
 
-  private send(message: z.infer<typeof messageSchema>): void {
+  private send(message: Message): void {
     this.channel?.messages[0]?.send(pack(message));
     this.checkUnsent();
   }
@@ -198,14 +191,14 @@ export class Connection {
     if (buffered > MAX_UNSENT.bytes || queue.length > MAX_UNSENT.messages) this.close();
   }
 
-  private receive(message: z.infer<typeof messageSchema>): void {
+  private receive(message: Message): void {
     if (this.ended.aborted) return;
     if (message.method === undefined) this.waiting.get(message.id)?.(message);
     else if (this.openRequests >= MAX_OPEN_REQUESTS) this.close();
     else void this.answer(message.id, message.method, message.body);
   }
 
-  /** How long a request must wait. A second's worth may come at once. */
+  /** How long a request must wait under the rate limit. A second's worth of requests may come at once. */
   private takeTurn(): number {
     const nowMs = performance.now();
     this.servedAtMs = Math.max(this.servedAtMs, nowMs - 1000) + 1000 / MOST_REQUESTS_PER_SECOND;
@@ -221,10 +214,10 @@ export class Connection {
       if (!handler) throw peerFailed(`A peer does not serve "${method.slice(0, 50)}".`);
       this.send({ id, body: await handler(body) });
     } catch (error) {
-      const told = toPeer(error);
-      // A host of another version may lack the words for this one, which it must understand.
-      const words = told.code === 'version_mismatch' && fromPeer(told).toBody();
-      this.send({ id, error: { ...words, ...told } });
+      const wireError = toPeer(error);
+      // This error is sent with its text, since a host of another version may have none for it.
+      const words = wireError.code === 'version_mismatch' && fromPeer(wireError).toBody();
+      this.send({ id, error: { ...words, ...wireError } });
       this.onFailure(error);
     } finally {
       this.openRequests -= 1;

@@ -7,16 +7,16 @@ import { peerFailed } from '../peer-errors.ts';
 import type { Link, Way } from './links.ts';
 
 const FIRST_DELAY_MS = 500;
-/** A host that comes back dials too, so one that has long been away needs few tries. */
+/** A host that has long been away is dialled seldom, since it dials us itself when it is back. */
 const LONGEST_DELAY_MS = { atFirst: 4_000, later: 30_000 };
 const FAILURES_AT_FIRST = 20;
-/** Each way has this head start on the next. */
+/** A host's addresses are tried in parallel, each this much later than the one before. */
 const STAGGER_MS = 250;
 const MAX_REMEMBERED = 2048;
 
 /** A host to dial, by one of several ways. */
 export interface Target {
-  /** Its id if that is known, and else its address. */
+  /** The host's id if that is known, and else its address. */
   readonly key: string;
   readonly id?: string;
   readonly label: string;
@@ -69,7 +69,7 @@ export class Dialler {
     return (history.dialling ??= this.attempt(target, history));
   }
 
-  /** After a sleep, or on another network, earlier failures say nothing. */
+  /** Forgets all failures. They mean nothing once the PC has slept or moved to another network. */
   reset(): void {
     for (const history of this.histories.values())
       Object.assign(history, { failures: 0, dueAtMs: 0, problem: undefined });
@@ -113,7 +113,7 @@ export class Dialler {
       );
     } catch (failure) {
       const errors = (failure as AggregateError).errors.map(asStagecoachError);
-      // A host that answered says more than an address that didn't.
+      // An error from a host that answered is more useful than one from an address that didn't.
       const telling = errors.find(({ code }) => code !== 'peer_failed' && code !== 'own_address');
       throw telling ?? errors[0] ?? peerFailed(`${label} accepts no links.`);
     } finally {

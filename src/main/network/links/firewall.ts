@@ -23,7 +23,7 @@ export interface PeerPorts {
 const policySchema = z.object({
   /** A bit for each kind of network that this PC is on now: domain, private and public. */
   current: z.int(),
-  /** Those of them for which the firewall is on. */
+  /** The current profiles for which the firewall is on. */
   profiles: z.array(z.object({ bit: z.int(), blocks_all: z.boolean(), allows_rest: z.boolean() })),
   /** This program's inbound rules. */
   rules: z.array(
@@ -85,7 +85,7 @@ export class Firewall {
 
   constructor(
     private readonly powerShell: PowerShell | undefined,
-    /** Its rules name it, so that two hosts on one PC don't replace each other's. */
+    /** The rules name this folder, so that two hosts on one PC don't replace each other's rules. */
     private readonly homeFolder: string,
     private readonly program = process.execPath,
   ) {}
@@ -129,7 +129,7 @@ export class Firewall {
         );
   }
 
-  /** Through COM, which needs no administrator. Direction 1 is in; action 1 allows. */
+  /** Reads the rules through COM, which needs no administrator. Direction 1 is in; action 1 allows. */
   private async readPolicy(): Promise<Policy | undefined> {
     const script = `
       $policy = New-Object -ComObject HNetCfg.FwPolicy2

@@ -17,7 +17,7 @@ function subnets(...texts: string[]): (host: string) => boolean {
 
 const isLoopback = subnets('127.0.0.0/8', '::1/128');
 const isLinkLocal = subnets('169.254.0.0/16', 'fe80::/10');
-/** "Any" means this PC to a dialler. The others are multicast, reserved, or a cloud's own services. */
+/** No peer is at these: "any" (which dials this PC), multicast, reserved, and cloud services. */
 const isNoPc = subnets('0.0.0.0/8', '::/128', '224.0.0.0/3', 'ff00::/8', '169.254.169.0/24');
 
 const isAny = (host: string): boolean => host === '0.0.0.0' || host === '::';

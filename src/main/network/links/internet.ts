@@ -21,7 +21,7 @@ export interface InternetParts {
   /** There is no default, because the library's own is to contact the public nodes. */
   readonly bootstrap: readonly string[] | 'public';
   readonly host: string;
-  /** Without a port it only dials. */
+  /** Without a port, this host only dials and accepts no links. */
   readonly port: number | undefined;
   readonly accept: (stream: SecretStream) => void;
   readonly isMember: (id: string) => boolean;
@@ -38,7 +38,7 @@ class Node extends HyperDHT {
     const stream = super.connect(key, options);
     if (options) return stream;
     this.toRelays.add(stream.on('close', () => this.toRelays.delete(stream)));
-    // The library takes the one that a stream has.
+    // blind-relay uses the multiplexer that a stream already has, so give it our guarded one.
     new Mux(stream);
     return stream;
   }
@@ -104,13 +104,12 @@ export class Internet {
     lookups.isRunning = true;
     void this.lookUp()
       .catch(ignore)
-      .then(
-        () =>
-          (this.lookups = { count: lookups.count + 1, atMs: performance.now(), isRunning: false }),
-      );
+      .then(() => {
+        this.lookups = { count: lookups.count + 1, atMs: performance.now(), isRunning: false };
+      });
   }
 
-  /** After a sleep, or on another network. */
+  /** Announces and looks up afresh, after the PC has slept or moved to another network. */
   refresh(): void {
     Object.assign(this.lookups, { count: 0, atMs: -Infinity });
     this.server?.refresh();
@@ -133,17 +132,15 @@ export class Internet {
       stopListening();
       if (isOpen) return stream;
       if (!stream.destroyed) await new Promise((resolve) => stream.once('close', resolve));
-      throw code === 'PEER_NOT_FOUND' || code === 'PEER_CONNECTION_FAILED'
-        ? new StagecoachError(
-            'peer_failed',
-            `${name} is not on the internet now.`,
-            'Start it there.',
-          )
-        : new StagecoachError(
-            'no_relay',
-            `The routers of this PC and of ${name} allow no direct link, and no relay answers.`,
-            'Keep a member with a public address online, or run "stagecoach rendezvous" on a server.',
-          );
+      if (code === 'PEER_NOT_FOUND' || code === 'PEER_CONNECTION_FAILED') {
+        const message = `${name} is not on the internet now.`;
+        throw new StagecoachError('peer_failed', message, 'Start it there.');
+      }
+      throw new StagecoachError(
+        'no_relay',
+        `The routers of this PC and of ${name} allow no direct link, and no relay answers.`,
+        'Keep a member with a public address online, or run "stagecoach rendezvous" on a server.',
+      );
     };
     return { where: name, open };
   }
@@ -161,10 +158,10 @@ export class Internet {
   }
 
   async close(): Promise<void> {
-    // Force leaves servers open, and one that has found no node keeps a timer going for five minutes.
+    // A forced destroy leaves the server open, and its timer could keep us alive for five minutes.
     this.server?.close().catch(ignore);
     this.stopRelay();
-    // Without force it would tell the DHT, and wait on nodes that may be out of reach.
+    // Without force, the node would say goodbye to other nodes, which may be out of reach.
     await this.dht.destroy({ force: true });
   }
 
@@ -185,7 +182,7 @@ export class Internet {
     // On the public DHT, anyone could announce a relay.
     if (bootstrap !== 'public') this.rendezvousRelays = await keysOf(dht.lookup(RELAY_TOPIC));
     await this.listening;
-    // The library's own test of an open port is a race that a small DHT often loses, and is not repeated.
+    // The library tests only once whether our port is open, and in a small DHT often too early.
     if (server && dht.firewalled) await dht._updateNetworkState?.(true);
     const topic = createHash('sha256').update(`stagecoach/topic/${tag}`).digest();
     const query = server ? dht.announce(topic, keyPair, server.relayAddresses) : dht.lookup(topic);

@@ -5,7 +5,7 @@ import { ignore } from '../../../shared/waiting.ts';
 
 const SERVICE = '_stagecoach._tcp.local';
 const TTL_S = 120;
-/** Unasked announcements join networks that have grown up apart. */
+/** A host also announces itself unasked, so that two separate groups of members find each other. */
 const ANNOUNCE_INTERVAL_MS = 50_000;
 const SHORTEST_GAP_MS = 1_000;
 const LONGEST_QUERY_GAP_MS = 15_000;
@@ -15,7 +15,7 @@ type Responder = ReturnType<typeof multicastDns>;
 
 /** Finds the hosts of one network by mDNS, on every interface, and lets them find this one. */
 export class Lan {
-  /** By the interface's address. One socket would send on only one of them. */
+  /** A socket for each interface, by its address. A single socket would send on only one. */
   private readonly sockets = new Map<string, Responder>();
   private readonly foundAtMs = new Map<string, number>();
   private readonly name: string;
@@ -23,7 +23,7 @@ export class Lan {
   private isAsked = false;
   private queries = { count: 0, nextAtMs: 0 };
 
-  /** Without a port it only looks. */
+  /** Without a port, this host looks for others and does not announce itself. */
   constructor(
     private readonly tag: string,
     private readonly port: number | undefined,
@@ -37,7 +37,7 @@ export class Lan {
     return [...this.foundAtMs.keys()];
   }
 
-  /** Follows the interfaces, and looks afresh. */
+  /** Opens sockets on these interfaces in place of the earlier ones, and starts to look again. */
   use(addresses: readonly string[]): void {
     for (const socket of this.sockets.values()) socket.destroy();
     this.sockets.clear();
@@ -73,7 +73,7 @@ export class Lan {
     this.use([]);
   }
 
-  /** A member can tell that the name is of its network. To anyone else it is random. */
+  /** An mDNS name that members recognise as their network's. To anyone else it looks random. */
   private nameFor(nonce: string): string {
     const mark = createHmac('sha256', this.tag).update(nonce).digest('hex').slice(0, 16);
     return `${nonce}-${mark}.${SERVICE}`;
@@ -98,7 +98,7 @@ export class Lan {
       const { name } = record;
       if (record.type !== 'SRV' || name === this.name) continue;
       if (name !== this.nameFor(name.slice(0, 16)) || this.found.length >= MAX_FOUND) continue;
-      // The address that it came from is one that reaches this PC.
+      // The packet's source address is used, since it is known to be reachable from this PC.
       this.foundAtMs.set(formatAddress({ host, port: record.data.port }), performance.now());
     }
   }

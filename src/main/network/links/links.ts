@@ -1,22 +1,22 @@
 import { randomUUID } from 'node:crypto';
 import type SecretStream from '@hyperswarm/secret-stream';
 import type { z } from 'zod';
-import { codeOf, StagecoachError } from '../../../shared/errors.ts';
+import { codeOf } from '../../../shared/errors.ts';
 import { KIB } from '../../../shared/sizes.ts';
 import { onAbort } from '../../../shared/waiting.ts';
 import type { Membership } from '../members/membership.ts';
 import { HELLO, LINK_VERSION } from '../methods.ts';
-import { PeerError, peerFailed } from '../peer-errors.ts';
+import { errorOfCode, PeerError, peerFailed } from '../peer-errors.ts';
 import { Connection } from './connection.ts';
 
-// All that a stranger can cost: so many connections, for so long, of so many bytes each.
+// Limits on strangers, which are connections that have not yet proven their membership.
 const MAX_STRANGERS = 64;
 const HELLO_TIMEOUT_MS = 10_000;
 const MAX_HELLO_BYTES = 128 * KIB;
-/** A link has two, and a member may dial each of this host's addresses at once. */
+/** A link has two connections, and a member may dial all of this host's addresses at once. */
 const MAX_CONNECTIONS_OF_MEMBER = 32;
 
-/** Two connections to one member. Weights have their own, so that tokens never queue behind them. */
+/** Two connections to one member. Weights go over `bulk`, so that tokens never queue behind them. */
 export interface Link {
   readonly peerId: string;
   readonly control: Connection;
@@ -37,32 +37,19 @@ export interface LinksParts {
   readonly membership: Membership;
   /** Must set up its handlers at once: the peer's first request may be on its way. */
   readonly onLink: (link: Link) => void;
-  /** Hears that another running host has this one's key. */
-  readonly onTwin: () => void;
-}
-
-function refused(message: string): StagecoachError {
-  const remedy = 'Ask a member of that network for a new invite, and join with it.';
-  return new StagecoachError('invite_refused', message, remedy);
-}
-
-export function twinError(): StagecoachError {
-  return new StagecoachError(
-    'duplicate_identity',
-    "Another running host has this one's identity: its home folder is a copy of this one.",
-    'On one of the two, leave the network while it runs, and join again. It then has a new identity.',
-  );
+  /** Called when another running host turns out to have this host's key. */
+  readonly onDuplicate: () => void;
 }
 
 /** Turns encrypted streams into links between members. */
 export class Links {
-  /** Tells this host's own address from that of a copy of it. */
+  /** Sent in each hello, to tell a dial to ourselves from one to a copy of our home folder. */
   private readonly instance = randomUUID();
   private readonly connections = new Set<Connection>();
   private readonly admitted = new Set<Connection>();
-  /** Those that have yet to prove their membership, the oldest first. */
+  /** The connections that have yet to prove their membership, the oldest first. */
   private readonly strangers = new Set<Connection>();
-  /** Control connections whose bulk twin has yet to say hello. */
+  /** Control connections whose bulk connection has yet to say hello. */
   private readonly halves = new Map<string, Connection>();
 
   constructor(private readonly parts: LinksParts) {}
@@ -109,7 +96,7 @@ export class Links {
     });
   }
 
-  /** Closes the connections of those who were admitted, but are members no more. */
+  /** Closes the connections of hosts that have been removed since they were admitted. */
   closeUnless(isMember: (id: string) => boolean): void {
     for (const connection of this.admitted) if (!isMember(connection.peerId)) connection.close();
   }
@@ -134,7 +121,7 @@ export class Links {
     purpose: 'control' | 'bulk',
     signal: AbortSignal,
   ): Promise<Connection> {
-    const { membership, onTwin } = this.parts;
+    const { membership, onDuplicate } = this.parts;
     const connection = this.track(await open(signal));
     const { peerId, stream } = connection;
     const stopListening = onAbort(signal, () => connection.close());
@@ -145,16 +132,16 @@ export class Links {
         purpose,
         instance: this.instance,
         ...membership.proofs(stream.handshakeHash, 'dialler'),
-        // It may have been away when the epoch changed.
+        // The member may have been offline when the epoch changed, so it gets the roster.
         roster: membership.member(peerId) && membership.roster,
       });
       membership.adopt(roster);
       if (!membership.admits(peerId, stream.handshakeHash, 'listener', proofs))
-        throw refused(`The host at ${where} is not in this network.`);
+        throw errorOfCode('invite_refused', `The host at ${where} is not in this network.`);
       this.admitted.add(connection);
       return connection;
     } catch (error) {
-      if (codeOf(error) === 'duplicate_identity' && peerId === this.parts.ownId) onTwin();
+      if (codeOf(error) === 'duplicate_identity' && peerId === this.parts.ownId) onDuplicate();
       connection.close();
       throw error;
     } finally {
@@ -166,20 +153,16 @@ export class Links {
     connection: Connection,
     { version, link, purpose, instance, roster, ...proofs }: z.infer<typeof HELLO.request>,
   ): z.input<typeof HELLO.reply> {
-    const { membership, ownId, onTwin } = this.parts;
+    const { membership, ownId, onDuplicate } = this.parts;
     const { peerId, stream } = connection;
-    if (peerId === ownId && instance === this.instance)
-      throw new StagecoachError('own_address', "That is this host's own address.", 'Dial another.');
+    if (peerId === ownId && instance === this.instance) throw errorOfCode('own_address');
     if (peerId === ownId) {
-      onTwin();
-      throw twinError();
+      onDuplicate();
+      throw errorOfCode('duplicate_identity');
     }
     membership.adopt(roster);
-    if (!membership.admits(peerId, stream.handshakeHash, 'dialler', proofs)) {
-      throw refused(
-        'The host refused this PC: its invite is for another network or out of date, or it was removed.',
-      );
-    }
+    if (!membership.admits(peerId, stream.handshakeHash, 'dialler', proofs))
+      throw errorOfCode('invite_refused');
     if (version !== LINK_VERSION) throw new PeerError('link_version', version, LINK_VERSION);
     const held = [...this.admitted].filter((other) => other.peerId === peerId);
     if (held.length >= MAX_CONNECTIONS_OF_MEMBER)

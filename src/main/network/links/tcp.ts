@@ -7,7 +7,7 @@ import { ignore, onAbort } from '../../../shared/waiting.ts';
 import type { Way } from './links.ts';
 
 export const DEFAULT_PEER_PORT = 7879;
-/** For the connection and its handshake together: a frozen host's system still accepts the first. */
+/** Covers the handshake too, because the system of a frozen host still accepts connections. */
 const CONNECT_TIMEOUT_MS = 3_000;
 const MAX_CONNECTIONS = 256;
 
@@ -32,11 +32,8 @@ export async function listenOnTcp(
     return server;
   } catch (error) {
     const message = `Links can't be accepted on ${host}: ${messageOf(error)}.`;
-    throw new StagecoachError(
-      'address_unavailable',
-      message,
-      'Choose another --peer-host or --peer-port.',
-    );
+    const remedy = 'Choose another --peer-host or --peer-port.';
+    throw new StagecoachError('address_unavailable', message, remedy);
   }
 }
 
@@ -60,33 +57,22 @@ export function tcpWay(where: string, keyPair: KeyPair): Way {
     clearTimeout(timer);
     stopListening();
     if (isOpen) return stream;
-    throw failed(...explain({ isConnected, isLate, failure }));
+    if (isConnected) {
+      const remedy = "Use the host's peer address, not its HTTP one.";
+      throw failed('is no Stagecoach peer port, or its host hangs', remedy);
+    }
+    if (isLate) {
+      throw failed(
+        'does not answer: that PC is off, or a firewall blocks the port',
+        'On that PC, let Stagecoach through the firewall: under Network, or with "stagecoach network firewall".',
+      );
+    }
+    if (codeOf(failure) === 'ECONNREFUSED') {
+      const remedy = 'Check that Stagecoach runs there, and accepts links at that port.';
+      throw failed('refuses the connection', remedy);
+    }
+    const remedy = "Check the address, and this PC's connection.";
+    throw failed(`can't be reached: ${messageOf(failure)}`, remedy);
   };
   return { where, open };
-}
-
-function explain(attempt: {
-  isConnected: boolean;
-  isLate: boolean;
-  failure: unknown;
-}): [how: string, remedy: string] {
-  const { isConnected, isLate, failure } = attempt;
-  if (isConnected) {
-    return [
-      'is no Stagecoach peer port, or its host hangs',
-      "Use the host's peer address, not its HTTP one.",
-    ];
-  }
-  if (isLate) {
-    return [
-      'does not answer: that PC is off, or a firewall blocks the port',
-      'On that PC, let Stagecoach through the firewall: under Network, or with "stagecoach network firewall".',
-    ];
-  }
-  return codeOf(failure) === 'ECONNREFUSED'
-    ? [
-        'refuses the connection',
-        'Check that Stagecoach runs there, and accepts links at that port.',
-      ]
-    : [`can't be reached: ${messageOf(failure)}`, "Check the address, and this PC's connection."];
 }

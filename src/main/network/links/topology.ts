@@ -3,18 +3,18 @@
 /** Up to nine hosts all link with each other. */
 export const NEIGHBOURS = 8;
 export const MAX_LINKS = 30;
-/** A lease is renewed far more often than this. */
+/** A link that was used within this time may carry a lease, since leases are renewed more often. */
 const IN_USE_MS = 10_000;
 const UNWANTED_MS = 30_000;
 
 export interface LinkFacts {
   readonly peerId: string;
-  /** Whether this host dialled it. */
+  /** Whether this host dialled the link. */
   readonly isOwn: boolean;
   readonly unusedMs: number;
 }
 
-/** The same from both sides, so that most hosts that this one wants also want it. */
+/** A pseudo-random rank of a pair. It is symmetric, so two hosts mostly choose each other. */
 function affinity(a: string, b: string): number {
   const mixed = Math.imul(parseInt(a.slice(0, 8), 16) ^ parseInt(b.slice(0, 8), 16), 0x9e3779b1);
   return Math.imul(mixed ^ (mixed >>> 15), 0x85ebca6b) >>> 0;

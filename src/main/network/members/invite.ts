@@ -7,7 +7,7 @@ import { addressSchema, discoverySchema } from '../../../shared/settings.ts';
 const PREFIX = 'stagecoach://join/';
 const VERSION = 1;
 const CHECKSUM_BYTES = 4;
-/** The fullest invite has 58. */
+/** The most values that are unpacked from an invite. The fullest one has 58. */
 const MAX_VALUES = 1024;
 
 export const keySchema = z.string().regex(/^[0-9a-f]{64}$/);
@@ -22,7 +22,7 @@ export const inviteSchema = z.object({
   /** The DHT's first nodes. With none, `internet` uses the public ones. */
   bootstrap: z.array(addressSchema).max(16).default([]),
   relays: z.array(keySchema).max(16).default([]),
-  /** What members look for each other by, whatever the epoch. In epoch 0 it follows from the secret. */
+  /** Members find each other by this tag in every epoch. In epoch 0 it is derived from the secret. */
   tag: keySchema.optional(),
 });
 export type Invite = z.infer<typeof inviteSchema>;

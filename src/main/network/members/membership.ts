@@ -1,3 +1,5 @@
+// Who is in the network. A host joins by proving that it knows the invite's secret. When the founder
+// removes a member, a new epoch begins: it signs a roster with a new secret and those who stay.
 import { createHash, createHmac, randomBytes, timingSafeEqual } from 'node:crypto';
 import { isDeepStrictEqual } from 'node:util';
 import type { KeyPair } from '@hyperswarm/secret-stream';
@@ -31,17 +33,17 @@ type Stored = z.infer<typeof storedSchema>;
 
 export type Role = 'dialler' | 'listener';
 
-/** Show knowledge of a secret, for one connection and one side of it, without revealing it. */
+/** Proofs that a host knows the secret. Each holds for only one side of one connection. */
 export interface Proofs {
   readonly proof: Uint8Array;
-  /** Of the secret that the host holds, while `proof` is of one that an invite claims. */
+  /** If `proof` is for the secret of a later invite, this is for the secret that the host has. */
   readonly earlier_proof?: Uint8Array;
 }
 
 /** What two hosts compare before they take each other's word on who is a member. */
 export interface Epoch {
   readonly epoch: number;
-  /** Of the roster's secret. The first epoch has no roster. */
+  /** A hash of the roster's secret. The first epoch has no roster, and so no mark. */
   readonly mark?: string;
 }
 
@@ -59,9 +61,9 @@ function proofOf(secret: string, handshakeHash: Uint8Array, role: Role): Buffer 
 
 /** The network that this home belongs to, and the other keys that have enrolled in it. */
 export class Membership {
-  /** Hears that a new epoch has begun, which may have left members out. */
+  /** Called when a new epoch has begun, which may have left members out. */
   onEpoch: (() => void) | undefined;
-  /** On the founder: hears of a roster that is a rival of its own, which it must `reconcile`. */
+  /** Called on the founder with a roster that conflicts with its own, which it must `reconcile`. */
   onRival: ((rival: Roster) => void) | undefined;
 
   private constructor(
@@ -115,7 +117,7 @@ export class Membership {
     return { epoch, mark: epoch > 0 ? markOf(this.stored) : undefined };
   }
 
-  /** The same on all hosts that know the same members. */
+  /** A hash that is equal on all hosts that know the same members. */
   get digest(): string {
     const ids = [this.ownId, ...this.members.map(({ id }) => id)];
     return createHash('sha256').update(ids.sort().join()).digest('base64');
@@ -151,7 +153,7 @@ export class Membership {
     return this.member(id) !== undefined;
   }
 
-  /** Adds those that are new. Only a member of this epoch may vouch for them. */
+  /** Adds the members that are new. The caller must have them from a member of this epoch. */
   enrol(members: readonly Member[]): void {
     const all = uniqueBy([...this.members, ...members], ({ id }) => id);
     this.save({ members: all.filter(({ id }) => id !== this.ownId).slice(0, MAX_MEMBERS) });
@@ -205,7 +207,7 @@ export class Membership {
 
   leave(): void {
     const { home, stored } = this;
-    // Without a roster there is only an invite's word, which must not outlast leaving.
+    // Only a signed roster is remembered. What an invite alone has said is forgotten.
     if (stored.roster) {
       const others = formerNetworks(home).filter((network) => !isSameNetwork(network, stored));
       home.write(FORMER_FILE, [...others, { ...stored, claimed: undefined }]);
@@ -227,7 +229,7 @@ export class Membership {
 
   private follow({ tag, epoch, secret, members: ids }: Roster, signed: Signed): void {
     const { claimed } = this.stored;
-    // Otherwise it only confirms the invite with which this host joined.
+    // A roster with our own secret only confirms the invite with which this host joined.
     const isNew = secret !== this.stored.secret;
     const listed = ids
       .filter((id) => id !== this.ownId)

@@ -7,12 +7,12 @@ import { keySchema } from './invite.ts';
 import type { Signed } from './signing.ts';
 
 export const MAX_MEMBERS = 1024;
-/** With so many, the roster of the largest network still fits in a hello. */
+/** The most earlier rosters that one names. The largest roster then still fits in a hello. */
 const MAX_EARLIER = 1024;
 
 export const markSchema = z.string().length(16);
 
-/** The founder's word on who stays after a removal. It holds the new secret, so only they get it. */
+/** The founder's signed list of who stays after a removal. Only they get it: it has the new secret. */
 const rosterSchema = z.object({
   tag: keySchema,
   epoch: z.int().positive(),
@@ -35,7 +35,7 @@ export function markOf({ secret }: { secret: string }): string {
   return createHash('sha256').update(`stagecoach/mark/${secret}`).digest('hex').slice(0, 16);
 }
 
-/** The `earlier` of a roster that follows all of these. */
+/** The `earlier` field for a new roster that replaces all of these. */
 export function historyOf(rosters: readonly Roster[]): Roster['earlier'] {
   const all = rosters.flatMap((roster): Roster['earlier'] => [
     ...roster.earlier,

@@ -37,7 +37,7 @@ export class Standing {
   /** For a crash or a silence. Until the ban ends, the peer is used only if no other will do. */
   blame(id: string, reason: string): void {
     const conduct = this.conductOf(id);
-    // Each of its stages reports the same fault.
+    // Each of the peer's stages reports the same fault, which must count only once.
     if (this.banOf(id)) return;
     const isForgotten = this.nowMs() - (conduct.ban?.untilMs ?? 0) > MEMORY_MS;
     conduct.faults = isForgotten ? 1 : conduct.faults + 1;
