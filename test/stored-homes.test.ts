@@ -4,7 +4,7 @@ import path from 'node:path';
 import { describe, expect, test, vi } from 'vitest';
 import { Home } from '../src/main/home/home.ts';
 import { Blobs } from '../src/main/models/blobs.ts';
-import { migrateHome } from '../src/main/models/migration.ts';
+import { migrateHome, upgradeManifest } from '../src/main/models/migration.ts';
 import { ShardArchive } from '../src/main/models/shard-archive.ts';
 import { httpBridge } from '../src/shared/http-bridge.ts';
 import { stagecoach } from './support/cli.ts';
@@ -166,6 +166,38 @@ describe('the migration of a home of format 1', () => {
     for (const name of fs.readdirSync(home.path('blobs')))
       if (!Object.values(OLD_IDS).includes(name)) home.delete(`blobs/${name}`);
     expect((await migrated(home)).ids).toEqual((await migrated()).ids);
+  });
+
+  test('is the same for format 2, whose models started private already', async () => {
+    const home = oldHome();
+    home.write('home.json', { ...home.identity(), version: 2 });
+    const { ids, notices } = await migrated(home);
+    expect(ids).toEqual((await migrated()).ids);
+    expect(notices.join()).not.toContain('start private');
+  });
+
+  test("keeps an encoder's pooling", () => {
+    const file = { hash: UNSTORED_ID, bytes: 1 };
+    const embedding = {
+      tokenizer: file,
+      tokenizer_config: file,
+      output: 'y',
+      normalize: true,
+      max_tokens: 9,
+    };
+    const old = {
+      ...readJson(OLD, 'blobs', OLD_IDS.dense),
+      embedding: { ...embedding, pooling: 'last' },
+    };
+    expect(JSON.parse(String(upgradeManifest(Buffer.from(JSON.stringify(old))))).embedding).toEqual(
+      {
+        ...embedding,
+        pooling: ['last'],
+        prompts: [],
+        pools_prompt: true,
+        steps: [],
+      },
+    );
   });
 
   test('passes over a damaged manifest, and keeps its weights until it is added again', async () => {

@@ -9,7 +9,13 @@ import { FORMAT_VERSION, type Home } from '../home/home.ts';
 import { renameSync } from '../home/rename.ts';
 import { checkJsonLimits, syncFolder } from '../home/text-files.ts';
 import { Blobs, isDamage, sha256 } from './blobs.ts';
-import { encodeManifest, hashSchema, totalBytes, type Manifest } from './manifest.ts';
+import {
+  encodeManifest,
+  hashSchema,
+  parseManifest,
+  totalBytes,
+  type Manifest,
+} from './manifest.ts';
 
 // These schemas name only the fields that are read here. All other fields are carried over.
 const oldBlockSchema = z.looseObject({
@@ -140,10 +146,12 @@ export async function migrateHome(home: Home): Promise<void> {
       const bytes = await blobs.read(id).catch((error: unknown) => {
         // Any other failure may pass, so it ends this start and the next one tries again.
         if (!isDamage(error)) throw error;
-        damaged.add(id);
       });
       const manifest = bytes && upgradeManifest(bytes);
-      if (!manifest) continue;
+      if (!manifest) {
+        if (!bytes || !isUpToDate(id, bytes)) damaged.add(id);
+        continue;
+      }
       index = replaceManifest(home, blobs, index, id, manifest);
       // This makes space for the next manifest. If it fails, a sweep deletes the file later.
       await fs.promises.rm(blobs.pathOf(id)).catch(ignore);
@@ -157,6 +165,15 @@ export async function migrateHome(home: Home): Promise<void> {
       `The disk is too full to bring ${home.folder} up to date for this version. Nothing is lost.`,
       'Free a few megabytes, and start Stagecoach again.',
     );
+  }
+}
+
+function isUpToDate(id: string, manifest: Uint8Array): boolean {
+  try {
+    parseManifest(id, manifest);
+    return true;
+  } catch {
+    return false;
   }
 }
 
