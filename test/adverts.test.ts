@@ -8,7 +8,6 @@ import { AdvertBook } from '../src/main/network/adverts/advert-book.ts';
 import type { Advert } from '../src/main/network/adverts/advert.ts';
 import { isFitToDial } from '../src/main/network/links/interfaces.ts';
 import { MAX_LINKS, surplusLinks } from '../src/main/network/links/topology.ts';
-import { SlotTurns } from '../src/main/network/loans/slot-turns.ts';
 import { Standing } from '../src/main/network/members/standing.ts';
 import { seededRandom } from '../src/shared/seeded.ts';
 import { GIB, MIB } from '../src/shared/sizes.ts';
@@ -164,17 +163,6 @@ test.each([
   ['169.254.169.1:80', ['169.254.8.8'], false],
 ])('%s from an advert, at a PC that knows %j, is fit to dial: %s', (address, familiar, isFit) => {
   expect(isFitToDial(address, familiar)).toBe(isFit);
-});
-
-test('a slot goes to the requester that has waited longest, unless that one has stopped asking', () => {
-  const turns = new SlotTurns();
-  expect([turns.isNext('a', 0), turns.isNext('b', 10)]).toEqual([true, false]);
-  turns.served('a');
-  expect([turns.isNext('a', 20), turns.isNext('b', 30), turns.isNext('a', 2_000)]).toEqual([
-    false,
-    true,
-    true,
-  ]);
 });
 
 test('speeds follow recent runs, leave out tiny ones, and outlast a restart', () => {

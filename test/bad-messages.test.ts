@@ -5,10 +5,17 @@ import encodings from 'compact-encoding';
 import fc from 'fast-check';
 import { afterAll, describe, expect, test } from 'vitest';
 import { MOST_REQUESTS_PER_SECOND, type Connection } from '../src/main/network/links/connection.ts';
-import { figuresSchema } from '../src/main/network/loans/figures.ts';
 import { Inbox } from '../src/main/network/loans/forwarding.ts';
 import { signValue } from '../src/main/network/members/signing.ts';
-import { ADVERT, END_LEASE, FETCH, GOSSIP, LEASE, RENEW } from '../src/main/network/methods.ts';
+import {
+  ADVERT,
+  END_LEASE,
+  FETCH,
+  figuresSchema,
+  GOSSIP,
+  LEASE,
+  RENEW,
+} from '../src/main/network/methods.ts';
 import { fromPeer } from '../src/main/network/peer-errors.ts';
 import type { StagecoachError } from '../src/shared/errors.ts';
 import { pack, unpack } from '../src/shared/packing.ts';
@@ -140,7 +147,7 @@ test("a lender's words about its stage are short, and can't steer a terminal", (
   expect(provider.safeParse('x'.repeat(10_001)).success).toBe(false);
 });
 
-test('a parcel counts with the whole message that it keeps in memory', () => {
+test('forwarded activations count with the whole message that they keep in memory', () => {
   const inbox = new Inbox('sender');
   const data = new Uint8Array(MIB).subarray(0, 1);
   inbox.put(1, { tensors: [{ name: 'x', dtype: 'uint8', shape: [1], data }] }, undefined);

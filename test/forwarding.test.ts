@@ -1,6 +1,6 @@
 import { describe, expect, onTestFinished, test, vi } from 'vitest';
+import { narrow, widen } from '../src/main/network/loans/activations.ts';
 import { Forwarding, Inbox } from '../src/main/network/loans/forwarding.ts';
-import { narrow, widen } from '../src/main/network/loans/parcel.ts';
 import { Peers } from '../src/main/network/peers.ts';
 import { onRunTime, type RunTime } from '../src/main/stages/run-times.ts';
 import { numbersOf, tensorOf } from '../src/shared/tensor-values.ts';
@@ -104,10 +104,10 @@ describe('two lenders in a row', () => {
     vi.spyOn(Inbox.prototype, 'put').mockImplementation(function (
       this: Inbox,
       number,
-      parcel,
+      activations,
       link,
     ) {
-      const tensors = parcel.tensors.map((one) => ({ ...one, ...change(one) }));
+      const tensors = activations.tensors.map((one) => ({ ...one, ...change(one) }));
       put.call(this, number, { tensors }, link);
     });
     expect(await answer(a)).toEqual(SHORT.output_ids);
@@ -151,14 +151,14 @@ test('states stay float32 where float16 would overflow', () => {
   expect(narrow(of(70_000))).toEqual({ tensors: of(70_000) });
 });
 
-test('an inbox drops the parcels of cancelled runs, and holds only so many', async () => {
+test('an inbox drops the activations of cancelled runs, and holds only so many', async () => {
   const [inbox, { signal }] = [new Inbox('sender'), new AbortController()];
-  const parcel = { tensors: [] };
+  const activations = { tensors: [] };
   for (let number = 1; number <= 400; number++) {
-    inbox.put(number, parcel, undefined);
-    if (number === 200) expect(await inbox.take(200, signal)).toBe(parcel);
+    inbox.put(number, activations, undefined);
+    if (number === 200) expect(await inbox.take(200, signal)).toBe(activations);
   }
   const waiting = inbox.take(1000, signal);
-  for (let number = 1001; number <= 1257; number++) inbox.put(number, parcel, undefined);
+  for (let number = 1001; number <= 1257; number++) inbox.put(number, activations, undefined);
   await expect(waiting).rejects.toMatchObject({ code: 'forward_failed' });
 });

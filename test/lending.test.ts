@@ -3,7 +3,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, onTestFinished, test, vi } from 'vitest';
 import { describeStatus } from '../src/main/cli/reports.ts';
 import { inlineTensor } from '../src/main/models/nodes.ts';
-import { RemoteBerth } from '../src/main/network/loans/remote-berth.ts';
+import { RemoteStage } from '../src/main/network/loans/remote-stage.ts';
 import { UploadLimit } from '../src/main/network/files/upload-limit.ts';
 import { sum } from '../src/shared/lists.ts';
 import { GIB, KIB, MIB } from '../src/shared/sizes.ts';
@@ -47,14 +47,14 @@ async function lease({ host, lenders }: TestHost, name: string, blocks?: [number
   const [lender] = await lenders();
   const model = await host.store.model(name);
   const [start, end] = blocks ?? [0, model.manifest.blocks.length];
-  const berth = new RemoteBerth(
+  const stage = new RemoteStage(
     lender,
     model,
     { start, end, context: 64, slots: 1 },
     { report() {}, isKept: () => false },
   );
-  await berth.request();
-  return berth;
+  await stage.request();
+  return stage;
 }
 
 describe('handing over', () => {
@@ -70,7 +70,7 @@ describe('handing over', () => {
     await change(b, { idleSeconds: 600 });
     await addDense(b, 'own');
     const [stage, own] = await Promise.all([
-      lease(a, 'slow').then((berth) => berth.open()),
+      lease(a, 'slow').then((stage) => stage.open()),
       b.call('run', { model: 'own', inputs: [X] }),
     ]);
     const endless = stage.run(slowInputs(2 ** 50));
@@ -165,9 +165,9 @@ describe('a lender', () => {
     const stored = () =>
       [...'xyz'].filter((name) => fs.existsSync(b.home.path('blobs', ids[name])));
     for (const name of 'xyx') {
-      const berth = await lease(a, name);
-      await berth.open();
-      await berth.close();
+      const stage = await lease(a, name);
+      await stage.open();
+      await stage.close();
     }
     const z = await lease(a, 'z');
     await z.open();

@@ -5,9 +5,9 @@ import path from 'node:path';
 import { describe, expect, onTestFinished, test, vi } from 'vitest';
 import { Home } from '../src/main/home/home.ts';
 import { inlineTensor } from '../src/main/models/nodes.ts';
-import { figuresSchema, toldFigures } from '../src/main/network/loans/figures.ts';
-import { RemoteBerth } from '../src/main/network/loans/remote-berth.ts';
+import { RemoteStage } from '../src/main/network/loans/remote-stage.ts';
 import { WorkBook } from '../src/main/network/loans/work-book.ts';
+import { figuresSchema, toldFigures } from '../src/main/network/methods.ts';
 import { fromPeer, PeerError, toPeer } from '../src/main/network/peer-errors.ts';
 import { DialBack } from '../src/main/stages/dial-back.ts';
 import * as diallerAccount from '../src/main/stages/dialler-account.ts';
@@ -26,7 +26,7 @@ async function lease(requester: TestHost, name: string, graph?: Uint8Array) {
   const [lender] = await requester.lenders();
   const model = await requester.host.store.model(name);
   const part = { start: 0, end: model.manifest.blocks.length, context: 64, slots: 1 };
-  return new RemoteBerth(lender, model, part, { report() {}, isKept: () => false }).open();
+  return new RemoteStage(lender, model, part, { report() {}, isKept: () => false }).open();
 }
 
 const constant = (name: string, values: number[]) =>

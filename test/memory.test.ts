@@ -110,7 +110,7 @@ test('a route that must go lets its running request finish', async () => {
     async (route) => {
       lowered = call('config_set', { key: 'memory', value: '1m' });
       await expect.poll(() => host.routes.has('a')).toBe(false);
-      return (await route.stage(0)).run([X]);
+      return (await route.stages[0].open()).run([X]);
     },
   );
   expect(outputs).toHaveLength(1);

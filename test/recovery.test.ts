@@ -26,14 +26,14 @@ const bansAt = ({ host }: TestHost) =>
 function killInFirstLoad({ host }: TestHost) {
   const reserve = host.stages.reserve.bind(host.stages);
   return vi.spyOn(host.stages, 'reserve').mockImplementationOnce((...parameters) => {
-    const [berth] = reserve(...parameters);
-    const open = berth.open.bind(berth);
-    berth.open = async () => {
-      const stage = await open();
+    const [stage] = reserve(...parameters);
+    const open = stage.open.bind(stage);
+    stage.open = async () => {
+      await open();
       process.kill(stage.figures().pid, 'SIGKILL');
       throw await stage.failure;
     };
-    return [berth];
+    return [stage];
   });
 }
 

@@ -1,7 +1,7 @@
 import fs from 'node:fs';
 import { describe, expect, test, vi } from 'vitest';
 import { blobsOf, blobsOfBlocks } from '../src/main/models/manifest.ts';
-import { RemoteBerth } from '../src/main/network/loans/remote-berth.ts';
+import { RemoteStage } from '../src/main/network/loans/remote-stage.ts';
 import { FETCH } from '../src/main/network/methods.ts';
 import { json, stagecoach } from './support/cli.ts';
 import { folderWith, newFolder, SAMPLE } from './support/folders.ts';
@@ -224,14 +224,14 @@ describe('a lender', () => {
     const b = await openLender(a, { lend_models: 'approved' });
     await expect(answer(a)).rejects.toMatchObject({ code: 'no_route' });
     const model = await a.host.store.model('tiny');
-    const berth = new RemoteBerth(
+    const stage = new RemoteStage(
       (await a.lenders())[0],
       model,
       { start: 1, end: 2, context: 64, slots: 1 },
       { report() {}, isKept: () => false },
     );
-    await expect(berth.request()).rejects.toThrow(/has not approved/);
-    await berth.close();
+    await expect(stage.request()).rejects.toThrow(/has not approved/);
+    await stage.close();
 
     expect(await b.call('network_approve', { model: 'tiny', approved: true })).toEqual({
       id: model.id,
@@ -281,7 +281,7 @@ describe('a lender', () => {
     const [{ part }] = (await greedy.lenders())[0].advert.loaded;
     const [one, two] = await Promise.all(
       hosts.map(async (host) =>
-        new RemoteBerth((await host.lenders())[0], model, part, {
+        new RemoteStage((await host.lenders())[0], model, part, {
           report() {},
           isKept: () => false,
         }).open(),

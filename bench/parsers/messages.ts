@@ -53,7 +53,7 @@ export const MESSAGE_CASES: Record<string, Case> = {
     const bytes = Buffer.from(pack({ epoch: 0, members }));
     return () => MEMBERS.reply.parse(unpack(bytes));
   },
-  'A parcel of 4 steps': (scale) => {
+  'Activations of 4 steps': (scale) => {
     const tensor = { name: 'x', dtype: 'uint8', shape: [8 * KIB], data: Buffer.alloc(8 * KIB) };
     const address = { requester: '0'.repeat(64), lease: 'l', number: 1 };
     const bytes = Buffer.from(pack({ ...address, tensors: listOf(4 * scale, () => tensor) }));

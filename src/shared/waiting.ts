@@ -46,3 +46,31 @@ export class SerialQueue {
     return result;
   }
 }
+
+/** Lets tasks wait for a condition without polling. Whoever may have changed it calls `notify`. */
+export class Changes {
+  /** How often `notify` has been called. */
+  count = 0;
+  private readonly checks = new Set<() => void>();
+
+  notify(): void {
+    this.count += 1;
+    for (const check of this.checks) check();
+  }
+
+  /** Resolves with true as soon as `isMet`, or with false after `timeoutMs`. Rejects if `signal` aborts. */
+  async until(isMet: () => boolean, timeoutMs: number, signal?: AbortSignal): Promise<boolean> {
+    let check: () => void = ignore;
+    const over = new Promise<void>((resolve) => {
+      check = () => (isMet() || signal?.aborted ? resolve() : undefined);
+    });
+    const stopListening = onAbort(signal, check);
+    this.checks.add(check);
+    check();
+    const isInTime = await settlesWithin(over, timeoutMs);
+    this.checks.delete(check);
+    stopListening();
+    signal?.throwIfAborted();
+    return isInTime;
+  }
+}

@@ -293,7 +293,7 @@ test("layers that fit on neither of a lender's devices are spread over both", as
     provider_library: [virtualNpu().library],
   });
   const [npu] = (await b.call('devices', {})).devices.filter(({ type }) => type === 'npu');
-  const job = b.host.stages.jobFor(await a.host.store.model('tiny'), {
+  const spec = b.host.stages.specFor(await a.host.store.model('tiny'), {
     start: 1,
     end: 4,
     context: 1024,
@@ -301,7 +301,7 @@ test("layers that fit on neither of a lender's devices are spread over both", as
   });
   await b.call('config_set', {
     key: 'npu_memory',
-    value: String(totalOf(job.chargeOn(npu).items) + MIB),
+    value: String(totalOf(spec.chargeOn(npu).items) + MIB),
   });
   expect(await a.greedy('tiny', LONG.prompt_ids, 24)).toEqual(LONG.output_ids);
   expect((await b.status()).stages.map(({ device }) => device).sort()).toEqual(['cpu', 'npu']);

@@ -1,4 +1,3 @@
-import { setTimeout as sleep } from 'node:timers/promises';
 import { isRecurrent, PREFILL_CHUNK_TOKENS } from '../../shared/decoder/state.ts';
 import { TOKEN_MASK, type Step, type StepResult } from '../../shared/decoder/step.ts';
 import { asStagecoachError, codeOf, StagecoachError } from '../../shared/errors.ts';
@@ -8,11 +7,12 @@ import { findTensor, type Tensor } from '../../shared/tensor.ts';
 import { ignore, onAbort, settlesWithin } from '../../shared/waiting.ts';
 import type { LanguageManifest } from '../models/manifest.ts';
 import { bytesAcross } from '../models/part.ts';
-import type { Parcel } from '../network/loans/parcel.ts';
+import type { WireActivations } from '../network/loans/activations.ts';
 import { RemoteStage } from '../network/loans/remote-stage.ts';
-import { MAX_PARCEL_BYTES } from '../network/methods.ts';
-import { chunkTokensOf, replay } from '../placement/replay.ts';
-import type { Route, RouteStage } from '../placement/route.ts';
+import { MAX_FORWARD_BYTES } from '../network/methods.ts';
+import { replay } from '../placement/activation-log.ts';
+import type { Route } from '../placement/route.ts';
+import { chunkTokensOf, takesSteps, type DecoderStage } from '../stages/stage.ts';
 import type { History } from './prefix-cache.ts';
 import type { HeadOrder } from './sampler.ts';
 
@@ -54,18 +54,18 @@ let lastForward = 0;
 /** Runs steps on a route's stages. Nothing above it knows which are local, remote or newly repaired. */
 export class Executor {
   readonly shape: RouteShape;
-  private readonly stages: readonly RouteStage[];
+  private readonly stages: readonly DecoderStage[];
 
   private constructor(
     readonly route: Route,
     private readonly manifest: LanguageManifest,
     /** The stages in groups. Within a group, each lender hands its results straight to the next. */
-    private readonly chains: readonly (readonly RouteStage[])[],
+    private readonly chains: readonly (readonly DecoderStage[])[],
   ) {
     this.stages = chains.flat();
     const stateful = this.stages.filter(({ layout }) => layout.state.length > 0);
     const devices = stateful.map(
-      ({ leg, stage }) => `${leg.peer?.id ?? ''}/${stage.status().device_name}`,
+      (stage) => `${stage.peer?.id ?? ''}/${stage.status().device_name}`,
     );
     const state = stateful.flatMap(({ layout }) => layout.state);
     const { slots, context } = at(this.stages, 0).layout;
@@ -80,11 +80,11 @@ export class Executor {
 
   static async of(route: Route, manifest: LanguageManifest): Promise<Executor> {
     await route.load(true);
-    const stages = route.decoders();
+    const stages = route.stages.filter(takesSteps);
     const isChained = await Promise.all(
       stages.map((stage, index) => chain(manifest, stages[index - 1], stage)),
     );
-    const chains: RouteStage[][] = [];
+    const chains: DecoderStage[][] = [];
     stages.forEach((stage, index) =>
       isChained[index] ? chains.at(-1)?.push(stage) : chains.push([stage]),
     );
@@ -109,7 +109,8 @@ export class Executor {
     const starts = await this.claim(name, length, signal);
     if (length > 0) log.write(0, this.tensorOf(tokens));
     const wantedFrom = new Map<string, number>();
-    for (const [index, { stage, layout }] of [...this.stages.entries()].reverse()) {
+    for (const [index, stage] of [...this.stages.entries()].reverse()) {
+      const { layout } = stage;
       const wanted = Math.min(...layout.outputs.map((output) => wantedFrom.get(output) ?? length));
       if (wanted < at(starts, index))
         starts[index] = layout.state.length > 0 ? await stage.claim(name, wanted) : wanted;
@@ -117,14 +118,14 @@ export class Executor {
         wantedFrom.set(input, Math.min(at(starts, index), wantedFrom.get(input) ?? length));
     }
     const { epoch } = this.route;
-    const { chunkTokens } = this.shape;
-    await replay(this.stages, log, { sequence: name, starts, length, chunkTokens, epoch, signal });
+
+    await replay(this.stages, log, { sequence: name, starts, length, epoch, signal });
     return length;
   }
 
   /** Each stage takes its calls in order, so the next claim need not wait for this to resolve. */
   async release({ name }: History, keeps: boolean): Promise<void> {
-    await Promise.allSettled(this.stages.map(({ stage }) => stage.release(name, keeps)));
+    await Promise.allSettled(this.stages.map((stage) => stage.release(name, keeps)));
   }
 
   /** Runs steps through the stages together. Resolves with the last stage's result for each. */
@@ -144,11 +145,7 @@ export class Executor {
       results =
         stages.length > 1
           ? await this.alongChain(stages, batch, signal)
-          : take(
-              next,
-              batch,
-              await next.stage.step(stepsFor(next, batch), this.route.epoch, signal),
-            );
+          : take(next, batch, await next.step(stepsFor(next, batch), this.route.epoch, signal));
     }
     if (batch.every(({ order }, index) => isAnswered(order, at(results, index)))) return results;
     const message = 'The head gave no token, or no log-probabilities.';
@@ -156,15 +153,13 @@ export class Executor {
   }
 
   /**
-   * Resolves with each stage's answer to a claim. While a stage that others share is full, it holds
-   * only the slots before that stage, so that two requesters never wait for each other.
+   * Resolves with each stage's answer to a claim. While a stage that others share is full, the sequence
+   * waits in its queue and holds only the slots before it, so that two requesters never wait for each other.
    */
   private async claim(name: string, position: number, signal: AbortSignal): Promise<number[]> {
     const { stages } = this;
     for (;;) {
-      const answers = await Promise.allSettled(
-        stages.map(({ stage }) => stage.claim(name, position)),
-      );
+      const answers = await Promise.allSettled(stages.map((stage) => stage.claim(name, position)));
       const reaches: number[] = [];
       for (const [index, answer] of answers.entries()) {
         if (answer.status === 'rejected' && codeOf(answer.reason) !== 'no_free_slot')
@@ -175,15 +170,19 @@ export class Executor {
           );
       }
       if (reaches.length === stages.length) return reaches;
-      for (const { stage } of stages.slice(reaches.length + 1))
-        stage.release(name, true).catch(ignore);
-      await sleep(100, undefined, { signal });
+      const full = at(stages, reaches.length);
+      const leave = (stage: DecoderStage): void => void stage.release(name, true).catch(ignore);
+      stages.slice(reaches.length + 1).forEach(leave);
+      await full.waitForSlot(name, signal).catch((error: unknown) => {
+        leave(full);
+        throw error;
+      });
     }
   }
 
   /** All stages of a chain get their steps at once. Each but the first then waits for its inputs. */
   private async alongChain(
-    stages: readonly RouteStage[],
+    stages: readonly DecoderStage[],
     batch: readonly Passing[],
     signal: AbortSignal | undefined,
   ): Promise<StepResult[]> {
@@ -196,16 +195,16 @@ export class Executor {
       onAbort(cause, () => givingUp.abort(cause?.reason)),
     );
     const deliveries = stages.map((next, index) => {
-      if (!(next.stage instanceof RemoteStage)) throw new RangeError('Only peers form a chain');
+      if (!(next instanceof RemoteStage)) throw new RangeError('Only peers form a chain');
       const awaits = index > 0 ? number : undefined;
       const forwards = index < stages.length - 1 ? number : undefined;
       const steps = stepsFor(next, batch, index > 0 ? [] : undefined);
-      return next.stage.submit(steps, route.epoch, { awaits, forwards }, givingUp.signal);
+      return next.submit(steps, route.epoch, { awaits, forwards }, givingUp.signal);
     });
     let [index, results]: [number, StepResult[]] = [0, []];
     try {
-      for (let parcel: Parcel | undefined; index < stages.length; index++) {
-        ({ results, parcel } = await at(deliveries, index)(parcel));
+      for (let received: WireActivations | undefined; index < stages.length; index++) {
+        ({ results, received } = await at(deliveries, index)(received));
         take(at(stages, index), batch, results);
       }
       return results;
@@ -213,7 +212,8 @@ export class Executor {
       givingUp.abort();
       const error = asStagecoachError(thrown);
       if (error.code === 'forward_failed' && !route.broken.aborted) {
-        at(stages, Math.max(index, 1)).leg.forwardFailures += 1;
+        const receiver = stages[Math.max(index, 1)];
+        if (receiver instanceof RemoteStage) receiver.forwardFailures += 1;
         void route.break(Promise.resolve(error), true);
       }
       throw thrown;
@@ -231,20 +231,20 @@ export class Executor {
 /** Has one lender hand its results straight to the next, if that can be done. */
 async function chain(
   manifest: LanguageManifest,
-  before: RouteStage | undefined,
-  { stage, layout, leg }: RouteStage,
+  before: DecoderStage | undefined,
+  stage: DecoderStage,
 ): Promise<boolean> {
-  if (!(before?.stage instanceof RemoteStage && stage instanceof RemoteStage)) return false;
-  const isEnough = layout.inputs.every((name) => before.layout.outputs.includes(name));
-  const fits = PREFILL_CHUNK_TOKENS * bytesAcross(manifest, leg.part.start) <= MAX_PARCEL_BYTES;
-  if (!isEnough || !fits || leg.forwardFailures >= MOST_FORWARD_FAILURES) return false;
-  const chained = before.stage.chainTo(stage).catch(() => false);
+  if (!(before instanceof RemoteStage && stage instanceof RemoteStage)) return false;
+  const isEnough = stage.layout.inputs.every((name) => before.layout.outputs.includes(name));
+  const fits = PREFILL_CHUNK_TOKENS * bytesAcross(manifest, stage.part.start) <= MAX_FORWARD_BYTES;
+  if (!isEnough || !fits || stage.forwardFailures >= MOST_FORWARD_FAILURES) return false;
+  const chained = before.chainTo(stage).catch(() => false);
   return (await settlesWithin(chained, LINK_WAIT_MS)) && chained;
 }
 
 /** A stage is sent what its graph reads and no more: peers see no tokens, masks or settings. */
 function stepsFor(
-  { layout }: RouteStage,
+  { layout }: DecoderStage,
   batch: readonly Passing[],
   inputs = layout.inputs,
 ): Step[] {
@@ -269,14 +269,14 @@ function stepsFor(
 
 /** Notes a stage's results. What goes to a peer and comes from it is logged, for repairs and spot checks. */
 function take(
-  { layout, leg }: RouteStage,
+  { layout, peer, perToken }: DecoderStage,
   batch: readonly Passing[],
   results: StepResult[],
 ): StepResult[] {
   batch.forEach(({ position, history, known }, index) => {
     known.push(...layout.outputs.map((name) => findTensor(at(results, index).tensors, name)));
-    for (const name of leg.peer ? [...layout.inputs, ...layout.outputs] : [])
-      history.log.write(position, findTensor(known, name));
+    for (const name of peer ? [...layout.inputs, ...layout.outputs] : [])
+      if (perToken.has(name)) history.log.write(position, findTensor(known, name));
   });
   return results;
 }

@@ -1,8 +1,9 @@
 import { StagecoachError } from '../../shared/errors.ts';
+import { at } from '../../shared/lists.ts';
 import { describeTensor, findTensor, type Tensor, type TensorInfo } from '../../shared/tensor.ts';
 import { ignore, unlessAborted } from '../../shared/waiting.ts';
 import type { GraphManifest } from '../models/manifest.ts';
-import { namedStageOf, portsOf } from '../models/part.ts';
+import { namedStageOf, portsOf, type Part } from '../models/part.ts';
 import type { Target } from '../models/target.ts';
 import { canFeed, splitEnd } from '../models/wiring.ts';
 import type { Route } from '../placement/route.ts';
@@ -13,12 +14,8 @@ export function checkInputs(declared: readonly TensorInfo[], inputs: readonly Te
     new StagecoachError('invalid_request', message, remedy);
   for (const input of inputs) {
     const info = declared.find(({ name }) => name === input.name);
-    if (!info)
-      throw invalid(
-        input.name === ''
-          ? 'There are too many inputs.'
-          : `The model has no input "${input.name}".`,
-      );
+    if (!info && input.name === '') throw invalid('There are too many inputs.');
+    if (!info) throw invalid(`The model has no input "${input.name}".`);
     if (inputs.find(({ name }) => name === input.name) !== input)
       throw invalid(`The input "${input.name}" is given twice.`);
     if (!canFeed({ ...input, shape: [...input.shape] }, info)) {
@@ -33,38 +30,32 @@ export function checkInputs(declared: readonly TensorInfo[], inputs: readonly Te
   if (missing) throw invalid(`The input "${missing.name}" is missing.`);
 }
 
-/** Where a tensor comes from: a leg's output, or with no leg, the request. */
+/** Where a tensor comes from: an output of the stage with this index, or without an index, the request. */
 interface Source {
-  readonly leg: number | undefined;
+  readonly index: number | undefined;
   readonly name: string;
 }
 
-/** The source of a leg's input, or with no leg, of the model's output. Undefined if it has none. */
+/** The source of a stage's input, or without an index, of an output of the model. Undefined if it has none. */
 function sourceOf(
   route: Route,
   manifest: GraphManifest,
-  leg: number | undefined,
+  index: number | undefined,
   name: string,
 ): Source | undefined {
-  const parts = route.legs.map(({ part }) => part);
-  const found = (index: number): number | undefined => (index < 0 ? undefined : index);
-  if (manifest.kind === 'graph') {
-    const earlier = parts.slice(0, leg);
-    return {
-      leg: found(
-        earlier.findLastIndex((part) =>
-          portsOf(manifest, part).outputs.some((port) => port.name === name),
-        ),
-      ),
-      name,
-    };
+  const parts = route.stages.map(({ part }) => part);
+  const found = (place: number): number | undefined => (place < 0 ? undefined : place);
+  if (!('edges' in manifest)) {
+    const gives = (part: Part): boolean =>
+      portsOf(manifest, part).outputs.some((port) => port.name === name);
+    return { index: found(parts.slice(0, index).findLastIndex(gives)), name };
   }
   const names = parts.map((part) => namedStageOf(manifest, part)?.name);
-  const end = `${leg === undefined ? 'output' : (names[leg] ?? '')}.${name}`;
+  const end = `${index === undefined ? 'output' : (names[index] ?? '')}.${name}`;
   const edge = manifest.edges.find(({ to }) => to === end);
   if (!edge) return undefined;
   const { stage, tensor } = splitEnd(edge.from);
-  return { leg: found(names.indexOf(stage)), name: tensor };
+  return { index: found(names.indexOf(stage)), name: tensor };
 }
 
 export function runTarget(
@@ -75,16 +66,16 @@ export function runTarget(
 ): Promise<readonly Tensor[]> {
   return stage === undefined
     ? runGraph(route, model.manifest, inputs, signal)
-    : runLeg(route, stage, inputs, signal);
+    : runStage(route, stage, inputs, signal);
 }
 
-async function runLeg(
+async function runStage(
   route: Route,
-  leg: number,
+  index: number,
   inputs: readonly Tensor[],
   signal: AbortSignal,
 ): Promise<readonly Tensor[]> {
-  const stage = await unlessAborted(route.stage(leg, inputs), signal);
+  const stage = await unlessAborted(route.open(at(route.stages, index), inputs), signal);
   return stage.run(inputs, signal);
 }
 
@@ -97,27 +88,27 @@ export async function runGraph(
 ): Promise<readonly Tensor[]> {
   const results: Promise<readonly Tensor[]>[] = [];
   const gather = async (
-    leg: number | undefined,
+    index: number | undefined,
     ports: readonly TensorInfo[],
   ): Promise<Tensor[]> => {
     const tensors: Tensor[] = [];
     for (const { name, optional } of ports) {
-      const source = sourceOf(route, manifest, leg, name);
-      const offered = source?.leg === undefined ? inputs : ((await results[source.leg]) ?? []);
+      const source = sourceOf(route, manifest, index, name);
+      const offered = source?.index === undefined ? inputs : ((await results[source.index]) ?? []);
       if (!source || (optional && !offered.some((tensor) => tensor.name === source.name))) continue;
       tensors.push({ ...findTensor(offered, source.name), name });
     }
     return tensors;
   };
-  for (const [leg, { part }] of route.legs.entries()) {
-    const result = gather(leg, portsOf(manifest, part).inputs).then((tensors) =>
-      runLeg(route, leg, tensors, signal),
+  for (const [index, { part }] of route.stages.entries()) {
+    const result = gather(index, portsOf(manifest, part).inputs).then((tensors) =>
+      runStage(route, index, tensors, signal),
     );
     result.catch(ignore);
     results.push(result);
   }
   const [whole, ...others] = await Promise.all(results);
   // An outside worker's outputs pass as it names them.
-  if (manifest.kind === 'graph' && whole && others.length === 0) return whole;
+  if (!('edges' in manifest) && whole && others.length === 0) return whole;
   return gather(undefined, manifest.outputs);
 }

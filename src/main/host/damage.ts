@@ -122,7 +122,7 @@ export class DamageWatch {
     const { routes, lender } = this.parts;
     return (
       routes.status().some(({ state }) => state === 'loading') ||
-      lender.list().some(({ stage }) => stage === undefined)
+      lender.list().some(({ isReady }) => !isReady)
     );
   }
 
@@ -173,11 +173,11 @@ export class DamageWatch {
     const sharded = entries.filter((entry) => this.isShard(entry) && (wasTrusted || shard.loaded));
     const loans = lender
       .list()
-      .filter(({ stage }) => wasTrusted || stage)
+      .filter(({ isReady }) => wasTrusted || isReady)
       .filter(({ model, part }) => isAmong(filesOfPart(model.manifest, part)));
     await Promise.all([
       ...routed.map(({ name }) => routes.unload(name, 'now', foundDamaged(name))),
-      ...loans.map(({ berth }) => lender.recall(berth, 'damaged')),
+      ...loans.map((loan) => lender.recall(loan, 'damaged')),
       sharded.length > 0 ? shard.unload() : undefined,
     ]);
     // A graph that was compiled for a device holds its own copy of the weights.

@@ -4,17 +4,17 @@ import path from 'node:path';
 import type { DeviceInfo, DoctorCheck, DoctorReport } from '../../shared/devices.ts';
 import { asStagecoachError, type ErrorBody } from '../../shared/errors.ts';
 import { at } from '../../shared/lists.ts';
+import { ignore, onAbort } from '../../shared/waiting.ts';
 import { SMALL_DECODER, writeRandomCheckpoint } from '../models/families/random.ts';
 import type { Imported } from '../models/importer.ts';
 import { isDecoder, type Model } from '../models/manifest.ts';
 import { smallGraph } from '../models/self-test.ts';
 import { VERSION } from '../programs/installation.ts';
-import { exerciseFor } from '../stages/exercise.ts';
-import type { Seat } from '../stages/seat.ts';
-import { Trials, type Measures } from '../stages/trial.ts';
-import { ignore, onAbort } from '../../shared/waiting.ts';
-import type { Call } from './services.ts';
+import { Launcher, type Measures } from '../stages/launcher.ts';
+import { WorkerReservation } from '../stages/reservation.ts';
+import { sampleRunFor } from '../stages/sample-run.ts';
 import { describeReport } from './doctor-text.ts';
+import type { Call } from './services.ts';
 
 const KINDS = ['graph', 'decoder'] as const;
 
@@ -78,28 +78,25 @@ async function check(
   const { manifest } = model;
   const context = isDecoder(manifest) ? manifest.context_limit : 0;
   const part = { start: 0, end: manifest.blocks.length, context, slots: Math.sign(context) };
-  const job = host.stages.jobFor(model, part, undefined, {
-    ...host.settings.current,
-    worker: null,
-  });
+  const spec = host.stages.specFor(model, part, { worker: null });
   const measures: Measures = { wantsError: true };
   let refusal: ErrorBody | null = null;
-  let seat: Seat | undefined;
-  const stopListening = onAbort(signal, () => void seat?.close());
+  let reservation: WorkerReservation | undefined;
+  const stopListening = onAbort(signal, () => void reservation?.close());
   try {
     signal.throwIfAborted();
-    const exercise = await exerciseFor(host.store.blobs, manifest, part, undefined);
-    const claims = [job.claim([device])];
+    const sample = await sampleRunFor(host.store.blobs, manifest, part, undefined);
+    const claims = [spec.claim([device])];
     await host.routes.makeWay((released) => !host.ledger.shortfall(claims, released));
     signal.throwIfAborted();
-    seat = host.stages.seatFor(job, [device]);
-    await new Trials(job, seat, exercise).run(device, measures);
+    reservation = WorkerReservation.of(spec, [device]);
+    await new Launcher(spec, reservation, sample).tryDevice(device, measures);
   } catch (error) {
     signal.throwIfAborted();
     refusal = asStagecoachError(error).toBody();
   } finally {
     stopListening();
-    await seat?.close();
+    await reservation?.close();
   }
   const tested = refusal?.code !== 'budget_exceeds_device';
   // Neither a shorter context nor a peer would help the self-test.

@@ -15,9 +15,9 @@ import { Lender } from '../network/loans/lender.ts';
 import { WorkBook } from '../network/loans/work-book.ts';
 import type { Network, Reach } from '../network/network.ts';
 import type { Reason } from '../network/peer-errors.ts';
+import { defaultPreference } from '../stages/device-preference.ts';
 import type { Hardware } from '../stages/hardware.ts';
 import type { LocalStages } from '../stages/local-stages.ts';
-import { plainWish } from '../stages/wish.ts';
 
 const FILE = 'lending.json';
 /** If the stored pause can't be read, it is taken for the longest that the owner can ask for. */
@@ -137,7 +137,7 @@ export class Lending {
     if (this.isRunning && mayLend) this.lookout.start();
     else this.lookout.stop();
     // The advert lists this PC's devices, so they are probed now.
-    if (this.isRunning && mayLend) hardware.prepareFor(plainWish(settings())).catch(ignore);
+    if (this.isRunning && mayLend) hardware.prepareFor(defaultPreference(settings())).catch(ignore);
     if (this.isRunning) await this.lookout.look();
     await this.act();
     await this.lender.withdraw();

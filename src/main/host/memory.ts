@@ -5,7 +5,7 @@ import type { MemoryStatus } from '../../shared/memory.ts';
 import { MIB } from '../../shared/sizes.ts';
 import { checkSettings } from '../home/settings-file.ts';
 import { limitsOf, MACHINE } from '../machine/limits.ts';
-import type { Holder } from '../placement/builder.ts';
+import type { Holder } from '../placement/placer.ts';
 import type { Handler, Services } from './services.ts';
 
 /** Free memory changes all the time, and each change is an event for the UI. */

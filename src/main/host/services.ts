@@ -16,9 +16,8 @@ import { Store } from '../models/store.ts';
 import { Supply } from '../network/files/supply.ts';
 import { Library } from '../network/library.ts';
 import { Network, type Reach } from '../network/network.ts';
-import type { Holder } from '../placement/builder.ts';
 import { slotChoicesOf } from '../placement/demand.ts';
-import { Placer } from '../placement/placer.ts';
+import { Placer, type Holder } from '../placement/placer.ts';
 import { Routes } from '../placement/routes.ts';
 import { SpotChecks } from '../placement/spot-checks.ts';
 import { Hardware } from '../stages/hardware.ts';
@@ -151,7 +150,7 @@ export class Services {
     this.generator = new Generator(this.library, this.engine, this.text, settings);
     this.embedder = new Embedder(this.library, this.routes, this.text);
     this.shard = new ShardKeeper({
-      ...{ stages, supply, placer, settings },
+      ...{ supply, placer, settings },
       library: this.library,
       loans: () => this.loans(),
     });
@@ -255,9 +254,9 @@ export class Services {
 
   private loans(): Holder[] {
     const { lender } = this.lending;
-    return lender.list().map(({ berth }) => ({
-      reservations: berth.reservations,
-      unload: () => lender.recall(berth),
+    return lender.list().map((loan) => ({
+      reservations: loan.stage.reservations,
+      unload: () => lender.recall(loan),
     }));
   }
 }

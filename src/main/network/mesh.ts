@@ -44,6 +44,7 @@ export interface MeshParts {
   readonly tasksOf: (manifest: Manifest) => string[];
   readonly hostName: () => string;
   readonly isMetered: () => Promise<boolean>;
+  readonly onNews: () => void;
   readonly log: (line: string) => void;
 }
 
@@ -75,7 +76,7 @@ export class Mesh {
     readonly membership: Membership,
     private readonly parts: MeshParts,
   ) {
-    const { keyPair, store, lender, standing, settings, log } = parts;
+    const { keyPair, store, lender, standing, settings, onNews, log } = parts;
     const ownId = keyPair.publicKey.toString('hex');
     const book = new AdvertBook(keyPair, Date.now);
     const upload = new UploadLimit(() => settings().lend_upload);
@@ -85,7 +86,7 @@ export class Mesh {
       return link;
     });
     const peers = new Peers({
-      ...{ ownId, membership, book, standing, log },
+      ...{ ownId, membership, book, standing, onNews, log },
       work: lender.work,
       dial: (id) => dialler.dial(this.finder.member(id)),
       isUnreachable: (id) => this.finder.isUnreachable(id),

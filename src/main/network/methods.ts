@@ -1,35 +1,37 @@
 import { z } from 'zod';
+import { deviceSchema } from '../../shared/protocol/providers.ts';
 import { KIB, MIB } from '../../shared/sizes.ts';
+import type { StageFigures } from '../../shared/status.ts';
 import { hashSchema } from '../models/manifest.ts';
 import { partSchema } from '../models/part.ts';
 import { packetsSchema } from './adverts/advert-book.ts';
 import { advertSchema } from './adverts/advert.ts';
-import { figuresSchema } from './loans/figures.ts';
-import { parcelSchema } from './loans/parcel.ts';
+import { wireActivationsSchema } from './loans/activations.ts';
 import { keySchema } from './members/invite.ts';
 import { markSchema, MAX_MEMBERS } from './members/roster.ts';
 import { bytesSchema as bytes, signedSchema } from './members/signing.ts';
-import { peerText as text } from './peer-errors.ts';
+import { fromPeer, peerCodeSchema, peerText as text } from './peer-errors.ts';
 
 // What hosts ask of each other. Unknown fields are dropped, so later versions can add some.
 
-export const LINK_VERSION = 3;
+export const LINK_VERSION = 4;
 export const FETCH_PIECE_BYTES = MIB;
 /** A lease that is not renewed for this long ends. */
 export const LEASE_LIFETIME_MS = 30_000;
+export const RENEW_INTERVAL_MS = LEASE_LIFETIME_MS / 10;
 /** The most that one frame between hosts may carry. */
 export const MAX_PEER_TENSOR_BYTES = 256 * MIB;
 
-/** A message on a link holds 16 MiB. */
-export const MAX_PARCEL_BYTES = 15 * MIB;
+/** The most activations of one `forward`, since a message on a link holds 16 MiB. */
+export const MAX_FORWARD_BYTES = 15 * MIB;
 
 /** A host gossips about twice a second. */
 const NEWS_PER_SECOND = 50;
 /** A lease can start a worker, and a chain can dial a peer. A plan asks for a few of each. */
 const LEASES_PER_SECOND = 100;
-/** One is asked for before each plan. A host that is refused plans with the last one. */
+/** A host asks for an advert before each plan. If it is refused, it plans with the last one that it got. */
 const ADVERTS_PER_SECOND = 100;
-/** Room for five times the digest of the largest network. */
+/** Five times the digest of the largest network. */
 const MAX_DIGEST_BYTES = 64 * KIB;
 
 const nothing = z.object({});
@@ -106,11 +108,58 @@ export const LEASE = {
   reply: nothing,
 };
 
+const MAX_LIST = 256;
+const amount = z.number().nonnegative();
+const fraction = z.number().min(0).max(1).nullable();
+
+/** What a lender says of its stage. */
+export const figuresSchema = z.object({
+  device: deviceSchema,
+  device_name: text,
+  provider: text,
+  pid: count,
+  fraction_on_target: fraction,
+  weight_fraction_on_target: fraction,
+  node_counts: z.record(text, z.number()),
+  fallback_ops: z.record(text, count),
+  verified: z.enum(['cpu', 'example', 'unverified']).nullable().catch(null),
+  rewrites: z.array(text).max(MAX_LIST).readonly(),
+  rss_bytes: amount,
+  peak_rss_bytes: amount,
+  device_memory_bytes: amount.nullable(),
+  runs: count,
+  total_run_s: amount,
+  active_sequences: count,
+  refusals: z
+    .array(
+      z
+        .object({ code: peerCodeSchema, device: deviceSchema, device_name: text.optional() })
+        .transform((refusal) => ({ ...refusal, ...fromPeer(refusal).toBody() })),
+    )
+    .max(MAX_LIST)
+    .readonly(),
+});
+
+/** Of a device's refusal, as of any error, a peer gets the code and not the text. */
+export function toldFigures(figures: StageFigures): z.input<typeof figuresSchema> {
+  const refusals = figures.refusals.map(({ code, device, device_name: name }) => ({
+    code: peerCodeSchema.parse(code),
+    device,
+    device_name: name,
+  }));
+  return { ...figures, refusals };
+}
+
 /** Extends a lease, and says how its stage is. It fails with the reason once the lease has ended. */
 export const RENEW = {
   name: 'renew',
-  /** A `kept` stage stays loaded while it is unused. */
-  request: z.object({ lease: identifier, kept: z.boolean() }),
+  request: z.object({
+    lease: identifier,
+    /** A kept stage stays loaded while it is unused. */
+    kept: z.boolean(),
+    /** The last `fetched_bytes` that the requester knows. The reply then waits a while for progress. */
+    seen_bytes: count.optional(),
+  }),
   reply: z.discriminatedUnion('state', [
     z.object({ state: z.literal('loading'), fetched_bytes: count, total_bytes: count }),
     z.object({
@@ -121,7 +170,14 @@ export const RENEW = {
   ]),
 };
 
-/** Names the lender that may hand a lease its inputs. */
+/** For a sequence whose claim was refused. The reply comes when it is its turn, or at a deadline. */
+export const WAIT_FOR_SLOT = {
+  name: 'wait_for_slot',
+  request: z.object({ lease: identifier, sequence: z.string().max(200) }),
+  reply: z.object({ is_waiting: z.boolean() }),
+};
+
+/** Names the lender that may forward a lease its inputs. */
 export const CHAIN_FROM = {
   name: 'chain_from',
   mostPerSecond: LEASES_PER_SECOND,
@@ -137,10 +193,10 @@ export const CHAIN_TO = {
   reply: z.object({ rtt_ms: z.number().nonnegative() }),
 };
 
-/** From one lender to the next. Number 0 is empty, and shows over which link the others will come. */
+/** A run's activations, from one lender to the next. Number 0 is empty, and shows which link they will use. */
 export const FORWARD = {
   name: 'forward',
-  request: parcelSchema.extend({ requester: keySchema, lease: identifier, number: count }),
+  request: wireActivationsSchema.extend({ requester: keySchema, lease: identifier, number: count }),
   reply: nothing,
 };
 

@@ -2,7 +2,7 @@ import SecretStream, { type KeyPair } from '@hyperswarm/secret-stream';
 import { StagecoachError } from '../../shared/errors.ts';
 import type { NetworkStatus, PeerStatus } from '../../shared/network.ts';
 import { formatAddress } from '../../shared/settings.ts';
-import { unlessAborted, ignore, settlesWithin } from '../../shared/waiting.ts';
+import { ignore, settlesWithin, unlessAborted } from '../../shared/waiting.ts';
 import type { Home } from '../home/home.ts';
 import { Discovery } from './discovery.ts';
 import { Firewall, systemPowerShell, type PeerPorts } from './links/firewall.ts';
@@ -30,6 +30,8 @@ export function keyPairOf(home: Home): KeyPair {
 export class Network {
   /** Called when this host has entered a network, or left it. */
   onChange: (() => Promise<void>) | undefined;
+  /** Called when a member comes online, or when what it offers has changed. */
+  onNews: () => void = ignore;
   readonly standing: Standing;
   private readonly firewall: Firewall;
   private keyPair: KeyPair;
@@ -38,7 +40,7 @@ export class Network {
   constructor(
     readonly home: Home,
     private readonly reach: Reach,
-    private readonly parts: Omit<MeshParts, 'keyPair' | 'standing'>,
+    private readonly parts: Omit<MeshParts, 'keyPair' | 'standing' | 'onNews'>,
   ) {
     this.keyPair = keyPairOf(home);
     this.standing = new Standing(home, Date.now);
@@ -220,7 +222,8 @@ export class Network {
 
   private async enter(membership: Membership): Promise<Mesh> {
     const { keyPair, standing } = this;
-    const mesh = new Mesh(membership, { ...this.parts, keyPair, standing });
+    const onNews = (): void => this.onNews();
+    const mesh = new Mesh(membership, { ...this.parts, keyPair, standing, onNews });
     this.mesh = mesh;
     await this.onChange?.();
     if (this.reach === 'listen') await mesh.listen();

@@ -5,7 +5,7 @@ import { onAbort } from '../../shared/waiting.ts';
 import { hashSchema } from '../models/manifest.ts';
 import type { Store } from '../models/store.ts';
 import type { AdvertBook } from './adverts/advert-book.ts';
-import { estimatePingMs, shortId, type Advert } from './adverts/advert.ts';
+import { estimatePingMs, gistOf, shortId, type Advert } from './adverts/advert.ts';
 import type { Link } from './links/links.ts';
 import type { WorkBook } from './loans/work-book.ts';
 import type { Membership } from './members/membership.ts';
@@ -40,6 +40,7 @@ export interface PeersParts {
   readonly dial: (id: string) => Promise<Link>;
   readonly isUnreachable: (id: string) => boolean;
   readonly isRelayed: (link: Link) => boolean;
+  readonly onNews: () => void;
   readonly log: (line: string) => void;
 }
 
@@ -90,6 +91,8 @@ export class Peers {
   }
 
   hear(id: string, advert: Advert): void {
+    const known = this.heard.get(id);
+    if (!known || gistOf(known) !== gistOf(advert)) this.parts.onNews();
     if (!this.linkTo(id)) return;
     if (!this.heard.has(id)) this.parts.log(`Peer ${advert.name} is online.`);
     this.heard.set(id, advert);

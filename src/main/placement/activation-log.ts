@@ -1,5 +1,6 @@
-import { sum } from '../../shared/lists.ts';
-import type { Tensor } from '../../shared/tensor.ts';
+import { at, sum } from '../../shared/lists.ts';
+import { findTensor, type Tensor } from '../../shared/tensor.ts';
+import { chunkTokensOf, type DecoderStage } from '../stages/stage.ts';
 
 interface Rows extends Pick<Tensor, 'dtype'> {
   /** The sizes after the batch's and the tokens'. */
@@ -9,9 +10,11 @@ interface Rows extends Pick<Tensor, 'dtype'> {
   count: number;
 }
 
-/** The activations of one sequence that crossed some of its route's cuts, by the name of the tensor. */
+/** The activations of one sequence that went to peers or came from them. Repairs and spot checks replay them. */
 export class ActivationLog {
   private readonly tensors = new Map<string, Rows>();
+  /** A size holds for a whole step, and not for each token, so only the same step can use it again. */
+  private readonly sizes = new Map<string, Tensor>();
 
   get bytes(): number {
     return sum([...this.tensors.values()].map(({ bytes }) => bytes.length));
@@ -39,12 +42,19 @@ export class ActivationLog {
     this.tensors.set(name, rows);
   }
 
+  writeSize(start: number, end: number, size: Tensor): void {
+    // A copy, since the tensor may be a view of a whole frame.
+    this.sizes.set(`${start}-${end} ${size.name}`, { ...size, data: Uint8Array.from(size.data) });
+  }
+
   has(name: string, length: number): boolean {
     return (this.tensors.get(name)?.count ?? 0) >= length;
   }
 
-  /** For a range that it `has`. */
+  /** Throws unless the log has the tensor for those tokens. */
   read(name: string, start: number, end: number): Tensor {
+    const size = this.sizes.get(`${start}-${end} ${name}`);
+    if (size) return size;
     const rows = this.tensors.get(name);
     if (!rows || rows.count < end) throw new RangeError(`The log has no "${name}" up to ${end}`);
     const { dtype, rowShape, rowBytes, bytes } = rows;
@@ -52,11 +62,11 @@ export class ActivationLog {
     return { name, dtype, shape: [1, end - start, ...rowShape], data };
   }
 
-  /** A copy of its first tokens. */
-  head(length: number): ActivationLog {
+  /** A copy of the log's first `length` tokens. With `names`, it has only those tensors. */
+  head(length: number, names: readonly string[] = [...this.tensors.keys()]): ActivationLog {
     const copy = new ActivationLog();
-    for (const name of this.tensors.keys())
-      if (this.has(name, length)) copy.write(0, this.read(name, 0, length));
+    for (const name of names) if (this.has(name, length)) copy.write(0, this.read(name, 0, length));
+    for (const [key, size] of this.sizes) if (names.includes(size.name)) copy.sizes.set(key, size);
     return copy;
   }
 
@@ -71,5 +81,40 @@ export class ActivationLog {
   /** Forgets every token from a position on. */
   truncate(position: number): void {
     for (const rows of this.tensors.values()) rows.count = Math.min(rows.count, position);
+  }
+}
+
+export interface Replay {
+  readonly sequence: string;
+  /** For each stage, the position from which it runs. By default, all run from the start. */
+  readonly starts?: readonly number[];
+  readonly length: number;
+  readonly epoch: number;
+  readonly signal: AbortSignal;
+}
+
+/** Runs a sequence's first tokens through stages again. Their inputs come from the log, and their outputs go into it. */
+export async function replay(
+  stages: readonly DecoderStage[],
+  log: ActivationLog,
+  { sequence, starts = stages.map(() => 0), length, epoch, signal }: Replay,
+): Promise<void> {
+  const chunkTokens = chunkTokensOf(at(stages, 0).model.manifest);
+  for (let position = Math.min(...starts), end; position < length; position = end) {
+    end = Math.min(position + chunkTokens, length, ...starts.filter((start) => start > position));
+    const made = new Map<string, Tensor>();
+    for (const [index, stage] of stages.entries()) {
+      if (at(starts, index) > position) continue;
+      const { inputs, outputs } = stage.layout;
+      const tensors = inputs.map((name) => made.get(name) ?? log.read(name, position, end));
+      const step = { sequence, position, length: end - position, tensors };
+      const result = at(await stage.step([step], epoch, signal), 0);
+      for (const name of outputs) {
+        const tensor = findTensor(result.tensors, name);
+        made.set(name, tensor);
+        if (stage.perToken.has(name)) log.write(position, tensor);
+        else log.writeSize(position, end, tensor);
+      }
+    }
   }
 }

@@ -1,26 +1,31 @@
-import { StagecoachError } from '../../shared/errors.ts';
+import { Overdue, StagecoachError } from '../../shared/errors.ts';
 import { at, sum } from '../../shared/lists.ts';
 import type { Settings } from '../../shared/settings.ts';
-import { unlessAborted } from '../../shared/waiting.ts';
+import { Changes, ignore, SerialQueue, unlessAborted } from '../../shared/waiting.ts';
 import type { Reservation } from '../machine/ledger.ts';
-import type { Model } from '../models/manifest.ts';
-import { filesOfPart, type Part } from '../models/part.ts';
+import { isDecoder, isDecoderModel, totalBytes, type Model } from '../models/manifest.ts';
+import { filesOfPart, type BlockRange, type Part } from '../models/part.ts';
 import type { Store } from '../models/store.ts';
 import { deviceOffers } from '../network/adverts/advert.ts';
-import { BorrowedBerth } from '../network/files/borrowed-berth.ts';
 import { storedRanges } from '../network/files/holdings.ts';
 import type { Supply } from '../network/files/supply.ts';
-import { RemoteBerth, type Requester } from '../network/loans/remote-berth.ts';
+import { RemoteStage, type Requester } from '../network/loans/remote-stage.ts';
 import type { Network } from '../network/network.ts';
 import type { OnlinePeer } from '../network/peers.ts';
+import type { LocalStage } from '../stages/local-stage.ts';
 import type { LocalStages } from '../stages/local-stages.ts';
-import type { Berth } from '../stages/stage.ts';
+import type { Stage } from '../stages/stage.ts';
 import { demandOf } from './demand.ts';
-import { Leg } from './leg.ts';
 import { layersIn, type Capacity, type Placement, type Range } from './plan/capacity.ts';
 import { planGaps } from './plan/layers.ts';
 import { capacitiesOf } from './plan/peer-capacity.ts';
 import { checkStored, planRoute } from './plan/plan.ts';
+import { Route } from './route.ts';
+
+/** After a loss: how long to look for a stand-in for the lost stage, and how long for any route at all. */
+const PATIENCE_MS = { standIn: 2_500, anyRoute: 6_000 };
+/** No news tells that the reason for a peer's refusal has passed. It is asked again at doubling intervals. */
+const FIRST_RETRY_MS = 250;
 
 export interface PlacerParts {
   readonly store: Store;
@@ -30,28 +35,140 @@ export interface PlacerParts {
   readonly settings: () => Settings;
 }
 
+/** Something that holds memory and can be evicted as a whole: a loan, a route or a spot check. */
+export interface Holder {
+  readonly reservations: readonly Reservation[];
+  readonly unload: () => Promise<void>;
+}
+
+export function reservationsOf(holders: readonly Holder[]): Reservation[] {
+  return holders.flatMap(({ reservations }) => reservations);
+}
+
+/** Evicts holders, the first ones first, until something `fits`. It evicts none if all would not be enough. */
+export async function evictUntil(
+  fits: (released: readonly Reservation[]) => boolean,
+  evictable: () => Holder[],
+): Promise<void> {
+  while (evictable().length > 0 && !fits([]) && fits(reservationsOf(evictable())))
+    await at(evictable(), 0).unload();
+}
+
+/** A model that needs a route. */
+export interface RouteRequest extends Requester {
+  readonly model: Model;
+  /** Aborts when the route is no longer wanted. */
+  readonly dropped: AbortSignal;
+  /** Resolves when no memory is on its way back. */
+  readonly settled: () => Promise<unknown>;
+  readonly evictable: () => Holder[];
+  /** The latest route, broken or not. Whoever drops the request closes it. */
+  route?: Route;
+}
+
 /** What a plan starts from. */
 export interface Situation {
   readonly model: Model;
   readonly peers: readonly OnlinePeer[];
-  /** The legs of a broken route that go on. Only the layers between them are placed. */
-  readonly kept?: readonly Leg[];
+  /** The stages of a broken route that go on. Only the layers between them are placed. */
+  readonly kept?: readonly Stage[];
   /** The ids of peers to place nothing on. */
-  readonly shunned?: ReadonlySet<string>;
+  readonly excluded?: ReadonlySet<string>;
 }
 
-/** Turns a plan into legs: memory reserved here, and leases granted by peers. */
+/** Builds and repairs routes: it asks `plan/` for a plan, reserves memory here, and gets leases from peers. */
 export class Placer {
-  constructor(private readonly parts: PlacerParts) {}
+  /** Plans take turns, so that each sees what the one before it reserved. */
+  private readonly plans = new SerialQueue();
+  /** Whatever may let a failed plan succeed: freed memory, a new link, or a changed advert. */
+  private readonly news = new Changes();
+  private epoch = 0;
 
-  /** Throws if the model has gone since a request looked it up. Its files would seem damaged. */
+  constructor(private readonly parts: PlacerParts) {
+    parts.stages.onMemoryFreed = parts.network.onNews = () => this.news.notify();
+  }
+
+  /** Resolves with a loaded route. If the request has a broken one, its sound stages go on in the new one. */
+  async build(request: RouteRequest): Promise<Route> {
+    const { model, dropped } = request;
+    const { store, supply } = this.parts;
+    // Peers fetch their parts from here, and a damaged file may be what ended a worker of this host.
+    if (!request.route?.isRepairable && !model.isBorrowed)
+      await supply.mend(model, store.filesOf(model.id), { signal: dropped });
+    let lostAtMs = request.route ? performance.now() : -Infinity;
+    const excluded = new Set<string>();
+    let hasRestarted = false;
+    let refusal: StagecoachError | undefined;
+    let mayKeep = isDecoder(model.manifest);
+    for (;;) {
+      const kept = await closeLost(request.route?.stages ?? [], mayKeep);
+      const newsCount = this.news.count;
+      let route: Route;
+      try {
+        route = await this.plans.run(() => this.place(request, kept, excluded));
+      } catch (error) {
+        dropped.throwIfAborted();
+        const waitedMs = performance.now() - lostAtMs;
+        const leftMs = PATIENCE_MS[kept.length > 0 ? 'standIn' : 'anyRoute'] - waitedMs;
+        const retryMs = Math.min(Math.max(waitedMs, FIRST_RETRY_MS), leftMs);
+        if (leftMs > 0) await this.news.until(() => this.news.count > newsCount, retryMs, dropped);
+        else if (kept.length > 0) mayKeep = false;
+        else throw refusal ?? error;
+        if (waitedMs <= PATIENCE_MS.anyRoute) excluded.clear();
+        continue;
+      }
+      // Nothing loads here until every peer has agreed.
+      const remote = route.stages.filter((stage) => stage instanceof RemoteStage);
+      await Promise.allSettled(remote.map((stage) => stage.request()));
+      if (!route.cause) await route.load(false).catch(ignore);
+      if (!route.cause) return route;
+      if (!route.isRepairable || dropped.aborted) {
+        const cause = await route.cause;
+        // A load takes long, so a worker of this host that dies in it is replaced only once.
+        const hasDied = cause.code === 'worker_failed' && !(cause instanceof Overdue);
+        if (!hasDied || hasRestarted || dropped.aborted) throw cause;
+        hasRestarted = true;
+        continue;
+      }
+      mayKeep &&= route.stages.some(({ isLoaded }) => isLoaded);
+      for (const { peer, ended, failure } of remote) {
+        if (!peer || !ended.aborted) continue;
+        excluded.add(peer.id);
+        const reason = await failure;
+        refusal ??= reason;
+        // A refusal of the first route is final, but a worker that died can be started again.
+        if (reason.code === 'worker_failed' && lostAtMs === -Infinity) lostAtMs = performance.now();
+      }
+    }
+  }
+
+  /** Reserves a stage on this host for each range, with as many slots as fit. Nothing is loaded yet. */
+  async placeHere(
+    model: Model,
+    ranges: readonly BlockRange[],
+    evictable: () => Holder[],
+  ): Promise<Route> {
+    const { stages, settings } = this.parts;
+    const { context, slots: choices } = demandOf(model, settings());
+    const options = choices.map((slots) => ranges.map((range) => ({ ...range, context, slots })));
+    const fitting = (released: readonly Reservation[]): Part[] | undefined =>
+      options.find((parts) => !stages.shortfall(model, parts, released));
+    await stages.prepareFor(model);
+    await evictUntil((released) => fitting(released) !== undefined, evictable);
+    // If none fits, the ledger's refusal of the smallest has the numbers.
+    const reserved = stages.reserve(model, fitting([]) ?? at(options, options.length - 1));
+    const own = reserved.map((stage) => this.supplied(stage));
+    return new Route(model, own, this.epoch++);
+  }
+
+  /** Throws if the model has gone since a request looked it up. Otherwise its files would seem damaged. */
   checkPresent({ id, name }: Model): void {
     if (this.parts.store.keeps(id)) return;
     const message = `"${name}" was removed or replaced while the request waited.`;
     throw new StagecoachError('stage_closed', message, 'Try again.');
   }
 
-  /** Hashes this host's copy of a part, whatever its files' times say. */
+  /** Hashes this host's copy of a part, even if the files' times say that they are unchanged. */
   async isSound({ manifest }: Model, part: Part, signal: AbortSignal): Promise<boolean> {
     const { blobs } = this.parts.store;
     for (const { hash } of filesOfPart(manifest, part)) {
@@ -61,53 +178,24 @@ export class Placer {
     return true;
   }
 
-  /** Checks all of a model that was added here, since peers fetch their parts from this host. */
-  async mend(model: Model, signal: AbortSignal): Promise<void> {
-    const { store, supply } = this.parts;
-    if (!model.isBorrowed) await supply.mend(model, store.filesOf(model.id), { signal });
-  }
-
-  /** Finds out what there is to plan with: this PC's devices, and the peers that it resolves with. */
+  /** Looks for this PC's devices, and resolves with the peers that a plan for the model may use. */
   async survey(model: Model): Promise<OnlinePeer[]> {
     const { store, stages, network } = this.parts;
     await stages.prepareFor(model);
-    // The owner may have made it private since a request that waits, or moves, looked it up.
+    // The owner may have made the model private since the request looked it up.
     if (model.isPrivate || store.isPrivate(model.id)) return [];
     // A host that has just started waits for the others only if it needs them.
-    if (model.isBorrowed || !this.canPlan({ model, peers: [] }, [])) await network.contacted();
+    if (model.isBorrowed || !this.canPlan({ model, peers: [] })) await network.contacted();
     return network.survey();
   }
 
-  /**
-   * Shuns every peer if this host can do without them once the `released` are gone, unless the
-   * owner wants the fastest route. A peer sees what it computes, and can claim any speed.
-   */
-  keptHere(situation: Situation, released: readonly Reservation[]): Situation {
-    if (this.parts.settings().offload === 'when-faster') return situation;
-    const alone = { ...situation, shunned: new Set(situation.peers.map(({ id }) => id)) };
-    const { manifest } = situation.model;
-    const { devices } = this.capacities(alone).here;
-    const lacksDevice =
-      manifest.kind === 'stage_graph' &&
-      manifest.stages.some(
-        (stage) => !devices.some(({ type }) => stage.devices?.includes(type) ?? true),
-      );
-    return !lacksDevice && this.canPlan(alone, released) ? alone : situation;
-  }
-
-  /** Whether there would be room, with the `released` gone. */
-  canPlan(situation: Situation, released: readonly Reservation[]): boolean {
-    try {
-      this.plan(situation, released);
-      return true;
-    } catch (error) {
-      if (error instanceof StagecoachError) return false;
-      throw error;
-    }
+  /** Whether there would be a route, with the `released` gone. */
+  canPlan(situation: Situation, released: readonly Reservation[] = []): boolean {
+    return unlessRefused(() => this.plan(situation, released)) !== undefined;
   }
 
   capacities(
-    { model, peers, kept = [], shunned }: Situation,
+    { model, peers, kept = [], excluded }: Situation,
     released: readonly Reservation[] = [],
   ): { here: Capacity; peers: Capacity[] } {
     const { store, stages } = this.parts;
@@ -123,79 +211,124 @@ export class Placer {
       stored: model.isBorrowed ? storedRanges(store, model.manifest) : [all],
       shortfall: (parts: readonly Part[]) => stages.shortfall(model, parts, released),
     };
-    return capacitiesOf(
-      model,
-      here,
-      peers.filter(({ id, isDropped }) => !isDropped && !shunned?.has(id)),
-    );
+    const allowed = peers.filter(({ id, isDropped }) => !isDropped && !excluded?.has(id));
+    return capacitiesOf(model, here, allowed);
   }
 
   /** Reserves all that is placed here, or throws. Peers are not asked yet. */
-  legsFor(
+  stagesFor(
     { model, peers }: Situation,
     placements: readonly Placement[],
-    requester: Requester,
-  ): Leg[] {
+    { report, isKept }: Requester,
+  ): Stage[] {
+    const { stages, store } = this.parts;
     const ownParts = placements.filter(({ peer }) => peer === null).map(({ part }) => part);
-    const ownBerths = this.parts.stages.reserve(model, ownParts);
+    const own = stages.reserve(model, ownParts);
     return placements.map(({ part, peer }) => {
       const lender = peers.find(({ id }) => id === peer);
-      const { blobs } = this.parts.store;
-      if (lender)
-        return new Leg(part, new RemoteBerth(lender, model, part, { ...requester, blobs }), lender);
-      return new Leg(
-        part,
-        this.supplied(at(ownBerths, ownParts.indexOf(part)), model, part, requester.report),
-      );
+      return lender
+        ? new RemoteStage(lender, model, part, { report, isKept, blobs: store.blobs })
+        : this.supplied(at(own, ownParts.indexOf(part)), report);
     });
   }
 
-  /** A berth here, which first fetches its part if the model is a peer's. */
-  supplied(berth: Berth, model: Model, part: Part, report: Requester['report']): Berth {
-    return model.isBorrowed
-      ? new BorrowedBerth(berth, this.parts.supply, model, part, report)
-      : berth;
+  /** If the model is a peer's, has a stage of this host fetch its files before it loads. */
+  supplied(stage: LocalStage, report: Requester['report'] = ignore): LocalStage {
+    const { model, part } = stage;
+    const { supply } = this.parts;
+    if (!model.isBorrowed) return stage;
+    const pinned = supply.pin(model, part);
+    const fetch = (signal: AbortSignal): Promise<void> => {
+      const total = totalBytes(supply.missing(filesOfPart(model.manifest, part)));
+      let done = 0;
+      const onBytes = (count: number): void => {
+        done = Math.min(done + count, total);
+        report({ text: `Fetching ${model.name}`, done_bytes: done, total_bytes: total });
+      };
+      return supply.providePart(model, part, { signal, onBytes });
+    };
+    stage.files = { fetch, release: async () => (await pinned)() };
+    return stage;
+  }
+
+  private async place(
+    request: RouteRequest,
+    kept: readonly Stage[],
+    excluded: ReadonlySet<string>,
+  ): Promise<Route> {
+    const { model, dropped, evictable } = request;
+    await request.settled();
+    const peers = await this.survey(model);
+    const alone = { model, peers, kept, excluded: new Set(peers.map(({ id }) => id)) };
+    const situation = this.staysHere(alone, evictable()) ? alone : { ...alone, excluded };
+    await evictUntil((released) => this.canPlan(situation, released), evictable);
+    dropped.throwIfAborted();
+    const stages = [...kept, ...this.stagesFor(situation, this.plan(situation, []), request)];
+    stages.sort((a, b) => a.part.start - b.part.start);
+    return (request.route = new Route(model, stages, this.epoch++));
+  }
+
+  /**
+   * Whether to do without peers. A peer sees what it computes, and can claim any speed. So a model that
+   * fits here, after evictions if need be, runs here, unless the owner wants the fastest route.
+   */
+  private staysHere(alone: Situation, evictable: readonly Holder[]): boolean {
+    if (this.parts.settings().offload === 'when-faster') return false;
+    const { manifest } = alone.model;
+    const { devices } = this.capacities(alone).here;
+    const hasEveryDevice = ('stages' in manifest ? manifest.stages : []).every((stage) =>
+      devices.some(({ type }) => stage.devices?.includes(type) ?? true),
+    );
+    return hasEveryDevice && this.canPlan(alone, reservationsOf(evictable));
   }
 
   /** A peer that is banned gets a part only if there is no route without it. */
-  plan(situation: Situation, released: readonly Reservation[] = []): Placement[] {
-    const { peers, shunned = [] } = situation;
-    const banned = peers.filter(({ isBanned }) => isBanned).map(({ id }) => id);
-    if (banned.length > 0) {
-      try {
-        return this.planWithAll(
-          { ...situation, shunned: new Set([...shunned, ...banned]) },
-          released,
-        );
-      } catch (error) {
-        if (!(error instanceof StagecoachError)) throw error;
-      }
-    }
-    return this.planWithAll(situation, released);
+  private plan(situation: Situation, released: readonly Reservation[]): Placement[] {
+    const banned = situation.peers.filter(({ isBanned }) => isBanned).map(({ id }) => id);
+    const excluded = new Set([...(situation.excluded ?? []), ...banned]);
+    const withoutBanned =
+      banned.length > 0 &&
+      unlessRefused(() => this.planWithAll({ ...situation, excluded }, released));
+    return withoutBanned || this.planWithAll(situation, released);
   }
 
   private planWithAll(situation: Situation, released: readonly Reservation[]): Placement[] {
     const { model, kept = [] } = situation;
-    const { manifest } = model;
-    const settings = this.parts.settings();
     const { here, peers } = this.capacities(situation, released);
     const held = kept.map(({ part }): Range => [part.start, part.end]);
     const holdings = situation.peers.flatMap(({ advert }) =>
       advert.models.filter(({ id }) => id === model.id),
     );
     checkStored(model, [...here.stored, ...held, ...holdings.flatMap(({ blocks }) => blocks)]);
-    const [first] = kept;
-    if (first && manifest.kind === 'language') {
-      const { context, slots } = first.part;
-      return planGaps({ ...model, manifest }, held, [here, ...peers], { context, slots });
+    if (kept[0] && isDecoderModel(model)) {
+      const { context, slots } = kept[0].part;
+      return planGaps(model, held, [here, ...peers], { context, slots });
     }
     try {
-      return planRoute(model, demandOf(model, settings), here, peers);
+      return planRoute(model, demandOf(model, this.parts.settings()), here, peers);
     } catch (error) {
       if (!(error instanceof StagecoachError) || !model.isPrivate) throw error;
       if (!this.parts.store.has(model.name)) throw error;
       const remedy = `${error.remedy} It is private, so no other PC may run a part of it: "stagecoach share ${model.name}", or Shared on its page, allows that.`;
       throw new StagecoachError(error.code, error.message, remedy, error.param);
     }
+  }
+}
+
+/** Closes the stages that can't go on, and returns the rest. After a loss on this host, none goes on. */
+async function closeLost(stages: readonly Stage[], mayKeep: boolean): Promise<Stage[]> {
+  const keeps = mayKeep && stages.every(({ peer, ended }) => peer ?? !ended.aborted);
+  const kept = keeps ? stages.filter(({ ended }) => !ended.aborted) : [];
+  await Promise.all(stages.filter((stage) => !kept.includes(stage)).map((stage) => stage.close()));
+  return kept;
+}
+
+/** Undefined if the planner finds no place for the model. */
+export function unlessRefused(plan: () => Placement[]): Placement[] | undefined {
+  try {
+    return plan();
+  } catch (error) {
+    if (error instanceof StagecoachError) return undefined;
+    throw error;
   }
 }

@@ -1,25 +1,29 @@
 import { once, setMaxListeners } from 'node:events';
-import { setTimeout as sleep } from 'node:timers/promises';
 import { asStagecoachError, Overdue, StagecoachError } from '../../shared/errors.ts';
 import type { Settings } from '../../shared/settings.ts';
 import type { Progress, RouteStatus } from '../../shared/status.ts';
-import { ignore, onAbort, unlessAborted } from '../../shared/waiting.ts';
+import { Changes, ignore, onAbort, unlessAborted } from '../../shared/waiting.ts';
 import type { Reservation } from '../machine/ledger.ts';
-import type { Model } from '../models/manifest.ts';
-import { Builder, reservationsOf, type Holder, type Site } from './builder.ts';
-import type { Placer } from './placer.ts';
+import { isDecoder, type Model } from '../models/manifest.ts';
+import { unloaded } from '../stages/stage.ts';
+import {
+  evictUntil,
+  reservationsOf,
+  type Holder,
+  type Placer,
+  type RouteRequest,
+} from './placer.ts';
 import type { Route } from './route.ts';
 import { Spares } from './spares.ts';
 import type { SpotChecks } from './spot-checks.ts';
 
 /**
- * How often a request may move to a new route. A generation makes headway between the losses of
- * peers. A graph, a device or a worker of this host may fail the same way each time.
+ * How often a request may move to a new route. A generation that loses peers gains tokens between the
+ * losses, so it may move often. A graph, a device or a worker of this host may fail the same way each time.
  */
 const MAX_MOVES = { ofGeneration: 32, other: 3 };
 /** How long running requests get to finish before a route that must go is closed. */
 const DRAIN_MS = 10_000;
-const DRAIN_POLL_MS = 50;
 
 export interface UseOptions {
   readonly signal: AbortSignal;
@@ -34,17 +38,17 @@ export interface RoutesParts {
   readonly loans: () => Holder[];
   readonly settings: () => Settings;
   readonly log: (line: string) => void;
-  /** Hears that a route which `reload` had to wait for is gone. */
+  /** Called when an outdated route is gone, if `reload` had to leave it to its requests. */
   readonly onReloaded: () => void;
 }
 
-interface Entry extends Site {
+interface Entry extends RouteRequest {
   readonly users: Set<UseOptions>;
   readonly dropping: AbortController;
   readonly spares: Spares;
-  /** As they were when its first load began. */
+  /** The settings as they were when its first load began. */
   readonly settings: Settings;
-  /** Whether it goes when its requests have ended. It takes no new ones. */
+  /** An outdated route takes no new requests, and is unloaded when its running ones have ended. */
   isOutdated: boolean;
   loaded?: Promise<Route>;
   /** Null while the route is ready. */
@@ -52,23 +56,20 @@ interface Entry extends Site {
   lastUsedMs: number;
 }
 
-/** The routes that are loaded or loading, one for each model's name. */
+/** Decides when models are loaded, loaded again after a loss, and evicted. There is one route for each name. */
 export class Routes {
   /** In the order of their last use. */
   private readonly entries = new Map<string, Entry>();
   private readonly closing = new Set<Promise<void>>();
-  private readonly builder: Builder;
+  /** Notified when a request leaves a route. */
+  private readonly departures = new Changes();
 
   constructor(private readonly parts: RoutesParts) {
     parts.checks.onDrop = (peerId, reason) => {
       for (const { route } of [...this.entries.values()])
-        if (route?.legs.some(({ peer }) => peer?.id === peerId))
+        if (route?.stages.some(({ peer }) => peer?.id === peerId))
           void route.break(Promise.resolve(reason));
     };
-    this.builder = new Builder(parts.placer, {
-      clear: () => Promise.all([...this.closing, parts.checks.stop()]).then(ignore),
-      yielding: () => this.yielding(),
-    });
   }
 
   /**
@@ -110,6 +111,7 @@ export class Routes {
         throw ['stage_closed', 'cancelled'].includes(error.code) ? loss : thrown;
       } finally {
         entry.users.delete(user);
+        this.departures.notify();
         entry.lastUsedMs = performance.now();
         // A request that began before its model was renamed or removed must leave no route behind.
         if (!this.parts.isStored(model.name)) entry.isOutdated = true;
@@ -120,8 +122,8 @@ export class Routes {
   }
 
   /**
-   * Has a model, or all, planned afresh. A route that is free is unloaded now, and one that is in
-   * use when its requests have ended.
+   * Has one model, or all, planned afresh. An unused route is unloaded now. A route in use is unloaded
+   * when its requests have ended.
    */
   async reload(name?: string): Promise<void> {
     const entries = [...this.entries.values()].filter(
@@ -139,7 +141,7 @@ export class Routes {
 
   /** Ends loans and unloads unused models until something `fits`, if that is enough. */
   makeWay(fits: (released: readonly Reservation[]) => boolean): Promise<void> {
-    return this.builder.makeWay(fits);
+    return evictUntil(fits, () => this.evictable());
   }
 
   /** Resolves when the route's memory is back. Requests that still run on it then fail. */
@@ -158,7 +160,7 @@ export class Routes {
     await Promise.all(this.closing);
   }
 
-  /** Unloads the routes that aren't kept, and that no request has used for so long. */
+  /** Unloads the routes that aren't kept, and that no request has used for `forMs`. */
   async unloadUnused(forMs: number): Promise<void> {
     const unused = this.unneeded().filter(
       ({ lastUsedMs }) => performance.now() - lastUsedMs >= forMs,
@@ -207,7 +209,7 @@ export class Routes {
     return placer
       .survey(model)
       .then((peers) =>
-        placer.canPlan({ model, peers }, reservationsOf([checks.holder(), ...this.yielding()])),
+        placer.canPlan({ model, peers }, reservationsOf([checks.holder(), ...this.evictable()])),
       )
       .catch(() => false);
   }
@@ -216,7 +218,7 @@ export class Routes {
   private outdatedFor(model: Model): Entry | undefined {
     const { name, id } = model;
     this.parts.placer.checkPresent(model);
-    // The name may have passed to another model while the request waited. That one's answers go on.
+    // The name may now stand for another model than the loaded one. The loaded one finishes its answers first.
     if (this.entries.get(name)?.model.id !== id) void this.reload(name);
     const entry = this.entries.get(name);
     return entry?.isOutdated ? entry : undefined;
@@ -238,6 +240,8 @@ export class Routes {
       users: new Set(),
       dropping,
       dropped: dropping.signal,
+      settled: () => Promise.all([...this.closing, this.parts.checks.stop()]),
+      evictable: () => this.evictable(),
       spares: new Spares(this.parts.placer),
       settings: this.parts.settings(),
       isOutdated: false,
@@ -254,7 +258,7 @@ export class Routes {
 
   private async load(entry: Entry): Promise<Route> {
     try {
-      const route = await this.builder.build(entry);
+      const route = await this.parts.placer.build(entry);
       entry.progress = null;
       onAbort(route.broken, () => this.afterBreak(entry, route));
       void this.tendSpares();
@@ -270,23 +274,24 @@ export class Routes {
     if (dropped.aborted) return;
     void route.cause?.then(({ code, message }) => {
       this.parts.log(`A stage of ${model.name} ended. ${message}`);
-      if (code === 'file_damaged' && route.isMendable) this.parts.checks.reportDamage(model);
+      if (code === 'file_damaged' && route.isRepairable) this.parts.checks.reportDamage(model);
     });
     // Nothing is fetched and loaded for a model that nobody is waiting for.
-    const isAwaited = users.size > 0 || (route.isMendable && entry.isKept());
-    const hasLostWorker = route.legs.some(({ peer, loss }) => !peer && loss !== undefined);
-    if (!isAwaited || !(route.isMendable || hasLostWorker)) return void this.drop(entry);
-    const doing = route.isMendable ? 'Finding another PC for' : 'Starting a new worker for';
+    const isAwaited = users.size > 0 || (route.isRepairable && entry.isKept());
+    const hasLostWorker = route.stages.some(({ peer, ended }) => !peer && ended.aborted);
+    if (!isAwaited || !(route.isRepairable || hasLostWorker)) return void this.drop(entry);
+    const doing = route.isRepairable ? 'Finding another PC for' : 'Starting a new worker for';
     entry.progress = { text: `${doing} ${model.name}` };
     entry.loaded = this.load(entry);
     entry.loaded.catch(ignore);
-    // The cause comes later. A worker that outgrew the memory, say, is not replaced.
+    // The cause is known only later, and may rule a new worker out: the old one outgrew the memory, say.
     void route.cause?.then((cause) => {
-      if (!route.isMendable && !moveAfter(route, cause)) void this.drop(entry);
+      if (!route.isRepairable && !moveAfter(route, cause)) void this.drop(entry);
     });
   }
 
-  private yielding(): Holder[] {
+  /** What makes way for the owner's next model, in that order. */
+  private evictable(): Holder[] {
     return [...this.parts.loans(), ...this.unneeded().map((entry) => this.holderOf(entry))];
   }
 
@@ -300,16 +305,12 @@ export class Routes {
     );
   }
 
-  private async drop(
-    entry: Entry,
-    drains = false,
-    reason = new StagecoachError('stage_closed', 'The model was unloaded.', 'Try again.'),
-  ): Promise<void> {
+  private async drop(entry: Entry, drains = false, reason = unloaded()): Promise<void> {
     if (!entry.dropped.aborted) {
       entry.dropping.abort(reason);
       this.entries.delete(entry.model.name);
       const close = async (): Promise<void> => {
-        if (drains) await drained(entry);
+        if (drains) await this.departures.until(() => entry.users.size === 0, DRAIN_MS);
         const { route, spares, model } = entry;
         void route?.break(Promise.resolve(reason));
         await Promise.all([route?.close(), spares.close(), this.parts.checks.stop(model)]);
@@ -328,18 +329,13 @@ function isOwnLoss(error: StagecoachError): boolean {
 
 /** Which of `MAX_MOVES` a loss counts against. Undefined if the request is to end. */
 function moveAfter(
-  { model, isMendable }: Route,
+  { model, isRepairable }: Route,
   loss: StagecoachError,
 ): keyof typeof MAX_MOVES | undefined {
   const { code } = loss;
   // The answer so far, and the states from which it would go on, may be wrong.
   if (code === 'file_damaged') return undefined;
-  if (isMendable && model.manifest.kind === 'language') return 'ofGeneration';
-  const mayPass = isMendable ? code !== 'run_too_long' : isOwnLoss(loss);
+  if (isRepairable && isDecoder(model.manifest)) return 'ofGeneration';
+  const mayPass = isRepairable ? code !== 'run_too_long' : isOwnLoss(loss);
   return mayPass ? 'other' : undefined;
-}
-
-async function drained({ users }: Entry): Promise<void> {
-  for (let waitedMs = 0; users.size > 0 && waitedMs < DRAIN_MS; waitedMs += DRAIN_POLL_MS)
-    await sleep(DRAIN_POLL_MS);
 }

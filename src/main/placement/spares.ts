@@ -1,71 +1,68 @@
-import { codeOf } from '../../shared/errors.ts';
-import { sum } from '../../shared/lists.ts';
 import { ignore, SerialQueue } from '../../shared/waiting.ts';
-import type { LanguageManifest, Model } from '../models/manifest.ts';
+import { isDecoderModel } from '../models/manifest.ts';
 import type { Part } from '../models/part.ts';
-import type { Leg } from './leg.ts';
-import type { Placer } from './placer.ts';
-import { covers, largest, type Capacity, type Placement, type Range } from './plan/capacity.ts';
+import type { Stage } from '../stages/stage.ts';
+import { unlessRefused, type Placer } from './placer.ts';
+import { covers, largest, type Placement, type Range } from './plan/capacity.ts';
 import { planGaps } from './plan/layers.ts';
 import type { Route } from './route.ts';
 
 const rangeOf = ({ part }: { part: Part }): Range => [part.start, part.end];
+const peerIdsOf = (stages: readonly Stage[]): string[] =>
+  stages.flatMap(({ peer }) => peer?.id ?? []);
 
-/** Second copies of a kept route's stages on peers, so that a loss costs no loading. */
+/** Second copies, on other peers, of a kept route's remote stages. After a loss, the stand-in is loaded already. */
 export class Spares {
-  private legs: Leg[] = [];
+  private stages: Stage[] = [];
   private readonly turns = new SerialQueue();
   private isClosed = false;
 
   constructor(private readonly placer: Placer) {}
 
-  /** Lets go of those that have failed or joined the route, and fills the gaps, the least covered first. */
+  /** Closes the copies that are of no use any more, and makes new ones, first of the layers that have the fewest. */
   tend(route: Route): Promise<void> {
     return this.turns.run(async () => {
       const { model } = route;
-      const { manifest } = model;
-      const remote = route.legs.filter(({ peer }) => peer);
-      const inRoute = remote.flatMap(({ peer }) => peer?.id ?? []);
+      const remote = route.stages.filter(({ peer }) => peer);
+      const inRoute = peerIdsOf(remote);
       await this.closeAll(
-        ({ peer, loss, part }) =>
-          loss !== undefined ||
+        ({ peer, ended, part }) =>
+          ended.aborted ||
           inRoute.includes(peer?.id ?? '') ||
           !covers(remote.map(rangeOf), part.start),
       );
-      if (remote.length === 0 || manifest.kind !== 'language') return;
+      if (remote.length === 0 || !isDecoderModel(model)) return;
       const peers = await this.placer.survey(model);
       await this.closeAll(({ peer }) =>
         peers.some(({ id, isDropped }) => isDropped && id === peer?.id),
       );
-      const copies = ({ part }: Leg): number =>
-        sum(
-          peers.map(({ advert }) =>
-            Number(
-              covers(
-                advert.loaded.filter((one) => one.model === model.id).map(rangeOf),
-                part.start,
-              ),
-            ),
-          ),
-        );
+      const banned = peers.filter(({ isBanned }) => isBanned).map(({ id }) => id);
+      const loaded = peers.map(({ advert }) =>
+        advert.loaded.filter((loan) => loan.model === model.id).map(rangeOf),
+      );
+      const copies = ({ part }: Stage): number =>
+        loaded.filter((ranges) => covers(ranges, part.start)).length;
       for (const { part } of remote.sort((a, b) => copies(a) - copies(b))) {
         if (this.isClosed || route.broken.aborted) return;
-        const banned = peers.filter(({ isBanned }) => isBanned).map(({ id }) => id);
-        const busy = this.legs.flatMap(({ peer }) => peer?.id ?? []);
-        const situation = { model, peers, shunned: new Set([...inRoute, ...banned, ...busy]) };
+        const excluded = new Set([...inRoute, ...banned, ...peerIdsOf(this.stages)]);
+        const situation = { model, peers, excluded };
         const capacities = this.placer.capacities(situation).peers;
-        const placements = planCopy(
-          { ...model, manifest },
-          part,
-          this.legs.map(rangeOf),
-          capacities,
-        );
-        const legs = this.placer.legsFor(situation, placements, {
-          report: ignore,
-          isKept: () => true,
-        });
-        this.legs.push(...legs);
-        for (const leg of legs) leg.open().catch(ignore);
+        const { start, end, context, slots } = part;
+        // Copies as much of the part as fits, from its start.
+        const plan = (count: number): Placement[] | undefined => {
+          const covered: Range[] = [
+            ...this.stages.map(rangeOf),
+            [0, start],
+            [start + count, Infinity],
+          ];
+          return unlessRefused(() => planGaps(model, covered, capacities, { context, slots }));
+        };
+        const placements = plan(largest(end - start, (count) => plan(count) !== undefined)) ?? [];
+        const requester = { report: ignore, isKept: () => true };
+        for (const stage of this.placer.stagesFor(situation, placements, requester)) {
+          this.stages.push(stage);
+          stage.open().catch(ignore);
+        }
       }
     });
   }
@@ -75,31 +72,9 @@ export class Spares {
     return this.turns.run(() => this.closeAll(() => true));
   }
 
-  private async closeAll(isOver: (leg: Leg) => boolean): Promise<void> {
-    const over = this.legs.filter(isOver);
-    this.legs = this.legs.filter((leg) => !over.includes(leg));
-    await Promise.all(over.map((leg) => leg.close()));
+  private async closeAll(isOver: (stage: Stage) => boolean): Promise<void> {
+    const over = this.stages.filter(isOver);
+    this.stages = this.stages.filter((stage) => !over.includes(stage));
+    await Promise.all(over.map((stage) => stage.close()));
   }
-}
-
-/** A copy of as much of a part as there is room for, from its start. */
-function planCopy(
-  model: Model<LanguageManifest>,
-  part: Part,
-  copied: readonly Range[],
-  capacities: readonly Capacity[],
-): Placement[] {
-  const { start, end, context, slots } = part;
-  const plan = (count: number): Placement[] | undefined => {
-    try {
-      return planGaps(model, [...copied, [0, start], [start + count, Infinity]], capacities, {
-        context,
-        slots,
-      });
-    } catch (error) {
-      if (codeOf(error) === 'no_route') return undefined;
-      throw error;
-    }
-  };
-  return plan(largest(end - start, (count) => plan(count) !== undefined)) ?? [];
 }

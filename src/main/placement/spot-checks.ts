@@ -5,24 +5,21 @@ import type { Settings } from '../../shared/settings.ts';
 import { tensorOf, valuesOf } from '../../shared/tensor-values.ts';
 import type { Tensor } from '../../shared/tensor.ts';
 import { ignore, unlessAborted } from '../../shared/waiting.ts';
-import type { LanguageManifest, Model } from '../models/manifest.ts';
-import { describePart, layoutOf, type Part } from '../models/part.ts';
-import { RemoteBerth } from '../network/loans/remote-berth.ts';
+import { isDecoderModel, type LanguageManifest, type Model } from '../models/manifest.ts';
+import { describePart, type Part } from '../models/part.ts';
 import type { Network } from '../network/network.ts';
 import type { OnlinePeer } from '../network/peers.ts';
 import type { LocalStages } from '../stages/local-stages.ts';
-import type { Berth } from '../stages/stage.ts';
-import { ActivationLog } from './activation-log.ts';
-import type { Holder } from './builder.ts';
+import { takesSteps, type DecoderStage, type Stage } from '../stages/stage.ts';
+import { ActivationLog, replay } from './activation-log.ts';
 import { CHECKED_TOKENS } from './demand.ts';
-import type { Placer } from './placer.ts';
+import type { Holder, Placer } from './placer.ts';
 import { largest } from './plan/capacity.ts';
-import { chunkTokensOf, replay } from './replay.ts';
 import type { Route } from './route.ts';
 
-/** Honest results of a quantised model are off by 0.03: steps of one token round unlike a prompt's. */
+/** Honest results of a quantised model are off by 0.03, since decode steps round differently from a prompt. */
 export const SPOT_TOLERANCE = 0.3;
-/** A few tokens are so sensitive that rounding alone takes them far. */
+/** The share of tokens that must agree. A few are so sensitive that rounding alone takes them far. */
 const AGREEING_SHARE = 0.9;
 const MOST_LAYERS_AT_ONCE = 8;
 const MADE_UP_TOKENS = 64;
@@ -35,25 +32,28 @@ export interface SpotChecksParts {
   readonly log: (line: string) => void;
 }
 
-/** What one peer did for one sequence. */
+type PeerStage = DecoderStage & { readonly peer: object };
+
+/** What went into a peer's stage and came out of it, for a sequence's first `length` tokens. */
 interface Sample {
-  readonly peer: OnlinePeer;
-  readonly part: Part;
+  readonly stage: PeerStage;
   readonly log: ActivationLog;
   readonly length: number;
 }
 
-/** Who computes it again: this host, or another member that has added the model. */
-type Witness = 'here' | 'sharer';
+/** Who computes a sample again: this host, or another member that has added the model. */
+type Verifier = 'here' | 'sharer';
 
 interface Check {
   readonly model: Model<LanguageManifest>;
+  readonly route: Route;
   readonly stopping: AbortController;
-  berth?: Berth;
+  /** The stage that computes for the check now. */
+  verifying?: Stage;
   done?: Promise<void>;
 }
 
-/** How far most tokens are off, as a share of the right result or of what the stage changes, if less. */
+/** How far most tokens are off: as a share of the right result, or of its distance from the input if that is less. */
 export function spotDeviation(input: Tensor, claimed: Tensor, right: Tensor): number {
   const [before, got, wanted] = [valuesOf(input), valuesOf(claimed), valuesOf(right)];
   const tokens = right.shape[1] ?? 1;
@@ -74,88 +74,57 @@ export function spotDeviation(input: Tensor, claimed: Tensor, right: Tensor): nu
   );
 }
 
-/** Sends random tokens along a route as far as a part, and resolves with what crossed each cut. */
-async function runMadeUpTokens(
-  { model: { manifest }, stopping: { signal } }: Check,
-  route: Route,
-  part: Part,
-  length: number,
-): Promise<ActivationLog> {
-  const hops = route.decoders().filter(({ leg }) => leg.part.start <= part.start);
-  const tokens = Array.from({ length }, () => randomInt(manifest.vocabulary_size));
-  const { name, dtype } = manifest.token_input;
+/** Sends random tokens along the route as far as a stage, and logs what crosses each cut. */
+async function madeUpSample({ model, route, stopping }: Check, stage: PeerStage): Promise<Sample> {
+  const stages = route.stages.slice(0, route.stages.indexOf(stage) + 1).filter(takesSteps);
+  const length = Math.min(MADE_UP_TOKENS, stage.part.context);
+  const tokens = Array.from({ length }, () => randomInt(model.manifest.vocabulary_size));
+  const { name, dtype } = model.manifest.token_input;
   const [sequence, log] = [randomUUID(), new ActivationLog()];
   log.write(0, tensorOf(name, dtype, [1, length], tokens));
   try {
-    for (const { stage } of hops) await stage.claim(sequence);
-    const { epoch } = route;
-    await replay(hops, log, {
-      sequence,
-      length,
-      chunkTokens: chunkTokensOf(manifest),
-      epoch,
-      signal,
-    });
-    return log;
+    for (const each of stages) await each.claim(sequence);
+    await replay(stages, log, { sequence, length, epoch: route.epoch, signal: stopping.signal });
+    return { stage, log, length };
   } finally {
-    await Promise.allSettled(hops.map(({ stage }) => stage.release(sequence)));
+    await Promise.allSettled(stages.map((each) => each.release(sequence)));
   }
 }
 
-/** Computes some of what peers returned a second time, in the background, and drops those that were wrong. */
+const keyOf = ({ peer, model, part }: PeerStage): string =>
+  `${peer.id}/${model.id}/${part.start}/${part.end}`;
+
+/** Computes some of what peers returned a second time, in the background, and drops peers that were wrong. */
 export class SpotChecks {
   onDrop: (peerId: string, reason: StagecoachError) => void = ignore;
-  /** The stages that have had their first check, which every one gets. */
+  /** The stages that have passed a check. Any other is checked at its next sequence. */
   private readonly checked = new Set<string>();
   private running: Check | undefined;
 
   constructor(private readonly parts: SpotChecksParts) {}
 
-  /** Takes a finished sequence. One that ends during a check is passed over. */
+  /** Called with each finished sequence. A sequence that ends during a check is not checked. */
   consider(route: Route, whole: ActivationLog, tokens: number): void {
-    const { manifest } = route.model;
+    const { model, broken } = route;
     const share = this.parts.settings().spot_check / 100;
     const length = Math.min(tokens, CHECKED_TOKENS);
-    if (
-      this.running ||
-      share === 0 ||
-      length === 0 ||
-      route.broken.aborted ||
-      manifest.kind !== 'language'
-    )
+    if (this.running || share === 0 || length === 0 || broken.aborted || !isDecoderModel(model))
       return;
-    const due = route.decoders().flatMap(({ leg: { peer, part }, layout: { inputs, outputs } }) => {
-      const key = `${peer?.id ?? ''}/${route.model.id}/${part.start}/${part.end}`;
-      const isLogged = [...inputs, ...outputs].every((name) => whole.has(name, length));
-      const isDrawn = !this.checked.has(key) || Math.random() < share;
-      return peer && isLogged && isDrawn ? { peer, part, key } : [];
-    });
+    const due = route.stages
+      .filter((stage): stage is PeerStage => takesSteps(stage) && stage.peer !== null)
+      .filter(({ layout, perToken }) =>
+        [...layout.inputs, ...layout.outputs].every(
+          (name) => !perToken.has(name) || whole.has(name, length),
+        ),
+      )
+      .filter((stage) => !this.checked.has(keyOf(stage)) || Math.random() < share);
     if (due.length === 0) return;
-    // The next request may write over the sequence.
+    // The log is copied, because the next request may write over the sequence.
     const log = whole.head(length);
-    const check: Check = { model: { ...route.model, manifest }, stopping: new AbortController() };
-    const checkAll = async (): Promise<void> => {
-      for (const { peer, part, key } of due) {
-        const sample = { peer, part, log, length };
-        const isStored = this.parts.placer
-          .capacities({ model: route.model, peers: [] })
-          .here.stored.some(([start, end]) => start <= part.start && part.end <= end);
-        const deviation = isStored
-          ? await this.measure(check, sample, 'here')
-          : await this.measureWithSharer(check, route, sample);
-        if (deviation === undefined) continue;
-        if (deviation > SPOT_TOLERANCE) {
-          // The damage may be in this host's own copy.
-          if (await this.parts.placer.isSound(route.model, part, check.stopping.signal))
-            this.drop(check, sample, deviation);
-          return;
-        }
-        this.checked.add(key);
-        this.parts.network.standing.notePassedCheck(peer.id);
-      }
-    };
+    const check: Check = { model, route, stopping: new AbortController() };
+    const samples = due.map((stage) => ({ stage, log, length }));
     this.running = check;
-    check.done = checkAll()
+    check.done = this.judge(check, samples)
       .catch((error: unknown) => {
         if (!check.stopping.signal.aborted)
           this.parts.log(`A spot check was given up. ${messageOf(error)}`);
@@ -177,132 +146,133 @@ export class SpotChecks {
   }
 
   holder(): Holder {
-    return { reservations: this.running?.berth?.reservations ?? [], unload: () => this.stop() };
+    return { reservations: this.running?.verifying?.reservations ?? [], unload: () => this.stop() };
   }
 
-  /**
-   * A peer's layers are not fetched for a check, so another member computes them. It must see
-   * nothing of the owner's text, and gets a made-up one. Nobody is dropped on its word alone.
-   */
-  private async measureWithSharer(
-    check: Check,
-    route: Route,
-    { peer, part }: Sample,
-  ): Promise<number | undefined> {
-    if ((await this.sharersOf(check.model, peer)).length === 0) return undefined;
-    const length = Math.min(MADE_UP_TOKENS, part.context);
-    const log = await runMadeUpTokens(check, route, part, length);
-    const sample = { peer, part, log, length };
-    const hearsay = await this.measure(check, sample, 'sharer');
-    return hearsay !== undefined && hearsay > SPOT_TOLERANCE
-      ? this.measure(check, sample, 'here')
-      : hearsay;
+  private async judge(check: Check, samples: readonly Sample[]): Promise<void> {
+    const { placer, network } = this.parts;
+    for (const sample of samples) {
+      const { stage } = sample;
+      const deviation = await this.deviationOf(check, sample);
+      if (deviation === undefined) continue;
+      if (deviation > SPOT_TOLERANCE) {
+        // The damage may be in this host's own copy.
+        if (await placer.isSound(check.model, stage.part, check.stopping.signal))
+          this.drop(stage, deviation);
+        return;
+      }
+      this.checked.add(keyOf(stage));
+      network.standing.notePassedCheck(stage.peer.id);
+    }
   }
 
-  /** The other members that have added a model. Asked afresh, since each part of a check changes their room. */
-  private async sharersOf(model: Model, suspect: OnlinePeer): Promise<OnlinePeer[]> {
+  /** Undefined if nobody can compute the stage a second time. */
+  private async deviationOf(check: Check, logged: Sample): Promise<number | undefined> {
+    const { stage } = logged;
+    const { part, layout, perToken } = stage;
+    const { stored } = this.parts.placer.capacities({ model: check.model, peers: [] }).here;
+    if (stored.some(([start, end]) => start <= part.start && part.end <= end)) {
+      // The log has no sizes, so a stage that reads some is checked on made-up tokens.
+      const isLogged = layout.inputs.every((name) => perToken.has(name));
+      return this.measure(check, isLogged ? logged : await madeUpSample(check, stage), 'here');
+    }
+    // Layers are not fetched only for a check, so another member computes them. It gets made-up tokens,
+    // since it must see nothing of the owner's text. No peer is dropped on that member's word alone.
+    if ((await this.sharersFor(stage)).length === 0) return undefined;
+    const sample = await madeUpSample(check, stage);
+    const reported = await this.measure(check, sample, 'sharer');
+    return (reported ?? 0) > SPOT_TOLERANCE ? this.measure(check, sample, 'here') : reported;
+  }
+
+  /** The other lenders that have added the model. They are asked afresh, since a check uses their memory. */
+  private async sharersFor({ model, peer }: PeerStage): Promise<OnlinePeer[]> {
     return (await this.parts.network.survey()).filter(
       ({ id, advert }) =>
-        id !== suspect.id &&
+        id !== peer.id &&
         advert.contributing &&
         advert.models.some((held) => held.id === model.id && held.is_added),
     );
   }
 
-  /** Undefined if there is no room to compute it. */
+  /** Undefined if the verifier lacks the memory for even one layer. */
   private async measure(
     check: Check,
-    { peer, part, log, length }: Sample,
-    where: Witness,
+    { stage, log, length }: Sample,
+    verifier: Verifier,
   ): Promise<number | undefined> {
-    const { manifest } = check.model;
     const { signal } = check.stopping;
-    const { inputs = [], outputs = [] } = layoutOf(manifest, part) ?? {};
-    const own = new ActivationLog();
-    for (const name of inputs) own.write(0, log.read(name, 0, length));
+    const { inputs, outputs } = stage.layout;
+    const own = log.head(length, inputs);
     // The stage is on a peer because it doesn't fit here, so it is computed a few layers at a time.
-    for (let { start } = part; start < part.end;) {
+    for (let { start } = stage.part; start < stage.part.end;) {
       signal.throwIfAborted();
-      const rest = { start, end: Math.min(part.end, start + MOST_LAYERS_AT_ONCE), slots: 1 };
-      const witness = await this.witnessFor(
-        check.model,
-        { ...rest, context: Math.min(part.context, CHECKED_TOKENS) },
-        peer,
-        where,
-      );
-      const layout = witness && layoutOf(manifest, witness.part);
-      if (!witness || !layout) return undefined;
-      check.berth = witness.berth;
+      const next = (check.verifying = await this.reserveFrom(start, stage, verifier));
+      if (!next || !takesSteps(next)) return undefined;
       try {
-        const stage = await unlessAborted(witness.berth.open(), signal);
-        await stage.claim('check');
-        const chunkTokens = chunkTokensOf(manifest);
-        await replay([{ stage, layout }], own, {
-          sequence: 'check',
-          length,
-          chunkTokens,
-          epoch: 0,
-          signal,
-        });
+        await unlessAborted(next.open(), signal);
+        await next.claim('check');
+        await replay([next], own, { sequence: 'check', length, epoch: 0, signal });
       } finally {
-        await witness.berth.close();
+        await next.close();
       }
-      start = witness.part.end;
+      start = next.part.end;
     }
-    const input = own.read(at(inputs, 0), 0, length);
-    return Math.max(
-      ...outputs.map((name) =>
-        spotDeviation(input, log.read(name, 0, length), own.read(name, 0, length)),
+    const read = (from: ActivationLog, names: readonly string[]): Tensor[] =>
+      names.filter((name) => stage.perToken.has(name)).map((name) => from.read(name, 0, length));
+    // Where several tensors enter the stage, the peer could hand back any of them unchanged.
+    const deviations = read(own, outputs).flatMap((right) =>
+      read(own, inputs).map((input) =>
+        spotDeviation(input, log.read(right.name, 0, length), right),
       ),
     );
+    return Math.max(...deviations);
   }
 
-  private async witnessFor(
-    model: Model,
-    wanted: Part,
-    suspect: OnlinePeer,
-    where: Witness,
-  ): Promise<{ part: Part; berth: Berth } | undefined> {
+  /** A stage for as many of the suspect's layers, from block `start` on, as the verifier has memory for. */
+  private async reserveFrom(
+    start: number,
+    suspect: PeerStage,
+    verifier: Verifier,
+  ): Promise<Stage | undefined> {
     const { placer, stages } = this.parts;
-    const sharers = where === 'sharer' ? await this.sharersOf(model, suspect) : [];
-    const { here, peers } = placer.capacities({ model, peers: sharers });
-    for (const room of where === 'sharer' ? peers : [here]) {
-      const partOf = (count: number): Part => ({ ...wanted, end: wanted.start + count });
+    const { model } = suspect;
+    const situation = { model, peers: verifier === 'sharer' ? await this.sharersFor(suspect) : [] };
+    const { here, peers } = placer.capacities(situation);
+    const context = Math.min(suspect.part.context, CHECKED_TOKENS);
+    const partOf = (count: number): Part => ({ start, end: start + count, context, slots: 1 });
+    for (const { peer, maxLayers, shortfall } of verifier === 'sharer' ? peers : [here]) {
       const most = Math.min(
-        wanted.end - wanted.start,
-        room.peer === null ? Infinity : room.maxLayers,
+        suspect.part.end - start,
+        MOST_LAYERS_AT_ONCE,
+        peer ? maxLayers : Infinity,
       );
-      const part = partOf(largest(most, (count) => !room.shortfall([partOf(count)])));
-      const sharer = sharers.find(({ id }) => id === room.peer);
-      if (part.end === part.start) continue;
-      const berth = sharer
-        ? new RemoteBerth(sharer, model, part, { report: ignore, isKept: () => false })
+      const part = partOf(largest(most, (count) => !shortfall([partOf(count)])));
+      if (part.end === start) continue;
+      const requester = { report: ignore, isKept: () => false };
+      return peer
+        ? placer.stagesFor(situation, [{ part, peer }], requester)[0]
         : placer.supplied(
-            stages.reserveAside(model, part, `a check of ${suspect.advert.name}`),
-            model,
-            part,
-            ignore,
+            stages.reserveInBackground(model, part, `a check of ${suspect.peer.name}`),
           );
-      return { part, berth };
     }
     return undefined;
   }
 
-  private drop({ model }: Check, { peer, part }: Sample, deviation: number): void {
+  private drop({ model, part, peer }: PeerStage, deviation: number): void {
     const how = deviation < Infinity ? `by ${Math.round(100 * deviation)}%` : 'wholly';
     const error = new StagecoachError(
       'spot_check_failed',
-      `The peer "${peer.advert.name}" computed ${describePart(model.manifest, part)} of "${model.name}" wrongly: ` +
+      `The peer "${peer.name}" computed ${describePart(model.manifest, part)} of "${model.name}" wrongly: ` +
         `its results are off ${how}, and ${100 * SPOT_TOLERANCE}% is allowed. It has been dropped.`,
       'Ask again: answers that went through it may be wrong.',
     );
     this.parts.network.standing.drop(peer.id, error.message);
     this.parts.log(error.describe());
-    this.tell(`The peer "${peer.advert.name}" was dropped for computing "${model.name}" wrongly`);
+    this.tell(`The peer "${peer.name}" was dropped for computing "${model.name}" wrongly`);
     this.onDrop(peer.id, error);
   }
 
-  /** Answers have been sent by the time that they come into doubt, so this must not be missed. */
+  /** The answers in doubt have been sent already, so the owner gets a notice and not only a line in the log. */
   private tell(finding: string): void {
     const today = new Date().toLocaleDateString();
     this.parts.network.home.notices.add(

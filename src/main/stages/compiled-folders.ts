@@ -5,13 +5,13 @@ import { sum } from '../../shared/lists.ts';
 import { ignore } from '../../shared/waiting.ts';
 import type { Part } from '../models/part.ts';
 
-/** So that empty folders count too. */
+/** What a folder itself counts for, so that empty ones count against the disk limit too. */
 const FOLDER_BYTES = 4096;
 
-/** Short names, as vendors' compilers write long ones below, and Windows' limit is 260. */
+/** Names are short: vendors' compilers add long ones, and a Windows path may have 260 characters. */
 const nameOf = (modelId: string): string => modelId.slice(0, 16);
 
-/** What accelerators' providers have compiled: a folder for each model, and those of loans apart. */
+/** The graphs that accelerators have compiled, in a folder for each model. Those for peers lie under `lent`. */
 export class CompiledFolders {
   private readonly lentFolder: string;
 
@@ -55,7 +55,7 @@ export class CompiledFolders {
       await this.delete(path.join(root, nameOf(modelId)));
   }
 
-  /** Windows refuses while a worker has a file open; a later call gets it. */
+  /** Windows refuses while a worker has a file open; a later sweep deletes the folder then. */
   async delete(folder: string): Promise<void> {
     await fs.promises.rm(folder, { recursive: true }).catch(ignore);
     // This succeeds only if nothing else is in it.

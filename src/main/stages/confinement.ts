@@ -22,9 +22,9 @@ export interface Terms {
   readonly runSeconds: () => number;
   /** What the system can really give now, whatever the ledger would allow. */
   readonly spareBytes: () => number;
-  /** Whether so many more bytes may be stored for peers. */
+  /** Whether `bytes` more may be stored for peers. */
   readonly mayStore: (bytes: number) => boolean;
-  /** Hears that a load, which may have stored a compiled graph, is over. */
+  /** Called after a load that may have stored a compiled graph. */
   readonly onLoaded: () => Promise<void>;
 }
 
@@ -52,7 +52,8 @@ export function limitTime(worker: Worker, terms: Terms, weightBytes: number): vo
   onAbort(worker.ended, () => clearInterval(timer));
 }
 
-export interface Room {
+/** What a confinement needs to know of its worker's reservation. */
+export interface Allowance {
   readonly charge: () => Charge;
   /** Does some work with all the memory that can be had, and then gives back what it did not need. */
   readonly widened: <Result>(work: () => Promise<Result>) => Promise<Result>;
@@ -60,7 +61,7 @@ export interface Room {
   readonly threads: number | null;
 }
 
-/** Has the system hold one worker to its reservation. */
+/** Makes the operating system keep a lent worker's memory within its reservation. */
 export class Confinement implements Warden {
   /** What the system counts but no RAM backs, such as the untouched part of Node's stacks. */
   private readonly untouchedBytes: number;
@@ -71,7 +72,7 @@ export class Confinement implements Warden {
   constructor(
     private readonly worker: Worker,
     private readonly cap: MemoryCap,
-    private readonly room: Room,
+    private readonly allowance: Allowance,
   ) {
     this.untouchedBytes = Math.max(cap.committedBytes() - worker.rssBytes, 0);
     worker.warden = this;
@@ -82,7 +83,7 @@ export class Confinement implements Warden {
   /** The least reservation under which the worker can go on. */
   get neededBytes(): number {
     if (this.worker.ended.aborted) return 0;
-    return this.cap.committedBytes() + MARGIN_BYTES - this.beyondRam(this.room.charge());
+    return this.cap.committedBytes() + MARGIN_BYTES - this.beyondRam(this.allowance.charge());
   }
 
   /** Moves the limit with the reservation. It can't take back what the worker has already. */
@@ -90,7 +91,7 @@ export class Confinement implements Warden {
     const { cap, worker } = this;
     if (worker.ended.aborted) return;
     const floorBytes = Math.min(this.limitBytes, cap.committedBytes() + MARGIN_BYTES);
-    const charge = this.room.charge();
+    const charge = this.allowance.charge();
     this.limitBytes = Math.max(ramBytesOf(charge) + this.beyondRam(charge), floorBytes);
     try {
       cap.set(this.limitBytes);
@@ -99,10 +100,10 @@ export class Confinement implements Warden {
     }
   }
 
-  /** Once the stage is admitted, its driver keeps only the slack that it has been seen to take. */
-  settle(): void {
+  /** Once the stage has passed the gate, its driver keeps only as much slack as it has been seen to take. */
+  settleDriverMemory(): void {
     if (this.driverBytes === 0 || this.worker.ended.aborted) return;
-    const charge = this.room.charge();
+    const charge = this.allowance.charge();
     const explainedBytes = this.beyondRam(charge) - this.driverBytes + this.worker.rssBytes;
     const seenBytes = Math.max(this.cap.committedBytes() - explainedBytes, 0);
     this.driverBytes = Math.min(seenBytes, DRIVER_SLACK_BYTES);
@@ -125,21 +126,21 @@ export class Confinement implements Warden {
       return reply;
     }
     if (request.op !== 'run') return attempt();
-    // A worker that has no room for the inputs themselves ends, rather than fails the run.
+    // A worker that can't even hold the inputs dies, so there would be no second try.
     const inputBytes = payloadBytes(request.tensors ?? []);
-    if (inputBytes > MIB && this.neededBytes + inputBytes > ramBytesOf(this.room.charge()))
-      return this.room.widened(attempt);
+    if (inputBytes > MIB && this.neededBytes + inputBytes > ramBytesOf(this.allowance.charge()))
+      return this.allowance.widened(attempt);
     try {
       return await attempt();
     } catch (error) {
       if (!isOutgrown(error) || this.worker.ended.aborted) throw error;
-      return this.room.widened(attempt);
+      return this.allowance.widened(attempt);
     }
   }
 
   explain(error: StagecoachError): StagecoachError {
     if (error instanceof OverBudget || !OUT_OF_MEMORY.test(error.message)) return error;
-    const bytes = ramBytesOf(this.room.charge());
+    const bytes = ramBytesOf(this.allowance.charge());
     return new OverBudget(
       `A lent worker asked for more memory than the ${formatExactSize(bytes)} that it could have. ${error.message}`,
       'Raise the memory limit (--memory).',
@@ -149,16 +150,16 @@ export class Confinement implements Warden {
 
   /** What the system counts beside the RAM that is reserved. */
   private beyondRam(charge: Charge): number {
-    const { cap, room } = this;
-    const stackBytes = (room.threads ?? os.availableParallelism()) * cap.stackBytes;
+    const { cap, allowance } = this;
+    const stackBytes = (allowance.threads ?? os.availableParallelism()) * cap.stackBytes;
     // A load maps the weights' files beside the copies that it packs.
-    const mappedBytes = this.isLoaded ? 0 : room.weightBytes;
+    const mappedBytes = this.isLoaded ? 0 : allowance.weightBytes;
     const cardBytes = cap.countsCardMemory ? poolBytesOf(charge) : 0;
     return this.untouchedBytes + stackBytes + mappedBytes + cardBytes + this.driverBytes;
   }
 }
 
-/** No peer's graph runs without the limit. */
+/** Ends a worker whose memory can't be limited, since no peer's graph may run without the limit. */
 export function unconfined(cause: unknown): StagecoachError {
   return new StagecoachError(
     'worker_failed',

@@ -18,7 +18,7 @@ function sameText(a: string, b: string): boolean {
   return first.length === second.length && timingSafeEqual(first, second);
 }
 
-/** The port on which one worker dials back. A wrong hello costs only its own connection. */
+/** The port to which a new worker connects. A connection with a wrong hello is closed, and the wait goes on. */
 export class DialBack {
   readonly token = randomBytes(16).toString('hex');
   readonly greeted: Promise<Greeted>;
@@ -28,7 +28,7 @@ export class DialBack {
   private readonly server = net.createServer({ noDelay: true });
   private readonly strangers = new Set<FrameStream>();
 
-  /** Our own workers prove a `secret`. Of an outside one, the system says whose it is. */
+  /** Our own workers show a `secret`. An outside worker must run under this host's account. */
   constructor(
     private readonly proof:
       | { readonly secret: string }

@@ -1,4 +1,5 @@
-// Whose process has dialled a port on loopback. Any account can read a token in the list of processes.
+// Finds out which account owns a connection on loopback. An outside worker's token is not proof enough,
+// because any account can read it in the list of processes.
 import fs from 'node:fs';
 import koffi from 'koffi';
 

@@ -3,9 +3,13 @@ import { StagecoachError } from '../../shared/errors.ts';
 import type { LoadReport } from '../../shared/protocol/messages.ts';
 import { valuesOf } from '../../shared/tensor-values.ts';
 import { describeTensor, type Tensor } from '../../shared/tensor.ts';
+import { isDecoder, type Manifest } from '../models/manifest.ts';
+import { namedStageOf, type Part } from '../models/part.ts';
 
-/** Of an output's largest magnitude. They leave room for a device that computes in float16. */
-export const TOLERANCES = { graph: 0.01, decoder: 0.05 };
+/** How far an output may be off, as a share of its largest value. A device may compute in float16. */
+export function toleranceOf(manifest: Manifest, part: Part): number {
+  return namedStageOf(manifest, part)?.tolerance ?? (isDecoder(manifest) ? 0.05 : 0.01);
+}
 
 export const DRIVER_REMEDY = "Update the device's driver, or let the stage use another device.";
 

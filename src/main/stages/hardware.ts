@@ -14,17 +14,17 @@ import type { Settings } from '../../shared/settings.ts';
 import { ignore, SerialQueue } from '../../shared/waiting.ts';
 import type { Home } from '../home/home.ts';
 import { VERSION } from '../programs/installation.ts';
+import { isNamedBy, type DevicePreference } from './device-preference.ts';
 import { probeDevices } from './probe.ts';
-import { isNamedBy, type Wish } from './wish.ts';
 import type { WorkerWaits } from './worker.ts';
 
 const FILE = 'devices.json';
 const KEPT_MS = 24 * 3600 * 1000;
-/** A library that failed may work later, but must not cost every load its seconds. */
+/** A library that failed may work later, but trying it at every load would cost seconds each time. */
 const KEPT_WITH_PROBLEMS_MS = 5 * 60_000;
 /** How long a device that was lost comes after all others. */
 const LOST_MS = 5 * 60_000;
-/** Linux has no accelerator without one of these. */
+/** Linux has no accelerator without one of these files. */
 const DEVICE_FILES = ['/dev/dri', '/dev/accel', '/dev/dxg', '/dev/nvidiactl'];
 
 const storedSchema = z.object({
@@ -66,7 +66,7 @@ export class Hardware {
     return this.probed?.list;
   }
 
-  /** What is known now, without looking. */
+  /** The devices that are known now. This starts no search. */
   get devices(): readonly DeviceInfo[] {
     const found = this.known?.devices ?? [];
     return found.some(({ ep }) => ep === 'cpu') ? found : [this.cpu, ...found];
@@ -86,8 +86,8 @@ export class Hardware {
     });
   }
 
-  /** Looks for devices, unless the wish could use none but the CPU. */
-  async prepareFor({ types, isRace, adapter }: Wish): Promise<void> {
+  /** Looks for devices, unless the preference could use none but the CPU. */
+  async prepareFor({ types, wantsFastest, adapter }: DevicePreference): Promise<void> {
     const { worker, provider_library: libraries } = this.settings();
     const hasNone =
       process.platform === 'linux' &&
@@ -95,7 +95,7 @@ export class Hardware {
       !process.env.STAGECOACH_WINDOWS_ML &&
       !DEVICE_FILES.some(fs.existsSync);
     const isCpuOnly =
-      adapter === null && (types.every((type) => type === 'cpu') || (isRace && hasNone));
+      adapter === null && (types.every((type) => type === 'cpu') || (wantsFastest && hasNone));
     if (worker !== null || isCpuOnly) return;
     const { devices } = await this.list();
     if (adapter === null || devices.some((device) => isNamedBy(adapter, device))) return;
@@ -106,7 +106,7 @@ export class Hardware {
     );
   }
 
-  /** Runs a look of another kind. Closing aborts it, and waits for it. */
+  /** Runs another test that needs a worker. `close` aborts the test, and waits for it. */
   probe(look: (signal: AbortSignal) => Promise<void>): Promise<void> {
     return this.otherProbes.run(() => look(this.closing.signal));
   }
@@ -124,7 +124,7 @@ export class Hardware {
     await Promise.all([this.probes.run(ignore), this.otherProbes.run(ignore)]);
   }
 
-  /** A new host looks again at once for what had problems. */
+  /** A stored list with problems is not used, so that a restart tries the failed libraries again. */
   private stored(): Probed | undefined {
     try {
       const stored = this.home.read(FILE, storedSchema);

@@ -2,6 +2,9 @@ import { randomUUID } from 'node:crypto';
 import fs from 'node:fs';
 import os from 'node:os';
 import path from 'node:path';
+import type { DecoderLayout } from '../../shared/decoder/layout.ts';
+import { isKv, isRecurrent } from '../../shared/decoder/state.ts';
+import { invalidStep } from '../../shared/decoder/step.ts';
 import type { DeviceInfo } from '../../shared/devices.ts';
 import { at } from '../../shared/lists.ts';
 import {
@@ -12,13 +15,19 @@ import {
 } from '../../shared/protocol/messages.ts';
 import { callsOver, type StageCalls } from '../../shared/protocol/stage-calls.ts';
 import type { Settings } from '../../shared/settings.ts';
-import type { Tensor } from '../../shared/tensor.ts';
-import { ignore } from '../../shared/waiting.ts';
+import { describeTensor, findTensor, type Tensor } from '../../shared/tensor.ts';
+import { ignore, SerialQueue } from '../../shared/waiting.ts';
+import { Decoder } from '../../worker/decoder.ts';
+import type { Held } from '../../worker/runtime/session.ts';
+import { CopiedKv } from '../../worker/state/kv.ts';
+import { RecurrentState } from '../../worker/state/recurrent.ts';
+import { runWithState, type RunRows } from '../../worker/state/state.ts';
 import type { Blobs } from '../models/blobs.ts';
 import type { Composed } from '../models/lower/for-device.ts';
 import { timed, type Call, type RunSite } from './run-times.ts';
-import { withSequences } from './version-1.ts';
 import type { Worker } from './worker.ts';
+
+const isTensor = (held: Held): held is Tensor => 'data' in held;
 
 export interface Load {
   readonly blobs: Blobs;
@@ -29,7 +38,7 @@ export interface Load {
   readonly isLoan?: boolean;
   /** For an outside worker, which learns its placement from the profile of a warm-up run. */
   readonly examples?: readonly Tensor[];
-  /** Without it, the stage's runs appear in no profile. */
+  /** Names the stage in profiles. Without it, its runs appear in none. */
   readonly site?: RunSite;
 }
 
@@ -67,7 +76,7 @@ export async function loadOn(
             ),
           ),
           decoder: layout && layoutOnWire(layout),
-          // A loan is charged for all that it commits. A decoder's pool is small, and in its estimate.
+          // An arena would count against a loan's limit. A decoder's is small, and part of its estimate.
           memory_arena: !load.isLoan || layout !== undefined,
         },
         tensors: graphTensors(graphs),
@@ -91,7 +100,7 @@ export async function loadOn(
 }
 
 async function graphFileFor(worker: Worker, blobs: Blobs, graph: Uint8Array): Promise<string> {
-  // Beside the weights, where the graph's relative locations lead.
+  // The file lies beside the weights, because the graph names those by relative paths.
   const file = blobs.pathOf(`${randomUUID()}.onnx`);
   await fs.promises.writeFile(file, graph);
   // Windows refuses while the worker has it open; the next start's sweep gets it then.
@@ -104,4 +113,35 @@ async function profileFolderFor(worker: Worker): Promise<string> {
   const folder = await fs.promises.mkdtemp(path.join(os.tmpdir(), 'stagecoach-profile-'));
   void worker.gone.then(() => fs.promises.rm(folder, { recursive: true })).catch(ignore);
   return folder;
+}
+
+/**
+ * Makes an outside worker a stage like any other. Version 1 of the protocol knows no sequences, so
+ * the host runs our worker's own decoder, and sends the state along with every run.
+ */
+function withSequences(plain: StageCalls, layout: DecoderLayout): StageCalls {
+  const [kv, recurrent] = [layout.state.filter(isKv), layout.state.filter(isRecurrent)];
+  const states = [
+    ...(recurrent.length > 0 ? [new RecurrentState(recurrent, layout.slots)] : []),
+    ...(kv.length > 0 ? [new CopiedKv(kv)] : []),
+  ];
+  const runRows: RunRows = (rows, inputs, signal) =>
+    runWithState(states, rows, inputs, async (all, { reads, writes }) => {
+      const outputs = await plain.run([...all, ...reads.filter(isTensor)], signal);
+      for (const { name, data } of writes.filter(isTensor)) {
+        const output = findTensor(outputs, name);
+        if (output.data.length !== data.length)
+          throw invalidStep(`The worker's state "${name}" is ${describeTensor(output)}.`);
+        data.set(output.data);
+      }
+      return [...outputs];
+    });
+  const decoder = new Decoder({ ...layout, batches: false }, states, runRows);
+  const turns = new SerialQueue();
+  return {
+    run: (inputs, signal) => plain.run(inputs, signal),
+    claim: (sequence, position) => turns.run(() => decoder.claim(sequence, position)),
+    step: (steps, epoch, signal) => turns.run(() => decoder.step(steps, epoch, signal)),
+    release: (sequence, keeps) => turns.run(() => decoder.release(sequence, keeps)),
+  };
 }

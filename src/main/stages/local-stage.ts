@@ -1,26 +1,49 @@
 import type { Step, StepResult } from '../../shared/decoder/step.ts';
-import { asStagecoachError, StagecoachError } from '../../shared/errors.ts';
-import { sum } from '../../shared/lists.ts';
+import type { DeviceInfo } from '../../shared/devices.ts';
+import { asStagecoachError, codeOf, StagecoachError } from '../../shared/errors.ts';
+import { at, sum } from '../../shared/lists.ts';
 import type { StageFigures, StageStatus } from '../../shared/status.ts';
 import type { Tensor } from '../../shared/tensor.ts';
-import { settlesWithin } from '../../shared/waiting.ts';
-import { blocksOf } from '../models/part.ts';
-import type { Admitted } from './admission.ts';
-import type { Job } from './job.ts';
-import { stageStatus, type Stage } from './stage.ts';
+import {
+  Changes,
+  ignore,
+  onAbort,
+  SerialQueue,
+  settlesWithin,
+  unlessAborted,
+} from '../../shared/waiting.ts';
+import type { Reservation } from '../machine/ledger.ts';
+import { needsFixedShapes } from '../models/lower/for-device.ts';
+import { blocksOf, namedStageOf } from '../models/part.ts';
+import { Launcher, type Launched } from './launcher.ts';
+import { WorkerReservation } from './reservation.ts';
+import { sampleRunFor, sampleRunWith } from './sample-run.ts';
+import type { StageSpec } from './spec.ts';
+import { Stage } from './stage.ts';
 
 const REFRESH_WAIT_MS = 500;
+/** Well below the time for which a peer waits for a reply. The sequence keeps its place after it. */
+const SLOT_WAIT_MS = 20_000;
 /** A shorter step is bound by memory, like one token, and says little of a prompt's rate. */
 const PREFILL_TOKENS = 16;
+/** How many variants a stage may have. Each costs a compile, a worker and a copy of the weights. */
+const MAX_VARIANTS = 2;
 /** DXGI's removed, hung, reset and driver error; and how WebGPU, Level Zero and QNN say it. */
 const DEVICE_LOST = /887A000[5-7]|887A0020|device[ _\w]{0,20}(lost|removed)|\bSSR\b/i;
 
-type Run = Stage['run'];
-
-/** A stage in a worker of this host. */
-export class LocalStage implements Stage {
-  readonly failure: Promise<StagecoachError>;
-  private readonly sequences = new Set<string>();
+/** A stage in a worker of this host. Its memory is reserved from the start. */
+export class LocalStage extends Stage {
+  readonly wantsInputs: boolean;
+  /** Set for a part of a peer's model, whose files must be fetched first and kept while it runs. */
+  files?: { fetch(signal: AbortSignal): Promise<void>; release(): Promise<void> };
+  private launched: Launched | undefined;
+  /** The sequences in the order of their claims. The first `part.slots` have a slot, and the rest wait. */
+  private readonly queue = new Set<string>();
+  private readonly queueChanges = new Changes();
+  /** Copies of a graph of fixed shapes for inputs of other shapes, the least recently used first. */
+  private readonly variants = new Set<LocalStage>();
+  /** Variants run one at a time, so that none is evicted during its run. */
+  private readonly variantRuns = new SerialQueue();
   /** The bytes of weights that one token reads. Plans measure speed in these too. */
   private readonly readBytes: number;
   private runs = 0;
@@ -28,43 +51,53 @@ export class LocalStage implements Stage {
   private lastEndMs = 0;
 
   constructor(
-    private readonly job: Job,
-    readonly admitted: Admitted,
-    /** Runs inputs of shapes other than those that the graph was fixed to. */
-    private readonly runOtherShapes?: Run,
+    private readonly spec: StageSpec,
+    private readonly reservation: WorkerReservation,
+    private readonly onLoaded: (stage: LocalStage) => void = ignore,
+    /** Set for a variant: the only devices to try. */
+    private readonly variantDevices?: readonly DeviceInfo[],
   ) {
-    const blocks = blocksOf(job.model.manifest, job.part);
-    this.readBytes = sum(blocks.map((block) => block.read_bytes));
-    this.failure = admitted.worker.failure.then((error) => this.noteEnd(error));
+    super(spec.model, spec.part, null);
+    const { manifest } = spec.model;
+    const hasOwnInputs = this.layout ?? namedStageOf(manifest, spec.part)?.example_inputs;
+    this.wantsInputs = spec.mayBeGated && !hasOwnInputs;
+    this.readBytes = sum(blocksOf(manifest, spec.part).map((block) => block.read_bytes));
   }
 
-  get ended(): AbortSignal {
-    return this.admitted.worker.ended;
+  get reservations(): Reservation[] {
+    return [this, ...this.variants].map(({ reservation }) => reservation.granted);
   }
 
-  takes(inputs: readonly Tensor[]): boolean {
-    const { shapes } = this.admitted;
-    return inputs.every(({ name, shape }) => (shapes?.[name] ?? shape).join() === shape.join());
+  /** Its worker and its device, once it is loaded. */
+  get running(): Launched {
+    if (!this.launched) throw new RangeError('The stage is not loaded');
+    return this.launched;
   }
 
   run(inputs: readonly Tensor[], signal?: AbortSignal): Promise<readonly Tensor[]> {
-    if (this.runOtherShapes && !this.takes(inputs))
-      return this.watched(this.runOtherShapes(inputs, signal));
-    return this.counted(this.admitted.calls.run(inputs, signal));
+    if (this.takes(inputs)) return this.counted(this.running.calls.run(inputs, signal));
+    const onVariant = this.variantRuns.run(async () => {
+      signal?.throwIfAborted();
+      return (await this.variantFor(inputs)).run(inputs, signal);
+    });
+    return this.watched(unlessAborted(onVariant, signal));
   }
 
-  claim(sequence: string, position?: number): Promise<number> {
-    // Before the wait, so that a release that overtakes it still finds it.
-    this.sequences.add(sequence);
-    return this.watched(this.admitted.calls.claim(sequence, position)).catch((error: unknown) => {
-      this.sequences.delete(sequence);
-      throw error;
-    });
+  async claim(sequence: string, position?: number): Promise<number> {
+    this.queue.add(sequence);
+    if (!this.isWaiting(sequence))
+      return this.watched(this.running.calls.claim(sequence, position));
+    const message = `All ${this.part.slots} slots of the stage are taken.`;
+    throw new StagecoachError('no_free_slot', message, 'Wait for one.');
+  }
+
+  waitForSlot(sequence: string, signal: AbortSignal): Promise<boolean> {
+    return this.queueChanges.until(() => !this.isWaiting(sequence), SLOT_WAIT_MS, signal);
   }
 
   step(steps: readonly Step[], epoch: number, signal?: AbortSignal): Promise<StepResult[]> {
-    const { calls, device } = this.admitted;
-    const { speeds } = this.job.parts;
+    const { calls, device } = this.running;
+    const { speeds } = this.spec.host;
     const tokens = sum(steps.map(({ length }) => length));
     return this.counted(calls.step(steps, epoch, signal), (seconds, [result]) => {
       const runs = 1 + (result?.earlier?.length ?? 0);
@@ -74,17 +107,19 @@ export class LocalStage implements Stage {
     });
   }
 
+  /** The worker takes its calls in order, so the next sequence may claim the slot at once. */
   async release(sequence: string, keeps?: boolean): Promise<void> {
-    this.sequences.delete(sequence);
-    await this.admitted.calls.release(sequence, keeps);
+    this.queue.delete(sequence);
+    this.queueChanges.notify();
+    await this.running.calls.release(sequence, keeps);
   }
 
   async refresh(): Promise<void> {
-    await settlesWithin(this.admitted.worker.measure(), REFRESH_WAIT_MS);
+    await settlesWithin(this.running.worker.measure(), REFRESH_WAIT_MS);
   }
 
   figures(): StageFigures {
-    const { worker, device, report, refusals, verified, rewrites } = this.admitted;
+    const { worker, device, report, refusals, verified, rewrites } = this.running;
     return {
       device: device.type,
       device_name: device.name,
@@ -101,14 +136,94 @@ export class LocalStage implements Stage {
       device_memory_bytes: worker.deviceMemoryBytes,
       runs: this.runs,
       total_run_s: this.totalRunMs / 1000,
-      active_sequences: this.sequences.size,
+      active_sequences: Math.min(this.queue.size, this.part.slots),
       refusals,
     };
   }
 
-  status(): StageStatus {
-    const { model, part, lentTo } = this.job;
-    return { ...stageStatus(model, part, this.figures(), null), lent: lentTo !== undefined };
+  override status(): StageStatus {
+    return { ...super.status(), lent: this.spec.lentTo !== undefined };
+  }
+
+  protected async load(inputs: readonly Tensor[] | undefined): Promise<void> {
+    const { spec, reservation, variantDevices } = this;
+    this.launched = await (variantDevices
+      ? new Launcher(spec, reservation, sampleRunWith(inputs ?? [])).launchOn(variantDevices)
+      : this.launch(inputs));
+    const { worker } = this.launched;
+    onAbort(worker.ended, () => void this.end(worker.failure.then((why) => this.noteEnd(why))));
+    this.onLoaded(this);
+  }
+
+  protected async unload(): Promise<void> {
+    const closing = [this.reservation, ...this.variants].map((held) => held.close());
+    await Promise.all([...closing, this.opening?.catch(ignore)]);
+    await this.files?.release();
+  }
+
+  private async launch(inputs: readonly Tensor[] | undefined): Promise<Launched> {
+    const { spec, reservation } = this;
+    const { blobs, hardware, health } = spec.host;
+    await this.files?.fetch(reservation.signal);
+    await unlessAborted(hardware.prepareFor(spec.preference), reservation.signal);
+    const sample = spec.mayBeGated
+      ? await sampleRunFor(blobs, spec.model.manifest, spec.part, inputs)
+      : undefined;
+    return new Launcher(spec, reservation, sample).launch().catch((error: unknown) => {
+      if (codeOf(error) === 'worker_failed') health.doubt(asStagecoachError(error));
+      throw error;
+    });
+  }
+
+  private isWaiting(sequence: string): boolean {
+    return [...this.queue].indexOf(sequence) >= this.part.slots;
+  }
+
+  private takes(inputs: readonly Tensor[]): boolean {
+    const { shapes } = this.running;
+    return inputs.every(({ name, shape }) => (shapes?.[name] ?? shape).join() === shape.join());
+  }
+
+  /** A new shape is compiled for the same device. Failing that, it runs on a device that takes any shape. */
+  private async variantFor(inputs: readonly Tensor[]): Promise<LocalStage> {
+    const { variants, running } = this;
+    for (const variant of variants) if (variant.ended.aborted) await this.dropVariant(variant);
+    const known = [...variants].find((variant) => variant.takes(inputs));
+    if (known) {
+      variants.delete(known);
+      variants.add(known);
+      return known;
+    }
+    const flexible = this.spec.devices.filter((device) => !needsFixedShapes(device));
+    const isFull = variants.size >= MAX_VARIANTS;
+    if (flexible.length === 0) {
+      if (isFull) await this.dropVariant(at([...variants], 0));
+      return this.addVariant(inputs, [running.device]);
+    }
+    const compiled = isFull ? undefined : this.addVariant(inputs, [running.device]).catch(ignore);
+    return (await compiled) ?? this.addVariant(inputs, flexible);
+  }
+
+  private async addVariant(inputs: readonly Tensor[], devices: DeviceInfo[]): Promise<LocalStage> {
+    const { spec, reservation } = this;
+    await reservation.endLoansFor(at(spec.claim(devices).options, 0));
+    reservation.signal.throwIfAborted();
+    const variant = new LocalStage(
+      spec,
+      WorkerReservation.of(spec, devices),
+      this.onLoaded,
+      devices,
+    );
+    this.variants.add(variant);
+    return variant.open(inputs).catch(async (error: unknown) => {
+      await this.dropVariant(variant);
+      throw error;
+    });
+  }
+
+  private async dropVariant(variant: LocalStage): Promise<void> {
+    await variant.close();
+    this.variants.delete(variant);
   }
 
   private async counted<Result>(
@@ -118,7 +233,7 @@ export class LocalStage implements Stage {
     const startMs = performance.now();
     const result = await this.watched(call);
     this.runs += 1;
-    // Calls that overlap wait for each other, and that time counts once.
+    // Calls that overlap wait for each other, and that time counts only once.
     const runMs = performance.now() - Math.max(startMs, this.lastEndMs);
     this.totalRunMs += runMs;
     // The first run also pages the weights in.
@@ -127,43 +242,39 @@ export class LocalStage implements Stage {
     return result;
   }
 
-  /** Ends the stage if a call shows that its device is gone, or a variant has run out of time. */
+  /** Ends the stage if a call shows that its device is gone, or that a variant has run out of time. */
   private async watched<Result>(call: Promise<Result>): Promise<Result> {
     try {
       return await call;
     } catch (thrown) {
       const error = asStagecoachError(thrown);
       const isFatal = error.code === 'device_lost' || error.code === 'run_too_long';
-      if (isFatal || (error.code === 'runtime_error' && this.isLoss(error)))
-        this.admitted.worker.fail(error);
+      if (isFatal || (error.code === 'runtime_error' && this.isDeviceLost(error)))
+        this.running.worker.fail(error);
       throw this.ended.aborted && error.code !== 'cancelled' ? await this.failure : thrown;
     }
   }
 
-  private isLoss({ code, message }: StagecoachError): boolean {
-    // A driver that crashes or hangs its worker has lost the device as surely as one that says so.
-    return (
-      this.admitted.device.ep !== 'cpu' &&
-      (code === 'worker_failed' || (code === 'runtime_error' && DEVICE_LOST.test(message)))
-    );
+  /** A driver that crashes or hangs its worker has lost the device as surely as a driver that says so. */
+  private isDeviceLost({ code, message }: StagecoachError): boolean {
+    const saysSo = code === 'runtime_error' && DEVICE_LOST.test(message);
+    return this.running.device.ep !== 'cpu' && (code === 'worker_failed' || saysSo);
   }
 
+  /** Remembers the worker's peak memory, and a lost device, for the next plan. */
   private noteEnd(error: StagecoachError): StagecoachError {
-    const {
-      job,
-      admitted: { device, worker },
-    } = this;
-    if (worker.peakRssBytes > 0) job.note(device, { peak_bytes: worker.peakRssBytes });
-    if (!this.isLoss(error)) return error;
+    const { spec } = this;
+    const { device, worker } = this.running;
+    if (worker.peakRssBytes > 0) spec.note(device, { peak_bytes: worker.peakRssBytes });
+    if (!this.isDeviceLost(error)) return error;
     const loss = new StagecoachError(
       'device_lost',
-      `${device.name} was lost while it ran "${job.name}". ${error.message}`,
+      `${device.name} was lost while it ran "${spec.name}". ${error.message}`,
       'The stage moves to its next device, if it may use another. If this recurs, update the driver.',
     );
-    job.parts.hardware.markLost(device);
-    job.note(device, {
-      refusal: { device: device.type, device_name: device.name, ...loss.toBody() },
-    });
+    spec.host.hardware.markLost(device);
+    const refusal = { device: device.type, device_name: device.name, ...loss.toBody() };
+    spec.note(device, { refusal });
     return loss;
   }
 }

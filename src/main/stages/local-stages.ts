@@ -8,17 +8,16 @@ import type { Shortfall } from '../machine/charge.ts';
 import { Findings } from '../machine/findings.ts';
 import type { Ledger, Reservation } from '../machine/ledger.ts';
 import { Speeds } from '../machine/speeds.ts';
-import type { Model } from '../models/manifest.ts';
+import type { Blobs } from '../models/blobs.ts';
+import { isDecoder, type Model } from '../models/manifest.ts';
 import { describePart, type Part } from '../models/part.ts';
 import type { Store } from '../models/store.ts';
 import { CompiledFolders } from './compiled-folders.ts';
-import type { Terms } from './confinement.ts';
+import { devicesAllowed, preferenceOf } from './device-preference.ts';
 import type { Hardware } from './hardware.ts';
-import { Job, type JobParts } from './job.ts';
-import { LocalBerth } from './local-berth.ts';
-import type { LocalStage } from './local-stage.ts';
-import { Seat } from './seat.ts';
-import { devicesAllowed, wishOf } from './wish.ts';
+import { LocalStage } from './local-stage.ts';
+import { WorkerReservation } from './reservation.ts';
+import { StageSpec, type Borrower, type StageHost } from './spec.ts';
 import { WorkerHealth } from './worker-health.ts';
 
 export interface LocalStagesParts {
@@ -29,83 +28,59 @@ export interface LocalStagesParts {
   readonly settings: () => Settings;
 }
 
-/** This host's workers, for its own models and for peers'. Each lives inside a reservation. */
-export class LocalStages {
+/** This host's stages, for its own models and for peers'. Each lives inside a reservation. */
+export class LocalStages implements StageHost {
+  readonly blobs: Blobs;
+  readonly hardware: Hardware;
   readonly ledger: Ledger;
   readonly findings: Findings;
   readonly speeds: Speeds;
   readonly health: WorkerHealth;
   readonly compiled: CompiledFolders;
-  private readonly jobParts: JobParts;
-  private readonly running = new Set<LocalStage>();
+  onMemoryFreed: () => void = ignore;
+  private readonly loaded = new Set<LocalStage>();
 
   constructor(private readonly parts: LocalStagesParts) {
     const { home, store, ledger, hardware } = parts;
+    this.blobs = store.blobs;
+    this.hardware = hardware;
     this.ledger = ledger;
     this.findings = new Findings(home);
     this.speeds = new Speeds(home);
     this.health = new WorkerHealth(store.blobs, hardware, parts.settings);
     this.compiled = new CompiledFolders(home.path('compiled'));
-    this.jobParts = {
-      blobs: store.blobs,
-      hardware,
-      findings: this.findings,
-      speeds: this.speeds,
-      health: this.health,
-      compiled: this.compiled,
-    };
   }
 
   list(): LocalStage[] {
-    return [...this.running];
+    return [...this.loaded];
   }
 
-  jobFor(
-    model: Model,
-    part: Part,
-    lentTo?: string,
-    settings = this.parts.settings(),
-    terms?: Terms,
-  ): Job {
+  specFor(model: Model, part: Part, overrides?: Partial<Settings>, borrower?: Borrower): StageSpec {
+    const settings = { ...this.parts.settings(), ...overrides };
     const entry = this.parts.store
       .entries()
       .find(({ name, id }) => name === model.name && id === model.id);
     const pin = entry?.pins?.[describePart(model.manifest, part)];
-    return new Job(
-      this.jobParts,
-      model,
-      part,
-      settings,
-      wishOf(model.manifest, part, settings, pin),
-      lentTo,
-      terms,
-    );
+    const preference = preferenceOf(model.manifest, part, settings, pin);
+    return new StageSpec(this, model, part, settings, preference, borrower?.name, borrower?.terms);
   }
 
-  /** Finds the devices that a model may use, so that a plan knows of their memory. */
+  /** Looks for the devices that a model may use, so that a plan knows of their memory. */
   async prepareFor(model: Model): Promise<void> {
-    const { kind, blocks } = model.manifest;
-    const ranges =
-      kind === 'stage_graph'
-        ? blocks.map((_, start) => ({ start, end: start + 1 }))
-        : [{ start: 0, end: blocks.length }];
-    for (const range of ranges)
-      await this.parts.hardware.prepareFor(
-        this.jobFor(model, { ...range, context: 0, slots: 0 }).wish,
-      );
+    const { manifest } = model;
+    const parts =
+      'stages' in manifest
+        ? manifest.stages.map((_, start) => partOf(start, start + 1))
+        : [partOf(0, manifest.blocks.length)];
+    for (const part of parts) await this.hardware.prepareFor(this.specFor(model, part).preference);
   }
 
-  /** Those that it may use, but for any that have refused a stage of it. */
+  /** The devices to plan a model with. For a decoder, not those that have refused a stage of it. */
   devicesFor(model: Model): DeviceInfo[] {
-    const { devices } = this.jobFor(model, {
-      start: 0,
-      end: model.manifest.blocks.length,
-      context: 0,
-      slots: 0,
-    });
-    if (model.manifest.kind !== 'language')
-      return devicesAllowed(this.parts.settings(), this.parts.hardware.devices);
-    const refusing = this.findings.refusalsOf(model.id).map((refusal) => refusal.device_name);
+    const { manifest, id } = model;
+    if (!isDecoder(manifest)) return devicesAllowed(this.parts.settings(), this.hardware.devices);
+    const { devices } = this.specFor(model, partOf(0, manifest.blocks.length));
+    const refusing = this.findings.refusalsOf(id).map((refusal) => refusal.device_name);
     return devices.filter(({ ep, name }) => ep === 'cpu' || !refusing.includes(name));
   }
 
@@ -115,56 +90,39 @@ export class LocalStages {
     parts: readonly Part[],
     released: readonly Reservation[],
   ): Shortfall | undefined {
-    return this.ledger.shortfall(
-      parts.map((part) => this.jobFor(model, part).claim()),
-      released,
-    );
+    const claims = parts.map((part) => this.specFor(model, part).claim());
+    return this.ledger.shortfall(claims, released);
   }
 
-  /** Reserves memory for all the parts, or throws. `lentTo` names the peer that they are for. */
-  reserve(model: Model, parts: readonly Part[], lentTo?: string, terms?: Terms): LocalBerth[] {
-    const jobs = parts.map((part) => this.jobFor(model, part, lentTo, undefined, terms));
-    const reservations = this.ledger.reserve(
-      `"${model.name}"`,
-      jobs.map((job) => job.claim()),
-    );
-    return jobs.map(
-      (job, index) =>
-        new LocalBerth(job, new Seat(this.ledger, at(reservations, index), job), {
-          addSeat: (devices) => this.seatFor(job, devices),
-          onOpen: (stage) => {
-            this.running.add(stage);
-            onAbort(stage.ended, () => this.running.delete(stage));
-          },
-        }),
-    );
-  }
-
-  /** Room for a worker that serves no route: on the CPU, at low priority, and not among the stages. */
-  reserveAside(model: Model, part: Part, purpose: string): LocalBerth {
-    const job = this.jobFor(model, part, purpose, {
-      ...this.parts.settings(),
-      device: 'cpu',
-      worker: null,
-    });
-    return new LocalBerth(job, this.seatFor(job, job.devices), {
-      addSeat: (devices) => this.seatFor(job, devices),
-      onOpen: ignore,
+  /** Reserves memory for all the parts, or throws. The stages are not loaded yet. */
+  reserve(model: Model, parts: readonly Part[], borrower?: Borrower): LocalStage[] {
+    const specs = parts.map((part) => this.specFor(model, part, {}, borrower));
+    const claims = specs.map((spec) => spec.claim());
+    return this.ledger.reserve(`"${model.name}"`, claims).map((granted, index) => {
+      const spec = at(specs, index);
+      return new LocalStage(spec, new WorkerReservation(spec, granted), (stage) => {
+        this.loaded.add(stage);
+        onAbort(stage.ended, () => this.loaded.delete(stage));
+      });
     });
   }
 
-  seatFor(job: Job, devices: DeviceInfo[]): Seat {
-    const reservations = this.ledger.reserve(`"${job.model.name}"`, [job.claim(devices)]);
-    return new Seat(this.ledger, at(reservations, 0), job);
+  /** A stage that serves no route. It runs on the CPU, yields like a loan, and is not listed. */
+  reserveInBackground(model: Model, part: Part, purpose: string): LocalStage {
+    const spec = this.specFor(model, part, { device: 'cpu', worker: null }, { name: purpose });
+    return new LocalStage(spec, WorkerReservation.of(spec, spec.devices));
   }
 
-  /** Forgets what was found and compiled for models that are no longer stored. */
+  /** Forgets what was measured and compiled for models that are no longer stored. */
   async sweep(): Promise<void> {
     const { store } = this.parts;
     this.findings.keepOnly((id) => fs.existsSync(store.blobs.pathOf(id)));
-    await this.compiled.keepOnly(
-      store.entries().map(({ id }) => id),
-      store.lentIds(),
-    );
+    const ownIds = store.entries().map(({ id }) => id);
+    await this.compiled.keepOnly(ownIds, store.lentIds());
   }
+}
+
+/** For questions about devices, to which context and slots don't matter. */
+function partOf(start: number, end: number): Part {
+  return { start, end, context: 0, slots: 0 };
 }

@@ -58,12 +58,12 @@ function resourceLimit(pid: number): MemoryCap {
   };
 }
 
-/** PROCESS_TERMINATE and PROCESS_SET_QUOTA, which a job needs, and PROCESS_QUERY_LIMITED_INFORMATION. */
+/** PROCESS_TERMINATE and PROCESS_SET_QUOTA, which a job object needs, and PROCESS_QUERY_LIMITED_INFORMATION. */
 const PROCESS_ACCESS = 0x0001 | 0x0100 | 0x1000;
 const JOB_OBJECT_LIMIT_JOB_MEMORY = 0x200;
 /** JOBOBJECT_EXTENDED_LIMIT_INFORMATION: its class, its size and its fields' offsets, on x64 and arm64. */
 const LIMITS = { class: 9, bytes: 144, flags: 16, jobMemory: 120 };
-/** PROCESS_MEMORY_COUNTERS_EX, likewise. */
+/** PROCESS_MEMORY_COUNTERS_EX: its size, and the offset of the field that we read. */
 const COUNTERS = { bytes: 80, pagefileUsage: 56 };
 
 function jobObject(pid: number): MemoryCap {

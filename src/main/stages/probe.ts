@@ -24,7 +24,7 @@ const PROBE_CALL_MS = 60_000;
 const INSTALL_MS = 3600_000;
 const PROGRESS_INTERVAL_MS = 200;
 
-/** Does some work in a worker of its own, so that a bad driver costs only that. */
+/** Does some work in a worker of its own, so that a bad driver can crash only that worker. */
 export async function inWorker<Result>(
   waits: WorkerWaits,
   signal: AbortSignal,

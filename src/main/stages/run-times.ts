@@ -6,7 +6,7 @@ import type { Request } from '../../shared/protocol/caller.ts';
 import { payloadBytes, type Frame } from '../../shared/protocol/frame.ts';
 import type { StageStatus } from '../../shared/status.ts';
 
-/** Where runs happen. Each loaded stage has one such object. */
+/** Names a stage and the place where it runs. Each loaded stage has one such object. */
 export interface RunSite extends Pick<StageStatus, 'model' | 'device' | 'peer'> {
   readonly stage: string;
 }
@@ -40,7 +40,7 @@ export function onRunTime(listener: (time: RunTime) => void): () => void {
   return () => unsubscribe(runs.name, receive);
 }
 
-/** The same calls, with the time of each run told to whoever listens. */
+/** Wraps `call`, so that the listeners of `onRunTime` get the time of each run. */
 export function timed(site: RunSite, call: Call): Call {
   return async (request, signal) => {
     if (!runs.hasSubscribers || request.op !== 'run') return call(request, signal);
@@ -49,12 +49,12 @@ export function timed(site: RunSite, call: Call): Call {
     const answeredMs = performance.now();
     const seconds = z.number().nonnegative().safeParse(reply.body.run_s).data;
     const steps = stepsSchema.parse(request.body?.steps);
-    const onward = steps[0]?.onward ? earlierSchema.parse(reply.body.earlier) : [];
+    const further = steps[0]?.onward ? earlierSchema.parse(reply.body.earlier) : [];
     runs.publish({
       ...{ site, sentMs, answeredMs },
       computeMs: seconds === undefined ? null : 1000 * seconds,
       sequences: steps.length,
-      tokens: sum([...steps, ...onward].map(({ length }) => length)),
+      tokens: sum([...steps, ...further].map(({ length }) => length)),
       sentBytes: payloadBytes(request.tensors ?? []),
       answerBytes: payloadBytes(reply.tensors),
     } satisfies RunTime);

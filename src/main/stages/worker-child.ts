@@ -79,11 +79,11 @@ export class WorkerChild {
     try {
       process.kill(-this.pid, 'SIGKILL');
     } catch {
-      // Nothing of it is left.
+      // No process of the group is left.
     }
   }
 
-  /** At once, because on Linux only threads that start later inherit it. */
+  /** Called right after the start, because on Linux only threads that start later inherit the priority. */
   private lowerPriority(): void {
     try {
       if (this.pid === 0) return;
@@ -93,7 +93,7 @@ export class WorkerChild {
       if (process.platform === 'linux')
         fs.writeFileSync(`/proc/${this.pid}/autogroup`, String(PRIORITY_BELOW_NORMAL));
     } catch {
-      // It is gone already, or lower already.
+      // The process is gone already, or its priority is lower already.
     }
   }
 }

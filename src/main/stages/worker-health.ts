@@ -8,22 +8,22 @@ import { smallestGraph } from '../models/self-test.ts';
 import type { Hardware } from './hardware.ts';
 import { loadOn } from './load.ts';
 import { inWorker } from './probe.ts';
-import type { Worker } from './worker.ts';
+import { commandOf, type Worker } from './worker.ts';
 
 /** The wait until the next try doubles, since a PC can stay broken for days. */
 const RETRY_MS = { first: 2_000, last: 60_000 };
-/** A worker that is slow to start must not hold up the one who asks. */
+/** A worker that is slow to start must not hold up a readiness check. */
 const ANSWER_WAIT_MS = 3_000;
 
 /**
  * Whether this host's workers start at all. A worker that dies in a load may have been given a bad
- * graph, so the judge is one that loads a graph of a single node.
+ * graph, so the question is settled by a test worker, which loads a graph of a single node.
  */
 export class WorkerHealth {
-  /** Why they don't, as far as is known. */
+  /** Why workers don't start, as far as is known. */
   fault: StagecoachError | undefined;
   private hasWorked = false;
-  /** A death that has yet to be judged. */
+  /** How a worker died, until the test worker has shown whether all do. */
   private suspicion: StagecoachError | undefined;
   private trying: Promise<void> | undefined;
   private retry: NodeJS.Timeout | undefined;
@@ -35,13 +35,13 @@ export class WorkerHealth {
     private readonly settings: () => Settings,
   ) {}
 
-  /** The fault, if any. Unless workers are known to start, one is tried first. */
+  /** Resolves with the fault, if any. Unless workers are known to start, a test worker is tried first. */
   async check(): Promise<StagecoachError | undefined> {
     if (!this.hasWorked) await settlesWithin(this.judge(), ANSWER_WAIT_MS);
     return this.fault ?? this.suspicion;
   }
 
-  /** Hears that a worker has loaded a graph. */
+  /** Called when a worker has loaded a graph. */
   confirm(): void {
     clearTimeout(this.retry);
     this.fault = undefined;
@@ -50,7 +50,7 @@ export class WorkerHealth {
     this.retryMs = RETRY_MS.first;
   }
 
-  /** Hears that a worker has died before that, and tries another. */
+  /** Called when a worker has died before it loaded its graph. Starts a test worker. */
   doubt(death: StagecoachError): void {
     this.hasWorked = false;
     this.suspicion = death;
@@ -65,8 +65,7 @@ export class WorkerHealth {
 
   private async tryWorker(signal: AbortSignal): Promise<void> {
     const settings = this.settings();
-    const command =
-      settings.worker === null ? undefined : [settings.worker, ...settings.worker_arg];
+
     const composed = { graphs: [smallestGraph()], layout: undefined, rewrites: [], shapes: null };
     const load = { blobs: this.blobs, composed, device: deviceOf(CPU_PROVIDER), settings };
     let hasStarted = false as boolean;
@@ -75,12 +74,12 @@ export class WorkerHealth {
         hasStarted = true;
         return loadOn(worker, load, signal);
       };
-      await inWorker(this.hardware.waits, signal, work, command);
+      await inWorker(this.hardware.waits, signal, work, commandOf(settings));
       this.confirm();
     } catch (thrown) {
       if (signal.aborted) return;
       const error = asStagecoachError(thrown);
-      // One that refuses the graph lives. An outside worker need not have a CPU.
+      // A worker that refuses the graph has at least started. An outside worker need not offer the CPU.
       if (hasStarted && error.code !== 'worker_failed') this.confirm();
       if (this.hasWorked) return;
       this.fault = error;

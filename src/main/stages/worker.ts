@@ -4,9 +4,11 @@ import { Caller, type Request } from '../../shared/protocol/caller.ts';
 import type { FrameStream } from '../../shared/protocol/frame-stream.ts';
 import type { Frame } from '../../shared/protocol/frame.ts';
 import { statsSchema, type Hello } from '../../shared/protocol/messages.ts';
+import type { Settings } from '../../shared/settings.ts';
 import { ignore, onAbort, settlesWithin, unlessAborted } from '../../shared/waiting.ts';
 import { nodeBinary, packagePath, SMALL_YOUNG_HEAP } from '../programs/installation.ts';
 import { DialBack, type Greeted } from './dial-back.ts';
+import { unloaded } from './stage.ts';
 import { WorkerChild } from './worker-child.ts';
 
 export const WORKER_WAITS = {
@@ -19,7 +21,7 @@ export const WORKER_WAITS = {
 };
 export type WorkerWaits = typeof WORKER_WAITS;
 
-/** Silence is counted in ticks rather than by the clock, so a PC's sleep is not taken for one. */
+/** Silence is counted in ticks rather than by the clock, so that a PC's sleep is not taken for a freeze. */
 const TICKS_OF_SILENCE = 15;
 
 export interface WorkerOptions {
@@ -27,20 +29,25 @@ export interface WorkerOptions {
   readonly command: readonly string[] | undefined;
   readonly lowPriority: boolean;
   readonly waits: WorkerWaits;
-  /** Hears of each process as it starts, so that its memory can be held until it is gone. */
+  /** Called as the process starts, so that its memory can stay reserved until it is gone. */
   readonly onSpawn: (child: WorkerChild) => void;
-  /** Hears each time that the worker's memory is measured. */
+  /** Called each time that the worker's memory is measured. */
   readonly onMeasure?: (worker: Worker) => void;
 }
 
-/** Stands between a worker and its callers. */
+/** The outside worker that the settings name, with its arguments. */
+export function commandOf({ worker, worker_arg: parameters }: Settings): string[] | undefined {
+  return worker === null ? undefined : [worker, ...parameters];
+}
+
+/** Wraps every call to a worker. A lent worker's `Confinement` is one. */
 export interface Warden {
   call(request: Request, send: () => Promise<Frame>): Promise<Frame>;
   /** May give a better reason for the worker's death. */
   explain(error: StagecoachError): StagecoachError;
 }
 
-/** A worker that has said hello: calls to it, the watch on it, and its retirement. */
+/** A worker that has said hello. This sends it calls, notices when it freezes or dies, and ends it. */
 export class Worker {
   readonly hello: Hello;
   readonly isOurs: boolean;
@@ -91,14 +98,8 @@ export class Worker {
     }
     const secret = command ? undefined : randomBytes(16).toString('hex');
     const dialBack = new DialBack(secret ? { secret } : await import('./dialler-account.ts'));
-    const address = [
-      '--host',
-      '127.0.0.1',
-      '--port',
-      String(await dialBack.listen()),
-      '--token',
-      dialBack.token,
-    ];
+    const port = String(await dialBack.listen());
+    const address = ['--host', '127.0.0.1', '--port', port, '--token', dialBack.token];
     const program = command ?? [nodeBinary(), SMALL_YOUNG_HEAP, packagePath('dist/worker/main.js')];
     try {
       const child = new WorkerChild([...program, ...address], secret ?? '', options.lowPriority);
@@ -208,12 +209,4 @@ export class Worker {
   private hangUp(reason: string): void {
     this.frames.close(new StagecoachError('stage_closed', reason, 'Try again.'));
   }
-}
-
-function unloaded(): StagecoachError {
-  return new StagecoachError(
-    'stage_closed',
-    'The model was unloaded during the request.',
-    'Try again.',
-  );
 }

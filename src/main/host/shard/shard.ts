@@ -44,7 +44,7 @@ export class Shard {
     private readonly input: ActivationsInfo,
     private readonly maxWaiting: () => number,
   ) {
-    const { context, slots } = at(route.legs, 0).part;
+    const { context, slots } = at(route.stages, 0).part;
     [this.context, this.slots] = [context, slots];
     this.engine = new Engine({
       // A shard's route is never repaired: its keeper loads a new one, without the sessions.
@@ -105,7 +105,7 @@ export class Shard {
   /** Runs all that the shard has on a whole sequence. With the head, that gives the next token. */
   infer(client: string, input: number[] | Hidden, signal: AbortSignal): Promise<Hidden | number> {
     return this.counted(async () => {
-      const hasHead = this.route.legs.at(-1)?.part.end === this.model.manifest.blocks.length;
+      const hasHead = this.route.stages.at(-1)?.part.end === this.model.manifest.blocks.length;
       const work = Array.isArray(input) ? { tokens: input, from: 0 } : this.workOf(input, 0);
       const sampler = hasHead ? new Sampler(GREEDY, []) : undefined;
       const sequence = this.engine.open({ model: this.model, client });

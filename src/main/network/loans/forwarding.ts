@@ -1,34 +1,34 @@
 import type { z } from 'zod';
 import { StagecoachError } from '../../../shared/errors.ts';
 import { sum } from '../../../shared/lists.ts';
-import { ignore, onAbort, settlesWithin, unlessAborted } from '../../../shared/waiting.ts';
+import { Changes, ignore, onAbort } from '../../../shared/waiting.ts';
 import type { Link } from '../links/links.ts';
 import { FORWARD, MAX_PEER_TENSOR_BYTES } from '../methods.ts';
-import type { Parcel } from './parcel.ts';
+import type { WireActivations } from './activations.ts';
 
-const MAX_PARCELS = 256;
-/** Less than a requester waits for a reply, so that the lender before this one can't make it look frozen. */
+const MAX_WAITING = 256;
+/** Shorter than a requester's wait for a reply, so that a silent sender can't make this lender look frozen. */
 const WAIT_MS = 150_000;
 
-/** What the lender before has handed a lease. A parcel may come before the run that it is for. */
+/** The activations that the lender before has forwarded to a lease. They may come before their run does. */
 export class Inbox {
-  /** Undefined while the sender is this host itself, or has yet to show itself. */
+  /** Undefined if the sender is this host itself, or has sent nothing yet. */
   link: Link | undefined;
-  private readonly parcels = new Map<number, Parcel>();
+  private readonly waiting = new Map<number, WireActivations>();
   private readonly closing = new AbortController();
-  private arrived: () => void = ignore;
+  private readonly arrivals = new Changes();
   private stopWatching: () => void = ignore;
 
   constructor(readonly sender: string) {}
 
-  /** A tensor keeps the whole message that it came in, whatever else that held. */
+  /** Counts whole messages, because a tensor keeps the message that it came in from being freed. */
   get bytes(): number {
-    const tensors = [...this.parcels.values()].flatMap((parcel) => parcel.tensors);
+    const tensors = [...this.waiting.values()].flatMap((activations) => activations.tensors);
     const buffers = new Set(tensors.map(({ data }) => data.buffer));
     return sum([...buffers].map(({ byteLength }) => byteLength));
   }
 
-  put(number: number, parcel: Parcel, link: Link | undefined): void {
+  put(number: number, activations: WireActivations, link: Link | undefined): void {
     this.closing.signal.throwIfAborted();
     if (number === 0) {
       this.link = link;
@@ -36,50 +36,48 @@ export class Inbox {
       this.stopWatching = onAbort(link?.control.ended, () => this.close('Their link was lost.'));
       return;
     }
-    this.parcels.set(number, parcel);
-    if (this.parcels.size > MAX_PARCELS) this.close('Too many were waiting.');
-    this.arrived();
+    this.waiting.set(number, activations);
+    if (this.waiting.size > MAX_WAITING) this.close('Too many were waiting.');
+    this.arrivals.notify();
   }
 
-  /** Runs come in the order of their numbers, so earlier parcels are of cancelled ones. */
-  async take(number: number, signal: AbortSignal): Promise<Parcel> {
-    const control = this.link?.control;
-    if (control) control.watchers += 1;
+  /** Runs come in the order of their numbers, so whatever has a lower number is of a cancelled run. */
+  async take(number: number, signal: AbortSignal): Promise<WireActivations> {
+    const { waiting, link, closing } = this;
+    const isOver = (): boolean => {
+      for (const other of waiting.keys()) if (other < number) waiting.delete(other);
+      return waiting.has(number) || closing.signal.aborted;
+    };
+    if (link) link.control.watchers += 1;
     try {
-      for (const untilMs = performance.now() + WAIT_MS; ;) {
-        const parcel = this.parcels.get(number);
-        for (const other of this.parcels.keys()) if (other <= number) this.parcels.delete(other);
-        if (parcel) return parcel;
-        this.closing.signal.throwIfAborted();
-        const next = unlessAborted(
-          new Promise<void>((resolve) => (this.arrived = resolve)),
-          signal,
-        );
-        if (!(await settlesWithin(next, untilMs - performance.now()))) this.close('None came.');
-        signal.throwIfAborted();
-      }
+      if (!isOver() && !(await this.arrivals.until(isOver, WAIT_MS, signal)))
+        this.close('None came.');
     } finally {
-      if (control) control.watchers -= 1;
+      if (link) link.control.watchers -= 1;
     }
+    const activations = waiting.get(number);
+    waiting.delete(number);
+    if (!activations) throw closing.signal.reason;
+    return activations;
   }
 
   close(why: string): void {
     this.closing.abort(forwardFailed(why));
-    this.parcels.clear();
+    this.waiting.clear();
     this.stopWatching();
-    this.arrived();
+    this.arrivals.notify();
   }
 }
 
-/** The way from a lease to the next one of its route. */
+/** Sends a lease's results to the next lease of its route. */
 export interface Outlet {
-  /** Undefined if that is on this host too. */
+  /** Undefined if the next lease is on this host too. */
   readonly link: Link | undefined;
   readonly rttMs: number;
-  readonly send: (number: number, parcel: Parcel) => void;
+  readonly send: (number: number, activations: WireActivations) => void;
 }
 
-/** Carries hidden states between this host's leases and those of other lenders. */
+/** Forwards activations between this host's leases and those of other lenders. */
 export class Forwarding {
   private readonly inboxes = new Map<string, Inbox>();
 
@@ -95,7 +93,7 @@ export class Forwarding {
     });
   }
 
-  /** In place of any that the lease had. */
+  /** Replaces any inbox that the lease had. */
   openInbox(requester: string, lease: string, sender: string): Inbox {
     this.closeInbox(requester, lease);
     const inbox = new Inbox(sender);
@@ -111,8 +109,8 @@ export class Forwarding {
   /** Resolves once the other lender has shown that it expects this one. */
   async openOutlet(requester: string, peer: string, lease: string): Promise<Outlet> {
     const link = peer === this.ownId ? undefined : await this.linkTo(peer);
-    const send = async (number: number, parcel: Parcel): Promise<void> => {
-      const message = { ...parcel, requester, lease, number };
+    const send = async (number: number, activations: WireActivations): Promise<void> => {
+      const message = { ...activations, requester, lease, number };
       if (link) await link.control.request(FORWARD, message);
       else this.deliver(message, undefined);
     };
@@ -122,24 +120,24 @@ export class Forwarding {
       link,
       rttMs: performance.now() - startMs,
       // If it fails, the link or the inbox has ended, and the other lender tells the requester.
-      send: (number, parcel) => void send(number, parcel).catch(ignore),
+      send: (number, activations) => void send(number, activations).catch(ignore),
     };
   }
 
   private deliver(
-    { requester, lease, number, ...parcel }: z.infer<typeof FORWARD.request>,
+    { requester, lease, number, ...activations }: z.infer<typeof FORWARD.request>,
     link: Link | undefined,
   ): void {
     const inbox = this.inboxes.get(`${requester}/${lease}`);
     if (inbox?.sender !== (link?.peerId ?? this.ownId)) throw forwardFailed('None were expected.');
-    inbox.put(number, parcel, link);
+    inbox.put(number, activations, link);
     const ofSender = [...this.inboxes.values()].filter(({ sender }) => sender === inbox.sender);
     if (sum(ofSender.map(({ bytes }) => bytes)) > MAX_PEER_TENSOR_BYTES)
       inbox.close('Too much was waiting.');
   }
 }
 
-/** On this code, a requester blames nobody, and carries the hidden states itself. */
+/** On this code, a requester blames nobody. If it recurs, the activations go through the requester. */
 export function forwardFailed(why: string): StagecoachError {
   const message = `Hidden states did not get from one peer to the next. ${why}`;
   return new StagecoachError('forward_failed', message, 'Try again.');

@@ -10,21 +10,26 @@ import { Responder, type Reply } from '../../../shared/protocol/responder.ts';
 import { answerCall, type StageCalls } from '../../../shared/protocol/stage-calls.ts';
 import { describeTensor } from '../../../shared/tensor.ts';
 import { ignore, onAbort } from '../../../shared/waiting.ts';
+import { MOST_SLOTS } from '../../models/part.ts';
+import { chunkTokensOf } from '../../stages/stage.ts';
 import { MAX_PEER_TENSOR_BYTES } from '../methods.ts';
 import { toPeer } from '../peer-errors.ts';
+import { digestOf, narrow, runOptionsSchema, widen } from './activations.ts';
 import { forwardFailed, type Inbox, type Outlet } from './forwarding.ts';
 import type { Loan } from './loan.ts';
-import { carriageSchema, digestOf, narrow, widen } from './parcel.ts';
 import { workOf } from './work-book.ts';
+
+/** Those with a slot and those that wait for one. A route has no more than its slots, and one spot check. */
+const MAX_SEQUENCES = 2 * MOST_SLOTS;
 
 /** One requester's use of a loan. Its sequences are its own, and end with it. */
 export class Lease {
   inbox: Inbox | undefined;
   outlet: Outlet | undefined;
   private readonly ending = new AbortController();
-  private readonly prefix = randomUUID();
+  private readonly prefix = `${randomUUID()}/`;
   private readonly sequences = new Set<string>();
-  /** Finished ones that the stage may still have, the oldest first. */
+  /** Finished sequences whose state the stage may still have, the oldest first. */
   private readonly kept = new Set<string>();
 
   constructor(
@@ -43,9 +48,9 @@ export class Lease {
   }
 
   /** Answers the requester's frames from the stage. The peer never reaches the worker's socket. */
-  serve(stream: Duplex, stage: StageCalls): void {
+  serve(stream: Duplex): void {
     const frames = new FrameStream(stream, MAX_PEER_TENSOR_BYTES);
-    const calls = this.ownSequencesOf(stage);
+    const calls = this.guardedCalls();
     new Responder(
       frames,
       (request, signal) => this.answer(calls, request, signal),
@@ -56,10 +61,14 @@ export class Lease {
     );
     onAbort(this.ended, () => {
       const reason = this.ended.reason as StagecoachError;
-      // A last word, because a PC that goes to sleep may not be there to be asked.
+      // The reason goes along now, because a PC that goes to sleep can't be asked for it later.
       void frames.send({ version: 1, op: 'err', body: toPeer(reason), tensors: [] });
       frames.close(reason);
     });
+  }
+
+  waitForSlot(sequence: string): Promise<boolean> {
+    return this.loan.stage.waitForSlot(this.prefix + sequence, this.ended);
   }
 
   end(reason: StagecoachError): void {
@@ -67,74 +76,77 @@ export class Lease {
     this.ending.abort(reason);
     this.loan.leases -= 1;
     for (const sequence of [...this.sequences, ...this.kept])
-      this.loan.stage?.release(sequence).catch(ignore);
+      this.loan.stage.release(sequence).catch(ignore);
   }
 
   private async answer(calls: StageCalls, request: Frame, signal: AbortSignal): Promise<Reply> {
     if (request.op !== 'run') return answerCall(calls, request, signal);
-    const carriage = parseBody(carriageSchema, request);
-    const { awaits, forwards } = carriage;
+    const options = parseBody(runOptionsSchema, request);
+    const { awaits, forwards } = options;
     const { inbox, outlet } = this;
     if ((awaits && !inbox) || (forwards && !outlet))
       throw forwardFailed('The lease is in no chain.');
-    const handed = awaits ? await inbox?.take(awaits, signal) : undefined;
-    const tensors = widen(handed ?? { tensors: request.tensors, narrowed: carriage.narrowed });
+    const forwarded = awaits ? await inbox?.take(awaits, signal) : undefined;
+    const tensors = widen(forwarded ?? { tensors: request.tensors, narrowed: options.narrowed });
     const { result, seconds } = await this.loan
       .use(() => answerCall(calls, { ...request, tensors }, signal))
       .catch((error: unknown) => {
-        // What another lender handed over may be at fault.
-        throw handed && !this.loan.stage?.ended.aborted ? forwardFailed(messageOf(error)) : error;
+        // What the other lender forwarded may be at fault, and this one must not be blamed for it.
+        throw forwarded && !this.loan.stage.ended.aborted ? forwardFailed(messageOf(error)) : error;
       });
     const results = result.tensors ?? [];
-    const parcel = carriage.narrow ? narrow(results) : { tensors: results };
-    if (forwards) outlet?.send(forwards, parcel);
+    const sent = options.narrow ? narrow(results) : { tensors: results };
+    if (forwards) outlet?.send(forwards, sent);
     this.count(workOf(request, seconds));
-    const facts = { run_s: seconds, narrowed: parcel.narrowed, digest: handed && digestOf(handed) };
-    return { tensors: parcel.tensors, body: { ...result.body, ...facts } };
+    const facts = {
+      run_s: seconds,
+      narrowed: sent.narrowed,
+      digest: forwarded && digestOf(forwarded),
+    };
+    return { tensors: sent.tensors, body: { ...result.body, ...facts } };
   }
 
-  private ownSequencesOf(stage: StageCalls): StageCalls {
-    const own = (sequence: string): string => `${this.prefix}/${sequence}`;
+  /** The stage, as this lease may use it. Its sequences get names that no other lease can reach. */
+  private guardedCalls(): StageCalls {
+    const { sequences, kept, prefix } = this;
+    const { stage, model } = this.loan;
     return {
       run: (inputs, signal) => {
-        if (this.loan.model.manifest.kind !== 'language') return stage.run(inputs, signal);
-        throw new StagecoachError(
-          'invalid_request',
-          'This stage takes only steps.',
-          'See docs/protocol.md.',
-        );
+        if (stage.layout) throw invalidStep('This stage takes only steps.');
+        return stage.run(inputs, signal);
       },
-      claim: async (sequence, position) => {
-        const { turns } = this.loan;
-        if (this.sequences.has(own(sequence))) return stage.claim(own(sequence), position);
-        if (!turns.isNext(this.requester, performance.now()))
-          throw new StagecoachError('no_free_slot', 'Another member is next.', 'Wait for a slot.');
-        this.sequences.add(own(sequence));
-        const length = await stage.claim(own(sequence), position).catch((error: unknown) => {
-          this.sequences.delete(own(sequence));
-          throw error;
-        });
-        this.kept.delete(own(sequence));
-        turns.served(this.requester);
-        return length;
+      claim: (sequence, position) => {
+        const name = prefix + sequence;
+        if (!sequences.has(name) && sequences.size >= MAX_SEQUENCES)
+          throw new StagecoachError(
+            'too_many_requests',
+            'Too many sequences wait.',
+            'Release some.',
+          );
+        sequences.add(name);
+        kept.delete(name);
+        return stage.claim(name, position);
       },
       step: (steps, epoch, signal) => {
         for (const { length, tensors } of steps) {
-          const odd = tensors.find(({ shape }) => shape[0] !== 1 || shape[1] !== length);
+          // The stage's reservation and its windows are sized for steps of this length.
+          if (length > chunkTokensOf(model.manifest))
+            throw invalidStep(`A step has ${length} tokens.`);
+          const odd = tensors.find((tensor) => !stage.isWellFormed(tensor, length));
           if (odd) throw invalidStep(`A step of ${length} tokens brings ${describeTensor(odd)}.`);
         }
-        const owned = steps.map((step) => ({ ...step, sequence: own(step.sequence) }));
-        return stage.step(owned, epoch, signal);
+        const renamed = steps.map((step) => ({ ...step, sequence: prefix + step.sequence }));
+        return stage.step(renamed, epoch, signal);
       },
       release: (sequence, keeps) => {
-        const { sequences, kept } = this;
-        const wasHeld = sequences.delete(own(sequence)) || kept.delete(own(sequence));
-        if (wasHeld && keeps) kept.add(own(sequence));
-        for (const old of [...kept].slice(0, -this.loan.part.slots)) {
+        const name = prefix + sequence;
+        const wasHeld = sequences.delete(name) || kept.delete(name);
+        if (wasHeld && keeps) kept.add(name);
+        for (const old of [...kept].slice(0, -stage.part.slots)) {
           kept.delete(old);
           stage.release(old).catch(ignore);
         }
-        return stage.release(own(sequence), keeps);
+        return stage.release(name, keeps);
       },
     };
   }

@@ -3,22 +3,29 @@ import type { StagecoachError } from '../../../shared/errors.ts';
 import type { Work } from '../../../shared/lending.ts';
 import { onAbort, unlessAborted } from '../../../shared/waiting.ts';
 import type { Link } from '../links/links.ts';
+import {
+  CHAIN_FROM,
+  CHAIN_TO,
+  END_LEASE,
+  LEASE,
+  LEASE_LIFETIME_MS,
+  RENEW,
+  RENEW_INTERVAL_MS,
+  toldFigures,
+  WAIT_FOR_SLOT,
+} from '../methods.ts';
 import { PeerError, type Reason } from '../peer-errors.ts';
-import { toldFigures } from './figures.ts';
 import type { Forwarding } from './forwarding.ts';
 import { Lease } from './lease.ts';
 import type { Loan } from './loan.ts';
-import { CHAIN_FROM, CHAIN_TO, END_LEASE, LEASE, LEASE_LIFETIME_MS, RENEW } from '../methods.ts';
 
 const MAX_LEASES_PER_LINK = 128;
 
-export type LeaseRequest = z.infer<typeof LEASE.request>;
-
 export interface Grantor {
-  /** Gets ready for a request, and calls `grant` with the way to its loan. */
+  /** Checks a request and fetches its manifest. It then calls `grant`, with a function that finds or makes the loan. */
   readonly consider: (
-    request: LeaseRequest,
-    grant: (findLoan: () => Loan) => Promise<void>,
+    request: z.infer<typeof LEASE.request>,
+    grant: (findLoan: () => Loan) => Promise<unknown>,
   ) => Promise<void>;
   readonly end: (loan: Loan, reason: StagecoachError) => Promise<void>;
   readonly count: (work: Work) => void;
@@ -63,18 +70,24 @@ export function answerLeases(
     });
     return {};
   });
-  control.handle(RENEW, async ({ lease: id, kept }) => {
+  control.handle(RENEW, async ({ lease: id, kept, seen_bytes: seenBytes }) => {
     const { lease, expiry } = held(id);
+    const { loan } = lease;
     for (const used of [link, lease.inbox?.link, lease.outlet?.link])
       if (used) used.usedAtMs = performance.now();
     expiry.refresh();
-    if (kept) lease.loan.keep();
-    const { stage, fetchedBytes, neededBytes, quantization } = lease.loan;
-    if (!stage)
+    if (kept) loan.keep();
+    if (seenBytes !== undefined)
+      await loan.untilProgress(seenBytes, RENEW_INTERVAL_MS, lease.ended);
+    const { stage, fetchedBytes, neededBytes, quantization } = loan;
+    if (!loan.isReady)
       return { state: 'loading' as const, fetched_bytes: fetchedBytes, total_bytes: neededBytes };
     await stage.refresh();
     return { state: 'ready' as const, figures: toldFigures(stage.figures()), quantization };
   });
+  control.handle(WAIT_FOR_SLOT, async ({ lease: id, sequence }) => ({
+    is_waiting: !(await held(id).lease.waitForSlot(sequence)),
+  }));
   control.handle(CHAIN_FROM, ({ lease: id, peer }) => {
     held(id).lease.inbox = forwarding.openInbox(peerId, id, peer);
     return {};
@@ -91,7 +104,7 @@ export function answerLeases(
   control.handle(END_LEASE, ({ lease }) => drop(lease, 'given_back').then(() => ({})));
   control.onLeaseStream((id) => {
     const lease = leases.get(id)?.lease;
-    if (lease?.loan.stage) lease.serve(control.openLeaseStream(id), lease.loan.stage);
+    if (lease?.loan.isReady) lease.serve(control.openLeaseStream(id));
   });
   onAbort(control.ended, () => {
     for (const id of leases.keys()) void drop(id, 'given_back');

@@ -11,10 +11,9 @@ import { blocksOf, type Part } from '../../models/part.ts';
 import { checkPeerManifest } from '../../models/peer-graph.ts';
 import type { Store } from '../../models/store.ts';
 import type { Terms } from '../../stages/confinement.ts';
+import { devicesAllowed } from '../../stages/device-preference.ts';
 import type { LocalStage } from '../../stages/local-stage.ts';
 import type { LocalStages } from '../../stages/local-stages.ts';
-import type { Berth } from '../../stages/stage.ts';
-import { devicesAllowed } from '../../stages/wish.ts';
 import { ADVERT_LIMITS, deviceOffers, type Advert } from '../adverts/advert.ts';
 import { Fetcher } from '../files/fetcher.ts';
 import { LentFiles } from '../files/lent-files.ts';
@@ -28,9 +27,9 @@ import { answerLeases } from './leases.ts';
 import { Loan } from './loan.ts';
 import type { WorkBook } from './work-book.ts';
 
-/** Their codes say all that there is to say. */
+/** These errors are not logged, since their codes say all that there is to say. */
 const ROUTINE: readonly ErrorCode[] = ['cancelled', 'no_free_slot', 'too_many_requests'];
-/** So that a peer can't push everything else out of the log. */
+/** The most lines a minute, so that a peer can't push everything else out of the log. */
 const MOST_PER_MINUTE = 30;
 
 /** Logs the full text of the errors of which peers get only a code. */
@@ -60,7 +59,7 @@ export interface LenderParts {
   readonly work: WorkBook;
   readonly settings: () => Settings;
   readonly devices: () => readonly DeviceInfo[];
-  /** Undefined while this host lends. */
+  /** Why this host doesn't lend now. Undefined if it does. */
   readonly whyNot: () => Reason | undefined;
   /** What the system can really give now, whatever the ledger would allow. */
   readonly spareBytes: () => number;
@@ -112,7 +111,7 @@ export class Lender {
     };
   }
 
-  /** The ids of the only models that it runs for others; undefined for any. */
+  /** The ids of the models that this host may run for peers. Undefined if it may run any. */
   approved(): string[] | undefined {
     const { lend_models: which, approved_model: ids } = this.parts.settings();
     if (which === 'any') return undefined;
@@ -129,7 +128,7 @@ export class Lender {
     for (const connection of [link.control, link.bulk])
       connection.onFailure = (error) => this.withheld.note(peerName(), error);
     forwarding.attend(link);
-    // One at a time, as each is gathered in memory.
+    // Manifests are fetched one at a time, because each is gathered in memory.
     const manifests = new SerialQueue();
     answerLeases(link, forwarding, {
       consider: async ({ model: id, name, part }, grant) => {
@@ -142,7 +141,7 @@ export class Lender {
           await grant(() => this.loanFor(model, part, peerName()));
         } finally {
           unpin();
-          // Or a refused request would leave its manifest behind, outside the disk limit.
+          // Otherwise a refused request would leave its manifest behind, outside the disk limit.
           if (!store.lentIds().includes(id) && !store.has(id)) await store.sweep().catch(ignore);
         }
       },
@@ -156,10 +155,10 @@ export class Lender {
     return [...this.loans].sort((a, b) => b.unusedMs - a.unusedMs);
   }
 
-  /** Ends one loan. Resolves when its memory is back. */
-  async recall(berth: Berth, reason: Reason = 'recalled'): Promise<void> {
-    const loan = this.list().find((candidate) => candidate.berth === berth);
-    if (loan) await this.end(loan, new PeerError(reason));
+  /** Ends one loan. Resolves when its memory is back, also if it was ending already. */
+  async recall(loan: Loan, reason: Reason = 'recalled'): Promise<void> {
+    await this.end(loan, new PeerError(reason));
+    await loan.stage.close();
   }
 
   /** Ends every loan. Resolves when their memory is back. */
@@ -200,7 +199,7 @@ export class Lender {
   private async fetchManifest(link: Link, id: string): Promise<void> {
     const { store, supply } = this.parts;
     const fetcher = new Fetcher(link, id);
-    // Also when the manifest is here: that shows that the peer has the model, and shares it.
+    // The peer is asked even if the manifest is here. Its answer shows that it has the model, and shares it.
     const bytes = await fetcher.manifestBytes();
     if (supply.missing([{ hash: id, bytes }]).length === 0) return;
     const watch = { signal: link.bulk.ended, checkAllowed: () => this.checkAllowed() };
@@ -216,7 +215,7 @@ export class Lender {
     if (shared) return shared;
 
     const { manifest } = model;
-    const isOneStage = manifest.kind !== 'stage_graph' || part.end === part.start + 1;
+    const isOneStage = !('stages' in manifest) || part.end === part.start + 1;
     if (part.start >= part.end || part.end > manifest.blocks.length || !isOneStage) {
       throw new PeerError('no_such_stage', part.start, part.end);
     }
@@ -226,8 +225,7 @@ export class Lender {
     const { max_layers: maxLayers } = settings();
     if (maxLayers !== null && layers > maxLayers)
       throw new PeerError('layer_limit', layers, maxLayers);
-    const berth = this.reserve(model, part, peerName);
-    const loan = new Loan(model, part, berth, {
+    const loan = new Loan(this.reserve(model, part, peerName), {
       blobs: this.parts.store.blobs,
       supply,
       files: this.files,
@@ -235,12 +233,7 @@ export class Lender {
       runSeconds: () => settings().lend_run_seconds,
     });
     this.loans.add(loan);
-    for (const reservation of berth.reservations)
-      reservation.recall = async () => {
-        await this.end(loan, new PeerError('recalled'));
-        // The loan may have been ending already. Its memory is back only when its worker is gone.
-        await berth.close();
-      };
+    for (const reservation of loan.stage.reservations) reservation.recall = () => this.recall(loan);
     onAbort(loan.ended, () => {
       this.withheld.note(peerName, loan.ended.reason);
       void this.end(loan, loan.ended.reason as StagecoachError);
@@ -248,7 +241,7 @@ export class Lender {
     return loan;
   }
 
-  private reserve(model: Model, part: Part, peerName: string): Berth<LocalStage> {
+  private reserve(model: Model, part: Part, peerName: string): LocalStage {
     const { stages } = this.parts;
     const [spareBytes, beforeBytes] = [this.parts.spareBytes(), stages.ledger.reservedBytes];
     const terms = {
@@ -257,10 +250,10 @@ export class Lender {
       mayStore: (bytes) => this.files.hasRoomFor(bytes),
       onLoaded: () => this.files.trim(),
     } satisfies Terms;
-    const berth = at(stages.reserve(model, [part], peerName, terms), 0);
+    const stage = at(stages.reserve(model, [part], { name: peerName, terms }), 0);
     const neededBytes = stages.ledger.reservedBytes - beforeBytes;
-    if (neededBytes <= spareBytes) return berth;
-    void berth.close();
+    if (neededBytes <= spareBytes) return stage;
+    void stage.close();
     throw new PeerError('no_spare_memory', neededBytes, spareBytes);
   }
 

@@ -1,17 +1,18 @@
 import { setMaxListeners } from 'node:events';
-import { asStagecoachError, type StagecoachError } from '../../../shared/errors.ts';
-import { onAbort } from '../../../shared/waiting.ts';
+import type { StagecoachError } from '../../../shared/errors.ts';
+import { Changes, ignore } from '../../../shared/waiting.ts';
 import type { Blobs } from '../../models/blobs.ts';
 import { totalBytes, type Model } from '../../models/manifest.ts';
 import { filesOfPart, type Part } from '../../models/part.ts';
 import { quantizationOf } from '../../models/quantization.ts';
 import { TooLong } from '../../stages/confinement.ts';
 import type { LocalStage } from '../../stages/local-stage.ts';
-import type { Berth } from '../../stages/stage.ts';
 import type { Advert } from '../adverts/advert.ts';
 import type { LentFiles } from '../files/lent-files.ts';
 import type { Supply } from '../files/supply.ts';
-import { SlotTurns } from './slot-turns.ts';
+
+/** A waiting requester hears of a download each time that this share of it has arrived. */
+const PROGRESS_SHARE = 0.01;
 
 export interface LoanParts {
   readonly blobs: Blobs;
@@ -24,34 +25,41 @@ export interface LoanParts {
 
 /** A stage that this host runs for peers: fetched, checked, loaded, and shared by their leases. */
 export class Loan {
-  stage: LocalStage | undefined;
+  readonly model: Model;
+  readonly part: Part;
+  isReady = false;
   quantization = 'none';
   fetchedBytes = 0;
   neededBytes = 0;
   leases = 0;
-  readonly turns = new SlotTurns();
-  /** Resolves once its files may be fetched and stored here. */
-  readonly accepted: Promise<void>;
+  /** Resolves once its files may be fetched and stored here, with the function that lets go of them. */
+  readonly accepted: Promise<() => Promise<void>>;
   private readonly ending = new AbortController();
-  private readonly prepared: Promise<void>;
-  private releaseFiles: (() => Promise<void>) | undefined;
+  private readonly progress = new Changes();
   private calls = 0;
   private lastRunMs = 0;
   private lastWantedMs = 0;
   private deadline: NodeJS.Timeout | undefined;
 
   constructor(
-    readonly model: Model,
-    readonly part: Part,
-    readonly berth: Berth<LocalStage>,
+    readonly stage: LocalStage,
     private readonly parts: LoanParts,
   ) {
+    this.model = stage.model;
+    this.part = stage.part;
     // Each lease listens.
     setMaxListeners(0, this.ended);
     this.accepted = this.accept();
-    this.prepared = this.accepted
-      .then(() => this.prepare())
-      .catch((error: unknown) => this.ending.abort(asStagecoachError(error)));
+    stage.files = {
+      fetch: (signal) => this.fetch(signal),
+      release: () => this.accepted.then((release) => release(), ignore),
+    };
+    void stage.failure.then((reason) => this.ending.abort(reason));
+    stage.open().then(() => {
+      this.isReady = true;
+      this.keep();
+      this.progress.notify();
+    }, ignore);
   }
 
   /** Aborts with the reason that the stage could not start, or has stopped. */
@@ -61,24 +69,31 @@ export class Loan {
 
   get unusedMs(): number {
     const sinceMs = Math.max(this.lastRunMs, this.lastWantedMs);
-    return this.stage && this.calls === 0 ? performance.now() - sinceMs : 0;
+    return this.isReady && this.calls === 0 ? performance.now() - sinceMs : 0;
   }
 
-  /** Counts as a use, for a stage of a model that its requester keeps loaded. */
+  /** Counts as a use. A requester that keeps its model loaded causes this at each renewal. */
   keep(): void {
     this.lastWantedMs = performance.now();
   }
 
+  /** Resolves when the stage is ready, or when clearly more than `seenBytes` has been fetched. */
+  async untilProgress(seenBytes: number, timeoutMs: number, signal: AbortSignal): Promise<void> {
+    const dueBytes = Math.min(seenBytes + PROGRESS_SHARE * this.neededBytes, this.neededBytes);
+    const hasNews = (): boolean => this.fetchedBytes > seenBytes && this.fetchedBytes >= dueBytes;
+    await this.progress.until(() => this.isReady || hasNews(), timeoutMs, signal);
+  }
+
   advert(): Advert['loaded'][number] {
-    const { model, part, stage } = this;
-    const active = stage?.figures().active_sequences ?? 0;
+    const { model, part, stage, isReady } = this;
+    const active = isReady ? stage.figures().active_sequences : 0;
     return {
       model: model.id,
       part,
-      device: stage?.admitted.device.id ?? '',
-      is_ready: stage !== undefined,
+      device: isReady ? stage.running.device.id : '',
+      is_ready: isReady,
       active_sequences: active,
-      cache_tokens_left: Math.max(part.slots - active, 0) * part.context,
+      cache_tokens_left: (part.slots - active) * part.context,
     };
   }
 
@@ -96,40 +111,38 @@ export class Loan {
     }
   }
 
-  async close(reason: StagecoachError): Promise<void> {
+  /** Resolves when its memory is back. */
+  close(reason: StagecoachError): Promise<void> {
     this.ending.abort(reason);
-    await Promise.all([this.berth.close(), this.prepared]);
-    await this.releaseFiles?.();
+    return this.stage.close();
   }
 
-  /** Each worker's time is limited too. But one call can take several: a variant's load, and its gate. */
+  /** Each worker's time is limited too. But one call can use several workers, to load and gate a variant. */
   private setDeadline(): void {
     const seconds = this.parts.runSeconds();
     const end = (): void => this.ending.abort(new TooLong(seconds));
     this.deadline = setTimeout(end, 1000 * seconds);
   }
 
-  private async accept(): Promise<void> {
+  private async accept(): Loan['accepted'] {
     const { supply, files, checkAllowed } = this.parts;
     const needed = filesOfPart(this.model.manifest, this.part);
     this.neededBytes = totalBytes(supply.missing(needed));
     if (this.neededBytes > 0) await checkAllowed();
-    this.releaseFiles = await files.hold(this.model.id, needed);
+    return files.hold(this.model.id, needed);
   }
 
-  private async prepare(): Promise<void> {
-    await this.parts.supply.providePart(this.model, this.part, {
-      signal: this.ended,
-      checkAllowed: this.parts.checkAllowed,
-      onBytes: (count) => (this.fetchedBytes += count),
-    });
-    this.fetchedBytes = this.neededBytes;
-    this.ended.throwIfAborted();
-    const stage = await this.berth.open();
-    onAbort(stage.ended, () => void stage.failure.then((reason) => this.ending.abort(reason)));
+  private async fetch(signal: AbortSignal): Promise<void> {
+    const { supply, blobs, checkAllowed } = this.parts;
+    const onBytes = (count: number): void => {
+      this.fetchedBytes += count;
+      this.progress.notify();
+    };
+    await this.accepted;
+    await supply.providePart(this.model, this.part, { signal, checkAllowed, onBytes });
+    // Another stage may have fetched some of the files meanwhile.
+    onBytes(this.neededBytes - this.fetchedBytes);
     const first = this.model.manifest.blocks[this.part.start];
-    if (first?.layers) this.quantization = await quantizationOf(this.parts.blobs, first);
-    this.stage = stage;
-    this.keep();
+    if (first?.layers) this.quantization = await quantizationOf(blobs, first);
   }
 }

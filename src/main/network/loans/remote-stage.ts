@@ -1,30 +1,56 @@
+import { randomUUID } from 'node:crypto';
 import { z } from 'zod';
-import type { DecoderLayout } from '../../../shared/decoder/layout.ts';
 import type { Step, StepResult } from '../../../shared/decoder/step.ts';
-import { asStagecoachError, type ErrorCode, type StagecoachError } from '../../../shared/errors.ts';
+import {
+  asStagecoachError,
+  codeOf,
+  StagecoachError,
+  type ErrorCode,
+} from '../../../shared/errors.ts';
 import { at } from '../../../shared/lists.ts';
 import { Caller, type Request } from '../../../shared/protocol/caller.ts';
-import type { FrameStream } from '../../../shared/protocol/frame-stream.ts';
+import { FrameStream } from '../../../shared/protocol/frame-stream.ts';
 import type { Frame } from '../../../shared/protocol/frame.ts';
-import { callsOver, type StageCalls } from '../../../shared/protocol/stage-calls.ts';
-import type { StageFigures, StageStatus } from '../../../shared/status.ts';
+import { callsOver } from '../../../shared/protocol/stage-calls.ts';
+import type { Progress, StageFigures } from '../../../shared/status.ts';
 import { valuesOf } from '../../../shared/tensor-values.ts';
-import { describeTensor, type Tensor, type TensorInfo } from '../../../shared/tensor.ts';
-import { ignore } from '../../../shared/waiting.ts';
+import { describeTensor, type Tensor } from '../../../shared/tensor.ts';
+import {
+  ignore,
+  onAbort,
+  SerialQueue,
+  settlesWithin,
+  unlessAborted,
+} from '../../../shared/waiting.ts';
+import type { Blobs } from '../../models/blobs.ts';
+import { readBlock } from '../../models/compose.ts';
 import type { Model } from '../../models/manifest.ts';
-import { describePart, layoutOf, portsOf, type Part } from '../../models/part.ts';
+import { blocksOf, describePart, type Part } from '../../models/part.ts';
+import { checkPeerGraph, checkPeerManifest } from '../../models/peer-graph.ts';
 import { timed, type Call } from '../../stages/run-times.ts';
-import { stageStatus, type Stage } from '../../stages/stage.ts';
+import { Stage, unloaded } from '../../stages/stage.ts';
 import { WORKER_WAITS } from '../../stages/worker.ts';
 import type { Link } from '../links/links.ts';
-import { CHAIN_FROM, CHAIN_TO } from '../methods.ts';
-import { fromPeer, peerFailed } from '../peer-errors.ts';
+import {
+  CHAIN_FROM,
+  CHAIN_TO,
+  END_LEASE,
+  LEASE,
+  MAX_PEER_TENSOR_BYTES,
+  RENEW,
+  RENEW_INTERVAL_MS,
+  WAIT_FOR_SLOT,
+} from '../methods.ts';
+import { fromPeer, peerFailed, printable } from '../peer-errors.ts';
 import type { OnlinePeer } from '../peers.ts';
+import { digestOf, narrow, widen, type RunOptions, type WireActivations } from './activations.ts';
 import { forwardFailed } from './forwarding.ts';
-import { digestOf, narrow, widen, type Carriage, type Parcel } from './parcel.ts';
 import { workOf } from './work-book.ts';
 
-/** A graph's other errors may be those of its inputs, and leave its stage as it was. */
+/** Punching a hole through two routers can take longer. The dial then goes on, for a later plan. */
+const DIAL_WAIT_MS = 8_000;
+const REFRESH_WAIT_MS = 1_000;
+/** The errors that end a graph's stage. Its other errors may be due to one request's inputs. */
 const FATAL_CODES = [
   'worker_failed',
   'stage_closed',
@@ -32,66 +58,75 @@ const FATAL_CODES = [
   'lease_refused',
   'file_damaged',
 ];
-/** On a better link, halving a hidden state takes about as long as it saves. */
+/** The losses that a peer is blamed for. It is no fault that its owner came back, or that it lacks memory. */
+const FAULTS = [
+  'peer_failed',
+  'worker_failed',
+  'bad_frame',
+  'stage_closed',
+  'runtime_error',
+  'file_damaged',
+];
+/** On a better link, converting activations to float16 takes about as long as it saves. */
 const SLOW = { rttMs: 5, bytesPerS: 25e6 };
 /** Pings of a good link differ by this much. */
 const JITTER_MS = 5;
 
 const secondsSchema = z.number().nonnegative().catch(Infinity);
 
-export interface RemoteStageParts {
-  readonly lender: OnlinePeer;
-  readonly model: Model;
-  readonly part: Part;
-  readonly lease: string;
-  readonly link: Link;
-  readonly frames: FrameStream;
-  readonly failure: Promise<StagecoachError>;
-  readonly isQuantized: boolean;
-  readonly figures: () => StageFigures;
-  readonly refresh: () => Promise<void>;
-  readonly fromPeer: (error: unknown) => StagecoachError;
+export interface Requester {
+  readonly report: (progress: Progress) => void;
+  readonly isKept: () => boolean;
+  /** A lender does not say why it refuses a graph. With the files, this host can find that out itself. */
+  readonly blobs?: Blobs;
 }
 
-/** A stage's results, and the same as they came over the link. */
+/** A stage's results, and its activations exactly as they came over the link. */
 export interface Delivery {
   readonly results: StepResult[];
-  readonly parcel: Parcel;
+  readonly received: WireActivations;
 }
 
-/** A peer's stage, through the frames of a lease. */
-export class RemoteStage implements Stage {
-  readonly ended: AbortSignal;
-  readonly failure: Promise<StagecoachError>;
-  readonly refresh: () => Promise<void>;
-  private readonly peer: StageStatus['peer'];
-  private readonly layout: DecoderLayout | undefined;
-  private readonly outputs: readonly TensorInfo[];
-  private readonly send: Call;
-  private readonly calls: StageCalls;
+/** A stage on a peer. This is the requester's side of a lease: it asks for it, renews it, and sends the steps. */
+export class RemoteStage extends Stage {
+  readonly wantsInputs = false;
+  readonly reservations = [];
+  /** How often it did not get the activations that the lender before it was to forward. */
+  forwardFailures = 0;
+  private readonly lease = randomUUID();
+  private readonly calls = callsOver((request, signal) => this.counted(request, signal));
+  /** One sequence at a time waits at the lender, since a link allows only so many open requests. */
+  private readonly slotWaits = new SerialQueue();
+  private granted: Promise<void> | undefined;
+  private dialled: Link | undefined;
+  private lastFigures: StageFigures | undefined;
+  private renewing: Promise<unknown> | undefined;
+  private send: Call = () => Promise.reject(new RangeError('The stage is not loaded'));
+  private isQuantized = false;
   private isSlow: boolean;
 
-  constructor(private readonly parts: RemoteStageParts) {
-    const { lender, model, part, frames } = parts;
-    const { advert, isRelayed, rttMs } = lender;
-    this.ended = frames.ended;
-    this.failure = parts.failure;
-    this.refresh = parts.refresh;
-    this.peer = { id: lender.id, name: advert.name };
-    this.layout = layoutOf(model.manifest, part);
-    this.outputs = portsOf(model.manifest, part).outputs;
-    this.isSlow =
-      isRelayed || rttMs >= SLOW.rttMs || (advert.network_bytes_per_s ?? Infinity) < SLOW.bytesPerS;
-    const caller = new Caller(frames, 2, WORKER_WAITS.callMs, fromPeer);
-    const stage = describePart(model.manifest, part);
-    const site = { model: model.name, stage, device: parts.figures().device, peer: this.peer };
-    this.send = timed(site, (request, signal) => caller.call(request, signal));
-    this.calls = callsOver((request, signal) => this.counted(request, signal));
+  constructor(
+    private readonly lender: OnlinePeer,
+    model: Model,
+    part: Part,
+    private readonly requester: Requester,
+  ) {
+    const { id, advert, isRelayed, rttMs } = lender;
+    super(model, part, { id, name: advert.name });
+    const bytesPerS = advert.network_bytes_per_s ?? Infinity;
+    this.isSlow = isRelayed || rttMs >= SLOW.rttMs || bytesPerS < SLOW.bytesPerS;
   }
 
-  status(): StageStatus {
-    const { model, part, figures } = this.parts;
-    return stageStatus(model, part, figures(), this.peer);
+  private get link(): Link {
+    if (!this.dialled) throw new RangeError('The stage has no link');
+    return this.dialled;
+  }
+
+  /** Asks for the lease. The peer then fetches and loads the stage. A refusal ends the stage. */
+  request(): Promise<void> {
+    return (this.granted ??= this.askForLease().catch(async (error: unknown) => {
+      throw await this.fail(error);
+    }));
   }
 
   run(inputs: readonly Tensor[], signal?: AbortSignal): Promise<readonly Tensor[]> {
@@ -102,17 +137,39 @@ export class RemoteStage implements Stage {
     return this.watched(this.calls.claim(sequence, position), undefined, 'no_free_slot');
   }
 
-  release(sequence: string, keeps?: boolean): Promise<void> {
-    return this.watched(this.calls.release(sequence, keeps));
+  waitForSlot(sequence: string, signal: AbortSignal): Promise<boolean> {
+    const request = { lease: this.lease, sequence };
+    const turn = this.slotWaits.run(async () => {
+      // The sequences behind this one can't get their turn before it, so it asks until it has its own.
+      while (
+        !signal.aborted &&
+        (await this.link.control.request(WAIT_FOR_SLOT, request)).is_waiting
+      );
+      return true;
+    });
+    return this.watched(unlessAborted(turn, signal), signal);
   }
 
   async step(steps: readonly Step[], epoch: number, signal?: AbortSignal): Promise<StepResult[]> {
     return (await this.submit(steps, epoch, {}, signal)()).results;
   }
 
+  release(sequence: string, keeps?: boolean): Promise<void> {
+    return this.watched(this.calls.release(sequence, keeps));
+  }
+
+  figures(): StageFigures {
+    if (!this.lastFigures) throw new RangeError('The stage is not loaded');
+    return this.lastFigures;
+  }
+
+  async refresh(): Promise<void> {
+    await settlesWithin(this.keepAlive(), REFRESH_WAIT_MS);
+  }
+
   /** Has its results go straight to the next stage. False where the way through this host is shorter. */
-  async chainTo({ parts: next }: RemoteStage): Promise<boolean> {
-    const { lender, lease, link } = this.parts;
+  async chainTo(next: RemoteStage): Promise<boolean> {
+    const { lender, lease, link } = this;
     await next.link.control.request(CHAIN_FROM, { lease: next.lease, peer: lender.id });
     const way = { lease, peer: next.lender.id, next_lease: next.lease };
     const { rtt_ms: rttMs } = await link.control.request(CHAIN_TO, way);
@@ -121,44 +178,119 @@ export class RemoteStage implements Stage {
   }
 
   /**
-   * Sends steps now. What it returns gives their results, and takes the parcel that they awaited:
-   * a stage is judged only by inputs that this host has seen and passed.
+   * Sends steps now, and returns a function that waits for their results. In a chain, that function
+   * takes this host's copy of the forwarded inputs, so that no peer is blamed for another's bad ones.
    */
   submit(
     steps: readonly Step[],
     epoch: number,
-    carriage: Pick<Carriage, 'awaits' | 'forwards'>,
+    chain: Pick<RunOptions, 'awaits' | 'forwards'>,
     signal?: AbortSignal,
-  ): (awaited?: Parcel) => Promise<Delivery> {
+  ): (forwarded?: WireActivations) => Promise<Delivery> {
     // Float16 keeps 11 bits, and a quantised model's weights have 8 at most.
-    const narrows = this.isSlow && this.parts.isQuantized;
-    let parcel: Parcel = { tensors: [] };
+    const narrows = this.isSlow && this.isQuantized;
+    let received: WireActivations = { tensors: [] };
     let digest: unknown;
     const calls = callsOver(async ({ tensors: own = [], ...request }) => {
       const { tensors, narrowed } = narrows ? narrow(own) : { tensors: own, narrowed: undefined };
-      const body = { ...request.body, ...carriage, narrowed, narrow: narrows || undefined };
+      const body = { ...request.body, ...chain, narrowed, narrow: narrows || undefined };
       const reply = await this.counted({ ...request, body, tensors }, signal);
-      parcel = { tensors: reply.tensors, narrowed: reply.body.narrowed === true };
+      received = { tensors: reply.tensors, narrowed: reply.body.narrowed === true };
       digest = reply.body.digest;
-      return { ...reply, tensors: widen(parcel) };
+      return { ...reply, tensors: widen(received) };
     });
     const answered = calls.step(steps, epoch);
     answered.catch(ignore);
-    return (awaited) => {
+    const excuse = (chain.awaits ?? chain.forwards) ? 'forward_failed' : undefined;
+    return (forwarded) => {
       const checked = answered.then((results) => {
-        const { manifest } = this.parts.model;
-        if (awaited && digest !== digestOf(awaited))
+        if (forwarded && digest !== digestOf(forwarded))
           throw forwardFailed('What it computed on is not what this host was sent.');
-        if (this.layout && manifest.kind === 'language')
-          checkResults(this.layout, this.outputs, manifest.hidden_size, steps, results);
-        return { results, parcel };
+        results.forEach((result, index) => this.checkResult(result, at(steps, index).length));
+        return { results, received };
       });
-      return this.watched(
-        checked,
-        signal,
-        (carriage.awaits ?? carriage.forwards) ? 'forward_failed' : undefined,
-      );
+      return this.watched(checked, signal, excuse);
     };
+  }
+
+  protected async load(): Promise<void> {
+    await this.request();
+    await this.untilReady();
+    const { model, part, peer, ended } = this;
+    const stream = this.link.control.openLeaseStream(this.lease);
+    const frames = new FrameStream(stream, MAX_PEER_TENSOR_BYTES);
+    const caller = new Caller(frames, 2, WORKER_WAITS.callMs, fromPeer);
+    const stage = describePart(model.manifest, part);
+    const site = { model: model.name, stage, device: this.figures().device, peer };
+    this.send = timed(site, (request, signal) => caller.call(request, signal));
+    onAbort(frames.ended, () => void this.fail(frames.ended.reason));
+    onAbort(ended, () => frames.close(unloaded()));
+  }
+
+  protected async unload(): Promise<void> {
+    await this.dialled?.control.request(END_LEASE, { lease: this.lease }).catch(ignore);
+  }
+
+  protected override fail(thrown: unknown): Promise<StagecoachError> {
+    if (this.ended.aborted) return this.failure;
+    const explained = this.causeOf(thrown).then((cause) => {
+      const error = this.onPeer(cause);
+      if (FAULTS.includes(error.code)) this.lender.blame(error);
+      return error;
+    });
+    return this.end(explained);
+  }
+
+  private async askForLease(): Promise<void> {
+    const { lease, model, part, ended } = this;
+    const dialling = unlessAborted(this.lender.link(), ended);
+    if (!(await settlesWithin(dialling, DIAL_WAIT_MS))) throw peerFailed('No link comes about.');
+    const link = (this.dialled = await dialling);
+    link.usedAtMs = performance.now();
+    link.control.watchers += 1;
+    onAbort(ended, () => (link.control.watchers -= 1));
+    const granted = link.control.request(LEASE, { lease, model: model.id, name: model.name, part });
+    // The peer knows of a lease only once it has the manifest. An `end_lease` before that found nothing.
+    granted.then(() => (ended.aborted ? this.unload() : undefined)).catch(ignore);
+    await unlessAborted(granted, ended);
+    const timer = setInterval(() => void this.keepAlive(), RENEW_INTERVAL_MS).unref();
+    onAbort(ended, () => clearInterval(timer));
+  }
+
+  /** Reports the lender's progress. The lender holds each reply back until there is some. */
+  private async untilReady(): Promise<void> {
+    const { name } = this.lender.advert;
+    let last = { fetchedBytes: -1, atMs: 0 };
+    for (;;) {
+      const reply = await unlessAborted(this.renew(last.fetchedBytes), this.ended);
+      if (reply.state === 'ready') return;
+      const { fetched_bytes: done, total_bytes: total } = reply;
+      if (done > last.fetchedBytes) last = { fetchedBytes: done, atMs: performance.now() };
+      if (performance.now() - last.atMs > WORKER_WAITS.helloMs + WORKER_WAITS.callMs)
+        throw peerFailed('It makes no progress loading its stage.');
+      this.requester.report(
+        done < total
+          ? { text: `Sending weights to ${name}`, done_bytes: done, total_bytes: total }
+          : { text: `Loading on ${name}` },
+      );
+    }
+  }
+
+  private keepAlive(): Promise<unknown> {
+    return (this.renewing ??= this.renew()
+      .catch((error: unknown) => void this.fail(error))
+      .finally(() => (this.renewing = undefined)));
+  }
+
+  private async renew(seenBytes = -1): Promise<z.output<typeof RENEW.reply>> {
+    const { link, lease, requester } = this;
+    link.usedAtMs = performance.now();
+    const seen = seenBytes >= 0 && { seen_bytes: seenBytes };
+    const reply = await link.control.request(RENEW, { lease, kept: requester.isKept(), ...seen });
+    if (reply.state === 'loading') return reply;
+    this.lastFigures = reply.figures;
+    this.isQuantized = reply.quantization !== 'none';
+    return reply;
   }
 
   private async counted(request: Request, signal?: AbortSignal): Promise<Frame> {
@@ -167,11 +299,25 @@ export class RemoteStage implements Stage {
     if (request.op === 'run') {
       const waited = (performance.now() - startMs) / 1000;
       const seconds = Math.min(secondsSchema.parse(reply.body.run_s), waited);
-      this.parts.lender.countUsed(workOf(request, seconds));
+      this.lender.countUsed(workOf(request, seconds));
     }
     return reply;
   }
 
+  /** Throws unless a peer's result could be right. Otherwise the next stage would take the blame. */
+  private checkResult({ tensors }: StepResult, length: number): void {
+    for (const name of this.layout?.outputs ?? []) {
+      const tensor = tensors.find((candidate) => candidate.name === name);
+      if (!tensor) throw peerFailed(`Its result lacks "${name}".`);
+      if (!this.isWellFormed(tensor, length))
+        throw peerFailed(`Its result "${name}" is ${describeTensor(tensor)}.`);
+      const values = valuesOf(tensor);
+      if (values instanceof Float32Array && values.some((value) => !Number.isFinite(value)))
+        throw peerFailed(`Its result "${name}" is not finite.`);
+    }
+  }
+
+  /** Ends the stage if a call fails in a way that a sound stage would not. `excuse` is a code that it may give. */
   private watched<Result>(
     call: Promise<Result>,
     signal?: AbortSignal,
@@ -179,36 +325,31 @@ export class RemoteStage implements Stage {
   ): Promise<Result> {
     return call.catch(async (thrown: unknown) => {
       signal?.throwIfAborted();
-      const error = asStagecoachError(thrown);
+      const { code } = asStagecoachError(thrown);
       // The requester makes a decoder's steps itself, so a sound stage takes every one.
-      if (this.layout ? error.code !== excuse : FATAL_CODES.includes(error.code))
-        this.parts.frames.close(error);
-      throw this.ended.aborted ? await this.failure : this.parts.fromPeer(error);
+      const isFatal = this.layout ? code !== excuse : FATAL_CODES.includes(code);
+      throw isFatal || this.ended.aborted ? await this.fail(thrown) : this.onPeer(thrown);
     });
   }
-}
 
-/** Throws unless a peer's hidden states could be right. Else the next stage would take the blame. */
-function checkResults(
-  { outputs }: DecoderLayout,
-  ports: readonly TensorInfo[],
-  hiddenSize: number,
-  steps: readonly Step[],
-  results: readonly StepResult[],
-): void {
-  results.forEach(({ tensors }, index) => {
-    for (const name of outputs) {
-      const tensor = tensors.find((candidate) => candidate.name === name);
-      if (!tensor) throw peerFailed(`Its result lacks "${name}".`);
-      const dtype = ports.find((port) => port.name === name)?.dtype ?? tensor.dtype;
-      if (
-        tensor.dtype !== dtype ||
-        tensor.shape.join() !== `1,${at(steps, index).length},${hiddenSize}`
-      )
-        throw peerFailed(`Its result "${name}" is ${describeTensor(tensor)}.`);
-      const values = valuesOf(tensor);
-      if (values instanceof Float32Array && values.some((value) => !Number.isFinite(value)))
-        throw peerFailed(`Its result "${name}" is not finite.`);
+  /** Finds out more about the two errors that say too little. */
+  private async causeOf(error: unknown): Promise<unknown> {
+    const { model, part, requester } = this;
+    try {
+      // A closed stream gives no reason, but renewing an ended lease fails with the reason.
+      if (codeOf(error) === 'stage_closed' && this.isLoaded) await this.renew();
+      if (codeOf(error) === 'graph_refused' && requester.blobs)
+        for (const block of blocksOf(checkPeerManifest(model.manifest), part))
+          checkPeerGraph(await readBlock(requester.blobs, block), block);
+      return error;
+    } catch (cause) {
+      return codeOf(error) === 'stage_closed' || codeOf(cause) === 'graph_refused' ? cause : error;
     }
-  });
+  }
+
+  private onPeer(thrown: unknown): StagecoachError {
+    const { code, message, remedy } = printable(asStagecoachError(thrown));
+    const where = `On the peer "${this.lender.advert.name}"`;
+    return new StagecoachError(code, `${where}: ${message}`, remedy);
+  }
 }

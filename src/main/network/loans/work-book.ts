@@ -9,7 +9,7 @@ import type { Home } from '../../home/home.ts';
 import { keySchema } from '../members/invite.ts';
 
 const FILE = 'work.json';
-/** A line for each count since the last save, which is too slow to make for every token. */
+/** Saving the whole file for every token would be too slow, so each count in between appends a line here. */
 const JOURNAL = 'work.journal';
 const SAVE_DELAY_MS = 30_000;
 const NO_WORK: Work = { tokens: 0, runs: 0, compute_s: 0 };
@@ -20,7 +20,7 @@ const storedSchema = z.object({
   peers: z.record(keySchema, z.object({ given: workSchema, used: workSchema })),
 });
 
-/** A new total, and not an addition, so that reading it twice does no harm. */
+/** A line of the journal holds a new total rather than an addition, so reading it twice does no harm. */
 const entrySchema = z.tuple([keySchema, z.enum(['given', 'used']), workSchema]);
 
 const stepsSchema = z.array(z.object({ length: amount })).catch([]);
@@ -61,7 +61,7 @@ export class WorkBook {
     try {
       fs.appendFileSync(this.home.path(JOURNAL), `${JSON.stringify(entry)}\n`, { mode: 0o600 });
     } catch {
-      // The next save has it too, and says if the disk is at fault.
+      // The next save includes this count, and logs it if the disk is at fault.
     }
     if (side === 'given') this.givenTokens.add(work.tokens);
     this.saving ??= setTimeout(() => this.save(), SAVE_DELAY_MS);
@@ -98,7 +98,7 @@ export class WorkBook {
         if (work.runs > balance[side].runs) this.peers[peerId] = { ...balance, [side]: work };
       }
     } catch (error) {
-      // Its last line is empty, or was cut short.
+      // The journal's last line is empty, or was cut short.
       if (codeOf(error) === 'ENOENT') return;
     }
     this.write();

@@ -2,49 +2,54 @@ import { isDefaultAdapter, type DeviceInfo } from '../../shared/devices.ts';
 import { deviceSchema, PROVIDERS, type Device } from '../../shared/protocol/providers.ts';
 import type { Settings } from '../../shared/settings.ts';
 import type { Pin } from '../../shared/status.ts';
-import type { Manifest } from '../models/manifest.ts';
+import { isDecoder, type Manifest } from '../models/manifest.ts';
 import { namedStageOf, type Part } from '../models/part.ts';
 
 const DEFAULT_MIN_FRACTION = 0.5;
 
 /** Where a stage may run, from the settings, the owner's pin and the model's manifest. */
-export interface Wish {
-  /** In the order in which to try them. Empty if the manifest rules out the named device. */
+export interface DevicePreference {
+  /** The types of device, in the order in which to try them. Empty if the manifest rules out the named one. */
   readonly types: readonly Device[];
-  /** Whether the fastest that passes gets the stage, rather than the first. */
-  readonly isRace: boolean;
+  /** Whether the stage goes to the fastest device that passes the gate, rather than to the first. */
+  readonly wantsFastest: boolean;
   readonly adapter: string | null;
   readonly minFraction: number;
 }
 
-export function wishOf(manifest: Manifest, part: Part, settings: Settings, pin: Pin = {}): Wish {
+export function preferenceOf(
+  manifest: Manifest,
+  part: Part,
+  settings: Settings,
+  pin: Pin = {},
+): DevicePreference {
   const rules = namedStageOf(manifest, part);
   const named = pin.device ?? settings.device;
   const isOutside = settings.worker !== null;
-  // An outside worker gets a decoder as it is, with shapes that change at every token.
-  const any: Device[] = isOutside && manifest.kind === 'language' ? ['cpu'] : ['npu', 'gpu', 'cpu'];
+  // An outside worker gets a decoder unchanged. Its shapes change at every token, which only a CPU takes.
+  const any: Device[] = isOutside && isDecoder(manifest) ? ['cpu'] : ['npu', 'gpu', 'cpu'];
   return {
     types:
       named === 'auto'
         ? (rules?.devices ?? any)
         : (rules?.devices ?? [named]).filter((type) => type === named),
     // Whoever names an outside worker wants its accelerator.
-    isRace: named === 'auto' && !rules?.devices && !isOutside,
+    wantsFastest: named === 'auto' && !rules?.devices && !isOutside,
     adapter: isOutside ? null : settings.adapter,
     minFraction:
       pin.min_fraction_on_target ?? rules?.min_fraction_on_target ?? DEFAULT_MIN_FRACTION,
   };
 }
 
-/** That of a stage with no rules of its own. */
-export function plainWish({ device, adapter }: Settings): Wish {
+/** The preference of a stage that has no pin and no rules of its own. */
+export function defaultPreference({ device, adapter }: Settings): DevicePreference {
   const types = device === 'auto' ? deviceSchema.options : [device];
-  return { types, adapter, isRace: device === 'auto', minFraction: DEFAULT_MIN_FRACTION };
+  return { types, adapter, wantsFastest: device === 'auto', minFraction: DEFAULT_MIN_FRACTION };
 }
 
 export function devicesAllowed(settings: Settings, all: readonly DeviceInfo[]): DeviceInfo[] {
-  const wish = plainWish(settings);
-  return wish.types.flatMap((type) => devicesOfType(type, wish, all));
+  const preference = defaultPreference(settings);
+  return preference.types.flatMap((type) => devicesOfType(type, preference, all));
 }
 
 export function isNamedBy(
@@ -54,10 +59,10 @@ export function isNamedBy(
   return [id, ep, luid].includes(adapter) || name.toLowerCase().includes(adapter.toLowerCase());
 }
 
-/** The devices of one type that a wish allows, in the order in which to try them. */
+/** The devices of one type that a preference allows, in the order in which to try them. */
 export function devicesOfType(
   type: Device,
-  { adapter, isRace }: Wish,
+  { adapter, wantsFastest }: DevicePreference,
   all: readonly DeviceInfo[],
 ): DeviceInfo[] {
   const rank = ({ ep }: DeviceInfo): number =>
@@ -67,6 +72,6 @@ export function devicesOfType(
   if (named.length > 0) return named;
   // A plugin's CPU and a software adapter are for tests, and are used only when asked for.
   return ofType.filter((device) =>
-    type === 'cpu' ? device.ep === 'cpu' : !(isRace && isDefaultAdapter(device)),
+    type === 'cpu' ? device.ep === 'cpu' : !(wantsFastest && isDefaultAdapter(device)),
   );
 }

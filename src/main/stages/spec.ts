@@ -10,7 +10,7 @@ import {
 } from '../machine/charge.ts';
 import { CPU_WORKER, estimateCharge, type WorkerKind } from '../machine/estimate.ts';
 import type { Finding, Findings, Subject } from '../machine/findings.ts';
-import type { Claim } from '../machine/ledger.ts';
+import type { Claim, Ledger } from '../machine/ledger.ts';
 import { poolOf } from '../machine/limits.ts';
 import type { Speeds } from '../machine/speeds.ts';
 import type { Blobs } from '../models/blobs.ts';
@@ -19,55 +19,76 @@ import { describePart, filesOfPart, type Part } from '../models/part.ts';
 import { VERSION } from '../programs/installation.ts';
 import type { CompiledFolders } from './compiled-folders.ts';
 import type { Terms } from './confinement.ts';
+import { devicesOfType, type DevicePreference } from './device-preference.ts';
 import type { Hardware } from './hardware.ts';
-import { devicesOfType, type Wish } from './wish.ts';
+import type { Load } from './load.ts';
 import type { WorkerHealth } from './worker-health.ts';
 
-export interface JobParts {
+/** What the stages of one host share. */
+export interface StageHost {
   readonly blobs: Blobs;
+  readonly ledger: Ledger;
   readonly hardware: Hardware;
   readonly findings: Findings;
   readonly speeds: Speeds;
   readonly health: WorkerHealth;
   readonly compiled: CompiledFolders;
+  readonly onMemoryFreed: () => void;
 }
 
-/** A part that is to run on this host: where it may, what it costs there, and what is known of that. */
-export class Job {
+/** Whom a stage is for, if not for the owner. */
+export interface Borrower {
+  readonly name: string;
+  readonly terms?: Terms;
+}
+
+/** Describes a part that is to run on this host: the devices that it may use, and its cost on each. */
+export class StageSpec {
   readonly name: string;
 
   constructor(
-    readonly parts: JobParts,
+    readonly host: StageHost,
     readonly model: Model,
     readonly part: Part,
     readonly settings: Settings,
-    readonly wish: Wish,
-    /** The peer that it is for. */
+    readonly preference: DevicePreference,
+    /** The name of the peer that it is for. */
     readonly lentTo?: string,
     readonly terms?: Terms,
   ) {
     this.name = describePart(model.manifest, part);
   }
 
-  /** The size of its files. */
+  /** Whether it may end up on an accelerator, and so needs a sample run for the gate. */
+  get mayBeGated(): boolean {
+    return this.settings.worker !== null || this.devices.some(({ ep }) => ep !== 'cpu');
+  }
+
+  get loadOptions(): Pick<Load, 'blobs' | 'settings' | 'isLoan'> {
+    return { blobs: this.host.blobs, settings: this.settings, isLoan: this.terms !== undefined };
+  }
+
   get weightBytes(): number {
     return totalBytes(filesOfPart(this.model.manifest, this.part));
   }
 
   /** The devices that it may use, as far as they are known. */
   get devices(): DeviceInfo[] {
-    return this.wish.types.flatMap((type) =>
-      devicesOfType(type, this.wish, this.parts.hardware.devices),
+    return this.preference.types.flatMap((type) =>
+      devicesOfType(type, this.preference, this.host.hardware.devices),
     );
   }
 
-  /** For the cheapest of the devices that fits. The gate moves the reservation to the one that it tries. */
+  /** What to ask of the ledger. The launcher later moves the reservation to each device that it tries. */
   claim(devices = this.devices): Claim {
     const { model, name, lentTo } = this;
     const planned = devices.filter(({ id }) => id === this.part.device);
     const options = (planned.length > 0 ? planned : devices).map((device) => this.chargeOn(device));
-    // With no such device, the gate says so. An outside worker's are not known before it starts.
-    const unknown = { ...this.estimateOn(CPU_WORKER), device: this.wish.types.at(-1) ?? 'cpu' };
+    // There may be no such device, which the launcher reports, or an outside worker has yet to list its own.
+    const unknown = {
+      ...this.estimateOn(CPU_WORKER),
+      device: this.preference.types.at(-1) ?? 'cpu',
+    };
     const isCpu = ({ device }: Charge): number => Number(device === 'cpu');
     return {
       owner: `${model.name}: ${name}${lentTo === undefined ? '' : `, for ${lentTo}`}`,
@@ -92,17 +113,17 @@ export class Job {
   }
 
   findingOn(device: DeviceInfo): Finding | undefined {
-    return this.parts.findings.get(this.subject(device));
+    return this.host.findings.get(this.subject(device));
   }
 
   note(device: DeviceInfo, news: Partial<Finding>): void {
-    this.parts.findings.note(this.subject(device), news);
+    this.host.findings.note(this.subject(device), news);
   }
 
-  /** Undefined for a loan whose compiled graphs would find no room. */
+  /** Undefined for a loan whose compiled graphs would not fit in the lender's disk limit. */
   compiledFolderOn(device: DeviceInfo): string | undefined {
     const { model, part, terms } = this;
-    const folder = this.parts.compiled.folderOf(model.id, part, device.id, terms !== undefined);
+    const folder = this.host.compiled.folderOf(model.id, part, device.id, terms !== undefined);
     if (!terms || !device.plugin || fs.existsSync(folder)) return folder;
     return terms.mayStore(this.chargeOn(device).items.weights_bytes) ? folder : undefined;
   }
@@ -112,25 +133,14 @@ export class Job {
     return estimateCharge(this.model.manifest, this.part, { ...worker, isOutside });
   }
 
+  /** What was measured on a device holds only for as long as none of this changes. */
   private subject({ id, driver, plugin }: DeviceInfo): Subject {
-    const {
-      part,
-      wish,
-      settings: { threads, worker, worker_arg: parameters, provider_option: options },
-    } = this;
+    const { part, preference, settings } = this;
+    const { threads, worker, worker_arg: parameters, provider_option: options } = settings;
     const builtAt = plugin && fs.statSync(plugin.path, { throwIfNoEntry: false })?.mtimeMs;
-    const conditions = JSON.stringify([
-      VERSION,
-      driver,
-      plugin,
-      builtAt,
-      { ...part, device: undefined },
-      threads,
-      wish.minFraction,
-      worker,
-      parameters,
-      options,
-    ]);
+    const software = [VERSION, driver, plugin, builtAt];
+    const chosen = [threads, preference.minFraction, worker, parameters, options];
+    const conditions = JSON.stringify([...software, { ...part, device: undefined }, ...chosen]);
     return { modelId: this.model.id, stage: this.name, deviceId: id, conditions };
   }
 }

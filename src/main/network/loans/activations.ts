@@ -6,14 +6,14 @@ import { bytesSchema } from '../members/signing.ts';
 
 const LARGEST_HALF = 65504;
 
-/** The hidden states of one run, as they cross a link. */
-export interface Parcel {
+/** The activations of one run, as they cross a link. */
+export interface WireActivations {
   readonly tensors: readonly Tensor[];
   /** Whether they are float16 in place of float32. */
   readonly narrowed?: boolean;
 }
 
-export const parcelSchema = z.object({
+export const wireActivationsSchema = z.object({
   tensors: z
     .array(
       z
@@ -30,19 +30,20 @@ export const parcelSchema = z.object({
   narrowed: z.boolean().optional(),
 });
 
-/** What a `run` between hosts says of its hidden states. */
-export const carriageSchema = z.object({
+/** What a `run` between hosts adds to its body. */
+export const runOptionsSchema = z.object({
   narrowed: z.boolean().optional(),
   /** Asks for narrowed results. */
   narrow: z.boolean().optional(),
-  /** The number of the parcel that brings its inputs, and of that which takes its results on. */
+  /** In a chain: its inputs come in the `forward` with this number. */
   awaits: z.int().positive().optional(),
+  /** In a chain: its results also go to the next lender, in a `forward` with this number. */
   forwards: z.int().positive().optional(),
 });
-export type Carriage = z.infer<typeof carriageSchema>;
+export type RunOptions = z.infer<typeof runOptionsSchema>;
 
-/** At half the size, unless a value is too large for that: a text's first token can have such. */
-export function narrow(tensors: readonly Tensor[]): Parcel {
+/** Converts to float16, unless a value is too large for that, as those of a text's first token can be. */
+export function narrow(tensors: readonly Tensor[]): WireActivations {
   const halved: Tensor[] = [];
   for (const tensor of tensors) {
     const values = valuesOf(tensor);
@@ -58,7 +59,7 @@ export function narrow(tensors: readonly Tensor[]): Parcel {
   return { tensors: halved, narrowed: true };
 }
 
-export function widen({ tensors, narrowed }: Parcel): readonly Tensor[] {
+export function widen({ tensors, narrowed }: WireActivations): readonly Tensor[] {
   return tensors.map((tensor) =>
     narrowed && tensor.dtype === 'float16'
       ? { ...tensor, dtype: 'float32', data: bytesOf(valuesOf(tensor)) }
@@ -66,8 +67,8 @@ export function widen({ tensors, narrowed }: Parcel): readonly Tensor[] {
   );
 }
 
-/** Shows the requester that a lender was handed what the requester has a copy of. */
-export function digestOf({ tensors, narrowed = false }: Parcel): string {
+/** By this hash, the requester sees whether a lender was forwarded the same that the requester was sent. */
+export function digestOf({ tensors, narrowed = false }: WireActivations): string {
   const described = tensors.map(({ name, dtype, shape }) => [name, dtype, shape]);
   const hash = createHash('sha256').update(JSON.stringify([narrowed, described]));
   for (const { data } of tensors) hash.update(data);

@@ -1,87 +1,96 @@
+import type { DeviceInfo } from '../../shared/devices.ts';
 import { StagecoachError } from '../../shared/errors.ts';
+import { at } from '../../shared/lists.ts';
 import { ignore, onAbort, settlesWithin } from '../../shared/waiting.ts';
 import {
   coverRam,
   HEADROOM,
-  OverBudget,
   overBudget,
+  OverBudget,
   ramBytesOf,
   type Charge,
   type Shortfall,
 } from '../machine/charge.ts';
-import type { Ledger, Reservation } from '../machine/ledger.ts';
+import type { Reservation } from '../machine/ledger.ts';
 import { Confinement, limitTime, unconfined, type Terms } from './confinement.ts';
-import type { Job } from './job.ts';
+import type { StageSpec } from './spec.ts';
 import type { WorkerChild } from './worker-child.ts';
 import { Worker } from './worker.ts';
 
-/** A reservation, and the workers that follow each other inside it. It outlasts them all. */
-export class Seat {
+/**
+ * The memory of one worker, from before it starts until it is seen to be gone. The launcher may start
+ * several workers in it, one after the other. It grows when a worker turns out to need more.
+ */
+export class WorkerReservation {
   private readonly closing = new AbortController();
   private readonly children: WorkerChild[] = [];
   private readonly workers: Promise<Worker>[] = [];
   private readonly confinements = new Set<Confinement>();
-  /** How many works need the widened reservation, and what it was before the first. */
-  private widening: { works: number; readonly before: Charge; peakBytes: number } | undefined;
+  /** How many calls of `widened` are under way, and the charge from before the first. */
+  private widening: { calls: number; readonly before: Charge; peakBytes: number } | undefined;
   private closed: Promise<void> | undefined;
 
   constructor(
-    private readonly ledger: Ledger,
-    readonly reservation: Reservation,
-    private readonly job: Job,
+    private readonly spec: StageSpec,
+    /** Its entry in the ledger. */
+    readonly granted: Reservation,
   ) {
-    if (reservation.claim.lent) reservation.recall = () => this.close(recalled());
+    if (granted.claim.lent) granted.recall = () => this.close(recalled());
+  }
+
+  /** Reserves for a worker on one of these devices, or throws. */
+  static of(spec: StageSpec, devices: DeviceInfo[]): WorkerReservation {
+    const granted = spec.host.ledger.reserve(`"${spec.model.name}"`, [spec.claim(devices)]);
+    return new WorkerReservation(spec, at(granted, 0));
   }
 
   get signal(): AbortSignal {
     return this.closing.signal;
   }
 
-  /** Changes the reservation, or throws if the ledger has no room for that. */
+  /** Changes the reservation, or throws if the ledger can't grant that. */
   async charge(charge: Charge): Promise<void> {
-    await this.makeWay(charge, this.reservation);
+    await this.endLoansFor(charge, this.granted);
     this.chargeNow(charge);
   }
 
-  /** Takes room for so much RAM, and a little more if there is any. Throws if there is too little. */
+  /** Grows to `bytes` of RAM, and a little more if that is free. Throws if there is too little. */
   async cover(bytes: number): Promise<void> {
-    const { reservation } = this;
-    await this.makeWay(coverRam(reservation.charge, bytes), reservation);
-    const { charge } = reservation;
+    await this.endLoansFor(coverRam(this.granted.charge, bytes), this.granted);
+    const { charge } = this.granted;
     if (bytes <= ramBytesOf(charge)) return;
     if (this.change(coverRam(charge, bytes * HEADROOM))) this.chargeNow(coverRam(charge, bytes));
   }
 
-  /** If this seat is the owner's, ends the loans that stand in the way of a charge. */
-  async makeWay(charge: Charge, replaced?: Reservation): Promise<void> {
-    while (!this.reservation.claim.lent && !this.signal.aborted) {
-      const loan = this.ledger.loanInTheWay(charge, replaced);
+  /** Grows to `bytes` of RAM if that is free, and otherwise stays as it is. */
+  tryToCover(bytes: number): void {
+    this.change(coverRam(this.granted.charge, bytes));
+  }
+
+  /** Ends the loans that keep a charge from fitting, unless this reservation is itself for a loan. */
+  async endLoansFor(charge: Charge, replaced?: Reservation): Promise<void> {
+    while (!this.granted.claim.lent && !this.signal.aborted) {
+      const loan = this.spec.host.ledger.loanInTheWay(charge, replaced);
       if (!loan) return;
       await loan.recall?.();
     }
   }
 
-  /** Takes room for so much RAM if there is any, and else stays as it is. */
-  tryToCover(bytes: number): void {
-    this.change(coverRam(this.reservation.charge, bytes));
-  }
-
-  /** Hears that its stage is admitted. */
-  settle(): void {
-    for (const confinement of this.confinements) confinement.settle();
+  settleDriverMemory(): void {
+    for (const confinement of this.confinements) confinement.settleDriverMemory();
   }
 
   /**
    * Does a loan's work with all the memory that can be had, and then gives back what its worker no
-   * longer holds. With `keepsPeak`, there stays room to do the same work again.
+   * longer holds. With `keepsPeak`, enough stays reserved to do the same work again.
    */
   async widened<Result>(work: () => Promise<Result>, keepsPeak = false): Promise<Result> {
-    const { ledger, reservation, job } = this;
-    const widening = (this.widening ??= { works: 0, before: reservation.charge, peakBytes: 0 });
+    const { granted, spec } = this;
+    const widening = (this.widening ??= { calls: 0, before: granted.charge, peakBytes: 0 });
     const { before } = widening;
-    if (widening.works++ === 0) {
-      const mostBytes = ramBytesOf(before) + (job.terms?.spareBytes() ?? 0);
-      this.change(coverRam(before, Math.min(mostBytes, ledger.mostRamFor(reservation))));
+    if (widening.calls++ === 0) {
+      const mostBytes = ramBytesOf(before) + (spec.terms?.spareBytes() ?? 0);
+      this.change(coverRam(before, Math.min(mostBytes, spec.host.ledger.mostRamFor(granted))));
     }
     try {
       const result = await work();
@@ -90,23 +99,23 @@ export class Seat {
       if (keepsPeak) widening.peakBytes = HEADROOM * (worker?.peakRssBytes ?? 0);
       return result;
     } finally {
-      if (--widening.works === 0) {
+      if (--widening.calls === 0) {
         this.widening = undefined;
         const needs = [...this.confinements].map(({ neededBytes }) => neededBytes);
         const keptBytes = Math.max(widening.peakBytes, ...needs);
-        this.change(coverRam(before, Math.min(keptBytes, ramBytesOf(reservation.charge))));
+        this.change(coverRam(before, Math.min(keptBytes, ramBytesOf(granted.charge))));
       }
     }
   }
 
   /** Starts an outside worker, or without a command, our own. */
   startWorker(command?: readonly string[]): Promise<Worker> {
-    const { terms, parts } = this.job;
+    const { terms, host } = this.spec;
     const worker = Worker.start(
       {
         command,
-        lowPriority: this.reservation.claim.lent,
-        waits: parts.hardware.waits,
+        lowPriority: this.granted.claim.lent,
+        waits: host.hardware.waits,
         onSpawn: (child) => this.children.push(child),
         onMeasure: (measured) => void this.follow(measured),
       },
@@ -116,15 +125,15 @@ export class Seat {
     return terms ? worker.then((started) => this.confine(started, terms)) : worker;
   }
 
-  /** Retires the workers, and then gives the memory back or, if one may live on, quarantines it. */
+  /** Ends the workers and gives the memory back. While a worker may still live, the memory is quarantined. */
   close(reason?: StagecoachError): Promise<void> {
     return (this.closed ??= this.empty(reason));
   }
 
   private async confine(worker: Worker, terms: Terms): Promise<Worker> {
-    const { weightBytes, settings } = this.job;
+    const { weightBytes, settings } = this.spec;
     limitTime(worker, terms, weightBytes);
-    // Nothing is known of what an outside worker commits, or of which of its processes does.
+    // We don't know how much an outside worker commits, or in which of its processes.
     if (!worker.isOurs) return worker;
     try {
       const [{ memoryCapOf }] = await Promise.all([import('./memory-cap.ts'), worker.measure()]);
@@ -132,7 +141,7 @@ export class Seat {
       if (!cap) return worker;
       const confinement = new Confinement(worker, cap, {
         ...{ weightBytes, threads: settings.threads },
-        charge: () => this.reservation.charge,
+        charge: () => this.granted.charge,
         widened: (work) => this.widened(work, true),
       });
       this.confinements.add(confinement);
@@ -145,21 +154,22 @@ export class Seat {
 
   /** The one place where the reservation changes, so that the system's limits follow it. */
   private change(charge: Charge): Shortfall | undefined {
-    const shortfall = this.ledger.change(this.reservation, charge);
+    const shortfall = this.spec.host.ledger.change(this.granted, charge);
     if (!shortfall) for (const confinement of this.confinements) confinement.follow();
     return shortfall;
   }
 
   private chargeNow(charge: Charge): void {
     const shortfall = this.change(charge);
-    if (shortfall) throw overBudget(`"${this.reservation.claim.owner}"`, shortfall);
+    if (shortfall) throw overBudget(`"${this.granted.claim.owner}"`, shortfall);
   }
 
+  /** Grows with the worker's measured memory, and ends a worker for which there is no more. */
   private async follow(worker: Worker): Promise<void> {
-    const { reservation } = this;
-    reservation.measuredBytes = worker.rssBytes;
+    const { granted } = this;
+    granted.measuredBytes = worker.rssBytes;
     // What an iGPU or NPU allocates is RAM too, and RSS may or may not count it.
-    const onDevice = reservation.charge.pool === null ? (worker.deviceMemoryBytes ?? 0) : 0;
+    const onDevice = granted.charge.pool === null ? (worker.deviceMemoryBytes ?? 0) : 0;
     try {
       await this.cover(Math.max(worker.rssBytes, onDevice));
     } catch (error) {
@@ -171,24 +181,22 @@ export class Seat {
 
   private async empty(reason: StagecoachError | undefined): Promise<void> {
     this.closing.abort(reason);
-    // The owner is back, and the requester has been told: nothing is left to drain.
-    const isUrgent = this.reservation.claim.lent;
+    const { granted, spec } = this;
     const retire = (worker: Worker): Promise<void> => {
       if (reason) worker.fail(reason);
-      return worker.retire(isUrgent);
+      // A lent worker is killed at once: its owner may be back, and its requester has been told.
+      return worker.retire(granted.claim.lent);
     };
     await Promise.all(this.workers.map((worker) => worker.then(retire, ignore)));
-    const gone = Promise.all(this.children.map((child) => child.gone)).then(() =>
-      this.ledger.release(this.reservation),
-    );
-    this.reservation.isQuarantined = !(await settlesWithin(
-      gone,
-      this.job.parts.hardware.waits.exitMs,
-    ));
+    const gone = Promise.all(this.children.map((child) => child.gone)).then(() => {
+      spec.host.ledger.release(granted);
+      spec.host.onMemoryFreed();
+    });
+    granted.isQuarantined = !(await settlesWithin(gone, spec.host.hardware.waits.exitMs));
   }
 }
 
-/** The loan ends with its worker, and on this code its requesters plan again. */
+/** On this code, the loan's requesters plan again without blaming the lender. */
 function recalled(): StagecoachError {
   return new StagecoachError(
     'lease_refused',

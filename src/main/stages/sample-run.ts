@@ -1,23 +1,32 @@
 import { z } from 'zod';
+import { isKv } from '../../shared/decoder/state.ts';
 import { JSON_LIMITS } from '../../shared/json-limits.ts';
 import { at } from '../../shared/lists.ts';
 import { unpack } from '../../shared/packing.ts';
 import type { StageCalls } from '../../shared/protocol/stage-calls.ts';
 import { seededTensor } from '../../shared/seeded.ts';
 import { MIB } from '../../shared/sizes.ts';
+import { tensorOf } from '../../shared/tensor-values.ts';
 import { byteCount, tensorSchema, type Tensor, type TensorInfo } from '../../shared/tensor.ts';
 import type { Blobs } from '../models/blobs.ts';
-import type { BlobRef, LanguageManifest, Manifest, NamedStage } from '../models/manifest.ts';
+import {
+  isDecoder,
+  type BlobRef,
+  type LanguageManifest,
+  type Manifest,
+  type NamedStage,
+} from '../models/manifest.ts';
 import { layoutOf, namedStageOf, portsOf, type Part } from '../models/part.ts';
+import { chunkTokensOf, perTokenTensorsOf } from './stage.ts';
 
-/** A prefill, a second chunk and decode steps: DirectML's attention is wrong only in the second. */
+/** A prompt's first chunk, its second, and decode steps. DirectML's attention was wrong only in a second chunk. */
 const STEP_LENGTHS = [24, 9, 1, 1, 1, 1, 1, 1];
-export const EXERCISE_TOKENS = 64;
-/** The host makes them, outside any reservation, in shapes that a peer may have declared. */
+export const SAMPLE_TOKENS = 64;
+/** Made-up inputs lie in the host's memory, outside any reservation, and a peer may have chosen their shapes. */
 const MAX_MADE_UP_BYTES = 256 * MIB;
 
-/** What a stage is put through, to compare a device's outputs with the CPU's and to time it. */
-export interface Exercise {
+/** What the gate runs on a stage, to compare a device's outputs with the CPU's and to time the device. */
+export interface SampleRun {
   /** A graph's inputs; undefined for a decoder. */
   readonly inputs?: readonly Tensor[];
   /** The outputs that the graph's author gave for those. */
@@ -25,24 +34,24 @@ export interface Exercise {
   run(calls: StageCalls, signal: AbortSignal): Promise<readonly Tensor[]>;
 }
 
-export function exerciseWith(
+export function sampleRunWith(
   inputs: readonly Tensor[],
   givenOutputs?: readonly Tensor[],
-): Exercise {
+): SampleRun {
   return { inputs, givenOutputs, run: (calls, signal) => calls.run(inputs, signal) };
 }
 
-/** With the stage's example, or else its first inputs, or else made-up ones. */
-export async function exerciseFor(
+/** Uses the stage's example inputs, or else those of the first request, or else made-up ones. */
+export async function sampleRunFor(
   blobs: Blobs,
   manifest: Manifest,
   part: Part,
   firstInputs: readonly Tensor[] | undefined,
-): Promise<Exercise | undefined> {
-  if (manifest.kind === 'language') return decoderExercise(manifest, part);
+): Promise<SampleRun | undefined> {
+  if (isDecoder(manifest)) return decoderSampleRun(manifest, part);
   const rules = namedStageOf(manifest, part);
   const example = await readTensors(blobs, rules?.example_inputs);
-  if (example) return exerciseWith(example, await readTensors(blobs, rules?.example_outputs));
+  if (example) return sampleRunWith(example, await readTensors(blobs, rules?.example_outputs));
   const ports = portsOf(manifest, part).inputs.filter(({ optional }) => !optional);
   const made = ports.map((info) => madeUp(info, MAX_MADE_UP_BYTES / ports.length, rules?.shapes));
   const canMake = made.every((tensor) => tensor !== undefined);
@@ -53,11 +62,11 @@ export async function exerciseFor(
     made.every(({ name, shape }) =>
       firstInputs?.some((input) => input.name === name && input.shape.join() === shape.join()),
     );
-  if (firstInputs && fitsManifest) return exerciseWith(firstInputs);
-  return canMake ? exerciseWith(made) : undefined;
+  if (firstInputs && fitsManifest) return sampleRunWith(firstInputs);
+  return canMake ? sampleRunWith(made) : undefined;
 }
 
-/** `shapes` gives an input's whole shape by its name, or a free dimension's size by that one's. */
+/** `shapes` maps an input's name to its whole shape, or a free dimension's name to its size. */
 function madeUp(
   { name, dtype, shape: declared }: TensorInfo,
   maxBytes: number,
@@ -77,35 +86,30 @@ function madeUp(
   return seededTensor(name, dtype, shape, least, most);
 }
 
-function decoderExercise(manifest: LanguageManifest, part: Part): Exercise {
-  const carried = layoutOf(manifest, part)?.inputs ?? [];
-  const ports = portsOf(manifest, part).inputs.filter(({ name }) => carried.includes(name));
+function decoderSampleRun(manifest: LanguageManifest, part: Part): SampleRun {
+  const perToken = perTokenTensorsOf(manifest, part);
   const tensorsAt = (position: number, length: number): Tensor[] =>
-    ports.map(({ name, dtype }) => {
-      const [seed, { token_input: tokens }] = [`${name}@${position}`, manifest];
-      const tensor =
-        name === tokens.name
-          ? seededTensor(
-              seed,
-              tokens.dtype,
-              [1, length],
-              0,
-              Math.min(manifest.vocabulary_size, 10_000),
-            )
-          : seededTensor(seed, dtype ?? 'float32', [1, length, manifest.hidden_size], -1, 1);
-      return { ...tensor, name };
+    (layoutOf(manifest, part)?.inputs ?? []).map((name) => {
+      const declared = perToken.get(name);
+      if (!declared) return madeUpSize(manifest, name, position, length);
+      const isTokens = name === manifest.token_input.name;
+      const [least, most] = isTokens ? [0, Math.min(manifest.vocabulary_size, 10_000)] : [-1, 1];
+      const shape = [1, length, ...declared.shape];
+      return { ...seededTensor(`${name}@${position}`, declared.dtype, shape, least, most), name };
     });
   return {
     async run(calls, signal) {
-      const sequence = 'exercise';
+      const sequence = 'sample';
       const outputs: Tensor[] = [];
       let position = 0;
       await calls.claim(sequence);
       for (const wanted of STEP_LENGTHS) {
-        const length = manifest.takes_one_token
-          ? 1
-          : Math.min(wanted, Math.ceil((part.context - position) / 2));
         if (position >= part.context) break;
+        const length = Math.min(
+          wanted,
+          chunkTokensOf(manifest),
+          Math.ceil((part.context - position) / 2),
+        );
         const step = {
           sequence,
           position,
@@ -113,16 +117,30 @@ function decoderExercise(manifest: LanguageManifest, part: Part): Exercise {
           logits: true,
           tensors: tensorsAt(position, length),
         };
-        const { tensors } = at(await calls.step([step], 0, signal), 0);
-        outputs.push(
-          ...tensors.map((tensor) => ({ ...tensor, name: `${tensor.name} at token ${position}` })),
-        );
+        for (const tensor of at(await calls.step([step], 0, signal), 0).tensors)
+          outputs.push({ ...tensor, name: `${tensor.name} at token ${position}` });
         position += length;
       }
       await calls.release(sequence);
       return outputs;
     },
   };
+}
+
+/**
+ * A size that an earlier block measures and passes on. Exporters measure a layer's keys, or what the
+ * embedding makes. If this is the wrong shape, the CPU's run fails too, and no accelerator passes.
+ */
+function madeUpSize(
+  { blocks, hidden_size: width }: LanguageManifest,
+  name: string,
+  position: number,
+  length: number,
+): Tensor {
+  const maker = blocks.find(({ outputs }) => outputs.some((output) => output.name === name));
+  const keys = maker?.state.find(isKv);
+  const sizes = keys ? [1, keys.heads, position, keys.size] : [1, length, width];
+  return tensorOf(name, 'int64', [sizes.length], sizes);
 }
 
 async function readTensors(blobs: Blobs, blob: BlobRef | undefined): Promise<Tensor[] | undefined> {

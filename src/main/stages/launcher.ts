@@ -1,0 +1,356 @@
+import fs from 'node:fs';
+import { deviceOf, type DeviceInfo, type Refusal } from '../../shared/devices.ts';
+import { asStagecoachError, codeOf, messageOf, StagecoachError } from '../../shared/errors.ts';
+import type { LoadReport } from '../../shared/protocol/messages.ts';
+import { CPU_PROVIDER, PROVIDERS, type Device } from '../../shared/protocol/providers.ts';
+import type { StageCalls } from '../../shared/protocol/stage-calls.ts';
+import type { StageFigures } from '../../shared/status.ts';
+import type { Tensor } from '../../shared/tensor.ts';
+import { withCompileBytes } from '../machine/charge.ts';
+import { estimateBytes } from '../machine/estimate.ts';
+import {
+  composeAsStored,
+  composeFor,
+  composeReference,
+  type Composed,
+} from '../models/lower/for-device.ts';
+import { hasPrecompiledBlock } from '../models/precompiled.ts';
+import { isOutgrown, TooLong } from './confinement.ts';
+import { devicesOfType } from './device-preference.ts';
+import {
+  checkNumbers,
+  checkPlacement,
+  deviationOf,
+  DRIVER_REMEDY,
+  nameOf,
+  toleranceOf,
+} from './gate.ts';
+import { loadOn } from './load.ts';
+import type { WorkerReservation } from './reservation.ts';
+import { SAMPLE_TOKENS, type SampleRun } from './sample-run.ts';
+import type { StageSpec } from './spec.ts';
+import { commandOf, type Worker } from './worker.ts';
+
+const CPU_REMEDY =
+  'The CPU can run it: set the device to "auto" (--device), unpin the stage, and allow "cpu" in its "devices".';
+const TIMED_RUNS = 5;
+const TIMING_MS = 1_000;
+/** Refusals that are the device's own fault. Others may be due to the moment, or to one request's inputs. */
+const FINAL_CODES = [
+  'execution_provider_declined_graph',
+  'numeric_gate_failed',
+  'weight_format_unsupported',
+  'no_runnable_device',
+];
+
+/** A worker that has loaded a stage on a device, and has passed the gate. */
+export interface Launched extends Pick<Composed, 'rewrites' | 'shapes'> {
+  readonly worker: Worker;
+  readonly device: DeviceInfo;
+  readonly calls: StageCalls;
+  readonly report: LoadReport;
+  readonly verified: StageFigures['verified'];
+  /** Why the devices before it were not taken. */
+  readonly refusals: readonly Refusal[];
+}
+
+/** What is measured of a device on the way, whether it passes or not. */
+export interface Measures {
+  /** Whether to compare the CPU, too, with the exact reference. */
+  readonly wantsError?: boolean;
+  report?: LoadReport;
+  error?: number;
+  runMs?: number;
+  peakRssBytes?: number;
+}
+
+/** The outputs that a device should give for the sample run. */
+interface Reference {
+  readonly outputs: readonly Tensor[];
+  readonly source: StageFigures['verified'];
+}
+
+/** A device to try, or a type of device that was asked for and of which this PC has none. */
+type Candidate = DeviceInfo | Device;
+
+/** Starts a stage's worker. It tries one device after another, each in a new worker, until one passes the gate. */
+export class Launcher {
+  private readonly refusals: Refusal[] = [];
+  /** The errors behind the refusals. Unlike those, they keep their numbers for a peer. */
+  private readonly causes = new Map<Refusal, StagecoachError>();
+  private reference: Promise<Reference> | undefined;
+  private unusedWorker: Promise<Worker> | undefined;
+
+  constructor(
+    private readonly spec: StageSpec,
+    private readonly reservation: WorkerReservation,
+    private readonly sample: SampleRun | undefined,
+  ) {}
+
+  /** Tries the devices in the order of the stage's preference. Those that were lost lately come last. */
+  async launch(): Promise<Launched> {
+    const { preference, settings, host } = this.spec;
+    const all = settings.worker === null ? host.hardware.devices : await this.outsideDevices();
+    const order = preference.wantsFastest
+      ? await this.fastestFirst()
+      : preference.types.flatMap((type): Candidate[] => {
+          const devices = devicesOfType(type, preference, all);
+          return devices.length > 0 ? devices : [type];
+        });
+    const wasLost = (device: Candidate): number =>
+      Number(typeof device !== 'string' && host.hardware.wasLost(device));
+    order.sort((a, b) => wasLost(a) - wasLost(b));
+    return this.launchOn(order, all);
+  }
+
+  /** Tries only these devices, in this order. If none passes, it throws the most telling refusal. */
+  async launchOn(order: readonly Candidate[], all: readonly DeviceInfo[] = []): Promise<Launched> {
+    const { spec, reservation, refusals } = this;
+    for (const device of order) {
+      if (typeof device === 'string') refusals.push({ device, ...absent(device, all).toBody() });
+      const launched = typeof device !== 'string' && (await this.attempt(device));
+      if (!launched) continue;
+      reservation.settleDriverMemory();
+      if (device.ep !== 'cpu')
+        await reservation.charge(withCompileBytes(reservation.granted.charge, 0));
+      await reservation.cover(launched.worker.rssBytes);
+      reservation.tryToCover(spec.findingOn(device)?.peak_bytes ?? 0);
+      return launched;
+    }
+    const telling =
+      refusals.findLast(({ code }) => code !== 'no_runnable_device') ?? refusals.at(-1);
+    if (telling) throw this.causes.get(telling) ?? StagecoachError.fromBody(telling);
+    const message = `The stage "${spec.name}" does not allow the device that is named for it.`;
+    throw noDevice(message, 'Use --device auto, or take its pin away.');
+  }
+
+  /** Loads the stage on one device, or throws the refusal. With `measures`, the device is timed too. */
+  async tryDevice(device: DeviceInfo, measures?: Measures): Promise<Launched> {
+    const { spec, reservation, sample } = this;
+    const isGated = device.ep !== 'cpu';
+    if (isGated && !sample) {
+      throw noDevice(
+        `There are no inputs to check the ${device.type} with.`,
+        'Run the model rather than only loading it, or give the stage "shapes" or "example_inputs".',
+      );
+    }
+    const composed = await this.compose(device);
+    await reservation.charge(spec.chargeOn(device));
+    const reference =
+      sample && (isGated || measures?.wantsError)
+        ? await (this.reference ??= this.findReference(sample))
+        : undefined;
+    const folder = spec.compiledFolderOn(device);
+    const gate = (): Promise<Launched> => this.loadAndGate(device, composed, reference, measures);
+    // A graph that was compiled earlier may be the fault, so it is compiled once more from scratch.
+    for (let triesLeft = folder && fs.existsSync(folder) ? 2 : 1; ; triesLeft--) {
+      try {
+        return await this.retryingWithMoreMemory(gate, isGated);
+      } catch (error) {
+        reservation.signal.throwIfAborted();
+        if (codeOf(error) === 'budget_exceeds_device') throw error;
+        if (folder) await spec.host.compiled.delete(folder);
+        if (triesLeft > 1 && !(error instanceof TooLong)) continue;
+        const hasCrashed = ['runtime_error', 'worker_failed'].includes(String(codeOf(error)));
+        const message = `${nameOf(device)} could not run the graph. ${messageOf(error).trim()}`;
+        throw isGated && hasCrashed ? noDevice(message, DRIVER_REMEDY) : error;
+      } finally {
+        if (device.plugin) await spec.terms?.onLoaded();
+      }
+    }
+  }
+
+  /** The devices that pass. A device's time or refusal is remembered, so it is tried only once. */
+  private async fastestFirst(): Promise<DeviceInfo[]> {
+    const { spec } = this;
+    const times = new Map<DeviceInfo, number>();
+    for (const device of spec.devices) {
+      const finding = spec.findingOn(device);
+      const isKnown = finding?.run_ms !== undefined || (device.ep === 'cpu' && times.size === 0);
+      if (finding?.refusal && (finding.is_final || spec.host.hardware.wasLost(device)))
+        this.refusals.push(finding.refusal);
+      else if (isKnown) times.set(device, finding?.run_ms ?? 0);
+      else {
+        const measures: Measures = {};
+        const launched = await this.attempt(device, measures);
+        if (!launched) continue;
+        await launched.worker.retire();
+        spec.note(device, { run_ms: measures.runMs });
+        times.set(device, measures.runMs ?? 0);
+      }
+    }
+    return [...times].sort((a, b) => a[1] - b[1]).map(([device]) => device);
+  }
+
+  /** Tries a device, and remembers how that went. */
+  private async attempt(device: DeviceInfo, measures?: Measures): Promise<Launched | undefined> {
+    const { spec } = this;
+    try {
+      const launched = await this.tryDevice(device, measures);
+      const { peakRssBytes } = launched.worker;
+      // A load from the compile cache says nothing of the memory that compiling takes.
+      const peak = !launched.report.from_cache &&
+        peakRssBytes > 0 && { load_peak_bytes: peakRssBytes };
+      spec.note(device, { refusal: undefined, is_final: undefined, ...peak });
+      return launched;
+    } catch (error) {
+      this.reservation.signal.throwIfAborted();
+      const cause = asStagecoachError(error);
+      const refusal = { device: device.type, device_name: device.name, ...cause.toBody() };
+      const wasGated = device.ep !== 'cpu' && this.sample !== undefined;
+      this.causes.set(refusal, cause);
+      this.refusals.push(refusal);
+      spec.note(device, { refusal, is_final: wasGated && FINAL_CODES.includes(refusal.code) });
+      return undefined;
+    }
+  }
+
+  private async loadAndGate(
+    device: DeviceInfo,
+    composed: Composed,
+    reference: Reference | undefined,
+    measures?: Measures,
+  ): Promise<Launched> {
+    const { spec, sample, refusals } = this;
+    const { signal } = this.reservation;
+    const starting = this.nextWorker();
+    this.unusedWorker = undefined;
+    const worker = await starting;
+    const isGated = device.ep !== 'cpu';
+    const measured = measures ?? {};
+    try {
+      const load = {
+        ...spec.loadOptions,
+        ...{ composed, device },
+        compiledFolder: spec.compiledFolderOn(device),
+        examples: sample?.inputs,
+        site: { model: spec.model.name, stage: spec.name, device: device.type, peer: null },
+      };
+      const { report, calls } = await loadOn(worker, load, signal);
+      spec.host.health.confirm();
+      measured.report = report;
+      if (isGated) checkPlacement(device, report, spec.preference.minFraction);
+      if (sample && reference) {
+        const deviation = deviationOf(await sample.run(calls, signal), reference.outputs);
+        measured.error = deviation.error;
+        if (isGated) checkNumbers(device, deviation, toleranceOf(spec.model.manifest, spec.part));
+      }
+      if (sample && measures) measures.runMs = await quickestMs(() => sample.run(calls, signal));
+      if (isGated || measures) await worker.measure();
+      measured.peakRssBytes = worker.peakRssBytes;
+      const verified = isGated && reference ? reference.source : null;
+      const { rewrites, shapes } = composed;
+      return { worker, device, calls, report, verified, refusals, rewrites, shapes };
+    } catch (error) {
+      // Only ending a worker is sure to get back what a driver allocated.
+      await worker.retire();
+      throw error;
+    }
+  }
+
+  /** The CPU's outputs. For a graph that the CPU can't run, those that its author gave. */
+  private async findReference(sample: SampleRun): Promise<Reference> {
+    const { spec, reservation } = this;
+    const { blobs } = spec.host;
+    const { manifest } = spec.model;
+    const given = sample.givenOutputs && {
+      outputs: sample.givenOutputs,
+      source: 'example' as const,
+    };
+    if (await hasPrecompiledBlock(blobs, manifest, spec.part))
+      return given ?? { outputs: [], source: 'unverified' };
+    const { context, slots } = spec.part;
+    const part = {
+      ...spec.part,
+      context: Math.min(context, SAMPLE_TOKENS),
+      slots: Math.min(slots, 1),
+    };
+    const composed = await composeReference(blobs, manifest, part);
+    const load = { ...spec.loadOptions, composed, device: deviceOf(CPU_PROVIDER) };
+    await reservation.cover(estimateBytes(manifest, part));
+    const compute = async (): Promise<readonly Tensor[]> => {
+      const worker = await reservation.startWorker();
+      try {
+        const { calls } = await loadOn(worker, load, reservation.signal);
+        return await sample.run(calls, reservation.signal);
+      } finally {
+        await worker.retire();
+      }
+    };
+    try {
+      return { outputs: await this.retryingWithMoreMemory(compute), source: 'cpu' };
+    } catch (error) {
+      // Give up, or the CPU, as the last of the devices, would use up the same time again.
+      if (error instanceof TooLong) void reservation.close(error);
+      else if (given) return given;
+      throw error;
+    }
+  }
+
+  /** Repeats a load for a peer that met its memory limit. A driver may crash there without saying why. */
+  private async retryingWithMoreMemory<Result>(
+    load: () => Promise<Result>,
+    hasDriver = false,
+  ): Promise<Result> {
+    try {
+      return await load();
+    } catch (error) {
+      const mayLackMemory = isOutgrown(error) || (hasDriver && codeOf(error) === 'worker_failed');
+      if (!this.spec.terms || !mayLackMemory) throw error;
+      return this.reservation.widened(load);
+    }
+  }
+
+  private async compose(device: DeviceInfo): Promise<Composed> {
+    const { host, model, part, settings } = this.spec;
+    const staysAsStored =
+      settings.worker !== null ||
+      (device.ep !== 'cpu' && (await hasPrecompiledBlock(host.blobs, model.manifest, part)));
+    if (staysAsStored) return composeAsStored(host.blobs, model.manifest, part);
+    const shapes = this.sample?.inputs?.map(({ name, shape }): [string, number[]] => [
+      name,
+      [...shape],
+    ]);
+    return composeFor(
+      host.blobs,
+      model.manifest,
+      part,
+      device,
+      shapes && Object.fromEntries(shapes),
+    );
+  }
+
+  /** An outside worker lists its devices in its hello. The first attempt then uses that same worker. */
+  private async outsideDevices(): Promise<DeviceInfo[]> {
+    const listed = (await this.nextWorker()).hello.available_providers;
+    const names = listed.length > 0 ? listed : [CPU_PROVIDER.name];
+    return PROVIDERS.filter(({ name }) => names.includes(name)).map(deviceOf);
+  }
+
+  private nextWorker(): Promise<Worker> {
+    return (this.unusedWorker ??= this.reservation.startWorker(commandOf(this.spec.settings)));
+  }
+}
+
+function noDevice(message: string, remedy: string): StagecoachError {
+  return new StagecoachError('no_runnable_device', message, remedy);
+}
+
+function absent(type: Device, all: readonly DeviceInfo[]): StagecoachError {
+  const providers = [...new Set(all.map(({ provider }) => provider))].join(', ');
+  return noDevice(
+    `No ${type.toUpperCase()} was found that can be used. The providers here are: ${providers}.`,
+    `The list of devices ("stagecoach devices") shows what can be installed. ${CPU_REMEDY}`,
+  );
+}
+
+async function quickestMs(run: () => Promise<unknown>): Promise<number> {
+  const endMs = performance.now() + TIMING_MS;
+  const times: number[] = [];
+  while (times.length < TIMED_RUNS && performance.now() < endMs) {
+    const startMs = performance.now();
+    await run();
+    times.push(performance.now() - startMs);
+  }
+  return Math.min(...times);
+}
