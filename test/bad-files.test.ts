@@ -181,7 +181,7 @@ describe('ONNX', () => {
     const bytes = dense(inlineTensor(randomTensor('w', [2])));
     const inputs = fc.oneof(damagedBytes(bytes), damagedBytes(BRANCHED));
     return survives(1500, inputs, async (input) =>
-      checkPeerGraph(await decodeModel(input), { weights: [] } as never),
+      checkPeerGraph(await decodeModel(input), { weights: [], state: [] } as never),
     );
   });
 
