@@ -1,5 +1,6 @@
 import { useEffect, useLayoutEffect, useRef, type ReactNode } from 'react';
 import type { ErrorBody } from '../shared/errors.ts';
+import { formatSize } from '../shared/sizes.ts';
 import type { Notice, Status } from '../shared/status.ts';
 import { ChatScreen } from './chat/chat-screen.tsx';
 import { DevicesScreen, findDevices } from './devices/devices-screen.tsx';
@@ -10,17 +11,18 @@ import { useTask } from './host/task.ts';
 import { MemoryScreen } from './memory/memory-screen.tsx';
 import { addPaths } from './models/add-files.ts';
 import { DropZone } from './models/add-model.tsx';
+import { useImports } from './models/imports.ts';
 import { ModelsScreen } from './models/models-screen.tsx';
-import { goTo, usePlace, type Screen } from './navigation.ts';
+import { goTo, SCREEN_LINKS, usePlace, type Screen } from './navigation.ts';
 import { askToJoin, JoinDialog } from './network/join-dialog.tsx';
 import { NetworkScreen } from './network/network-screen.tsx';
 import { OverviewScreen } from './overview/overview-screen.tsx';
-import { Boundary } from './parts/boundary.tsx';
-import { ErrorNotice } from './parts/error-notice.tsx';
+import { Bar } from './parts/figures.tsx';
 import { Icon } from './parts/icon.tsx';
+import { Boundary } from './parts/layout.tsx';
+import { ErrorNotice } from './parts/task-report.tsx';
 import { SettingsScreen } from './settings/settings-screen.tsx';
 import { Shortcuts } from './shortcuts.tsx';
-import { Sidebar } from './sidebar.tsx';
 
 const SCREENS: Record<Screen, (properties: { status: Status }) => ReactNode> = {
   overview: OverviewScreen,
@@ -147,5 +149,46 @@ function Notices({ notices }: { notices: readonly Notice[] }): ReactNode {
         </div>
       ))}
     </section>
+  );
+}
+
+function Sidebar({ status }: { status: Status }): ReactNode {
+  const current = usePlace(({ screen }) => screen);
+  const isBusy: Partial<Record<Screen, boolean>> = {
+    chat: status.chats.answering > 0,
+    models: useImports(({ tasks }) => [...tasks.values()].some(({ phase }) => phase === 'running')),
+  };
+  const { reserved_bytes: reservedBytes, capacity_bytes: limitBytes } = status.memory;
+  return (
+    <aside className="sidebar" aria-label="Stagecoach">
+      <p className="brand">
+        <Icon name="wheel" />
+        <span className="wide-only">Stagecoach</span>
+      </p>
+      <nav aria-label="Screens">
+        {SCREEN_LINKS.map(({ screen, label }, index) => (
+          <button
+            key={screen}
+            title={`${label} (Ctrl+${index + 1})`}
+            aria-keyshortcuts={`Control+${index + 1}`}
+            aria-current={screen === current ? 'page' : undefined}
+            onClick={() => goTo({ screen })}
+          >
+            <Icon name={screen} />
+            {label}
+            {isBusy[screen] && <span className="spinner" aria-hidden />}
+          </button>
+        ))}
+      </nav>
+      <div className="stack tight small muted wide-only">
+        <span className={status.contributing ? 'dot good' : 'dot'}>
+          {status.contributing ? 'Lending' : 'Not lending'}
+        </span>
+        <Bar label="Memory reserved" value={reservedBytes} total={limitBytes} />
+        <span>
+          {formatSize(reservedBytes)} of {formatSize(limitBytes)} reserved
+        </span>
+      </div>
+    </aside>
   );
 }

@@ -17,7 +17,7 @@ export const intentSchema = z.discriminatedUnion('type', [
 ]);
 export type Intent = z.infer<typeof intentSchema>;
 
-export interface CommandLine {
+interface CommandLine {
   readonly home: string | undefined;
   readonly flags: Partial<Settings>;
   readonly intent: Intent;

@@ -55,7 +55,7 @@ export class StatusFeed {
   }
 }
 
-export interface DesktopOptions {
+interface DesktopOptions {
   readonly home: Home;
   readonly bridge: Bridge;
   readonly log: (line: string) => void;

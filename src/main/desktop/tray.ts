@@ -5,7 +5,7 @@ import type { Status } from '../../shared/status.ts';
 import { packagePath } from '../programs/installation.ts';
 import { paintTrayIcon, trayStateOf, type Look, type TrayState } from './tray-state.ts';
 
-export interface TrayActions {
+interface TrayActions {
   readonly open: () => void;
   readonly pause: (minutes: number) => void;
   readonly quit: () => void;

@@ -13,15 +13,10 @@ const stateSchema = z.object({
   /** Whether the owner has been told that a closed window leaves the app in the tray. */
   knows_tray: z.boolean().default(false),
 });
-export type WindowState = z.infer<typeof stateSchema>;
+type WindowState = z.infer<typeof stateSchema>;
 
 export function readWindowState(home: Home): WindowState {
-  try {
-    return home.read(FILE, stateSchema) ?? stateSchema.parse({});
-  } catch {
-    // Nothing in it is worth keeping the window shut for.
-    return stateSchema.parse({});
-  }
+  return home.readCache(FILE, stateSchema) ?? stateSchema.parse({});
 }
 
 export function storeWindowState(home: Home, change: Partial<WindowState>): void {

@@ -25,7 +25,7 @@ const OPEN: OpenChannel = 'stagecoach:open';
 /** A page that keeps crashing is loaded ever more slowly, until it has lasted this long. */
 const STEADY_MS = 60_000;
 
-export interface WindowOptions {
+interface WindowOptions {
   readonly home: Home;
   readonly bridge: Bridge;
   readonly log: (line: string) => void;

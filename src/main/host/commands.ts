@@ -1,11 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises';
-import {
-  COMMANDS,
-  type Bridge,
-  type Command,
-  type Parameters,
-  type Result,
-} from '../../shared/bridge.ts';
+import { COMMANDS, type Bridge, type Command, type Result } from '../../shared/bridge.ts';
+import type { DeviceList } from '../../shared/devices.ts';
 import { parseOrThrow, StagecoachError } from '../../shared/errors.ts';
 import { settingsSchema } from '../../shared/settings.ts';
 import type { Progress, Status } from '../../shared/status.ts';
@@ -18,16 +13,8 @@ import { COMPLETION } from '../tasks/completion.ts';
 import { addModel } from './add.ts';
 import { runDoctor } from './doctor.ts';
 import { generate } from './generate.ts';
-import { memoryStatus, previewLimit, releaseReservation } from './memory.ts';
-import {
-  catalogueOf,
-  listModels,
-  pinStage,
-  removeModel,
-  renameModel,
-  shareModel,
-  unloadModel,
-} from './models.ts';
+import { MEMORY_HANDLERS, memoryStatus } from './memory.ts';
+import { catalogueOf, listModels, MODEL_HANDLERS } from './models.ts';
 import { NETWORK_HANDLERS } from './network.ts';
 import { runModel } from './run.ts';
 import type { Call, Handlers, Services } from './services.ts';
@@ -37,34 +24,23 @@ const shownSettings = settingsSchema.omit({ api_key: true });
 
 const WATCH_INTERVAL_MS = 400;
 
-/** For a command that has no result. */
-function done(work: () => void): null {
-  work();
-  return null;
-}
-
 const HANDLERS: Handlers<Command> = {
+  ...MODEL_HANDLERS,
+  ...MEMORY_HANDLERS,
   ...NETWORK_HANDLERS,
   pause: ({ host }, { minutes }) => host.lending.pause(minutes),
   status: ({ host }) => statusOf(host),
   watch,
   notices_take: ({ host }) => host.home.notices.takeUnprinted(),
-  notice_dismiss: ({ host }, { id }) => done(() => host.home.notices.dismiss(id)),
+  notice_dismiss: ({ host }, { id }) => host.home.notices.dismiss(id),
   models: ({ host }) => listModels(host),
   catalogue: ({ host }) => catalogueOf(host),
   add: addModel,
   add_sample: (call) => addModel(call, { source: packagePath('resources', 'sample') }),
-  remove: removeModel,
-  rename: renameModel,
   load: (call, parameters) => call.host.load(parameters, call),
-  unload: unloadModel,
-  share: shareModel,
-  pin: pinStage,
   devices: ({ host }, options) => host.hardware.list(options),
-  provider_install: installOffer,
+  provider_install: (call, { name }) => installOffer(call, name),
   doctor: runDoctor,
-  limit_preview: previewLimit,
-  release: releaseReservation,
   run: runModel,
   chat: ({ host, signal, emit }, body) => generate(host.generator, CHAT, body, signal, emit),
   complete: ({ host, signal, emit }, body) =>
@@ -82,12 +58,11 @@ const HANDLERS: Handlers<Command> = {
   conversation_open: ({ host }, { id }) => host.conversations.open(id),
   conversation_view: ({ host }, parameters) => host.conversations.view(parameters),
   conversation_ask: ({ host }, parameters) => ({ id: host.conversations.ask(parameters) }),
-  conversation_ask_again: ({ host }, parameters) =>
-    done(() => host.conversations.askAgain(parameters)),
-  conversation_stop: ({ host }, { id }) => done(() => host.conversations.stop(id)),
-  conversation_show: ({ host }, parameters) => done(() => host.conversations.show(parameters)),
-  conversation_change: ({ host }, parameters) => done(() => host.conversations.change(parameters)),
-  conversation_delete: ({ host }, { id }) => done(() => host.conversations.delete(id)),
+  conversation_ask_again: ({ host }, parameters) => host.conversations.askAgain(parameters),
+  conversation_stop: ({ host }, { id }) => host.conversations.stop(id),
+  conversation_show: ({ host }, parameters) => host.conversations.show(parameters),
+  conversation_change: ({ host }, parameters) => host.conversations.change(parameters),
+  conversation_delete: ({ host }, { id }) => host.conversations.delete(id),
 };
 
 /** The bridge as the host itself answers it. Parameters are checked here, whoever sent them. */
@@ -108,7 +83,8 @@ export function bridgeTo(host: Services): Bridge {
       } as const;
       const checked = parseOrThrow(COMMANDS[command], parameters, failure) as typeof parameters;
       const onProgress = (progress: Progress): void => onEvent({ type: 'progress', progress });
-      return HANDLERS[command]({ host, signal, emit: onEvent, onProgress }, checked);
+      const result = await HANDLERS[command]({ host, signal, emit: onEvent, onProgress }, checked);
+      return (result ?? null) as Result<typeof command>;
     });
 }
 
@@ -160,10 +136,8 @@ async function statusOf(host: Services): Promise<Status> {
   };
 }
 
-async function installOffer(
-  { host: { hardware }, signal, onProgress }: Call,
-  { name }: Parameters<'provider_install'>,
-): Promise<Result<'provider_install'>> {
+async function installOffer(call: Call, name: string): Promise<DeviceList> {
+  const { hardware } = call.host;
   const { offers } = await hardware.list();
   const offer = offers.find((candidate) =>
     candidate.name.toLowerCase().startsWith(name.toLowerCase()),
@@ -177,8 +151,8 @@ async function installOffer(
         : 'It needs Windows 11 24H2 and the Windows App Runtime. Without it, name a library with --provider-library.',
     );
   }
-  await installProvider(offer.name, hardware.waits, signal, (fraction) =>
-    onProgress({ text: `Installing ${offer.name}`, fraction }),
+  await installProvider(offer.name, hardware.waits, call.signal, (fraction) =>
+    call.onProgress({ text: `Installing ${offer.name}`, fraction }),
   );
   return hardware.list({ refresh: true });
 }

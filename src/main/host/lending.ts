@@ -24,7 +24,7 @@ const FILE = 'lending.json';
 const LOST_PAUSE_MS = 7 * 24 * 3_600_000;
 const storedSchema = z.object({ paused_until: z.iso.datetime({ offset: true }).nullable() });
 
-export interface LendingParts {
+interface LendingParts {
   readonly home: Home;
   readonly store: Store;
   readonly stages: LocalStages;

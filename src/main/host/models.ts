@@ -11,7 +11,7 @@ import type { Entry } from '../models/store.ts';
 import { summarize } from '../models/summary.ts';
 import { contextOf } from '../placement/demand.ts';
 import { tasksOf } from '../tasks/tasks.ts';
-import type { Handler, Services } from './services.ts';
+import type { Handlers, Services } from './services.ts';
 
 const CHECKPOINT_BYTES_PER_PARAMETER = 2;
 
@@ -54,106 +54,6 @@ export async function applySharing(host: Services, id: string): Promise<void> {
   void host.loadKeptModels();
 }
 
-export const removeModel: Handler<'remove'> = async ({ host }, { model }) => {
-  const { name, id, borrowed } = host.store.entry(model);
-  host.store.delete(name);
-  if (!borrowed) await withdraw(host, id);
-  await host.routes.unload(name);
-  await host.sweep();
-  return { removed: name };
-};
-
-export const renameModel: Handler<'rename'> = async ({ host }, { model, name }) => {
-  const { store, routes, settings } = host;
-  const entry = store.entry(model);
-  if (name === entry.name) return summaryOf(host, entry);
-  checkName(name);
-  if (store.entries().some((other) => other.name === name || other.id === name)) {
-    const remedy = 'Choose another name, or rename or remove that model first.';
-    throw new StagecoachError('invalid_request', `"${name}" is in use.`, remedy, 'name');
-  }
-  store.rename(entry.name, name);
-  settings.rewrite('shard', (text) => {
-    const shard = parseShard(text ?? '');
-    return shard?.model === entry.name ? `${name}:${shard.first}-${shard.last}` : text;
-  });
-  await host.conversations.renameModel(entry.name, name);
-  // A route goes by its model's name. Answers that are under way finish on the old one.
-  const wasLoaded = routes.has(entry.name);
-  await routes.reload(entry.name);
-  await host.shard.dropIfOutdated();
-  if (wasLoaded && !routes.has(entry.name)) host.loadInBackground(name).catch(ignore);
-  void host.loadKeptModels();
-  return summaryOf(host, { ...entry, name });
-};
-
-export const unloadModel: Handler<'unload'> = async ({ host }, { model }) => {
-  const entry = host.store.entry(model);
-  if (entry.kept) host.store.put({ ...entry, kept: false });
-  await host.routes.unload(entry.name);
-  return { unloaded: entry.name };
-};
-
-export const shareModel: Handler<'share'> = async ({ host }, { model, private: isPrivate }) => {
-  const entry = host.store.entry(model);
-  if (entry.borrowed && isPrivate) {
-    const message = `"${entry.name}" is a peer's model, so it can't be private here.`;
-    throw new StagecoachError('invalid_request', message, 'Add your own copy of it.', 'private');
-  }
-  if (entry.private !== isPrivate) {
-    host.store.setPrivate(entry.id, isPrivate);
-    await applySharing(host, entry.id);
-  }
-  return summaryOf(host, { ...entry, private: isPrivate });
-};
-
-export const pinStage: Handler<'pin'> = async ({ host }, { model, stage, ...pin }) => {
-  const entry = host.store.entry(model);
-  const manifest = await host.store.manifest(entry.id);
-  const rules = 'stages' in manifest ? manifest.stages : undefined;
-  const loaded = host.routes.status().find((route) => route.model === entry.name)?.stages ?? [];
-  const names = new Set([
-    ...(rules?.map(({ name }) => name) ?? [
-      describePart(manifest, { start: 0, end: manifest.blocks.length }),
-    ]),
-    ...loaded.map(({ name }) => name),
-    ...host.stages.findings.refusalsOf(entry.id).map((refusal) => refusal.stage),
-    ...Object.keys(entry.pins ?? {}),
-  ]);
-  // A range of layers is named with a dash that few keyboards have.
-  const name =
-    [...names].find((known) => [stage, stage.replaceAll('-', '–')].includes(known)) ??
-    (stage === '' && names.size === 1 ? [...names][0] : undefined);
-  if (name === undefined) {
-    const remedy = `Its stages are: ${[...names].map((known) => `"${known}"`).join(', ')}.`;
-    throw new StagecoachError(
-      'invalid_request',
-      `"${entry.name}" has no stage "${stage}".`,
-      remedy,
-      'stage',
-    );
-  }
-  const allowed = rules?.find((rule) => rule.name === name)?.devices;
-  if (pin.device && allowed && !allowed.includes(pin.device)) {
-    const message = `The manifest of "${entry.name}" does not allow the ${pin.device} for "${name}".`;
-    throw new StagecoachError(
-      'no_runnable_device',
-      message,
-      `Use one of: ${allowed.join(', ')}.`,
-      'device',
-    );
-  }
-  const others = Object.entries(entry.pins ?? {}).filter(([pinned]) => pinned !== name);
-  const isEmpty = pin.device === undefined && pin.min_fraction_on_target === undefined;
-  const pins = Object.fromEntries(isEmpty ? others : [...others, [name, pin]]);
-  // Looked up again, since it may have been renamed or made private meanwhile.
-  const pinned = { ...host.store.entry(entry.name), pins };
-  host.store.put(pinned);
-  await host.routes.reload(entry.name);
-  void host.loadKeptModels();
-  return summaryOf(host, pinned);
-};
-
 /** The catalogue, with what the planner says of each model once this PC's others are unloaded. */
 export async function catalogueOf({
   placer,
@@ -183,3 +83,105 @@ export async function catalogueOf({
     };
   });
 }
+
+export const MODEL_HANDLERS: Handlers<'remove' | 'rename' | 'unload' | 'share' | 'pin'> = {
+  async remove({ host }, { model }) {
+    const { name, id, borrowed } = host.store.entry(model);
+    host.store.delete(name);
+    if (!borrowed) await withdraw(host, id);
+    await host.routes.unload(name);
+    await host.sweep();
+    return { removed: name };
+  },
+
+  async rename({ host }, { model, name }) {
+    const { store, routes, settings } = host;
+    const entry = store.entry(model);
+    if (name === entry.name) return summaryOf(host, entry);
+    checkName(name);
+    if (store.entries().some((other) => other.name === name || other.id === name)) {
+      const remedy = 'Choose another name, or rename or remove that model first.';
+      throw new StagecoachError('invalid_request', `"${name}" is in use.`, remedy, 'name');
+    }
+    store.rename(entry.name, name);
+    settings.rewrite('shard', (text) => {
+      const shard = parseShard(text ?? '');
+      return shard?.model === entry.name ? `${name}:${shard.first}-${shard.last}` : text;
+    });
+    await host.conversations.renameModel(entry.name, name);
+    // A route goes by its model's name. Answers that are under way finish on the old one.
+    const wasLoaded = routes.has(entry.name);
+    await routes.reload(entry.name);
+    await host.shard.dropIfOutdated();
+    if (wasLoaded && !routes.has(entry.name)) host.loadInBackground(name).catch(ignore);
+    void host.loadKeptModels();
+    return summaryOf(host, { ...entry, name });
+  },
+
+  async unload({ host }, { model }) {
+    const entry = host.store.entry(model);
+    if (entry.kept) host.store.put({ ...entry, kept: false });
+    await host.routes.unload(entry.name);
+    return { unloaded: entry.name };
+  },
+
+  async share({ host }, { model, private: isPrivate }) {
+    const entry = host.store.entry(model);
+    if (entry.borrowed && isPrivate) {
+      const message = `"${entry.name}" is a peer's model, so it can't be private here.`;
+      throw new StagecoachError('invalid_request', message, 'Add your own copy of it.', 'private');
+    }
+    if (entry.private !== isPrivate) {
+      host.store.setPrivate(entry.id, isPrivate);
+      await applySharing(host, entry.id);
+    }
+    return summaryOf(host, { ...entry, private: isPrivate });
+  },
+
+  async pin({ host }, { model, stage, ...pin }) {
+    const entry = host.store.entry(model);
+    const manifest = await host.store.manifest(entry.id);
+    const rules = 'stages' in manifest ? manifest.stages : undefined;
+    const loaded = host.routes.status().find((route) => route.model === entry.name)?.stages ?? [];
+    const names = new Set([
+      ...(rules?.map(({ name }) => name) ?? [
+        describePart(manifest, { start: 0, end: manifest.blocks.length }),
+      ]),
+      ...loaded.map(({ name }) => name),
+      ...host.stages.findings.refusalsOf(entry.id).map((refusal) => refusal.stage),
+      ...Object.keys(entry.pins ?? {}),
+    ]);
+    // A range of layers is named with a dash that few keyboards have.
+    const name =
+      [...names].find((known) => [stage, stage.replaceAll('-', '–')].includes(known)) ??
+      (stage === '' && names.size === 1 ? [...names][0] : undefined);
+    if (name === undefined) {
+      const remedy = `Its stages are: ${[...names].map((known) => `"${known}"`).join(', ')}.`;
+      throw new StagecoachError(
+        'invalid_request',
+        `"${entry.name}" has no stage "${stage}".`,
+        remedy,
+        'stage',
+      );
+    }
+    const allowed = rules?.find((rule) => rule.name === name)?.devices;
+    if (pin.device && allowed && !allowed.includes(pin.device)) {
+      const message = `The manifest of "${entry.name}" does not allow the ${pin.device} for "${name}".`;
+      throw new StagecoachError(
+        'no_runnable_device',
+        message,
+        `Use one of: ${allowed.join(', ')}.`,
+        'device',
+      );
+    }
+    const others = Object.entries(entry.pins ?? {}).filter(([pinned]) => pinned !== name);
+    const isEmpty = pin.device === undefined && pin.min_fraction_on_target === undefined;
+    const pins = Object.fromEntries(isEmpty ? others : [...others, [name, pin]]);
+    // Looked up again, since it may have been renamed or made private meanwhile.
+    const pinned = { ...host.store.entry(entry.name), pins };
+    host.store.put(pinned);
+    await host.routes.reload(entry.name);
+    void host.loadKeptModels();
+    return summaryOf(host, pinned);
+  },
+};

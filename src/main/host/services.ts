@@ -57,10 +57,11 @@ export interface Call {
   readonly onProgress: (progress: Progress) => void;
 }
 
+/** A command whose result is null need return nothing. */
 export type Handler<Name extends Command> = (
   call: Call,
   parameters: Parameters<Name>,
-) => Result<Name> | Promise<Result<Name>>;
+) => Result<Name> extends null ? unknown : Result<Name> | Promise<Result<Name>>;
 export type Handlers<Names extends Command> = { [Name in Names]: Handler<Name> };
 
 /**

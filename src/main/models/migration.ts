@@ -139,7 +139,6 @@ export async function migrateHome(home: Home): Promise<void> {
   if (format === FORMAT_VERSION) return;
   let index = home.read('models.json', indexSchema) ?? { models: [], lent: [], fetched: [] };
   const blobs = new Blobs(home.path('blobs'));
-  const damaged = new Set<string>();
   try {
     home.write('home.json', { ...identity, version: FORMAT_VERSION, migrating_from: format });
     for (const id of new Set([...index.models.map((entry) => entry.id), ...index.lent])) {
@@ -148,13 +147,15 @@ export async function migrateHome(home: Home): Promise<void> {
         if (!isDamage(error)) throw error;
       });
       const manifest = bytes && upgradeManifest(bytes);
-      if (!manifest) {
-        if (!bytes || !isUpToDate(id, bytes)) damaged.add(id);
-        continue;
-      }
+      if (!manifest) continue;
       index = replaceManifest(home, blobs, index, id, manifest);
       // This makes space for the next manifest. If it fails, a sweep deletes the file later.
       await fs.promises.rm(blobs.pathOf(id)).catch(ignore);
+    }
+    const damaged = new Set<string>();
+    for (const { id } of index.models) {
+      const reading = blobs.read(id).then((bytes) => parseManifest(id, bytes));
+      await reading.catch(() => damaged.add(id));
     }
     for (const notice of noticesFor(home, index, damaged, format)) home.notices.add(notice);
     home.write('home.json', { ...identity, version: FORMAT_VERSION });
@@ -165,15 +166,6 @@ export async function migrateHome(home: Home): Promise<void> {
       `The disk is too full to bring ${home.folder} up to date for this version. Nothing is lost.`,
       'Free a few megabytes, and start Stagecoach again.',
     );
-  }
-}
-
-function isUpToDate(id: string, manifest: Uint8Array): boolean {
-  try {
-    parseManifest(id, manifest);
-    return true;
-  } catch {
-    return false;
   }
 }
 

@@ -7,10 +7,9 @@ import {
 } from '../../shared/conversations.ts';
 import { goTo } from '../navigation.ts';
 import { CopyButton } from '../parts/copy.tsx';
-import { ErrorNotice } from '../parts/error-notice.tsx';
 import { DeviceBadge } from '../parts/figures.tsx';
 import { Pager } from '../parts/pager.tsx';
-import { ProgressLine } from '../parts/task-report.tsx';
+import { ErrorNotice, ProgressLine } from '../parts/task-report.tsx';
 import { counted, formatDuration } from '../parts/words.ts';
 import { Markdown } from './markdown.tsx';
 

@@ -1,8 +1,8 @@
 import type { List, Nodes, Parents, Table } from 'mdast';
 import { createElement, Fragment, memo, type ReactNode } from 'react';
 import { greatest } from '../../shared/lists.ts';
-import { Boundary } from '../parts/boundary.tsx';
 import { CodeBlock } from '../parts/copy.tsx';
+import { Boundary } from '../parts/layout.tsx';
 import { endOf, isBlockMarkup, isInlineMarkup, parseMarkdown, startOf } from './markup.ts';
 
 const INLINE_TAGS: Partial<Record<Nodes['type'], string>> = {

@@ -5,10 +5,9 @@ import { formatSize } from '../../shared/sizes.ts';
 import type { Status } from '../../shared/status.ts';
 import { call } from '../host/bridge.ts';
 import { runTask, type TaskState } from '../host/task.ts';
-import { ErrorNotice } from '../parts/error-notice.tsx';
 import { DeviceBadge, Facts } from '../parts/figures.tsx';
-import { Card, Screen } from '../parts/layout.tsx';
-import { TaskReport } from '../parts/task-report.tsx';
+import { Card, Option, Screen } from '../parts/layout.tsx';
+import { ErrorNotice, TaskReport } from '../parts/task-report.tsx';
 import { shortProvider } from '../parts/words.ts';
 import './devices.css';
 import { SelfTest } from './self-test.tsx';
@@ -115,13 +114,11 @@ export function ProviderOffers({ offers }: { offers: readonly ProviderOffer[] })
     const state = installs[name] ?? { phase: 'idle' };
     const short = shortProvider(name);
     return (
-      <div key={name} className="option">
-        <div className="about">
-          <h3>
-            {short} provider {version}
-          </h3>
-          <p>Lets stages run on this PC’s NPU or GPU. Windows fetches it from its own catalog.</p>
-        </div>
+      <Option
+        key={name}
+        title={`${short} provider ${version}`}
+        help="Lets stages run on this PC’s NPU or GPU. Windows fetches it from its own catalog."
+      >
         {installed ? (
           <span className="dot good">Installed</span>
         ) : (
@@ -138,7 +135,7 @@ export function ProviderOffers({ offers }: { offers: readonly ProviderOffer[] })
             <TaskReport state={state} doing="Installing" />
           </div>
         )}
-      </div>
+      </Option>
     );
   });
 }

@@ -5,11 +5,10 @@ import { formatSize } from '../../shared/sizes.ts';
 import { call } from '../host/bridge.ts';
 import { runTask, type TaskState } from '../host/task.ts';
 import { CodeBlock, CopyButton } from '../parts/copy.tsx';
-import { ErrorNotice } from '../parts/error-notice.tsx';
 import { DeviceBadge } from '../parts/figures.tsx';
 import { Card } from '../parts/layout.tsx';
 import { Table, type Column } from '../parts/table.tsx';
-import { TaskReport } from '../parts/task-report.tsx';
+import { ErrorNotice, TaskReport } from '../parts/task-report.tsx';
 import { formatDuration, formatFraction, listOps, shortProvider } from '../parts/words.ts';
 
 type Row = DoctorCheck & { readonly device: DeviceInfo };

@@ -20,9 +20,9 @@ import { Icon } from '../parts/icon.tsx';
 import { Card } from '../parts/layout.tsx';
 import { ProgressLine, TaskReport } from '../parts/task-report.tsx';
 import { counted } from '../parts/words.ts';
-import { drawLandscape } from '../trial/landscape.ts';
 import { Pixels } from '../trial/picture-trial.tsx';
 import {
+  drawLandscape,
   isGreyPicture,
   pictureInputOf,
   pixelsFor,

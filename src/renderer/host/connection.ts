@@ -1,9 +1,23 @@
 import { create } from 'zustand';
 import type { BridgeEvent } from '../../shared/bridge.ts';
 import { asStagecoachError, type ErrorBody } from '../../shared/errors.ts';
+import { sum } from '../../shared/lists.ts';
+import type { MemoryStatus } from '../../shared/memory.ts';
 import type { Status } from '../../shared/status.ts';
-import { ignore } from '../../shared/waiting.ts';
+import { ignore, onAbort } from '../../shared/waiting.ts';
 import { call } from './bridge.ts';
+
+/** There is one sample for each second. */
+export const HISTORY_SECONDS = 120;
+
+export interface Sample {
+  readonly ownTokensPerS: number;
+  readonly lentTokensPerS: number;
+  readonly reservedBytes: number;
+  readonly measuredBytes: number;
+}
+
+export const useHistory = create<{ samples: readonly Sample[] }>(() => ({ samples: [] }));
 
 const RECONNECT_DELAY_MS = 1500;
 /** A look at another window must not leave a hole in the charts. */
@@ -69,4 +83,28 @@ export async function watchHost(alongside: (signal: AbortSignal) => void): Promi
 /** Shows a change without waiting for the next event. A failure is left for `watchHost` to tell. */
 export function refreshStatus(): Promise<void> {
   return call('status', {}).then(show, ignore);
+}
+
+export function measuredBytesOf({ reservations }: Pick<MemoryStatus, 'reservations'>): number {
+  return sum(reservations.map((reservation) => reservation.measured_bytes ?? 0));
+}
+
+/** Starts anew, and samples the last status that arrived until `signal` aborts. */
+export function recordHistory(signal: AbortSignal): void {
+  useHistory.setState({ samples: [] });
+  const timer = setInterval(() => {
+    const connection = useConnection.getState();
+    if (connection.state !== 'connected') return;
+    const { status } = connection;
+    const sample = {
+      ownTokensPerS: status.tokens_per_s,
+      lentTokensPerS: status.lending.tokens_per_s,
+      reservedBytes: status.memory.reserved_bytes,
+      measuredBytes: measuredBytesOf(status.memory),
+    };
+    useHistory.setState(({ samples }) => ({
+      samples: [...samples.slice(-HISTORY_SECONDS), sample],
+    }));
+  }, 1000);
+  onAbort(signal, () => clearInterval(timer));
 }

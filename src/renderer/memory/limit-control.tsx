@@ -13,7 +13,7 @@ import { Form } from '../parts/inputs.tsx';
 import { ProgressLine, TaskReport } from '../parts/task-report.tsx';
 import './memory.css';
 
-export type LimitKey = (typeof MEMORY_SETTINGS)[number];
+type LimitKey = (typeof MEMORY_SETTINGS)[number];
 
 const STEP_BYTES = 256 * MIB;
 const PREVIEW_DELAY_MS = 150;

@@ -3,9 +3,9 @@ import { asStagecoachError, type ErrorBody } from '../../shared/errors.ts';
 import { formatSize } from '../../shared/sizes.ts';
 import type { CatalogueEntry, Status } from '../../shared/status.ts';
 import { call } from '../host/bridge.ts';
-import { ErrorNotice } from '../parts/error-notice.tsx';
 import { Card } from '../parts/layout.tsx';
 import { Table, type Column } from '../parts/table.tsx';
+import { ErrorNotice } from '../parts/task-report.tsx';
 import { addSource, useImports } from './imports.ts';
 
 const STARTER_MODEL = 'HuggingFaceTB/SmolLM2-135M-Instruct';
@@ -40,23 +40,17 @@ function GetButton({ entry, status }: { entry: CatalogueEntry; status: Status })
 }
 
 export function Catalogue({ status }: { status: Status }): ReactNode {
-  const [entries, setEntries] = useState<readonly CatalogueEntry[]>([]);
-  const [failure, setFailure] = useState<ErrorBody>();
+  const [found, setFound] = useState<CatalogueEntry[] | ErrorBody>([]);
   const capacity = JSON.stringify([
     status.settings,
     status.peers.map((peer) => peer.contributing && peer.free_bytes),
   ]);
   useEffect(() => {
     const outdated = new AbortController();
-    call('catalogue', {}, { signal: outdated.signal }).then(
-      (found) => {
-        setEntries(found);
-        setFailure(undefined);
-      },
-      (error: unknown) => {
-        if (!outdated.signal.aborted) setFailure(asStagecoachError(error).toBody());
-      },
-    );
+    const { signal } = outdated;
+    call('catalogue', {}, { signal }).then(setFound, (error: unknown) => {
+      if (!signal.aborted) setFound(asStagecoachError(error).toBody());
+    });
     return () => outdated.abort();
   }, [capacity]);
 
@@ -75,10 +69,10 @@ export function Catalogue({ status }: { status: Status }): ReactNode {
   ];
   return (
     <Card title="Chat models on Hugging Face">
-      {failure ? (
-        <ErrorNotice error={failure} />
+      {!Array.isArray(found) ? (
+        <ErrorNotice error={found} />
       ) : (
-        <Table columns={columns} rows={entries} whenEmpty="Working out what fits…" />
+        <Table columns={columns} rows={found} whenEmpty="Working out what fits…" />
       )}
     </Card>
   );

@@ -4,10 +4,9 @@ import { messageOf, type ErrorBody } from '../../shared/errors.ts';
 import type { ImportChoice } from '../../shared/model-sources.ts';
 import type { ModelSummary } from '../../shared/status.ts';
 import type { TaskState } from '../host/task.ts';
-import { ErrorNotice } from '../parts/error-notice.tsx';
 import { Segmented } from '../parts/inputs.tsx';
 import { Card } from '../parts/layout.tsx';
-import { TaskReport } from '../parts/task-report.tsx';
+import { ErrorNotice, TaskReport } from '../parts/task-report.tsx';
 import {
   changeImport,
   confirmManifest,

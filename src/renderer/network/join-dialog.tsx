@@ -1,6 +1,5 @@
 import { useState, type ReactNode } from 'react';
 import { create } from 'zustand';
-import type { Settings } from '../../shared/settings.ts';
 import type { Status } from '../../shared/status.ts';
 import { ProviderOffers } from '../devices/devices-screen.tsx';
 import { call } from '../host/bridge.ts';
@@ -8,6 +7,7 @@ import { useTask } from '../host/task.ts';
 import { goTo } from '../navigation.ts';
 import { Dialog } from '../parts/dialog.tsx';
 import { Form, Segmented, Switch } from '../parts/inputs.tsx';
+import { Option } from '../parts/layout.tsx';
 import { ProgressLine, TaskReport } from '../parts/task-report.tsx';
 import { FIELDS, valueOfText } from '../settings/fields.ts';
 import './network.css';
@@ -30,15 +30,6 @@ export function askToCreate(): void {
 const close = (): void => useJoining.setState({ request: undefined });
 
 const REACHES = { lan: 'This building', internet: 'Anywhere' };
-
-function About({ of }: { of: keyof Settings }): ReactNode {
-  return (
-    <div className="about">
-      <h3>{FIELDS[of].label}</h3>
-      <p>{FIELDS[of].help}</p>
-    </div>
-  );
-}
 
 function Joining({ request, status }: { request: Request; status: Status }): ReactNode {
   const { settings, hardware } = status;
@@ -115,46 +106,43 @@ function Joining({ request, status }: { request: Request; status: Status }): Rea
         </Form>
       )}
       {invite === undefined && (
-        <div className="option">
-          <div className="about">
-            <h3>Where are the PCs?</h3>
-            <p>
-              {reach === 'lan'
-                ? 'They find each other on your local network, also without the internet.'
-                : `They find each other through ${settings.bootstrap.length > 0 ? 'your rendezvous' : 'public nodes'}, which see their addresses, but not your data.`}
-            </p>
-          </div>
+        <Option
+          title="Where are the PCs?"
+          help={
+            reach === 'lan'
+              ? 'They find each other on your local network, also without the internet.'
+              : `They find each other through ${settings.bootstrap.length > 0 ? 'your rendezvous' : 'public nodes'}, which see their addresses, but not your data.`
+          }
+        >
           <Segmented
             label="Where the PCs are"
             options={REACHES}
             value={reach}
             onChange={setReach}
           />
-        </div>
+        </Option>
       )}
       <TaskReport state={state} />
       <WhatPeersSee />
       <div className="offers">
         {(['start_at_login', 'keep_awake'] as const).map((key) => (
-          <div key={key} className="option">
-            <About of={key} />
+          <Option key={key} title={FIELDS[key].label} help={FIELDS[key].help}>
             <Switch
               label={FIELDS[key].label}
               isOn={habits[key]}
               onChange={(isOn) => setHabits({ ...habits, [key]: isOn })}
             />
-          </div>
+          </Option>
         ))}
         {(['lend_disk', 'lend_upload'] as const).map((key) => (
-          <div key={key} className="option">
-            <About of={key} />
+          <Option key={key} title={FIELDS[key].label} help={FIELDS[key].help}>
             <input
               aria-label={FIELDS[key].label}
               placeholder={FIELDS[key].placeholder}
               value={caps[key]}
               onChange={({ target }) => setCaps({ ...caps, [key]: target.value })}
             />
-          </div>
+          </Option>
         ))}
       </div>
       {hardware && hardware.offers.length > 0 && <ProviderOffers offers={hardware.offers} />}

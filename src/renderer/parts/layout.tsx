@@ -1,4 +1,24 @@
-import { useId, type ReactNode } from 'react';
+import { Component, useId, type ReactNode } from 'react';
+import { messageOf } from '../../shared/errors.ts';
+
+interface BoundaryProperties {
+  readonly fallback: (message: string) => ReactNode;
+  readonly children: ReactNode;
+}
+
+/** Keeps a failure to draw from blanking the whole window. */
+export class Boundary extends Component<BoundaryProperties, { message?: string }> {
+  override state: { message?: string } = {};
+
+  static getDerivedStateFromError(error: unknown): { message: string } {
+    return { message: messageOf(error) };
+  }
+
+  override render(): ReactNode {
+    const { message } = this.state;
+    return message === undefined ? this.props.children : this.props.fallback(message);
+  }
+}
 
 interface ScreenProperties {
   readonly title: string;
@@ -40,6 +60,23 @@ export function Screen({ title, lead, actions, children }: ScreenProperties): Re
         </div>
         {actions}
       </header>
+      {children}
+    </div>
+  );
+}
+
+/** A choice with its name and help at the left, and its controls at the right. */
+export function Option({
+  title,
+  help,
+  children,
+}: Pick<CardProperties, 'title' | 'children'> & { help: string }): ReactNode {
+  return (
+    <div className="option">
+      <div className="about">
+        <h3>{title}</h3>
+        <p>{help}</p>
+      </div>
       {children}
     </div>
   );

@@ -20,7 +20,7 @@ export const DEVICE_CHOICES: Record<Settings['device'], string> = {
   npu: 'NPU',
 };
 
-export interface Field {
+interface Field {
   readonly label: string;
   readonly help: string;
   /** How it is typed. Switches, and the settings that have a control of their own, have none. */

@@ -11,9 +11,8 @@ import type { PendingSettings } from '../../shared/status.ts';
 import { useSetting, type Setting } from '../host/task.ts';
 import { ScheduleEditor } from '../lending/schedule-editor.tsx';
 import { CopyField } from '../parts/copy.tsx';
-import { ErrorNotice } from '../parts/error-notice.tsx';
 import { Segmented, Switch } from '../parts/inputs.tsx';
-import { TaskReport } from '../parts/task-report.tsx';
+import { ErrorNotice, TaskReport } from '../parts/task-report.tsx';
 import { shortProvider } from '../parts/words.ts';
 import { FIELDS, valueOfText } from './fields.ts';
 

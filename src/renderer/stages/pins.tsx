@@ -6,6 +6,7 @@ import { call } from '../host/bridge.ts';
 import { useTask } from '../host/task.ts';
 import { Icon } from '../parts/icon.tsx';
 import { Form, Segmented } from '../parts/inputs.tsx';
+import { Option } from '../parts/layout.tsx';
 import { TaskReport } from '../parts/task-report.tsx';
 import { formatFraction } from '../parts/words.ts';
 import { DEVICE_CHOICES } from '../settings/fields.ts';
@@ -51,23 +52,15 @@ export function PinEditor({ model, stage, onPinned }: Properties): ReactNode {
     });
   return (
     <Form className="stack" onSubmit={apply}>
-      <div className="option">
-        <div className="about">
-          <h3>Pin to a device</h3>
-          <p>A pinned stage runs there or not at all.</p>
-        </div>
+      <Option title="Pin to a device" help="A pinned stage runs there or not at all.">
         <Segmented
           label="Pin to a device"
           options={DEVICE_CHOICES}
           value={device}
           onChange={setDevice}
         />
-      </div>
-      <div className="option">
-        <div className="about">
-          <h3>Least placement</h3>
-          <p>A GPU or NPU that takes less of the stage is refused.</p>
-        </div>
+      </Option>
+      <Option title="Least placement" help="A GPU or NPU that takes less of the stage is refused.">
         <input
           size={7}
           inputMode="decimal"
@@ -80,7 +73,7 @@ export function PinEditor({ model, stage, onPinned }: Properties): ReactNode {
         <button className="primary" disabled={isRunning}>
           Apply
         </button>
-      </div>
+      </Option>
       <TaskReport state={state} />
     </Form>
   );

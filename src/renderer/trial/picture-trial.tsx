@@ -8,9 +8,9 @@ import { usePlace } from '../navigation.ts';
 import { FileButton } from '../parts/inputs.tsx';
 import { Card } from '../parts/layout.tsx';
 import { TaskReport } from '../parts/task-report.tsx';
-import { drawLandscape } from './landscape.ts';
 import { Output, saveFile } from './output.tsx';
 import {
+  drawLandscape,
   isGreyPicture,
   pixelsFor,
   pixelsOfGrey,

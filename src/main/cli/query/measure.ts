@@ -1,6 +1,5 @@
 import { StagecoachError } from '../../../shared/errors.ts';
-import { chunksOf, type Chunk } from './chunks.ts';
-import { ServerError, type Server } from './server.ts';
+import { chunksOf, ServerError, type Chunk, type Server } from './server.ts';
 
 export interface Question {
   readonly model: string;
@@ -9,7 +8,7 @@ export interface Question {
   readonly onText: (text: string) => void;
 }
 
-export type Order = 'completions_first' | 'chat_first' | 'completions_only';
+type Order = 'completions_first' | 'chat_first' | 'completions_only';
 type Endpoint = '/completions' | '/chat/completions';
 
 export interface Measurement {
