@@ -1,7 +1,8 @@
 import { fromBinary } from '@bufbuild/protobuf';
 import { ModelProtoSchema } from 'onnx-buf';
 import { expect, test } from 'vitest';
-import { estimateBytes, estimateCharge } from '../src/main/machine/estimate.ts';
+import { poolBytesOf, ramBytesOf } from '../src/main/machine/charge.ts';
+import { CPU_WORKER, estimateBytes, estimateCharge } from '../src/main/machine/estimate.ts';
 import { readCatalogue } from '../src/main/models/catalogue.ts';
 import type { LanguageManifest } from '../src/main/models/manifest.ts';
 import { footprintOf } from '../src/main/models/sources/footprint.ts';
@@ -35,16 +36,17 @@ test('a weight is mapped if it is looked up, and copied once for each multiplica
   });
 });
 
-/** The catalogue's outline of a model has no graphs, and so no footprints. */
 const outline = readCatalogue().find(({ source }) => source.includes('SmolLM2-360M'))!.model
   .manifest as LanguageManifest;
 const whole = { start: 0, end: outline.blocks.length, context: 1024, slots: 4 };
 
-test('a model without footprints is still given what its worker was measured to need', () => {
+test('a model is given what its worker was measured to need, with footprints or without', () => {
   // The peak of the benchmark's int8 model of this shape.
   const measuredBytes = 968 * MIB;
   expect(estimateBytes(outline, whole)).toBeGreaterThan(measuredBytes);
   expect(estimateBytes(outline, whole)).toBeLessThan(1.3 * measuredBytes + 64 * MIB);
+  const blocks = outline.blocks.map((block) => ({ ...block, footprint: undefined }));
+  expect(estimateBytes({ ...outline, blocks }, whole)).toBeGreaterThan(measuredBytes);
 });
 
 test('loading counts only for what it needs beyond a run', () => {
@@ -66,4 +68,51 @@ test("a peer's footprints can't make weights count for less than they are stored
     footprint: { ...footprintWith(), mapped: [] },
   }));
   expect(estimateCharge({ ...outline, blocks }, whole).items.weights_bytes).toBeGreaterThan(400e6);
+});
+
+const GPU = { type: 'gpu', ep: 'webgpu', pool: 'card', isOutside: false } as const;
+const LAYER = { start: 1, end: 2, context: 8192, slots: 2 };
+const withState = (stateOf) => ({
+  ...outline,
+  blocks: outline.blocks.map((block) => ({ ...block, state: block.state.flatMap(stateOf) })),
+});
+
+test('a windowed layer reserves only its window, but only in our own worker on the CPU', () => {
+  const windowed = withState((tensor) => ({ ...tensor, window: 512 }));
+  // Keys and values, 5 heads of 64 floats, and two slots.
+  const tokenBytes = 2 * 5 * 64 * 4 * 2;
+  const tokensKept = (manifest, worker = CPU_WORKER, context = 8192) =>
+    estimateCharge(manifest, { ...LAYER, context }, worker).items.cache_bytes / tokenBytes;
+  expect(tokensKept(windowed)).toBe(512 + 256);
+  expect(tokensKept(windowed, CPU_WORKER, 600)).toBe(600);
+  expect(tokensKept(outline)).toBe(8192);
+  expect(tokensKept(windowed, GPU)).toBe(8192);
+  expect(tokensKept(windowed, { ...CPU_WORKER, isOutside: true })).toBe(8192);
+  expect(tokensKept({ ...windowed, in_place: false })).toBeGreaterThan(8192);
+});
+
+test("recurrent state doesn't grow with the context, and stays out of a graphics card's memory", () => {
+  const [stateless, linear] = [[], { kind: 'recurrent', dtype: 'float32', shape: [512, 256] }].map(
+    (state) => withState(() => state),
+  );
+  // Two tensors of half a MiB. Each slot has eight copies, and the stage two more.
+  const stateBytes = (2 * 8 + 2) * MIB;
+  expect(estimateCharge(linear, LAYER).items.cache_bytes).toBe(stateBytes);
+  expect(estimateBytes(linear, { ...LAYER, context: 1024 })).toBe(estimateBytes(linear, LAYER));
+  const [without, withIt] = [stateless, linear].map((one) => estimateCharge(one, LAYER, GPU));
+  expect(poolBytesOf(withIt)).toBe(poolBytesOf(without));
+  expect(ramBytesOf(withIt) - ramBytesOf(without)).toBe(stateBytes);
+});
+
+test('a file that several blocks have counts once in each stage', () => {
+  const table = { hash: 'table', bytes: 64 * MIB };
+  const blocks = outline.blocks.map((block) => ({
+    ...block,
+    weights: [table],
+    footprint: footprintWith(lookUp),
+  }));
+  for (const end of [2, 9])
+    expect(estimateCharge({ ...outline, blocks }, { ...LAYER, end }).items.weights_bytes).toBe(
+      table.bytes,
+    );
 });

@@ -14,7 +14,7 @@ import { planGaps } from '../src/main/placement/plan/layers.ts';
 import { planRoute } from '../src/main/placement/plan/plan.ts';
 import { sum } from '../src/shared/lists.ts';
 import { seededRandom } from '../src/shared/seeded.ts';
-import { GIB } from '../src/shared/sizes.ts';
+import { GIB, MIB } from '../src/shared/sizes.ts';
 
 const MODEL = outline('Qwen3-14B');
 const LAYERS = 40;
@@ -32,9 +32,9 @@ const lendersOf = (peers: Peers) =>
     isRelayed: false,
   }));
 
-function plan(own: Advert, peers: Peers) {
-  const hosts = capacitiesFor(MODEL, own, lendersOf(peers));
-  return planRoute(MODEL, DEMAND, hosts.here, hosts.peers);
+function plan(own: Advert, peers: Peers, model = MODEL, demand = DEMAND) {
+  const hosts = capacitiesFor(model, own, lendersOf(peers));
+  return planRoute(model, demand, hosts.here, hosts.peers);
 }
 
 const peersIn = (own: Advert, peers: Peers) => plan(own, peers).flatMap(({ peer }) => peer ?? []);
@@ -157,9 +157,8 @@ test('without a route it says how much memory is missing, and that much more mak
   })();
   const missing = Number(/\((\d+) bytes\) of memory is missing/.exec(message)?.[1]);
   expect(peersIn(SMALL, { ...peers, three: advertOf(missing, 20e9) })).toHaveLength(3);
-  // Layers differ a little, so the hosts may manage in another order with a little less.
-  const tooSmall = advertOf(Math.round(0.9 * missing), 20e9);
-  expect(() => plan(SMALL, { ...peers, three: tooSmall })).toThrow(/^\d of the 40/);
+  const tooSmall = advertOf(missing - 1, 20e9);
+  expect(() => plan(SMALL, { ...peers, three: tooSmall })).toThrow(/^1 of the 40/);
 });
 
 test('only the gap between the stages that remain is placed', () => {
@@ -181,12 +180,106 @@ test('only the gap between the stages that remain is placed', () => {
   ).toMatchObject([{ peer: 'spare', part: { start: 10, end: 20, slots: 2 } }]);
 });
 
-test('in random networks, every layer is placed once and no host is overfilled', () => {
+/** The model with each layer's block changed. */
+const withLayers = (change: (block, layer: number) => object) => ({
+  ...MODEL,
+  manifest: {
+    ...MODEL.manifest,
+    blocks: MODEL.manifest.blocks.map((block, index) =>
+      block.layers > 0 ? { ...block, ...change(block, index - 1) } : block,
+    ),
+  },
+});
+const RECURRENT = { state: [{ kind: 'recurrent', dtype: 'float32', shape: [32, 128, 128] }] };
+const HYBRID = withLayers((_, layer) => (layer % 4 === 3 ? {} : RECURRENT));
+const NO_LAYERS = { ...SMALL, max_layers: 0 };
+const LONG = { ...DEMAND, context: 32_768, slots: [4] };
+const needOf = (model, start: number, end: number) =>
+  estimateBytes(model.manifest, { start, end, context: LONG.context, slots: 4 });
+const sharesOf = (placements) =>
+  placements.flatMap(({ peer, part }) => (peer ? `${peer} ${part.start}-${part.end}` : []));
+
+test('a host too small for a layer with keys still takes the recurrent layers between two of them', () => {
+  const sizes = { front: [1, 21], small: [21, 24], back: [24, 41] };
+  const peers = Object.fromEntries(
+    Object.entries(sizes).map(([id, [start, end]]) => [
+      id,
+      advertOf(needOf(HYBRID, start, end), 20e9),
+    ]),
+  );
+  expect(peers.small.free_bytes).toBeLessThan(needOf(HYBRID, 4, 5));
+  const small = plan(NO_LAYERS, peers, HYBRID, LONG).find(({ peer }) => peer === 'small')!.part;
+  expect([small.start % 4, small.end - small.start]).toEqual([1, 3]);
+});
+
+test("windowed layers are planned as cheap, unless the peer's worker is an outside one", () => {
+  const windowed = withLayers(({ state }, layer) =>
+    layer < 4 ? {} : { state: state.map((tensor) => ({ ...tensor, window: 1024 })) },
+  );
+  const exact = advertOf(needOf(windowed, 1, 41), 20e9);
+  expect(exact.free_bytes).toBeLessThan(needOf(MODEL, 1, 41) / 3);
+  expect(sharesOf(plan(NO_LAYERS, { exact }, windowed, LONG))).toEqual(['exact 1-41']);
+  const short = advertOf(exact.free_bytes - 1, 20e9);
+  expect(() => plan(NO_LAYERS, { short }, windowed, LONG)).toThrow(/^1 of the 40/);
+  const outside = { ...exact, devices: [{ ...exact.devices[0], is_outside: true }] };
+  expect(() => plan(NO_LAYERS, { outside }, windowed, LONG)).toThrow(/no place/);
+});
+
+test('the faster host gets the layers that a token reads most of, whatever they store', () => {
+  const holder = (speed) => advertOf(32 * GIB, speed, { ...storing([[0, 42]]), max_layers: 20 });
+  const peers = { fast: holder(100e9), slow: holder(10e9) };
+  const sparse = (isSparse) =>
+    withLayers((block, layer) => (isSparse(layer) ? { read_bytes: block.read_bytes / 8 } : {}));
+  expect(
+    sharesOf(
+      plan(
+        NO_LAYERS,
+        peers,
+        sparse((layer) => layer < 20),
+      ),
+    ),
+  ).toEqual(['slow 1-21', 'fast 21-41']);
+  expect(
+    sharesOf(
+      plan(
+        NO_LAYERS,
+        peers,
+        sparse((layer) => layer >= 20),
+      ),
+    ),
+  ).toEqual(['fast 1-21', 'slow 21-41']);
+});
+
+test('two peers meet at the cut that the fewest bytes cross', () => {
+  const narrowed = withLayers(({ activations }, layer) =>
+    layer === 16 ? { activations: activations.map((one) => ({ ...one, shape: [64] })) } : {},
+  );
+  const peer = advertOf(32 * GIB, 20e9, { ...storing([[0, 42]]), max_layers: 30 });
+  const starts = plan(NO_LAYERS, { a: peer, b: peer }, narrowed).map(({ part }) => part.start);
+  expect(starts).toEqual([0, 1, 18, 41]);
+});
+
+test('this host keeps memory for a spot check of the largest layer, if a route leaves it any', () => {
+  const slow = { slow: advertOf(32 * GIB, 2e9) };
+  const check = estimateBytes(MODEL.manifest, { start: 1, end: 2, context: 512, slots: 1 });
+  const ownBytes = (placements) =>
+    sum(placements.map(({ peer, part }) => (peer ? 0 : estimateBytes(MODEL.manifest, part))));
+  expect(ownBytes(plan(SMALL, slow))).toBeGreaterThan(SMALL.free_bytes - check);
+  const checking = { ...DEMAND, checksPeers: true };
+  expect(ownBytes(plan(SMALL, slow, MODEL, checking))).toBeLessThan(SMALL.free_bytes - check);
+  const tight = advertOf(ownBytes(plan(NO_LAYERS, slow)) + MIB, 20e9);
+  expect(sharesOf(plan(tight, slow, MODEL, checking))).toEqual(['slow 1-41']);
+});
+
+test.each([
+  ['equal', MODEL],
+  ['unequal', HYBRID],
+])('in random networks, %s layers are each placed once and no host is overfilled', (_, model) => {
   const random = seededRandom('overfill');
-  for (let round = 0; round < 100; round++) {
+  for (let round = 0; round < 50; round++) {
     const peers: Peers = {};
     for (let index = 0; index < 20; index++) {
-      const advert = randomAdvert(random, MODEL);
+      const advert = randomAdvert(random, model);
       peers[index] = {
         ...advert,
         devices: advert.devices.slice(0, 1),
@@ -194,7 +287,7 @@ test('in random networks, every layer is placed once and no host is overfilled',
         max_layers: 3 + (index % 9),
       };
     }
-    const placements = plan(SMALL, peers);
+    const placements = plan(SMALL, peers, model);
     expect(placements.map(({ part }) => part.start)).toEqual([
       0,
       ...placements.slice(0, -1).map(({ part }) => part.end),
@@ -202,7 +295,7 @@ test('in random networks, every layer is placed once and no host is overfilled',
     expect(placements.at(-1)).toMatchObject({ peer: null, part: { end: LAYERS + 2 } });
     for (const [id, advert] of [...Object.entries(peers), [null, SMALL] as const]) {
       const parts = placements.filter(({ peer }) => peer === id).map(({ part }) => part);
-      expect(sum(parts.map((part) => estimateBytes(MODEL.manifest, part)))).toBeLessThanOrEqual(
+      expect(sum(parts.map((part) => estimateBytes(model.manifest, part)))).toBeLessThanOrEqual(
         advert.free_bytes,
       );
       expect(sum(parts.map(({ start, end }) => end - start))).toBeLessThanOrEqual(

@@ -35,7 +35,7 @@ export interface Subject extends Pick<Finding, 'stage' | 'conditions'> {
 
 /** What this PC has learnt of its stages: which devices refused them, their speed, and their peaks. */
 export class Findings {
-  private byModel: z.infer<typeof findingsSchema> = {};
+  private byModel: z.infer<typeof findingsSchema>;
 
   constructor(private readonly home: Home) {
     this.byModel = home.readCache(FILE, findingsSchema) ?? {};

@@ -65,14 +65,15 @@ export class Ledger {
 
   /** The most RAM that one more worker could get, on any device of this PC. */
   get freeBytes(): number {
-    const limits = [...this.limits()];
-    const free = ([account, { capacityBytes }]: (typeof limits)[number]): number =>
-      Math.max(capacityBytes - this.bytesUnder(account), 0);
-    const onDevices = limits.filter(([, { device, isPresent }]) => device && isPresent).map(free);
-    return Math.min(
-      Math.max(...onDevices),
-      ...limits.filter(([account]) => account === MACHINE).map(free),
-    );
+    const devices = [...this.limits()].filter(([, { device, isPresent }]) => device && isPresent);
+    const onDevices = devices.map(([account]) => this.freeUnder(account));
+    return Math.min(Math.max(...onDevices), this.freeUnder(MACHINE));
+  }
+
+  /** What an account's limit leaves, if the `released` were gone. */
+  freeUnder(account: string, released: readonly Reservation[] = []): number {
+    const capacityBytes = this.limits().get(account)?.capacityBytes ?? 0;
+    return Math.max(capacityBytes - bytesUnder(account, this.chargesWithout(released)), 0);
   }
 
   bytesUnder(account: string): number {
@@ -100,12 +101,7 @@ export class Ledger {
 
   /** Moves, grows or shrinks a reservation. If that doesn't fit, it changes nothing and says why. */
   change(reservation: Reservation, charge: Charge): Shortfall | undefined {
-    const shortfall = shortfallOf(
-      this.limits(),
-      this.chargesWithout([reservation]),
-      [charge],
-      [reservation.charge],
-    );
+    const shortfall = this.shortfallFor(charge, reservation, []);
     if (!shortfall) reservation.charge = charge;
     return shortfall;
   }
@@ -113,28 +109,15 @@ export class Ledger {
   /** The most RAM to which a reservation could grow now. */
   mostRamFor(reservation: Reservation): number {
     const { device, pool } = reservation.charge;
-    const others = this.chargesWithout([reservation]);
-    const free = [...this.limits()].flatMap(([account, { capacityBytes }]) =>
-      account === MACHINE || (account === device && pool === null)
-        ? capacityBytes - bytesUnder(account, others)
-        : [],
-    );
-    return Math.min(...free);
+    const accounts = pool === null ? [MACHINE, device] : [MACHINE];
+    return Math.min(...accounts.map((account) => this.freeUnder(account, [reservation])));
   }
 
   /** The next loan to end so that a charge fits in place of `replaced`. None if ending all would not do. */
   loanInTheWay(charge: Charge, replaced?: Reservation): Reservation | undefined {
-    const own = replaced ? [replaced] : [];
-    const shortfallWithout = (gone: readonly Reservation[]): Shortfall | undefined =>
-      shortfallOf(
-        this.limits(),
-        this.chargesWithout([...own, ...gone]),
-        [charge],
-        own.map((reservation) => reservation.charge),
-      );
     const loans = this.reservations.filter(({ recall, isQuarantined }) => recall && !isQuarantined);
-    const shortfall = shortfallWithout([]);
-    if (!shortfall || shortfallWithout(loans)) return undefined;
+    const shortfall = this.shortfallFor(charge, replaced, []);
+    if (!shortfall || this.shortfallFor(charge, replaced, loans)) return undefined;
     return loans.findLast((loan) => bytesUnder(shortfall.account ?? MACHINE, [loan.charge]) > 0);
   }
 
@@ -159,6 +142,15 @@ export class Ledger {
       if (overdrawn(going).some((account) => bytesUnder(account, charges) > 0)) going.push(holder);
     }
     return going;
+  }
+
+  private shortfallFor(
+    charge: Charge,
+    replaced: Reservation | undefined,
+    released: readonly Reservation[],
+  ): Shortfall | undefined {
+    const held = this.chargesWithout(replaced ? [replaced, ...released] : released);
+    return shortfallOf(this.limits(), held, [charge], replaced && [replaced.charge]);
   }
 
   /** For each claim, the first option that still fits, or its preferred option if none does. */

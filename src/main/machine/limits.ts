@@ -26,12 +26,8 @@ export interface Limit {
 export type Limits = ReadonlyMap<string, Limit>;
 
 /** The account of a device's own memory, which all its providers share. Null if it has none. */
-export function poolOf({
-  own_memory_bytes: bytes,
-  adapter_id: adapter,
-  id,
-}: DeviceInfo): string | null {
-  return bytes === null ? null : `pool ${adapter ?? id}`;
+export function poolOf(device: DeviceInfo): string | null {
+  return device.own_memory_bytes === null ? null : `pool ${device.adapter_id ?? device.id}`;
 }
 
 export function limitsOf(
@@ -43,12 +39,9 @@ export function limitsOf(
     Math.min(parseSize(size, totalBytes) ?? 0, totalBytes);
   const machineBytes = capacity(settings.memory, ramBytes);
   const inRam = { poolName: null, totalBytes: ramBytes };
-  const limits = new Map<string, Limit>([
-    [
-      MACHINE,
-      { ...inRam, device: null, setting: 'memory', capacityBytes: machineBytes, isPresent: true },
-    ],
-  ]);
+  const limits = new Map<string, Limit>();
+  const whole = { device: null, setting: 'memory', isPresent: true } as const;
+  limits.set(MACHINE, { ...inRam, ...whole, capacityBytes: machineBytes });
   for (const device of deviceSchema.options) {
     const setting = `${device}_memory` as const;
     const capacityBytes = Math.min(capacity(settings[setting] ?? '100%', ramBytes), machineBytes);
@@ -60,15 +53,8 @@ export function limitsOf(
     const [pool, totalBytes] = [poolOf(info), info.own_memory_bytes ?? 0];
     const setting = `${info.type}_memory` as const;
     const capacityBytes = capacity(settings[setting] ?? DEFAULT_POOL_SHARE, totalBytes);
-    if (pool !== null)
-      limits.set(pool, {
-        device: info.type,
-        poolName: info.name,
-        setting,
-        totalBytes,
-        capacityBytes,
-        isPresent: true,
-      });
+    const inPool = { poolName: info.name, totalBytes, isPresent: true };
+    if (pool !== null) limits.set(pool, { ...inPool, device: info.type, setting, capacityBytes });
   }
   return limits;
 }

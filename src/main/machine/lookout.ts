@@ -173,19 +173,15 @@ export class Lookout {
     try {
       return sensor();
     } catch (error) {
-      this.complain(error);
-      return undefined;
+      return this.complain(error);
     }
   }
 
   private readAsync<Value>(sensor: () => Value | Promise<Value>): Promise<Value | undefined> {
-    return Promise.resolve(this.read(sensor)).catch((error: unknown) => {
-      this.complain(error);
-      return undefined;
-    });
+    return Promise.resolve(this.read(sensor)).catch((error: unknown) => this.complain(error));
   }
 
-  private complain(error: unknown): void {
+  private complain(error: unknown): undefined {
     const line = `A sensor of this PC failed: ${messageOf(error)}.`;
     if (!this.complaints.has(line)) this.parts.log(line);
     this.complaints.add(line);

@@ -20,7 +20,7 @@ export type Activity = `${'decode' | 'prefill'} ${string}` | 'network';
 
 /** This PC's recent rates, in bytes a second. A stage counts its blocks' `read_bytes` for each token. */
 export class Speeds {
-  private sums: z.infer<typeof ratesSchema> = {};
+  private sums: z.infer<typeof ratesSchema>;
   private isSaved = true;
 
   constructor(private readonly home: Home) {

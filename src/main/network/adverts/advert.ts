@@ -121,13 +121,6 @@ export function estimatePingMs(
   return ways.length > 0 ? Math.min(...ways) : undefined;
 }
 
-/** Each piece of hardware once, although several providers may offer it. */
-function piecesOf(devices: readonly DeviceInfo[]): DeviceInfo[] {
-  return uniqueBy(devices, ({ type, name, adapter_id: adapter }) =>
-    type === 'cpu' ? type : (adapter ?? name),
-  );
-}
-
 /** What this host says of each of its devices. Those that are not `usable` offer no memory. */
 export function deviceOffers(
   { ledger, speeds }: { ledger: Ledger; speeds: Speeds },
@@ -135,23 +128,22 @@ export function deviceOffers(
   all: readonly DeviceInfo[],
   isOutside = false,
 ): DeviceOffer[] {
-  const limits = ledger.limits();
-  return piecesOf([...usable, ...all])
-    .slice(0, ADVERT_LIMITS.devices)
-    .map((device) => {
-      const { id, type, name, ep } = device;
-      const account = poolOf(device) ?? type;
-      const freeBytes = (limits.get(account)?.capacityBytes ?? 0) - ledger.bytesUnder(account);
-      return {
-        id,
-        type,
-        name,
-        ep,
-        free_bytes: usable.includes(device) ? Math.max(freeBytes, 0) : 0,
-        has_own_memory: poolOf(device) !== null,
-        is_outside: isOutside,
-        decode_bytes_per_s: speeds.of(`decode ${id}`),
-        prefill_bytes_per_s: speeds.of(`prefill ${id}`),
-      };
-    });
+  // Several providers may offer the same piece of hardware, which counts once.
+  const pieces = uniqueBy([...usable, ...all], ({ type, name, adapter_id: adapter }) =>
+    type === 'cpu' ? type : (adapter ?? name),
+  );
+  return pieces.slice(0, ADVERT_LIMITS.devices).map((device) => {
+    const { id, type, name, ep } = device;
+    return {
+      id,
+      type,
+      name,
+      ep,
+      free_bytes: usable.includes(device) ? ledger.freeUnder(poolOf(device) ?? type) : 0,
+      has_own_memory: poolOf(device) !== null,
+      is_outside: isOutside,
+      decode_bytes_per_s: speeds.of(`decode ${id}`),
+      prefill_bytes_per_s: speeds.of(`prefill ${id}`),
+    };
+  });
 }

@@ -18,7 +18,7 @@ const LOAD_BYTES_PER_S = 500e6;
 const MAX_WORKER_KINDS = 16;
 
 /** What a part takes of a PC's RAM, and of its device's own memory. */
-export interface Need {
+interface Need {
   readonly ramBytes: number;
   readonly poolBytes: number;
 }
@@ -79,7 +79,7 @@ export class Costs {
 
   computeSeconds(device: RatedDevice, start: number, end: number): number {
     const readBytes = (this.readBefore[end] ?? NaN) - (this.readBefore[start] ?? NaN);
-    return readBytes * secondsPerReadByte(device);
+    return readBytes * secondsPerByte(device);
   }
 
   /** The time for every step to go to a stage and come back. */
@@ -98,7 +98,8 @@ export class Costs {
   }
 }
 
-export function secondsPerReadByte(device: RatedDevice): number {
+/** The time that a device takes for each byte that a token reads. */
+export function secondsPerByte(device: RatedDevice): number {
   return NEW_TOKENS / device.decodeBytesPerS + PROMPT_TOKENS / device.prefillBytesPerS;
 }
 

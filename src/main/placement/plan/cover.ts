@@ -1,27 +1,23 @@
 // Covers a row of blocks with offers, each used once, at the least cost. Trying every order of hosts
 // is out of reach, so they are dealt into a few queues. The search takes from the queues in any
 // order, and may skip any host. With few hosts each has a queue of its own, and the result is exact.
-import { at, sum } from '../../../shared/lists.ts';
+import { at } from '../../../shared/lists.ts';
 import { covers, type Range } from './capacity.ts';
 import type { Offer } from './offers.ts';
 
-/**
- * How many states are searched at each cut, and at least how many of the cheapest hosts. A state is
- * one place in each queue.
- */
-const EFFORT = {
-  small: { maxStates: 1024, leastHosts: 12 },
-  large: { maxStates: 64, leastHosts: 8 },
-};
 /** Up to this many offers, making them has taken so little time that the search can have more. */
 const SMALL_NETWORK = 20;
+/** A state is one place in each queue. This many states are searched at each cut. */
+const MAX_STATES = { small: 1024, large: 64 };
+/** Only the cheapest hosts are searched: at least this many. */
+const SHORTLIST = { small: 12, large: 8 };
 /** The shortlist grows until its hosts hold this many times the blocks that need a place. */
 const SURPLUS = 1.5;
 /** Breaks ties, so that of equal plans the one with its longer stages first is taken every time. */
 const TIE_S = 1e-7;
 
 export interface Cover {
-  readonly shares: readonly { offer: Offer; start: number; end: number }[];
+  readonly shares: { offer: Offer; start: number; end: number }[];
   readonly seconds: number;
 }
 
@@ -56,19 +52,24 @@ export function cover(
   for (let block = length - 1; block >= 0; block--)
     if (!covers(held, block)) gapEnds[block] = gapEnds[block + 1] ?? length;
   const others = [...choosy, ...offers.filter(({ only }) => only)];
-  const { maxStates, leastHosts } =
-    EFFORT[offers.length + choosy.length > SMALL_NETWORK ? 'large' : 'small'];
+  const size = offers.length + choosy.length > SMALL_NETWORK ? 'large' : 'small';
   const coverWith = (hosts: readonly Offer[]): Cover | undefined =>
-    search(gapEnds, movesOf(hosts, others, maxStates));
+    search(gapEnds, movesOf(hosts, others, MAX_STATES[size]));
   const byPlace = (ratings: readonly Rating[]): Offer[] =>
     ratings.toSorted((a, b) => a.middle - b.middle).map(({ offer }) => offer);
 
-  const rated = ratingsOf(offers, gapEnds);
-  const shortlist = shortlistOf(rated, gapEnds, leastHosts);
+  const open = [...gapEnds.keys()].filter((block) => !covers(held, block));
+  const rated = ratingsOf(offers, open, gapEnds);
+  let wantedBlocks = SURPLUS * open.length;
+  const shortlist = rated.filter(({ most }, index) => {
+    const isWanted = index < SHORTLIST[size] || wantedBlocks > 0;
+    wantedBlocks -= most;
+    return isWanted;
+  });
   const first = coverWith(byPlace(shortlist));
   // Some layer may be too large for every host of the shortlist.
   if (!first) return shortlist.length < rated.length ? coverWith(byPlace(rated)) : undefined;
-  if (2 ** (shortlist.length + 1) <= maxStates) return first;
+  if (2 ** (shortlist.length + 1) <= MAX_STATES[size]) return first;
   // With only the best of the hosts that lost, the winners get more queues, and so more orders.
   const hosts = shortlist.map(({ offer }) => offer);
   const winners = first.shares.map(({ offer }) => offer).filter((offer) => hosts.includes(offer));
@@ -76,8 +77,11 @@ export function cover(
 }
 
 /** Rates each offer of new stages that can take any block. The cheapest come first. */
-function ratingsOf(offers: readonly Offer[], gapEnds: readonly number[]): Rating[] {
-  const open = [...gapEnds.keys()].filter((block) => at(gapEnds, block) > block);
+function ratingsOf(
+  offers: readonly Offer[],
+  open: readonly number[],
+  gapEnds: readonly number[],
+): Rating[] {
   const gapStarts = open.filter((block) => gapEnds[block - 1] !== gapEnds[block]);
   return offers
     .filter(({ only }) => !only)
@@ -107,19 +111,6 @@ function bestRating(
     }
   }
   return best;
-}
-
-function shortlistOf(
-  rated: readonly Rating[],
-  gapEnds: readonly number[],
-  leastHosts: number,
-): Rating[] {
-  let wantedBlocks = SURPLUS * gapEnds.filter((end, block) => end > block).length;
-  return rated.filter(({ most }, index) => {
-    const isWanted = index < leastHosts || wantedBlocks > 0;
-    wantedBlocks -= most;
-    return isWanted;
-  });
 }
 
 function stateCount(queues: readonly (readonly Offer[])[]): number {
@@ -201,15 +192,14 @@ function search(
   const finals = least.subarray(-count);
   const best = Math.min(...finals);
   if (best === Infinity) return undefined;
-  const shares = [];
-  const cutOf = (cell: number): number => Math.floor(cell / count);
+  const found = { shares: [] as Cover['shares'], seconds: 0 };
   let cell = least.length - count + finals.indexOf(best);
-  for (; cutOf(cell) > 0; cell = at(cameFrom, cell)) {
+  for (; cell >= count; cell = at(cameFrom, cell)) {
     const offer = moves[at(cameBy, cell)]?.offer;
-    if (offer) shares.unshift({ offer, start: cutOf(at(cameFrom, cell)), end: cutOf(cell) });
+    if (!offer) continue;
+    const [start, end] = [Math.floor(at(cameFrom, cell) / count), Math.floor(cell / count)];
+    found.shares.unshift({ offer, start, end });
+    found.seconds += at(offer.pricesFrom(start), end - start - 1);
   }
-  const prices = shares.map(({ offer, start, end }) =>
-    at(offer.pricesFrom(start), end - start - 1),
-  );
-  return { shares, seconds: sum(prices) };
+  return found;
 }

@@ -60,8 +60,7 @@ export function planLayers(
   const ample = lean.length > 0 ? firstThatFits(sizings.slice(0, -1), peers) : [];
   const [best] = [...alone, ...ample, ...lean].sort((a, b) => a.seconds - b.seconds);
   if (best) return best.placements;
-  if (demand.checksPeers && peers.length > 0)
-    return planLayers(model, { ...demand, checksPeers: false }, here, peers);
+  if (demand.checksPeers) return planLayers(model, { ...demand, checksPeers: false }, here, peers);
 
   // Nothing fits. The error blames this host's memory if not even its least share fits.
   const total = headOf(manifest) - 1;
@@ -69,7 +68,7 @@ export function planLayers(
   const layers = share > 0 ? [{ start: 1, end: share + 1, ...leanest }] : [];
   const what = `${share < total ? "This host's share of " : ''}${describe(model, demand)}`;
   checkMemory(here, what, ownParts(manifest, layers, demand.stages, leanest));
-  const own = ownOffer(manifest, { ...demand, checksPeers: false }, here, leanest);
+  const own = ownOffer(manifest, demand, here, leanest);
   throw noRoute(model, endsOf(manifest), [own, ...offersOf(manifest, peers, leanest)], leanest);
 }
 
@@ -99,8 +98,7 @@ export function fastestPlan(
   sizing: Sizing,
 ): Plan | undefined {
   const offers = offersOf(manifest, peers, sizing);
-  const checksPeers = demand.checksPeers === true && peers.length > 0;
-  const own = ownOffer(manifest, { ...demand, checksPeers }, here, sizing);
+  const own = ownOffer(manifest, demand, here, sizing);
   for (const ownOffers of ownChoices(own, offers, headOf(manifest))) {
     const found = cover(manifest.blocks.length, endsOf(manifest), offers, ownOffers);
     if (!found) continue;
@@ -133,19 +131,24 @@ export function ownOffer(
   };
   const offer = new NewStagesOffer(manifest, { ...here, shortfall }, sizing);
   const savedSeconds = WORKER_START_S + Costs.of(manifest).travelSeconds(here, 0, 0);
-  let mostAtEnd: number | undefined;
+  let lastLayers: number | undefined;
   return {
     capacity: here,
     parts: (start, end) => offer.parts(start, end),
     pricesFrom(start) {
       if (start === 1) return offer.pricesFrom(start).map((seconds) => seconds - savedSeconds);
-      mostAtEnd ??= largest(head - 2, (count) => offer.pricesFrom(head - count).length === count);
-      const prices = head - start > mostAtEnd ? [] : offer.pricesFrom(start);
+      lastLayers ??= mostAtEnd(offer, head);
+      const prices = head - start > lastLayers ? [] : offer.pricesFrom(start);
       return prices.map((seconds, index) =>
         start + index + 1 === head ? seconds - savedSeconds + LAST_PLACE_S : Infinity,
       );
     },
   };
+}
+
+/** How many of the last layers an offer holds, short of all of them. */
+function mostAtEnd(offer: Offer, head: number): number {
+  return largest(head - 2, (count) => offer.pricesFrom(head - count).length === count);
 }
 
 /** The ways for this host to take layers. Each is tried only if those before it give no route. */
@@ -230,11 +233,12 @@ function noRoute(
   const taken = { own: 0, lent: 0 };
   for (const offer of offers.filter(({ only }) => !only)) {
     const side = offer.capacity.peer === null ? 'own' : 'lent';
-    const start = side === 'own' ? 1 : (open[taken.own + taken.lent] ?? 1);
-    taken[side] += offer.pricesFrom(start).length;
+    const atStart = offer.pricesFrom(open[0] ?? 1).length;
+    const atEnd = side === 'own' ? mostAtEnd(offer, head) : 0;
+    open.splice(atEnd > atStart ? -atEnd : 0, Math.max(atStart, atEnd));
+    taken[side] += Math.max(atStart, atEnd);
   }
-  const missing = Math.max(open.length - taken.own - taken.lent, 1);
-  const start = open.at(-missing) ?? 1;
+  const [start = 1, missing] = [open[0], Math.max(open.length, 1)];
   const bytes = estimateBytes(manifest, { start, end: start + missing, ...sizing });
   const lenders = new Set(offers.flatMap(({ capacity }) => capacity.peer ?? [])).size;
   return new StagecoachError(

@@ -1,11 +1,10 @@
 // Turns a host's capacity into offers: which of a decoder's layers it could take, and at what cost.
 // The layers are the blocks between the first, which is the embedding, and the last, the head.
-import { at } from '../../../shared/lists.ts';
 import type { Manifest } from '../../models/manifest.ts';
 import type { Part } from '../../models/part.ts';
 import type { Sizing } from '../demand.ts';
 import { largest, type Capacity, type Range, type RatedDevice } from './capacity.ts';
-import { Costs, secondsPerReadByte, WORKER_START_S } from './costs.ts';
+import { Costs, secondsPerByte, WORKER_START_S } from './costs.ts';
 
 /** A loaded stage is taken to cost this many times as much when others have all its slots. */
 const FULL_STAGE_FACTOR = 2;
@@ -24,8 +23,8 @@ export interface Offer {
   parts(start: number, end: number): Part[];
 }
 
-/** Layers that follow each other, filled into some of a host's devices in turn. */
-type Spread = readonly { readonly part: Part; readonly device: RatedDevice }[];
+/** Devices to fill with layers in turn. Each remembers how many it took from the last start. */
+type Order = readonly { readonly device: RatedDevice; lastCount?: number }[];
 
 export function headOf({ blocks }: Manifest): number {
   return blocks.length - 1;
@@ -42,10 +41,8 @@ export function offersOf(manifest: Manifest, hosts: readonly Capacity[], sizing:
 /** Layers differ, so each start has its own prices. They are worked out only when asked for. */
 export class NewStagesOffer implements Offer {
   private readonly costs: Costs;
-  private readonly byPace: RatedDevice[];
+  private readonly orders: Order[];
   private readonly known = new Map<number, number[]>();
-  /** For each way to fill a device, how many layers it took from the start that was last asked for. */
-  private readonly lastCounts: number[] = [];
 
   constructor(
     private readonly manifest: Manifest,
@@ -53,79 +50,64 @@ export class NewStagesOffer implements Offer {
     private readonly sizing: Sizing,
   ) {
     this.costs = Costs.of(manifest);
-    this.byPace = capacity.devices.toSorted(
-      (a, b) => secondsPerReadByte(a) - secondsPerReadByte(b),
-    );
+    const byPace = capacity.devices.toSorted((a, b) => secondsPerByte(a) - secondsPerByte(b));
+    // A host uses all its devices, the fastest first, or else one of the slower ones alone.
+    const orders = [byPace, ...byPace.slice(1).map((device) => [device])];
+    this.orders = orders.map((order) => order.map((device) => ({ device })));
   }
 
   pricesFrom(start: number): readonly number[] {
     let prices = this.known.get(start);
-    if (!prices) this.known.set(start, (prices = this.leastPrices(start, this.spreadsFrom(start))));
+    if (prices) return prices;
+    this.known.set(start, (prices = []));
+    for (const order of this.orders) this.fill(order, start, prices);
     return prices;
   }
 
   parts(start: number, end: number): Part[] {
-    const priceOf = (spread: Spread): number =>
-      this.leastPrices(start, [spread])[end - start - 1] ?? Number.MAX_VALUE;
-    const cheapest = at(
-      this.spreadsFrom(start).sort((a, b) => priceOf(a) - priceOf(b)),
-      0,
-    );
-    const parts = cheapest.flatMap(({ part }) => (part.start < end ? part : []));
+    let cheapest = { parts: [] as Part[], seconds: Infinity };
+    for (const order of this.orders) {
+      const prices: number[] = [];
+      const parts = this.fill(order, start, prices).filter((part) => part.start < end);
+      const seconds = prices[end - start - 1] ?? Infinity;
+      if (seconds < cheapest.seconds) cheapest = { parts, seconds };
+    }
     // A single stage names no device: it goes wherever the host's own gate finds it fastest.
-    if (parts.length === 1) return [{ start, end, ...this.sizing }];
-    return parts.map((part) => ({ ...part, end: Math.min(part.end, end) }));
+    if (cheapest.parts.length === 1) return [{ start, end, ...this.sizing }];
+    return cheapest.parts.map((part) => ({ ...part, end: Math.min(part.end, end) }));
   }
 
-  private leastPrices(start: number, spreads: readonly Spread[]): number[] {
-    const prices: number[] = [];
-    for (const spread of spreads) {
-      let seconds = 0;
-      for (const { part, device } of spread) {
-        const earlierSeconds = seconds;
-        for (let end = part.start + 1; end <= part.end; end++) {
-          seconds =
-            earlierSeconds + this.costs.newStageSeconds(this.capacity, device, part.start, end);
-          const index = end - start - 1;
-          if (index === prices.length || seconds < (prices[index] ?? 0)) prices[index] = seconds;
-        }
+  /** Gives each device as many layers as fit, and lowers `prices` wherever that is cheaper. */
+  private fill(order: Order, first: number, prices: number[]): Part[] {
+    const { capacity, costs } = this;
+    const { context, slots } = this.sizing;
+    const limit = Math.min(headOf(this.manifest), first + capacity.maxLayers);
+    const parts: Part[] = [];
+    let seconds = 0;
+    for (const turn of order) {
+      const start = parts.at(-1)?.end ?? first;
+      const part = { start, end: start, context, slots, device: turn.device.id };
+      parts.push(part);
+      const count = largest(
+        limit - start,
+        (some) => {
+          part.end = start + some;
+          return !capacity.shortfall(parts);
+        },
+        turn.lastCount,
+      );
+      // What fits on this host depends on which ends of the model it joins, so it is no guide.
+      if (capacity.peer !== null) turn.lastCount = count;
+      part.end = start + count;
+      if (count === 0) parts.pop();
+      const earlierSeconds = seconds;
+      for (let end = start + 1; end <= part.end; end++) {
+        seconds = earlierSeconds + costs.newStageSeconds(capacity, turn.device, start, end);
+        const index = end - first - 1;
+        if (index === prices.length || seconds < (prices[index] ?? 0)) prices[index] = seconds;
       }
     }
-    return prices;
-  }
-
-  /** The ways to hold layers: on all devices, the fastest first, and on each of the slower ones alone. */
-  private spreadsFrom(start: number): Spread[] {
-    const { byPace } = this;
-    const all = byPace.reduce(
-      (spread: Spread, device, way) => this.extend(spread, start, device, way),
-      [],
-    );
-    const alone = byPace
-      .slice(1)
-      .map((device, way) => this.extend([], start, device, byPace.length + way));
-    return [all, ...alone];
-  }
-
-  /** Adds as many layers on one more device as fit. */
-  private extend(spread: Spread, first: number, device: RatedDevice, way: number): Spread {
-    const { capacity, lastCounts } = this;
-    const { context, slots } = this.sizing;
-    const start = spread.at(-1)?.part.end ?? first;
-    const part = { start, end: start, context, slots, device: device.id };
-    const parts = [...spread.map((stage) => stage.part), part];
-    const count = largest(
-      Math.min(headOf(this.manifest), first + capacity.maxLayers) - start,
-      (some) => {
-        part.end = start + some;
-        return !capacity.shortfall(parts);
-      },
-      // What fits on this host depends on which ends of the model it joins, so no count is likely.
-      capacity.peer === null ? undefined : lastCounts[way],
-    );
-    lastCounts[way] = count;
-    part.end = start + count;
-    return count === 0 ? spread : [...spread, { part, device }];
+    return parts;
   }
 }
 
