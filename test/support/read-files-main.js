@@ -3,7 +3,7 @@ import fs from 'node:fs';
 import path from 'node:path';
 import { Home } from '../../dist/main/home/home.js';
 import { readSettings } from '../../dist/main/home/settings-file.js';
-import { decodeModel } from '../../dist/main/models/decode-model.js';
+import { decodeModel } from '../../dist/main/models/serialization.js';
 import { parseManifest } from '../../dist/main/models/manifest.js';
 import { readTensorFile } from '../../dist/main/models/tensor-files/tensor-file.js';
 import { asStagecoachError } from '../../dist/shared/errors.js';

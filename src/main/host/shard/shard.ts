@@ -63,7 +63,7 @@ export class Shard {
     return [...this.sessions.values()].filter(({ sequence }) => !sequence.hasEnded).length;
   }
 
-  /** Throws unless a sequence has room for this many tokens. */
+  /** Throws unless the context holds this many tokens. */
   checkLength(tokens: number): void {
     if (tokens <= this.context) return;
     const message = `The sequence would have ${tokens} tokens; the context holds ${this.context}.`;
