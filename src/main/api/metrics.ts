@@ -62,18 +62,19 @@ export class Traffic {
   }
 }
 
+type Metric = Counter | Gauge;
 type Sample = readonly [labels: LabelValues<string>, value: number];
 
 const STAGE_LABELS = ['model', 'stage', 'device', 'peer', 'lent'];
 
 /** Figures that the host keeps anyway, read at each scrape. A name that ends in _total is a counter. */
-function readings(host: Host, traffic: Traffic): (Counter | Gauge)[] {
+function readings(host: Host, traffic: Traffic): Metric[] {
   const reading = (
     name: string,
     help: string,
     labelNames: string[],
-    read: () => readonly Sample[],
-  ): Counter | Gauge => {
+    read: () => Sample[],
+  ): Metric => {
     const options = {
       ...{ name: `stagecoach_${name}`, help, labelNames, registers: [] },
       collect(): void {
@@ -85,13 +86,9 @@ function readings(host: Host, traffic: Traffic): (Counter | Gauge)[] {
     const metric = name.endsWith('_total') ? new Counter(options) : new Gauge(options);
     return metric;
   };
-  const single = (name: string, help: string, read: () => number): Counter | Gauge =>
+  const single = (name: string, help: string, read: () => number): Metric =>
     reading(name, help, [], () => [[{}, read()]]);
-  const ofStages = (
-    name: string,
-    help: string,
-    read: (stage: StageStatus) => number,
-  ): Counter | Gauge =>
+  const ofStages = (name: string, help: string, read: (stage: StageStatus) => number): Metric =>
     reading(`stage_${name}`, help, STAGE_LABELS, () =>
       stagesOf(host).map((stage) => [labelsOf(stage), read(stage)]),
     );
@@ -128,15 +125,11 @@ function labelsOf({ model, name, device, peer, lent }: StageStatus): LabelValues
 
 function measureGenerations({ generator }: Host, registry: Registry): void {
   const common = { labelNames: ['model'], registers: [registry] };
+  const timed = { ...common, buckets: SECONDS_BUCKETS };
   const counter = (name: string, help: string): Counter =>
     new Counter({ ...common, name: `stagecoach_${name}_total`, help });
   const histogram = (name: string, help: string): Histogram =>
-    new Histogram({
-      ...common,
-      name: `stagecoach_${name}_seconds`,
-      help,
-      buckets: SECONDS_BUCKETS,
-    });
+    new Histogram({ ...timed, name: `stagecoach_${name}_seconds`, help });
   const prompts = counter('prompt_tokens', 'In the prompts of finished generations');
   const cached = counter('cached_tokens', 'Of those, found in the prefix cache');
   const generated = counter('generated_tokens', 'In their answers');

@@ -72,23 +72,15 @@ function contentOf(content: Content, side: Side): object {
 }
 
 /** An operation in the form that @fastify/swagger reads. */
-function swaggerSchemaOf(operation: Operation): object {
-  const {
-    summary,
-    query,
-    headers,
-    body,
-    reply = z.unknown(),
-    failure = errorReplySchema,
-  } = operation;
+function swaggerSchemaOf({ summary, query, headers, body, reply, failure }: Operation): object {
   return {
     summary,
     querystring: query && jsonSchemaOf(query, 'input'),
     headers: headers && jsonSchemaOf(headers, 'input'),
     body: body && contentOf(body, 'input'),
     response: {
-      200: { description: 'Success', ...contentOf(reply, 'output') },
-      default: { description: 'Failure', ...contentOf(failure, 'output') },
+      200: { description: 'Success', ...contentOf(reply ?? z.unknown(), 'output') },
+      default: { description: 'Failure', ...contentOf(failure ?? errorReplySchema, 'output') },
     },
   };
 }
@@ -102,8 +94,7 @@ function headersOf({ shape }: z.ZodObject<Record<string, z.ZodType>>): object {
 }
 
 export class OpenApi {
-  private readonly routes: { method: string; url: string; tag: string; operation: Operation }[] =
-    [];
+  private readonly routes: (Operation & { method: string; url: string; tag: string })[] = [];
   private document: Promise<object> | undefined;
 
   /** Lists the routes that are added to a scope, under one tag. */
@@ -112,7 +103,7 @@ export class OpenApi {
       if (method === 'HEAD') return;
       const operation = config?.operation;
       if (!operation) throw new Error(`The route ${url} is not documented.`);
-      this.routes.push({ method: String(method), url: operation.path ?? url, tag, operation });
+      this.routes.push({ ...operation, method: String(method), url: operation.path ?? url, tag });
     });
   }
 
@@ -137,12 +128,8 @@ export class OpenApi {
       convertConstToEnum: false,
       refResolver: { buildLocalReference: ({ $id }) => $id as string },
     });
-    for (const [schema, $id] of SHARED)
-      app.addSchema({
-        ...jsonSchemaOf(schema, schema === requestSchema ? 'input' : 'output'),
-        $id,
-      });
-    for (const { method, url, tag, operation } of this.routes) {
+    for (const [schema, $id] of SHARED) app.addSchema({ ...jsonSchemaOf(schema, 'input'), $id });
+    for (const { method, url, tag, ...operation } of this.routes) {
       const operationId = `${method.toLowerCase()}${url}`.replace(/\W+/g, '_');
       const schema = { ...swaggerSchemaOf(operation), tags: [tag], operationId };
       const config = { swaggerTransform: () => ({ schema, url }) };
@@ -151,10 +138,9 @@ export class OpenApi {
     await app.ready();
     const document = app.swagger();
     // Added afterwards, because the plugin can't say that a reply's header is required.
-    for (const { method, url, operation } of this.routes) {
+    for (const { method, url, replyHeaders } of this.routes) {
       const success = document.paths?.[url]?.[method === 'GET' ? 'get' : 'post']?.responses?.[200];
-      if (success && operation.replyHeaders)
-        Object.assign(success, { headers: headersOf(operation.replyHeaders) });
+      if (success && replyHeaders) Object.assign(success, { headers: headersOf(replyHeaders) });
     }
     return document;
   }

@@ -81,21 +81,17 @@ export function ownerRoutes(app: FastifyInstance, host: Host, rules: AccessRules
   };
 
   app.post('/api/hello', { onRequest: greet }, () => undefined);
-  app.post<{ Params: { command: Command | 'upload' } }>(
-    '/api/:command',
-    { onRequest: admit },
-    (request, reply) => {
-      const { command } = request.params;
-      const key = callKeys.get(request);
-      const signal = clientGone(reply);
-      return answer(reply, key ? cipherOf(key, command, 'reply') : NO_CIPHER, async (onEvent) => {
-        const cipher = key && cipherOf(key, command, 'request');
-        const parameters = await parametersIn(bytesOfBody(request), cipher);
-        if (command === 'upload') return uploads.take(parameters);
-        return host.call(command, parameters as never, { signal, onEvent });
-      });
-    },
-  );
+  app.post('/api/:command', { onRequest: admit }, (request, reply) => {
+    const { command } = request.params as { command: Command | 'upload' };
+    const key = callKeys.get(request);
+    const signal = clientGone(reply);
+    return answer(reply, key ? cipherOf(key, command, 'reply') : NO_CIPHER, async (onEvent) => {
+      const cipher = key && cipherOf(key, command, 'request');
+      const parameters = await parametersIn(bytesOfBody(request), cipher);
+      if (command === 'upload') return uploads.take(parameters);
+      return host.call(command, parameters as never, { signal, onEvent });
+    });
+  });
 }
 
 async function parametersIn(body: Uint8Array, cipher: Cipher | undefined): Promise<unknown> {

@@ -14,9 +14,7 @@ import { checkAccess, preflightRoute, shareWithOrigin, type Audience } from './a
 import { BODY_LIMITS, takeJson } from './bodies.ts';
 import { Intake, outlastRefusedBodies, takeTurns } from './intake.ts';
 import { kserveRoutes } from './kserve/routes.ts';
-import { downloadRoute } from './meshnet/download.ts';
-import { forwardRoute } from './meshnet/forward.ts';
-import { stepRoute } from './meshnet/infer.ts';
+import { downloadRoute, forwardRoute, stepRoute } from './meshnet/routes.ts';
 import { metricsRoute, Traffic } from './metrics.ts';
 import { completionRoutes } from './openai/completions.ts';
 import { embeddingRoutes } from './openai/embeddings.ts';
@@ -96,7 +94,6 @@ export async function serveHttp(
   serveClients('Server', (scope) => metricsRoute(scope, host, traffic));
   serveClients('Server', (scope) => openApi.serve(scope));
   serveClients('Tensors', (scope) => kserveRoutes(scope, host, intake));
-  // Meshnet's routes answer 404 while the host has no shard.
   serveClients('Meshnet', (scope) => forwardRoute(scope, host, intake));
   serveClients('Meshnet', (scope) => downloadRoute(scope, host));
   serveClients('Meshnet', (scope) => stepRoute(scope, host));

@@ -39,11 +39,8 @@ export function readJson(
   try {
     return parse(text);
   } catch (error) {
-    throw new StagecoachError(
-      'config_unreadable',
-      `"${shownName}" is not valid JSON: ${messageOf(error).replace(/\s+/g, ' ')}.`,
-      'Correct the file, or replace it.',
-    );
+    const message = `"${shownName}" is not valid JSON: ${messageOf(error).replace(/\s+/g, ' ')}.`;
+    throw new StagecoachError('config_unreadable', message, 'Correct the file, or replace it.');
   }
 }
 
@@ -80,10 +77,8 @@ export function deleteUnfinishedJson(folder: string): void {
 export function writeJson(file: string, value: unknown): void {
   const temporary = `${file}.${randomUUID()}.tmp`;
   try {
-    fs.writeFileSync(temporary, `${JSON.stringify(value, null, 2)}\n`, {
-      mode: 0o600,
-      flush: true,
-    });
+    const text = `${JSON.stringify(value, null, 2)}\n`;
+    fs.writeFileSync(temporary, text, { mode: 0o600, flush: true });
     renameSync(temporary, file);
     syncFolder(path.dirname(file));
   } finally {
@@ -92,11 +87,9 @@ export function writeJson(file: string, value: unknown): void {
 }
 
 function tooLarge(subject: string, how: string): StagecoachError {
-  return new StagecoachError(
-    'config_unreadable',
-    `${subject} is too large to read: ${how}.`,
-    'Check that it is the right file, or replace it with a smaller one.',
-  );
+  const remedy = 'Check that it is the right file, or replace it with a smaller one.';
+  const message = `${subject} is too large to read: ${how}.`;
+  return new StagecoachError('config_unreadable', message, remedy);
 }
 
 export function checkTextSize(subject: string, bytes: number): void {

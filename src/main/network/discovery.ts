@@ -48,10 +48,6 @@ export class Discovery {
     return discovery;
   }
 
-  get isOff(): boolean {
-    return this.mode === 'off';
-  }
-
   /** Returns whether this PC has slept, or its addresses have changed. */
   tick(isAlone: boolean, mayRelay: boolean): boolean {
     const nowMs = Date.now();

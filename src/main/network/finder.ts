@@ -3,10 +3,9 @@ import type { StagecoachError } from '../../shared/errors.ts';
 import type { NetworkStatus } from '../../shared/network.ts';
 import { parseAddress, type Settings } from '../../shared/settings.ts';
 import { ADVERT_LIMITS, shortId, type Advert } from './adverts/advert.ts';
+import type { Discovery } from './discovery.ts';
 import type { Dialler, Target } from './links/dialler.ts';
 import { isFitToDial, lanAddresses } from './links/interfaces.ts';
-import type { Internet } from './links/internet.ts';
-import type { Lan } from './links/lan.ts';
 import { tcpWay } from './links/tcp.ts';
 import { NEIGHBOURS, neighboursOf } from './links/topology.ts';
 import type { Membership } from './members/membership.ts';
@@ -27,7 +26,7 @@ export interface FinderParts {
   readonly peers: Peers;
   readonly dialler: Dialler;
   readonly settings: () => Settings;
-  readonly discovery: () => { lan?: Lan; internet?: Internet; isOff: boolean };
+  readonly discovery: () => Discovery | undefined;
 }
 
 /** Decides whom to dial, and by which ways. */
@@ -77,7 +76,7 @@ export class Finder {
       // An address from the `peer` setting may be the only one that works, as with a forwarded port.
       const typed = settings().peer.filter((address) => dialler.historyOf(address)?.peerId === id);
       const addresses = new Set([...typed, ...this.advertised(id)]);
-      const overDht = discovery().internet?.way(id, label);
+      const overDht = discovery()?.internet?.way(id, label);
       return [...addresses].map((address) => tcpWay(address, keyPair)).concat(overDht ?? []);
     };
     return { key: id, id, label, ways };
@@ -133,14 +132,15 @@ export class Finder {
   private invited(): Target[] {
     const { keyPair, membership, peers, discovery } = this.parts;
     const { addresses } = membership.invite;
-    if (discovery().isOff || peers.links.size > 0 || addresses.length === 0) return [];
+    const isOff = (discovery()?.mode ?? 'off') === 'off';
+    if (isOff || peers.links.size > 0 || addresses.length === 0) return [];
     const ways: Target['ways'] = () => addresses.map((address) => tcpWay(address, keyPair));
     return [{ key: `invite ${addresses.join()}`, label: addresses.join(', '), ways }];
   }
 
   private found(adverts: Map<string, Advert>): Target[] {
     const known = new Set([...adverts.values()].flatMap(({ addresses }) => addresses));
-    const found = this.parts.discovery().lan?.found ?? [];
+    const found = this.parts.discovery()?.lan?.found ?? [];
     const others = found.filter((address) => !known.has(address));
     return this.unknown(others, adverts);
   }
@@ -148,7 +148,7 @@ export class Finder {
   /** The members, and the keys on the DHT, that are not known to run. */
   private absent(adverts: Map<string, Advert>): Target[] {
     const { ownId, membership, peers, discovery } = this.parts;
-    const { internet } = discovery();
+    const internet = discovery()?.internet;
     const { members, invite } = membership;
     const stored = members.filter(({ addresses }) => internet ?? addresses.length > 0);
     const ids = new Set([

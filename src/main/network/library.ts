@@ -1,5 +1,6 @@
 import { LRUCache } from 'lru-cache';
 import { StagecoachError } from '../../shared/errors.ts';
+import { uniqueBy } from '../../shared/lists.ts';
 import { ignore, settlesWithin, unlessAborted } from '../../shared/waiting.ts';
 import { parseManifest, textFilesOf, type Manifest, type Model } from '../models/manifest.ts';
 import { checkPeerManifest } from '../models/peer-graph.ts';
@@ -132,10 +133,8 @@ export class Library {
         offered.push({ id, name, manifest, isPrivate: false, isBorrowed: true });
       });
     await settlesWithin(Promise.allSettled(arrivals), LIST_WAIT_MS);
-    return [
-      ...(await this.store.models()),
-      ...offered.toSorted((a, b) => a.name.localeCompare(b.name)),
-    ];
+    const stored = await this.store.models();
+    return [...stored, ...offered.toSorted((a, b) => a.name.localeCompare(b.name))];
   }
 
   /** Stores a peer's manifest, and keeps it from being deleted until `enter` has made its entry. */
@@ -187,11 +186,8 @@ export class Library {
   }
 
   private unlisted(): Offer[] {
-    const offers = offersOf(this.network.online());
-    return offers.filter(
-      ({ name }, index) =>
-        !this.store.has(name) && offers.findIndex((other) => other.name === name) === index,
-    );
+    const offers = uniqueBy(offersOf(this.network.online()), ({ name }) => name);
+    return offers.filter(({ name }) => !this.store.has(name));
   }
 
   private unknown(name: string): StagecoachError {

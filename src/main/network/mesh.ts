@@ -77,14 +77,16 @@ export class Mesh {
     private readonly parts: MeshParts,
   ) {
     const { keyPair, store, lender, standing, settings, onNews, log } = parts;
-    const ownId = keyPair.publicKey.toString('hex');
-    const book = new AdvertBook(keyPair, Date.now);
-    const upload = new UploadLimit(() => settings().lend_upload);
-    const dialler = new Dialler(async (way, signal) => {
+    this.ownId = keyPair.publicKey.toString('hex');
+    this.book = new AdvertBook(keyPair, Date.now);
+    this.holdings = new Holdings(store, parts.tasksOf);
+    this.upload = new UploadLimit(() => settings().lend_upload);
+    this.dialler = new Dialler(async (way, signal) => {
       const link = await this.links.dial(way, signal);
       await this.gossip.introduce(link);
       return link;
     });
+    const { ownId, book, upload, dialler } = this;
     const peers = new Peers({
       ...{ ownId, membership, book, standing, onNews, log },
       work: lender.work,
@@ -109,14 +111,9 @@ export class Mesh {
     });
     this.finder = new Finder({
       ...{ keyPair, ownId, membership, peers, dialler, settings },
-      discovery: () => this.discovery ?? { isOff: true },
+      discovery: () => this.discovery,
     });
-    this.ownId = ownId;
-    this.book = book;
-    this.dialler = dialler;
     this.peers = peers;
-    this.holdings = new Holdings(store, parts.tasksOf);
-    this.upload = upload;
     membership.onEpoch = () => this.followEpoch();
     membership.onRival = (rival) => membership.reconcile(rival, keyPair);
   }

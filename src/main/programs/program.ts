@@ -57,12 +57,8 @@ export class Program<Request extends object, Result, Progress = never> {
         this.listener = (answer) => {
           if ('progress' in answer) onProgress(answer.progress as Progress);
           else if ('result' in answer) resolve(answer.result as Result);
-          else
-            reject(
-              signal?.aborted
-                ? (signal.reason as Error)
-                : StagecoachError.fromBody(answer.error, answer.param),
-            );
+          else if (signal?.aborted) reject(signal.reason as Error);
+          else reject(StagecoachError.fromBody(answer.error, answer.param));
         };
         this.child.send(request, ignore);
       });
@@ -82,9 +78,7 @@ export function answerRequests(
   handle: (request: never, report: (progress: unknown) => void) => unknown,
   maxRssMib?: number,
 ): void {
-  const send = (answer: Answer): void => {
-    process.send?.(answer, ignore);
-  };
+  const send = (answer: Answer): void => void process.send?.(answer, ignore);
   const answer = async (request: never): Promise<void> => {
     try {
       send({ result: await handle(request, (progress) => send({ progress })) });

@@ -4,7 +4,9 @@ import { parentPort, workerData } from 'node:worker_threads';
 import { asStagecoachError } from '../../../shared/errors.ts';
 import { decodeInferRequest } from './tensors.ts';
 
-const { body, headerBytes } = workerData as { body: Uint8Array; headerBytes: number };
+export type ThreadData = Readonly<{ body: Uint8Array; headerBytes: number }>;
+
+const { body, headerBytes } = workerData as ThreadData;
 try {
   const bytes = Buffer.from(body.buffer, body.byteOffset, body.length);
   parentPort?.postMessage(decodeInferRequest(bytes, headerBytes));

@@ -20,6 +20,7 @@ import { BODY_LIMITS, bytesOfBody, invalid, takeBytes } from '../bodies.ts';
 import type { Intake } from '../intake.ts';
 import { BYTES, documented } from '../openapi.ts';
 import { clientGone, failWith } from '../responses.ts';
+import type { ThreadData } from './decoding-thread.ts';
 import {
   datatypeOf,
   decodeInferRequest,
@@ -33,6 +34,7 @@ const HEADER_LENGTH = 'inference-header-content-length';
 const OWN_ERRORS = { failure: z.object({ error: z.string().optional() }) };
 
 type ModelRequest = FastifyRequest<{ Params: { name: string; version?: string } }>;
+type Handler = (request: ModelRequest, reply: FastifyReply) => unknown;
 
 function describe({ name, dtype, shape }: TensorInfo): object {
   const sizes = shape?.map((size) => (typeof size === 'number' ? size : -1)) ?? [-1];
@@ -48,17 +50,12 @@ async function unzip(bytes: Buffer, encoding: string): Promise<Buffer> {
   }
 }
 
-async function decodeInThread(
-  body: Buffer,
-  headerBytes: number,
-  signal: AbortSignal,
-): Promise<Decoded> {
+async function decodeInThread(workerData: ThreadData, signal: AbortSignal): Promise<Decoded> {
   signal.throwIfAborted();
   const entry = packagePath('dist/main/api/kserve/decoding-thread.js');
-  const thread = new Worker(entry, { execArgv: [], workerData: { body, headerBytes } });
-  const [answer] = (await once(thread, 'message', { signal }).finally(() =>
-    thread.terminate(),
-  )) as [Decoded | { error: unknown; param?: string }];
+  const thread = new Worker(entry, { execArgv: [], workerData });
+  const answered = once(thread, 'message', { signal }).finally(() => thread.terminate());
+  const [answer] = (await answered) as [Decoded | { error: unknown; param?: string }];
   if ('error' in answer) throw StagecoachError.fromBody(answer.error, answer.param);
   return answer;
 }
@@ -82,7 +79,7 @@ export function kserveRoutes(app: FastifyInstance, host: Host, intake: Intake): 
     }
     const headerBytes = Number(stated ?? body.length);
     return headerBytes > BODY_LIMITS.json
-      ? heavyWork.run(() => decodeInThread(body, headerBytes, clientGone(reply)))
+      ? heavyWork.run(() => decodeInThread({ body, headerBytes }, clientGone(reply)))
       : decodeInferRequest(body, headerBytes);
   };
   const bytesOfJson = async (pieces: Iterable<string>, reply: FastifyReply): Promise<Buffer[]> => {
@@ -105,11 +102,8 @@ export function kserveRoutes(app: FastifyInstance, host: Host, intake: Intake): 
     const message = `There is no version "${params.version ?? ''}".`;
     throw new StagecoachError('model_not_found', message, 'Every model has the one version "1".');
   };
-  const get = (
-    path: string,
-    summary: string,
-    handler: (request: ModelRequest, reply: FastifyReply) => unknown,
-  ): unknown => app.get(path, documented(summary, OWN_ERRORS), handler);
+  const get = (path: string, summary: string, handler: Handler): unknown =>
+    app.get(path, documented(summary, OWN_ERRORS), handler);
   const inference = documented('Runs a graph, by the Open Inference Protocol', {
     ...OWN_ERRORS,
     body: { 'application/json': inferRequestSchema, ...BYTES },

@@ -2,7 +2,6 @@
 // and writes what comes back as one reply or as a stream of events.
 import { randomUUID } from 'node:crypto';
 import type { FastifyInstance, FastifyReply } from 'fastify';
-import type { z } from 'zod';
 import { asStagecoachError } from '../../../shared/errors.ts';
 import { at } from '../../../shared/lists.ts';
 import type { Host } from '../../host.ts';
@@ -16,18 +15,7 @@ import {
 } from '../../tasks/text/request.ts';
 import { documented } from '../openapi.ts';
 import { clientGone, errorReply, startStream, write } from '../responses.ts';
-import {
-  CHAT,
-  CHAT_WITH_FUNCTIONS,
-  chatCompletionChunkSchema,
-  chatCompletionSchema,
-  completionChunkSchema,
-  completionSchema,
-  metaOf,
-  TEXT,
-  usageOf,
-  type Form,
-} from './replies.ts';
+import { CHAT, CHAT_WITH_FUNCTIONS, metaOf, TEXT, usageOf, type Form } from './replies.ts';
 
 /** One request on its way to a reply. */
 interface Exchange {
@@ -39,15 +27,9 @@ interface Exchange {
 }
 
 export function completionRoutes(app: FastifyInstance, host: Host): void {
-  /** `chunk` is the schema of a stream's events. A route without one never streams. */
-  const route = (
-    url: string,
-    summary: string,
-    routeForm: Form,
-    whole: z.ZodType,
-    chunk?: z.ZodType,
-  ): void => {
-    const content = { 'application/json': whole, ...(chunk && { 'text/event-stream': chunk }) };
+  const route = (url: string, summary: string, routeForm: Form, canStream = true): void => {
+    const { whole, chunk } = routeForm.schemas;
+    const content = { 'application/json': whole, ...(canStream && { 'text/event-stream': chunk }) };
     const options = documented(summary, { body: requestSchema, reply: content });
     app.post(url, options, ({ body, ip }, reply) => {
       const request = parseGenerationRequest(body);
@@ -59,26 +41,18 @@ export function completionRoutes(app: FastifyInstance, host: Host): void {
         const generate: Exchange['generate'] = (listener) =>
           host.generator.answer(request, { ...asker, signal, ...listener });
         const exchange = { form, request, reply, head, generate };
-        return chunk && request.stream ? stream(exchange) : answerWhole(exchange);
+        return canStream && request.stream ? stream(exchange) : answerWhole(exchange);
       });
     });
   };
-  route(
-    '/v1/chat/completions',
-    'Answers a chat',
-    CHAT,
-    chatCompletionSchema,
-    chatCompletionChunkSchema,
-  );
-  route('/v1/completions', 'Continues a prompt', TEXT, completionSchema, completionChunkSchema);
-  route('/generate', 'Continues a prompt, and never streams', TEXT, completionSchema);
+  route('/v1/chat/completions', 'Answers a chat', CHAT);
+  route('/v1/completions', 'Continues a prompt', TEXT);
+  route('/generate', 'Continues a prompt, and never streams', TEXT, false);
 }
 
 function endOf(form: Form, { finishReason, hiddenState }: FinishedChoice): object {
-  return {
-    finish_reason: finishReason === 'tool_calls' ? form.callReason : finishReason,
-    hidden_states: hiddenState,
-  };
+  const reason = finishReason === 'tool_calls' ? form.callReason : finishReason;
+  return { finish_reason: reason, hidden_states: hiddenState };
 }
 
 async function answerWhole({ form, head, generate }: Exchange): Promise<object> {
@@ -89,14 +63,8 @@ async function answerWhole({ form, head, generate }: Exchange): Promise<object> 
     ...endOf(form, choice),
     output_ids: choice.ids,
   }));
-  return {
-    ...head,
-    object: form.object,
-    model: generation.model,
-    choices,
-    usage: usageOf(generation),
-    meta_info: metaOf(generation),
-  };
+  const figures = { usage: usageOf(generation), meta_info: metaOf(generation) };
+  return { ...head, object: form.object, model: generation.model, choices, ...figures };
 }
 
 async function stream({ form, request, reply, head, generate }: Exchange): Promise<undefined> {

@@ -131,6 +131,7 @@ export interface Form {
   readonly object: string;
   readonly chunkObject: string;
   readonly task: TextTask;
+  readonly schemas: { readonly whole: z.ZodType; readonly chunk: z.ZodType };
   /** The finish reason of an answer that calls a tool. */
   readonly callReason?: 'tool_calls' | 'function_call';
   readonly whole: (choice: FinishedChoice) => ChoiceBody;
@@ -152,6 +153,7 @@ function chatForm(hasFunctions: boolean): Form {
     object: 'chat.completion',
     chunkObject: 'chat.completion.chunk',
     task: CHAT_TASK,
+    schemas: { whole: chatCompletionSchema, chunk: chatCompletionChunkSchema },
     callReason: hasFunctions ? 'function_call' : 'tool_calls',
     whole: ({ content, reasoning, calls, logprobs }) => ({
       message: {
@@ -181,6 +183,7 @@ export const TEXT: Form = {
   object: 'text_completion',
   chunkObject: 'text_completion',
   task: COMPLETION,
+  schemas: { whole: completionSchema, chunk: completionChunkSchema },
   whole: ({ content, logprobs }) => ({
     text: content,
     logprobs: logprobs ? textLogprobs(logprobs) : null,

@@ -1,6 +1,7 @@
 import { createHash } from 'node:crypto';
 import fs from 'node:fs';
 import { buffer } from 'node:stream/consumers';
+import type { z } from 'zod';
 import { KIB, MIB } from '../../../shared/sizes.ts';
 import { ignore, unlessAborted } from '../../../shared/waiting.ts';
 import { partialName, readRange, sha256, type Blobs } from '../../models/blobs.ts';
@@ -94,10 +95,7 @@ export class Fetcher {
     }
   }
 
-  private async ask(
-    hash: string,
-    offset: number,
-  ): Promise<{ data: Uint8Array; total_bytes: number }> {
+  private async ask(hash: string, offset: number): Promise<z.output<typeof FETCH.reply>> {
     const { link, model, pieceBytes: length } = this;
     link.usedAtMs = performance.now();
     const reply = await link.bulk.request(FETCH, { model, hash, offset, length });

@@ -82,15 +82,12 @@ export class Connection {
     this.mux = new Mux(this.stream);
     // Protomux answers some messages itself, so incoming data can also fill the send queue.
     this.stream.on('data', () => this.checkUnsent());
+    // What this throws destroys the stream, which is the right end for a garbled message.
+    const onmessage = (bytes: Uint8Array): void =>
+      this.receive(messageSchema.parse(unpack(bytes, MAX_VALUES)));
     this.channel = this.mux.createChannel({
       protocol: 'stagecoach',
-      // What this throws destroys the stream, which is the right end for a garbled message.
-      messages: [
-        {
-          encoding: encodings.raw,
-          onmessage: (bytes) => this.receive(messageSchema.parse(unpack(bytes, MAX_VALUES))),
-        },
-      ],
+      messages: [{ encoding: encodings.raw, onmessage }],
       onclose: () => this.close(),
     });
     this.channel?.open();

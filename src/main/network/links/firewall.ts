@@ -98,11 +98,9 @@ export class Firewall {
   /** Asks once for an administrator's consent, and then lets in the peer port and mDNS. */
   async open(ports: PeerPorts): Promise<void> {
     if (!this.powerShell) {
-      throw new StagecoachError(
-        'invalid_request',
-        'Only Windows Firewall can be changed from here.',
-        `In this system's firewall, let in TCP ${ports.tcp}, and UDP ${ports.udp} and ${MDNS_PORT}.`,
-      );
+      const message = 'Only Windows Firewall can be changed from here.';
+      const remedy = `In this system's firewall, let in TCP ${ports.tcp}, and UDP ${ports.udp} and ${MDNS_PORT}.`;
+      throw new StagecoachError('invalid_request', message, remedy);
     }
     if (ports.tcp === 0) {
       const message = 'The peer port is 0, so it is another one at each start.';

@@ -117,12 +117,9 @@ export class Internet {
 
   way(id: string, name: string): Way {
     const open = async (signal: AbortSignal): Promise<SecretStream> => {
-      const relayThrough = this.chooseRelay();
       // With a reusable socket, a link's second connection needs no second hole.
-      const stream = this.dht.connect(Buffer.from(id, 'hex'), {
-        reusableSocket: true,
-        relayThrough,
-      });
+      const options = { reusableSocket: true, relayThrough: this.chooseRelay() };
+      const stream = this.dht.connect(Buffer.from(id, 'hex'), options);
       let code: unknown;
       stream.on('error', (error) => (code = codeOf(error)));
       const timer = setTimeout(() => stream.destroy(), PUNCH_TIMEOUT_MS);
@@ -146,15 +143,9 @@ export class Internet {
   }
 
   isRelayed({ rawStream: { remoteHost, remotePort } }: SecretStream): boolean {
-    return (
-      remoteHost !== undefined &&
-      [...this.dht.toRelays].some(
-        (stream) =>
-          stream.connected &&
-          stream.rawStream.remoteHost === remoteHost &&
-          stream.rawStream.remotePort === remotePort,
-      )
-    );
+    const endsThere = ({ connected, rawStream }: SecretStream): boolean =>
+      connected && rawStream.remoteHost === remoteHost && rawStream.remotePort === remotePort;
+    return remoteHost !== undefined && [...this.dht.toRelays].some(endsThere);
   }
 
   async close(): Promise<void> {
@@ -188,14 +179,10 @@ export class Internet {
     const query = server ? dht.announce(topic, keyPair, server.relayAddresses) : dht.lookup(topic);
     const own = keyPair.publicKey.toString('hex');
     this.found = (await keysOf(query).catch(() => [])).filter((id) => id !== own);
-    this.problem =
-      dht.nodes.length > 0
-        ? undefined
-        : new StagecoachError(
-            'peer_failed',
-            'No bootstrap node answers, so PCs beyond this building are not found.',
-            'Check the internet connection, and that it lets UDP through.',
-          );
+    const message = 'No bootstrap node answers, so PCs beyond this building are not found.';
+    const remedy = 'Check the internet connection, and that it lets UDP through.';
+    const isCutOff = dht.nodes.length === 0;
+    this.problem = isCutOff ? new StagecoachError('peer_failed', message, remedy) : undefined;
   }
 }
 

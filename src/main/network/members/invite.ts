@@ -64,12 +64,9 @@ export function decodeInvite(text: string): Invite {
   if (code === undefined) throw invalid(`it does not start with ${PREFIX}`);
   const bytes = Buffer.from(code, 'base64url');
   const fields = bytes.subarray(0, -CHECKSUM_BYTES);
-  if (
-    bytes.toString('base64url') !== code ||
-    !checksumOf(fields).equals(bytes.subarray(-CHECKSUM_BYTES))
-  ) {
+  const isWhole = checksumOf(fields).equals(bytes.subarray(-CHECKSUM_BYTES));
+  if (!isWhole || bytes.toString('base64url') !== code)
     throw invalid('it is cut short or mistyped');
-  }
   try {
     const [version, founder, epoch, secret, discovery, addresses, bootstrap, relays = [], tag] = z
       .array(z.unknown())
