@@ -59,18 +59,21 @@ export class Changes {
   }
 
   /** Resolves with true as soon as `isMet`, or with false after `timeoutMs`. Rejects if `signal` aborts. */
-  async until(isMet: () => boolean, timeoutMs: number, signal?: AbortSignal): Promise<boolean> {
-    let check: () => void = ignore;
-    const over = new Promise<void>((resolve) => {
-      check = () => (isMet() || signal?.aborted ? resolve() : undefined);
+  until(isMet: () => boolean, timeoutMs = Infinity, signal?: AbortSignal): Promise<boolean> {
+    if (signal?.aborted) return Promise.reject(signal.reason as Error);
+    if (isMet()) return Promise.resolve(true);
+    return new Promise((resolve, reject) => {
+      const settle = (isInTime: boolean): void => {
+        this.checks.delete(check);
+        clearTimeout(timer);
+        stopListening();
+        if (signal?.aborted) reject(signal.reason as Error);
+        else resolve(isInTime);
+      };
+      const check = (): void => (isMet() ? settle(true) : undefined);
+      const timer = timeoutMs < Infinity ? setTimeout(settle, timeoutMs, false) : undefined;
+      const stopListening = onAbort(signal, () => settle(false));
+      this.checks.add(check);
     });
-    const stopListening = onAbort(signal, check);
-    this.checks.add(check);
-    check();
-    const isInTime = await settlesWithin(over, timeoutMs);
-    this.checks.delete(check);
-    stopListening();
-    signal?.throwIfAborted();
-    return isInTime;
   }
 }

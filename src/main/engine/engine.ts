@@ -6,14 +6,7 @@ import type { Routes } from '../placement/routes.ts';
 import type { SpotChecks } from '../placement/spot-checks.ts';
 import { Executor, type RouteShape } from './executor.ts';
 import { Scheduler, type Batch } from './scheduler.ts';
-import {
-  REFED_TOKENS,
-  Run,
-  Sequence,
-  type Output,
-  type SequenceOptions,
-  type Work,
-} from './sequence.ts';
+import { Run, Sequence, type Output, type SequenceOptions, type Work } from './sequence.ts';
 
 export interface EngineParts {
   /** Gives a model's route, and the one that replaces it after a loss. */
@@ -81,7 +74,7 @@ export class Engine {
     signal: AbortSignal,
   ): Promise<RouteShape> {
     const { model, onProgress } = sequence.options;
-    sequence.prompt = prompt.slice(0, -REFED_TOKENS);
+    sequence.prompt = prompt;
     sequence.served = this.parts.routes
       .use(model, { signal: sequence.ending.signal, onProgress }, (route) =>
         this.serve(sequence, route),
@@ -104,7 +97,6 @@ export class Engine {
     sequence.run = run;
     try {
       this.prepareSampling(sequence, run);
-      sequence.changed();
       this.tick(sequence);
       for (;;) {
         await waitFor(
@@ -137,13 +129,14 @@ export class Engine {
     return (sequence.closed ??= this.release(sequence));
   }
 
-  private tick({ options }: Sequence): void {
-    const loop = this.loops.get(options.model.name);
+  /** Starts whatever can start now that a sequence has changed, and wakes those who wait for it. */
+  private tick(changed: Sequence): void {
+    const loop = this.loops.get(changed.options.model.name);
     if (!loop) return;
     const { admitted, preempted, claims, batches } = loop.scheduler.schedule();
     for (const batch of batches) void this.execute(batch, loop.scheduler);
     for (const sequence of claims) void this.align(sequence);
-    for (const sequence of admitted) sequence.changed();
+    for (const sequence of [changed, ...admitted]) sequence.changes.notify();
     if (preempted) void this.close(preempted);
   }
 
@@ -164,7 +157,7 @@ export class Engine {
       if (results && order?.sampling && sequence.run === run) this.prepareSampling(sequence, run);
     // The workers start on the next tokens before the tasks turn these into text.
     this.tick(first.sequence);
-    for (const { sequence } of batch.steps) sequence.changed();
+    for (const { sequence } of batch.steps) sequence.changes.notify();
   }
 
   private async align(sequence: Sequence): Promise<void> {
@@ -180,17 +173,13 @@ export class Engine {
     }
     sequence.inFlight -= 1;
     this.tick(sequence);
-    sequence.changed();
   }
 
   private prepareSampling(sequence: Sequence, run: Run): void {
     run.masking = run.work.sampler
       ?.prepare()
       ?.catch((error: unknown) => (run.error = error as Error))
-      .then(() => {
-        this.tick(sequence);
-        sequence.changed();
-      });
+      .then(() => this.tick(sequence));
   }
 
   /** Keeps a sequence on a route until it ends. If this throws, it may be called again with another route. */
@@ -200,18 +189,18 @@ export class Engine {
     sequence.hasMoved = sequence.history.tokens.length > 0 || sequence.hasMoved;
     Object.assign(sequence, { executor, phase: 'running', isAligned: false, stepError: undefined });
     sequence.leaving = new AbortController();
-    const stopListening = onAbort(route.broken, () => sequence.changed());
+    const stopListening = onAbort(route.broken, () => sequence.changes.notify());
     this.tick(sequence);
     // A sequence that has all its tokens, and only waits for its reader, is not harmed by a loss.
     const isStranded = (): boolean =>
       route.broken.aborted && (sequence.hasWork || !sequence.isAligned);
-    await sequence.until(() => sequence.hasEnded || !!sequence.stepError || isStranded());
+    await sequence.changes.until(() => sequence.hasEnded || !!sequence.stepError || isStranded());
     stopListening();
     const error = sequence.stepError ?? (route.broken.reason as Error);
     sequence.phase = 'admitted';
     sequence.leaving.abort();
     // A step that found its slot gone would fail the whole batch that it travels in.
-    await sequence.until(() => sequence.inFlight === 0);
+    await sequence.changes.until(() => sequence.inFlight === 0);
     if (!sequence.hasEnded) throw error;
   }
 
@@ -251,7 +240,7 @@ export class Engine {
 
 function end(sequence: Sequence, reason: unknown): void {
   sequence.ending.abort(reason);
-  sequence.changed();
+  sequence.changes.notify();
 }
 
 /** Rejects if the sequence ends first. */
@@ -260,10 +249,7 @@ async function waitFor(
   isMet: () => boolean,
   signal: AbortSignal,
 ): Promise<void> {
-  await unlessAborted(
-    sequence.until(() => isMet() || sequence.hasEnded),
-    signal,
-  );
+  await sequence.changes.until(() => isMet() || sequence.hasEnded, Infinity, signal);
   if (!isMet()) sequence.ending.signal.throwIfAborted();
 }
 

@@ -118,7 +118,6 @@ export class Executor {
         wantedFrom.set(input, Math.min(at(starts, index), wantedFrom.get(input) ?? length));
     }
     const { epoch } = this.route;
-
     await replay(this.stages, log, { sequence: name, starts, length, epoch, signal });
     return length;
   }
@@ -130,9 +129,7 @@ export class Executor {
 
   /** Runs steps through the stages together. Resolves with the last stage's result for each. */
   async execute(steps: readonly RouteStep[], signal?: AbortSignal): Promise<StepResult[]> {
-    const batch = steps.map(({ input, ...step }): Passing => {
-      return { ...step, input, known: [Array.isArray(input) ? this.tensorOf(input) : input] };
-    });
+    const batch = steps.map((step) => ({ ...step, known: [this.tensorOf(step.input)] }));
     const entry = at(at(batch, 0).known, 0).name;
     const first = this.chains.findIndex((stages) => at(stages, 0).layout.inputs.includes(entry));
     let results: StepResult[] = [];
@@ -222,9 +219,10 @@ export class Executor {
     }
   }
 
-  private tensorOf(tokens: readonly number[]): Tensor {
+  private tensorOf(input: RouteStep['input']): Tensor {
+    if (!Array.isArray(input)) return input;
     const { name, dtype } = this.manifest.token_input;
-    return tensorOf(name, dtype, [1, tokens.length], tokens);
+    return tensorOf(name, dtype, [1, input.length], input);
   }
 }
 
@@ -249,22 +247,13 @@ function stepsFor(
   inputs = layout.inputs,
 ): Step[] {
   const takesSnapshots = layout.state.some(isRecurrent);
-  return batch.map(
-    ({ history, position, length, snapshot, order: { mask, ...order } = {}, known }) => {
-      const tensors = inputs.map((name) => findTensor(known, name));
-      const step = {
-        sequence: history.name,
-        position,
-        length,
-        tensors,
-        ...(takesSnapshots && { snapshot }),
-      };
-      if (layout.logits === null) return step;
-      if (mask)
-        tensors.push({ name: TOKEN_MASK, dtype: 'uint8', shape: [mask.length], data: mask });
-      return { ...step, ...order };
-    },
-  );
+  return batch.map(({ history, position, length, known, ...asked }): Step => {
+    const tensors = inputs.map((name) => findTensor(known, name));
+    const snapshot = takesSnapshots ? asked.snapshot : undefined;
+    const { mask, ...order } = layout.logits === null ? {} : (asked.order ?? {});
+    if (mask) tensors.push({ name: TOKEN_MASK, dtype: 'uint8', shape: [mask.length], data: mask });
+    return { sequence: history.name, position, length, snapshot, tensors, ...order };
+  });
 }
 
 /** Notes a stage's results. What goes to a peer and comes from it is logged, for repairs and spot checks. */

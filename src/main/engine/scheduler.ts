@@ -9,7 +9,7 @@ import { DraftCost } from './drafter.ts';
 import type { RouteShape, RouteStep } from './executor.ts';
 import { PrefixCache } from './prefix-cache.ts';
 import type { HeadOrder, Sampler } from './sampler.ts';
-import type { Run, Sequence } from './sequence.ts';
+import { REFED_TOKENS, type Run, type Sequence } from './sequence.ts';
 
 /** Each scored token has a row of logits. This many rows fit in what a reservation allows for garbage. */
 const SCORED_CHUNK_TOKENS = 16;
@@ -174,7 +174,7 @@ export class Scheduler {
       if (!sequence.hasSlot && options.cacheScope !== undefined) {
         sequence.history =
           prefixes.take(prompt, options.cacheScope, holders.size) ?? sequence.history;
-        sequence.truncate(commonLength(sequence.history.tokens, prompt));
+        sequence.truncate(commonLength(sequence.history.tokens, prompt.slice(0, -REFED_TOKENS)));
       }
       holders.add(sequence);
       sequence.hasSlot = true;

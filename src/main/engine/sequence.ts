@@ -2,6 +2,7 @@ import { randomUUID } from 'node:crypto';
 import type { Scoring, Snapshot, StepResult } from '../../shared/decoder/step.ts';
 import type { Progress } from '../../shared/status.ts';
 import type { Tensor } from '../../shared/tensor.ts';
+import { Changes } from '../../shared/waiting.ts';
 import type { LanguageManifest, Model } from '../models/manifest.ts';
 import { ActivationLog } from '../placement/activation-log.ts';
 import { Drafter } from './drafter.ts';
@@ -82,7 +83,7 @@ export interface SequenceOptions {
 export class Sequence {
   /** It is `arrived` while its prompt is made, and `admitted` once it is its turn, until it is on a route. */
   phase: 'arrived' | 'waiting' | 'admitted' | 'running' = 'arrived';
-  /** The start of its first work, by which a cached sequence is chosen. */
+  /** The tokens of its first work, by which a cached sequence is chosen. */
   prompt: readonly number[] = [];
   history: History;
   run: Run | undefined;
@@ -108,7 +109,8 @@ export class Sequence {
   /** Resolves when it no longer uses a route, and then when its slot is free. */
   served: Promise<void> | undefined;
   closed: Promise<void> | undefined;
-  private readonly waiters = new Map<() => boolean, () => void>();
+  /** The engine notifies it whenever one of these fields may have changed. */
+  readonly changes = new Changes();
 
   constructor(readonly options: SequenceOptions) {
     const scope = options.cacheScope;
@@ -132,15 +134,5 @@ export class Sequence {
     tokens.length = Math.min(tokens.length, position);
     log.truncate(tokens.length);
     this.position = tokens.length;
-  }
-
-  /** Resolves once a condition holds. It is tested now, and whenever the engine calls `changed`. */
-  until(isMet: () => boolean): Promise<void> {
-    return new Promise((resolve) => (isMet() ? resolve() : void this.waiters.set(isMet, resolve)));
-  }
-
-  changed(): void {
-    for (const [isMet, resolve] of this.waiters)
-      if (isMet() && this.waiters.delete(isMet)) resolve();
   }
 }
