@@ -83,8 +83,11 @@ export function bridgeTo(host: Services): Bridge {
       } as const;
       const checked = parseOrThrow(COMMANDS[command], parameters, failure) as typeof parameters;
       const onProgress = (progress: Progress): void => onEvent({ type: 'progress', progress });
-      const result = await HANDLERS[command]({ host, signal, emit: onEvent, onProgress }, checked);
-      return (result ?? null) as Result<typeof command>;
+      const result: unknown = HANDLERS[command](
+        { host, signal, emit: onEvent, onProgress },
+        checked,
+      );
+      return ((await result) ?? null) as Result<typeof command>;
     });
 }
 

@@ -116,7 +116,7 @@ export function ProviderOffers({ offers }: { offers: readonly ProviderOffer[] })
     return (
       <Option
         key={name}
-        title={`${short} provider ${version}`}
+        title={`${short} provider ${version ?? ''}`}
         help="Lets stages run on this PC’s NPU or GPU. Windows fetches it from its own catalog."
       >
         {installed ? (

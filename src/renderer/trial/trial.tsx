@@ -153,7 +153,8 @@ function CompletionTrial({ name }: { name: string }): ReactNode {
       let text = '';
       setShown({ prompt, text });
       const onEvent = (event: BridgeEvent): void => {
-        if (event.type !== 'text') return showProgress(event);
+        showProgress(event);
+        if (event.type !== 'text') return;
         if (text === '') showProgress({ type: 'progress', progress: { text: 'Writing' } });
         text += event.text;
         setShown({ prompt, text });
