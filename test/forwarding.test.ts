@@ -77,7 +77,7 @@ describe('two lenders in a row', () => {
     expect(blames()).toEqual([]);
   });
 
-  test('are mended while chunks wait at the second', async () => {
+  test('are repaired while chunks wait at the second', async () => {
     const { a, first, second } = await chained();
     await openLender(a, { name: 'stand-in', max_layers: 3 });
     const opened = vi.spyOn(Forwarding.prototype, 'openInbox');

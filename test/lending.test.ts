@@ -116,7 +116,7 @@ describe('handing over', () => {
 });
 
 describe('a lender', () => {
-  test("ends a loan for the owner's own model, if that makes room for it", async () => {
+  test("ends a loan for the owner's own model, if that frees enough memory", async () => {
     const a = await openHost();
     const b = await openLender(a);
     await addDense(a, 'm');

@@ -131,7 +131,7 @@ test('`lend_run_seconds` ends a run that was cancelled, and a load that folds co
 });
 
 test.skipIf(process.platform === 'darwin')(
-  'the system holds a lent worker to its reservation, which grows only as far as there is room',
+  'the system holds a lent worker to its reservation, which grows only as far as memory is free',
   async () => {
     const a = await openHost();
     const b = await openLender(a, { memory: '300m' });
@@ -151,7 +151,7 @@ test.skipIf(process.platform === 'darwin')(
     expect(await peakBytes()).toBeLessThan(300 * MIB);
     expect(ledger.reservedBytes).toBe(firstBytes);
 
-    // The ledger has room now, but the PC has none to spare.
+    // The ledger would allow it now, but the PC has none to spare.
     await b.call('config_set', { key: 'memory', value: '2g' });
     b.pc.availableBytes = GIB + 200 * MIB;
     await expect(stage.run(filling(500))).rejects.toMatchObject({ code: refusal.code });

@@ -7,7 +7,7 @@ export const eventually = (read: () => unknown) => expect.poll(read, { timeout: 
 export const answer = (host: TestHost) => host.greedy('tiny', SHORT.prompt_ids, 24);
 export const addressOf = ({ host }: TestHost) => host.network.status()!.address!;
 
-/** A host that has the tiny model, and room for two of its six layers. Each token is one step. */
+/** A host that has the tiny model, and may hold two of its six layers. Each token is one step. */
 export async function requester(flags = {}, quantize = 'none') {
   const home = await homeWithTiny(quantize);
   return openHost({ max_layers: 2, name: 'requester', speculation: false, ...flags }, { home });

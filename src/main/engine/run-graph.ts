@@ -1,7 +1,7 @@
 import { StagecoachError } from '../../shared/errors.ts';
 import { at } from '../../shared/lists.ts';
 import { describeTensor, findTensor, type Tensor, type TensorInfo } from '../../shared/tensor.ts';
-import { ignore, unlessAborted } from '../../shared/waiting.ts';
+import { ignore } from '../../shared/waiting.ts';
 import type { GraphManifest } from '../models/manifest.ts';
 import { namedStageOf, portsOf, type Part } from '../models/part.ts';
 import type { Target } from '../models/target.ts';
@@ -58,25 +58,15 @@ function sourceOf(
   return { index: found(names.indexOf(stage)), name: tensor };
 }
 
-export function runTarget(
+/** Runs a whole graph, or the one stage of it that the target names. */
+export async function runTarget(
   route: Route,
-  { model, stage }: Target,
+  { model, stage: index }: Target,
   inputs: readonly Tensor[],
   signal: AbortSignal,
 ): Promise<readonly Tensor[]> {
-  return stage === undefined
-    ? runGraph(route, model.manifest, inputs, signal)
-    : runStage(route, stage, inputs, signal);
-}
-
-async function runStage(
-  route: Route,
-  index: number,
-  inputs: readonly Tensor[],
-  signal: AbortSignal,
-): Promise<readonly Tensor[]> {
-  const stage = await unlessAborted(route.open(at(route.stages, index), inputs), signal);
-  return stage.run(inputs, signal);
+  if (index === undefined) return runGraph(route, model.manifest, inputs, signal);
+  return route.run(at(route.stages, index), inputs, signal);
 }
 
 /** Runs each stage as soon as its inputs exist, so independent branches run at the same time. */
@@ -100,10 +90,9 @@ export async function runGraph(
     }
     return tensors;
   };
-  for (const [index, { part }] of route.stages.entries()) {
-    const result = gather(index, portsOf(manifest, part).inputs).then((tensors) =>
-      runStage(route, index, tensors, signal),
-    );
+  for (const [index, stage] of route.stages.entries()) {
+    const gathered = gather(index, portsOf(manifest, stage.part).inputs);
+    const result = gathered.then((tensors) => route.run(stage, tensors, signal));
     result.catch(ignore);
     results.push(result);
   }

@@ -72,10 +72,9 @@ export class ActivationLog {
 
   /** Like `truncate`, but it also frees the memory. */
   shorten(position: number): void {
-    for (const rows of this.tensors.values()) {
-      rows.count = Math.min(rows.count, position);
+    this.truncate(position);
+    for (const rows of this.tensors.values())
       rows.bytes = rows.bytes.slice(0, rows.count * rows.rowBytes);
-    }
   }
 
   /** Forgets every token from a position on. */

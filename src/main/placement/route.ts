@@ -2,7 +2,7 @@ import { setMaxListeners } from 'node:events';
 import type { StagecoachError } from '../../shared/errors.ts';
 import type { StageStatus } from '../../shared/status.ts';
 import type { Tensor } from '../../shared/tensor.ts';
-import { onAbort } from '../../shared/waiting.ts';
+import { onAbort, unlessAborted } from '../../shared/waiting.ts';
 import type { Reservation } from '../machine/ledger.ts';
 import type { Model } from '../models/manifest.ts';
 import type { Stage } from '../stages/stage.ts';
@@ -37,11 +37,14 @@ export class Route {
     return this.stages.flatMap(({ reservations }) => reservations);
   }
 
-  /** Loads a stage if it isn't loaded yet. If that fails, it throws the first cause of the route's end. */
-  open(stage: Stage, inputs?: readonly Tensor[]): Promise<Stage> {
-    return stage.open(inputs).catch(async (error: unknown) => {
-      throw (await this.cause) ?? error;
-    });
+  /** Runs one stage of a graph, which is loaded first if it has waited for its inputs. */
+  async run(
+    stage: Stage,
+    inputs: readonly Tensor[],
+    signal: AbortSignal,
+  ): Promise<readonly Tensor[]> {
+    await unlessAborted(this.open(stage, inputs), signal);
+    return stage.run(inputs, signal);
   }
 
   /** Loads the stages side by side. Unless `all`, it leaves out those that wait for a request's inputs. */
@@ -68,6 +71,13 @@ export class Route {
     this.cause ??= cause;
     this.breaking.abort();
     return this.cause;
+  }
+
+  /** If the load fails, this throws the first cause of the route's end. */
+  private open(stage: Stage, inputs?: readonly Tensor[]): Promise<Stage> {
+    return stage.open(inputs).catch(async (error: unknown) => {
+      throw (await this.cause) ?? error;
+    });
   }
 
   private running(): Stage[] {

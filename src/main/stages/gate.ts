@@ -66,10 +66,8 @@ export function deviationOf(outputs: readonly Tensor[], expected: readonly Tenso
       ? { error, how: `${subject} is off by ${formatFraction(error, 'ceil')} of its largest value` }
       : { error: Infinity, how: `${subject} is nowhere near the right values` };
   });
-  return deviations.reduce((worst, next) => (next.error > worst.error ? next : worst), {
-    error: 0,
-    how: '',
-  });
+  const none = { error: 0, how: '' };
+  return deviations.reduce((worst, next) => (next.error > worst.error ? next : worst), none);
 }
 
 /** Providers also compute wrong numbers without an error, so the outputs are compared. */

@@ -77,7 +77,9 @@ export class Hardware {
       const libraries = this.settings().provider_library;
       const stamps = libraries.map((file) => fs.statSync(file, { throwIfNoEntry: false })?.mtimeMs);
       const conditions = JSON.stringify([VERSION, libraries, stamps, process.env.VK_ICD_FILENAMES]);
-      const kept = this.probed ?? this.stored();
+      const stored = this.probed ? undefined : this.home.readCache(FILE, storedSchema);
+      // After a restart, libraries that failed are tried again at once.
+      const kept = this.probed ?? (stored?.list.problems.length === 0 ? stored : undefined);
       if (!refresh && kept && isFresh(kept, conditions)) return (this.probed = kept).list;
       const list = await probeDevices(libraries, this.waits, this.closing.signal);
       this.probed = { conditions, probed_at: Date.now(), list };
@@ -122,15 +124,5 @@ export class Hardware {
   async close(): Promise<void> {
     this.closing.abort();
     await Promise.all([this.probes.run(ignore), this.otherProbes.run(ignore)]);
-  }
-
-  /** A stored list with problems is not used, so that a restart tries the failed libraries again. */
-  private stored(): Probed | undefined {
-    try {
-      const stored = this.home.read(FILE, storedSchema);
-      return stored?.list.problems.length === 0 ? stored : undefined;
-    } catch {
-      return undefined;
-    }
   }
 }

@@ -57,42 +57,28 @@ export async function loadOn(
   load: Load,
   signal: AbortSignal,
 ): Promise<{ report: LoadReport; calls: StageCalls }> {
-  const {
-    blobs,
-    composed: { graphs, layout },
-    device,
-  } = load;
-  const common = { ep: device.ep, intra_op_num_threads: load.settings.threads ?? undefined };
-  const request = worker.isOurs
+  const { blobs, device, settings } = load;
+  const { graphs, layout } = load.composed;
+  const options = settings.provider_option.map((pair) => pair.split(/=(.*)/s, 2));
+  const own = worker.isOurs
     ? {
-        body: {
-          ...common,
-          device,
-          weights_dir: blobs.folder,
-          compiled_dir: load.compiledFolder,
-          provider_options: Object.fromEntries(
-            load.settings.provider_option.map(
-              (pair) => pair.split(/=(.*)/s, 2) as [string, string],
-            ),
-          ),
-          decoder: layout && layoutOnWire(layout),
-          // An arena would count against a loan's limit. A decoder's is small, and part of its estimate.
-          memory_arena: !load.isLoan || layout !== undefined,
-        },
-        tensors: graphTensors(graphs),
+        device,
+        weights_dir: blobs.folder,
+        compiled_dir: load.compiledFolder,
+        provider_options: Object.fromEntries(options) as object,
+        decoder: layout && layoutOnWire(layout),
+        // An arena would count against a loan's limit. A decoder's is small, and part of its estimate.
+        memory_arena: !load.isLoan || layout !== undefined,
       }
     : {
-        body: {
-          ...common,
-          graph_path: await graphFileFor(worker, blobs, at(graphs, 0)),
-          profile: true,
-          profile_prefix: path.join(await profileFolderFor(worker), 'profile'),
-        },
-        tensors: load.examples,
+        graph_path: await graphFileFor(worker, blobs, at(graphs, 0)),
+        profile: true,
+        profile_prefix: path.join(await profileFolderFor(worker), 'profile'),
       };
-  const report = loadReportSchema.parse(
-    (await worker.call({ op: 'load', ...request }, signal)).body,
-  );
+  const body = { ep: device.ep, intra_op_num_threads: settings.threads ?? undefined, ...own };
+  const tensors = worker.isOurs ? graphTensors(graphs) : load.examples;
+  const reply = await worker.call({ op: 'load', body, tensors }, signal);
+  const report = loadReportSchema.parse(reply.body);
   worker.record(report);
   const call: Call = (next, callSignal) => worker.call(next, callSignal);
   const calls = callsOver(load.site ? timed(load.site, call) : call);

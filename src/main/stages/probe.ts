@@ -31,10 +31,7 @@ export async function inWorker<Result>(
   work: (worker: Worker) => Promise<Result>,
   command?: readonly string[],
 ): Promise<Result> {
-  const worker = await Worker.start(
-    { command, lowPriority: false, waits, onSpawn: ignore },
-    signal,
-  );
+  const worker = await Worker.start({ command, waits }, signal);
   try {
     return await work(worker);
   } finally {
@@ -81,9 +78,8 @@ export async function probeDevices(
   const plugins: Plugin[] = [];
   for (const source of hasWindowsMl ? ['catalog', 'packages'] : []) {
     await attempt(`The Windows ML ${source}`, async (worker) => {
-      const found = providersReplySchema.parse(
-        (await worker.call({ op: 'providers', body: { source } }, signal)).body,
-      );
+      const { body } = await worker.call({ op: 'providers', body: { source } }, signal);
+      const found = providersReplySchema.parse(body);
       offers.push(...found.offers);
       plugins.push(...found.plugins);
     });
@@ -102,12 +98,8 @@ export async function probeDevices(
     });
   }
   // Of two libraries for one device, the one that was found first serves it.
-  return {
-    onnxruntime: onnxruntime ?? null,
-    devices: uniqueBy(devices, ({ id }) => id),
-    offers,
-    problems,
-  };
+  const unique = uniqueBy(devices, ({ id }) => id);
+  return { onnxruntime: onnxruntime ?? null, devices: unique, offers, problems };
 }
 
 /** Has the Windows ML catalog download a vendor's provider. */
@@ -120,9 +112,8 @@ export function installProvider(
   return inWorker({ ...waits, callMs: INSTALL_MS }, signal, async (worker) => {
     const installed = worker.call({ op: 'install', body: { name } }, signal);
     while (!(await settlesWithin(installed, PROGRESS_INTERVAL_MS))) {
-      onProgress(
-        statsSchema.parse((await worker.call({ op: 'stats' }, signal)).body).progress ?? 0,
-      );
+      const { body } = await worker.call({ op: 'stats' }, signal);
+      onProgress(statsSchema.parse(body).progress ?? 0);
     }
     await installed;
   });

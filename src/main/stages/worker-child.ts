@@ -21,7 +21,7 @@ export class WorkerChild {
   constructor(
     private readonly command: readonly string[],
     input: string,
-    lowPriority: boolean,
+    lowPriority = false,
   ) {
     const [executable = '', ...parameters] = command;
     this.child = spawn(executable, parameters, {

@@ -27,10 +27,10 @@ const TICKS_OF_SILENCE = 15;
 export interface WorkerOptions {
   /** An outside worker's executable and arguments; undefined for our own. */
   readonly command: readonly string[] | undefined;
-  readonly lowPriority: boolean;
+  readonly lowPriority?: boolean;
   readonly waits: WorkerWaits;
   /** Called as the process starts, so that its memory can stay reserved until it is gone. */
-  readonly onSpawn: (child: WorkerChild) => void;
+  readonly onSpawn?: (child: WorkerChild) => void;
   /** Called each time that the worker's memory is measured. */
   readonly onMeasure?: (worker: Worker) => void;
 }
@@ -103,7 +103,7 @@ export class Worker {
     const program = command ?? [nodeBinary(), SMALL_YOUNG_HEAP, packagePath('dist/worker/main.js')];
     try {
       const child = new WorkerChild([...program, ...address], secret ?? '', options.lowPriority);
-      options.onSpawn(child);
+      options.onSpawn?.(child);
       const first = unlessAborted(Promise.race([dialBack.greeted, child.gone]), signal);
       const outcome = (await settlesWithin(first, waits.helloMs))
         ? await first.catch(ignore)

@@ -1,7 +1,7 @@
 import { randomUUID } from 'node:crypto';
 import type { Duplex } from 'node:stream';
 import { invalidStep } from '../../../shared/decoder/step.ts';
-import { messageOf, StagecoachError } from '../../../shared/errors.ts';
+import { messageOf, type StagecoachError } from '../../../shared/errors.ts';
 import type { Work } from '../../../shared/lending.ts';
 import { FrameStream } from '../../../shared/protocol/frame-stream.ts';
 import type { Frame } from '../../../shared/protocol/frame.ts';
@@ -12,20 +12,22 @@ import { describeTensor } from '../../../shared/tensor.ts';
 import { ignore, onAbort } from '../../../shared/waiting.ts';
 import { MOST_SLOTS } from '../../models/part.ts';
 import { chunkTokensOf } from '../../stages/stage.ts';
-import { MAX_PEER_TENSOR_BYTES } from '../methods.ts';
+import { LEASE_LIFETIME_MS, MAX_PEER_TENSOR_BYTES } from '../methods.ts';
 import { toPeer } from '../peer-errors.ts';
 import { digestOf, narrow, runOptionsSchema, widen } from './activations.ts';
 import { forwardFailed, type Inbox, type Outlet } from './forwarding.ts';
 import type { Loan } from './loan.ts';
 import { workOf } from './work-book.ts';
 
-/** Those with a slot and those that wait for one. A route has no more than its slots, and one spot check. */
+/** Counts the sequences that have a slot or wait for one. An honest route has one for each of its slots. */
 const MAX_SEQUENCES = 2 * MOST_SLOTS;
 
 /** One requester's use of a loan. Its sequences are its own, and end with it. */
 export class Lease {
   inbox: Inbox | undefined;
   outlet: Outlet | undefined;
+  outletsAsked = 0;
+  readonly expiry: NodeJS.Timeout;
   private readonly ending = new AbortController();
   private readonly prefix = `${randomUUID()}/`;
   private readonly sequences = new Set<string>();
@@ -34,10 +36,11 @@ export class Lease {
 
   constructor(
     readonly loan: Loan,
-    private readonly requester: string,
+
     private readonly count: (work: Work) => void,
-    private readonly onFailure: (error: StagecoachError) => void,
+    onExpiry: () => void,
   ) {
+    this.expiry = setTimeout(onExpiry, LEASE_LIFETIME_MS);
     loan.leases += 1;
     const stopListening = onAbort(loan.ended, () => this.end(loan.ended.reason as StagecoachError));
     onAbort(this.ended, stopListening);
@@ -48,17 +51,11 @@ export class Lease {
   }
 
   /** Answers the requester's frames from the stage. The peer never reaches the worker's socket. */
-  serve(stream: Duplex): void {
+  serve(stream: Duplex, onFailure: (error: StagecoachError) => void): void {
     const frames = new FrameStream(stream, MAX_PEER_TENSOR_BYTES);
     const calls = this.guardedCalls();
-    new Responder(
-      frames,
-      (request, signal) => this.answer(calls, request, signal),
-      (error) => {
-        this.onFailure(error);
-        return toPeer(error);
-      },
-    );
+    const tell = (error: StagecoachError): Frame['body'] => (onFailure(error), toPeer(error));
+    new Responder(frames, (request, signal) => this.answer(calls, request, signal), tell);
     onAbort(this.ended, () => {
       const reason = this.ended.reason as StagecoachError;
       // The reason goes along now, because a PC that goes to sleep can't be asked for it later.
@@ -71,7 +68,15 @@ export class Lease {
     return this.loan.stage.waitForSlot(this.prefix + sequence, this.ended);
   }
 
-  end(reason: StagecoachError): void {
+  /** The loan ends with its last lease. */
+  async close(reason: StagecoachError): Promise<void> {
+    clearTimeout(this.expiry);
+    const wasLast = !this.ended.aborted && this.loan.leases === 1;
+    this.end(reason);
+    if (wasLast) await this.loan.close(reason);
+  }
+
+  private end(reason: StagecoachError): void {
     if (this.ended.aborted) return;
     this.ending.abort(reason);
     this.loan.leases -= 1;
@@ -98,12 +103,9 @@ export class Lease {
     const sent = options.narrow ? narrow(results) : { tensors: results };
     if (forwards) outlet?.send(forwards, sent);
     this.count(workOf(request, seconds));
-    const facts = {
-      run_s: seconds,
-      narrowed: sent.narrowed,
-      digest: forwarded && digestOf(forwarded),
-    };
-    return { tensors: sent.tensors, body: { ...result.body, ...facts } };
+    const digest = forwarded && digestOf(forwarded);
+    const body = { ...result.body, run_s: seconds, narrowed: sent.narrowed, digest };
+    return { tensors: sent.tensors, body };
   }
 
   /** The stage, as this lease may use it. Its sequences get names that no other lease can reach. */
@@ -118,11 +120,7 @@ export class Lease {
       claim: (sequence, position) => {
         const name = prefix + sequence;
         if (!sequences.has(name) && sequences.size >= MAX_SEQUENCES)
-          throw new StagecoachError(
-            'too_many_requests',
-            'Too many sequences wait.',
-            'Release some.',
-          );
+          throw invalidStep(`A lease may have ${MAX_SEQUENCES} sequences.`);
         sequences.add(name);
         kept.delete(name);
         return stage.claim(name, position);

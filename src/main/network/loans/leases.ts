@@ -1,5 +1,4 @@
 import type { z } from 'zod';
-import type { StagecoachError } from '../../../shared/errors.ts';
 import type { Work } from '../../../shared/lending.ts';
 import { onAbort, unlessAborted } from '../../../shared/waiting.ts';
 import type { Link } from '../links/links.ts';
@@ -8,7 +7,6 @@ import {
   CHAIN_TO,
   END_LEASE,
   LEASE,
-  LEASE_LIFETIME_MS,
   RENEW,
   RENEW_INTERVAL_MS,
   toldFigures,
@@ -21,39 +19,33 @@ import type { Loan } from './loan.ts';
 
 const MAX_LEASES_PER_LINK = 128;
 
-export interface Grantor {
-  /** Checks a request and fetches its manifest. It then calls `grant`, with a function that finds or makes the loan. */
-  readonly consider: (
-    request: z.infer<typeof LEASE.request>,
-    grant: (findLoan: () => Loan) => Promise<unknown>,
-  ) => Promise<void>;
-  readonly end: (loan: Loan, reason: StagecoachError) => Promise<void>;
-  readonly count: (work: Work) => void;
-}
+/** Checks a request and fetches its manifest. It then calls `grant`, with a function that finds or makes the loan. */
+type Consider = (
+  request: z.infer<typeof LEASE.request>,
+  grant: (findLoan: () => Loan) => Promise<unknown>,
+) => Promise<void>;
 
-/** Answers one peer's requests for leases, and ends them when it goes. */
+/** Answers one peer's requests about leases, and ends its leases when it goes. */
 export function answerLeases(
   link: Link,
   forwarding: Forwarding,
-  { consider, end, count }: Grantor,
+  count: (work: Work) => void,
+  consider: Consider,
 ): void {
   const { control, peerId } = link;
   // A lease that has ended stays listed until it expires, so that its holder can learn why.
-  const leases = new Map<string, { lease: Lease; expiry: NodeJS.Timeout }>();
-  const latestOpening = new WeakMap<Lease, unknown>();
+  const leases = new Map<string, Lease>();
   const drop = async (id: string, reason: Reason): Promise<void> => {
-    const { lease, expiry } = leases.get(id) ?? {};
+    const lease = leases.get(id);
     leases.delete(id);
-    clearTimeout(expiry);
     forwarding.closeInbox(peerId, id);
-    lease?.end(new PeerError(reason));
-    if (lease?.loan.leases === 0) await end(lease.loan, new PeerError(reason));
+    await lease?.close(new PeerError(reason));
   };
-  const held = (id: string): { lease: Lease; expiry: NodeJS.Timeout } => {
-    const entry = leases.get(id);
-    if (!entry) throw new PeerError('expired');
-    entry.lease.ended.throwIfAborted();
-    return entry;
+  const held = (id: string): Lease => {
+    const lease = leases.get(id);
+    if (!lease) throw new PeerError('expired');
+    lease.ended.throwIfAborted();
+    return lease;
   };
   control.handle(LEASE, async (request) => {
     const { lease: id } = request;
@@ -62,23 +54,20 @@ export function answerLeases(
       control.ended.throwIfAborted();
       if (leases.has(id) || leases.size >= MAX_LEASES_PER_LINK)
         throw new PeerError('too_many_leases');
-      const lease = new Lease(findLoan(), peerId, count, control.onFailure);
-      const expiry = setTimeout(() => void drop(id, 'expired'), LEASE_LIFETIME_MS);
-      leases.set(id, { lease, expiry });
+      const lease = new Lease(findLoan(), count, () => void drop(id, 'expired'));
+      leases.set(id, lease);
       // A refusal in this reply lets the requester plan without this host before anything loads.
       return unlessAborted(lease.loan.accepted, lease.ended);
     });
     return {};
   });
   control.handle(RENEW, async ({ lease: id, kept, seen_bytes: seenBytes }) => {
-    const { lease, expiry } = held(id);
-    const { loan } = lease;
-    for (const used of [link, lease.inbox?.link, lease.outlet?.link])
+    const { loan, inbox, outlet, expiry, ended } = held(id);
+    for (const used of [link, inbox?.link, outlet?.link])
       if (used) used.usedAtMs = performance.now();
     expiry.refresh();
     if (kept) loan.keep();
-    if (seenBytes !== undefined)
-      await loan.untilProgress(seenBytes, RENEW_INTERVAL_MS, lease.ended);
+    if (seenBytes !== undefined) await loan.untilProgress(seenBytes, RENEW_INTERVAL_MS, ended);
     const { stage, fetchedBytes, neededBytes, quantization } = loan;
     if (!loan.isReady)
       return { state: 'loading' as const, fetched_bytes: fetchedBytes, total_bytes: neededBytes };
@@ -86,25 +75,24 @@ export function answerLeases(
     return { state: 'ready' as const, figures: toldFigures(stage.figures()), quantization };
   });
   control.handle(WAIT_FOR_SLOT, async ({ lease: id, sequence }) => ({
-    is_waiting: !(await held(id).lease.waitForSlot(sequence)),
+    is_waiting: !(await held(id).waitForSlot(sequence)),
   }));
   control.handle(CHAIN_FROM, ({ lease: id, peer }) => {
-    held(id).lease.inbox = forwarding.openInbox(peerId, id, peer);
+    held(id).inbox = forwarding.openInbox(peerId, id, peer);
     return {};
   });
   control.handle(CHAIN_TO, async ({ lease: id, peer, next_lease: next }) => {
-    const { lease } = held(id);
-    const opening = forwarding.openOutlet(peerId, peer, next);
-    latestOpening.set(lease, opening);
-    const outlet = await opening;
+    const lease = held(id);
+    const turn = ++lease.outletsAsked;
+    const outlet = await forwarding.openOutlet(peerId, peer, next);
     // A slow dial for the route before must not displace the outlet of this one.
-    if (latestOpening.get(lease) === opening) lease.outlet = outlet;
+    if (turn === lease.outletsAsked) lease.outlet = outlet;
     return { rtt_ms: outlet.rttMs };
   });
   control.handle(END_LEASE, ({ lease }) => drop(lease, 'given_back').then(() => ({})));
   control.onLeaseStream((id) => {
-    const lease = leases.get(id)?.lease;
-    if (lease?.loan.isReady) lease.serve(control.openLeaseStream(id));
+    const lease = leases.get(id);
+    if (lease?.loan.isReady) lease.serve(control.openLeaseStream(id), control.onFailure);
   });
   onAbort(control.ended, () => {
     for (const id of leases.keys()) void drop(id, 'given_back');

@@ -1,6 +1,7 @@
 import { isDeepStrictEqual } from 'node:util';
 import type { DeviceInfo } from '../../../shared/devices.ts';
-import { asStagecoachError, type ErrorCode, type StagecoachError } from '../../../shared/errors.ts';
+import { asStagecoachError, type ErrorCode } from '../../../shared/errors.ts';
+import type { Work } from '../../../shared/lending.ts';
 import { at } from '../../../shared/lists.ts';
 import type { LayerMap } from '../../../shared/network.ts';
 import type { Settings } from '../../../shared/settings.ts';
@@ -78,14 +79,11 @@ export class Lender {
   constructor(private readonly parts: LenderParts) {
     this.work = parts.work;
     this.withheld = new WithheldLog(parts.log);
-    this.files = new LentFiles(
-      parts.store,
-      parts.stages,
-      () => parts.settings().lend_disk,
-      parts.log,
-    );
+    const { store, stages, settings, log } = parts;
+    this.files = new LentFiles(store, stages, () => settings().lend_disk, log);
   }
 
+  /** The lender's part of this host's advert. */
   offer(): Pick<
     Advert,
     'contributing' | 'free_bytes' | 'max_layers' | 'approved' | 'devices' | 'loaded' | 'own'
@@ -130,23 +128,19 @@ export class Lender {
     forwarding.attend(link);
     // Manifests are fetched one at a time, because each is gathered in memory.
     const manifests = new SerialQueue();
-    answerLeases(link, forwarding, {
-      consider: async ({ model: id, name, part }, grant) => {
-        this.checkPolicy(id);
-        const unpin = await store.pin([id]);
-        try {
-          await manifests.run(() => this.fetchManifest(link, id));
-          const manifest = checkPeerManifest(await store.manifest(id));
-          const model = { id, name, manifest, isPrivate: false };
-          await grant(() => this.loanFor(model, part, peerName()));
-        } finally {
-          unpin();
-          // Otherwise a refused request would leave its manifest behind, outside the disk limit.
-          if (!store.lentIds().includes(id) && !store.has(id)) await store.sweep().catch(ignore);
-        }
-      },
-      end: (loan, reason) => this.end(loan, reason),
-      count: (work) => this.work.count(link.peerId, 'given', work),
+    const count = (work: Work): void => this.work.count(link.peerId, 'given', work);
+    answerLeases(link, forwarding, count, async ({ model: id, name, part }, grant) => {
+      this.checkPolicy(id);
+      const unpin = await store.pin([id]);
+      try {
+        await manifests.run(() => this.fetchManifest(link, id));
+        const manifest = checkPeerManifest(await store.manifest(id));
+        await grant(() => this.loanFor({ id, name, manifest, isPrivate: false }, part, peerName()));
+      } finally {
+        unpin();
+        // Otherwise a refused request would leave its manifest behind, outside the disk limit.
+        if (!store.lentIds().includes(id) && !store.has(id)) await store.sweep().catch(ignore);
+      }
     });
   }
 
@@ -155,15 +149,14 @@ export class Lender {
     return [...this.loans].sort((a, b) => b.unusedMs - a.unusedMs);
   }
 
-  /** Ends one loan. Resolves when its memory is back, also if it was ending already. */
-  async recall(loan: Loan, reason: Reason = 'recalled'): Promise<void> {
-    await this.end(loan, new PeerError(reason));
-    await loan.stage.close();
+  /** Ends one loan. Resolves when its memory is back. */
+  recall(loan: Loan, reason: Reason = 'recalled'): Promise<void> {
+    return loan.close(new PeerError(reason));
   }
 
   /** Ends every loan. Resolves when their memory is back. */
   async endAll(reason: Reason): Promise<void> {
-    for (const loan of this.list()) void this.end(loan, new PeerError(reason));
+    for (const loan of this.list()) void this.recall(loan, reason);
     await Promise.all(this.closing);
   }
 
@@ -171,15 +164,13 @@ export class Lender {
   async endUnused(): Promise<void> {
     const { unload_after: minutes } = this.parts.settings();
     const unused = this.list().filter((loan) => minutes > 0 && loan.unusedMs >= minutes * 60_000);
-    const reason = new PeerError('unused', minutes);
-    await Promise.all(unused.map((loan) => this.end(loan, reason)));
+    await Promise.all(unused.map((loan) => loan.close(new PeerError('unused', minutes))));
   }
 
   /** Ends the loans of the models that are named, or else of those that are no longer approved. */
   async withdraw(isWithdrawn = (id: string): boolean => !this.isApproved(id)): Promise<void> {
     const loans = this.list().filter(({ model }) => isWithdrawn(model.id));
-    const reason = new PeerError('withdrawn');
-    await Promise.all(loans.map((loan) => this.end(loan, reason)));
+    await Promise.all(loans.map((loan) => this.recall(loan, 'withdrawn')));
   }
 
   private isApproved(id: string): boolean {
@@ -208,7 +199,7 @@ export class Lender {
   }
 
   private loanFor(model: Model, part: Part, peerName: string): Loan {
-    const { supply, settings } = this.parts;
+    const { store, supply, settings } = this.parts;
     this.checkPolicy(model.id);
     const ofModel = [...this.loans].filter((loan) => loan.model.id === model.id);
     const shared = ofModel.find((loan) => isDeepStrictEqual(loan.part, part));
@@ -216,9 +207,8 @@ export class Lender {
 
     const { manifest } = model;
     const isOneStage = !('stages' in manifest) || part.end === part.start + 1;
-    if (part.start >= part.end || part.end > manifest.blocks.length || !isOneStage) {
+    if (part.start >= part.end || part.end > manifest.blocks.length || !isOneStage)
       throw new PeerError('no_such_stage', part.start, part.end);
-    }
     const layers = layerCount(
       [...ofModel.map((loan) => loan.part), part].flatMap((held) => blocksOf(manifest, held)),
     );
@@ -226,7 +216,7 @@ export class Lender {
     if (maxLayers !== null && layers > maxLayers)
       throw new PeerError('layer_limit', layers, maxLayers);
     const loan = new Loan(this.reserve(model, part, peerName), {
-      blobs: this.parts.store.blobs,
+      blobs: store.blobs,
       supply,
       files: this.files,
       checkAllowed: () => this.checkAllowed(),
@@ -236,7 +226,9 @@ export class Lender {
     for (const reservation of loan.stage.reservations) reservation.recall = () => this.recall(loan);
     onAbort(loan.ended, () => {
       this.withheld.note(peerName, loan.ended.reason);
-      void this.end(loan, loan.ended.reason as StagecoachError);
+      this.loans.delete(loan);
+      const closed: Promise<void> = loan.stage.close().finally(() => this.closing.delete(closed));
+      this.closing.add(closed);
     });
     return loan;
   }
@@ -255,13 +247,5 @@ export class Lender {
     if (neededBytes <= spareBytes) return stage;
     void stage.close();
     throw new PeerError('no_spare_memory', neededBytes, spareBytes);
-  }
-
-  private async end(loan: Loan, reason: StagecoachError): Promise<void> {
-    if (!this.loans.delete(loan)) return;
-    const closed = loan.close(reason);
-    this.closing.add(closed);
-    await closed;
-    this.closing.delete(closed);
   }
 }
