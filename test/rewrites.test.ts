@@ -18,6 +18,7 @@ import { difference } from './support/in-stages.ts';
 import { SHORT } from './support/reference.ts';
 import { tinyCheckpoint, VARIANTS } from './support/tiny-checkpoint.ts';
 import { fusedDecoder, unfusedDecoder } from './support/tiny-decoders.ts';
+import { hybridFiles, hybridGraph, type Hybrid } from './support/tiny-hybrids.ts';
 
 const DIRECTML = { ep: 'dml', type: 'gpu' } as const;
 const WEBGPU = { ep: 'webgpu', type: 'gpu' } as const;
@@ -60,18 +61,18 @@ describe('a decoder', () => {
   const load = (index: number, composed) =>
     loadInto(workers[index], blobs, composed, { ep: 'cpu', intra_op_num_threads: 1 });
 
-  async function decoderFrom(source: string, quantize?: 'none' | 'int4') {
+  async function decoderFrom(source: string, quantize?: 'none' | 'int4', script = SCRIPT) {
     const manifest = (await imported(source, quantize)) as LanguageManifest;
     const whole = partOf(0, manifest.blocks.length);
     const reference = await load(0, await composeReference(blobs, manifest, whole));
-    const expected = await play([reference], manifest, SCRIPT);
+    const expected = await play([reference], manifest, script);
     const compose = (device, part = whole) => composeFor(blobs, manifest, part, device);
     /** How far the logits are off, with the model cut before the blocks `cuts`. */
     async function errorOn(device, ...cuts: number[]) {
       const stages = [0, ...cuts].map(async (start, index) =>
         load(index, await compose(device, partOf(start, cuts[index] ?? whole.end))),
       );
-      return difference(await play(await Promise.all(stages), manifest, SCRIPT), expected);
+      return difference(await play(await Promise.all(stages), manifest, script), expected);
     }
     return { manifest, compose, errorOn };
   }
@@ -160,7 +161,7 @@ describe('a decoder', () => {
     }
   });
 
-  test('guesses are checked alike with fixed shapes', async () => {
+  test('draft tokens are checked alike with fixed shapes', async () => {
     const { manifest, compose } = await decoderFrom(folderWith(tinyCheckpoint()), 'none');
     const { name, dtype } = manifest.token_input;
     const sampling = {
@@ -168,11 +169,11 @@ describe('a decoder', () => {
       ...{ seen: [], bias: [], draw: 0 },
     };
     const { prompt_ids: prompt, output_ids: right } = SHORT;
-    const guessed = [right[0], right[1], right[2] ^ 1, right[3]];
-    const ids = [...prompt, ...guessed];
+    const drafted = [right[0], right[1], right[2] ^ 1, right[3]];
+    const ids = [...prompt, ...drafted];
     const step = {
       ...{ sequence: 'a', position: 0, length: ids.length, sampling },
-      draft: guessed.map((token) => ({ token, penalty: 0, draw: 0 })),
+      draft: drafted.map((token) => ({ token, penalty: 0, draw: 0 })),
       tensors: [tensorOf(name, dtype, [1, ids.length], ids)],
     };
     for (const device of [{ ep: 'cpu', type: 'cpu' }, FLOAT32_NPU]) {
@@ -194,7 +195,45 @@ describe('a decoder', () => {
     );
   });
 
+  const hybrid = (form?: Hybrid) => folderWith(hybridFiles({ 'model.onnx': hybridGraph(form) }));
+  // Recurrent state goes back only to the start of the last step, or of the text.
+  const FORWARD: Script = [
+    ['a', 0, 3],
+    ['b', 0, 70],
+    ['a', 3, 66],
+    ['b', 70, 1],
+    ['a', 69, 5],
+    ['a', 69, 2],
+    ['b', 0, 2],
+  ];
+
+  test('linear attention and short convolutions are the same in plain operators', async () => {
+    const { errorOn, compose } = await decoderFrom(hybrid({ hasSkip: true }), undefined, FORWARD);
+    expect(await errorOn(DIRECTML)).toBeLessThan(1e-4);
+    expect(await errorOn(WEBGPU)).toBeLessThan(1e-4);
+    const operators = (await compose(DIRECTML)).graphs.flatMap(operatorsOf);
+    expect(operators.filter((name) => /Attention|Rotary|State|Gated/.test(name))).toEqual([]);
+    await expect(compose(FLOAT16_NPU)).rejects.toThrow(/linear attention would gather float16/);
+  });
+
+  test('a hybrid is the same in stages, and its convolutions in float16', async () => {
+    const linear = await decoderFrom(hybrid(), undefined, FORWARD);
+    expect(await linear.errorOn(FLOAT32_NPU, 2, 3)).toBeLessThan(1e-4);
+    for (const isPlain of [false, true]) {
+      const source = hybrid({ lacksLinearAttention: true, isPlain });
+      const { errorOn } = await decoderFrom(source, undefined, FORWARD);
+      expect(await errorOn(FLOAT16_NPU, 2)).toBeLessThan(0.01);
+    }
+  });
+
+  test('two tensors may cross the cut before a stage of fixed shapes', async () => {
+    const { errorOn } = await decoderFrom(hybrid({ hasSkip: true }), undefined, FORWARD);
+    expect(await errorOn(FLOAT32_NPU, 2)).toBeLessThan(1e-4);
+  });
+
   test.each([
+    [/through the tokens in a Scan/, () => hybrid({ isPlain: true })],
+    [/computes with "attention_mask" outside/, () => hybrid({ slicesMask: true })],
     [/uses "head_sink"/, () => fusedDecoder({ sinks: true })],
     [/table "cos" changes with the length/, () => fusedDecoder({ longFrom: CONTEXT - 1 })],
     [/no input "position_ids"/, () => unfusedDecoder({ hasPositions: false })],

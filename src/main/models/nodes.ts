@@ -12,13 +12,14 @@ import {
 import { DTYPES, type Tensor } from '../../shared/tensor.ts';
 
 /** A bigint is an integer attribute, and a number is a float. */
-export type Attributes = Record<string, bigint | number | bigint[] | GraphProto>;
+export type Attributes = Record<string, bigint | number | string | bigint[] | GraphProto>;
 
 function attributeOf([name, value]: [string, Attributes[string]]): AttributeProto {
   const make = (fields: Partial<AttributeProto>): AttributeProto =>
     Object.assign(create(AttributeProtoSchema, { name }), fields);
   if (typeof value === 'bigint') return make({ type: AttributeType.INT, i: value });
   if (typeof value === 'number') return make({ type: AttributeType.FLOAT, f: value });
+  if (typeof value === 'string') return make({ type: AttributeType.STRING, s: Buffer.from(value) });
   if (Array.isArray(value)) return make({ type: AttributeType.INTS, ints: value });
   return make({ type: AttributeType.GRAPH, g: value });
 }
@@ -51,4 +52,9 @@ export function attributeNamed(node: NodeProto, name: string): AttributeProto | 
 /** 0 if the node lacks it. */
 export function integerAttribute(node: NodeProto, name: string): number {
   return Number(attributeNamed(node, name)?.i ?? 0);
+}
+
+export function textAttribute(node: NodeProto, name: string): string | undefined {
+  const attribute = attributeNamed(node, name);
+  return attribute && Buffer.from(attribute.s).toString();
 }

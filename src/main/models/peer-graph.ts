@@ -1,9 +1,14 @@
+import { isDeepStrictEqual } from 'node:util';
 import type { ModelProto, TensorProto } from 'onnx-buf';
+import { isKv, isRecurrent, kvBytes } from '../../shared/decoder/state.ts';
 import { StagecoachError } from '../../shared/errors.ts';
-import { at } from '../../shared/lists.ts';
+import { at, sum } from '../../shared/lists.ts';
 import { externalDataOf, nodesIn, tensorsIn } from '../../shared/onnx/walk.ts';
-import { formatSize, GIB } from '../../shared/sizes.ts';
+import { formatSize, GIB, MIB } from '../../shared/sizes.ts';
+import { byteCount, type Dtype } from '../../shared/tensor.ts';
 import { MAX_TEXT_BYTES } from '../home/text-files.ts';
+import { MAX_LAYERS } from './cut/decoder-ports.ts';
+import { withWindows } from './lower/windows.ts';
 import { examplesOf, textFilesOf, totalBytes, type Block, type Manifest } from './manifest.ts';
 import { checkWiring } from './wiring.ts';
 
@@ -12,7 +17,7 @@ const STANDARD_DOMAINS = ['', 'ai.onnx', 'ai.onnx.ml'];
 
 /** What exporters use of `com.microsoft`. Never `EPContext`, which carries compiled code. */
 const MICROSOFT_OPERATORS = new Set(
-  `CausalConvWithState LinearAttention
+  `CausalConvWithState GatedRMSNorm LinearAttention LinearAttentionGate MRotaryEmbedding
    Attention BiasGelu DequantizeLinear DynamicQuantizeMatMul EmbedLayerNormalization FastGelu
    FusedConv FusedGemm FusedMatMul GatherBlockQuantized Gelu GroupQueryAttention MatMulBnb4
    MatMulIntegerToFloat MatMulNBits MultiHeadAttention QAttention QGemm QLinearAdd
@@ -32,8 +37,12 @@ function refuseGraph(reason: string): StagecoachError {
 /** 200 layers is more than any published model has. The time of a plan grows with their square. */
 const MAX_BLOCKS = { language: 202, graph: 512, stage_graph: 512 };
 const MAX_GRAPH_BYTES = GIB;
+/** For one layer. Each is far above what the largest published models need. */
+const MAX_STATE_TENSORS_OF_A_LAYER = 8;
+const MAX_TOKEN_BYTES = 4 * MIB;
+const MAX_RECURRENT_BYTES = 256 * MIB;
 
-/** Throws unless a peer's model is cut as import cuts one, which plans rely on. */
+/** Throws unless a peer's model is cut the way that our import cuts models. Plans rely on that. */
 export function checkPeerManifest(manifest: Manifest): Manifest {
   const { kind, blocks } = manifest;
   if (blocks.length > MAX_BLOCKS[kind])
@@ -47,11 +56,40 @@ export function checkPeerManifest(manifest: Manifest): Manifest {
   if (kind === 'language' && blocks.length > 1 && !isLayered)
     throw refuseGraph('its blocks are not an embedding, layers and a head');
   checkSizes(manifest);
+  blocks.forEach(checkDeclarations);
   if (manifest.kind === 'stage_graph') checkStages(manifest);
   return manifest;
 }
 
-/** Of the files that are read whole. */
+/** Reservations, plans and buffers are sized by what a block declares, before its graph is read. */
+function checkDeclarations(block: Block): void {
+  const { layers, state, activations, inputs, outputs } = block;
+  if (layers > MAX_LAYERS || state.length > layers * MAX_STATE_TENSORS_OF_A_LAYER)
+    throw refuseGraph(`a block has ${state.length} state tensors in ${layers} layers`);
+  const isAmong = (ports: Block['inputs'], names: readonly string[]): boolean => {
+    const known = new Set(ports.map(({ name }) => name));
+    return names.every((name) => known.delete(name));
+  };
+  const written = [...state.map(({ present }) => present), ...activations.map(({ name }) => name)];
+  if (
+    !isAmong(
+      inputs,
+      state.map(({ past }) => past),
+    ) ||
+    !isAmong(outputs, written)
+  )
+    throw refuseGraph("a block's state or activations are not among its inputs and outputs");
+  const bytesOf = (tensors: readonly { dtype: Dtype; shape: number[] }[]): number =>
+    sum(tensors.map(({ dtype, shape }) => byteCount(dtype, shape)));
+  if (Math.max(bytesOf(activations), kvBytes(state, 1) / (layers || 1)) > MAX_TOKEN_BYTES)
+    throw refuseGraph(`a layer keeps or passes on over ${formatSize(MAX_TOKEN_BYTES)} for a token`);
+  if (bytesOf(state.filter(isRecurrent)) > layers * MAX_RECURRENT_BYTES)
+    throw refuseGraph(`a layer has over ${formatSize(MAX_RECURRENT_BYTES)} of recurrent state`);
+  if (block.read_bytes > totalBytes(block.weights))
+    throw refuseGraph('a block reads more bytes than its weights have');
+}
+
+/** Limits the files that are read into memory whole. */
 function checkSizes(manifest: Manifest): void {
   const whole = manifest.kind === 'graph' ? (manifest.whole?.graph.bytes ?? 0) : 0;
   const cut = totalBytes(manifest.blocks.map(({ graph }) => graph));
@@ -85,12 +123,25 @@ export function checkPeerGraph(model: ModelProto, block: Block): void {
       throw refuseGraph(`the operator ${domain}:${opType} is not on this host's list`);
     }
   }
+  checkWindows(model, block);
   const sizes = new Map(block.weights.map(({ hash, bytes }) => [hash, bytes]));
   for (const tensor of tensorsIn(model)) {
     if (!readsOwnWeights(tensor, sizes)) {
       throw refuseGraph(`the tensor "${tensor.name}" reads a file that is not among its weights`);
     }
   }
+}
+
+/** With a shorter window than the graph's, a stage would drop keys that attention still reads. */
+function checkWindows(model: ModelProto, { state }: Block): void {
+  const declared = state.filter(isKv).filter(({ window }) => window);
+  if (declared.length === 0) return;
+  const found = withWindows(
+    model,
+    declared.map((tensor) => ({ ...tensor, window: undefined })),
+  );
+  if (!isDeepStrictEqual(found, declared))
+    throw refuseGraph('it declares a window that its attention does not have');
 }
 
 function readsOwnWeights(tensor: TensorProto, sizes: ReadonlyMap<string, number>): boolean {

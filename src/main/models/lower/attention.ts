@@ -1,9 +1,48 @@
-import type { NodeProto, TensorProto } from 'onnx-buf';
-import type { KvTensor } from '../../../shared/decoder/state.ts';
+// Attention and linear attention in plain operators, for a fixed number of tokens of one sequence.
+import type { NodeProto, TensorProto, ValueInfoProto } from 'onnx-buf';
+import { feedShape, type Frame } from '../../../shared/decoder/fixed-feeds.ts';
+import type { FixedFeed } from '../../../shared/decoder/layout.ts';
+import type { KvTensor, RecurrentTensor } from '../../../shared/decoder/state.ts';
+import { StagecoachError } from '../../../shared/errors.ts';
 import { at } from '../../../shared/lists.ts';
-import { attributeNamed, integerAttribute } from '../nodes.ts';
-import { unfixable, type FixedEdit } from './fixed-frame.ts';
+import { DTYPES } from '../../../shared/tensor.ts';
+import { attributeNamed, integerAttribute, textAttribute } from '../nodes.ts';
+import { declare } from '../ports.ts';
+import { Edit } from './edit.ts';
 import { pairsIn, rotate } from './rotary.ts';
+
+/** The edit that makes one graph of a fixed decoder. It notes the feeds that the graph asks for. */
+export class FixedEdit extends Edit {
+  readonly feeds = new Map<string, FixedFeed>();
+
+  constructor(readonly frame: Frame) {
+    super();
+  }
+
+  feed(feed: Omit<FixedFeed, 'name'> & { name?: string }): string {
+    const {
+      name = `stagecoach.${feed.role}.${feed.dtype}${feed.window ? `.${feed.window}` : ''}`,
+    } = feed;
+    this.feeds.set(name, { ...feed, name });
+    return name;
+  }
+
+  declareFeed({ name, role, dtype }: FixedFeed): ValueInfoProto {
+    return declare(name, DTYPES[dtype].onnx, feedShape(role, this.frame));
+  }
+
+  /**
+   * Makes the cache's output from `fresh`, the chunk's `[1, heads, tokens, size]` keys or values.
+   * A graph that writes the cache itself also clears all that follows them.
+   */
+  store({ past, present, dtype }: KvTensor, fresh: string): string {
+    if (this.frame.writer === 'worker') return this.node('Identity', [fresh], present);
+    const placement = this.feed({ role: 'placement', dtype });
+    const spread = this.frame.tokens === 1 ? 'Mul' : 'MatMul';
+    const placed = this.node(spread, [placement, fresh], `${present}/placed`);
+    return this.node('Where', [this.feed({ role: 'kept', dtype: 'bool' }), past, placed], present);
+  }
+}
 
 const UNDERSTOOD = [
   'do_rotary',
@@ -108,3 +147,92 @@ export function plainAttention(
 
 /** Between `[batch, tokens, heads, size]` and `[batch, heads, tokens, size]`. */
 const SWAP = [0, 2, 1, 3];
+
+export function unfixable(reason: string): StagecoachError {
+  return new StagecoachError(
+    'architecture_unsupported',
+    `This device needs fixed shapes, which the model can't be given: ${reason}.`,
+    "Use --device auto, or add the model from its safetensors files or from onnxruntime-genai's builder.",
+  );
+}
+
+/**
+ * Adds plain operators, in float32, for one `LinearAttention` with the gated delta rule. At each token
+ * the rule decays the state S, and adds to it the key times a correction u = β (v − Sᵀk). A correction
+ * depends on those before it, so a chunk's corrections are the solution of one triangular system.
+ */
+export function plainDeltaRule(
+  edit: FixedEdit,
+  node: NodeProto,
+  state: RecurrentTensor,
+  outputType: number,
+): void {
+  const { tokens } = edit.frame;
+  const [heads = 0, keySize = 0, valueSize = 0] = state.shape;
+  const keyHeads = integerAttribute(node, 'q_num_heads');
+  const rule = textAttribute(node, 'update_rule') ?? 'gated_delta';
+  if (rule !== 'gated_delta' || heads % keyHeads !== 0)
+    throw unfixable(
+      `its LinearAttention is not the gated delta rule with shared or equal key heads`,
+    );
+  const output = at(node.output, 0);
+  let count = 0;
+  const fresh = (): string => `${output}/${count++}`;
+  const step = (operator: string, ...inputs: string[]): string =>
+    edit.node(operator, inputs, fresh());
+  const cast = (input: string, type: number, name = fresh()): string =>
+    edit.node('Cast', [input], name, { to: BigInt(type) });
+  /** An input as `[1, heads, tokens, size]`. Neighbouring heads may share a query and a key. */
+  const byHead = (index: number, held: number, size: number): string => {
+    const wide = cast(at(node.input, index), DTYPES.float32.onnx);
+    const own = edit.transpose(edit.reshape(wide, fresh(), [1, tokens, held, size]), fresh(), SWAP);
+    const sources = Array.from({ length: heads }, (_, head) => Math.floor((head * held) / heads));
+    return held === heads
+      ? own
+      : edit.node('Gather', [own, edit.constant('int32', sources)], fresh(), { axis: 1n });
+  };
+  const [query, key] = [byHead(0, keyHeads, keySize), byHead(1, keyHeads, keySize)];
+  const [value, decay, rate] = [
+    byHead(2, heads, valueSize),
+    byHead(4, heads, 1),
+    byHead(5, heads, 1),
+  ];
+  const past = cast(state.past, DTYPES.float32.onnx);
+  const keyColumns = edit.transpose(key, fresh(), [0, 1, 3, 2]);
+
+  // How much is left, at each token, of the past state and of each earlier token's update.
+  const upTo = edit.mask('up_to', tokens, (row, column) => column <= row);
+  const before = edit.mask('before', tokens, (row, column) => column < row);
+  const leftOfPast = step('Exp', step('MatMul', upTo, decay));
+  const leftOfTokens = step(
+    'Mul',
+    step('Exp', step('MatMul', upTo, step('Mul', decay, before))),
+    upTo,
+  );
+  const readPast = (input: string): string => step('Mul', step('MatMul', input, past), leftOfPast);
+  const overlaps = (input: string): string =>
+    step('Mul', step('MatMul', input, keyColumns), leftOfTokens);
+
+  // The inverse of I + coupling grows from blocks of one token, by joining neighbouring blocks.
+  const coupling = step('Mul', overlaps(key), rate);
+  let inverse = edit.mask('identity', tokens, (row, column) => row === column);
+  for (let width = 1; width < tokens; width *= 2) {
+    const joins = edit.mask(`joins_${width}`, tokens, (row, column) => {
+      const [later, earlier] = [Math.floor(row / width), Math.floor(column / width)];
+      return later % 2 === 1 && earlier === later - 1;
+    });
+    const between = step('MatMul', step('MatMul', inverse, step('Mul', coupling, joins)), inverse);
+    inverse = step('Sub', inverse, between);
+  }
+  const corrections = step('MatMul', inverse, step('Mul', step('Sub', value, readPast(key)), rate));
+
+  const stated = attributeNamed(node, 'scale')?.f ?? 0;
+  const scale = edit.constant('float32', stated === 0 ? 1 / Math.sqrt(keySize) : stated);
+  const read = step('Add', readPast(query), step('MatMul', overlaps(query), corrections));
+  const byToken = edit.transpose(step('Mul', read, scale), fresh(), SWAP);
+  cast(edit.reshape(byToken, fresh(), [1, tokens, -1]), outputType, output);
+  const atEnd = (input: string): string => edit.slice(input, fresh(), 2, [tokens - 1, tokens]);
+  const updates = step('MatMul', step('Mul', keyColumns, atEnd(leftOfTokens)), corrections);
+  const present = step('Add', step('Mul', past, atEnd(leftOfPast)), updates);
+  cast(present, DTYPES[state.dtype].onnx, at(node.output, 1));
+}

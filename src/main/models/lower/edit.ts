@@ -19,7 +19,7 @@ export class Edit {
   readonly constants = new Map<string, TensorProto>();
   private readonly made = new Set<string>();
 
-  /** Adds a node as it is. One that reads weights should keep its name: placement goes by it. */
+  /** Adds a node as it is. A node that reads weights should keep its name, by which the report of placement finds them. */
   keep(node: NodeProto): string {
     this.nodes.push(node);
     return at(node.output, 0);
@@ -39,6 +39,18 @@ export class Edit {
     if (!this.constants.has(name)) {
       const shape = typeof values === 'number' ? [] : [values.length];
       this.constants.set(name, inlineTensor(tensorOf(name, dtype, shape, [values].flat())));
+    }
+    return name;
+  }
+
+  /** A float32 square matrix with a 1 wherever `isSet` holds. */
+  mask(label: string, size: number, isSet: (row: number, column: number) => boolean): string {
+    const name = `stagecoach/${label}/${size}`;
+    if (!this.constants.has(name)) {
+      const values = Array.from({ length: size * size }, (_, index) =>
+        Number(isSet(Math.floor(index / size), index % size)),
+      );
+      this.constants.set(name, inlineTensor(tensorOf(name, 'float32', [size, size], values)));
     }
     return name;
   }

@@ -1,16 +1,22 @@
 import type { ModelProto, NodeProto, ValueInfoProto } from 'onnx-buf';
 import type { Frame } from '../../../shared/decoder/fixed-feeds.ts';
 import type { DecoderLayout, FixedFeed } from '../../../shared/decoder/layout.ts';
-import { isKv, type KvTensor } from '../../../shared/decoder/state.ts';
+import {
+  isKv,
+  isRecurrent,
+  type KvTensor,
+  type StateTensor,
+} from '../../../shared/decoder/state.ts';
 import { HIDDEN_STATE } from '../../../shared/decoder/step.ts';
-import { subgraphsOf } from '../../../shared/onnx/walk.ts';
+import { nodesIn, subgraphsOf } from '../../../shared/onnx/walk.ts';
 import { DTYPES } from '../../../shared/tensor.ts';
+import { elementTypes } from '../cut/element-types.ts';
 import { Flow } from '../cut/flow.ts';
 import type { LanguageManifest } from '../manifest.ts';
 import { declare, elementTypeOf, graphOf, infoOf } from '../ports.ts';
-import { plainAttention } from './attention.ts';
+import { FixedEdit, plainAttention, plainDeltaRule, unfixable } from './attention.ts';
 import { constantsOf, TO_THE_END, withEdit } from './edit.ts';
-import { FixedEdit, unfixable } from './fixed-frame.ts';
+import type { Needs } from './needs.ts';
 
 export interface FixedGraph {
   readonly model: ModelProto;
@@ -23,11 +29,15 @@ export function fixDecoder(
   manifest: LanguageManifest,
   layout: DecoderLayout,
   frame: Frame,
+  needs: Needs,
 ): FixedGraph {
   checkFixable(model, manifest, layout);
+  if (needs.float16) checkHalvable(model);
   const graph = graphOf(model);
   const edit = new FixedEdit(frame);
   const constants = constantsOf(graph);
+  const types = elementTypes(graph);
+  const recurrent = layout.state.filter(isRecurrent);
   const cacheAt = (name: string | undefined): KvTensor | undefined =>
     layout.state.filter(isKv).find(({ past }) => past === name);
   const countsLogits = new Flow(graph).descendants(
@@ -38,8 +48,11 @@ export function fixDecoder(
     const node = aliases ? renamed(original, aliases) : original;
     const [data = '', start = '', , pastKeys, pastValues] = node.input;
     const [keys, values] = [cacheAt(pastKeys), cacheAt(pastValues)];
+    const state = recurrent.find(({ past }) => past === node.input[3]);
     if (node.opType === 'GroupQueryAttention' && keys && values) {
       plainAttention(edit, node, [keys, values], constants);
+    } else if (node.opType === 'LinearAttention' && state) {
+      plainDeltaRule(edit, node, state, types.get(data) ?? DTYPES[state.dtype].onnx);
     } else if (node.opType === 'Slice' && countsLogits.has(start) && !countsLogits.has(data)) {
       const last = edit.feed({ role: 'last_token', dtype: 'int32' });
       edit.node('Gather', [data, last], node.output[0] ?? '', { axis: 1n });
@@ -58,9 +71,13 @@ export function fixDecoder(
 }
 
 function checkFixable(model: ModelProto, manifest: LanguageManifest, layout: DecoderLayout): void {
-  if (layout.inputs.length !== 1 || layout.outputs.length > 1) {
-    throw unfixable('its stages pass on more than a hidden state, so only the whole of it can be');
+  if (![...layout.inputs, ...layout.outputs].every((name) => tokenShapeOf(manifest, name))) {
+    throw unfixable(
+      'its stages pass on more than their activations, so only the whole of it can be',
+    );
   }
+  const loop = nodesIn(model).find(({ opType }) => opType === 'Scan' || opType === 'Loop');
+  if (loop) throw unfixable(`it goes through the tokens in a ${loop.opType}`);
   if (manifest.in_place) return;
   for (const role of ['attention_mask', 'position_ids']) {
     if (manifest.feeds.some((feed) => feed.role === role)) continue;
@@ -72,6 +89,30 @@ function checkFixable(model: ModelProto, manifest: LanguageManifest, layout: Dec
     (node) => node.opType === 'GroupQueryAttention' || subgraphsOf(node).length > 0,
   );
   if (odd) throw unfixable(`it has ${odd.opType} beside attention that is not fused`);
+}
+
+/** Refuses what float16 gets wrong only in a long text, where a stage's check at its start doesn't look. */
+function checkHalvable(model: ModelProto): void {
+  const graph = graphOf(model);
+  const inputs = graph.input.map(({ name }) => name);
+  const varying = new Flow(graph).descendants(inputs, ({ opType }) => opType !== 'Shape');
+  for (const { opType, input } of graph.node) {
+    if (opType === 'LinearAttention')
+      throw unfixable("its linear attention would gather float16's rounding errors in its state");
+    if ((opType === 'Cos' || opType === 'Sin') && varying.has(input[0] ?? ''))
+      throw unfixable(
+        'it computes its rotary angles at every step, which float16 is too coarse for',
+      );
+  }
+}
+
+/** One token's shape in a tensor that enters or leaves a stage. Undefined if it has no row for each token. */
+function tokenShapeOf(
+  { token_input, blocks }: LanguageManifest,
+  name: string,
+): number[] | undefined {
+  if (name === token_input.name) return [];
+  return blocks.flatMap(({ activations }) => activations).find((info) => info.name === name)?.shape;
 }
 
 /**
@@ -105,22 +146,23 @@ function declarePorts(
   manifest: LanguageManifest,
   { inputs, outputs, state, logits }: DecoderLayout,
 ): FixedGraph {
-  const caches = state.filter(isKv);
   const { tokens, context, writer } = edit.frame;
   const graph = graphOf(model);
   const reshaped = (value: ValueInfoProto, shape: number[] | null): ValueInfoProto =>
     declare(value.name, elementTypeOf(value) ?? 0, shape);
-  const declareCache = (name: string, cache: KvTensor, positions: number): ValueInfoProto =>
-    declare(name, DTYPES[cache.dtype].onnx, [1, cache.heads, positions, cache.size]);
+  const declareState = (name: string, tensor: StateTensor, positions: number): ValueInfoProto => {
+    const shape = isKv(tensor) ? [tensor.heads, positions, tensor.size] : tensor.shape;
+    return declare(name, DTYPES[tensor.dtype].onnx, [1, ...shape]);
+  };
   const output = [
     ...graph.output
       .filter(({ name }) => name === logits || name === HIDDEN_STATE || outputs.includes(name))
       .map((value) => reshaped(value, null)),
-    ...caches.map((cache) =>
-      declareCache(cache.present, cache, writer === 'graph' ? context : tokens),
+    ...state.map((tensor) =>
+      declareState(tensor.present, tensor, writer === 'graph' ? context : tokens),
     ),
   ];
-  // The exporter's inner shapes speak of a cache that grows.
+  // The exporter's inner shapes describe a cache that grows, so they are dropped.
   const pruned = withEdit(model, edit, { input: [], output, valueInfo: [] });
   const flow = new Flow(graphOf(pruned));
   const isRead = ({ name }: { name: string }): boolean => flow.readersOf(name).length > 0;
@@ -128,11 +170,8 @@ function declarePorts(
   const input = [
     ...graph.input
       .filter(({ name }) => inputs.includes(name))
-      .map((value) => {
-        const isText = value.name === manifest.token_input.name;
-        return reshaped(value, isText ? [1, tokens] : [1, tokens, manifest.hidden_size]);
-      }),
-    ...caches.map((cache) => declareCache(cache.past, cache, context)),
+      .map((value) => reshaped(value, [1, tokens, ...(tokenShapeOf(manifest, value.name) ?? [])])),
+    ...state.map((tensor) => declareState(tensor.past, tensor, context)),
     ...feeds.map((feed) => edit.declareFeed(feed)),
   ];
   const supplied = new Set([...input, ...graph.initializer].map(({ name }) => name));

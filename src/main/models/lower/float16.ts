@@ -1,10 +1,15 @@
 import type { ModelProto, NodeProto, ValueInfoProto } from 'onnx-buf';
+import { MASKED_IN_FLOAT16 } from '../../../shared/decoder/fixed-feeds.ts';
+import { at } from '../../../shared/lists.ts';
 import { DTYPES } from '../../../shared/tensor.ts';
 import { elementTypes } from '../cut/element-types.ts';
 import { Flow, writesOf } from '../cut/flow.ts';
-import { makeNode } from '../nodes.ts';
+import { attributeNamed, makeNode } from '../nodes.ts';
 import { declare, graphOf, infoOf } from '../ports.ts';
-import { Edit, withEdit } from './edit.ts';
+import { constantsOf, Edit, numbersIn, replaceNodes, scalarIn, withEdit } from './edit.ts';
+
+/** A constant of this size or more is an exporter's stand-in for infinity. */
+const STANDS_FOR_INFINITY = 1e9;
 
 const FLOAT = DTYPES.float32.onnx;
 const HALF = DTYPES.float16.onnx;
@@ -68,5 +73,83 @@ export function toFloat16(model: ModelProto, ports: ReadonlySet<string>): ModelP
   return withEdit(model, edit, {
     input: graph.input.map(retype),
     output: graph.output.map(retype),
+  });
+}
+
+/**
+ * Makes one operator of each RMS norm that PyTorch spelt out. In float16 a square overflows from
+ * 256 on, which language models' hidden states pass a hundredfold; the fused operator sums wider.
+ */
+export function fuseNorms(model: ModelProto): ModelProto {
+  const graph = graphOf(model);
+  const flow = new Flow(graph);
+  const constants = constantsOf(graph);
+  const types = elementTypes(graph);
+  const source = (name: string | undefined, opType: string): NodeProto | undefined => {
+    const node = flow.producerOf(name ?? '');
+    return node?.opType === opType ? node : undefined;
+  };
+  const scalar = (name: string | undefined): number | undefined =>
+    scalarIn(constants.get(name ?? ''));
+
+  /** The epsilon, if `root` is the root of the mean of the squares of `input`, plus that. */
+  const epsilonOf = (root: string | undefined, input: string): number | undefined => {
+    const sum = source(source(root, 'Sqrt')?.input[0], 'Add');
+    const mean = source(sum?.input[0], 'ReduceMean');
+    const square = source(mean?.input[0], 'Pow');
+    if (!mean || square?.input[0] !== input || scalar(square.input[1]) !== 2) return undefined;
+    const axes =
+      attributeNamed(mean, 'axes')?.ints ?? numbersIn(constants.get(mean.input[1] ?? ''));
+    const isLastAxis = axes?.join() === '-1' && attributeNamed(mean, 'keepdims')?.i !== 0n;
+    return isLastAxis ? scalar(sum?.input[1]) : undefined;
+  };
+  const normOf = (name: string): { input: string; epsilon: number } | undefined => {
+    const node = flow.producerOf(source(name, 'Cast')?.input[0] ?? name);
+    const [input = '', other] = node?.input ?? [];
+    const division = source(other, 'Div');
+    const inverted =
+      scalar(division?.input[0]) === 1 ? division?.input[1] : source(other, 'Reciprocal')?.input[0];
+    const root = { Div: other, Mul: inverted }[node?.opType ?? ''];
+    const epsilon = epsilonOf(root, input);
+    // With the mean taken off it is a layer norm, which the providers recognise themselves.
+    return epsilon === undefined || source(input, 'Sub') ? undefined : { input, epsilon };
+  };
+
+  return replaceNodes(model, (node, edit) => {
+    const weight = node.input.find((name) => (constants.get(name)?.dims[0] ?? 0n) > 1n);
+    if (node.opType !== 'Mul' || !weight || constants.get(weight)?.dims.length !== 1) return false;
+    const norm = normOf(node.input.find((name) => name !== weight) ?? '');
+    const type = types.get(weight) ?? 0;
+    if (!norm) return false;
+    const input =
+      types.get(norm.input) === type
+        ? norm.input
+        : edit.node('Cast', [norm.input], `${at(node.output, 0)}/input`, { to: BigInt(type) });
+    const attributes = { axis: -1n, epsilon: norm.epsilon };
+    const fused = makeNode(
+      'SimplifiedLayerNormalization',
+      [input, weight],
+      node.output,
+      attributes,
+    );
+    edit.keep({ ...fused, name: node.name });
+    return true;
+  });
+}
+
+/** In float16 a mask's "minus a lot" becomes infinite, and then its product with 0 is no number. */
+export function finiteMasks(model: ModelProto): ModelProto {
+  const huge = new Set<string>();
+  for (const [name, tensor] of constantsOf(graphOf(model))) {
+    const isScalar = tensor.dataType === DTYPES.float32.onnx && tensor.dims.length === 0;
+    if (isScalar && (scalarIn(tensor) ?? 0) <= -STANDS_FOR_INFINITY) huge.add(name);
+  }
+  return replaceNodes(model, (node, edit) => {
+    if (!node.input.some((name) => huge.has(name))) return false;
+    const input = node.input.map((name) =>
+      huge.has(name) ? edit.constant('float32', MASKED_IN_FLOAT16) : name,
+    );
+    edit.keep({ ...node, input });
+    return true;
   });
 }

@@ -1,16 +1,18 @@
+// The entry to this folder: `composeFor` turns a stage's stored blocks into the graphs that one device
+// accepts. `needs.ts` says what each provider requires, and the other files hold the passes, each a pure
+// function from a model to a model. docs/rewrites.md gives the reason for every pass.
 import { setImmediate } from 'node:timers/promises';
 import type { ModelProto } from 'onnx-buf';
 import type { DecoderLayout, FixedFeed } from '../../../shared/decoder/layout.ts';
-import { windowCapacityOf } from '../../../shared/decoder/state.ts';
+import { isKv, windowCapacityOf } from '../../../shared/decoder/state.ts';
 import type { Dtype } from '../../../shared/tensor.ts';
 import type { Blobs } from '../blobs.ts';
 import { composeGraph, composeModel } from '../compose.ts';
 import type { LanguageManifest, Manifest } from '../manifest.ts';
 import { layoutOf, type Part } from '../part.ts';
 import { encodeModel } from '../serialization.ts';
-import { exactActivations, withoutAllowZero } from './attributes.ts';
 import { fixDecoder } from './fixed-decoder.ts';
-import { halfName, toFloat16 } from './float16.ts';
+import { finiteMasks, fuseNorms, halfName, toFloat16 } from './float16.ts';
 import {
   chunksOf,
   fixShapes,
@@ -22,10 +24,8 @@ import {
   type Shapes,
   type Target,
 } from './needs.ts';
-import { finiteMasks, fuseNorms } from './overflow.ts';
-import { plainOperators } from './plain-operators.ts';
+import { exactActivations, plainOperators, wholeGroups, withoutAllowZero } from './operators.ts';
 import { keepShortTables, plainRotary, tabulateAngles } from './rotary.ts';
-import { wholeGroups } from './whole-groups.ts';
 import { slideWindows } from './windows.ts';
 
 export interface Composed {
@@ -41,7 +41,7 @@ export function needsFixedShapes(device: Target): boolean {
   return device.ep !== 'cpu' && needsOf(device).fixedShapes;
 }
 
-/** A model on its way through the passes. The event loop turns after each. */
+/** A model on its way through the passes. After each pass, the host gets a turn for its other work. */
 class Rewriting {
   readonly rewrites: string[] = [];
 
@@ -100,7 +100,7 @@ async function composeForCpu(blobs: Blobs, manifest: Manifest, part: Part): Prom
   return { graphs: [await encodeModel(model)], layout: windowed, rewrites: [], shapes: null };
 }
 
-/** The passes for any graph. Returns the needs that still apply. */
+/** Applies the passes that are for any graph, decoder or not. Returns the needs that still apply. */
 async function prepare(work: Rewriting, needs: Needs, isDecoder: boolean): Promise<Needs> {
   if (needs.failsOnAllowZero) await work.apply('Reshape without allowzero', withoutAllowZero);
   if (hasFinalForm(work.model)) return { ...needs, float16: false };
@@ -122,6 +122,8 @@ async function fixedDecoder(
   layout: DecoderLayout,
 ): Promise<Composed> {
   const { context, state } = layout;
+  // Recurrent state is small, so it keeps its type where keys and values become float16.
+  const caches = state.filter(isKv);
   const { cacheWriter: writer, float16 } = needs;
   for (const { name, role } of layout.feeds) {
     if (role === 'attention_mask') {
@@ -136,11 +138,11 @@ async function fixedDecoder(
   const graphs: Uint8Array[] = [];
   let feeds: FixedFeed[] = [];
   for (const tokens of chunks) {
-    const fixed = fixDecoder(work.model, manifest, layout, { tokens, context, writer });
+    const fixed = fixDecoder(work.model, manifest, layout, { tokens, context, writer }, needs);
     await setImmediate();
     feeds = fixed.feeds;
     const staysInWorker = new Set([
-      ...state.flatMap(({ past, present }) => [past, present]),
+      ...caches.flatMap(({ past, present }) => [past, present]),
       ...feeds.map(({ name }) => name),
     ]);
     graphs.push(await encodeModel(float16 ? toFloat16(fixed.model, staysInWorker) : fixed.model));
@@ -153,10 +155,16 @@ async function fixedDecoder(
     in_place: false,
     batches: false,
     feeds: [],
-    state: state.map((cache) => {
-      const [past, present] = [halfName(cache.past), halfName(cache.present)];
-      return isHalved(cache) ? { ...cache, past, present, dtype: 'float16' } : cache;
-    }),
+    state: state.map((tensor) =>
+      isKv(tensor) && isHalved(tensor)
+        ? {
+            ...tensor,
+            past: halfName(tensor.past),
+            present: halfName(tensor.present),
+            dtype: 'float16',
+          }
+        : tensor,
+    ),
     fixed: {
       chunks,
       cache_writer: writer,
@@ -168,7 +176,7 @@ async function fixedDecoder(
   const rewrites = [
     ...work.rewrites,
     `fixed steps of ${chunks.join(' and ')}`,
-    ...(state.length > 0 ? [manifest.in_place ? 'plain attention' : 'padded cache'] : []),
+    ...(caches.length > 0 ? [manifest.in_place ? 'plain attention' : 'padded cache'] : []),
     ...(float16 ? ['float16'] : []),
   ];
   return { graphs, layout: fixedLayout, rewrites, shapes: null };

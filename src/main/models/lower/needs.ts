@@ -5,7 +5,7 @@ import { StagecoachError } from '../../../shared/errors.ts';
 import { nodesIn } from '../../../shared/onnx/walk.ts';
 import { describeTensor } from '../../../shared/tensor.ts';
 import { declare, elementTypeOf, graphOf, infoOf, portsOfGraph } from '../ports.ts';
-import { FUSED_OPERATORS, type FusedOperator } from './plain-operators.ts';
+import { FUSED_OPERATORS, type FusedOperator } from './operators.ts';
 
 export type Shapes = Record<string, number[]>;
 
@@ -14,7 +14,7 @@ export type Target = Pick<DeviceInfo, 'ep' | 'type'>;
 /** What a graph must be like for a provider. See docs/rewrites.md. */
 export interface Needs {
   readonly fixedShapes: boolean;
-  /** A GPU's memory is out of the worker's reach. An NPU reads ours, so it returns only new rows. */
+  /** The worker can't write to a GPU's memory, so there the graph does. An NPU reads the PC's memory. */
   readonly cacheWriter: FixedLayout['cache_writer'];
   readonly lacks: readonly FusedOperator[];
   /** Whether it computes in float16, whatever the graph says. */
@@ -26,7 +26,7 @@ export interface Needs {
 }
 
 export function needsOf({ ep, type }: Target): Needs {
-  // Any plugin takes the least that can be asked of it: standard operators, on fixed shapes.
+  // Of a plugin we assume only that it takes standard operators on fixed shapes.
   const plugin: Needs = { fixedShapes: true, cacheWriter: 'worker', lacks: FUSED_OPERATORS };
   switch (ep) {
     // Its kernels take any shape, fused attention included.
@@ -38,7 +38,7 @@ export function needsOf({ ep, type }: Target): Needs {
       return {
         fixedShapes: true,
         cacheWriter: 'graph',
-        lacks: ['MatMulNBits'],
+        lacks: ['MatMulNBits', 'CausalConvWithState', 'GatedRMSNorm', 'LinearAttentionGate'],
         failsOnAllowZero: true,
       };
     // On a PC without the NPU, its CPU device is the NPU's simulator.
@@ -61,7 +61,7 @@ export function chunksOf(
   { takes_one_token }: { takes_one_token: boolean },
   { context, state, logits }: { context: number; state: readonly unknown[]; logits: unknown },
 ): number[] {
-  // A head alone has no use for any token but the last.
+  // A stage that holds only the head needs only a step's last token.
   const isHead = state.length === 0 && logits !== null;
   return takes_one_token || isHead || context === 1 ? [1] : [Math.min(CHUNK_TOKENS, context), 1];
 }
