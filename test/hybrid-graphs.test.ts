@@ -24,7 +24,6 @@ import {
 const { host, call, greedy, close } = await startHost({
   stages: 3,
   context: 64,
-  speculation: false,
 });
 afterAll(close);
 

@@ -16,7 +16,7 @@ export function runInFixedChunks(
 ): RunRows {
   if (sessions.length !== chunks.length)
     throw invalidStep(`The layout has ${chunks.length} chunks for ${sessions.length} graphs.`);
-  // Tokens that pad a chunk would stay in a recurrent state, so there every chunk is full.
+  // Padding tokens would stay in a recurrent state, so a stage that has one runs only full chunks.
   const mayPad = !state.some(isRecurrent);
   const chunkFor = (left: number): number =>
     mayPad
@@ -31,7 +31,7 @@ export function runInFixedChunks(
     }
     const results: Tensor[][] = [];
     let ofHead: Tensor[] = [];
-    // A head alone has no use for any token but the last.
+    // A stage that holds only the head needs only the last token.
     let done = state.length === 0 && outputs.length === 0 ? length - 1 : 0;
     while (done < length) {
       signal?.throwIfAborted();

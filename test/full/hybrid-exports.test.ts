@@ -1,10 +1,13 @@
 // Tiny random LFM2 and Qwen3.5 models, as onnxruntime-genai's builder and PyTorch export them.
 import fs from 'node:fs';
 import path from 'node:path';
-import { beforeEach, expect, test } from 'vitest';
+import { beforeEach, expect, onTestFinished, test } from 'vitest';
+import { composeFor, composeReference } from '../../src/main/models/lower/for-device.ts';
 import { orSkip } from '../support/available.ts';
+import { loadInto, play, startWorker, type Script } from '../support/device-stage.ts';
 import { folderWith, ROOT } from '../support/folders.ts';
 import { openHost } from '../support/host.ts';
+import { difference } from '../support/in-stages.ts';
 import { cached, referencePython } from '../support/python.ts';
 import { tinyCheckpoint } from '../support/tiny-checkpoint.ts';
 
@@ -25,7 +28,7 @@ beforeEach(async (context) => {
 }, 600_000);
 
 async function added(name: string, flags: object = {}) {
-  const host = await openHost({ context: 320, speculation: false, ...flags });
+  const host = await openHost({ context: 320, ...flags });
   const { notes } = await host.call('add', { source: path.join(FOLDER, name), name: 'm' });
   const answers = JSON.parse(fs.readFileSync(path.join(FOLDER, 'answers.json'), 'utf8'));
   const { prompt, answer } = answers[name.split('-')[0]];
@@ -70,3 +73,25 @@ test.each(['lfm2-genai-fp16', 'qwen-genai-fp16', 'lfm2-genai-int4', 'qwen-genai-
     expect((await three.status()).stages).toHaveLength(3);
   },
 );
+
+test.each([
+  ['lfm2-genai', 1e-4],
+  ['lfm2-torch', 1e-4],
+  ['qwen-genai', 1e-4],
+  ['qwen-genai-fp16', 0.02],
+])("%s is the same in DirectML's fixed shapes", async (name, tolerance) => {
+  const { host, manifest } = await added(name);
+  const { blobs } = host.store;
+  const worker = await startWorker();
+  onTestFinished(() => worker.retire());
+  const part = { start: 0, end: manifest.blocks.length, context: 160, slots: 1 };
+  const script: Script = [
+    ['a', 0, 130],
+    ['a', 130, 1],
+  ];
+  const logitsOf = async (composed) =>
+    play([await loadInto(worker, blobs, await composed, { ep: 'cpu' })], manifest, script);
+  const expected = await logitsOf(composeReference(blobs, manifest, part));
+  const fixed = await logitsOf(composeFor(blobs, manifest, part, { ep: 'dml', type: 'gpu' }));
+  expect(difference(fixed, expected)).toBeLessThan(tolerance);
+});

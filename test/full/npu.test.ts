@@ -15,7 +15,8 @@ import { dense, makeNode, onnx, randomTensor, stockOutputs, WEIGHT, X } from '..
 import { openHost, openLender } from '../support/host.ts';
 import { difference } from '../support/in-stages.ts';
 import { eventually, requester } from '../support/network.ts';
-import { LONG } from '../support/reference.ts';
+import { LONG, REFERENCE } from '../support/reference.ts';
+import { HYBRIDS, tinyCheckpoint } from '../support/tiny-checkpoint.ts';
 import { tinyLlama } from '../support/tiny-llama.ts';
 import { VIRTUAL_NPU_PROVIDER, virtualNpu, type NpuPlan } from '../support/virtual-npu.ts';
 import { catalogLibrary } from '../support/windows-libraries.ts';
@@ -271,6 +272,15 @@ test("a decoder gives transformers' tokens, also when the device is lost on the 
   expect((await status()).stages).toMatchObject([
     { device: 'npu', pid: expect.toSatisfy((other) => other !== pid) },
   ]);
+});
+
+test.each(['qwen3_5', 'lfm2'] as const)("%s gives transformers' tokens", async (variant) => {
+  const { call, greedy, status } = await withNpu({}, { device: 'npu', context: 512, parallel: 1 });
+  const source = folderWith(tinyCheckpoint(HYBRIDS[variant]));
+  await call('add', { source, name: 'hybrid', quantize: 'none' });
+  const { prompt_ids: prompt, output_ids: answer } = REFERENCE.hybrids[variant].at(-1)!;
+  expect(await greedy('hybrid', prompt, answer.length)).toEqual(answer);
+  expect((await status()).stages).toMatchObject([{ device: 'npu', verified: 'cpu' }]);
 });
 
 test("a lender's NPU passes the spot check of a requester's CPU", async () => {

@@ -7,7 +7,8 @@ import { folderWith } from '../support/folders.ts';
 import { makeNode, onnx, randomTensor, stockOutputs } from '../support/graphs.ts';
 import { openHost } from '../support/host.ts';
 import { difference } from '../support/in-stages.ts';
-import { SHORT } from '../support/reference.ts';
+import { REFERENCE, SHORT } from '../support/reference.ts';
+import { HYBRIDS, tinyCheckpoint } from '../support/tiny-checkpoint.ts';
 import { tinyLlama } from '../support/tiny-llama.ts';
 
 const DRIVER = '/usr/lib/chromium/vk_swiftshader_icd.json';
@@ -35,6 +36,20 @@ test("a language model with its middle stage on WebGPU gives transformers' token
     { device: 'cpu' },
   ]);
 });
+
+test.each(['qwen3_5', 'lfm2'] as const)(
+  "%s gives transformers' tokens on WebGPU",
+  async (variant) => {
+    const { call, greedy, status } = await openHost({ device: 'gpu', context: 64, parallel: 1 });
+    const source = folderWith(tinyCheckpoint(HYBRIDS[variant]));
+    await call('add', { source, name: 'm', quantize: 'none' });
+    const [{ prompt_ids: prompt, output_ids: answer }] = REFERENCE.hybrids[variant];
+    expect(await greedy('m', prompt, answer.length)).toEqual(answer);
+    const [stage] = (await status()).stages;
+    expect(stage).toMatchObject({ device: 'gpu', verified: 'cpu' });
+    expect(Object.keys(stage.fallback_ops!).join()).not.toMatch(/Attention|Conv/);
+  },
+);
 
 test("doctor's int4 decoder gives the CPU's numbers on WebGPU", async () => {
   const { call } = await openHost({});

@@ -85,7 +85,7 @@ export async function composeModel(
 }
 
 /**
- * Makes what the head projects to logits an output too. It is renamed, so the graph gains no node.
+ * Makes the hidden state that the head projects an output too. It is renamed, so the graph gains no node.
  * A head that projects quantised activations stays as it is: an output would keep them from fusing.
  */
 function withHiddenState(head: ModelProto, logits: string): ModelProto {

@@ -2,7 +2,7 @@ import { halfFromFloat, tensorOf } from '../tensor-values.ts';
 import { bytesOf, type Tensor } from '../tensor.ts';
 import type { FixedFeed, FixedLayout } from './layout.ts';
 
-/** What a mask adds to a score in float16. Two of them add up without overflow. */
+/** What a mask adds to a score in float16. Even twice this value does not overflow. */
 export const MASKED_IN_FLOAT16 = -32_000;
 const MASKED = -1e30;
 
@@ -80,7 +80,7 @@ function attentionBias(feed: FixedFeed, chunk: Chunk, width: number): Uint8Array
   const { position, length, tokens, context, writer } = chunk;
   const { values, encode } = floats(feed, tokens * width);
   values.fill(encode(feed.dtype === 'float16' ? MASKED_IN_FLOAT16 : MASKED));
-  // Until the worker has put them in, the chunk's own keys follow the whole cache.
+  // Where the worker writes the cache, the graph sees the chunk's own keys after the whole cache.
   const own = writer === 'graph' ? position : context;
   for (let token = 0; token < tokens; token++) {
     const row = values.subarray(token * width, (token + 1) * width);

@@ -13,10 +13,7 @@ import { groupByLayer, tokenValues } from './layer-boundaries.ts';
 import { tensorSizes } from './tensor-sizes.ts';
 
 /** A block's graph, with what the manifest declares of it. */
-export type CutBlock = { readonly model: ModelProto } & Pick<
-  Block,
-  'layers' | 'state' | 'activations'
->;
+type CutBlock = { readonly model: ModelProto } & Pick<Block, 'layers' | 'state' | 'activations'>;
 
 export interface CutDecoder {
   readonly blocks: readonly CutBlock[];
@@ -64,7 +61,7 @@ export function cutDecoder(
   }
   if (inPlace)
     blocks = blocks.map((block) => ({ ...block, state: withWindows(block.model, block.state) }));
-  // A measured size that crosses a cut has no row for each sequence.
+  // Some exports also pass a tensor's shape across a cut, and that can't be split among a batch's rows.
   const passesOnlyRows = blocks
     .slice(0, -1)
     .every(
@@ -79,9 +76,7 @@ function withLastLogits(
   model: ModelProto,
   { logits, tokenInput }: DecoderPorts,
 ): ModelProto | undefined {
-  // Before opset 10, Slice takes no inputs.
-  const opset = model.opsetImport.find(({ domain }) => domain === '' || domain === 'ai.onnx');
-  if (logits.shape?.length !== 3 || !logits.dtype || (opset?.version ?? 0n) < 10n) return undefined;
+  if (logits.shape?.length !== 3 || !logits.dtype) return undefined;
   const graph = keepLastLogits(graphOf(model), logits.name, tokenInput.name);
   if (!graph) return undefined;
   const shortened = declare(logits.name, DTYPES[logits.dtype].onnx, logits.shape.with(1, null));
@@ -126,7 +121,7 @@ function cutByLayer(model: ModelProto, ports: DecoderPorts, hiddenSize?: number)
   });
 }
 
-/** Only fused attention learns a sequence's length from the mask, and not from the cache's shape. */
+/** One buffer can be both past and present only for fused attention, which takes the length from the mask. */
 function isExtendedInPlace(flow: Flow, { past, present }: StateTensor): boolean {
   const [reader, ...others] = flow.readersOf(past);
   const isFused = reader?.opType === 'GroupQueryAttention' && reader.output.includes(present);

@@ -69,7 +69,7 @@ export function elementTypes(graph: GraphProto, outer?: TypeOf): Map<string, num
   return types;
 }
 
-/** A node is looked into once, however many outputs it has. */
+/** Returns a function, so that a node's subgraph is read only once, however many outputs it has. */
 function outputTypes(node: NodeProto, typeOf: TypeOf): (index: number) => number | undefined {
   const { opType, domain } = node;
   // A model's own function may share a name with any operator.

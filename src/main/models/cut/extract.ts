@@ -8,7 +8,7 @@ export class Uncuttable extends Error {}
 
 /**
  * Makes a model of each group of nodes. A node in no group is copied into every model that needs
- * it. What one group reads of another becomes an output of the one and an input of the other.
+ * it. A tensor that passes between two groups becomes an output of the first and an input of the second.
  */
 export function extractBlocks(
   model: ModelProto,
@@ -60,7 +60,7 @@ export function extractBlocks(
   });
 }
 
-/** The runtime only warns of a stale size inside a graph, but it enforces one at an input. */
+/** Exporters leave wrong sizes inside graphs. The runtime tolerates them there, but not at an input. */
 function withoutSizes(value: ValueInfoProto): ValueInfoProto {
   const shape = infoOf(value).shape?.map((size) => (typeof size === 'number' ? null : size));
   return declare(value.name, elementTypeOf(value) ?? 0, shape ?? null);

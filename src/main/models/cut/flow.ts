@@ -58,7 +58,7 @@ export class Flow {
   ): NodeProto[] {
     const order: NodeProto[] = [];
     const seen = new Set<NodeProto>();
-    // A stack of our own, because a deep network would overflow the language's.
+    // Recursion would overflow the call stack in a deep network.
     const stack: (string | NodeProto)[] = names.toReversed();
     for (let next = stack.pop(); next !== undefined; next = stack.pop()) {
       if (typeof next !== 'string') {

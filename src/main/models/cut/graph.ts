@@ -10,7 +10,7 @@ import { tensorSizes } from './tensor-sizes.ts';
 
 /** Enough places to balance any number of stages that a network will use. */
 const MAX_BLOCKS = 64;
-/** What all the nodes together count for, beside the weights, when work is shared out. */
+/** A graph's cost is the bytes of its weights. All its nodes together add this share to that. */
 const NODE_SHARE = 0.05;
 
 export interface Piece {
@@ -35,7 +35,7 @@ export function cutGraph(model: ModelProto): Piece[] {
   const unmade = outputs.find((name) => !flow.producerOf(name));
   if (unmade !== undefined) throw new Uncuttable(`no node makes its output "${unmade}"`);
 
-  // The rest are constants, and what follows from them alone: each block makes its own.
+  // What doesn't vary follows from constants alone, so each block computes its own copy.
   const stored = new Set(graph.initializer.map(({ name }) => name));
   const inputs = graph.input
     .map(({ name }) => name)
@@ -131,7 +131,7 @@ function narrowestOfEachShare(gaps: readonly Gap[]): readonly Gap[] {
   const best = new Map<number, Gap>();
   for (const gap of gaps) {
     const share = Math.floor(gap.share * (MAX_BLOCKS - 1));
-    // Of equals the last, which keeps an activation with the operator that the runtime fuses it into.
+    // Of equally narrow gaps, the last keeps an activation function with the operator that it is fused into.
     if (gap.width <= (best.get(share)?.width ?? Infinity)) best.set(share, gap);
   }
   return [...best.values()];

@@ -15,7 +15,7 @@ export const LOGITS_FROM: FeedInfo = {
 const PROJECTIONS = /^(Fused|DynamicQuantize)?MatMul(NBits|Bnb4|Integer|IntegerToFloat)?$/;
 const ELEMENTWISE = ['Add', 'Cast', 'Div', 'Identity', 'Mul', 'Tanh'];
 
-/** The product of matrices from which a tensor comes, element by element. */
+/** The matrix product that a tensor comes from, through nothing but elementwise operators. */
 export function findProjection(
   flow: Flow,
   varying: ReadonlySet<string>,

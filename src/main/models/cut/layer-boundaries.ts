@@ -17,23 +17,23 @@ export function tokenValues(flow: Flow, { tokenInput }: DecoderPorts): Set<strin
   return flow.descendants([tokenInput.name], (node) => !readsOnlyShape(node));
 }
 
-/** A place between two nodes of the spine: just before the one at `index`. */
+/** A place to cut: just before the spine's node at `index`. */
 interface Gap {
   readonly index: number;
   /** How many tensors would cross. */
   readonly width: number;
   /** Whether what crosses is the residual stream. */
   readonly isResidual: boolean;
-  /** Whether that is so only once the next node, a fused sum and norm, is split in two. */
+  /** Whether the next node, a fused sum and norm, must be split in two for a cut here. */
   readonly needsSplit: boolean;
 }
 
 /**
  * Groups a decoder's nodes into embedding, layers and head, by data flow alone.
  *
- * The spine is what depends on the values of the tokens. Masks, positions and constants don't, so
- * they are in no group, and each block rebuilds its own. A node that reads only the shape of a
- * spine or cache tensor stays with that tensor, and its small result is carried to later blocks.
+ * The spine is the nodes that depend on which tokens a step has. Masks, positions and constants don't,
+ * so they are in no group, and each block computes its own. A node that reads only the shape of an
+ * activation or of a state stays in that tensor's block, and its small result crosses the later cuts.
  */
 export function groupByLayer(
   graph: GraphProto,
@@ -42,9 +42,9 @@ export function groupByLayer(
   const flow = new Flow(graph);
   const tokens = ports.tokenInput.name;
   const values = tokenValues(flow, ports);
-  const pastsOf = ports.layers.map((caches) =>
+  const pastsOf = ports.layers.map((state) =>
     flow.descendants(
-      caches.map(({ past }) => past),
+      state.map(({ past }) => past),
       (node) => !readsOnlyShape(node) && !writesOf(node).some((name) => values.has(name)),
     ),
   );
@@ -60,12 +60,12 @@ export function groupByLayer(
   const indexOf = new Map(spine.map((node, index) => [node, index]));
   const indexesOf = (nodes: readonly (NodeProto | undefined)[]): number[] =>
     nodes.flatMap((node) => (node && indexOf.get(node)) ?? []);
-  const cuts = [...ports.layers, undefined].map((caches, layer) => {
+  const cuts = [...ports.layers, undefined].map((state, layer) => {
     const presentsBefore = ports.layers[layer - 1]?.map(({ present }) => flow.producerOf(present));
     const after = greatest(indexesOf(presentsBefore ?? flow.readersOf(tokens)));
     const pastReaders = [...(pastsOf[layer] ?? [])].flatMap((name) => flow.readersOf(name));
-    const until = caches ? least(indexesOf(pastReaders)) : spine.length - 1;
-    return bestGap(gaps.slice(after + 1, until + 1), caches === undefined, layer);
+    const until = state ? least(indexesOf(pastReaders)) : spine.length - 1;
+    return bestGap(gaps.slice(after + 1, until + 1), state === undefined, layer);
   });
   return splitAt(graph, spine, cuts);
 }
@@ -79,7 +79,7 @@ function spineOf(
   const tokens = ports.tokenInput.name;
   const results = [...ports.layers.flat().map(({ present }) => present), ports.logits.name];
   const isRead = new Set(flow.ancestors(results));
-  // Read first, so that the tokens themselves are needed nowhere after the embedding.
+  // The tokens' shape is read first, so that no block after the embedding needs the tokens.
   const tokenShapes = flow
     .readersOf(tokens)
     .filter((node) => readsOnlyShape(node) && isRead.has(node));
@@ -126,8 +126,8 @@ function gapsOf(
 }
 
 /**
- * Between two attentions the residual stream is narrowest twice, before the MLP and after it.
- * The later is the layer's end.
+ * Between the states of two layers, only the residual stream is live at two places: before the MLP and
+ * after it. The later place is the end of the layer.
  */
 function bestGap(candidates: readonly Gap[], isHead: boolean, layer: number): Gap {
   const leastWidth = least(candidates.map(({ width }) => width));

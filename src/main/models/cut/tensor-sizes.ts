@@ -7,7 +7,7 @@ import { writesOf } from './flow.ts';
 /** What a picture's free height or width is taken to be. Any other free size counts as 1. */
 const PICTURE_SIDE = 224;
 
-/** A tensor's elements, as so many channels at so many places. */
+/** A tensor's size: its number of channels, times its number of places, such as pixels or tokens. */
 interface Extent {
   readonly channels: number;
   readonly places: number;
@@ -17,7 +17,8 @@ const elementsOf = ({ channels, places }: Extent): number => channels * places;
 
 /**
  * A rough count of each tensor's elements, to compare cuts by. Most exporters declare no inner
- * shapes. Weights and strides then tell, and other operators are taken to keep their largest input's.
+ * shapes. The sizes then follow from weights and strides, and any other operator is taken to keep the size
+ * of its largest input.
  */
 export function tensorSizes(graph: GraphProto): Map<string, number> {
   const extents = new Map<string, Extent>();

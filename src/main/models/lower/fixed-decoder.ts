@@ -91,7 +91,7 @@ function checkFixable(model: ModelProto, manifest: LanguageManifest, layout: Dec
   if (odd) throw unfixable(`it has ${odd.opType} beside attention that is not fused`);
 }
 
-/** Refuses what float16 gets wrong only in a long text, where a stage's check at its start doesn't look. */
+/** Refuses what float16 gets wrong only in a long text, which the gate's short text can't reveal. */
 function checkHalvable(model: ModelProto): void {
   const graph = graphOf(model);
   const inputs = graph.input.map(({ name }) => name);

@@ -77,8 +77,8 @@ export function toFloat16(model: ModelProto, ports: ReadonlySet<string>): ModelP
 }
 
 /**
- * Makes one operator of each RMS norm that PyTorch spelt out. In float16 a square overflows from
- * 256 on, which language models' hidden states pass a hundredfold; the fused operator sums wider.
+ * Makes one operator of each RMS norm that PyTorch spelt out. In float16 the square of 256 overflows,
+ * and hidden states get a hundred times as large. The fused operator sums in float32.
  */
 export function fuseNorms(model: ModelProto): ModelProto {
   const graph = graphOf(model);

@@ -5,6 +5,7 @@ import { setImmediate } from 'node:timers/promises';
 import type { ModelProto } from 'onnx-buf';
 import type { DecoderLayout, FixedFeed } from '../../../shared/decoder/layout.ts';
 import { isKv, windowCapacityOf } from '../../../shared/decoder/state.ts';
+import { nodesIn } from '../../../shared/onnx/walk.ts';
 import type { Dtype } from '../../../shared/tensor.ts';
 import type { Blobs } from '../blobs.ts';
 import { composeGraph, composeModel } from '../compose.ts';
@@ -177,6 +178,9 @@ async function fixedDecoder(
     ...work.rewrites,
     `fixed steps of ${chunks.join(' and ')}`,
     ...(caches.length > 0 ? [manifest.in_place ? 'plain attention' : 'padded cache'] : []),
+    ...(nodesIn(work.model).some(({ opType }) => opType === 'LinearAttention')
+      ? ['plain linear attention']
+      : []),
     ...(float16 ? ['float16'] : []),
   ];
   return { graphs, layout: fixedLayout, rewrites, shapes: null };

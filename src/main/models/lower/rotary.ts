@@ -90,7 +90,7 @@ const PER_POSITION = 'Cast Concat Div Identity MatMul Mul Transpose Unsqueeze'.s
 
 /**
  * transformers' graphs compute their angles at every step, and float16 holds an angle of 2,000 only
- * to half a radian. This has the runtime compute all of them once, on the CPU, as it loads.
+ * to half a radian. After this pass the runtime computes all angles once, on the CPU, as it loads.
  */
 export function tabulateAngles(model: ModelProto, positions: string, context: number): ModelProto {
   const flow = new Flow(graphOf(model));
@@ -121,7 +121,7 @@ export function tabulateAngles(model: ModelProto, positions: string, context: nu
 
 /**
  * Phi's exports choose between two pairs of tables by the length of the text. Where the context is
- * too short for the second pair, this leaves the first.
+ * too short to need the second pair, this pass keeps only the first.
  */
 export function keepShortTables(model: ModelProto, mask: string, context: number): ModelProto {
   const flow = new Flow(graphOf(model));

@@ -29,8 +29,8 @@ export function withWindows(model: ModelProto, state: readonly StateTensor[]): S
  * Lets windowed attention run on a buffer that holds only the latest tokens. A token's place in the
  * buffer then differs from its position in the text, so the worker gives attention both.
  *
- * The runtime's own `sliding_window_cache` drops all but the window, so that a rejected draft token
- * could not be taken back.
+ * The runtime's own `sliding_window_cache` is not used: it drops all but the window, so a rejected
+ * draft token could not be taken back.
  */
 export function slideWindows(model: ModelProto, state: readonly StateTensor[]): ModelProto {
   const graph = graphOf(model);

@@ -11,7 +11,7 @@ import { graphOf } from '../ports.ts';
 const READS_IN_PLACE = /^(Gather|Slice|GroupQueryAttention|RotaryEmbedding|EmbedLayerNorm|Shape)/;
 /** These rearrange a weight into a buffer of their own, and the runtime then unmaps the file. */
 const PACKS = /MatMul|Gemm|Attention/;
-/** Filters are copied by two rewrites, and the heap keeps most of the first copy. */
+/** The runtime copies a convolution's filters twice, and the heap keeps most of the first copy. */
 const CONVOLUTION_COPIES = 1.75;
 
 interface Weight {
@@ -21,14 +21,14 @@ interface Weight {
   readonly isHalf: boolean;
 }
 
-/** What one node's use of one weight costs: for good, while it loads, and while it runs. */
+/** The bytes that a node's use of a weight takes: all the time, while loading, and during a run. */
 interface Cost {
   readonly held: number;
   readonly loading: number;
   readonly running?: number;
 }
 
-/** What the CPU provider makes of a stored graph. The factors were measured on x64 with AVX2. */
+/** The memory that the CPU provider needs for a stored graph. The factors were measured on x64 with AVX2. */
 export function footprintOf(model: ModelProto, blobs: readonly BlobRef[]): Footprint {
   const weights = new Map(
     tensorsIn(model).flatMap((tensor): [string, Weight][] => {
@@ -96,7 +96,7 @@ function blockQuantizedCost(node: NodeProto, position: number, weight: Weight): 
     const hasKernel = computesInInt8 || bits === 4;
     return { held: bytes, loading: bytes, running: hasKernel ? 0 : (32 * bytes) / bits };
   }
-  // The scales stay mapped. Int8 kernels add a copy of them and each block's sum, for 8 bits two.
+  // The scales stay mapped. Int8 kernels add a copy of them, and one sum for each block (two with 8 bits).
   const copies = (computesInInt8 ? (bits === 8 ? 3 : 2) : 0) + (isHalf ? 2 : 0);
   return { held: bytes + 4 * elements * copies, loading: 0 };
 }

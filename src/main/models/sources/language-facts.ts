@@ -60,12 +60,6 @@ const sizes = {
   num_key_value_heads: size,
 };
 
-/** A model that also sees pictures keeps the settings of its decoder under `text_config`. */
-const withTextConfig = (json: unknown): unknown =>
-  json instanceof Object && 'text_config' in json
-    ? { ...json, ...(withoutNulls(json.text_config) as object) }
-    : json;
-
 const configSchema = z.object({
   ...sizes,
   head_dim: size,
@@ -75,6 +69,15 @@ const configSchema = z.object({
   n_positions: size,
   eos_token_id: tokenIds,
 });
+
+/** A model that also sees pictures keeps the settings of its decoder under `text_config`. */
+const nestedConfigSchema = configSchema
+  .extend({ text_config: z.preprocess(withoutNulls, configSchema.nullish()) })
+  .transform(({ text_config: text, ...outer }) => ({
+    ...outer,
+    ...text,
+    eos_token_id: outer.eos_token_id ?? text?.eos_token_id,
+  }));
 
 const names = z.record(z.string(), z.string()).optional();
 const genaiSchema = z.object({
@@ -104,12 +107,7 @@ export interface LanguageFacts {
 }
 
 export async function readLanguageFacts(files: ModelFiles, file: string): Promise<LanguageFacts> {
-  const config = await readNear(
-    files,
-    file,
-    'config.json',
-    z.preprocess(withTextConfig, configSchema),
-  );
+  const config = await readNear(files, file, 'config.json', nestedConfigSchema);
   const genai = await readNear(files, file, 'genai_config.json', genaiSchema);
   const generation = await readNear(files, file, 'generation_config.json', sampling);
   const decoder = genai?.model.decoder;

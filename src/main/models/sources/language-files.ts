@@ -33,7 +33,7 @@ function contentOf(token: unknown): unknown {
   return fieldsSchema.safeParse(token).data?.content ?? token;
 }
 
-/** The templates that are files of their own, as a config has them: one, or several by name. */
+/** Reads the chat templates that are separate files, into a config's form: one text, or a list by name. */
 async function readTemplates(files: ModelFiles, file: string, inConfig: unknown): Promise<unknown> {
   const read = async (name: string): Promise<string | undefined> => {
     const found = files.near(file, name);
@@ -61,7 +61,7 @@ async function readConfig(
   const forProcessor = await readNear(files, file, 'chat_template.json', fieldsSchema);
   const own = await readNear(files, file, 'tokenizer_config.json', fieldsSchema);
   const config = { ...specialTokens, ...forProcessor, ...own };
-  // Before configs listed the added tokens, two other files did, and those count for more.
+  // An old config doesn't list the added tokens. Two other files do, and they then override the config.
   if (config.added_tokens_decoder === undefined) {
     Object.assign(config, specialTokens);
     const known = new Set(tokenizer.added_tokens.map(({ content }) => content));

@@ -28,7 +28,7 @@ import { besideFile } from './model-files.ts';
 import { compiledFilesOf, storeCompiledFiles } from './precompiled.ts';
 import { fitRuntimeVersions } from './runtime-versions.ts';
 
-/** Weights may share a range. Ranges that only overlap would each be read and stored. */
+/** Overlapping weights are each stored, so without a limit a small file could fill the disk. */
 const MAX_READS_OF_A_BYTE = 4;
 const MAX_INLINED_BYTES = GIB;
 
@@ -128,7 +128,7 @@ function checkTotals(
   }
 }
 
-/** The length of external data that state none: what the shape needs, or else the rest of the file. */
+/** For external data without a stated length: what the shape needs, or else the rest of the file. */
 function impliedLength({ dataType, dims }: TensorProto, restBytes: number): number {
   const dtype = dtypeOfOnnx(dataType);
   return dtype ? elementCount(dims.map(Number)) * DTYPES[dtype].bytes : restBytes;

@@ -24,7 +24,7 @@ export function compiledFilesOf(model: ModelProto): string[] {
   return [...new Set(fileAttributes(model).map(textOf))];
 }
 
-/** Stores those files, and makes the model name them by hash. */
+/** Stores the files of compiled code, and makes the model name them by hash. */
 export async function storeCompiledFiles(
   { files, blobs, report }: Job,
   model: ModelProto,
