@@ -100,7 +100,7 @@ async function cut(bytes: Uint8Array) {
     report: () => {},
   };
   const manifest = await importPlainGraph(job, await ingestGraph(job, 'm.onnx'));
-  const room = {
+  const capacity = {
     peer: null,
     freeBytes: Infinity,
     maxLayers: Infinity,
@@ -115,7 +115,7 @@ async function cut(bytes: Uint8Array) {
     planRoute(
       { id: '', name: '', manifest, isPrivate: true },
       { context: 0, slots: [1], stages },
-      room,
+      capacity,
       [],
     ).map(({ part }) => part);
   return { manifest, blobs: job.blobs, partsFor };
@@ -206,7 +206,7 @@ test('a default in a later stage can still be replaced, and a random tensor is d
 
 test('a graph that fits on no one host is cut over several', async () => {
   const bytes = chain(...Array(9).fill(1024));
-  // Room for a worker and five of the eight 4 MiB weights.
+  // Enough memory for a worker and five of the eight 4 MiB weights.
   const memory = '214m';
   const a = await openHost({ memory });
   await a.call('add', { source: fileOf(bytes), private: false });
