@@ -9,6 +9,7 @@ import { elementTypes } from './cut/element-types.ts';
 import { Flow } from './cut/flow.ts';
 import { findProjection } from './cut/last-logits.ts';
 import type { Block, Manifest } from './manifest.ts';
+import { renameTensors } from './nodes.ts';
 import { blocksOf, portsOf, type BlockRange } from './part.ts';
 import { declare, graphOf } from './ports.ts';
 import { decodeModel, encodeModel } from './serialization.ts';
@@ -102,11 +103,7 @@ function withHiddenState(head: ModelProto, logits: string): ModelProto {
     ...head,
     graph: {
       ...graph,
-      node: graph.node.map((node) => ({
-        ...node,
-        input: node.input.map(rename),
-        output: node.output.map(rename),
-      })),
+      node: graph.node.map((node) => renameTensors(node, rename)),
       valueInfo: graph.valueInfo.filter(({ name }) => name !== hidden),
       output: [...graph.output, declare(HIDDEN_STATE, type, null)],
     },

@@ -58,3 +58,28 @@ export function textAttribute(node: NodeProto, name: string): string | undefined
   const attribute = attributeNamed(node, name);
   return attribute && Buffer.from(attribute.s).toString();
 }
+
+/** A copy of a node that reads and writes its tensors under other names. */
+export function renameTensors(node: NodeProto, rename: (name: string) => string): NodeProto {
+  return { ...node, input: node.input.map(rename), output: node.output.map(rename) };
+}
+
+/** The runtime's fused sums and norms: the norm alone, and which input is the sum's bias. */
+export const SKIP_NORMS: Partial<Record<string, { plain: string; biasIndex: number }>> = {
+  SkipSimplifiedLayerNormalization: { plain: 'SimplifiedLayerNormalization', biasIndex: 3 },
+  SkipLayerNormalization: { plain: 'LayerNormalization', biasIndex: 4 },
+};
+
+export function splitSkipNorm(fused: NodeProto): { sums: NodeProto[]; norm: NodeProto } {
+  const { plain = '', biasIndex = 0 } = SKIP_NORMS[fused.opType] ?? {};
+  const [input = '', skip = '', ...weights] = fused.input.slice(0, biasIndex);
+  const bias = fused.input[biasIndex];
+  const [normed = '', , , named = ''] = fused.output;
+  const total = named || `${normed}/sum`;
+  const partial = bias ? `${total}/unbiased` : total;
+  const sums = [makeNode('Add', [input, skip], [partial])];
+  if (bias) sums.push(makeNode('Add', [partial, bias], [total]));
+  const epsilon = attributeNamed(fused, 'epsilon')?.f ?? 1e-12;
+  const inputs = [total, ...weights.filter(Boolean)];
+  return { sums, norm: makeNode(plain, inputs, [normed], { axis: -1n, epsilon }) };
+}

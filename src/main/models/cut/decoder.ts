@@ -1,10 +1,10 @@
 import type { GraphProto, ModelProto, NodeProto } from 'onnx-buf';
 import type { FeedInfo } from '../../../shared/decoder/layout.ts';
 import { isKv, type StateTensor } from '../../../shared/decoder/state.ts';
-import { DTYPES, type TensorInfo } from '../../../shared/tensor.ts';
+import type { TensorInfo } from '../../../shared/tensor.ts';
 import { GQA_INPUT, withWindows } from '../lower/windows.ts';
 import type { Block } from '../manifest.ts';
-import { declare, graphOf, infoOf, portsOfGraph } from '../ports.ts';
+import { graphOf, infoOf, portsOfGraph } from '../ports.ts';
 import { fixedSizes, type DecoderPorts } from './decoder-ports.ts';
 import { extractBlocks, Uncuttable } from './extract.ts';
 import { Flow } from './flow.ts';
@@ -15,7 +15,7 @@ import { tensorSizes } from './tensor-sizes.ts';
 /** A block's graph, with what the manifest declares of it. */
 type CutBlock = { readonly model: ModelProto } & Pick<Block, 'layers' | 'state' | 'activations'>;
 
-export interface CutDecoder {
+interface CutDecoder {
   readonly blocks: readonly CutBlock[];
   readonly feeds: readonly FeedInfo[];
   readonly inPlace: boolean;
@@ -45,7 +45,7 @@ export function cutDecoder(
     );
   }
   const trimsItself = ports.feeds.some(({ role }) => role === 'logits_to_keep');
-  const trimmed = trimsItself ? undefined : withLastLogits(original, ports);
+  const trimmed = trimsItself ? undefined : keepLastLogits(original, ports);
   if (!trimsItself && !trimmed) {
     notes.push('Its head has no plain projection, so a prompt costs the logits of all its tokens.');
   }
@@ -70,19 +70,6 @@ export function cutDecoder(
     );
   const batches = inPlace && passesOnlyRows && takesUnequalRows(flow, ports);
   return { blocks, feeds, inPlace, batches, notes };
-}
-
-function withLastLogits(
-  model: ModelProto,
-  { logits, tokenInput }: DecoderPorts,
-): ModelProto | undefined {
-  if (logits.shape?.length !== 3 || !logits.dtype) return undefined;
-  const graph = keepLastLogits(graphOf(model), logits.name, tokenInput.name);
-  if (!graph) return undefined;
-  const shortened = declare(logits.name, DTYPES[logits.dtype].onnx, logits.shape.with(1, null));
-  const input = [...graph.input, declare(LOGITS_FROM.name, DTYPES.int64.onnx, [1])];
-  const output = graph.output.map((value) => (value.name === logits.name ? shortened : value));
-  return { ...model, graph: { ...graph, input, output } };
 }
 
 function cutByLayer(model: ModelProto, ports: DecoderPorts, hiddenSize?: number): CutBlock[] {

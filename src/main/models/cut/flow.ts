@@ -36,8 +36,10 @@ export class Flow {
     }
   }
 
-  producerOf(name: string): NodeProto | undefined {
-    return this.producers.get(name);
+  /** With `opType`, only a producer of that kind counts. */
+  producerOf(name = '', opType?: string): NodeProto | undefined {
+    const node = this.producers.get(name);
+    return opType === undefined || node?.opType === opType ? node : undefined;
   }
 
   readersOf(name: string): readonly NodeProto[] {

@@ -1,7 +1,10 @@
-import type { GraphProto, NodeProto } from 'onnx-buf';
+import type { GraphProto, ModelProto, NodeProto } from 'onnx-buf';
 import type { FeedInfo } from '../../../shared/decoder/layout.ts';
 import { tensorOf } from '../../../shared/tensor-values.ts';
+import { DTYPES } from '../../../shared/tensor.ts';
 import { inlineTensor, makeNode } from '../nodes.ts';
+import { declare, graphOf } from '../ports.ts';
+import type { DecoderPorts } from './decoder-ports.ts';
 import { Flow } from './flow.ts';
 
 /** The index, counted from the end, of the first token whose logits are wanted. */
@@ -39,13 +42,14 @@ export function findProjection(
  * time and memory than many layers. Undefined if the graph has no plain projection before `logits`.
  */
 export function keepLastLogits(
-  graph: GraphProto,
-  logits: string,
-  tokens: string,
-): GraphProto | undefined {
+  model: ModelProto,
+  { logits, tokenInput }: DecoderPorts,
+): ModelProto | undefined {
+  if (logits.shape?.length !== 3 || !logits.dtype) return undefined;
+  const graph = graphOf(model);
   const flow = new Flow(graph);
-  const varying = flow.descendants([tokens]);
-  const projection = findProjection(flow, varying, logits);
+  const varying = flow.descendants([tokenInput.name]);
+  const projection = findProjection(flow, varying, logits.name);
   const [hidden, ...otherInputs] = projection?.input ?? [];
   if (!projection || hidden === undefined || !varying.has(hidden)) return undefined;
 
@@ -60,12 +64,15 @@ export function keepLastLogits(
     [kept],
   );
   const shortened = flow.descendants(projection.output);
-  return {
-    ...graph,
+  const fewer = declare(logits.name, DTYPES[logits.dtype].onnx, logits.shape.with(1, null));
+  const changes: Partial<GraphProto> = {
     node: graph.node.flatMap((node) =>
       node === projection ? [slice, { ...node, input: [kept, ...otherInputs] }] : node,
     ),
     initializer: [...graph.initializer, ...constants.map(inlineTensor)],
     valueInfo: graph.valueInfo.filter(({ name }) => !shortened.has(name)),
+    input: [...graph.input, declare(LOGITS_FROM.name, DTYPES.int64.onnx, [1])],
+    output: graph.output.map((value) => (value.name === logits.name ? fewer : value)),
   };
+  return { ...model, graph: { ...graph, ...changes } };
 }

@@ -1,14 +1,9 @@
 import type { GraphProto, NodeProto } from 'onnx-buf';
 import { at, greatest, least } from '../../../shared/lists.ts';
-import { attributeNamed, makeNode } from '../nodes.ts';
+import { SKIP_NORMS, splitSkipNorm } from '../nodes.ts';
 import type { DecoderPorts } from './decoder-ports.ts';
 import { Uncuttable } from './extract.ts';
 import { Flow, writesOf } from './flow.ts';
-
-const SKIP_NORMS: Partial<Record<string, { plain: string; biasIndex: number }>> = {
-  SkipSimplifiedLayerNormalization: { plain: 'SimplifiedLayerNormalization', biasIndex: 3 },
-  SkipLayerNormalization: { plain: 'LayerNormalization', biasIndex: 4 },
-};
 
 const readsOnlyShape = ({ opType }: NodeProto): boolean => opType === 'Shape' || opType === 'Size';
 
@@ -148,6 +143,7 @@ function splitAt(
   const replacements = new Map<NodeProto, NodeProto[]>();
   cuts.forEach(({ index, needsSplit }, block) => {
     if (!needsSplit) return;
+    // The sum stays in the earlier block, so that one tensor crosses the cut rather than two.
     const { sums, norm } = splitSkipNorm(at(spine, index));
     at(groups, block).push(...sums);
     at(groups, block + 1)[0] = norm;
@@ -155,19 +151,4 @@ function splitAt(
   });
   const node = graph.node.flatMap((original) => replacements.get(original) ?? original);
   return { graph: { ...graph, node }, groups };
-}
-
-/** Takes the sum out of a fused sum and norm, so that one tensor crosses the cut rather than two. */
-function splitSkipNorm(fused: NodeProto): { sums: NodeProto[]; norm: NodeProto } {
-  const { plain = '', biasIndex = 0 } = SKIP_NORMS[fused.opType] ?? {};
-  const [input = '', skip = '', ...weights] = fused.input.slice(0, biasIndex);
-  const bias = fused.input[biasIndex] ?? '';
-  const normed = at(fused.output, 0);
-  const total =
-    fused.output[3] === undefined || fused.output[3] === '' ? `${normed}/sum` : fused.output[3];
-  const partial = bias === '' ? total : `${total}/unbiased`;
-  const sums = [makeNode('Add', [input, skip], [partial])];
-  if (bias !== '') sums.push(makeNode('Add', [partial, bias], [total]));
-  const epsilon = attributeNamed(fused, 'epsilon')?.f ?? 1e-12;
-  return { sums, norm: makeNode(plain, [total, ...weights], [normed], { axis: -1n, epsilon }) };
 }

@@ -4,7 +4,7 @@ import type { GraphProto, ModelProto, NodeProto } from 'onnx-buf';
 import { uniqueBy } from '../../../shared/lists.ts';
 import { tensorOf } from '../../../shared/tensor-values.ts';
 import { DTYPES } from '../../../shared/tensor.ts';
-import { attributeNamed, inlineTensor, makeNode } from '../nodes.ts';
+import { attributeNamed, inlineTensor, makeNode, renameTensors } from '../nodes.ts';
 import { declare, elementTypeOf, graphOf, infoOf } from '../ports.ts';
 import { fixedSizes, TEXT_POSITIONS, Undrivable } from './decoder-ports.ts';
 
@@ -51,9 +51,14 @@ export function unmergeDecoder(model: ModelProto): { model: ModelProto; takesOne
  * The decoder of a model that also sees pictures takes embeddings, which a graph of its own makes from
  * the tokens. This puts that graph in front. Its inputs for pictures and sounds are given no rows.
  */
-export function joinEmbedding(decoder: ModelProto, embedding: ModelProto, tokens: string): ModelProto {
+export function joinEmbedding(
+  decoder: ModelProto,
+  embedding: ModelProto,
+  tokens: string,
+): ModelProto {
   // Both graphs may use a name, each for a different tensor.
-  const own = (name: string): string => (name === '' || name === tokens ? name : `embedding/${name}`);
+  const own = (name: string): string =>
+    name === '' || name === tokens ? name : `embedding/${name}`;
   const front = renamed(graphOf(embedding), own);
   const back = graphOf(decoder);
   const stored = new Set(front.initializer.map(({ name }) => name));
@@ -98,9 +103,7 @@ function renamed(graph: GraphProto, rename: (name: string) => string): GraphProt
   return {
     ...graph,
     node: all(graph.node).map((node) => ({
-      ...node,
-      input: node.input.map(rename),
-      output: node.output.map(rename),
+      ...renameTensors(node, rename),
       attribute: node.attribute.map((item) => ({ ...item, g: item.g && renamed(item.g, rename) })),
     })),
     initializer: all(graph.initializer),
@@ -119,20 +122,33 @@ export function withTextPositions(model: ModelProto, name: string): ModelProto {
   const positions = graph.input.find((value) => value.name === name);
   const [count, ...shape] = (positions && infoOf(positions).shape) ?? [];
   if (!positions || shape.length !== 2) return model;
-  const repeats = tensorOf(`${name}/repeats`, 'int64', [3], [typeof count === 'number' ? count : 3, 1, 1]);
+  const repeats = tensorOf(
+    `${name}/repeats`,
+    'int64',
+    [3],
+    [typeof count === 'number' ? count : 3, 1, 1],
+  );
   // With equal positions it is the usual operator, which every provider and every pass knows.
   const simplified = (node: NodeProto): NodeProto => {
     const isScaled = (attributeNamed(node, 'scale')?.f ?? 1) !== 1;
     if (node.opType !== 'MRotaryEmbedding' || node.input[1] !== name || isScaled) return node;
     const attribute = node.attribute.filter((item) => !item.name.startsWith('mrope_'));
-    return { ...node, opType: 'RotaryEmbedding', input: node.input.with(1, TEXT_POSITIONS), attribute };
+    return {
+      ...node,
+      opType: 'RotaryEmbedding',
+      input: node.input.with(1, TEXT_POSITIONS),
+      attribute,
+    };
   };
   const single = declare(TEXT_POSITIONS, elementTypeOf(positions) ?? DTYPES.int64.onnx, shape);
   return {
     ...model,
     graph: {
       ...graph,
-      node: [makeNode('Expand', [TEXT_POSITIONS, repeats.name], [name]), ...graph.node.map(simplified)],
+      node: [
+        makeNode('Expand', [TEXT_POSITIONS, repeats.name], [name]),
+        ...graph.node.map(simplified),
+      ],
       initializer: [...graph.initializer, inlineTensor(repeats)],
       input: graph.input.map((value) => (value === positions ? single : value)),
     },

@@ -75,7 +75,7 @@ export class Edit {
   }
 }
 
-type Span = readonly [start: number, end: number, step?: number];
+export type Span = readonly [start: number, end: number, step?: number];
 
 /**
  * Offers each node of the main graph to `replace`, which adds what takes its place and says so.

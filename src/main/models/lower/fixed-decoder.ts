@@ -1,4 +1,4 @@
-import type { ModelProto, NodeProto, ValueInfoProto } from 'onnx-buf';
+import type { ModelProto, ValueInfoProto } from 'onnx-buf';
 import type { Frame } from '../../../shared/decoder/fixed-feeds.ts';
 import type { DecoderLayout, FixedFeed } from '../../../shared/decoder/layout.ts';
 import {
@@ -13,12 +13,13 @@ import { DTYPES } from '../../../shared/tensor.ts';
 import { elementTypes } from '../cut/element-types.ts';
 import { Flow } from '../cut/flow.ts';
 import type { LanguageManifest } from '../manifest.ts';
+import { renameTensors } from '../nodes.ts';
 import { declare, elementTypeOf, graphOf, infoOf } from '../ports.ts';
 import { FixedEdit, plainAttention, plainDeltaRule, unfixable } from './attention.ts';
 import { constantsOf, TO_THE_END, withEdit } from './edit.ts';
 import type { Needs } from './needs.ts';
 
-export interface FixedGraph {
+interface FixedGraph {
   readonly model: ModelProto;
   readonly feeds: FixedFeed[];
 }
@@ -43,9 +44,9 @@ export function fixDecoder(
   const countsLogits = new Flow(graph).descendants(
     layout.feeds.filter(({ role }) => role.startsWith('logits_')).map(({ name }) => name),
   );
-  const aliases = manifest.in_place ? undefined : padOnTheLeft(edit, layout);
+  const aliases = manifest.in_place ? new Map<string, string>() : padOnTheLeft(edit, layout);
   for (const original of graph.node) {
-    const node = aliases ? renamed(original, aliases) : original;
+    const node = renameTensors(original, (name) => aliases.get(name) ?? name);
     const [data = '', start = '', , pastKeys, pastValues] = node.input;
     const [keys, values] = [cacheAt(pastKeys), cacheAt(pastValues)];
     const state = recurrent.find(({ past }) => past === node.input[3]);
@@ -60,8 +61,8 @@ export function fixDecoder(
       edit.keep(node);
     }
   }
-  for (const cache of aliases ? layout.state.filter(isKv) : []) {
-    const longer = aliases?.get(cache.present) ?? '';
+  for (const cache of manifest.in_place ? [] : layout.state.filter(isKv)) {
+    const longer = aliases.get(cache.present) ?? '';
     edit.store(cache, edit.slice(longer, `${longer}/fresh`, 2, [frame.context, TO_THE_END]));
   }
   for (const { name, role, dtype } of layout.feeds) {
@@ -133,11 +134,6 @@ function padOnTheLeft(edit: FixedEdit, { state, feeds }: DecoderLayout): Map<str
     if (role === 'cache_position') aliases.set(name, edit.range(dtype, context, context + tokens));
   }
   return aliases;
-}
-
-function renamed(node: NodeProto, aliases: ReadonlyMap<string, string>): NodeProto {
-  const rename = (name: string): string => aliases.get(name) ?? name;
-  return { ...node, input: node.input.map(rename), output: node.output.map(rename) };
 }
 
 function declarePorts(

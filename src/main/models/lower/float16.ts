@@ -85,10 +85,7 @@ export function fuseNorms(model: ModelProto): ModelProto {
   const flow = new Flow(graph);
   const constants = constantsOf(graph);
   const types = elementTypes(graph);
-  const source = (name: string | undefined, opType: string): NodeProto | undefined => {
-    const node = flow.producerOf(name ?? '');
-    return node?.opType === opType ? node : undefined;
-  };
+  const source = flow.producerOf.bind(flow);
   const scalar = (name: string | undefined): number | undefined =>
     scalarIn(constants.get(name ?? ''));
 

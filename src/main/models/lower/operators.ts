@@ -7,6 +7,7 @@ import {
   attributeNamed,
   integerAttribute,
   makeNode,
+  splitSkipNorm,
   textAttribute,
   type Attributes,
 } from '../nodes.ts';
@@ -26,9 +27,8 @@ interface Site {
 const EXPANSIONS = {
   FusedMatMul: transposedProduct,
   MatMulNBits: biasApart,
-  SkipSimplifiedLayerNormalization: (site: Site) =>
-    sumThenNorm(site, 'SimplifiedLayerNormalization', 3),
-  SkipLayerNormalization: (site: Site) => sumThenNorm(site, 'LayerNormalization', 4),
+  SkipSimplifiedLayerNormalization: sumThenNorm,
+  SkipLayerNormalization: sumThenNorm,
   BiasGelu: biasThenGelu,
   FastGelu: tanhGelu,
   CausalConvWithState: plainConvolution,
@@ -84,17 +84,12 @@ function biasApart({ node, edit, output }: Site): boolean {
   return true;
 }
 
-function sumThenNorm(site: Site, norm: string, biasIndex: number): boolean {
-  const { node, edit, output } = site;
-  const [input = '', skip = '', ...weights] = node.input.slice(0, biasIndex);
-  const bias = node.input[biasIndex];
-  const [, mean, deviation, named = ''] = node.output;
+function sumThenNorm({ node, edit }: Site): boolean {
+  const [, mean, deviation] = node.output;
   if (mean || deviation) return false;
-  const total = named || `${output}/sum`;
-  const sum = edit.node('Add', [input, skip], bias ? `${total}/unbiased` : total);
-  if (bias) edit.node('Add', [sum, bias], total);
-  const epsilon = attributeNamed(node, 'epsilon')?.f ?? 1e-12;
-  namedLikeFused(site, norm, [total, ...weights.filter(Boolean)], output, { axis: -1n, epsilon });
+  const { sums, norm } = splitSkipNorm(node);
+  for (const sum of sums) edit.node('Add', sum.input, sum.name);
+  edit.keep({ ...norm, name: node.name });
   return true;
 }
 

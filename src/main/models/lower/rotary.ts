@@ -3,9 +3,9 @@ import { at } from '../../../shared/lists.ts';
 import { Flow, writesOf } from '../cut/flow.ts';
 import { attributeNamed, integerAttribute } from '../nodes.ts';
 import { graphOf } from '../ports.ts';
-import { constantsOf, replaceNodes, scalarIn, TO_THE_END, type Edit } from './edit.ts';
+import { constantsOf, replaceNodes, scalarIn, TO_THE_END, type Edit, type Span } from './edit.ts';
 
-export interface Rotation {
+interface Rotation {
   /** `[batch, tokens]` */
   readonly positions: string;
   /** The cosines and the sines, each `[positions, pairs]`. */
@@ -27,18 +27,10 @@ export function rotate(edit: Edit, input: string, rotation: Rotation): string {
     const rows = edit.node('Gather', [table, positions], `${table}/at/${positions}`);
     return edit.reshape(rows, `${rows}/heads`, [0, 0, 1, pairs]);
   });
-  const first = edit.slice(
-    input,
-    `${input}/first`,
-    3,
-    interleaved ? [0, 2 * pairs, 2] : [0, pairs],
-  );
-  const second = edit.slice(
-    input,
-    `${input}/second`,
-    3,
-    interleaved ? [1, 2 * pairs, 2] : [pairs, 2 * pairs],
-  );
+  const [first, second] = [0, 1].map((half) => {
+    const span: Span = interleaved ? [half, 2 * pairs, 2] : [half * pairs, (half + 1) * pairs];
+    return edit.slice(input, `${input}/half_${half}`, 3, span);
+  }) as [string, string];
   const combine = (operator: string, own: string, other: string): string => {
     const products = [
       edit.node('Mul', [own, cos], `${own}/cos`),
@@ -126,17 +118,14 @@ export function tabulateAngles(model: ModelProto, positions: string, context: nu
 export function keepShortTables(model: ModelProto, mask: string, context: number): ModelProto {
   const flow = new Flow(graphOf(model));
   const constants = constantsOf(graphOf(model));
-  const source = (node: NodeProto | undefined, opType: string): NodeProto | undefined => {
-    const producer = flow.producerOf(node?.input[0] ?? '');
-    return producer?.opType === opType ? producer : undefined;
-  };
   return replaceNodes(model, (node, edit) => {
     const branch = node.opType === 'If' && attributeNamed(node, 'else_branch')?.g;
     if (!branch) return false;
-    const test = source(node, 'Greater');
-    const length = source(test, 'Gather');
+    const test = flow.producerOf(node.input[0], 'Greater');
+    const length = flow.producerOf(test?.input[0], 'Gather');
+    const shape = flow.producerOf(length?.input[0], 'Shape');
     const limit = scalarIn(constants.get(test?.input[1] ?? '')) ?? 0;
-    if (source(length, 'Shape')?.input[0] !== mask || context > limit) return false;
+    if (shape?.input[0] !== mask || context > limit) return false;
     const own = constantsOf(branch);
     const tables = branch.output.flatMap(({ name }) => own.get(name) ?? []);
     if (tables.length !== node.output.length) return false;

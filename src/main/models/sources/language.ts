@@ -51,13 +51,8 @@ export async function importIfDecoder(
     if (job.files.near(file, 'tokenizer.json') === undefined) {
       throw new Undrivable('no tokenizer.json lies beside it or one folder up');
     }
-    return await importDecoder(
-      job,
-      model,
-      file,
-      { ...ports, takesOneToken: takesOneToken || ports.takesOneToken },
-      facts,
-    );
+    const inSteps = { ...ports, takesOneToken: takesOneToken || ports.takesOneToken };
+    return await importDecoder(job, model, file, inSteps, facts);
   } catch (error) {
     if (!(error instanceof Undrivable)) throw error;
     return plain(error.message);
@@ -103,10 +98,7 @@ async function importDecoder(
     blocks.push(await storeBlock(job.blobs, graph, declared));
   // A graph that is whole and has no config shows its width only in its keys.
   const keys = ports.layers.flat().find(isKv);
-  const hiddenSize =
-    facts.hiddenSize ??
-    blocks[0]?.activations[0]?.shape.at(-1) ??
-    (keys ? keys.heads * keys.size : 1);
+  const width = blocks[0]?.activations[0]?.shape.at(-1) ?? (keys ? keys.heads * keys.size : 1);
   return {
     kind: 'language',
     version: MANIFEST_VERSION,
@@ -119,7 +111,7 @@ async function importDecoder(
     batches: cut.batches,
     takes_one_token: ports.takesOneToken,
     context_limit: facts.contextLimit ?? ASSUMED_CONTEXT_LIMIT,
-    hidden_size: hiddenSize,
+    hidden_size: facts.hiddenSize ?? width,
     vocabulary_size: vocabularySize,
     ...tokenizer,
     end_tokens: [...new Set([...facts.endTokens, ...tokenizer.end_tokens])],
