@@ -3,7 +3,7 @@ import { defineConfig } from 'eslint/config';
 import reactHooks from 'eslint-plugin-react-hooks';
 import globals from 'globals';
 import tseslint from 'typescript-eslint';
-import { layerRule } from './scripts/layer-rule.js';
+import { structureRules } from './scripts/layer-rule.js';
 
 export default defineConfig(
   { ignores: ['dist', 'release', '.cache'] },
@@ -26,8 +26,10 @@ export default defineConfig(
   { files: ['test/**/*.ts', '*.ts'], extends: [tseslint.configs.recommended] },
   {
     files: ['src/**'],
-    plugins: { stagecoach: { rules: { layers: layerRule } } },
-    rules: { 'stagecoach/layers': 'error' },
+    plugins: { stagecoach: { rules: structureRules } },
+    rules: Object.fromEntries(
+      Object.keys(structureRules).map((name) => [`stagecoach/${name}`, 'error']),
+    ),
   },
   {
     files: ['src/renderer/**/*.{ts,tsx}'],

@@ -139,7 +139,7 @@ export class OpenApi {
     const document = app.swagger();
     // Added afterwards, because the plugin can't say that a reply's header is required.
     for (const { method, url, replyHeaders } of this.routes) {
-      const success = document.paths?.[url]?.[method === 'GET' ? 'get' : 'post']?.responses?.[200];
+      const success = document.paths?.[url]?.[method === 'GET' ? 'get' : 'post']?.responses[200];
       if (success && replyHeaders) Object.assign(success, { headers: headersOf(replyHeaders) });
     }
     return document;
