@@ -4,7 +4,7 @@ import type { Progress } from './status.ts';
 
 export const LONGEST_TITLE = 200;
 
-/** It names a file. */
+/** The id is also the name of the chat's file. */
 export const conversationIdSchema = z.string().regex(/^[0-9a-f]{32}$/);
 
 // The objects are loose, so that what a later version has added outlasts a save by this one.
@@ -22,7 +22,7 @@ const measuresSchema = z.looseObject({
 });
 export type Measures = z.infer<typeof measuresSchema>;
 
-/** One with neither measures nor an error was stopped, unless it is still being written. */
+/** An answer with neither measures nor an error was stopped, unless it is still being written. */
 const answerSchema = z.looseObject({
   model: z.string(),
   reasoning: z.string().optional(),
@@ -35,7 +35,7 @@ export type Answer = z.infer<typeof answerSchema>;
 /** A question, with the fields of its newest answer. */
 const turnSchema = answerSchema.extend({
   question: z.string(),
-  /** Those from before it was asked again, the oldest first. */
+  /** The answers from before the question was asked again, the oldest first. */
   earlier_answers: z.array(answerSchema).optional(),
   /** The index of the earlier answer that is shown in place of the newest. */
   shown: z.int().nonnegative().optional(),
@@ -55,7 +55,7 @@ export function shownAnswerOf(turn: Turn): Answer {
   return turn.earlier_answers?.[turn.shown ?? -1] ?? turn;
 }
 
-/** What is missing is left to the model. */
+/** An option that is not set takes the model's default. */
 const chatOptionsSchema = z.looseObject({
   system: z.string().optional(),
   temperature: z.number().optional(),
@@ -87,7 +87,7 @@ export interface AnswerSoFar {
 
 /** All that a page draws of the chats, as of one moment. */
 export interface ChatsView {
-  /** Another one after each change, other than the growth of an answer. */
+  /** Changes whenever the chats do, except when an answer only grows. */
   readonly revision: string;
   /** Left out if the page has this revision already. */
   readonly stored?: {
@@ -110,7 +110,7 @@ const titleAndOptions = conversationSchema.pick({ title: true, options: true }).
 
 /** The host alone writes a chat. Each command is one change to it, so no page can undo another's. */
 export const CONVERSATION_COMMANDS = {
-  /** The newest first. One whose file is damaged is listed too: opening it says what is wrong. */
+  /** The newest first. A chat whose file is damaged is listed too: opening it says what is wrong. */
   conversations: z.object({}),
   conversation_open: z.object({ id }),
   conversation_view: z.object({ id: id.optional(), revision: z.string().optional() }),

@@ -100,12 +100,8 @@ export interface DoctorReport extends Omit<DeviceList, 'devices'> {
   readonly text: string;
 }
 
-/** To three digits. Rounded down, 100% means all, and a missed limit never reads as met. */
-export function formatFraction(fraction: number, rounding: 'floor' | 'ceil' = 'floor'): string {
-  const options = {
-    style: 'percent',
-    maximumSignificantDigits: 3,
-    roundingMode: rounding,
-  } as const;
+/** A percentage, rounded down so that 100% means all and a missed limit never reads as met. */
+export function formatFraction(fraction: number, roundingMode: 'floor' | 'ceil' = 'floor'): string {
+  const options = { style: 'percent', maximumSignificantDigits: 3, roundingMode } as const;
   return new Intl.NumberFormat('en', options).format(fraction);
 }

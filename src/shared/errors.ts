@@ -114,7 +114,7 @@ export class StagecoachError extends Error {
   }
 }
 
-/** A failure that came only at the end of a long wait, which nobody wants to sit through again. */
+/** A failure at the end of a long wait. It is not retried, since that would repeat the wait. */
 export class Overdue extends StagecoachError {}
 
 export function messageOf(error: unknown): string {
@@ -131,30 +131,22 @@ export function isSystemError(error: unknown): boolean {
   return error instanceof Object && 'syscall' in error;
 }
 
+const PATH_FAULTS = /^(ENOENT|ENOTDIR|EISDIR|EEXIST|ELOOP|ENAMETOOLONG|EACCES|EPERM)$/;
+
 export function asStagecoachError(error: unknown): StagecoachError {
   if (error instanceof StagecoachError) return error;
   if (error instanceof Error && error.name === 'AbortError') {
     return new StagecoachError('cancelled', 'The request was cancelled.', '');
   }
+  if (codeOf(error) === 'ENOSPC')
+    return new StagecoachError('disk_full', 'The disk is full.', 'Free some space and retry.');
   const message = `${messageOf(error)}.`;
-  switch (codeOf(error)) {
-    case 'ENOSPC':
-      return new StagecoachError('disk_full', 'The disk is full.', 'Free some space and retry.');
-    case 'ENOENT':
-    case 'ENOTDIR':
-    case 'EISDIR':
-    case 'EEXIST':
-    case 'ELOOP':
-    case 'ENAMETOOLONG':
-    case 'EACCES':
-    case 'EPERM':
-      return new StagecoachError('file_unreadable', message, 'Check the path and its permissions.');
-    default:
-      return new StagecoachError('internal_error', message, 'Try again; if it recurs, report it.');
-  }
+  return PATH_FAULTS.test(String(codeOf(error)))
+    ? new StagecoachError('file_unreadable', message, 'Check the path and its permissions.')
+    : new StagecoachError('internal_error', message, 'Try again; if it recurs, report it.');
 }
 
-/** Words a broken limit, which zod writes as ">=1". Other faults keep zod's words. */
+/** Puts a broken limit into words, where zod would write ">=1". Other faults keep zod's message. */
 export function limitInWords(issue: z.core.$ZodRawIssue): string | undefined {
   if (issue.code !== 'too_small' && issue.code !== 'too_big') return undefined;
   const [limit, inclusive, exclusive] =

@@ -27,12 +27,12 @@ export interface Keyring {
   accept?(greeting: Greeting): void;
 }
 
-export interface SendOptions {
+interface SendOptions {
   readonly signal?: AbortSignal;
   readonly onSent?: (bytes: number) => void;
 }
 
-export interface OwnerClient {
+interface OwnerClient {
   readonly call: Bridge;
   /** Adds a file to the upload `id`, which `add` then takes as a source. */
   readonly sendFile: (id: string, name: string, file: Blob, options?: SendOptions) => Promise<void>;
@@ -43,7 +43,7 @@ export function ownerClient(url: string, secret: string | Keyring): OwnerClient 
   const keys = typeof secret === 'string' ? { key: () => ownerKeyOf(secret) } : secret;
   let hasMetHost = false;
 
-  // Nothing that a stranger says is shown to the owner, who might follow its advice.
+  // An unproved program's reply is never shown to the owner, who might follow its advice.
   const greet = async (signal: AbortSignal): Promise<Greeting> => {
     const key = keys.key();
     const hello = makeHello(key);
@@ -85,7 +85,10 @@ export function ownerClient(url: string, secret: string | Keyring): OwnerClient 
       const response = await post(`${url}/api/${command}`, headers, signal, body);
       watchdog.probe = undefined;
       watchdog.heard();
-      if (response.status === 413) throw tooLarge(command);
+      if (response.status === 413) {
+        const message = `The command "${command}" is larger than a host takes.`;
+        throw new StagecoachError('invalid_request', message, 'See docs/limits.md.');
+      }
       if (!response.ok || !response.body) throw new Error(`the status was ${response.status}`);
       const take = takerOf(response.body, () => watchdog.heard());
       const cipher = cipherOf(callKey, command, 'reply');
@@ -129,10 +132,9 @@ function post(
   url: string,
   headers: Record<string, string>,
   signal: AbortSignal,
-  body?: Uint8Array,
+  body?: Uint8Array<ArrayBuffer>,
 ): Promise<Response> {
-  const init = { method: 'POST', redirect: 'error', headers, signal } as const;
-  return fetch(url, { ...init, body: body as Uint8Array<ArrayBuffer> | undefined });
+  return fetch(url, { method: 'POST', redirect: 'error', headers, signal, body });
 }
 
 /** Hands out a stream's bytes in the lengths that are asked for. */
@@ -167,9 +169,4 @@ async function bytesIn(part: Blob, name: string): Promise<Uint8Array> {
     const remedy = 'Check that the file is still there, and unchanged.';
     throw new StagecoachError('file_unreadable', `"${name}" could not be read.`, remedy);
   }
-}
-
-function tooLarge(command: string): StagecoachError {
-  const message = `The command "${command}" is larger than a host takes.`;
-  return new StagecoachError('invalid_request', message, 'See docs/limits.md.');
 }

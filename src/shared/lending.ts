@@ -16,7 +16,7 @@ export interface LendingStatus {
   /** Whether this host can tell when the owner uses the PC. */
   readonly sees_input: boolean;
   readonly keeps_awake: boolean;
-  /** Tokens that lent stages computed in the last seconds, for each second. */
+  /** How fast lent stages have computed over the last few seconds. */
   readonly tokens_per_s: number;
   /** Since the home was made. */
   readonly given: Work;

@@ -53,7 +53,7 @@ export function isHelloOf(key: Uint8Array, hello: string): boolean {
   return decrypted(key, hello, 'hello') !== undefined;
 }
 
-/** It fits this one hello, so an old greeting proves nothing. */
+/** A greeting is sealed for one hello, so replaying an old greeting proves nothing. */
 export function sealGreeting(key: Uint8Array, hello: string, greeting: Greeting): string {
   return bytesToHex(withRandomNonce(key, utf8ToBytes(hello)).encrypt(pack(greeting)));
 }
@@ -89,7 +89,7 @@ export function cipherOf(key: Uint8Array, command: string, side: 'request' | 're
   };
 }
 
-/** A message on the wire: its length as a big-endian uint32, then its pieces. An empty one has one. */
+/** A message on the wire: its length as a big-endian uint32, then its pieces. Even an empty message has a piece. */
 export function* piecesOf(message: Uint8Array, cipher: Cipher): Generator<Uint8Array> {
   const header = new Uint8Array(LENGTH_BYTES);
   new DataView(header.buffer).setUint32(0, message.length);
@@ -98,7 +98,7 @@ export function* piecesOf(message: Uint8Array, cipher: Cipher): Generator<Uint8A
     yield cipher.seal(message.subarray(start, start + PIECE_BYTES), message.length);
 }
 
-/** Reads one message. `take` gives the next so many bytes of the wire. */
+/** Reads one message. `take` gives the next `bytes` bytes of the stream. */
 export async function readMessage(
   take: (bytes: number) => Promise<Uint8Array>,
   cipher: Cipher,
@@ -107,7 +107,7 @@ export async function readMessage(
   const length = new DataView(header.buffer, header.byteOffset, header.length).getUint32(0);
   const pieceAt = async (start: number): Promise<Uint8Array> =>
     cipher.open(await take(Math.min(PIECE_BYTES, length - start) + cipher.tagBytes), length);
-  // The length is believed only once a piece has vouched for it.
+  // Nothing is allocated for the stated length until decrypting the first piece has proved it.
   const first = await pieceAt(0);
   const message = new Uint8Array(length);
   message.set(first);

@@ -2,7 +2,7 @@ import { sum } from './lists.ts';
 
 const WINDOW_MS = 3_000;
 
-/** How many of something there were in each of the last seconds. */
+/** Counts events, such as tokens, and gives their rate over the last few seconds. */
 export class RateMeter {
   private events: { atMs: number; count: number }[] = [];
 

@@ -1,14 +1,13 @@
 import { z } from 'zod';
 
 export const DAYS = ['mon', 'tue', 'wed', 'thu', 'fri', 'sat', 'sun'];
-const WEEKDAYS = ['Sunday', 'Monday', 'Tuesday', 'Wednesday', 'Thursday', 'Friday', 'Saturday'];
 const DAY = `(${DAYS.join('|')})`;
 const TIME = '((?:[01]\\d|2[0-3]):[0-5]\\d|24:00)';
 const SPAN = new RegExp(`^${DAY}(?:-${DAY})? ${TIME}-${TIME}$`);
 export const DAY_MINUTES = 24 * 60;
 const WEEK_MINUTES = 7 * DAY_MINUTES;
 
-/** Weekly spans in local time. One that doesn't end after it starts runs into the next day. */
+/** Weekly spans in local time. A span whose end is not after its start runs into the next day. */
 export const scheduleSchema = z.array(z.string().regex(SPAN, 'expected "mon-fri 18:00-08:00"'));
 
 /** In minutes; the week starts on Monday. */
@@ -40,7 +39,7 @@ export function nextScheduled(schedule: readonly string[], now: Date): Date | un
   });
   if (waits.length === 0) return undefined;
   if (waits.includes(0)) return now;
-  // By the clock on the wall, which a change to summer time moves.
+  // Adding local minutes keeps the time of day right across a change to or from summer time.
   const next = new Date(now);
   next.setMinutes(now.getMinutes() + Math.min(...waits), 0, 0);
   return next;
@@ -48,6 +47,7 @@ export function nextScheduled(schedule: readonly string[], now: Date): Date | un
 
 /** "14:05" on the same day as `now`, and "Monday 14:05" on another. */
 export function describeTime(time: Date, now: Date): string {
-  const day = time.toDateString() === now.toDateString() ? '' : WEEKDAYS[time.getDay()];
-  return `${day ?? ''} ${time.toTimeString().slice(0, 5)}`.trim();
+  const clock = time.toTimeString().slice(0, 5);
+  if (time.toDateString() === now.toDateString()) return clock;
+  return `${time.toLocaleDateString('en', { weekday: 'long' })} ${clock}`;
 }

@@ -24,10 +24,7 @@ export function formatAddress({ host, port }: Address): string {
   return `${host.includes(':') ? `[${host}]` : host}:${port}`;
 }
 
-export const addressSchema = z
-  .string()
-  .max(300)
-  .refine((text) => parseAddress(text) !== undefined, 'expected HOST:PORT');
+export const addressSchema = z.string().max(300).refine(parseAddress, 'expected HOST:PORT');
 
 /** A model's layers from `first` to `last`. Both are included, as Meshnet counts them. */
 export interface ShardName {
@@ -58,126 +55,91 @@ const port = z.int().min(0).max(65535);
 const size = z
   .union([z.string(), z.int().transform(String)])
   .refine((text) => parseSize(text, 1) !== undefined, 'expected a size such as 8GiB, 512m or 50%');
+const absoluteSize = size.refine((text) => !text.includes('%'), 'expected a size such as 10MB');
+const origin = z
+  .string()
+  .refine(
+    (text) => text === '*' || parseOrigin(text) !== undefined,
+    'expected an origin such as http://localhost:3000, or *',
+  );
+const shard = z.string().refine(parseShard, 'expected MODEL:START-END, with START at most END');
+const modelId = z.string().regex(/^[0-9a-f]{64}$/, "expected a model's whole id");
 
-/** Every stored setting. Null leaves the choice to the host. */
-export const settingsSchema = z.object({
-  name: z.string().min(1).max(100).nullable(),
-  host: z.string().min(1),
-  port,
-  api_key: z.string().min(1).nullable(),
-  allow_origin: z.array(
-    z
-      .string()
-      .refine(
-        (text) => text === '*' || parseOrigin(text) !== undefined,
-        'expected an origin such as http://localhost:3000, or *',
-      ),
-  ),
-  max_queue: z.int().min(0).max(10_000),
-  shard: z
-    .string()
-    .refine(
-      (text) => parseShard(text) !== undefined,
-      'expected MODEL:START-END, with START at most END',
-    )
-    .nullable(),
-  memory: size,
-  cpu_memory: size.nullable(),
-  gpu_memory: size.nullable(),
-  npu_memory: size.nullable(),
-  unload_after: z.int().min(0),
-  threads: z.int().min(1).max(1024).nullable(),
-  context: z.int().min(2).nullable(),
-  parallel: z.int().min(1).max(64).nullable(),
-  prefix_cache: z.boolean(),
-  speculation: z.boolean(),
-  device: z.enum(['auto', ...deviceSchema.options]),
-  adapter: z.string().min(1).nullable(),
-  stages: z.int().min(1).max(64),
-  max_layers: z.int().min(0).nullable(),
-  offload: z.enum(['when-needed', 'when-faster']),
-  worker: z.string().min(1).nullable(),
-  worker_arg: z.array(z.string()),
-  provider_library: z.array(z.string().min(1)),
-  provider_option: z.array(z.string().regex(/^[^=]+=/, 'expected KEY=VALUE')),
-  contribute: z.enum(['idle', 'schedule', 'always', 'never']),
-  idle_minutes: z.int().min(1).max(1440),
-  idle_cpu_percent: z.int().min(1).max(100),
-  schedule: scheduleSchema,
-  keep_awake: z.boolean(),
-  lend_disk: size,
-  lend_upload: size
-    .refine((text) => !text.includes('%'), 'expected a size such as 10MB')
-    .nullable(),
-  lend_models: z.enum(['any', 'approved']),
-  approved_model: z
-    .array(z.string().regex(/^[0-9a-f]{64}$/, "expected a model's whole id"))
-    .max(64),
-  lend_run_seconds: z.int().min(1).max(300),
-  peer_host: z.string().min(1),
-  peer_port: port.nullable(),
-  peer: z.array(addressSchema),
-  discovery: discoverySchema.nullable(),
-  bootstrap: z.array(addressSchema).max(16),
-  relay: z.boolean(),
-  spot_check: z.int().min(0).max(100),
-  start_at_login: z.boolean(),
-  close_to_tray: z.boolean(),
-  theme: z.enum(['system', 'light', 'dark']),
-  first_start: z.boolean(),
-});
-export type Settings = z.infer<typeof settingsSchema>;
-export type SettingKey = keyof Settings;
+interface Setting<Schema extends z.ZodType> {
+  readonly schema: Schema;
+  readonly preset: z.output<Schema>;
+}
 
-export const DEFAULT_SETTINGS: Settings = {
-  name: null,
-  host: '127.0.0.1',
-  port: 7878,
-  api_key: null,
-  allow_origin: [],
-  max_queue: 64,
-  shard: null,
-  memory: '50%',
-  cpu_memory: null,
-  gpu_memory: null,
-  npu_memory: null,
-  unload_after: 15,
-  threads: null,
-  context: null,
-  parallel: null,
-  prefix_cache: true,
-  speculation: true,
-  device: 'auto',
-  adapter: null,
-  stages: 1,
-  max_layers: null,
-  offload: 'when-needed',
-  worker: null,
-  worker_arg: [],
-  provider_library: [],
-  provider_option: [],
-  contribute: 'idle',
-  idle_minutes: 3,
-  idle_cpu_percent: 25,
-  schedule: [],
-  keep_awake: false,
-  lend_disk: '20GiB',
-  lend_upload: null,
-  lend_models: 'any',
-  approved_model: [],
-  lend_run_seconds: 120,
-  peer_host: '0.0.0.0',
-  peer_port: null,
-  peer: [],
-  discovery: null,
-  bootstrap: [],
-  relay: true,
-  spot_check: 5,
-  start_at_login: false,
-  close_to_tray: true,
-  theme: 'system',
-  first_start: true,
+function setting<Schema extends z.ZodType>(
+  schema: Schema,
+  preset: z.output<Schema>,
+): Setting<Schema> {
+  return { schema, preset };
+}
+
+/** Every stored setting, with its default. Null leaves the choice to the host. */
+const SETTINGS = {
+  name: setting(z.string().min(1).max(100).nullable(), null),
+  host: setting(z.string().min(1), '127.0.0.1'),
+  port: setting(port, 7878),
+  api_key: setting(z.string().min(1).nullable(), null),
+  allow_origin: setting(z.array(origin), []),
+  max_queue: setting(z.int().min(0).max(10_000), 64),
+  shard: setting(shard.nullable(), null),
+  memory: setting(size, '50%'),
+  cpu_memory: setting(size.nullable(), null),
+  gpu_memory: setting(size.nullable(), null),
+  npu_memory: setting(size.nullable(), null),
+  unload_after: setting(z.int().min(0), 15),
+  threads: setting(z.int().min(1).max(1024).nullable(), null),
+  context: setting(z.int().min(2).nullable(), null),
+  parallel: setting(z.int().min(1).max(64).nullable(), null),
+  prefix_cache: setting(z.boolean(), true),
+  speculation: setting(z.boolean(), true),
+  device: setting(z.enum(['auto', ...deviceSchema.options]), 'auto'),
+  adapter: setting(z.string().min(1).nullable(), null),
+  stages: setting(z.int().min(1).max(64), 1),
+  max_layers: setting(z.int().min(0).nullable(), null),
+  offload: setting(z.enum(['when-needed', 'when-faster']), 'when-needed'),
+  worker: setting(z.string().min(1).nullable(), null),
+  worker_arg: setting(z.array(z.string()), []),
+  provider_library: setting(z.array(z.string().min(1)), []),
+  provider_option: setting(z.array(z.string().regex(/^[^=]+=/, 'expected KEY=VALUE')), []),
+  contribute: setting(z.enum(['idle', 'schedule', 'always', 'never']), 'idle'),
+  idle_minutes: setting(z.int().min(1).max(1440), 3),
+  idle_cpu_percent: setting(z.int().min(1).max(100), 25),
+  schedule: setting(scheduleSchema, []),
+  keep_awake: setting(z.boolean(), false),
+  lend_disk: setting(size, '20GiB'),
+  lend_upload: setting(absoluteSize.nullable(), null),
+  lend_models: setting(z.enum(['any', 'approved']), 'any'),
+  approved_model: setting(z.array(modelId).max(64), []),
+  lend_run_seconds: setting(z.int().min(1).max(300), 120),
+  peer_host: setting(z.string().min(1), '0.0.0.0'),
+  peer_port: setting(port.nullable(), null),
+  peer: setting(z.array(addressSchema), []),
+  discovery: setting(discoverySchema.nullable(), null),
+  bootstrap: setting(z.array(addressSchema).max(16), []),
+  relay: setting(z.boolean(), true),
+  spot_check: setting(z.int().min(0).max(100), 5),
+  start_at_login: setting(z.boolean(), false),
+  close_to_tray: setting(z.boolean(), true),
+  theme: setting(z.enum(['system', 'light', 'dark']), 'system'),
+  first_start: setting(z.boolean(), true),
 };
+export type SettingKey = keyof typeof SETTINGS;
+type Column<Name extends 'schema' | 'preset'> = {
+  [Key in SettingKey]: (typeof SETTINGS)[Key][Name];
+};
+
+function column<Name extends 'schema' | 'preset'>(name: Name): Column<Name> {
+  const entries = Object.entries(SETTINGS).map(([key, row]) => [key, row[name]]);
+  return Object.fromEntries(entries) as Column<Name>;
+}
+
+export const settingsSchema = z.object(column('schema'));
+export type Settings = z.infer<typeof settingsSchema>;
+export const DEFAULT_SETTINGS: Settings = column('preset');
 
 /** These name a program to run, so no route and no window may set them. */
 export const FILE_ONLY_SETTINGS: readonly SettingKey[] = [

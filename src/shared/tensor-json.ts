@@ -48,28 +48,22 @@ export function tensorFromJson(name: string, value: unknown, expected: Dtype): T
   if (elementCount(shape) !== nested.values.length) {
     throw new Error(`the shape [${shape.join(', ')}] does not hold ${nested.values.length} values`);
   }
-  const misfit = (bad: number | bigint): Error => new Error(`${bad} is not a value of ${dtype}`);
-  if (dtype.startsWith('float')) {
-    const floats = tensorOf(name, dtype, shape, nested.values);
-    const held = valuesOf(floats);
-    const tooLarge = nested.values.find(
-      (item, index) => !Number.isFinite(held[index]) && Number.isFinite(Number(item)),
+  const refuseIf = (isBad: (item: number | bigint, index: number) => boolean): void => {
+    const bad = nested.values.find(isBad);
+    if (bad !== undefined) throw new Error(`${bad} is not a value of ${dtype}`);
+  };
+  const isFloat = dtype.startsWith('float');
+  if (!isFloat)
+    refuseIf(
+      (item) =>
+        (typeof item === 'number' && !Number.isSafeInteger(item)) || (dtype === 'bool' && item > 1),
     );
-    if (tooLarge !== undefined) throw misfit(tooLarge);
-    return floats;
-  }
-  const inexact = nested.values.find(
-    (item) =>
-      (typeof item === 'number' && !Number.isSafeInteger(item)) || (dtype === 'bool' && item > 1),
-  );
-  if (inexact !== undefined) throw misfit(inexact);
   const tensor = tensorOf(name, dtype, shape, nested.values);
+  // Once it is stored, a float that is too large has become infinite, and an integer has wrapped.
   const stored = valuesOf(tensor);
-  const isBig = dtype.endsWith('int64');
-  const wrapped = nested.values.find((item, index) =>
-    isBig ? BigInt(item) !== stored[index] : item !== stored[index],
-  );
-  if (wrapped !== undefined) throw misfit(wrapped);
+  if (isFloat)
+    refuseIf((item, index) => !Number.isFinite(stored[index]) && Number.isFinite(Number(item)));
+  else refuseIf((item, index) => (dtype.endsWith('int64') ? BigInt(item) : item) !== stored[index]);
   return tensor;
 }
 

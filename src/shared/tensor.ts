@@ -78,18 +78,6 @@ export function dtypeOfNumpy(text: string): { dtype: Dtype; bigEndian: boolean }
   return dtype && /^[<>|=]/.test(text) ? { dtype, bigEndian: text.startsWith('>') } : undefined;
 }
 
-/** Reverses the bytes of each element, in place. */
-export function swapByteOrder({ dtype, data }: Tensor): void {
-  const { bytes } = DTYPES[dtype];
-  for (let offset = 0; offset < data.length; offset += bytes) {
-    for (let low = offset, high = offset + bytes - 1; low < high; low++, high--) {
-      const byte = data[low] ?? 0;
-      data[low] = data[high] ?? 0;
-      data[high] = byte;
-    }
-  }
-}
-
 export function bytesOf(array: ArrayBufferView): Uint8Array {
   return new Uint8Array(array.buffer, array.byteOffset, array.byteLength);
 }

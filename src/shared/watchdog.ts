@@ -1,9 +1,9 @@
 import { StagecoachError } from './errors.ts';
 import { ignore } from './waiting.ts';
 
-/** A host that gives no sign of life for so long counts as frozen. */
+/** A host that gives no sign of life for this long counts as frozen. */
 export const FROZEN_AFTER_SECONDS = 8;
-/** How often a healthy host gives one. */
+/** How often a healthy host gives a sign of life. */
 export const HEARTBEAT_MS = 2000;
 
 const PROBE_AFTER_SECONDS = 3;

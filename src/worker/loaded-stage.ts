@@ -2,9 +2,9 @@ import fs from 'node:fs';
 import path from 'node:path';
 import { StagecoachError } from '../shared/errors.ts';
 import { at } from '../shared/lists.ts';
-import { peakRssBytes } from '../shared/peak-rss.ts';
 import { GRAPH_TENSOR } from '../shared/protocol/messages.ts';
 import { CPU_PROVIDER } from '../shared/protocol/providers.ts';
+import { KIB } from '../shared/sizes.ts';
 import { findTensor, type Tensor } from '../shared/tensor.ts';
 import { callsOf, type LoadedCalls } from './calls.ts';
 import { openGraph, type OpenGraph } from './open-graph.ts';
@@ -21,6 +21,13 @@ export function secondsSince(startMs: number): number {
   return (performance.now() - startMs) / 1000;
 }
 
+/** The most memory that this process has held. */
+export function peakRssBytes(): number {
+  // On Linux, maxRSS starts from the size of the parent that forked us.
+  const status = process.platform === 'linux' ? fs.readFileSync('/proc/self/status', 'utf8') : '';
+  return Number(/^VmHWM:\s*(\d+)/m.exec(status)?.[1] ?? process.resourceUsage().maxRSS) * KIB;
+}
+
 const isGraph = ({ name }: Tensor): boolean => name.startsWith(GRAPH_TENSOR);
 const shareOf = (placement: Placement): number =>
   placement.weight_fraction_on_target ?? placement.fraction_on_target ?? 0;
@@ -30,22 +37,18 @@ export async function loadStage(
   settings: SessionSettings,
   tensors: readonly Tensor[],
 ): Promise<LoadedStage> {
-  const {
-    request,
-    device: { info },
-  } = settings;
+  const { request } = settings;
+  const { info } = settings.device;
   const { graph_path: file, artifact_files: allowedFiles } = request;
   if (file && allowedFiles) await checkArtifactFiles(file, allowedFiles);
   const further = tensors.filter((tensor) => isGraph(tensor) && tensor.name !== GRAPH_TENSOR);
-  const graphs = [
-    file ?? findTensor(tensors, GRAPH_TENSOR).data,
-    ...further.map(({ data }) => data),
-  ];
+  const first = file ?? findTensor(tensors, GRAPH_TENSOR).data;
   const opened: OpenGraph[] = [];
   const release = (): void => opened.forEach(({ session }) => session.release());
   try {
     const createStartMs = performance.now();
-    for (const graph of graphs) opened.push(await openGraph(runtime, graph, settings));
+    for (const graph of [first, ...further.map(({ data }) => data)])
+      opened.push(await openGraph(runtime, graph, settings));
     const createSeconds = secondsSince(createStartMs);
     const { session } = at(opened, 0);
     const examples = tensors.filter((tensor) => !isGraph(tensor));
@@ -67,10 +70,8 @@ export async function loadStage(
       inputs: session.inputs,
       outputs: session.outputs,
     };
-    const calls = callsOf(
-      opened.map((graph) => graph.session),
-      request.decoder ?? undefined,
-    );
+    const sessions = opened.map((graph) => graph.session);
+    const calls = callsOf(sessions, request.decoder ?? undefined);
     const dispose = (): void => {
       calls.dispose();
       release();
@@ -84,7 +85,7 @@ export async function loadStage(
 
 /** Throws unless `files` lists the graph and every file that it reads weights from. */
 async function checkArtifactFiles(graphPath: string, files: string[]): Promise<void> {
-  // Only other hosts send this list, so our own workers never pay for the ONNX schema.
+  // Only other hosts send this list, so our own workers never load ONNX's large schema.
   const { readModelFile } = await import('../shared/onnx/model-file.ts');
   const { externalDataOf, tensorsIn } = await import('../shared/onnx/walk.ts');
   const allowed = new Set(files.map(realPath));

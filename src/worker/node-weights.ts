@@ -8,7 +8,7 @@ import type { NodeWeights } from './placement.ts';
 /** Below this, a graph has only shapes and constants, which say nothing of where its work is. */
 const LEAST_WEIGHT_BYTES = 1024;
 
-export interface Traced {
+interface Traced {
   /** With a name for every node, as the runtime reports its assignment by names. */
   readonly graph: string | Uint8Array;
   readonly weights: NodeWeights;

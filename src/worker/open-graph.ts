@@ -5,7 +5,7 @@ import type { DeviceInfo } from '../shared/devices.ts';
 import { ignore } from '../shared/waiting.ts';
 import { placementOf, placementSchema, type Placement } from './placement.ts';
 import type { Runtime } from './runtime/library.ts';
-import { assignmentOf, openSession, type SessionSettings } from './runtime/open-session.ts';
+import { openSession, type SessionSettings } from './runtime/open-session.ts';
 import type { Session } from './runtime/session.ts';
 
 const GRAPH = 'graph.onnx';
@@ -17,12 +17,8 @@ class CompiledGraph {
   private readonly folder: string;
   private readonly maker: string;
 
-  constructor(
-    folder: string,
-    graph: Uint8Array,
-    { id, driver, plugin }: DeviceInfo,
-    otherConditions: unknown,
-  ) {
+  constructor(folder: string, graph: Uint8Array, device: DeviceInfo, otherConditions: unknown) {
+    const { id, driver, plugin } = device;
     const library = plugin && fs.statSync(plugin.path);
     // A graph names its weights by their hashes, so this covers them too.
     this.folder = path.join(folder, digest(graph));
@@ -36,10 +32,8 @@ class CompiledGraph {
     for (const entry of fs.readdirSync(this.folder).filter((name) => name.startsWith(this.maker))) {
       try {
         const text = fs.readFileSync(path.join(this.folder, entry, PLACEMENT), 'utf8');
-        return {
-          file: path.join(this.folder, entry, GRAPH),
-          placement: placementSchema.parse(JSON.parse(text)),
-        };
+        const placement = placementSchema.parse(JSON.parse(text));
+        return { file: path.join(this.folder, entry, GRAPH), placement };
       } catch {
         // It is being written, or its writer died.
       }
@@ -66,7 +60,7 @@ class CompiledGraph {
       fs.rmSync(path.join(path.dirname(file), PLACEMENT), { force: true });
       fs.rmSync(path.dirname(file), { recursive: true, force: true });
     } catch {
-      // Windows refuses while another worker has it open. Without its mark it is not used again.
+      // Windows refuses while another worker has it open. Without its placement file it is not used again.
     }
   }
 }
@@ -83,11 +77,9 @@ export async function openGraph(
   given: string | Uint8Array,
   settings: SessionSettings,
 ): Promise<OpenGraph> {
-  const {
-    request,
-    device: { info },
-  } = settings;
-  // Workers on the CPU never pay for the ONNX schema.
+  const { request } = settings;
+  const { info } = settings.device;
+  // Imported only here, so that a worker on the CPU never loads ONNX's large schema.
   const traced =
     info.ep === 'cpu' ? undefined : (await import('./node-weights.ts')).traceWeights(given);
   const graph = traced?.graph ?? given;
@@ -95,19 +87,13 @@ export async function openGraph(
     const session = await openSession(runtime, graph, { ...settings, compileTo });
     // A precompiled part hides its weights, so the visible ones would give a wrong fraction.
     const weights = traced?.isPrecompiled ? undefined : traced?.weights;
-    return {
-      session,
-      placement: placementOf(assignmentOf(session), info.provider, weights),
-      fromCache: false,
-    };
+    return { session, placement: placementOf(session, info.provider, weights), fromCache: false };
   };
   if (!request.compiled_dir || !info.plugin || typeof graph === 'string' || traced?.isPrecompiled)
     return open();
 
-  const cache = new CompiledGraph(request.compiled_dir, graph, info, [
-    runtime.version,
-    request.provider_options,
-  ]);
+  const conditions = [runtime.version, request.provider_options];
+  const cache = new CompiledGraph(request.compiled_dir, graph, info, conditions);
   const kept = cache.find();
   if (kept) {
     const fromFile = { ...settings, request: { ...request, weights_dir: null } };

@@ -1,6 +1,7 @@
 import { z } from 'zod';
 import { sum } from '../shared/lists.ts';
-import type { AssignedNode } from './runtime/open-session.ts';
+import { stringAt } from './runtime/library.ts';
+import type { Session } from './runtime/session.ts';
 
 const counts = z.record(z.string(), z.int());
 
@@ -18,8 +19,26 @@ export type Placement = z.infer<typeof placementSchema>;
 /** The bytes of weights that each node reads, by the node's name. */
 export type NodeWeights = ReadonlyMap<string, number>;
 
-/** Optimisers rename nodes. With less than this of the weights found again, their place is unknown. */
+/** Optimisers rename nodes. If less than this share of the weights is traced, we report none. */
 const LEAST_TRACED = 0.8;
+
+interface AssignedNode {
+  readonly provider: string;
+  readonly name: string;
+  readonly operator: string;
+}
+
+/** Which provider took each node, by the runtime's own account. */
+function assignmentOf({ runtime, pointer }: Session): AssignedNode[] {
+  return runtime.getList('Session_GetEpGraphAssignmentInfo', pointer).items.flatMap((part) => {
+    const provider = stringAt(runtime.get('EpAssignedSubgraph_GetEpName', part));
+    return runtime.getList('EpAssignedSubgraph_GetNodes', part).items.map((node) => ({
+      provider,
+      name: stringAt(runtime.get('EpAssignedNode_GetName', node)),
+      operator: stringAt(runtime.get('EpAssignedNode_GetOperatorType', node)),
+    }));
+  });
+}
 
 function tally(names: readonly string[]): Record<string, number> {
   const totals = new Map<string, number>();
@@ -27,15 +46,11 @@ function tally(names: readonly string[]): Record<string, number> {
   return Object.fromEntries(totals);
 }
 
-export function placementOf(
-  nodes: readonly AssignedNode[],
-  target: string,
-  weights?: NodeWeights,
-): Placement {
-  const isCpu = target === 'CPUExecutionProvider';
+export function placementOf(session: Session, target: string, weights?: NodeWeights): Placement {
+  const nodes = assignmentOf(session);
   const taken = nodes.filter(({ provider }) => provider === target);
   const left = nodes.filter(({ provider }) => provider !== target);
-  const ofNothing = isCpu ? 1 : null;
+  const ofNothing = target === 'CPUExecutionProvider' ? 1 : null;
   return {
     node_counts: tally(nodes.map(({ provider }) => provider)),
     fallback_ops: tally(left.map(({ operator }) => operator)),

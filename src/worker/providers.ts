@@ -14,9 +14,6 @@ import type { Runtime } from './runtime/library.ts';
 import { listCatalog, readyInstalled } from './windows/catalog.ts';
 import { installedProviderLibraries, prepareLibraryFolder } from './windows/packages.ts';
 
-/** Windows ML's library, if the owner names one other than the PC's own. */
-export const CATALOG_LIBRARY = process.env.STAGECOACH_WINDOWS_ML;
-
 /** The devices that this worker can reach: the runtime's own, and those of plugins that it loads. */
 export class Providers {
   readonly builtIn: readonly RuntimeDevice[];
@@ -33,12 +30,8 @@ export class Providers {
   }
 
   /** The device that a `load` asks for. */
-  async chosenBy({
-    device,
-    ep,
-    ep_dir: folder,
-    device_id: number,
-  }: LoadRequest): Promise<RuntimeDevice> {
+  async chosenBy(request: LoadRequest): Promise<RuntimeDevice> {
+    const { device, ep, ep_dir: folder, device_id: number } = request;
     const plugin = device ? device.plugin : folder && pluginIn(folder, ep);
     const offered = plugin ? await this.devicesOf(plugin) : this.builtIn;
     const usualType = PROVIDERS.find((provider) => provider.ep === ep)?.device;
@@ -61,18 +54,19 @@ export class Providers {
     const { runtime } = this;
     const before = new Set(devicePointers(runtime));
     const file = path.basename(plugin.path).toLowerCase();
-    // Some plugins take their provider's name from this one. The runtime has a "webgpu" already.
-    const name =
-      PROVIDERS.find(({ ep, device }) => device === 'npu' && file.includes(ep))?.name ?? file;
+    // Some plugins take their provider's name from the name that they are registered under. Only an
+    // NPU's usual name is given, because the runtime has a "webgpu" of its own.
+    const usual = PROVIDERS.find(({ ep, device }) => device === 'npu' && file.includes(ep));
+    const name = plugin.catalog ?? usual?.name ?? file;
     let library = plugin.path;
     try {
       // Windows updates a provider by itself, into a new folder, while the host keeps its list.
-      if (plugin.catalog) library = await readyInstalled(plugin.catalog, CATALOG_LIBRARY);
+      if (plugin.catalog) library = await readyInstalled(plugin.catalog);
       prepareLibraryFolder(library);
       await runtime.callAsync(
         'RegisterExecutionProviderLibrary',
         runtime.environment,
-        plugin.catalog ?? name,
+        name,
         library,
       );
     } catch (error) {
@@ -109,22 +103,17 @@ export async function vendorProviders(
 ): Promise<{ offers: ProviderOffer[]; plugins: Plugin[] }> {
   if (source === 'packages') {
     const libraries = await installedProviderLibraries();
-    return {
-      offers: [],
-      plugins: libraries.map(({ library_path: path, version }) => ({ path, version })),
-    };
+    const plugins = libraries.map(({ library_path: path, version }) => ({ path, version }));
+    return { offers: [], plugins };
   }
-  const entries = listCatalog(CATALOG_LIBRARY);
+  const entries = listCatalog();
   const plugins: Plugin[] = [];
-  for (const { name, version, library_path: known } of entries.filter(
-    ({ installed }) => installed,
-  )) {
-    // One that can't be readied says why when it is asked for its devices.
-    const path = known ?? (await readyInstalled(name, CATALOG_LIBRARY).catch(() => name));
+  for (const { name, version, installed, library_path: known } of entries) {
+    if (!installed) continue;
+    // A provider that can't be made ready says why later, when it is asked for its devices.
+    const path = known ?? (await readyInstalled(name).catch(() => name));
     plugins.push({ path, version, catalog: name });
   }
-  return {
-    offers: entries.map(({ name, version, installed }) => ({ name, version, installed })),
-    plugins,
-  };
+  const offers = entries.map(({ name, version, installed }) => ({ name, version, installed }));
+  return { offers, plugins };
 }

@@ -4,7 +4,7 @@ import { StagecoachError } from '../shared/errors.ts';
 /** Tokens this far below the best weigh under 2e-9 each, and are passed over. */
 const NEGLIGIBLE_LOG_RATIO = -20;
 
-/** The tokens that could be drawn, their weights, and room to reorder those. Made once. */
+/** The tokens that could be drawn, their weights, and spare space for selecting among those. Reused. */
 let scratch = { tokens: new Int32Array(), weights: new Float64Array(), spare: new Float64Array() };
 
 /**

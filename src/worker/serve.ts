@@ -1,7 +1,6 @@
 import { once } from 'node:events';
 import net from 'node:net';
 import { messageOf, StagecoachError } from '../shared/errors.ts';
-import { peakRssBytes } from '../shared/peak-rss.ts';
 import { FrameStream } from '../shared/protocol/frame-stream.ts';
 import type { Frame } from '../shared/protocol/frame.ts';
 import {
@@ -14,13 +13,13 @@ import {
 import { Responder, type Reply } from '../shared/protocol/responder.ts';
 import { answerCall, unknownOp } from '../shared/protocol/stage-calls.ts';
 import { onAbort } from '../shared/waiting.ts';
-import { loadStage, secondsSince, type LoadedStage } from './loaded-stage.ts';
-import { CATALOG_LIBRARY, Providers, vendorProviders } from './providers.ts';
+import { loadStage, peakRssBytes, secondsSince, type LoadedStage } from './loaded-stage.ts';
+import { Providers, vendorProviders } from './providers.ts';
 import { Runtime } from './runtime/library.ts';
 import { ensureReady } from './windows/catalog.ts';
 import { deviceMemoryBytes } from './windows/device-memory.ts';
 
-export interface HostAddress {
+interface HostAddress {
   readonly host: string;
   readonly port: number;
   readonly token: string;
@@ -128,14 +127,13 @@ class Worker {
   private async devices(request: Frame): Promise<Reply> {
     const { plugin } = parseBody(devicesRequestSchema, request);
     const devices = plugin ? await this.providers.devicesOf(plugin) : this.providers.builtIn;
-    return {
-      body: { onnxruntime: this.runtime.version, devices: devices.map(({ info }) => info) },
-    };
+    const infos = devices.map(({ info }) => info);
+    return { body: { onnxruntime: this.runtime.version, devices: infos } };
   }
 
   private async install(request: Frame, signal: AbortSignal): Promise<Reply> {
     const { name } = parseBody(installRequestSchema, request);
-    await ensureReady(name, (fraction) => (this.progress = fraction), signal, CATALOG_LIBRARY);
+    await ensureReady(name, (fraction) => (this.progress = fraction), signal);
     return {};
   }
 

@@ -110,7 +110,7 @@ export class Blobs {
           bytes += chunk.length;
           await written;
         }
-        // Or a power cut could leave a file of the right name and size, and the wrong content.
+        // Otherwise a power cut could leave a file of the right name and size, and the wrong content.
         await handle.datasync();
       } finally {
         await handle.close();
@@ -134,7 +134,7 @@ export class Blobs {
 
   protected moveIn(file: string, hash: string): Promise<void> {
     const target = this.pathOf(hash);
-    // One that is here may be mapped by a worker, and then waiting is of no use.
+    // A blob that exists already may be mapped by a worker, so retrying the rename would not help.
     return rename(file, target, () => fs.existsSync(target));
   }
 }

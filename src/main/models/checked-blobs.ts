@@ -18,7 +18,7 @@ export interface HashRequest {
 }
 
 /** Checks blobs in a child process of low priority, so that neither the host nor a stage waits. */
-export class Hasher {
+class Hasher {
   private program: Program<HashRequest, boolean> | undefined;
   private idleTimer: NodeJS.Timeout | undefined;
   private readonly turns = new SerialQueue();
@@ -57,7 +57,7 @@ const FILE = 'checked.json';
 const LARGE_BYTES = MIB;
 const SAVE_INTERVAL_MS = 1_000;
 
-/** What hashing a file showed, and its size and times then. */
+/** The result of hashing a file. `stamp` is the file's size and times at that moment. */
 const verdictSchema = z.object({ stamp: z.string(), at_ms: z.number(), is_sound: z.boolean() });
 type Verdict = z.infer<typeof verdictSchema>;
 
@@ -70,9 +70,9 @@ export function modelDamaged(name: string, hash: string): StagecoachError {
 }
 
 interface Events {
-  /** These files are about to be used on the word of their sizes and times alone. */
+  /** These files are about to be used without hashing, because their sizes and times are unchanged. */
   trusted: [files: readonly BlobRef[]];
-  /** `wasTrusted` if a recheck found it, and not somebody who was about to use it. */
+  /** `wasTrusted` is true if a later recheck found the damage, so the file may be in use already. */
   damaged: [hash: string, wasTrusted: boolean];
 }
 
@@ -100,7 +100,7 @@ export class CheckedBlobs extends Blobs {
     return this.verdicts.get(hash)?.is_sound === false;
   }
 
-  /** Since it was last hashed: endless if it has changed meanwhile, and 0 if it is not stored. */
+  /** The time since a file was hashed: Infinity if it has changed since, 0 if it is not stored. */
   verdictAgeMs(hash: string): number {
     const verdict = this.verdicts.get(hash);
     if (!verdict) return 0;
@@ -117,7 +117,7 @@ export class CheckedBlobs extends Blobs {
       for (const file of files) {
         const { hash } = file;
         let tries = 0;
-        // A second time if it changed meanwhile. Some network drives show other times at each look.
+        // Once more if it changed while being hashed, but no more: on some network drives it always does.
         for (; tries < 2 && !this.isJudged(hash); tries++)
           await unlessAborted(this.judge(hash), signal);
         if (tries === 0) trusted.push(file);
@@ -192,7 +192,7 @@ export class CheckedBlobs extends Blobs {
     return this.verdicts.get(hash)?.stamp === this.stampOf(hash);
   }
 
-  /** Stages that load side by side share the work. */
+  /** Hashes a file. Stages that load at the same time share one hashing of it. */
   private judge(hash: string): Promise<void> {
     const stamp = this.stampOf(hash);
     const hashing =

@@ -26,7 +26,7 @@ export interface Imported extends ImportResult {
 
 type Wanted = Omit<ImportRequest, 'stagingFolder' | 'downloadFolder'>;
 
-/** Each has a process of its own, and somebody may drop dozens of models at once. */
+/** Each import has a process of its own, and somebody may drop dozens of models at once. */
 const MOST_AT_ONCE = 3;
 
 /** Runs imports in a child process, and moves what they make into the store. */
@@ -73,9 +73,16 @@ export class Importer {
     });
   }
 
-  /** In turn with the downloads, one of which may be resuming an old file. */
+  /** Takes its turn with the downloads, because one of them may be resuming an old file. */
   deleteAbandoned(): Promise<void> {
-    return this.downloads.run(() => deleteAbandoned(this.home));
+    return this.downloads.run(async () => {
+      for (const { folder, names, keptMs } of LEFTOVERS) {
+        const entries = await fs.promises.readdir(this.home.path(folder)).catch(() => []);
+        // What can't be deleted now is tried again the next time.
+        for (const name of entries.filter((entry) => names.test(entry)))
+          await deleteIfUnchanged(this.home.path(folder, name), Date.now() - keptMs).catch(ignore);
+      }
+    });
   }
 
   private async inTurn<Result>(
@@ -107,17 +114,15 @@ export class Importer {
     try {
       const request = { ...wanted, stagingFolder, downloadFolder: this.home.path('downloads') };
       const result = await program.ask(request, signal, report);
-      return {
-        ...result,
-        unpin: await this.adopt(new Blobs(path.join(stagingFolder, 'blobs')), result),
-      };
+      const staged = new Blobs(path.join(stagingFolder, 'blobs'));
+      return { ...result, unpin: await this.adopt(staged, result) };
     } finally {
       await program.close();
       await fs.promises.rm(stagingFolder, { recursive: true, force: true });
     }
   }
 
-  /** The manifest goes first, so that the store parses it, and only once: a large one takes 40 ms. */
+  /** The manifest is moved first, so that only the store parses it: a large one takes 40 ms. */
   private async adopt(staged: Blobs, { id, shard }: ImportResult): Promise<() => void> {
     const unpins: (() => void)[] = [];
     const unpin = (): void => unpins.forEach((undo) => undo());
@@ -145,14 +150,4 @@ async function deleteIfUnchanged(place: string, sinceMs: number): Promise<void> 
   for (const name of ['', ...inside])
     if ((await fs.promises.stat(path.join(place, name))).mtimeMs > sinceMs) return;
   await fs.promises.rm(place, { recursive: true });
-}
-
-/** What can't be deleted now is tried again the next time. */
-async function deleteAbandoned(home: Home): Promise<void> {
-  for (const { folder, names, keptMs } of LEFTOVERS) {
-    for (const name of (await fs.promises.readdir(home.path(folder)).catch(ignore)) ?? []) {
-      if (!names.test(name)) continue;
-      await deleteIfUnchanged(home.path(folder, name), Date.now() - keptMs).catch(ignore);
-    }
-  }
 }

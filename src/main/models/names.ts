@@ -2,7 +2,7 @@ import type { Quantization } from '../../shared/bridge.ts';
 import { StagecoachError } from '../../shared/errors.ts';
 
 const MAX_NAME_LENGTH = 200;
-/** Leaves room for what `freeName` appends. */
+/** Leaves space for what `freeName` appends. */
 const MAX_STEM_LENGTH = 180;
 
 interface Named {
@@ -28,7 +28,7 @@ export function freeName(
   quantize: Quantization | undefined,
 ): string {
   const others = inUse.filter(({ id }) => id !== model.id);
-  // An id is taken wherever a name is, so it is no more free than a name.
+  // Commands accept an id wherever they accept a name, so a name must not equal another model's id.
   const taken = new Set(others.flatMap(({ name, id }) => [name, id]));
   const stem =
     model.name

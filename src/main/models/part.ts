@@ -15,7 +15,7 @@ import {
 
 export const MOST_SLOTS = 64;
 
-/** What one stage holds of a model: the blocks from `start` up to `end`, and room for sequences. */
+/** What one stage holds of a model: the blocks from `start` up to `end`, and slots for sequences. */
 export const partSchema = z.object({
   start: z.int().nonnegative(),
   end: z.int().positive(),

@@ -61,7 +61,7 @@ async function mergeGraph(graph: GraphProto, bytes: Uint8Array): Promise<void> {
 export async function encodeModel(model: ModelProto): Promise<Uint8Array> {
   const graph = graphOf(model);
   const writer = new BinaryWriter().raw(toBinary(ModelProtoSchema, { ...model, graph: undefined }));
-  writer.tag(ModelProtoSchema.field.graph.number, WireType.LengthDelimited).fork();
+  writer.tag(GRAPH_FIELD, WireType.LengthDelimited).fork();
   writer.raw(toBinary(GraphProtoSchema, { ...graph, node: [], initializer: [], valueInfo: [] }));
   for (const list of ['node', 'initializer', 'valueInfo'] as const) {
     for (let start = 0; start < graph[list].length; start += ITEMS_PER_TURN) {

@@ -25,7 +25,7 @@ export class Upload {
         'Use letters, digits and hyphens.',
       );
     }
-    // No model is named after a folder called "tmp", or after any above it.
+    // Naming skips a folder called "tmp" and all above it, so no model is named after the upload's id.
     this.folder = home.path('tmp', `upload-${id}`, 'tmp');
   }
 

@@ -8,7 +8,7 @@ export interface StagePorts {
   readonly outputs: readonly TensorInfo[];
 }
 
-export interface Wiring {
+interface Wiring {
   /** The stages' names, each after those that feed it. */
   readonly order: string[];
   readonly inputs: TensorInfo[];
@@ -69,10 +69,7 @@ export function checkWiring(stages: readonly StagePorts[], edges: readonly Edge[
     );
     if (unfed) throw invalidManifest(`no edge feeds the input "${stage.name}.${unfed.name}"`);
   }
-  const order = runOrder(
-    stages.map(({ name }) => name),
-    edges,
-  );
+  const order = runOrder(stages, edges);
   if (outputs.length === 0) throw invalidManifest('no edge leads to "output"');
   return { order, inputs: [...inputs.values()], outputs };
 }
@@ -80,11 +77,9 @@ export function checkWiring(stages: readonly StagePorts[], edges: readonly Edge[
 type Side = 'inputs' | 'outputs';
 
 function portFinder(stages: readonly StagePorts[], side: Side): (end: string) => TensorInfo {
-  const ports = new Map<string, TensorInfo>(
-    stages.flatMap((stage) =>
-      stage[side].map((port) => [`${stage.name}.${port.name}`, port] as const),
-    ),
-  );
+  const ports = new Map<string, TensorInfo>();
+  for (const stage of stages)
+    for (const port of stage[side]) ports.set(`${stage.name}.${port.name}`, port);
   return (end) => ports.get(end) ?? refuseEnd(stages, end, side);
 }
 
@@ -101,8 +96,8 @@ function refuseEnd(stages: readonly StagePorts[], end: string, side: Side): neve
   );
 }
 
-function runOrder(names: readonly string[], edges: readonly Edge[]): string[] {
-  const feeders = new Map(names.map((name) => [name, new Set<string>()]));
+function runOrder(stages: readonly StagePorts[], edges: readonly Edge[]): string[] {
+  const feeders = new Map(stages.map(({ name }) => [name, new Set<string>()]));
   for (const { from, to } of edges) feeders.get(splitEnd(to).stage)?.add(splitEnd(from).stage);
   const order = new Set<string>();
   const visit = (name: string, path: readonly string[]): void => {
@@ -118,6 +113,6 @@ function runOrder(names: readonly string[], edges: readonly Edge[]): string[] {
     for (const feeder of feeders.get(name) ?? []) visit(feeder, longer);
     order.add(name);
   };
-  for (const name of names) visit(name, []);
+  for (const { name } of stages) visit(name, []);
   return [...order];
 }

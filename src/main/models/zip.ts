@@ -1,13 +1,10 @@
 import { isAscii, isUtf8 } from 'node:buffer';
-import { on } from 'node:events';
 import fs from 'node:fs';
-import type { Readable } from 'node:stream';
-import { promisify } from 'node:util';
 import { crc32 } from 'node:zlib';
 import yauzl from 'yauzl';
 import { ignore } from '../../shared/waiting.ts';
 
-export interface ZipEntry {
+interface ZipEntry {
   /** Relative, with forward slashes, and never leading out of the archive: yauzl refuses those. */
   readonly name: string;
   /** Reading fails if the entry unpacks to more. */
@@ -20,15 +17,10 @@ const MAX_ENTRIES = 20_000;
 /** Each part of a name becomes a folder. */
 const MAX_NAME_PARTS = 32;
 
-const openZip = promisify<string, yauzl.Options, yauzl.ZipFile>(yauzl.open);
-
 /** Many archivers write UTF-8 names without the flag that says so. */
-function nameOf(entry: yauzl.Entry): string {
-  const raw = (entry as yauzl.Entry & { fileNameRaw: Buffer }).fileNameRaw;
+function nameOf({ fileNameRaw: raw, fileName }: yauzl.Entry): string {
   const name = raw.toString().replaceAll('\\', '/');
-  return !isAscii(raw) && isUtf8(raw) && yauzl.validateFileName(name) === null
-    ? name
-    : entry.fileName;
+  return !isAscii(raw) && isUtf8(raw) && yauzl.validateFileName(name) === null ? name : fileName;
 }
 
 /** Calls `use` with the files of a zip, which can be read until it resolves. */
@@ -36,18 +28,15 @@ export async function withZip<Result>(
   file: string,
   use: (entries: ZipEntry[]) => Promise<Result>,
 ): Promise<Result> {
-  const zip = await openZip(file, { autoClose: false });
-  // The list is read on after we have refused an entry, and may then fail too.
+  const zip = await yauzl.openPromise(file, { autoClose: false });
+  // An error of the file after the listing has ended must not crash the process.
   zip.on('error', ignore);
   try {
     if (zip.entryCount > MAX_ENTRIES)
       throw new Error(`it has ${zip.entryCount} entries, and the limit is ${MAX_ENTRIES}`);
     let unclaimedBytes = fs.statSync(file).size;
     const entries: ZipEntry[] = [];
-    const openEntry = promisify<yauzl.Entry, Readable>(zip.openReadStream.bind(zip));
-    for await (const [entry] of on(zip, 'entry', { close: ['end'] }) as AsyncIterable<
-      [yauzl.Entry]
-    >) {
+    for await (const entry of zip.eachEntry()) {
       if (entry.fileName.endsWith('/')) continue;
       const name = nameOf(entry);
       if (name.split('/').length > MAX_NAME_PARTS)
@@ -60,7 +49,9 @@ export async function withZip<Result>(
         bytes: entry.uncompressedSize,
         async *read() {
           let checksum = 0;
-          for await (const chunk of (await openEntry(entry)) as AsyncIterable<Buffer>) {
+          for await (const chunk of (await zip.openReadStreamPromise(
+            entry,
+          )) as AsyncIterable<Buffer>) {
             checksum = crc32(chunk, checksum);
             yield chunk;
           }

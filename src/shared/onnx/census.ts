@@ -2,10 +2,10 @@ import { ScalarType, type DescField, type DescMessage } from '@bufbuild/protobuf
 import { BinaryReader, WireType } from '@bufbuild/protobuf/wire';
 import { formatSize, GIB } from '../sizes.ts';
 
-/** The protobuf libraries' own limit, ours and the runtime's. A subgraph takes three. */
+/** How deep our protobuf library and the runtime's let messages nest. A subgraph is three levels. */
 export const MAX_DEPTH = 100;
 const MAX_DECODED_BYTES = GIB;
-/** About what each takes on the heap. On the wire, each can be as short as two bytes, or one. */
+/** About how many bytes each kind of value takes once decoded. Encoded, it can be one or two. */
 export const COSTS = { message: 256, bytes: 96, string: 32, bigint: 36, number: 12 };
 const FIELDS_PER_PAUSE = 20_000;
 
@@ -41,9 +41,7 @@ const SMALL_INTEGER = { type: WireType.Varint, cost: COSTS.number };
 const fieldTables = new Map<DescMessage, Map<number, DescField>>();
 
 function fieldsOf(schema: DescMessage): Map<number, DescField> {
-  const known = fieldTables.get(schema);
-  if (known) return known;
-  const table = new Map(schema.fields.map((field) => [field.number, field]));
+  const table = fieldTables.get(schema) ?? new Map(schema.fields.map((one) => [one.number, one]));
   fieldTables.set(schema, table);
   return table;
 }
@@ -72,8 +70,7 @@ export function* census(
     const field = inner.fields.get(number);
     const end = endOfValue(reader, type);
     if (end > inner.end) throw new Error('it is truncated: a part runs past the one that holds it');
-    if (field) allowance.spend(costOf(field, type, bytes, reader.pos, end));
-    else allowance.spend(COSTS.number);
+    allowance.spend(field ? costOf(field, type, bytes, reader.pos, end) : COSTS.number);
     if (!field?.message) reader.pos = end;
     else if (open.push({ fields: fieldsOf(field.message), end }) > MAX_DEPTH)
       throw new Oversized(`it nests more than ${MAX_DEPTH} messages`);

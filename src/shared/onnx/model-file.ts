@@ -50,7 +50,7 @@ export function readModelFile(file: string, shownName = path.basename(file)): Mo
   }
 }
 
-/** Words what a reader of ONNX has thrown. */
+/** Turns what a reader of ONNX has thrown into an error for the owner. */
 export function unreadableModel(subject: string, error: unknown): StagecoachError {
   return error instanceof Oversized
     ? new StagecoachError(
@@ -66,7 +66,7 @@ export function unreadableModel(subject: string, error: unknown): StagecoachErro
 }
 
 class OutlineReader {
-  /** Spent more slowly than by the census, which follows. It ends the walk of a huge file early. */
+  /** Ends the walk of a huge file early. The census that follows is stricter. */
   private readonly allowance = new Allowance();
   private keptBytes = 0;
   private window: Uint8Array = new Uint8Array();
@@ -94,21 +94,16 @@ class OutlineReader {
       }
       const nested = NESTED[message][field];
       this.allowance.spend(nested ? COSTS.message : COSTS.number);
-      if (length > INLINE_LIMIT_BYTES && nested) {
+      const isLarge = length > INLINE_LIMIT_BYTES;
+      if (isLarge && nested) {
         const inner = this.outline(nested, valueStart, fieldEnd, depth + 1);
         writer.tag(field, WireType.LengthDelimited).bytes(inner);
-      } else if (
-        length > INLINE_LIMIT_BYTES &&
-        message === 'tensor' &&
-        DATA_FIELDS.includes(field)
-      ) {
+      } else if (isLarge && message === 'tensor' && DATA_FIELDS.includes(field)) {
         // Appended after the tensor's own fields, so that it overrides a stated data_location.
         const rest = this.outline(message, fieldEnd, end, depth + 1);
-        const pointer = create(
-          TensorProtoSchema,
-          externalFields(this.location, valueStart, length),
-        );
-        return writer.raw(rest).raw(toBinary(TensorProtoSchema, pointer)).finish();
+        const pointer = externalFields(this.location, valueStart, length);
+        const pointerBytes = toBinary(TensorProtoSchema, create(TensorProtoSchema, pointer));
+        return writer.raw(rest).raw(pointerBytes).finish();
       } else {
         this.keptBytes += fieldEnd - fieldStart;
         if (this.keptBytes > MAX_OUTLINE_BYTES)

@@ -1,5 +1,5 @@
-import { byteCount, swapByteOrder, type Tensor } from '../tensor.ts';
-import { checkLimit, decodeHeader, MAX_HEADER_BYTES, type Frame } from './frame.ts';
+import { byteCount, type Tensor } from '../tensor.ts';
+import { checkLimit, decodeHeader, MAX_HEADER_BYTES, swapByteOrder, type Frame } from './frame.ts';
 
 /**
  * Turns a byte stream into frames. Each tensor is filled into a buffer of its own, so it is

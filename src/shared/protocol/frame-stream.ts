@@ -37,7 +37,7 @@ export class FrameStream {
     this.decoder.maxTensorBytes = bytes;
   }
 
-  /** In one write. Resolves when the stream has taken them, or has ended. Throws if one is over a limit. */
+  /** Sends frames in one write, and resolves once the stream has taken them or has ended. */
   send(...frames: Frame[]): Promise<void> {
     for (const { tensors } of frames)
       checkLimit('tensors', payloadBytes(tensors), this.decoder.maxTensorBytes);

@@ -23,8 +23,8 @@ export interface Frame {
   readonly tensors: readonly Tensor[];
 }
 
-export type TensorHeader = Omit<Tensor, 'data'> & { bigEndian: boolean };
-export type FrameHeader = Omit<Frame, 'tensors'> & { tensors: TensorHeader[] };
+type TensorHeader = Omit<Tensor, 'data'> & { bigEndian: boolean };
+type FrameHeader = Omit<Frame, 'tensors'> & { tensors: TensorHeader[] };
 
 const count = z.int().nonnegative();
 const headerSchema = z.object({
@@ -48,7 +48,7 @@ const headerSchema = z.object({
     .nullish(),
 });
 
-/** The reason may quote the frame, and must itself fit into one. */
+/** The reason is cut short, because it may quote the frame and must fit into the reply's header. */
 export function badFrame(reason: string): StagecoachError {
   return new StagecoachError('bad_frame', `Bad frame: ${reason.slice(0, 1000)}.`, REMEDY);
 }
@@ -61,6 +61,12 @@ export function checkLimit(what: string, bytes: number, limitBytes: number): voi
 
 export function payloadBytes(tensors: readonly Omit<Tensor, 'data'>[]): number {
   return tensors.reduce((total, { dtype, shape }) => total + byteCount(dtype, shape), 0);
+}
+
+/** Reverses the bytes of each element, in place. */
+export function swapByteOrder({ dtype, data }: Tensor): void {
+  const swap = ({ 1: null, 2: 'swap16', 4: 'swap32', 8: 'swap64' } as const)[DTYPES[dtype].bytes];
+  if (swap) Buffer.from(data.buffer, data.byteOffset, data.length)[swap]();
 }
 
 /** The pieces of a frame, to be written in order. Tensors are not copied. */

@@ -22,7 +22,7 @@ export type Handler = (request: Frame, signal: AbortSignal) => Promise<Reply>;
 export const CREDIT = { replies: 16, bytes: 64 * MIB };
 /** Beyond this many waiting requests, or this many of their bytes, a request is refused. */
 const BACKLOG = { requests: 256, bytes: 512 * MIB };
-/** What one byte of a header can take once it is parsed. */
+/** How many bytes of memory one byte of a header can take once it is parsed. */
 const HEADER_GROWTH = 64;
 /** Replies that skip the queue hold no credit. A caller that leaves this many unread is dropped. */
 const MAX_UNSENT_REPLIES = 4096;
@@ -95,7 +95,7 @@ export class Responder {
     });
   }
 
-  /** It keeps only the request's address, so that an unread reply does not hold its tensors. */
+  /** Keeps only the request's address, so that an unread reply does not keep its tensors in memory. */
   private answerAtOnce({ version, id, epoch }: Frame, reply: Promise<Reply>): void {
     void this.answer({ version, id, epoch }, () => reply).then(() => (this.unsentReplies -= 1));
     if (++this.unsentReplies > MAX_UNSENT_REPLIES)
@@ -105,9 +105,7 @@ export class Responder {
   private async credit(signal: AbortSignal): Promise<void> {
     const held = this.unacknowledged;
     while (!signal.aborted && (held.size >= CREDIT.replies || sum(held.values()) >= CREDIT.bytes)) {
-      await new Promise<void>((resolve) => {
-        this.creditChanged = resolve;
-      });
+      await new Promise<void>((resolve) => (this.creditChanged = resolve));
     }
   }
 

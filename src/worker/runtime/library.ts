@@ -28,12 +28,12 @@ export class Runtime {
     koffi.config({ async_stack_size: 8 * MIB, resident_async_pools: 1 });
     this.library = loadLibrary();
     const base = this.exported('void *OrtGetApiBase()')() as Pointer;
-    const api = bind(base, 0, 'void *', ['uint32_t'])(API_VERSION) as Pointer;
-    this.version = bind(base, 1, 'str', [])() as string;
+    const api = functionAt(base, 0, 'void *', ['uint32_t'])(API_VERSION) as Pointer;
+    this.version = functionAt(base, 1, 'str', [])() as string;
     this.functions = Object.fromEntries(
       Object.entries(FUNCTIONS).map(([name, [index, result, ...parameters]]) => [
         name,
-        bind(api, index, result, parameters),
+        functionAt(api, index, result, parameters),
       ]),
     ) as Record<FunctionName, NativeFunction>;
     this.environment = this.get('CreateEnv', LOG_ERRORS_ONLY, 'stagecoach');
@@ -112,17 +112,21 @@ export function pointerAt(array: Pointer, index: number): Pointer {
   return koffi.decode(array, index * 8, 'void *') as Pointer;
 }
 
-function bind(table: Pointer, index: number, result: string, parameters: string[]): NativeFunction {
+/** Binds one function of a C table of function pointers. */
+export function functionAt(
+  table: Pointer,
+  index: number,
+  result: string,
+  parameters: string[],
+): NativeFunction {
   const pathType = IS_WINDOWS ? 'str16' : 'str';
   const types = parameters.map((type) => (type === 'path' ? pathType : type));
   return koffi.decode(pointerAt(table, index), koffi.proto(result, types)) as NativeFunction;
 }
 
 function loadLibrary(): ReturnType<typeof koffi.load> {
-  const root = path.dirname(
-    createRequire(import.meta.url).resolve('onnxruntime-node/package.json'),
-  );
-  const folder = path.join(root, 'bin', 'napi-v6', process.platform, process.arch);
+  const manifest = createRequire(import.meta.url).resolve('onnxruntime-node/package.json');
+  const folder = path.join(manifest, '../bin/napi-v6', process.platform, process.arch);
   const unixName = process.platform === 'darwin' ? 'libonnxruntime.1.dylib' : 'libonnxruntime.so.1';
   try {
     // By absolute path, DirectML first: System32 holds older copies of both.

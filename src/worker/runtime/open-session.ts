@@ -1,7 +1,7 @@
 import path from 'node:path';
 import type { LoadRequest } from '../../shared/protocol/messages.ts';
 import type { RuntimeDevice } from './devices.ts';
-import { stringAt, type Pointer, type Runtime } from './library.ts';
+import type { Pointer, Runtime } from './library.ts';
 import { Session } from './session.ts';
 
 export interface SessionSettings {
@@ -16,43 +16,19 @@ export async function openSession(
   graph: string | Uint8Array,
   settings: SessionSettings,
 ): Promise<Session> {
-  const { environment } = runtime;
   const options = runtime.get('CreateSessionOptions');
   const out = new BigUint64Array(1);
   try {
     configure(runtime, options, settings);
-    await (typeof graph === 'string'
-      ? runtime.callAsync('CreateSession', environment, graph, options, out)
-      : runtime.callAsync(
-          'CreateSessionFromArray',
-          environment,
-          graph,
-          graph.length,
-          options,
-          out,
-        ));
+    const [create, ...source] =
+      typeof graph === 'string'
+        ? (['CreateSession', graph] as const)
+        : (['CreateSessionFromArray', graph, graph.length] as const);
+    await runtime.callAsync(create, runtime.environment, ...source, options, out);
   } finally {
     runtime.call('ReleaseSessionOptions', options);
   }
   return new Session(runtime, out[0] ?? 0n);
-}
-
-export interface AssignedNode {
-  readonly provider: string;
-  readonly name: string;
-  readonly operator: string;
-}
-
-/** Which provider took each node, by the runtime's own account. */
-export function assignmentOf({ runtime, pointer }: Session): AssignedNode[] {
-  return runtime.getList('Session_GetEpGraphAssignmentInfo', pointer).items.flatMap((part) => {
-    const provider = stringAt(runtime.get('EpAssignedSubgraph_GetEpName', part));
-    return runtime.getList('EpAssignedSubgraph_GetNodes', part).items.map((node) => ({
-      provider,
-      name: stringAt(runtime.get('EpAssignedNode_GetName', node)),
-      operator: stringAt(runtime.get('EpAssignedNode_GetOperatorType', node)),
-    }));
-  });
 }
 
 function configure(
@@ -60,10 +36,9 @@ function configure(
   options: Pointer,
   { request, device, compileTo }: SessionSettings,
 ): void {
-  const set = (key: string, value: string): void => {
+  const set = (key: string, value: string): void =>
     runtime.call('AddSessionConfigEntry', options, key, value);
-  };
-  // The profile is no substitute: it counts a fused partition as one node, and adds copies.
+  // Records which provider takes each node. A profile would count a fused partition as one node.
   set('session.record_ep_graph_assignment_info', '1');
   // Idle threads otherwise spin against the next stage's: two chained workers kept 0.53 of one
   // worker's speed by default, 0.69 without any spinning, and 0.90 with this.
@@ -85,7 +60,7 @@ function configure(
   if (compileTo) {
     set('ep.context_enable', '1');
     set('ep.context_file_path', compileTo);
-    // Or the weights of the nodes left to the CPU would have to fit in a protobuf's 2 GiB.
+    // Otherwise the weights of the nodes left to the CPU would have to fit in a protobuf's 2 GiB.
     set('ep.context_model_external_initializers_file_name', 'weights.bin');
   } else if (request.weights_dir && device.info.plugin) {
     // A precompiled graph's binaries are looked for beside this file, which need not exist.
@@ -100,29 +75,21 @@ function appendProvider(
   { info, pointer, adapterNumber }: RuntimeDevice,
   own: Record<string, string>,
 ): void {
+  // The runtime takes a provider's options as keys, values and their count.
+  const listed = (pairs: object): unknown[] => [
+    Object.keys(pairs),
+    Object.values(pairs),
+    Object.keys(pairs).length,
+  ];
   if (info.plugin) {
     const devices = BigUint64Array.of(pointer ?? 0n);
-    runtime.call(
-      'SessionOptionsAppendExecutionProvider_V2',
-      options,
-      runtime.environment,
-      devices,
-      1,
-      Object.keys(own),
-      Object.values(own),
-      Object.keys(own).length,
-    );
+    const parameters = [options, runtime.environment, devices, devices.length, ...listed(own)];
+    runtime.call('SessionOptionsAppendExecutionProvider_V2', ...parameters);
   } else if (info.ep === 'webgpu') {
-    // This is the only say that WebGPU gives in its choice of adapter.
-    const preference = info.shared_memory && pointer ? 'low-power' : 'high-performance';
-    runtime.call(
-      'SessionOptionsAppendExecutionProvider',
-      options,
-      'WebGPU',
-      ['powerPreference'],
-      [preference],
-      1,
-    );
+    // This preference is the only way to influence WebGPU's choice of adapter.
+    const powerPreference = info.shared_memory && pointer ? 'low-power' : 'high-performance';
+    const parameters = [options, 'WebGPU', ...listed({ powerPreference })];
+    runtime.call('SessionOptionsAppendExecutionProvider', ...parameters);
   } else if (info.ep === 'dml') {
     const append = runtime.exported(
       'void *OrtSessionOptionsAppendExecutionProvider_DML(void *, int)',

@@ -69,9 +69,9 @@ export class Session {
       else await runtime.callAsync('Run', ...parameters);
       return wanted.map((name, index) => {
         const value = results[index] ?? 0n;
-        if (name !== borrowed) return copyOf(readValue(runtime, name, value));
-        this.lent = value;
-        return readValue(runtime, name, value);
+        if (name === borrowed) this.lent = value;
+        const tensor = readValue(runtime, name, value);
+        return name === borrowed ? tensor : { ...tensor, data: tensor.data.slice() };
       });
     } catch (error) {
       signal?.throwIfAborted();
@@ -113,8 +113,4 @@ export class Session {
       return takePort(runtime, name, runtime.get(`SessionGet${side}TypeInfo`, pointer, index));
     });
   }
-}
-
-function copyOf(tensor: Tensor): Tensor {
-  return { ...tensor, data: tensor.data.slice() };
 }

@@ -1,8 +1,6 @@
-import koffi from 'koffi';
 import type { DeviceInfo } from '../../shared/devices.ts';
-import type { NativeFunction } from '../../shared/native.ts';
 import { MIB } from '../../shared/sizes.ts';
-import type { Pointer } from '../runtime/library.ts';
+import { functionAt, pointerAt } from '../runtime/library.ts';
 import { bindIfPresent, failed, systemFile } from './system-library.ts';
 
 // From dxcore_interface.h: two interfaces, the places of their methods, and a property.
@@ -13,11 +11,6 @@ const GET_ADAPTER_BY_LUID = { slot: 4, parameters: ['void *', 'void *', 'void *'
 const GET_PROPERTY = { slot: 6, parameters: ['uint32_t', 'size_t', 'void *'] };
 const DRIVER_VERSION = 1;
 
-export type AdapterFacts = Pick<
-  DeviceInfo,
-  'adapter_id' | 'shared_memory' | 'own_memory_bytes' | 'driver'
->;
-
 /**
  * What the runtime's metadata of a hardware device says, and the driver's version, which it omits.
  * `Discrete` is missing where DXCore is; such a device counts against system RAM, the safe side.
@@ -25,7 +18,7 @@ export type AdapterFacts = Pick<
 export function adapterFacts(
   metadata: Readonly<Record<string, string>>,
   library = systemFile('dxcore.dll'),
-): AdapterFacts {
+): Pick<DeviceInfo, 'adapter_id' | 'shared_memory' | 'own_memory_bytes' | 'driver'> {
   const luid = /^\d+$/.exec(metadata.LUID ?? '')?.[0];
   // An integrated GPU reports video memory too: RAM that the firmware set aside. An NPU has none.
   const videoBytes = Number(/^(\d+) MB$/.exec(metadata.DxgiVideoMemory ?? '')?.[1] ?? 0) * MIB;
@@ -40,16 +33,14 @@ export function adapterFacts(
 
 /** DXCore knows NPUs as well as GPUs, which DXGI does not. */
 function driverVersion(luid: bigint, library: string | null): string | null {
-  const create = bindIfPresent(library, (bind) =>
-    bind('int DXCoreCreateAdapterFactory(void *, void *)'),
-  );
+  const api = bindIfPresent(library, { create: 'int DXCoreCreateAdapterFactory(void *, void *)' });
   const factory = new BigUint64Array(1);
   const adapter = new BigUint64Array(1);
   const parts = new Uint16Array(4);
   try {
     const isRead =
-      create &&
-      !failed(create(guid(FACTORY_ID), factory)) &&
+      api &&
+      !failed(api.create(guid(FACTORY_ID), factory)) &&
       !failed(
         invoke(factory, GET_ADAPTER_BY_LUID, BigUint64Array.of(luid), guid(ADAPTER_ID), adapter),
       ) &&
@@ -60,19 +51,14 @@ function driverVersion(luid: bigint, library: string | null): string | null {
   }
 }
 
-/** Calls a method of the COM object whose address `holder` has. */
+/** Calls a method of the COM object whose address is the array's one element. */
 function invoke(
-  holder: BigUint64Array,
+  [object = 0n]: BigUint64Array,
   { slot, parameters }: { slot: number; parameters: string[] },
   ...values: unknown[]
 ): unknown {
-  const table = koffi.decode(holder[0], 'void *') as Pointer;
-  const address = koffi.decode(table, 8 * slot, 'void *') as Pointer;
-  const method = koffi.decode(
-    address,
-    koffi.proto('int', ['void *', ...parameters]),
-  ) as NativeFunction;
-  return method(holder[0], ...values);
+  const methods = pointerAt(object, 0);
+  return functionAt(methods, slot, 'int', ['void *', ...parameters])(object, ...values);
 }
 
 /** In memory, a GUID's first three groups are little-endian. */

@@ -9,13 +9,13 @@ import { type NativeFunction, callAsync } from '../../shared/native.ts';
 import { ignore, onAbort, unlessAborted } from '../../shared/waiting.ts';
 import { stringAt, type Pointer } from '../runtime/library.ts';
 import { MICROSOFT, packageFolders } from './package-graph.ts';
-import { bindIfPresent, failed, type Binder } from './system-library.ts';
+import { bindIfPresent, failed } from './system-library.ts';
 
 const FILE = 'Microsoft.Windows.AI.MachineLearning.dll';
 /** The Windows App Runtimes that hold it. Windows' own apps bring them to most PCs. */
 const FAMILIES = ['Microsoft.WindowsAppRuntime.2', 'Microsoft.WindowsAppRuntime.1.8'];
 
-/** Between these lies "installed, but not yet available to this process". */
+/** A provider's states. The state 1 means installed, but not yet available to this process. */
 const READY = 0;
 const NOT_PRESENT = 2;
 
@@ -39,11 +39,6 @@ type Api = Record<keyof typeof PROTOTYPES, NativeFunction>;
 const ON_PROVIDER = koffi.pointer(koffi.proto('int', ['void *', 'void *', 'void *']));
 const ON_PROGRESS = koffi.pointer(koffi.proto('void', ['void *', 'double']));
 
-export interface CatalogEntry extends ProviderOffer {
-  /** Windows may withhold it until this process has made the provider ready. */
-  readonly library_path: string | null;
-}
-
 interface Provider {
   readonly api: Api;
   readonly handle: Pointer;
@@ -52,8 +47,13 @@ interface Provider {
   readonly state: number;
 }
 
-/** The providers that Windows has or can get for this PC. Empty where there is no catalog. */
-export function listCatalog(libraryPath?: string): CatalogEntry[] {
+/**
+ * The providers that Windows has or can get for this PC. Empty where there is no catalog. Windows may
+ * withhold a library's path until this process has made the provider ready.
+ */
+export function listCatalog(
+  libraryPath?: string,
+): (ProviderOffer & { library_path: string | null })[] {
   return providersIn(libraryPath).map((provider) => ({
     name: provider.name,
     version: provider.version,
@@ -184,11 +184,14 @@ function providersIn(libraryPath?: string): Provider[] {
 /** A catalog owns its providers, which a worker uses until it ends, so none is ever released. */
 const catalogs = new Map<string, { api: Api; handle: Pointer }>();
 
-function openCatalog(libraryPath?: string): { api: Api; handle: Pointer } | undefined {
+/** The owner may name a Windows ML library other than the PC's own. */
+function openCatalog(
+  libraryPath = process.env.STAGECOACH_WINDOWS_ML,
+): { api: Api; handle: Pointer } | undefined {
   for (const file of libraryPath === undefined ? usualPlaces() : [libraryPath]) {
     if (catalogs.has(file)) return catalogs.get(file);
     // The first releases of the library lack the C API.
-    const api = bindIfPresent(fs.existsSync(file) ? file : null, bindAll);
+    const api = bindIfPresent(fs.existsSync(file) ? file : null, PROTOTYPES);
     if (!api) continue;
     const handle = new BigUint64Array(1);
     check(api.create(handle));
@@ -201,11 +204,6 @@ function openCatalog(libraryPath?: string): { api: Api; handle: Pointer } | unde
 function usualPlaces(): string[] {
   const folders = FAMILIES.flatMap((family) => packageFolders(`${family}_${MICROSOFT}`));
   return [path.dirname(process.execPath), ...folders].map((folder) => path.join(folder, FILE));
-}
-
-function bindAll(bind: Binder): Api {
-  const entries = Object.entries(PROTOTYPES).map(([name, prototype]) => [name, bind(prototype)]);
-  return Object.fromEntries(entries) as Api;
 }
 
 function check(result: unknown): void {

@@ -17,17 +17,6 @@ const LAST_VALID_STATUS = 1;
 /** A PDH_FMT_COUNTERVALUE_ITEM_W: a pointer to the name, a status, and a value at offset 16. */
 const ITEM_BYTES = 24;
 
-export interface CounterValue {
-  /** Such as `pid_1234_luid_0x00000000_0x0000D3B5_phys_0`: one for each process and adapter. */
-  readonly instance: string;
-  readonly bytes: number;
-}
-
-function bytesOfProcess(values: readonly CounterValue[], pid: number): number {
-  const own = values.filter(({ instance }) => instance.startsWith(`pid_${pid}_`));
-  return sum(own.map(({ bytes }) => bytes));
-}
-
 let meter: (() => number | null) | undefined;
 
 /** This process's memory on all GPUs and NPUs. Part of it may be in the RSS too. Null if unknown. */
@@ -38,13 +27,13 @@ export function deviceMemoryBytes(): number | null {
 
 /** Opening the query is the slow part, so it stays open for the life of the process. */
 export function openMeter(library: string | null, pid: number): () => number | null {
-  const api = bindIfPresent(library, (bind) => ({
-    open: bind('uint32_t PdhOpenQueryW(str16, uintptr_t, void *)'),
+  const api = bindIfPresent(library, {
+    open: 'uint32_t PdhOpenQueryW(str16, uintptr_t, void *)',
     // The other variant wants the counter's name in the language of this Windows.
-    add: bind('uint32_t PdhAddEnglishCounterW(void *, str16, uintptr_t, void *)'),
-    collect: bind('uint32_t PdhCollectQueryData(void *)'),
-    read: bind('uint32_t PdhGetFormattedCounterArrayW(void *, uint32_t, void *, void *, void *)'),
-  }));
+    add: 'uint32_t PdhAddEnglishCounterW(void *, str16, uintptr_t, void *)',
+    collect: 'uint32_t PdhCollectQueryData(void *)',
+    read: 'uint32_t PdhGetFormattedCounterArrayW(void *, uint32_t, void *, void *, void *)',
+  });
   const query = api && handleFrom(api.open, null, 0);
   const counters = query
     ? COUNTERS.flatMap((name) => handleFrom(api.add, query, name, 0) ?? [])
@@ -53,8 +42,8 @@ export function openMeter(library: string | null, pid: number): () => number | n
   return () => {
     const status = api.collect(query);
     if (status !== 0) return status === NO_DATA ? 0 : null;
-    const lists = counters.map((counter) => valuesOf(api.read, counter));
-    return lists.every((list) => list !== null) ? bytesOfProcess(lists.flat(), pid) : null;
+    const sizes = counters.map((counter) => bytesOfProcess(api.read, counter, pid));
+    return sizes.every((bytes) => bytes !== null) ? sum(sizes) : null;
   };
 }
 
@@ -63,17 +52,18 @@ function handleFrom(create: NativeFunction, ...parameters: unknown[]): Pointer |
   return create(...parameters, handle) === 0 ? (handle[0] ?? null) : null;
 }
 
-function valuesOf(read: NativeFunction, counter: Pointer): CounterValue[] | null {
+/** A counter has an item for each process and adapter, named like `pid_1234_luid_0x…_phys_0`. */
+function bytesOfProcess(read: NativeFunction, counter: Pointer, pid: number): number | null {
   const size = new Uint32Array(1);
   const count = new Uint32Array(1);
   const status = read(counter, FORMAT_INT64, size, count, null);
-  if (status !== MORE_DATA) return status === 0 || status === NO_DATA ? [] : null;
+  if (status !== MORE_DATA) return status === 0 || status === NO_DATA ? 0 : null;
   const items = Buffer.alloc(size[0] ?? 0);
   if (read(counter, FORMAT_INT64, size, count, items) !== 0) return null;
-  return Array.from({ length: count[0] ?? 0 }, (_, index) => index * ITEM_BYTES)
-    .filter((offset) => items.readUInt32LE(offset + 8) <= LAST_VALID_STATUS)
-    .map((offset) => ({
-      instance: koffi.decode.string16(items.readBigUInt64LE(offset)),
-      bytes: Number(items.readBigInt64LE(offset + 16)),
-    }));
+  const own = Array.from({ length: count[0] ?? 0 }, (_, index) =>
+    items.subarray(index * ITEM_BYTES),
+  )
+    .filter((item) => item.readUInt32LE(8) <= LAST_VALID_STATUS)
+    .filter((item) => koffi.decode.string16(item.readBigUInt64LE()).startsWith(`pid_${pid}_`));
+  return sum(own.map((item) => Number(item.readBigInt64LE(16))));
 }

@@ -6,12 +6,7 @@ import { bindIfPresent, failed, systemFile } from './system-library.ts';
 export const MICROSOFT = '8wekyb3d8bbwe';
 const MAX_PATH_CHARACTERS = 32_768;
 
-export interface PackageName {
-  readonly name: string;
-  readonly version: string;
-  readonly architecture: string;
-  readonly publisher: string;
-}
+type PackageName = Record<'name' | 'version' | 'architecture' | 'publisher', string>;
 
 /** Reads a package's full name, which is also the name of its folder. */
 export function parsePackageName(fullName: string): PackageName | undefined {
@@ -27,10 +22,10 @@ export function newestFirst(a: string, b: string): number {
 
 /** The folders of a family's packages that are installed for this user and processor, newest first. */
 export function packageFolders(family: string, library = systemFile('kernel32.dll')): string[] {
-  const api = bindIfPresent(library, (bind) => ({
-    list: bind('int GetPackagesByPackageFamily(str16, void *, void *, void *, void *)'),
-    pathOf: bind('int GetPackagePathByFullName(str16, void *, void *)'),
-  }));
+  const api = bindIfPresent(library, {
+    list: 'int GetPackagesByPackageFamily(str16, void *, void *, void *, void *)',
+    pathOf: 'int GetPackagePathByFullName(str16, void *, void *)',
+  });
   if (!api) return [];
   const count = new Uint32Array(1);
   const length = new Uint32Array(1);
@@ -57,12 +52,10 @@ export function packageFolders(family: string, library = systemFile('kernel32.dl
 export function dependOnPackageOf(file: string, library = systemFile('kernelbase.dll')): void {
   const owner = path.win32.normalize(file).split('\\').map(parsePackageName).find(Boolean);
   if (!owner) return;
-  const api = bindIfPresent(library, (bind) => ({
-    create: bind(
-      'int TryCreatePackageDependency(void *, str16, uint64_t, int, int, str16, int, void *)',
-    ),
-    add: bind('int AddPackageDependency(str16, int, int, void *, void *)'),
-  }));
+  const api = bindIfPresent(library, {
+    create: 'int TryCreatePackageDependency(void *, str16, uint64_t, int, int, str16, int, void *)',
+    add: 'int AddPackageDependency(str16, int, int, void *, void *)',
+  });
   const id = new BigUint64Array(1);
   // The zeros ask for any version, this process's architecture, and its lifetime.
   const family = `${owner.name}_${owner.publisher}`;

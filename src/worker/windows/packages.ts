@@ -21,7 +21,7 @@ $lines = Get-AppxPackage | Where-Object { $_.Name -like '*.EP.*' } |
   ForEach-Object { $_.PackageFullName + '|' + $_.InstallLocation };
 [Convert]::ToBase64String([Text.Encoding]::UTF8.GetBytes($lines -join [char]10))`;
 
-export interface ProviderLibrary {
+interface ProviderLibrary {
   readonly name: string;
   readonly version: string;
   readonly library_path: string;
@@ -80,8 +80,6 @@ export function prepareLibraryFolder(libraryPath: string): void {
   dependOnPackageOf(libraryPath);
   // Windows searches one list or the other, depending on the flags that a library is loaded with.
   const folder = path.dirname(path.resolve(libraryPath));
-  bindIfPresent(systemFile('kernel32.dll'), (bind) => bind('void *AddDllDirectory(str16)'))?.(
-    folder,
-  );
+  bindIfPresent(systemFile('kernel32.dll'), { add: 'void *AddDllDirectory(str16)' })?.add(folder);
   process.env.PATH = [folder, process.env.PATH].filter(Boolean).join(path.delimiter);
 }

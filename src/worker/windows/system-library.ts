@@ -2,13 +2,11 @@ import koffi from 'koffi';
 import type { NativeFunction } from '../../shared/native.ts';
 import { inSystem32 } from '../../shared/windows.ts';
 
-/** Binds a function of a library by its C prototype. Throws if there is no such function. */
-export type Binder = (prototype: string) => NativeFunction;
-
 /** koffi unloads a library once nothing refers to it. */
 const loaded = new Map<string, ReturnType<typeof koffi.load>>();
 
-export function openLibrary(file: string): Binder {
+/** The result binds a function by its C prototype, and throws if the library lacks it. */
+export function openLibrary(file: string): (prototype: string) => NativeFunction {
   const library = loaded.get(file) ?? koffi.load(file);
   loaded.set(file, library);
   return (prototype) => library.func(prototype);
@@ -20,9 +18,15 @@ export function systemFile(...parts: string[]): string | null {
 }
 
 /** Null if the library or one of its functions is missing, as on an older Windows or under Wine. */
-export function bindIfPresent<Api>(file: string | null, bind: (binder: Binder) => Api): Api | null {
+export function bindIfPresent<Name extends string>(
+  file: string | null,
+  prototypes: Record<Name, string>,
+): Record<Name, NativeFunction> | null {
+  if (file === null) return null;
   try {
-    return file === null ? null : bind(openLibrary(file));
+    const bind = openLibrary(file);
+    const bound = Object.entries<string>(prototypes).map(([name, text]) => [name, bind(text)]);
+    return Object.fromEntries(bound) as Record<Name, NativeFunction>;
   } catch {
     return null;
   }

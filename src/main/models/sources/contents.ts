@@ -6,7 +6,7 @@ import { isCheckpointFile } from './checkpoint-weights.ts';
 import type { ModelFiles } from './model-files.ts';
 import { isVariantFolder } from './variants.ts';
 
-export interface ManifestFile {
+interface ManifestFile {
   readonly kind: 'stage_graph' | 'artifact';
   readonly file: string;
 }
@@ -62,7 +62,7 @@ async function manifestsAmong(
   const ours = names.filter((name) => baseName(name) === 'stagecoach.json');
   const isBesideOurs = (name: string): boolean =>
     ours.some((file) => folderOf(file) === folderOf(name));
-  // Under other names only at the top: a repository can hold any number of JSON files further down.
+  // Manifests with other names are sought only at the top: deeper, there can be thousands of files.
   const top = names.filter((name) => depthOf(name) === depthOf(names[0] ?? ''));
   const manifests: ManifestFile[] = [];
   for (const file of [...ours, ...top.filter((name) => !isBesideOurs(name))]) {

@@ -7,6 +7,8 @@ import { storeTokenizer } from './language-files.ts';
 import { SentenceModel, Unserved, type Modules, type TextSettings } from './sentence-modules.ts';
 
 const TEXT_INPUTS = ['input_ids', 'attention_mask', 'token_type_ids', 'position_ids'];
+const STATE_OUTPUTS = ['last_hidden_state', 'token_embeddings'];
+const POOLED_OUTPUT = 'sentence_embedding';
 const USUAL_MAX_TOKENS = 512;
 
 /** transformers writes 1e30 for a tokenizer without a limit, and -1 for a model without one. */
@@ -23,6 +25,7 @@ const configSchema = z
 
 /** The graph's own pooled output, as it is. */
 const AS_IT_IS: Modules = { pooling: ['first'], pools_prompt: true, steps: [], normalize: false };
+const NO_TEXT_SETTINGS: TextSettings = { prompts: [], lowersCase: false };
 
 /** Adds what /v1/embeddings needs to a text encoder. Any other graph comes back as it is. */
 export async function withEmbedding(
@@ -33,9 +36,7 @@ export async function withEmbedding(
   const { inputs, outputs } = manifest;
   const isEncoder =
     inputs.some(({ name }) => name === 'input_ids') &&
-    outputs.some(({ name }) =>
-      /^(sentence_embedding|last_hidden_state|token_embeddings)$/.test(name),
-    );
+    outputs.some(({ name }) => name === POOLED_OUTPUT || STATE_OUTPUTS.includes(name));
   if (!isEncoder && job.files.near(file, 'modules.json') === undefined) return manifest;
   try {
     const { embedding, notes } = await embeddingOf(job, manifest, file);
@@ -54,25 +55,20 @@ async function embeddingOf(
   const { files } = job;
   const other = inputs.find(({ name, optional }) => !optional && !TEXT_INPUTS.includes(name));
   if (other) throw new Unserved(`its graph takes "${other.name}" besides the text`);
-  const pooled = outputs.find(({ name }) => name === 'sentence_embedding');
-  const states = outputs.find(({ name }) => /^(last_hidden_state|token_embeddings)$/.test(name));
+  const pooled = outputs.find(({ name }) => name === POOLED_OUTPUT);
+  const states = outputs.find(({ name }) => STATE_OUTPUTS.includes(name));
   if (!(states ?? pooled))
-    throw new Unserved(
-      'its graph has no last_hidden_state, token_embeddings or sentence_embedding',
-    );
+    throw new Unserved(`its graph has no ${STATE_OUTPUTS.join(', ')} or ${POOLED_OUTPUT}`);
   if (files.near(file, 'tokenizer.json') === undefined)
     throw new Unserved('no tokenizer.json lies beside it or one folder up');
 
   const model = (await SentenceModel.near(files, file)) ?? (await originalOf(job, pooled));
-  const settings: TextSettings = (await model?.textSettings()) ?? {
-    prompts: [],
-    lowersCase: false,
-  };
+  const settings = (await model?.textSettings()) ?? NO_TEXT_SETTINGS;
   const config = configSchema.parse(await files.jsonNear(file, 'config.json'));
   const notes: string[] = [];
   let after = await afterGraph(job, model, { states, pooled }, notes);
   if (!after) {
-    // As sentence-transformers guesses.
+    // Without modules, sentence-transformers chooses the pooling in the same way.
     const isCausal =
       config.architectures?.[0]?.endsWith('ForCausalLM') && config.is_causal !== false;
     const how = isCausal ? "the last token's state" : 'the mean over tokens';
@@ -110,7 +106,7 @@ async function embeddingOf(
 /** An ONNX copy on the hub often leaves the modules behind in the repository that it was made from. */
 async function originalOf({ files }: Job, pooled?: TensorInfo): Promise<SentenceModel | undefined> {
   const base = await files.baseModel().catch((error: unknown) => {
-    // A graph that pools is usable without them; and its original is often gated.
+    // A graph that pools by itself works without the modules, and the original is often gated.
     if (pooled) return undefined;
     const reason = asStagecoachError(error).message.replace(/\.$/, '');
     throw new Unserved(`only the model that it was made from says how it pools (${reason})`);

@@ -4,8 +4,7 @@ import path from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { listFiles, modelInfo, type ListFileEntry } from '@huggingface/hub';
 import { codeOf, StagecoachError } from '../../../shared/errors.ts';
-import type { Progress } from '../../../shared/status.ts';
-import { hashFile } from '../blobs.ts';
+import { hashFile, sha256 } from '../blobs.ts';
 import { checkFreeSpace } from '../disk-space.ts';
 import {
   askHub,
@@ -15,15 +14,15 @@ import {
   hubFailure,
   parseHubAddress,
   type HubAddress,
-  type HubRequest,
+  type HubHeaders,
 } from './hub-requests.ts';
-import type { Download } from './job.ts';
+import type { Download, Report } from './job.ts';
 import { MAX_FILES, ModelFiles } from './model-files.ts';
 
 /** A download is given up after this many tries in a row that brought nothing. */
 const FRUITLESS_TRIES = 4;
 
-/** A mirror may not say. Then only what it gives out without a token counts as public. */
+/** A mirror may leave these fields out. The model then counts as public only if no token was sent. */
 function isPublic(info: { private?: boolean; gated?: false | string }): boolean {
   return !(info.private ?? HAS_TOKEN) && !(info.gated ?? HAS_TOKEN);
 }
@@ -38,7 +37,7 @@ export class HubFiles extends ModelFiles {
     private readonly about: { tags: readonly string[] | undefined; isPublic: boolean },
     private readonly entries: ReadonlyMap<string, ListFileEntry>,
     private readonly folder: string,
-    private readonly report: (progress: Progress) => void,
+    private readonly report: Report,
   ) {
     super();
     fs.mkdirSync(folder, { recursive: true });
@@ -48,22 +47,17 @@ export class HubFiles extends ModelFiles {
   static async connect(
     { repository, revision }: HubAddress,
     folder: string,
-    report: (progress: Progress) => void,
+    report: Report,
   ): Promise<HubFiles> {
     const what = `"${repository}"`;
-    const ask = (url: string, { headers }: Pick<HubRequest, 'headers'>): Promise<unknown> =>
-      askHub(url, { what, headers, report });
-    const hub = { hubUrl: HUB_URL, fetch: ask as typeof fetch };
+    const ask = (url: string, init: { headers?: HubHeaders }): Promise<unknown> =>
+      askHub(url, what, report, init.headers);
+    const hub = { hubUrl: HUB_URL, fetch: ask as typeof fetch, revision };
     try {
-      const info = await modelInfo({
-        ...hub,
-        name: repository,
-        revision,
-        additionalFields: ['sha', 'tags'],
-      });
+      const info = await modelInfo({ ...hub, name: repository, additionalFields: ['sha', 'tags'] });
       const entries = new Map<string, ListFileEntry>();
       // Some mirrors list only branches. If one moves meanwhile, the files fail their hashes.
-      const listing = listFiles({ ...hub, repo: repository, revision, recursive: true });
+      const listing = listFiles({ ...hub, repo: repository, recursive: true });
       let count = 0;
       for await (const entry of listing) {
         if (++count > MAX_FILES) {
@@ -99,9 +93,8 @@ export class HubFiles extends ModelFiles {
   }
 
   bytesToFetch(name: string): number {
-    return (
-      this.sizeOf(name) - (fs.statSync(this.localPath(name), { throwIfNoEntry: false })?.size ?? 0)
-    );
+    const held = fs.statSync(this.localPath(name), { throwIfNoEntry: false })?.size ?? 0;
+    return this.sizeOf(name) - held;
   }
 
   folderForResults(name: string): string {
@@ -150,22 +143,16 @@ export class HubFiles extends ModelFiles {
   /** Resolves with what broke the connection, if anything did. */
   private async download(name: string, file: string, offset: number): Promise<unknown> {
     const url = `${this.baseUrl}/${name.split('/').map(encodeURIComponent).join('/')}`;
+    const size = this.sizeOf(name);
     const handle = await fs.promises.open(file, 'r+');
     try {
-      const response = await askHub(url, {
-        what: `"${name}"`,
-        headers: offset > 0 ? { range: `bytes=${offset}-` } : {},
-        report: this.report,
-      });
+      const headers: HubHeaders = offset > 0 ? { range: `bytes=${offset}-` } : {};
+      const response = await askHub(url, `"${name}"`, this.report, headers);
       let position = response.status === 206 ? offset : 0;
       for await (const chunk of (response.body ?? []) as AsyncIterable<Uint8Array>) {
         position += (await handle.write(chunk, 0, chunk.length, position)).bytesWritten;
-        if (position > this.sizeOf(name)) break;
-        this.report({
-          text: `Downloading ${name}`,
-          done_bytes: position,
-          total_bytes: this.sizeOf(name),
-        });
+        if (position > size) break;
+        this.report({ text: `Downloading ${name}`, done_bytes: position, total_bytes: size });
       }
       return undefined;
     } catch (error) {
@@ -189,14 +176,9 @@ export class HubFiles extends ModelFiles {
     this.verified.add(name);
   }
 
-  /** By content, so that a download resumes only into the same bytes; never by the hub's own text. */
+  /** Named by a hash, so that the hub can't choose a path, and a changed file is never resumed. */
   private localPath(name: string): string {
     const { lfs, oid = name } = this.entries.get(name) ?? {};
-    return path.join(
-      this.folder,
-      createHash('sha256')
-        .update(`${name}\0${lfs?.oid ?? oid}`)
-        .digest('hex'),
-    );
+    return path.join(this.folder, sha256(Buffer.from(`${name}\0${lfs?.oid ?? oid}`)));
   }
 }

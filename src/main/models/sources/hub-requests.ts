@@ -22,12 +22,7 @@ export const HAS_TOKEN = Boolean(HF_TOKEN);
 const stallMs = (Number(HF_HUB_DOWNLOAD_TIMEOUT) || 30) * 1000;
 const dispatcher = new EnvHttpProxyAgent({ headersTimeout: stallMs, bodyTimeout: stallMs });
 
-export interface HubRequest {
-  /** What is asked for, as an error should name it. */
-  readonly what: string;
-  readonly headers?: Record<string, string>;
-  readonly report: Report;
-}
+export type HubHeaders = Record<string, string>;
 
 export function backoffMs(failures: number): number {
   return 250 * 2 ** failures;
@@ -35,12 +30,15 @@ export function backoffMs(failures: number): number {
 
 /**
  * Resolves with a successful reply, waiting out a rate limit or a passing fault. A refusal is a
- * StagecoachError, and a broken connection is not. fetch drops the token when a redirect leaves the hub.
+ * StagecoachError, and a broken connection is not. Errors call the thing asked for `what`.
  */
 export async function askHub(
   url: string,
-  { what, headers, report }: HubRequest,
+  what: string,
+  report: Report,
+  headers?: HubHeaders,
 ): Promise<Response> {
+  // fetch drops the token when a redirect leaves the hub.
   const credentials = HF_TOKEN ? { authorization: `Bearer ${HF_TOKEN}` } : {};
   for (let tries = 1; ; tries++) {
     const response = await fetch(url, { dispatcher, headers: { ...headers, ...credentials } });
@@ -57,7 +55,7 @@ export async function askHub(
   }
 }
 
-/** Every reply of the hub has a RateLimit, which is the cause only if no requests remain (`r=0`). */
+/** Every reply has a RateLimit header. It asks for a wait only if no requests remain (`r=0`). */
 function secondsToWait({ headers }: Response): number | undefined {
   const seconds =
     /;\s*r=0\s*;\s*t=(\d+)/.exec(headers.get('ratelimit') ?? '')?.[1] ??
@@ -66,13 +64,11 @@ function secondsToWait({ headers }: Response): number | undefined {
 }
 
 function refusal(what: string, response: Response): StagecoachError {
-  const refused = (why: string, remedy: string): StagecoachError =>
-    new StagecoachError(
-      'download_failed',
-      `${HUB_URL} does not give out ${what} (HTTP ${response.status})${why}.`,
-      remedy,
-    );
   const { status, headers } = response;
+  const refused = (why: string, remedy: string): StagecoachError => {
+    const message = `${HUB_URL} does not give out ${what} (HTTP ${status})${why}.`;
+    return new StagecoachError('download_failed', message, remedy);
+  };
   if (status === TOO_MANY_REQUESTS) {
     const seconds = secondsToWait(response) ?? LONGEST_WAIT_SECONDS;
     const higherLimit = HF_TOKEN ? '' : ' With HF_TOKEN set, the limit is higher.';

@@ -2,12 +2,12 @@ import path from 'node:path';
 import type { ModelProto } from 'onnx-buf';
 import { StagecoachError } from '../../../shared/errors.ts';
 import { Blobs } from '../blobs.ts';
-import { encodeManifest, type Manifest } from '../manifest.ts';
+import { encodeManifest } from '../manifest.ts';
 import { importArtifact } from './artifact.ts';
 import { convertCheckpoint } from './checkpoint.ts';
 import { Chooser, type Choice } from './choose.ts';
 import { withEmbedding } from './encoder.ts';
-import type { ImportRequest, ImportResult, Job, Report } from './job.ts';
+import type { ImportRequest, ImportResult, Job, NamedManifest, Report } from './job.ts';
 import { importIfDecoder } from './language.ts';
 import { nameFor } from './naming.ts';
 import { ingestGraph } from './onnx-graph.ts';
@@ -22,7 +22,7 @@ async function importChoice(
   choice: Choice,
   { quantize, asGraph, manifest, pick }: ImportRequest,
   source: Source,
-): Promise<{ manifest: Manifest; name?: string }> {
+): Promise<NamedManifest> {
   const { file } = choice;
   if (choice.kind !== 'checkpoint' && quantize !== undefined && quantize !== 'none') {
     throw new StagecoachError(
@@ -31,17 +31,13 @@ async function importChoice(
       'Leave it out.',
     );
   }
-  const importGraph = async (model: ModelProto, note?: string): Promise<{ manifest: Manifest }> => {
+  const importGraph = async (model: ModelProto, note?: string): Promise<NamedManifest> => {
     const decoder = asGraph ? undefined : await importIfDecoder(job, model, file);
     const graph = decoder?.kind ? decoder : await importPlainGraph(job, model);
     const result =
       graph.kind === 'graph' && !asGraph ? await withEmbedding(job, graph, file) : graph;
-    return {
-      manifest: {
-        ...result,
-        notes: [...new Set([note ?? [], decoder?.notes ?? [], result.notes].flat())],
-      },
-    };
+    const notes = [...new Set([note ?? [], decoder?.notes ?? [], result.notes].flat())];
+    return { manifest: { ...result, notes } };
   };
   switch (choice.kind) {
     case 'onnx': {
@@ -68,19 +64,16 @@ async function importChoice(
   }
 }
 
-/** Stages the blobs of whatever a request names. */
+/** Imports whatever a request names, and writes its blobs to the staging folder. */
 export async function importModel(request: ImportRequest, report: Report): Promise<ImportResult> {
   if (isTar(request.source)) return importShardTar(request, report);
   const source = await openSource(request, report);
-  const job = {
-    files: source.files,
-    blobs: new Blobs(path.join(request.stagingFolder, 'blobs')),
-    report,
-  };
+  const blobs = new Blobs(path.join(request.stagingFolder, 'blobs'));
+  const job = { files: source.files, blobs, report };
   const chooser = new Chooser(source, request);
   const choice = await chooser.choose();
   const { manifest, name } = await importChoice(job, choice, request, source);
-  const { hash } = await job.blobs.write([encodeManifest(manifest)]);
+  const { hash } = await blobs.write([encodeManifest(manifest)]);
   return {
     id: hash,
     name: name ?? (await nameFor(source, { file: choice.file, pick: request.pick, manifest })),

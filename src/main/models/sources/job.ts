@@ -1,6 +1,7 @@
 import type { Quantization } from '../../../shared/bridge.ts';
 import type { Progress } from '../../../shared/status.ts';
 import type { Blobs } from '../blobs.ts';
+import type { Manifest } from '../manifest.ts';
 import type { ModelFiles } from './model-files.ts';
 
 export interface ImportRequest {
@@ -37,6 +38,12 @@ export interface ImportResult {
   readonly download?: Download;
   /** Of a shard's tar: its layers as `START-END`, and the hashes of the files that it holds. */
   readonly shard?: { readonly layers: string; readonly held: readonly string[] };
+}
+
+/** A model's manifest, with its name if its source states one. */
+export interface NamedManifest {
+  readonly manifest: Manifest;
+  readonly name?: string;
 }
 
 export type Report = (progress: Progress) => void;

@@ -12,6 +12,8 @@ export const MAX_FILES = 20_000;
 export abstract class ModelFiles {
   /** The files that the import has read. */
   readonly used = new Set<string>();
+  /** While this is set, only these files may be opened: a manifest has vouched for their hashes. */
+  vouchedFor: ReadonlySet<string> | undefined;
 
   abstract list(): readonly string[];
   abstract has(name: string): boolean;
@@ -24,7 +26,7 @@ export abstract class ModelFiles {
   /** For a file that must be downloaded: how much of it is still to come. */
   abstract bytesToFetch(name: string): number;
 
-  /** For such a file: where what is made of it outlasts a failed import. */
+  /** For a downloaded file: a folder for what is converted from it, which outlasts a failed import. */
   abstract folderForResults(name: string): string | undefined;
 
   /** The folders whose files `list` leaves out. */
@@ -46,6 +48,10 @@ export abstract class ModelFiles {
         message,
         'Put it there, or add the whole folder.',
       );
+    }
+    if (this.vouchedFor?.has(name) === false) {
+      const message = `"${name}" is needed, but the manifest gives no hash for it.`;
+      throw new StagecoachError('manifest_invalid', message, 'Add it to the manifest\'s "files".');
     }
     const file = await this.fetch(name);
     refuseImpostor(file, name);
@@ -73,7 +79,7 @@ export abstract class ModelFiles {
   }
 }
 
-/** In Hugging Face's cache, a repository's folders and a snapshot's are counted anew. */
+/** In Hugging Face's cache, depth counts from the repository's folder or from its snapshot. */
 function depthOf(folder: string): number {
   return folder
     .replace(/^(.*\/)?models--[^/]+(\/snapshots\/[^/]+)?/, '')

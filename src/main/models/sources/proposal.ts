@@ -9,6 +9,7 @@ import { MAX_STAGES } from './stage-graph.ts';
 
 /** Each input is compared with each output. */
 const MAX_PORTS = 4096;
+const TOO_MANY_REMEDY = 'Write a stagecoach.json, or add one graph alone.';
 
 interface End {
   readonly stage: string;
@@ -18,11 +19,9 @@ interface End {
 const endName = ({ stage, port }: End): string => `${stage}.${port.name}`;
 
 /** Whether two shapes agree in a size that says something: free sizes and 1 fit nearly anything. */
-function shareASize(from: TensorInfo, to: TensorInfo): boolean {
-  return (
-    from.shape?.some(
-      (size, axis) => typeof size === 'number' && size > 1 && size === to.shape?.[axis],
-    ) ?? false
+function shareASize({ shape }: TensorInfo, to: TensorInfo): boolean {
+  return (shape ?? []).some(
+    (size, axis) => typeof size === 'number' && size > 1 && size === to.shape?.[axis],
   );
 }
 
@@ -39,16 +38,13 @@ export function proposeEdges(stages: readonly StagePorts[]): Edge[] {
   if (inputs.length + outputs.length > MAX_PORTS) {
     throw invalidManifest(
       `its graphs have ${inputs.length + outputs.length} inputs and outputs, and edges are proposed for up to ${MAX_PORTS}`,
-      'Write a stagecoach.json, or add one graph alone.',
+      TOO_MANY_REMEDY,
     );
   }
   const sources = new Map<End, End>();
   const used = new Set<End>();
-  const isUsed = (output: End): boolean => used.has(output);
   // For each stage: itself, and all that it depends on.
   const upstream = new Map(stages.map(({ name }) => [name, new Set([name])]));
-  const dependsOn = (stage: string, other: string): boolean =>
-    upstream.get(stage)?.has(other) ?? false;
   const connect = (output: End, input: End): void => {
     sources.set(input, output);
     used.add(output);
@@ -60,7 +56,7 @@ export function proposeEdges(stages: readonly StagePorts[]): Edge[] {
 
   const rules = [
     (output: End, input: End): boolean => output.port.name === input.port.name,
-    (output: End, input: End): boolean => !isUsed(output) && shareASize(output.port, input.port),
+    (output: End, input: End): boolean => !used.has(output) && shareASize(output.port, input.port),
   ];
   for (const matches of rules) {
     for (const input of inputs.filter((candidate) => !sources.has(candidate))) {
@@ -68,14 +64,14 @@ export function proposeEdges(stages: readonly StagePorts[]): Edge[] {
         (output) =>
           canFeed(output.port, input.port) &&
           matches(output, input) &&
-          !dependsOn(output.stage, input.stage),
+          !upstream.get(output.stage)?.has(input.stage),
       );
       if (only && others.length === 0) connect(only, input);
     }
   }
 
   const unfed = inputs.filter((input) => !sources.has(input));
-  const unused = outputs.filter((output) => !isUsed(output));
+  const unused = outputs.filter((output) => !used.has(output));
   const ownName = (end: End, clashes: (other: End) => boolean, among: readonly End[]): string =>
     among.some((other) => other !== end && other.port.name === end.port.name && clashes(other))
       ? `${end.stage}_${end.port.name}`
@@ -103,7 +99,7 @@ export async function proposeStageGraph(
   if (graphs.length > MAX_STAGES) {
     throw invalidManifest(
       `it would have ${graphs.length} stages, and the limit is ${MAX_STAGES}`,
-      'Write a stagecoach.json, or add one graph alone.',
+      TOO_MANY_REMEDY,
     );
   }
   const stages: (StagePorts & { graph: string })[] = [];

@@ -13,7 +13,7 @@ import {
 } from '../manifest.ts';
 import { readTensorFile } from '../tensor-files/tensor-file.ts';
 import { checkWiring, invalidManifest } from '../wiring.ts';
-import type { Job } from './job.ts';
+import type { Job, NamedManifest } from './job.ts';
 import { besideFile } from './model-files.ts';
 import { ingestGraph, storeBlock } from './onnx-graph.ts';
 
@@ -26,7 +26,6 @@ const stageSchema = z.strictObject({
   example_inputs: z.string().optional(),
   example_outputs: z.string().optional(),
 });
-type StageEntry = z.infer<typeof stageSchema>;
 
 const fileSchema = z.object({
   version: z.literal(1, 'this Stagecoach reads version 1'),
@@ -35,28 +34,44 @@ const fileSchema = z.object({
   edges: z.array(edgeSchema).max(MAX_EDGES),
 });
 
+/** Parses a manifest that a user has written into `file`. */
+export function parseUserManifest<Schema extends z.ZodType>(
+  schema: Schema,
+  json: unknown,
+  file: string,
+): z.output<Schema> {
+  const remedy = 'docs/models.md describes the format.';
+  return parseOrThrow(schema, json, { code: 'manifest_invalid', subject: file, remedy });
+}
+
 /** `json` is the manifest, and `file` the place that its paths are relative to. */
 export async function importStageGraph(
   job: Job,
   file: string,
   json: unknown,
-): Promise<{ manifest: Manifest; name?: string }> {
-  const { name, stages, edges } = parseOrThrow(fileSchema, json, {
-    code: 'manifest_invalid',
-    subject: file,
-    remedy: 'docs/models.md describes the format.',
-  });
+): Promise<NamedManifest> {
+  const { name: modelName, stages, edges } = parseUserManifest(fileSchema, json, file);
   const entries = Object.entries(stages);
-  if (entries.length === 0 || entries.length > MAX_STAGES) {
+  if (entries.length === 0 || entries.length > MAX_STAGES)
     throw invalidManifest(`it has ${entries.length} stages, and needs 1 to ${MAX_STAGES}`);
-  }
   const imported: { stage: NamedStage; block: Block }[] = [];
-  for (const [stageName, entry] of entries)
-    imported.push(await importStage(job, file, stageName, entry));
-  const { order, inputs, outputs } = checkWiring(
-    imported.map(({ stage, block }) => ({ ...block, name: stage.name })),
-    edges,
-  );
+  for (const [name, entry] of entries) {
+    if (name === '' || name.includes('.') || name === 'input' || name === 'output') {
+      const remedy = 'Use a name without dots, other than "input" and "output".';
+      throw invalidManifest(`a stage is called "${name}"`, remedy);
+    }
+    const model = await ingestGraph(job, besideFile(file, entry.graph));
+    const block = await storeBlock(job.blobs, model);
+    const stage = {
+      ...placementRulesSchema.parse(entry),
+      name,
+      example_inputs: await storeExamples(job, file, entry.example_inputs),
+      example_outputs: await storeExamples(job, file, entry.example_outputs),
+    };
+    imported.push({ stage, block });
+  }
+  const ports = imported.map(({ stage, block }) => ({ ...block, name: stage.name }));
+  const { order, inputs, outputs } = checkWiring(ports, edges);
   imported.sort((a, b) => order.indexOf(a.stage.name) - order.indexOf(b.stage.name));
   const manifest: Manifest = {
     kind: 'stage_graph',
@@ -68,29 +83,7 @@ export async function importStageGraph(
     stages: imported.map(({ stage }) => stage),
     edges,
   };
-  return { manifest, name };
-}
-
-async function importStage(
-  job: Job,
-  file: string,
-  name: string,
-  entry: StageEntry,
-): Promise<{ stage: NamedStage; block: Block }> {
-  if (name === '' || name.includes('.') || name === 'input' || name === 'output') {
-    throw invalidManifest(
-      `a stage is called "${name}"`,
-      'Use a name without dots, other than "input" and "output".',
-    );
-  }
-  const block = await storeBlock(job.blobs, await ingestGraph(job, besideFile(file, entry.graph)));
-  const stage = {
-    ...placementRulesSchema.parse(entry),
-    name,
-    example_inputs: await storeExamples(job, file, entry.example_inputs),
-    example_outputs: await storeExamples(job, file, entry.example_outputs),
-  };
-  return { stage, block };
+  return { manifest, name: modelName };
 }
 
 /** Stores the tensors of an `.npz` that the manifest `file` names. */
@@ -100,8 +93,6 @@ export async function storeExamples(
   location: string | undefined,
 ): Promise<BlobRef | undefined> {
   if (location === undefined) return undefined;
-  const tensors = await readTensorFile(await files.open(besideFile(file, location)), {
-    format: '.npz',
-  });
-  return blobs.write([pack(tensors)]);
+  const npz = await files.open(besideFile(file, location));
+  return blobs.write([pack(await readTensorFile(npz, { format: '.npz' }))]);
 }

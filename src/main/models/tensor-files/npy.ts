@@ -1,3 +1,4 @@
+import { swapByteOrder } from '../../../shared/protocol/frame.ts';
 import { KIB } from '../../../shared/sizes.ts';
 import {
   byteCount,
@@ -6,7 +7,6 @@ import {
   elementCount,
   isShape,
   NO_SHAPE,
-  swapByteOrder,
   type Tensor,
 } from '../../../shared/tensor.ts';
 
@@ -31,17 +31,10 @@ export function decodeNpy(name: string, file: Buffer): Tensor {
   const shape = sizes?.match(/\d+/g)?.map(Number) ?? [];
   if (sizes === undefined || !isShape(shape)) throw new Error(`its header has ${NO_SHAPE}`);
   const bytes = byteCount(type.dtype, shape);
-  if (file.length - dataStart < bytes) {
-    throw new Error(
-      `it is truncated: its shape needs ${bytes} bytes, and it has ${file.length - dataStart}`,
-    );
-  }
-  const tensor = {
-    name,
-    dtype: type.dtype,
-    shape,
-    data: file.subarray(dataStart, dataStart + bytes),
-  };
+  const data = file.subarray(dataStart, dataStart + bytes);
+  if (file.length - dataStart < bytes)
+    throw new Error(`it is truncated: its shape needs ${bytes} bytes, and it has ${data.length}`);
+  const tensor = { name, dtype: type.dtype, shape, data };
   if (type.bigEndian) swapByteOrder(tensor);
   return /'fortran_order':\s*True/.test(header) ? toRowMajor(tensor) : tensor;
 }

@@ -2,7 +2,7 @@ import fs from 'node:fs';
 import path from 'node:path';
 import { buffer } from 'node:stream/consumers';
 import { fromBinary } from '@bufbuild/protobuf';
-import { TensorProtoSchema, type TensorProto } from 'onnx-buf';
+import { TensorProtoSchema } from 'onnx-buf';
 import { isSystemError, messageOf, StagecoachError } from '../../../shared/errors.ts';
 import { JSON_LIMITS } from '../../../shared/json-limits.ts';
 import { sum } from '../../../shared/lists.ts';
@@ -24,16 +24,16 @@ import { decodeNpy } from './npy.ts';
 
 const MAX_TENSORS = 4096;
 
-/**
- * Reads a `.npy`, `.npz`, ONNX `.pb` or `.json` file. A tensor that its file gives no
- * name has the name ''. `dtypeFor` gives the element type of JSON numbers.
- */
+interface ReadOptions {
+  readonly format?: string;
+  /** The element type of a tensor in JSON, whose numbers have none. */
+  readonly dtypeFor?: (name: string) => Dtype | null | undefined;
+}
+
+/** Reads a `.npy`, `.npz`, ONNX `.pb` or `.json` file. A tensor without a name is called ''. */
 export async function readTensorFile(
   file: string,
-  {
-    format = path.extname(file),
-    dtypeFor,
-  }: { format?: string; dtypeFor?: (name: string) => Dtype | null | undefined },
+  { format = path.extname(file), dtypeFor }: ReadOptions,
 ): Promise<Tensor[]> {
   try {
     switch (format.toLowerCase()) {
@@ -88,6 +88,16 @@ function readNpz(file: string): Promise<Tensor[]> {
   });
 }
 
+type ValueList = `${'float' | 'double' | 'int64' | 'uint64'}Data`;
+/** The field in which ONNX lists each type's values. All other types are in `int32Data`. */
+const LISTED_IN: Partial<Record<Dtype, ValueList>> = {
+  float32: 'floatData',
+  float64: 'doubleData',
+  int64: 'int64Data',
+  uint32: 'uint64Data',
+  uint64: 'uint64Data',
+};
+
 /** Reads a serialised `TensorProto`. Throws a plain Error with the reason. */
 export function decodeOnnxTensor(file: Uint8Array): Tensor {
   takeCensus(TensorProtoSchema, file);
@@ -102,25 +112,9 @@ export function decodeOnnxTensor(file: Uint8Array): Tensor {
   const data =
     proto.rawData.length > 0
       ? proto.rawData
-      : tensorOf('', listedAs, shape, listedValues(proto, dtype)).data;
+      : tensorOf('', listedAs, shape, proto[LISTED_IN[dtype] ?? 'int32Data']).data;
   if (data.length !== byteCount(dtype, shape)) {
     throw new Error(`its shape needs ${byteCount(dtype, shape)} bytes, and it has ${data.length}`);
   }
   return { name: proto.name, dtype, shape, data };
-}
-
-function listedValues(proto: TensorProto, dtype: Dtype): readonly (number | bigint)[] {
-  switch (dtype) {
-    case 'float32':
-      return proto.floatData;
-    case 'float64':
-      return proto.doubleData;
-    case 'int64':
-      return proto.int64Data;
-    case 'uint32':
-    case 'uint64':
-      return proto.uint64Data;
-    default:
-      return proto.int32Data;
-  }
 }
