@@ -254,7 +254,7 @@ describe(`a host's readers, with a heap of ${HEAP_MIB} MiB, refuse`, () => {
     [
       'fewer, at the first of them',
       'manifest',
-      () => file('m', `{"kind":"graph","version":1,"blocks":${list('{}', 4e5)}}`),
+      () => file('m', `{"kind":"graph","version":2,"blocks":${list('{}', 4e5)}}`),
       /"blocks.0.graph"/,
     ],
     [
