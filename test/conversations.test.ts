@@ -105,11 +105,11 @@ test('asking again keeps every answer, and the model reads the one that is shown
     { model: 'ghost', answer: '', error: expect.objectContaining({ code: 'model_not_found' }) },
   ]);
 
-  const requests = vi.spyOn(shared.host, 'call');
+  const requests = vi.spyOn(shared.host.generator, 'answer');
   onTestFinished(() => requests.mockRestore());
   const readAsFirstAnswer = async () => {
     await ask(id, 'And then?');
-    return (requests.mock.lastCall![1] as { messages: { content: string }[] }).messages[1]!.content;
+    return requests.mock.lastCall![0].messages![1]!.content;
   };
   expect(await readAsFirstAnswer()).toBe('Half');
   await call('conversation_show', { id, turn: 0, answer: 0 });

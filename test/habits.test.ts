@@ -20,6 +20,9 @@ import { folderWith, newFolder, ROOT, SAMPLE } from './support/folders.ts';
 import { runs } from './support/mutations.ts';
 import { isRunning } from './support/processes.ts';
 
+// Outside Electron, importing that package would download its binary.
+vi.mock('electron', () => ({}));
+
 const GRAPH = path.join(SAMPLE, 'down.onnx');
 const read = (...words: string[]) => readCommandLine(words, ROOT);
 
