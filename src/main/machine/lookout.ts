@@ -173,15 +173,19 @@ export class Lookout {
     try {
       return sensor();
     } catch (error) {
-      return this.complain(error);
+      this.complain(error);
+      return undefined;
     }
   }
 
   private readAsync<Value>(sensor: () => Value | Promise<Value>): Promise<Value | undefined> {
-    return Promise.resolve(this.read(sensor)).catch((error: unknown) => this.complain(error));
+    return Promise.resolve(this.read(sensor)).catch((error: unknown) => {
+      this.complain(error);
+      return undefined;
+    });
   }
 
-  private complain(error: unknown): undefined {
+  private complain(error: unknown): void {
     const line = `A sensor of this PC failed: ${messageOf(error)}.`;
     if (!this.complaints.has(line)) this.parts.log(line);
     this.complaints.add(line);

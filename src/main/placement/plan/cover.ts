@@ -177,7 +177,10 @@ function search(
   };
   least[0] = 0;
   gapEnds.forEach((gapEnd, start) => {
-    if (gapEnd === start) return follow(reached(start, all), count);
+    if (gapEnd === start) {
+      follow(reached(start, all), count);
+      return;
+    }
     for (const { states, stride } of moves) if (stride > 0) follow(reached(start, states), stride);
     moves.forEach(({ offer, states, stride }, move) => {
       const cells = (offer.only?.[0] ?? start) === start ? reached(start, states) : [];
