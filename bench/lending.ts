@@ -24,7 +24,7 @@ const KERNEL_LENGTH = 2 ** 21;
 const SIGNAL_LENGTH = 2 * KERNEL_LENGTH;
 const WAIT_MS = 60_000;
 const SETTLE_MS = 15_000;
-/** V8 compacts the heap once, 40 to 60 s after the start. In 30 s, those 0.3 s alone would be 1%. */
+/** V8 compacts the heap once, about a minute after the start. In 30 s, those 0.3 s alone would be 1%. */
 const IDLE_MS = 120_000;
 
 function ones(name: string, length: number): Tensor {
