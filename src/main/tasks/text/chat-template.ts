@@ -4,7 +4,7 @@ import { StagecoachError } from '../../../shared/errors.ts';
 import { JSON_LIMITS, jsonExcess } from '../../../shared/json-limits.ts';
 import { asWritten, parseWritten } from '../../../shared/written-json.ts';
 import type { Message, Tool } from './chat-fields.ts';
-import { dumps, loads } from './jinja/json.ts';
+import { dumps, loads } from './jinja/printing.ts';
 import { strip } from './jinja/strings.ts';
 import { readTemplate, type Template } from './jinja/template.ts';
 import { asDict } from './jinja/values.ts';

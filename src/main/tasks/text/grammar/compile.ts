@@ -14,7 +14,7 @@ import {
   type Term,
 } from './terms.ts';
 
-/** The texts of a format. Throws if it has none, or has a rule that can't be enforced. */
+/** The term for all texts that fit a format. Throws if none fits, or if a rule can't be enforced. */
 export function compile(format: Format): Term {
   const term = termOf(format, '');
   if (!term.isLive()) throw new Error('no text fits it');
@@ -39,12 +39,10 @@ function termOf(format: Format, end: string): Term {
       return sequenceOf(format.elements.map(inner));
     case 'or':
       return either(format.elements.map(inner));
-    case 'tag':
-      return sequence(
-        literal(format.begin),
-        termOf(format.content, format.end),
-        literal(format.end),
-      );
+    case 'tag': {
+      const content = termOf(format.content, format.end);
+      return sequence(literal(format.begin), content, literal(format.end));
+    }
     case 'triggered_tags': {
       const { tags, triggers, at_least_one: startsWithTag } = format;
       const stray = tags.find(({ begin }) => !triggers.some((start) => begin.startsWith(start)));

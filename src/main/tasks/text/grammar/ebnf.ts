@@ -1,8 +1,8 @@
-// Grammars in GBNF, as llama.cpp reads them, and in XGrammar's EBNF, which is the same but for hints.
-import { complement, type Range } from './alphabet.ts';
+// Grammars in GBNF, as llama.cpp reads them, and in XGrammar's EBNF, which only adds lookahead hints.
 import {
   ANY_CHARACTER,
   characters,
+  complement,
   either,
   Either,
   EMPTY,
@@ -15,6 +15,7 @@ import {
   sequence,
   Sequence,
   sequenceOf,
+  type Range,
   type Term,
 } from './terms.ts';
 
@@ -34,7 +35,7 @@ const ESCAPES: Record<string, number> = {
 };
 const COUNTS: Record<string, Range> = { '*': [0, Infinity], '+': [1, Infinity], '?': [0, 1] };
 
-/** The texts of a term that aren't empty: each character class or rule that may start one, with what follows it. */
+/** A term without its empty text, as a map from each class or rule that may come first to what follows. */
 type Starts = Map<Term, Term>;
 
 /** The texts of the rule `root`. */
@@ -57,6 +58,7 @@ export function grammarOf(source: string): Term {
   };
   const reference = (name: string): Term =>
     nullable.has(name) ? optional(ruleNamed(name)) : ruleNamed(name);
+  // A rule may be empty because of another, so all are parsed again until no more turn out to be.
   for (let known = -1; known < nullable.size;) {
     known = nullable.size;
     for (const [name, tokens] of definitions) {
@@ -155,7 +157,7 @@ function startsOf(term: Term, rest: Term, starts: Starts): Starts {
   return starts;
 }
 
-/** Paull's method: afterwards, a rule starts with no rule but later ones. */
+/** Paull's algorithm. Afterwards, a rule can start only with a character or with a later rule. */
 function removeLeftRecursion(bodies: ReadonlyMap<Term, Starts>): void {
   for (const [rule, starts] of bodies) {
     for (const [earlier, itsStarts] of bodies) {

@@ -12,7 +12,7 @@ const tagSchema = z.object({
   end: z.string(),
 });
 
-interface Tag {
+export interface Tag {
   type: 'tag';
   begin: string;
   content: Format;
@@ -31,7 +31,7 @@ export type Format =
   | { type: 'const_string'; value: string }
   | { type: 'regex'; pattern: string }
   | { type: 'grammar'; grammar: string }
-  /** `is_loose` is ours: what can't be enforced of such a schema is passed over, not refused. */
+  /** `is_loose` is our addition: keywords that can't be enforced are then ignored, not refused. */
   | { type: 'json_schema'; json_schema: JsonSchema; is_loose?: boolean }
   | { type: 'sequence' | 'or'; elements: Format[] }
   | Tag
@@ -75,11 +75,9 @@ export const structuralTagSchema = z
     'expected "format", or "structures" and "triggers"',
   );
 
-export function formatOfTag({
-  format,
-  structures = [],
-  triggers = [],
-}: Omit<z.infer<typeof structuralTagSchema>, 'type'>): Format {
+type StructuralTag = Omit<z.infer<typeof structuralTagSchema>, 'type'>;
+
+export function formatOfTag({ format, structures = [], triggers = [] }: StructuralTag): Format {
   const tags = structures.map(({ begin, schema, end }): Tag => ({
     type: 'tag',
     begin,

@@ -4,14 +4,15 @@ import { askInTime, HEAP_MIB } from '../limits.ts';
 import type { TokenizerFiles } from '../vocabulary.ts';
 import type { Format } from './format.ts';
 
-/** A program takes a second to start and keeps what it has compiled, so it waits for the next request. */
+/** How long a program is kept for the next request. Starting takes a second, and loses what was compiled. */
 const IDLE_MS = 5 * 60_000;
+const REMEDY = 'Correct or simplify it; see docs/constraints.md.';
 
 export interface Opening {
   readonly files: TokenizerFiles;
   readonly vocabularySize: number;
   readonly format: Format;
-  /** Who asks. What is kept from one scope isn't used for another, which could tell by the time it takes. */
+  /** Who asks. Caches aren't shared between scopes, since a quick answer would betray another's grammar. */
   readonly scope?: string;
 }
 
@@ -27,9 +28,9 @@ type GrammarProgram = Program<GrammarTask, unknown>;
 
 /** One request's grammar, in a program of its own. */
 export interface Grammar {
-  /** The special tokens that it spells out. */
+  /** The special tokens that the format mentions. They count as text in this answer. */
   readonly shown: readonly number[];
-  /** What may follow this token, or with null start a text. */
+  /** Which tokens may follow this one. With null, which tokens may start a new text. */
   maskAfter(token: number | null): Promise<Mask>;
   close(): void;
 }
@@ -38,26 +39,21 @@ function failed(how: string): StagecoachError {
   return new StagecoachError('constraint_invalid', `its grammar ${how}`, '');
 }
 
-/** The grammar programs: one for each constrained request that has its turn. */
+/** The grammar programs: one for each constrained request that is being answered. */
 export class Grammars {
-  private readonly all = new Set<GrammarProgram>();
-  private readonly idle = new Map<GrammarProgram, NodeJS.Timeout>();
+  /** Each has a timer that ends it while it is idle, and none while a request uses it. */
+  private readonly programs = new Map<GrammarProgram, NodeJS.Timeout | undefined>();
 
   /** `field` is the request's field that errors name. */
   async open(opening: Opening, field: string, signal: AbortSignal): Promise<Grammar> {
     signal.throwIfAborted();
     const program = this.take();
     const ask = <Result>(task: GrammarTask): Promise<Result> =>
-      (askInTime(program, task, failed, signal) as Promise<Result>).catch((error: unknown) => {
+      askInTime<Result>(program, task, failed, signal).catch((error: unknown) => {
         void this.end(program);
         if (!(error instanceof StagecoachError)) throw error;
         const message = `"${field}" can't be used: ${error.message}`;
-        throw new StagecoachError(
-          error.code,
-          message,
-          'Correct or simplify it; see docs/constraints.md.',
-          field,
-        );
+        throw new StagecoachError(error.code, message, REMEDY, field);
       });
     return {
       shown: await ask<number[]>({ op: 'open', ...opening }),
@@ -66,42 +62,30 @@ export class Grammars {
         return { mask: Buffer.from(mask, 'base64'), mayEnd };
       },
       close: () => {
-        if (!program.isAlive) void this.end(program);
-        else this.idle.set(program, setTimeout(() => void this.end(program), IDLE_MS).unref());
+        if (!program.isAlive) return void this.end(program);
+        // It moves to the end, so the next request gets the program that was used last.
+        this.programs.delete(program);
+        this.programs.set(program, setTimeout(() => void this.end(program), IDLE_MS).unref());
       },
     };
   }
 
   async close(): Promise<void> {
-    await Promise.all([...this.all].map((program) => this.end(program)));
+    await Promise.all([...this.programs.keys()].map((program) => this.end(program)));
   }
 
   private take(): GrammarProgram {
+    const [idle, timer] = [...this.programs].findLast(([one, ends]) => ends && one.isAlive) ?? [];
+    clearTimeout(timer);
     const program =
-      [...this.idle.keys()].findLast(({ isAlive }) => isAlive) ??
-      new Program({ entry: 'tasks/text/grammar/main.js', heapMib: HEAP_MIB, died: failed });
-    this.wake(program);
-    this.all.add(program);
+      idle ?? new Program({ entry: 'tasks/text/grammar/main.js', heapMib: HEAP_MIB, died: failed });
+    this.programs.set(program, undefined);
     return program;
   }
 
-  private wake(program: GrammarProgram): void {
-    clearTimeout(this.idle.get(program));
-    this.idle.delete(program);
-  }
-
   private async end(program: GrammarProgram): Promise<void> {
-    this.wake(program);
+    clearTimeout(this.programs.get(program));
     await program.close();
-    this.all.delete(program);
+    this.programs.delete(program);
   }
-}
-
-function allows(mask: Uint8Array, token: number): boolean {
-  return ((mask[token >> 3] ?? 0) & (1 << (token & 7))) !== 0;
-}
-
-export function setAllowed(mask: Uint8Array, token: number, isAllowed: boolean): void {
-  if (allows(mask, token) !== isAllowed)
-    mask[token >> 3] = (mask[token >> 3] ?? 0) ^ (1 << (token & 7));
 }

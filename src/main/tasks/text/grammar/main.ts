@@ -5,35 +5,26 @@ import { answerRequests } from '../../../programs/program.ts';
 import { THINKING } from '../tool-dialects.ts';
 import { readVocabulary } from '../vocabulary.ts';
 import { compile } from './compile.ts';
-import { setAllowed, type GrammarTask, type Mask, type Opening } from './grammars.ts';
+import type { GrammarTask, Mask, Opening } from './grammars.ts';
 import { Matcher } from './matcher.ts';
 import type { Term } from './terms.ts';
 
 const KEPT_GRAMMARS = 8;
 
-interface Tokens {
-  readonly matcher: Matcher;
-  /** The text of each special token. */
-  readonly special: ReadonlyMap<number, string>;
-}
-
-let known: (Tokens & { readonly key: string }) | undefined;
+/** The tokenizer that was used last, with the text of each special token. */
+let known: { key: string; matcher: Matcher; special: Map<number, string> } | undefined;
 const grammars = new LRUCache<string, Term>({ max: KEPT_GRAMMARS });
 let current: { scope?: string; matcher: Matcher; grammar: Term; hidden: number[] } | undefined;
 
-async function tokensOf({ files, vocabularySize }: Opening): Promise<Tokens> {
-  const { bytesOf, special } = await readVocabulary(files);
-  return {
-    matcher: new Matcher(Array.from({ length: vocabularySize }, (_, id) => bytesOf(id))),
-    special: new Map([...special].map((id) => [id, bytesOf(id).toString()])),
-  };
-}
-
-/** Returns the special tokens that the format spells out, which are text in this answer. */
-async function open(opening: Opening): Promise<number[]> {
-  const { files, vocabularySize, format, scope } = opening;
+/** Returns the special tokens that the format mentions. The others are hidden from every mask. */
+async function open({ files, vocabularySize, format, scope }: Opening): Promise<number[]> {
   const key = JSON.stringify([files, vocabularySize]);
-  if (known?.key !== key) known = { key, ...(await tokensOf(opening)) };
+  if (known?.key !== key) {
+    const { bytesOf, special } = await readVocabulary(files);
+    const matcher = new Matcher(Array.from({ length: vocabularySize }, (_, id) => bytesOf(id)));
+    const texts = new Map([...special].map((id) => [id, bytesOf(id).toString()]));
+    known = { key, matcher, special: texts };
+  }
   const { matcher, special } = known;
   if (scope !== current?.scope) {
     grammars.clear();
@@ -42,7 +33,7 @@ async function open(opening: Opening): Promise<number[]> {
   const source = JSON.stringify(format);
   const grammar = grammars.get(source) ?? compile(format);
   grammars.set(source, grammar);
-  // Free text before a call may hold thoughts, whose markers no format names then.
+  // Free text before a call may hold thoughts, though the format then doesn't mention their markers.
   const spelled = source + THINKING.begin + THINKING.end;
   const isShown = (id: number): boolean => spelled.includes(special.get(id) ?? '');
   current = { scope, matcher, grammar, hidden: [...special.keys()].filter((id) => !isShown(id)) };
@@ -55,7 +46,7 @@ function maskAfter(token: number | null): Mask<string> {
   if (token === null) matcher.start(grammar);
   else matcher.accept(token);
   const mask = matcher.mask();
-  for (const id of hidden) setAllowed(mask, id, false);
+  for (const id of hidden) mask[id >> 3] = (mask[id >> 3] ?? 0) & ~(1 << (id & 7));
   return { mask: Buffer.from(mask).toString('base64'), mayEnd: matcher.mayEnd };
 }
 

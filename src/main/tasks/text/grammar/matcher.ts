@@ -1,10 +1,17 @@
 import { LRUCache } from 'lru-cache';
-import { LAST_CODE_POINT, SURROGATES, type Range } from './alphabet.ts';
-import { countRemembered, forgetRemembered, NOTHING, type Term } from './terms.ts';
+import {
+  countRemembered,
+  forgetRemembered,
+  LAST_CODE_POINT,
+  NOTHING,
+  SURROGATES,
+  type Range,
+  type Term,
+} from './terms.ts';
 
 const COMMA = 0x2c;
 const KEPT_MASKS = 128;
-/** Each takes 1 KiB. */
+/** A state takes 1 KiB of the table. */
 const MOST_STATES = 20_000;
 const MOST_REMEMBERED = 500_000;
 /** The code points that take two, three and four bytes. */
@@ -21,7 +28,7 @@ class TokenList {
   readonly bytes: Buffer;
   /** Where each token starts in `bytes`, and where the last one ends. */
   readonly starts: Int32Array;
-  /** How many first bytes each has in common with the one before. */
+  /** How many of its first bytes each token shares with the previous one. */
   readonly common: Int32Array;
 
   constructor(all: readonly Buffer[], takes: (token: Buffer) => boolean) {
@@ -46,14 +53,15 @@ interface State {
   readonly term: Term;
   /** How many bytes the character still lacks. */
   readonly lacking: number;
-  /** What it may become. Undefined if that makes no difference: `term` is then the one after it. */
+  /** The code points that the character may become. Undefined if all lead to `term`. */
   readonly range?: Range;
 }
 
-/** Follows a text token by token, and tells which tokens keep it on the way to a text of a term. */
+/** Follows a text token by token, and tells after which next tokens the text can still fit a term. */
 export class Matcher {
-  // What a capture remembers matters only from a comma on. So the few tokens with a comma are tried
-  // on the exact state, and all others on one that forgets, whose automaton is small and is used again.
+  // The text that a capture remembers matters only after a comma. So the few tokens with a comma are
+  // tried on the exact state. All others are tried on the state without captures, which recurs often
+  // enough for its masks to be cached.
   private readonly withComma: TokenList;
   private readonly others: TokenList;
   private readonly masks = new LRUCache<string, Uint8Array>({ max: KEPT_MASKS });
@@ -103,7 +111,7 @@ export class Matcher {
     return this.mark(this.withComma, stateOf(this.term), most.slice());
   }
 
-  /** Drops all that has been worked out, but not the place in the text. */
+  /** Empties all caches, but keeps the place in the text. */
   forget(): void {
     forgetRemembered();
     const dead = { term: NOTHING, lacking: 0 };
@@ -113,12 +121,10 @@ export class Matcher {
     this.table = new Int32Array(256 * 256);
   }
 
-  private mark(
-    { ids, bytes, starts, common }: TokenList,
-    from: number,
-    mask: Uint8Array,
-  ): Uint8Array {
-    // The states along the token before, as far as it was allowed.
+  /** Sets the bit of each token of the list that can follow the state `from`. */
+  private mark(list: TokenList, from: number, mask: Uint8Array): Uint8Array {
+    const { ids, bytes, starts, common } = list;
+    // The state after each byte of the previous token, as far as that token was allowed.
     const path = [from];
     let reached = 0;
     for (let index = 0; index < ids.length; index++) {
@@ -165,11 +171,8 @@ export class Matcher {
       .find((after) => after.isLive());
     if (!live) return DEAD;
     const isUniform = samples.length === 1 && next[1] - next[0] + 1 === size;
-    return this.numberOf(
-      isUniform || left === 0
-        ? { term: live, lacking: left }
-        : { term, lacking: left, range: next },
-    );
+    if (isUniform || left === 0) return this.numberOf({ term: live, lacking: left });
+    return this.numberOf({ term, lacking: left, range: next });
   }
 
   private whole(term: Term): number {

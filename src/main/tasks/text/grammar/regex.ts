@@ -1,14 +1,16 @@
 import { RegExpParser, type AST } from '@eslint-community/regexpp';
 import { messageOf } from '../../../../shared/errors.ts';
-import { codePointsOf, complement, LAST_CODE_POINT, type Range } from './alphabet.ts';
 import {
   ANY_TEXT,
   both,
   Both,
   characters,
+  codePointsOf,
+  complement,
   either,
   Either,
   EMPTY,
+  LAST_CODE_POINT,
   not,
   Not,
   NOTHING,
@@ -19,33 +21,19 @@ import {
   sequenceOf,
   share,
   Term,
+  type Range,
 } from './terms.ts';
 
-/** In place of a character: the text ends here. */
+/** Stands in for a character where the text ends. */
 const END = -1;
-const WORD: Range[] = [
-  [0x30, 0x39],
-  [0x41, 0x5a],
-  [0x5f, 0x5f],
-  [0x61, 0x7a],
-];
-const SPACES = codePointsOf('\t\n\v\f\r \xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff');
-const SETS: Record<'digit' | 'space' | 'word', Range[]> = {
-  digit: [[0x30, 0x39]],
-  space: [[0x2000, 0x200a], ...SPACES.map((space): Range => [space, space])],
-  word: WORD,
-};
-const LINE_ENDS: Range[] = [
-  [0x0a, 0x0a],
-  [0x0d, 0x0d],
-  [0x2028, 0x2029],
-];
+const span = (first: string, last = first): Range => [first.charCodeAt(0), last.charCodeAt(0)];
+const each = (text: string): Range[] => Array.from(text, (character) => span(character));
+const WORD = [span('0', '9'), span('A', 'Z'), span('_'), span('a', 'z')];
+const LINE_ENDS = each('\n\r\u2028\u2029');
+const SPACES = [span('\u2000', '\u200a'), ...each('\t\v\f \xa0\u1680\u202f\u205f\u3000\ufeff')];
+const SETS = { digit: [span('0', '9')], space: [...SPACES, ...LINE_ENDS], word: WORD };
 
-interface Flags {
-  readonly ignoreCase: boolean;
-  readonly dotAll: boolean;
-  readonly multiline: boolean;
-}
+type Flags = Readonly<Record<'ignoreCase' | 'dotAll' | 'multiline', boolean>>;
 
 /** The texts that a pattern matches as a whole, with `.` for any character. */
 export function wholeMatchOf(pattern: string): Term {
@@ -57,7 +45,7 @@ export function searchOf(pattern: string): Term {
   return share(`search ${pattern}`, () => new Translation(pattern, false).term);
 }
 
-/** A condition on the rest of the text; or, as a number, on the text so far: see `Match`. */
+/** A lookahead's condition is a term for the rest of the text. A lookbehind's is an index into `Match.behind`. */
 class Lookaround extends Term {
   constructor(
     readonly condition: Term | number,
@@ -73,7 +61,7 @@ class Lookaround extends Term {
   }
 }
 
-/** A pattern with lookarounds, part way through a text. Its lookbehinds run along beside it. */
+/** A pattern with lookarounds, part way through a text. `behind` has each lookbehind's state. */
 class Match extends Term {
   private constructor(
     private readonly term: Term,
@@ -99,7 +87,7 @@ class Match extends Term {
   }
 }
 
-/** The derivative of all that is left of a pattern. At `END` it is any text or none, for yes or no. */
+/** The derivative of a term with lookarounds. At `END`, `ANY_TEXT` means a match and `NOTHING` means none. */
 function resolve(whole: Term, character: number, behind: readonly Term[]): Term {
   const known = new Map<Term, Term>();
   const after = (term: Term): Term => {
@@ -156,7 +144,7 @@ class Translation {
       multiline: letters.includes('m'),
     };
     const margin = isWhole ? EMPTY : ANY_TEXT;
-    // Anchors at the edges only take away a margin, which keeps most patterns free of lookarounds.
+    // ^ or $ at an edge only removes the free text on that side, so most patterns need no lookaround.
     const choices = parse(pattern).alternatives.map(({ elements }) => {
       const isAnchor = (index: number, kind: string): boolean => {
         const element = elements.at(index);
@@ -279,9 +267,8 @@ function parse(pattern: string): AST.Pattern {
     const reason = messageOf(error)
       .replace(/^.*: /s, '')
       .replace('Unterminated group', 'a parenthesis is not closed');
-    throw new Error(`${pattern.slice(0, 100)} is no regular expression: ${reason}`, {
-      cause: error,
-    });
+    const message = `${pattern.slice(0, 100)} is no regular expression: ${reason}`;
+    throw new Error(message, { cause: error });
   }
 }
 
@@ -308,7 +295,7 @@ function rangesOf(node: AST.Node, flags: Flags): Range[] {
 
 let everyCharacter: string | undefined;
 
-/** JavaScript's own engine has the tables of Unicode properties and cases. */
+/** Finds what a one-character pattern matches by running JavaScript's engine, which has Unicode's tables. */
 function askEngine(oneCharacter: string, flags: string): Range[] {
   return share(`ranges ${flags} ${oneCharacter}`, () => {
     everyCharacter ??= Array.from({ length: (LAST_CODE_POINT + 1) / 0x800 }, (_, block) =>

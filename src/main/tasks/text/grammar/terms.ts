@@ -2,15 +2,60 @@
 // character (Brzozowski), so a term is also the state of a parser. Equal terms are one object, and
 // derivatives are remembered, so an automaton grows as far as it is used and no further.
 
-import {
-  Alphabet,
-  codePointsOf,
-  complement,
-  includes,
-  LAST_CODE_POINT,
-  SURROGATES,
-  type Range,
-} from './alphabet.ts';
+/** Code points, inclusive. */
+export type Range = readonly [number, number];
+
+export const LAST_CODE_POINT = 0x10ffff;
+export const SURROGATES: Range = [0xd800, 0xdfff];
+
+/**
+ * Sorts all characters into groups, so that the members of a group are in exactly the same of the given
+ * sets. It is then enough to try one sample of each group.
+ */
+class Alphabet {
+  readonly samples: readonly number[];
+  /** Where each run of characters of one group starts, and the group's sample. */
+  private readonly starts: number[];
+  private readonly runs: number[];
+
+  constructor(sets: readonly (readonly Range[])[]) {
+    const told = [...sets, [SURROGATES]];
+    const cuts = new Set([0, ...told.flat().flatMap(([first, last]) => [first, last + 1])]);
+    cuts.delete(LAST_CODE_POINT + 1);
+    this.starts = [...cuts].sort((a, b) => a - b);
+    const groups = this.starts.map(() => '');
+    for (const [index, ranges] of told.entries())
+      for (const [first, last] of ranges)
+        for (let run = this.runOf(first), end = this.runOf(last); run <= end; run++)
+          groups[run] = `${groups[run]} ${index}`;
+    const samples = new Map<string, number>();
+    this.runs = groups.map((group, run) => {
+      const sample = samples.get(group) ?? this.starts[run] ?? 0;
+      samples.set(group, sample);
+      return sample;
+    });
+    this.samples = [...samples.values()].filter((sample) => sample !== SURROGATES[0]);
+  }
+
+  sampleOf(character: number): number {
+    return this.runs[this.runOf(character)] ?? character;
+  }
+
+  samplesIn([first, last]: Range): number[] {
+    if (first > last) return [];
+    return [...new Set(this.runs.slice(this.runOf(first), this.runOf(last) + 1))];
+  }
+
+  private runOf(character: number): number {
+    let [low, high] = [0, this.starts.length - 1];
+    while (low < high) {
+      const middle = (low + high + 1) >> 1;
+      if ((this.starts[middle] ?? 0) <= character) low = middle;
+      else high = middle - 1;
+    }
+    return low;
+  }
+}
 
 const ALL_CHARACTERS = complement([SURROGATES]);
 /** How many states may be tried in search of one text that fits several patterns at once. */
@@ -20,7 +65,7 @@ const shared = new Map<string, unknown>();
 const derivatives = new Map<number, Term>();
 let termCount = 0;
 
-/** Makes one value for each key. */
+/** Calls `make` the first time that a key is seen, and returns the same value from then on. */
 export function share<Value>(key: string, make: () => Value): Value {
   if (shared.has(key)) return shared.get(key) as Value;
   const value = make();
@@ -38,7 +83,10 @@ export function forgetRemembered(): void {
   derivatives.clear();
 }
 
-/** Terms that count as dead while a question about a term that they lead back to is open. */
+/**
+ * While `isLive` examines a term, that term counts as dead, which ends loops. These terms were found
+ * dead under that assumption, so they are examined again if it proves wrong.
+ */
 const doubted: Term[] = [];
 let openQuestions = 0;
 
@@ -53,7 +101,7 @@ export abstract class Term {
     readonly isNullable: boolean,
     /** No text of the set is shorter. */
     readonly shortest: number,
-    /** Whether it holds a lookaround, which only regex.ts can derive. */
+    /** Whether the term holds a lookaround. Only regex.ts can take the derivative of such a term. */
     readonly looksAround = false,
   ) {
     if (isNullable) this.live = true;
@@ -97,7 +145,7 @@ export abstract class Term {
     return (this.groups = share(key, () => new Alphabet(list.map(({ ranges }) => ranges))));
   }
 
-  /** The same, but for what a `capture` that is under way would remember. */
+  /** This term, with each `capture` that has begun replaced by a version that remembers no text. */
   // eslint-disable-next-line @typescript-eslint/prefer-return-this-type -- Subclasses return other terms.
   withoutCaptures(): Term {
     return this;
@@ -175,7 +223,7 @@ export class Sequence extends Term {
   }
 }
 
-/** Nested choices share their parts, so a walk that met each anew would take exponential time. */
+/** Nested choices share their parts. Each part is visited only once, or the time would be exponential. */
 export class Either extends Term {
   private forgetful: Term | undefined;
   constructor(readonly terms: readonly Term[]) {
@@ -314,7 +362,7 @@ export const ANY_TEXT: Term = new Repeat(ANY_CHARACTER, 0, Infinity);
 
 const EACH_ASCII = Array.from({ length: 0x80 }, (_, code) => characters([[code, code]]));
 
-/** For a term whose derivative differs for each of these characters. */
+/** Puts each character of `text` in a group of its own, for a term that treats them all differently. */
 export function addEach(sets: Set<Term>, text: string): void {
   for (const one of text) sets.add(literal(one));
 }
@@ -352,12 +400,10 @@ export function sequenceOf(terms: readonly Term[]): Term {
   }, EMPTY);
 }
 
-function combine(
-  Kind: typeof Either | typeof Both,
-  terms: readonly Term[],
-  neutral: Term,
-  absorbing: Term,
-): Term {
+/** Flattens a union or an intersection. A `neutral` term changes nothing, and an `absorbing` one decides all. */
+function combine(Kind: typeof Either | typeof Both, terms: readonly Term[]): Term {
+  const neutral = Kind === Either ? NOTHING : ANY_TEXT;
+  const absorbing = Kind === Either ? ANY_TEXT : NOTHING;
   const distinct = new Set<Term>();
   for (const term of terms) {
     if (term === absorbing) return absorbing;
@@ -371,12 +417,12 @@ function combine(
 }
 
 export function either(terms: readonly Term[]): Term {
-  return combine(Either, terms, NOTHING, ANY_TEXT);
+  return combine(Either, terms);
 }
 
-/** Of regular terms only, as is `not`. */
+/** The texts that all terms have. Like `not`, it takes only regular terms: none made by `lazy`. */
 export function both(terms: readonly Term[]): Term {
-  return combine(Both, terms, ANY_TEXT, NOTHING);
+  return combine(Both, terms);
 }
 
 export function not(term: Term): Term {
@@ -399,15 +445,34 @@ export function optional(term: Term): Term {
   return either([term, EMPTY]);
 }
 
-/** A term that is made when it is needed, so it may hold itself, though not at its start. It has no empty text. */
+/** A term that is made on first use, so it may contain itself, except at its start. It must not be nullable. */
 export function lazy(make: () => Term): Term {
   return new Lazy(make);
 }
 
 /**
- * `term`, and then what `follow` makes of its text. `followAny` stands for that while the text is
- * unknown, and may differ from it only from a comma on: see `Matcher`. Neither has the empty text.
+ * `term`, followed by a term that `follow` makes from the text that `term` matched. This keeps a JSON
+ * key or item from coming twice. `followAny` stands in while that text is unknown, and may differ from
+ * the result of `follow` only from a comma on: see `Matcher`. Neither may be nullable.
  */
 export function capture(term: Term, follow: (text: string) => Term, followAny: Term): Term {
   return term === NOTHING ? NOTHING : new Capture(term, '', follow, followAny);
+}
+
+export function complement(ranges: readonly Range[]): Range[] {
+  const gaps: Range[] = [];
+  let next = 0;
+  for (const [first, last] of ranges.toSorted((a, b) => a[0] - b[0])) {
+    if (first > next) gaps.push([next, first - 1]);
+    next = Math.max(next, last + 1);
+  }
+  return next > LAST_CODE_POINT ? gaps : [...gaps, [next, LAST_CODE_POINT]];
+}
+
+export function includes(ranges: readonly Range[], character: number): boolean {
+  return ranges.some(([first, last]) => character >= first && character <= last);
+}
+
+export function codePointsOf(text: string): number[] {
+  return Array.from(text, (character) => character.codePointAt(0) ?? 0);
 }

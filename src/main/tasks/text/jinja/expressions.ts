@@ -1,7 +1,6 @@
 // Reads Jinja's expressions. Each becomes a function that computes its value.
-import { applyFilter } from './filters.ts';
+import { filterNamed, passes } from './filters.ts';
 import { ARITHMETIC, attributeOf, COMPARISONS, itemOf, multiply, sliceOf } from './operators.ts';
-import { passes } from './tests.ts';
 import type { Tokens } from './tokens.ts';
 import {
   asDict,
@@ -30,20 +29,14 @@ export class Scope {
 
 export type Expression = (scope: Scope) => Value;
 type Arguments = (scope: Scope) => [positional: Value[], keywords: Map<string, Value>];
-/** What follows a value, and makes another of it: `.name`, `[0]`, `(…)`, `| filter` or `is test`. */
+/** What follows a value and computes a new value from it: `.name`, `[0]`, `(…)`, `| filter` or `is test`. */
 export type Suffix = (subject: Value, scope: Scope) => Value;
 
-const CONSTANTS = table({
-  true: true,
-  True: true,
-  false: false,
-  False: false,
-  none: null,
-  None: null,
-});
+const CONSTANTS = table({ true: true, false: false, none: null });
 const NO_ARGUMENTS: Arguments = () => [[], new Map()];
 const NONE: Expression = () => null;
 
+/** The expression `start`, with each suffix applied in turn. */
 const followed = (start: Expression, suffixes: Suffix[]): Expression =>
   suffixes.length === 0
     ? start
@@ -69,7 +62,7 @@ export function readExpression(tokens: Tokens): Expression {
   return expression;
 }
 
-/** An expression without `if`, for where a following `if` means something else. */
+/** An expression without `if`. In `for x in list if x`, the `if` belongs to the loop. */
 export function readOr(tokens: Tokens): Expression {
   return readLogic(tokens, 'or', () => readLogic(tokens, 'and', () => readNot(tokens)));
 }
@@ -119,14 +112,11 @@ function readArithmetic(tokens: Tokens, level = 0): Expression {
   const operators = ARITHMETIC[level];
   if (!operators) return followed(readSigned(tokens), readFilters(tokens));
   const read = (): Expression => readArithmetic(tokens, level + 1);
-  return followed(
-    read(),
-    readOperations(tokens, operators, read).map(
-      ([operator, right]) =>
-        (left, scope) =>
-          operator(left, right(scope)),
-    ),
-  );
+  const first = read();
+  const operations = readOperations(tokens, operators, read);
+  if (operations.length === 0) return first;
+  return (scope) =>
+    operations.reduce((left, [operator, right]) => operator(left, right(scope)), first(scope));
 }
 
 function readSigned(tokens: Tokens): Expression {
@@ -143,9 +133,7 @@ function readAccess(tokens: Tokens): Expression {
   for (;;) {
     if (tokens.takes('.')) {
       const key = tokens.peek().kind === 'number' ? BigInt(tokens.next().text) : tokens.name();
-      suffixes.push((owner) =>
-        typeof key === 'string' ? attributeOf(owner, key) : itemOf(owner, key),
-      );
+      suffixes.push((owner) => attributeOf(owner, key));
     } else if (tokens.takes('[')) suffixes.push(readSubscript(tokens));
     else if (tokens.sees('(')) {
       const values = readArguments(tokens);
@@ -162,11 +150,8 @@ function readSubscript(tokens: Tokens): Suffix {
   while (tokens.takes(':')) bounds.push(read());
   tokens.expect(']');
   if (bounds.length === 1) return (owner, scope) => itemOf(owner, key(scope));
-  return (whole, scope) =>
-    sliceOf(
-      whole,
-      bounds.map((bound) => bound(scope)),
-    );
+  const [, stop = NONE, step = NONE] = bounds;
+  return (whole, scope) => sliceOf(whole, key(scope), stop(scope), step(scope));
 }
 
 function readPrimary(tokens: Tokens): Expression {
@@ -200,7 +185,8 @@ function readPrimary(tokens: Tokens): Expression {
   }
   if (!tokens.seesName()) throw tokens.unexpected('a value');
   const name = tokens.name();
-  const constant = CONSTANTS.get(name);
+  // Each may also start with a capital, as in Python.
+  const constant = CONSTANTS.get(name.replace(/^[TFN]/, (capital) => capital.toLowerCase()));
   return constant === undefined ? (scope) => scope.get(name) : () => constant;
 }
 
@@ -238,7 +224,7 @@ export function readFilters(tokens: Tokens): Suffix[] {
 
 export function readFilter(tokens: Tokens): Suffix {
   const [name, values] = [tokens.name(), readArguments(tokens)];
-  return (subject, scope) => applyFilter(name, subject, ...values(scope));
+  return (subject, scope) => filterNamed(name)(subject, ...values(scope));
 }
 
 function readTest(tokens: Tokens): Suffix {

@@ -1,9 +1,17 @@
-// Jinja's filters, with transformers' own `tojson`.
-import { dumps } from './json.ts';
-import { add, attributeAloneOf, itemOf, multiply } from './operators.ts';
-import { fixed, percentFormat, str } from './printing.ts';
-import { capitalize, center, replace, reversed, SPACE, splitLines, strip } from './strings.ts';
-import { passes } from './tests.ts';
+// Jinja's filters, as in `x | trim`, with transformers' own `tojson`; and its tests, as in `x is string`.
+import { add, attributeAloneOf, COMPARISONS, itemOf, modulo, multiply } from './operators.ts';
+import { dumps, fixed, percentFormat, str } from './printing.ts';
+import {
+  capitalize,
+  center,
+  isLower,
+  isUpper,
+  replace,
+  reversed,
+  SPACE,
+  splitLines,
+  strip,
+} from './strings.ts';
 import {
   asDict,
   asInteger,
@@ -13,6 +21,8 @@ import {
   equals,
   Generated,
   Group,
+  isDict,
+  isList,
   isNumber,
   isTrue,
   itemsOf,
@@ -25,6 +35,47 @@ import {
   type Value,
 } from './values.ts';
 
+type Test = (subject: Value, other: Value) => boolean;
+
+/** The tests that are other names for a comparison. */
+const SIGNS = table({
+  eq: '==',
+  equalto: '==',
+  ne: '!=',
+  lt: '<',
+  lessthan: '<',
+  le: '<=',
+  gt: '>',
+  greaterthan: '>',
+  ge: '>=',
+});
+
+const isIterable = (value: Value): boolean =>
+  typeof value === 'string' || isList(value) || isDict(value) || value instanceof Undefined;
+
+const TESTS = table<Test>({
+  boolean: (value) => typeof value === 'boolean',
+  callable: (value) => typeof value === 'function' || value instanceof Undefined,
+  defined: (value) => !(value instanceof Undefined),
+  divisibleby: (value, divisor) => equals(modulo(value, divisor), 0n),
+  even: (value) => equals(modulo(value, 2n), 0n),
+  false: (value) => value === false,
+  float: (value) => typeof value === 'number',
+  integer: (value) => typeof value === 'bigint',
+  iterable: isIterable,
+  lower: (value) => isLower(str(value)),
+  mapping: isDict,
+  none: (value) => value === null,
+  number: isNumber,
+  odd: (value) => equals(modulo(value, 2n), 1n),
+  sameas: (value, other) => value === other,
+  sequence: (value) => isIterable(value) && !(value instanceof Generated),
+  string: (value) => typeof value === 'string',
+  true: (value) => value === true,
+  undefined: (value) => value instanceof Undefined,
+  upper: (value) => isUpper(str(value)),
+});
+
 const DECIMAL = /^[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?$/i;
 const TITLE_WORD = new RegExp(`((?![-({[<]|${SPACE}).)+`, 'gsu');
 const ENTITIES: Record<string, string> = {
@@ -35,7 +86,7 @@ const ENTITIES: Record<string, string> = {
   "'": '&#39;',
 };
 
-/** `path` is such as `function.name` or `0`. With None, it is the item itself. */
+/** The part of an item at a path such as `function.name` or `0`. The path None means the whole item. */
 function at(item: Value, path: Value = null): Value {
   if (path === null) return item;
   const keys = str(path).split('.');
@@ -58,12 +109,10 @@ function firstOf(items: Value[], name: string): Value {
 }
 
 const extreme = (isLargest: boolean): Builtin =>
-  builtin('case_sensitive attribute', (items, isCaseSensitive, path) =>
-    firstOf(
-      sorted(itemsOf(items), (item) => sortKey(item, isCaseSensitive, path), isLargest),
-      'extreme',
-    ),
-  );
+  builtin('case_sensitive attribute', (items, isCaseSensitive, path) => {
+    const keyOf = (item: Value): Value => sortKey(item, isCaseSensitive, path);
+    return firstOf(sorted(itemsOf(items), keyOf, isLargest), 'extreme');
+  });
 
 /** `map` and `select` take anything false, such as None, as an empty list. */
 const itemsIfAny = (items: Value): Value[] => (isTrue(items) ? itemsOf(items) : []);
@@ -79,14 +128,14 @@ function selecting(isKept: boolean, hasPath: boolean): Builtin {
 
 function map(items: Value, [name, ...others]: Value[], keywords: Keywords): Value {
   const mapped = (item: Value): Value => {
-    if (name !== undefined) return applyFilter(asString(name), item, others, keywords);
+    if (name !== undefined) return filterNamed(asString(name))(item, others, keywords);
     const found = at(item, keywords.get('attribute'));
     return found instanceof Undefined ? (keywords.get('default') ?? found) : found;
   };
   return Generated.from(itemsIfAny(items).map(mapped));
 }
 
-/** NaN for what is no number. */
+/** Returns NaN if the value can't be read as a number. */
 function floatOf(value: Value): number {
   if (value instanceof Undefined) throw new Error(`"${value.soughtName}" is undefined`);
   const isDecimal = typeof value === 'string' && DECIMAL.test(value.trim());
@@ -116,13 +165,10 @@ const FILTERS = table<Builtin>({
   count: length,
   d: orDefault,
   default: orDefault,
-  dictsort: builtin('case_sensitive by reverse', (dict, isCaseSensitive, by, isReversed) =>
-    sorted(
-      pairsOf(asDict(dict)),
-      (pair) => sortKey(pair, isCaseSensitive, by === 'value' ? 1n : 0n),
-      isReversed,
-    ),
-  ),
+  dictsort: builtin('case_sensitive by reverse', (dict, isCaseSensitive, by, isReversed) => {
+    const keyOf = (pair: Value): Value => sortKey(pair, isCaseSensitive, by === 'value' ? 1n : 0n);
+    return sorted(pairsOf(asDict(dict)), keyOf, isReversed);
+  }),
   e: escape,
   escape,
   first: (items) =>
@@ -186,17 +232,11 @@ const FILTERS = table<Builtin>({
   safe: str,
   select: selecting(true, false),
   selectattr: selecting(true, true),
-  sort: builtin(
-    'reverse case_sensitive attribute',
-    (items, isReversed, isCaseSensitive, paths = null) => {
-      const each = typeof paths === 'string' ? paths.split(',') : [paths];
-      return sorted(
-        itemsOf(items),
-        (item) => each.map((path) => sortKey(item, isCaseSensitive, path)),
-        isReversed,
-      );
-    },
-  ),
+  sort: builtin('reverse case_sensitive attribute', (items, isReversed, isCaseSensitive, by) => {
+    const paths = typeof by === 'string' ? by.split(',') : [by];
+    const keyOf = (item: Value): Value => paths.map((path) => sortKey(item, isCaseSensitive, path));
+    return sorted(itemsOf(items), keyOf, isReversed);
+  }),
   string: str,
   sum: builtin('attribute start', (items, path, start = 0n) =>
     itemsOf(items).reduce((total, item) => add(total, at(item, path)), start),
@@ -225,10 +265,8 @@ const FILTERS = table<Builtin>({
     (value, most = 255n, cutsWords, end = '...', leeway) => {
       const points = itemsOf(value);
       if (points.length <= asInteger(most) + asInteger(leeway ?? 5n)) return value;
-      const kept = points
-        .slice(0, asInteger(most) - itemsOf(end).length)
-        .map(str)
-        .join('');
+      const keptLength = asInteger(most) - itemsOf(end).length;
+      const kept = points.slice(0, keptLength).map(str).join('');
       return (isTrue(cutsWords) ? kept : kept.replace(/ [^ ]*$/, '')) + str(end);
     },
   ),
@@ -242,13 +280,15 @@ const FILTERS = table<Builtin>({
   wordcount: (value) => BigInt(str(value).match(/[\p{L}\p{N}_]+/gu)?.length ?? 0),
 });
 
-export function applyFilter(
-  name: string,
-  subject: Value,
-  positional: Value[],
-  keywords: Keywords,
-): Value {
+/** Looked up at each use, so a template may name an unknown filter in a branch that never runs. */
+export function filterNamed(name: string): Builtin {
   const filter = FILTERS.get(name);
-  if (!filter) throw new Error(`the filter "${name}" is not supported`);
-  return filter(subject, positional, keywords);
+  if (filter) return filter;
+  throw new Error(`the filter "${name}" is not supported`);
+}
+
+export function passes(name: string, subject: Value, [other = null]: Value[]): boolean {
+  const test = TESTS.get(name) ?? COMPARISONS.get(SIGNS.get(name) ?? name);
+  if (!test) throw new Error(`the test "${name}" is not supported`);
+  return test(subject, other);
 }

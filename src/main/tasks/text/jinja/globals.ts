@@ -14,7 +14,7 @@ import {
   type Value,
 } from './values.ts';
 
-/** As in Jinja's sandbox. */
+/** The limit of Jinja's own sandbox. */
 const LONGEST_RANGE = 100_000;
 const DAY_MS = 86_400_000;
 
@@ -27,7 +27,7 @@ function dict([source = []]: Value[], keywords: Keywords): Dict {
 
 function range(bounds: Value[]): Value {
   const [start = 0, stop = 0, step = 1] = (bounds.length === 1 ? [0n, ...bounds] : bounds).map(
-    (bound) => asInteger(bound),
+    asInteger,
   );
   const length = Math.ceil((stop - start) / step);
   if (step === 0 || length > LONGEST_RANGE)
@@ -37,12 +37,8 @@ function range(bounds: Value[]): Value {
 
 /** C's strftime, in English and in local time. As on Linux, `%-d` has no padding. */
 function strftime(format: string, time: Date): string {
-  const [year, month, day, hour] = [
-    time.getFullYear(),
-    time.getMonth(),
-    time.getDate(),
-    time.getHours(),
-  ];
+  const [year, month, day] = [time.getFullYear(), time.getMonth(), time.getDate()];
+  const hour = time.getHours();
   const two = (count: number): string => String(count).padStart(2, '0');
   const named = (options: Intl.DateTimeFormatOptions): string =>
     time.toLocaleString('en-US', options);

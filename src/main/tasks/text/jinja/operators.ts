@@ -23,85 +23,74 @@ import {
   type Value,
 } from './values.ts';
 
-export type Operator = (left: Value, right: Value) => Value;
+type Operator = (left: Value, right: Value) => Value;
 
-/** A list or a tuple, as `model` is. */
-const like = (model: Value[], items: Value[]): Value[] =>
-  model instanceof Tuple ? Tuple.from(items) : items;
+/** Makes a tuple of `items` if `original` is a tuple. */
+const like = (original: Value[], items: Value[]): Value[] =>
+  original instanceof Tuple ? Tuple.from(items) : items;
 
-function arithmetic(
-  sign: string,
-  onFloats: (left: number, right: number) => number,
-  onIntegers?: (left: bigint, right: bigint) => Value,
-): Operator {
-  return (left, right) => {
-    if (!isNumber(left) || !isNumber(right))
-      throw new Error(`"${sign}" does not work on ${typeOf(left)} and ${typeOf(right)}`);
-    if (['/', '//', '%'].includes(sign) && Number(right) === 0) throw new Error('division by zero');
-    return onIntegers && typeof left !== 'number' && typeof right !== 'number'
-      ? onIntegers(BigInt(left), BigInt(right))
-      : onFloats(Number(left), Number(right));
-  };
-}
-
-const sum = arithmetic(
-  '+',
-  (a, b) => a + b,
-  (a, b) => a + b,
-);
-const product = arithmetic(
-  '*',
-  (a, b) => a * b,
-  (a, b) => a * b,
-);
-// A remainder has the sign of the divisor.
+// In Python, a remainder has the sign of the divisor.
 const floatModulo = (a: number, b: number): number => (a % b) + ((a % b) * b < 0 ? b : 0) || 0 * b;
 const integerModulo = (a: bigint, b: bigint): bigint => ((a % b) + b) % b;
-const remainder = arithmetic('%', floatModulo, integerModulo);
+
+const ON_FLOATS = {
+  '+': (a, b) => a + b,
+  '-': (a, b) => a - b,
+  '*': (a, b) => a * b,
+  '/': (a, b) => a / b,
+  '//': (a, b) => Math.round((a - floatModulo(a, b)) / b) || (0 * a) / b,
+  '%': floatModulo,
+  '**': Math.pow,
+} satisfies Record<string, (a: number, b: number) => number>;
+type Sign = keyof typeof ON_FLOATS;
+
+const ON_INTEGERS: Record<Sign, (a: bigint, b: bigint) => Value> = {
+  '+': (a, b) => a + b,
+  '-': (a, b) => a - b,
+  '*': (a, b) => a * b,
+  '/': (a, b) => Number(a) / Number(b),
+  '//': (a, b) => (a - integerModulo(a, b)) / b,
+  '%': integerModulo,
+  '**': (a, b) => (b < 0n ? Number(a) ** Number(b) : a ** b),
+};
+
+function calculate(left: Value, sign: Sign, right: Value): Value {
+  if (!isNumber(left) || !isNumber(right))
+    throw new Error(`"${sign}" does not work on ${typeOf(left)} and ${typeOf(right)}`);
+  if (['/', '//', '%'].includes(sign) && Number(right) === 0) throw new Error('division by zero');
+  return typeof left === 'number' || typeof right === 'number'
+    ? ON_FLOATS[sign](Number(left), Number(right))
+    : ON_INTEGERS[sign](BigInt(left), BigInt(right));
+}
 
 export function add(left: Value, right: Value): Value {
   if (typeof left === 'string' && typeof right === 'string') return left + right;
-  return isList(left) && isList(right) ? like(left, [...left, ...right]) : sum(left, right);
+  if (isList(left) && isList(right)) return like(left, [...left, ...right]);
+  return calculate(left, '+', right);
 }
 
 export function multiply(left: Value, right: Value): Value {
   const [repeated, count] = isNumber(left) ? [right, left] : [left, right];
-  if (typeof repeated !== 'string' && !isList(repeated)) return product(left, right);
+  if (typeof repeated !== 'string' && !isList(repeated)) return calculate(left, '*', right);
   const length = Math.max(0, asInteger(count));
   if (typeof repeated === 'string') return repeated.repeat(length);
-  return like(
-    repeated,
-    Array.from({ length }).flatMap(() => repeated),
-  );
+  return like(repeated, Array<Value[]>(length).fill(repeated).flat());
 }
 
 export const modulo: Operator = (left, right) =>
-  typeof left === 'string' ? percentFormat(left, right) : remainder(left, right);
+  typeof left === 'string' ? percentFormat(left, right) : calculate(left, '%', right);
 
 /** The operators that bind more tightly than a comparison, from the loosest to the tightest. */
 export const ARITHMETIC = [
-  table<Operator>({
-    '+': add,
-    '-': arithmetic(
-      '-',
-      (a, b) => a - b,
-      (a, b) => a - b,
-    ),
-  }),
+  table<Operator>({ '+': add, '-': (left, right) => calculate(left, '-', right) }),
   table<Operator>({ '~': (left, right) => str(left) + str(right) }),
   table<Operator>({
     '*': multiply,
-    '/': arithmetic('/', (a, b) => a / b),
-    '//': arithmetic(
-      '//',
-      (a, b) => Math.round((a - floatModulo(a, b)) / b) || (0 * a) / b,
-      (a, b) => (a - integerModulo(a, b)) / b,
-    ),
+    '/': (left, right) => calculate(left, '/', right),
+    '//': (left, right) => calculate(left, '//', right),
     '%': modulo,
   }),
-  table<Operator>({
-    '**': arithmetic('**', Math.pow, (a, b) => (b < 0n ? Number(a) ** Number(b) : a ** b)),
-  }),
+  table<Operator>({ '**': (left, right) => calculate(left, '**', right) }),
 ];
 
 function isIn(item: Value, whole: Value): boolean {
@@ -168,8 +157,8 @@ function lookUp(owner: Value, key: Value, ways: (typeof ownItem)[]): Value {
   return new Undefined(str(key));
 }
 
-/** `owner.name` */
-export const attributeOf = (owner: Value, name: string): Value =>
+/** `owner.name` or `owner.0` */
+export const attributeOf = (owner: Value, name: string | bigint): Value =>
   lookUp(owner, name, [ownAttribute, ownItem]);
 
 /** `owner | attr(name)`, which finds no items. */
@@ -181,7 +170,7 @@ export const itemOf = (owner: Value, key: Value): Value =>
   lookUp(owner, key, [ownItem, ownAttribute]);
 
 /** `whole[start:stop:step]`. A bound that is left out is None. */
-export function sliceOf(whole: Value, [start = null, stop = null, step = null]: Value[]): Value {
+export function sliceOf(whole: Value, start: Value, stop: Value, step: Value): Value {
   if (typeof whole !== 'string' && !isList(whole)) throw expected('a string or a list', whole);
   const stride = asInteger(step ?? 1n);
   if (stride === 0) throw new Error("a slice's step is zero");

@@ -1,5 +1,7 @@
-// How Python writes values: str(), repr(), the % operator and str.format().
+// How Python writes values: str(), repr(), the % operator, str.format() and JSON.
+import { jsonTokens } from '../../../../shared/written-json.ts';
 import {
+  compare,
   expected,
   isDict,
   isList,
@@ -7,13 +9,23 @@ import {
   Tuple,
   typeOf,
   Undefined,
+  type Dict,
   type Keywords,
   type Value,
 } from './values.ts';
 
+interface JsonStyle {
+  readonly isAscii: boolean;
+  /** Without an indent, the whole value is on one line. */
+  readonly indent: string | undefined;
+  readonly comma: string;
+  readonly colon: string;
+  readonly sortsKeys: boolean;
+}
+
 const ESCAPES: Record<string, string> = { '\\': '\\\\', '\n': '\\n', '\r': '\\r', '\t': '\\t' };
 
-export function floatText(value: number): string {
+function floatText(value: number): string {
   if (!Number.isFinite(value)) return String(value).replace('Infinity', 'inf').toLowerCase();
   if (Object.is(value, -0)) return '-0.0';
   const size = Math.abs(value);
@@ -43,7 +55,7 @@ function quoted(text: string): string {
   return quote + escaped + quote;
 }
 
-export function repr(value: Value): string {
+function repr(value: Value): string {
   if (value === null) return 'None';
   if (value instanceof Undefined) return 'Undefined';
   if (typeof value === 'boolean') return value ? 'True' : 'False';
@@ -64,9 +76,9 @@ export function str(value: Value): string {
 
 /** `align` is `<`, `>` or `^`. */
 export function padded(text: string, width: number, align: string, fill = ' '): string {
-  const room = Math.max(0, width - Array.from(text).length);
-  const before = { '<': 0, '^': Math.floor(room / 2) }[align] ?? room;
-  return fill.repeat(before) + text + fill.repeat(room - before);
+  const padding = Math.max(0, width - Array.from(text).length);
+  const before = { '<': 0, '^': Math.floor(padding / 2) }[align] ?? padding;
+  return fill.repeat(before) + text + fill.repeat(padding - before);
 }
 
 const FORMAT =
@@ -131,4 +143,55 @@ export function braceFormat(format: string, positional: Value[], keywords: Keywo
       return formatted(converted, details ?? '');
     },
   );
+}
+
+/** Python's json.loads. The text must be valid JSON. */
+export function loads(text: string): Value {
+  const tokens = jsonTokens(text);
+  const next = (): string => (tokens.next().value as [string, number])[0];
+  const itemsUntil = (end: string, readItem: (first: string) => void): void => {
+    for (let token = next(); token !== end; token = next()) if (token !== ',') readItem(token);
+  };
+  const read = (token: string): Value => {
+    if (token === '[') {
+      const list: Value[] = [];
+      itemsUntil(']', (first) => list.push(read(first)));
+      return list;
+    }
+    if (token === '{') {
+      const dict: Dict = new Map();
+      itemsUntil('}', (key) => dict.set(read(key), read(next())));
+      return dict;
+    }
+    return /^-?\d+$/.test(token) ? BigInt(token) : (JSON.parse(token) as Value);
+  };
+  return read(next());
+}
+
+/** Python's json.dumps. */
+export function dumps(value: Value, style: JsonStyle, depth = 0): string {
+  const { isAscii, indent, comma, colon, sortsKeys } = style;
+  const inner = (item: Value): string => dumps(item, style, depth + 1);
+  const lineAt = (level: number): string =>
+    indent === undefined ? '' : `\n${indent.repeat(level)}`;
+  const joined = (items: string[]): string =>
+    items.length === 0
+      ? ''
+      : items.map((item) => lineAt(depth + 1) + item).join(comma) + lineAt(depth);
+
+  if (isList(value)) return `[${joined(value.map(inner))}]`;
+  if (isDict(value)) {
+    const pairs = sortsKeys ? [...value].sort(([a], [b]) => compare(a, b)) : [...value];
+    const keyOf = (key: Value): string => inner(typeof key === 'string' ? key : inner(key));
+    return `{${joined(pairs.map(([key, item]) => keyOf(key) + colon + inner(item)))}}`;
+  }
+  if (typeof value === 'string') {
+    const escaped = (unit: string): string =>
+      `\\u${unit.charCodeAt(0).toString(16).padStart(4, '0')}`;
+    return isAscii ? JSON.stringify(value).replace(/[^ -~]/g, escaped) : JSON.stringify(value);
+  }
+  if (typeof value === 'number' && Number.isFinite(value)) return floatText(value);
+  if (value !== null && (typeof value === 'object' || typeof value === 'function'))
+    throw expected('a value that JSON can hold', value);
+  return String(value);
 }

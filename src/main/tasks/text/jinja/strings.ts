@@ -20,12 +20,9 @@ const WORD = new RegExp(`[^${SPACE.slice(1)}+`, 'gu');
 const LINE_END = new RegExp(String.raw`(\r\n|[\n-\r\x1c-\x1e\x85\u2028\u2029])`);
 
 type Argument = Value | undefined;
+type Sides = 'left' | 'right' | 'both';
 
-export function strip(
-  text: string,
-  sides: 'left' | 'right' | 'both',
-  characters: Argument = null,
-): string {
+export function strip(text: string, sides: Sides, characters: Argument = null): string {
   const isCut = (point: string): boolean =>
     characters === null ? IS_SPACE.test(point) : asString(characters).includes(point);
   const points = Array.from(text);
@@ -79,7 +76,7 @@ export function capitalize(text: string): string {
 }
 
 export function center(text: string, width: number, fill = ' '): string {
-  // What can't be shared out evenly goes to the left if the width is odd.
+  // If the padding can't be split evenly, Python puts the extra on the left for an odd width.
   const length = Array.from(text).length;
   const shifted = width > length && width % 2 === 1 && length % 2 === 0 ? fill + text : text;
   return padded(shifted, width, '^', fill);
@@ -142,10 +139,7 @@ export const STRING_METHODS = table<Builtin<string>>({
   isnumeric: matching(String.raw`\p{N}`),
   isspace: matching(SPACE),
   isupper: isUpper,
-  join: (text, [items]) =>
-    itemsOf(items)
-      .map((item) => asString(item))
-      .join(text),
+  join: (text, [items]) => itemsOf(items).map(asString).join(text),
   ljust: aligning('<'),
   lower: (text) => text.toLowerCase(),
   lstrip: (text, [characters]) => strip(text, 'left', characters),

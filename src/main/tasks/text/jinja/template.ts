@@ -3,7 +3,9 @@
 // Neither JavaScript port would do. With tools and calls, @huggingface/jinja 0.5 and minijinja-js 2.11
 // each failed, or made another prompt than Jinja2, with over 70 of 85 published templates. They print
 // True, None and 12.0 otherwise, lose big integers or the order of keys, and have no hook to mend that.
-// The former's parser alone also strips the wrong white space, and refuses `is divisibleby 3` and 1e-7.
+// Nor can we use just the parser of @huggingface/jinja: it strips the wrong white space, and
+// refuses `is divisibleby 3` and 1e-7.
+import { at } from '../../../../shared/lists.ts';
 import {
   readArguments,
   readExpression,
@@ -36,7 +38,8 @@ import {
 type Jump = 'break' | 'continue' | undefined;
 /** Adds its text to `output`. */
 type Statement = (scope: Scope, output: string[]) => Jump;
-type Target = (scope: Scope, value: Value) => void;
+/** The left side of an assignment. It stores a value in a scope. */
+type Target = (scope: Scope, value: Value) => unknown;
 
 function textOf(statement: Statement, scope: Scope): string {
   const output: string[] = [];
@@ -123,12 +126,12 @@ function readIf(tokens: Tokens): Statement {
   return (scope, output) => (isTrue(condition(scope)) ? body : otherwise)?.(scope, output);
 }
 
-/** Gives the variable `loop` of each turn. */
+/** Returns a function that makes the variable `loop` for the turn with a given index. */
 function loopOver(items: Value[]): (index: number) => Namespace {
   let seen: Value = null;
   const changed: Callable = (values) => !equals(seen, (seen = values));
   return (index) => {
-    const attributes = Object.entries<Value | undefined>({
+    const attributes = table<Value>({
       index: BigInt(index + 1),
       index0: BigInt(index),
       revindex: BigInt(items.length - index),
@@ -138,14 +141,12 @@ function loopOver(items: Value[]): (index: number) => Namespace {
       length: BigInt(items.length),
       depth: 1n,
       depth0: 0n,
-      previtem: items[index - 1],
-      nextitem: items[index + 1],
+      previtem: index > 0 ? at(items, index - 1) : new Undefined('previtem'),
+      nextitem: index < items.length - 1 ? at(items, index + 1) : new Undefined('nextitem'),
       cycle: (values) => values[index % values.length] ?? null,
       changed,
     });
-    return new Namespace(
-      new Map(attributes.filter((pair): pair is [string, Value] => pair[1] !== undefined)),
-    );
+    return new Namespace(new Map(attributes));
   };
 }
 
@@ -191,10 +192,7 @@ function readSet(tokens: Tokens): Statement {
   const value = tokens.takes('=')
     ? readTuple(tokens)
     : readFiltered(tokens, readFilters(tokens), 'endset');
-  return (scope) => {
-    target(scope, value(scope));
-    return undefined;
-  };
+  return (scope) => void target(scope, value(scope));
 }
 
 function readWith(tokens: Tokens): Statement {
@@ -222,10 +220,8 @@ function readParameters(tokens: Tokens): Parameter[] {
   if (!tokens.takes('(')) return [];
   return tokens.list(')', () => {
     const name = tokens.name();
-    return {
-      name,
-      otherwise: tokens.takes('=') ? readExpression(tokens) : () => new Undefined(name),
-    };
+    const otherwise = tokens.takes('=') ? readExpression(tokens) : () => new Undefined(name);
+    return { name, otherwise };
   });
 }
 
@@ -249,11 +245,8 @@ function macroOf(parameters: Parameter[], body: Statement, outer: Scope): Callab
 }
 
 function readMacro(tokens: Tokens): Statement {
-  const [name, parameters, [body]] = [
-    tokens.name(),
-    readParameters(tokens),
-    readBody(tokens, 'endmacro'),
-  ];
+  const [name, parameters] = [tokens.name(), readParameters(tokens)];
+  const [body] = readBody(tokens, 'endmacro');
   return (scope) => void scope.variables.set(name, macroOf(parameters, body, scope));
 }
 
@@ -262,11 +255,8 @@ function readCall(tokens: Tokens): Statement {
   const [body] = readBody(tokens, 'endcall');
   return printing((scope) => {
     const [positional, keywords] = values(scope);
-    return call(
-      scope.get(name),
-      positional,
-      keywords.set('caller', macroOf(parameters, body, scope)),
-    );
+    keywords.set('caller', macroOf(parameters, body, scope));
+    return call(scope.get(name), positional, keywords);
   });
 }
 

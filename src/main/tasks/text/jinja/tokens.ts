@@ -1,5 +1,6 @@
 // Cuts a template into tokens, with Jinja's trim_blocks and lstrip_blocks on, as transformers has them.
 import { SPACE, strip } from './strings.ts';
+import { table } from './values.ts';
 
 interface Token {
   /** A `word` is a name, a sign such as `==`, or a tag's delimiter. */
@@ -25,32 +26,18 @@ const PATTERNS = {
   number: sticky(String.raw`0[xX][\da-fA-F]+|(?<!\.)\d[\d_]*(?:\.\d[\d_]*)?(?:[eE][+-]?\d+)?|\d+`),
   word: sticky(String.raw`[\p{ID_Start}_]\p{ID_Continue}*|[=!<>]=|\*\*|//|[-+*/%~<>=.,:|()[\]{}]`),
 };
-const ESCAPES: Record<string, string> = {
-  '\n': '',
-  '\\': '\\',
-  "'": "'",
-  '"': '"',
-  a: '\x07',
-  b: '\b',
-  f: '\f',
-  n: '\n',
-  r: '\r',
-  t: '\t',
-  v: '\v',
-};
+const ESCAPE = /\\(?:([0-7]{1,3})|(x[\da-fA-F]{2}|u[\da-fA-F]{4}|U[\da-fA-F]{8})|.)/gs;
+const CONTROLS = table({ a: '\x07', b: '\b', f: '\f', n: '\n', r: '\r', t: '\t', v: '\v' });
 
+/** The value of a string literal. As in Python, an unknown escape keeps its backslash. */
 function unescaped(literal: string): string {
-  return literal
-    .slice(1, -1)
-    .replace(
-      /\\(?:([0-7]{1,3})|(x[\da-fA-F]{2}|u[\da-fA-F]{4}|U[\da-fA-F]{8})|.)/gs,
-      (whole, octal?: string, hex?: string) => {
-        if (octal) return String.fromCodePoint(parseInt(octal, 8));
-        return hex
-          ? String.fromCodePoint(parseInt(hex.slice(1), 16))
-          : (ESCAPES[whole.charAt(1)] ?? whole);
-      },
-    );
+  return literal.slice(1, -1).replace(ESCAPE, (whole, octal?: string, hex?: string) => {
+    if (octal) return String.fromCodePoint(parseInt(octal, 8));
+    if (hex) return String.fromCodePoint(parseInt(hex.slice(1), 16));
+    const sign = whole.charAt(1);
+    if (`\\'"`.includes(sign)) return sign;
+    return sign === '\n' ? '' : (CONTROLS.get(sign) ?? whole);
+  });
 }
 
 /** A template's tokens, and the parser's place in them. */
@@ -119,9 +106,8 @@ export class Tokens {
   }
 
   private error(message: string, offset = this.offset): Error {
-    return new Error(
-      `${message}, in line ${this.source.slice(0, offset).split('\n').length} of the template`,
-    );
+    const line = this.source.slice(0, offset).split('\n').length;
+    return new Error(`${message}, in line ${line} of the template`);
   }
 
   private match(name: keyof typeof PATTERNS): RegExpExecArray | null {
@@ -165,19 +151,19 @@ export class Tokens {
     // The braces of a dict don't end the tag.
     let depth = 0;
     while (this.match('space') && (depth > 0 || !this.match(isBlock ? 'blockEnd' : 'outputEnd'))) {
-      const kind = (['string', 'number', 'word'] as const).find((name) => this.cutToken(name));
-      if (!kind) throw this.error('a tag has no end, or a sign that Jinja does not know');
-      if (kind === 'word')
-        depth +=
-          Number(this.source[this.offset - 1] === '{') -
-          Number(this.source[this.offset - 1] === '}');
+      const { kind, text } = this.cutToken();
+      this.push(kind, kind === 'string' ? unescaped(text) : text);
+      if (text === '{') depth += 1;
+      if (text === '}') depth -= 1;
     }
     this.push('word', isBlock ? '%}' : '}}');
   }
 
-  private cutToken(kind: 'string' | 'number' | 'word'): boolean {
-    const text = this.match(kind)?.[0];
-    if (text !== undefined) this.push(kind, kind === 'string' ? unescaped(text) : text);
-    return text !== undefined;
+  private cutToken(): Omit<Token, 'offset'> {
+    for (const kind of ['string', 'number', 'word'] as const) {
+      const text = this.match(kind)?.[0];
+      if (text !== undefined) return { kind, text };
+    }
+    throw this.error('a tag has no end, or a sign that Jinja does not know');
   }
 }

@@ -6,7 +6,7 @@ export type Dict = Map<Value, Value>;
 export type Keywords = ReadonlyMap<string, Value>;
 export type Callable = (positional: Value[], keywords: Keywords) => Value;
 
-/** It prints as nothing, is false and is empty. Most other uses of it fail. */
+/** Jinja's value for an unknown name. It prints as nothing, is false and is empty. Most other uses fail. */
 export class Undefined {
   constructor(readonly soughtName: string) {}
 }
@@ -117,7 +117,7 @@ export function compare(left: Value, right: Value): number {
   return left.length - right.length;
 }
 
-export function call(callee: Value, positional: Value[], keywords: Keywords = new Map()): Value {
+export function call(callee: Value, positional: Value[], keywords: Keywords): Value {
   if (typeof callee !== 'function') throw expected('a function', callee);
   return callee(positional, keywords);
 }
@@ -129,7 +129,7 @@ export type Builtin<Subject = Value> = (
   keywords: Keywords,
 ) => Value;
 
-/** `parameters` has the names by which the arguments after the subject can be given, between spaces. */
+/** Lets `run` take arguments by name too. `parameters` lists those names in order, with spaces between. */
 export function builtin<Subject = Value>(
   parameters: string,
   run: (subject: Subject, ...values: (Value | undefined)[]) => Value,

@@ -5,7 +5,7 @@ import { addEach, either, literal, NOTHING, share, Term } from '../terms.ts';
 const PLACES = 340;
 export const ONE = 10n ** BigInt(PLACES);
 const LARGEST_EXPONENT = 99;
-/** Far more multiples in a row than a schema's divisors can rule out, unless they rule out all. */
+/** If a schema's divisors rule out this many multiples in a row, we take it that they rule out all. */
 const MOST_TRIES = 1000;
 const SYNTAX = /^(-?)(?:(0|[1-9]\d*)(?:\.(\d*))?)?$/;
 
@@ -44,7 +44,7 @@ export function commonMultiple(a: bigint, b: bigint): bigint {
   return (a / divisor) * b;
 }
 
-/** Those that are also within two more bounds. */
+/** Narrows a set of numbers by two more bounds. */
 export function within(numbers: Numbers, least?: bigint, most?: bigint): Numbers {
   const { least: low, most: high } = numbers;
   return {
@@ -128,7 +128,7 @@ class Numeral extends Term {
     return false;
   }
 
-  /** An exponent may follow, but no digit is allowed for its sake: 150 would have to become 150e-1. */
+  /** The exponents that may follow. Digits that only an exponent could save, as in 150e-1, never get here. */
   private exponents(): Term {
     if (this.places === 0) return NOTHING;
     const spellings: string[] = [];

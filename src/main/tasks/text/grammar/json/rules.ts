@@ -1,17 +1,17 @@
-// What a JSON schema demands, free of its draft's spelling: logic over simple facts.
+// Rules: what a JSON schema demands, as "all", "any" and "not" over simple facts, whatever its draft.
 import { ANY_TEXT, both, either, literal, not, NOTHING, share, type Term } from '../terms.ts';
 import { nextDouble } from './numbers.ts';
 
 export const TYPES = ['null', 'true', 'false', 'number', 'string', 'array', 'object'] as const;
 export type Type = (typeof TYPES)[number];
 
-/** Counts and places are inclusive. */
+/** Both bounds are inclusive. */
 export interface Count {
   readonly least: number;
   readonly most: number;
 }
 
-/** The items from a place on that fit a rule number so many. */
+/** Of an array's items from the index `from` on, between `least` and `most` fit the rule. */
 export interface Contains extends Count {
   readonly from: number;
   readonly rule: Rule;
@@ -52,7 +52,7 @@ type Demand =
   | { kind: 'reference'; target: () => Rule }
   | { kind: 'type'; type: Type }
   | { kind: 'fact'; type: Type; fact: Facts[Type] }
-  /** One that was passed over. It rules nothing out, and nor does its negation. */
+  /** A keyword that was ignored. Every value fits both this rule and its negation. */
   | { kind: 'unknown' };
 
 export type Rule = Readonly<Demand & { id: number }>;
@@ -67,13 +67,9 @@ export const ALWAYS = ruleOf({ kind: 'all', rules: [] });
 export const NEVER = ruleOf({ kind: 'any', rules: [] });
 export const UNKNOWN = ruleOf({ kind: 'unknown' });
 
-/** The same parts give the same rule, so a recursive schema has only so many. */
-function combine(
-  kind: 'all' | 'any',
-  parts: readonly Rule[],
-  neutral: Rule,
-  absorbing: Rule,
-): Rule {
+/** The same parts give the same object, so a recursive schema makes a finite number of rules. */
+function combine(kind: 'all' | 'any', parts: readonly Rule[]): Rule {
+  const [neutral, absorbing] = kind === 'all' ? [ALWAYS, NEVER] : [NEVER, ALWAYS];
   const distinct = new Set(parts.flatMap((rule) => (rule.kind === kind ? rule.rules : [rule])));
   const rules = [...distinct];
   const isSettled = (rule: Rule): boolean =>
@@ -85,11 +81,11 @@ function combine(
 }
 
 export function all(rules: readonly Rule[]): Rule {
-  return combine('all', rules, ALWAYS, NEVER);
+  return combine('all', rules);
 }
 
 export function any(rules: readonly Rule[]): Rule {
-  return combine('any', rules, NEVER, ALWAYS);
+  return combine('any', rules);
 }
 
 export function negation(rule: Rule): Rule {
@@ -100,7 +96,7 @@ export function negation(rule: Rule): Rule {
   return share(`not ${rule.id}`, () => ruleOf({ kind: 'not', rule }));
 }
 
-/** By halves, which keeps a long list from being repeated for each of its rules. */
+/** Splits the list in halves. Negating all others for each rule would grow with the square of its length. */
 export function exactlyOne(rules: readonly Rule[]): Rule {
   if (rules.length < 2) return any(rules);
   const [left, right] = [rules.slice(0, rules.length >> 1), rules.slice(rules.length >> 1)];
@@ -122,6 +118,7 @@ export function fact<Of extends Type>(type: Of, fact: Facts[Of]): Rule {
   return ruleOf({ kind: 'fact', type, fact });
 }
 
+/** The numbers strictly above a bound, or with the direction -1 below it. */
 export function beyond(bound: number, direction: 1 | -1): Rule {
   const next = nextDouble(bound, direction);
   if (!Number.isFinite(next)) return negation(isOfType('number'));
@@ -135,10 +132,8 @@ export function isNamed(names: readonly string[]): Rule {
 export function equals(value: unknown): Rule {
   if (typeof value === 'string') return all([isOfType('string'), isNamed([value])]);
   if (typeof value === 'number') {
-    const bounds = (['least', 'most'] as const).map((kind) =>
-      fact('number', { kind, bound: value }),
-    );
-    return all([isOfType('number'), ...bounds]);
+    const bound = (kind: 'least' | 'most'): Rule => fact('number', { kind, bound: value });
+    return all([isOfType('number'), bound('least'), bound('most')]);
   }
   if (Array.isArray(value)) {
     return all([

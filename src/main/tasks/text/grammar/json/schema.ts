@@ -23,13 +23,14 @@ import {
 import { isEmpty } from './shapes.ts';
 import { textsOfFormat } from './strings.ts';
 
-/** `loose` passes over what can't be enforced, and `plain` also over what multiplies or rules out cases. */
-export type Reading = 'strict' | 'loose' | 'plain';
+/** `loose` ignores keywords that can't be enforced. `plain` also ignores those that match `NOT_PLAIN`. */
+type Reading = 'strict' | 'loose' | 'plain';
 
+/** Keywords that can multiply a schema's cases, or rule them all out. */
 const NOT_PLAIN = /^(not|if|depend|(max|min)[A-Zi]|exclusive|contains|uniqueItems|multipleOf)/;
-/** These hold no schema, so whether they contradict each other is known as soon as they are read. */
+/** These keywords hold no schema, so whether they contradict each other is known as soon as they are read. */
 const DIRECT = /^(type|const|enum|format|pattern|multipleOf|(max|min|exclusive).*)$/;
-/** What these evaluate depends on the value, so what they leave unevaluated does too. */
+/** With these keywords, the value decides what counts as "unevaluated", so that can't be enforced. */
 const CONDITIONAL = ['anyOf', 'oneOf', 'if', 'dependentSchemas', 'contains'];
 
 const count = z.number().nonnegative().multipleOf(1);
@@ -38,10 +39,6 @@ const list = z.array(z.unknown());
 const map = z.custom<JsonSchema>(isObject, 'expected an object');
 const typeName = z.enum(['null', 'boolean', 'integer', 'number', 'string', 'array', 'object']);
 
-export function readSchema(schema: JsonSchema, reading: Reading): Rule {
-  return new Reader(schema, reading).root;
-}
-
 function isObject(value: unknown): value is JsonSchema {
   return value instanceof Object && !Array.isArray(value);
 }
@@ -49,7 +46,7 @@ function isObject(value: unknown): value is JsonSchema {
 /** An error that already says where in the schema it is. */
 class SchemaError extends Error {}
 
-class Reader {
+export class SchemaReader {
   readonly root: Rule;
   private readonly rules = new Map<unknown, Rule>();
   /** The schemas that references lead to, each with its one reference. */
@@ -217,9 +214,10 @@ class Reader {
   }
 
   private follow(schema: JsonSchema): Rule {
-    const target = this.targetOf(schema);
-    const path = String(schema.$ref);
-    const reached = new Set([target]);
+    const target = this.find(schema);
+    const path = z.string().parse(schema.$ref);
+    if (target === undefined) throw new Error(`"${path}" is not within the schema`);
+    const reached = new Set<unknown>([target]);
     for (const one of reached) {
       if (one === schema) throw new Error(`"${path}" leads back to itself`);
       if (!isObject(one)) continue;
@@ -234,12 +232,7 @@ class Reader {
     return rule;
   }
 
-  private targetOf(schema: JsonSchema): unknown {
-    const target = this.find(schema);
-    if (target !== undefined) return target;
-    throw new Error(`"${z.string().parse(schema.$ref)}" is not within the schema`);
-  }
-
+  /** What a schema's `$ref` points to. */
   private find(schema: JsonSchema): unknown {
     if (typeof schema.$ref !== 'string') return undefined;
     const [address = '', fragment = ''] = schema.$ref.split('#');

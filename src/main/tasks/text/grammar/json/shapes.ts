@@ -27,7 +27,7 @@ import {
 } from './rules.ts';
 
 const MOST_SHAPES = 5000;
-/** How many levels down to look for a contradiction. One that is missed costs only time. */
+/** How many levels down to look for a contradiction. Missing one costs only time. */
 const DEEPEST_LOOK = 3;
 
 export interface ArrayShape extends Count {
@@ -43,15 +43,16 @@ export interface ObjectShape extends Count {
   readonly properties: ReadonlyMap<string, Rule>;
   readonly required: ReadonlySet<string>;
   readonly members: readonly Members[];
-  /** Each of these needs a property that fits it. */
+  /** For each entry, the object must have at least one property that fits it. */
   readonly some: readonly Members[];
   /** The patterns of the names that the schema lists; undefined if it lists none. */
   readonly listed?: Rule;
   readonly isOpen?: boolean;
-  /** Negations that have been put off. */
+  /** Negations that `objectsOf` applies last, once it knows which names the object can have. */
   readonly later: readonly Rule[];
 }
 
+/** How facts narrow the shapes of one JSON type. */
 interface Domain<Shape, Of extends Type = Type> {
   readonly type: Of;
   /** The parts of a shape in which a fact holds, or doesn't. */
@@ -60,12 +61,7 @@ interface Domain<Shape, Of extends Type = Type> {
 }
 
 /** The parts of these shapes that fit a rule, or with `holds` false those that don't. */
-function narrow<Shape>(
-  domain: Domain<Shape>,
-  shapes: Shape[],
-  rule: Rule,
-  holds: boolean,
-): Shape[] {
+function narrow<Shape>(domain: Domain<Shape>, shapes: Shape[], rule: Rule, holds = true): Shape[] {
   if (shapes.length === 0) return shapes;
   if (shapes.length > MOST_SHAPES)
     throw new Error(`its "anyOf", "oneOf", "not" and dependencies make over ${MOST_SHAPES} cases`);
@@ -84,17 +80,16 @@ function narrow<Shape>(
         ? shapes.flatMap((shape) => domain.putOff?.(shape, rule) ?? [])
         : narrow(domain, shapes, rule.rule, !holds);
     case 'any':
-      if (holds)
-        return [...new Set(rule.rules.flatMap((one) => narrow(domain, shapes, one, true)))];
+      if (holds) return [...new Set(rule.rules.flatMap((one) => narrow(domain, shapes, one)))];
       return rule.rules.reduce((left, one) => narrow(domain, left, one, false), shapes);
     case 'all':
-      if (holds) return rule.rules.reduce((left, one) => narrow(domain, left, one, true), shapes);
+      if (holds) return rule.rules.reduce((left, one) => narrow(domain, left, one), shapes);
       return shapes.flatMap((shape) => {
         // One case for each rule that may be the first to fail, unless the shape fails as it is.
         let fitting = [shape];
         const steps = rule.rules.map((one) => {
           const before = fitting;
-          fitting = narrow(domain, before, one, true);
+          fitting = narrow(domain, before, one);
           return () => narrow(domain, before, one, false);
         });
         return fitting.length === 0 ? [shape] : [...new Set(steps.flatMap((fail) => fail()))];
@@ -102,13 +97,11 @@ function narrow<Shape>(
   }
 }
 
-/** The counts within one, or outside it. */
+/** The range of counts itself, or with `holds` false the ranges below and above it. */
 function countsOf({ least, most }: Count, holds: boolean): Count[] {
   if (holds) return [{ least, most }];
-  return [
-    ...(least > 0 ? [{ least: 0, most: least - 1 }] : []),
-    ...(most < Infinity ? [{ least: most + 1, most: Infinity }] : []),
-  ];
+  const below = least > 0 ? [{ least: 0, most: least - 1 }] : [];
+  return most < Infinity ? [...below, { least: most + 1, most: Infinity }] : below;
 }
 
 function counted<Shape extends Count>(shape: Shape, { least, most }: Count): Shape[] {
@@ -116,23 +109,21 @@ function counted<Shape extends Count>(shape: Shape, { least, most }: Count): Sha
   return count.least <= count.most ? [{ ...shape, ...count }] : [];
 }
 
+function numbersWith(shape: Numbers, fact: Facts['number'], holds: boolean): Numbers[] {
+  if (fact.kind === 'multiple') {
+    const divisor = unitsOf(fact.of);
+    if (holds) return [{ ...shape, step: commonMultiple(shape.step, divisor) }];
+    return [{ ...shape, avoided: [...shape.avoided, divisor] }];
+  }
+  const isLeast = (fact.kind === 'least') === holds;
+  const bound = holds ? fact.bound : nextDouble(fact.bound, isLeast ? 1 : -1);
+  if (!Number.isFinite(bound)) return [];
+  return [isLeast ? within(shape, unitsOf(bound)) : within(shape, undefined, unitsOf(bound))];
+}
+
 const NUMBERS: Domain<Numbers, 'number'> = {
   type: 'number',
-  meet(shape, fact, holds) {
-    let next: Numbers;
-    if (fact.kind === 'multiple') {
-      const divisor = unitsOf(fact.of);
-      next = holds
-        ? { ...shape, step: commonMultiple(shape.step, divisor) }
-        : { ...shape, avoided: [...shape.avoided, divisor] };
-    } else {
-      const isLeast = (fact.kind === 'least') === holds;
-      const bound = holds ? fact.bound : nextDouble(fact.bound, isLeast ? 1 : -1);
-      if (!Number.isFinite(bound)) return [];
-      next = isLeast ? within(shape, unitsOf(bound)) : within(shape, undefined, unitsOf(bound));
-    }
-    return hasNumber(next) ? [next] : [];
-  },
+  meet: (shape, fact, holds) => numbersWith(shape, fact, holds).filter(hasNumber),
 };
 
 export function ruleOfItem({ items, rest }: ArrayShape, index: number): Rule {
@@ -140,7 +131,7 @@ export function ruleOfItem({ items, rest }: ArrayShape, index: number): Rule {
   return all([items.get(index) ?? ALWAYS, ...general]);
 }
 
-/** From this place on, all items have the same rules. */
+/** The index from which all items have the same rules. */
 export function settledFrom({ items, rest, contains }: ArrayShape): number {
   const starts = [...rest, ...contains].map(({ from }) => from);
   return Math.max(0, ...starts, ...[...items.keys()].map((index) => index + 1));
@@ -258,11 +249,11 @@ const ANY_OBJECT: ObjectShape = {
 };
 
 export function numbersOf(rule: Rule): Numbers[] {
-  return narrow(NUMBERS, [ALL_NUMBERS], rule, true);
+  return narrow(NUMBERS, [ALL_NUMBERS], rule);
 }
 
 export function arraysOf(rule: Rule): ArrayShape[] {
-  return narrow(ARRAYS, [ANY_ARRAY], rule, true);
+  return narrow(ARRAYS, [ANY_ARRAY], rule);
 }
 
 function isFlat(rule: Rule): boolean {
@@ -275,13 +266,12 @@ function isFlat(rule: Rule): boolean {
  */
 export function objectsOf(rule: Rule): ObjectShape[] {
   const putOff = (shape: ObjectShape, one: Rule): ObjectShape[] => {
-    // A simple one is tried at once, or each `if` about the same property would double the cases.
-    if (isFlat(negation(one)) && narrow(OBJECTS, [shape], one, true).length === 0) return [];
+    // A simple negation is tried at once, or each `if` about the same property would double the cases.
+    if (isFlat(negation(one)) && narrow(OBJECTS, [shape], one).length === 0) return [];
     return [{ ...shape, later: [...shape.later, one] }];
   };
-  const shapes = narrow({ ...OBJECTS, putOff }, [ANY_OBJECT], rule, true);
-  const finish = (shape: ObjectShape): ObjectShape[] =>
-    narrow(OBJECTS, [shape], all(shape.later), true);
+  const shapes = narrow({ ...OBJECTS, putOff }, [ANY_OBJECT], rule);
+  const finish = (shape: ObjectShape): ObjectShape[] => narrow(OBJECTS, [shape], all(shape.later));
   const closed = shapes.flatMap((shape) => {
     const { listed, isOpen, least, required, properties, members } = shape;
     if (!listed || isOpen || least > required.size) return finish(shape);
@@ -301,9 +291,9 @@ export function mayHave(rule: Rule, type: Type): boolean {
     case 'array':
       return arraysOf(rule).length > 0;
     case 'object':
-      return narrow(OBJECTS, [ANY_OBJECT], rule, true).length > 0;
+      return narrow(OBJECTS, [ANY_OBJECT], rule).length > 0;
     default:
-      return narrow({ type, meet: () => [] }, [type], rule, true).length > 0;
+      return narrow({ type, meet: () => [] }, [type], rule).length > 0;
   }
 }
 

@@ -1,4 +1,3 @@
-import type { Range } from '../alphabet.ts';
 import { wholeMatchOf } from '../regex.ts';
 import {
   addEach,
@@ -10,13 +9,14 @@ import {
   sequence,
   share,
   Term,
+  type Range,
 } from '../terms.ts';
 
 const [QUOTE, BACKSLASH] = [0x22, 0x5c];
 const CONTROLS: Range = [0, 0x1f];
 const CONTROL = characters([CONTROLS]);
 const SHORT_ESCAPES = Array.from('"\\/bfnrt');
-/** No pattern names this character, so where it may stand, the text is free. */
+/** No pattern names this character, so a text that allows it is taken to allow any character. */
 const NONCHARACTER = 0xfdd0;
 
 /** These texts as JSON strings. */
@@ -58,7 +58,7 @@ class StringRest extends Term {
   }
 }
 
-/** A character as \uXXXX, or as two of those, of which `digits` have been written. */
+/** The rest of a \uXXXX escape, or of a surrogate pair of them. `digits` have been written so far. */
 class HexEscape extends Term {
   constructor(
     private readonly texts: Term,
@@ -90,7 +90,7 @@ class HexEscape extends Term {
     );
   }
 
-  /** The characters that it may still become. */
+  /** The characters that the escape may still become. */
   private ranges(): Range[] {
     const span = (digits: string, [least, most]: Range): Range => [
       Math.max(least, parseInt(digits.padEnd(4, '0'), 16)),
@@ -161,7 +161,7 @@ const FORMATS = new Map(
   }),
 );
 
-/** The texts of a `format`, unless it is one that only describes. */
+/** The texts that fit a schema's `format`. Undefined for a format that we don't enforce. */
 export function textsOfFormat(format: string): Term | undefined {
   const pattern = FORMATS.get(format);
   return pattern === undefined ? undefined : wholeMatchOf(pattern);

@@ -27,7 +27,7 @@ import {
   type Rule,
   type Type,
 } from './rules.ts';
-import { readSchema } from './schema.ts';
+import { SchemaReader } from './schema.ts';
 import {
   arraysOf,
   hasName,
@@ -47,10 +47,10 @@ const MOST_PREPARED = 2000;
 
 /** The JSON texts that fit a schema. Unless it `isLoose`, what can't be enforced is refused. */
 export function jsonOf(schema: JsonSchema, isLoose: boolean): Term {
-  if (!isLoose) return prepared(readSchema(schema, 'strict'));
+  if (!isLoose) return prepared(new SchemaReader(schema, 'strict').root);
   for (const reading of ['loose', 'plain'] as const) {
     try {
-      return prepared(readSchema(schema, reading));
+      return prepared(new SchemaReader(schema, reading).root);
     } catch {
       // Its rules contradict each other or make too many cases, so fewer of them are read.
     }
@@ -74,7 +74,7 @@ function prepared(root: Rule): Term {
   throw new Error('no value fits the schema');
 }
 
-/** An array that must repeat an item is never written. */
+/** Leaves out the shapes that demand a repeated item, which we can't enforce. */
 function writtenArrays(rule: Rule): ArrayShape[] {
   return share(`arrays ${rule.id}`, () => arraysOf(rule).filter((one) => one.isUnique !== false));
 }
@@ -119,7 +119,7 @@ function typesMeantBy(root: Rule): readonly Type[] {
   return isImplied ? [...new Set([...named, ...hinted])] : TYPES;
 }
 
-/** The states of a list's writer, each made once, so that a loop among them is seen as one. */
+/** Makes the term for each state of an array or object only once, so that a loop of states can be seen. */
 function statesOf<State>(make: (state: State) => Term): (state: State) => Term {
   const terms = new Map<string, Term>();
   return (state) => {
@@ -146,6 +146,7 @@ interface ArrayState {
 function arrayOf(shape: ArrayShape): Term {
   const { least, most, contains, isUnique } = shape;
   const settled = Math.max(1, settledFrom(shape));
+  // `taken` rules out the items that have been written, where items must be unique.
   const writer = (taken: readonly Rule[]): ((state: ArrayState) => Term) => {
     const from = statesOf(({ index, counts }: ArrayState): Term => {
       const tallies = contains.map((one, place) => ({ ...one, count: counts[place] ?? 0 }));
@@ -154,11 +155,8 @@ function arrayOf(shape: ArrayShape): Term {
       const rule = all([ruleOfItem(shape, index), ...taken]);
       const comma = literal(index > 0 ? ', ' : '');
       if (index >= settled && watched.length === 0 && !isUnique) {
-        const items = repeat(
-          sequence(comma, valueOf(rule)),
-          Math.max(0, least - index),
-          most - index,
-        );
+        const item = sequence(comma, valueOf(rule));
+        const items = repeat(item, Math.max(0, least - index), most - index);
         return sequence(items, literal(']'));
       }
       const due = watched.filter((tally) => index >= tally.from);
@@ -172,10 +170,8 @@ function arrayOf(shape: ArrayShape): Term {
         };
         const without = (text: string): Term =>
           writer([...taken, negation(equals(JSON.parse(text)))])(next);
-        return sequence(
-          comma,
-          isUnique ? capture(item, without, from(next)) : sequence(item, from(next)),
-        );
+        if (isUnique) return sequence(comma, capture(item, without, from(next)));
+        return sequence(comma, item, from(next));
       });
       return either([isMet && index >= least ? literal(']') : NOTHING, ...choices]);
     });
@@ -185,10 +181,10 @@ function arrayOf(shape: ArrayShape): Term {
 }
 
 interface ObjectState {
-  /** The next of the shape's own properties. After them come any others. */
+  /** The index of the next property that the shape names. Other properties come after the named ones. */
   readonly place: number;
   readonly count: number;
-  /** The places in `some` of those that no property has fitted yet. */
+  /** The indexes of the entries of `some` that no property has fitted yet. */
   readonly unmet: readonly number[];
 }
 
