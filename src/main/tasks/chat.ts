@@ -20,7 +20,7 @@ export async function chatPromptOf(
   prompting: Prompting,
   messages: Chat['messages'],
 ): Promise<Prompt> {
-  const { request, program, manifest, signal } = prompting;
+  const { request, tokenizer } = prompting;
   const { reasoning_effort: effort, enable_thinking: thinks = effort && effort !== 'none' } =
     request;
   const chat: Chat = {
@@ -36,7 +36,7 @@ export async function chatPromptOf(
   };
   const mostCharacters = checkCharacters(charactersOf(chat), prompting);
   const encode = (variables: Chat['variables']): Promise<Prompt> =>
-    program.chat(manifest, { ...chat, variables }, mostCharacters, signal);
+    tokenizer.chat({ ...chat, variables }, mostCharacters);
   const prompt = await encode(chat.variables);
   // An effort of "none" is met by any model that then doesn't think.
   if (effort === undefined || (effort === 'none' && prompt.manner?.thinking === 'never'))

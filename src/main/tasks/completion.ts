@@ -31,7 +31,6 @@ function isOnePrompt(prompt: string | unknown[]): prompt is Input {
 
 export async function plainPromptOf(prompting: Prompting, input: Input): Promise<Prompt> {
   if (typeof input !== 'string') return { ids: input };
-  const { program, manifest, signal } = prompting;
   checkCharacters(input.length, prompting);
-  return { ids: await program.encode(manifest, input, signal), text: input };
+  return { ids: await prompting.tokenizer.encode(input), text: input };
 }

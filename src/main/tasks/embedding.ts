@@ -1,6 +1,7 @@
+// The embedding task: texts become tokens, an encoder runs on them, and its states become one vector each.
 import { LRUCache } from 'lru-cache';
 import { StagecoachError } from '../../shared/errors.ts';
-import { commonLength } from '../../shared/lists.ts';
+import { commonLength, greatest, sum } from '../../shared/lists.ts';
 import { tensorOf } from '../../shared/tensor-values.ts';
 import { findTensor, type Tensor, type TensorInfo } from '../../shared/tensor.ts';
 import { runGraph } from '../engine/run-graph.ts';
@@ -16,7 +17,7 @@ import {
 import type { Library } from '../network/library.ts';
 import type { Routes } from '../placement/routes.ts';
 import { applyStep, normalized, pool } from './pooling.ts';
-import type { TextProgram } from './text/text-program.ts';
+import type { TextProgram, Tokenizer } from './text/text-program.ts';
 
 export interface Embeddings {
   readonly model: string;
@@ -27,7 +28,7 @@ export interface Embeddings {
   readonly maxTokens: number;
 }
 
-export interface EmbedRequest {
+interface EmbedRequest {
   readonly model?: string;
   /** Texts, or lists of token ids, which get no prompt. */
   readonly inputs: readonly (string | number[])[];
@@ -40,13 +41,16 @@ export interface EmbedRequest {
   readonly truncate?: boolean;
 }
 
-const KEPT_MODULES = 2;
-const WITHOUT_SPECIAL = {
-  skipsSpecial: true,
-  spacesSpecial: false,
-  shown: [],
-  keepsThoughts: false,
-};
+/** One input, ready to run. */
+interface Tokenized {
+  readonly ids: number[];
+  readonly isCut: boolean;
+  /** Pooling leaves out the tokens before this one. */
+  readonly firstPooled: number;
+}
+
+/** Of how many models the weights of the modules after pooling stay in memory. */
+const KEPT_MODELS = 2;
 
 const invalid = (message: string, remedy: string, param = 'input'): StagecoachError =>
   new StagecoachError('invalid_request', message, remedy, param);
@@ -68,8 +72,8 @@ const isEncoder = (model: Model): model is Encoder => EMBEDDING.supports(model.m
 
 /** Turns texts into vectors with an encoder model. */
 export class Embedder {
-  /** By the model's id: its modules' weights, by hash. */
-  private readonly modules = new LRUCache<string, Map<string, Float32Array>>({ max: KEPT_MODULES });
+  /** For each model's id, the weights of its modules by their hashes. */
+  private readonly modules = new LRUCache<string, Map<string, Float32Array>>({ max: KEPT_MODELS });
 
   constructor(
     private readonly library: Library,
@@ -81,115 +85,24 @@ export class Embedder {
     const model = await this.encoderFor(request.model, signal);
     const { manifest } = model;
     const { embedding } = manifest;
-    if (!request.hasOwnIds) await this.refuseForeignIds(embedding, request.inputs, signal);
-    await this.refuseUnknownIds(embedding, request, signal);
-    const prompt = promptOf(model, request.promptName);
-    const promptTokens = await this.unpooledTokens(embedding, prompt, signal);
+    const inputs = await prepare(model, request, this.text.tokenizerOf(embedding, signal));
     const floatsOf = await this.weightsOf(model);
-    return this.routes.use(model, { signal }, async (route) => {
-      const vectors: Float32Array[] = [];
-      const truncated: number[] = [];
-      const maxTokens = embedding.max_tokens;
-      let tokenCount = 0;
-      // One text to a run: nothing is spent on padding, and a vector can't depend on its neighbours.
-      for (const [index, input] of request.inputs.entries()) {
-        const isText = typeof input === 'string';
-        const { ids, isCut } = await this.tokensOf(
-          embedding,
-          isText ? prompt + input : input,
-          signal,
-        );
-        if (isCut && request.truncate === false) {
-          const message = `Input ${index} is longer than the ${maxTokens} tokens that "${model.name}" reads.`;
-          throw new StagecoachError('context_exceeded', message, 'Split it.', 'input');
-        }
-        if (isCut) truncated.push(index);
-        const rows = { start: isText ? promptTokens : 0, end: ids.length };
-        if (rows.end <= rows.start) throw invalid(`Input ${index} has no tokens.`, 'Leave it out.');
-        const feeds = manifest.inputs
-          .filter(({ optional }) => !optional)
-          .map((info) => feed(info, ids));
+    const needed = manifest.inputs.filter(({ optional }) => !optional);
+    const vectors: Float32Array[] = [];
+    await this.routes.use(model, { signal }, async (route) => {
+      // Each run takes one text: nothing is spent on padding, and a vector can't depend on its neighbours.
+      for (const { ids, firstPooled } of inputs) {
+        const feeds = needed.map((info) => feed(info, ids));
         const outputs = await runGraph(route, manifest, feeds, signal);
+        const rows = { start: firstPooled, end: ids.length };
         let vector = pool(findTensor(outputs, embedding.output), embedding.pooling, rows);
         for (const step of embedding.steps) vector = applyStep(step, vector, floatsOf);
         vectors.push(finish(vector, embedding, request.dimensions));
-        tokenCount += ids.length;
       }
-      return { model: model.name, vectors, tokenCount, truncated, maxTokens };
     });
-  }
-
-  /**
-   * In OpenAI's protocol, ids are those of its own tokenizer, and many of them are ids of this model
-   * too, for other words. So only a list that both opens and closes with the model's special tokens
-   * is taken for its own. One end would not do: T5 closes with the id of OpenAI's quotation mark.
-   */
-  private async refuseForeignIds(
-    embedding: Embedding,
-    inputs: EmbedRequest['inputs'],
-    signal: AbortSignal,
-  ): Promise<void> {
-    const lists = inputs.filter((input) => typeof input !== 'string');
-    if (lists.length === 0) return;
-    const frame = await this.text.encode(embedding, '', signal);
-    const opening = commonLength(frame, await this.text.encode(embedding, 'a', signal));
-    const closing = frame.slice(opening);
-    const isFramed = (ids: readonly number[]): boolean =>
-      commonLength(frame, ids) >= opening &&
-      commonLength(closing, ids.slice(opening).slice(-closing.length)) === closing.length;
-    if (opening === 0 || closing.length === 0 || !lists.every(isFramed)) throw foreignIds();
-  }
-
-  /** An id beyond the vocabulary has no bytes. Not every device would fail on such an id. */
-  private async refuseUnknownIds(
-    embedding: Embedding,
-    { inputs, hasOwnIds }: EmbedRequest,
-    signal: AbortSignal,
-  ): Promise<void> {
-    const ids = inputs.flatMap((input) => (typeof input === 'string' ? [] : input));
-    if (ids.length === 0) return;
-    const [bytes] = await this.text.bytesOf(
-      embedding,
-      [ids.reduce((a, b) => Math.max(a, b))],
-      signal,
-    );
-    if (bytes?.length) return;
-    if (!hasOwnIds) throw foreignIds();
-    const message = 'A token in "input_ids" is outside the vocabulary.';
-    throw invalid(message, "Send text, or this model's own ids.", 'input_ids');
-  }
-
-  private async tokensOf(
-    embedding: Embedding,
-    input: string | number[],
-    signal: AbortSignal,
-  ): Promise<{ ids: number[]; isCut: boolean }> {
-    const most = embedding.max_tokens;
-    if (typeof input !== 'string') return { ids: input.slice(0, most), isCut: input.length > most };
-    const ids = await this.text.encode(embedding, input, signal, most + 1);
-    return ids.length > most
-      ? { ids: await this.text.encode(embedding, input, signal, most), isCut: true }
-      : { ids, isCut: false };
-  }
-
-  /** How many tokens at the start the pooling leaves out: those of the prompt, without its closing special token. */
-  private async unpooledTokens(
-    embedding: Embedding,
-    prompt: string,
-    signal: AbortSignal,
-  ): Promise<number> {
-    if (embedding.pools_prompt || prompt === '') return 0;
-    const ids = await this.text.encode(embedding, prompt, signal, embedding.max_tokens);
-    const last = [ids.slice(-1)];
-    const [plain] = await this.text.decode(embedding, last, WITHOUT_SPECIAL, signal);
-    // A space alone may decode to nothing too.
-    const [any] = await this.text.decode(
-      embedding,
-      last,
-      { ...WITHOUT_SPECIAL, skipsSpecial: false },
-      signal,
-    );
-    return plain === any ? ids.length : ids.length - 1;
+    const tokenCount = sum(inputs.map(({ ids }) => ids.length));
+    const truncated = inputs.flatMap(({ isCut }, index) => (isCut ? [index] : []));
+    return { model: model.name, vectors, tokenCount, truncated, maxTokens: embedding.max_tokens };
   }
 
   private async weightsOf({ id, manifest }: Encoder): Promise<(blob: BlobRef) => Float32Array> {
@@ -221,6 +134,71 @@ export class Embedder {
   }
 }
 
+/** Checks and tokenises all inputs, so that a wrong one fails before the model loads. */
+async function prepare(
+  model: Encoder,
+  request: EmbedRequest,
+  tokenizer: Tokenizer,
+): Promise<Tokenized[]> {
+  const { max_tokens: most, pools_prompt: poolsPrompt } = model.manifest.embedding;
+  await checkIds(request, tokenizer);
+  const prompt = promptOf(model, request.promptName);
+  const unpooled = poolsPrompt || prompt === '' ? 0 : await lengthOf(prompt, most, tokenizer);
+  const tokenized: Tokenized[] = [];
+  for (const [index, input] of request.inputs.entries()) {
+    const isText = typeof input === 'string';
+    // One token more than fits shows whether the text is too long.
+    let ids = isText ? await tokenizer.encode(prompt + input, most + 1) : input;
+    const isCut = ids.length > most;
+    if (isCut && request.truncate === false) {
+      const message = `Input ${index} is longer than the ${most} tokens that "${model.name}" reads.`;
+      throw new StagecoachError('context_exceeded', message, 'Split it.', 'input');
+    }
+    if (isCut) ids = isText ? await tokenizer.encode(prompt + input, most) : ids.slice(0, most);
+    const firstPooled = isText ? unpooled : 0;
+    if (ids.length <= firstPooled) throw invalid(`Input ${index} has no tokens.`, 'Leave it out.');
+    tokenized.push({ ids, isCut, firstPooled });
+  }
+  return tokenized;
+}
+
+/** Throws unless the inputs that are token ids come from this model's tokenizer. */
+async function checkIds({ inputs, hasOwnIds }: EmbedRequest, tokenizer: Tokenizer): Promise<void> {
+  const lists = inputs.filter((input) => typeof input !== 'string');
+  if (lists.length === 0) return;
+  if (!hasOwnIds && !(await areFramed(lists, tokenizer))) throw foreignIds();
+  // An id beyond the vocabulary has no bytes. Not every device would fail on such an id.
+  const [bytes] = await tokenizer.bytesOf([greatest(lists.flat())]);
+  if (bytes?.length) return;
+  if (!hasOwnIds) throw foreignIds();
+  const message = 'A token in "input_ids" is outside the vocabulary.';
+  throw invalid(message, "Send text, or this model's own ids.", 'input_ids');
+}
+
+/**
+ * Whether every list both opens and closes with the model's special tokens. OpenAI's clients send ids
+ * of OpenAI's tokenizer, and many of those are valid here too, for other words. Checking one end would
+ * not do: T5 closes with the id of OpenAI's quotation mark.
+ */
+async function areFramed(lists: readonly number[][], tokenizer: Tokenizer): Promise<boolean> {
+  const frame = await tokenizer.encode('');
+  const opening = commonLength(frame, await tokenizer.encode('a'));
+  const closing = frame.slice(opening);
+  const isFramed = (ids: readonly number[]): boolean =>
+    commonLength(frame, ids) >= opening &&
+    commonLength(closing, ids.slice(opening).slice(-closing.length)) === closing.length;
+  return opening > 0 && closing.length > 0 && lists.every(isFramed);
+}
+
+/** How many tokens a prompt has, without the special token that closes it. */
+async function lengthOf(prompt: string, most: number, tokenizer: Tokenizer): Promise<number> {
+  const ids = await tokenizer.encode(prompt, most);
+  // Both ways are compared, since a space alone may decode to nothing too.
+  const [skipped] = await tokenizer.decode([ids.slice(-1)], { skipsSpecial: true });
+  const [kept] = await tokenizer.decode([ids.slice(-1)], { skipsSpecial: false });
+  return skipped === kept ? ids.length : ids.length - 1;
+}
+
 /** One input of an encoder. A graph of a fixed length gets zeros after the tokens. */
 function feed({ name, dtype, shape }: TensorInfo, ids: readonly number[]): Tensor {
   const values = new Array<number>(typeof shape?.[1] === 'number' ? shape[1] : ids.length).fill(0);
@@ -239,15 +217,13 @@ function promptOf({ name, manifest }: Encoder, wanted = manifest.embedding.defau
   throw invalid(`"${name}" has no prompt "${wanted}".`, remedy, 'prompt_name');
 }
 
-/** A request's `dimensions` are normalised again, as OpenAI's are. The model's own are not. */
+/** A request's `dimensions` cut the vector before it is normalised, as at OpenAI. The model's own cut it after. */
 function finish(vector: Float32Array, embedding: Embedding, dimensions?: number): Float32Array {
   if (dimensions !== undefined && dimensions > vector.length) {
     const message = `${dimensions} dimensions were asked for; the model gives ${vector.length}.`;
     throw invalid(message, 'Ask for fewer.', 'dimensions');
   }
   const kept = vector.slice(0, dimensions);
-  return (embedding.normalize ? normalized(kept) : kept).slice(
-    0,
-    dimensions ?? embedding.dimensions,
-  );
+  const scaled = embedding.normalize ? normalized(kept) : kept;
+  return scaled.slice(0, dimensions ?? embedding.dimensions);
 }

@@ -23,7 +23,7 @@ import {
 } from './text/choice.ts';
 import { demandsOf, formatOf } from './text/constraint.ts';
 import { inGivenNames } from './text/foreign-fields.ts';
-import { describePrompt, scoringOf, withinReplyLimit, type BytesOf } from './text/logprobs.ts';
+import { describePrompt, scoringOf, withinReplyLimit } from './text/logprobs.ts';
 import {
   checkLength,
   checkTokens,
@@ -101,8 +101,9 @@ export class Generator {
     let grammar: ChoiceParts['grammar'];
     try {
       const context = contextOf(model, settings);
-      const prompts = await promptsOf({ program: text, manifest, request, context, signal });
-      const bytesOf: BytesOf = (ids) => text.bytesOf(manifest, ids, signal);
+      const tokenizer = text.tokenizerOf(manifest, signal);
+      const prompts = await promptsOf({ tokenizer, manifest, request, context });
+      const { bytesOf } = tokenizer;
       const bounded = await withinReplyLimit(request, prompts, context, bytesOf);
       const plainTexts = await unlessAborted(text.plainTexts(manifest), signal);
       const queuedMs = performance.now();
@@ -131,7 +132,7 @@ export class Generator {
         // Timing decides which steps get drafts, and they change a quantised model's rounding. So a seed turns them off.
         drafts: settings.speculation && (request.speculation ?? request.seed === undefined),
         newParser: () => task.parserOf(manner, demands),
-        decode: (lists) => text.decode(manifest, lists, decoding, signal),
+        decode: (lists) => tokenizer.decode(lists, decoding),
         plainText: (token) => (decoding.spacesSpecial ? '' : plainTexts.of(token)),
         onToken: () => {
           this.tokens.add(1);

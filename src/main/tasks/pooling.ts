@@ -12,7 +12,7 @@ const sigmoid = (x: number): number => 1 / (1 + Math.exp(-x));
 const softplus = (x: number): number => Math.max(x, 0) + Math.log1p(Math.exp(-Math.abs(x)));
 const elu = (x: number, alpha = 1): number => (x > 0 ? x : alpha * Math.expm1(x));
 
-/** The standard normal distribution, by a series whose terms all have the sign of `x`. */
+/** The standard normal distribution function, computed by a series whose terms all have the sign of `x`. */
 function normalShare(x: number): number {
   if (Math.abs(x) > 8) return x > 0 ? 1 : 0;
   let total = x;
@@ -21,7 +21,7 @@ function normalShare(x: number): number {
   return 0.5 + (total * Math.exp((-x * x) / 2)) / Math.sqrt(2 * Math.PI);
 }
 
-/** With PyTorch's default parameters: a saved model keeps only the name. */
+/** These use PyTorch's default parameters, since a saved model keeps only an activation's name. */
 const ACTIVATIONS: Record<Activation, (x: number) => number> = {
   CELU: elu,
   ELU: elu,

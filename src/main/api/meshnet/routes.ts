@@ -193,8 +193,6 @@ const UNSERVED_BY_STEP: Unserved = {
   top_logprobs_num: [0],
 };
 
-const VERBATIM = { skipsSpecial: false, spacesSpecial: false, shown: [], keepsThoughts: false };
-
 const context = z.unknown().optional().describe('Passed along unread');
 
 const activationsSchema = z.object({
@@ -239,9 +237,9 @@ async function inputOf(
   const start = `This shard starts at layer ${shard.name.first}`;
   if (shard.name.first === 0) {
     if (!messages) throw invalid(`${start}, so it takes "messages".`, REMEDY, 'messages');
-    const { model, context } = shard;
-    const parts = { program: host.text, manifest: model.manifest, request: chat, context, signal };
-    return at(await promptsOf(parts), 0).ids;
+    const [{ manifest }, context] = [shard.model, shard.context];
+    const tokenizer = host.text.tokenizerOf(manifest, signal);
+    return at(await promptsOf({ tokenizer, manifest, request: chat, context }), 0).ids;
   }
   if (!activations) throw invalid(`${start}, so it takes "activations".`, REMEDY, 'activations');
   const { shape, dtype, data } = activations;
@@ -263,7 +261,8 @@ export function stepRoute(app: FastifyInstance, host: Host): void {
       const input = await inputOf(host, shard, request, chatIn(body), signal);
       const result = await shard.infer(ip, input, signal);
       if (typeof result === 'number') {
-        const texts = await host.text.decode(manifest, [[result]], VERBATIM, signal);
+        const { decode } = host.text.tokenizerOf(manifest, signal);
+        const texts = await decode([[result]], { skipsSpecial: false });
         return { text: at(texts, 0), token_id: result };
       }
       const dtype = request.activations?.dtype ?? 'float32';

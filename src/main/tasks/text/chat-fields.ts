@@ -4,7 +4,7 @@ import { jsonSchemaSchema } from './grammar/format.ts';
 
 const MOST_TOOLS = 128;
 
-/** Checks a value, but passes it on itself: a copy would lose the way it was written. */
+/** Checks a value and returns the original. zod's copy would lose how its numbers and keys were written. */
 function uncopied<Value>(schema: z.ZodType<Value, Value>): z.ZodType<Value> {
   const checked = z.unknown().superRefine((value, context) => {
     for (const issue of schema.safeParse(value).error?.issues ?? []) context.addIssue({ ...issue });
@@ -26,15 +26,13 @@ const contentSchema = z.union(
   'expected a string, or parts of the type "text"',
 );
 
+const argumentsSchema = z.union(
+  [z.string(), valuesSchema.transform(asWritten)],
+  'expected JSON in a string',
+);
 const callSchema = z.object({
   id: z.string().nullish(),
-  function: z.object({
-    name: z.string(),
-    arguments: z.union(
-      [z.string(), valuesSchema.transform(asWritten)],
-      'expected JSON in a string',
-    ),
-  }),
+  function: z.object({ name: z.string(), arguments: argumentsSchema }),
 });
 
 export const messageSchema = z.looseObject({
@@ -69,17 +67,15 @@ const namedSchema = z.object({
   function: z.object({ name: z.string() }),
 });
 
+const allowedSchema = z.object({
+  type: z.literal('allowed_tools'),
+  allowed_tools: z.object({
+    mode: z.enum(['auto', 'required']),
+    tools: z.array(namedSchema).min(1),
+  }),
+});
+
 export const toolChoiceSchema = z.union(
-  [
-    z.enum(['none', 'auto', 'required']),
-    namedSchema,
-    z.object({
-      type: z.literal('allowed_tools'),
-      allowed_tools: z.object({
-        mode: z.enum(['auto', 'required']),
-        tools: z.array(namedSchema).min(1),
-      }),
-    }),
-  ],
+  [z.enum(['none', 'auto', 'required']), namedSchema, allowedSchema],
   'expected "none", "auto", "required", a function or "allowed_tools"',
 );

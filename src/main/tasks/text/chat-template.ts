@@ -6,7 +6,7 @@ import { asWritten, parseWritten } from '../../../shared/written-json.ts';
 import type { Message, Tool } from './chat-fields.ts';
 import { dumps, loads } from './jinja/printing.ts';
 import { strip } from './jinja/strings.ts';
-import { readTemplate, type Template } from './jinja/template.ts';
+import { readTemplate } from './jinja/template.ts';
 import { asDict } from './jinja/values.ts';
 import { KEPT_TOKENIZERS } from './limits.ts';
 import { namedTokens, type TokenizerConfig } from './tokenizer-config.ts';
@@ -29,6 +29,9 @@ export interface Chat {
   readonly defaults?: Readonly<Record<string, unknown>>;
 }
 
+/** A message as a template gets it. */
+type Turn = { content: string } & Record<string, unknown>;
+
 /** How a model writes what follows a prompt. */
 export interface Manner {
   readonly dialect: Dialect;
@@ -46,13 +49,13 @@ const templatesSchema = z.union([
 ]);
 
 /** A model may have two templates: one with tools and one without. */
-const templates = new LRUCache<string, Template>({ max: 2 * KEPT_TOKENIZERS });
+const templates = new LRUCache({ max: 2 * KEPT_TOKENIZERS, memoMethod: readTemplate });
 
 function templateOf(config: TokenizerConfig, hasTools: boolean): string | undefined {
   const { default: usual, tool_use: forTools } =
     templatesSchema.safeParse(config.chat_template).data ?? {};
   if (!hasTools || forTools === undefined) return usual;
-  // A template whose calls can't be read gets no tools, and one that is made for tools needs them.
+  // If we can't read the calls that the tool template teaches, the usual template gets the tools as text.
   return dialectOf(forTools) ? forTools : (usual ?? forTools);
 }
 
@@ -82,8 +85,7 @@ export function render(config: TokenizerConfig, chat: Chat): string {
       'messages',
     );
   }
-  const template = templates.get(source) ?? readTemplate(source);
-  templates.set(source, template);
+  const template = templates.memo(source);
   const dialect = dialectOf(source);
   const messages = dialect
     ? chat.messages.map((message) => withCalls(message, dialect))
@@ -116,16 +118,12 @@ export function render(config: TokenizerConfig, chat: Chat): string {
 function forTemplate(message: Record<string, unknown>): object {
   const fields = Object.fromEntries(Object.entries(message).filter(([, value]) => value !== null));
   const thoughts = THOUGHT_FIELDS.map((name) => fields[name]).find((value) => value !== undefined);
-  return thoughts === undefined
-    ? fields
-    : { thinking: thoughts, ...fields, reasoning_content: thoughts };
+  if (thoughts === undefined) return fields;
+  return { thinking: thoughts, ...fields, reasoning_content: thoughts };
 }
 
 /** Templates take a call's arguments as an object, and ask whether a message has the key for calls. */
-function withCalls(
-  message: Message,
-  dialect: Dialect,
-): { content: string } & Record<string, unknown> {
+function withCalls(message: Message, dialect: Dialect): Turn {
   const { tool_calls: calls, tool_call_id: id } = message;
   const fitted = (whole?: string | null): string | undefined =>
     dialect === LISTED
@@ -136,11 +134,8 @@ function withCalls(
     type: 'function',
     function: { name: call.function.name, arguments: parsedOrText(call.function.arguments) },
   }));
-  return {
-    ...message,
-    tool_calls: parsed?.length ? parsed : null,
-    tool_call_id: id ? fitted(id) : null,
-  };
+  const tool_calls = parsed?.length ? parsed : null;
+  return { ...message, tool_calls, tool_call_id: id ? fitted(id) : null };
 }
 
 function parsedOrText(text: string): unknown {
@@ -163,14 +158,10 @@ function spelledOut({ messages, tools }: Chat): Message[] {
     if (message.role === 'tool') {
       // Many templates demand that roles alternate, so results share a message.
       const earlier = messages[index - 1]?.role === 'tool' ? `${plain.pop()?.content ?? ''}\n` : '';
-      plain.push({
-        role: 'user',
-        content: `${earlier}<tool_response>\n${message.content}\n</tool_response>`,
-      });
+      const content = `${earlier}<tool_response>\n${message.content}\n</tool_response>`;
+      plain.push({ role: 'user', content });
     } else {
-      const written = (calls ?? []).map(({ function: called }) =>
-        call(called.name, called.arguments),
-      );
+      const written = (calls ?? []).map((one) => call(one.function.name, one.function.arguments));
       plain.push({ ...message, content: [message.content, ...written].filter(Boolean).join('\n') });
     }
   }

@@ -1,14 +1,17 @@
 import type { Tool } from './chat-fields.ts';
 import type { Manner } from './chat-template.ts';
-import { formatOfTag, type Format, type JsonSchema } from './grammar/format.ts';
+import { formatOfTag, type Format, type JsonSchema, type Tag } from './grammar/format.ts';
 import { invalidField, type GenerationRequest } from './request.ts';
 import { CALL_START, THINKING, type Dialect } from './tool-dialects.ts';
 
 const DESCRIPTIVE = ['type', 'title', 'description', 'required', '$schema'];
 
+const or = (...elements: Format[]): Format => ({ type: 'or', elements });
+const sequence = (...elements: Format[]): Format => ({ type: 'sequence', elements });
+
 /** What a request demands of its answers' form. */
 export interface Demands {
-  /** The form of an answer that is no call, and the field that gave it. */
+  /** The format of an answer that calls no tool, and the request's field that asked for it. */
   readonly content: { readonly field: string; readonly format: Format } | undefined;
   /** The tools that may be called. */
   readonly tools: readonly Tool[];
@@ -21,36 +24,23 @@ export function demandsOf(request: GenerationRequest): Demands {
   const { tools, tool_choice: choice } = request;
   const content = contentOf(request);
   const callsOnce = !request.parallel_tool_calls;
-  if (choice === 'required' && tools.length === 0) {
-    throw invalidField(
-      'tool_choice',
-      '"tool_choice" demands a call, but the request has no "tools".',
-    );
-  }
+  const wrongChoice = (how: string): Error => invalidField('tool_choice', `"tool_choice" ${how}.`);
   if (typeof choice === 'string') {
-    return {
-      content,
-      tools: choice === 'none' ? [] : tools,
-      mustCall: choice === 'required',
-      callsOnce,
-    };
+    const mustCall = choice === 'required';
+    if (mustCall && tools.length === 0)
+      throw wrongChoice('demands a call, but the request has no "tools"');
+    return { content, tools: choice === 'none' ? [] : tools, mustCall, callsOnce };
   }
-  const { mode, tools: named } =
-    choice.type === 'function' ? { mode: 'required', tools: [choice] } : choice.allowed_tools;
-  const allowed = named.map(({ function: { name } }) => {
+  const toolOf = ({ function: { name } }: Tool): Tool => {
     const tool = tools.find((candidate) => candidate.function.name === name);
     if (tool) return tool;
-    throw invalidField(
-      'tool_choice',
-      `"tool_choice" names "${name}", which is not among the "tools".`,
-    );
-  });
-  return {
-    content,
-    tools: [...new Set(allowed)],
-    mustCall: mode === 'required',
-    callsOnce: callsOnce || choice.type === 'function',
+    throw wrongChoice(`names "${name}", which is not among the "tools"`);
   };
+  if (choice.type === 'function')
+    return { content, tools: [toolOf(choice)], mustCall: true, callsOnce: true };
+  const allowed = new Set(choice.allowed_tools.tools.map(toolOf));
+  const mustCall = choice.allowed_tools.mode === 'required';
+  return { content, tools: [...allowed], mustCall, callsOnce };
 }
 
 function contentOf(request: GenerationRequest): Demands['content'] {
@@ -68,13 +58,9 @@ function contentOf(request: GenerationRequest): Demands['content'] {
   const [first, second] = Object.entries(formats).flatMap(([field, format]) =>
     format ? [{ field, format }] : [],
   );
-  if (first && second) {
-    throw invalidField(
-      second.field,
-      `An answer can follow "${first.field}" or "${second.field}", not both.`,
-    );
-  }
-  return first;
+  if (!first || !second) return first;
+  const message = `An answer can follow "${first.field}" or "${second.field}", not both.`;
+  throw invalidField(second.field, message);
 }
 
 /** A tool that lists no parameters takes none. */
@@ -98,55 +84,31 @@ export function formatOf(demands: Demands, { dialect, thinking }: Manner): Forma
   const calls = tools.length > 0 ? callsFormat(demands, dialect) : undefined;
   if (calls && !content && !mustCall) {
     // Until the first call any text is allowed, and so are thoughts.
-    return {
-      type: 'triggered_tags',
-      triggers: [dialect.trigger],
-      tags: [calls],
-      stop_after_first: true,
-    };
+    const triggers = [dialect.trigger];
+    return { type: 'triggered_tags', triggers, tags: [calls], stop_after_first: true };
   }
-  const either: Format | undefined = calls &&
-    content && { type: 'or', elements: [calls, content.format] };
+  const either = calls && content && or(calls, content.format);
   const answer = mustCall ? calls : (either ?? content?.format);
   if (!answer || thinking === 'never') return answer;
-  const thoughts: Format = {
-    type: 'sequence',
-    elements: [
-      {
-        type: 'tag',
-        begin: thinking === 'begun' ? '' : THINKING.begin,
-        content: { type: 'any_text' },
-        end: THINKING.end,
-      },
-      { type: 'regex', pattern: '\\n{0,2}' },
-    ],
-  };
-  const nothing: Format = { type: 'const_string', value: '' };
-  const before: Format =
-    thinking === 'begun' ? thoughts : { type: 'or', elements: [thoughts, nothing] };
-  return { type: 'sequence', elements: [before, answer] };
+  const begin = thinking === 'begun' ? '' : THINKING.begin;
+  const thoughts = sequence(
+    { type: 'tag', begin, content: { type: 'any_text' }, end: THINKING.end },
+    { type: 'regex', pattern: '\\n{0,2}' },
+  );
+  if (thinking === 'begun') return sequence(thoughts, answer);
+  return sequence(or(thoughts, { type: 'const_string', value: '' }), answer);
 }
 
-function callsFormat({ tools, callsOnce }: Demands, dialect: Dialect): Format & { type: 'tag' } {
-  const { opening, separator, closing } = dialect;
-  const tags = tools.map((tool): Format & { type: 'tag' } => ({
-    type: 'tag',
-    begin: callHeader(tool, dialect),
-    content: {
-      type: 'json_schema',
-      json_schema: argumentsSchemaOf(tool),
-      is_loose: !tool.function.strict,
-    },
-    end: '}',
-  }));
+function callsFormat({ tools, callsOnce }: Demands, dialect: Dialect): Tag {
+  const tags = tools.map((tool): Tag => {
+    const [json_schema, is_loose] = [argumentsSchemaOf(tool), !tool.function.strict];
+    const content: Format = { type: 'json_schema', json_schema, is_loose };
+    return { type: 'tag', begin: callHeader(tool, dialect), content, end: '}' };
+  });
+  const separator = `${dialect.separator}${CALL_START}`;
   const content: Format =
-    callsOnce || separator === null
-      ? { type: 'or', elements: tags }
-      : {
-          type: 'tags_with_separator',
-          tags,
-          separator: separator + CALL_START,
-          at_least_one: true,
-        };
-  return { type: 'tag', begin: opening + CALL_START, content, end: closing };
+    callsOnce || dialect.separator === null
+      ? or(...tags)
+      : { type: 'tags_with_separator', tags, separator, at_least_one: true };
+  return { type: 'tag', begin: dialect.opening + CALL_START, content, end: dialect.closing };
 }

@@ -15,7 +15,7 @@ export class StopFilter {
   push(text: string): string {
     if (this.hasStopped) return '';
     const pending = this.held + text;
-    // The first to be complete counts, so it makes no difference where the text is cut into tokens.
+    // The stop string that ends first wins, so it makes no difference how the text is cut into tokens.
     const [match] = this.stops
       .map((stop) => ({ start: pending.indexOf(stop), length: stop.length }))
       .filter(({ start }) => start >= 0)
@@ -78,7 +78,7 @@ export class Detokenizer {
     this.isInCharacter = all.endsWith(BROKEN);
     const waiting = Number(this.isInCharacter);
     const text = all.slice(this.passed, all.length - waiting);
-    // Skipped special tokens are no context: the next token would lose its leading space.
+    // Skipped special tokens must not push out the context, or the next token would lose its leading space.
     if (text !== '') [this.context, this.passed] = [shorter, tail.length - waiting];
     return text;
   }

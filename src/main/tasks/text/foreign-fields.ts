@@ -16,7 +16,7 @@ type Fields = Record<string, unknown>;
 /** Maps each of our fields to the name under which the client sent it, if that was another. */
 export type GivenNames = Readonly<Record<string, string>>;
 
-/** Our field, and what turns the foreign value into its value. Undefined asks for nothing. */
+/** Our field's name, and a schema that converts the foreign value. A result of undefined sets nothing. */
 type Synonym = readonly [own: string, value?: z.ZodType];
 
 const grammar: Synonym = [
@@ -29,27 +29,19 @@ const choice: Synonym = [
     format: { type: 'or', elements: texts.map((value) => ({ type: 'const_string', value })) },
   })),
 ];
+const asFunction = (described: unknown): object => ({ type: 'function', function: described });
+const functionCall = z.union(
+  [z.enum(['none', 'auto']), z.object({ name: z.string() }).transform(asFunction)],
+  'expected "none", "auto" or an object with a "name"',
+);
+const anyJson = z.boolean().transform((isOn) => (isOn ? { type: 'json_object' } : undefined));
 const unlessIs = (harmless: unknown): z.ZodType =>
   z.unknown().transform((value) => (value === harmless ? undefined : value));
 
 const SYNONYMS: Readonly<Record<string, Synonym>> = {
   // OpenAI's older form of tools
-  functions: [
-    'tools',
-    z.array(z.unknown().transform((described) => ({ type: 'function', function: described }))),
-  ],
-  function_call: [
-    'tool_choice',
-    z.union(
-      [
-        z.enum(['none', 'auto']),
-        z
-          .object({ name: z.string() })
-          .transform((named) => ({ type: 'function', function: named })),
-      ],
-      'expected "none", "auto" or an object with a "name"',
-    ),
-  ],
+  functions: ['tools', z.array(z.unknown().transform(asFunction))],
+  function_call: ['tool_choice', functionCall],
   // vLLM
   guided_choice: choice,
   guided_grammar: grammar,
@@ -60,10 +52,7 @@ const SYNONYMS: Readonly<Record<string, Synonym>> = {
   'structured_outputs.choice': choice,
   'structured_outputs.grammar': grammar,
   'structured_outputs.json': ['json_schema'],
-  'structured_outputs.json_object': [
-    'response_format',
-    z.boolean().transform((isWanted) => (isWanted ? { type: 'json_object' } : undefined)),
-  ],
+  'structured_outputs.json_object': ['response_format', anyJson],
   'structured_outputs.regex': ['regex'],
   'structured_outputs.structural_tag': ['structural_tag'],
   // SGLang
@@ -105,7 +94,7 @@ export function inOwnFields(body: unknown): { fields: Fields; givenNames: GivenN
     set(name, value, `sampling_params.${name}`);
   const flat = Object.fromEntries(fields);
   refuseUnserved(flat, UNSERVED_BY_GENERATION);
-  // Even without options it asks for a search.
+  // Even an empty object here asks for a search, so the table can't hold this field.
   if (flat.web_search_options) throw unserved('web_search_options');
 
   for (const [name, [own, schema = z.unknown()]] of Object.entries(SYNONYMS)) {
@@ -121,7 +110,7 @@ export function inOwnFields(body: unknown): { fields: Fields; givenNames: GivenN
   return { fields: Object.fromEntries(fields), givenNames: Object.fromEntries(givenNames) };
 }
 
-/** In the older form a message has one `function_call`, and the next with the role "function" answers it. */
+/** Converts OpenAI's older messages: one has a `function_call`, and the next with the role "function" answers. */
 function withToolCalls(messages: readonly unknown[]): unknown[] {
   let id = 'call_0';
   return messages.map((message, index) => {
@@ -134,16 +123,12 @@ function withToolCalls(messages: readonly unknown[]): unknown[] {
   });
 }
 
-/** An error that blames one of our fields is made to blame the one that the client sent. */
+/** Rewrites an error about one of our fields, so that it uses the name that the client sent. */
 export function inGivenNames(error: unknown, givenNames: GivenNames): unknown {
   if (!(error instanceof StagecoachError) || error.param === undefined) return error;
   const rename = (field: string): string =>
     Object.hasOwn(givenNames, field) ? (givenNames[field] ?? field) : field;
   const message = error.message.replace(/(?<=")\w+(?=[".])/g, rename);
-  return new StagecoachError(
-    error.code,
-    message,
-    error.remedy,
-    error.param.replace(/^\w+/, rename),
-  );
+  const param = error.param.replace(/^\w+/, rename);
+  return new StagecoachError(error.code, message, error.remedy, param);
 }

@@ -9,7 +9,7 @@ const MOST_ENTRIES = 2 ** 20;
 /** An entry spells its token out, so a long token counts as one entry for every 16 bytes. */
 const BYTES_PER_ENTRY = 16;
 
-export interface RatedToken {
+interface RatedToken {
   readonly id: number;
   readonly token: string;
   readonly bytes: number[];
@@ -39,12 +39,11 @@ export function scoringOf(request: GenerationRequest): Scoring | undefined {
   return isWanted ? { targets: [], top, named } : undefined;
 }
 
-/** As OpenAI writes it: a token that is no whole text shows its bytes. */
+/** A token's text. Like OpenAI, we show the bytes of a token that isn't valid UTF-8 by itself. */
 function textOf(bytes: number[]): string {
   const buffer = Buffer.from(bytes);
-  return isUtf8(buffer)
-    ? buffer.toString()
-    : `bytes:${buffer.toString('hex').replace(/../g, '\\x$&')}`;
+  if (isUtf8(buffer)) return buffer.toString();
+  return `bytes:${buffer.toString('hex').replace(/../g, '\\x$&')}`;
 }
 
 export async function describeScore(
@@ -71,34 +70,29 @@ export function countCodePoints(text: string): number {
   return text.replace(/[\uDC00-\uDFFF]/g, '').length;
 }
 
-/** The entries of an echoed prompt: its first token, which follows nothing, and the scored ones. */
+/** The entries of an echoed prompt, each with its place in `text`. The first token has no score. */
 export async function describePrompt(
   first: number,
   scores: readonly Score[],
   text: string,
   bytesOf: BytesOf,
 ): Promise<TokenLogprobs[]> {
-  const opening = await describeScore({ token: [first, 0], top: [], named: [] }, 0, bytesOf);
-  const entries: TokenLogprobs[] = [{ ...opening, logprob: null }];
-  for (const score of scores) entries.push(await describeScore(score, 0, bytesOf));
-  return placeInText(entries, text);
-}
-
-/** Gives a prompt's tokens their places in its text. A token that the text lacks, such as a start token, takes no room. */
-function placeInText(tokens: readonly TokenLogprobs[], text: string): TokenLogprobs[] {
   const whole = Buffer.from(text);
-  let position = 0;
-  let offset = 0;
-  return tokens.map((token) => {
-    const placed = { ...token, offset };
-    // Some tokenizers put a space before a text.
-    const found = [token.bytes, token.bytes.slice(token.bytes[0] === 0x20 ? 1 : 0)].find((bytes) =>
-      bytes.every((byte, index) => whole[position + index] === byte),
+  const opening: Score = { token: [first, 0], top: [], named: [] };
+  const entries: TokenLogprobs[] = [];
+  let [position, offset] = [0, 0];
+  for (const score of [opening, ...scores]) {
+    const entry = await describeScore(score, offset, bytesOf);
+    entries.push(score === opening ? { ...entry, logprob: null } : entry);
+    // Some tokenizers put a space before a text. A token that the text lacks, such as a start token, has no length.
+    const spellings = [entry.bytes, entry.bytes.slice(entry.bytes[0] === 0x20 ? 1 : 0)];
+    const found = spellings.find((bytes) =>
+      bytes.every((byte, at) => whole[position + at] === byte),
     );
     position += found?.length ?? 0;
     offset += found?.filter((byte) => byte >> 6 !== 0b10).length ?? 0;
-    return placed;
-  });
+  }
+  return entries;
 }
 
 /**
@@ -129,6 +123,6 @@ export async function withinReplyLimit(
     );
   }
   if (!scoring || most !== Infinity) return request;
-  const room = Math.floor((MOST_ENTRIES / request.n / perToken - echoed) / prompts.length);
-  return { ...request, max_completion_tokens: Math.max(room, least) };
+  const longest = Math.floor((MOST_ENTRIES / request.n / perToken - echoed) / prompts.length);
+  return { ...request, max_completion_tokens: Math.max(longest, least) };
 }

@@ -17,13 +17,6 @@ const MAX_TABLE_TOKENS = 2 ** 19;
 
 const loaded = new LRUCache<string, Vocabulary>({ max: KEPT_TOKENIZERS });
 
-async function load(request: TextRequest): Promise<Vocabulary> {
-  const key = request.tokenizerFile + request.configFile;
-  const vocabulary = loaded.get(key) ?? (await readVocabulary(request));
-  loaded.set(key, vocabulary);
-  return vocabulary;
-}
-
 function limited(text: string): string {
   if (text.length <= MAX_TEXT_CHARACTERS) return text;
   throw new Error(`it made ${text.length} characters; the limit is ${MAX_TEXT_CHARACTERS}`);
@@ -31,7 +24,7 @@ function limited(text: string): string {
 
 function decode(model: Vocabulary, ids: number[], decoding: Decoding): string {
   const { tokenOf, special } = model;
-  const { skipsSpecial, spacesSpecial, shown, keepsThoughts } = decoding;
+  const { skipsSpecial, spacesSpecial, shown = [], keepsThoughts } = decoding;
   const isThoughtMarker = (id: number): boolean => Object.values(THINKING).includes(tokenOf(id));
   const isApart = (id = -1): boolean =>
     special.has(id) && !shown.includes(id) && !(keepsThoughts && isThoughtMarker(id));
@@ -46,8 +39,9 @@ function decode(model: Vocabulary, ids: number[], decoding: Decoding): string {
 }
 
 async function answer(request: TextRequest): Promise<unknown> {
-  const model = await load(request);
-  const { task } = request;
+  const { task, tokenizerFile, configFile } = request;
+  const model = loaded.get(tokenizerFile + configFile) ?? (await readVocabulary(request));
+  loaded.set(tokenizerFile + configFile, model);
   switch (task.op) {
     case 'encode':
       return encode(model, task.text, task.maxTokens);
@@ -79,10 +73,7 @@ answerRequests(async (request: TextRequest) => {
   } catch (error) {
     if (error instanceof StagecoachError) throw error;
     const message = `The model's tokenizer or template failed: ${messageOf(error).slice(0, 1000)}.`;
-    throw new StagecoachError(
-      'text_program_failed',
-      message,
-      'Check the messages against what the model expects.',
-    );
+    const remedy = 'Check the messages against what the model expects.';
+    throw new StagecoachError('text_program_failed', message, remedy);
   }
 }, RSS_MIB);

@@ -1,5 +1,6 @@
 import { randomBytes } from 'node:crypto';
 import type { ToolCall } from '../../../shared/bridge.ts';
+import { at } from '../../../shared/lists.ts';
 import type { Manner } from './chat-template.ts';
 import { callHeader, type Demands } from './constraint.ts';
 import { CALL_START, THINKING } from './tool-dialects.ts';
@@ -27,13 +28,13 @@ type State =
 export class MessageParser {
   content = '';
   reasoning = '';
-  readonly calls: ToolCall[] = [];
+  readonly calls: (ToolCall & { function: { arguments: string } })[] = [];
   private state: State;
   private held = '';
-  private pieces: Piece[] = [];
+  private readonly pieces: Piece[] = [];
   private json = { depth: 0, isInString: false, isEscaped: false };
 
-  /** Without a manner, all is content. */
+  /** Without a manner, the whole text is content. */
   constructor(
     private readonly manner: Manner | undefined,
     private readonly demands: Demands,
@@ -90,7 +91,7 @@ export class MessageParser {
       case 'first_words':
         if (demands.tools.length === 0) return 'plain';
         if (!demands.content) return 'content';
-        // Content of a demanded form may hold a trigger, which is then no call.
+        // Content that follows a format may contain the trigger, so only one at the very start is a call.
         if (held.startsWith(trigger)) return 'header';
         return trigger.startsWith(held) ? undefined : 'plain';
       case 'content':
@@ -117,7 +118,7 @@ export class MessageParser {
     return text;
   }
 
-  /** Keeps back the marker, or what may be its start, with the white space before it. True if it is there. */
+  /** Passes on the text before a marker or its possible start, less trailing space. True if the marker is whole. */
   private passUpTo(marker: string, kind: 'content' | 'reasoning'): boolean {
     this.pass(kind, this.held.slice(0, this.startOf(marker)).trimEnd().length);
     return this.held.includes(marker);
@@ -167,12 +168,8 @@ export class MessageParser {
     }
     const text = this.take(length);
     const index = this.calls.length - 1;
-    const call = this.calls[index];
-    if (call && text !== '') {
-      this.calls[index] = {
-        ...call,
-        function: { ...call.function, arguments: call.function.arguments + text },
-      };
+    if (text !== '') {
+      at(this.calls, index).function.arguments += text;
       this.pieces.push({ kind: 'arguments', index, text });
     }
     return isClosed ? 'header' : undefined;

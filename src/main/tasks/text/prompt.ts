@@ -4,7 +4,7 @@ import type { Manner } from './chat-template.ts';
 import type { Demands } from './constraint.ts';
 import type { MessageParser } from './message-parser.ts';
 import { invalidField, type GenerationRequest } from './request.ts';
-import { MAX_CHARACTERS_PER_TOKEN, type TextProgram } from './text-program.ts';
+import { MAX_CHARACTERS_PER_TOKEN, type Tokenizer } from './text-program.ts';
 
 /** A task that generates text. */
 export interface TextTask {
@@ -25,11 +25,10 @@ export interface Prompt {
 
 /** What it takes to make a request's prompts. */
 export interface Prompting {
-  readonly program: TextProgram;
+  readonly tokenizer: Tokenizer;
   readonly manifest: LanguageManifest;
   readonly request: GenerationRequest;
   readonly context: number;
-  readonly signal: AbortSignal;
 }
 
 function tooLong(size: string, context: number): StagecoachError {

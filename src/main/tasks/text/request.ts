@@ -14,11 +14,11 @@ import {
 import { jsonSchemaSchema, structuralTagSchema } from './grammar/format.ts';
 import { isEmpty, unserved } from './unserved.ts';
 
-/** Of all a request's prompts together. */
+/** The most answers to one request, for all its prompts together. */
 export const MOST_CHOICES = 128;
-/** They travel in a frame's header, which the sequences of a batch share. */
+/** Biases travel in a frame's header, whose limited size all sequences of a batch share. */
 const MOST_BIASES = 1024;
-/** What may be the start of one is held back, and searched again at each token. */
+/** Text that may be the start of a stop string is held back, and searched again at each token. */
 const LONGEST_STOP = 1024;
 
 const tokenIds = z.array(tokenId).min(1);
@@ -185,7 +185,7 @@ export function parseGenerationRequest(body: unknown): GenerationRequest {
   }
 }
 
-/** These fields ask for nothing, or for something that is not served, depending on others. */
+/** Whether these fields ask for something that is not served depends on the request's other fields. */
 function refuseUnservedValues(request: GenerationRequest): void {
   const isChat = (request.input_ids ?? request.prompt ?? request.text) === undefined;
   if (isChat && request.add_generation_prompt === request.continue_final_message)

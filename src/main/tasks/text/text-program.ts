@@ -12,16 +12,25 @@ import { askInTime, HEAP_MIB, KEPT_TOKENIZERS } from './limits.ts';
 import { PlainTexts } from './plain-texts.ts';
 import type { TokenizerFiles } from './vocabulary.ts';
 
-/** Far above any real text. All streams wait while a text is tokenised, so longer ones never are. */
+/** Far above any real text. All streams wait while a text is tokenised, so a longer text is refused first. */
 export const MAX_CHARACTERS_PER_TOKEN = 32;
 
-/** What becomes of special tokens. */
+/** How special tokens are decoded. */
 export interface Decoding {
   readonly skipsSpecial: boolean;
-  readonly spacesSpecial: boolean;
-  /** These, and with `keepsThoughts` the markers of thoughts, count as plain text. */
-  readonly shown: readonly number[];
-  readonly keepsThoughts: boolean;
+  readonly spacesSpecial?: boolean;
+  /** These tokens count as plain text. With `keepsThoughts`, so do the markers of thoughts. */
+  readonly shown?: readonly number[];
+  readonly keepsThoughts?: boolean;
+}
+
+/** One model's tokenizer and chat template, for the length of one request. */
+export interface Tokenizer {
+  /** A text that has more than `maxTokens` is cut, but keeps its special tokens. */
+  readonly encode: (text: string, maxTokens?: number) => Promise<number[]>;
+  readonly chat: (chat: Chat, maxCharacters: number) => Promise<{ ids: number[]; manner: Manner }>;
+  readonly decode: (lists: number[][], decoding: Decoding) => Promise<string[]>;
+  readonly bytesOf: (ids: number[]) => Promise<number[][]>;
 }
 
 type Task =
@@ -38,14 +47,13 @@ export interface TextRequest extends TokenizerFiles {
 
 function failed(how: string): StagecoachError {
   const remedy = "Shorten the input; if that doesn't help, the model's files are at fault.";
-  return new StagecoachError(
-    'text_program_failed',
-    `The model's tokenizer or template ${how}`,
-    remedy,
-  );
+  const message = `The model's tokenizer or template ${how}`;
+  return new StagecoachError('text_program_failed', message, remedy);
 }
 
-/** The host's side of the text program. Tasks take turns, so one that kills it fails alone. */
+const PROGRAM = { entry: 'tasks/text/main.js', heapMib: HEAP_MIB, isLean: true, died: failed };
+
+/** The host's side of the text program. Tasks run one at a time, so a task that crashes it fails alone. */
 export class TextProgram {
   private program: Program<TextRequest, unknown> | undefined;
   private readonly turns = new SerialQueue();
@@ -56,55 +64,30 @@ export class TextProgram {
 
   constructor(private readonly blobs: Blobs) {}
 
-  /** A text that has more than `maxTokens` is cut, but keeps its special tokens. */
-  encode(
-    files: TextFiles,
-    text: string,
-    signal: AbortSignal,
-    maxTokens?: number,
-  ): Promise<number[]> {
-    return this.ask(files, { op: 'encode', text, maxTokens }, signal);
+  tokenizerOf(files: TextFiles, signal: AbortSignal): Tokenizer {
+    const ask = <Result>(task: Task): Promise<Result> =>
+      unlessAborted(this.ask<Result>(files, task, signal), signal);
+    return {
+      encode: (text, maxTokens) => ask({ op: 'encode', text, maxTokens }),
+      chat: (chat, maxCharacters) => ask({ op: 'chat', chat: asWritten(chat), maxCharacters }),
+      decode: (lists, decoding) => ask({ op: 'decode', lists, decoding }),
+      bytesOf: (ids) => ask({ op: 'bytes', ids }),
+    };
   }
 
-  chat(
-    files: TextFiles,
-    chat: Chat,
-    maxCharacters: number,
-    signal: AbortSignal,
-  ): Promise<{ ids: number[]; manner: Manner }> {
-    return this.ask(files, { op: 'chat', chat: asWritten(chat), maxCharacters }, signal);
-  }
-
-  decode(
-    files: TextFiles,
-    lists: number[][],
-    decoding: Decoding,
-    signal: AbortSignal,
-  ): Promise<string[]> {
-    return this.ask(files, { op: 'decode', lists, decoding }, signal);
-  }
-
-  /** Without a table, every token is decoded by the program. */
+  /** If the table can't be made, this gives an empty one, and the program decodes every token. */
   plainTexts(manifest: LanguageManifest): Promise<PlainTexts> {
-    const { tables } = this;
     const { hash } = manifest.tokenizer;
     const texts =
-      tables.get(hash) ??
+      this.tables.get(hash) ??
       this.ask<string>(manifest, { op: 'plain', size: manifest.vocabulary_size })
-        .catch(() => {
-          tables.delete(hash);
-          return '';
-        })
-        .then((table) => new PlainTexts(table));
-    tables.set(hash, texts);
+        .catch(() => void this.tables.delete(hash))
+        .then((table = '') => new PlainTexts(table));
+    this.tables.set(hash, texts);
     return texts;
   }
 
-  bytesOf(files: TextFiles, ids: number[], signal: AbortSignal): Promise<number[][]> {
-    return this.ask(files, { op: 'bytes', ids }, signal);
-  }
-
-  /** Compiles a format in another program than this one, on which all streams depend. */
+  /** Compiles a format in a grammar program, since all streams would wait for the text program. */
   async grammar(
     manifest: LanguageManifest,
     format: Format,
@@ -113,13 +96,8 @@ export class TextProgram {
     scope?: string,
   ): Promise<Grammar> {
     if (this.isClosed) throw failed('was stopped.');
-    const opening = {
-      files: this.pathsOf(manifest),
-      vocabularySize: manifest.vocabulary_size,
-      format,
-      scope,
-    };
-    return this.grammars.open(opening, field, signal);
+    const [files, vocabularySize] = [this.pathsOf(manifest), manifest.vocabulary_size];
+    return this.grammars.open({ files, vocabularySize, format, scope }, field, signal);
   }
 
   async close(): Promise<void> {
@@ -134,21 +112,13 @@ export class TextProgram {
     };
   }
 
-  /** A task that has begun goes on, since ending the program would cost every stream its reload. */
+  /** Aborting only skips a task that hasn't begun: ending the program would make every stream wait for a new one. */
   private ask<Result>(files: TextFiles, task: Task, signal?: AbortSignal): Promise<Result> {
-    const answer = this.turns.run(() => {
+    return this.turns.run(() => {
       signal?.throwIfAborted();
       if (this.isClosed) throw failed('was stopped.');
-      if (!this.program?.isAlive) {
-        this.program = new Program({
-          entry: 'tasks/text/main.js',
-          heapMib: HEAP_MIB,
-          isLean: true,
-          died: failed,
-        });
-      }
-      return askInTime(this.program, { ...this.pathsOf(files), task }, failed) as Promise<Result>;
+      if (!this.program?.isAlive) this.program = new Program(PROGRAM);
+      return askInTime<Result>(this.program, { ...this.pathsOf(files), task }, failed);
     });
-    return unlessAborted(answer, signal);
   }
 }

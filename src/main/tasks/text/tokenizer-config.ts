@@ -37,12 +37,12 @@ export function namedTokens(config: TokenizerConfig): Map<string, Token> {
     ...fieldsOf(config.extra_special_tokens),
     ...fieldsOf(config.model_specific_special_tokens),
   ]);
-  return new Map(
-    [...fields].flatMap(([name, value]) => {
-      const token = tokenOf(value);
-      return token ? [[name, token]] : [];
-    }),
-  );
+  const tokens = new Map<string, Token>();
+  for (const [name, value] of fields) {
+    const token = tokenOf(value);
+    if (token) tokens.set(name, token);
+  }
+  return tokens;
 }
 
 /** One step of a tokenizer, such as its normalizer. */
@@ -57,7 +57,7 @@ export interface TokenizerDescription {
   readonly decoder?: Step | null;
 }
 
-/** The tokens that are matched whole, in the order in which those without an id get the next free one. */
+/** The tokens that are matched whole. The order matters: each token without an id gets the next free id. */
 export function addedTokens(description: TokenizerDescription, config: TokenizerConfig): Token[] {
   const tokensIn = (values: readonly unknown[]): Token[] =>
     values.flatMap((value) => tokenOf(value) ?? []);
@@ -95,7 +95,7 @@ const settingsSchema = z.object({
 
 /**
  * The steps that the config's settings change. transformers 5 also replaces whole steps by those of the
- * tokenizer's class, which the model was not trained with: SmolLM2 loses its rule for digits.
+ * tokenizer's class. We don't, since the model was not trained so: SmolLM2 would lose its rule for digits.
  */
 function changedSteps(
   { normalizer, pre_tokenizer: splitter }: TokenizerDescription,
@@ -105,21 +105,17 @@ function changedSteps(
   const { tokenizer_class: kind, add_prefix_space: addsSpace } = settings;
   if (/^(PreTrainedTokenizer|TokenizersBackend)/.test(kind)) return {};
   if (normalizer?.type === 'BertNormalizer') {
-    return {
-      normalizer: {
-        ...normalizer,
-        lowercase: settings.do_lower_case ?? normalizer.lowercase,
-        strip_accents: settings.strip_accents ?? normalizer.strip_accents,
-        handle_chinese_chars: settings.tokenize_chinese_chars ?? normalizer.handle_chinese_chars,
-      },
-    };
+    const lowercase = settings.do_lower_case ?? normalizer.lowercase;
+    const strip_accents = settings.strip_accents ?? normalizer.strip_accents;
+    const handle_chinese_chars = settings.tokenize_chinese_chars ?? normalizer.handle_chinese_chars;
+    return { normalizer: { ...normalizer, lowercase, strip_accents, handle_chinese_chars } };
   }
   if (splitter?.type === 'ByteLevel' && addsSpace !== undefined)
     return { pre_tokenizer: { ...splitter, add_prefix_space: addsSpace } };
   return {};
 }
 
-/** The tokenizer.json of what transformers makes of both files, without truncation or padding. */
+/** One tokenizer.json that behaves as transformers does with both files, but neither truncates nor pads. */
 export function configured(description: TokenizerDescription, config: TokenizerConfig): object {
   const whole = { ...description, ...changedSteps(description, config) };
   // The library demands fields that files written by hand leave out.

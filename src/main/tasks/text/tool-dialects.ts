@@ -6,7 +6,7 @@ export const THINKING = { begin: '<think>', end: '</think>' };
  * A call is `{"name": "NAME", "KEY": ARGUMENTS}`.
  */
 export interface Dialect {
-  /** The start of a first call that commits the model to it. */
+  /** Once the model has written this text, a grammar holds it to a valid call. */
   readonly trigger: string;
   readonly opening: string;
   /** Null if the template takes one call in a message. */
@@ -17,7 +17,7 @@ export interface Dialect {
 
 export const CALL_START = '{"name": "';
 
-/** Of Hermes, Qwen 2.5 and 3, and SmolLM3. A model whose template has no tools is asked for it too. */
+/** Of Hermes, Qwen 2.5 and 3, and SmolLM3. Our own prompt teaches it to a model whose template has no tools. */
 export const TAGGED: Dialect = {
   trigger: '<tool_call>',
   opening: '<tool_call>\n',

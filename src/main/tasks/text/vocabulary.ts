@@ -9,7 +9,7 @@ import {
   type TokenizerDescription,
 } from './tokenizer-config.ts';
 
-/** Two blobs. */
+/** The paths of two blobs: a tokenizer.json and a tokenizer_config.json. */
 export interface TokenizerFiles {
   readonly tokenizerFile: string;
   readonly configFile: string;
@@ -26,22 +26,18 @@ export interface Vocabulary {
   readonly isPlainBytes: boolean;
   /** A token as the vocabulary spells it. Empty for an id beyond it. */
   readonly tokenOf: (id: number) => string;
-  /** A token's bytes in the midst of a text. None for an id beyond the vocabulary, as a wide head has. */
+  /** A token's bytes in the midst of a text. Empty for an id beyond the vocabulary. */
   readonly bytesOf: (id: number) => Buffer;
   /** Keeps special tokens, and passes over ids beyond the vocabulary. */
   readonly decode: (ids: readonly number[]) => string;
 }
 
-/** Byte-level tokenizers write each byte as one printable character. */
-const BYTE_CHARACTERS = ((): string[] => {
-  let spare = 256;
-  const isPrintable = (byte: number): boolean =>
-    (byte > 32 && byte < 127) || (byte > 160 && byte !== 173);
-  return Array.from({ length: 256 }, (_, byte) =>
-    String.fromCharCode(isPrintable(byte) ? byte : spare++),
-  );
-})();
-const BYTES = new Map(BYTE_CHARACTERS.map((character, byte) => [character, byte]));
+/** Byte-level tokenizers write a printable byte as itself, and the others as characters from U+0100 on. */
+const BYTES = new Map<string, number>();
+for (let byte = 0, spare = 256; byte < 256; byte++) {
+  const isPrintable = (byte > 32 && byte < 127) || (byte > 160 && byte !== 173);
+  BYTES.set(String.fromCharCode(isPrintable ? byte : spare++), byte);
+}
 
 function fromByteLevel(token: string): Buffer {
   const bytes = Array.from(token, (character) => BYTES.get(character) ?? -1);
@@ -53,7 +49,7 @@ const hexOf = (token: string): string | undefined => /^<0x([\dA-F]{2})>$/i.exec(
 
 /**
  * Turns each run of such tokens into its text. The library gives up on a whole run if one character in
- * it is broken, and one often is, at either end of the few tokens that a stream decodes at a time.
+ * it is broken, which is common at either end of the few tokens that a stream decodes at a time.
  */
 function withBytesJoined(tokens: readonly string[]): string[] {
   const joined: string[] = [];
@@ -104,28 +100,21 @@ export function vocabularyOf(
       // The library would read the "é" of an added token as the byte that it stands for in others.
       if (isPlainBytes) return Buffer.concat(ids.map(bytesOf)).toString();
       const pieces = ids.map(tokenOf).filter((token) => token !== '');
-      return (
-        decoder?.decode(steps.includes('ByteFallback') ? withBytesJoined(pieces) : pieces) ??
-        pieces.join(' ')
-      );
+      if (!decoder) return pieces.join(' ');
+      return decoder.decode(steps.includes('ByteFallback') ? withBytesJoined(pieces) : pieces);
     },
   };
 }
 
 /** Fails with `file_damaged` unless both files have their hashes. */
-export async function readVocabulary({
-  tokenizerFile,
-  configFile,
-}: TokenizerFiles): Promise<Vocabulary> {
+export async function readVocabulary(files: TokenizerFiles): Promise<Vocabulary> {
   const read = async (file: string): Promise<unknown> =>
     JSON.parse((await new Blobs(path.dirname(file)).read(path.basename(file))).toString());
-  return vocabularyOf(
-    (await read(tokenizerFile)) as TokenizerDescription,
-    (await read(configFile)) as TokenizerConfig,
-  );
+  const description = (await read(files.tokenizerFile)) as TokenizerDescription;
+  return vocabularyOf(description, (await read(files.configFile)) as TokenizerConfig);
 }
 
-/** Cutting a text changes the tokens of the word at the cut, and no word has more than this. */
+/** Cutting a text changes the tokens of the word at the cut, and no word has more tokens than this. */
 const TOKENS_AT_CUT = 128;
 const USUAL_CHARACTERS_PER_TOKEN = 8;
 
@@ -140,7 +129,7 @@ export async function encode(
 ): Promise<number[]> {
   const keepsEnd = config.truncation_side === 'left';
   const enough = maxTokens + TOKENS_AT_CUT;
-  // All streams wait meanwhile, so no more of a long text is read than it takes.
+  // All streams wait meanwhile, so only as much of a long text is tokenised as gives enough tokens.
   for (let length = enough * USUAL_CHARACTERS_PER_TOKEN; ; length *= 4) {
     const encoding = await tokenizer.encode(keepsEnd ? text.slice(-length) : text.slice(0, length));
     if (length < text.length && encoding.getLength() < enough) continue;
@@ -148,9 +137,7 @@ export async function encode(
     const excess = ids.length - maxTokens;
     if (excess <= 0) return ids;
     const isFrame = encoding.getSpecialTokensMask();
-    return ids.toSpliced(
-      keepsEnd ? isFrame.indexOf(0) : Math.max(0, isFrame.lastIndexOf(0) + 1 - excess),
-      excess,
-    );
+    const start = keepsEnd ? isFrame.indexOf(0) : Math.max(0, isFrame.lastIndexOf(0) + 1 - excess);
+    return ids.toSpliced(start, excess);
   }
 }
