@@ -5,8 +5,8 @@ import { create, toBinary } from '@bufbuild/protobuf';
 import { ModelProtoSchema, type NodeProto, type ValueInfoProto } from 'onnx-buf';
 import { inlineTensor, makeNode } from '../src/main/models/nodes.ts';
 import { declare } from '../src/main/models/ports.ts';
-import { encodeNpy } from '../src/main/models/tensor-files/npy.ts';
 import { packagePath } from '../src/main/programs/installation.ts';
+import { encodeNpy } from '../src/shared/tensor-saving.ts';
 import { tensorOf } from '../src/shared/tensor-values.ts';
 import { DTYPES, type Tensor } from '../src/shared/tensor.ts';
 

@@ -19,8 +19,7 @@ import {
 import { fromPeer } from '../src/main/network/peer-errors.ts';
 import type { StagecoachError } from '../src/shared/errors.ts';
 import { pack, unpack } from '../src/shared/packing.ts';
-import { FrameDecoder } from '../src/shared/protocol/frame-decoder.ts';
-import { FrameStream } from '../src/shared/protocol/frame-stream.ts';
+import { FrameDecoder, FrameStream } from '../src/shared/protocol/frame-stream.ts';
 import type { Frame } from '../src/shared/protocol/frame.ts';
 import { Responder } from '../src/shared/protocol/responder.ts';
 import { MIB } from '../src/shared/sizes.ts';

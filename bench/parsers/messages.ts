@@ -7,7 +7,7 @@ import { StopFilter } from '../../src/main/tasks/text/detokenizer.ts';
 import { parseGenerationRequest } from '../../src/main/tasks/text/request.ts';
 import { JSON_LIMITS } from '../../src/shared/json-limits.ts';
 import { pack, unpack } from '../../src/shared/packing.ts';
-import { FrameDecoder } from '../../src/shared/protocol/frame-decoder.ts';
+import { FrameDecoder } from '../../src/shared/protocol/frame-stream.ts';
 import { encodeFrame, MAX_TENSOR_BYTES } from '../../src/shared/protocol/frame.ts';
 import { seededTensor } from '../../src/shared/seeded.ts';
 import { GIB, KIB } from '../../src/shared/sizes.ts';

@@ -2,7 +2,7 @@ import { zipSync } from 'fflate';
 import { checkJson } from '../../src/main/api/bodies.ts';
 import { packZstd, unpackZstd } from '../../src/main/api/meshnet/compression.ts';
 import { decodeModel } from '../../src/main/models/serialization.ts';
-import { readTensorFile } from '../../src/main/models/tensor-files/tensor-file.ts';
+import { readTensorFile } from '../../src/main/models/tensor-files.ts';
 import { messageOf } from '../../src/shared/errors.ts';
 import { JSON_LIMITS } from '../../src/shared/json-limits.ts';
 import { unpack } from '../../src/shared/packing.ts';

@@ -5,7 +5,7 @@ import { WORKER_WAITS } from '../../src/main/stages/worker.ts';
 import { adapterFacts } from '../../src/worker/windows/adapters.ts';
 import { ensureReady, listCatalog, readyInstalled } from '../../src/worker/windows/catalog.ts';
 import { openMeter } from '../../src/worker/windows/device-memory.ts';
-import { dependOnPackageOf, packageFolders } from '../../src/worker/windows/package-graph.ts';
+import { dependOnPackageOf, packageFolders } from '../../src/worker/windows/packages.ts';
 import { openLibrary } from '../../src/worker/windows/system-library.ts';
 import { orSkip } from '../support/available.ts';
 import { catalogLibrary, systemLibrary } from '../support/windows-libraries.ts';

@@ -1,7 +1,7 @@
 import fs from 'node:fs';
 import path from 'node:path';
 import { expect, onTestFinished, test } from 'vitest';
-import { decodeNpy } from '../../src/main/models/tensor-files/npy.ts';
+import { decodeNpy } from '../../src/main/models/tensor-files.ts';
 import { numbersOf, valuesOf } from '../../src/shared/tensor-values.ts';
 import { orSkip } from '../support/available.ts';
 import { launchChromium, openServed } from '../support/browser.ts';

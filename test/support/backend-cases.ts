@@ -1,7 +1,7 @@
 import fs from 'node:fs';
 import path from 'node:path';
 import { portsOfGraph } from '../../src/main/models/ports.ts';
-import { decodeOnnxTensor } from '../../src/main/models/tensor-files/tensor-file.ts';
+import { decodeOnnxTensor } from '../../src/main/models/tensor-files.ts';
 import type { Bridge } from '../../src/shared/bridge.ts';
 import { readModelFile } from '../../src/shared/onnx/model-file.ts';
 import { valuesOf } from '../../src/shared/tensor-values.ts';

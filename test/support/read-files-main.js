@@ -5,7 +5,7 @@ import { Home } from '../../dist/main/home/home.js';
 import { readSettings } from '../../dist/main/home/settings-file.js';
 import { decodeModel } from '../../dist/main/models/serialization.js';
 import { parseManifest } from '../../dist/main/models/manifest.js';
-import { readTensorFile } from '../../dist/main/models/tensor-files/tensor-file.js';
+import { readTensorFile } from '../../dist/main/models/tensor-files.js';
 import { asStagecoachError } from '../../dist/shared/errors.js';
 
 const READERS = {

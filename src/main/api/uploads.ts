@@ -2,7 +2,7 @@ import { PassThrough } from 'node:stream';
 import { z } from 'zod';
 import { ignore } from '../../shared/waiting.ts';
 import type { Home } from '../home/home.ts';
-import { Upload } from '../models/upload.ts';
+import { Upload } from '../models/sources/upload.ts';
 import { invalid, parseRequest } from './bodies.ts';
 
 const SILENCE_MS = 60_000;

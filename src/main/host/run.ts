@@ -4,7 +4,7 @@ import { StagecoachError } from '../../shared/errors.ts';
 import type { Tensor, TensorInfo } from '../../shared/tensor.ts';
 import { checkInputs, runTarget } from '../engine/run-graph.ts';
 import { namesTarget, targetNamed, wholeOf, type Target } from '../models/target.ts';
-import { readTensorFile } from '../models/tensor-files/tensor-file.ts';
+import { readTensorFile } from '../models/tensor-files.ts';
 import type { Call, Handler } from './services.ts';
 
 type Inputs = Parameters<'run'>['inputs'];

@@ -2,7 +2,7 @@ import { createHash, randomUUID, type Hash } from 'node:crypto';
 import fs from 'node:fs';
 import path from 'node:path';
 import { codeOf, StagecoachError } from '../../shared/errors.ts';
-import { MIB } from '../../shared/sizes.ts';
+import { formatSize, MIB } from '../../shared/sizes.ts';
 import { rename } from '../home/rename.ts';
 import type { BlobRef } from './manifest.ts';
 
@@ -137,4 +137,20 @@ export class Blobs {
     // A blob that exists already may be mapped by a worker, so retrying the rename would not help.
     return rename(file, target, () => fs.existsSync(target));
   }
+}
+
+export function checkFreeSpace(folder: string, neededBytes: number): void {
+  const { bavail, bsize } = fs.statfsSync(folder);
+  if (bavail * bsize >= neededBytes) return;
+  throw new StagecoachError(
+    'disk_full',
+    `The model needs ${formatSize(neededBytes)} of disk; ${folder} has ${formatSize(bavail * bsize)} free.`,
+    'Free some space, or name a home on another disk with --home.',
+  );
+}
+
+/** The size of the disk that holds a folder. */
+export function diskBytes(folder: string): number {
+  const { blocks, bsize } = fs.statfsSync(folder);
+  return blocks * bsize;
 }

@@ -8,13 +8,13 @@ import type { StageFigures } from '../../shared/status.ts';
 import type { Tensor } from '../../shared/tensor.ts';
 import { withCompileBytes } from '../machine/charge.ts';
 import { estimateBytes } from '../machine/estimate.ts';
+import { hasPrecompiledBlock } from '../models/inspect-block.ts';
 import {
   composeAsStored,
   composeFor,
   composeReference,
   type Composed,
 } from '../models/lower/for-device.ts';
-import { hasPrecompiledBlock } from '../models/precompiled.ts';
 import { isOutgrown, TooLong } from './confinement.ts';
 import { devicesOfType } from './device-preference.ts';
 import {

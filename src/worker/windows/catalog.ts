@@ -5,10 +5,10 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import koffi from 'koffi';
 import type { ProviderOffer } from '../../shared/devices.ts';
 import { StagecoachError } from '../../shared/errors.ts';
-import { type NativeFunction, callAsync } from '../../shared/native.ts';
+import { callAsync, type NativeFunction } from '../../shared/native.ts';
 import { ignore, onAbort, unlessAborted } from '../../shared/waiting.ts';
 import { stringAt, type Pointer } from '../runtime/library.ts';
-import { MICROSOFT, packageFolders } from './package-graph.ts';
+import { MICROSOFT, packageFolders } from './packages.ts';
 import { bindIfPresent, failed } from './system-library.ts';
 
 const FILE = 'Microsoft.Windows.AI.MachineLearning.dll';

@@ -4,8 +4,7 @@ import path from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { listFiles, modelInfo, type ListFileEntry } from '@huggingface/hub';
 import { codeOf, StagecoachError } from '../../../shared/errors.ts';
-import { hashFile, sha256 } from '../blobs.ts';
-import { checkFreeSpace } from '../disk-space.ts';
+import { checkFreeSpace, hashFile, sha256 } from '../blobs.ts';
 import {
   askHub,
   backoffMs,

@@ -18,8 +18,7 @@ import {
 import { externalDataOf, externalFields, tensorsIn } from '../../../shared/onnx/walk.ts';
 import { formatSize, GIB, MIB } from '../../../shared/sizes.ts';
 import { dtypeOfOnnx, DTYPES, elementCount, isShape, NO_SHAPE } from '../../../shared/tensor.ts';
-import { readRange, type Blobs } from '../blobs.ts';
-import { checkFreeSpace } from '../disk-space.ts';
+import { checkFreeSpace, readRange, type Blobs } from '../blobs.ts';
 import type { BlobRef, Block } from '../manifest.ts';
 import { portsOfGraph } from '../ports.ts';
 import { footprintOf, readBytesOf } from './footprint.ts';

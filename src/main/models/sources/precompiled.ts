@@ -1,8 +1,7 @@
 import type { AttributeProto, ModelProto } from 'onnx-buf';
 import { sum } from '../../../shared/lists.ts';
 import { nodesIn } from '../../../shared/onnx/walk.ts';
-import { readRange } from '../blobs.ts';
-import { checkFreeSpace } from '../disk-space.ts';
+import { checkFreeSpace, readRange } from '../blobs.ts';
 import { attributeNamed } from '../nodes.ts';
 import type { Job } from './job.ts';
 import { besideFile } from './model-files.ts';

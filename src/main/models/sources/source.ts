@@ -3,7 +3,7 @@ import path from 'node:path';
 import { pipeline } from 'node:stream/promises';
 import { codeOf, messageOf, StagecoachError } from '../../../shared/errors.ts';
 import { sum } from '../../../shared/lists.ts';
-import { checkFreeSpace } from '../disk-space.ts';
+import { checkFreeSpace } from '../blobs.ts';
 import { withZip } from '../zip.ts';
 import { parseHubAddress } from './hub-requests.ts';
 import { refuseImpostor } from './impostors.ts';

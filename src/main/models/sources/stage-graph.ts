@@ -11,7 +11,7 @@ import {
   type Manifest,
   type NamedStage,
 } from '../manifest.ts';
-import { readTensorFile } from '../tensor-files/tensor-file.ts';
+import { readTensorFile } from '../tensor-files.ts';
 import { checkWiring, invalidManifest } from '../wiring.ts';
 import type { Job, NamedManifest } from './job.ts';
 import { besideFile } from './model-files.ts';

@@ -1,8 +1,8 @@
 import { isKv } from '../../../shared/decoder/state.ts';
 import { ignore } from '../../../shared/waiting.ts';
+import { quantizationOf } from '../../models/inspect-block.ts';
 import { totalBytes, type Block, type Manifest } from '../../models/manifest.ts';
 import { blocksOf } from '../../models/part.ts';
-import { quantizationOf } from '../../models/quantization.ts';
 import type { Store } from '../../models/store.ts';
 import { ADVERT_LIMITS, type Holding } from '../adverts/advert.ts';
 

@@ -3,7 +3,7 @@ import { messageOf } from '../../../shared/errors.ts';
 import { sum } from '../../../shared/lists.ts';
 import { parseSize } from '../../../shared/sizes.ts';
 import { SerialQueue } from '../../../shared/waiting.ts';
-import { diskBytes } from '../../models/disk-space.ts';
+import { diskBytes } from '../../models/blobs.ts';
 import type { BlobRef } from '../../models/manifest.ts';
 import type { Store } from '../../models/store.ts';
 import type { LocalStages } from '../../stages/local-stages.ts';

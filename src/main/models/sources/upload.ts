@@ -2,11 +2,11 @@ import fs from 'node:fs';
 import path from 'node:path';
 import type { Readable } from 'node:stream';
 import { pipeline } from 'node:stream/promises';
-import { UPLOAD_PREFIX } from '../../shared/bridge.ts';
-import { StagecoachError } from '../../shared/errors.ts';
-import type { Home } from '../home/home.ts';
-import { checkFreeSpace } from './disk-space.ts';
-import { besideFile } from './sources/model-files.ts';
+import { UPLOAD_PREFIX } from '../../../shared/bridge.ts';
+import { StagecoachError } from '../../../shared/errors.ts';
+import type { Home } from '../../home/home.ts';
+import { checkFreeSpace } from '../blobs.ts';
+import { besideFile } from './model-files.ts';
 
 /** Files dropped into a browser, which can't name them by their paths and so sends them. */
 export class Upload {

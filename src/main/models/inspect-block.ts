@@ -1,0 +1,29 @@
+import { isPrecompiled, nodesIn } from '../../shared/onnx/walk.ts';
+import type { Blobs } from './blobs.ts';
+import { readBlock } from './compose.ts';
+import type { Block, Manifest } from './manifest.ts';
+import { blocksOf, type BlockRange } from './part.ts';
+
+/** Whether a part holds code that was compiled for a device, which no other can run. */
+export async function hasPrecompiledBlock(
+  blobs: Blobs,
+  manifest: Manifest,
+  range: BlockRange,
+): Promise<boolean> {
+  for (const block of blocksOf(manifest, range)) {
+    // Looking for the word first spares parsing the many graphs that lack it.
+    if (!(await blobs.read(block.graph.hash)).includes('EPContext')) continue;
+    if (isPrecompiled(await readBlock(blobs, block))) return true;
+  }
+  return false;
+}
+
+/** How a block's weights are stored: "int4", "int8" and so on, or "none". */
+export async function quantizationOf(blobs: Blobs, block: Block): Promise<string> {
+  const nodes = nodesIn(await readBlock(blobs, block));
+  const widths = nodes
+    .filter(({ opType }) => opType === 'MatMulNBits')
+    .map(({ attribute }) => Number(attribute.find(({ name }) => name === 'bits')?.i ?? 4));
+  if (widths.length > 0) return `int${widths.reduce((a, b) => Math.min(a, b))}`;
+  return nodes.some(({ opType }) => /Integer|Quantize/.test(opType)) ? 'int8' : 'none';
+}
