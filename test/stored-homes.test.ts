@@ -13,6 +13,7 @@ import { dense, plain, stockOutputs, X } from './support/graphs.ts';
 import { openHost, openLender } from './support/host.ts';
 import { eventually, statesAt } from './support/network.ts';
 import { tinyCheckpoint } from './support/tiny-checkpoint.ts';
+import { fusedDecoder } from './support/tiny-decoders.ts';
 import { expectWhole } from './support/whole-home.ts';
 
 const FIXTURES = path.join(ROOT, 'test/fixtures');
@@ -126,6 +127,23 @@ describe('the migration of a home of format 1', () => {
     };
   }
 
+  const upgraded = async (old: object, blobs: Blobs) =>
+    JSON.parse(String(await upgradeManifest(Buffer.from(JSON.stringify(old)), blobs)));
+
+  test("ends batches for a graph that picks its rotary tables by the mask's width", async () => {
+    const { call, host } = await openHost();
+    for (const [longFrom, batches] of [
+      [undefined, true],
+      [20, false],
+    ] as const) {
+      const { id } = await call('add', { source: fusedDecoder({ longFrom }) });
+      const manifest = await host.store.manifest(id);
+      const blocks = manifest.blocks.map((block) => ({ ...block, caches: block.state }));
+      const old = { ...manifest, version: 1, blocks, batches: true };
+      expect(await upgraded(old, host.store.blobs)).toEqual({ ...manifest, batches });
+    }
+  });
+
   test('carries over the settings and lists that name a model by its id', async () => {
     const { index, settings, ids, notices } = await migrated();
     expect(ids.dense).not.toBe(OLD_IDS.dense);
@@ -176,7 +194,7 @@ describe('the migration of a home of format 1', () => {
     expect(notices.join()).not.toContain('start private');
   });
 
-  test("keeps an encoder's pooling", () => {
+  test("keeps an encoder's pooling", async () => {
     const file = { hash: UNSTORED_ID, bytes: 1 };
     const embedding = {
       tokenizer: file,
@@ -189,15 +207,13 @@ describe('the migration of a home of format 1', () => {
       ...readJson(OLD, 'blobs', OLD_IDS.dense),
       embedding: { ...embedding, pooling: 'last' },
     };
-    expect(JSON.parse(String(upgradeManifest(Buffer.from(JSON.stringify(old))))).embedding).toEqual(
-      {
-        ...embedding,
-        pooling: ['last'],
-        prompts: [],
-        pools_prompt: true,
-        steps: [],
-      },
-    );
+    expect((await upgraded(old, new Blobs(newFolder()))).embedding).toEqual({
+      ...embedding,
+      pooling: ['last'],
+      prompts: [],
+      pools_prompt: true,
+      steps: [],
+    });
   });
 
   test('passes over a damaged manifest, and keeps its weights until it is added again', async () => {

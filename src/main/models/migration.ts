@@ -9,13 +9,19 @@ import { FORMAT_VERSION, type Home } from '../home/home.ts';
 import { renameSync } from '../home/rename.ts';
 import { checkJsonLimits, syncFolder } from '../home/text-files.ts';
 import { Blobs, isDamage, sha256 } from './blobs.ts';
+import { Flow } from './cut/flow.ts';
 import {
   encodeManifest,
   hashSchema,
+  isDecoder,
   parseManifest,
   totalBytes,
+  type LanguageManifest,
   type Manifest,
 } from './manifest.ts';
+import { activationsAt } from './part.ts';
+import { graphOf } from './ports.ts';
+import { decodeModel } from './serialization.ts';
 
 // These schemas name only the fields that are read here. All other fields are carried over.
 const oldBlockSchema = z.looseObject({
@@ -32,9 +38,7 @@ const oldManifestSchema = z.looseObject({
   blocks: z.array(oldBlockSchema),
   whole: oldBlockSchema.optional(),
   embedding: z.looseObject({ pooling: z.unknown() }).optional(),
-  // Only a language model has these two.
   hidden_size: z.int().optional(),
-  batches: z.boolean().optional(),
 });
 
 /** `hiddenSize` is given for a block of a language model that has later blocks. */
@@ -60,23 +64,13 @@ function upgradeBlock({ caches, ...block }: OldBlock, hiddenSize?: number): obje
   };
 }
 
-/**
- * Today's form of a manifest of version 1, or undefined if the bytes are anything else.
- *
- * The result's hash is the model's new id, and every member of a network must arrive at the same id,
- * though some hold only a few of the model's files. So this reads nothing but the manifest. Only the
- * graphs tell of attention windows, so a windowed model keeps its whole cache, as it did before.
- */
-export function upgradeManifest(bytes: Uint8Array): Buffer | undefined {
+/** Undefined unless the bytes are a manifest of version 1. */
+function convert(bytes: Uint8Array): Manifest | undefined {
   try {
     const text = new TextDecoder().decode(bytes);
     checkJsonLimits('The manifest', text);
     const old = oldManifestSchema.parse(JSON.parse(text));
     const { blocks, whole, embedding, hidden_size: hiddenSize } = old;
-    // Version 1 overlooked that a graph which is fixed to one row can't run a batch.
-    const takesOneRow = blocks[0]?.inputs.some(
-      ({ shape }) => shape?.length === 2 && shape[0] === 1,
-    );
     const upgraded = {
       ...old,
       version: 2,
@@ -84,18 +78,54 @@ export function upgradeManifest(bytes: Uint8Array): Buffer | undefined {
         upgradeBlock(block, index < blocks.length - 1 ? hiddenSize : undefined),
       ),
       whole: whole && upgradeBlock(whole),
-      batches: old.batches && !takesOneRow,
       embedding: embedding && {
         ...{ prompts: [], pools_prompt: true, steps: [] },
         ...embedding,
         pooling: [embedding.pooling].flat(),
       },
     };
-    // Encoding checks it against today's schema.
-    return encodeManifest(upgraded as unknown as Manifest);
+    return parseManifest(sha256(bytes), Buffer.from(JSON.stringify(upgraded)));
   } catch {
     return undefined;
   }
+}
+
+/** Version 1 allowed batches for some graphs that give a batch's shorter rows wrong results. */
+async function forbidsBatches(manifest: LanguageManifest, blobs: Blobs): Promise<boolean> {
+  // Loaded only now, since a host otherwise cuts no graphs.
+  const { takesUnequalRows } = await import('./cut/decoder.ts');
+  for (const [index, block] of manifest.blocks.entries()) {
+    const graph = await blobs.read(block.graph.hash).catch(ignoreDamage);
+    // A graph that can't be decoded can't run either.
+    const model = graph && (await decodeModel(graph).catch(ignore));
+    const tokenInput = activationsAt(manifest, index)[0] ?? manifest.token_input;
+    const ports = { tokenInput, feeds: manifest.feeds };
+    if (model && !takesUnequalRows(new Flow(graphOf(model)), ports)) return true;
+  }
+  return false;
+}
+
+/** Any other failure may pass, so it ends this start, and the next one tries again. */
+function ignoreDamage(error: unknown): undefined {
+  if (!isDamage(error)) throw error;
+}
+
+/**
+ * Today's form of a manifest of version 1, or undefined if the bytes are anything else.
+ *
+ * The result's hash is the model's new id, and every member of a network must arrive at the same id,
+ * though some hold only a few of the model's files. So attention windows, which only the graphs show,
+ * are not declared, and such a model keeps its whole cache as before. The graphs are read only to rule
+ * out wrong results. A member without the faulty layers then gets another id, and can't fetch them.
+ */
+export async function upgradeManifest(
+  bytes: Uint8Array,
+  blobs: Blobs,
+): Promise<Buffer | undefined> {
+  const manifest = convert(bytes);
+  if (manifest && isDecoder(manifest) && manifest.batches)
+    manifest.batches = !(await forbidsBatches(manifest, blobs));
+  return manifest && encodeManifest(manifest);
 }
 
 const identitySchema = z.looseObject({
@@ -142,11 +172,8 @@ export async function migrateHome(home: Home): Promise<void> {
   try {
     home.write('home.json', { ...identity, version: FORMAT_VERSION, migrating_from: format });
     for (const id of new Set([...index.models.map((entry) => entry.id), ...index.lent])) {
-      const bytes = await blobs.read(id).catch((error: unknown) => {
-        // Any other failure may pass, so it ends this start and the next one tries again.
-        if (!isDamage(error)) throw error;
-      });
-      const manifest = bytes && upgradeManifest(bytes);
+      const bytes = await blobs.read(id).catch(ignoreDamage);
+      const manifest = bytes && (await upgradeManifest(bytes, blobs));
       if (!manifest) continue;
       index = replaceManifest(home, blobs, index, id, manifest);
       // This makes space for the next manifest. If it fails, a sweep deletes the file later.

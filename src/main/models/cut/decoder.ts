@@ -120,7 +120,10 @@ function isExtendedInPlace(flow: Flow, { past, present }: StateTensor): boolean 
  * ends. So the graph must learn each row's length by summing the mask, and may use the mask's width only
  * as attention's total length. A convolution that took the mask's last columns would blank those rows.
  */
-function takesUnequalRows(flow: Flow, ports: DecoderPorts): boolean {
+export function takesUnequalRows(
+  flow: Flow,
+  ports: Pick<DecoderPorts, 'tokenInput' | 'feeds'>,
+): boolean {
   const isSingleRow = ({ shape }: TensorInfo): boolean => shape?.[0] === 1 && shape.length > 1;
   if (flow.graph.input.map(infoOf).some(isSingleRow)) return false;
   if (ports.feeds.some(({ role }) => role === 'cache_position')) return false;

@@ -8,7 +8,10 @@ import { Flow, writesOf } from './flow.ts';
 const readsOnlyShape = ({ opType }: NodeProto): boolean => opType === 'Shape' || opType === 'Size';
 
 /** The tensors that depend on which tokens a step has, and not only on how many. */
-export function tokenValues(flow: Flow, { tokenInput }: DecoderPorts): Set<string> {
+export function tokenValues(
+  flow: Flow,
+  { tokenInput }: Pick<DecoderPorts, 'tokenInput'>,
+): Set<string> {
   return flow.descendants([tokenInput.name], (node) => !readsOnlyShape(node));
 }
 

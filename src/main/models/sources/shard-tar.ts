@@ -63,7 +63,7 @@ export async function importShardTar(
   await check({ hash: index.id, bytes: manifestBytes });
   const packed = await blobs.read(index.id);
   // The tar may come from an earlier release.
-  const upgraded = upgradeManifest(packed);
+  const upgraded = await upgradeManifest(packed, blobs);
   const id = upgraded ? (await blobs.write([upgraded])).hash : index.id;
   const manifest = parseManifest(id, upgraded ?? packed);
   const files = filesOfShard(blocksOfShard(manifest, { model, first, last }));
