@@ -52,7 +52,10 @@ export abstract class Stage implements StageCalls {
   /** Loads the stage. Further calls wait for the same load. */
   open(inputs?: readonly Tensor[]): Promise<this> {
     return (this.opening ??= this.load(inputs).then(
-      () => Object.assign(this, { isLoaded: true }),
+      () => {
+        this.isLoaded = true;
+        return this;
+      },
       async (error: unknown) => Promise.reject(await this.fail(error)),
     ));
   }
