@@ -1,6 +1,12 @@
 // Whatever reads a matrix: projections, the MLP, the embedding and the head.
 import { at, sum } from '../../../shared/lists.ts';
-import { formatOf, groupsIn, zeroPointBytesIn, type Precision } from '../weights/quantize.ts';
+import {
+  formatOf,
+  groupsIn,
+  zeroPointBytesIn,
+  type Format,
+  type Precision,
+} from '../weights/quantize.ts';
 import { apply, silu, type Graph, type Value } from './graph.ts';
 
 export interface LinearOptions {
@@ -31,7 +37,7 @@ export function stackedLinear(
   const matrices = expect('weight', x.width);
   graph.block.projections.push({ input: x, matrices });
   const isBiased = bias && graph.found?.has(`${name}.bias`) !== false;
-  const matrix = { name, tensors: matrices, rows: width, precision };
+  const matrix = matrixOf(graph, name, matrices, [width, x.width], precision);
   const product = multiplyBy(x, matrix, isBiased ? `${name}/unbiased` : name);
   const biases = isBiased ? expect('bias') : [];
   const scaledBy = matrices.length === 1 ? [...matrices, ...biases] : undefined;
@@ -66,22 +72,15 @@ export interface Tables {
 }
 
 export function embed(graph: Graph, tables: Tables): Value {
-  const { name, tensors, rows } = tableOf(graph, tables, 'embedding');
+  const { name, format, store } = tableOf(graph, tables, 'embedding');
   const { width } = tables;
-  const format = formatOf({ shape: [rows, width], precision: 'table' }, graph.quantization);
-  const data = { tensors, piece: 'data' } as const;
   if (!format) {
-    graph.node(
-      'Gather',
-      [graph.stored(`${name}.weight`, [rows, width], data), 'input_ids'],
-      [name],
-    );
+    graph.node('Gather', [store('weight', width), 'input_ids'], [name]);
     return { graph, name, width };
   }
   // A tied head reads the same bytes through an initializer of its own: a Reshape would copy them.
-  const levels = graph.stored(`${name}.weight`, [rows, (width * format.bits) / 8], data, 'uint8');
-  const groups = groupsIn(width, format);
-  const scales = graph.stored(`${name}.scales`, [rows, groups], { tensors, piece: 'scales' });
+  const levels = store('weight', (width * format.bits) / 8);
+  const scales = store('scales', groupsIn(width, format));
   graph.node('com.microsoft:GatherBlockQuantized', [levels, 'input_ids', scales], [name], {
     bits: BigInt(format.bits),
     block_size: BigInt(format.groupSize),
@@ -95,12 +94,33 @@ export function head(x: Value, tables: Tables): Value {
   return multiplyBy(x, tableOf(x.graph, tables, 'logits'), 'logits');
 }
 
-/** A `[rows, columns]` matrix in the graph, made of the rows of one or more of a checkpoint's tensors. */
+/** Which piece of a stored weight each of a matrix's initializers holds. */
+const PIECES = { weight: 'data', scales: 'scales', zero_points: 'zeroPoints' } as const;
+
 interface Matrix {
   readonly name: string;
-  readonly tensors: readonly string[];
   readonly rows: number;
-  readonly precision: Precision;
+  readonly format: Format | undefined;
+  /** Adds one of its initializers, whose rows have this shape, and returns that one's name. */
+  readonly store: (suffix: keyof typeof PIECES, ...row: number[]) => string;
+}
+
+/** A matrix that is made of the rows of one or more of the checkpoint's tensors. */
+function matrixOf(
+  graph: Graph,
+  name: string,
+  tensors: string[],
+  shape: [number, number],
+  precision: Precision,
+): Matrix {
+  const [rows] = shape;
+  const format = formatOf({ shape, precision }, graph.quantization);
+  const store: Matrix['store'] = (suffix, ...row) => {
+    const source = { tensors, piece: PIECES[suffix] };
+    const dtype = format && suffix !== 'scales' ? 'uint8' : 'float32';
+    return graph.stored(`${name}.${suffix}`, [rows, ...row], source, dtype);
+  };
+  return { name, rows, format, store };
 }
 
 function tableOf(graph: Graph, tables: Tables, name: 'embedding' | 'logits'): Matrix {
@@ -111,40 +131,28 @@ function tableOf(graph: Graph, tables: Tables, name: 'embedding' | 'logits'): Ma
   const tensor = isTied && stored.length === 1 ? at(stored, 0) : own;
   const rows = graph.found?.get(tensor)?.shape[0] ?? vocabularySize;
   graph.tensors.set(own, { shape: [rows, width], precision: 'table' });
-  return { name, tensors: [tensor], rows, precision: 'table' };
+  return matrixOf(graph, name, [tensor], [rows, width], 'table');
 }
 
-function multiplyBy(x: Value, { name, tensors, rows, precision }: Matrix, output: string): Value {
-  const { graph, width: columns } = x;
-  const data = { tensors, piece: 'data' } as const;
-  const format = formatOf({ shape: [rows, columns], precision }, graph.quantization);
+function multiplyBy(x: Value, { rows, format, store }: Matrix, output: string): Value {
+  const columns = x.width;
   if (!format) {
     // With transB, import transposes nothing, and a tied head shares the embedding's file.
-    const weight = graph.stored(`${name}.weight`, [rows, columns], data);
-    const product = apply('com.microsoft:FusedMatMul', x, [weight], output, { transB: 1n });
-    return { ...product, width: rows };
+    const weight = store('weight', columns);
+    return {
+      ...apply('com.microsoft:FusedMatMul', x, [weight], output, { transB: 1n }),
+      width: rows,
+    };
   }
+  const { bits, groupSize } = format;
   const groups = groupsIn(columns, format);
-  const pieces = [
-    graph.stored(
-      `${name}.weight`,
-      [rows, groups, (format.groupSize * format.bits) / 8],
-      data,
-      'uint8',
-    ),
-    graph.stored(`${name}.scales`, [rows, groups], { tensors, piece: 'scales' }),
-  ];
-  if (format.bits === 4) {
-    const shape = [rows, zeroPointBytesIn(columns, format)];
-    pieces.push(
-      graph.stored(`${name}.zero_points`, shape, { tensors, piece: 'zeroPoints' }, 'uint8'),
-    );
-  }
+  const pieces = [store('weight', groups, (groupSize * bits) / 8), store('scales', groups)];
+  if (bits === 4) pieces.push(store('zero_points', zeroPointBytesIn(columns, format)));
   const product = apply('com.microsoft:MatMulNBits', x, pieces, output, {
     K: BigInt(columns),
     N: BigInt(rows),
-    bits: BigInt(format.bits),
-    block_size: BigInt(format.groupSize),
+    bits: BigInt(bits),
+    block_size: BigInt(groupSize),
     // Activations in int8: the only level with fast CPU kernels.
     accuracy_level: 4n,
   });

@@ -30,14 +30,14 @@ export function slowLongWaves(
 export function rotaryTables(graph: Graph, rotary: Rotary): string[] {
   const shape = [rotary.positions, rotary.size / 2];
   return (['cos', 'sin'] as const).map((name) =>
-    graph.stored(name, shape, () => rowsOf(rotary, Math[name])),
+    graph.stored(name, shape, () => rowsOf(rotary, name)),
   );
 }
 
 /** Frequencies and angles are rounded to float32, as in transformers. */
 function* rowsOf(
   { size, positions, theta, rescale }: Rotary,
-  wave: (angle: number) => number,
+  wave: 'cos' | 'sin',
 ): Generator<Uint8Array> {
   const frequencies = Array.from({ length: size / 2 }, (_, pair) => {
     const frequency = fround(1 / fround(theta ** fround((2 * pair) / size)));
@@ -48,7 +48,7 @@ function* rowsOf(
     const rows = new Float32Array(count * frequencies.length);
     for (let row = 0; row < count; row++) {
       frequencies.forEach((frequency, pair) => {
-        rows[row * frequencies.length + pair] = wave(fround((first + row) * frequency));
+        rows[row * frequencies.length + pair] = Math[wave](fround((first + row) * frequency));
       });
     }
     yield bytesOf(rows);

@@ -27,7 +27,7 @@ import { formatOf } from '../weights/quantize.ts';
 import { weightFilesOf } from './checkpoint-weights.ts';
 import type { Job } from './job.ts';
 import { besideFile } from './model-files.ts';
-import { float32Tensor, readSafetensors } from './safetensors.ts';
+import { readFloats, readSafetensors } from './safetensors.ts';
 
 /** What one file of a checkpoint was converted to, by the tensors' names. */
 interface ConvertedFile {
@@ -201,7 +201,11 @@ async function joinFiles(
       balance: balanceOf(spec, factors),
       format: formatOf(spec, graph.quantization),
     };
-    const tensor = float32Tensor(name, shape, blobs.pathOf(data.hash));
+    const tensor: SourceTensor = {
+      name,
+      shape,
+      floats: () => readFloats(blobs.pathOf(data.hash), { shape }),
+    };
     weights.set(name, await storeWeight(blobs, tensor, options));
   }
   return weights;

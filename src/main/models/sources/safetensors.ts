@@ -13,28 +13,7 @@ const MAX_HEADER_BYTES = 100 * MIB;
 const MAX_TENSORS = 100_000;
 const PIECE_ELEMENTS = 2 ** 20;
 
-const halvesIn = (bytes: Buffer): Uint16Array => new Uint16Array(bytes.buffer, 0, bytes.length / 2);
-
-interface Encoding {
-  readonly bytes: number;
-  readonly widen: (bytes: Buffer) => Float32Array;
-}
-
-const FLOAT32: Encoding = {
-  bytes: 4,
-  widen: (bytes) => new Float32Array(bytes.buffer, 0, bytes.length / 4),
-};
-const FORMATS = new Map<string, Encoding>([
-  ['F32', FLOAT32],
-  ['F16', { bytes: 2, widen: (bytes) => floatsFromHalves(halvesIn(bytes)) }],
-  ['BF16', { bytes: 2, widen: (bytes) => floatsFromBrainFloats(halvesIn(bytes)) }],
-]);
-
-function floatsFromBrainFloats(halves: Uint16Array): Float32Array {
-  const words = new Uint32Array(halves.length);
-  for (let index = 0; index < halves.length; index++) words[index] = (halves[index] ?? 0) << 16;
-  return new Float32Array(words.buffer);
-}
+const ELEMENT_BYTES = new Map(Object.entries({ F32: 4, F16: 2, BF16: 2 }));
 
 const count = z.int().nonnegative();
 const entrySchema = z.object({
@@ -43,32 +22,29 @@ const entrySchema = z.object({
   data_offsets: z.tuple([count, count]),
 });
 
-function tensorAt(
-  name: string,
-  shape: readonly number[],
+/** Reads a tensor's values from `start` on, in pieces of whole rows. BF16 is widened into `scratch`. */
+export async function* readFloats(
   file: string,
-  start: number,
-  { bytes, widen }: Encoding,
-): SourceTensor {
-  const width = rowWidthOf(shape);
+  { shape, dtype = 'F32', start = 0 }: { shape: readonly number[]; dtype?: string; start?: number },
+  scratch = new Uint32Array(),
+): AsyncGenerator<Float32Array> {
+  const [width, bytes] = [rowWidthOf(shape), ELEMENT_BYTES.get(dtype) ?? 0];
   const pieceBytes = Math.ceil(PIECE_ELEMENTS / width) * width * bytes;
-  return {
-    name,
-    shape,
-    async *floats() {
-      for await (const piece of readRange(file, start, elementCount(shape) * bytes, pieceBytes)) {
-        yield widen(piece);
-      }
-    },
-  };
+  for await (const piece of readRange(file, start, elementCount(shape) * bytes, pieceBytes)) {
+    const length = piece.length / bytes;
+    const halves = new Uint16Array(piece.buffer, 0, length);
+    if (dtype === 'F32') yield new Float32Array(piece.buffer, 0, length);
+    else if (dtype === 'F16') yield floatsFromHalves(halves);
+    else yield widenBrainFloats(halves, scratch);
+  }
 }
 
-/** A tensor that has a file to itself. */
-export function float32Tensor(name: string, shape: readonly number[], file: string): SourceTensor {
-  return tensorAt(name, shape, file, 0, FLOAT32);
+function widenBrainFloats(halves: Uint16Array, words: Uint32Array): Float32Array {
+  for (let index = 0; index < halves.length; index++) words[index] = (halves[index] ?? 0) << 16;
+  return new Float32Array(words.buffer, 0, halves.length);
 }
 
-/** Lists the tensors of a safetensors file, without reading them. */
+/** Lists the tensors of a safetensors file. Their values must be read one tensor at a time. */
 export async function readSafetensors(file: string, shownName: string): Promise<SourceTensor[]> {
   const damaged = (reason: string): StagecoachError =>
     new StagecoachError(
@@ -98,10 +74,12 @@ export async function readSafetensors(file: string, shownName: string): Promise<
   if (entries.length > MAX_TENSORS)
     throw damaged(`it has ${entries.length} tensors, and the limit is ${MAX_TENSORS}`);
 
+  // All tensors share this buffer, which spares the garbage collector.
+  const scratch = new Uint32Array(PIECE_ELEMENTS + MAX_ROW_WIDTH);
   let unclaimedBytes = fileBytes - 8 - headerBytes;
   return entries.map(([name, { dtype, shape, data_offsets: offsets }]) => {
-    const format = FORMATS.get(dtype);
-    if (!format) {
+    const bytes = ELEMENT_BYTES.get(dtype);
+    if (!bytes) {
       throw new StagecoachError(
         'weight_format_unsupported',
         `"${name}" in "${shownName}" is ${dtype}; Stagecoach reads BF16, F16 and F32.`,
@@ -110,8 +88,7 @@ export async function readSafetensors(file: string, shownName: string): Promise<
     }
     const start = 8 + headerBytes + offsets[0];
     const length = offsets[1] - offsets[0];
-    if (length !== elementCount(shape) * format.bytes)
-      throw damaged(`"${name}" has the wrong size`);
+    if (length !== elementCount(shape) * bytes) throw damaged(`"${name}" has the wrong size`);
     if (start + length > fileBytes) {
       throw damaged(
         `it is truncated: "${name}" needs ${start + length} bytes, and it has ${fileBytes}`,
@@ -120,9 +97,9 @@ export async function readSafetensors(file: string, shownName: string): Promise<
     if (length === 0) throw damaged(`"${name}" has no values`);
     if (rowWidthOf(shape) > MAX_ROW_WIDTH)
       throw damaged(`the rows of "${name}" have more than ${MAX_ROW_WIDTH} values`);
-    // Tensors that share their bytes could convert to any multiple of the file's size.
+    // If tensors could share their bytes, a small file could fill the disk when it is converted.
     unclaimedBytes -= length;
     if (unclaimedBytes < 0) throw damaged('its tensors overlap');
-    return tensorAt(name, shape, file, start, format);
+    return { name, shape, floats: () => readFloats(file, { shape, dtype, start }, scratch) };
   });
 }

@@ -2,7 +2,7 @@
 // most where weights are smallest. Each column is therefore stretched to the size of its neighbours,
 // and the tensor that makes its input is shrunk to match. In exact arithmetic nothing changes.
 
-/** Activations grow as a column shrinks, and must still fit an NPU's float16. */
+/** Shrinking a column makes its activations grow, and they must still fit an NPU's float16. */
 const LEAST_FACTOR = 1 / 2;
 /** A column of zeros would otherwise be stretched without end. */
 const MOST_FACTOR = 16;
@@ -14,9 +14,6 @@ export interface BalanceRoles {
   /** Of a tensor that makes a balanced input. */
   readonly rowsBy?: string;
 }
-
-/** For each measured matrix, the factors that even out its columns. */
-export type Factors = ReadonlyMap<string, readonly number[]>;
 
 export interface Balance {
   /** What each column is multiplied by. */
@@ -55,8 +52,11 @@ function addShares(rows: Float32Array, totals: Float64Array): void {
   }
 }
 
-/** Undefined until every matrix that the tensor depends on has been measured. */
-export function balanceOf(roles: BalanceRoles, factors: Factors): Balance | undefined {
+/** `factors` are by measured matrix. The result is undefined until it has all that the tensor needs. */
+export function balanceOf(
+  roles: BalanceRoles,
+  factors: ReadonlyMap<string, number[]>,
+): Balance | undefined {
   const needed = [roles.columnsBy, roles.rowsBy];
   if (needed.some((matrix) => matrix !== undefined && !factors.has(matrix))) return undefined;
   const [columns, rows] = needed.map((matrix) =>
