@@ -1,6 +1,7 @@
 import { gzipSync } from 'node:zlib';
 import { afterAll, describe, expect, test } from 'vitest';
 import { parseManifest } from '../src/main/models/manifest.ts';
+import { upgradeManifest } from '../src/main/models/migration.ts';
 import { numbersOf } from '../src/shared/tensor-values.ts';
 import { json } from './support/cli.ts';
 import { folderWith, SAMPLE } from './support/folders.ts';
@@ -234,7 +235,7 @@ describe('/v1/embeddings', () => {
   });
 
   test('reads the description that the first release stored for an encoder', async () => {
-    const { manifest } = await importHere(folderOf({}));
+    const { manifest, blobs } = await importHere(folderOf({}));
     const { tokenizer, tokenizer_config, output, max_tokens } = manifest.embedding;
     const embedding = {
       tokenizer,
@@ -244,8 +245,9 @@ describe('/v1/embeddings', () => {
       pooling: 'mean',
       normalize: true,
     };
-    const stored = Buffer.from(JSON.stringify({ ...manifest, embedding }));
-    expect(parseManifest('', stored)).toEqual(manifest);
+    const stored = Buffer.from(JSON.stringify({ ...manifest, version: 1, embedding }));
+    const upgraded = await upgradeManifest(stored, blobs);
+    expect(parseManifest('', upgraded!).embedding).toEqual(manifest.embedding);
   });
 
   test("a member gets the modules' weights with an encoder that a peer shares", async () => {
