@@ -3,7 +3,7 @@ import { CONVERSATION_COMMANDS, type ConversationResults } from './conversations
 import type { DeviceList, DoctorReport } from './devices.ts';
 import type { ErrorBody } from './errors.ts';
 import type { ReservationStatus } from './memory.ts';
-import type { SharedModel } from './network.ts';
+import type { NetworkStatus, SharedModel } from './network.ts';
 import { deviceSchema } from './protocol/providers.ts';
 import { discoverySchema, MEMORY_SETTINGS, settingsSchema, type Settings } from './settings.ts';
 import type { CatalogueEntry, ModelSummary, Progress, StageStatus, Status } from './status.ts';
@@ -170,7 +170,8 @@ interface Results extends ConversationResults {
   config_set: { key: string; value: unknown; restart_needed: boolean; waits_for_requests: boolean };
   network_create: { invite: string };
   network_invite: { invite: string };
-  network_join: { joined: true; peers_online: number };
+  /** `problems` says why the hosts that were dialled gave no link. */
+  network_join: { joined: true; peers_online: number; problems: NetworkStatus['problems'] };
   network_leave: { left: true };
   /** Earlier invites are void. */
   network_remove: { removed: { id: string; name: string }; invite: string };

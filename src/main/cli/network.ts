@@ -1,6 +1,6 @@
 import { once } from 'node:events';
 import { Option } from 'commander';
-import type { Parameters } from '../../shared/bridge.ts';
+import type { Parameters, Result } from '../../shared/bridge.ts';
 import { StagecoachError } from '../../shared/errors.ts';
 import { discoverySchema } from '../../shared/settings.ts';
 import { readSettings } from '../home/settings-file.ts';
@@ -26,6 +26,15 @@ async function chooseDiscovery(
   const answer = await terminal.ask(question, signal);
   if (answer === undefined) return undefined;
   return /^a/i.test(answer) ? 'internet' : 'lan';
+}
+
+function describeJoining({ peers_online: online, problems }: Result<'network_join'>): string {
+  const lines = problems.map((one) => `No link to ${one.address}. ${one.message} ${one.remedy}`);
+  if (online === 0 && problems.length === 0)
+    lines.push(
+      'Stagecoach looks for members while it runs, and "status" says why one has no link.',
+    );
+  return [`Joined. Peers online: ${online}.`, ...lines].join('\n');
 }
 
 async function rendezvous(
@@ -75,11 +84,7 @@ export function addNetworkCommands({ program, terminal, define, context, ask }: 
   );
   define(network, 'join <INVITE>', 'join a network').action((invite: string) => {
     terminal.log(WHAT_PEERS_SEE);
-    return ask(
-      'network_join',
-      { invite },
-      ({ peers_online: online }) => `Joined. Peers online: ${online}.`,
-    );
+    return ask('network_join', { invite }, describeJoining);
   });
   define(network, 'leave', 'leave the network, and delete what was fetched from it').action(() =>
     ask('network_leave', {}, () => 'Left the network.'),

@@ -14,6 +14,7 @@ export const NETWORK_HANDLERS: Handlers<Extract<Command, `network_${string}`>> =
   network_join: async ({ host, signal }, { invite }) => ({
     joined: true,
     peers_online: await host.network.join(invite, signal),
+    problems: host.network.status()?.problems ?? [],
   }),
   async network_leave({ host }) {
     const { store, routes, network } = host;
