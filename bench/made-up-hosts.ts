@@ -82,7 +82,7 @@ export function randomAdvert(random: Random, { id, manifest }: LanguageModel): A
   }
   if (advert.models.length > 0 && random() < 0.4) {
     const part = { start, end, context: CONTEXT, slots: 2 };
-    const load = { active_sequences: Math.floor(3 * random()), cache_tokens_left: CONTEXT };
+    const load = { active_sequences: Math.floor(3 * random()) };
     advert.loaded.push({ model: id, part, device: 'cpu', is_ready: true, ...load });
   }
   return advert;

@@ -302,7 +302,7 @@ describe('a host', async () => {
     const valid = {
       ...own,
       max_layers: 6,
-      loaded: [{ ...loaded, active_sequences: 0, cache_tokens_left: 32 }],
+      loaded: [{ ...loaded, active_sequences: 0 }],
       own: [{ model, layers: [0, 1] }],
       pings: [[host.host.network.id.slice(0, 12), 1]],
     };

@@ -60,7 +60,6 @@ const running = (start: number, end: number, active = 0, context = CONTEXT) => (
       device: 'cpu',
       is_ready: true,
       active_sequences: active,
-      cache_tokens_left: 0,
     },
   ],
 });

@@ -72,7 +72,6 @@ export const advertSchema = z.object({
       device: text,
       is_ready: z.boolean(),
       active_sequences: count,
-      cache_tokens_left: count,
     }),
   ),
   /** The layers of shared models that it holds for its own requests. */

@@ -86,14 +86,12 @@ export class Loan {
 
   advert(): Advert['loaded'][number] {
     const { model, part, stage, isReady } = this;
-    const active = isReady ? stage.figures().active_sequences : 0;
     return {
       model: model.id,
       part,
       device: isReady ? stage.running.device.id : '',
       is_ready: isReady,
-      active_sequences: active,
-      cache_tokens_left: (part.slots - active) * part.context,
+      active_sequences: isReady ? stage.figures().active_sequences : 0,
     };
   }
 
