@@ -32,7 +32,7 @@ class Hasher {
         this.program = new Program({
           entry: 'models/hasher-main.js',
           heapMib: 128,
-          isLean: true,
+          semiSpaceMib: 1,
           died: (how) =>
             new StagecoachError('internal_error', `The check of a file ${how}`, 'Try again.'),
         });

@@ -108,6 +108,8 @@ export class Importer {
     const program = new Program<ImportRequest, ImportResult, Progress>({
       entry: 'models/sources/main.js',
       heapMib: 4096,
+      // With V8's own 16, dead pieces of weights pile up to 40 MiB more. With 1, ONNX imports slow down.
+      semiSpaceMib: 4,
       died: (how) =>
         new StagecoachError('internal_error', `The import ${how}`, 'Nothing was added. Try again.'),
     });

@@ -2,7 +2,7 @@ import { spawn, type ChildProcess } from 'node:child_process';
 import { Worker } from 'node:worker_threads';
 import { asStagecoachError, StagecoachError, type ErrorBody } from '../../shared/errors.ts';
 import { ignore, onAbort } from '../../shared/waiting.ts';
-import { nodeBinary, packagePath, SMALL_YOUNG_HEAP } from './installation.ts';
+import { nodeBinary, packagePath } from './installation.ts';
 
 const KEPT_CHARACTERS = 2000;
 const DRAIN_MS = 1000;
@@ -13,8 +13,8 @@ export interface ProgramOptions {
   /** The entry file, under dist/main. */
   readonly entry: string;
   readonly heapMib: number;
-  /** For a program that stays running: limits V8's space for short-lived objects, to save memory. */
-  readonly isLean?: boolean;
+  /** Limits V8's space for short-lived objects. Less of it saves memory, and may cost time. */
+  readonly semiSpaceMib?: number;
   /** Makes the error for a program that has died. `how` is a phrase such as "exited with code 1". */
   readonly died: (how: string) => StagecoachError;
 }
@@ -25,8 +25,9 @@ export class Program<Request extends object, Result, Progress = never> {
   private readonly exited: Promise<StagecoachError>;
   private listener: (answer: Answer) => void = ignore;
 
-  constructor({ entry, heapMib, isLean, died }: ProgramOptions) {
-    const heap = [`--max-old-space-size=${heapMib}`, ...(isLean ? [SMALL_YOUNG_HEAP] : [])];
+  constructor({ entry, heapMib, semiSpaceMib, died }: ProgramOptions) {
+    const heap = [`--max-old-space-size=${heapMib}`];
+    if (semiSpaceMib) heap.push(`--max-semi-space-size=${semiSpaceMib}`);
     const parameters = [...heap, packagePath('dist/main', entry)];
     this.child = spawn(nodeBinary(), parameters, {
       stdio: ['pipe', 'pipe', 'pipe', 'ipc'],
