@@ -13,11 +13,12 @@ export type Random = () => number;
 export type LanguageModel = Model<LanguageManifest>;
 
 export const CONTEXT = 4096;
+const CATALOGUE = await readCatalogue();
 
 /** One of the catalogue's models, which has sizes but no files. */
 export function outline(name: string): LanguageModel {
   const { model } = at(
-    readCatalogue().filter((offer) => offer.model.name === name),
+    CATALOGUE.filter((offer) => offer.model.name === name),
     0,
   );
   return { ...model, id: 'a'.repeat(64), manifest: model.manifest as LanguageManifest };

@@ -36,7 +36,7 @@ test('a weight is mapped if it is looked up, and copied once for each multiplica
   });
 });
 
-const outline = readCatalogue().find(({ source }) => source.includes('SmolLM2-360M'))!.model
+const outline = (await readCatalogue()).find(({ source }) => source.includes('SmolLM2-360M'))!.model
   .manifest as LanguageManifest;
 const whole = { start: 0, end: outline.blocks.length, context: 1024, slots: 4 };
 

@@ -61,8 +61,8 @@ export async function catalogueOf({
   ledger,
   settings,
 }: Services): Promise<CatalogueEntry[]> {
-  const lenders = await network.survey();
-  return readCatalogue().map(({ source, parameters, model }) => {
+  const [offers, lenders] = await Promise.all([readCatalogue(), network.survey()]);
+  return offers.map(({ source, parameters, model }) => {
     const { manifest, name } = model;
     const whole = {
       start: 0,

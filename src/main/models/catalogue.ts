@@ -1,3 +1,4 @@
+import { setImmediate } from 'node:timers/promises';
 import { create } from '@bufbuild/protobuf';
 import { ModelProtoSchema } from 'onnx-buf';
 import { z } from 'zod';
@@ -27,22 +28,28 @@ export interface Offer {
   readonly model: Model;
 }
 
-let offers: readonly Offer[] | undefined;
+let offers: Promise<readonly Offer[]> | undefined;
 
 /** The published checkpoints that the UI suggests. Their outlines are worked out only once. */
-export function readCatalogue(): readonly Offer[] {
-  offers ??= catalogueSchema
-    .parse(readJson(packagePath('resources', 'catalogue.json')))
-    .map(({ source, config }) => {
-      const architecture = architectureOf(config);
-      const name = source.slice(source.indexOf('/') + 1);
-      return {
-        source,
-        parameters: sum([...architecture.shapes.values()].map(elementCount)),
-        model: { id: source, name, manifest: outlineOf(architecture), isPrivate: false },
-      };
+export function readCatalogue(): Promise<readonly Offer[]> {
+  return (offers ??= outlineCatalogue());
+}
+
+/** Describing all the models at once would stall the host, so its event loop gets a turn between steps. */
+async function outlineCatalogue(): Promise<Offer[]> {
+  const entries = catalogueSchema.parse(readJson(packagePath('resources', 'catalogue.json')));
+  const outlined: Offer[] = [];
+  for (const { source, config } of entries) {
+    const architecture = await setImmediate(architectureOf(config));
+    const manifest = await setImmediate(outlineOf(architecture));
+    const name = source.slice(source.indexOf('/') + 1);
+    outlined.push({
+      source,
+      parameters: sum([...architecture.shapes.values()].map(elementCount)),
+      model: { id: source, name, manifest, isPrivate: false },
     });
-  return offers;
+  }
+  return outlined;
 }
 
 function outlineOf(architecture: Architecture): LanguageManifest {

@@ -51,7 +51,7 @@ function failed(how: string): StagecoachError {
   return new StagecoachError('text_program_failed', message, remedy);
 }
 
-const PROGRAM = { entry: 'tasks/text/main.js', heapMib: HEAP_MIB, isLean: true, died: failed };
+const PROGRAM = { entry: 'tasks/text/main.js', heapMib: HEAP_MIB, semiSpaceMib: 1, died: failed };
 
 /** The host's side of the text program. Tasks run one at a time, so a task that crashes it fails alone. */
 export class TextProgram {
