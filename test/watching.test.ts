@@ -98,7 +98,7 @@ describe('a failing worker gives a clear error with the end of its log, and is r
       {},
       { callMs: 5000, helloMs: 5000 },
     );
-    const tries = vi.spyOn(host.placer, 'legsFor');
+    const tries = vi.spyOn(host.placer, 'stagesFor');
     await expect(run()).rejects.toMatchObject({
       code: 'worker_failed',
       message: expect.stringMatching(message),
