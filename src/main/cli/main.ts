@@ -15,7 +15,7 @@ const terminal = new Terminal(
 const interrupted = new AbortController();
 for (const name of ['SIGINT', 'SIGTERM', 'SIGHUP', 'SIGBREAK'] as const) {
   process.on(name, () => {
-    // The first asks for an orderly end. After a second, workers exit by themselves.
+    // The first signal asks for an orderly end. A second one exits at once, and the workers follow.
     if (interrupted.signal.aborted) process.exit(130);
     interrupted.abort();
   });

@@ -20,7 +20,7 @@ import { ConversationStore } from './conversation-store.ts';
 const TITLE_LENGTH = 80;
 /** A growing answer is saved this often, so a crash loses no more of it. */
 const SAVE_INTERVAL_MS = 2000;
-/** Four times what the longest contexts hold. A file is read and written in one turn of the event loop. */
+/** Four times what the longest contexts hold. It is limited because reading a chat blocks the host. */
 const FULL_BYTES = 4 * MIB;
 
 /** An answer that is being written. */

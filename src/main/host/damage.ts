@@ -130,7 +130,7 @@ export class DamageWatch {
     return [...this.dueAtMs].flatMap(([hash, atMs]) => (atMs <= timeMs ? hash : []));
   }
 
-  /** Hashes the files that are due, first those that have gone longest without. */
+  /** Hashes the files that are due, starting with those whose last check is oldest. */
   private check(): Promise<void> {
     const { store, log } = this.parts;
     return this.rounds.run(async () => {
@@ -149,7 +149,7 @@ export class DamageWatch {
     });
   }
 
-  /** The entries of the routes and of the shard. */
+  /** The models that are loaded, as a route or as the shard. */
   private loadedEntries(): Entry[] {
     const { store, routes } = this.parts;
     return store.entries().filter((entry) => routes.has(entry.name) || this.isShard(entry));

@@ -63,7 +63,7 @@ async function readInputs(declared: readonly TensorInfo[], given: Inputs): Promi
       // numpy.savez calls the arrays that it was given without names arr_0, arr_1 and so on.
       const isUnnamed =
         /^(arr_\d+)?$/.test(tensor.name) && !declared.some(({ name }) => name === tensor.name);
-      // A .pb file goes by its place, as ONNX's own test data does; but not against its own word.
+      // As in ONNX's test data, .pb files feed the inputs in order. One that names another input is refused.
       const goesByPlace = input.name === '' && 'file' in input && /\.pb$/i.test(input.file);
       if (
         goesByPlace &&

@@ -66,7 +66,7 @@ export type Handlers<Names extends Command> = { [Name in Names]: Handler<Name> }
 
 /**
  * The services of one host, wired together, and the few operations that span several of them. No
- * service knows this class. The commands work on it, and `Host` adds them, a start and an end.
+ * service knows this class. `Host` extends it with the commands, and with starting and closing.
  */
 export class Services {
   readonly home: Home;
