@@ -275,7 +275,7 @@ describe('whatever is dropped', () => {
           makeNode('Neg', ['past_conv.0'], ['y']),
         ]),
       },
-      /runs only as a plain graph: its state/,
+      /runs only as a plain graph: it has no output "present_conv.0"/,
     ],
   ])('published layout %# is read, and the notes say how', async (files, note) => {
     expect((await call('add', { source: folderWith(files, 'layout') })).notes[0]).toMatch(note);
