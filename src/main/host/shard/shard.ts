@@ -83,6 +83,8 @@ export class Shard {
         const { sequence } = session;
         if (starts && sequence.hasEnded) return inTurn(this.newSession(key, client));
         try {
+          // A client that left while its call waited must not reset the session.
+          signal.throwIfAborted();
           // A session whose first chunk failed has nothing to go on from.
           if (sequence.hasEnded || (!starts && session.length === 0)) throw unknownSession(name);
           if (starts) session.length = 0;
