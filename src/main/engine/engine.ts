@@ -113,7 +113,7 @@ export class Engine {
       if (run.error) throw run.error;
     } finally {
       sequence.run = undefined;
-      // A constraint answers one question at a time, and the next work may have the same one.
+      // A constraint makes one mask at a time, and the next work may use the same constraint.
       await run.masking;
     }
   }

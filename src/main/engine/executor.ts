@@ -18,7 +18,7 @@ import type { HeadOrder } from './sampler.ts';
 
 /** A generation waits for this. Lenders that take longer to link are not chained on this route. */
 const LINK_WAIT_MS = 1_000;
-/** A link between two lenders may well have been lost once, while nothing ran. */
+/** One failed forward is forgiven, since the two lenders' link may have been lost while nothing ran. */
 const MOST_FORWARD_FAILURES = 2;
 
 /** All that the scheduler needs to know of a route. */
@@ -27,8 +27,9 @@ export interface RouteShape {
   readonly context: number;
   /** The most tokens of one step. */
   readonly chunkTokens: number;
-  /** How many stages it has, and on how many devices its layers lie. */
+  /** How many stages it has. */
   readonly depth: number;
+  /** On how many devices its layers lie. */
   readonly lanes: number;
   /** Whether a stage has state that can go back only to a snapshot. */
   readonly isRecurrent: boolean;

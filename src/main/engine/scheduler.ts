@@ -13,7 +13,7 @@ import { REFED_TOKENS, type Run, type Sequence } from './sequence.ts';
 
 /** Each scored token has a row of logits. This many rows fit in what a reservation allows for garbage. */
 const SCORED_CHUNK_TOKENS = 16;
-/** For a prompt that comes while others decode, since their streams stand still during each chunk. */
+/** A prompt's chunks are this short while other sequences decode, since those wait for each chunk. */
 const CONSIDERATE_CHUNK_TOKENS = 64;
 
 export interface ScheduledStep extends RouteStep {
@@ -29,11 +29,11 @@ export interface Batch {
 
 /** What the engine is to do next. */
 export interface Schedule {
-  /** Their turn has come. */
+  /** The sequences whose turn has come. */
   readonly admitted: readonly Sequence[];
-  /** It must give up its slot. */
+  /** The sequence that must give up its slot. */
   readonly preempted: Sequence | undefined;
-  /** They take a slot on every stage, or ask the stages how far back those can go. */
+  /** The sequences that are to take a slot on every stage, or to ask the stages how far back they can go. */
   readonly claims: readonly Sequence[];
   readonly batches: readonly Batch[];
 }
@@ -116,7 +116,7 @@ export class Scheduler {
     return { admitted, preempted: this.preempt(), claims, batches };
   }
 
-  /** Applies a batch's results. Without any, it has failed, and the stages may hold a part of it. */
+  /** Applies a batch's results. They are undefined if it failed; some stages may then have taken its tokens in. */
   finish(batch: Batch, results: readonly StepResult[] | undefined, elapsedMs: number): void {
     const { route } = this;
     const isTimed = route?.decoding.delete(batch) && isSparse(route);
@@ -153,7 +153,7 @@ export class Scheduler {
     return waiting.sort((a, b) => placeOf(a) - placeOf(b))[0];
   }
 
-  /** The client with the most sequences gives up its longest unused, so none can push out all of another's. */
+  /** The client with the most sequences gives up the one that has been unused longest. So no client can push another out. */
   private preempt(): Sequence | undefined {
     const candidates = this.running.filter(({ options }) => options.isPreemptible);
     const next = candidates.length > 0 && this.nextInLine();
@@ -253,12 +253,12 @@ function isSparse({ holders, lanes }: OnRoute): boolean {
 
 /** Gets several tokens out of one step where that can be done: by a draft, or else by multi-step decoding. */
 function lookAhead({ drafter }: Run, sampler: Sampler, route: OnRoute): HeadOrder {
-  const room = isSparse(route) ? sampler.lookahead : 0;
-  const most = Math.min(MOST_DRAFT_TOKENS, room, route.chunkTokens - 1);
+  const lookahead = isSparse(route) ? sampler.lookahead : 0;
+  const most = Math.min(MOST_DRAFT_TOKENS, lookahead, route.chunkTokens - 1);
   const draft = sampler.draftOf(drafter?.propose(most, (count) => route.draftCost.of(count)) ?? []);
   if (draft.length > 0) return { draft };
   return route.depth === 1
-    ? { multiStep: sampler.multiStep(Math.min(MOST_FURTHER_TOKENS, room)) }
+    ? { multiStep: sampler.multiStep(Math.min(MOST_FURTHER_TOKENS, lookahead)) }
     : {};
 }
 

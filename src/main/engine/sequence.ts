@@ -45,7 +45,7 @@ export class Run {
   readonly drafter: Drafter | undefined;
   /** The positions that a later prompt is likely to go on from. */
   readonly snapshots = new Map<number, Snapshot>();
-  /** The first stays here until the task has dealt with it. */
+  /** The outputs that the task has not finished reading, the oldest first. */
   readonly outputs: Output[] = [];
   /** Resolves when the sampler has its next mask, or has failed with `error`. */
   masking: Promise<void> | undefined;
@@ -59,7 +59,7 @@ export class Run {
     this.from = from;
     this.tokens = [...tokens];
     this.drafter = work.drafts ? new Drafter(tokens) : undefined;
-    // A chat template ends each turn with an end token. What follows the last may differ next time.
+    // A chat template ends each turn with an end token. What follows the last turn may differ in the next prompt.
     const endsTurn = (token: number, index: number): boolean =>
       index < from && endTokens.includes(token);
     for (const index of [tokens.findIndex(endsTurn), tokens.findLastIndex(endsTurn)])
@@ -87,7 +87,7 @@ export class Sequence {
   prompt: readonly number[] = [];
   history: History;
   run: Run | undefined;
-  /** That of its latest route. */
+  /** The executor of its latest route. */
   executor: Executor | undefined;
   hasSlot = false;
   /** Whether its route has been replaced, so that some stages lack its state. */
@@ -106,8 +106,9 @@ export class Sequence {
   leaving = new AbortController();
   /** Aborts with the reason why it can do no more: it has failed, or has been closed. */
   readonly ending = new AbortController();
-  /** Resolves when it no longer uses a route, and then when its slot is free. */
+  /** Resolves when it no longer uses a route. */
   served: Promise<void> | undefined;
+  /** Resolves when it has been closed and its slot is free. */
   closed: Promise<void> | undefined;
   /** The engine notifies it whenever one of these fields may have changed. */
   readonly changes = new Changes();

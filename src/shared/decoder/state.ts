@@ -1,4 +1,4 @@
-// What a block of a language model remembers from one token to the next, and how much room that takes.
+// What a block of a language model remembers from one token to the next, and how much memory that takes.
 import { z } from 'zod';
 import { sum } from '../lists.ts';
 import { byteCount, dtypeSchema, MAX_RANK } from '../tensor.ts';
@@ -51,7 +51,7 @@ export const WINDOW_INPUTS = {
 } as const;
 
 /**
- * How many positions a stage keeps of its windowed keys and values: the widest window, and room for a
+ * How many positions a stage keeps of its windowed keys and values: the widest window, plus the longest
  * step. Undefined if it has none, or if that would be no less than the context.
  */
 export function windowCapacityOf(

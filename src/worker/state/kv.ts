@@ -45,7 +45,7 @@ export class InPlaceKv implements State {
   }
 }
 
-/** A full buffer drops at least so many tokens at once. As many more stay before the window, for going back. */
+/** A full buffer drops at least this many tokens at once. It keeps this many before the window, for going back. */
 const SLIDE_TOKENS = PREFILL_CHUNK_TOKENS / 2;
 
 /** For windowed attention: a slot holds only its latest tokens, and moves them up when it is full. */
@@ -60,7 +60,7 @@ export class WindowedKv extends InPlaceKv {
   }
 
   override bind(rows: readonly Row[]): Binding {
-    const ends = rows.map((row) => this.makeRoom(row) + row.length);
+    const ends = rows.map((row) => this.slideFor(row) + row.length);
     const positions = rows.flatMap(({ position, length }) =>
       Array.from({ length }, (_, index) => position + index),
     );
@@ -73,8 +73,8 @@ export class WindowedKv extends InPlaceKv {
     return { ...super.bind(rows), feeds };
   }
 
-  /** Returns where in the slot's buffer the row's first token goes. */
-  private makeRoom({ slot, position, length }: Row): number {
+  /** Drops old tokens if the row would not fit. Returns where in the slot's buffer its first token goes. */
+  private slideFor({ slot, position, length }: Row): number {
     const { capacity, starts } = this;
     if (position === 0) starts[slot] = 0;
     const held = position - at(starts, slot);
