@@ -121,7 +121,9 @@ test('the request and the replies can be written as JSON schemas', () => {
     n: { maximum: 128 },
     tools: { type: 'array' },
   });
-  for (const schema of Object.values(replies)) expect(z.toJSONSchema(schema).type).toBe('object');
+  const schemas = Object.values(replies).filter((value) => value instanceof z.ZodType);
+  expect(schemas.length).toBeGreaterThan(3);
+  for (const schema of schemas) expect(z.toJSONSchema(schema).type).toBe('object');
 });
 
 test('a split route gives the same, even if lenders leave, and they see hidden states alone', async () => {

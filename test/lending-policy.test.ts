@@ -56,8 +56,8 @@ describe('the policy', () => {
     [nights, { isOnBattery: true }, 'off', /battery/],
     [nights, { now: at('sat 08:00') }, 'off', /until Monday 18:00/],
     [{ contribute: 'schedule' }, {}, 'off', /no hours are set/],
-  ])('with %j and %j: %s', (wishes, change, outcome, reason) => {
-    const settings = { ...DEFAULT_SETTINGS, ...wishes } as Settings;
+  ])('with %j and %j: %s', (cases, change, outcome, reason) => {
+    const settings = { ...DEFAULT_SETTINGS, ...cases } as Settings;
     expect(lendingVerdict(settings, { ...away, ...change })).toEqual({
       lends: outcome === 'lends',
       isAvailable: outcome !== 'off',

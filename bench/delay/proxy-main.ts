@@ -5,7 +5,7 @@ import net from 'node:net';
 
 const LOOPBACK = '127.0.0.1';
 const oneWayMs = Number(process.argv[2]) / 2;
-/** Timers are off by a millisecond, which over three hops is all the room that the target leaves. */
+/** Timers are off by a millisecond, which over three one-way trips is all the slack that the target leaves. */
 const TIMER_MARGIN_MS = 2;
 /** The rest is slept in pieces: a busy loop would take a core from the workers. */
 const NAP_MS = 0.2;

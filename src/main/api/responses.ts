@@ -66,8 +66,9 @@ export function failWith(
   reply: FastifyReply,
 ): ErrorReply {
   // Fastify's own refusals, such as that of a body which is too large, carry their status.
-  const fastifyStatus =
-    thrown instanceof Error && 'statusCode' in thrown ? Number(thrown.statusCode) : 500;
+  // It also puts a 400 on any error of ours that comes while it reads a body, which doesn't count.
+  const isFastifys = thrown instanceof Error && !(thrown instanceof StagecoachError);
+  const fastifyStatus = isFastifys && 'statusCode' in thrown ? Number(thrown.statusCode) : 500;
   let error = fastifyStatus < 500 ? invalid(`${messageOf(thrown)}.`) : asStagecoachError(thrown);
   if (codeOf(thrown) === 'FST_ERR_CTP_BODY_TOO_LARGE') {
     const limit = formatSize(request.routeOptions.bodyLimit);
