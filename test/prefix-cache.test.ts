@@ -116,6 +116,21 @@ test('conversations with one long opening each get a slot, and share it once non
   expect(take(chat(3))?.name).toBe('second');
 });
 
+test('a prompt leaves a recurrent sequence alone if no snapshot is of use to it', () => {
+  const taken = (firstSnapshot: number) => {
+    const cache = new PrefixCache(2);
+    cache.keep({
+      name: 'kept',
+      tokens: Array(100).fill(1),
+      log: new ActivationLog(),
+      scope: '',
+      firstSnapshot,
+    });
+    return cache.take([...Array(80).fill(1), 2, 2, 2], '', 0)?.name;
+  };
+  expect([taken(90), taken(70)]).toEqual([undefined, 'kept']);
+});
+
 test('which slot a prompt gets does not depend on what other clients have sent', () => {
   const taken = (token: number, slots: number) => {
     const cache = new PrefixCache(slots);

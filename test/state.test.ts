@@ -108,6 +108,19 @@ describe.each(['qwen3_5', 'lfm2'] as const)('%s', (family) => {
       expect(cached).toEqual([endOfTurn, endOfTurn, warm[1].prompt_tokens - 2]);
     });
 
+    test('a turn goes on from the one before, even if a long answer is left out', async () => {
+      const first = [{ role: 'user', content: 'What is the fare to the coast?' }];
+      const ask = (messages: object[], max_tokens: number) =>
+        host.call('chat', { ...GREEDY, messages, max_tokens });
+      const { prompt_tokens: length } = await ask(first, 100);
+      const second = [
+        ...first,
+        { role: 'assistant', content: 'Two.' },
+        { role: 'user', content: 'Oh?' },
+      ];
+      expect((await ask(second, 1)).cached_tokens).toBe(length - 2);
+    });
+
     test('each of n choices, and one after a scored prompt, starts from the prompt', async () => {
       const body = { input_ids: long.prompt_ids, max_tokens: 24, n: 3 };
       for (const fields of [{}, { echo: true, logprobs: 0 }]) {

@@ -16,6 +16,10 @@ export interface History {
   readonly log: ActivationLog;
   /** Only prompts of one scope share a prefix, since a hit tells what has been sent before. */
   readonly scope?: string;
+  /** A prompt that shares this many tokens goes on with the same conversation, even without its last answer. */
+  questionLength?: number;
+  /** Only with recurrent state: a prompt that shares fewer tokens than this has nothing to go on from. */
+  firstSnapshot?: number;
 }
 
 /** The finished sequences that a route's slots may still hold. */
@@ -39,11 +43,14 @@ export class PrefixCache {
     const enough = Math.min(prompt.length - 1, isFull ? LONG_PREFIX_TOKENS : Infinity);
     const [best] = histories
       .filter((history) => history.scope === scope)
-      .map((history) => ({ history, common: commonLength(history.tokens, prompt) }))
+      .map((history) => ({ history, ...history, common: commonLength(history.tokens, prompt) }))
       // A sequence that shares only its opening may be another conversation, which will go on.
       .filter(
-        ({ history: { tokens }, common }) =>
-          common > 0 && common >= Math.min(enough, tokens.length / 2),
+        ({ tokens, questionLength = Infinity, common }) =>
+          common >= Math.min(enough, questionLength, tokens.length / 2),
+      )
+      .filter(
+        ({ tokens, firstSnapshot = 1, common }) => common >= Math.min(firstSnapshot, tokens.length),
       )
       .sort((a, b) => b.common - a.common);
     const taken = best?.history ?? (isFull ? histories[0] : undefined);

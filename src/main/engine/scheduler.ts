@@ -309,6 +309,8 @@ function apply(step: ScheduledStep, result: StepResult, isRecurrent: boolean): v
   const { token, earlier = [] } = result;
   const drafted = order?.draft?.length ?? 0;
   run.outputs.push({ ...result, position, drafted });
+  history.questionLength = run.questionLength;
+  if (isRecurrent) history.firstSnapshot = Math.max(Math.min(...run.snapshots.keys()), 1);
   if (token === null) {
     history.tokens.push(...run.tokens.slice(position, position + length));
     return;

@@ -45,6 +45,8 @@ export class Run {
   readonly drafter: Drafter | undefined;
   /** The positions that a later prompt is likely to go on from. */
   readonly snapshots = new Map<number, Snapshot>();
+  /** See `History`. */
+  readonly questionLength: number;
   /** The outputs that the task has not finished reading, the oldest first. */
   readonly outputs: Output[] = [];
   /** Resolves when the sampler has its next mask, or has failed with `error`. */
@@ -62,9 +64,13 @@ export class Run {
     // A chat template ends each turn with an end token. What follows the last turn may differ in the next prompt.
     const endsTurn = (token: number, index: number): boolean =>
       index < from && endTokens.includes(token);
-    for (const index of [tokens.findIndex(endsTurn), tokens.findLastIndex(endsTurn)])
-      if (index >= 0) this.snapshots.set(index + 1, 'turn');
+    const [firstTurn, lastTurn] = [
+      tokens.findIndex(endsTurn) + 1,
+      tokens.findLastIndex(endsTurn) + 1,
+    ];
+    if (firstTurn > 0) this.snapshots.set(firstTurn, 'turn').set(lastTurn, 'turn');
     this.snapshots.set(from, 'prompt');
+    this.questionLength = Math.max(lastTurn || from, tokens.length / 2);
   }
 }
 
