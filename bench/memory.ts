@@ -43,6 +43,12 @@ const TINY_LLAMA = {
   tie_word_embeddings: false,
 };
 
+// These three are a few layers at a real width, with a small vocabulary.
+const FEW_LAYERS = { ...shaped(1024, 3584, 8, 8, 2), vocab_size: 4096 };
+const QWEN3_5 = { ...FEW_LAYERS, model_type: 'qwen3_5_text', linear_num_value_heads: 16 };
+const LFM2 = { ...FEW_LAYERS, model_type: 'lfm2', full_attn_idxs: [2, 5] };
+const WINDOWED = { ...FEW_LAYERS, model_type: 'mistral', sliding_window: 512 };
+
 const CASES: readonly Case[] = [
   { name: '135M int4', source: { shape: SMOLLM2_135M, quantize: 'int4' }, context: 8192, slots: 1 },
   { name: '360M int8', source: { shape: SMOLLM2_360M, quantize: 'int8' }, context: 1024, slots: 4 },
@@ -53,6 +59,9 @@ const CASES: readonly Case[] = [
     context: 2048,
     slots: 1,
   },
+  { name: 'Qwen3.5', source: { shape: QWEN3_5, quantize: 'int4' }, context: 768, slots: 4 },
+  { name: 'LFM2', source: { shape: LFM2, quantize: 'int4' }, context: 768, slots: 4 },
+  { name: 'windowed', source: { shape: WINDOWED, quantize: 'int4' }, context: 4096, slots: 1 },
   { name: 'genai int4', source: 'genai/cpu_and_mobile/cpu-int4', context: 2048, slots: 2 },
   { name: 'Optimum float32', source: 'optimum', context: 2048, slots: 1 },
 ];
