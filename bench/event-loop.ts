@@ -71,7 +71,10 @@ async function generate(url: string): Promise<void> {
 function stepsIn(folder: string, call: Bridge, url: string): [string, () => Promise<unknown>][] {
   const graph = `a graph of ${5 * GRAPH_LAYERS} nodes`;
   return [
-    ['the import of a checkpoint', () => call('add', { source: path.join(folder, 'checkpoint') })],
+    [
+      'the import of a checkpoint',
+      () => call('add', { source: path.join(folder, 'checkpoint'), name: 'checkpoint' }),
+    ],
     ['its first load', () => call('load', { model: 'checkpoint' })],
     [`a generation from ${PROMPT_TOKENS} tokens`, () => generate(url)],
     [`the import of ${graph}`, () => call('add', { source: path.join(folder, 'deep.onnx') })],
