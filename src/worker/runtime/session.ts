@@ -24,8 +24,8 @@ export class Session {
   readonly inputs: readonly Port[];
   readonly outputs: readonly Port[];
   private readonly runOptions: Pointer;
-  /** The runtime's view of each buffer that has been bound, made once. */
-  private readonly views = new Map<Tensor, Value>();
+  /** The runtime's view of each buffer that has been bound, made once for its past and its present name. */
+  private readonly views = new Map<Tensor['data'], Value>();
   private lent: Pointer = 0n;
 
   constructor(
@@ -94,8 +94,8 @@ export class Session {
   private pointersOf(buffers: readonly Held[]): Pointer[] {
     return buffers.map((held) => {
       if ('pointer' in held) return held.pointer;
-      const view = this.views.get(held) ?? new Value(this.runtime, held);
-      this.views.set(held, view);
+      const view = this.views.get(held.data) ?? new Value(this.runtime, held);
+      this.views.set(held.data, view);
       return view.pointer;
     });
   }

@@ -34,14 +34,14 @@ export class InPlaceKv implements State {
   }
 
   private viewOf(firstSlot: number, count: number): Binding {
-    const view = (side: 'past' | 'present'): Tensor[] =>
-      this.tensors.map(({ dtype, heads, size, [side]: name }, index) => {
-        const buffer = at(this.buffers, index);
-        const slotBytes = buffer.length / this.slots;
-        const data = buffer.subarray(firstSlot * slotBytes, (firstSlot + count) * slotBytes);
-        return { name, dtype, shape: [count, heads, this.capacity, size], data };
-      });
-    return { reads: view('past'), writes: view('present') };
+    const reads = this.tensors.map(({ past: name, dtype, heads, size }, index) => {
+      const buffer = at(this.buffers, index);
+      const slotBytes = buffer.length / this.slots;
+      const data = buffer.subarray(firstSlot * slotBytes, (firstSlot + count) * slotBytes);
+      return { name, dtype, shape: [count, heads, this.capacity, size], data };
+    });
+    const writes = this.tensors.map(({ present: name }, index) => ({ ...at(reads, index), name }));
+    return { reads, writes };
   }
 }
 
