@@ -1,0 +1,227 @@
+// What the kernels compute, and on what data. twins.h says the same in plain loops.
+//
+// Every instruction set and every path does the same arithmetic in the same order. So a row's
+// result depends neither on the other rows, nor on the threads, nor on the processor.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef _WIN32
+#define EXPORT __declspec(dllexport)
+#else
+#define EXPORT __attribute__((visibility("default")))
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+
+INLINE size_t least(size_t a, size_t b) { return a < b ? a : b; }
+INLINE size_t divide_up(size_t a, size_t b) { return (a + b - 1) / b; }
+
+// Threads
+
+typedef struct Threads {
+  /** How many there are, at most. */
+  size_t count;
+  /** Calls `work` up to `count` times, side by side, and returns when all the calls have. */
+  void (*run)(const struct Threads *threads, size_t count, void (*work)(void *, size_t),
+              void *data);
+  const void *context;
+} Threads;
+
+/** `next` is the task that this thread will probably do next, so that it can prefetch for it. */
+typedef void Task(const void *job, size_t index, size_t next);
+
+/** Does the tasks from 0 up to `count`, each once. */
+void share_out(const Threads *threads, size_t count, Task *task, const void *job);
+
+// Matrix products
+
+/** How weights are stored. The first three are the layouts of ONNX Runtime's MatMulNBits. */
+typedef enum { BITS_2, BITS_4, BITS_8, FLOAT_32, FORMAT_COUNT } Format;
+
+INLINE size_t bits_of(Format format) { return format == FLOAT_32 ? 32 : (size_t)2 << format; }
+
+/** A weight is `scale * (level - zero point)`. A group of a column shares those two. */
+typedef struct {
+  /** `[columns][groups][group_size]` levels, from each byte's low bits up. Or float32 weights. */
+  const uint8_t *levels;
+  /** `[columns][groups]`. */
+  const float *scales;
+  /** Packed like levels, with each column filled up to a whole byte. Or as floats. Without either,
+      the zero point is the middle level. */
+  const uint8_t *zero_points;
+  const float *float_zero_points;
+  /** `[columns]`, or null. */
+  const float *bias;
+} Matrix;
+
+enum {
+  /** A group's size is a power of two in this range. */
+  LEAST_GROUP = 16,
+  MOST_GROUP = 256,
+  /** A product goes through the depth in chunks, so that a chunk's weights stay in the L1 cache. */
+  CHUNK = MOST_GROUP,
+  /** The most columns and rows of one task. */
+  PANEL_COLUMNS = 64,
+  PANEL_ROWS = 256,
+};
+
+/** `output = silu(x * gate) * (x * weights) + residual`, where `x` is the input's RMS norm. */
+typedef struct {
+  size_t rows, depth, columns;
+  /** Both matrices have this format and group size. */
+  Format format;
+  size_t group_size;
+  const float *input;
+  /** `[depth]`. Without it, `x` is the input itself. */
+  const float *norm_weight;
+  float epsilon;
+  Matrix weights;
+  /** There is no gate if its `levels` are null. */
+  Matrix gate;
+  /** `[rows][columns]`, or null. */
+  const float *residual;
+  float *output;
+} Linear;
+
+INLINE size_t groups_of(const Linear *linear) {
+  return divide_up(linear->depth, linear->group_size);
+}
+
+/** The bytes of one column's levels, and of its packed zero points. */
+INLINE size_t level_bytes_of(const Linear *linear) {
+  size_t bits = bits_of(linear->format);
+  return (bits == 32 ? linear->depth : groups_of(linear) * linear->group_size) * bits / 8;
+}
+INLINE size_t zero_point_bytes_of(const Linear *linear) {
+  return divide_up(groups_of(linear) * bits_of(linear->format), 8);
+}
+
+/** One group of one row of `x`, rounded to int8. */
+typedef struct {
+  float scale;
+  /** The sum of its levels. */
+  float sum;
+  /** Where its dot products start, to count the weights' levels from the middle one. */
+  int32_t start;
+} RoundedGroup;
+
+/** `x`, as the products read it. */
+typedef struct {
+  /** `[chunks][rows][CHUNK]`, in the order in which the format's levels are unpacked. */
+  int8_t *levels;
+  /** `[groups][rows]`. */
+  RoundedGroup *groups;
+  /** `[rows][depth]`. With float32 weights, this takes the place of the other two. */
+  float *floats;
+} Activations;
+
+/** Some neighbouring columns of a matrix. */
+typedef struct {
+  const Matrix *matrix;
+  size_t first, count;
+} Columns;
+
+/** One task's part of a product. */
+typedef struct {
+  const Linear *linear;
+  const Activations *activations;
+  size_t first_row, rows;
+  Columns columns;
+  /** The columns that this thread will multiply by next. */
+  Columns next;
+} Product;
+
+typedef float Sums[PANEL_COLUMNS];
+
+// Attention
+
+enum { PAGE_TOKENS = 64, MOST_HEAD_SIZE = 512 };
+
+/** The numbers at the start of each sequence's row of the page table. Its pages follow them. */
+enum { TABLE_POSITION, TABLE_LENGTH, TABLE_PAGES };
+
+/** Adds some tokens of some sequences to a cache, and has each attend to itself and those before. */
+typedef struct {
+  size_t query_heads, key_heads, head_size;
+  /** For each token, its heads side by side. The sequences' tokens follow each other. */
+  const float *queries, *keys, *values;
+  size_t query_stride, key_stride;
+  /** `[positions][pairs]`, or null for no rotation. */
+  const float *cosines, *sines;
+  size_t pairs;
+  /** Whether a pair is two neighbours, or else two values that lie `pairs` apart. */
+  bool is_interleaved;
+  float scale;
+  /** Above 0, a score becomes `cap * tanh(score / cap)`. */
+  float cap;
+  /** Above 0, a token sees only this many positions, its own included. */
+  size_t window;
+  /** For each query head, a score that takes part in the softmax and has no value. Or null. */
+  const float *sinks;
+  /** `[sequences][table_width]`: where the new tokens start, how many there are, and the page of
+      every PAGE_TOKENS positions from 0 on. Pages before the window are not read. */
+  const int32_t *table;
+  size_t sequences, table_width;
+  /** `[pages][key_heads]` times: keys as `[padded size][PAGE_TOKENS]`, then values as
+      `[PAGE_TOKENS][padded size]`. So both products multiply a number by a whole vector. */
+  _Float16 *cache;
+  float *output;
+} Attention;
+
+INLINE size_t padded_size_of(const Attention *attention) {
+  return divide_up(attention->head_size, 16) * 16;
+}
+
+/** The first position that a token sees. */
+INLINE size_t window_start(const Attention *attention, size_t position) {
+  return attention->window && position >= attention->window ? position + 1 - attention->window : 0;
+}
+
+/** One key head of one sequence. Its queries are numbered by token first, and then by head. */
+typedef struct {
+  const Attention *attention;
+  /** The sequence's row of the table, and the place of its first token among all. */
+  const int32_t *row;
+  size_t first_token;
+  size_t index;
+} Head;
+
+/** The keys of the page that holds a position. Its values follow them. */
+INLINE _Float16 *page_at(const Head *head, size_t position) {
+  const Attention *attention = head->attention;
+  size_t page = (size_t)head->row[TABLE_PAGES + position / PAGE_TOKENS];
+  size_t halves = 2 * PAGE_TOKENS * padded_size_of(attention);
+  return attention->cache + (page * attention->key_heads + head->index) * halves;
+}
+
+/** The most queries of one task, and the most floats that they may have together. */
+enum { TILE_QUERIES = 96, TILE_FLOATS = 96 * 128 };
+
+// Instruction sets
+
+typedef struct {
+  const char *name;
+  /** Up to this many rows, a product is bound by memory, and works straight from the weights. */
+  size_t few_rows;
+  void (*normalize)(const float *row, const float *weight, size_t width, float epsilon, float *out);
+  void (*prepare_row)(const Linear *linear, const Activations *activations, size_t row);
+  void (*multiply)(const Product *product, Sums *sums);
+  /** Adds biases, gate and residual to a product's sums, and writes the output. */
+  void (*finish)(const Product *product, const Sums *sums, const Sums *gate_sums);
+  void (*store_head)(const Head *head);
+  void (*attend)(const Head *head, size_t first_query, size_t queries);
+  /** For the benchmark: the speed of the dot product alone, and that of memory alone. */
+  double (*peak)(int64_t rounds);
+  uint64_t (*read)(const uint8_t *bytes, size_t length);
+} InstructionSet;
+
+/** Null unless this processor runs the set. */
+EXPORT const InstructionSet *stagecoach_find_set(const char *name);
+
+/** False if there is no memory for the activations. */
+bool run_linear(const InstructionSet *set, const Threads *threads, const Linear *linear);
+void run_norm(const InstructionSet *set, const Threads *threads, const Linear *linear);
+void run_attention(const InstructionSet *set, const Threads *threads, const Attention *attention);

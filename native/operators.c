@@ -1,0 +1,373 @@
+// The kernels as ONNX Runtime's custom operators, in the domain "stagecoach".
+//
+// models/lower/kernels.ts checks a graph before it puts these in. But a peer chooses the graph and
+// its inputs, so each run checks every size again, against the tensors that it really has.
+#include <onnxruntime_c_api.h>
+#include <stdlib.h>
+
+#include "kernels.h"
+
+/** No attribute is larger, so no product of two or three of them overflows. */
+enum { MOST_SIZE = 1 << 24, MOST_HEADS = 1 << 10, MOST_RANK = 8, MOST_INPUTS = 13 };
+
+static const OrtApi *api;
+static const InstructionSet *chosen_set;
+static size_t thread_count;
+
+typedef struct {
+  /** Null for an optional input that is left out. */
+  void *data;
+  size_t bytes;
+} Input;
+
+/** One run of one node. */
+typedef struct {
+  OrtKernelContext *context;
+  Threads threads;
+  Input inputs[MOST_INPUTS];
+  /** The shape of the first input. The output has the same, but for its last size. */
+  int64_t shape[MOST_RANK];
+  size_t rank, width;
+} Run;
+
+typedef struct {
+  const struct Operator *operator;
+  /** What its attributes say. A run copies this, and adds its tensors. */
+  union {
+    Linear linear;
+    Attention attention;
+  };
+} Node;
+
+typedef struct Operator {
+  OrtCustomOp callbacks;
+  const char *name;
+  /** A letter for each input's type: float, uint8, int32 or half. Only the first is required. */
+  const char *inputs;
+  bool (*read_attributes)(const OrtKernelInfo *info, Node *node);
+  OrtStatus *(*run)(const Node *node, Run *run);
+} Operator;
+
+#define TRY(call)                                                                                  \
+  do {                                                                                             \
+    OrtStatus *status_ = call;                                                                     \
+    if (status_) return status_;                                                                   \
+  } while (false)
+
+#define REQUIRE(condition, message)                                                                \
+  TRY((condition) ? NULL : api->CreateStatus(ORT_INVALID_ARGUMENT, message))
+
+/** 0 if the node lacks it. SIZE_MAX if it is out of range. */
+static size_t size_attribute(const OrtKernelInfo *info, const char *name) {
+  int64_t value = 0;
+  api->ReleaseStatus(api->KernelInfoGetAttribute_int64(info, name, &value));
+  return value >= 0 && value <= INT32_MAX ? (size_t)value : SIZE_MAX;
+}
+
+static float float_attribute(const OrtKernelInfo *info, const char *name) {
+  float value = 0;
+  api->ReleaseStatus(api->KernelInfoGetAttribute_float(info, name, &value));
+  return value;
+}
+
+static bool is_within(size_t value, size_t first, size_t last) {
+  return value >= first && value <= last;
+}
+
+static bool has_bytes(Input input, size_t bytes) { return input.data && input.bytes == bytes; }
+static bool may_have_bytes(Input input, size_t bytes) {
+  return !input.data || input.bytes == bytes;
+}
+
+static OrtStatus *make_output(Run *run, size_t width, float **output) {
+  OrtValue *value;
+  run->shape[run->rank - 1] = (int64_t)width;
+  TRY(api->KernelContext_GetOutput(run->context, 0, run->shape, run->rank, &value));
+  REQUIRE(value, "The node has no output.");
+  return api->GetTensorMutableData(value, (void **)output);
+}
+
+// Linear
+
+enum { X, NORM_WEIGHT, RESIDUAL, WEIGHTS, GATE = WEIGHTS + 5 };
+/** A matrix's five inputs. A float32 matrix takes the place of the scales. */
+enum { LEVELS, SCALES, ZERO_POINTS, FLOAT_ZERO_POINTS, BIAS };
+
+static bool read_linear(const OrtKernelInfo *info, Node *node) {
+  size_t bits = size_attribute(info, "bits"), size = size_attribute(info, "block_size");
+  Linear *linear = &node->linear;
+  while (linear->format < FORMAT_COUNT && bits_of(linear->format) != bits) linear->format++;
+  linear->depth = size_attribute(info, "K");
+  linear->columns = size_attribute(info, "N");
+  linear->group_size = linear->format == FLOAT_32 ? LEAST_GROUP : size;
+  linear->epsilon = float_attribute(info, "epsilon");
+  return linear->format < FORMAT_COUNT && is_within(linear->depth, 1, MOST_SIZE) &&
+         is_within(linear->columns, 1, MOST_SIZE) &&
+         is_within(linear->group_size, LEAST_GROUP, MOST_GROUP) &&
+         __builtin_popcountll(linear->group_size) == 1;
+}
+
+static bool read_matrix(const Linear *linear, const Input *own, Matrix *matrix) {
+  size_t columns = linear->columns, scale_bytes = columns * groups_of(linear) * sizeof(float);
+  bool is_float = linear->format == FLOAT_32;
+  Input levels = own[is_float ? SCALES : LEVELS];
+  *matrix = (Matrix){levels.data, own[SCALES].data, own[ZERO_POINTS].data,
+                     own[FLOAT_ZERO_POINTS].data, own[BIAS].data};
+  return has_bytes(levels, columns * level_bytes_of(linear)) &&
+         (is_float || has_bytes(own[SCALES], scale_bytes)) &&
+         may_have_bytes(own[ZERO_POINTS], columns * zero_point_bytes_of(linear)) &&
+         may_have_bytes(own[FLOAT_ZERO_POINTS], scale_bytes) &&
+         may_have_bytes(own[BIAS], columns * sizeof(float));
+}
+
+static OrtStatus *run_linear_node(const Node *node, Run *run) {
+  Linear linear = node->linear;
+  const Input *inputs = run->inputs;
+  REQUIRE(run->width == linear.depth, "The input's last size is not the matrix's depth.");
+  linear.rows = inputs[X].bytes / sizeof(float) / linear.depth;
+  linear.input = inputs[X].data;
+  linear.norm_weight = inputs[NORM_WEIGHT].data;
+  linear.residual = inputs[RESIDUAL].data;
+  REQUIRE(read_matrix(&linear, inputs + WEIGHTS, &linear.weights) &&
+              (!inputs[GATE + SCALES].data || read_matrix(&linear, inputs + GATE, &linear.gate)) &&
+              may_have_bytes(inputs[NORM_WEIGHT], linear.depth * sizeof(float)),
+          "A weight does not have the size that the node's attributes call for.");
+  TRY(make_output(run, linear.columns, &linear.output));
+  REQUIRE(may_have_bytes(inputs[RESIDUAL], linear.rows * linear.columns * sizeof(float)),
+          "The residual does not have the output's size.");
+  REQUIRE(run_linear(chosen_set, &run->threads, &linear),
+          "Failed to allocate memory for the activations.");
+  return NULL;
+}
+
+// RmsNorm. A row that is several times as wide as the weight has that many heads, each with its norm.
+
+static bool read_norm(const OrtKernelInfo *info, Node *node) {
+  node->linear.epsilon = float_attribute(info, "epsilon");
+  return true;
+}
+
+static OrtStatus *run_norm_node(const Node *node, Run *run) {
+  Linear linear = node->linear;
+  linear.input = run->inputs[X].data;
+  linear.norm_weight = run->inputs[NORM_WEIGHT].data;
+  linear.depth = run->inputs[NORM_WEIGHT].bytes / sizeof(float);
+  REQUIRE(linear.depth > 0 && run->width % linear.depth == 0,
+          "The norm's weight does not fit its input.");
+  linear.rows = run->inputs[X].bytes / sizeof(float) / linear.depth;
+  TRY(make_output(run, run->width, &linear.output));
+  run_norm(chosen_set, &run->threads, &linear);
+  return NULL;
+}
+
+// Attention. It writes into its input CACHE, which is the worker's own buffer.
+
+/** Without KEYS and VALUES, the first input has all three side by side. */
+enum { QUERIES, KEYS, VALUES, CACHE, TABLE, COSINES, SINES, SINKS };
+
+static bool read_attention(const OrtKernelInfo *info, Node *node) {
+  Attention *attention = &node->attention;
+  attention->query_heads = size_attribute(info, "query_heads");
+  attention->key_heads = size_attribute(info, "key_heads");
+  attention->head_size = size_attribute(info, "head_size");
+  attention->is_interleaved = size_attribute(info, "is_interleaved") != 0;
+  attention->window = size_attribute(info, "window");
+  attention->scale = float_attribute(info, "scale");
+  attention->cap = float_attribute(info, "cap");
+  return is_within(attention->query_heads, 1, MOST_HEADS) &&
+         is_within(attention->key_heads, 1, MOST_HEADS) &&
+         attention->query_heads % attention->key_heads == 0 &&
+         is_within(attention->head_size, 1, MOST_HEAD_SIZE) && attention->window != SIZE_MAX;
+}
+
+static OrtStatus *read_shape(const OrtKernelContext *context, size_t index,
+                             int64_t shape[MOST_RANK], size_t *rank) {
+  const OrtValue *value;
+  OrtTensorTypeAndShapeInfo *info;
+  TRY(api->KernelContext_GetInput(context, index, &value));
+  TRY(api->GetTensorTypeAndShape(value, &info));
+  OrtStatus *status = api->GetDimensionsCount(info, rank);
+  if (!status && *rank <= MOST_RANK) status = api->GetDimensions(info, shape, *rank);
+  api->ReleaseTensorTypeAndShapeInfo(info);
+  TRY(status);
+  REQUIRE(is_within(*rank, 1, MOST_RANK), "An input has no axes, or too many.");
+  return NULL;
+}
+
+/** The two sizes of an input that must be a matrix, and not empty. */
+static OrtStatus *read_sizes(const Run *run, size_t index, size_t *rows, size_t *columns) {
+  int64_t shape[MOST_RANK];
+  size_t rank;
+  REQUIRE(run->inputs[index].bytes > 0, "A table is missing or empty.");
+  TRY(read_shape(run->context, index, shape, &rank));
+  REQUIRE(rank == 2, "A table does not have two axes.");
+  *rows = (size_t)shape[0];
+  *columns = (size_t)shape[1];
+  return NULL;
+}
+
+static OrtStatus *check_table(const Attention *attention, size_t tokens, size_t pages,
+                              size_t positions) {
+  REQUIRE(attention->table_width > TABLE_PAGES, "The page table has no pages.");
+  for (size_t sequence = 0; sequence < attention->sequences; sequence++) {
+    const int32_t *row = attention->table + sequence * attention->table_width;
+    size_t position = (size_t)row[TABLE_POSITION], length = (size_t)row[TABLE_LENGTH];
+    REQUIRE(position < MOST_SIZE && is_within(length, 1, tokens),
+            "The page table has other tokens than the input.");
+    tokens -= length;
+    REQUIRE(position + length <= positions, "The text is longer than the rotary tables.");
+    size_t end = divide_up(position + length, PAGE_TOKENS);
+    REQUIRE(TABLE_PAGES + end <= attention->table_width, "The page table has too few pages.");
+    for (size_t at = window_start(attention, position) / PAGE_TOKENS; at < end; at++)
+      REQUIRE((size_t)row[TABLE_PAGES + at] < pages, "The page table names a missing page.");
+  }
+  REQUIRE(tokens == 0, "The page table has other tokens than the input.");
+  return NULL;
+}
+
+static OrtStatus *run_attention_node(const Node *node, Run *run) {
+  Attention attention = node->attention;
+  const Input *inputs = run->inputs;
+  size_t query_width = attention.query_heads * attention.head_size;
+  size_t key_width = attention.key_heads * attention.head_size;
+  bool is_packed = !inputs[KEYS].data;
+  attention.query_stride = query_width + (is_packed ? 2 * key_width : 0);
+  attention.key_stride = is_packed ? attention.query_stride : key_width;
+  size_t tokens = inputs[QUERIES].bytes / sizeof(float) / attention.query_stride;
+  size_t key_bytes = tokens * key_width * sizeof(float);
+  REQUIRE(run->width == attention.query_stride && is_within(tokens, 1, MOST_SIZE) &&
+              (is_packed ||
+               (has_bytes(inputs[KEYS], key_bytes) && has_bytes(inputs[VALUES], key_bytes))) &&
+              may_have_bytes(inputs[SINKS], attention.query_heads * sizeof(float)),
+          "The queries, keys, values or sinks do not fit the attention's heads.");
+  attention.queries = inputs[QUERIES].data;
+  attention.keys = is_packed ? attention.queries + query_width : inputs[KEYS].data;
+  attention.values = is_packed ? attention.keys + key_width : inputs[VALUES].data;
+  attention.sinks = inputs[SINKS].data;
+
+  size_t positions = MOST_SIZE;
+  if (inputs[COSINES].data) {
+    TRY(read_sizes(run, COSINES, &positions, &attention.pairs));
+    REQUIRE(has_bytes(inputs[SINES], inputs[COSINES].bytes) &&
+                2 * attention.pairs <= attention.head_size,
+            "The rotary tables do not fit each other, or the heads.");
+    attention.cosines = inputs[COSINES].data;
+    attention.sines = inputs[SINES].data;
+  }
+
+  TRY(read_sizes(run, TABLE, &attention.sequences, &attention.table_width));
+  attention.table = inputs[TABLE].data;
+  attention.cache = inputs[CACHE].data;
+  size_t page_halves = attention.key_heads * 2 * PAGE_TOKENS * padded_size_of(&attention);
+  size_t pages = inputs[CACHE].bytes / sizeof(_Float16) / page_halves;
+  TRY(check_table(&attention, tokens, pages, positions));
+  TRY(make_output(run, query_width, &attention.output));
+  run_attention(chosen_set, &run->threads, &attention);
+  return NULL;
+}
+
+// What the runtime calls
+
+static void run_threads(const Threads *threads, size_t count, void (*work)(void *, size_t),
+                        void *data) {
+  OrtStatus *status = api->KernelContext_ParallelFor(threads->context, work, count, 0, data);
+  // One call alone does all that is left.
+  if (status) work(data, 0);
+  api->ReleaseStatus(status);
+}
+
+static OrtStatus *compute(void *kernel, OrtKernelContext *context) {
+  const Node *node = kernel;
+  Run run = {.context = context, .threads = {thread_count, run_threads, context}};
+  size_t count;
+  TRY(api->KernelContext_GetInputCount(context, &count));
+  for (size_t index = 0; index < least(count, MOST_INPUTS); index++) {
+    static float nothing;
+    const OrtValue *value = NULL;
+    Input *input = &run.inputs[index];
+    TRY(api->KernelContext_GetInput(context, index, &value));
+    if (!value) continue;
+    TRY(api->GetTensorSizeInBytes(value, &input->bytes));
+    TRY(api->GetTensorData(value, (const void **)&input->data));
+    if (input->bytes == 0) input->data = &nothing;
+  }
+  REQUIRE(run.inputs[0].data, "The node has no input.");
+  TRY(read_shape(context, 0, run.shape, &run.rank));
+  run.width = (size_t)run.shape[run.rank - 1];
+  return node->operator->run(node, &run);
+}
+
+static OrtStatus *create(const OrtCustomOp *callbacks, const OrtApi *given,
+                         const OrtKernelInfo *info, void **kernel) {
+  (void)given;
+  Node *node = calloc(1, sizeof *node);
+  REQUIRE(node, "Failed to allocate memory for a node.");
+  node->operator = (const Operator *)callbacks;
+  bool is_valid = node->operator->read_attributes(info, node);
+  if (!is_valid) free(node);
+  REQUIRE(is_valid, "The node's attributes are out of range.");
+  *kernel = node;
+  return NULL;
+}
+
+#pragma clang diagnostic ignored "-Wunused-parameter"
+
+static const char *name_of(const OrtCustomOp *op) { return ((const Operator *)op)->name; }
+static const char *provider(const OrtCustomOp *op) { return "CPUExecutionProvider"; }
+static size_t input_count(const OrtCustomOp *op) { return strlen(((const Operator *)op)->inputs); }
+static size_t output_count(const OrtCustomOp *op) { return 1; }
+static OrtMemType memory_type(const OrtCustomOp *op, size_t index) { return OrtMemTypeDefault; }
+
+static ONNXTensorElementDataType input_type(const OrtCustomOp *op, size_t index) {
+  char letter = ((const Operator *)op)->inputs[index];
+  return letter == 'u'   ? ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8
+         : letter == 'i' ? ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32
+         : letter == 'h' ? ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16
+                         : ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT;
+}
+
+static ONNXTensorElementDataType output_type(const OrtCustomOp *op, size_t index) {
+  return ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT;
+}
+
+static OrtCustomOpInputOutputCharacteristic characteristic(const OrtCustomOp *op, size_t index) {
+  return index == 0 ? INPUT_OUTPUT_REQUIRED : INPUT_OUTPUT_OPTIONAL;
+}
+
+#define CALLBACKS                                                                                  \
+  {.version = 16,                                                                                  \
+   .GetName = name_of,                                                                             \
+   .GetExecutionProviderType = provider,                                                           \
+   .GetInputType = input_type,                                                                     \
+   .GetInputTypeCount = input_count,                                                               \
+   .GetOutputType = output_type,                                                                   \
+   .GetOutputTypeCount = output_count,                                                             \
+   .GetInputCharacteristic = characteristic,                                                       \
+   .GetOutputCharacteristic = characteristic,                                                      \
+   .GetInputMemoryType = memory_type,                                                              \
+   .CreateKernelV2 = create,                                                                       \
+   .KernelComputeV2 = compute,                                                                     \
+   .KernelDestroy = free}
+
+static const Operator OPERATORS[] = {
+    {CALLBACKS, "Linear", "fffufuffufuff", read_linear, run_linear_node},
+    {CALLBACKS, "RmsNorm", "ff", read_norm, run_norm_node},
+    {CALLBACKS, "Attention", "fffhifff", read_attention, run_attention_node},
+};
+
+/** Adds the operators to a session's options. The set and the threads hold for the whole process. */
+EXPORT OrtStatus *stagecoach_add_operators(const OrtApi *runtime, OrtSessionOptions *options,
+                                           const char *set_name, size_t threads) {
+  static OrtCustomOpDomain *domain;
+  api = runtime;
+  const InstructionSet *set = stagecoach_find_set(set_name);
+  REQUIRE(set, "This processor lacks the instruction set.");
+  chosen_set = set;
+  thread_count = threads;
+  if (!domain) {
+    TRY(api->CreateCustomOpDomain("stagecoach", &domain));
+    for (size_t index = 0; index < sizeof OPERATORS / sizeof *OPERATORS; index++)
+      TRY(api->CustomOpDomain_Add(domain, &OPERATORS[index].callbacks));
+  }
+  return api->AddCustomOpDomain(options, domain);
+}

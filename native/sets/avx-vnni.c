@@ -1,0 +1,16 @@
+#define SET avx_vnni_set
+#define SET_NAME "avx-vnni"
+#define HAS_SIGNED_BYTES false
+#define HAS_NARROW_SUMS false
+
+#include "avx-transpose.h"
+
+INLINE Ints widen(Ints sums) { return sums; }
+
+INLINE Ints dot(Ints sums, Words levels, size_t bits, const int8_t *x) {
+  (void)bits;
+  __m256i values = _mm256_set1_epi32(LOAD(int32_t, x));
+  return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)levels, values);
+}
+
+#include "../simd/set.h"

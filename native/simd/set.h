@@ -1,0 +1,59 @@
+// Makes an instruction set's kernels from its primitives. The file that includes this defines:
+//
+//   SET, SET_NAME     its variable and its name
+//   LANES             the floats of a register
+//   UNIT_WORDS        see `transpose`: 4, 8 or 16
+//   FEW_ROWS          the most rows whose sums stay in registers beside a transposed unit
+//   TILE_ROWS, TILE_VECTORS   the most sums that stay in registers in a prompt's products
+//   HAS_SIGNED_BYTES  whether `dot` takes 8-bit levels less 128, and not as they are stored
+//   HAS_NARROW_SUMS   whether `dot` sums levels of under 8 bits in 16 bits, for up to 8 steps
+//
+//   transpose(bytes, stride, words)   lane i of words[w] = the word at bytes + i * stride + 4 * w
+//   dot(sums, levels, bits, x)        adds to each lane its four levels times the four bytes at x
+//   widen(sums)                       narrow sums, as 32 bits
+//
+// With HAS_OWN_DOT_TILE, it also defines the `dot_tile` of many-rows.h.
+#pragma once
+
+#include "attend.h"
+#include "formats.h"
+#include "rows.h"
+
+static double peak(int64_t rounds) {
+  enum { STEPS = 32 };
+  Words levels[STEPS][PANEL_VECTORS] = {0};
+  int8_t x[TILE_ROWS * CHUNK] = {0};
+  Ints dots[TILE_ROWS][TILE_VECTORS] = {0};
+  for (int64_t round = 0; round < rounds; round++) {
+    // The compiler must not know that all is zero.
+    __asm__ volatile("" : : "r"(levels), "r"(x) : "memory");
+    dot_tile(dots, TILE_ROWS, levels[0], 4, x, STEPS, HAS_NARROW_SUMS ? 8 : 4);
+  }
+  Ints all = 0;
+  UNROLL for (size_t row = 0; row < TILE_ROWS; row++) {
+    UNROLL for (size_t vector = 0; vector < TILE_VECTORS; vector++) all |= dots[row][vector];
+  }
+  return (double)rounds * (4 * STEPS * TILE_ROWS * TILE_VECTORS * LANES) + __builtin_reduce_or(all);
+}
+
+static uint64_t read_memory(const uint8_t *bytes, size_t length) {
+  Ints16 all = 0;
+  for (size_t at = 0; at + 64 <= length; at += 64) {
+    prefetch((uintptr_t)bytes + at + 8192);
+    all ^= LOAD(Ints16, bytes + at);
+  }
+  return (uint32_t)__builtin_reduce_xor(all);
+}
+
+const InstructionSet SET = {
+    .name = SET_NAME,
+    .few_rows = FEW_ROWS,
+    .normalize = normalize,
+    .prepare_row = prepare_row,
+    .multiply = multiply,
+    .finish = finish,
+    .store_head = store_head,
+    .attend = attend,
+    .peak = peak,
+    .read = read_memory,
+};

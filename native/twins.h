@@ -1,0 +1,160 @@
+// The kernels' plain twins: what they compute, one number at a time. The tests compare the two.
+// Without a gate, `plain_linear` gives the very same bits. Whatever has an exponential is close.
+#pragma once
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "kernels.h"
+
+/** A dot product, summed in sixteen lanes that are then folded in halves. */
+static float plain_dot(const float *a, const float *b, size_t count) {
+  float lanes[16] = {0};
+  for (size_t at = 0; at < count; at++) lanes[at % 16] = fmaf(a[at], b[at], lanes[at % 16]);
+  for (size_t half = 8; half > 0; half /= 2)
+    for (size_t lane = 0; lane < half; lane++) lanes[lane] += lanes[lane + half];
+  return lanes[0];
+}
+
+static void plain_norm(const float *row, const float *weight, size_t width, float epsilon,
+                       float *out) {
+  float factor = 1 / sqrtf(plain_dot(row, row, width) / (float)width + epsilon);
+  for (size_t at = 0; at < width; at++) out[at] = row[at] * factor * weight[at];
+}
+
+static int plain_level(const uint8_t *packed, size_t index, size_t bits) {
+  return packed[index * bits / 8] >> (index * bits % 8) & ((1 << bits) - 1);
+}
+
+/** One row of `x` times one column of a matrix. */
+static float plain_product(const Linear *linear, const Matrix *matrix, const float *x,
+                           size_t column) {
+  const uint8_t *levels = matrix->levels + column * level_bytes_of(linear);
+  if (linear->format == FLOAT_32) return plain_dot(x, (const float *)levels, linear->depth);
+  size_t bits = bits_of(linear->format), groups = groups_of(linear);
+  int middle = 1 << (bits - 1);
+  float total = 0;
+  for (size_t group = 0; group < groups; group++) {
+    size_t start = group * linear->group_size;
+    size_t end = least(start + linear->group_size, linear->depth);
+    float most = 0;
+    for (size_t at = start; at < end; at++) {
+      if (!isfinite(x[at])) return NAN;
+      most = fmaxf(most, fabsf(x[at]));
+    }
+    float inverse = most < 0x1p-100f ? 0 : 127 / most;
+    int dot = 0, sum = 0;
+    for (size_t at = start; at < end; at++) {
+      int rounded = (int)rintf(x[at] * inverse);
+      dot += rounded * (plain_level(levels, at, bits) - middle);
+      sum += rounded;
+    }
+    float scale = matrix->scales[column * groups + group], zero = (float)middle;
+    if (matrix->zero_points)
+      zero = (float)plain_level(matrix->zero_points + column * zero_point_bytes_of(linear), group,
+                                bits);
+    else if (matrix->float_zero_points) zero = matrix->float_zero_points[column * groups + group];
+    float offset = ((float)middle - zero) * scale;
+    total = fmaf(fmaf((float)dot, scale, offset * (float)sum), most / 127, total);
+  }
+  return total;
+}
+
+static float plain_biased(const Linear *linear, const Matrix *matrix, const float *x,
+                          size_t column) {
+  float product = plain_product(linear, matrix, x, column);
+  return matrix->bias ? product + matrix->bias[column] : product;
+}
+
+static void plain_linear(const Linear *linear) {
+  float *normed = malloc(linear->depth * sizeof(float));
+  for (size_t row = 0; row < linear->rows; row++) {
+    const float *x = linear->input + row * linear->depth;
+    if (linear->norm_weight) {
+      plain_norm(x, linear->norm_weight, linear->depth, linear->epsilon, normed);
+      x = normed;
+    }
+    for (size_t column = 0; column < linear->columns; column++) {
+      size_t place = row * linear->columns + column;
+      float value = plain_biased(linear, &linear->weights, x, column);
+      if (linear->gate.levels) {
+        float gate = plain_biased(linear, &linear->gate, x, column);
+        value *= gate / (1 + expf(-gate));
+      }
+      linear->output[place] = linear->residual ? value + linear->residual[place] : value;
+    }
+  }
+  free(normed);
+}
+
+/** One value of a query or a key, rotated. */
+static float plain_rotated(const Attention *attention, const float *head, size_t position,
+                           size_t at) {
+  size_t pairs = attention->cosines ? attention->pairs : 0;
+  if (at >= 2 * pairs) return head[at];
+  size_t pair = attention->is_interleaved ? at / 2 : at % pairs;
+  size_t other = attention->is_interleaved ? at ^ 1 : (at + pairs) % (2 * pairs);
+  float turned = head[other] * attention->sines[position * pairs + pair];
+  return head[at] * attention->cosines[position * pairs + pair] + (other > at ? -turned : turned);
+}
+
+static _Float16 *plain_key(const Head *head, size_t position, size_t at) {
+  return page_at(head, position) + at * PAGE_TOKENS + position % PAGE_TOKENS;
+}
+
+static _Float16 *plain_value(const Head *head, size_t position, size_t at) {
+  size_t padded = padded_size_of(head->attention);
+  return page_at(head, position) + (PAGE_TOKENS + position % PAGE_TOKENS) * padded + at;
+}
+
+static _Float16 plain_half(float value) {
+  return (_Float16)(value > 65504 ? 65504 : value < -65504 ? -65504 : value);
+}
+
+static void plain_attend(const Head *head, size_t token, size_t position, size_t query_head) {
+  const Attention *attention = head->attention;
+  size_t size = attention->head_size, start = window_start(attention, position);
+  const float *query = attention->queries + token * attention->query_stride + query_head * size;
+  double *scores = malloc((position + 1) * sizeof(double)), cap = attention->cap;
+  double sink = attention->sinks ? attention->sinks[query_head] : -INFINITY, highest = sink;
+  for (size_t seen = start; seen <= position; seen++) {
+    double score = 0;
+    for (size_t at = 0; at < size; at++)
+      score += (double)plain_rotated(attention, query, position, at) * *plain_key(head, seen, at);
+    score *= attention->scale;
+    scores[seen] = cap > 0 ? cap * tanh(score / cap) : score;
+    highest = fmax(highest, scores[seen]);
+  }
+  double total = exp(sink - highest);
+  for (size_t seen = start; seen <= position; seen++)
+    total += scores[seen] = exp(scores[seen] - highest);
+  for (size_t at = 0; at < size; at++) {
+    double sum = 0;
+    for (size_t seen = start; seen <= position; seen++)
+      sum += scores[seen] * *plain_value(head, seen, at);
+    attention->output[(token * attention->query_heads + query_head) * size + at] =
+        (float)(sum / total);
+  }
+  free(scores);
+}
+
+static void plain_attention(const Attention *attention) {
+  size_t size = attention->head_size, sharing = attention->query_heads / attention->key_heads;
+  for (size_t sequence = 0, token = 0; sequence < attention->sequences; sequence++) {
+    Head head = {.attention = attention,
+                 .row = attention->table + sequence * attention->table_width};
+    for (size_t step = 0; step < (size_t)head.row[TABLE_LENGTH]; step++, token++) {
+      size_t position = (size_t)head.row[TABLE_POSITION] + step;
+      for (head.index = 0; head.index < attention->key_heads; head.index++) {
+        size_t source = token * attention->key_stride + head.index * size;
+        for (size_t at = 0; at < size; at++) {
+          float key = plain_rotated(attention, attention->keys + source, position, at);
+          *plain_key(&head, position, at) = plain_half(key);
+          *plain_value(&head, position, at) = plain_half(attention->values[source + at]);
+        }
+        for (size_t own = 0; own < sharing; own++)
+          plain_attend(&head, token, position, head.index * sharing + own);
+      }
+    }
+  }
+}
