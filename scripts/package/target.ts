@@ -5,3 +5,8 @@ export interface Target {
   readonly platform: 'win32' | 'linux';
   readonly arch: (typeof ARCHITECTURES)[number];
 }
+
+/** The target's file in resources/kernels. */
+export function kernelLibraryName({ platform, arch }: Target): string {
+  return `${platform}-${arch}.${platform === 'win32' ? 'dll' : 'so'}`;
+}

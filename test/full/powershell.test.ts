@@ -3,11 +3,11 @@ import { execFileSync } from 'node:child_process';
 import fs from 'node:fs';
 import path from 'node:path';
 import { afterEach, expect, test, vi, type TestContext } from 'vitest';
+import { once } from '../../scripts/kernels/tools.ts';
 import { Firewall } from '../../src/main/network/links/firewall.ts';
 import { runPowerShell } from '../../src/shared/windows.ts';
 import { installedProviderLibraries } from '../../src/worker/windows/packages.ts';
 import { orSkip } from '../support/available.ts';
-import { once } from '../support/c-library.ts';
 import { newFolder } from '../support/folders.ts';
 
 const TIMEOUT_MS = 120_000;

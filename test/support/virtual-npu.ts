@@ -1,5 +1,6 @@
 import fs from 'node:fs';
-import { cLibrary, logOf, runtimeHeaders } from './c-library.ts';
+import { runtimeHeaders } from '../../scripts/kernels/tools.ts';
+import { cLibrary, logOf } from './c-library.ts';
 
 export const VIRTUAL_NPU_PROVIDER = 'VirtualNpuExecutionProvider';
 
