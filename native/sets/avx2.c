@@ -20,7 +20,7 @@ INLINE Ints dot(Ints sums, Words levels, size_t bits, const int8_t *x) {
     sums += widen((Ints)pairs);
   }
   // Or the compiler does all the multiplications first, and runs out of registers.
-  __asm__ volatile("" : "+x"(sums));
+  __asm__("" : "+x"(sums));
   return sums;
 }
 

@@ -10,3 +10,15 @@ export const INSTRUCTION_SETS = [
 ] as const;
 export const instructionSetSchema = z.enum(INSTRUCTION_SETS);
 export type InstructionSet = z.infer<typeof instructionSetSchema>;
+
+/** The domain of our operators, and the start of the names of the tensors that come with them. */
+export const KERNEL_DOMAIN = 'stagecoach';
+export const KERNEL_PREFIX = 'stagecoach.kernels/';
+
+/** The input of a packed run that lists the tokens whose logits are wanted. */
+export const LOGIT_ROWS = `${KERNEL_PREFIX}logit_rows`;
+
+/** The layers with the same window share a page table. */
+export function pageTableName(window: number | undefined): string {
+  return `${KERNEL_PREFIX}pages.${window ?? 'all'}`;
+}

@@ -2,13 +2,14 @@ import type { DecoderLayout } from '../shared/decoder/layout.ts';
 import { isKv, isRecurrent, type KvTensor } from '../shared/decoder/state.ts';
 import { MOST_DRAFT_TOKENS } from '../shared/decoder/step.ts';
 import { StagecoachError } from '../shared/errors.ts';
-import { at } from '../shared/lists.ts';
+import { at, sum } from '../shared/lists.ts';
 import type { StageCalls } from '../shared/protocol/stage-calls.ts';
 import { Decoder } from './decoder.ts';
 import { runInFixedChunks } from './fixed-graphs.ts';
 import type { Session } from './runtime/session.ts';
 import { DeviceKv, GraphWrittenKv, WorkerWrittenKv } from './state/device-kv.ts';
 import { CopiedKv, InPlaceKv, WindowedKv } from './state/kv.ts';
+import { PagedKv } from './state/paged-kv.ts';
 import { RecurrentState } from './state/recurrent.ts';
 import { runWithState, type RunRows, type State } from './state/state.ts';
 
@@ -49,9 +50,14 @@ export function callsOf(
 
 function statesOf(layout: DecoderLayout, session: Session): State[] {
   const [kv, recurrent] = [layout.state.filter(isKv), layout.state.filter(isRecurrent)];
+  const { paged = [] } = layout;
   return [
     ...(recurrent.length > 0 ? [new RecurrentState(recurrent, layout.slots)] : []),
     ...(kv.length > 0 ? kvStatesOf(kv, layout, session) : []),
+    ...[...new Set(paged.map(({ window }) => window))].map((window) => {
+      const caches = paged.filter((cache) => cache.window === window);
+      return new PagedKv(session.runtime, caches, window, layout);
+    }),
   ];
 }
 
@@ -78,7 +84,7 @@ function runnerOf(
   const borrowed = mayBeBrief ? layout.logits : null;
   let quickUntilMs = 0;
   return async (rows, inputs, signal) => {
-    const isShort = mayBeBrief && at(rows, 0).length <= BRIEF.tokens;
+    const isShort = mayBeBrief && sum(rows.map(({ length }) => length)) <= BRIEF.tokens;
     const startMs = performance.now();
     const isBrief = isShort && startMs < quickUntilMs;
     const outputs = await runWithState(states, rows, inputs, (all, bound) =>

@@ -1,13 +1,13 @@
-import { makeFeed } from '../shared/decoder/feeds.ts';
 import type { DecoderLayout } from '../shared/decoder/layout.ts';
-import { isKv } from '../shared/decoder/state.ts';
+import { isKv, PREFILL_CHUNK_TOKENS } from '../shared/decoder/state.ts';
 import { invalidStep, type Score, type Step, type StepResult } from '../shared/decoder/step.ts';
 import { StagecoachError } from '../shared/errors.ts';
-import { at } from '../shared/lists.ts';
+import { at, sum } from '../shared/lists.ts';
 import type { SequenceCalls } from '../shared/protocol/stage-calls.ts';
 import { tensorOf } from '../shared/tensor-values.ts';
 import { elementCount, findTensor, tokensOf, type Tensor } from '../shared/tensor.ts';
-import { firstOf, logitRowsOf, readHead } from './head.ts';
+import { packed, stacked } from './batch.ts';
+import { firstOf, logitRowsOf, needsHead, readHead } from './head.ts';
 import { samplingAfter } from './sampler.ts';
 import { Slots, type Sequence } from './slots.ts';
 import type { RunRows, State } from './state/state.ts';
@@ -118,15 +118,18 @@ export class Decoder implements SequenceCalls {
     return sequence;
   }
 
-  /** One-token steps of nearby slots share a run. Fused attention runs longer steps only alone. */
+  /** With the runtime's attention, only one-token steps of nearby slots share a run. With ours, any do. */
   private groupIntoRuns(batch: readonly SlotStep[]): SlotStep[][] {
     const batches = this.layout.batches && !this.layout.fixed && !this.layout.cache_on_device;
     const groups: SlotStep[][] = [];
     for (const next of batch.toSorted((a, b) => a.sequence.slot - b.sequence.slot)) {
       const group = groups.at(-1);
       const last = group?.at(-1);
-      const joins = batches && last?.step.length === 1 && next.step.length === 1;
-      const between = joins ? this.paddingRows(last, next) : undefined;
+      const joins = this.layout.packs
+        ? last &&
+          sum([...(group ?? []), next].map(({ step }) => step.length)) <= PREFILL_CHUNK_TOKENS
+        : batches && last?.step.length === 1 && next.step.length === 1;
+      const between = last && joins ? this.paddingRows(last, next) : undefined;
       if (group && between) group.push(...between, next);
       else groups.push([next]);
     }
@@ -155,32 +158,28 @@ export class Decoder implements SequenceCalls {
     batch: readonly SlotStep[],
     signal?: AbortSignal,
   ): Promise<StepResult[]> {
-    const { inputs, outputs, feeds, logits } = this.layout;
-    const { length } = at(batch, 0).step;
-    const logitRows = logits ? logitRowsOf(at(batch, 0).step) : 1;
+    const { outputs, logits, packs } = this.layout;
+    const logitRows = logits && !packs ? logitRowsOf(at(batch, 0).step) : 1;
     if (logitRows > 1 && this.givesOneRow) return [await this.runByToken(at(batch, 0), signal)];
-    const rows = batch.map(({ step, sequence, isPadding }) => ({
-      slot: sequence.slot,
-      position: step.position,
+    const rows = batch.map(({ step: { position, length }, sequence: { slot }, isPadding }) => ({
+      slot,
+      position,
       length,
       isPadding,
     }));
-    const positions = rows.map(({ position }) => position);
-    const tensors = [
-      ...inputs.map((name) => stack(batch.map(({ step }) => findTensor(step.tensors, name)))),
-      ...feeds.map((feed) => makeFeed(feed, positions, length, logitRows)),
-    ];
-    const produced = await this.runRows(rows, tensors, signal);
+    const steps = batch.map(({ step }) => step);
+    const together = (packs ? packed : stacked)(this.layout, steps);
+    const produced = await this.runRows(rows, together.inputs, signal);
     if (logits && logitRows > 1 && rowsOf(findTensor(produced, logits)) < logitRows) {
       this.givesOneRow = true;
       this.begin(at(batch, 0));
       return this.runTogether(batch, signal);
     }
-    return batch.map(({ step, sequence }, row) => {
-      sequence.length += length;
-      const own = produced.map((tensor) => rowOf(tensor, row, batch.length));
+    return batch.map(({ step, sequence }, index) => {
+      sequence.length += step.length;
+      const own = produced.map((tensor) => together.shareOf(tensor, index));
       const carried = outputs.map((name) => findTensor(own, name));
-      if (!logits) return { token: null, tensors: carried };
+      if (!logits || !needsHead(step)) return { token: null, tensors: carried };
       const result = readHead(step, own, logits);
       return { ...result, tensors: [...carried, ...result.tensors] };
     });
@@ -243,24 +242,6 @@ export class Decoder implements SequenceCalls {
   }
 }
 
-function stack(rows: readonly Tensor[]): Tensor {
-  const first = at(rows, 0);
-  if (rows.length === 1) return first;
-  if (rows.some(({ dtype, data }) => dtype !== first.dtype || data.length !== first.data.length)) {
-    throw invalidStep(`The steps of a batch differ in the size of "${first.name}".`);
-  }
-  const data = new Uint8Array(first.data.length * rows.length);
-  rows.forEach((row, index) => data.set(row.data, index * first.data.length));
-  return { ...first, shape: [rows.length, ...first.shape.slice(1)], data };
-}
-
 function rowsOf({ shape }: Tensor): number {
   return elementCount(shape.slice(0, -1));
-}
-
-function rowOf(tensor: Tensor, row: number, rows: number): Tensor {
-  if (rows === 1) return tensor;
-  const rowBytes = tensor.data.length / rows;
-  const data = tensor.data.subarray(row * rowBytes, (row + 1) * rowBytes);
-  return { ...tensor, shape: [1, ...tensor.shape.slice(1)], data };
 }

@@ -16,6 +16,11 @@ import { sampleToken, samplingAfter } from './sampler.ts';
 /** Stands for a probability of 0, as in OpenAI's replies: JSON has no infinity. */
 const LEAST_LOGPROB = -9999;
 
+/** Most chunks of a prompt ask nothing of the head. */
+export function needsHead({ sampling, scoring, logits, hidden_state: hidden }: Step): boolean {
+  return [sampling, scoring, logits, hidden].some(Boolean);
+}
+
 /** How many of a step's last tokens need logits. */
 export function logitRowsOf({ scoring, draft = [], length }: Step): number {
   return scoring?.targets.length ? length : 1 + draft.length;

@@ -1,6 +1,6 @@
 import { z } from 'zod';
 import { dtypeSchema } from '../tensor.ts';
-import { stateTensorSchema } from './state.ts';
+import { pagedCacheSchema, stateTensorSchema } from './state.ts';
 
 /** An input that follows from a step's position and length, so each stage makes its own. */
 export const feedSchema = z.object({
@@ -55,6 +55,10 @@ export const decoderLayoutSchema = z.object({
   cache_on_device: z.boolean().optional(),
   /** With `in_place`: the positions that a slot keeps of windowed tensors. The graph takes `WINDOW_INPUTS`. */
   window_capacity: z.int().positive().optional(),
+  /** With our own attention: its caches, which take the place of the keys and values in `state`. */
+  paged: z.array(pagedCacheSchema).optional(),
+  /** Whether steps of any lengths share a run, one after another. A graph with a head takes `LOGIT_ROWS`. */
+  packs: z.boolean().optional(),
   fixed: fixedLayoutSchema.optional(),
 });
 export type DecoderLayout = z.infer<typeof decoderLayoutSchema>;

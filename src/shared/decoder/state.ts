@@ -63,6 +63,28 @@ export function windowCapacityOf(
   return windows.length > 0 && capacity < context ? capacity : undefined;
 }
 
+/** One layer's keys and values as our own attention keeps them: float16, in pages. */
+export const pagedCacheSchema = kvSchema
+  .pick({ heads: true, size: true, window: true })
+  .extend({ name: z.string() });
+export type PagedCache = z.infer<typeof pagedCacheSchema>;
+
+/** As in native/kernels.h. */
+export const PAGE_TOKENS = 64;
+/** A windowed layer keeps at least this many tokens before its window, for going back. */
+export const REWIND_TOKENS = PREFILL_CHUNK_TOKENS / 2;
+
+/** Keys and values together. Each head is filled up to a multiple of 16. */
+export function pageBytesOf({ heads, size }: Pick<KvTensor, 'heads' | 'size'>): number {
+  return byteCount('float16', [2, heads, PAGE_TOKENS, 16 * Math.ceil(size / 16)]);
+}
+
+/** The most pages that one sequence holds. A window may start and end in the middle of a page. */
+export function mostPagesOf(context: number, window = Infinity): number {
+  const held = window + REWIND_TOKENS + PREFILL_CHUNK_TOKENS + PAGE_TOKENS;
+  return Math.ceil(Math.min(context, held) / PAGE_TOKENS);
+}
+
 /** The bytes of one sequence's keys and values. Without `windowCapacity`, all fill the context. */
 export function kvBytes(
   state: readonly StateTensor[],

@@ -2,6 +2,7 @@ import { z } from 'zod';
 import { decoderLayoutSchema, type DecoderLayout } from '../decoder/layout.ts';
 import { deviceInfoSchema, offerSchema, pluginSchema } from '../devices.ts';
 import { parseOrThrow } from '../errors.ts';
+import { instructionSetSchema } from '../kernels.ts';
 
 /** A field of a reply that an outside worker may leave out, or fill with something else. */
 function lenient<Schema extends z.ZodType>(schema: Schema): z.ZodCatch<z.ZodNullable<Schema>> {
@@ -41,6 +42,8 @@ export const loadRequestSchema = z.object({
   /** One of the reply to `devices`. It overrides `ep`, `ep_dir` and `device_id`. */
   device: deviceInfoSchema.nullish(),
   provider_options: z.record(z.string(), z.string()).nullish(),
+  /** Offers the graph our own operators, in this instruction set. */
+  kernels: instructionSetSchema.nullish(),
   /** Where to keep what a plugin compiles. */
   compiled_dir: z.string().nullish(),
   profile: z.boolean().nullish(),

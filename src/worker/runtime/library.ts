@@ -15,6 +15,8 @@ const IS_WINDOWS = process.platform === 'win32';
 /** ONNX Runtime's C API, in the library that `onnxruntime-node` ships. One for each process. */
 export class Runtime {
   readonly version: string;
+  /** The table of the C API, which our own operators call too. */
+  readonly api: Pointer;
   readonly environment: Pointer;
   readonly cpuMemory: Pointer;
   private readonly allocator: Pointer;
@@ -28,12 +30,12 @@ export class Runtime {
     koffi.config({ async_stack_size: 8 * MIB, resident_async_pools: 1 });
     this.library = loadLibrary();
     const base = this.exported('void *OrtGetApiBase()')() as Pointer;
-    const api = functionAt(base, 0, 'void *', ['uint32_t'])(API_VERSION) as Pointer;
+    this.api = functionAt(base, 0, 'void *', ['uint32_t'])(API_VERSION) as Pointer;
     this.version = functionAt(base, 1, 'str', [])() as string;
     this.functions = Object.fromEntries(
       Object.entries(FUNCTIONS).map(([name, [index, result, ...parameters]]) => [
         name,
-        functionAt(api, index, result, parameters),
+        functionAt(this.api, index, result, parameters),
       ]),
     ) as Record<FunctionName, NativeFunction>;
     this.environment = this.get('CreateEnv', LOG_ERRORS_ONLY, 'stagecoach');

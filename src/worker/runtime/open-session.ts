@@ -1,4 +1,7 @@
+import os from 'node:os';
 import path from 'node:path';
+import { kernelLibrary } from '../../shared/kernel-library.ts';
+import type { InstructionSet } from '../../shared/kernels.ts';
 import type { LoadRequest } from '../../shared/protocol/messages.ts';
 import type { RuntimeDevice } from './devices.ts';
 import type { Pointer, Runtime } from './library.ts';
@@ -56,6 +59,7 @@ function configure(
   // DirectML can't work with them at all.
   if (request.decoder || device.info.ep === 'dml') runtime.call('DisableMemPattern', options);
   if (!request.memory_arena) runtime.call('DisableCpuMemArena', options);
+  if (request.kernels) addKernels(runtime, options, request.kernels, request.intra_op_num_threads);
 
   if (compileTo) {
     set('ep.context_enable', '1');
@@ -67,6 +71,21 @@ function configure(
     set('ep.context_file_path', path.join(request.weights_dir, 'graph.onnx'));
   }
   appendProvider(runtime, options, device, request.provider_options ?? {});
+}
+
+/** Our operators run on the runtime's threads. It takes one for each core, unless it is told a number. */
+function addKernels(
+  runtime: Runtime,
+  options: Pointer,
+  set: InstructionSet,
+  threads: number | null | undefined,
+): void {
+  const add = kernelLibrary()?.func(
+    'void *stagecoach_add_operators(void *api, void *options, const char *set, size_t threads)',
+  );
+  if (!add) throw new RangeError(`There are no kernels for ${process.platform}`);
+  const most = threads && threads > 0 ? threads : os.availableParallelism();
+  runtime.check(add(runtime.api, options, set, most));
 }
 
 function appendProvider(

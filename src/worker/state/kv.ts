@@ -1,5 +1,10 @@
 // Keys and values in ordinary memory.
-import { PREFILL_CHUNK_TOKENS, WINDOW_INPUTS, type KvTensor } from '../../shared/decoder/state.ts';
+import {
+  PREFILL_CHUNK_TOKENS,
+  REWIND_TOKENS,
+  WINDOW_INPUTS,
+  type KvTensor,
+} from '../../shared/decoder/state.ts';
 import { invalidStep } from '../../shared/decoder/step.ts';
 import { at } from '../../shared/lists.ts';
 import { tensorOf } from '../../shared/tensor-values.ts';
@@ -45,9 +50,6 @@ export class InPlaceKv implements State {
   }
 }
 
-/** A full buffer drops at least this many tokens at once. It keeps this many before the window, for going back. */
-const SLIDE_TOKENS = PREFILL_CHUNK_TOKENS / 2;
-
 /** For windowed attention: a slot holds only its latest tokens, and moves them up when it is full. */
 export class WindowedKv extends InPlaceKv {
   /** For each slot, the position of the first token that it still holds. */
@@ -81,7 +83,8 @@ export class WindowedKv extends InPlaceKv {
     if (held + length <= capacity) return held;
     if (length > PREFILL_CHUNK_TOKENS)
       throw invalidStep(`A windowed stage takes steps of up to ${PREFILL_CHUNK_TOKENS} tokens.`);
-    const kept = capacity - Math.max(length, SLIDE_TOKENS);
+    // It drops many tokens at once, so that it seldom has to move the others.
+    const kept = capacity - Math.max(length, PREFILL_CHUNK_TOKENS - REWIND_TOKENS);
     this.tensors.forEach(({ dtype, heads, size }, index) => {
       const tokenBytes = byteCount(dtype, [size]);
       for (let head = slot * heads; head < (slot + 1) * heads; head++) {

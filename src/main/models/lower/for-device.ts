@@ -14,6 +14,7 @@ import { layoutOf, type Part } from '../part.ts';
 import { encodeModel } from '../serialization.ts';
 import { fixDecoder } from './fixed-decoder.ts';
 import { finiteMasks, fuseNorms, halfName, toFloat16 } from './float16.ts';
+import { withKernels } from './kernels.ts';
 import {
   chunksOf,
   fixShapes,
@@ -94,11 +95,32 @@ export async function composeAsStored(
 
 async function composeForCpu(blobs: Blobs, manifest: Manifest, part: Part): Promise<Composed> {
   const layout = layoutOf(manifest, part);
-  const capacity = layout?.in_place && windowCapacityOf(layout.state, layout.context);
-  if (!capacity) return composeAsStored(blobs, manifest, part);
-  const model = slideWindows(await composeModel(blobs, manifest, part), layout.state);
-  const windowed = { ...layout, window_capacity: capacity };
-  return { graphs: [await encodeModel(model)], layout: windowed, rewrites: [], shapes: null };
+  if (!windowCapacityIn(layout)) return composeAsStored(blobs, manifest, part);
+  return encodeForCpu(await composeModel(blobs, manifest, part), layout);
+}
+
+/** A stage's graph with our own CPU kernels. Undefined unless it has quantised matrices that they serve. */
+export async function composeForKernels(
+  blobs: Blobs,
+  manifest: Manifest,
+  part: Part,
+): Promise<Composed | undefined> {
+  const lowered = withKernels(await composeModel(blobs, manifest, part), layoutOf(manifest, part));
+  return lowered && encodeForCpu(lowered.model, lowered.layout);
+}
+
+function windowCapacityIn(layout: DecoderLayout | undefined): number | undefined {
+  return layout?.in_place ? windowCapacityOf(layout.state, layout.context) : undefined;
+}
+
+async function encodeForCpu(
+  model: ModelProto,
+  layout: DecoderLayout | undefined,
+): Promise<Composed> {
+  const capacity = windowCapacityIn(layout);
+  const graph = await encodeModel(layout && capacity ? slideWindows(model, layout.state) : model);
+  const windowed = layout && { ...layout, window_capacity: capacity };
+  return { graphs: [graph], layout: windowed, rewrites: [], shapes: null };
 }
 
 /** Applies the passes that are for any graph, decoder or not. Returns the needs that still apply. */

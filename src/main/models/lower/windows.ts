@@ -6,7 +6,16 @@ import { integerAttribute } from '../nodes.ts';
 import { declare, graphOf } from '../ports.ts';
 
 /** Where `GroupQueryAttention` takes these inputs. */
-export const GQA_INPUT = { pastKeys: 3, lastIndexes: 5, length: 6, positions: 9, bias: 10 };
+export const GQA_INPUT = {
+  pastKeys: 3,
+  lastIndexes: 5,
+  length: 6,
+  cosines: 7,
+  sines: 8,
+  positions: 9,
+  bias: 10,
+  sinks: 11,
+};
 
 /**
  * Adds `window` to those keys and values of a graph that `slideWindows` can keep in a short buffer.
