@@ -16,8 +16,12 @@
 
 #define INLINE static inline __attribute__((always_inline))
 
-INLINE size_t least(size_t a, size_t b) { return a < b ? a : b; }
-INLINE size_t divide_up(size_t a, size_t b) { return (a + b - 1) / b; }
+INLINE size_t least(size_t a, size_t b) {
+  return a < b ? a : b;
+}
+INLINE size_t divide_up(size_t a, size_t b) {
+  return (a + b - 1) / b;
+}
 
 // Threads
 
@@ -41,7 +45,9 @@ void share_out(const Threads *threads, size_t count, Task *task, const void *job
 /** How weights are stored. The first three are the layouts of ONNX Runtime's MatMulNBits. */
 typedef enum { BITS_2, BITS_4, BITS_8, FLOAT_32, FORMAT_COUNT } Format;
 
-INLINE size_t bits_of(Format format) { return format == FLOAT_32 ? 32 : (size_t)2 << format; }
+INLINE size_t bits_of(Format format) {
+  return format == FLOAT_32 ? 32 : (size_t)2 << format;
+}
 
 /** A weight is `scale * (level - zero point)`. A group of a column shares those two. */
 typedef struct {
@@ -143,7 +149,8 @@ enum { PAGE_TOKENS = 64, MOST_HEAD_SIZE = 512 };
 /** The numbers at the start of each sequence's row of the page table. Its pages follow them. */
 enum { TABLE_POSITION, TABLE_LENGTH, TABLE_PAGES };
 
-/** Adds some tokens of some sequences to a cache, and has each attend to itself and those before. */
+/** Adds some tokens of some sequences to a cache, and has each attend to itself and those before.
+ */
 typedef struct {
   size_t query_heads, key_heads, head_size;
   /** For each token, its heads side by side. The sequences' tokens follow each other. */

@@ -48,13 +48,13 @@ typedef struct Operator {
   OrtStatus *(*run)(const Node *node, Run *run);
 } Operator;
 
-#define TRY(call)                                                                                  \
-  do {                                                                                             \
-    OrtStatus *status_ = call;                                                                     \
-    if (status_) return status_;                                                                   \
+#define TRY(call) \
+  do { \
+    OrtStatus *status_ = call; \
+    if (status_) return status_; \
   } while (false)
 
-#define REQUIRE(condition, message)                                                                \
+#define REQUIRE(condition, message) \
   TRY((condition) ? NULL : api->CreateStatus(ORT_INVALID_ARGUMENT, message))
 
 /** 0 if the node lacks it. SIZE_MAX if it is out of range. */
@@ -74,7 +74,9 @@ static bool is_within(size_t value, size_t first, size_t last) {
   return value >= first && value <= last;
 }
 
-static bool has_bytes(Input input, size_t bytes) { return input.data && input.bytes == bytes; }
+static bool has_bytes(Input input, size_t bytes) {
+  return input.data && input.bytes == bytes;
+}
 static bool may_have_bytes(Input input, size_t bytes) {
   return !input.data || input.bytes == bytes;
 }
@@ -140,7 +142,8 @@ static OrtStatus *run_linear_node(const Node *node, Run *run) {
   return NULL;
 }
 
-// RmsNorm. A row that is several times as wide as the weight has that many heads, each with its norm.
+// RmsNorm. A row that is several times as wide as the weight has that many heads, each with its
+// norm.
 
 static bool read_norm(const OrtKernelInfo *info, Node *node) {
   node->linear.epsilon = float_attribute(info, "epsilon");
@@ -312,11 +315,21 @@ static OrtStatus *create(const OrtCustomOp *callbacks, const OrtApi *given,
 
 #pragma clang diagnostic ignored "-Wunused-parameter"
 
-static const char *name_of(const OrtCustomOp *op) { return ((const Operator *)op)->name; }
-static const char *provider(const OrtCustomOp *op) { return "CPUExecutionProvider"; }
-static size_t input_count(const OrtCustomOp *op) { return strlen(((const Operator *)op)->inputs); }
-static size_t output_count(const OrtCustomOp *op) { return 1; }
-static OrtMemType memory_type(const OrtCustomOp *op, size_t index) { return OrtMemTypeDefault; }
+static const char *name_of(const OrtCustomOp *op) {
+  return ((const Operator *)op)->name;
+}
+static const char *provider(const OrtCustomOp *op) {
+  return "CPUExecutionProvider";
+}
+static size_t input_count(const OrtCustomOp *op) {
+  return strlen(((const Operator *)op)->inputs);
+}
+static size_t output_count(const OrtCustomOp *op) {
+  return 1;
+}
+static OrtMemType memory_type(const OrtCustomOp *op, size_t index) {
+  return OrtMemTypeDefault;
+}
 
 static ONNXTensorElementDataType input_type(const OrtCustomOp *op, size_t index) {
   char letter = ((const Operator *)op)->inputs[index];
@@ -334,19 +347,19 @@ static OrtCustomOpInputOutputCharacteristic characteristic(const OrtCustomOp *op
   return index == 0 ? INPUT_OUTPUT_REQUIRED : INPUT_OUTPUT_OPTIONAL;
 }
 
-#define CALLBACKS                                                                                  \
-  {.version = 16,                                                                                  \
-   .GetName = name_of,                                                                             \
-   .GetExecutionProviderType = provider,                                                           \
-   .GetInputType = input_type,                                                                     \
-   .GetInputTypeCount = input_count,                                                               \
-   .GetOutputType = output_type,                                                                   \
-   .GetOutputTypeCount = output_count,                                                             \
-   .GetInputCharacteristic = characteristic,                                                       \
-   .GetOutputCharacteristic = characteristic,                                                      \
-   .GetInputMemoryType = memory_type,                                                              \
-   .CreateKernelV2 = create,                                                                       \
-   .KernelComputeV2 = compute,                                                                     \
+#define CALLBACKS \
+  {.version = 16, \
+   .GetName = name_of, \
+   .GetExecutionProviderType = provider, \
+   .GetInputType = input_type, \
+   .GetInputTypeCount = input_count, \
+   .GetOutputType = output_type, \
+   .GetOutputTypeCount = output_count, \
+   .GetInputCharacteristic = characteristic, \
+   .GetOutputCharacteristic = characteristic, \
+   .GetInputMemoryType = memory_type, \
+   .CreateKernelV2 = create, \
+   .KernelComputeV2 = compute, \
    .KernelDestroy = free}
 
 static const Operator OPERATORS[] = {
@@ -355,7 +368,8 @@ static const Operator OPERATORS[] = {
     {CALLBACKS, "Attention", "fffhifff", read_attention, run_attention_node},
 };
 
-/** Adds the operators to a session's options. The set and the threads hold for the whole process. */
+/** Adds the operators to a session's options. The set and the threads hold for the whole process.
+ */
 EXPORT OrtStatus *stagecoach_add_operators(const OrtApi *runtime, OrtSessionOptions *options,
                                            const char *set_name, size_t threads) {
   static OrtCustomOpDomain *domain;

@@ -33,7 +33,10 @@ static void drain(Sharing *sharing, size_t range, uint64_t side) {
     if (front + back >= end) return;
     size_t index = side == FROM_FRONT ? front : end - 1 - back;
     bool is_last = front + back + 1 == end;
-    sharing->task(sharing->job, index, is_last ? index : side == FROM_FRONT ? index + 1 : index - 1);
+    sharing->task(sharing->job, index,
+                  is_last              ? index
+                  : side == FROM_FRONT ? index + 1
+                                       : index - 1);
   }
 }
 

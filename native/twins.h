@@ -53,7 +53,8 @@ static float plain_product(const Linear *linear, const Matrix *matrix, const flo
     if (matrix->zero_points)
       zero = (float)plain_level(matrix->zero_points + column * zero_point_bytes_of(linear), group,
                                 bits);
-    else if (matrix->float_zero_points) zero = matrix->float_zero_points[column * groups + group];
+    else if (matrix->float_zero_points)
+      zero = matrix->float_zero_points[column * groups + group];
     float offset = ((float)middle - zero) * scale;
     total = fmaf(fmaf((float)dot, scale, offset * (float)sum), most / 127, total);
   }

@@ -5,7 +5,9 @@
 
 #include "avx-transpose.h"
 
-INLINE Ints widen(Ints sums) { return sums; }
+INLINE Ints widen(Ints sums) {
+  return sums;
+}
 
 INLINE Ints dot(Ints sums, Words levels, size_t bits, const int8_t *x) {
   (void)bits;

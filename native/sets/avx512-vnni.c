@@ -17,8 +17,8 @@ INLINE void transpose(const uint8_t *bytes, size_t stride, Words words[UNIT_WORD
   __m512i fours[4][4];
   UNROLL for (size_t four = 0; four < 4; four++) {
     __m512i in[4];
-    UNROLL for (size_t lane = 0; lane < 4; lane++)
-      in[lane] = LOAD(__m512i, bytes + (4 * four + lane) * stride);
+    UNROLL for (size_t lane = 0; lane < 4; lane++) in[lane] =
+        LOAD(__m512i, bytes + (4 * four + lane) * stride);
     __m512i a = _mm512_unpacklo_epi32(in[0], in[1]), b = _mm512_unpackhi_epi32(in[0], in[1]);
     __m512i c = _mm512_unpacklo_epi32(in[2], in[3]), d = _mm512_unpackhi_epi32(in[2], in[3]);
     fours[0][four] = _mm512_unpacklo_epi64(a, c);
@@ -29,8 +29,10 @@ INLINE void transpose(const uint8_t *bytes, size_t stride, Words words[UNIT_WORD
   // Quarter q of fours[w][f] now has word 4q + w of the columns from 4f on.
   UNROLL for (size_t word = 0; word < 4; word++) {
     const __m512i *in = fours[word];
-    __m512i a = _mm512_shuffle_i32x4(in[0], in[1], 0x44), b = _mm512_shuffle_i32x4(in[0], in[1], 0xee);
-    __m512i c = _mm512_shuffle_i32x4(in[2], in[3], 0x44), d = _mm512_shuffle_i32x4(in[2], in[3], 0xee);
+    __m512i a = _mm512_shuffle_i32x4(in[0], in[1], 0x44),
+            b = _mm512_shuffle_i32x4(in[0], in[1], 0xee);
+    __m512i c = _mm512_shuffle_i32x4(in[2], in[3], 0x44),
+            d = _mm512_shuffle_i32x4(in[2], in[3], 0xee);
     words[word] = (Words)_mm512_shuffle_i32x4(a, c, 0x88);
     words[word + 4] = (Words)_mm512_shuffle_i32x4(a, c, 0xdd);
     words[word + 8] = (Words)_mm512_shuffle_i32x4(b, d, 0x88);
@@ -38,7 +40,9 @@ INLINE void transpose(const uint8_t *bytes, size_t stride, Words words[UNIT_WORD
   }
 }
 
-INLINE Ints widen(Ints sums) { return sums; }
+INLINE Ints widen(Ints sums) {
+  return sums;
+}
 
 INLINE Ints dot(Ints sums, Words levels, size_t bits, const int8_t *x) {
   (void)bits;

@@ -47,7 +47,7 @@ static void store_head(const Head *head) {
       uint16_t halves[16];
       STORE(halves, to_halves(load_some(key + at, size - at)));
       UNROLL for (size_t lane = 0; lane < 16; lane++)
-        STORE(keys + (at + lane) * PAGE_TOKENS + place, halves[lane]);
+          STORE(keys + (at + lane) * PAGE_TOKENS + place, halves[lane]);
       STORE(values + at, to_halves(load_some(attention->values + source + at, size - at)));
     }
   }
@@ -84,13 +84,13 @@ INLINE void multiply_part(const PageProduct *product, size_t rows, size_t first,
     }
     UNROLL for (size_t row = 0; row < rows; row++) {
       Floats left = product->left[row * product->left_stride + at];
-      UNROLL for (size_t vector = 0; vector < vectors; vector++)
-        sums[row][vector] = FMA(left, widened[vector], sums[row][vector]);
+      UNROLL for (size_t vector = 0; vector < vectors; vector++) sums[row][vector] =
+          FMA(left, widened[vector], sums[row][vector]);
     }
   }
   UNROLL for (size_t row = 0; row < rows; row++) {
     UNROLL for (size_t vector = 0; vector < vectors; vector++)
-      STORE(product->out + row * product->out_stride + first + vector * LANES, sums[row][vector]);
+        STORE(product->out + row * product->out_stride + first + vector * LANES, sums[row][vector]);
   }
 }
 

@@ -17,8 +17,12 @@ static void unpack_8_bits(const Product *product, size_t start, Panel *panel) {
   unpack_panel(product, 8, start, panel);
 }
 
-static void few_of_4_bits(const Product *product, Sums *out) { multiply_any_few(product, 4, out); }
-static void few_of_8_bits(const Product *product, Sums *out) { multiply_any_few(product, 8, out); }
+static void few_of_4_bits(const Product *product, Sums *out) {
+  multiply_any_few(product, 4, out);
+}
+static void few_of_8_bits(const Product *product, Sums *out) {
+  multiply_any_few(product, 8, out);
+}
 
 /** For the small matrices that a quantised model keeps exact. */
 static void multiply_floats(const Product *product, Sums *out) {
@@ -38,7 +42,7 @@ static void multiply_floats(const Product *product, Sums *out) {
         }
       }
       UNROLL for (size_t row = 0; row < ROWS; row++)
-        out[least(first + row, product->rows - 1)][column] = sum_of(sums[row]);
+          out[least(first + row, product->rows - 1)][column] = sum_of(sums[row]);
     }
   }
 }
@@ -60,5 +64,6 @@ static void multiply(const Product *product, Sums *out) {
   __auto_type format = &FORMATS[linear->format];
   if (product->rows <= format->most_rows && linear->group_size >= format->least_group)
     format->multiply(product, out);
-  else multiply_many(product, format->unpack, out);
+  else
+    multiply_many(product, format->unpack, out);
 }

@@ -47,7 +47,8 @@ typedef struct {
 } Tile;
 
 #ifndef HAS_OWN_DOT_TILE
-/** Adds `steps` steps to a tile's dot products. `levels` has PANEL_VECTORS vectors for each step. */
+/** Adds `steps` steps to a tile's dot products. `levels` has PANEL_VECTORS vectors for each step.
+ */
 INLINE void dot_tile(Ints dots[TILE_ROWS][TILE_VECTORS], size_t rows, const Words *levels,
                      size_t bits, const int8_t *x, size_t steps, size_t run_steps) {
   const bool is_narrow = HAS_NARROW_SUMS && bits < 8;
@@ -66,7 +67,8 @@ INLINE void dot_tile(Ints dots[TILE_ROWS][TILE_VECTORS], size_t rows, const Word
         if (is_narrow) dots[row][vector] += widen(narrow[row][vector]);
       }
     }
-  } while (steps -= run_steps);
+  }
+  while (steps -= run_steps);
 }
 #endif
 
@@ -89,13 +91,15 @@ INLINE void multiply_tile(const Tile *given, size_t rows, size_t bits, size_t ru
     size_t step = group * tile.group_steps;
     Ints dots[TILE_ROWS][TILE_VECTORS];
     UNROLL for (size_t row = 0; row < rows; row++) {
-      UNROLL for (size_t vector = 0; vector < TILE_VECTORS; vector++)
-        dots[row][vector] = x_groups[row].start;
+      UNROLL for (size_t vector = 0; vector < TILE_VECTORS; vector++) dots[row][vector] =
+          x_groups[row].start;
     }
     dot_tile(dots, rows, &tile.levels[step][tile.vector], bits, tile.x + 4 * step, tile.group_steps,
              run_steps);
-    if (tile.with_offsets) add_tile(&tile, group, rows, true, dots, x_groups);
-    else add_tile(&tile, group, rows, false, dots, x_groups);
+    if (tile.with_offsets)
+      add_tile(&tile, group, rows, true, dots, x_groups);
+    else
+      add_tile(&tile, group, rows, false, dots, x_groups);
   }
 }
 
@@ -104,9 +108,12 @@ __attribute__((noinline)) static void multiply_any_tile(const Tile *tile, size_t
                                                         size_t bits) {
   UNROLL for (size_t rows = 1; rows <= TILE_ROWS; rows++) {
     if (count != rows) continue;
-    if (!HAS_NARROW_SUMS || bits == 8) multiply_tile(tile, rows, 8, 4);
-    else if (tile->group_steps >= 8) multiply_tile(tile, rows, 4, 8);
-    else multiply_tile(tile, rows, 4, 4);
+    if (!HAS_NARROW_SUMS || bits == 8)
+      multiply_tile(tile, rows, 8, 4);
+    else if (tile->group_steps >= 8)
+      multiply_tile(tile, rows, 4, 8);
+    else
+      multiply_tile(tile, rows, 4, 4);
   }
 }
 

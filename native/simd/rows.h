@@ -53,8 +53,10 @@ static void prepare_row(const Linear *linear, const Activations *activations, si
   const float *input = linear->input + row * depth, *weight = linear->norm_weight;
   if (linear->format == FLOAT_32) {
     float *out = activations->floats + row * depth;
-    if (weight) normalize(input, weight, depth, linear->epsilon, out);
-    else COPY(out, input, depth * sizeof(float));
+    if (weight)
+      normalize(input, weight, depth, linear->epsilon, out);
+    else
+      COPY(out, input, depth * sizeof(float));
     return;
   }
   float factor = weight ? norm_factor(input, depth, linear->epsilon) : 1;

@@ -1,6 +1,7 @@
 // Vector types, and the arithmetic on them that needs no particular instruction.
 //
-// A file in sets/ defines LANES, includes this file, defines its own primitives, and includes set.h.
+// A file in sets/ defines LANES, includes this file, defines its own primitives, and includes
+// set.h.
 #pragma once
 
 #include "../kernels.h"
@@ -28,20 +29,22 @@ typedef int8_t Bytes16 VECTOR(16);
 #pragma clang diagnostic ignored "-Wpsabi"
 
 /** Loads and stores that need no alignment. */
-#define LOAD(Type, address)                                                                        \
-  ({                                                                                               \
-    Type loaded_;                                                                                  \
-    COPY(&loaded_, address, sizeof loaded_);                                                       \
-    loaded_;                                                                                       \
+#define LOAD(Type, address) \
+  ({ \
+    Type loaded_; \
+    COPY(&loaded_, address, sizeof loaded_); \
+    loaded_; \
   })
-#define STORE(address, value)                                                                      \
-  ({                                                                                               \
-    __auto_type stored_ = value;                                                                   \
-    COPY(address, &stored_, sizeof stored_);                                                       \
+#define STORE(address, value) \
+  ({ \
+    __auto_type stored_ = value; \
+    COPY(address, &stored_, sizeof stored_); \
   })
 
 /** Into the L2 cache. An address outside any array does no harm, so it is a number. */
-INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }
+INLINE void prefetch(uintptr_t address) {
+  __builtin_prefetch((const void *)address, 0, 2);
+}
 
 /** Reads up to 16 floats. The other lanes are 0. */
 INLINE Floats16 load_some(const float *values, size_t count) {
@@ -82,7 +85,8 @@ INLINE float largest_of(Floats16 vector) {
 static const float ROUNDER = 0x1.8p23f;
 static const float LOG2_E = 1.44269504f;
 
-/** 2 to a power of at most 127. Below -64 it gives 0, since Intel's cores are slow on subnormals. */
+/** 2 to a power of at most 127. Below -64 it gives 0, since Intel's cores are slow on subnormals.
+ */
 INLINE Floats16 power_of_two(Floats16 exponent) {
   Floats16 rounded = exponent + ROUNDER;
   Floats16 rest = exponent - (rounded - ROUNDER);

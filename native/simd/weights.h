@@ -1,5 +1,6 @@
-// Reads weights where they lie, in MatMulNBits' layout, and turns them so that each lane of a vector
-// has one column. A dot product then needs no sum across lanes, and adds its groups in their order.
+// Reads weights where they lie, in MatMulNBits' layout, and turns them so that each lane of a
+// vector has one column. A dot product then needs no sum across lanes, and adds its groups in their
+// order.
 #pragma once
 
 #include "vectors.h"
@@ -32,12 +33,14 @@ __attribute__((noinline, cold)) static void copy_unit(const uint8_t *bytes, size
 INLINE void read_unit(Array array, size_t column, size_t offset, Words words[UNIT_WORDS]) {
   _Alignas(64) uint8_t copy[LANES * UNIT_BYTES];
   offset += column * array.stride;
-  bool fits = __builtin_expect(offset + (LANES - 1) * array.stride + UNIT_BYTES <= array.size, true);
+  bool fits =
+      __builtin_expect(offset + (LANES - 1) * array.stride + UNIT_BYTES <= array.size, true);
   if (!fits) copy_unit(array.bytes, array.stride, array.size, offset, copy);
   transpose(fits ? array.bytes + offset : copy, fits ? array.stride : UNIT_BYTES, words);
 }
 
-/** Four levels of each column, a byte each, as `dot` takes them. A word has `8 / bits` such parts. */
+/** Four levels of each column, a byte each, as `dot` takes them. A word has `8 / bits` such parts.
+ */
 INLINE Words part_of(Words word, size_t bits, size_t part) {
   if (bits == 8) return HAS_SIGNED_BYTES ? word ^ 0x80808080 : word;
   return word >> (uint32_t)(part * bits) & 0x01010101u * ((1u << bits) - 1);
@@ -69,8 +72,8 @@ INLINE void unpack_scales(const Linear *linear, const Matrix *matrix, size_t bit
       }
     } else if (matrix->float_zero_points) {
       read_unit(array_of(linear, matrix->float_zero_points, 4 * groups), column, 4 * first, zeros);
-      UNROLL for (size_t at = 0; at < UNIT_WORDS; at++)
-        out[at].offset = (middle - (Floats)zeros[at]) * out[at].scale;
+      UNROLL for (size_t at = 0; at < UNIT_WORDS; at++) out[at].offset =
+          (middle - (Floats)zeros[at]) * out[at].scale;
     }
     first += UNIT_WORDS;
     out += UNIT_WORDS;

@@ -4,6 +4,7 @@ import { create } from '@bufbuild/protobuf';
 import { OperatorSetIdProtoSchema, type ModelProto } from 'onnx-buf';
 import type { DecoderLayout } from '../../../shared/decoder/layout.ts';
 import { KERNEL_DOMAIN, KERNEL_PREFIX } from '../../../shared/kernels.ts';
+import { nodesIn, subgraphsOf } from '../../../shared/onnx/walk.ts';
 import { graphOf } from '../ports.ts';
 import { packSteps, pageAttention } from './kernel-attention.ts';
 import { fuseLinears } from './kernel-linears.ts';
@@ -23,16 +24,18 @@ export function withKernels(model: ModelProto, layout?: DecoderLayout): Lowered 
   return paged ? packSteps(paged.model, paged.layout) : { model: imported, layout };
 }
 
-/** Such a graph could call our operators as it likes, or take the worker's cache for a tensor of its own. */
+/** Such a graph could call our operators as it likes, or read the cache, which holds others' texts too. */
 function usesOurNames(model: ModelProto): boolean {
-  const { node, input, initializer } = graphOf(model);
-  const names = [
-    ...[...input, ...initializer].map(({ name }) => name),
-    ...node.flatMap((one) => [...one.input, ...one.output]),
-  ];
+  const nodes = nodesIn(model);
+  const graphs = [graphOf(model), ...nodes.flatMap(subgraphsOf)];
+  const isOurs = (name: string): boolean => name.startsWith(KERNEL_PREFIX);
   return (
-    [...model.functions, ...model.opsetImport, ...node].some(
-      ({ domain }) => domain === KERNEL_DOMAIN,
-    ) || names.some((name) => name.startsWith(KERNEL_PREFIX))
+    [model.functions, model.opsetImport, nodes]
+      .flat()
+      .some(({ domain }) => domain === KERNEL_DOMAIN) ||
+    nodes.some(({ input, output }) => input.some(isOurs) || output.some(isOurs)) ||
+    graphs.some(({ input, output, initializer }) =>
+      [input, output, initializer].flat().some(({ name }) => isOurs(name)),
+    )
   );
 }
