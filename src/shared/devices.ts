@@ -63,9 +63,26 @@ export const offerSchema = z.object({
 });
 export type ProviderOffer = z.infer<typeof offerSchema>;
 
+/** What a stage reports that runs on ONNX Runtime's kernels alone. */
+export const RUNTIME_KERNELS = 'runtime';
+
+/** The kernels that quantised models get on this PC's CPU. */
+export interface CpuKernels {
+  /** `runtime`, or the instruction set of our own. */
+  readonly name: string;
+  /** Why they are not ours, as a sentence. */
+  readonly reason: string | null;
+}
+
+/** Kernels' name for people. */
+export function describeKernels(name: string): string {
+  return name === RUNTIME_KERNELS ? "ONNX Runtime's" : `Stagecoach's, for ${name.toUpperCase()}`;
+}
+
 export interface DeviceList {
   readonly onnxruntime: string | null;
   readonly devices: readonly DeviceInfo[];
+  readonly kernels: CpuKernels;
   readonly offers: readonly ProviderOffer[];
   /** Provider libraries that gave no device, and why. */
   readonly problems: readonly (ErrorBody & { source: string })[];
@@ -81,6 +98,7 @@ export interface DoctorCheck {
   /** False if there was no memory for the test. Then `refusal` says nothing against the device. */
   readonly tested: boolean;
   readonly refusal: ErrorBody | null;
+  readonly kernels: string | null;
   readonly fraction_on_target: number | null;
   readonly weight_fraction_on_target: number | null;
   readonly fallback_ops: Readonly<Record<string, number>>;

@@ -98,6 +98,7 @@ const SETTINGS = {
   speculation: setting(z.boolean(), true),
   device: setting(z.enum(['auto', ...deviceSchema.options]), 'auto'),
   adapter: setting(z.string().min(1).nullable(), null),
+  kernels: setting(z.enum(['auto', 'runtime']), 'auto'),
   stages: setting(z.int().min(1).max(64), 1),
   max_layers: setting(z.int().min(0).nullable(), null),
   offload: setting(z.enum(['when-needed', 'when-faster']), 'when-needed'),

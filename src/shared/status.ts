@@ -83,6 +83,8 @@ export interface StageFigures {
   readonly device: Device;
   readonly device_name: string;
   readonly provider: string;
+  /** `runtime`, or the instruction set of our own kernels. A peer may name one that is unknown here. */
+  readonly kernels: string;
   readonly pid: number;
   /** Of the nodes, and of the weights' bytes. Null is unknown. */
   readonly fraction_on_target: number | null;

@@ -10,7 +10,8 @@ import { describeMemory } from './reports.ts';
 import { withHost } from './session.ts';
 
 function describeDevices(list: DeviceList): string {
-  return [...list.devices.map(describeDevice), ...describeOffersAndProblems(list)].join('\n');
+  const devices = list.devices.map((device) => describeDevice(device, list.kernels));
+  return [...devices, ...describeOffersAndProblems(list)].join('\n');
 }
 
 function toFraction(text: string): number {

@@ -27,6 +27,10 @@ const WORKER_FLAGS = {
     value: 'ID',
     help: 'of its type, use only this device: its id, its LUID or a part of its name',
   },
+  kernels: {
+    value: 'WHICH',
+    help: "on the CPU, auto runs quantised models with Stagecoach's own; runtime leaves those out",
+  },
   stages: { value: 'N', help: "cut this host's share of a model over N workers" },
   max_layers: { value: 'N', help: 'the most layers of one language model held here' },
   offload: {

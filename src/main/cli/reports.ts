@@ -91,6 +91,7 @@ export function describeStages(stages: readonly StageStatus[]): string {
     STAGE: (stage) => stage.name,
     HOST: (stage) => stage.peer?.name ?? (stage.lent ? 'lent' : 'here'),
     DEVICE: (stage) => stage.device,
+    KERNELS: (stage) => stage.kernels,
     NODES: (stage) => percent(stage.fraction_on_target),
     WEIGHTS: (stage) => percent(stage.weight_fraction_on_target),
     RSS: (stage) => formatSize(stage.rss_bytes),

@@ -1,5 +1,8 @@
 import {
+  describeKernels,
   formatFraction,
+  RUNTIME_KERNELS,
+  type CpuKernels,
   type DeviceInfo,
   type DeviceList,
   type DoctorCheck,
@@ -7,7 +10,7 @@ import {
 } from '../../shared/devices.ts';
 import { formatSize } from '../../shared/sizes.ts';
 
-export function describeDevice(device: DeviceInfo): string {
+export function describeDevice(device: DeviceInfo, kernels: CpuKernels): string {
   const { own_memory_bytes: ownBytes, plugin } = device;
   const memory = ownBytes === null ? 'its own memory' : `${formatSize(ownBytes)} of its own`;
   const facts = [
@@ -19,7 +22,13 @@ export function describeDevice(device: DeviceInfo): string {
     device.shared_memory ? 'shared memory' : memory,
     plugin && `plugin ${plugin.version ?? ''} at ${plugin.path}`,
   ];
-  return `${device.type.toUpperCase()}  ${device.name}\n     ${facts.filter(Boolean).join(', ')}`;
+  const lines = [
+    `${device.type.toUpperCase()}  ${device.name}`,
+    facts.filter(Boolean).join(', '),
+    device.ep === 'cpu' &&
+      `Kernels: ${describeKernels(kernels.name)}. ${kernels.reason ?? ''}`.trim(),
+  ];
+  return lines.filter(Boolean).join('\n     ');
 }
 
 export function describeOffersAndProblems({
@@ -42,6 +51,7 @@ function describeCheck(check: DoctorCheck): string {
   );
   const figures = [
     check.refusal ? `${check.tested ? 'REFUSED' : 'not tested'} (${check.refusal.code})` : 'passed',
+    check.kernels !== null && check.kernels !== RUNTIME_KERNELS && `${check.kernels} kernels`,
     check.fraction_on_target !== null && `${formatFraction(check.fraction_on_target)} of nodes`,
     check.weight_fraction_on_target !== null &&
       `${formatFraction(check.weight_fraction_on_target)} of weights`,
@@ -62,7 +72,7 @@ export function describeReport(report: Omit<DoctorReport, 'text'>): string {
     `Stagecoach ${report.version}, ONNX Runtime ${report.onnxruntime ?? 'did not load'}, Node ${report.node}\n` +
       `${report.system}, ${formatSize(report.total_memory_bytes)} of RAM`,
     ...report.devices.map((device) =>
-      [describeDevice(device), ...device.checks.map(describeCheck)].join('\n'),
+      [describeDevice(device, report.kernels), ...device.checks.map(describeCheck)].join('\n'),
     ),
     ...describeOffersAndProblems(report),
   ].join('\n\n');

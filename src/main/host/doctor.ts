@@ -22,6 +22,7 @@ const KINDS = ['graph', 'decoder'] as const;
 export async function runDoctor(call: Call): Promise<DoctorReport> {
   const { host, signal, onProgress } = call;
   onProgress({ text: 'Looking for devices' });
+  host.hardware.kernels.reset();
   const list = await host.hardware.list({ refresh: true });
   const folder = await fs.promises.mkdtemp(host.home.path('tmp', 'doctor-'));
   const imported: Imported[] = [];
@@ -57,6 +58,8 @@ export async function runDoctor(call: Call): Promise<DoctorReport> {
     const report = {
       ...list,
       devices,
+      // The tests may have shown that ours don't work.
+      kernels: host.hardware.kernels.status(),
       version: VERSION,
       node: process.version,
       system,
@@ -81,6 +84,7 @@ async function check(
   const spec = host.stages.specFor(model, part, { worker: null });
   const measures: Measures = { wantsError: true };
   let refusal: ErrorBody | null = null;
+  let kernels: string | null = null;
   let reservation: WorkerReservation | undefined;
   const stopListening = onAbort(signal, () => void reservation?.close());
   try {
@@ -90,7 +94,7 @@ async function check(
     await host.routes.makeWay((released) => !host.ledger.shortfall(claims, released));
     signal.throwIfAborted();
     reservation = WorkerReservation.of(spec, [device]);
-    await new Launcher(spec, reservation, sample).tryDevice(device, measures);
+    ({ kernels } = await new Launcher(spec, reservation, sample).tryDevice(device, measures));
   } catch (error) {
     signal.throwIfAborted();
     refusal = asStagecoachError(error).toBody();
@@ -107,6 +111,7 @@ async function check(
     passed: refusal === null,
     tested,
     refusal,
+    kernels,
     fraction_on_target: report?.fraction_on_target ?? null,
     weight_fraction_on_target: report?.weight_fraction_on_target ?? null,
     fallback_ops: report?.fallback_ops ?? {},

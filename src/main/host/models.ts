@@ -59,9 +59,11 @@ export async function catalogueOf({
   placer,
   network,
   ledger,
+  hardware,
   settings,
 }: Services): Promise<CatalogueEntry[]> {
   const [offers, lenders] = await Promise.all([readCatalogue(), network.survey()]);
+  const hasKernels = hardware.kernels.choose(settings.current) !== undefined;
   return offers.map(({ source, parameters, model }) => {
     const { manifest, name } = model;
     const whole = {
@@ -78,7 +80,7 @@ export async function catalogueOf({
       parameters,
       download_bytes: parameters * CHECKPOINT_BYTES_PER_PARAMETER,
       stored_bytes: totalBytes(blobsOf(manifest)),
-      memory_bytes: estimateBytes(manifest, whole),
+      memory_bytes: estimateBytes(manifest, whole, hasKernels),
       fits: fitsWith([]) ? 'this_pc' : fitsWith(lenders) ? 'network' : 'nowhere',
     };
   });

@@ -16,7 +16,14 @@ import { blocksOfShard } from '../models/shard-files.ts';
 import type { Call, Handler, Services } from './services.ts';
 
 const READ_AT_START: readonly SettingKey[] = ['host', 'port', 'peer_host', 'peer_port'];
-const SHAPES_SHARD: readonly SettingKey[] = ['threads', 'context', 'parallel', 'device', 'adapter'];
+const SHAPES_SHARD: readonly SettingKey[] = [
+  'threads',
+  'context',
+  'parallel',
+  'device',
+  'adapter',
+  'kernels',
+];
 const READ_AT_LOAD: readonly SettingKey[] = [...SHAPES_SHARD, 'stages', 'max_layers', 'offload'];
 
 /** Stores a setting, unless the next start would fail on it, and applies it as soon as that can be done. */

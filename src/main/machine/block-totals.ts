@@ -4,13 +4,18 @@ import {
   isKv,
   isRecurrent,
   kvBytes,
+  mostPagesOf,
+  pageBytesOf,
+  PAGE_TOKENS,
   recurrentBytes,
   windowCapacityOf,
+  type KvTensor,
   type RecurrentTensor,
 } from '../../shared/decoder/state.ts';
 import { least, sum } from '../../shared/lists.ts';
 import {
   blobsOfBlocks,
+  isDecoder,
   totalBytes,
   type BlobRef,
   type Block,
@@ -18,6 +23,7 @@ import {
   type Manifest,
 } from '../models/manifest.ts';
 import { blocksOf, type Part } from '../models/part.ts';
+import { footprintWithKernels } from './quantized-blocks.ts';
 
 /** The figures of one or more blocks that a worker's memory depends on. */
 export class Totals {
@@ -40,6 +46,8 @@ export class Totals {
   /** The smallest size of an attention head, and whether any keys have a smaller type than float32. */
   headSize = Infinity;
   hasNarrowKeys = false;
+  /** Whether keys and values are kept in pages, as our kernels keep them. */
+  hasPages = false;
   /** Recurrent state and its snapshots, for all slots. */
   recurrentBytes = 0;
 }
@@ -51,11 +59,16 @@ interface BlockFigures extends Readonly<Omit<Totals, 'recurrentBytes'>> {
   readonly sharedFiles: readonly (BlobRef & { isMapped: boolean })[];
 }
 
-const known = new WeakMap<Manifest, Map<Block, BlockFigures>>();
+/** Each block's figures, with the runtime's kernels and with ours. */
+const known = {
+  runtime: new WeakMap<Manifest, Map<Block, BlockFigures>>(),
+  kernels: new WeakMap<Manifest, Map<Block, BlockFigures>>(),
+};
 
-export function totalsOf(manifest: Manifest, part: Part): Totals {
-  const figures = known.get(manifest) ?? figuresOfBlocks(manifest);
-  known.set(manifest, figures);
+export function totalsOf(manifest: Manifest, part: Part, hasKernels: boolean): Totals {
+  const remembered = hasKernels ? known.kernels : known.runtime;
+  const figures = remembered.get(manifest) ?? figuresOfBlocks(manifest, hasKernels);
+  remembered.set(manifest, figures);
   const totals = new Totals();
   const [stored, mapped] = [new Map<string, number>(), new Map<string, number>()];
   for (const block of blocksOf(manifest, part)) {
@@ -74,6 +87,7 @@ export function totalsOf(manifest: Manifest, part: Part): Totals {
     totals.windowCapacity = Math.max(totals.windowCapacity, own.windowCapacity);
     totals.headSize = Math.min(totals.headSize, own.headSize);
     totals.hasNarrowKeys ||= own.hasNarrowKeys;
+    totals.hasPages ||= own.hasPages;
     if (own.recurrent.length > 0)
       totals.recurrentBytes += recurrentBytes(own.recurrent, part.slots);
     for (const { hash, bytes, isMapped } of own.sharedFiles) {
@@ -94,10 +108,35 @@ export function usesOfFiles({ blocks }: Manifest): Map<string, number> {
   return uses;
 }
 
-function figuresOfBlocks(manifest: Manifest): Map<Block, BlockFigures> {
+function figuresOfBlocks(manifest: Manifest, hasKernels: boolean): Map<Block, BlockFigures> {
   const uses = usesOfFiles(manifest);
   const isShared = ({ hash }: BlobRef): boolean => uses.get(hash) !== 1;
-  return new Map(manifest.blocks.map((block) => [block, figuresOf(block, isShared)]));
+  const isInPlace = isDecoder(manifest) && manifest.in_place;
+  return new Map(
+    manifest.blocks.map((block) => {
+      const footprint = hasKernels ? footprintWithKernels(manifest, block) : undefined;
+      if (!footprint) return [block, figuresOf(block, isShared)];
+      const own = figuresOf({ ...block, footprint }, isShared);
+      return [block, isInPlace ? { ...own, ...pagedFiguresOf(block) } : own];
+    }),
+  );
+}
+
+/** Our attention keeps keys and values in pages of float16, whatever type the graph gives them. */
+function pagedFiguresOf({ state }: Block): Partial<BlockFigures> {
+  const kv = state.filter(isKv);
+  const [windowed, whole] = [kv.filter(({ window }) => window), kv.filter(({ window }) => !window)];
+  // A page holds keys and values, and a block lists each of them.
+  const tokenBytes = (tensors: KvTensor[]): number =>
+    sum(tensors.map(pageBytesOf)) / 2 / PAGE_TOKENS;
+  const pages = windowed.map(({ window }) => mostPagesOf(Infinity, window));
+  return {
+    wholeTokenBytes: tokenBytes(whole),
+    windowedTokenBytes: tokenBytes(windowed),
+    windowCapacity: PAGE_TOKENS * Math.max(0, ...pages),
+    hasNarrowKeys: false,
+    hasPages: kv.length > 0,
+  };
 }
 
 function figuresOf(block: Block, isShared: (file: BlobRef) => boolean): BlockFigures {
@@ -125,6 +164,7 @@ function figuresOf(block: Block, isShared: (file: BlobRef) => boolean): BlockFig
     windowCapacity: windowCapacityOf(kv, Infinity) ?? 0,
     headSize: least(kv.map(({ size }) => size)),
     hasNarrowKeys: kv.some(({ dtype }) => dtype !== 'float32'),
+    hasPages: false,
     recurrent: state.filter(isRecurrent),
     sharedFiles: files.filter(isShared),
   };

@@ -1,6 +1,6 @@
 // How much memory a worker will need for a part of a model, from what the part's blocks declare.
 // The constants were measured on the CPU provider. `npm run bench -- --only memory` checks them.
-import { PREFILL_CHUNK_TOKENS } from '../../shared/decoder/state.ts';
+import { mostPagesOf, PAGE_TOKENS, PREFILL_CHUNK_TOKENS } from '../../shared/decoder/state.ts';
 import type { DeviceInfo } from '../../shared/devices.ts';
 import { totalOf, type MemoryItems } from '../../shared/memory.ts';
 import { KIB, MIB } from '../../shared/sizes.ts';
@@ -43,19 +43,27 @@ export interface WorkerKind extends Pick<DeviceInfo, 'type' | 'ep'> {
   readonly pool: string | null;
   /** Whether it is another program than ours (`--worker`). */
   readonly isOutside: boolean;
+  /** Whether it runs quantised blocks with our kernels. */
+  readonly hasKernels: boolean;
 }
 
-export const CPU_WORKER: WorkerKind = { type: 'cpu', ep: 'cpu', pool: null, isOutside: false };
+export const CPU_WORKER: WorkerKind = {
+  type: 'cpu',
+  ep: 'cpu',
+  pool: null,
+  isOutside: false,
+  hasKernels: false,
+};
 
 /** The most memory that our worker needs for a part on the CPU, with all its slots full. */
-export function estimateBytes(manifest: Manifest, part: Part): number {
-  return totalOf(estimateCharge(manifest, part).items);
+export function estimateBytes(manifest: Manifest, part: Part, hasKernels = false): number {
+  return totalOf(estimateCharge(manifest, part, { ...CPU_WORKER, hasKernels }).items);
 }
 
 /** The most memory that a worker needs for a part, with all its slots full. */
 export function estimateCharge(manifest: Manifest, part: Part, worker = CPU_WORKER): Charge {
   const isCpu = worker.ep === 'cpu';
-  const totals = totalsOf(manifest, part);
+  const totals = totalsOf(manifest, part, worker.hasKernels);
   const { cacheBytes, workingBytes, transportBytes } = isDecoder(manifest)
     ? decoderRun(manifest, part, totals, isCpu && !worker.isOutside)
     : graphRun(manifest, totals.tensorBytes);
@@ -106,9 +114,9 @@ function decoderRun(
   slidesWindows: boolean,
 ): Run {
   const { hidden_size: hiddenSize, in_place: inPlace } = manifest;
-  const windowCapacity =
-    slidesWindows && inPlace ? Math.min(totals.windowCapacity, context) : context;
-  const slotBytes = totals.wholeTokenBytes * context + totals.windowedTokenBytes * windowCapacity;
+  const held = totals.hasPages ? PAGE_TOKENS * mostPagesOf(context) : context;
+  const windowCapacity = slidesWindows && inPlace ? Math.min(totals.windowCapacity, held) : held;
+  const slotBytes = totals.wholeTokenBytes * held + totals.windowedTokenBytes * windowCapacity;
   const tokens = manifest.takes_one_token ? 1 : Math.min(PREFILL_CHUNK_TOKENS, context);
   const chunkBytes = 4 * tokens * hiddenSize;
   const positions = totals.wholeTokenBytes > 0 ? context : windowCapacity;

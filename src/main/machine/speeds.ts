@@ -1,4 +1,5 @@
 import { z } from 'zod';
+import { RUNTIME_KERNELS } from '../../shared/devices.ts';
 import { MIB } from '../../shared/sizes.ts';
 import type { Home } from '../home/home.ts';
 
@@ -17,6 +18,15 @@ const ratesSchema = z.record(
 
 /** What is measured: decoding or prefill on the device with a given id, or fetching from peers. */
 export type Activity = `${'decode' | 'prefill'} ${string}` | 'network';
+
+/** A device's rates with our kernels are kept apart from its rates with the runtime's. */
+export function activityOf(
+  phase: 'decode' | 'prefill',
+  deviceId: string,
+  kernels = RUNTIME_KERNELS,
+): Activity {
+  return kernels === RUNTIME_KERNELS ? `${phase} ${deviceId}` : `${phase} ${deviceId} ${kernels}`;
+}
 
 /** This PC's recent rates, in bytes a second. A stage counts its blocks' `read_bytes` for each token. */
 export class Speeds {

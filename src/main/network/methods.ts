@@ -1,4 +1,5 @@
 import { z } from 'zod';
+import { RUNTIME_KERNELS } from '../../shared/devices.ts';
 import { deviceSchema } from '../../shared/protocol/providers.ts';
 import { KIB, MIB } from '../../shared/sizes.ts';
 import type { StageFigures } from '../../shared/status.ts';
@@ -117,6 +118,7 @@ export const figuresSchema = z.object({
   device: deviceSchema,
   device_name: text,
   provider: text,
+  kernels: text.default(RUNTIME_KERNELS),
   pid: count,
   fraction_on_target: fraction,
   weight_fraction_on_target: fraction,

@@ -1,4 +1,5 @@
 import { Overdue, StagecoachError } from '../../shared/errors.ts';
+import type { InstructionSet } from '../../shared/kernels.ts';
 import { at, sum } from '../../shared/lists.ts';
 import type { Settings } from '../../shared/settings.ts';
 import { Changes, ignore, SerialQueue, unlessAborted } from '../../shared/waiting.ts';
@@ -103,6 +104,7 @@ export class Placer {
     for (;;) {
       const kept = await closeLost(request.route?.stages ?? [], mayKeep);
       const newsCount = this.news.count;
+      const plannedKernels = this.kernelsFor(model);
       let route: Route;
       try {
         route = await this.plans.run(() => this.place(request, kept, excluded));
@@ -124,6 +126,9 @@ export class Placer {
       if (!route.cause) return route;
       if (!route.isRepairable || dropped.aborted) {
         const cause = await route.cause;
+        // The runtime's kernels need more memory than ours, and another plan may allow for that.
+        const hasLostKernels = plannedKernels && !this.kernelsFor(model);
+        if (hasLostKernels && cause.code === 'budget_exceeds_device' && !dropped.aborted) continue;
         // A load takes long, so a worker of this host that dies in it is replaced only once.
         const hasDied = cause.code === 'worker_failed' && !(cause instanceof Overdue);
         if (!hasDied || hasRestarted || dropped.aborted) throw cause;
@@ -206,7 +211,7 @@ export class Placer {
     const here = {
       freeBytes: stages.ledger.freeBytes,
       maxLayers: (settings.max_layers ?? Infinity) - heldLayers,
-      devices: deviceOffers(stages, usable, []),
+      devices: deviceOffers(stages, usable, [], this.kernelsFor(model)),
       networkBytesPerS: stages.speeds.of('network'),
       stored: model.isBorrowed ? storedRanges(store, model.manifest) : [all],
       shortfall: (parts: readonly Part[]) => stages.shortfall(model, parts, released),
@@ -249,6 +254,14 @@ export class Placer {
     };
     stage.files = { fetch, release: async () => (await pinned)() };
     return stage;
+  }
+
+  /** The set of our kernels that a plan for the model counts on here. */
+  private kernelsFor(model: Model): InstructionSet | undefined {
+    const { kernels } = this.parts.stages.hardware;
+    return kernels.misjudged.has(model.id)
+      ? undefined
+      : kernels.choose(this.parts.settings(), model);
   }
 
   private async place(

@@ -119,6 +119,7 @@ export class Confinement implements Warden {
     if (request.op === 'load') {
       // The gate has run the same graph on the CPU first, without this slack.
       this.driverBytes = request.body?.ep === 'cpu' ? 0 : DRIVER_SLACK_BYTES;
+      this.isLoaded = false;
       this.follow();
       const reply = await attempt();
       this.isLoaded = true;

@@ -15,7 +15,8 @@ import { ignore, SerialQueue } from '../../shared/waiting.ts';
 import type { Home } from '../home/home.ts';
 import { VERSION } from '../programs/installation.ts';
 import { isNamedBy, type DevicePreference } from './device-preference.ts';
-import { probeDevices } from './probe.ts';
+import { Kernels } from './kernels.ts';
+import { probeDevices, type FoundDevices } from './probe.ts';
 import type { WorkerWaits } from './worker.ts';
 
 const FILE = 'devices.json';
@@ -38,7 +39,7 @@ const storedSchema = z.object({
   }),
 });
 
-type Probed = Omit<z.infer<typeof storedSchema>, 'list'> & { readonly list: DeviceList };
+type Probed = Omit<z.infer<typeof storedSchema>, 'list'> & { readonly list: FoundDevices };
 
 function isFresh({ conditions, probed_at: atMs, list }: Probed, conditionsNow: string): boolean {
   const ageMs = Date.now() - atMs;
@@ -49,6 +50,7 @@ function isFresh({ conditions, probed_at: atMs, list }: Probed, conditionsNow: s
 
 /** This PC's devices. Looking for them takes seconds on Windows, so the list lasts a day or a boot. */
 export class Hardware {
+  readonly kernels: Kernels;
   private probed: Probed | undefined;
   private readonly cpu = { ...deviceOf(CPU_PROVIDER), name: os.cpus()[0]?.model.trim() ?? 'CPU' };
   private readonly probes = new SerialQueue();
@@ -60,20 +62,22 @@ export class Hardware {
     private readonly home: Home,
     private readonly settings: () => Settings,
     readonly waits: WorkerWaits,
-  ) {}
+  ) {
+    this.kernels = new Kernels(home.notices, settings);
+  }
 
   get known(): DeviceList | undefined {
-    return this.probed?.list;
+    return this.probed && this.withKernels(this.probed.list);
   }
 
   /** The devices that are known now. This starts no search. */
   get devices(): readonly DeviceInfo[] {
-    const found = this.known?.devices ?? [];
+    const found = this.probed?.list.devices ?? [];
     return found.some(({ ep }) => ep === 'cpu') ? found : [this.cpu, ...found];
   }
 
-  list({ refresh = false } = {}): Promise<DeviceList> {
-    return this.probes.run(async () => {
+  async list({ refresh = false } = {}): Promise<DeviceList> {
+    const found = await this.probes.run(async () => {
       const libraries = this.settings().provider_library;
       const stamps = libraries.map((file) => fs.statSync(file, { throwIfNoEntry: false })?.mtimeMs);
       const conditions = JSON.stringify([VERSION, libraries, stamps, process.env.VK_ICD_FILENAMES]);
@@ -86,6 +90,7 @@ export class Hardware {
       this.home.writeCache(FILE, this.probed);
       return list;
     });
+    return this.withKernels(found);
   }
 
   /** Looks for devices, unless the preference could use none but the CPU. */
@@ -124,5 +129,9 @@ export class Hardware {
   async close(): Promise<void> {
     this.closing.abort();
     await Promise.all([this.probes.run(ignore), this.otherProbes.run(ignore)]);
+  }
+
+  private withKernels(found: FoundDevices): DeviceList {
+    return { ...found, kernels: this.kernels.status() };
   }
 }

@@ -1,17 +1,22 @@
 import fs from 'node:fs';
-import { deviceOf, type DeviceInfo, type Refusal } from '../../shared/devices.ts';
+import { isKv } from '../../shared/decoder/state.ts';
+import { deviceOf, RUNTIME_KERNELS, type DeviceInfo, type Refusal } from '../../shared/devices.ts';
 import { asStagecoachError, codeOf, messageOf, StagecoachError } from '../../shared/errors.ts';
+import type { InstructionSet } from '../../shared/kernels.ts';
 import type { LoadReport } from '../../shared/protocol/messages.ts';
 import { CPU_PROVIDER, PROVIDERS, type Device } from '../../shared/protocol/providers.ts';
 import type { StageCalls } from '../../shared/protocol/stage-calls.ts';
 import type { StageFigures } from '../../shared/status.ts';
 import type { Tensor } from '../../shared/tensor.ts';
+import { ignore } from '../../shared/waiting.ts';
+import { isQuantized } from '../machine/quantized-blocks.ts';
 import { withCompileBytes } from '../machine/charge.ts';
 import { estimateBytes } from '../machine/estimate.ts';
 import { hasPrecompiledBlock } from '../models/inspect-block.ts';
 import {
   composeAsStored,
   composeFor,
+  composeForKernels,
   composeReference,
   type Composed,
 } from '../models/lower/for-device.ts';
@@ -25,6 +30,7 @@ import {
   nameOf,
   toleranceOf,
 } from './gate.ts';
+import { checkTestLayer, composeTestLayer, runTestLayer } from './kernel-gate.ts';
 import { loadOn } from './load.ts';
 import type { WorkerReservation } from './reservation.ts';
 import { SAMPLE_TOKENS, type SampleRun } from './sample-run.ts';
@@ -47,6 +53,7 @@ const FINAL_CODES = [
 export interface Launched extends Pick<Composed, 'rewrites' | 'shapes'> {
   readonly worker: Worker;
   readonly device: DeviceInfo;
+  readonly kernels: StageFigures['kernels'];
   readonly calls: StageCalls;
   readonly report: LoadReport;
   readonly verified: StageFigures['verified'];
@@ -68,6 +75,17 @@ export interface Measures {
 interface Reference {
   readonly outputs: readonly Tensor[];
   readonly source: StageFigures['verified'];
+}
+
+/** A stage's graphs, with the set of our kernels that they need, if any. */
+type Graphs = Composed & { readonly kernels?: InstructionSet };
+
+/** A failure that may be due to our kernels, so that the runtime's are worth a try. */
+class KernelFailure extends StagecoachError {
+  constructor(cause: unknown) {
+    const { code, message, remedy } = asStagecoachError(cause);
+    super(code, message, remedy);
+  }
 }
 
 /** A device to try, or a type of device that was asked for and of which this PC has none. */
@@ -126,6 +144,25 @@ export class Launcher {
 
   /** Loads the stage on one device, or throws the refusal. With `measures`, the device is timed too. */
   async tryDevice(device: DeviceInfo, measures?: Measures): Promise<Launched> {
+    try {
+      return await this.composeAndLoad(device, measures);
+    } catch (failure) {
+      if (!(failure instanceof KernelFailure)) throw failure;
+      const { spec } = this;
+      spec.kernels = undefined;
+      try {
+        const launched = await this.composeAndLoad(device, measures);
+        this.excludeFromKernels(failure);
+        return launched;
+      } catch (error) {
+        // If the stored graph fails too, the fault is the model's. A lack of memory leaves that open.
+        if (codeOf(error) === 'budget_exceeds_device') this.excludeFromKernels(failure);
+        throw error;
+      }
+    }
+  }
+
+  private async composeAndLoad(device: DeviceInfo, measures?: Measures): Promise<Launched> {
     const { spec, reservation, sample } = this;
     const isGated = device.ep !== 'cpu';
     if (isGated && !sample) {
@@ -134,7 +171,12 @@ export class Launcher {
         'Run the model rather than only loading it, or give the stage "shapes" or "example_inputs".',
       );
     }
-    const composed = await this.compose(device);
+    if (!isGated && !measures?.wantsError) {
+      // The worker starts while its graph is composed.
+      await reservation.charge(spec.chargeOn(device));
+      this.nextWorker().catch(ignore);
+    }
+    const composed = (await this.composeWithKernels(device)) ?? (await this.compose(device));
     await reservation.charge(spec.chargeOn(device));
     const reference =
       sample && (isGated || measures?.wantsError)
@@ -207,7 +249,7 @@ export class Launcher {
 
   private async loadAndGate(
     device: DeviceInfo,
-    composed: Composed,
+    composed: Graphs,
     reference: Reference | undefined,
     measures?: Measures,
   ): Promise<Launched> {
@@ -219,14 +261,17 @@ export class Launcher {
     const isGated = device.ep !== 'cpu';
     const measured = measures ?? {};
     try {
+      const { kernels, rewrites, shapes } = composed;
+      if (kernels) await this.gateKernels(worker, device, kernels);
       const load = {
         ...spec.loadOptions,
-        ...{ composed, device },
+        ...{ composed, device, kernels },
         compiledFolder: spec.compiledFolderOn(device),
         examples: sample?.inputs,
         site: { model: spec.model.name, stage: spec.name, device: device.type, peer: null },
       };
-      const { report, calls } = await loadOn(worker, load, signal);
+      const loading = loadOn(worker, load, signal);
+      const { report, calls } = await (kernels ? this.blamingKernels(loading) : loading);
       spec.host.health.confirm();
       measured.report = report;
       if (isGated) checkPlacement(device, report, spec.preference.minFraction);
@@ -239,13 +284,54 @@ export class Launcher {
       if (isGated || measures) await worker.measure();
       measured.peakRssBytes = worker.peakRssBytes;
       const verified = isGated && reference ? reference.source : null;
-      const { rewrites, shapes } = composed;
-      return { worker, device, calls, report, verified, refusals, rewrites, shapes };
+      const figures = { kernels: kernels ?? RUNTIME_KERNELS, verified, refusals, rewrites, shapes };
+      return { worker, device, calls, report, ...figures };
     } catch (error) {
       // Only ending a worker is sure to get back what a driver allocated.
       await worker.retire();
       throw error;
     }
+  }
+
+  /** At their first use in each run of the host, our kernels must give the runtime's results. */
+  private async gateKernels(
+    worker: Worker,
+    device: DeviceInfo,
+    set: InstructionSet,
+  ): Promise<void> {
+    const { host, loadOptions } = this.spec;
+    const { kernels } = host.hardware;
+    const { signal } = this.reservation;
+    if (kernels.hasPassed) return;
+    const run = async (composed: Composed, own?: InstructionSet): Promise<Tensor[]> => {
+      const load = { ...loadOptions, composed, device, kernels: own };
+      return runTestLayer((await loadOn(worker, load, signal)).calls, signal);
+    };
+    const { reference, lowered } = await composeTestLayer(host.blobs);
+    const expected = await run(reference);
+    try {
+      await this.blamingKernels(run(lowered, set).then((got) => checkTestLayer(got, expected)));
+      kernels.hasPassed = true;
+    } catch (error) {
+      if (error instanceof KernelFailure) kernels.refuse(error);
+      throw error;
+    }
+  }
+
+  /** The host's own limits on memory and time, and an unload, say nothing against our kernels. */
+  private blamingKernels<Result>(work: Promise<Result>): Promise<Result> {
+    return work.catch((error: unknown) => {
+      this.reservation.signal.throwIfAborted();
+      const isLimit = codeOf(error) === 'budget_exceeds_device' || error instanceof TooLong;
+      throw isLimit ? error : new KernelFailure(error);
+    });
+  }
+
+  /** Later plans then reserve for the runtime's kernels. What a peer asked for decides nothing here. */
+  private excludeFromKernels(failure: KernelFailure): void {
+    const { host, model, settings, lentTo } = this.spec;
+    const { kernels } = host.hardware;
+    if (lentTo === undefined && kernels.choose(settings, model)) kernels.exclude(model, failure);
   }
 
   /** The CPU's outputs. For a graph that the CPU can't run, those that its author gave. */
@@ -299,6 +385,21 @@ export class Launcher {
       if (!this.spec.terms || !mayLackMemory) throw error;
       return this.reservation.widened(load);
     }
+  }
+
+  /** Undefined unless our kernels may run the stage, and it has something for them. */
+  private async composeWithKernels(device: DeviceInfo): Promise<Graphs | undefined> {
+    const { spec } = this;
+    const { manifest } = spec.model;
+    const kernels = spec.kernelsOn(device);
+    if (!kernels) return undefined;
+    const composing = composeForKernels(spec.host.blobs, manifest, spec.part);
+    const composed = await this.blamingKernels(composing);
+    // The estimate has counted on our products, and on our pages in place of fused attention's cache.
+    const lacksPages = composed?.layout?.in_place === true && composed.layout.state.some(isKv);
+    if ((!composed || lacksPages) && isQuantized(manifest, spec.part))
+      spec.host.hardware.kernels.misjudged.add(spec.model.id);
+    return composed && { ...composed, kernels };
   }
 
   private async compose(device: DeviceInfo): Promise<Composed> {

@@ -6,6 +6,7 @@ import type { DecoderLayout } from '../../shared/decoder/layout.ts';
 import { isKv, isRecurrent } from '../../shared/decoder/state.ts';
 import { invalidStep } from '../../shared/decoder/step.ts';
 import type { DeviceInfo } from '../../shared/devices.ts';
+import type { InstructionSet } from '../../shared/kernels.ts';
 import { at } from '../../shared/lists.ts';
 import {
   GRAPH_TENSOR,
@@ -33,6 +34,8 @@ export interface Load {
   readonly blobs: Blobs;
   readonly composed: Composed;
   readonly device: DeviceInfo;
+  /** For a graph that has our own operators. */
+  readonly kernels?: InstructionSet;
   readonly settings: Settings;
   readonly compiledFolder?: string;
   readonly isLoan?: boolean;
@@ -63,6 +66,7 @@ export async function loadOn(
   const own = worker.isOurs
     ? {
         device,
+        kernels: load.kernels,
         weights_dir: blobs.folder,
         compiled_dir: load.compiledFolder,
         provider_options: Object.fromEntries(options) as object,

@@ -13,6 +13,7 @@ import {
   unlessAborted,
 } from '../../shared/waiting.ts';
 import type { Reservation } from '../machine/ledger.ts';
+import { activityOf } from '../machine/speeds.ts';
 import { needsFixedShapes } from '../models/lower/for-device.ts';
 import { blocksOf, namedStageOf } from '../models/part.ts';
 import { Launcher, type Launched } from './launcher.ts';
@@ -96,14 +97,15 @@ export class LocalStage extends Stage {
   }
 
   step(steps: readonly Step[], epoch: number, signal?: AbortSignal): Promise<StepResult[]> {
-    const { calls, device } = this.running;
+    const { calls, device, kernels } = this.running;
     const { speeds } = this.spec.host;
     const tokens = sum(steps.map(({ length }) => length));
     return this.counted(calls.step(steps, epoch, signal), (seconds, [result]) => {
       const runs = 1 + (result?.earlier?.length ?? 0);
-      if (tokens === 1) speeds.note(`decode ${device.id}`, this.readBytes, runs, seconds);
+      if (tokens === 1)
+        speeds.note(activityOf('decode', device.id, kernels), this.readBytes, runs, seconds);
       else if (tokens >= PREFILL_TOKENS)
-        speeds.note(`prefill ${device.id}`, this.readBytes, tokens, seconds);
+        speeds.note(activityOf('prefill', device.id, kernels), this.readBytes, tokens, seconds);
     });
   }
 
@@ -119,11 +121,12 @@ export class LocalStage extends Stage {
   }
 
   figures(): StageFigures {
-    const { worker, device, report, refusals, verified, rewrites } = this.running;
+    const { worker, device, report, refusals, verified, rewrites, kernels } = this.running;
     return {
       device: device.type,
       device_name: device.name,
       provider: device.provider,
+      kernels,
       pid: worker.pid,
       fraction_on_target: report.fraction_on_target,
       weight_fraction_on_target: report.weight_fraction_on_target,

@@ -24,6 +24,8 @@ const PROBE_CALL_MS = 60_000;
 const INSTALL_MS = 3600_000;
 const PROGRESS_INTERVAL_MS = 200;
 
+export type FoundDevices = Omit<DeviceList, 'kernels'>;
+
 /** Does some work in a worker of its own, so that a bad driver can crash only that worker. */
 export async function inWorker<Result>(
   waits: WorkerWaits,
@@ -44,7 +46,7 @@ export async function probeDevices(
   libraries: readonly string[],
   usualWaits: WorkerWaits,
   signal: AbortSignal,
-): Promise<DeviceList> {
+): Promise<FoundDevices> {
   const waits = { ...usualWaits, callMs: Math.min(usualWaits.callMs, PROBE_CALL_MS) };
   const devices: DeviceInfo[] = [];
   const problems: DeviceList['problems'][number][] = [];

@@ -1,5 +1,6 @@
 import fs from 'node:fs';
 import type { DeviceInfo } from '../../shared/devices.ts';
+import type { InstructionSet } from '../../shared/kernels.ts';
 import type { Settings } from '../../shared/settings.ts';
 import {
   coverRam,
@@ -45,6 +46,8 @@ export interface Borrower {
 /** Describes a part that is to run on this host: the devices that it may use, and its cost on each. */
 export class StageSpec {
   readonly name: string;
+  /** The set of our kernels that it may use on the CPU. The launcher clears this if they fail. */
+  kernels: InstructionSet | undefined;
 
   constructor(
     readonly host: StageHost,
@@ -57,6 +60,7 @@ export class StageSpec {
     readonly terms?: Terms,
   ) {
     this.name = describePart(model.manifest, part);
+    this.kernels = host.hardware.kernels.choose(settings, model);
   }
 
   /** Whether it may end up on an accelerator, and so needs a sample run for the gate. */
@@ -112,6 +116,10 @@ export class StageSpec {
       : corrected;
   }
 
+  kernelsOn({ ep }: Pick<DeviceInfo, 'ep'>): InstructionSet | undefined {
+    return ep === 'cpu' ? this.kernels : undefined;
+  }
+
   findingOn(device: DeviceInfo): Finding | undefined {
     return this.host.findings.get(this.subject(device));
   }
@@ -128,17 +136,19 @@ export class StageSpec {
     return terms.mayStore(this.chargeOn(device).items.weights_bytes) ? folder : undefined;
   }
 
-  private estimateOn(worker: Omit<WorkerKind, 'isOutside'>): Charge {
+  private estimateOn(worker: Omit<WorkerKind, 'isOutside' | 'hasKernels'>): Charge {
     const isOutside = this.settings.worker !== null;
-    return estimateCharge(this.model.manifest, this.part, { ...worker, isOutside });
+    const isMisjudged = this.host.hardware.kernels.misjudged.has(this.model.id);
+    const hasKernels = this.kernelsOn(worker) !== undefined && !isMisjudged;
+    return estimateCharge(this.model.manifest, this.part, { ...worker, isOutside, hasKernels });
   }
 
   /** What was measured on a device holds only for as long as none of this changes. */
-  private subject({ id, driver, plugin }: DeviceInfo): Subject {
+  private subject({ id, ep, driver, plugin }: DeviceInfo): Subject {
     const { part, preference, settings } = this;
     const { threads, worker, worker_arg: parameters, provider_option: options } = settings;
     const builtAt = plugin && fs.statSync(plugin.path, { throwIfNoEntry: false })?.mtimeMs;
-    const software = [VERSION, driver, plugin, builtAt];
+    const software = [VERSION, driver, plugin, builtAt, this.kernelsOn({ ep })];
     const chosen = [threads, preference.minFraction, worker, parameters, options];
     const conditions = JSON.stringify([...software, { ...part, device: undefined }, ...chosen]);
     return { modelId: this.model.id, stage: this.name, deviceId: id, conditions };

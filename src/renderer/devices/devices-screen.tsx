@@ -1,6 +1,11 @@
 import type { ReactNode } from 'react';
 import { create } from 'zustand';
-import type { DeviceInfo, ProviderOffer } from '../../shared/devices.ts';
+import {
+  describeKernels,
+  type CpuKernels,
+  type DeviceInfo,
+  type ProviderOffer,
+} from '../../shared/devices.ts';
 import { formatSize } from '../../shared/sizes.ts';
 import type { Status } from '../../shared/status.ts';
 import { call } from '../host/bridge.ts';
@@ -18,7 +23,7 @@ const useInstalls = create<Partial<Record<string, TaskState>>>(() => ({}));
 /** The state of the search. What it finds arrives in the status. */
 export const useDeviceSearch = create<TaskState>(() => ({ phase: 'idle' }));
 
-function DeviceCard({ device }: { device: DeviceInfo }): ReactNode {
+function DeviceCard({ device, kernels }: { device: DeviceInfo; kernels: CpuKernels }): ReactNode {
   const { own_memory_bytes: ownBytes, plugin } = device;
   const ownMemory = ownBytes === null ? 'Its own' : `${formatSize(ownBytes)} of its own`;
   return (
@@ -34,6 +39,12 @@ function DeviceCard({ device }: { device: DeviceInfo }): ReactNode {
         facts={{
           Vendor: device.vendor || null,
           Provider: `${shortProvider(device.provider)} ${plugin?.version ?? ''}`,
+          Kernels: device.ep === 'cpu' && (
+            <>
+              {describeKernels(kernels.name)}
+              {kernels.reason && <p className="small muted">{kernels.reason}</p>}
+            </>
+          ),
           Memory: device.shared_memory ? 'Shares the PC’s RAM' : ownMemory,
           Adapter: device.adapter_id,
           Driver: device.driver,
@@ -66,7 +77,7 @@ export function DevicesScreen({ status: { hardware } }: { status: Status }): Rea
       <TaskReport state={search} doing="Looking for devices" />
       <div className="devices">
         {hardware?.devices.map((device) => (
-          <DeviceCard key={device.id} device={device} />
+          <DeviceCard key={device.id} device={device} kernels={hardware.kernels} />
         ))}
         {absent.map((type) => (
           <div key={type} className="card empty absent">

@@ -53,6 +53,7 @@ const COLUMNS: readonly Column<Row>[] = [
     ),
   },
   { title: 'Test', cell: ({ model }) => (model === 'graph' ? 'Graph' : 'Decoder') },
+  { title: 'Kernels', cell: ({ kernels }) => kernels ?? '–' },
   {
     title: 'Result',
     cell: ({ passed, tested, fallback_ops: ops }) => (

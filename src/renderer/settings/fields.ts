@@ -118,6 +118,11 @@ export const SECTIONS = {
       choices: DEVICE_CHOICES,
     },
     adapter: { label: 'Adapter', help: 'Of several GPUs or NPUs, the only one to use.' },
+    kernels: {
+      label: 'CPU kernels',
+      help: 'Automatic runs quantised models with Stagecoach’s own, which are faster and need less memory.',
+      choices: { auto: 'Automatic', runtime: 'ONNX Runtime’s' },
+    },
     context: {
       label: 'Context',
       help: 'The longest sequence, in tokens. Automatic is 8,192, or the model’s own limit if that is less.',

@@ -1,4 +1,5 @@
 import type { ReactNode } from 'react';
+import { describeKernels } from '../../shared/devices.ts';
 import { uniqueBy } from '../../shared/lists.ts';
 import { formatSize } from '../../shared/sizes.ts';
 import type { ModelSummary, StageStatus } from '../../shared/status.ts';
@@ -42,6 +43,7 @@ function StageFacts({ stage }: { stage: StageStatus }): ReactNode {
             </>
           ),
           Provider: shortProvider(stage.provider),
+          Kernels: device === 'cpu' && describeKernels(stage.kernels),
           RSS: `${formatSize(stage.rss_bytes)}, at most ${formatSize(stage.peak_rss_bytes)}`,
           [`${device.toUpperCase()} memory`]:
             deviceBytes !== null && `${formatSize(deviceBytes)}, which may overlap RSS`,

@@ -1,4 +1,5 @@
 import type { ReactNode } from 'react';
+import { describeKernels } from '../../shared/devices.ts';
 import type { Device } from '../../shared/protocol/providers.ts';
 import { formatSize } from '../../shared/sizes.ts';
 import type { StageStatus } from '../../shared/status.ts';
@@ -19,6 +20,10 @@ const COLUMNS: readonly Column<StageStatus>[] = [
   {
     title: 'Device',
     cell: (stage) => <DeviceBadge device={stage.device} title={stage.device_name} />,
+  },
+  {
+    title: 'Kernels',
+    cell: ({ kernels }) => <span title={describeKernels(kernels)}>{kernels}</span>,
   },
   {
     title: 'Placement',

@@ -1,11 +1,12 @@
 import { z } from 'zod';
 import type { DeviceInfo } from '../../../shared/devices.ts';
+import type { InstructionSet } from '../../../shared/kernels.ts';
 import { uniqueBy } from '../../../shared/lists.ts';
 import { deviceSchema } from '../../../shared/protocol/providers.ts';
 import { addressSchema } from '../../../shared/settings.ts';
 import type { Ledger } from '../../machine/ledger.ts';
 import { poolOf } from '../../machine/limits.ts';
-import type { Speeds } from '../../machine/speeds.ts';
+import { activityOf, type Speeds } from '../../machine/speeds.ts';
 import { hashSchema } from '../../models/manifest.ts';
 import { partSchema } from '../../models/part.ts';
 import { keySchema } from '../members/invite.ts';
@@ -20,7 +21,11 @@ const range = z.tuple([count, count]).readonly();
 const listOf = <Item extends z.ZodType>(item: Item, most = ADVERT_LIMITS.list): z.ZodArray<Item> =>
   z.array(item).max(most);
 
-const deviceOfferSchema = z.object({
+/** How many bytes of weights a device reads in a second, counting them once for each token. */
+const ratesSchema = z.object({ decode_bytes_per_s: rate, prefill_bytes_per_s: rate });
+export type Rates = z.infer<typeof ratesSchema>;
+
+const deviceOfferSchema = ratesSchema.extend({
   id: text,
   type: deviceSchema,
   name: text,
@@ -30,9 +35,8 @@ const deviceOfferSchema = z.object({
   has_own_memory: z.boolean(),
   /** Whether another program than our worker runs the stages. It keeps more keys and values. */
   is_outside: z.boolean(),
-  /** How many bytes of weights it reads in a second, counting them once for each token. */
-  decode_bytes_per_s: rate,
-  prefill_bytes_per_s: rate,
+  /** Set for a CPU that runs quantised models with our kernels: its rates for those models. */
+  with_kernels: ratesSchema.optional(),
 });
 export type DeviceOffer = z.infer<typeof deviceOfferSchema>;
 
@@ -99,7 +103,7 @@ export function gistOf(advert: Advert): string {
   return JSON.stringify({
     ...advert,
     free_bytes: roughly(advert.free_bytes),
-    devices: advert.devices.map(({ id, free_bytes: bytes }) => [id, roughly(bytes)]),
+    devices: advert.devices.map((one) => [one.id, roughly(one.free_bytes), !one.with_kernels]),
     loaded: advert.loaded.map(({ model, part, is_ready: isReady }) => [model, part, isReady]),
     models: advert.models.map(({ id, name, is_added: isAdded }) => [id, name, isAdded]),
     network_bytes_per_s: undefined,
@@ -125,6 +129,7 @@ export function deviceOffers(
   { ledger, speeds }: { ledger: Ledger; speeds: Speeds },
   usable: readonly DeviceInfo[],
   all: readonly DeviceInfo[],
+  kernels: InstructionSet | undefined,
   isOutside = false,
 ): DeviceOffer[] {
   // Several providers may offer the same piece of hardware, which counts once.
@@ -133,6 +138,10 @@ export function deviceOffers(
   );
   return pieces.slice(0, ADVERT_LIMITS.devices).map((device) => {
     const { id, type, name, ep } = device;
+    const ratesWith = (name?: string): Rates => ({
+      decode_bytes_per_s: speeds.of(activityOf('decode', id, name)),
+      prefill_bytes_per_s: speeds.of(activityOf('prefill', id, name)),
+    });
     return {
       id,
       type,
@@ -141,8 +150,8 @@ export function deviceOffers(
       free_bytes: usable.includes(device) ? ledger.freeUnder(poolOf(device) ?? type) : 0,
       has_own_memory: poolOf(device) !== null,
       is_outside: isOutside,
-      decode_bytes_per_s: speeds.of(`decode ${id}`),
-      prefill_bytes_per_s: speeds.of(`prefill ${id}`),
+      ...ratesWith(),
+      ...(kernels && ep === 'cpu' && { with_kernels: ratesWith(kernels) }),
     };
   });
 }

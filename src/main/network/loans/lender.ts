@@ -103,7 +103,13 @@ export class Lender {
       free_bytes: Math.max(Math.min(capacityBytes - ledger.reservedBytes, spareBytes()), 0),
       max_layers: settings.max_layers,
       approved: this.approved()?.slice(0, ADVERT_LIMITS.list) ?? null,
-      devices: deviceOffers(stages, usable, devices(), settings.worker !== null),
+      devices: deviceOffers(
+        stages,
+        usable,
+        devices(),
+        stages.hardware.kernels.choose(settings),
+        settings.worker !== null,
+      ),
       loaded: [...this.loans].slice(0, ADVERT_LIMITS.list).map((loan) => loan.advert()),
       own: own.slice(0, ADVERT_LIMITS.list),
     };

@@ -26,6 +26,8 @@ export interface Capacity {
   /** For activations to and from the host, and for the weights that it must fetch. */
   readonly networkBytesPerS: number;
   readonly devices: readonly RatedDevice[];
+  /** Whether its CPU runs quantised models with our kernels. */
+  readonly hasKernels: boolean;
   /** The blocks that are on its disk. */
   readonly stored: readonly Range[];
   /** The stages that it runs for others, and would share. */

@@ -91,7 +91,7 @@ export class Costs {
 
   /** Gives the ledger's own estimate for any part on one kind of worker, and remembers each answer. */
   needsOn(worker: WorkerKind): (part: Part) => Need {
-    const kind = [worker.type, worker.ep, worker.pool, worker.isOutside].join();
+    const kind = [worker.type, worker.ep, worker.pool, worker.isOutside, worker.hasKernels].join();
     const needs = this.needs.get(kind) ?? rememberingNeeds(this.manifest, worker);
     this.needs.set(kind, needs);
     return needs;

@@ -239,7 +239,8 @@ function noRoute(
     taken[side] += Math.max(atStart, atEnd);
   }
   const [start = 1, missing] = [open[0], Math.max(open.length, 1)];
-  const bytes = estimateBytes(manifest, { start, end: start + missing, ...sizing });
+  const hasKernels = offers.every(({ capacity }) => capacity.hasKernels);
+  const bytes = estimateBytes(manifest, { start, end: start + missing, ...sizing }, hasKernels);
   const lenders = new Set(offers.flatMap(({ capacity }) => capacity.peer ?? [])).size;
   return new StagecoachError(
     'no_route',

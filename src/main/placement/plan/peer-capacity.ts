@@ -1,9 +1,10 @@
 // Works out each host's capacity from its advert.
 import { sum } from '../../../shared/lists.ts';
+import { isQuantized } from '../../machine/quantized-blocks.ts';
 import type { Shortfall } from '../../machine/charge.ts';
 import type { Model } from '../../models/manifest.ts';
 import type { Part } from '../../models/part.ts';
-import type { Advert, DeviceOffer } from '../../network/adverts/advert.ts';
+import type { Advert, DeviceOffer, Rates } from '../../network/adverts/advert.ts';
 import type { OnlinePeer } from '../../network/peers.ts';
 import { layersIn, type Capacity, type RatedDevice } from './capacity.ts';
 import { Costs } from './costs.ts';
@@ -21,7 +22,8 @@ export interface Here extends Pick<Capacity, 'freeBytes' | 'maxLayers' | 'stored
   readonly networkBytesPerS: number | null;
 }
 
-type Speeds = Record<'decode' | 'prefill', number>;
+/** Gives a device the speeds that the model will get on it. */
+type Rater = (offer: DeviceOffer | undefined, slowness: number) => RatedDevice;
 
 /** The capacity of this host, and of each peer that would run the model. */
 export function capacitiesOf(
@@ -32,11 +34,16 @@ export function capacitiesOf(
   const lenders = peers.filter(
     ({ advert }) => advert.contributing && (advert.approved?.includes(model.id) ?? true),
   );
+  const usesKernels = isQuantized(model.manifest);
+  const ratesOf = (offer: DeviceOffer): Rates =>
+    usesKernels ? (offer.with_kernels ?? offer) : offer;
   const lent = lenders.flatMap(({ advert }) => advert.devices);
   // Until both have been measured, a peer is taken to be no faster than this host.
-  const assumed = (phase: keyof Speeds): { own: number; peer: number } => {
+  const assumed = (phase: 'decode' | 'prefill'): { own: number; peer: number } => {
     const measured = (devices: readonly DeviceOffer[]): number[] =>
-      devices.map((device) => device[`${phase}_bytes_per_s`] ?? 0).filter((rate) => rate > 0);
+      devices
+        .map((device) => ratesOf(device)[`${phase}_bytes_per_s`] ?? 0)
+        .filter((rate) => rate > 0);
     const own = measured(here.devices);
     return {
       own: own.length > 0 ? Math.min(...own) : Math.max(USUAL[phase], ...measured(lent)),
@@ -45,34 +52,36 @@ export function capacitiesOf(
   };
   const [decode, prefill] = [assumed('decode'), assumed('prefill')];
   const ownDevices = here.devices.length > 0 ? here.devices : [undefined];
-  const ownSpeeds = { decode: decode.own, prefill: prefill.own };
-  const peerSpeeds = { decode: decode.peer, prefill: prefill.peer };
+  const rater =
+    (side: 'own' | 'peer'): Rater =>
+    (offer, slowness) => {
+      const rates = offer && ratesOf(offer);
+      return {
+        id: offer?.id,
+        type: offer?.type ?? 'cpu',
+        decodeBytesPerS: Math.max(rates?.decode_bytes_per_s ?? decode[side], 1) / slowness,
+        prefillBytesPerS: Math.max(rates?.prefill_bytes_per_s ?? prefill[side], 1) / slowness,
+      };
+    };
+  const [rateOwn, ratePeer] = [rater('own'), rater('peer')];
   return {
     here: {
       ...here,
       peer: null,
       rttMs: 0,
       networkBytesPerS: here.networkBytesPerS ?? USUAL.network,
-      devices: ownDevices.map((offer) => rated(offer, ownSpeeds, 1)),
+      devices: ownDevices.map((offer) => rateOwn(offer, 1)),
+      hasKernels: here.devices.some((offer) => offer.with_kernels),
       loaded: [],
     },
-    peers: lenders.map((lender) => capacityOf(model, lender, peerSpeeds, here.networkBytesPerS)),
-  };
-}
-
-function rated(offer: DeviceOffer | undefined, assumed: Speeds, slowness: number): RatedDevice {
-  return {
-    id: offer?.id,
-    type: offer?.type ?? 'cpu',
-    decodeBytesPerS: Math.max(offer?.decode_bytes_per_s ?? assumed.decode, 1) / slowness,
-    prefillBytesPerS: Math.max(offer?.prefill_bytes_per_s ?? assumed.prefill, 1) / slowness,
+    peers: lenders.map((lender) => capacityOf(model, lender, ratePeer, here.networkBytesPerS)),
   };
 }
 
 function capacityOf(
   model: Model,
   { id, advert, rttMs, isRelayed }: Lender,
-  assumed: Speeds,
+  rated: Rater,
   ownBytesPerS: number | null,
 ): Capacity {
   const slowness = PEER_SLOWNESS * (1 + sum(advert.loaded.map((one) => one.active_sequences)) / 2);
@@ -95,11 +104,12 @@ function capacityOf(
     maxLayers: (advert.max_layers ?? Infinity) - loadedLayers,
     rttMs,
     networkBytesPerS: Math.max(networkBytesPerS, 1),
-    devices: offers.map((offer) => rated(offer, assumed, slowness)),
+    devices: offers.map((offer) => rated(offer, slowness)),
+    hasKernels: offers.some((offer) => offer.with_kernels),
     stored: advert.models.find((holding) => holding.id === model.id)?.blocks ?? [],
     loaded: loaded.map(({ part, device, is_ready: isReady, active_sequences: active }) => ({
       part,
-      device: rated(offerOf(device), assumed, slowness),
+      device: rated(offerOf(device), slowness),
       isReady,
       freeSlots: part.slots - active,
     })),
@@ -115,7 +125,8 @@ function ledgerOf(
 ): (parts: readonly Part[]) => Shortfall | undefined {
   const devices = offers.map((offer) => {
     const { type, ep, has_own_memory: hasPool, is_outside: isOutside } = offer;
-    const needOf = costs.needsOn({ type, ep, pool: hasPool ? 'its own' : null, isOutside });
+    const [pool, hasKernels] = [hasPool ? 'its own' : null, offer.with_kernels !== undefined];
+    const needOf = costs.needsOn({ type, ep, pool, isOutside, hasKernels });
     return { offer, needOf, leftBytes: 0 };
   });
   return (parts) => {
