@@ -9,6 +9,7 @@ const BUILD_INPUTS = [
   'package-lock.json',
   'tsconfig.json',
   'tsconfig.build.json',
+  'scripts/bundle.js',
   'vite.config.ts',
   'resources/icon.png',
 ];
@@ -59,6 +60,7 @@ if (process.argv.includes('--force')) fs.rmSync('dist/.built', { force: true });
 makeIfStale('dist/.built', [...sources, ...BUILD_INPUTS], () => {
   fs.rmSync('dist', { recursive: true, force: true });
   run('node node_modules/typescript/bin/tsc -p tsconfig.build.json');
+  run('node scripts/bundle.js');
   run('node node_modules/vite/bin/vite.js build --logLevel warn');
   fs.chmodSync('dist/main/cli/main.js', 0o755);
 });
