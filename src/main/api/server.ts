@@ -36,6 +36,10 @@ export interface HttpServer {
   close(): Promise<void>;
 }
 
+function noSchemas(): never {
+  throw new Error('No route may give Fastify a schema');
+}
+
 /** Serves a host's API and UI, and notes the address in its home for other commands to find. */
 export async function serveHttp(
   host: Host,
@@ -54,6 +58,10 @@ export async function serveHttp(
   const app = Fastify({
     bodyLimit: BODY_LIMITS.json,
     forceCloseConnections: true,
+    // Routes parse with zod. Left alone, Fastify would load its own compilers all the same.
+    schemaController: {
+      compilersFactory: { buildValidator: noSchemas, buildSerializer: noSchemas },
+    },
     routerOptions: { maxParamLength: MAX_NAME_IN_URL },
   });
   app.server.maxConnections = MAX_CONNECTIONS;
