@@ -1,3 +1,4 @@
+import { setTimeout as sleep } from 'node:timers/promises';
 import { asStagecoachError, StagecoachError } from '../../shared/errors.ts';
 import { ignore, SerialQueue, settlesWithin } from '../../shared/waiting.ts';
 import type { Home } from '../home/home.ts';
@@ -20,8 +21,10 @@ const FRESH_MS = {
   /** A worker maps its weights from the disk, so damage reaches a model that stays loaded. */
   running: 24 * HOUR_MS,
 };
-/** Checks wait for loads, which need the disk and the cores, but no longer than this. */
+/** Checks wait for loads and go slowly beside runs, which need the cores, but no longer than this. */
 const LONGEST_YIELD_MS = 20_000;
+/** With this pause after each MiB, a check takes about a tenth of a core. */
+const PAUSE_MS = 8;
 const TICK_MS = 1_000;
 /** How long a command that has its own host stays, after its work, to finish the check. */
 const LAST_CHECK_MS = 3_000;
@@ -76,7 +79,7 @@ export class DamageWatch {
     if (finishes) await settlesWithin(this.check(), LAST_CHECK_MS);
     this.closing.abort();
     clearTimeout(this.timer);
-    await this.parts.store.blobs.close();
+    this.parts.store.blobs.close();
     await this.rounds.run(ignore);
     await Promise.all(this.containing);
   }
@@ -126,6 +129,10 @@ export class DamageWatch {
     );
   }
 
+  private isComputing(): boolean {
+    return this.parts.stages.list().some(({ running }) => running.worker.current !== undefined);
+  }
+
   private dueBy(timeMs: number): string[] {
     return [...this.dueAtMs].flatMap(([hash, atMs]) => (atMs <= timeMs ? hash : []));
   }
@@ -137,10 +144,13 @@ export class DamageWatch {
       const due = this.dueBy(performance.now())
         .map((hash) => ({ hash, ageMs: store.blobs.verdictAgeMs(hash) }))
         .sort((a, b) => b.ageMs - a.ageMs);
+      const yieldsUntilMs = performance.now() + LONGEST_YIELD_MS;
+      const pause = (): Promise<void> | undefined =>
+        performance.now() < yieldsUntilMs && this.isComputing() ? sleep(PAUSE_MS) : undefined;
       for (const { hash } of due) {
         if (this.isClosed) break;
         this.dueAtMs.delete(hash);
-        await store.blobs.recheck(hash).catch((error: unknown) => {
+        await store.blobs.recheck(hash, pause).catch((error: unknown) => {
           if (!this.isClosed)
             log(`blobs/${hash} was not checked. ${asStagecoachError(error).message}`);
         });

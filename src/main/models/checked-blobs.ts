@@ -1,60 +1,17 @@
+import { createHash } from 'node:crypto';
 import { EventEmitter } from 'node:events';
 import fs from 'node:fs';
 import { z } from 'zod';
 import { StagecoachError } from '../../shared/errors.ts';
 import { MIB } from '../../shared/sizes.ts';
-import { SerialQueue, unlessAborted } from '../../shared/waiting.ts';
+import { unlessAborted } from '../../shared/waiting.ts';
 import type { Home } from '../home/home.ts';
-import { Program } from '../programs/program.ts';
 import { Blobs, isDamage } from './blobs.ts';
 import type { BlobRef } from './manifest.ts';
 
-/** A model's files are checked one after another, so the program waits a moment for the next. */
-const IDLE_MS = 1_000;
-
-export interface HashRequest {
-  readonly folder: string;
-  readonly hash: string;
-}
-
-/** Checks blobs in a child process of low priority, so that neither the host nor a stage waits. */
-class Hasher {
-  private program: Program<HashRequest, boolean> | undefined;
-  private idleTimer: NodeJS.Timeout | undefined;
-  private readonly turns = new SerialQueue();
-  private readonly closing = new AbortController();
-
-  isSound(request: HashRequest): Promise<boolean> {
-    return this.turns.run(async () => {
-      this.closing.signal.throwIfAborted();
-      clearTimeout(this.idleTimer);
-      if (!this.program?.isAlive) {
-        this.program = new Program({
-          entry: 'models/hasher-main.js',
-          heapMib: 128,
-          semiSpaceMib: 1,
-          died: (how) =>
-            new StagecoachError('internal_error', `The check of a file ${how}`, 'Try again.'),
-        });
-      }
-      const { program } = this;
-      try {
-        return await program.ask(request, this.closing.signal);
-      } finally {
-        this.idleTimer = setTimeout(() => void program.close(), IDLE_MS).unref();
-      }
-    });
-  }
-
-  async close(): Promise<void> {
-    this.closing.abort();
-    await this.program?.close();
-  }
-}
-
 const FILE = 'checked.json';
-/** A smaller file takes a millisecond or two, which is not worth another process. */
-const LARGE_BYTES = MIB;
+/** Hashing this much holds the event loop for a millisecond or two. */
+const PIECE_BYTES = MIB;
 const SAVE_INTERVAL_MS = 1_000;
 
 /** The result of hashing a file. `stamp` is the file's size and times at that moment. */
@@ -69,6 +26,8 @@ export function modelDamaged(name: string, hash: string): StagecoachError {
   );
 }
 
+type Pause = () => Promise<void> | undefined;
+
 interface Events {
   /** These files are about to be used without hashing, because their sizes and times are unchanged. */
   trusted: [files: readonly BlobRef[]];
@@ -79,7 +38,9 @@ interface Events {
 /** A home's blobs, and which are damaged. */
 export class CheckedBlobs extends Blobs {
   readonly events = new EventEmitter<Events>();
-  private readonly hasher = new Hasher();
+  private readonly closing = new AbortController();
+  /** Kept for the next file: a buffer for each would pile up to 30 MiB before they are collected. */
+  private spareBuffer: Buffer | undefined;
   private readonly verdicts: Map<string, Verdict>;
   private readonly hashing = new Map<string, Promise<void>>();
   private isSaved = true;
@@ -130,20 +91,36 @@ export class CheckedBlobs extends Blobs {
     return files.filter(({ hash }) => this.isDamaged(hash));
   }
 
-  /** Hashes a stored file whatever its times say. */
-  async recheck(hash: string): Promise<void> {
+  /** Hashes a stored file whatever its times say. It waits for `pause` after each piece. */
+  async recheck(hash: string, pause?: Pause): Promise<void> {
     if (!this.verdicts.has(hash)) return;
     const stamp = this.stampOf(hash);
-    const isSound = await this.isSound(hash);
+    const isSound = await this.isSound(hash, pause);
     // A sweep may have deleted it meanwhile.
     if (this.verdicts.has(hash)) this.note(hash, isSound, stamp, true);
   }
 
-  override isSound(hash: string): Promise<boolean> {
-    const bytes = fs.statSync(this.pathOf(hash), { throwIfNoEntry: false })?.size ?? 0;
-    return bytes < LARGE_BYTES
-      ? super.isSound(hash)
-      : this.hasher.isSound({ folder: this.folder, hash });
+  override async isSound(hash: string, pause?: Pause): Promise<boolean> {
+    const buffer = this.spareBuffer ?? Buffer.allocUnsafeSlow(PIECE_BYTES);
+    this.spareBuffer = undefined;
+    const digest = createHash('sha256');
+    let file: fs.promises.FileHandle | undefined;
+    try {
+      file = await fs.promises.open(this.pathOf(hash));
+      for (;;) {
+        this.closing.signal.throwIfAborted();
+        const { bytesRead } = await file.read(buffer, 0, buffer.length);
+        if (bytesRead === 0) return digest.digest('hex') === hash;
+        digest.update(buffer.subarray(0, bytesRead));
+        await pause?.();
+      }
+    } catch (error) {
+      if (isDamage(error)) return false;
+      throw error;
+    } finally {
+      this.spareBuffer = buffer;
+      await file?.close();
+    }
   }
 
   async delete(name: string): Promise<void> {
@@ -151,8 +128,9 @@ export class CheckedBlobs extends Blobs {
     await fs.promises.rm(this.pathOf(name));
   }
 
-  close(): Promise<void> {
-    return this.hasher.close();
+  /** Ends all hashing. */
+  close(): void {
+    this.closing.abort();
   }
 
   override async read(hash: string): Promise<Buffer> {
