@@ -14,6 +14,7 @@ const BYTES = tinyCheckpoint()['tokenizer.json'] as {
 };
 const stored = (files: Record<string, string | object>) =>
   storedTokenizer(folderWith({ 'tokenizer.json': BYTES, ...files }));
+const fileOf = (description: object) => Buffer.from(JSON.stringify(description, null, 2));
 const numbered = (tokens: string[]) => Object.fromEntries(tokens.map((token, id) => [token, id]));
 
 const WORDS = {
@@ -34,8 +35,10 @@ const WORDS = {
 };
 
 test('a capital sigma is lowered alike wherever it stands, unless the config keeps capitals', async () => {
-  expect(await encode(vocabularyOf(WORDS, {}), 'ΟΔΟΣ A')).toEqual([1, 3, 5, 2]);
-  expect(await encode(vocabularyOf(WORDS, { do_lower_case: false }), 'A')).toEqual([1, 7, 2]);
+  expect(await encode(vocabularyOf(fileOf(WORDS), {}), 'ΟΔΟΣ A')).toEqual([1, 3, 5, 2]);
+  expect(await encode(vocabularyOf(fileOf(WORDS), { do_lower_case: false }), 'A')).toEqual([
+    1, 7, 2,
+  ]);
 });
 
 test('a fraction is a digit', async () => {
@@ -44,13 +47,13 @@ test('a fraction is a digit', async () => {
     pre_tokenizer: { type: 'Sequence', pretokenizers: splitters },
     model: { type: 'BPE', vocab: numbered(['Ġ', 'Â', '½', 'ĠÂ']), merges: ['Ġ Â'] },
   };
-  expect(await encode(vocabularyOf(description, {}), ' ½')).toEqual([0, 1, 2]);
+  expect(await encode(vocabularyOf(fileOf(description), {}), ' ½')).toEqual([0, 1, 2]);
 });
 
 test('a long text is cut by tokens, on the side that the config names, and keeps its frame', async () => {
   const text = `a${' '.repeat(20_000)}${'b '.repeat(5000)}a`;
-  expect(await encode(vocabularyOf(WORDS, {}), text, 4)).toEqual([1, 5, 6, 2]);
-  expect(await encode(vocabularyOf(WORDS, { truncation_side: 'left' }), text, 4)).toEqual([
+  expect(await encode(vocabularyOf(fileOf(WORDS), {}), text, 4)).toEqual([1, 5, 6, 2]);
+  expect(await encode(vocabularyOf(fileOf(WORDS), { truncation_side: 'left' }), text, 4)).toEqual([
     1, 6, 5, 2,
   ]);
 });
@@ -94,7 +97,7 @@ test('characters that are written as bytes stream whole, one after another', asy
     decoder: { type: 'Sequence', decoders: [{ type: 'ByteFallback' }, { type: 'Fuse' }] },
     model: { type: 'BPE', vocab: numbered(bytes), merges: [] },
   };
-  const { decode } = vocabularyOf(description, {});
+  const { decode } = vocabularyOf(fileOf(description), {});
   const stream = new Detokenizer(async (lists) => lists.map(decode), []);
   const pieces = [];
   for (const byte of Buffer.from('🌊🐎潮')) pieces.push(await stream.push(byte));
@@ -137,6 +140,23 @@ test.for([
   const chat = { messages: [{ role: 'user', content: 'Hi' }], continueFinal: false, variables: {} };
   const tool = { type: 'function' as const, function: { name: 'f' } };
   expect([[], [tool]].map((tools) => render(config, { ...chat, tools }))).toEqual(prompts);
+});
+
+test('a tokenizer file is read alike whatever its layout, its order and its tokens', async () => {
+  const tokens = ['?', 'a b', '"', '\\', '},', '"model":', ']\\"'];
+  const model = { type: 'WordLevel', unk_token: '?', vocab: numbered(tokens) };
+  const added_tokens = [{ id: 7, content: '{ "model": [' }];
+  for (const description of [
+    { model, added_tokens },
+    { added_tokens, model },
+  ]) {
+    for (const indent of [0, 4, '\r\n\t']) {
+      const file = Buffer.from(` ${JSON.stringify(description, null, indent)}\n`);
+      const vocabulary = vocabularyOf(file, {});
+      expect(tokens.map((_, id) => vocabulary.tokenOf(id))).toEqual(tokens);
+      expect(await encode(vocabulary, 'a b{ "model": [')).toEqual([1, 7]);
+    }
+  }
 });
 
 test('a stored tokenizer that has changed is not used', async () => {

@@ -1,11 +1,15 @@
 import { spawn, type ChildProcess } from 'node:child_process';
+import { createRequire } from 'node:module';
+import os from 'node:os';
 import { Worker } from 'node:worker_threads';
+import type Koffi from 'koffi';
 import { asStagecoachError, StagecoachError, type ErrorBody } from '../../shared/errors.ts';
 import { ignore, onAbort } from '../../shared/waiting.ts';
 import { nodeBinary, packagePath } from './installation.ts';
 
 const KEPT_CHARACTERS = 2000;
 const DRAIN_MS = 1000;
+const PR_SET_PDEATHSIG = 1;
 
 type Answer = { progress: unknown } | { result: unknown } | { error: ErrorBody; param?: string };
 
@@ -90,12 +94,21 @@ export function answerRequests(
   };
   process.on('message', (request) => void answer(request as never));
   process.on('disconnect', () => process.exit(0));
-  if (process.platform !== 'win32' || maxRssMib !== undefined) {
+  if (process.platform === 'linux') dieWithParent();
+  // Windows ends a child with Node's job object. A thread takes 10 MiB, so it is the last resort.
+  if (process.platform === 'darwin' || maxRssMib !== undefined) {
     const options = { env: {}, execArgv: [], workerData: maxRssMib };
     new Worker(packagePath('dist/main/programs/lifeline.js'), options).unref();
   }
   // Ctrl+C reaches the whole process group. The host decides what ends.
   process.on('SIGINT', ignore);
+}
+
+/** Has Linux end this process with the host, even if it is in an endless loop then. */
+function dieWithParent(): void {
+  const koffi = createRequire(import.meta.url)('koffi') as typeof Koffi;
+  const prctl = koffi.load('libc.so.6').func('int prctl(int option, unsigned long signal)');
+  prctl(PR_SET_PDEATHSIG, os.constants.signals.SIGKILL);
 }
 
 /** Keeps the end of what a child prints, for the error that reports its death. */

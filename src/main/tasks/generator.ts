@@ -105,7 +105,8 @@ export class Generator {
       const prompts = await promptsOf({ tokenizer, manifest, request, context });
       const { bytesOf } = tokenizer;
       const bounded = await withinReplyLimit(request, prompts, context, bytesOf);
-      const plainTexts = await unlessAborted(text.plainTexts(manifest), signal);
+      // The table is made while the model loads.
+      const tabling = text.plainTexts(manifest);
       const queuedMs = performance.now();
       await engine.turn(sequence, signal);
       const waitedMs = performance.now() - queuedMs;
@@ -117,6 +118,7 @@ export class Generator {
       grammar = format && (await text.grammar(manifest, format, field, signal, scope));
       const { context: loadedContext } = await engine.start(sequence, at(prompts, 0).ids, signal);
       for (const prompt of prompts) checkLength(prompt, loadedContext);
+      const plainTexts = await unlessAborted(tabling, signal);
       this.lastUsed = model.name;
       listener.onStart?.(model.name);
 

@@ -57,7 +57,9 @@ export class Detokenizer {
     /** A token's text if that depends on no neighbour, or else nothing. */
     private readonly plainText: (token: number) => string = () => '',
   ) {
-    this.context = prompt.slice(-CONTEXT_TOKENS);
+    const plain = prompt.slice(-1).map(plainText).join('');
+    this.context = prompt.slice(plain === '' ? -CONTEXT_TOKENS : -1);
+    if (plain !== '') this.passed = plain.length;
   }
 
   async push(token: number): Promise<string> {

@@ -5,7 +5,7 @@ import type { Program } from '../../programs/program.ts';
 /** The limits of a program that runs a stranger's tokenizer, template or grammar. */
 export const HEAP_MIB = 1024;
 /** The tokenizers library allocates outside the heap: about 330 MiB for a large tokenizer. */
-export const RSS_MIB = 3072;
+export const MEMORY_MIB = 3072;
 export const KEPT_TOKENIZERS = 3;
 const TASK_TIMEOUT_MS = 20_000;
 

@@ -5,8 +5,9 @@ import { messageOf, StagecoachError } from '../../../shared/errors.ts';
 import { MIB } from '../../../shared/sizes.ts';
 import { parseWritten } from '../../../shared/written-json.ts';
 import { answerRequests } from '../../programs/program.ts';
+import { memoryCapOf } from '../../stages/memory-cap.ts';
 import { mannerOf, render, type Chat } from './chat-template.ts';
-import { KEPT_TOKENIZERS, RSS_MIB } from './limits.ts';
+import { KEPT_TOKENIZERS, MEMORY_MIB } from './limits.ts';
 import { tableOf } from './plain-texts.ts';
 import type { Decoding, TextRequest } from './text-program.ts';
 import { THINKING } from './tool-dialects.ts';
@@ -67,6 +68,17 @@ async function answer(request: TextRequest): Promise<unknown> {
   }
 }
 
+/** Has the system limit this process's memory. Returns the limit if the program must watch that itself. */
+function limitMemory(): number | undefined {
+  try {
+    const cap = memoryCapOf(process.pid);
+    cap?.set(MEMORY_MIB * MIB);
+    return cap ? undefined : MEMORY_MIB;
+  } catch {
+    return MEMORY_MIB;
+  }
+}
+
 answerRequests(async (request: TextRequest) => {
   try {
     return await answer(request);
@@ -76,4 +88,4 @@ answerRequests(async (request: TextRequest) => {
     const remedy = 'Check the messages against what the model expects.';
     throw new StagecoachError('text_program_failed', message, remedy);
   }
-}, RSS_MIB);
+}, limitMemory());

@@ -1,13 +1,8 @@
 import path from 'node:path';
 import { Tokenizer } from 'tokenizers';
 import { Blobs } from '../../models/blobs.ts';
-import {
-  addedTokens,
-  configured,
-  stepsOf,
-  type TokenizerConfig,
-  type TokenizerDescription,
-} from './tokenizer-config.ts';
+import { addedTokens, configured, stepsOf, type TokenizerConfig } from './tokenizer-config.ts';
+import { splitTokenizerFile } from './tokenizer-file.ts';
 
 /** The paths of two blobs: a tokenizer.json and a tokenizer_config.json. */
 export interface TokenizerFiles {
@@ -63,11 +58,10 @@ function withBytesJoined(tokens: readonly string[]): string[] {
   return joined;
 }
 
-export function vocabularyOf(
-  description: TokenizerDescription,
-  config: TokenizerConfig,
-): Vocabulary {
-  const tokenizer = Tokenizer.fromString(JSON.stringify(configured(description, config)));
+/** `file` holds a tokenizer.json, and is overwritten. */
+export function vocabularyOf(file: Buffer, config: TokenizerConfig): Vocabulary {
+  const { description, withDescription } = splitTokenizerFile(file);
+  const tokenizer = Tokenizer.fromString(withDescription(configured(description, config)));
   const added = addedTokens(description, config).map((token) => ({
     ...token,
     place: tokenizer.tokenToId(token.content) ?? -1,
@@ -108,10 +102,10 @@ export function vocabularyOf(
 
 /** Fails with `file_damaged` unless both files have their hashes. */
 export async function readVocabulary(files: TokenizerFiles): Promise<Vocabulary> {
-  const read = async (file: string): Promise<unknown> =>
-    JSON.parse((await new Blobs(path.dirname(file)).read(path.basename(file))).toString());
-  const description = (await read(files.tokenizerFile)) as TokenizerDescription;
-  return vocabularyOf(description, (await read(files.configFile)) as TokenizerConfig);
+  const read = (file: string): Promise<Buffer> =>
+    new Blobs(path.dirname(file)).read(path.basename(file));
+  const config = JSON.parse((await read(files.configFile)).toString()) as TokenizerConfig;
+  return vocabularyOf(await read(files.tokenizerFile), config);
 }
 
 /** Cutting a text changes the tokens of the word at the cut, and no word has more tokens than this. */
