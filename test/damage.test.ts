@@ -112,7 +112,7 @@ test('a load hashes only changed files, and the others after it unless that was 
   const later = await reopenLater(host);
   const recheck = vi.spyOn(later.host.store.blobs, 'recheck');
   await answer(later);
-  await eventually(() => recheck.mock.calls.flat().sort()).toEqual(all);
+  await eventually(() => recheck.mock.calls.map(([hash]) => hash).sort()).toEqual(all);
   await answer(later);
   await sleep(1500);
   expect(recheck).toHaveBeenCalledTimes(all.length);
