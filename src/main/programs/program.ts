@@ -19,6 +19,8 @@ export interface ProgramOptions {
   readonly heapMib: number;
   /** Limits V8's space for short-lived objects. Less of it saves memory, and may cost time. */
   readonly semiSpaceMib?: number;
+  /** How many threads do its file work and its asynchronous native calls. Node's own number is 4. */
+  readonly threads?: number;
   /** Makes the error for a program that has died. `how` is a phrase such as "exited with code 1". */
   readonly died: (how: string) => StagecoachError;
 }
@@ -29,13 +31,14 @@ export class Program<Request extends object, Result, Progress = never> {
   private readonly exited: Promise<StagecoachError>;
   private listener: (answer: Answer) => void = ignore;
 
-  constructor({ entry, heapMib, semiSpaceMib, died }: ProgramOptions) {
+  constructor({ entry, heapMib, semiSpaceMib, threads, died }: ProgramOptions) {
     const heap = [`--max-old-space-size=${heapMib}`];
     if (semiSpaceMib) heap.push(`--max-semi-space-size=${semiSpaceMib}`);
     const parameters = [...heap, packagePath('dist/main', entry)];
     this.child = spawn(nodeBinary(), parameters, {
       stdio: ['pipe', 'pipe', 'pipe', 'ipc'],
       windowsHide: true,
+      env: threads ? { ...process.env, UV_THREADPOOL_SIZE: String(threads) } : process.env,
     });
     const logTail = keepLogTail(this.child);
     this.child.on('message', (answer: Answer) => this.listener(answer));
