@@ -4,8 +4,9 @@
 #include "kernels.h"
 
 enum {
-  /** With few rows, tasks are narrow, so that all threads finish together. */
-  NARROW_COLUMNS = 16,
+  /** With fewer tasks than this for each, some threads would wait long for the last one. */
+  TASKS_OF_THREAD = 6,
+  LEAST_COLUMNS = 16,
   /** Preparing fewer values than this takes less time than calling another thread. */
   TASK_VALUES = 8192,
   /** With fewer rows than this, unpacking a panel would take a large share of a task's time. */
@@ -78,11 +79,14 @@ bool run_linear(const InstructionSet *set, const Threads *threads, const Linear 
   };
   for_rows(threads, prepare_rows, &job);
 
-  job.columns = rows <= set->few_rows ? NARROW_COLUMNS : PANEL_COLUMNS;
+  // Large tasks are faster, but a narrow matrix has too few of them to keep many threads busy.
+  size_t wanted = TASKS_OF_THREAD * threads->count, down = divide_up(rows, PANEL_ROWS);
+  job.columns = PANEL_COLUMNS;
+  while (rows <= set->few_rows && job.columns > LEAST_COLUMNS &&
+         linear->columns < wanted * job.columns)
+    job.columns /= 2;
   job.across = divide_up(linear->columns, job.columns);
-  size_t down = divide_up(rows, PANEL_ROWS);
-  // A narrow matrix has too few panels to keep many threads busy to the end.
-  while (down * job.across < 6 * threads->count && rows / (2 * down) >= LEAST_PANEL_ROWS) down *= 2;
+  while (down * job.across < wanted && rows / (2 * down) >= LEAST_PANEL_ROWS) down *= 2;
   job.rows = divide_up(rows, down);
   share_out(threads, divide_up(rows, job.rows) * job.across, multiply, &job);
   free(memory);

@@ -9,6 +9,11 @@ INLINE Ints widen(Ints sums) {
   return (Ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1));
 }
 
+INLINE __m256i dot_halves(__m256i low, __m256i lows, __m256i high, __m256i highs) {
+  return (__m256i)widen(
+      (Ints)_mm256_add_epi16(_mm256_maddubs_epi16(low, lows), _mm256_maddubs_epi16(high, highs)));
+}
+
 INLINE Ints dot(Ints sums, Words levels, size_t bits, const int8_t *x) {
   __m256i weights = (__m256i)levels, values = _mm256_set1_epi32(LOAD(int32_t, x));
   if (bits < 8) {

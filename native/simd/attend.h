@@ -99,7 +99,7 @@ __attribute__((noinline)) static void multiply_page(const PageProduct *given, si
   UNROLL for (size_t rows = 1; rows <= TILE_ROWS; rows++) {
     if (count != rows) continue;
     // Fewer queries take more vectors, so that enough sums overlap.
-    const size_t wider = 4 * rows <= TILE_ROWS ? 4 : 2 * rows <= TILE_ROWS ? 2 : 1;
+    const size_t wider = 4 * rows <= TILE_ROWS ? 4 : 2 * rows < TILE_ROWS ? 2 : 1;
     const size_t vectors = least(wider * TILE_VECTORS, PAGE_TOKENS / LANES);
     size_t first = 0;
     for (; first + vectors * LANES <= product.width; first += vectors * LANES)

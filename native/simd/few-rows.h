@@ -6,6 +6,19 @@
 
 /** A group must have a whole number of these, and narrow sums are widened after each. */
 enum { RUN_WORDS = 4 };
+/** Prefetching runs this many columns ahead. Twice as many were slower. */
+enum { AHEAD_COLUMNS = 16 };
+
+/** Where to prefetch while the LANES columns from `tile` on are multiplied. */
+INLINE uintptr_t look_past(const Product *product, size_t tile, size_t bits, size_t groups,
+                           size_t level_bytes) {
+  Columns next = {product->columns.matrix, product->columns.first + tile + AHEAD_COLUMNS, LANES};
+  if (tile + AHEAD_COLUMNS >= product->columns.count) {
+    next.matrix = product->next.matrix;
+    next.first = product->next.first + (tile + AHEAD_COLUMNS - product->columns.count);
+  }
+  return look_ahead(&next, bits, groups, level_bytes).levels;
+}
 
 INLINE void multiply_few(const Product *product, size_t bits, size_t rows, Sums *out) {
   const Linear *linear = product->linear;
@@ -15,10 +28,10 @@ INLINE void multiply_few(const Product *product, size_t bits, size_t rows, Sums 
   const size_t chunk_units = CHUNK / (UNIT_BYTES * parts), all_rows = linear->rows;
   const bool with_offsets = has_offsets(matrix), is_narrow = HAS_NARROW_SUMS && bits < 8;
   const Array levels = array_of(linear, matrix->levels, groups * linear->group_size / parts);
-  uintptr_t ahead = look_ahead(product, bits, groups, levels.stride).levels;
 
   for (size_t tile = 0; tile < product->columns.count; tile += LANES) {
     size_t column = product->columns.first + tile, group = 0, runs_left = group_runs;
+    uintptr_t ahead = look_past(product, tile, bits, groups, levels.stride);
     const RoundedGroup *x_groups = product->activations->groups + product->first_row;
     Scales scales[SCALE_GROUPS];
     Floats sums[FEW_ROWS];

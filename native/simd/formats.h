@@ -4,6 +4,7 @@
 
 #include "few-rows.h"
 #include "many-rows.h"
+#include "one-row.h"
 
 static void unpack_2_bits(const Product *product, size_t start, Panel *panel) {
   unpack_panel(product, 2, start, panel);
@@ -18,6 +19,9 @@ static void unpack_8_bits(const Product *product, size_t start, Panel *panel) {
 }
 
 static void few_of_4_bits(const Product *product, Sums *out) {
+#ifdef HAS_DOT_RUNS
+  if (product->rows == 1) return multiply_one(product, out);
+#endif
   multiply_any_few(product, 4, out);
 }
 static void few_of_8_bits(const Product *product, Sums *out) {

@@ -126,7 +126,7 @@ static void multiply_many(const Product *product, UnpackPanel *unpack, Sums *out
   const size_t tile_rows = divide_up(rows, row_tiles);
   const size_t tiles = divide_up(linear->depth, CHUNK) * row_tiles *
                        divide_up(product->columns.count, TILE_VECTORS * LANES);
-  Ahead ahead = look_ahead(product, bits, groups, level_bytes_of(linear));
+  Ahead ahead = look_ahead(&product->next, bits, groups, level_bytes_of(linear));
   const size_t tile_lines = divide_up(ahead.end - ahead.levels, 64 * tiles);
   Panel panel;
   __builtin_memset(out, 0, rows * sizeof *out);

@@ -12,6 +12,10 @@
 //   dot(sums, levels, bits, x)        adds to each lane its four levels times the four bytes at x
 //   widen(sums)                       narrow sums, as 32 bits
 //
+// With HAS_DOT_RUNS, it also defines `dot_runs(bytes, stride, lows, highs, ahead, runs)`: lane i of
+// runs[r] is the dot product of column i's words from 4r to 4r + 3, whose low levels meet `lows`
+// and whose high ones `highs`. It prefetches as many bytes as it reads, from `ahead` on.
+//
 // With HAS_OWN_DOT_TILE, it also defines the `dot_tile` of many-rows.h.
 #pragma once
 

@@ -41,9 +41,10 @@ typedef int8_t Bytes16 VECTOR(16);
     COPY(address, &stored_, sizeof stored_); \
   })
 
-/** Into the L2 cache. An address outside any array does no harm, so it is a number. */
+/** Into the L1 cache: into the L2 alone, decoding was a fifth slower. An address outside any array
+ * does no harm, so it is a number. */
 INLINE void prefetch(uintptr_t address) {
-  __builtin_prefetch((const void *)address, 0, 2);
+  __builtin_prefetch((const void *)address);
 }
 
 /** Reads up to 16 floats. The other lanes are 0. */

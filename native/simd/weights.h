@@ -29,14 +29,26 @@ __attribute__((noinline, cold)) static void copy_unit(const uint8_t *bytes, size
     COPY(copy + lane * UNIT_BYTES, bytes + offset, least(UNIT_BYTES, size - offset));
 }
 
-/** Reads a unit of LANES columns, from `offset` bytes into each. Past the array, it reads zeros. */
+/** UNIT_BYTES of each of LANES columns. */
+typedef struct {
+  const uint8_t *bytes;
+  size_t stride;
+} Unit;
+
+/** The unit at `offset` bytes into each column. If it ends past the array, it is copied and padded.
+ */
+INLINE Unit unit_at(Array array, size_t column, size_t offset, uint8_t copy[LANES * UNIT_BYTES]) {
+  offset += column * array.stride;
+  if (__builtin_expect(offset + (LANES - 1) * array.stride + UNIT_BYTES <= array.size, true))
+    return (Unit){array.bytes + offset, array.stride};
+  copy_unit(array.bytes, array.stride, array.size, offset, copy);
+  return (Unit){copy, UNIT_BYTES};
+}
+
 INLINE void read_unit(Array array, size_t column, size_t offset, Words words[UNIT_WORDS]) {
   _Alignas(64) uint8_t copy[LANES * UNIT_BYTES];
-  offset += column * array.stride;
-  bool fits =
-      __builtin_expect(offset + (LANES - 1) * array.stride + UNIT_BYTES <= array.size, true);
-  if (!fits) copy_unit(array.bytes, array.stride, array.size, offset, copy);
-  transpose(fits ? array.bytes + offset : copy, fits ? array.stride : UNIT_BYTES, words);
+  Unit unit = unit_at(array, column, offset, copy);
+  transpose(unit.bytes, unit.stride, words);
 }
 
 /** Four levels of each column, a byte each, as `dot` takes them. A word has `8 / bits` such parts.
@@ -103,8 +115,7 @@ INLINE void prefetch_columns(const void *bytes, size_t stride, const Columns *co
 }
 
 /** The scales are few, so it asks for those at once. */
-INLINE Ahead look_ahead(const Product *product, size_t bits, size_t groups, size_t level_bytes) {
-  const Columns *next = &product->next;
+INLINE Ahead look_ahead(const Columns *next, size_t bits, size_t groups, size_t level_bytes) {
   prefetch_columns(next->matrix->scales, 4 * groups, next);
   prefetch_columns(next->matrix->zero_points, divide_up(groups * bits, 8), next);
   uintptr_t start = (uintptr_t)next->matrix->levels + next->first * level_bytes;
