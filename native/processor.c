@@ -8,7 +8,9 @@
 
 extern const InstructionSet avx2_set, avx_vnni_set, avx512_vnni_set;
 
-static bool has(unsigned word, unsigned bits) { return (word & bits) == bits; }
+static bool has(unsigned word, unsigned bits) {
+  return (word & bits) == bits;
+}
 
 /** Fills in the sets that it runs, and returns their number. */
 static size_t list_sets(const InstructionSet *sets[]) {
@@ -28,6 +30,43 @@ static size_t list_sets(const InstructionSet *sets[]) {
   if (a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && has(a, bit_AVXVNNI))
     sets[count++] = &avx_vnni_set;
   return count;
+}
+#else
+extern const InstructionSet neon_dot_set, neon_i8mm_set;
+
+#ifdef _WIN32
+#include <windows.h>
+
+static bool has_dot_products(void) {
+  return IsProcessorFeaturePresent(PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE);
+}
+
+/** Only the latest Windows has a flag for them, but all copy ID_AA64ISAR1_EL1 into the registry. */
+static bool has_matrix_products(void) {
+  uint64_t features = 0;
+  DWORD size = sizeof features;
+  return RegGetValueA(HKEY_LOCAL_MACHINE, "HARDWARE\\DESCRIPTION\\System\\CentralProcessor\\0",
+                      "CP 4031", RRF_RT_REG_QWORD, NULL, &features, &size) == ERROR_SUCCESS &&
+         (features >> 52 & 0xf) != 0;
+}
+#else
+#include <asm/hwcap.h>
+#include <sys/auxv.h>
+
+static bool has_dot_products(void) {
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+}
+
+static bool has_matrix_products(void) {
+  return getauxval(AT_HWCAP2) & HWCAP2_I8MM;
+}
+#endif
+
+static size_t list_sets(const InstructionSet *sets[]) {
+  if (!has_dot_products()) return 0;
+  sets[0] = &neon_dot_set;
+  sets[1] = &neon_i8mm_set;
+  return has_matrix_products() ? 2 : 1;
 }
 #endif
 

@@ -8,9 +8,9 @@ int _DllMainCRTStartup(void) {
   return 1;
 }
 
+// Windows grows a stack one page at a time, so a function with a large frame first calls one of
+// these to touch each page in turn. The frame's size is in rax, or a sixteenth of it in x15.
 #ifdef __x86_64__
-// Windows grows a stack one page at a time, so a function with a large frame first calls this, with
-// the frame's size in rax, to touch each page in turn. On arm64 the system's own serves.
 __attribute__((naked)) void ___chkstk_ms(void) {
   __asm__("push %rcx\n"
           "xor %ecx, %ecx\n"
@@ -21,6 +21,16 @@ __attribute__((naked)) void ___chkstk_ms(void) {
           "ja 1b\n"
           "pop %rax\n"
           "pop %rcx\n"
+          "ret");
+}
+#else
+__attribute__((naked)) void __chkstk(void) {
+  __asm__("mov x16, sp\n"
+          "sub x17, x16, x15, lsl 4\n"
+          "1: sub x16, x16, 4096\n"
+          "ldr wzr, [x16]\n"
+          "cmp x16, x17\n"
+          "b.hi 1b\n"
           "ret");
 }
 #endif

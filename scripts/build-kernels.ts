@@ -4,7 +4,7 @@ import path from 'node:path';
 import { Argument, Command } from 'commander';
 import { packagePath } from '../src/main/programs/installation.ts';
 import { messageOf } from '../src/shared/errors.ts';
-import { compile, compileWebAssembly, librarySources, link } from './kernels/compiler.ts';
+import { buildLibrary, compileWebAssembly } from './kernels/compiler.ts';
 import { CACHE } from './kernels/tools.ts';
 import { ARCHITECTURES, kernelLibraryName, type Target } from './package/target.ts';
 
@@ -43,10 +43,7 @@ async function update(
 async function buildAll(names: string[], { check = false }: { check?: boolean }): Promise<void> {
   for (const [name, target] of TARGETS) {
     if (names.length > 0 && !names.includes(name)) continue;
-    await update(kernelLibraryName(target), check, async (output) => {
-      const objects = await compile(target, librarySources(target.arch), path.dirname(output));
-      await link(target, 'library', objects, output);
-    });
+    await update(kernelLibraryName(target), check, (output) => buildLibrary(target, output));
   }
   if (!fs.existsSync(packagePath('native/quantize.c'))) return;
   // Where no library runs, an import quantises with this.

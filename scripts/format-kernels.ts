@@ -4,7 +4,7 @@ import fs from 'node:fs';
 import { packagePath } from '../src/main/programs/installation.ts';
 import { clangFormat } from './kernels/tools.ts';
 
-const files = ['native'].flatMap((folder) =>
+const files = ['native', 'test/kernels'].flatMap((folder) =>
   fs
     .readdirSync(packagePath(folder), { recursive: true, encoding: 'utf8' })
     .filter((file) => /\.[ch]$/.test(file))

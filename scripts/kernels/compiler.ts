@@ -7,7 +7,7 @@ import { packagePath } from '../../src/main/programs/installation.ts';
 import type { Target } from '../package/target.ts';
 import { CACHE, runtimeHeaders, zig } from './tools.ts';
 
-const AVX2 = ['avx2', 'fma', 'f16c'];
+export const AVX2 = ['avx2', 'fma', 'f16c'];
 const AVX512 = ['avx512f', 'avx512bw', 'avx512dq', 'avx512vl', 'avx512vnni', 'evex512'];
 
 /** The features that native/sets/NAME.c may use. All other files run on any processor. */
@@ -17,7 +17,7 @@ const SETS: Record<Target['arch'], Record<string, readonly string[]>> = {
 };
 
 export const C_FLAGS = [
-  '-std=gnu17',
+  '-std=gnu23',
   // A product and a sum are fused only where the source says so, so all sets round alike.
   '-ffp-contract=off',
   '-fno-math-errno',
@@ -64,14 +64,15 @@ export function compile(
   target: Target,
   sources: readonly Source[],
   work: string,
+  flags: readonly string[],
 ): Promise<string[]> {
   return Promise.all(
     sources.map(async ({ file, features }) => {
       const object = path.join(work, `${file.replaceAll('/', '-')}.o`);
       await runZig([
         ...['cc', '-target', triple(target), `-mcpu=${['baseline', ...features].join('+')}`],
-        ...[...C_FLAGS, '-O3', '-g0', '-fPIC', '-fomit-frame-pointer'],
-        ...['-isystem', runtimeHeaders(), '-c', file, '-o', object],
+        ...[...C_FLAGS, ...flags, '-g0', '-fPIC', '-fomit-frame-pointer'],
+        ...['-c', file, '-o', object],
       ]);
       return object;
     }),
@@ -91,11 +92,19 @@ export function link(
 ): Promise<void> {
   const isWindows = target.platform === 'win32';
   return runZig([
-    ...(kind === 'library' ? ['build-lib', '-dynamic'] : ['build-exe']),
+    ...(kind === 'library'
+      ? ['build-lib', '-dynamic', `-fsoname=${path.basename(output)}`]
+      : ['build-exe']),
     ...['-target', triple(target), '-OReleaseFast', '-fstrip', '-fno-compiler-rt', ...objects],
-    ...(isWindows ? ['-lkernel32', '-lntdll', '-lucrtbase'] : ['-lc', '-z', 'defs']),
+    ...(isWindows ? ['-lkernel32', '-ladvapi32', '-lucrtbase'] : ['-lc', '-z', 'defs']),
     ...['--name', path.parse(output).name, `-femit-bin=${output}`],
   ]);
+}
+
+export async function buildLibrary(target: Target, output: string): Promise<void> {
+  const flags = ['-O3', '-isystem', runtimeHeaders()];
+  const objects = await compile(target, librarySources(target.arch), path.dirname(output), flags);
+  await link(target, 'library', objects, output);
 }
 
 /** A file that needs no C library, as a WebAssembly module that exports what the library does. */
