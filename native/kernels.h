@@ -38,7 +38,7 @@ typedef struct Threads {
 typedef void Task(const void *job, size_t index, size_t next);
 
 /** Does the tasks from 0 up to `count`, each once. */
-void share_out(const Threads *threads, size_t count, Task *task, const void *job);
+EXPORT void share_out(const Threads *threads, size_t count, Task *task, const void *job);
 
 // Matrix products
 
@@ -228,7 +228,9 @@ typedef struct {
 /** Null unless this processor runs the set. */
 EXPORT const InstructionSet *stagecoach_find_set(const char *name);
 
+// These are exported so that the tests check the very library that is shipped.
+
 /** False if there is no memory for the activations. */
-bool run_linear(const InstructionSet *set, const Threads *threads, const Linear *linear);
-void run_norm(const InstructionSet *set, const Threads *threads, const Linear *linear);
-void run_attention(const InstructionSet *set, const Threads *threads, const Attention *attention);
+EXPORT bool run_linear(const InstructionSet *set, const Threads *threads, const Linear *linear);
+EXPORT void run_norm(const InstructionSet *set, const Threads *threads, const Linear *linear);
+EXPORT void run_attention(const InstructionSet *set, const Threads *threads, const Attention *attention);

@@ -27,9 +27,14 @@ INLINE void unpack_panel(const Product *product, size_t bits, size_t start, Pane
     for (size_t offset = 0; offset < bytes; offset += UNIT_BYTES) {
       Words words[UNIT_WORDS];
       read_unit(levels, column, start / parts + offset, words);
-      UNROLL for (size_t step = 0; step < UNIT_WORDS * parts; step++) {
-        Words part = part_of(words[step / parts], bits, step % parts);
-        panel->levels[offset / 4 * parts + step][vector] = part;
+      UNROLL for (size_t step = 0; step < UNIT_WORDS * parts; step += 2) {
+        Words two[2] = {part_of(words[step / parts], bits, step % parts),
+                        part_of(words[(step + 1) / parts], bits, (step + 1) % parts)};
+#ifdef HAS_OWN_PANEL_ORDER
+        order_steps(two);
+#endif
+        panel->levels[offset / 4 * parts + step][vector] = two[0];
+        panel->levels[offset / 4 * parts + step + 1][vector] = two[1];
       }
     }
   }

@@ -16,7 +16,8 @@
 // runs[r] is the dot product of column i's words from 4r to 4r + 3, whose low levels meet `lows`
 // and whose high ones `highs`. It prefetches as many bytes as it reads, from `ahead` on.
 //
-// With HAS_OWN_DOT_TILE, it also defines the `dot_tile` of many-rows.h.
+// With HAS_OWN_DOT_TILE, it also defines the `dot_tile` of many-rows.h. With
+// HAS_OWN_PANEL_ORDER, its `order_steps` rearranges each two steps of a panel for that.
 #pragma once
 
 #include "attend.h"

@@ -86,7 +86,7 @@ INLINE float largest_of(Floats16 vector) {
 static const float ROUNDER = 0x1.8p23f;
 static const float LOG2_E = 1.44269504f;
 
-/** 2 to a power of at most 127. Below -64 it gives 0, since Intel's cores are slow on subnormals.
+/** 2 to a power of at most 128. Below -64 it gives 0, since Intel's cores are slow on subnormals.
  */
 INLINE Floats16 power_of_two(Floats16 exponent) {
   Floats16 rounded = exponent + ROUNDER;
@@ -105,5 +105,6 @@ INLINE Floats16 power_of_two(Floats16 exponent) {
 
 INLINE Floats16 sigmoid(Floats16 x) {
   Floats16 exponent = x * -LOG2_E;
-  return 1.0f / (1.0f + power_of_two(exponent > 100.0f ? (Floats16)100.0f : exponent));
+  // 2 to the 128 is infinity, so far below 0 the result is 0, and stays so times any number.
+  return 1.0f / (1.0f + power_of_two(exponent > 100.0f ? (Floats16)128.0f : exponent));
 }

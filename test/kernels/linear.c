@@ -1,0 +1,152 @@
+// Matrix products and norms. The cases go through every format, group size and number of rows.
+#include <string.h>
+
+#include "../../native/twins.h"
+#include "check.h"
+
+/** Every size of a tile and of a remainder, and both sides of a panel's limit. */
+static const size_t ROWS[] = {1,  2,  3,  4, 5, 6,  7,  8,   9,   10,
+                              11, 12, 13, 1, 2, 19, 40, 129, 256, 263};
+
+/** The twin is slow, so a case has about this many multiplications at most. */
+enum { MOST_PRODUCTS = 200000 };
+
+/** Often a multiple of 16 or next to one, where the kernels change paths. */
+static size_t draw_size(size_t most) {
+  size_t size = draw(1, most);
+  if (size < 16 || one_in(2)) return size;
+  return size / 16 * 16 + (one_in(2) ? 0 : draw(0, 2) - 1);
+}
+
+static uint8_t *draw_levels(size_t columns, size_t column_bytes) {
+  uint8_t *bytes = allocate(columns * column_bytes);
+  for (size_t column = 0; column < columns; column++) {
+    uint8_t *own = bytes + column * column_bytes;
+    // The lowest or highest level throughout takes the sums to their limits.
+    if (one_in(4))
+      memset(own, one_in(2) ? 0 : 0xff, column_bytes);
+    else
+      for (size_t at = 0; at < column_bytes; at++) own[at] = (uint8_t)draw(0, 255);
+  }
+  return bytes;
+}
+
+static Matrix draw_matrix(const Linear *linear) {
+  size_t columns = linear->columns, groups = columns * groups_of(linear);
+  Matrix matrix = {.bias = one_in(2) ? draw_floats(columns, 1) : NULL};
+  if (linear->format == FLOAT_32) {
+    matrix.levels = (const uint8_t *)draw_floats(columns * linear->depth, 0.1f);
+    return matrix;
+  }
+  float levels = (float)(1 << bits_of(linear->format)),
+        *scales = draw_floats(groups, 0.2f / levels);
+  // A column's scales lie next to its neighbour's, which a NaN must not reach.
+  if (one_in(4)) scales[draw(0, groups - 1)] = one_in(2) ? NAN : 0;
+  matrix.scales = scales;
+  matrix.levels = draw_levels(columns, level_bytes_of(linear));
+  if (one_in(2))
+    matrix.zero_points = draw_levels(columns, zero_point_bytes_of(linear));
+  else if (one_in(2))
+    matrix.float_zero_points = draw_floats(groups, levels);
+  return matrix;
+}
+
+static void draw_row(float *row, size_t depth) {
+  enum { ZEROS, SATURATING, HUGE_VALUES, TINY_VALUES, SUBNORMAL, UNEVEN, TIES, SPOILT, KINDS = 16 };
+  size_t kind = draw(0, KINDS - 1);
+  float constant = draw_float(3);
+  for (size_t at = 0; at < depth; at++) {
+    float value = draw_float(3);
+    row[at] = kind == ZEROS         ? 0
+              : kind == SATURATING  ? constant
+              : kind == HUGE_VALUES ? value * 1e30f
+              : kind == TINY_VALUES ? value * 0x1p-101f
+              : kind == SUBNORMAL   ? value * 1e-41f
+              : kind == UNEVEN      ? value * (float)(1 << draw(0, 30)) * 0x1p-20f
+              : kind == TIES        ? (at % 16 ? (float)draw(0, 200) - 100.5f : 127)
+                                    : value;
+  }
+  if (kind == SPOILT) row[draw(0, depth - 1)] = one_in(2) ? NAN : one_in(2) ? INFINITY : -INFINITY;
+}
+
+static Linear draw_linear(size_t number) {
+  enum { SIZES = 5 };
+  Linear linear = {
+      .format = number % FORMAT_COUNT,
+      .group_size = LEAST_GROUP << (number / FORMAT_COUNT % SIZES),
+      .rows = ROWS[number / FORMAT_COUNT / SIZES % COUNT(ROWS)],
+      .epsilon = 1e-5f,
+  };
+  size_t weights = MOST_PRODUCTS / linear.rows;
+  // The deepest have more groups than one reading of scales holds.
+  linear.columns = draw_size(least(one_in(3) ? 12 : 150, weights / 20));
+  linear.depth = draw_size(least(20 * linear.group_size + CHUNK, weights / linear.columns));
+  float *input = allocate(linear.rows * linear.depth * sizeof(float));
+  for (size_t row = 0; row < linear.rows; row++) draw_row(input + row * linear.depth, linear.depth);
+  linear.input = input;
+  linear.weights = draw_matrix(&linear);
+  if (one_in(3)) linear.norm_weight = draw_floats(linear.depth, 2);
+  if (one_in(4)) linear.gate = draw_matrix(&linear);
+  if (one_in(3)) linear.residual = draw_floats(linear.rows * linear.columns, 1);
+  return linear;
+}
+
+/** Runs the rows in batches of up to `most_rows`, each on threads of its own. */
+static float *multiply(const InstructionSet *set, const Linear *linear, size_t most_rows) {
+  float *output = allocate_output(linear->rows * linear->columns);
+  for (size_t row = 0; row < linear->rows;) {
+    Linear batch = *linear;
+    batch.rows = least(most_rows, linear->rows - row);
+    batch.input += row * linear->depth;
+    if (batch.residual) batch.residual += row * linear->columns;
+    batch.output = output + row * linear->columns;
+    Threads threads = draw_threads();
+    if (!run_linear(set, &threads, &batch)) fail(set->name, "has no memory", row, false, true);
+    row += batch.rows;
+  }
+  return output;
+}
+
+/** Exactly the twin's numbers, but for a gate's exponential. What is not finite must stay so. */
+static void expect_twin(const InstructionSet *set, const Linear *twin, const float *found) {
+  for (size_t at = 0; at < twin->rows * twin->columns; at++) {
+    float wanted = twin->output[at], added = twin->residual ? twin->residual[at] : 0;
+    float margin = twin->gate.levels ? 1e-5f * (fabsf(wanted) + fabsf(added)) + 1e-18f : 0;
+    if (isfinite(wanted) ? !(fabsf(found[at] - wanted) <= margin) : isfinite(found[at]))
+      fail(set->name, "differs from the twin", at, found[at], wanted);
+  }
+}
+
+static void check_norm(Linear linear) {
+  size_t count = linear.rows * linear.depth;
+  float *wanted = allocate_output(count);
+  for (size_t at = 0; at < count; at += linear.depth)
+    plain_norm(linear.input + at, linear.norm_weight, linear.depth, linear.epsilon, wanted + at);
+  for (const InstructionSet **set = sets; *set; set++) {
+    Threads threads = draw_threads();
+    linear.output = allocate_output(count);
+    run_norm(*set, &threads, &linear);
+    expect_same(*set, "differs from the twin's norm", linear.output, wanted, count);
+  }
+}
+
+void check_linear(size_t number) {
+  Linear linear = draw_linear(number);
+  DESCRIBE("Product %zu: %zu rows, depth %zu, %zu columns, %zu bits, groups of %zu%s%s.", number,
+           linear.rows, linear.depth, linear.columns, bits_of(linear.format), linear.group_size,
+           linear.norm_weight ? ", norm" : "", linear.gate.levels ? ", gate" : "");
+  size_t count = linear.rows * linear.columns;
+  linear.output = allocate_output(count);
+  plain_linear(&linear);
+  const float *first = multiply(sets[0], &linear, linear.rows);
+  expect_twin(sets[0], &linear, first);
+  add_to_digest(first, count);
+  for (const InstructionSet **set = sets; *set; set++) {
+    if (set != sets)
+      expect_same(*set, "differs from the first set", multiply(*set, &linear, linear.rows), first,
+                  count);
+    size_t most_rows = draw(1, divide_up(linear.rows, 2));
+    expect_same(*set, "depends on the batch", multiply(*set, &linear, most_rows), first, count);
+  }
+  if (linear.norm_weight) check_norm(linear);
+}

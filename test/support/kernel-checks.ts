@@ -1,0 +1,42 @@
+// Builds and runs the C program in test/kernels, which checks the kernels against their twins.
+import { execFile } from 'node:child_process';
+import fs from 'node:fs';
+import path from 'node:path';
+import { promisify } from 'node:util';
+import { AVX2, compile, link } from '../../scripts/kernels/compiler.ts';
+import { kernelLibraryName, type Target } from '../../scripts/package/target.ts';
+import { newFolder, ROOT } from './folders.ts';
+
+export const THIS_PC = { platform: process.platform, arch: process.arch } as Target;
+export const CHECK_WORDS = [process.env.FUZZ_SEED ?? '1', process.env.FUZZ_TIMES ?? '1'];
+
+/** The twins use float16, which x64 has no instructions for without AVX2's features. */
+export function checkSources(arch: Target['arch']) {
+  const files = fs.readdirSync(path.join(ROOT, 'test/kernels')).filter((name) => /\.c$/.test(name));
+  return files.map((name) => ({
+    file: `test/kernels/${name}`,
+    features: arch === 'x64' && !['main.c', 'support.c'].includes(name) ? AVX2 : [],
+  }));
+}
+
+/** The program, beside a copy of the committed library that it checks. */
+export async function buildChecks(target: Target) {
+  const folder = newFolder();
+  const library = path.join(folder, kernelLibraryName(target));
+  fs.copyFileSync(path.join(ROOT, 'resources/kernels', path.basename(library)), library);
+  const sources = [...checkSources(target.arch), { file: 'native/windows.c', features: [] }];
+  const objects = await compile(target, sources, folder, ['-O2', '-Wno-unused-function']);
+  const program = path.join(folder, 'check.exe');
+  await link(target, 'program', [...objects, library], program);
+  return program;
+}
+
+/** Throws with the program's message if a check fails. `emulator` is a command that runs it. */
+export async function runChecks(program: string, emulator: string[] = [], words = CHECK_WORDS) {
+  const [command, ...rest] = [...emulator, program, ...words];
+  const env = { ...process.env, LD_LIBRARY_PATH: path.dirname(program) };
+  const { stdout } = await promisify(execFile)(command, rest, { env }).catch((error) => {
+    throw new Error(`${error.signal ?? error.code}: ${error.stdout}${error.stderr}`);
+  });
+  return JSON.parse(stdout) as { sets: string[]; digest: string };
+}
