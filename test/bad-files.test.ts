@@ -16,6 +16,7 @@ import { checkPeerGraph, checkPeerManifest } from '../src/main/models/peer-graph
 import { decodeModel } from '../src/main/models/serialization.ts';
 import { importModel } from '../src/main/models/sources/import-model.ts';
 import { readSafetensors } from '../src/main/models/sources/safetensors.ts';
+import { convertRows } from '../src/main/models/weights/native.ts';
 import { readTensorFile } from '../src/main/models/tensor-files.ts';
 import { conversationSchema } from '../src/shared/conversations.ts';
 import { asStagecoachError } from '../src/shared/errors.ts';
@@ -200,7 +201,8 @@ describe('checkpoints', () => {
     const found: Record<string, { shape: number[]; values: Float32Array }> = {};
     for (const tensor of await readSafetensors(written('w.safetensors', bytes), 'w')) {
       const values: number[] = [];
-      for await (const piece of tensor.floats()) values.push(...piece);
+      for await (const rows of tensor.pieces())
+        values.push(...new Float32Array((await convertRows(rows, {})).data.buffer));
       expect(values).toHaveLength(elementCount(tensor.shape));
       found[tensor.name] = { shape: [...tensor.shape], values: Float32Array.from(values) };
     }

@@ -2,7 +2,9 @@ import fc from 'fast-check';
 import { afterAll, expect, test } from 'vitest';
 import { outlineBlocks } from '../src/main/models/catalogue.ts';
 import { architectureOf } from '../src/main/models/families/architecture.ts';
-import { quantize, type Format } from '../src/main/models/weights/quantize.ts';
+import { measureFactors } from '../src/main/models/weights/balance.ts';
+import { convertRows } from '../src/main/models/weights/native.ts';
+import type { Format } from '../src/main/models/weights/quantize.ts';
 import { add, Graph, type Value } from '../src/main/models/layers/graph.ts';
 import { linear } from '../src/main/models/layers/linear.ts';
 import { rmsNorm } from '../src/main/models/layers/norms.ts';
@@ -11,6 +13,7 @@ import { totalBytes, type LanguageManifest } from '../src/main/models/manifest.t
 import { inlineTensor } from '../src/main/models/nodes.ts';
 import { sum } from '../src/shared/lists.ts';
 import { numbersOf, tensorOf, valuesOf } from '../src/shared/tensor-values.ts';
+import { bytesOf } from '../src/shared/tensor.ts';
 import { loadInto, play, startWorker } from './support/device-stage.ts';
 import { folderWith } from './support/folders.ts';
 import { makeNode, onnx, randomTensor, stockOutputs } from './support/graphs.ts';
@@ -24,9 +27,16 @@ afterAll(() => Promise.all([close(), worker.retire()]));
 const squaredError = (actual: ArrayLike<number>, wanted: ArrayLike<number>, counts?: number[]) =>
   sum(Array.from(wanted, (value, index) => (actual[index] - value) ** 2 * (counts?.[index] ?? 1)));
 
+const rowsOf = (weights: Float32Array, width: number) =>
+  ({ type: 'F32', count: weights.length / width, width, bytes: bytesOf(weights) }) as const;
+
 /** The weights as ONNX Runtime reads them: their product with the identity. */
 async function readByRuntime(weights: Float32Array, columns: number, format: Format) {
-  const { levels, scales, zeroPoints } = quantize(weights, columns, format);
+  const {
+    data: levels,
+    scales,
+    zeroPoints,
+  } = await convertRows(rowsOf(weights, columns), { format });
   const rows = weights.length / columns;
   const groups = Math.ceil(columns / format.groupSize);
   const stored = [
@@ -86,14 +96,16 @@ test.each([
 );
 
 /** The squared errors in one group: of the search, and of rounding to its range's sixteen levels. */
-function errorsOf(group: Float32Array, importance: number[]) {
+async function errorsOf(group: Float32Array, importance: number[]) {
   const format = { bits: 4, groupSize: group.length } as const;
-  const { levels, scales, zeroPoints } = quantize(
-    group,
-    group.length,
+  const {
+    data: levels,
+    scales,
+    zeroPoints,
+  } = await convertRows(rowsOf(group, group.length), {
     format,
-    Float32Array.from(importance),
-  );
+    importance: Float32Array.from(importance),
+  });
   const searched = Array.from(
     group,
     (_, at) => scales[0] * (((levels[at >> 1] >> (4 * (at % 2))) & 15) - zeroPoints[0]),
@@ -108,28 +120,42 @@ function errorsOf(group: Float32Array, importance: number[]) {
   return [searched, plain].map((rounded) => squaredError(rounded, group, importance));
 }
 
-test('the search never has more error than plain rounding', () => {
+test('the search never has more error than plain rounding', async () => {
   const listOf = (min: number, max: number) =>
     fc.array(fc.integer({ min, max }), { minLength: 32, maxLength: 32 });
-  fc.assert(
-    fc.property(listOf(-1e6, 1e6), listOf(1, 256), (weights, importance) => {
+  await fc.assert(
+    fc.asyncProperty(listOf(-1e6, 1e6), listOf(1, 256), async (weights, importance) => {
       // Sines, because whole numbers fall halfway between levels, where either choice is plain.
       const group = Float32Array.from(weights, (weight) => Math.sin(weight) ** 3);
-      const [searched, plain] = errorsOf(group, importance);
+      const [searched, plain] = await errorsOf(group, importance);
       expect(searched).toBeLessThanOrEqual(plain * 1.0001 + 1e-10);
     }),
     { seed: 1, numRuns: 500 },
   );
 });
 
-test('on bell-shaped weights the search has clearly less', () => {
-  const errors = Array.from({ length: 100 }, (_, seed) => {
-    const uniform = numbersOf(randomTensor('', [128, 4], seed + 1));
-    const group = new Float32Array(128).map((_, at) => sum(uniform.slice(4 * at, 4 * at + 4)));
-    return errorsOf(group, Array(128).fill(1));
-  });
+test('on bell-shaped weights the search has clearly less', async () => {
+  const errors = await Promise.all(
+    Array.from({ length: 100 }, (_, seed) => {
+      const uniform = numbersOf(randomTensor('', [128, 4], seed + 1));
+      const group = new Float32Array(128).map((_, at) => sum(uniform.slice(4 * at, 4 * at + 4)));
+      return errorsOf(group, Array(128).fill(1));
+    }),
+  );
   const [searched, plain] = [0, 1].map((kind) => sum(errors.map((pair) => pair[kind])));
   expect(searched).toBeLessThan(0.95 * plain);
+});
+
+test('a column of one huge weight is stretched, though it is no smaller than the others', async () => {
+  const weights = valuesOf(randomTensor('', [256, 64])) as Float32Array;
+  for (let row = 0; row < 256; row++) weights[row * 64 + 5] *= 0.7;
+  weights[5] = 30;
+  async function* pieces() {
+    yield rowsOf(weights, 64);
+  }
+  const factors = await measureFactors({ name: '', shape: [256, 64], pieces });
+  expect(factors[5]).toBeGreaterThan(6);
+  for (const factor of factors.toSpliced(5, 1)) expect(Math.abs(factor - 1)).toBeLessThan(0.2);
 });
 
 /** Its MLP ends in a part of a group, and has an odd number of them. */
@@ -235,6 +261,17 @@ test('the model is the same however its checkpoint is sharded', async () => {
   const edit = unevenBy(12);
   const { id } = await imported('int4', { edit });
   for (const shards of [2, 3]) expect((await imported('int4', { edit, shards })).id).toBe(id);
+});
+
+test.each([
+  ['int4', NaN],
+  ['int8', -Infinity],
+] as const)('%s refuses a weight that is %d, and names its tensor', async (quantization, value) => {
+  const edit = (weights: Weights) =>
+    (weights['model.layers.1.self_attn.v_proj.weight'].values[70] = value);
+  await expect(imported(quantization, { edit })).rejects.toThrow(
+    /"layers.1.self_attn.v_proj.weight" has weights that are NaN or infinite/,
+  );
 });
 
 test.each(['none', 'int8', 'int4'] as const)(

@@ -10,6 +10,7 @@ import { Blobs } from './blobs.ts';
 import { blobsOf, type BlobRef } from './manifest.ts';
 import type { ImportRequest, ImportResult, Report } from './sources/job.ts';
 import type { Store } from './store.ts';
+import { TENSORS_AT_ONCE } from './weights/cores.ts';
 
 const DAY_MS = 24 * 3600 * 1000;
 
@@ -110,6 +111,7 @@ export class Importer {
       heapMib: 4096,
       // With V8's own 16, dead pieces of weights pile up to 40 MiB more. With 1, ONNX imports slow down.
       semiSpaceMib: 4,
+      threads: TENSORS_AT_ONCE,
       died: (how) =>
         new StagecoachError('internal_error', `The import ${how}`, 'Nothing was added. Try again.'),
     });

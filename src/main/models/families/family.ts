@@ -7,7 +7,7 @@ import { Attention } from '../layers/attention.ts';
 import type { Graph, Value } from '../layers/graph.ts';
 import type { Tables } from '../layers/linear.ts';
 import { slowLongWaves, type Rotary } from '../layers/rotary.ts';
-import { MAX_ROW_WIDTH } from '../weights/convert.ts';
+import { MAX_ROW_WIDTH } from '../weights/source-tensor.ts';
 
 export interface Family<FamilyConfig extends Config = Config> {
   /** The values of `model_type` in config.json that mean this family. */

@@ -8,7 +8,6 @@ import {
   type ValueInfoProto,
 } from 'onnx-buf';
 import { isKv } from '../../../shared/decoder/state.ts';
-import { at } from '../../../shared/lists.ts';
 import { externalFields } from '../../../shared/onnx/walk.ts';
 import { byteCount, DTYPES } from '../../../shared/tensor.ts';
 import { readRange, type Blobs } from '../blobs.ts';
@@ -42,10 +41,12 @@ export async function buildDecoder(
   async function* stacked(parts: readonly BlobRef[]): AsyncGenerator<Uint8Array> {
     for (const { hash, bytes } of parts) yield* readRange(blobs.pathOf(hash), 0, bytes);
   }
-  const fileOf = async ({ source }: Stored): Promise<BlobRef> => {
+  const fileOf = async ({ source, dtype, shape }: Stored): Promise<BlobRef> => {
     if (!('piece' in source)) return blobs.write(source());
     const parts = source.tensors.flatMap((name) => weights.get(name)?.[source.piece] ?? []);
-    return parts.length === 1 ? at(parts, 0) : blobs.write(stacked(parts));
+    // A stack is in one file already, unless its tensors came from different files of the checkpoint.
+    const whole = parts.find(({ bytes }) => bytes === byteCount(dtype, shape));
+    return whole ?? blobs.write(stacked(parts));
   };
   const initializer: TensorProto[] = [];
   for (const one of initializers)

@@ -28,12 +28,12 @@ export function stackedLinear(
   const { graph } = x;
   const name = graph.scoped(at(Object.keys(widths), 0));
   const width = sum(Object.values(widths));
-  const expect = (suffix: string, ...columns: number[]): string[] =>
-    Object.entries(widths).map(([projection, rows]) => {
-      const tensor = graph.scoped(`${projection}.${suffix}`);
-      graph.tensors.set(tensor, { shape: [rows, ...columns], precision });
-      return tensor;
-    });
+  const expect = (suffix: string, ...columns: number[]): string[] => {
+    const stack = Object.keys(widths).map((projection) => graph.scoped(`${projection}.${suffix}`));
+    for (const [index, rows] of Object.values(widths).entries())
+      graph.tensors.set(at(stack, index), { shape: [rows, ...columns], precision, stack });
+    return stack;
+  };
   const matrices = expect('weight', x.width);
   graph.block.projections.push({ input: x, matrices });
   const isBiased = bias && graph.found?.has(`${name}.bias`) !== false;

@@ -6,7 +6,7 @@ import { isDeepStrictEqual } from 'node:util';
 import type { ModelProto } from 'onnx-buf';
 import type { Quantization } from '../../../shared/bridge.ts';
 import { StagecoachError } from '../../../shared/errors.ts';
-import { greatest, sum } from '../../../shared/lists.ts';
+import { at, greatest, sum } from '../../../shared/lists.ts';
 import { byteCount, elementCount } from '../../../shared/tensor.ts';
 import { readJson, writeJson } from '../../home/text-files.ts';
 import { Blobs, checkFreeSpace } from '../blobs.ts';
@@ -14,20 +14,21 @@ import { architectureOf, type Architecture } from '../families/architecture.ts';
 import { buildDecoder, storedIn, tensorsRead } from '../layers/decoder.ts';
 import type { Graph } from '../layers/graph.ts';
 import type { BlobRef } from '../manifest.ts';
-import { balanceOf, measureFactors } from '../weights/balance.ts';
+import { balanceOf, measureFactors, measuredFor } from '../weights/balance.ts';
 import {
   blobsOfWeight,
-  rowWidthOf,
-  storeWeight,
-  type SourceTensor,
+  storeRows,
+  type Prepared,
   type TensorSpec,
   type Weight,
 } from '../weights/convert.ts';
+import { onAllCores } from '../weights/cores.ts';
 import { formatOf } from '../weights/quantize.ts';
+import { tensorInFile, type SourceTensor } from '../weights/source-tensor.ts';
 import { weightFilesOf } from './checkpoint-weights.ts';
 import type { Job } from './job.ts';
 import { besideFile } from './model-files.ts';
-import { readFloats, readSafetensors } from './safetensors.ts';
+import { readSafetensors } from './safetensors.ts';
 
 /** What one file of a checkpoint was converted to, by the tensors' names. */
 interface ConvertedFile {
@@ -39,8 +40,10 @@ interface ConvertedFile {
   readonly unneeded: string[];
 }
 
+type Described = SourceTensor & { readonly spec: TensorSpec };
+
 /** Raise this when a file's results change, so that those of an earlier version are not mixed in. */
-const RESULTS_VERSION = 3;
+const RESULTS_VERSION = 4;
 
 export async function convertCheckpoint(
   job: Job,
@@ -93,7 +96,7 @@ export async function convertCheckpoint(
   return { model: await buildDecoder(logits, weights, blobs), note };
 }
 
-/** The layers, and a quarter more for the embedding and the stacked copies. */
+/** The layers, and a quarter more for the embedding and the head. */
 function bytesToConvert(architecture: Architecture, graph: Graph, fileCount: number): number {
   const bytesOfLayers = (described: Graph): number => {
     const inLayers = storedIn(described).filter(({ name }) => name.startsWith('layers.'));
@@ -160,29 +163,60 @@ async function convertFile(
     .filter(({ isSkipped }) => !isSkipped)
     .map((tensor) => ({ ...tensor, spec: specOf(graph, tensor.name, tensor.shape) }));
   const balances = graph.quantization === 'int4';
-  const measured = balances ? tensors.filter(({ name, spec }) => spec.columnsBy === name) : [];
-  const total = sum([...measured, ...tensors].map(({ shape }) => elementCount(shape)));
-  let done = 0;
-  const begin = ({ shape }: SourceTensor): void => {
-    onProgress(done / total);
-    done += elementCount(shape);
+  const measured = new Map(
+    tensors
+      .filter(({ name, spec }) => balances && spec.columnsBy === name)
+      .map((tensor) => [tensor.name, tensor]),
+  );
+  const canBalance = ({ spec }: Described): boolean =>
+    !balances || measuredFor(spec).every((matrix) => measured.has(matrix));
+  // A matrix is measured when it is first needed, so it is still in the page cache when it is rounded.
+  const measuring = new Map<string, Promise<number[]>>();
+  const factorsOf = (name: string): Promise<number[]> | undefined => {
+    const matrix = measured.get(name);
+    if (matrix && !measuring.has(name)) measuring.set(name, measureFactors(matrix));
+    return measuring.get(name);
   };
 
-  const factors = new Map<string, number[]>();
-  for (const tensor of measured) {
-    begin(tensor);
-    factors.set(tensor.name, await measureFactors(tensor.floats(), rowWidthOf(tensor.shape)));
-  }
+  const elementsIn = (some: readonly Described[]): number =>
+    sum(some.map(({ shape }) => elementCount(shape)));
+  const total = elementsIn(tensors);
+  let done = 0;
+  const store = async (stack: Described[], isFinal: boolean): Promise<[string, Weight][]> => {
+    onProgress(done / total);
+    const prepared: Prepared[] = [];
+    for (const { spec, ...tensor } of stack) {
+      const balance = isFinal ? await balanceOf(spec, factorsOf) : {};
+      prepared.push({ ...tensor, transform: spec.transform, balance });
+    }
+    const format = isFinal ? formatOf(at(stack, 0).spec, graph.quantization) : undefined;
+    const files = await storeRows(blobs, prepared, format);
+    done += elementsIn(stack);
+    return stack.map(({ name, shape }) => [name, { shape, ...files }]);
+  };
+  const weights = await onAllCores(stacksOf(tensors.filter(canBalance)), (stack) =>
+    store(stack, true),
+  );
+  const waiting = await onAllCores(
+    tensors.filter((tensor) => !canBalance(tensor)),
+    (tensor) => store([tensor], false),
+  );
+  const factors: ConvertedFile['factors'] = [];
+  for (const name of measured.keys()) factors.push([name, (await factorsOf(name)) ?? []]);
   const unneeded = [...new Set(all.flatMap((tensor) => tensor.unneeded ?? []))];
-  const converted: ConvertedFile = { weights: [], waiting: [], factors: [...factors], unneeded };
-  for (const { spec, ...tensor } of tensors) {
-    begin(tensor);
-    const balance = balances ? balanceOf(spec, factors) : {};
-    const format = balance && formatOf(spec, graph.quantization);
-    const weight = await storeWeight(blobs, tensor, { transform: spec.transform, balance, format });
-    (balance ? converted.weights : converted.waiting).push([tensor.name, weight]);
-  }
-  return converted;
+  return { weights: weights.flat(), waiting: waiting.flat(), factors, unneeded };
+}
+
+/** Joins the tensors of each stack that is here exactly once, so that its rows are written only once. */
+function stacksOf(tensors: readonly Described[]): Described[][] {
+  const byName = new Map<string, Described[]>();
+  for (const tensor of tensors)
+    byName.set(tensor.name, [...(byName.get(tensor.name) ?? []), tensor]);
+  return tensors.flatMap((tensor) => {
+    const stack = (tensor.spec.stack ?? []).map((name) => byName.get(name) ?? []);
+    if (stack.length === 0 || stack.some(({ length }) => length !== 1)) return [[tensor]];
+    return stack[0]?.[0] === tensor ? [stack.flat()] : [];
+  });
 }
 
 /** All of a checkpoint's weights, which are the same however it was split into files. */
@@ -194,20 +228,15 @@ async function joinFiles(
   refuseRepeats(converted.flatMap((file) => [...file.weights, ...file.waiting]));
   const weights = new Map(converted.flatMap((file) => file.weights));
   const factors = new Map(converted.flatMap((file) => file.factors));
-  for (const [name, { shape, data }] of converted.flatMap(({ waiting }) => waiting)) {
+  const waiting = converted.flatMap((file) => file.waiting);
+  await onAllCores(waiting, async ([name, { shape, data }]) => {
     const spec = specOf(graph, name, shape);
-    // The balance is still unknown only if a matrix is missing, which the caller then reports.
-    const options = {
-      balance: balanceOf(spec, factors),
-      format: formatOf(spec, graph.quantization),
-    };
-    const tensor: SourceTensor = {
-      name,
-      shape,
-      floats: () => readFloats(blobs.pathOf(data.hash), { shape }),
-    };
-    weights.set(name, await storeWeight(blobs, tensor, options));
-  }
+    // Factors are still unknown only if a matrix is missing, which the caller then reports.
+    const balance = await balanceOf(spec, (matrix) => factors.get(matrix));
+    const tensor = { ...tensorInFile({ name, shape }, blobs.pathOf(data.hash)), balance };
+    const files = await storeRows(blobs, [tensor], formatOf(spec, graph.quantization));
+    weights.set(name, { shape, ...files });
+  });
   return weights;
 }
 

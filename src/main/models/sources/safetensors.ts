@@ -3,17 +3,19 @@ import { buffer } from 'node:stream/consumers';
 import { z } from 'zod';
 import { StagecoachError } from '../../../shared/errors.ts';
 import { MIB } from '../../../shared/sizes.ts';
-import { floatsFromHalves } from '../../../shared/tensor-values.ts';
 import { elementCount, isShape } from '../../../shared/tensor.ts';
 import { checkJsonLimits } from '../../home/text-files.ts';
-import { readRange } from '../blobs.ts';
-import { MAX_ROW_WIDTH, rowWidthOf, type SourceTensor } from '../weights/convert.ts';
+import {
+  MAX_ROW_WIDTH,
+  rowWidthOf,
+  SOURCE_TYPES,
+  tensorInFile,
+  type SourceTensor,
+  type SourceType,
+} from '../weights/source-tensor.ts';
 
 const MAX_HEADER_BYTES = 100 * MIB;
 const MAX_TENSORS = 100_000;
-const PIECE_ELEMENTS = 2 ** 20;
-
-const ELEMENT_BYTES = new Map(Object.entries({ F32: 4, F16: 2, BF16: 2 }));
 
 const count = z.int().nonnegative();
 const entrySchema = z.object({
@@ -22,29 +24,9 @@ const entrySchema = z.object({
   data_offsets: z.tuple([count, count]),
 });
 
-/** Reads a tensor's values from `start` on, in pieces of whole rows. BF16 is widened into `scratch`. */
-export async function* readFloats(
-  file: string,
-  { shape, dtype = 'F32', start = 0 }: { shape: readonly number[]; dtype?: string; start?: number },
-  scratch = new Uint32Array(),
-): AsyncGenerator<Float32Array> {
-  const [width, bytes] = [rowWidthOf(shape), ELEMENT_BYTES.get(dtype) ?? 0];
-  const pieceBytes = Math.ceil(PIECE_ELEMENTS / width) * width * bytes;
-  for await (const piece of readRange(file, start, elementCount(shape) * bytes, pieceBytes)) {
-    const length = piece.length / bytes;
-    const halves = new Uint16Array(piece.buffer, 0, length);
-    if (dtype === 'F32') yield new Float32Array(piece.buffer, 0, length);
-    else if (dtype === 'F16') yield floatsFromHalves(halves);
-    else yield widenBrainFloats(halves, scratch);
-  }
-}
+const isSourceType = (dtype: string): dtype is SourceType => Object.hasOwn(SOURCE_TYPES, dtype);
 
-function widenBrainFloats(halves: Uint16Array, words: Uint32Array): Float32Array {
-  for (let index = 0; index < halves.length; index++) words[index] = (halves[index] ?? 0) << 16;
-  return new Float32Array(words.buffer, 0, halves.length);
-}
-
-/** Lists the tensors of a safetensors file. Their values must be read one tensor at a time. */
+/** Lists the tensors of a safetensors file. */
 export async function readSafetensors(file: string, shownName: string): Promise<SourceTensor[]> {
   const damaged = (reason: string): StagecoachError =>
     new StagecoachError(
@@ -74,12 +56,9 @@ export async function readSafetensors(file: string, shownName: string): Promise<
   if (entries.length > MAX_TENSORS)
     throw damaged(`it has ${entries.length} tensors, and the limit is ${MAX_TENSORS}`);
 
-  // All tensors share this buffer, which spares the garbage collector.
-  const scratch = new Uint32Array(PIECE_ELEMENTS + MAX_ROW_WIDTH);
   let unclaimedBytes = fileBytes - 8 - headerBytes;
   return entries.map(([name, { dtype, shape, data_offsets: offsets }]) => {
-    const bytes = ELEMENT_BYTES.get(dtype);
-    if (!bytes) {
+    if (!isSourceType(dtype)) {
       throw new StagecoachError(
         'weight_format_unsupported',
         `"${name}" in "${shownName}" is ${dtype}; Stagecoach reads BF16, F16 and F32.`,
@@ -88,7 +67,8 @@ export async function readSafetensors(file: string, shownName: string): Promise<
     }
     const start = 8 + headerBytes + offsets[0];
     const length = offsets[1] - offsets[0];
-    if (length !== elementCount(shape) * bytes) throw damaged(`"${name}" has the wrong size`);
+    if (length !== elementCount(shape) * SOURCE_TYPES[dtype].bytes)
+      throw damaged(`"${name}" has the wrong size`);
     if (start + length > fileBytes) {
       throw damaged(
         `it is truncated: "${name}" needs ${start + length} bytes, and it has ${fileBytes}`,
@@ -100,6 +80,6 @@ export async function readSafetensors(file: string, shownName: string): Promise<
     // If tensors could share their bytes, a small file could fill the disk when it is converted.
     unclaimedBytes -= length;
     if (unclaimedBytes < 0) throw damaged('its tensors overlap');
-    return { name, shape, floats: () => readFloats(file, { shape, dtype, start }, scratch) };
+    return tensorInFile({ name, shape }, file, dtype, start);
   });
 }

@@ -16,7 +16,7 @@ import {
   type Embedding,
   type Step,
 } from '../manifest.ts';
-import { storeWeight } from '../weights/convert.ts';
+import { storeRows } from '../weights/convert.ts';
 import type { Job } from './job.ts';
 import { besideFile, type ModelFiles } from './model-files.ts';
 import { readSafetensors } from './safetensors.ts';
@@ -284,7 +284,7 @@ export class SentenceModel {
       const tensor = tensors.find((candidate) => candidate.name === name);
       if (!tensor || !isDeepStrictEqual(tensor.shape, shape))
         throw misfit(`has no tensor "${name}" of the shape [${shape.join(', ')}]`);
-      return (await storeWeight(blobs, tensor)).data;
+      return (await storeRows(blobs, [tensor])).data;
     };
   }
 

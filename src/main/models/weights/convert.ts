@@ -1,20 +1,12 @@
-// From a source's tensor to its files in the store.
-import { at } from '../../../shared/lists.ts';
+// From a source's tensors to their files in the store.
+import { StagecoachError } from '../../../shared/errors.ts';
 import { bytesOf } from '../../../shared/tensor.ts';
 import type { Blobs } from '../blobs.ts';
 import type { BlobRef } from '../manifest.ts';
-import { applyBalance, type Balance, type BalanceRoles } from './balance.ts';
-import { quantize, type Format, type Precision } from './quantize.ts';
-
-/** A row is converted whole, so its size has a limit. */
-export const MAX_ROW_WIDTH = 2 ** 20;
-
-export interface SourceTensor {
-  readonly name: string;
-  readonly shape: readonly number[];
-  /** Its values in pieces of whole rows. The next piece may overwrite the one before it. */
-  floats(): AsyncGenerator<Float32Array>;
-}
+import type { Balance, BalanceRoles } from './balance.ts';
+import { convertRows } from './native.ts';
+import type { Format, Precision } from './quantize.ts';
+import type { Rows, SourceTensor } from './source-tensor.ts';
 
 /** What a family's description says of one tensor of the checkpoint. */
 export interface TensorSpec extends BalanceRoles {
@@ -23,59 +15,76 @@ export interface TensorSpec extends BalanceRoles {
   readonly precision?: Precision;
   /** Turns each stored number into the one that the graph uses. */
   readonly transform?: (stored: number) => number;
+  /** The tensors, this one among them, whose rows the graph reads as one matrix. */
+  readonly stack?: readonly string[];
 }
 
-/** A tensor in the store. `data` is float32, or with `scales`, the levels of its quantised rows. */
-export interface Weight {
-  readonly shape: readonly number[];
+/** Rows in the store. `data` is float32, or with `scales`, their levels. */
+export interface WeightFiles {
   readonly data: BlobRef;
   readonly scales?: BlobRef;
   readonly zeroPoints?: BlobRef;
 }
-export type Piece = Exclude<keyof Weight, 'shape'>;
+export type Piece = keyof WeightFiles;
 
-export function blobsOfWeight({ data, scales, zeroPoints }: Weight): BlobRef[] {
+/** A tensor in the store. Its files hold either its own rows, or those of its whole stack. */
+export interface Weight extends WeightFiles {
+  readonly shape: readonly number[];
+}
+
+export function blobsOfWeight({ data, scales, zeroPoints }: WeightFiles): BlobRef[] {
   return [data, scales, zeroPoints].filter((blob) => blob !== undefined);
 }
 
-/** Anything but a matrix counts as one column. */
-export function rowWidthOf(shape: readonly number[]): number {
-  return shape.length === 2 ? Math.max(at(shape, 1), 1) : 1;
+/** A tensor, with what is done to it before it is rounded: first the transform, then the balance. */
+export interface Prepared extends SourceTensor, Pick<TensorSpec, 'transform'> {
+  readonly balance?: Balance;
 }
 
-/** Transforms, balances and quantises a tensor, in that order. Without a format, it stays float32. */
-export async function storeWeight(
+/** Stores the rows of some tensors, one after the other. Without a format, they stay float32. */
+export async function storeRows(
   blobs: Blobs,
-  tensor: SourceTensor,
-  options: Pick<TensorSpec, 'transform'> & { balance?: Balance; format?: Format } = {},
-): Promise<Weight> {
-  const { transform, balance = {}, format } = options;
-  const { shape } = tensor;
-  const width = rowWidthOf(shape);
-  // A stretched column still meets the larger activations, by about its factor again.
-  const importance = balance.columns?.map((factor) => factor * factor);
+  tensors: readonly Prepared[],
+  format?: Format,
+): Promise<WeightFiles> {
   const scales: Uint8Array[] = [];
   const zeroPoints: Uint8Array[] = [];
-  async function* pieces(): AsyncGenerator<Uint8Array> {
-    let rowsDone = 0;
-    for await (const stored of tensor.floats()) {
-      const floats = transform ? stored.map(transform) : stored;
-      applyBalance(floats, width, rowsDone, balance);
-      rowsDone += floats.length / width;
-      if (!format) {
-        yield bytesOf(floats);
-        continue;
+  async function* data(): AsyncGenerator<Uint8Array> {
+    for (const tensor of tensors) {
+      const { transform, balance } = tensor;
+      // A stretched column still meets the larger activations, by about its factor again.
+      const importance = balance?.columns?.map((factor) => factor * factor);
+      let rowsDone = 0;
+      for await (const stored of tensor.pieces()) {
+        const rows = transform ? await transformed(stored, transform) : stored;
+        const rowFactors = balance?.rows?.subarray(rowsDone, (rowsDone += rows.count));
+        const conversion = { format, columnFactors: balance?.columns, rowFactors, importance };
+        const converted = await convertRows(rows, conversion);
+        if (format && !converted.isFinite) throw notFinite(tensor.name);
+        scales.push(bytesOf(converted.scales));
+        zeroPoints.push(converted.zeroPoints);
+        yield converted.data;
       }
-      const piece = quantize(floats, width, format, importance);
-      scales.push(bytesOf(piece.scales));
-      zeroPoints.push(piece.zeroPoints);
-      yield piece.levels;
     }
   }
+  const files = { data: await blobs.write(data()) };
+  if (!format) return files;
   return {
-    shape,
-    data: await blobs.write(pieces()),
-    scales: format && (await blobs.write(scales)),
-    zeroPoints: format?.bits === 4 ? await blobs.write(zeroPoints) : undefined,
+    ...files,
+    scales: await blobs.write(scales),
+    zeroPoints: format.bits === 4 ? await blobs.write([Buffer.concat(zeroPoints)]) : undefined,
   };
+}
+
+async function transformed(rows: Rows, transform: (stored: number) => number): Promise<Rows> {
+  const { data } = await convertRows(rows, {});
+  return { ...rows, type: 'F32', bytes: bytesOf(new Float32Array(data.buffer).map(transform)) };
+}
+
+function notFinite(name: string): StagecoachError {
+  return new StagecoachError(
+    'file_damaged',
+    `The tensor "${name}" has weights that are NaN or infinite, and those can't be quantised.`,
+    'Download it again, or use an earlier save. --quantize none keeps the weights as they are.',
+  );
 }
