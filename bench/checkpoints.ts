@@ -5,7 +5,6 @@ import type { Shape } from '../src/main/models/families/random.ts';
 import { cached, sourceOf } from './cache.ts';
 import { writeRandomCheckpoint } from './random-checkpoint.ts';
 
-const SMOLLM = 'HuggingFaceTB/SmolLM2-135M-Instruct';
 const SMOLLM_FILES = [
   'config.json',
   'generation_config.json',
@@ -15,17 +14,20 @@ const SMOLLM_FILES = [
 ];
 const HUB = process.env.HF_ENDPOINT ?? 'https://huggingface.co';
 
+export type RealSize = '135M' | '1.7B';
+
 /** The folder of a checkpoint with random weights. */
 export function randomCheckpoint(name: string, shape: Shape): Promise<string> {
   const recipe = [shape, sourceOf('src/main/models/families/random.ts')];
   return cached(`random-${name}`, recipe, (folder) => writeRandomCheckpoint(folder, shape));
 }
 
-/** The folder of SmolLM2-135M-Instruct, for the measures in which content matters. */
-export function realCheckpoint(): Promise<string> {
-  return cached('smollm2-135m', [SMOLLM, SMOLLM_FILES], async (folder) => {
+/** The folder of SmolLM2-Instruct, for the measures in which content matters. */
+export function realCheckpoint(size: RealSize = '135M'): Promise<string> {
+  const repository = `HuggingFaceTB/SmolLM2-${size}-Instruct`;
+  return cached(`smollm2-${size.toLowerCase()}`, [repository, SMOLLM_FILES], async (folder) => {
     for (const name of SMOLLM_FILES) {
-      const response = await fetch(`${HUB}/${SMOLLM}/resolve/main/${name}`);
+      const response = await fetch(`${HUB}/${repository}/resolve/main/${name}`);
       if (!response.ok || !response.body) throw new Error(`${name}: HTTP ${response.status}`);
       await fs.promises.writeFile(path.join(folder, name), response.body);
     }

@@ -1,54 +1,87 @@
 import { at } from '../src/shared/lists.ts';
-import type { Engine, Timing, Trial } from './engine.ts';
-import { spreadOf } from './figures.ts';
+import type { Contestant, Timing, Trial } from './engine.ts';
+import { atLeast, comparePairs, joinFigures, type Comparison, type Measured } from './figures.ts';
+import { untilChildrenRest } from './process-tree.ts';
 
-/** Settings that fall below this share of their engine's best, in both rates, run no further round. */
+/** Settings that fall below this share of their peer's best need run no further round. */
 const KEPT_SHARE = 0.8;
 
-/** An engine's results, one for each round that it ran. */
-export interface Entry {
-  readonly engine: Engine;
-  readonly timings: Timing[];
-  readonly decode: number[];
-  readonly prefill: number[];
-}
+/** A figure of a trial, of which more is better. Undefined if the trial says nothing of it. */
+export type Rate = (timing: Timing, trial: Trial) => number | undefined;
 
-export type Rate = 'decode' | 'prefill';
+/** Trials that Stagecoach and its peers run in turn, so that whatever else slows the machine slows all. */
+export class Contest {
+  private readonly rounds: { trial: Trial; timings: Map<Contestant, Timing> }[] = [];
 
-/** Of an engine's settings, the one with the best median. */
-export function bestOf(entries: readonly Entry[], name: string, rate: Rate): Entry {
-  const median = (entry: Entry): number => spreadOf(entry[rate]).median;
-  const own = entries.filter(({ engine }) => engine.name === name);
-  return at(
-    own.sort((a, b) => median(b) - median(a)),
-    0,
-  );
-}
+  constructor(
+    private readonly ours: Contestant,
+    private readonly peers: readonly Contestant[],
+  ) {}
 
-function mayStillWin(entry: Entry, entries: readonly Entry[]): boolean {
-  return (['decode', 'prefill'] as const).some((rate) => {
-    const leader = bestOf(entries, entry.engine.name, rate);
-    return Math.max(...entry[rate]) >= KEPT_SHARE * spreadOf(leader[rate]).median;
-  });
-}
-
-/** Gives each trial to the engines in turn, so that whatever else slows the machine slows all. */
-export async function runContest(
-  engines: readonly Engine[],
-  trials: readonly Trial[],
-): Promise<Entry[]> {
-  let entries = engines.map((engine): Entry => ({ engine, timings: [], decode: [], prefill: [] }));
-  for (const trial of trials) {
-    for (const { engine, timings, decode, prefill } of entries) {
-      const timing = await engine.generate(trial);
-      if (timing.tokens.length !== trial.newTokens)
-        throw new Error(`${engine.name} made ${timing.tokens.length} of ${trial.newTokens} tokens`);
-      timings.push(timing);
-      decode.push((1000 * (trial.newTokens - 1)) / timing.decodeMs);
-      prefill.push((1000 * trial.prompt.length) / timing.firstTokenMs);
+  /** Ours runs next to the first two peers, and every other round runs backwards. */
+  async run(trial: Trial, peers = this.peers): Promise<void> {
+    const order = peers
+      .filter(({ forgetsPrompts }) => trial.isCold || !forgetsPrompts)
+      .toSpliced(1, 0, this.ours);
+    if (this.rounds.length % 2 === 1) order.reverse();
+    const timings = new Map<Contestant, Timing>();
+    for (const contestant of order) {
+      await untilChildrenRest();
+      timings.set(contestant, await contestant.generate(trial));
     }
-    // One round alone may be noise.
-    if (trial !== trials[0]) entries = entries.filter((entry, _, all) => mayStillWin(entry, all));
+    this.rounds.push({ trial, timings });
   }
-  return entries;
+
+  /** With one of a peer's settings, over the trials that it ran. */
+  compareWith(peer: Contestant, name: string, rate: Rate): Comparison {
+    const shared = this.rounds.filter(({ timings }) => timings.has(peer));
+    const figuresOf = (contestant: Contestant): number[] =>
+      shared.flatMap(({ trial, timings }) => {
+        const timing = timings.get(contestant);
+        return (timing && rate(timing, trial)) ?? [];
+      });
+    const against = `${peer.name} (${peer.settings})`;
+    return comparePairs(name, against, figuresOf(this.ours), figuresOf(peer));
+  }
+
+  /** For each peer, the settings against which we do worst. */
+  strongest(rate: Rate): Contestant[] {
+    return [...new Set(this.peers.map(({ name }) => name))].map((name) => {
+      const settings = this.peers.filter((peer) => peer.name === name);
+      const ratios = settings.map((peer) => this.ratioTo(peer, rate));
+      return at(settings, ratios.indexOf(Math.min(...ratios)));
+    });
+  }
+
+  /** The settings that may still turn out to be their peer's strongest. */
+  contenders(rate: Rate): Contestant[] {
+    const leaders = this.strongest(rate);
+    return this.peers.filter((peer) =>
+      leaders.some(
+        (leader) =>
+          leader.name === peer.name &&
+          this.ratioTo(leader, rate) >= KEPT_SHARE * this.ratioTo(peer, rate),
+      ),
+    );
+  }
+
+  /** Against each peer's strongest settings. `targets` has the least ratio for some peers, by name. */
+  figures(name: string, rate: Rate, targets: Readonly<Record<string, number>>): Measured {
+    return joinFigures(
+      this.strongest(rate).map((peer) => {
+        const comparison = this.compareWith(peer, `${name}, tok/s`, rate);
+        const target = targets[peer.name];
+        return {
+          comparisons: [comparison],
+          targets: target
+            ? [atLeast(`${name}, against ${peer.name}`, comparison.ratio, target)]
+            : [],
+        };
+      }),
+    );
+  }
+
+  private ratioTo(peer: Contestant, rate: Rate): number {
+    return this.compareWith(peer, '', rate).ratio;
+  }
 }

@@ -1,38 +1,67 @@
 import { SMOLLM2_360M } from './random-checkpoint.ts';
 
+/** Requests that are made at once. An engine reuses what their prompts share with the last trial's. */
 export interface Trial {
-  readonly prompt: readonly number[];
+  readonly prompts: readonly (readonly number[])[];
   readonly newTokens: number;
+  /** Whether no cache can help. */
+  readonly isCold: boolean;
 }
 
+/** Both times count from the requests. */
 export interface Timing {
   readonly firstTokenMs: number;
-  /** From the first token to the last. */
-  readonly decodeMs: number;
-  readonly tokens: readonly number[];
+  readonly lastTokenMs: number;
+  /** The tokens that came after the first. */
+  readonly laterTokens: number;
 }
 
-/** One side of the comparison, in one of its settings. It generates greedily, from an empty cache. */
-export interface Engine {
+/** One side of a comparison, in one of its settings. It generates greedily. */
+export interface Contestant {
   readonly name: string;
   readonly settings: string;
+  /** Then it gets only cold trials. */
+  readonly forgetsPrompts?: boolean;
   generate(trial: Trial): Promise<Timing>;
+}
+
+/** A contestant that stays loaded. */
+export interface Engine extends Contestant {
   /** Of its process and all that this has started. */
   peakBytes(): number;
   close(): Promise<void>;
 }
 
-/** What every engine is given alike. Each holds one sequence. */
+/** What every engine is given alike. */
 export interface Conditions {
   readonly threads: number;
+  readonly sequences: number;
+  /** Of each sequence. */
   readonly context: number;
+  readonly isHeldToAvx2: boolean;
 }
 
-let trialsMade = 0;
+/** More than one, so that every engine reads them as a prompt. */
+const CHANGED_TOKENS = 4;
 
-/** Tokens from all over the vocabulary. No two prompts begin alike, so no cache can help. */
-export function coldTrial(length: number, newTokens: number): Trial {
-  const first = ++trialsMade;
-  const tokenAt = (index: number): number => (first + index * 7919) % SMOLLM2_360M.vocab_size;
-  return { prompt: Array.from({ length }, (_, index) => tokenAt(index)), newTokens };
+let promptsMade = 0;
+
+/** Tokens from all over the vocabulary. No two prompts begin alike. */
+export function newPrompt(length: number): number[] {
+  const first = ++promptsMade;
+  return Array.from({ length }, (_, index) => (first + index * 7919) % SMOLLM2_360M.vocab_size);
+}
+
+export function coldTrial(length: number, newTokens: number, sequences = 1): Trial {
+  const prompts = Array.from({ length: sequences }, () => newPrompt(length));
+  return { prompts, newTokens, isCold: true };
+}
+
+/** The same prompts with other endings, which measures decode again without another prefill. */
+export function warmTrial({ prompts, newTokens }: Trial): Trial {
+  const changed = prompts.map((prompt) => [
+    ...prompt.slice(0, -CHANGED_TOKENS),
+    ...newPrompt(CHANGED_TOKENS),
+  ]);
+  return { prompts: changed, newTokens, isCold: false };
 }

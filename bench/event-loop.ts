@@ -15,6 +15,7 @@ import { httpBridge } from '../src/shared/http-bridge.ts';
 import { DTYPES } from '../src/shared/tensor.ts';
 import { ignore } from '../src/shared/waiting.ts';
 import { atMost, type Measured } from './figures.ts';
+import type { Options } from './options.ts';
 import { SMOLLM2_360M, writeRandomCheckpoint } from './random-checkpoint.ts';
 
 const TARGET_MS = 100;
@@ -126,8 +127,7 @@ async function stallsOfOneHost(folder: string, threads: number): Promise<[string
 /** The longest stall of a real `serve`'s event loop in each kind of work, over all rounds. */
 export async function measureEventLoop(
   folder: string,
-  rounds: number,
-  threads: number,
+  { rounds, threads }: Options,
 ): Promise<Measured> {
   writeRandomCheckpoint(path.join(folder, 'checkpoint'), SMOLLM2_360M);
   writeGraph(path.join(folder, 'deep.onnx'));

@@ -14,6 +14,8 @@ export interface Comparison {
   readonly against: string;
   readonly baseline: Spread;
   readonly ratio: number;
+  /** Of the single pairs, if there were pairs. */
+  readonly ratios?: Spread;
 }
 
 export interface Target {
@@ -70,6 +72,17 @@ export function compare(
   return { name, stagecoach, against, baseline, ratio: stagecoach.median / baseline.median };
 }
 
+/** For samples that were taken in pairs. The ratio is the median of the pairs' own, which drift cancels out of. */
+export function comparePairs(
+  name: string,
+  against: string,
+  ours: readonly number[],
+  theirs: readonly number[],
+): Comparison {
+  const ratios = spreadOf(ours.map((value, index) => value / at(theirs, index)));
+  return { ...compare(name, against, ours, theirs), ratio: ratios.median, ratios };
+}
+
 function digits(value: number): string {
   if (Number.isInteger(value)) return String(value);
   return Math.abs(value) < 10 ? value.toPrecision(3) : value.toFixed(1);
@@ -78,11 +91,11 @@ function digits(value: number): string {
 export function describeFigures({ comparisons, targets, facts = [] }: Measured): string {
   const show = ({ median, min, max }: Spread): string =>
     digits(median) + (min === max ? '' : ` (${digits(min)}–${digits(max)})`);
-  const rows = comparisons.map(({ name, stagecoach, against, baseline, ratio }) => [
+  const rows = comparisons.map(({ name, stagecoach, against, baseline, ratio, ratios }) => [
     name,
     show(stagecoach),
     show(baseline),
-    ratio.toFixed(2),
+    ratios ? show(ratios) : digits(ratio),
     against,
   ]);
   const verdicts = targets.map(({ name, value, target, met }) => [

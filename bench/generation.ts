@@ -1,63 +1,109 @@
-import fs from 'node:fs';
 import path from 'node:path';
 import type { Shape } from '../src/main/models/families/random.ts';
 import { at, uniqueBy } from '../src/shared/lists.ts';
 import { MIB } from '../src/shared/sizes.ts';
-import { measureBandwidth } from './bandwidth.ts';
 import { randomCheckpoint } from './checkpoints.ts';
-import { bestOf, runContest, type Entry, type Rate } from './contest.ts';
-import { coldTrial, type Engine } from './engine.ts';
-import { atLeast, atMost, compare, joinFigures, type Measured } from './figures.ts';
+import { Contest, type Rate } from './contest.ts';
+import { coldTrial, warmTrial, type Contestant, type Engine } from './engine.ts';
+import { atMost, compare, joinFigures, type Measured } from './figures.ts';
+import { measureLimits, type Limits } from './limits.ts';
+import type { Options } from './options.ts';
 import { owning } from './owned.ts';
-import { GENAI, GENAI_BLOCK_SIZES, genaiModelOf, startGenai } from './peers/genai.ts';
-import { ggufOf, tensorBytes } from './peers/gguf.ts';
+import { GENAI, GENAI_BLOCK_SIZES, startGenai } from './peers/genai.ts';
+import { ggufOf } from './peers/gguf.ts';
+import { ikLlama } from './peers/ik-llama.ts';
 import { LLAMA_CPP, LLAMA_SETTINGS, startLlama } from './peers/llama.ts';
-import { peerEngine } from './peers/peer.ts';
-import { startStockProcess, STOCK_BINDING } from './peers/stock.ts';
 import { SMOLLM2_1700M, SMOLLM2_360M } from './random-checkpoint.ts';
-import { addModel, STAGECOACH, startStagecoach, storedBytes } from './stagecoach-engine.ts';
+import { makeHome, MODEL, startStagecoach, storedBytes } from './stagecoach-engine.ts';
 
-const PROMPT_LENGTHS = [16, 512, 2048];
-/** So many that a stream's first and last moments count for little. */
-const NEW_TOKENS = 97;
 /** The longest trial, rounded up to the 256 tokens to which llama.cpp pads its cache. */
-const CONTEXT = 2304;
-const MODEL = 'measured';
+export const CONTEXT = 2304;
+const GENAI_TARGET = 1.15;
+
+/** A prompt's length, and the least ratios to llama.cpp there. */
+interface Length {
+  readonly tokens: number;
+  readonly decode: number;
+  /** Sixteen tokens say more about a request's overhead than about prefill, so they have none. */
+  readonly prefill?: number;
+}
 
 interface Size {
   readonly label: string;
   readonly shape: Shape;
-  readonly withStockBinding: boolean;
-  /** The share of the rounds that the longest prompt runs. */
-  readonly shareOfLongRounds: number;
+  /** About a second's worth: short enough that the machine's speed is the same for both sides. */
+  readonly newTokens: number;
+  readonly lengths: readonly Length[];
+  readonly memoryTarget?: number;
 }
 
-function targetFor(rate: Rate, peer: string, length: number): number | undefined {
-  if (rate === 'prefill') return peer === LLAMA_CPP ? 1 : undefined;
-  if (peer === STOCK_BINDING) return length === 2048 ? 2.5 : undefined;
-  return peer === LLAMA_CPP ? 0.9 : 1;
+export const LARGE: Size = {
+  label: '1.7B',
+  shape: SMOLLM2_1700M,
+  newTokens: 33,
+  lengths: [
+    { tokens: 16, decode: 1.2 },
+    { tokens: 512, decode: 1.2, prefill: 2 },
+    { tokens: 2048, decode: 1.3, prefill: 2 },
+  ],
+  memoryTarget: 1.1,
+};
+
+export const SMALL: Size = {
+  label: '360M',
+  shape: SMOLLM2_360M,
+  newTokens: 65,
+  lengths: [
+    { tokens: 16, decode: 1.15 },
+    { tokens: 512, decode: 1.15, prefill: 1.8 },
+    { tokens: 2048, decode: 1.15, prefill: 1.8 },
+  ],
+};
+
+const DECODE: Rate = ({ firstTokenMs, lastTokenMs, laterTokens }) =>
+  (1000 * laterTokens) / (lastTokenMs - firstTokenMs);
+const PREFILL: Rate = ({ firstTokenMs }, { prompts, isCold }) =>
+  isCold ? (1000 * at(prompts, 0).length) / firstTokenMs : undefined;
+
+/** The multiply-adds of a prompt's token with the layers' weights. Attention and the head are left out. */
+function multiplyAddsOf(shape: Shape): number {
+  const { hidden_size: width, intermediate_size: mlpWidth, num_hidden_layers: layers } = shape;
+  return layers * width * (2 * width + 2 * keyWidthOf(shape) + 3 * mlpWidth);
 }
 
-function compareRates(label: string, entries: Entry[], rate: Rate, length: number): Measured {
-  const name = `${label}: ${rate} ${rate === 'decode' ? 'at' : 'of'} ${length} tokens`;
-  const ours = bestOf(entries, STAGECOACH, rate);
-  const peers = new Set(entries.filter((entry) => entry !== ours).map(({ engine }) => engine.name));
-  return joinFigures(
-    [...peers].map((peer) => {
-      const best = bestOf(entries, peer, rate);
-      const against = `${peer} (${best.engine.settings})`;
-      const comparison = compare(`${name}, tok/s`, against, ours[rate], best[rate]);
-      const target = targetFor(rate, peer, length);
-      return {
-        comparisons: [comparison],
-        targets: target ? [atLeast(`${name}, against ${peer}`, comparison.ratio, target)] : [],
-      };
-    }),
-  );
+function keyWidthOf(shape: Shape): number {
+  return (shape.hidden_size / shape.num_attention_heads) * shape.num_key_value_heads;
+}
+
+/** Of the keys and the values, in float16. */
+function cacheBytesOf(shape: Shape, tokens: number): number {
+  return tokens * shape.num_hidden_layers * 2 * keyWidthOf(shape) * 2;
+}
+
+/** A cold trial gives both rates. Decode's further trials are cheap, so it gets twice as many. */
+async function runTrials(
+  contest: Contest,
+  length: Length,
+  newTokens: number,
+  rounds: number,
+): Promise<void> {
+  const first = coldTrial(length.tokens, newTokens);
+  await contest.run(first);
+  for (let round = 0; round < 2 * rounds; round++)
+    await contest.run(warmTrial(first), round < 2 ? undefined : contest.contenders(DECODE));
+  // The longest prompt takes so long that only the peer with a target repeats it, and less often.
+  const isLongest = length.tokens > CONTEXT / 2;
+  const repeats = length.prefill ? rounds - Number(isLongest) : 0;
+  for (let round = 0; round < repeats; round++) {
+    const peers = contest
+      .contenders(PREFILL)
+      .filter(({ name }) => !isLongest || name === LLAMA_CPP);
+    await contest.run(coldTrial(length.tokens, newTokens), peers);
+  }
 }
 
 /** Against each peer's leanest settings. */
-function compareMemory(label: string, ours: Engine, peers: readonly Engine[]): Measured {
+function compareMemory({ label, memoryTarget }: Size, ours: Engine, peers: Engine[]): Measured {
   const peaks = peers
     .map((engine) => ({ ...engine, mib: engine.peakBytes() / MIB }))
     .sort((a, b) => a.mib - b.mib);
@@ -66,114 +112,86 @@ function compareMemory(label: string, ours: Engine, peers: readonly Engine[]): M
     uniqueBy(peaks, (peak) => peak.name).map(({ name: peer, settings, mib }) => {
       const against = `${peer} (${settings})`;
       const comparison = compare(`${name}, MiB`, against, [ours.peakBytes() / MIB], [mib]);
-      const target = atMost(`${name}, against ${peer}`, comparison.ratio, 1.25);
-      return { comparisons: [comparison], targets: peer === LLAMA_CPP ? [target] : [] };
+      const target = peer === LLAMA_CPP && memoryTarget;
+      return {
+        comparisons: [comparison],
+        targets: target ? [atMost(`${name}, against ${peer}`, comparison.ratio, target)] : [],
+      };
     }),
   );
 }
 
-/** The two run one graph. Rounding may turn a narrow lead, but not most of them. */
-function checkAgainstStockBinding(contests: readonly Entry[][]): void {
-  const agreements = contests.flatMap((entries) => {
-    const { timings: theirs } = bestOf(entries, STOCK_BINDING, 'decode');
-    const { timings: ours } = bestOf(entries, STAGECOACH, 'decode');
-    return ours.map(({ tokens }, round) => tokens[0] === at(theirs, round).tokens[0]);
-  });
-  if (2 * agreements.filter(Boolean).length < agreements.length)
-    throw new Error('Stagecoach and the stock binding did not compute the same thing');
+/** Adds our rate as a share of a limit of the machine, which would allow `mostPerS` tokens a second. */
+function withShare(measured: Measured, limit: string, mostPerS: number): Measured {
+  const { name, stagecoach } = at(measured.comparisons, 0);
+  const value = (100 * stagecoach.median) / mostPerS;
+  return { ...measured, facts: [{ name: name.replace('tok/s', `% of ${limit}`), value }] };
 }
 
-/** Each token reads every weight once, so memory's bandwidth caps the rate of a short context. */
-async function measureLimits(
-  label: string,
-  bytesByEngine: Record<string, number>,
-  threads: number,
-): Promise<Measured> {
-  const bytesPerS = await measureBandwidth(threads);
-  const limits = Object.entries(bytesByEngine).flatMap(([engine, bytes]) => [
-    { name: `${label}: weights of ${engine}, MiB`, value: bytes / MIB },
-    { name: `${label}: decode limit of ${engine}, tok/s`, value: bytesPerS / bytes },
-  ]);
-  const bandwidth = { name: `${label}: memory bandwidth, GB/s`, value: bytesPerS / 1e9 };
-  return { comparisons: [], targets: [], facts: [bandwidth, ...limits] };
+function figuresOf(
+  contest: Contest,
+  { label, shape, newTokens }: Size,
+  { tokens, ...targets }: Length,
+  weightBytes: number,
+  { set, bytesPerS, multiplyAddsPerS }: Limits,
+): Measured {
+  const decodeTargets = { [LLAMA_CPP]: targets.decode, [GENAI]: GENAI_TARGET };
+  const decode = withShare(
+    contest.figures(`${label}: decode at ${tokens} tokens`, DECODE, decodeTargets),
+    `memory's ${(bytesPerS / 1e9).toFixed(1)} GB/s`,
+    bytesPerS / (weightBytes + cacheBytesOf(shape, tokens + newTokens / 2)),
+  );
+  if (!targets.prefill) return decode;
+  const prefill = withShare(
+    contest.figures(`${label}: prefill of ${tokens} tokens`, PREFILL, {
+      [LLAMA_CPP]: targets.prefill,
+    }),
+    `${set}'s peak of ${Math.round(multiplyAddsPerS / 1e9)} G multiply-adds/s`,
+    multiplyAddsPerS / multiplyAddsOf(shape),
+  );
+  return joinFigures([decode, prefill]);
 }
 
-async function measureSize(
-  { label, shape, withStockBinding, shareOfLongRounds }: Size,
+/** Decode, prefill and peak memory in int4, on a shape of SmolLM2 with random weights. */
+export async function measureGeneration(
+  size: Size,
   folder: string,
-  rounds: number,
-  threads: number,
+  { threads, rounds, isHeldToAvx2, ikLlama: ikProgram }: Options,
 ): Promise<Measured> {
+  const { label, shape, newTokens } = size;
   const home = path.join(folder, 'home');
   const checkpoint = await randomCheckpoint(label.toLowerCase(), shape);
-  const gguf = await ggufOf(checkpoint, 'q4_0');
-  const genai = await genaiModelOf(checkpoint, at(GENAI_BLOCK_SIZES, 0));
-  addModel(home, checkpoint, MODEL);
-  const weights = {
-    [STAGECOACH]: await storedBytes(home, MODEL),
-    [LLAMA_CPP]: await tensorBytes(gguf),
-    [GENAI]: fs.statSync(path.join(genai, 'model.onnx.data')).size,
-  };
-  const limits = await measureLimits(label, weights, threads);
+  const gguf = await ggufOf(checkpoint);
+  await makeHome(home, checkpoint);
+  const weightBytes = await storedBytes(home, MODEL);
 
   return owning(async (own) => {
-    const conditions = { threads, context: CONTEXT };
-    const ours = own(await startStagecoach(home, MODEL, conditions));
-    const peers: Engine[] = [];
+    const conditions = { threads, isHeldToAvx2, context: CONTEXT, sequences: 1 };
+    const ours = own(await startStagecoach(home, conditions));
+    const engines: Engine[] = [];
     for (const settings of LLAMA_SETTINGS)
-      peers.push(own(await startLlama(gguf, conditions, settings)));
-    for (const size of GENAI_BLOCK_SIZES)
-      peers.push(own(await startGenai(checkpoint, conditions, size)));
-    if (withStockBinding) {
-      const child = await startStockProcess(home, MODEL, threads);
-      peers.push(own(peerEngine(STOCK_BINDING, 'our graph', child)));
-    }
-    const engines = [ours, ...peers];
-    // Loads each model and touches its weights.
-    await runContest(engines, [coldTrial(16, 8)]);
+      engines.push(own(await startLlama(gguf, conditions, settings)));
+    for (const blockSize of GENAI_BLOCK_SIZES)
+      engines.push(own(await startGenai(checkpoint, conditions, blockSize)));
+    // Touches each engine's weights.
+    await new Contest(ours, engines).run(coldTrial(16, 8));
 
-    const contests: Entry[][] = [];
-    for (const length of PROMPT_LENGTHS) {
-      console.error(`Measuring ${label} at ${length} tokens`);
-      const count = Math.ceil(rounds * (length === PROMPT_LENGTHS.at(-1) ? shareOfLongRounds : 1));
-      const trials = Array.from({ length: count }, () => coldTrial(length, NEW_TOKENS));
-      contests.push(await runContest(engines, trials));
+    let peers: Contestant[] = [
+      ...engines,
+      ...(ikProgram ? [ikLlama(ikProgram, gguf, conditions)] : []),
+    ];
+    const results: Measured[] = [];
+    for (const length of size.lengths) {
+      console.error(`Measuring ${label} at ${length.tokens} tokens`);
+      const contest = new Contest(ours, peers);
+      await runTrials(contest, length, newTokens, rounds);
+      results.push(figuresOf(contest, size, length, weightBytes, await measureLimits(threads)));
+      // The size of a block doesn't change attention, so the one that wins a short context goes on alone.
+      const strongest = contest.strongest(DECODE);
+      peers = peers.filter((peer) => peer.name !== GENAI || strongest.includes(peer));
     }
-    if (withStockBinding) checkAgainstStockBinding(contests);
-    const rates = (rate: Rate): Measured[] =>
-      contests.map((entries, index) =>
-        compareRates(label, entries, rate, at(PROMPT_LENGTHS, index)),
-      );
-    return joinFigures([
-      ...rates('decode'),
-      // Sixteen tokens say more about a request's overhead than about prefill.
-      ...rates('prefill').slice(1),
-      compareMemory(label, ours, peers),
-      limits,
-    ]);
+
+    const measured = engines.filter((engine) => peers.includes(engine));
+    return joinFigures([...results, compareMemory(size, ours, measured)]);
   });
-}
-
-/** Decode, prefill and peak memory in int4, on the shape of SmolLM2-360M. */
-export function measureGeneration(
-  folder: string,
-  rounds: number,
-  threads: number,
-): Promise<Measured> {
-  const size = { label: '360M', shape: SMOLLM2_360M, withStockBinding: true, shareOfLongRounds: 1 };
-  return measureSize(size, folder, rounds, threads);
-}
-
-/**
- * The same on the shape of SmolLM2-1.7B. The stock binding would copy 0.8 GB for each token, and a
- * round at 2,048 tokens takes minutes on two cores.
- */
-export function measureLarge(folder: string, rounds: number, threads: number): Promise<Measured> {
-  const size = {
-    label: '1.7B',
-    shape: SMOLLM2_1700M,
-    withStockBinding: false,
-    shareOfLongRounds: 2 / 3,
-  };
-  return measureSize(size, folder, rounds, threads);
 }

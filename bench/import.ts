@@ -10,6 +10,7 @@ import { externalFields } from '../src/shared/onnx/walk.ts';
 import { MIB } from '../src/shared/sizes.ts';
 import { byteCount, DTYPES } from '../src/shared/tensor.ts';
 import { atMost, compare, type Measured } from './figures.ts';
+import type { Options } from './options.ts';
 import { stagecoach } from './stagecoach-engine.ts';
 
 /** 80 weights of 64 MiB make 5 GiB. */
@@ -55,14 +56,14 @@ function copyAndHash(source: string, target: string): void {
   for (const descriptor of [from, to]) fs.closeSync(descriptor);
 }
 
-function secondsFor(work: () => unknown): number {
+export function secondsFor(work: () => unknown): number {
   const startMs = performance.now();
   work();
   return (performance.now() - startMs) / 1000;
 }
 
 /** Importing a 5 GiB model with external data, against copying and hashing its weights. */
-export function measureImport(folder: string, rounds: number): Measured {
+export function measureImport(folder: string, { rounds }: Options): Measured {
   console.error('Measuring an import of 5 GiB');
   writeModel(folder);
   const [ours, baseline, peaks]: [number[], number[], number[]] = [[], [], []];

@@ -17,6 +17,7 @@ import { tensorOf } from '../src/shared/tensor-values.ts';
 import { DTYPES, type Tensor } from '../src/shared/tensor.ts';
 import { ignore } from '../src/shared/waiting.ts';
 import { atMost, type Measured } from './figures.ts';
+import type { Options } from './options.ts';
 import { stagecoach } from './stagecoach-engine.ts';
 
 const ON_LOOPBACK = { discovery: 'off', peer_host: '127.0.0.1', peer_port: 0 } as const;
@@ -123,7 +124,7 @@ async function measureIdle(home: string, peer: Host): Promise<number> {
 }
 
 /** How soon the owner has the PC back, and what it costs to wait for them to leave. */
-export async function measureLending(folder: string, rounds: number): Promise<Measured> {
+export async function measureLending(folder: string, { rounds }: Options): Promise<Measured> {
   console.error('Measuring lending');
   writeModel(path.join(folder, 'long.onnx'));
   const owner = { idleSeconds: 0 };

@@ -7,11 +7,11 @@ import { sum } from '../src/shared/lists.ts';
 import { MIB } from '../src/shared/sizes.ts';
 import type { Status } from '../src/shared/status.ts';
 import { atLeast, atMost, compare, joinFigures, type Measured } from './figures.ts';
+import type { Options } from './options.ts';
 import { SMOLLM2_360M } from './random-checkpoint.ts';
 import { startServer } from './server.ts';
-import { addModel, stagecoach } from './stagecoach-engine.ts';
+import { addModel, MODEL, stagecoach } from './stagecoach-engine.ts';
 
-const MODEL = 'measured';
 const NEW_TOKENS = 32;
 const ALLOWED_RATIO = 1.3;
 const ALLOWED_EXTRA_BYTES = 64 * MIB;
@@ -122,11 +122,7 @@ async function measureCase(home: string, trial: Case, threads: number): Promise<
 }
 
 /** The first reservation in a fresh home, against the worker's peak with every slot full. */
-export async function measureMemory(
-  folder: string,
-  _rounds: number,
-  threads: number,
-): Promise<Measured> {
+export async function measureMemory(folder: string, { threads }: Options): Promise<Measured> {
   const results: Measured[] = [];
   for (const trial of CASES) {
     const home = path.join(folder, 'home');

@@ -1,6 +1,11 @@
 import fs from 'node:fs';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { ownProcesses } from '../src/main/machine/sensors/linux.ts';
 import { sum } from '../src/shared/lists.ts';
 import { KIB } from '../src/shared/sizes.ts';
+
+const REST_MS = 40;
+const LONGEST_UNREST_MS = 120_000;
 
 export interface ProcessFacts {
   readonly pid: number;
@@ -46,4 +51,16 @@ export function peakBytesOfTree(rootPid: number | undefined): number {
   const root = processes.find(({ pid }) => pid === rootPid);
   if (!root) throw new Error(`Process ${String(rootPid)} has ended`);
   return total(root);
+}
+
+/** An engine's threads spin for a while after a trial, and would take a core from the next engine. */
+export async function untilChildrenRest(): Promise<void> {
+  const cpuSeconds = (): number =>
+    sum([...ownProcesses()].map(([pid, seconds]) => (pid === process.pid ? 0 : seconds)));
+  for (let waitedMs = 0; waitedMs < LONGEST_UNREST_MS; waitedMs += REST_MS) {
+    const before = cpuSeconds();
+    await sleep(REST_MS);
+    if (cpuSeconds() === before) return;
+  }
+  throw new Error('An engine keeps computing after its trial');
 }

@@ -12,6 +12,7 @@ import { at } from '../src/shared/lists.ts';
 import { MIB } from '../src/shared/sizes.ts';
 import { ignore } from '../src/shared/waiting.ts';
 import { atLeast, atMost, type Measured } from './figures.ts';
+import type { Options } from './options.ts';
 import { SMOLLM2_360M, writeRandomCheckpoint } from './random-checkpoint.ts';
 import { stagecoach } from './stagecoach-engine.ts';
 
@@ -115,8 +116,7 @@ async function measureTransfer(folder: string, invite: string, address: string):
 
 export async function measureRecovery(
   folder: string,
-  rounds: number,
-  threads: number,
+  { rounds, threads }: Options,
 ): Promise<Measured> {
   const homeOf = (name: string): string => path.join(folder, name);
   writeRandomCheckpoint(homeOf('checkpoint'), SMOLLM2_360M);

@@ -7,10 +7,14 @@ export const CLI = packagePath('dist/main/cli/main.js');
 
 /** A chat template begins every prompt with the same few tokens. */
 const MOST_CACHED_WHEN_COLD = 8;
+/** Chunks that come this close together were made in one step. */
+const TOGETHER_MS = 1;
 
 /** A streamed answer, timed by its client. */
 export interface Answer {
   readonly text: string;
+  /** The part of `text` that came with its first piece. */
+  readonly firstText: string;
   readonly firstTokenMs: number;
   /** From the first text to the finishing chunk. */
   readonly decodeMs: number;
@@ -61,6 +65,10 @@ async function ask(url: string, fields: object): Promise<Answer> {
   const first = chunks.find(textOf) ?? last;
   return {
     text: chunks.map(textOf).join(''),
+    firstText: chunks
+      .filter(({ atMs }) => atMs <= first.atMs + TOGETHER_MS)
+      .map(textOf)
+      .join(''),
     firstTokenMs: first.atMs - startMs,
     decodeMs: last.atMs - first.atMs,
     usage: last.usage,

@@ -1,13 +1,14 @@
 import path from 'node:path';
 import { sum } from '../src/shared/lists.ts';
 import { randomCheckpoint, realCheckpoint } from './checkpoints.ts';
-import { coldTrial } from './engine.ts';
+import { newPrompt } from './engine.ts';
 import { atLeast, atMost, compare, joinFigures, spreadOf, type Measured } from './figures.ts';
 import { startNetwork, type Network, type NetworkPlan } from './network.ts';
+import type { Options } from './options.ts';
 import { owning, type Own } from './owned.ts';
 import { PROMPTS } from './prompts.ts';
 import { SMOLLM2_1700M, SMOLLM2_360M } from './random-checkpoint.ts';
-import { msPerToken, type Answer, type Server } from './server.ts';
+import { cold, msPerToken, type Answer, type Server } from './server.ts';
 import { addModel, complete } from './stagecoach-engine.ts';
 
 const [RANDOM, REAL] = ['random', 'real'];
@@ -37,10 +38,10 @@ async function timeInTurn(
   rounds: number,
 ): Promise<number[][]> {
   const times = routes.map((): number[] => []);
-  for (const { requester } of routes) await complete(requester, RANDOM, coldTrial(16, 16));
+  for (const { requester } of routes) await complete(requester, RANDOM, newPrompt(16), 16);
   for (let round = 0; round < rounds; round++) {
     for (const [index, { requester, lenders }] of routes.entries()) {
-      const answer = await complete(requester, RANDOM, coldTrial(16, NEW_TOKENS));
+      const answer = cold(await complete(requester, RANDOM, newPrompt(16), NEW_TOKENS));
       times[index]?.push(msPerToken(onLenders(lenders, answer)));
     }
   }
@@ -139,8 +140,7 @@ async function measureSpeculation({ requester }: Network, rounds: number): Promi
 /** What a split costs on loopback and over slow links, and what speculation wins back. */
 export async function measureSplit(
   folder: string,
-  rounds: number,
-  threads: number,
+  { rounds, threads }: Options,
 ): Promise<Measured> {
   const template = path.join(folder, 'template');
   addModel(template, await randomCheckpoint('360m', SMOLLM2_360M), RANDOM);

@@ -1,13 +1,21 @@
 import { execFileSync } from 'node:child_process';
+import { createHash } from 'node:crypto';
+import fs from 'node:fs';
+import path from 'node:path';
 import { Home } from '../src/main/home/home.ts';
 import { blobsOfBlocks, totalBytes } from '../src/main/models/manifest.ts';
 import { Store } from '../src/main/models/store.ts';
+import { packagePath } from '../src/main/programs/installation.ts';
 import type { Quantization } from '../src/shared/bridge.ts';
-import type { Conditions, Engine, Trial } from './engine.ts';
+import { least, sum } from '../src/shared/lists.ts';
+import { cached, recipeOf } from './cache.ts';
+import { coldTrial, type Conditions, type Engine, type Timing, type Trial } from './engine.ts';
 import { peakBytesOfTree } from './process-tree.ts';
 import { CLI, cold, startServer, type Answer, type Server } from './server.ts';
 
 export const STAGECOACH = 'Stagecoach';
+export const MODEL = 'measured';
+const LOAD_WATCH_MS = 50;
 
 export function stagecoach(
   home: string,
@@ -39,28 +47,78 @@ export async function storedBytes(home: string, model: string): Promise<number> 
   return totalBytes(blobsOfBlocks(manifest.blocks));
 }
 
-/** From an empty cache, and without speculation. */
-export async function complete(server: Server, model: string, trial: Trial): Promise<Answer> {
-  const body = { model, input_ids: trial.prompt, max_tokens: trial.newTokens };
-  return cold(await server.ask({ ...body, ignore_eos: true, speculation: false }));
+/** Of the code that decides what an import stores. `lower/` runs only when a model loads. */
+function importersHash(): string {
+  const folder = packagePath('src/main/models');
+  const hash = createHash('sha256');
+  for (const file of fs.readdirSync(folder, { recursive: true, encoding: 'utf8' }).sort()) {
+    if (file.endsWith('.ts') && !file.startsWith('lower'))
+      hash.update(fs.readFileSync(path.join(folder, file)));
+  }
+  return hash.digest('hex');
 }
 
-/** Stagecoach on a random checkpoint, measured through its HTTP API. */
+/** Makes `home` hold a random checkpoint in int4, under the name `MODEL`. */
+export async function makeHome(home: string, checkpoint: string): Promise<void> {
+  const recipe = [recipeOf(checkpoint), importersHash()];
+  const template = await cached(`${path.basename(checkpoint)}-home`, recipe, (folder) =>
+    addModel(folder, checkpoint, MODEL),
+  );
+  fs.cpSync(template, home, { recursive: true });
+}
+
+/** Greedily, and without speculation. */
+export function complete(
+  server: Server,
+  model: string,
+  prompt: readonly number[],
+  newTokens: number,
+): Promise<Answer> {
+  const body = { model, input_ids: prompt, max_tokens: newTokens };
+  return server.ask({ ...body, ignore_eos: true, speculation: false });
+}
+
+async function timeTrial(server: Server, { prompts, newTokens, isCold }: Trial): Promise<Timing> {
+  const startMs = performance.now();
+  const answers = await Promise.all(
+    prompts.map((prompt) => complete(server, MODEL, prompt, newTokens)),
+  );
+  const lastTokenMs = performance.now() - startMs;
+  if (isCold) answers.forEach(cold);
+  if (answers.some(({ usage }) => usage.completion_tokens !== newTokens))
+    throw new Error(`An answer has fewer than ${newTokens} tokens`);
+  // A stream carries no ids, but a random checkpoint spells each token as one number.
+  const firstTokens = sum(answers.map(({ firstText }) => firstText.match(/\d+/g)?.length ?? 1));
+  return {
+    firstTokenMs: least(answers.map(({ firstTokenMs }) => firstTokenMs)),
+    lastTokenMs,
+    laterTokens: prompts.length * newTokens - firstTokens,
+  };
+}
+
+/** Stagecoach on a home from `makeHome`, measured through its HTTP API. */
 export async function startStagecoach(
   home: string,
-  model: string,
-  conditions: Conditions,
+  { threads, context, sequences }: Conditions,
 ): Promise<Engine> {
-  const server = await startServer(home, { ...conditions, parallel: 1, device: 'cpu' });
+  const server = await startServer(home, { threads, context, parallel: sequences, device: 'cpu' });
+  let peakBytes = 0;
+  const notePeak = (): number => (peakBytes = Math.max(peakBytes, peakBytesOfTree(server.pid)));
+  // Processes that live only while the model loads count too.
+  const watch = setInterval(notePeak, LOAD_WATCH_MS);
+  try {
+    await timeTrial(server, coldTrial(16, 2));
+  } catch (error) {
+    await server.close();
+    throw error;
+  } finally {
+    clearInterval(watch);
+  }
   return {
     name: STAGECOACH,
     settings: 'int4',
-    async generate(trial) {
-      const answer = await complete(server, model, trial);
-      // A stream carries no ids, but a random checkpoint spells each token with its own.
-      return { ...answer, tokens: (answer.text.match(/\d+/g) ?? []).map(Number) };
-    },
-    peakBytes: () => peakBytesOfTree(server.pid),
+    generate: (trial) => timeTrial(server, trial).finally(notePeak),
+    peakBytes: notePeak,
     close: () => server.close(),
   };
 }

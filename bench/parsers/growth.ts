@@ -5,6 +5,7 @@ import v8 from 'node:v8';
 import { sum } from '../../src/shared/lists.ts';
 import { KIB } from '../../src/shared/sizes.ts';
 import { atMost, compare, type Comparison, type Measured } from '../figures.ts';
+import type { Options } from '../options.ts';
 import type { Parse } from './case.ts';
 import { FILE_CASES } from './files.ts';
 import { MESSAGE_CASES } from './messages.ts';
@@ -43,7 +44,7 @@ async function allocatedKib(session: Session, parse: Parse): Promise<number> {
 }
 
 /** Each parser on an input of the usual size, and on one of ten times that. */
-export async function measureParsers(folder: string, rounds: number): Promise<Measured> {
+export async function measureParsers(folder: string, { rounds }: Options): Promise<Measured> {
   const session = new Session();
   session.connect();
   const measures = { µs: microseconds, KiB: (parse: Parse) => allocatedKib(session, parse) };

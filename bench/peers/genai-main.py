@@ -1,6 +1,7 @@
 """onnxruntime-genai's process. It answers each trial, a line of JSON, with its timing."""
 
 import json
+import os
 import sys
 import time
 
@@ -12,31 +13,32 @@ session = {"intra_op_num_threads": options["threads"]}
 config.overlay(json.dumps({"model": {"decoder": {"session_options": session}}}))
 model = genai.Model(config)
 
-
-def generate(prompt: list[int], new_tokens: int) -> dict:
-    parameters = genai.GeneratorParams(model)
-    parameters.set_search_options(
-        do_sample=False,
-        past_present_share_buffer=True,
-        max_length=options["context"],
-        # So that no end token cuts a trial short.
-        min_length=len(prompt) + new_tokens,
-    )
-    generator = genai.Generator(model, parameters)
-    start = time.perf_counter()
-    generator.append_tokens(prompt)
-    generator.generate_next_token()
-    first = time.perf_counter()
-    for _ in range(new_tokens - 1):
-        generator.generate_next_token()
-    last = time.perf_counter()
-    return {
-        "firstTokenMs": 1000 * (first - start),
-        "decodeMs": 1000 * (last - first),
-        "tokens": generator.get_sequence(0)[len(prompt) :].tolist(),
-    }
-
+parameters = genai.GeneratorParams(model)
+parameters.set_search_options(
+    do_sample=False,
+    past_present_share_buffer=True,
+    max_length=options["context"],
+    # So that no end token cuts a trial short.
+    min_length=options["context"],
+)
+generator = genai.Generator(model, parameters)
+last_prompt = []
 
 for line in sys.stdin:
     trial = json.loads(line)
-    print(json.dumps(generate(trial["prompt"], trial["newTokens"])), flush=True)
+    [prompt] = trial["prompts"]
+    cached = len(os.path.commonprefix([prompt, last_prompt]))
+    generator.rewind_to(cached)
+    last_prompt = prompt
+    start = time.perf_counter()
+    generator.append_tokens(prompt[cached:])
+    generator.generate_next_token()
+    first = time.perf_counter()
+    for _ in range(trial["newTokens"] - 1):
+        generator.generate_next_token()
+    timing = {
+        "firstTokenMs": 1000 * (first - start),
+        "lastTokenMs": 1000 * (time.perf_counter() - start),
+        "laterTokens": len(generator.get_sequence(0)) - len(prompt) - 1,
+    }
+    print(json.dumps(timing), flush=True)

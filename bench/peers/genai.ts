@@ -1,10 +1,8 @@
 import fs from 'node:fs';
 import path from 'node:path';
-import { packagePath } from '../../src/main/programs/installation.ts';
 import { cached, recipeOf, sourceOf } from '../cache.ts';
-import { startChild } from '../child.ts';
 import type { Conditions, Engine } from '../engine.ts';
-import { installPython, REQUIREMENTS, runPython } from './install.ts';
+import { REQUIREMENTS, runPython, startPython } from './install.ts';
 import { peerEngine } from './peer.ts';
 
 export const GENAI = 'onnxruntime-genai';
@@ -32,7 +30,7 @@ function stageCheckpoint(checkpoint: string, folder: string): void {
 }
 
 /** The folder that onnxruntime-genai's own model builder makes of a checkpoint, in int4. */
-export function genaiModelOf(checkpoint: string, blockSize: number): Promise<string> {
+function genaiModelOf(checkpoint: string, blockSize: number): Promise<string> {
   const options = [`block_size=${blockSize}`, ...BUILDER_OPTIONS];
   const recipe = [recipeOf(checkpoint), sourceOf(REQUIREMENTS), options];
   return cached(`${path.basename(checkpoint)}-genai-${blockSize}`, recipe, async (folder) => {
@@ -51,10 +49,8 @@ export async function startGenai(
   blockSize: number,
 ): Promise<Engine> {
   const folder = await genaiModelOf(checkpoint, blockSize);
-  const { executable, variables } = await installPython();
-  const words = [
-    packagePath('bench/peers/genai-main.py'),
-    JSON.stringify({ folder, ...conditions }),
-  ];
-  return peerEngine(GENAI, `blocks of ${blockSize}`, startChild(executable, words, variables));
+  const child = await startPython('genai-main.py', { folder, ...conditions });
+  // Its runtime has no switch for the instruction set.
+  const remark = conditions.isHeldToAvx2 ? ', not held to AVX2' : '';
+  return peerEngine(GENAI, `blocks of ${blockSize}${remark}`, child);
 }

@@ -3,9 +3,9 @@ import fs from 'node:fs';
 import path from 'node:path';
 import { packagePath } from '../../src/main/programs/installation.ts';
 import { cached, sourceOf } from '../cache.ts';
+import { startChild, type Child } from '../child.ts';
 
 export const NODE_LLAMA_CPP_VERSION = '3.22.3';
-export const LLAMA_BINARIES = `linux-${process.arch}`;
 export const REQUIREMENTS = 'bench/peers/requirements.txt';
 const CONDA_PACKAGES = ['python=3.11', 'pytorch=2.8=cpu_generic*', 'pip'];
 
@@ -14,27 +14,26 @@ function run(command: string, words: readonly string[], variables: NodeJS.Proces
   execFileSync(command, words, { stdio: ['ignore', 2, 2], env: { ...process.env, ...variables } });
 }
 
-/** The node_modules folder that holds node-llama-cpp and its prebuilt binaries for the CPU. */
+/** The folder of llama.cpp's libraries, which node-llama-cpp builds for each kind of processor. */
 export async function installLlamaCpp(): Promise<string> {
   if (process.platform !== 'linux') throw new Error('The peers are measured on Linux only');
-  const packages = ['node-llama-cpp', `@node-llama-cpp/${LLAMA_BINARIES}`].map(
-    (name) => `${name}@${NODE_LLAMA_CPP_VERSION}`,
-  );
-  const folder = await cached('node-llama-cpp', packages, (target) => {
+  const platform = `linux-${process.arch}`;
+  const name = `@node-llama-cpp/${platform}`;
+  const wanted = `${name}@${NODE_LLAMA_CPP_VERSION}`;
+  const folder = await cached('llama-cpp', [wanted], (target) => {
     fs.writeFileSync(path.join(target, 'package.json'), '{}');
-    // Its install script may download and compile, and its optional packages are builds for GPUs.
-    const flags = ['--ignore-scripts', '--omit=optional', '--no-audit', '--no-fund'];
-    run('npm', ['install', '--prefix', fs.realpathSync(target), ...flags, ...packages]);
+    const flags = ['--ignore-scripts', '--no-audit', '--no-fund'];
+    run('npm', ['install', '--prefix', fs.realpathSync(target), ...flags, wanted]);
   });
-  return path.join(folder, 'node_modules');
+  return path.join(folder, 'node_modules', name, 'bins', platform);
 }
 
-export interface Python {
+interface Python {
   readonly executable: string;
   readonly variables: NodeJS.ProcessEnv;
 }
 
-export async function installPython(): Promise<Python> {
+async function installPython(): Promise<Python> {
   const folder = await cached('python', [CONDA_PACKAGES, sourceOf(REQUIREMENTS)], (target) => {
     // micromamba refuses a folder that exists.
     fs.rmdirSync(target);
@@ -48,6 +47,7 @@ export async function installPython(): Promise<Python> {
       // Or a wheel loads the system's older C++ library before PyTorch asks for its own.
       LD_LIBRARY_PATH: path.join(folder, 'lib'),
       ORT_DISABLE_TELEMETRY: '1',
+      PYTHONDONTWRITEBYTECODE: '1',
       HF_HUB_OFFLINE: '1',
       HF_HUB_DISABLE_TELEMETRY: '1',
     },
@@ -59,4 +59,11 @@ export async function runPython(...words: string[]): Promise<string> {
   const { executable, variables } = await installPython();
   const options = { env: { ...process.env, ...variables }, maxBuffer: Infinity };
   return execFileSync(executable, words, { ...options, stdio: 'pipe', encoding: 'utf8' });
+}
+
+/** Starts one of this folder's scripts, which takes its options as JSON. */
+export async function startPython(script: string, options: object): Promise<Child> {
+  const { executable, variables } = await installPython();
+  const words = [packagePath('bench/peers', script), JSON.stringify(options)];
+  return startChild(executable, words, variables);
 }

@@ -1,8 +1,6 @@
-import path from 'node:path';
-import { packagePath } from '../../src/main/programs/installation.ts';
-import { startChild, type Child } from '../child.ts';
+import type { Child } from '../child.ts';
 import type { Conditions, Engine } from '../engine.ts';
-import { installLlamaCpp } from './install.ts';
+import { installLlamaCpp, startPython } from './install.ts';
 import { peerEngine } from './peer.ts';
 
 export const LLAMA_CPP = 'llama.cpp Q4_0';
@@ -10,40 +8,58 @@ export const LLAMA_CPP = 'llama.cpp Q4_0';
 export interface LlamaSettings {
   readonly flashAttention: boolean;
   readonly batchSize: number;
-  readonly useMmap: boolean;
+  readonly mmap: boolean;
+  /** Whether it rearranges the weights for its faster kernels as it loads, which is its default. */
+  readonly repacks: boolean;
 }
 
 /**
- * Either kind of attention may be the faster. Of batches from 64 to 2,048 tokens, 128 took the least
- * time, and within 2 MiB of the least memory. With mmap the file stays resident beside the repacked
- * weights, which adds a third to the memory and nothing to the speed.
+ * Either kind of attention may be the faster. With mmap the file stays resident beside the repacked
+ * weights, which adds to the memory and not to the speed.
  */
-export const LLAMA_SETTINGS: readonly LlamaSettings[] = [
-  { flashAttention: true, batchSize: 128, useMmap: false },
-  { flashAttention: false, batchSize: 128, useMmap: false },
-];
+export const LLAMA_SETTINGS: readonly LlamaSettings[] = [true, false].map((flashAttention) => ({
+  flashAttention,
+  batchSize: 128,
+  mmap: false,
+  repacks: true,
+}));
 
-export async function startLlamaProcess(
-  modelPath: string,
-  conditions: Conditions,
-  settings: LlamaSettings,
-): Promise<Child> {
-  const entry = path.join(await installLlamaCpp(), 'node-llama-cpp/dist/index.js');
-  const options = JSON.stringify({ entry, modelPath, ...conditions, ...settings });
-  return startChild(process.execPath, [packagePath('bench/peers/llama-main.js'), options]);
+/** From the best to the least, as its system info names them. */
+const INSTRUCTION_SETS = ['AVX512_VNNI', 'AVX512', 'AVX_VNNI', 'AVX2', 'MATMUL_INT8', 'DOTPROD'];
+
+export interface Llama extends Engine {
+  readonly child: Child;
+  /** From before its libraries were loaded until it could take a prompt. */
+  readonly loadMs: number;
+  readonly weightBytes: number;
 }
 
 export async function startLlama(
-  modelPath: string,
+  gguf: string,
   conditions: Conditions,
   settings: LlamaSettings,
-): Promise<Engine> {
-  const { flashAttention, batchSize, useMmap } = settings;
+): Promise<Llama> {
+  const child = await startPython('llama-main.py', {
+    libraries: await installLlamaCpp(),
+    // Otherwise it loads the build that suits the processor best.
+    variant: conditions.isHeldToAvx2 ? 'haswell' : undefined,
+    ...{ gguf, ...conditions, ...settings },
+  });
+  const { system, ...facts } = (await child.read()) as Pick<Llama, 'loadMs' | 'weightBytes'> & {
+    system: string;
+  };
+  const has = (feature: string): boolean => system.includes(` ${feature} = 1`);
+  const set = INSTRUCTION_SETS.find(has);
+  if (!set || !has('REPACK') || (conditions.isHeldToAvx2 && set !== 'AVX2')) {
+    await child.close();
+    throw new Error(`llama.cpp has loaded the wrong build: ${system}`);
+  }
   const words = [
-    flashAttention ? 'flash attention' : 'plain attention',
-    `batch ${batchSize}`,
-    useMmap ? 'mmap' : 'no mmap',
+    set,
+    settings.flashAttention ? 'flash attention' : 'plain attention',
+    `batch ${settings.batchSize}`,
+    ...(settings.mmap ? ['mmap'] : []),
+    ...(settings.repacks ? [] : ['no repacking']),
   ];
-  const child = await startLlamaProcess(modelPath, conditions, settings);
-  return peerEngine(LLAMA_CPP, words.join(', '), child);
+  return { ...peerEngine(LLAMA_CPP, words.join(', '), child), child, ...facts };
 }

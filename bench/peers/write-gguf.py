@@ -1,6 +1,6 @@
-"""Writes a Llama checkpoint as a float32 GGUF file: write-gguf.py CHECKPOINT FILE.
+"""Writes a bfloat16 Llama checkpoint as a BF16 GGUF file: write-gguf.py CHECKPOINT FILE.
 
-Its tokens are placeholders: the benchmark speaks in ids, but node-llama-cpp needs a tokenizer.
+Its tokens are placeholders, since the benchmark speaks in ids.
 """
 
 import json
@@ -8,13 +8,14 @@ import pathlib
 import sys
 
 import gguf
+import torch
 from safetensors import safe_open
 
 checkpoint = pathlib.Path(sys.argv[1])
 config = json.loads((checkpoint / "config.json").read_text())
 heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
 
-writer = gguf.GGUFWriter(sys.argv[2], "llama", use_temp_file=True)
+writer = gguf.GGUFWriter(sys.argv[2], "llama")
 writer.add_vocab_size(config["vocab_size"])
 writer.add_context_length(config["max_position_embeddings"])
 writer.add_embedding_length(config["hidden_size"])
@@ -32,12 +33,18 @@ writer.add_token_list(tokens + [f"t{token}" for token in range(len(tokens), conf
 names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
 with safe_open(checkpoint / "model.safetensors", "pt") as tensors:
     for name in tensors.keys():
-        weight = tensors.get_tensor(name).float().numpy()
+        weight = tensors.get_tensor(name)
         if count := heads.get(name.split(".")[-2]):
             # A checkpoint rotates a head's two halves against each other, llama.cpp its neighbouring rows.
             halves = weight.reshape(count, 2, -1, weight.shape[1])
-            weight = halves.transpose(0, 2, 1, 3).reshape(weight.shape)
-        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), weight)
+            weight = halves.transpose(1, 2).reshape(weight.shape)
+        stored = names.get_name(name, try_suffixes=[".weight"])
+        if weight.dim() == 1:
+            writer.add_tensor(stored, weight.float().numpy())
+        else:
+            assert weight.dtype == torch.bfloat16
+            bits = weight.view(torch.int16).numpy()
+            writer.add_tensor(stored, bits, raw_dtype=gguf.GGMLQuantizationType.BF16)
 
 writer.write_header_to_file()
 writer.write_kv_data_to_file()

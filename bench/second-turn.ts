@@ -1,51 +1,21 @@
-import path from 'node:path';
-import { sum } from '../src/shared/lists.ts';
 import { sourceOf } from './cache.ts';
-import { randomCheckpoint, realCheckpoint, tokenizerOf } from './checkpoints.ts';
-import { coldTrial } from './engine.ts';
-import { atLeast, atMost, compare, joinFigures, type Measured } from './figures.ts';
+import { realCheckpoint, tokenizerOf } from './checkpoints.ts';
+import { atMost, compare, type Measured } from './figures.ts';
+import type { Options } from './options.ts';
 import { owning } from './owned.ts';
-import { SMOLLM2_360M } from './random-checkpoint.ts';
 import { cold, startServer, type Answer } from './server.ts';
-import { addModel, complete } from './stagecoach-engine.ts';
+import { addModel } from './stagecoach-engine.ts';
 
-const AT_ONCE = 8;
-const NEW_TOKENS = 128;
 /** With the template, the question and the answer, a first turn has about 1,500. */
 const DOCUMENT_TOKENS = 1420;
 const ANSWER_TOKENS = 48;
 
-async function measureBatching(home: string, rounds: number, threads: number): Promise<Measured> {
-  const model = 'random';
-  addModel(home, await randomCheckpoint('360m', SMOLLM2_360M), model);
-  return owning(async (own) => {
-    const flags = { threads, parallel: AT_ONCE, context: 1024, device: 'cpu' };
-    const server = own(await startServer(home, flags));
-    /** From the requests to the last token, prefill included. */
-    const rateOf = async (count: number, newTokens = NEW_TOKENS): Promise<number> => {
-      const startMs = performance.now();
-      const answers = await Promise.all(
-        Array.from({ length: count }, () => complete(server, model, coldTrial(16, newTokens))),
-      );
-      const tokens = sum(answers.map(({ usage }) => usage.completion_tokens));
-      return (1000 * tokens) / (performance.now() - startMs);
-    };
-    await rateOf(AT_ONCE, 8);
-    const rates = { many: [] as number[], one: [] as number[] };
-    for (let round = 0; round < rounds; round++) {
-      rates.one.push(await rateOf(1));
-      rates.many.push(await rateOf(AT_ONCE));
-    }
-    const name = '360M: eight requests at once';
-    const comparison = compare(`${name}, tok/s`, 'one request', rates.many, rates.one);
-    return {
-      comparisons: [comparison],
-      targets: [atLeast(`${name}, against one`, comparison.ratio, 2.3)],
-    };
-  });
-}
-
-async function measureSecondTurn(home: string, rounds: number, threads: number): Promise<Measured> {
+/** What the prefix cache gains for a conversation's second turn. */
+export async function measureSecondTurn(
+  home: string,
+  { rounds, threads }: Options,
+): Promise<Measured> {
+  console.error('Measuring a second turn');
   const model = 'real';
   const checkpoint = await realCheckpoint();
   addModel(home, checkpoint, model);
@@ -92,17 +62,4 @@ async function measureSecondTurn(home: string, rounds: number, threads: number):
       ],
     };
   });
-}
-
-/** What batching and the prefix cache gain on one host. */
-export async function measureServing(
-  folder: string,
-  rounds: number,
-  threads: number,
-): Promise<Measured> {
-  console.error('Measuring requests at once, and a second turn');
-  return joinFigures([
-    await measureBatching(path.join(folder, 'batching'), rounds, threads),
-    await measureSecondTurn(path.join(folder, 'turns'), rounds, threads),
-  ]);
 }
