@@ -7,7 +7,9 @@ import { blobsOfBlocks, totalBytes } from '../src/main/models/manifest.ts';
 import { Store } from '../src/main/models/store.ts';
 import { packagePath } from '../src/main/programs/installation.ts';
 import type { Quantization } from '../src/shared/bridge.ts';
-import { least, sum } from '../src/shared/lists.ts';
+import { instructionSet } from '../src/shared/kernel-library.ts';
+import { at, least, sum } from '../src/shared/lists.ts';
+import type { Status } from '../src/shared/status.ts';
 import { cached, recipeOf } from './cache.ts';
 import { coldTrial, type Conditions, type Engine, type Timing, type Trial } from './engine.ts';
 import { peakBytesOfTree } from './process-tree.ts';
@@ -108,6 +110,8 @@ export async function startStagecoach(
   const watch = setInterval(notePeak, LOAD_WATCH_MS);
   try {
     await timeTrial(server, coldTrial(16, 2));
+    const { kernels } = at((stagecoach(home, ['status']) as Status).stages, 0);
+    if (kernels !== instructionSet()) throw new Error(`The model runs on the kernels "${kernels}"`);
   } catch (error) {
     await server.close();
     throw error;

@@ -14,8 +14,9 @@ export interface LlamaSettings {
 }
 
 /**
- * Either kind of attention may be the faster. With mmap the file stays resident beside the repacked
- * weights, which adds to the memory and not to the speed.
+ * Either kind of attention may be the faster. Batches of 64 to 512 tokens differ by 2% in time, with
+ * AVX-512 and with AVX2, and 128 is within 8 MiB of the least memory. With mmap the file stays resident
+ * beside the repacked weights, which adds to the memory and not to the speed.
  */
 export const LLAMA_SETTINGS: readonly LlamaSettings[] = [true, false].map((flashAttention) => ({
   flashAttention,
