@@ -142,8 +142,7 @@ static OrtStatus *run_linear_node(const Node *node, Run *run) {
   return NULL;
 }
 
-// RmsNorm. A row that is several times as wide as the weight has that many heads, each with its
-// norm.
+// RmsNorm
 
 static bool read_norm(const OrtKernelInfo *info, Node *node) {
   node->linear.epsilon = float_attribute(info, "epsilon");
@@ -155,7 +154,7 @@ static OrtStatus *run_norm_node(const Node *node, Run *run) {
   linear.input = run->inputs[X].data;
   linear.norm_weight = run->inputs[NORM_WEIGHT].data;
   linear.depth = run->inputs[NORM_WEIGHT].bytes / sizeof(float);
-  REQUIRE(linear.depth > 0 && run->width % linear.depth == 0,
+  REQUIRE(linear.depth > 0 && run->width == linear.depth,
           "The norm's weight does not fit its input.");
   linear.rows = run->inputs[X].bytes / sizeof(float) / linear.depth;
   TRY(make_output(run, run->width, &linear.output));

@@ -1,4 +1,5 @@
-import { describe, expect, test } from 'vitest';
+import { describe, expect, test, vi } from 'vitest';
+import { Drafter } from '../src/main/engine/drafter.ts';
 import { GREEDY, Sampler } from '../src/main/engine/sampler.ts';
 import { Scheduler, type Batch } from '../src/main/engine/scheduler.ts';
 import { Run, Sequence } from '../src/main/engine/sequence.ts';
@@ -69,13 +70,13 @@ describe('steps', () => {
       return claims.length > 0 ? schedule() : inFlight.map(({ steps }) => steps);
     };
     return {
-      generate(tokens: number[]) {
+      generate(tokens: number[], drafts = false) {
         const sequence = waiting(scheduler, '');
         const sampler = new Sampler({ ...GREEDY, maxTokens: 100 }, tokens);
         void sampler.prepare();
         return Object.assign(sequence, {
           phase: 'running',
-          run: new Run({ tokens, sampler }, [END]),
+          run: new Run({ tokens, sampler, drafts }, [END]),
         });
       },
       /** The lengths of the steps that are in flight, batch by batch. */
@@ -115,6 +116,23 @@ describe('steps', () => {
     generate(prompt(300));
     expect(lengths().flat().toSorted()).toEqual([1, 1, 1, 64, 64]);
     expect(lengths().slice(0, 2)).toEqual([[1, 1], [1]]);
+  });
+
+  test('a batch has drafts only where its steps can be packed, and they share 15 tokens', () => {
+    const decodeLengths = (packs: boolean, count: number) => {
+      const { generate, lengths, finish } = routed({ packs });
+      for (let index = 0; index < count; index++) generate(Array(40).fill(7), true);
+      for (let round = 0; round < 12; round++) {
+        lengths();
+        finish();
+      }
+      return lengths();
+    };
+    vi.spyOn(Drafter.prototype, 'propose').mockImplementation((most) => Array(most).fill(7));
+    expect(decodeLengths(false, 4)).toEqual([[1, 1, 1, 1]]);
+    expect(decodeLengths(true, 4)).toEqual([[4, 4, 4, 4]]);
+    expect(decodeLengths(true, 2)).toEqual([[8, 8]]);
+    vi.restoreAllMocks();
   });
 
   test('a slow reader holds up only its own sequence', () => {

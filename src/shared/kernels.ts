@@ -11,6 +11,10 @@ export const INSTRUCTION_SETS = [
 export const instructionSetSchema = z.enum(INSTRUCTION_SETS);
 export type InstructionSet = z.infer<typeof instructionSetSchema>;
 
+export function isInstructionSet(name: unknown): boolean {
+  return INSTRUCTION_SETS.some((set) => set === name);
+}
+
 /** The domain of our operators, and the start of the names of the tensors that come with them. */
 export const KERNEL_DOMAIN = 'stagecoach';
 export const KERNEL_PREFIX = 'stagecoach.kernels/';

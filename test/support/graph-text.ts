@@ -1,5 +1,6 @@
 // Short ways to write a graph's nodes and constants.
 import { inlineTensor, type Attributes } from '../../src/main/models/nodes.ts';
+import { seededTensor } from '../../src/shared/seeded.ts';
 import { tensorOf } from '../../src/shared/tensor-values.ts';
 import { makeNode, randomTensor } from './graphs.ts';
 
@@ -27,4 +28,30 @@ export function nodes(text: string, attributes: Record<string, Attributes> = {})
       const [output, , operator, ...inputs] = line.trim().split(' ');
       return makeNode(operator, inputs, [output], attributes[output]);
     });
+}
+
+/** A `MatMulNBits` with seeded weights. Its zero points are `packed`, `float` or left out. */
+export function quantizedProduct(
+  input: string,
+  output: string,
+  { K, N, bits = 4, block_size = 32, zeros = '', bias = false, dtype = 'float32' as const },
+) {
+  const groups = Math.ceil(K / block_size);
+  const seeded = (name, type, shape, least, most) =>
+    inlineTensor(seededTensor(`${output}.${name}`, type, shape, least, most));
+  const pieces = [
+    seeded('levels', 'uint8', [N, groups, (block_size * bits) / 8], 0, 256),
+    seeded('scales', dtype, [N, groups], -(0.5 ** bits), 0.5 ** bits),
+    zeros === 'packed'
+      ? seeded('zeros', 'uint8', [N, Math.ceil((groups * bits) / 8)], 0, 256)
+      : zeros && seeded('zeros', dtype, [N, groups], 0, 2 ** bits - 1),
+    '',
+    bias ? seeded('bias', dtype, [N], -4, 4) : '',
+  ];
+  const sizes = Object.entries({ K, N, bits, block_size }).map(([key, n]) => [key, BigInt(n)]);
+  const inputs = [input, ...pieces.map((piece) => (piece ? piece.name : ''))];
+  return {
+    node: makeNode('com.microsoft:MatMulNBits', inputs, [output], Object.fromEntries(sizes)),
+    weights: pieces.filter(Boolean),
+  };
 }

@@ -2,7 +2,7 @@
 import type { NodeProto } from 'onnx-buf';
 import type { Attributes } from '../../src/main/models/nodes.ts';
 import { folderWith } from './folders.ts';
-import { longs, nodes, scalar, weight } from './graph-text.ts';
+import { longs, nodes, quantizedProduct, scalar, weight } from './graph-text.ts';
 import { graph, makeNode, onnx } from './graphs.ts';
 import { tinyCheckpoint } from './tiny-checkpoint.ts';
 
@@ -57,9 +57,18 @@ interface Fused {
   /** As in Phi: the length from which other tables apply. */
   longFrom?: number;
   sinks?: boolean;
+  /** Whether the query's product has 4-bit weights. */
+  isQuantized?: boolean;
 }
 
-export function fusedDecoder({ attributes, pairs = 16, rotary, longFrom, sinks }: Fused = {}) {
+export function fusedDecoder({
+  attributes,
+  pairs = 16,
+  rotary,
+  longFrom,
+  sinks,
+  isQuantized,
+}: Fused = {}) {
   const tables = (prefix: string) =>
     ['cos', 'sin'].map((wave) => weight(prefix + wave, POSITIONS, pairs));
   const branch = (prefix: string) =>
@@ -86,6 +95,7 @@ export function fusedDecoder({ attributes, pairs = 16, rotary, longFrom, sinks }
         num_heads: BigInt(heads),
       },
     );
+  const quantized = quantizedProduct('hidden', 'query', { K: HIDDEN, N: HEADS * SIZE });
   const inputs = [
     ...(rotary ? ['turned_query', 'turned_key'] : ['query', 'key']),
     ...['value', PAST_KEY, PAST_VALUE, 'last', 'total'],
@@ -93,9 +103,9 @@ export function fusedDecoder({ attributes, pairs = 16, rotary, longFrom, sinks }
     ...(sinks ? ['', '', 'sinks'] : []),
   ];
   const layer = [
+    isQuantized ? quantized.node : makeNode('MatMul', ['hidden', 'to_query'], ['query']),
     ...nodes(
-      `query = MatMul hidden to_query
-       key = MatMul hidden to_key
+      `key = MatMul hidden to_key
        value = MatMul hidden to_value
        count = ReduceSum attention_mask ones
        before = Sub count ones
@@ -115,7 +125,8 @@ export function fusedDecoder({ attributes, pairs = 16, rotary, longFrom, sinks }
     }),
   ];
   const constants = [
-    ...projections(),
+    ...projections().slice(isQuantized ? 1 : 0),
+    ...(isQuantized ? quantized.weights : []),
     ...(longFrom ? [longs('long_from', longFrom)] : tables('')),
     ...(sinks ? [weight('sinks', HEADS)] : []),
     longs('ones', [1]),

@@ -10,6 +10,8 @@ const MEMORY = 0.95;
 const LEAST_GAIN = 1.05;
 /** What one more token adds to a step's time, until that has been measured. */
 const USUAL_SHARE = 0.1;
+/** In a batch it adds at least this, since the products are then bound by computing and not by memory. */
+const LEAST_BATCH_SHARE = 0.25;
 /** While no drafts are sent, a measurement fades, so that one slow spell doesn't end them for good. */
 const FADING = 0.002;
 /** How much of a new measurement is taken in. */
@@ -109,6 +111,12 @@ export class DraftCost {
     return 1 + this.share * unitsOf(count) * (this.mayBeRefed ? 2 : 1);
   }
 
+  /** The same for one of a batch's sequences, counting the time that its draft costs all the others. */
+  inBatch(count: number, sequences: number): number {
+    const share = Math.max(this.share, LEAST_BATCH_SHARE);
+    return 1 + (sequences * share * count) / (1 + share * (sequences - 1));
+  }
+
   note(count: number, elapsedMs: number): void {
     const plainMs = this.plainMs ?? elapsedMs;
     // A step that something else held up says little.
@@ -123,7 +131,7 @@ export class DraftCost {
   }
 }
 
-/** The first draft token counts twice: with it, the runtime leaves its kernels for a single token. */
+/** The first draft token counts twice: with it, a product leaves its faster path for a single row. */
 function unitsOf(count: number): number {
   return count + 1;
 }

@@ -1,6 +1,7 @@
 import { isRecurrent, PREFILL_CHUNK_TOKENS } from '../../shared/decoder/state.ts';
 import { TOKEN_MASK, type Step, type StepResult } from '../../shared/decoder/step.ts';
 import { asStagecoachError, codeOf, StagecoachError } from '../../shared/errors.ts';
+import { isInstructionSet } from '../../shared/kernels.ts';
 import { at } from '../../shared/lists.ts';
 import { tensorOf } from '../../shared/tensor-values.ts';
 import { findTensor, type Tensor } from '../../shared/tensor.ts';
@@ -35,6 +36,10 @@ export interface RouteShape {
   readonly isRecurrent: boolean;
   /** Whether every stage can go back to any position, and so need not be asked. */
   readonly rewindsFreely: boolean;
+  /** Whether a token's results are the same whatever else its step holds, as with our own kernels. */
+  readonly isBatchInvariant: boolean;
+  /** Whether several sequences' steps of several tokens share one run. */
+  readonly packs: boolean;
 }
 
 /** One sequence's step, for the whole route. */
@@ -70,11 +75,18 @@ export class Executor {
     );
     const state = stateful.flatMap(({ layout }) => layout.state);
     const { slots, context } = at(this.stages, 0).layout;
+    const isRecurrentRoute = state.some(isRecurrent);
+    // An embedding only looks rows up, so it needs no kernel.
+    const computing = this.stages.filter(({ layout }) => layout.state.length > 0 || layout.logits);
+    const isBatchInvariant =
+      manifest.in_place && computing.every((stage) => isInstructionSet(stage.status().kernels));
     this.shape = {
       ...{ slots, context, chunkTokens: chunkTokensOf(manifest) },
       depth: this.stages.length,
       lanes: Math.max(new Set(devices).size, 1),
-      isRecurrent: state.some(isRecurrent),
+      isRecurrent: isRecurrentRoute,
+      isBatchInvariant,
+      packs: isBatchInvariant && manifest.batches && !isRecurrentRoute,
       rewindsFreely: state.every((tensor) => !isRecurrent(tensor) && !tensor.window),
     };
   }

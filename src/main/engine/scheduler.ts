@@ -195,10 +195,13 @@ export class Scheduler {
     const size = Math.ceil(holders.size / lanes);
     const batches: Batch[] = [];
     while (decoding.size < lanes && due.length > 0) {
-      const steps = due.splice(0, size).map(({ sequence, run, sampler }) => {
+      const steps = due.splice(0, size).map(({ sequence, run, sampler }, _, { length }) => {
         holders.delete(sequence);
         holders.add(sequence);
-        return stepOf(sequence, run, 1, { ...sampler.order, ...lookAhead(run, sampler, route) });
+        return stepOf(sequence, run, 1, {
+          ...sampler.order,
+          ...lookAhead(run, sampler, route, length),
+        });
       });
       const batch = { steps, isDecode: true };
       decoding.add(batch);
@@ -246,19 +249,34 @@ function isDecoding({ position, inFlight }: Sequence, { work, tokens }: Run): bo
   return !!work.sampler && !work.activations && inFlight === 0 && position === tokens.length - 1;
 }
 
-/** Whether each sequence has a device to itself. Otherwise drafts would break batches up. */
+/** Whether each sequence has a device to itself. */
 function isSparse({ holders, lanes }: OnRoute): boolean {
   return holders.size <= lanes;
 }
 
-/** Gets several tokens out of one step where that can be done: by a draft, or else by multi-step decoding. */
-function lookAhead({ drafter }: Run, sampler: Sampler, route: OnRoute): HeadOrder {
-  const lookahead = isSparse(route) ? sampler.lookahead : 0;
-  const most = Math.min(MOST_DRAFT_TOKENS, lookahead, route.chunkTokens - 1);
-  const draft = sampler.draftOf(drafter?.propose(most, (count) => route.draftCost.of(count)) ?? []);
+/**
+ * Gets several tokens out of one step where that can be done: by a draft, or else by multi-step decoding.
+ * Among others, only a draft can, and only where it doesn't break their batch up.
+ */
+function lookAhead(
+  { drafter }: Run,
+  sampler: Sampler,
+  route: OnRoute,
+  batchSize: number,
+): HeadOrder {
+  const isAlone = isSparse(route);
+  const lookahead = isAlone || route.packs ? sampler.lookahead : 0;
+  const most = Math.min(
+    Math.floor(MOST_DRAFT_TOKENS / batchSize),
+    lookahead,
+    route.chunkTokens - 1,
+  );
+  const costOf = (count: number): number =>
+    isAlone ? route.draftCost.of(count) : route.draftCost.inBatch(count, batchSize);
+  const draft = sampler.draftOf(drafter?.propose(most, costOf) ?? []);
   if (draft.length > 0) return { draft };
   return route.depth === 1
-    ? { multiStep: sampler.multiStep(Math.min(MOST_FURTHER_TOKENS, lookahead)) }
+    ? { multiStep: sampler.multiStep(isAlone ? Math.min(MOST_FURTHER_TOKENS, lookahead) : 0) }
     : {};
 }
 
@@ -268,7 +286,7 @@ function chunkLength(position: number, run: Run, route: OnRoute, isBusy: boolean
     run.work.scoring ? SCORED_CHUNK_TOKENS : isBusy ? CONSIDERATE_CHUNK_TOKENS : Infinity,
   );
   const left = run.tokens.length - position;
-  // With int4 weights, a last token that ran alone would round otherwise than in any chunk.
+  // With the runtime's int4 kernels, a last token that ran alone would round otherwise than in any chunk.
   const length = most > 1 && left === most + 1 ? most - 1 : Math.min(most, left);
   // Recurrent state can be kept only between two steps.
   const stops = route.isRecurrent

@@ -11,7 +11,7 @@ import type { History } from './prefix-cache.ts';
 import type { Sampler } from './sampler.ts';
 
 /**
- * With int4 weights, one token alone gives other numbers than the last of several. So a prompt that
+ * With the runtime's int4 kernels, one token alone gives other numbers than the last of several. So a prompt that
  * a slot holds already has this many of its tokens fed again, and gives the logits that it gave then.
  */
 export const REFED_TOKENS = 2;

@@ -1,0 +1,263 @@
+// Graphs are lowered to our kernels, run in real workers, and compared with the runtime's operators.
+import { fromBinary } from '@bufbuild/protobuf';
+import { ModelProtoSchema } from 'onnx-buf';
+import { afterAll, afterEach, describe, expect, test, vi } from 'vitest';
+import {
+  composeAsStored,
+  composeForKernels,
+  composeReference,
+} from '../src/main/models/lower/for-device.ts';
+import { withKernels } from '../src/main/models/lower/kernels.ts';
+import type { LanguageManifest } from '../src/main/models/manifest.ts';
+import { graphOf } from '../src/main/models/ports.ts';
+import { encodeModel } from '../src/main/models/serialization.ts';
+import { mostPagesOf, pageBytesOf } from '../src/shared/decoder/state.ts';
+import { instructionSet } from '../src/shared/kernel-library.ts';
+import { seededTensor } from '../src/shared/seeded.ts';
+import { numbersOf, tensorOf } from '../src/shared/tensor-values.ts';
+import { Runtime } from '../src/worker/runtime/library.ts';
+import { PagedKv } from '../src/worker/state/paged-kv.ts';
+import { loadInto, play, startWorker, type Script } from './support/device-stage.ts';
+import { draftFrom } from './support/drafts.ts';
+import { folderWith } from './support/folders.ts';
+import { nodes, quantizedProduct, weight } from './support/graph-text.ts';
+import { onnx, stockOutputs } from './support/graphs.ts';
+import { startHost } from './support/host.ts';
+import { difference } from './support/in-stages.ts';
+import { HYBRIDS, tinyCheckpoint, VARIANTS, WINDOWED } from './support/tiny-checkpoint.ts';
+import { fusedDecoder } from './support/tiny-decoders.ts';
+
+const { host, call, close } = await startHost({ parallel: 4 });
+const { blobs } = host.store;
+const workers = await Promise.all([startWorker(), startWorker()]);
+afterAll(() => Promise.all([close(), ...workers.map((worker) => worker.retire())]));
+afterEach(() => void vi.restoreAllMocks());
+
+const decode = (graph: Uint8Array) => fromBinary(ModelProtoSchema, graph);
+const operatorsOf = (graph: Uint8Array) => graphOf(decode(graph)).node.map(({ opType }) => opType);
+const load = (index: number, composed) =>
+  loadInto(workers[index], blobs, composed, { kernels: instructionSet(), intra_op_num_threads: 2 });
+
+describe('a plain graph', () => {
+  async function errorOf(products, further = '', constants = [], dtype = 'float32' as const) {
+    const model = onnx(
+      { x: [dtype, ['rows', 200]] },
+      { y: [dtype, null] },
+      [...products.map(({ node }) => node), ...(further ? nodes(further) : [])],
+      [...products.flatMap(({ weights }) => weights), ...constants],
+    );
+    const graph = await encodeModel(withKernels(decode(model))!.model);
+    const stage = await load(0, { graphs: [graph] });
+    const errors: number[] = [];
+    for (const rows of [1, 3, 20]) {
+      const inputs = [seededTensor('x', dtype, [rows, 200], -1, 1)];
+      errors.push(difference(await stage.run(inputs), await stockOutputs(model, inputs)));
+    }
+    return { error: Math.max(...errors), operators: operatorsOf(graph) };
+  }
+
+  test.each([
+    { bits: 4, block_size: 16, zeros: 'packed' },
+    { bits: 4, block_size: 64, zeros: 'float', bias: true },
+    { bits: 4, block_size: 256 },
+    { bits: 8, block_size: 32, zeros: 'packed' },
+    { bits: 8, block_size: 128 },
+    { bits: 2, block_size: 32, zeros: 'packed' },
+    { bits: 2, block_size: 64 },
+    { bits: 4, block_size: 32, bias: true, dtype: 'float16' },
+  ] as const)("%o is read as the runtime's MatMulNBits reads it", async (format) => {
+    const product = quantizedProduct('x', 'y', { K: 200, N: 37, ...format });
+    const { error, operators } = await errorOf([product], '', [], format.dtype);
+    expect(operators.filter((name) => name !== 'Cast')).toEqual(['Linear']);
+    expect(error).toBeLessThan(0.01);
+  });
+
+  test('biases and a gate go into the product, and what else reads a part still gets it', async () => {
+    const products = ['g', 'u'].map((name) => quantizedProduct('x', name, { K: 200, N: 40 }));
+    const biases = [weight('b', 40), weight('c', 40)];
+    const gated = 'gb = Add b g\nub = Add u c\ns = Sigmoid gb\nsilu = Mul s gb\nm = Mul ub silu\n';
+    const fused = await errorOf(products, `${gated}y = Neg m`, biases);
+    expect(fused.operators).toEqual(['Linear', 'Neg']);
+    expect(fused.error).toBeLessThan(0.02);
+    expect((await errorOf(products, `${gated}y = Sub m silu`, biases)).error).toBeLessThan(0.02);
+    // This one is added to each row, and not to each column.
+    const column = [weight('b', 1, 1, 1)];
+    expect((await errorOf([products[0]], 'y = Add g b', column)).operators).toContain('Add');
+  });
+});
+
+describe('a decoder', () => {
+  const CONTEXT = 500;
+  async function decoderFrom(source: string, quantize?: string) {
+    const { name } = await call('add', { source, quantize });
+    const manifest = (await host.store.model(name)).manifest as LanguageManifest;
+    const partOf = (start = 0, end = manifest.blocks.length) =>
+      ({ start, end, context: CONTEXT, slots: 4 }) as const;
+    const lower = (...range: number[]) => composeForKernels(blobs, manifest, partOf(...range));
+    /** How far our logits are from those without any rounding, and how far the runtime's own are. */
+    async function errorsIn(script: Script) {
+      const logitsOf = async (composed) => play([await load(0, await composed)], manifest, script);
+      const exact = await logitsOf(composeReference(blobs, manifest, partOf()));
+      const errorOf = async (composed) => difference(await logitsOf(composed), exact);
+      return [await errorOf(lower()), await errorOf(composeAsStored(blobs, manifest, partOf()))];
+    }
+    return { name, manifest, lower, errorsIn };
+  }
+  const checkpoint = ({ config = {} }: { config?: object }, changes = {}) =>
+    folderWith(tinyCheckpoint({ config: { ...config, ...changes } }));
+  const TWO_LAYERS = { num_hidden_layers: 2, max_window_layers: 1 };
+
+  /** Chunks over several pages, single tokens, rewinds, and the last position. */
+  const SCRIPT: Script = [
+    ['a', 0, 70],
+    ['b', 0, 1],
+    ['a', 70, 9],
+    ['b', 1, 130],
+    ['a', 79, 1],
+    ['a', 63, 1],
+    ['a', 64, 256],
+    ['b', 131, 1],
+    ['a', 320, 179],
+    ['a', 499, 1],
+    ['a', 0, 3],
+    ['b', 20, 2],
+  ];
+
+  test.each([
+    ['llama, tied, bf16, in three shards', 'int4'],
+    ['llama with heads of 8, f16', 'int8'],
+    ['qwen2, sliding in its upper layers', 'int4'],
+    ['qwen3', 'int8'],
+  ])("%s (%s) is as exact as with the runtime's kernels", async (variant, quantize) => {
+    const { errorsIn } = await decoderFrom(checkpoint(VARIANTS[variant], TWO_LAYERS), quantize);
+    const [own, runtime] = await errorsIn(SCRIPT);
+    expect(own).toBeLessThan(1.5 * runtime);
+  });
+
+  test('a layer is five nodes, and float32 weights are left to the runtime', async () => {
+    const source = checkpoint({}, { num_hidden_layers: 3 });
+    const { graphs } = (await (await decoderFrom(source, 'int8')).lower(1, 2))!;
+    expect(operatorsOf(graphs[0]).join(' ')).toBe('Linear Attention Linear Linear Linear');
+    expect(await (await decoderFrom(source, 'none')).lower()).toBeUndefined();
+  });
+
+  // These small scales keep the softmax flat, so that rounding the queries moves it little.
+  test.each([
+    { sinks: true, attributes: { scale: 0.02, local_window_size: 3n } },
+    { attributes: { scale: 0.02, smooth_softmax: 1n, local_window_size: 2n } },
+    { attributes: { scale: 0.1, softcap: 0.5 } },
+    { pairs: 8, attributes: { scale: 0.1, rotary_interleaved: 1n } },
+    { rotary: {}, attributes: { scale: 0.1 } },
+    { longFrom: 100, attributes: { scale: 0.1 } },
+  ])("an export with %o gives the runtime's logits", async (options) => {
+    const { errorsIn, lower } = await decoderFrom(fusedDecoder({ ...options, isQuantized: true }));
+    expect(operatorsOf((await lower())!.graphs[0])).toContain('Attention');
+    expect((await errorsIn(SCRIPT))[0]).toBeLessThan(0.005);
+  });
+
+  describe.each([
+    ['llama', VARIANTS.llama, 'int4'],
+    ['qwen3', VARIANTS.qwen3, 'int8'],
+    ['a window', WINDOWED['a window in the upper layers, with heads of 8'], 'int4'],
+    ['qwen3_5', HYBRIDS.qwen3_5, 'int4'],
+    ['lfm2', HYBRIDS.lfm2, 'int4'],
+  ])('%s', async (_, variant, quantize) => {
+    const { name, manifest, lower } = await decoderFrom(checkpoint(variant), quantize);
+    const textOf = (sequence: number) =>
+      Array.from({ length: 480 }, (_, at) => (at * at * 7 + sequence * 31 + 11) % 256);
+
+    /** Each round has each sequence's next length. Returns the logits, by sequence and position. */
+    async function logitsOf(stages, rounds: number[][]) {
+      const logits = new Map<string, number[]>();
+      const positions = [0, 0, 0];
+      for (const lengths of rounds) {
+        let steps = lengths.flatMap((length, index) => {
+          const position = positions[index];
+          positions[index] += length;
+          const ids = textOf(index).slice(position, position + length);
+          const tensors = [tensorOf('input_ids', 'int64', [1, length], ids)];
+          return length ? { sequence: `${index}`, position, length, tensors, logits: true } : [];
+        });
+        for (const stage of stages) {
+          for (const { sequence } of steps) await stage.claim(sequence);
+          const results = await stage.step(steps, 0);
+          steps = steps.map((step, index) => ({ ...step, tensors: results[index].tensors }));
+        }
+        for (const { sequence, position, length, tensors } of steps)
+          logits.set(`${sequence}@${position + length}`, numbersOf(tensors[0]));
+      }
+      return logits;
+    }
+
+    test("a token's logits have the same bits in any chunk, batch and split", async () => {
+      const alone = await logitsOf(
+        [await load(0, await lower())],
+        [[256], [224], [0, 100], [0, 0, 30]],
+      );
+      const halves = [await load(0, await lower(0, 3)), await load(1, await lower(3))];
+      const mixed = await logitsOf(halves, [
+        [1, 5, 9],
+        [200, 70, 3],
+        [55, 1, 16],
+        [222, 22, 0],
+        [1, 1, 1],
+        [1, 1, 1],
+      ]);
+      expect(alone.size).toBe(4);
+      for (const [place, logits] of alone) expect(mixed.get(place), place).toEqual(logits);
+      expect(alone.get('0@256')).toHaveLength(manifest.vocabulary_size);
+    });
+
+    test('drafts, batches and the prefix cache leave a sampled text as it is', async () => {
+      const ask = (sequence: number, fields = {}) =>
+        call('chat', {
+          ...{ model: name, input_ids: textOf(sequence).slice(0, 70), max_tokens: 40 },
+          ...{ temperature: 1, seed: 5, ignore_eos: true, ...fields },
+        });
+      const plain = { speculation: false, cache_prompt: false };
+      const [first, second] = [await ask(0, plain), await ask(1, plain)];
+      draftFrom(first.output_ids);
+      const together = await Promise.all([0, 1, 0].map((one) => ask(one, { speculation: true })));
+      const again = await ask(0, { speculation: true });
+      expect([...together, again].map(({ output_ids }) => output_ids)).toEqual(
+        [first, second, first, first].map(({ output_ids }) => output_ids),
+      );
+      expect(again.cached_tokens).toBeGreaterThan(0);
+      expect(again.accepted_tokens).toBeGreaterThan(0);
+      await call('unload', { model: name });
+    });
+  });
+});
+
+describe('the paged cache', () => {
+  const runtime = new Runtime();
+  const cache = { name: 'cache', heads: 2, size: 8 };
+  function paged(window?: number) {
+    const state = new PagedKv(runtime, [cache], window, { slots: 2, context: 100_000 });
+    const run = (slot: number, position: number, length: number) =>
+      numbersOf(state.bind([{ slot, position, length }]).feeds![0]).slice(2);
+    return { state, run, pages: () => state['pools'][0].byteLength / pageBytesOf(cache) };
+  }
+
+  test('grows with its texts, and uses pages again that a text has given up', () => {
+    const { state, run, pages } = paged();
+    expect(pages()).toBe(0);
+    expect([run(0, 0, 65), run(1, 0, 1), run(0, 65, 64)]).toEqual([[0, 1], [2], [0, 1, 3]]);
+    expect([run(0, 64, 0), run(1, 1, 64)]).toEqual([[0], [2, 1]]);
+    state.forget(0);
+    expect([run(1, 65, 128), pages()]).toEqual([[2, 1, 0, 3], 4]);
+  });
+
+  test.each([1, 24, 64, 100])('with a window of %i it stays within its reservation', (window) => {
+    const { state, run, pages } = paged(window);
+    for (let position = 0, turn = 0; position < 30_000; turn++) {
+      const length = [256, 1, 62, 256, 256][turn % 5];
+      for (const slot of [0, 1]) run(slot, position, length);
+      const back = Math.max(position - 128, 0);
+      expect(state.reach(0, back)).toBe(back);
+      position += length;
+    }
+    expect(pages()).toBeLessThanOrEqual(2 * mostPagesOf(100_000, window));
+    expect(state.reach(0, 29_000)).toBe(0);
+  });
+});
