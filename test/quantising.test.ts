@@ -153,7 +153,9 @@ test('a column of one huge weight is stretched, though it is no smaller than the
   async function* pieces() {
     yield rowsOf(weights, 64);
   }
-  const factors = await measureFactors({ name: '', shape: [256, 64], pieces });
+  const matrix = { name: '', shape: [256, 64], pieces };
+  expect((await measureFactors(matrix, { readsAlone: false }))[5]).toBeLessThan(1.2);
+  const factors = await measureFactors(matrix, { readsAlone: true });
   expect(factors[5]).toBeGreaterThan(6);
   for (const factor of factors.toSpliced(5, 1)) expect(Math.abs(factor - 1)).toBeLessThan(0.2);
 });

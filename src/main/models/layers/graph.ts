@@ -135,8 +135,9 @@ export class Graph {
       throw new Error(`The input of "${measured}" can't be balanced.`);
     const assign = (name: string, role: BalanceRoles): unknown =>
       Object.assign(this.tensors.get(name) ?? {}, role);
-    for (const name of readers.flatMap(({ matrices }) => matrices))
-      assign(name, { columnsBy: measured });
+    const stretched = readers.flatMap(({ matrices }) => matrices);
+    for (const name of stretched)
+      assign(name, { columnsBy: measured, readsAlone: stretched.length === 1 });
     for (const name of input.scaledBy) assign(name, { rowsBy: measured });
   }
 }

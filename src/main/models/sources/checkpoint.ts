@@ -174,7 +174,7 @@ async function convertFile(
   const measuring = new Map<string, Promise<number[]>>();
   const factorsOf = (name: string): Promise<number[]> | undefined => {
     const matrix = measured.get(name);
-    if (matrix && !measuring.has(name)) measuring.set(name, measureFactors(matrix));
+    if (matrix && !measuring.has(name)) measuring.set(name, measureFactors(matrix, matrix.spec));
     return measuring.get(name);
   };
 

@@ -13,15 +13,18 @@ const MOST_FACTOR = 16;
 /**
  * A column that consists of one huge weight belongs to a neuron whose activation, at a text's first
  * token, is up to 30,000 times the usual one. So it is stretched by up to this much more.
+ * Not where other matrices read the same input: query and key lost more by it than value gained.
  */
 const PEAK_STRETCH = 8;
 
-/** Each names the matrix whose columns are measured to find the factors. */
+/** `columnsBy` and `rowsBy` name the matrix whose columns are measured to find the factors. */
 export interface BalanceRoles {
   /** Of a matrix that reads a balanced input. */
   readonly columnsBy?: string;
   /** Of a tensor that makes a balanced input. */
   readonly rowsBy?: string;
+  /** Whether no other matrix reads this one's input. */
+  readonly readsAlone?: boolean;
 }
 
 export interface Balance {
@@ -32,14 +35,17 @@ export interface Balance {
 }
 
 /** The factors that bring each column to the median column's root mean square. All rows count equally. */
-export async function measureFactors(matrix: SourceTensor): Promise<number[]> {
+export async function measureFactors(
+  matrix: SourceTensor,
+  { readsAlone }: BalanceRoles,
+): Promise<number[]> {
   const zeros = (): Float32Array => new Float32Array(rowWidthOf(matrix.shape));
   const [shares, sums, peaks] = [zeros(), zeros(), zeros()];
   for await (const rows of matrix.pieces()) await measureRows(rows, { shares, sums, peaks });
   const median = at(shares.toSorted(), shares.length >> 1);
   return Array.from(shares, (share, column) => {
     if (median === 0) return 1;
-    const peakShare = at(peaks, column) / at(sums, column) || 0;
+    const peakShare = readsAlone ? at(peaks, column) / at(sums, column) || 0 : 0;
     const factor = Math.sqrt(median / share) * (1 + PEAK_STRETCH * peakShare * peakShare);
     return Math.min(Math.max(factor, LEAST_FACTOR), MOST_FACTOR);
   });
