@@ -12,6 +12,7 @@
 #define TILE_VECTORS 2
 #define HAS_SIGNED_BYTES true
 #define HAS_NARROW_SUMS false
+#define HAS_DOT_RUNS
 #define HAS_OWN_DOT_TILE
 
 #include "../simd/vectors.h"
@@ -64,6 +65,22 @@ INLINE Ints dot(Ints sums, Words levels, size_t bits, const int8_t *x) {
   (void)bits;
   return join(dot_four((int32x4_t)sums.lo, (int8x16_t)levels.lo, x),
               dot_four((int32x4_t)sums.hi, (int8x16_t)levels.hi, x));
+}
+
+INLINE void dot_runs(const uint8_t *bytes, size_t stride, int32x4_t low_x, int32x4_t high_x,
+                     uintptr_t ahead, Ints runs[1]) {
+  int32x4_t fours[2];
+  UNROLL for (size_t four = 0; four < 2; four++) {
+    prefetch(ahead + 64 * four);
+    int32x4_t sums[4];
+    UNROLL for (size_t lane = 0; lane < 4; lane++, bytes += stride) {
+      uint8x16_t levels = vld1q_u8(bytes);
+      sums[lane] = vdotq_s32(vdupq_n_s32(0), (int8x16_t)(levels & 15), (int8x16_t)low_x);
+      sums[lane] = vdotq_s32(sums[lane], (int8x16_t)(levels >> 4), (int8x16_t)high_x);
+    }
+    fours[four] = vpaddq_s32(vpaddq_s32(sums[0], sums[1]), vpaddq_s32(sums[2], sums[3]));
+  }
+  runs[0] = join(fours[0], fours[1]);
 }
 
 /** A tile's dot products, one register at a time. */
