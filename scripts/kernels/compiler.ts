@@ -102,7 +102,7 @@ export function link(
 }
 
 export async function buildLibrary(target: Target, output: string): Promise<void> {
-  const flags = ['-O3', '-isystem', runtimeHeaders()];
+  const flags = ['-O2', '-isystem', runtimeHeaders()];
   const objects = await compile(target, librarySources(target.arch), path.dirname(output), flags);
   await link(target, 'library', objects, output);
 }

@@ -14,6 +14,7 @@ extern const InstructionSet *sets[];
 void check_sharing(size_t number);
 void check_linear(size_t number);
 void check_attention(size_t number);
+void check_quantize(size_t number);
 
 // Drawn input. It is the same on every machine.
 

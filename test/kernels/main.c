@@ -1,5 +1,6 @@
-// Checks every instruction set that this processor runs: `check SEED TIMES`. It prints one line,
-// which is JSON if all is well. This file and support.c run on any processor.
+// Checks every instruction set that this processor runs: `check SEED PERCENT` draws that share of
+// the cases. It prints one line, which is JSON if all is well. This file and support.c run on any
+// processor.
 #include <stdlib.h>
 
 #include "check.h"
@@ -11,7 +12,8 @@ const InstructionSet *sets[COUNT(NAMES) + 1];
 static const struct {
   void (*check)(size_t number);
   size_t cases;
-} CHECKS[] = {{check_sharing, 50}, {check_linear, 400}, {check_attention, 60}};
+} CHECKS[] = {
+    {check_sharing, 50}, {check_linear, 400}, {check_attention, 60}, {check_quantize, 90}};
 
 static int check_all(int count, char **words) {
   if (count != 3) return 2;
@@ -23,7 +25,10 @@ static int check_all(int count, char **words) {
     found++;
   }
   for (size_t kind = 0; sets[0] && kind < COUNT(CHECKS); kind++) {
-    for (size_t number = 0; number < CHECKS[kind].cases * atoi(words[2]); number++) {
+    size_t cases = CHECKS[kind].cases;
+    for (size_t done = 0; done < cases * atoi(words[2]) / 100; done++) {
+      // Steps of a prime spread a small share over all kinds of case, and still reach each once.
+      size_t number = done / cases * cases + done * 37 % cases;
       start_case((uint64_t)atoi(words[1]) << 32 | kind << 24 | number);
       CHECKS[kind].check(number);
     }

@@ -6,9 +6,15 @@ import { promisify } from 'node:util';
 import { AVX2, compile, link } from '../../scripts/kernels/compiler.ts';
 import { kernelLibraryName, type Target } from '../../scripts/package/target.ts';
 import { newFolder, ROOT } from './folders.ts';
+import { runs } from './mutations.ts';
 
 export const THIS_PC = { platform: process.platform, arch: process.arch } as Target;
-export const CHECK_WORDS = [process.env.FUZZ_SEED ?? '1', process.env.FUZZ_TIMES ?? '1'];
+
+/** The program's arguments, for a share of its cases. */
+export function checkWords(percent: number) {
+  const { seed, numRuns } = runs(percent);
+  return [String(seed), String(numRuns)];
+}
 
 /** The twins use float16, which x64 has no instructions for without AVX2's features. */
 export function checkSources(arch: Target['arch']) {
@@ -32,8 +38,8 @@ export async function buildChecks(target: Target) {
 }
 
 /** Throws with the program's message if a check fails. `emulator` is a command that runs it. */
-export async function runChecks(program: string, emulator: string[] = [], words = CHECK_WORDS) {
-  const [command, ...rest] = [...emulator, program, ...words];
+export async function runChecks(program: string, percent = 100, emulator: string[] = []) {
+  const [command, ...rest] = [...emulator, program, ...checkWords(percent)];
   const env = { ...process.env, LD_LIBRARY_PATH: path.dirname(program) };
   const { stdout } = await promisify(execFile)(command, rest, { env }).catch((error) => {
     throw new Error(`${error.signal ?? error.code}: ${error.stdout}${error.stderr}`);
