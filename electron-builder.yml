@@ -1,4 +1,4 @@
-# Read by scripts/package.ts, which adds node_modules, Node and the licences: see docs/packaging.md.
+# Read by scripts/package.ts, which adds node_modules, Node, the kernels and the licences: see docs/packaging.md.
 appId: app.stagecoach.desktop
 productName: Stagecoach
 directories:
@@ -9,6 +9,7 @@ files:
   - '!dist/.built'
   - resources/**
   - '!resources/installer'
+  - '!resources/kernels/*.{so,dll}'
   - LICENSE
 # Workers run on plain Node, which can't read inside an archive.
 asar: false

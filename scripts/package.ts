@@ -9,7 +9,7 @@ import { packagePath, VERSION } from '../src/main/programs/installation.ts';
 import { messageOf } from '../src/shared/errors.ts';
 import { completeLayout } from './package/layout.ts';
 import { electronStandIn } from './package/stand-in.ts';
-import { ARCHITECTURES, type Target } from './package/target.ts';
+import { ARCHITECTURES, kernelLibraryName, type Target } from './package/target.ts';
 
 interface Options {
   readonly layoutOnly?: boolean;
@@ -17,11 +17,15 @@ interface Options {
   readonly output: string;
 }
 
-/** Node and Microsoft's libraries come signed. Smart App Control blocks addons that are not. */
-async function signAddons({ appOutDir, packager }: AfterPackContext): Promise<void> {
+/** Node and Microsoft's libraries come signed. Smart App Control blocks other code that is not. */
+async function signNativeCode(
+  { appOutDir, packager }: AfterPackContext,
+  target: Target,
+): Promise<void> {
   if (!(packager instanceof WinPackager)) return;
   for (const file of fs.readdirSync(appOutDir, { recursive: true, encoding: 'utf8' })) {
-    if (file.endsWith('.node')) await packager.signIf(path.join(appOutDir, file));
+    const isUnsigned = file.endsWith('.node') || path.basename(file) === kernelLibraryName(target);
+    if (isUnsigned) await packager.signIf(path.join(appOutDir, file));
   }
 }
 
@@ -45,7 +49,7 @@ async function pack(
       beforeBuild: () => false,
       afterPack: async (context) => {
         await completeLayout(context.appOutDir, target, isInstaller);
-        if (isInstaller) await signAddons(context);
+        if (isInstaller) await signNativeCode(context, target);
       },
     },
   });

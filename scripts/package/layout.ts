@@ -1,10 +1,11 @@
 // Completes the folder that electron-builder has filled with Electron and dist/.
 import fs from 'node:fs';
 import path from 'node:path';
+import { packagePath } from '../../src/main/programs/installation.ts';
 import { stageModules } from './modules.ts';
 import { ownNode, windowsNode } from './node-binary.ts';
 import { thirdPartyNotices } from './notices.ts';
-import type { Target } from './target.ts';
+import { kernelLibraryName, type Target } from './target.ts';
 import { visualCpp, type VisualCpp } from './visual-cpp.ts';
 
 function copyInto(folder: string, files: readonly string[]): void {
@@ -30,6 +31,12 @@ async function addVisualCpp(resources: string, arch: Target['arch']): Promise<Vi
   return runtime;
 }
 
+/** Of the kernels' libraries, a package has its own target's alone. */
+export function addKernels(app: string, target: Target): void {
+  const library = packagePath('resources', 'kernels', kernelLibraryName(target));
+  copyInto(path.join(app, 'resources/kernels'), [library]);
+}
+
 export async function completeLayout(
   root: string,
   target: Target,
@@ -42,6 +49,7 @@ export async function completeLayout(
     fs.rmSync(path.join(root, file), { force: true });
   }
   const packages = await stageModules(path.join(resources, 'app'), target);
+  addKernels(path.join(resources, 'app'), target);
   const runtime = isWindows ? await addVisualCpp(resources, target.arch) : undefined;
   const node = isWindows ? await windowsNode(target.arch) : ownNode();
   fs.cpSync(node.file, path.join(resources, 'node', isWindows ? 'node.exe' : 'node'));

@@ -6,9 +6,11 @@ import { getConfig, validateConfiguration } from 'app-builder-lib/out/util/confi
 import { DebugLogger } from 'builder-util';
 import { Arch, build, Platform } from 'electron-builder';
 import { afterAll, beforeEach, describe, expect, test, vi, type TestContext } from 'vitest';
+import { addKernels } from '../../scripts/package/layout.ts';
 import { stageModules } from '../../scripts/package/modules.ts';
+import { instructionSet } from '../../src/shared/kernel-library.ts';
 import { orSkip } from '../support/available.ts';
-import { json } from '../support/cli.ts';
+import { json, serve } from '../support/cli.ts';
 import { findElectron, openDisplay } from '../support/electron.ts';
 import { newFolder, ROOT, SAMPLE } from '../support/folders.ts';
 import { buildInstaller, compileNsis } from '../support/installer.ts';
@@ -22,6 +24,7 @@ const RELEASE = newFolder();
 const LAYOUT = path.join(RELEASE, 'win-unpacked');
 const PICTURE = path.join(SAMPLE, 'picture.npy');
 const nativeFor = (arch: string) => [
+  `win32-${arch}.dll`,
   'koffi.node',
   `tokenizers.win32-${arch}-msvc.node`,
   'sodium-native.node',
@@ -33,7 +36,7 @@ const PATIENTLY = { timeout: 120_000, interval: 200 };
 
 /** What every Windows 10 has in System32, beside the API sets. */
 const WINDOWS_OWN = `advapi32 bcrypt bcryptprimitives crypt32 d3d12 dbghelp dxgi iphlpapi kernel32
-  ntdll ole32 oleaut32 setupapi shell32 user32 userenv winhttp winmm ws2_32`.split(/\s+/);
+  ntdll ole32 oleaut32 setupapi shell32 ucrtbase user32 userenv winhttp winmm ws2_32`.split(/\s+/);
 
 let layoutBuilt: Promise<unknown> | undefined;
 async function buildLayout(context: TestContext) {
@@ -70,14 +73,25 @@ test("the builder's config passes its schema, which refuses a misspelt key", asy
   await expect(validateConfiguration(misspelt, new DebugLogger(false))).rejects.toThrow(/nsis/);
 });
 
-test('the modules for Windows on arm64 have native files for that alone', async () => {
+test('the modules and kernels for Windows on arm64 have native files for that alone', async () => {
   const app = newFolder();
   await stageModules(app, { platform: 'win32', arch: 'arm64' });
+  addKernels(app, { platform: 'win32', arch: 'arm64' });
   const found = nativeFiles(app);
   expect(found.filter(({ machine }) => machine !== 'win32-arm64')).toEqual([]);
   expect(found.map(({ file }) => path.basename(file))).toEqual(
     expect.arrayContaining(nativeFor('arm64')),
   );
+});
+
+test("the kernels for Windows on arm64 export what those for x64 do, and need only Windows' own DLLs", () => {
+  const [x64, arm64] = ['x64', 'arm64'].map((arch) =>
+    linksOf(path.join(ROOT, `resources/kernels/win32-${arch}.dll`)),
+  );
+  expect(arm64.exports).toEqual(x64.exports);
+  expect(arm64.exports).toContain('stagecoach_add_operators');
+  const needed = arm64.imports.map(({ library }) => library.replace('.dll', ''));
+  expect(WINDOWS_OWN).toEqual(expect.arrayContaining(needed));
 });
 
 describe('the Windows layout', () => {
@@ -89,6 +103,8 @@ describe('the Windows layout', () => {
     expect(found.map(({ file }) => path.basename(file))).toEqual(
       expect.arrayContaining(['node.exe', ...nativeFor('x64')]),
     );
+    const kernels = fs.readdirSync(path.join(LAYOUT, 'resources/app/resources/kernels'));
+    expect(kernels).toEqual(['quantize.wasm', 'win32-x64.dll']);
   });
 
   test("imports only Windows' own DLLs and shipped ones that have the functions", () => {
@@ -264,7 +280,7 @@ describe('the Windows package under Wine', () => {
   });
 
   test(
-    'the command serves a chat, until an upgrade ends it and its workers and keeps all else',
+    'the command serves a chat, also on our kernels, until an upgrade ends it and its workers and keeps all else',
     { tags: 'smoke' },
     async () => {
       expect(
@@ -272,8 +288,8 @@ describe('the Windows package under Wine', () => {
       ).toMatchObject({ code: 0 });
       const server = command('serve', '--port', '0', '--device', 'cpu');
       const { url } = await vi.waitFor(() => JSON.parse(server.stdout()), PATIENTLY);
-      const post = async (route: string, body: object) => {
-        const response = await fetch(new URL(route, url), {
+      const post = async (route: string, body: object, host = url) => {
+        const response = await fetch(new URL(route, host), {
           method: 'POST',
           headers: { 'content-type': 'application/json' },
           body: JSON.stringify({ ...body, temperature: 0, ignore_eos: true }),
@@ -287,6 +303,23 @@ describe('the Windows package under Wine', () => {
         message: { role: 'assistant', content: expect.stringMatching(/./s) },
         output_ids: { length: 5 },
       });
+
+      const [checkpoint, linuxHome] = [tinyLlama(), newFolder()];
+      const quantized = ['--quantize', 'int4', '--name', 'tiny-int4'];
+      const printed = async (...words: string[]) =>
+        JSON.parse((await command(...words).ended()).stdout);
+      await printed('add', windowsPath(checkpoint), ...quantized);
+      await json(linuxHome, 'add', checkpoint, ...quantized);
+      const onLinux = await serve(linuxHome, '--device', 'cpu');
+      const request = { ...known, model: 'tiny-int4' };
+      const answer = await post('/v1/completions', request);
+      expect(answer.output_ids).toHaveLength(known.max_tokens);
+      expect(answer.output_ids).toEqual(
+        (await post('/v1/completions', request, onLinux.url)).output_ids,
+      );
+      expect((await printed('status')).stages).toContainEqual(
+        expect.objectContaining({ kernels: instructionSet() }),
+      );
 
       const bystander = path.join(newFolder(), 'node.exe');
       // Not a hard link, for which Wine gives the other name.
@@ -313,9 +346,7 @@ describe('the Windows package under Wine', () => {
       await succeed('taskkill', '/f', '/pid', String(bystanderId));
       expect(await userPath()).toBe(`${OLD_PATH}${INSTALLED}\\bin;`);
       expect(await registry(LOGIN)).toContain('"Stagecoach"');
-      expect(JSON.parse((await command('models').ended()).stdout)).toMatchObject([
-        { name: 'tiny' },
-      ]);
+      expect(await printed('models')).toMatchObject([{ name: 'tiny' }, { name: 'tiny-int4' }]);
     },
   );
 
