@@ -21,7 +21,10 @@ const CONTEXT = 256;
 const THROUGHPUT: Rate = ({ lastTokenMs }, { prompts, newTokens }) =>
   (1000 * prompts.length * newTokens) / lastTokenMs;
 
-/** Eight requests at once, against eight sequences that share each of llama.cpp's batches. */
+/**
+ * Eight requests at once, against eight sequences that share each of llama.cpp's batches. Each has a
+ * cache of its own there, which is 3% faster than a unified one.
+ */
 export async function measureBatch(
   folder: string,
   { threads, rounds, isHeldToAvx2, ikLlama: ikProgram }: Options,

@@ -6,7 +6,7 @@ import { randomCheckpoint } from './checkpoints.ts';
 import { Contest, type Rate } from './contest.ts';
 import { coldTrial, warmTrial, type Contestant, type Engine } from './engine.ts';
 import { atMost, compare, joinFigures, type Measured } from './figures.ts';
-import { measureLimits, type Limits } from './limits.ts';
+import { limitsAround, type Limits } from './limits.ts';
 import type { Options } from './options.ts';
 import { owning } from './owned.ts';
 import { GENAI, GENAI_BLOCK_SIZES, startGenai } from './peers/genai.ts';
@@ -80,7 +80,7 @@ function cacheBytesOf(shape: Shape, tokens: number): number {
   return tokens * shape.num_hidden_layers * 2 * keyWidthOf(shape) * 2;
 }
 
-/** A cold trial gives both rates. Decode's further trials are cheap, so it gets twice as many. */
+/** A cold trial gives both rates. Decode's further trials are cheap, so it gets more of them. */
 async function runTrials(
   contest: Contest,
   length: Length,
@@ -89,7 +89,7 @@ async function runTrials(
 ): Promise<void> {
   const first = coldTrial(length.tokens, newTokens);
   await contest.run(first);
-  for (let round = 0; round < 2 * rounds; round++)
+  for (let round = 0; round < 2 * Math.max(rounds, 2); round++)
     await contest.run(warmTrial(first), round < 2 ? undefined : contest.contenders(DECODE));
   // The longest prompt takes so long that only the peer with a target repeats it, and less often.
   const isLongest = length.tokens > CONTEXT / 2;
@@ -184,8 +184,10 @@ export async function measureGeneration(
     for (const length of size.lengths) {
       console.error(`Measuring ${label} at ${length.tokens} tokens`);
       const contest = new Contest(ours, peers);
-      await runTrials(contest, length, newTokens, rounds);
-      results.push(figuresOf(contest, size, length, weightBytes, await measureLimits(threads)));
+      const limits = await limitsAround(threads, () =>
+        runTrials(contest, length, newTokens, rounds),
+      );
+      results.push(figuresOf(contest, size, length, weightBytes, limits));
       // The size of a block doesn't change attention, so the one that wins a short context goes on alone.
       const strongest = contest.strongest(DECODE);
       peers = peers.filter((peer) => peer.name !== GENAI || strongest.includes(peer));

@@ -7,7 +7,7 @@ import type { InstructionSet } from '../src/shared/kernels.ts';
 import { sum } from '../src/shared/lists.ts';
 import { untilChildrenRest } from './process-tree.ts';
 
-const TRIES = 8;
+const TRIES = 5;
 
 /** What the machine can do with all threads at once. */
 export interface Limits {
@@ -18,7 +18,7 @@ export interface Limits {
 }
 
 /** The best of a few tries. */
-export async function measureLimits(threads: number): Promise<Limits> {
+async function measureLimits(threads: number): Promise<Limits> {
   const set = instructionSet();
   if (!set) throw new Error('Our kernels do not run on this processor');
   const libraryUrl = pathToFileURL(packagePath('dist/shared/kernel-library.js')).href;
@@ -50,4 +50,16 @@ export async function measureLimits(threads: number): Promise<Limits> {
   } finally {
     await Promise.all(workers.map((worker) => worker.terminate()));
   }
+}
+
+/** The better of the limits before and after `work`, since the machine's speed drifts. */
+export async function limitsAround(threads: number, work: () => Promise<void>): Promise<Limits> {
+  const before = await measureLimits(threads);
+  await work();
+  const after = await measureLimits(threads);
+  return {
+    set: after.set,
+    bytesPerS: Math.max(before.bytesPerS, after.bytesPerS),
+    multiplyAddsPerS: Math.max(before.multiplyAddsPerS, after.multiplyAddsPerS),
+  };
 }

@@ -32,7 +32,6 @@ parameters.n_ubatch = options["batchSize"]
 parameters.n_seq_max = sequences
 parameters.n_threads = parameters.n_threads_batch = threads
 parameters.flash_attn_type = int(options["flashAttention"])
-parameters.kv_unified = options.get("unifiedCache", False)
 context = lib.llama_init_from_model(model, parameters)
 if not context:
     sys.exit("llama.cpp could not make a context")
