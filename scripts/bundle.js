@@ -14,7 +14,7 @@ const PROGRAMS = ['main/cli/main', 'main/tasks/text/main', 'worker/main'];
 const EXTERNAL = [
   // They look for their native code or WebAssembly beside their own files.
   ...['koffi', 'tokenizers', 'fs-native-extensions', 'sodium-native', '@bokuweb/zstd-wasm'],
-  ...['hyperdht', 'msgpackr-extract', 'electron'],
+  ...['hyperdht', 'electron'],
   // Few hosts ever load these.
   ...['undici', '@huggingface/hub', '@fastify/swagger', 'tar'],
   // Fastify has these ready for what we don't use, and a bundle would hold their text in memory.

@@ -1,4 +1,6 @@
-import { Packr, type Options } from 'msgpackr';
+import type { Options } from 'msgpackr';
+// The main entry also looks for an addon, which takes longer than it would ever save on our messages.
+import { Packr } from 'msgpackr/pack';
 import { MAX_DEPTH } from './json-limits.ts';
 
 /** The bytes of each type from 0xca, float 32, to 0xd3, int 64. */

@@ -1,5 +1,5 @@
 import { createHash } from 'node:crypto';
-import { Header } from 'tar';
+import { Header } from 'tar/header';
 import { sum } from '../../shared/lists.ts';
 import { MIB } from '../../shared/sizes.ts';
 import { readRange, type Blobs, type Chunks } from './blobs.ts';

@@ -12,8 +12,8 @@ export const VERSION = (
   JSON.parse(fs.readFileSync(packagePath('package.json'), 'utf8')) as { version: string }
 ).version;
 
-/** A flag for Node. Without it, V8's space for short-lived objects grows by 16 MiB and more. */
-export const SMALL_YOUNG_HEAP = '--max-semi-space-size=1';
+/** For a child that never uses TLS. Given extra certificates, Node takes 50 ms more to start. */
+export const NO_CERTIFICATES = { NODE_EXTRA_CA_CERTS: undefined };
 
 /**
  * The plain Node binary for child processes. Electron's own won't do: its allocator kills ONNX

@@ -5,7 +5,7 @@ import { Worker } from 'node:worker_threads';
 import type Koffi from 'koffi';
 import { asStagecoachError, StagecoachError, type ErrorBody } from '../../shared/errors.ts';
 import { ignore, onAbort } from '../../shared/waiting.ts';
-import { nodeBinary, packagePath } from './installation.ts';
+import { NO_CERTIFICATES, nodeBinary, packagePath } from './installation.ts';
 
 const KEPT_CHARACTERS = 2000;
 const DRAIN_MS = 1000;
@@ -21,6 +21,8 @@ export interface ProgramOptions {
   readonly semiSpaceMib?: number;
   /** How many threads do its file work and its asynchronous native calls. Node's own number is 4. */
   readonly threads?: number;
+  /** True if it never uses the internet. */
+  readonly isOffline?: boolean;
   /** Makes the error for a program that has died. `how` is a phrase such as "exited with code 1". */
   readonly died: (how: string) => StagecoachError;
 }
@@ -31,14 +33,18 @@ export class Program<Request extends object, Result, Progress = never> {
   private readonly exited: Promise<StagecoachError>;
   private listener: (answer: Answer) => void = ignore;
 
-  constructor({ entry, heapMib, semiSpaceMib, threads, died }: ProgramOptions) {
+  constructor({ entry, heapMib, semiSpaceMib, threads, isOffline, died }: ProgramOptions) {
     const heap = [`--max-old-space-size=${heapMib}`];
     if (semiSpaceMib) heap.push(`--max-semi-space-size=${semiSpaceMib}`);
     const parameters = [...heap, packagePath('dist/main', entry)];
     this.child = spawn(nodeBinary(), parameters, {
       stdio: ['pipe', 'pipe', 'pipe', 'ipc'],
       windowsHide: true,
-      env: threads ? { ...process.env, UV_THREADPOOL_SIZE: String(threads) } : process.env,
+      env: {
+        ...process.env,
+        ...(threads && { UV_THREADPOOL_SIZE: String(threads) }),
+        ...(isOffline && NO_CERTIFICATES),
+      },
     });
     const logTail = keepLogTail(this.child);
     this.child.on('message', (answer: Answer) => this.listener(answer));

@@ -4,6 +4,7 @@ import os from 'node:os';
 import { Overdue, StagecoachError } from '../../shared/errors.ts';
 import { ignore, settlesWithin } from '../../shared/waiting.ts';
 import { inSystem32 } from '../../shared/windows.ts';
+import { NO_CERTIFICATES } from '../programs/installation.ts';
 import { describeExit, keepLogTail } from '../programs/program.ts';
 
 /** How long a dying process gets to flush its log. */
@@ -20,19 +21,21 @@ export class WorkerChild {
 
   constructor(
     private readonly command: readonly string[],
-    input: string,
+    /** Only our own worker gets one. */
+    secret: string | undefined,
     lowPriority = false,
   ) {
     const [executable = '', ...parameters] = command;
+    // With one thread in libuv's pool, every run is on the same thread, and its caches stay warm.
+    const env = { ...process.env, ORT_DISABLE_TELEMETRY: '1', UV_THREADPOOL_SIZE: '1' };
     this.child = spawn(executable, parameters, {
-      // With one thread in libuv's pool, every run is on the same thread, and its caches stay warm.
-      env: { ...process.env, ORT_DISABLE_TELEMETRY: '1', UV_THREADPOOL_SIZE: '1' },
+      env: secret ? { ...env, ...NO_CERTIFICATES } : env,
       // A process group of its own, so that the whole tree can be killed.
       detached: process.platform !== 'win32',
       windowsHide: true,
     });
     this.logTail = keepLogTail(this.child);
-    this.child.stdin?.on('error', ignore).end(input);
+    this.child.stdin?.on('error', ignore).end(secret ?? '');
     this.logEnded = new Promise((resolve) => this.child.once('close', resolve));
     this.gone = new Promise<string>((resolve) => {
       this.child.on('error', (error) => resolve(`could not be started (${error.message})`));

@@ -6,7 +6,7 @@ import type { Frame } from '../../shared/protocol/frame.ts';
 import { statsSchema, type Hello } from '../../shared/protocol/messages.ts';
 import type { Settings } from '../../shared/settings.ts';
 import { ignore, onAbort, settlesWithin, unlessAborted } from '../../shared/waiting.ts';
-import { nodeBinary, packagePath, SMALL_YOUNG_HEAP } from '../programs/installation.ts';
+import { nodeBinary, packagePath } from '../programs/installation.ts';
 import { DialBack, type Greeted } from './dial-back.ts';
 import { unloaded } from './stage.ts';
 import { WorkerChild } from './worker-child.ts';
@@ -100,9 +100,9 @@ export class Worker {
     const dialBack = new DialBack(secret ? { secret } : await import('./dialler-account.ts'));
     const port = String(await dialBack.listen());
     const address = ['--host', '127.0.0.1', '--port', port, '--token', dialBack.token];
-    const program = command ?? [nodeBinary(), SMALL_YOUNG_HEAP, packagePath('dist/worker/main.js')];
+    const program = command ?? [nodeBinary(), packagePath('dist/worker/main.js')];
     try {
-      const child = new WorkerChild([...program, ...address], secret ?? '', options.lowPriority);
+      const child = new WorkerChild([...program, ...address], secret, options.lowPriority);
       options.onSpawn?.(child);
       const first = unlessAborted(Promise.race([dialBack.greeted, child.gone]), signal);
       const outcome = (await settlesWithin(first, waits.helloMs))

@@ -51,7 +51,13 @@ function failed(how: string): StagecoachError {
   return new StagecoachError('text_program_failed', message, remedy);
 }
 
-const PROGRAM = { entry: 'tasks/text/main.js', heapMib: HEAP_MIB, semiSpaceMib: 1, died: failed };
+const PROGRAM = {
+  entry: 'tasks/text/main.js',
+  heapMib: HEAP_MIB,
+  semiSpaceMib: 1,
+  isOffline: true,
+  died: failed,
+};
 
 /** The host's side of the text program. Tasks run one at a time, so a task that crashes it fails alone. */
 export class TextProgram {

@@ -78,7 +78,13 @@ export class Grammars {
     const [idle, timer] = [...this.programs].findLast(([one, ends]) => ends && one.isAlive) ?? [];
     clearTimeout(timer);
     const program =
-      idle ?? new Program({ entry: 'tasks/text/grammar/main.js', heapMib: HEAP_MIB, died: failed });
+      idle ??
+      new Program({
+        entry: 'tasks/text/grammar/main.js',
+        heapMib: HEAP_MIB,
+        isOffline: true,
+        died: failed,
+      });
     this.programs.set(program, undefined);
     return program;
   }
