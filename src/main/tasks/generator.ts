@@ -116,7 +116,11 @@ export class Generator {
       const format = formatOf(demands, manner);
       const field = demands.content && !demands.mustCall ? demands.content.field : 'tools';
       grammar = format && (await text.grammar(manifest, format, field, signal, scope));
-      const { context: loadedContext } = await engine.start(sequence, at(prompts, 0).ids, signal);
+      const { context: loadedContext, isBatchInvariant } = await engine.start(
+        sequence,
+        at(prompts, 0).ids,
+        signal,
+      );
       for (const prompt of prompts) checkLength(prompt, loadedContext);
       const plainTexts = await unlessAborted(tabling, signal);
       this.lastUsed = model.name;
@@ -131,8 +135,10 @@ export class Generator {
       const tokens = { count: 0, firstMs: 0, lastMs: 0 };
       const choices = await this.choose(sequence, prompts, listener, {
         ...{ request: bounded, manifest, grammar, bytesOf, context: loadedContext },
-        // Timing decides which steps get drafts, and they change a quantised model's rounding. So a seed turns them off.
-        drafts: settings.speculation && (request.speculation ?? request.seed === undefined),
+        // Timing decides which steps get drafts. So where they can change the rounding, a seed turns them off.
+        drafts:
+          settings.speculation &&
+          (request.speculation ?? (isBatchInvariant || request.seed === undefined)),
         newParser: () => task.parserOf(manner, demands),
         decode: (lists) => tokenizer.decode(lists, decoding),
         plainText: (token) => (decoding.spacesSpecial ? '' : plainTexts.of(token)),
