@@ -4,8 +4,8 @@ import { StagecoachError } from '../../shared/errors.ts';
 
 /** Far below any logit, yet finite, so that it can be chosen where a mask leaves nothing else. */
 const FORBIDDEN = -1e30;
-/** Waking the host and the client for every token costs a small model a fifth of its time. No reader sees this wait. */
-const MULTI_STEP_MS = 50;
+/** Waking the host and the client takes up to 2 ms from the worker. Text that comes this often still flows. */
+const MULTI_STEP_MS = 100;
 
 /** What a step asks of the model's head. No other stage is told. */
 export interface HeadOrder extends Pick<
@@ -145,6 +145,7 @@ export class Sampler {
 
   /** It depends on the seed and the place alone, so drafts, batches and recovery can't change a text. */
   private drawAt(place: number): number {
+    if (this.params.temperature === 0) return 0;
     const hash = createHash('sha256').update(`${this.params.seed}/${place}`);
     return hash.digest().readUIntBE(0, 6) / 2 ** 48;
   }
