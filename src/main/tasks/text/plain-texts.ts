@@ -4,13 +4,21 @@ import type { Vocabulary } from './vocabulary.ts';
 const END = '\0';
 /** A broken character waits for its end. */
 const NEEDS_CONTEXT = /[\0\uFFFD]/;
+/** Most tokens are such, and need no way through bytes. A byte-level tokenizer writes a space as Ġ. */
+const ASCII_TOKEN = /^[!-~Ġ]*$/;
 
 /** For the text program: each token's text, where that is the same wherever the token stands. */
-export function tableOf({ added, isPlainBytes, bytesOf }: Vocabulary, size: number): string {
-  const texts = Array.from({ length: isPlainBytes ? size : 0 }, (_, id) =>
-    added.has(id) ? '' : bytesOf(id).toString(),
-  );
-  return texts.map((text) => (NEEDS_CONTEXT.test(text) ? '' : text) + END).join('');
+export function tableOf(
+  { added, isPlainBytes, tokenOf, bytesOf }: Vocabulary,
+  size: number,
+): string {
+  const texts = Array.from({ length: isPlainBytes ? size : 0 }, (_, id) => {
+    const token = added.has(id) ? '' : tokenOf(id);
+    if (ASCII_TOKEN.test(token)) return token.replaceAll('Ġ', ' ');
+    const text = bytesOf(id).toString();
+    return NEEDS_CONTEXT.test(text) ? '' : text;
+  });
+  return [...texts, ''].join(END);
 }
 
 /** The host's copy of that table. With it, the host need not wake the text program for every token. */
