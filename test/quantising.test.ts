@@ -4,7 +4,7 @@ import { outlineBlocks } from '../src/main/models/catalogue.ts';
 import { architectureOf } from '../src/main/models/families/architecture.ts';
 import { measureFactors } from '../src/main/models/weights/balance.ts';
 import { convertRows } from '../src/main/models/weights/native.ts';
-import type { Format } from '../src/main/models/weights/quantize.ts';
+import { formatOf, type Format } from '../src/main/models/weights/quantize.ts';
 import { add, Graph, type Value } from '../src/main/models/layers/graph.ts';
 import { linear } from '../src/main/models/layers/linear.ts';
 import { rmsNorm } from '../src/main/models/layers/norms.ts';
@@ -94,6 +94,18 @@ test.each([
     }
   },
 );
+
+test.each([
+  [2048, 'usual', 128],
+  [2048, 'sensitive', 64],
+  [960, 'usual', 128],
+  [576, 'usual', 64],
+  [96, 'usual', 32],
+  [608, 'high', 128],
+  [608, 'table', 32],
+] as const)('%i %s weights take the fewest bytes in groups of %i', (columns, precision, size) => {
+  expect(formatOf({ shape: [8, columns], precision }, 'int4')?.groupSize).toBe(size);
+});
 
 /** The squared errors in one group: of the search, and of rounding to its range's sixteen levels. */
 async function errorsOf(group: Float32Array, importance: number[]) {

@@ -9,17 +9,15 @@ export interface Format {
 }
 
 const SMALLEST_GROUP = 32;
-/** Beyond this share of a row, padding costs more time than the larger groups save. */
-const MOST_PADDING = 1 / 8;
 
-/** With int4. The CPU's kernels read two floats for each group, so 128 is a quarter faster than 32. */
+/** With int4. Larger groups have fewer scales to read, and the CPU's kernels are faster with them. */
 const PRECISIONS = {
-  usual: { bits: 4, largestGroup: 128, padding: MOST_PADDING },
+  usual: { bits: 4, largestGroup: 128, mayPad: true },
   /** For matrices that lose the most to large groups, such as query, key and value. */
-  sensitive: { bits: 4, largestGroup: 64, padding: MOST_PADDING },
-  high: { bits: 8, largestGroup: 128, padding: MOST_PADDING },
+  sensitive: { bits: 4, largestGroup: 64, mayPad: true },
+  high: { bits: 8, largestGroup: 128, mayPad: true },
   /** The embedding and the head. Looking a row up would return its padding, so they have none. */
-  table: { bits: 8, largestGroup: 128, padding: 0 },
+  table: { bits: 8, largestGroup: 128, mayPad: false },
 } as const;
 /** How much a matrix suffers from rounding. An `exact` one always stays float32. */
 export type Precision = keyof typeof PRECISIONS | 'exact';
@@ -33,11 +31,18 @@ export function formatOf(
   const fits = shape.length === 2 && columns % SMALLEST_GROUP === 0;
   if (quantization === 'none' || precision === 'exact' || !fits) return undefined;
   if (quantization === 'int8') return { bits: 8, groupSize: SMALLEST_GROUP };
-  const { bits, largestGroup, padding } = PRECISIONS[precision];
-  const groupSize = [128, 64].find(
-    (size) => size <= largestGroup && Math.ceil(columns / size) * size <= columns * (1 + padding),
-  );
-  return { bits, groupSize: groupSize ?? SMALLEST_GROUP };
+  const { bits, largestGroup, mayPad } = PRECISIONS[precision];
+  // A row's padding can take more bytes than its larger groups save.
+  return [128, 64, SMALLEST_GROUP]
+    .filter((size) => size <= largestGroup && (mayPad || columns % size === 0))
+    .map((groupSize) => ({ bits, groupSize }))
+    .reduce((best, format) => (bytesIn(columns, format) < bytesIn(columns, best) ? format : best));
+}
+
+/** Of one row: its levels, its float32 scales and its zero points. */
+function bytesIn(columns: number, format: Format): number {
+  const groupBytes = (format.groupSize * format.bits) / 8 + 4;
+  return groupsIn(columns, format) * groupBytes + zeroPointBytesIn(columns, format);
 }
 
 /** A row's last group is filled up with zeros. */
