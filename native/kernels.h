@@ -207,6 +207,93 @@ INLINE _Float16 *page_at(const Head *head, size_t position) {
 /** The most queries of one task, and the most floats that they may have together. */
 enum { TILE_QUERIES = 96, TILE_FLOATS = 96 * 128 };
 
+// Recurrent state
+
+/** How many tokens a sequence adds, and the numbers of the states that it reads and writes. */
+typedef struct {
+  int32_t tokens, from, to;
+} Transition;
+
+/** The sequences' tokens follow each other in all inputs and outputs. */
+typedef struct {
+  const Transition *table;
+  size_t sequences;
+  float *states;
+} Recurrence;
+
+/** One sequence's tokens, with its state before and after them. */
+typedef struct {
+  size_t first_token, tokens;
+  const float *from;
+  float *to;
+} Stretch;
+
+enum { MOST_TAPS = 64 };
+
+/** Mixes each channel with its own earlier values. A state is the last `taps - 1` rows of input. */
+typedef struct {
+  Recurrence recurrence;
+  size_t channels, taps;
+  const float *input;
+  /** `[taps][channels]`, the oldest token's first; and `[channels]`, or null. */
+  const float *weights, *bias;
+  bool has_silu;
+  float *output;
+} Convolution;
+
+INLINE size_t convolution_floats(const Convolution *convolution) {
+  return (convolution->taps - 1) * convolution->channels;
+}
+
+/** A head's matrix lies in strips of this many values, each `[key_size][STRIP]`. The last may be
+ * narrower. */
+enum { STRIP = 32 };
+
+/**
+ * Linear attention by the gated delta rule. Each head has a matrix that maps keys to values. For
+ * every token it fades by `exp(decay)`, is corrected by the share `beta` of its error on the
+ * token's key and value, and is then read with the query.
+ */
+typedef struct {
+  Recurrence recurrence;
+  size_t heads, key_size, value_size;
+  /** Each divides `heads`: neighbouring heads may share a query, or a key. */
+  size_t query_heads, key_heads;
+  const float *queries, *keys, *values, *decays, *betas;
+  /** Whether a head has `key_size` decays and not one; and whether a token has one beta for all
+   * heads. */
+  bool fades_each_key, shares_beta;
+  float scale;
+  float *output;
+} DeltaRule;
+
+INLINE size_t delta_rule_floats(const DeltaRule *rule) {
+  return rule->heads * rule->key_size * rule->value_size;
+}
+
+/** A head's query or key, among the `count` that each token has. */
+INLINE const float *head_of(const DeltaRule *rule, const float *all, size_t count, size_t token,
+                            size_t head) {
+  return all + (token * count + head * count / rule->heads) * rule->key_size;
+}
+
+// Sampling
+
+/**
+ * Lists, in their order, the tokens that could be drawn, each with the weight
+ * `exp((logit - best) / temperature)`. With `top_k`, the list has the likeliest k and a few more.
+ */
+typedef struct {
+  const float *logits;
+  size_t count, top_k;
+  float temperature;
+  /** A token needs more than e to this power as its weight. */
+  float least_log_ratio;
+  /** Both have room for `count`. */
+  int32_t *tokens;
+  double *weights;
+} Shortlist;
+
 // Instruction sets
 
 typedef struct {
@@ -220,6 +307,10 @@ typedef struct {
   void (*finish)(const Product *product, const Sums *sums, const Sums *gate_sums);
   void (*store_head)(const Head *head);
   void (*attend)(const Head *head, size_t first_query, size_t queries);
+  void (*convolve)(const Convolution *convolution, Stretch stretch, size_t first, size_t count);
+  void (*recall)(const DeltaRule *rule, Stretch stretch, size_t head, size_t first_value);
+  /** Returns the list's length, which is 0 if no logit is above minus infinity. */
+  size_t (*shortlist)(const Shortlist *list);
   /** For the benchmark: the speed of the dot product alone, and that of memory alone. */
   double (*peak)(int64_t rounds);
   uint64_t (*read)(const uint8_t *bytes, size_t length);
@@ -233,4 +324,9 @@ EXPORT const InstructionSet *stagecoach_find_set(const char *name);
 /** False if there is no memory for the activations. */
 EXPORT bool run_linear(const InstructionSet *set, const Threads *threads, const Linear *linear);
 EXPORT void run_norm(const InstructionSet *set, const Threads *threads, const Linear *linear);
-EXPORT void run_attention(const InstructionSet *set, const Threads *threads, const Attention *attention);
+EXPORT void run_attention(const InstructionSet *set, const Threads *threads,
+                          const Attention *attention);
+EXPORT void run_convolution(const InstructionSet *set, const Threads *threads,
+                            const Convolution *convolution);
+EXPORT void run_delta_rule(const InstructionSet *set, const Threads *threads,
+                           const DeltaRule *rule);

@@ -36,6 +36,8 @@ typedef struct {
   union {
     Linear linear;
     Attention attention;
+    Convolution convolution;
+    DeltaRule rule;
   };
 } Node;
 
@@ -268,6 +270,99 @@ static OrtStatus *run_attention_node(const Node *node, Run *run) {
   return NULL;
 }
 
+// Convolution and DeltaRule. Each writes into its input STATES, which is the worker's own buffer.
+
+enum { STATES = 1, TRANSITIONS };
+enum { TAP_WEIGHTS = TRANSITIONS + 1, TAP_BIAS };
+/** The delta rule's first input is the values. */
+enum { RULE_QUERIES = TRANSITIONS + 1, RULE_KEYS, DECAYS, BETAS };
+
+static OrtStatus *read_recurrence(const Run *run, size_t tokens, size_t state_floats,
+                                  Recurrence *recurrence) {
+  const Input *inputs = run->inputs;
+  *recurrence = (Recurrence){inputs[TRANSITIONS].data,
+                             inputs[TRANSITIONS].bytes / sizeof(Transition), inputs[STATES].data};
+  size_t states = inputs[STATES].bytes / sizeof(float) / state_floats;
+  for (size_t sequence = 0; sequence < recurrence->sequences; sequence++) {
+    Transition own = recurrence->table[sequence];
+    REQUIRE(is_within((size_t)own.tokens, 1, tokens),
+            "The transitions have other tokens than the input.");
+    REQUIRE((size_t)own.from < states && (size_t)own.to < states,
+            "A transition names a missing state.");
+    tokens -= (size_t)own.tokens;
+  }
+  REQUIRE(tokens == 0, "The transitions have other tokens than the input.");
+  return NULL;
+}
+
+static bool read_convolution(const OrtKernelInfo *info, Node *node) {
+  node->convolution.taps = size_attribute(info, "taps");
+  node->convolution.has_silu = size_attribute(info, "has_silu") != 0;
+  return is_within(node->convolution.taps, 2, MOST_TAPS);
+}
+
+static OrtStatus *run_convolution_node(const Node *node, Run *run) {
+  Convolution convolution = node->convolution;
+  const Input *inputs = run->inputs;
+  size_t row_bytes = run->width * sizeof(float);
+  REQUIRE(is_within(run->width, 1, MOST_SIZE) &&
+              has_bytes(inputs[TAP_WEIGHTS], convolution.taps * row_bytes) &&
+              may_have_bytes(inputs[TAP_BIAS], row_bytes),
+          "The convolution's weights do not fit its input.");
+  convolution.channels = run->width;
+  convolution.input = inputs[X].data;
+  convolution.weights = inputs[TAP_WEIGHTS].data;
+  convolution.bias = inputs[TAP_BIAS].data;
+  TRY(read_recurrence(run, inputs[X].bytes / row_bytes, convolution_floats(&convolution),
+                      &convolution.recurrence));
+  TRY(make_output(run, run->width, &convolution.output));
+  run_convolution(chosen_set, &run->threads, &convolution);
+  return NULL;
+}
+
+static bool read_delta_rule(const OrtKernelInfo *info, Node *node) {
+  DeltaRule *rule = &node->rule;
+  rule->heads = size_attribute(info, "heads");
+  rule->key_size = size_attribute(info, "key_size");
+  rule->value_size = size_attribute(info, "value_size");
+  rule->scale = float_attribute(info, "scale");
+  return is_within(rule->heads, 1, MOST_HEADS) && is_within(rule->key_size, 1, MOST_HEAD_SIZE) &&
+         is_within(rule->value_size, 1, MOST_HEAD_SIZE);
+}
+
+/** How many heads an input has, if one takes `head_bytes` over all tokens. 0 unless that divides
+ * `heads`. */
+static size_t heads_in(Input input, size_t head_bytes, size_t heads) {
+  size_t count = input.bytes / head_bytes;
+  return count > 0 && count * head_bytes == input.bytes && heads % count == 0 ? count : 0;
+}
+
+static OrtStatus *run_delta_rule_node(const Node *node, Run *run) {
+  DeltaRule rule = node->rule;
+  const Input *inputs = run->inputs;
+  size_t width = rule.heads * rule.value_size, tokens = inputs[X].bytes / sizeof(float) / width;
+  REQUIRE(run->width == width && is_within(tokens, 1, MOST_SIZE),
+          "The values do not fit the delta rule's heads.");
+  size_t column_bytes = tokens * sizeof(float), head_bytes = rule.key_size * column_bytes;
+  rule.query_heads = heads_in(inputs[RULE_QUERIES], head_bytes, rule.heads);
+  rule.key_heads = heads_in(inputs[RULE_KEYS], head_bytes, rule.heads);
+  rule.fades_each_key = has_bytes(inputs[DECAYS], rule.heads * head_bytes);
+  rule.shares_beta = has_bytes(inputs[BETAS], column_bytes);
+  REQUIRE(rule.query_heads > 0 && rule.key_heads > 0 &&
+              (rule.fades_each_key || has_bytes(inputs[DECAYS], rule.heads * column_bytes)) &&
+              (rule.shares_beta || has_bytes(inputs[BETAS], rule.heads * column_bytes)),
+          "The queries, keys, decays or betas do not fit the delta rule's heads.");
+  rule.values = inputs[X].data;
+  rule.queries = inputs[RULE_QUERIES].data;
+  rule.keys = inputs[RULE_KEYS].data;
+  rule.decays = inputs[DECAYS].data;
+  rule.betas = inputs[BETAS].data;
+  TRY(read_recurrence(run, tokens, delta_rule_floats(&rule), &rule.recurrence));
+  TRY(make_output(run, width, &rule.output));
+  run_delta_rule(chosen_set, &run->threads, &rule);
+  return NULL;
+}
+
 // What the runtime calls
 
 static void run_threads(const Threads *threads, size_t count, void (*work)(void *, size_t),
@@ -365,6 +460,8 @@ static const Operator OPERATORS[] = {
     {CALLBACKS, "Linear", "fffufuffufuff", read_linear, run_linear_node},
     {CALLBACKS, "RmsNorm", "ff", read_norm, run_norm_node},
     {CALLBACKS, "Attention", "fffhifff", read_attention, run_attention_node},
+    {CALLBACKS, "Convolution", "ffiff", read_convolution, run_convolution_node},
+    {CALLBACKS, "DeltaRule", "ffiffff", read_delta_rule, run_delta_rule_node},
 };
 
 /** Adds the operators to a session's options. The set and the threads hold for the whole process.

@@ -8,7 +8,7 @@
 #include "kernels.h"
 
 /** A dot product, summed in sixteen lanes that are then folded in halves. */
-static float plain_dot(const float *a, const float *b, size_t count) {
+static inline float plain_dot(const float *a, const float *b, size_t count) {
   float lanes[16] = {0};
   for (size_t at = 0; at < count; at++) lanes[at % 16] = fmaf(a[at], b[at], lanes[at % 16]);
   for (size_t half = 8; half > 0; half /= 2)
@@ -16,19 +16,19 @@ static float plain_dot(const float *a, const float *b, size_t count) {
   return lanes[0];
 }
 
-static void plain_norm(const float *row, const float *weight, size_t width, float epsilon,
-                       float *out) {
+static inline void plain_norm(const float *row, const float *weight, size_t width, float epsilon,
+                              float *out) {
   float factor = 1 / sqrtf(plain_dot(row, row, width) / (float)width + epsilon);
   for (size_t at = 0; at < width; at++) out[at] = row[at] * factor * weight[at];
 }
 
-static int plain_level(const uint8_t *packed, size_t index, size_t bits) {
+static inline int plain_level(const uint8_t *packed, size_t index, size_t bits) {
   return packed[index * bits / 8] >> (index * bits % 8) & ((1 << bits) - 1);
 }
 
 /** One row of `x` times one column of a matrix. */
-static float plain_product(const Linear *linear, const Matrix *matrix, const float *x,
-                           size_t column) {
+static inline float plain_product(const Linear *linear, const Matrix *matrix, const float *x,
+                                  size_t column) {
   const uint8_t *levels = matrix->levels + column * level_bytes_of(linear);
   if (linear->format == FLOAT_32) return plain_dot(x, (const float *)levels, linear->depth);
   size_t bits = bits_of(linear->format), groups = groups_of(linear);
@@ -61,13 +61,13 @@ static float plain_product(const Linear *linear, const Matrix *matrix, const flo
   return total;
 }
 
-static float plain_biased(const Linear *linear, const Matrix *matrix, const float *x,
-                          size_t column) {
+static inline float plain_biased(const Linear *linear, const Matrix *matrix, const float *x,
+                                 size_t column) {
   float product = plain_product(linear, matrix, x, column);
   return matrix->bias ? product + matrix->bias[column] : product;
 }
 
-static void plain_linear(const Linear *linear) {
+static inline void plain_linear(const Linear *linear) {
   float *normed = malloc(linear->depth * sizeof(float));
   for (size_t row = 0; row < linear->rows; row++) {
     const float *x = linear->input + row * linear->depth;
@@ -89,8 +89,8 @@ static void plain_linear(const Linear *linear) {
 }
 
 /** One value of a query or a key, rotated. */
-static float plain_rotated(const Attention *attention, const float *head, size_t position,
-                           size_t at) {
+static inline float plain_rotated(const Attention *attention, const float *head, size_t position,
+                                  size_t at) {
   size_t pairs = attention->cosines ? attention->pairs : 0;
   if (at >= 2 * pairs) return head[at];
   size_t pair = attention->is_interleaved ? at / 2 : at % pairs;
@@ -99,20 +99,21 @@ static float plain_rotated(const Attention *attention, const float *head, size_t
   return head[at] * attention->cosines[position * pairs + pair] + (other > at ? -turned : turned);
 }
 
-static _Float16 *plain_key(const Head *head, size_t position, size_t at) {
+static inline _Float16 *plain_key(const Head *head, size_t position, size_t at) {
   return page_at(head, position) + at * PAGE_TOKENS + position % PAGE_TOKENS;
 }
 
-static _Float16 *plain_value(const Head *head, size_t position, size_t at) {
+static inline _Float16 *plain_value(const Head *head, size_t position, size_t at) {
   size_t padded = padded_size_of(head->attention);
   return page_at(head, position) + (PAGE_TOKENS + position % PAGE_TOKENS) * padded + at;
 }
 
-static _Float16 plain_half(float value) {
+static inline _Float16 plain_half(float value) {
   return (_Float16)(value > 65504 ? 65504 : value < -65504 ? -65504 : value);
 }
 
-static void plain_attend(const Head *head, size_t token, size_t position, size_t query_head) {
+static inline void plain_attend(const Head *head, size_t token, size_t position,
+                                size_t query_head) {
   const Attention *attention = head->attention;
   size_t size = attention->head_size, start = window_start(attention, position);
   const float *query = attention->queries + token * attention->query_stride + query_head * size;
@@ -139,7 +140,7 @@ static void plain_attend(const Head *head, size_t token, size_t position, size_t
   free(scores);
 }
 
-static void plain_attention(const Attention *attention) {
+static inline void plain_attention(const Attention *attention) {
   size_t size = attention->head_size, sharing = attention->query_heads / attention->key_heads;
   for (size_t sequence = 0, token = 0; sequence < attention->sequences; sequence++) {
     Head head = {.attention = attention,
@@ -158,4 +159,87 @@ static void plain_attention(const Attention *attention) {
       }
     }
   }
+}
+
+static inline void plain_convolution(const Convolution *convolution) {
+  const Recurrence *recurrence = &convolution->recurrence;
+  size_t channels = convolution->channels, taps = convolution->taps, token = 0;
+  for (const Transition *own = recurrence->table; own < recurrence->table + recurrence->sequences;
+       own++) {
+    const float *from = recurrence->states + own->from * convolution_floats(convolution);
+    float *to = recurrence->states + own->to * convolution_floats(convolution);
+    for (size_t channel = 0; channel < channels; channel++) {
+      float latest[MOST_TAPS];
+      for (size_t tap = 0; tap < taps - 1; tap++) latest[tap] = from[tap * channels + channel];
+      for (size_t step = token; step < token + (size_t)own->tokens; step++) {
+        latest[taps - 1] = convolution->input[step * channels + channel];
+        float sum = convolution->bias ? convolution->bias[channel] : 0;
+        for (size_t tap = 0; tap < taps; tap++)
+          sum = fmaf(latest[tap], convolution->weights[tap * channels + channel], sum);
+        convolution->output[step * channels + channel] =
+            convolution->has_silu ? sum / (1 + expf(-sum)) : sum;
+        for (size_t tap = 0; tap < taps - 1; tap++) latest[tap] = latest[tap + 1];
+      }
+      for (size_t tap = 0; tap < taps - 1; tap++) to[tap * channels + channel] = latest[tap];
+    }
+    token += (size_t)own->tokens;
+  }
+}
+
+/** Takes one token into the column of a head's matrix that gives one value, and reads that value.
+ */
+static inline float plain_recall(const DeltaRule *rule, double *column, size_t token, size_t head,
+                                 size_t value) {
+  const float *query = head_of(rule, rule->queries, rule->query_heads, token, head);
+  const float *key = head_of(rule, rule->keys, rule->key_heads, token, head);
+  size_t own = token * rule->heads + head, size = rule->key_size;
+  double error = rule->values[own * rule->value_size + value], read = 0;
+  for (size_t at = 0; at < size; at++) {
+    column[at] *= exp(rule->decays[rule->fades_each_key ? own * size + at : own]);
+    error -= key[at] * column[at];
+  }
+  for (size_t at = 0; at < size; at++) {
+    column[at] += key[at] * error * rule->betas[rule->shares_beta ? token : own];
+    read += query[at] * column[at];
+  }
+  return (float)(read * rule->scale);
+}
+
+static inline void plain_delta_rule(const DeltaRule *rule) {
+  const Recurrence *recurrence = &rule->recurrence;
+  size_t size = rule->key_size, width = rule->heads * rule->value_size, token = 0;
+  for (const Transition *own = recurrence->table; own < recurrence->table + recurrence->sequences;
+       own++) {
+    for (size_t index = 0; index < width; index++) {
+      size_t head = index / rule->value_size, value = index % rule->value_size;
+      size_t strip = value / STRIP * STRIP, stride = least(STRIP, rule->value_size - strip);
+      float *first = recurrence->states + (head * rule->value_size + strip) * size + value % STRIP;
+      double column[MOST_HEAD_SIZE];
+      for (size_t at = 0; at < size; at++)
+        column[at] = first[own->from * delta_rule_floats(rule) + at * stride];
+      for (size_t step = token; step < token + (size_t)own->tokens; step++)
+        rule->output[step * width + index] = plain_recall(rule, column, step, head, value);
+      for (size_t at = 0; at < size; at++)
+        first[own->to * delta_rule_floats(rule) + at * stride] = (float)column[at];
+    }
+    token += (size_t)own->tokens;
+  }
+}
+
+/** This lists the likeliest k and their ties alone. The kernel may list more. */
+static inline size_t plain_shortlist(const Shortlist *list) {
+  float best = -INFINITY;
+  for (size_t token = 0; token < list->count; token++) best = fmaxf(best, list->logits[token]);
+  size_t kept = 0;
+  for (size_t token = 0; best > -INFINITY && token < list->count; token++) {
+    float logit = list->logits[token];
+    double log_ratio = logit == best ? 0 : ((double)logit - best) / list->temperature;
+    size_t better = 0;
+    for (size_t other = 0; other < list->count; other++) better += list->logits[other] > logit;
+    if (!(log_ratio > list->least_log_ratio) || (list->top_k > 0 && better >= list->top_k))
+      continue;
+    list->tokens[kept] = (int32_t)token;
+    list->weights[kept++] = exp(log_ratio);
+  }
+  return kept;
 }

@@ -11,7 +11,7 @@ import { withKernels } from '../src/main/models/lower/kernels.ts';
 import type { LanguageManifest } from '../src/main/models/manifest.ts';
 import { graphOf } from '../src/main/models/ports.ts';
 import { encodeModel } from '../src/main/models/serialization.ts';
-import { mostPagesOf, pageBytesOf } from '../src/shared/decoder/state.ts';
+import { mostPagesOf } from '../src/shared/decoder/state.ts';
 import { instructionSet } from '../src/shared/kernel-library.ts';
 import { seededTensor } from '../src/shared/seeded.ts';
 import { numbersOf, tensorOf } from '../src/shared/tensor-values.ts';
@@ -128,9 +128,17 @@ describe('a decoder', () => {
     ['llama with heads of 8, f16', 'int8'],
     ['qwen2, sliding in its upper layers', 'int4'],
     ['qwen3', 'int8'],
+    ['qwen3_5', 'int8'],
+    ['lfm2 in its first form, tied, with biases', 'int8'],
   ])("%s (%s) is as exact as with the runtime's kernels", async (variant, quantize) => {
-    const { errorsIn } = await decoderFrom(checkpoint(VARIANTS[variant], TWO_LAYERS), quantize);
-    const [own, runtime] = await errorsIn(SCRIPT);
+    const hybrid = HYBRIDS[variant];
+    const source = hybrid ? checkpoint(hybrid) : checkpoint(VARIANTS[variant], TWO_LAYERS);
+    const { errorsIn, lower } = await decoderFrom(source, quantize);
+    expect((await lower())!.layout).toMatchObject({ state: [], packs: true });
+    // Recurrent state goes back only to the start of its last step.
+    const [own, runtime] = await errorsIn(
+      hybrid ? SCRIPT.slice(0, 5).concat([['a', 79, 3]]) : SCRIPT,
+    );
     expect(own).toBeLessThan(1.5 * runtime);
   });
 
@@ -236,7 +244,7 @@ describe('the paged cache', () => {
     const state = new PagedKv(runtime, [cache], window, { slots: 2, context: 100_000 });
     const run = (slot: number, position: number, length: number) =>
       numbersOf(state.bind([{ slot, position, length }]).feeds![0]).slice(2);
-    return { state, run, pages: () => state['pools'][0].byteLength / pageBytesOf(cache) };
+    return { state, run, pages: () => state['pools'].entries };
   }
 
   test('grows with its texts, and uses pages again that a text has given up', () => {

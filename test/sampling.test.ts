@@ -5,8 +5,9 @@ import { samplingParamsOf } from '../src/main/tasks/text/choice.ts';
 import { Detokenizer, StopFilter } from '../src/main/tasks/text/detokenizer.ts';
 import { PlainTexts, tableOf } from '../src/main/tasks/text/plain-texts.ts';
 import { parseGenerationRequest } from '../src/main/tasks/text/request.ts';
+import { instructionSet } from '../src/shared/kernel-library.ts';
 import { floatFromHalf, halfFromFloat } from '../src/shared/tensor-values.ts';
-import { sampleToken } from '../src/worker/sampler.ts';
+import { kernelShortlist, sampleToken } from '../src/worker/sampler.ts';
 import { REFERENCE } from './support/reference.ts';
 
 const PLAIN = {
@@ -33,6 +34,33 @@ function shares(settings: object, given = [1, 4, 2, 3].map(Math.log), mask?: Uin
 }
 
 describe('sampling', () => {
+  test("our kernels' shortlist gives the tokens that the plain one does", () => {
+    const shortlist = kernelShortlist(instructionSet()!)!;
+    const logit = fc.oneof(
+      { weight: 30, arbitrary: fc.integer({ min: -60, max: 60 }).map((half) => half / 2) },
+      fc.constantFrom(-Infinity, NaN),
+    );
+    const settings = fc.record({
+      temperature: fc.constantFrom(0, 1e-42, 0.3, 1, 50),
+      top_k: fc.constantFrom(0, 1, 3, 20, 1000),
+      // No sum of weights is likely to meet these exactly.
+      top_p: fc.constantFrom(1, 0.9137, 0),
+      min_p: fc.constantFrom(0, 0.0713),
+      draw: fc.constantFrom(0.0137, 0.4139, 0.9713),
+    });
+    const logits = fc.array(logit, { maxLength: 300, size: 'max' });
+    fc.assert(
+      fc.property(logits, settings, (given, own) => {
+        const sample = (...rest) =>
+          sampleToken(Float32Array.of(...given, -5), { ...PLAIN, ...own }, undefined, ...rest);
+        expect(sample(shortlist)).toBe(sample());
+      }),
+      { numRuns: 1000, seed: 1 },
+    );
+    const none = Float32Array.of(NaN, -Infinity);
+    expect(() => sampleToken(none, PLAIN, undefined, shortlist)).toThrow('no finite logit');
+  });
+
   test.each([
     [{}, [1, 4, 2, 3]],
     [{ temperature: 0 }, [0, 1, 0, 0]],

@@ -67,7 +67,7 @@ static void prepare_row(const Linear *linear, const Activations *activations, si
     for (size_t at = start; needs_copy && at < start + size; at += 16) {
       Floats16 values = at < depth ? load_some(input + at, depth - at) : (Floats16)0.0f;
       if (weight && at < depth) values = values * factor * load_some(weight + at, depth - at);
-      STORE(copy + at - start, values);
+      STORE(copy + (at - start), values);
     }
     int8_t *chunk = activations->levels + (start / CHUNK * linear->rows + row) * CHUNK;
     *group = round_group(needs_copy ? copy : input + start, size, bits, chunk + start % CHUNK);

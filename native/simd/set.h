@@ -22,7 +22,9 @@
 
 #include "attend.h"
 #include "formats.h"
+#include "recur.h"
 #include "rows.h"
+#include "shortlist.h"
 
 static double peak(int64_t rounds) {
   enum { STEPS = 32 };
@@ -59,6 +61,9 @@ const InstructionSet SET = {
     .finish = finish,
     .store_head = store_head,
     .attend = attend,
+    .convolve = convolve,
+    .recall = recall,
+    .shortlist = shortlist,
     .peak = peak,
     .read = read_memory,
 };

@@ -22,6 +22,9 @@ export const KERNEL_PREFIX = 'stagecoach.kernels/';
 /** The input of a packed run that lists the tokens whose logits are wanted. */
 export const LOGIT_ROWS = `${KERNEL_PREFIX}logit_rows`;
 
+/** The input that gives each sequence's number of tokens, and the copies of recurrent state that it reads and writes. */
+export const TRANSITIONS = `${KERNEL_PREFIX}transitions`;
+
 /** The layers with the same window share a page table. */
 export function pageTableName(window: number | undefined): string {
   return `${KERNEL_PREFIX}pages.${window ?? 'all'}`;

@@ -2,15 +2,17 @@ import type { DecoderLayout } from '../shared/decoder/layout.ts';
 import { isKv, isRecurrent, type KvTensor } from '../shared/decoder/state.ts';
 import { MOST_DRAFT_TOKENS } from '../shared/decoder/step.ts';
 import { StagecoachError } from '../shared/errors.ts';
+import type { InstructionSet } from '../shared/kernels.ts';
 import { at, sum } from '../shared/lists.ts';
 import type { StageCalls } from '../shared/protocol/stage-calls.ts';
 import { Decoder } from './decoder.ts';
 import { runInFixedChunks } from './fixed-graphs.ts';
 import type { Session } from './runtime/session.ts';
+import { kernelShortlist } from './sampler.ts';
 import { DeviceKv, GraphWrittenKv, WorkerWrittenKv } from './state/device-kv.ts';
 import { CopiedKv, InPlaceKv, WindowedKv } from './state/kv.ts';
 import { PagedKv } from './state/paged-kv.ts';
-import { RecurrentState } from './state/recurrent.ts';
+import { PooledRecurrentState, RecurrentState } from './state/recurrent.ts';
 import { runWithState, type RunRows, type State } from './state/state.ts';
 
 /**
@@ -30,10 +32,13 @@ export interface LoadedCalls extends StageCalls {
 export function callsOf(
   sessions: readonly Session[],
   layout: DecoderLayout | undefined,
+  kernels?: InstructionSet | null,
 ): LoadedCalls {
   const session = at(sessions, 0);
   const states = layout ? statesOf(layout, session) : [];
-  const decoder = layout && new Decoder(layout, states, runnerOf(layout, states, sessions));
+  const shortlist = kernels ? kernelShortlist(kernels) : undefined;
+  const decoder =
+    layout && new Decoder(layout, states, runnerOf(layout, states, sessions), shortlist);
   const sequences = (): Decoder => {
     if (decoder) return decoder;
     const message = 'This stage holds no sequences.';
@@ -50,9 +55,10 @@ export function callsOf(
 
 function statesOf(layout: DecoderLayout, session: Session): State[] {
   const [kv, recurrent] = [layout.state.filter(isKv), layout.state.filter(isRecurrent)];
-  const { paged = [] } = layout;
+  const { paged = [], pooled } = layout;
   return [
     ...(recurrent.length > 0 ? [new RecurrentState(recurrent, layout.slots)] : []),
+    ...(pooled ? [new PooledRecurrentState(session.runtime, pooled, layout.slots)] : []),
     ...(kv.length > 0 ? kvStatesOf(kv, layout, session) : []),
     ...[...new Set(paged.map(({ window }) => window))].map((window) => {
       const caches = paged.filter((cache) => cache.window === window);

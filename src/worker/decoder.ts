@@ -8,7 +8,7 @@ import { tensorOf } from '../shared/tensor-values.ts';
 import { elementCount, findTensor, tokensOf, type Tensor } from '../shared/tensor.ts';
 import { packed, stacked } from './batch.ts';
 import { firstOf, logitRowsOf, needsHead, readHead } from './head.ts';
-import { samplingAfter } from './sampler.ts';
+import { samplingAfter, type Shortlist } from './sampler.ts';
 import { Slots, type Sequence } from './slots.ts';
 import type { RunRows, State } from './state/state.ts';
 
@@ -31,6 +31,7 @@ export class Decoder implements SequenceCalls {
     private readonly layout: DecoderLayout,
     private readonly states: readonly State[],
     private readonly runRows: RunRows,
+    private readonly shortlist?: Shortlist,
   ) {
     this.slots = new Slots(layout.slots, (slot) => states.forEach((state) => state.forget?.(slot)));
     this.givesOneRow = layout.fixed !== undefined;
@@ -180,7 +181,7 @@ export class Decoder implements SequenceCalls {
       const own = produced.map((tensor) => together.shareOf(tensor, index));
       const carried = outputs.map((name) => findTensor(own, name));
       if (!logits || !needsHead(step)) return { token: null, tensors: carried };
-      const result = readHead(step, own, logits);
+      const result = readHead(step, own, logits, this.shortlist);
       return { ...result, tensors: [...carried, ...result.tensors] };
     });
   }

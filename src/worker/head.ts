@@ -11,7 +11,7 @@ import {
 import { at } from '../shared/lists.ts';
 import { tensorOf, valuesOf } from '../shared/tensor-values.ts';
 import { DTYPES, findTensor, type Tensor } from '../shared/tensor.ts';
-import { sampleToken, samplingAfter } from './sampler.ts';
+import { sampleToken, samplingAfter, type Shortlist } from './sampler.ts';
 
 /** Stands for a probability of 0, as in OpenAI's replies: JSON has no infinity. */
 const LEAST_LOGPROB = -9999;
@@ -27,15 +27,20 @@ export function logitRowsOf({ scoring, draft = [], length }: Step): number {
 }
 
 /** Samples and scores, as the step asks, from the graph's outputs for one sequence. */
-export function readHead(step: Step, produced: readonly Tensor[], logitsName: string): StepResult {
+export function readHead(
+  step: Step,
+  produced: readonly Tensor[],
+  logitsName: string,
+  shortlist?: Shortlist,
+): StepResult {
   const { sampling, scoring, draft } = step;
   const logits = findTensor(produced, logitsName);
-  if (sampling && draft) return checkDraft(logits, sampling, draft);
+  if (sampling && draft) return checkDraft(logits, sampling, draft, shortlist);
   const last = rowFromEnd(logits, 1);
   const mask = step.tensors.find(({ name }) => name === TOKEN_MASK)?.data;
   // Sampling changes its logits, so it gets a copy if they are read again.
   const token = sampling
-    ? sampleToken(scoring || step.logits ? last.slice() : last, sampling, mask)
+    ? sampleToken(scoring || step.logits ? last.slice() : last, sampling, mask, shortlist)
     : null;
   const scores =
     scoring &&
@@ -51,10 +56,16 @@ export function readHead(step: Step, produced: readonly Tensor[], logitsName: st
 }
 
 /** Samples each token as a step of its own would, for as long as that gives the drafted one. */
-function checkDraft(logits: Tensor, first: Sampling, draft: readonly DraftToken[]): StepResult {
+function checkDraft(
+  logits: Tensor,
+  first: Sampling,
+  draft: readonly DraftToken[],
+  shortlist?: Shortlist,
+): StepResult {
   let sampling = first;
   for (let accepted = 0; ; accepted++) {
-    const token = sampleToken(rowFromEnd(logits, draft.length + 1 - accepted), sampling);
+    const row = rowFromEnd(logits, draft.length + 1 - accepted);
+    const token = sampleToken(row, sampling, undefined, shortlist);
     const drafted = draft[accepted];
     if (token !== drafted?.token) return { token, earlier: firstOf(draft, accepted), tensors: [] };
     sampling = samplingAfter(sampling, drafted);

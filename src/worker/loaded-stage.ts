@@ -71,7 +71,7 @@ export async function loadStage(
       outputs: session.outputs,
     };
     const sessions = opened.map((graph) => graph.session);
-    const calls = callsOf(sessions, request.decoder ?? undefined);
+    const calls = callsOf(sessions, request.decoder ?? undefined, request.kernels);
     const dispose = (): void => {
       calls.dispose();
       release();

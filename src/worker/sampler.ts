@@ -1,5 +1,8 @@
 import type { DraftToken, Sampling } from '../shared/decoder/step.ts';
 import { StagecoachError } from '../shared/errors.ts';
+import { kernelLibrary } from '../shared/kernel-library.ts';
+import type { InstructionSet } from '../shared/kernels.ts';
+import { at } from '../shared/lists.ts';
 
 /** Tokens this far below the best weigh under 2e-9 each, and are passed over. */
 const NEGLIGIBLE_LOG_RATIO = -20;
@@ -8,22 +11,60 @@ const NEGLIGIBLE_LOG_RATIO = -20;
 let scratch = { tokens: new Int32Array(), weights: new Float64Array(), spare: new Float64Array() };
 
 /**
+ * Puts the tokens that could be drawn into `scratch`, in their order and with their weights, and returns
+ * their number. The best token weighs 1. At a temperature of 0, only the first in the list counts.
+ */
+export type Shortlist = (logits: Float32Array, sampling: Sampling) => number;
+
+/**
  * Chooses a token, in transformers' order: penalties, mask, temperature, top-k, top-p, min-p.
  * Penalties and mask are applied to `logits` in place.
  */
-export function sampleToken(logits: Float32Array, sampling: Sampling, mask?: Uint8Array): number {
+export function sampleToken(
+  logits: Float32Array,
+  sampling: Sampling,
+  mask?: Uint8Array,
+  shortlist: Shortlist = plainShortlist,
+): number {
   penalise(logits, sampling);
   if (mask) forbid(logits, mask);
-  const best = bestToken(logits);
-  if (sampling.temperature === 0) return best;
-  const weights = weigh(logits, best, sampling);
+  const { length } = logits;
+  if (scratch.tokens.length < length) {
+    const [weights, spare] = [new Float64Array(length), new Float64Array(length)];
+    scratch = { tokens: new Int32Array(length), weights, spare };
+  }
+  const { tokens } = scratch;
+  const weights = scratch.weights.subarray(0, shortlist(logits, sampling));
+  if (weights.length === 0) {
+    throw new StagecoachError(
+      'runtime_error',
+      'The model gave no finite logit.',
+      'Its weights may be damaged, or overflow in float16; import another variant.',
+    );
+  }
+  if (sampling.temperature === 0) return at(tokens, 0);
   const least = leastWeightKept(weights, sampling);
   let remaining = sampling.draw * totalFrom(weights, least);
   for (let index = 0; index < weights.length; index++) {
     const weight = weights[index] ?? 0;
-    if (weight >= least && (remaining -= weight) < 0) return scratch.tokens[index] ?? best;
+    if (weight >= least && (remaining -= weight) < 0) return at(tokens, index);
   }
-  return best;
+  return at(tokens, weights.indexOf(1));
+}
+
+/** The shortlist by our kernels. With top-k, it leaves out most other tokens too. */
+export function kernelShortlist(name: InstructionSet): Shortlist | undefined {
+  const library = kernelLibrary();
+  if (!library) return undefined;
+  const set: unknown = library.func('void *stagecoach_find_set(const char *name)')(name);
+  const list = library.func(
+    'size_t stagecoach_shortlist(void *set, void *logits, size_t count, size_t topK, ' +
+      'float temperature, float leastLogRatio, void *tokens, void *weights)',
+  );
+  return (logits, { temperature, top_k: topK }) => {
+    const settings = [temperature === 0 ? 1 : topK, temperature, NEGLIGIBLE_LOG_RATIO];
+    return list(set, logits, logits.length, ...settings, scratch.tokens, scratch.weights) as number;
+  };
 }
 
 /** The settings for the token that follows an accepted draft token. */
@@ -51,41 +92,27 @@ function forbid(logits: Float32Array, mask: Uint8Array): void {
   }
 }
 
-function bestToken(logits: Float32Array): number {
-  let best = -1;
-  let bestLogit = -Infinity;
+function plainShortlist(logits: Float32Array, { temperature }: Sampling): number {
+  const { tokens, weights } = scratch;
+  let best = -Infinity;
   for (let token = 0; token < logits.length; token++) {
     const logit = logits[token] ?? -Infinity;
-    if (logit > bestLogit) {
-      best = token;
-      bestLogit = logit;
-    }
+    if (logit > best) best = logit;
   }
-  if (best >= 0) return best;
-  throw new StagecoachError(
-    'runtime_error',
-    'The model gave no finite logit.',
-    'Its weights may be damaged, or overflow in float16; import another variant.',
-  );
-}
-
-/** The weights of `scratch.tokens`. The best token's is 1. */
-function weigh(logits: Float32Array, best: number, { temperature }: Sampling): Float64Array {
-  const { length } = logits;
-  if (scratch.tokens.length < length) {
-    const [weights, spare] = [new Float64Array(length), new Float64Array(length)];
-    scratch = { tokens: new Int32Array(length), weights, spare };
+  if (best === -Infinity) return 0;
+  if (temperature === 0) {
+    tokens[0] = logits.indexOf(best);
+    return 1;
   }
-  const { tokens, weights } = scratch;
-  const bestLogit = logits[best] ?? 0;
   let count = 0;
-  for (let token = 0; token < length; token++) {
-    const logRatio = ((logits[token] ?? -Infinity) - bestLogit) / temperature;
+  for (let token = 0; token < logits.length; token++) {
+    const logit = logits[token] ?? -Infinity;
+    const logRatio = logit === best ? 0 : (logit - best) / temperature;
     if (!(logRatio > NEGLIGIBLE_LOG_RATIO)) continue;
     tokens[count] = token;
     weights[count++] = Math.exp(logRatio);
   }
-  return weights.subarray(0, count);
+  return count;
 }
 
 function leastWeightKept(weights: Float64Array, { top_k, top_p, min_p }: Sampling): number {

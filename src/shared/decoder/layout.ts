@@ -57,6 +57,8 @@ export const decoderLayoutSchema = z.object({
   window_capacity: z.int().positive().optional(),
   /** With our own attention: its caches, which take the place of the keys and values in `state`. */
   paged: z.array(pagedCacheSchema).optional(),
+  /** With our own recurrent operators: their pools, which take the place of the recurrent tensors in `state`. */
+  pooled: z.array(z.object({ name: z.string(), floats: z.int().positive() })).optional(),
   /** Whether steps of any lengths share a run, one after another. A graph with a head takes `LOGIT_ROWS`. */
   packs: z.boolean().optional(),
   fixed: fixedLayoutSchema.optional(),

@@ -106,3 +106,8 @@ export function recurrentBytes(state: readonly StateTensor[], slots: number): nu
   const copies = slots * (perSlot + (slots > 1 ? perBatchRow : 0)) + spare;
   return copies * sum(state.filter(isRecurrent).map(({ dtype, shape }) => byteCount(dtype, shape)));
 }
+
+/** Our own operators copy nothing for a batch. They need the zeros, and for each slot the next version too. */
+export function mostPooledCopiesOf(slots: number): number {
+  return 1 + slots * (RECURRENT_COPIES.perSlot + 1);
+}

@@ -11,8 +11,7 @@ import { pageTableName } from '../../shared/kernels.ts';
 import { at, greatest } from '../../shared/lists.ts';
 import { bytesOf } from '../../shared/tensor.ts';
 import type { Runtime } from '../runtime/library.ts';
-import type { Held } from '../runtime/session.ts';
-import { Value } from '../runtime/values.ts';
+import { Pools } from './pools.ts';
 import type { Binding, Row, State } from './state.ts';
 
 /** In a slot's list, the place of a page that its window has left behind. */
@@ -20,27 +19,26 @@ const DROPPED = -1;
 
 /**
  * Float16 keys and values for our own attention, of the layers that have one window, or none. Each layer
- * has a pool of pages, and a page has the same number in all of them. The pools take memory from the system
- * only when no page is free, so they are as large as the texts that they have held at one time.
+ * has a pool of pages. The pools grow only when no page is free, so they are as large as the texts that
+ * they have held at one time.
  */
 export class PagedKv implements State {
-  private readonly pools: readonly ArrayBuffer[];
+  private readonly pools: Pools;
   private readonly slots = new Map<number, number[]>();
   private readonly free: number[] = [];
-  private pageCount = 0;
-  /** The runtime's views of the pools, made anew when those have grown. */
-  private views: { pageCount: number; values: Value[]; reads: Held[] } | undefined;
 
   constructor(
-    private readonly runtime: Runtime,
-    private readonly caches: readonly PagedCache[],
+    runtime: Runtime,
+    caches: readonly PagedCache[],
     private readonly window: number | undefined,
     { slots, context }: { slots: number; context: number },
   ) {
-    const pages = slots * mostPagesOf(context, window);
-    this.pools = caches.map(
-      (cache) => new ArrayBuffer(0, { maxByteLength: pages * pageBytesOf(cache) }),
-    );
+    const pools = caches.map((cache) => ({
+      name: cache.name,
+      dtype: 'float16' as const,
+      entryBytes: pageBytesOf(cache),
+    }));
+    this.pools = new Pools(runtime, pools, slots * mostPagesOf(context, window));
   }
 
   reach(slot: number, position: number): number {
@@ -56,7 +54,10 @@ export class PagedKv implements State {
       table.set(at(lists, index), index * width + 2);
     });
     const [name, shape] = [pageTableName(this.window), [rows.length, width]];
-    return { feeds: [{ name, dtype: 'int32', shape, data: bytesOf(table) }], reads: this.reads() };
+    return {
+      feeds: [{ name, dtype: 'int32', shape, data: bytesOf(table) }],
+      reads: this.pools.inputs(),
+    };
   }
 
   forget(slot: number): void {
@@ -65,8 +66,7 @@ export class PagedKv implements State {
   }
 
   dispose(): void {
-    for (const value of this.views?.values ?? []) value.release();
-    this.views = undefined;
+    this.pools.dispose();
   }
 
   /** The first page that a token at this position reads. */
@@ -83,34 +83,12 @@ export class PagedKv implements State {
     const kept = this.firstPage(position - REWIND_TOKENS);
     this.giveBack(pages.slice(0, kept));
     pages.fill(DROPPED, 0, kept);
-    while (pages.length * PAGE_TOKENS < position + length) pages.push(this.take());
+    while (pages.length * PAGE_TOKENS < position + length)
+      pages.push(this.free.pop() ?? this.pools.grow());
     return pages;
-  }
-
-  private take(): number {
-    const page = this.free.pop();
-    if (page !== undefined) return page;
-    this.pools.forEach((pool, index) =>
-      pool.resize((this.pageCount + 1) * pageBytesOf(at(this.caches, index))),
-    );
-    return this.pageCount++;
   }
 
   private giveBack(pages: readonly number[]): void {
     for (const page of pages.toReversed()) if (page !== DROPPED) this.free.push(page);
-  }
-
-  private reads(): Held[] {
-    const { pageCount } = this;
-    if (this.views?.pageCount === pageCount) return this.views.reads;
-    this.dispose();
-    const values = this.pools.map((pool, index) => {
-      const data = new Uint8Array(pool, 0, pool.byteLength);
-      const { name } = at(this.caches, index);
-      return new Value(this.runtime, { name, dtype: 'float16', shape: [data.length / 2], data });
-    });
-    const reads = values.map(({ tensor: { name }, pointer }) => ({ name, pointer }));
-    this.views = { pageCount, values, reads };
-    return reads;
   }
 }

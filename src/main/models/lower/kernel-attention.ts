@@ -1,34 +1,36 @@
-// Turns `GroupQueryAttention` into our `Attention`, whose cache is in pages. It finds each token's
-// sequence in a table, so the steps of several sequences can then follow each other in one run.
-import type { ModelProto, NodeProto, ValueInfoProto } from 'onnx-buf';
+// Turns `GroupQueryAttention` into our `Attention`, whose cache is in pages.
+import type { NodeProto } from 'onnx-buf';
 import type { DecoderLayout } from '../../../shared/decoder/layout.ts';
 import { isKv, type KvTensor, type PagedCache } from '../../../shared/decoder/state.ts';
-import { KERNEL_PREFIX, LOGIT_ROWS, pageTableName } from '../../../shared/kernels.ts';
+import { KERNEL_PREFIX, pageTableName } from '../../../shared/kernels.ts';
 import { at } from '../../../shared/lists.ts';
 import { DTYPES } from '../../../shared/tensor.ts';
 import { Flow } from '../cut/flow.ts';
-import { LOGITS_FROM } from '../cut/last-logits.ts';
 import { attributeNamed, integerAttribute } from '../nodes.ts';
 import { declare, graphOf } from '../ports.ts';
-import { Edit, withEdit } from './edit.ts';
-import { addKernel, HALF, hasOnly, is, widened } from './kernel-edit.ts';
+import { Edit } from './edit.ts';
+import {
+  addKernel,
+  HALF,
+  hasOnly,
+  is,
+  MOST,
+  ownsState,
+  widened,
+  withOwnState,
+  type Decoder,
+} from './kernel-edit.ts';
 import { GQA_INPUT } from './windows.ts';
 
-/** As in native/. */
-const MOST = { headSize: 512, heads: 1024, window: 2 ** 31 - 1 };
 const READ = [
   ...['num_heads', 'kv_num_heads', 'scale', 'softcap', 'local_window_size'],
   ...['do_rotary', 'rotary_interleaved', 'smooth_softmax'],
 ];
 const NEUTRAL = { causal: [1n], qk_output: [0n], sliding_window_cache: [0n] };
 
-interface Decoder {
-  readonly model: ModelProto;
-  readonly layout: DecoderLayout;
-}
-
-/** Undefined unless all of the stage's keys and values can go into pages. */
-export function pageAttention(model: ModelProto, layout: DecoderLayout): Decoder | undefined {
+/** Returns the same decoder unless all of its keys and values can go into pages. */
+export function pageAttention(decoder: Decoder): Decoder {
+  const { model, layout } = decoder;
   const graph = graphOf(model);
   const flow = new Flow(graph);
   const kv = new Map(layout.state.filter(isKv).map((tensor) => [tensor.past, tensor]));
@@ -45,22 +47,14 @@ export function pageAttention(model: ModelProto, layout: DecoderLayout): Decoder
     caches.push(cache);
     addAttention(edit, node, keys, cache.name);
   }
-  if (!layout.in_place || 2 * caches.length !== kv.size) return undefined;
-
-  const gone = new Set([...kv.values()].flatMap(({ past, present }) => [past, present]));
-  const stays = ({ name }: ValueInfoProto): boolean => !gone.has(name);
+  if (!layout.in_place || caches.length === 0 || 2 * caches.length !== kv.size) return decoder;
   const tables = new Set(caches.map(({ window }) => pageTableName(window)));
-  const input = [
-    ...graph.input.filter(stays),
+  const inputs = [
     ...caches.map(({ name }) => declare(name, HALF, [null])),
     ...[...tables].map((name) => declare(name, DTYPES.int32.onnx, [null, null])),
   ];
-  const state = layout.state.filter((tensor) => !isKv(tensor));
-  return withoutUnreadFeeds(withEdit(model, edit, { input, output: graph.output.filter(stays) }), {
-    ...layout,
-    state,
-    paged: caches,
-  });
+  const paged = withOwnState(decoder, edit, [...kv.values()], inputs);
+  return { model: paged.model, layout: { ...paged.layout, paged: caches } };
 }
 
 /** The keys of an attention that our kernel computes just as the runtime's would. */
@@ -75,9 +69,7 @@ function keysOf(
   const { input, output } = node;
   const [keys, values] = [0, 1].map((side) => {
     const tensor = kv.get(input[GQA_INPUT.pastKeys + side] ?? '');
-    const isOwn = tensor && tensor.present === output[1 + side];
-    const readers = isOwn ? [tensor.past, tensor.present].flatMap((n) => flow.readersOf(n)) : [];
-    return readers.length === 1 ? tensor : undefined;
+    return tensor && ownsState(flow, tensor, output[1 + side]) ? tensor : undefined;
   });
   if (!keys || !values || keys === values) return undefined;
   const heads = integerAttribute(node, 'num_heads');
@@ -126,45 +118,4 @@ function addAttention(edit: Edit, node: NodeProto, keys: KvTensor, cache: string
     scale: scale === 0 ? 1 / Math.sqrt(keys.size) : scale,
     cap: attributeNamed(node, 'softcap')?.f ?? 0,
   });
-}
-
-/** Usually only attention has read the mask, which grows with the text. */
-function withoutUnreadFeeds(model: ModelProto, layout: DecoderLayout): Decoder {
-  const graph = graphOf(model);
-  const flow = new Flow(graph);
-  const isRead = (name: string): boolean =>
-    flow.readersOf(name).length > 0 || graph.output.some((output) => output.name === name);
-  const feeds = layout.feeds.filter(({ name }) => isRead(name));
-  const unread = new Set(layout.feeds.filter((feed) => !feeds.includes(feed)).map((f) => f.name));
-  const input = graph.input.filter(({ name }) => !unread.has(name));
-  return { model: { ...model, graph: { ...graph, input } }, layout: { ...layout, feeds } };
-}
-
-/**
- * Lets several sequences' tokens run as if they were one text. That is right if only our attention lets
- * tokens see each other, and if the graph learns nothing of a text but each token's position.
- */
-export function packSteps(model: ModelProto, layout: DecoderLayout): Decoder {
-  const graph = graphOf(model);
-  const [slice, ...others] = new Flow(graph).readersOf(LOGITS_FROM.name);
-  const feeds = layout.feeds.filter(({ name }) => name !== LOGITS_FROM.name);
-  const picksLogits = is(slice, 'Slice') && others.length === 0;
-  const packs =
-    layout.batches &&
-    layout.state.length === 0 &&
-    feeds.every(({ role }) => role === 'position_ids') &&
-    (layout.logits === null ? slice === undefined : picksLogits);
-  if (!packs) return { model, layout };
-  const packed = { ...layout, feeds, packs };
-  if (!slice) return { model, layout: packed };
-
-  const edit = new Edit();
-  for (const node of graph.node) {
-    if (node !== slice) edit.keep(node);
-    else edit.node('Gather', [at(node.input, 0), LOGIT_ROWS], at(node.output, 0), { axis: 1n });
-  }
-  const input = graph.input.map((port) =>
-    port.name === LOGITS_FROM.name ? declare(LOGIT_ROWS, DTYPES.int32.onnx, [null]) : port,
-  );
-  return { model: withEdit(model, edit, { input }), layout: packed };
 }

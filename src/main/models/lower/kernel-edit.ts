@@ -1,12 +1,24 @@
 // What the passes for our kernels share: checks of a node, and the way to add one of ours.
-import type { NodeProto, TensorProto } from 'onnx-buf';
+import type { ModelProto, NodeProto, TensorProto, ValueInfoProto } from 'onnx-buf';
+import type { DecoderLayout } from '../../../shared/decoder/layout.ts';
+import type { StateTensor } from '../../../shared/decoder/state.ts';
 import { KERNEL_DOMAIN, KERNEL_PREFIX } from '../../../shared/kernels.ts';
 import { DTYPES, elementCount } from '../../../shared/tensor.ts';
+import type { Flow } from '../cut/flow.ts';
 import type { Attributes } from '../nodes.ts';
-import type { Edit } from './edit.ts';
+import { graphOf } from '../ports.ts';
+import { withEdit, type Edit } from './edit.ts';
 
 export const FLOAT = DTYPES.float32.onnx;
 export const HALF = DTYPES.float16.onnx;
+
+/** The limits of native/. */
+export const MOST = { size: 2 ** 24, heads: 1024, headSize: 512, window: 2 ** 31 - 1, taps: 64 };
+
+export interface Decoder {
+  readonly model: ModelProto;
+  readonly layout: DecoderLayout;
+}
 
 /** `operator` is a name, or `DOMAIN:NAME`. A model's own function may share a name with any operator. */
 export function is(node: NodeProto | undefined, operator: string): boolean {
@@ -48,4 +60,27 @@ export function addKernel(
   const wide = type === FLOAT ? output : `${KERNEL_PREFIX}${output}/wide`;
   edit.node(`${KERNEL_DOMAIN}:${operator}`, given, wide, attributes);
   if (type !== FLOAT) edit.node('Cast', [wide], output, { to: BigInt(type) });
+}
+
+/** Whether the node that reads a state tensor, and has this output, is all that touches the tensor. */
+export function ownsState(flow: Flow, { past, present }: StateTensor, output?: string): boolean {
+  return output === present && flow.readersOf(past).length + flow.readersOf(present).length === 1;
+}
+
+/** A decoder with the edit's nodes, in which `inputs` take the place of some state tensors. */
+export function withOwnState(
+  { model, layout }: Decoder,
+  edit: Edit,
+  replaced: readonly StateTensor[],
+  inputs: readonly ValueInfoProto[],
+): Decoder {
+  const graph = graphOf(model);
+  const gone = new Set(replaced.flatMap(({ past, present }) => [past, present]));
+  const stays = ({ name }: ValueInfoProto): boolean => !gone.has(name);
+  const ports = {
+    input: [...graph.input.filter(stays), ...inputs],
+    output: graph.output.filter(stays),
+  };
+  const state = layout.state.filter(({ past }) => !gone.has(past));
+  return { model: withEdit(model, edit, ports), layout: { ...layout, state } };
 }

@@ -9,12 +9,10 @@ import { Flow } from '../cut/flow.ts';
 import { attributeNamed, integerAttribute, splitSkipNorm } from '../nodes.ts';
 import { graphOf } from '../ports.ts';
 import { constantsOf, replaceNodes, type Edit } from './edit.ts';
-import { addKernel, FLOAT, HALF, hasOnly, holds, is, widened } from './kernel-edit.ts';
+import { addKernel, FLOAT, HALF, hasOnly, holds, is, MOST, widened } from './kernel-edit.ts';
 
 const BITS = [2, 4, 8];
 const GROUP_SIZES = [16, 32, 64, 128, 256];
-/** As in native/operators.c. */
-const MOST_SIZE = 2 ** 24;
 
 type Constants = ReadonlyMap<string, TensorProto>;
 
@@ -143,7 +141,7 @@ function quantizedLinear(node: NodeProto, constants: Constants): Linear | undefi
     holds(constants.get(name), elementType, N * perColumn);
   const isPacked = has(zeros, DTYPES.uint8.onnx, Math.ceil((groups * bits) / 8));
   const fits =
-    [K, N].every((count) => count > 0 && count <= MOST_SIZE) &&
+    [K, N].every((count) => count > 0 && count <= MOST.size) &&
     BITS.includes(bits) &&
     GROUP_SIZES.includes(groupSize) &&
     has(levels, DTYPES.uint8.onnx, (groups * groupSize * bits) / 8) &&
@@ -166,7 +164,7 @@ function floatLinear(node: NodeProto, constants: Constants, edit: Edit): Linear 
   const [input = '', matrix = ''] = node.input;
   const { dataType, dims = [] } = constants.get(matrix) ?? {};
   const [N = 0, K = 0] = (isInOrder ? dims : dims.toReversed()).map(Number);
-  const fits = dims.length === 2 && [K, N].every((count) => count > 0 && count <= MOST_SIZE);
+  const fits = dims.length === 2 && [K, N].every((count) => count > 0 && count <= MOST.size);
   if (!(isInOrder || is(node, 'MatMul')) || !fits || dataType !== FLOAT) return undefined;
   // The runtime transposes it once, as it loads. Its own kernel would make a copy too.
   const scales = isInOrder

@@ -3,11 +3,18 @@
 import { create } from '@bufbuild/protobuf';
 import { OperatorSetIdProtoSchema, type ModelProto } from 'onnx-buf';
 import type { DecoderLayout } from '../../../shared/decoder/layout.ts';
-import { KERNEL_DOMAIN, KERNEL_PREFIX } from '../../../shared/kernels.ts';
+import { KERNEL_DOMAIN, KERNEL_PREFIX, LOGIT_ROWS } from '../../../shared/kernels.ts';
+import { at } from '../../../shared/lists.ts';
 import { nodesIn, subgraphsOf } from '../../../shared/onnx/walk.ts';
-import { graphOf } from '../ports.ts';
-import { packSteps, pageAttention } from './kernel-attention.ts';
+import { DTYPES } from '../../../shared/tensor.ts';
+import { Flow } from '../cut/flow.ts';
+import { LOGITS_FROM } from '../cut/last-logits.ts';
+import { declare, graphOf } from '../ports.ts';
+import { Edit, withEdit } from './edit.ts';
+import { pageAttention } from './kernel-attention.ts';
+import { is, type Decoder } from './kernel-edit.ts';
 import { fuseLinears } from './kernel-linears.ts';
+import { poolRecurrentState } from './kernel-recurrent.ts';
 
 export interface Lowered {
   readonly model: ModelProto;
@@ -20,8 +27,9 @@ export function withKernels(model: ModelProto, layout?: DecoderLayout): Lowered 
   if (!fused) return undefined;
   const ours = create(OperatorSetIdProtoSchema, { domain: KERNEL_DOMAIN, version: 1n });
   const imported = { ...fused, opsetImport: [...fused.opsetImport, ours] };
-  const paged = layout && pageAttention(imported, layout);
-  return paged ? packSteps(paged.model, paged.layout) : { model: imported, layout };
+  if (!layout) return { model: imported, layout };
+  const passes = [pageAttention, poolRecurrentState, withoutUnreadFeeds, packSteps];
+  return passes.reduce((decoder, pass) => pass(decoder), { model: imported, layout });
 }
 
 /** Such a graph could call our operators as it likes, or read the cache, which holds others' texts too. */
@@ -38,4 +46,45 @@ function usesOurNames(model: ModelProto): boolean {
       [input, output, initializer].flat().some(({ name }) => isOurs(name)),
     )
   );
+}
+
+/** Usually only attention has read the mask, which grows with the text. */
+function withoutUnreadFeeds({ model, layout }: Decoder): Decoder {
+  const graph = graphOf(model);
+  const flow = new Flow(graph);
+  const isRead = (name: string): boolean =>
+    flow.readersOf(name).length > 0 || graph.output.some((output) => output.name === name);
+  const feeds = layout.feeds.filter(({ name }) => isRead(name));
+  const unread = new Set(layout.feeds.filter((feed) => !feeds.includes(feed)).map((f) => f.name));
+  const input = graph.input.filter(({ name }) => !unread.has(name));
+  return { model: { ...model, graph: { ...graph, input } }, layout: { ...layout, feeds } };
+}
+
+/**
+ * Lets several sequences' tokens run as if they were one text. That is right if only our operators let
+ * tokens see each other, and if the graph learns nothing of a text but each token's position.
+ */
+function packSteps({ model, layout }: Decoder): Decoder {
+  const graph = graphOf(model);
+  const [slice, ...others] = new Flow(graph).readersOf(LOGITS_FROM.name);
+  const feeds = layout.feeds.filter(({ name }) => name !== LOGITS_FROM.name);
+  const picksLogits = is(slice, 'Slice') && others.length === 0;
+  const packs =
+    layout.batches &&
+    layout.state.length === 0 &&
+    feeds.every(({ role }) => role === 'position_ids') &&
+    (layout.logits === null ? slice === undefined : picksLogits);
+  if (!packs) return { model, layout };
+  const packed = { ...layout, feeds, packs };
+  if (!slice) return { model, layout: packed };
+
+  const edit = new Edit();
+  for (const node of graph.node) {
+    if (node !== slice) edit.keep(node);
+    else edit.node('Gather', [at(node.input, 0), LOGIT_ROWS], at(node.output, 0), { axis: 1n });
+  }
+  const input = graph.input.map((port) =>
+    port.name === LOGITS_FROM.name ? declare(LOGIT_ROWS, DTYPES.int32.onnx, [null]) : port,
+  );
+  return { model: withEdit(model, edit, { input }), layout: packed };
 }
