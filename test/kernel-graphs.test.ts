@@ -103,8 +103,8 @@ describe('a decoder', () => {
     }
     return { name, manifest, lower, errorsIn };
   }
-  const checkpoint = ({ config = {} }: { config?: object }, changes = {}) =>
-    folderWith(tinyCheckpoint({ config: { ...config, ...changes } }));
+  const checkpoint = (variant: { config?: object }, changes = {}) =>
+    folderWith(tinyCheckpoint({ ...variant, config: { ...variant.config, ...changes } }));
   const TWO_LAYERS = { num_hidden_layers: 2, max_window_layers: 1 };
 
   /** Chunks over several pages, single tokens, rewinds, and the last position. */

@@ -122,6 +122,32 @@ describe('a whole model on one worker', async () => {
     });
     expect(spy.mock.calls.length).toBe(output_ids.length);
   });
+
+  test('does so for several answers at once, each to its own end', async () => {
+    const requests = [
+      { ignore_eos: true, seed: 1 },
+      { ignore_eos: true, seed: 2, max_tokens: 19, repetition_penalty: 1.5 },
+      { logit_bias: { 5: 30 }, stop_token_ids: [5], min_tokens: 13 },
+    ].map((fields) => ({ ...fields, speculation: false }));
+    const idsOf = async (fields: object) => (await ask(fields)).output_ids;
+    const alone = [];
+    for (const fields of requests) alone.push(await idsOf({ ...fields, logprobs: true }));
+    const step = stage.step.bind(stage);
+    let mostTogether = 0;
+    vi.spyOn(stage, 'step').mockImplementation(async (steps, ...rest) => {
+      const results = await step(
+        steps.map((one) => ({
+          ...one,
+          multiStep: one.multiStep && { ...one.multiStep, ms: 1000 },
+        })),
+        ...rest,
+      );
+      if (results[0].earlier?.length) mostTogether = Math.max(mostTogether, results.length);
+      return results;
+    });
+    expect(await Promise.all(requests.map(idsOf))).toEqual(alone);
+    expect(mostTogether).toBeGreaterThan(1);
+  });
 });
 
 test("a head that gives only its last token's logits checks a draft token by token", async () => {

@@ -60,8 +60,12 @@ export class Decoder implements SequenceCalls {
       next.sequence.epoch = epoch;
       this.begin(next);
     }
-    if (batch.length === 1 && at(steps, 0).multiStep)
-      return [await this.runMultiStep(at(batch, 0), signal)];
+    return steps.every(({ multiStep }) => multiStep)
+      ? this.runMultiStep(batch, signal)
+      : this.runBatch(batch, signal);
+  }
+
+  private async runBatch(batch: readonly SlotStep[], signal?: AbortSignal): Promise<StepResult[]> {
     const results: StepResult[] = [];
     for (const group of this.groupIntoRuns(batch)) {
       const groupResults = await this.runTogether(group, signal);
@@ -186,27 +190,41 @@ export class Decoder implements SequenceCalls {
     });
   }
 
-  private async runMultiStep(lone: SlotStep, signal?: AbortSignal): Promise<StepResult> {
-    const { inputs, context } = this.layout;
-    const { sequence, step: first } = lone;
-    const { draws = [], ends = [], ms = 0 } = first.multiStep ?? {};
-    const { name, dtype } = findTensor(first.tensors, at(inputs, 0));
-    const untilMs = performance.now() + ms;
-    const earlier: number[] = [];
-    for (let step = first; ;) {
-      const result = at(await this.runTogether([{ step, sequence }], signal), 0);
-      const { token } = result;
-      const draw = draws[earlier.length];
-      const isOver = performance.now() >= untilMs || sequence.length >= context;
-      if (isOver || token === null || draw === undefined || !step.sampling || ends.includes(token))
-        return { ...result, earlier };
-      earlier.push(token);
-      step = {
-        ...{ sequence: step.sequence, position: sequence.length, length: 1 },
-        sampling: samplingAfter(step.sampling, { token, penalty: 0, draw }),
-        tensors: [tensorOf(name, dtype, [1, 1], [token])],
-      };
+  /** Feeds the chosen tokens back, for as long as every sequence of the batch can go on. */
+  private async runMultiStep(
+    first: readonly SlotStep[],
+    signal?: AbortSignal,
+  ): Promise<StepResult[]> {
+    const untilMs =
+      performance.now() + Math.min(...first.map(({ step }) => step.multiStep?.ms ?? 0));
+    const earlier = first.map((): number[] => []);
+    for (let batch = first; ;) {
+      const results = await this.runBatch(batch, signal);
+      const next = batch.flatMap((done, row) => this.stepAfter(done, at(results, row).token) ?? []);
+      if (next.length < batch.length || performance.now() >= untilMs)
+        return results.map((result, row) => ({ ...result, earlier: at(earlier, row) }));
+      next.forEach(({ token }, row) => at(earlier, row).push(token));
+      batch = next;
     }
+  }
+
+  /** The step that feeds a chosen token back. Undefined if the host must see that token first. */
+  private stepAfter(
+    { step, sequence }: SlotStep,
+    token: number | null,
+  ): (SlotStep & { token: number }) | undefined {
+    const { sampling, multiStep } = step;
+    const [draw, ...draws] = multiStep?.draws ?? [];
+    if (!sampling || !multiStep || token === null || draw === undefined) return undefined;
+    if (multiStep.ends.includes(token) || sequence.length >= this.layout.context) return undefined;
+    const { name, dtype } = findTensor(step.tensors, at(this.layout.inputs, 0));
+    const next = {
+      ...{ sequence: step.sequence, position: sequence.length, length: 1 },
+      sampling: samplingAfter(sampling, { token, penalty: 0, draw }),
+      multiStep: { ...multiStep, draws },
+      tensors: [tensorOf(name, dtype, [1, 1], [token])],
+    };
+    return { step: next, sequence, token };
   }
 
   private async runByToken(

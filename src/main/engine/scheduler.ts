@@ -256,7 +256,7 @@ function isSparse({ holders, lanes }: OnRoute): boolean {
 
 /**
  * Gets several tokens out of one step where that can be done: by a draft, or else by multi-step decoding.
- * Among others, only a draft can, and only where it doesn't break their batch up.
+ * Among others, it gets a draft only where that doesn't break their batch up.
  */
 function lookAhead(
   { drafter }: Run,
@@ -275,8 +275,9 @@ function lookAhead(
     isAlone ? route.draftCost.of(count) : route.draftCost.inBatch(count, batchSize);
   const draft = sampler.draftOf(drafter?.propose(most, costOf) ?? []);
   if (draft.length > 0) return { draft };
-  return route.depth === 1
-    ? { multiStep: sampler.multiStep(isAlone ? Math.min(MOST_FURTHER_TOKENS, lookahead) : 0) }
+  // A sequence that is not in the batch, such as one with a prompt to take in, would wait for all its steps.
+  return route.depth === 1 && batchSize === route.holders.size
+    ? { multiStep: sampler.multiStep(Math.min(MOST_FURTHER_TOKENS, sampler.lookahead)) }
     : {};
 }
 
