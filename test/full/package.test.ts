@@ -8,6 +8,7 @@ import { Arch, build, Platform } from 'electron-builder';
 import { afterAll, beforeEach, describe, expect, test, vi, type TestContext } from 'vitest';
 import { addKernels } from '../../scripts/package/layout.ts';
 import { stageModules } from '../../scripts/package/modules.ts';
+import { httpBridge } from '../../src/shared/http-bridge.ts';
 import { instructionSet } from '../../src/shared/kernel-library.ts';
 import { orSkip } from '../support/available.ts';
 import { json, serve } from '../support/cli.ts';
@@ -283,18 +284,25 @@ describe('the Windows package under Wine', () => {
     'the command serves a chat, also on our kernels, until an upgrade ends it and its workers and keeps all else',
     { tags: 'smoke' },
     async () => {
-      expect(
-        await command('add', windowsPath(tinyLlama()), '--quantize', 'none').ended(),
-      ).toMatchObject({ code: 0 });
+      const printed = async (...words: string[]) => {
+        const { code, stdout, stderr } = await command(...words).ended();
+        expect(code, stdout + stderr).toBe(0);
+        return JSON.parse(stdout);
+      };
+      const [checkpoint, quantized] = [tinyLlama(), ['--quantize', 'int4', '--name', 'tiny-int4']];
+      await printed('add', windowsPath(checkpoint), '--quantize', 'none');
+      await printed('add', windowsPath(checkpoint), ...quantized);
       const server = command('serve', '--port', '0', '--device', 'cpu');
       const { url } = await vi.waitFor(() => JSON.parse(server.stdout()), PATIENTLY);
       const post = async (route: string, body: object, host = url) => {
         const response = await fetch(new URL(route, host), {
           method: 'POST',
           headers: { 'content-type': 'application/json' },
-          body: JSON.stringify({ ...body, temperature: 0, ignore_eos: true }),
+          body: JSON.stringify({ model: 'tiny', ...body, temperature: 0, ignore_eos: true }),
         });
-        return (await response.json()).choices[0];
+        const reply = await response.json();
+        expect(reply.error).toBeUndefined();
+        return reply.choices[0];
       };
       const known = { input_ids: SHORT.prompt_ids, max_tokens: SHORT.output_ids.length };
       expect((await post('/v1/completions', known)).output_ids).toEqual(SHORT.output_ids);
@@ -304,11 +312,7 @@ describe('the Windows package under Wine', () => {
         output_ids: { length: 5 },
       });
 
-      const [checkpoint, linuxHome] = [tinyLlama(), newFolder()];
-      const quantized = ['--quantize', 'int4', '--name', 'tiny-int4'];
-      const printed = async (...words: string[]) =>
-        JSON.parse((await command(...words).ended()).stdout);
-      await printed('add', windowsPath(checkpoint), ...quantized);
+      const linuxHome = newFolder();
       await json(linuxHome, 'add', checkpoint, ...quantized);
       const onLinux = await serve(linuxHome, '--device', 'cpu');
       const request = { ...known, model: 'tiny-int4' };
@@ -317,7 +321,9 @@ describe('the Windows package under Wine', () => {
       expect(answer.output_ids).toEqual(
         (await post('/v1/completions', request, onLinux.url)).output_ids,
       );
-      expect((await printed('status')).stages).toContainEqual(
+      // Node's fetch can't connect under Wine, so no command there reaches a running host.
+      const bridge = httpBridge(url, /#token=(\w+)/.exec(server.stderr())![1]);
+      expect((await bridge('status', {})).stages).toContainEqual(
         expect.objectContaining({ kernels: instructionSet() }),
       );
 

@@ -5,11 +5,11 @@
 #include "check.h"
 
 /** Every size of a tile and of a remainder, and both sides of a panel's limit. */
-static const size_t ROWS[] = {1,  2,  3,  4, 5, 6,  7,  8,   9,   10,
-                              11, 12, 13, 1, 2, 19, 40, 129, 256, 263};
+static const size_t ROWS[] = {1,  2,  3,  4, 5,  6,  7,   8,   9,   10,
+                              11, 12, 13, 1, 19, 40, 129, 256, 257, 520};
 
-/** The twin is slow, so a case has about this many multiplications at most. */
-enum { MOST_PRODUCTS = 200000 };
+/** The twin is slow, so a case with more rows has a smaller matrix. */
+enum { MOST_PRODUCTS = 200000, LEAST_WEIGHTS = 3000 };
 
 /** Often a multiple of 16 or next to one, where the kernels change paths. */
 static size_t draw_size(size_t most) {
@@ -77,7 +77,7 @@ static Linear draw_linear(size_t number) {
       .rows = ROWS[number / FORMAT_COUNT / SIZES % COUNT(ROWS)],
       .epsilon = 1e-5f,
   };
-  size_t weights = MOST_PRODUCTS / linear.rows;
+  size_t weights = LEAST_WEIGHTS + MOST_PRODUCTS / linear.rows;
   // The deepest have more groups than one reading of scales holds.
   linear.columns = draw_size(least(one_in(3) ? 12 : 150, weights / 20));
   linear.depth = draw_size(least(20 * linear.group_size + CHUNK, weights / linear.columns));
