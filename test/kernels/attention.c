@@ -187,10 +187,8 @@ static void expect_twin(const InstructionSet *set, const Case *own, const float 
   const float *wanted = attend(NULL, own, true);
   for (size_t index = 0, at = 0; index < own->count; index++) {
     const Sequence *sequence = &own->sequences[index];
-    for (size_t left = sequence->length * own->query_width; left > 0; left--, at++) {
-      if (!(fabsf(found[at] - wanted[at]) <= sequence->margin))
-        fail(set->name, "differs from the twin", at, found[at], wanted[at]);
-    }
+    for (size_t left = sequence->length * own->query_width; left > 0; left--, at++)
+      expect_close(set, at, found[at], wanted[at], sequence->margin);
   }
 }
 

@@ -14,6 +14,9 @@ extern const InstructionSet *sets[];
 void check_sharing(size_t number);
 void check_linear(size_t number);
 void check_attention(size_t number);
+void check_convolution(size_t number);
+void check_delta_rule(size_t number);
+void check_shortlist(size_t number);
 void check_quantize(size_t number);
 
 // Drawn input. It is the same on every machine.
@@ -40,6 +43,9 @@ extern char description[400];
 #define DESCRIBE(...) snprintf(description, sizeof description, __VA_ARGS__)
 
 _Noreturn void fail(const char *who, const char *fault, size_t at, double found, double wanted);
+
+/** Where the twin's number is not finite, any that is not finite will do. */
+void expect_close(const InstructionSet *set, size_t at, float found, float twin, float margin);
 
 /** NaNs count as equal, since their bits differ between architectures. */
 void expect_same(const InstructionSet *set, const char *fault, const float *found,

@@ -107,13 +107,12 @@ static float *multiply(const InstructionSet *set, const Linear *linear, size_t m
   return output;
 }
 
-/** Exactly the twin's numbers, but for a gate's exponential. What is not finite must stay so. */
+/** Exactly the twin's numbers, but for a gate's exponential. */
 static void expect_twin(const InstructionSet *set, const Linear *twin, const float *found) {
   for (size_t at = 0; at < twin->rows * twin->columns; at++) {
     float wanted = twin->output[at], added = twin->residual ? twin->residual[at] : 0;
     float margin = twin->gate.levels ? 1e-5f * (fabsf(wanted) + fabsf(added)) + 1e-18f : 0;
-    if (isfinite(wanted) ? !(fabsf(found[at] - wanted) <= margin) : isfinite(found[at]))
-      fail(set->name, "differs from the twin", at, found[at], wanted);
+    expect_close(set, at, found[at], wanted, margin);
   }
 }
 

@@ -150,6 +150,12 @@ void fail(const char *who, const char *fault, size_t at, double found, double wa
   exit(1);
 }
 
+void expect_close(const InstructionSet *set, size_t at, float found, float twin, float margin) {
+  if (__builtin_isfinite(twin) ? !(__builtin_fabsf(found - twin) <= margin)
+                               : __builtin_isfinite(found))
+    fail(set->name, "differs from the twin", at, found, twin);
+}
+
 void expect_same(const InstructionSet *set, const char *fault, const float *found,
                  const float *wanted, size_t count) {
   for (size_t at = 0; at < count; at++) {

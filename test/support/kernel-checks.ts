@@ -31,7 +31,7 @@ export async function buildChecks(target: Target) {
   const library = path.join(folder, kernelLibraryName(target));
   fs.copyFileSync(path.join(ROOT, 'resources/kernels', path.basename(library)), library);
   const sources = [...checkSources(target.arch), { file: 'native/windows.c', features: [] }];
-  const objects = await compile(target, sources, folder, ['-O2', '-Wno-unused-function']);
+  const objects = await compile(target, sources, folder, ['-O2']);
   const program = path.join(folder, 'check.exe');
   await link(target, 'program', [...objects, library], program);
   return program;
