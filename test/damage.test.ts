@@ -2,10 +2,12 @@ import fs from 'node:fs';
 import path from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { expect, test, vi } from 'vitest';
+import { Home } from '../src/main/home/home.ts';
 import { sha256 } from '../src/main/models/blobs.ts';
+import { CheckedBlobs } from '../src/main/models/checked-blobs.ts';
 import { inlineTensor } from '../src/main/models/nodes.ts';
 import { failure, stagecoach } from './support/cli.ts';
-import { folderWith } from './support/folders.ts';
+import { folderWith, newFolder } from './support/folders.ts';
 import { makeNode, onnx, randomTensor } from './support/graphs.ts';
 import { openHost, openLender, type TestHost } from './support/host.ts';
 import { addressOf, answer, blamesAt, eventually, requester } from './support/network.ts';
@@ -116,6 +118,21 @@ test('a load hashes only changed files, and the others after it unless that was 
   await answer(later);
   await sleep(1500);
   expect(recheck).toHaveBeenCalledTimes(all.length);
+});
+
+test('large files are checked side by side and in pieces, until the store closes', async () => {
+  const blobs = new CheckedBlobs(new Home(newFolder()), () => {});
+  const [sound, rotten] = await Promise.all(
+    [1, 2].map((fill) => blobs.write([Buffer.alloc(2_500_000, fill)])),
+  );
+  fs.writeFileSync(blobs.pathOf(rotten.hash), Buffer.alloc(2_500_000, 2).fill(0, 2_499_999));
+  const pause = vi.fn(() => sleep(1));
+  await blobs.recheck(sound.hash, pause);
+  expect(pause).toHaveBeenCalledTimes(3);
+  await Promise.all([sound, rotten].map(({ hash }) => blobs.recheck(hash, pause)));
+  expect([sound, rotten].map(({ hash }) => blobs.isDamaged(hash))).toEqual([false, true]);
+  await expect(blobs.recheck(sound.hash, async () => blobs.close())).rejects.toThrow(/aborted/);
+  expect(blobs.isDamaged(sound.hash)).toBe(false);
 });
 
 test('damage that leaves the times alone stops a loaded route and a shard, and is reported', async () => {

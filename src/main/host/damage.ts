@@ -146,7 +146,9 @@ export class DamageWatch {
         .sort((a, b) => b.ageMs - a.ageMs);
       const yieldsUntilMs = performance.now() + LONGEST_YIELD_MS;
       const pause = (): Promise<void> | undefined =>
-        performance.now() < yieldsUntilMs && this.isComputing() ? sleep(PAUSE_MS) : undefined;
+        performance.now() < yieldsUntilMs && (this.isComputing() || this.isLoading())
+          ? sleep(PAUSE_MS)
+          : undefined;
       for (const { hash } of due) {
         if (this.isClosed) break;
         this.dueAtMs.delete(hash);
