@@ -1,10 +1,12 @@
 // The expected ids are those of transformers. test/full/tokenizers.test.ts compares published tokenizers.
 import fs from 'node:fs';
-import { expect, test } from 'vitest';
+import { expect, onTestFinished, test } from 'vitest';
+import { Blobs } from '../src/main/models/blobs.ts';
 import { render } from '../src/main/tasks/text/chat-template.ts';
 import { Detokenizer } from '../src/main/tasks/text/detokenizer.ts';
+import { TextProgram } from '../src/main/tasks/text/text-program.ts';
 import { encode, readVocabulary, vocabularyOf } from '../src/main/tasks/text/vocabulary.ts';
-import { folderWith } from './support/folders.ts';
+import { folderWith, newFolder } from './support/folders.ts';
 import { storedTokenizer } from './support/stored-tokenizer.ts';
 import { tinyCheckpoint } from './support/tiny-checkpoint.ts';
 
@@ -167,3 +169,24 @@ test('a stored tokenizer that has changed is not used', async () => {
   );
   await expect(readVocabulary(files)).rejects.toMatchObject({ code: 'file_damaged' });
 });
+
+test.runIf(process.platform === 'linux')(
+  'a tokenizer that wants over 3 GiB fails alone',
+  async () => {
+    const blobs = new Blobs(newFolder());
+    const swell = { type: 'Replace', pattern: { String: 'a' }, content: 'a'.repeat(16_000) };
+    const normalizer = { type: 'Sequence', normalizers: [swell, swell] };
+    const files = {
+      tokenizer: await blobs.write([fileOf({ normalizer, model: WORDS.model })]),
+      tokenizer_config: await blobs.write([fileOf({})]),
+    };
+    const program = new TextProgram(blobs);
+    onTestFinished(() => program.close());
+    const tokenizer = program.tokenizerOf(files, new AbortController().signal);
+    await expect(tokenizer.encode('a')).rejects.toMatchObject({
+      code: 'text_program_failed',
+      message: expect.stringMatching(/memory allocation/),
+    });
+    expect(await tokenizer.encode('b')).toEqual([6]);
+  },
+);
