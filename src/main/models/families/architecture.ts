@@ -60,8 +60,8 @@ export function architectureOf(json: unknown): Architecture {
     contextLimit: config.max_position_embeddings,
     hiddenSize: config.hidden_size,
     shapes: new Map(tensors.map(([name, { shape }]) => [name, shape])),
-    // Up to 1.7B weights, the largest model measured, int8 keeps float32's best token 96% of the time
-    // and int4 at most 86%. So int4 is left for models whose int8 layers would take well over 2 GB.
+    // Up to 1.7B weights, the largest model measured, int4 diverges from float32 some twenty times as
+    // much as int8. So int4 is left for models whose int8 layers would take well over 2 GB.
     defaultQuantization:
       sum(inLayers.map(([, { shape }]) => elementCount(shape))) < 2e9 ? 'int8' : 'int4',
     describe,

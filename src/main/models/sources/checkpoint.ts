@@ -247,7 +247,7 @@ function refuseRepeats(weights: readonly [string, Weight][]): void {
     if (!isDeepStrictEqual(blobsOfWeight(seen.get(name) ?? weight), blobsOfWeight(weight))) {
       throw new StagecoachError(
         'file_damaged',
-        `The checkpoint has the tensor "${name}" twice, with different values.`,
+        `The checkpoint has the tensor "${name}" twice, and the two may differ.`,
         'Check that all the safetensors files come from the same save.',
       );
     }

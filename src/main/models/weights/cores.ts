@@ -23,7 +23,9 @@ export async function onAllCores<Item, Result>(
     }
   };
   await Promise.all(
-    Array.from({ length: TENSORS_AT_ONCE }, () => work().catch((error) => failures.push(error))),
+    Array.from({ length: TENSORS_AT_ONCE }, () =>
+      work().catch((error: unknown) => failures.push(error)),
+    ),
   );
   if (failures.length > 0) throw failures[0];
   return results;
