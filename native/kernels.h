@@ -89,6 +89,9 @@ typedef struct {
   Matrix gate;
   /** `[rows][columns]`, or null. */
   const float *residual;
+  /** Whether the output is then rounded to float16, but for the values that are too large for that.
+   */
+  bool rounds;
   float *output;
 } Linear;
 
@@ -301,6 +304,8 @@ typedef struct {
   /** Up to this many rows, a product is bound by memory, and works straight from the weights. */
   size_t few_rows;
   void (*normalize)(const float *row, const float *weight, size_t width, float epsilon, float *out);
+  /** As a Linear's `rounds`. */
+  void (*round)(const float *values, size_t count, float *out);
   void (*prepare_row)(const Linear *linear, const Activations *activations, size_t row);
   void (*multiply)(const Product *product, Sums *sums);
   /** Adds biases, gate and residual to a product's sums, and writes the output. */

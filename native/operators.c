@@ -105,6 +105,7 @@ static bool read_linear(const OrtKernelInfo *info, Node *node) {
   linear->columns = size_attribute(info, "N");
   linear->group_size = linear->format == FLOAT_32 ? LEAST_GROUP : size;
   linear->epsilon = float_attribute(info, "epsilon");
+  linear->rounds = size_attribute(info, "rounds") != 0;
   return linear->format < FORMAT_COUNT && is_within(linear->depth, 1, MOST_SIZE) &&
          is_within(linear->columns, 1, MOST_SIZE) &&
          is_within(linear->group_size, LEAST_GROUP, MOST_GROUP) &&
@@ -144,7 +145,7 @@ static OrtStatus *run_linear_node(const Node *node, Run *run) {
   return NULL;
 }
 
-// RmsNorm
+// RmsNorm and Round
 
 static bool read_norm(const OrtKernelInfo *info, Node *node) {
   node->linear.epsilon = float_attribute(info, "epsilon");
@@ -161,6 +162,14 @@ static OrtStatus *run_norm_node(const Node *node, Run *run) {
   linear.rows = run->inputs[X].bytes / sizeof(float) / linear.depth;
   TRY(make_output(run, run->width, &linear.output));
   run_norm(chosen_set, &run->threads, &linear);
+  return NULL;
+}
+
+static OrtStatus *run_round_node(const Node *node, Run *run) {
+  (void)node;
+  float *output;
+  TRY(make_output(run, run->width, &output));
+  chosen_set->round(run->inputs[X].data, run->inputs[X].bytes / sizeof(float), output);
   return NULL;
 }
 
@@ -400,7 +409,7 @@ static OrtStatus *create(const OrtCustomOp *callbacks, const OrtApi *given,
   Node *node = calloc(1, sizeof *node);
   REQUIRE(node, "Failed to allocate memory for a node.");
   node->operator = (const Operator *)callbacks;
-  bool is_valid = node->operator->read_attributes(info, node);
+  bool is_valid = !node->operator->read_attributes || node->operator->read_attributes(info, node);
   if (!is_valid) free(node);
   REQUIRE(is_valid, "The node's attributes are out of range.");
   *kernel = node;
@@ -459,6 +468,7 @@ static OrtCustomOpInputOutputCharacteristic characteristic(const OrtCustomOp *op
 static const Operator OPERATORS[] = {
     {CALLBACKS, "Linear", "fffufuffufuff", read_linear, run_linear_node},
     {CALLBACKS, "RmsNorm", "ff", read_norm, run_norm_node},
+    {CALLBACKS, "Round", "f", NULL, run_round_node},
     {CALLBACKS, "Attention", "fffhifff", read_attention, run_attention_node},
     {CALLBACKS, "Convolution", "ffiff", read_convolution, run_convolution_node},
     {CALLBACKS, "DeltaRule", "ffiffff", read_delta_rule, run_delta_rule_node},

@@ -22,6 +22,10 @@ static inline void plain_norm(const float *row, const float *weight, size_t widt
   for (size_t at = 0; at < width; at++) out[at] = row[at] * factor * weight[at];
 }
 
+static inline float plain_round(float value) {
+  return fabsf(value) <= 65504 ? (float)(_Float16)value : value;
+}
+
 static inline int plain_level(const uint8_t *packed, size_t index, size_t bits) {
   return packed[index * bits / 8] >> (index * bits % 8) & ((1 << bits) - 1);
 }
@@ -82,7 +86,8 @@ static inline void plain_linear(const Linear *linear) {
         float gate = plain_biased(linear, &linear->gate, x, column);
         value *= gate / (1 + expf(-gate));
       }
-      linear->output[place] = linear->residual ? value + linear->residual[place] : value;
+      if (linear->residual) value += linear->residual[place];
+      linear->output[place] = linear->rounds ? plain_round(value) : value;
     }
   }
   free(normed);

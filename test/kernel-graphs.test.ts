@@ -11,6 +11,7 @@ import { withKernels } from '../src/main/models/lower/kernels.ts';
 import type { LanguageManifest } from '../src/main/models/manifest.ts';
 import { graphOf } from '../src/main/models/ports.ts';
 import { encodeModel } from '../src/main/models/serialization.ts';
+import { narrow, widen } from '../src/main/network/loans/activations.ts';
 import { mostPagesOf } from '../src/shared/decoder/state.ts';
 import { instructionSet } from '../src/shared/kernel-library.ts';
 import { seededTensor } from '../src/shared/seeded.ts';
@@ -142,10 +143,10 @@ describe('a decoder', () => {
     expect(own).toBeLessThan(1.5 * runtime);
   });
 
-  test('a layer is five nodes, and float32 weights are left to the runtime', async () => {
+  test('a layer is five nodes after its input is rounded, and float32 weights are left to the runtime', async () => {
     const source = checkpoint({}, { num_hidden_layers: 3 });
     const { graphs } = (await (await decoderFrom(source, 'int8')).lower(1, 2))!;
-    expect(operatorsOf(graphs[0]).join(' ')).toBe('Linear Attention Linear Linear Linear');
+    expect(operatorsOf(graphs[0]).join(' ')).toBe('Round Linear Attention Linear Linear Linear');
     expect(await (await decoderFrom(source, 'none')).lower()).toBeUndefined();
   });
 
@@ -189,7 +190,10 @@ describe('a decoder', () => {
         for (const stage of stages) {
           for (const { sequence } of steps) await stage.claim(sequence);
           const results = await stage.step(steps, 0);
-          steps = steps.map((step, index) => ({ ...step, tensors: results[index].tensors }));
+          // As over a slow link.
+          const passed = ({ tensors }) =>
+            stage === stages.at(-1) ? tensors : widen(narrow(tensors));
+          steps = steps.map((step, index) => ({ ...step, tensors: passed(results[index]) }));
         }
         for (const { sequence, position, length, tensors } of steps)
           logits.set(`${sequence}@${position + length}`, numbersOf(tensors[0]));
@@ -197,7 +201,7 @@ describe('a decoder', () => {
       return logits;
     }
 
-    test("a token's logits have the same bits in any chunk, batch and split", async () => {
+    test("a token's logits have the same bits in any chunk, batch and split, also over a slow link", async () => {
       const alone = await logitsOf(
         [await load(0, await lower())],
         [[256], [224], [0, 100], [0, 0, 30]],

@@ -22,6 +22,16 @@ static void normalize(const float *row, const float *weight, size_t width, float
   }
 }
 
+INLINE Floats16 rounded_to_half(Floats16 values) {
+  Floats16 rounded = CONVERT(CONVERT(values, Halves16), Floats16);
+  return __builtin_elementwise_abs(values) <= 65504.0f ? rounded : values;
+}
+
+static void round_values(const float *values, size_t count, float *out) {
+  for (size_t at = 0; at < count; at += 16)
+    store_some(out + at, count - at, rounded_to_half(load_some(values + at, count - at)));
+}
+
 /** Four bytes of weights are unpacked into their lowest levels first, then the next, and so on. */
 INLINE Bytes16 in_order_of(size_t bits, Bytes16 x) {
   if (bits == 4) return SHUFFLE(x, x, 0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15);
@@ -89,7 +99,7 @@ static void finish(const Product *product, const Sums *sums, const Sums *gate_su
         values *= gate * sigmoid(gate);
       }
       if (linear->residual) values += load_some(linear->residual + place, left);
-      store_some(linear->output + place, left, values);
+      store_some(linear->output + place, left, linear->rounds ? rounded_to_half(values) : values);
     }
   }
 }

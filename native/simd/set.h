@@ -56,6 +56,7 @@ const InstructionSet SET = {
     .name = SET_NAME,
     .few_rows = FEW_ROWS,
     .normalize = normalize,
+    .round = round_values,
     .prepare_row = prepare_row,
     .multiply = multiply,
     .finish = finish,

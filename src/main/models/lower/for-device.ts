@@ -105,7 +105,10 @@ export async function composeForKernels(
   manifest: Manifest,
   part: Part,
 ): Promise<Composed | undefined> {
-  const lowered = withKernels(await composeModel(blobs, manifest, part), layoutOf(manifest, part));
+  const model = await composeModel(blobs, manifest, part);
+  const crossing = manifest.blocks.flatMap(({ activations }) => activations);
+  const names = crossing.filter(({ dtype }) => dtype === 'float32').map(({ name }) => name);
+  const lowered = withKernels(model, layoutOf(manifest, part), new Set(names));
   return lowered && encodeForCpu(lowered.model, lowered.layout);
 }
 

@@ -45,9 +45,13 @@ interface Linear {
 
 /**
  * Undefined if no quantised product can be replaced. In a decoder, norms and float32 products become ours
- * too: the runtime rounds those otherwise for one row than for several.
+ * too: the runtime rounds those otherwise for one row than for several. Nothing is fused across `activations`.
  */
-export function fuseLinears(original: ModelProto, isDecoder: boolean): ModelProto | undefined {
+export function fuseLinears(
+  original: ModelProto,
+  isDecoder: boolean,
+  activations: ReadonlySet<string>,
+): ModelProto | undefined {
   const constants = constantsOf(graphOf(original));
   if (!graphOf(original).node.some((node) => quantizedLinear(node, constants))) return undefined;
   const types = elementTypes(graphOf(original));
@@ -62,7 +66,9 @@ export function fuseLinears(original: ModelProto, isDecoder: boolean): ModelProt
   /** A linear that can take in a node that reads its output. */
   const open = (name: string, readers = 1): Linear | undefined => {
     const linear = flow.readersOf(name).length === readers ? linears.get(name) : undefined;
-    return linear?.type === FLOAT && !linear.residual ? linear : undefined;
+    return linear?.type === FLOAT && !linear.residual && !activations.has(name)
+      ? linear
+      : undefined;
   };
   const withSummand = (name: string, other: string): Linear | undefined => {
     const linear = open(name);
@@ -93,7 +99,7 @@ export function fuseLinears(original: ModelProto, isDecoder: boolean): ModelProt
     const [output = ''] = node.output;
     const norm = isDecoder ? normOf(node, constants) : undefined;
     if (norm && (types.get(norm.input) ?? types.get(output)) === FLOAT) {
-      norms.set(output, norm);
+      if (!activations.has(output)) norms.set(output, norm);
       widths.set(norm.input, norm.width);
       const { input, weight, epsilon } = norm;
       addKernel(edit, 'RmsNorm', [input, weight], [output, FLOAT], { epsilon });

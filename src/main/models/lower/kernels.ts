@@ -15,21 +15,32 @@ import { pageAttention } from './kernel-attention.ts';
 import { is, type Decoder } from './kernel-edit.ts';
 import { fuseLinears } from './kernel-linears.ts';
 import { poolRecurrentState } from './kernel-recurrent.ts';
+import { roundAtCuts } from './kernel-rounding.ts';
 
 export interface Lowered {
   readonly model: ModelProto;
   readonly layout: DecoderLayout | undefined;
 }
 
-/** Undefined unless the model has a quantised matrix that our kernels serve. */
-export function withKernels(model: ModelProto, layout?: DecoderLayout): Lowered | undefined {
-  const fused = usesOurNames(model) ? undefined : fuseLinears(model, layout !== undefined);
+/**
+ * Undefined unless the model has a quantised matrix that our kernels serve. A decoder comes with its
+ * layout, and with the names of the float32 activations that cross the cuts between its blocks.
+ */
+export function withKernels(
+  model: ModelProto,
+  layout?: DecoderLayout,
+  activations: ReadonlySet<string> = new Set(),
+): Lowered | undefined {
+  const fused = usesOurNames(model)
+    ? undefined
+    : fuseLinears(model, layout !== undefined, activations);
   if (!fused) return undefined;
   const ours = create(OperatorSetIdProtoSchema, { domain: KERNEL_DOMAIN, version: 1n });
   const imported = { ...fused, opsetImport: [...fused.opsetImport, ours] };
   if (!layout) return { model: imported, layout };
   const passes = [pageAttention, poolRecurrentState, withoutUnreadFeeds, packSteps];
-  return passes.reduce((decoder, pass) => pass(decoder), { model: imported, layout });
+  const rounded = roundAtCuts(imported, activations);
+  return passes.reduce((decoder, pass) => pass(decoder), { model: rounded, layout });
 }
 
 /** Such a graph could call our operators as it likes, or read the cache, which holds others' texts too. */
