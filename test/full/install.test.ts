@@ -6,6 +6,7 @@ import { createInterface } from 'node:readline';
 import { pathToFileURL } from 'node:url';
 import { promisify } from 'node:util';
 import { expect, onTestFinished, test } from 'vitest';
+import { instructionSet } from '../../src/shared/kernel-library.ts';
 import { json } from '../support/cli.ts';
 import { newFolder, ROOT, SAMPLE } from '../support/folders.ts';
 import { SHORT } from '../support/reference.ts';
@@ -67,6 +68,10 @@ test("installed with the README's commands, it runs the sample and serves a chat
   expect(await filesIn(fromClone)).toEqual(await filesIn(fromGit));
   const command = (await shell('command -v stagecoach', fromGit)).trim();
   expect(fs.realpathSync(command)).toContain(prefix);
+  const kernelsIn = (root: string) => fs.readdirSync(path.join(root, 'resources/kernels')).sort();
+  expect(kernelsIn(path.join(fromGit, 'package'))).toEqual(kernelsIn(ROOT));
+  const { kernels } = JSON.parse(await shell('stagecoach devices --json', fromGit));
+  expect(kernels).toEqual({ name: instructionSet(), reason: null });
 
   const [work, expected] = [newFolder(), newFolder()];
   await shell(/^stagecoach run .*$/m.exec(README)![0], work);

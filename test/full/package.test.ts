@@ -419,6 +419,12 @@ describe('the Linux package', () => {
     expect([...machines]).toEqual([`linux-${process.arch}`]);
   });
 
+  test('finds its kernels', () => {
+    const words = ['devices', '--json', '--home', newFolder()];
+    const devices = execFileSync(path.join(app, '../bin/stagecoach'), words, { encoding: 'utf8' });
+    expect(JSON.parse(devices).kernels).toEqual({ name: instructionSet(), reason: null });
+  });
+
   test('registers itself for one user, whose command then runs the sample; and undoes that', async () => {
     const user = newFolder();
     const env = { HOME: user, PATH: '/usr/bin:/bin' };
