@@ -5,6 +5,10 @@ import { untilChildrenRest } from './process-tree.ts';
 
 /** Settings that fall below this share of their peer's best need run no further round. */
 const KEPT_SHARE = 0.8;
+/** An idle host takes less of a core than this. The system counts processor time in ticks. */
+const IDLE_SHARE = 0.02;
+const TWO_TICKS_MS = 20;
+const MOST_TRIES = 4;
 
 /** A figure of a trial, of which more is better. Undefined if the trial says nothing of it. */
 export type Rate = (timing: Timing, trial: Trial) => number | undefined;
@@ -21,14 +25,11 @@ export class Contest {
   /** Ours runs next to the first two peers, and every other round runs backwards. */
   async run(trial: Trial, peers = this.peers): Promise<void> {
     const order = peers
-      .filter(({ forgetsPrompts }) => trial.isCold || !forgetsPrompts)
+      .filter(({ forgetsPrompts }) => trial.cachedTokens === 0 || !forgetsPrompts)
       .toSpliced(1, 0, this.ours);
     if (this.rounds.length % 2 === 1) order.reverse();
     const timings = new Map<Contestant, Timing>();
-    for (const contestant of order) {
-      await untilChildrenRest();
-      timings.set(contestant, await contestant.generate(trial));
-    }
+    for (const contestant of order) timings.set(contestant, await this.time(contestant, trial));
     this.rounds.push({ trial, timings });
   }
 
@@ -79,6 +80,19 @@ export class Contest {
         };
       }),
     );
+  }
+
+  /** Our host checks the weights for damage some time after a load. A peer that this slowed runs again. */
+  private async time(contestant: Contestant, trial: Trial): Promise<Timing> {
+    const hostMs = (): number => 1000 * (this.ours.cpuSeconds?.() ?? 0);
+    for (let tries = 0; tries < MOST_TRIES; tries++) {
+      await untilChildrenRest();
+      const beforeMs = hostMs();
+      const timing = await contestant.generate(trial);
+      const idleMs = IDLE_SHARE * timing.lastTokenMs + TWO_TICKS_MS;
+      if (contestant === this.ours || hostMs() - beforeMs <= idleMs) return timing;
+    }
+    throw new Error(`Our host keeps computing while ${contestant.name} runs`);
   }
 
   private ratioTo(peer: Contestant, rate: Rate): number {

@@ -1,11 +1,12 @@
+import { at } from '../src/shared/lists.ts';
 import { SMOLLM2_360M } from './random-checkpoint.ts';
 
-/** Requests that are made at once. An engine reuses what their prompts share with the last trial's. */
+/** Requests that are made at once. */
 export interface Trial {
   readonly prompts: readonly (readonly number[])[];
   readonly newTokens: number;
-  /** Whether no cache can help. */
-  readonly isCold: boolean;
+  /** How many tokens of each prompt the last trial has left in the cache. A cold trial has none. */
+  readonly cachedTokens: number;
 }
 
 /** Both times count from the requests. */
@@ -23,6 +24,8 @@ export interface Contestant {
   /** Then it gets only cold trials. */
   readonly forgetsPrompts?: boolean;
   generate(trial: Trial): Promise<Timing>;
+  /** The processor time so far of a process that may work between its trials. */
+  cpuSeconds?(): number;
 }
 
 /** A contestant that stays loaded. */
@@ -54,7 +57,7 @@ export function newPrompt(length: number): number[] {
 
 export function coldTrial(length: number, newTokens: number, sequences = 1): Trial {
   const prompts = Array.from({ length: sequences }, () => newPrompt(length));
-  return { prompts, newTokens, isCold: true };
+  return { prompts, newTokens, cachedTokens: 0 };
 }
 
 /** The same prompts with other endings, which measures decode again without another prefill. */
@@ -63,5 +66,5 @@ export function warmTrial({ prompts, newTokens }: Trial): Trial {
     ...prompt.slice(0, -CHANGED_TOKENS),
     ...newPrompt(CHANGED_TOKENS),
   ]);
-  return { prompts: changed, newTokens, isCold: false };
+  return { prompts: changed, newTokens, cachedTokens: at(prompts, 0).length - CHANGED_TOKENS };
 }

@@ -62,8 +62,8 @@ export const SMALL: Size = {
 
 const DECODE: Rate = ({ firstTokenMs, lastTokenMs, laterTokens }) =>
   (1000 * laterTokens) / (lastTokenMs - firstTokenMs);
-const PREFILL: Rate = ({ firstTokenMs }, { prompts, isCold }) =>
-  isCold ? (1000 * at(prompts, 0).length) / firstTokenMs : undefined;
+const PREFILL: Rate = ({ firstTokenMs }, { prompts, cachedTokens }) =>
+  cachedTokens === 0 ? (1000 * at(prompts, 0).length) / firstTokenMs : undefined;
 
 /** The multiply-adds of a prompt's token with the layers' weights. Attention and the head are left out. */
 function multiplyAddsOf(shape: Shape): number {

@@ -3,6 +3,7 @@ import { createHash } from 'node:crypto';
 import fs from 'node:fs';
 import path from 'node:path';
 import { Home } from '../src/main/home/home.ts';
+import { ownProcesses } from '../src/main/machine/sensors/linux.ts';
 import { blobsOfBlocks, totalBytes } from '../src/main/models/manifest.ts';
 import { Store } from '../src/main/models/store.ts';
 import { packagePath } from '../src/main/programs/installation.ts';
@@ -80,13 +81,16 @@ export function complete(
   return server.ask({ ...body, ignore_eos: true, speculation: false });
 }
 
-async function timeTrial(server: Server, { prompts, newTokens, isCold }: Trial): Promise<Timing> {
+async function timeTrial(
+  server: Server,
+  { prompts, newTokens, cachedTokens }: Trial,
+): Promise<Timing> {
   const startMs = performance.now();
   const answers = await Promise.all(
     prompts.map((prompt) => complete(server, MODEL, prompt, newTokens)),
   );
   const lastTokenMs = performance.now() - startMs;
-  if (isCold) answers.forEach(cold);
+  if (cachedTokens === 0) answers.forEach(cold);
   if (answers.some(({ usage }) => usage.completion_tokens !== newTokens))
     throw new Error(`An answer has fewer than ${newTokens} tokens`);
   // A stream carries no ids, but a random checkpoint spells each token as one number.
@@ -122,6 +126,7 @@ export async function startStagecoach(
     name: STAGECOACH,
     settings: 'int4',
     generate: (trial) => timeTrial(server, trial).finally(notePeak),
+    cpuSeconds: () => ownProcesses().get(server.pid ?? 0) ?? 0,
     peakBytes: notePeak,
     close: () => server.close(),
   };

@@ -1,7 +1,6 @@
 """onnxruntime-genai's process. It answers each trial, a line of JSON, with its timing."""
 
 import json
-import os
 import sys
 import time
 
@@ -22,14 +21,12 @@ parameters.set_search_options(
     min_length=options["context"],
 )
 generator = genai.Generator(model, parameters)
-last_prompt = []
 
 for line in sys.stdin:
     trial = json.loads(line)
     [prompt] = trial["prompts"]
-    cached = len(os.path.commonprefix([prompt, last_prompt]))
+    cached = trial["cachedTokens"]
     generator.rewind_to(cached)
-    last_prompt = prompt
     start = time.perf_counter()
     generator.append_tokens(prompt[cached:])
     generator.generate_next_token()

@@ -2,7 +2,6 @@
 
 import ctypes
 import json
-import os
 import sys
 import time
 
@@ -44,7 +43,6 @@ lib.llama_attach_threadpool(context, new_pool(lib.ggml_threadpool_params_default
 
 batch = lib.llama_batch_init(parameters.n_batch, 0, 1)
 sampler = lib.llama_sampler_init_greedy()
-last_prompts = [[] for _ in range(sequences)]
 load_ms = 1000 * (time.perf_counter() - load_start)
 
 
@@ -68,13 +66,11 @@ def next_tokens(rows: list[tuple[int, int, int, bool]]) -> list[int]:
     return [lib.llama_sampler_sample(sampler, context, index) for index in wanted]
 
 
-def generate(prompts: list[list[int]], new_tokens: int) -> dict:
+def generate(prompts: list[list[int]], cached: int, new_tokens: int) -> dict:
     """All prompts go in one batch, and so does each step of all sequences."""
     rows = []
     for sequence, prompt in enumerate(prompts):
-        cached = len(os.path.commonprefix([prompt, last_prompts[sequence]]))
         keep_cached(sequence, cached)
-        last_prompts[sequence] = prompt
         last = len(prompt) - 1
         rows += [(sequence, at, prompt[at], at == last) for at in range(cached, last + 1)]
     start = time.perf_counter()
@@ -93,7 +89,6 @@ def generate(prompts: list[list[int]], new_tokens: int) -> dict:
 
 def write_logits(tokens: list[int], file: str) -> dict:
     keep_cached(0, 0)
-    last_prompts[0] = []
     decode([(0, position, token, True) for position, token in enumerate(tokens)])
     width = lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(model))
     with open(file, "wb") as output:
@@ -112,4 +107,4 @@ for line in sys.stdin:
     if "file" in request:
         reply(write_logits(request["tokens"], request["file"]))
     else:
-        reply(generate(request["prompts"], request["newTokens"]))
+        reply(generate(request["prompts"], request["cachedTokens"], request["newTokens"]))
