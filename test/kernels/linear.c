@@ -1,4 +1,5 @@
-// Matrix products and norms. The cases go through every format, group size and number of rows.
+// Matrix products, norms and rounding. The cases go through every format, group size and number of
+// rows.
 #include <string.h>
 
 #include "../../native/twins.h"
@@ -76,6 +77,7 @@ static Linear draw_linear(size_t number) {
       .group_size = LEAST_GROUP << (number / FORMAT_COUNT % SIZES),
       .rows = ROWS[number / FORMAT_COUNT / SIZES % COUNT(ROWS)],
       .epsilon = 1e-5f,
+      .rounds = one_in(5),
   };
   size_t weights = LEAST_WEIGHTS + MOST_PRODUCTS / linear.rows;
   // The deepest have more groups than one reading of scales holds.
@@ -112,6 +114,8 @@ static void expect_twin(const InstructionSet *set, const Linear *twin, const flo
   for (size_t at = 0; at < twin->rows * twin->columns; at++) {
     float wanted = twin->output[at], added = twin->residual ? twin->residual[at] : 0;
     float margin = twin->gate.levels ? 1e-5f * (fabsf(wanted) + fabsf(added)) + 1e-18f : 0;
+    // That can tip the rounding to float16.
+    if (margin > 0 && twin->rounds) margin += 0x1p-10f * fabsf(wanted) + 0x1p-24f;
     expect_close(set, at, found[at], wanted, margin);
   }
 }
@@ -126,6 +130,24 @@ static void check_norm(Linear linear) {
     linear.output = allocate_output(count);
     run_norm(*set, &threads, &linear);
     expect_same(*set, "differs from the twin's norm", linear.output, wanted, count);
+  }
+}
+
+void check_round(size_t number) {
+  // Ties, and both ends of float16's range.
+  static const float EDGES[] = {2049,   2051,  0x1p-25f, 0x3p-25f, 65504,
+                                -65505, 65520, INFINITY, NAN};
+  size_t count = number + 1;
+  DESCRIBE("Rounding of %zu values.", count);
+  float *values = draw_floats(count, 100), *wanted = allocate_output(count);
+  for (size_t at = 0; at < count; at++) {
+    if (one_in(2)) values[at] = EDGES[draw(0, COUNT(EDGES) - 1)];
+    wanted[at] = plain_round(values[at]);
+  }
+  for (const InstructionSet **set = sets; *set; set++) {
+    float *found = allocate_output(count);
+    (*set)->round(values, count, found);
+    expect_same(*set, "differs from the twin", found, wanted, count);
   }
 }
 
