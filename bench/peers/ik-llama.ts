@@ -6,8 +6,8 @@ import type { Conditions, Contestant } from '../engine.ts';
 
 export const IK_LLAMA_CPP = 'ik_llama.cpp Q4_0';
 
-/** Flash attention is its default. `-rtr` repacks the weights as they load. */
-const FLAGS = ['-rtr', '-ub', '512'];
+/** The fastest of those tried. `-rtr` repacks the weights as they load. Flash attention is its default. */
+const FLAGS = ['-rtr', '-ub', '128'];
 /** Its table's columns are PP, TG, B, N_KV, T_PP, S_PP, T_TG and more. */
 const RESULT = /^\|(?: +\d+ \|){4} +([\d.]+) \| +[\d.]+ \| +([\d.]+) \|/m;
 
