@@ -50,7 +50,8 @@ function describeShare(report: LoadReport): string {
 /** How far outputs are from the expected ones, as a share of their size, and where they are worst. */
 export interface Deviation {
   readonly error: number;
-  readonly how: string;
+  /** Worded only when asked: Intl's tables take 5 MiB. */
+  readonly how: () => string;
 }
 
 export function deviationOf(outputs: readonly Tensor[], expected: readonly Tensor[]): Deviation {
@@ -59,14 +60,20 @@ export function deviationOf(outputs: readonly Tensor[], expected: readonly Tenso
     const subject = `the output "${reference.name}"`;
     if (output?.shape.join() !== reference.shape.join()) {
       const got = output ? describeTensor(output) : 'missing';
-      return { error: Infinity, how: `${subject} is ${got}, not ${describeTensor(reference)}` };
+      return {
+        error: Infinity,
+        how: () => `${subject} is ${got}, not ${describeTensor(reference)}`,
+      };
     }
     const error = relativeError(output, reference);
     return Number.isFinite(error)
-      ? { error, how: `${subject} is off by ${formatFraction(error, 'ceil')} of its largest value` }
-      : { error: Infinity, how: `${subject} is nowhere near the right values` };
+      ? {
+          error,
+          how: () => `${subject} is off by ${formatFraction(error, 'ceil')} of its largest value`,
+        }
+      : { error: Infinity, how: () => `${subject} is nowhere near the right values` };
   });
-  const none = { error: 0, how: '' };
+  const none: Deviation = { error: 0, how: () => '' };
   return deviations.reduce((worst, next) => (next.error > worst.error ? next : worst), none);
 }
 
@@ -79,7 +86,7 @@ export function checkNumbers(
   if (error <= tolerance) return;
   throw new StagecoachError(
     'numeric_gate_failed',
-    `${nameOf(device)} gives wrong results: ${how}. Up to ${formatFraction(tolerance)} is allowed.`,
+    `${nameOf(device)} gives wrong results: ${how()}. Up to ${formatFraction(tolerance)} is allowed.`,
     DRIVER_REMEDY,
   );
 }

@@ -1,33 +1,42 @@
 // Compares our kernels with the runtime's. A real model would have to load twice for that, so a
 // made-up layer stands in for it, in the worker that is about to load the real one.
 import type { DecoderLayout } from '../../shared/decoder/layout.ts';
+import type { Sampling } from '../../shared/decoder/step.ts';
 import { formatFraction } from '../../shared/devices.ts';
 import { StagecoachError } from '../../shared/errors.ts';
 import type { StageCalls } from '../../shared/protocol/stage-calls.ts';
 import { seededTensor } from '../../shared/seeded.ts';
-import type { Tensor } from '../../shared/tensor.ts';
+import { tensorOf, valuesOf } from '../../shared/tensor-values.ts';
+import { DTYPES, findTensor, type Tensor } from '../../shared/tensor.ts';
 import type { Blobs } from '../models/blobs.ts';
 import { Attention } from '../models/layers/attention.ts';
 import { buildDecoder } from '../models/layers/decoder.ts';
-import { add, Graph } from '../models/layers/graph.ts';
-import { embed, gatedMlp, linear } from '../models/layers/linear.ts';
+import { add, apply, Graph, sigmoid, split, type Value } from '../models/layers/graph.ts';
+import { embed, gatedMlp, head, linear } from '../models/layers/linear.ts';
 import { addAndNorm, rmsNorm } from '../models/layers/norms.ts';
+import { causalConvolution, gatedDeltaRule } from '../models/layers/recurrent.ts';
 import type { Composed } from '../models/lower/for-device.ts';
 import { withKernels } from '../models/lower/kernels.ts';
 import { exactActivations } from '../models/lower/operators.ts';
+import { declare, graphOf } from '../models/ports.ts';
 import { encodeModel } from '../models/serialization.ts';
 import { deviationOf } from './gate.ts';
 
 const WIDTH = 128;
 const TOKENS = 64;
 const CONTEXT = 192;
-/** Rounding activations to int8, and keys and values to float16, accounts for a fifth of this. */
-const TOLERANCE = 0.05;
+/** Rounding activations to int8 puts ours off by 3.4% in this layer, and the runtime's own by 4.5%. */
+const TOLERANCE = 0.1;
 /**
  * For each run, the tokens that each sequence adds: a prompt, a second chunk that reaches a third
  * page of the cache, a draft, one token, and a batch.
  */
 const RUNS = [[100], [37], [5], [1], [1, 1]];
+
+const GREEDY: Sampling = {
+  ...{ temperature: 0, top_k: 0, top_p: 1, min_p: 0, repetition_penalty: 1 },
+  ...{ seen: [], bias: [], draw: 0 },
+};
 
 /** One layer in both forms. */
 export interface TestLayer {
@@ -35,7 +44,7 @@ export interface TestLayer {
   readonly lowered: Composed;
 }
 
-/** A layer as import makes them, with seeded weights of 4 bits, and of 8 in its last product. */
+/** A layer with each of the operators that import writes. Its seeded weights have 4 bits, and at the end 8. */
 export async function composeTestLayer(blobs: Blobs): Promise<TestLayer> {
   const graph = new Graph('int4', []);
   const heads = { queries: 4, keys: 2, size: 32 };
@@ -49,18 +58,21 @@ export async function composeTestLayer(blobs: Blobs): Promise<TestLayer> {
   } as const;
   const output = graph.layers(embed(graph, tables), 1, (x) => {
     const projected = attention.project(rmsNorm(x, 'first', norm), ['query', 'key', 'value']);
-    const mixed = linear(attention.attend(projected), 'mixed', WIDTH);
+    const attended = linear(attention.attend(projected), 'attended', WIDTH);
+    const mixed = add(attended, recurrentPart(x), 'mixed');
     const [stream, normed] = addAndNorm(x, mixed, 'second', norm);
     return add(stream, gatedMlp(normed, { gate: 'gate', up: 'up', down: 'down' }, WIDTH), 'output');
   });
+  const logits = head(output, tables);
   graph.initializers.forEach((one, index, all) => {
     if (!('source' in one)) return;
     const [least, most] = rangeOf(one.name, one.dtype === 'uint8');
     all[index] = seededTensor(one.name, one.dtype, one.shape, least, most);
   });
-  const model = await buildDecoder(output, new Map(), blobs);
+  const model = await buildDecoder(logits, new Map(), blobs);
+  graphOf(model).output.push(declare(output.name, DTYPES.float32.onnx, null));
   const layout: DecoderLayout = {
-    ...{ context: CONTEXT, slots: 2, in_place: true, batches: true, logits: null },
+    ...{ context: CONTEXT, slots: 2, in_place: true, batches: true, logits: logits.name },
     inputs: ['input_ids'],
     outputs: [output.name],
     feeds: [{ name: 'attention_mask', role: 'attention_mask', dtype: 'int64', rank: 2 }],
@@ -81,14 +93,22 @@ export async function composeTestLayer(blobs: Blobs): Promise<TestLayer> {
   };
 }
 
-/** With these, attention and the MLP each add about as much to the output as the embedding does. */
+function recurrentPart(x: Value): Value {
+  const mixed = causalConvolution(x, 'convolution', 4);
+  const [query, key, value] = split(mixed, [WIDTH / 4, WIDTH / 4, WIDTH / 2]);
+  const [fading, beta] = split(sigmoid(linear(x, 'gates', 4)), [2, 2]);
+  const read = gatedDeltaRule({ query, key, value, decay: apply('Neg', fading), beta }, 16);
+  return linear(rmsNorm(read, 'read', { epsilon: 1e-5 }), 'recalled', WIDTH);
+}
+
+/** With these, each part of the layer adds about as much to the output as the embedding does. */
 function rangeOf(name: string, isLevels: boolean): [least: number, most: number] {
   if (isLevels) return [0, 256];
   if (!name.endsWith('.scales')) return [-1, 1];
-  return name.includes('down') || name.includes('embedding') ? [0.002, 0.004] : [0.02, 0.05];
+  return /down|embedding|logits/.test(name) ? [0.002, 0.004] : [0.01, 0.03];
 }
 
-/** The outputs of all tokens of all runs. */
+/** The layer's output for every token, and each step's logits and choice. */
 export async function runTestLayer(calls: StageCalls, signal: AbortSignal): Promise<Tensor[]> {
   const positions = [0, 0];
   const outputs: Tensor[] = [];
@@ -98,10 +118,17 @@ export async function runTestLayer(calls: StageCalls, signal: AbortSignal): Prom
       const position = positions[row] ?? 0;
       positions[row] = position + length;
       const ids = seededTensor(`${row}@${position}`, 'int64', [1, length], 0, TOKENS);
-      return { sequence: String(row), position, length, tensors: [{ ...ids, name: 'input_ids' }] };
+      const tensors = [{ ...ids, name: 'input_ids' }];
+      return { sequence: String(row), position, length, tensors, sampling: GREEDY, logits: true };
     });
-    for (const { tensors } of await calls.step(steps, 0, signal))
-      outputs.push(...tensors.map((one) => ({ ...one, name: `step ${outputs.length + 1}` })));
+    for (const { token, tensors } of await calls.step(steps, 0, signal)) {
+      // Rounding may turn a near tie, so the chosen token is compared by its distance from the best.
+      const logits = Array.from(valuesOf(findTensor(tensors, 'logits')), Number);
+      const behind = Math.max(...logits) - (logits[token ?? -1] ?? NaN);
+      const choice = tensorOf('choice', 'float32', [1], [1 + behind]);
+      for (const one of [...tensors, choice])
+        outputs.push({ ...one, name: `${one.name} ${outputs.length}` });
+    }
   }
   return outputs;
 }
@@ -111,7 +138,7 @@ export function checkTestLayer(outputs: readonly Tensor[], expected: readonly Te
   if (error <= TOLERANCE) return;
   throw new StagecoachError(
     'numeric_gate_failed',
-    `They give wrong results: ${how}. Up to ${formatFraction(TOLERANCE)} is allowed.`,
+    `They give wrong results: ${how()}. Up to ${formatFraction(TOLERANCE)} is allowed.`,
     'Use --kernels runtime.',
   );
 }

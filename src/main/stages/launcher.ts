@@ -30,7 +30,7 @@ import {
   nameOf,
   toleranceOf,
 } from './gate.ts';
-import { checkTestLayer, composeTestLayer, runTestLayer } from './kernel-gate.ts';
+import { checkTestLayer, composeTestLayer, runTestLayer, type TestLayer } from './kernel-gate.ts';
 import { loadOn } from './load.ts';
 import type { WorkerReservation } from './reservation.ts';
 import { SAMPLE_TOKENS, type SampleRun } from './sample-run.ts';
@@ -257,12 +257,16 @@ export class Launcher {
     const { signal } = this.reservation;
     const starting = this.nextWorker();
     this.unusedWorker = undefined;
-    const worker = await starting;
+    const needsTest = composed.kernels && !spec.host.hardware.kernels.hasPassed;
+    const [worker, testLayer] = await Promise.all([
+      starting,
+      needsTest && composeTestLayer(spec.host.blobs),
+    ]);
     const isGated = device.ep !== 'cpu';
     const measured = measures ?? {};
     try {
       const { kernels, rewrites, shapes } = composed;
-      if (kernels) await this.gateKernels(worker, device, kernels);
+      if (testLayer) await this.gateKernels(worker, device, testLayer);
       const load = {
         ...spec.loadOptions,
         ...{ composed, device, kernels },
@@ -297,17 +301,15 @@ export class Launcher {
   private async gateKernels(
     worker: Worker,
     device: DeviceInfo,
-    set: InstructionSet,
+    { reference, lowered }: TestLayer,
   ): Promise<void> {
-    const { host, loadOptions } = this.spec;
+    const { host, loadOptions, kernels: set } = this.spec;
     const { kernels } = host.hardware;
     const { signal } = this.reservation;
-    if (kernels.hasPassed) return;
     const run = async (composed: Composed, own?: InstructionSet): Promise<Tensor[]> => {
       const load = { ...loadOptions, composed, device, kernels: own };
       return runTestLayer((await loadOn(worker, load, signal)).calls, signal);
     };
-    const { reference, lowered } = await composeTestLayer(host.blobs);
     const expected = await run(reference);
     try {
       await this.blamingKernels(run(lowered, set).then((got) => checkTestLayer(got, expected)));
