@@ -3,8 +3,11 @@ import { ModelProtoSchema } from 'onnx-buf';
 import { expect, test } from 'vitest';
 import { poolBytesOf, ramBytesOf } from '../src/main/machine/charge.ts';
 import { CPU_WORKER, estimateBytes, estimateCharge } from '../src/main/machine/estimate.ts';
-import { readCatalogue } from '../src/main/models/catalogue.ts';
-import type { LanguageManifest } from '../src/main/models/manifest.ts';
+import { isQuantized } from '../src/main/machine/quantized-blocks.ts';
+import { architectureOf } from '../src/main/models/families/architecture.ts';
+import { SMALL_DECODER } from '../src/main/models/families/random.ts';
+import { outlineBlocks, readCatalogue } from '../src/main/models/catalogue.ts';
+import { blobsOfBlocks, totalBytes, type LanguageManifest } from '../src/main/models/manifest.ts';
 import { footprintOf } from '../src/main/models/sources/footprint.ts';
 import { MIB } from '../src/shared/sizes.ts';
 import { externalTensor, makeNode, onnx, randomTensor } from './support/graphs.ts';
@@ -116,3 +119,40 @@ test('a file that several blocks have counts once in each stage', () => {
       table.bytes,
     );
 });
+
+const WITH_KERNELS = { ...CPU_WORKER, hasKernels: true };
+
+test('with our kernels, each file counts once, and keys and values are float16 in whole pages', () => {
+  const { items } = estimateCharge(outline, { ...whole, context: 1000 }, WITH_KERNELS);
+  expect(items.weights_bytes).toBe(totalBytes(blobsOfBlocks(outline.blocks)));
+  expect(items.compile_bytes).toBe(0);
+  // 32 layers, keys and values, 5 heads of 64, and four slots.
+  expect(items.cache_bytes).toBe(32 * 2 * 5 * 64 * 2 * 1024 * 4);
+  const odd = withState((tensor) => ({ ...tensor, size: 40, window: 512 }));
+  expect(estimateCharge(odd, LAYER, WITH_KERNELS).items.cache_bytes).toBe(
+    2 * 5 * 48 * 2 * (512 + 448) * 2,
+  );
+  const unfused = { ...outline, in_place: false };
+  expect(estimateCharge(unfused, LAYER, WITH_KERNELS).items.cache_bytes).toBe(
+    estimateCharge(unfused, LAYER).items.cache_bytes,
+  );
+});
+
+test.each([
+  ['int4', true],
+  ['int8', true],
+  ['none', false],
+] as const)(
+  'a manifest shows whether a checkpoint of %s is quantised',
+  (quantization, expected) => {
+    const { graph } = architectureOf(SMALL_DECODER).describe(quantization);
+    const sizes = {
+      hidden_size: SMALL_DECODER.hidden_size,
+      vocabulary_size: SMALL_DECODER.vocab_size,
+    };
+    const manifest = { ...outline, ...sizes, blocks: outlineBlocks(graph) };
+    expect(isQuantized(manifest, { start: 0, end: 1 })).toBe(false);
+    for (let start = 1; start < manifest.blocks.length; start++)
+      expect(isQuantized(manifest, { start, end: start + 1 })).toBe(expected);
+  },
+);

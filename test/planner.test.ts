@@ -311,3 +311,20 @@ test('a route is found wherever a full search finds one, within a tenth of its t
   expect(Math.min(...excesses)).toBeGreaterThan(0.9999);
   expect(Math.max(...excesses)).toBeLessThan(1.1);
 });
+
+test("a peer with our kernels takes more of a quantised model's layers, at its speed with them", () => {
+  const withKernels = (advert, speed: number) => {
+    const rates = { decode_bytes_per_s: speed, prefill_bytes_per_s: 5 * speed };
+    return { ...advert, devices: [{ ...advert.devices[0], with_kernels: rates }] };
+  };
+  const part = { start: 1, end: 41, context: LONG.context, slots: 4 };
+  const plain = advertOf(estimateBytes(MODEL.manifest, part, true), 20e9);
+  expect(() => plan(NO_LAYERS, { plain }, MODEL, LONG)).toThrow(/no place/);
+  const ours = withKernels(plain, 20e9);
+  expect(sharesOf(plan(NO_LAYERS, { ours }, MODEL, LONG))).toEqual(['ours 1-41']);
+  const peers = {
+    plain: advertOf(64 * GIB, 20e9),
+    ours: withKernels(advertOf(64 * GIB, 10e9), 40e9),
+  };
+  expect(sharesOf(plan(NO_LAYERS, peers, MODEL, LONG))).toEqual(['ours 1-41']);
+});

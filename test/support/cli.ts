@@ -40,9 +40,12 @@ export async function failure(home: string, ...words: string[]) {
 }
 
 /** Starts `stagecoach serve` on a free port, until the test ends. */
-export async function serve(home: string, ...flags: string[]) {
+export const serve = (home: string, ...flags: string[]) => serveFrom(ROOT, home, ...flags);
+
+/** The same, from the installation in a folder. */
+export async function serveFrom(root: string, home: string, ...flags: string[]) {
   const child = spawn(process.execPath, [
-    CLI,
+    path.join(root, path.relative(ROOT, CLI)),
     'serve',
     '--json',
     '--home',
