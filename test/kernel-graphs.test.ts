@@ -108,6 +108,16 @@ describe('a decoder', () => {
     folderWith(tinyCheckpoint({ ...variant, config: { ...variant.config, ...changes } }));
   const TWO_LAYERS = { num_hidden_layers: 2, max_window_layers: 1 };
 
+  test('maps the table of a tied head and embedding once', async () => {
+    const source = checkpoint({}, { ...TWO_LAYERS, tie_word_embeddings: true });
+    const { node } = graphOf(
+      decode((await (await decoderFrom(source, 'int4')).lower())!.graphs[0]),
+    );
+    const [levels, , scales] = node.find(({ opType }) => opType === 'GatherBlockQuantized')!.input;
+    const head = node.findLast(({ opType }) => opType === 'Linear')!;
+    expect(head.input).toEqual(expect.arrayContaining([levels, scales]));
+  });
+
   /** Chunks over several pages, single tokens, rewinds, and the last position. */
   const SCRIPT: Script = [
     ['a', 0, 70],

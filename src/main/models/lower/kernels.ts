@@ -1,16 +1,16 @@
 // Puts our own CPU kernels (native/) in place of the runtime's operators. A node is replaced only if its
 // attributes and weights fit each other exactly. Any other node is left for the runtime to run or refuse.
 import { create } from '@bufbuild/protobuf';
-import { OperatorSetIdProtoSchema, type ModelProto } from 'onnx-buf';
+import { OperatorSetIdProtoSchema, type ModelProto, type TensorProto } from 'onnx-buf';
 import type { DecoderLayout } from '../../../shared/decoder/layout.ts';
 import { KERNEL_DOMAIN, KERNEL_PREFIX, LOGIT_ROWS } from '../../../shared/kernels.ts';
 import { at } from '../../../shared/lists.ts';
-import { nodesIn, subgraphsOf } from '../../../shared/onnx/walk.ts';
+import { externalDataOf, nodesIn, subgraphsOf } from '../../../shared/onnx/walk.ts';
 import { DTYPES } from '../../../shared/tensor.ts';
 import { Flow } from '../cut/flow.ts';
 import { LOGITS_FROM } from '../cut/last-logits.ts';
 import { declare, graphOf } from '../ports.ts';
-import { Edit, withEdit } from './edit.ts';
+import { Edit, replaceNodes, withEdit } from './edit.ts';
 import { pageAttention } from './kernel-attention.ts';
 import { is, type Decoder } from './kernel-edit.ts';
 import { fuseLinears } from './kernel-linears.ts';
@@ -36,7 +36,7 @@ export function withKernels(
     : fuseLinears(model, layout !== undefined, activations);
   if (!fused) return undefined;
   const ours = create(OperatorSetIdProtoSchema, { domain: KERNEL_DOMAIN, version: 1n });
-  const imported = { ...fused, opsetImport: [...fused.opsetImport, ours] };
+  const imported = { ...withTablesShared(fused), opsetImport: [...fused.opsetImport, ours] };
   if (!layout) return { model: imported, layout };
   const passes = [pageAttention, poolRecurrentState, withoutUnreadFeeds, packSteps];
   const rounded = roundAtCuts(imported, activations);
@@ -57,6 +57,33 @@ function usesOurNames(model: ModelProto): boolean {
       [input, output, initializer].flat().some(({ name }) => isOurs(name)),
     )
   );
+}
+
+/**
+ * A tied head and its embedding give the same stored bytes two shapes, and the runtime would map the
+ * file once for each. Our product asks only for the right number of bytes, so it takes the embedding's.
+ */
+function withTablesShared(model: ModelProto): ModelProto {
+  const graph = graphOf(model);
+  const stored = new Map(graph.initializer.map((tensor) => [tensor.name, tensor]));
+  const bytesOf = (tensor: TensorProto | undefined): string | undefined => {
+    const place = tensor && externalDataOf(tensor);
+    const count = tensor?.dims.reduce((product, size) => product * size, 1n);
+    return place && [tensor.dataType, count, place.offset, place.location].join();
+  };
+  const gathered = graph.node
+    .filter((node) => is(node, 'com.microsoft:GatherBlockQuantized'))
+    .flatMap(({ input }) => input);
+  const tables = new Map(gathered.map((name) => [bytesOf(stored.get(name)), name]));
+  tables.delete(undefined);
+  if (tables.size === 0) return model;
+  return replaceNodes(model, (node, edit) => {
+    if (!is(node, `${KERNEL_DOMAIN}:Linear`)) return false;
+    const input = node.input.map((name) => tables.get(bytesOf(stored.get(name))) ?? name);
+    if (input.join() === node.input.join()) return false;
+    edit.keep({ ...node, input });
+    return true;
+  });
 }
 
 /** Usually only attention has read the mask, which grows with the text. */
