@@ -12,7 +12,8 @@ import { kernelShortlist } from './sampler.ts';
 import { DeviceKv, GraphWrittenKv, WorkerWrittenKv } from './state/device-kv.ts';
 import { CopiedKv, InPlaceKv, WindowedKv } from './state/kv.ts';
 import { PagedKv } from './state/paged-kv.ts';
-import { PooledRecurrentState, RecurrentState } from './state/recurrent.ts';
+import { PooledRecurrentState } from './state/pooled-recurrent.ts';
+import { RecurrentState } from './state/recurrent.ts';
 import { runWithState, type RunRows, type State } from './state/state.ts';
 
 /**

@@ -1,11 +1,6 @@
-// Recurrent state, for the runtime's operators and for ours.
-import { mostPooledCopiesOf, type RecurrentTensor } from '../../shared/decoder/state.ts';
-import { TRANSITIONS } from '../../shared/kernels.ts';
-import { at, greatest } from '../../shared/lists.ts';
-import { tensorOf } from '../../shared/tensor-values.ts';
+import type { RecurrentTensor } from '../../shared/decoder/state.ts';
+import { at } from '../../shared/lists.ts';
 import { byteCount, type Tensor } from '../../shared/tensor.ts';
-import type { Runtime } from '../runtime/library.ts';
-import { Pools } from './pools.ts';
 import type { Binding, Row } from './state.ts';
 import { VersionedState } from './versions.ts';
 
@@ -15,7 +10,7 @@ interface Buffers {
   readonly present: readonly Tensor[];
 }
 
-/** The runtime's operators want a batch's states side by side, so those are copied in and out. */
+/** Recurrent state for the runtime's operators. They want a batch's states side by side, so those are copied in and out. */
 export class RecurrentState extends VersionedState {
   private readonly copies: Buffers[] = [];
   /** What a batch reads and writes: by its number of rows, views of the same two buffers. */
@@ -92,39 +87,5 @@ export class RecurrentState extends VersionedState {
     });
     const present = this.tensors.map(({ present: name }, index) => ({ ...at(past, index), name }));
     return { past, present };
-  }
-}
-
-/** Our own operators find each sequence's copies in a table. */
-export class PooledRecurrentState extends VersionedState {
-  private readonly pools: Pools;
-
-  constructor(
-    runtime: Runtime,
-    tensors: readonly { name: string; floats: number }[],
-    slots: number,
-  ) {
-    super();
-    const pools = tensors.map(({ name, floats }) => ({
-      name,
-      dtype: 'float32' as const,
-      entryBytes: byteCount('float32', [floats]),
-    }));
-    this.pools = new Pools(runtime, pools, mostPooledCopiesOf(slots));
-  }
-
-  bind(rows: readonly Row[]): Binding {
-    const next = this.unused(rows.length);
-    while (this.pools.entries <= greatest(next)) this.pools.grow();
-    const table = rows.flatMap((row, index) => [row.length, this.sourceOf(row), at(next, index)]);
-    return {
-      feeds: [tensorOf(TRANSITIONS, 'int32', [rows.length, 3], table)],
-      reads: this.pools.inputs(),
-      keep: () => rows.forEach((row, index) => this.advance(row, at(next, index))),
-    };
-  }
-
-  dispose(): void {
-    this.pools.dispose();
   }
 }
