@@ -9,6 +9,7 @@ files:
   - '!dist/.built'
   - resources/**
   - '!resources/installer'
+  # scripts/package/layout.ts adds the target's own library.
   - '!resources/kernels/*.{so,dll}'
   - LICENSE
 # Workers run on plain Node, which can't read inside an archive.

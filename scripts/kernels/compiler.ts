@@ -7,7 +7,7 @@ import { packagePath } from '../../src/main/programs/installation.ts';
 import type { Target } from '../package/target.ts';
 import { CACHE, runtimeHeaders, zig } from './tools.ts';
 
-export const AVX2 = ['avx2', 'fma', 'f16c'];
+const AVX2 = ['avx2', 'fma', 'f16c'];
 const AVX512 = ['avx512f', 'avx512bw', 'avx512dq', 'avx512vl', 'avx512vnni', 'evex512'];
 
 /** The features that native/sets/NAME.c may use. All other files run on any processor. */

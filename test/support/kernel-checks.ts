@@ -3,7 +3,7 @@ import { execFile } from 'node:child_process';
 import fs from 'node:fs';
 import path from 'node:path';
 import { promisify } from 'node:util';
-import { AVX2, compile, link } from '../../scripts/kernels/compiler.ts';
+import { compile, link } from '../../scripts/kernels/compiler.ts';
 import { kernelLibraryName, type Target } from '../../scripts/package/target.ts';
 import { newFolder, ROOT } from './folders.ts';
 import { runs } from './mutations.ts';
@@ -16,12 +16,15 @@ export function checkWords(percent: number) {
   return [String(seed), String(numRuns)];
 }
 
-/** The twins use float16, which x64 has no instructions for without AVX2's features. */
+/**
+ * On x64, the twins need F16C for float16. They do without FMA, since qemu 7.2 reads sixteen bytes
+ * for its operand of four, and so hits the guard pages.
+ */
 export function checkSources(arch: Target['arch']) {
   const files = fs.readdirSync(path.join(ROOT, 'test/kernels')).filter((name) => /\.c$/.test(name));
   return files.map((name) => ({
     file: `test/kernels/${name}`,
-    features: arch === 'x64' && !['main.c', 'support.c'].includes(name) ? AVX2 : [],
+    features: arch === 'x64' && !['main.c', 'support.c'].includes(name) ? ['f16c'] : [],
   }));
 }
 
