@@ -8,7 +8,7 @@
 #define FEW_ROWS 4
 #define TILE_ROWS 6
 #define TILE_VECTORS 2
-#define HAS_DOT_RUNS
+#define HAS_ONE_ROW
 
 #include "../simd/vectors.h"
 
@@ -29,27 +29,15 @@ INLINE void transpose(const uint8_t *bytes, size_t stride, Words words[UNIT_WORD
   }
 }
 
-/** In each lane, four low levels times `lows` plus four high ones times `highs`. */
-INLINE __m256i dot_halves(__m256i low, __m256i lows, __m256i high, __m256i highs);
-
-/** Adds neighbouring lanes of both, whose values fit in 16 bits. Each half has a's sums, then b's.
- */
-INLINE __m256i add_pairs(__m256i a, __m256i b) {
-  return _mm256_madd_epi16(_mm256_packs_epi32(a, b), _mm256_set1_epi16(1));
+INLINE void transpose_quarters(const Ints in[2], Ints *out, size_t step) {
+  out[0] = (Ints)_mm256_permute2x128_si256((__m256i)in[0], (__m256i)in[1], 0x20);
+  out[step] = (Ints)_mm256_permute2x128_si256((__m256i)in[0], (__m256i)in[1], 0x31);
 }
 
-INLINE void dot_runs(const uint8_t *bytes, size_t stride, Ints lows, Ints highs, uintptr_t ahead,
-                     Ints runs[2]) {
-  __m256i fours[2];
-  UNROLL for (size_t four = 0; four < 2; four++) {
-    __m256i sums[4];
-    UNROLL for (size_t lane = 0; lane < 4; lane++, bytes += stride, ahead += 32) {
-      if (lane % 2 == 0) prefetch(ahead);
-      Words word = LOAD(Words, bytes), low = word & 0x0f0f0f0f, high = word >> 4 & 0x0f0f0f0f;
-      sums[lane] = dot_halves((__m256i)low, (__m256i)lows, (__m256i)high, (__m256i)highs);
-    }
-    fours[four] = add_pairs(add_pairs(sums[0], sums[1]), add_pairs(sums[2], sums[3]));
-  }
-  runs[0] = (Ints)_mm256_permute2x128_si256(fours[0], fours[1], 0x20);
-  runs[1] = (Ints)_mm256_permute2x128_si256(fours[0], fours[1], 0x31);
+INLINE Ints add_pairs(Ints a, Ints b, size_t bits) {
+  // The sums of 4-bit levels fit in 16 bits, which saves a shuffle.
+  if (bits == 4)
+    return (Ints)_mm256_madd_epi16(_mm256_packs_epi32((__m256i)a, (__m256i)b),
+                                   _mm256_set1_epi16(1));
+  return (Ints)_mm256_hadd_epi32((__m256i)a, (__m256i)b);
 }

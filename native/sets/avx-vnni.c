@@ -9,8 +9,12 @@ INLINE Ints widen(Ints sums) {
   return sums;
 }
 
-INLINE __m256i dot_halves(__m256i low, __m256i lows, __m256i high, __m256i highs) {
-  return _mm256_dpbusd_avx_epi32(_mm256_dpbusd_avx_epi32((__m256i){0}, low, lows), high, highs);
+INLINE Ints dot_bytes(Words levels, Ints x) {
+  return (Ints)_mm256_dpbusd_avx_epi32((__m256i){0}, (__m256i)levels, (__m256i)x);
+}
+
+INLINE Ints dot_nibbles(Words low, Ints x, Words high, Ints y) {
+  return (Ints)_mm256_dpbusd_avx_epi32((__m256i)dot_bytes(low, x), (__m256i)high, (__m256i)y);
 }
 
 INLINE Ints dot(Ints sums, Words levels, size_t bits, const int8_t *x) {

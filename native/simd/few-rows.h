@@ -9,17 +9,6 @@ enum { RUN_WORDS = 4 };
 /** Prefetching runs this many columns ahead. Twice as many were slower. */
 enum { AHEAD_COLUMNS = 16 };
 
-/** Where to prefetch while the LANES columns from `tile` on are multiplied. */
-INLINE uintptr_t look_past(const Product *product, size_t tile, size_t bits, size_t groups,
-                           size_t level_bytes) {
-  Columns next = {product->columns.matrix, product->columns.first + tile + AHEAD_COLUMNS, LANES};
-  if (tile + AHEAD_COLUMNS >= product->columns.count) {
-    next.matrix = product->next.matrix;
-    next.first = product->next.first + (tile + AHEAD_COLUMNS - product->columns.count);
-  }
-  return look_ahead(&next, bits, groups, level_bytes).levels;
-}
-
 INLINE void multiply_few(const Product *product, size_t bits, size_t rows, Sums *out) {
   const Linear *linear = product->linear;
   const Matrix *matrix = product->columns.matrix;
@@ -31,7 +20,9 @@ INLINE void multiply_few(const Product *product, size_t bits, size_t rows, Sums 
 
   for (size_t tile = 0; tile < product->columns.count; tile += LANES) {
     size_t column = product->columns.first + tile, group = 0, runs_left = group_runs;
-    uintptr_t ahead = look_past(product, tile, bits, groups, levels.stride);
+    Columns later = columns_at(product, tile + AHEAD_COLUMNS, LANES);
+    prefetch_scales(later, bits, groups);
+    uintptr_t ahead = levels_of(later, levels.stride);
     const RoundedGroup *x_groups = product->activations->groups + product->first_row;
     Scales scales[SCALE_GROUPS];
     Floats sums[FEW_ROWS];

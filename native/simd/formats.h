@@ -18,14 +18,19 @@ static void unpack_8_bits(const Product *product, size_t start, Panel *panel) {
   unpack_panel(product, 8, start, panel);
 }
 
-static void few_of_4_bits(const Product *product, Sums *out) {
-#ifdef HAS_DOT_RUNS
-  if (product->rows == 1) return multiply_one(product, out);
+INLINE void few_of(const Product *product, size_t bits, Sums *out) {
+#ifdef HAS_ONE_ROW
+  if (product->linear->rows == 1) return multiply_one(product, bits, out);
 #endif
-  multiply_any_few(product, 4, out);
+  multiply_any_few(product, bits, out);
 }
+
+static void few_of_4_bits(const Product *product, Sums *out) {
+  few_of(product, 4, out);
+}
+
 static void few_of_8_bits(const Product *product, Sums *out) {
-  multiply_any_few(product, 8, out);
+  few_of(product, 8, out);
 }
 
 /** For the small matrices that a quantised model keeps exact. */

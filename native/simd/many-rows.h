@@ -131,8 +131,10 @@ static void multiply_many(const Product *product, UnpackPanel *unpack, Sums *out
   const size_t tile_rows = divide_up(rows, row_tiles);
   const size_t tiles = divide_up(linear->depth, CHUNK) * row_tiles *
                        divide_up(product->columns.count, TILE_VECTORS * LANES);
-  Ahead ahead = look_ahead(&product->next, bits, groups, level_bytes_of(linear));
-  const size_t tile_lines = divide_up(ahead.end - ahead.levels, 64 * tiles);
+  prefetch_scales(product->next, bits, groups);
+  uintptr_t ahead = levels_of(product->next, level_bytes_of(linear));
+  const uintptr_t end = ahead + product->next.count * level_bytes_of(linear);
+  const size_t tile_lines = divide_up(end - ahead, 64 * tiles);
   Panel panel;
   __builtin_memset(out, 0, rows * sizeof *out);
   for (size_t start = 0, group = 0; group < groups; start += CHUNK, group += CHUNK / size) {
@@ -153,10 +155,8 @@ static void multiply_many(const Product *product, UnpackPanel *unpack, Sums *out
       tile.sums = out + row;
       for (tile.vector = 0; tile.vector * LANES < product->columns.count;
            tile.vector += TILE_VECTORS) {
-        for (size_t line = 0; line < tile_lines && ahead.levels < ahead.end; line++) {
-          prefetch(ahead.levels);
-          ahead.levels += 64;
-        }
+        for (size_t line = 0; line < tile_lines && ahead < end; line++, ahead += 64)
+          prefetch(ahead);
         multiply_any_tile(&tile, least(tile_rows, rows - row), bits);
       }
     }

@@ -12,9 +12,13 @@
 //   dot(sums, levels, bits, x)        adds to each lane its four levels times the four bytes at x
 //   widen(sums)                       narrow sums, as 32 bits
 //
-// With HAS_DOT_RUNS, it also defines `dot_runs(bytes, stride, lows, highs, ahead, runs)`: lane i of
-// runs[r] is the dot product of column i's words from 4r to 4r + 3, whose low levels meet `lows`
-// and whose high ones `highs`. It prefetches as many bytes as it reads, from `ahead` on.
+// With HAS_ONE_ROW, a unit is one register, and it also defines these for one-row.h. A quarter is
+// four lanes.
+//
+//   dot_bytes(levels, x)              in each lane, four 8-bit levels times that lane's bytes of x
+//   dot_nibbles(low, x, high, y)      the same for two sets of 4-bit levels, added
+//   add_pairs(a, b, bits)             in each quarter, the sums of a's neighbouring lanes, then b's
+//   transpose_quarters(in, out, step) quarter f of out[q * step] = quarter q of in[f]
 //
 // With HAS_OWN_DOT_TILE, it also defines the `dot_tile` of many-rows.h. With
 // HAS_OWN_PANEL_ORDER, its `order_steps` rearranges each two steps of a panel for that.

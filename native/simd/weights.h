@@ -29,7 +29,7 @@ __attribute__((noinline, cold)) static void copy_unit(const uint8_t *bytes, size
     COPY(copy + lane * UNIT_BYTES, bytes + offset, least(UNIT_BYTES, size - offset));
 }
 
-/** UNIT_BYTES of each of LANES columns. */
+/** UNIT_BYTES of each of some columns. */
 typedef struct {
   const uint8_t *bytes;
   size_t stride;
@@ -37,9 +37,10 @@ typedef struct {
 
 /** The unit at `offset` bytes into each column. If it ends past the array, it is copied and padded.
  */
-INLINE Unit unit_at(Array array, size_t column, size_t offset, uint8_t copy[LANES * UNIT_BYTES]) {
+INLINE Unit unit_at(Array array, size_t column, size_t count, size_t offset,
+                    uint8_t copy[LANES * UNIT_BYTES]) {
   offset += column * array.stride;
-  if (__builtin_expect(offset + (LANES - 1) * array.stride + UNIT_BYTES <= array.size, true))
+  if (__builtin_expect(offset + (count - 1) * array.stride + UNIT_BYTES <= array.size, true))
     return (Unit){array.bytes + offset, array.stride};
   copy_unit(array.bytes, array.stride, array.size, offset, copy);
   return (Unit){copy, UNIT_BYTES};
@@ -47,7 +48,7 @@ INLINE Unit unit_at(Array array, size_t column, size_t offset, uint8_t copy[LANE
 
 INLINE void read_unit(Array array, size_t column, size_t offset, Words words[UNIT_WORDS]) {
   _Alignas(64) uint8_t copy[LANES * UNIT_BYTES];
-  Unit unit = unit_at(array, column, offset, copy);
+  Unit unit = unit_at(array, column, LANES, offset, copy);
   transpose(unit.bytes, unit.stride, words);
 }
 
@@ -101,23 +102,27 @@ INLINE Floats add_group(Floats sums, Ints dots, const Scales *weights, bool with
   return FMA(product, (Floats)x->scale, sums);
 }
 
-/**
- * Prefetches the next task's weights in their order, a few lines at a time. Columns that are read
- * side by side would look like many streams to memory, which is slower than one.
- */
-typedef struct {
-  uintptr_t levels, end;
-} Ahead;
+// Weights are prefetched in their order, a few lines at a time. Columns that are read side by side
+// would otherwise look like many streams to memory, which is slower than one.
 
-INLINE void prefetch_columns(const void *bytes, size_t stride, const Columns *columns) {
-  uintptr_t start = (uintptr_t)bytes + columns->first * stride;
-  for (size_t at = 0; bytes && at < columns->count * stride; at += 64) prefetch(start + at);
+/** Some columns from `offset` on, counted from a product's first and on into the next product. */
+INLINE Columns columns_at(const Product *product, size_t offset, size_t count) {
+  Columns own = product->columns, next = product->next;
+  return offset < own.count ? (Columns){own.matrix, own.first + offset, count}
+                            : (Columns){next.matrix, next.first + offset - own.count, count};
 }
 
-/** The scales are few, so it asks for those at once. */
-INLINE Ahead look_ahead(const Columns *next, size_t bits, size_t groups, size_t level_bytes) {
-  prefetch_columns(next->matrix->scales, 4 * groups, next);
-  prefetch_columns(next->matrix->zero_points, divide_up(groups * bits, 8), next);
-  uintptr_t start = (uintptr_t)next->matrix->levels + next->first * level_bytes;
-  return (Ahead){start, start + next->count * level_bytes};
+INLINE uintptr_t levels_of(Columns columns, size_t level_bytes) {
+  return (uintptr_t)columns.matrix->levels + columns.first * level_bytes;
+}
+
+INLINE void prefetch_columns(const void *bytes, size_t stride, Columns columns) {
+  uintptr_t start = (uintptr_t)bytes + columns.first * stride;
+  for (size_t at = 0; bytes && at < columns.count * stride; at += 64) prefetch(start + at);
+}
+
+/** The scales are few, so it asks for them at once. */
+INLINE void prefetch_scales(Columns columns, size_t bits, size_t groups) {
+  prefetch_columns(columns.matrix->scales, 4 * groups, columns);
+  prefetch_columns(columns.matrix->zero_points, divide_up(groups * bits, 8), columns);
 }
