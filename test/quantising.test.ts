@@ -18,7 +18,7 @@ import { loadInto, play, startWorker } from './support/device-stage.ts';
 import { folderWith } from './support/folders.ts';
 import { makeNode, onnx, randomTensor, stockOutputs } from './support/graphs.ts';
 import { startHost } from './support/host.ts';
-import { HYBRIDS, tinyCheckpoint, type Weights } from './support/tiny-checkpoint.ts';
+import { HYBRIDS, safetensors, tinyCheckpoint, type Weights } from './support/tiny-checkpoint.ts';
 
 const { host, call, close } = await startHost();
 const worker = await startWorker();
@@ -277,6 +277,31 @@ test('the model is the same however its checkpoint is sharded', async () => {
   const { id } = await imported('int4', { edit });
   for (const shards of [2, 3]) expect((await imported('int4', { edit, shards })).id).toBe(id);
 });
+
+test.each(['int4', 'int8', 'none'] as const)(
+  'with %s a tensor may come again in a second file, unless its values differ',
+  async (quantize) => {
+    let all: Weights;
+    const edit = (weights: Weights) => void (all = weights);
+    const { 'model.safetensors': first, ...rest } = tinyCheckpoint({ config: CONFIG, edit });
+    const addWith = async (repeated: Weights) => {
+      const files = {
+        'model-00001-of-00002.safetensors': first,
+        'model-00002-of-00002.safetensors': safetensors(repeated),
+      };
+      const { name } = await call('add', { source: folderWith({ ...rest, ...files }), quantize });
+      return (await host.store.model(name)).id;
+    };
+    const equal = Object.entries(all).filter(([name]) =>
+      /0.*[qv]_proj|1.*(k_proj|norm)/.test(name),
+    );
+    expect(await addWith(Object.fromEntries(equal))).toBe((await imported(quantize)).id);
+    const name = 'model.layers.1.self_attn.k_proj.weight';
+    await expect(addWith({ [name]: all[name.replace('k_proj', 'v_proj')] })).rejects.toThrow(
+      /"layers.1.self_attn.k_proj.weight" twice, with different values/,
+    );
+  },
+);
 
 test.each([
   ['int4', NaN],

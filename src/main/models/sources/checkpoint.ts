@@ -17,6 +17,7 @@ import type { BlobRef } from '../manifest.ts';
 import { balanceOf, measureFactors, measuredFor } from '../weights/balance.ts';
 import {
   blobsOfWeight,
+  ownHashesOf,
   storeRows,
   type Prepared,
   type TensorSpec,
@@ -192,7 +193,11 @@ async function convertFile(
     const format = isFinal ? formatOf(at(stack, 0).spec, graph.quantization) : undefined;
     const files = await storeRows(blobs, prepared, format);
     done += elementsIn(stack);
-    return stack.map(({ name, shape }) => [name, { shape, ...files }]);
+    const rows = stack.map(({ shape }) => shape[0] ?? 0);
+    return stack.map(({ name, shape }, index) => {
+      const inStack = [sum(rows.slice(0, index)), sum(rows)] as const;
+      return [name, { shape, ...files, ...(stack.length > 1 && { inStack }) }];
+    });
   };
   const weights = await onAllCores(stacksOf(tensors.filter(canBalance)), (stack) =>
     store(stack, true),
@@ -225,34 +230,39 @@ async function joinFiles(
   converted: readonly ConvertedFile[],
   graph: Graph,
 ): Promise<Map<string, Weight>> {
-  refuseRepeats(converted.flatMap((file) => [...file.weights, ...file.waiting]));
-  const weights = new Map(converted.flatMap((file) => file.weights));
   const factors = new Map(converted.flatMap((file) => file.factors));
   const waiting = converted.flatMap((file) => file.waiting);
-  await onAllCores(waiting, async ([name, { shape, data }]) => {
+  const late = await onAllCores(waiting, async ([name, { shape, data }]) => {
     const spec = specOf(graph, name, shape);
     // Factors are still unknown only if a matrix is missing, which the caller then reports.
     const balance = await balanceOf(spec, (matrix) => factors.get(matrix));
     const tensor = { ...tensorInFile({ name, shape }, blobs.pathOf(data.hash)), balance };
     const files = await storeRows(blobs, [tensor], formatOf(spec, graph.quantization));
-    weights.set(name, { shape, ...files });
+    return [name, { shape, ...files }] satisfies [string, Weight];
   });
-  return weights;
+  return withoutRepeats(blobs, [...converted.flatMap((file) => file.weights), ...late]);
 }
 
 /** If two different tensors have one name, nothing says which of them is meant. */
-function refuseRepeats(weights: readonly [string, Weight][]): void {
+async function withoutRepeats(
+  blobs: Blobs,
+  weights: readonly [string, Weight][],
+): Promise<Map<string, Weight>> {
   const seen = new Map<string, Weight>();
   for (const [name, weight] of weights) {
-    if (!isDeepStrictEqual(blobsOfWeight(seen.get(name) ?? weight), blobsOfWeight(weight))) {
+    const first = seen.get(name);
+    if (!first) seen.set(name, weight);
+    else if (
+      !isDeepStrictEqual(await ownHashesOf(blobs, first), await ownHashesOf(blobs, weight))
+    ) {
       throw new StagecoachError(
         'file_damaged',
-        `The checkpoint has the tensor "${name}" twice, and the two may differ.`,
+        `The checkpoint has the tensor "${name}" twice, with different values.`,
         'Check that all the safetensors files come from the same save.',
       );
     }
-    seen.set(name, weight);
   }
+  return seen;
 }
 
 /** What the graph expects of a tensor that the files hold. Throws if the tensor doesn't fit. */

@@ -1,7 +1,9 @@
 // From a source's tensors to their files in the store.
+import { createHash } from 'node:crypto';
 import { StagecoachError } from '../../../shared/errors.ts';
+import { at } from '../../../shared/lists.ts';
 import { bytesOf } from '../../../shared/tensor.ts';
-import type { Blobs } from '../blobs.ts';
+import { readRange, type Blobs } from '../blobs.ts';
 import type { BlobRef } from '../manifest.ts';
 import type { Balance, BalanceRoles } from './balance.ts';
 import { convertRows } from './native.ts';
@@ -30,10 +32,25 @@ export type Piece = keyof WeightFiles;
 /** A tensor in the store. Its files hold either its own rows, or those of its whole stack. */
 export interface Weight extends WeightFiles {
   readonly shape: readonly number[];
+  /** With a whole stack's files: the rows that come before its own, and all the rows. */
+  readonly inStack?: readonly [before: number, all: number];
 }
 
 export function blobsOfWeight({ data, scales, zeroPoints }: WeightFiles): BlobRef[] {
   return [data, scales, zeroPoints].filter((blob) => blob !== undefined);
+}
+
+/** The hashes that a tensor's files would have if they held its own rows alone. */
+export async function ownHashesOf(blobs: Blobs, weight: Weight): Promise<string[]> {
+  if (!weight.inStack) return blobsOfWeight(weight).map(({ hash }) => hash);
+  const [before, all] = weight.inStack;
+  const hashOfRows = async ({ hash, bytes }: BlobRef): Promise<string> => {
+    const [digest, rowBytes] = [createHash('sha256'), bytes / all];
+    const own = readRange(blobs.pathOf(hash), before * rowBytes, at(weight.shape, 0) * rowBytes);
+    for await (const chunk of own) digest.update(chunk);
+    return digest.digest('hex');
+  };
+  return Promise.all(blobsOfWeight(weight).map(hashOfRows));
 }
 
 /** A tensor, with what is done to it before it is rounded: first the transform, then the balance. */
