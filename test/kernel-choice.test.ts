@@ -7,6 +7,7 @@ import { json, serveFrom } from './support/cli.ts';
 import { newFolder, ROOT } from './support/folders.ts';
 import { homeWithTiny, openHost, openLender } from './support/host.ts';
 import { answer, eventually, requester } from './support/network.ts';
+import { tinyLlama } from './support/tiny-llama.ts';
 
 const OURS = instructionSet();
 const cacheBytes = ({ memory }) => memory.reservations[0].items.cache_bytes;
@@ -52,7 +53,7 @@ describe.runIf(OURS)('the setting', () => {
 /** A host that runs from a copy of the installation, whose library a test can damage. */
 async function installed(damage: (library: string) => void, ...flags: string[]) {
   const root = newFolder();
-  for (const name of ['dist', 'package.json', 'resources/kernels/linux-x64.so'])
+  for (const name of ['dist', 'package.json', 'resources/kernels'])
     fs.cpSync(path.join(ROOT, name), path.join(root, name), { recursive: true });
   fs.symlinkSync(path.join(ROOT, 'node_modules'), path.join(root, 'node_modules'));
   const library = path.join(root, 'resources/kernels/linux-x64.so');
@@ -91,6 +92,13 @@ describe.runIf(OURS && process.platform === 'linux' && process.arch === 'x64')(
       expect(status.notices).toMatchObject([{ text: expect.stringMatching(cause) }]);
       const { kernels } = await json(home, 'devices');
       expect(kernels).toEqual({ name: 'runtime', reason: expect.stringMatching(cause) });
+    });
+
+    test('and an import gives the same model without the library', async () => {
+      const { home } = await installed(fs.rmSync);
+      await json(home, 'add', tinyLlama(), '--quantize', 'int4', '--name', 'again');
+      const { models } = JSON.parse(fs.readFileSync(path.join(home, 'models.json'), 'utf8'));
+      expect(models).toMatchObject([{}, { id: models[0].id }]);
     });
 
     test('with fewer slots, if the memory was planned for ours', async () => {

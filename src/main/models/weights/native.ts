@@ -81,7 +81,15 @@ export function webAssemblyCaller(): Caller {
 }
 
 let chosen: Caller | undefined;
-const bestCaller = (): Caller => (chosen ??= libraryCaller() ?? webAssemblyCaller());
+
+function bestCaller(): Caller {
+  try {
+    chosen ??= libraryCaller();
+  } catch {
+    // The library is missing or blocked. The host tells the owner so, and models still run without it.
+  }
+  return (chosen ??= webAssemblyCaller());
+}
 
 function sourceOf({ bytes, type, count, width }: Rows): Argument[] {
   return [bytes, SOURCE_TYPES[type].code, count, width];
