@@ -204,3 +204,23 @@ test('a model whose attention our kernels leave to the runtime reserves for that
   const [usual, odd] = (await a.status()).memory.reservations.map(({ items }) => items.cache_bytes);
   expect(odd).toBe(instructionSet() ? 2 * usual : usual);
 });
+
+test('a lender that has room for such a model only with fewer slots gets fewer', async () => {
+  const home = await withLies(await homeWithTiny('int4'), {
+    odd: LIES['other heads than its state'],
+  });
+  const a = await openHost({ max_layers: 0 }, { home });
+  const lender = await openLender(a);
+  const lent = async (model: string) => {
+    await a.call('load', { model });
+    const { memory } = await lender.status();
+    await a.call('unload', { model });
+    await eventually(async () => (await lender.status()).memory.reserved_bytes).toBe(0);
+    return memory;
+  };
+  const usual = await lent('tiny');
+  await lender.call('config_set', { key: 'memory', value: usual.reserved_bytes });
+  // The lender finds out in the first load, and refuses the second at once.
+  for (const _ of [1, 2])
+    expect((await lent('odd')).reserved_bytes).toBeLessThanOrEqual(usual.reserved_bytes);
+});

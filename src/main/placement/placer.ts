@@ -19,7 +19,7 @@ import type { Stage } from '../stages/stage.ts';
 import { demandOf } from './demand.ts';
 import { layersIn, type Capacity, type Placement, type Range } from './plan/capacity.ts';
 import { planGaps } from './plan/layers.ts';
-import { capacitiesOf } from './plan/peer-capacity.ts';
+import { capacitiesOf, withRuntimeKernels } from './plan/peer-capacity.ts';
 import { checkStored, planRoute } from './plan/plan.ts';
 import { Route } from './route.ts';
 
@@ -75,6 +75,8 @@ export interface Situation {
   readonly kept?: readonly Stage[];
   /** The ids of peers to place nothing on. */
   readonly excluded?: ReadonlySet<string>;
+  /** The ids of peers on which to count with the runtime's kernels, whatever their adverts say. */
+  readonly withoutKernels?: ReadonlySet<string>;
 }
 
 /** Builds and repairs routes: it asks `plan/` for a plan, reserves memory here, and gets leases from peers. */
@@ -97,7 +99,7 @@ export class Placer {
     if (!request.route?.isRepairable && !model.isBorrowed)
       await supply.mend(model, store.filesOf(model.id), { signal: dropped });
     let lostAtMs = request.route ? performance.now() : -Infinity;
-    const excluded = new Set<string>();
+    const [excluded, withoutKernels] = [new Set<string>(), new Set<string>()];
     let hasRestarted = false;
     let refusal: StagecoachError | undefined;
     let mayKeep = isDecoder(model.manifest);
@@ -107,7 +109,7 @@ export class Placer {
       const plannedKernels = this.kernelsFor(model);
       let route: Route;
       try {
-        route = await this.plans.run(() => this.place(request, kept, excluded));
+        route = await this.plans.run(() => this.place(request, { kept, excluded, withoutKernels }));
       } catch (error) {
         dropped.throwIfAborted();
         const waitedMs = performance.now() - lostAtMs;
@@ -136,13 +138,16 @@ export class Placer {
         continue;
       }
       mayKeep &&= route.stages.some(({ isLoaded }) => isLoaded);
-      for (const { peer, ended, failure } of remote) {
+      for (const { peer, ended, failure, mayLackKernels } of remote) {
         if (!peer || !ended.aborted) continue;
-        excluded.add(peer.id);
+        const getsLess = mayLackKernels && !withoutKernels.has(peer.id);
+        (getsLess ? withoutKernels : excluded).add(peer.id);
         const reason = await failure;
         refusal ??= reason;
-        // A refusal of the first route is final, but a worker that died can be started again.
-        if (reason.code === 'worker_failed' && lostAtMs === -Infinity) lostAtMs = performance.now();
+        // A refusal of the first route is final, but a worker that died can be started again, and a
+        // peer that is to get less may first have to give back what it reserved.
+        const isPassing = reason.code === 'worker_failed' || getsLess;
+        if (isPassing && lostAtMs === -Infinity) lostAtMs = performance.now();
       }
     }
   }
@@ -200,7 +205,7 @@ export class Placer {
   }
 
   capacities(
-    { model, peers, kept = [], excluded }: Situation,
+    { model, peers, kept = [], excluded, withoutKernels }: Situation,
     released: readonly Reservation[] = [],
   ): { here: Capacity; peers: Capacity[] } {
     const { store, stages } = this.parts;
@@ -217,7 +222,10 @@ export class Placer {
       shortfall: (parts: readonly Part[]) => stages.shortfall(model, parts, released),
     };
     const allowed = peers.filter(({ id, isDropped }) => !isDropped && !excluded?.has(id));
-    return capacitiesOf(model, here, allowed);
+    const lenders = allowed.map((peer) =>
+      withoutKernels?.has(peer.id) ? withRuntimeKernels(peer) : peer,
+    );
+    return capacitiesOf(model, here, lenders);
   }
 
   /** Reserves all that is placed here, or throws. Peers are not asked yet. */
@@ -266,14 +274,15 @@ export class Placer {
 
   private async place(
     request: RouteRequest,
-    kept: readonly Stage[],
-    excluded: ReadonlySet<string>,
+    { kept, excluded, withoutKernels }: Required<Omit<Situation, 'model' | 'peers'>>,
   ): Promise<Route> {
     const { model, dropped, evictable } = request;
     await request.settled();
     const peers = await this.survey(model);
     const alone = { model, peers, kept, excluded: new Set(peers.map(({ id }) => id)) };
-    const situation = this.staysHere(alone, evictable()) ? alone : { ...alone, excluded };
+    const situation = this.staysHere(alone, evictable())
+      ? alone
+      : { ...alone, excluded, withoutKernels };
     await evictUntil((released) => this.canPlan(situation, released), evictable);
     dropped.throwIfAborted();
     const stages = [...kept, ...this.stagesFor(situation, this.plan(situation, []), request)];

@@ -22,6 +22,7 @@ import {
   settlesWithin,
   unlessAborted,
 } from '../../../shared/waiting.ts';
+import { isQuantized } from '../../machine/quantized-blocks.ts';
 import type { Blobs } from '../../models/blobs.ts';
 import { readBlock } from '../../models/compose.ts';
 import type { Model } from '../../models/manifest.ts';
@@ -41,7 +42,7 @@ import {
   RENEW_INTERVAL_MS,
   WAIT_FOR_SLOT,
 } from '../methods.ts';
-import { fromPeer, peerFailed, printable } from '../peer-errors.ts';
+import { fromPeer, PeerError, peerFailed, printable, type Reason } from '../peer-errors.ts';
 import type { OnlinePeer } from '../peers.ts';
 import { digestOf, narrow, widen, type RunOptions, type WireActivations } from './activations.ts';
 import { forwardFailed } from './forwarding.ts';
@@ -67,6 +68,7 @@ const FAULTS = [
   'runtime_error',
   'file_damaged',
 ];
+const NO_ROOM: readonly Reason[] = ['memory_limit', 'no_spare_memory'];
 /** On a better link, converting activations to float16 takes about as long as it saves. */
 const SLOW = { rttMs: 5, bytesPerS: 25e6 };
 /** Pings of a good link differ by this much. */
@@ -93,6 +95,8 @@ export class RemoteStage extends Stage {
   readonly reservations = [];
   /** How often it did not get the activations that the lender before it was to forward. */
   forwardFailures = 0;
+  /** Whether the lender had no room for it, perhaps because our kernels don't take it there after all. */
+  mayLackKernels = false;
   private readonly lease = randomUUID();
   private readonly calls = callsOver((request, signal) => this.counted(request, signal));
   /** One sequence at a time waits at the lender, since a link allows only so many open requests. */
@@ -233,6 +237,11 @@ export class RemoteStage extends Stage {
 
   protected override fail(thrown: unknown): Promise<StagecoachError> {
     if (this.ended.aborted) return this.failure;
+    this.mayLackKernels =
+      thrown instanceof PeerError &&
+      NO_ROOM.includes(thrown.reason) &&
+      this.lender.advert.devices.some((offer) => offer.with_kernels) &&
+      isQuantized(this.model.manifest, this.part);
     const explained = this.causeOf(thrown).then((cause) => {
       const error = this.onPeer(cause);
       if (FAULTS.includes(error.code)) this.lender.blame(error);

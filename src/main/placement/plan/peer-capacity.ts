@@ -25,6 +25,12 @@ export interface Here extends Pick<Capacity, 'freeBytes' | 'maxLayers' | 'stored
 /** Gives a device the speeds that the model will get on it. */
 type Rater = (offer: DeviceOffer | undefined, slowness: number) => RatedDevice;
 
+/** The same lender, as if it had none of our kernels. */
+export function withRuntimeKernels({ id, advert, rttMs, isRelayed }: Lender): Lender {
+  const devices = advert.devices.map((offer) => ({ ...offer, with_kernels: undefined }));
+  return { id, advert: { ...advert, devices }, rttMs, isRelayed };
+}
+
 /** The capacity of this host, and of each peer that would run the model. */
 export function capacitiesOf(
   model: Model,
