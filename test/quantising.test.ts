@@ -97,14 +97,13 @@ test.each([
 
 test.each([
   [2048, 'usual', 128],
-  [2048, 'sensitive', 128],
-  [1024, 'sensitive', 64],
+  [2048, 'sensitive', 64],
   [960, 'usual', 128],
   [576, 'usual', 64],
   [96, 'usual', 32],
   [608, 'high', 128],
   [608, 'table', 32],
-] as const)('%i %s weights get groups of %i', (columns, precision, size) => {
+] as const)('%i %s weights take the fewest bytes in groups of %i', (columns, precision, size) => {
   expect(formatOf({ shape: [8, columns], precision }, 'int4')?.groupSize).toBe(size);
 });
 

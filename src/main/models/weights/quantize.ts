@@ -9,8 +9,6 @@ export interface Format {
 }
 
 const SMALLEST_GROUP = 32;
-/** From this width on, no matrix is sensitive. At 1.7B that reads 1% less, and diverges an eighth more. */
-const WIDE_ROW = 2048;
 
 /** With int4. Larger groups have fewer scales to read, and the CPU's kernels are faster with them. */
 const PRECISIONS = {
@@ -33,8 +31,7 @@ export function formatOf(
   const fits = shape.length === 2 && columns % SMALLEST_GROUP === 0;
   if (quantization === 'none' || precision === 'exact' || !fits) return undefined;
   if (quantization === 'int8') return { bits: 8, groupSize: SMALLEST_GROUP };
-  const isUsual = precision === 'sensitive' && columns >= WIDE_ROW;
-  const { bits, largestGroup, mayPad } = PRECISIONS[isUsual ? 'usual' : precision];
+  const { bits, largestGroup, mayPad } = PRECISIONS[precision];
   // A row's padding can take more bytes than its larger groups save.
   return [128, 64, SMALLEST_GROUP]
     .filter((size) => size <= largestGroup && (mayPad || columns % size === 0))
