@@ -52,7 +52,9 @@ INLINE void multiply_one(const Product *product, size_t bits, Sums *out) {
       uintptr_t ahead;
       for (size_t four = 0;; four++) {
         size_t own = tile + 4 * four;
-        if (first == 0) prefetch_scales(columns_at(product, own + AHEAD_COLUMNS, 4), bits, groups);
+        Columns far = columns_at(product, own + AHEAD_COLUMNS, 4);
+        prefetch_scales(far, bits, groups);
+        prefetch_pages(levels_of(far, levels.stride), 4 * levels.stride);
         ahead = levels_of(columns_at(product, own + NEAR_COLUMNS, 4), levels.stride);
         if (four == FOURS - 1) break;
         for (size_t unit = first; unit < end; unit++)
