@@ -57,7 +57,7 @@ export function addKernel(
   attributes: Attributes,
 ): void {
   const given = inputs.slice(0, inputs.findLastIndex(Boolean) + 1);
-  const wide = type === FLOAT ? output : `${KERNEL_PREFIX}${output}/wide`;
+  const wide = type === FLOAT ? output : `${KERNEL_PREFIX}${output}/unrounded`;
   edit.node(`${KERNEL_DOMAIN}:${operator}`, given, wide, attributes);
   if (type !== FLOAT) edit.node('Cast', [wide], output, { to: BigInt(type) });
 }

@@ -25,7 +25,9 @@ export function roundAtCuts(model: ModelProto, activations: ReadonlySet<string>)
       inputs.has(name) || apart.includes(name) ? own(name) : name,
     );
     edit.keep(isFused ? { ...renamed, attribute: [...node.attribute, ...ROUNDS] } : renamed);
-    for (const name of apart) addKernel(edit, 'Round', [own(name)], [name, FLOAT], {});
+    // One of our nodes keeps the name that `addKernel` would give this one.
+    for (const name of apart)
+      edit.keep({ ...makeNode(`${KERNEL_DOMAIN}:Round`, [own(name)], [name]), name: own(name) });
   }
   return withEdit(model, edit);
 }
