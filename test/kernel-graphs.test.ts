@@ -9,6 +9,7 @@ import {
 } from '../src/main/models/lower/for-device.ts';
 import { withKernels } from '../src/main/models/lower/kernels.ts';
 import type { LanguageManifest } from '../src/main/models/manifest.ts';
+import { inlineTensor } from '../src/main/models/nodes.ts';
 import { graphOf } from '../src/main/models/ports.ts';
 import { encodeModel } from '../src/main/models/serialization.ts';
 import { narrow, widen } from '../src/main/network/loans/activations.ts';
@@ -18,11 +19,12 @@ import { seededTensor } from '../src/shared/seeded.ts';
 import { numbersOf, tensorOf } from '../src/shared/tensor-values.ts';
 import { Runtime } from '../src/worker/runtime/library.ts';
 import { PagedKv } from '../src/worker/state/paged-kv.ts';
+import { PooledRecurrentState } from '../src/worker/state/pooled-recurrent.ts';
 import { loadInto, play, startWorker, type Script } from './support/device-stage.ts';
 import { draftFrom } from './support/drafts.ts';
 import { folderWith } from './support/folders.ts';
 import { nodes, quantizedProduct, weight } from './support/graph-text.ts';
-import { onnx, stockOutputs } from './support/graphs.ts';
+import { makeNode, onnx, stockOutputs } from './support/graphs.ts';
 import { startHost } from './support/host.ts';
 import { difference } from './support/in-stages.ts';
 import { HYBRIDS, tinyCheckpoint, VARIANTS, WINDOWED } from './support/tiny-checkpoint.ts';
@@ -84,6 +86,63 @@ describe('a plain graph', () => {
     // This one is added to each row, and not to each column.
     const column = [weight('b', 1, 1, 1)];
     expect((await errorOf([products[0]], 'y = Add g b', column)).operators).toContain('Add');
+  });
+});
+
+describe('a layer written by hand', () => {
+  /** `x` is projected to a query, a key and a value, and `then` makes `y` of `output`. */
+  async function errorOf(dtype: 'float32' | 'float16', then: string, activations: string[] = []) {
+    const products = [
+      quantizedProduct('x', 'packed', { K: 32, N: 96, dtype }),
+      quantizedProduct('attended', 'output', { K: 32, N: 32, dtype }),
+    ];
+    const sides = ['key', 'value'];
+    const caches = (prefix: string) =>
+      Object.fromEntries(sides.map((side) => [prefix + side, [dtype, ['batch', 1, prefix, 32]]]));
+    const attention = makeNode(
+      'com.microsoft:GroupQueryAttention',
+      ['packed', '', '', 'past_key', 'past_value', 'last', 'total'],
+      ['attended', 'present_key', 'present_value'],
+      { num_heads: 1n, kv_num_heads: 1n, scale: 0.02 },
+    );
+    const model = onnx(
+      { x: [dtype, ['batch', 'tokens', 32]], ...caches('past_') },
+      { y: [dtype, null], ...caches('present_') },
+      [products[0].node, attention, products[1].node, ...nodes(then)],
+      [
+        ...products.flatMap(({ weights }) => weights),
+        inlineTensor(tensorOf('last', 'int32', [1], [4])),
+        inlineTensor(tensorOf('total', 'int32', [], [5])),
+        weight('norm', 32),
+      ],
+    );
+    const state = sides.map((side) => ({
+      ...{ kind: 'kv' as const, past: `past_${side}`, present: `present_${side}` },
+      ...{ dtype, heads: 1, size: 32 },
+    }));
+    const layout = {
+      ...{ context: 16, slots: 1, inputs: ['x'], outputs: ['y'], feeds: [], state },
+      ...{ in_place: true, batches: true, logits: null },
+    };
+    const outputOf = async (graph: Uint8Array, layout) => {
+      const stage = await load(0, { graphs: [graph], layout });
+      await stage.claim('a');
+      const tensors = [seededTensor('x', dtype, [1, 5, 32], -1, 1)];
+      return (await stage.step([{ sequence: 'a', position: 0, length: 5, tensors }], 0))[0].tensors;
+    };
+    const lowered = withKernels(decode(model), layout, new Set(activations))!;
+    expect(lowered.layout!.paged).toHaveLength(1);
+    const own = await outputOf(await encodeModel(lowered.model), lowered.layout);
+    return difference(own, await outputOf(model, layout));
+  }
+
+  test('may be in float16', async () => {
+    expect(await errorOf('float16', 'y = Neg output')).toBeLessThan(0.03);
+  });
+
+  test('may end in a norm, whose output crosses a cut', async () => {
+    const normed = 'y = SimplifiedLayerNormalization output norm';
+    expect(await errorOf('float32', normed, ['y'])).toBeLessThan(0.03);
   });
 });
 
@@ -251,8 +310,9 @@ describe('a decoder', () => {
   });
 });
 
+const runtime = new Runtime();
+
 describe('the paged cache', () => {
-  const runtime = new Runtime();
   const cache = { name: 'cache', heads: 2, size: 8 };
   function paged(window?: number) {
     const state = new PagedKv(runtime, [cache], window, { slots: 2, context: 100_000 });
@@ -282,4 +342,18 @@ describe('the paged cache', () => {
     expect(pages()).toBeLessThanOrEqual(2 * mostPagesOf(100_000, window));
     expect(state.reach(0, 29_000)).toBe(0);
   });
+});
+
+// Rows pad a batch where attention has stayed with the runtime.
+test('a row that pads a batch leaves the pooled state of its slot alone', () => {
+  const state = new PooledRecurrentState(runtime, [{ name: 'state', floats: 4 }], 3);
+  for (const slot of [0, 1, 2]) {
+    state.beginStep(slot, 0, undefined);
+    state.bind([{ slot, position: 0, length: 5 }]).keep!([]);
+  }
+  for (const slot of [0, 2]) state.beginStep(slot, 5, undefined);
+  const rows = [0, 1, 2].map((slot) => ({ slot, position: 5, length: 1, isPadding: slot === 1 }));
+  state.bind(rows).keep!([]);
+  expect([state.reach(0, 6), state.reach(1, 5), state.reach(2, 6)]).toEqual([6, 5, 6]);
+  state.dispose();
 });

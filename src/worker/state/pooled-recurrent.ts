@@ -33,7 +33,10 @@ export class PooledRecurrentState extends VersionedState {
     return {
       feeds: [tensorOf(TRANSITIONS, 'int32', [rows.length, 3], table)],
       reads: this.pools.inputs(),
-      keep: () => rows.forEach((row, index) => this.advance(row, at(next, index))),
+      keep: () => {
+        for (const [index, row] of rows.entries())
+          if (!row.isPadding) this.advance(row, at(next, index));
+      },
     };
   }
 
