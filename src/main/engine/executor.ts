@@ -78,15 +78,16 @@ export class Executor {
     const isRecurrentRoute = state.some(isRecurrent);
     // An embedding only looks rows up, so it needs no kernel.
     const computing = this.stages.filter(({ layout }) => layout.state.length > 0 || layout.logits);
+    // A graph that can't batch has attention that isn't ours, or looks at where a step ends.
     const isBatchInvariant =
-      manifest.in_place && computing.every((stage) => isInstructionSet(stage.status().kernels));
+      manifest.batches && computing.every((stage) => isInstructionSet(stage.status().kernels));
     this.shape = {
       ...{ slots, context, chunkTokens: chunkTokensOf(manifest) },
       depth: this.stages.length,
       lanes: Math.max(new Set(devices).size, 1),
       isRecurrent: isRecurrentRoute,
       isBatchInvariant,
-      packs: isBatchInvariant && manifest.batches && !isRecurrentRoute,
+      packs: isBatchInvariant && !isRecurrentRoute,
       rewindsFreely: state.every((tensor) => !isRecurrent(tensor) && !tensor.window),
     };
   }
