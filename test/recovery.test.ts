@@ -57,6 +57,24 @@ describe('a lost stage', () => {
     expect(blames()).toEqual([[second.host.name, expect.stringMatching(/worker died/)]]);
   });
 
+  test("changes no bit of a quantised model's log-probabilities", async () => {
+    const ask = async ({ post }: TestHost) => {
+      const body = { input_ids: SHORT.prompt_ids, max_tokens: 24, ignore_eos: true };
+      const response = await post('/generate', { ...body, temperature: 1, seed: 5, logprobs: 1 });
+      return (await response.json()).choices[0].logprobs.token_logprobs;
+    };
+    const alone = await ask(await requester({ max_layers: null }, 'int4'));
+    expect(alone).toHaveLength(24);
+
+    const a = await requester({}, 'int4');
+    const b = await openLender(a);
+    await a.call('load', { model: 'tiny' });
+    const blames = blamesAt(a);
+    meddle(b, (_, count) => count === 10 && killWorker(b));
+    expect(await ask(a)).toEqual(alone);
+    expect(blames()).toEqual([['lender', expect.stringMatching(/worker died/)]]);
+  });
+
   test('in the middle of a prompt is taken over by this host, for every request at once', async () => {
     const { a, first } = await overTwoLenders();
     Object.assign(a.host.settings.current, { max_layers: 3 });
