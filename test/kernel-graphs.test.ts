@@ -17,6 +17,7 @@ import { mostPagesOf } from '../src/shared/decoder/state.ts';
 import { instructionSet } from '../src/shared/kernel-library.ts';
 import { seededTensor } from '../src/shared/seeded.ts';
 import { numbersOf, tensorOf } from '../src/shared/tensor-values.ts';
+import { DTYPES } from '../src/shared/tensor.ts';
 import { Runtime } from '../src/worker/runtime/library.ts';
 import { PagedKv } from '../src/worker/state/paged-kv.ts';
 import { PooledRecurrentState } from '../src/worker/state/pooled-recurrent.ts';
@@ -90,8 +91,8 @@ describe('a plain graph', () => {
 });
 
 describe('a layer written by hand', () => {
-  /** `x` is projected to a query, a key and a value, and `then` makes `y` of `output`. */
-  async function errorOf(dtype: 'float32' | 'float16', then: string, activations: string[] = []) {
+  /** `x` is projected to a query, a key and a value, and `then` makes `y` of `output`. `cut` crosses a cut. */
+  async function errorOf(dtype: 'float32' | 'float16', then: string, cut: string) {
     const products = [
       quantizedProduct('x', 'packed', { K: 32, N: 96, dtype }),
       quantizedProduct('attended', 'output', { K: 32, N: 32, dtype }),
@@ -130,19 +131,21 @@ describe('a layer written by hand', () => {
       const tensors = [seededTensor('x', dtype, [1, 5, 32], -1, 1)];
       return (await stage.step([{ sequence: 'a', position: 0, length: 5, tensors }], 0))[0].tensors;
     };
-    const lowered = withKernels(decode(model), layout, new Set(activations))!;
-    expect(lowered.layout!.paged).toHaveLength(1);
+    const lowered = withKernels(decode(model), layout, new Map([[cut, DTYPES[dtype].onnx]]))!;
+    expect(graphOf(lowered.model).node.map(({ opType }) => opType)).toEqual(
+      expect.arrayContaining(['Attention', 'Round']),
+    );
     const own = await outputOf(await encodeModel(lowered.model), lowered.layout);
     return difference(own, await outputOf(model, layout));
   }
 
   test('may be in float16', async () => {
-    expect(await errorOf('float16', 'y = Neg output')).toBeLessThan(0.03);
+    expect(await errorOf('float16', 'y = Neg output', 'output')).toBeLessThan(0.03);
   });
 
   test('may end in a norm, whose output crosses a cut', async () => {
     const normed = 'y = SimplifiedLayerNormalization output norm';
-    expect(await errorOf('float32', normed, ['y'])).toBeLessThan(0.03);
+    expect(await errorOf('float32', normed, 'y')).toBeLessThan(0.03);
   });
 });
 

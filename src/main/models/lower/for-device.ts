@@ -6,7 +6,7 @@ import type { ModelProto } from 'onnx-buf';
 import type { DecoderLayout, FixedFeed } from '../../../shared/decoder/layout.ts';
 import { isKv, windowCapacityOf } from '../../../shared/decoder/state.ts';
 import { nodesIn } from '../../../shared/onnx/walk.ts';
-import type { Dtype } from '../../../shared/tensor.ts';
+import { DTYPES, type Dtype } from '../../../shared/tensor.ts';
 import type { Blobs } from '../blobs.ts';
 import { composeGraph, composeModel } from '../compose.ts';
 import type { LanguageManifest, Manifest } from '../manifest.ts';
@@ -107,8 +107,9 @@ export async function composeForKernels(
 ): Promise<Composed | undefined> {
   const model = await composeModel(blobs, manifest, part);
   const crossing = manifest.blocks.flatMap(({ activations }) => activations);
-  const names = crossing.filter(({ dtype }) => dtype === 'float32').map(({ name }) => name);
-  const lowered = withKernels(model, layoutOf(manifest, part), new Set(names));
+  const floats = crossing.filter(({ dtype }) => dtype === 'float32' || dtype === 'float16');
+  const types = new Map(floats.map(({ name, dtype }) => [name, DTYPES[dtype].onnx]));
+  const lowered = withKernels(model, layoutOf(manifest, part), types);
   return lowered && encodeForCpu(lowered.model, lowered.layout);
 }
 

@@ -15,6 +15,9 @@ export const HALF = DTYPES.float16.onnx;
 /** The limits of native/. */
 export const MOST = { size: 2 ** 24, heads: 1024, headSize: 512, window: 2 ** 31 - 1, taps: 64 };
 
+/** The float32 and float16 tensors that cross a cut anywhere in a model, with their element types. */
+export type Activations = ReadonlyMap<string, number>;
+
 export interface Decoder {
   readonly model: ModelProto;
   readonly layout: DecoderLayout;

@@ -9,7 +9,17 @@ import { Flow } from '../cut/flow.ts';
 import { attributeNamed, integerAttribute, splitSkipNorm } from '../nodes.ts';
 import { graphOf } from '../ports.ts';
 import { constantsOf, replaceNodes, type Edit } from './edit.ts';
-import { addKernel, FLOAT, HALF, hasOnly, holds, is, MOST, widened } from './kernel-edit.ts';
+import {
+  addKernel,
+  FLOAT,
+  HALF,
+  hasOnly,
+  holds,
+  is,
+  MOST,
+  widened,
+  type Activations,
+} from './kernel-edit.ts';
 
 const BITS = [2, 4, 8];
 const GROUP_SIZES = [16, 32, 64, 128, 256];
@@ -50,7 +60,7 @@ interface Linear {
 export function fuseLinears(
   original: ModelProto,
   isDecoder: boolean,
-  activations: ReadonlySet<string>,
+  activations: Activations,
 ): ModelProto | undefined {
   const constants = constantsOf(graphOf(original));
   if (!graphOf(original).node.some((node) => quantizedLinear(node, constants))) return undefined;

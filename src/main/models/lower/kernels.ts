@@ -12,7 +12,7 @@ import { LOGITS_FROM } from '../cut/last-logits.ts';
 import { declare, graphOf } from '../ports.ts';
 import { Edit, replaceNodes, withEdit } from './edit.ts';
 import { pageAttention } from './kernel-attention.ts';
-import { is, type Decoder } from './kernel-edit.ts';
+import { is, type Activations, type Decoder } from './kernel-edit.ts';
 import { fuseLinears } from './kernel-linears.ts';
 import { poolRecurrentState } from './kernel-recurrent.ts';
 import { roundAtCuts } from './kernel-rounding.ts';
@@ -24,12 +24,12 @@ export interface Lowered {
 
 /**
  * Undefined unless the model has a quantised matrix that our kernels serve. A decoder comes with its
- * layout, and with the names of the float32 activations that cross the cuts between its blocks.
+ * layout, and with the activations that cross the cuts between its blocks.
  */
 export function withKernels(
   model: ModelProto,
   layout?: DecoderLayout,
-  activations: ReadonlySet<string> = new Set(),
+  activations: Activations = new Map(),
 ): Lowered | undefined {
   const fused = usesOurNames(model)
     ? undefined
