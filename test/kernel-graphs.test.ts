@@ -76,6 +76,18 @@ describe('a plain graph', () => {
     expect(error).toBeLessThan(0.01);
   });
 
+  // The path for one row goes through such a depth in several spans.
+  test.each([4, 8])('a deep row with %i bits is the same alone as in a batch', async (bits) => {
+    const K = 33_000;
+    const { node, weights } = quantizedProduct('x', 'y', { K, N: 19, bits, zeros: 'packed' });
+    const model = onnx({ x: ['float32', ['rows', K]] }, { y: ['float32', null] }, [node], weights);
+    const stage = await load(0, { graphs: [await encodeModel(withKernels(decode(model))!.model)] });
+    const x = seededTensor('x', 'float32', [12, K], -1, 1);
+    const [batch] = await stage.run([x]);
+    const [alone] = await stage.run([{ ...x, shape: [1, K], data: x.data.subarray(0, 4 * K) }]);
+    expect(numbersOf(alone)).toEqual(numbersOf(batch).slice(0, 19));
+  });
+
   test('biases and a gate go into the product, and what else reads a part still gets it', async () => {
     const products = ['g', 'u'].map((name) => quantizedProduct('x', name, { K: 200, N: 40 }));
     const biases = [weight('b', 40), weight('c', 40)];
