@@ -221,6 +221,6 @@ test('a lender that has room for such a model only with fewer slots gets fewer',
   const usual = await lent('tiny');
   await lender.call('config_set', { key: 'memory', value: usual.reserved_bytes });
   // The lender finds out in the first load, and refuses the second at once.
-  for (const _ of [1, 2])
+  for (let load = 0; load < 2; load++)
     expect((await lent('odd')).reserved_bytes).toBeLessThanOrEqual(usual.reserved_bytes);
 });
