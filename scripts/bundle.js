@@ -68,11 +68,14 @@ const requireExternals = {
   },
 };
 
+/** The folders of the packages whose code is in a bundle. */
+const bundled = new Set();
+
 for (const program of PROGRAMS) {
   const folder = path.join(DIST, path.dirname(program));
   for (const name of fs.readdirSync(folder))
     if (name.endsWith('.chunk.js')) fs.rmSync(path.join(folder, name));
-  await build({
+  const { output } = await build({
     input: path.join(SOURCE, `${program}.ts`),
     platform: 'node',
     plugins: [keepPlaces(folder), requireExternals],
@@ -85,4 +88,15 @@ for (const program of PROGRAMS) {
       charset: 'ascii',
     },
   });
+  for (const id of output.flatMap((chunk) => ('moduleIds' in chunk ? chunk.moduleIds : [])))
+    bundled.add(/^.*node_modules[\\/](?:@[^\\/]+[\\/])?[^\\/]+/.exec(id)?.[0]);
 }
+
+// Bundles have no comments, so the licences of the code in them go into a file beside them.
+const licences = [...bundled].filter(Boolean).map((folder) => {
+  const read = (/** @type {string} */ file) => fs.readFileSync(path.join(folder, file), 'utf8');
+  const { name, version, license } = JSON.parse(read('package.json'));
+  const files = fs.readdirSync(folder).filter((file) => /^(licen[cs]e|notice)(\.|$)/i.test(file));
+  return [`${name} ${version} (${license})`, ...files.map(read)].join('\n\n');
+});
+fs.writeFileSync(path.join(DIST, 'BUNDLED-LICENCES.txt'), licences.sort().join('\n\n----\n\n'));
