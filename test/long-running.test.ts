@@ -78,11 +78,12 @@ test('joining that is cancelled leaves the PC in no network', async () => {
 
 test('the list of devices is kept for a while, and then made again', async () => {
   const { hardware } = (await openHost()).host;
-  const first = await hardware.list();
-  expect(await hardware.list()).toBe(first);
+  const devices = async () => (await hardware.list()).devices;
+  const first = await devices();
+  expect(await devices()).toBe(first);
   const clock = vi.spyOn(Date, 'now').mockReturnValue(Date.now() + 25 * 3600 * 1000);
   onTestFinished(() => clock.mockRestore());
-  expect(await hardware.list()).not.toBe(first);
+  expect(await devices()).not.toBe(first);
 });
 
 test('closing a channel ends the writes that wait for the link', async () => {

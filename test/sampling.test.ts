@@ -181,6 +181,7 @@ test('any bytes, cut into any tokens, stream as their whole text', async () => {
           lists.map((ids) => Buffer.from(ids.flatMap((id) => tokens[id])).toString());
         const vocabulary = {
           ...{ isPlainBytes, added: new Set() },
+          tokenOf: (id: number) => Buffer.from(tokens[id]).toString('latin1'),
           bytesOf: (id: number) => Buffer.from(tokens[id]),
         };
         const plain = new PlainTexts(tableOf(vocabulary as never, tokens.length));
