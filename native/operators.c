@@ -2,94 +2,13 @@
 //
 // models/lower/kernels.ts checks a graph before it puts these in. But a peer chooses the graph and
 // its inputs, so each run checks every size again, against the tensors that it really has.
-#include <onnxruntime_c_api.h>
+#include "operators.h"
+
 #include <stdlib.h>
 
-#include "kernels.h"
-
-/** No attribute is larger, so no product of two or three of them overflows. */
-enum { MOST_SIZE = 1 << 24, MOST_HEADS = 1 << 10, MOST_RANK = 8, MOST_INPUTS = 13 };
-
-static const OrtApi *api;
-static const InstructionSet *chosen_set;
+const OrtApi *api;
+const InstructionSet *chosen_set;
 static size_t thread_count;
-
-typedef struct {
-  /** Null for an optional input that is left out. */
-  void *data;
-  size_t bytes;
-} Input;
-
-/** One run of one node. */
-typedef struct {
-  OrtKernelContext *context;
-  Threads threads;
-  Input inputs[MOST_INPUTS];
-  /** The shape of the first input. The output has the same, but for its last size. */
-  int64_t shape[MOST_RANK];
-  size_t rank, width;
-} Run;
-
-typedef struct {
-  const struct Operator *operator;
-  /** What its attributes say. A run copies this, and adds its tensors. */
-  union {
-    Linear linear;
-    Attention attention;
-    Convolution convolution;
-    DeltaRule rule;
-  };
-} Node;
-
-typedef struct Operator {
-  OrtCustomOp callbacks;
-  const char *name;
-  /** A letter for each input's type: float, uint8, int32 or half. Only the first is required. */
-  const char *inputs;
-  bool (*read_attributes)(const OrtKernelInfo *info, Node *node);
-  OrtStatus *(*run)(const Node *node, Run *run);
-} Operator;
-
-#define TRY(call) \
-  do { \
-    OrtStatus *status_ = call; \
-    if (status_) return status_; \
-  } while (false)
-
-#define REQUIRE(condition, message) \
-  TRY((condition) ? NULL : api->CreateStatus(ORT_INVALID_ARGUMENT, message))
-
-/** 0 if the node lacks it. SIZE_MAX if it is out of range. */
-static size_t size_attribute(const OrtKernelInfo *info, const char *name) {
-  int64_t value = 0;
-  api->ReleaseStatus(api->KernelInfoGetAttribute_int64(info, name, &value));
-  return value >= 0 && value <= INT32_MAX ? (size_t)value : SIZE_MAX;
-}
-
-static float float_attribute(const OrtKernelInfo *info, const char *name) {
-  float value = 0;
-  api->ReleaseStatus(api->KernelInfoGetAttribute_float(info, name, &value));
-  return value;
-}
-
-static bool is_within(size_t value, size_t first, size_t last) {
-  return value >= first && value <= last;
-}
-
-static bool has_bytes(Input input, size_t bytes) {
-  return input.data && input.bytes == bytes;
-}
-static bool may_have_bytes(Input input, size_t bytes) {
-  return !input.data || input.bytes == bytes;
-}
-
-static OrtStatus *make_output(Run *run, size_t width, float **output) {
-  OrtValue *value;
-  run->shape[run->rank - 1] = (int64_t)width;
-  TRY(api->KernelContext_GetOutput(run->context, 0, run->shape, run->rank, &value));
-  REQUIRE(value, "The node has no output.");
-  return api->GetTensorMutableData(value, (void **)output);
-}
 
 // Linear
 

@@ -27,8 +27,8 @@ export function formatOf(
   { shape, precision = 'exact' }: { shape: readonly number[]; precision?: Precision },
   quantization: Quantization,
 ): Format | undefined {
-  const [, columns = 0] = shape;
-  const fits = shape.length === 2 && columns % SMALLEST_GROUP === 0;
+  const columns = shape.at(-1) ?? 0;
+  const fits = shape.length >= 2 && columns % SMALLEST_GROUP === 0;
   if (quantization === 'none' || precision === 'exact' || !fits) return undefined;
   if (quantization === 'int8') return { bits: 8, groupSize: SMALLEST_GROUP };
   const { bits, largestGroup, mayPad } = PRECISIONS[precision];

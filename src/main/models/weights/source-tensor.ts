@@ -31,9 +31,9 @@ export interface SourceTensor {
   pieces(): AsyncGenerator<Rows>;
 }
 
-/** Anything but a matrix counts as one column. */
+/** A vector counts as one column, and a stack of matrices as all their rows. */
 export function rowWidthOf(shape: readonly number[]): number {
-  return shape.length === 2 ? Math.max(at(shape, 1), 1) : 1;
+  return shape.length >= 2 ? Math.max(at(shape, shape.length - 1), 1) : 1;
 }
 
 /** The tensor whose values lie in a file, from the byte `start` on. */
