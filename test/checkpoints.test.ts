@@ -74,9 +74,9 @@ test.each([
   [{ is_causal: false }, 'architecture_unsupported', /"is_causal"/],
   [{ hidden_act: 'gelu' }, 'architecture_unsupported', /"hidden_act"/],
   [
-    { rope_scaling: { rope_type: 'yarn', factor: 4 } },
+    { rope_scaling: { rope_type: 'dynamic', factor: 4 } },
     'architecture_unsupported',
-    /"rope_scaling.rope_type" to "yarn"/,
+    /"rope_scaling.rope_type" to "dynamic"/,
   ],
   [{ partial_rotary_factor: 0.5 }, 'architecture_unsupported', /"partial_rotary_factor"/],
   [

@@ -1,13 +1,15 @@
 // What a family is, and the parts of transformers' config.json and tensor names that families share.
-import { isDeepStrictEqual } from 'node:util';
 import { z } from 'zod';
-import { StagecoachError } from '../../../shared/errors.ts';
 import { MAX_LAYERS } from '../cut/decoder-ports.ts';
-import { Attention } from '../layers/attention.ts';
+import { Attention, type Scores } from '../layers/attention.ts';
 import type { Graph, Value } from '../layers/graph.ts';
 import type { Tables } from '../layers/linear.ts';
-import { slowLongWaves, type Rotary } from '../layers/rotary.ts';
 import { MAX_ROW_WIDTH } from '../weights/source-tensor.ts';
+import { rotaryOf, rotarySchema, type RotaryDefaults } from './rope.ts';
+import { allowOnly, unsupported } from './unsupported.ts';
+
+export { positions } from './rope.ts';
+export { allowOnly, unsupported };
 
 export interface Family<FamilyConfig extends Config = Config> {
   /** The values of `model_type` in config.json that mean this family. */
@@ -18,6 +20,8 @@ export interface Family<FamilyConfig extends Config = Config> {
    * the MLP's gating, and nothing but projections may read it. The graph checks both.
    */
   readonly balanced: readonly string[];
+  /** The values of `hidden_act` that it builds, if not SiLU. */
+  readonly activations?: readonly string[];
   /** What its tensors' names may begin with in the files, if not just `model.`. */
   readonly prefix?: RegExp;
   /** Published tensors that text doesn't need, by what the owner is told was left out. */
@@ -36,26 +40,12 @@ export const QUERY_KEY_VALUE = [
 ] as const;
 
 export const MAX_HEAD_SIZE = 4096;
-/** Positions times rotated values. Each of the two rotary tables then takes 1 GiB on disk. */
-const MAX_ROTARY_SIZE = 2 ** 29;
 
 export const size = z.int().positive();
 export const width = size.max(MAX_ROW_WIDTH);
-export const positions = size.max(2 ** 24);
-
-const ropeSchema = z.looseObject({
-  rope_type: z.string().nullish(),
-  type: z.string().nullish(),
-  rope_theta: z.number().positive().nullish(),
-  partial_rotary_factor: z.number().nullish(),
-  factor: z.number().positive().default(1),
-  low_freq_factor: z.number().positive().default(1),
-  high_freq_factor: z.number().positive().default(4),
-  original_max_position_embeddings: size.nullish(),
-});
 
 /** A family extends this with its own settings, and with the defaults in which it differs. */
-export const configSchema = z.object({
+export const configSchema = rotarySchema.extend({
   vocab_size: size.nullish(),
   hidden_size: width,
   intermediate_size: width,
@@ -63,37 +53,28 @@ export const configSchema = z.object({
   num_attention_heads: width,
   num_key_value_heads: width.nullish(),
   head_dim: size.nullish(),
-  max_position_embeddings: positions.default(32_768),
-  original_max_position_embeddings: size.nullish(),
   attention_bias: z.boolean().nullish(),
   rms_norm_eps: z.number().positive().default(1e-6),
   is_causal: z.boolean().nullish(),
   hidden_act: z.string().default('silu'),
   tie_word_embeddings: z.boolean().default(false),
   layer_types: z.array(z.string()).nullish(),
-  partial_rotary_factor: z.number().nullish(),
-  // transformers 5 writes rope_parameters, and earlier versions write the other two.
-  rope_parameters: ropeSchema.nullish(),
-  rope_scaling: z.preprocess(
-    (value) => (isDeepStrictEqual(value, {}) ? null : value),
-    ropeSchema.nullish(),
-  ),
-  rope_theta: z.number().positive().nullish(),
 });
 export type Config = z.infer<typeof configSchema>;
 
-export function unsupported(setting: string, value: unknown, supported: string): StagecoachError {
-  return new StagecoachError(
-    'architecture_unsupported',
-    `config.json sets "${setting}" to ${JSON.stringify(value ?? null)}; Stagecoach builds ${supported}.`,
-    'Add an ONNX export of this model instead.',
-  );
-}
+type Nested = Record<string, unknown> & { text_config?: Record<string, unknown> };
 
-/** Refuses a setting that would change the maths, unless it has one of these values or none. */
-export function allowOnly(setting: string, value: unknown, ...allowed: unknown[]): void {
-  if (value === undefined || value === null || allowed.includes(value)) return;
-  throw unsupported(setting, value, `only ${allowed.map((one) => JSON.stringify(one)).join(', ')}`);
+/**
+ * For a family whose published config may nest the text model's settings beside those of a vision
+ * tower. Either level may say that the tables are tied.
+ */
+export function maybeNested<Own extends Config>(schema: z.ZodType<Own>): z.ZodType<Own> {
+  const textSettingsOf = ({ text_config: text, ...outer }: Nested): object => ({
+    ...outer,
+    ...text,
+    ...(outer.tie_word_embeddings === true && { tie_word_embeddings: true }),
+  });
+  return z.preprocess(textSettingsOf, schema);
 }
 
 /** What `layer_types` says of a layer: one of `known`, or undefined if the config has no such list. */
@@ -114,49 +95,26 @@ export function tablesOf(config: Config): Tables {
   };
 }
 
-/** What a family takes if the config doesn't say. Only with a `rotatedShare` may it rotate part of a head. */
-interface Defaults {
+export interface AttentionOptions extends RotaryDefaults, Scores {
+  /** What the family takes if the config has no `head_dim`. */
   readonly headSize?: number;
-  readonly theta?: number;
-  readonly rotatedShare?: number;
+  /** False for layers that are told nothing of positions. */
+  readonly rotates?: boolean;
 }
 
-export function attentionOf(graph: Graph, config: Config, defaults: Defaults = {}): Attention {
+/** A model with several kinds of attention calls this for each, before it describes its layers. */
+export function attentionOf(
+  graph: Graph,
+  config: Config,
+  options: AttentionOptions = {},
+): Attention {
   const queries = config.num_attention_heads;
   const keys = config.num_key_value_heads ?? queries;
-  const size = config.head_dim ?? defaults.headSize ?? Math.floor(config.hidden_size / queries);
+  const size = config.head_dim ?? options.headSize ?? Math.floor(config.hidden_size / queries);
   if (size % 8 !== 0 || size < 8 || size > MAX_HEAD_SIZE)
     throw unsupported('head_dim', size, `multiples of 8, up to ${MAX_HEAD_SIZE}`);
   if (queries % keys !== 0)
     throw unsupported('num_key_value_heads', keys, `only divisors of the ${queries} heads`);
-  return new Attention(graph, { queries, keys, size }, rotaryOf(config, size, defaults));
-}
-
-function rotaryOf(config: Config, headSize: number, defaults: Defaults): Rotary {
-  const setting = config.rope_scaling ? 'rope_scaling' : 'rope_parameters';
-  const rope = config[setting] ?? ropeSchema.parse({});
-  const kind = rope.rope_type ?? rope.type ?? 'default';
-  allowOnly(`${setting}.rope_type`, kind, 'default', 'linear', 'llama3');
-  const ownRotary = Object.keys(rope).find((key) => key.endsWith('_attention'));
-  if (ownRotary !== undefined)
-    throw unsupported(`${setting}.${ownRotary}`, rope[ownRotary], 'one rotation for all layers');
-
-  const share = rope.partial_rotary_factor ?? config.partial_rotary_factor ?? defaults.rotatedShare;
-  if (!defaults.rotatedShare) allowOnly('partial_rotary_factor', share, 1);
-  const size = Math.floor(headSize * (share ?? 1));
-  if (size < 2 || size > headSize || size % 2 !== 0)
-    throw unsupported('partial_rotary_factor', share, 'only what rotates pairs within a head');
-  const positions = config.max_position_embeddings;
-  const most = Math.floor(MAX_ROTARY_SIZE / size);
-  if (positions > most)
-    throw unsupported('max_position_embeddings', positions, `up to ${most} for heads of ${size}`);
-
-  const trained =
-    config.original_max_position_embeddings ?? rope.original_max_position_embeddings ?? positions;
-  const rescale = {
-    linear: (frequency: number): number => frequency / rope.factor,
-    llama3: slowLongWaves(rope.factor, trained, [rope.low_freq_factor, rope.high_freq_factor]),
-  }[kind];
-  const theta = rope.rope_theta ?? config.rope_theta ?? defaults.theta ?? 10_000;
-  return { size, positions, theta, rescale };
+  const rotary = options.rotates === false ? undefined : rotaryOf(config, size, options);
+  return new Attention(graph, { queries, keys, size }, rotary, options);
 }

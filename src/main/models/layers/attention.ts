@@ -13,7 +13,18 @@ export interface Heads {
 type Inputs = readonly [query: Value, key: Value, value: Value] | readonly [packed: Value];
 type Prepare = (projected: Value) => Value;
 
-/** Causal grouped-query attention with rotary positions. One of these serves all of a model's layers. */
+/** How a query's products with the keys become the scores that the softmax takes. */
+export interface Scores {
+  /** What they are multiplied by. Without it, they are divided by the root of the heads' size. */
+  readonly scale?: number | null;
+  /** They then become `cap * tanh(score / cap)`. */
+  readonly cap?: number | null;
+}
+
+/**
+ * Causal grouped-query attention, with rotary positions or with none. One of these serves all the
+ * layers that have the same heads and the same rotation.
+ */
 export class Attention {
   private readonly tables: string[];
   /** Whether the fused operator rotates queries and keys itself, which it can for multiples of 16. */
@@ -22,20 +33,12 @@ export class Attention {
   constructor(
     private readonly graph: Graph,
     readonly heads: Heads,
-    private readonly rotary: Rotary,
+    private readonly rotary: Rotary | undefined,
+    private readonly scores: Scores = {},
   ) {
-    this.fusesRotary = heads.size % 16 === 0 && rotary.size % 16 === 0;
-    this.tables = rotaryTables(graph, rotary);
-    // The fused operator takes the sequences' lengths in place of a mask.
-    const int32 = { to: BigInt(DTYPES.int32.onnx) };
-    const one = graph.constant('one', 'int64', [1]);
-    graph.node('ReduceSum', ['attention_mask', one], ['lengths'], { keepdims: 0n });
-    graph.node('Sub', ['lengths', one], ['last']);
-    graph.node('Cast', ['last'], ['last_positions'], int32);
-    graph.node('Shape', ['attention_mask'], ['mask_shape']);
-    const tokenAxis = graph.constant('token_axis', 'int64', [1], []);
-    graph.node('Gather', ['mask_shape', tokenAxis], ['mask_width']);
-    graph.node('Cast', ['mask_width'], ['total_length'], int32);
+    this.fusesRotary = rotary !== undefined && heads.size % 16 === 0 && rotary.size % 16 === 0;
+    this.tables = rotary ? rotaryTables(graph, rotary) : [];
+    if (!graph.initializers.some(({ name }) => name === 'token_axis')) addLengths(graph);
   }
 
   /**
@@ -49,7 +52,7 @@ export class Attention {
   ): Inputs {
     const { queries, keys, size } = this.heads;
     const options = { bias, precision: 'sensitive' } as const;
-    if (this.fusesRotary && !prepare.query && !prepare.key) {
+    if ((this.fusesRotary || !this.rotary) && !prepare.query && !prepare.key) {
       const widths = { [query]: queries * size, [key]: keys * size, [value]: keys * size };
       return [stackedLinear(x, widths, options)];
     }
@@ -63,7 +66,7 @@ export class Attention {
   /** Prepares a query or a key, and rotates it unless the fused operator will. */
   rotate(projected: Value, prepare?: Prepare): Value {
     const prepared = prepare?.(projected) ?? projected;
-    if (this.fusesRotary) return prepared;
+    if (this.fusesRotary || !this.rotary) return prepared;
     const { size } = this.heads;
     const part = {
       num_heads: BigInt(prepared.width / size),
@@ -78,9 +81,13 @@ export class Attention {
     );
   }
 
-  /** With a `window`, a token attends only to that many positions, its own included. */
-  attend([query, key, value]: Inputs, window?: number | null): Value {
+  /**
+   * With a `window`, a token attends only to that many positions, its own included. `sinks` names a
+   * tensor with one more score for each head, which takes its share of the softmax and has no value.
+   */
+  attend([query, key, value]: Inputs, window?: number | null, sinks?: string): Value {
     const { graph, fusesRotary } = this;
+    const { scale, cap } = this.scores;
     const { queries, keys, size } = this.heads;
     const caches = ['key', 'value'].map((kind) => {
       const suffix = `${graph.layer?.index ?? 0}.${kind}`;
@@ -89,11 +96,16 @@ export class Attention {
       return { kind: 'kv', ...ports, dtype: 'float32', ...sizes } as const;
     });
     graph.block.state.push(...caches);
+    const tables = fusesRotary ? this.tables : [];
+    // The positions and a bias, which we don't give, come between the tables and the sinks.
+    const optional = sinks
+      ? [tables[0] ?? '', tables[1] ?? '', '', '', graph.parameter(sinks, { shape: [queries] })]
+      : tables;
     const name = graph.node(
       'com.microsoft:GroupQueryAttention',
       [
         ...[query.name, key?.name ?? '', value?.name ?? '', ...caches.map(({ past }) => past)],
-        ...['last_positions', 'total_length', ...(fusesRotary ? this.tables : [])],
+        ...['last_positions', 'total_length', ...optional],
       ],
       [graph.scoped('attention'), ...caches.map(({ present }) => present)],
       {
@@ -101,10 +113,25 @@ export class Attention {
         kv_num_heads: BigInt(keys),
         do_rotary: BigInt(fusesRotary),
         local_window_size: BigInt(window ?? -1),
+        ...(scale && { scale }),
+        ...(cap && { softcap: cap }),
       },
     );
     return { graph, name, width: queries * size };
   }
+}
+
+/** The fused operator takes the sequences' lengths in place of a mask. */
+function addLengths(graph: Graph): void {
+  const int32 = { to: BigInt(DTYPES.int32.onnx) };
+  const one = graph.constant('one', 'int64', [1]);
+  graph.node('ReduceSum', ['attention_mask', one], ['lengths'], { keepdims: 0n });
+  graph.node('Sub', ['lengths', one], ['last']);
+  graph.node('Cast', ['last'], ['last_positions'], int32);
+  graph.node('Shape', ['attention_mask'], ['mask_shape']);
+  const tokenAxis = graph.constant('token_axis', 'int64', [1], []);
+  graph.node('Gather', ['mask_shape', tokenAxis], ['mask_width']);
+  graph.node('Cast', ['mask_width'], ['total_length'], int32);
 }
 
 /** Takes apart two tensors whose heads alternate in `x`. */

@@ -20,6 +20,12 @@ export function rmsNorm(x: Value, name: string, norm: Norm): Value {
   return { ...normalize(x, weight, norm.epsilon, x.graph.scoped(name)), scaledBy: [weight] };
 }
 
+/** An RMS norm that has no weight in the checkpoint. */
+export function plainNorm(x: Value, epsilon: number): Value {
+  const ones = x.graph.constant(`${x.name}/ones`, 'float32', new Array<number>(x.width).fill(1));
+  return normalize(x, ones, epsilon, `${x.name}/plain_norm`);
+}
+
 /** The residual stream `x + branch` and its RMS norm, from one fused operator. */
 export function addAndNorm(x: Value, branch: Value, name: string, norm: Norm): [Value, Value] {
   const { graph, width } = x;

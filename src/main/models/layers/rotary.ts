@@ -10,7 +10,9 @@ export interface Rotary {
   readonly positions: number;
   readonly theta: number;
   /** Slows a frequency down, in a model whose context was stretched after its training. */
-  readonly rescale?: (frequency: number) => number;
+  readonly rescale?: (frequency: number, pair: number) => number;
+  /** What the rotated values are multiplied by, which sharpens attention over a stretched context. */
+  readonly amplitude?: number;
 }
 
 /** Llama 3's scaling slows the long waves, keeps the short ones, and blends those between. */
@@ -26,29 +28,53 @@ export function slowLongWaves(
   };
 }
 
+/**
+ * YaRN (Peng et al., 2023) does the same, but blends by a pair's number and not by its turns. With
+ * `isRounded`, the blend starts and ends at whole pairs.
+ */
+export function yarn(
+  { size, theta }: Pick<Rotary, 'size' | 'theta'>,
+  factor: number,
+  trainedPositions: number,
+  [lowTurns, highTurns]: readonly [number, number],
+  isRounded: boolean,
+): Rotary['rescale'] {
+  const pairWith = (turns: number): number =>
+    (size * Math.log(trainedPositions / (2 * Math.PI * turns))) / (2 * Math.log(theta));
+  const [from, to] = [pairWith(highTurns), pairWith(lowTurns)];
+  const first = Math.max(isRounded ? Math.floor(from) : from, 0);
+  const last = Math.min(isRounded ? Math.ceil(to) : to, size - 1);
+  return (frequency, pair) => {
+    const slowed = Math.min(Math.max((pair - first) / (last - first || 0.001), 0), 1);
+    return frequency * (1 - slowed + slowed / factor);
+  };
+}
+
 /** Adds the cosines and the sines, each `[positions, size / 2]`, and returns their names. */
 export function rotaryTables(graph: Graph, rotary: Rotary): string[] {
   const shape = [rotary.positions, rotary.size / 2];
-  return (['cos', 'sin'] as const).map((name) =>
-    graph.stored(name, shape, () => rowsOf(rotary, name)),
+  const earlier = graph.initializers.filter(({ name }) => /^cos(\.\d+)?$/.test(name)).length;
+  return (['cos', 'sin'] as const).map((wave) =>
+    graph.stored(earlier ? `${wave}.${earlier}` : wave, shape, () => rowsOf(rotary, wave)),
   );
 }
 
 /** Frequencies and angles are rounded to float32, as in transformers. */
 function* rowsOf(
-  { size, positions, theta, rescale }: Rotary,
+  { size, positions, theta, rescale, amplitude = 1 }: Rotary,
   wave: 'cos' | 'sin',
 ): Generator<Uint8Array> {
   const frequencies = Array.from({ length: size / 2 }, (_, pair) => {
     const frequency = fround(1 / fround(theta ** fround((2 * pair) / size)));
-    return fround(rescale?.(frequency) ?? frequency);
+    return fround(rescale?.(frequency, pair) ?? frequency);
   });
   for (let first = 0; first < positions; first += POSITIONS_AT_ONCE) {
     const count = Math.min(POSITIONS_AT_ONCE, positions - first);
     const rows = new Float32Array(count * frequencies.length);
     for (let row = 0; row < count; row++) {
       frequencies.forEach((frequency, pair) => {
-        rows[row * frequencies.length + pair] = Math[wave](fround((first + row) * frequency));
+        const angle = fround((first + row) * frequency);
+        rows[row * frequencies.length + pair] = amplitude * Math[wave](angle);
       });
     }
     yield bytesOf(rows);

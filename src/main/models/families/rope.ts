@@ -1,0 +1,119 @@
+// What config.json says of rotary positions, with each of transformers' ways to stretch a context.
+import { isDeepStrictEqual } from 'node:util';
+import { z } from 'zod';
+import { slowLongWaves, yarn, type Rotary } from '../layers/rotary.ts';
+import { allowOnly, unsupported } from './unsupported.ts';
+
+/** Positions times rotated values. Each of the two rotary tables then takes 1 GiB on disk. */
+const MAX_ROTARY_SIZE = 2 ** 29;
+
+const positive = z.number().positive();
+export const positions = z
+  .int()
+  .positive()
+  .max(2 ** 24);
+
+export const ropeSchema = z.looseObject({
+  rope_type: z.string().nullish(),
+  type: z.string().nullish(),
+  rope_theta: positive.nullish(),
+  partial_rotary_factor: z.number().nullish(),
+  factor: positive.nullish(),
+  original_max_position_embeddings: z.int().positive().nullish(),
+  attention_factor: positive.nullish(),
+  // Llama 3's
+  low_freq_factor: positive.default(1),
+  high_freq_factor: positive.default(4),
+  // YaRN's
+  beta_fast: positive.nullish(),
+  beta_slow: positive.nullish(),
+  mscale: z.number().nonnegative().nullish(),
+  mscale_all_dim: z.number().nonnegative().nullish(),
+  truncate: z.boolean().default(true),
+});
+type Rope = z.infer<typeof ropeSchema>;
+
+export const rotarySchema = z.object({
+  max_position_embeddings: positions.default(32_768),
+  original_max_position_embeddings: z.int().positive().nullish(),
+  partial_rotary_factor: z.number().nullish(),
+  // transformers 5 writes rope_parameters, and earlier versions write the other two.
+  rope_parameters: ropeSchema.nullish(),
+  rope_scaling: z.preprocess(
+    (value) => (isDeepStrictEqual(value, {}) ? null : value),
+    ropeSchema.nullish(),
+  ),
+  rope_theta: positive.nullish(),
+});
+type Config = z.infer<typeof rotarySchema>;
+
+/** What a family takes if the config doesn't say. Only with a `rotatedShare` may it rotate part of a head. */
+export interface RotaryDefaults {
+  readonly theta?: number;
+  readonly rotatedShare?: number;
+}
+
+interface Stretch extends Pick<Rotary, 'size' | 'theta'> {
+  readonly rope: Rope;
+  readonly share: number;
+  /** The context that the model was trained for, and how many times as long its context is now. */
+  readonly trained: number;
+  readonly factor: number;
+}
+
+/** By `rope_type`. */
+const KINDS: Record<string, (stretch: Stretch) => Partial<Rotary>> = {
+  default: () => ({}),
+  linear: ({ rope }) => ({ rescale: (frequency) => frequency / (rope.factor ?? 1) }),
+  llama3: ({ rope, factor, trained }) => ({
+    rescale: slowLongWaves(factor, trained, [rope.low_freq_factor, rope.high_freq_factor]),
+  }),
+  yarn({ rope, factor, trained, ...waves }) {
+    const turns = [rope.beta_slow ?? 1, rope.beta_fast ?? 32] as const;
+    const growth = (weight: number): number => 1 + 0.1 * weight * Math.log(Math.max(factor, 1));
+    const { mscale, mscale_all_dim: allDim } = rope;
+    return {
+      rescale: yarn(waves, factor, trained, turns, rope.truncate),
+      amplitude:
+        rope.attention_factor ?? (mscale && allDim ? growth(mscale) / growth(allDim) : growth(1)),
+    };
+  },
+  // The pairs span the whole head, and those beyond the share stand still.
+  proportional: ({ rope, size, share }) => ({
+    rescale: (frequency, pair) =>
+      pair < Math.floor((share * size) / 2) ? frequency / (rope.factor ?? 1) : 0,
+  }),
+};
+
+export function rotaryOf(config: Config, headSize: number, defaults: RotaryDefaults): Rotary {
+  const setting = config.rope_scaling ? 'rope_scaling' : 'rope_parameters';
+  const rope = config[setting] ?? ropeSchema.parse({});
+  const kind = rope.rope_type ?? rope.type ?? 'default';
+  allowOnly(`${setting}.rope_type`, kind, ...Object.keys(KINDS));
+  const ownRotary = Object.keys(rope).find((key) => key.endsWith('_attention'));
+  if (ownRotary !== undefined)
+    throw unsupported(`${setting}.${ownRotary}`, rope[ownRotary], 'one rotation for all layers');
+
+  const share =
+    rope.partial_rotary_factor ?? config.partial_rotary_factor ?? defaults.rotatedShare ?? 1;
+  const spansHead = kind === 'proportional';
+  if (!defaults.rotatedShare && !spansHead) allowOnly('partial_rotary_factor', share, 1);
+  const size = spansHead ? headSize : Math.floor(headSize * share);
+  if (size < 2 || share < 0 || share > 1 || size % 2 !== 0)
+    throw unsupported('partial_rotary_factor', share, 'only what rotates pairs within a head');
+  const positions = config.max_position_embeddings;
+  const most = Math.floor(MAX_ROTARY_SIZE / size);
+  if (positions > most)
+    throw unsupported('max_position_embeddings', positions, `up to ${most} for heads of ${size}`);
+
+  const trained =
+    config.original_max_position_embeddings ?? rope.original_max_position_embeddings ?? positions;
+  const theta = rope.rope_theta ?? config.rope_theta ?? defaults.theta ?? 10_000;
+  const factor = rope.factor ?? positions / trained;
+  return {
+    size,
+    positions,
+    theta,
+    ...KINDS[kind]?.({ rope, size, theta, share, trained, factor }),
+  };
+}
