@@ -74,7 +74,11 @@ enum {
   PANEL_ROWS = 256,
 };
 
-/** `output = silu(x * gate) * (x * weights) + residual`, where `x` is the input's RMS norm. */
+/** What a gate's values go through. The GELU is the one with tanh. */
+typedef enum { GATE_SILU, GATE_GELU, ACTIVATION_COUNT } Activation;
+
+/** `output = activation(x * gate) * (x * weights) + residual`, where `x` is the input's RMS norm.
+ */
 typedef struct {
   size_t rows, depth, columns;
   /** Both matrices have this format and group size. */
@@ -87,6 +91,7 @@ typedef struct {
   Matrix weights;
   /** There is no gate if its `levels` are null. */
   Matrix gate;
+  Activation activation;
   /** `[rows][columns]`, or null. */
   const float *residual;
   /** Whether the output is then rounded to float16, but for the values that are too large for that.

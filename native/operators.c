@@ -25,8 +25,10 @@ static bool read_linear(const OrtKernelInfo *info, Node *node) {
   linear->group_size = linear->format == FLOAT_32 ? LEAST_GROUP : size;
   linear->epsilon = float_attribute(info, "epsilon");
   linear->rounds = size_attribute(info, "rounds") != 0;
-  return linear->format < FORMAT_COUNT && is_within(linear->depth, 1, MOST_SIZE) &&
-         is_within(linear->columns, 1, MOST_SIZE) &&
+  size_t activation = size_attribute(info, "activation");
+  linear->activation = (Activation)activation;
+  return activation < ACTIVATION_COUNT && linear->format < FORMAT_COUNT &&
+         is_within(linear->depth, 1, MOST_SIZE) && is_within(linear->columns, 1, MOST_SIZE) &&
          is_within(linear->group_size, LEAST_GROUP, MOST_GROUP) &&
          __builtin_popcountll(linear->group_size) == 1;
 }

@@ -71,6 +71,13 @@ static inline float plain_biased(const Linear *linear, const Matrix *matrix, con
   return matrix->bias ? product + matrix->bias[column] : product;
 }
 
+static inline float plain_activated(Activation activation, double x) {
+  if (activation == GATE_SILU) return (float)(x / (1 + exp(-x)));
+  // This is x (1 + tanh u) / 2, in a form that loses no digits far below 0.
+  double u = sqrt(2 / acos(-1)) * (x + 0.044715 * x * x * x);
+  return (float)(x / (1 + exp(-2 * u)));
+}
+
 static inline void plain_linear(const Linear *linear) {
   float *normed = malloc(linear->depth * sizeof(float));
   for (size_t row = 0; row < linear->rows; row++) {
@@ -84,7 +91,7 @@ static inline void plain_linear(const Linear *linear) {
       float value = plain_biased(linear, &linear->weights, x, column);
       if (linear->gate.levels) {
         float gate = plain_biased(linear, &linear->gate, x, column);
-        value *= gate / (1 + expf(-gate));
+        value *= plain_activated(linear->activation, gate);
       }
       if (linear->residual) value += linear->residual[place];
       linear->output[place] = linear->rounds ? plain_round(value) : value;

@@ -84,6 +84,12 @@ static void prepare_row(const Linear *linear, const Activations *activations, si
   }
 }
 
+/** The GELU's `(1 + tanh(u)) / 2` is `sigmoid(2u)`. Its factors are 2 sqrt(2 / pi), and 0.044715 of
+ * that. */
+INLINE Floats16 activated(Activation activation, Floats16 x) {
+  return x * sigmoid(activation == GATE_GELU ? x * (x * x * 7.13548163e-2f + 1.59576912f) : x);
+}
+
 static void finish(const Product *product, const Sums *sums, const Sums *gate_sums) {
   const Linear *linear = product->linear;
   const float *bias = linear->weights.bias, *gate_bias = linear->gate.bias;
@@ -96,7 +102,7 @@ static void finish(const Product *product, const Sums *sums, const Sums *gate_su
       if (gate_sums) {
         Floats16 gate = load_some(gate_sums[row] + at, left);
         if (gate_bias) gate += load_some(gate_bias + column, left);
-        values *= gate * sigmoid(gate);
+        values *= activated(linear->activation, gate);
       }
       if (linear->residual) values += load_some(linear->residual + place, left);
       store_some(linear->output + place, left, linear->rounds ? rounded_to_half(values) : values);

@@ -89,6 +89,7 @@ static Linear draw_linear(size_t number) {
   linear.weights = draw_matrix(&linear);
   if (one_in(3)) linear.norm_weight = draw_floats(linear.depth, 2);
   if (one_in(4)) linear.gate = draw_matrix(&linear);
+  linear.activation = one_in(2) ? GATE_SILU : GATE_GELU;
   if (one_in(3)) linear.residual = draw_floats(linear.rows * linear.columns, 1);
   return linear;
 }

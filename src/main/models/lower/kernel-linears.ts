@@ -23,6 +23,8 @@ import {
 
 const BITS = [2, 4, 8];
 const GROUP_SIZES = [16, 32, 64, 128, 256];
+/** As `Activation` in native/kernels.h. */
+const ACTIVATIONS = { silu: 0n, gelu: 1n };
 
 type Constants = ReadonlyMap<string, TensorProto>;
 
@@ -50,6 +52,7 @@ interface Linear {
   readonly format: Readonly<Record<'K' | 'N' | 'bits' | 'block_size', number>>;
   readonly weights: Matrix;
   readonly gate?: Matrix;
+  readonly activation?: bigint;
   readonly residual?: string;
 }
 
@@ -90,10 +93,12 @@ export function fuseLinears(
     return isBias ? { ...linear, weights: { ...weights, bias: other } } : undefined;
   };
   const withGate = (name: string, other: string): Linear | undefined => {
-    const [up, gate] = [open(name), open(inputOfSilu(flow, other) ?? '', 2)];
+    const [ofSilu, ofGelu] = [inputOfSilu(flow, other), inputOfGelu(flow, other)];
+    const [up, gate] = [open(name), ofGelu ? open(ofGelu) : open(ofSilu ?? '', 2)];
     if (!up || !gate || up.gate || gate.gate || up.input !== gate.input) return undefined;
     const isAlike = JSON.stringify(up.format) === JSON.stringify(gate.format);
-    return isAlike ? { ...up, gate: gate.weights } : undefined;
+    const activation = ofGelu ? ACTIVATIONS.gelu : ACTIVATIONS.silu;
+    return isAlike ? { ...up, gate: gate.weights, activation } : undefined;
   };
   const linearOf = (node: NodeProto, edit: Edit): Linear | undefined => {
     const [first = '', second = ''] = node.input;
@@ -124,7 +129,7 @@ export function fuseLinears(
 }
 
 function addLinear(edit: Edit, linear: Linear, before: Norm | undefined, output: string): void {
-  const { input, type, format, weights, gate = NO_MATRIX, residual = '' } = linear;
+  const { input, type, format, weights, gate = NO_MATRIX, activation = 0n, residual = '' } = linear;
   const norm = before?.width === format.K ? before : undefined;
   const wide = (name: string): string => widened(edit, name, type);
   const inputs = [weights, gate].flatMap(
@@ -139,7 +144,7 @@ function addLinear(edit: Edit, linear: Linear, before: Norm | undefined, output:
     'Linear',
     [norm?.input ?? wide(input), norm?.weight ?? '', residual, ...inputs],
     [output, type],
-    { ...Object.fromEntries(sizes), epsilon: norm?.epsilon ?? 0 },
+    { ...Object.fromEntries(sizes), activation, epsilon: norm?.epsilon ?? 0 },
   );
 }
 
@@ -221,4 +226,10 @@ function inputOfSilu(flow: Flow, name: string): string | undefined {
     const sigmoid = flow.producerOf(product.input[1 - index]);
     return is(sigmoid, 'Sigmoid') && sigmoid?.input[0] === x;
   });
+}
+
+/** The input of a GELU with tanh, which has no bias of its own. */
+function inputOfGelu(flow: Flow, name: string): string | undefined {
+  const node = flow.producerOf(name);
+  return is(node, 'com.microsoft:FastGelu') && !node?.input[1] ? node?.input[0] : undefined;
 }
