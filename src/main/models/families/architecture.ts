@@ -47,7 +47,7 @@ export function architectureOf(json: unknown): Architecture {
       'Add the original checkpoint; Stagecoach quantises it itself.',
     );
   }
-  allowOnly('hidden_act', config.hidden_act, 'silu', 'swish');
+  allowOnly('hidden_act', config.hidden_act, ...(family.activations ?? ['silu', 'swish']));
   allowOnly('is_causal', config.is_causal, true);
 
   const describe: Architecture['describe'] = (quantization, found) =>

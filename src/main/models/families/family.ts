@@ -5,6 +5,7 @@ import { Attention, type Scores } from '../layers/attention.ts';
 import type { Graph, Value } from '../layers/graph.ts';
 import type { Tables } from '../layers/linear.ts';
 import { MAX_ROW_WIDTH } from '../weights/source-tensor.ts';
+import type { GgufForm } from './gguf.ts';
 import { rotaryOf, rotarySchema, type RotaryDefaults } from './rope.ts';
 import { allowOnly, unsupported } from './unsupported.ts';
 
@@ -26,6 +27,8 @@ export interface Family<FamilyConfig extends Config = Config> {
   readonly prefix?: RegExp;
   /** Published tensors that text doesn't need, by what the owner is told was left out. */
   readonly unneeded?: Readonly<Record<string, RegExp>>;
+  /** What GGUF files call its architecture, settings and tensors. */
+  readonly gguf?: GgufForm<NoInfer<FamilyConfig>>;
   /** Describes the model from the tokens to the logits, which it returns. */
   describe(graph: Graph, config: FamilyConfig): Value;
 }

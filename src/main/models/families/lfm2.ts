@@ -49,6 +49,32 @@ export const lfm2 = family({
   modelTypes: ['lfm2'],
   schema,
   balanced: ['self_attn.v_proj', 'conv.in_proj', MLP.up, MLP.down],
+  gguf: {
+    architectures: ['lfm2'],
+    config: (metadata, usual) => ({
+      norm_eps: usual.rms_norm_eps,
+      conv_L_cache: metadata.number('shortconv.l_cache'),
+      block_auto_adjust_ff_dim: false,
+      layer_types: metadata
+        .perLayer('attention.head_count_kv')
+        ?.map((heads) => (heads > 0 ? 'full_attention' : 'conv')),
+    }),
+    tensors: () => ({
+      token_embd_norm: 'embedding_norm',
+      output_norm: 'embedding_norm',
+      attn_norm: 'operator_norm',
+      attn_q_norm: 'self_attn.q_layernorm',
+      attn_k_norm: 'self_attn.k_layernorm',
+      attn_output: 'self_attn.out_proj',
+      'shortconv.in_proj': 'conv.in_proj',
+      'shortconv.conv': 'conv.conv',
+      'shortconv.out_proj': 'conv.out_proj',
+      ffn_norm: 'ffn_norm',
+      ffn_gate: MLP.gate,
+      ffn_up: MLP.up,
+      ffn_down: MLP.down,
+    }),
+  },
   describe(graph, config) {
     allowOnly('block_use_swiglu', config.block_use_swiglu, true);
     const attention = attentionOf(graph, config, { theta: 1_000_000 });

@@ -12,6 +12,7 @@ import {
   tablesOf,
   type Config,
 } from './family.ts';
+import { interleavedHeads } from './gguf.ts';
 
 const MLP = { gate: 'mlp.gate_proj', up: 'mlp.up_proj', down: 'mlp.down_proj' };
 
@@ -23,6 +24,12 @@ export const llama = family({
   }),
   // Of the matrices that read one input, value and up were better to measure than a mean of all.
   balanced: ['self_attn.v_proj', MLP.up, MLP.down],
+  gguf: {
+    // Most Mistrals have this architecture too, and llama.cpp gives those no window.
+    architectures: ['llama'],
+    config: (metadata) => ({ mlp_bias: metadata.shapeOf('blk.0.ffn_up.bias') !== undefined }),
+    tensors: interleavedHeads,
+  },
   describe(graph, config) {
     const attention = attentionOf(graph, config);
     const bias = config.attention_bias;

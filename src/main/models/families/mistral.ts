@@ -9,6 +9,7 @@ import {
   QUERY_KEY_VALUE,
   size,
 } from './family.ts';
+import { interleavedHeads } from './gguf.ts';
 import { llama, llamaDecoder } from './llama.ts';
 
 export const mistral = family({
@@ -19,6 +20,15 @@ export const mistral = family({
     sliding_window: size.nullable().default(4096),
   }),
   balanced: llama.balanced,
+  gguf: {
+    architectures: ['mistral3'],
+    config(metadata) {
+      metadata.allowOnly('attention.temperature_scale', 0);
+      metadata.allowOnly('attention.sliding_window', 0);
+      return { sliding_window: null };
+    },
+    tensors: interleavedHeads,
+  },
   describe(graph, config) {
     const attention = attentionOf(graph, config);
     return llamaDecoder(graph, config, { epsilon: config.rms_norm_eps }, (x, index) => {

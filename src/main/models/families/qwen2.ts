@@ -21,6 +21,7 @@ export const qwen2 = family({
   modelTypes: ['qwen2'],
   schema,
   balanced: llama.balanced,
+  gguf: { architectures: ['qwen2'] },
   describe(graph, config) {
     const attention = attentionOf(graph, config);
     return llamaDecoder(graph, config, { epsilon: config.rms_norm_eps }, (x, index) => {

@@ -9,6 +9,7 @@ export const qwen3 = family({
   modelTypes: ['qwen3'],
   schema: qwen2.schema,
   balanced: llama.balanced,
+  gguf: { architectures: ['qwen3'] },
   describe(graph, config) {
     const attention = attentionOf(graph, config, { headSize: 128 });
     const norm = { epsilon: config.rms_norm_eps };

@@ -1,7 +1,7 @@
 // Most of Qwen3.5's layers are Gated DeltaNets, and the others have gated attention.
 import { z } from 'zod';
 import { unzipHeads, type Attention } from '../layers/attention.ts';
-import { apply, multiply, sigmoid, silu, split, type Value } from '../layers/graph.ts';
+import { apply, multiply, reshape, sigmoid, silu, split, type Value } from '../layers/graph.ts';
 import { linear } from '../layers/linear.ts';
 import { headNorm, type Norm } from '../layers/norms.ts';
 import { causalConvolution, gatedDeltaRule } from '../layers/recurrent.ts';
@@ -16,6 +16,7 @@ import {
   unsupported,
   width,
 } from './family.ts';
+import { rowRange, zeroCentered, type GgufForm, type TensorRule } from './gguf.ts';
 import { llama, llamaDecoder } from './llama.ts';
 
 const textSchema = configSchema.extend({
@@ -28,6 +29,8 @@ const textSchema = configSchema.extend({
   linear_value_head_dim: size.max(MAX_HEAD_SIZE).default(128),
   attn_output_gate: z.boolean().nullish(),
   output_gate_type: z.string().nullish(),
+  /** Not transformers' setting: the columns of `out_proj` have the value heads in GGUF's order. */
+  tiled_value_heads: z.boolean().default(false),
 });
 type Config = z.infer<typeof textSchema>;
 type Published = Partial<Config> & { text_config?: Partial<Config> };
@@ -37,12 +40,71 @@ function textSettingsOf({ text_config: text, ...outer }: Published): object {
   return { ...outer, ...text, ...(outer.tie_word_embeddings && { tie_word_embeddings: true }) };
 }
 
+/**
+ * transformers puts the value heads of one key head side by side. GGUF has the first value head of
+ * every key head, then the second of each, and so on. This finds the rows, of which a head has `size`.
+ */
+function tiledRows(config: Config, size: number): number[] {
+  const { linear_num_key_heads: keyHeads, linear_num_value_heads: heads } = config;
+  const group = heads / keyHeads;
+  return rowRange(0, heads).flatMap((head) =>
+    rowRange(((head % group) * keyHeads + Math.floor(head / group)) * size, size),
+  );
+}
+
+export const qwen3_5Gguf = {
+  architectures: ['qwen35'],
+  config(metadata) {
+    metadata.ignore('rope.dimension_sections');
+    const heads = metadata.number('ssm.time_step_rank');
+    const values = metadata.number('ssm.inner_size');
+    return {
+      full_attention_interval: metadata.number('full_attention_interval'),
+      layer_types: metadata
+        .perLayer('attention.recurrent_layers')
+        ?.map((isRecurrent) => (isRecurrent ? 'linear_attention' : 'full_attention')),
+      linear_conv_kernel_dim: metadata.number('ssm.conv_kernel'),
+      linear_num_key_heads: metadata.number('ssm.group_count'),
+      linear_key_head_dim: metadata.number('ssm.state_size'),
+      linear_num_value_heads: heads,
+      linear_value_head_dim: values && heads && values / heads,
+      tiled_value_heads: true,
+    };
+  },
+  tensors(config) {
+    const keyRows = 2 * config.linear_num_key_heads * config.linear_key_head_dim;
+    const values = (): number[] => tiledRows(config, config.linear_value_head_dim);
+    const afterKeys = (): number[] => [
+      ...rowRange(0, keyRows),
+      ...values().map((row) => keyRows + row),
+    ];
+    const perHead = (name: string): TensorRule => ({ name, rows: () => tiledRows(config, 1) });
+    return {
+      output_norm: zeroCentered('norm'),
+      attn_norm: zeroCentered('input_layernorm'),
+      post_attention_norm: zeroCentered('post_attention_layernorm'),
+      attn_q_norm: zeroCentered('self_attn.q_norm'),
+      attn_k_norm: zeroCentered('self_attn.k_norm'),
+      attn_qkv: { name: 'linear_attn.in_proj_qkv', rows: afterKeys },
+      ssm_conv1d: { name: 'linear_attn.conv1d', rows: afterKeys },
+      attn_gate: { name: 'linear_attn.in_proj_z', rows: values },
+      ssm_alpha: perHead('linear_attn.in_proj_a'),
+      ssm_beta: perHead('linear_attn.in_proj_b'),
+      'ssm_dt.bias': perHead('linear_attn.dt_bias'),
+      ssm_a: { ...perHead('linear_attn.A_log'), values: (rate) => Math.log(-rate) },
+      ssm_norm: 'linear_attn.norm',
+      ssm_out: { name: 'linear_attn.out_proj', columns: values },
+    };
+  },
+} satisfies GgufForm<Config>;
+
 export const qwen3_5 = family({
   modelTypes: ['qwen3_5', 'qwen3_5_text'],
   schema: z.preprocess(textSettingsOf, textSchema),
   prefix: /^model\.(language_model\.)?/,
   unneeded: { 'its vision tower': /^visual\./, 'its multi-token prediction head': /^mtp\./ },
   balanced: [...llama.balanced, 'linear_attn.in_proj_qkv'],
+  gguf: qwen3_5Gguf,
   describe(graph, config) {
     allowOnly('attn_output_gate', config.attn_output_gate, true);
     allowOnly('output_gate_type', config.output_gate_type, 'silu', 'swish');
@@ -108,5 +170,14 @@ function gatedDeltaNet(x: Value, config: Config): Value {
   });
   const gated = multiply(normed, silu(linear(x, 'linear_attn.in_proj_z', values)));
   // All heads share the norm's weight, so this input can't be balanced. It gets more bits instead.
-  return linear(gated, 'linear_attn.out_proj', x.width, { precision: 'high' });
+  const isTiled = config.tiled_value_heads && heads > keyHeads;
+  const input = isTiled ? tile(gated, [keyHeads, heads / keyHeads, valueSize]) : gated;
+  return linear(input, 'linear_attn.out_proj', x.width, { precision: 'high' });
+}
+
+/** Puts the value heads into the order of `tiledRows`. */
+function tile(x: Value, sizes: [keyHeads: number, group: number, size: number]): Value {
+  const grouped = reshape(x, sizes, `${x.name}/grouped`);
+  const swapped = apply('Transpose', grouped, [], undefined, { perm: [0n, 1n, 3n, 2n, 4n] });
+  return reshape(swapped, [x.width], `${x.name}/tiled`);
 }
