@@ -5,6 +5,7 @@ import { StagecoachError } from '../shared/errors.ts';
 import type { InstructionSet } from '../shared/kernels.ts';
 import { at, sum } from '../shared/lists.ts';
 import type { StageCalls } from '../shared/protocol/stage-calls.ts';
+import { Adapters } from './adapters/adapters.ts';
 import { Decoder } from './decoder.ts';
 import { runInFixedChunks } from './fixed-graphs.ts';
 import type { Session } from './runtime/session.ts';
@@ -25,11 +26,15 @@ const BRIEF = { tokens: MOST_DRAFT_TOKENS + 1, ms: 100 };
 const STAYS_QUICK_MS = 1_000;
 
 export interface LoadedCalls extends StageCalls {
+  readonly adapters: Adapters;
   /** Releases all but the sessions, which are the caller's. */
   dispose(): void;
 }
 
-/** Drives a stage's graphs, which are in the order in which `load` brought them. */
+/**
+ * Drives a stage's graphs, which are in the order in which `load` brought them. On the CPU, the caller
+ * may put another session in the list between two calls.
+ */
 export function callsOf(
   sessions: readonly Session[],
   layout: DecoderLayout | undefined,
@@ -38,19 +43,22 @@ export function callsOf(
   const session = at(sessions, 0);
   const states = layout ? statesOf(layout, session) : [];
   const shortlist = kernels ? kernelShortlist(kernels) : undefined;
+  const adapters = new Adapters(session.runtime, layout);
+  const bound = [...states, adapters];
   const decoder =
-    layout && new Decoder(layout, states, runnerOf(layout, states, sessions), shortlist);
+    layout && new Decoder(layout, states, runnerOf(layout, bound, sessions), shortlist);
   const sequences = (): Decoder => {
     if (decoder) return decoder;
     const message = 'This stage holds no sequences.';
     throw new StagecoachError('invalid_request', message, 'Load it with a "decoder" layout.');
   };
   return {
-    run: (inputs, signal) => session.run(inputs, signal),
+    adapters,
+    run: (inputs, signal) => at(sessions, 0).run(inputs, signal),
     claim: (sequence, position) => sequences().claim(sequence, position),
     step: (steps, epoch, signal) => sequences().step(steps, epoch, signal),
     release: (sequence, keeps) => sequences().release(sequence, keeps),
-    dispose: () => states.forEach((state) => state.dispose?.()),
+    dispose: () => bound.forEach((state) => state.dispose?.()),
   };
 }
 
@@ -85,7 +93,6 @@ function runnerOf(
   sessions: readonly Session[],
 ): RunRows {
   if (layout.fixed) return runInFixedChunks(layout, layout.fixed, states, sessions);
-  const session = at(sessions, 0);
   const mayBeBrief = layout.in_place && !layout.cache_on_device;
   // The head has read the logits before anything else runs, so they need no copy.
   const borrowed = mayBeBrief ? layout.logits : null;
@@ -95,7 +102,7 @@ function runnerOf(
     const startMs = performance.now();
     const isBrief = isShort && startMs < quickUntilMs;
     const outputs = await runWithState(states, rows, inputs, (all, bound) =>
-      session.run(all, signal, { ...bound, borrowed, isBrief }),
+      at(sessions, 0).run(all, signal, { ...bound, borrowed, isBrief }),
     );
     if (isShort)
       quickUntilMs = performance.now() - startMs < BRIEF.ms ? startMs + STAYS_QUICK_MS : 0;

@@ -85,13 +85,14 @@ export class Decoder implements SequenceCalls {
   }
 
   /** A step that fails may overwrite what follows its position, but nothing before it. */
-  private begin({ step: { position, snapshot }, sequence }: SlotStep): void {
+  private begin({ step: { position, snapshot, adapter }, sequence }: SlotStep): void {
     sequence.length = position;
+    sequence.adapter = adapter;
     for (const state of this.states) state.beginStep?.(sequence.slot, position, snapshot);
   }
 
   private sequenceFor(
-    { sequence: name, position, length, scoring, draft, multiStep }: Step,
+    { sequence: name, position, length, scoring, draft, multiStep, adapter }: Step,
     epoch: number,
   ): Sequence {
     const sequence = this.slots.activeOne(name);
@@ -106,6 +107,8 @@ export class Decoder implements SequenceCalls {
       const limit = position > sequence.length ? 'ends at' : 'can go back only to';
       throw invalidStep(`A step starts at ${position}; its sequence ${limit} ${reach}.`);
     }
+    if (position > 0 && this.states.length > 0 && adapter !== sequence.adapter)
+      throw invalidStep('A step has another adapter than the tokens before it.');
     if (scoring && scoring.targets.length > length) {
       throw invalidStep(`A step of ${length} tokens has ${scoring.targets.length} targets.`);
     }
@@ -166,11 +169,9 @@ export class Decoder implements SequenceCalls {
     const { outputs, logits, packs } = this.layout;
     const logitRows = logits && !packs ? logitRowsOf(at(batch, 0).step) : 1;
     if (logitRows > 1 && this.givesOneRow) return [await this.runByToken(at(batch, 0), signal)];
-    const rows = batch.map(({ step: { position, length }, sequence: { slot }, isPadding }) => ({
-      slot,
-      position,
-      length,
-      isPadding,
+    const rows = batch.map(({ step: { position, length, adapter }, sequence, isPadding }) => ({
+      ...{ slot: sequence.slot, position, length },
+      ...{ isPadding, adapter },
     }));
     const steps = batch.map(({ step }) => step);
     const together = (packs ? packed : stacked)(this.layout, steps);
@@ -219,7 +220,7 @@ export class Decoder implements SequenceCalls {
     if (multiStep.ends.includes(token) || sequence.length >= this.layout.context) return undefined;
     const { name, dtype } = findTensor(step.tensors, at(this.layout.inputs, 0));
     const next = {
-      ...{ sequence: step.sequence, position: sequence.length, length: 1 },
+      ...{ sequence: step.sequence, position: sequence.length, length: 1, adapter: step.adapter },
       sampling: samplingAfter(sampling, { token, penalty: 0, draw }),
       multiStep: { ...multiStep, draws },
       tensors: [tensorOf(name, dtype, [1, 1], [token])],

@@ -11,10 +11,13 @@ import { openGraph, type OpenGraph } from './open-graph.ts';
 import type { Placement } from './placement.ts';
 import type { Runtime } from './runtime/library.ts';
 import type { SessionSettings } from './runtime/open-session.ts';
+import type { Session } from './runtime/session.ts';
 
 export interface LoadedStage extends LoadedCalls {
   /** The body of the reply to `load`. */
   readonly report: Readonly<Record<string, unknown>>;
+  /** Puts another graph in place of a decoder's, and keeps its state. If this fails, dispose of the stage. */
+  replaceGraph(settings: SessionSettings, graph: Uint8Array): Promise<void>;
 }
 
 export function secondsSince(startMs: number): number {
@@ -44,11 +47,15 @@ export async function loadStage(
   const further = tensors.filter((tensor) => isGraph(tensor) && tensor.name !== GRAPH_TENSOR);
   const first = file ?? findTensor(tensors, GRAPH_TENSOR).data;
   const opened: OpenGraph[] = [];
-  const release = (): void => opened.forEach(({ session }) => session.release());
+  const sessions: Session[] = [];
+  const release = (): void => sessions.splice(0).forEach((session) => session.release());
   try {
     const createStartMs = performance.now();
-    for (const graph of [first, ...further.map(({ data }) => data)])
-      opened.push(await openGraph(runtime, graph, settings));
+    for (const graph of [first, ...further.map(({ data }) => data)]) {
+      const next = await openGraph(runtime, graph, settings);
+      opened.push(next);
+      sessions.push(next.session);
+    }
     const createSeconds = secondsSince(createStartMs);
     const { session } = at(opened, 0);
     const examples = tensors.filter((tensor) => !isGraph(tensor));
@@ -70,13 +77,18 @@ export async function loadStage(
       inputs: session.inputs,
       outputs: session.outputs,
     };
-    const sessions = opened.map((graph) => graph.session);
     const calls = callsOf(sessions, request.decoder ?? undefined, request.kernels);
     const dispose = (): void => {
       calls.dispose();
       release();
     };
-    return { ...calls, report, dispose };
+    const replaceGraph: LoadedStage['replaceGraph'] = async (next, graph) => {
+      calls.adapters.follow(next.request.decoder ?? undefined);
+      // The old one goes first: with the runtime's kernels, each holds a copy of the weights.
+      release();
+      sessions.push((await openGraph(runtime, graph, next)).session);
+    };
+    return { ...calls, report, replaceGraph, dispose };
   } catch (error) {
     release();
     throw error;

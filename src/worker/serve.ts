@@ -4,18 +4,24 @@ import { messageOf, StagecoachError } from '../shared/errors.ts';
 import { FrameStream } from '../shared/protocol/frame-stream.ts';
 import type { Frame } from '../shared/protocol/frame.ts';
 import {
+  addAdapterSchema,
   devicesRequestSchema,
+  dropAdapterSchema,
+  GRAPH_TENSOR,
   installRequestSchema,
   loadRequestSchema,
   parseBody,
   providersRequestSchema,
+  UPDATES_TENSOR,
 } from '../shared/protocol/messages.ts';
 import { Responder, type Reply } from '../shared/protocol/responder.ts';
 import { answerCall, unknownOp } from '../shared/protocol/stage-calls.ts';
+import { findTensor } from '../shared/tensor.ts';
 import { onAbort } from '../shared/waiting.ts';
 import { loadStage, peakRssBytes, secondsSince, type LoadedStage } from './loaded-stage.ts';
 import { Providers, vendorProviders } from './providers.ts';
 import { Runtime } from './runtime/library.ts';
+import type { SessionSettings } from './runtime/open-session.ts';
 import { ensureReady } from './windows/catalog.ts';
 import { deviceMemoryBytes } from './windows/device-memory.ts';
 
@@ -96,6 +102,15 @@ class Worker {
       case 'claim':
       case 'release':
         return answerCall(this.loadedStage(), request, signal);
+      case 'add_adapter': {
+        const { adapter, updates } = parseBody(addAdapterSchema, request);
+        const { data } = findTensor(request.tensors, UPDATES_TENSOR);
+        this.loadedStage().adapters.add(adapter, updates, data);
+        return {};
+      }
+      case 'drop_adapter':
+        this.loadedStage().adapters.drop(parseBody(dropAdapterSchema, request).adapter);
+        return {};
       case 'stats':
         return { body: this.stats() };
       case 'close':
@@ -140,10 +155,29 @@ class Worker {
   private async load(frame: Frame): Promise<Reply> {
     const request = parseBody(loadRequestSchema, frame);
     const device = await this.providers.chosenBy(request);
+    if (request.keeps_state) {
+      const { data: graph } = findTensor(frame.tensors, GRAPH_TENSOR);
+      return this.replaceGraph({ request, device }, graph);
+    }
     this.usesAccelerator = device.info.type !== 'cpu';
     const stage = await loadStage(this.runtime, { request, device }, frame.tensors);
     this.stage?.dispose();
     this.stage = stage;
+    return { body: stage.report };
+  }
+
+  private async replaceGraph(settings: SessionSettings, graph: Uint8Array): Promise<Reply> {
+    const stage = this.loadedStage();
+    if (this.usesAccelerator || settings.device.info.ep !== 'cpu') {
+      const message =
+        "Only a graph on the CPU can be replaced: a device's state goes with its graph.";
+      throw new StagecoachError('invalid_request', message, 'Load it without "keeps_state".');
+    }
+    await stage.replaceGraph(settings, graph).catch((error: unknown) => {
+      stage.dispose();
+      this.stage = undefined;
+      throw error;
+    });
     return { body: stage.report };
   }
 

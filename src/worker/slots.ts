@@ -4,6 +4,8 @@ export interface Sequence {
   readonly slot: number;
   length: number;
   epoch: number;
+  /** The id of the adapter with which its state was computed. */
+  adapter?: string;
 }
 
 /** Which sequence has which slot. Several hosts can share a stage, so the worker keeps this table. */

@@ -1,5 +1,6 @@
 import { z } from 'zod';
 import { dtypeSchema } from '../tensor.ts';
+import { adaptedMatrixSchema } from './adapters.ts';
 import { pagedCacheSchema, stateTensorSchema } from './state.ts';
 
 /** An input that follows from a step's position and length, so each stage makes its own. */
@@ -61,6 +62,8 @@ export const decoderLayoutSchema = z.object({
   pooled: z.array(z.object({ name: z.string(), floats: z.int().positive() })).optional(),
   /** Whether steps of any lengths share a run, one after another. A graph with a head takes `LOGIT_ROWS`. */
   packs: z.boolean().optional(),
+  /** The matrices to which the graph adds adapters' updates. */
+  adapted: z.array(adaptedMatrixSchema).optional(),
   fixed: fixedLayoutSchema.optional(),
 });
 export type DecoderLayout = z.infer<typeof decoderLayoutSchema>;

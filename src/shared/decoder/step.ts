@@ -80,6 +80,8 @@ const wireStepSchema = z.object({
   /** Where the step's first token goes. Whatever the sequence held from there on is discarded. */
   position: z.int().nonnegative(),
   length: z.int().positive(),
+  /** The id of a loaded adapter. A sequence can change to another only at position 0. */
+  adapter: z.string().max(64).optional(),
   /** For a stage with recurrent state: keep a snapshot from before this step. */
   snapshot: snapshotSchema.optional(),
   /** For the stage with the head: choose the token that follows. */

@@ -1,4 +1,5 @@
 import { z } from 'zod';
+import { updatesSchema } from '../decoder/adapters.ts';
 import { decoderLayoutSchema, type DecoderLayout } from '../decoder/layout.ts';
 import { deviceInfoSchema, offerSchema, pluginSchema } from '../devices.ts';
 import { parseOrThrow } from '../errors.ts';
@@ -50,6 +51,8 @@ export const loadRequestSchema = z.object({
   device_id: z.int().nonnegative().nullish(),
   intra_op_num_threads: z.int().nonnegative().nullish(),
   artifact_files: z.array(z.string()).nullish(),
+  /** Replaces only the graph of the decoder that is loaded. Its sequences and adapters stay. */
+  keeps_state: z.boolean().nullish(),
   decoder: decoderLayoutSchema
     .omit({ state: true })
     .extend({ caches: decoderLayoutSchema.shape.state })
@@ -62,6 +65,12 @@ export type LoadRequest = z.infer<typeof loadRequestSchema>;
 export function layoutOnWire({ state, ...layout }: DecoderLayout): object {
   return { ...layout, caches: state };
 }
+
+/** In an `add_adapter`, the tensor with the updates' values. */
+export const UPDATES_TENSOR = 'stagecoach.updates';
+
+export const dropAdapterSchema = z.object({ adapter: z.string().max(64) });
+export const addAdapterSchema = dropAdapterSchema.extend({ updates: updatesSchema });
 
 export const loadReportSchema = z.object({
   node_counts: z.record(z.string(), z.number()).catch({}),

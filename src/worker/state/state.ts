@@ -9,6 +9,8 @@ export interface Row {
   readonly length: number;
   /** Whether it only fills the gap between two slots of a batch. Its results are thrown away. */
   readonly isPadding?: boolean;
+  /** The id of its adapter. */
+  readonly adapter?: string;
 }
 
 /** What a state gives to one run. */
