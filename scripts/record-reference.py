@@ -65,7 +65,7 @@ def record_tiny(folder: pathlib.Path, lengths: tuple[int, ...]) -> list[dict]:
 
 def write_checkpoints(scratch: str, group: str) -> pathlib.Path:
     root = pathlib.Path(scratch) / group
-    writer = ["node", "--import", "tsx", "test/support/write-checkpoints.ts", str(root), group]
+    writer = ["node", "--import", "tsx", "test/support/write-checkpoints.ts", scratch, group]
     subprocess.run(writer, cwd=ROOT, check=True)
     return root
 

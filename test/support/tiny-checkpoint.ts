@@ -69,19 +69,24 @@ function byteTokenizer() {
   };
 }
 
-export type Weights = Record<string, { shape: number[]; values: Float32Array }>;
+/** A tensor with `raw` is saved as those bytes, in a type of its own. */
+export type Weights = Record<
+  string,
+  { shape: number[]; values: Float32Array; raw?: { dtype: string; bytes: Uint8Array } }
+>;
 
 export function safetensors(weights: Weights, dtype = 'F32') {
   const header: Record<string, object> = { __metadata__: { format: 'pt' } };
   let offset = 0;
-  const data = Object.entries(weights).map(([name, { shape, values }]) => {
+  const data = Object.entries(weights).map(([name, { shape, values, raw }]) => {
     const words = new Uint32Array(values.buffer);
     const halves = () =>
       Uint16Array.from(words, (word, index) =>
         dtype === 'BF16' ? word >>> 16 : halfFromFloat(values[index]),
       );
-    const bytes = Buffer.from(dtype === 'F32' ? values.buffer : halves().buffer);
-    header[name] = { dtype, shape, data_offsets: [offset, (offset += bytes.length)] };
+    const bytes = raw?.bytes ?? Buffer.from(dtype === 'F32' ? values.buffer : halves().buffer);
+    const range = [offset, (offset += bytes.length)];
+    header[name] = { dtype: raw?.dtype ?? dtype, shape, data_offsets: range };
     return bytes;
   });
   const text = Buffer.from(JSON.stringify(header));
@@ -178,12 +183,14 @@ export function tinyCheckpoint({
   config: changes = {},
   dtype = 'F32',
   shards = 1,
+  /** For a family that names and shapes its own tensors. */
+  draw = randomWeights as (config) => Weights,
   edit = undefined as ((weights: Weights) => void) | undefined,
   /** Rewrites config.json after the weights have been drawn. */
   publish = (config): object => config,
 } = {}) {
   const config = { ...BASE, ...changes };
-  const weights = randomWeights(config);
+  const weights = draw(config);
   edit?.(weights);
   const entries = Object.entries(weights);
   const shardName = (shard: number) =>

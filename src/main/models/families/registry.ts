@@ -5,3 +5,4 @@ export { mistral } from './mistral.ts';
 export { qwen2 } from './qwen2.ts';
 export { qwen3 } from './qwen3.ts';
 export { qwen3_5 } from './qwen3_5.ts';
+export { smollm3 } from './smollm3.ts';

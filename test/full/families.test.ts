@@ -1,0 +1,85 @@
+// What every family must pass, for each tiny checkpoint in support/families/.
+import { afterAll, describe, expect, test } from 'vitest';
+import {
+  composeFor,
+  composeForKernels,
+  composeReference,
+} from '../../src/main/models/lower/for-device.ts';
+import type { LanguageManifest } from '../../src/main/models/manifest.ts';
+import { loadInto, play, startWorker, type Script } from '../support/device-stage.ts';
+import { allCheckpoints, expectTokens, meanError } from '../support/family-checks.ts';
+import { folderWith } from '../support/folders.ts';
+import { startHost } from '../support/host.ts';
+import { difference } from '../support/in-stages.ts';
+import { tinyCheckpoint } from '../support/tiny-checkpoint.ts';
+
+/** Two unrelated models of these sizes are about 1.5 apart. */
+const TOLERANCE = { int8: 0.04, int4: 0.35, float16: 0.02 };
+const CONTEXT = 100;
+/** A whole chunk and a padded one, a second sequence, and single tokens. */
+const SCRIPT: Script = [
+  ['a', 0, 70],
+  ['b', 0, 1],
+  ['a', 70, 9],
+  ['a', 79, 1],
+  ['b', 1, 30],
+];
+
+const checkpoints = await allCheckpoints();
+const host = await startHost();
+const { call } = host;
+const { store } = host.host;
+const worker = await startWorker();
+afterAll(() => Promise.all([host.close(), worker.retire()]));
+
+describe.each(checkpoints.map((one) => [one.title, one] as const))('%s', (_, checkpoint) => {
+  const { recorded } = checkpoint;
+  const tolerance = { ...TOLERANCE, ...checkpoint.tolerance };
+  async function add(quantize: 'none' | 'int8' | 'int4', stages = 1) {
+    await call('config_set', { key: 'stages', value: stages });
+    await call('add', { source: folderWith(tinyCheckpoint(checkpoint)), name: 'tiny', quantize });
+    const manifest = (await store.model('tiny')).manifest as LanguageManifest;
+    const whole = { start: 0, end: manifest.blocks.length, context: CONTEXT, slots: 2 };
+    return [store.blobs, manifest, whole] as const;
+  }
+
+  test("gives transformers' tokens, on one stage and on three", async () => {
+    await add('none');
+    await expectTokens(host, 'tiny', recorded);
+    expect(await meanError(host, 'tiny', recorded)).toBeLessThan(1e-4);
+    await call('config_set', { key: 'stages', value: 3 });
+    await expectTokens(host, 'tiny', recorded);
+    expect((await host.status()).stages).toHaveLength(3);
+  });
+
+  test.for(['int8', 'int4'] as const)('stays close at %s, on our kernels', async (quantize) => {
+    const stage = await add(quantize, quantize === 'int8' ? 1 : 2);
+    // All its state is in pages and pools, and several sequences' tokens run as one text.
+    expect((await composeForKernels(...stage))!.layout).toMatchObject({ state: [], packs: true });
+    expect(await meanError(host, 'tiny', recorded)).toBeLessThan(tolerance[quantize]);
+    const { stages } = await host.status();
+    expect(stages.map(({ kernels }) => kernels)).not.toContain('runtime');
+  });
+
+  test('is the same when it is rewritten for an accelerator, or is declined', async () => {
+    const stage = await add('int8');
+    const [blobs, manifest] = stage;
+    const logitsOf = async (composed) => {
+      const fields = { ep: 'cpu', intra_op_num_threads: 1 };
+      return play([await loadInto(worker, blobs, composed, fields)], manifest, SCRIPT);
+    };
+    const expected = await logitsOf(await composeReference(...stage));
+    const errorOn = async (ep: string, type: 'gpu' | 'npu') =>
+      difference(await logitsOf(await composeFor(...stage, { ep, type })), expected);
+    expect(await errorOn('webgpu', 'gpu')).toBeLessThan(1e-4);
+    if (checkpoint.needsFreeShapes) {
+      for (const ep of ['dml', 'qnn'])
+        await expect(errorOn(ep, 'npu')).rejects.toMatchObject({
+          code: 'architecture_unsupported',
+        });
+      return;
+    }
+    expect(await errorOn('dml', 'gpu')).toBeLessThan(1e-4);
+    expect(await errorOn('qnn', 'npu')).toBeLessThan(tolerance.float16);
+  });
+});
