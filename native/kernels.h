@@ -4,17 +4,7 @@
 // result depends neither on the other rows, nor on the threads, nor on the processor.
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
-
-#ifdef _WIN32
-#define EXPORT __declspec(dllexport)
-#else
-#define EXPORT __attribute__((visibility("default")))
-#endif
-
-#define INLINE static inline __attribute__((always_inline))
+#include "tiles.h"
 
 INLINE size_t least(size_t a, size_t b) {
   return a < b ? a : b;
@@ -41,9 +31,6 @@ typedef void Task(const void *job, size_t index, size_t next);
 EXPORT void share_out(const Threads *threads, size_t count, Task *task, const void *job);
 
 // Matrix products
-
-/** How weights are stored. The first three are the layouts of ONNX Runtime's MatMulNBits. */
-typedef enum { BITS_2, BITS_4, BITS_8, FLOAT_32, FORMAT_COUNT } Format;
 
 INLINE size_t bits_of(Format format) {
   return format == FLOAT_32 ? 32 : (size_t)2 << format;

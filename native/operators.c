@@ -19,7 +19,7 @@ enum { LEVELS, SCALES, ZERO_POINTS, FLOAT_ZERO_POINTS, BIAS };
 static bool read_linear(const OrtKernelInfo *info, Node *node) {
   size_t bits = size_attribute(info, "bits"), size = size_attribute(info, "block_size");
   Linear *linear = &node->linear;
-  while (linear->format < FORMAT_COUNT && bits_of(linear->format) != bits) linear->format++;
+  while (linear->format <= FLOAT_32 && bits_of(linear->format) != bits) linear->format++;
   linear->depth = size_attribute(info, "K");
   linear->columns = size_attribute(info, "N");
   linear->group_size = linear->format == FLOAT_32 ? LEAST_GROUP : size;
@@ -27,7 +27,7 @@ static bool read_linear(const OrtKernelInfo *info, Node *node) {
   linear->rounds = size_attribute(info, "rounds") != 0;
   size_t activation = size_attribute(info, "activation");
   linear->activation = (Activation)activation;
-  return activation < ACTIVATION_COUNT && linear->format < FORMAT_COUNT &&
+  return activation < ACTIVATION_COUNT && linear->format <= FLOAT_32 &&
          is_within(linear->depth, 1, MOST_SIZE) && is_within(linear->columns, 1, MOST_SIZE) &&
          is_within(linear->group_size, LEAST_GROUP, MOST_GROUP) &&
          __builtin_popcountll(linear->group_size) == 1;

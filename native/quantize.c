@@ -3,18 +3,9 @@
 //
 // A model's id is the hash of its weights, so every PC must compute the same bytes. So each sum has
 // LANES partial sums that are added in one fixed order, however wide the processor's vectors are.
-// Where the library doesn't run, this file alone serves as WebAssembly, so it needs no C library.
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
-
-// kernels.h can't be included, since WebAssembly has no _Float16.
-#ifdef _WIN32
-#define EXPORT __declspec(dllexport)
-#else
-#define EXPORT __attribute__((visibility("default")))
-#endif
-#define INLINE static inline __attribute__((always_inline))
+// Where the library doesn't run, this file and repack.c serve as WebAssembly, so they need no C
+// library.
+#include "tiles.h"
 
 #ifdef __x86_64__
 #pragma clang attribute push(__attribute__((target("avx2"))), apply_to = function)
@@ -74,8 +65,6 @@ INLINE void store(float *to, size_t count, Floats values) {
 
 // Reading
 
-typedef enum { SOURCE_F32, SOURCE_F16, SOURCE_BF16 } SourceType;
-
 INLINE Floats widen_float16(Words bits) {
   Words magnitude = (bits & 0x7fff) << 13;
   // The factor moves the exponent from one bias to the other, and normalises the smallest numbers.
@@ -85,19 +74,19 @@ INLINE Floats widen_float16(Words bits) {
 }
 
 /** A vector of the source's weights, from `index` on. Those after the first `count` are zero. */
-INLINE Floats widen(const void *source, SourceType type, size_t index, size_t count) {
-  if (type == SOURCE_F32) return load((const float *)source + index, count);
+INLINE Floats widen(const void *source, Format type, size_t index, size_t count) {
+  if (type == FLOAT_32) return load((const float *)source + index, count);
   Halves halves = 0;
   copy_lanes(&halves, (const uint16_t *)source + index, count, sizeof(uint16_t));
   Words bits = __builtin_convertvector(halves, Words);
-  return type == SOURCE_BF16 ? (Floats)(bits << 16) : widen_float16(bits);
+  return type == BFLOAT_16 ? (Floats)(bits << 16) : widen_float16(bits);
 }
 
 /**
  * Adds some rows to three measures of each column: the sum of its weights' shares of their rows'
  * sums of squares, its own sum of squares, and its largest square.
  */
-EXPORT void stagecoach_measure(const void *source, SourceType type, uint32_t rows, uint32_t columns,
+EXPORT void stagecoach_measure(const void *source, Format type, uint32_t rows, uint32_t columns,
                                float *shares, float *sums, float *peaks) {
   for (size_t row = 0; row < rows; row++) {
     Floats row_sum = 0;
@@ -206,7 +195,7 @@ INLINE void write_levels(const Group *group, Grid grid, uint32_t bits, uint8_t *
  * `bits` as floats in `data`, and with 8 or 4 in the layout of MatMulNBits, with zeros filling up a
  * row's last group. Only 4 bits have zero points. Returns whether all the weights are finite.
  */
-EXPORT bool stagecoach_convert(const void *source, SourceType type, uint32_t rows, uint32_t columns,
+EXPORT bool stagecoach_convert(const void *source, Format type, uint32_t rows, uint32_t columns,
                                const float *column_factors, const float *row_factors,
                                const float *importance, uint32_t bits, uint32_t group_size,
                                uint8_t *data, float *scales, uint8_t *zero_points) {

@@ -47,7 +47,8 @@ async function buildAll(names: string[], { check = false }: { check?: boolean })
   }
   if (!fs.existsSync(packagePath('native/quantize.c'))) return;
   // Where no library runs, an import quantises with this.
-  await update('quantize.wasm', check, (output) => compileWebAssembly('native/quantize.c', output));
+  const files = ['native/quantize.c', 'native/repack.c'];
+  await update('quantize.wasm', check, (output) => compileWebAssembly(files, output));
 }
 
 try {

@@ -107,10 +107,10 @@ export async function buildLibrary(target: Target, output: string): Promise<void
   await link(target, 'library', objects, output);
 }
 
-/** A file that needs no C library, as a WebAssembly module that exports what the library does. */
-export function compileWebAssembly(file: string, output: string): Promise<void> {
+/** Files that need no C library, as a WebAssembly module that exports what the library does. */
+export function compileWebAssembly(files: readonly string[], output: string): Promise<void> {
   return runZig([
     ...['cc', '-target', 'wasm32-freestanding', ...C_FLAGS, '-O2', '-msimd128', '-mbulk-memory'],
-    ...['-nostdlib', '-s', '-Wl,--no-entry', '-Wl,--export-dynamic', file, '-o', output],
+    ...['-nostdlib', '-s', '-Wl,--no-entry', '-Wl,--export-dynamic', ...files, '-o', output],
   ]);
 }

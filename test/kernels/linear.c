@@ -73,9 +73,9 @@ static void draw_row(float *row, size_t depth) {
 static Linear draw_linear(size_t number) {
   enum { SIZES = 5 };
   Linear linear = {
-      .format = number % FORMAT_COUNT,
-      .group_size = LEAST_GROUP << (number / FORMAT_COUNT % SIZES),
-      .rows = ROWS[number / FORMAT_COUNT / SIZES % COUNT(ROWS)],
+      .format = number % (FLOAT_32 + 1),
+      .group_size = LEAST_GROUP << (number / (FLOAT_32 + 1) % SIZES),
+      .rows = ROWS[number / (FLOAT_32 + 1) / SIZES % COUNT(ROWS)],
       .epsilon = 1e-5f,
       .rounds = one_in(5),
   };

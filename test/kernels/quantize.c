@@ -4,8 +4,6 @@
 
 #include "check.h"
 
-enum { SOURCE_F32, SOURCE_F16, SOURCE_BF16 };
-
 void stagecoach_measure(const void *source, int type, uint32_t rows, uint32_t columns,
                         float *shares, float *sums, float *peaks);
 bool stagecoach_convert(const void *source, int type, uint32_t rows, uint32_t columns,
@@ -15,10 +13,10 @@ bool stagecoach_convert(const void *source, int type, uint32_t rows, uint32_t co
 
 /** Rounds the weights to the type, and returns them as a checkpoint has them. */
 static const void *as_source(float *weights, size_t count, int type) {
-  if (type == SOURCE_F32) return weights;
+  if (type == FLOAT_32) return weights;
   uint16_t *halves = allocate(count * sizeof *halves);
   for (size_t at = 0; at < count; at++) {
-    if (type == SOURCE_F16) {
+    if (type == FLOAT_16) {
       halves[at] = __builtin_bit_cast(uint16_t, (_Float16)weights[at]);
       weights[at] = (_Float16)weights[at];
     } else {
@@ -42,7 +40,7 @@ static int level_at(const uint8_t *packed, size_t index, size_t bits) {
 void check_quantize(size_t number) {
   static const size_t BITS[] = {4, 8, 32};
   static const float SIZES[] = {1, 0.02f, 6e4f, 1e-6f, 0};
-  int type = number % 3;
+  int type = FLOAT_32 + number % 3;
   size_t bits = BITS[number / 3 % 3], group_size = 16 << draw(0, 4);
   size_t rows = draw(1, 5), columns = draw(1, 700), groups = divide_up(columns, group_size);
   float size = SIZES[number / 9 % COUNT(SIZES)], *weights = draw_floats(rows * columns, size);

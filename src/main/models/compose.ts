@@ -81,8 +81,12 @@ export async function composeModel(
     input: pick('input', inputs),
     output: pick('output', [...outputs, { name: HIDDEN_STATE }]),
   };
+  const functions = uniqueBy(
+    models.flatMap((model) => model.functions),
+    ({ domain, name, overload }) => JSON.stringify([domain, name, overload]),
+  );
   await setImmediate();
-  return { ...at(models, 0), graph: joined };
+  return { ...at(models, 0), graph: joined, functions };
 }
 
 /**

@@ -1,4 +1,5 @@
 import { TensorProto_DataType as Type, type GraphProto, type NodeProto } from 'onnx-buf';
+import { FUNCTION_DOMAIN } from '../layers/functions.ts';
 import { attributeNamed } from '../nodes.ts';
 import { elementTypeOf } from '../ports.ts';
 
@@ -72,6 +73,7 @@ export function elementTypes(graph: GraphProto, outer?: TypeOf): Map<string, num
 /** Returns a function, so that a node's subgraph is read only once, however many outputs it has. */
 function outputTypes(node: NodeProto, typeOf: TypeOf): (index: number) => number | undefined {
   const { opType, domain } = node;
+  if (domain === FUNCTION_DOMAIN) return () => Type.FLOAT;
   // A model's own function may share a name with any operator.
   if (!['', 'ai.onnx', 'com.microsoft'].includes(domain)) return () => undefined;
   const all = (type: number | undefined) => (): number | undefined => type;

@@ -1,4 +1,5 @@
 import type { GraphProto, ModelProto, NodeProto, ValueInfoProto } from 'onnx-buf';
+import { withCalledFunctions } from '../layers/functions.ts';
 import { declare, elementTypeOf, graphOf, infoOf } from '../ports.ts';
 import { elementTypes } from './element-types.ts';
 import { Flow, writesOf } from './flow.ts';
@@ -56,7 +57,8 @@ export function extractBlocks(
       valueInfo: graph.valueInfo.filter(({ name }) => inner.has(name)),
     };
     // Before IR 4 a weight had to be an input too.
-    return { ...model, irVersion: model.irVersion < 4n ? 4n : model.irVersion, graph: block };
+    const irVersion = model.irVersion < 4n ? 4n : model.irVersion;
+    return withCalledFunctions({ ...model, irVersion, graph: block });
   });
 }
 

@@ -2,6 +2,8 @@ import type { GraphProto, ModelProto, NodeProto } from 'onnx-buf';
 import type { FeedInfo } from '../../../shared/decoder/layout.ts';
 import { tensorOf } from '../../../shared/tensor-values.ts';
 import { DTYPES } from '../../../shared/tensor.ts';
+import { calledOperator } from '../layers/functions.ts';
+import { TILED_PRODUCT } from '../layers/tiled.ts';
 import { inlineTensor, makeNode } from '../nodes.ts';
 import { declare, graphOf } from '../ports.ts';
 import type { DecoderPorts } from './decoder-ports.ts';
@@ -30,7 +32,7 @@ export function findProjection(
     const node = flow.producerOf(next);
     if (!node || !varying.has(next) || seen.has(node)) continue;
     seen.add(node);
-    if (PROJECTIONS.test(node.opType)) return node;
+    if (PROJECTIONS.test(node.opType) || calledOperator(node) === TILED_PRODUCT) return node;
     if (ELEMENTWISE.includes(node.opType))
       for (const input of node.input.toReversed()) stack.push(input);
   }

@@ -15,6 +15,7 @@ import type { BlobRef } from '../manifest.ts';
 import { inlineTensor, makeNode } from '../nodes.ts';
 import { declare } from '../ports.ts';
 import type { Weight } from '../weights/convert.ts';
+import { FUNCTION_OPSET, functionProtoOf, OPSETS } from './functions.ts';
 import type { Graph, Stored, Value } from './graph.ts';
 
 const FLOAT = DTYPES.float32.onnx;
@@ -37,7 +38,7 @@ export async function buildDecoder(
   weights: ReadonlyMap<string, Weight>,
   blobs: Blobs,
 ): Promise<ModelProto> {
-  const { blocks, initializers } = logits.graph;
+  const { blocks, initializers, functions } = logits.graph;
   async function* stacked(parts: readonly BlobRef[]): AsyncGenerator<Uint8Array> {
     for (const { hash, bytes } of parts) yield* readRange(blobs.pathOf(hash), 0, bytes);
   }
@@ -72,10 +73,8 @@ export async function buildDecoder(
   return create(ModelProtoSchema, {
     irVersion: 10n,
     producerName: 'stagecoach',
-    opsetImport: [
-      { domain: '', version: 21n },
-      { domain: 'com.microsoft', version: 1n },
-    ],
+    opsetImport: functions.size > 0 ? [...OPSETS, FUNCTION_OPSET] : OPSETS,
+    functions: [...functions.values()].map(functionProtoOf),
     graph: {
       name: 'decoder',
       node: nodes,

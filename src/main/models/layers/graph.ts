@@ -8,6 +8,8 @@ import type { Dtype, Tensor } from '../../../shared/tensor.ts';
 import type { Attributes } from '../nodes.ts';
 import type { BalanceRoles } from '../weights/balance.ts';
 import type { Piece, TensorSpec } from '../weights/convert.ts';
+import type { TiledType } from '../weights/tiles.ts';
+import { FUNCTION_DOMAIN, nameOf, type LocalFunction } from './functions.ts';
 
 /** A tensor that the graph computes, of the shape `[batch, tokens, width]`. */
 export interface Value {
@@ -39,6 +41,12 @@ export interface GraphBlock {
   output?: Value;
 }
 
+export interface Found {
+  readonly shape: readonly number[];
+  /** Of a matrix that is stored in tiles, with its source's values. The graph then doesn't round it. */
+  readonly type?: TiledType;
+}
+
 const newBlock = (): GraphBlock => ({ nodes: [], state: [], projections: [] });
 
 export class Graph {
@@ -46,6 +54,8 @@ export class Graph {
   readonly initializers: (Tensor | Stored)[] = [];
   /** Every tensor that the checkpoint may hold, by its name. */
   readonly tensors = new Map<string, TensorSpec>();
+  /** The functions that its nodes call, by their names. */
+  readonly functions = new Map<string, LocalFunction>();
   /** The layer that is being described. */
   layer: { readonly index: number; readonly isLast: boolean } | undefined;
 
@@ -54,7 +64,7 @@ export class Graph {
     /** The family's list of the matrices whose inputs are balanced. */
     private readonly balanced: readonly string[],
     /** The tensors that the checkpoint really holds, once its files have been read. */
-    readonly found?: ReadonlyMap<string, { readonly shape: readonly number[] }>,
+    readonly found?: ReadonlyMap<string, Found>,
   ) {}
 
   get block(): GraphBlock {
@@ -84,6 +94,22 @@ export class Graph {
   node(...node: Node): string {
     this.block.nodes.push(node);
     return at(node[2], 0);
+  }
+
+  /** Gives the model a function, and returns the operator that calls it, here or in another function. */
+  define(local: LocalFunction): string {
+    this.functions.set(nameOf(local), local);
+    return `${FUNCTION_DOMAIN}:${nameOf(local)}`;
+  }
+
+  /** Adds a node that calls a function. */
+  call({
+    inputs,
+    output,
+    ...local
+  }: Omit<LocalFunction, 'inputCount'> & { inputs: string[]; output: string }): string {
+    const operator = this.define({ ...local, inputCount: inputs.length });
+    return this.node(operator, inputs, [output], local.attributes);
   }
 
   constant(name: string, dtype: Dtype, values: number[], shape = [values.length]): string {

@@ -1,13 +1,10 @@
 // Whatever reads a matrix: projections, the MLP, the embedding and the head.
 import { at, sum } from '../../../shared/lists.ts';
-import {
-  formatOf,
-  groupsIn,
-  zeroPointBytesIn,
-  type Format,
-  type Precision,
-} from '../weights/quantize.ts';
+import type { Attributes } from '../nodes.ts';
+import { formatOf, groupsIn, zeroPointBytesIn, type Precision } from '../weights/quantize.ts';
+import { runsOf, tiledShape } from '../weights/tiles.ts';
 import { apply, silu, type Graph, type Value } from './graph.ts';
+import { tiledLookup, tiledProduct } from './tiled.ts';
 
 export interface LinearOptions {
   /** Whether the config allows a bias. As in transformers, one that the files lack counts as zero. */
@@ -37,13 +34,44 @@ export function stackedLinear(
   const matrices = expect('weight', x.width);
   graph.block.projections.push({ input: x, matrices });
   const isBiased = bias && graph.found?.has(`${name}.bias`) !== false;
-  const matrix = matrixOf(graph, name, matrices, [width, x.width], precision);
-  const product = multiplyBy(x, matrix, isBiased ? `${name}/unbiased` : name);
+  const product = multiplyByStack(x, matrices, precision, isBiased ? `${name}/unbiased` : name);
   const biases = isBiased ? expect('bias') : [];
   const scaledBy = matrices.length === 1 ? [...matrices, ...biases] : undefined;
   if (!isBiased) return { ...product, scaledBy };
   const summand = graph.stored(`${name}.bias`, [width], { tensors: biases, piece: 'data' });
   return { ...apply('Add', product, [summand], name), scaledBy };
+}
+
+/** A GGUF file gives a stack's tensors different types, and each type needs a product of its own. */
+function multiplyByStack(
+  x: Value,
+  matrices: readonly string[],
+  precision: Precision,
+  output: string,
+): Value {
+  const { graph } = x;
+  const runs = runsOf(
+    matrices.map((tensor) => ({
+      tensor,
+      shape: graph.tensors.get(tensor)?.shape ?? [],
+      type: graph.found?.get(tensor)?.type,
+    })),
+  );
+  const isMixed = runs.length > 1;
+  const products = runs.map((run, index) => {
+    const tensors = run.map(({ tensor }) => tensor);
+    const own = at(tensors, 0).replace(/\.weight$/, '');
+    for (const { tensor, shape } of run)
+      graph.tensors.set(tensor, { shape, precision, stack: tensors });
+    const shape = [sum(run.map((one) => at(one.shape, 0))), x.width];
+    const matrix = storedMatrix(graph, own, tensors, shape, isMixed ? 'exact' : precision);
+    return multiplyBy(x, matrix, isMixed ? `${own}/run` : output);
+  });
+  const [first = x, ...others] = products;
+  if (!isMixed) return first;
+  const names = others.map((other) => other.name);
+  const width = sum(products.map((product) => product.width));
+  return { ...apply('Concat', first, names, output, { axis: -1n }), width };
 }
 
 /** The MLP `down(silu(gate(x)) * up(x))`, also called SwiGLU. */
@@ -72,89 +100,115 @@ export interface Tables {
 }
 
 export function embed(graph: Graph, tables: Tables): Value {
-  const { name, format, store } = tableOf(graph, tables, 'embedding');
+  const name = 'embedding';
   const { width } = tables;
-  if (!format) {
-    graph.node('Gather', [store('weight', width), 'input_ids'], [name]);
-    return { graph, name, width };
+  const { tensor, rows } = tableOf(graph, tables, 0);
+  const type = graph.found?.get(tensor)?.type;
+  const format = formatOf({ shape: [rows, width], precision: 'table' }, graph.quantization);
+  const store = storeFor(graph, name, [tensor]);
+  if (type) {
+    const lookup = tiledLookup(type, rows, width);
+    const tiles = store('weight', tiledShape(type, rows, width), 'uint8');
+    graph.node(graph.define(lookup), [tiles, 'input_ids'], [name], lookup.attributes);
+  } else if (format) {
+    // A tied head reads the same bytes through an initializer of its own: a Reshape would copy them.
+    const levels = store('weight', [rows, (width * format.bits) / 8], 'uint8');
+    const scales = store('scales', [rows, groupsIn(width, format)]);
+    graph.node('com.microsoft:GatherBlockQuantized', [levels, 'input_ids', scales], [name], {
+      bits: BigInt(format.bits),
+      block_size: BigInt(format.groupSize),
+      gather_axis: 0n,
+      quantize_axis: 1n,
+    });
+  } else {
+    graph.node('Gather', [store('weight', [rows, width]), 'input_ids'], [name]);
   }
-  // A tied head reads the same bytes through an initializer of its own: a Reshape would copy them.
-  const levels = store('weight', (width * format.bits) / 8);
-  const scales = store('scales', groupsIn(width, format));
-  graph.node('com.microsoft:GatherBlockQuantized', [levels, 'input_ids', scales], [name], {
-    bits: BigInt(format.bits),
-    block_size: BigInt(format.groupSize),
-    gather_axis: 0n,
-    quantize_axis: 1n,
-  });
   return { graph, name, width };
 }
 
 export function head(x: Value, tables: Tables): Value {
-  return multiplyBy(x, tableOf(x.graph, tables, 'logits'), 'logits');
+  const { tensor, rows } = tableOf(x.graph, tables, 1);
+  const matrix = storedMatrix(x.graph, 'logits', [tensor], [rows, x.width], 'table');
+  return multiplyBy(x, matrix, 'logits');
+}
+
+/** The checkpoint's tensor that serves as one of the two tables. */
+function tableOf(graph: Graph, tables: Tables, index: 0 | 1): { tensor: string; rows: number } {
+  const { names, isTied, width, vocabularySize } = tables;
+  // Of two tied tables a file keeps either. If it has both, each is used, as in transformers 5.
+  const stored = names.filter((table) => graph.found?.has(table) ?? table === names[0]);
+  const tensor = isTied && stored.length === 1 ? at(stored, 0) : names[index];
+  const rows = graph.found?.get(tensor)?.shape[0] ?? vocabularySize;
+  graph.tensors.set(names[index], { shape: [rows, width], precision: 'table' });
+  return { tensor, rows };
 }
 
 /** Which piece of a stored weight each of a matrix's initializers holds. */
 const PIECES = { weight: 'data', scales: 'scales', zero_points: 'zeroPoints' } as const;
 
-interface Matrix {
-  readonly name: string;
-  readonly rows: number;
-  readonly format: Format | undefined;
-  /** Adds one of its initializers, whose rows have this shape, and returns that one's name. */
-  readonly store: (suffix: keyof typeof PIECES, ...row: number[]) => string;
+/** Adds one of a matrix's initializers, and returns that one's name. */
+type Store = (suffix: keyof typeof PIECES, shape: number[], dtype?: 'uint8') => string;
+
+function storeFor(graph: Graph, name: string, tensors: readonly string[]): Store {
+  return (suffix, shape, dtype) =>
+    graph.stored(`${name}.${suffix}`, shape, { tensors, piece: PIECES[suffix] }, dtype);
 }
 
-/** A matrix that is made of the rows of one or more of the checkpoint's tensors. */
-function matrixOf(
+/** A node with this operator and these attributes multiplies its first input by the further ones. */
+export interface StoredMatrix {
+  readonly rows: number;
+  readonly operator: string;
+  readonly pieces: string[];
+  readonly attributes: Attributes | undefined;
+}
+
+/**
+ * Adds the initializers of a matrix that is made of the rows of one or more of the checkpoint's tensors.
+ * If `shape` is that of several matrices, each piece has their axis first, and a product takes one of them.
+ */
+export function storedMatrix(
   graph: Graph,
   name: string,
-  tensors: string[],
-  shape: [number, number],
+  tensors: readonly string[],
+  shape: readonly number[],
   precision: Precision,
-): Matrix {
-  const [rows] = shape;
+): StoredMatrix {
+  const [rows = 0, columns = 0] = shape.slice(-2);
+  const store = storeFor(graph, name, tensors);
+  const type = graph.found?.get(at(tensors, 0))?.type;
+  if (type) {
+    const product = tiledProduct(type, rows, columns);
+    const tiles = [...shape.slice(0, -2), ...tiledShape(type, rows, columns)];
+    const pieces = [store('weight', tiles, 'uint8')];
+    return { rows, operator: graph.define(product), pieces, attributes: product.attributes };
+  }
   const format = formatOf({ shape, precision }, graph.quantization);
-  const store: Matrix['store'] = (suffix, ...row) => {
-    const source = { tensors, piece: PIECES[suffix] };
-    const dtype = format && suffix !== 'scales' ? 'uint8' : 'float32';
-    return graph.stored(`${name}.${suffix}`, [rows, ...row], source, dtype);
-  };
-  return { name, rows, format, store };
-}
-
-function tableOf(graph: Graph, tables: Tables, name: 'embedding' | 'logits'): Matrix {
-  const { names, isTied, width, vocabularySize } = tables;
-  const own = names[name === 'embedding' ? 0 : 1];
-  // Of two tied tables a file keeps either. If it has both, each is used, as in transformers 5.
-  const stored = names.filter((table) => graph.found?.has(table) ?? table === names[0]);
-  const tensor = isTied && stored.length === 1 ? at(stored, 0) : own;
-  const rows = graph.found?.get(tensor)?.shape[0] ?? vocabularySize;
-  graph.tensors.set(own, { shape: [rows, width], precision: 'table' });
-  return matrixOf(graph, name, [tensor], [rows, width], 'table');
-}
-
-function multiplyBy(x: Value, { rows, format, store }: Matrix, output: string): Value {
-  const columns = x.width;
   if (!format) {
     // With transB, import transposes nothing, and a tied head shares the embedding's file.
-    const weight = store('weight', columns);
-    return {
-      ...apply('com.microsoft:FusedMatMul', x, [weight], output, { transB: 1n }),
-      width: rows,
-    };
+    const pieces = [store('weight', [...shape])];
+    return { rows, operator: 'com.microsoft:FusedMatMul', pieces, attributes: { transB: 1n } };
   }
   const { bits, groupSize } = format;
   const groups = groupsIn(columns, format);
-  const pieces = [store('weight', groups, (groupSize * bits) / 8), store('scales', groups)];
-  if (bits === 4) pieces.push(store('zero_points', zeroPointBytesIn(columns, format)));
-  const product = apply('com.microsoft:MatMulNBits', x, pieces, output, {
+  const withRows = (...row: number[]): number[] => [...shape.slice(0, -1), ...row];
+  const pieces = [
+    store('weight', withRows(groups, (groupSize * bits) / 8), 'uint8'),
+    store('scales', withRows(groups)),
+  ];
+  if (bits === 4)
+    pieces.push(store('zero_points', withRows(zeroPointBytesIn(columns, format)), 'uint8'));
+  const attributes = {
     K: BigInt(columns),
     N: BigInt(rows),
     bits: BigInt(bits),
     block_size: BigInt(groupSize),
     // Activations in int8: the only level with fast CPU kernels.
     accuracy_level: 4n,
-  });
-  return { ...product, width: rows };
+  };
+  return { rows, operator: 'com.microsoft:MatMulNBits', pieces, attributes };
+}
+
+function multiplyBy(x: Value, matrix: StoredMatrix, output: string): Value {
+  const { operator, pieces, attributes, rows } = matrix;
+  return { ...apply(operator, x, pieces, output, attributes), width: rows };
 }

@@ -24,7 +24,7 @@ const entrySchema = z.object({
   data_offsets: z.tuple([count, count]),
 });
 
-const isSourceType = (dtype: string): dtype is SourceType => Object.hasOwn(SOURCE_TYPES, dtype);
+const isSourceType = (dtype: string): dtype is SourceType => ['F32', 'F16', 'BF16'].includes(dtype);
 
 /** Lists the tensors of a safetensors file. */
 export async function readSafetensors(file: string, shownName: string): Promise<SourceTensor[]> {

@@ -1,14 +1,15 @@
 // From a source's tensors to their files in the store.
 import { createHash } from 'node:crypto';
 import { StagecoachError } from '../../../shared/errors.ts';
-import { at } from '../../../shared/lists.ts';
+import { at, sum } from '../../../shared/lists.ts';
 import { bytesOf } from '../../../shared/tensor.ts';
 import { readRange, type Blobs } from '../blobs.ts';
 import type { BlobRef } from '../manifest.ts';
 import type { Balance, BalanceRoles } from './balance.ts';
 import { convertRows } from './native.ts';
 import type { Format, Precision } from './quantize.ts';
-import type { Rows, SourceTensor } from './source-tensor.ts';
+import { SOURCE_TYPES, type Rows, type SourceTensor } from './source-tensor.ts';
+import type { TiledType } from './tiles.ts';
 
 /** What a family's description says of one tensor of the checkpoint. */
 export interface TensorSpec extends BalanceRoles {
@@ -21,19 +22,32 @@ export interface TensorSpec extends BalanceRoles {
   readonly stack?: readonly string[];
 }
 
-/** Rows in the store. `data` is float32, or with `scales`, their levels. */
+/** Rows in the store. `data` is float32; or with `scales`, their levels; or with `type`, their tiles. */
 export interface WeightFiles {
   readonly data: BlobRef;
   readonly scales?: BlobRef;
   readonly zeroPoints?: BlobRef;
+  readonly type?: TiledType;
 }
-export type Piece = keyof WeightFiles;
+export type Piece = Exclude<keyof WeightFiles, 'type'>;
 
 /** A tensor in the store. Its files hold either its own rows, or those of its whole stack. */
 export interface Weight extends WeightFiles {
   readonly shape: readonly number[];
   /** With a whole stack's files: the rows that come before its own, and all the rows. */
   readonly inStack?: readonly [before: number, all: number];
+}
+
+/** The weights of some tensors whose rows follow each other in these files. */
+export function weightsIn(
+  files: WeightFiles,
+  tensors: readonly Pick<SourceTensor, 'name' | 'shape'>[],
+): [string, Weight][] {
+  const rows = tensors.map(({ shape }) => shape[0] ?? 0);
+  return tensors.map(({ name, shape }, index) => {
+    const inStack = [sum(rows.slice(0, index)), sum(rows)] as const;
+    return [name, { shape, ...files, ...(tensors.length > 1 && { inStack }) }];
+  });
 }
 
 export function blobsOfWeight({ data, scales, zeroPoints }: WeightFiles): BlobRef[] {
@@ -77,6 +91,8 @@ export async function storeRows(
         const rowFactors = balance?.rows?.subarray(rowsDone, (rowsDone += rows.count));
         const conversion = { format, columnFactors: balance?.columns, rowFactors, importance };
         const converted = await convertRows(rows, conversion);
+        if (!converted.isFinite && SOURCE_TYPES[stored.type].weights > 1)
+          throw damagedValues(tensor.name);
         if (format && !converted.isFinite) throw notFinite(tensor.name);
         scales.push(bytesOf(converted.scales));
         zeroPoints.push(converted.zeroPoints);
@@ -103,5 +119,14 @@ function notFinite(name: string): StagecoachError {
     'file_damaged',
     `The tensor "${name}" has weights that are NaN or infinite, and those can't be quantised.`,
     'Download it again, or use an earlier save. --quantize none keeps the weights as they are.',
+  );
+}
+
+/** For a tensor that its source has rounded already. */
+export function damagedValues(name: string): StagecoachError {
+  return new StagecoachError(
+    'file_damaged',
+    `The tensor "${name}" has weights or scales that are NaN or infinite.`,
+    'Download the file again, or use another variant of the model.',
   );
 }

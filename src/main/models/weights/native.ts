@@ -1,13 +1,14 @@
-// Calls native/quantize.c: in the kernel library, on Node's pool of threads, or where that library
+// Calls native/quantize.c and repack.c: in the kernel library, on Node's pool of threads, or where that library
 // doesn't run, as WebAssembly on this thread. Both give the same bytes.
 import fs from 'node:fs';
 import { promisify } from 'node:util';
 import { instructionSet, kernelLibrary } from '../../../shared/kernel-library.ts';
 import { sum } from '../../../shared/lists.ts';
-import { bytesOf } from '../../../shared/tensor.ts';
+import { bytesOf, elementCount } from '../../../shared/tensor.ts';
 import { packagePath } from '../../programs/installation.ts';
 import { groupsIn, zeroPointBytesIn, type Format } from './quantize.ts';
-import { SOURCE_TYPES, type Rows } from './source-tensor.ts';
+import { rowBytesOf, SOURCE_TYPES, type Rows } from './source-tensor.ts';
+import { tiledShape, type TiledType } from './tiles.ts';
 
 const POINTER = 'void *';
 const SOURCE = [POINTER, 'int', 'uint32_t', 'uint32_t'];
@@ -17,6 +18,8 @@ const SIGNATURES = {
     'bool',
     [...SOURCE, POINTER, POINTER, POINTER, 'uint32_t', 'uint32_t', POINTER, POINTER, POINTER],
   ],
+  stagecoach_tile: ['bool', [...SOURCE, POINTER]],
+  stagecoach_dequantize: ['bool', [...SOURCE, POINTER]],
 } as const;
 type Name = keyof typeof SIGNATURES;
 type Argument = number | Uint8Array | Float32Array;
@@ -92,7 +95,30 @@ function bestCaller(): Caller {
 }
 
 function sourceOf({ bytes, type, count, width }: Rows): Argument[] {
-  return [bytes, SOURCE_TYPES[type].code, count, width];
+  const { code, weights } = SOURCE_TYPES[type];
+  // C reads that many, whatever the array has.
+  if (width % weights !== 0 || bytes.length !== count * rowBytesOf(type, width))
+    throw new Error(`${bytes.length} bytes are not ${count} rows of ${width} in ${type}.`);
+  return [bytes, code, count, width];
+}
+
+/** Blocks become float32, and floats stay as they are. If a scale is NaN or infinite, all become NaN. */
+export async function dequantize(rows: Rows, call: Caller = bestCaller()): Promise<Rows> {
+  if (SOURCE_TYPES[rows.type].weights === 1) return rows;
+  const floats = new Float32Array(rows.count * rows.width);
+  if (!(await call('stagecoach_dequantize', ...sourceOf(rows), floats))) floats.fill(NaN);
+  return { ...rows, type: 'F32', bytes: bytesOf(floats) };
+}
+
+/** Undefined if a weight is NaN or infinite. The tiles overwrite `spare` if that has their size. */
+export async function tileRows(
+  rows: Rows & { readonly type: TiledType },
+  spare?: Uint8Array,
+  call: Caller = bestCaller(),
+): Promise<Uint8Array | undefined> {
+  const length = elementCount(tiledShape(rows.type, rows.count, rows.width));
+  const tiles = spare?.length === length ? spare : new Uint8Array(length);
+  return (await call('stagecoach_tile', ...sourceOf(rows), tiles)) ? tiles : undefined;
 }
 
 /** Each has a number for every column of a matrix. */
@@ -110,7 +136,7 @@ export async function measureRows(
   { shares, sums, peaks }: Measures,
   call: Caller = bestCaller(),
 ): Promise<void> {
-  await call('stagecoach_measure', ...sourceOf(rows), shares, sums, peaks);
+  await call('stagecoach_measure', ...sourceOf(await dequantize(rows, call)), shares, sums, peaks);
 }
 
 export interface Conversion {
@@ -150,7 +176,7 @@ export async function convertRows(
   const zeroPoints = new Uint8Array(format ? count * zeroPointBytesIn(width, format) : 0);
   const isFinite = await call(
     'stagecoach_convert',
-    ...sourceOf(rows),
+    ...sourceOf(await dequantize(rows, call)),
     ...[orOnes(columnFactors, width), orOnes(rowFactors, count), orOnes(importance, width)],
     ...[bits, groupSize, data, scales, zeroPoints],
   );

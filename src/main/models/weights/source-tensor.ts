@@ -8,13 +8,34 @@ export const MAX_ROW_WIDTH = 2 ** 20;
 /** A piece this small is still in the processor's cache when it is converted and hashed. */
 const PIECE_ELEMENTS = 2 ** 19;
 
-/** `code` is the type's `SourceType` in native/quantize.c. */
+/**
+ * A row consists of blocks of `weights` in `bytes`, laid out as in a GGUF file. `code` is the type's
+ * `Format` in native/tiles.h.
+ */
 export const SOURCE_TYPES = {
-  F32: { code: 0, bytes: 4 },
-  F16: { code: 1, bytes: 2 },
-  BF16: { code: 2, bytes: 2 },
+  F32: { code: 3, weights: 1, bytes: 4 },
+  F16: { code: 4, weights: 1, bytes: 2 },
+  BF16: { code: 5, weights: 1, bytes: 2 },
+  Q4_0: { code: 6, weights: 32, bytes: 18 },
+  Q4_1: { code: 7, weights: 32, bytes: 20 },
+  Q5_0: { code: 8, weights: 32, bytes: 22 },
+  Q5_1: { code: 9, weights: 32, bytes: 24 },
+  Q8_0: { code: 10, weights: 32, bytes: 34 },
+  Q2_K: { code: 11, weights: 256, bytes: 84 },
+  Q3_K: { code: 12, weights: 256, bytes: 110 },
+  Q4_K: { code: 13, weights: 256, bytes: 144 },
+  Q5_K: { code: 14, weights: 256, bytes: 176 },
+  Q6_K: { code: 15, weights: 256, bytes: 210 },
+  IQ4_NL: { code: 16, weights: 32, bytes: 18 },
+  IQ4_XS: { code: 17, weights: 256, bytes: 136 },
+  MXFP4: { code: 18, weights: 32, bytes: 17 },
 } as const;
 export type SourceType = keyof typeof SOURCE_TYPES;
+
+export function rowBytesOf(type: SourceType, width: number): number {
+  const { weights, bytes } = SOURCE_TYPES[type];
+  return (width / weights) * bytes;
+}
 
 /** Some neighbouring rows of a tensor, as its file has them. */
 export interface Rows {
@@ -43,9 +64,10 @@ export function tensorInFile(
   type: SourceType = 'F32',
   start = 0,
 ): SourceTensor {
-  const width = rowWidthOf(shape);
-  const rowBytes = width * SOURCE_TYPES[type].bytes;
-  const length = elementCount(shape) * SOURCE_TYPES[type].bytes;
+  // A vector's block can't be divided among rows.
+  const width = Math.max(rowWidthOf(shape), SOURCE_TYPES[type].weights);
+  const rowBytes = rowBytesOf(type, width);
+  const length = rowBytesOf(type, elementCount(shape));
   const pieceBytes = Math.ceil(PIECE_ELEMENTS / width) * rowBytes;
   return {
     name,

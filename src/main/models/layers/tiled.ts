@@ -1,0 +1,212 @@
+// The functions that read a matrix in tiles (native/tiles.h), in standard operators. Our kernels take
+// their place. Elsewhere the runtime unpacks a product's tiles once, as it loads, for `MatMulNBits`.
+import { floatFromHalf } from '../../../shared/tensor-values.ts';
+import { DTYPES, type Dtype } from '../../../shared/tensor.ts';
+import { SOURCE_TYPES } from '../weights/source-tensor.ts';
+import { LAYOUTS, partsOf, TILE_ROWS, type Packing, type TiledType } from '../weights/tiles.ts';
+import type { Body, LocalFunction } from './functions.ts';
+
+export const TILED_PRODUCT = 'MatMulTiles';
+export const TILED_LOOKUP = 'GatherTiles';
+
+const range = <Item>(length: number, item: (index: number) => Item): Item[] =>
+  Array.from({ length }, (_, index) => item(index));
+
+function signatureOf(operator: string, type: TiledType, N: number, K: number) {
+  const attributes = { K: BigInt(K), N: BigInt(N), format: BigInt(SOURCE_TYPES[type].code) };
+  return { operator, variant: `${type}_${N}x${K}`, inputCount: 2, attributes };
+}
+
+/** Takes `x` and the tiles of a matrix, and multiplies `x` by each of the matrix's rows. */
+export function tiledProduct(type: TiledType, rows: number, columns: number): LocalFunction {
+  return {
+    ...signatureOf(TILED_PRODUCT, type, rows, columns),
+    body(body, [x = '', tiles = '']) {
+      const product = new Reader(body, tiles, type, columns).times(x, rows);
+      return rows % TILE_ROWS === 0 ? product : body.slice(product, -1, 0, rows);
+    },
+  };
+}
+
+/** Takes the tiles of a table and some ids, and returns those rows. */
+export function tiledLookup(type: TiledType, rows: number, columns: number): LocalFunction {
+  return {
+    ...signatureOf(TILED_LOOKUP, type, rows, columns),
+    body(body, [tiles = '', ids = '']) {
+      const [all, size] = [body.reshape(ids, [-1]), body.constant('int64', TILE_ROWS)];
+      const chosen = body.node('Gather', [tiles, body.node('Div', [all, size])]);
+      const places = body.reshape(body.node('Mod', [all, size]), [-1, 1]);
+      const found = new Reader(body, chosen, type, columns, places).weights();
+      const sizes = [body.node('Shape', [ids]), body.constant('int64', [columns])];
+      return body.node('Reshape', [found, body.node('Concat', sizes, { axis: 0n })]);
+    },
+  };
+}
+
+/** Unpacks tiles into tensors whose first axis is the rows, those that fill up the last tile included. */
+class Reader {
+  private readonly blocks: number;
+  private readonly groups: number;
+
+  constructor(
+    private readonly body: Body,
+    private readonly tiles: string,
+    private readonly type: TiledType,
+    private readonly columns: number,
+    /** `[tiles, 1]`. With this, only one row of each tile is read. */
+    private readonly places?: string,
+  ) {
+    this.blocks = columns / SOURCE_TYPES[type].weights;
+    this.groups = columns / LAYOUTS[type].groupSize;
+  }
+
+  /** `[rows, columns]`, in float32. */
+  weights(): string {
+    const { body, groups, columns } = this;
+    const { levels } = LAYOUTS[this.type];
+    const [scales, offsets] = this.scalesAndOffsets();
+    if (!levels) return scales;
+    const ofGroups = (input: string): string => body.reshape(input, [0, groups, -1]);
+    const scaled = body.node('Mul', [
+      ofGroups(this.signed(this.levels(), levels)),
+      ofGroups(scales),
+    ]);
+    const weights = offsets ? body.node('Add', [scaled, ofGroups(offsets)]) : scaled;
+    return body.reshape(weights, [0, columns]);
+  }
+
+  times(x: string, rows: number): string {
+    const { body, groups, columns, type } = this;
+    const { levels, groupSize, table } = LAYOUTS[type];
+    const times = (input: string, matrix: string): string =>
+      body.node('MatMul', [input, body.node('Transpose', [matrix])]);
+    if (!levels) return times(x, this.weights());
+    const [lowBits, highBits, zero] = levels;
+    const isPacked = lowBits >= 4 && highBits === 0 && !table;
+    const bits = isPacked ? lowBits : 8;
+    const N = Math.ceil(rows / TILE_ROWS) * TILE_ROWS;
+    const packed = isPacked ? this.part('levels', 4) : this.levels();
+    const [scales, offsets] = this.scalesAndOffsets();
+    const inputs = [x, body.reshape(packed, [N, groups, (groupSize * bits) / 8]), scales];
+    if (zero !== 2 ** (bits - 1)) {
+      // With four bits, this zero point is 0, so a pair of them is too.
+      const shape = body.constant('int64', [N, Math.ceil((groups * bits) / 8)]);
+      inputs.push(body.node('Expand', [body.constant('uint8', zero), shape]));
+    }
+    const product = body.node('com.microsoft:MatMulNBits', inputs, {
+      K: BigInt(columns),
+      N: BigInt(N),
+      bits: BigInt(bits),
+      block_size: BigInt(groupSize),
+      accuracy_level: 4n,
+    });
+    if (!offsets) return product;
+    // No zero point can stand for the offset of a group whose scale is 0.
+    const grouped = body.reshape(x, [-1, groups, groupSize]);
+    const sums = body.node('ReduceSum', [grouped, body.constant('int64', [2])], { keepdims: 0n });
+    const added = body.node('Reshape', [times(sums, offsets), body.node('Shape', [product])]);
+    return body.node('Add', [product, added]);
+  }
+
+  /** Each is `[rows, groups]`. */
+  private scalesAndOffsets(): [string, string?] {
+    const { body, type, groups, blocks } = this;
+    const { factors, hasOffsets } = LAYOUTS[type];
+    const count = groups / blocks;
+    const all = factors && this.signed(this.numbers('factors', factors), factors);
+    const ofGroups = (part: 'scale' | 'offset', start: number): string => {
+      const whole = this.floats(part);
+      const own = all && body.slice(all, 2, start, start + count);
+      return body.reshape(own ? body.node('Mul', [whole, own]) : whole, [0, groups]);
+    };
+    return [ofGroups('scale', 0), hasOffsets ? ofGroups('offset', count) : undefined];
+  }
+
+  /** `[rows, blocks, 1]`. No operator takes bytes as a float, so tables say what the top byte means. */
+  private floats(part: 'scale' | 'offset'): string {
+    const { body, type } = this;
+    const { scale } = LAYOUTS[type];
+    const bytes = body.reshape(this.part(part, partsOf(type)[part]), [0, 0, -1]);
+    const lookUp = (index: string, value: (byte: number) => number): string =>
+      body.node('Gather', [body.constant('float32', range(256, value)), index]);
+    if (scale === 'exponent')
+      return lookUp(this.cast(bytes, 'int32'), (byte) => (byte === 0 ? 0 : 2 ** (byte - 128)));
+    const low = body.slice(bytes, 2, 0, 1);
+    const high = this.cast(body.slice(bytes, 2, 1, 2), 'int32');
+    if (scale === 'bfloat16') {
+      // The low byte has the exponent's last bit, which doubles the value. Subnormal numbers lack the 1.
+      const fraction = (byte: number): number => (1 + (byte % 128) / 128) * (byte < 128 ? 1 : 2);
+      const power = (byte: number): number => (byte < 128 ? 1 : -1) * 2 ** (2 * (byte % 128) - 127);
+      return body.node('Mul', [lookUp(this.cast(low, 'int32'), fraction), lookUp(high, power)]);
+    }
+    const first = (byte: number): number => floatFromHalf(byte << 8);
+    const step = lookUp(high, (byte) => floatFromHalf((byte << 8) + 1) - first(byte));
+    const rest = body.node('Mul', [this.cast(low, 'float32'), step]);
+    return body.node('Add', [lookUp(high, first), rest]);
+  }
+
+  /** A byte for each weight. The first axis is the rows. */
+  private levels(): string {
+    const { body, type } = this;
+    const { levels = [0, 0, 0], table } = LAYOUTS[type];
+    if (!table) return this.numbers('levels', levels);
+    const pairs = range(256, (byte) => [table[byte % 16] ?? 0, table[byte >> 4] ?? 0]).flat();
+    const places = this.cast(this.part('levels', 4), 'int32');
+    return body.node('Gather', [body.constant('uint8', pairs, [256, 2]), places]);
+  }
+
+  /** `[rows, blocks, numbers]` in float32, counted from their zero. */
+  private signed(numbers: string, [, , zero]: Packing): string {
+    const { body } = this;
+    const floats = this.cast(body.reshape(numbers, [0, this.blocks, -1]), 'float32');
+    return zero === 0 ? floats : body.node('Sub', [floats, body.constant('float32', zero)]);
+  }
+
+  /** A byte for each packed number. The first two axes are the rows and the blocks. */
+  private numbers(part: 'factors' | 'levels', [lowBits, highBits]: Packing): string {
+    const { body } = this;
+    const words = this.part(part, 4);
+    if (lowBits === 8) return words;
+    const bytes = (values: number[], shape?: number[]): string =>
+      body.constant('uint8', values, shape);
+    const fields = (input: string, bits: number, shifts: string): string => {
+      const shifted = body.node('BitShift', [input, shifts], { direction: 'RIGHT' });
+      return body.node('BitwiseAnd', [shifted, bytes([2 ** bits - 1])]);
+    };
+    const parts = 8 / lowBits;
+    const lowShifts = bytes(range(parts, (index) => index * lowBits));
+    if (highBits === 0) return fields(body.reshape(words, [0, 0, -1, 1]), lowBits, lowShifts);
+    const all = partsOf(this.type)[part] / 4;
+    const lows = (all * lowBits) / (lowBits + highBits);
+    // One word of high bits serves this many words of low bits.
+    const served = lowBits / highBits;
+    const low = body.reshape(body.slice(words, 2, 0, lows), [0, 0, -1, served, 4, 1]);
+    const high = body.reshape(body.slice(words, 2, lows, all), [0, 0, -1, 1, 4, 1]);
+    const highShifts = range(served * parts, (index) => index * highBits);
+    const top = fields(high, highBits, bytes(highShifts, [served, 1, parts]));
+    const raised = body.node('BitShift', [top, bytes([lowBits])], { direction: 'LEFT' });
+    return body.node('BitwiseOr', [fields(low, lowBits, lowShifts), raised]);
+  }
+
+  /** `[rows, blocks, units, unitBytes]`. In a tile, the rows take turns with a unit each. */
+  private part(name: keyof ReturnType<typeof partsOf>, unitBytes: number): string {
+    const { body, blocks, places } = this;
+    let start = 0;
+    const parts = partsOf(this.type);
+    for (const [other, bytes] of Object.entries(parts)) {
+      if (other === name) break;
+      start += bytes;
+    }
+    const units = parts[name] / unitBytes;
+    const own = body.slice(this.tiles, 2, TILE_ROWS * start, TILE_ROWS * (start + parts[name]));
+    const inTurns = body.reshape(own, [0, blocks, units, TILE_ROWS, unitBytes]);
+    const byRow = body.node('Transpose', [inTurns], { perm: [0n, 3n, 1n, 2n, 4n] });
+    return places
+      ? body.node('GatherND', [byRow, places], { batch_dims: 1n })
+      : body.reshape(byRow, [-1, blocks, units, unitBytes]);
+  }
+
+  private cast(input: string, dtype: Dtype): string {
+    return this.body.node('Cast', [input], { to: BigInt(DTYPES[dtype].onnx) });
+  }
+}
