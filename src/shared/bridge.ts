@@ -1,6 +1,7 @@
 import { z } from 'zod';
 import { CONVERSATION_COMMANDS, type ConversationResults } from './conversations.ts';
 import type { DeviceList, DoctorReport } from './devices.ts';
+import { storeEnvironmentSchema, type DiscoveredModel } from './discover.ts';
 import type { ErrorBody } from './errors.ts';
 import type { ReservationStatus } from './memory.ts';
 import type { NetworkStatus, SharedModel } from './network.ts';
@@ -33,6 +34,8 @@ export const COMMANDS = {
   notice_dismiss: z.object({ id: z.string() }),
   models: nothing,
   catalogue: nothing,
+  /** A command sends its own variables, which a running host may not have. */
+  discover: z.object({ environment: storeEnvironmentSchema.optional() }),
   add: z.object({
     /** An absolute path, a Hugging Face id or URL, or `upload:ID[/NAME]` for files sent by a browser. */
     source: z.string().min(1),
@@ -146,6 +149,7 @@ interface Results extends ConversationResults {
   notice_dismiss: null;
   models: ModelSummary[];
   catalogue: CatalogueEntry[];
+  discover: DiscoveredModel[];
   /** `replaced` says that another model had the name, and `existed` that this one had. */
   add: ModelSummary & { replaced: boolean; existed: boolean };
   add_sample: Results['add'];

@@ -1,5 +1,6 @@
 import { Command, Option } from 'commander';
 import { COMPLETION_TOKENS, quantizationSchema, type Result } from '../../shared/bridge.ts';
+import { storeEnvironmentSchema } from '../../shared/discover.ts';
 import { describeTime } from '../../shared/schedule.ts';
 import { VERSION } from '../programs/installation.ts';
 import { add, type AddOptions } from './add.ts';
@@ -9,8 +10,9 @@ import { addDeviceCommands } from './devices.ts';
 import { addFlags } from './flags.ts';
 import { commandKit, toNumber, type CommandKit } from './kit.ts';
 import { addNetworkCommands } from './network.ts';
+import { describeCatalogue, describeDiscovered } from './offers.ts';
 import { addQueryCommand } from './query/command.ts';
-import { describeCatalogue, describeModels, describeStages, describeStatus } from './reports.ts';
+import { describeModels, describeStages, describeStatus } from './reports.ts';
 import { run } from './run.ts';
 import type { Terminal } from './terminal.ts';
 
@@ -52,6 +54,14 @@ export function buildCommands(terminal: Terminal, signal: AbortSignal): Command 
   define(program, 'catalogue', 'list chat models to add, and where each would fit').action(() =>
     ask('catalogue', {}, describeCatalogue, 'dial'),
   );
+  define(
+    program,
+    'discover',
+    "list the models that Ollama, LM Studio and Hugging Face's cache hold on this PC",
+  ).action(() => {
+    const environment = { ...storeEnvironmentSchema.parse(process.env), PWD: process.cwd() };
+    return ask('discover', { environment }, describeDiscovered);
+  });
   define(program, 'models', 'list the models').action(() => ask('models', {}, describeModels));
   define(program, 'remove <NAME>', 'remove a model').action((model: string) =>
     ask('remove', { model }, ({ removed }) => `Removed ${removed}.`),

@@ -3,7 +3,7 @@ import type { Work } from '../../shared/lending.ts';
 import type { MemoryStatus } from '../../shared/memory.ts';
 import type { SharedModel } from '../../shared/network.ts';
 import { formatSize } from '../../shared/sizes.ts';
-import type { CatalogueEntry, ModelSummary, StageStatus, Status } from '../../shared/status.ts';
+import type { ModelSummary, StageStatus, Status } from '../../shared/status.ts';
 import { table, tableOf } from './terminal.ts';
 
 const sizeIfKnown = (bytes: number | null): string => (bytes === null ? '' : formatSize(bytes));
@@ -50,16 +50,6 @@ function describeRivals(models: readonly SharedModel[]): string[] {
     (name) =>
       `Another model is shared as "${name}". "stagecoach network take" gives it the name here.`,
   );
-}
-
-export function describeCatalogue(entries: readonly CatalogueEntry[]): string {
-  const places = { this_pc: 'this PC', network: 'the network', nowhere: 'neither' };
-  const rows = entries.map((entry) => [
-    entry.source,
-    ...[entry.download_bytes, entry.stored_bytes, entry.memory_bytes].map(formatSize),
-    places[entry.fits],
-  ]);
-  return table([['SOURCE', 'DOWNLOAD', 'DISK', 'MEMORY', 'FITS'], ...rows]);
 }
 
 function percent(fraction: number | null): string {

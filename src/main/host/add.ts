@@ -8,6 +8,9 @@ import { offersOf } from '../network/peers.ts';
 import { applySharing, summaryOf, withdraw } from './models.ts';
 import type { Handler, Services } from './services.ts';
 
+/** The same model seldom lies in more places than the three stores. */
+const KEPT_FINGERPRINTS = 8;
+
 interface Entered {
   readonly entry: Entry;
   /** The entry that had its name before. */
@@ -42,6 +45,10 @@ function enter(
     added_at: same?.added_at ?? new Date().toISOString(),
     pins: same?.pins,
     first_name: same?.first_name,
+    fingerprints: [...new Set([imported.fingerprint ?? [], same?.fingerprints ?? []].flat())].slice(
+      0,
+      KEPT_FINGERPRINTS,
+    ),
   };
   const entry = shard ? entryForShard(store, whole, shard.held) : whole;
   if (own && own.private !== entry.private) store.setPrivate(id, entry.private);

@@ -1,6 +1,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { COMMANDS, type Bridge, type Command, type Result } from '../../shared/bridge.ts';
 import type { DeviceList } from '../../shared/devices.ts';
+import { storeEnvironmentSchema } from '../../shared/discover.ts';
 import { parseOrThrow, StagecoachError } from '../../shared/errors.ts';
 import { settingsSchema } from '../../shared/settings.ts';
 import type { Progress, Status } from '../../shared/status.ts';
@@ -35,6 +36,8 @@ const HANDLERS: Handlers<Command> = {
   notice_dismiss: ({ host }, { id }) => host.home.notices.dismiss(id),
   models: ({ host }) => listModels(host),
   catalogue: ({ host }) => catalogueOf(host),
+  discover: ({ host, signal }, { environment = storeEnvironmentSchema.parse(process.env) }) =>
+    host.otherStores.discover(environment, signal),
   add: addModel,
   add_sample: (call) => addModel(call, { source: packagePath('resources', 'sample') }),
   load: (call, parameters) => call.host.load(parameters, call),

@@ -12,6 +12,7 @@ import { Ledger } from '../machine/ledger.ts';
 import { limitsOf } from '../machine/limits.ts';
 import type { Sensors } from '../machine/sensors/sensors.ts';
 import { Importer } from '../models/importer.ts';
+import { OtherStores } from '../models/other-stores.ts';
 import { Store } from '../models/store.ts';
 import { Supply } from '../network/files/supply.ts';
 import { Library } from '../network/library.ts';
@@ -74,6 +75,7 @@ export class Services {
   readonly settings: LiveSettings;
   readonly store: Store;
   readonly importer: Importer;
+  readonly otherStores: OtherStores;
   readonly hardware: Hardware;
   readonly ledger: Ledger;
   readonly stages: LocalStages;
@@ -108,6 +110,7 @@ export class Services {
     this.settings = new LiveSettings(home, options.flags);
     this.store = store;
     this.importer = new Importer(home, store);
+    this.otherStores = new OtherStores(store);
     const hardware = new Hardware(home, settings, { ...WORKER_WAITS, ...options.waits });
     const ledger = new Ledger(() => limitsOf(settings(), os.totalmem(), hardware.devices));
     this.hardware = hardware;

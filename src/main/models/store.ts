@@ -36,6 +36,8 @@ const entrySchema = z.object({
   borrowed: z.boolean().optional(),
   /** A borrowed model whose files the owner added from a shard's tar. It outlasts a network. */
   from_shard: z.boolean().optional(),
+  /** Of the sources from which it was last added, which `discover` and the catalogue then mark. */
+  fingerprints: z.array(z.string()).optional(),
   /** The owner's choices, by the name of the stage. */
   pins: z.record(z.string(), pinSchema).optional(),
 });

@@ -11,8 +11,9 @@ export function summarize(
   const isLanguage = manifest.kind === 'language';
   const stageGraph = manifest.kind === 'stage_graph' ? manifest : undefined;
   const prompts = (manifest.kind === 'graph' ? manifest.embedding?.prompts : undefined) ?? [];
+  const { name, first_name, id, private: isPrivate, kept, added_at } = entry;
   return {
-    ...entry,
+    ...{ name, first_name, id, private: isPrivate, kept, added_at },
     borrowed: entry.borrowed ?? false,
     kind: manifest.kind,
     bytes: totalBytes(blobsOf(manifest)),

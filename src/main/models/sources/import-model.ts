@@ -1,6 +1,7 @@
 import path from 'node:path';
 import type { ModelProto } from 'onnx-buf';
 import { StagecoachError } from '../../../shared/errors.ts';
+import { ignore } from '../../../shared/waiting.ts';
 import { Blobs } from '../blobs.ts';
 import { encodeManifest } from '../manifest.ts';
 import { importArtifact } from './artifact.ts';
@@ -14,7 +15,7 @@ import { ingestGraph } from './onnx-graph.ts';
 import { importPlainGraph } from './plain-graph.ts';
 import { proposeStageGraph } from './proposal.ts';
 import { importShardTar, isTar } from './shard-tar.ts';
-import { openSource, type Source } from './source.ts';
+import { fingerprintOf, openSource, type Source } from './source.ts';
 import { importStageGraph } from './stage-graph.ts';
 
 async function importChoice(
@@ -76,8 +77,14 @@ export async function importModel(request: ImportRequest, report: Report): Promi
   const { hash } = await blobs.write([encodeManifest(manifest)]);
   return {
     id: hash,
-    name: name ?? (await nameFor(source, { file: choice.file, pick: request.pick, manifest })),
-    notes: chooser.leftOut(choice),
+    name:
+      name ??
+      source.name ??
+      (await nameFor(source, { file: choice.file, pick: request.pick, manifest })),
+    notes: [...(source.notes ?? []), ...chooser.leftOut(choice)],
+    fingerprint: source.downloaded
+      ? request.source
+      : await fingerprintOf(source.files, choice.file).catch(ignore),
     download: source.downloaded?.(),
   };
 }

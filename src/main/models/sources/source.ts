@@ -3,15 +3,19 @@ import path from 'node:path';
 import { pipeline } from 'node:stream/promises';
 import { codeOf, messageOf, StagecoachError } from '../../../shared/errors.ts';
 import { sum } from '../../../shared/lists.ts';
-import { checkFreeSpace } from '../blobs.ts';
+import { checkFreeSpace, sha256 } from '../blobs.ts';
 import { withZip } from '../zip.ts';
 import { parseHubAddress } from './hub-requests.ts';
 import { refuseImpostor } from './impostors.ts';
 import type { Download, ImportRequest, Report } from './job.ts';
-import { FolderFiles } from './model-files.ts';
+import { FolderFiles, type ModelFiles } from './model-files.ts';
 import { ownPartsOf, type Origin } from './naming.ts';
+import { isOllamaManifest, openOllamaModel } from './stores/ollama.ts';
 
 export interface Source extends Origin {
+  /** What another program calls the model, and what that program has of it that an import leaves out. */
+  readonly name?: string;
+  readonly notes?: readonly string[];
   /** What was downloaded. Ask only after a successful import. */
   readonly downloaded?: () => Download;
 }
@@ -34,6 +38,15 @@ export async function openSource(request: ImportRequest, report: Report): Promis
     const { repository, inside: picked } = hub;
     return { files, picked, parts: [], repository, downloaded: () => files.downloaded() };
   }
+  const opened = openInPlace(source);
+  if (!/\.zip$/i.test(source) || !opened.files.has(opened.picked)) return opened;
+  const unpacked = path.join(stagingFolder, 'unpacked');
+  await unzip(source, unpacked, report);
+  return { files: new FolderFiles(unpacked), picked: '', parts: opened.parts };
+}
+
+/** A file or folder on this PC. */
+export function openInPlace(source: string): Source {
   const stats = path.isAbsolute(source)
     ? fs.statSync(source, { throwIfNoEntry: false })
     : undefined;
@@ -44,15 +57,20 @@ export async function openSource(request: ImportRequest, report: Report): Promis
       'Check the path, or give an id such as HuggingFaceTB/SmolLM2-135M-Instruct.',
     );
   }
+  if (stats.isFile() && isOllamaManifest(source)) return { ...openOllamaModel(source), parts: [] };
   const parts = ownPartsOf(source, stats.isFile());
   const root = rootOf(stats.isFile() ? path.dirname(source) : source);
   const picked = path.relative(root, source).replaceAll(path.sep, '/');
   if (stats.isFile()) refuseImpostor(source, path.basename(source));
-  if (!stats.isFile() || !/\.zip$/i.test(source))
-    return { files: new FolderFiles(root, picked), picked, parts };
-  const unpacked = path.join(stagingFolder, 'unpacked');
-  await unzip(source, unpacked, report);
-  return { files: new FolderFiles(unpacked), picked: '', parts };
+  return { files: new FolderFiles(root, picked), picked, parts };
+}
+
+/** Tells a model's main file on this PC from any other, and from its own later versions, without reading it. */
+export async function fingerprintOf(files: ModelFiles, name: string): Promise<string | undefined> {
+  if (!(files instanceof FolderFiles) || !files.has(name)) return undefined;
+  const file = await files.open(name);
+  const { size, mtimeMs } = await fs.promises.stat(file);
+  return sha256(Buffer.from([file, size, mtimeMs].join('\0')));
 }
 
 async function unzip(file: string, folder: string, report: Report): Promise<void> {

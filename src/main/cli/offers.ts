@@ -1,0 +1,47 @@
+// The models that could be added: those in other programs' stores, and those of the catalogue.
+import { STORE_NAMES, type DiscoveredModel } from '../../shared/discover.ts';
+import { formatSize } from '../../shared/sizes.ts';
+import type { CatalogueEntry } from '../../shared/status.ts';
+import { table } from './terminal.ts';
+
+/** A word as a shell takes it. Only double quotes work in all of Windows' shells. */
+function quoted(word: string): string {
+  if (/^[\w./:-]+$/.test(word)) return word;
+  return process.platform === 'win32' ? `"${word}"` : `'${word.replaceAll("'", "'\\''")}'`;
+}
+
+/** Paths are too long for a table, so each model gets lines of its own. */
+export function describeDiscovered(models: readonly DiscoveredModel[]): string {
+  if (models.length === 0) {
+    return "Ollama, LM Studio and Hugging Face's cache hold no models here. If theirs are elsewhere, set OLLAMA_MODELS or HF_HOME.";
+  }
+  const describe = ({
+    source,
+    name,
+    store,
+    bytes,
+    added,
+    problem,
+    notes,
+  }: DiscoveredModel): string => {
+    const state = problem
+      ? [source, `It can't be added. ${problem.message} ${problem.remedy}`]
+      : [added === null ? `stagecoach add ${quoted(source)}` : `Added as ${added}.`, ...notes];
+    const facts = [STORE_NAMES[store], ...(bytes > 0 ? [formatSize(bytes)] : [])];
+    return [`${name} (${facts.join(', ')})`, ...state].join('\n  ');
+  };
+  return models
+    .toSorted((a, b) => Number(a.problem !== null) - Number(b.problem !== null))
+    .map(describe)
+    .join('\n');
+}
+
+export function describeCatalogue(entries: readonly CatalogueEntry[]): string {
+  const places = { this_pc: 'this PC', network: 'the network', nowhere: 'neither' };
+  const rows = entries.map((entry) => [
+    entry.source,
+    ...[entry.download_bytes, entry.stored_bytes, entry.memory_bytes].map(formatSize),
+    places[entry.fits],
+  ]);
+  return table([['SOURCE', 'DOWNLOAD', 'DISK', 'MEMORY', 'FITS'], ...rows]);
+}

@@ -1,0 +1,203 @@
+// Ollama has a manifest for each name, in manifests/HOST/NAMESPACE/MODEL/TAG. It lists layers, which
+// are files in blobs/ that are named by their hashes. The manifest is written after the last blob.
+import fs from 'node:fs';
+import path from 'node:path';
+import { z } from 'zod';
+import { messageOf, StagecoachError } from '../../../../shared/errors.ts';
+import { KIB } from '../../../../shared/sizes.ts';
+import { FolderFiles } from '../model-files.ts';
+import {
+  attempt,
+  entriesOf,
+  filesBelow,
+  folderNamed,
+  heldOf,
+  homeOf,
+  smallText,
+  type OtherStore,
+} from './store.ts';
+
+const MANIFEST = /^(.*)[\\/]manifests((?:[\\/][^\\/]+){4})$/;
+const DEFAULT_HOST = 'registry.ollama.ai';
+const DEFAULT_NAMESPACE = 'library';
+/** The home of the user that Ollama's installer for Linux makes for its service. */
+const SERVICE_MODELS = 'usr/share/ollama/.ollama/models';
+const SERVICE_UNITS = ['etc/systemd/system', 'usr/lib/systemd/system'];
+const LOG_START_BYTES = 64 * KIB;
+
+/** What a manifest's layers of these kinds mean for the owner, since an import leaves them out. */
+const LEFT_OUT = {
+  projector: 'It takes only text here: its projector for pictures is left out.',
+  system: 'The system message of its Modelfile is left out. Send it with your requests.',
+  messages: 'The example messages of its Modelfile are left out.',
+};
+
+const manifestSchema = z.object({
+  layers: z
+    .array(
+      z.object({
+        mediaType: z
+          .string()
+          .transform((type) => type.replace('application/vnd.ollama.image.', '')),
+        digest: z.string().regex(/^sha256[:-][0-9a-f]{64}$/i),
+      }),
+    )
+    // A model in Ollama's cloud has none.
+    .nullable(),
+});
+
+/** A manifest, with each layer's kind and the path of its blob. */
+interface OllamaModel {
+  /** As `ollama list` shows it. */
+  readonly name: string;
+  readonly layers: readonly { kind: string; blob: string }[];
+}
+
+export function isOllamaManifest(source: string): boolean {
+  const store = MANIFEST.exec(source)?.[1];
+  return store !== undefined && fs.existsSync(path.join(store, 'blobs'));
+}
+
+function readManifest(file: string): OllamaModel {
+  const [, store = '', place = ''] = MANIFEST.exec(file) ?? [];
+  const [host, namespace, model, tag] = place.slice(1).split(/[\\/]/);
+  const prefix =
+    host !== DEFAULT_HOST ? [host, namespace] : namespace !== DEFAULT_NAMESPACE ? [namespace] : [];
+  const name = `${[...prefix, model].join('/')}:${tag}`;
+  try {
+    const { layers } = manifestSchema.parse(JSON.parse(smallText(file)));
+    const blobOf = (digest: string): string => path.join(store, 'blobs', digest.replace(':', '-'));
+    return {
+      name,
+      layers: layers?.map((one) => ({ kind: one.mediaType, blob: blobOf(one.digest) })) ?? [],
+    };
+  } catch (error) {
+    const reason = error instanceof z.ZodError ? 'it is no list of layers' : messageOf(error);
+    const message = `Ollama's manifest of ${name} can't be read: ${reason}.`;
+    throw new StagecoachError('file_damaged', message, `Run "ollama pull ${name}".`);
+  }
+}
+
+/** A blob under a name that says what it is. */
+class BlobFile extends FolderFiles {
+  constructor(
+    private readonly blob: string,
+    private readonly name: string,
+  ) {
+    super(path.dirname(blob));
+  }
+
+  override list(): string[] {
+    return [this.name];
+  }
+
+  override unlisted(): string[] {
+    return [];
+  }
+
+  override has(name: string): boolean {
+    return name === this.name;
+  }
+
+  override sizeOf(name: string): number {
+    return this.has(name) ? fs.statSync(this.blob).size : 0;
+  }
+
+  protected override fetch(): Promise<string> {
+    return fs.promises.realpath(this.blob);
+  }
+}
+
+export interface OllamaSource {
+  readonly files: FolderFiles;
+  readonly picked: string;
+  readonly name: string;
+  readonly notes: readonly string[];
+}
+
+/** The GGUF file that a manifest stands for. */
+export function openOllamaModel(manifest: string): OllamaSource {
+  const { name, layers } = readManifest(manifest);
+  const ofKind = (wanted: string): string[] =>
+    layers.filter(({ kind }) => kind === wanted).map(({ blob }) => blob);
+  const refuse = (what: string, remedy: string): StagecoachError =>
+    new StagecoachError('weight_format_unsupported', `Ollama's ${name} ${what}.`, remedy);
+  const [blob, ...further] = ofKind('model');
+  if (blob === undefined || further.length > 0) {
+    const what =
+      layers.length === 0 ? 'has no weights on this PC' : 'is not stored as one GGUF file';
+    throw refuse(what, 'Add a GGUF file of it from Hugging Face.');
+  }
+  if (ofKind('adapter').length > 0)
+    throw refuse('has an adapter', 'Add the model that it was made from.');
+  if (!attempt(() => fs.statSync(blob).isFile())) {
+    const message = `Ollama's ${name} lacks its weights, the file ${blob}.`;
+    throw new StagecoachError('file_unreadable', message, `Run "ollama pull ${name}".`);
+  }
+  const picked = `${name.replaceAll('/', '_')}.gguf`;
+  const notes = Object.entries(LEFT_OUT).flatMap(([kind, note]) =>
+    ofKind(kind).length > 0 ? note : [],
+  );
+  return { files: new BlobFile(blob, picked), picked, name, notes };
+}
+
+/** Where the system's service keeps its models, unless its unit files name another folder. */
+export function serviceFolders(root = '/'): string[] {
+  const units = SERVICE_UNITS.map((folder) => path.join(root, folder, 'ollama.service'));
+  const overrides = units.flatMap((unit) => entriesOf(`${unit}.d`).map(({ file }) => file));
+  const named = [...units, ...overrides].flatMap((file) => {
+    const text = attempt(() => smallText(file)) ?? '';
+    const setting = /^\s*Environment=.*?(?:"OLLAMA_MODELS=([^"]+)"|OLLAMA_MODELS=("[^"]+"|\S+))/gm;
+    return [...text.matchAll(setting)].flatMap(
+      (match) => folderNamed(match[1] ?? match[2], {}) ?? [],
+    );
+  });
+  return [...named, path.join(root, SERVICE_MODELS)];
+}
+
+/**
+ * The "Model location" of Ollama's app. That setting is in a database that can't be read without
+ * writing beside it, but the server also logs its variables when it starts.
+ */
+function folderInLog(log: string): string | undefined {
+  if (!fs.statSync(log).isFile()) return undefined;
+  const start = Buffer.alloc(LOG_START_BYTES);
+  const descriptor = fs.openSync(log, 'r');
+  try {
+    fs.readSync(descriptor, start);
+  } finally {
+    fs.closeSync(descriptor);
+  }
+  return / OLLAMA_MODELS:(.+?) OLLAMA_[A-Z_]+:/
+    .exec(start.toString())?.[1]
+    ?.replaceAll('\\\\', '\\');
+}
+
+export const ollama: OtherStore = {
+  folders(environment) {
+    const own = path.join(homeOf(environment), '.ollama');
+    const { LOCALAPPDATA: appData, OLLAMA_MODELS: chosen } = environment;
+    const logs = appData ? path.join(appData, 'Ollama') : path.join(own, 'logs');
+    const logged = attempt(() => folderInLog(path.join(logs, 'server.log')));
+    const usual = [
+      path.join(own, 'models'),
+      ...(process.platform === 'linux' ? serviceFolders() : []),
+    ];
+    return [
+      folderNamed(logged, environment) ?? [],
+      folderNamed(chosen, environment) ?? usual,
+    ].flat();
+  },
+
+  list: (store) =>
+    filesBelow(path.join(store, 'manifests'), 3).flatMap((manifest) => {
+      const model = MANIFEST.test(manifest.file) && attempt(() => readManifest(manifest.file));
+      if (!model) return [];
+      const weights = model.layers
+        .filter(({ kind }) => ['model', 'adapter', 'tensor'].includes(kind))
+        .flatMap(({ blob }) => attempt(() => ({ file: blob, stats: fs.statSync(blob) })) ?? []);
+      if (weights.length === 0) return [];
+      const held = heldOf(manifest.file, model.name, weights);
+      return { ...held, stamp: `${held.stamp},${manifest.stats.mtimeMs}` };
+    }),
+};
