@@ -32,6 +32,8 @@ EXPORT void share_out(const Threads *threads, size_t count, Task *task, const vo
 
 // Matrix products
 
+#include "low-rank.h"
+
 INLINE size_t bits_of(Format format) {
   return format == FLOAT_32 ? 32 : (size_t)2 << format;
 }
@@ -85,6 +87,9 @@ typedef struct {
    */
   bool rounds;
   float *output;
+  /** What adapters add to the sums of either matrix, before its bias. */
+  Update *updates;
+  size_t update_count;
 } Linear;
 
 INLINE size_t groups_of(const Linear *linear) {
@@ -302,6 +307,10 @@ typedef struct {
   void (*multiply)(const Product *product, Sums *sums);
   /** Adds biases, gate and residual to a product's sums, and writes the output. */
   void (*finish)(const Product *product, const Sums *sums, const Sums *gate_sums);
+  /** Fills in RANK_STEP ranks of an update's `inner`, for some of its own rows. */
+  void (*project_down)(const Update *update, const float *x, size_t depth, size_t first,
+                       size_t rows, size_t first_rank);
+  void (*add_updates)(const Product *product, Sums *sums);
   void (*store_head)(const Head *head);
   void (*attend)(const Head *head, size_t first_query, size_t queries);
   void (*convolve)(const Convolution *convolution, Stretch stretch, size_t first, size_t count);
@@ -320,6 +329,9 @@ EXPORT const InstructionSet *stagecoach_find_set(const char *name);
 
 /** False if there is no memory for the activations. */
 EXPORT bool run_linear(const InstructionSet *set, const Threads *threads, const Linear *linear);
+/** The same, for one that has updates. */
+EXPORT bool run_updated_linear(const InstructionSet *set, const Threads *threads,
+                               const Linear *linear);
 EXPORT void run_norm(const InstructionSet *set, const Threads *threads, const Linear *linear);
 EXPORT void run_attention(const InstructionSet *set, const Threads *threads,
                           const Attention *attention);

@@ -56,10 +56,12 @@ static void multiply(const void *data, size_t index, size_t next) {
     product.columns = columns_of(job, &linear->gate, index);
     product.next = own;
     job->set->multiply(&product, gate_sums);
+    if (linear->update_count) job->set->add_updates(&product, gate_sums);
   }
   product.columns = own;
   product.next = columns_of(job, is_gated ? &linear->gate : &linear->weights, next);
   job->set->multiply(&product, sums);
+  if (linear->update_count) job->set->add_updates(&product, sums);
   job->set->finish(&product, sums, is_gated ? gate_sums : NULL);
 }
 

@@ -12,7 +12,15 @@ static size_t thread_count;
 
 // Linear
 
-enum { X, NORM_WEIGHT, RESIDUAL, WEIGHTS, GATE = WEIGHTS + 5 };
+enum {
+  X,
+  NORM_WEIGHT,
+  RESIDUAL,
+  WEIGHTS,
+  GATE = WEIGHTS + 5,
+  UPDATE_POOL = GATE + 5,
+  UPDATE_TABLE
+};
 /** A matrix's five inputs. A float32 matrix takes the place of the scales. */
 enum { LEVELS, SCALES, ZERO_POINTS, FLOAT_ZERO_POINTS, BIAS };
 
@@ -25,6 +33,8 @@ static bool read_linear(const OrtKernelInfo *info, Node *node) {
   linear->group_size = linear->format == FLOAT_32 ? LEAST_GROUP : size;
   linear->epsilon = float_attribute(info, "epsilon");
   linear->rounds = size_attribute(info, "rounds") != 0;
+  node->adapted_weights = size_attribute(info, "adapted_weights");
+  node->adapted_gate = size_attribute(info, "adapted_gate");
   size_t activation = size_attribute(info, "activation");
   linear->activation = (Activation)activation;
   return activation < ACTIVATION_COUNT && linear->format <= FLOAT_32 &&
@@ -61,6 +71,8 @@ static OrtStatus *run_linear_node(const Node *node, Run *run) {
   TRY(make_output(run, linear.columns, &linear.output));
   REQUIRE(may_have_bytes(inputs[RESIDUAL], linear.rows * linear.columns * sizeof(float)),
           "The residual does not have the output's size.");
+  if (inputs[UPDATE_TABLE].bytes > 0)
+    return run_with_updates(node, run, &linear, inputs[UPDATE_POOL], inputs[UPDATE_TABLE]);
   REQUIRE(run_linear(chosen_set, &run->threads, &linear),
           "Failed to allocate memory for the activations.");
   return NULL;
@@ -387,7 +399,7 @@ static OrtCustomOpInputOutputCharacteristic characteristic(const OrtCustomOp *op
    .KernelDestroy = free}
 
 static const Operator OPERATORS[] = {
-    {CALLBACKS, "Linear", "fffufuffufuff", read_linear, run_linear_node},
+    {CALLBACKS, "Linear", "fffufuffufuffui", read_linear, run_linear_node},
     {CALLBACKS, "RmsNorm", "ff", read_norm, run_norm_node},
     {CALLBACKS, "Round", "f", NULL, run_round_node},
     {CALLBACKS, "Attention", "fffhifff", read_attention, run_attention_node},

@@ -36,6 +36,8 @@ typedef struct {
     Convolution convolution;
     DeltaRule rule;
   };
+  /** Of a Linear: the numbers, from 1 on, that its matrices have in the table of updates. */
+  size_t adapted_weights, adapted_gate;
 } Node;
 
 typedef struct Operator {
@@ -46,6 +48,9 @@ typedef struct Operator {
   bool (*read_attributes)(const OrtKernelInfo *info, Node *node);
   OrtStatus *(*run)(const Node *node, Run *run);
 } Operator;
+
+/** Runs a Linear with those updates of the table that are for its matrices. */
+OrtStatus *run_with_updates(const Node *node, Run *run, Linear *linear, Input pool, Input table);
 
 #define TRY(call) \
   do { \

@@ -65,9 +65,34 @@ static inline float plain_product(const Linear *linear, const Matrix *matrix, co
   return total;
 }
 
+/** One rank's value at a place of a line. */
+static inline float plain_rank(const PairLine line, size_t place, size_t rank) {
+  return __builtin_bit_cast(float, line[place % 16] >> (rank % 2 * 16) << 16);
+}
+
+/** A sum, with what an update adds to it. */
+static inline float plain_update(const Update *update, const float *x, size_t depth, size_t column,
+                                 float sum) {
+  float *down = malloc(depth * sizeof(float));
+  for (size_t rank = 0; rank < update->rank; rank++) {
+    for (size_t at = 0; at < depth; at++)
+      down[at] = plain_rank(update->down[rank / 2 * divide_up(depth, 16) + at / 16], at, rank);
+    size_t line = (column / 16 - update->first_tile) * (update->rank / 2) + rank / 2;
+    sum = fmaf(plain_dot(x, down, depth), plain_rank(update->up[line], column, rank), sum);
+  }
+  free(down);
+  return sum;
+}
+
 static inline float plain_biased(const Linear *linear, const Matrix *matrix, const float *x,
-                                 size_t column) {
+                                 size_t row, size_t column) {
   float product = plain_product(linear, matrix, x, column);
+  for (size_t index = 0; index < linear->update_count; index++) {
+    const Update *update = &linear->updates[index];
+    if (update->is_of_gate == (matrix == &linear->gate) && row - update->first_row < update->rows &&
+        column / 16 - update->first_tile < update->tiles)
+      product = plain_update(update, x, linear->depth, column, product);
+  }
   return matrix->bias ? product + matrix->bias[column] : product;
 }
 
@@ -88,9 +113,9 @@ static inline void plain_linear(const Linear *linear) {
     }
     for (size_t column = 0; column < linear->columns; column++) {
       size_t place = row * linear->columns + column;
-      float value = plain_biased(linear, &linear->weights, x, column);
+      float value = plain_biased(linear, &linear->weights, x, row, column);
       if (linear->gate.levels) {
-        float gate = plain_biased(linear, &linear->gate, x, column);
+        float gate = plain_biased(linear, &linear->gate, x, row, column);
         value *= plain_activated(linear->activation, gate);
       }
       if (linear->residual) value += linear->residual[place];

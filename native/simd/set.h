@@ -29,6 +29,7 @@
 #include "recur.h"
 #include "rows.h"
 #include "shortlist.h"
+#include "updates.h"
 
 static double peak(int64_t rounds) {
   enum { STEPS = 32 };
@@ -64,6 +65,8 @@ const InstructionSet SET = {
     .prepare_row = prepare_row,
     .multiply = multiply,
     .finish = finish,
+    .project_down = project_down,
+    .add_updates = add_updates,
     .store_head = store_head,
     .attend = attend,
     .convolve = convolve,

@@ -13,6 +13,7 @@ extern const InstructionSet *sets[];
 /** Each draws one case, and ends the program if a set gets it wrong. */
 void check_sharing(size_t number);
 void check_linear(size_t number);
+void check_updates(size_t number);
 void check_round(size_t number);
 void check_attention(size_t number);
 void check_convolution(size_t number);
