@@ -9,7 +9,11 @@ import {
 } from '../bench/made-up-hosts.ts';
 import { excessOfSmallCase } from '../bench/planning.ts';
 import { estimateBytes, estimateCharge } from '../src/main/machine/estimate.ts';
+import { totalBytes } from '../src/main/models/manifest.ts';
+import { filesOfPart } from '../src/main/models/part.ts';
+import { bytesRead } from '../src/main/models/reads.ts';
 import type { Advert } from '../src/main/network/adverts/advert.ts';
+import { Costs } from '../src/main/placement/plan/costs.ts';
 import { planGaps } from '../src/main/placement/plan/layers.ts';
 import { planRoute } from '../src/main/placement/plan/plan.ts';
 import { sum } from '../src/shared/lists.ts';
@@ -87,6 +91,45 @@ test('a peer that is slow, far, busy or short of the weights is left out', () =>
   };
   for (const [name, other] of Object.entries(others))
     expect([name, peersIn(SMALL, { [name]: other, good })]).toEqual([name, ['good']]);
+});
+
+test('a lender gets no more layers than fit on its disk, and the refusal names the disk', () => {
+  const layersOn = (disk_bytes: number) =>
+    plan(SMALL, { lender: { ...LARGE, disk_bytes }, slow: advertOf(32 * GIB, 1e9) })
+      .filter(({ peer }) => peer === 'lender')
+      .flatMap(({ part }) => filesOfPart(MODEL.manifest, part));
+  expect(totalBytes(layersOn(32 * GIB))).toBeGreaterThan(4 * GIB);
+  expect(totalBytes(layersOn(2 * GIB))).toBeLessThan(2 * GIB);
+  expect(totalBytes(layersOn(2 * GIB))).toBeGreaterThan(1.4 * GIB);
+  expect(() => plan(SMALL, { lender: { ...LARGE, disk_bytes: 2 * GIB } })).toThrow(
+    expect.objectContaining({ remedy: expect.stringContaining('lend_disk') }),
+  );
+});
+
+test('experts take room for all that is stored, and time for what a step reads', () => {
+  const blocks = MODEL.manifest.blocks.map((block) => {
+    const experts = { bytes: block.read_bytes, count: 128, chosen: 8 };
+    return block.layers ? { ...block, experts, read_bytes: block.read_bytes / 16 } : block;
+  });
+  const sparse = { ...MODEL, manifest: { ...MODEL.manifest, blocks } };
+  const part = { start: 1, end: 11, context: CONTEXT, slots: 1 };
+  expect(estimateBytes(sparse.manifest, part)).toBe(estimateBytes(MODEL.manifest, part));
+  const shareOfTime = (decodeBytesPerS: number, prefillBytesPerS: number) => {
+    const device = { id: 'cpu', type: 'cpu', decodeBytesPerS, prefillBytesPerS } as const;
+    const [own, dense] = [sparse, MODEL].map(({ manifest }) => Costs.of(manifest));
+    return own.computeSeconds(device, 1, 11) / dense.computeSeconds(device, 1, 11);
+  };
+  expect(shareOfTime(20e9, Infinity)).toBeCloseTo(1 / 16, 6);
+  expect(shareOfTime(Infinity, 100e9)).toBeGreaterThan(1.2 / 16);
+  const readShares = [1, 2, 256].map(
+    (tokens) => bytesRead(blocks[1], tokens) / blocks[1].experts.bytes,
+  );
+  expect(readShares).toEqual([8 / 128, 15.5 / 128, 1].map((share) => expect.closeTo(share, 6)));
+
+  // Accelerators don't run experts, so a lender that offers only its GPU takes none.
+  const gpu = { ...LARGE, devices: [{ ...LARGE.devices[0], type: 'gpu' as const, ep: 'webgpu' }] };
+  expect(peersIn(SMALL, { gpu })).toEqual(['gpu']);
+  expect(() => plan(SMALL, { gpu }, sparse)).toThrow(/no place/);
 });
 
 test('a loaded stage is shared as it is, though its host has no memory left', () => {

@@ -205,6 +205,16 @@ describe('the drafter', () => {
     expect(drafter.propose(2, routeOf(100))).toHaveLength(2);
   });
 
+  test('knows from the start that a draft reads further experts', () => {
+    const lengthWith = (expertShare: number) => {
+      const cost = new DraftCost(false, expertShare);
+      cost.note(0, 10);
+      return after(text, text.slice(0, 3)).propose(15, (count) => cost.of(count)).length;
+    };
+    expect(lengthWith(0)).toBeGreaterThan(0);
+    expect(lengthWith(0.6)).toBe(0);
+  });
+
   test('finds its place again after a changed word', () => {
     const prompt = [7, 1, ...text.slice(0, 9), 7, ...text.slice(9), 7, 2];
     const drafter = after(prompt, [...text.slice(0, 8), 999, 7]);

@@ -99,10 +99,17 @@ function classOf(matched: number): number {
 /** What a draft adds to the time of a step on one route. Behind a slow link, that is next to nothing. */
 export class DraftCost {
   private plainMs: number | undefined;
-  private share = USUAL_SHARE;
+  private readonly usualShare: number;
+  private share: number;
 
-  /** With recurrent state, the accepted start of a rejected draft is computed a second time. */
-  constructor(private readonly mayBeRefed = false) {}
+  constructor(
+    /** With recurrent state, the accepted start of a rejected draft is computed a second time. */
+    private readonly mayBeRefed = false,
+    /** What one more token reads of experts that the others have not chosen, as a share of a step. */
+    expertShare = 0,
+  ) {
+    this.share = this.usualShare = Math.max(USUAL_SHARE, expertShare);
+  }
 
   /** The time for a draft of `count` tokens, as a multiple of a step without one. */
   of(count: number): number {
@@ -123,7 +130,7 @@ export class DraftCost {
     const takenMs = Math.min(elapsedMs, 2 * plainMs * this.of(this.plainMs ? count : 0));
     if (count === 0) {
       this.plainMs = Math.min(plainMs + GAIN * (takenMs - plainMs), 2 * takenMs);
-      this.share += FADING * (Math.min(USUAL_SHARE, this.share) - this.share);
+      this.share += FADING * (Math.min(this.usualShare, this.share) - this.share);
     } else {
       const share = (takenMs / plainMs - 1) / unitsOf(count);
       this.share = Math.max(this.share + GAIN * (share - this.share), 0);

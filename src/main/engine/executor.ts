@@ -8,6 +8,7 @@ import { findTensor, type Tensor } from '../../shared/tensor.ts';
 import { ignore, onAbort, settlesWithin } from '../../shared/waiting.ts';
 import type { LanguageManifest } from '../models/manifest.ts';
 import { bytesAcross } from '../models/part.ts';
+import { secondTokenShare } from '../models/reads.ts';
 import type { WireActivations } from '../network/loans/activations.ts';
 import { RemoteStage } from '../network/loans/remote-stage.ts';
 import { MAX_FORWARD_BYTES } from '../network/methods.ts';
@@ -40,6 +41,8 @@ export interface RouteShape {
   readonly isBatchInvariant: boolean;
   /** Whether several sequences' steps of several tokens share one run. */
   readonly packs: boolean;
+  /** What a step's second token reads of further experts, as a share of what the first one reads. */
+  readonly expertShare: number;
 }
 
 /** One sequence's step, for the whole route. */
@@ -87,6 +90,7 @@ export class Executor {
       lanes: Math.max(new Set(devices).size, 1),
       isRecurrent: isRecurrentRoute,
       isBatchInvariant,
+      expertShare: secondTokenShare(manifest.blocks),
       packs: isBatchInvariant && !isRecurrentRoute,
       rewindsFreely: state.every((tensor) => !isRecurrent(tensor) && !tensor.window),
     };

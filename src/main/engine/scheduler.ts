@@ -101,7 +101,7 @@ export class Scheduler {
     this.route = {
       ...shape,
       prefixes: new PrefixCache(shape.slots),
-      draftCost: new DraftCost(shape.isRecurrent),
+      draftCost: new DraftCost(shape.isRecurrent, shape.expertShare),
       decoding: new Set(),
       holders: new Set(),
     };

@@ -21,9 +21,9 @@ const FRESH_MS = {
   /** A worker maps its weights from the disk, so damage reaches a model that stays loaded. */
   running: 24 * HOUR_MS,
 };
-/** Checks wait for loads and go slowly beside runs, which need the cores, but no longer than this. */
+/** A check waits for loads, which need the cores, but no longer than this. */
 const LONGEST_YIELD_MS = 20_000;
-/** With this pause after each MiB, a check takes about a tenth of a core. */
+/** Beside loads and runs it pauses after each MiB, and so takes a tenth of a core and 10 s for each GiB. */
 const PAUSE_MS = 8;
 const TICK_MS = 1_000;
 /** How long a command that has its own host stays, after its work, to finish the check. */
@@ -144,11 +144,8 @@ export class DamageWatch {
       const due = this.dueBy(performance.now())
         .map((hash) => ({ hash, ageMs: store.blobs.verdictAgeMs(hash) }))
         .sort((a, b) => b.ageMs - a.ageMs);
-      const yieldsUntilMs = performance.now() + LONGEST_YIELD_MS;
       const pause = (): Promise<void> | undefined =>
-        performance.now() < yieldsUntilMs && (this.isComputing() || this.isLoading())
-          ? sleep(PAUSE_MS)
-          : undefined;
+        this.isComputing() || this.isLoading() ? sleep(PAUSE_MS) : undefined;
       for (const { hash } of due) {
         if (this.isClosed) break;
         this.dueAtMs.delete(hash);

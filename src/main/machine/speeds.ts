@@ -28,7 +28,7 @@ export function activityOf(
   return kernels === RUNTIME_KERNELS ? `${phase} ${deviceId}` : `${phase} ${deviceId} ${kernels}`;
 }
 
-/** This PC's recent rates, in bytes a second. A stage counts its blocks' `read_bytes` for each token. */
+/** This PC's recent rates, in bytes a second. models/reads.ts says what a stage's tokens count as. */
 export class Speeds {
   private sums: z.infer<typeof ratesSchema>;
   private isSaved = true;

@@ -47,6 +47,11 @@ const blockSchema = z.object({
   outputs: z.array(tensorInfoSchema),
   /** How many bytes of its weights one token, or one run of a graph, reads. A table is only looked up. */
   read_bytes: size,
+  /** Of a layer with experts: the bytes of them all, and how many of them `read_bytes` counts. */
+  experts: z
+    .object({ bytes: size, count: z.int().positive(), chosen: z.int().positive() })
+    .refine(({ count, chosen }) => chosen <= count, 'more experts are chosen than there are')
+    .optional(),
   /** Of a language model: how many of its layers the block holds, and what they remember. */
   layers: z.int().nonnegative().default(0),
   state: z.array(stateTensorSchema).default([]),

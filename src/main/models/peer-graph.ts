@@ -85,7 +85,7 @@ function checkDeclarations(block: Block): void {
     throw refuseGraph(`a layer keeps or passes on over ${formatSize(MAX_TOKEN_BYTES)} for a token`);
   if (bytesOf(state.filter(isRecurrent)) > layers * MAX_RECURRENT_BYTES)
     throw refuseGraph(`a layer has over ${formatSize(MAX_RECURRENT_BYTES)} of recurrent state`);
-  if (block.read_bytes > totalBytes(block.weights))
+  if (Math.max(block.read_bytes, block.experts?.bytes ?? 0) > totalBytes(block.weights))
     throw refuseGraph('a block reads more bytes than its weights have');
 }
 

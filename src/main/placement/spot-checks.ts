@@ -6,7 +6,8 @@ import { tensorOf, valuesOf } from '../../shared/tensor-values.ts';
 import type { Tensor } from '../../shared/tensor.ts';
 import { ignore, unlessAborted } from '../../shared/waiting.ts';
 import { isDecoderModel, type LanguageManifest, type Model } from '../models/manifest.ts';
-import { describePart, type Part } from '../models/part.ts';
+import { blocksOf, describePart, type Part } from '../models/part.ts';
+import { hasExperts } from '../models/reads.ts';
 import type { Network } from '../network/network.ts';
 import type { OnlinePeer } from '../network/peers.ts';
 import type { LocalStages } from '../stages/local-stages.ts';
@@ -21,6 +22,8 @@ import type { Route } from './route.ts';
 export const SPOT_TOLERANCE = 0.3;
 /** The share of tokens that must agree. A few are so sensitive that rounding alone takes them far. */
 const AGREEING_SHARE = 0.9;
+/** Where two PCs round differently, a router's near ties send more tokens to another expert. */
+const AGREEING_WITH_EXPERTS = 0.7;
 const MOST_LAYERS_AT_ONCE = 8;
 const MADE_UP_TOKENS = 64;
 
@@ -54,7 +57,12 @@ interface Check {
 }
 
 /** How far most tokens are off: as a share of the right result, or of its distance from the input if that is less. */
-export function spotDeviation(input: Tensor, claimed: Tensor, right: Tensor): number {
+export function spotDeviation(
+  input: Tensor,
+  claimed: Tensor,
+  right: Tensor,
+  share = AGREEING_SHARE,
+): number {
   const [before, got, wanted] = [valuesOf(input), valuesOf(claimed), valuesOf(right)];
   const tokens = right.shape[1] ?? 1;
   const size = wanted.length / tokens;
@@ -70,7 +78,7 @@ export function spotDeviation(input: Tensor, claimed: Tensor, right: Tensor): nu
   });
   return at(
     deviations.sort((a, b) => a - b),
-    Math.ceil(AGREEING_SHARE * tokens) - 1,
+    Math.ceil(share * tokens) - 1,
   );
 }
 
@@ -219,10 +227,12 @@ export class SpotChecks {
     }
     const read = (from: ActivationLog, names: readonly string[]): Tensor[] =>
       names.filter((name) => stage.perToken.has(name)).map((name) => from.read(name, 0, length));
+    const isRouted = hasExperts(blocksOf(stage.model.manifest, stage.part));
+    const share = isRouted ? AGREEING_WITH_EXPERTS : AGREEING_SHARE;
     // Where several tensors enter the stage, the peer could hand back any of them unchanged.
     const deviations = read(own, outputs).flatMap((right) =>
       read(own, inputs).map((input) =>
-        spotDeviation(input, log.read(right.name, 0, length), right),
+        spotDeviation(input, log.read(right.name, 0, length), right, share),
       ),
     );
     return Math.max(...deviations);

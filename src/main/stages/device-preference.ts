@@ -3,7 +3,8 @@ import { deviceSchema, PROVIDERS, type Device } from '../../shared/protocol/prov
 import type { Settings } from '../../shared/settings.ts';
 import type { Pin } from '../../shared/status.ts';
 import { isDecoder, type Manifest } from '../models/manifest.ts';
-import { namedStageOf, type Part } from '../models/part.ts';
+import { blocksOf, namedStageOf, type Part } from '../models/part.ts';
+import { hasExperts } from '../models/reads.ts';
 
 const DEFAULT_MIN_FRACTION = 0.5;
 
@@ -27,7 +28,9 @@ export function preferenceOf(
   const named = pin.device ?? settings.device;
   const isOutside = settings.worker !== null;
   // An outside worker gets a decoder unchanged. Its shapes change at every token, which only a CPU takes.
-  const any: Device[] = isOutside && isDecoder(manifest) ? ['cpu'] : ['npu', 'gpu', 'cpu'];
+  // So do those of experts, which each get other tokens.
+  const needsCpu = (isOutside && isDecoder(manifest)) || hasExperts(blocksOf(manifest, part));
+  const any: Device[] = needsCpu ? ['cpu'] : ['npu', 'gpu', 'cpu'];
   return {
     types:
       named === 'auto'

@@ -15,7 +15,9 @@ import {
 import type { Reservation } from '../machine/ledger.ts';
 import { activityOf } from '../machine/speeds.ts';
 import { needsFixedShapes } from '../models/lower/for-device.ts';
+import type { Block } from '../models/manifest.ts';
 import { blocksOf, namedStageOf } from '../models/part.ts';
+import { prefillBytes } from '../models/reads.ts';
 import { Launcher, type Launched } from './launcher.ts';
 import { WorkerReservation } from './reservation.ts';
 import { sampleRunFor, sampleRunWith } from './sample-run.ts';
@@ -45,8 +47,7 @@ export class LocalStage extends Stage {
   private readonly variants = new Set<LocalStage>();
   /** Variants run one at a time, so that none is evicted during its run. */
   private readonly variantRuns = new SerialQueue();
-  /** The bytes of weights that one token reads. Plans measure speed in these too. */
-  private readonly readBytes: number;
+  private readonly blocks: readonly Block[];
   private runs = 0;
   private totalRunMs = 0;
   private lastEndMs = 0;
@@ -62,7 +63,7 @@ export class LocalStage extends Stage {
     const { manifest } = spec.model;
     const hasOwnInputs = this.layout ?? namedStageOf(manifest, spec.part)?.example_inputs;
     this.wantsInputs = spec.mayBeGated && !hasOwnInputs;
-    this.readBytes = sum(blocksOf(manifest, spec.part).map((block) => block.read_bytes));
+    this.blocks = blocksOf(manifest, spec.part);
   }
 
   get reservations(): Reservation[] {
@@ -102,10 +103,11 @@ export class LocalStage extends Stage {
     const tokens = sum(steps.map(({ length }) => length));
     return this.counted(calls.step(steps, epoch, signal), (seconds, [result]) => {
       const runs = 1 + (result?.earlier?.length ?? 0);
-      if (tokens === 1)
-        speeds.note(activityOf('decode', device.id, kernels), this.readBytes, runs, seconds);
+      // For one token, that is just what it reads.
+      const bytes = sum(this.blocks.map((block) => prefillBytes(block, tokens)));
+      if (tokens === 1) speeds.note(activityOf('decode', device.id, kernels), bytes, runs, seconds);
       else if (tokens >= PREFILL_TOKENS)
-        speeds.note(activityOf('prefill', device.id, kernels), this.readBytes, tokens, seconds);
+        speeds.note(activityOf('prefill', device.id, kernels), bytes, tokens, seconds);
     });
   }
 

@@ -21,7 +21,7 @@ const range = z.tuple([count, count]).readonly();
 const listOf = <Item extends z.ZodType>(item: Item, most = ADVERT_LIMITS.list): z.ZodArray<Item> =>
   z.array(item).max(most);
 
-/** How many bytes of weights a device reads in a second, counting them once for each token. */
+/** How many bytes of weights a device reads in a second, counting for each token those that it reads. */
 const ratesSchema = z.object({ decode_bytes_per_s: rate, prefill_bytes_per_s: rate });
 export type Rates = z.infer<typeof ratesSchema>;
 
@@ -65,6 +65,8 @@ export const advertSchema = z.object({
   contributing: z.boolean(),
   free_bytes: count,
   max_layers: count.nullable(),
+  /** What it could store for one more loan, once it has deleted the lent files that it doesn't use. */
+  disk_bytes: count.optional(),
   /** The only models that it runs for others; null for any. */
   approved: z.array(hashSchema).max(ADVERT_LIMITS.list).nullable(),
   devices: listOf(deviceOfferSchema, ADVERT_LIMITS.devices),
@@ -103,6 +105,7 @@ export function gistOf(advert: Advert): string {
   return JSON.stringify({
     ...advert,
     free_bytes: roughly(advert.free_bytes),
+    disk_bytes: roughly(advert.disk_bytes ?? 0),
     devices: advert.devices.map((one) => [one.id, roughly(one.free_bytes), !one.with_kernels]),
     loaded: advert.loaded.map(({ model, part, is_ready: isReady }) => [model, part, isReady]),
     models: advert.models.map(({ id, name, is_added: isAdded }) => [id, name, isAdded]),

@@ -34,6 +34,13 @@ export class LentFiles {
     return this.bytesWith(this.store.lentIds(), []) + this.compiledBytes();
   }
 
+  /** What a new loan could store, as far as the limit and the disk itself go. */
+  roomBytes(): number {
+    const { bavail, bsize } = fs.statfsSync(this.store.blobs.folder);
+    const mostBytes = Math.min(this.limitBytes(), bavail * bsize + this.storedBytes());
+    return Math.max(Math.floor(mostBytes - this.bytesWith([], [...this.holds])), 0);
+  }
+
   /** Whether `bytes` fit beside the files of the running loans. Other lent files can be deleted. */
   hasRoomFor(bytes: number): boolean {
     return this.bytesWith([], [...this.holds]) + bytes <= this.limitBytes();

@@ -86,7 +86,14 @@ export class Lender {
   /** The lender's part of this host's advert. */
   offer(): Pick<
     Advert,
-    'contributing' | 'free_bytes' | 'max_layers' | 'approved' | 'devices' | 'loaded' | 'own'
+    | 'contributing'
+    | 'free_bytes'
+    | 'max_layers'
+    | 'disk_bytes'
+    | 'approved'
+    | 'devices'
+    | 'loaded'
+    | 'own'
   > {
     const { store, stages, devices, whyNot, spareBytes } = this.parts;
     const { ledger } = stages;
@@ -102,6 +109,7 @@ export class Lender {
       contributing: whyNot() === undefined,
       free_bytes: Math.max(Math.min(capacityBytes - ledger.reservedBytes, spareBytes()), 0),
       max_layers: settings.max_layers,
+      disk_bytes: this.files.roomBytes(),
       approved: this.approved()?.slice(0, ADVERT_LIMITS.list) ?? null,
       devices: deviceOffers(
         stages,

@@ -22,6 +22,8 @@ export interface Capacity {
   readonly freeBytes: number;
   /** How many more layers its owner lets it take. */
   readonly maxLayers: number;
+  /** Whether a peer lends less disk than memory. */
+  readonly isShortOfDisk?: boolean;
   readonly rttMs: number;
   /** For activations to and from the host, and for the weights that it must fetch. */
   readonly networkBytesPerS: number;

@@ -1,11 +1,14 @@
 // What a plan minimises: the seconds to set a route up, and then to serve a few chats on it.
 import { LRUCache } from 'lru-cache';
-import { at, sum } from '../../../shared/lists.ts';
+import { PREFILL_CHUNK_TOKENS } from '../../../shared/decoder/state.ts';
+import { at, greatest, sum } from '../../../shared/lists.ts';
+import { MIB } from '../../../shared/sizes.ts';
 import { usesOfFiles } from '../../machine/block-totals.ts';
 import { poolBytesOf, ramBytesOf, type Charge } from '../../machine/charge.ts';
 import { estimateCharge, type WorkerKind } from '../../machine/estimate.ts';
-import { blobsOfBlocks, type Manifest } from '../../models/manifest.ts';
+import { blobsOfBlocks, totalBytes, type BlobRef, type Manifest } from '../../models/manifest.ts';
 import { bytesAcross, MOST_SLOTS, type Part } from '../../models/part.ts';
+import { prefillBytes } from '../../models/reads.ts';
 import type { Capacity, RatedDevice } from './capacity.ts';
 
 const PROMPT_TOKENS = 2_000;
@@ -14,6 +17,8 @@ const NEW_TOKENS = 1_000;
 const WORKER_CALL_MS = 0.3;
 export const WORKER_START_S = 0.5;
 const LOAD_BYTES_PER_S = 500e6;
+/** A lender stores the manifest too. That of a model of 100 layers is smaller than this. */
+const MANIFEST_BYTES = MIB;
 /** Peers name their own devices, so there may be any number of kinds. */
 const MAX_WORKER_KINDS = 16;
 
@@ -26,9 +31,12 @@ interface Need {
 /** The time and memory that any range of a model's blocks costs. A plan asks thousands of times. */
 export class Costs {
   private static readonly known = new WeakMap<Manifest, Costs>();
-  /** For each cut, the bytes that the blocks before it store, and those that a token reads of them. */
+  /** For each cut, the bytes that the blocks before it store, and a token's work in each phase. */
   private readonly storedBefore = [0];
   private readonly readBefore = [0];
+  private readonly prefillBefore = [0];
+  /** On a lender's disk: the files that layers share, and the most that one layer adds to those. */
+  private readonly diskBytes: { readonly shared: number; readonly layer: number };
   /** For each cut, the bytes of one token that cross it. Only decoders declare them. */
   private readonly across: number[];
   private readonly needs = new LRUCache<string, (part: Part) => Need>({ max: MAX_WORKER_KINDS });
@@ -42,7 +50,15 @@ export class Costs {
       const shares = blobsOfBlocks([block]).map(({ hash, bytes }) => bytes / (uses.get(hash) ?? 1));
       this.storedBefore.push(at(this.storedBefore, index) + sum(shares));
       this.readBefore.push(at(this.readBefore, index) + block.read_bytes);
+      const work = prefillBytes(block, PREFILL_CHUNK_TOKENS);
+      this.prefillBefore.push(at(this.prefillBefore, index) + work);
     });
+    const layers = manifest.blocks.filter((block) => block.layers > 0);
+    const isOwn = ({ hash }: BlobRef): boolean => uses.get(hash) === 1;
+    this.diskBytes = {
+      shared: MANIFEST_BYTES + totalBytes(blobsOfBlocks(layers).filter((file) => !isOwn(file))),
+      layer: greatest([1, ...layers.map((one) => totalBytes(blobsOfBlocks([one]).filter(isOwn)))]),
+    };
   }
 
   static of(manifest: Manifest): Costs {
@@ -53,6 +69,11 @@ export class Costs {
 
   storedBytes(start: number, end: number): number {
     return (this.storedBefore[end] ?? NaN) - (this.storedBefore[start] ?? NaN);
+  }
+
+  /** How many layers surely fit in some bytes of a disk. */
+  layersWithin(bytes: number): number {
+    return Math.floor((bytes - this.diskBytes.shared) / this.diskBytes.layer);
   }
 
   /** All the time that a stage costs if it must first be started. */
@@ -79,7 +100,11 @@ export class Costs {
 
   computeSeconds(device: RatedDevice, start: number, end: number): number {
     const readBytes = (this.readBefore[end] ?? NaN) - (this.readBefore[start] ?? NaN);
-    return readBytes * secondsPerByte(device);
+    const promptBytes = (this.prefillBefore[end] ?? NaN) - (this.prefillBefore[start] ?? NaN);
+    return (
+      (NEW_TOKENS * readBytes) / device.decodeBytesPerS +
+      (PROMPT_TOKENS * promptBytes) / device.prefillBytesPerS
+    );
   }
 
   /** The time for every step to go to a stage and come back. */
@@ -98,7 +123,7 @@ export class Costs {
   }
 }
 
-/** The time that a device takes for each byte that a token reads. */
+/** The time that a device takes for each byte that a token reads, experts apart. */
 export function secondsPerByte(device: RatedDevice): number {
   return NEW_TOKENS / device.decodeBytesPerS + PROMPT_TOKENS / device.prefillBytesPerS;
 }

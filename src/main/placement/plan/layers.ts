@@ -246,6 +246,9 @@ function noRoute(
     'no_route',
     `${missing} of the ${head - 1} layers of "${name}" have no place: ${formatExactSize(bytes)} of memory is missing. ` +
       `This host has room for ${taken.own} more, and the peers that lend (${lenders}) for ${taken.lent}.`,
-    'Raise --memory or --max-layers, lower --context, or have another PC lend.',
+    'Raise --memory or --max-layers, lower --context, or have another PC lend.' +
+      (offers.some(({ capacity }) => capacity.isShortOfDisk)
+        ? ' A peer has less disk than memory to lend: its owner can raise "lend_disk".'
+        : ''),
   );
 }

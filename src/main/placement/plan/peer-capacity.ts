@@ -4,6 +4,7 @@ import { isQuantized } from '../../machine/quantized-blocks.ts';
 import type { Shortfall } from '../../machine/charge.ts';
 import type { Model } from '../../models/manifest.ts';
 import type { Part } from '../../models/part.ts';
+import { hasExperts } from '../../models/reads.ts';
 import type { Advert, DeviceOffer, Rates } from '../../network/adverts/advert.ts';
 import type { OnlinePeer } from '../../network/peers.ts';
 import { layersIn, type Capacity, type RatedDevice } from './capacity.ts';
@@ -91,7 +92,13 @@ function capacityOf(
   ownBytesPerS: number | null,
 ): Capacity {
   const slowness = PEER_SLOWNESS * (1 + sum(advert.loaded.map((one) => one.active_sequences)) / 2);
-  const offers = advert.devices.filter((offer) => offer.free_bytes > 0);
+  const needsCpu = hasExperts(model.manifest.blocks);
+  const offers = advert.devices.filter(
+    (offer) => offer.free_bytes > 0 && (offer.ep === 'cpu' || !needsCpu),
+  );
+  const costs = Costs.of(model.manifest);
+  const holding = advert.models.find(({ id: other }) => other === model.id);
+  const diskBytes = holding?.is_added ? Infinity : (advert.disk_bytes ?? Infinity);
   const loaded = advert.loaded.filter(
     ({ model: other, part }) =>
       other === model.id && part.start < part.end && part.end <= model.manifest.blocks.length,
@@ -107,19 +114,24 @@ function capacityOf(
   return {
     peer: id,
     freeBytes: advert.free_bytes,
-    maxLayers: (advert.max_layers ?? Infinity) - loadedLayers,
+    maxLayers: Math.min(
+      (advert.max_layers ?? Infinity) - loadedLayers,
+      // One layer is always worth asking for: the lender knows better, and its refusal has the numbers.
+      Math.max(costs.layersWithin(diskBytes), 1),
+    ),
+    isShortOfDisk: diskBytes < advert.free_bytes,
     rttMs,
     networkBytesPerS: Math.max(networkBytesPerS, 1),
     devices: offers.map((offer) => rated(offer, slowness)),
     hasKernels: offers.some((offer) => offer.with_kernels),
-    stored: advert.models.find((holding) => holding.id === model.id)?.blocks ?? [],
+    stored: holding?.blocks ?? [],
     loaded: loaded.map(({ part, device, is_ready: isReady, active_sequences: active }) => ({
       part,
       device: rated(offerOf(device), slowness),
       isReady,
       freeSlots: part.slots - active,
     })),
-    shortfall: ledgerOf(advert, offers, Costs.of(model.manifest)),
+    shortfall: ledgerOf(advert, offers, costs),
   };
 }
 
