@@ -97,17 +97,15 @@ export async function convertWeights(
   };
 }
 
-/** The layers, and a quarter more for the embedding and the head. */
+/** The disk that the converted weights take. */
 export function bytesToConvert({ architecture, quantization, names }: WeightSource): number {
   const { graph } = architecture.describe(quantization);
-  const bytesOfLayers = (described: Graph): number => {
-    const inLayers = storedIn(described).filter(({ name }) => name.startsWith('layers.'));
-    return sum(inLayers.map(({ dtype, shape }) => byteCount(dtype, shape)));
-  };
+  const storedBytes = sum(storedIn(graph).map(({ dtype, shape }) => byteCount(dtype, shape)));
   // Where a layer lies in two files, a part of it waits as float32 until it can be balanced.
   const splitShare = quantization === 'int4' ? (names.length - 1) / (graph.blocks.length - 2) : 0;
-  const unquantized = bytesOfLayers(architecture.describe('none').graph);
-  return 1.25 * bytesOfLayers(graph) + Math.min(splitShare, 1) * unquantized;
+  const balanced = [...graph.tensors.values()].filter((spec) => measuredFor(spec).length > 0);
+  const waitingBytes = sum(balanced.map(({ shape }) => byteCount('float32', shape)));
+  return storedBytes + Math.min(splitShare, 1) * waitingBytes;
 }
 
 /**

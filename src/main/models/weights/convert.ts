@@ -9,6 +9,7 @@ import type { Balance, BalanceRoles } from './balance.ts';
 import { convertRows } from './native.ts';
 import type { Format, Precision } from './quantize.ts';
 import { SOURCE_TYPES, type Rows, type SourceTensor } from './source-tensor.ts';
+import { Spool } from './spool.ts';
 import type { TiledType } from './tiles.ts';
 
 /** What a family's description says of one tensor of the checkpoint. */
@@ -78,8 +79,7 @@ export async function storeRows(
   tensors: readonly Prepared[],
   format?: Format,
 ): Promise<WeightFiles> {
-  const scales: Uint8Array[] = [];
-  const zeroPoints: Uint8Array[] = [];
+  const [scales, zeroPoints] = [new Spool(blobs), new Spool(blobs)];
   async function* data(): AsyncGenerator<Uint8Array> {
     for (const tensor of tensors) {
       const { transform, balance } = tensor;
@@ -94,19 +94,23 @@ export async function storeRows(
         if (!converted.isFinite && SOURCE_TYPES[stored.type].weights > 1)
           throw damagedValues(tensor.name);
         if (format && !converted.isFinite) throw notFinite(tensor.name);
-        scales.push(bytesOf(converted.scales));
-        zeroPoints.push(converted.zeroPoints);
+        await scales.add(bytesOf(converted.scales));
+        await zeroPoints.add(converted.zeroPoints);
         yield converted.data;
       }
     }
   }
-  const files = { data: await blobs.write(data()) };
-  if (!format) return files;
-  return {
-    ...files,
-    scales: await blobs.write(scales),
-    zeroPoints: format.bits === 4 ? await blobs.write([Buffer.concat(zeroPoints)]) : undefined,
-  };
+  try {
+    const files = { data: await blobs.write(data()) };
+    if (!format) return files;
+    return {
+      ...files,
+      scales: await blobs.write(scales.chunks()),
+      zeroPoints: format.bits === 4 ? await blobs.write(zeroPoints.chunks()) : undefined,
+    };
+  } finally {
+    await Promise.all([scales.close(), zeroPoints.close()]);
+  }
 }
 
 async function transformed(rows: Rows, transform: (stored: number) => number): Promise<Rows> {
