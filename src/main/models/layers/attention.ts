@@ -52,7 +52,7 @@ export class Attention {
   ): Inputs {
     const { queries, keys, size } = this.heads;
     const options = { bias, precision: 'sensitive' } as const;
-    if ((this.fusesRotary || !this.rotary) && !prepare.query && !prepare.key) {
+    if ((this.fusesRotary || !this.rotary) && !this.rotary?.spansHead && !prepare.query && !prepare.key) {
       const widths = { [query]: queries * size, [key]: keys * size, [value]: keys * size };
       return [stackedLinear(x, widths, options)];
     }
@@ -65,9 +65,10 @@ export class Attention {
 
   /** Prepares a query or a key, and rotates it unless the fused operator will. */
   rotate(projected: Value, prepare?: Prepare): Value {
-    const prepared = prepare?.(projected) ?? projected;
-    if (this.fusesRotary || !this.rotary) return prepared;
     const { size } = this.heads;
+    let prepared = prepare?.(projected) ?? projected;
+    if (this.rotary?.spansHead) prepared = rotatedFirst(prepared, size, this.rotary.size);
+    if (this.fusesRotary || !this.rotary) return prepared;
     const part = {
       num_heads: BigInt(prepared.width / size),
       rotary_embedding_dim: BigInt(this.rotary.size),
@@ -119,6 +120,19 @@ export class Attention {
     );
     return { graph, name, width: queries * size };
   }
+}
+
+/**
+ * Moves the rotated values from both halves of each head to its start, where the operators expect them.
+ * Queries and keys move alike, so no score changes. Tables for whole heads would be four times as large.
+ */
+function rotatedFirst(x: Value, headSize: number, rotated: number): Value {
+  const heads = reshape(x, [x.width / headSize, headSize], `${x.name}/halves`);
+  const [turning, still] = [rotated / 2, (headSize - rotated) / 2];
+  const [first, firstRest, second, secondRest] = split(heads, [turning, still, turning, still]);
+  const others = [second, firstRest, secondRest].map(({ name }) => name);
+  const joined = apply('Concat', first, others, `${x.name}/reordered`, { axis: -1n });
+  return reshape(joined, [x.width], `${joined.name}/flat`);
 }
 
 /** The fused operator takes the sequences' lengths in place of a mask. */

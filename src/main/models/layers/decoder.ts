@@ -38,7 +38,7 @@ export async function buildDecoder(
   weights: ReadonlyMap<string, Weight>,
   blobs: Blobs,
 ): Promise<ModelProto> {
-  const { blocks, initializers, functions } = logits.graph;
+  const { blocks, initializers, functions, handedOn } = logits.graph;
   async function* stacked(parts: readonly BlobRef[]): AsyncGenerator<Uint8Array> {
     for (const { hash, bytes } of parts) yield* readRange(blobs.pathOf(hash), 0, bytes);
   }
@@ -79,7 +79,7 @@ export async function buildDecoder(
       name: 'decoder',
       node: nodes,
       initializer,
-      valueInfo: blocks.flatMap(({ output }) => output ?? []).map(portOf),
+      valueInfo: [...blocks.flatMap(({ output }) => output ?? []), ...handedOn].map(portOf),
       input: [
         ...feeds.map(([name, shape]) => declare(name, DTYPES.int64.onnx, shape)),
         ...statePorts('past'),

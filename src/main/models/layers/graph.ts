@@ -52,6 +52,8 @@ const newBlock = (): GraphBlock => ({ nodes: [], state: [], projections: [] });
 export class Graph {
   readonly blocks = [newBlock()];
   readonly initializers: (Tensor | Stored)[] = [];
+  /** The values that later blocks read, beside the output of the block before them. */
+  readonly handedOn = new Set<Value>();
   /** Every tensor that the checkpoint may hold, by its name. */
   readonly tensors = new Map<string, TensorSpec>();
   /** The functions that its nodes call, by their names. */
@@ -110,6 +112,11 @@ export class Graph {
   }: Omit<LocalFunction, 'inputCount'> & { inputs: string[]; output: string }): string {
     const operator = this.define({ ...local, inputCount: inputs.length });
     return this.node(operator, inputs, [output], local.attributes);
+  }
+
+  /** Says that a later block reads these, so that their widths are declared where they cross a cut. */
+  handOn(...values: Value[]): void {
+    for (const value of values) this.handedOn.add(value);
   }
 
   constant(name: string, dtype: Dtype, values: number[], shape = [values.length]): string {
@@ -185,6 +192,12 @@ export const add = (a: Value, b: Value, name: string): Value =>
 export const multiply = (a: Value, b: Value): Value => apply('Mul', a, [b.name]);
 export const sigmoid = (x: Value): Value => apply('Sigmoid', x);
 export const silu = (x: Value): Value => apply('Mul', x, [sigmoid(x).name], `${x.name}/silu`);
+/** The form with tanh. */
+export const gelu = (x: Value): Value => apply('com.microsoft:FastGelu', x, [], `${x.name}/gelu`);
+
+export function scaled(x: Value, factor: number, name = `${x.name}/scaled`): Value {
+  return apply('Mul', x, [x.graph.constant(`${name}/factor`, 'float32', [factor], [])], name);
+}
 
 /** Gives each token's values another shape. The result's width is the last of `sizes`. */
 export function reshape(x: Value, sizes: number[], name: string): Value {

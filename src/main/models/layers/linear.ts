@@ -3,7 +3,7 @@ import { at, sum } from '../../../shared/lists.ts';
 import type { Attributes } from '../nodes.ts';
 import { formatOf, groupsIn, zeroPointBytesIn, type Precision } from '../weights/quantize.ts';
 import { runsOf, tiledShape } from '../weights/tiles.ts';
-import { apply, silu, type Graph, type Value } from './graph.ts';
+import { apply, gelu, scaled, silu, type Graph, type Value } from './graph.ts';
 import { tiledLookup, tiledProduct } from './tiled.ts';
 
 export interface LinearOptions {
@@ -74,17 +74,18 @@ function multiplyByStack(
   return { ...apply('Concat', first, names, output, { axis: -1n }), width };
 }
 
-/** The MLP `down(silu(gate(x)) * up(x))`, also called SwiGLU. */
+/** The MLP `down(silu(gate(x)) * up(x))`, also called SwiGLU; or the same with a GELU. */
 export function gatedMlp(
   x: Value,
   names: { readonly gate: string; readonly up: string; readonly down: string },
   width: number,
-  { bias }: Pick<LinearOptions, 'bias'> = {},
+  { bias, activation }: Pick<LinearOptions, 'bias'> & { activation?: 'silu' | 'gelu' } = {},
 ): Value {
   // Gate and up stay two multiplications: stacked into one, they were slower.
   const gate = linear(x, names.gate, width, { bias });
   const up = linear(x, names.up, width, { bias });
-  const gated = apply('Mul', silu(gate), [up.name], x.graph.scoped('mlp.gated'));
+  const activated = activation === 'gelu' ? gelu(gate) : silu(gate);
+  const gated = apply('Mul', activated, [up.name], x.graph.scoped('mlp.gated'));
   // The last layer's errors reach the logits with no layer left to average them out.
   const precision = x.graph.layer?.isLast ? 'high' : 'usual';
   return linear({ ...gated, scaledBy: up.scaledBy }, names.down, x.width, { bias, precision });
@@ -100,9 +101,21 @@ export interface Tables {
 }
 
 export function embed(graph: Graph, tables: Tables): Value {
-  const name = 'embedding';
-  const { width } = tables;
   const { tensor, rows } = tableOf(graph, tables, 0);
+  return rowsOfTokens(graph, 'embedding', tensor, [rows, tables.width]);
+}
+
+type Sizes = readonly [rows: number, width: number];
+
+/** Each token's row of a further table, `NAME.weight`. Only the embedding's block has the tokens. */
+export function lookUp(graph: Graph, name: string, [usualRows, width]: Sizes): Value {
+  const tensor = `${name}.weight`;
+  const shape = [graph.found?.get(tensor)?.shape[0] ?? usualRows, width] as const;
+  graph.tensors.set(tensor, { shape, precision: 'table' });
+  return rowsOfTokens(graph, name, tensor, shape);
+}
+
+function rowsOfTokens(graph: Graph, name: string, tensor: string, [rows, width]: Sizes): Value {
   const type = graph.found?.get(tensor)?.type;
   const format = formatOf({ shape: [rows, width], precision: 'table' }, graph.quantization);
   const store = storeFor(graph, name, [tensor]);
@@ -126,10 +139,13 @@ export function embed(graph: Graph, tables: Tables): Value {
   return { graph, name, width };
 }
 
-export function head(x: Value, tables: Tables): Value {
+/** With a `cap`, each logit becomes `cap * tanh(logit / cap)`. */
+export function head(x: Value, tables: Tables, { cap }: { cap?: number | null } = {}): Value {
   const { tensor, rows } = tableOf(x.graph, tables, 1);
   const matrix = storedMatrix(x.graph, 'logits', [tensor], [rows, x.width], 'table');
-  return multiplyBy(x, matrix, 'logits');
+  if (!cap) return multiplyBy(x, matrix, 'logits');
+  const shares = apply('Tanh', scaled(multiplyBy(x, matrix, 'uncapped_logits'), 1 / cap));
+  return scaled(shares, cap, 'logits');
 }
 
 /** The checkpoint's tensor that serves as one of the two tables. */

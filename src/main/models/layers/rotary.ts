@@ -7,6 +7,8 @@ const POSITIONS_AT_ONCE = 4096;
 export interface Rotary {
   /** How many values at the start of each head are rotated. */
   readonly size: number;
+  /** Whether those values lie at the start of each half of a head instead. */
+  readonly spansHead?: boolean;
   readonly positions: number;
   readonly theta: number;
   /** Slows a frequency down, in a model whose context was stretched after its training. */
