@@ -1,6 +1,7 @@
 // Adds up what the blocks of a part declare. A plan does this for thousands of parts, so each
 // block's own figures are worked out once.
 import {
+  contentsKeyOf,
   isKv,
   isRecurrent,
   kvBytes,
@@ -12,7 +13,7 @@ import {
   type KvTensor,
   type RecurrentTensor,
 } from '../../shared/decoder/state.ts';
-import { least, sum } from '../../shared/lists.ts';
+import { least, sum, uniqueBy } from '../../shared/lists.ts';
 import {
   blobsOfBlocks,
   isDecoder,
@@ -57,6 +58,8 @@ interface BlockFigures extends Readonly<Omit<Totals, 'recurrentBytes'>> {
   readonly recurrent: readonly RecurrentTensor[];
   /** Files that other blocks have too, such as rotary tables. A stage holds each only once. */
   readonly sharedFiles: readonly (BlobRef & { isMapped: boolean })[];
+  /** Keys and values whose pages other blocks use too. The token bytes above leave them out. */
+  readonly sharedPages: readonly KvTensor[];
 }
 
 /** Each block's figures, with the runtime's kernels and with ours. */
@@ -71,6 +74,7 @@ export function totalsOf(manifest: Manifest, part: Part, hasKernels: boolean): T
   remembered.set(manifest, figures);
   const totals = new Totals();
   const [stored, mapped] = [new Map<string, number>(), new Map<string, number>()];
+  const sharedPages: KvTensor[] = [];
   for (const block of blocksOf(manifest, part)) {
     // The uncut copy of a graph is not among the manifest's blocks, and shares nothing.
     const own = figures.get(block) ?? figuresOf(block, () => false);
@@ -88,6 +92,7 @@ export function totalsOf(manifest: Manifest, part: Part, hasKernels: boolean): T
     totals.headSize = Math.min(totals.headSize, own.headSize);
     totals.hasNarrowKeys ||= own.hasNarrowKeys;
     totals.hasPages ||= own.hasPages;
+    sharedPages.push(...own.sharedPages);
     if (own.recurrent.length > 0)
       totals.recurrentBytes += recurrentBytes(own.recurrent, part.slots);
     for (const { hash, bytes, isMapped } of own.sharedFiles) {
@@ -95,6 +100,8 @@ export function totalsOf(manifest: Manifest, part: Part, hasKernels: boolean): T
       if (isMapped) mapped.set(hash, bytes);
     }
   }
+  for (const tensor of uniqueBy(sharedPages, contentsKeyOf))
+    totals[tensor.window ? 'windowedTokenBytes' : 'wholeTokenBytes'] += pagedTokenBytes(tensor);
   totals.storedBytes += sum(stored.values());
   totals.mappedBytes += sum(mapped.values());
   return totals;
@@ -122,13 +129,15 @@ function figuresOfBlocks(manifest: Manifest, hasKernels: boolean): Map<Block, Bl
   );
 }
 
+/** A page holds keys and values, and a block lists each of them. */
+const pagedTokenBytes = (tensor: KvTensor): number => pageBytesOf(tensor) / 2 / PAGE_TOKENS;
+
 /** Our attention keeps keys and values in pages of float16, whatever type the graph gives them. */
 function pagedFiguresOf({ state }: Block): Partial<BlockFigures> {
   const kv = state.filter(isKv);
   const [windowed, whole] = [kv.filter(({ window }) => window), kv.filter(({ window }) => !window)];
-  // A page holds keys and values, and a block lists each of them.
   const tokenBytes = (tensors: KvTensor[]): number =>
-    sum(tensors.map(pageBytesOf)) / 2 / PAGE_TOKENS;
+    sum(tensors.filter(({ shared }) => shared === undefined).map(pagedTokenBytes));
   const pages = windowed.map(({ window }) => mostPagesOf(Infinity, window));
   return {
     wholeTokenBytes: tokenBytes(whole),
@@ -136,6 +145,7 @@ function pagedFiguresOf({ state }: Block): Partial<BlockFigures> {
     windowCapacity: PAGE_TOKENS * Math.max(0, ...pages),
     hasNarrowKeys: false,
     hasPages: kv.length > 0,
+    sharedPages: kv.filter(({ shared }) => shared !== undefined),
   };
 }
 
@@ -167,6 +177,7 @@ function figuresOf(block: Block, isShared: (file: BlobRef) => boolean): BlockFig
     hasPages: false,
     recurrent: state.filter(isRecurrent),
     sharedFiles: files.filter(isShared),
+    sharedPages: [],
   };
 }
 

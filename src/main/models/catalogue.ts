@@ -6,6 +6,7 @@ import { sum } from '../../shared/lists.ts';
 import { byteCount, elementCount } from '../../shared/tensor.ts';
 import { readJson } from '../home/text-files.ts';
 import { packagePath } from '../programs/installation.ts';
+import { sharedCachesOf } from './cut/shared-caches.ts';
 import { architectureOf, type Architecture } from './families/architecture.ts';
 import { externalTensor, storedIn } from './layers/decoder.ts';
 import type { Graph, Stored, Value } from './layers/graph.ts';
@@ -80,14 +81,20 @@ function outlineOf(architecture: Architecture): LanguageManifest {
 const nameOfFile = ({ name, source }: Stored): string =>
   'piece' in source ? [...source.tensors, source.piece].join() : name;
 
-const portsOf = (value: Value | undefined): ActivationsInfo[] =>
-  value ? [{ name: value.name, dtype: 'float32', shape: [value.width] }] : [];
+const portsOf = (...values: (Value | undefined)[]): ActivationsInfo[] =>
+  values.flatMap((value) =>
+    value ? [{ name: value.name, dtype: 'float32' as const, shape: [value.width] }] : [],
+  );
 
 /** The blocks that import would cut this graph into. */
 export function outlineBlocks(graph: Graph): Block[] {
   const byName = new Map(storedIn(graph).map((stored) => [stored.name, stored]));
   // Layers of the same sizes are measured once, which keeps the host's event loop free.
   const measured = new Map<string, Pick<Block, 'read_bytes' | 'footprint'>>();
+  const attentions = graph.blocks
+    .flatMap(({ nodes }) => nodes)
+    .filter(([operator]) => operator.endsWith(':GroupQueryAttention'));
+  const withSharing = sharedCachesOf(attentions.map((one) => makeNode(...one)));
   return graph.blocks.map(({ nodes, state, output }, index) => {
     const read = new Set(nodes.flatMap(([, inputs]) => inputs));
     const stored = [...read].flatMap((name) => byName.get(name) ?? []);
@@ -104,14 +111,20 @@ export function outlineBlocks(graph: Graph): Block[] {
       costs = { read_bytes: readBytesOf(model, weights), footprint: footprintOf(model, weights) };
       measured.set(sizes, costs);
     }
+    const made = new Set(nodes.flatMap(([, , outputs]) => outputs));
+    const taken = [...graph.handedOn].filter(({ name }) => read.has(name) && !made.has(name));
+    const activations = portsOf(
+      output,
+      ...[...graph.handedOn].filter(({ name }) => made.has(name)),
+    );
     return {
       graph: { hash: '', bytes: 0 },
       weights,
-      inputs: portsOf(graph.blocks[index - 1]?.output),
-      outputs: portsOf(output),
+      inputs: portsOf(graph.blocks[index - 1]?.output, ...taken),
+      outputs: activations,
       layers: index > 0 && output ? 1 : 0,
-      state,
-      activations: portsOf(output),
+      state: state.map(withSharing),
+      activations,
       ...costs,
     };
   });

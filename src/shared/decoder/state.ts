@@ -17,8 +17,15 @@ const kvSchema = z.object({
   size: z.int().positive(),
   /** How many positions a token attends to, itself included, if not all. */
   window: z.int().positive().optional(),
+  /** If several layers keep the very same: the `past` of the first. Our kernels keep one copy for all. */
+  shared: z.string().optional(),
 });
 export type KvTensor = z.infer<typeof kvSchema>;
+
+/** Is equal for the tensors that may share their pages. */
+export function contentsKeyOf({ shared, past, heads, size, window }: KvTensor): string {
+  return [shared ?? past, heads, size, window].join();
+}
 
 /** A summary of all tokens so far, `[batch, ...shape]`. It can't be cut back, only restored. */
 const recurrentSchema = z.object({

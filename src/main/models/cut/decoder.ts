@@ -9,7 +9,8 @@ import { fixedSizes, type DecoderPorts } from './decoder-ports.ts';
 import { extractBlocks, Uncuttable } from './extract.ts';
 import { Flow } from './flow.ts';
 import { keepLastLogits, LOGITS_FROM } from './last-logits.ts';
-import { groupByLayer, tokenValues } from './layer-boundaries.ts';
+import { groupByLayer, laterInputsOf, tokenValues } from './layer-boundaries.ts';
+import { sharedCachesOf } from './shared-caches.ts';
 import { tensorSizes } from './tensor-sizes.ts';
 
 /** A block's graph, with what the manifest declares of it. */
@@ -59,8 +60,13 @@ export function cutDecoder(
     if (!(error instanceof Uncuttable)) throw error;
     notes.push(`It can't be cut (${error.message}), so it runs whole, on one worker of this PC.`);
   }
-  if (inPlace)
-    blocks = blocks.map((block) => ({ ...block, state: withWindows(block.model, block.state) }));
+  if (inPlace) {
+    const withSharing = sharedCachesOf(flow.graph.node);
+    blocks = blocks.map((block) => ({
+      ...block,
+      state: withWindows(block.model, block.state).map(withSharing),
+    }));
+  }
   // Some exports also pass a tensor's shape across a cut, and that can't be split among a batch's rows.
   const passesOnlyRows = blocks
     .slice(0, -1)
@@ -84,7 +90,8 @@ function cutByLayer(model: ModelProto, ports: DecoderPorts, hiddenSize?: number)
   };
   const { graph, groups } = groupByLayer(needed, ports);
   const pasts = new Set(ports.layers.flat().map(({ past }) => past));
-  const perToken = tokenValues(new Flow(graph), ports);
+  const flow = new Flow(graph);
+  const [perToken, laterInputs] = [tokenValues(flow, ports), laterInputsOf(flow, ports)];
   const sizes = tensorSizes(graph);
   return extractBlocks({ ...model, graph }, groups).map((block, index) => {
     const state = [...(ports.layers[index - 1] ?? [])];
@@ -101,6 +108,8 @@ function cutByLayer(model: ModelProto, ports: DecoderPorts, hiddenSize?: number)
       .filter(({ name }) => perToken.has(name) && !results.has(name))
       .map(({ name, dtype, shape }) => {
         if (!dtype) throw new Uncuttable(`the tensor "${name}" has a type that can't be sent`);
+        if (laterInputs.has(name) && !fixedSizes(shape, 2))
+          throw new Uncuttable(`"${name}" comes from the tokens, and has no declared size`);
         // Most exporters declare no inner shapes. What crosses is then the residual stream.
         return { name, dtype, shape: fixedSizes(shape, 2) ?? [hiddenSize ?? sizes.get(name) ?? 1] };
       });

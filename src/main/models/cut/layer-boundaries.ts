@@ -15,6 +15,24 @@ export function tokenValues(
   return flow.descendants([tokenInput.name], (node) => !readsOnlyShape(node));
 }
 
+/**
+ * What a decoder computes from its tokens for later layers, without the first layer's state needing it:
+ * the rows of a second table, and all that follows from them before any state does. These belong to the
+ * embedding's block, since no other block gets the tokens.
+ */
+export function laterInputsOf(flow: Flow, { tokenInput, layers }: DecoderPorts): Set<string> {
+  const ofFirstLayer = new Set(flow.ancestors(at(layers, 0).map(({ present }) => present)));
+  const lookups = flow
+    .readersOf(tokenInput.name)
+    .filter((node) => !readsOnlyShape(node) && !ofFirstLayer.has(node));
+  if (lookups.length === 0) return new Set();
+  const ofState = flow.descendants(layers.flat().map(({ past }) => past));
+  return flow.descendants(
+    lookups.flatMap(writesOf),
+    (node) => !readsOnlyShape(node) && !flow.readsOf(node).some((name) => ofState.has(name)),
+  );
+}
+
 /** A place to cut: just before the spine's node at `index`. */
 interface Gap {
   readonly index: number;
@@ -47,9 +65,11 @@ export function groupByLayer(
     ),
   );
   const pasts = new Set(pastsOf.flatMap((names) => [...names]));
+  const laterInputs = [...laterInputsOf(flow, ports)];
   const spine = spineOf(
     flow,
     ports,
+    laterInputs,
     (name) => values.has(name),
     (name) => pasts.has(name),
   );
@@ -58,9 +78,13 @@ export function groupByLayer(
   const indexOf = new Map(spine.map((node, index) => [node, index]));
   const indexesOf = (nodes: readonly (NodeProto | undefined)[]): number[] =>
     nodes.flatMap((node) => (node && indexOf.get(node)) ?? []);
+  const embedding = [
+    ...flow.readersOf(tokens),
+    ...laterInputs.map((name) => flow.producerOf(name)),
+  ];
   const cuts = [...ports.layers, undefined].map((state, layer) => {
     const presentsBefore = ports.layers[layer - 1]?.map(({ present }) => flow.producerOf(present));
-    const after = greatest(indexesOf(presentsBefore ?? flow.readersOf(tokens)));
+    const after = greatest(indexesOf(presentsBefore ?? embedding));
     const pastReaders = [...(pastsOf[layer] ?? [])].flatMap((name) => flow.readersOf(name));
     const until = state ? least(indexesOf(pastReaders)) : spine.length - 1;
     return bestGap(gaps.slice(after + 1, until + 1), state === undefined, layer);
@@ -71,6 +95,7 @@ export function groupByLayer(
 function spineOf(
   flow: Flow,
   ports: DecoderPorts,
+  laterInputs: readonly string[],
   isValue: (name: string) => boolean,
   isPast: (name: string) => boolean,
 ): NodeProto[] {
@@ -81,10 +106,13 @@ function spineOf(
   const tokenShapes = flow
     .readersOf(tokens)
     .filter((node) => readsOnlyShape(node) && isRead.has(node));
+  const needed = laterInputs.filter((name) =>
+    flow.readersOf(name).some((node) => isRead.has(node)),
+  );
   const valuesFirst = (node: NodeProto): string[] =>
     flow.readsOf(node).toSorted((a, b) => Number(isValue(b)) - Number(isValue(a)));
   return flow
-    .ancestors([...tokenShapes.flatMap(writesOf), ...results], valuesFirst)
+    .ancestors([...tokenShapes.flatMap(writesOf), ...needed, ...results], valuesFirst)
     .filter((node) =>
       flow.readsOf(node).some((name) => isValue(name) || (isPast(name) && readsOnlyShape(node))),
     );
@@ -98,6 +126,13 @@ function gapsOf(
 ): Gap[] {
   const lastReader = flow.lastReaders(spine);
   const live = new Set([tokens]);
+  const isSum = (name: string): boolean =>
+    flow.producerOf(name, 'Add')?.input.every((input) => values.has(input)) ?? false;
+  /** Some layers end by multiplying the stream with a constant. */
+  const isScaledSum = (name: string): boolean => {
+    const factors = flow.producerOf(name, 'Mul')?.input.filter((input) => values.has(input));
+    return factors?.length === 1 && factors.every(isSum);
+  };
   return spine.map((node, index) => {
     const [first = '', second = ''] = node.input;
     const needsSplit =
@@ -105,12 +140,10 @@ function gapsOf(
       live.size === 2 &&
       [first, second].every((name) => live.has(name) && lastReader.get(name) === node);
     const [oldest = ''] = live;
-    const producer = flow.producerOf(oldest);
-    const isSum = producer?.opType === 'Add' && producer.input.every((name) => values.has(name));
     const gap = {
       index,
       width: needsSplit ? 1 : live.size,
-      isResidual: needsSplit || isSum,
+      isResidual: needsSplit || isSum(oldest) || isScaledSum(oldest),
       needsSplit,
     };
     for (const name of flow.readsOf(node)) {
@@ -124,8 +157,8 @@ function gapsOf(
 }
 
 /**
- * Between the states of two layers, only the residual stream is live at two places: before the MLP and
- * after it. The later place is the end of the layer.
+ * Between the states of two layers, the fewest tensors are live at two places: before the MLP and after
+ * it. Usually that is the residual stream alone. The later place is the end of the layer.
  */
 function bestGap(candidates: readonly Gap[], isHead: boolean, layer: number): Gap {
   const leastWidth = least(candidates.map(({ width }) => width));

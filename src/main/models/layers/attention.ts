@@ -52,7 +52,12 @@ export class Attention {
   ): Inputs {
     const { queries, keys, size } = this.heads;
     const options = { bias, precision: 'sensitive' } as const;
-    if ((this.fusesRotary || !this.rotary) && !this.rotary?.spansHead && !prepare.query && !prepare.key) {
+    if (
+      (this.fusesRotary || !this.rotary) &&
+      !this.rotary?.spansHead &&
+      !prepare.query &&
+      !prepare.key
+    ) {
       const widths = { [query]: queries * size, [key]: keys * size, [value]: keys * size };
       return [stackedLinear(x, widths, options)];
     }

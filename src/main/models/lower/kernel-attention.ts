@@ -1,7 +1,12 @@
 // Turns `GroupQueryAttention` into our `Attention`, whose cache is in pages.
 import type { NodeProto } from 'onnx-buf';
 import type { DecoderLayout } from '../../../shared/decoder/layout.ts';
-import { isKv, type KvTensor, type PagedCache } from '../../../shared/decoder/state.ts';
+import {
+  contentsKeyOf,
+  isKv,
+  type KvTensor,
+  type PagedCache,
+} from '../../../shared/decoder/state.ts';
 import { KERNEL_PREFIX, pageTableName } from '../../../shared/kernels.ts';
 import { at } from '../../../shared/lists.ts';
 import { DTYPES } from '../../../shared/tensor.ts';
@@ -34,7 +39,8 @@ export function pageAttention(decoder: Decoder): Decoder {
   const graph = graphOf(model);
   const flow = new Flow(graph);
   const kv = new Map(layout.state.filter(isKv).map((tensor) => [tensor.past, tensor]));
-  const caches: PagedCache[] = [];
+  const shared = new Map<string, PagedCache>();
+  let attentions = 0;
   const edit = new Edit();
   for (const node of graph.node) {
     const keys = keysOf(node, kv, layout, flow);
@@ -43,11 +49,15 @@ export function pageAttention(decoder: Decoder): Decoder {
       continue;
     }
     const { heads, size, window } = keys;
-    const cache = { name: `${KERNEL_PREFIX}cache.${caches.length}`, heads, size, window };
-    caches.push(cache);
+    // Layers that share a cache each write the same into it, which is cheap beside attending.
+    const name = `${KERNEL_PREFIX}cache.${shared.size}`;
+    const cache = shared.get(contentsKeyOf(keys)) ?? { name, heads, size, window };
+    shared.set(contentsKeyOf(keys), cache);
+    attentions += 1;
     addAttention(edit, node, keys, cache.name);
   }
-  if (!layout.in_place || caches.length === 0 || 2 * caches.length !== kv.size) return decoder;
+  if (!layout.in_place || attentions === 0 || 2 * attentions !== kv.size) return decoder;
+  const caches = [...shared.values()];
   const tables = new Set(caches.map(({ window }) => pageTableName(window)));
   const inputs = [
     ...caches.map(({ name }) => declare(name, HALF, [null])),
