@@ -12,6 +12,20 @@ export interface GgufForm<FamilyConfig> {
   config?(metadata: Metadata, usual: Settings): Settings;
   /** Its own tensors, which override `USUAL_TENSORS`. */
   tensors?(config: FamilyConfig): TensorRules;
+  /** What its original tokenizer does and a file doesn't say. `tokens` are the file's, by their ids. */
+  tokenizer?(tokens: readonly string[]): TokenizerHints;
+}
+
+export interface TokenizerHints {
+  /** For files whose `tokenizer.ggml.pre` is missing or `default`, as Ollama's may be. */
+  readonly pre?: string;
+  /** When SentencePiece puts a space before a text, unless the file turns that off. By default, always. */
+  readonly addsSpace?: 'never' | 'always' | 'if it has none';
+  /** The added tokens that swallow the white space before them, and those that do so after them. */
+  readonly stripsLeft?: RegExp;
+  readonly stripsRight?: RegExp;
+  /** For files without a chat template, as Ollama's may be. */
+  readonly chatTemplate?: string;
 }
 
 /** A part of config.json. A setting that is undefined takes the family's default. */

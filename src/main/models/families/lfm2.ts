@@ -54,7 +54,10 @@ export const lfm2 = family({
     config: (metadata, usual) => ({
       norm_eps: usual.rms_norm_eps,
       conv_L_cache: metadata.number('shortconv.l_cache'),
+      // Ollama's files may give the width from before `mlpWidthOf`.
+      intermediate_size: metadata.shapeOf('blk.0.ffn_gate.weight')?.[0],
       block_auto_adjust_ff_dim: false,
+      conv_bias: metadata.shapeOf('blk.0.shortconv.conv.bias') !== undefined,
       layer_types: metadata
         .perLayer('attention.head_count_kv')
         ?.map((heads) => (heads > 0 ? 'full_attention' : 'conv')),
@@ -74,6 +77,7 @@ export const lfm2 = family({
       ffn_up: MLP.up,
       ffn_down: MLP.down,
     }),
+    tokenizer: () => ({ pre: 'lfm2' }),
   },
   describe(graph, config) {
     allowOnly('block_use_swiglu', config.block_use_swiglu, true);

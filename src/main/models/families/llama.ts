@@ -15,6 +15,9 @@ import {
 import { interleavedHeads } from './gguf.ts';
 
 const MLP = { gate: 'mlp.gate_proj', up: 'mlp.up_proj', down: 'mlp.down_proj' };
+/** These ids tell vocabularies apart: Llama 3's, and those of Mistral 7B before and since v0.3. */
+const LLAMA_3_END_OF_TURN = 128_009;
+const MISTRAL_SPACES = [28_705, 29_473];
 
 export const llama = family({
   modelTypes: ['llama'],
@@ -29,6 +32,10 @@ export const llama = family({
     architectures: ['llama'],
     config: (metadata) => ({ mlp_bias: metadata.shapeOf('blk.0.ffn_up.bias') !== undefined }),
     tensors: interleavedHeads,
+    tokenizer: (tokens) => ({
+      pre: tokens[LLAMA_3_END_OF_TURN] === '<|eot_id|>' ? 'llama-bpe' : undefined,
+      addsSpace: MISTRAL_SPACES.some((id) => tokens[id] === '▁') ? 'if it has none' : 'always',
+    }),
   },
   describe(graph, config) {
     const attention = attentionOf(graph, config);

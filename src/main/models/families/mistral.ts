@@ -25,9 +25,14 @@ export const mistral = family({
     config(metadata) {
       metadata.allowOnly('attention.temperature_scale', 0);
       metadata.allowOnly('attention.sliding_window', 0);
+      // Ollama writes these even where there is no scaling.
+      metadata.allowOnly('rope.scaling.beta_fast', 0);
+      metadata.allowOnly('rope.scaling.beta_slow', 0);
+      metadata.ignore('spatial_merge_size');
       return { sliding_window: null };
     },
     tensors: interleavedHeads,
+    tokenizer: () => ({ pre: 'tekken' }),
   },
   describe(graph, config) {
     const attention = attentionOf(graph, config);

@@ -56,6 +56,9 @@ export const qwen3_5Gguf = {
   architectures: ['qwen35'],
   config(metadata) {
     metadata.ignore('rope.dimension_sections');
+    // Only Ollama writes these.
+    metadata.ignore('mrope_sections', 'rope.mrope_section', 'rope.mrope_interleaved');
+    metadata.allowOnly('ssm.v_head_reordered', true);
     const heads = metadata.number('ssm.time_step_rank');
     const values = metadata.number('ssm.inner_size');
     return {
@@ -91,6 +94,7 @@ export const qwen3_5Gguf = {
       ssm_alpha: perHead('linear_attn.in_proj_a'),
       ssm_beta: perHead('linear_attn.in_proj_b'),
       'ssm_dt.bias': perHead('linear_attn.dt_bias'),
+      ssm_dt: perHead('linear_attn.dt_bias'),
       ssm_a: { ...perHead('linear_attn.A_log'), values: (rate) => Math.log(-rate) },
       ssm_norm: 'linear_attn.norm',
       ssm_out: { name: 'linear_attn.out_proj', columns: values },

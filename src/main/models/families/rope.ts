@@ -1,6 +1,7 @@
 // What config.json says of rotary positions, with each of transformers' ways to stretch a context.
 import { isDeepStrictEqual } from 'node:util';
 import { z } from 'zod';
+import { at } from '../../../shared/lists.ts';
 import { slowLongWaves, yarn, type Rotary } from '../layers/rotary.ts';
 import { allowOnly, unsupported } from './unsupported.ts';
 
@@ -30,6 +31,8 @@ export const ropeSchema = z.looseObject({
   mscale: z.number().nonnegative().nullish(),
   mscale_all_dim: z.number().nonnegative().nullish(),
   truncate: z.boolean().default(true),
+  /** Not transformers' setting: GGUF files hold Llama 3's scaling as a divisor for each frequency. */
+  frequency_factors: z.array(positive).nullish(),
 });
 type Rope = z.infer<typeof ropeSchema>;
 
@@ -110,10 +113,18 @@ export function rotaryOf(config: Config, headSize: number, defaults: RotaryDefau
     config.original_max_position_embeddings ?? rope.original_max_position_embeddings ?? positions;
   const theta = rope.rope_theta ?? config.rope_theta ?? defaults.theta ?? 10_000;
   const factor = rope.factor ?? positions / trained;
+  const stretched = KINDS[kind]?.({ rope, size, theta, share, trained, factor });
+  const rotary = { size, positions, theta, ...stretched };
+  return rope.frequency_factors ? dividedBy(rope.frequency_factors, rotary) : rotary;
+}
+
+function dividedBy(factors: readonly number[], rotary: Rotary): Rotary {
+  const pairs = rotary.size / 2;
+  if (factors.length !== pairs)
+    throw unsupported('frequency_factors', factors, `only one for each of the ${pairs} pairs`);
   return {
-    size,
-    positions,
-    theta,
-    ...KINDS[kind]?.({ rope, size, theta, share, trained, factor }),
+    ...rotary,
+    rescale: (frequency, pair) =>
+      (rotary.rescale?.(frequency, pair) ?? frequency) / at(factors, pair),
   };
 }
