@@ -6,6 +6,7 @@ import { at } from '../../shared/lists.ts';
 import { tensorOf } from '../../shared/tensor-values.ts';
 import { findTensor, type Tensor } from '../../shared/tensor.ts';
 import { ignore, onAbort, settlesWithin } from '../../shared/waiting.ts';
+import { isQuantized } from '../machine/quantized-blocks.ts';
 import type { LanguageManifest } from '../models/manifest.ts';
 import { bytesAcross } from '../models/part.ts';
 import { secondTokenShare } from '../models/reads.ts';
@@ -79,8 +80,10 @@ export class Executor {
     const state = stateful.flatMap(({ layout }) => layout.state);
     const { slots, context } = at(this.stages, 0).layout;
     const isRecurrentRoute = state.some(isRecurrent);
-    // An embedding only looks rows up, so it needs no kernel.
-    const computing = this.stages.filter(({ layout }) => layout.state.length > 0 || layout.logits);
+    // Most embeddings only look rows up, and so need no kernel.
+    const computing = this.stages.filter(
+      ({ layout, part }) => layout.state.length > 0 || layout.logits || isQuantized(manifest, part),
+    );
     // A graph that can't batch has attention that isn't ours, or looks at where a step ends.
     const isBatchInvariant =
       manifest.batches && computing.every((stage) => isInstructionSet(stage.status().kernels));

@@ -229,12 +229,15 @@ export class SpotChecks {
       names.filter((name) => stage.perToken.has(name)).map((name) => from.read(name, 0, length));
     const isRouted = hasExperts(blocksOf(stage.model.manifest, stage.part));
     const share = isRouted ? AGREEING_WITH_EXPERTS : AGREEING_SHARE;
-    // Where several tensors enter the stage, the peer could hand back any of them unchanged.
-    const deviations = read(own, outputs).flatMap((right) =>
-      read(own, inputs).map((input) =>
+    const entering = read(own, inputs);
+    const deviations = read(own, outputs).flatMap((right) => {
+      // The peer could hand back unchanged any tensor of this size that enters the stage.
+      const alike = entering.filter(({ data }) => data.length === right.data.length);
+      const zeros = { ...right, data: new Uint8Array(right.data.length) };
+      return (alike.length > 0 ? alike : [zeros]).map((input) =>
         spotDeviation(input, log.read(right.name, 0, length), right, share),
-      ),
-    );
+      );
+    });
     return Math.max(...deviations);
   }
 
