@@ -58,7 +58,7 @@ export interface RotaryDefaults {
 
 interface Stretch extends Pick<Rotary, 'size' | 'theta'> {
   readonly rope: Rope;
-  readonly share: number;
+  readonly headSize: number;
   /** The context that the model was trained for, and how many times as long its context is now. */
   readonly trained: number;
   readonly factor: number;
@@ -81,10 +81,11 @@ const KINDS: Record<string, (stretch: Stretch) => Partial<Rotary>> = {
         rope.attention_factor ?? (mscale && allDim ? growth(mscale) / growth(allDim) : growth(1)),
     };
   },
-  // The pairs span the whole head, and those beyond the share stand still.
-  proportional: ({ rope, size, share }) => ({
-    rescale: (frequency, pair) =>
-      pair < Math.floor((share * size) / 2) ? frequency / (rope.factor ?? 1) : 0,
+  // The pairs and their frequencies are those of a whole head, but only the first pairs turn.
+  proportional: ({ rope, size, headSize, theta }) => ({
+    spansHead: size < headSize,
+    theta: theta ** (size / headSize),
+    rescale: (frequency) => frequency / (rope.factor ?? 1),
   }),
 };
 
@@ -101,7 +102,7 @@ export function rotaryOf(config: Config, headSize: number, defaults: RotaryDefau
     rope.partial_rotary_factor ?? config.partial_rotary_factor ?? defaults.rotatedShare ?? 1;
   const spansHead = kind === 'proportional';
   if (!defaults.rotatedShare && !spansHead) allowOnly('partial_rotary_factor', share, 1);
-  const size = spansHead ? headSize : Math.floor(headSize * share);
+  const size = spansHead ? 2 * Math.floor((headSize * share) / 2) : Math.floor(headSize * share);
   if (size < 2 || share < 0 || share > 1 || size % 2 !== 0)
     throw unsupported('partial_rotary_factor', share, 'only what rotates pairs within a head');
   const positions = config.max_position_embeddings;
@@ -113,7 +114,7 @@ export function rotaryOf(config: Config, headSize: number, defaults: RotaryDefau
     config.original_max_position_embeddings ?? rope.original_max_position_embeddings ?? positions;
   const theta = rope.rope_theta ?? config.rope_theta ?? defaults.theta ?? 10_000;
   const factor = rope.factor ?? positions / trained;
-  const stretched = KINDS[kind]?.({ rope, size, theta, share, trained, factor });
+  const stretched = KINDS[kind]?.({ rope, size, theta, headSize, trained, factor });
   const rotary = { size, positions, theta, ...stretched };
   return rope.frequency_factors ? dividedBy(rope.frequency_factors, rotary) : rotary;
 }
