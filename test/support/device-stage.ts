@@ -35,12 +35,13 @@ export async function play(stages: StageCalls[], manifest: LanguageManifest, scr
   const logits: Tensor[] = [];
   for (const [index, [sequence, position, length]] of script.entries()) {
     const ids = Array.from({ length }, (_, token) => (index * 53 + token * token * 7 + 11) % 256);
-    let tensors: readonly Tensor[] = [tensorOf(name, dtype, [1, length], ids)];
+    // A stage may read what any stage before it has made.
+    const tensors = [tensorOf(name, dtype, [1, length], ids)];
     for (const stage of stages) {
       await stage.claim(sequence);
-      [{ tensors }] = await stage.step([{ sequence, position, length, tensors, logits: true }], 0);
+      const [made] = await stage.step([{ sequence, position, length, tensors, logits: true }], 0);
+      (stage === stages.at(-1) ? logits : tensors).push(...made.tensors);
     }
-    logits.push(...tensors);
   }
   return logits;
 }

@@ -12,6 +12,8 @@ interface Checks {
   tolerance?: { int8?: number; int4?: number; float16?: number };
   /** Whether devices that need fixed shapes decline it. */
   needsFreeShapes?: boolean;
+  /** Whether devices that compute in float16 decline it. */
+  exceedsFloat16?: boolean;
 }
 
 /** Draws tensors under the names that a family's files have. The tests write those by hand. */

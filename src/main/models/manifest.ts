@@ -204,6 +204,8 @@ const manifestSchema = z.discriminatedUnion('kind', [
     batches: z.boolean(),
     /** Whether a prompt, too, must go in steps of one token. */
     takes_one_token: z.boolean(),
+    /** Whether its hidden states may be too large for a device that computes in float16. */
+    exceeds_float16: z.boolean().optional(),
     context_limit: z.int().positive(),
     hidden_size: z.int().positive(),
     vocabulary_size: z.int().positive(),

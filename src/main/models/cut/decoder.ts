@@ -7,6 +7,7 @@ import type { Block } from '../manifest.ts';
 import { graphOf, infoOf, portsOfGraph } from '../ports.ts';
 import { fixedSizes, type DecoderPorts } from './decoder-ports.ts';
 import { extractBlocks, Uncuttable } from './extract.ts';
+import { mayExceedFloat16 } from './float16-range.ts';
 import { Flow } from './flow.ts';
 import { keepLastLogits, LOGITS_FROM } from './last-logits.ts';
 import { groupByLayer, laterInputsOf, tokenValues } from './layer-boundaries.ts';
@@ -21,6 +22,7 @@ interface CutDecoder {
   readonly feeds: readonly FeedInfo[];
   readonly inPlace: boolean;
   readonly batches: boolean;
+  readonly exceedsFloat16: boolean;
   readonly notes: readonly string[];
 }
 
@@ -75,7 +77,7 @@ export function cutDecoder(
         graphOf(block.model).output.length === block.state.length + block.activations.length,
     );
   const batches = inPlace && passesOnlyRows && takesUnequalRows(flow, ports);
-  return { blocks, feeds, inPlace, batches, notes };
+  return { blocks, feeds, inPlace, batches, exceedsFloat16: mayExceedFloat16(flow.graph), notes };
 }
 
 function cutByLayer(model: ModelProto, ports: DecoderPorts, hiddenSize?: number): CutBlock[] {

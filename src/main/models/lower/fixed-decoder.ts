@@ -8,6 +8,7 @@ import {
   type StateTensor,
 } from '../../../shared/decoder/state.ts';
 import { HIDDEN_STATE } from '../../../shared/decoder/step.ts';
+import { StagecoachError } from '../../../shared/errors.ts';
 import { nodesIn, subgraphsOf } from '../../../shared/onnx/walk.ts';
 import { DTYPES } from '../../../shared/tensor.ts';
 import { elementTypes } from '../cut/element-types.ts';
@@ -32,6 +33,8 @@ export function fixDecoder(
   frame: Frame,
   needs: Needs,
 ): FixedGraph {
+  if (manifest.exceeds_float16 && (needs.float16 === true || needs.choosesFloat16))
+    throw tooLarge();
   checkFixable(model, manifest, layout);
   if (needs.float16) checkHalvable(model);
   const graph = graphOf(model);
@@ -90,6 +93,15 @@ function checkFixable(model: ModelProto, manifest: LanguageManifest, layout: Dec
     (node) => node.opType === 'GroupQueryAttention' || subgraphsOf(node).length > 0,
   );
   if (odd) throw unfixable(`it has ${odd.opType} beside attention that is not fused`);
+}
+
+/** It is refused for every stage, since the head's gets the same stream as the layers. */
+function tooLarge(): StagecoachError {
+  return new StagecoachError(
+    'architecture_unsupported',
+    "This device computes in float16, and this model's hidden states can be too large for that.",
+    'Use --device auto, which then takes another device.',
+  );
 }
 
 /** Refuses what float16 gets wrong only in a long text, which the gate's short text can't reveal. */

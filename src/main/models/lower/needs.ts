@@ -19,6 +19,8 @@ export interface Needs {
   readonly lacks: readonly FusedOperator[];
   /** Whether it computes in float16, whatever the graph says. */
   readonly float16?: boolean;
+  /** Whether its provider takes a float32 graph, and may then compute in float16 by itself. */
+  readonly choosesFloat16?: boolean;
   readonly onlyQdq?: boolean;
   readonly failsOnAllowZero?: boolean;
   /** Whether it refuses a row of quantised weights whose last zero point has a byte to itself. */
@@ -45,7 +47,7 @@ export function needsOf({ ep, type }: Target): Needs {
     case 'qnn':
       return { ...plugin, float16: type !== 'gpu', pairsZeroPoints: true };
     case 'openvino':
-      return { ...plugin, float16: type === 'npu' };
+      return { ...plugin, float16: type === 'npu', choosesFloat16: type === 'gpu' };
     case 'vitisai':
       return { ...plugin, onlyQdq: true };
     default:

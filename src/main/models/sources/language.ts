@@ -110,6 +110,7 @@ async function importDecoder(
     in_place: cut.inPlace,
     batches: cut.batches,
     takes_one_token: ports.takesOneToken,
+    ...(cut.exceedsFloat16 && { exceeds_float16: true }),
     context_limit: facts.contextLimit ?? ASSUMED_CONTEXT_LIMIT,
     hidden_size: facts.hiddenSize ?? width,
     vocabulary_size: vocabularySize,
