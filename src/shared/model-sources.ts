@@ -1,4 +1,6 @@
 import { z } from 'zod';
+import { isCompanion, isGguf, withoutPart } from './gguf-names.ts';
+import { uniqueBy } from './lists.ts';
 
 /** The `proposal` of a `choice_needed` error. The answer is the same `add` with one `pick`. */
 export const choicesSchema = z.object({
@@ -10,14 +12,14 @@ export type ImportChoice = z.infer<typeof choicesSchema>['choices'][number];
 export interface ModelSource {
   /** The file or folder to import. */
   readonly path: string;
-  /** Of that folder, the files that were named, for the import to choose among. */
+  /** Of that folder, or beside that file, the files that were named. The import chooses among them. */
   readonly only?: string[];
   /** All the paths that it may need, which a browser has to send. */
   readonly members: readonly string[];
 }
 
 /** Files that hold a whole model, and never go with another. */
-const WHOLE = /\.(zip|tar|gguf)$/i;
+const WHOLE = /\.(zip|tar)$/i;
 const WEIGHTS = /\.(onnx|safetensors)$/i;
 /** What lies beside a model's weights. Any other JSON file may be a manifest. */
 const SETTINGS = /(config|token|vocab|index|modules|template).*\.json$/i;
@@ -34,17 +36,27 @@ export function baseNameOf(path: string): string {
 }
 
 /**
- * Sorts paths into models. A folder's path must end in a separator. Each folder and archive is a
- * model, and the loose files that lie side by side are one more.
+ * Sorts paths into models. A folder's path must end in a separator. Each folder, archive and
+ * GGUF file is a model, and the loose files that lie side by side are one more.
  */
 export function modelsAmong(paths: readonly string[]): ModelSource[] {
   const distinct = [...new Set(paths)];
-  return [...new Set(distinct.map(parentOf))].flatMap((parent) =>
-    modelsIn(
-      parent,
-      distinct.filter((path) => parentOf(path) === parent),
-    ),
-  );
+  return [...new Set(distinct.map(parentOf))].flatMap((parent) => {
+    const beside = distinct.filter((path) => parentOf(path) === parent);
+    const others = beside.filter((path) => !isGguf(path));
+    return [...ggufModelsIn(beside.filter(isGguf)), ...modelsIn(parent, others)];
+  });
+}
+
+/** The parts of a split file are one model. A vision projector is only named, so that the import can say that it is left out. */
+function ggufModelsIn(paths: readonly string[]): ModelSource[] {
+  const weights = paths.filter((path) => !isCompanion(path));
+  const companions = weights.length > 0 ? paths.filter(isCompanion) : [];
+  return uniqueBy(weights.length > 0 ? weights.toSorted() : paths, withoutPart).map((path) => ({
+    path,
+    only: companions.length > 0 ? [path, ...companions].map(baseNameOf) : undefined,
+    members: paths.filter((other) => withoutPart(other) === withoutPart(path)),
+  }));
 }
 
 function modelsIn(parent: string, paths: readonly string[]): ModelSource[] {

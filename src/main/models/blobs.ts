@@ -51,6 +51,12 @@ export async function* readRange(
   }
 }
 
+/** A range of a file, in one piece. */
+export async function readBytes(file: string, offset: number, length: number): Promise<Buffer> {
+  for await (const bytes of readRange(file, offset, length, length)) return bytes;
+  return Buffer.alloc(0);
+}
+
 /** The digest, in hex, of a file's first `bytes`. */
 export async function hashFile(
   file: string,

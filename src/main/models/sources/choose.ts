@@ -1,6 +1,7 @@
 import path from 'node:path';
 import { z } from 'zod';
 import { StagecoachError } from '../../../shared/errors.ts';
+import { isCompanion, isGguf, partsOf } from '../../../shared/gguf-names.ts';
 import { at, uniqueBy } from '../../../shared/lists.ts';
 import type { ImportChoice } from '../../../shared/model-sources.ts';
 import { readModelFile } from '../../../shared/onnx/model-file.ts';
@@ -19,6 +20,14 @@ import {
   SNAPSHOT,
   type Found,
 } from './contents.ts';
+import type { GgufModel } from './gguf/model.ts';
+import {
+  openBest,
+  openNamed,
+  variantsAmong,
+  variantsCalled,
+  type Variant,
+} from './gguf/variants.ts';
 import { hasImpostorName, refuseImpostor } from './impostors.ts';
 import type { ImportRequest } from './job.ts';
 import { besideFile, type ModelFiles } from './model-files.ts';
@@ -30,7 +39,15 @@ export type Choice =
   /** Graphs that have no manifest yet. `file` is where it would be. */
   | { readonly kind: 'several'; readonly file: string; readonly graphs: readonly string[] }
   /** `variants` are all the graphs among which `file` was chosen. */
-  | { readonly kind: 'onnx'; readonly file: string; readonly variants?: readonly string[] };
+  | { readonly kind: 'onnx'; readonly file: string; readonly variants?: readonly string[] }
+  /** `variants` are the files of all the model's variants, and `note` says why this one was chosen. */
+  | {
+      readonly kind: 'gguf';
+      readonly file: string;
+      readonly gguf: GgufModel;
+      readonly variants?: readonly string[];
+      readonly note?: string;
+    };
 
 type Options = Pick<ImportRequest, 'quantize' | 'only' | 'manifest' | 'pick'>;
 
@@ -62,10 +79,16 @@ export class Chooser {
 
   async choose(): Promise<Choice> {
     const { pick } = this.options;
-    if (pick === undefined) return this.from(this.source.picked);
+    const { picked: named, repository } = this.source;
+    const exists = (place: string): boolean =>
+      this.files.has(place) || this.files.list().some((name) => isInside(place, name));
+    if (repository !== undefined && named !== '' && !exists(named)) {
+      const message = `"${repository}" has no file or folder "${named}", and no such file is here.`;
+      throw new StagecoachError('file_unreadable', message, 'Check the spelling.');
+    }
+    if (pick === undefined) return this.from(named);
     const picked = besideFile(path.posix.join(this.base, '_'), pick).replace(/^\.$|\/$/, '');
-    if (this.files.has(picked) || this.files.list().some((name) => isInside(picked, name)))
-      return this.from(picked);
+    if (exists(picked)) return this.from(picked);
     const message = `The source has no file or folder "${pick}".`;
     throw new StagecoachError('file_unreadable', message, 'Add it without --pick.', 'pick');
   }
@@ -73,10 +96,12 @@ export class Chooser {
   /** After the import: names the files that a person may wrongly believe to be part of the model. */
   leftOut(choice: Choice): string[] {
     const { files, considered } = this;
-    const variants = new Set(choice.kind === 'onnx' ? choice.variants : []);
+    const variants = new Set('variants' in choice ? choice.variants : []);
+    const companions = choice.kind === 'gguf' ? considered.filter(isCompanion) : [];
     const unread = considered.filter(
       (name) =>
-        (/\.(onnx|safetensors|zip|tar)$/i.test(name) || hasImpostorName(name)) &&
+        (/\.(onnx|safetensors|gguf|zip|tar)$/i.test(name) || hasImpostorName(name)) &&
+        !companions.includes(name) &&
         !isAdapterFile(name) &&
         !files.used.has(name) &&
         !variants.has(name),
@@ -87,6 +112,8 @@ export class Chooser {
     const say = (what: string, names: readonly string[]): string[] =>
       names.length === 0 ? [] : [`${what}: ${inWords(names)}.`];
     return [
+      ...(choice.kind === 'gguf' && choice.note !== undefined ? [choice.note] : []),
+      ...say('Text needs none of these files, so they were left out', companions.map(this.shown)),
       ...say('These files are not part of it, and were left out', unread.map(this.shown)),
       ...say('It runs without the adapter', adapters),
       ...say('These folders are links or lie too deep, and were not looked into', unlisted),
@@ -109,6 +136,11 @@ export class Chooser {
     const { files } = this;
     if (!files.has(picked)) return this.inFolder(picked);
     if (isAdapterFile(picked)) throw await this.adapterAlone(picked);
+    if (await isGgufFile(files, picked)) {
+      this.considered = (this.options.only ?? []).map((name) => path.posix.join(this.base, name));
+      const gguf = await openNamed(files, picked, this.source.repository);
+      return { kind: 'gguf', file: gguf.header.name, gguf };
+    }
     const weightsOf = /^(.+\.onnx)([._]data(_\d+)?)$/i.exec(picked)?.[1];
     if (isOnnx(picked) || weightsOf) return { kind: 'onnx', file: weightsOf ?? picked };
     if (isCheckpointFile(picked)) return { kind: 'checkpoint', file: picked };
@@ -129,8 +161,8 @@ export class Chooser {
     this.considered = names;
     const manifestFile = path.posix.join(folder, 'stagecoach.json');
     if (options.manifest !== undefined) return { kind: 'stage_graph', file: manifestFile };
-    const models = await modelsAmong(files, folder, names);
-    if (models.length === 0) throw await this.nothingIn(folder, names);
+    const models = this.source.quant ? [] : await modelsAmong(files, folder, names);
+    if (models.length === 0) return this.ofGgufFiles(folder, names);
     // As for transformers, a folder that is itself a model is that model, whatever lies below.
     const own = models.filter((model) => model.folder === folder && model.isDescribed);
     const rivals = own.length > 0 ? own : models;
@@ -161,6 +193,33 @@ export class Chooser {
       undefined,
       { choices: [{ pick, label: 'The base model alone, without the adapter' }] },
     );
+  }
+
+  private async ofGgufFiles(folder: string, names: readonly string[]): Promise<Choice> {
+    const { quant, repository } = this.source;
+    const all = variantsAmong(names);
+    if (all.length === 0 && quant === undefined) throw await this.nothingIn(folder, names);
+    const isNamed = quant !== undefined && quant.toLowerCase() !== 'latest';
+    const wanted = isNamed ? variantsCalled(all, quant) : all;
+    if (wanted.length === 0) throw noVariant(`${repository ?? ''}:${quant ?? ''}`, all);
+    const models = uniqueBy(wanted, ({ model }) => model);
+    if (models.length > 1)
+      throw severalModels(
+        models.map(({ file }) => this.shown(file)).map((pick) => ({ pick, label: pick })),
+      );
+    const variants = all.flatMap(({ file }) => partsOf(file));
+    if (isNamed || wanted.length === 1)
+      return {
+        kind: 'gguf',
+        file: at(wanted, 0).file,
+        gguf: await openNamed(this.files, at(wanted, 0).file, repository),
+        variants,
+      };
+    const { variant, gguf } = await openBest(this.files, wanted);
+    const another = repository === undefined ? 'by its own path' : `as ${repository}:VARIANT`;
+    const others = inWords(wanted.filter((one) => one !== variant).map(labelOf));
+    const note = `Of ${wanted.length} variants, ${labelOf(variant)} balances size and quality best. Add another ${another}: ${others}.`;
+    return { kind: 'gguf', file: variant.file, gguf, variants, note };
   }
 
   private async choicesOf(
@@ -231,17 +290,39 @@ export class Chooser {
   private async nothingIn(folder: string, names: readonly string[]): Promise<StagecoachError> {
     const adapter = names.find(isAdapterFile);
     if (adapter !== undefined) return this.adapterAlone(adapter);
+    const companion = names.find(isCompanion);
+    if (companion !== undefined) await openNamed(this.files, companion, undefined);
     const impostor = names.find(hasImpostorName);
     if (impostor !== undefined) refuseImpostor(undefined, impostor);
     const inner = [...names.filter((name) => /\.zip$/i.test(name)), ...this.unlisted()];
     return new StagecoachError(
       'file_unreadable',
-      `No model was found${folder === '' ? '' : ` in "${folder}"`}: there is no .onnx, .safetensors or stagecoach.json file.`,
+      `No model was found${folder === '' ? '' : ` in "${folder}"`}: there is no .gguf, .onnx, .safetensors or stagecoach.json file.`,
       inner.length > 0
         ? `Add what may hold one by its own path: ${inWords(inner)}.`
         : 'Add the folder that holds one.',
     );
   }
+}
+
+/** Ollama's blobs have no extension. The hub is not asked for a file just to see what it is. */
+async function isGgufFile(files: ModelFiles, name: string): Promise<boolean> {
+  if (isGguf(name)) return true;
+  if (files.bytesToFetch(name) > 0 || files.sizeOf(name) < 4) return false;
+  return (await files.read(name, 0, 4)).toString() === 'GGUF';
+}
+
+const labelOf = ({ name, file }: Variant): string => name || path.posix.basename(file);
+
+function noVariant(address: string, variants: readonly Variant[]): StagecoachError {
+  const names = [...new Set(variants.map(labelOf))].slice(0, MAX_CHOICES);
+  return new StagecoachError(
+    'file_unreadable',
+    `There is no GGUF file for "${address}".`,
+    names.length > 0
+      ? `Name one of its variants: ${names.join(', ')}.`
+      : 'The repository has no GGUF model, so leave out the colon and what follows it.',
+  );
 }
 
 function severalModels(

@@ -19,11 +19,13 @@ import {
   blobsOfWeight,
   ownHashesOf,
   storeRows,
+  weightsIn,
   type Prepared,
   type TensorSpec,
   type Weight,
 } from '../weights/convert.ts';
 import { onAllCores } from '../weights/cores.ts';
+import { storeKept } from '../weights/kept.ts';
 import { formatOf } from '../weights/quantize.ts';
 import { tensorInFile, type SourceTensor } from '../weights/source-tensor.ts';
 import type { Job } from './job.ts';
@@ -42,10 +44,8 @@ export interface WeightSource {
   readonly quantization: Quantization;
   /** The files that hold the weights. */
   readonly names: readonly string[];
-  /** All its tensors, if they are known before the files are read. */
-  readonly found?: Graph['found'];
-  /** What the owner reads while they are converted. */
-  readonly text: string;
+  /** The tensors that keep the type which they have in the files, whatever `quantization` says. */
+  readonly keeps?: (name: string) => boolean;
   readonly read: (name: string) => Promise<FileTensors>;
 }
 
@@ -66,10 +66,12 @@ const RESULTS_VERSION = 4;
 /** Returns the decoder, and a sentence on what was left out, which is empty if nothing was. */
 export async function convertWeights(
   job: Job,
-  { architecture, quantization, names, found, text, read }: WeightSource,
+  { architecture, quantization, names, keeps, read }: WeightSource,
 ): Promise<{ model: ModelProto; leftOut: string }> {
   const { files, blobs, report } = job;
-  const { graph } = architecture.describe(quantization, found);
+  const { graph } = architecture.describe(quantization);
+  const unrounded = keeps ? 'Copying the weights' : 'Converting to float32';
+  const text = quantization === 'none' ? unrounded : `Quantising to ${quantization}`;
   const sizes = names.map((name) => files.sizeOf(name));
   const converted: ConvertedFile[] = [];
   for (const [index, name] of names.entries()) {
@@ -78,8 +80,8 @@ export async function convertWeights(
       report({ text, done_bytes: doneBytes, total_bytes: sum(sizes) });
     };
     const convert = async (into: Blobs): Promise<ConvertedFile> =>
-      convertFile(graph, await read(name), into, onProgress);
-    converted.push(await convertOnce(job, name, quantization, convert));
+      convertFile(graph, await read(name), keeps, into, onProgress);
+    converted.push(await convertOnce(job, name, quantization + (keeps ? '-kept' : ''), convert));
     // The file counts as used even if an earlier attempt's results served in its place.
     files.used.add(name);
   }
@@ -115,13 +117,13 @@ export function bytesToConvert({ architecture, quantization, names }: WeightSour
 async function convertOnce(
   job: Job,
   file: string,
-  quantization: Quantization,
+  form: string,
   convert: (into: Blobs) => Promise<ConvertedFile>,
 ): Promise<ConvertedFile> {
   const kept = job.files.folderForResults(file);
   if (kept === undefined) return convert(job.blobs);
   const blobs = new Blobs(kept);
-  const list = path.join(kept, `${quantization}.${RESULTS_VERSION}.json`);
+  const list = path.join(kept, `${form}.${RESULTS_VERSION}.json`);
   if (!(await isWhole(list, blobs))) writeJson(list, await convert(blobs));
   job.files.discard(file);
   const converted = readResults(list);
@@ -153,6 +155,7 @@ async function isWhole(list: string, blobs: Blobs): Promise<boolean> {
 async function convertFile(
   graph: Graph,
   { tensors: stored, unneeded }: FileTensors,
+  keeps: WeightSource['keeps'],
   blobs: Blobs,
   onProgress: (share: number) => void,
 ): Promise<ConvertedFile> {
@@ -182,6 +185,11 @@ async function convertFile(
   let done = 0;
   const store = async (stack: Described[], isFinal: boolean): Promise<[string, Weight][]> => {
     onProgress(done / total);
+    if (keeps?.(at(stack, 0).name)) {
+      const kept = await storeKept(blobs, stack);
+      done += elementsIn(stack);
+      return kept;
+    }
     const prepared: Prepared[] = [];
     for (const { spec, ...tensor } of stack) {
       const balance = isFinal ? await balanceOf(spec, factorsOf) : {};
@@ -190,11 +198,7 @@ async function convertFile(
     const format = isFinal ? formatOf(at(stack, 0).spec, graph.quantization) : undefined;
     const files = await storeRows(blobs, prepared, format);
     done += elementsIn(stack);
-    const rows = stack.map(({ shape }) => shape[0] ?? 0);
-    return stack.map(({ name, shape }, index) => {
-      const inStack = [sum(rows.slice(0, index)), sum(rows)] as const;
-      return [name, { shape, ...files, ...(stack.length > 1 && { inStack }) }];
-    });
+    return weightsIn(files, stack);
   };
   const weights = await onAllCores(stacksOf(tensors.filter(canBalance)), (stack) =>
     store(stack, true),

@@ -4,7 +4,7 @@ import path from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { listFiles, modelInfo, type ListFileEntry } from '@huggingface/hub';
 import { codeOf, StagecoachError } from '../../../shared/errors.ts';
-import { checkFreeSpace, hashFile, sha256 } from '../blobs.ts';
+import { checkFreeSpace, hashFile, readBytes, sha256 } from '../blobs.ts';
 import {
   askHub,
   backoffMs,
@@ -121,26 +121,42 @@ export class HubFiles extends ModelFiles {
     };
   }
 
+  /** It begins the file's download, so these bytes too are checked against the hash in the end. */
+  override async read(name: string, start: number, length: number): Promise<Buffer> {
+    await this.fetchUpTo(name, start + length);
+    return readBytes(this.localPath(name), start, length);
+  }
+
   protected async fetch(name: string): Promise<string> {
     const file = this.localPath(name);
     if (this.verified.has(name)) return file;
+    await this.fetchUpTo(name, this.sizeOf(name));
+    await this.verify(name, file);
+    return file;
+  }
+
+  private async fetchUpTo(name: string, end: number): Promise<void> {
+    const file = this.localPath(name);
     fs.appendFileSync(file, '');
     const held = (): number => fs.statSync(file).size;
-    checkFreeSpace(this.folder, this.bytesToFetch(name));
-    for (let fruitless = 0; held() < this.sizeOf(name);) {
+    checkFreeSpace(this.folder, end - held());
+    for (let fruitless = 0; held() < end;) {
       const before = held();
-      const failure = await this.download(name, file, before);
+      const failure = await this.download(name, file, before, end);
       fruitless = held() > before ? 0 : fruitless + 1;
       if (fruitless >= FRUITLESS_TRIES)
         throw hubFailure(`"${name}"`, failure ?? 'the reply was empty');
       if (failure) await sleep(backoffMs(fruitless));
     }
-    await this.verify(name, file);
-    return file;
   }
 
   /** Resolves with what broke the connection, if anything did. */
-  private async download(name: string, file: string, offset: number): Promise<unknown> {
+  private async download(
+    name: string,
+    file: string,
+    offset: number,
+    end: number,
+  ): Promise<unknown> {
     const url = `${this.baseUrl}/${name.split('/').map(encodeURIComponent).join('/')}`;
     const size = this.sizeOf(name);
     const handle = await fs.promises.open(file, 'r+');
@@ -150,7 +166,7 @@ export class HubFiles extends ModelFiles {
       let position = response.status === 206 ? offset : 0;
       for await (const chunk of (response.body ?? []) as AsyncIterable<Uint8Array>) {
         position += (await handle.write(chunk, 0, chunk.length, position)).bytesWritten;
-        if (position > size) break;
+        if (position > size || (position >= end && end < size)) break;
         this.report({ text: `Downloading ${name}`, done_bytes: position, total_bytes: size });
       }
       return undefined;

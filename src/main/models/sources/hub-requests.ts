@@ -9,6 +9,8 @@ export interface HubAddress {
   readonly revision: string;
   /** A file or folder in the repository, or ''. */
   readonly inside: string;
+  /** The variant of a GGUF model, such as Q4_K_M. */
+  readonly quant?: string;
 }
 
 const TRIES = 4;
@@ -107,7 +109,7 @@ export function hubFailure(what: string, error: unknown): StagecoachError {
   );
 }
 
-/** Reads `OWNER/NAME`, or the URL of a model, or of one of its files or folders. */
+/** Reads `OWNER/NAME`, `OWNER/NAME:QUANT`, `OWNER/NAME/PATH`, or the URL of a model, a file or a folder. */
 export function parseHubAddress(source: string): HubAddress | undefined {
   const site = /^(https?:\/\/)?(www\.)?(huggingface\.co|hf\.co)\//i;
   const text = source.trim();
@@ -115,14 +117,13 @@ export function parseHubAddress(source: string): HubAddress | undefined {
     .replace(site, '')
     .replace(/[?#].*$/, '')
     .replace(/\/$/, '');
-  const match = /^(\w[\w.-]*\/\w[\w.-]*)(?:\/(?:tree|blob|resolve)\/([^/]+)(?:\/(.+))?)?$/.exec(
-    rest,
-  );
-  const [, repository, revision = 'main', inside = ''] = match ?? [];
+  const form =
+    /^(\w[\w.-]*\/\w[\w.-]*)(?::([\w.-]+)|(?:\/(?:tree|blob|resolve)\/([^/]+))?(?:\/(.+))?)$/;
+  const [, repository, quant, revision = 'main', inside = ''] = form.exec(rest) ?? [];
   // "models/net.onnx" is a mistyped path, not a repository.
   const looksLikeFile =
-    !site.test(text) && /\.(onnx|zip|json|safetensors)$/i.test(repository ?? '');
+    !site.test(text) && /\.(onnx|zip|json|safetensors|gguf)$/i.test(repository ?? '');
   if (repository === undefined || looksLikeFile) return undefined;
   // Unlike decodeURIComponent, this takes a % that starts no escape.
-  return { repository, revision: unescape(revision), inside: unescape(inside) };
+  return { repository, revision: unescape(revision), inside: unescape(inside), quant };
 }

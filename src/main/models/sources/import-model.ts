@@ -8,6 +8,7 @@ import { importArtifact } from './artifact.ts';
 import { convertCheckpoint } from './checkpoint.ts';
 import { Chooser, type Choice } from './choose.ts';
 import { withEmbedding } from './encoder.ts';
+import { convertGguf } from './gguf/import.ts';
 import type { ImportRequest, ImportResult, Job, NamedManifest, Report } from './job.ts';
 import { importIfDecoder } from './language.ts';
 import { nameFor } from './naming.ts';
@@ -21,22 +22,31 @@ import { importStageGraph } from './stage-graph.ts';
 async function importChoice(
   job: Job,
   choice: Choice,
-  { quantize, asGraph, manifest, pick }: ImportRequest,
+  { quantize, asGraph, manifest, pick, stagingFolder }: ImportRequest,
   source: Source,
 ): Promise<NamedManifest> {
   const { file } = choice;
-  if (choice.kind !== 'checkpoint' && quantize !== undefined && quantize !== 'none') {
+  if (
+    !['checkpoint', 'gguf'].includes(choice.kind) &&
+    quantize !== undefined &&
+    quantize !== 'none'
+  ) {
     throw new StagecoachError(
       'invalid_request',
-      '--quantize is for safetensors checkpoints, and this model is ONNX.',
+      '--quantize is for safetensors checkpoints and GGUF files, and this model is ONNX.',
       'Leave it out.',
     );
   }
-  const importGraph = async (model: ModelProto, note?: string): Promise<NamedManifest> => {
-    const decoder = asGraph ? undefined : await importIfDecoder(job, model, file);
+  const importGraph = async (
+    model: ModelProto,
+    note?: string,
+    files = job.files,
+  ): Promise<NamedManifest> => {
+    const described = { ...job, files };
+    const decoder = asGraph ? undefined : await importIfDecoder(described, model, file);
     const graph = decoder?.kind ? decoder : await importPlainGraph(job, model);
     const result =
-      graph.kind === 'graph' && !asGraph ? await withEmbedding(job, graph, file) : graph;
+      graph.kind === 'graph' && !asGraph ? await withEmbedding(described, graph, file) : graph;
     const notes = [...new Set([note ?? [], decoder?.notes ?? [], result.notes].flat())];
     return { manifest: { ...result, notes } };
   };
@@ -49,6 +59,11 @@ async function importChoice(
     case 'checkpoint': {
       const { model, note } = await convertCheckpoint(job, file, quantize);
       return importGraph(model, note);
+    }
+    case 'gguf': {
+      const folder = path.join(stagingFolder, 'described');
+      const { model, note, described } = await convertGguf(job, choice.gguf, quantize, folder);
+      return importGraph(model, note, described);
     }
     case 'artifact':
       return importArtifact(job, file);
@@ -78,9 +93,7 @@ export async function importModel(request: ImportRequest, report: Report): Promi
   return {
     id: hash,
     name:
-      name ??
-      source.name ??
-      (await nameFor(source, { file: choice.file, pick: request.pick, manifest })),
+      name ?? source.name ?? (await nameFor(source, { ...choice, pick: request.pick, manifest })),
     notes: [...(source.notes ?? []), ...chooser.leftOut(choice)],
     fingerprint: source.downloaded
       ? request.source

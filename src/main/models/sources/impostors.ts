@@ -1,7 +1,7 @@
 import fs from 'node:fs';
 import { StagecoachError, type ErrorCode } from '../../../shared/errors.ts';
 
-const EXPORT = "Add the model's ONNX export or its safetensors checkpoint instead.";
+const EXPORT = "Add the model's GGUF file, its safetensors checkpoint or its ONNX export instead.";
 
 /** Files that people take for a model, known by their first bytes or their name. */
 const IMPOSTORS: { start?: RegExp; name?: RegExp; code: ErrorCode; is: string; remedy: string }[] =
@@ -19,11 +19,10 @@ const IMPOSTORS: { start?: RegExp; name?: RegExp; code: ErrorCode; is: string; r
       remedy: "Use the page's download button, or add the model by its Hugging Face id.",
     },
     {
-      start: /^GGUF/,
-      name: /\.gguf$/i,
-      code: 'weight_format_unsupported',
-      is: 'a GGUF file, which is for llama.cpp',
-      remedy: EXPORT,
+      name: /\.gguf(\.part\d+of\d+|-split-[a-z])$/i,
+      code: 'file_damaged',
+      is: 'a piece of a GGUF file that was cut up for the upload',
+      remedy: 'Join the pieces into one .gguf file, with "copy /b" or "cat", and add that.',
     },
     {
       start: /^PK.{28}[^/]*\/data\.pkl/s,

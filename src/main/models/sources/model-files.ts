@@ -3,6 +3,7 @@ import path from 'node:path';
 import { StagecoachError } from '../../../shared/errors.ts';
 import { JSON_LIMITS, parsePythonJson } from '../../../shared/json-limits.ts';
 import { readJson } from '../../home/text-files.ts';
+import { readBytes } from '../blobs.ts';
 import { refuseImpostor } from './impostors.ts';
 
 const MAX_DEPTH = 4;
@@ -57,6 +58,11 @@ export abstract class ModelFiles {
     refuseImpostor(file, name);
     this.used.add(name);
     return file;
+  }
+
+  /** Some bytes near the start of a file. The rest of it need not be here yet. */
+  async read(name: string, start: number, length: number): Promise<Buffer> {
+    return readBytes(await this.open(name), start, length);
   }
 
   async json(name: string): Promise<unknown> {

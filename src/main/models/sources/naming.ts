@@ -2,8 +2,12 @@
 import os from 'node:os';
 import path from 'node:path';
 import { z } from 'zod';
+import { splitVariant, stemOf } from '../../../shared/gguf-names.ts';
 import { ignore } from '../../../shared/waiting.ts';
 import type { Manifest } from '../manifest.ts';
+import type { GgufHeader } from './gguf/header.ts';
+import { textOf } from './gguf/metadata.ts';
+import type { GgufModel } from './gguf/model.ts';
 import type { ModelFiles } from './model-files.ts';
 import { isVariantFolder } from './variants.ts';
 
@@ -21,6 +25,8 @@ const MAX_LENGTH = 100;
 /** What exporters and trainers call every model, its files and its folders. */
 const GENERIC =
   /^((decoder_)?model([_.-].*)?|(genai_|generation_|tokenizer_)?config|tokenizer|modules|chat_template|stagecoach|manifest|consolidated|weights|models|checkpoints?(-\d+)?|out(puts?)?|results?|export(s|ed)?|saved(_model)?|merged|final|best|latest|build|dist|archive|0_Transformer|snapshots|[0-9a-f]{40})$/i;
+/** What converters call every GGUF file or model, and what stores call their files. */
+const GENERIC_GGUF = /^(ggml-model|unsloth|gguf|hf|blobs|(sha256[:-])?[0-9a-f]{64})$/i;
 /** Folders where any model may lie. The folders above them say nothing about the model. */
 const COMMON_FOLDER = /^(downloads|desktop|documents|te?mp|[a-z]:)$/i;
 const CACHED = /^models--(.+?--)?/;
@@ -43,8 +49,17 @@ export function ownPartsOf(source: string, isFile: boolean): string[] {
 /** `file` is the model's main file, and `pick` the owner's answer to a choice. */
 export async function nameFor(
   source: Origin,
-  { file, pick, manifest }: { file: string; pick?: string; manifest?: Manifest },
+  {
+    file,
+    pick,
+    manifest,
+    gguf,
+  }: { file: string; pick?: string; manifest?: Manifest; gguf?: GgufModel },
 ): Promise<string> {
+  if (gguf)
+    return nameOfGguf(source, file, gguf.header)
+      .replace(/\p{Cc}/gu, '')
+      .slice(0, MAX_LENGTH);
   const { parts, repository } = source;
   const relative = path.posix.relative(`/${source.picked}`, `/${file}`);
   const inner = partsOf(withoutExtension(relative)).filter((part) => part !== '..');
@@ -64,6 +79,25 @@ export async function nameFor(
     (await nameByContent(source, file, manifest));
   const step = all.findLast((part) => /^checkpoint-\d+$/.test(part));
   return [telling.replace(/\p{Cc}/gu, '').slice(0, MAX_LENGTH), step ?? []].flat().join('-');
+}
+
+/** The variant is a part of the name, since people keep several of one model. */
+function nameOfGguf(
+  { repository, parts, files, picked }: Origin,
+  file: string,
+  header: GgufHeader,
+): string {
+  const { model, variant } = splitVariant(stemOf(file));
+  const tells = (name: string): boolean => isTelling(name) && !GENERIC_GGUF.test(name);
+  if (tells(model)) return stemOf(file);
+  const folder = parts.at(files.has(picked) ? -2 : -1);
+  const others = [
+    path.posix.basename(repository ?? ''),
+    textOf(header, 'general.name'),
+    folder ?? '',
+  ];
+  const telling = others.map((name) => name.trim().replace(/[._-]gguf$/i, '')).find(tells);
+  return [telling ?? textOf(header, 'general.architecture'), variant].filter(Boolean).join('-');
 }
 
 const text = z.string().catch('');

@@ -16,6 +16,8 @@ export interface Source extends Origin {
   /** What another program calls the model, and what that program has of it that an import leaves out. */
   readonly name?: string;
   readonly notes?: readonly string[];
+  /** The variant of a GGUF model that its address names. */
+  readonly quant?: string;
   /** What was downloaded. Ask only after a successful import. */
   readonly downloaded?: () => Download;
 }
@@ -35,8 +37,8 @@ export async function openSource(request: ImportRequest, report: Report): Promis
   if (hub) {
     const { HubFiles } = await import('./hub-files.ts');
     const files = await HubFiles.connect(hub, downloadFolder, report);
-    const { repository, inside: picked } = hub;
-    return { files, picked, parts: [], repository, downloaded: () => files.downloaded() };
+    const { repository, inside: picked, quant } = hub;
+    return { files, picked, quant, parts: [], repository, downloaded: () => files.downloaded() };
   }
   const opened = openInPlace(source);
   if (!/\.zip$/i.test(source) || !opened.files.has(opened.picked)) return opened;

@@ -5,7 +5,7 @@ import { StagecoachError } from '../../../../shared/errors.ts';
 import { at } from '../../../../shared/lists.ts';
 import { formatSize, MIB } from '../../../../shared/sizes.ts';
 import { elementCount } from '../../../../shared/tensor.ts';
-import { readRange } from '../../blobs.ts';
+import type { ModelFiles } from '../model-files.ts';
 import { ggmlTypeOf } from './ggml-types.ts';
 
 /** Gemma 4 has the largest that we know, with 16 MiB. */
@@ -18,14 +18,7 @@ const MAX_AXES = 4;
 const FIRST_READ_BYTES = MIB / 4;
 const USUAL_ALIGNMENT = 32;
 
-/** A file on this PC or on the hub. */
-export interface GgufFile {
-  /** What messages call it. */
-  readonly name: string;
-  readonly bytes: number;
-  read(start: number, length: number): Promise<Buffer>;
-}
-
+type GgufFile = Pick<GgufHeader, 'name'> & { readonly bytes: number };
 type Scalar = number | boolean | string;
 export type GgufValue = Scalar | readonly Scalar[];
 
@@ -42,22 +35,12 @@ export interface GgufTensor {
 }
 
 export interface GgufHeader {
+  /** Of its file. */
+  readonly name: string;
   readonly keys: readonly string[];
   /** A list is decoded only when it is asked for, so a vocabulary costs little to pass over. */
   get(key: string): GgufValue | undefined;
   readonly tensors: readonly GgufTensor[];
-}
-
-/** A GGUF file on this PC. */
-export function localGguf(file: string, bytes: number, name: string): GgufFile {
-  return {
-    name,
-    bytes,
-    async read(start, length) {
-      for await (const piece of readRange(file, start, length, length)) return piece;
-      return Buffer.alloc(0);
-    },
-  };
 }
 
 export function damagedGguf(name: string, reason: string): StagecoachError {
@@ -66,7 +49,10 @@ export function damagedGguf(name: string, reason: string): StagecoachError {
 }
 
 /** Reads no more of the file than twice its header. */
-export async function readGgufHeader(file: GgufFile): Promise<GgufHeader> {
+export async function readGgufHeader(files: ModelFiles, name: string): Promise<GgufHeader> {
+  const file = { name, bytes: files.sizeOf(name) };
+  // This says what is wrong with a file that is missing.
+  if (file.bytes === 0) await files.open(name);
   let held = Buffer.alloc(0);
   for (;;) {
     try {
@@ -75,9 +61,7 @@ export async function readGgufHeader(file: GgufFile): Promise<GgufHeader> {
       if (!(error instanceof NeedsMore)) throw error;
       const wanted = Math.max(error.end, 2 * held.length, FIRST_READ_BYTES);
       const end = Math.min(wanted, file.bytes, MAX_HEADER_BYTES);
-      const more = await file.read(held.length, end - held.length);
-      if (held.length + more.length < end) throw damagedGguf(file.name, 'it ends too early');
-      held = Buffer.concat([held, more]);
+      held = Buffer.concat([held, await files.read(name, held.length, end - held.length)]);
     }
   }
 }
@@ -197,7 +181,8 @@ function parseHeader(cursor: Cursor): GgufHeader {
   const dataStart = Math.ceil(cursor.offset / alignment) * alignment;
   const tensors = listed.map((tensor) => ({ ...tensor, start: dataStart + tensor.start }));
   checkPlaces(cursor.file, tensors, alignment);
-  return { keys: [...values.keys()], get: (key) => values.get(key)?.(), tensors };
+  const { name } = cursor.file;
+  return { name, keys: [...values.keys()], get: (key) => values.get(key)?.(), tensors };
 }
 
 function checkVersion(name: string, version: number): void {

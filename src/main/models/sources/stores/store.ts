@@ -4,6 +4,7 @@ import fs from 'node:fs';
 import os from 'node:os';
 import path from 'node:path';
 import type { StoreEnvironment } from '../../../../shared/discover.ts';
+import { isCompanion, isGguf, withoutPart } from '../../../../shared/gguf-names.ts';
 import { sum } from '../../../../shared/lists.ts';
 import { MIB } from '../../../../shared/sizes.ts';
 import { readText } from '../../../home/text-files.ts';
@@ -32,9 +33,6 @@ export interface Listed {
 }
 
 const MAX_SETTINGS_BYTES = MIB;
-const SPLIT = /-\d{5}-of-\d{5}(?=\.gguf$)/i;
-/** GGUF files that only go with a model: its vision projector, its draft head, its quantiser's statistics. */
-const COMPANION = /mmproj|^mtp-|(^|[._-])imatrix(_\w+)?\.gguf$/i;
 const WEIGHTS = /\.(safetensors|onnx)$|^pytorch_model.*\.bin$/i;
 
 /** Undefined if it fails. */
@@ -105,14 +103,11 @@ export function heldOf(source: string, name: string, files: readonly Listed[]): 
   };
 }
 
-const isGguf = ({ file }: Listed): boolean => /\.gguf$/i.test(file);
-
 /** A model for each GGUF file, or for each set of files that one was split into. */
 export function ggufModelsAmong(files: readonly Listed[]): Held[] {
   const sets = new Map<string, [Listed, ...Listed[]]>();
-  for (const entry of files.filter(isGguf)) {
-    if (COMPANION.test(path.basename(entry.file))) continue;
-    const whole = entry.file.replace(SPLIT, '');
+  for (const entry of files.filter(({ file }) => isGguf(file) && !isCompanion(file))) {
+    const whole = withoutPart(entry.file);
     sets.set(whole, [...(sets.get(whole) ?? []), entry] as [Listed, ...Listed[]]);
   }
   return [...sets].map(([whole, set]) => heldOf(set[0].file, path.parse(whole).name, set));
@@ -120,7 +115,7 @@ export function ggufModelsAmong(files: readonly Listed[]): Held[] {
 
 /** A folder as one model, if any of its files hold weights in another form than GGUF. */
 export function folderModel(folder: string, name: string, files: readonly Listed[]): Held[] {
-  const own = files.filter((entry) => !isGguf(entry));
+  const own = files.filter(({ file }) => !isGguf(file));
   const hasWeights = own.some(({ file }) => WEIGHTS.test(path.basename(file)));
   return hasWeights ? [heldOf(folder, name, own)] : [];
 }

@@ -1,0 +1,92 @@
+// A GGUF model as a source of weights.
+import fs from 'node:fs';
+import path from 'node:path';
+import type { ModelProto } from 'onnx-buf';
+import type { Quantization } from '../../../../shared/bridge.ts';
+import { StagecoachError } from '../../../../shared/errors.ts';
+import { greatest, sum, uniqueBy } from '../../../../shared/lists.ts';
+import { byteCount, elementCount } from '../../../../shared/tensor.ts';
+import { checkFreeSpace } from '../../blobs.ts';
+import { storedIn } from '../../layers/decoder.ts';
+import type { Found } from '../../layers/graph.ts';
+import { keptTypeOf } from '../../weights/kept.ts';
+import { rowBytesOf, SOURCE_TYPES, type SourceType } from '../../weights/source-tensor.ts';
+import { bytesToConvert, convertWeights, type WeightSource } from '../conversion.ts';
+import type { Job } from '../job.ts';
+import { FolderFiles, type ModelFiles } from '../model-files.ts';
+import type { GgufModel } from './model.ts';
+import { sourceTensorOf } from './tensors.ts';
+
+/**
+ * Without `wanted`, the weights keep their types. `described` holds the config and the tokenizer as
+ * transformers would have them. They are written to `folder`, since those beside the file may be another model's.
+ */
+export async function convertGguf(
+  job: Job,
+  gguf: GgufModel,
+  wanted: Quantization | undefined,
+  folder: string,
+): Promise<{ model: ModelProto; note: string; described: ModelFiles }> {
+  const { files, blobs } = job;
+  const { architecture, parts } = gguf;
+  const types = typesIn(gguf);
+  const rounded = types.filter((type) => SOURCE_TYPES[type].weights > 1);
+  if (rounded.length > 0 && (wanted ?? 'none') !== 'none') {
+    throw new StagecoachError(
+      'invalid_request',
+      `"${gguf.header.name}" is quantised already (${rounded.join(', ')}), and would lose more as ${wanted}.`,
+      'Leave --quantize out, or add the variant that has the size you want.',
+      'quantize',
+    );
+  }
+  const source: WeightSource = {
+    architecture,
+    quantization: wanted ?? 'none',
+    keeps: wanted ? undefined : () => true,
+    names: parts.map(({ name }) => name),
+    async read(name) {
+      const { tensors = [], unneeded = [] } = parts.find((part) => part.name === name) ?? {};
+      const file = await files.open(name);
+      return { tensors: tensors.map((one) => sourceTensorOf(one, file, one.type)), unneeded };
+    },
+  };
+  const downloadBytes = greatest(source.names.map((name) => files.bytesToFetch(name)));
+  checkFreeSpace(blobs.folder, (wanted ? bytesToConvert(source) : keptBytes(gguf)) + downloadBytes);
+  const described = writeDescription(gguf, folder);
+
+  const { model, leftOut } = await convertWeights(job, source);
+  const weights = wanted
+    ? `with ${wanted === 'none' ? 'float32' : wanted} weights`
+    : `whose weights keep their values (${types.join(', ')})`;
+  return { model, note: `Built from GGUF, ${weights}.${leftOut}`, described };
+}
+
+/** The types of its matrices. The one with the most bytes comes first. */
+function typesIn({ parts }: GgufModel): SourceType[] {
+  const bytes = new Map<SourceType, number>();
+  for (const { type, shape } of parts.flatMap(({ tensors }) => tensors)) {
+    if (shape.length > 1)
+      bytes.set(type, (bytes.get(type) ?? 0) + rowBytesOf(type, elementCount(shape)));
+  }
+  return [...bytes].sort(([, a], [, b]) => b - a).map(([type]) => type);
+}
+
+/** What the model takes in the store if its weights keep their types. A tied table counts once. */
+export function keptBytes({ architecture, parts }: GgufModel): number {
+  const specs = architecture.describe('none').graph.tensors;
+  const found = new Map<string, Found>();
+  for (const { name, shape, type } of parts.flatMap(({ tensors }) => tensors))
+    found.set(name, { shape, type: keptTypeOf(specs.get(name) ?? { shape }, type) });
+  const stored = uniqueBy(
+    storedIn(architecture.describe('none', found).graph),
+    ({ name, source }) => ('piece' in source ? source.tensors.join() : name),
+  );
+  return sum(stored.map(({ dtype, shape }) => byteCount(dtype, shape)));
+}
+
+function writeDescription({ config, tokenizerFiles }: GgufModel, folder: string): ModelFiles {
+  fs.mkdirSync(folder);
+  for (const [name, json] of Object.entries({ 'config.json': config, ...tokenizerFiles() }))
+    fs.writeFileSync(path.join(folder, name), JSON.stringify(json));
+  return new FolderFiles(folder);
+}
