@@ -28,7 +28,7 @@ interface Length {
   readonly prefill?: number;
 }
 
-interface Size {
+export interface Size {
   readonly label: string;
   readonly shape: Shape;
   /** About a second's worth: short enough that the machine's speed is the same for both sides. */
@@ -60,9 +60,9 @@ export const SMALL: Size = {
   ],
 };
 
-const DECODE: Rate = ({ firstTokenMs, lastTokenMs, laterTokens }) =>
+export const DECODE: Rate = ({ firstTokenMs, lastTokenMs, laterTokens }) =>
   (1000 * laterTokens) / (lastTokenMs - firstTokenMs);
-const PREFILL: Rate = ({ firstTokenMs }, { prompts, cachedTokens }) =>
+export const PREFILL: Rate = ({ firstTokenMs }, { prompts, cachedTokens }) =>
   cachedTokens === 0 ? (1000 * at(prompts, 0).length) / firstTokenMs : undefined;
 
 /** The multiply-adds of a prompt's token with the layers' weights. Attention and the head are left out. */
@@ -81,7 +81,7 @@ function cacheBytesOf(shape: Shape, tokens: number): number {
 }
 
 /** A cold trial gives both rates. Decode's further trials are cheap, so it gets more of them. */
-async function runTrials(
+export async function runTrials(
   contest: Contest,
   length: Length,
   newTokens: number,
@@ -103,7 +103,11 @@ async function runTrials(
 }
 
 /** Against each peer's leanest settings. */
-function compareMemory({ label, memoryTarget }: Size, ours: Engine, peers: Engine[]): Measured {
+export function compareMemory(
+  { label, memoryTarget }: Pick<Size, 'label' | 'memoryTarget'>,
+  ours: Engine,
+  peers: Engine[],
+): Measured {
   const peaks = peers
     .map((engine) => ({ ...engine, mib: engine.peakBytes() / MIB }))
     .sort((a, b) => a.mib - b.mib);

@@ -44,7 +44,7 @@ function writeModel(folder: string): void {
 }
 
 /** In one pass, and without waiting for the disk, which an import does. */
-function copyAndHash(source: string, target: string): void {
+export function copyAndHash(source: string, target: string): void {
   const [from, to] = [fs.openSync(source, 'r'), fs.openSync(target, 'w')];
   const hash = createHash('sha256');
   const buffer = Buffer.allocUnsafe(4 * MIB);

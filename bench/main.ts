@@ -8,6 +8,7 @@ import { measureBatch } from './batch.ts';
 import { measureEventLoop } from './event-loop.ts';
 import { describeFigures, joinFigures, type Measured } from './figures.ts';
 import { LARGE, measureGeneration, SMALL } from './generation.ts';
+import { measureSmolLmGguf } from './gguf.ts';
 import { measureImport } from './import.ts';
 import { measureLending } from './lending.ts';
 import { measureMemory } from './memory.ts';
@@ -32,6 +33,7 @@ const QUICK_PARTS: Record<string, Part> = {
 };
 const PARTS: Record<string, Part> = {
   ...QUICK_PARTS,
+  'gguf-1.7b': measureSmolLmGguf,
   quantize: measureQuantize,
   'quality-135m': (folder, options) => measureQuality('135M', folder, options),
   'quality-1.7b': (folder, options) => measureQuality('1.7B', folder, options),

@@ -190,8 +190,8 @@ export async function measureQuality(
   return {
     comparisons: [whole, ...parts, size],
     targets: [
-      atMost(`${label}: ${name}, against ${LLAMA_CPP}`, whole.ratio, 1),
-      atMost(`${label}: size, against ${LLAMA_CPP}`, size.ratio, 1.1),
+      atMost(`${label}: ${name}, against ${LLAMA_CPP} Q4_0`, whole.ratio, 1),
+      atMost(`${label}: size, against ${LLAMA_CPP} Q4_0`, size.ratio, 1.1),
     ],
     facts: [{ name: `${label}: tokens of text`, value: ours.divergences.flat().length }],
   };

@@ -124,7 +124,7 @@ export async function startStagecoach(
   }
   return {
     name: STAGECOACH,
-    settings: 'int4',
+    settings: 'default',
     generate: (trial) => timeTrial(server, trial).finally(notePeak),
     cpuSeconds: () => ownProcesses().get(server.pid ?? 0) ?? 0,
     peakBytes: notePeak,

@@ -3,7 +3,7 @@ import type { Conditions, Engine } from '../engine.ts';
 import { installLlamaCpp, startPython } from './install.ts';
 import { peerEngine } from './peer.ts';
 
-export const LLAMA_CPP = 'llama.cpp Q4_0';
+export const LLAMA_CPP = 'llama.cpp';
 
 export interface LlamaSettings {
   readonly flashAttention: boolean;
