@@ -14,7 +14,9 @@ import { blobsOf, parseManifest } from '../src/main/models/manifest.ts';
 import { inlineTensor } from '../src/main/models/nodes.ts';
 import { checkPeerGraph, checkPeerManifest } from '../src/main/models/peer-graph.ts';
 import { decodeModel } from '../src/main/models/serialization.ts';
+import { openGguf } from '../src/main/models/sources/gguf/model.ts';
 import { importModel } from '../src/main/models/sources/import-model.ts';
+import { FolderFiles } from '../src/main/models/sources/model-files.ts';
 import { readSafetensors } from '../src/main/models/sources/safetensors.ts';
 import { convertRows } from '../src/main/models/weights/native.ts';
 import { readTensorFile } from '../src/main/models/tensor-files.ts';
@@ -39,6 +41,7 @@ import { importHere } from './support/import-here.ts';
 import { damagedBytes, damagedJson, damagedMessage, runs } from './support/mutations.ts';
 import { HYBRIDS, safetensors, tinyCheckpoint } from './support/tiny-checkpoint.ts';
 import { fusedDecoder, unfusedDecoder } from './support/tiny-decoders.ts';
+import { ggufFile, tinyGgufContents } from './support/tiny-gguf.ts';
 
 /** What JavaScript itself says of a slip in our code. */
 const SLIP =
@@ -251,6 +254,39 @@ describe('checkpoints', () => {
       importHere(folderWith({ ...CHECKPOINT, ...change }), { quantize: 'int4' }),
     );
   });
+});
+
+describe('GGUF files', () => {
+  const contents = tinyGgufContents({ config: SMALL, isQuantized: true });
+  const file = ggufFile(contents);
+  const headerBytes = file.indexOf('output.weight', file.indexOf('output_norm')) + 50;
+  // Without the vocabulary, which would get nearly all the damage.
+  const wordless = ggufFile(contents, {
+    'tokenizer.ggml.tokens': ['a'],
+    'tokenizer.ggml.token_type': [1],
+  });
+  const lists = Object.entries(contents.metadata).map(([key, value]) => [
+    key,
+    Array.isArray(value) ? value.slice(-3) : value,
+  ]);
+  const settings = damagedJson(Object.fromEntries(lists)).map((metadata) =>
+    ggufFile({ ...contents, metadata }),
+  );
+  const damaged = fc.oneof(
+    damagedBytes(wordless, headerBytes - (file.length - wordless.length)),
+    settings,
+  );
+
+  test('a damaged header is read or refused', () =>
+    survives(600, damaged, (bytes) => {
+      written('m.gguf', bytes);
+      return openGguf(new FolderFiles(scratch), 'm.gguf');
+    }));
+
+  test('a damaged file imports or is refused', () =>
+    survives(80, fc.oneof(damaged, damagedBytes(file, headerBytes)), (bytes) =>
+      importHere(written('m.gguf', bytes)),
+    ));
 });
 
 describe('manifests', () => {

@@ -12,6 +12,13 @@ import { dense, externalTensor, WEIGHT } from './support/graphs.ts';
 import { openHost } from './support/host.ts';
 import { tinyCheckpoint } from './support/tiny-checkpoint.ts';
 import { denseEncoder } from './support/tiny-encoder.ts';
+import {
+  floatTensor,
+  ggufFile,
+  splitGguf,
+  tinyGgufContents,
+  withUnreadType,
+} from './support/tiny-gguf.ts';
 
 const COMMIT = 'c'.repeat(40);
 type Interceptor = (name: string, response: http.ServerResponse, bytes: Buffer) => unknown;
@@ -98,6 +105,15 @@ test.each([
     'hf.co/owner/net/blob/refs%2Fpr%2F1/50%.onnx',
     { repository: 'owner/net', revision: 'refs/pr/1', inside: '50%.onnx' },
   ],
+  [
+    'hf.co/owner/net:Q4_K_M',
+    { repository: 'owner/net', revision: 'main', inside: '', quant: 'Q4_K_M' },
+  ],
+  [
+    'owner/net/Q8_0/a b.gguf',
+    { repository: 'owner/net', revision: 'main', inside: 'Q8_0/a b.gguf' },
+  ],
+  ['models/net.gguf', undefined],
   ['models/net.onnx', undefined],
   ['https://example.com/owner/net', undefined],
 ])('%s is read as a hub address', (text, address) => {
@@ -173,6 +189,57 @@ test("a file's URL fetches that file", async () => {
   const hub = await startHub(NET);
   await hub.add('https://huggingface.co/owner/net/blob/main/onnx/model_q4.onnx');
   expect(hub.downloads).toEqual(['onnx/model_q4.onnx']);
+});
+
+const SMALL = tinyGgufContents({ config: { num_hidden_layers: 1 }, isQuantized: true });
+/** A vision tower makes a file far larger than its header. */
+const TOWER = { 'v.patch_embd.weight': floatTensor([2 ** 18], new Float32Array(2 ** 18)) };
+const GGUFS = {
+  'Net-IQ2_M.gguf': ggufFile(SMALL, {}, { ...withUnreadType(SMALL), ...TOWER }),
+  'Net-Q4_K_M.gguf': ggufFile(SMALL, {}, TOWER),
+  ...splitGguf(SMALL, 'Q8_0/Net-Q8_0', 2),
+  'mmproj-F16.gguf': Uint8Array.of(1),
+};
+
+test('of a GGUF repository, one variant is fetched: the named one, or the usual one', async () => {
+  const hub = await startHub(GGUFS);
+  const { call, home } = await openHostFor(hub);
+  const fetched = () => [...new Set(hub.downloads.splice(0).map((line) => line.split(' ')[0]))];
+  expect(await call('add', { source: 'owner/net:q8_0' })).toMatchObject({
+    name: 'Net-Q8_0',
+    private: false,
+  });
+  expect(fetched()).toEqual(Object.keys(GGUFS).slice(2, 4));
+  const { name, notes } = await call('add', { source: 'owner/net' });
+  expect([name, fetched()]).toEqual(['Net-Q4_K_M', ['Net-Q4_K_M.gguf']]);
+  expect(notes.join(' ')).toMatch(/as owner\/net:VARIANT: Q8_0, IQ2_M\. .*mmproj-F16/);
+  await expect(call('add', { source: 'owner/net:Q5_0' })).rejects.toMatchObject({
+    remedy: 'Name one of its variants: Q4_K_M, Q8_0, IQ2_M.',
+  });
+  expect(fs.readdirSync(home.path('downloads'))).toEqual([]);
+});
+
+test('a GGUF file is judged by its header, from which its download then resumes', async () => {
+  const hub = await startHub(GGUFS);
+  const { call, home } = await openHostFor(hub);
+  // A download that wanted more than this would never end.
+  hub.intercept = (_, response, bytes) => (response.write(bytes.subarray(0, 2 ** 18)), true);
+  await expect(call('add', { source: 'owner/net/Net-IQ2_M.gguf' })).rejects.toMatchObject({
+    code: 'weight_format_unsupported',
+    remedy: 'The variant Q4_K_M works: add owner/net/Net-Q4_K_M.gguf.',
+  });
+  expect(fs.readdirSync(home.path('downloads'))).toEqual([]);
+  const headerOnly = hub.intercept;
+  hub.intercept = (...parameters) => hub.downloads.length === 1 && headerOnly(...parameters);
+  hub.downloads.length = 0;
+  await call('add', { source: 'owner/net/Net-Q4_K_M.gguf' });
+  expect(hub.downloads).toEqual(['Net-Q4_K_M.gguf', `Net-Q4_K_M.gguf bytes=${2 ** 18}-`]);
+});
+
+test('free disk is checked before the weights of a GGUF file are fetched', async () => {
+  const hub = await startHub(GGUFS, { 'Net-Q4_K_M.gguf': 2 ** 50 });
+  expect((await hub.add()).error.code).toBe('disk_full');
+  expect(hub.downloads).toEqual(['Net-Q4_K_M.gguf']);
 });
 
 test('a download resumes after a stall, and after a restart', async () => {

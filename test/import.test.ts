@@ -389,10 +389,10 @@ describe('what is refused, by name, leaving the store as it was', () => {
       /saved web page/,
     ],
     [
-      'a GGUF file',
+      'a cut GGUF file',
       file('llama.bin', 'GGUF\x03'),
-      'weight_format_unsupported',
-      /"llama.bin" is a GGUF/,
+      'file_damaged',
+      /"llama.bin" is not a whole GGUF/,
     ],
     [
       'a folder of PyTorch weights',

@@ -7,7 +7,9 @@ import { create as createTar } from 'tar';
 import { parseManifest } from '../../src/main/models/manifest.ts';
 import { inlineTensor, makeNode } from '../../src/main/models/nodes.ts';
 import { decodeModel } from '../../src/main/models/serialization.ts';
+import { readGgufHeader } from '../../src/main/models/sources/gguf/header.ts';
 import { importModel } from '../../src/main/models/sources/import-model.ts';
+import { FolderFiles } from '../../src/main/models/sources/model-files.ts';
 import { readSafetensors } from '../../src/main/models/sources/safetensors.ts';
 import { readTensorFile } from '../../src/main/models/tensor-files.ts';
 import { readModelFile } from '../../src/shared/onnx/model-file.ts';
@@ -15,6 +17,7 @@ import { seededTensor } from '../../src/shared/seeded.ts';
 import { encodeNpy } from '../../src/shared/tensor-saving.ts';
 import { DTYPES, type Tensor } from '../../src/shared/tensor.ts';
 import { ignore } from '../../src/shared/waiting.ts';
+import { ggufBytes } from '../gguf-bytes.ts';
 import { writeChatCheckpoint } from '../random-checkpoint.ts';
 import { listOf, type Case } from './case.ts';
 
@@ -93,6 +96,13 @@ export const FILE_CASES: Record<string, Case> = {
   'A safetensors header of 32 layers': (scale, folder) => {
     const file = path.join(checkpointOf(32 * scale, folder), 'model.safetensors');
     return () => readSafetensors(file, 'weights');
+  },
+  'A GGUF header of 50,000 tokens and 500 tensors': (scale, folder) => {
+    const tokens = listOf(50_000 * scale, (index) => `token${index}`);
+    const tensor = { shape: [8], type: 0, bytes: new Uint8Array(32) };
+    const tensors = listOf(500 * scale, (index) => [`blk.${index}.norm`, tensor] as const);
+    written(folder, 'model.gguf', ggufBytes({ tokens }, Object.fromEntries(tensors)));
+    return async () => (await readGgufHeader(new FolderFiles(folder), 'model.gguf')).get('tokens');
   },
   'The import of a checkpoint of 16 layers': (scale, folder) => {
     const checkpoint = checkpointOf(16 * scale, folder);

@@ -2,6 +2,8 @@ import { zipSync } from 'fflate';
 import { checkJson } from '../../src/main/api/bodies.ts';
 import { packZstd, unpackZstd } from '../../src/main/api/meshnet/compression.ts';
 import { decodeModel } from '../../src/main/models/serialization.ts';
+import { readGgufHeader } from '../../src/main/models/sources/gguf/header.ts';
+import { FolderFiles } from '../../src/main/models/sources/model-files.ts';
 import { readTensorFile } from '../../src/main/models/tensor-files.ts';
 import { messageOf } from '../../src/shared/errors.ts';
 import { JSON_LIMITS } from '../../src/shared/json-limits.ts';
@@ -9,6 +11,7 @@ import { unpack } from '../../src/shared/packing.ts';
 import { MIB } from '../../src/shared/sizes.ts';
 import { ignore } from '../../src/shared/waiting.ts';
 import type { Fact } from '../figures.ts';
+import { ggufBytes } from '../gguf-bytes.ts';
 import { listOf, type Parse } from './case.ts';
 import { written } from './files.ts';
 
@@ -40,6 +43,13 @@ const CASES: Record<string, (folder: string) => Parse | Promise<Parse>> = {
     const head = Buffer.of(0x3a, 0x80, 0x80, 0x80, 0x20);
     const bytes = Buffer.concat([head, Buffer.alloc(64 * MIB, Buffer.of(0x0a, 0))]);
     return () => decodeModel(bytes);
+  },
+  'A GGUF header that claims 4 Gi tokens': (folder) => {
+    const bytes = Buffer.concat([ggufBytes({ tokens: [] }), Buffer.alloc(64 * MIB)]);
+    // The key is followed by the types of the list and of its items, and then by the count.
+    bytes.writeBigUInt64LE(2n ** 32n, bytes.indexOf('tokens') + 'tokens'.length + 8);
+    written(folder, 'lying.gguf', bytes);
+    return () => readGgufHeader(new FolderFiles(folder), 'lying.gguf');
   },
   'A .npz of 60,000 entries': (folder) => {
     const entries = listOf(60_000, (index) => [`${index}.npy`, new Uint8Array()] as const);

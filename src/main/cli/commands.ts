@@ -21,7 +21,7 @@ const DEFAULT_PAUSE_MINUTES = 60;
 /** The `stagecoach` command. */
 export function buildCommands(terminal: Terminal, signal: AbortSignal): Command {
   const program = new Command('stagecoach')
-    .description('Runs ONNX models on stage workers, on this PC or across a network of PCs.')
+    .description('Runs models on stage workers, on this PC or across a network of PCs.')
     .version(VERSION)
     .enablePositionalOptions()
     .exitOverride()
@@ -37,13 +37,14 @@ export function buildCommands(terminal: Terminal, signal: AbortSignal): Command 
   define(
     program,
     'add <SOURCE...>',
-    "import each file, folder, zip, shard's tar, or Hugging Face id or URL",
+    "import each file, folder, zip, shard's tar, or Hugging Face id (also ID:QUANT, ID/PATH) or URL",
   )
     .option('--name <NAME>', 'what to call it; a name in use is replaced')
     .addOption(
-      new Option('--quantize <TO>', 'for safetensors; none computes in float32').choices(
-        quantizationSchema.options,
-      ),
+      new Option(
+        '--quantize <TO>',
+        'for safetensors and unquantised GGUF; none computes in float32',
+      ).choices(quantizationSchema.options),
     )
     .option('--private', 'neither offer it to peers nor run it on them')
     .option('--no-private', "offer it to peers; by default only a public repository's model is")

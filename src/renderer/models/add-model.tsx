@@ -12,7 +12,7 @@ export function DropHint(): ReactNode {
     <div className="drop-hint empty">
       <p className="row">
         <Icon name="drop" />
-        Drop ONNX files, folders or zips anywhere
+        Drop GGUF or ONNX files, folders or zips anywhere
       </p>
       <div className="row">
         <FileButton label="Choose files…" picks="files" onPick={addChosen} />
@@ -37,7 +37,7 @@ export function AddModel(): ReactNode {
               <input
                 value={source}
                 spellCheck={false}
-                placeholder="owner/model, or its address"
+                placeholder="owner/model, owner/model:Q4_K_M, or its address"
                 onChange={({ target }) => setSource(target.value)}
               />
             </label>
