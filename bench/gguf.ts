@@ -10,7 +10,7 @@ import { copyAndHash, secondsFor } from './import.ts';
 import type { Options } from './options.ts';
 import { owning } from './owned.ts';
 import { ggufOf } from './peers/gguf.ts';
-import { LLAMA_CPP, LLAMA_SETTINGS, startLlama } from './peers/llama.ts';
+import { LLAMA_CPP, LLAMA_SETTINGS, startLlama, type LlamaSettings } from './peers/llama.ts';
 import { MODEL, stagecoach, startStagecoach } from './stagecoach-engine.ts';
 
 /** llama.cpp pads its cache to a multiple of this many tokens. */
@@ -21,6 +21,7 @@ export interface GgufSize extends Omit<Size, 'shape'> {
   /** llama.cpp can't take recurrent state back by a few tokens, so each trial then needs a new prompt. */
   readonly isRecurrent?: boolean;
   readonly timesImport?: boolean;
+  readonly llamaSettings?: readonly LlamaSettings[];
 }
 
 function add(home: string, file: string): void {
@@ -72,7 +73,7 @@ export async function measureGguf(
     const conditions = { threads, isHeldToAvx2, context, sequences: 1 };
     const ours = own(await startStagecoach(home, conditions));
     const peers: Engine[] = [];
-    for (const settings of LLAMA_SETTINGS)
+    for (const settings of size.llamaSettings ?? LLAMA_SETTINGS)
       peers.push(own(await startLlama(file, conditions, settings)));
     // Touches each engine's weights.
     await new Contest(ours, peers).run(coldTrial(16, 8));

@@ -6,6 +6,7 @@ import path from 'node:path';
 import { parseArgs } from 'node:util';
 import { measureBatch } from './batch.ts';
 import { measureEventLoop } from './event-loop.ts';
+import { measureExperts, measureExpertsSplit } from './experts.ts';
 import { describeFigures, joinFigures, type Measured } from './figures.ts';
 import { LARGE, measureGeneration, SMALL } from './generation.ts';
 import { measureSmolLmGguf } from './gguf.ts';
@@ -39,6 +40,8 @@ const PARTS: Record<string, Part> = {
   'quality-1.7b': (folder, options) => measureQuality('1.7B', folder, options),
   'second-turn': measureSecondTurn,
   split: measureSplit,
+  experts: measureExperts,
+  'experts-split': measureExpertsSplit,
   import: measureImport,
   memory: measureMemory,
   lending: measureLending,

@@ -25,6 +25,8 @@ export interface NetworkPlan {
 export interface Network {
   readonly requester: Server;
   readonly lenders: readonly Server[];
+  /** Starts one more, which holds at most this many layers. Resolves once the requester knows of it. */
+  addLender(layers: number): Promise<void>;
   /** Each host's ping to each other one, once all are linked. */
   pingsMs(): Promise<number[]>;
 }
@@ -51,7 +53,7 @@ async function pingsOf(hosts: readonly Server[]): Promise<number[]> {
   throw new Error('The hosts did not all link');
 }
 
-/** Real hosts on loopback, under `folder`. The requester's home is a copy of `template`. */
+/** Real hosts on loopback, under `folder`. The requester's home is `requester` there: `template`, or a copy of it. */
 export async function startNetwork(
   own: Own,
   template: string,
@@ -68,20 +70,31 @@ export async function startNetwork(
   };
 
   const home = path.join(folder, 'requester');
-  fs.cpSync(template, home, { recursive: true });
+  if (template !== home) fs.cpSync(template, home, { recursive: true });
   const { invite } = stagecoach(home, ['network', 'create', '--discovery', 'off']) as {
     invite: string;
   };
   const requester = await start(home, { contribute: 'never', 'max-layers': requesterLayers });
   const hosts = [requester];
-  for (const layers of lenderLayers) {
+  const startLender = async (layers: number): Promise<void> => {
     const name = `lender-${hosts.length}`;
     stagecoach(path.join(folder, name), ['network', 'join', invite]);
     const lending = { name, contribute: 'always', 'max-layers': layers };
     hosts.push(
       await start(path.join(folder, name), { ...lending, peer: requester.peerAddress ?? '' }),
     );
-  }
+  };
+  for (const layers of lenderLayers) await startLender(layers);
   await pingsOf(hosts);
-  return { requester, lenders: hosts.slice(1), pingsMs: () => pingsOf(hosts) };
+  return {
+    requester,
+    get lenders() {
+      return hosts.slice(1);
+    },
+    async addLender(layers) {
+      await startLender(layers);
+      await pingsOf(hosts);
+    },
+    pingsMs: () => pingsOf(hosts),
+  };
 }

@@ -1,0 +1,158 @@
+// A mixture of experts: against llama.cpp, and over three hosts of which none could hold it.
+import fs from 'node:fs';
+import path from 'node:path';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { at, sum } from '../src/shared/lists.ts';
+import { GIB } from '../src/shared/sizes.ts';
+import { newPrompt } from './engine.ts';
+import { atLeast, atMost, compare, type Measured } from './figures.ts';
+import { measureGguf } from './gguf.ts';
+import { startNetwork, type Network } from './network.ts';
+import type { Options } from './options.ts';
+import { owning } from './owned.ts';
+import { LLAMA_SETTINGS } from './peers/llama.ts';
+import { peakBytesOfTree, untilChildrenRest } from './process-tree.ts';
+import { LAYERS, writeRandomExperts } from './random-experts.ts';
+import { cold, msPerToken, startServer, type Answer, type Server } from './server.ts';
+import { complete, MODEL, stagecoach, storedBytes } from './stagecoach-engine.ts';
+
+/** A sixth of the model: three engines with their own copies then fit in 16 GB. */
+const FEWER_LAYERS = 8;
+
+export function measureExperts(folder: string, options: Options): Promise<Measured> {
+  const file = path.join(folder, 'model.gguf');
+  writeRandomExperts(file, 'Q4_K_M', FEWER_LAYERS);
+  const size = {
+    label: `30B-A3B with ${FEWER_LAYERS} layers, Q4_K_M`,
+    file,
+    newTokens: 33,
+    lengths: [
+      { tokens: 16, decode: 1.15 },
+      { tokens: 512, decode: 1.15, prefill: 1.6 },
+      { tokens: 2048, decode: 1.15, prefill: 1.6 },
+    ],
+    // Its default. An expert gets only a sixteenth of a batch's tokens.
+    llamaSettings: LLAMA_SETTINGS.map((settings) => ({ ...settings, batchSize: 512 })),
+  };
+  return measureGguf(size, folder, options);
+}
+
+const HOST_BYTES = 5 * GIB;
+const LEAST_MODEL_GB = 12;
+const LEAST_RATIO = 0.85;
+const TOKENS = { prompt: 256, answer: 33, beforeLoss: 8 };
+/** The default context is reserved, as on a user's PCs. */
+const FLAGS = { context: 8192, device: 'cpu' };
+
+/** The first answer only loads the model and touches its weights. */
+async function answersOf(server: Server, prompts: readonly number[][]): Promise<Answer[]> {
+  await complete(server, MODEL, newPrompt(TOKENS.prompt), 2);
+  const answers: Answer[] = [];
+  for (const prompt of prompts) {
+    // That includes the check for damage, which follows a load.
+    await untilChildrenRest();
+    answers.push(cold(await complete(server, MODEL, prompt, TOKENS.answer)));
+  }
+  return answers;
+}
+
+const peersOf = ({ route }: Answer): Set<string> =>
+  new Set(route.flatMap(({ peer }) => peer?.name ?? []));
+
+/** Kills a lender in the middle of an answer. Its stand-in has just joined, and has none of the weights. */
+async function answerWithLoss(network: Network, prompt: number[], usual: Answer): Promise<Answer> {
+  await network.addLender(LAYERS);
+  const answer = complete(network.requester, MODEL, prompt, TOKENS.answer);
+  const lossMs = usual.firstTokenMs + TOKENS.beforeLoss * msPerToken(usual);
+  await Promise.race([answer, sleep(lossMs)]);
+  process.kill(at(network.lenders, 0).pid ?? NaN, 'SIGKILL');
+  return answer;
+}
+
+export async function measureExpertsSplit(
+  folder: string,
+  { threads, rounds }: Options,
+): Promise<Measured> {
+  const [file, home] = [path.join(folder, 'model.gguf'), path.join(folder, 'requester')];
+  writeRandomExperts(file, 'Q3_K_S');
+  stagecoach(home, ['add', file, '--no-private', '--name', MODEL]);
+  fs.rmSync(file);
+  const modelBytes = await storedBytes(home, MODEL);
+  const prompts = Array.from({ length: rounds + 1 }, () => newPrompt(TOKENS.prompt));
+  const [timed, last] = [prompts.slice(0, rounds), at(prompts, rounds)];
+
+  // The two can't take turns, since few PCs have the memory for both.
+  console.error('Measuring one host');
+  const alone = await owning(async (own) =>
+    answersOf(own(await startServer(home, { ...FLAGS, threads, memory: '100%' })), prompts),
+  );
+  console.error('Measuring three hosts');
+  const { split, peakBytes, lentBytes, mended } = await owning(async (own) => {
+    const network = await startNetwork(own, home, folder, {
+      ...{ requesterLayers: LAYERS, lenderLayers: [LAYERS, LAYERS], threads },
+      flags: { ...FLAGS, memory: HOST_BYTES },
+    });
+    const split = await answersOf(network.requester, timed);
+    const peakBytes = [network.requester, ...network.lenders].map(({ pid }) =>
+      peakBytesOfTree(pid),
+    );
+    const lentBytes = network.lenders.map((lender) => bytesIn(path.join(lender.home, 'blobs')));
+    console.error('Replacing a lender');
+    return {
+      split,
+      peakBytes,
+      lentBytes,
+      mended: await answerWithLoss(network, last, at(split, 0)),
+    };
+  });
+
+  const isReplaced = peersOf(mended).has('lender-3') && !peersOf(mended).has('lender-1');
+  if (split.some((answer) => peersOf(answer).size !== 2) || !isReplaced)
+    throw new Error('The answers did not take the routes that were meant');
+  const compareBy = (
+    name: string,
+    rate: (answer: Answer) => number,
+  ): Measured['comparisons'][number] =>
+    compare(
+      `Three hosts: ${name}, tok/s`,
+      'one host without a limit',
+      split.map(rate),
+      alone.map(rate),
+    );
+  const comparisons = [
+    compareBy('decode', (answer) => 1000 / msPerToken(answer)),
+    compareBy('prefill', ({ firstTokenMs }) => (1000 * TOKENS.prompt) / firstTokenMs),
+  ];
+  const sameTexts = [...split, mended].filter(({ text }, index) => text === at(alone, index).text);
+  const pauseMs = mended.decodeMs - at(split, 0).decodeMs;
+  return {
+    comparisons,
+    targets: [
+      atLeast('The model, GB', modelBytes / 1e9, LEAST_MODEL_GB),
+      ...comparisons.map(({ name, ratio }) =>
+        atLeast(name.replace(', tok/s', ''), ratio, LEAST_RATIO),
+      ),
+      atMost(
+        "The highest peak of a host's processes, GiB",
+        Math.max(...peakBytes) / GIB,
+        HOST_BYTES / GIB,
+      ),
+      atLeast(
+        "Texts that are the one host's, the one with a loss too",
+        sameTexts.length,
+        prompts.length,
+      ),
+    ],
+    facts: [
+      { name: 'What the two lenders fetched together, GB', value: sum(lentBytes) / 1e9 },
+      {
+        name: 'The pause in which a new lender fetches and loads its layers, s',
+        value: pauseMs / 1000,
+      },
+    ],
+  };
+}
+
+function bytesIn(folder: string): number {
+  return sum(fs.readdirSync(folder).map((name) => fs.statSync(path.join(folder, name)).size));
+}

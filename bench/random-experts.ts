@@ -1,0 +1,62 @@
+// Qwen3-30B-A3B's shape, as a GGUF file with random weights.
+import { writeRandomGguf, type RandomTensor } from './random-gguf.ts';
+
+export const LAYERS = 48;
+const [WIDTH, VOCABULARY] = [2048, 151_936];
+const HEADS = { queries: 32, keys: 4, size: 128 };
+const EXPERTS = { count: 128, chosen: 8, width: 768 };
+
+export type Mix = 'Q4_K_M' | 'Q3_K_S';
+
+/** The types are those that llama.cpp's quantiser gives each tensor in that mix. */
+export function writeRandomExperts(file: string, mix: Mix, layers = LAYERS): void {
+  const usual = mix === 'Q4_K_M' ? 'Q4_K' : 'Q3_K';
+  const [queries, keys] = [HEADS.queries * HEADS.size, HEADS.keys * HEADS.size];
+  const layerOf = (index: number): RandomTensor[] => {
+    const eighth = Math.floor(layers / 8);
+    const isFiner =
+      index < eighth || index >= Math.floor((7 * layers) / 8) || (index - eighth) % 3 === 2;
+    const finer = mix === 'Q4_K_M' && isFiner ? 'Q6_K' : usual;
+    const tensors: Record<string, [RandomTensor['type'], ...number[]]> = {
+      attn_norm: ['F32', WIDTH],
+      attn_q: [usual, queries, WIDTH],
+      attn_k: [usual, keys, WIDTH],
+      attn_v: [finer, keys, WIDTH],
+      attn_q_norm: ['F32', HEADS.size],
+      attn_k_norm: ['F32', HEADS.size],
+      attn_output: [usual, WIDTH, queries],
+      ffn_norm: ['F32', WIDTH],
+      ffn_gate_inp: ['F32', EXPERTS.count, WIDTH],
+      ffn_gate_exps: [usual, EXPERTS.count, EXPERTS.width, WIDTH],
+      ffn_up_exps: [usual, EXPERTS.count, EXPERTS.width, WIDTH],
+      ffn_down_exps: [finer, EXPERTS.count, WIDTH, EXPERTS.width],
+    };
+    return Object.entries(tensors).map(([name, [type, ...shape]]) => ({
+      name: `blk.${index}.${name}.weight`,
+      ...{ type, shape },
+    }));
+  };
+  const settings = {
+    block_count: BigInt(layers),
+    context_length: 40_960n,
+    embedding_length: BigInt(WIDTH),
+    feed_forward_length: 6144n,
+    'attention.head_count': BigInt(HEADS.queries),
+    'attention.head_count_kv': BigInt(HEADS.keys),
+    'attention.key_length': BigInt(HEADS.size),
+    'attention.value_length': BigInt(HEADS.size),
+    'attention.layer_norm_rms_epsilon': 1e-6,
+    'rope.freq_base': 1e6,
+    expert_count: BigInt(EXPERTS.count),
+    expert_used_count: BigInt(EXPERTS.chosen),
+    expert_feed_forward_length: BigInt(EXPERTS.width),
+  };
+  writeRandomGguf(file, 'qwen3moe', settings, [
+    // Random attention gives all tokens much the same output, and then they would choose the same
+    // experts. With an embedding that outweighs it, each token chooses its own.
+    { name: 'token_embd.weight', type: usual, shape: [VOCABULARY, WIDTH], spread: 8 },
+    ...Array.from({ length: layers }, (_, index) => layerOf(index)).flat(),
+    { name: 'output_norm.weight', type: 'F32', shape: [WIDTH] },
+    { name: 'output.weight', type: 'Q6_K', shape: [VOCABULARY, WIDTH] },
+  ]);
+}
