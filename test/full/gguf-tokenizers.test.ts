@@ -81,9 +81,9 @@ test('each rule for splitting words gives the ids that llama.cpp gives', async (
     ...pairs.map((pair) => pair.replace(' ', '')),
   ];
   const vocabulary = { tokens, types: tokens.map((_, id) => (id < 2 ? 3 : 1)), merges: pairs };
-  const jobs = [...PRE_TOKENIZERS].map(([pre, { normalizer }]) => {
+  const jobs = [...PRE_TOKENIZERS].map(([pre, { composes }]) => {
     // Unlike the originals, llama.cpp doesn't normalise, and knows the case of Latin letters only.
-    const others = SCRIPTS.map((word) => (normalizer ? word.normalize() : word));
+    const others = SCRIPTS.map((word) => (composes ? word.normalize() : word));
     const texts = textsOf(['tekken', 'gpt-4o'].includes(pre) ? LATIN : [...LATIN, ...others]);
     return { pre, texts, file: byteLevel(vocabulary, pre) };
   });

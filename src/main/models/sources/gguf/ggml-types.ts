@@ -1,43 +1,19 @@
-// ggml's tensor types, also those that Stagecoach doesn't compute with: a message names them, and a
-// file may hold them in a part that is left out.
+// ggml's tensor types, also those that Stagecoach doesn't read, so that a message can name them.
+import { SOURCE_TYPES, type SourceType } from '../../weights/source-tensor.ts';
 
 /** By their numbers in a file. */
-const TYPES: Record<number, [name: string, blockSize: number, blockBytes: number]> = {
-  0: ['F32', 1, 4],
-  1: ['F16', 1, 2],
-  2: ['Q4_0', 32, 18],
-  3: ['Q4_1', 32, 20],
-  6: ['Q5_0', 32, 22],
-  7: ['Q5_1', 32, 24],
-  8: ['Q8_0', 32, 34],
-  10: ['Q2_K', 256, 84],
-  11: ['Q3_K', 256, 110],
-  12: ['Q4_K', 256, 144],
-  13: ['Q5_K', 256, 176],
-  14: ['Q6_K', 256, 210],
-  16: ['IQ2_XXS', 256, 66],
-  17: ['IQ2_XS', 256, 74],
-  18: ['IQ3_XXS', 256, 98],
-  19: ['IQ1_S', 256, 50],
-  20: ['IQ4_NL', 32, 18],
-  21: ['IQ3_S', 256, 110],
-  22: ['IQ2_S', 256, 82],
-  23: ['IQ4_XS', 256, 136],
-  24: ['I8', 1, 1],
-  25: ['I16', 1, 2],
-  26: ['I32', 1, 4],
-  27: ['I64', 1, 8],
-  28: ['F64', 1, 8],
-  29: ['IQ1_M', 256, 56],
-  30: ['BF16', 1, 2],
-  34: ['TQ1_0', 256, 54],
-  35: ['TQ2_0', 256, 66],
-  39: ['MXFP4', 32, 17],
-  40: ['NVFP4', 64, 36],
-  41: ['Q1_0', 128, 18],
+const NAMES: Record<number, string> = {
+  ...{ 0: 'F32', 1: 'F16', 2: 'Q4_0', 3: 'Q4_1', 6: 'Q5_0', 7: 'Q5_1', 8: 'Q8_0', 9: 'Q8_1' },
+  ...{ 10: 'Q2_K', 11: 'Q3_K', 12: 'Q4_K', 13: 'Q5_K', 14: 'Q6_K', 15: 'Q8_K', 16: 'IQ2_XXS' },
+  ...{ 17: 'IQ2_XS', 18: 'IQ3_XXS', 19: 'IQ1_S', 20: 'IQ4_NL', 21: 'IQ3_S', 22: 'IQ2_S' },
+  ...{ 23: 'IQ4_XS', 24: 'I8', 25: 'I16', 26: 'I32', 27: 'I64', 28: 'F64', 29: 'IQ1_M' },
+  ...{ 30: 'BF16', 34: 'TQ1_0', 35: 'TQ2_0', 39: 'MXFP4', 40: 'NVFP4', 41: 'Q1_0' },
 };
 
-export function ggmlTypeOf(code: number): { name: string; blockSize: number; blockBytes: number } {
-  const [name, blockSize, blockBytes] = TYPES[code] ?? [`type ${code}`, 1, 0];
-  return { name, blockSize, blockBytes };
+export const isReadable = (type: string): type is SourceType => Object.hasOwn(SOURCE_TYPES, type);
+
+/** A type's name, and the weights and bytes of its blocks. One that we don't read counts as empty. */
+export function ggmlTypeOf(code: number): { name: string; weights: number; bytes: number } {
+  const name = NAMES[code] ?? `type ${code}`;
+  return { name, ...(isReadable(name) ? SOURCE_TYPES[name] : { weights: 1, bytes: 0 }) };
 }

@@ -30,7 +30,7 @@ export interface GgufTensor {
   readonly type: string;
   /** Counted from the start of the file. */
   readonly start: number;
-  /** 0 if the type is unknown. */
+  /** 0 if Stagecoach doesn't read its type. */
   readonly bytes: number;
 }
 
@@ -202,7 +202,7 @@ function readTensor(cursor: Cursor): GgufTensor {
   const axes = cursor.uint32();
   if (axes > MAX_AXES) throw cursor.damaged(`"${name}" claims ${axes} axes`);
   const shape = Array.from({ length: axes }, () => cursor.uint64()).reverse();
-  const { name: type, blockSize, blockBytes } = ggmlTypeOf(cursor.uint32());
+  const { name: type, weights: blockSize, bytes: blockBytes } = ggmlTypeOf(cursor.uint32());
   if (shape.includes(0)) throw cursor.damaged(`"${name}" has no values`);
   if ((shape.at(-1) ?? 1) % blockSize !== 0)
     throw cursor.damaged(`the rows of "${name}" are no whole number of ${type} blocks`);

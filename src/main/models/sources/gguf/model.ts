@@ -12,6 +12,7 @@ import { tensorsRead } from '../../layers/decoder.ts';
 import { SOURCE_TYPES, type SourceType } from '../../weights/source-tensor.ts';
 import type { ModelFiles } from '../model-files.ts';
 import { configOfGguf, FACTORS, familyOfGguf, inTermsOf } from './config.ts';
+import { isReadable } from './ggml-types.ts';
 import { damagedGguf, MAX_TENSORS, readGgufHeader } from './header.ts';
 import type { GgufHeader, GgufTensor } from './header.ts';
 import { OTHER_FILE, textOf, valueOf } from './metadata.ts';
@@ -125,7 +126,7 @@ function refuseCompanion(header: GgufHeader): void {
 }
 
 function typeOf(file: string, { name, type }: GgufTensor): SourceType {
-  if (Object.hasOwn(SOURCE_TYPES, type)) return type as SourceType;
+  if (isReadable(type)) return type;
   throw new UnsupportedType(
     'weight_format_unsupported',
     `"${name}" in "${file}" is ${type}; Stagecoach reads ${Object.keys(SOURCE_TYPES).join(', ')}.`,

@@ -3,7 +3,8 @@
 
 export interface PreTokenizer {
   readonly steps: readonly object[];
-  readonly normalizer?: object;
+  /** Whether a text is first put into Unicode's composed form, NFC. */
+  readonly composes?: boolean;
   /** Whether a word that is a token is taken whole, whatever the merges would make of it. */
   readonly ignoresMerges?: boolean;
   /** For a file that doesn't say whether a text begins with the BOS token. */
@@ -49,8 +50,6 @@ function byCase(digits: number, ending = ''): object[] {
   );
 }
 
-const NFC = { type: 'NFC' };
-
 /** Each with the values of `tokenizer.ggml.pre` that mean it. */
 const RULES: [names: string[], PreTokenizer][] = [
   [['gpt-2', 'granite-docling'], { steps: [byteLevel(true)] }],
@@ -64,8 +63,8 @@ const RULES: [names: string[], PreTokenizer][] = [
   ],
   [['smaug-bpe'], { steps: byLetters(3), ignoresMerges: true }],
   [['dbrx'], { steps: byLetters(3) }],
-  [['qwen2', 'deepseek-r1-qwen'], { steps: byLetters(1), normalizer: NFC }],
-  [['qwen35'], { steps: byLetters(1, raw`\p{L}\p{M}`), normalizer: NFC }],
+  [['qwen2', 'deepseek-r1-qwen'], { steps: byLetters(1), composes: true }],
+  [['qwen35'], { steps: byLetters(1, raw`\p{L}\p{M}`), composes: true }],
   [['tekken'], { steps: byCase(1), ignoresMerges: true, addsBos: true }],
   [['gpt-4o'], { steps: byCase(3, `${CONTRACTION}?`), ignoresMerges: true }],
 ];

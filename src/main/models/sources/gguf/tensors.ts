@@ -106,7 +106,8 @@ export function placeTensor(
   if (rowWidthOf(whole) > MAX_ROW_WIDTH)
     refuse('file_damaged', `has rows of more than ${MAX_ROW_WIDTH} values`);
   return parts.map(({ rule: { name, values, rows }, shape }, index) => {
-    if (!rows && parts.length === 1) return { name, values, shape, stored };
+    // Only a type that we read has had its shape checked against the file's size.
+    if (stored.bytes === 0 || (!rows && parts.length === 1)) return { name, values, shape, stored };
     if (!Number.isInteger((stored.bytes * rowWidthOf(whole)) / elementCount(whole)))
       refuse('file_damaged', `has ${stored.type} blocks that span several rows`);
     const before = direct ? 0 : sum(counts.slice(0, index));

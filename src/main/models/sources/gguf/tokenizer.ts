@@ -9,6 +9,8 @@ import { PRE_TOKENIZERS } from './pre-tokenizers.ts';
 const TYPES = { normal: 1, unknown: 2, control: 3, userDefined: 4, unused: 5 };
 /** Finding a token's merges takes the square of its length. SentencePiece's usual limit is 16. */
 export const MAX_PIECE_LENGTH = 128;
+/** None of these families' tokenizers does these, and each would change the ids. */
+const REWRITES = ['remove_extra_whitespaces', 'normalizer.lowercase', 'normalizer.strip_accents'];
 const TEMPLATE = 'tokenizer.chat_template';
 
 /** A file names one or two end tokens, and a chat model may have more. llama.cpp knows them by name too. */
@@ -94,14 +96,15 @@ function kindOf(header: GgufHeader, hints: TokenizerHints): Kind {
   const model = requiredValue(header, key('model'), z.string());
   const pre = textOf(header, key('pre'));
   const addsBos = flagOf(header, 'add_bos_token');
+  const rewrite = REWRITES.find((name) => flagOf(header, name));
+  if (rewrite) throw unsupportedValue(header, key(rewrite), "doesn't rewrite a text so");
   // Its first files wrongly say that it adds no BOS token, and Ollama's call it "llama".
   if (model === 'gemma4' || (model === 'llama' && pre === 'gemma4'))
     return { ...sentencePiece('never'), listsMerges: true, addsBos: true };
   if (model === 'llama') {
-    if (flagOf(header, 'remove_extra_whitespaces'))
-      throw unsupportedValue(header, key('remove_extra_whitespaces'), 'keeps white space');
-    const isOff = flagOf(header, 'add_space_prefix') === false;
-    const steps = sentencePiece(isOff ? 'never' : hints.addsSpace);
+    const scheme = valueOf(header, key('metaspace.prepend_scheme'), z.enum(['always', 'first', 'never']));
+    const isOff = flagOf(header, 'add_space_prefix') === false || scheme === 'never';
+    const steps = isOff ? sentencePiece('never') : sentencePiece(scheme ? 'if it has none' : hints.addsSpace, scheme);
     return { ...steps, listsMerges: false, addsBos: addsBos ?? true };
   }
   if (model !== 'gpt2')
@@ -113,7 +116,7 @@ function kindOf(header: GgufHeader, hints: TokenizerHints): Kind {
   }
   return {
     steps: {
-      normalizer: rule.normalizer ?? null,
+      normalizer: (flagOf(header, 'normalizer.nfc') ?? rule.composes) ? { type: 'NFC' } : null,
       pre_tokenizer: { type: 'Sequence', pretokenizers: rule.steps },
       decoder: { type: 'ByteLevel', add_prefix_space: false, trim_offsets: true },
     },
@@ -123,9 +126,10 @@ function kindOf(header: GgufHeader, hints: TokenizerHints): Kind {
   };
 }
 
-/** SentencePiece writes a space as ▁, and may put one before a text and after each added token. */
+/** SentencePiece writes a space as ▁, and may put one before a text and, unless the scheme is `first`, after each added token. */
 function sentencePiece(
   addsSpace: TokenizerHints['addsSpace'] = 'always',
+  scheme = 'always',
 ): Pick<Kind, 'steps' | 'model'> {
   const replace = (from: string, content: string): object => ({
     type: 'Replace',
@@ -133,7 +137,7 @@ function sentencePiece(
     content,
   });
   const prepend = addsSpace === 'always' ? [{ type: 'Prepend', prepend: '▁' }] : [];
-  const metaspace = { type: 'Metaspace', replacement: '▁', prepend_scheme: 'always', split: false };
+  const metaspace = { type: 'Metaspace', replacement: '▁', prepend_scheme: scheme, split: false };
   const strip = addsSpace === 'never' ? [] : [{ type: 'Strip', content: ' ', start: 1, stop: 0 }];
   const decoders = [replace('▁', ' '), { type: 'ByteFallback' }, { type: 'Fuse' }, ...strip];
   return {
@@ -284,5 +288,6 @@ function samplingOf(header: GgufHeader): object {
     min_p: read('min_p'),
   };
   const samples = Object.values(drawn).some((value) => value !== undefined);
-  return { do_sample: samples, ...drawn, repetition_penalty: read('penalty_repeat') };
+  const suppressed = valueOf(header, key('suppress_tokens'), z.array(z.int()));
+  return { do_sample: samples, ...drawn, suppress_tokens: suppressed, repetition_penalty: read('penalty_repeat') };
 }
