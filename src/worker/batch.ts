@@ -1,6 +1,6 @@
 // The two ways in which several sequences' steps share one run of a graph.
-import { makeFeed } from '../shared/decoder/feeds.ts';
-import type { DecoderLayout } from '../shared/decoder/layout.ts';
+import { makeFeed, positionFor } from '../shared/decoder/feeds.ts';
+import type { DecoderLayout, FeedInfo } from '../shared/decoder/layout.ts';
 import { HIDDEN_STATE, invalidStep, type Step } from '../shared/decoder/step.ts';
 import { LOGIT_ROWS } from '../shared/kernels.ts';
 import { at, sum } from '../shared/lists.ts';
@@ -18,12 +18,14 @@ export interface Batch {
 /** Steps of one length, as the rows of the batch axis. */
 export function stacked({ inputs, feeds, logits }: DecoderLayout, steps: readonly Step[]): Batch {
   const first = at(steps, 0);
-  const positions = steps.map(({ position }) => position);
   const logitRows = logits ? logitRowsOf(first) : 1;
   return {
     inputs: [
       ...inputs.map((name) => joined(steps, name, 0)),
-      ...feeds.map((feed) => makeFeed(feed, positions, first.length, logitRows)),
+      ...feeds.map((feed) => {
+        const positions = steps.map((step) => positionFor(feed, step));
+        return makeFeed(feed, positions, first.length, logitRows);
+      }),
     ],
     shareOf(output, step) {
       if (steps.length === 1) return output;
@@ -38,20 +40,24 @@ export function stacked({ inputs, feeds, logits }: DecoderLayout, steps: readonl
 export function packed({ inputs, feeds, logits }: DecoderLayout, steps: readonly Step[]): Batch {
   const lengths = steps.map(({ length }) => length);
   const logitCounts = steps.map((step) => (needsHead(step) ? logitRowsOf(step) : 0));
-  const positions: number[] = [];
   const logitRows: number[] = [];
-  steps.forEach(({ position, length, tensors }, step) => {
+  let end = 0;
+  steps.forEach(({ length, tensors }, step) => {
     const misfit = inputs.find((name) => findTensor(tensors, name).shape[1] !== length);
     if (misfit) throw invalidStep(`"${misfit}" does not have the step's ${length} tokens.`);
-    for (let token = 0; token < length; token++) {
-      if (token >= length - at(logitCounts, step)) logitRows.push(positions.length);
-      positions.push(position + token);
-    }
+    end += length;
+    for (let row = end - Math.min(at(logitCounts, step), length); row < end; row++)
+      logitRows.push(row);
   });
+  const positionsFor = (feed: FeedInfo): number[] =>
+    steps.flatMap((step) => {
+      const first = positionFor(feed, step);
+      return Array.from({ length: step.length }, (_, token) => first + token);
+    });
   return {
     inputs: [
       ...inputs.map((name) => joined(steps, name, 1)),
-      ...feeds.map(({ name, dtype }) => tensorOf(name, dtype, [1, positions.length], positions)),
+      ...feeds.map((feed) => tensorOf(feed.name, feed.dtype, [1, end], positionsFor(feed))),
       ...(logits ? [tensorOf(LOGIT_ROWS, 'int32', [logitRows.length], logitRows)] : []),
     ],
     shareOf(output, step) {

@@ -169,10 +169,12 @@ export class Decoder implements SequenceCalls {
     const { outputs, logits, packs } = this.layout;
     const logitRows = logits && !packs ? logitRowsOf(at(batch, 0).step) : 1;
     if (logitRows > 1 && this.givesOneRow) return [await this.runByToken(at(batch, 0), signal)];
-    const rows = batch.map(({ step: { position, length, adapter }, sequence, isPadding }) => ({
-      ...{ slot: sequence.slot, position, length },
-      ...{ isPadding, adapter },
-    }));
+    const rows = batch.map(
+      ({ step: { position, length, adapter, long }, sequence, isPadding }) => ({
+        ...{ slot: sequence.slot, position, length },
+        ...{ isPadding, adapter, long },
+      }),
+    );
     const steps = batch.map(({ step }) => step);
     const together = (packs ? packed : stacked)(this.layout, steps);
     const produced = await this.runRows(rows, together.inputs, signal);
@@ -221,6 +223,7 @@ export class Decoder implements SequenceCalls {
     const { name, dtype } = findTensor(step.tensors, at(this.layout.inputs, 0));
     const next = {
       ...{ sequence: step.sequence, position: sequence.length, length: 1, adapter: step.adapter },
+      long: step.long,
       sampling: samplingAfter(sampling, { token, penalty: 0, draw }),
       multiStep: { ...multiStep, draws },
       tensors: [tensorOf(name, dtype, [1, 1], [token])],

@@ -24,7 +24,7 @@ export function runInFixedChunks(
       : Math.max(1, ...chunks.filter((size) => size <= left));
 
   return async (rows, inputs, signal) => {
-    const { slot, position, length } = at(rows, 0);
+    const { slot, position, length, long } = at(rows, 0);
     const odd = inputs.find(({ shape }) => shape[0] !== 1 || shape[1] !== length);
     if (odd) {
       throw invalidStep(`"${odd.name}" is ${describeTensor(odd)} in a step of ${length} tokens.`);
@@ -37,7 +37,7 @@ export function runInFixedChunks(
       signal?.throwIfAborted();
       const tokens = chunkFor(length - done);
       const row = { slot, position: position + done, length: Math.min(tokens, length - done) };
-      const chunk: Chunk = { ...row, tokens, context, writer };
+      const chunk: Chunk = { ...row, long, tokens, context, writer };
       const tensors = [
         ...inputs.map((input) => padded(tokensOf(input, done, row.length), tokens)),
         ...feeds.map((feed) => makeFixedFeed(feed, chunk)),

@@ -1,3 +1,4 @@
+import { longAfter } from '../../shared/decoder/feeds.ts';
 import { StagecoachError } from '../../shared/errors.ts';
 import { commonLength, sum } from '../../shared/lists.ts';
 import { onAbort, unlessAborted } from '../../shared/waiting.ts';
@@ -88,7 +89,9 @@ export class Engine {
   async *run(sequence: Sequence, work: Work, signal: AbortSignal): AsyncGenerator<Output> {
     sequence.parkedAtMs = undefined;
     while (sequence.inFlight > 0) await waitFor(sequence, () => sequence.inFlight === 0, signal);
-    const run = new Run(work, sequence.options.model.manifest.end_tokens);
+    const { end_tokens: endTokens, feeds } = sequence.options.model.manifest;
+    const run = new Run(work, endTokens, feeds.map(({ name }) => longAfter(name)).find(Boolean));
+    sequence.chooseRotation(run);
     const { tokens } = sequence.history;
     const reused = Math.min(commonLength(tokens, work.tokens), run.from);
     if (reused < tokens.length && !executorOf(sequence).shape.rewindsFreely)

@@ -273,7 +273,8 @@ function stepsFor(
     const snapshot = takesSnapshots ? asked.snapshot : undefined;
     const { mask, ...order } = layout.logits === null ? {} : (asked.order ?? {});
     if (mask) tensors.push({ name: TOKEN_MASK, dtype: 'uint8', shape: [mask.length], data: mask });
-    return { sequence: history.name, position, length, snapshot, tensors, ...order };
+    const long = history.log.isLong || undefined;
+    return { sequence: history.name, position, length, long, snapshot, tensors, ...order };
   });
 }
 

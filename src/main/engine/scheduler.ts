@@ -259,13 +259,15 @@ function isSparse({ holders, lanes }: OnRoute): boolean {
  * Among others, it gets a draft only where that doesn't break their batch up.
  */
 function lookAhead(
-  { drafter }: Run,
+  { drafter, roomWhileShort: room }: Run,
   sampler: Sampler,
   route: OnRoute,
   batchSize: number,
 ): HeadOrder {
   const isAlone = isSparse(route);
-  const lookahead = isAlone || route.packs ? sampler.lookahead : 0;
+  // A step must not run past the place where its text becomes a long one.
+  const further = room < 0 ? sampler.lookahead : Math.min(sampler.lookahead, room);
+  const lookahead = isAlone || route.packs ? further : 0;
   const most = Math.min(
     Math.floor(MOST_DRAFT_TOKENS / batchSize),
     lookahead,
@@ -277,7 +279,7 @@ function lookAhead(
   if (draft.length > 0) return { draft };
   // A sequence that is not in the batch, such as one with a prompt to take in, would wait for all its steps.
   return route.depth === 1 && batchSize === route.holders.size
-    ? { multiStep: sampler.multiStep(Math.min(MOST_FURTHER_TOKENS, sampler.lookahead)) }
+    ? { multiStep: sampler.multiStep(Math.min(MOST_FURTHER_TOKENS, further)) }
     : {};
 }
 
@@ -344,4 +346,5 @@ function apply(step: ScheduledStep, result: StepResult, isRecurrent: boolean): v
   const isTakenBack = isRecurrent && earlier.length < drafted;
   if (!isTakenBack) history.tokens.push(...run.tokens.slice(position, -1));
   sequence.truncate(history.tokens.length);
+  if (sequence.run === run && sequence.hasWork) sequence.chooseRotation(run);
 }

@@ -24,6 +24,8 @@ export interface Work {
   readonly from?: number;
   /** Hidden states that stand for the tokens from `from` on. They enter at the stage that reads them. */
   readonly activations?: Tensor;
+  /** How long the text counts as, if more of it may follow that this work doesn't know. */
+  readonly textLength?: number;
   /** Asks for the log-probability of a target after each token. */
   readonly scoring?: Scoring;
   readonly sampler?: Sampler;
@@ -56,6 +58,8 @@ export class Run {
   constructor(
     readonly work: Work,
     endTokens: readonly number[],
+    /** With LongRoPE, a text of more tokens than this is a long one. */
+    private readonly longAfter = Infinity,
   ) {
     const { tokens, from = Math.max(tokens.length - REFED_TOKENS, 0) } = work;
     this.from = from;
@@ -71,6 +75,13 @@ export class Run {
     if (firstTurn > 0) this.snapshots.set(firstTurn, 'turn').set(lastTurn, 'turn');
     this.snapshots.set(from, 'prompt');
     this.questionLength = Math.max(lastTurn || from, tokens.length / 2);
+  }
+
+  /** How many more tokens its text can take and still be a short one. Negative for a long text. */
+  get roomWhileShort(): number {
+    const { textLength = 0, scoring } = this.work;
+    // The last target belongs to the text too.
+    return this.longAfter - Math.max(this.tokens.length + (scoring ? 1 : 0), textLength);
   }
 }
 
@@ -133,6 +144,14 @@ export class Sequence {
     const { run, history } = this;
     const sampler = run?.work.sampler;
     return !!run && (sampler ? !sampler.hasEnded : history.tokens.length < run.tokens.length);
+  }
+
+  /** LongRoPE rotates all tokens of a long text otherwise, so a text that changes its kind starts over. */
+  chooseRotation(run: Run): void {
+    const isLong = run.roomWhileShort < 0;
+    if (isLong === this.history.log.isLong) return;
+    this.truncate(0);
+    this.history.log.isLong = isLong;
   }
 
   /** Forgets every token from a position on. */

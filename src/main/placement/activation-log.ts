@@ -12,6 +12,8 @@ interface Rows extends Pick<Tensor, 'dtype'> {
 
 /** The activations of one sequence that went to peers or came from them. Repairs and spot checks replay them. */
 export class ActivationLog {
+  /** With LongRoPE: whether the sequence is computed as a long text, as a replay must be too. */
+  isLong = false;
   private readonly tensors = new Map<string, Rows>();
   /** A size holds for a whole step, and not for each token, so only the same step can use it again. */
   private readonly sizes = new Map<string, Tensor>();
@@ -65,6 +67,7 @@ export class ActivationLog {
   /** A copy of the log's first `length` tokens. With `names`, it has only those tensors. */
   head(length: number, names: readonly string[] = [...this.tensors.keys()]): ActivationLog {
     const copy = new ActivationLog();
+    copy.isLong = this.isLong;
     for (const name of names) if (this.has(name, length)) copy.write(0, this.read(name, 0, length));
     for (const [key, size] of this.sizes) if (names.includes(size.name)) copy.sizes.set(key, size);
     return copy;
@@ -99,6 +102,7 @@ export async function replay(
   { sequence, starts = stages.map(() => 0), length, epoch, signal }: Replay,
 ): Promise<void> {
   const chunkTokens = chunkTokensOf(at(stages, 0).model.manifest);
+  const long = log.isLong || undefined;
   for (let position = Math.min(...starts), end; position < length; position = end) {
     end = Math.min(position + chunkTokens, length, ...starts.filter((start) => start > position));
     const made = new Map<string, Tensor>();
@@ -106,7 +110,7 @@ export async function replay(
       if (at(starts, index) > position) continue;
       const { inputs, outputs } = stage.layout;
       const tensors = inputs.map((name) => made.get(name) ?? log.read(name, position, end));
-      const step = { sequence, position, length: end - position, tensors };
+      const step = { sequence, position, length: end - position, tensors, long };
       const result = at(await stage.step([step], epoch, signal), 0);
       for (const name of outputs) {
         const tensor = findTensor(result.tensors, name);

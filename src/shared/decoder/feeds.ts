@@ -2,6 +2,25 @@ import { tensorOf } from '../tensor-values.ts';
 import { bytesOf, type Tensor } from '../tensor.ts';
 import type { FeedInfo } from './layout.ts';
 
+/**
+ * The input that gives each token's row in LongRoPE's tables. A text of more than `after` tokens is a
+ * long one, and its rows follow the `after` rows for short texts.
+ */
+export const rotaryRowsName = (after: number): string => `rotary_rows.${after}`;
+
+/** The `after` in such a name, and 0 for any other input. */
+export function longAfter(name: string): number {
+  return Number(/^rotary_rows\.(\d{1,8})$/.exec(name)?.[1] ?? 0);
+}
+
+/** The position of a step's first token, as one of the graph's inputs counts it. */
+export function positionFor(
+  { name }: { name: string },
+  { position, long }: { position: number; long?: boolean },
+): number {
+  return long ? position + longAfter(name) : position;
+}
+
 /** Makes one input for a run in which row `r` adds `length` tokens at `positions[r]`. */
 export function makeFeed(
   feed: FeedInfo,
@@ -16,9 +35,10 @@ export function makeFeed(
     case 'attention_mask':
       return attentionMask(feed, positions, length);
     case 'position_ids':
+    case 'rotary_rows':
     case 'cache_position': {
       const ids = positions.flatMap((start) => Array.from({ length }, (_, index) => start + index));
-      const shape = role === 'position_ids' ? [positions.length, length] : [length];
+      const shape = role === 'cache_position' ? [length] : [positions.length, length];
       return tensorOf(name, dtype, shape, ids);
     }
     case 'logits_to_keep':

@@ -1,5 +1,6 @@
 import { halfFromFloat, tensorOf } from '../tensor-values.ts';
 import { bytesOf, type Tensor } from '../tensor.ts';
+import { positionFor } from './feeds.ts';
 import type { FixedFeed, FixedLayout } from './layout.ts';
 
 /** What a mask adds to a score in float16. Even twice this value does not overflow. */
@@ -17,6 +18,7 @@ export interface Frame {
 export interface Chunk extends Frame {
   readonly position: number;
   readonly length: number;
+  readonly long?: boolean;
 }
 
 export function feedShape(role: FixedFeed['role'], { tokens, context, writer }: Frame): number[] {
@@ -41,7 +43,7 @@ export function makeFixedFeed(feed: FixedFeed, chunk: Chunk): Tensor {
   };
   switch (role) {
     case 'positions':
-      return listing(tokens, (token) => position + Math.min(token, length - 1));
+      return listing(tokens, (token) => positionFor(feed, chunk) + Math.min(token, length - 1));
     case 'last_token':
       return listing(1, () => length - 1);
     // Which of the cache's positions outlast the chunk.

@@ -9,6 +9,7 @@ export const feedSchema = z.object({
   role: z.enum([
     'attention_mask',
     'position_ids',
+    'rotary_rows',
     'cache_position',
     'logits_to_keep',
     'logits_from',

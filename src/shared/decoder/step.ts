@@ -82,6 +82,8 @@ const wireStepSchema = z.object({
   length: z.int().positive(),
   /** The id of a loaded adapter. A sequence can change to another only at position 0. */
   adapter: z.string().max(64).optional(),
+  /** With LongRoPE: whether the text is a long one. That too can change only at position 0. */
+  long: z.boolean().optional(),
   /** For a stage with recurrent state: keep a snapshot from before this step. */
   snapshot: snapshotSchema.optional(),
   /** For the stage with the head: choose the token that follows. */

@@ -11,6 +11,8 @@ export interface Row {
   readonly isPadding?: boolean;
   /** The id of its adapter. */
   readonly adapter?: string;
+  /** See `Step`. */
+  readonly long?: boolean;
 }
 
 /** What a state gives to one run. */

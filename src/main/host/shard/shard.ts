@@ -178,7 +178,9 @@ export class Shard {
     const width = this.model.manifest.hidden_size;
     const hidden = new Float32Array(sampler ? 0 : (tokens.length - from) * width);
     let token: number | null = null;
-    for await (const output of engine.run(sequence, work, signal)) {
+    // A model's shards must all rotate alike, and none can have a text's earlier tokens sent again.
+    const textLength = this.context;
+    for await (const output of engine.run(sequence, { ...work, textLength }, signal)) {
       ({ token } = output);
       if (!sampler)
         hidden.set(

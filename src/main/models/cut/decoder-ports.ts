@@ -1,4 +1,5 @@
 import type { ModelProto } from 'onnx-buf';
+import { longAfter } from '../../../shared/decoder/feeds.ts';
 import type { FeedInfo } from '../../../shared/decoder/layout.ts';
 import type { StateTensor } from '../../../shared/decoder/state.ts';
 import type { Dtype, TensorInfo } from '../../../shared/tensor.ts';
@@ -100,6 +101,7 @@ export function decoderPorts(
     [names.attention_mask, 'attention_mask'],
     [names.position_ids, 'position_ids'],
     [TEXT_POSITIONS, 'position_ids'],
+    [inputs.find(({ name }) => longAfter(name) > 0)?.name ?? '', 'rotary_rows'],
     ['cache_position', 'cache_position'],
     ['num_logits_to_keep', 'logits_to_keep'],
     ['logits_to_keep', 'logits_to_keep'],

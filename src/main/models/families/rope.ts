@@ -2,11 +2,13 @@
 import { isDeepStrictEqual } from 'node:util';
 import { z } from 'zod';
 import { at } from '../../../shared/lists.ts';
-import { slowLongWaves, yarn, type Rotary } from '../layers/rotary.ts';
+import { slowLongWaves, yarn, type Rescale, type Rotary } from '../layers/rotary.ts';
 import { allowOnly, unsupported } from './unsupported.ts';
 
 /** Positions times rotated values. Each of the two rotary tables then takes 1 GiB on disk. */
 const MAX_ROTARY_SIZE = 2 ** 29;
+/** YaRN's factor alone makes no context longer than this. */
+const MAX_STRETCHED = 2 ** 20;
 
 const positive = z.number().positive();
 export const positions = z
@@ -20,7 +22,7 @@ export const ropeSchema = z.looseObject({
   rope_theta: positive.nullish(),
   partial_rotary_factor: z.number().nullish(),
   factor: positive.nullish(),
-  original_max_position_embeddings: z.int().positive().nullish(),
+  original_max_position_embeddings: z.int().min(2).nullish(),
   attention_factor: positive.nullish(),
   // Llama 3's
   low_freq_factor: positive.default(1),
@@ -31,6 +33,9 @@ export const ropeSchema = z.looseObject({
   mscale: z.number().nonnegative().nullish(),
   mscale_all_dim: z.number().nonnegative().nullish(),
   truncate: z.boolean().default(true),
+  // LongRoPE's
+  short_factor: z.array(positive).nullish(),
+  long_factor: z.array(positive).nullish(),
   /** Not transformers' setting: GGUF files hold Llama 3's scaling as a divisor for each frequency. */
   frequency_factors: z.array(positive).nullish(),
 });
@@ -38,7 +43,7 @@ type Rope = z.infer<typeof ropeSchema>;
 
 export const rotarySchema = z.object({
   max_position_embeddings: positions.default(32_768),
-  original_max_position_embeddings: z.int().positive().nullish(),
+  original_max_position_embeddings: z.int().min(2).nullish(),
   partial_rotary_factor: z.number().nullish(),
   // transformers 5 writes rope_parameters, and earlier versions write the other two.
   rope_parameters: ropeSchema.nullish(),
@@ -81,6 +86,14 @@ const KINDS: Record<string, (stretch: Stretch) => Partial<Rotary>> = {
         rope.attention_factor ?? (mscale && allDim ? growth(mscale) / growth(allDim) : growth(1)),
     };
   },
+  longrope({ rope, size, factor, trained }) {
+    const growth = Math.sqrt(1 + Math.log(Math.max(factor, 1)) / Math.log(trained));
+    return {
+      rescale: dividing(rope, 'short_factor', size),
+      long: { after: trained, rescale: dividing(rope, 'long_factor', size) },
+      amplitude: rope.attention_factor ?? growth,
+    };
+  },
   // The pairs and their frequencies are those of a whole head, but only the first pairs turn.
   proportional: ({ rope, size, headSize, theta }) => ({
     spansHead: size < headSize,
@@ -116,16 +129,33 @@ export function rotaryOf(config: Config, headSize: number, defaults: RotaryDefau
   const factor = rope.factor ?? positions / trained;
   const stretched = KINDS[kind]?.({ rope, size, theta, headSize, trained, factor });
   const rotary = { size, positions, theta, ...stretched };
-  return rope.frequency_factors ? dividedBy(rope.frequency_factors, rotary) : rotary;
-}
-
-function dividedBy(factors: readonly number[], rotary: Rotary): Rotary {
-  const pairs = rotary.size / 2;
-  if (factors.length !== pairs)
-    throw unsupported('frequency_factors', factors, `only one for each of the ${pairs} pairs`);
+  if (rotary.long && rotary.long.after >= positions) return { ...rotary, long: undefined };
+  if (!rope.frequency_factors) return rotary;
+  const divided = dividing(rope, 'frequency_factors', size);
   return {
     ...rotary,
-    rescale: (frequency, pair) =>
-      (rotary.rescale?.(frequency, pair) ?? frequency) / at(factors, pair),
+    rescale: (frequency, pair) => divided(rotary.rescale?.(frequency, pair) ?? frequency, pair),
   };
+}
+
+/** Divides each frequency by its own factor. */
+function dividing(
+  rope: Rope,
+  setting: 'short_factor' | 'long_factor' | 'frequency_factors',
+  size: number,
+): Rescale {
+  const factors = rope[setting];
+  if (factors?.length !== size / 2)
+    throw unsupported(setting, factors, `only one for each of the ${size / 2} pairs`);
+  return (frequency, pair) => frequency / at(factors, pair);
+}
+
+/** Model cards tell their readers to add YaRN to a config, and leave `max_position_embeddings` as it is. */
+export function contextLimitOf(config: Config): number {
+  const rope = config.rope_scaling ?? config.rope_parameters;
+  const isYarn = (rope?.rope_type ?? rope?.type) === 'yarn';
+  const stretched = isYarn
+    ? (rope?.original_max_position_embeddings ?? 0) * (rope?.factor ?? 0)
+    : 0;
+  return Math.max(config.max_position_embeddings, Math.min(Math.floor(stretched), MAX_STRETCHED));
 }

@@ -1,3 +1,4 @@
+import { rotaryRowsName } from '../../../shared/decoder/feeds.ts';
 import { DTYPES } from '../../../shared/tensor.ts';
 import { apply, reshape, split, type Graph, type Value } from './graph.ts';
 import { linear, stackedLinear, type LinearOptions } from './linear.ts';
@@ -27,7 +28,7 @@ export interface Scores {
  */
 export class Attention {
   private readonly tables: string[];
-  /** Whether the fused operator rotates queries and keys itself, which it can for multiples of 16. */
+  /** Whether the fused operator rotates queries and keys itself: multiples of 16, by their positions. */
   private readonly fusesRotary: boolean;
 
   constructor(
@@ -36,7 +37,8 @@ export class Attention {
     private readonly rotary: Rotary | undefined,
     private readonly scores: Scores = {},
   ) {
-    this.fusesRotary = rotary !== undefined && heads.size % 16 === 0 && rotary.size % 16 === 0;
+    this.fusesRotary =
+      rotary !== undefined && !rotary.long && heads.size % 16 === 0 && rotary.size % 16 === 0;
     this.tables = rotary ? rotaryTables(graph, rotary) : [];
     if (!graph.initializers.some(({ name }) => name === 'token_axis')) addLengths(graph);
   }
@@ -74,6 +76,7 @@ export class Attention {
     let prepared = prepare?.(projected) ?? projected;
     if (this.rotary?.spansHead) prepared = rotatedFirst(prepared, size, this.rotary.size);
     if (this.fusesRotary || !this.rotary) return prepared;
+    const { long } = this.rotary;
     const part = {
       num_heads: BigInt(prepared.width / size),
       rotary_embedding_dim: BigInt(this.rotary.size),
@@ -81,7 +84,7 @@ export class Attention {
     return apply(
       'com.microsoft:RotaryEmbedding',
       prepared,
-      ['position_ids', ...this.tables],
+      [long ? rotaryRowsName(long.after) : 'position_ids', ...this.tables],
       `${projected.name}/rotated`,
       this.rotary.size < size ? part : {},
     );

@@ -7,6 +7,7 @@ import {
   type TensorProto,
   type ValueInfoProto,
 } from 'onnx-buf';
+import { longAfter } from '../../../shared/decoder/feeds.ts';
 import { isKv } from '../../../shared/decoder/state.ts';
 import { externalFields } from '../../../shared/onnx/walk.ts';
 import { byteCount, DTYPES } from '../../../shared/tensor.ts';
@@ -56,10 +57,12 @@ export async function buildDecoder(
     );
 
   const nodes = blocks.flatMap((block) => block.nodes).map((node) => makeNode(...node));
+  const rotaryRows = nodes.flatMap(({ input }) => input).filter((name) => longAfter(name) > 0);
   const feeds = Object.entries({
     input_ids: TOKENS,
     attention_mask: ['batch', 'total'],
     position_ids: TOKENS,
+    ...Object.fromEntries(rotaryRows.map((name) => [name, TOKENS])),
   }).filter(([name]) => nodes.some(({ input }) => input.includes(name)));
   const statePorts = (side: 'past' | 'present'): ValueInfoProto[] =>
     blocks

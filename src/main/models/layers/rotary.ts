@@ -4,6 +4,8 @@ import type { Graph } from './graph.ts';
 const { fround } = Math;
 const POSITIONS_AT_ONCE = 4096;
 
+export type Rescale = (frequency: number, pair: number) => number;
+
 export interface Rotary {
   /** How many values at the start of each head are rotated. */
   readonly size: number;
@@ -12,7 +14,9 @@ export interface Rotary {
   readonly positions: number;
   readonly theta: number;
   /** Slows a frequency down, in a model whose context was stretched after its training. */
-  readonly rescale?: (frequency: number, pair: number) => number;
+  readonly rescale?: Rescale;
+  /** LongRoPE: a text of more than `after` tokens has other frequencies, from its first token on. */
+  readonly long?: { readonly after: number; readonly rescale: Rescale };
   /** What the rotated values are multiplied by, which sharpens attention over a stretched context. */
   readonly amplitude?: number;
 }
@@ -22,7 +26,7 @@ export function slowLongWaves(
   factor: number,
   trainedPositions: number,
   [lowTurns, highTurns]: readonly [number, number],
-): Rotary['rescale'] {
+): Rescale {
   return (frequency) => {
     const turns = (trainedPositions * frequency) / (2 * Math.PI);
     const kept = Math.min(Math.max((turns - lowTurns) / (highTurns - lowTurns), 0), 1);
@@ -40,7 +44,7 @@ export function yarn(
   trainedPositions: number,
   [lowTurns, highTurns]: readonly [number, number],
   isRounded: boolean,
-): Rotary['rescale'] {
+): Rescale {
   const pairWith = (turns: number): number =>
     (size * Math.log(trainedPositions / (2 * Math.PI * turns))) / (2 * Math.log(theta));
   const [from, to] = [pairWith(highTurns), pairWith(lowTurns)];
@@ -52,12 +56,20 @@ export function yarn(
   };
 }
 
-/** Adds the cosines and the sines, each `[positions, size / 2]`, and returns their names. */
+/**
+ * Adds the cosines and the sines, each `[positions, size / 2]`, and returns their names. With LongRoPE,
+ * the rows for short texts come first, and those for long texts follow them.
+ */
 export function rotaryTables(graph: Graph, rotary: Rotary): string[] {
-  const shape = [rotary.positions, rotary.size / 2];
+  const { long } = rotary;
+  const shape = [(long?.after ?? 0) + rotary.positions, rotary.size / 2];
+  function* rows(wave: 'cos' | 'sin'): Generator<Uint8Array> {
+    yield* rowsOf({ ...rotary, positions: long?.after ?? rotary.positions }, wave);
+    if (long) yield* rowsOf({ ...rotary, rescale: long.rescale }, wave);
+  }
   const earlier = graph.initializers.filter(({ name }) => /^cos(\.\d+)?$/.test(name)).length;
   return (['cos', 'sin'] as const).map((wave) =>
-    graph.stored(earlier ? `${wave}.${earlier}` : wave, shape, () => rowsOf(rotary, wave)),
+    graph.stored(earlier ? `${wave}.${earlier}` : wave, shape, () => rows(wave)),
   );
 }
 

@@ -69,7 +69,8 @@ export function fixDecoder(
     edit.store(cache, edit.slice(longer, `${longer}/fresh`, 2, [frame.context, TO_THE_END]));
   }
   for (const { name, role, dtype } of layout.feeds) {
-    if (role === 'position_ids') edit.feed({ name, role: 'positions', dtype });
+    if (role === 'position_ids' || role === 'rotary_rows')
+      edit.feed({ name, role: 'positions', dtype });
   }
   return declarePorts(model, edit, manifest, layout);
 }

@@ -110,7 +110,7 @@ function packSteps({ model, layout }: Decoder): Decoder {
   const packs =
     layout.batches &&
     layout.state.length === 0 &&
-    feeds.every(({ role }) => role === 'position_ids') &&
+    feeds.every(({ role }) => role === 'position_ids' || role === 'rotary_rows') &&
     (layout.logits === null ? slice === undefined : picksLogits);
   if (!packs) return { model, layout };
   const packed = { ...layout, feeds, packs };
