@@ -25,6 +25,12 @@ export interface Family<FamilyConfig extends Config = Config> {
   readonly activations?: readonly string[];
   /** What its tensors' names may begin with in the files, if not just `model.`. */
   readonly prefix?: RegExp;
+  /** Where the graph has other names than the files. The first that a name contains is replaced. */
+  renamed?(config: NoInfer<FamilyConfig>): Readonly<Record<string, string>>;
+  /** Projections whose rows the files have in one matrix. Any `gate_up_proj` is known to be such a one. */
+  readonly fused?: Readonly<Record<string, readonly string[]>>;
+  /** Whether its files alternate the experts' gate and up, and have their floats transposed. */
+  readonly interleavesExperts?: boolean;
   /** Published tensors that text doesn't need, by what the owner is told was left out. */
   readonly unneeded?: Readonly<Record<string, RegExp>>;
   /** What GGUF files call its architecture, settings and tensors. */
@@ -43,9 +49,11 @@ export const QUERY_KEY_VALUE = [
 ] as const;
 
 export const MAX_HEAD_SIZE = 4096;
+const MAX_EXPERTS = 4096;
 
 export const size = z.int().positive();
 export const width = size.max(MAX_ROW_WIDTH);
+export const expertCount = z.int().min(0).max(MAX_EXPERTS);
 
 /** A family extends this with its own settings, and with the defaults in which it differs. */
 export const configSchema = rotarySchema.extend({
@@ -87,6 +95,12 @@ export function layerType(config: Config, index: number, ...known: string[]): st
     throw unsupported('layer_types', types, 'only what names a type for every layer');
   allowOnly('layer_types', types?.[index], ...known);
   return types?.[index];
+}
+
+/** How many experts a layer has, and how many of them a token goes through. */
+export function choiceOf(count: number, chosen: number): { count: number; chosen: number } {
+  if (chosen >= 1 && chosen <= count) return { count, chosen };
+  throw unsupported('num_experts_per_tok', chosen, `from 1 to the ${count} experts`);
 }
 
 export function tablesOf(config: Config): Tables {

@@ -49,19 +49,27 @@ export const llama = family({
   },
 });
 
-/** All of Llama but its attention. A family that differs only in that gives its own as `mixTokens`. */
+type MlpConfig = Config & { mlp_bias?: boolean | null };
+/** One of a layer's two branches. */
+export type Branch = (normed: Value, layer: number) => Value;
+
+export function llamaMlp(x: Value, config: MlpConfig): Value {
+  return gatedMlp(x, MLP, config.intermediate_size, { bias: config.mlp_bias });
+}
+
+/** All of Llama but its attention. A family gives its own as `mixTokens`, and may give its own MLP too. */
 export function llamaDecoder(
   graph: Graph,
-  config: Config & { mlp_bias?: boolean | null },
+  config: MlpConfig,
   norm: Norm,
-  mixTokens: (normed: Value, layer: number) => Value,
+  mixTokens: Branch,
+  mlp: Branch = (x) => llamaMlp(x, config),
 ): Value {
   const tables = tablesOf(config);
   const hidden = graph.layers(embed(graph, tables), config.num_hidden_layers, (x, index) => {
     const mixed = mixTokens(rmsNorm(x, 'input_layernorm', norm), index);
     const [stream, normed] = addAndNorm(x, mixed, 'post_attention_layernorm', norm);
-    const mlp = gatedMlp(normed, MLP, config.intermediate_size, { bias: config.mlp_bias });
-    return add(stream, mlp, 'output');
+    return add(stream, mlp(normed, index), 'output');
   });
   return head(rmsNorm(hidden, 'norm', norm), tables);
 }

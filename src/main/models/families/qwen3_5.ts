@@ -1,7 +1,16 @@
 // Most of Qwen3.5's layers are Gated DeltaNets, and the others have gated attention.
 import { z } from 'zod';
 import { unzipHeads, type Attention } from '../layers/attention.ts';
-import { apply, multiply, reshape, sigmoid, silu, split, type Value } from '../layers/graph.ts';
+import {
+  apply,
+  multiply,
+  reshape,
+  sigmoid,
+  silu,
+  split,
+  type Graph,
+  type Value,
+} from '../layers/graph.ts';
 import { linear } from '../layers/linear.ts';
 import { headNorm, type Norm } from '../layers/norms.ts';
 import { causalConvolution, gatedDeltaRule } from '../layers/recurrent.ts';
@@ -12,14 +21,15 @@ import {
   family,
   layerType,
   MAX_HEAD_SIZE,
+  maybeNested,
   size,
   unsupported,
   width,
 } from './family.ts';
 import { rowRange, zeroCentered, type GgufForm, type TensorRule } from './gguf.ts';
-import { llama, llamaDecoder } from './llama.ts';
+import { llama, llamaDecoder, type Branch } from './llama.ts';
 
-const textSchema = configSchema.extend({
+export const textSchema = configSchema.extend({
   num_key_value_heads: width.default(4),
   full_attention_interval: size.default(4),
   linear_conv_kernel_dim: size.min(2).max(64).default(4),
@@ -33,12 +43,6 @@ const textSchema = configSchema.extend({
   tiled_value_heads: z.boolean().default(false),
 });
 type Config = z.infer<typeof textSchema>;
-type Published = Partial<Config> & { text_config?: Partial<Config> };
-
-/** A published config nests the text model's settings. Either level may say that the tables are tied. */
-function textSettingsOf({ text_config: text, ...outer }: Published): object {
-  return { ...outer, ...text, ...(outer.tie_word_embeddings && { tie_word_embeddings: true }) };
-}
 
 /**
  * transformers puts the value heads of one key head side by side. GGUF has the first value head of
@@ -104,26 +108,29 @@ export const qwen3_5Gguf = {
 
 export const qwen3_5 = family({
   modelTypes: ['qwen3_5', 'qwen3_5_text'],
-  schema: z.preprocess(textSettingsOf, textSchema),
+  schema: maybeNested(textSchema),
   prefix: /^model\.(language_model\.)?/,
   unneeded: { 'its vision tower': /^visual\./, 'its multi-token prediction head': /^mtp\./ },
   balanced: [...llama.balanced, 'linear_attn.in_proj_qkv'],
   gguf: qwen3_5Gguf,
-  describe(graph, config) {
-    allowOnly('attn_output_gate', config.attn_output_gate, true);
-    allowOnly('output_gate_type', config.output_gate_type, 'silu', 'swish');
-    // Its rotary sections (mrope) give pictures three positions. For text, the three are equal.
-    const attention = attentionOf(graph, config, { headSize: 256, rotatedShare: 0.25 });
-    const norm = { epsilon: config.rms_norm_eps, isZeroCentered: true };
-    return llamaDecoder(graph, config, norm, (x, index) => {
-      const type = layerType(config, index, 'full_attention', 'linear_attention');
-      const attends = type
-        ? type === 'full_attention'
-        : (index + 1) % config.full_attention_interval === 0;
-      return attends ? gatedAttention(x, attention, norm, config) : gatedDeltaNet(x, config);
-    });
-  },
+  describe: (graph, config) => describeQwen3_5(graph, config),
 });
+
+export function describeQwen3_5(graph: Graph, config: Config, mlp?: Branch): Value {
+  allowOnly('attn_output_gate', config.attn_output_gate, true);
+  allowOnly('output_gate_type', config.output_gate_type, 'silu', 'swish');
+  // Its rotary sections (mrope) give pictures three positions. For text, the three are equal.
+  const attention = attentionOf(graph, config, { headSize: 256, rotatedShare: 0.25 });
+  const norm = { epsilon: config.rms_norm_eps, isZeroCentered: true };
+  const mixTokens: Branch = (x, index) => {
+    const type = layerType(config, index, 'full_attention', 'linear_attention');
+    const attends = type
+      ? type === 'full_attention'
+      : (index + 1) % config.full_attention_interval === 0;
+    return attends ? gatedAttention(x, attention, norm, config) : gatedDeltaNet(x, config);
+  };
+  return llamaDecoder(graph, config, norm, mixTokens, mlp);
+}
 
 function gatedAttention(x: Value, attention: Attention, norm: Norm, config: Config): Value {
   const { queries, keys, size } = attention.heads;

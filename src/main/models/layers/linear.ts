@@ -140,9 +140,14 @@ function rowsOfTokens(graph: Graph, name: string, tensor: string, [rows, width]:
 }
 
 /** With a `cap`, each logit becomes `cap * tanh(logit / cap)`. */
-export function head(x: Value, tables: Tables, { cap }: { cap?: number | null } = {}): Value {
+export function head(
+  x: Value,
+  tables: Tables,
+  { cap, factor = 1 }: { cap?: number | null; factor?: number } = {},
+): Value {
   const { tensor, rows } = tableOf(x.graph, tables, 1);
   const matrix = storedMatrix(x.graph, 'logits', [tensor], [rows, x.width], 'table');
+  if (factor !== 1) return scaled(multiplyBy(x, matrix, 'unscaled_logits'), factor, 'logits');
   if (!cap) return multiplyBy(x, matrix, 'logits');
   const shares = apply('Tanh', scaled(multiplyBy(x, matrix, 'uncapped_logits'), 1 / cap));
   return scaled(shares, cap, 'logits');

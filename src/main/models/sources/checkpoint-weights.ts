@@ -3,7 +3,7 @@
 import path from 'node:path';
 import { z } from 'zod';
 import { parseOrThrow, StagecoachError } from '../../../shared/errors.ts';
-import { uniqueBy } from '../../../shared/lists.ts';
+import { at, uniqueBy } from '../../../shared/lists.ts';
 import { ignore } from '../../../shared/waiting.ts';
 import { besideFile, type ModelFiles } from './model-files.ts';
 
@@ -15,13 +15,31 @@ const isIndex = (name: string): boolean => /\.safetensors\.index(\.[^./]+)?\.jso
 export const isCheckpointFile = (name: string): boolean =>
   /\.safetensors$/i.test(name) || isIndex(name);
 
-async function filesOfIndex(files: ModelFiles, index: string): Promise<string[]> {
+/** The file that holds each tensor. */
+async function readIndex(files: ModelFiles, index: string): Promise<Map<string, string>> {
   const { weight_map: fileOfTensor } = parseOrThrow(
     z.object({ weight_map: z.record(z.string(), z.string()) }),
     await files.json(index),
     { code: 'config_unreadable', subject: index, remedy: 'Download it again.' },
   );
-  const names = [...new Set(Object.values(fileOfTensor).map((name) => besideFile(index, name)))];
+  return new Map(
+    Object.entries(fileOfTensor).map(([tensor, name]) => [tensor, besideFile(index, name)]),
+  );
+}
+
+/** What the usual index says of a checkpoint's tensors. Undefined if there is none for these files. */
+export async function fileOfEachTensor(
+  files: ModelFiles,
+  names: readonly string[],
+): Promise<Map<string, string> | undefined> {
+  const index = besideFile(at(names, 0), 'model.safetensors.index.json');
+  const found = files.has(index) ? await readIndex(files, index).catch(ignore) : undefined;
+  const listed = new Set(found?.values());
+  return found && names.every((name) => listed.has(name)) ? found : undefined;
+}
+
+async function filesOfIndex(files: ModelFiles, index: string): Promise<string[]> {
+  const names = [...new Set((await readIndex(files, index)).values())];
   if (names.length > 0 && names.length <= MAX_FILES) return names.sort();
   const message = `"${index}" names ${names.length} files, and needs 1 to ${MAX_FILES}.`;
   throw new StagecoachError('config_unreadable', message, 'Download it again.');

@@ -100,8 +100,11 @@ export async function convertWeights(
 }
 
 /** The disk that the converted weights take. */
-export function bytesToConvert({ architecture, quantization, names }: WeightSource): number {
-  const { graph } = architecture.describe(quantization);
+export function bytesToConvert(
+  { architecture, quantization, names }: WeightSource,
+  found?: Graph['found'],
+): number {
+  const { graph } = architecture.describe(quantization, found);
   const storedBytes = sum(storedIn(graph).map(({ dtype, shape }) => byteCount(dtype, shape)));
   // Where a layer lies in two files, a part of it waits as float32 until it can be balanced.
   const splitShare = quantization === 'int4' ? (names.length - 1) / (graph.blocks.length - 2) : 0;
@@ -268,20 +271,22 @@ async function withoutRepeats(
 /** What the graph expects of a tensor that the files hold. Throws if the tensor doesn't fit. */
 function specOf(graph: Graph, name: string, shape: readonly number[]): TensorSpec {
   const spec = graph.tensors.get(name);
-  if (!spec) {
-    throw new StagecoachError(
-      'architecture_unsupported',
-      `The checkpoint has a tensor "${name}" that its config.json does not call for.`,
-      'Check that both belong to the same model, or add an ONNX export of it instead.',
-    );
-  }
+  if (!spec) throw uncalledFor(name);
   // A table may have more or fewer rows than the config's vocabulary.
   const expected = spec.precision === 'table' ? spec.shape.with(0, shape[0] ?? 0) : spec.shape;
   if (isDeepStrictEqual(shape, expected)) return spec;
   throw misfit(name, `has the shape [${shape.join(', ')}]`, spec);
 }
 
-function misfit(name: string, problem: string, spec?: TensorSpec): StagecoachError {
+export function uncalledFor(name: string): StagecoachError {
+  return new StagecoachError(
+    'architecture_unsupported',
+    `The checkpoint has a tensor "${name}" that its config.json does not call for.`,
+    'Check that both belong to the same model, or add an ONNX export of it instead.',
+  );
+}
+
+export function misfit(name: string, problem: string, spec?: TensorSpec): StagecoachError {
   return new StagecoachError(
     'file_damaged',
     `The tensor "${name}" ${problem}; config.json calls for [${spec?.shape.join(', ') ?? ''}].`,

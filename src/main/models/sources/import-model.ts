@@ -57,8 +57,11 @@ async function importChoice(
       return importGraph(await ingestGraph(job, file), count > 1 ? note : undefined);
     }
     case 'checkpoint': {
-      const { model, note } = await convertCheckpoint(job, file, quantize);
-      return importGraph(model, note);
+      const { model, note, contextLimit } = await convertCheckpoint(job, file, quantize);
+      const { manifest: built } = await importGraph(model, note);
+      // Its family knows this better than config.json says it.
+      const isDecoder = built.kind === 'language';
+      return { manifest: isDecoder ? { ...built, context_limit: contextLimit } : built };
     }
     case 'gguf': {
       const folder = path.join(stagingFolder, 'described');

@@ -8,7 +8,6 @@ import { checkJsonLimits } from '../../home/text-files.ts';
 import {
   MAX_ROW_WIDTH,
   rowWidthOf,
-  SOURCE_TYPES,
   tensorInFile,
   type SourceTensor,
   type SourceType,
@@ -24,10 +23,48 @@ const entrySchema = z.object({
   data_offsets: z.tuple([count, count]),
 });
 
-const isSourceType = (dtype: string): dtype is SourceType => ['F32', 'F16', 'BF16'].includes(dtype);
+/** The bytes of a value. FP8 and the bytes of MXFP4 are read only together with their scales. */
+const DTYPES = new Map(Object.entries({ F32: 4, F16: 2, BF16: 2, F8_E4M3: 1, U8: 1 }));
 
-/** Lists the tensors of a safetensors file. */
+/** A tensor whose bytes lie in `file`, from `start` on. */
+export interface SafetensorsEntry {
+  readonly name: string;
+  readonly dtype: string;
+  readonly shape: readonly number[];
+  readonly file: string;
+  readonly shownName: string;
+  readonly start: number;
+}
+
+export function unreadType({
+  name,
+  dtype,
+  shownName,
+}: Pick<SafetensorsEntry, 'name' | 'dtype' | 'shownName'>): StagecoachError {
+  return new StagecoachError(
+    'weight_format_unsupported',
+    `"${name}" in "${shownName}" is ${dtype}; Stagecoach reads BF16, F16 and F32, and a checkpoint's FP8 (E4M3) and MXFP4.`,
+    'Add the original checkpoint; Stagecoach quantises it itself.',
+  );
+}
+
+/** Throws unless the tensor's values are plain floats. */
+export function floatTypeOf(entry: SafetensorsEntry): SourceType {
+  const { dtype } = entry;
+  if (dtype === 'F32' || dtype === 'F16' || dtype === 'BF16') return dtype;
+  throw unreadType(entry);
+}
+
+/** Lists the tensors of a safetensors file of plain floats. */
 export async function readSafetensors(file: string, shownName: string): Promise<SourceTensor[]> {
+  const entries = await readSafetensorsHeader(file, shownName);
+  return entries.map((entry) => tensorInFile(entry, file, floatTypeOf(entry), entry.start));
+}
+
+export async function readSafetensorsHeader(
+  file: string,
+  shownName: string,
+): Promise<SafetensorsEntry[]> {
   const damaged = (reason: string): StagecoachError =>
     new StagecoachError(
       'file_damaged',
@@ -58,17 +95,11 @@ export async function readSafetensors(file: string, shownName: string): Promise<
 
   let unclaimedBytes = fileBytes - 8 - headerBytes;
   return entries.map(([name, { dtype, shape, data_offsets: offsets }]) => {
-    if (!isSourceType(dtype)) {
-      throw new StagecoachError(
-        'weight_format_unsupported',
-        `"${name}" in "${shownName}" is ${dtype}; Stagecoach reads BF16, F16 and F32.`,
-        'Add the original checkpoint; Stagecoach quantises it itself.',
-      );
-    }
+    const valueBytes = DTYPES.get(dtype);
+    if (valueBytes === undefined) throw unreadType({ name, dtype, shownName });
     const start = 8 + headerBytes + offsets[0];
     const length = offsets[1] - offsets[0];
-    if (length !== elementCount(shape) * SOURCE_TYPES[dtype].bytes)
-      throw damaged(`"${name}" has the wrong size`);
+    if (length !== elementCount(shape) * valueBytes) throw damaged(`"${name}" has the wrong size`);
     if (start + length > fileBytes) {
       throw damaged(
         `it is truncated: "${name}" needs ${start + length} bytes, and it has ${fileBytes}`,
@@ -80,6 +111,6 @@ export async function readSafetensors(file: string, shownName: string): Promise<
     // If tensors could share their bytes, a small file could fill the disk when it is converted.
     unclaimedBytes -= length;
     if (unclaimedBytes < 0) throw damaged('its tensors overlap');
-    return tensorInFile({ name, shape }, file, dtype, start);
+    return { name, dtype, shape, file, shownName, start };
   });
 }

@@ -6,7 +6,7 @@ import { readRange } from '../blobs.ts';
 /** A row is converted whole, so its size has a limit. */
 export const MAX_ROW_WIDTH = 2 ** 20;
 /** A piece this small is still in the processor's cache when it is converted and hashed. */
-const PIECE_ELEMENTS = 2 ** 19;
+export const PIECE_ELEMENTS = 2 ** 19;
 
 /**
  * A row consists of blocks of `weights` in `bytes`, laid out as in a GGUF file. `code` is the type's

@@ -5,7 +5,7 @@ import { weightFilesOf } from '../checkpoint-weights.ts';
 import { Chooser, type Choice } from '../choose.ts';
 import { besideFile, type ModelFiles } from '../model-files.ts';
 import { nameFor } from '../naming.ts';
-import { readSafetensors } from '../safetensors.ts';
+import { readSafetensorsHeader } from '../safetensors.ts';
 import { fingerprintOf, openInPlace } from '../source.ts';
 
 export interface Preview {
@@ -39,5 +39,5 @@ async function check(files: ModelFiles, { kind, file }: Choice): Promise<void> {
   architectureOf(await files.json(near('config.json')));
   await files.open(near('tokenizer.json'));
   for (const name of await weightFilesOf(files, file))
-    await readSafetensors(await files.open(name), name);
+    await readSafetensorsHeader(await files.open(name), name);
 }
