@@ -13,6 +13,7 @@ import { at, least, sum } from '../src/shared/lists.ts';
 import type { Status } from '../src/shared/status.ts';
 import { cached, recipeOf } from './cache.ts';
 import { coldTrial, type Conditions, type Engine, type Timing, type Trial } from './engine.ts';
+import { holdInPageCache } from './page-cache.ts';
 import { peakBytesOfTree } from './process-tree.ts';
 import { CLI, cold, startServer, type Answer, type Server } from './server.ts';
 
@@ -122,12 +123,14 @@ export async function startStagecoach(
   } finally {
     clearInterval(watch);
   }
+  const blobs = path.join(home, 'blobs');
+  const weights = holdInPageCache(fs.readdirSync(blobs).map((name) => path.join(blobs, name)));
   return {
     name: STAGECOACH,
     settings: 'default',
     generate: (trial) => timeTrial(server, trial).finally(notePeak),
     cpuSeconds: () => ownProcesses().get(server.pid ?? 0) ?? 0,
     peakBytes: notePeak,
-    close: () => server.close(),
+    close: () => weights.close().then(() => server.close()),
   };
 }

@@ -7,6 +7,7 @@ import { atMost, joinFigures, type Measured } from './figures.ts';
 import { CONTEXT } from './generation.ts';
 import type { Options } from './options.ts';
 import { owning } from './owned.ts';
+import { holdInPageCache } from './page-cache.ts';
 import { ggufOf } from './peers/gguf.ts';
 import { LLAMA_CPP, LLAMA_SETTINGS, startLlama } from './peers/llama.ts';
 import { untilChildrenRest } from './process-tree.ts';
@@ -59,8 +60,9 @@ export async function measureStart(
   return owning(async (own) => {
     const conditions = { threads, isHeldToAvx2, context: CONTEXT, sequences: 1 };
     const ours = unloadedEachTime(own(await startStagecoach(home, conditions)), home);
+    own(holdInPageCache([gguf]));
     const peers = [true, false].map((repacks) => startedEachTime(gguf, conditions, repacks));
-    // Brings every file into the page cache.
+    // Brings the programs' own files into the page cache too.
     await new Contest(ours, peers).run(coldTrial(PROMPT_TOKENS, 1));
 
     const contest = new Contest(ours, peers);
