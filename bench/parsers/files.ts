@@ -48,7 +48,7 @@ function chainOf(count: number): Uint8Array {
 /** Imports into a new folder, which then holds `blobs`. */
 async function imported(source: string, folder: string): Promise<{ id: string; staged: string }> {
   const staged = fs.mkdtempSync(path.join(folder, 'staged-'));
-  const request = { source, stagingFolder: staged, downloadFolder: staged };
+  const request = { source, stagingFolder: staged, downloadFolder: staged, storeFolder: staged };
   return { id: (await importModel(request, ignore)).id, staged };
 }
 

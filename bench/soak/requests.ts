@@ -80,7 +80,7 @@ const blunder: Request['send'] = async (subject, dice, signal) => {
     [{ model: dice.text(20) + '?' }, 'model_not_found'],
     [{ model: SAMPLE }, 'wrong_model_kind'],
     [{ prompt: 'long'.repeat(300) }, 'context_exceeded'],
-    [{ lora_path: 'none' }, 'unsupported_field'],
+    [{ adapter_id: 'none' }, 'unsupported_field'],
     [{ json_schema: { type: 'text' } }, 'constraint_invalid'],
   ] as const);
   try {

@@ -43,6 +43,8 @@ export const COMMANDS = {
     only: z.array(z.string()).optional(),
     /** Of a source that holds several models, the path of one inside it. */
     pick: z.string().optional(),
+    /** Of an adapter, the model that it is for. Without it, the one that its config names. */
+    base: model.optional(),
     /** Leaves an upload in place, for a further pick. */
     keep_upload: z.boolean().optional(),
     /** A stage graph's manifest, for graphs that come without one. */
@@ -52,7 +54,8 @@ export const COMMANDS = {
     private: z.boolean().optional(),
   }),
   add_sample: nothing,
-  remove: z.object({ model }),
+  /** A model that has adapters is removed only together with them. */
+  remove: z.object({ model, with_adapters: z.boolean().optional() }),
   rename: z.object({ model, name: z.string() }),
   load: z.object({ model, keep: z.boolean().optional() }),
   unload: z.object({ model }),
@@ -153,7 +156,7 @@ interface Results extends ConversationResults {
   /** `replaced` says that another model had the name, and `existed` that this one had. */
   add: ModelSummary & { replaced: boolean; existed: boolean };
   add_sample: Results['add'];
-  remove: { removed: string };
+  remove: { removed: string; adapters?: string[] };
   rename: ModelSummary;
   load: { model: string; stages: readonly StageStatus[] };
   unload: { unloaded: string };

@@ -2,11 +2,32 @@ import { z } from 'zod';
 import { isCompanion, isGguf, withoutPart } from './gguf-names.ts';
 import { uniqueBy } from './lists.ts';
 
-/** The `proposal` of a `choice_needed` error. The answer is the same `add` with one `pick`. */
+/** The `proposal` of a `choice_needed` error. The answer is the same `add` with one choice's `pick` and `base`. */
 export const choicesSchema = z.object({
-  choices: z.array(z.object({ pick: z.string(), label: z.string() })).min(1),
+  choices: z
+    .array(
+      z.object({
+        label: z.string(),
+        pick: z.string().optional(),
+        base: z.string().optional(),
+        /** An adapter's base, which is to be added first: another source, or a pick of the same one. */
+        first: z.object({ source: z.string().optional(), pick: z.string().optional() }).optional(),
+      }),
+    )
+    .min(1),
 });
 export type ImportChoice = z.infer<typeof choicesSchema>['choices'][number];
+
+/** What to `add` first for a choice that has a `first`. */
+export function firstSourceOf(
+  { first }: ImportChoice,
+  { source, only }: { source: string; only?: string[] },
+): { source: string; only?: string[]; pick?: string; keep_upload?: boolean } | undefined {
+  if (!first) return undefined;
+  return first.source === undefined
+    ? { source, only, pick: first.pick, keep_upload: true }
+    : { source: first.source };
+}
 
 /** One model's share of what was dropped, chosen or typed together. */
 export interface ModelSource {

@@ -40,6 +40,8 @@ export interface SharedModel {
   readonly bytes: number;
   readonly dtype: string | null;
   readonly quantization: string | null;
+  /** Of an adapter: the id of its base. */
+  readonly base?: string;
   /** The names of the members that have it. */
   readonly hosts: readonly string[];
   /** Whether this host would run it for others. */

@@ -23,7 +23,9 @@ export interface ModelSummary {
   /** The name that it was added under, once it has been renamed. */
   readonly first_name?: string;
   readonly id: string;
-  readonly kind: 'graph' | 'stage_graph' | 'language';
+  readonly kind: 'graph' | 'stage_graph' | 'language' | 'adapter';
+  /** Of an adapter: the model that it runs on. Its name is null unless this PC knows that model. */
+  readonly base?: { readonly id: string; readonly name: string | null; readonly private: boolean };
   /** What it can do, by Hugging Face's names. A graph without tasks takes only tensors. */
   readonly tasks: readonly string[];
   readonly bytes: number;
@@ -124,6 +126,8 @@ export interface RouteStatus {
   /** While it is loading. */
   readonly progress: Progress | null;
   readonly stages: readonly StageStatus[];
+  /** The ids of the adapters that are loaded on it. */
+  readonly adapters: readonly string[];
 }
 
 /** Something that the owner must not miss. */

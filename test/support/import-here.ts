@@ -10,7 +10,8 @@ import { newFolder } from './folders.ts';
 export async function importHere(source: string, options: Partial<ImportRequest> = {}) {
   const stagingFolder = newFolder();
   try {
-    const request = { source, stagingFolder, downloadFolder: stagingFolder, ...options };
+    const folders = { stagingFolder, downloadFolder: stagingFolder, storeFolder: stagingFolder };
+    const request = { source, ...folders, ...options };
     const { id, name, notes } = await importModel(request, () => {});
     const blobs = new Blobs(path.join(stagingFolder, 'blobs'));
     return { id, name, notes, manifest: parseManifest(id, await blobs.read(id)) };

@@ -2,12 +2,21 @@ import fs from 'node:fs';
 import path from 'node:path';
 import type { Bridge, Parameters, Result } from '../../shared/bridge.ts';
 import { asStagecoachError, StagecoachError, type ErrorBody } from '../../shared/errors.ts';
-import { choicesSchema, modelsAmong } from '../../shared/model-sources.ts';
+import {
+  choicesSchema,
+  firstSourceOf,
+  modelsAmong,
+  type ImportChoice,
+} from '../../shared/model-sources.ts';
 import { formatSize } from '../../shared/sizes.ts';
 import { readJson } from '../home/text-files.ts';
+import { describeKind } from './reports.ts';
 import { withHost, type Context } from './session.ts';
 
-export type AddOptions = Pick<Parameters<'add'>, 'name' | 'quantize' | 'private' | 'pick'> & {
+export type AddOptions = Pick<
+  Parameters<'add'>,
+  'name' | 'quantize' | 'private' | 'pick' | 'base'
+> & {
   readonly manifest?: string;
   readonly yes?: boolean;
 };
@@ -43,7 +52,8 @@ export function add(
     );
   }
   const manifest = manifestFile === undefined ? undefined : readJson(manifestFile);
-  return withHost(context, 'none', async (call) => {
+  // A base may be a member's model.
+  return withHost(context, given.base === undefined ? 'none' : 'dial', async (call) => {
     const results: (Result<'add'> | { source: string; error: ErrorBody })[] = [];
     const lines: string[] = [];
     for (const source of sources) {
@@ -65,8 +75,8 @@ export function add(
 }
 
 function describe(model: Result<'add'>, isSharingUnsaid: boolean): string[] {
-  const { name, kind, bytes, notes, replaced, existed } = model;
-  const facts = `${name} (${kind.replace('_', ' ')}, ${formatSize(bytes)})`;
+  const { name, bytes, notes, replaced, existed } = model;
+  const facts = `${name} (${describeKind(model)}, ${formatSize(bytes)})`;
   const argument = /^[\w.-]+$/.test(name) ? name : `'${name}'`;
   const sharing = model.private
     ? `It is private. "stagecoach share ${argument}" lets the members of your network fetch and run it.`
@@ -90,8 +100,20 @@ async function addAsking(
   } catch (error) {
     if (!(error instanceof StagecoachError)) throw error;
     if (error.code === 'choice_needed') {
-      const pick = await choose(context, error);
-      return addAsking(context, call, { ...parameters, pick }, acceptsProposal);
+      const choice = await choose(context, error);
+      const { pick, base = parameters.base } = choice;
+      const first = firstSourceOf(choice, parameters);
+      if (!first) return addAsking(context, call, { ...parameters, pick, base }, acceptsProposal);
+      const { quantize, ...others } = parameters;
+      const added = await addAsking(
+        context,
+        call,
+        { ...first, quantize, private: others.private },
+        acceptsProposal,
+      );
+      if (!context.terminal.isJson)
+        context.terminal.log(describe(added, others.private === undefined).join('\n'));
+      return addAsking(context, call, { ...others, pick, base: added.name }, acceptsProposal);
     }
     if (error.code !== 'manifest_needed') throw error;
     if (!acceptsProposal) await confirm(context, error);
@@ -100,17 +122,21 @@ async function addAsking(
 }
 
 /** Lists a source's models, and throws unless the person at the terminal picks one. */
-async function choose({ terminal, signal }: Context, error: StagecoachError): Promise<string> {
+async function choose(
+  { terminal, signal }: Context,
+  error: StagecoachError,
+): Promise<ImportChoice> {
   const { choices } = choicesSchema.parse(error.proposal);
   if (!terminal.isJson) {
-    const lines = choices.map(
-      ({ pick, label }, index) => `${index + 1}. ${label}: --pick "${pick}"`,
-    );
+    const lines = choices.map(({ pick, base, first, label }, index) => {
+      const flag = base === undefined ? `--pick "${pick ?? '.'}"` : `--base "${base}"`;
+      return `${index + 1}. ${label}${first ? '' : `: ${flag}`}`;
+    });
     terminal.log([...(process.stdin.isTTY ? [error.message] : []), ...lines].join('\n'));
   }
   const choice = choices[Number(await terminal.ask('Add which? [number] ', signal)) - 1];
   if (!choice) throw error;
-  return choice.pick;
+  return choice;
 }
 
 /** Shows a proposed manifest, and throws unless the person at the terminal accepts it. */

@@ -12,7 +12,7 @@ import { commandKit, toNumber, type CommandKit } from './kit.ts';
 import { addNetworkCommands } from './network.ts';
 import { describeCatalogue, describeDiscovered } from './offers.ts';
 import { addQueryCommand } from './query/command.ts';
-import { describeModels, describeStages, describeStatus } from './reports.ts';
+import { describeModels, describeSharing, describeStages, describeStatus } from './reports.ts';
 import { run } from './run.ts';
 import type { Terminal } from './terminal.ts';
 
@@ -49,6 +49,10 @@ export function buildCommands(terminal: Terminal, signal: AbortSignal): Command 
     .option('--private', 'neither offer it to peers nor run it on them')
     .option('--no-private', "offer it to peers; by default only a public repository's model is")
     .option('--pick <PATH>', 'which model, of a source that holds several')
+    .option(
+      '--base <MODEL>',
+      'the model that a LoRA adapter is for; by default the one that it names',
+    )
     .option('--manifest <FILE>', 'the stage graph manifest, for graphs that come without one')
     .option('--yes', 'accept the manifest that is proposed for them')
     .action((typed: string[], options: AddOptions) => add(context(), typed, options));
@@ -64,9 +68,15 @@ export function buildCommands(terminal: Terminal, signal: AbortSignal): Command 
     return ask('discover', { environment }, describeDiscovered);
   });
   define(program, 'models', 'list the models').action(() => ask('models', {}, describeModels));
-  define(program, 'remove <NAME>', 'remove a model').action((model: string) =>
-    ask('remove', { model }, ({ removed }) => `Removed ${removed}.`),
-  );
+  define(program, 'remove <NAME>', 'remove a model')
+    .option('--with-adapters', 'remove its adapters too')
+    .action((model: string, { withAdapters }: { withAdapters?: boolean }) =>
+      ask(
+        'remove',
+        { model, with_adapters: withAdapters },
+        ({ removed, adapters = [] }) => `Removed ${[removed, ...adapters].join(', ')}.`,
+      ),
+    );
   define(program, 'rename <NAME> <NEW>', 'give a model another name').action(
     (model: string, name: string) =>
       ask('rename', { model, name }, (summary) => `Renamed ${model} to ${summary.name}.`),
@@ -139,11 +149,7 @@ export function buildCommands(terminal: Terminal, signal: AbortSignal): Command 
   define(program, 'share <MODEL>', 'offer a model to peers, and let it run on them')
     .option('--private', 'do neither')
     .action((model: string, options: { private?: boolean }) =>
-      ask(
-        'share',
-        { model, private: options.private ?? false },
-        (summary) => `${summary.name} is ${summary.private ? 'private' : 'shared'}.`,
-      ),
+      ask('share', { model, private: options.private ?? false }, describeSharing),
     );
   addDeviceCommands(kit);
   addLendingCommands(kit);

@@ -8,11 +8,21 @@ import { table, tableOf } from './terminal.ts';
 
 const sizeIfKnown = (bytes: number | null): string => (bytes === null ? '' : formatSize(bytes));
 
+export function describeKind({ kind, base }: ModelSummary): string {
+  return base ? `adapter of ${base.name ?? base.id.slice(0, 12)}` : kind.replace('_', ' ');
+}
+
+export function describeSharing({ name, private: isPrivate, base }: ModelSummary): string {
+  if (isPrivate) return `${name} is private.`;
+  const caveat = ` Its base ${base?.name ?? ''} is private, so only members that have that model too can use it.`;
+  return `${name} is shared.${base?.private ? caveat : ''}`;
+}
+
 export function describeModels(models: readonly ModelSummary[]): string {
   if (models.length === 0) return 'No models yet. Add one with "stagecoach add".';
   const rows = models.map((model) => [
     model.name,
-    model.kind.replace('_', ' '),
+    describeKind(model),
     model.tasks.join(', '),
     formatSize(model.bytes),
     model.id.slice(0, 12),
@@ -28,7 +38,9 @@ export function describeSharedModels(models: readonly SharedModel[]): string {
     return 'No member that is online shares a model. One that was added from a disk starts private: "stagecoach share MODEL" on its PC offers it.';
   const rows = models.map((model) => [
     model.name,
-    model.kind.replace('_', ' '),
+    model.base === undefined
+      ? model.kind.replace('_', ' ')
+      : `adapter of ${models.find(({ id }) => id === model.base)?.name ?? model.base.slice(0, 12)}`,
     formatSize(model.bytes),
     (model.quantization === 'none' ? model.dtype : model.quantization) ?? '',
     model.id.slice(0, 12),

@@ -74,10 +74,10 @@ export class Engine {
     prompt: readonly number[],
     signal: AbortSignal,
   ): Promise<RouteShape> {
-    const { model, onProgress } = sequence.options;
+    const { model, adapter, onProgress } = sequence.options;
     sequence.prompt = prompt;
     sequence.served = this.parts.routes
-      .use(model, { signal: sequence.ending.signal, onProgress }, (route) =>
+      .use(model, { signal: sequence.ending.signal, onProgress, adapter }, (route) =>
         this.serve(sequence, route),
       )
       .catch((error: unknown) => end(sequence, error));
@@ -132,6 +132,19 @@ export class Engine {
     return (sequence.closed ??= this.release(sequence));
   }
 
+  /** Ends the sequences that use these adapters. With `onlyOnPeers`, those that stay on this PC go on. */
+  endAdapters(
+    isMeant: (id: string) => boolean,
+    reason: StagecoachError,
+    onlyOnPeers = false,
+  ): void {
+    for (const sequence of [...this.loops.values()].flatMap(({ scheduler }) => scheduler.all)) {
+      const usesPeers = sequence.executor?.route.stages.some(({ peer }) => peer);
+      const { adapter } = sequence.options;
+      if (adapter && isMeant(adapter.id) && (usesPeers || !onlyOnPeers)) end(sequence, reason);
+    }
+  }
+
   /** Starts whatever can start now that a sequence has changed, and wakes those who wait for it. */
   private tick(changed: Sequence): void {
     const loop = this.loops.get(changed.options.model.name);
@@ -164,10 +177,13 @@ export class Engine {
   }
 
   private async align(sequence: Sequence): Promise<void> {
-    const { history, leaving, hasMoved } = sequence;
+    const { history, leaving, hasMoved, options } = sequence;
     const executor = executorOf(sequence);
     try {
-      sequence.truncate(await executor[hasMoved ? 'repair' : 'align'](history, leaving.signal));
+      const aligning = hasMoved
+        ? executor.repair(history, leaving.signal, options.adapter)
+        : executor.align(history, leaving.signal);
+      sequence.truncate(await aligning);
       const { run } = sequence;
       if (run?.work.activations && sequence.position < run.from) throw lostActivations();
       sequence.isAligned = true;
@@ -227,7 +243,13 @@ export class Engine {
     // After a repair, a stage's logged inputs and outputs may be of different runs.
     const isSound = hasSlot && !hasMoved && executor?.route.broken.aborted === false;
     const caches = isSound && history.scope !== undefined && history.tokens.length > 0;
-    if (isSound) this.parts.checks?.consider(executor.route, history.log, history.tokens.length);
+    if (isSound)
+      this.parts.checks?.consider(
+        executor.route,
+        history.log,
+        history.tokens.length,
+        options.adapter,
+      );
     const released = hasSlot ? executor?.release(history, caches) : undefined;
     this.loops.get(options.model.name)?.scheduler.remove(sequence, caches);
     this.tick(sequence);

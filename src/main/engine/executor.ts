@@ -7,6 +7,7 @@ import { tensorOf } from '../../shared/tensor-values.ts';
 import { findTensor, type Tensor } from '../../shared/tensor.ts';
 import { ignore, onAbort, settlesWithin } from '../../shared/waiting.ts';
 import { isQuantized } from '../machine/quantized-blocks.ts';
+import { adapterIdFor, type Adapter } from '../models/adapter.ts';
 import type { LanguageManifest } from '../models/manifest.ts';
 import { bytesAcross } from '../models/part.ts';
 import { secondTokenShare } from '../models/reads.ts';
@@ -52,6 +53,7 @@ export interface RouteStep extends Pick<Step, 'position' | 'length' | 'snapshot'
   /** Tokens; or activations, which skip the stages before the one that reads them. */
   readonly input: number[] | Tensor;
   readonly order: HeadOrder | undefined;
+  readonly adapter?: Adapter;
 }
 
 /** A step under way, with the tensors that the stages so far have made of it. */
@@ -125,7 +127,11 @@ export class Executor {
    * For a sequence from the route before: takes a slot on every stage, and brings those that lack its
    * state up to date. A stage that has it runs again only if a later one needs what was not logged.
    */
-  async repair({ name, tokens, log }: History, signal: AbortSignal): Promise<number> {
+  async repair(
+    { name, tokens, log }: History,
+    signal: AbortSignal,
+    adapter?: Adapter,
+  ): Promise<number> {
     const { length } = tokens;
     const starts = await this.claim(name, length, signal);
     if (length > 0) log.write(0, this.tensorOf(tokens));
@@ -139,7 +145,7 @@ export class Executor {
         wantedFrom.set(input, Math.min(at(starts, index), wantedFrom.get(input) ?? length));
     }
     const { epoch } = this.route;
-    await replay(this.stages, log, { sequence: name, starts, length, epoch, signal });
+    await replay(this.stages, log, { sequence: name, starts, length, epoch, adapter, signal });
     return length;
   }
 
@@ -263,7 +269,7 @@ async function chain(
 
 /** A stage is sent what its graph reads and no more: peers see no tokens, masks or settings. */
 function stepsFor(
-  { layout }: DecoderStage,
+  { layout, part }: DecoderStage,
   batch: readonly Passing[],
   inputs = layout.inputs,
 ): Step[] {
@@ -274,7 +280,8 @@ function stepsFor(
     const { mask, ...order } = layout.logits === null ? {} : (asked.order ?? {});
     if (mask) tensors.push({ name: TOKEN_MASK, dtype: 'uint8', shape: [mask.length], data: mask });
     const long = history.log.isLong || undefined;
-    return { sequence: history.name, position, length, long, snapshot, tensors, ...order };
+    const adapter = adapterIdFor(asked.adapter, part);
+    return { sequence: history.name, position, length, adapter, long, snapshot, tensors, ...order };
   });
 }
 

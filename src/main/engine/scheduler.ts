@@ -72,6 +72,10 @@ export class Scheduler {
     return this.slots - this.sequences.size;
   }
 
+  get all(): Sequence[] {
+    return [...this.sequences];
+  }
+
   get isEmpty(): boolean {
     return this.sequences.size === 0;
   }
@@ -170,10 +174,9 @@ export class Scheduler {
     for (const sequence of this.sequences) {
       if (!isOnRoute(sequence) || sequence.isAligned || sequence.inFlight > 0) continue;
       if (!holders.has(sequence) && holders.size >= slots) continue;
-      const { prompt, options } = sequence;
-      if (!sequence.hasSlot && options.cacheScope !== undefined) {
-        sequence.history =
-          prefixes.take(prompt, options.cacheScope, holders.size) ?? sequence.history;
+      const { prompt, history } = sequence;
+      if (!sequence.hasSlot && history.scope !== undefined) {
+        sequence.history = prefixes.take(prompt, history.scope, holders.size) ?? history;
         sequence.truncate(commonLength(sequence.history.tokens, prompt.slice(0, -REFED_TOKENS)));
       }
       holders.add(sequence);
@@ -322,6 +325,7 @@ function stepOf(
     input,
     order,
     snapshot,
+    adapter: sequence.options.adapter,
   };
 }
 

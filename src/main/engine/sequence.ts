@@ -3,6 +3,7 @@ import type { Scoring, Snapshot, StepResult } from '../../shared/decoder/step.ts
 import type { Progress } from '../../shared/status.ts';
 import type { Tensor } from '../../shared/tensor.ts';
 import { Changes } from '../../shared/waiting.ts';
+import type { Adapter } from '../models/adapter.ts';
 import type { LanguageManifest, Model } from '../models/manifest.ts';
 import { ActivationLog } from '../placement/activation-log.ts';
 import { Drafter } from './drafter.ts';
@@ -87,6 +88,7 @@ export class Run {
 
 export interface SequenceOptions {
   readonly model: Model<LanguageManifest>;
+  readonly adapter?: Adapter;
   /** Clients take turns. */
   readonly client: string;
   /** With it, the sequence may start from a cached one of the same scope, and is cached itself. */
@@ -131,7 +133,9 @@ export class Sequence {
   readonly changes = new Changes();
 
   constructor(readonly options: SequenceOptions) {
-    const scope = options.cacheScope;
+    const { cacheScope, adapter } = options;
+    // An adapter changes the keys and values of every token.
+    const scope = cacheScope !== undefined && adapter ? `${adapter.id} ${cacheScope}` : cacheScope;
     this.history = { name: randomUUID(), tokens: [], log: new ActivationLog(), scope };
   }
 

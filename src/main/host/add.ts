@@ -1,10 +1,12 @@
 import type { Parameters } from '../../shared/bridge.ts';
 import { codeOf, StagecoachError } from '../../shared/errors.ts';
+import { baseIdOf } from '../models/adapter.ts';
 import { checkName, freeName } from '../models/names.ts';
 import type { ImportResult } from '../models/sources/job.ts';
 import { Upload } from '../models/sources/upload.ts';
 import type { Entry, Store } from '../models/store.ts';
 import { offersOf } from '../network/peers.ts';
+import { basesFor } from './adapters.ts';
 import { applySharing, summaryOf, withdraw } from './models.ts';
 import type { Handler, Services } from './services.ts';
 
@@ -34,8 +36,17 @@ function enter(
   const name = asked.name ?? known?.name ?? freeName(imported, inUse, asked.quantize);
   const old = store.entries().find((entry) => entry.name === name);
   const same = old?.id === id ? old : undefined;
-  // A shard's tar is only ever made of a shared model.
-  const isOpen = shard !== undefined || download?.isPublic === true;
+  if (old && !same) store.checkUnadapted(old, 'replaced');
+  const base = baseIdOf(store.knownManifest(id));
+  if (base !== undefined && !store.entries().some((entry) => entry.id === base && entry !== old)) {
+    const message = store.has(base)
+      ? `"${name}" is the adapter's base, so the adapter can't take that name.`
+      : "The adapter's base was removed meanwhile.";
+    throw new StagecoachError('invalid_request', message, 'Nothing was added.', 'name');
+  }
+  // A shard's tar is only ever made of a shared model. An adapter goes with its base's privacy.
+  const isOpen =
+    shard !== undefined || (download?.isPublic === true && !store.isPrivate(base ?? ''));
   const whole = {
     name,
     id,
@@ -45,6 +56,7 @@ function enter(
     added_at: same?.added_at ?? new Date().toISOString(),
     pins: same?.pins,
     first_name: same?.first_name,
+    source_name: imported.name === name ? undefined : imported.name,
     fingerprints: [...new Set([imported.fingerprint ?? [], same?.fingerprints ?? []].flat())].slice(
       0,
       KEPT_FINGERPRINTS,
@@ -71,8 +83,11 @@ export const addModel: Handler<'add'> = async (call, asked) => {
   const { quantize, only, pick, manifest } = asked;
   const wanted = { source: upload?.source() ?? asked.source, quantize, only, pick, manifest };
   try {
-    const { entry, old, wasPrivate, notes } = await host.importer.add(wanted, call, (imported) =>
-      enter(host, asked, imported),
+    const bases = await basesFor(host, asked.base, call.signal);
+    const { entry, old, wasPrivate, notes } = await host.importer.add(
+      { ...wanted, ...bases },
+      call,
+      (imported) => enter(host, asked, imported),
     );
     if (!asked.keep_upload) await upload?.delete();
     const replaced = old !== undefined && old.id !== entry.id;
@@ -92,7 +107,8 @@ export const addModel: Handler<'add'> = async (call, asked) => {
   } catch (error) {
     // The upload stays if the owner is asked a question about it, or may correct an answer to one.
     const isQuestion = codeOf(error) === 'manifest_needed' || codeOf(error) === 'choice_needed';
-    if (!isQuestion && manifest === undefined && pick === undefined) await upload?.delete();
+    if (!isQuestion && manifest === undefined && (pick ?? asked.base) === undefined)
+      await upload?.delete();
     throw error;
   } finally {
     await host.sweep();

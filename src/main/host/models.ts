@@ -11,14 +11,20 @@ import type { Entry } from '../models/store.ts';
 import { summarize } from '../models/summary.ts';
 import { contextOf } from '../placement/demand.ts';
 import { tasksOf } from '../tasks/tasks.ts';
+import { baseOf, unloadAdapter } from './adapters.ts';
 import type { Handlers, Services } from './services.ts';
 
 const CHECKPOINT_BYTES_PER_PARAMETER = 2;
 
-export async function summaryOf({ store, stages }: Services, entry: Entry): Promise<ModelSummary> {
+export async function summaryOf(host: Services, entry: Entry): Promise<ModelSummary> {
+  const { store, stages } = host;
   const manifest = await store.manifest(entry.id);
   const refusals = stages.findings.refusalsOf(entry.id);
-  return summarize(entry, manifest, { tasks: tasksOf(manifest), refusals });
+  return summarize(entry, manifest, {
+    tasks: tasksOf(manifest),
+    refusals,
+    base: baseOf(host, manifest),
+  });
 }
 
 /** A model whose manifest can't be read is left out. It says what is wrong when it is used. */
@@ -47,6 +53,7 @@ export async function applySharing(host: Services, id: string): Promise<void> {
   const names = store.entries().flatMap((entry) => (entry.id === id ? entry.name : []));
   await Promise.all([
     withdraw(host, id),
+    store.isPrivate(id) && unloadAdapter(host, store.entry(id), 'made private'),
     ...names.map((name) =>
       store.isPrivate(id) && mayUsePeers(name) ? routes.unload(name) : routes.reload(name),
     ),
@@ -87,13 +94,17 @@ export async function catalogueOf({
 }
 
 export const MODEL_HANDLERS: Handlers<'remove' | 'rename' | 'unload' | 'share' | 'pin'> = {
-  async remove({ host }, { model }) {
-    const { name, id, borrowed } = host.store.entry(model);
-    host.store.delete(name);
-    if (!borrowed) await withdraw(host, id);
-    await host.routes.unload(name);
+  async remove({ host }, { model, with_adapters: withAdapters }) {
+    const { store } = host;
+    const entry = store.entry(model);
+    if (!withAdapters) store.checkUnadapted(entry, 'removed');
+    const adapters = store.dependentsOf(entry);
+    for (const { name } of [...adapters, entry]) store.delete(name);
+    for (const { id, borrowed } of [...adapters, entry]) if (!borrowed) await withdraw(host, id);
+    await host.routes.unload(entry.name);
     await host.sweep();
-    return { removed: name };
+    const names = adapters.map(({ name }) => name);
+    return { removed: entry.name, ...(names.length > 0 && { adapters: names }) };
   },
 
   async rename({ host }, { model, name }) {
@@ -122,7 +133,9 @@ export const MODEL_HANDLERS: Handlers<'remove' | 'rename' | 'unload' | 'share' |
 
   async unload({ host }, { model }) {
     const entry = host.store.entry(model);
-    if (entry.kept) host.store.put({ ...entry, kept: false });
+    for (const one of [entry, ...host.store.adaptersOf(entry.id)])
+      if (one.kept) host.store.put({ ...one, kept: false });
+    await unloadAdapter(host, entry, 'unloaded');
     await host.routes.unload(entry.name);
     return { unloaded: entry.name };
   },
@@ -143,6 +156,10 @@ export const MODEL_HANDLERS: Handlers<'remove' | 'rename' | 'unload' | 'share' |
   async pin({ host }, { model, stage, ...pin }) {
     const entry = host.store.entry(model);
     const manifest = await host.store.manifest(entry.id);
+    if (manifest.kind === 'adapter') {
+      const message = `"${entry.name}" is an adapter, and runs on its base's stages.`;
+      throw new StagecoachError('wrong_model_kind', message, 'Pin those instead.', 'model');
+    }
     const rules = 'stages' in manifest ? manifest.stages : undefined;
     const loaded = host.routes.status().find((route) => route.model === entry.name)?.stages ?? [];
     const names = new Set([

@@ -62,6 +62,7 @@ export function estimateBytes(manifest: Manifest, part: Part, hasKernels = false
 
 /** The most memory that a worker needs for a part, with all its slots full. */
 export function estimateCharge(manifest: Manifest, part: Part, worker = CPU_WORKER): Charge {
+  if (manifest.kind === 'adapter') throw new RangeError('An adapter has no worker of its own');
   const isCpu = worker.ep === 'cpu';
   const totals = totalsOf(manifest, part, worker.hasKernels);
   const { cacheBytes, workingBytes, transportBytes } = isDecoder(manifest)

@@ -25,7 +25,7 @@ export interface Imported extends ImportResult {
   readonly unpin: () => void;
 }
 
-type Wanted = Omit<ImportRequest, 'stagingFolder' | 'downloadFolder'>;
+type Wanted = Omit<ImportRequest, 'stagingFolder' | 'downloadFolder' | 'storeFolder'>;
 
 /** Each import has a process of its own, and somebody may drop dozens of models at once. */
 const MOST_AT_ONCE = 3;
@@ -116,7 +116,11 @@ export class Importer {
         new StagecoachError('internal_error', `The import ${how}`, 'Nothing was added. Try again.'),
     });
     try {
-      const request = { ...wanted, stagingFolder, downloadFolder: this.home.path('downloads') };
+      const folders = {
+        downloadFolder: this.home.path('downloads'),
+        storeFolder: this.store.blobs.folder,
+      };
+      const request = { ...wanted, ...folders, stagingFolder };
       const result = await program.ask(request, signal, report);
       const staged = new Blobs(path.join(stagingFolder, 'blobs'));
       return { ...result, unpin: await this.adopt(staged, result) };

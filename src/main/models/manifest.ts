@@ -212,12 +212,39 @@ const manifestSchema = z.discriminatedUnion('kind', [
     ...textFiles,
     end_tokens: z.array(z.int()),
     sampling: samplingDefaultsSchema,
+    /** What an adapter must know of the model, where its graphs don't tell (sources/lora/base.ts). */
+    matrices: blobSchema.optional(),
+  }),
+  z.object({
+    kind: z.literal('adapter'),
+    // One block for each of the base's. adapter.ts says what they hold.
+    ...common,
+    /** The id of the language model whose matrices it changes. */
+    base: hashSchema,
+    // What it has of these takes the place of the base's.
+    tokenizer: blobSchema.optional(),
+    tokenizer_config: blobSchema.optional(),
+    sampling: samplingDefaultsSchema.optional(),
+    /** These end an answer too. */
+    end_tokens: z.array(z.int()),
   }),
 ]);
 export type Manifest = z.infer<typeof manifestSchema>;
 export type LanguageManifest = Extract<Manifest, { kind: 'language' }>;
 export type PlainManifest = Extract<Manifest, { kind: 'graph' }>;
-export type GraphManifest = Exclude<Manifest, LanguageManifest>;
+export type AdapterManifest = Extract<Manifest, { kind: 'adapter' }>;
+export type GraphManifest = Exclude<Manifest, LanguageManifest | AdapterManifest>;
+
+/** What a plan must allow for, so that its route can serve adapters. They run only on the CPU. */
+export interface AdapterNeeds {
+  readonly ids: readonly string[];
+  /** The memory that each host must have to spare. */
+  readonly bytes: number;
+  /** The name of one that is private. The route may then have no peer. */
+  readonly privateName?: string;
+  /** The ids of the peers that would not take one. */
+  readonly refusedBy: readonly string[];
+}
 
 export interface Model<Kind extends Manifest = Manifest> {
   readonly id: string;
@@ -227,11 +254,18 @@ export interface Model<Kind extends Manifest = Manifest> {
   readonly isPrivate: boolean;
   /** A peer's model that is used here by its name. Its files come as they are needed. */
   readonly isBorrowed?: boolean;
+  /** Set for a base that is being placed for adapters. */
+  readonly forAdapters?: AdapterNeeds;
 }
 
 /** Whether it runs in steps of tokens, with state that its workers keep from one step to the next. */
 export function isDecoder(manifest: Manifest): manifest is LanguageManifest {
   return manifest.kind === 'language';
+}
+
+/** Whether it runs once on tensors, without state. */
+export function isGraph(manifest: Manifest): manifest is GraphManifest {
+  return manifest.kind === 'graph' || manifest.kind === 'stage_graph';
 }
 
 export function isDecoderModel(model: Model): model is Model<LanguageManifest> {
@@ -275,6 +309,8 @@ export function weightsOfSteps(steps: readonly Step[]): BlobRef[] {
 /** What a requester needs beside the blocks: the tokenizer, and an encoder's modules. */
 export function textFilesOf(manifest: Manifest): BlobRef[] {
   if (manifest.kind === 'language') return [manifest.tokenizer, manifest.tokenizer_config];
+  if (manifest.kind === 'adapter')
+    return [manifest.tokenizer, manifest.tokenizer_config].filter((blob) => blob !== undefined);
   const embedding = manifest.kind === 'graph' ? manifest.embedding : undefined;
   if (!embedding) return [];
   return [embedding.tokenizer, embedding.tokenizer_config, ...weightsOfSteps(embedding.steps)];
@@ -299,6 +335,7 @@ export function blobsOf(manifest: Manifest): BlobRef[] {
     ...blobsOfBlocks(whole ? [...manifest.blocks, whole] : manifest.blocks),
     ...examplesOf(manifest),
     ...textFilesOf(manifest),
+    ...(manifest.kind === 'language' && manifest.matrices ? [manifest.matrices] : []),
   ];
   return uniqueBy(blobs, ({ hash }) => hash);
 }

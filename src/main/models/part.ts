@@ -5,6 +5,7 @@ import { describeLanguagePart, WHOLE_GRAPH } from '../../shared/status.ts';
 import { byteCount, type TensorInfo } from '../../shared/tensor.ts';
 import {
   blobsOfBlocks,
+  isGraph,
   layerCount,
   type ActivationsInfo,
   type BlobRef,
@@ -83,7 +84,8 @@ export function portsOf(
   const wanted = new Set([
     ...manifest.blocks.slice(range.end).flatMap((block) => names(block.inputs)),
     ...blocks.flatMap(({ state }) => state.map(({ present }) => present)),
-    ...(manifest.kind === 'language' ? [manifest.logits] : names(manifest.outputs)),
+    ...(manifest.kind === 'language' ? [manifest.logits] : []),
+    ...(isGraph(manifest) ? names(manifest.outputs) : []),
   ]);
   const inputs = blocks.flatMap((block) => block.inputs).filter(({ name }) => !produced.has(name));
   return {

@@ -7,6 +7,7 @@ import { externalDataOf, nodesIn, tensorsIn } from '../../shared/onnx/walk.ts';
 import { formatSize, GIB, MIB } from '../../shared/sizes.ts';
 import { byteCount, type Dtype } from '../../shared/tensor.ts';
 import { MAX_TEXT_BYTES } from '../home/text-files.ts';
+import { MAX_ADAPTER_BLOCK_BYTES, MAX_UPDATE_LIST_BYTES } from './adapter.ts';
 import { MAX_LAYERS } from './cut/decoder-ports.ts';
 import { withWindows } from './lower/windows.ts';
 import { examplesOf, textFilesOf, totalBytes, type Block, type Manifest } from './manifest.ts';
@@ -35,7 +36,7 @@ function refuseGraph(reason: string): StagecoachError {
 }
 
 /** 200 layers is more than any published model has. The time of a plan grows with their square. */
-const MAX_BLOCKS = { language: 202, graph: 512, stage_graph: 512 };
+const MAX_BLOCKS = { language: 202, adapter: 202, graph: 512, stage_graph: 512 };
 const MAX_GRAPH_BYTES = GIB;
 /** For one layer. Each is far above what the largest published models need. */
 const MAX_STATE_TENSORS_OF_A_LAYER = 8;
@@ -57,6 +58,7 @@ export function checkPeerManifest(manifest: Manifest): Manifest {
     throw refuseGraph('its blocks are not an embedding, layers and a head');
   checkSizes(manifest);
   blocks.forEach(checkDeclarations);
+  if (kind === 'adapter') blocks.forEach(checkAdapterBlock);
   if (manifest.kind === 'stage_graph') checkStages(manifest);
   return manifest;
 }
@@ -87,6 +89,16 @@ function checkDeclarations(block: Block): void {
     throw refuseGraph(`a layer has over ${formatSize(MAX_RECURRENT_BYTES)} of recurrent state`);
   if (Math.max(block.read_bytes, block.experts?.bytes ?? 0) > totalBytes(block.weights))
     throw refuseGraph('a block reads more bytes than its weights have');
+}
+
+/** Both of its files are read into memory whole. */
+function checkAdapterBlock({ graph, weights, layers }: Block): void {
+  const isSmall =
+    graph.bytes <= MAX_UPDATE_LIST_BYTES && totalBytes(weights) <= MAX_ADAPTER_BLOCK_BYTES;
+  if (!isSmall || weights.length > 1 || layers > 0)
+    throw refuseGraph(
+      `a layer of its adapter is not one file of up to ${formatSize(MAX_ADAPTER_BLOCK_BYTES)}`,
+    );
 }
 
 /** Limits the files that are read into memory whole. */

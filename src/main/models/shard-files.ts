@@ -35,6 +35,10 @@ export interface ShardBlocks {
 /** Throws unless the model has these layers, and can be cut at them. */
 export function blocksOfShard(manifest: Manifest, { model, first, last }: ShardName): ShardBlocks {
   const count = layerCount(manifest.blocks);
+  if (manifest.kind === 'adapter') {
+    const message = `"${model}" is an adapter, and a shard's routes have no way to name one.`;
+    throw new StagecoachError('wrong_model_kind', message, 'Name its base, or a merged model.');
+  }
   if (manifest.kind !== 'language' || manifest.blocks.length !== count + 2) {
     throw new StagecoachError(
       'wrong_model_kind',

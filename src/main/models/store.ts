@@ -5,6 +5,7 @@ import { deviceSchema } from '../../shared/protocol/providers.ts';
 import { ignore, SerialQueue } from '../../shared/waiting.ts';
 import type { Home } from '../home/home.ts';
 import { syncFolder } from '../home/text-files.ts';
+import { baseIdOf } from './adapter.ts';
 import { partialName } from './blobs.ts';
 import { CheckedBlobs, modelDamaged } from './checked-blobs.ts';
 import {
@@ -28,6 +29,8 @@ const entrySchema = z.object({
   name: z.string(),
   /** The name that it was added under, once it has been renamed. */
   first_name: z.string().optional(),
+  /** The name that its source suggested, if it got another. An adapter's config may call it that. */
+  source_name: z.string().optional(),
   id: hashSchema,
   private: z.boolean(),
   kept: z.boolean(),
@@ -135,6 +138,44 @@ export class Store {
 
   isPrivate(id: string): boolean {
     return this.index.models.some((entry) => entry.id === id && entry.private);
+  }
+
+  /** The entries of a model's adapters. The sweep at a host's start has read their manifests. */
+  adaptersOf(id: string): Entry[] {
+    return this.index.models.filter((entry) => baseIdOf(this.knownManifest(entry.id)) === id);
+  }
+
+  /** Whether a model is to stay loaded, for its own sake or for that of an adapter. */
+  isKept(name: string): boolean {
+    const entry = this.index.models.find((model) => model.name === name);
+    if (!entry) return false;
+    // An adapter runs on the first of its base's names.
+    return (
+      entry.kept ||
+      (this.entry(entry.id) === entry && this.adaptersOf(entry.id).some(({ kept }) => kept))
+    );
+  }
+
+  /** The adapters that would have no base without this entry. */
+  dependentsOf({ name, id }: Entry): Entry[] {
+    const hasOtherName = this.index.models.some((other) => other.id === id && other.name !== name);
+    return hasOtherName ? [] : this.adaptersOf(id);
+  }
+
+  /** Throws if adapters that the owner has added need this entry. */
+  checkUnadapted(entry: Entry, fate: 'removed' | 'replaced'): void {
+    const names = this.dependentsOf(entry).flatMap(({ name, borrowed }) =>
+      borrowed ? [] : `"${name}"`,
+    );
+    if (names.length === 0) return;
+    throw new StagecoachError(
+      'invalid_request',
+      `"${entry.name}" can't be ${fate}, because it is the base of ${names.join(', ')}.`,
+      fate === 'removed'
+        ? 'Remove them first, or all at once with --with-adapters.'
+        : 'Rename it first, which keeps its adapters working, or remove them.',
+      'model',
+    );
   }
 
   /** The entries that the owner added, and offers to peers. */

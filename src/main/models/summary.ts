@@ -1,12 +1,12 @@
 import { at } from '../../shared/lists.ts';
 import type { ModelSummary } from '../../shared/status.ts';
-import { blobsOf, layerCount, totalBytes, type Manifest } from './manifest.ts';
+import { blobsOf, isGraph, layerCount, totalBytes, type Manifest } from './manifest.ts';
 import type { Entry } from './store.ts';
 
 export function summarize(
   entry: Entry,
   manifest: Manifest,
-  known: Pick<ModelSummary, 'tasks' | 'refusals'>,
+  known: Pick<ModelSummary, 'tasks' | 'refusals' | 'base'>,
 ): ModelSummary {
   const isLanguage = manifest.kind === 'language';
   const stageGraph = manifest.kind === 'stage_graph' ? manifest : undefined;
@@ -20,8 +20,8 @@ export function summarize(
     layers: isLanguage ? layerCount(manifest.blocks) : null,
     embeds: known.tasks.includes('feature-extraction'),
     prompts: prompts.some(({ text }) => text !== '') ? prompts.map(({ name }) => name) : undefined,
-    inputs: isLanguage ? [] : manifest.inputs,
-    outputs: isLanguage ? [] : manifest.outputs,
+    inputs: isGraph(manifest) ? manifest.inputs : [],
+    outputs: isGraph(manifest) ? manifest.outputs : [],
     stages:
       stageGraph?.stages.map(({ name }, index) => {
         const { inputs, outputs } = at(manifest.blocks, index);

@@ -1,7 +1,7 @@
 import { StagecoachError } from '../../shared/errors.ts';
 import { at } from '../../shared/lists.ts';
 import type { TensorInfo } from '../../shared/tensor.ts';
-import type { GraphManifest, Model } from './manifest.ts';
+import { isGraph, type GraphManifest, type Model } from './manifest.ts';
 import type { Store } from './store.ts';
 
 /** What tensors can be run through: a whole graph, or one stage of a stage graph. */
@@ -15,7 +15,7 @@ export interface Target {
 
 export function wholeOf(model: Model): Target {
   const { manifest } = model;
-  if (manifest.kind !== 'language')
+  if (isGraph(manifest))
     return { model: { ...model, manifest }, inputs: manifest.inputs, outputs: manifest.outputs };
   throw new StagecoachError(
     'wrong_model_kind',

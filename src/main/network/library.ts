@@ -2,7 +2,15 @@ import { LRUCache } from 'lru-cache';
 import { StagecoachError } from '../../shared/errors.ts';
 import { uniqueBy } from '../../shared/lists.ts';
 import { ignore, settlesWithin, unlessAborted } from '../../shared/waiting.ts';
-import { parseManifest, textFilesOf, type Manifest, type Model } from '../models/manifest.ts';
+import { adapterRemoved, checkBase, isAdapterModel, type Adapter } from '../models/adapter.ts';
+import {
+  parseManifest,
+  textFilesOf,
+  type AdapterManifest,
+  type Manifest,
+  type Model,
+} from '../models/manifest.ts';
+import { filesOfPart } from '../models/part.ts';
 import { checkPeerManifest } from '../models/peer-graph.ts';
 import type { Entry, Store } from '../models/store.ts';
 import { Fetcher } from './files/fetcher.ts';
@@ -98,6 +106,7 @@ export class Library {
         throw new StagecoachError('invalid_request', message, remedy, 'model');
       }
       const old = store.has(name) ? store.entry(name) : undefined;
+      if (old && old.id !== offer.id) store.checkUnadapted(old, 'replaced');
       if (old?.id !== offer.id)
         store.put({ ...borrowedEntry(name, offer.id), kept: old?.kept ?? false });
       return store.entry(name);
@@ -113,6 +122,45 @@ export class Library {
     if (model.isBorrowed) await this.supply.provide(model, texts, { signal });
     else await this.supply.mend(model, texts, { signal });
     return model;
+  }
+
+  /** What to run for a name: its model, or else its adapter on that one's base. */
+  async withBase(name: string, signal: AbortSignal): Promise<{ model: Model; adapter?: Adapter }> {
+    const named = await this.model(name, signal);
+    if (!isAdapterModel(named)) return { model: named };
+    const { base } = named.manifest;
+    await this.borrow(base, signal);
+    if (!this.store.has(base)) {
+      throw new StagecoachError(
+        'model_not_found',
+        `"${name}" is an adapter for the model ${base.slice(0, 12)}, which is neither on this PC nor shared by a member that is online.`,
+        'Add that model, have a member share it, or add the adapter again with another --base.',
+        'model',
+      );
+    }
+    const model = await this.model(base, signal);
+    checkBase(named.manifest, model);
+    return { model, adapter: this.adapterOf(named) };
+  }
+
+  private adapterOf(model: Model<AdapterManifest>): Adapter {
+    const { store, supply } = this;
+    const provide: Adapter['provide'] = async (range, listener) => {
+      if (!store.has(model.id)) throw adapterRemoved();
+      const files = filesOfPart(model.manifest, range);
+      const watch = supply.reporting(model, files, listener);
+      const unpin = await supply.pin(model, range);
+      await supply[model.isBorrowed ? 'provide' : 'mend'](model, files, watch).catch(
+        (error: unknown) => {
+          unpin();
+          throw error;
+        },
+      );
+      return unpin;
+    };
+    // Once it is removed, the store no longer knows that it was private.
+    const staysHere = (): boolean => !store.has(model.id) || store.isPrivate(model.id);
+    return { ...model, staysHere, provide };
   }
 
   /** Makes `MODEL` or `MODEL.STAGE` known to the store, if a peer has it. */

@@ -105,7 +105,23 @@ export const LEASE = {
     model: hashSchema,
     name: text,
     part: partSchema,
+    /** Whether the stage is to take adapters, and so must be on the CPU. */
+    for_adapters: z.boolean().optional(),
   }),
+  reply: nothing,
+};
+
+/** Has a lease's stage load its share of an adapter. The requester repeats this until it is ready. */
+export const ADD_ADAPTER = {
+  name: 'add_adapter',
+  mostPerSecond: LEASES_PER_SECOND,
+  request: z.object({ lease: identifier, adapter: hashSchema, name: text }),
+  reply: z.object({ is_ready: z.boolean(), fetched_bytes: count, total_bytes: count }),
+};
+
+export const DROP_ADAPTER = {
+  name: 'drop_adapter',
+  request: z.object({ lease: identifier, adapter: hashSchema }),
   reply: nothing,
 };
 

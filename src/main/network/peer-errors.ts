@@ -95,6 +95,15 @@ const BY_REASON = {
   left: refusal('The peer left.'),
   metered: refusal('The peer is on a metered connection, so it fetches nothing.'),
   not_approved: refusal("The peer's owner has not approved the model."),
+  adapter_not_approved: refusal(
+    "The peer's owner has not approved the adapter.",
+    'Its owner can do that with "stagecoach network approve".',
+  ),
+  no_adapters: refusal(
+    'The peer runs its stages on an accelerator or an outside worker, which takes no adapter.',
+    'Its owner can set the device to "auto".',
+  ),
+  too_many_adapters: refusal((most) => `A lease may have ${most} adapters.`),
   withdrawn: refusal("The peer's owner has withdrawn the model."),
   recalled: refusal("The peer's owner took the memory back."),
   unused: refusal((minutes) => `The peer unloaded its stage after ${minutes} min without use.`),

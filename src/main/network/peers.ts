@@ -177,8 +177,8 @@ export function offersOf(peers: readonly OnlinePeer[]): Offer[] {
     for (const { id, name, is_added: isAdded, ...facts } of peer.advert.models) {
       // A model whose name is another model's id could be used in place of that model.
       if (!isAdded || (name !== id && hashSchema.safeParse(name).success)) continue;
-      const { kind, tasks, bytes, dtype, quantization } = facts;
-      const model = { id, name, kind, tasks, bytes, dtype, quantization };
+      const { kind, tasks, bytes, dtype, quantization, base } = facts;
+      const model = { id, name, kind, tasks, bytes, dtype, quantization, base };
       const offer = offers.get(id + name) ?? { ...model, peers: [] };
       offer.peers.push(peer);
       offers.set(id + name, offer);

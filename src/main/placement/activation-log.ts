@@ -1,5 +1,6 @@
 import { at, sum } from '../../shared/lists.ts';
 import { findTensor, type Tensor } from '../../shared/tensor.ts';
+import { adapterIdFor, type Adapter } from '../models/adapter.ts';
 import { chunkTokensOf, type DecoderStage } from '../stages/stage.ts';
 
 interface Rows extends Pick<Tensor, 'dtype'> {
@@ -92,6 +93,8 @@ export interface Replay {
   readonly starts?: readonly number[];
   readonly length: number;
   readonly epoch: number;
+  /** The sequence's adapter. The caller holds it on the stages. */
+  readonly adapter: Adapter | undefined;
   readonly signal: AbortSignal;
 }
 
@@ -99,7 +102,7 @@ export interface Replay {
 export async function replay(
   stages: readonly DecoderStage[],
   log: ActivationLog,
-  { sequence, starts = stages.map(() => 0), length, epoch, signal }: Replay,
+  { sequence, starts = stages.map(() => 0), length, epoch, adapter, signal }: Replay,
 ): Promise<void> {
   const chunkTokens = chunkTokensOf(at(stages, 0).model.manifest);
   const long = log.isLong || undefined;
@@ -110,7 +113,8 @@ export async function replay(
       if (at(starts, index) > position) continue;
       const { inputs, outputs } = stage.layout;
       const tensors = inputs.map((name) => made.get(name) ?? log.read(name, position, end));
-      const step = { sequence, position, length: end - position, tensors, long };
+      const own = { sequence, adapter: adapterIdFor(adapter, stage.part) };
+      const step = { ...own, position, length: end - position, tensors, long };
       const result = at(await stage.step([step], epoch, signal), 0);
       for (const name of outputs) {
         const tensor = findTensor(result.tensors, name);

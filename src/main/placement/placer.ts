@@ -4,7 +4,7 @@ import { at, sum } from '../../shared/lists.ts';
 import type { Settings } from '../../shared/settings.ts';
 import { Changes, ignore, SerialQueue, unlessAborted } from '../../shared/waiting.ts';
 import type { Reservation } from '../machine/ledger.ts';
-import { isDecoder, isDecoderModel, totalBytes, type Model } from '../models/manifest.ts';
+import { isDecoder, isDecoderModel, type Model } from '../models/manifest.ts';
 import { filesOfPart, type BlockRange, type Part } from '../models/part.ts';
 import type { Store } from '../models/store.ts';
 import { deviceOffers } from '../network/adverts/advert.ts';
@@ -16,6 +16,7 @@ import type { OnlinePeer } from '../network/peers.ts';
 import type { LocalStage } from '../stages/local-stage.ts';
 import type { LocalStages } from '../stages/local-stages.ts';
 import type { Stage } from '../stages/stage.ts';
+import { lendersFor, privacyRemedy } from './adapters.ts';
 import { demandOf } from './demand.ts';
 import { layersIn, type Capacity, type Placement, type Range } from './plan/capacity.ts';
 import { planGaps } from './plan/layers.ts';
@@ -225,7 +226,7 @@ export class Placer {
     const lenders = allowed.map((peer) =>
       withoutKernels?.has(peer.id) ? withRuntimeKernels(peer) : peer,
     );
-    return capacitiesOf(model, here, lenders);
+    return capacitiesOf(model, here, lendersFor(model.forAdapters, lenders));
   }
 
   /** Reserves all that is placed here, or throws. Peers are not asked yet. */
@@ -252,13 +253,12 @@ export class Placer {
     if (!model.isBorrowed) return stage;
     const pinned = supply.pin(model, part);
     const fetch = (signal: AbortSignal): Promise<void> => {
-      const total = totalBytes(supply.missing(filesOfPart(model.manifest, part)));
-      let done = 0;
-      const onBytes = (count: number): void => {
-        done = Math.min(done + count, total);
-        report({ text: `Fetching ${model.name}`, done_bytes: done, total_bytes: total });
-      };
-      return supply.providePart(model, part, { signal, onBytes });
+      const files = filesOfPart(model.manifest, part);
+      return supply.providePart(
+        model,
+        part,
+        supply.reporting(model, files, { signal, onProgress: report }),
+      );
     };
     stage.files = { fetch, release: async () => (await pinned)() };
     return stage;
@@ -329,7 +329,13 @@ export class Placer {
     try {
       return planRoute(model, demandOf(model, this.parts.settings()), here, peers);
     } catch (error) {
-      if (!(error instanceof StagecoachError) || !model.isPrivate) throw error;
+      if (!(error instanceof StagecoachError)) throw error;
+      const adapter = model.forAdapters?.privateName;
+      if (adapter !== undefined && !model.isPrivate) {
+        const remedy = `${error.remedy} ${privacyRemedy(adapter)}`;
+        throw new StagecoachError(error.code, error.message, remedy, error.param);
+      }
+      if (!model.isPrivate) throw error;
       if (!this.parts.store.has(model.name)) throw error;
       const remedy = `${error.remedy} It is private, so no other PC may run a part of it: "stagecoach share ${model.name}", or Shared on its page, allows that.`;
       throw new StagecoachError(error.code, error.message, remedy, error.param);

@@ -53,6 +53,11 @@ export class Route {
     await Promise.all(due.map((stage) => this.open(stage)));
   }
 
+  /** The ids of the adapters that any of its stages has loaded. */
+  get adapterIds(): string[] {
+    return [...new Set(this.running().flatMap(({ adapters }) => adapters.ids))];
+  }
+
   status(): StageStatus[] {
     return this.running().map((stage) => stage.status());
   }

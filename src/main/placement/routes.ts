@@ -4,8 +4,10 @@ import type { Settings } from '../../shared/settings.ts';
 import type { Progress, RouteStatus } from '../../shared/status.ts';
 import { Changes, ignore, onAbort, unlessAborted } from '../../shared/waiting.ts';
 import type { Reservation } from '../machine/ledger.ts';
-import { isDecoder, type Model } from '../models/manifest.ts';
+import type { Adapter } from '../models/adapter.ts';
+import { isDecoder, type AdapterNeeds, type Model } from '../models/manifest.ts';
 import { unloaded } from '../stages/stage.ts';
+import { AdapterRefused, holdAdapter, needsAfter, needsWith } from './adapters.ts';
 import {
   evictUntil,
   reservationsOf,
@@ -28,6 +30,8 @@ const DRAIN_MS = 10_000;
 export interface UseOptions {
   readonly signal: AbortSignal;
   readonly onProgress?: (progress: Progress) => void;
+  /** An adapter of the model. The route's stages have it for as long as the work runs. */
+  readonly adapter?: Adapter;
 }
 
 export interface RoutesParts {
@@ -63,6 +67,8 @@ export class Routes {
   private readonly closing = new Set<Promise<void>>();
   /** Notified when a request leaves a route. */
   private readonly departures = new Changes();
+  /** By a model's name: what its next plan must allow for, since its route has refused an adapter. */
+  private readonly nextNeeds = new Map<string, AdapterNeeds>();
 
   constructor(private readonly parts: RoutesParts) {
     parts.checks.onDrop = (peerId, reason) => {
@@ -81,20 +87,26 @@ export class Routes {
     options: UseOptions,
     work: (route: Route) => Promise<Result>,
   ): Promise<Result> {
-    for (let old; (old = this.outdatedFor(model));) {
-      options.onProgress?.({ text: `Waiting for ${model.name} to finish, to apply a change` });
-      await unlessAborted(once(old.dropped, 'abort'), options.signal);
-    }
+    const { adapter } = options;
+    let waitsForOutdated = true;
+    let mayLoadAgain = true;
     let loss: StagecoachError | undefined;
     const moves = { ofGeneration: 0, other: 0 };
     for (;;) {
-      const entry = this.entryFor(model);
+      for (let old; waitsForOutdated && (old = this.outdatedFor(model));) {
+        options.onProgress?.({ text: `Waiting for ${model.name} to finish, to apply a change` });
+        await unlessAborted(once(old.dropped, 'abort'), options.signal);
+      }
+      waitsForOutdated = false;
+      const entry = this.entryFor(model, adapter);
       const user = { ...options };
       let route: Route | undefined;
+      let releaseAdapter: (() => void) | undefined;
       entry.users.add(user);
       try {
         if (entry.progress) user.onProgress?.(entry.progress);
         route = await unlessAborted((entry.loaded ??= this.load(entry)), options.signal);
+        if (adapter) releaseAdapter = await holdAdapter(route.stages, adapter, options);
         return await work(route);
       } catch (thrown) {
         if (options.signal.aborted) throw thrown;
@@ -103,6 +115,20 @@ export class Routes {
           const message = `${loss.message} There is no other route. ${error.message}`;
           throw new StagecoachError(loss.code, message, error.remedy);
         }
+        // The plan that failed had to allow for another request's adapter.
+        if (
+          !route &&
+          mayLoadAgain &&
+          entry.model.forAdapters?.ids.some((id) => id !== adapter?.id)
+        ) {
+          mayLoadAgain = false;
+          continue;
+        }
+        if (adapter && thrown instanceof AdapterRefused && !route?.cause) {
+          await this.planAgain(entry, adapter, thrown);
+          waitsForOutdated = true;
+          continue;
+        }
         loss = await route?.cause;
         if (!route || !loss) throw thrown;
         const move = moveAfter(route, loss);
@@ -110,6 +136,7 @@ export class Routes {
         if (entry.users.size === 1 && !entry.isKept()) void this.drop(entry);
         throw ['stage_closed', 'cancelled'].includes(error.code) ? loss : thrown;
       } finally {
+        releaseAdapter?.();
         entry.users.delete(user);
         this.departures.notify();
         entry.lastUsedMs = performance.now();
@@ -132,6 +159,14 @@ export class Routes {
     for (const entry of entries) entry.isOutdated = true;
     const free = entries.filter(({ users }) => users.size === 0);
     await Promise.all(free.map((entry) => this.drop(entry)));
+  }
+
+  /** Takes these adapters off all stages, each as soon as no request uses it. */
+  async dropAdapters(isMeant: (id: string) => boolean): Promise<void> {
+    const stages = [...this.entries.values()].flatMap(({ route }) => route?.stages ?? []);
+    await Promise.all(
+      stages.flatMap(({ adapters }) => adapters.ids.filter(isMeant).map((id) => adapters.drop(id))),
+    );
   }
 
   /** The settings under which each route was loaded. */
@@ -198,6 +233,7 @@ export class Routes {
         state: progress ? ('loading' as const) : ('ready' as const),
         progress,
         stages: route?.status() ?? [],
+        adapters: route?.adapterIds ?? [],
       }))
       .sort((a, b) => a.model.localeCompare(b.model));
   }
@@ -214,6 +250,25 @@ export class Routes {
       .catch(() => false);
   }
 
+  /**
+   * Has a route that refused an adapter make way for one that takes it, once its running answers have
+   * ended. If there is no such route, this throws the refusal, and the present one stays.
+   */
+  private async planAgain(entry: Entry, adapter: Adapter, refusal: AdapterRefused): Promise<void> {
+    const { placer, checks } = this.parts;
+    const earlier = entry.model.forAdapters;
+    const needs = needsAfter(refusal, adapter, earlier);
+    if (!needs) throw refusal;
+    const model = { ...entry.model, forAdapters: needs };
+    const released = reservationsOf([this.holderOf(entry), checks.holder(), ...this.evictable()]);
+    // An advert doesn't say how much a peer would have free without this route's loan.
+    const asksSamePeer = refusal.peerId !== undefined && !needs.refusedBy.includes(refusal.peerId);
+    if (!asksSamePeer && !placer.canPlan({ model, peers: await placer.survey(model) }, released))
+      throw refusal;
+    this.nextNeeds.set(model.name, needs);
+    entry.isOutdated = true;
+  }
+
   /** The route that has to go before the model's next request can begin. */
   private outdatedFor(model: Model): Entry | undefined {
     const { name, id } = model;
@@ -224,12 +279,18 @@ export class Routes {
     return entry?.isOutdated ? entry : undefined;
   }
 
-  private entryFor(model: Model): Entry {
+  private entryFor(model: Model, adapter: Adapter | undefined): Entry {
     if (this.entries.get(model.name)?.model.id !== model.id) void this.unload(model.name);
-    const entry = this.entries.get(model.name) ?? this.newEntry(model);
+    const entry = this.entries.get(model.name) ?? this.newEntry(this.withNeeds(model, adapter));
     this.entries.delete(model.name);
     this.entries.set(model.name, entry);
     return entry;
+  }
+
+  private withNeeds(model: Model, adapter: Adapter | undefined): Model {
+    const needs = this.nextNeeds.get(model.name);
+    this.nextNeeds.delete(model.name);
+    return { ...model, forAdapters: adapter ? needsWith(adapter, needs) : needs };
   }
 
   private newEntry(model: Model): Entry {

@@ -5,6 +5,7 @@ import type { Settings } from '../../shared/settings.ts';
 import { tensorOf, valuesOf } from '../../shared/tensor-values.ts';
 import type { Tensor } from '../../shared/tensor.ts';
 import { ignore, unlessAborted } from '../../shared/waiting.ts';
+import { adapterIdFor, type Adapter } from '../models/adapter.ts';
 import { isDecoderModel, type LanguageManifest, type Model } from '../models/manifest.ts';
 import { blocksOf, describePart, type Part } from '../models/part.ts';
 import { hasExperts } from '../models/reads.ts';
@@ -13,6 +14,7 @@ import type { OnlinePeer } from '../network/peers.ts';
 import type { LocalStages } from '../stages/local-stages.ts';
 import { takesSteps, type DecoderStage, type Stage } from '../stages/stage.ts';
 import { ActivationLog, replay } from './activation-log.ts';
+import { holdAdapter, needsWith } from './adapters.ts';
 import { CHECKED_TOKENS } from './demand.ts';
 import type { Holder, Placer } from './placer.ts';
 import { largest } from './plan/capacity.ts';
@@ -20,6 +22,11 @@ import type { Route } from './route.ts';
 
 /** Honest results of a quantised model are off by 0.03, since decode steps round differently from a prompt. */
 export const SPOT_TOLERANCE = 0.3;
+/**
+ * Most adapters change a result by less than the tolerance. So a result that is off by more than
+ * `least` is compared with the bare base's too, and fails if it is this many times nearer to that.
+ */
+const BARE_BASE = { least: 0.02, nearer: 3 };
 /** The share of tokens that must agree. A few are so sensitive that rounding alone takes them far. */
 const AGREEING_SHARE = 0.9;
 /** Where two PCs round differently, a router's near ties send more tokens to another expert. */
@@ -49,6 +56,7 @@ type Verifier = 'here' | 'sharer';
 
 interface Check {
   readonly model: Model<LanguageManifest>;
+  readonly adapter: Adapter | undefined;
   readonly route: Route;
   readonly stopping: AbortController;
   /** The stage that computes for the check now. */
@@ -83,24 +91,28 @@ export function spotDeviation(
 }
 
 /** Sends random tokens along the route as far as a stage, and logs what crosses each cut. */
-async function madeUpSample({ model, route, stopping }: Check, stage: PeerStage): Promise<Sample> {
+async function madeUpSample(check: Check, stage: PeerStage): Promise<Sample> {
+  const { model, route, adapter } = check;
+  const { signal } = check.stopping;
   const stages = route.stages.slice(0, route.stages.indexOf(stage) + 1).filter(takesSteps);
   const length = Math.min(MADE_UP_TOKENS, stage.part.context);
   const tokens = Array.from({ length }, () => randomInt(model.manifest.vocabulary_size));
   const { name, dtype } = model.manifest.token_input;
   const [sequence, log] = [randomUUID(), new ActivationLog()];
   log.write(0, tensorOf(name, dtype, [1, length], tokens));
+  const release = await holdAdapter(stages, adapter, { signal });
   try {
     for (const each of stages) await each.claim(sequence);
-    await replay(stages, log, { sequence, length, epoch: route.epoch, signal: stopping.signal });
+    await replay(stages, log, { sequence, length, epoch: route.epoch, adapter, signal });
     return { stage, log, length };
   } finally {
     await Promise.allSettled(stages.map((each) => each.release(sequence)));
+    release();
   }
 }
 
-const keyOf = ({ peer, model, part }: PeerStage): string =>
-  `${peer.id}/${model.id}/${part.start}/${part.end}`;
+const keyOf = ({ peer, model, part }: PeerStage, adapter: Adapter | undefined): string =>
+  [peer.id, model.id, part.start, part.end, adapterIdFor(adapter, part)].join('/');
 
 /** Computes some of what peers returned a second time, in the background, and drops peers that were wrong. */
 export class SpotChecks {
@@ -112,7 +124,7 @@ export class SpotChecks {
   constructor(private readonly parts: SpotChecksParts) {}
 
   /** Called with each finished sequence. A sequence that ends during a check is not checked. */
-  consider(route: Route, whole: ActivationLog, tokens: number): void {
+  consider(route: Route, whole: ActivationLog, tokens: number, adapter?: Adapter): void {
     const { model, broken } = route;
     const share = this.parts.settings().spot_check / 100;
     const length = Math.min(tokens, CHECKED_TOKENS);
@@ -125,11 +137,11 @@ export class SpotChecks {
           (name) => !perToken.has(name) || whole.has(name, length),
         ),
       )
-      .filter((stage) => !this.checked.has(keyOf(stage)) || Math.random() < share);
+      .filter((stage) => !this.checked.has(keyOf(stage, adapter)) || Math.random() < share);
     if (due.length === 0) return;
     // The log is copied, because the next request may write over the sequence.
     const log = whole.head(length);
-    const check: Check = { model, route, stopping: new AbortController() };
+    const check: Check = { model, adapter, route, stopping: new AbortController() };
     const samples = due.map((stage) => ({ stage, log, length }));
     this.running = check;
     check.done = this.judge(check, samples)
@@ -169,7 +181,7 @@ export class SpotChecks {
           this.drop(stage, deviation);
         return;
       }
-      this.checked.add(keyOf(stage));
+      this.checked.add(keyOf(stage, check.adapter));
       network.standing.notePassedCheck(stage.peer.id);
     }
   }
@@ -205,8 +217,23 @@ export class SpotChecks {
   /** Undefined if the verifier lacks the memory for even one layer. */
   private async measure(
     check: Check,
+    sample: Sample,
+    verifier: Verifier,
+  ): Promise<number | undefined> {
+    const deviation = await this.compare(check, sample, verifier, check.adapter);
+    const isAdapted = adapterIdFor(check.adapter, sample.stage.part) !== undefined;
+    if (!isAdapted || !deviation || deviation <= BARE_BASE.least || deviation > SPOT_TOLERANCE)
+      return deviation;
+    const fromBare = await this.compare(check, sample, verifier, undefined);
+    return BARE_BASE.nearer * (fromBare ?? Infinity) < deviation ? Infinity : deviation;
+  }
+
+  /** How far the peer's result is from the verifier's. */
+  private async compare(
+    check: Check,
     { stage, log, length }: Sample,
     verifier: Verifier,
+    adapter: Adapter | undefined,
   ): Promise<number | undefined> {
     const { signal } = check.stopping;
     const { inputs, outputs } = stage.layout;
@@ -214,12 +241,14 @@ export class SpotChecks {
     // The stage is on a peer because it doesn't fit here, so it is computed a few layers at a time.
     for (let { start } = stage.part; start < stage.part.end;) {
       signal.throwIfAborted();
-      const next = (check.verifying = await this.reserveFrom(start, stage, verifier));
+      const next = (check.verifying = await this.reserveFrom(start, stage, verifier, adapter));
       if (!next || !takesSteps(next)) return undefined;
       try {
         await unlessAborted(next.open(), signal);
+        // The stage is closed below, and the adapter goes with it.
+        await holdAdapter([next], adapter, { signal });
         await next.claim('check');
-        await replay([next], own, { sequence: 'check', length, epoch: 0, signal });
+        await replay([next], own, { sequence: 'check', length, epoch: 0, adapter, signal });
       } finally {
         await next.close();
       }
@@ -246,9 +275,10 @@ export class SpotChecks {
     start: number,
     suspect: PeerStage,
     verifier: Verifier,
+    adapter: Adapter | undefined,
   ): Promise<Stage | undefined> {
     const { placer, stages } = this.parts;
-    const { model } = suspect;
+    const model = { ...suspect.model, forAdapters: adapter && needsWith(adapter) };
     const situation = { model, peers: verifier === 'sharer' ? await this.sharersFor(suspect) : [] };
     const { here, peers } = placer.capacities(situation);
     const context = Math.min(suspect.part.context, CHECKED_TOKENS);

@@ -39,6 +39,8 @@ export interface Load {
   readonly settings: Settings;
   readonly compiledFolder?: string;
   readonly isLoan?: boolean;
+  /** Whether only the graph of the loaded stage is to be replaced. */
+  readonly keepsState?: boolean;
   /** For an outside worker, which learns its placement from the profile of a warm-up run. */
   readonly examples?: readonly Tensor[];
   /** Names the stage in profiles. Without it, its runs appear in none. */
@@ -67,6 +69,7 @@ export async function loadOn(
     ? {
         device,
         kernels: load.kernels,
+        keeps_state: load.keepsState,
         weights_dir: blobs.folder,
         compiled_dir: load.compiledFolder,
         provider_options: Object.fromEntries(options) as object,

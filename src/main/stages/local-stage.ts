@@ -2,7 +2,7 @@ import type { Step, StepResult } from '../../shared/decoder/step.ts';
 import type { DeviceInfo } from '../../shared/devices.ts';
 import { asStagecoachError, codeOf, StagecoachError } from '../../shared/errors.ts';
 import { at, sum } from '../../shared/lists.ts';
-import type { StageFigures, StageStatus } from '../../shared/status.ts';
+import type { Progress, StageFigures, StageStatus } from '../../shared/status.ts';
 import type { Tensor } from '../../shared/tensor.ts';
 import {
   Changes,
@@ -14,11 +14,13 @@ import {
 } from '../../shared/waiting.ts';
 import type { Reservation } from '../machine/ledger.ts';
 import { activityOf } from '../machine/speeds.ts';
+import type { Adapter } from '../models/adapter.ts';
 import { needsFixedShapes } from '../models/lower/for-device.ts';
 import type { Block } from '../models/manifest.ts';
 import { blocksOf, namedStageOf } from '../models/part.ts';
 import { prefillBytes } from '../models/reads.ts';
 import { Launcher, type Launched } from './launcher.ts';
+import { LocalAdapters } from './local-adapters.ts';
 import { WorkerReservation } from './reservation.ts';
 import { sampleRunFor, sampleRunWith } from './sample-run.ts';
 import type { StageSpec } from './spec.ts';
@@ -40,6 +42,7 @@ export class LocalStage extends Stage {
   /** Set for a part of a peer's model, whose files must be fetched first and kept while it runs. */
   files?: { fetch(signal: AbortSignal): Promise<void>; release(): Promise<void> };
   private launched: Launched | undefined;
+  private adapterLoader: LocalAdapters | undefined;
   /** The sequences in the order of their claims. The first `part.slots` have a slot, and the rest wait. */
   private readonly queue = new Set<string>();
   private readonly queueChanges = new Changes();
@@ -74,6 +77,13 @@ export class LocalStage extends Stage {
   get running(): Launched {
     if (!this.launched) throw new RangeError('The stage is not loaded');
     return this.launched;
+  }
+
+  /** Whether it is on the CPU or is sure to load there, as an adapter needs. */
+  get isOnCpu(): boolean {
+    return (this.launched ? [this.launched.device] : this.spec.devices).every(
+      ({ ep }) => ep === 'cpu',
+    );
   }
 
   run(inputs: readonly Tensor[], signal?: AbortSignal): Promise<readonly Tensor[]> {
@@ -164,6 +174,14 @@ export class LocalStage extends Stage {
     const closing = [this.reservation, ...this.variants].map((held) => held.close());
     await Promise.all([...closing, this.opening?.catch(ignore)]);
     await this.files?.release();
+  }
+
+  protected loadAdapter(
+    adapter: Adapter,
+    onProgress: (progress: Progress) => void,
+  ): Promise<() => Promise<void>> {
+    this.adapterLoader ??= new LocalAdapters(this.spec, this.reservation, this.running);
+    return this.watched(this.adapterLoader.load(adapter, onProgress));
   }
 
   private async launch(inputs: readonly Tensor[] | undefined): Promise<Launched> {

@@ -4,7 +4,7 @@ import { at } from '../../shared/lists.ts';
 import type { Settings } from '../../shared/settings.ts';
 import { ignore, onAbort } from '../../shared/waiting.ts';
 import type { Home } from '../home/home.ts';
-import type { Shortfall } from '../machine/charge.ts';
+import { coverRam, ramBytesOf, type Shortfall } from '../machine/charge.ts';
 import { Findings } from '../machine/findings.ts';
 import type { Ledger, Reservation } from '../machine/ledger.ts';
 import { Speeds } from '../machine/speeds.ts';
@@ -61,7 +61,10 @@ export class LocalStages implements StageHost {
       .entries()
       .find(({ name, id }) => name === model.name && id === model.id);
     const pin = entry?.pins?.[describePart(model.manifest, part)];
-    const preference = preferenceOf(model.manifest, part, settings, pin);
+    const usual = preferenceOf(model.manifest, part, settings, pin);
+    // If the owner has ruled the CPU out, the stage loads where they said, and refuses the adapter.
+    const needsCpu = model.forAdapters && usual.types.includes('cpu');
+    const preference = needsCpu ? { ...usual, types: ['cpu' as const] } : usual;
     return new StageSpec(this, model, part, settings, preference, borrower?.name, borrower?.terms);
   }
 
@@ -91,7 +94,13 @@ export class LocalStages implements StageHost {
     released: readonly Reservation[],
   ): Shortfall | undefined {
     const claims = parts.map((part) => this.specFor(model, part).claim());
-    return this.ledger.shortfall(claims, released);
+    const adapterBytes = model.forAdapters?.bytes ?? 0;
+    const [first, ...others] = claims;
+    if (!first || adapterBytes === 0) return this.ledger.shortfall(claims, released);
+    const options = first.options.map((charge) =>
+      coverRam(charge, ramBytesOf(charge) + adapterBytes),
+    );
+    return this.ledger.shortfall([{ ...first, options }, ...others], released);
   }
 
   /** Reserves memory for all the parts, or throws. The stages are not loaded yet. */

@@ -27,7 +27,7 @@ export class WorkerReservation {
   private readonly workers: Promise<Worker>[] = [];
   private readonly confinements = new Set<Confinement>();
   /** How many calls of `widened` are under way, and the charge from before the first. */
-  private widening: { calls: number; readonly before: Charge; peakBytes: number } | undefined;
+  private widening: { calls: number; before: Charge; peakBytes: number } | undefined;
   private closed: Promise<void> | undefined;
 
   constructor(
@@ -60,6 +60,20 @@ export class WorkerReservation {
     const { charge } = this.granted;
     if (bytes <= ramBytesOf(charge)) return;
     if (this.change(coverRam(charge, bytes * HEADROOM))) this.chargeNow(coverRam(charge, bytes));
+  }
+
+  /** Grows by an adapter's bytes, or throws. With a negative number, it gives them back. */
+  async addWeights(bytes: number): Promise<void> {
+    const { granted, spec } = this;
+    const changed = ({ items, ...charge }: Charge): Charge => ({
+      ...charge,
+      items: { ...items, weights_bytes: items.weights_bytes + bytes },
+    });
+    const freeBytes = Math.max(spec.terms?.spareBytes() ?? Infinity, 0);
+    if (bytes > freeBytes) throw overBudget('An adapter', { neededBytes: bytes, freeBytes });
+    await this.endLoansFor(changed(granted.charge), granted);
+    this.chargeNow(changed(granted.charge));
+    if (this.widening) this.widening.before = changed(this.widening.before);
   }
 
   /** Grows to `bytes` of RAM if that is free, and otherwise stays as it is. */
@@ -103,7 +117,7 @@ export class WorkerReservation {
         this.widening = undefined;
         const needs = [...this.confinements].map(({ neededBytes }) => neededBytes);
         const keptBytes = Math.max(widening.peakBytes, ...needs);
-        this.change(coverRam(before, Math.min(keptBytes, ramBytesOf(granted.charge))));
+        this.change(coverRam(widening.before, Math.min(keptBytes, ramBytesOf(granted.charge))));
       }
     }
   }

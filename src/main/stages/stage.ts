@@ -9,6 +9,7 @@ import { ignore } from '../../shared/waiting.ts';
 import type { Reservation } from '../machine/ledger.ts';
 import { isDecoder, type ActivationsInfo, type Manifest, type Model } from '../models/manifest.ts';
 import { activationsAt, describePart, layersOf, layoutOf, type Part } from '../models/part.ts';
+import { Attachments, type AdapterLoader } from './attachments.ts';
 
 /**
  * One part of a model and the place where it runs: a worker of this host (`LocalStage`) or a peer
@@ -22,6 +23,8 @@ export abstract class Stage implements StageCalls {
   readonly perToken: ReadonlyMap<string, ActivationsInfo>;
   /** Resolves soon after `ended` aborts, with the whole reason. */
   readonly failure: Promise<StagecoachError>;
+  /** Only for a stage that is loaded. */
+  readonly adapters = new Attachments((...parameters) => this.loadAdapter(...parameters));
   /** Stays true after the stage has ended. */
   isLoaded = false;
   /** Whether `open` should wait for the first request's inputs, which the gate would run. */
@@ -98,6 +101,9 @@ export abstract class Stage implements StageCalls {
   abstract refresh(): Promise<void>;
   protected abstract load(inputs: readonly Tensor[] | undefined): Promise<void>;
   protected abstract unload(): Promise<void>;
+  protected abstract loadAdapter(
+    ...parameters: Parameters<AdapterLoader>
+  ): ReturnType<AdapterLoader>;
 
   protected fail(error: unknown): Promise<StagecoachError> {
     return this.end(asStagecoachError(error));

@@ -9,5 +9,6 @@ export type TaskName = (typeof TASKS)[number]['name'];
 
 /** The tasks that a model's files support, by Hugging Face's names. A graph with none takes only tensors. */
 export function tasksOf(manifest: Manifest): TaskName[] {
+  if (manifest.kind === 'adapter') return [CHAT.name];
   return [...new Set(TASKS.filter(({ supports }) => supports(manifest)).map(({ name }) => name))];
 }

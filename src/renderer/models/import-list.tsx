@@ -140,12 +140,19 @@ export function AddedList({ models }: { models: readonly ModelSummary[] }): Reac
   });
 }
 
-/** Asks which of a source's models to add. */
+/** Asks which of a source's models to add, or which model an adapter is for. */
 function ModelChoice({ importKey, title, question, children }: ModelChoiceProperties): ReactNode {
   const { text, choices } = question;
   const [picks, setPicks] = useState(choices.length === 1 ? choices : []);
+  // These choices are ways to add one adapter, so they rule each other out.
+  const isOfAdapter = choices.some(({ base, first }) => base ?? first);
+  const asksForBase = choices.every(({ base, first }) => base ?? first);
   const toggle = (choice: ImportChoice): void =>
-    setPicks(choices.filter((other) => picks.includes(other) !== (other === choice)));
+    setPicks(
+      isOfAdapter
+        ? [choice]
+        : choices.filter((other) => picks.includes(other) !== (other === choice)),
+    );
   const actions = (
     <>
       <button onClick={() => dismissImport(importKey)}>Cancel</button>
@@ -159,13 +166,14 @@ function ModelChoice({ importKey, title, question, children }: ModelChoiceProper
     </>
   );
   return (
-    <Card title={`${title}: choose what to add`} actions={actions}>
+    <Card title={`${title}: choose ${asksForBase ? 'its base' : 'what to add'}`} actions={actions}>
       <p className="muted">{text}</p>
       <div className="stack tight model-choices">
         {choices.map((choice) => (
-          <label key={choice.pick} className="row">
+          <label key={choice.label} className="row">
             <input
-              type="checkbox"
+              type={isOfAdapter ? 'radio' : 'checkbox'}
+              name={importKey}
               checked={picks.includes(choice)}
               onChange={() => toggle(choice)}
             />

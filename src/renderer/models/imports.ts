@@ -1,7 +1,12 @@
 import { create } from 'zustand';
 import type { Parameters, Result } from '../../shared/bridge.ts';
 import { StagecoachError } from '../../shared/errors.ts';
-import { baseNameOf, choicesSchema, type ImportChoice } from '../../shared/model-sources.ts';
+import {
+  baseNameOf,
+  choicesSchema,
+  firstSourceOf,
+  type ImportChoice,
+} from '../../shared/model-sources.ts';
 import { SerialQueue, unlessAborted } from '../../shared/waiting.ts';
 import { call, desktop } from '../host/bridge.ts';
 import { runTask, type TaskOptions, type TaskState } from '../host/task.ts';
@@ -9,7 +14,7 @@ import { goTo, usePlace } from '../navigation.ts';
 
 export const SAMPLE = 'the sample';
 
-type Source = Pick<Parameters<'add'>, 'source' | 'only' | 'pick' | 'manifest'>;
+type Source = Pick<Parameters<'add'>, 'source' | 'only' | 'pick' | 'base' | 'manifest'>;
 type Work = (options: TaskOptions) => Promise<void>;
 
 /** What the host must know before it can add a source. */
@@ -192,14 +197,17 @@ export function pickModels(key: string, choices: readonly ImportChoice[]): void 
   const source = details?.question?.source;
   if (!source) return;
   dismissImport(key);
-  for (const { pick, label } of choices) {
-    const ownKey = `${key}\n${pick}`;
-    const own = { ...details, title: label, question: undefined };
-    void run(
-      ownKey,
-      own,
-      inTurn((options) => addOrAsk(ownKey, { ...source, pick }, options)),
-    );
+  for (const choice of choices) {
+    const { pick, base, label } = choice;
+    const ownKey = `${key}\n${label}`;
+    const first = firstSourceOf(choice, source);
+    const title = (base ?? first) ? details.title : label;
+    const work: Work = async (options) => {
+      const isPrivate = importOf(ownKey)?.isPrivate === true || undefined;
+      const added = first && (await call('add', { ...first, private: isPrivate }, options));
+      await addOrAsk(ownKey, { ...source, pick, base: added?.name ?? base }, options);
+    };
+    void run(ownKey, { ...details, title, question: undefined }, inTurn(work));
   }
 }
 

@@ -21,6 +21,7 @@ import { PinList } from '../stages/pins.tsx';
 import { Refusals, StageDialog } from '../stages/stage-dialog.tsx';
 import { StageGraph } from '../stages/stage-graph.tsx';
 import { Trial } from '../trial/trial.tsx';
+import { AdapterList, BaseCard } from './adapter-cards.tsx';
 import { AddedList, PrivacyChoice } from './import-list.tsx';
 
 function Options({ model, isLoaded }: { model: ModelSummary; isLoaded: boolean }): ReactNode {
@@ -61,6 +62,13 @@ export function ModelPage({ model, status }: { model: ModelSummary; status: Stat
   const route = routeOf(model, status);
   const stages = route?.stages ?? [];
   const named = { model: model.name };
+  const adapters = status.models.filter(({ base }) => base?.id === model.id);
+  const hasOtherName = status.models.some(({ id, name }) => id === model.id && name !== model.name);
+  const going = hasOtherName ? [] : adapters.map(({ name }) => name);
+  const remove = (): void =>
+    removing.start(() =>
+      call('remove', { ...named, with_adapters: going.length > 0 }).then(showList),
+    );
   const showList = (): void => goTo({ screen: 'models' });
   const load = (): void => loading.start((options) => call('load', named, options));
   const unload = (): void => loading.start(() => call('unload', named));
@@ -86,13 +94,16 @@ export function ModelPage({ model, status }: { model: ModelSummary; status: Stat
         <RenameButton name={model.name} />
         <ConfirmButton
           label="Remove"
-          question={`Remove ${model.name}?`}
+          question={`Remove ${model.name}${going.length > 0 ? ` and ${counted(going.length, 'adapter')}` : ''}?`}
           consequence={
-            model.borrowed
+            (going.length > 0
+              ? `Its adapters can’t run without it, and go too: ${going.join(', ')}. `
+              : '') +
+            (model.borrowed
               ? 'What was fetched of it is deleted. It can be used again while a member shares it.'
-              : 'Stagecoach’s copy is deleted. The files that you added it from are not touched.'
+              : 'Stagecoach’s copy is deleted. The files that you added it from are not touched.')
           }
-          onConfirm={() => removing.start(() => call('remove', named).then(showList))}
+          onConfirm={remove}
         />
         {generatesText(model) && (
           <button className="primary" onClick={openChat}>
@@ -106,16 +117,23 @@ export function ModelPage({ model, status }: { model: ModelSummary; status: Stat
         <ProgressLine progress={route.progress} />
       )}
       <TaskReport state={removing.state} />
-      <Card
-        title="Stages"
-        actions={
-          <span className="small muted">Select a stage for details, or to pin it to a device</span>
-        }
-      >
-        <StageGraph model={model} stages={stages} onOpen={setOpenStage} />
-        <PinList model={model} />
-        <Refusals model={model} stages={stages} />
-      </Card>
+      {model.base ? (
+        <BaseCard adapter={model} base={model.base} status={status} />
+      ) : (
+        <Card
+          title="Stages"
+          actions={
+            <span className="small muted">
+              Select a stage for details, or to pin it to a device
+            </span>
+          }
+        >
+          <StageGraph model={model} stages={stages} onOpen={setOpenStage} />
+          <PinList model={model} />
+          <Refusals model={model} stages={stages} />
+        </Card>
+      )}
+      <AdapterList adapters={adapters} />
       <Trial model={model} />
       <Options model={model} isLoaded={stages.length > 0} />
       {model.notes.length > 0 && (
@@ -144,13 +162,17 @@ export function ModelPage({ model, status }: { model: ModelSummary; status: Stat
 }
 
 export function routeOf(
-  model: Pick<ModelSummary, 'name'>,
+  model: Pick<ModelSummary, 'name'> & Partial<Pick<ModelSummary, 'id' | 'kind'>>,
   { routes }: Status,
 ): RouteStatus | undefined {
+  // An adapter counts as loaded only while its base's route has it.
+  if (model.kind === 'adapter')
+    return routes.find(({ adapters }) => adapters.includes(model.id ?? ''));
   return routes.find((route) => route.model === model.name);
 }
 
-function describeModel({ tasks, stages, layers }: ModelSummary): string {
+function describeModel({ tasks, stages, layers, base }: ModelSummary): string {
+  if (base) return base.name === null ? 'Adapter without its base' : `Adapter of ${base.name}`;
   if (layers !== null) return `Language model · ${counted(layers, 'layer')}`;
   if (stages.length > 0) return `Stage graph · ${counted(stages.length, 'stage')}`;
   return tasks.includes('feature-extraction') ? 'Text encoder' : 'Graph';

@@ -4,6 +4,7 @@ import { goTo, usePlace } from '../navigation.ts';
 import { SharedModels } from '../network/shared-models.tsx';
 import { Icon } from '../parts/icon.tsx';
 import { Card, Screen } from '../parts/layout.tsx';
+import { withAdaptersAfterBases } from './adapter-cards.tsx';
 import { AddModel } from './add-model.tsx';
 import { Catalogue, StarterOffer } from './catalogue.tsx';
 import { AddedList, ImportList } from './import-list.tsx';
@@ -21,7 +22,7 @@ function Library({ status }: { status: Status }): ReactNode {
         </div>
       ) : (
         <div className="model-list">
-          {models.map((model) => (
+          {withAdaptersAfterBases(models).map((model) => (
             <button key={model.name} onClick={() => goTo({ screen: 'models', model: model.name })}>
               <Icon name={generatesText(model) ? 'chat' : 'models'} />
               <span className="grow">

@@ -23,10 +23,19 @@ const TAKEN_BY = {
   borrowed: 'On this PC, the name still means the other model that you have used.',
 };
 
-function describeName({ name, name_taken_by: takenBy }: SharedModel): ReactNode {
+function describeName(
+  { name, name_taken_by: takenBy, base }: SharedModel,
+  status: Status,
+): ReactNode {
+  const known = [...status.models, ...(status.network?.models ?? [])].find(({ id }) => id === base);
   return (
     <>
       <strong>{name}</strong>
+      {base !== undefined && (
+        <p className="muted small">
+          {known ? `An adapter of ${known.name}` : 'An adapter of a model that nobody shares'}
+        </p>
+      )}
       {takenBy && <p className="muted small">{TAKEN_BY[takenBy]}</p>}
     </>
   );
@@ -63,7 +72,7 @@ export function SharedModels({ status }: { status: Status }): ReactNode {
     ),
   };
   const columns: Column<SharedModel>[] = [
-    { title: 'Model', cell: describeName },
+    { title: 'Model', cell: (model) => describeName(model, status) },
     { title: 'Size', cell: describeSize },
     {
       title: 'Shared by',

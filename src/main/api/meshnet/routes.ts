@@ -174,6 +174,7 @@ const UNSERVED_BY_STEP: Unserved = {
   json_schema: [],
   logit_bias: [],
   logprobs: [false],
+  lora_path: [],
   min_completion_tokens: [0],
   min_new_tokens: [0],
   min_tokens: [0],

@@ -5,7 +5,7 @@ import { sum } from '../../../shared/lists.ts';
 import { elementCount } from '../../../shared/tensor.ts';
 import { tensorsRead } from '../layers/decoder.ts';
 import { Graph, type Value } from '../layers/graph.ts';
-import { allowOnly, unsupported, type Family } from './family.ts';
+import { allowOnly, unsupported, type Config, type Family } from './family.ts';
 import { publishedFormatOf, type PublishedFormat } from './quantization-config.ts';
 import * as registry from './registry.ts';
 import { contextLimitOf } from './rope.ts';
@@ -19,6 +19,8 @@ const FUSED = { gate_up_proj: ['gate_proj', 'up_proj'] };
 
 /** One model of a family: all that the rest of Stagecoach learns from its config.json. */
 export interface Architecture {
+  readonly family: Family;
+  readonly config: Config;
   readonly contextLimit: number;
   readonly hiddenSize: number;
   /** The shapes of the tensors that its checkpoint has, by their names in the graph. */
@@ -71,6 +73,7 @@ export function architectureOf(json: unknown): Architecture {
   const renamed = Object.entries(family.renamed?.(config) ?? {});
   const fused = Object.entries({ ...family.fused, ...FUSED });
   return {
+    ...{ family, config },
     contextLimit: config.max_position_embeddings,
     hiddenSize: config.hidden_size,
     shapes,

@@ -14,7 +14,7 @@ export async function convertCheckpoint(
   job: Job,
   file: string,
   wanted: Quantization | undefined,
-): Promise<{ model: ModelProto; note: string; contextLimit: number }> {
+): Promise<{ model: ModelProto; note: string; matrices?: Uint8Array; contextLimit: number }> {
   const { files, blobs } = job;
   const near = (name: string): string => files.near(file, name) ?? besideFile(file, name);
   const architecture = architectureOf(await files.json(near('config.json')));
@@ -42,9 +42,9 @@ export async function convertCheckpoint(
   const largestBytes = greatest(names.map((name) => files.sizeOf(name) + files.bytesToFetch(name)));
   checkFreeSpace(blobs.folder, bytesToConvert(source, expected) + largestBytes);
 
-  const { model, leftOut } = await convertWeights(job, source);
+  const { model, leftOut, matrices } = await convertWeights(job, source);
   const weights = quantization === 'none' ? 'float32' : quantization;
   const experts = kept.size > 0 ? ', and the experts in MXFP4 as they were published' : '';
   const note = `Built from safetensors, with ${weights} weights${experts}.${leftOut}`;
-  return { model, note, contextLimit: architecture.contextLimit };
+  return { model, matrices, note, contextLimit: architecture.contextLimit };
 }

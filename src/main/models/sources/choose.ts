@@ -1,6 +1,5 @@
 import path from 'node:path';
-import { z } from 'zod';
-import { StagecoachError } from '../../../shared/errors.ts';
+import { asStagecoachError, StagecoachError } from '../../../shared/errors.ts';
 import { isCompanion, isGguf, partsOf } from '../../../shared/gguf-names.ts';
 import { at, uniqueBy } from '../../../shared/lists.ts';
 import type { ImportChoice } from '../../../shared/model-sources.ts';
@@ -20,7 +19,8 @@ import {
   SNAPSHOT,
   type Found,
 } from './contents.ts';
-import type { GgufModel } from './gguf/model.ts';
+import type { GgufHeader } from './gguf/header.ts';
+import { GgufAdapter, type GgufModel } from './gguf/model.ts';
 import {
   openBest,
   openNamed,
@@ -30,12 +30,15 @@ import {
 } from './gguf/variants.ts';
 import { hasImpostorName, refuseImpostor } from './impostors.ts';
 import type { ImportRequest } from './job.ts';
+import { readPeft } from './lora/peft.ts';
 import { besideFile, type ModelFiles } from './model-files.ts';
 import type { Source } from './source.ts';
 import { bestVariants } from './variants.ts';
 
 export type Choice =
   | { readonly kind: 'stage_graph' | 'artifact' | 'checkpoint'; readonly file: string }
+  /** `header` is that of a GGUF adapter. */
+  | { readonly kind: 'adapter'; readonly file: string; readonly header?: GgufHeader }
   /** Graphs that have no manifest yet. `file` is where it would be. */
   | { readonly kind: 'several'; readonly file: string; readonly graphs: readonly string[] }
   /** `variants` are all the graphs among which `file` was chosen. */
@@ -49,12 +52,10 @@ export type Choice =
       readonly note?: string;
     };
 
-type Options = Pick<ImportRequest, 'quantize' | 'only' | 'manifest' | 'pick'>;
+type Options = Pick<ImportRequest, 'quantize' | 'only' | 'manifest' | 'pick' | 'base'>;
 
 const MAX_CHOICES = 100;
 const NAMES_IN_A_MESSAGE = 5;
-const MERGE =
-  "Merge the adapter into its base, as PEFT's merge_and_unload does, and add the result.";
 
 function inWords(names: readonly string[]): string {
   const more = names.length - NAMES_IN_A_MESSAGE;
@@ -77,7 +78,15 @@ export class Chooser {
     this.base = source.files.has(source.picked) ? folderOf(source.picked) : source.picked;
   }
 
-  async choose(): Promise<Choice> {
+  choose(): Promise<Choice> {
+    return this.chooseNamed().catch((error: unknown) => {
+      // Only a GGUF file's header tells that it is an adapter.
+      if (!(error instanceof GgufAdapter)) throw error;
+      return { kind: 'adapter', file: error.header.name, header: error.header };
+    });
+  }
+
+  private async chooseNamed(): Promise<Choice> {
     const { pick } = this.options;
     const { picked: named, repository } = this.source;
     const exists = (place: string): boolean =>
@@ -96,6 +105,7 @@ export class Chooser {
   /** After the import: names the files that a person may wrongly believe to be part of the model. */
   leftOut(choice: Choice): string[] {
     const { files, considered } = this;
+    if (choice.kind === 'adapter') return [];
     const variants = new Set('variants' in choice ? choice.variants : []);
     const companions = choice.kind === 'gguf' ? considered.filter(isCompanion) : [];
     const unread = considered.filter(
@@ -135,7 +145,7 @@ export class Chooser {
   private async from(picked: string): Promise<Choice> {
     const { files } = this;
     if (!files.has(picked)) return this.inFolder(picked);
-    if (isAdapterFile(picked)) throw await this.adapterAlone(picked);
+    if (isAdapterFile(picked)) return { kind: 'adapter', file: picked };
     if (await isGgufFile(files, picked)) {
       this.considered = (this.options.only ?? []).map((name) => path.posix.join(this.base, name));
       const gguf = await openNamed(files, picked, this.source.repository);
@@ -162,6 +172,9 @@ export class Chooser {
     const manifestFile = path.posix.join(folder, 'stagecoach.json');
     if (options.manifest !== undefined) return { kind: 'stage_graph', file: manifestFile };
     const models = this.source.quant ? [] : await modelsAmong(files, folder, names);
+    const hasModel = models.length > 0 || names.some(isGguf);
+    if (names.some(isAdapterFile) && (!hasModel || options.base) && !this.source.quant)
+      return this.ofAdapters(folder, names);
     if (models.length === 0) return this.ofGgufFiles(folder, names);
     // As for transformers, a folder that is itself a model is that model, whatever lies below.
     const own = models.filter((model) => model.folder === folder && model.isDescribed);
@@ -178,20 +191,54 @@ export class Chooser {
       const all = { pick: '.', label: 'All of them, as the stages of one model' };
       throw severalModels(
         choices.flat(),
-        adapters,
+        adapters.map(adapterChoice),
         mayBeStages && folder === this.base ? all : undefined,
       );
     }
     const model = at(rivals, 0);
     const choice = model.manifest ?? (await this.ofWeights(model, folder));
     if (adapters.length === 0 || isPicked) return choice;
-    const pick = this.shown(model.folder);
-    throw new StagecoachError(
+    throw await this.baseOrAdapter(this.shown(model.folder), names);
+  }
+
+  /** The folder's own adapter. A trainer keeps those of its earlier steps in subfolders. */
+  private ofAdapters(folder: string, names: readonly string[]): Choice {
+    const all = uniqueBy(names.filter(isAdapterFile), folderOf);
+    const file =
+      all.find((name) => folderOf(name) === folder) ?? (all.length === 1 ? all[0] : undefined);
+    if (file !== undefined) return { kind: 'adapter', file };
+    throw severalModels(all.map(this.shown).map(adapterChoice));
+  }
+
+  /** The model beside an adapter may be its base, or may have it merged in already. Only the owner knows. */
+  private async baseOrAdapter(pick: string, names: readonly string[]): Promise<StagecoachError> {
+    const choices: ImportChoice[] = [{ pick, label: 'The model alone, without the adapter' }];
+    const problems: string[] = [];
+    for (const file of uniqueBy(names.filter(isAdapterFile), folderOf).slice(
+      0,
+      NAMES_IN_A_MESSAGE,
+    )) {
+      const shown = this.shown(file);
+      try {
+        await readPeft(this.files, file, true);
+        const label = `The model, and on it the adapter ${shown}`;
+        choices.push({ pick: shown, first: { pick }, label }, adapterChoice(shown));
+      } catch (error) {
+        problems.push(asStagecoachError(error).message);
+      }
+    }
+    return new StagecoachError(
       'choice_needed',
-      `The source holds an adapter (${inWords(adapters)}) beside its base model, and Stagecoach doesn't run adapters.`,
-      `${MERGE} Or take the base model alone with --pick ${JSON.stringify(pick)}.`,
+      [
+        `The source holds a model and an adapter (${inWords(this.adaptersAmong(names))}).`,
+        ...problems,
+      ].join(' '),
+      `Add the model with --pick ${JSON.stringify(pick)}.` +
+        (choices.length > 1
+          ? " Then add the source again with --base and the model's name, for the adapter."
+          : ''),
       undefined,
-      { choices: [{ pick, label: 'The base model alone, without the adapter' }] },
+      { choices },
     );
   }
 
@@ -279,17 +326,7 @@ export class Chooser {
       : { kind: 'onnx', file: at(best, 0), variants };
   }
 
-  private async adapterAlone(file: string): Promise<StagecoachError> {
-    const config = await this.files.json(besideFile(file, 'adapter_config.json')).catch(ignore);
-    const base = z.object({ base_model_name_or_path: z.string().min(1) }).safeParse(config).data;
-    const whose = base ? ` for ${base.base_model_name_or_path}` : '';
-    const message = `"${this.shown(file)}" belongs to an adapter${whose}, and Stagecoach doesn't run adapters.`;
-    return new StagecoachError('weight_format_unsupported', message, MERGE);
-  }
-
   private async nothingIn(folder: string, names: readonly string[]): Promise<StagecoachError> {
-    const adapter = names.find(isAdapterFile);
-    if (adapter !== undefined) return this.adapterAlone(adapter);
     const companion = names.find(isCompanion);
     if (companion !== undefined) await openNamed(this.files, companion, undefined);
     const impostor = names.find(hasImpostorName);
@@ -325,19 +362,25 @@ function noVariant(address: string, variants: readonly Variant[]): StagecoachErr
   );
 }
 
+function adapterChoice(pick: string): ImportChoice {
+  return { pick, label: `The adapter ${pick} alone` };
+}
+
 function severalModels(
   models: readonly ImportChoice[],
-  adapters: readonly string[] = [],
+  adapters: readonly ImportChoice[] = [],
   all?: ImportChoice,
 ): StagecoachError {
-  const unserved =
-    adapters.length > 0 ? ` Stagecoach doesn't run its adapters: ${inWords(adapters)}.` : '';
+  const further =
+    adapters.length > 0
+      ? ` It also holds adapters: ${inWords(adapters.map(({ pick = '' }) => pick))}.`
+      : '';
   return new StagecoachError(
     'choice_needed',
-    `The source holds ${models.length} models: ${inWords(models.map(({ label }) => label))}.${unserved}`,
+    `The source holds ${models.length} models: ${inWords(models.map(({ label }) => label))}.${further}`,
     `Say which one to add, as with --pick ${JSON.stringify(at(models, 0).pick)}.`,
     undefined,
-    { choices: [...models, ...(all ? [all] : [])].slice(0, MAX_CHOICES) },
+    { choices: [...models, ...adapters, ...(all ? [all] : [])].slice(0, MAX_CHOICES) },
   );
 }
 

@@ -29,6 +29,7 @@ import { storeKept } from '../weights/kept.ts';
 import { formatOf } from '../weights/quantize.ts';
 import { tensorInFile, type SourceTensor } from '../weights/source-tensor.ts';
 import type { Job } from './job.ts';
+import { recordMatrices } from './lora/matrix-record.ts';
 
 /** What one of a source's files holds. */
 export interface FileTensors {
@@ -46,6 +47,8 @@ export interface WeightSource {
   readonly names: readonly string[];
   /** The tensors that keep the type which they have in the files, whatever `quantization` says. */
   readonly keeps?: (name: string) => boolean;
+  /** Whether they are from a GGUF file, in which some matrices keep another order of columns. */
+  readonly isGguf?: boolean;
   readonly read: (name: string) => Promise<FileTensors>;
 }
 
@@ -63,11 +66,11 @@ type Described = SourceTensor & { readonly spec: TensorSpec };
 /** Raise this when a file's results change, so that those of an earlier version are not mixed in. */
 const RESULTS_VERSION = 4;
 
-/** Returns the decoder, and a sentence on what was left out, which is empty if nothing was. */
+/** Returns the decoder, its record for adapters, and a sentence on what was left out, which is empty if nothing was. */
 export async function convertWeights(
   job: Job,
-  { architecture, quantization, names, keeps, read }: WeightSource,
-): Promise<{ model: ModelProto; leftOut: string }> {
+  { architecture, quantization, names, keeps, isGguf = false, read }: WeightSource,
+): Promise<{ model: ModelProto; leftOut: string; matrices: Uint8Array | undefined }> {
   const { files, blobs, report } = job;
   const { graph } = architecture.describe(quantization);
   const unrounded = keeps ? 'Copying the weights' : 'Converting to float32';
@@ -95,6 +98,12 @@ export async function convertWeights(
   const unneeded = [...new Set(converted.flatMap((one) => one.unneeded))].sort().join(' and ');
   return {
     model: await buildDecoder(logits, weights, blobs),
+    matrices: recordMatrices(
+      architecture,
+      logits.graph,
+      new Map(converted.flatMap((file) => file.factors)),
+      isGguf,
+    ),
     leftOut: unneeded && ` Stagecoach uses only its text model, and left out ${unneeded}.`,
   };
 }

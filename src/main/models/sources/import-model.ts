@@ -11,6 +11,7 @@ import { withEmbedding } from './encoder.ts';
 import { convertGguf } from './gguf/import.ts';
 import type { ImportRequest, ImportResult, Job, NamedManifest, Report } from './job.ts';
 import { importIfDecoder } from './language.ts';
+import { importAdapter } from './lora/import.ts';
 import { nameFor } from './naming.ts';
 import { ingestGraph } from './onnx-graph.ts';
 import { importPlainGraph } from './plain-graph.ts';
@@ -22,10 +23,23 @@ import { importStageGraph } from './stage-graph.ts';
 async function importChoice(
   job: Job,
   choice: Choice,
-  { quantize, asGraph, manifest, pick, stagingFolder }: ImportRequest,
+  request: ImportRequest,
   source: Source,
 ): Promise<NamedManifest> {
+  const { quantize, asGraph, manifest, pick, stagingFolder, base } = request;
   const { file } = choice;
+  if (choice.kind === 'adapter' && (asGraph || quantize !== undefined)) {
+    const message = `"${file}" is an adapter, which can be neither quantised nor run as a graph.`;
+    throw new StagecoachError(
+      'invalid_request',
+      message,
+      'Add it without --quantize. It suits a base of any precision.',
+    );
+  }
+  if (choice.kind !== 'adapter' && base) {
+    const message = `--base is for adapters, and "${file}" is a whole model.`;
+    throw new StagecoachError('invalid_request', message, 'Leave it out.', 'base');
+  }
   if (
     !['checkpoint', 'gguf'].includes(choice.kind) &&
     quantize !== undefined &&
@@ -40,6 +54,7 @@ async function importChoice(
   const importGraph = async (
     model: ModelProto,
     note?: string,
+    matrices?: Uint8Array,
     files = job.files,
   ): Promise<NamedManifest> => {
     const described = { ...job, files };
@@ -48,7 +63,8 @@ async function importChoice(
     const result =
       graph.kind === 'graph' && !asGraph ? await withEmbedding(described, graph, file) : graph;
     const notes = [...new Set([note ?? [], decoder?.notes ?? [], result.notes].flat())];
-    return { manifest: { ...result, notes } };
+    if (result.kind !== 'language' || !matrices) return { manifest: { ...result, notes } };
+    return { manifest: { ...result, notes, matrices: await job.blobs.write([matrices]) } };
   };
   switch (choice.kind) {
     case 'onnx': {
@@ -57,17 +73,24 @@ async function importChoice(
       return importGraph(await ingestGraph(job, file), count > 1 ? note : undefined);
     }
     case 'checkpoint': {
-      const { model, note, contextLimit } = await convertCheckpoint(job, file, quantize);
-      const { manifest: built } = await importGraph(model, note);
+      const { model, note, matrices, contextLimit } = await convertCheckpoint(job, file, quantize);
+      const { manifest: built } = await importGraph(model, note, matrices);
       // Its family knows this better than config.json says it.
       const isDecoder = built.kind === 'language';
       return { manifest: isDecoder ? { ...built, context_limit: contextLimit } : built };
     }
     case 'gguf': {
       const folder = path.join(stagingFolder, 'described');
-      const { model, note, described } = await convertGguf(job, choice.gguf, quantize, folder);
-      return importGraph(model, note, described);
+      const { model, note, matrices, described } = await convertGguf(
+        job,
+        choice.gguf,
+        quantize,
+        folder,
+      );
+      return importGraph(model, note, matrices, described);
     }
+    case 'adapter':
+      return importAdapter(job, choice, request);
     case 'artifact':
       return importArtifact(job, file);
     case 'stage_graph':
@@ -91,13 +114,19 @@ export async function importModel(request: ImportRequest, report: Report): Promi
   const job = { files: source.files, blobs, report };
   const chooser = new Chooser(source, request);
   const choice = await chooser.choose();
-  const { manifest, name } = await importChoice(job, choice, request, source);
+  const { manifest, name, notes = [], baseName } = await importChoice(job, choice, request, source);
   const { hash } = await blobs.write([encodeManifest(manifest)]);
+  const named =
+    choice.kind === 'adapter' && choice.header ? { gguf: { header: choice.header } } : {};
+  const suggested =
+    name ??
+    source.name ??
+    (await nameFor(source, { ...choice, ...named, pick: request.pick, manifest }));
   return {
     id: hash,
-    name:
-      name ?? source.name ?? (await nameFor(source, { ...choice, pick: request.pick, manifest })),
-    notes: [...(source.notes ?? []), ...chooser.leftOut(choice)],
+    // An adapter that lies in its base's folder would have the same name.
+    name: suggested === baseName ? `${suggested}-adapter` : suggested,
+    notes: [...notes, ...(source.notes ?? []), ...chooser.leftOut(choice)],
     fingerprint: source.downloaded
       ? request.source
       : await fingerprintOf(source.files, choice.file).catch(ignore),

@@ -4,6 +4,14 @@ import type { Blobs } from '../blobs.ts';
 import type { Manifest } from '../manifest.ts';
 import type { ModelFiles } from './model-files.ts';
 
+/** A model in the store, which an adapter may be for. */
+export interface StoredModel {
+  readonly id: string;
+  readonly name: string;
+  /** The names that it had before, or that its source suggested. */
+  readonly aliases: readonly string[];
+}
+
 export interface ImportRequest {
   /** An absolute path, or a Hugging Face id or URL. */
   readonly source: string;
@@ -16,6 +24,11 @@ export interface ImportRequest {
   readonly manifest?: unknown;
   /** Leaves a decoder as a plain graph, to be run on tensors. */
   readonly asGraph?: boolean;
+  /** For an adapter: the base that the owner has named; or else the models that it may be for. */
+  readonly base?: StoredModel;
+  readonly models?: readonly StoredModel[];
+  /** The store's blobs, from which an adapter's import reads what it needs of the base. */
+  readonly storeFolder: string;
   /** Receives the blobs. The store is not touched until the import has succeeded. */
   readonly stagingFolder: string;
   readonly downloadFolder: string;
@@ -46,6 +59,10 @@ export interface ImportResult {
 export interface NamedManifest {
   readonly manifest: Manifest;
   readonly name?: string;
+  /** What to tell the owner, and not to keep in the manifest. */
+  readonly notes?: readonly string[];
+  /** Of an adapter: what its base is called here. */
+  readonly baseName?: string;
 }
 
 export type Report = (progress: Progress) => void;

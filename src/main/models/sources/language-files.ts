@@ -18,7 +18,7 @@ export async function readNear<Schema extends z.ZodType>(
   });
 }
 
-const tokenizerSchema = z.looseObject({
+export const tokenizerSchema = z.looseObject({
   model: z.looseObject({}),
   added_tokens: z.array(z.looseObject({ id: z.int(), content: z.string() })).default([]),
 });
@@ -52,7 +52,7 @@ async function readTemplates(files: ModelFiles, file: string, inConfig: unknown)
 }
 
 /** tokenizer_config.json, with what transformers takes from the files beside it. */
-async function readConfig(
+export async function readConfig(
   files: ModelFiles,
   file: string,
   tokenizer: TokenizerFile,
@@ -80,7 +80,10 @@ async function readConfig(
 }
 
 /** The id of the config's `eos_token`, if any of the files gives it one. */
-function endTokensOf({ added_tokens: added, model }: TokenizerFile, config: Fields): number[] {
+export function endTokensOf(
+  { added_tokens: added, model }: TokenizerFile,
+  config: Fields,
+): number[] {
   const end = contentOf(config.eos_token);
   const inConfig = Object.entries(fieldsSchema.safeParse(config.added_tokens_decoder).data ?? {});
   const id: unknown =

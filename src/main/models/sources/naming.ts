@@ -24,7 +24,7 @@ export interface Origin {
 const MAX_LENGTH = 100;
 /** What exporters and trainers call every model, its files and its folders. */
 const GENERIC =
-  /^((decoder_)?model([_.-].*)?|(genai_|generation_|tokenizer_)?config|tokenizer|modules|chat_template|stagecoach|manifest|consolidated|weights|models|checkpoints?(-\d+)?|out(puts?)?|results?|export(s|ed)?|saved(_model)?|merged|final|best|latest|build|dist|archive|0_Transformer|snapshots|[0-9a-f]{40})$/i;
+  /^((decoder_)?model([_.-].*)?|(genai_|generation_|tokenizer_)?config|adapter_(model|config)|tokenizer|modules|chat_template|stagecoach|manifest|consolidated|weights|models|checkpoints?(-\d+)?|out(puts?)?|results?|export(s|ed)?|saved(_model)?|merged|final|best|latest|build|dist|archive|0_Transformer|snapshots|[0-9a-f]{40})$/i;
 /** What converters call every GGUF file or model, and what stores call their files. */
 const GENERIC_GGUF = /^(ggml-model|unsloth|gguf|hf|blobs|(sha256[:-])?[0-9a-f]{64})$/i;
 /** Folders where any model may lie. The folders above them say nothing about the model. */
@@ -46,6 +46,15 @@ export function ownPartsOf(source: string, isFile: boolean): string[] {
   return parts.slice(parts.findLastIndex((part) => COMMON_FOLDER.test(part)) + 1);
 }
 
+/** What a model is called, going by its hub id or by a path on any PC. */
+export function nameOfLocation(location: string): string | undefined {
+  const parts = partsOf(location);
+  const cached = parts.findLast((part) => CACHED.test(part))?.replace(CACHED, '');
+  return (cached ?? parts.findLast(isTelling) ?? parts.at(-1))
+    ?.replace(/\p{Cc}/gu, '')
+    .slice(0, MAX_LENGTH);
+}
+
 /** `file` is the model's main file, and `pick` the owner's answer to a choice. */
 export async function nameFor(
   source: Origin,
@@ -54,7 +63,7 @@ export async function nameFor(
     pick,
     manifest,
     gguf,
-  }: { file: string; pick?: string; manifest?: Manifest; gguf?: GgufModel },
+  }: { file: string; pick?: string; manifest?: Manifest; gguf?: Pick<GgufModel, 'header'> },
 ): Promise<string> {
   if (gguf)
     return nameOfGguf(source, file, gguf.header)

@@ -12,7 +12,14 @@ import { partSchema } from '../../models/part.ts';
 import { keySchema } from '../members/invite.ts';
 import { peerText as text } from '../peer-errors.ts';
 
-export const ADVERT_LIMITS = { devices: 16, addresses: 8, pings: 12, wants: 8, list: 128 };
+export const ADVERT_LIMITS = {
+  devices: 16,
+  addresses: 8,
+  pings: 12,
+  wants: 8,
+  adapters: 8,
+  list: 128,
+};
 
 const count = z.int({ abort: true }).nonnegative({ abort: true });
 /** Null until it has been measured. The schema refuses what is negative or not finite. */
@@ -52,6 +59,8 @@ const holdingSchema = z.object({
   /** Of a language model: what it computes in, and how its weights are stored. */
   dtype: text.nullable(),
   quantization: text.nullable(),
+  /** Of an adapter: the id of its base. */
+  base: hashSchema.optional(),
   /** Half-open ranges of the blocks that the host stores. */
   blocks: listOf(range),
 });
@@ -78,6 +87,8 @@ export const advertSchema = z.object({
       device: text,
       is_ready: z.boolean(),
       active_sequences: count,
+      /** The ids of the adapters that it has loaded. */
+      adapters: listOf(hashSchema, ADVERT_LIMITS.adapters).optional(),
     }),
   ),
   /** The layers of shared models that it holds for its own requests. */

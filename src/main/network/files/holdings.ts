@@ -1,5 +1,6 @@
 import { isKv } from '../../../shared/decoder/state.ts';
 import { ignore } from '../../../shared/waiting.ts';
+import { baseIdOf } from '../../models/adapter.ts';
 import { quantizationOf } from '../../models/inspect-block.ts';
 import { totalBytes, type Block, type Manifest } from '../../models/manifest.ts';
 import { blocksOf } from '../../models/part.ts';
@@ -71,6 +72,7 @@ export class Holdings {
         is_added: name !== undefined,
         dtype: (state.find(isKv) ?? state[0])?.dtype ?? null,
         quantization: this.quantizations.get(id) ?? null,
+        base: baseIdOf(manifest),
         blocks: storedRanges(store, manifest).slice(0, ADVERT_LIMITS.list),
       },
     ];

@@ -3,11 +3,12 @@ import v8 from 'node:v8';
 import { asStagecoachError, codeOf, StagecoachError } from '../../../shared/errors.ts';
 import { ignore, unlessAborted } from '../../../shared/waiting.ts';
 import type { Speeds } from '../../machine/speeds.ts';
+import type { AdapterWatch } from '../../models/adapter.ts';
 import { checkFreeSpace } from '../../models/blobs.ts';
 import { modelDamaged } from '../../models/checked-blobs.ts';
 import { readBlock } from '../../models/compose.ts';
 import { blobsOfBlocks, totalBytes, type BlobRef, type Model } from '../../models/manifest.ts';
-import { blocksOf, filesOfPart, type Part } from '../../models/part.ts';
+import { blocksOf, filesOfPart, type BlockRange, type Part } from '../../models/part.ts';
 import { checkPeerGraph } from '../../models/peer-graph.ts';
 import type { Store } from '../../models/store.ts';
 import type { OnlinePeer } from '../peers.ts';
@@ -60,8 +61,23 @@ export class Supply {
     );
   }
 
+  /** A watch for fetching these files, which tells its listener how far that has come. */
+  reporting(
+    { name }: Model,
+    files: readonly BlobRef[],
+    { signal, onProgress }: AdapterWatch,
+  ): Watch {
+    const total = totalBytes(this.missing(files));
+    let done = 0;
+    const onBytes = (count: number): void => {
+      done = Math.min(done + count, total);
+      onProgress?.({ text: `Fetching ${name}`, done_bytes: done, total_bytes: total });
+    };
+    return { signal, onBytes };
+  }
+
   /** Keeps a part's files on the disk until the returned function is called. */
-  pin({ manifest }: Model, part: Part): Promise<() => void> {
+  pin({ manifest }: Model, part: BlockRange): Promise<() => void> {
     return this.store.pin(filesOfPart(manifest, part).map(({ hash }) => hash));
   }
 

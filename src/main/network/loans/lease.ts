@@ -16,6 +16,7 @@ import { LEASE_LIFETIME_MS, MAX_PEER_TENSOR_BYTES } from '../methods.ts';
 import { toPeer } from '../peer-errors.ts';
 import { digestOf, narrow, runOptionsSchema, widen } from './activations.ts';
 import { forwardFailed, type Inbox, type Outlet } from './forwarding.ts';
+import { LentAdapters } from './lent-adapters.ts';
 import type { Loan } from './loan.ts';
 import { workOf } from './work-book.ts';
 
@@ -27,6 +28,7 @@ export class Lease {
   inbox: Inbox | undefined;
   outlet: Outlet | undefined;
   outletsAsked = 0;
+  readonly adapters: LentAdapters;
   readonly expiry: NodeJS.Timeout;
   private readonly ending = new AbortController();
   private readonly prefix = `${randomUUID()}/`;
@@ -41,6 +43,7 @@ export class Lease {
     onExpiry: () => void,
   ) {
     this.expiry = setTimeout(onExpiry, LEASE_LIFETIME_MS);
+    this.adapters = new LentAdapters(loan.stage, this.ended);
     loan.leases += 1;
     const stopListening = onAbort(loan.ended, () => this.end(loan.ended.reason as StagecoachError));
     onAbort(this.ended, stopListening);
@@ -126,7 +129,9 @@ export class Lease {
         return stage.claim(name, position);
       },
       step: (steps, epoch, signal) => {
-        for (const { length, tensors } of steps) {
+        for (const { length, tensors, adapter } of steps) {
+          if (adapter !== undefined && !this.adapters.has(adapter))
+            throw invalidStep('A step names an adapter that its lease has not added.');
           // The stage's reservation and its windows are sized for steps of this length.
           if (length > chunkTokensOf(model.manifest))
             throw invalidStep(`A step has ${length} tokens.`);

@@ -1,10 +1,13 @@
 import type { z } from 'zod';
+import { invalidStep } from '../../../shared/decoder/step.ts';
 import type { Work } from '../../../shared/lending.ts';
 import { onAbort, unlessAborted } from '../../../shared/waiting.ts';
 import type { Link } from '../links/links.ts';
 import {
+  ADD_ADAPTER,
   CHAIN_FROM,
   CHAIN_TO,
+  DROP_ADAPTER,
   END_LEASE,
   LEASE,
   RENEW,
@@ -15,6 +18,7 @@ import {
 import { PeerError, type Reason } from '../peer-errors.ts';
 import type { Forwarding } from './forwarding.ts';
 import { Lease } from './lease.ts';
+import type { FindAdapter } from './lent-adapters.ts';
 import type { Loan } from './loan.ts';
 
 const MAX_LEASES_PER_LINK = 128;
@@ -31,6 +35,7 @@ export function answerLeases(
   forwarding: Forwarding,
   count: (work: Work) => void,
   consider: Consider,
+  finderOf: (request: z.infer<typeof ADD_ADAPTER.request>, loan: Loan) => FindAdapter,
 ): void {
   const { control, peerId } = link;
   // A lease that has ended stays listed until it expires, so that its holder can learn why.
@@ -73,6 +78,15 @@ export function answerLeases(
       return { state: 'loading' as const, fetched_bytes: fetchedBytes, total_bytes: neededBytes };
     await stage.refresh();
     return { state: 'ready' as const, figures: toldFigures(stage.figures()), quantization };
+  });
+  control.handle(ADD_ADAPTER, (request) => {
+    const { adapters, loan } = held(request.lease);
+    if (!loan.isReady) throw invalidStep('The stage is still loading.');
+    return adapters.add(request.adapter, finderOf(request, loan));
+  });
+  control.handle(DROP_ADAPTER, async ({ lease: id, adapter }) => {
+    await held(id).adapters.drop(adapter);
+    return {};
   });
   control.handle(WAIT_FOR_SLOT, async ({ lease: id, sequence }) => ({
     is_waiting: !(await held(id).waitForSlot(sequence)),

@@ -7,8 +7,9 @@ import type { LayerMap } from '../../../shared/network.ts';
 import type { Settings } from '../../../shared/settings.ts';
 import { ignore, onAbort, SerialQueue } from '../../../shared/waiting.ts';
 import { MACHINE } from '../../machine/limits.ts';
+import { checkBase, isAdapterModel, misfit, type Adapter } from '../../models/adapter.ts';
 import { layerCount, type Model } from '../../models/manifest.ts';
-import { blocksOf, type Part } from '../../models/part.ts';
+import { blocksOf, filesOfPart, type Part } from '../../models/part.ts';
 import { checkPeerManifest } from '../../models/peer-graph.ts';
 import type { Store } from '../../models/store.ts';
 import type { Terms } from '../../stages/confinement.ts';
@@ -143,19 +144,38 @@ export class Lender {
     // Manifests are fetched one at a time, because each is gathered in memory.
     const manifests = new SerialQueue();
     const count = (work: Work): void => this.work.count(link.peerId, 'given', work);
-    answerLeases(link, forwarding, count, async ({ model: id, name, part }, grant) => {
-      this.checkPolicy(id);
+    const withModel = async <Result>(
+      { id, name }: Pick<Model, 'id' | 'name'>,
+      use: (model: Model) => Promise<Result>,
+    ): Promise<Result> => {
       const unpin = await store.pin([id]);
       try {
         await manifests.run(() => this.fetchManifest(link, id));
         const manifest = checkPeerManifest(await store.manifest(id));
-        await grant(() => this.loanFor({ id, name, manifest, isPrivate: false }, part, peerName()));
+        return await use({ id, name, manifest, isPrivate: false });
       } finally {
         unpin();
         // Otherwise a refused request would leave its manifest behind, outside the disk limit.
         if (!store.lentIds().includes(id) && !store.has(id)) await store.sweep().catch(ignore);
       }
-    });
+    };
+    answerLeases(
+      link,
+      forwarding,
+      count,
+      async ({ model: id, name, part, for_adapters: isForAdapters }, grant) => {
+        this.checkPolicy(id);
+        const forAdapters = isForAdapters ? { ids: [], bytes: 0, refusedBy: [] } : undefined;
+        await withModel({ id, name }, (model) =>
+          grant(() => this.loanFor({ ...model, forAdapters }, part, peerName())),
+        );
+      },
+      ({ adapter: id, name }, loan) =>
+        async (use) => {
+          if (!this.isApproved(id)) throw new PeerError('adapter_not_approved');
+          return withModel({ id, name }, (model) => use(this.adapterOf(model, loan)));
+        },
+    );
   }
 
   /** The loans, in the order in which to end them: longest unused first. */
@@ -181,9 +201,11 @@ export class Lender {
     await Promise.all(unused.map((loan) => loan.close(new PeerError('unused', minutes))));
   }
 
-  /** Ends the loans of the models that are named, or else of those that are no longer approved. */
+  /** Ends the loans of the models and adapters that are named, or else of those that are no longer approved. */
   async withdraw(isWithdrawn = (id: string): boolean => !this.isApproved(id)): Promise<void> {
-    const loans = this.list().filter(({ model }) => isWithdrawn(model.id));
+    const loans = this.list().filter(({ model, stage }) =>
+      [model.id, ...stage.adapters.ids].some(isWithdrawn),
+    );
     await Promise.all(loans.map((loan) => this.recall(loan, 'withdrawn')));
   }
 
@@ -212,15 +234,40 @@ export class Lender {
     store.noteFetched([id]);
   }
 
+  /** A requester's adapter. Only the files for the loan's layers are fetched, within the disk limit. */
+  private adapterOf(model: Model, loan: Loan): Adapter {
+    if (!isAdapterModel(model)) throw misfit('it is no adapter');
+    checkBase(model.manifest, loan.model);
+    const { supply } = this.parts;
+    const checkAllowed = (): Promise<void> => this.checkAllowed();
+    const provide: Adapter['provide'] = async (range, watch) => {
+      const files = filesOfPart(model.manifest, range);
+      const release = await this.files.hold(model.id, files);
+      try {
+        await supply.provide(model, files, {
+          ...supply.reporting(model, files, watch),
+          checkAllowed,
+        });
+        return release;
+      } catch (error) {
+        await release();
+        throw error;
+      }
+    };
+    return { ...model, staysHere: () => false, provide };
+  }
+
   private loanFor(model: Model, part: Part, peerName: string): Loan {
     const { store, supply, settings } = this.parts;
     this.checkPolicy(model.id);
     const ofModel = [...this.loans].filter((loan) => loan.model.id === model.id);
-    const shared = ofModel.find((loan) => isDeepStrictEqual(loan.part, part));
+    const shared = ofModel.find(
+      (loan) => isDeepStrictEqual(loan.part, part) && (!model.forAdapters || loan.stage.isOnCpu),
+    );
     if (shared) return shared;
 
     const { manifest } = model;
-    const isOneStage = !('stages' in manifest) || part.end === part.start + 1;
+    const isOneStage = 'stages' in manifest ? part.end === part.start + 1 : !isAdapterModel(model);
     if (part.start >= part.end || part.end > manifest.blocks.length || !isOneStage)
       throw new PeerError('no_such_stage', part.start, part.end);
     const layers = layerCount(

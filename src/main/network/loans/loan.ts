@@ -7,7 +7,7 @@ import { totalBytes, type Model } from '../../models/manifest.ts';
 import { filesOfPart, type Part } from '../../models/part.ts';
 import { TooLong } from '../../stages/confinement.ts';
 import type { LocalStage } from '../../stages/local-stage.ts';
-import type { Advert } from '../adverts/advert.ts';
+import { ADVERT_LIMITS, type Advert } from '../adverts/advert.ts';
 import type { LentFiles } from '../files/lent-files.ts';
 import type { Supply } from '../files/supply.ts';
 
@@ -86,12 +86,14 @@ export class Loan {
 
   advert(): Advert['loaded'][number] {
     const { model, part, stage, isReady } = this;
+    const adapters = stage.adapters.ids.slice(-ADVERT_LIMITS.adapters);
     return {
       model: model.id,
       part,
       device: isReady ? stage.running.device.id : '',
       is_ready: isReady,
       active_sequences: isReady ? stage.figures().active_sequences : 0,
+      ...(adapters.length > 0 && { adapters }),
     };
   }
 

@@ -23,6 +23,7 @@ import {
   unlessAborted,
 } from '../../../shared/waiting.ts';
 import { isQuantized } from '../../machine/quantized-blocks.ts';
+import type { Adapter } from '../../models/adapter.ts';
 import type { Blobs } from '../../models/blobs.ts';
 import { readBlock } from '../../models/compose.ts';
 import type { Model } from '../../models/manifest.ts';
@@ -33,8 +34,10 @@ import { Stage, unloaded } from '../../stages/stage.ts';
 import { WORKER_WAITS } from '../../stages/worker.ts';
 import type { Link } from '../links/links.ts';
 import {
+  ADD_ADAPTER,
   CHAIN_FROM,
   CHAIN_TO,
+  DROP_ADAPTER,
   END_LEASE,
   LEASE,
   MAX_PEER_TENSOR_BYTES,
@@ -235,6 +238,33 @@ export class RemoteStage extends Stage {
     await this.dialled?.control.request(END_LEASE, { lease: this.lease }).catch(ignore);
   }
 
+  /** A lender that knows no adapters refuses this, so it is never sent a step that names one. */
+  protected async loadAdapter(
+    adapter: Adapter,
+    onProgress: (progress: Progress) => void,
+  ): Promise<() => Promise<void>> {
+    const { control } = this.link;
+    const asked = { lease: this.lease, adapter: adapter.id, name: adapter.name };
+    const unload = async (): Promise<void> => void (await control.request(DROP_ADAPTER, asked));
+    try {
+      for (let last = { fetchedBytes: -1, atMs: 0 }; ;) {
+        const reply = await unlessAborted(control.request(ADD_ADAPTER, asked), this.ended);
+        if (reply.is_ready) return unload;
+        const { fetched_bytes: done, total_bytes: total } = reply;
+        if (done > last.fetchedBytes) last = { fetchedBytes: done, atMs: performance.now() };
+        if (performance.now() - last.atMs > WORKER_WAITS.callMs)
+          throw peerFailed('It makes no progress loading an adapter.');
+        const text = `Sending ${adapter.name} to ${this.lender.advert.name}`;
+        onProgress(done < total ? { text, done_bytes: done, total_bytes: total } : { text });
+      }
+    } catch (error) {
+      unload().catch(ignore);
+      // A refusal leaves the stage as it is. If the lease is over, a renewal ends the stage with the reason.
+      await this.keepAlive();
+      throw this.ended.aborted ? await this.failure : this.onPeer(error);
+    }
+  }
+
   protected override fail(thrown: unknown): Promise<StagecoachError> {
     if (this.ended.aborted) return this.failure;
     this.mayLackKernels =
@@ -258,7 +288,11 @@ export class RemoteStage extends Stage {
     link.usedAtMs = performance.now();
     link.control.watchers += 1;
     onAbort(ended, () => (link.control.watchers -= 1));
-    const granted = link.control.request(LEASE, { lease, model: model.id, name: model.name, part });
+    const asked = { lease, model: model.id, name: model.name, part };
+    const granted = link.control.request(LEASE, {
+      ...asked,
+      for_adapters: model.forAdapters && true,
+    });
     // The peer knows of a lease only once it has the manifest. An `end_lease` before that found nothing.
     granted.then(() => (ended.aborted ? this.unload() : undefined)).catch(ignore);
     await unlessAborted(granted, ended);

@@ -26,7 +26,7 @@ export async function convertGguf(
   gguf: GgufModel,
   wanted: Quantization | undefined,
   folder: string,
-): Promise<{ model: ModelProto; note: string; described: ModelFiles }> {
+): Promise<{ model: ModelProto; note: string; matrices?: Uint8Array; described: ModelFiles }> {
   const { files, blobs } = job;
   const { architecture, parts } = gguf;
   const types = typesIn(gguf);
@@ -43,6 +43,7 @@ export async function convertGguf(
     architecture,
     quantization: wanted ?? 'none',
     keeps: wanted ? undefined : () => true,
+    isGguf: true,
     names: parts.map(({ name }) => name),
     async read(name) {
       const { tensors = [], unneeded = [] } = parts.find((part) => part.name === name) ?? {};
@@ -54,11 +55,11 @@ export async function convertGguf(
   checkFreeSpace(blobs.folder, (wanted ? bytesToConvert(source) : keptBytes(gguf)) + downloadBytes);
   const described = writeDescription(gguf, folder);
 
-  const { model, leftOut } = await convertWeights(job, source);
+  const { model, leftOut, matrices } = await convertWeights(job, source);
   const weights = wanted
     ? `with ${wanted === 'none' ? 'float32' : wanted} weights`
     : `whose weights keep their values (${types.join(', ')})`;
-  return { model, note: `Built from GGUF, ${weights}.${leftOut}`, described };
+  return { model, matrices, note: `Built from GGUF, ${weights}.${leftOut}`, described };
 }
 
 /** The types of its matrices. The one with the most bytes comes first. */

@@ -41,6 +41,14 @@ export interface GgufModel {
 /** A tensor's type is the only thing wrong with a file, so another variant of the model may work. */
 export class UnsupportedType extends StagecoachError {}
 
+/** The file is an adapter, which sources/lora/ reads. */
+export class GgufAdapter extends StagecoachError {
+  constructor(readonly header: GgufHeader) {
+    const message = `"${header.name}" is an adapter, and not a whole model.`;
+    super('weight_format_unsupported', message, 'Add it by its own path.');
+  }
+}
+
 /** `file` may be any part of a split model. Throws what an import of it would. */
 export async function openGguf(files: ModelFiles, file: string): Promise<GgufModel> {
   const names = partsOf(file);
@@ -114,11 +122,11 @@ async function modelOf(files: ModelFiles, headers: readonly GgufHeader[]): Promi
 
 /** Files that are published beside a model, and are none themselves. */
 function refuseCompanion(header: GgufHeader): void {
+  if (textOf(header, 'general.type') === 'adapter') throw new GgufAdapter(header);
   const isClip = textOf(header, 'general.architecture') === 'clip';
   const what = new Map([
     ['mmproj', 'the part of a model that sees or hears, and Stagecoach runs only text models'],
     ['imatrix', "a quantiser's measurements of a model, and not the model"],
-    ['adapter', 'an adapter, and not a whole model'],
   ]).get(isClip ? 'mmproj' : textOf(header, 'general.type'));
   if (what === undefined) return;
   const remedy = "Add the model's own GGUF file.";
