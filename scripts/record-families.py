@@ -2,7 +2,8 @@
 
     python scripts/record-families.py [GROUP...]
 
-Writes test/fixtures/families/GROUP.json. Answers are greedy and in float32, and each token comes from a
+Writes test/fixtures/families/GROUP.json. The group "adapters" is that of test/support/tiny-adapter.ts,
+and PEFT answers for it. Answers are greedy and in float32, and each token comes from a
 pass over the whole text. Prompts are drawn until the best token leads by MIN_LEAD at every step.
 """
 
@@ -16,6 +17,7 @@ import tempfile
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
+import peft
 import torch
 import transformers
 
@@ -33,6 +35,8 @@ def load(folder: pathlib.Path) -> transformers.PreTrainedModel:
     # transformers would fill in random weights for tensors that the tests have misnamed.
     if report["missing_keys"]:
         sys.exit(f"{folder.name} lacks {sorted(report['missing_keys'])}")
+    if (folder / "adapter").exists():
+        model = peft.PeftModel.from_pretrained(model, folder / "adapter")
     return model.float().eval()
 
 

@@ -10,6 +10,7 @@ import { ANSWER, bridgeOf } from '../support/journey.ts';
 import { meddle } from '../support/network.ts';
 import { partlyOnNpu } from '../support/npu-graph.ts';
 import { reciter } from '../support/reciter.ts';
+import { tinyAdapter } from '../support/tiny-adapter.ts';
 import { HYBRIDS, tinyCheckpoint } from '../support/tiny-checkpoint.ts';
 import { tinyLlama } from '../support/tiny-llama.ts';
 import { VIRTUAL_NPU_PROVIDER, virtualNpu } from '../support/virtual-npu.ts';
@@ -58,6 +59,36 @@ test('with a hybrid', async () => {
   await ui.open('Memory');
   await page.getByRole('button', { name: /^Open.*hybrid/ }).click();
   await shoot('busy-hybrid-reservation');
+});
+
+test('with adapters', async () => {
+  const { ui, page, call, shoot } = await start('--first-start', 'false');
+  for (const quantize of ['none', 'int8'] as const)
+    await call('add', { source: tinyLlama(), quantize });
+  await ui.open('Models');
+  await ui.drop(
+    folderWith(tinyAdapter({ config: { base_model_name_or_path: 'acme/other' } }), 'pirate'),
+  );
+  await page.getByRole('radio', { name: 'Run it on tiny-int8' }).check();
+  await shoot('busy-adapter-base', ui.card('pirate: choose its base'));
+  await ui.button('Add').dblclick();
+  await ui.card('Base').waitFor();
+  await shoot('busy-adapter', ui.heading('pirate'));
+  await ui.open('Models');
+  await ui.drop(folderWith(tinyAdapter({ config: { use_dora: true } }), 'dora'));
+  await shoot('failing-adapter', ui.card('dora was not added'));
+  await ui.open('Chat');
+  await page.getByLabel('Model', { exact: true }).selectOption('pirate');
+  await ui.say('Hello');
+  await page.getByText('to first token').waitFor();
+  await shoot('busy-adapter-chat');
+  await ui.open('Models');
+  await page.getByRole('button', { name: /^tiny-int8/ }).click();
+  await shoot('busy-adapter-list', ui.card('Adapters'));
+  await ui.button('Remove').click();
+  await shoot('busy-adapter-removal');
+  await ui.answer('Remove');
+  await expect.poll(() => call('models', {})).toMatchObject([{ name: 'tiny' }]);
 });
 
 test('with an NPU', async () => {

@@ -16,6 +16,18 @@ const NAMES = {
   _proj: '',
 };
 
+export const ggufName = (name: string) =>
+  Object.entries(NAMES).reduce((text, [from, to]) => text.replace(from, to), name);
+
+/** In a head of the file, rows 0, 1, 2, 3 are rows 0, size / 2, 1, size / 2 + 1 of the checkpoint. */
+export function inGgufOrder(name: string, { shape, values }: Weights[string], size: number) {
+  const interleave = (_, index: number) => {
+    const place = Math.floor(index / shape[1]) % size;
+    return values[index + ((place >> 1) + (place % 2) * (size / 2) - place) * shape[1]];
+  };
+  return /[qk]_proj/.test(name) ? values.map(interleave) : values;
+}
+
 /** A block has a float16 scale, and then 32 signed bytes. */
 function q8_0(values: Float32Array) {
   const bytes = Buffer.alloc((values.length / 32) * 34);
@@ -44,14 +56,9 @@ export function tinyGgufContents({ config: changes = {}, isQuantized = false } =
   const config = files['config.json'] as Record<string, number>;
   const size = config.hidden_size / config.num_attention_heads;
   const tensors = Object.entries(weights).map(([name, { shape, values }]) => {
-    // In a head of the file, rows 0, 1, 2, 3 are rows 0, size / 2, 1, size / 2 + 1 of the checkpoint.
-    const interleave = (_, index: number) => {
-      const place = Math.floor(index / shape[1]) % size;
-      return values[index + ((place >> 1) + (place % 2) * (size / 2) - place) * shape[1]];
-    };
-    const stored = /[qk]_proj/.test(name) ? values.map(interleave) : values;
+    const stored = inGgufOrder(name, { shape, values }, size);
     return [
-      Object.entries(NAMES).reduce((text, [from, to]) => text.replace(from, to), name),
+      ggufName(name),
       isQuantized && shape.length > 1
         ? { shape, type: 8, bytes: q8_0(stored) }
         : floatTensor(shape, stored),

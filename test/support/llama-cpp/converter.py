@@ -4,8 +4,10 @@ The names of keys and tensors are the `gguf` package's, so nothing here depends 
 declarations. A family is a subclass in converters/, which is found by its `model_types`.
 """
 
+import importlib
 import json
 import re
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -121,3 +123,14 @@ class Converter:
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
         writer.close()
+
+
+def descendants(parent):
+    return [found for child in parent.__subclasses__() for found in [child, *descendants(child)]]
+
+
+def converter_for(folder):
+    for module in (Path(__file__).parent / "converters").glob("*.py"):
+        importlib.import_module(f"converters.{module.stem}")
+    converters = {name: one for one in descendants(Converter) for name in vars(one).get("model_types", [])}
+    return converters[json.loads((folder / "config.json").read_text())["model_type"]](folder)

@@ -7,7 +7,6 @@ It prints a list with a result for each job, or with {"error"} where one failed.
 """
 
 import ctypes
-import importlib
 import json
 import sys
 import traceback
@@ -15,7 +14,7 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-from converter import Converter
+from converter import converter_for
 
 HERE = Path(__file__).parent
 sys.path.append(str(HERE / "../../../bench/peers"))
@@ -34,16 +33,6 @@ lib.llama_backend_init()
 log = []
 keep_line = ctypes.CFUNCTYPE(None, ctypes.c_int32, ctypes.c_char_p, ctypes.c_void_p)(lambda _, line, __: log.append(line))
 lib.llama_log_set(keep_line, None)
-
-for module in (HERE / "converters").glob("*.py"):
-    importlib.import_module(f"converters.{module.stem}")
-
-
-def descendants(parent):
-    return [found for child in parent.__subclasses__() for found in [child, *descendants(child)]]
-
-
-CONVERTERS = {name: one for one in descendants(Converter) for name in vars(one).get("model_types", [])}
 
 
 def check(succeeded):
@@ -103,9 +92,7 @@ def run(job):
     if "texts" in job:
         return {"ids": ids_of(job["file"], job["texts"])}
     if not Path(job["floats"]).exists():
-        folder = Path(job["checkpoint"])
-        model_type = json.loads((folder / "config.json").read_text())["model_type"]
-        CONVERTERS[model_type](folder).write(job["floats"], job.get("pre", "gpt-2"))
+        converter_for(Path(job["checkpoint"])).write(job["floats"], job.get("pre", "gpt-2"))
     quantize(job["floats"], job["file"], job["type"], job.get("isPure", False))
     return {"logprobs": logprobs_of(job["file"], job["tokens"])}
 
