@@ -7,9 +7,11 @@ import path from 'node:path';
 import { expect, onTestFinished, test, vi } from 'vitest';
 import { parseHubAddress } from '../src/main/models/sources/hub-requests.ts';
 import { stagecoach } from './support/cli.ts';
-import { newFolder } from './support/folders.ts';
+import { CHECKPOINTS } from './support/families/qwen-moe.ts';
+import { folderWith, newFolder } from './support/folders.ts';
 import { dense, externalTensor, WEIGHT } from './support/graphs.ts';
 import { openHost } from './support/host.ts';
+import { importHere } from './support/import-here.ts';
 import { tinyCheckpoint } from './support/tiny-checkpoint.ts';
 import { denseEncoder } from './support/tiny-encoder.ts';
 import {
@@ -383,6 +385,22 @@ test('shards that were quantised are not fetched again after a failure', async (
   ]);
   expect(fs.readdirSync(path.join(hub.home, 'downloads'))).toEqual([]);
   expect((await add()).id).toBe(id);
+});
+
+test('experts that lie in several shards are joined by the index, also after a failure', async () => {
+  const moe = CHECKPOINTS['Qwen3-MoE as published, its experts one by one in three files'];
+  const files = tinyCheckpoint({ ...moe, shards: 1 });
+  // As in a published checkpoint, each shard ends among some layer's experts.
+  const hub = await startHub(tinyCheckpoint({ ...moe, shards: 4, isInOrder: true }));
+  hub.intercept = (name, response) => name.includes('00004-of') && response.writeHead(403).end();
+  expect((await hub.add()).error.code).toBe('download_failed');
+  hub.intercept = () => false;
+  hub.downloads.length = 0;
+  const { id } = await hub.add();
+  expect(hub.downloads.filter((name) => name.endsWith('.safetensors'))).toEqual([
+    'model-00004-of-00004.safetensors',
+  ]);
+  expect(id).toBe((await importHere(folderWith(files))).id);
 });
 
 test('HTTP_PROXY is honoured', async () => {

@@ -51,7 +51,7 @@ test(
 
 test.each([
   [4, python, 6],
-  [5, referencePython, 24],
+  [5, referencePython, 36],
 ])(
   'checkpoints that transformers %i saved give its tokens',
   async (_, run, count) => {

@@ -20,14 +20,17 @@ FAMILIES = ["llama", "mistral", "qwen2", "qwen3"]
 IS_VERSION_4 = transformers.__version__.startswith("4.")
 if not IS_VERSION_4:
     FAMILIES += ["qwen3_5_text", "qwen3_5", "lfm2", "lfm2"]
+    FAMILIES += ["qwen3_moe", "qwen3_5_moe_text", "qwen3_5_moe", "gpt_oss", "phi3", "smollm3", "granite", "granitemoe", "granitemoeshared", "granitemoehybrid"]
+NESTED = ["qwen3_5", "qwen3_5_moe"]
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
 TOKENS = 12
 
 
 def draw_config(family, tied):
     settings = {
         "rope_theta": draw.choice([100.0, 10000.0]),
-        "rope_scaling": draw.choice([None, {"rope_type": "linear", "factor": 2.0}, dict(LLAMA3)]),
+        "rope_scaling": draw.choice([None, {"rope_type": "linear", "factor": 2.0}, dict(LLAMA3), dict(YARN)]),
         "num_key_value_heads": draw.choice([1, 2, 4]),
         "head_dim": draw.choice([8, 16]),
         "rms_norm_eps": draw.choice([1e-6, 1e-2]),
@@ -62,22 +65,49 @@ def draw_config(family, tied):
             "block_ffn_dim_multiplier": draw.choice([1.0, 1.3]),
             "block_multiple_of": 16,
         }
+    if "moe" in family or family == "gpt_oss":
+        count = "num_experts" if family.startswith("qwen") else "num_local_experts"
+        settings |= {count: draw.choice([3, 11]), "num_experts_per_tok": draw.choice([1, 3])}
+    if family == "qwen3_moe":
+        settings |= {"moe_intermediate_size": 24, "norm_topk_prob": draw.random() < 0.5, "decoder_sparse_step": draw.choice([1, 2])}
+    if family.startswith("qwen3_5_moe"):
+        settings |= {"moe_intermediate_size": 24, "shared_expert_intermediate_size": 40}
+    if family == "gpt_oss":
+        settings["sliding_window"] = 6
+    if family == "phi3":
+        # The answers pass the trained length.
+        share = draw.choice([0.5, 1.0])
+        factors = {name: [draw.uniform(1, 4) for _ in range(int(4 * share))] for name in ["short_factor", "long_factor"]}
+        settings |= {"head_dim": 8, "partial_rotary_factor": share, "original_max_position_embeddings": 25, "pad_token_id": None}
+        settings |= {"rope_scaling": {"rope_type": "longrope", **factors}, "sliding_window": draw.choice([None, 6])}
+    if family == "smollm3":
+        settings |= {"no_rope_layer_interval": draw.choice([1, 2]), "pad_token_id": None}
+    if family.startswith("granite"):
+        names = ["embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling"]
+        settings |= {name: draw.choice([0.25, 2.0]) for name in names}
+    if family in ("granitemoeshared", "granitemoehybrid"):
+        settings["shared_intermediate_size"] = 40
+    if family == "granitemoehybrid":
+        settings |= {"layer_types": ["attention"] * 2, "mamba_n_heads": 4, "position_embedding_type": draw.choice(["rope", "nope"])}
     config = AutoConfig.for_model(
-        "qwen3_5_text" if family == "qwen3_5" else family, vocab_size=260, hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4,
+        f"{family}_text" if family in NESTED else family, vocab_size=260, hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4,
         max_position_embeddings=128, tie_word_embeddings=tied, bos_token_id=None, eos_token_id=None, **settings,
     )
-    if family != "qwen3_5":
+    if family not in NESTED:
         return config
     vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 32, "patch_size": 2, "num_position_embeddings": 4}
     return AutoConfig.for_model(family, text_config=config.to_dict(), vision_config=vision, tie_word_embeddings=tied)
 
 
 def save(config, folder, **options):
-    has_vision = config.model_type == "qwen3_5"
+    has_vision = config.model_type in NESTED
     model = (transformers.AutoModelForImageTextToText if has_vision else AutoModelForCausalLM).from_config(config)
     for name, weight in model.named_parameters():
         torch.nn.init.normal_(weight, mean=float("norm" in name), std=0.3)
     model.generation_config.repetition_penalty = draw.choice([1.0, 1.5])
+    # Version 5 saves experts as they were published, or as it holds them.
+    if not IS_VERSION_4:
+        options["save_original_format"] = draw.random() < 0.6
     model.to(draw.choice([torch.float32, torch.bfloat16, torch.float16])).save_pretrained(folder, **options)
 
 

@@ -183,6 +183,8 @@ export function tinyCheckpoint({
   config: changes = {},
   dtype = 'F32',
   shards = 1,
+  /** Whether each shard has neighbouring tensors. */
+  isInOrder = false,
   /** For a family that names and shapes its own tensors. */
   draw = randomWeights as (config) => Weights,
   edit = undefined as ((weights: Weights) => void) | undefined,
@@ -205,15 +207,17 @@ export function tinyCheckpoint({
     },
   };
   // Dealt out in turn, so that a layer's query, key and value lie in different shards.
+  const shardOf = (index: number) =>
+    isInOrder ? Math.floor((index * shards) / entries.length) : index % shards;
   for (let shard = 0; shard < shards; shard++) {
     files[shardName(shard)] = safetensors(
-      Object.fromEntries(entries.filter((_, index) => index % shards === shard)),
+      Object.fromEntries(entries.filter((_, index) => shardOf(index) === shard)),
       dtype,
     );
   }
   if (shards > 1) {
     const map = Object.fromEntries(
-      entries.map(([name], index) => [name, shardName(index % shards)]),
+      entries.map(([name], index) => [name, shardName(shardOf(index))]),
     );
     files['model.safetensors.index.json'] = { metadata: {}, weight_map: map };
   }

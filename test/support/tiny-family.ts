@@ -81,7 +81,7 @@ export function decoderOf(
       drawing.norm(`${layer}.post_attention_layernorm`, hidden, normCentre);
     }
     // It has either sign, or a tied head would only repeat the last token.
-    drawing.values('model.norm.weight', [hidden], normCentre - 1, 0.12);
+    drawing.values('model.norm.weight', [hidden], normCentre - 1, 0.96 / Math.sqrt(hidden));
     if (!config.tie_word_embeddings) drawing.matrix('lm_head.weight', [tokens, hidden], 16);
     return drawing.weights;
   };

@@ -10,10 +10,10 @@ const draw = decoderOf((drawing, layer, config) => {
 export const CHECKPOINTS: Checkpoints = {
   'SmolLM3 with YaRN': {
     isInBaseSuite: true,
+    gguf: {},
     draw,
     config: {
       ...SMOLLM3,
-      no_rope_layers: [1, 0, 1, 0],
       rope_scaling: { type: 'yarn', factor: 4, original_max_position_embeddings: 256 },
     },
   },
@@ -24,7 +24,7 @@ export const CHECKPOINTS: Checkpoints = {
       num_attention_heads: 8,
       attention_bias: true,
       mlp_bias: true,
-      no_rope_layer_interval: 2,
+      no_rope_layers: [1, 0, 1, 0],
       use_sliding_window: true,
       sliding_window: 20,
       rope_theta: undefined,

@@ -35,6 +35,8 @@ export function publishedFormatOf(config: Record<string, unknown>): PublishedFor
   if (!given) return undefined;
   const method = z.object({ quant_method: z.string().max(64) }).safeParse(given).data?.quant_method;
   if (method === 'mxfp4') return { kind: 'mxfp4' };
+  // NVIDIA's Model Optimizer, whose earlier versions name no method.
+  if (z.object({ quant_algo: z.literal('FP8') }).safeParse(given).success) return { kind: 'fp8' };
   const plain = z.object({ weight_block_size: block }).safeParse(given).data;
   if (plain && (method === 'fp8' || method === 'fbgemm_fp8'))
     return { kind: 'fp8', block: plain.weight_block_size ?? undefined };

@@ -21,3 +21,8 @@ class Llama(Converter):
 class Mistral(Llama):
     model_types = ["mistral"]
     arch = gguf.MODEL_ARCH.MISTRAL3
+
+
+class SmolLM3(Llama):
+    model_types = ["smollm3"]
+    arch = gguf.MODEL_ARCH.SMOLLM3

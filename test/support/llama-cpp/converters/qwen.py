@@ -47,3 +47,30 @@ class Qwen3_5(Converter):
         elif part == "" and name.endswith("norm.weight"):
             values = values + 1
         yield name.replace("dt_bias", "dt_proj.bias"), values
+
+
+class FusedExperts:
+    """Cuts a stack that has each expert's gate above its up."""
+
+    def convert(self, name, values):
+        if name.endswith("experts.gate_up_proj"):
+            for part, half in zip(["gate", "up"], np.split(values, 2, axis=1)):
+                yield name.replace("gate_up", part) + ".weight", half
+        elif name.endswith("experts.down_proj"):
+            yield name + ".weight", values
+        else:
+            yield from super().convert(name, values)
+
+
+class Qwen3Moe(FusedExperts, Converter):
+    model_types = ["qwen3_moe"]
+    arch = gguf.MODEL_ARCH.QWEN3MOE
+
+
+class Qwen3_5Moe(FusedExperts, Qwen3_5):
+    model_types = ["qwen3_5_moe"]
+    arch = gguf.MODEL_ARCH.QWEN35MOE
+
+    def settings(self):
+        shared = self.config["shared_expert_intermediate_size"]
+        return super().settings() | {gguf.Keys.LLM.EXPERT_SHARED_FEED_FORWARD_LENGTH: shared}

@@ -1,0 +1,153 @@
+// However a checkpoint stores its weights, the same values must give the same model.
+import { describe, expect, test } from 'vitest';
+import { architectureOf } from '../src/main/models/families/architecture.ts';
+import { CHECKPOINTS as GPT_OSS } from './support/families/gpt-oss.ts';
+import { CHECKPOINTS as GRANITE } from './support/families/granite.ts';
+import { CHECKPOINTS as PHI } from './support/families/phi.ts';
+import { CHECKPOINTS as QWEN } from './support/families/qwen-moe.ts';
+import { folderWith } from './support/folders.ts';
+import { importHere } from './support/import-here.ts';
+import { separateExperts, toFp8 } from './support/published-weights.ts';
+import { tinyCheckpoint, type Weights } from './support/tiny-checkpoint.ts';
+
+const [moe, gptOss, granite, phi] = [
+  QWEN['Qwen3-MoE with fused experts, a dense layer, biases and a window'],
+  GPT_OSS['gpt-oss as published, in MXFP4'],
+  GRANITE['Granite 4 without Mamba'],
+  PHI['Phi-3 with LongRoPE'],
+];
+const imported = (checkpoint, changes = {}, settings = {}) => {
+  const config = { ...checkpoint.config, num_hidden_layers: 1, ...settings };
+  const files = tinyCheckpoint({ ...checkpoint, ...changes, config });
+  return importHere(folderWith(files), { quantize: 'int4' });
+};
+const compressed = (weights: object, more = {}) => ({
+  quant_method: 'compressed-tensors',
+  format: 'float-quantized',
+  config_groups: { group_0: { weights: { type: 'float', num_bits: 8, ...weights } } },
+  ...more,
+});
+const MATRICES = /_proj(\.weight)?$/;
+const EXPERT = 'model.layers.0.mlp.experts';
+
+test('experts give one model, fused or one by one, in one file or in several', async () => {
+  const { id } = await imported(moe);
+  expect((await imported(moe, { edit: separateExperts, shards: 4 })).id).toBe(id);
+});
+
+test.each([
+  ['a tensor', phi, '_scale', {}, compressed({ strategy: 'tensor' })],
+  ['a tensor, by NVIDIA', phi, '_scale', {}, { quant_method: 'modelopt', quant_algo: 'FP8' }],
+  ['a row', phi, '_scale', { rows: 1 }, compressed({ strategy: 'channel' })],
+  ['a block', phi, '_scale', { rows: 48, columns: 48 }, compressed({ block_structure: [48, 48] })],
+  [
+    'a block of fused experts',
+    moe,
+    '_scale_inv',
+    { rows: 24, columns: 24 },
+    { quant_method: 'fp8', weight_block_size: [24, 24] },
+  ],
+])(
+  'FP8 with a scale for %s gives the model of its values',
+  async (_, model, suffix, block, given) => {
+    const published = (weights: Weights) => {
+      toFp8(weights, MATRICES, suffix, block);
+      weights['model.layers.0.self_attn.o_proj.input_scale'] = {
+        shape: [],
+        values: Float32Array.of(2),
+      };
+    };
+    const floats = (weights: Weights) => {
+      toFp8(weights, MATRICES, suffix, block);
+      for (const name of Object.keys(weights)) {
+        if (name.endsWith(suffix)) delete weights[name];
+        else delete weights[name].raw;
+      }
+    };
+    const fp8 = await imported(
+      model,
+      { edit: published, shards: 3 },
+      { quantization_config: given },
+    );
+    expect(fp8.id).toBe((await imported(model, { edit: floats })).id);
+  },
+);
+
+test('MXFP4 experts are stored in the bytes that they came in', async () => {
+  const { manifest } = await imported(gptOss);
+  // Six experts of 96 by 64 weights, of which 32 take 17 bytes.
+  const stacks = manifest.blocks[1].weights.filter(
+    ({ bytes }) => bytes === (6 * 96 * 64 * 17) / 32,
+  );
+  expect(stacks).toHaveLength(3);
+  expect(manifest.notes[0]).toContain('MXFP4');
+});
+
+describe('a checkpoint that does not fit together is refused by name', () => {
+  const fp8 = { quantization_config: { quant_method: 'fp8', weight_block_size: [16, 16] } };
+  const gate = `${EXPERT}.2.gate_proj.weight`;
+  test.each<[RegExp, (weights: Weights) => unknown]>([
+    [
+      /scales of the tensor ".*2.gate_proj.weight" are missing/,
+      (all) => delete all[`${gate}_scale_inv`],
+    ],
+    [/weights that ".*2.gate_proj.weight_scale_inv" scales are missing/, (all) => delete all[gate]],
+    [
+      /gate_proj.weight" lacks expert 2/,
+      (all) => delete all[gate] && delete all[`${gate}_scale_inv`],
+    ],
+    [/\[1, 8\]\) don't fit the weights/, (all) => (all[`${gate}_scale_inv`].shape = [1, 8])],
+    [/\(F32 \[32, 64\]\)/, (all) => delete all[gate].raw],
+    [
+      /has the shape \[64, 32\]; config.json calls for \[32, 64\]/,
+      (all) => all[gate].shape.reverse(),
+    ],
+    [
+      /experts.6.gate_proj.weight" that its config/,
+      (all) => (all[gate.replace('.2.', '.6.')] = all[gate]),
+    ],
+    [/is F8_E5M2/, (all) => (all[gate].raw!.dtype = 'F8_E5M2')],
+    [/NaN/, (all) => all[gate].raw!.bytes.fill(255, 0, 1)],
+  ])('%s', async (message, damage) => {
+    const edit = (weights: Weights) => {
+      separateExperts(weights);
+      toFp8(weights, MATRICES, '_scale_inv', { rows: 16, columns: 16 });
+      damage(weights);
+    };
+    await expect(imported(moe, { edit, shards: 2 }, fp8)).rejects.toThrow(message);
+  });
+
+  test.each([
+    [phi, { num_key_value_heads: 4 }, /qkv_proj.weight" has the shape \[128, 64\].*\[192, 64\]/],
+    [gptOss, { num_local_experts: 5 }, /has the shape \[6, /],
+    [gptOss, { quantization_config: undefined }, /"quantization_config"/],
+  ])('%#: with another config', async (model, changes, message) => {
+    const publish = (config) => ({ ...config, ...changes });
+    await expect(imported(model, { publish })).rejects.toThrow(message);
+  });
+});
+
+test.each([
+  [moe, { quantization_config: { quant_method: 'gptq', bits: 4 } }, '("gptq")'],
+  [moe, { quantization_config: { quant_method: 'bitsandbytes' } }, '("bitsandbytes")'],
+  [moe, { quantization_config: compressed({}, { format: 'pack-quantized' }) }, '"pack-quantized"'],
+  [moe, { quantization_config: compressed({ symmetric: false }) }, '"compressed-tensors"'],
+  [
+    moe,
+    { quantization_config: compressed({}, { transform_config: { config_groups: {} } }) },
+    '"compressed-tensors"',
+  ],
+  [moe, { num_experts_per_tok: 7 }, '"num_experts_per_tok" to 7'],
+  [
+    granite,
+    { layer_types: ['attention', 'mamba', 'attention'] },
+    '"mamba"; Stagecoach builds Granite',
+  ],
+  [granite, { layer_types: undefined }, 'not its Mamba layers'],
+  [granite, { position_embedding_type: 'alibi' }, '"position_embedding_type"'],
+  [phi, { partial_rotary_factor: 0.5 }, '"short_factor"'],
+  [gptOss, { layer_types: Array(3).fill('chunked_attention') }, '"chunked_attention"'],
+])('%#: a setting that changes the maths is refused by name', (model, changes, message) => {
+  const config = { ...tinyCheckpoint(model)['config.json'], ...changes };
+  expect(() => architectureOf(config)).toThrow(message);
+});
