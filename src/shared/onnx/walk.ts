@@ -1,4 +1,6 @@
+import { create } from '@bufbuild/protobuf';
 import {
+  NodeProtoSchema,
   TensorProto_DataLocation,
   type GraphProto,
   type ModelProto,
@@ -18,9 +20,8 @@ function withNested(nodes: readonly NodeProto[]): NodeProto[] {
 /** Every node of a model: those of subgraphs and functions too. */
 export function nodesIn(model: ModelProto): NodeProto[] {
   // A function's default attributes can hold graphs and tensors, just as a node's can.
-  const defaults = model.functions.map(
-    ({ attributeProto }) =>
-      ({ opType: 'Identity', domain: '', attribute: attributeProto }) as NodeProto,
+  const defaults = model.functions.map(({ attributeProto: attribute }) =>
+    create(NodeProtoSchema, { opType: 'Identity', attribute }),
   );
   const functionNodes = model.functions.flatMap(({ node }) => node);
   return withNested([...(model.graph?.node ?? []), ...functionNodes, ...defaults]);

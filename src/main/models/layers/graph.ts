@@ -164,7 +164,11 @@ export class Graph {
     if (!input) return;
     const readers = projections.filter((projection) => projection.input === input);
     const readCount = nodes.filter(([, inputs]) => inputs.includes(input.name)).length;
-    if (!input.scaledBy || readCount > readers.length)
+    // A stack whose matrices have different types is read once for each type.
+    const stacks = readers.flatMap(({ matrices }) =>
+      matrices.map((name) => this.tensors.get(name)?.stack?.[0] ?? name),
+    );
+    if (!input.scaledBy || readCount > new Set(stacks).size)
       throw new Error(`The input of "${measured}" can't be balanced.`);
     const assign = (name: string, role: BalanceRoles): unknown =>
       Object.assign(this.tensors.get(name) ?? {}, role);
