@@ -4,6 +4,7 @@ import fs from 'node:fs';
 import os from 'node:os';
 import path from 'node:path';
 import { parseArgs } from 'node:util';
+import { measureAdapter } from './adapter.ts';
 import { measureBatch } from './batch.ts';
 import { measureEventLoop } from './event-loop.ts';
 import { measureExperts, measureExpertsSplit } from './experts.ts';
@@ -38,6 +39,7 @@ const PARTS: Record<string, Part> = {
   quantize: measureQuantize,
   'quality-135m': (folder, options) => measureQuality('135M', folder, options),
   'quality-1.7b': (folder, options) => measureQuality('1.7B', folder, options),
+  adapter: measureAdapter,
   'second-turn': measureSecondTurn,
   split: measureSplit,
   experts: measureExperts,
