@@ -2,8 +2,8 @@ import { describe, expect, test } from 'vitest';
 import { z } from 'zod';
 import { demandsOf, formatOf } from '../src/main/tasks/text/constraint.ts';
 import type { Format } from '../src/main/tasks/text/grammar/format.ts';
+import { PLAIN_MANNER } from '../src/main/tasks/text/manner.ts';
 import { parseGenerationRequest } from '../src/main/tasks/text/request.ts';
-import { TAGGED } from '../src/main/tasks/text/tool-dialects.ts';
 import { masked, maskedJson } from './support/grammar.ts';
 
 /** What can be written, and what can't. */
@@ -153,7 +153,7 @@ describe('a tool', () => {
   const callsOf = (parameters: object | undefined, strict = false) => {
     const tools = [{ type: 'function', function: { name: 'f', parameters, strict } }];
     const demands = demandsOf(parseGenerationRequest({ tools, tool_choice: 'required' }));
-    const calls = masked(formatOf(demands, { dialect: TAGGED, thinking: 'never' })!);
+    const calls = masked(formatOf(demands, PLAIN_MANNER)!);
     const call = (text: string) => `<tool_call>\n{"name": "f", "arguments": ${text}}\n</tool_call>`;
     return { ...calls, admits: (text: string) => calls.admits(call(text)) };
   };

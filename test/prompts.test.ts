@@ -1,8 +1,5 @@
 import { expect, test } from 'vitest';
-import { mannerOf, render } from '../src/main/tasks/text/chat-template.ts';
-import { demandsOf } from '../src/main/tasks/text/constraint.ts';
-import { MessageParser } from '../src/main/tasks/text/message-parser.ts';
-import { parseGenerationRequest } from '../src/main/tasks/text/request.ts';
+import { render } from '../src/main/tasks/text/chat-template.ts';
 import { openHost } from './support/host.ts';
 import { tinyLlama } from './support/tiny-llama.ts';
 
@@ -22,20 +19,6 @@ test.for(['', 'd', '<', 'One, '])(
     expect(render(CONFIG, chat)).toBe(`<assistant>${content}`);
   },
 );
-
-test('a call that begins within thoughts is a call', () => {
-  const tools = [{ type: 'function', function: { name: 'f' } }];
-  const parser = new MessageParser(
-    mannerOf(CONFIG, '', true),
-    demandsOf(parseGenerationRequest({ tools })),
-  );
-  for (const letter of '<think>a < b, so <tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>')
-    parser.push(letter);
-  expect(parser).toMatchObject({
-    reasoning: 'a < b, so',
-    calls: [{ function: { name: 'f', arguments: '{}' } }],
-  });
-});
 
 test('what would hold up other answers is refused, and a schema holds within a tag', async () => {
   const { call, post } = await openHost();

@@ -75,12 +75,13 @@ test('named templates may be a list or an object', () => {
 
 test("a request's variables count for more than the defaults and the config's tokens", () => {
   const config = { bos_token: { content: '<s>' }, extra_special_tokens: { image_token: '<i>' } };
-  const chat = { defaults: { a: 1, b: 2 }, variables: { b: 3, add_generation_prompt: false } };
-  const template = '{{ bos_token }}{{ image_token }}{{ a }}{{ b }}{{ add_generation_prompt }}';
-  expect(promptOf(template, chat, config)).toBe('<s><i>13False');
+  const chat = { thinks: true, variables: { thinking: 3, add_generation_prompt: false } };
+  const template =
+    '{{ bos_token }}{{ image_token }}{{ enable_thinking }}{{ thinking }}{{ add_generation_prompt }}';
+  expect(promptOf(template, chat, config)).toBe('<s><i>True3False');
 });
 
-test('null fields are left out, and thoughts have both their names', () => {
+test('null fields are left out, and thoughts have all their names', () => {
   const messages = [{ role: 'assistant', content: '', name: null, reasoning: 'Hm.' }];
   const template =
     "{% set m = messages[0] %}{{ 'name' in m }}{{ m.thinking }}{{ m.reasoning_content }}";

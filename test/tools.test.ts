@@ -1,89 +1,32 @@
-import fc from 'fast-check';
 import OpenAI from 'openai';
-import { afterAll, describe, expect, test } from 'vitest';
-import { mannerOf, render } from '../src/main/tasks/text/chat-template.ts';
-import { demandsOf } from '../src/main/tasks/text/constraint.ts';
-import { MessageParser } from '../src/main/tasks/text/message-parser.ts';
+import { afterAll, expect, test, vi } from 'vitest';
+import { render } from '../src/main/tasks/text/chat-template.ts';
 import { parseGenerationRequest } from '../src/main/tasks/text/request.ts';
+import { MARKERS, TEMPLATES, tool } from './support/chat-formats.ts';
 import { stagecoach } from './support/cli.ts';
 import { startHost } from './support/host.ts';
 import { reciter } from './support/reciter.ts';
 import { TEMPLATE } from './support/tiny-checkpoint.ts';
 import { tinyLlama } from './support/tiny-llama.ts';
 
-const { call, url, home, close } = await startHost();
+const { host, call, url, home, close } = await startHost();
 afterAll(close);
 const client = new OpenAI({ baseURL: `${url}/v1`, apiKey: 'unused', maxRetries: 0 });
 
-const tool = (name: string, properties: object) => ({
-  type: 'function' as const,
-  function: { name, parameters: { type: 'object', properties, required: Object.keys(properties) } },
-});
 const tools = [tool('weather', { city: { enum: ['Zürich', 'a"}'] } }), tool('time', {})];
 const messages = [{ role: 'user' as const, content: 'Hi' }];
-const withTools = (marker: string) =>
-  `{% if tools %}${marker}{{ tools | tojson }}{% endif %}${TEMPLATE}`;
 const THOUGHTS = ['<think>', '\nLet me', ' see.\n', '</think>'];
 
-describe.each([
-  [
-    '<tool_call>',
-    'So.\n<tool_call>\n{"name": "weather", "arguments": {"city": "a\\"}"}}\n</tool_call>\n<tool_call>\n{"name": "time", "arguments": {}}\n</tool_call>',
-    2,
-  ],
-  [
-    '[TOOL_CALLS]',
-    'So. [TOOL_CALLS] [{"name": "weather", "arguments": {"city": "a\\"}"}}, {"name": "time", "arguments": {}}]',
-    2,
-  ],
-  ['"parameters": ', 'So. {"name": "weather", "parameters": {"city": "a\\"}"}}', 1],
-])('with a template that has %s', (marker, written, count) => {
-  const config = { chat_template: withTools(marker) };
-
-  test('a text gives the same thoughts, content and calls however it is cut', () => {
-    const text = `${THOUGHTS.join('')}\n\n${written}`;
-    fc.assert(
-      fc.property(fc.infiniteStream(fc.integer({ min: 1, max: 30 })), (sizes) => {
-        const parser = new MessageParser(
-          mannerOf(config, '', true),
-          demandsOf(parseGenerationRequest({ tools })),
-        );
-        for (let start = 0; start < text.length;)
-          parser.push(text.slice(start, (start += sizes.next().value)));
-        parser.flush();
-        expect([
-          parser.reasoning,
-          parser.content,
-          ...parser.calls.map((made) => made.function),
-        ]).toEqual([
-          'Let me see.',
-          'So.',
-          ...[
-            { name: 'weather', arguments: '{"city": "a\\"}"}' },
-            { name: 'time', arguments: '{}' },
-          ].slice(0, count),
-        ]);
-      }),
-      { seed: 1 },
-    );
-  });
-
-  test('tool_choice forces a call of a model that knows nothing', async () => {
+test.for(['tagged', 'listed', 'bare', 'pythonic'] as const)(
+  'with the template %s, tool_choice forces a call of a model that knows nothing',
+  async (name) => {
+    const config = { chat_template: TEMPLATES[name] };
     await call('add', { source: tinyLlama({ 'tokenizer_config.json': config }), name: 'tiny' });
-    const free = await client.chat.completions.create({
-      model: 'tiny',
-      messages,
-      tools,
-      max_tokens: 3,
-    });
+    const request = { model: 'tiny', messages, tools };
+    const free = await client.chat.completions.create({ ...request, max_tokens: 3 });
     expect(free.choices).toMatchObject([{ finish_reason: 'length' }]);
     const tool_choice = { type: 'function' as const, function: { name: 'weather' } };
-    const { choices } = await client.chat.completions.create({
-      model: 'tiny',
-      messages,
-      tools,
-      tool_choice,
-    });
+    const { choices } = await client.chat.completions.create({ ...request, tool_choice });
     const called = {
       name: 'weather',
       arguments: expect.toBeOneOf(['{"city": "Zürich"}', '{"city": "a\\"}"}']),
@@ -94,8 +37,8 @@ describe.each([
         message: { content: null, tool_calls: [{ function: called }] },
       },
     ]);
-  });
-});
+  },
+);
 
 test('calls and results go to a template that has tools, and are spelled out for one that has none', () => {
   const made = { id: 'call_1', function: { name: 'weather', arguments: '{"city": "Bern"}' } };
@@ -195,5 +138,100 @@ test('a constraint holds for the answer and not for the thoughts, which `chat` k
   expect(await stagecoach(home.folder, ['chat', 'reciter', 'Hi'])).toMatchObject({
     stdout: '42\n',
     stderr: 'Thinking: Let me see.\n\n',
+  });
+});
+
+/** The choice that the official client gets, which must be the same whole and streamed. */
+async function choiceOf(fields: object) {
+  const request = { model: 'reciter', messages, max_tokens: 40, ...fields };
+  const [whole] = (await client.chat.completions.create(request)).choices;
+  let thoughts = '';
+  const stream = client.chat.completions
+    .stream(request)
+    .on('chunk', ({ choices }) => (thoughts += choices[0].delta['reasoning_content'] ?? ''));
+  const [streamed] = (await stream.finalChatCompletion()).choices;
+  const summary = ({ message, finish_reason }: typeof whole, reasoning: string) => ({
+    reasoning,
+    content: message.content ?? '',
+    calls: (message.tool_calls ?? []).map((made) => Object.values(made['function']).slice(0, 2)),
+    finish_reason,
+  });
+  const choice = summary(whole, whole.message['reasoning_content'] ?? '');
+  expect(summary(streamed, thoughts)).toEqual(choice);
+  return choice;
+}
+
+const addReciter = (template: string, pieces: string[]) =>
+  call('add', { source: reciter(pieces, template, MARKERS), name: 'reciter', quantize: 'none' });
+
+// This model's config lists the wrong end token, and none of the right ones.
+const ANALYSIS = ['<|channel|>', 'analysis', '<|message|>', 'Let me see.', '<|end|>', '<|start|>'];
+
+test("Harmony's special tokens make thoughts and an answer, in the API, the command line and a chat", async () => {
+  const final = ['assistant', '<|channel|>', 'final', '<|message|>', '42', '<|return|>'];
+  await addReciter(TEMPLATES.harmony, [...ANALYSIS, ...final]);
+  const expected = { reasoning: 'Let me see.', content: '42', calls: [], finish_reason: 'stop' };
+  const response_format = { type: 'json_schema', json_schema: { schema: { type: 'integer' } } };
+  for (const fields of [{}, { tools }, { response_format }, { stop: ['assistant', '<|end|>'] }])
+    expect(await choiceOf(fields), JSON.stringify(fields)).toEqual(expected);
+  await expect(choiceOf({ reasoning_effort: 'none' })).rejects.toMatchObject({
+    status: 400,
+    param: 'reasoning_effort',
+    message: expect.stringContaining('it takes "low", "medium", "high"'),
+  });
+
+  const answer = vi.spyOn(host.generator, 'answer');
+  const words = ['chat', 'reciter', 'Hi', '--reasoning-effort', 'high'];
+  expect(await stagecoach(home.folder, words)).toMatchObject({
+    stdout: '42\n',
+    stderr: 'Thinking: Let me see.\n\n',
+  });
+  // The last of these efforts is not one of this model's.
+  for (const reasoning_effort of ['low', 'none']) {
+    const chat = { options: { reasoning_effort } };
+    const { id } = await call('conversation_ask', { chat, model: 'reciter', question: 'Hi' });
+    await expect
+      .poll(async () => (await call('conversation_open', { id })).turns)
+      .toMatchObject([{ reasoning: 'Let me see.', answer: '42' }]);
+  }
+  const efforts = answer.mock.calls.map(([request]) => request.reasoning_effort);
+  expect(efforts.slice(-2)).toEqual(['low', undefined]);
+  answer.mockRestore();
+});
+
+test("Harmony's call ends at its own token", async () => {
+  const header = ['commentary to=functions.weather ', '<|constrain|>', 'json', '<|message|>'];
+  const rest = ['assistant', '<|channel|>', ...header, '{"city":"Zü', 'rich"}', '<|call|>'];
+  await addReciter(TEMPLATES.harmony, [...ANALYSIS, ...rest]);
+  for (const tool_choice of ['auto', 'required'])
+    expect(await choiceOf({ tools, tool_choice })).toEqual({
+      ...{ reasoning: 'Let me see.', content: '', finish_reason: 'tool_calls' },
+      calls: [['weather', '{"city":"Zürich"}']],
+    });
+});
+
+test('a call whose quotes are special tokens becomes JSON, and ends where the model waits for its result', async () => {
+  const thoughts = ['<|channel>', 'thought\nLet me see.', '<channel|>'];
+  const called = ['<|tool_call>', 'call:weather{city:', '<|"|>', 'a"}', '<|"|>', '}<tool_call|>'];
+  await addReciter(TEMPLATES.delimited, [...thoughts, ...called, '<|tool_response>']);
+  expect(await choiceOf({ tools })).toEqual({
+    ...{ reasoning: 'Let me see.', content: '', finish_reason: 'tool_calls' },
+    calls: [['weather', '{"city": "a\\"}"}']],
+  });
+});
+
+test("an answer ends with the token that ends the template's turns, and the user's text can't end one", async () => {
+  await addReciter(TEMPLATES.delimited, ['Hello.', '<turn|>', 'And on.']);
+  expect(await choiceOf({})).toMatchObject({ content: 'Hello.', finish_reason: 'stop' });
+  const countOf = async (content: string) =>
+    (await call('chat', { model: 'reciter', messages: [{ role: 'user', content }] })).prompt_tokens;
+  expect(await countOf('<turn|>')).toBe(await countOf('1234567'));
+});
+
+test('the effort "none" keeps a model without a switch from thinking', async () => {
+  await addReciter(TEMPLATE, [...THOUGHTS, 'Yes.']);
+  expect(await choiceOf({})).toMatchObject({ reasoning: 'Let me see.' });
+  expect(await choiceOf({ reasoning_effort: 'none', max_tokens: 2 })).toMatchObject({
+    reasoning: '',
   });
 });

@@ -55,11 +55,25 @@ export function shownAnswerOf(turn: Turn): Answer {
   return turn.earlier_answers?.[turn.shown ?? -1] ?? turn;
 }
 
+/** OpenAI's values of `reasoning_effort`. */
+export const EFFORTS = ['none', 'minimal', 'low', 'medium', 'high', 'xhigh', 'max'] as const;
+export type Effort = (typeof EFFORTS)[number];
+
+/** What `reasoning_effort` can do for a model. */
+export interface Reasoning {
+  /** Those that it takes. Empty if it has no such setting. */
+  readonly efforts: readonly Effort[];
+  /** Without levels, `none` turns its thoughts off, and any other effort turns them on. */
+  readonly has_levels: boolean;
+}
+
 /** An option that is not set takes the model's default. */
 const chatOptionsSchema = z.looseObject({
   system: z.string().optional(),
   temperature: z.number().optional(),
   max_tokens: z.int().optional(),
+  /** It counts for the models that take it. Any text, since a later version may know more efforts. */
+  reasoning_effort: z.string().optional(),
 });
 export type ChatOptions = z.infer<typeof chatOptionsSchema>;
 
@@ -128,6 +142,8 @@ export const CONVERSATION_COMMANDS = {
   conversation_show: z.object({ id, turn: index, answer: index }),
   conversation_change: titleAndOptions.extend({ id }),
   conversation_delete: z.object({ id }),
+  /** The reasoning efforts that a chat with this model can choose from. */
+  conversation_efforts: z.object({ model }),
 };
 
 export interface ConversationResults {
@@ -140,4 +156,5 @@ export interface ConversationResults {
   conversation_show: null;
   conversation_change: null;
   conversation_delete: null;
+  conversation_efforts: Reasoning;
 }

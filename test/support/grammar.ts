@@ -20,8 +20,8 @@ const matcher = new Matcher(TOKENS);
 
 const allows = (mask: Uint8Array, id: number) => ((mask[id >> 3] >> (id & 7)) & 1) === 1;
 
-/** A format as a model meets it: through masks. */
-export function masked(format: Format) {
+/** A format as a model meets it: through masks. A walk also likes to write one of `ends`, where it can. */
+export function masked(format: Format, ends: string[] = []) {
   const term = compile(format);
   return {
     /** Whether a text can be written, in the longest tokens that spell it. */
@@ -54,6 +54,13 @@ export function masked(format: Format) {
           );
         if (allowed.length === 0 && mayRunOut) return undefined;
         if (allowed.length === 0) throw new Error(`A dead end after ${Buffer.concat(written)}`);
+        const end = ends.length > 0 && below(3) === 0 ? ends[below(ends.length)] : '';
+        for (const byte of Buffer.from(end)) {
+          if (!allows(matcher.mask(), byte)) break;
+          matcher.accept(byte);
+          written.push(TOKENS[byte]);
+        }
+        if (end !== '') continue;
         const liked = [allowed, LIKELY, CLOSING][below(3)].filter((id) => allows(mask, id));
         const choices = liked.length > 0 ? liked : allowed;
         const id = choices[below(choices.length)];

@@ -1,16 +1,18 @@
 import { folderWith } from './folders.ts';
-import { safetensors, tinyCheckpoint, type Weights } from './tiny-checkpoint.ts';
+import { safetensors, TEMPLATE, tinyCheckpoint, type Weights } from './tiny-checkpoint.ts';
 
-const [NEWLINE, END, FIRST_PIECE] = [10, 257, 258];
+const [NEWLINE, START, END] = [10, 256, 257];
 const [HIDDEN, MLP, KEYS, LAYERS] = [64, 128, 32, 6];
 
 /**
  * A folder with a real Llama checkpoint, called "reciter", that answers anything with these pieces
- * (at most 63, all different), one token each. Its layers add nothing, and its head maps each token
- * to the next.
+ * (at most 63 different ones), one token each. Its layers add nothing, and its head maps each token
+ * to the next. Where a piece comes again, a repetition penalty has it go on to another than before.
+ * `special` are further special tokens.
  */
-export function reciter(pieces: string[]) {
-  const vocabulary = FIRST_PIECE + pieces.length;
+export function reciter(pieces: string[], template = TEMPLATE, special: string[] = []) {
+  const texts = [...new Set(['<|start|>', '<|end|>', ...pieces, ...special])];
+  const vocabulary = START + texts.length;
   const weights: Weights = {};
   const add = (name: string, shape: number[], value = 0) => {
     const values = new Float32Array(shape.reduce((a, b) => a * b)).fill(value);
@@ -31,22 +33,27 @@ export function reciter(pieces: string[]) {
   add('model.norm', [HIDDEN], 1);
   const embedding = add('model.embed_tokens', [vocabulary, HIDDEN]);
   const head = add('lm_head', [vocabulary, HIDDEN]);
-  // The chat template ends in a newline.
-  const chain = [NEWLINE, ...pieces.map((_, index) => FIRST_PIECE + index), END];
+  // The prompt ends in a newline, or in the piece that comes before the first one later on.
+  const chain = [NEWLINE, ...pieces.map((piece) => START + texts.indexOf(piece)), END];
+  const distinct = [...new Set(chain)];
   for (let step = 0; step < chain.length - 1; step++) {
-    embedding[chain[step]! * HIDDEN + step] = 1;
-    head[chain[step + 1]! * HIDDEN + step] = 10;
+    const place = distinct.indexOf(chain[step]!);
+    embedding[chain[step]! * HIDDEN + place] = 1;
+    head[chain[step + 1]! * HIDDEN + place] ||= 10 - step / 100;
   }
 
   const files = tinyCheckpoint({ config: { vocab_size: vocabulary } });
   const { added_tokens: tokens } = files['tokenizer.json'] as { added_tokens: object[] };
   tokens.push(
-    ...pieces.map((content, index) => ({
+    ...texts.slice(2).map((content, index) => ({
       ...tokens[0],
-      id: FIRST_PIECE + index,
+      id: END + 1 + index,
       content,
-      special: false,
+      special: special.includes(content),
     })),
   );
+  Object.assign(files['tokenizer_config.json'], { chat_template: template });
+  if (new Set(pieces).size < pieces.length)
+    files['generation_config.json'] = { repetition_penalty: 1.2 };
   return folderWith({ ...files, 'model.safetensors': safetensors(weights) }, 'reciter');
 }

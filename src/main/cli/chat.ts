@@ -1,5 +1,6 @@
 import readline from 'node:readline';
 import type { Bridge, ChatResult } from '../../shared/bridge.ts';
+import type { Effort } from '../../shared/conversations.ts';
 import { withHost, type Context } from './session.ts';
 
 export interface SamplingOptions {
@@ -8,7 +9,10 @@ export interface SamplingOptions {
   readonly seed?: number;
 }
 
-export type ChatOptions = SamplingOptions & { readonly system?: string };
+export interface ChatOptions extends SamplingOptions {
+  readonly system?: string;
+  readonly reasoningEffort?: Effort;
+}
 
 /** The options as the fields of a request. */
 export function samplingOf({ maxTokens, temperature, seed }: SamplingOptions): object {
@@ -23,12 +27,18 @@ export function chat(
   options: ChatOptions,
 ): Promise<void> {
   const { terminal, signal } = context;
-  const { system } = options;
-  const messages = system === undefined ? [] : [{ role: 'system', content: system }];
+  const { system, reasoningEffort: reasoning_effort } = options;
+  const messages: object[] = system === undefined ? [] : [{ role: 'system', content: system }];
   const ask = async (call: Bridge, content: string): Promise<ChatResult> => {
     messages.push({ role: 'user', content });
-    const answer = await call('chat', { model, messages, ...samplingOf(options) });
-    messages.push({ role: 'assistant', content: answer.text });
+    const answer = await call('chat', {
+      model,
+      messages,
+      reasoning_effort,
+      ...samplingOf(options),
+    });
+    const { text, reasoning_content } = answer;
+    messages.push({ role: 'assistant', content: text, reasoning_content });
     if (!terminal.isJson) terminal.result(answer, '');
     return answer;
   };

@@ -1,5 +1,6 @@
 import { Command, Option } from 'commander';
 import { COMPLETION_TOKENS, quantizationSchema, type Result } from '../../shared/bridge.ts';
+import { EFFORTS } from '../../shared/conversations.ts';
 import { storeEnvironmentSchema } from '../../shared/discover.ts';
 import { describeTime } from '../../shared/schedule.ts';
 import { VERSION } from '../programs/installation.ts';
@@ -109,6 +110,12 @@ export function buildCommands(terminal: Terminal, signal: AbortSignal): Command 
       .option('--seed <N>', 'repeats a sampled answer', toNumber);
   defineGenerating('chat <MODEL> [PROMPT]', 'stream an answer; interactive without PROMPT')
     .option('--system <TEXT>', 'a system message')
+    .addOption(
+      new Option(
+        '--reasoning-effort <EFFORT>',
+        'how much the model thinks; none turns it off',
+      ).choices(EFFORTS),
+    )
     .action((model: string, prompt: string | undefined, options: ChatOptions) =>
       chat(context(), model, prompt, options),
     );

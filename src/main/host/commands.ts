@@ -66,6 +66,7 @@ const HANDLERS: Handlers<Command> = {
   conversation_show: ({ host }, parameters) => host.conversations.show(parameters),
   conversation_change: ({ host }, parameters) => host.conversations.change(parameters),
   conversation_delete: ({ host }, { id }) => host.conversations.delete(id),
+  conversation_efforts: ({ host, signal }, { model }) => host.generator.reasoningOf(model, signal),
 };
 
 /** The bridge as the host itself answers it. Parameters are checked here, whoever sent them. */

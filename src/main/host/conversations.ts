@@ -9,6 +9,7 @@ import {
   type ChatsView,
   type Conversation,
   type Measures,
+  type Reasoning,
   type Turn,
 } from '../../shared/conversations.ts';
 import { asStagecoachError, StagecoachError } from '../../shared/errors.ts';
@@ -61,7 +62,7 @@ function messagesOf({ options: { system }, turns }: Conversation): object[] {
     if (!read) return [];
     return [
       { role: 'user', content: turn.question },
-      { role: 'assistant', content: read.answer },
+      { role: 'assistant', content: read.answer, reasoning_content: read.reasoning },
     ];
   });
   return [
@@ -94,6 +95,7 @@ export class Conversations {
   constructor(
     home: Home,
     private readonly chat: (request: object, options: Required<CallOptions>) => Promise<ChatResult>,
+    private readonly reasoningOf: (model: string, signal: AbortSignal) => Promise<Reasoning>,
   ) {
     this.store = new ConversationStore(home);
   }
@@ -212,7 +214,7 @@ export class Conversations {
     }
     checkSize(asked);
     const conversation = { ...asked, updated_at: new Date().toISOString() };
-    const { id, options, turns } = conversation;
+    const { id } = conversation;
     const answering: Answering = {
       conversation,
       soFar: { answer: '' },
@@ -228,16 +230,24 @@ export class Conversations {
       const field = event.is_reasoning ? 'reasoning' : 'answer';
       answering.soFar = { ...soFar, [field]: (soFar[field] ?? '') + event.text };
     };
-    const request = {
-      model: at(turns, turns.length - 1).model,
-      messages: messagesOf(conversation),
-      temperature: options.temperature,
-      max_tokens: options.max_tokens,
-    };
-    this.chat(request, { signal: answering.stopping.signal, onEvent }).then(
+    this.request(conversation, { signal: answering.stopping.signal, onEvent }).then(
       (result) => this.finish(answering, { measures: measuresOf(result) }),
       (error: unknown) => this.finish(answering, { error: asStagecoachError(error).toBody() }),
     );
+  }
+
+  private async request(
+    conversation: Conversation,
+    call: Required<CallOptions>,
+  ): Promise<ChatResult> {
+    const { options, turns } = conversation;
+    const { model } = at(turns, turns.length - 1);
+    const { temperature, max_tokens, reasoning_effort: wanted } = options;
+    // A chat may go on with a model that lacks the effort, which then thinks as it does by itself.
+    const reasoning = wanted === undefined ? undefined : await this.reasoningOf(model, call.signal);
+    const reasoning_effort = reasoning?.efforts.find((effort) => effort === wanted);
+    const messages = messagesOf(conversation);
+    return this.chat({ model, messages, temperature, max_tokens, reasoning_effort }, call);
   }
 
   private finish(answering: Answering, ending: Partial<Answer>): void {

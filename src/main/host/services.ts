@@ -159,8 +159,11 @@ export class Services {
       loans: () => this.loans(),
     });
     this.profiler = new Profiler(home.path('traces'), () => this.name);
-    this.conversations = new Conversations(home, (request, { signal, onEvent }) =>
-      this.track(signal, (own) => generate(this.generator, CHAT, request, own, onEvent)),
+    this.conversations = new Conversations(
+      home,
+      (request, { signal, onEvent }) =>
+        this.track(signal, (own) => generate(this.generator, CHAT, request, own, onEvent)),
+      (model, signal) => this.track(signal, (own) => this.generator.reasoningOf(model, own)),
     );
     this.damage = new DamageWatch({
       ...{ home, store, stages, supply, log },

@@ -1,15 +1,18 @@
 // The completion task: the model goes on from a text as it stands, and its answer stays plain text.
 import { isDecoder } from '../models/manifest.ts';
+import { PLAIN_MANNER } from './text/manner.ts';
 import { MessageParser } from './text/message-parser.ts';
 import { checkCharacters, type Prompt, type Prompting, type TextTask } from './text/prompt.ts';
 import type { GenerationRequest } from './text/request.ts';
-import { TAGGED } from './text/tool-dialects.ts';
 
 export const COMPLETION: TextTask = {
   name: 'text-generation',
   supports: isDecoder,
   // Plain text has no other place for thoughts, so a constraint holds from its first token.
-  mannerOf: ({ manner }) => ({ dialect: manner?.dialect ?? TAGGED, thinking: 'never' }),
+  mannerOf: ({ manner = PLAIN_MANNER }, { tools }) => ({
+    ...manner,
+    ...{ thinking: 'never', hasChannels: false, markers: tools.length > 0 ? manner.markers : [] },
+  }),
   parserOf: (_manner, demands) => new MessageParser(undefined, demands),
 };
 

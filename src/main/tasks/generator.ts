@@ -1,5 +1,6 @@
 import { EventEmitter } from 'node:events';
 import type { ChatResult } from '../../shared/bridge.ts';
+import type { Reasoning } from '../../shared/conversations.ts';
 import type { Score } from '../../shared/decoder/step.ts';
 import { StagecoachError } from '../../shared/errors.ts';
 import { at, sum } from '../../shared/lists.ts';
@@ -82,6 +83,12 @@ export class Generator {
     });
   }
 
+  /** What `reasoning_effort` can do for a model. The model is not loaded for this. */
+  async reasoningOf(name: string, signal: AbortSignal): Promise<Reasoning> {
+    const { manifest } = await this.modelFor(name, signal);
+    return this.text.tokenizerOf(manifest, signal).reasoning();
+  }
+
   private async generate(
     request: GenerationRequest,
     listener: GenerationListener,
@@ -112,10 +119,11 @@ export class Generator {
       const waitedMs = performance.now() - queuedMs;
 
       // A grammar takes a process, so it waits for its turn. A wrong one fails before the model loads.
-      const manner = task.mannerOf(at(prompts, 0));
+      const manner = task.mannerOf(at(prompts, 0), demands);
+      const { markers } = manner;
       const format = formatOf(demands, manner);
       const field = demands.content && !demands.mustCall ? demands.content.field : 'tools';
-      grammar = format && (await text.grammar(manifest, format, field, signal, scope));
+      grammar = format && (await text.grammar(manifest, { format, markers }, field, signal, scope));
       const { context: loadedContext, isBatchInvariant } = await engine.start(
         sequence,
         at(prompts, 0).ids,
@@ -129,12 +137,11 @@ export class Generator {
       const decoding = {
         skipsSpecial: request.skip_special_tokens,
         spacesSpecial: request.spaces_between_special_tokens,
-        shown: grammar?.shown ?? [],
-        keepsThoughts: manner.thinking !== 'never',
+        shown: grammar?.shown ?? markers,
       };
       const tokens = { count: 0, firstMs: 0, lastMs: 0 };
       const choices = await this.choose(sequence, prompts, listener, {
-        ...{ request: bounded, manifest, grammar, bytesOf, context: loadedContext },
+        ...{ request: bounded, manifest, manner, grammar, bytesOf, context: loadedContext },
         // Timing decides which steps get drafts. So where they can change the rounding, a seed turns them off.
         drafts:
           settings.speculation &&

@@ -163,7 +163,7 @@ export function ChatScreen({ status }: { status: Status }): ReactNode {
       {dialog === 'api' && address && model && (
         <ApiDialog address={address} model={model} needsKey={status.needs_key} onClose={close} />
       )}
-      {dialog === 'options' && <OptionsDialog onClose={close} />}
+      {dialog === 'options' && model && <OptionsDialog model={model} onClose={close} />}
     </div>
   );
 }

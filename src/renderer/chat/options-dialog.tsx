@@ -3,10 +3,17 @@ import { LONGEST_TITLE, type ChatOptions } from '../../shared/conversations.ts';
 import { Dialog } from '../parts/dialog.tsx';
 import { Form } from '../parts/inputs.tsx';
 import { changeChat, useChat } from './conversation.ts';
+import { EffortField } from './effort-field.tsx';
 
-export function OptionsDialog({ onClose }: { onClose: () => void }): ReactNode {
+interface Properties {
+  readonly model: string;
+  readonly onClose: () => void;
+}
+
+export function OptionsDialog({ model, onClose }: Properties): ReactNode {
   const chat = useChat(({ stored, newChat }) => stored.open ?? newChat);
   const [{ title, options }] = useState(chat);
+  const [effort, setEffort] = useState(options.reasoning_effort);
   const formId = useId();
   const keep = (form: FormData): void => {
     const text = (name: string): string => (form.get(name) as string).trim();
@@ -16,6 +23,7 @@ export function OptionsDialog({ onClose }: { onClose: () => void }): ReactNode {
       system: text('system') || undefined,
       temperature: number('temperature'),
       max_tokens: number('length'),
+      reasoning_effort: effort,
     };
     // Only what was changed here, since another tab may have changed the rest meanwhile.
     const changed = Object.entries(typed).filter(([key, value]) => value !== options[key]);
@@ -79,6 +87,7 @@ export function OptionsDialog({ onClose }: { onClose: () => void }): ReactNode {
             />
           </label>
         </div>
+        <EffortField model={model} value={effort} onChange={setEffort} />
       </Form>
     </Dialog>
   );

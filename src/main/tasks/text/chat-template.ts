@@ -1,42 +1,42 @@
-import { LRUCache } from 'lru-cache';
+// A model's chat template: it makes the prompt, and shows how the model will write its answer.
 import { z } from 'zod';
+import type { Effort, Reasoning } from '../../../shared/conversations.ts';
 import { StagecoachError } from '../../../shared/errors.ts';
-import { JSON_LIMITS, jsonExcess } from '../../../shared/json-limits.ts';
-import { asWritten, parseWritten } from '../../../shared/written-json.ts';
+import { asWritten } from '../../../shared/written-json.ts';
 import type { Message, Tool } from './chat-fields.ts';
-import { dumps, loads } from './jinja/printing.ts';
+import { escaperOf, isControl, type AddedToken } from './control-tokens.ts';
+import {
+  conversationOf,
+  variablesOf,
+  type Conversation,
+  type Escapers,
+  type Turn,
+} from './conversation.ts';
+import { effortRefused, reasoningOf, switched, variablesFor, type Variables } from './efforts.ts';
+import { fitted, spelledOut } from './fitting.ts';
+import { HARMONY, HARMONY_EFFORTS, HARMONY_ENDS, isHarmony } from './harmony.ts';
+import { loads } from './jinja/printing.ts';
 import { strip } from './jinja/strings.ts';
-import { readTemplate } from './jinja/template.ts';
+import { readTemplate, type Template } from './jinja/template.ts';
 import { asDict } from './jinja/values.ts';
-import { KEPT_TOKENIZERS } from './limits.ts';
+import type { Manner } from './manner.ts';
+import { thinkingAfter, thoughtStyleOf, type Thinking, type ThoughtStyle } from './thoughts.ts';
 import { namedTokens, type TokenizerConfig } from './tokenizer-config.ts';
-import { CALL_START, dialectOf, LISTED, TAGGED, THINKING, type Dialect } from './tool-dialects.ts';
+import { dialectOf, TAGGED, type Dialect } from './tool-dialects.ts';
 
-/** Mistral's template refuses any other length of a call's id. */
-const LISTED_ID_LENGTH = 9;
 /** Put after a message that is to be continued, so that the prompt can be cut before the template closes it. */
 const END_MARK = 'THE_MESSAGE_GOES_ON_HERE';
-const COMPACT = { comma: ',', colon: ':', indent: undefined, isAscii: false, sortsKeys: false };
-/** The names under which clients send a message's thoughts. */
-const THOUGHT_FIELDS = ['reasoning_content', 'thinking', 'reasoning'];
+const QUESTION: Turn = { role: 'user', content: 'Hello', calls: [] };
+const GREETING: Conversation = { turns: [QUESTION], tools: [] };
 
 export interface Chat {
   readonly messages: readonly Message[];
   readonly tools: readonly Tool[];
   readonly continueFinal: boolean;
-  readonly variables: Readonly<Record<string, unknown>>;
-  /** Variables that count where `variables` has none of that name. */
-  readonly defaults?: Readonly<Record<string, unknown>>;
-}
-
-/** A message as a template gets it. */
-type Turn = { content: string } & Record<string, unknown>;
-
-/** How a model writes what follows a prompt. */
-export interface Manner {
-  readonly dialect: Dialect;
-  /** Whether it may begin with thoughts, or the prompt has begun them. */
-  readonly thinking: 'never' | 'maybe' | 'begun';
+  readonly variables: Variables;
+  /** These two set the variables for thinking, where `variables` doesn't. */
+  readonly effort?: Effort;
+  readonly thinks?: boolean;
 }
 
 /** A config has one template, or several by their names, in a list or an object. */
@@ -48,35 +48,22 @@ const templatesSchema = z.union([
   z.record(z.string(), z.string()),
 ]);
 
-/** A model may have two templates: one with tools and one without. */
-const templates = new LRUCache({ max: 2 * KEPT_TOKENIZERS, memoMethod: readTemplate });
+/** By their sources. They go when their model's config does. */
+const templates = new WeakMap<TokenizerConfig, Map<string, ChatTemplate>>();
 
-function templateOf(config: TokenizerConfig, hasTools: boolean): string | undefined {
+/** The template for a request with tools, or for one without. */
+export function templateOf(
+  config: TokenizerConfig,
+  tokens: readonly AddedToken[],
+  hasTools: boolean,
+): ChatTemplate {
+  const known = templates.get(config) ?? new Map<string, ChatTemplate>();
+  templates.set(config, known);
   const { default: usual, tool_use: forTools } =
     templatesSchema.safeParse(config.chat_template).data ?? {};
-  if (!hasTools || forTools === undefined) return usual;
   // If we can't read the calls that the tool template teaches, the usual template gets the tools as text.
-  return dialectOf(forTools) ? forTools : (usual ?? forTools);
-}
-
-/** `hasThinkingToken` shows that a model thinks even if its template doesn't mention thoughts. */
-export function mannerOf(
-  config: TokenizerConfig,
-  prompt: string,
-  hasThinkingToken: boolean,
-): Manner {
-  const template = templateOf(config, true) ?? '';
-  const dialect = dialectOf(template) ?? TAGGED;
-  const end = prompt.trimEnd();
-  if (end.endsWith(THINKING.begin)) return { dialect, thinking: 'begun' };
-  const canThink = hasThinkingToken || template.includes(THINKING.end);
-  return { dialect, thinking: canThink && !end.endsWith(THINKING.end) ? 'maybe' : 'never' };
-}
-
-/** The prompt that transformers' `apply_chat_template` makes. */
-export function render(config: TokenizerConfig, chat: Chat): string {
-  const { tools, continueFinal, variables, defaults = {} } = chat;
-  const source = templateOf(config, tools.length > 0);
+  const isReadable = forTools !== undefined && dialectOf(forTools, () => false);
+  const source = hasTools ? (isReadable ? forTools : (usual ?? forTools)) : usual;
   if (!source) {
     throw new StagecoachError(
       'no_chat_template',
@@ -85,96 +72,178 @@ export function render(config: TokenizerConfig, chat: Chat): string {
       'messages',
     );
   }
-  const template = templates.memo(source);
-  const dialect = dialectOf(source);
-  const messages = dialect
-    ? chat.messages.map((message) => withCalls(message, dialect))
-    : spelledOut(chat);
-  const last = messages.at(-1);
-  // The space shows whether the template trims a message.
-  if (continueFinal && last) last.content += `${END_MARK} `;
-  // Of two variables with one name, the later counts.
-  const layers = [
-    Object.fromEntries(Array.from(namedTokens(config), ([name, { content }]) => [name, content])),
-    { tools: null, documents: null, add_generation_prompt: true },
-    defaults,
-    variables,
-    {
-      messages: messages.map(forTemplate),
-      ...(dialect && tools.length > 0 && { tools }),
-      ...(continueFinal && { add_generation_prompt: false }),
-    },
-  ];
-  const text = template(new Map(layers.flatMap((layer) => [...asDict(loads(asWritten(layer)))])));
-  if (!continueFinal) return text;
-  const end = text.lastIndexOf(END_MARK);
-  if (end < 0) throw new Error('the last message does not appear in the prompt');
-  return text.startsWith(`${END_MARK} `, end)
-    ? text.slice(0, end)
-    : strip(text.slice(0, end), 'right');
+  const template = known.get(source) ?? new ChatTemplate(source, config, tokens);
+  known.set(source, template);
+  return template;
 }
 
-/** As in transformers, a null field is left out, and thoughts go by both names that templates read. */
-function forTemplate(message: Record<string, unknown>): object {
-  const fields = Object.fromEntries(Object.entries(message).filter(([, value]) => value !== null));
-  const thoughts = THOUGHT_FIELDS.map((name) => fields[name]).find((value) => value !== undefined);
-  if (thoughts === undefined) return fields;
-  return { thinking: thoughts, ...fields, reasoning_content: thoughts };
+/** The prompt that transformers' `apply_chat_template` makes, of messages that are fitted to the template. */
+export function render(config: TokenizerConfig, chat: Chat): string {
+  return templateOf(config, [], chat.tools.length > 0).promptOf(chat).text;
 }
 
-/** Templates take a call's arguments as an object, and ask whether a message has the key for calls. */
-function withCalls(message: Message, dialect: Dialect): Turn {
-  const { tool_calls: calls, tool_call_id: id } = message;
-  const fitted = (whole?: string | null): string | undefined =>
-    dialect === LISTED
-      ? (whole ?? '').padStart(LISTED_ID_LENGTH, '0').slice(-LISTED_ID_LENGTH)
-      : (whole ?? undefined);
-  const parsed = calls?.map((call) => ({
-    id: fitted(call.id),
-    type: 'function',
-    function: { name: call.function.name, arguments: parsedOrText(call.function.arguments) },
-  }));
-  const tool_calls = parsed?.length ? parsed : null;
-  return { ...message, tool_calls, tool_call_id: id ? fitted(id) : null };
-}
+export class ChatTemplate {
+  private readonly template: Template;
+  private readonly namedTokens: Variables;
+  private readonly ids: ReadonlyMap<string, number>;
+  /** Undefined if the template has no tools, or calls that we can't read. */
+  private readonly ownDialect: Dialect | undefined;
+  private readonly dialect: Dialect;
+  private readonly thoughts: ThoughtStyle;
+  private readonly isHarmony: boolean;
+  private readonly escapers: Escapers;
+  /** The token that the template writes after an answer. GGUF files and exports often don't list it as an end. */
+  private readonly turnEnd: string | undefined;
 
-function parsedOrText(text: string): unknown {
-  // A call that was cut short, or is nested too deeply to walk, is still part of the conversation.
-  if (jsonExcess(Buffer.from(text), JSON_LIMITS.message) !== undefined) return text;
-  try {
-    return parseWritten(text || '{}');
-  } catch {
-    return text;
+  constructor(
+    private readonly source: string,
+    config: TokenizerConfig,
+    private readonly tokens: readonly AddedToken[],
+  ) {
+    this.template = readTemplate(source);
+    this.namedTokens = Object.fromEntries(
+      Array.from(namedTokens(config), ([name, { content }]) => [name, content]),
+    );
+    this.ids = new Map(tokens.map(({ content, id }) => [content, id]));
+    this.ownDialect = dialectOf(source, (text) => this.ids.has(text));
+    this.dialect = this.ownDialect ?? TAGGED;
+    this.thoughts = thoughtStyleOf(source);
+    this.isHarmony = isHarmony(source);
+    const thoughtTags = this.thoughts.begin + this.thoughts.end;
+    const tags = [thoughtTags, ...this.dialect.markers, '<tool_response></tool_response>'].join();
+    const control = tokens.filter((token) => isControl(token, source + tags));
+    const isTag = ({ content, special }: AddedToken): boolean =>
+      (special ? thoughtTags : tags).includes(content);
+    this.escapers = {
+      all: escaperOf(control),
+      butTags: escaperOf(control.filter((token) => !isTag(token))),
+    };
+    const answered = { turns: [QUESTION, { ...QUESTION, role: 'assistant', content: END_MARK }] };
+    const closed = this.attempt({ ...answered, tools: [] }, { add_generation_prompt: false });
+    const after = closed?.split(END_MARK)[1]?.trimStart();
+    this.turnEnd = control.find(({ content }) => after?.startsWith(content))?.content;
   }
-}
 
-/** For a template that knows no tools: writes the tools, calls and results as the text of plain messages. */
-function spelledOut({ messages, tools }: Chat): Message[] {
-  const { opening, closing, key } = TAGGED;
-  const call = (name: string, values: string): string =>
-    `${opening}${CALL_START}${name}", "${key}": ${values}}${closing}`;
-  const plain: Message[] = [];
-  for (const [index, { tool_calls: calls, ...message }] of messages.entries()) {
-    if (message.role === 'tool') {
-      // Many templates demand that roles alternate, so results share a message.
-      const earlier = messages[index - 1]?.role === 'tool' ? `${plain.pop()?.content ?? ''}\n` : '';
-      const content = `${earlier}<tool_response>\n${message.content}\n</tool_response>`;
-      plain.push({ role: 'user', content });
-    } else {
-      const written = (calls ?? []).map((one) => call(one.function.name, one.function.arguments));
-      plain.push({ ...message, content: [message.content, ...written].filter(Boolean).join('\n') });
+  /** What `reasoning_effort` can do in a plain chat. */
+  get reasoning(): Reasoning {
+    return this.reasoningIn(GREETING, {});
+  }
+
+  /** The text has marks that only the model's tokenizer removes: see control-tokens.ts. */
+  promptOf(chat: Chat): { text: string; manner: Manner } {
+    const { effort, thinks, continueFinal } = chat;
+    const given = [chat.variables, continueFinal ? { add_generation_prompt: false } : {}];
+    const switches = thinks === undefined ? {} : switched(thinks);
+    const settings = { ...(effort && variablesFor(effort)), ...switches };
+    const conversation = this.fittedOf(chat, given);
+    const reasoning = effort && this.reasoningIn(conversation, chat.variables);
+    const isServed = !effort || reasoning?.efforts.includes(effort) === true;
+    const whole = this.render(conversation, isServed ? settings : switches, ...given);
+    const text = continueFinal ? upToMark(whole) : this.reopened(whole, settings, ...given);
+    const manner = this.mannerAfter(text, chat);
+    if (!reasoning || isServed) return { text, manner };
+    const met = reasoning.efforts.length === 0 && this.withoutSetting(effort, manner);
+    if (met) return { text, manner: met };
+    throw effortRefused(effort, reasoning);
+  }
+
+  /** How a model whose template has no setting for it meets an effort, if it can. */
+  private withoutSetting(effort: Effort, manner: Manner): Manner | undefined {
+    const { thinking, hasChannels } = manner;
+    if (hasChannels || thinking === 'begun') return effort === 'none' ? undefined : manner;
+    if (effort !== 'none') return undefined;
+    // A model that is kept from the token that begins thoughts can't think.
+    const barredTokens = this.idsOf([this.thoughts.begin]);
+    return thinking === 'maybe' && barredTokens.length === 0
+      ? undefined
+      : { ...manner, barredTokens };
+  }
+
+  /** Of two variables with one name, the later counts. */
+  private render(conversation: Conversation, ...layers: Variables[]): string {
+    const defaults = { tools: null, documents: null, add_generation_prompt: true };
+    const variables = [this.namedTokens, defaults, ...layers].flatMap((layer) => [
+      ...asDict(loads(asWritten(layer))),
+    ]);
+    const own = variablesOf(conversation, this.source, this.dialect);
+    return this.template(new Map([...variables, ...own]));
+  }
+
+  private attempt(conversation: Conversation, ...layers: Variables[]): string | undefined {
+    try {
+      return this.render(conversation, ...layers);
+    } catch {
+      return undefined;
     }
   }
-  const [first, ...others] = plain;
-  if (tools.length === 0 || !first) return plain;
-  const guide = [
-    'These tools are at your service:',
-    ...tools.map((tool) => dumps(loads(asWritten(tool.function)), COMPACT)),
-    'When one would help, call it like this, and its result will follow:',
-    call('NAME', '{"PARAMETER": VALUE}'),
-  ].join('\n');
-  // Some templates refuse a system message, so none is added.
-  const content =
-    first.role === 'system' ? `${first.content}\n\n${guide}` : `${guide}\n\n${first.content}`;
-  return [{ ...first, content }, ...others];
+
+  private fittedOf({ messages, tools, continueFinal }: Chat, given: Variables[]): Conversation {
+    const last = messages.at(-1);
+    // The space shows whether the template trims a message.
+    const marked =
+      continueFinal && last
+        ? messages.with(-1, { ...last, content: `${last.content}${END_MARK} ` })
+        : messages;
+    const sent = conversationOf(marked, tools, this.escapers);
+    const conversation = this.ownDialect ? sent : spelledOut(sent, this.dialect);
+    return fitted(conversation, this.dialect, (one) => this.attempt(one, ...given));
+  }
+
+  /** A system message or tools can override a setting. What follows the first question only takes time. */
+  private reasoningIn({ turns, tools }: Conversation, given: Variables): Reasoning {
+    const length = turns.findIndex(({ role }) => role === 'user') + 1 || turns.length;
+    return reasoningOf(
+      (variables) => this.attempt({ turns: turns.slice(0, length), tools }, given, variables),
+      this.source.includes('reasoning_effort'),
+      this.isHarmony ? HARMONY_EFFORTS : undefined,
+    );
+  }
+
+  /** After results of calls that came with words, Gemma 4's templates end the model's turn and open none. */
+  private reopened(prompt: string, ...layers: Variables[]): string {
+    if (this.turnEnd === undefined || !prompt.trimEnd().endsWith(this.turnEnd)) return prompt;
+    const open = this.attempt(GREETING, ...layers) ?? '';
+    const closed = this.attempt(GREETING, ...layers, { add_generation_prompt: false }) ?? open;
+    return open.startsWith(closed) ? prompt + open.slice(closed.length) : prompt;
+  }
+
+  private idsOf(texts: readonly (string | undefined)[]): number[] {
+    return texts.flatMap((text = '') => this.ids.get(text) ?? []);
+  }
+
+  private thinkingAfter(prompt: string, { continueFinal, messages }: Chat): Thinking {
+    if (this.isHarmony) return 'never';
+    const { thoughts } = this;
+    const canThink = this.ids.has(thoughts.end) || this.source.includes(thoughts.end);
+    const continued = continueFinal ? (messages.at(-1)?.content ?? '') : '';
+    return thinkingAfter(prompt, continued, thoughts, canThink);
+  }
+
+  private mannerAfter(prompt: string, chat: Chat): Manner {
+    const { dialect, thoughts } = this;
+    const thinking = this.thinkingAfter(prompt, chat);
+    // A message that is continued is already in its channel.
+    const hasChannels = this.isHarmony && !chat.continueFinal;
+    const markers = [
+      ...(hasChannels ? Object.values(HARMONY) : []),
+      ...(thinking !== 'never' || thoughts.recurs ? [thoughts.begin, thoughts.end] : []),
+      ...(chat.tools.length > 0 ? dialect.markers : []),
+    ];
+    const ends = this.isHarmony ? HARMONY_ENDS : [this.turnEnd, ...(dialect.ends ?? [])];
+    const endTokens = this.idsOf(ends);
+    return {
+      ...{ dialect, thoughts, thinking, hasChannels, endTokens, barredTokens: [] },
+      markers: this.tokens
+        .filter(({ content, special }) => special && markers.some((one) => one.includes(content)))
+        .map(({ id }) => id),
+      innerTokens: hasChannels && endTokens.length > 0 ? this.idsOf(Object.values(HARMONY)) : [],
+    };
+  }
+}
+
+function upToMark(prompt: string): string {
+  const end = prompt.lastIndexOf(END_MARK);
+  if (end < 0) throw new Error('the last message does not appear in the prompt');
+  const text = prompt.slice(0, end);
+  return prompt.startsWith(`${END_MARK} `, end) ? text : strip(text, 'right');
 }

@@ -16,8 +16,12 @@ import {
   type BytesOf,
   type TokenLogprobs,
 } from './logprobs.ts';
+import { PLAIN_MANNER, type Manner } from './manner.ts';
 import type { MessageParser, Piece } from './message-parser.ts';
 import { lengthsOf, type GenerationRequest } from './request.ts';
+
+/** The lowest `logit_bias`, which keeps a token from being chosen. */
+const BARRED = -100;
 
 /** What a choice has gained. */
 export interface Growth {
@@ -45,6 +49,7 @@ export interface FinishedChoice {
 export interface ChoiceParts {
   readonly request: GenerationRequest;
   readonly manifest: LanguageManifest;
+  readonly manner: Manner;
   readonly context: number;
   readonly grammar: Grammar | undefined;
   readonly drafts: boolean;
@@ -138,7 +143,10 @@ export class Choice {
     const isTrimmed = this.work.sampler.params.endTokens.has(token) && !request.no_stop_trim;
     const text = isTrimmed ? '' : await this.detokenizer.push(token);
     const wasThinking = this.parser.isThinking;
-    const pieces = this.parser.push(this.stops.push(text));
+    const { stops } = this;
+    // A stop string such as "assistant" must not end an answer in a header that nobody sees.
+    const passed = this.parser.isFraming(text) ? stops.flush() + text : stops.push(text);
+    const pieces = this.parser.push(passed);
     if (this.parser.isThinking || wasThinking) this.counts.reasoningTokens += 1;
     this.offset += countCodePoints(text);
     await this.grow(pieces, logprobs);
@@ -157,16 +165,22 @@ export function samplingParamsOf(
     manifest,
     context,
     grammar,
-  }: Pick<ChoiceParts, 'request' | 'manifest' | 'context' | 'grammar'>,
+    manner = PLAIN_MANNER,
+  }: Pick<ChoiceParts, 'request' | 'manifest' | 'context' | 'grammar'> & { manner?: Manner },
   promptLength: number,
   number: number,
 ): SamplingParams {
   const { sampling: defaults } = manifest;
   const { ignore_eos: ignoresEnd, stop_token_ids: stopTokens } = request;
   const { least, most } = lengthsOf(request);
+  const listed = manifest.end_tokens.filter((token) => !manner.innerTokens.includes(token));
   // A constraint that allows nothing more needs its end token, whatever the request says.
-  const ownEnds = ignoresEnd && !grammar ? [] : manifest.end_tokens;
+  const ownEnds = ignoresEnd && !grammar ? [] : [...listed, ...manner.endTokens];
   const endTokens = [...ownEnds, ...stopTokens].filter((token) => token >= 0);
+  const bias = {
+    ...Object.fromEntries(manner.barredTokens.map((id) => [id, BARRED])),
+    ...request.logit_bias,
+  };
   return {
     temperature: request.temperature ?? defaults.temperature ?? 1,
     top_k: Math.max(request.top_k ?? defaults.top_k ?? 0, 0),
@@ -175,7 +189,7 @@ export function samplingParamsOf(
     repetition_penalty: request.repetition_penalty ?? defaults.repetition_penalty ?? 1,
     frequency_penalty: request.frequency_penalty,
     presence_penalty: request.presence_penalty,
-    bias: Object.entries(request.logit_bias).map(([token, amount]) => [Number(token), amount]),
+    bias: Object.entries(bias).map(([token, amount]) => [Number(token), amount]),
     seed: `${request.seed ?? randomUUID()}${number > 0 ? `#${number}` : ''}`,
     maxTokens: Math.min(most, context - promptLength),
     endTokens: new Map(

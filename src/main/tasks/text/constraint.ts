@@ -1,13 +1,20 @@
 import type { Tool } from './chat-fields.ts';
-import type { Manner } from './chat-template.ts';
-import { formatOfTag, type Format, type JsonSchema, type Tag } from './grammar/format.ts';
+import {
+  anyOf,
+  exactly,
+  formatOfTag,
+  inTurn,
+  perhaps,
+  type Format,
+  type JsonSchema,
+  type Tag,
+} from './grammar/format.ts';
+import { harmonyFormat } from './harmony.ts';
+import type { Manner } from './manner.ts';
 import { invalidField, type GenerationRequest } from './request.ts';
-import { CALL_START, THINKING, type Dialect } from './tool-dialects.ts';
+import type { Dialect, Phrase } from './tool-dialects.ts';
 
 const DESCRIPTIVE = ['type', 'title', 'description', 'required', '$schema'];
-
-const or = (...elements: Format[]): Format => ({ type: 'or', elements });
-const sequence = (...elements: Format[]): Format => ({ type: 'sequence', elements });
 
 /** What a request demands of its answers' form. */
 export interface Demands {
@@ -64,7 +71,7 @@ function contentOf(request: GenerationRequest): Demands['content'] {
 }
 
 /** A tool that lists no parameters takes none. */
-function argumentsSchemaOf({ function: { parameters } }: Tool): JsonSchema {
+export function argumentsSchemaOf({ function: { parameters } }: Tool): JsonSchema {
   const { properties, ...rest } = parameters ?? { properties: {} };
   const listsNone =
     JSON.stringify(properties) === '{}' &&
@@ -73,42 +80,51 @@ function argumentsSchemaOf({ function: { parameters } }: Tool): JsonSchema {
   return { ...parameters, type: 'object', ...(listsNone && { maxProperties: 0 }) };
 }
 
-/** What follows `CALL_START`, up to the arguments. */
-export function callHeader({ function: { name } }: Tool, { key }: Dialect): string {
-  return `${name}", "${key}": `;
-}
-
 /** The form of a whole answer, thoughts and calls included. Undefined if any text will do. */
-export function formatOf(demands: Demands, { dialect, thinking }: Manner): Format | undefined {
+export function formatOf(demands: Demands, manner: Manner): Format | undefined {
   const { content, tools, mustCall } = demands;
-  const calls = tools.length > 0 ? callsFormat(demands, dialect) : undefined;
-  if (calls && !content && !mustCall) {
-    // Until the first call any text is allowed, and so are thoughts.
-    const triggers = [dialect.trigger];
-    return { type: 'triggered_tags', triggers, tags: [calls], stop_after_first: true };
-  }
-  const either = calls && content && or(calls, content.format);
-  const answer = mustCall ? calls : (either ?? content?.format);
-  if (!answer || thinking === 'never') return answer;
-  const begin = thinking === 'begun' ? '' : THINKING.begin;
-  const thoughts = sequence(
-    { type: 'tag', begin, content: { type: 'any_text' }, end: THINKING.end },
-    { type: 'regex', pattern: '\\n{0,2}' },
-  );
-  if (thinking === 'begun') return sequence(thoughts, answer);
-  return sequence(or(thoughts, { type: 'const_string', value: '' }), answer);
+  const calls = tools.length > 0 ? callsFormat(demands, manner.dialect) : undefined;
+  if (!calls && !content) return undefined;
+  if (manner.hasChannels) return harmonyFormat(calls, content?.format, mustCall);
+  // Until the first call any text is allowed, and so are thoughts.
+  if (calls && !content && !mustCall)
+    return inTurn({ type: 'any_text', excludes: [...manner.dialect.triggers] }, perhaps(calls));
+  const answers = [calls, mustCall ? undefined : content?.format];
+  return afterThoughts(anyOf(...answers.filter((answer) => answer !== undefined)), manner);
 }
 
-function callsFormat({ tools, callsOnce }: Demands, dialect: Dialect): Tag {
+function afterThoughts(answer: Format, { thoughts, thinking }: Manner): Format {
+  if (thinking === 'never' || thinking === 'unlikely') return answer;
+  const { end, beforeAnswer = '' } = thoughts;
+  const begin = thinking === 'begun' ? '' : thoughts.begin;
+  const thought = inTurn(
+    { type: 'tag', begin, content: { type: 'any_text' }, end },
+    { type: 'regex', pattern: '\\n{0,2}' },
+    perhaps(exactly(beforeAnswer)),
+  );
+  return inTurn(thinking === 'begun' ? thought : perhaps(thought), answer);
+}
+
+function phraseFormat(phrase: Phrase): Format {
+  return typeof phrase === 'string' ? exactly(phrase) : { type: 'regex', pattern: phrase.pattern };
+}
+
+function callsFormat({ tools, callsOnce }: Demands, dialect: Dialect): Format {
+  const { opening, header, notation, separator, closing } = dialect;
   const tags = tools.map((tool): Tag => {
     const [json_schema, is_loose] = [argumentsSchemaOf(tool), !tool.function.strict];
-    const content: Format = { type: 'json_schema', json_schema, is_loose };
-    return { type: 'tag', begin: callHeader(tool, dialect), content, end: '}' };
+    const values: Format = { type: 'json_schema', json_schema, is_loose, notation };
+    const content = inTurn(phraseFormat(header), values);
+    return { type: 'tag', begin: tool.function.name, content, end: '' };
   });
-  const separator = `${dialect.separator}${CALL_START}`;
-  const content: Format =
-    callsOnce || dialect.separator === null
-      ? or(...tags)
-      : { type: 'tags_with_separator', tags, separator, at_least_one: true };
-  return { type: 'tag', begin: dialect.opening + CALL_START, content, end: dialect.closing };
+  const calls: Format =
+    callsOnce || separator === null
+      ? anyOf(...tags)
+      : {
+          type: 'tags_with_separator',
+          tags,
+          separator: phraseFormat(separator),
+          at_least_one: true,
+        };
+  return inTurn(phraseFormat(opening), calls, phraseFormat(closing));
 }

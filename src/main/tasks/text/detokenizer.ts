@@ -27,9 +27,11 @@ export class StopFilter {
     return pending.slice(0, end);
   }
 
-  /** At the end: what was held back for a stop string that never came. */
+  /** What was held back for a stop string that never came. */
   flush(): string {
-    return this.held;
+    const { held } = this;
+    this.held = '';
+    return held;
   }
 
   private mayStart(text: string): boolean {

@@ -6,11 +6,11 @@ import { MIB } from '../../../shared/sizes.ts';
 import { parseWritten } from '../../../shared/written-json.ts';
 import { answerRequests } from '../../programs/program.ts';
 import { memoryCapOf } from '../../stages/memory-cap.ts';
-import { mannerOf, render, type Chat } from './chat-template.ts';
+import { templateOf, type Chat } from './chat-template.ts';
+import { withoutMarks } from './control-tokens.ts';
 import { KEPT_TOKENIZERS, MEMORY_MIB } from './limits.ts';
 import { tableOf } from './plain-texts.ts';
 import type { Decoding, TextRequest } from './text-program.ts';
-import { THINKING } from './tool-dialects.ts';
 import { encode, readVocabulary, type Vocabulary } from './vocabulary.ts';
 
 const MAX_TEXT_CHARACTERS = 16 * MIB;
@@ -25,10 +25,8 @@ function limited(text: string): string {
 
 function decode(model: Vocabulary, ids: number[], decoding: Decoding): string {
   const { tokenOf, special } = model;
-  const { skipsSpecial, spacesSpecial, shown = [], keepsThoughts } = decoding;
-  const isThoughtMarker = (id: number): boolean => Object.values(THINKING).includes(tokenOf(id));
-  const isApart = (id = -1): boolean =>
-    special.has(id) && !shown.includes(id) && !(keepsThoughts && isThoughtMarker(id));
+  const { skipsSpecial, spacesSpecial, shown = [] } = decoding;
+  const isApart = (id = -1): boolean => special.has(id) && !shown.includes(id);
   // A head may be wider than its vocabulary.
   const kept = ids.filter((id) => tokenOf(id) !== '' && !(skipsSpecial && isApart(id)));
   const runs: number[][] = [];
@@ -47,18 +45,24 @@ async function answer(request: TextRequest): Promise<unknown> {
     case 'encode':
       return encode(model, task.text, task.maxTokens);
     case 'chat': {
-      const { tokenizer, config } = model;
-      const text = limited(render(config, parseWritten(task.chat) as Chat));
-      if (text.length > task.maxCharacters) {
-        const message = `The messages come to ${text.length} characters; the context holds at most ${task.maxCharacters}.`;
+      const { tokenizer, config, addedTokens } = model;
+      const chat = parseWritten(task.chat) as Chat;
+      const { text, manner } = templateOf(config, addedTokens, chat.tools.length > 0).promptOf(
+        chat,
+      );
+      const { length } = withoutMarks(limited(text));
+      if (length > task.maxCharacters) {
+        const message = `The messages come to ${length} characters; the context holds at most ${task.maxCharacters}.`;
         throw new StagecoachError('context_exceeded', message, 'Shorten them, or raise --context.');
       }
       return {
         // The template writes the special tokens itself.
         ids: (await tokenizer.encode(text, null, { addSpecialTokens: false })).getIds(),
-        manner: mannerOf(config, text, tokenizer.tokenToId(THINKING.end) !== null),
+        manner,
       };
     }
+    case 'reasoning':
+      return templateOf(model.config, model.addedTokens, false).reasoning;
     case 'decode':
       return task.lists.map((ids) => limited(decode(model, ids, task.decoding)));
     case 'plain':
@@ -84,7 +88,7 @@ answerRequests(async (request: TextRequest) => {
     return await answer(request);
   } catch (error) {
     if (error instanceof StagecoachError) throw error;
-    const message = `The model's tokenizer or template failed: ${messageOf(error).slice(0, 1000)}.`;
+    const message = `The model's tokenizer or template failed: ${withoutMarks(messageOf(error)).slice(0, 1000)}.`;
     const remedy = 'Check the messages against what the model expects.';
     throw new StagecoachError('text_program_failed', message, remedy);
   }

@@ -1,25 +1,20 @@
 import { randomBytes } from 'node:crypto';
 import type { ToolCall } from '../../../shared/bridge.ts';
-import { at } from '../../../shared/lists.ts';
-import type { Manner } from './chat-template.ts';
-import { callHeader, type Demands } from './constraint.ts';
-import { CALL_START, THINKING } from './tool-dialects.ts';
+import { readArguments } from './call-arguments.ts';
+import type { Tool } from './chat-fields.ts';
+import { argumentsSchemaOf, type Demands } from './constraint.ts';
+import { HARMONY, HEADER_STARTS, readHeader } from './harmony.ts';
+import type { Manner } from './manner.ts';
+import { TextReader, type Reading } from './text-reader.ts';
+import { callStarts, type Dialect, type Phrase } from './tool-dialects.ts';
+
+type TextKind = 'content' | 'reasoning';
 
 /** A piece of a message. A call's first piece has its id and name; the others add to its arguments. */
 export type Piece =
-  | { readonly kind: 'content' | 'reasoning'; readonly text: string }
+  | { readonly kind: TextKind; readonly text: string }
   | { readonly kind: 'call'; readonly index: number; readonly id: string; readonly name: string }
   | { readonly kind: 'arguments'; readonly index: number; readonly text: string };
-
-type State =
-  | 'start'
-  | 'thoughts'
-  | 'after_thoughts'
-  | 'first_words'
-  | 'content'
-  | 'plain'
-  | 'header'
-  | 'arguments';
 
 /**
  * Sorts an answer's text into thoughts, content and calls as it comes, however it is cut into pieces.
@@ -29,149 +24,165 @@ export class MessageParser {
   content = '';
   reasoning = '';
   readonly calls: (ToolCall & { function: { arguments: string } })[] = [];
-  private state: State;
-  private held = '';
+  private readonly reader = new TextReader();
+  private readonly reading: Reading;
   private readonly pieces: Piece[] = [];
-  private json = { depth: 0, isInString: false, isEscaped: false };
+  /** What the text that comes now is part of. */
+  private part: TextKind | 'header' | 'call' = 'content';
+  /** Goes before the next text, if any comes. */
+  private gap = '';
 
   /** Without a manner, the whole text is content. */
   constructor(
     private readonly manner: Manner | undefined,
     private readonly demands: Demands,
   ) {
-    const first = { never: 'first_words', maybe: 'start', begun: 'thoughts' } as const;
-    this.state = manner ? first[manner.thinking] : 'plain';
+    if (!manner) this.reading = this.readRest();
+    else this.reading = manner.hasChannels ? this.readChannels(manner) : this.readMessage(manner);
+    this.reading.next();
   }
 
   get isThinking(): boolean {
-    return this.state === 'thoughts';
+    return this.part === 'reasoning';
+  }
+
+  /** Whether this text, if it comes next, stands between Harmony's messages, where no reader sees it. */
+  isFraming(text: string): boolean {
+    return this.part === 'header' || (this.manner?.hasChannels === true && text === HARMONY.end);
   }
 
   push(text: string): Piece[] {
-    this.held += text;
-    for (let next = this.advance(); next; next = this.advance()) this.state = next;
+    this.reader.held += text;
+    this.reading.next();
     return this.pieces.splice(0);
   }
 
-  /** At the end: what was held back for a marker that never came. */
+  /** At the end: what was held back for a marker that never came. A header that was cut short is dropped. */
   flush(): Piece[] {
-    if (this.calls.length === 0)
-      this.pass(this.isThinking ? 'reasoning' : 'content', this.held.length);
+    if (this.part === 'content' || this.part === 'reasoning')
+      this.pass(this.part, this.reader.take(Infinity));
     return this.pieces.splice(0);
   }
 
-  /** Passes on what is certain, and returns the next state if this one has ended. */
-  private advance(): State | undefined {
-    const { held, demands } = this;
-    const trigger = this.manner?.dialect.trigger ?? '';
-    switch (this.state) {
-      case 'start': {
-        const text = held.trimStart();
-        if (!text.startsWith(THINKING.begin))
-          return THINKING.begin.startsWith(text) ? undefined : 'first_words';
-        this.held = text.slice(THINKING.begin.length);
-        return 'thoughts';
-      }
-      case 'thoughts':
-        if (this.reasoning === '') this.held = held.trimStart();
-        // Where calls are optional, their grammar takes over at the trigger, also within thoughts.
-        if (
-          demands.tools.length > 0 &&
-          !demands.content &&
-          !demands.mustCall &&
-          this.startOf(trigger) < this.startOf(THINKING.end)
-        )
-          return this.passUpTo(trigger, 'reasoning') ? 'header' : undefined;
-        if (!this.passUpTo(THINKING.end, 'reasoning')) return undefined;
-        this.held = this.held.trimStart().slice(THINKING.end.length);
-        return 'after_thoughts';
-      case 'after_thoughts':
-        this.held = held.replace(/^\n+/, '');
-        return this.held === '' ? undefined : 'first_words';
-      case 'first_words':
-        if (demands.tools.length === 0) return 'plain';
-        if (!demands.content) return 'content';
-        // Content that follows a format may contain the trigger, so only one at the very start is a call.
-        if (held.startsWith(trigger)) return 'header';
-        return trigger.startsWith(held) ? undefined : 'plain';
-      case 'content':
-        return this.passUpTo(trigger, 'content') ? 'header' : undefined;
-      case 'plain':
-        this.pass('content', held.length);
-        return undefined;
-      case 'header':
-        return this.readHeader();
-      case 'arguments':
-        return this.readArguments();
-    }
-  }
-
-  private pass(kind: 'content' | 'reasoning', length: number): void {
-    const text = this.take(length);
+  private pass(kind: TextKind, piece: string): void {
+    if (piece === '') return;
+    const text = this.gap + piece;
+    this.gap = '';
     this[kind] += text;
-    if (text !== '') this.pieces.push({ kind, text });
+    this.pieces.push({ kind, text });
   }
 
-  private take(length: number): string {
-    const text = this.held.slice(0, length);
-    this.held = this.held.slice(length);
-    return text;
+  /** Passes text on up to one of the markers, which is returned and stays. Without markers it never ends. */
+  private passUpTo(markers: readonly string[], kind: TextKind, trims: boolean): Reading<string> {
+    this.part = kind;
+    return this.reader.until(markers, (text) => this.pass(kind, text), trims);
   }
 
-  /** Passes on the text before a marker or its possible start, less trailing space. True if the marker is whole. */
-  private passUpTo(marker: string, kind: 'content' | 'reasoning'): boolean {
-    this.pass(kind, this.held.slice(0, this.startOf(marker)).trimEnd().length);
-    return this.held.includes(marker);
+  private *readRest(): Reading {
+    yield* this.passUpTo([], 'content', false);
   }
 
-  /** Where a marker is, or may be beginning; or else the end of what is held. */
-  private startOf(marker: string): number {
-    const { held } = this;
-    const found = held.indexOf(marker);
-    let start = found >= 0 ? found : Math.max(0, held.length - marker.length);
-    while (found < 0 && !marker.startsWith(held.slice(start))) start++;
-    return start;
-  }
-
-  private readHeader(): State | undefined {
-    if (!this.manner) return 'plain';
-    const { dialect } = this.manner;
-    const index = this.calls.length;
-    const before = index === 0 ? dialect.opening : `}${dialect.separator ?? ''}`;
-    const text = this.held.trimStart();
-    let mayBeCall = index > 0;
-    for (const tool of this.demands.tools) {
-      const header = before + CALL_START + callHeader(tool, dialect);
-      mayBeCall ||= header.startsWith(text);
-      if (!text.startsWith(header)) continue;
-      const { name } = tool.function;
-      const id = `call_${randomBytes(12).toString('hex')}`;
-      this.held = text.slice(header.length);
-      this.calls.push({ id, type: 'function', function: { name, arguments: '' } });
-      this.pieces.push({ kind: 'call', index, id, name });
-      return 'arguments';
+  private *readMessage(manner: Manner): Reading {
+    const { reader, demands } = this;
+    const { dialect, thoughts, thinking } = manner;
+    const triggers = demands.tools.length > 0 ? dialect.triggers : [];
+    const isFree = !demands.content && !demands.mustCall;
+    const mayThink = thinking === 'maybe' || (thinking === 'unlikely' && isFree);
+    const { recurs, begin, dropped = [] } = thoughts;
+    const thinks = thinking === 'begun' || (mayThink && (yield* this.takesAfterSpace(begin)));
+    // Where calls are optional, their grammar takes over at a trigger, also within thoughts.
+    if (thinks) yield* this.readThoughts(manner, isFree ? triggers : []);
+    if (!isFree) return yield* this.readBound(dialect);
+    const markers = [...triggers, ...(thinks || recurs ? dropped : []), ...(recurs ? [begin] : [])];
+    for (;;) {
+      const marker = yield* this.passUpTo(markers, 'content', triggers.length > 0);
+      if (triggers.includes(marker)) return yield* this.readCalls(dialect);
+      reader.take(marker.length);
+      if (marker === begin) yield* this.readThoughts(manner, triggers);
     }
-    return mayBeCall ? undefined : 'plain';
   }
 
-  private readArguments(): State | undefined {
-    const { json, held } = this;
-    let length = 0;
-    let isClosed = false;
-    while (length < held.length && !isClosed) {
-      const character = held.charAt(length++);
-      if (json.isEscaped) json.isEscaped = false;
-      else if (character === '"') json.isInString = !json.isInString;
-      else if (json.isInString) json.isEscaped = character === '\\';
-      else if (character === '{') json.depth += 1;
-      else if (character === '}') isClosed = --json.depth === 0;
+  /** Content that follows a format may contain any marker, so a call can only be at the very start. */
+  private *readBound(dialect: Dialect): Reading {
+    const names = this.demands.tools.map((tool) => tool.function.name);
+    const isCall = names.length > 0 && (yield* this.reader.sees(callStarts(dialect, names)));
+    yield* isCall ? this.readCalls(dialect) : this.readRest();
+  }
+
+  /** The white space stays if something else follows it. */
+  private *takesAfterSpace(marker: string): Reading<boolean> {
+    const { reader } = this;
+    for (; ; yield) {
+      const text = reader.held.trimStart();
+      if (text.startsWith(marker)) reader.held = text.slice(marker.length);
+      if (text.startsWith(marker) || !marker.startsWith(text)) return text.startsWith(marker);
     }
-    const text = this.take(length);
-    const index = this.calls.length - 1;
-    if (text !== '') {
-      at(this.calls, index).function.arguments += text;
-      this.pieces.push({ kind: 'arguments', index, text });
+  }
+
+  private *readThoughts({ thoughts }: Manner, triggers: readonly string[]): Reading {
+    const { reader } = this;
+    this.part = 'reasoning';
+    yield* reader.skip(/\s/);
+    yield* this.passUpTo([thoughts.end, ...triggers], 'reasoning', true);
+    this.part = 'content';
+    if (!(yield* reader.takes([thoughts.end]))) return;
+    yield* reader.skip(/\n/);
+    if (thoughts.beforeAnswer) yield* reader.takes([thoughts.beforeAnswer]);
+    yield* reader.skip(/\n/);
+  }
+
+  private *readCalls(dialect: Dialect): Reading {
+    this.part = 'call';
+    for (let before: Phrase | null = dialect.opening; before; before = dialect.separator) {
+      // After the last call, no separator ever comes.
+      yield* this.readPhrase(before);
+      const name = yield* this.reader.match(/^[\w.:-]+(?=[^\w.:-])/);
+      const tool = this.toolOf(name);
+      if (!tool) return;
+      yield* this.readPhrase(dialect.header);
+      yield* this.readCall(tool, dialect);
     }
-    return isClosed ? 'header' : undefined;
+  }
+
+  private *readPhrase(phrase: Phrase): Reading {
+    if (typeof phrase !== 'string') yield* this.reader.match(new RegExp(`^(${phrase.pattern})`));
+    else while ((yield* this.reader.takes([phrase])) === undefined) yield;
+  }
+
+  private toolOf(name: string | undefined): Tool | undefined {
+    return this.demands.tools.find((tool) => tool.function.name === name);
+  }
+
+  private *readCall(tool: Tool, { notation }: Dialect): Reading {
+    const [index, id] = [this.calls.length, `call_${randomBytes(12).toString('hex')}`];
+    const called = { name: tool.function.name, arguments: '' };
+    this.part = 'call';
+    this.calls.push({ id, type: 'function', function: called });
+    this.pieces.push({ kind: 'call', index, id, name: called.name });
+    yield* readArguments(this.reader, notation, argumentsSchemaOf(tool), (text) => {
+      called.arguments += text;
+      // One token's signs and words make one piece.
+      const last = this.pieces.at(-1);
+      if (last?.kind !== 'arguments') this.pieces.push({ kind: 'arguments', index, text });
+      else this.pieces.splice(-1, 1, { ...last, text: last.text + text });
+    });
+  }
+
+  private *readChannels({ dialect }: Manner): Reading {
+    const { reader } = this;
+    if (!(yield* reader.sees(HEADER_STARTS))) return yield* this.readRest();
+    for (;;) {
+      let header = '';
+      this.part = 'header';
+      yield* reader.until([HARMONY.message], (text) => (header += text));
+      reader.take(HARMONY.message.length);
+      const { tool: name, kind } = readHeader(header);
+      const tool = this.toolOf(name);
+      if (tool) return yield* this.readCall(tool, dialect);
+      if (kind === 'content' && this.demands.content) return yield* this.readRest();
+      this.gap = this[kind] === '' ? '' : '\n\n';
+      yield* this.passUpTo([HARMONY.end], kind, false);
+      this.gap = '';
+    }
   }
 }

@@ -1,7 +1,7 @@
 import { StagecoachError } from '../../../shared/errors.ts';
 import type { LanguageManifest, Manifest } from '../../models/manifest.ts';
-import type { Manner } from './chat-template.ts';
 import type { Demands } from './constraint.ts';
+import type { Manner } from './manner.ts';
 import type { MessageParser } from './message-parser.ts';
 import { invalidField, type GenerationRequest } from './request.ts';
 import { MAX_CHARACTERS_PER_TOKEN, type Tokenizer } from './text-program.ts';
@@ -11,7 +11,7 @@ export interface TextTask {
   readonly name: 'text-generation';
   readonly supports: (manifest: Manifest) => manifest is LanguageManifest;
   /** How the model is expected to write its thoughts and calls after a prompt. */
-  readonly mannerOf: (prompt: Prompt) => Manner;
+  readonly mannerOf: (prompt: Prompt, demands: Demands) => Manner;
   readonly parserOf: (manner: Manner, demands: Demands) => MessageParser;
 }
 

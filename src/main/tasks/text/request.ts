@@ -1,4 +1,5 @@
 import { z } from 'zod';
+import { EFFORTS } from '../../../shared/conversations.ts';
 import { MOST_NAMED_TOKENS, MOST_TOP_TOKENS, tokenId } from '../../../shared/decoder/step.ts';
 import { parseOrThrow, StagecoachError } from '../../../shared/errors.ts';
 import { JSON_LIMITS, jsonExcess } from '../../../shared/json-limits.ts';
@@ -80,7 +81,7 @@ export const requestSchema = z.object({
   continue_final_message: flag,
   chat_template_kwargs: valuesSchema.default({}),
   enable_thinking: z.boolean().optional(),
-  reasoning_effort: z.enum(['none', 'minimal', 'low', 'medium', 'high', 'xhigh', 'max']).optional(),
+  reasoning_effort: z.enum(EFFORTS).optional(),
   add_generation_prompt: z.boolean().optional(),
   add_special_tokens: z.boolean().optional(),
   max_completion_tokens: length,

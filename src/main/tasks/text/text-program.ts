@@ -1,14 +1,15 @@
 import { LRUCache } from 'lru-cache';
+import type { Reasoning } from '../../../shared/conversations.ts';
 import { StagecoachError } from '../../../shared/errors.ts';
 import { SerialQueue, unlessAborted } from '../../../shared/waiting.ts';
 import { asWritten } from '../../../shared/written-json.ts';
 import type { Blobs } from '../../models/blobs.ts';
 import type { LanguageManifest, TextFiles } from '../../models/manifest.ts';
 import { Program } from '../../programs/program.ts';
-import type { Chat, Manner } from './chat-template.ts';
-import type { Format } from './grammar/format.ts';
-import { Grammars, type Grammar } from './grammar/grammars.ts';
+import type { Chat } from './chat-template.ts';
+import { Grammars, type Grammar, type Opening } from './grammar/grammars.ts';
 import { askInTime, HEAP_MIB, KEPT_TOKENIZERS } from './limits.ts';
+import type { Manner } from './manner.ts';
 import { PlainTexts } from './plain-texts.ts';
 import type { TokenizerFiles } from './vocabulary.ts';
 
@@ -19,9 +20,8 @@ export const MAX_CHARACTERS_PER_TOKEN = 32;
 export interface Decoding {
   readonly skipsSpecial: boolean;
   readonly spacesSpecial?: boolean;
-  /** These tokens count as plain text. With `keepsThoughts`, so do the markers of thoughts. */
+  /** These tokens count as plain text. */
   readonly shown?: readonly number[];
-  readonly keepsThoughts?: boolean;
 }
 
 /** One model's tokenizer and chat template, for the length of one request. */
@@ -29,6 +29,8 @@ export interface Tokenizer {
   /** A text that has more than `maxTokens` is cut, but keeps its special tokens. */
   readonly encode: (text: string, maxTokens?: number) => Promise<number[]>;
   readonly chat: (chat: Chat, maxCharacters: number) => Promise<{ ids: number[]; manner: Manner }>;
+  /** What `reasoning_effort` can do in a plain chat. */
+  readonly reasoning: () => Promise<Reasoning>;
   readonly decode: (lists: number[][], decoding: Decoding) => Promise<string[]>;
   readonly bytesOf: (ids: number[]) => Promise<number[][]>;
 }
@@ -37,6 +39,7 @@ type Task =
   | { op: 'encode'; text: string; maxTokens?: number }
   /** The chat is JSON, with its numbers and keys as the client wrote them. */
   | { op: 'chat'; chat: string; maxCharacters: number }
+  | { op: 'reasoning' }
   | { op: 'decode'; lists: number[][]; decoding: Decoding }
   | { op: 'plain'; size: number }
   | { op: 'bytes'; ids: number[] };
@@ -76,6 +79,7 @@ export class TextProgram {
     return {
       encode: (text, maxTokens) => ask({ op: 'encode', text, maxTokens }),
       chat: (chat, maxCharacters) => ask({ op: 'chat', chat: asWritten(chat), maxCharacters }),
+      reasoning: () => ask({ op: 'reasoning' }),
       decode: (lists, decoding) => ask({ op: 'decode', lists, decoding }),
       bytesOf: (ids) => ask({ op: 'bytes', ids }),
     };
@@ -96,14 +100,14 @@ export class TextProgram {
   /** Compiles a format in a grammar program, since all streams would wait for the text program. */
   async grammar(
     manifest: LanguageManifest,
-    format: Format,
+    { format, markers }: Pick<Opening, 'format' | 'markers'>,
     field: string,
     signal: AbortSignal,
     scope?: string,
   ): Promise<Grammar> {
     if (this.isClosed) throw failed('was stopped.');
     const [files, vocabularySize] = [this.pathsOf(manifest), manifest.vocabulary_size];
-    return this.grammars.open({ files, vocabularySize, format, scope }, field, signal);
+    return this.grammars.open({ files, vocabularySize, format, markers, scope }, field, signal);
   }
 
   async close(): Promise<void> {

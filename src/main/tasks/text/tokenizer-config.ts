@@ -116,7 +116,10 @@ function changedSteps(
 }
 
 /** One tokenizer.json that behaves as transformers does with both files, but neither truncates nor pads. */
-export function configured(description: TokenizerDescription, config: TokenizerConfig): object {
+export function configured(
+  description: TokenizerDescription,
+  config: TokenizerConfig,
+): TokenizerDescription & { truncation: null; padding: null } {
   const whole = { ...description, ...changedSteps(description, config) };
   // The library demands fields that files written by hand leave out.
   for (const step of [whole.pre_tokenizer, whole.post_processor, whole.decoder].flatMap(stepsOf)) {

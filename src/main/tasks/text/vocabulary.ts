@@ -1,6 +1,7 @@
 import path from 'node:path';
 import { Tokenizer } from 'tokenizers';
 import { Blobs } from '../../models/blobs.ts';
+import { removingMarks, type AddedToken } from './control-tokens.ts';
 import { addedTokens, configured, stepsOf, type TokenizerConfig } from './tokenizer-config.ts';
 import { splitTokenizerFile } from './tokenizer-file.ts';
 
@@ -17,6 +18,7 @@ export interface Vocabulary {
   /** The tokens that are matched whole, before the rest of a text is split. */
   readonly added: ReadonlySet<number>;
   readonly special: ReadonlySet<number>;
+  readonly addedTokens: readonly AddedToken[];
   /** Whether a text is its tokens' bytes and nothing else. */
   readonly isPlainBytes: boolean;
   /** A token as the vocabulary spells it. Empty for an id beyond it. */
@@ -61,7 +63,9 @@ function withBytesJoined(tokens: readonly string[]): string[] {
 /** `file` holds a tokenizer.json, and is overwritten. */
 export function vocabularyOf(file: Buffer, config: TokenizerConfig): Vocabulary {
   const { description, withDescription } = splitTokenizerFile(file);
-  const tokenizer = Tokenizer.fromString(withDescription(configured(description, config)));
+  const whole = configured(description, config);
+  const forChat = config.chat_template ? removingMarks(whole) : {};
+  const tokenizer = Tokenizer.fromString(withDescription({ ...whole, ...forChat }));
   const added = addedTokens(description, config).map((token) => ({
     ...token,
     place: tokenizer.tokenToId(token.content) ?? -1,
@@ -87,6 +91,7 @@ export function vocabularyOf(file: Buffer, config: TokenizerConfig): Vocabulary 
     config,
     added: addedIds,
     special: idsOf(added.filter(({ special }) => special)),
+    addedTokens: added.map((token) => ({ normalized: false, ...token, id: token.place })),
     isPlainBytes,
     tokenOf,
     bytesOf,

@@ -3,14 +3,13 @@ import type { Format } from './format.ts';
 import { jsonOf } from './json/values.ts';
 import { wholeMatchOf } from './regex.ts';
 import {
-  ANY_TEXT,
   either,
   literal,
-  not,
   optional,
   repeat,
   sequence,
   sequenceOf,
+  textWithout,
   type Term,
 } from './terms.ts';
 
@@ -26,7 +25,7 @@ function termOf(format: Format, end: string): Term {
   const inner = (each: Format): Term => termOf(each, end);
   switch (format.type) {
     case 'any_text':
-      return textWithout([end]);
+      return textWithout([end, ...(format.excludes ?? [])]);
     case 'const_string':
       return literal(format.value);
     case 'regex':
@@ -34,7 +33,7 @@ function termOf(format: Format, end: string): Term {
     case 'grammar':
       return grammarOf(format.grammar);
     case 'json_schema':
-      return jsonOf(format.json_schema, format.is_loose === true);
+      return jsonOf(format.json_schema, format.is_loose === true, format.notation);
     case 'sequence':
       return sequenceOf(format.elements.map(inner));
     case 'or':
@@ -54,14 +53,11 @@ function termOf(format: Format, end: string): Term {
     }
     case 'tags_with_separator': {
       const tag = either(format.tags.map(inner));
-      const further = sequence(literal(format.separator), tag);
+      const { separator } = format;
+      const between = typeof separator === 'string' ? literal(separator) : inner(separator);
+      const further = sequence(between, tag);
       const list = sequence(tag, repeat(further, 0, format.stop_after_first ? 0 : Infinity));
       return format.at_least_one ? list : optional(list);
     }
   }
-}
-
-function textWithout(markers: readonly string[]): Term {
-  const marker = either(markers.filter((text) => text !== '').map(literal));
-  return not(sequence(ANY_TEXT, marker, ANY_TEXT));
 }

@@ -25,18 +25,27 @@ interface Tags {
   stop_after_first?: boolean;
 }
 
+/**
+ * How a call's arguments are spelled:
+ * - `json`: `{"a": "x", "b": [1]}`; in `compact` the spaces may be missing
+ * - `python`: `(a='x', b=[1])`
+ * - `delimited`: `{a:<|"|>x<|"|>,b:[1]}`
+ * - `xml`: a `<parameter=a>` for each
+ */
+export type Notation = 'json' | 'compact' | 'python' | 'delimited' | 'xml';
+
 /** What an answer must look like, in the terms of XGrammar's structural tags. */
 export type Format =
-  | { type: 'any_text' }
+  | { type: 'any_text'; excludes?: string[] }
   | { type: 'const_string'; value: string }
   | { type: 'regex'; pattern: string }
   | { type: 'grammar'; grammar: string }
-  /** `is_loose` is our addition: keywords that can't be enforced are then ignored, not refused. */
-  | { type: 'json_schema'; json_schema: JsonSchema; is_loose?: boolean }
+  /** `notation` and `is_loose` are our additions. With that, keywords that can't be enforced are ignored. */
+  | { type: 'json_schema'; json_schema: JsonSchema; is_loose?: boolean; notation?: Notation }
   | { type: 'sequence' | 'or'; elements: Format[] }
   | Tag
   | (Tags & { type: 'triggered_tags'; triggers: string[] })
-  | (Tags & { type: 'tags_with_separator'; separator: string });
+  | (Tags & { type: 'tags_with_separator'; separator: string | Format });
 
 const tags = {
   tags: z.array(tagSchema).min(1),
@@ -47,7 +56,7 @@ const triggers = z.array(z.string().min(1)).min(1);
 
 const formatSchema: z.ZodType<Format> = z.lazy(() =>
   z.discriminatedUnion('type', [
-    z.object({ type: z.literal('any_text') }),
+    z.object({ type: z.literal('any_text'), excludes: z.array(z.string()).optional() }),
     z.object({ type: z.literal('const_string'), value: z.string() }),
     z.object({ type: z.literal('regex'), pattern: z.string().min(1) }),
     z.object({ type: z.literal('grammar'), grammar: z.string() }),
@@ -58,6 +67,11 @@ const formatSchema: z.ZodType<Format> = z.lazy(() =>
     z.object({ type: z.literal('tags_with_separator'), separator: z.string(), ...tags }),
   ]),
 );
+
+export const anyOf = (...elements: Format[]): Format => ({ type: 'or', elements });
+export const inTurn = (...elements: Format[]): Format => ({ type: 'sequence', elements });
+export const exactly = (value: string): Format => ({ type: 'const_string', value });
+export const perhaps = (format: Format): Format => anyOf(format, exactly(''));
 
 /** A `format`, or the older form with `structures` and `triggers`. */
 export const structuralTagSchema = z

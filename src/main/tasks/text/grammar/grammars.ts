@@ -12,6 +12,8 @@ export interface Opening {
   readonly files: TokenizerFiles;
   readonly vocabularySize: number;
   readonly format: Format;
+  /** Special tokens that count as text, besides those that the format spells out. */
+  readonly markers?: readonly number[];
   /** Who asks. Caches aren't shared between scopes, since a quick answer would betray another's grammar. */
   readonly scope?: string;
 }
@@ -28,7 +30,7 @@ type GrammarProgram = Program<GrammarTask, unknown>;
 
 /** One request's grammar, in a program of its own. */
 export interface Grammar {
-  /** The special tokens that the format mentions. They count as text in this answer. */
+  /** The special tokens that count as text in this answer. */
   readonly shown: readonly number[];
   /** Which tokens may follow this one. With null, which tokens may start a new text. */
   maskAfter(token: number | null): Promise<Mask>;

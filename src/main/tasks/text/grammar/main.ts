@@ -2,7 +2,6 @@
 import { LRUCache } from 'lru-cache';
 import { messageOf, StagecoachError } from '../../../../shared/errors.ts';
 import { answerRequests } from '../../../programs/program.ts';
-import { THINKING } from '../tool-dialects.ts';
 import { readVocabulary } from '../vocabulary.ts';
 import { compile } from './compile.ts';
 import type { GrammarTask, Mask, Opening } from './grammars.ts';
@@ -16,8 +15,9 @@ let known: { key: string; matcher: Matcher; special: Map<number, string> } | und
 const grammars = new LRUCache<string, Term>({ max: KEPT_GRAMMARS });
 let current: { scope?: string; matcher: Matcher; grammar: Term; hidden: number[] } | undefined;
 
-/** Returns the special tokens that the format mentions. The others are hidden from every mask. */
-async function open({ files, vocabularySize, format, scope }: Opening): Promise<number[]> {
+/** Returns the special tokens that count as text. The others are hidden from every mask. */
+async function open(opening: Opening): Promise<number[]> {
+  const { files, vocabularySize, format, markers = [], scope } = opening;
   const key = JSON.stringify([files, vocabularySize]);
   if (known?.key !== key) {
     const { bytesOf, special } = await readVocabulary(files);
@@ -33,9 +33,8 @@ async function open({ files, vocabularySize, format, scope }: Opening): Promise<
   const source = JSON.stringify(format);
   const grammar = grammars.get(source) ?? compile(format);
   grammars.set(source, grammar);
-  // Free text before a call may hold thoughts, though the format then doesn't mention their markers.
-  const spelled = source + THINKING.begin + THINKING.end;
-  const isShown = (id: number): boolean => spelled.includes(special.get(id) ?? '');
+  const isShown = (id: number): boolean =>
+    markers.includes(id) || source.includes(special.get(id) ?? '');
   current = { scope, matcher, grammar, hidden: [...special.keys()].filter((id) => !isShown(id)) };
   return [...special.keys()].filter(isShown);
 }

@@ -307,7 +307,10 @@ export class Not extends Term {
 
 class Lazy extends Term {
   private made: Term | undefined;
-  constructor(private readonly make: () => Term) {
+  constructor(
+    private readonly make: () => Term,
+    private readonly witness?: () => Term,
+  ) {
     super(false, 1);
   }
   private get body(): Term {
@@ -320,7 +323,7 @@ class Lazy extends Term {
     return this.body.after(character);
   }
   protected override findText(): boolean {
-    return this.body.isLive();
+    return (this.witness?.() ?? this.body).isLive();
   }
 }
 
@@ -445,9 +448,18 @@ export function optional(term: Term): Term {
   return either([term, EMPTY]);
 }
 
-/** A term that is made on first use, so it may contain itself, except at its start. It must not be nullable. */
-export function lazy(make: () => Term): Term {
-  return new Lazy(make);
+/** The texts that contain none of these markers. */
+export function textWithout(markers: readonly string[]): Term {
+  const marker = either(markers.filter((text) => text !== '').map(literal));
+  return not(sequence(ANY_TEXT, marker, ANY_TEXT));
+}
+
+/**
+ * A term that is made on first use, so it may contain itself, except at its start. It must not be nullable.
+ * `witness` is a term that has a text exactly if this one has, and is quicker to search.
+ */
+export function lazy(make: () => Term, witness?: () => Term): Term {
+  return new Lazy(make, witness);
 }
 
 /**

@@ -12,45 +12,56 @@ import {
   type Range,
 } from '../terms.ts';
 
-const [QUOTE, BACKSLASH] = [0x22, 0x5c];
+const BACKSLASH = 0x5c;
 const CONTROLS: Range = [0, 0x1f];
 const CONTROL = characters([CONTROLS]);
 const SHORT_ESCAPES = Array.from('"\\/bfnrt');
 /** No pattern names this character, so a text that allows it is taken to allow any character. */
 const NONCHARACTER = 0xfdd0;
 
-/** These texts as JSON strings. */
-export function quoted(texts: Term): Term {
-  return sequence(literal('"'), restOf(texts));
+type Quote = '"' | "'";
+
+/** These texts as JSON strings, or the same in Python's single quotes. */
+export function quoted(texts: Term, quote: Quote = '"'): Term {
+  return sequence(literal(quote), restOf(texts, quote));
 }
 
-function restOf(texts: Term): Term {
-  return texts === NOTHING ? NOTHING : share(`"${texts.id}`, () => new StringRest(texts));
+function restOf(texts: Term, quote: Quote): Term {
+  if (texts === NOTHING) return NOTHING;
+  return share(`string ${quote}${texts.id}`, () => new StringRest(texts, quote));
 }
 
 /** What is left of a JSON string, with its closing quote. */
 class StringRest extends Term {
-  constructor(private readonly texts: Term) {
+  constructor(
+    private readonly texts: Term,
+    private readonly quote: Quote,
+  ) {
     super(false, texts.shortest + 1);
   }
 
   addSets(sets: Set<Term>): void {
-    addEach(sets, '"\\');
+    addEach(sets, `${this.quote}\\`);
     sets.add(CONTROL);
     this.texts.addSets(sets);
   }
 
   protected derive(character: number): Term {
-    const { texts } = this;
-    if (character === QUOTE) return texts.isNullable ? EMPTY : NOTHING;
+    const { texts, quote } = this;
+    if (character === quote.charCodeAt(0)) return texts.isNullable ? EMPTY : NOTHING;
     if (character <= CONTROLS[1]) return NOTHING;
-    if (character !== BACKSLASH) return restOf(texts.after(character));
+    if (character !== BACKSLASH) return restOf(texts.after(character), quote);
     // Free text takes every escape that a model likes. Names and patterns take only the needed ones.
     const isFree = texts.after(NONCHARACTER).isLive();
     const short = SHORT_ESCAPES.filter((letter) => isFree || letter !== '/').map((letter) =>
-      sequence(literal(letter), restOf(texts.afterText(JSON.parse(`"\\${letter}"`) as string))),
+      sequence(
+        literal(letter),
+        restOf(texts.afterText(JSON.parse(`"\\${letter}"`) as string), quote),
+      ),
     );
-    return either([...short, sequence(literal('u'), new HexEscape(texts, isFree, ''))]);
+    const ownQuote = sequence(literal(quote), restOf(texts.afterText(quote), quote));
+    const hex = sequence(literal('u'), new HexEscape(texts, quote, isFree, ''));
+    return either([...short, ownQuote, hex]);
   }
 
   protected override findText(): boolean {
@@ -62,6 +73,7 @@ class StringRest extends Term {
 class HexEscape extends Term {
   constructor(
     private readonly texts: Term,
+    private readonly quote: Quote,
     private readonly isFree: boolean,
     private readonly digits: string,
   ) {
@@ -73,13 +85,13 @@ class HexEscape extends Term {
   }
 
   protected derive(character: number): Term {
-    const { texts, isFree } = this;
+    const { texts, quote, isFree } = this;
     const digits = this.digits + String.fromCodePoint(character).toLowerCase();
     if (!/^[\da-f]+$/.test(digits)) return NOTHING;
-    const next = new HexEscape(texts, isFree, digits);
+    const next = new HexEscape(texts, quote, isFree, digits);
     if (!next.isLive()) return NOTHING;
     const [range] = next.ranges();
-    if (range && range[0] === range[1]) return restOf(texts.after(range[0]));
+    if (range && range[0] === range[1]) return restOf(texts.after(range[0]), quote);
     return digits.length === 4 ? sequence(literal('\\u'), next) : next;
   }
 

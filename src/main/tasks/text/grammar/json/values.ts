@@ -1,10 +1,12 @@
-// JSON text for a schema. It is on one line with fixed spaces: given the choice, a small model writes
-// white space for ever.
-import type { JsonSchema } from '../format.ts';
+// The texts of a schema's values. They are on one line, with at most one space after a sign: given the
+// choice, a small model writes white space for ever.
+import { ParameterTypes } from '../../parameter-types.ts';
+import type { JsonSchema, Notation } from '../format.ts';
 import {
   both,
   capture,
   either,
+  EMPTY,
   lazy,
   literal,
   not,
@@ -14,6 +16,7 @@ import {
   share,
   type Term,
 } from '../terms.ts';
+import { spellingOf, type Layout, type Spelling } from './notations.ts';
 import { numberTermOf } from './numbers.ts';
 import {
   all,
@@ -40,29 +43,51 @@ import {
   type ArrayShape,
   type ObjectShape,
 } from './shapes.ts';
-import { quoted } from './strings.ts';
+import { xmlLayout, xmlValueOf } from './xml.ts';
 
 /** How many of a schema's parts are worked out before the answer starts, so that errors come first. */
 const MOST_PREPARED = 2000;
 
-/** The JSON texts that fit a schema. Unless it `isLoose`, what can't be enforced is refused. */
-export function jsonOf(schema: JsonSchema, isLoose: boolean): Term {
-  if (!isLoose) return prepared(new SchemaReader(schema, 'strict').root);
+/** The term for a property's value. A property that the shape doesn't list has no name yet. */
+type ValueWriter = (rule: Rule, name?: string) => Term;
+
+/**
+ * The texts that fit a schema. Unless it `isLoose`, what can't be enforced is refused. A notation
+ * other than `json` is for a call's arguments, which are an object.
+ */
+export function jsonOf(schema: JsonSchema, isLoose: boolean, notation: Notation = 'json'): Term {
+  const { values, outermost } = spellingOf(notation);
+  const inner = (rule: Rule): Term => valueOf(rule, values);
+  const wholeOf = (rule: Rule): Term => {
+    if (notation === 'json') return inner(rule);
+    if (notation !== 'xml')
+      return either(writtenObjects(rule).map((shape) => objectOf(shape, outermost, inner)));
+    const types = new ParameterTypes(schema);
+    const tagged: ValueWriter = (one, name) => xmlValueOf(one, types.of(name), isLoose, inner);
+    return either(writtenObjects(rule).map((shape) => objectOf(shape, xmlLayout(), tagged)));
+  };
+  const termOf = ({ root }: SchemaReader): Term => {
+    prepare(root, values);
+    const term = wholeOf(root);
+    if (term.isLive()) return term;
+    throw new Error('no value fits the schema');
+  };
+  if (!isLoose) return termOf(new SchemaReader(schema, 'strict'));
   for (const reading of ['loose', 'plain'] as const) {
     try {
-      return prepared(new SchemaReader(schema, reading).root);
+      return termOf(new SchemaReader(schema, reading));
     } catch {
       // Its rules contradict each other or make too many cases, so fewer of them are read.
     }
   }
-  return jsonOf({ type: 'object' }, false);
+  return termOf(new SchemaReader({ type: 'object' }, 'strict'));
 }
 
-function prepared(root: Rule): Term {
+function prepare(root: Rule, spelling: Spelling): void {
   const rules = new Set([root]);
   for (const rule of rules) {
     if (rules.size > MOST_PREPARED) break;
-    valueOf(rule).isLive();
+    valueOf(rule, spelling).isLive();
     for (const shape of writtenArrays(rule))
       for (let index = settledFrom(shape); index >= 0; index--) rules.add(ruleOfItem(shape, index));
     for (const shape of writtenObjects(rule)) {
@@ -70,8 +95,6 @@ function prepared(root: Rule): Term {
       for (const members of shape.members) rules.add(members.rule);
     }
   }
-  if (valueOf(root).isLive()) return valueOf(root);
-  throw new Error('no value fits the schema');
 }
 
 /** Leaves out the shapes that demand a repeated item, which we can't enforce. */
@@ -83,23 +106,27 @@ function writtenObjects(rule: Rule): ObjectShape[] {
   return share(`objects ${rule.id}`, () => objectsOf(rule));
 }
 
-function valueOf(rule: Rule): Term {
+function valueOf(rule: Rule, spelling: Spelling): Term {
   if (rule === NEVER) return NOTHING;
   const ofType = (type: Type): Term[] => {
     switch (type) {
       case 'string':
-        return [quoted(textsOf(rule))];
+        return [spelling.string(textsOf(rule))];
       case 'number':
         return numbersOf(rule).map(numberTermOf);
       case 'array':
-        return writtenArrays(rule).map(arrayOf);
+        return writtenArrays(rule).map((shape) => arrayOf(shape, spelling));
       case 'object':
-        return writtenObjects(rule).map(objectOf);
+        return writtenObjects(rule).map((shape) =>
+          objectOf(shape, spelling, (one) => valueOf(one, spelling)),
+        );
       default:
-        return mayHave(rule, type) ? [literal(type)] : [];
+        return mayHave(rule, type) ? [spelling.word(type)] : [];
     }
   };
-  return share(`value ${rule.id}`, () => lazy(() => either(typesMeantBy(rule).flatMap(ofType))));
+  return share(`value ${rule.id} ${spelling.id}`, () =>
+    lazy(() => either(typesMeantBy(rule).flatMap(ofType))),
+  );
 }
 
 /** A schema with `properties` or `items` and no `type` lets anything else through, but means objects or arrays. */
@@ -120,11 +147,14 @@ function typesMeantBy(root: Rule): readonly Type[] {
 }
 
 /** Makes the term for each state of an array or object only once, so that a loop of states can be seen. */
-function statesOf<State>(make: (state: State) => Term): (state: State) => Term {
+function statesOf<State>(
+  make: (state: State) => Term,
+  witness?: (state: State) => Term,
+): (state: State) => Term {
   const terms = new Map<string, Term>();
   return (state) => {
     const key = JSON.stringify(state);
-    const term = terms.get(key) ?? lazy(() => make(state));
+    const term = terms.get(key) ?? lazy(() => make(state), witness && (() => witness(state)));
     terms.set(key, term);
     return term;
   };
@@ -143,7 +173,7 @@ interface ArrayState {
   readonly counts: readonly number[];
 }
 
-function arrayOf(shape: ArrayShape): Term {
+function arrayOf(shape: ArrayShape, spelling: Spelling): Term {
   const { least, most, contains, isUnique } = shape;
   const settled = Math.max(1, settledFrom(shape));
   // `taken` rules out the items that have been written, where items must be unique.
@@ -153,9 +183,9 @@ function arrayOf(shape: ArrayShape): Term {
       const isMet = tallies.every((tally) => tally.count >= tally.least);
       const watched = tallies.filter((tally) => tally.count < tally.least || tally.most < Infinity);
       const rule = all([ruleOfItem(shape, index), ...taken]);
-      const comma = literal(index > 0 ? ', ' : '');
+      const comma = index > 0 ? spelling.comma : EMPTY;
       if (index >= settled && watched.length === 0 && !isUnique) {
-        const item = sequence(comma, valueOf(rule));
+        const item = sequence(comma, valueOf(rule, spelling));
         const items = repeat(item, Math.max(0, least - index), most - index);
         return sequence(items, literal(']'));
       }
@@ -163,13 +193,13 @@ function arrayOf(shape: ArrayShape): Term {
       const choices = (index < most ? subsetsOf(due) : []).map((met) => {
         if (met.some((tally) => tally.count === tally.most)) return NOTHING;
         const fits = due.map((one) => (met.includes(one) ? one.rule : negation(one.rule)));
-        const item = valueOf(all([rule, ...fits]));
+        const item = valueOf(all([rule, ...fits]), spelling);
         const next = {
           index: most < Infinity ? index + 1 : Math.min(index + 1, Math.max(settled, least)),
           counts: tallies.map((tally) => tally.count + Number(met.includes(tally))),
         };
         const without = (text: string): Term =>
-          writer([...taken, negation(equals(JSON.parse(text)))])(next);
+          writer([...taken, negation(equals(spelling.parse(text)))])(next);
         if (isUnique) return sequence(comma, capture(item, without, from(next)));
         return sequence(comma, item, from(next));
       });
@@ -183,50 +213,74 @@ function arrayOf(shape: ArrayShape): Term {
 interface ObjectState {
   /** The index of the next property that the shape names. Other properties come after the named ones. */
   readonly place: number;
+  /** Where the order is free, the indexes of the named properties that have been written. */
+  readonly written: readonly number[];
   readonly count: number;
   /** The indexes of the entries of `some` that no property has fitted yet. */
   readonly unmet: readonly number[];
 }
 
-function objectOf(shape: ObjectShape): Term {
+function objectOf(shape: ObjectShape, layout: Layout, valueFor: ValueWriter): Term {
   const { least, most, required, some } = shape;
   const named = [...shape.properties.keys()];
+  const commaAt = ({ count }: ObjectState): Term => (count > 0 ? layout.comma : EMPTY);
+  /** Each way to go on after a key: the value, and the state that follows. */
+  const ways = (
+    state: ObjectState,
+    rule: Rule,
+    isAmong: (one: Members) => boolean,
+    name?: string,
+  ): [Term, ObjectState][] => {
+    const { count, unmet } = state;
+    const due = some.filter((one, index) => unmet.includes(index) && isAmong(one));
+    return (count < most ? subsetsOf(due) : []).map((met) => [
+      sequence(layout.colon, valueFor(all([rule, ...met.map((one) => one.rule)]), name)),
+      {
+        ...state,
+        count: most < Infinity ? count + 1 : Math.min(count + 1, Math.max(1, least)),
+        unmet: unmet.filter((index) => !met.some((one) => one === some[index])),
+      },
+    ]);
+  };
+  const property = (state: ObjectState, name: string, then: (next: ObjectState) => Term): Term[] =>
+    ways(state, ruleOfProperty(shape, name), (one) => hasName(one, name), name).map(
+      ([value, next]) => sequence(commaAt(state), layout.key(literal(name)), value, then(next)),
+    );
   const writer = (taken: readonly string[]): ((state: ObjectState) => Term) => {
     const from = statesOf((state: ObjectState): Term => {
-      const { place, count, unmet } = state;
-      const comma = literal(count > 0 ? ', ' : '');
-      /** Each way to go on after a name: the value, and the state that follows. */
-      const ways = (rule: Rule, isAmong: (one: Members) => boolean): [Term, ObjectState][] => {
-        const due = some.filter((one, index) => unmet.includes(index) && isAmong(one));
-        return (count < most ? subsetsOf(due) : []).map((met) => [
-          sequence(literal(': '), valueOf(all([rule, ...met.map((one) => one.rule)]))),
-          {
-            place: Math.min(place + 1, named.length),
-            count: most < Infinity ? count + 1 : Math.min(count + 1, Math.max(1, least)),
-            unmet: unmet.filter((index) => !met.some((one) => one === some[index])),
-          },
-        ]);
-      };
+      const { place, written, count, unmet } = state;
       const name = named[place];
       if (name !== undefined) {
-        const written = ways(ruleOfProperty(shape, name), (one) => hasName(one, name)).map(
-          ([value, next]) => sequence(comma, quoted(literal(name)), value, from(next)),
-        );
-        const skipped = required.has(name) ? NOTHING : from({ ...state, place: place + 1 });
-        return either([skipped, ...written]);
+        const onward = (next: ObjectState): Term => from({ ...next, place: place + 1 });
+        if (written.includes(place)) return onward(state);
+        const skipped = required.has(name) ? NOTHING : onward(state);
+        return either([skipped, ...property(state, name, onward)]);
       }
       const others = otherNames(shape, [...named, ...taken]).flatMap(({ names, among, rule }) =>
-        ways(rule, (one) => among.includes(one)).map(([value, next]) => {
-          const without = (text: string): Term =>
-            sequence(value, writer([...taken, JSON.parse(text) as string])(next));
-          return sequence(comma, capture(quoted(names), without, sequence(value, from(next))));
+        ways(state, rule, (one) => among.includes(one)).map(([value, next]) => {
+          const without = (key: string): Term =>
+            sequence(value, writer([...taken, layout.nameOf(key)])(next));
+          const keyed = capture(layout.key(names), without, sequence(value, from(next)));
+          return sequence(commaAt(state), keyed);
         }),
       );
-      return either([unmet.length === 0 && count >= least ? literal('}') : NOTHING, ...others]);
+      return either([unmet.length === 0 && count >= least ? layout.close : NOTHING, ...others]);
     });
     return from;
   };
-  return sequence(literal('{'), writer([])({ place: 0, count: 0, unmet: [...some.keys()] }));
+  const inOrder = writer([]);
+  // What can be finished in some order can be finished in the schema's, so only that one is searched.
+  const inAnyOrder = statesOf((state: ObjectState): Term => {
+    const left = [...named.entries()].filter(([place]) => !state.written.includes(place));
+    const properties = left.flatMap(([place, name]) => {
+      const written = [...state.written, place].sort((a, b) => a - b);
+      return property(state, name, (next) => inAnyOrder({ ...next, written }));
+    });
+    if (left.some(([, name]) => required.has(name))) return either(properties);
+    return either([inOrder({ ...state, place: named.length, written: [] }), ...properties]);
+  }, inOrder);
+  const start = { place: 0, written: [], count: 0, unmet: [...some.keys()] };
+  return sequence(layout.open, (layout.isOrdered ? inOrder : inAnyOrder)(start));
 }
 
 interface NameClass {
