@@ -212,7 +212,7 @@ describe('refusals', () => {
     [{ input_ids: [260] }, 400, 'input_ids', /outside the vocabulary/],
     [{ input_ids: Array(1500).fill(1), stream: true }, 400, null, /1500 tokens.*1024/],
     [{ prompt: 'a'.repeat(7_000_000) }, 400, null, /7000000 characters.*1024 tokens/],
-    [{ lora_path: 'x' }, 400, 'lora_path', /not served/],
+    [{ lora_path: 'x' }, 404, 'lora_path', /no adapter/],
     [{ n: 0 }, 400, 'n', /at least 1/],
     [{ seed: 0.5 }, 400, 'seed', /integer/],
     [{ max_tokens: 0 }, 400, 'max_tokens', /only with "echo"/],

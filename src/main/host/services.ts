@@ -29,6 +29,7 @@ import { Embedder } from '../tasks/embedding.ts';
 import { Generator } from '../tasks/generator.ts';
 import { tasksOf } from '../tasks/tasks.ts';
 import { TextProgram } from '../tasks/text/text-program.ts';
+import { dropRemovedAdapters } from './adapters.ts';
 import { Conversations } from './conversations.ts';
 import { DamageWatch } from './damage.ts';
 import { generate } from './generate.ts';
@@ -138,7 +139,7 @@ export class Services {
     this.routes = new Routes({
       ...{ placer, checks, settings, log },
       onReloaded: () => void this.loadKeptModels(),
-      isKept: (name) => store.entries().some((entry) => entry.name === name && entry.kept),
+      isKept: (name) => store.isKept(name),
       isStored: (name) => store.has(name),
       loans: () => this.loans(),
     });
@@ -217,12 +218,13 @@ export class Services {
     call: Pick<Call, 'signal' | 'onProgress'>,
   ): Promise<Result<'load'>> {
     const { store, library, routes } = this;
-    const model = await library.model(name, call.signal);
-    return routes.use(model, call, async (route) => {
+    const { model, adapter } = await library.withBase(name, call.signal);
+    const named = adapter ?? model;
+    return routes.use(model, { ...call, adapter }, async (route) => {
       await route.load(true);
-      if (keep !== undefined) store.put({ ...store.entry(model.name), kept: keep });
+      if (keep !== undefined) store.put({ ...store.entry(named.name), kept: keep });
       void routes.tendSpares();
-      return { model: model.name, stages: await route.freshStatus() };
+      return { model: named.name, stages: await route.freshStatus() };
     });
   }
 
@@ -232,6 +234,7 @@ export class Services {
 
   /** Deletes what no stored model needs. */
   async sweep(options?: { atStart: boolean }): Promise<void> {
+    await dropRemovedAdapters(this);
     await this.shard.dropIfOutdated();
     await this.store.sweep(options);
     await this.stages.sweep();

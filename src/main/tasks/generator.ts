@@ -2,7 +2,7 @@ import { EventEmitter } from 'node:events';
 import type { ChatResult } from '../../shared/bridge.ts';
 import type { Reasoning } from '../../shared/conversations.ts';
 import type { Score } from '../../shared/decoder/step.ts';
-import { StagecoachError } from '../../shared/errors.ts';
+import { codeOf, StagecoachError } from '../../shared/errors.ts';
 import { at, sum } from '../../shared/lists.ts';
 import { RateMeter } from '../../shared/rate-meter.ts';
 import type { Settings } from '../../shared/settings.ts';
@@ -10,6 +10,7 @@ import type { Progress } from '../../shared/status.ts';
 import { unlessAborted } from '../../shared/waiting.ts';
 import type { Engine } from '../engine/engine.ts';
 import type { Sequence } from '../engine/sequence.ts';
+import { withAdapterText, type Adapter } from '../models/adapter.ts';
 import { isDecoderModel, type LanguageManifest, type Model } from '../models/manifest.ts';
 import type { Library } from '../network/library.ts';
 import { contextOf } from '../placement/demand.ts';
@@ -64,6 +65,13 @@ export interface Generation extends Pick<
   readonly total_ms: number;
 }
 
+/** What a request runs on, and what its reply calls that. */
+interface Chosen {
+  readonly model: Model<LanguageManifest>;
+  readonly adapter: Adapter | undefined;
+  readonly name: string;
+}
+
 /** Serves the tasks that generate text: it makes a request's prompts, and has the engine run its choices. */
 export class Generator {
   readonly tokens = new RateMeter();
@@ -97,14 +105,14 @@ export class Generator {
     const { engine, text } = this;
     const { task, signal, client, onProgress } = listener;
     const demands = demandsOf(request);
-    const model = await this.modelFor(request.model, signal);
-    const { manifest } = model;
+    const { model, adapter, name } = await this.chosenBy(request, signal);
+    const manifest = withAdapterText(model.manifest, adapter?.manifest);
     const settings = this.settings();
     // Only requests of one scope share cached prefixes and grammars: a hit tells what was sent before.
     const { user, safety_identifier, cache_salt, extra_key } = request;
     const scope = JSON.stringify([client, user, safety_identifier, cache_salt, extra_key]);
     const cacheScope = settings.prefix_cache && request.cache_prompt !== false ? scope : undefined;
-    const sequence = engine.open({ model, client, cacheScope, onProgress });
+    const sequence = engine.open({ model, adapter, client, cacheScope, onProgress });
     let grammar: ChoiceParts['grammar'];
     try {
       const context = contextOf(model, settings);
@@ -132,7 +140,7 @@ export class Generator {
       for (const prompt of prompts) checkLength(prompt, loadedContext);
       const plainTexts = await unlessAborted(tabling, signal);
       this.lastUsed = model.name;
-      listener.onStart?.(model.name);
+      listener.onStart?.(name);
 
       const decoding = {
         skipsSpecial: request.skip_special_tokens,
@@ -159,7 +167,7 @@ export class Generator {
       const { count, firstMs, lastMs } = tokens;
       const endMs = performance.now();
       const generation = {
-        model: model.name,
+        model: name,
         choices,
         prompt_tokens: sum(prompts.map(({ ids }) => ids.length)),
         cached_tokens: sum(choices.map(({ cached }) => cached)),
@@ -225,14 +233,40 @@ export class Generator {
     return { text, logprobs: await describePrompt(at(ids, 0), scores, text, bytesOf) };
   }
 
-  private async modelFor(
-    name: string | undefined,
+  private async chosenBy(
+    { model: name, lora_path: adapterName }: GenerationRequest,
     signal: AbortSignal,
-  ): Promise<Model<LanguageManifest>> {
+  ): Promise<Chosen> {
+    if (adapterName === undefined) return this.modelFor(name, signal);
+    const asked = name === undefined ? undefined : await this.modelFor(name, signal);
+    const found = await this.library.withBase(adapterName, signal).catch((error: unknown) => {
+      if (codeOf(error) !== 'model_not_found' || this.library.store.has(adapterName)) throw error;
+      const message = `There is no adapter ${JSON.stringify(adapterName.slice(0, 200))}.`;
+      const remedy =
+        '"lora_path" takes the name of one that was added with "stagecoach add", and never a path.';
+      throw new StagecoachError('model_not_found', message, remedy, 'lora_path');
+    });
+    const { adapter } = found;
+    if (!adapter)
+      throw invalidField('lora_path', `"${adapterName}" is a whole model, and no adapter.`);
+    if (!asked) return this.modelFor(adapter.name, signal);
+    if (asked.adapter && asked.adapter.id !== adapter.id)
+      throw invalidField(
+        'lora_path',
+        `"${asked.name}" is an adapter too, and a request can have only one.`,
+      );
+    if (asked.model.id === found.model.id) return { ...asked, adapter };
+    throw invalidField(
+      'lora_path',
+      `"${adapterName}" is an adapter of "${found.model.name}", and not of "${asked.name}".`,
+    );
+  }
+
+  private async modelFor(name: string | undefined, signal: AbortSignal): Promise<Chosen> {
     const { library } = this;
     if (name !== undefined) {
-      const model = await library.model(name, signal);
-      if (isDecoderModel(model)) return model;
+      const { model, adapter } = await library.withBase(name, signal);
+      if (isDecoderModel(model)) return { model, adapter, name: (adapter ?? model).name };
       const message = `"${name}" is not a language model. ${model.manifest.notes.join(' ')}`.trim();
       const remedy = 'Give it tensors with "stagecoach run".';
       throw new StagecoachError('wrong_model_kind', message, remedy, 'model');

@@ -69,6 +69,11 @@ const responseFormatSchema = z.discriminatedUnion('type', [
 /** The body of the three generation routes, once its null fields are gone. */
 export const requestSchema = z.object({
   model: z.string().optional(),
+  /** As in SGLang, but only ever the name of an adapter that has been added. */
+  lora_path: z.preprocess(
+    (value) => (isEmpty(value) ? undefined : value),
+    z.string("expected an adapter's name").optional(),
+  ),
   input_ids: tokenIds.optional(),
   prompt: z
     .union(

@@ -52,7 +52,6 @@ export const UNSERVED_BY_GENERATION: Unserved = {
   image_data: [],
   input_embeds: [],
   logprob_start_len: [-1],
-  lora_path: [],
   return_routed_experts: [false],
   separate_reasoning: [true],
   session_params: [],
