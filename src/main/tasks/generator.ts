@@ -93,7 +93,8 @@ export class Generator {
 
   /** What `reasoning_effort` can do for a model. The model is not loaded for this. */
   async reasoningOf(name: string, signal: AbortSignal): Promise<Reasoning> {
-    const { manifest } = await this.modelFor(name, signal);
+    const { model, adapter } = await this.modelFor(name, signal);
+    const manifest = withAdapterText(model.manifest, adapter?.manifest);
     return this.text.tokenizerOf(manifest, signal).reasoning();
   }
 

@@ -5,14 +5,15 @@ import {
   type AdaptedSpan,
   type Update,
 } from '../../shared/decoder/adapters.ts';
-import { GIB } from '../../shared/sizes.ts';
+import { StagecoachError } from '../../shared/errors.ts';
+import { formatSize, GIB } from '../../shared/sizes.ts';
 import { bytesOf } from '../../shared/tensor.ts';
 import type { Runtime } from '../runtime/library.ts';
 import { Value } from '../runtime/values.ts';
 import type { Binding } from '../state/state.ts';
 
-/** The pool takes only addresses until it grows. */
-const MOST_POOL_BYTES = 16 * GIB;
+/** The pool takes only addresses until it grows. Node 20 allows a buffer no more. */
+const MOST_POOL_BYTES = 4 * GIB;
 /** The pool is counted in lines of 16 words, each with the bfloat16 values of two neighbouring ranks. */
 const LINE_BYTES = 64;
 
@@ -43,6 +44,14 @@ export class FusedUpdates {
     const lines = pairs * (depthTiles + tiles);
     const pool = (this.pool ??= new ArrayBuffer(0, { maxByteLength: MOST_POOL_BYTES }));
     const start = pool.byteLength;
+    if (start + lines * LINE_BYTES > MOST_POOL_BYTES) {
+      const message = `A stage holds at most ${formatSize(MOST_POOL_BYTES)} of adapters.`;
+      throw new StagecoachError(
+        'budget_exceeds_device',
+        message,
+        'Use fewer at once, or more stages.',
+      );
+    }
     this.dispose();
     pool.resize(start + lines * LINE_BYTES);
     const halves = new Uint16Array(pool, start, (lines * LINE_BYTES) / 2);
