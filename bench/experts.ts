@@ -2,19 +2,21 @@
 import fs from 'node:fs';
 import path from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { at, sum } from '../src/shared/lists.ts';
-import { GIB } from '../src/shared/sizes.ts';
+import { at, sum, uniqueBy } from '../src/shared/lists.ts';
+import { GIB, MIB } from '../src/shared/sizes.ts';
 import { newPrompt } from './engine.ts';
 import { atLeast, atMost, compare, type Measured } from './figures.ts';
 import { measureGguf } from './gguf.ts';
+import { addWatched, IMPORT_MIB } from './import.ts';
 import { startNetwork, type Network } from './network.ts';
 import type { Options } from './options.ts';
 import { owning } from './owned.ts';
+import { holdInPageCache } from './page-cache.ts';
 import { LLAMA_SETTINGS } from './peers/llama.ts';
 import { peakBytesOfTree, untilChildrenRest } from './process-tree.ts';
 import { LAYERS, writeRandomExperts } from './random-experts.ts';
 import { cold, msPerToken, startServer, type Answer, type Server } from './server.ts';
-import { complete, MODEL, stagecoach, storedBytes } from './stagecoach-engine.ts';
+import { complete, MODEL, storedBytes } from './stagecoach-engine.ts';
 
 /** A sixth of the model: three engines with their own copies then fit in 16 GB. */
 const FEWER_LAYERS = 8;
@@ -44,16 +46,28 @@ const TOKENS = { prompt: 256, answer: 33, beforeLoss: 8 };
 /** The default context is reserved, as on a user's PCs. */
 const FLAGS = { context: 8192, device: 'cpu' };
 
-/** The first answer only loads the model and touches its weights. */
-async function answersOf(server: Server, prompts: readonly number[][]): Promise<Answer[]> {
-  await complete(server, MODEL, newPrompt(TOKENS.prompt), 2);
-  const answers: Answer[] = [];
-  for (const prompt of prompts) {
-    // That includes the check for damage, which follows a load.
-    await untilChildrenRest();
-    answers.push(cold(await complete(server, MODEL, prompt, TOKENS.answer)));
-  }
-  return answers;
+const blobsAt = ({ home }: Server): string[] =>
+  fs.readdirSync(path.join(home, 'blobs')).map((name) => path.join(home, 'blobs', name));
+
+/** The first answer only loads the model, and touches its weights. */
+function answersOf(
+  server: Server,
+  lenders: readonly Server[],
+  prompts: readonly number[][],
+): Promise<Answer[]> {
+  return owning(async (own) => {
+    await complete(server, MODEL, newPrompt(TOKENS.prompt), 2);
+    // Of a file that a lender has, the requester's own copy is not in use.
+    const files = [...lenders, server].flatMap(blobsAt);
+    own(holdInPageCache(uniqueBy(files, (file) => path.basename(file))));
+    const answers: Answer[] = [];
+    for (const prompt of prompts) {
+      // That includes the check for damage, which follows a load.
+      await untilChildrenRest();
+      answers.push(cold(await complete(server, MODEL, prompt, TOKENS.answer)));
+    }
+    return answers;
+  });
 }
 
 const peersOf = ({ route }: Answer): Set<string> =>
@@ -75,7 +89,7 @@ export async function measureExpertsSplit(
 ): Promise<Measured> {
   const [file, home] = [path.join(folder, 'model.gguf'), path.join(folder, 'requester')];
   writeRandomExperts(file, 'Q3_K_S');
-  stagecoach(home, ['add', file, '--no-private', '--name', MODEL]);
+  const importBytes = addWatched(home, [file, '--no-private', '--name', MODEL]);
   fs.rmSync(file);
   const modelBytes = await storedBytes(home, MODEL);
   const prompts = Array.from({ length: rounds + 1 }, () => newPrompt(TOKENS.prompt));
@@ -84,7 +98,7 @@ export async function measureExpertsSplit(
   // The two can't take turns, since few PCs have the memory for both.
   console.error('Measuring one host');
   const alone = await owning(async (own) =>
-    answersOf(own(await startServer(home, { ...FLAGS, threads, memory: '100%' })), prompts),
+    answersOf(own(await startServer(home, { ...FLAGS, threads, memory: '100%' })), [], prompts),
   );
   console.error('Measuring three hosts');
   const { split, peakBytes, lentBytes, mended } = await owning(async (own) => {
@@ -92,11 +106,11 @@ export async function measureExpertsSplit(
       ...{ requesterLayers: LAYERS, lenderLayers: [LAYERS, LAYERS], threads },
       flags: { ...FLAGS, memory: HOST_BYTES },
     });
-    const split = await answersOf(network.requester, timed);
+    const split = await answersOf(network.requester, network.lenders, timed);
     const peakBytes = [network.requester, ...network.lenders].map(({ pid }) =>
       peakBytesOfTree(pid),
     );
-    const lentBytes = network.lenders.map((lender) => bytesIn(path.join(lender.home, 'blobs')));
+    const lentBytes = network.lenders.flatMap(blobsAt).map((one) => fs.statSync(one).size);
     console.error('Replacing a lender');
     return {
       split,
@@ -129,6 +143,7 @@ export async function measureExpertsSplit(
     comparisons,
     targets: [
       atLeast('The model, GB', modelBytes / 1e9, LEAST_MODEL_GB),
+      atMost('Peak memory of its import, MiB', importBytes / MIB, IMPORT_MIB),
       ...comparisons.map(({ name, ratio }) =>
         atLeast(name.replace(', tok/s', ''), ratio, LEAST_RATIO),
       ),
@@ -151,8 +166,4 @@ export async function measureExpertsSplit(
       },
     ],
   };
-}
-
-function bytesIn(folder: string): number {
-  return sum(fs.readdirSync(folder).map((name) => fs.statSync(path.join(folder, name)).size));
 }

@@ -62,6 +62,22 @@ export function secondsFor(work: () => unknown): number {
   return (performance.now() - startMs) / 1000;
 }
 
+/** The most memory that an import may take, whatever the model's size. */
+export const IMPORT_MIB = 600;
+
+/** Runs `add`, and returns the sum of its processes' peak bytes. */
+export function addWatched(home: string, words: readonly string[]): number {
+  const peaks = `${home}.peaks`;
+  fs.mkdirSync(peaks);
+  stagecoach(home, ['add', ...words], {
+    NODE_OPTIONS: `--import=${new URL('report-peak.js', import.meta.url).href}`,
+    BENCH_PEAKS: peaks,
+  });
+  const lastOf = (name: string): number =>
+    Number(fs.readFileSync(path.join(peaks, name), 'utf8').trim().split('\n').at(-1));
+  return sum(fs.readdirSync(peaks).map(lastOf));
+}
+
 /** Importing a 5 GiB model with external data, against copying and hashing its weights. */
 export function measureImport(folder: string, { rounds }: Options): Measured {
   console.error('Measuring an import of 5 GiB');
@@ -69,25 +85,13 @@ export function measureImport(folder: string, { rounds }: Options): Measured {
   const [ours, baseline, peaks]: [number[], number[], number[]] = [[], [], []];
   const scratch = path.join(folder, 'round');
   while (ours.length < rounds) {
-    fs.mkdirSync(path.join(scratch, 'peaks'), { recursive: true });
+    fs.mkdirSync(scratch);
     baseline.push(
       secondsFor(() => copyAndHash(path.join(folder, 'weights.bin'), path.join(scratch, 'copy'))),
     );
     fs.rmSync(path.join(scratch, 'copy'));
-    const variables = {
-      NODE_OPTIONS: `--import=${new URL('report-peak.js', import.meta.url).href}`,
-      BENCH_PEAKS: path.join(scratch, 'peaks'),
-    };
-    ours.push(
-      secondsFor(() =>
-        stagecoach(path.join(scratch, 'home'), ['add', path.join(folder, 'large.onnx')], variables),
-      ),
-    );
-    const lastOf = (name: string): number =>
-      Number(
-        fs.readFileSync(path.join(variables.BENCH_PEAKS, name), 'utf8').trim().split('\n').at(-1),
-      );
-    peaks.push(sum(fs.readdirSync(variables.BENCH_PEAKS).map(lastOf)) / MIB);
+    const words = [path.join(folder, 'large.onnx')];
+    ours.push(secondsFor(() => peaks.push(addWatched(path.join(scratch, 'home'), words) / MIB)));
     fs.rmSync(scratch, { recursive: true });
   }
   const time = compare('Import of 5 GiB, s', 'copy and hash', ours, baseline);
@@ -95,7 +99,7 @@ export function measureImport(folder: string, { rounds }: Options): Measured {
     comparisons: [time],
     targets: [
       atMost('Import of 5 GiB, against copying and hashing it', time.ratio, 3),
-      atMost('Peak memory of that import, MiB', Math.max(...peaks), 600),
+      atMost('Peak memory of that import, MiB', Math.max(...peaks), IMPORT_MIB),
     ],
   };
 }

@@ -78,7 +78,10 @@ function tokenizerOf(size: number): Metadata {
 }
 
 /** Makes random bytes into a tensor's values, in place. */
-function fillIn(bytes: Buffer, { type, shape, spread = USUAL_SPREAD, value }: RandomTensor): void {
+export function fillIn(
+  bytes: Buffer,
+  { type, shape, spread = USUAL_SPREAD, value }: RandomTensor,
+): void {
   if (type === 'F32') {
     const same = value ?? (shape.length === 1 ? 1 : undefined);
     const factor = (spread * Math.sqrt(3)) / 2 ** 31;
