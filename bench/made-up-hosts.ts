@@ -1,6 +1,6 @@
 import { CPU_WORKER } from '../src/main/machine/estimate.ts';
-import { readCatalogue } from '../src/main/models/catalogue.ts';
 import type { LanguageManifest, Model } from '../src/main/models/manifest.ts';
+import { outlineOf } from '../src/main/models/outline.ts';
 import { advertSchema, type Advert } from '../src/main/network/adverts/advert.ts';
 import type { Capacity } from '../src/main/placement/plan/capacity.ts';
 import { Costs } from '../src/main/placement/plan/costs.ts';
@@ -13,15 +13,33 @@ export type Random = () => number;
 export type LanguageModel = Model<LanguageManifest>;
 
 export const CONTEXT = 4096;
-const CATALOGUE = await readCatalogue();
 
-/** One of the catalogue's models, which has sizes but no files. */
-export function outline(name: string): LanguageModel {
-  const { model } = at(
-    CATALOGUE.filter((offer) => offer.model.name === name),
-    0,
-  );
-  return { ...model, id: 'a'.repeat(64), manifest: model.manifest as LanguageManifest };
+/** Qwen3's published sizes: its layers, hidden size, MLP's width and heads. */
+const SIZES = {
+  'Qwen3-4B': [36, 2560, 9728, 32],
+  'Qwen3-14B': [40, 5120, 17_408, 40],
+  'Qwen3-32B': [64, 5120, 25_600, 64],
+} as const;
+const manifests = new Map<string, LanguageManifest>();
+
+/** A model that has sizes but no files. */
+export function outline(name: keyof typeof SIZES): LanguageModel {
+  const [layers, hidden, width, heads] = SIZES[name];
+  const config = {
+    model_type: 'qwen3',
+    num_hidden_layers: layers,
+    hidden_size: hidden,
+    intermediate_size: width,
+    num_attention_heads: heads,
+    num_key_value_heads: 8,
+    head_dim: 128,
+    vocab_size: 151_936,
+    tie_word_embeddings: name === 'Qwen3-4B',
+    max_position_embeddings: 40_960,
+  };
+  const manifest = manifests.get(name) ?? outlineOf(config).manifest;
+  manifests.set(name, manifest);
+  return { id: 'a'.repeat(64), name, manifest, isPrivate: false };
 }
 
 /** Even on a logarithmic scale. */

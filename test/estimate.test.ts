@@ -6,8 +6,9 @@ import { CPU_WORKER, estimateBytes, estimateCharge } from '../src/main/machine/e
 import { isQuantized } from '../src/main/machine/quantized-blocks.ts';
 import { architectureOf } from '../src/main/models/families/architecture.ts';
 import { SMALL_DECODER } from '../src/main/models/families/random.ts';
-import { outlineBlocks, readCatalogue } from '../src/main/models/catalogue.ts';
-import { blobsOfBlocks, totalBytes, type LanguageManifest } from '../src/main/models/manifest.ts';
+import listings from '../resources/catalogue.json';
+import { outlineBlocks, outlineOf } from '../src/main/models/outline.ts';
+import { blobsOfBlocks, totalBytes } from '../src/main/models/manifest.ts';
 import { footprintOf } from '../src/main/models/sources/footprint.ts';
 import { MIB } from '../src/shared/sizes.ts';
 import { externalTensor, makeNode, onnx, randomTensor } from './support/graphs.ts';
@@ -39,8 +40,7 @@ test('a weight is mapped if it is looked up, and copied once for each multiplica
   });
 });
 
-const outline = (await readCatalogue()).find(({ source }) => source.includes('SmolLM2-360M'))!.model
-  .manifest as LanguageManifest;
+const outline = outlineOf(listings.find(({ title }) => title === 'SmolLM2 360M')!.config).manifest;
 const whole = { start: 0, end: outline.blocks.length, context: 1024, slots: 4 };
 
 test('a model is given what its worker was measured to need, with footprints or without', () => {

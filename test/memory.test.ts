@@ -210,20 +210,3 @@ test('a kept model is loaded again after a restart', async () => {
     .poll(async () => (await status()).stages, { timeout: 30_000 })
     .toMatchObject([{ model: 'a' }]);
 });
-
-test('the catalogue says what fits this PC, and what fits with the peers that lend', async () => {
-  const a = await openHost({ memory: '1GiB', context: 512 });
-  const fits = async () =>
-    Object.fromEntries((await a.call('catalogue', {})).map((entry) => [entry.name, entry.fits]));
-  expect(await fits()).toMatchObject({
-    'SmolLM2-360M-Instruct': 'this_pc',
-    'Qwen3-1.7B': 'nowhere',
-  });
-  await a.call('config_set', { key: 'memory', value: '2400m' });
-  await openLender(a, { memory: '3GiB' });
-  expect(await fits()).toMatchObject({
-    'Qwen3-0.6B': 'this_pc',
-    'Qwen3-4B': 'network',
-    'Qwen3-32B': 'nowhere',
-  });
-});

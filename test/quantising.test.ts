@@ -1,6 +1,6 @@
 import fc from 'fast-check';
 import { afterAll, expect, test } from 'vitest';
-import { outlineBlocks } from '../src/main/models/catalogue.ts';
+import { outlineBlocks } from '../src/main/models/outline.ts';
 import { architectureOf } from '../src/main/models/families/architecture.ts';
 import { measureFactors } from '../src/main/models/weights/balance.ts';
 import { convertRows } from '../src/main/models/weights/native.ts';

@@ -1,4 +1,5 @@
 import { z } from 'zod';
+import type { CatalogueEntry } from './catalogue.ts';
 import { CONVERSATION_COMMANDS, type ConversationResults } from './conversations.ts';
 import type { DeviceList, DoctorReport } from './devices.ts';
 import { storeEnvironmentSchema, type DiscoveredModel } from './discover.ts';
@@ -7,7 +8,7 @@ import type { ReservationStatus } from './memory.ts';
 import type { NetworkStatus, SharedModel } from './network.ts';
 import { deviceSchema } from './protocol/providers.ts';
 import { discoverySchema, MEMORY_SETTINGS, settingsSchema, type Settings } from './settings.ts';
-import type { CatalogueEntry, ModelSummary, Progress, StageStatus, Status } from './status.ts';
+import type { ModelSummary, Progress, StageStatus, Status } from './status.ts';
 import { tensorSchema, type Tensor } from './tensor.ts';
 
 /** Before an upload's id, in the source of `add`. */

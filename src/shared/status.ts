@@ -67,19 +67,6 @@ export interface Pin {
   readonly min_fraction_on_target?: number;
 }
 
-export interface CatalogueEntry {
-  /** What to give to `add`. */
-  readonly source: string;
-  readonly name: string;
-  readonly parameters: number;
-  readonly download_bytes: number;
-  readonly stored_bytes: number;
-  /** On one worker, with the context that is set. */
-  readonly memory_bytes: number;
-  /** `network` counts on the peers that lend now. */
-  readonly fits: 'this_pc' | 'network' | 'nowhere';
-}
-
 /** What is measured of a loaded stage. */
 export interface StageFigures {
   readonly device: Device;

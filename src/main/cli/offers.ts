@@ -1,8 +1,8 @@
 // The models that could be added: those in other programs' stores, and those of the catalogue.
+import { describeSpeeds, formatSpeed, type CatalogueEntry } from '../../shared/catalogue.ts';
 import { STORE_NAMES, type DiscoveredModel } from '../../shared/discover.ts';
 import { formatSize } from '../../shared/sizes.ts';
-import type { CatalogueEntry } from '../../shared/status.ts';
-import { table } from './terminal.ts';
+import { tableOf } from './terminal.ts';
 
 /** A word as a shell takes it. Only double quotes work in all of Windows' shells. */
 function quoted(word: string): string {
@@ -38,10 +38,29 @@ export function describeDiscovered(models: readonly DiscoveredModel[]): string {
 
 export function describeCatalogue(entries: readonly CatalogueEntry[]): string {
   const places = { this_pc: 'this PC', network: 'the network', nowhere: 'neither' };
-  const rows = entries.map((entry) => [
-    entry.source,
-    ...[entry.download_bytes, entry.stored_bytes, entry.memory_bytes].map(formatSize),
-    places[entry.fits],
-  ]);
-  return table([['SOURCE', 'DOWNLOAD', 'DISK', 'MEMORY', 'FITS'], ...rows]);
+  const listed = tableOf(entries, {
+    SOURCE: ({ source }) => source,
+    DOWNLOAD: (entry) => formatSize(entry.download_bytes),
+    DISK: (entry) => formatSize(entry.stored_bytes),
+    MEMORY: (entry) => formatSize(entry.memory_bytes),
+    FITS: ({ fits }) => places[fits],
+    SPEED: ({ tokens_per_s: speed }) => (speed === null ? '' : formatSpeed(speed)),
+    '': (entry) =>
+      [
+        entry.starter && 'starter',
+        entry.added !== null && 'added',
+        !entry.has_been_run && 'untried',
+        !entry.fits_disk && entry.added === null && 'disk too full',
+      ]
+        .filter(Boolean)
+        .join(', '),
+  });
+  const starters = entries.filter(({ starter, added }) => starter && added === null);
+  return [
+    listed,
+    '',
+    describeSpeeds(entries),
+    'An untried model has not been run with its real weights; its family has, with random ones.',
+    ...starters.map(({ source }) => `To start with: stagecoach add ${source}`),
+  ].join('\n');
 }

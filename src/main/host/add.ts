@@ -18,6 +18,7 @@ interface Entered {
   /** The entry that had its name before. */
   readonly old: Entry | undefined;
   readonly wasPrivate: boolean;
+  readonly isBase?: boolean;
   readonly notes: readonly string[];
 }
 
@@ -73,7 +74,7 @@ function enter(
   )
     notes.push(`Another model is called "${imported.name}", so this one is "${name}".`);
   if (shard) notes.push(`The tar holds one shard of it: --shard ${name}:${shard.layers}`);
-  return { entry, old, wasPrivate, notes };
+  return { entry, old, wasPrivate, notes, isBase: imported.isBase };
 }
 
 export const addModel: Handler<'add'> = async (call, asked) => {
@@ -84,11 +85,16 @@ export const addModel: Handler<'add'> = async (call, asked) => {
   const wanted = { source: upload?.source() ?? asked.source, quantize, only, pick, manifest };
   try {
     const bases = await basesFor(host, asked.base, call.signal);
-    const { entry, old, wasPrivate, notes } = await host.importer.add(
+    const { entry, old, wasPrivate, notes, isBase } = await host.importer.add(
       { ...wanted, ...bases },
       call,
-      (imported) => enter(host, asked, imported),
+      // The name and the privacy that were asked for are meant for the adapter.
+      (imported) => enter(host, imported.isBase ? { source: asked.source } : asked, imported),
     );
+    if (isBase) {
+      const adapter = await addModel(call, { ...asked, quantize: undefined, base: entry.name });
+      return { ...adapter, notes: [...adapter.notes, `Its base is here as "${entry.name}".`] };
+    }
     if (!asked.keep_upload) await upload?.delete();
     const replaced = old !== undefined && old.id !== entry.id;
     if (replaced) await host.routes.unload(old.name);

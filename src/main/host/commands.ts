@@ -12,10 +12,11 @@ import { installProvider } from '../stages/probe.ts';
 import { CHAT } from '../tasks/chat.ts';
 import { COMPLETION } from '../tasks/completion.ts';
 import { addModel } from './add.ts';
+import { catalogueOf } from './catalogue.ts';
 import { runDoctor } from './doctor.ts';
 import { generate } from './generate.ts';
 import { MEMORY_HANDLERS, memoryStatus } from './memory.ts';
-import { catalogueOf, listModels, MODEL_HANDLERS } from './models.ts';
+import { listModels, MODEL_HANDLERS } from './models.ts';
 import { NETWORK_HANDLERS } from './network.ts';
 import { runModel } from './run.ts';
 import type { Call, Handlers, Services } from './services.ts';
@@ -35,7 +36,7 @@ const HANDLERS: Handlers<Command> = {
   notices_take: ({ host }) => host.home.notices.takeUnprinted(),
   notice_dismiss: ({ host }, { id }) => host.home.notices.dismiss(id),
   models: ({ host }) => listModels(host),
-  catalogue: ({ host }) => catalogueOf(host),
+  catalogue: catalogueOf,
   discover: ({ host, signal }, { environment = storeEnvironmentSchema.parse(process.env) }) =>
     host.otherStores.discover(environment, signal),
   add: addModel,

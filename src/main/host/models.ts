@@ -1,20 +1,14 @@
 import { StagecoachError } from '../../shared/errors.ts';
 import { parseShard } from '../../shared/settings.ts';
-import type { CatalogueEntry, ModelSummary } from '../../shared/status.ts';
+import type { ModelSummary } from '../../shared/status.ts';
 import { ignore } from '../../shared/waiting.ts';
-import { estimateBytes } from '../machine/estimate.ts';
-import { readCatalogue } from '../models/catalogue.ts';
-import { blobsOf, totalBytes } from '../models/manifest.ts';
 import { checkName } from '../models/names.ts';
 import { describePart } from '../models/part.ts';
 import type { Entry } from '../models/store.ts';
 import { summarize } from '../models/summary.ts';
-import { contextOf } from '../placement/demand.ts';
 import { tasksOf } from '../tasks/tasks.ts';
 import { baseOf, unloadAdapter } from './adapters.ts';
 import type { Handlers, Services } from './services.ts';
-
-const CHECKPOINT_BYTES_PER_PARAMETER = 2;
 
 export async function summaryOf(host: Services, entry: Entry): Promise<ModelSummary> {
   const { store, stages } = host;
@@ -59,38 +53,6 @@ export async function applySharing(host: Services, id: string): Promise<void> {
     ),
   ]);
   void host.loadKeptModels();
-}
-
-/** The catalogue, with what the planner says of each model once this PC's others are unloaded. */
-export async function catalogueOf({
-  placer,
-  network,
-  ledger,
-  hardware,
-  settings,
-}: Services): Promise<CatalogueEntry[]> {
-  const [offers, lenders] = await Promise.all([readCatalogue(), network.survey()]);
-  const hasKernels = hardware.kernels.choose(settings.current) !== undefined;
-  return offers.map(({ source, parameters, model }) => {
-    const { manifest, name } = model;
-    const whole = {
-      start: 0,
-      end: manifest.blocks.length,
-      context: contextOf(model, settings.current),
-      slots: settings.current.parallel ?? 1,
-    };
-    const fitsWith = (peers: typeof lenders): boolean =>
-      placer.canPlan({ model, peers }, ledger.reservations);
-    return {
-      source,
-      name,
-      parameters,
-      download_bytes: parameters * CHECKPOINT_BYTES_PER_PARAMETER,
-      stored_bytes: totalBytes(blobsOf(manifest)),
-      memory_bytes: estimateBytes(manifest, whole, hasKernels),
-      fits: fitsWith([]) ? 'this_pc' : fitsWith(lenders) ? 'network' : 'nowhere',
-    };
-  });
 }
 
 export const MODEL_HANDLERS: Handlers<'remove' | 'rename' | 'unload' | 'share' | 'pin'> = {

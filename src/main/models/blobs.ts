@@ -145,12 +145,17 @@ export class Blobs {
   }
 }
 
-export function checkFreeSpace(folder: string, neededBytes: number): void {
+export function freeDiskBytes(folder: string): number {
   const { bavail, bsize } = fs.statfsSync(folder);
-  if (bavail * bsize >= neededBytes) return;
+  return bavail * bsize;
+}
+
+export function checkFreeSpace(folder: string, neededBytes: number): void {
+  const freeBytes = freeDiskBytes(folder);
+  if (freeBytes >= neededBytes) return;
   throw new StagecoachError(
     'disk_full',
-    `The model needs ${formatSize(neededBytes)} of disk; ${folder} has ${formatSize(bavail * bsize)} free.`,
+    `The model needs ${formatSize(neededBytes)} of disk; ${folder} has ${formatSize(freeBytes)} free.`,
     'Free some space, or name a home on another disk with --home.',
   );
 }

@@ -19,6 +19,7 @@ import type { Stage } from '../stages/stage.ts';
 import { lendersFor, privacyRemedy } from './adapters.ts';
 import { demandOf } from './demand.ts';
 import { layersIn, type Capacity, type Placement, type Range } from './plan/capacity.ts';
+import { forecastOf, type Forecast } from './plan/forecast.ts';
 import { planGaps } from './plan/layers.ts';
 import { capacitiesOf, withRuntimeKernels } from './plan/peer-capacity.ts';
 import { checkStored, planRoute } from './plan/plan.ts';
@@ -203,6 +204,14 @@ export class Placer {
   /** Whether there would be a route, with the `released` gone. */
   canPlan(situation: Situation, released: readonly Reservation[] = []): boolean {
     return unlessRefused(() => this.plan(situation, released)) !== undefined;
+  }
+
+  /** How fast that route would be. Undefined if there would be none. */
+  forecast(situation: Situation, released: readonly Reservation[]): Forecast | undefined {
+    const placements = unlessRefused(() => this.plan(situation, released));
+    if (!placements) return undefined;
+    const { here, peers } = this.capacities(situation, released);
+    return forecastOf(situation.model.manifest, placements, [here, ...peers]);
   }
 
   capacities(

@@ -2,7 +2,7 @@ import { useEffect, useState, type ReactNode } from 'react';
 import { shownAnswerOf } from '../../shared/conversations.ts';
 import { uniqueBy } from '../../shared/lists.ts';
 import { generatesText, type Status } from '../../shared/status.ts';
-import { STARTER_DESCRIPTION, StarterButton } from '../models/catalogue.tsx';
+import { Starter } from '../models/catalogue.tsx';
 import { ImportList } from '../models/import-list.tsx';
 import { CodeBlock, CopyField } from '../parts/copy.tsx';
 import { ConfirmButton, Dialog } from '../parts/dialog.tsx';
@@ -39,15 +39,14 @@ export const FIRST_QUESTIONS = [
   'Write a Python function that reverses a string.',
 ] as const;
 
-function Beginning({ model }: { model: string | undefined }): ReactNode {
+function Beginning({ model, status }: { model: string | undefined; status: Status }): ReactNode {
   return (
     <div className="empty beginning">
       <Icon name="chat" />
       {model === undefined ? (
         <>
           <h2>Chat needs a language model</h2>
-          <p>{STARTER_DESCRIPTION}</p>
-          <StarterButton />
+          <Starter status={status} />
         </>
       ) : (
         <>
@@ -63,7 +62,7 @@ function Beginning({ model }: { model: string | undefined }): ReactNode {
   );
 }
 
-function Transcript({ model }: { model: string | undefined }): ReactNode {
+function Transcript({ model, status }: { model: string | undefined; status: Status }): ReactNode {
   const openId = useChat((chat) => chat.openId);
   const open = useChat(({ stored }) => stored.open);
   const answering = useChat((chat) => chat.answering);
@@ -77,7 +76,7 @@ function Transcript({ model }: { model: string | undefined }): ReactNode {
       aria-label="Conversation"
       tabIndex={0}
     >
-      {openId === undefined && <Beginning model={model} />}
+      {openId === undefined && <Beginning model={model} status={status} />}
       {open && (
         <div className="turns">
           {open.turns.map((turn, index) => (
@@ -145,7 +144,7 @@ export function ChatScreen({ status }: { status: Status }): ReactNode {
         {model === undefined && <ImportList />}
         {problem && <ErrorNotice error={problem} />}
         {openError && <ErrorNotice error={openError} />}
-        <Transcript model={model} />
+        <Transcript model={model} status={status} />
         {refusal && <ErrorNotice error={refusal} />}
         <Composer model={model} />
         {address !== undefined && model !== undefined && (

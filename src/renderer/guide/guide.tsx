@@ -10,7 +10,8 @@ import { call } from '../host/bridge.ts';
 import { runTask, useSetting, type TaskState } from '../host/task.ts';
 import { LimitControl } from '../memory/limit-control.tsx';
 import { DropHint } from '../models/add-model.tsx';
-import { StarterOffer } from '../models/catalogue.tsx';
+import { Starter } from '../models/catalogue.tsx';
+import { DiscoveredHint } from '../models/discovered.tsx';
 import { ImportList } from '../models/import-list.tsx';
 import { goTo, type Place } from '../navigation.ts';
 import { askToCreate, askToJoin } from '../network/join-dialog.tsx';
@@ -90,7 +91,8 @@ function DevicesStep({ status: { hardware }, leaveFor }: Step): ReactNode {
   );
 }
 
-function ModelStep({ status: { models }, leaveFor }: Step): ReactNode {
+function ModelStep({ status, leaveFor }: Step): ReactNode {
+  const { models } = status;
   const sample = useSampleRun();
   const newest = models.toSorted((a, b) => b.added_at.localeCompare(a.added_at));
   const language = newest.find(generatesText)?.name;
@@ -108,7 +110,12 @@ function ModelStep({ status: { models }, leaveFor }: Step): ReactNode {
   return (
     <Card title="A model" actions={browse}>
       {language === undefined ? (
-        <StarterOffer />
+        <>
+          <div className="row wrap">
+            <Starter status={status} />
+          </div>
+          <DiscoveredHint onShow={() => leaveFor({ screen: 'models' })} />
+        </>
       ) : (
         <div className="row wrap">
           <p className="grow dot good clipped heading">{language} is ready</p>

@@ -1,97 +1,192 @@
-import { useEffect, useState, type ReactNode } from 'react';
-import { asStagecoachError, type ErrorBody } from '../../shared/errors.ts';
+// The published models that Stagecoach suggests, and the starter among them.
+import { useState, type ReactNode } from 'react';
+import { describeSpeeds, formatSpeed, type CatalogueEntry } from '../../shared/catalogue.ts';
+import type { ErrorBody } from '../../shared/errors.ts';
 import { formatSize } from '../../shared/sizes.ts';
-import type { CatalogueEntry, Status } from '../../shared/status.ts';
-import { call } from '../host/bridge.ts';
+import type { Status } from '../../shared/status.ts';
+import { goTo } from '../navigation.ts';
 import { Card } from '../parts/layout.tsx';
-import { Table, type Column } from '../parts/table.tsx';
 import { ErrorNotice } from '../parts/task-report.tsx';
+import { counted } from '../parts/words.ts';
 import { addSource, useImports } from './imports.ts';
+import { Offer, OfferList, useOffers } from './offer.tsx';
 
-const STARTER_MODEL = 'HuggingFaceTB/SmolLM2-135M-Instruct';
-
-export const STARTER_DESCRIPTION =
-  'SmolLM2 135M is a small model to chat with: about 260 MiB, from Hugging Face.';
+/** Of those that fit, a newcomer first sees this many, around the starter. */
+const SHOWN_AT_FIRST = 6;
+/** A peer's free memory changes all the time, and a plan seldom does for less than this. */
+const PEER_MEMORY_STEP_BYTES = 2 ** 28;
 
 const FITS = {
-  this_pc: <span className="dot good">This PC</span>,
-  network: <span className="dot busy">The network</span>,
-  nowhere: <span className="dot muted">Needs more memory</span>,
+  this_pc: <p className="dot good">Fits this PC</p>,
+  network: <p className="dot busy">Fits with the network</p>,
+  nowhere: <p className="dot muted">Needs more memory</p>,
 };
 
-function GetButton({ entry, status }: { entry: CatalogueEntry; status: Status }): ReactNode {
-  const isFetching = useImports(({ tasks }) => tasks.get(entry.source)?.phase === 'running');
-  if (status.models.some((model) => (model.first_name ?? model.name) === entry.name))
-    return <span className="muted">Added</span>;
+function useCatalogue({ settings, peers, models }: Status): {
+  offers?: CatalogueEntry[];
+  error?: ErrorBody;
+  isFresh: boolean;
+} {
+  return useOffers('catalogue', [
+    settings,
+    peers.map((peer) => peer.contributing && Math.floor(peer.free_bytes / PEER_MEMORY_STEP_BYTES)),
+    models.map(({ name, id }) => [name, id]),
+  ]);
+}
+
+function Row({ entry }: { entry: CatalogueEntry }): ReactNode {
+  const { source, title, maker, licence, fits, added, tokens_per_s: speed } = entry;
+  const badges = (
+    <>
+      {entry.starter && <span className="badge starter">Best for this PC</span>}{' '}
+      {!entry.has_been_run && <span className="badge untried">Untried</span>}
+    </>
+  );
+  const verdict = (
+    <>
+      {FITS[fits]}
+      {speed !== null && <p className="small muted">about {formatSpeed(speed)}</p>}
+    </>
+  );
   return (
-    <button
-      className="small"
-      aria-label={`Get ${entry.name}`}
-      disabled={isFetching}
-      onClick={() => {
-        addSource(entry.source);
-        // The progress is at the top of the screen.
-        document.querySelector('main')?.scrollTo({ top: 0 });
-      }}
+    <Offer
+      {...{ source, title, added, verdict }}
+      badge={badges}
+      action={entry.fits_disk ? ['Get', `Get ${title}`] : undefined}
     >
-      {isFetching ? 'Fetching…' : 'Get'}
-    </button>
+      <p className="small muted" title={source}>
+        {formatSize(entry.download_bytes)} download · {formatSize(entry.memory_bytes)} of memory ·{' '}
+        {maker}, {licence} licence
+      </p>
+      {!entry.fits_disk && added === null && (
+        <p className="small failure">
+          Adding it needs {formatSize(entry.download_bytes + entry.stored_bytes)} of free disk.
+        </p>
+      )}
+    </Offer>
+  );
+}
+
+function Rows({ entries }: { entries: readonly CatalogueEntry[] }): ReactNode {
+  if (entries.length === 0) return null;
+  return (
+    <OfferList>
+      {entries.map((entry) => (
+        <Row key={entry.source} entry={entry} />
+      ))}
+    </OfferList>
+  );
+}
+
+/** "qwen 3.5" finds Qwen3.5, and "gemma4" finds Gemma 4. */
+function matches({ title, maker, source }: CatalogueEntry, search: string): boolean {
+  const plain = (text: string): string => text.toLowerCase().replace(/[\s_-]/g, '');
+  const text = plain([title, maker, source].join('|'));
+  return search.split(/\s+/).every((word) => text.includes(plain(word)));
+}
+
+function Groups({ entries }: { entries: readonly CatalogueEntry[] }): ReactNode {
+  const [showsAll, setShowsAll] = useState(false);
+  const others = entries.filter(({ starter }) => !starter);
+  const starter = entries.filter((entry) => entry.starter);
+  const tooLarge = others.filter(({ fits }) => fits === 'nowhere');
+  const fitting = ['this_pc', 'network'].flatMap((place) =>
+    others.filter(({ fits }) => fits === place).toReversed(),
+  );
+  // The starter's nearest in size are the likeliest other choices, and what the network adds is news.
+  const distance = ({ parameters }: CatalogueEntry): number =>
+    Math.abs(Math.log(parameters / (starter[0]?.parameters ?? 1)));
+  const nearest = fitting
+    .filter(({ fits }) => fits === 'this_pc')
+    .sort((a, b) => distance(a) - distance(b))
+    .slice(0, SHOWN_AT_FIRST - 1);
+  const shown = fitting.filter(
+    (entry) => showsAll || entry.fits === 'network' || nearest.includes(entry),
+  );
+  return (
+    <>
+      <Rows entries={[...starter, ...shown]} />
+      {shown.length < fitting.length && (
+        <div>
+          <button className="quiet" onClick={() => setShowsAll(true)}>
+            Show {fitting.length - shown.length} more that fit
+          </button>
+        </div>
+      )}
+      {tooLarge.length > 0 && (
+        <details>
+          <summary>{counted(tooLarge.length, 'larger model')}, for more memory or more PCs</summary>
+          <div className="row wrap">
+            <button className="quiet" onClick={() => goTo({ screen: 'memory' })}>
+              Change the memory limit
+            </button>
+            <button className="quiet" onClick={() => goTo({ screen: 'network' })}>
+              Pool memory with other PCs
+            </button>
+          </div>
+          <Rows entries={tooLarge} />
+        </details>
+      )}
+    </>
   );
 }
 
 export function Catalogue({ status }: { status: Status }): ReactNode {
-  const [found, setFound] = useState<CatalogueEntry[] | ErrorBody>([]);
-  const capacity = JSON.stringify([
-    status.settings,
-    status.peers.map((peer) => peer.contributing && peer.free_bytes),
-  ]);
-  useEffect(() => {
-    const outdated = new AbortController();
-    const { signal } = outdated;
-    call('catalogue', {}, { signal }).then(setFound, (error: unknown) => {
-      if (!signal.aborted) setFound(asStagecoachError(error).toBody());
-    });
-    return () => outdated.abort();
-  }, [capacity]);
-
-  const columns: Column<CatalogueEntry>[] = [
-    { title: 'Model', cell: ({ name }) => <strong>{name}</strong> },
-    { title: 'Fits', cell: ({ fits }) => FITS[fits] },
-    { title: 'Memory', isNumber: true, cell: (entry) => formatSize(entry.memory_bytes) },
-    { title: 'Download', isNumber: true, cell: (entry) => formatSize(entry.download_bytes) },
-    { title: 'Disk', isNumber: true, cell: (entry) => formatSize(entry.stored_bytes) },
-    {
-      title: 'Add',
-      isNumber: true,
-      isUntitled: true,
-      cell: (entry) => <GetButton entry={entry} status={status} />,
-    },
-  ];
+  const { offers, error } = useCatalogue(status);
+  const [search, setSearch] = useState('');
+  const found = offers?.filter((entry) => matches(entry, search)) ?? [];
+  const field = (
+    <input
+      type="search"
+      aria-label="Search the chat models"
+      placeholder="Search"
+      spellCheck={false}
+      value={search}
+      onChange={({ target }) => setSearch(target.value)}
+    />
+  );
   return (
-    <Card title="Chat models on Hugging Face">
-      {!Array.isArray(found) ? (
-        <ErrorNotice error={found} />
-      ) : (
-        <Table columns={columns} rows={found} whenEmpty="Working out what fits…" />
+    <Card title="Chat models on Hugging Face" actions={field}>
+      {error && <ErrorNotice error={error} />}
+      {!offers && !error && <p className="muted">Working out what fits…</p>}
+      {offers && (search.trim() === '' ? <Groups entries={offers} /> : <Rows entries={found} />)}
+      {offers && found.length === 0 && (
+        <p className="muted">None of these matches. “Add a model” takes any model’s address.</p>
+      )}
+      {offers && (
+        <p className="small muted">
+          Larger models know more, and answer more slowly; people read about 5 tokens a second.{' '}
+          {describeSpeeds(offers)} <strong>Untried</strong> means that Stagecoach has been tested
+          with that kind of model, but not with its real weights.
+        </p>
       )}
     </Card>
   );
 }
 
-export function StarterButton(): ReactNode {
-  const isFetching = useImports(({ tasks }) => tasks.get(STARTER_MODEL)?.phase === 'running');
-  return (
-    <button className="primary" disabled={isFetching} onClick={() => addSource(STARTER_MODEL)}>
-      Get the starter model
-    </button>
+/** The model that suits this PC best, with a button that fetches it. */
+export function Starter({ status }: { status: Status }): ReactNode {
+  const { offers, error, isFresh } = useCatalogue(status);
+  const starter = offers?.find((entry) => entry.starter);
+  // Moving the memory limit during the download must not offer a second starter.
+  const isFetching = useImports(({ tasks }) =>
+    (offers ?? []).some(({ source }) => tasks.get(source)?.phase === 'running'),
   );
-}
-
-export function StarterOffer(): ReactNode {
+  const text = !starter
+    ? (error?.message ?? 'Working out which chat model suits this PC…')
+    : `${starter.title} ${starter.fits === 'this_pc' ? 'is the best chat model that suits this PC' : 'is the smallest chat model, and even that needs a higher memory limit'}: ` +
+      `${formatSize(starter.download_bytes)} from Hugging Face.` +
+      (starter.has_been_run ? '' : ' Stagecoach has not been tested with its real weights.');
   return (
-    <div className="row">
-      <p className="grow muted">{STARTER_DESCRIPTION}</p>
-      <StarterButton />
-    </div>
+    <>
+      <p className="grow heading muted">{text}</p>
+      <button
+        className="primary"
+        disabled={!starter || !isFresh || isFetching}
+        onClick={() => starter && addSource(starter.source, undefined, starter.title)}
+      >
+        Get the starter model
+      </button>
+    </>
   );
 }

@@ -94,7 +94,7 @@ function ImportCard({ importKey, details, state }: ImportCardProperties): ReactN
 }
 
 /** A click moves the cards, so a double click's second could answer or share another import. */
-function ignoreSecondClick(event: MouseEvent): void {
+export function ignoreSecondClick(event: MouseEvent): void {
   if (event.detail < 2) return;
   event.preventDefault();
   event.stopPropagation();

@@ -212,9 +212,9 @@ export function pickModels(key: string, choices: readonly ImportChoice[]): void 
 }
 
 /** Adds a Hugging Face id or URL, or a path on the host. */
-export function addSource(source: string, isPrivate?: boolean): void {
+export function addSource(source: string, isPrivate?: boolean, title = baseNameOf(source)): void {
   const isFromHub = !/^([a-z]:)?[\\/]/i.test(source);
-  void run(source, { title: baseNameOf(source), isFromHub, isPrivate }, (options) =>
+  void run(source, { title, isFromHub, isPrivate }, (options) =>
     addOrAsk(source, { source }, options),
   );
 }

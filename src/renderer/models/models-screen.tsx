@@ -6,7 +6,8 @@ import { Icon } from '../parts/icon.tsx';
 import { Card, Screen } from '../parts/layout.tsx';
 import { withAdaptersAfterBases } from './adapter-cards.tsx';
 import { AddModel } from './add-model.tsx';
-import { Catalogue, StarterOffer } from './catalogue.tsx';
+import { Catalogue, Starter } from './catalogue.tsx';
+import { Discovered } from './discovered.tsx';
 import { AddedList, ImportList } from './import-list.tsx';
 import { addSample } from './imports.ts';
 import { LoadState, ModelFacts, ModelPage, routeOf } from './model-page.tsx';
@@ -37,7 +38,9 @@ function Library({ status }: { status: Status }): ReactNode {
       {!models.some(generatesText) && (
         <>
           <hr />
-          <StarterOffer />
+          <div className="row wrap">
+            <Starter status={status} />
+          </div>
         </>
       )}
     </Card>
@@ -54,6 +57,7 @@ export function ModelsScreen({ status }: { status: Status }): ReactNode {
       <AddedList models={status.models} />
       <AddModel />
       <Library status={status} />
+      <Discovered status={status} />
       <SharedModels status={status} />
       <Catalogue status={status} />
     </Screen>

@@ -131,5 +131,6 @@ export async function importModel(request: ImportRequest, report: Report): Promi
       ? request.source
       : await fingerprintOf(source.files, choice.file).catch(ignore),
     download: source.downloaded?.(),
+    isBase: source.isBase,
   };
 }

@@ -49,6 +49,8 @@ export interface ImportResult {
   /** What the owner should hear about this import, such as files that were passed over. */
   readonly notes?: readonly string[];
   readonly download?: Download;
+  /** Whether the source's adapter is still to be imported, with this as its base. */
+  readonly isBase?: boolean;
   /** Tells its source again: the address on the hub, or a hash of its main file's path, size and time. */
   readonly fingerprint?: string;
   /** Of a shard's tar: its layers as `START-END`, and the hashes of the files that it holds. */

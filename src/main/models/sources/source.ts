@@ -16,6 +16,8 @@ export interface Source extends Origin {
   /** What another program calls the model, and what that program has of it that an import leaves out. */
   readonly name?: string;
   readonly notes?: readonly string[];
+  /** Whether this is only the base of what was named. Opened with a base, the source is its adapter. */
+  readonly isBase?: boolean;
   /** The variant of a GGUF model that its address names. */
   readonly quant?: string;
   /** What was downloaded. Ask only after a successful import. */
@@ -40,7 +42,7 @@ export async function openSource(request: ImportRequest, report: Report): Promis
     const { repository, inside: picked, quant } = hub;
     return { files, picked, quant, parts: [], repository, downloaded: () => files.downloaded() };
   }
-  const opened = openInPlace(source);
+  const opened = openInPlace(source, request.base !== undefined);
   if (!/\.zip$/i.test(source) || !opened.files.has(opened.picked)) return opened;
   const unpacked = path.join(stagingFolder, 'unpacked');
   await unzip(source, unpacked, report);
@@ -48,7 +50,7 @@ export async function openSource(request: ImportRequest, report: Report): Promis
 }
 
 /** A file or folder on this PC. */
-export function openInPlace(source: string): Source {
+export function openInPlace(source: string, hasBase = false): Source {
   const stats = path.isAbsolute(source)
     ? fs.statSync(source, { throwIfNoEntry: false })
     : undefined;
@@ -59,7 +61,8 @@ export function openInPlace(source: string): Source {
       'Check the path, or give an id such as HuggingFaceTB/SmolLM2-135M-Instruct.',
     );
   }
-  if (stats.isFile() && isOllamaManifest(source)) return { ...openOllamaModel(source), parts: [] };
+  if (stats.isFile() && isOllamaManifest(source))
+    return { ...openOllamaModel(source, hasBase), parts: [] };
   const parts = ownPartsOf(source, stats.isFile());
   const root = rootOf(stats.isFile() ? path.dirname(source) : source);
   const picked = path.relative(root, source).replaceAll(path.sep, '/');

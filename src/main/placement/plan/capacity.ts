@@ -13,6 +13,8 @@ export interface RatedDevice {
   readonly type: Device;
   readonly decodeBytesPerS: number;
   readonly prefillBytesPerS: number;
+  /** False while its rate of decoding is a guess. */
+  readonly isMeasured: boolean;
 }
 
 /** What one host can hold of one model, and how fast it is. */

@@ -107,6 +107,12 @@ export class Costs {
     );
   }
 
+  /** The time that one new token spends on a stage, and on its way there and back. */
+  tokenSeconds(host: Capacity, device: RatedDevice, start: number, end: number): number {
+    const readBytes = (this.readBefore[end] ?? NaN) - (this.readBefore[start] ?? NaN);
+    return readBytes / device.decodeBytesPerS + this.travelSeconds(host, start, end) / NEW_TOKENS;
+  }
+
   /** The time for every step to go to a stage and come back. */
   travelSeconds({ peer, rttMs, networkBytesPerS }: Capacity, start: number, end: number): number {
     const tokenBytes = peer === null ? 0 : (this.across[start] ?? 0) + (this.across[end] ?? 0);

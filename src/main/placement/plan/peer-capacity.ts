@@ -68,6 +68,7 @@ export function capacitiesOf(
         type: offer?.type ?? 'cpu',
         decodeBytesPerS: Math.max(rates?.decode_bytes_per_s ?? decode[side], 1) / slowness,
         prefillBytesPerS: Math.max(rates?.prefill_bytes_per_s ?? prefill[side], 1) / slowness,
+        isMeasured: Boolean(rates?.decode_bytes_per_s),
       };
     };
   const [rateOwn, ratePeer] = [rater('own'), rater('peer')];

@@ -46,11 +46,16 @@ const manifestSchema = z.object({
     .nullable(),
 });
 
-/** A manifest, with each layer's kind and the path of its blob. */
+interface Layer {
+  readonly kind: string;
+  /** The path of its file. */
+  readonly blob: string;
+}
+
 interface OllamaModel {
   /** As `ollama list` shows it. */
   readonly name: string;
-  readonly layers: readonly { kind: string; blob: string }[];
+  readonly layers: readonly Layer[];
 }
 
 export function isOllamaManifest(source: string): boolean {
@@ -113,32 +118,43 @@ export interface OllamaSource {
   readonly picked: string;
   readonly name: string;
   readonly notes: readonly string[];
+  readonly isBase: boolean;
 }
 
-/** The GGUF file that a manifest stands for. */
-export function openOllamaModel(manifest: string): OllamaSource {
+/**
+ * The GGUF file that a manifest stands for. If it has an adapter too, that takes the model's name, and is
+ * opened once its base has been added.
+ */
+export function openOllamaModel(manifest: string, hasBase: boolean): OllamaSource {
   const { name, layers } = readManifest(manifest);
-  const ofKind = (wanted: string): string[] =>
-    layers.filter(({ kind }) => kind === wanted).map(({ blob }) => blob);
+  const ofKind = (wanted: string): Layer[] => layers.filter(({ kind }) => kind === wanted);
   const refuse = (what: string, remedy: string): StagecoachError =>
     new StagecoachError('weight_format_unsupported', `Ollama's ${name} ${what}.`, remedy);
-  const [blob, ...further] = ofKind('model');
-  if (blob === undefined || further.length > 0) {
+  const [model, ...further] = ofKind('model');
+  if (!model || further.length > 0) {
     const what =
       layers.length === 0 ? 'has no weights on this PC' : 'is not stored as one GGUF file';
     throw refuse(what, 'Add a GGUF file of it from Hugging Face.');
   }
-  if (ofKind('adapter').length > 0)
-    throw refuse('has an adapter', 'Add the model that it was made from.');
-  if (!attempt(() => fs.statSync(blob).isFile())) {
+  const [adapter, ...others] = ofKind('adapter');
+  if (others.length > 0)
+    throw refuse('has several adapters, and a request runs only one', 'Merge them into one.');
+  for (const { blob } of adapter ? [model, adapter] : [model]) {
+    if (attempt(() => fs.statSync(blob).isFile())) continue;
     const message = `Ollama's ${name} lacks its weights, the file ${blob}.`;
     throw new StagecoachError('file_unreadable', message, `Run "ollama pull ${name}".`);
   }
+  const isBase = adapter !== undefined && !hasBase;
   const picked = `${name.replaceAll('/', '_')}.gguf`;
-  const notes = Object.entries(LEFT_OUT).flatMap(([kind, note]) =>
-    ofKind(kind).length > 0 ? note : [],
-  );
-  return { files: new BlobFile(blob, picked), picked, name, notes };
+  return {
+    files: new BlobFile((isBase ? model : (adapter ?? model)).blob, picked),
+    picked,
+    name: isBase ? `${name}-base` : name,
+    notes: Object.entries(LEFT_OUT).flatMap(([kind, note]) =>
+      ofKind(kind).length > 0 ? note : [],
+    ),
+    isBase,
+  };
 }
 
 /** Where the system's service keeps its models, unless its unit files name another folder. */

@@ -1,60 +1,72 @@
-import { setImmediate } from 'node:timers/promises';
+// What importing a model would make, as far as sizes go. An outline can be planned, but has no files.
 import { create } from '@bufbuild/protobuf';
 import { ModelProtoSchema } from 'onnx-buf';
-import { z } from 'zod';
 import { sum } from '../../shared/lists.ts';
 import { byteCount, elementCount } from '../../shared/tensor.ts';
-import { readJson } from '../home/text-files.ts';
-import { packagePath } from '../programs/installation.ts';
 import { sharedCachesOf } from './cut/shared-caches.ts';
 import { architectureOf, type Architecture } from './families/architecture.ts';
 import { externalTensor, storedIn } from './layers/decoder.ts';
-import type { Graph, Stored, Value } from './layers/graph.ts';
+import type { Found, Graph, Stored, Value } from './layers/graph.ts';
 import {
   MANIFEST_VERSION,
   type ActivationsInfo,
   type Block,
   type LanguageManifest,
-  type Model,
 } from './manifest.ts';
 import { makeNode } from './nodes.ts';
 import { footprintOf, readBytesOf } from './sources/footprint.ts';
+import { keptTypeOf } from './weights/kept.ts';
+import { rowBytesOf } from './weights/source-tensor.ts';
 
-const catalogueSchema = z.array(z.object({ source: z.string(), config: z.unknown() }));
-
-export interface Offer {
-  readonly source: string;
+export interface Outline {
   readonly parameters: number;
-  /** What importing would make, as far as sizes go. It can be planned, but has no files. */
-  readonly model: Model;
+  readonly manifest: LanguageManifest;
 }
 
-let offers: Promise<readonly Offer[]> | undefined;
-
-/** The published checkpoints that the UI suggests. Their outlines are worked out only once. */
-export function readCatalogue(): Promise<readonly Offer[]> {
-  return (offers ??= outlineCatalogue());
+/** A GGUF file, as a repository lists it. */
+export interface PublishedFile {
+  readonly quant: string;
+  readonly bytes: number;
 }
 
-/** Describing all the models at once would stall the host, so its event loop gets a turn between steps. */
-async function outlineCatalogue(): Promise<Offer[]> {
-  const entries = catalogueSchema.parse(readJson(packagePath('resources', 'catalogue.json')));
-  const outlined: Offer[] = [];
-  for (const { source, config } of entries) {
-    const architecture = await setImmediate(architectureOf(config));
-    const manifest = await setImmediate(outlineOf(architecture));
-    const name = source.slice(source.indexOf('/') + 1);
-    outlined.push({
-      source,
-      parameters: sum([...architecture.shapes.values()].map(elementCount)),
-      model: { id: source, name, manifest, isPrivate: false },
-    });
-  }
-  return outlined;
+/** The outline of a checkpoint with the quantisation that it would get, or else of a GGUF file. */
+export function outlineOf(config: unknown, file?: PublishedFile): Outline {
+  const architecture = architectureOf(config);
+  const logits = file
+    ? architecture.describe('none', typesIn(file, architecture))
+    : architecture.describe(architecture.defaultQuantization);
+  const parameters = sum([...architecture.shapes.values()].map(elementCount));
+  return { parameters, manifest: manifestOf(architecture, logits) };
 }
 
-function outlineOf(architecture: Architecture): LanguageManifest {
-  const logits = architecture.describe(architecture.defaultQuantization);
+/**
+ * Types that add up to a file's size. Its name tells only its narrowest type, and each publisher gives
+ * other tensors more bits. Those that every token reads get them first here, so speeds err on the slow side.
+ */
+function typesIn({ quant, bytes }: PublishedFile, architecture: Architecture): Map<string, Found> {
+  // Q4_0 takes as many bits as Q4_K, and suits rows of any width.
+  const narrow = quant === 'MXFP4' ? quant : 'Q4_0';
+  const specs = architecture.describe('none').graph.tensors;
+  const turnOf = (name: string, shape: readonly number[]): number =>
+    shape.length > 2 ? 2 : specs.get(name)?.precision === 'table' ? 1 : 0;
+  const tensors = [...architecture.shapes]
+    .map(([name, shape]) => {
+      const type = keptTypeOf(specs.get(name) ?? { shape }, narrow);
+      return { name, shape, type, count: elementCount(shape), turn: turnOf(name, shape) };
+    })
+    .sort((a, b) => a.turn - b.turn);
+  let spareBytes = bytes - sum(tensors.map(({ type, count }) => rowBytesOf(type ?? 'F32', count)));
+  return new Map(
+    tensors.map(({ name, shape, type, count }): [string, Found] => {
+      const moreBytes = type ? rowBytesOf('Q8_0', count) - rowBytesOf(type, count) : 0;
+      const isWide = type !== undefined && moreBytes / 2 < spareBytes;
+      if (isWide) spareBytes -= moreBytes;
+      return [name, { shape, type: isWide ? 'Q8_0' : type }];
+    }),
+  );
+}
+
+function manifestOf(architecture: Architecture, logits: Value): LanguageManifest {
   const nothing = { hash: '', bytes: 0 };
   return {
     kind: 'language',
@@ -89,7 +101,7 @@ const portsOf = (...values: (Value | undefined)[]): ActivationsInfo[] =>
 /** The blocks that import would cut this graph into. */
 export function outlineBlocks(graph: Graph): Block[] {
   const byName = new Map(storedIn(graph).map((stored) => [stored.name, stored]));
-  // Layers of the same sizes are measured once, which keeps the host's event loop free.
+  // Layers of the same sizes are measured once, since that takes most of the time.
   const measured = new Map<string, Pick<Block, 'read_bytes' | 'footprint'>>();
   const attentions = graph.blocks
     .flatMap(({ nodes }) => nodes)
