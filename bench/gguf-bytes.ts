@@ -1,7 +1,7 @@
 // Writes small GGUF files, for the benchmark of the parsers and for the tests.
 
 const ALIGNMENT = 32;
-const [INT32, FLOAT32, FLAG, TEXT, LIST] = [5, 6, 7, 8, 9];
+const [UINT32, INT32, FLOAT32, FLAG, TEXT, LIST] = [4, 5, 6, 7, 8, 9];
 
 export interface WrittenTensor {
   /** The outermost axis first. */
@@ -32,7 +32,8 @@ function encoded(value: unknown): Buffer[] {
   });
   const head = Array.isArray(value)
     ? [int32(LIST), int32(type), uint64(items.length)]
-    : [int32(type)];
+    : // llama.cpp takes a single whole number only without a sign.
+      [int32(type === INT32 && Number(value) >= 0 ? UINT32 : type)];
   return [...head, ...bodies];
 }
 

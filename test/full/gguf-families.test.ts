@@ -3,14 +3,17 @@
 import path from 'node:path';
 import { afterAll, expect, test } from 'vitest';
 import * as registry from '../../src/main/models/families/registry.ts';
-import { allCheckpoints, meanError } from '../support/family-checks.ts';
+import { allCheckpoints } from '../support/family-checks.ts';
 import { folderWith, newFolder } from '../support/folders.ts';
 import { startHost } from '../support/host.ts';
-import { askLlamaCpp } from '../support/llama-cpp.ts';
+import { askLlamaCpp, errorsOf } from '../support/llama-cpp.ts';
 import { HYBRIDS, seededRandom, tinyCheckpoint, VARIANTS } from '../support/tiny-checkpoint.ts';
 
-/** Both round the activations that meet a quantised matrix, each in its own way. Unrelated models are 1.5 apart. */
-const TOLERANCE = { floats: 2e-4, rounded: 0.06 };
+/**
+ * Both engines round the activations that meet a quantised matrix. So our mean error may be half as large
+ * again as llama.cpp's own, or else `rounded`. Unrelated models are 1.5 apart.
+ */
+const TOLERANCE = { floats: 2e-4, rounded: 0.02 };
 const random = seededRandom(3);
 const TOKENS = Array.from({ length: 96 }, () => Math.floor(256 * random()));
 
@@ -62,6 +65,7 @@ test.for(checkpoints.map((one) => [one.title, one] as const))(
   "%s has llama.cpp's log-probabilities",
   async ([title, checkpoint], context) => {
     const { types = ['F32', 'Q8_0', 'Q4_0'], tolerance = {} } = checkpoint.gguf;
+    const limits = { ...TOLERANCE, ...tolerance };
     const folder = newFolder();
     const shared = {
       checkpoint: folderWith(tinyCheckpoint(checkpoint)),
@@ -75,12 +79,16 @@ test.for(checkpoints.map((one) => [one.title, one] as const))(
     }));
     const results = await askLlamaCpp(context, jobs);
     for (const [index, { type, file }] of jobs.entries()) {
-      await host.call('add', { source: file, name: 'tiny' });
-      const answers = [{ prompt_ids: TOKENS, output_ids: [] }];
-      const error = await meanError(host, 'tiny', { answers, logprobs: results[index].logprobs });
-      if (process.env.SHOW) console.log(title, type, error);
-      const limit = { ...TOLERANCE, ...tolerance }[type === 'F32' ? 'floats' : 'rounded'];
-      expect.soft(error, `${title} as ${type}`).toBeLessThan(limit);
+      const errorsAs = async (quantize?: 'none') => {
+        await host.call('add', { source: file, name: 'tiny', quantize });
+        return errorsOf(host, 'tiny', TOKENS, results[index]);
+      };
+      const unpacked = (await errorsAs('none')).ours;
+      expect.soft(unpacked, `${title} as ${type}, in float32`).toBeLessThan(limits.floats);
+      if (type === 'F32') continue;
+      const { ours, theirs } = await errorsAs();
+      if (process.env.SHOW) console.log(title, type, JSON.stringify({ unpacked, ours, theirs }));
+      expect.soft(ours, `${title} as ${type}`).toBeLessThan(Math.max(1.5 * theirs, limits.rounded));
     }
   },
 );

@@ -4,11 +4,10 @@ import path from 'node:path';
 import { afterAll, beforeEach, expect, test } from 'vitest';
 import { readGgufHeader } from '../../src/main/models/sources/gguf/header.ts';
 import { FolderFiles } from '../../src/main/models/sources/model-files.ts';
-import { meanError } from '../support/family-checks.ts';
 import { newFolder } from '../support/folders.ts';
 import { startHost } from '../support/host.ts';
 import { needsHub, publishedFile, SMOLLM } from '../support/hub-models.ts';
-import { askLlamaCpp } from '../support/llama-cpp.ts';
+import { askLlamaCpp, errorsOf } from '../support/llama-cpp.ts';
 import { storedTokenizer } from '../support/stored-tokenizer.ts';
 
 /**
@@ -76,7 +75,7 @@ test.for(TYPES)(
       pre: 'smollm',
       isPure: type === 'MXFP4',
     };
-    const [{ logprobs }] = await askLlamaCpp(context, [job]);
+    const [reference] = await askLlamaCpp(context, [job]);
     const { tensors } = await readGgufHeader(new FolderFiles(folder), path.basename(file));
     expect(tensors.filter((tensor) => tensor.type === type).length).toBeGreaterThanOrEqual(20);
 
@@ -90,15 +89,14 @@ test.for(TYPES)(
     const reply = await (
       await host.post('/v1/chat/completions', { model, messages, max_tokens: 100 })
     ).json();
-    const answers = [{ prompt_ids: tokens, output_ids: [] }];
-    const error = await meanError(host, model, { answers, logprobs });
-    if (process.env.SHOW) console.log(type, error, JSON.stringify(reply.choices[0]));
+    const { ours, theirs } = await errorsOf(host, model, tokens, reference);
+    if (process.env.SHOW) console.log(type, ours, theirs, JSON.stringify(reply.choices[0]));
     expect(reply.choices[0]).toMatchObject({
       message: { content: expect.stringContaining('Paris') },
       finish_reason: 'stop',
     });
     expect(reply.usage.prompt_tokens).toBe((await idsOf(CHAT)).length);
-    expect(error).toBeLessThan(type === 'F32' ? 1e-3 : 0.1);
+    expect(ours).toBeLessThan(Math.max(1.5 * theirs, type === 'F32' ? 1e-3 : 0.02));
     await host.call('remove', { model });
   },
 );

@@ -84,7 +84,9 @@ test('each rule for splitting words gives the ids that llama.cpp gives', async (
   const jobs = [...PRE_TOKENIZERS].map(([pre, { composes }]) => {
     // Unlike the originals, llama.cpp doesn't normalise, and knows the case of Latin letters only.
     const others = SCRIPTS.map((word) => (composes ? word.normalize() : word));
-    const texts = textsOf(['tekken', 'gpt-4o'].includes(pre) ? LATIN : [...LATIN, ...others]);
+    const texts = textsOf(
+      ['tekken', 'pixtral', 'gpt-4o'].includes(pre) ? LATIN : [...LATIN, ...others],
+    );
     return { pre, texts, file: byteLevel(vocabulary, pre) };
   });
   const results = await askLlamaCpp(context, jobs);

@@ -2,8 +2,11 @@
 import path from 'node:path';
 import type { TestContext } from 'vitest';
 import { installLlamaCpp } from '../../bench/peers/install.ts';
+import { sum } from '../../src/shared/lists.ts';
 import { orSkip } from './available.ts';
+import { meanError } from './family-checks.ts';
 import { folderWith, ROOT } from './folders.ts';
+import type { TestHost } from './host.ts';
 import { referencePython } from './python.ts';
 
 let libraries: Promise<string> | undefined;
@@ -15,5 +18,19 @@ export async function askLlamaCpp(context: TestContext, jobs: object[]) {
   const list = path.join(folderWith({ 'jobs.json': jobs }), 'jobs.json');
   const results = JSON.parse(await referencePython('-B', script, folder, list));
   for (const { error } of results) if (error) throw new Error(error);
-  return results as { logprobs: number[]; ids: number[][] }[];
+  return results as { logprobs: number[]; exact: number[]; ids: number[][] }[];
+}
+
+/** How far a model's log-probabilities, and llama.cpp's own, are on average from the exact ones. */
+export async function errorsOf(
+  host: TestHost,
+  model: string,
+  tokens: number[],
+  { logprobs, exact },
+) {
+  const answers = [{ prompt_ids: tokens, output_ids: [] }];
+  return {
+    ours: await meanError(host, model, { answers, logprobs: exact }),
+    theirs: sum(logprobs.map((value, index) => Math.abs(value - exact[index]))) / exact.length,
+  };
 }

@@ -2,7 +2,8 @@
 
 It prints a list with a result for each job, or with {"error"} where one failed.
 - {"checkpoint", "floats", "pre", "file", "type", "isPure", "tokens"} converts a checkpoint to `floats` unless that
-  exists, quantises that to `file`, and gives {"logprobs"} of each token after the first.
+  exists, quantises that to `file`, and gives {"logprobs"} of each token after the first. {"exact"} are those of
+  the same weights as float32, with which llama.cpp rounds no activations.
 - {"file", "texts"} gives {"ids"} of each text.
 """
 
@@ -44,7 +45,7 @@ def check(succeeded):
 def quantize(source, target, name, is_pure):
     parameters = lib.llama_model_quantize_default_params()
     parameters.ftype = gguf.LlamaFileType["ALL_F32" if name == "F32" else f"MOSTLY_{name}"]
-    parameters.nthread, parameters.pure = 1, is_pure
+    parameters.nthread, parameters.pure, parameters.allow_requantize = 1, is_pure, True
     check(lib.llama_model_quantize(source.encode(), target.encode(), parameters) == 0)
 
 
@@ -94,7 +95,9 @@ def run(job):
     if not Path(job["floats"]).exists():
         converter_for(Path(job["checkpoint"])).write(job["floats"], job.get("pre", "gpt-2"))
     quantize(job["floats"], job["file"], job["type"], job.get("isPure", False))
-    return {"logprobs": logprobs_of(job["file"], job["tokens"])}
+    unpacked = job["floats"] + ".unpacked"
+    quantize(job["file"], unpacked, "F32", True)
+    return {"logprobs": logprobs_of(job["file"], job["tokens"]), "exact": logprobs_of(unpacked, job["tokens"])}
 
 
 def attempt(job):

@@ -58,14 +58,14 @@ const RULES: [names: string[], PreTokenizer][] = [
     { steps: [{ type: 'Digits', individual_digits: true }, byteLevel(true)] },
   ],
   [
-    ['llama-bpe', 'llama3', 'llama-v3', 'pixtral', 'lfm2'],
+    ['llama-bpe', 'llama3', 'llama-v3', 'lfm2'],
     { steps: byLetters(3), ignoresMerges: true, addsBos: true },
   ],
   [['smaug-bpe'], { steps: byLetters(3), ignoresMerges: true }],
   [['dbrx'], { steps: byLetters(3) }],
   [['qwen2', 'deepseek-r1-qwen'], { steps: byLetters(1), composes: true }],
   [['qwen35'], { steps: byLetters(1, raw`\p{L}\p{M}`), composes: true }],
-  [['tekken'], { steps: byCase(1), ignoresMerges: true, addsBos: true }],
+  [['tekken', 'pixtral'], { steps: byCase(1), ignoresMerges: true, addsBos: true }],
   [['gpt-4o'], { steps: byCase(3, `${CONTRACTION}?`), ignoresMerges: true }],
 ];
 
