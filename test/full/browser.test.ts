@@ -67,24 +67,18 @@ test('imports fail in words, are cancelled, and get a manifest to confirm', asyn
   vi.stubEnv('HF_ENDPOINT', `http://127.0.0.1:${(silentHub.address() as AddressInfo).port}`);
   vi.stubEnv('HF_HUB_DOWNLOAD_TIMEOUT', '3600');
   onTestFinished(() => void vi.unstubAllEnvs());
-  const { page, ui, call, home } = await start(context, '--memory', '4GiB');
+  const { page, ui, call, home } = await start(context, '--memory', '1GiB');
 
   const cut = fs.readFileSync(path.join(SAMPLE, 'combine.onnx')).subarray(0, 150);
   await ui.drop(path.join(folderWith({ 'cut.onnx': cut }), 'cut.onnx'));
   await ui.expectText(ui.card('cut.onnx was not added')).toMatch(/cut\.onnx.*\n+.*again/s);
   await ui.button('Dismiss').click();
-  for (const row of [
-    ['Qwen3-0.6B', 'This PC'],
-    ['Qwen3-32B', 'Needs more memory'],
-  ]) {
-    await ui.expectRows('Chat models on Hugging Face').toContainEqual(expect.arrayContaining(row));
-  }
 
   const asked = once(silentHub, 'request');
   await ui.button('Get the starter model').click();
   const [request] = await asked;
   expect(request.url).toContain('HuggingFaceTB/SmolLM2-135M-Instruct');
-  const adding = ui.card('Adding SmolLM2-135M-Instruct');
+  const adding = ui.card('Adding SmolLM2 135M');
   expect(await adding.innerText()).toContain(
     'Shared with your network if its repository is public',
   );

@@ -37,7 +37,7 @@ test('empty', async () => {
   await shoot('empty-shortcuts');
   await ui.answer('Close');
   await ui.open('Models');
-  await ui.expectRows('Chat models on Hugging Face').not.toEqual([]);
+  await page.getByText('Best for this PC').waitFor();
   await shoot('empty-catalogue', ui.card('Chat models on Hugging Face'));
 });
 
@@ -256,7 +256,8 @@ test('failing', async () => {
 });
 
 test('with the starter model', async () => {
-  const { ui, page, shoot } = await start('--stages', '3');
+  // With more memory, the starter would be a model of gigabytes.
+  const { ui, page, shoot } = await start('--stages', '3', '--memory', '1200m');
   await ui.resultRow();
   await ui.button('Get the starter model').click();
   await page.getByText(/ of [\d.]+ MiB/).waitFor();
@@ -273,6 +274,9 @@ test('with the starter model', async () => {
     await ui.open(screen);
     await shoot(`starter-${screen.toLowerCase()}`);
   }
-  await page.getByRole('button', { name: /^SmolLM2/ }).click();
+  await page
+    .getByRole('button', { name: /^SmolLM2/ })
+    .first()
+    .click();
   await shoot('starter-model');
 });

@@ -88,7 +88,7 @@ async function firstStart(ui: Ui, home: string) {
 async function dropAndRun(ui: Ui, home: string) {
   const { page } = ui;
   await ui.open('Models');
-  await ui.expectRows('Chat models on Hugging Face').not.toEqual([]);
+  await page.getByText('Best for this PC').waitFor();
   await ui.audit();
   await ui.drop(twoFilters());
   await ui.heading('twice').waitFor();
