@@ -34,13 +34,18 @@ EXPORT void share_out(const Threads *threads, size_t count, Task *task, const vo
 
 #include "low-rank.h"
 
+/** Of a float, or of a level as products multiply it. */
 INLINE size_t bits_of(Format format) {
-  return format == FLOAT_32 ? 32 : (size_t)2 << format;
+  if (!has_levels(format)) return format == FLOAT_32 ? 32 : 16;
+  if (!is_tiled(format)) return (size_t)2 << format;
+  Packing levels = LAYOUTS[format].levels;
+  return !LAYOUTS[format].table ? levels.low_bits + levels.high_bits : levels.zero == 128 ? 8 : 5;
 }
 
 /** A weight is `scale * (level - zero point)`. A group of a column shares those two. */
 typedef struct {
-  /** `[columns][groups][group_size]` levels, from each byte's low bits up. Or float32 weights. */
+  /** `[columns][groups][group_size]` levels, from each byte's low bits up. Or float32 weights;
+      or tiles, which hold all but the bias. */
   const uint8_t *levels;
   /** `[columns][groups]`. */
   const float *scales;
@@ -98,11 +103,25 @@ INLINE size_t groups_of(const Linear *linear) {
 
 /** The bytes of one column's levels, and of its packed zero points. */
 INLINE size_t level_bytes_of(const Linear *linear) {
+  const Layout *layout = &LAYOUTS[linear->format];
+  if (is_tiled(linear->format))
+    return linear->depth / layout->weights * block_bytes(*layout) / TILE_COLUMNS;
   size_t bits = bits_of(linear->format);
   return (bits == 32 ? linear->depth : groups_of(linear) * linear->group_size) * bits / 8;
 }
 INLINE size_t zero_point_bytes_of(const Linear *linear) {
   return divide_up(groups_of(linear) * bits_of(linear->format), 8);
+}
+
+/** The bytes of a matrix's `levels`. */
+INLINE size_t matrix_bytes_of(const Linear *linear) {
+  size_t step = is_tiled(linear->format) ? TILE_COLUMNS : 1;
+  return divide_up(linear->columns, step) * step * level_bytes_of(linear);
+}
+
+/** The `group_size` of a format that leaves no choice. Floats have no groups, so any will do. */
+INLINE size_t group_size_of(Format format) {
+  return has_levels(format) ? LAYOUTS[format].group_size : LEAST_GROUP;
 }
 
 /** One group of one row of `x`, rounded to int8. */
@@ -120,11 +139,11 @@ typedef struct {
   int8_t *levels;
   /** `[groups][rows]`. */
   RoundedGroup *groups;
-  /** `[rows][depth]`. With float32 weights, this takes the place of the other two. */
+  /** `[rows][depth]`. With weights that are floats, this takes the place of the other two. */
   float *floats;
 } Activations;
 
-/** Some neighbouring columns of a matrix. */
+/** Some neighbouring columns of a matrix. With tiles, they start at a tile's first. */
 typedef struct {
   const Matrix *matrix;
   size_t first, count;

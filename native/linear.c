@@ -6,7 +6,7 @@
 enum {
   /** With fewer tasks than this for each, some threads would wait long for the last one. */
   TASKS_OF_THREAD = 6,
-  LEAST_COLUMNS = 16,
+  LEAST_COLUMNS = TILE_COLUMNS,
   /** Preparing fewer values than this takes less time than calling another thread. */
   TASK_VALUES = 8192,
   /** With fewer rows than this, unpacking a panel would take a large share of a task's time. */
@@ -68,7 +68,7 @@ static void multiply(const void *data, size_t index, size_t next) {
 bool run_linear(const InstructionSet *set, const Threads *threads, const Linear *linear) {
   size_t rows = linear->rows;
   if (rows == 0) return true;
-  bool is_float = linear->format == FLOAT_32;
+  bool is_float = !has_levels(linear->format);
   size_t level_bytes = is_float ? 0 : divide_up(linear->depth, CHUNK) * rows * CHUNK;
   size_t other_bytes =
       rows * (is_float ? linear->depth * sizeof(float) : groups_of(linear) * sizeof(RoundedGroup));

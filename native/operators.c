@@ -24,32 +24,45 @@ enum {
 /** A matrix's five inputs. A float32 matrix takes the place of the scales. */
 enum { LEVELS, SCALES, ZERO_POINTS, FLOAT_ZERO_POINTS, BIAS };
 
+bool set_format(Linear *linear, size_t tiled, size_t bits, size_t group_size) {
+  Format format = BITS_2;
+  while (format <= FLOAT_32 && bits_of(format) != bits) format++;
+  if (tiled ? !is_within(tiled, FLOAT_16, FORMAT_COUNT - 1) : is_tiled(format)) return false;
+  linear->format = tiled ? (Format)tiled : format;
+  linear->group_size = linear->format < FLOAT_32 ? group_size : group_size_of(linear->format);
+  return is_within(linear->depth, 1, MOST_SIZE) && is_within(linear->columns, 1, MOST_SIZE) &&
+         is_within(linear->group_size, LEAST_GROUP, MOST_GROUP) &&
+         __builtin_popcountll(linear->group_size) == 1 &&
+         (!tiled || linear->depth % LAYOUTS[tiled].weights == 0);
+}
+
 static bool read_linear(const OrtKernelInfo *info, Node *node) {
-  size_t bits = size_attribute(info, "bits"), size = size_attribute(info, "block_size");
   Linear *linear = &node->linear;
-  while (linear->format <= FLOAT_32 && bits_of(linear->format) != bits) linear->format++;
   linear->depth = size_attribute(info, "K");
   linear->columns = size_attribute(info, "N");
-  linear->group_size = linear->format == FLOAT_32 ? LEAST_GROUP : size;
   linear->epsilon = float_attribute(info, "epsilon");
   linear->rounds = size_attribute(info, "rounds") != 0;
   node->adapted_weights = size_attribute(info, "adapted_weights");
   node->adapted_gate = size_attribute(info, "adapted_gate");
   size_t activation = size_attribute(info, "activation");
   linear->activation = (Activation)activation;
-  return activation < ACTIVATION_COUNT && linear->format <= FLOAT_32 &&
-         is_within(linear->depth, 1, MOST_SIZE) && is_within(linear->columns, 1, MOST_SIZE) &&
-         is_within(linear->group_size, LEAST_GROUP, MOST_GROUP) &&
-         __builtin_popcountll(linear->group_size) == 1;
+  return activation < ACTIVATION_COUNT &&
+         set_format(linear, size_attribute(info, "format"), size_attribute(info, "bits"),
+                    size_attribute(info, "block_size"));
 }
 
 static bool read_matrix(const Linear *linear, const Input *own, Matrix *matrix) {
   size_t columns = linear->columns, scale_bytes = columns * groups_of(linear) * sizeof(float);
+  if (is_tiled(linear->format)) {
+    *matrix = (Matrix){.levels = own[LEVELS].data, .bias = own[BIAS].data};
+    return has_bytes(own[LEVELS], matrix_bytes_of(linear)) &&
+           may_have_bytes(own[BIAS], columns * sizeof(float));
+  }
   bool is_float = linear->format == FLOAT_32;
   Input levels = own[is_float ? SCALES : LEVELS];
   *matrix = (Matrix){levels.data, own[SCALES].data, own[ZERO_POINTS].data,
                      own[FLOAT_ZERO_POINTS].data, own[BIAS].data};
-  return has_bytes(levels, columns * level_bytes_of(linear)) &&
+  return has_bytes(levels, matrix_bytes_of(linear)) &&
          (is_float || has_bytes(own[SCALES], scale_bytes)) &&
          may_have_bytes(own[ZERO_POINTS], columns * zero_point_bytes_of(linear)) &&
          may_have_bytes(own[FLOAT_ZERO_POINTS], scale_bytes) &&
@@ -64,8 +77,9 @@ static OrtStatus *run_linear_node(const Node *node, Run *run) {
   linear.input = inputs[X].data;
   linear.norm_weight = inputs[NORM_WEIGHT].data;
   linear.residual = inputs[RESIDUAL].data;
+  bool is_gated = inputs[GATE + LEVELS].data || inputs[GATE + SCALES].data;
   REQUIRE(read_matrix(&linear, inputs + WEIGHTS, &linear.weights) &&
-              (!inputs[GATE + SCALES].data || read_matrix(&linear, inputs + GATE, &linear.gate)) &&
+              (!is_gated || read_matrix(&linear, inputs + GATE, &linear.gate)) &&
               may_have_bytes(inputs[NORM_WEIGHT], linear.depth * sizeof(float)),
           "A weight does not have the size that the node's attributes call for.");
   TRY(make_output(run, linear.columns, &linear.output));
@@ -75,6 +89,26 @@ static OrtStatus *run_linear_node(const Node *node, Run *run) {
     return run_with_updates(node, run, &linear, inputs[UPDATE_POOL], inputs[UPDATE_TABLE]);
   REQUIRE(run_linear(chosen_set, &run->threads, &linear),
           "Failed to allocate memory for the activations.");
+  return NULL;
+}
+
+// Lookup. Its attributes are a Linear's, and it returns some of that matrix's columns.
+
+enum { IDS, TILES };
+
+static OrtStatus *run_lookup_node(const Node *node, Run *run) {
+  const Linear *table = &node->linear;
+  const int64_t *ids = run->inputs[IDS].data;
+  REQUIRE(is_tiled(table->format) && has_bytes(run->inputs[TILES], matrix_bytes_of(table)),
+          "The table does not have the size that the node's attributes call for.");
+  REQUIRE(run->rank++ < MOST_RANK, "The ids have too many axes.");
+  float *output;
+  TRY(make_output(run, table->depth, &output));
+  for (size_t at = 0; at < run->inputs[IDS].bytes / sizeof *ids; at++) {
+    REQUIRE((uint64_t)ids[at] < table->columns, "An id is outside the table.");
+    read_tiled_row(run->inputs[TILES].data, table->format, (size_t)ids[at], table->depth,
+                   output + at * table->depth);
+  }
   return NULL;
 }
 
@@ -371,6 +405,7 @@ static ONNXTensorElementDataType input_type(const OrtCustomOp *op, size_t index)
   char letter = ((const Operator *)op)->inputs[index];
   return letter == 'u'   ? ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8
          : letter == 'i' ? ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32
+         : letter == 'l' ? ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64
          : letter == 'h' ? ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16
                          : ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT;
 }
@@ -400,6 +435,7 @@ static OrtCustomOpInputOutputCharacteristic characteristic(const OrtCustomOp *op
 
 static const Operator OPERATORS[] = {
     {CALLBACKS, "Linear", "fffufuffufuffui", read_linear, run_linear_node},
+    {CALLBACKS, "Lookup", "lu", read_linear, run_lookup_node},
     {CALLBACKS, "RmsNorm", "ff", read_norm, run_norm_node},
     {CALLBACKS, "Round", "f", NULL, run_round_node},
     {CALLBACKS, "Attention", "fffhifff", read_attention, run_attention_node},

@@ -55,10 +55,6 @@ INLINE void read_six_bit_pairs(const uint8_t *in, uint8_t *factors) {
   }
 }
 
-INLINE size_t source_bytes(Format format) {
-  return block_bytes(LAYOUTS[format]) / TILE_COLUMNS - (format == IQ4_XS ? 2 : 0);
-}
-
 /** The formats with factors subtract their offsets, and tiles add them. */
 enum { HALF_SIGN = 0x8000 };
 

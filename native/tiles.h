@@ -151,6 +151,11 @@ INLINE size_t byte_of(Packing packing, size_t index) {
 
 // native/repack.c. A source's rows are as in a GGUF file.
 
+/** Of one row's block. */
+INLINE size_t source_bytes(Format format) {
+  return block_bytes(LAYOUTS[format]) / TILE_COLUMNS - (format == IQ4_XS ? 2 : 0);
+}
+
 /** False if a weight would be NaN or infinite. Missing rows of the last tile become zeros. */
 EXPORT bool stagecoach_tile(const uint8_t *source, Format format, uint32_t rows, uint32_t width,
                             uint8_t *tiles);

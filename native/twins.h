@@ -30,16 +30,97 @@ static inline int plain_level(const uint8_t *packed, size_t index, size_t bits) 
   return packed[index * bits / 8] >> (index * bits % 8) & ((1 << bits) - 1);
 }
 
+/** What a column's weights in one group share. A weight is `scale * (level - zero) + offset`. */
+typedef struct {
+  float scale, offset;
+  int zero;
+  uint8_t levels[MOST_GROUP];
+} PlainGroup;
+
+static inline PlainGroup plain_group(const Linear *linear, const Matrix *matrix, size_t column,
+                                     size_t index) {
+  size_t bits = bits_of(linear->format), groups = groups_of(linear), size = linear->group_size;
+  PlainGroup group = {.scale = matrix->scales[column * groups + index], .zero = 1 << (bits - 1)};
+  float zero = (float)group.zero;
+  if (matrix->zero_points)
+    zero =
+        (float)plain_level(matrix->zero_points + column * zero_point_bytes_of(linear), index, bits);
+  else if (matrix->float_zero_points)
+    zero = matrix->float_zero_points[column * groups + index];
+  group.offset = ((float)group.zero - zero) * group.scale;
+  const uint8_t *levels = matrix->levels + column * level_bytes_of(linear);
+  for (size_t at = 0; at < size; at++)
+    group.levels[at] = (uint8_t)plain_level(levels, index * size + at, bits);
+  return group;
+}
+
+/** One of the `count` numbers that a column of a tile has in some lines. */
+static inline int plain_number(Packing packing, const uint8_t *lines, size_t count, size_t lane,
+                               size_t index) {
+  size_t low = packing.low_bits, high = packing.high_bits, in_word = 32 / low, in_byte = 8 / low;
+  const uint8_t *words = lines + 4 * lane;
+  int number = plain_level(words + index / in_word * LINE_BYTES, index % in_word, low);
+  if (high == 0) return number;
+  size_t step = index / in_word * in_byte + index % in_byte, byte = index % in_word / in_byte;
+  words += (count / in_word + step * high / 8) * LINE_BYTES;
+  return number | plain_level(words + byte, step % (8 / high), high) << low;
+}
+
+static inline const uint8_t *plain_block(const Linear *linear, const Matrix *matrix, size_t column,
+                                         size_t at) {
+  Layout layout = LAYOUTS[linear->format];
+  size_t block = (column / TILE_COLUMNS * linear->depth + at) / layout.weights;
+  return matrix->levels + block * block_bytes(layout);
+}
+
+static inline float plain_scale(Format format, const uint8_t *scales, size_t lane) {
+  if (LAYOUTS[format].has_exponents) return scales[lane] ? ldexpf(1, scales[lane] - 128) : 0;
+  uint16_t bits = (uint16_t)(scales[2 * lane] | scales[2 * lane + 1] << 8);
+  return format == BFLOAT_16 ? __builtin_bit_cast(float, (uint32_t)bits << 16)
+                             : (float)__builtin_bit_cast(_Float16, bits);
+}
+
+static inline PlainGroup plain_tiled_group(const Linear *linear, const Matrix *matrix,
+                                           size_t column, size_t index) {
+  Layout layout = LAYOUTS[linear->format];
+  size_t lane = column % TILE_COLUMNS, own = index % groups_in(layout), size = layout.group_size;
+  const uint8_t *block = plain_block(linear, matrix, column, index * size);
+  PlainGroup group = {plain_scale(linear->format, block, lane), 0, layout.levels.zero, {0}};
+  if (layout.has_offsets)
+    group.offset = plain_scale(linear->format, block + offsets_start(layout), lane);
+  if (layout.factors.low_bits > 0) {
+    const uint8_t *lines = block + factors_start(layout);
+    size_t count = factors_in(layout);
+    group.scale *=
+        (float)(plain_number(layout.factors, lines, count, lane, own) - layout.factors.zero);
+    if (layout.has_offsets)
+      group.offset *= (float)plain_number(layout.factors, lines, count, lane, count / 2 + own);
+  }
+  const uint8_t *lines = block + levels_start(layout);
+  for (size_t at = 0; at < size; at++) {
+    int number = plain_number(layout.levels, lines, layout.weights, lane, own * size + at);
+    group.levels[at] = layout.table ? layout.table[number] : (uint8_t)number;
+  }
+  return group;
+}
+
 /** One row of `x` times one column of a matrix. */
 static inline float plain_product(const Linear *linear, const Matrix *matrix, const float *x,
                                   size_t column) {
-  const uint8_t *levels = matrix->levels + column * level_bytes_of(linear);
-  if (linear->format == FLOAT_32) return plain_dot(x, (const float *)levels, linear->depth);
-  size_t bits = bits_of(linear->format), groups = groups_of(linear);
-  int middle = 1 << (bits - 1);
+  if (linear->format == FLOAT_32)
+    return plain_dot(x, (const float *)matrix->levels + column * linear->depth, linear->depth);
   float total = 0;
-  for (size_t group = 0; group < groups; group++) {
-    size_t start = group * linear->group_size;
+  if (!has_levels(linear->format)) {
+    for (size_t at = 0; at < linear->depth; at++) {
+      const uint8_t *block = plain_block(linear, matrix, column, at);
+      total = fmaf(plain_scale(linear->format, block, column % TILE_COLUMNS), x[at], total);
+    }
+    return total;
+  }
+  for (size_t index = 0; index < groups_of(linear); index++) {
+    PlainGroup group =
+        (is_tiled(linear->format) ? plain_tiled_group : plain_group)(linear, matrix, column, index);
+    size_t start = index * linear->group_size;
     size_t end = least(start + linear->group_size, linear->depth);
     float most = 0;
     for (size_t at = start; at < end; at++) {
@@ -50,17 +131,10 @@ static inline float plain_product(const Linear *linear, const Matrix *matrix, co
     int dot = 0, sum = 0;
     for (size_t at = start; at < end; at++) {
       int rounded = (int)rintf(x[at] * inverse);
-      dot += rounded * (plain_level(levels, at, bits) - middle);
+      dot += rounded * (group.levels[at - start] - group.zero);
       sum += rounded;
     }
-    float scale = matrix->scales[column * groups + group], zero = (float)middle;
-    if (matrix->zero_points)
-      zero = (float)plain_level(matrix->zero_points + column * zero_point_bytes_of(linear), group,
-                                bits);
-    else if (matrix->float_zero_points)
-      zero = matrix->float_zero_points[column * groups + group];
-    float offset = ((float)middle - zero) * scale;
-    total = fmaf(fmaf((float)dot, scale, offset * (float)sum), most / 127, total);
+    total = fmaf(fmaf((float)dot, group.scale, group.offset * (float)sum), most / 127, total);
   }
   return total;
 }

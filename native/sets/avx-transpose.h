@@ -34,6 +34,10 @@ INLINE void transpose_quarters(const Ints in[2], Ints *out, size_t step) {
   out[step] = (Ints)_mm256_permute2x128_si256((__m256i)in[0], (__m256i)in[1], 0x31);
 }
 
+INLINE Words look_up(Bytes16 table, Words places) {
+  return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)table), (__m256i)places);
+}
+
 INLINE Ints add_pairs(Ints a, Ints b, size_t bits) {
   // The sums of 4-bit levels fit in 16 bits, which saves a shuffle.
   if (bits == 4)

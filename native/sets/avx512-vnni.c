@@ -43,6 +43,10 @@ INLINE void transpose(const uint8_t *bytes, size_t stride, Words words[UNIT_WORD
       transpose_quarters(fours[word], (Ints *)words + word, 4);
 }
 
+INLINE Words look_up(Bytes16 table, Words places) {
+  return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4((__m128i)table), (__m512i)places);
+}
+
 INLINE Ints add_pairs(Ints a, Ints b, size_t bits) {
   // The sums of 4-bit levels fit in 16 bits, which saves a shuffle.
   if (bits == 4)

@@ -51,6 +51,11 @@ INLINE void transpose(const uint8_t *bytes, size_t stride, Words words[UNIT_WORD
       (Words)join(out[0][word], out[1][word]);
 }
 
+INLINE Words look_up(Bytes16 table, Words places) {
+  return (Words)join((int32x4_t)vqtbl1q_s8((int8x16_t)table, (uint8x16_t)places.lo),
+                     (int32x4_t)vqtbl1q_s8((int8x16_t)table, (uint8x16_t)places.hi));
+}
+
 INLINE Ints widen(Ints sums) {
   return sums;
 }

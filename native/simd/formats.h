@@ -5,6 +5,7 @@
 #include "few-rows.h"
 #include "many-rows.h"
 #include "one-row.h"
+#include "tiled.h"
 
 static void unpack_2_bits(const Product *product, size_t start, Panel *panel) {
   unpack_panel(product, 2, start, panel);
@@ -56,6 +57,25 @@ static void multiply_floats(const Product *product, Sums *out) {
   }
 }
 
+static void multiply_float16(const Product *product, Sums *out) {
+  multiply_halves(product, FLOAT_16, out);
+}
+
+static void multiply_bfloat16(const Product *product, Sums *out) {
+  multiply_halves(product, BFLOAT_16, out);
+}
+
+#define TILED_KERNELS(format) \
+  static void unpack_##format(const Product *product, size_t start, Panel *panel) { \
+    unpack_tiles(product, format, start, panel); \
+  } \
+  static void few_of_##format(const Product *product, Sums *out) { \
+    multiply_any_tiles(product, format, out); \
+  }
+BLOCK_FORMATS(TILED_KERNELS)
+
+#define TILED_ROW(format) [format] = {unpack_##format, few_of_##format, FEW_ROWS, 0},
+
 static const struct {
   UnpackPanel *unpack;
   /** Multiplies without a panel: up to this many rows, in groups of at least this size. */
@@ -66,7 +86,9 @@ static const struct {
     [BITS_4] = {unpack_4_bits, few_of_4_bits, FEW_ROWS, 8 * RUN_WORDS},
     [BITS_8] = {unpack_8_bits, few_of_8_bits, FEW_ROWS, 4 * RUN_WORDS},
     [FLOAT_32] = {NULL, multiply_floats, PANEL_ROWS, 0},
-};
+    [FLOAT_16] = {NULL, multiply_float16, PANEL_ROWS, 0},
+    [BFLOAT_16] = {NULL, multiply_bfloat16, PANEL_ROWS, 0},
+    BLOCK_FORMATS(TILED_ROW)};
 
 static void multiply(const Product *product, Sums *out) {
   const Linear *linear = product->linear;

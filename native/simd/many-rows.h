@@ -12,6 +12,15 @@ typedef struct {
   Scales scales[PANEL_VECTORS][SCALE_GROUPS];
 } Panel;
 
+/** Puts two steps of a vector into a panel. The first is an even one. */
+INLINE void set_steps(Panel *panel, size_t step, size_t vector, Words two[2]) {
+#ifdef HAS_OWN_PANEL_ORDER
+  order_steps(two);
+#endif
+  panel->levels[step][vector] = two[0];
+  panel->levels[step + 1][vector] = two[1];
+}
+
 /** Fills a panel with the chunk that starts at `start`. The last chunk's scales are still in it. */
 INLINE void unpack_panel(const Product *product, size_t bits, size_t start, Panel *panel) {
   const Linear *linear = product->linear;
@@ -30,11 +39,7 @@ INLINE void unpack_panel(const Product *product, size_t bits, size_t start, Pane
       UNROLL for (size_t step = 0; step < UNIT_WORDS * parts; step += 2) {
         Words two[2] = {part_of(words[step / parts], bits, step % parts),
                         part_of(words[(step + 1) / parts], bits, (step + 1) % parts)};
-#ifdef HAS_OWN_PANEL_ORDER
-        order_steps(two);
-#endif
-        panel->levels[offset / 4 * parts + step][vector] = two[0];
-        panel->levels[offset / 4 * parts + step + 1][vector] = two[1];
+        set_steps(panel, offset / 4 * parts + step, vector, two);
       }
     }
   }
@@ -108,6 +113,11 @@ INLINE void multiply_tile(const Tile *given, size_t rows, size_t bits, size_t ru
   }
 }
 
+/** How many of a group's steps can be summed in 16 bits. */
+INLINE size_t narrow_steps(size_t bits, size_t group_steps) {
+  return least(bits <= 4 ? 8 : bits == 5 ? 4 : 2, group_steps);
+}
+
 /** Compiles a tile for each number of rows, and for each kind of dot product that the set has. */
 __attribute__((noinline)) static void multiply_any_tile(const Tile *tile, size_t count,
                                                         size_t bits) {
@@ -115,10 +125,12 @@ __attribute__((noinline)) static void multiply_any_tile(const Tile *tile, size_t
     if (count != rows) continue;
     if (!HAS_NARROW_SUMS || bits == 8)
       multiply_tile(tile, rows, 8, 4);
-    else if (tile->group_steps >= 8)
+    else if (narrow_steps(bits, tile->group_steps) == 8)
       multiply_tile(tile, rows, 4, 8);
-    else
+    else if (narrow_steps(bits, tile->group_steps) == 4)
       multiply_tile(tile, rows, 4, 4);
+    else
+      multiply_tile(tile, rows, 4, 2);
   }
 }
 
@@ -146,7 +158,7 @@ static void multiply_many(const Product *product, UnpackPanel *unpack, Sums *out
         .groups = least(CHUNK / size, groups - group),
         .group_steps = size / 4,
         .all_rows = linear->rows,
-        .with_offsets = has_offsets(product->columns.matrix),
+        .with_offsets = has_offsets(product->columns.matrix) || LAYOUTS[linear->format].has_offsets,
     };
     for (size_t row = 0; row < rows; row += tile_rows) {
       size_t own = product->first_row + row;

@@ -1,7 +1,7 @@
 // What happens to a row before and after a matrix product.
 #pragma once
 
-#include "vectors.h"
+#include "weights.h"
 
 /** What an RMS norm multiplies a row by. */
 INLINE float norm_factor(const float *row, size_t width, float epsilon) {
@@ -40,7 +40,7 @@ INLINE Bytes16 in_order_of(size_t bits, Bytes16 x) {
 }
 
 /** Rounds a group so that its largest value becomes ±127. A NaN or an infinity spoils its scale. */
-INLINE RoundedGroup round_group(const float *values, size_t size, size_t bits, int8_t *levels) {
+INLINE RoundedGroup round_group(const float *values, size_t size, size_t bits, int32_t zero, int8_t *levels) {
   // As integers, the bits of positive floats have the same order, and NaN is the largest.
   Ints16 largest = 0;
   for (size_t at = 0; at < size; at += 16)
@@ -54,14 +54,13 @@ INLINE RoundedGroup round_group(const float *values, size_t size, size_t bits, i
     STORE(levels + at, in_order_of(bits, rounded));
   }
   int32_t sum = __builtin_reduce_add(sums);
-  int32_t middle = bits == 8 && HAS_SIGNED_BYTES ? 0 : 1 << (bits - 1);
-  return (RoundedGroup){most / 127.0f, (float)sum, -middle * sum};
+  return (RoundedGroup){most / 127.0f, (float)sum, -zero * sum};
 }
 
 static void prepare_row(const Linear *linear, const Activations *activations, size_t row) {
-  size_t depth = linear->depth, size = linear->group_size, bits = bits_of(linear->format);
+  size_t depth = linear->depth, size = linear->group_size;
   const float *input = linear->input + row * depth, *weight = linear->norm_weight;
-  if (linear->format == FLOAT_32) {
+  if (!has_levels(linear->format)) {
     float *out = activations->floats + row * depth;
     if (weight)
       normalize(input, weight, depth, linear->epsilon, out);
@@ -70,6 +69,9 @@ static void prepare_row(const Linear *linear, const Activations *activations, si
     return;
   }
   float factor = weight ? norm_factor(input, depth, linear->epsilon) : 1;
+  const Format format = linear->format;
+  const size_t bits = is_tiled(format) ? LAYOUTS[format].levels.low_bits : bits_of(format);
+  const int32_t zero = zero_of(format);
   RoundedGroup *group = activations->groups + row;
   for (size_t start = 0; start < depth; start += size, group += linear->rows) {
     _Alignas(64) float copy[MOST_GROUP];
@@ -80,7 +82,7 @@ static void prepare_row(const Linear *linear, const Activations *activations, si
       STORE(copy + (at - start), values);
     }
     int8_t *chunk = activations->levels + (start / CHUNK * linear->rows + row) * CHUNK;
-    *group = round_group(needs_copy ? copy : input + start, size, bits, chunk + start % CHUNK);
+    *group = round_group(needs_copy ? copy : input + start, size, bits, zero, chunk + start % CHUNK);
   }
 }
 

@@ -10,6 +10,7 @@
 //
 //   transpose(bytes, stride, words)   lane i of words[w] = the word at bytes + i * stride + 4 * w
 //   dot(sums, levels, bits, x)        adds to each lane its four levels times the four bytes at x
+//   look_up(table, places)            each byte's entry in a table of sixteen
 //   widen(sums)                       narrow sums, as 32 bits
 //
 // With HAS_ONE_ROW, a unit is one register, and it also defines these for one-row.h. A quarter is

@@ -14,6 +14,8 @@ extern const InstructionSet *sets[];
 void check_sharing(size_t number);
 void check_linear(size_t number);
 void check_updates(size_t number);
+void check_tiled_linear(size_t number);
+void check_repack(size_t number);
 void check_round(size_t number);
 void check_attention(size_t number);
 void check_convolution(size_t number);

@@ -32,11 +32,34 @@ static uint8_t *draw_levels(size_t columns, size_t column_bytes) {
   return bytes;
 }
 
+/** Any levels and factors, with scales of the sizes that models have. */
+static const uint8_t *draw_tiles(const Linear *linear) {
+  Format format = linear->format;
+  Layout layout = LAYOUTS[format];
+  size_t bytes = block_bytes(layout), count = matrix_bytes_of(linear) / bytes;
+  uint8_t *tiles = draw_levels(count, bytes);
+  for (uint8_t *block = tiles; block < tiles + count * bytes; block += bytes) {
+    for (size_t at = 0; layout.has_exponents && at < TILE_COLUMNS; at++)
+      block[at] = one_in(20) ? 0 : (uint8_t)draw(115, 125);
+    for (size_t at = 0; !layout.has_exponents && at < factors_start(layout); at += 2) {
+      float scale = draw_float(has_levels(format) ? 0.002f : 0.1f);
+      uint16_t bits = format == BFLOAT_16 ? (uint16_t)(__builtin_bit_cast(uint32_t, scale) >> 16)
+                                          : __builtin_bit_cast(uint16_t, (_Float16)scale);
+      memcpy(block + at, &bits, 2);
+    }
+  }
+  return tiles;
+}
+
 static Matrix draw_matrix(const Linear *linear) {
   size_t columns = linear->columns, groups = columns * groups_of(linear);
   Matrix matrix = {.bias = one_in(2) ? draw_floats(columns, 1) : NULL};
   if (linear->format == FLOAT_32) {
     matrix.levels = (const uint8_t *)draw_floats(columns * linear->depth, 0.1f);
+    return matrix;
+  }
+  if (is_tiled(linear->format)) {
+    matrix.levels = draw_tiles(linear);
     return matrix;
   }
   float levels = (float)(1 << bits_of(linear->format)),
@@ -70,12 +93,11 @@ static void draw_row(float *row, size_t depth) {
   if (kind == SPOILT) row[draw(0, depth - 1)] = one_in(2) ? NAN : one_in(2) ? INFINITY : -INFINITY;
 }
 
-static Linear draw_linear(size_t number) {
-  enum { SIZES = 5 };
+static Linear draw_linear(Format format, size_t group_size, size_t rows) {
   Linear linear = {
-      .format = number % (FLOAT_32 + 1),
-      .group_size = LEAST_GROUP << (number / (FLOAT_32 + 1) % SIZES),
-      .rows = ROWS[number / (FLOAT_32 + 1) / SIZES % COUNT(ROWS)],
+      .format = format,
+      .group_size = group_size,
+      .rows = rows,
       .epsilon = 1e-5f,
       .rounds = one_in(5),
   };
@@ -83,6 +105,8 @@ static Linear draw_linear(size_t number) {
   // The deepest have more groups than one reading of scales holds.
   linear.columns = draw_size(least(one_in(3) ? 12 : 150, weights / 20));
   linear.depth = draw_size(least(20 * linear.group_size + CHUNK, weights / linear.columns));
+  if (is_tiled(format))
+    linear.depth = divide_up(linear.depth, LAYOUTS[format].weights) * LAYOUTS[format].weights;
   float *input = allocate(linear.rows * linear.depth * sizeof(float));
   for (size_t row = 0; row < linear.rows; row++) draw_row(input + row * linear.depth, linear.depth);
   linear.input = input;
@@ -152,10 +176,9 @@ void check_round(size_t number) {
   }
 }
 
-void check_linear(size_t number) {
-  Linear linear = draw_linear(number);
-  DESCRIBE("Product %zu: %zu rows, depth %zu, %zu columns, %zu bits, groups of %zu%s%s.", number,
-           linear.rows, linear.depth, linear.columns, bits_of(linear.format), linear.group_size,
+static void check_product(size_t number, Linear linear) {
+  DESCRIBE("Product %zu: %zu rows, depth %zu, %zu columns, format %d, groups of %zu%s%s.", number,
+           linear.rows, linear.depth, linear.columns, linear.format, linear.group_size,
            linear.norm_weight ? ", norm" : "", linear.gate.levels ? ", gate" : "");
   size_t count = linear.rows * linear.columns;
   linear.output = allocate_output(count);
@@ -171,4 +194,18 @@ void check_linear(size_t number) {
     expect_same(*set, "depends on the batch", multiply(*set, &linear, most_rows), first, count);
   }
   if (linear.norm_weight) check_norm(linear);
+}
+
+void check_linear(size_t number) {
+  enum { FORMATS = FLOAT_32 + 1, SIZES = 5 };
+  size_t rows = ROWS[number / FORMATS / SIZES % COUNT(ROWS)];
+  check_product(number,
+                draw_linear(number % FORMATS, LEAST_GROUP << (number / FORMATS % SIZES), rows));
+}
+
+void check_tiled_linear(size_t number) {
+  enum { FORMATS = FORMAT_COUNT - FLOAT_16 };
+  Format format = FLOAT_16 + number % FORMATS;
+  size_t rows = ROWS[number / FORMATS % COUNT(ROWS)];
+  check_product(number, draw_linear(format, group_size_of(format), rows));
 }

@@ -14,6 +14,7 @@ import { layoutOf, type Part } from '../part.ts';
 import { encodeModel } from '../serialization.ts';
 import { fixDecoder } from './fixed-decoder.ts';
 import { finiteMasks, fuseNorms, halfName, toFloat16 } from './float16.ts';
+import { inlineTiles } from './inline.ts';
 import { withKernels } from './kernels.ts';
 import {
   chunksOf,
@@ -129,6 +130,7 @@ async function encodeForCpu(
 
 /** Applies the passes that are for any graph, decoder or not. Returns the needs that still apply. */
 async function prepare(work: Rewriting, needs: Needs, isDecoder: boolean): Promise<Needs> {
+  await work.apply('unpacked tiles', inlineTiles);
   if (needs.failsOnAllowZero) await work.apply('Reshape without allowzero', withoutAllowZero);
   if (hasFinalForm(work.model)) return { ...needs, float16: false };
   if (needs.onlyQdq) throw needsQdq(isDecoder);
@@ -218,7 +220,7 @@ export async function composeReference(
   manifest: Manifest,
   part: Part,
 ): Promise<Composed> {
-  const model = exactActivations(await composeModel(blobs, manifest, part));
+  const model = exactActivations(inlineTiles(await composeModel(blobs, manifest, part)));
   const graphs = [await encodeModel(model)];
   return { graphs, layout: layoutOf(manifest, part), rewrites: [], shapes: null };
 }

@@ -20,6 +20,7 @@ import {
   widened,
   type Activations,
 } from './kernel-edit.ts';
+import { addLookup, formatOfProduct, type TiledFormat } from './kernel-tiles.ts';
 
 const BITS = [2, 4, 8];
 const GROUP_SIZES = [16, 32, 64, 128, 256];
@@ -49,7 +50,7 @@ interface Linear {
   readonly input: string;
   /** The element type of its input, its output and its scales. */
   readonly type: number;
-  readonly format: Readonly<Record<'K' | 'N' | 'bits' | 'block_size', number>>;
+  readonly format: Readonly<Record<'K' | 'N' | 'bits' | 'block_size', number>> | TiledFormat;
   readonly weights: Matrix;
   readonly gate?: Matrix;
   readonly activation?: bigint;
@@ -121,7 +122,7 @@ export function fuseLinears(
       return true;
     }
     const linear = linearOf(node, edit);
-    if (!linear) return false;
+    if (!linear) return addLookup(edit, node, constants);
     linears.set(output, linear);
     addLinear(edit, linear, norms.get(linear.input), output);
     return true;
@@ -149,6 +150,13 @@ function addLinear(edit: Edit, linear: Linear, before: Norm | undefined, output:
 }
 
 function quantizedLinear(node: NodeProto, constants: Constants): Linear | undefined {
+  const format = formatOfProduct(node, constants);
+  if (!format) return groupedLinear(node, constants);
+  const [input = '', levels = ''] = node.input;
+  return { input, type: FLOAT, format, weights: { ...NO_MATRIX, levels } };
+}
+
+function groupedLinear(node: NodeProto, constants: Constants): Linear | undefined {
   const read = ['K', 'N', 'bits', 'block_size', 'accuracy_level'];
   if (!is(node, 'com.microsoft:MatMulNBits') || !hasOnly(node, read, { weight_prepacked: [0n] }))
     return undefined;

@@ -9,6 +9,7 @@ import { externalDataOf, nodesIn, subgraphsOf } from '../../../shared/onnx/walk.
 import { DTYPES } from '../../../shared/tensor.ts';
 import { Flow } from '../cut/flow.ts';
 import { LOGITS_FROM } from '../cut/last-logits.ts';
+import { withCalledFunctions } from '../layers/functions.ts';
 import { declare, graphOf } from '../ports.ts';
 import { Edit, replaceNodes, withEdit } from './edit.ts';
 import { pageAttention } from './kernel-attention.ts';
@@ -36,7 +37,7 @@ export function withKernels(
     : fuseLinears(model, layout !== undefined, activations);
   if (!fused) return undefined;
   const ours = create(OperatorSetIdProtoSchema, { domain: KERNEL_DOMAIN, version: 1n });
-  const imported = { ...withTablesShared(fused), opsetImport: [...fused.opsetImport, ours] };
+  const imported = { ...withCalledFunctions(withTablesShared(fused)), opsetImport: [...fused.opsetImport, ours] };
   if (!layout) return { model: imported, layout };
   const passes = [pageAttention, poolRecurrentState, withoutUnreadFeeds, packSteps];
   const rounded = roundAtCuts(imported, activations);
@@ -72,7 +73,7 @@ function withTablesShared(model: ModelProto): ModelProto {
     return place && [tensor.dataType, count, place.offset, place.location].join();
   };
   const gathered = graph.node
-    .filter((node) => is(node, 'com.microsoft:GatherBlockQuantized'))
+    .filter((node) => is(node, 'com.microsoft:GatherBlockQuantized') || is(node, `${KERNEL_DOMAIN}:Lookup`))
     .flatMap(({ input }) => input);
   const tables = new Map(gathered.map((name) => [bytesOf(stored.get(name)), name]));
   tables.delete(undefined);

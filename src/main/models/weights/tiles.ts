@@ -46,6 +46,11 @@ export const LAYOUTS: Readonly<Record<TiledType, Layout>> = {
 
 export const TILED_TYPES = Object.keys(LAYOUTS) as TiledType[];
 
+/** The type that a node's attribute `format` names. */
+export function tiledTypeOf(code: number): TiledType | undefined {
+  return TILED_TYPES.find((type) => SOURCE_TYPES[type].code === code);
+}
+
 /** The bytes that one row has in each part of a block, in the parts' order. */
 export function partsOf(
   type: TiledType,
