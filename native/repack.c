@@ -130,22 +130,33 @@ INLINE float widen_half(Format format, uint32_t bits) {
   return bits & HALF_SIGN ? -magnitude : magnitude;
 }
 
-INLINE void write_floats(Format format, const Block *block, float *out) {
+typedef struct {
+  float scale, offset;
+} Group;
+
+INLINE Group group_at(Format format, const Block *block, size_t index) {
   const Layout layout = LAYOUTS[format];
   // The exponent 0 marks a block of zeros. It is taken as 0, since subnormal numbers are slow.
-  const float whole = layout.has_exponents
-                          ? __builtin_bit_cast(float, (uint32_t)block->scale << 23) / 2
-                          : widen_half(format, block->scale);
-  for (size_t group = 0; group < groups_in(layout); group++) {
-    float scale = whole, offset = widen_half(format, block->offset);
-    if (layout.factors.low_bits > 0) {
-      scale *= (float)(block->factors[group] - layout.factors.zero);
-      if (layout.has_offsets) offset *= (float)block->factors[groups_in(layout) + group];
-    }
-    for (size_t at = group * layout.group_size; at < (group + 1) * layout.group_size; at++) {
-      int level = layout.table ? layout.table[block->levels[at]] : block->levels[at];
-      out[at] = scale * (float)(level - layout.levels.zero) + offset;
-    }
+  Group group = {layout.has_exponents ? __builtin_bit_cast(float, (uint32_t)block->scale << 23) / 2
+                                      : widen_half(format, block->scale),
+                 widen_half(format, block->offset)};
+  if (layout.factors.low_bits == 0) return group;
+  group.scale *= (float)(block->factors[index] - layout.factors.zero);
+  if (layout.has_offsets) group.offset *= (float)block->factors[groups_in(layout) + index];
+  return group;
+}
+
+INLINE uint8_t level_at(Layout layout, const Block *block, size_t at) {
+  return layout.table ? layout.table[block->levels[at]] : block->levels[at];
+}
+
+INLINE void write_floats(Format format, const Block *block, float *out) {
+  const Layout layout = LAYOUTS[format];
+  for (size_t index = 0; index < groups_in(layout); index++) {
+    Group group = group_at(format, block, index);
+    for (size_t at = index * layout.group_size; at < (index + 1) * layout.group_size; at++)
+      out[at] =
+          group.scale * (float)(level_at(layout, block, at) - layout.levels.zero) + group.offset;
   }
 }
 
@@ -170,7 +181,8 @@ INLINE void pack(Packing packing, const uint8_t *numbers, size_t count, uint8_t 
 }
 
 INLINE void unpack(Packing packing, const uint8_t *lines, size_t count, uint8_t *numbers) {
-  for (size_t at = 0; packing.low_bits > 0 && at < count; at++) {
+  if (packing.low_bits == 0) return;
+  UNROLL for (size_t at = 0; at < count; at++) {
     const uint8_t *bytes = lines + byte_of(packing, at);
     size_t step = step_of(packing, at);
     Place low = low_place(packing, step), high = high_place(packing, count, step);
@@ -238,14 +250,37 @@ INLINE bool dequantize(Format format, const uint8_t *source, size_t count, float
 
 INLINE void read_row(Format format, const uint8_t *tiles, size_t row, size_t width, float *out) {
   const Layout layout = LAYOUTS[format];
-  tiles += row / TILE_COLUMNS * (width / layout.weights) * block_bytes(layout);
-  for (size_t at = 0; at < width; at += layout.weights, tiles += block_bytes(layout)) {
+  const size_t blocks = width / layout.weights;
+  tiles += row / TILE_COLUMNS * blocks * block_bytes(layout);
+  for (size_t index = 0; index < blocks; index++, out += layout.weights) {
     Block block;
-    read_tiled(layout, tiles, row % TILE_COLUMNS, &block);
+    read_tiled(layout, tiles + index * block_bytes(layout), row % TILE_COLUMNS, &block);
     if (has_levels(format))
-      write_floats(format, &block, out + at);
+      write_floats(format, &block, out);
     else
-      out[at] = widen_half(format, block.scale);
+      *out = widen_half(format, block.scale);
+  }
+}
+
+INLINE void untile_rows(Format format, const uint8_t *tiles, size_t rows, size_t width,
+                        float *scales, uint8_t *levels, float *offsets) {
+  const Layout layout = LAYOUTS[format];
+  const size_t blocks = width / layout.weights;
+  const bool in_pairs = layout.levels.low_bits == 4 && !layout.levels.high_bits && !layout.table;
+  for (size_t row = 0; row < rows; row++) {
+    const uint8_t *in = tiles + row / TILE_COLUMNS * blocks * block_bytes(layout);
+    for (size_t index = 0; index < blocks; index++, in += block_bytes(layout)) {
+      Block block;
+      read_tiled(layout, in, row % TILE_COLUMNS, &block);
+      for (size_t own = 0; own < groups_in(layout); own++) {
+        Group group = group_at(format, &block, own);
+        *scales++ = group.scale;
+        if (layout.has_offsets) *offsets++ = group.offset;
+      }
+      for (size_t at = 0; has_levels(format) && at < layout.weights; at += in_pairs ? 2 : 1)
+        *levels++ = in_pairs ? (uint8_t)(block.levels[at] | block.levels[at + 1] << 4)
+                             : level_at(layout, &block, at);
+    }
   }
 }
 
@@ -263,6 +298,13 @@ bool stagecoach_dequantize(const uint8_t *source, Format format, uint32_t rows, 
   if (format == name) return dequantize(name, source, (size_t)rows * width, out);
   BLOCK_FORMATS(DEQUANTIZE);
   return false;
+}
+
+void stagecoach_untile(const uint8_t *tiles, Format format, uint32_t rows, uint32_t width,
+                       float *scales, uint8_t *levels, float *offsets) {
+#define UNTILE(name) \
+  if (format == name) return untile_rows(name, tiles, rows, width, scales, levels, offsets);
+  UNTILE(FLOAT_16) UNTILE(BFLOAT_16) BLOCK_FORMATS(UNTILE);
 }
 
 void read_tiled_row(const uint8_t *tiles, Format format, size_t row, size_t width, float *out) {

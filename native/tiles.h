@@ -162,6 +162,9 @@ EXPORT bool stagecoach_tile(const uint8_t *source, Format format, uint32_t rows,
 /** For the formats with blocks of levels. False as above. */
 EXPORT bool stagecoach_dequantize(const uint8_t *source, Format format, uint32_t rows,
                                   uint32_t width, float *out);
+/** For MatMulNBits: each group's scale and offset, and levels of 4 bits if they fit, or else of 8. */
+EXPORT void stagecoach_untile(const uint8_t *tiles, Format format, uint32_t rows, uint32_t width,
+                              float *scales, uint8_t *levels, float *offsets);
 /** The weights of one row of the file's matrix. */
 EXPORT void read_tiled_row(const uint8_t *tiles, Format format, size_t row, size_t width,
                            float *out);

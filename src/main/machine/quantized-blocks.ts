@@ -1,8 +1,8 @@
 // Tells from a manifest alone which blocks our kernels will run, and what they then need.
 //
-// A plan can't read a peer's graphs, and a new field in manifests would give stored models other ids
-// than the same models that are added today. So this goes by the footprints, which describe the
-// runtime's needs. A block that it misses gets the runtime's larger reservation. If it names one that
+// A plan can't read a peer's graphs. A block with tiles or experts says that it is for our kernels.
+// Other blocks can't, since a new field would give stored models other ids than the same models that
+// are added today. So this goes by their footprints, which describe the runtime's needs. A block that it misses gets the runtime's larger reservation. If it names one that
 // the kernels don't take, the launcher finds that out, and reserves for the runtime's.
 import { sum } from '../../shared/lists.ts';
 import { isDecoder, type Block, type Footprint, type Manifest } from '../models/manifest.ts';
@@ -23,6 +23,7 @@ export function isQuantized(manifest: Manifest, range?: BlockRange): boolean {
 /** Undefined for a block that stays with the runtime's kernels. */
 export function footprintWithKernels(manifest: Manifest, block: Block): Footprint | undefined {
   const { footprint, weights, layers, inputs } = block;
+  if (footprint?.for_kernels) return inPlace(block, footprint, 0);
   const head = manifest.blocks.at(-1);
   if (!isDecoder(manifest) || !footprint?.packed_bytes || (layers === 0 && block !== head))
     return undefined;
@@ -37,12 +38,11 @@ export function footprintWithKernels(manifest: Manifest, block: Block): Footprin
     headBytes > 0 && headBytes < manifest.vocabulary_size * manifest.hidden_size;
   if (!(copiesScales || hasNarrowHead) || copies >= GROUPED_COPIES.most) return undefined;
   const isHalf = inputs.some(({ dtype }) => dtype === 'float16');
-  return {
-    ...footprint,
-    mapped: [...weights.keys()],
-    // Scales of float16 are widened once. The runtime makes at least two such copies.
-    packed_bytes: isHalf ? Math.max(footprint.packed_bytes - fileBytes, 0) / 2 : 0,
-    loading_bytes: 0,
-    unpacking_bytes: 0,
-  };
+  // Scales of float16 are widened once. The runtime makes at least two such copies.
+  return inPlace(block, footprint, isHalf ? Math.max(footprint.packed_bytes - fileBytes, 0) / 2 : 0);
+}
+
+function inPlace({ weights }: Block, footprint: Footprint, copiedBytes: number): Footprint {
+  const copies = { packed_bytes: copiedBytes, loading_bytes: 0, unpacking_bytes: 0 };
+  return { ...footprint, ...copies, mapped: [...weights.keys()] };
 }

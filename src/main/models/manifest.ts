@@ -28,6 +28,8 @@ const footprintSchema = z.object({
   unpacking_bytes: size,
   /** The largest tensor that it computes, for one token or one picture. */
   tensor_bytes: size,
+  /** Set if it calls functions that our kernels stand in for. They read all its weights in place. */
+  for_kernels: z.literal(true).optional(),
 });
 export type Footprint = z.infer<typeof footprintSchema>;
 

@@ -17,6 +17,7 @@ import {
   type Manifest,
   type Model,
 } from './manifest.ts';
+import { UNPACKED_SUFFIX } from './weights/unpacked.ts';
 
 const FILE = 'models.json';
 
@@ -314,6 +315,7 @@ export class Store {
         const hash = name.slice(0, 64);
         const isOurs = hashSchema.safeParse(hash).success;
         if (used.has(name) || retained.has(hash) || !(atStart || isOurs)) continue;
+        if (!atStart && name.endsWith(UNPACKED_SUFFIX) && used.has(hash)) continue;
         this.manifests.delete(name);
         // Windows refuses while a worker has the file mapped; a later sweep gets it.
         await this.blobs.delete(name).catch(ignore);

@@ -10,7 +10,6 @@ const names = (text: string): string[] => text.split(/\s+/);
 /** Operators whose first output has the type of their first input. */
 const KEEP_TYPE = new Set(
   names(`Abs Acos Acosh Add Asin Asinh Atan Atanh Attention AveragePool BatchNormalization BiasGelu
-    BitShift BitwiseAnd BitwiseOr
     CausalConvWithState GatedRMSNorm LinearAttention LinearAttentionGate MRotaryEmbedding
     Ceil Celu Clip Compress Concat Conv ConvTranspose Cos Cosh CumSum DepthToSpace Det Div Dropout
     DynamicQuantizeMatMul Einsum Elu Erf Exp Expand FastGelu Flatten Floor FusedConv FusedGemm

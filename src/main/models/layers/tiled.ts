@@ -1,9 +1,9 @@
-// The functions that read a matrix in tiles (native/tiles.h), in standard operators. Our kernels take
-// their place. Elsewhere the runtime unpacks a product's tiles once, as it loads, for `MatMulNBits`.
+// The functions that read a matrix in tiles (native/tiles.h), in standard operators. They say what
+// a stored graph means. Where it can, lower/ puts something faster in their place.
 import { floatFromHalf } from '../../../shared/tensor-values.ts';
 import { DTYPES, type Dtype } from '../../../shared/tensor.ts';
 import { SOURCE_TYPES } from '../weights/source-tensor.ts';
-import { LAYOUTS, partsOf, TILE_ROWS, type Packing, type TiledType } from '../weights/tiles.ts';
+import { LAYOUTS, partsOf, TILE_ROWS, unpackedBits, type Packing, type TiledType } from '../weights/tiles.ts';
 import type { Body, LocalFunction } from './functions.ts';
 
 export const TILED_PRODUCT = 'MatMulTiles';
@@ -22,10 +22,47 @@ export function tiledProduct(type: TiledType, rows: number, columns: number): Lo
   return {
     ...signatureOf(TILED_PRODUCT, type, rows, columns),
     body(body, [x = '', tiles = '']) {
-      const product = new Reader(body, tiles, type, columns).times(x, rows);
-      return rows % TILE_ROWS === 0 ? product : body.slice(product, -1, 0, rows);
+      const pieces = new Reader(body, tiles, type, columns).unpacked();
+      return timesUnpacked(body, x, pieces, type, rows, columns);
     },
   };
+}
+
+/** That product, given the matrix's `unpackedPieces`. */
+export function timesUnpacked(
+  body: Body,
+  x: string,
+  [scales = '', levels, offsets]: readonly string[],
+  type: TiledType,
+  rows: number,
+  columns: number,
+): string {
+  const N = Math.ceil(rows / TILE_ROWS) * TILE_ROWS;
+  const trimmed = (all: string): string => (N === rows ? all : body.slice(all, -1, 0, rows));
+  const times = (input: string, matrix: string): string =>
+    body.node('com.microsoft:FusedMatMul', [input, matrix], { transB: 1n });
+  if (!levels) return trimmed(times(x, scales));
+  const { groupSize, levels: [, , zero = 0] = [] } = LAYOUTS[type];
+  const [bits, groups] = [unpackedBits(type), columns / groupSize];
+  const inputs = [x, levels, scales];
+  if (zero !== 2 ** (bits - 1)) {
+    // With four bits, this zero point is 0, so a pair of them is too.
+    const shape = body.constant('int64', [N, Math.ceil((groups * bits) / 8)]);
+    inputs.push(body.node('Expand', [body.constant('uint8', zero), shape]));
+  }
+  const product = body.node('com.microsoft:MatMulNBits', inputs, {
+    K: BigInt(columns),
+    N: BigInt(N),
+    bits: BigInt(bits),
+    block_size: BigInt(groupSize),
+    accuracy_level: 4n,
+  });
+  if (!offsets) return trimmed(product);
+  // No zero point can stand for the offset of a group whose scale is 0.
+  const grouped = body.reshape(x, [-1, groups, groupSize]);
+  const sums = body.node('ReduceSum', [grouped, body.constant('int64', [2])], { keepdims: 0n });
+  const added = body.node('Reshape', [times(sums, offsets), body.node('Shape', [product])]);
+  return trimmed(body.node('Add', [product, added]));
 }
 
 /** Takes the tiles of a table and some ids, and returns those rows. */
@@ -75,37 +112,13 @@ class Reader {
     return body.reshape(weights, [0, columns]);
   }
 
-  times(x: string, rows: number): string {
-    const { body, groups, columns, type } = this;
-    const { levels, groupSize, table } = LAYOUTS[type];
-    const times = (input: string, matrix: string): string =>
-      body.node('MatMul', [input, body.node('Transpose', [matrix])]);
-    if (!levels) return times(x, this.weights());
-    const [lowBits, highBits, zero] = levels;
-    const isPacked = lowBits >= 4 && highBits === 0 && !table;
-    const bits = isPacked ? lowBits : 8;
-    const N = Math.ceil(rows / TILE_ROWS) * TILE_ROWS;
-    const packed = isPacked ? this.part('levels', 4) : this.levels();
+  /** The matrix's `unpackedPieces`. */
+  unpacked(): string[] {
+    const { body, groups, type } = this;
     const [scales, offsets] = this.scalesAndOffsets();
-    const inputs = [x, body.reshape(packed, [N, groups, (groupSize * bits) / 8]), scales];
-    if (zero !== 2 ** (bits - 1)) {
-      // With four bits, this zero point is 0, so a pair of them is too.
-      const shape = body.constant('int64', [N, Math.ceil((groups * bits) / 8)]);
-      inputs.push(body.node('Expand', [body.constant('uint8', zero), shape]));
-    }
-    const product = body.node('com.microsoft:MatMulNBits', inputs, {
-      K: BigInt(columns),
-      N: BigInt(N),
-      bits: BigInt(bits),
-      block_size: BigInt(groupSize),
-      accuracy_level: 4n,
-    });
-    if (!offsets) return product;
-    // No zero point can stand for the offset of a group whose scale is 0.
-    const grouped = body.reshape(x, [-1, groups, groupSize]);
-    const sums = body.node('ReduceSum', [grouped, body.constant('int64', [2])], { keepdims: 0n });
-    const added = body.node('Reshape', [times(sums, offsets), body.node('Shape', [product])]);
-    return body.node('Add', [product, added]);
+    if (!LAYOUTS[type].levels) return [scales];
+    const levels = unpackedBits(type) === 4 ? this.part('levels', 4) : this.levels();
+    return [scales, body.reshape(levels, [0, groups, -1]), ...(offsets ? [offsets] : [])];
   }
 
   /** Each is `[rows, groups]`. */

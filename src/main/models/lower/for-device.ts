@@ -10,11 +10,10 @@ import { DTYPES, type Dtype } from '../../../shared/tensor.ts';
 import type { Blobs } from '../blobs.ts';
 import { composeGraph, composeModel } from '../compose.ts';
 import type { LanguageManifest, Manifest } from '../manifest.ts';
-import { layoutOf, type Part } from '../part.ts';
+import { blocksOf, layoutOf, type Part } from '../part.ts';
 import { encodeModel } from '../serialization.ts';
 import { fixDecoder } from './fixed-decoder.ts';
 import { finiteMasks, fuseNorms, halfName, toFloat16 } from './float16.ts';
-import { inlineTiles } from './inline.ts';
 import { withKernels } from './kernels.ts';
 import {
   chunksOf,
@@ -29,6 +28,7 @@ import {
 } from './needs.ts';
 import { exactActivations, plainOperators, wholeGroups, withoutAllowZero } from './operators.ts';
 import { keepShortTables, plainRotary, tabulateAngles } from './rotary.ts';
+import { unpackTiles } from './unpack-tiles.ts';
 import { slideWindows } from './windows.ts';
 
 export interface Composed {
@@ -68,7 +68,7 @@ export async function composeFor(
 ): Promise<Composed> {
   if (device.ep === 'cpu') return composeForCpu(blobs, manifest, part);
   const layout = layoutOf(manifest, part);
-  const work = new Rewriting(await composeModel(blobs, manifest, part));
+  const work = new Rewriting(await composeForRuntime(blobs, manifest, part));
   const needs = await prepare(work, needsOf(device), layout !== undefined);
   const { rewrites } = work;
   if (manifest.kind === 'language' && layout) {
@@ -84,20 +84,29 @@ export async function composeFor(
   return { graphs: [await encodeModel(work.model)], layout, rewrites, shapes: fixedTo };
 }
 
-/** A stage's graph with no change, for an outside worker or a precompiled graph. */
+async function composeForRuntime(blobs: Blobs, manifest: Manifest, part: Part): Promise<ModelProto> {
+  return unpackTiles(await composeModel(blobs, manifest, part), blobs);
+}
+
+/** A stage's graph with no change but unpacked tiles, for an outside worker or a precompiled graph. */
 export async function composeAsStored(
   blobs: Blobs,
   manifest: Manifest,
   part: Part,
 ): Promise<Composed> {
-  const graphs = [await composeGraph(blobs, manifest, part)];
+  const mayHaveTiles = blocksOf(manifest, part).some(({ footprint }) => footprint?.for_kernels);
+  const graphs = [
+    await (mayHaveTiles
+      ? encodeModel(await composeForRuntime(blobs, manifest, part))
+      : composeGraph(blobs, manifest, part)),
+  ];
   return { graphs, layout: layoutOf(manifest, part), rewrites: [], shapes: null };
 }
 
 async function composeForCpu(blobs: Blobs, manifest: Manifest, part: Part): Promise<Composed> {
   const layout = layoutOf(manifest, part);
   if (!windowCapacityIn(layout)) return composeAsStored(blobs, manifest, part);
-  return encodeForCpu(await composeModel(blobs, manifest, part), layout);
+  return encodeForCpu(await composeForRuntime(blobs, manifest, part), layout);
 }
 
 /** A stage's graph with our own CPU kernels. Undefined unless it has quantised matrices that they serve. */
@@ -130,7 +139,6 @@ async function encodeForCpu(
 
 /** Applies the passes that are for any graph, decoder or not. Returns the needs that still apply. */
 async function prepare(work: Rewriting, needs: Needs, isDecoder: boolean): Promise<Needs> {
-  await work.apply('unpacked tiles', inlineTiles);
   if (needs.failsOnAllowZero) await work.apply('Reshape without allowzero', withoutAllowZero);
   if (hasFinalForm(work.model)) return { ...needs, float16: false };
   if (needs.onlyQdq) throw needsQdq(isDecoder);
@@ -220,7 +228,7 @@ export async function composeReference(
   manifest: Manifest,
   part: Part,
 ): Promise<Composed> {
-  const model = exactActivations(inlineTiles(await composeModel(blobs, manifest, part)));
+  const model = exactActivations(await composeForRuntime(blobs, manifest, part));
   const graphs = [await encodeModel(model)];
   return { graphs, layout: layoutOf(manifest, part), rewrites: [], shapes: null };
 }

@@ -4,11 +4,11 @@ import fs from 'node:fs';
 import { promisify } from 'node:util';
 import { instructionSet, kernelLibrary } from '../../../shared/kernel-library.ts';
 import { sum } from '../../../shared/lists.ts';
-import { bytesOf, elementCount } from '../../../shared/tensor.ts';
+import { byteCount, bytesOf, elementCount } from '../../../shared/tensor.ts';
 import { packagePath } from '../../programs/installation.ts';
 import { groupsIn, zeroPointBytesIn, type Format } from './quantize.ts';
 import { rowBytesOf, SOURCE_TYPES, type Rows } from './source-tensor.ts';
-import { tiledShape, type TiledType } from './tiles.ts';
+import { tiledShape, unpackedPieces, type TiledType } from './tiles.ts';
 
 const POINTER = 'void *';
 const SOURCE = [POINTER, 'int', 'uint32_t', 'uint32_t'];
@@ -19,6 +19,7 @@ const SIGNATURES = {
     [...SOURCE, POINTER, POINTER, POINTER, 'uint32_t', 'uint32_t', POINTER, POINTER, POINTER],
   ],
   stagecoach_tile: ['bool', [...SOURCE, POINTER]],
+  stagecoach_untile: ['void', [...SOURCE, POINTER, POINTER, POINTER]],
   stagecoach_dequantize: ['bool', [...SOURCE, POINTER]],
 } as const;
 type Name = keyof typeof SIGNATURES;
@@ -119,6 +120,22 @@ export async function tileRows(
   const length = elementCount(tiledShape(rows.type, rows.count, rows.width));
   const tiles = spare?.length === length ? spare : new Uint8Array(length);
   return (await call('stagecoach_tile', ...sourceOf(rows), tiles)) ? tiles : undefined;
+}
+
+/** The `unpackedPieces` of some whole tiles. */
+export async function untileRows(
+  tiles: Uint8Array,
+  type: TiledType,
+  rows: number,
+  width: number,
+  call: Caller = bestCaller(),
+): Promise<Uint8Array[]> {
+  const pieces = unpackedPieces(type, rows, width).map(
+    ({ dtype, shape }) => new Uint8Array(byteCount(dtype, shape)),
+  );
+  const all = [0, 1, 2].map((index) => pieces[index] ?? new Uint8Array(0));
+  await call('stagecoach_untile', tiles, SOURCE_TYPES[type].code, rows, width, ...all);
+  return pieces;
 }
 
 /** Each has a number for every column of a matrix. */

@@ -81,6 +81,29 @@ export function tiledShape(
   ];
 }
 
+/** The bits of a level in `MatMulNBits`. */
+export function unpackedBits(type: TiledType): 4 | 8 {
+  const { levels: [lowBits, highBits] = [], table } = LAYOUTS[type];
+  return lowBits === 4 && highBits === 0 && !table ? 4 : 8;
+}
+
+/**
+ * A matrix as the runtime's operators take it: its scales, its levels, and its offsets if it has any.
+ * Floats are only their scales. The rows that fill up the last tile are included.
+ */
+export function unpackedPieces(
+  type: TiledType,
+  rows: number,
+  columns: number,
+): { dtype: 'float32' | 'uint8'; shape: number[] }[] {
+  const { levels, groupSize, hasOffsets } = LAYOUTS[type];
+  const shape = [Math.ceil(rows / TILE_ROWS) * TILE_ROWS, columns / groupSize];
+  const floats = { dtype: 'float32', shape } as const;
+  if (!levels) return [floats];
+  const packed = [...shape, (groupSize * unpackedBits(type)) / 8];
+  return [floats, { dtype: 'uint8', shape: packed }, ...(hasOffsets ? [floats] : [])];
+}
+
 /**
  * Divides a stack into the runs that are stored and multiplied as one matrix: neighbours of one type.
  * A tensor that doesn't fill its last tile ends its run.
