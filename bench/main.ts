@@ -19,6 +19,7 @@ import { measureParsers } from './parsers/growth.ts';
 import { measurePlanning } from './planning.ts';
 import { measureQuality } from './quality.ts';
 import { measureQuantize } from './quantize.ts';
+import { measureHybrid } from './random-hybrid.ts';
 import { measureRecovery } from './recovery.ts';
 import { measureSecondTurn } from './second-turn.ts';
 import { measureSplit } from './split.ts';
@@ -36,6 +37,7 @@ const QUICK_PARTS: Record<string, Part> = {
 const PARTS: Record<string, Part> = {
   ...QUICK_PARTS,
   'gguf-1.7b': measureSmolLmGguf,
+  'gguf-hybrid': measureHybrid,
   quantize: measureQuantize,
   'quality-135m': (folder, options) => measureQuality('135M', folder, options),
   'quality-1.7b': (folder, options) => measureQuality('1.7B', folder, options),

@@ -1,5 +1,5 @@
 // Qwen3-30B-A3B's shape, as a GGUF file with random weights.
-import { writeRandomGguf, type RandomTensor } from './random-gguf.ts';
+import { isFinerLayer, writeRandomGguf, type RandomTensor } from './random-gguf.ts';
 
 export const LAYERS = 48;
 const [WIDTH, VOCABULARY] = [2048, 151_936];
@@ -13,10 +13,7 @@ export function writeRandomExperts(file: string, mix: Mix, layers = LAYERS): voi
   const usual = mix === 'Q4_K_M' ? 'Q4_K' : 'Q3_K';
   const [queries, keys] = [HEADS.queries * HEADS.size, HEADS.keys * HEADS.size];
   const layerOf = (index: number): RandomTensor[] => {
-    const eighth = Math.floor(layers / 8);
-    const isFiner =
-      index < eighth || index >= Math.floor((7 * layers) / 8) || (index - eighth) % 3 === 2;
-    const finer = mix === 'Q4_K_M' && isFiner ? 'Q6_K' : usual;
+    const finer = mix === 'Q4_K_M' && isFinerLayer(index, layers) ? 'Q6_K' : usual;
     const tensors: Record<string, [RandomTensor['type'], ...number[]]> = {
       attn_norm: ['F32', WIDTH],
       attn_q: [usual, queries, WIDTH],

@@ -77,6 +77,12 @@ function tokenizerOf(size: number): Metadata {
   };
 }
 
+/** Whether Q4_K_M has Q6_K for a layer's values and its MLP's output: at both ends, and every third. */
+export function isFinerLayer(index: number, layers: number): boolean {
+  const eighth = Math.floor(layers / 8);
+  return index < eighth || index >= Math.floor((7 * layers) / 8) || (index - eighth) % 3 === 2;
+}
+
 /** Makes random bytes into a tensor's values, in place. */
 export function fillIn(
   bytes: Buffer,
