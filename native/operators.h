@@ -43,7 +43,8 @@ typedef struct {
 typedef struct Operator {
   OrtCustomOp callbacks;
   const char *name;
-  /** A letter for each input's type: float, uint8, int32, long or half. Only the first is required. */
+  /** A letter for each input's type: float, uint8, int32, long or half. Only the first is required.
+   */
   const char *inputs;
   bool (*read_attributes)(const OrtKernelInfo *info, Node *node);
   OrtStatus *(*run)(const Node *node, Run *run);
@@ -79,8 +80,8 @@ static inline bool is_within(size_t value, size_t first, size_t last) {
 }
 
 /**
- * Sets the format of a product whose depth and columns are set: the `tiled` one, or if that is 0, the
- * one with these bits. False if anything is out of range.
+ * Sets the format of a product whose depth and columns are set: the `tiled` one, or if that is 0,
+ * the one with these bits. False if anything is out of range.
  */
 bool set_format(Linear *linear, size_t tiled, size_t bits, size_t group_size);
 

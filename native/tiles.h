@@ -28,8 +28,8 @@
 /** The formats with levels. Each is passed to a macro, to compile some code for each. */
 #define BLOCK_FORMATS(X) \
   X(Q4_0) \
-  X(Q4_1) X(Q5_0) X(Q5_1) X(Q8_0) X(Q2_K) X(Q3_K) X(Q4_K) X(Q5_K) X(Q6_K) X(IQ4_NL) X(IQ4_XS) \
-      X(MXFP4)
+  X(Q4_1) \
+  X(Q5_0) X(Q5_1) X(Q8_0) X(Q2_K) X(Q3_K) X(Q4_K) X(Q5_K) X(Q6_K) X(IQ4_NL) X(IQ4_XS) X(MXFP4)
 
 #define LISTED(name) name,
 /** The first three are the layouts of ONNX Runtime's MatMulNBits. All after FLOAT_32 are in tiles.
@@ -162,7 +162,8 @@ EXPORT bool stagecoach_tile(const uint8_t *source, Format format, uint32_t rows,
 /** For the formats with blocks of levels. False as above. */
 EXPORT bool stagecoach_dequantize(const uint8_t *source, Format format, uint32_t rows,
                                   uint32_t width, float *out);
-/** For MatMulNBits: each group's scale and offset, and levels of 4 bits if they fit, or else of 8. */
+/** For MatMulNBits: each group's scale and offset, and levels of 4 bits if they fit, or else of 8.
+ */
 EXPORT void stagecoach_untile(const uint8_t *tiles, Format format, uint32_t rows, uint32_t width,
                               float *scales, uint8_t *levels, float *offsets);
 /** The weights of one row of the file's matrix. */

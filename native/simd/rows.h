@@ -40,7 +40,8 @@ INLINE Bytes16 in_order_of(size_t bits, Bytes16 x) {
 }
 
 /** Rounds a group so that its largest value becomes ±127. A NaN or an infinity spoils its scale. */
-INLINE RoundedGroup round_group(const float *values, size_t size, size_t bits, int32_t zero, int8_t *levels) {
+INLINE RoundedGroup round_group(const float *values, size_t size, size_t bits, int32_t zero,
+                                int8_t *levels) {
   // As integers, the bits of positive floats have the same order, and NaN is the largest.
   Ints16 largest = 0;
   for (size_t at = 0; at < size; at += 16)
@@ -82,7 +83,8 @@ static void prepare_row(const Linear *linear, const Activations *activations, si
       STORE(copy + (at - start), values);
     }
     int8_t *chunk = activations->levels + (start / CHUNK * linear->rows + row) * CHUNK;
-    *group = round_group(needs_copy ? copy : input + start, size, bits, zero, chunk + start % CHUNK);
+    *group =
+        round_group(needs_copy ? copy : input + start, size, bits, zero, chunk + start % CHUNK);
   }
 }
 

@@ -44,7 +44,8 @@ INLINE Words read_levels(Format format, const uint8_t *block, size_t vector, siz
   Words levels = read_step(packing, lines + run * packing.low_bits * LINE_BYTES,
                            high + run * packing.high_bits * LINE_BYTES, step);
   const bool flips = HAS_SIGNED_BYTES && bits_of(format) == 8;
-  if (layout.table) return look_up(LOAD(Bytes16, layout.table) ^ (int8_t)(flips ? -128 : 0), levels);
+  if (layout.table)
+    return look_up(LOAD(Bytes16, layout.table) ^ (int8_t)(flips ? -128 : 0), levels);
   return flips ? levels ^ 0x80808080 : levels;
 }
 

@@ -59,7 +59,8 @@ INLINE Words part_of(Words word, size_t bits, size_t part) {
   return word >> (uint32_t)(part * bits) & 0x01010101u * ((1u << bits) - 1);
 }
 
-/** The level that dot products count from, as `dot` takes it. In MatMulNBits, it is the middle one. */
+/** The level that dot products count from, as `dot` takes it. In MatMulNBits, it is the middle one.
+ */
 INLINE int32_t zero_of(Format format) {
   if (bits_of(format) == 8) return HAS_SIGNED_BYTES ? 0 : 128;
   return is_tiled(format) ? LAYOUTS[format].levels.zero : 1 << (bits_of(format) - 1);

@@ -15,8 +15,8 @@ static const struct {
 } CHECKS[] = {
     {check_sharing, 50},    {check_linear, 400},     {check_round, 40},
     {check_attention, 60},  {check_convolution, 40}, {check_delta_rule, 60},
-    {check_shortlist, 200}, {check_quantize, 90},
-    {check_tiled_linear, 300}, {check_repack, 52},    {check_updates, 60},
+    {check_shortlist, 200}, {check_quantize, 90},    {check_tiled_linear, 300},
+    {check_repack, 52},     {check_updates, 60},
 };
 
 static int check_all(int count, char **words) {

@@ -25,8 +25,7 @@ export function footprintWithKernels(manifest: Manifest, block: Block): Footprin
   const { footprint, weights, layers, inputs } = block;
   if (footprint?.for_kernels) return inPlace(block, footprint, 0);
   const head = manifest.blocks.at(-1);
-  if (!isDecoder(manifest) || !footprint?.packed_bytes || (layers === 0 && block !== head))
-    return undefined;
+  if (!isDecoder(manifest) || !footprint?.packed_bytes) return undefined;
   const mapped = new Set(footprint.mapped);
   const fileBytes = sum(weights.map(({ bytes }, index) => (mapped.has(index) ? 0 : bytes)));
   const copies = footprint.packed_bytes / fileBytes;
@@ -34,12 +33,17 @@ export function footprintWithKernels(manifest: Manifest, block: Block): Footprin
   const copiesScales = manifest.blocks.length > 1 && copies > GROUPED_COPIES.least;
   // An export that doesn't ask for int8 activations has no such copies, but its head shows its bits.
   const headBytes = head?.footprint?.loading_bytes ?? 0;
+  const isEmbedding = layers === 0 && block !== head;
   const hasNarrowHead =
-    headBytes > 0 && headBytes < manifest.vocabulary_size * manifest.hidden_size;
+    !isEmbedding && headBytes > 0 && headBytes < manifest.vocabulary_size * manifest.hidden_size;
   if (!(copiesScales || hasNarrowHead) || copies >= GROUPED_COPIES.most) return undefined;
   const isHalf = inputs.some(({ dtype }) => dtype === 'float16');
   // Scales of float16 are widened once. The runtime makes at least two such copies.
-  return inPlace(block, footprint, isHalf ? Math.max(footprint.packed_bytes - fileBytes, 0) / 2 : 0);
+  return inPlace(
+    block,
+    footprint,
+    isHalf ? Math.max(footprint.packed_bytes - fileBytes, 0) / 2 : 0,
+  );
 }
 
 function inPlace({ weights }: Block, footprint: Footprint, copiedBytes: number): Footprint {

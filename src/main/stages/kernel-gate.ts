@@ -6,7 +6,7 @@ import { formatFraction } from '../../shared/devices.ts';
 import { StagecoachError } from '../../shared/errors.ts';
 import type { StageCalls } from '../../shared/protocol/stage-calls.ts';
 import { seededTensor } from '../../shared/seeded.ts';
-import { tensorOf, valuesOf } from '../../shared/tensor-values.ts';
+import { halfFromFloat, tensorOf, valuesOf } from '../../shared/tensor-values.ts';
 import { DTYPES, findTensor, type Tensor } from '../../shared/tensor.ts';
 import type { Blobs } from '../models/blobs.ts';
 import { Attention } from '../models/layers/attention.ts';
@@ -15,11 +15,13 @@ import { add, apply, Graph, sigmoid, split, type Value } from '../models/layers/
 import { embed, gatedMlp, head, linear } from '../models/layers/linear.ts';
 import { addAndNorm, rmsNorm } from '../models/layers/norms.ts';
 import { causalConvolution, gatedDeltaRule } from '../models/layers/recurrent.ts';
+import { tiledProduct } from '../models/layers/tiled.ts';
 import type { Composed } from '../models/lower/for-device.ts';
 import { withKernels } from '../models/lower/kernels.ts';
 import { exactActivations } from '../models/lower/operators.ts';
 import { declare, graphOf } from '../models/ports.ts';
 import { encodeModel } from '../models/serialization.ts';
+import { partsOf, TILE_ROWS, tiledShape, type TiledType } from '../models/weights/tiles.ts';
 import { deviationOf } from './gate.ts';
 
 const WIDTH = 128;
@@ -59,7 +61,7 @@ export async function composeTestLayer(blobs: Blobs): Promise<TestLayer> {
   const output = graph.layers(embed(graph, tables), 1, (x) => {
     const projected = attention.project(rmsNorm(x, 'first', norm), ['query', 'key', 'value']);
     const attended = linear(attention.attend(projected), 'attended', WIDTH);
-    const mixed = add(attended, recurrentPart(x), 'mixed');
+    const mixed = add(add(attended, recurrentPart(x), 'both'), tiledPart(x), 'mixed');
     const [stream, normed] = addAndNorm(x, mixed, 'second', norm);
     return add(stream, gatedMlp(normed, { gate: 'gate', up: 'up', down: 'down' }, WIDTH), 'output');
   });
@@ -99,6 +101,26 @@ function recurrentPart(x: Value): Value {
   const [fading, beta] = split(sigmoid(linear(x, 'gates', 4)), [2, 2]);
   const read = gatedDeltaRule({ query, key, value, decay: apply('Neg', fading), beta }, 16);
   return linear(rmsNorm(read, 'read', { epsilon: 1e-5 }), 'recalled', WIDTH);
+}
+
+/** A table of levels, offsets, and a plane of high bits. Each scale keeps its product near its input's size. */
+function tiledPart(x: Value): Value {
+  const wide = tiledLinear(x, 'IQ4_NL', 2 * WIDTH, 1.3e-3);
+  return tiledLinear(tiledLinear(wide, 'Q4_K', 2 * WIDTH, 2.4e-4), 'Q6_K', WIDTH, 4.6e-5);
+}
+
+function tiledLinear(x: Value, type: TiledType, width: number, scale: number): Value {
+  const shape = tiledShape(type, width, x.width);
+  const tiles = seededTensor(`${type}.weight`, 'uint8', shape, 0, 256);
+  const halves = new Uint16Array(tiles.data.buffer, tiles.data.byteOffset, tiles.data.length / 2);
+  // A block starts with its rows' scales, and then their offsets, which here cancel the middle level.
+  const values = partsOf(type).offset ? [scale, -7.5 * scale] : [scale];
+  for (let start = 0; start < halves.length; start += shape[2] / 2)
+    for (const [index, value] of values.entries())
+      halves.fill(halfFromFloat(value), start + index * TILE_ROWS, start + (index + 1) * TILE_ROWS);
+  x.graph.initializers.push(tiles);
+  const product = tiledProduct(type, width, x.width);
+  return { ...apply(x.graph.define(product), x, [tiles.name], type, product.attributes), width };
 }
 
 /** With these, each part of the layer adds about as much to the output as the embedding does. */

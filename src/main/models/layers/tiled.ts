@@ -3,7 +3,14 @@
 import { floatFromHalf } from '../../../shared/tensor-values.ts';
 import { DTYPES, type Dtype } from '../../../shared/tensor.ts';
 import { SOURCE_TYPES } from '../weights/source-tensor.ts';
-import { LAYOUTS, partsOf, TILE_ROWS, unpackedBits, type Packing, type TiledType } from '../weights/tiles.ts';
+import {
+  LAYOUTS,
+  partsOf,
+  TILE_ROWS,
+  unpackedBits,
+  type Packing,
+  type TiledType,
+} from '../weights/tiles.ts';
 import type { Body, LocalFunction } from './functions.ts';
 
 export const TILED_PRODUCT = 'MatMulTiles';

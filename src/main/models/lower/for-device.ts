@@ -84,7 +84,11 @@ export async function composeFor(
   return { graphs: [await encodeModel(work.model)], layout, rewrites, shapes: fixedTo };
 }
 
-async function composeForRuntime(blobs: Blobs, manifest: Manifest, part: Part): Promise<ModelProto> {
+async function composeForRuntime(
+  blobs: Blobs,
+  manifest: Manifest,
+  part: Part,
+): Promise<ModelProto> {
   return unpackTiles(await composeModel(blobs, manifest, part), blobs);
 }
 

@@ -37,7 +37,10 @@ export function withKernels(
     : fuseLinears(model, layout !== undefined, activations);
   if (!fused) return undefined;
   const ours = create(OperatorSetIdProtoSchema, { domain: KERNEL_DOMAIN, version: 1n });
-  const imported = { ...withCalledFunctions(withTablesShared(fused)), opsetImport: [...fused.opsetImport, ours] };
+  const imported = {
+    ...withCalledFunctions(withTablesShared(fused)),
+    opsetImport: [...fused.opsetImport, ours],
+  };
   if (!layout) return { model: imported, layout };
   const passes = [pageAttention, poolRecurrentState, withoutUnreadFeeds, packSteps];
   const rounded = roundAtCuts(imported, activations);
@@ -73,7 +76,10 @@ function withTablesShared(model: ModelProto): ModelProto {
     return place && [tensor.dataType, count, place.offset, place.location].join();
   };
   const gathered = graph.node
-    .filter((node) => is(node, 'com.microsoft:GatherBlockQuantized') || is(node, `${KERNEL_DOMAIN}:Lookup`))
+    .filter(
+      (node) =>
+        is(node, 'com.microsoft:GatherBlockQuantized') || is(node, `${KERNEL_DOMAIN}:Lookup`),
+    )
     .flatMap(({ input }) => input);
   const tables = new Map(gathered.map((name) => [bytesOf(stored.get(name)), name]));
   tables.delete(undefined);

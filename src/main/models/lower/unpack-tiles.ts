@@ -7,6 +7,7 @@ import { byteCount, DTYPES } from '../../../shared/tensor.ts';
 import type { Blobs } from '../blobs.ts';
 import { Body, withCalledFunctions } from '../layers/functions.ts';
 import { timesUnpacked } from '../layers/tiled.ts';
+import { hashSchema } from '../manifest.ts';
 import { renameTensors } from '../nodes.ts';
 import { graphOf } from '../ports.ts';
 import { onAllCores } from '../weights/cores.ts';
@@ -41,7 +42,7 @@ function productsIn(model: ModelProto): Map<NodeProto, Tiles> {
     const { format = 0, N: rows = 0, K: columns = 0 } = formatOfProduct(node, constants) ?? {};
     const [type, tensor] = [tiledTypeOf(format), constants.get(node.input[1] ?? '')];
     const place = tensor && externalDataOf(tensor);
-    if (!type || place?.offset !== 0) continue;
+    if (!type || place?.offset !== 0 || !hashSchema.safeParse(place.location).success) continue;
     const tiles = byHash.get(place.location) ?? { hash: place.location, type, rows, columns };
     byHash.set(tiles.hash, tiles);
     if (tiles.type === type && tiles.rows === rows && tiles.columns === columns)

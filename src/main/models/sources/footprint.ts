@@ -1,11 +1,14 @@
 import type { ModelProto, NodeProto } from 'onnx-buf';
 import { sum } from '../../../shared/lists.ts';
 import { externalDataOf, nodesIn, tensorsIn } from '../../../shared/onnx/walk.ts';
-import { DTYPES, elementCount } from '../../../shared/tensor.ts';
+import { byteCount, DTYPES, elementCount } from '../../../shared/tensor.ts';
 import { tensorSizes } from '../cut/tensor-sizes.ts';
+import { calledOperator } from '../layers/functions.ts';
+import { TILED_LOOKUP, TILED_PRODUCT } from '../layers/tiled.ts';
 import { totalBytes, type BlobRef, type Footprint } from '../manifest.ts';
 import { integerAttribute } from '../nodes.ts';
 import { graphOf } from '../ports.ts';
+import { tiledTypeOf, unpackedBits, unpackedPieces } from '../weights/tiles.ts';
 
 /** These read a weight where it lies in its file. */
 const READS_IN_PLACE = /^(Gather|Slice|GroupQueryAttention|RotaryEmbedding|EmbedLayerNorm|Shape)/;
@@ -49,6 +52,9 @@ export function footprintOf(model: ModelProto, blobs: readonly BlobRef[]): Footp
   const used = new Set(uses.map(({ hash }) => hash));
   const inPlace = new Set(uses.filter(({ cost }) => !cost).map(({ hash }) => hash));
   const tensors = [...tensorSizes(graphOf(model)).values()];
+  const isForKernels = nodes.some(
+    (node) => (calledOperator(node) ?? TILED_LOOKUP) !== TILED_LOOKUP,
+  );
   return {
     nodes: nodes.length,
     packed_bytes: Math.ceil(sum(costs.map(({ held }) => held))),
@@ -56,6 +62,7 @@ export function footprintOf(model: ModelProto, blobs: readonly BlobRef[]): Footp
     loading_bytes: largest(costs.map(({ loading }) => loading)),
     unpacking_bytes: largest(costs.map(({ running = 0 }) => running)),
     tensor_bytes: 4 * largest(tensors.filter((size) => size < 2 ** 40)),
+    ...(isForKernels && { for_kernels: true }),
   };
 }
 
@@ -77,6 +84,7 @@ function costOf(node: NodeProto, position: number, weight: Weight): Cost | undef
   const { opType } = node;
   if (READS_IN_PLACE.test(opType)) return undefined;
   if (opType === 'MatMulNBits') return blockQuantizedCost(node, position, weight);
+  if (calledOperator(node) === TILED_PRODUCT) return unpackedCost(node);
   // It is either fused into an integer operator, which packs it, or widened at every run.
   if (opType === 'DequantizeLinear') {
     return { held: weight.bytes, loading: 2 * weight.bytes, running: 4 * weight.elements };
@@ -99,4 +107,18 @@ function blockQuantizedCost(node: NodeProto, position: number, weight: Weight): 
   // The scales stay mapped. Int8 kernels add a copy of them, and one sum for each block (two with 8 bits).
   const copies = (computesInInt8 ? (bits === 8 ? 3 : 2) : 0) + (isHalf ? 2 : 0);
   return { held: bytes + 4 * elements * copies, loading: 0 };
+}
+
+/** The runtime gets tiles unpacked, as a `MatMulNBits` with int8 activations or as floats. */
+function unpackedCost(node: NodeProto): Cost | undefined {
+  const type = tiledTypeOf(integerAttribute(node, 'format'));
+  if (!type) return undefined;
+  const pieces = unpackedPieces(type, integerAttribute(node, 'N'), integerAttribute(node, 'K'));
+  const [scales = 0, levels = 0, offsets = 0] = pieces.map((one) =>
+    byteCount(one.dtype, one.shape),
+  );
+  if (levels === 0) return { held: scales, loading: scales };
+  // With their copies as above, and with a byte for each zero point.
+  const scaleCopies = (unpackedBits(type) === 8 ? 4 : 3) + 1 / 4;
+  return { held: levels + scaleCopies * scales + offsets, loading: levels };
 }

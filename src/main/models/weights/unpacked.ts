@@ -54,7 +54,7 @@ async function unpack(blobs: Blobs, tiles: Tiles, file: string): Promise<void> {
       const count = (batch.length / tileBytes) * TILE_ROWS;
       for (const [index, piece] of (await untileRows(batch, type, count, columns)).entries()) {
         const place = places[index] ?? 0;
-        for (let done = 0; done < piece.length; )
+        for (let done = 0; done < piece.length;)
           done += (await handle.write(piece, done, piece.length - done, place + done)).bytesWritten;
         places[index] = place + piece.length;
       }
