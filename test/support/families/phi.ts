@@ -15,7 +15,8 @@ const longRope = (type: string, pairs: number, trained: 46 | 305) => ({
 const draw = decoderOf((drawing, layer, config) => {
   const { hidden_size: hidden, intermediate_size: width } = config;
   const keys = (config.num_key_value_heads * hidden) / config.num_attention_heads;
-  drawing.linear(`${layer}.self_attn.qkv_proj`, hidden + 2 * keys, hidden);
+  // With flatter attention, both rotations would give the same tokens.
+  drawing.matrix(`${layer}.self_attn.qkv_proj.weight`, [hidden + 2 * keys, hidden], 1.7);
   drawing.linear(`${layer}.self_attn.o_proj`, hidden, hidden);
   drawing.linear(`${layer}.mlp.gate_up_proj`, 2 * width, hidden);
   drawing.linear(`${layer}.mlp.down_proj`, hidden, width);

@@ -100,7 +100,7 @@ export const CHECKPOINTS: Checkpoints = {
     draw: qwen3,
     config: {
       ...QWEN3_MOE,
-      ...{ hidden_size: 256, moe_intermediate_size: 256, head_dim: 64, num_hidden_layers: 2 },
+      ...{ hidden_size: 256, moe_intermediate_size: 256, head_dim: 64 },
       ...{ num_experts: 5, norm_topk_prob: true },
     },
     gguf: { types: ['F32', 'Q8_0', 'Q4_K_M'] },

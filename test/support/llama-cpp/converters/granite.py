@@ -28,7 +28,7 @@ class Granite(Converter):
             keys.LLM.FEED_FORWARD_LENGTH: config["intermediate_size"] if config["num_local_experts"] else shared,
             keys.LLM.EXPERT_SHARED_FEED_FORWARD_LENGTH: shared,
             keys.Attention.HEAD_COUNT_KV: [self.key_heads] * self.layers,
-            keys.Rope.SCALING_FINETUNED: config["position_embedding_type"] == "rope",
+            keys.Rope.SCALING_FINETUNED: True,
             keys.SSM.CONV_KERNEL: 4,
             keys.SSM.STATE_SIZE: 256,
             keys.SSM.GROUP_COUNT: 1,
