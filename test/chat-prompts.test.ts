@@ -2,22 +2,25 @@
 import { describe, expect, test } from 'vitest';
 import { templateOf } from '../src/main/tasks/text/chat-template.ts';
 import { vocabularyOf } from '../src/main/tasks/text/vocabulary.ts';
-import { chatWith, HELLO, TEMPLATES, tool } from './support/chat-formats.ts';
+import { chatWith, HELLO, OWN_TEMPLATES, TEMPLATES, tool } from './support/chat-formats.ts';
 import { answer, asked, AWKWARD, result, said } from './support/awkward-chats.ts';
 import { tinyCheckpoint } from './support/tiny-checkpoint.ts';
 
 const promptOf = (name: keyof typeof TEMPLATES, messages: object[], fields = {}) =>
   chatWith(TEMPLATES[name], { messages, ...fields }).prompt;
 
-test.for(Object.entries(TEMPLATES))('the template %s loses nothing', ([, template]) => {
-  for (const [name, { request, words }] of Object.entries(AWKWARD)) {
-    const { prompt } = chatWith(template, request);
-    expect(
-      words.filter((word) => !prompt.includes(word)),
-      `${name}: ${prompt}`,
-    ).toEqual([]);
-  }
-});
+test.for(Object.entries({ ...TEMPLATES, ...OWN_TEMPLATES }))(
+  'the template %s loses nothing',
+  ([, template]) => {
+    for (const [name, { request, words }] of Object.entries(AWKWARD)) {
+      const { prompt } = chatWith(template, request);
+      expect(
+        words.filter((word) => !prompt.includes(word)),
+        `${name}: ${prompt}`,
+      ).toEqual([]);
+    }
+  },
+);
 
 describe('system messages', () => {
   const messages = [
@@ -43,6 +46,12 @@ describe('system messages', () => {
     expect(promptOf('strict', messages)).toBe(
       turns('user\nA\n\nB\n\nC', 'assistant\nD', 'user\nE\n\nF'),
     );
+  });
+
+  test("don't slip into the assistant's place in a template that only counts turns", () => {
+    const counting = `{% for m in messages %}{{ raise_exception('No') if (m.role == 'user') != loop.index is odd }}{{ m.role }}:{{ m.content }}{% endfor %}`;
+    const late = [said('user', 'A'), said('system', 'B')];
+    expect(chatWith(counting, { messages: late }).prompt).toBe('user:A\n\nB');
   });
 
   test('leave the prompt before them as it was, so that its cache still serves', () => {
@@ -101,6 +110,25 @@ describe('earlier calls', () => {
     const { prompt } = chatWith(template, { messages: [...round, result('b', 'G')] });
     expect(prompt).toContain('"tool_responses": [{"name": "g", "response": "G"}]}]');
   });
+});
+
+test('a template that takes only parts gets them, and so does one that takes thoughts as a part', () => {
+  const messages = [...HELLO, { ...answer('Yes.'), reasoning: 'Hm.' }];
+  const each = (part: string) =>
+    chatWith(`{% for m in messages %}{% for p in m.content %}${part}{% endfor %}{% endfor %}`, {
+      messages,
+    });
+  expect(each('{{ p.text }}').prompt).toBe('HiYes.');
+  expect(each("{{ '[THINK]' + p['thinking'] if p.thinking else p.text }}").prompt).toBe(
+    'Hi[THINK]Hm.Yes.',
+  );
+});
+
+test('a model whose tokens show its dialect is taught that one', () => {
+  const tokens = [{ id: 1, content: '<|tool_call_start|>', special: true, normalized: false }];
+  expect(chatWith(TEMPLATES.strict, { tools: [tool('f', {})] }, tokens).prompt).toContain(
+    '<|tool_call_start|>[NAME(PARAMETER="VALUE")]',
+  );
 });
 
 test('a role that the template would drop is refused', () => {

@@ -3,6 +3,7 @@ import type { Browser } from 'playwright-core';
 import { afterAll, expect, onTestFinished, test, vi, type TestContext } from 'vitest';
 import { orSkip } from '../support/available.ts';
 import { launchChromium } from '../support/browser.ts';
+import { MARKERS, TEMPLATES } from '../support/chat-formats.ts';
 import { blockChats, hangAfter } from '../support/chats.ts';
 import { openHost } from '../support/host.ts';
 import { operate, type Ui } from '../support/page.ts';
@@ -118,4 +119,60 @@ test('a chat that is not saved says so until it is, and a refused question stays
   await ui.say('Three');
   await ui.expectText(alert).toContain('is not valid JSON');
   await expect.poll(() => ui.page.getByLabel('Message').inputValue()).toBe('Three');
+});
+
+test("a chat's options have the reasoning efforts of its model, and outlast a reload and another model", async (context) => {
+  const { host, newTab } = await start(context);
+  const thoughts = [
+    '<|channel|>',
+    'analysis',
+    '<|message|>',
+    'Let me see.',
+    '<|end|>',
+    '<|start|>',
+  ];
+  const final = ['assistant', '<|channel|>', 'final', '<|message|>', 'Yes.', '<|return|>'];
+  const sources = {
+    levels: reciter([...thoughts, ...final], TEMPLATES.harmony, MARKERS),
+    switch: reciter(
+      ['<|channel>', 'thought\nHm.', '<channel|>', 'No.'],
+      TEMPLATES.delimited,
+      MARKERS,
+    ),
+  };
+  for (const [name, source] of Object.entries(sources))
+    await host.call('add', { source, name, quantize: 'none' });
+  const answer = vi.spyOn(host.host.generator, 'answer');
+  const ui = await newTab();
+  const { page } = ui;
+  const effort = ui.dialog.getByRole('combobox');
+  const openOptions = async (model: string) => {
+    await page.getByLabel('Model', { exact: true }).selectOption(model);
+    await ui.button('Options of this chat').click();
+  };
+  await openOptions('levels');
+  await expectTexts(ui, 'dialog option').toEqual(['The model’s own', 'Low', 'Medium', 'High']);
+  await effort.selectOption('High');
+  await ui.audit();
+  await ui.answer('Save');
+  await ui.say('One');
+  await expectTexts(ui, '.answer').toEqual(['Yes.']);
+  await page.getByText('Thoughts').click();
+  await page.getByText('Let me see.').waitFor();
+
+  await page.reload();
+  await ui.open('Chat');
+  await openOptions('switch');
+  await expectTexts(ui, 'dialog option:checked').toEqual(['On']);
+  await effort.selectOption('Off');
+  await ui.answer('Save');
+  await ui.say('Two');
+  await expectTexts(ui, '.answer').toEqual(['Yes.', 'No.']);
+
+  await openOptions('reciter');
+  await ui.answer('Save');
+  await ui.say('Three');
+  await expectTexts(ui, '.answer').toEqual(['Yes.', 'No.', ANSWER]);
+  const efforts = answer.mock.calls.map(([request]) => request.reasoning_effort);
+  expect(efforts).toEqual(['high', 'none', undefined]);
 });

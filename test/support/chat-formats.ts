@@ -1,5 +1,6 @@
 // Small templates of our own, each with the markers and the traps of a family's published one, and an
 // answer as that family's models write it. test/full/published-templates.test.ts tries the real ones.
+import { gpt_oss, qwen3_5 } from '../../src/main/models/families/registry.ts';
 import { templateOf } from '../../src/main/tasks/text/chat-template.ts';
 import { demandsOf, formatOf } from '../../src/main/tasks/text/constraint.ts';
 import type { AddedToken } from '../../src/main/tasks/text/control-tokens.ts';
@@ -79,6 +80,14 @@ export const TEMPLATES = {
     TURNS +
     opening(),
 };
+
+/** The templates that a GGUF file gets if it has none. */
+export const OWN_TEMPLATES = Object.fromEntries(
+  Object.entries({ gpt_oss, qwen3_5 }).map(([name, { gguf }]) => [
+    name,
+    gguf!.tokenizer!([]).chatTemplate!,
+  ]),
+);
 
 export const MARKERS = [
   ...['<|start|>', '<|end|>', '<|channel|>', '<|message|>', '<|constrain|>', '<|call|>'],

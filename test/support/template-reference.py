@@ -15,6 +15,7 @@ draw = random.Random(12)
 WORDS = ["tide", "Straße", "ΟΔΟΣ", "İzmir", "潮汐", "🌊", "it's", '"so"', "a\\b", "<b>&", "\n", "\n\n", "\t", " ",
          "\u00a0", "\u0085", "\ufeff", "\u2028", "\x1f", "\x7f", "{{ x }}", "%s", "12.0", "</think>", "<think>"]
 NUMBERS = [0, -3, 12, 12.0, -0.0, 0.25, 1e-7, 1e-4, 1e16, 1.5e300, 123456789012345.6, 7203948576102938475, -(10**30)]
+THOUGHTS = ["reasoning_content", "reasoning", "thinking"]
 KEYS = ["city", "b", "a", "10", "2", "items", "type", "constructor", "größe"]
 
 
@@ -72,7 +73,7 @@ def request():
             ]
             messages.append({"role": "assistant", "content": draw.choice(["", text()]), "tool_calls": calls})
             messages += [{"role": "tool", "content": text(), "tool_call_id": call["id"]} for call in calls]
-        thoughts = {draw.choice(["reasoning_content", "reasoning", "thinking"]): text()} if draw.random() < 0.3 else {}
+        thoughts = {draw.choice(THOUGHTS): text()} if draw.random() < 0.3 else {}
         messages.append({"role": "assistant", "content": text(), **thoughts})
     messages.append({"role": "user", "content": text()})
     if continues := draw.random() < 0.2:
@@ -91,9 +92,12 @@ def as_sent(body):
 
 def prompt(template, body):
     continues = body["continue_final_message"]
+    # Stagecoach gives a message's thoughts every name that templates read.
+    messages = [message | {name: message[given] for given in THOUGHTS if given in message for name in THOUGHTS}
+                for message in body["messages"]]
     try:
         return tokenizer.apply_chat_template(
-            body["messages"], tools=body["tools"] or None, chat_template=template, tokenize=False,
+            messages, tools=body["tools"] or None, chat_template=template, tokenize=False,
             add_generation_prompt=not continues, continue_final_message=continues, **body["chat_template_kwargs"])
     except Exception:
         return None

@@ -19,6 +19,76 @@ import { ropeSchema } from './rope.ts';
 
 const YARN = { rope_type: 'yarn', factor: 32, original_max_position_embeddings: 4096 };
 
+/** Harmony, for Ollama's files, which have no chat template. */
+const TEMPLATE = String.raw`
+{%- macro fields(schema) %}
+  {%- for name, field in schema.properties | items %}
+    {{- '// ' ~ field.description ~ '\n' if field.description }}
+    {{- name ~ ('' if name in (schema.required or []) else '?') ~ ': ' ~ type_of(field) ~ ',' }}
+    {%- if field.default is defined %}
+      {{- ' // default: ' ~ (field.default if field.enum else field.default | tojson) }}
+    {%- endif %}
+    {{- '\n' }}
+  {%- endfor %}
+{%- endmacro %}
+{%- macro type_of(schema) %}
+  {%- if schema.enum %}{{ schema.enum | map('tojson') | join(' | ') }}
+  {%- elif schema.anyOf or schema.oneOf %}
+    {%- for one in schema.anyOf or schema.oneOf %}{{ ' | ' if not loop.first }}{{ type_of(one) }}{% endfor %}
+  {%- elif schema.properties %}{{ '{\n' ~ fields(schema) ~ '}' }}
+  {%- elif schema.type == 'array' %}{{ type_of(schema['items'] or {}) }}[]
+  {%- else %}
+    {{- ([schema.type] if schema.type is string else schema.type or ['any']) | join(' | ') | replace('integer', 'number') }}
+  {%- endif %}
+{%- endmacro %}
+{%- macro say(header, text, end='<|end|>') %}<|start|>{{ header }}<|message|>{{ text }}{{ end }}{% endmacro %}
+
+{%- set setup %}
+You are ChatGPT, a large language model trained by OpenAI.
+Knowledge cutoff: 2024-06
+Current date: {{ strftime_now('%Y-%m-%d') }}
+
+Reasoning: {{ reasoning_effort | default('medium') }}
+
+# Valid channels: analysis, commentary, final. Channel must be included for every message.
+  {{- "\nCalls to these tools must go to the commentary channel: 'functions'." if tools }}
+{%- endset %}
+{%- set has_system = messages[0].role == 'system' %}
+{%- set brief %}
+  {{- '# Instructions\n\n' ~ messages[0].content ~ '\n\n' if has_system and messages[0].content }}
+  {%- for tool in (tools or []) | map(attribute='function') %}
+    {{- '# Tools\n\n## functions\n\nnamespace functions {\n\n' if loop.first }}
+    {{- '// ' ~ tool.description ~ '\n' if tool.description }}
+    {%- set takes = '_: ' ~ type_of(tool.parameters) if tool.parameters and tool.parameters.properties %}
+    {{- 'type ' ~ tool.name ~ ' = (' ~ takes ~ ') => any;\n\n' }}
+    {{- '} // namespace functions' if loop.last }}
+  {%- endfor %}
+{%- endset %}
+{{- say('system', setup) }}{{ say('developer', brief) if brief }}
+
+{#- Thoughts are dropped once the model has given its answer. #}
+{%- set seen = namespace(answer=-1, tool='') %}
+{%- for message in messages %}
+  {%- if message.role == 'assistant' and not message.tool_calls %}{% set seen.answer = loop.index0 %}{% endif %}
+{%- endfor %}
+{%- for message in messages %}
+  {%- if message.tool_calls %}
+    {%- if loop.index0 > seen.answer %}
+      {{- say('assistant<|channel|>analysis', message.thinking) if message.thinking }}
+      {{- say('assistant<|channel|>commentary', message.content) if message.content }}
+    {%- endif %}
+    {%- set called = message.tool_calls[0].function %}
+    {%- set seen.tool = 'functions.' ~ called.name %}
+    {{- say('assistant to=' ~ seen.tool ~ '<|channel|>commentary json', called.arguments | tojson, '<|call|>') }}
+  {%- elif message.role == 'tool' %}
+    {{- say(seen.tool ~ ' to=assistant<|channel|>commentary', message.content) if seen.tool }}
+  {%- elif message.role == 'assistant' %}{{ say('assistant<|channel|>final', message.content) }}
+  {%- elif message.role == 'user' %}{{ say('user', message.content) }}
+  {%- elif message.role == 'system' and not loop.first %}{{ say('developer', message.content) }}
+  {%- endif %}
+{%- endfor %}
+{{- '<|start|>assistant' if add_generation_prompt }}`;
+
 export const gpt_oss = family({
   modelTypes: ['gpt_oss'],
   schema: configSchema.extend({
@@ -57,7 +127,7 @@ export const gpt_oss = family({
       post_attention_norm: 'post_attention_layernorm',
       ffn_gate_inp: 'mlp.router',
     }),
-    tokenizer: () => ({ pre: 'gpt-4o' }),
+    tokenizer: () => ({ pre: 'gpt-4o', chatTemplate: TEMPLATE }),
   },
   describe(graph, config) {
     const attention = attentionOf(graph, config, { headSize: 64, theta: 150_000 });

@@ -56,6 +56,51 @@ function tiledRows(config: Config, size: number): number[] {
   );
 }
 
+/** For Ollama's files, which may have no chat template. */
+const TEMPLATE = String.raw`
+{%- macro call(name, values) %}
+  {{- '<tool_call>\n<function=' ~ name ~ '>\n' }}
+  {%- for key, value in values | items %}
+    {{- '<parameter=' ~ key ~ '>\n' ~ (value if value is string else value | tojson) ~ '\n</parameter>\n' }}
+  {%- endfor %}
+  {{- '</function>\n</tool_call>' }}
+{%- endmacro %}
+
+{%- set has_system = messages[0].role == 'system' %}
+{%- if has_system or tools %}
+  {{- '<|im_start|>system\n' }}
+  {%- if tools %}
+    {{- '# Tools\n\nYou can call these functions:\n\n<tools>\n' ~ tools | map('tojson') | join('\n') ~ '\n</tools>\n\n' }}
+    {{- 'Write a call in this form, with every required parameter, and write nothing after your calls:\n\n' }}
+    {{- call('NAME', {'PARAMETER': 'VALUE'}) ~ '\n\nIf no function helps, just answer.' ~ ('\n\n' if has_system) }}
+  {%- endif %}
+  {{- (messages[0].content | trim if has_system) ~ '<|im_end|>\n' }}
+{%- endif %}
+
+{#- Only the messages since the last question keep their thoughts. #}
+{%- set seen = namespace(question=-1) %}
+{%- for message in messages %}
+  {%- if message.role == 'user' %}{% set seen.question = loop.index0 %}{% endif %}
+{%- endfor %}
+{%- for message in messages %}
+  {%- set text = message.content | trim %}
+  {%- if message.role == 'tool' %}
+    {{- '<|im_start|>user' if loop.first or loop.previtem.role != 'tool' }}
+    {{- '\n<tool_response>\n' ~ text ~ '\n</tool_response>' }}
+    {{- '<|im_end|>\n' if loop.last or loop.nextitem.role != 'tool' }}
+  {%- elif message.role != 'system' %}
+    {{- '<|im_start|>' ~ message.role ~ '\n' }}
+    {{- '<think>\n' ~ message.reasoning_content | trim ~ '\n</think>\n\n' if loop.index0 > seen.question }}{{ text }}
+    {%- for one in message.tool_calls %}
+      {{- ('\n\n' if text) if loop.first else '\n' }}{{ call(one.function.name, one.function.arguments) }}
+    {%- endfor %}
+    {{- '<|im_end|>\n' }}
+  {%- endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}
+  {{- '<|im_start|>assistant\n<think>\n' ~ ('\n</think>\n\n' if enable_thinking is false) }}
+{%- endif %}`;
+
 export const qwen3_5Gguf = {
   architectures: ['qwen35'],
   config(metadata) {
@@ -104,6 +149,7 @@ export const qwen3_5Gguf = {
       ssm_out: { name: 'linear_attn.out_proj', columns: values },
     };
   },
+  tokenizer: () => ({ chatTemplate: TEMPLATE }),
 } satisfies GgufForm<Config>;
 
 export const qwen3_5 = family({

@@ -8,9 +8,11 @@ import { escaperOf, isControl, type AddedToken } from './control-tokens.ts';
 import {
   conversationOf,
   variablesOf,
+  wantsOf,
   type Conversation,
   type Escapers,
   type Turn,
+  type Wants,
 } from './conversation.ts';
 import { effortRefused, reasoningOf, switched, variablesFor, type Variables } from './efforts.ts';
 import { fitted, spelledOut } from './fitting.ts';
@@ -22,7 +24,7 @@ import { asDict } from './jinja/values.ts';
 import type { Manner } from './manner.ts';
 import { thinkingAfter, thoughtStyleOf, type Thinking, type ThoughtStyle } from './thoughts.ts';
 import { namedTokens, type TokenizerConfig } from './tokenizer-config.ts';
-import { dialectOf, TAGGED, type Dialect } from './tool-dialects.ts';
+import { dialectOf, dialectToTeach, type Dialect } from './tool-dialects.ts';
 
 /** Put after a message that is to be continued, so that the prompt can be cut before the template closes it. */
 const END_MARK = 'THE_MESSAGE_GOES_ON_HERE';
@@ -92,6 +94,7 @@ export class ChatTemplate {
   private readonly thoughts: ThoughtStyle;
   private readonly isHarmony: boolean;
   private readonly escapers: Escapers;
+  private readonly wants: Wants;
   /** The token that the template writes after an answer. GGUF files and exports often don't list it as an end. */
   private readonly turnEnd: string | undefined;
 
@@ -105,8 +108,13 @@ export class ChatTemplate {
       Array.from(namedTokens(config), ([name, { content }]) => [name, content]),
     );
     this.ids = new Map(tokens.map(({ content, id }) => [content, id]));
-    this.ownDialect = dialectOf(source, (text) => this.ids.has(text));
-    this.dialect = this.ownDialect ?? TAGGED;
+    const hasToken = (text: string): boolean => this.ids.has(text);
+    this.ownDialect = dialectOf(source, hasToken);
+    this.dialect = this.ownDialect ?? dialectToTeach(hasToken);
+    const greets = (): boolean => this.attempt(GREETING)?.includes(QUESTION.content) === true;
+    const wants = (this.wants = wantsOf(source, this.dialect));
+    if (!greets()) this.wants = { ...wants, parts: true };
+    if (!greets()) this.wants = wants;
     this.thoughts = thoughtStyleOf(source);
     this.isHarmony = isHarmony(source);
     const thoughtTags = this.thoughts.begin + this.thoughts.end;
@@ -165,7 +173,7 @@ export class ChatTemplate {
     const variables = [this.namedTokens, defaults, ...layers].flatMap((layer) => [
       ...asDict(loads(asWritten(layer))),
     ]);
-    const own = variablesOf(conversation, this.source, this.dialect);
+    const own = variablesOf(conversation, this.wants);
     return this.template(new Map([...variables, ...own]));
   }
 

@@ -134,51 +134,65 @@ function fittedId(id: string | undefined, length: number | undefined): string | 
     .slice(0, length);
 }
 
+/** What a template wants of its messages, where templates differ. */
+export interface Wants {
+  readonly idLength: number | undefined;
+  /** Templates for models that also see pictures may take content only as a list of parts. */
+  readonly parts: boolean;
+  /** Mistral's first templates for thoughts take them as a part of the content. */
+  readonly thoughtsAsPart: boolean;
+  /** Gemma 4's first templates know no role "tool", and take results in the message that has the calls. */
+  readonly resultsWithCalls: boolean;
+  /** Phi-4-mini's takes the tools as JSON in a field of the system message. */
+  readonly toolsInSystem: boolean;
+}
+
+/** `parts` can only be found out by trying the template. */
+export function wantsOf(template: string, dialect: Dialect): Wants {
+  const has = (text: string): boolean => template.includes(text);
+  return {
+    idLength: idLengthOf(dialect),
+    parts: false,
+    thoughtsAsPart: has('[THINK]') && has("['thinking']") && !has('reasoning_content'),
+    resultsWithCalls: has('tool_responses') && !has('tool_call_id'),
+    toolsInSystem: has("message['tools']"),
+  };
+}
+
 /** Templates take a call's arguments as an object, and ask whether a message has the key for calls. */
-function messageOf(turn: Turn, template: string, dialect: Dialect): Dict {
+function messageOf(turn: Turn, wants: Wants): Dict {
   const { role, content, thoughts, calls, callId, others = [] } = turn;
-  const idLength = idLengthOf(dialect);
   const written = calls.map(({ id, name, values }) =>
     dictOf({
-      id: fittedId(id, idLength),
+      id: fittedId(id, wants.idLength),
       type: 'function',
       function: dictOf({ name, arguments: values }),
     }),
   );
-  const takesThoughtsAsPart = template.includes('[THINK]') && template.includes("['thinking']");
-  const parts = [
-    dictOf({ type: 'thinking', thinking: thoughts }),
-    dictOf({ type: 'text', text: content }),
-  ];
+  const parts = [dictOf({ type: 'text', text: content })];
+  if (thoughts && wants.thoughtsAsPart)
+    parts.unshift(dictOf({ type: 'thinking', thinking: thoughts }));
   const own = dictOf({
     role,
-    content:
-      thoughts && takesThoughtsAsPart && !template.includes('reasoning_content') ? parts : content,
+    content: wants.parts || parts.length > 1 ? parts : content,
     tool_calls: calls.length > 0 ? written : undefined,
-    tool_call_id: role === 'tool' ? fittedId(callId, idLength) : callId,
+    tool_call_id: role === 'tool' ? fittedId(callId, wants.idLength) : callId,
     ...Object.fromEntries(THOUGHT_FIELDS.map((name) => [name, thoughts])),
   });
   return new Map([...own, ...[...others].filter(([name]) => !own.has(name))]);
 }
 
-/** The variables `messages` and `tools` for a template, of which `template` is the text. */
-export function variablesOf(
-  { turns, tools }: Conversation,
-  template: string,
-  dialect: Dialect,
-): Dict {
-  const write = (turn: Turn): Dict => messageOf(turn, template, dialect);
-  // Gemma 4's first templates know no role "tool", and take results in the message that has the calls.
-  const holdsResults = template.includes('tool_responses') && !template.includes('tool_call_id');
+/** A template's variables `messages` and `tools`. */
+export function variablesOf({ turns, tools }: Conversation, wants: Wants): Dict {
+  const write = (turn: Turn): Dict => messageOf(turn, wants);
   const messages = roundsOf(turns).flatMap(([turn, results]) => {
-    if (!holdsResults || results.length === 0) return [turn, ...results].map(write);
+    if (!wants.resultsWithCalls || results.length === 0) return [turn, ...results].map(write);
     const responses = results.map(({ callId, content }) =>
       dictOf({ name: turn.calls.find(({ id }) => id === callId)?.name, response: content }),
     );
     return [write(turn).set('tool_responses', responses)];
   });
-  // Phi-4-mini's takes the tools as JSON in a field of the system message.
-  if (tools.length > 0 && template.includes("message['tools']")) {
+  if (wants.toolsInSystem && tools.length > 0) {
     if (turns[0]?.role !== 'system') messages.unshift(dictOf({ role: 'system', content: '' }));
     messages[0]?.set('tools', asJson(tools.map(functionOf)));
   }

@@ -8,6 +8,16 @@ import { asJson, writeCalls, type Dialect } from './tool-dialects.ts';
 /** Returns the conversation itself if there is nothing for it to do. */
 type Repair = (conversation: Conversation, dialect: Dialect) => Conversation;
 
+/** Returns undefined where the template fails. */
+type Render = (conversation: Conversation) => string | undefined;
+
+interface Trial {
+  readonly repairs: readonly Repair[];
+  /** The role of each text that is missing from the prompt. */
+  readonly lost: readonly string[];
+  readonly loss: number;
+}
+
 const ROLES = ['system', 'user', 'assistant', 'tool'];
 const PROBES = /probe_\d+_end/gi;
 
@@ -181,6 +191,15 @@ export function spelledOut(conversation: Conversation, dialect: Dialect): Conver
   return repaired(conversation, [callsAsText, resultsAsUser, toolsAsText], dialect);
 }
 
+/**
+ * A template that only counts turns lets a late system message through in the assistant's place, and
+ * writes a role that its model has never seen. Only a template that takes one anywhere gets any.
+ */
+function takesLateSystems(render: Render): boolean {
+  const turns = ['user', 'assistant', 'system', 'user'].map((role) => said(role, `${role}_probe`));
+  return render({ turns, tools: [] })?.includes('system_probe') === true;
+}
+
 /** The conversation with a word after each text that must not be lost, and the role that each word belongs to. */
 function withProbes({ turns, tools }: Conversation): [Conversation, Map<string, string>] {
   const roles = new Map<string, string>();
@@ -203,15 +222,10 @@ function withProbes({ turns, tools }: Conversation): [Conversation, Map<string, 
   return [{ turns: probedTurns, tools: probedTools }, roles];
 }
 
-/**
- * The conversation as it is, if the template takes it whole; or else with the repairs that lose the
- * least. `render` returns undefined where the template fails.
- */
-export function fitted(
-  conversation: Conversation,
-  dialect: Dialect,
-  render: (conversation: Conversation) => string | undefined,
-): Conversation {
+/** The conversation as it is, if the template takes it whole; or else with the repairs that lose the least. */
+export function fitted(sent: Conversation, dialect: Dialect, render: Render): Conversation {
+  const moved = lateSystemsAsUser(sent, dialect);
+  const conversation = moved === sent || takesLateSystems(render) ? sent : moved;
   const [probed, roles] = withProbes(conversation);
   const trial = (repairs: readonly Repair[]): Trial => {
     const prompt = render(repaired(probed, repairs, dialect));
@@ -238,11 +252,4 @@ export function fitted(
   if (unknown !== undefined && best.loss < Infinity)
     throw new Error(`it drops messages with the role "${unknown}"`);
   return repaired(conversation, best.repairs, dialect);
-}
-
-interface Trial {
-  readonly repairs: readonly Repair[];
-  /** The role of each text that is missing from the prompt. */
-  readonly lost: readonly string[];
-  readonly loss: number;
 }

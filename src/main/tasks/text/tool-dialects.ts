@@ -28,7 +28,7 @@ const usual = (phrase: Phrase): string => (typeof phrase === 'string' ? phrase :
 const NAME_KEY = '{"name": "';
 const JSON_CALL = { header: '", "arguments": ', notation: 'json' } as const;
 
-/** Of Hermes, Qwen 2.5 and 3, SmolLM3 and Granite 4. We teach it to a model whose template has no tools. */
+/** Of Hermes, Qwen 2.5 and 3, SmolLM3 and Granite 4. */
 export const TAGGED: Dialect = {
   ...JSON_CALL,
   triggers: ['<tool_call>'],
@@ -165,6 +165,11 @@ export function dialectOf(
   // Some templates list the tools and never show a call.
   if (PYTHONIC.triggers.every(hasToken)) return PYTHONIC;
   return template.includes('"parameters": ') ? BARE : undefined;
+}
+
+/** For a model whose template teaches none. */
+export function dialectToTeach(hasToken: (text: string) => boolean): Dialect {
+  return PYTHONIC.triggers.every(hasToken) ? PYTHONIC : TAGGED;
 }
 
 /** The starts by which a call of these tools differs from an answer in JSON, which may have a "name" too. */
