@@ -69,7 +69,7 @@ enum {
 };
 
 /** What a gate's values go through. The GELU is the one with tanh. */
-typedef enum { GATE_SILU, GATE_GELU, ACTIVATION_COUNT } Activation;
+typedef enum { GATE_SILU, GATE_GELU, GATE_CLAMPED, ACTIVATION_COUNT } Activation;
 
 /** `output = activation(x * gate) * (x * weights) + residual`, where `x` is the input's RMS norm.
  */
@@ -86,6 +86,9 @@ typedef struct {
   /** There is no gate if its `levels` are null. */
   Matrix gate;
   Activation activation;
+  /** With GATE_CLAMPED, a gate `g` is cut off above `limit` and becomes `g * sigmoid(alpha * g)`.
+     The other product is cut off at `limit` on both sides, and 1 is added to it. */
+  float alpha, limit;
   /** `[rows][columns]`, or null. */
   const float *residual;
   /** Whether the output is then rounded to float16, but for the values that are too large for that.
@@ -142,6 +145,19 @@ typedef struct {
   /** `[rows][depth]`. With weights that are floats, this takes the place of the other two. */
   float *floats;
 } Activations;
+
+/** What one row takes of them. */
+INLINE size_t activation_bytes_of(const Linear *linear) {
+  if (!has_levels(linear->format)) return linear->depth * sizeof(float);
+  return divide_up(linear->depth, CHUNK) * CHUNK + groups_of(linear) * sizeof(RoundedGroup);
+}
+
+/** `memory` has room for the product's rows. */
+INLINE Activations activations_in(const Linear *linear, void *memory) {
+  size_t level_bytes = has_levels(linear->format) ? divide_up(linear->depth, CHUNK) * CHUNK : 0;
+  int8_t *levels = memory;
+  return (Activations){levels, (RoundedGroup *)(levels + linear->rows * level_bytes), memory};
+}
 
 /** Some neighbouring columns of a matrix. With tiles, they start at a tile's first. */
 typedef struct {

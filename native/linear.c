@@ -68,16 +68,12 @@ static void multiply(const void *data, size_t index, size_t next) {
 bool run_linear(const InstructionSet *set, const Threads *threads, const Linear *linear) {
   size_t rows = linear->rows;
   if (rows == 0) return true;
-  bool is_float = !has_levels(linear->format);
-  size_t level_bytes = is_float ? 0 : divide_up(linear->depth, CHUNK) * rows * CHUNK;
-  size_t other_bytes =
-      rows * (is_float ? linear->depth * sizeof(float) : groups_of(linear) * sizeof(RoundedGroup));
-  int8_t *memory = malloc(level_bytes + other_bytes);
+  void *memory = malloc(rows * activation_bytes_of(linear));
   if (!memory) return false;
   Job job = {
       .set = set,
       .linear = linear,
-      .activations = {memory, (RoundedGroup *)(memory + level_bytes), (float *)memory},
+      .activations = activations_in(linear, memory),
   };
   for_rows(threads, prepare_rows, &job);
 

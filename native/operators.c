@@ -17,12 +17,10 @@ enum {
   NORM_WEIGHT,
   RESIDUAL,
   WEIGHTS,
-  GATE = WEIGHTS + 5,
-  UPDATE_POOL = GATE + 5,
+  GATE = WEIGHTS + MATRIX_INPUTS,
+  UPDATE_POOL = GATE + MATRIX_INPUTS,
   UPDATE_TABLE
 };
-/** A matrix's five inputs. A float32 matrix takes the place of the scales. */
-enum { LEVELS, SCALES, ZERO_POINTS, FLOAT_ZERO_POINTS, BIAS };
 
 bool set_format(Linear *linear, size_t tiled, size_t bits, size_t group_size) {
   Format format = BITS_2;
@@ -51,7 +49,7 @@ static bool read_linear(const OrtKernelInfo *info, Node *node) {
                     size_attribute(info, "block_size"));
 }
 
-static bool read_matrix(const Linear *linear, const Input *own, Matrix *matrix) {
+bool read_matrix(const Linear *linear, const Input *own, Matrix *matrix) {
   size_t columns = linear->columns, scale_bytes = columns * groups_of(linear) * sizeof(float);
   if (is_tiled(linear->format)) {
     *matrix = (Matrix){.levels = own[LEVELS].data, .bias = own[BIAS].data};
@@ -436,6 +434,7 @@ static OrtCustomOpInputOutputCharacteristic characteristic(const OrtCustomOp *op
 static const Operator OPERATORS[] = {
     {CALLBACKS, "Linear", "fffufuffufuffui", read_linear, run_linear_node},
     {CALLBACKS, "Lookup", "lu", read_linear, run_lookup_node},
+    {CALLBACKS, "Experts", "fffffufuffufuffufuff", read_experts, run_experts_node},
     {CALLBACKS, "RmsNorm", "ff", read_norm, run_norm_node},
     {CALLBACKS, "Round", "f", NULL, run_round_node},
     {CALLBACKS, "Attention", "fffhifff", read_attention, run_attention_node},

@@ -3,7 +3,7 @@
 
 #include <onnxruntime_c_api.h>
 
-#include "kernels.h"
+#include "experts.h"
 
 /** No attribute is larger, so no product of two or three of them overflows. */
 enum { MOST_SIZE = 1 << 24, MOST_HEADS = 1 << 10, MOST_RANK = 8, MOST_INPUTS = 32 };
@@ -32,6 +32,7 @@ typedef struct {
   /** What its attributes say. A run copies this, and adds its tensors. */
   union {
     Linear linear;
+    Experts experts;
     Attention attention;
     Convolution convolution;
     DeltaRule rule;
@@ -52,6 +53,15 @@ typedef struct Operator {
 
 /** Runs a Linear with those updates of the table that are for its matrices. */
 OrtStatus *run_with_updates(const Node *node, Run *run, Linear *linear, Input pool, Input table);
+
+/** A matrix's inputs. A float32 matrix takes the place of the scales. */
+enum { LEVELS, SCALES, ZERO_POINTS, FLOAT_ZERO_POINTS, BIAS, MATRIX_INPUTS };
+
+/** False unless the inputs have the sizes that the product calls for. */
+bool read_matrix(const Linear *linear, const Input *own, Matrix *matrix);
+
+bool read_experts(const OrtKernelInfo *info, Node *node);
+OrtStatus *run_experts_node(const Node *node, Run *run);
 
 #define TRY(call) \
   do { \

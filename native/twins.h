@@ -5,7 +5,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "kernels.h"
+#include "experts.h"
 
 /** A dot product, summed in sixteen lanes that are then folded in halves. */
 static inline float plain_dot(const float *a, const float *b, size_t count) {
@@ -177,6 +177,14 @@ static inline float plain_activated(Activation activation, double x) {
   return (float)(x / (1 + exp(-2 * u)));
 }
 
+static inline float plain_gated(const Linear *linear, float gate, float value) {
+  if (linear->activation != GATE_CLAMPED) return value * plain_activated(linear->activation, gate);
+  float limit = linear->limit;
+  if (gate > limit) gate = limit;
+  if (fabsf(value) > limit) value = copysignf(limit, value);
+  return (value + 1) * (float)(gate / (1 + exp(-(double)linear->alpha * gate)));
+}
+
 static inline void plain_linear(const Linear *linear) {
   float *normed = malloc(linear->depth * sizeof(float));
   for (size_t row = 0; row < linear->rows; row++) {
@@ -190,13 +198,57 @@ static inline void plain_linear(const Linear *linear) {
       float value = plain_biased(linear, &linear->weights, x, row, column);
       if (linear->gate.levels) {
         float gate = plain_biased(linear, &linear->gate, x, row, column);
-        value *= plain_activated(linear->activation, gate);
+        value = plain_gated(linear, gate, value);
       }
       if (linear->residual) value += linear->residual[place];
       linear->output[place] = linear->rounds ? plain_round(value) : value;
     }
   }
   free(normed);
+}
+
+/** How many of a row's experts come before one: by their logits, and then by their numbers. */
+static inline size_t plain_rank(const float *logits, size_t count, size_t expert) {
+  size_t rank = 0;
+  for (size_t other = 0; other < count; other++)
+    rank += logits[other] > logits[expert] || (logits[other] == logits[expert] && other < expert);
+  return rank;
+}
+
+static inline void plain_experts(const Experts *experts) {
+  const Linear *first = &experts->up;
+  size_t count = experts->count, width = experts->down.columns;
+  float *x = malloc((first->depth + first->columns) * sizeof(float)), *inner = x + first->depth;
+  for (size_t row = 0; row < experts->rows; row++) {
+    const float *logits = experts->logits + row * count, *input = first->input + row * first->depth;
+    float *output = experts->down.output + row * width;
+    for (size_t at = 0; at < first->depth; at++) x[at] = input[at];
+    if (first->norm_weight) plain_norm(input, first->norm_weight, first->depth, first->epsilon, x);
+    double best = -INFINITY, total = 0;
+    for (size_t expert = 0; expert < count; expert++) best = fmax(best, logits[expert]);
+    for (size_t expert = 0; expert < count; expert++) {
+      if (!experts->renormalizes || plain_rank(logits, count, expert) < experts->chosen)
+        total += exp(logits[expert] - best);
+    }
+    for (size_t at = 0; at < width; at++) output[at] = 0;
+    for (size_t expert = 0; expert < count; expert++) {
+      if (plain_rank(logits, count, expert) >= experts->chosen) continue;
+      Linear gate = of_expert(&experts->gate, expert), up = of_expert(first, expert);
+      Linear down = of_expert(&experts->down, expert);
+      float share = (float)(exp(logits[expert] - best) / total);
+      if (experts->scales) share *= experts->scales[expert];
+      for (size_t at = 0; at < up.columns; at++)
+        inner[at] = plain_gated(&up, plain_biased(&gate, &gate.weights, x, 0, at),
+                                plain_biased(&up, &up.weights, x, 0, at));
+      for (size_t at = 0; at < width; at++)
+        output[at] += share * plain_biased(&down, &down.weights, inner, 0, at);
+    }
+    for (size_t at = 0; at < width; at++) {
+      if (experts->down.residual) output[at] += experts->down.residual[row * width + at];
+      if (experts->down.rounds) output[at] = plain_round(output[at]);
+    }
+  }
+  free(x);
 }
 
 /** One value of a query or a key, rotated. */

@@ -94,6 +94,14 @@ INLINE Floats16 activated(Activation activation, Floats16 x) {
   return x * sigmoid(activation == GATE_GELU ? x * (x * x * 7.13548163e-2f + 1.59576912f) : x);
 }
 
+INLINE Floats16 gated(const Linear *linear, Floats16 gate, Floats16 values) {
+  if (linear->activation != GATE_CLAMPED) return values * activated(linear->activation, gate);
+  Floats16 limit = linear->limit;
+  gate = gate > limit ? limit : gate;
+  values = values > limit ? limit : values < -limit ? -limit : values;
+  return (values + 1.0f) * (gate * sigmoid(gate * linear->alpha));
+}
+
 static void finish(const Product *product, const Sums *sums, const Sums *gate_sums) {
   const Linear *linear = product->linear;
   const float *bias = linear->weights.bias, *gate_bias = linear->gate.bias;
@@ -106,7 +114,7 @@ static void finish(const Product *product, const Sums *sums, const Sums *gate_su
       if (gate_sums) {
         Floats16 gate = load_some(gate_sums[row] + at, left);
         if (gate_bias) gate += load_some(gate_bias + column, left);
-        values *= activated(linear->activation, gate);
+        values = gated(linear, gate, values);
       }
       if (linear->residual) values += load_some(linear->residual + place, left);
       store_some(linear->output + place, left, linear->rounds ? rounded_to_half(values) : values);

@@ -16,6 +16,7 @@ void check_linear(size_t number);
 void check_updates(size_t number);
 void check_tiled_linear(size_t number);
 void check_repack(size_t number);
+void check_experts(size_t number);
 void check_round(size_t number);
 void check_attention(size_t number);
 void check_convolution(size_t number);
@@ -32,6 +33,8 @@ bool one_in(size_t count);
 /** A number between `-size` and `size`. */
 float draw_float(float size);
 float *draw_floats(size_t count, float size);
+/** Weights of a product's format and size, perhaps with a bias. */
+Matrix draw_matrix(const Linear *linear);
 /** Any number of threads, of which some may come late or never. */
 Threads draw_threads(void);
 

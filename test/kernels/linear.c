@@ -51,7 +51,7 @@ static const uint8_t *draw_tiles(const Linear *linear) {
   return tiles;
 }
 
-static Matrix draw_matrix(const Linear *linear) {
+Matrix draw_matrix(const Linear *linear) {
   size_t columns = linear->columns, groups = columns * groups_of(linear);
   Matrix matrix = {.bias = one_in(2) ? draw_floats(columns, 1) : NULL};
   if (linear->format == FLOAT_32) {

@@ -1,17 +1,26 @@
 // One layer of experts with seeded weights, as a stored graph and in plain loops.
-import { Blobs } from '../../src/main/models/blobs.ts';
+import { Readable } from 'node:stream';
+import { fillIn } from '../../bench/random-gguf.ts';
+import type { Blobs } from '../../src/main/models/blobs.ts';
 import { buildDecoder } from '../../src/main/models/layers/decoder.ts';
-import { routedExperts, router, type Experts } from '../../src/main/models/layers/experts.ts';
+import {
+  PROJECTIONS,
+  routedExperts,
+  router,
+  type Experts,
+} from '../../src/main/models/layers/experts.ts';
 import { Graph } from '../../src/main/models/layers/graph.ts';
 import { declare, graphOf } from '../../src/main/models/ports.ts';
 import { storeRows } from '../../src/main/models/weights/convert.ts';
+import { storeKept } from '../../src/main/models/weights/kept.ts';
+import { dequantize } from '../../src/main/models/weights/native.ts';
 import { formatOf } from '../../src/main/models/weights/quantize.ts';
+import { rowBytesOf } from '../../src/main/models/weights/source-tensor.ts';
 import { sum } from '../../src/shared/lists.ts';
 import { seededTensor } from '../../src/shared/seeded.ts';
 import { numbersOf } from '../../src/shared/tensor-values.ts';
-import { DTYPES } from '../../src/shared/tensor.ts';
+import { DTYPES, elementCount } from '../../src/shared/tensor.ts';
 
-export const WIDTH = 64;
 const SIZES = { count: 6, chosen: 2, width: 96 };
 
 /** What each family asks of the layer. */
@@ -25,25 +34,40 @@ export const FORMS: Record<string, Experts> = {
   'GELU, with scales': { ...SIZES, renormalizes: true, activation: 'gelu', scales: 'scales' },
 };
 
-export async function expertLayer(blobs: Blobs, experts: Experts, quantization = 'none') {
-  const graph = new Graph(quantization as 'none', []);
-  const x = { graph, name: 'x', width: WIDTH };
-  const y = routedExperts(x, router(x, 'router', experts.count), 'experts', experts);
-  const [values, weights] = [new Map<string, number[]>(), new Map()];
+/** `weights` is a quantisation, or the GGUF types of gate, up and down. */
+export async function expertLayer(blobs: Blobs, experts: Experts, weights: string | string[]) {
+  const types = typeof weights === 'string' ? [] : weights;
+  const width = types.some((type) => type.endsWith('_K')) ? 256 : 64;
+  const form = types[2]?.endsWith('_K') ? { ...experts, width: 256 } : experts;
+  const describe = (found?: Graph['found']) => {
+    const graph = new Graph((types.length ? 'none' : weights) as 'none', [], found);
+    const x = { graph, name: 'x', width };
+    return routedExperts(x, router(x, 'router', form.count), 'experts', form);
+  };
+  const [values, stored] = [new Map<string, number[]>(), new Map()];
+  const { graph } = describe();
   for (const [name, spec] of graph.tensors) {
-    const tensor = seededTensor(name, 'float32', spec.shape, -0.3, 0.3);
-    values.set(name, numbersOf(tensor));
-    const width = spec.shape.at(-1)!;
-    const count = tensor.data.length / 4 / width;
-    async function* pieces() {
-      yield { type: 'F32' as const, count, width, bytes: tensor.data };
-    }
-    const format = formatOf(spec, graph.quantization);
-    weights.set(name, await storeRows(blobs, [{ ...tensor, pieces }], format));
+    const type =
+      types[PROJECTIONS.findIndex((one) => name.endsWith(`${one}_proj.weight`))] ?? 'F32';
+    const rows = randomRows(name, spec.shape, type, 1.4 / Math.sqrt(width));
+    values.set(
+      name,
+      numbersOf({ dtype: 'float32', data: (await dequantize(rows)).bytes } as never),
+    );
+    const tensor = { name, shape: spec.shape, spec, pieces: () => Readable.from([rows]) as never };
+    if (types.length) stored.set(...(await storeKept(blobs, [tensor]))[0]);
+    else stored.set(name, await storeRows(blobs, [tensor], formatOf(spec, graph.quantization)));
   }
-  const model = await buildDecoder(y, weights, blobs);
-  graphOf(model).input.push(declare('x', DTYPES.float32.onnx, ['batch', 'tokens', WIDTH]));
-  return { model, plain: (row: number[]) => plainExperts(row, experts, values) };
+  const model = await buildDecoder(describe(stored), stored, blobs);
+  graphOf(model).input.push(declare('x', DTYPES.float32.onnx, ['batch', 'tokens', width]));
+  return { model, width, plain: (row: number[]) => plainExperts(row, form, values) };
+}
+
+function randomRows(name: string, shape: readonly number[], type, spread: number) {
+  const [width, length] = [shape.at(-1)!, elementCount(shape)];
+  const bytes = Buffer.from(seededTensor(name, 'uint8', [rowBytesOf(type, length)], 0, 256).data);
+  fillIn(bytes, { name, type, shape: [1, length], spread });
+  return { type, count: length / width, width, bytes };
 }
 
 function plainExperts(x: number[], experts: Experts, values: Map<string, number[]>) {
@@ -72,7 +96,7 @@ function plainExperts(x: number[], experts: Experts, values: Map<string, number[
     );
     const share = (odds[expert] / total) * (values.get('scales')?.[expert] ?? 1);
     const inner = gate.map((value, at) => gated(value, up[at]));
-    return project(inner, 'experts.down_proj', WIDTH, expert).map((value) => share * value);
+    return project(inner, 'experts.down_proj', x.length, expert).map((value) => share * value);
   });
   return x.map((_, at) => sum(outputs.map((output) => output[at])));
 }

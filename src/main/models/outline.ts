@@ -14,7 +14,7 @@ import {
   type LanguageManifest,
 } from './manifest.ts';
 import { makeNode } from './nodes.ts';
-import { footprintOf, readBytesOf } from './sources/footprint.ts';
+import { footprintOf, readSizesOf } from './sources/footprint.ts';
 import { keptTypeOf } from './weights/kept.ts';
 import { rowBytesOf } from './weights/source-tensor.ts';
 
@@ -102,7 +102,7 @@ const portsOf = (...values: (Value | undefined)[]): ActivationsInfo[] =>
 export function outlineBlocks(graph: Graph): Block[] {
   const byName = new Map(storedIn(graph).map((stored) => [stored.name, stored]));
   // Layers of the same sizes are measured once, since that takes most of the time.
-  const measured = new Map<string, Pick<Block, 'read_bytes' | 'footprint'>>();
+  const measured = new Map<string, Pick<Block, 'read_bytes' | 'experts' | 'footprint'>>();
   const attentions = graph.blocks
     .flatMap(({ nodes }) => nodes)
     .filter(([operator]) => operator.endsWith(':GroupQueryAttention'));
@@ -120,7 +120,7 @@ export function outlineBlocks(graph: Graph): Block[] {
       const node = nodes.map((one) => makeNode(...one));
       const initializer = stored.map((one) => externalTensor(one, nameOfFile(one)));
       const model = create(ModelProtoSchema, { graph: { node, initializer } });
-      costs = { read_bytes: readBytesOf(model, weights), footprint: footprintOf(model, weights) };
+      costs = { ...readSizesOf(model, weights), footprint: footprintOf(model, weights) };
       measured.set(sizes, costs);
     }
     const made = new Set(nodes.flatMap(([, , outputs]) => outputs));

@@ -11,6 +11,7 @@ import { DTYPES, findTensor, type Tensor } from '../../shared/tensor.ts';
 import type { Blobs } from '../models/blobs.ts';
 import { Attention } from '../models/layers/attention.ts';
 import { buildDecoder } from '../models/layers/decoder.ts';
+import { routedExperts, router } from '../models/layers/experts.ts';
 import { add, apply, Graph, sigmoid, split, type Value } from '../models/layers/graph.ts';
 import { embed, gatedMlp, head, linear } from '../models/layers/linear.ts';
 import { addAndNorm, rmsNorm } from '../models/layers/norms.ts';
@@ -27,6 +28,7 @@ import { deviationOf } from './gate.ts';
 const WIDTH = 128;
 const TOKENS = 64;
 const CONTEXT = 192;
+const EXPERTS = { count: 4, chosen: 2, width: WIDTH, renormalizes: true };
 /** Rounding activations to int8 puts ours off by 3.4% in this layer, and the runtime's own by 4.5%. */
 const TOLERANCE = 0.1;
 /**
@@ -63,7 +65,10 @@ export async function composeTestLayer(blobs: Blobs): Promise<TestLayer> {
     const attended = linear(attention.attend(projected), 'attended', WIDTH);
     const mixed = add(add(attended, recurrentPart(x), 'both'), tiledPart(x), 'mixed');
     const [stream, normed] = addAndNorm(x, mixed, 'second', norm);
-    return add(stream, gatedMlp(normed, { gate: 'gate', up: 'up', down: 'down' }, WIDTH), 'output');
+    const mlp = gatedMlp(normed, { gate: 'gate', up: 'up', down: 'down' }, WIDTH);
+    // The router reads the embedding, which no kernel has rounded, so both choose the same experts.
+    const routed = routedExperts(normed, router(x, 'router', EXPERTS.count), 'experts', EXPERTS);
+    return add(add(stream, routed, 'routed'), mlp, 'output');
   });
   const logits = head(output, tables);
   graph.initializers.forEach((one, index, all) => {
@@ -127,7 +132,7 @@ function tiledLinear(x: Value, type: TiledType, width: number, scale: number): V
 function rangeOf(name: string, isLevels: boolean): [least: number, most: number] {
   if (isLevels) return [0, 256];
   if (!name.endsWith('.scales')) return [-1, 1];
-  return /down|embedding|logits/.test(name) ? [0.002, 0.004] : [0.01, 0.03];
+  return /down\.|embedding|logits/.test(name) ? [0.002, 0.004] : [0.01, 0.03];
 }
 
 /** The layer's output for every token, and each step's logits and choice. */

@@ -3,11 +3,20 @@ import { create } from '@bufbuild/protobuf';
 import { GraphProtoSchema } from 'onnx-buf';
 import { at } from '../../../shared/lists.ts';
 import { DTYPES } from '../../../shared/tensor.ts';
+import { sha256 } from '../blobs.ts';
 import { makeNode, type Attributes } from '../nodes.ts';
 import { declare } from '../ports.ts';
-import { formatOf, groupsIn, zeroPointBytesIn } from '../weights/quantize.ts';
-import { apply, multiply, sigmoid, type Graph, type Node, type Value } from './graph.ts';
-import { gatedMlp, linear, type LinearOptions } from './linear.ts';
+import type { Body } from './functions.ts';
+import { apply, multiply, sigmoid, type Value } from './graph.ts';
+import { gatedMlp, linear, storedMatrix, type LinearOptions, type StoredMatrix } from './linear.ts';
+
+/**
+ * The function that a graph calls. Its inputs are `x`, the logits, the pieces of each projection, then
+ * the three biases if `has_bias`, and the scales if `has_scales`. A projection's attributes begin with
+ * its name: `gate_operator`, `gate_pieces`, and those of that operator, such as `gate_K`.
+ */
+export const EXPERTS = 'Experts';
+export const PROJECTIONS = ['gate', 'up', 'down'] as const;
 
 /** gpt-oss's: `(up + 1) * gate * sigmoid(alpha * gate)`, after both are cut off at `limit`. */
 export interface Clamped {
@@ -47,105 +56,29 @@ export function router(
  */
 export function routedExperts(x: Value, logits: Value, name: string, experts: Experts): Value {
   const { graph } = x;
-  const { count, chosen, width, activation = 'silu' } = experts;
-  const output = graph.scoped(name);
-  const nodes: Node[] = [];
-  const step = (operator: string, inputs: string[], made: string, attributes?: Attributes) => {
-    nodes.push([operator, inputs, [`${output}/${made}`], attributes]);
-    return `${output}/${made}`;
-  };
-  const whole = (value: number | number[]): string =>
-    graph.constant(
-      `${output}/${graph.initializers.length}`,
-      'int64',
-      [value].flat(),
-      Array.isArray(value) ? undefined : [],
-    );
-  const real = (value: number): string =>
-    graph.constant(`${output}/${graph.initializers.length}`, 'float32', [value], []);
-
-  const rows = step('Reshape', [x.name, whole([-1, x.width])], 'rows');
-  const scores = step('Reshape', [logits.name, whole([-1, count])], 'scores');
-  const [best, indexes] = [`${output}/best`, `${output}/indexes`];
-  nodes.push(['TopK', [scores, whole([chosen])], [best, indexes]]);
-  let shares = experts.renormalizes
-    ? step('Softmax', [best], 'shares')
-    : step('GatherElements', [step('Softmax', [scores], 'all'), indexes], 'shares', { axis: 1n });
-  if (experts.scales) {
-    const scales = graph.parameter(experts.scales, { shape: [count] });
-    shares = step('Mul', [shares, step('Gather', [scales, indexes], 'scales')], 'scaled');
-  }
-  const weights = step('Reshape', [shares, whole([-1, 1])], 'weights');
-  const choices = step('Reshape', [indexes, whole([-1])], 'choices');
-  const used = step('Unique', [choices], 'used');
-  const turns = step('Size', [used], 'turns');
-  const zeros = step('ConstantOfShape', [step('Shape', [rows], 'size')], 'zeros');
-
-  const start = nodes.length;
-  const [turn, goes, before] = ['turn', 'goes', 'before'].map((one) => `${output}/${one}`) as [
-    string,
-    string,
-    string,
-  ];
-  const expert = step('Gather', [used, turn], 'expert');
-  const found = step('NonZero', [step('Equal', [choices, expert], 'is_own')], 'found');
-  const picks = step('Reshape', [found, whole([-1])], 'picks');
-  const tokens = step('Div', [picks, whole(chosen)], 'tokens');
-  const project = (input: string, projection: string, N: number, K: number): string => {
-    const { pieces, operator, attributes } = stackOf(graph, `${output}.${projection}`, [
-      count,
-      N,
-      K,
-    ]);
-    const own = pieces.map((piece, index) =>
-      step('Gather', [piece, expert], `${projection}/${index}`),
-    );
-    const product = step(operator, [input, ...own], projection, attributes);
-    if (!experts.bias) return product;
-    const biases = graph.parameter(`${name}.${projection}.bias`, { shape: [count, N] });
-    return step(
-      'Add',
-      [product, step('Gather', [biases, expert], `${projection}/bias`)],
-      `${projection}/biased`,
-    );
-  };
-  const input = step('Gather', [rows, tokens], 'input');
-  let [gate, up] = [
-    project(input, 'gate_proj', width, x.width),
-    project(input, 'up_proj', width, x.width),
-  ];
-  if (typeof activation === 'object') {
-    gate = step('Min', [gate, real(activation.limit)], 'cut_gate');
-    up = step(
-      'Add',
-      [step('Clip', [up, real(-activation.limit), real(activation.limit)], 'cut_up'), real(1)],
-      'raised',
-    );
-  }
-  const alpha = typeof activation === 'object' ? activation.alpha : 1;
-  const active =
-    activation === 'gelu'
-      ? step('com.microsoft:FastGelu', [gate], 'active')
-      : step('com.microsoft:QuickGelu', [gate], 'active', { alpha });
-  const down = project(step('Mul', [active, up], 'gated'), 'down_proj', x.width, width);
-  const weighted = step('Mul', [down, step('Gather', [weights, picks], 'own_weights')], 'weighted');
-  const places = step('Reshape', [tokens, whole([-1, 1])], 'places');
-  const after = step('ScatterND', [before, places, weighted], 'after', { reduction: 'add' });
-  const goesOn = step('Identity', [goes], 'goes_on');
-  const { bool, float32, int64 } = DTYPES;
-  const body = create(GraphProtoSchema, {
-    name: 'expert',
-    node: nodes.splice(start).map((node) => makeNode(...node)),
-    input: [
-      declare(turn, int64.onnx, []),
-      declare(goes, bool.onnx, []),
-      declare(before, float32.onnx, null),
-    ],
-    output: [declare(goesOn, bool.onnx, []), declare(after, float32.onnx, null)],
+  const { count, width, bias, scales } = experts;
+  const shapes = { gate: [width, x.width], up: [width, x.width], down: [x.width, width] };
+  const stacks = PROJECTIONS.map((projection) => {
+    const own = graph.scoped(`${name}.${projection}_proj`);
+    // Experts can't be balanced: all of them, and the router, read one input. So they get small groups.
+    const spec = { shape: [count, ...shapes[projection]], precision: 'sensitive' } as const;
+    graph.tensors.set(`${own}.weight`, spec);
+    return storedMatrix(graph, own, [`${own}.weight`], spec.shape, spec.precision);
   });
-  const total = step('Loop', [turns, '', zeros], 'total', { body });
-  nodes.push(['Reshape', [total, step('Shape', [x.name], 'shape')], [output]]);
-  for (const node of nodes) graph.node(...node);
+  const biases = PROJECTIONS.filter(() => bias).map((projection, index) =>
+    graph.parameter(`${name}.${projection}_proj.bias`, { shape: [count, at(stacks, index).rows] }),
+  );
+  const further = scales ? [graph.parameter(scales, { shape: [count] })] : [];
+  const attributes = attributesOf(experts, stacks);
+  const described = [x.width, width, ...Object.entries(attributes)].join();
+  const output = graph.call({
+    operator: EXPERTS,
+    variant: sha256(Buffer.from(described)).slice(0, 12),
+    inputs: [x.name, logits.name, ...stacks.flatMap(({ pieces }) => pieces), ...biases, ...further],
+    output: graph.scoped(name),
+    attributes,
+    body: (body, inputs) => loopOverExperts(body, inputs, experts, stacks),
+  });
   return { graph, name: output, width: x.width };
 }
 
@@ -160,46 +93,92 @@ export function withSharedExpert(
   return apply('Add', routed, [multiply(gatedMlp(x, names, width), share).name]);
 }
 
-function stackOf(
-  graph: Graph,
-  name: string,
-  shape: [number, number, number],
-): { pieces: string[]; operator: string; attributes: Attributes } {
-  const [count, N, K] = shape;
-  const spec = { shape, precision: 'sensitive' } as const;
-  const tensors = [`${name}.weight`];
-  graph.tensors.set(at(tensors, 0), spec);
-  const format = formatOf(spec, graph.quantization);
-  if (!format) {
-    const pieces = [graph.stored(`${name}.weight`, shape, { tensors, piece: 'data' })];
-    return { pieces, operator: 'com.microsoft:FusedMatMul', attributes: { transB: 1n } };
-  }
-  const { bits, groupSize } = format;
-  const groups = groupsIn(K, format);
-  const pieces = [
-    graph.stored(
-      `${name}.weight`,
-      [count, N, groups, (groupSize * bits) / 8],
-      { tensors, piece: 'data' },
-      'uint8',
-    ),
-    graph.stored(`${name}.scales`, [count, N, groups], { tensors, piece: 'scales' }),
-  ];
-  if (bits === 4)
-    pieces.push(
-      graph.stored(
-        `${name}.zero_points`,
-        [count, N, zeroPointBytesIn(K, format)],
-        { tensors, piece: 'zeroPoints' },
-        'uint8',
-      ),
-    );
-  const attributes = {
-    K: BigInt(K),
-    N: BigInt(N),
-    bits: BigInt(bits),
-    block_size: BigInt(groupSize),
-    accuracy_level: 4n,
+function attributesOf(experts: Experts, stacks: readonly StoredMatrix[]): Attributes {
+  const { activation = 'silu' } = experts;
+  const attributes: Attributes = {
+    count: BigInt(experts.count),
+    chosen: BigInt(experts.chosen),
+    renormalizes: BigInt(experts.renormalizes),
+    has_bias: BigInt(Boolean(experts.bias)),
+    has_scales: BigInt(Boolean(experts.scales)),
+    ...(typeof activation === 'string' ? { activation } : { activation: 'clamped', ...activation }),
   };
-  return { pieces, operator: 'com.microsoft:MatMulNBits', attributes };
+  for (const [index, { operator, pieces, attributes: own }] of stacks.entries()) {
+    for (const [key, value] of Object.entries({ operator, pieces: BigInt(pieces.length), ...own }))
+      attributes[`${at(PROJECTIONS, index)}_${key}`] = value;
+  }
+  return attributes;
+}
+
+/** Takes each expert that any token chose once, and multiplies all of its tokens together. */
+function loopOverExperts(
+  body: Body,
+  [x = '', logits = '', ...weights]: string[],
+  experts: Experts,
+  stacks: readonly StoredMatrix[],
+): string {
+  const pieces = stacks.map((stack) => weights.splice(0, stack.pieces.length));
+  const biases = experts.bias ? weights.splice(0, stacks.length) : [];
+  const rows = body.reshape(x, [-1, at(stacks, 2).rows]);
+  const { choices, shares } = route(body, logits, experts, weights[0]);
+  const used = body.node('Unique', [choices]);
+  const zeros = body.node('ConstantOfShape', [body.node('Shape', [rows])]);
+
+  const start = body.nodes.length;
+  const [turn, goes, before] = [body.name(), body.name(), body.name()];
+  const expert = body.node('Gather', [used, turn]);
+  const own = (stacked: string): string => body.node('Gather', [stacked, expert]);
+  const picks = body.reshape(body.node('NonZero', [body.node('Equal', [choices, expert])]), [-1]);
+  const tokens = body.node('Div', [picks, body.constant('int64', experts.chosen)]);
+  const project = (input: string, index: number): string => {
+    const { operator, attributes } = at(stacks, index);
+    const product = body.node(operator, [input, ...at(pieces, index).map(own)], attributes);
+    return experts.bias ? body.node('Add', [product, own(at(biases, index))]) : product;
+  };
+  const input = body.node('Gather', [rows, tokens]);
+  const result = project(gated(body, project(input, 0), project(input, 1), experts), 2);
+  const weighted = body.node('Mul', [result, body.node('Gather', [shares, picks])]);
+  const places = body.reshape(tokens, [-1, 1]);
+  const after = body.node('ScatterND', [before, places, weighted], { reduction: 'add' });
+  const goesOn = body.node('Identity', [goes]);
+
+  const [bool, float32, int64] = [DTYPES.bool.onnx, DTYPES.float32.onnx, DTYPES.int64.onnx];
+  const eachExpert = create(GraphProtoSchema, {
+    name: 'expert',
+    node: body.nodes.splice(start),
+    input: [declare(turn, int64, []), declare(goes, bool, []), declare(before, float32, null)],
+    output: [declare(goesOn, bool, []), declare(after, float32, null)],
+  });
+  const total = body.node('Loop', [body.node('Size', [used]), '', zeros], { body: eachExpert });
+  return body.node('Reshape', [total, body.node('Shape', [x])]);
+}
+
+/** Each token's chosen experts, one token after another, and a column of their weights. */
+function route(
+  body: Body,
+  logits: string,
+  { count, chosen, renormalizes }: Experts,
+  scales: string | undefined,
+): { choices: string; shares: string } {
+  const scores = body.reshape(logits, [-1, count]);
+  const [size, best, indexes] = [body.constant('int64', [chosen]), body.name(), body.name()];
+  body.nodes.push(makeNode('TopK', [scores, size], [best, indexes]));
+  const odds = renormalizes
+    ? body.node('Softmax', [best])
+    : body.node('GatherElements', [body.node('Softmax', [scores]), indexes], { axis: 1n });
+  const shares = scales ? body.node('Mul', [odds, body.node('Gather', [scales, indexes])]) : odds;
+  return { choices: body.reshape(indexes, [-1]), shares: body.reshape(shares, [-1, 1]) };
+}
+
+function gated(body: Body, gate: string, up: string, { activation = 'silu' }: Experts): string {
+  const swish = (input: string, alpha: number): string =>
+    body.node('com.microsoft:QuickGelu', [input], { alpha });
+  if (activation === 'silu') return body.node('Mul', [swish(gate, 1), up]);
+  if (activation === 'gelu')
+    return body.node('Mul', [body.node('com.microsoft:FastGelu', [gate]), up]);
+  const number = (value: number): string => body.constant('float32', value);
+  const { alpha, limit } = activation;
+  const cut = body.node('Clip', [up, number(-limit), number(limit)]);
+  const opened = swish(body.node('Min', [gate, number(limit)]), alpha);
+  return body.node('Mul', [opened, body.node('Add', [cut, number(1)])]);
 }

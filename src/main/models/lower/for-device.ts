@@ -9,6 +9,8 @@ import { nodesIn } from '../../../shared/onnx/walk.ts';
 import { DTYPES, type Dtype } from '../../../shared/tensor.ts';
 import type { Blobs } from '../blobs.ts';
 import { composeGraph, composeModel } from '../compose.ts';
+import { EXPERTS } from '../layers/experts.ts';
+import { calledOperator } from '../layers/functions.ts';
 import type { LanguageManifest, Manifest } from '../manifest.ts';
 import { blocksOf, layoutOf, type Part } from '../part.ts';
 import { encodeModel } from '../serialization.ts';
@@ -19,6 +21,7 @@ import {
   chunksOf,
   fixShapes,
   hasFinalForm,
+  needsCpu,
   needsOf,
   needsQdq,
   shapesOf,
@@ -69,6 +72,7 @@ export async function composeFor(
   if (device.ep === 'cpu') return composeForCpu(blobs, manifest, part);
   const layout = layoutOf(manifest, part);
   const work = new Rewriting(await composeForRuntime(blobs, manifest, part));
+  if (nodesIn(work.model).some((node) => calledOperator(node) === EXPERTS)) throw needsCpu();
   const needs = await prepare(work, needsOf(device), layout !== undefined);
   const { rewrites } = work;
   if (manifest.kind === 'language' && layout) {

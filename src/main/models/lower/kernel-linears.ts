@@ -8,7 +8,7 @@ import { elementTypes } from '../cut/element-types.ts';
 import { Flow } from '../cut/flow.ts';
 import { attributeNamed, integerAttribute, splitSkipNorm } from '../nodes.ts';
 import { graphOf } from '../ports.ts';
-import { constantsOf, replaceNodes, type Edit } from './edit.ts';
+import { constantsOf, Edit, replaceNodes } from './edit.ts';
 import {
   addKernel,
   FLOAT,
@@ -25,7 +25,7 @@ import { addLookup, formatOfProduct, type TiledFormat } from './kernel-tiles.ts'
 const BITS = [2, 4, 8];
 const GROUP_SIZES = [16, 32, 64, 128, 256];
 /** As `Activation` in native/kernels.h. */
-const ACTIVATIONS = { silu: 0n, gelu: 1n };
+export const ACTIVATIONS = { silu: 0n, gelu: 1n, clamped: 2n };
 
 type Constants = ReadonlyMap<string, TensorProto>;
 
@@ -57,17 +57,36 @@ interface Linear {
   readonly residual?: string;
 }
 
+/** A product's sizes and format, and its matrix's inputs up to the bias. */
+export interface Product extends Pick<Linear, 'format'> {
+  readonly pieces: readonly string[];
+}
+
+/** Undefined unless our kernels can read the node's matrix just as it lies in its files. */
+export function productOf(node: NodeProto, constants: Constants): Product | undefined {
+  const linear =
+    quantizedLinear(node, constants) ??
+    (is(node, 'MatMul') ? undefined : floatLinear(node, constants, new Edit()));
+  if (linear?.type !== FLOAT || linear.weights.bias) return undefined;
+  const { levels, scales, zeroPoints, floatZeroPoints } = linear.weights;
+  return { format: linear.format, pieces: [levels, scales, zeroPoints, floatZeroPoints] };
+}
+
+export function hasQuantizedProduct(model: ModelProto): boolean {
+  const constants = constantsOf(graphOf(model));
+  return graphOf(model).node.some((node) => quantizedLinear(node, constants));
+}
+
 /**
- * Undefined if no quantised product can be replaced. In a decoder, norms and float32 products become ours
+ * In a decoder, norms and float32 products become ours
  * too: the runtime rounds those otherwise for one row than for several. Nothing is fused across `activations`.
  */
 export function fuseLinears(
   original: ModelProto,
   isDecoder: boolean,
   activations: Activations,
-): ModelProto | undefined {
+): ModelProto {
   const constants = constantsOf(graphOf(original));
-  if (!graphOf(original).node.some((node) => quantizedLinear(node, constants))) return undefined;
   const types = elementTypes(graphOf(original));
   const model = isDecoder ? withoutSkipNorms(original, types) : original;
   const flow = new Flow(graphOf(model));

@@ -8,6 +8,8 @@ import { graphOf } from '../ports.ts';
 import { Edit, withEdit } from './edit.ts';
 import { FLOAT, is, widened, type Activations } from './kernel-edit.ts';
 
+/** These can round their own output. */
+const ROUNDING = ['Linear', 'Experts'];
 const ROUNDS = makeNode('Linear', [], [''], { rounds: 1n }).attribute;
 
 export function roundAtCuts(model: ModelProto, activations: Activations): ModelProto {
@@ -26,7 +28,8 @@ export function roundAtCuts(model: ModelProto, activations: Activations): ModelP
   for (const name of inputs) round(name, own(name), activations.get(name));
   for (const node of graph.node) {
     const made = node.output.filter((name) => activations.has(name));
-    const isFused = made.length > 0 && is(node, `${KERNEL_DOMAIN}:Linear`);
+    const isFused =
+      made.length > 0 && ROUNDING.some((name) => is(node, `${KERNEL_DOMAIN}:${name}`));
     const apart = isFused ? [] : made;
     const renamed = renameTensors(node, (name) =>
       inputs.has(name) || apart.includes(name) ? own(name) : name,

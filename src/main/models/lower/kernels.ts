@@ -14,7 +14,8 @@ import { declare, graphOf } from '../ports.ts';
 import { Edit, replaceNodes, withEdit } from './edit.ts';
 import { pageAttention } from './kernel-attention.ts';
 import { is, type Activations, type Decoder } from './kernel-edit.ts';
-import { fuseLinears } from './kernel-linears.ts';
+import { fuseExperts, hasQuantizedExperts } from './kernel-experts.ts';
+import { fuseLinears, hasQuantizedProduct } from './kernel-linears.ts';
 import { poolRecurrentState } from './kernel-recurrent.ts';
 import { roundAtCuts } from './kernel-rounding.ts';
 
@@ -32,10 +33,9 @@ export function withKernels(
   layout?: DecoderLayout,
   activations: Activations = new Map(),
 ): Lowered | undefined {
-  const fused = usesOurNames(model)
-    ? undefined
-    : fuseLinears(model, layout !== undefined, activations);
-  if (!fused) return undefined;
+  if (usesOurNames(model) || !(hasQuantizedProduct(model) || hasQuantizedExperts(model)))
+    return undefined;
+  const fused = fuseExperts(fuseLinears(model, layout !== undefined, activations), activations);
   const ours = create(OperatorSetIdProtoSchema, { domain: KERNEL_DOMAIN, version: 1n });
   const imported = {
     ...withCalledFunctions(withTablesShared(fused)),

@@ -121,3 +121,12 @@ export function needsQdq(isLanguageModel: boolean): StagecoachError {
       'CalibrationDataReader that gives about 100 real inputs.',
   );
 }
+
+/** Which experts run, and on how many tokens, changes at every step. A compiled graph can't follow that. */
+export function needsCpu(): StagecoachError {
+  return new StagecoachError(
+    'execution_provider_declined_graph',
+    'Layers with experts run only on the CPU.',
+    'Set the device to "auto" (--device), and unpin the stage.',
+  );
+}

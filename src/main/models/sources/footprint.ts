@@ -3,9 +3,10 @@ import { sum } from '../../../shared/lists.ts';
 import { externalDataOf, nodesIn, tensorsIn } from '../../../shared/onnx/walk.ts';
 import { byteCount, DTYPES, elementCount } from '../../../shared/tensor.ts';
 import { tensorSizes } from '../cut/tensor-sizes.ts';
+import { EXPERTS } from '../layers/experts.ts';
 import { calledOperator } from '../layers/functions.ts';
-import { TILED_LOOKUP, TILED_PRODUCT } from '../layers/tiled.ts';
-import { totalBytes, type BlobRef, type Footprint } from '../manifest.ts';
+import { TILED_PRODUCT } from '../layers/tiled.ts';
+import { totalBytes, type BlobRef, type Block, type Footprint } from '../manifest.ts';
 import { integerAttribute } from '../nodes.ts';
 import { graphOf } from '../ports.ts';
 import { tiledTypeOf, unpackedBits, unpackedPieces } from '../weights/tiles.ts';
@@ -16,6 +17,8 @@ const READS_IN_PLACE = /^(Gather|Slice|GroupQueryAttention|RotaryEmbedding|Embed
 const PACKS = /MatMul|Gemm|Attention/;
 /** The runtime copies a convolution's filters twice, and the heap keeps most of the first copy. */
 const CONVOLUTION_COPIES = 1.75;
+/** How many of an expert's matrices the runtime's arena may hold as float32. */
+const UNPACKED_COPIES = 4;
 
 interface Weight {
   readonly hash: string;
@@ -53,26 +56,58 @@ export function footprintOf(model: ModelProto, blobs: readonly BlobRef[]): Footp
   const inPlace = new Set(uses.filter(({ cost }) => !cost).map(({ hash }) => hash));
   const tensors = [...tensorSizes(graphOf(model)).values()];
   const isForKernels = nodes.some(
-    (node) => (calledOperator(node) ?? TILED_LOOKUP) !== TILED_LOOKUP,
+    (node) => calledOperator(node) === TILED_PRODUCT || hasRoundedExperts(node),
   );
+  const loops = nodes.filter(callsExperts).map((node) => expertLoopBytes(node, weights));
   return {
     nodes: nodes.length,
     packed_bytes: Math.ceil(sum(costs.map(({ held }) => held))),
     mapped: blobs.flatMap(({ hash }, index) => (inPlace.has(hash) || !used.has(hash) ? index : [])),
     loading_bytes: largest(costs.map(({ loading }) => loading)),
-    unpacking_bytes: largest(costs.map(({ running = 0 }) => running)),
+    unpacking_bytes: largest([...costs.map(({ running = 0 }) => running), ...loops]),
     tensor_bytes: 4 * largest(tensors.filter((size) => size < 2 ** 40)),
     ...(isForKernels && { for_kernels: true }),
   };
 }
 
-/** The bytes of the weights that a run reads whole: all but the tables that it looks rows up in. */
-export function readBytesOf(model: ModelProto, blobs: readonly BlobRef[]): number {
+/** What one token reads: all weights but the tables that it looks rows up in, and the experts that it passes over. */
+export function readSizesOf(
+  model: ModelProto,
+  blobs: readonly BlobRef[],
+): Pick<Block, 'read_bytes' | 'experts'> {
+  const bytesReadBy = (nodes: readonly NodeProto[]): number => {
+    const names = new Set(nodes.flatMap(({ input }) => input));
+    const read = tensorsIn(model).filter(({ name }) => names.has(name));
+    const hashes = new Set(read.map((tensor) => externalDataOf(tensor)?.location));
+    return totalBytes(blobs.filter(({ hash }) => hashes.has(hash)));
+  };
   const computing = nodesIn(model).filter(({ opType }) => !READS_IN_PLACE.test(opType));
-  const names = new Set(computing.flatMap(({ input }) => input));
-  const read = tensorsIn(model).filter(({ name }) => names.has(name));
-  const hashes = new Set(read.map((tensor) => externalDataOf(tensor)?.location));
-  return totalBytes(blobs.filter(({ hash }) => hashes.has(hash)));
+  const calls = computing.filter(callsExperts);
+  const [count = 0, chosen = 0] = ['count', 'chosen'].map(
+    (name) => calls[0] && integerAttribute(calls[0], name),
+  );
+  const allBytes = bytesReadBy(computing);
+  if (chosen < 1 || chosen > count) return { read_bytes: allBytes };
+  const bytes = bytesReadBy(calls);
+  const passedBytes = Math.floor((bytes / count) * (count - chosen));
+  return { read_bytes: allBytes - passedBytes, experts: { bytes, count, chosen } };
+}
+
+function callsExperts(node: NodeProto): boolean {
+  return calledOperator(node) === EXPERTS;
+}
+
+/** A float32 matrix has neither of these attributes. */
+function hasRoundedExperts(node: NodeProto): boolean {
+  return callsExperts(node) && node.attribute.some(({ name }) => /_(bits|format)$/.test(name));
+}
+
+/** The runtime copies one expert at a time, and unpacks its matrices to float32 in a few steps. */
+function expertLoopBytes(call: NodeProto, weights: ReadonlyMap<string, Weight>): number {
+  const stackBytes = sum(call.input.map((name) => weights.get(name)?.bytes ?? 0));
+  const matrixBytes = 4 * integerAttribute(call, 'up_N') * integerAttribute(call, 'up_K');
+  const count = Math.max(integerAttribute(call, 'count'), 1);
+  return Math.ceil(stackBytes / count) + UNPACKED_COPIES * matrixBytes;
 }
 
 function largest(values: readonly number[]): number {
@@ -82,7 +117,7 @@ function largest(values: readonly number[]): number {
 /** Undefined if the node needs no copy. */
 function costOf(node: NodeProto, position: number, weight: Weight): Cost | undefined {
   const { opType } = node;
-  if (READS_IN_PLACE.test(opType)) return undefined;
+  if (READS_IN_PLACE.test(opType) || callsExperts(node)) return undefined;
   if (opType === 'MatMulNBits') return blockQuantizedCost(node, position, weight);
   if (calledOperator(node) === TILED_PRODUCT) return unpackedCost(node);
   // It is either fused into an integer operator, which packs it, or widened at every run.

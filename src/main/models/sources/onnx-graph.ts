@@ -21,7 +21,7 @@ import { dtypeOfOnnx, DTYPES, elementCount, isShape, NO_SHAPE } from '../../../s
 import { checkFreeSpace, readRange, type Blobs } from '../blobs.ts';
 import type { BlobRef, Block } from '../manifest.ts';
 import { portsOfGraph } from '../ports.ts';
-import { footprintOf, readBytesOf } from './footprint.ts';
+import { footprintOf, readSizesOf } from './footprint.ts';
 import type { Job } from './job.ts';
 import { besideFile } from './model-files.ts';
 import { compiledFilesOf, storeCompiledFiles } from './precompiled.ts';
@@ -156,7 +156,7 @@ export async function storeBlock(
     graph: await blobs.write([toBinary(ModelProtoSchema, model)]),
     weights,
     ...portsOfGraph(model),
-    read_bytes: readBytesOf(model, weights),
+    ...readSizesOf(model, weights),
     ...{ layers: 0, state: [], activations: [], ...declared },
     footprint: footprintOf(model, weights),
   };
