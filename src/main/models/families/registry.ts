@@ -1,4 +1,6 @@
 // The families that Stagecoach builds from checkpoints. A new one needs its file and a line here.
+export { gemma3 } from './gemma3.ts';
+export { gemma4 } from './gemma4.ts';
 export { gpt_oss } from './gpt_oss.ts';
 export { granite } from './granite.ts';
 export { lfm2 } from './lfm2.ts';
