@@ -208,7 +208,7 @@ static inline void plain_linear(const Linear *linear) {
 }
 
 /** How many of a row's experts come before one: by their logits, and then by their numbers. */
-static inline size_t plain_rank(const float *logits, size_t count, size_t expert) {
+static inline size_t plain_place(const float *logits, size_t count, size_t expert) {
   size_t rank = 0;
   for (size_t other = 0; other < count; other++)
     rank += logits[other] > logits[expert] || (logits[other] == logits[expert] && other < expert);
@@ -227,12 +227,12 @@ static inline void plain_experts(const Experts *experts) {
     double best = -INFINITY, total = 0;
     for (size_t expert = 0; expert < count; expert++) best = fmax(best, logits[expert]);
     for (size_t expert = 0; expert < count; expert++) {
-      if (!experts->renormalizes || plain_rank(logits, count, expert) < experts->chosen)
+      if (!experts->renormalizes || plain_place(logits, count, expert) < experts->chosen)
         total += exp(logits[expert] - best);
     }
     for (size_t at = 0; at < width; at++) output[at] = 0;
     for (size_t expert = 0; expert < count; expert++) {
-      if (plain_rank(logits, count, expert) >= experts->chosen) continue;
+      if (plain_place(logits, count, expert) >= experts->chosen) continue;
       Linear gate = of_expert(&experts->gate, expert), up = of_expert(first, expert);
       Linear down = of_expert(&experts->down, expert);
       float share = (float)(exp(logits[expert] - best) / total);
