@@ -33,7 +33,7 @@ static Update draw_update(const Linear *linear) {
   return update;
 }
 
-static Matrix draw_matrix(const Linear *linear) {
+static Matrix draw_base(const Linear *linear) {
   size_t bytes = linear->columns * level_bytes_of(linear);
   uint8_t *levels = allocate(bytes);
   for (size_t at = 0; at < bytes; at++) levels[at] = (uint8_t)draw(0, 255);
@@ -76,9 +76,9 @@ void check_updates(size_t number) {
   linear.depth = draw(1, linear.rows > 20 ? 40 : 150);
   linear.columns = draw(1, linear.rows > 100 ? 40 : 150);
   linear.input = draw_floats(linear.rows * linear.depth, 2);
-  linear.weights = draw_matrix(&linear);
+  linear.weights = draw_base(&linear);
   if (one_in(2)) linear.norm_weight = draw_floats(linear.depth, 2);
-  if (one_in(3)) linear.gate = draw_matrix(&linear);
+  if (one_in(3)) linear.gate = draw_base(&linear);
   linear.update_count = draw(1, 3);
   linear.updates = allocate(linear.update_count * sizeof(Update));
   for (size_t at = 0; at < linear.update_count; at++) linear.updates[at] = draw_update(&linear);
