@@ -203,6 +203,7 @@ test.for<[keyof typeof TEMPLATES, object, string, string, string]>([
   ],
   ['harmony', {}, '<|channel|>commentary to=python<|message|>1 + 1', '1 + 1', ''],
   ['harmony', {}, `${ANALYSIS}<|channel|>fin`, 'Let me see.', ''],
+  ['harmony', {}, '<|channel|>final<|message|>Use <|end|> here', '', 'Use <|end|> here'],
   ['harmony', {}, 'No header.', '', 'No header.'],
   ['delimited', {}, 'One <|channel>thought\nHm<channel|>two<channel|>', 'Hm', 'One two'],
   [

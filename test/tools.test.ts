@@ -199,6 +199,22 @@ test("Harmony's special tokens make thoughts and an answer, in the API, the comm
   answer.mockRestore();
 });
 
+test("Harmony's final message ends the answer even with the token that ends any message", async () => {
+  await addReciter(TEMPLATES.harmony, [
+    'assistant',
+    '<|channel|>',
+    'final',
+    '<|message|>',
+    'Yes.',
+    '<|end|>',
+    'On',
+  ]);
+  const request = { model: 'reciter', messages, max_tokens: 9 };
+  expect((await client.chat.completions.create(request)).choices).toMatchObject([
+    { message: { content: 'Yes.' }, finish_reason: 'stop' },
+  ]);
+});
+
 test("Harmony's call ends at its own token", async () => {
   const header = ['commentary to=functions.weather ', '<|constrain|>', 'json', '<|message|>'];
   const rest = ['assistant', '<|channel|>', ...header, '{"city":"Zü', 'rich"}', '<|call|>'];

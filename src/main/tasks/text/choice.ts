@@ -76,6 +76,7 @@ export class Choice {
   private readonly parser: MessageParser;
   private readonly counts = { reasoningTokens: 0, cached: 0, drafted: 0, accepted: 0 };
   private hasBegun = false;
+  private isOver = false;
   private echoed = '';
   private offset = 0;
   private hiddenState: Tensor | undefined;
@@ -94,9 +95,9 @@ export class Choice {
     this.parser = parts.newParser();
   }
 
-  /** Whether a stop string has ended it. */
+  /** Whether a stop string, or the end of its final message, has ended it. */
   get hasStopped(): boolean {
-    return this.stops.hasStopped;
+    return this.isOver || this.stops.hasStopped;
   }
 
   startWith({ text, logprobs }: Echo): Promise<void> {
@@ -129,7 +130,7 @@ export class Choice {
     const ownEnd = calls.length > 0 ? 'tool_calls' : 'stop';
     return {
       ...{ content: this.echoed + content, reasoning, calls, ids: this.ids, ...this.counts },
-      finishReason: stops.hasStopped ? 'stop' : work.sampler.isComplete ? ownEnd : 'length',
+      finishReason: this.hasStopped ? 'stop' : work.sampler.isComplete ? ownEnd : 'length',
       logprobs: work.sampler.params.scoring && this.logprobs,
       hiddenState: this.hiddenState && numbersOf(this.hiddenState),
     };
@@ -143,9 +144,10 @@ export class Choice {
     const isTrimmed = this.work.sampler.params.endTokens.has(token) && !request.no_stop_trim;
     const text = isTrimmed ? '' : await this.detokenizer.push(token);
     const wasThinking = this.parser.isThinking;
-    const { stops } = this;
+    const [{ stops }, role] = [this, this.parser.roleOf(text)];
+    this.isOver = role === 'end';
     // A stop string such as "assistant" must not end an answer in a header that nobody sees.
-    const passed = this.parser.isFraming(text) ? stops.flush() + text : stops.push(text);
+    const passed = role === 'text' ? stops.push(text) : stops.flush() + (this.isOver ? '' : text);
     const pieces = this.parser.push(passed);
     if (this.parser.isThinking || wasThinking) this.counts.reasoningTokens += 1;
     this.offset += countCodePoints(text);

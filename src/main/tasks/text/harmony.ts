@@ -23,11 +23,14 @@ export function isHarmony(template: string): boolean {
 }
 
 /** Models also write a call in the channel `analysis`. What goes to no tool of the client's counts as thoughts. */
-export function readHeader(header: string): { tool?: string; kind: 'content' | 'reasoning' } {
+export function readHeader(header: string): {
+  tool?: string;
+  channel: 'analysis' | 'commentary' | 'final';
+} {
   const [, tool] = / to=functions\.([\w.:-]+)/.exec(header) ?? [];
   const isThought = / to=(?!assistant)/.test(header) || header.includes('analysis');
-  const isFinal = header.includes(`${HARMONY.channel}final`);
-  return { tool, kind: isThought && !isFinal ? 'reasoning' : 'content' };
+  if (header.includes(`${HARMONY.channel}final`)) return { channel: 'final' };
+  return { tool, channel: isThought ? 'analysis' : 'commentary' };
 }
 
 /** Thoughts, and then one of `calls` or the final message. `content` is undefined if any text will do. */
@@ -47,7 +50,7 @@ export function harmonyFormat(
   }));
   const kinds = ['', ` ${HARMONY.constrain}json`, `${HARMONY.constrain}json`, ' json'];
   const headers = kinds.map((kind) => exactly(`${HARMONY.channel}final${kind}${HARMONY.message}`));
-  const final = inTurn(anyOf(...headers), content ?? text);
+  const final = inTurn(anyOf(...headers), content ?? { type: 'any_text' });
   const last = calls && mustCall ? calls : anyOf(final, ...(calls ? [calls] : []));
   return inTurn({ type: 'tags_with_separator', tags, separator: '' }, last);
 }

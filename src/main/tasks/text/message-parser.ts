@@ -31,6 +31,7 @@ export class MessageParser {
   private part: TextKind | 'header' | 'call' = 'content';
   /** Goes before the next text, if any comes. */
   private gap = '';
+  private isFinal = false;
 
   /** Without a manner, the whole text is content. */
   constructor(
@@ -46,9 +47,15 @@ export class MessageParser {
     return this.part === 'reasoning';
   }
 
-  /** Whether this text, if it comes next, stands between Harmony's messages, where no reader sees it. */
-  isFraming(text: string): boolean {
-    return this.part === 'header' || (this.manner?.hasChannels === true && text === HARMONY.end);
+  /**
+   * What a token with this text is, if it comes next. In Harmony it may be `framing` between messages,
+   * which no reader sees, or the `end` of the final one. Within a format's content it is only text.
+   */
+  roleOf(text: string): 'text' | 'framing' | 'end' {
+    if (this.part === 'header') return 'framing';
+    if (!this.manner?.hasChannels || text !== HARMONY.end || this.part === 'call') return 'text';
+    if (!this.isFinal) return 'framing';
+    return this.demands.content ? 'text' : 'end';
   }
 
   push(text: string): Piece[] {
@@ -176,11 +183,14 @@ export class MessageParser {
       this.part = 'header';
       yield* reader.until([HARMONY.message], (text) => (header += text));
       reader.take(HARMONY.message.length);
-      const { tool: name, kind } = readHeader(header);
+      const { tool: name, channel } = readHeader(header);
       const tool = this.toolOf(name);
       if (tool) return yield* this.readCall(tool, dialect);
-      if (kind === 'content' && this.demands.content) return yield* this.readRest();
+      const kind = channel === 'analysis' ? 'reasoning' : 'content';
       this.gap = this[kind] === '' ? '' : '\n\n';
+      // No message follows the final one, so it may quote any marker.
+      this.isFinal = channel === 'final';
+      if (this.isFinal) return yield* this.readRest();
       yield* this.passUpTo([HARMONY.end], kind, false);
       this.gap = '';
     }
