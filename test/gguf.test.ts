@@ -62,6 +62,12 @@ describe('a GGUF file', () => {
     expect(await host.greedy('scaled', prompt_ids, output_ids.length)).toEqual(output_ids);
   });
 
+  test('with YaRN has the stretched context', async () => {
+    const yarn = { type: 'yarn', factor: 4, original_context_length: 64 };
+    const keys = Object.entries(yarn).map(([key, value]) => [`llama.rope.scaling.${key}`, value]);
+    expect((await add(Object.fromEntries(keys))).manifest).toMatchObject({ context_limit: 256 });
+  });
+
   test('keeps its type, unless --quantize asks for another', async () => {
     expect(manifest.notes).toEqual(['Built from GGUF, whose weights keep their values (Q8_0).']);
     const layerBytes = async (file: Uint8Array, quantize?) => {

@@ -11,6 +11,7 @@ import { folderWith, newFolder } from '../support/folders.ts';
 import { dense, externalTensor, randomTensor, WEIGHT } from '../support/graphs.ts';
 import { bridgeOf } from '../support/journey.ts';
 import { operate } from '../support/page.ts';
+import { ggufFile, splitGguf, tinyGgufContents, withUnreadType } from '../support/tiny-gguf.ts';
 
 const FLAGS = [...ON_LOOPBACK, '--first-start', 'false'];
 
@@ -94,5 +95,30 @@ test.for([
     await page.keyboard.press('Enter');
     await ui.heading('first twin').waitFor();
     await ui.dialog.waitFor({ state: 'detached' });
+  },
+);
+
+test.for([
+  ['a browser', inBrowser],
+  ['the app', inApp],
+] as const)(
+  'in %s, dropped GGUF files are added, or refused with their cause',
+  async ([, open], context) => {
+    const home = newFolder();
+    const ui = await open(context, home);
+    const tiny = tinyGgufContents({ config: { num_hidden_layers: 1 }, isQuantized: true });
+    const files = {
+      ...splitGguf(tiny, 'Tiny-Q8_0', 2),
+      'Tiny-NVFP4.gguf': ggufFile(tiny, {}, withUnreadType(tiny)),
+      'mmproj-F16.gguf': ggufFile(tiny, { 'general.architecture': 'clip' }),
+    };
+    await ui.drop(...filesIn(folderWith(files)));
+    await ui.expectText(ui.card('Tiny-Q8_0 was added')).toContain('left out: mmproj-F16.gguf');
+    await ui.page.getByText(/is NVFP4; Stagecoach reads/).waitFor();
+    await ui.audit();
+    expect(await bridgeOf(home)('models', {})).toMatchObject([
+      { name: 'Tiny-Q8_0', private: true },
+    ]);
+    await expect.poll(() => fs.readdirSync(path.join(home, 'tmp'))).toEqual([]);
   },
 );

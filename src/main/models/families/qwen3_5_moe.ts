@@ -25,12 +25,16 @@ export const qwen3_5_moe = family({
   gguf: {
     ...qwen3_5Gguf,
     architectures: ['qwen35moe'],
-    config: (metadata) => ({
-      ...qwen3_5Gguf.config(metadata),
-      shared_expert_intermediate_size:
-        metadata.number('expert_shared_feed_forward_length') ??
-        metadata.shapeOf('blk.0.ffn_up_shexp.weight')?.[0],
-    }),
+    config(metadata) {
+      // Only Ollama writes this.
+      metadata.allowOnly('norm_top_k_prob', true);
+      return {
+        ...qwen3_5Gguf.config(metadata),
+        shared_expert_intermediate_size:
+          metadata.number('expert_shared_feed_forward_length') ??
+          metadata.shapeOf('blk.0.ffn_up_shexp.weight')?.[0],
+      };
+    },
     tensors: (config) => ({
       ...qwen3_5Gguf.tensors(config),
       ffn_gate_inp_shexp: SHARED.gate,

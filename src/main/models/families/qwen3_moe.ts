@@ -23,7 +23,13 @@ export const qwen3_moe = family({
   }),
   // The router and all experts read one norm, so only layers without them balance their MLP.
   balanced: llama.balanced,
-  gguf: { architectures: ['qwen3moe'], config: () => ({ norm_topk_prob: true }) },
+  gguf: {
+    architectures: ['qwen3moe'],
+    // Only Ollama writes this. llama.cpp always normalises.
+    config: (metadata) => ({
+      norm_topk_prob: metadata.read('norm_top_k_prob', z.boolean()) ?? true,
+    }),
+  },
   describe(graph, config) {
     const attention = attentionOf(graph, config);
     const window = config.use_sliding_window ? config.sliding_window : null;

@@ -85,9 +85,10 @@ export function keptBytes({ architecture, parts }: GgufModel): number {
   return sum(stored.map(({ dtype, shape }) => byteCount(dtype, shape)));
 }
 
-function writeDescription({ config, tokenizerFiles }: GgufModel, folder: string): ModelFiles {
+function writeDescription(gguf: GgufModel, folder: string): ModelFiles {
+  const config = { ...gguf.config, max_position_embeddings: gguf.architecture.contextLimit };
   fs.mkdirSync(folder);
-  for (const [name, json] of Object.entries({ 'config.json': config, ...tokenizerFiles() }))
+  for (const [name, json] of Object.entries({ 'config.json': config, ...gguf.tokenizerFiles() }))
     fs.writeFileSync(path.join(folder, name), JSON.stringify(json));
   return new FolderFiles(folder);
 }

@@ -94,7 +94,7 @@ async function modelOf(files: ModelFiles, headers: readonly GgufHeader[]): Promi
   const stored = headers.flatMap(({ tensors }) => tensors);
   const config = configOfGguf(header, stored, await readFactors(files, headers));
   const architecture = inTermsOf(header, () => architectureOf(config));
-  const parsed = family.schema.parse(config);
+  const parsed = architecture.config;
   const rules = family.gguf?.tensors?.(parsed) ?? {};
   const { graph } = architecture.describe('none');
   const blockCount = Number(header.get(`${textOf(header, 'general.architecture')}.block_count`));
