@@ -29,7 +29,7 @@ const WIDTH = 128;
 const TOKENS = 64;
 const CONTEXT = 192;
 const EXPERTS = { count: 4, chosen: 2, width: WIDTH, renormalizes: true };
-/** Rounding activations to int8 puts ours off by 3.4% in this layer, and the runtime's own by 4.5%. */
+/** Rounding activations to int8 puts ours off by about 4% in this layer. */
 const TOLERANCE = 0.1;
 /**
  * For each run, the tokens that each sequence adds: a prompt, a second chunk that reaches a third

@@ -2,6 +2,7 @@
 import { z } from 'zod';
 import { MAX_LAYERS } from '../cut/decoder-ports.ts';
 import { Attention, type Scores } from '../layers/attention.ts';
+import { MOST_EXPERTS } from '../layers/experts.ts';
 import type { Graph, Value } from '../layers/graph.ts';
 import type { Tables } from '../layers/linear.ts';
 import { MAX_ROW_WIDTH } from '../weights/source-tensor.ts';
@@ -49,11 +50,10 @@ export const QUERY_KEY_VALUE = [
 ] as const;
 
 export const MAX_HEAD_SIZE = 4096;
-const MAX_EXPERTS = 4096;
 
 export const size = z.int().positive();
 export const width = size.max(MAX_ROW_WIDTH);
-export const expertCount = z.int().min(0).max(MAX_EXPERTS);
+export const expertCount = z.int().min(0).max(MOST_EXPERTS.count);
 
 /** A family extends this with its own settings, and with the defaults in which it differs. */
 export const configSchema = rotarySchema.extend({
@@ -99,8 +99,9 @@ export function layerType(config: Config, index: number, ...known: string[]): st
 
 /** How many experts a layer has, and how many of them a token goes through. */
 export function choiceOf(count: number, chosen: number): { count: number; chosen: number } {
-  if (chosen >= 1 && chosen <= count) return { count, chosen };
-  throw unsupported('num_experts_per_tok', chosen, `from 1 to the ${count} experts`);
+  const most = Math.min(count, MOST_EXPERTS.chosen);
+  if (chosen >= 1 && chosen <= most) return { count, chosen };
+  throw unsupported('num_experts_per_tok', chosen, `from 1 to ${most} of the ${count} experts`);
 }
 
 export function tablesOf(config: Config): Tables {

@@ -18,6 +18,9 @@ import { gatedMlp, linear, storedMatrix, type LinearOptions, type StoredMatrix }
 export const EXPERTS = 'Experts';
 export const PROJECTIONS = ['gate', 'up', 'down'] as const;
 
+/** As in native/experts.h. */
+export const MOST_EXPERTS = { count: 4096, chosen: 64 };
+
 /** gpt-oss's: `(up + 1) * gate * sigmoid(alpha * gate)`, after both are cut off at `limit`. */
 export interface Clamped {
   readonly alpha: number;

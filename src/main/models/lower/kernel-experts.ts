@@ -5,7 +5,7 @@ import type { ModelProto, NodeProto, TensorProto } from 'onnx-buf';
 import { KERNEL_DOMAIN } from '../../../shared/kernels.ts';
 import { at } from '../../../shared/lists.ts';
 import { Flow } from '../cut/flow.ts';
-import { EXPERTS, PROJECTIONS } from '../layers/experts.ts';
+import { EXPERTS, MOST_EXPERTS, PROJECTIONS } from '../layers/experts.ts';
 import { calledOperator } from '../layers/functions.ts';
 import {
   attributeNamed,
@@ -18,9 +18,6 @@ import { graphOf } from '../ports.ts';
 import { constantsOf, replaceNodes } from './edit.ts';
 import { addKernel, FLOAT, holds, is, type Activations } from './kernel-edit.ts';
 import { ACTIVATIONS, productOf, type Product } from './kernel-linears.ts';
-
-/** As in native/experts.h. */
-const MOST = { count: 4096, chosen: 64 };
 
 type Constants = ReadonlyMap<string, TensorProto>;
 
@@ -93,8 +90,8 @@ function callOf(node: NodeProto | undefined, constants: Constants): Call | undef
     node.input.every(Boolean) &&
     rest.length === 0 &&
     chosen >= 1 &&
-    chosen <= Math.min(count, MOST.chosen) &&
-    count <= MOST.count &&
+    chosen <= Math.min(count, MOST_EXPERTS.chosen) &&
+    count <= MOST_EXPERTS.count &&
     [gate.format.K, down.format.N].every((own) => own === K) &&
     [gate.format.N, down.format.K].every((own) => own === N) &&
     (!biases || stacks.every(({ format }, index) => has(biases[index], format.N))) &&
