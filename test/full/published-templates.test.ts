@@ -150,6 +150,7 @@ describe.each(Object.entries(PUBLISHED))('%s', (name, [shows, efforts]) => {
 });
 
 test.for([
+  ['gemma4', 'gemma4', ['none', 'high']],
   ['gpt_oss', 'gptoss', ['low', 'high']],
   ['qwen3_5', 'qwen3_6', ['none', 'high']],
 ] as const)(

@@ -1,6 +1,6 @@
 // Small templates of our own, each with the markers and the traps of a family's published one, and an
 // answer as that family's models write it. test/full/published-templates.test.ts tries the real ones.
-import { gpt_oss, qwen3_5 } from '../../src/main/models/families/registry.ts';
+import { gemma3, gemma4, gpt_oss, qwen3_5 } from '../../src/main/models/families/registry.ts';
 import { templateOf } from '../../src/main/tasks/text/chat-template.ts';
 import { demandsOf, formatOf } from '../../src/main/tasks/text/constraint.ts';
 import type { AddedToken } from '../../src/main/tasks/text/control-tokens.ts';
@@ -83,7 +83,7 @@ export const TEMPLATES = {
 
 /** The templates that a GGUF file gets if it has none. */
 export const OWN_TEMPLATES = Object.fromEntries(
-  Object.entries({ gpt_oss, qwen3_5 }).map(([name, { gguf }]) => [
+  Object.entries({ gemma3, gemma4, gpt_oss, qwen3_5 }).map(([name, { gguf }]) => [
     name,
     gguf!.tokenizer!([]).chatTemplate!,
   ]),

@@ -88,6 +88,58 @@ function withUnifiedDefaults(given: Settings): Settings {
   return { ...defaults, ...given, hidden_size_per_layer_input: 0, enable_moe_block: false };
 }
 
+/** For Ollama's files, which have no chat template. */
+const TEMPLATE = String.raw`
+{%- macro literal(value, is_schema=false) %}
+  {%- if value is string %}<|"|>{{ value }}<|"|>
+  {%- elif value is mapping %}
+    {{- '{' }}
+    {%- for key, inner in value | dictsort %}
+      {%- set is_type = is_schema and key == 'type' and inner is string %}
+      {{- ',' if not loop.first }}{{ key }}:{{ literal(inner | upper if is_type else inner, is_schema) }}
+    {%- endfor %}
+    {{- '}' }}
+  {%- elif value is sequence %}[{% for item in value %}{{ ',' if not loop.first }}{{ literal(item, is_schema) }}{% endfor %}]
+  {%- else %}{{ value | tojson }}
+  {%- endif %}
+{%- endmacro %}
+
+{%- set has_system = messages[0].role == 'system' %}
+{{- bos_token }}
+{%- if has_system or tools or enable_thinking %}
+  {{- '<|turn>system\n' ~ ('<|think|>\n' if enable_thinking) ~ (messages[0].content | trim if has_system) }}
+  {%- for tool in (tools or []) | map(attribute='function') %}
+    {{- '<|tool>declaration:' ~ tool.name ~ '{description:' ~ literal(tool.description or '') }}
+    {{- ',parameters:' ~ literal(tool.parameters, true) if tool.parameters }}{{ '}<tool|>' }}
+  {%- endfor %}
+  {{- '<turn|>\n' }}
+{%- endif %}
+
+{#- Calls, their results and the answer make one turn. Only the latest one keeps its thoughts. #}
+{%- set seen = namespace(question=-1, calls=[]) %}
+{%- for message in messages %}
+  {%- if message.role == 'user' %}{% set seen.question = loop.index0 %}{% endif %}
+{%- endfor %}
+{%- for message in messages %}
+  {%- if message.role == 'tool' %}
+    {%- for call in (seen.calls | selectattr('id', 'equalto', message.tool_call_id) | list)[:1] %}
+      {{- '<|tool_response>response:' ~ call.function.name ~ literal({'value': message.content}) ~ '<tool_response|>' }}
+    {%- endfor %}
+  {%- elif not (loop.first and has_system) %}
+    {%- if message.role != 'assistant' or not seen.calls %}
+      {{- ('<turn|>\n' if seen.calls) ~ '<|turn>' ~ message.role | replace('assistant', 'model') ~ '\n' }}
+    {%- endif %}
+    {%- set seen.calls = message.tool_calls or [] %}
+    {{- '<|channel>thought\n' ~ message.reasoning ~ '\n<channel|>' if message.reasoning and loop.index0 > seen.question }}
+    {{- message.content | trim }}
+    {%- for call in seen.calls %}
+      {{- '<|tool_call>call:' ~ call.function.name ~ literal(call.function.arguments) ~ '<tool_call|>' }}
+    {%- else %}{{ '<turn|>\n' }}
+    {%- endfor %}
+  {%- endif %}
+{%- endfor %}
+{{- '<|turn>model\n' if add_generation_prompt and not seen.calls }}`;
+
 const gguf: GgufForm<Config> = {
   architectures: ['gemma4'],
   config(metadata, usual) {
@@ -141,7 +193,7 @@ const gguf: GgufForm<Config> = {
     post_ffw_norm_1: 'post_feedforward_layernorm_1',
     post_ffw_norm_2: 'post_feedforward_layernorm_2',
   }),
-  tokenizer: () => ({ addsSpace: 'never' }),
+  tokenizer: () => ({ addsSpace: 'never', chatTemplate: TEMPLATE }),
 };
 
 /** A GGUF file stops the pairs that don't turn by dividing their frequencies by a huge factor. */
