@@ -73,6 +73,17 @@ test.each([
   },
 );
 
+test('YaRN that is added to a config as a model card says keeps its theta, and lengthens its context', async () => {
+  const yarn = { rope_type: 'yarn', factor: 4, original_max_position_embeddings: 512 };
+  const older = await imported(moe, {}, { rope_theta: 500, rope_scaling: yarn });
+  const newer = {
+    rope_theta: undefined,
+    rope_parameters: { rope_type: 'default', rope_theta: 500 },
+  };
+  expect((await imported(moe, {}, { ...newer, rope_scaling: yarn })).id).toBe(older.id);
+  expect(older.manifest).toMatchObject({ context_limit: 2048 });
+});
+
 test('MXFP4 experts are stored in the bytes that they came in', async () => {
   const { manifest } = await imported(gptOss);
   // Six experts of 96 by 64 weights, of which 32 take 17 bytes.

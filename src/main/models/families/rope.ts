@@ -111,8 +111,10 @@ export function rotaryOf(config: Config, headSize: number, defaults: RotaryDefau
   if (ownRotary !== undefined)
     throw unsupported(`${setting}.${ownRotary}`, rope[ownRotary], 'one rotation for all layers');
 
-  const share =
-    rope.partial_rotary_factor ?? config.partial_rotary_factor ?? defaults.rotatedShare ?? 1;
+  // Someone who adds rope_scaling to a config of transformers 5 means to keep these two.
+  const stated = (name: 'rope_theta' | 'partial_rotary_factor'): number | null | undefined =>
+    rope[name] ?? config[name] ?? config.rope_parameters?.[name];
+  const share = stated('partial_rotary_factor') ?? defaults.rotatedShare ?? 1;
   const spansHead = kind === 'proportional';
   if (!defaults.rotatedShare && !spansHead) allowOnly('partial_rotary_factor', share, 1);
   const size = spansHead ? 2 * Math.floor((headSize * share) / 2) : Math.floor(headSize * share);
@@ -125,7 +127,7 @@ export function rotaryOf(config: Config, headSize: number, defaults: RotaryDefau
 
   const trained =
     config.original_max_position_embeddings ?? rope.original_max_position_embeddings ?? positions;
-  const theta = rope.rope_theta ?? config.rope_theta ?? defaults.theta ?? 10_000;
+  const theta = stated('rope_theta') ?? defaults.theta ?? 10_000;
   const factor = rope.factor ?? positions / trained;
   const stretched = KINDS[kind]?.({ rope, size, theta, headSize, trained, factor });
   const rotary = { size, positions, theta, ...stretched };
