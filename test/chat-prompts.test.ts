@@ -229,3 +229,11 @@ describe.each([false, true])('with tokens that are normalized: %s', (normalized)
     );
   });
 });
+
+test("an answer that a program sends back may hold its model's calls as special tokens", () => {
+  const content = '<|tool_call_start|>';
+  const tokens = [{ id: 1, content, special: true, normalized: false }];
+  const messages = [said('user', `${content}A`), answer(`${content}B`), ...HELLO];
+  const { prompt } = chatWith(TEMPLATES.pythonic, { messages }, tokens);
+  expect(['A', 'B'].map((text) => prompt.includes(content + text))).toEqual([false, true]);
+});

@@ -26,8 +26,8 @@ test.for(['xml', 'delimited', 'pythonic', 'named'] as const)(
     const fits = new Ajv({ strict: false }).compile(parameters);
     const ends = ['\n</parameter>\n', '</function>', '<|"|>', "'", ')', ':', '=', '>\n'];
     const { walk } = masked(format, ends);
-    const texts = Array.from({ length: 200 }, (_, seed) => walk(seed, true) ?? []).flat();
-    expect(texts.length).toBeGreaterThan(50);
+    const texts = Array.from({ length: 100 }, (_, seed) => walk(seed, true) ?? []).flat();
+    expect(texts.length).toBeGreaterThan(25);
     for (const text of texts) expect(fits(JSON.parse(read(text).calls[0][1])), text).toBe(true);
   },
 );

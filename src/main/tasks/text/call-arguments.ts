@@ -122,15 +122,18 @@ function* readXmlValue(reader: TextReader, types: readonly ParameterType[], writ
   const otherStart = new RegExp(`^(${patternOf(types, 'start')})$`);
   const value = { text: '', isString: false };
   yield* reader.until(XML_VALUE_ENDS, (piece) => {
-    if (value.isString) return write(escaped(piece));
+    const wasString = value.isString;
     value.text += piece;
-    value.isString = types.includes('string') && !otherStart.test(value.text.slice(0, TELLING));
-    if (value.isString) write(`"${escaped(value.text)}`);
+    value.isString ||= types.includes('string') && !otherStart.test(value.text.slice(0, TELLING));
+    if (value.isString) write(wasString ? escaped(piece) : `"${escaped(value.text)}`);
   });
-  if (value.isString) return write('"');
-  const json = PYTHON_WORDS.get(value.text) ?? value.text;
-  const isOther = new RegExp(`^(${patternOf(types)})$`).test(value.text) && isJson(json);
-  write(isOther ? json : JSON.stringify(value.text));
+  write(value.isString ? '"' : wholeValueOf(value.text, types));
+}
+
+function wholeValueOf(text: string, types: readonly ParameterType[]): string {
+  const json = PYTHON_WORDS.get(text) ?? text;
+  const isOther = new RegExp(`^(${patternOf(types)})$`).test(text) && isJson(json);
+  return isOther ? json : JSON.stringify(text);
 }
 
 function isJson(text: string): boolean {

@@ -28,6 +28,7 @@ import { dialectOf, dialectToTeach, type Dialect } from './tool-dialects.ts';
 
 /** Put after a message that is to be continued, so that the prompt can be cut before the template closes it. */
 const END_MARK = 'THE_MESSAGE_GOES_ON_HERE';
+const RESULT_TAGS = '<tool_response></tool_response>';
 const QUESTION: Turn = { role: 'user', content: 'Hello', calls: [] };
 const GREETING: Conversation = { turns: [QUESTION], tools: [] };
 
@@ -117,14 +118,13 @@ export class ChatTemplate {
     if (!greets()) this.wants = wants;
     this.thoughts = thoughtStyleOf(source);
     this.isHarmony = isHarmony(source);
-    const thoughtTags = this.thoughts.begin + this.thoughts.end;
-    const tags = [thoughtTags, ...this.dialect.markers, '<tool_response></tool_response>'].join();
+    // Harmony's markers make whole messages, so they are no tags within one.
+    const callTags = this.isHarmony ? [] : [...this.dialect.markers, RESULT_TAGS];
+    const tags = [this.thoughts.begin, this.thoughts.end, ...callTags].join();
     const control = tokens.filter((token) => isControl(token, source + tags));
-    const isTag = ({ content, special }: AddedToken): boolean =>
-      (special ? thoughtTags : tags).includes(content);
     this.escapers = {
       all: escaperOf(control),
-      butTags: escaperOf(control.filter((token) => !isTag(token))),
+      butTags: escaperOf(control.filter(({ content }) => !tags.includes(content))),
     };
     const answered = { turns: [QUESTION, { ...QUESTION, role: 'assistant', content: END_MARK }] };
     const closed = this.attempt({ ...answered, tools: [] }, { add_generation_prompt: false });

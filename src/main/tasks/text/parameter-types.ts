@@ -64,7 +64,10 @@ export class ParameterTypes {
         : [],
     );
     const others = this.parts.flatMap(({ additionalProperties, patternProperties }) =>
-      [additionalProperties, ...Object.values(patternProperties ?? {})].filter(isSchema),
+      [
+        additionalProperties,
+        ...Object.values<unknown>({ ...(patternProperties as object) }),
+      ].filter(isSchema),
     );
     const schemas = listed.length > 0 ? listed : others;
     // A part that only adds a bound to a parameter says nothing of its type.
