@@ -1,6 +1,7 @@
 // However a checkpoint stores its weights, the same values must give the same model.
 import { describe, expect, test } from 'vitest';
 import { architectureOf } from '../src/main/models/families/architecture.ts';
+import { elementCount } from '../src/shared/tensor.ts';
 import { CHECKPOINTS as GPT_OSS } from './support/families/gpt-oss.ts';
 import { CHECKPOINTS as GRANITE } from './support/families/granite.ts';
 import { CHECKPOINTS as PHI } from './support/families/phi.ts';
@@ -8,7 +9,8 @@ import { CHECKPOINTS as QWEN } from './support/families/qwen-moe.ts';
 import { folderWith } from './support/folders.ts';
 import { importHere } from './support/import-here.ts';
 import { separateExperts, toFp8 } from './support/published-weights.ts';
-import { tinyCheckpoint, type Weights } from './support/tiny-checkpoint.ts';
+import { seededRandom, tinyCheckpoint, type Weights } from './support/tiny-checkpoint.ts';
+import { floatTensor, ggufFile, tinyGgufContents } from './support/tiny-gguf.ts';
 
 const [moe, gptOss, granite, phi] = [
   QWEN['Qwen3-MoE with fused experts, a dense layer, biases and a window'],
@@ -92,6 +94,50 @@ test('MXFP4 experts are stored in the bytes that they came in', async () => {
   );
   expect(stacks).toHaveLength(3);
   expect(manifest.notes[0]).toContain('MXFP4');
+});
+
+test("Ollama's gpt-oss is the same model as llama.cpp's", async () => {
+  const { metadata: llama } = tinyGgufContents();
+  const idOf = async (architecture: string, names: string[], settings: object) => {
+    const [output, sinks, norm] = names;
+    const shapes = {
+      ...{ 'attn_norm.weight': [64], [`${norm}.weight`]: [64], [sinks]: [4] },
+      ...Object.fromEntries(
+        Object.entries({
+          ...{ attn_q: [64], attn_k: [32], attn_v: [32], [output]: [64], ffn_gate_inp: [2] },
+          ...{ ffn_gate_exps: [2, 128], ffn_up_exps: [2, 128] },
+        }).flatMap(([name, rows]) => [
+          [`${name}.weight`, [...rows, 64]],
+          [`${name}.bias`, rows],
+        ]),
+      ),
+      ...{ 'ffn_down_exps.weight': [2, 64, 128], 'ffn_down_exps.bias': [2, 64] },
+    };
+    const random = seededRandom(1);
+    const tensors = [
+      ...Object.entries({ 'token_embd.weight': [260, 64], 'output_norm.weight': [64] }),
+      ...Object.entries(shapes).map(([name, shape]) => [`blk.0.${name}`, shape] as const),
+    ].map(([name, shape]) => [
+      name,
+      floatTensor(shape, Array.from({ length: elementCount(shape) }, random)),
+    ]);
+    const own = {
+      ...{ block_count: 1, expert_count: 2, expert_used_count: 1, 'attention.sliding_window': 8 },
+      ...{ 'rope.scaling.factor': 4, 'rope.scaling.original_context_length': 256, ...settings },
+    };
+    const metadata = Object.fromEntries([
+      ...Object.entries(llama).map(([key, value]) => [key.replace('llama', architecture), value]),
+      ...Object.entries(own).map(([key, value]) => [`${architecture}.${key}`, value]),
+      ['general.architecture', architecture],
+      ['tokenizer.ggml.pre', architecture === 'gptoss' ? 'default' : 'gpt-4o'],
+    ]);
+    const file = ggufFile({ metadata, tensors: Object.fromEntries(tensors) });
+    return (await importHere(folderWith({ 'model.gguf': file }))).id;
+  };
+  const usual = { 'rope.scaling.type': 'yarn', expert_feed_forward_length: 128 };
+  expect(await idOf('gptoss', ['attn_out', 'attn_sinks', 'ffn_norm'], {})).toBe(
+    await idOf('gpt-oss', ['attn_output', 'attn_sinks.weight', 'post_attention_norm'], usual),
+  );
 });
 
 describe('a checkpoint that does not fit together is refused by name', () => {

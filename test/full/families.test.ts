@@ -1,5 +1,6 @@
 // What every family must pass, for each tiny checkpoint in support/families/.
 import { afterAll, describe, expect, test } from 'vitest';
+import { architectureOf } from '../../src/main/models/families/architecture.ts';
 import {
   composeFor,
   composeForKernels,
@@ -71,14 +72,13 @@ describe.each(checkpoints.map((one) => [one.title, one] as const))('%s', (_, che
     const expected = await logitsOf(await composeReference(...stage));
     const errorOn = async (ep: string, type: 'gpu' | 'npu') =>
       difference(await logitsOf(await composeFor(...stage, { ep, type })), expected);
-    expect(await errorOn('webgpu', 'gpu')).toBeLessThan(1e-4);
-    if (checkpoint.needsFreeShapes) {
-      for (const ep of ['dml', 'qnn'])
-        await expect(errorOn(ep, 'npu')).rejects.toMatchObject({
-          code: 'architecture_unsupported',
-        });
+    const { shapes } = architectureOf(tinyCheckpoint(checkpoint)['config.json']);
+    if ([...shapes.keys()].some((name) => name.includes('.experts.'))) {
+      for (const ep of ['webgpu', 'dml', 'qnn'])
+        await expect(errorOn(ep, 'gpu')).rejects.toThrow('experts run only on the CPU');
       return;
     }
+    expect(await errorOn('webgpu', 'gpu')).toBeLessThan(1e-4);
     expect(await errorOn('dml', 'gpu')).toBeLessThan(1e-4);
     if (checkpoint.exceedsFloat16) await expect(errorOn('qnn', 'npu')).rejects.toThrow(/float16/);
     else expect(await errorOn('qnn', 'npu')).toBeLessThan(tolerance.float16);

@@ -10,8 +10,6 @@ interface Checks {
   isInBaseSuite?: boolean;
   /** The mean error of a log-probability, where it may be larger than usual. */
   tolerance?: { int8?: number; int4?: number; float16?: number };
-  /** Whether devices that need fixed shapes decline it. */
-  needsFreeShapes?: boolean;
   /** Has it compared with llama.cpp, by default as F32, Q8_0 and Q4_0. The types are its quantiser's. */
   gguf?: { types?: string[]; tolerance?: { floats?: number; rounded?: number } };
   /** Whether devices that compute in float16 decline it. */

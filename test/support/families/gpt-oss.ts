@@ -41,7 +41,6 @@ export const CHECKPOINTS: Checkpoints = {
     config: { ...GPT_OSS, intermediate_size: 96, quantization_config: { quant_method: 'mxfp4' } },
     edit: toMxfp4,
     shards: 3,
-    needsFreeShapes: true,
   },
   // As in the published models, the experts' matrices are square, so no shape shows a transposition.
   'gpt-oss in floats, with its own limit and the default rotation': {
@@ -56,6 +55,5 @@ export const CHECKPOINTS: Checkpoints = {
       rope_scaling: undefined,
     },
     dtype: 'BF16',
-    needsFreeShapes: true,
   },
 };

@@ -44,7 +44,6 @@ export const CHECKPOINTS: Checkpoints = {
     gguf: {},
     config: { ...GRANITE, ...named('granitemoe', 'GraniteMoe'), ...EXPERTS },
     dtype: 'BF16',
-    needsFreeShapes: true,
   },
   'Granite 4 without Mamba': {
     isInBaseSuite: true,
@@ -61,6 +60,5 @@ export const CHECKPOINTS: Checkpoints = {
     draw,
     gguf: {},
     config: { ...GRANITE_4, ...EXPERTS, position_embedding_type: 'nope' },
-    needsFreeShapes: true,
   },
 };

@@ -22,10 +22,13 @@ const draw = decoderOf((drawing, layer, config) => {
   drawing.linear(`${layer}.mlp.down_proj`, hidden, width);
 });
 
+/** That sharper attention also magnifies rounding, about three times. */
+const PHI = { draw, tolerance: { int8: 0.08, int4: 0.45 } };
+
 export const CHECKPOINTS: Checkpoints = {
-  'Phi-3 with a window': { draw, config: { ...PHI3, sliding_window: 20 }, dtype: 'BF16' },
+  'Phi-3 with a window': { ...PHI, config: { ...PHI3, sliding_window: 20 }, dtype: 'BF16' },
   'Phi-3 with LongRoPE': {
-    draw,
+    ...PHI,
     config: { ...PHI3, ...longRope('su', 8, 305), sliding_window: 30 },
     shards: 2,
     gguf: {},
@@ -33,7 +36,7 @@ export const CHECKPOINTS: Checkpoints = {
   'Phi-4-mini, with partial rotary and LongRoPE': {
     isInBaseSuite: true,
     gguf: {},
-    draw,
+    ...PHI,
     config: {
       ...PHI3,
       ...longRope('longrope', 12, 46),

@@ -94,7 +94,6 @@ export const CHECKPOINTS: Checkpoints = {
     edit: separateExperts,
     dtype: 'BF16',
     shards: 3,
-    needsFreeShapes: true,
   },
   'Qwen3-MoE, wide enough for K-quants': {
     draw: qwen3,
@@ -104,7 +103,6 @@ export const CHECKPOINTS: Checkpoints = {
       ...{ num_experts: 5, norm_topk_prob: true },
     },
     gguf: { types: ['F32', 'Q8_0', 'Q4_K_M'] },
-    needsFreeShapes: true,
   },
   'Qwen3-MoE with fused experts, a dense layer, biases and a window': {
     draw: qwen3,
@@ -116,7 +114,6 @@ export const CHECKPOINTS: Checkpoints = {
       use_sliding_window: true,
       sliding_window: 20,
     },
-    needsFreeShapes: true,
   },
   'Qwen3-MoE in FP8, with its scales in other files': {
     isInBaseSuite: true,
@@ -127,7 +124,6 @@ export const CHECKPOINTS: Checkpoints = {
       toBlocks(weights);
     },
     shards: 3,
-    needsFreeShapes: true,
   },
   'Qwen3.5-MoE as published, beside a vision tower': {
     isInBaseSuite: true,
@@ -138,7 +134,6 @@ export const CHECKPOINTS: Checkpoints = {
     publish: nested,
     dtype: 'BF16',
     shards: 2,
-    needsFreeShapes: true,
   },
   'Qwen3.5-MoE in FP8, with YaRN': {
     draw: qwen3_5,
@@ -161,6 +156,5 @@ export const CHECKPOINTS: Checkpoints = {
       separateExperts(weights);
       toBlocks(weights);
     },
-    needsFreeShapes: true,
   },
 };
