@@ -4,7 +4,7 @@ import { instructionSet } from '../src/shared/kernel-library.ts';
 import { at } from '../src/shared/lists.ts';
 import { seededTensor } from '../src/shared/seeded.ts';
 import type { Status } from '../src/shared/status.ts';
-import { randomCheckpoint } from './checkpoints.ts';
+import { realCheckpoint } from './checkpoints.ts';
 import { newPrompt } from './engine.ts';
 import { atLeast, comparePairs, type Measured } from './figures.ts';
 import type { Options } from './options.ts';
@@ -38,8 +38,8 @@ function writeAdapter(folder: string): void {
     Object.entries(shapes).flatMap(([name, [rows, columns]]) => {
       const stem = `base_model.model.model.layers.${layer}.${name}`;
       return [
-        seededTensor(`${stem}.lora_A.weight`, 'float32', [RANK, columns], -0.02, 0.02),
-        seededTensor(`${stem}.lora_B.weight`, 'float32', [rows, RANK], -0.02, 0.02),
+        seededTensor(`${stem}.lora_A.weight`, 'float32', [RANK, columns], -0.25, 0.25),
+        seededTensor(`${stem}.lora_B.weight`, 'float32', [rows, RANK], -0.25, 0.25),
       ];
     }),
   ).flat();
@@ -78,7 +78,7 @@ export async function measureAdapter(
   folder: string,
   { threads, rounds }: Options,
 ): Promise<Measured> {
-  const checkpoint = await randomCheckpoint('1.7b', SMOLLM2_1700M);
+  const checkpoint = await realCheckpoint('1.7B');
   const [bareHome, home, source] = ['bare', 'home', ADAPTER].map((name) =>
     path.join(folder, name),
   ) as [string, string, string];

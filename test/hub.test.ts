@@ -10,8 +10,9 @@ import { stagecoach } from './support/cli.ts';
 import { CHECKPOINTS } from './support/families/qwen-moe.ts';
 import { folderWith, newFolder } from './support/folders.ts';
 import { dense, externalTensor, WEIGHT } from './support/graphs.ts';
-import { openHost } from './support/host.ts';
+import { homeWithTiny, openHost } from './support/host.ts';
 import { importHere } from './support/import-here.ts';
+import { tinyAdapter } from './support/tiny-adapter.ts';
 import { tinyCheckpoint } from './support/tiny-checkpoint.ts';
 import { denseEncoder } from './support/tiny-encoder.ts';
 import {
@@ -140,11 +141,29 @@ test("an encoder's modules are fetched with it, and its checkpoint is not", asyn
 });
 
 /** A host in this process, whose imports ask `hub`. */
-function openHostFor(hub: { url: string }) {
+function openHostFor(hub: { url: string }, options = {}) {
   vi.stubEnv('HF_ENDPOINT', hub.url);
   onTestFinished(() => void vi.unstubAllEnvs());
-  return openHost();
+  return openHost({}, options);
 }
+
+test("an adapter's earlier saves are not fetched, and it starts as private as its base", async () => {
+  const earlier = Object.entries(tinyAdapter({ seed: 9 })).map(([name, one]) => [
+    `checkpoint-5/${name}`,
+    one,
+  ]);
+  const hub = await startHub({ ...tinyAdapter(), ...Object.fromEntries(earlier) });
+  hub.info = { private: false, gated: false };
+  const { call } = await openHostFor(hub, { home: await homeWithTiny() });
+  expect(await call('add', { source: 'owner/net' })).toMatchObject({
+    base: { name: 'tiny' },
+    private: false,
+  });
+  expect(hub.downloads.toSorted()).toEqual(Object.keys(tinyAdapter()));
+  await call('remove', { model: 'net' });
+  await call('share', { model: 'tiny', private: true });
+  expect(await call('add', { source: 'owner/net' })).toMatchObject({ private: true });
+});
 
 test('only the model of a public repository starts shared', async () => {
   const hub = await startHub(NET);

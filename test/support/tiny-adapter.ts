@@ -81,6 +81,14 @@ export function tinyGgufAdapter(options: AdapterOptions = {}, metadata = {}) {
   return ggufBytes({ ...known, ...metadata }, Object.fromEntries(tensors));
 }
 
+/** Makes a base's projections small beside an adapter's updates, so that their rounding hides no mistake. */
+export function shrinkProjections(weights: Weights) {
+  for (const [name, weight] of Object.entries(weights)) {
+    if (/_proj|\.w[123]\.|_linear\./.test(name) && weight.shape.length > 1)
+      weight.values = weight.values.map((value) => value / 16);
+  }
+}
+
 /** A Llama whose columns differ in size, so that int4 balances them by factors far from 1. */
 export const UNEVEN = {
   config: { num_hidden_layers: 2 },
@@ -88,6 +96,7 @@ export const UNEVEN = {
     drawing.attention(`${layer}.self_attn`, config);
     drawing.mlp(`${layer}.mlp`, config.hidden_size, config.intermediate_size);
   }),
+  edit: shrinkProjections,
 };
 
 /** What the reference covers. */
@@ -114,5 +123,5 @@ export const ADAPTERS = {
           ? 20
           : 4,
   },
-  uneven: { base: UNEVEN, seed: 3, config: { r: 8, lora_alpha: 32 } },
+  uneven: { base: UNEVEN, seed: 3, config: { r: 8, lora_alpha: 40 } },
 } satisfies Record<string, AdapterOptions>;

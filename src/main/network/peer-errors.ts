@@ -103,6 +103,10 @@ const BY_REASON = {
     'The peer runs its stages on an accelerator or an outside worker, which takes no adapter.',
     'Its owner can set the device to "auto".',
   ),
+  adapter_unfit: refusal(
+    "The adapter's updates do not fit the peer's layers of its base.",
+    'Add the adapter again.',
+  ),
   too_many_adapters: refusal((most) => `A lease may have ${most} adapters.`),
   withdrawn: refusal("The peer's owner has withdrawn the model."),
   recalled: refusal("The peer's owner took the memory back."),

@@ -51,6 +51,7 @@ export class LentAdapters {
     if (await settlesWithin(loading, WAIT_MS)) {
       await loading.catch((error: unknown) => {
         if (this.asked.get(id) === asked) this.asked.delete(id);
+        if (codeOf(error) === 'manifest_invalid') throw new PeerError('adapter_unfit');
         throw codeOf(error) === 'invalid_setting' ? new PeerError('no_adapters') : error;
       });
     }

@@ -92,8 +92,12 @@ export function recordMatrices(
   const [renamed, fused] = [family.renamed?.(config) ?? {}, family.fused ?? {}];
   const { hidden_size, num_attention_heads, num_key_value_heads, head_dim } = config;
   const sizes = { hidden_size, num_attention_heads, num_key_value_heads, head_dim };
+  const [query] = QUERY_KEY_VALUE;
   const isPlain = ({ first, stack, scale }: RecordedMatrix): boolean =>
-    scale === undefined && (first === 0 || stack.endsWith(`.${QUERY_KEY_VALUE[0]}.weight`));
+    scale === undefined &&
+    (stack.endsWith(`.${query}.weight`)
+      ? QUERY_KEY_VALUE.every((part) => names.includes(stack.replace(query, part)))
+      : first === 0);
   const isToldByGraphs =
     !isFromGguf &&
     graph.quantization !== 'int4' &&

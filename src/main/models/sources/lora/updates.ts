@@ -11,6 +11,7 @@ import { formatSize } from '../../../../shared/sizes.ts';
 import { bytesOf, elementCount } from '../../../../shared/tensor.ts';
 import { MAX_ADAPTER_BLOCK_BYTES } from '../../adapter.ts';
 import { checkFreeSpace } from '../../blobs.ts';
+import { QUERY_KEY_VALUE } from '../../families/family.ts';
 import type { Block } from '../../manifest.ts';
 import { convertRows } from '../../weights/native.ts';
 import type { SourceTensor } from '../../weights/source-tensor.ts';
@@ -28,11 +29,26 @@ export interface Placed extends Omit<Target, 'name'> {
 
 const withoutLayer = (name: string): string => name.replace(/^layers\.\d+\./, '');
 
+/** A layer that attends to an earlier one's keys and values may still have matrices for its own. */
+function isUnread({ matrices }: Base, name: string): boolean {
+  const [query, key, value] = QUERY_KEY_VALUE;
+  const own = [key, value].find((part) => name.endsWith(`.${part}.weight`));
+  return (
+    own !== undefined &&
+    matrices.has(name.replace(own, query)) &&
+    !matrices.has(name.replace(own, key))
+  );
+}
+
 /** In the order of the base's matrices. It reads no values, and throws unless the adapter fits. */
 export function placeOn(base: Base, lora: Lora): Placed[] {
-  const placed = lora.modules.flatMap((module) =>
-    placeModule(base, module, lora.targetsOf(module, base)),
-  );
+  const placed = lora.modules.flatMap((module) => {
+    const targets = lora.targetsOf(module, base);
+    return targets.some(({ name }) => isUnread(base, name))
+      ? []
+      : placeModule(base, module, targets);
+  });
+  if (placed.length === 0) throw anotherBase(base, 'it changes nothing that this model computes');
   const byName = new Map(placed.map((one) => [one.matrix.name, one]));
   if (byName.size < placed.length) throw anotherBase(base, 'two of its modules change one matrix');
   const blocks = new Set(placed.map(({ matrix }) => matrix.block));
