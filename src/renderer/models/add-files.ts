@@ -1,5 +1,6 @@
 import { UPLOAD_PREFIX } from '../../shared/bridge.ts';
 import { StagecoachError } from '../../shared/errors.ts';
+import { isCompanion } from '../../shared/gguf-names.ts';
 import { sum } from '../../shared/lists.ts';
 import { baseNameOf, modelsAmong, type ModelSource } from '../../shared/model-sources.ts';
 import { desktop, sendFile } from '../host/bridge.ts';
@@ -16,7 +17,7 @@ interface PickedFile {
 type Listings = ReadonlyMap<string, () => Promise<readonly PickedFile[]>>;
 
 function titleOf({ path, only }: ModelSource): string {
-  const [first = baseNameOf(path), ...others] = only ?? [];
+  const [first = baseNameOf(path), ...others] = only?.filter((name) => !isCompanion(name)) ?? [];
   return others.length > 0 ? `${first} and ${others.length} more` : first;
 }
 
