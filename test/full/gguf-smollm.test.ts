@@ -65,7 +65,7 @@ test.for(TYPES)(
     const idsOf = async (text: string) => (await tokenizer.encode(text)).getIds();
     const tokens = await idsOf(CHAT + SEQUEL);
     const [floats, file] = ['floats', `smollm2-${type}.gguf`].map((one) => path.join(folder, one));
-    // Only a pure file has MXFP4 outside of experts.
+    // The usual mixes have MXFP4 only in experts, and no Q2_K in down projections.
     const job = {
       checkpoint,
       floats,
@@ -73,7 +73,7 @@ test.for(TYPES)(
       tokens,
       type: name,
       pre: 'smollm',
-      isPure: type === 'MXFP4',
+      isPure: ['MXFP4', 'Q2_K'].includes(type),
     };
     const [reference] = await askLlamaCpp(context, [job]);
     const { tensors } = await readGgufHeader(new FolderFiles(folder), path.basename(file));

@@ -33,10 +33,10 @@ export async function* readRange(
   offset: number,
   length: number,
   chunkBytes = CHUNK_BYTES,
+  buffer: Buffer = Buffer.allocUnsafeSlow(Math.min(length, chunkBytes)),
 ): AsyncGenerator<Buffer> {
   const handle = await fs.promises.open(file);
   try {
-    const buffer = Buffer.allocUnsafeSlow(Math.min(length, chunkBytes));
     for (let done = 0; done < length; done += buffer.length) {
       const wanted = Math.min(buffer.length, length - done);
       const { bytesRead } = await handle.read(buffer, 0, wanted, offset + done);
@@ -51,9 +51,14 @@ export async function* readRange(
   }
 }
 
-/** A range of a file, in one piece. */
-export async function readBytes(file: string, offset: number, length: number): Promise<Buffer> {
-  for await (const bytes of readRange(file, offset, length, length)) return bytes;
+/** A range of a file, in one piece. `into` must have room for it. */
+export async function readBytes(
+  file: string,
+  offset: number,
+  length: number,
+  into?: Buffer,
+): Promise<Buffer> {
+  for await (const bytes of readRange(file, offset, length, length, into)) return bytes;
   return Buffer.alloc(0);
 }
 

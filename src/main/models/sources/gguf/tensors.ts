@@ -153,6 +153,8 @@ async function* takenRows(
   const rowBytes = rowBytesOf(type, width);
   const perPiece = Math.min(Math.ceil(PIECE_BYTES / rowBytes), taken.length);
   const bytes = Buffer.allocUnsafeSlow(perPiece * rowBytes);
+  // A new buffer for each read would make V8 collect its whole heap again and again.
+  const spare = Buffer.allocUnsafeSlow(bytes.length);
   for (let matrix = 0; matrix < stored.bytes; matrix += ofMatrix * rowBytes) {
     for (let first = 0; first < taken.length; first += perPiece) {
       const wanted = taken
@@ -163,7 +165,7 @@ async function* takenRows(
         const { row } = at(wanted, start);
         while (wanted[end]?.row === row + end - start) end++;
         const offset = stored.start + matrix + row * rowBytes;
-        const run = await readBytes(file, offset, (end - start) * rowBytes);
+        const run = await readBytes(file, offset, (end - start) * rowBytes, spare);
         for (const [index, { place }] of wanted.slice(start, end).entries())
           run.copy(bytes, place * rowBytes, index * rowBytes, (index + 1) * rowBytes);
       }
