@@ -89,13 +89,15 @@ const GEMMA_4 = {
   layer_types: [SLIDING, SLIDING, FULL, SLIDING, SLIDING, FULL],
 };
 const KEYS_AS_VALUES = { attention_k_eq_v: true, num_global_key_value_heads: 1 };
+/** llama.cpp looks its GELU up in a table of float16, so it is less exact than usual. */
+const gguf = { tolerance: { floats: 6e-4 } };
 const GEMMA = { draw, exceedsFloat16: true };
 
 export const CHECKPOINTS: Checkpoints = {
   'Gemma 3': {
     ...GEMMA,
     isInBaseSuite: true,
-    gguf: {},
+    gguf,
     config: {
       ...GEMMA_3,
       sliding_window_pattern: 3,
@@ -126,7 +128,7 @@ export const CHECKPOINTS: Checkpoints = {
   'Gemma 4 with inputs for each layer, and shared keys and values': {
     ...GEMMA,
     isInBaseSuite: true,
-    gguf: { types: ['F32', 'BF16', 'Q8_0', 'Q4_0'] },
+    gguf: { ...gguf, types: ['F32', 'BF16', 'Q8_0', 'Q4_0'] },
     config: {
       ...GEMMA_4,
       num_hidden_layers: 7,
@@ -170,8 +172,7 @@ export const CHECKPOINTS: Checkpoints = {
   },
   'Gemma 4 with experts': {
     ...GEMMA,
-    needsFreeShapes: true,
-    gguf: {},
+    gguf,
     config: {
       ...GEMMA_4,
       ...KEYS_AS_VALUES,
