@@ -3,6 +3,7 @@ import { create } from '@bufbuild/protobuf';
 import { ModelProtoSchema } from 'onnx-buf';
 import { sum } from '../../shared/lists.ts';
 import { byteCount, elementCount } from '../../shared/tensor.ts';
+import { LOGITS_FROM } from './cut/last-logits.ts';
 import { sharedCachesOf } from './cut/shared-caches.ts';
 import { architectureOf, type Architecture } from './families/architecture.ts';
 import { externalTensor, storedIn } from './layers/decoder.ts';
@@ -74,7 +75,7 @@ function manifestOf(architecture: Architecture, logits: Value): LanguageManifest
     blocks: outlineBlocks(logits.graph),
     notes: [],
     token_input: { name: '', dtype: 'int64' },
-    feeds: [],
+    feeds: [LOGITS_FROM],
     logits: '',
     in_place: true,
     batches: true,
