@@ -81,13 +81,15 @@ static const struct {
   /** Multiplies without a panel: up to this many rows, in groups of at least this size. */
   void (*multiply)(const Product *product, Sums *out);
   size_t most_rows, least_group;
-} FORMATS[FORMAT_COUNT] = {[BITS_2] = {unpack_2_bits, NULL, 0, 0},
-                           [BITS_4] = {unpack_4_bits, few_of_4_bits, FEW_ROWS, 8 * RUN_WORDS},
-                           [BITS_8] = {unpack_8_bits, few_of_8_bits, FEW_ROWS, 4 * RUN_WORDS},
-                           [FLOAT_32] = {NULL, multiply_floats, PANEL_ROWS, 0},
-                           [FLOAT_16] = {NULL, multiply_float16, PANEL_ROWS, 0},
-                           [BFLOAT_16] = {NULL, multiply_bfloat16, PANEL_ROWS, 0},
-                           BLOCK_FORMATS(TILED_ROW)};
+} FORMATS[FORMAT_COUNT] = {
+    [BITS_2] = {unpack_2_bits, NULL, 0, 0},
+    [BITS_4] = {unpack_4_bits, few_of_4_bits, FEW_ROWS, 8 * RUN_WORDS},
+    [BITS_8] = {unpack_8_bits, few_of_8_bits, FEW_ROWS, 4 * RUN_WORDS},
+    [FLOAT_32] = {NULL, multiply_floats, PANEL_ROWS, 0},
+    [FLOAT_16] = {NULL, multiply_float16, PANEL_ROWS, 0},
+    [BFLOAT_16] = {NULL, multiply_bfloat16, PANEL_ROWS, 0},
+    BLOCK_FORMATS(TILED_ROW) //
+};
 
 static void multiply(const Product *product, Sums *out) {
   const Linear *linear = product->linear;

@@ -94,17 +94,20 @@ INLINE void add_tile(const Tile *tile, size_t group, size_t rows, bool with_offs
   }
 }
 
-INLINE void multiply_tile(const Tile *given, size_t rows, size_t bits, size_t run_steps) {
+/** `group_steps` is the tile's. Where it is a constant, the dot products need not wait in memory.
+ */
+INLINE void multiply_tile(const Tile *given, size_t rows, size_t bits, size_t run_steps,
+                          size_t group_steps) {
   const Tile tile = *given;
   for (size_t group = 0; group < tile.groups; group++) {
     const RoundedGroup *x_groups = tile.x_groups + group * tile.all_rows;
-    size_t step = group * tile.group_steps;
+    size_t step = group * group_steps;
     Ints dots[TILE_ROWS][TILE_VECTORS];
     UNROLL for (size_t row = 0; row < rows; row++) {
       UNROLL for (size_t vector = 0; vector < TILE_VECTORS; vector++) dots[row][vector] =
           x_groups[row].start;
     }
-    dot_tile(dots, rows, &tile.levels[step][tile.vector], bits, tile.x + 4 * step, tile.group_steps,
+    dot_tile(dots, rows, &tile.levels[step][tile.vector], bits, tile.x + 4 * step, group_steps,
              run_steps);
     if (tile.with_offsets)
       add_tile(&tile, group, rows, true, dots, x_groups);
@@ -118,19 +121,30 @@ INLINE size_t narrow_steps(size_t bits, size_t group_steps) {
   return least(bits <= 4 ? 8 : bits == 5 ? 4 : 2, group_steps);
 }
 
+/** Levels of 5 or 6 bits leave narrow sums so often that both kinds of sum must fit in registers.
+ */
+INLINE size_t tile_rows_of(size_t bits) {
+  return HAS_NARROW_SUMS && (bits == 5 || bits == 6) ? TILE_ROWS / 2 : TILE_ROWS;
+}
+
 /** Compiles a tile for each number of rows, and for each kind of dot product that the set has. */
 __attribute__((noinline)) static void multiply_any_tile(const Tile *tile, size_t count,
                                                         size_t bits) {
+  const size_t steps = tile->group_steps;
   UNROLL for (size_t rows = 1; rows <= TILE_ROWS; rows++) {
     if (count != rows) continue;
     if (!HAS_NARROW_SUMS || bits == 8)
-      multiply_tile(tile, rows, 8, 4);
-    else if (narrow_steps(bits, tile->group_steps) == 8)
-      multiply_tile(tile, rows, 4, 8);
-    else if (narrow_steps(bits, tile->group_steps) == 4)
-      multiply_tile(tile, rows, 4, 4);
+      multiply_tile(tile, rows, 8, 4, steps);
+    else if (bits == 6 && rows <= tile_rows_of(6))
+      multiply_tile(tile, rows, 6, narrow_steps(6, 4), 4);
+    else if (bits == 5 && rows <= tile_rows_of(5))
+      multiply_tile(tile, rows, 5, narrow_steps(5, 8), 8);
+    else if (steps == 4)
+      multiply_tile(tile, rows, 4, 4, 4);
+    else if (steps == 8)
+      multiply_tile(tile, rows, 4, 8, 8);
     else
-      multiply_tile(tile, rows, 4, 2);
+      multiply_tile(tile, rows, 4, 8, steps);
   }
 }
 
@@ -139,7 +153,7 @@ typedef void UnpackPanel(const Product *product, size_t start, Panel *panel);
 static void multiply_many(const Product *product, UnpackPanel *unpack, Sums *out) {
   const Linear *linear = product->linear;
   const size_t size = linear->group_size, groups = groups_of(linear), rows = product->rows;
-  const size_t bits = bits_of(linear->format), row_tiles = divide_up(rows, TILE_ROWS);
+  const size_t bits = bits_of(linear->format), row_tiles = divide_up(rows, tile_rows_of(bits));
   const size_t tile_rows = divide_up(rows, row_tiles);
   const size_t tiles = divide_up(linear->depth, CHUNK) * row_tiles *
                        divide_up(product->columns.count, TILE_VECTORS * LANES);

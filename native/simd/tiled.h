@@ -10,9 +10,10 @@ enum {
   /** Each plane has whole lines for a run of this many weights. No group is longer. */
   RUN = 32,
   RUN_STEPS = RUN / 4,
-  /** Weights are prefetched this far ahead, and one line of each page even further. */
-  NEAR_BYTES = 4096,
-  FAR_BYTES = 24576,
+  /** Weights are prefetched this far ahead: half and twice as far were up to a tenth slower. */
+  NEAR_BYTES = 8192,
+  /** One line of each page is prefetched this far ahead. */
+  FAR_BYTES = 32768,
 };
 
 /** A step's numbers. `low` and `high` are the lines from which its place in each plane counts. */
@@ -215,7 +216,7 @@ INLINE void multiply_half_tile(const Product *product, Format format, size_t fir
   for (size_t at = 0; at < depth; at++) {
     UNROLL for (size_t vector = 0; vector < TILE_VECTORS; vector++) {
       const uint8_t *line = tiles[vector] + at * line_bytes;
-      if (vector % LINE_VECTORS == 0) prefetch((uintptr_t)line + NEAR_BYTES / 2);
+      if (vector % LINE_VECTORS == 0) prefetch((uintptr_t)line + NEAR_BYTES / 4);
       Floats weights = read_halves(format, line, vector % LINE_VECTORS);
       UNROLL for (size_t row = 0; row < rows; row++) sums[row][vector] =
           FMA(weights, (Floats)x[row * depth + at], sums[row][vector]);
