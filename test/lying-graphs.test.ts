@@ -20,6 +20,7 @@ import { folderWith } from './support/folders.ts';
 import { graph as graphWith, makeNode } from './support/graphs.ts';
 import { homeWithTiny, openHost, openLender, startHost, type TestHost } from './support/host.ts';
 import { eventually } from './support/network.ts';
+import { ggufFile, tinyGgufContents } from './support/tiny-gguf.ts';
 import { HYBRIDS, tinyCheckpoint } from './support/tiny-checkpoint.ts';
 
 type Lie = (graph: GraphProto, block: Block) => void;
@@ -124,6 +125,24 @@ async function homeWithHybrid() {
   return home;
 }
 
+const TILED = 'MatMulTiles_Q8_0_128x64';
+const TILED_LIES: Record<string, Lie> = {
+  'more rows than its tiles': attributes(TILED, { N: 1n << 20n }),
+  'a format with larger blocks': attributes(TILED, { format: 15n }),
+  'too few tiles': input(TILED, 1, bytes(1, 2, 544)),
+  'tiles that are larger than their file'(graph, block) {
+    graph.initializer.find(({ name }) => name === first(graph, TILED).input[1])!.dims[0] *= 4096n;
+    attributes(TILED, { N: 128n * 4096n })(graph, block);
+  },
+};
+
+async function homeWithTiles() {
+  const { call, close, home } = await startHost();
+  const source = folderWith({ 'tiny.gguf': ggufFile(tinyGgufContents({ isQuantized: true })) });
+  await call('add', { source, name: 'tiny', private: false }).finally(close);
+  return home;
+}
+
 /** Adds copies of a home's model, in each of which the first layer tells one lie. */
 async function withLies(home: Home, lies: Record<string, Lie>) {
   const blobs = new Blobs(home.path('blobs'));
@@ -171,6 +190,7 @@ async function outcomeOn(requester: TestHost, lenderName: string, name: string) 
 test.each([
   ['attention', () => homeWithTiny('int4'), LIES],
   ['recurrent', homeWithHybrid, RECURRENT_LIES],
+  ['tiled', homeWithTiles, TILED_LIES],
 ])(
   "a peer's lying %s layer gets an error or the runtime's result, and crashes no worker",
   async (_, homeOf, lies) => {

@@ -3,11 +3,15 @@ import fs from 'node:fs';
 import type { Blobs } from '../../src/main/models/blobs.ts';
 import { buildDecoder } from '../../src/main/models/layers/decoder.ts';
 import { Graph, type Value } from '../../src/main/models/layers/graph.ts';
+import { ggmlTypeOf } from '../../src/main/models/sources/gguf/ggml-types.ts';
 import { storeKept } from '../../src/main/models/weights/kept.ts';
 import { convertRows } from '../../src/main/models/weights/native.ts';
 import { SOURCE_TYPES, type SourceType } from '../../src/main/models/weights/source-tensor.ts';
+import { TILED_TYPES } from '../../src/main/models/weights/tiles.ts';
 import { seededRandom, seededTensor } from '../../src/shared/seeded.ts';
 import { elementCount } from '../../src/shared/tensor.ts';
+import { folderWith } from './folders.ts';
+import { ggufFile, tinyGgufContents } from './tiny-gguf.ts';
 
 export const RECORDED: Record<string, { blocks: string; floats: string }> = JSON.parse(
   fs.readFileSync(new URL('../fixtures/weight-formats.json', import.meta.url), 'utf8'),
@@ -60,4 +64,18 @@ export async function keptModel(
   }
   const model = await buildDecoder(describe(new Graph('none', [], weights)), weights, blobs);
   return { model, values };
+}
+
+/** The folder of a Llama's GGUF file whose matrices go through all the types. Its embedding is Q6_K. */
+export function mixedGguf() {
+  const config = { hidden_size: 256, intermediate_size: 256, num_hidden_layers: 3 };
+  const contents = tinyGgufContents({ config });
+  const matrices = Object.entries(contents.tensors).filter(([, { shape }]) => shape.length > 1);
+  const names = Array.from({ length: 40 }, (_, code) => ggmlTypeOf(code).name);
+  const tensors = matrices.map(([name, { shape }], index) => {
+    const type = name.startsWith('token') ? 'Q6_K' : TILED_TYPES[index % TILED_TYPES.length];
+    const { bytes } = sourceTensor(name, type, shape);
+    return [name, { shape, type: names.indexOf(type), bytes }];
+  });
+  return folderWith({ 'mixed.gguf': ggufFile(contents, {}, Object.fromEntries(tensors)) }, 'mixed');
 }

@@ -171,11 +171,10 @@ export class Launcher {
         'Run the model rather than only loading it, or give the stage "shapes" or "example_inputs".',
       );
     }
-    if (!isGated && !measures?.wantsError) {
-      // The worker starts while its graph is composed.
-      await reservation.charge(spec.chargeOn(device));
-      this.nextWorker().catch(ignore);
-    }
+    // Composing may unpack weights to the disk, which would be in vain for a stage that can't fit.
+    await reservation.charge(spec.chargeOn(device));
+    // The worker starts while its graph is composed.
+    if (!isGated && !measures?.wantsError) this.nextWorker().catch(ignore);
     const composed = (await this.composeWithKernels(device)) ?? (await this.compose(device));
     await reservation.charge(spec.chargeOn(device));
     const reference =

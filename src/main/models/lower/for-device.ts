@@ -53,9 +53,12 @@ class Rewriting {
 
   constructor(public model: ModelProto) {}
 
-  async apply(phrase: string, pass: (model: ModelProto) => ModelProto): Promise<void> {
+  async apply(
+    phrase: string,
+    pass: (model: ModelProto) => ModelProto | Promise<ModelProto>,
+  ): Promise<void> {
     const before = this.model;
-    this.model = pass(before);
+    this.model = await pass(before);
     if (this.model !== before) this.rewrites.push(phrase);
     await setImmediate();
   }
@@ -71,9 +74,9 @@ export async function composeFor(
 ): Promise<Composed> {
   if (device.ep === 'cpu') return composeForCpu(blobs, manifest, part);
   const layout = layoutOf(manifest, part);
-  const work = new Rewriting(await composeForRuntime(blobs, manifest, part));
+  const work = new Rewriting(await composeModel(blobs, manifest, part));
   if (nodesIn(work.model).some((node) => calledOperator(node) === EXPERTS)) throw needsCpu();
-  const needs = await prepare(work, needsOf(device), layout !== undefined);
+  const needs = await prepare(work, blobs, needsOf(device), layout !== undefined);
   const { rewrites } = work;
   if (manifest.kind === 'language' && layout) {
     if (needs.fixedShapes || !manifest.in_place) return fixedDecoder(work, needs, manifest, layout);
@@ -146,10 +149,16 @@ async function encodeForCpu(
 }
 
 /** Applies the passes that are for any graph, decoder or not. Returns the needs that still apply. */
-async function prepare(work: Rewriting, needs: Needs, isDecoder: boolean): Promise<Needs> {
+async function prepare(
+  work: Rewriting,
+  blobs: Blobs,
+  needs: Needs,
+  isDecoder: boolean,
+): Promise<Needs> {
   if (needs.failsOnAllowZero) await work.apply('Reshape without allowzero', withoutAllowZero);
   if (hasFinalForm(work.model)) return { ...needs, float16: false };
   if (needs.onlyQdq) throw needsQdq(isDecoder);
+  await work.apply('unpacked tiles', (model) => unpackTiles(model, blobs));
   await work.apply('no int8 activations', exactActivations);
   await work.apply('whole groups', (model) => wholeGroups(model, needs.pairsZeroPoints));
   await work.apply('plain operators', (model) => plainOperators(model, needs.lacks));

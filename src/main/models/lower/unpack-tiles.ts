@@ -3,7 +3,7 @@ import { create } from '@bufbuild/protobuf';
 import { TensorProtoSchema, type ModelProto, type NodeProto } from 'onnx-buf';
 import { at } from '../../../shared/lists.ts';
 import { externalDataOf, externalFields } from '../../../shared/onnx/walk.ts';
-import { byteCount, DTYPES } from '../../../shared/tensor.ts';
+import { byteCount, DTYPES, elementCount } from '../../../shared/tensor.ts';
 import type { Blobs } from '../blobs.ts';
 import { Body, withCalledFunctions } from '../layers/functions.ts';
 import { timesUnpacked } from '../layers/tiled.ts';
@@ -11,7 +11,7 @@ import { hashSchema } from '../manifest.ts';
 import { renameTensors } from '../nodes.ts';
 import { graphOf } from '../ports.ts';
 import { onAllCores } from '../weights/cores.ts';
-import { tiledTypeOf, unpackedPieces } from '../weights/tiles.ts';
+import { tiledShape, tiledTypeOf, unpackedPieces } from '../weights/tiles.ts';
 import { unpackedFile, type Tiles } from '../weights/unpacked.ts';
 import { constantsOf, replaceNodes, type Edit } from './edit.ts';
 import { formatOfProduct } from './kernel-tiles.ts';
@@ -43,6 +43,7 @@ function productsIn(model: ModelProto): Map<NodeProto, Tiles> {
     const [type, tensor] = [tiledTypeOf(format), constants.get(node.input[1] ?? '')];
     const place = tensor && externalDataOf(tensor);
     if (!type || place?.offset !== 0 || !hashSchema.safeParse(place.location).success) continue;
+    if (place.length !== elementCount(tiledShape(type, rows, columns))) continue;
     const tiles = byHash.get(place.location) ?? { hash: place.location, type, rows, columns };
     byHash.set(tiles.hash, tiles);
     if (tiles.type === type && tiles.rows === rows && tiles.columns === columns)
