@@ -257,7 +257,7 @@ test('failing', async () => {
 
 test('with the starter model', async () => {
   // With more memory, the starter would be a model of gigabytes.
-  const { ui, page, shoot } = await start('--stages', '3', '--memory', '1200m');
+  const { ui, page, shoot } = await start('--stages', '3', '--memory', '1100m');
   await ui.resultRow();
   await ui.button('Get the starter model').click();
   await page.getByText(/ of [\d.]+ MiB/).waitFor();

@@ -25,7 +25,10 @@ export function describeDiscovered(models: readonly DiscoveredModel[]): string {
     notes,
   }: DiscoveredModel): string => {
     const state = problem
-      ? [source, `It can't be added. ${problem.message} ${problem.remedy}`]
+      ? [
+          ...(source && source !== name ? [source] : []),
+          `It can't be added. ${problem.message} ${problem.remedy}`,
+        ]
       : [added === null ? `stagecoach add ${quoted(source)}` : `Added as ${added}.`, ...notes];
     const facts = [STORE_NAMES[store], ...(bytes > 0 ? [formatSize(bytes)] : [])];
     return [`${name} (${facts.join(', ')})`, ...state].join('\n  ');

@@ -14,7 +14,7 @@ export function DropHint(): ReactNode {
         <Icon name="drop" />
         Drop GGUF or ONNX files, folders or zips anywhere
       </p>
-      <div className="row">
+      <div className="row wrap">
         <FileButton label="Choose files…" picks="files" onPick={addChosen} />
         <FileButton label="Choose a folder…" picks="folder" onPick={addChosen} />
       </div>

@@ -11,8 +11,8 @@ import { counted } from '../parts/words.ts';
 import { addSource, useImports } from './imports.ts';
 import { Offer, OfferList, useOffers } from './offer.tsx';
 
-/** Of those that fit, a newcomer first sees this many, around the starter. */
-const SHOWN_AT_FIRST = 6;
+/** What a newcomer sees beside the starter: the largest that fit, its nearest in size, and the network's fastest. */
+const SHOWN_AT_FIRST = { largest: 2, nearest: 2, network: 3 };
 /** A peer's free memory changes all the time, and a plan seldom does for less than this. */
 const PEER_MEMORY_STEP_BYTES = 2 ** 28;
 
@@ -25,7 +25,6 @@ const FITS = {
 function useCatalogue({ settings, peers, models }: Status): {
   offers?: CatalogueEntry[];
   error?: ErrorBody;
-  isFresh: boolean;
 } {
   return useOffers('catalogue', [
     settings,
@@ -38,7 +37,9 @@ function Row({ entry }: { entry: CatalogueEntry }): ReactNode {
   const { source, title, maker, licence, fits, added, tokens_per_s: speed } = entry;
   const badges = (
     <>
-      {entry.starter && <span className="badge starter">Best for this PC</span>}{' '}
+      {entry.starter && fits === 'this_pc' && (
+        <span className="badge starter">Best for this PC</span>
+      )}{' '}
       {!entry.has_been_run && <span className="badge untried">Untried</span>}
     </>
   );
@@ -49,18 +50,15 @@ function Row({ entry }: { entry: CatalogueEntry }): ReactNode {
     </>
   );
   return (
-    <Offer
-      {...{ source, title, added, verdict }}
-      badge={badges}
-      action={entry.fits_disk ? ['Get', `Get ${title}`] : undefined}
-    >
+    <Offer {...{ source, title, added, verdict }} badge={badges} action={['Get', `Get ${title}`]}>
       <p className="small muted" title={source}>
         {formatSize(entry.download_bytes)} download · {formatSize(entry.memory_bytes)} of memory ·{' '}
         {maker}, {licence} licence
       </p>
       {!entry.fits_disk && added === null && (
         <p className="small failure">
-          Adding it needs {formatSize(entry.download_bytes + entry.stored_bytes)} of free disk.
+          The disk may be too full: adding it needs up to{' '}
+          {formatSize(entry.download_bytes + entry.stored_bytes)}.
         </p>
       )}
     </Offer>
@@ -90,19 +88,19 @@ function Groups({ entries }: { entries: readonly CatalogueEntry[] }): ReactNode 
   const others = entries.filter(({ starter }) => !starter);
   const starter = entries.filter((entry) => entry.starter);
   const tooLarge = others.filter(({ fits }) => fits === 'nowhere');
-  const fitting = ['this_pc', 'network'].flatMap((place) =>
-    others.filter(({ fits }) => fits === place).toReversed(),
-  );
-  // The starter's nearest in size are the likeliest other choices, and what the network adds is news.
+  const here = others.filter(({ fits }) => fits === 'this_pc').toReversed();
+  const pooled = others
+    .filter(({ fits }) => fits === 'network')
+    .sort((a, b) => (b.tokens_per_s ?? 0) - (a.tokens_per_s ?? 0));
   const distance = ({ parameters }: CatalogueEntry): number =>
     Math.abs(Math.log(parameters / (starter[0]?.parameters ?? 1)));
-  const nearest = fitting
-    .filter(({ fits }) => fits === 'this_pc')
-    .sort((a, b) => distance(a) - distance(b))
-    .slice(0, SHOWN_AT_FIRST - 1);
-  const shown = fitting.filter(
-    (entry) => showsAll || entry.fits === 'network' || nearest.includes(entry),
-  );
+  const first = new Set([
+    ...here.slice(0, SHOWN_AT_FIRST.largest),
+    ...here.toSorted((a, b) => distance(a) - distance(b)).slice(0, SHOWN_AT_FIRST.nearest),
+    ...pooled.slice(0, SHOWN_AT_FIRST.network),
+  ]);
+  const fitting = [...here, ...pooled];
+  const shown = fitting.filter((entry) => showsAll || first.has(entry));
   return (
     <>
       <Rows entries={[...starter, ...shown]} />
@@ -166,7 +164,7 @@ export function Catalogue({ status }: { status: Status }): ReactNode {
 
 /** The model that suits this PC best, with a button that fetches it. */
 export function Starter({ status }: { status: Status }): ReactNode {
-  const { offers, error, isFresh } = useCatalogue(status);
+  const { offers, error } = useCatalogue(status);
   const starter = offers?.find((entry) => entry.starter);
   // Moving the memory limit during the download must not offer a second starter.
   const isFetching = useImports(({ tasks }) =>
@@ -182,7 +180,7 @@ export function Starter({ status }: { status: Status }): ReactNode {
       <p className="grow heading muted">{text}</p>
       <button
         className="primary"
-        disabled={!starter || !isFresh || isFetching}
+        disabled={!starter || isFetching}
         onClick={() => starter && addSource(starter.source, undefined, starter.title)}
       >
         Get the starter model

@@ -11,6 +11,12 @@ import { Offer, OfferList, useOffers } from './offer.tsx';
 /** A longer list would push the rest of the screen out of sight. */
 const SHOWN_AT_FIRST = 6;
 
+/** What the host's exact reasons come to. */
+const CAUSES: Partial<Record<string, string>> = {
+  architecture_unsupported: 'Stagecoach doesn’t run this kind of model.',
+  weight_format_unsupported: 'Its weights are in a form that Stagecoach doesn’t run.',
+};
+
 function Row({ model }: { model: DiscoveredModel }): ReactNode {
   const { source, name, store, bytes, added, problem, notes } = model;
   const action = ['Add', `Add ${name} from ${STORE_NAMES[store]}`] as const;
@@ -21,7 +27,15 @@ function Row({ model }: { model: DiscoveredModel }): ReactNode {
         {bytes > 0 && ` · ${formatSize(bytes)}`}
         {added !== null && added !== name && ` · here as ${added}`}
       </p>
-      {(problem ? [`${problem.message} ${problem.remedy}`] : notes).map((text) => (
+      {problem && (
+        <p className="small">
+          {CAUSES[problem.code] ?? 'Its files are incomplete, or can’t be read.'}{' '}
+          <span className="muted">
+            {problem.message} {problem.remedy}
+          </span>
+        </p>
+      )}
+      {notes.map((text) => (
         <p key={text} className="small">
           {text}
         </p>

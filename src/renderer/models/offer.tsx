@@ -40,7 +40,7 @@ export function useOffers<Name extends Listing>(
 
 export function OfferList({ children }: { children: ReactNode }): ReactNode {
   return (
-    <ul className="offers" onClickCapture={ignoreSecondClick}>
+    <ul className="offer-list" onClickCapture={ignoreSecondClick}>
       {children}
     </ul>
   );

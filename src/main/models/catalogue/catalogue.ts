@@ -7,6 +7,8 @@ import type { Outline } from '../outline.ts';
 export const listingSchema = z.strictObject({
   /** What to give to `add`. */
   source: z.string(),
+  /** What `add` calls it, where its file is named otherwise than its repository. */
+  name: z.string().optional(),
   title: z.string(),
   maker: z.string(),
   licence: z.string(),

@@ -14,7 +14,7 @@ answerRequests((_request: object, send: (offer: Offer) => void) => {
   for (const { config, ...listing } of listings) {
     const [, repository = '', quant] = /\/(.*?)(?:-GGUF:(.*))?$/.exec(listing.source) ?? [];
     const file = quant === undefined ? undefined : { quant, bytes: listing.download_bytes };
-    const name = [repository, quant ?? []].flat().join('-');
+    const name = listing.name ?? [repository, quant ?? []].flat().join('-');
     // Each goes by itself, so that the host never parses much at a time.
     send({ ...listing, name, ...outlineOf(config, file) });
   }
