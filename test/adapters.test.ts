@@ -5,7 +5,13 @@ import { afterAll, describe, expect, onTestFinished, test, vi } from 'vitest';
 import type { LanguageManifest } from '../src/main/models/manifest.ts';
 import { LocalStage } from '../src/main/stages/local-stage.ts';
 import { instructionSet } from '../src/shared/kernel-library.ts';
-import { addAdapter, expectAllAtOnce, expectAnswer, PEFT } from './support/adapter-checks.ts';
+import {
+  addAdapter,
+  addHere,
+  expectAllAtOnce,
+  expectAnswer,
+  PEFT,
+} from './support/adapter-checks.ts';
 import { meanError } from './support/family-checks.ts';
 import { folderWith } from './support/folders.ts';
 import { homeWithTiny, startHost } from './support/host.ts';
@@ -26,6 +32,7 @@ const [{ prompt_ids: PROMPT, output_ids: ANSWER }] = PEFT.plain.answers;
 const GREEDY = { temperature: 0, ignore_eos: true, max_tokens: ANSWER.length };
 const generate = async (body: object) =>
   (await host.post('/generate', { input_ids: PROMPT, ...GREEDY, ...body })).json();
+const stored = (name: string) => ({ ...host.host.store.entry(name), aliases: [] });
 const fileWith = (name: string, bytes: Uint8Array) =>
   path.join(folderWith({ [name]: bytes }), name);
 
@@ -169,7 +176,7 @@ describe('what is not served is refused by name, and the store stays as it was',
     [/another base .*gpt2/, gguf({ 'general.architecture': 'gpt2' })],
     [/activated LoRA/, gguf({ 'adapter.alora.invocation_tokens': [1] })],
   ])('%s', async (message, files) => {
-    const base = { ...host.host.store.entry('tiny'), aliases: [] };
+    const base = stored('tiny');
     const storeFolder = host.host.store.blobs.folder;
     await expect(importHere(folderWith(files), { base, storeFolder })).rejects.toThrow(message);
   });
@@ -190,7 +197,7 @@ describe('what is not served is refused by name, and the store stays as it was',
 describe('on other bases', () => {
   /** The mean error of a log-probability, with the adapter and without. */
   async function errorsOn(base: string, source: string, recorded = PEFT.plain) {
-    await call('add', { source, base, name: 'other' });
+    await addHere(host, source, { base: stored(base), name: 'other' });
     return [await meanError(host, 'other', recorded), await meanError(host, base, recorded)];
   }
   const uneven = folderWith(tinyCheckpoint(UNEVEN), 'uneven');
@@ -201,7 +208,7 @@ describe('on other bases', () => {
     ['int4', 'runtime'],
   ] as const)('%s, with the kernels "%s", stays close to PEFT', async (quantize, kernels) => {
     await set('kernels', kernels);
-    await call('add', { source: uneven, quantize, name: quantize });
+    await addHere(host, uneven, { quantize, name: quantize });
     const [adapted, bare] = await errorsOn(quantize, ofUneven, PEFT.uneven);
     expect([adapted < 0.04, bare > 1]).toEqual([true, true]);
   });
@@ -211,7 +218,7 @@ describe('on other bases', () => {
       base: UNEVEN,
       config: { r: 3, target_modules: ['k_proj', 'up_proj'] },
     });
-    await call('add', { source: folderWith(small), base: 'int4', name: 'small' });
+    await addHere(host, folderWith(small), { base: stored('int4'), name: 'small' });
     await set('prefix_cache', false);
     const ask = async (model: string) =>
       (await generate({ model, logprobs: 1 })).choices[0].logprobs.token_logprobs;
@@ -242,7 +249,7 @@ describe('on other bases', () => {
     const [peft, gguf] = [folderWith(tinyAdapter()), fileWith('a.gguf', tinyGgufAdapter())];
     expect((await errorsOn('tiny', gguf))[0]).toBeLessThan(1e-4);
     const source = fileWith('q8.gguf', ggufFile(tinyGgufContents({ isQuantized: true })));
-    await call('add', { source, name: 'q8' });
+    await addHere(host, source, { name: 'q8' });
     for (const adapter of [peft, gguf]) {
       const [adapted, bare] = await errorsOn('q8', adapter);
       expect([adapted < 0.15, bare > 1]).toEqual([true, true]);

@@ -20,6 +20,8 @@ import transformers
 sys.path.append(str(Path(__file__).parent / "llama-cpp"))
 from converter import converter_for
 
+torch.set_num_threads(1)
+
 MIN_LEAD = 0.01
 RANK = 4
 
