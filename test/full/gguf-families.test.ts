@@ -87,7 +87,6 @@ test.for(checkpoints.map((one) => [one.title, one] as const))(
       expect.soft(unpacked, `${title} as ${type}, in float32`).toBeLessThan(limits.floats);
       if (type === 'F32') continue;
       const { ours, theirs } = await errorsAs();
-      if (process.env.SHOW) console.log(title, type, JSON.stringify({ unpacked, ours, theirs }));
       expect.soft(ours, `${title} as ${type}`).toBeLessThan(Math.max(1.5 * theirs, limits.rounded));
     }
   },

@@ -65,7 +65,7 @@ test.for(TYPES)(
     const idsOf = async (text: string) => (await tokenizer.encode(text)).getIds();
     const tokens = await idsOf(CHAT + SEQUEL);
     const [floats, file] = ['floats', `smollm2-${type}.gguf`].map((one) => path.join(folder, one));
-    // The usual mixes have MXFP4 only in experts, and no Q2_K in down projections.
+    // Only a pure file has MXFP4 outside of experts.
     const job = {
       checkpoint,
       floats,
@@ -73,11 +73,13 @@ test.for(TYPES)(
       tokens,
       type: name,
       pre: 'smollm',
-      isPure: ['MXFP4', 'Q2_K'].includes(type),
+      isPure: type === 'MXFP4',
+      // The usual mix has no Q2_K in down projections, and with it in all of them the model talks nonsense.
+      types: type === 'Q2_K' ? { 'blk\\.1[2-9]\\.ffn_down': type } : undefined,
     };
     const [reference] = await askLlamaCpp(context, [job]);
     const { tensors } = await readGgufHeader(new FolderFiles(folder), path.basename(file));
-    expect(tensors.filter((tensor) => tensor.type === type).length).toBeGreaterThanOrEqual(20);
+    expect(tensors.filter((tensor) => tensor.type === type).length).toBeGreaterThanOrEqual(8);
 
     const { name: model, notes } = await host.call('add', { source: file });
     fs.rmSync(file);
@@ -87,14 +89,13 @@ test.for(TYPES)(
       { role: 'user', content: QUESTION },
     ];
     const reply = await (
-      await host.post('/v1/chat/completions', { model, messages, max_tokens: 100 })
+      await host.post('/v1/chat/completions', { model, messages, max_tokens: 12 })
     ).json();
     const { ours, theirs } = await errorsOf(host, model, tokens, reference);
-    if (process.env.SHOW) console.log(type, ours, theirs, JSON.stringify(reply.choices[0]));
-    expect(reply.choices[0]).toMatchObject({
-      message: { content: expect.stringContaining('Paris') },
-      finish_reason: 'stop',
-    });
+    const [{ message, finish_reason }] = reply.choices;
+    expect(message.content).toContain('Paris');
+    // With fewer bits, so small a model may talk on.
+    if (/F16|F32|Q8_0/.test(type)) expect(finish_reason).toBe('stop');
     expect(reply.usage.prompt_tokens).toBe((await idsOf(CHAT)).length);
     expect(ours).toBeLessThan(Math.max(1.5 * theirs, type === 'F32' ? 1e-3 : 0.02));
     await host.call('remove', { model });

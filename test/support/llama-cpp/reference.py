@@ -3,7 +3,8 @@
 It prints a list with a result for each job, or with {"error"} where one failed.
 - {"checkpoint", "floats", "pre", "file", "type", "isPure", "tokens"} converts a checkpoint to `floats` unless that
   exists, quantises that to `file`, and gives {"logprobs"} of each token after the first. {"exact"} are those of
-  the same weights as float32, with which llama.cpp rounds no activations.
+  the same weights as float32, with which llama.cpp rounds no activations. {"types"} gives the tensors
+  that match a pattern another type.
 - {"file", "texts"} gives {"ids"} of each text.
 """
 
@@ -42,8 +43,15 @@ def check(succeeded):
     return succeeded
 
 
-def quantize(source, target, name, is_pure):
+Override = libllama.structure((ctypes.c_char_p, "pattern"), (ctypes.c_int32, "type"))
+
+
+def quantize(source, target, name, is_pure, types=None):
     parameters = lib.llama_model_quantize_default_params()
+    if types:
+        # The list ends with an empty entry.
+        overrides = (Override * (len(types) + 1))(*[(pattern.encode(), gguf.GGMLQuantizationType[kind]) for pattern, kind in types.items()])
+        parameters.tt_overrides = ctypes.addressof(overrides)
     parameters.ftype = gguf.LlamaFileType["ALL_F32" if name == "F32" else f"MOSTLY_{name}"]
     parameters.nthread, parameters.pure, parameters.allow_requantize = 1, is_pure, True
     check(lib.llama_model_quantize(source.encode(), target.encode(), parameters) == 0)
@@ -94,7 +102,7 @@ def run(job):
         return {"ids": ids_of(job["file"], job["texts"])}
     if not Path(job["floats"]).exists():
         converter_for(Path(job["checkpoint"])).write(job["floats"], job.get("pre", "gpt-2"))
-    quantize(job["floats"], job["file"], job["type"], job.get("isPure", False))
+    quantize(job["floats"], job["file"], job["type"], job.get("isPure", False), job.get("types"))
     unpacked = job["floats"] + ".unpacked"
     quantize(job["file"], unpacked, "F32", True)
     return {"logprobs": logprobs_of(job["file"], job["tokens"]), "exact": logprobs_of(unpacked, job["tokens"])}

@@ -102,9 +102,15 @@ function kindOf(header: GgufHeader, hints: TokenizerHints): Kind {
   if (model === 'gemma4' || (model === 'llama' && pre === 'gemma4'))
     return { ...sentencePiece('never'), listsMerges: true, addsBos: true };
   if (model === 'llama') {
-    const scheme = valueOf(header, key('metaspace.prepend_scheme'), z.enum(['always', 'first', 'never']));
+    const scheme = valueOf(
+      header,
+      key('metaspace.prepend_scheme'),
+      z.enum(['always', 'first', 'never']),
+    );
     const isOff = flagOf(header, 'add_space_prefix') === false || scheme === 'never';
-    const steps = isOff ? sentencePiece('never') : sentencePiece(scheme ? 'if it has none' : hints.addsSpace, scheme);
+    const steps = isOff
+      ? sentencePiece('never')
+      : sentencePiece(scheme ? 'if it has none' : hints.addsSpace, scheme);
     return { ...steps, listsMerges: false, addsBos: addsBos ?? true };
   }
   if (model !== 'gpt2')
@@ -289,5 +295,10 @@ function samplingOf(header: GgufHeader): object {
   };
   const samples = Object.values(drawn).some((value) => value !== undefined);
   const suppressed = valueOf(header, key('suppress_tokens'), z.array(z.int()));
-  return { do_sample: samples, ...drawn, suppress_tokens: suppressed, repetition_penalty: read('penalty_repeat') };
+  return {
+    do_sample: samples,
+    ...drawn,
+    suppress_tokens: suppressed,
+    repetition_penalty: read('penalty_repeat'),
+  };
 }
