@@ -3,7 +3,7 @@ import fs from 'node:fs';
 import { fromBinary } from '@bufbuild/protobuf';
 import { ModelProtoSchema } from 'onnx-buf';
 import { afterAll, describe, expect, test } from 'vitest';
-import { Blobs } from '../src/main/models/blobs.ts';
+import { Blobs, sha256 } from '../src/main/models/blobs.ts';
 import { SMALL_DECODER, writeRandomCheckpoint } from '../src/main/models/families/random.ts';
 import { composeFor, composeForKernels } from '../src/main/models/lower/for-device.ts';
 import { withKernels } from '../src/main/models/lower/kernels.ts';
@@ -12,6 +12,7 @@ import { inlineTensor, makeNode } from '../src/main/models/nodes.ts';
 import { filesOfPart } from '../src/main/models/part.ts';
 import { graphOf } from '../src/main/models/ports.ts';
 import { encodeModel } from '../src/main/models/serialization.ts';
+import { Spool } from '../src/main/models/weights/spool.ts';
 import { preferenceOf } from '../src/main/stages/device-preference.ts';
 import { instructionSet } from '../src/shared/kernel-library.ts';
 import { DEFAULT_SETTINGS } from '../src/shared/settings.ts';
@@ -64,6 +65,18 @@ describe.each([
     expect(difference(own, [expected])).toBeLessThan(most);
     expect(difference(own, stored)).toBeLessThan(0.03);
   });
+});
+
+test("a large stack's scales wait on the disk, come back in order, and leave nothing behind", async () => {
+  const own = new Blobs(newFolder());
+  const spool = new Spool(own);
+  const pieces = Array.from({ length: 50 }, (_, index) => Buffer.alloc(100_000, index));
+  for (const piece of pieces) await spool.add(piece);
+  const [waiting] = fs.readdirSync(own.folder);
+  expect(fs.statSync(own.pathOf(waiting)).size).toBeGreaterThan(4e6);
+  const { hash } = await own.write(spool.chunks());
+  await spool.close();
+  expect([hash, ...fs.readdirSync(own.folder)]).toEqual([sha256(Buffer.concat(pieces)), hash]);
 });
 
 describe.runIf(instructionSet())('a lying call', async () => {

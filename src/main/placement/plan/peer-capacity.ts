@@ -117,8 +117,8 @@ function capacityOf(
     freeBytes: advert.free_bytes,
     maxLayers: Math.min(
       (advert.max_layers ?? Infinity) - loadedLayers,
-      // One layer is always worth asking for: the lender knows better, and its refusal has the numbers.
-      Math.max(costs.layersWithin(diskBytes), 1),
+      // A lender that has no disk for even one is asked anyway, since its refusal has the numbers.
+      costs.layersWithin(diskBytes) >= 1 ? costs.layersWithin(diskBytes) : Infinity,
     ),
     isShortOfDisk: diskBytes < advert.free_bytes,
     rttMs,
