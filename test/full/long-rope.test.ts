@@ -9,8 +9,9 @@ import { allCheckpoints } from '../support/family-checks.ts';
 import { folderWith } from '../support/folders.ts';
 import { openHost, openLender } from '../support/host.ts';
 import { difference } from '../support/in-stages.ts';
+import { deviation, meshnetClient } from '../support/meshnet.ts';
 import { blamesAt, killWorker, meddle } from '../support/network.ts';
-import { tinyCheckpoint } from '../support/tiny-checkpoint.ts';
+import { seededRandom, tinyCheckpoint } from '../support/tiny-checkpoint.ts';
 
 const phi = (await allCheckpoints()).find(({ title }) => title.startsWith('Phi-4-mini'))!;
 /** The answer to the second passes that length with its seventh token. */
@@ -66,6 +67,21 @@ test('a lost stage is rebuilt with the rotation of its text, and spot checks use
   meddle(b, (_, count) => count === 11 && killWorker(b));
   expect(await a.greedy('tiny', PASSING.prompt_ids, 12)).toEqual(PASSING.output_ids);
   expect(blames()).toEqual([['lender', expect.stringMatching(/worker died/)]]);
+});
+
+test("a shard's session has one rotation, also where its chunks pass the trained length", async () => {
+  const { call, host, url } = await hostWithPhi();
+  await call('config_set', { key: 'shard', value: 'tiny:1-2' });
+  await host.shard.load();
+  const { forward } = meshnetClient(url, 64);
+  const random = seededRandom(1);
+  const hidden = Float32Array.from({ length: 60 * 64 }, () => random() - 0.5);
+  const whole = await forward(hidden);
+  const chunks = [
+    ...(await forward(hidden.slice(0, 40 * 64), { 'Chunk-Total': 2 })),
+    ...(await forward(hidden.slice(40 * 64), { 'Chunk-Total': 2, 'Chunk-Index': 1 })),
+  ];
+  expect(deviation(chunks, whole)).toBeLessThan(1e-4);
 });
 
 test('a graph with fixed shapes has both rotations', async () => {
