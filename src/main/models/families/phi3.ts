@@ -1,33 +1,41 @@
 // Phi-3, Phi-3.5 and Phi-4 are Mistrals with fused projections, which may rotate only a part of each head.
 import { z } from 'zod';
 import { linear } from '../layers/linear.ts';
-import { attentionOf, configSchema, family, positions, QUERY_KEY_VALUE, size } from './family.ts';
+import {
+  attentionOf,
+  configSchema,
+  family,
+  positions,
+  QUERY_KEY_VALUE,
+  size,
+  type Config,
+} from './family.ts';
 import { rowRange } from './gguf.ts';
 import { llama, llamaDecoder } from './llama.ts';
-import { ropeSchema } from './rope.ts';
 
 const GATE_AND_UP = ['mlp.gate_proj', 'mlp.up_proj'];
 /** Its other added tokens swallow the white space after them. */
 const STRIPS_RIGHT = /^(?!(<unk>|<s>|<\|endoftext\|>|<\|endofprompt\|>)$)/;
 
 /** The first configs call LongRoPE "su" or "yarn". */
-const phiRope = ropeSchema
-  .transform((rope) =>
-    rope.long_factor && ['su', 'yarn'].includes(rope.rope_type ?? rope.type ?? '')
-      ? { ...rope, rope_type: 'longrope' }
-      : rope,
-  )
-  .nullish();
+function withTodaysName(rope: Config['rope_scaling']): Config['rope_scaling'] {
+  const isLong = rope?.long_factor && ['su', 'yarn'].includes(rope.rope_type ?? rope.type ?? '');
+  return isLong ? { ...rope, rope_type: 'longrope' } : rope;
+}
 
 export const phi3 = family({
   modelTypes: ['phi3'],
-  schema: configSchema.extend({
-    max_position_embeddings: positions.default(4096),
-    rope_parameters: phiRope,
-    rope_scaling: configSchema.shape.rope_scaling.pipe(phiRope),
-    rms_norm_eps: z.number().positive().default(1e-5),
-    sliding_window: size.nullish(),
-  }),
+  schema: configSchema
+    .extend({
+      max_position_embeddings: positions.default(4096),
+      rms_norm_eps: z.number().positive().default(1e-5),
+      sliding_window: size.nullish(),
+    })
+    .transform((config) => ({
+      ...config,
+      rope_parameters: withTodaysName(config.rope_parameters),
+      rope_scaling: withTodaysName(config.rope_scaling),
+    })),
   // Once they are cut apart, they are balanced and multiplied as a Llama's are.
   fused: { 'self_attn.qkv_proj': QUERY_KEY_VALUE },
   balanced: llama.balanced,
