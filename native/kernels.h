@@ -104,11 +104,8 @@ INLINE size_t groups_of(const Linear *linear) {
   return divide_up(linear->depth, linear->group_size);
 }
 
-/** The bytes of one column's levels, and of its packed zero points. */
+/** Without tiles: the bytes of one column's levels, and of its packed zero points. */
 INLINE size_t level_bytes_of(const Linear *linear) {
-  const Layout *layout = &LAYOUTS[linear->format];
-  if (is_tiled(linear->format))
-    return linear->depth / layout->weights * block_bytes(*layout) / TILE_COLUMNS;
   size_t bits = bits_of(linear->format);
   return (bits == 32 ? linear->depth : groups_of(linear) * linear->group_size) * bits / 8;
 }
@@ -116,10 +113,15 @@ INLINE size_t zero_point_bytes_of(const Linear *linear) {
   return divide_up(groups_of(linear) * bits_of(linear->format), 8);
 }
 
-/** The bytes of a matrix's `levels`. */
+/** The bytes that some columns have of a matrix's `levels`. A tile counts whole. */
+INLINE size_t column_bytes_of(const Linear *linear, size_t columns) {
+  const Layout *layout = &LAYOUTS[linear->format];
+  if (!is_tiled(linear->format)) return columns * level_bytes_of(linear);
+  return divide_up(columns, TILE_COLUMNS) * (linear->depth / layout->weights) *
+         block_bytes(*layout);
+}
 INLINE size_t matrix_bytes_of(const Linear *linear) {
-  size_t step = is_tiled(linear->format) ? TILE_COLUMNS : 1;
-  return divide_up(linear->columns, step) * step * level_bytes_of(linear);
+  return column_bytes_of(linear, linear->columns);
 }
 
 /** The `group_size` of a format that leaves no choice. Floats have no groups, so any will do. */

@@ -127,10 +127,11 @@ typedef struct {
 /** A range below this counts as none, since its scale would have no inverse. */
 static const float LEAST_RANGE = 0x1p-100f;
 
-/** The scale's sign puts the largest weight on the level -128, since the highest is only 127. */
-INLINE Grid grid_for_bytes(const Group *group) {
+/** The scale's sign puts the largest weight on the lowest level, which is one further from zero. */
+INLINE Grid symmetric_grid(const Group *group, uint32_t bits) {
   float extreme = group->highest > -group->lowest ? group->highest : group->lowest;
-  return (Grid){__builtin_fabsf(extreme) < LEAST_RANGE ? 0 : extreme / -128, 128};
+  float middle = (float)(1 << (bits - 1));
+  return (Grid){__builtin_fabsf(extreme) < LEAST_RANGE ? 0 : extreme / -middle, middle};
 }
 
 /**
@@ -174,67 +175,126 @@ INLINE Grid grid_for_nibbles(const Group *group) {
   return best;
 }
 
-INLINE void write_levels(const Group *group, Grid grid, uint32_t bits, uint8_t *levels) {
+INLINE Grid grid_for(const Group *group, uint32_t bits) {
+  return bits == 4 ? grid_for_nibbles(group) : symmetric_grid(group, bits);
+}
+
+/** Each level takes a byte, or half of one. */
+INLINE void write_levels(const Group *group, Grid grid, uint32_t bits, bool in_pairs,
+                         uint8_t *levels) {
   float inverse = grid.scale == 0 ? 0 : 1 / grid.scale;
-  float top = bits == 8 ? 255 : 15;
+  float top = (float)((1 << bits) - 1);
   for (size_t index = 0; index < group->vectors; index++) {
     Floats rounded = round_within(group->weights[index] * inverse, -grid.zero, top - grid.zero);
     Bytes bytes =
         __builtin_convertvector(__builtin_convertvector(rounded + grid.zero, Integers), Bytes);
-    if (bits == 8) {
-      __builtin_memcpy(levels + index * LANES, &bytes, LANES);
-    } else {
+    if (in_pairs) {
       __auto_type pairs = bytes.even | bytes.odd << 4;
       __builtin_memcpy(levels + index * LANES / 2, &pairs, LANES / 2);
+    } else {
+      __builtin_memcpy(levels + index * LANES, &bytes, LANES);
     }
   }
 }
 
+/** Rows whose columns are each multiplied by a factor, and which are each divided by one. */
+typedef struct {
+  const void *weights;
+  Format type;
+  size_t columns;
+  const float *column_factors, *row_factors, *importance;
+} Source;
+
+/** Zeros fill up a row's last group. Returns whether all its weights are finite. */
+INLINE bool read_group(const Source *source, size_t row, size_t first, Group *group) {
+  size_t count = __builtin_elementwise_min(source->columns - first, group->vectors * LANES);
+  size_t start = row * source->columns + first, vector = 0;
+  float row_factor = 1 / source->row_factors[row];
+  Floats lowest = 0, highest = 0;
+  Integers is_finite = -1;
+  for (size_t done = 0; done < count; done += LANES, vector++) {
+    Floats weights = widen(source->weights, source->type, start + done, count - done);
+    weights = weights * load(source->column_factors + first + done, count - done) * row_factor;
+    is_finite &= __builtin_elementwise_abs(weights) <= __FLT_MAX__;
+    lowest = lower(lowest, weights);
+    highest = higher(highest, weights);
+    group->weights[vector] = weights;
+    group->importance[vector] = load(source->importance + first + done, count - done);
+  }
+  for (; vector < group->vectors; vector++) group->weights[vector] = group->importance[vector] = 0;
+  group->lowest = fold(lowest, lower);
+  group->highest = fold(highest, higher);
+  return __builtin_reduce_and(is_finite);
+}
+
 /**
- * Multiplies each column by its factor, divides each row by its own, and stores the result: with 32
- * `bits` as floats in `data`, and with 8 or 4 in the layout of MatMulNBits, with zeros filling up a
- * row's last group. Only 4 bits have zero points. Returns whether all the weights are finite.
+ * Stores a source's rows: with 32 `bits` as floats in `data`, and with 8 or 4 in the layout of
+ * MatMulNBits. Only 4 bits have zero points. Returns whether all the weights are finite.
  */
-EXPORT bool stagecoach_convert(const void *source, Format type, uint32_t rows, uint32_t columns,
+EXPORT bool stagecoach_convert(const void *weights, Format type, uint32_t rows, uint32_t columns,
                                const float *column_factors, const float *row_factors,
                                const float *importance, uint32_t bits, uint32_t group_size,
                                uint8_t *data, float *scales, uint8_t *zero_points) {
+  const Source source = {weights, type, columns, column_factors, row_factors, importance};
   size_t groups = (columns + group_size - 1) / group_size;
-  Integers is_finite = -1;
+  bool is_finite = true;
   Group group;
   group.vectors = group_size / LANES;
   for (size_t row = 0; row < rows; row++) {
-    float row_factor = 1 / row_factors[row];
-    for (size_t index = 0; index < groups; index++) {
-      size_t first = index * group_size,
-             count = __builtin_elementwise_min(columns - first, (size_t)group_size);
-      size_t start = row * columns + first, vector = 0;
-      Floats lowest = 0, highest = 0;
-      for (size_t done = 0; done < count; done += LANES, vector++) {
-        Floats weights = widen(source, type, start + done, count - done);
-        weights = weights * load(column_factors + first + done, count - done) * row_factor;
-        is_finite &= __builtin_elementwise_abs(weights) <= __FLT_MAX__;
-        lowest = lower(lowest, weights);
-        highest = higher(highest, weights);
-        group.weights[vector] = weights;
-        group.importance[vector] = load(importance + first + done, count - done);
-      }
+    for (size_t index = 0, first = 0; index < groups; index++, first += group_size) {
+      is_finite &= read_group(&source, row, first, &group);
       if (bits == 32) {
-        __builtin_memcpy(data + start * sizeof(float), group.weights, count * sizeof(float));
+        size_t count = __builtin_elementwise_min(columns - first, (size_t)group_size);
+        __builtin_memcpy(data + (row * columns + first) * sizeof(float), group.weights,
+                         count * sizeof(float));
         continue;
       }
-      for (; vector < group.vectors; vector++) group.weights[vector] = group.importance[vector] = 0;
-      group.lowest = fold(lowest, lower);
-      group.highest = fold(highest, higher);
-      Grid grid = bits == 8 ? grid_for_bytes(&group) : grid_for_nibbles(&group);
-      write_levels(&group, grid, bits, data + (row * groups + index) * group_size * bits / 8);
+      Grid grid = grid_for(&group, bits);
+      uint8_t *levels = data + (row * groups + index) * group_size * bits / 8;
+      write_levels(&group, grid, bits, bits == 4, levels);
       scales[row * groups + index] = grid.scale;
       if (bits == 8) continue;
       uint8_t *pair = zero_points + row * ((groups + 1) / 2) + index / 2;
       *pair = (uint8_t)(index % 2 ? *pair | (int)grid.zero << 4 : (int)grid.zero);
     }
   }
-  return __builtin_reduce_and(is_finite);
+  return is_finite;
+}
+
+/** The bits of the nearest float16, or of infinity. */
+INLINE uint16_t narrow_to_float16(float value) {
+  uint32_t bits = __builtin_bit_cast(uint32_t, value * 0x1p-112f);
+  uint32_t magnitude = __builtin_elementwise_min(((bits & 0x7fffffff) + 0x1000) >> 13, 0x7c00u);
+  return (uint16_t)(magnitude | (bits >> 16 & 0x8000));
+}
+
+/**
+ * Rounds a source's rows, which are whole groups, to the blocks that repack.c makes tiles of. Each
+ * has a float16 scale, with 4 `bits` a zero point, and then a byte for each level. Returns whether
+ * all the weights and scales are finite.
+ */
+EXPORT bool stagecoach_round(const void *weights, Format type, uint32_t rows, uint32_t columns,
+                             const float *column_factors, const float *row_factors,
+                             const float *importance, uint32_t bits, uint32_t group_size,
+                             uint8_t *blocks) {
+  const Source source = {weights, type, columns, column_factors, row_factors, importance};
+  bool is_finite = true;
+  Group group;
+  group.vectors = group_size / LANES;
+  for (size_t row = 0; row < rows; row++) {
+    for (size_t first = 0; first < columns; first += group_size, blocks += group_size) {
+      is_finite &= read_group(&source, row, first, &group);
+      Grid grid = grid_for(&group, bits);
+      uint16_t scale = narrow_to_float16(grid.scale);
+      grid.scale = widen_float16((Words)scale)[0];
+      is_finite &= __builtin_isfinite(grid.scale);
+      __builtin_memcpy(blocks, &scale, sizeof scale);
+      blocks += sizeof scale;
+      if (bits == 4) *blocks++ = (uint8_t)grid.zero;
+      write_levels(&group, grid, bits, false, blocks);
+    }
+  }
+  return is_finite;
 }
 
 #ifdef __x86_64__

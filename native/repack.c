@@ -14,7 +14,7 @@ typedef uint8_t Bytes __attribute__((ext_vector_type(16)));
 typedef struct {
   /** The bits of a float16, or an exponent. */
   uint16_t scale, offset;
-  uint8_t factors[32], levels[MOST_BLOCK];
+  uint8_t zero_point, factors[32], levels[MOST_BLOCK];
 } Block;
 
 INLINE uint16_t half_at(const uint8_t *bytes) {
@@ -63,7 +63,15 @@ INLINE void read_source(Format format, const uint8_t *in, Block *block) {
   uint8_t *levels = block->levels, *factors = block->factors;
   block->scale = layout.has_exponents ? in[0] : half_at(in);
   block->offset = layout.has_offsets ? half_at(in + 2) : 0;
+  block->zero_point = layout.has_zero_points ? in[2] & 15 : 0;
   switch (format) {
+    case INT4_128:
+    case INT4_64:
+    case INT6_64:
+      in += source_bytes(format) - layout.weights;
+      for (size_t at = 0; at < layout.weights; at++)
+        levels[at] = in[at] & (format == INT6_64 ? 63 : 15);
+      return;
     case Q8_0:
       for (size_t at = 0; at < 32; at++) levels[at] = in[2 + at] ^ 128;
       return;
@@ -140,6 +148,7 @@ INLINE Group group_at(Format format, const Block *block, size_t index) {
   Group group = {layout.has_exponents ? __builtin_bit_cast(float, (uint32_t)block->scale << 23) / 2
                                       : widen_half(format, block->scale),
                  widen_half(format, block->offset)};
+  if (layout.has_zero_points) group.offset = (float)-block->zero_point * group.scale;
   if (layout.factors.low_bits == 0) return group;
   group.scale *= (float)(block->factors[index] - layout.factors.zero);
   if (layout.has_offsets) group.offset *= (float)block->factors[groups_in(layout) + index];
@@ -193,6 +202,11 @@ INLINE void unpack(Packing packing, const uint8_t *lines, size_t count, uint8_t 
   }
 }
 
+/** Nibbles must be set in their order. */
+INLINE void set_nibble(uint8_t *bytes, size_t index, uint8_t value) {
+  bytes[index / 2] = index % 2 ? (uint8_t)(bytes[index / 2] | value << 4) : value;
+}
+
 INLINE void write_tiled(Layout layout, const Block *block, size_t column, uint8_t *out) {
   if (layout.has_exponents)
     out[column] = (uint8_t)block->scale;
@@ -200,17 +214,20 @@ INLINE void write_tiled(Layout layout, const Block *block, size_t column, uint8_
     __builtin_memcpy(out + 2 * column, &block->scale, 2);
   if (layout.has_offsets)
     __builtin_memcpy(out + offsets_start(layout) + 2 * column, &block->offset, 2);
+  if (layout.has_zero_points) set_nibble(out + offsets_start(layout), column, block->zero_point);
   out += 4 * column;
   pack(layout.factors, block->factors, factors_in(layout), out + factors_start(layout));
   pack(layout.levels, block->levels, layout.weights, out + levels_start(layout));
 }
 
-INLINE void read_tiled(Layout layout, const uint8_t *in, size_t column, Block *block) {
+INLINE void read_tiled(Layout layout, const uint8_t *in, size_t column, bool with_levels,
+                       Block *block) {
   block->scale = layout.has_exponents ? in[column] : half_at(in + 2 * column);
   block->offset = layout.has_offsets ? half_at(in + offsets_start(layout) + 2 * column) : 0;
+  block->zero_point = layout.has_zero_points ? field_at(in + offsets_start(layout), 4, column) : 0;
   in += 4 * column;
   unpack(layout.factors, in + factors_start(layout), factors_in(layout), block->factors);
-  unpack(layout.levels, in + levels_start(layout), layout.weights, block->levels);
+  if (with_levels) unpack(layout.levels, in + levels_start(layout), layout.weights, block->levels);
 }
 
 // Whole rows. Each of these is compiled for each format.
@@ -229,7 +246,7 @@ INLINE bool tile_rows(Format format, const uint8_t *source, size_t rows, size_t 
       if (has_levels(format))
         read_source(format, source, &block);
       else
-        block.scale = half_at(source), block.offset = 0;
+        block.scale = half_at(source), block.offset = block.zero_point = 0;
       are_finite &= is_finite(format, &block);
       write_tiled(layout, &block, row % TILE_COLUMNS, out + index * block_bytes(layout));
     }
@@ -254,7 +271,7 @@ INLINE void read_row(Format format, const uint8_t *tiles, size_t row, size_t wid
   tiles += row / TILE_COLUMNS * blocks * block_bytes(layout);
   for (size_t index = 0; index < blocks; index++, out += layout.weights) {
     Block block;
-    read_tiled(layout, tiles + index * block_bytes(layout), row % TILE_COLUMNS, &block);
+    read_tiled(layout, tiles + index * block_bytes(layout), row % TILE_COLUMNS, true, &block);
     if (has_levels(format))
       write_floats(format, &block, out);
     else
@@ -263,23 +280,29 @@ INLINE void read_row(Format format, const uint8_t *tiles, size_t row, size_t wid
 }
 
 INLINE void untile_rows(Format format, const uint8_t *tiles, size_t rows, size_t width,
-                        float *scales, uint8_t *levels, float *offsets) {
+                        float *scales, uint8_t *levels, void *others) {
   const Layout layout = LAYOUTS[format];
+  float *offsets = others;
   const size_t blocks = width / layout.weights;
   const bool in_pairs = layout.levels.low_bits == 4 && !layout.levels.high_bits && !layout.table;
   for (size_t row = 0; row < rows; row++) {
     const uint8_t *in = tiles + row / TILE_COLUMNS * blocks * block_bytes(layout);
     for (size_t index = 0; index < blocks; index++, in += block_bytes(layout)) {
       Block block;
-      read_tiled(layout, in, row % TILE_COLUMNS, &block);
+      read_tiled(layout, in, row % TILE_COLUMNS, !in_pairs, &block);
+      if (layout.has_zero_points)
+        set_nibble((uint8_t *)others + row * ((blocks + 1) / 2), index, block.zero_point);
       for (size_t own = 0; own < groups_in(layout); own++) {
         Group group = group_at(format, &block, own);
         *scales++ = group.scale;
         if (layout.has_offsets) *offsets++ = group.offset;
       }
-      for (size_t at = 0; has_levels(format) && at < layout.weights; at += in_pairs ? 2 : 1)
-        *levels++ = in_pairs ? (uint8_t)(block.levels[at] | block.levels[at + 1] << 4)
-                             : level_at(layout, &block, at);
+      // Pairs of levels lie in a tile's words as they do in MatMulNBits.
+      const uint8_t *words = in + levels_start(layout) + 4 * (row % TILE_COLUMNS);
+      for (size_t line = 0; in_pairs && line < layout.weights / 8; line++, levels += 4)
+        __builtin_memcpy(levels, words + line * LINE_BYTES, 4);
+      for (size_t at = 0; !in_pairs && has_levels(format) && at < layout.weights; at++)
+        *levels++ = (uint8_t)(level_at(layout, &block, at) - layout.levels.zero + 128);
     }
   }
 }
@@ -301,9 +324,9 @@ bool stagecoach_dequantize(const uint8_t *source, Format format, uint32_t rows, 
 }
 
 void stagecoach_untile(const uint8_t *tiles, Format format, uint32_t rows, uint32_t width,
-                       float *scales, uint8_t *levels, float *offsets) {
+                       float *scales, uint8_t *levels, void *others) {
 #define UNTILE(name) \
-  if (format == name) return untile_rows(name, tiles, rows, width, scales, levels, offsets);
+  if (format == name) return untile_rows(name, tiles, rows, width, scales, levels, others);
   UNTILE(FLOAT_16) UNTILE(BFLOAT_16) BLOCK_FORMATS(UNTILE);
 }
 

@@ -1,9 +1,10 @@
-// The formats of weights, and how those of GGUF files are stored: in tiles.
+// The formats of weights, and how those of GGUF files and of int4 are stored: in tiles.
 //
 // A tile is 16 columns of a product, which are 16 rows of the file's matrix. It has one block after
 // another, and a block has the same numbers as the file's 16 blocks, in about as many bytes:
 //
-//   16 scales, 16 offsets if the format has any, the groups' factors if it has any, the levels
+//   16 scales, 16 offsets or zero points if the format has any, the groups' factors if it has any,
+//   the levels
 //
 // Factors and levels lie in lines, which have a 32-bit word of each column. So a line is a vector
 // with a column in each lane, and a product reads memory strictly in order and transposes nothing.
@@ -29,7 +30,11 @@
 #define BLOCK_FORMATS(X) \
   X(Q4_0) \
   X(Q4_1) \
-  X(Q5_0) X(Q5_1) X(Q8_0) X(Q2_K) X(Q3_K) X(Q4_K) X(Q5_K) X(Q6_K) X(IQ4_NL) X(IQ4_XS) X(MXFP4)
+  X(Q5_0) \
+  X(Q5_1) \
+  X(Q8_0) \
+  X(Q2_K) \
+  X(Q3_K) X(Q4_K) X(Q5_K) X(Q6_K) X(IQ4_NL) X(IQ4_XS) X(MXFP4) X(INT4_128) X(INT4_64) X(INT6_64)
 
 #define LISTED(name) name,
 /** The first three are the layouts of ONNX Runtime's MatMulNBits. All after FLOAT_32 are in tiles.
@@ -64,6 +69,8 @@ typedef struct {
   /** Without bits, each factor is 1. The scale's factors come first, and then the offset's. */
   Packing factors;
   bool has_offsets;
+  /** Whether a block has a level of its own for 0. Those of a tile have four bits each. */
+  bool has_zero_points;
   /** Whether a scale is one byte that stands for `2 ^ (byte - 128)`, and not a float16. */
   bool has_exponents;
   /** Or null. The packed numbers are then places in this table, which has the stored levels. */
@@ -93,6 +100,10 @@ static const Layout LAYOUTS[FORMAT_COUNT] = {
     // The file's factors have 6 bits, but eight of those don't fill whole words.
     [IQ4_XS] = {256, 32, .levels = {4, 0, 128}, .factors = {8, 0, 32}, .table = IQ4_TABLE},
     [MXFP4] = {32, 32, .levels = {4, 0, 12}, .has_exponents = true, .table = FP4_TABLE},
+    // Our own, which quantize.c makes.
+    [INT4_128] = {128, 128, .levels = {4, 0, 0}, .has_zero_points = true},
+    [INT4_64] = {64, 64, .levels = {4, 0, 0}, .has_zero_points = true},
+    [INT6_64] = {64, 64, .levels = {4, 2, 32}},
 };
 
 INLINE bool is_tiled(Format format) {
@@ -100,6 +111,11 @@ INLINE bool is_tiled(Format format) {
 }
 INLINE bool has_levels(Format format) {
   return format < FLOAT_32 || format > BFLOAT_16;
+}
+
+/** A zero point acts as the offset `-zero point * scale`. */
+INLINE bool adds_offsets(Layout layout) {
+  return layout.has_offsets || layout.has_zero_points;
 }
 
 INLINE size_t groups_in(Layout layout) {
@@ -118,6 +134,7 @@ INLINE size_t offsets_start(Layout layout) {
   return TILE_COLUMNS * (layout.has_exponents ? 1 : 2);
 }
 INLINE size_t factors_start(Layout layout) {
+  if (layout.has_zero_points) return offsets_start(layout) + TILE_COLUMNS / 2;
   return offsets_start(layout) + (layout.has_offsets ? 2 * TILE_COLUMNS : 0);
 }
 INLINE size_t levels_start(Layout layout) {
@@ -149,10 +166,11 @@ INLINE size_t byte_of(Packing packing, size_t index) {
   return index / (8 / packing.low_bits) % 4;
 }
 
-// native/repack.c. A source's rows are as in a GGUF file.
+// native/repack.c. A source's rows are as in a GGUF file, or as quantize.c writes them.
 
 /** Of one row's block. */
 INLINE size_t source_bytes(Format format) {
+  if (format >= INT4_128) return 2 + LAYOUTS[format].has_zero_points + LAYOUTS[format].weights;
   return block_bytes(LAYOUTS[format]) / TILE_COLUMNS - (format == IQ4_XS ? 2 : 0);
 }
 
@@ -162,10 +180,12 @@ EXPORT bool stagecoach_tile(const uint8_t *source, Format format, uint32_t rows,
 /** For the formats with blocks of levels. False as above. */
 EXPORT bool stagecoach_dequantize(const uint8_t *source, Format format, uint32_t rows,
                                   uint32_t width, float *out);
-/** For MatMulNBits: each group's scale and offset, and levels of 4 bits if they fit, or else of 8.
+/**
+ * For MatMulNBits: each group's scale, levels of 4 bits if they fit or else of 8 about 128, and in
+ * `others` each group's offset as a float, or each row's packed zero points.
  */
 EXPORT void stagecoach_untile(const uint8_t *tiles, Format format, uint32_t rows, uint32_t width,
-                              float *scales, uint8_t *levels, float *offsets);
+                              float *scales, uint8_t *levels, void *others);
 /** The weights of one row of the file's matrix. */
 EXPORT void read_tiled_row(const uint8_t *tiles, Format format, size_t row, size_t width,
                            float *out);

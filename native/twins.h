@@ -88,6 +88,9 @@ static inline PlainGroup plain_tiled_group(const Linear *linear, const Matrix *m
   PlainGroup group = {plain_scale(linear->format, block, lane), 0, layout.levels.zero, {0}};
   if (layout.has_offsets)
     group.offset = plain_scale(linear->format, block + offsets_start(layout), lane);
+  if (layout.has_zero_points)
+    group.offset =
+        (float)-(block[offsets_start(layout) + lane / 2] >> lane % 2 * 4 & 15) * group.scale;
   if (layout.factors.low_bits > 0) {
     const uint8_t *lines = block + factors_start(layout);
     size_t count = factors_in(layout);

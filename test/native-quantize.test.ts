@@ -6,8 +6,10 @@ import {
   convertRows,
   libraryCaller,
   measureRows,
+  roundRows,
   webAssemblyCaller,
 } from '../src/main/models/weights/native.ts';
+import { ROUNDED_TYPES, type RoundedType } from '../src/main/models/weights/quantize.ts';
 import type { Rows } from '../src/main/models/weights/source-tensor.ts';
 import { sum } from '../src/shared/lists.ts';
 import { bytesOf } from '../src/shared/tensor.ts';
@@ -155,6 +157,40 @@ describe.each(callers.filter(([, call]) => call))('as %s', (_, call) => {
     expect(isFinite).toBe(true);
     expect(Array.from(scales, (scale) => scale !== 0)).toEqual([false, false, false, true, true]);
     expect(scales.every(Number.isFinite)).toBe(true);
+  });
+
+  describe.each(Object.keys(ROUNDED_TYPES) as RoundedType[])('%s', (type) => {
+    const { bits, groupSize } = ROUNDED_TYPES[type];
+
+    test('has the best grid that a float16 scale allows, and the nearest levels on it', async () => {
+      const weights = randomFloats(7 * groupSize).map((value, at) => {
+        const row = Math.floor(at / groupSize) - 3;
+        return (value + row) * 20 ** row;
+      });
+      const importance = factorsOf(groupSize, 2);
+      const { bytes } = (await roundRows(rowsOf(weights, groupSize), type, { importance }, call))!;
+      for (let row = 0, size = bytes.length / 7; row < 7; row++) {
+        const block = bytes.subarray(row * size, (row + 1) * size);
+        const group = [...weights.subarray(row * groupSize, (row + 1) * groupSize)];
+        const grid =
+          bits === 4
+            ? gridForNibbles(group, importance)
+            : { scale: 4 * gridForBytes(group).scale, zero: 32 };
+        const scale = halfOf(block[0] + 256 * block[1], 10);
+        const halfStep = Math.max(Math.abs(grid.scale) * 2 ** -11, 2 ** -25);
+        expect(Math.abs(scale - grid.scale)).toBeLessThan(1.02 * halfStep);
+        if (bits === 4) expect(block[2]).toBe(grid.zero);
+        for (const [at, level] of block.subarray(-groupSize).entries()) {
+          const wanted = clamp(group[at] / scale + grid.zero, 0, 2 ** bits - 1);
+          expect(Math.abs(level - wanted)).toBeLessThan(0.5001);
+        }
+      }
+    });
+
+    test.each([NaN, -Infinity, 1e7])('refuses a weight of %d', async (value) => {
+      const rows = rowsOf(randomFloats(256).with(200, value));
+      expect(await roundRows(rows, type, {}, call)).toBeUndefined();
+    });
   });
 
   test.each([NaN, Infinity, -Infinity])('%d is noticed wherever it is', async (value) => {

@@ -96,15 +96,15 @@ test.each([
 );
 
 test.each([
-  [2048, 'usual', 128],
-  [2048, 'sensitive', 64],
-  [960, 'usual', 128],
-  [576, 'usual', 64],
-  [96, 'usual', 32],
-  [608, 'high', 128],
-  [608, 'table', 32],
-] as const)('%i %s weights take the fewest bytes in groups of %i', (columns, precision, size) => {
-  expect(formatOf({ shape: [8, columns], precision }, 'int4')?.groupSize).toBe(size);
+  [2048, 'usual', 'INT4_128'],
+  [2048, 'sensitive', 'INT4_64'],
+  [960, 'usual', 'INT4_64'],
+  [960, 'table', 'INT6_64'],
+  [96, 'usual', { bits: 4, groupSize: 32 }],
+  [608, 'high', { bits: 8, groupSize: 128 }],
+  [608, 'table', { bits: 8, groupSize: 32 }],
+] as const)('%i %s weights become %o', (columns, precision, format) => {
+  expect(formatOf({ shape: [8, columns], precision }, 'int4')).toEqual(format);
 });
 
 /** The squared errors in one group: of the search, and of rounding to its range's sixteen levels. */

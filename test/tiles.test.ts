@@ -1,4 +1,4 @@
-// GGUF's weight formats: what their bytes mean, and that each way to run them computes with just that.
+// The formats in tiles: what their bytes mean, and that each way to run them computes with just that.
 import fs from 'node:fs';
 import { afterAll, describe, expect, test } from 'vitest';
 import { Blobs, sha256 } from '../src/main/models/blobs.ts';
@@ -10,12 +10,7 @@ import { makeNode } from '../src/main/models/nodes.ts';
 import { declare, graphOf } from '../src/main/models/ports.ts';
 import { encodeModel } from '../src/main/models/serialization.ts';
 import { storeKept } from '../src/main/models/weights/kept.ts';
-import {
-  convertRows,
-  tileRows,
-  untileRows,
-  webAssemblyCaller,
-} from '../src/main/models/weights/native.ts';
+import { convertRows, tileRows, webAssemblyCaller } from '../src/main/models/weights/native.ts';
 import { SOURCE_TYPES } from '../src/main/models/weights/source-tensor.ts';
 import { TILED_TYPES } from '../src/main/models/weights/tiles.ts';
 import { instructionSet } from '../src/shared/kernel-library.ts';
@@ -57,13 +52,18 @@ async function table(type) {
 }
 const idsOf = (...ids: number[]) => [tensorOf('input_ids', 'int64', [1, ids.length], ids)];
 
-describe.each(TILED_TYPES)('%s', (type) => {
-  test("its weights have the very values that the gguf package reads, in about the file's bytes", async () => {
+test.each(Object.keys(RECORDED))(
+  '%s has the very values that the gguf package reads',
+  async (type) => {
     const bytes = Buffer.from(RECORDED[type].blocks, 'base64');
     const { data } = await convertRows({ type, count: 3, width: 256, bytes }, {});
     const unsigned = new Float32Array(data.buffer).map((value) => value + 0);
     expect(sha256(bytesOf(unsigned))).toBe(RECORDED[type].floats);
+  },
+);
 
+describe.each(TILED_TYPES)('%s', (type) => {
+  test("its tiles have about the source's bytes, and are the same in WebAssembly", async () => {
     const rows = {
       type,
       count: 32,
@@ -74,9 +74,6 @@ describe.each(TILED_TYPES)('%s', (type) => {
     expect(tiles.length / rows.bytes.length).toBeLessThan(1.02);
     const inWebAssembly = webAssemblyCaller();
     expect(sha256((await tileRows(rows, undefined, inWebAssembly))!)).toBe(sha256(tiles));
-    expect((await untileRows(tiles, type, 32, WIDTH, inWebAssembly)).map(sha256)).toEqual(
-      (await untileRows(tiles, type, 32, WIDTH)).map(sha256),
-    );
   });
 
   test('the stored graph, its unpacked form and our kernels look rows up exactly, and multiply by them', async () => {

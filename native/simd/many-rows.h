@@ -135,8 +135,10 @@ __attribute__((noinline)) static void multiply_any_tile(const Tile *tile, size_t
     if (count != rows) continue;
     if (!HAS_NARROW_SUMS || bits == 8)
       multiply_tile(tile, rows, 8, 4, steps);
-    else if (bits == 6 && rows <= tile_rows_of(6))
+    else if (bits == 6 && rows <= tile_rows_of(6) && steps == 4)
       multiply_tile(tile, rows, 6, narrow_steps(6, 4), 4);
+    else if (bits == 6 && rows <= tile_rows_of(6))
+      multiply_tile(tile, rows, 6, narrow_steps(6, 4), steps);
     else if (bits == 5 && rows <= tile_rows_of(5))
       multiply_tile(tile, rows, 5, narrow_steps(5, 8), 8);
     else if (steps == 4)
@@ -158,8 +160,9 @@ static void multiply_many(const Product *product, UnpackPanel *unpack, Sums *out
   const size_t tiles = divide_up(linear->depth, CHUNK) * row_tiles *
                        divide_up(product->columns.count, TILE_VECTORS * LANES);
   prefetch_scales(product->next, bits, groups);
-  uintptr_t ahead = levels_of(product->next, level_bytes_of(linear));
-  const uintptr_t end = ahead + product->next.count * level_bytes_of(linear);
+  uintptr_t ahead =
+      (uintptr_t)product->next.matrix->levels + column_bytes_of(linear, product->next.first);
+  const uintptr_t end = ahead + column_bytes_of(linear, product->next.count);
   const size_t tile_lines = divide_up(end - ahead, 64 * tiles);
   Panel panel;
   __builtin_memset(out, 0, rows * sizeof *out);
@@ -172,7 +175,8 @@ static void multiply_many(const Product *product, UnpackPanel *unpack, Sums *out
         .groups = least(CHUNK / size, groups - group),
         .group_steps = size / 4,
         .all_rows = linear->rows,
-        .with_offsets = has_offsets(product->columns.matrix) || LAYOUTS[linear->format].has_offsets,
+        .with_offsets =
+            has_offsets(product->columns.matrix) || adds_offsets(LAYOUTS[linear->format]),
     };
     for (size_t row = 0; row < rows; row += tile_rows) {
       size_t own = product->first_row + row;

@@ -7,7 +7,7 @@
 enum {
   /** A tile's line is this many vectors. */
   LINE_VECTORS = TILE_COLUMNS / LANES,
-  /** Each plane has whole lines for a run of this many weights. No group is longer. */
+  /** Each plane has whole lines for a run of this many weights. */
   RUN = 32,
   RUN_STEPS = RUN / 4,
   /** Weights are prefetched this far ahead: half and twice as far were up to a tenth slower. */
@@ -66,6 +66,14 @@ INLINE Floats read_halves(Format format, const uint8_t *halves, size_t vector) {
   return CONVERT(LOAD(Halves, halves), Floats);
 }
 
+INLINE Ints read_zero_points(const uint8_t *nibbles, size_t vector) {
+  Words columns;
+  UNROLL for (size_t lane = 0; lane < LANES; lane++) columns[lane] =
+      (uint32_t)(vector * LANES + lane);
+  Words words = columns < 8 ? (Words)LOAD(uint32_t, nibbles) : (Words)LOAD(uint32_t, nibbles + 4);
+  return (Ints)(words >> columns % 8 * 4 & 15);
+}
+
 /** Those of each of a block's groups, for a vector of its columns. */
 INLINE void read_scales(Format format, const uint8_t *block, size_t vector, Scales *out) {
   typedef uint8_t Exponents VECTOR(LANES);
@@ -76,6 +84,8 @@ INLINE void read_scales(Format format, const uint8_t *block, size_t vector, Scal
           : read_halves(format, block, vector);
   const Floats offset =
       layout.has_offsets ? read_halves(format, block + offsets_start(layout), vector) : 0;
+  if (layout.has_zero_points)
+    out->offset = CONVERT(-read_zero_points(block + offsets_start(layout), vector), Floats) * scale;
   const bool has_factors = layout.factors.low_bits > 0;
   UNROLL for (size_t group = 0; group < groups_in(layout); group++) {
     out[group].scale = has_factors ? scale * read_factor(layout, block, vector, group) : scale;
@@ -104,7 +114,9 @@ typedef struct {
 INLINE Stream stream_of(const Product *product, Format format) {
   size_t tile_bytes = tile_bytes_of(format, product->linear->depth);
   uintptr_t end = (uintptr_t)tile_at(product, format, SIZE_MAX) + tile_bytes;
-  return (Stream){end, levels_of(product->next, tile_bytes / TILE_COLUMNS) - end};
+  Columns next = product->next;
+  return (Stream){end,
+                  (uintptr_t)next.matrix->levels + next.first / TILE_COLUMNS * tile_bytes - end};
 }
 
 INLINE uintptr_t ahead_of(Stream stream, const uint8_t *place, size_t bytes) {
@@ -112,19 +124,30 @@ INLINE uintptr_t ahead_of(Stream stream, const uint8_t *place, size_t bytes) {
   return ahead < stream.end ? ahead : ahead + stream.jump;
 }
 
+/** With few rows, a longer group is one run. */
+INLINE size_t run_of(Layout layout) {
+  return layout.group_size > RUN ? layout.group_size : RUN;
+}
+
 /** Adds a run of a vector of columns to each row's sums. The other arguments start at that run. */
 INLINE void add_run(Format format, const uint8_t *block, size_t vector, size_t run,
                     const Scales *scales, const int8_t *x, const RoundedGroup *x_groups,
-                    size_t all_rows, size_t rows, Floats *sums) {
+                    size_t all_rows, size_t rows, uintptr_t ahead, Floats *sums) {
   const Layout layout = LAYOUTS[format];
   const size_t bits = bits_of(format), group_steps = layout.group_size / 4;
+  const size_t bytes = block_bytes(layout) * RUN / layout.weights;
   const bool is_narrow = HAS_NARROW_SUMS && bits < 8;
-  UNROLL for (size_t group = 0; group < RUN / layout.group_size; group++, x_groups += all_rows) {
+  UNROLL for (size_t group = 0; group < run_of(layout) / layout.group_size;
+              group++, x_groups += all_rows) {
     Ints dots[FEW_ROWS], narrow[FEW_ROWS] = {0};
     UNROLL for (size_t row = 0; row < rows; row++) dots[row] =
         zero_of(format) == 0 ? 0 : x_groups[row].start;
     UNROLL for (size_t own = 0; own < group_steps; own++) {
       size_t step = group * group_steps + own;
+      // A few lines at a time: a long group's all at once were a tenth slower.
+      UNROLL for (size_t at = 0; at < bytes; at += 64) {
+        if (vector == 0 && step % RUN_STEPS == 0) prefetch(ahead + step / RUN_STEPS * bytes + at);
+      }
       Words levels = read_levels(format, block, vector, run, step);
       UNROLL for (size_t row = 0; row < rows; row++) {
         Ints *sum = is_narrow ? &narrow[row] : &dots[row];
@@ -135,7 +158,7 @@ INLINE void add_run(Format format, const uint8_t *block, size_t vector, size_t r
       }
     }
     UNROLL for (size_t row = 0; row < rows; row++) sums[row] =
-        add_group(sums[row], dots[row], &scales[group], layout.has_offsets, &x_groups[row]);
+        add_group(sums[row], dots[row], &scales[group], adds_offsets(layout), &x_groups[row]);
   }
 }
 
@@ -143,7 +166,8 @@ INLINE void add_run(Format format, const uint8_t *block, size_t vector, size_t r
 INLINE void multiply_tiles(const Product *product, Format format, size_t rows, Sums *out) {
   const Layout layout = LAYOUTS[format];
   const size_t depth = product->linear->depth, all_rows = product->linear->rows;
-  const size_t runs = layout.weights / RUN, run_groups = RUN / layout.group_size;
+  const size_t length_of_run = run_of(layout), runs = layout.weights / length_of_run;
+  const size_t run_groups = length_of_run / layout.group_size;
   const size_t run_bytes = block_bytes(layout) / runs;
   const Stream stream = stream_of(product, format);
   const uint8_t *block = tile_at(product, format, 0);
@@ -154,18 +178,17 @@ INLINE void multiply_tiles(const Product *product, Format format, size_t rows, S
     for (size_t start = 0; start < depth; start += CHUNK, chunk += all_rows * CHUNK) {
       const size_t length = least(CHUNK, depth - start);
       uintptr_t ahead = ahead_of(stream, block, NEAR_BYTES);
-      prefetch_pages(ahead_of(stream, block, FAR_BYTES), CHUNK / RUN * run_bytes);
+      prefetch_pages(ahead_of(stream, block, FAR_BYTES), CHUNK / length_of_run * run_bytes);
       for (const int8_t *x = chunk; x < chunk + length; block += block_bytes(layout)) {
         Scales scales[LINE_VECTORS][SCALE_GROUPS];
         UNROLL for (size_t vector = 0; vector < LINE_VECTORS; vector++)
             read_scales(format, block, vector, scales[vector]);
         _Pragma("clang loop unroll(disable)") for (size_t run = 0; run < runs; run++) {
-          UNROLL for (size_t at = 0; at < run_bytes; at += 64) prefetch(ahead + at);
           UNROLL for (size_t vector = 0; vector < LINE_VECTORS; vector++)
               add_run(format, block, vector, run, scales[vector] + run * run_groups, x, x_groups,
-                      all_rows, rows, sums[vector]);
+                      all_rows, rows, ahead, sums[vector]);
           ahead += run_bytes;
-          x += RUN;
+          x += length_of_run;
           x_groups += run_groups * all_rows;
         }
       }

@@ -41,7 +41,8 @@ static const uint8_t *draw_tiles(const Linear *linear) {
   for (uint8_t *block = tiles; block < tiles + count * bytes; block += bytes) {
     for (size_t at = 0; layout.has_exponents && at < TILE_COLUMNS; at++)
       block[at] = one_in(20) ? 0 : (uint8_t)draw(115, 125);
-    for (size_t at = 0; !layout.has_exponents && at < factors_start(layout); at += 2) {
+    size_t end = layout.has_zero_points ? offsets_start(layout) : factors_start(layout);
+    for (size_t at = 0; !layout.has_exponents && at < end; at += 2) {
       float scale = draw_float(has_levels(format) ? 0.002f : 0.1f);
       uint16_t bits = format == BFLOAT_16 ? (uint16_t)(__builtin_bit_cast(uint32_t, scale) >> 16)
                                           : __builtin_bit_cast(uint16_t, (_Float16)scale);

@@ -10,6 +10,9 @@ bool stagecoach_convert(const void *source, int type, uint32_t rows, uint32_t co
                         const float *column_factors, const float *row_factors,
                         const float *importance, uint32_t bits, uint32_t group_size, uint8_t *data,
                         float *scales, uint8_t *zero_points);
+bool stagecoach_round(const void *source, int type, uint32_t rows, uint32_t columns,
+                      const float *column_factors, const float *row_factors,
+                      const float *importance, uint32_t bits, uint32_t group_size, uint8_t *blocks);
 
 /** Rounds the weights to the type, and returns them as a checkpoint has them. */
 static const void *as_source(float *weights, size_t count, int type) {
@@ -70,6 +73,26 @@ void check_quantize(size_t number) {
     float step = 6 * size / (bits == 32 ? 1e6f : (float)(1 << bits));
     if (!(fabsf(found - wanted) <= 2 * step))
       fail("stagecoach_convert", "rounds too far", at, found, wanted);
+    add_to_digest(&found, 1);
+  }
+  if (bits == 32 || columns < group_size) return;
+
+  // The first row's whole groups, as blocks for tiles.
+  bits = bits == 8 ? 6 : 4;
+  columns -= columns % group_size;
+  size_t start = bits == 4 ? 3 : 2, block_bytes = start + group_size;
+  uint8_t *blocks = allocate(columns / group_size * block_bytes);
+  if (!stagecoach_round(source, type, 1, columns, across, down, draw_factors(columns), bits,
+                        group_size, blocks))
+    fail("stagecoach_round", "refuses finite weights", 0, false, true);
+  for (size_t at = 0; at < columns; at++) {
+    const uint8_t *block = blocks + at / group_size * block_bytes;
+    float scale = __builtin_bit_cast(_Float16, (uint16_t)(block[0] | block[1] << 8));
+    float found = scale * (block[start + at % group_size] - (bits == 4 ? block[2] : 32));
+    float wanted = weights[at] * across[at] / down[0];
+    // The smallest scales are whole multiples of 2 ^ -24.
+    if (!(fabsf(found - wanted) <= 12 * size / (float)(1 << bits) + 0x1p-20f))
+      fail("stagecoach_round", "rounds too far", at, found, wanted);
     add_to_digest(&found, 1);
   }
 }

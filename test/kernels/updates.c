@@ -34,7 +34,7 @@ static Update draw_update(const Linear *linear) {
 }
 
 static Matrix draw_base(const Linear *linear) {
-  size_t bytes = linear->columns * level_bytes_of(linear);
+  size_t bytes = matrix_bytes_of(linear);
   uint8_t *levels = allocate(bytes);
   for (size_t at = 0; at < bytes; at++) levels[at] = (uint8_t)draw(0, 255);
   Matrix matrix = {.levels = levels};

@@ -1,15 +1,17 @@
-// Matrices in GGUF's formats, made of the blocks that scripts/record-formats.py has drawn.
+// Matrices in tiles. Those in GGUF's formats are made of the blocks that scripts/record-formats.py has drawn.
 import fs from 'node:fs';
 import type { Blobs } from '../../src/main/models/blobs.ts';
 import { buildDecoder } from '../../src/main/models/layers/decoder.ts';
 import { Graph, type Value } from '../../src/main/models/layers/graph.ts';
 import { ggmlTypeOf } from '../../src/main/models/sources/gguf/ggml-types.ts';
 import { storeKept } from '../../src/main/models/weights/kept.ts';
-import { convertRows } from '../../src/main/models/weights/native.ts';
+import { convertRows, roundRows } from '../../src/main/models/weights/native.ts';
+import { ROUNDED_TYPES, type RoundedType } from '../../src/main/models/weights/quantize.ts';
 import { SOURCE_TYPES, type SourceType } from '../../src/main/models/weights/source-tensor.ts';
 import { TILED_TYPES } from '../../src/main/models/weights/tiles.ts';
 import { seededRandom, seededTensor } from '../../src/shared/seeded.ts';
-import { elementCount } from '../../src/shared/tensor.ts';
+import { valuesOf } from '../../src/shared/tensor-values.ts';
+import { bytesOf, elementCount } from '../../src/shared/tensor.ts';
 import { folderWith } from './folders.ts';
 import { ggufFile, tinyGgufContents } from './tiny-gguf.ts';
 
@@ -17,11 +19,24 @@ export const RECORDED: Record<string, { blocks: string; floats: string }> = JSON
   fs.readFileSync(new URL('../fixtures/weight-formats.json', import.meta.url), 'utf8'),
 );
 
+const BLOCKS = new Map<string, Uint8Array>(
+  Object.entries(RECORDED).map(([type, { blocks }]) => [type, Buffer.from(blocks, 'base64')]),
+);
+for (const type of Object.keys(ROUNDED_TYPES) as RoundedType[]) {
+  // Rows of different centres get different zero points.
+  const values = valuesOf(seededTensor(type, 'float32', [24, 128], -0.1, 0.1)) as Float32Array;
+  const bytes = bytesOf(values.map((value, at) => value + ((at >> 7) - 12) / 120));
+  BLOCKS.set(
+    type,
+    (await roundRows({ type: 'F32', count: 24, width: 128, bytes }, type, {}))!.bytes,
+  );
+}
+
 /** A source's tensor. Its pieces have five rows, so they never end with a tile. */
 export function sourceTensor(name: string, type: SourceType, shape: readonly number[]) {
   const { weights, bytes: size } = SOURCE_TYPES[type];
   const [width, count] = [shape.at(-1)!, elementCount(shape.slice(0, -1))];
-  const recorded = Buffer.from(RECORDED[type]?.blocks ?? '', 'base64');
+  const recorded = BLOCKS.get(type)!;
   const random = seededRandom(name);
   const block = () => {
     const start = size * Math.floor((random() * recorded.length) / size);

@@ -4,6 +4,7 @@ import type { DecoderLayout } from '../../shared/decoder/layout.ts';
 import type { Sampling } from '../../shared/decoder/step.ts';
 import { formatFraction } from '../../shared/devices.ts';
 import { StagecoachError } from '../../shared/errors.ts';
+import { at } from '../../shared/lists.ts';
 import type { StageCalls } from '../../shared/protocol/stage-calls.ts';
 import { seededTensor } from '../../shared/seeded.ts';
 import { halfFromFloat, tensorOf, valuesOf } from '../../shared/tensor-values.ts';
@@ -22,13 +23,21 @@ import { withKernels } from '../models/lower/kernels.ts';
 import { exactActivations } from '../models/lower/operators.ts';
 import { declare, graphOf } from '../models/ports.ts';
 import { encodeModel } from '../models/serialization.ts';
-import { partsOf, TILE_ROWS, tiledShape, type TiledType } from '../models/weights/tiles.ts';
+import { ROUNDED_TYPES } from '../models/weights/quantize.ts';
+import {
+  partsOf,
+  TILE_ROWS,
+  TILED_TYPES,
+  tiledShape,
+  type TiledType,
+} from '../models/weights/tiles.ts';
 import { deviationOf } from './gate.ts';
 
 const WIDTH = 128;
 const TOKENS = 64;
 const CONTEXT = 192;
-const EXPERTS = { count: 4, chosen: 2, width: WIDTH, renormalizes: true };
+/** Rows of this width aren't stored in tiles, so the layer has the other layout of 4 bits too. */
+const EXPERTS = { count: 4, chosen: 2, width: 96, renormalizes: true };
 /** Rounding activations to int8 puts ours off by about 4% in this layer. */
 const TOLERANCE = 0.1;
 /**
@@ -48,7 +57,7 @@ export interface TestLayer {
   readonly lowered: Composed;
 }
 
-/** A layer with each of the operators that import writes. Its seeded weights have 4 bits, and at the end 8. */
+/** A layer with each of the operators that import writes. Its weights are seeded. */
 export async function composeTestLayer(blobs: Blobs): Promise<TestLayer> {
   const graph = new Graph('int4', []);
   const heads = { queries: 4, keys: 2, size: 32 };
@@ -73,8 +82,13 @@ export async function composeTestLayer(blobs: Blobs): Promise<TestLayer> {
   const logits = head(output, tables);
   graph.initializers.forEach((one, index, all) => {
     if (!('source' in one)) return;
-    const [least, most] = rangeOf(one.name, one.dtype === 'uint8');
-    all[index] = seededTensor(one.name, one.dtype, one.shape, least, most);
+    const { name, dtype, shape } = one;
+    const type = TILED_TYPES.find(
+      (tiled) => tiled in ROUNDED_TYPES && tiledShape(tiled, 1, WIDTH)[2] === shape.at(-1),
+    );
+    all[index] = type
+      ? seededTiles(name, type, shape, type === 'INT6_64' ? 0.012 : 0.02)
+      : seededTensor(name, dtype, shape, ...rangeOf(name, dtype === 'uint8'));
   });
   const model = await buildDecoder(logits, new Map(), blobs);
   graphOf(model).output.push(declare(output.name, DTYPES.float32.onnx, null));
@@ -115,24 +129,33 @@ function tiledPart(x: Value): Value {
 }
 
 function tiledLinear(x: Value, type: TiledType, width: number, scale: number): Value {
-  const shape = tiledShape(type, width, x.width);
-  const tiles = seededTensor(`${type}.weight`, 'uint8', shape, 0, 256);
-  const halves = new Uint16Array(tiles.data.buffer, tiles.data.byteOffset, tiles.data.length / 2);
-  // A block starts with its rows' scales, and then their offsets, which here cancel the middle level.
-  const values = partsOf(type).offset ? [scale, -7.5 * scale] : [scale];
-  for (let start = 0; start < halves.length; start += shape[2] / 2)
-    for (const [index, value] of values.entries())
-      halves.fill(halfFromFloat(value), start + index * TILE_ROWS, start + (index + 1) * TILE_ROWS);
+  const tiles = seededTiles(`${type}.weight`, type, tiledShape(type, width, x.width), scale);
   x.graph.initializers.push(tiles);
   const product = tiledProduct(type, width, x.width);
   return { ...apply(x.graph.define(product), x, [tiles.name], type, product.attributes), width };
+}
+
+function seededTiles(
+  name: string,
+  type: TiledType,
+  shape: readonly number[],
+  scale: number,
+): Tensor {
+  const tiles = seededTensor(name, 'uint8', shape, 0, 256);
+  const halves = new Uint16Array(tiles.data.buffer, tiles.data.byteOffset, tiles.data.length / 2);
+  // A block starts with its rows' scales, and then their offsets, which here cancel the middle level.
+  const values = partsOf(type).offset ? [scale, -7.5 * scale] : [scale];
+  for (let start = 0; start < halves.length; start += at(shape, shape.length - 1) / 2)
+    for (const [index, value] of values.entries())
+      halves.fill(halfFromFloat(value), start + index * TILE_ROWS, start + (index + 1) * TILE_ROWS);
+  return tiles;
 }
 
 /** With these, each part of the layer adds about as much to the output as the embedding does. */
 function rangeOf(name: string, isLevels: boolean): [least: number, most: number] {
   if (isLevels) return [0, 256];
   if (!name.endsWith('.scales')) return [-1, 1];
-  return /down\.|embedding|logits/.test(name) ? [0.002, 0.004] : [0.01, 0.03];
+  return name.endsWith('down.scales') ? [0.002, 0.004] : [0.01, 0.03];
 }
 
 /** The layer's output for every token, and each step's logits and choice. */

@@ -1,8 +1,14 @@
 // Whatever reads a matrix: projections, the MLP, the embedding and the head.
 import { at, sum } from '../../../shared/lists.ts';
 import type { Attributes } from '../nodes.ts';
-import { formatOf, groupsIn, zeroPointBytesIn, type Precision } from '../weights/quantize.ts';
-import { runsOf, tiledShape } from '../weights/tiles.ts';
+import {
+  formatOf,
+  groupsIn,
+  zeroPointBytesIn,
+  type Format,
+  type Precision,
+} from '../weights/quantize.ts';
+import { runsOf, tiledShape, type TiledType } from '../weights/tiles.ts';
 import { apply, gelu, scaled, silu, type Graph, type Value } from './graph.ts';
 import { tiledLookup, tiledProduct } from './tiled.ts';
 
@@ -51,11 +57,11 @@ function multiplyByStack(
 ): Value {
   const { graph } = x;
   const runs = runsOf(
-    matrices.map((tensor) => ({
-      tensor,
-      shape: graph.tensors.get(tensor)?.shape ?? [],
-      type: graph.found?.get(tensor)?.type,
-    })),
+    matrices.map((tensor) => {
+      const shape = graph.tensors.get(tensor)?.shape ?? [];
+      const format = formatIn(graph, tensor, shape, precision);
+      return { tensor, shape, type: typeof format === 'string' ? format : undefined };
+    }),
   );
   const isMixed = runs.length > 1;
   const products = runs.map((run, index) => {
@@ -64,7 +70,7 @@ function multiplyByStack(
     for (const { tensor, shape } of run)
       graph.tensors.set(tensor, { shape, precision, stack: tensors });
     const shape = [sum(run.map((one) => at(one.shape, 0))), x.width];
-    const matrix = storedMatrix(graph, own, tensors, shape, isMixed ? 'exact' : precision);
+    const matrix = storedMatrix(graph, own, tensors, shape, precision);
     return multiplyBy(x, matrix, isMixed ? `${own}/run` : output);
   });
   const [first = x, ...others] = products;
@@ -116,12 +122,11 @@ export function lookUp(graph: Graph, name: string, [usualRows, width]: Sizes): V
 }
 
 function rowsOfTokens(graph: Graph, name: string, tensor: string, [rows, width]: Sizes): Value {
-  const type = graph.found?.get(tensor)?.type;
-  const format = formatOf({ shape: [rows, width], precision: 'table' }, graph.quantization);
+  const format = formatIn(graph, tensor, [rows, width], 'table');
   const store = storeFor(graph, name, [tensor]);
-  if (type) {
-    const lookup = tiledLookup(type, rows, width);
-    const tiles = store('weight', tiledShape(type, rows, width), 'uint8');
+  if (typeof format === 'string') {
+    const lookup = tiledLookup(format, rows, width);
+    const tiles = store('weight', tiledShape(format, rows, width), 'uint8');
     graph.node(graph.define(lookup), [tiles, 'input_ids'], [name], lookup.attributes);
   } else if (format) {
     // A tied head reads the same bytes through an initializer of its own: a Reshape would copy them.
@@ -164,6 +169,16 @@ function tableOf(graph: Graph, tables: Tables, index: 0 | 1): { tensor: string; 
   return { tensor, rows };
 }
 
+/** The type that a tensor has kept from its source, or else what quantising makes of it. */
+function formatIn(
+  graph: Graph,
+  tensor: string,
+  shape: readonly number[],
+  precision: Precision,
+): TiledType | Format | undefined {
+  return graph.found?.get(tensor)?.type ?? formatOf({ shape, precision }, graph.quantization);
+}
+
 /** Which piece of a stored weight each of a matrix's initializers holds. */
 const PIECES = { weight: 'data', scales: 'scales', zero_points: 'zeroPoints' } as const;
 
@@ -196,14 +211,13 @@ export function storedMatrix(
 ): StoredMatrix {
   const [rows = 0, columns = 0] = shape.slice(-2);
   const store = storeFor(graph, name, tensors);
-  const type = graph.found?.get(at(tensors, 0))?.type;
-  if (type) {
-    const product = tiledProduct(type, rows, columns);
-    const tiles = [...shape.slice(0, -2), ...tiledShape(type, rows, columns)];
+  const format = formatIn(graph, at(tensors, 0), shape, precision);
+  if (typeof format === 'string') {
+    const product = tiledProduct(format, rows, columns);
+    const tiles = [...shape.slice(0, -2), ...tiledShape(format, rows, columns)];
     const pieces = [store('weight', tiles, 'uint8')];
     return { rows, operator: graph.define(product), pieces, attributes: product.attributes };
   }
-  const format = formatOf({ shape, precision }, graph.quantization);
   if (!format) {
     // With transB, import transposes nothing, and a tied head shares the embedding's file.
     const pieces = [store('weight', [...shape])];

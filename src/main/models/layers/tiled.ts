@@ -39,7 +39,7 @@ export function tiledProduct(type: TiledType, rows: number, columns: number): Lo
 export function timesUnpacked(
   body: Body,
   x: string,
-  [scales = '', levels, offsets]: readonly string[],
+  [scales = '', levels, others]: readonly string[],
   type: TiledType,
   rows: number,
   columns: number,
@@ -49,13 +49,14 @@ export function timesUnpacked(
   const times = (input: string, matrix: string): string =>
     body.node('com.microsoft:FusedMatMul', [input, matrix], { transB: 1n });
   if (!levels) return trimmed(times(x, scales));
-  const { groupSize, levels: [, , zero = 0] = [] } = LAYOUTS[type];
+  const { groupSize, hasOffsets, hasZeroPoints } = LAYOUTS[type];
   const [bits, groups] = [unpackedBits(type), columns / groupSize];
   const inputs = [x, levels, scales];
-  if (zero !== 2 ** (bits - 1)) {
-    // With four bits, this zero point is 0, so a pair of them is too.
-    const shape = body.constant('int64', [N, Math.ceil((groups * bits) / 8)]);
-    inputs.push(body.node('Expand', [body.constant('uint8', zero), shape]));
+  if (others && hasZeroPoints) inputs.push(others);
+  if (hasOffsets && bits === 4) {
+    // These levels count from 0, and MatMulNBits would count them from their middle.
+    const shape = body.constant('int64', [N, Math.ceil(groups / 2)]);
+    inputs.push(body.node('Expand', [body.constant('uint8', 0), shape]));
   }
   const product = body.node('com.microsoft:MatMulNBits', inputs, {
     K: BigInt(columns),
@@ -64,11 +65,11 @@ export function timesUnpacked(
     block_size: BigInt(groupSize),
     accuracy_level: 4n,
   });
-  if (!offsets) return trimmed(product);
+  if (!others || !hasOffsets) return trimmed(product);
   // No zero point can stand for the offset of a group whose scale is 0.
   const grouped = body.reshape(x, [-1, groups, groupSize]);
   const sums = body.node('ReduceSum', [grouped, body.constant('int64', [2])], { keepdims: 0n });
-  const added = body.node('Reshape', [times(sums, offsets), body.node('Shape', [product])]);
+  const added = body.node('Reshape', [times(sums, others), body.node('Shape', [product])]);
   return trimmed(body.node('Add', [product, added]));
 }
 
@@ -86,6 +87,8 @@ export function tiledLookup(type: TiledType, rows: number, columns: number): Loc
     },
   };
 }
+
+type Part = keyof ReturnType<typeof partsOf>;
 
 /** Unpacks tiles into tensors whose first axis is the rows, those that fill up the last tile included. */
 class Reader {
@@ -107,14 +110,14 @@ class Reader {
   /** `[rows, columns]`, in float32. */
   weights(): string {
     const { body, groups, columns } = this;
-    const { levels } = LAYOUTS[this.type];
+    const { levels, hasZeroPoints } = LAYOUTS[this.type];
     const [scales, offsets] = this.scalesAndOffsets();
     if (!levels) return scales;
     const ofGroups = (input: string): string => body.reshape(input, [0, groups, -1]);
-    const scaled = body.node('Mul', [
-      ofGroups(this.signed(this.levels(), levels)),
-      ofGroups(scales),
-    ]);
+    let steps = ofGroups(this.signed(this.levels(), levels));
+    if (hasZeroPoints)
+      steps = body.node('Sub', [steps, ofGroups(this.cast(this.zeroPoints(), 'float32'))]);
+    const scaled = body.node('Mul', [steps, ofGroups(scales)]);
     const weights = offsets ? body.node('Add', [scaled, ofGroups(offsets)]) : scaled;
     return body.reshape(weights, [0, columns]);
   }
@@ -123,9 +126,34 @@ class Reader {
   unpacked(): string[] {
     const { body, groups, type } = this;
     const [scales, offsets] = this.scalesAndOffsets();
-    if (!LAYOUTS[type].levels) return [scales];
-    const levels = unpackedBits(type) === 4 ? this.part('levels', 4) : this.levels();
-    return [scales, body.reshape(levels, [0, groups, -1]), ...(offsets ? [offsets] : [])];
+    const { levels: packing, hasZeroPoints } = LAYOUTS[type];
+    if (!packing) return [scales];
+    const levels =
+      unpackedBits(type) === 4
+        ? this.part('levels', 4)
+        : body.node('Add', [this.levels(), body.constant('uint8', 128 - packing[2])]);
+    const others = hasZeroPoints ? this.inPairs(this.zeroPoints()) : offsets;
+    return [scales, body.reshape(levels, [0, groups, -1]), ...(others ? [others] : [])];
+  }
+
+  /** `[rows, blocks]`, a byte each. */
+  private zeroPoints(): string {
+    const { body, blocks } = this;
+    const pairs = body.reshape(this.bytesOf('zeroPoint'), [0, 0, -1, 1]);
+    const all = this.fields(pairs, 4, body.constant('uint8', [0, 4]));
+    return body.reshape(this.byRow(all, 1, 1), [0, blocks]);
+  }
+
+  /** Packs each row's numbers two to a byte. */
+  private inPairs(numbers: string): string {
+    const { body, blocks } = this;
+    const even = body.node('Pad', [numbers, body.constant('int64', [0, 0, 0, blocks % 2])]);
+    const pairs = body.reshape(even, [0, -1, 2]);
+    const [low, high] = [body.slice(pairs, 2, 0, 1), body.slice(pairs, 2, 1, 2)];
+    const raised = body.node('BitShift', [high, body.constant('uint8', [4])], {
+      direction: 'LEFT',
+    });
+    return body.reshape(body.node('BitwiseOr', [low, raised]), [0, -1]);
   }
 
   /** Each is `[rows, groups]`. */
@@ -189,13 +217,9 @@ class Reader {
     if (lowBits === 8) return words;
     const bytes = (values: number[], shape?: number[]): string =>
       body.constant('uint8', values, shape);
-    const fields = (input: string, bits: number, shifts: string): string => {
-      const shifted = body.node('BitShift', [input, shifts], { direction: 'RIGHT' });
-      return body.node('BitwiseAnd', [shifted, bytes([2 ** bits - 1])]);
-    };
     const parts = 8 / lowBits;
     const lowShifts = bytes(range(parts, (index) => index * lowBits));
-    if (highBits === 0) return fields(body.reshape(words, [0, 0, -1, 1]), lowBits, lowShifts);
+    if (highBits === 0) return this.fields(body.reshape(words, [0, 0, -1, 1]), lowBits, lowShifts);
     const all = partsOf(this.type)[part] / 4;
     const lows = (all * lowBits) / (lowBits + highBits);
     // One word of high bits serves this many words of low bits.
@@ -203,22 +227,35 @@ class Reader {
     const low = body.reshape(body.slice(words, 2, 0, lows), [0, 0, -1, served, 4, 1]);
     const high = body.reshape(body.slice(words, 2, lows, all), [0, 0, -1, 1, 4, 1]);
     const highShifts = range(served * parts, (index) => index * highBits);
-    const top = fields(high, highBits, bytes(highShifts, [served, 1, parts]));
+    const top = this.fields(high, highBits, bytes(highShifts, [served, 1, parts]));
     const raised = body.node('BitShift', [top, bytes([lowBits])], { direction: 'LEFT' });
-    return body.node('BitwiseOr', [fields(low, lowBits, lowShifts), raised]);
+    return body.node('BitwiseOr', [this.fields(low, lowBits, lowShifts), raised]);
   }
 
-  /** `[rows, blocks, units, unitBytes]`. In a tile, the rows take turns with a unit each. */
-  private part(name: keyof ReturnType<typeof partsOf>, unitBytes: number): string {
-    const { body, blocks, places } = this;
+  private fields(input: string, bits: number, shifts: string): string {
+    const shifted = this.body.node('BitShift', [input, shifts], { direction: 'RIGHT' });
+    return this.body.node('BitwiseAnd', [shifted, this.body.constant('uint8', [2 ** bits - 1])]);
+  }
+
+  /** `[rows, blocks, units, unitBytes]`. */
+  private part(name: Part, unitBytes: number): string {
+    return this.byRow(this.bytesOf(name), partsOf(this.type)[name] / unitBytes, unitBytes);
+  }
+
+  /** `[tiles, blocks, bytes]`. */
+  private bytesOf(name: Part): string {
     let start = 0;
     const parts = partsOf(this.type);
     for (const [other, bytes] of Object.entries(parts)) {
       if (other === name) break;
       start += bytes;
     }
-    const units = parts[name] / unitBytes;
-    const own = body.slice(this.tiles, 2, TILE_ROWS * start, TILE_ROWS * (start + parts[name]));
+    return this.body.slice(this.tiles, 2, TILE_ROWS * start, TILE_ROWS * (start + parts[name]));
+  }
+
+  /** In a tile, the rows take turns with a unit each. */
+  private byRow(own: string, units: number, unitBytes: number): string {
+    const { body, blocks, places } = this;
     const inTurns = body.reshape(own, [0, blocks, units, TILE_ROWS, unitBytes]);
     const byRow = body.node('Transpose', [inTurns], { perm: [0n, 3n, 1n, 2n, 4n] });
     return places

@@ -64,7 +64,7 @@ interface ConvertedFile {
 type Described = SourceTensor & { readonly spec: TensorSpec };
 
 /** Raise this when a file's results change, so that those of an earlier version are not mixed in. */
-const RESULTS_VERSION = 4;
+const RESULTS_VERSION = 5;
 
 /** Returns the decoder, its record for adapters, and a sentence on what was left out, which is empty if nothing was. */
 export async function convertWeights(

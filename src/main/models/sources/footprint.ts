@@ -149,11 +149,9 @@ function unpackedCost(node: NodeProto): Cost | undefined {
   const type = tiledTypeOf(integerAttribute(node, 'format'));
   if (!type) return undefined;
   const pieces = unpackedPieces(type, integerAttribute(node, 'N'), integerAttribute(node, 'K'));
-  const [scales = 0, levels = 0, offsets = 0] = pieces.map((one) =>
-    byteCount(one.dtype, one.shape),
-  );
+  const [scales = 0, levels = 0, others = 0] = pieces.map((one) => byteCount(one.dtype, one.shape));
   if (levels === 0) return { held: scales, loading: scales };
-  // With their copies as above, and with a byte for each zero point.
-  const scaleCopies = (unpackedBits(type) === 8 ? 4 : 3) + 1 / 4;
-  return { held: levels + scaleCopies * scales + offsets, loading: levels };
+  // With their copies as above.
+  const scaleCopies = unpackedBits(type) === 8 ? 4 : 3;
+  return { held: levels + scaleCopies * scales + others, loading: levels };
 }

@@ -6,11 +6,12 @@ import { bytesOf } from '../../../shared/tensor.ts';
 import { readRange, type Blobs } from '../blobs.ts';
 import type { BlobRef } from '../manifest.ts';
 import type { Balance, BalanceRoles } from './balance.ts';
-import { convertRows } from './native.ts';
-import type { Format, Precision } from './quantize.ts';
+import { convertRows, roundRows, type Factors } from './native.ts';
+import type { Format, Precision, RoundedType } from './quantize.ts';
 import { SOURCE_TYPES, type Rows, type SourceTensor } from './source-tensor.ts';
 import { Spool } from './spool.ts';
-import type { TiledType } from './tiles.ts';
+import { damagedValues, tilesOf } from './tiler.ts';
+import { TILE_ROWS, type TiledType } from './tiles.ts';
 
 /** What a family's description says of one tensor of the checkpoint. */
 export interface TensorSpec extends BalanceRoles {
@@ -59,9 +60,12 @@ export function blobsOfWeight({ data, scales, zeroPoints }: WeightFiles): BlobRe
 export async function ownHashesOf(blobs: Blobs, weight: Weight): Promise<string[]> {
   if (!weight.inStack) return blobsOfWeight(weight).map(({ hash }) => hash);
   const [before, all] = weight.inStack;
+  const filled = (rows: number): number =>
+    weight.type ? Math.ceil(rows / TILE_ROWS) * TILE_ROWS : rows;
   const hashOfRows = async ({ hash, bytes }: BlobRef): Promise<string> => {
-    const [digest, rowBytes] = [createHash('sha256'), bytes / all];
-    const own = readRange(blobs.pathOf(hash), before * rowBytes, at(weight.shape, 0) * rowBytes);
+    const sizeOf = (rows: number): number => (filled(rows) * bytes) / filled(all);
+    const digest = createHash('sha256');
+    const own = readRange(blobs.pathOf(hash), sizeOf(before), sizeOf(at(weight.shape, 0)));
     for await (const chunk of own) digest.update(chunk);
     return digest.digest('hex');
   };
@@ -77,29 +81,25 @@ export interface Prepared extends SourceTensor, Pick<TensorSpec, 'transform'> {
 export async function storeRows(
   blobs: Blobs,
   tensors: readonly Prepared[],
-  format?: Format,
+  format?: Format | RoundedType,
 ): Promise<WeightFiles> {
+  if (typeof format === 'string') {
+    const blocks = tensors.map((tensor) => rounded(tensor, format));
+    return { type: format, data: await blobs.write(tilesOf(blocks, format)) };
+  }
   const [scales, zeroPoints] = [new Spool(blobs), new Spool(blobs)];
-  async function* data(): AsyncGenerator<Uint8Array> {
+  const data = async function* (): AsyncGenerator<Uint8Array> {
     for (const tensor of tensors) {
-      const { transform, balance } = tensor;
-      // A stretched column still meets the larger activations, by about its factor again.
-      const importance = balance?.columns?.map((factor) => factor * factor);
-      let rowsDone = 0;
-      for await (const stored of tensor.pieces()) {
-        const rows = transform ? await transformed(stored, transform) : stored;
-        const rowFactors = balance?.rows?.subarray(rowsDone, (rowsDone += rows.count));
-        const conversion = { format, columnFactors: balance?.columns, rowFactors, importance };
-        const converted = await convertRows(rows, conversion);
-        if (!converted.isFinite && SOURCE_TYPES[stored.type].weights > 1)
-          throw damagedValues(tensor.name);
-        if (format && !converted.isFinite) throw notFinite(tensor.name);
+      for await (const [rows, factors] of piecesOf(tensor)) {
+        const converted = await convertRows(rows, { format, ...factors });
+        const isRounded = format ?? SOURCE_TYPES[rows.type].weights > 1;
+        if (isRounded && !converted.isFinite) throw notFinite(tensor.name, rows);
         await scales.add(bytesOf(converted.scales));
         await zeroPoints.add(converted.zeroPoints);
         yield converted.data;
       }
     }
-  }
+  };
   try {
     const files = { data: await blobs.write(data()) };
     if (!format) return files;
@@ -113,24 +113,41 @@ export async function storeRows(
   }
 }
 
-async function transformed(rows: Rows, transform: (stored: number) => number): Promise<Rows> {
-  const { data } = await convertRows(rows, {});
-  return { ...rows, type: 'F32', bytes: bytesOf(new Float32Array(data.buffer).map(transform)) };
+function rounded(tensor: Prepared, type: RoundedType): SourceTensor {
+  return {
+    ...tensor,
+    async *pieces(): AsyncGenerator<Rows> {
+      for await (const [rows, factors] of piecesOf(tensor)) {
+        const blocks = await roundRows(rows, type, factors);
+        if (!blocks) throw notFinite(tensor.name, rows);
+        yield blocks;
+      }
+    },
+  };
 }
 
-function notFinite(name: string): StagecoachError {
+/** Each piece is transformed, and comes with the factors that balance it. */
+async function* piecesOf(tensor: Prepared): AsyncGenerator<[Rows, Factors]> {
+  const { transform, balance } = tensor;
+  // A stretched column still meets the larger activations, by about its factor again.
+  const importance = balance?.columns?.map((factor) => factor * factor);
+  let rowsDone = 0;
+  for await (let rows of tensor.pieces()) {
+    if (transform) {
+      const { data, isFinite } = await convertRows(rows, {});
+      if (!isFinite && SOURCE_TYPES[rows.type].weights > 1) throw damagedValues(tensor.name);
+      rows = { ...rows, type: 'F32', bytes: bytesOf(new Float32Array(data.buffer).map(transform)) };
+    }
+    const rowFactors = balance?.rows?.subarray(rowsDone, (rowsDone += rows.count));
+    yield [rows, { columnFactors: balance?.columns, rowFactors, importance }];
+  }
+}
+
+function notFinite(name: string, { type }: Rows): StagecoachError {
+  if (SOURCE_TYPES[type].weights > 1) return damagedValues(name);
   return new StagecoachError(
     'file_damaged',
-    `The tensor "${name}" has weights that are NaN or infinite, and those can't be quantised.`,
+    `The tensor "${name}" has weights that are NaN or infinite, or far too large to be quantised.`,
     'Download it again, or use an earlier save. --quantize none keeps the weights as they are.',
-  );
-}
-
-/** For a tensor that its source has rounded already. */
-export function damagedValues(name: string): StagecoachError {
-  return new StagecoachError(
-    'file_damaged',
-    `The tensor "${name}" has weights or scales that are NaN or infinite.`,
-    'Download the file again, or use another variant of the model.',
   );
 }

@@ -6,7 +6,13 @@ import { instructionSet, kernelLibrary } from '../../../shared/kernel-library.ts
 import { sum } from '../../../shared/lists.ts';
 import { byteCount, bytesOf, elementCount } from '../../../shared/tensor.ts';
 import { packagePath } from '../../programs/installation.ts';
-import { groupsIn, zeroPointBytesIn, type Format } from './quantize.ts';
+import {
+  groupsIn,
+  ROUNDED_TYPES,
+  zeroPointBytesIn,
+  type Format,
+  type RoundedType,
+} from './quantize.ts';
 import { rowBytesOf, SOURCE_TYPES, type Rows } from './source-tensor.ts';
 import { tiledShape, unpackedPieces, type TiledType } from './tiles.ts';
 
@@ -17,6 +23,10 @@ const SIGNATURES = {
   stagecoach_convert: [
     'bool',
     [...SOURCE, POINTER, POINTER, POINTER, 'uint32_t', 'uint32_t', POINTER, POINTER, POINTER],
+  ],
+  stagecoach_round: [
+    'bool',
+    [...SOURCE, POINTER, POINTER, POINTER, 'uint32_t', 'uint32_t', POINTER],
   ],
   stagecoach_tile: ['bool', [...SOURCE, POINTER]],
   stagecoach_untile: ['void', [...SOURCE, POINTER, POINTER, POINTER]],
@@ -122,19 +132,24 @@ export async function tileRows(
   return (await call('stagecoach_tile', ...sourceOf(rows), tiles)) ? tiles : undefined;
 }
 
-/** The `unpackedPieces` of some whole tiles. */
+let sandboxed: Caller | undefined;
+
+/**
+ * The `unpackedPieces` of some whole tiles. The host itself needs those, also when the library has
+ * just crashed a worker, so this doesn't call the library.
+ */
 export async function untileRows(
   tiles: Uint8Array,
   type: TiledType,
   rows: number,
   width: number,
-  call: Caller = bestCaller(),
 ): Promise<Uint8Array[]> {
   const pieces = unpackedPieces(type, rows, width).map(
     ({ dtype, shape }) => new Uint8Array(byteCount(dtype, shape)),
   );
   const all = [0, 1, 2].map((index) => pieces[index] ?? new Uint8Array(0));
-  await call('stagecoach_untile', tiles, SOURCE_TYPES[type].code, rows, width, ...all);
+  sandboxed ??= webAssemblyCaller();
+  await sandboxed('stagecoach_untile', tiles, SOURCE_TYPES[type].code, rows, width, ...all);
   return pieces;
 }
 
@@ -156,14 +171,27 @@ export async function measureRows(
   await call('stagecoach_measure', ...sourceOf(await dequantize(rows, call)), shares, sums, peaks);
 }
 
-export interface Conversion {
-  /** Without one, the rows become float32. */
-  readonly format?: Format;
+export interface Factors {
   /** What each column is multiplied by, and what each of these rows is divided by. */
   readonly columnFactors?: Float32Array;
   readonly rowFactors?: Float32Array;
   /** With 4 bits, how much each column's squared error counts. */
   readonly importance?: Float32Array;
+}
+
+/** Undefined if a weight is NaN or infinite, or its group's scale too large for a float16. */
+export async function roundRows(
+  rows: Rows,
+  type: RoundedType,
+  factors: Factors,
+  call: Caller = bestCaller(),
+): Promise<Rows | undefined> {
+  const { bits, groupSize } = ROUNDED_TYPES[type];
+  if (rows.width % groupSize !== 0) throw new Error(`Rows of ${rows.width} can't be ${type}.`);
+  const bytes = new Uint8Array(rows.count * rowBytesOf(type, rows.width));
+  const source = await weighted(rows, factors, call);
+  const isFinite = await call('stagecoach_round', ...source, bits, groupSize, bytes);
+  return isFinite ? { ...rows, type, bytes } : undefined;
 }
 
 /** Rows in the layout of `MatMulNBits`: a weight is its group's scale × (its level − the zero point). */
@@ -180,9 +208,10 @@ export interface Converted {
 /** Floats have no groups, so this only says how many are converted at a time. */
 const FLOATS = { bits: 32, groupSize: 256 };
 
+/** Without a format, the rows become float32. */
 export async function convertRows(
   rows: Rows,
-  { format, columnFactors, rowFactors, importance }: Conversion,
+  { format, ...factors }: Factors & { readonly format?: Format },
   call: Caller = bestCaller(),
 ): Promise<Converted> {
   const { count, width } = rows;
@@ -193,11 +222,19 @@ export async function convertRows(
   const zeroPoints = new Uint8Array(format ? count * zeroPointBytesIn(width, format) : 0);
   const isFinite = await call(
     'stagecoach_convert',
-    ...sourceOf(await dequantize(rows, call)),
-    ...[orOnes(columnFactors, width), orOnes(rowFactors, count), orOnes(importance, width)],
+    ...(await weighted(rows, factors, call)),
     ...[bits, groupSize, data, scales, zeroPoints],
   );
   return { data, scales, zeroPoints, isFinite: Boolean(isFinite) };
+}
+
+async function weighted(rows: Rows, factors: Factors, call: Caller): Promise<Argument[]> {
+  return [
+    ...sourceOf(await dequantize(rows, call)),
+    orOnes(factors.columnFactors, rows.width),
+    orOnes(factors.rowFactors, rows.count),
+    orOnes(factors.importance, rows.width),
+  ];
 }
 
 /** C reads `length` of them, whatever the array has. */

@@ -12,7 +12,7 @@ export const PIECE_ELEMENTS = 2 ** 19;
  * A row consists of blocks of `weights` in `bytes`, laid out as in a GGUF file. `code` is the type's
  * `Format` in native/tiles.h.
  */
-export const SOURCE_TYPES = {
+export const GGUF_TYPES = {
   F32: { code: 3, weights: 1, bytes: 4 },
   F16: { code: 4, weights: 1, bytes: 2 },
   BF16: { code: 5, weights: 1, bytes: 2 },
@@ -29,6 +29,14 @@ export const SOURCE_TYPES = {
   IQ4_NL: { code: 16, weights: 32, bytes: 18 },
   IQ4_XS: { code: 17, weights: 256, bytes: 136 },
   MXFP4: { code: 18, weights: 32, bytes: 17 },
+} as const;
+
+/** Those, and the blocks that native/quantize.c makes for int4. */
+export const SOURCE_TYPES = {
+  ...GGUF_TYPES,
+  INT4_128: { code: 19, weights: 128, bytes: 131 },
+  INT4_64: { code: 20, weights: 64, bytes: 67 },
+  INT6_64: { code: 21, weights: 64, bytes: 66 },
 } as const;
 export type SourceType = keyof typeof SOURCE_TYPES;
 

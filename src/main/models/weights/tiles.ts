@@ -1,5 +1,6 @@
-// How a matrix that keeps its source's values is stored: in tiles of 16 rows. native/tiles.h
+// How a matrix of a GGUF file or of int4 is stored: in tiles of 16 rows. native/tiles.h
 // describes those, and has the same table.
+import { sum } from '../../../shared/lists.ts';
 import { SOURCE_TYPES, type SourceType } from './source-tensor.ts';
 
 export type TiledType = Exclude<SourceType, 'F32'>;
@@ -16,6 +17,7 @@ export interface Layout {
   readonly groupSize: number;
   readonly factors?: Packing;
   readonly hasOffsets?: boolean;
+  readonly hasZeroPoints?: boolean;
   /** The level that each packed number stands for. */
   readonly table?: readonly number[];
 }
@@ -42,6 +44,9 @@ export const LAYOUTS: Readonly<Record<TiledType, Layout>> = {
   IQ4_NL: { ...OF_32, levels: [4, 0, 128], table: IQ4_TABLE },
   IQ4_XS: { ...OF_32, levels: [4, 0, 128], factors: [8, 0, 32], table: IQ4_TABLE },
   MXFP4: { ...OF_32, scale: 'exponent', levels: [4, 0, 12], table: FP4_TABLE },
+  INT4_128: { scale: 'float16', groupSize: 128, levels: [4, 0, 0], hasZeroPoints: true },
+  INT4_64: { scale: 'float16', groupSize: 64, levels: [4, 0, 0], hasZeroPoints: true },
+  INT6_64: { scale: 'float16', groupSize: 64, levels: [4, 2, 32] },
 };
 
 export const TILED_TYPES = Object.keys(LAYOUTS) as TiledType[];
@@ -54,14 +59,15 @@ export function tiledTypeOf(code: number): TiledType | undefined {
 /** The bytes that one row has in each part of a block, in the parts' order. */
 export function partsOf(
   type: TiledType,
-): Record<'scale' | 'offset' | 'factors' | 'levels', number> {
-  const { scale, levels, groupSize, factors, hasOffsets } = LAYOUTS[type];
+): Record<'scale' | 'offset' | 'zeroPoint' | 'factors' | 'levels', number> {
+  const { scale, levels, groupSize, factors, hasOffsets, hasZeroPoints } = LAYOUTS[type];
   const { weights } = SOURCE_TYPES[type];
   const bytesOf = (count: number, [low, high]: Packing = [0, 0, 0]): number =>
     (count * (low + high)) / 8;
   return {
     scale: scale === 'exponent' ? 1 : 2,
     offset: hasOffsets ? 2 : 0,
+    zeroPoint: hasZeroPoints ? 1 / 2 : 0,
     factors: bytesOf((weights / groupSize) * (hasOffsets ? 2 : 1), factors),
     levels: bytesOf(weights, levels),
   };
@@ -73,11 +79,10 @@ export function tiledShape(
   rows: number,
   columns: number,
 ): [tiles: number, blocks: number, bytes: number] {
-  const { scale, offset, factors, levels } = partsOf(type);
   return [
     Math.ceil(rows / TILE_ROWS),
     columns / SOURCE_TYPES[type].weights,
-    TILE_ROWS * (scale + offset + factors + levels),
+    TILE_ROWS * sum(Object.values(partsOf(type))),
   ];
 }
 
@@ -88,7 +93,7 @@ export function unpackedBits(type: TiledType): 4 | 8 {
 }
 
 /**
- * A matrix as the runtime's operators take it: its scales, its levels, and its offsets if it has any.
+ * A matrix as the runtime's operators take it: its scales, its levels, and any offsets or zero points.
  * Floats are only their scales. The rows that fill up the last tile are included.
  */
 export function unpackedPieces(
@@ -96,12 +101,13 @@ export function unpackedPieces(
   rows: number,
   columns: number,
 ): { dtype: 'float32' | 'uint8'; shape: number[] }[] {
-  const { levels, groupSize, hasOffsets } = LAYOUTS[type];
-  const shape = [Math.ceil(rows / TILE_ROWS) * TILE_ROWS, columns / groupSize];
-  const floats = { dtype: 'float32', shape } as const;
+  const { levels, groupSize, hasOffsets, hasZeroPoints } = LAYOUTS[type];
+  const [filled, groups] = [Math.ceil(rows / TILE_ROWS) * TILE_ROWS, columns / groupSize];
+  const floats = { dtype: 'float32' as const, shape: [filled, groups] };
+  const bytes = (...row: number[]) => ({ dtype: 'uint8' as const, shape: [filled, ...row] });
   if (!levels) return [floats];
-  const packed = [...shape, (groupSize * unpackedBits(type)) / 8];
-  return [floats, { dtype: 'uint8', shape: packed }, ...(hasOffsets ? [floats] : [])];
+  const others = hasOffsets ? [floats] : hasZeroPoints ? [bytes(Math.ceil(groups / 2))] : [];
+  return [floats, bytes(groups, (groupSize * unpackedBits(type)) / 8), ...others];
 }
 
 /**

@@ -9,7 +9,7 @@ import { architectureOf, type Architecture } from '../../families/architecture.t
 import { MAX_HEAD_SIZE } from '../../families/family.ts';
 import type { Settings, TensorRules } from '../../families/gguf.ts';
 import { tensorsRead } from '../../layers/decoder.ts';
-import { SOURCE_TYPES, type SourceType } from '../../weights/source-tensor.ts';
+import { GGUF_TYPES, type SourceType } from '../../weights/source-tensor.ts';
 import type { ModelFiles } from '../model-files.ts';
 import { configOfGguf, FACTORS, familyOfGguf, inTermsOf } from './config.ts';
 import { isReadable } from './ggml-types.ts';
@@ -137,7 +137,7 @@ function typeOf(file: string, { name, type }: GgufTensor): SourceType {
   if (isReadable(type)) return type;
   throw new UnsupportedType(
     'weight_format_unsupported',
-    `"${name}" in "${file}" is ${type}; Stagecoach reads ${Object.keys(SOURCE_TYPES).join(', ')}.`,
+    `"${name}" in "${file}" is ${type}; Stagecoach reads ${Object.keys(GGUF_TYPES).join(', ')}.`,
     'Add another variant of the model, such as Q4_K_M.',
   );
 }

@@ -1,0 +1,46 @@
+// Repacks rows of blocks into tiles, as a stream.
+import { StagecoachError } from '../../../shared/errors.ts';
+import { tileRows } from './native.ts';
+import { rowBytesOf, rowWidthOf, type SourceTensor } from './source-tensor.ts';
+import { TILE_ROWS, type TiledType } from './tiles.ts';
+
+/** Rows are repacked and written in batches of about this size, however small the source's pieces are. */
+const BATCH_BYTES = 2 ** 20;
+
+/** Each matrix of a tensor starts a new tile, so that an expert's bytes are a matrix of their own. */
+export async function* tilesOf(
+  run: readonly SourceTensor[],
+  type: TiledType,
+): AsyncGenerator<Uint8Array> {
+  for (const tensor of run) {
+    const width = rowWidthOf(tensor.shape);
+    const rowBytes = rowBytesOf(type, width);
+    const matrixBytes = (tensor.shape.at(-2) ?? 1) * rowBytes;
+    const tileBytes = TILE_ROWS * rowBytes;
+    const batch = new Uint8Array(Math.ceil(BATCH_BYTES / tileBytes) * tileBytes);
+    let [filled, left] = [0, matrixBytes];
+    let tiles: Uint8Array | undefined;
+    for await (const { bytes } of tensor.pieces()) {
+      for (let done = 0; done < bytes.length;) {
+        const taken = bytes.subarray(done, done + Math.min(batch.length - filled, left));
+        batch.set(taken, filled);
+        [done, filled, left] = [done + taken.length, filled + taken.length, left - taken.length];
+        if (filled < batch.length && left > 0) continue;
+        const rows = { type, count: filled / rowBytes, width, bytes: batch.subarray(0, filled) };
+        tiles = await tileRows(rows, tiles);
+        if (!tiles) throw damagedValues(tensor.name);
+        yield tiles;
+        [filled, left] = [0, left || matrixBytes];
+      }
+    }
+  }
+}
+
+/** For a tensor that its source has rounded already. */
+export function damagedValues(name: string): StagecoachError {
+  return new StagecoachError(
+    'file_damaged',
+    `The tensor "${name}" has weights or scales that are NaN or infinite.`,
+    'Download the file again, or use another variant of the model.',
+  );
+}
