@@ -74,7 +74,7 @@ static inline const uint8_t *plain_block(const Linear *linear, const Matrix *mat
 }
 
 static inline float plain_scale(Format format, const uint8_t *scales, size_t lane) {
-  if (LAYOUTS[format].has_exponents) return scales[lane] ? ldexpf(1, scales[lane] - 128) : 0;
+  if (LAYOUTS[format].has_exponents) return scales[lane] ? (float)ldexp(1, scales[lane] - 128) : 0;
   uint16_t bits = (uint16_t)(scales[2 * lane] | scales[2 * lane + 1] << 8);
   return format == BFLOAT_16 ? __builtin_bit_cast(float, (uint32_t)bits << 16)
                              : (float)__builtin_bit_cast(_Float16, bits);
