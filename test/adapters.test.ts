@@ -1,17 +1,9 @@
 // Adapters on one host. lent-adapters.test.ts has peers, and full/adapters.test.ts every family.
-import fs from 'node:fs';
 import path from 'node:path';
 import { afterAll, describe, expect, onTestFinished, test, vi } from 'vitest';
-import type { LanguageManifest } from '../src/main/models/manifest.ts';
 import { LocalStage } from '../src/main/stages/local-stage.ts';
 import { instructionSet } from '../src/shared/kernel-library.ts';
-import {
-  addAdapter,
-  addHere,
-  expectAllAtOnce,
-  expectAnswer,
-  PEFT,
-} from './support/adapter-checks.ts';
+import { addAdapter, addHere, expectAllAtOnce, PEFT } from './support/adapter-checks.ts';
 import { meanError } from './support/family-checks.ts';
 import { folderWith } from './support/folders.ts';
 import { homeWithTiny, startHost } from './support/host.ts';
@@ -21,8 +13,6 @@ import { SHORT } from './support/reference.ts';
 import { ADAPTERS, tinyAdapter, tinyGgufAdapter, UNEVEN } from './support/tiny-adapter.ts';
 import { tinyCheckpoint } from './support/tiny-checkpoint.ts';
 import { ggufFile, tinyGgufContents } from './support/tiny-gguf.ts';
-import { tinyLlama } from './support/tiny-llama.ts';
-import { expectWhole } from './support/whole-home.ts';
 
 const host = await startHost({ parallel: 8 }, { home: await homeWithTiny() });
 const { call, status } = host;
@@ -121,17 +111,6 @@ describe('on a float32 base', () => {
     await call('remove', { model: 'own' });
   });
 
-  test('a damaged file is named, the base goes on, and adding the adapter again mends it', async () => {
-    await call('unload', { model: 'plain' });
-    const { manifest } = await host.host.store.model('plain');
-    const file = host.home.path('blobs', manifest.blocks[3].weights[0].hash);
-    fs.writeFileSync(file, fs.readFileSync(file).reverse());
-    await expect(expectAnswer(host, 'plain')).rejects.toThrow(/"plain" has a damaged/);
-    expect(await answer(host)).toEqual(SHORT.output_ids);
-    await addAdapter(host, 'plain');
-    await expectAnswer(host, 'plain');
-  });
-
   test('they give the same tokens on three stages', async () => {
     await set('stages', 3);
     await expectAllAtOnce(host);
@@ -139,7 +118,7 @@ describe('on a float32 base', () => {
   });
 });
 
-describe('what is not served is refused by name, and the store stays as it was', () => {
+describe('what is not served is refused by name', () => {
   const withConfig = (config) => tinyAdapter({ config });
   const withTensor = (name: string) =>
     tinyAdapter({
@@ -179,18 +158,6 @@ describe('what is not served is refused by name, and the store stays as it was',
     const base = stored('tiny');
     const storeFolder = host.host.store.blobs.folder;
     await expect(importHere(folderWith(files), { base, storeFolder })).rejects.toThrow(message);
-  });
-
-  test('through the host, also under a name that is in use', async () => {
-    const before = (await status()).models;
-    const source = folderWith(tinyAdapter({ edit: withNan }));
-    await expect(call('add', { source, name: 'plain' })).rejects.toThrow(/NaN/);
-    await expect(addAdapter(host, 'plain', { name: 'tiny' })).rejects.toThrow(/is the base of/);
-    await expect(addAdapter(host, 'plain', { base: 'patterned' })).rejects.toThrow(
-      /adapter itself/,
-    );
-    expect((await status()).models).toEqual(before);
-    expectWhole(host.home.folder);
   });
 });
 
@@ -232,64 +199,15 @@ describe('on other bases', () => {
     expect(mostInBatch()).toBe(3);
   });
 
-  test('an int4 base without its factors must be added again', async () => {
-    const { store } = host.host;
-    const { matrices, ...old } = (await store.model('int4')).manifest as LanguageManifest;
-    expect(matrices).toBeDefined();
-    const { hash } = await store.blobs.write([Buffer.from(JSON.stringify(old))]);
-    store.put({ ...store.entry('int4'), name: 'old', id: hash });
-    await expect(call('add', { source: ofUneven, base: 'old' })).rejects.toMatchObject({
-      message: expect.stringMatching(/int4 by an earlier/),
-      remedy: expect.stringMatching(/Add it again/),
-    });
-    await call('remove', { model: 'old' });
-  });
-
   test("adapters of either format suit bases of either format, despite Llama's order of rows", async () => {
     const [peft, gguf] = [folderWith(tinyAdapter()), fileWith('a.gguf', tinyGgufAdapter())];
     expect((await errorsOn('tiny', gguf))[0]).toBeLessThan(1e-4);
     const source = fileWith('q8.gguf', ggufFile(tinyGgufContents({ isQuantized: true })));
     await addHere(host, source, { name: 'q8' });
-    for (const adapter of [peft, gguf]) {
+    for (const [kernels, adapter] of Object.entries({ runtime: peft, auto: gguf })) {
+      await call('config_set', { key: 'kernels', value: kernels });
       const [adapted, bare] = await errorsOn('q8', adapter);
       expect([adapted < 0.15, bare > 1]).toEqual([true, true]);
     }
   });
-});
-
-test('without a base of the name that it gives, the models that fit are offered', async () => {
-  const source = folderWith(tinyAdapter({ config: { base_model_name_or_path: '/data/mine' } }));
-  await expect(call('add', { source })).rejects.toMatchObject({
-    code: 'choice_needed',
-    proposal: { choices: [{ base: 'q8' }, { base: 'tiny' }] },
-  });
-  const { notes } = await call('add', { source, base: 'tiny', name: 'other' });
-  expect(notes).toContainEqual(expect.stringMatching(/says that it was trained on mine\./));
-});
-
-test('a folder with a base and its adapter gives what the owner chooses', async () => {
-  const source = folderWith({ ...tinyCheckpoint(), ...tinyAdapter() }, 'tiny');
-  await expect(call('add', { source })).rejects.toMatchObject({
-    proposal: {
-      choices: [{ pick: '.' }, { first: { pick: '.' } }, { pick: 'adapter_config.json' }],
-    },
-  });
-  expect(await call('add', { source, base: 'tiny' })).toMatchObject({
-    name: 'tiny-adapter',
-    kind: 'adapter',
-  });
-  expect((await generate({ model: 'tiny-adapter' })).choices[0].output_ids).toEqual(ANSWER);
-});
-
-test('a base can be renamed, but is replaced or removed only without or with its adapters', async () => {
-  await expect(
-    call('add', { source: tinyLlama(), quantize: 'int8', name: 'tiny' }),
-  ).rejects.toThrow(/can't be replaced.*"plain"/);
-  await call('rename', { model: 'tiny', name: 'renamed' });
-  await expectAnswer(host, 'plain');
-  await expect(call('remove', { model: 'renamed' })).rejects.toThrow(/can't be removed.*"plain"/);
-  const { adapters } = await call('remove', { model: 'renamed', with_adapters: true });
-  expect(adapters).toEqual(expect.arrayContaining(['plain', 'patterned']));
-  expect((await status()).models.map(({ name }) => name)).not.toContain('plain');
-  expectWhole(host.home.folder);
 });

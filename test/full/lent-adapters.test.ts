@@ -5,7 +5,7 @@ import type { AdapterManifest } from '../../src/main/models/manifest.ts';
 import { addAdapter, expectAnswer } from '../support/adapter-checks.ts';
 import { orSkip } from '../support/available.ts';
 import { folderWith, ROOT } from '../support/folders.ts';
-import { openHost, openLender, type TestHost } from '../support/host.ts';
+import { openLender, type TestHost } from '../support/host.ts';
 import { answer, eventually, meddle, requester } from '../support/network.ts';
 import { SHORT } from '../support/reference.ts';
 import { tinyAdapter } from '../support/tiny-adapter.ts';

@@ -39,7 +39,10 @@ export async function basesFor(
   signal: AbortSignal,
 ): Promise<Pick<ImportRequest, 'base' | 'models'>> {
   if (named === undefined) {
-    const isLanguage = ({ id }: Entry): boolean => store.knownManifest(id)?.kind === 'language';
+    const isLanguage = ({ id }: Entry): boolean => {
+      const manifest = store.knownManifest(id);
+      return manifest !== undefined && isDecoder(manifest);
+    };
     return { models: store.entries().filter(isLanguage).map(asStored) };
   }
   const model = await library.model(named, signal);

@@ -245,7 +245,9 @@ export class RemoteStage extends Stage {
   ): Promise<() => Promise<void>> {
     const { control } = this.link;
     const asked = { lease: this.lease, adapter: adapter.id, name: adapter.name };
-    const unload = async (): Promise<void> => void (await control.request(DROP_ADAPTER, asked));
+    const unload = async (): Promise<void> => {
+      await control.request(DROP_ADAPTER, asked);
+    };
     try {
       for (let last = { fetchedBytes: -1, atMs: 0 }; ;) {
         const reply = await unlessAborted(control.request(ADD_ADAPTER, asked), this.ended);
