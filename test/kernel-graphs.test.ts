@@ -253,6 +253,19 @@ describe('a decoder', () => {
     expect(own).toBeLessThan(0.002);
   });
 
+  test("a window goes on from its last prompt's end, after a long answer that is dropped", async () => {
+    const source = checkpoint(WINDOWED['a window in the upper layers, with heads of 8']);
+    const { name } = await decoderFrom(source, 'int4');
+    const text = Array.from({ length: 130 }, (_, at) => (at * at * 7 + 11) % 256);
+    const ask = (input_ids: number[], fields: object) =>
+      call('chat', { model: name, input_ids, temperature: 0, ignore_eos: true, ...fields });
+    await ask(text.slice(0, 100), { max_tokens: 330 });
+    const cached = await ask(text, { max_tokens: 12 });
+    const fresh = await ask(text, { max_tokens: 12, cache_prompt: false });
+    expect([cached.cached_tokens, cached.output_ids]).toEqual([100, fresh.output_ids]);
+    await call('unload', { model: name });
+  });
+
   describe.each([
     ['llama', VARIANTS.llama, 'int4'],
     ['qwen3', VARIANTS.qwen3, 'int8'],
@@ -361,6 +374,27 @@ describe('the paged cache', () => {
     }
     expect(pages()).toBeLessThanOrEqual(2 * mostPagesOf(100_000, window));
     expect(state.reach(0, 29_000)).toBe(0);
+  });
+
+  test("a window keeps its prompt's end, and yields those pages only if no claim needs them", () => {
+    const { state, run } = paged(1024);
+    const feed = (slot: number, from: number, to: number, length: number) => {
+      let pages: number[] = [];
+      for (let position = from; position < to; position += length) {
+        state.beginStep(slot, position, position + length === 2048 ? 'prompt' : undefined, length);
+        pages = run(slot, position, length);
+      }
+      return pages;
+    };
+    const ofPrompt = feed(0, 0, 2048, 256).slice(16);
+    feed(0, 2048, 5000, 8);
+    expect([1900, 2040, 2051, 3000].map((to) => state.reach(0, to))).toEqual([0, 2040, 2048, 2048]);
+
+    state.rewind(0, 2048);
+    feed(1, 0, 5120, 256);
+    expect(run(0, 2048, 1).slice(16, 32)).toEqual(ofPrompt);
+    feed(0, 2048, 5120, 256);
+    expect([state.reach(1, 2048), state.reach(1, 5120)]).toEqual([0, 5120]);
   });
 });
 

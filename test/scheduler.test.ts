@@ -156,4 +156,13 @@ describe('steps', () => {
       [38, 'prompt'],
     ]);
   });
+
+  test("without recurrent state, a prompt's last chunk is marked and none is cut", () => {
+    const { generate, schedule } = routed({ depth: 9 });
+    generate(prompt(300));
+    expect(schedule().map(([{ position, snapshot }]) => [position, snapshot])).toEqual([
+      [0, undefined],
+      [256, 'prompt'],
+    ]);
+  });
 });

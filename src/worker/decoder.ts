@@ -42,6 +42,7 @@ export class Decoder implements SequenceCalls {
       const sequence = this.slots.claim(name);
       // What follows is discarded now, or a row that pads a batch could move a window past the answer.
       sequence.length = this.reach(sequence, position);
+      for (const state of this.states) state.rewind?.(sequence.slot, sequence.length);
       resolve(sequence.length);
     });
   }
@@ -85,10 +86,10 @@ export class Decoder implements SequenceCalls {
   }
 
   /** A step that fails may overwrite what follows its position, but nothing before it. */
-  private begin({ step: { position, snapshot, adapter }, sequence }: SlotStep): void {
+  private begin({ step: { position, length, snapshot, adapter }, sequence }: SlotStep): void {
     sequence.length = position;
     sequence.adapter = adapter;
-    for (const state of this.states) state.beginStep?.(sequence.slot, position, snapshot);
+    for (const state of this.states) state.beginStep?.(sequence.slot, position, snapshot, length);
   }
 
   private sequenceFor(

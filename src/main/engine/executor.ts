@@ -273,7 +273,7 @@ function stepsFor(
   batch: readonly Passing[],
   inputs = layout.inputs,
 ): Step[] {
-  const takesSnapshots = layout.state.some(isRecurrent);
+  const takesSnapshots = layout.state.some((tensor) => isRecurrent(tensor) || tensor.window);
   return batch.map(({ history, position, length, known, ...asked }): Step => {
     const tensors = inputs.map((name) => findTensor(known, name));
     const snapshot = takesSnapshots ? asked.snapshot : undefined;

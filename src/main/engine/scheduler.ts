@@ -315,7 +315,9 @@ function stepOf(
     : [...run.tokens.slice(position, position + length), ...draft];
   sequence.position += length;
   sequence.inFlight += 1;
-  const snapshot = run.snapshots.get(position);
+  // A window needs no step to start there, so only recurrent state has chunks cut for it.
+  const endsPrompt = position <= run.from && run.from < position + length;
+  const snapshot = endsPrompt ? 'prompt' : run.snapshots.get(position);
   return {
     sequence,
     run,

@@ -84,7 +84,7 @@ const wireStepSchema = z.object({
   adapter: z.string().max(64).optional(),
   /** With LongRoPE: whether the text is a long one. That too can change only at position 0. */
   long: z.boolean().optional(),
-  /** For a stage with recurrent state: keep a snapshot from before this step. */
+  /** Recurrent state keeps a snapshot from before this step. A paged window keeps the end of a `prompt`. */
   snapshot: snapshotSchema.optional(),
   /** For the stage with the head: choose the token that follows. */
   sampling: samplingSchema.optional(),

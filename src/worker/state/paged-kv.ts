@@ -6,7 +6,7 @@ import {
   REWIND_TOKENS,
   type PagedCache,
 } from '../../shared/decoder/state.ts';
-import { invalidStep } from '../../shared/decoder/step.ts';
+import { invalidStep, type Snapshot } from '../../shared/decoder/step.ts';
 import { pageTableName } from '../../shared/kernels.ts';
 import { at, greatest } from '../../shared/lists.ts';
 import { bytesOf } from '../../shared/tensor.ts';
@@ -16,15 +16,30 @@ import type { Binding, Row, State } from './state.ts';
 
 /** In a slot's list, the place of a page that its window has left behind. */
 const DROPPED = -1;
+/** A template may end a prompt with a few tokens that the next prompt doesn't have. */
+const PROMPT_TAIL_TOKENS = 16;
+
+interface Slot {
+  /** One for every PAGE_TOKENS positions from 0 on. */
+  readonly pages: number[];
+  /** The pages before this one are behind the window, and are held only while no other text needs them. */
+  firstNeeded: number;
+  /** Where its latest prompt ends, or 0. */
+  promptEnd: number;
+}
 
 /**
  * Float16 keys and values for our own attention, of the layers that have one window, or none. Each layer
  * has a pool of pages. The pools grow only when no page is free, so they are as large as the texts that
  * they have held at one time.
+ *
+ * Templates drop an answer's thoughts from the next prompt, which so goes on from the end of the last one.
+ * A window therefore keeps its pages from there too, for as long as the pools have room.
  */
 export class PagedKv implements State {
   private readonly pools: Pools;
-  private readonly slots = new Map<number, number[]>();
+  private readonly mostPages: number;
+  private readonly slots = new Map<number, Slot>();
   private readonly free: number[] = [];
 
   constructor(
@@ -38,11 +53,27 @@ export class PagedKv implements State {
       dtype: 'float16' as const,
       entryBytes: pageBytesOf(cache),
     }));
-    this.pools = new Pools(runtime, pools, slots * mostPagesOf(context, window));
+    this.mostPages = slots * mostPagesOf(context, window);
+    this.pools = new Pools(runtime, pools, this.mostPages);
   }
 
   reach(slot: number, position: number): number {
-    return this.slots.get(slot)?.[this.firstPage(position)] === DROPPED ? 0 : position;
+    const { pages = [], promptEnd = 0 } = this.slots.get(slot) ?? {};
+    const isHeld = (start: number): boolean =>
+      !pages.slice(this.firstPage(start), Math.ceil(start / PAGE_TOKENS)).includes(DROPPED);
+    return [position, Math.min(position, promptEnd)].find(isHeld) ?? 0;
+  }
+
+  rewind(slot: number, position: number): void {
+    const held = this.slotOf(slot);
+    this.giveBack(held.pages.splice(Math.ceil(position / PAGE_TOKENS)));
+    held.firstNeeded = Math.min(held.firstNeeded, this.firstPage(position - REWIND_TOKENS));
+    if (position < held.promptEnd) held.promptEnd = 0;
+  }
+
+  beginStep(slot: number, position: number, snapshot: Snapshot | undefined, length: number): void {
+    this.rewind(slot, position);
+    if (snapshot === 'prompt') this.slotOf(slot).promptEnd = position + length;
   }
 
   bind(rows: readonly Row[]): Binding {
@@ -61,7 +92,7 @@ export class PagedKv implements State {
   }
 
   forget(slot: number): void {
-    this.giveBack(this.slots.get(slot) ?? []);
+    this.giveBack(this.slots.get(slot)?.pages ?? []);
     this.slots.delete(slot);
   }
 
@@ -77,15 +108,32 @@ export class PagedKv implements State {
   private pagesFor({ slot, position, length }: Row): number[] {
     if (this.window && length > PREFILL_CHUNK_TOKENS)
       throw invalidStep(`A windowed stage takes steps of up to ${PREFILL_CHUNK_TOKENS} tokens.`);
-    const pages = this.slots.get(slot) ?? [];
-    this.slots.set(slot, pages);
+    const held = this.slotOf(slot);
+    const { pages, promptEnd } = held;
     this.giveBack(pages.splice(Math.ceil(position / PAGE_TOKENS)));
-    const kept = this.firstPage(position - REWIND_TOKENS);
-    this.giveBack(pages.slice(0, kept));
-    pages.fill(DROPPED, 0, kept);
-    while (pages.length * PAGE_TOKENS < position + length)
-      pages.push(this.free.pop() ?? this.pools.grow());
+    held.firstNeeded = this.firstPage(position - REWIND_TOKENS);
+    this.drop(pages, 0, Math.min(this.firstPage(promptEnd - PROMPT_TAIL_TOKENS), held.firstNeeded));
+    this.drop(pages, Math.ceil(promptEnd / PAGE_TOKENS), held.firstNeeded);
+    while (pages.length * PAGE_TOKENS < position + length) pages.push(this.takePage());
     return pages;
+  }
+
+  private slotOf(slot: number): Slot {
+    const held = this.slots.get(slot) ?? { pages: [], firstNeeded: 0, promptEnd: 0 };
+    this.slots.set(slot, held);
+    return held;
+  }
+
+  private takePage(): number {
+    for (const { pages, firstNeeded } of this.slots.values())
+      if (this.free.length === 0 && this.pools.entries === this.mostPages)
+        this.drop(pages, 0, firstNeeded);
+    return this.free.pop() ?? this.pools.grow();
+  }
+
+  private drop(pages: number[], start: number, end: number): void {
+    this.giveBack(pages.slice(start, end));
+    pages.fill(DROPPED, start, end);
   }
 
   private giveBack(pages: readonly number[]): void {

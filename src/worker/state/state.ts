@@ -27,8 +27,10 @@ export interface Binding extends Partial<Bound> {
 export interface State {
   /** The latest position, at or before this one, from which a slot can go on. Without it, any will do. */
   reach?(slot: number, position: number): number;
+  /** A slot will go on from this position, which is within reach, and must stay so. */
+  rewind?(slot: number, position: number): void;
   /** A step starts at a position within reach. It may take several runs. */
-  beginStep?(slot: number, position: number, snapshot: Snapshot | undefined): void;
+  beginStep?(slot: number, position: number, snapshot: Snapshot | undefined, length: number): void;
   /** Where a stage has keys and values, the rows have adjacent slots in rising order. */
   bind(rows: readonly Row[]): Binding;
   /** The slot is free. */
