@@ -68,6 +68,39 @@ describe('a GGUF file', () => {
     expect((await add(Object.fromEntries(keys))).manifest).toMatchObject({ context_limit: 256 });
   });
 
+  test('of Qwen3-Coder may give its shared expert a size of 0, and no other', async () => {
+    const metadata = Object.fromEntries(
+      Object.entries(FLOATS.metadata).map(([key, value]) => [
+        key.replace(/^llama/, 'qwen3moe'),
+        value,
+      ]),
+    );
+    const ones = (...shape: number[]) =>
+      floatTensor(shape, new Float32Array(shape.reduce((a, b) => a * b)).fill(1));
+    const tensors = {
+      ...Object.fromEntries(
+        Object.entries(FLOATS.tensors).filter(([name]) => !/ffn_(gate|up|down)/.test(name)),
+      ),
+      'blk.0.attn_q_norm.weight': ones(16),
+      'blk.0.attn_k_norm.weight': ones(16),
+      'blk.0.ffn_gate_inp.weight': ones(2, 64),
+      'blk.0.ffn_gate_exps.weight': ones(2, 32, 64),
+      'blk.0.ffn_up_exps.weight': ones(2, 32, 64),
+      'blk.0.ffn_down_exps.weight': ones(2, 64, 32),
+    };
+    const withShared = (size: number) => {
+      const own = {
+        'general.architecture': 'qwen3moe',
+        'qwen3moe.expert_count': 2,
+        'qwen3moe.expert_used_count': 1,
+        'qwen3moe.expert_shared_feed_forward_length': size,
+      };
+      return importHere(saved(ggufFile({ metadata, tensors }, own)));
+    };
+    expect((await withShared(0)).manifest.blocks[1].experts).toMatchObject({ count: 2, chosen: 1 });
+    expect(await refusal(withShared(32))).toMatch(/expert_shared_feed_forward_length" to 32/);
+  });
+
   test('keeps its type, unless --quantize asks for another', async () => {
     expect(manifest.notes).toEqual(['Built from GGUF, whose weights keep their values (Q8_0).']);
     const layerBytes = async (file: Uint8Array, quantize?) => {

@@ -25,10 +25,12 @@ export const qwen3_moe = family({
   balanced: llama.balanced,
   gguf: {
     architectures: ['qwen3moe'],
-    // Only Ollama writes this. llama.cpp always normalises.
-    config: (metadata) => ({
-      norm_topk_prob: metadata.read('norm_top_k_prob', z.boolean()) ?? true,
-    }),
+    config(metadata) {
+      // Qwen3-Coder's files say that they have no shared expert.
+      metadata.allowOnly('expert_shared_feed_forward_length', 0);
+      // Only Ollama writes this. llama.cpp always normalises.
+      return { norm_topk_prob: metadata.read('norm_top_k_prob', z.boolean()) ?? true };
+    },
   },
   describe(graph, config) {
     const attention = attentionOf(graph, config);
