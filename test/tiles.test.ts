@@ -12,6 +12,7 @@ import { encodeModel } from '../src/main/models/serialization.ts';
 import { storeKept } from '../src/main/models/weights/kept.ts';
 import { convertRows, tileRows, webAssemblyCaller } from '../src/main/models/weights/native.ts';
 import { SOURCE_TYPES } from '../src/main/models/weights/source-tensor.ts';
+import { tilesOf } from '../src/main/models/weights/tiler.ts';
 import { TILED_TYPES } from '../src/main/models/weights/tiles.ts';
 import { instructionSet } from '../src/shared/kernel-library.ts';
 import { seededTensor } from '../src/shared/seeded.ts';
@@ -146,6 +147,20 @@ test("each of a tensor's matrices starts a tile of its own", async () => {
   const last = tensor.bytes.subarray((2 * tensor.bytes.length) / 3);
   const tiles = await tileRows({ type: 'Q5_K', count: 20, width: WIDTH, bytes: last });
   expect(sha256((await blobs.read(data.hash)).subarray((2 * data.bytes) / 3))).toBe(sha256(tiles!));
+});
+
+test('tensors are tiled in one buffer, and nothing of one gets into the next', async () => {
+  const buffers = new Set();
+  for (const type of TILED_TYPES) {
+    const tensor = sourceTensor(type, type, [37, WIDTH]);
+    const fresh = await tileRows({ type, count: 37, width: WIDTH, bytes: tensor.bytes });
+    for await (const tiles of tilesOf([tensor], type)) {
+      expect(sha256(tiles)).toBe(sha256(fresh!));
+      buffers.add(tiles.buffer);
+      tiles.fill(255);
+    }
+  }
+  expect(buffers.size).toBe(1);
 });
 
 describe('a graph that lies', () => {

@@ -121,14 +121,15 @@ export async function dequantize(rows: Rows, call: Caller = bestCaller()): Promi
   return { ...rows, type: 'F32', bytes: bytesOf(floats) };
 }
 
-/** Undefined if a weight is NaN or infinite. The tiles overwrite `spare` if that has their size. */
+/** Undefined if a weight is NaN or infinite. The tiles overwrite `spare` if that has room for them. */
 export async function tileRows(
   rows: Rows & { readonly type: TiledType },
   spare?: Uint8Array,
   call: Caller = bestCaller(),
 ): Promise<Uint8Array | undefined> {
   const length = elementCount(tiledShape(rows.type, rows.count, rows.width));
-  const tiles = spare?.length === length ? spare : new Uint8Array(length);
+  const tiles =
+    spare && spare.length >= length ? spare.subarray(0, length) : new Uint8Array(length);
   return (await call('stagecoach_tile', ...sourceOf(rows), tiles)) ? tiles : undefined;
 }
 

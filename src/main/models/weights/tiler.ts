@@ -1,13 +1,23 @@
 // Repacks rows of blocks into tiles, as a stream.
 import { StagecoachError } from '../../../shared/errors.ts';
+import { elementCount } from '../../../shared/tensor.ts';
 import { tileRows } from './native.ts';
 import { rowBytesOf, rowWidthOf, type SourceTensor } from './source-tensor.ts';
-import { TILE_ROWS, type TiledType } from './tiles.ts';
+import { TILE_ROWS, tiledShape, type TiledType } from './tiles.ts';
 
 /** Rows are repacked and written in batches of about this size, however small the source's pieces are. */
 const BATCH_BYTES = 2 ** 20;
 
-/** Each matrix of a tensor starts a new tile, so that an expert's bytes are a matrix of their own. */
+/**
+ * The buffers of tensors that are done. New ones would outlive V8's young generation, and so make it
+ * collect its whole heap every few tensors.
+ */
+const idleBuffers: Uint8Array[] = [];
+
+/**
+ * Each matrix of a tensor starts a new tile, so that an expert's bytes are a matrix of their own.
+ * A chunk is good until the next is asked for.
+ */
 export async function* tilesOf(
   run: readonly SourceTensor[],
   type: TiledType,
@@ -16,10 +26,13 @@ export async function* tilesOf(
     const width = rowWidthOf(tensor.shape);
     const rowBytes = rowBytesOf(type, width);
     const matrixBytes = (tensor.shape.at(-2) ?? 1) * rowBytes;
-    const tileBytes = TILE_ROWS * rowBytes;
-    const batch = new Uint8Array(Math.ceil(BATCH_BYTES / tileBytes) * tileBytes);
+    const batchRows = TILE_ROWS * Math.ceil(BATCH_BYTES / (TILE_ROWS * rowBytes));
+    const batchBytes = batchRows * rowBytes;
+    const neededBytes = batchBytes + elementCount(tiledShape(type, batchRows, width));
+    let buffer = idleBuffers.pop();
+    if (!buffer || buffer.length < neededBytes) buffer = new Uint8Array(neededBytes + BATCH_BYTES);
+    const [batch, spare] = [buffer.subarray(0, batchBytes), buffer.subarray(batchBytes)];
     let [filled, left] = [0, matrixBytes];
-    let tiles: Uint8Array | undefined;
     for await (const { bytes } of tensor.pieces()) {
       for (let done = 0; done < bytes.length;) {
         const taken = bytes.subarray(done, done + Math.min(batch.length - filled, left));
@@ -27,12 +40,13 @@ export async function* tilesOf(
         [done, filled, left] = [done + taken.length, filled + taken.length, left - taken.length];
         if (filled < batch.length && left > 0) continue;
         const rows = { type, count: filled / rowBytes, width, bytes: batch.subarray(0, filled) };
-        tiles = await tileRows(rows, tiles);
+        const tiles = await tileRows(rows, spare);
         if (!tiles) throw damagedValues(tensor.name);
         yield tiles;
         [filled, left] = [0, left || matrixBytes];
       }
     }
+    idleBuffers.push(buffer);
   }
 }
 

@@ -19,7 +19,7 @@ import {
 import type { GgufTensor } from './header.ts';
 import { OTHER_FILE } from './metadata.ts';
 
-const PIECE_BYTES = 2 ** 20;
+const PIECE_BYTES = 2 ** 18;
 const IN_LAYER = /^blk\.(\d+)\.(.+)$/;
 /** The converter can join these, with the rows of one after those of another. */
 const JOINED = new Map([
