@@ -192,6 +192,26 @@ describe('a lender', () => {
     expect(storedBytes(b)).toBe(0);
   });
 
+  test('counts unpacked copies against its disk limit', async () => {
+    const a = await openHost();
+    const b = await openLender(a, { kernels: 'runtime' });
+    await a.call('add', { source: tinyLlama(), quantize: 'int4', private: false });
+    const copies = () =>
+      fs.readdirSync(b.home.path('blobs')).filter((name) => name.endsWith('.unpacked'));
+    const first = await lease(a, 'tiny', [1, 3]);
+    await first.open();
+    expect(copies()).not.toEqual([]);
+    const bytes = storedBytes(b);
+    expect(b.host.lending.status().disk_bytes).toBe(bytes);
+    await first.close();
+
+    // The copies that no loan reads give way to a third layer, and there is no room for new ones.
+    await set(b, 'lend_disk', String(bytes));
+    const second = await lease(a, 'tiny', [1, 4]);
+    await expect(second.open()).rejects.toMatchObject(refused(/would store/));
+    expect(copies()).toEqual([]);
+  });
+
   test('polls nothing outside a network, and stays awake only by consent, on mains, while available', async () => {
     const b = await openHost({ keep_awake: true });
     await b.host.lending.enforce();

@@ -24,6 +24,8 @@ export interface Terms {
   readonly spareBytes: () => number;
   /** Whether `bytes` more may be stored for peers. */
   readonly mayStore: (bytes: number) => boolean;
+  /** Deletes other lent files until `bytes` more fit. Throws if that can't be enough. */
+  readonly makeRoom: (bytes: number) => Promise<void>;
   /** Called after a load that may have stored a compiled graph. */
   readonly onLoaded: () => Promise<void>;
 }

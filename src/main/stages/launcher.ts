@@ -12,6 +12,7 @@ import { ignore } from '../../shared/waiting.ts';
 import { isQuantized } from '../machine/quantized-blocks.ts';
 import { withCompileBytes } from '../machine/charge.ts';
 import { estimateBytes } from '../machine/estimate.ts';
+import { composeModel } from '../models/compose.ts';
 import { hasPrecompiledBlock } from '../models/inspect-block.ts';
 import {
   composeAsStored,
@@ -20,6 +21,7 @@ import {
   composeReference,
   type Composed,
 } from '../models/lower/for-device.ts';
+import { bytesForUnpacking } from '../models/lower/unpack-tiles.ts';
 import { isOutgrown, TooLong } from './confinement.ts';
 import { devicesOfType } from './device-preference.ts';
 import {
@@ -404,7 +406,10 @@ export class Launcher {
   }
 
   private async compose(device: DeviceInfo): Promise<Composed> {
-    const { host, model, part, settings } = this.spec;
+    const { host, model, part, settings, terms } = this.spec;
+    await terms?.makeRoom(
+      bytesForUnpacking(await composeModel(host.blobs, model.manifest, part), host.blobs),
+    );
     const staysAsStored =
       settings.worker !== null ||
       (device.ep !== 'cpu' && (await hasPrecompiledBlock(host.blobs, model.manifest, part)));

@@ -21,9 +21,20 @@ export interface Tiles {
   readonly columns: number;
 }
 
+const nameOf = ({ hash, type, columns }: Tiles): string =>
+  `${hash}.${type}.${columns}${UNPACKED_SUFFIX}`;
+
+const sizesOf = ({ type, rows, columns }: Tiles): number[] =>
+  unpackedPieces(type, rows, columns).map(({ dtype, shape }) => byteCount(dtype, shape));
+
+/** The disk that `unpackedFile` would take, which is none if the file is there. */
+export function bytesToUnpack(blobs: Blobs, tiles: Tiles): number {
+  return fs.existsSync(blobs.pathOf(nameOf(tiles))) ? 0 : sum(sizesOf(tiles));
+}
+
 /** Returns the name of a file that has the matrix's `unpackedPieces`, one after the other. */
 export async function unpackedFile(blobs: Blobs, tiles: Tiles): Promise<string> {
-  const name = `${tiles.hash}.${tiles.type}.${tiles.columns}${UNPACKED_SUFFIX}`;
+  const name = nameOf(tiles);
   const timeOf = (file: string): number =>
     fs.statSync(blobs.pathOf(file), { throwIfNoEntry: false })?.mtimeMs ?? -1;
   // Tiles that are newer have been mended since.
@@ -42,7 +53,7 @@ export async function unpackedFile(blobs: Blobs, tiles: Tiles): Promise<string> 
 
 async function unpack(blobs: Blobs, tiles: Tiles, file: string): Promise<void> {
   const { hash, type, rows, columns } = tiles;
-  const sizes = unpackedPieces(type, rows, columns).map((one) => byteCount(one.dtype, one.shape));
+  const sizes = sizesOf(tiles);
   checkFreeSpace(blobs.folder, sum(sizes));
   const places = sizes.map((_, index) => sum(sizes.slice(0, index)));
   const tileBytes = elementCount(tiledShape(type, TILE_ROWS, columns));

@@ -2,10 +2,11 @@ import fs from 'node:fs';
 import { messageOf } from '../../../shared/errors.ts';
 import { sum } from '../../../shared/lists.ts';
 import { parseSize } from '../../../shared/sizes.ts';
-import { SerialQueue } from '../../../shared/waiting.ts';
+import { ignore, SerialQueue } from '../../../shared/waiting.ts';
 import { diskBytes } from '../../models/blobs.ts';
 import type { BlobRef } from '../../models/manifest.ts';
 import type { Store } from '../../models/store.ts';
+import { UNPACKED_SUFFIX } from '../../models/weights/unpacked.ts';
 import type { LocalStages } from '../../stages/local-stages.ts';
 import { PeerError } from '../peer-errors.ts';
 
@@ -16,8 +17,8 @@ interface Hold {
 }
 
 /**
- * Keeps the files that are stored for peers, and the graphs compiled for them, within `lend_disk`.
- * A file that one of the owner's own models also has does not count.
+ * Keeps the files that are stored for peers, their unpacked copies and the graphs compiled for them
+ * within `lend_disk`. A file that one of the owner's own models also has does not count.
  */
 export class LentFiles {
   private readonly holds = new Set<Hold>();
@@ -53,8 +54,8 @@ export class LentFiles {
       await store.models();
       const hold = { model, files: [...store.filesOf(model).slice(0, 1), ...files] };
       const holds = [...this.holds, hold];
-      const [neededBytes, limitBytes] = [this.bytesWith([], holds), this.limitBytes()];
-      if (neededBytes > limitBytes) throw new PeerError('disk_limit', neededBytes, limitBytes);
+      if (this.bytesWith([], holds) > this.limitBytes()) await this.deleteIdleCopies();
+      this.checkRoom(holds);
       await this.evictFor(holds);
       // The owner's own model is not listed as lent, so that removing it really deletes its files.
       if (!store.sharedEntries().some(({ id }) => id === model)) await store.rememberLent(model);
@@ -65,6 +66,17 @@ export class LentFiles {
         this.holds.delete(hold);
         return this.trim();
       };
+    });
+  }
+
+  /** For the copies that a running loan is about to unpack. Throws if they can't fit. */
+  async makeRoom(bytes: number): Promise<void> {
+    if (bytes === 0) return;
+    await this.turns.run(async () => {
+      await this.store.models();
+      const holds = [...this.holds, { model: '', files: [{ hash: '', bytes }] }];
+      this.checkRoom(holds);
+      await this.evictFor(holds);
     });
   }
 
@@ -79,6 +91,24 @@ export class LentFiles {
       .catch((error: unknown) =>
         this.log(`Peers' files could not be deleted: ${messageOf(error)}.`),
       );
+  }
+
+  private checkRoom(holds: readonly Hold[]): void {
+    const [neededBytes, limitBytes] = [this.bytesWith([], holds), this.limitBytes()];
+    if (neededBytes > limitBytes) throw new PeerError('disk_limit', neededBytes, limitBytes);
+  }
+
+  /** Copies that no running loan reads are quickly made again, so they keep no loan out. */
+  private async deleteIdleCopies(): Promise<void> {
+    const { store } = this;
+    const idle = new Set(
+      store.lentIds().flatMap((id) => store.filesOf(id).map(({ hash }) => hash)),
+    );
+    const used = [...[...this.holds].flatMap(({ files }) => files), ...this.ownFiles()];
+    for (const { hash } of used) idle.delete(hash);
+    // Windows refuses while a worker has the file mapped.
+    for (const name of copiesAmong(fs.readdirSync(store.blobs.folder), idle))
+      await store.blobs.delete(name).catch(ignore);
   }
 
   /** Deletes lent models first and, if that is not enough, the oldest compiled graphs. */
@@ -119,11 +149,11 @@ export class LentFiles {
     }
   }
 
-  /** The bytes that are stored of these models, together with those of all files in `holds`. */
+  /** The bytes that are stored of these models, and of all files in `holds`, with their unpacked copies. */
   private bytesWith(ids: readonly string[], holds: readonly Hold[]): number {
     const { store } = this;
     // A file that has partly arrived counts in full.
-    const names = ids.length > 0 ? fs.readdirSync(store.blobs.folder) : [];
+    const names = ids.length + holds.length > 0 ? fs.readdirSync(store.blobs.folder) : [];
     const stored = new Set(names.map((name) => name.slice(0, 64)));
     const files = [
       ...ids.flatMap((id) => store.filesOf(id)).filter(({ hash }) => stored.has(hash)),
@@ -132,12 +162,23 @@ export class LentFiles {
     if (files.length === 0) return 0;
     const sizes = new Map<string, number>();
     for (const { hash, bytes } of files) sizes.set(hash, Math.max(sizes.get(hash) ?? 0, bytes));
-    const added = store.entries().filter(({ borrowed }) => !borrowed);
-    for (const { hash } of added.flatMap(({ id }) => store.filesOf(id))) sizes.delete(hash);
-    return sum(sizes.values());
+    for (const { hash } of this.ownFiles()) sizes.delete(hash);
+    const copies = copiesAmong(names, sizes).map(
+      (name) => fs.statSync(store.blobs.pathOf(name), { throwIfNoEntry: false })?.size ?? 0,
+    );
+    return sum(sizes.values()) + sum(copies);
+  }
+
+  private ownFiles(): BlobRef[] {
+    const { store } = this;
+    return store.entries().flatMap(({ id, borrowed }) => (borrowed ? [] : store.filesOf(id)));
   }
 
   private limitBytes(): number {
     return parseSize(this.limit(), diskBytes(this.store.blobs.folder)) ?? 0;
   }
+}
+
+function copiesAmong(names: readonly string[], hashes: Pick<Set<string>, 'has'>): string[] {
+  return names.filter((name) => name.endsWith(UNPACKED_SUFFIX) && hashes.has(name.slice(0, 64)));
 }

@@ -301,6 +301,7 @@ export class Lender {
       runSeconds: () => this.parts.settings().lend_run_seconds,
       spareBytes: this.parts.spareBytes,
       mayStore: (bytes) => this.files.hasRoomFor(bytes),
+      makeRoom: (bytes) => this.files.makeRoom(bytes),
       onLoaded: () => this.files.trim(),
     } satisfies Terms;
     const stage = at(stages.reserve(model, [part], { name: peerName, terms }), 0);
