@@ -156,3 +156,17 @@ test.each([
       expect(isQuantized(manifest, { start, end: start + 1 })).toBe(expected);
   },
 );
+
+test('on the CPU, rotary tables count only as far as the context', () => {
+  const { config } = listings.find(({ title }) => title === 'SmolLM2 360M')!;
+  const long = outlineOf({ ...config, max_position_embeddings: 2 ** 20 }).manifest;
+  // Two tables, with 32 floats for each position.
+  const moreMib = (worker, context = 8192) => {
+    const [bytes, usual] = [long, outline].map(
+      (manifest) => estimateCharge(manifest, { ...LAYER, context }, worker).items.weights_bytes,
+    );
+    return (bytes - usual) / MIB;
+  };
+  expect([moreMib(CPU_WORKER), moreMib(WITH_KERNELS)]).toEqual([4, 4]);
+  expect([moreMib(GPU), moreMib(CPU_WORKER, 2 ** 20)]).toEqual([254, 254]);
+});

@@ -33,6 +33,8 @@ export class Totals {
   /** The blocks' files, each counted once; and those of them that the runtime reads in place. */
   storedBytes = 0;
   mappedBytes = 0;
+  /** Of the mapped files, the rotary tables. */
+  rotaryBytes = 0;
   /** What the runtime keeps of graphs and weights in memory of its own. */
   copiedBytes = 0;
   /** Each of these three is the largest that any block's footprint gives. */
@@ -54,7 +56,7 @@ export class Totals {
 }
 
 /** One block's totals, without what depends on the number of slots or on the other blocks. */
-interface BlockFigures extends Readonly<Omit<Totals, 'recurrentBytes'>> {
+interface BlockFigures extends Readonly<Omit<Totals, 'recurrentBytes' | 'rotaryBytes'>> {
   readonly recurrent: readonly RecurrentTensor[];
   /** Files that other blocks have too, such as rotary tables. A stage holds each only once. */
   readonly sharedFiles: readonly (BlobRef & { isMapped: boolean })[];
@@ -74,6 +76,7 @@ export function totalsOf(manifest: Manifest, part: Part, hasKernels: boolean): T
   remembered.set(manifest, figures);
   const totals = new Totals();
   const [stored, mapped] = [new Map<string, number>(), new Map<string, number>()];
+  const rotary = new Map<string, number>();
   const sharedPages: KvTensor[] = [];
   for (const block of blocksOf(manifest, part)) {
     // The uncut copy of a graph is not among the manifest's blocks, and shares nothing.
@@ -98,13 +101,28 @@ export function totalsOf(manifest: Manifest, part: Part, hasKernels: boolean): T
     for (const { hash, bytes, isMapped } of own.sharedFiles) {
       stored.set(hash, bytes);
       if (isMapped) mapped.set(hash, bytes);
+      if (isMapped && isRotaryTable(manifest, block, bytes)) rotary.set(hash, bytes);
     }
   }
   for (const tensor of uniqueBy(sharedPages, contentsKeyOf))
     totals[tensor.window ? 'windowedTokenBytes' : 'wholeTokenBytes'] += pagedTokenBytes(tensor);
   totals.storedBytes += sum(stored.values());
   totals.mappedBytes += sum(mapped.values());
+  totals.rotaryBytes = sum(rotary.values());
   return totals;
+}
+
+/**
+ * Of the files that layers share, only such a table has a float for each position and pair of a head.
+ * One of float16 doesn't count, since it is widened as a whole.
+ */
+function isRotaryTable(manifest: Manifest, { state }: Block, bytes: number): boolean {
+  if (!isDecoder(manifest)) return false;
+  const pairs = bytes / (4 * manifest.context_limit);
+  return (
+    Number.isInteger(pairs) &&
+    state.some((one) => isKv(one) && one.dtype === 'float32' && 2 * pairs <= one.size)
+  );
 }
 
 /** For each file of a model's blocks, how many of the blocks have it. */

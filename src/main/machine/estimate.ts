@@ -24,6 +24,11 @@ const NODE_BYTES = 2.5 * KIB;
 /** V8 lets this many bytes of dead frames and logits pile up before it collects them. */
 const GARBAGE_BYTES = 64 * MIB;
 
+/** The system maps some pages beyond those that are read. */
+const READ_AHEAD_BYTES = 4 * MIB;
+/** Gemma 4 has the largest rotary tables, with 384 MiB. A peer could make any weights look like them. */
+const MOST_UNREAD_BYTES = 512 * MIB;
+
 /** A running layer holds activations of this many times the hidden size, its wider MLP included. */
 const LIVE_HIDDEN_STATES = 28;
 /** Plain attention's scores grow with each chunk, and the runtime's arena keeps the outgrown buffers. */
@@ -69,13 +74,18 @@ export function estimateCharge(manifest: Manifest, part: Part, worker = CPU_WORK
     ? decoderRun(manifest, part, totals, isCpu && !worker.isOutside)
     : graphRun(manifest, totals.tensorBytes);
   const runBytes = workingBytes + totals.unpackingBytes;
+  const unreadBytes = isCpu ? unreadBytesOf(manifest, part, totals) : 0;
   // A peer wrote the footprints of a lent model, and could claim that it needs nothing.
-  const weightBytes = Math.ceil(
-    Math.max(totals.copiedBytes + totals.mappedBytes, totals.storedBytes),
-  );
+  const weightBytes =
+    Math.ceil(Math.max(totals.copiedBytes + totals.mappedBytes, totals.storedBytes)) - unreadBytes;
   // Loading ends before a run touches any of these, so only what it needs beyond them counts.
   const untouchedBytes =
-    totals.mappedBytes + cacheBytes + totals.recurrentBytes + runBytes + transportBytes;
+    totals.mappedBytes -
+    unreadBytes +
+    cacheBytes +
+    totals.recurrentBytes +
+    runBytes +
+    transportBytes;
   const loadingBytes = Math.ceil(Math.max(totals.loadingBytes - untouchedBytes, 0));
   // A decoder of fixed shapes has a graph for prompts and one for single tokens. Each holds the
   // weights, and they write the new keys and values beside the old.
@@ -92,6 +102,17 @@ export function estimateCharge(manifest: Manifest, part: Part, worker = CPU_WORK
     transport_bytes: Math.ceil(transportBytes),
   };
   return { device: worker.type, pool: worker.pool, items };
+}
+
+/** The rows of rotary tables past the context. A worker on the CPU maps them, and never reads them. */
+export function unreadBytesOf(
+  manifest: Manifest,
+  part: Part,
+  { rotaryBytes } = totalsOf(manifest, part, false),
+): number {
+  if (!isDecoder(manifest)) return 0;
+  const bytes = Math.floor(rotaryBytes * (1 - part.context / manifest.context_limit));
+  return Math.min(Math.max(bytes - READ_AHEAD_BYTES, 0), MOST_UNREAD_BYTES);
 }
 
 /** How many copies of the weights a device's compiler holds. AMD's took 3.5 GiB for 268 MB. */

@@ -60,6 +60,8 @@ export interface Allowance {
   /** Does some work with all the memory that can be had, and then gives back what it did not need. */
   readonly widened: <Result>(work: () => Promise<Result>) => Promise<Result>;
   readonly weightBytes: number;
+  /** Of those, what is mapped and never read, and so isn't reserved. */
+  readonly unreadBytes: number;
   readonly threads: number | null;
 }
 
@@ -156,7 +158,7 @@ export class Confinement implements Warden {
     const { cap, allowance } = this;
     const stackBytes = (allowance.threads ?? os.availableParallelism()) * cap.stackBytes;
     // A load maps the weights' files beside the copies that it packs.
-    const mappedBytes = this.isLoaded ? 0 : allowance.weightBytes;
+    const mappedBytes = allowance.unreadBytes + (this.isLoaded ? 0 : allowance.weightBytes);
     const cardBytes = cap.countsCardMemory ? poolBytesOf(charge) : 0;
     return this.untouchedBytes + stackBytes + mappedBytes + cardBytes + this.driverBytes;
   }

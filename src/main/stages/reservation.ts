@@ -11,6 +11,7 @@ import {
   type Charge,
   type Shortfall,
 } from '../machine/charge.ts';
+import { unreadBytesOf } from '../machine/estimate.ts';
 import type { Reservation } from '../machine/ledger.ts';
 import { Confinement, limitTime, unconfined, type Terms } from './confinement.ts';
 import type { StageSpec } from './spec.ts';
@@ -145,7 +146,7 @@ export class WorkerReservation {
   }
 
   private async confine(worker: Worker, terms: Terms): Promise<Worker> {
-    const { weightBytes, settings } = this.spec;
+    const { weightBytes, settings, model, part } = this.spec;
     limitTime(worker, terms, weightBytes);
     // We don't know how much an outside worker commits, or in which of its processes.
     if (!worker.isOurs) return worker;
@@ -155,6 +156,7 @@ export class WorkerReservation {
       if (!cap) return worker;
       const confinement = new Confinement(worker, cap, {
         ...{ weightBytes, threads: settings.threads },
+        unreadBytes: unreadBytesOf(model.manifest, part),
         charge: () => this.granted.charge,
         widened: (work) => this.widened(work, true),
       });
