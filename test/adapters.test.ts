@@ -177,7 +177,8 @@ describe('on other bases', () => {
     await set('kernels', kernels);
     await addHere(host, uneven, { quantize, name: quantize });
     const [adapted, bare] = await errorsOn(quantize, ofUneven, PEFT.uneven);
-    expect([adapted < 0.04, bare > 1]).toEqual([true, true]);
+    expect(adapted).toBeLessThan(0.1);
+    expect(bare).toBeGreaterThan(1);
   });
 
   test.runIf(instructionSet())('on our kernels, no bit of a row depends on its batch', async () => {

@@ -186,15 +186,21 @@ describe('a decoder', () => {
     folderWith(tinyCheckpoint({ ...variant, config: { ...variant.config, ...changes } }));
   const TWO_LAYERS = { num_hidden_layers: 2, max_window_layers: 1 };
 
-  test('maps the table of a tied head and embedding once', async () => {
-    const source = checkpoint({}, { ...TWO_LAYERS, tie_word_embeddings: true });
-    const { node } = graphOf(
-      decode((await (await decoderFrom(source, 'int4')).lower())!.graphs[0]),
-    );
-    const [levels, , scales] = node.find(({ opType }) => opType === 'GatherBlockQuantized')!.input;
-    const head = node.findLast(({ opType }) => opType === 'Linear')!;
-    expect(head.input).toEqual(expect.arrayContaining([levels, scales]));
-  });
+  test.each([
+    ['int8', 'GatherBlockQuantized', [0, 2]],
+    ['int4', 'Lookup', [1]],
+  ] as const)(
+    'maps the %s table of a tied head and embedding once',
+    async (bits, lookup, places) => {
+      const source = checkpoint({}, { ...TWO_LAYERS, tie_word_embeddings: true });
+      const { node } = graphOf(
+        decode((await (await decoderFrom(source, bits)).lower())!.graphs[0]),
+      );
+      const { input } = node.find(({ opType }) => opType === lookup)!;
+      const head = node.findLast(({ opType }) => opType === 'Linear')!;
+      expect(head.input).toEqual(expect.arrayContaining(places.map((place) => input[place])));
+    },
+  );
 
   /** Chunks over several pages, single tokens, rewinds, and the last position. */
   const SCRIPT: Script = [
