@@ -257,6 +257,20 @@ test('a GGUF file is judged by its header, from which its download then resumes'
   expect(hub.downloads).toEqual(['Net-Q4_K_M.gguf', `Net-Q4_K_M.gguf bytes=${2 ** 18}-`]);
 });
 
+test('naming a variant that works keeps what was downloaded of it', async () => {
+  const two = Object.entries(GGUFS).filter(([name]) => name.startsWith('Net-'));
+  const hub = await startHub(Object.fromEntries(two), { 'Net-Q4_K_M.gguf': 2 ** 50 });
+  const { call, home } = await openHostFor(hub);
+  const add = (variant: string) => call('add', { source: `owner/net/Net-${variant}.gguf` });
+  await expect(add('Q4_K_M')).rejects.toMatchObject({ code: 'disk_full' });
+  const begun = fs.readdirSync(home.path('downloads'));
+  expect(begun).toHaveLength(1);
+  await expect(add('IQ2_M')).rejects.toMatchObject({
+    remedy: expect.stringMatching('Q4_K_M works'),
+  });
+  expect(fs.readdirSync(home.path('downloads'))).toEqual(begun);
+});
+
 test('free disk is checked before the weights of a GGUF file are fetched', async () => {
   const hub = await startHub(GGUFS, { 'Net-Q4_K_M.gguf': 2 ** 50 });
   expect((await hub.add()).error.code).toBe('disk_full');

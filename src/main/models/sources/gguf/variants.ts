@@ -111,9 +111,14 @@ export async function openNamed(
     return await openGguf(files, file);
   } catch (error) {
     if (!(error instanceof UnsupportedType)) throw error;
-    const working = (await firstThatWorks(files, nearestTo(files, variantOf(file))))?.variant;
+    const others = nearestTo(files, variantOf(file));
+    // A download that the owner began earlier stays, so that it can be resumed.
+    const unbegun = others
+      .flatMap((other) => partsOf(other.file))
+      .filter((part) => files.bytesToFetch(part) === files.sizeOf(part));
+    const working = (await firstThatWorks(files, others))?.variant;
     if (!working) throw error;
-    for (const part of partsOf(working.file)) files.discard(part);
+    for (const part of unbegun) files.discard(part);
     const address = repository === undefined ? working.file : `${repository}/${working.file}`;
     const remedy = `The variant ${working.name || stemOf(working.file)} works: add ${address}.`;
     throw new StagecoachError(error.code, error.message, remedy);
