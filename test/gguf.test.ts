@@ -382,6 +382,15 @@ describe("a GGUF file's tokenizer", () => {
     expect(made['generation_config.json']).toMatchObject({ eos_token_id: ends });
   });
 
+  test.each([
+    ['{{ "<think></think>" }}', {}, { temperature: 0.8, top_k: 40, top_p: 0.95, min_p: 0.05 }],
+    ['{{ "<|channel|>" }}', {}, { temperature: 0.8, top_k: 40, top_p: 0.95, min_p: 0.05 }],
+    ['{{ "</think>" }}', { 'general.sampling.temp': 0.6 }, { temperature: 0.6, top_k: 50 }],
+  ])('is not greedy if its template has thoughts: %s', async (template, said, sampling) => {
+    const added = await add({ 'tokenizer.chat_template': template, ...said });
+    expect(added.manifest.sampling).toEqual(sampling);
+  });
+
   test('comes with its named templates and its sampling', async () => {
     const metadata = {
       'tokenizer.chat_template.tool_use': 'tools',

@@ -72,6 +72,7 @@ export function tokenizerOfGguf(
       after: flagOf(header, 'add_eos_token') ? named.eos : undefined,
     };
     const vocab = Object.fromEntries(ids);
+    const template = templatesOf(header) ?? hints.chatTemplate;
     return {
       'tokenizer.json': {
         version: '1.0',
@@ -85,9 +86,9 @@ export function tokenizerOfGguf(
         ...Object.fromEntries(
           Object.entries(named).map(([name, token]) => [`${name}_token`, token?.content]),
         ),
-        chat_template: templatesOf(header) ?? hints.chatTemplate,
+        chat_template: template,
       },
-      'generation_config.json': { eos_token_id: ends, ...samplingOf(header) },
+      'generation_config.json': { eos_token_id: ends, ...samplingOf(header, template) },
     };
   };
 }
@@ -280,8 +281,15 @@ function templatesOf(header: GgufHeader): unknown {
   return named.every(({ name }) => name === 'default') ? at(named, 0).template : named;
 }
 
-/** The converter copies these from generation_config.json. Without them, the model is greedy. */
-function samplingOf(header: GgufHeader): object {
+const THOUGHT_MARKERS = /<\/think>|\[\/THINK\]|<\|channel/;
+/** What llama.cpp samples with where a file doesn't say. */
+const USUAL_SAMPLING = { temperature: 0.8, top_k: 40, top_p: 0.95, min_p: 0.05 };
+
+/**
+ * The converter copies these from generation_config.json, but older ones didn't. Without them the model
+ * is greedy, unless it thinks: greedy thoughts tend to go round in circles until the context is full.
+ */
+function samplingOf(header: GgufHeader, template: unknown): object {
   const read = (name: string): number | undefined => {
     const value = valueOf(header, `general.sampling.${name}`, z.number());
     // As float32, 0.6 has become 0.6000000238.
@@ -293,11 +301,12 @@ function samplingOf(header: GgufHeader): object {
     top_p: read('top_p'),
     min_p: read('min_p'),
   };
-  const samples = Object.values(drawn).some((value) => value !== undefined);
+  const isSaid = Object.values(drawn).some((value) => value !== undefined);
+  const thinks = THOUGHT_MARKERS.test(JSON.stringify(template ?? ''));
   const suppressed = valueOf(header, key('suppress_tokens'), z.array(z.int()));
   return {
-    do_sample: samples,
-    ...drawn,
+    do_sample: isSaid || thinks,
+    ...(thinks && !isSaid ? USUAL_SAMPLING : drawn),
     suppress_tokens: suppressed,
     repetition_penalty: read('penalty_repeat'),
   };
