@@ -81,7 +81,7 @@ test("a large stack's scales wait on the disk, come back in order, and leave not
 
 describe.runIf(instructionSet())('a lying call', async () => {
   const form = { ...FORMS['biased and clamped'], scales: 'scales' };
-  const { model, width } = await expertLayer(blobs, form, 'int4');
+  const { model, width } = await expertLayer(blobs, form, 'int8');
   const lie = seededTensor('lie', 'float32', [2, 10, 5], 0, 1);
   /** The last node gets other attributes, or a small tensor as one of its inputs. */
   function lying(honest, change: number | object) {
@@ -99,11 +99,11 @@ describe.runIf(instructionSet())('a lying call', async () => {
   const ATTRIBUTES = [
     ...[{ count: 7n }, { count: 3n }, { count: 0n }, { chosen: 7n }, { chosen: -1n }],
     ...[{ gate_K: 4096n }, { up_N: 1n << 20n }, { down_N: (1n << 32n) + 64n }, { down_K: 32n }],
-    ...[{ up_bits: 8n }, { gate_block_size: 0n }, { down_format: 13n }, { activation: 9n }],
+    ...[{ up_bits: 4n }, { gate_block_size: 0n }, { down_format: 13n }, { activation: 9n }],
   ];
 
   test('is left to the runtime', () => {
-    const calls = [{ gate_pieces: 2n }, { has_bias: 0n }, { up_operator: 'Gemm' }];
+    const calls = [{ gate_pieces: 3n }, { has_bias: 0n }, { up_operator: 'Gemm' }];
     // The pieces, the biases and the scales.
     for (const change of [...ATTRIBUTES, ...calls, 2, 3, 4, 10, -2, -1])
       expect(

@@ -56,7 +56,7 @@ const LIES: Record<string, Lie> = {
   'more rows than its weights': attributes(PRODUCT, { N: 1n << 20n }),
   'more columns than its input': attributes(PRODUCT, { K: 4096n }),
   'rows that overflow': attributes(PRODUCT, { N: (1n << 32n) + 128n }),
-  'more bits than its weights': attributes(PRODUCT, { bits: 8n }),
+  'other bits than its weights': attributes(PRODUCT, { bits: 4n }),
   'groups of nothing': attributes(PRODUCT, { block_size: 0n }),
   'weights that are larger than their file'(graph, block) {
     const scales = graph.initializer.filter(({ name }) =>
@@ -188,7 +188,7 @@ async function outcomeOn(requester: TestHost, lenderName: string, name: string) 
 }
 
 test.each([
-  ['attention', () => homeWithTiny('int4'), LIES],
+  ['attention', () => homeWithTiny('int8'), LIES],
   ['recurrent', homeWithHybrid, RECURRENT_LIES],
   ['tiled', homeWithTiles, TILED_LIES],
 ])(
