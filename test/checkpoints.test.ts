@@ -1,4 +1,5 @@
 import { afterAll, expect, test } from 'vitest';
+import { totalBytes } from '../src/main/models/manifest.ts';
 import { architectureOf } from '../src/main/models/families/architecture.ts';
 import { SMALL_DECODER, writeRandomCheckpoint } from '../src/main/models/families/random.ts';
 import { folderWith, newFolder } from './support/folders.ts';
@@ -8,7 +9,7 @@ import { LONG, REFERENCE } from './support/reference.ts';
 import { HYBRIDS, tinyCheckpoint, VARIANTS, WINDOWED } from './support/tiny-checkpoint.ts';
 import { tinyLlama } from './support/tiny-llama.ts';
 
-const { call, greedy, close } = await startHost();
+const { host, call, greedy, close } = await startHost();
 afterAll(close);
 
 const answers = { ...REFERENCE.tiny, ...REFERENCE.hybrids, ...REFERENCE.windowed };
@@ -51,7 +52,10 @@ test('quantised models are smaller, and mostly agree with float32', async () => 
   const sizes = [];
   const firstTokens = [];
   for (const quantization of ['none', 'int8', 'int4'] as const) {
-    sizes.push((await call('add', { source: tinyLlama(), quantize: quantization })).bytes);
+    await call('add', { source: tinyLlama(), quantize: quantization });
+    // In a model this small, the graphs would outweigh the matrices.
+    const { blocks } = (await host.store.model('tiny')).manifest;
+    sizes.push(totalBytes(blocks.flatMap(({ weights }) => weights)));
     const tokens = [];
     for (let length = 1; length <= 60; length++)
       tokens.push(...(await greedy('tiny', LONG.prompt_ids.slice(0, length), 1)));

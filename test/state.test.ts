@@ -86,7 +86,7 @@ describe.each(['qwen3_5', 'lfm2'] as const)('%s', (family) => {
       // A template may write the last turn otherwise than it was generated, as with thoughts.
       const second = [
         ...first,
-        { role: 'tool', content: 'North.' },
+        { role: 'system', content: 'North.' },
         { role: 'user', content: 'When?' },
       ];
       const edited = second.with(3, { role: 'user', content: 'Why?' });

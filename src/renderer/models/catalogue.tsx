@@ -172,7 +172,7 @@ export function Starter({ status }: { status: Status }): ReactNode {
   );
   const text = !starter
     ? (error?.message ?? 'Working out which chat model suits this PC…')
-    : `${starter.title} ${starter.fits === 'this_pc' ? 'is the best chat model that suits this PC' : 'is the smallest chat model, and even that needs a higher memory limit'}: ` +
+    : `${starter.title} ${verdictOn(starter)}: ` +
       `${formatSize(starter.download_bytes)} from Hugging Face.` +
       (starter.has_been_run ? '' : ' Stagecoach has not been tested with its real weights.');
   return (
@@ -187,4 +187,11 @@ export function Starter({ status }: { status: Status }): ReactNode {
       </button>
     </>
   );
+}
+
+/** Where no model suits the PC, the starter is the smallest. */
+function verdictOn({ fits, fits_disk: fitsDisk }: CatalogueEntry): string {
+  if (fits === 'this_pc' && fitsDisk) return 'is the best chat model that suits this PC';
+  const need = fitsDisk ? 'a higher memory limit' : 'more free disk';
+  return `is the smallest chat model, and even that needs ${need}`;
 }

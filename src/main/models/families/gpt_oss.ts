@@ -19,7 +19,10 @@ import { ropeSchema } from './rope.ts';
 
 const YARN = { rope_type: 'yarn', factor: 32, original_max_position_embeddings: 4096 };
 
-/** Harmony, for Ollama's files, which have no chat template. */
+/**
+ * Harmony, for Ollama's files, which have no chat template. The fixed lines of its system message are
+ * part of OpenAI's format, and the model was trained on them.
+ */
 const TEMPLATE = String.raw`
 {%- macro fields(schema) %}
   {%- for name, field in schema.properties | items %}
