@@ -2,17 +2,17 @@ import fs from 'node:fs';
 import path from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { expect, test, vi } from 'vitest';
-import { Home } from '../src/main/home/home.ts';
-import { sha256 } from '../src/main/models/blobs.ts';
-import { CheckedBlobs } from '../src/main/models/checked-blobs.ts';
-import { inlineTensor } from '../src/main/models/nodes.ts';
-import { failure, stagecoach } from './support/cli.ts';
-import { folderWith, newFolder } from './support/folders.ts';
-import { makeNode, onnx, randomTensor } from './support/graphs.ts';
-import { openHost, openLender, type TestHost } from './support/host.ts';
-import { addressOf, answer, blamesAt, eventually, requester } from './support/network.ts';
-import { SHORT } from './support/reference.ts';
-import { tinyLlama } from './support/tiny-llama.ts';
+import { Home } from '../../src/main/home/home.ts';
+import { sha256 } from '../../src/main/models/blobs.ts';
+import { CheckedBlobs } from '../../src/main/models/checked-blobs.ts';
+import { inlineTensor } from '../../src/main/models/nodes.ts';
+import { failure, stagecoach } from '../support/cli.ts';
+import { folderWith, newFolder } from '../support/folders.ts';
+import { makeNode, onnx, randomTensor } from '../support/graphs.ts';
+import { openHost, openLender, type TestHost } from '../support/host.ts';
+import { addressOf, answer, blamesAt, eventually, requester } from '../support/network.ts';
+import { SHORT } from '../support/reference.ts';
+import { tinyLlama } from '../support/tiny-llama.ts';
 
 const addTiny = (host: TestHost, more = {}) =>
   host.call('add', { source: tinyLlama(), quantize: 'none', private: false, ...more });

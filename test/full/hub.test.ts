@@ -5,23 +5,23 @@ import http from 'node:http';
 import net from 'node:net';
 import path from 'node:path';
 import { expect, onTestFinished, test, vi } from 'vitest';
-import { parseHubAddress } from '../src/main/models/sources/hub-requests.ts';
-import { stagecoach } from './support/cli.ts';
-import { CHECKPOINTS } from './support/families/qwen-moe.ts';
-import { folderWith, newFolder } from './support/folders.ts';
-import { dense, externalTensor, WEIGHT } from './support/graphs.ts';
-import { homeWithTiny, openHost } from './support/host.ts';
-import { importHere } from './support/import-here.ts';
-import { tinyAdapter } from './support/tiny-adapter.ts';
-import { tinyCheckpoint } from './support/tiny-checkpoint.ts';
-import { denseEncoder } from './support/tiny-encoder.ts';
+import { parseHubAddress } from '../../src/main/models/sources/hub-requests.ts';
+import { stagecoach } from '../support/cli.ts';
+import { CHECKPOINTS } from '../support/families/qwen-moe.ts';
+import { folderWith, newFolder } from '../support/folders.ts';
+import { dense, externalTensor, WEIGHT } from '../support/graphs.ts';
+import { homeWithTiny, openHost } from '../support/host.ts';
+import { importHere } from '../support/import-here.ts';
+import { tinyAdapter } from '../support/tiny-adapter.ts';
+import { tinyCheckpoint } from '../support/tiny-checkpoint.ts';
+import { denseEncoder } from '../support/tiny-encoder.ts';
 import {
   floatTensor,
   ggufFile,
   splitGguf,
   tinyGgufContents,
   withUnreadType,
-} from './support/tiny-gguf.ts';
+} from '../support/tiny-gguf.ts';
 
 const COMMIT = 'c'.repeat(40);
 type Interceptor = (name: string, response: http.ServerResponse, bytes: Buffer) => unknown;

@@ -3,11 +3,11 @@ import fs from 'node:fs';
 import net from 'node:net';
 import SecretStream from '@hyperswarm/secret-stream';
 import { expect, test } from 'vitest';
-import { Home } from '../src/main/home/home.ts';
-import { Connection } from '../src/main/network/links/connection.ts';
-import { listenOnTcp, tcpWay } from '../src/main/network/links/tcp.ts';
-import { decodeInvite, encodeInvite } from '../src/main/network/members/invite.ts';
-import { Membership } from '../src/main/network/members/membership.ts';
+import { Home } from '../../src/main/home/home.ts';
+import { Connection } from '../../src/main/network/links/connection.ts';
+import { listenOnTcp, tcpWay } from '../../src/main/network/links/tcp.ts';
+import { decodeInvite, encodeInvite } from '../../src/main/network/members/invite.ts';
+import { Membership } from '../../src/main/network/members/membership.ts';
 import {
   ADVERT,
   FETCH,
@@ -15,12 +15,12 @@ import {
   HELLO,
   LINK_VERSION,
   MEMBERS,
-} from '../src/main/network/methods.ts';
-import { failure, json } from './support/cli.ts';
-import { newFolder } from './support/folders.ts';
-import { openHost, openLender, type TestHost } from './support/host.ts';
-import { addressOf, answer, eventually, requester, statesAt } from './support/network.ts';
-import { SHORT } from './support/reference.ts';
+} from '../../src/main/network/methods.ts';
+import { failure, json } from '../support/cli.ts';
+import { newFolder } from '../support/folders.ts';
+import { openHost, openLender, type TestHost } from '../support/host.ts';
+import { addressOf, answer, eventually, requester, statesAt } from '../support/network.ts';
+import { SHORT } from '../support/reference.ts';
 
 const NEVER = new AbortController().signal;
 const problemsAt = ({ host }: TestHost) => host.network.status()!.problems;

@@ -6,16 +6,16 @@ import type { AddressInfo } from 'node:net';
 import path from 'node:path';
 import { pathToFileURL } from 'node:url';
 import { expect, onTestFinished, test, vi } from 'vitest';
-import { Home } from '../src/main/home/home.ts';
-import { Host } from '../src/main/host.ts';
-import { httpBridge } from '../src/shared/http-bridge.ts';
-import { json, ON_LOOPBACK, serve, stagecoach } from './support/cli.ts';
-import { folderWith, newFolder, ROOT, SAMPLE } from './support/folders.ts';
-import { dense, plain, stockOutputs, X } from './support/graphs.ts';
-import { openHost, startHost } from './support/host.ts';
-import { addressOf } from './support/network.ts';
-import { tinyCheckpoint } from './support/tiny-checkpoint.ts';
-import { expectWhole } from './support/whole-home.ts';
+import { Home } from '../../src/main/home/home.ts';
+import { Host } from '../../src/main/host.ts';
+import { httpBridge } from '../../src/shared/http-bridge.ts';
+import { json, ON_LOOPBACK, serve, stagecoach } from '../support/cli.ts';
+import { folderWith, newFolder, ROOT, SAMPLE } from '../support/folders.ts';
+import { dense, plain, stockOutputs, X } from '../support/graphs.ts';
+import { openHost, startHost } from '../support/host.ts';
+import { addressOf } from '../support/network.ts';
+import { tinyCheckpoint } from '../support/tiny-checkpoint.ts';
+import { expectWhole } from '../support/whole-home.ts';
 
 const graphFolder = () => folderWith({ 'm.onnx': dense() });
 

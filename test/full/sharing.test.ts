@@ -1,15 +1,15 @@
 import fs from 'node:fs';
 import { describe, expect, test, vi } from 'vitest';
-import { blobsOf, blobsOfBlocks } from '../src/main/models/manifest.ts';
-import { RemoteStage } from '../src/main/network/loans/remote-stage.ts';
-import { FETCH } from '../src/main/network/methods.ts';
-import { json, stagecoach } from './support/cli.ts';
-import { folderWith, newFolder, SAMPLE } from './support/folders.ts';
-import { dense, slowGraph, slowInputs, X } from './support/graphs.ts';
-import { openHost, openLender, type TestHost } from './support/host.ts';
-import { addressOf, answer, blamesAt, eventually, meddle, requester } from './support/network.ts';
-import { SHORT } from './support/reference.ts';
-import { tinyLlama } from './support/tiny-llama.ts';
+import { blobsOf, blobsOfBlocks } from '../../src/main/models/manifest.ts';
+import { RemoteStage } from '../../src/main/network/loans/remote-stage.ts';
+import { FETCH } from '../../src/main/network/methods.ts';
+import { json, stagecoach } from '../support/cli.ts';
+import { folderWith, newFolder, SAMPLE } from '../support/folders.ts';
+import { dense, slowGraph, slowInputs, X } from '../support/graphs.ts';
+import { openHost, openLender, type TestHost } from '../support/host.ts';
+import { addressOf, answer, blamesAt, eventually, meddle, requester } from '../support/network.ts';
+import { SHORT } from '../support/reference.ts';
+import { tinyLlama } from '../support/tiny-llama.ts';
 
 const storedAt = ({ home }: TestHost) => new Set(fs.readdirSync(home.path('blobs')));
 const getJson = async (host: TestHost, route: string) => (await fetch(host.url + route)).json();

@@ -3,22 +3,22 @@ import { once } from 'node:events';
 import fs from 'node:fs';
 import path from 'node:path';
 import { describe, expect, onTestFinished, test, vi } from 'vitest';
-import { Home } from '../src/main/home/home.ts';
-import { inlineTensor } from '../src/main/models/nodes.ts';
-import { RemoteStage } from '../src/main/network/loans/remote-stage.ts';
-import { WorkBook } from '../src/main/network/loans/work-book.ts';
-import { figuresSchema, toldFigures } from '../src/main/network/methods.ts';
-import { fromPeer, PeerError, toPeer } from '../src/main/network/peer-errors.ts';
-import { DialBack } from '../src/main/stages/dial-back.ts';
-import * as diallerAccount from '../src/main/stages/dialler-account.ts';
-import { StagecoachError } from '../src/shared/errors.ts';
-import { GIB, MIB } from '../src/shared/sizes.ts';
-import { tensorOf } from '../src/shared/tensor-values.ts';
-import { isAlive } from './support/cli.ts';
-import { folderWith, newFolder } from './support/folders.ts';
-import { dense, makeNode, onnx, plain, slowGraph, slowInputs, X } from './support/graphs.ts';
-import { openHost, openLender, type TestHost } from './support/host.ts';
-import { frame } from './support/wire.js';
+import { Home } from '../../src/main/home/home.ts';
+import { inlineTensor } from '../../src/main/models/nodes.ts';
+import { RemoteStage } from '../../src/main/network/loans/remote-stage.ts';
+import { WorkBook } from '../../src/main/network/loans/work-book.ts';
+import { figuresSchema, toldFigures } from '../../src/main/network/methods.ts';
+import { fromPeer, PeerError, toPeer } from '../../src/main/network/peer-errors.ts';
+import { DialBack } from '../../src/main/stages/dial-back.ts';
+import * as diallerAccount from '../../src/main/stages/dialler-account.ts';
+import { StagecoachError } from '../../src/shared/errors.ts';
+import { GIB, MIB } from '../../src/shared/sizes.ts';
+import { tensorOf } from '../../src/shared/tensor-values.ts';
+import { isAlive } from '../support/cli.ts';
+import { folderWith, newFolder } from '../support/folders.ts';
+import { dense, makeNode, onnx, plain, slowGraph, slowInputs, X } from '../support/graphs.ts';
+import { openHost, openLender, type TestHost } from '../support/host.ts';
+import { frame } from '../support/wire.js';
 
 async function lease(requester: TestHost, name: string, graph?: Uint8Array) {
   const source = graph && folderWith({ 'm.onnx': graph });
@@ -166,7 +166,7 @@ test("a host whose workers die at their start says so, and doesn't lend until on
   const plan = path.join(newFolder(), 'plan.json');
   fs.writeFileSync(plan, '{"load": "crash"}');
   const a = await openHost();
-  const script = path.join(import.meta.dirname, 'support/outside-worker.js');
+  const script = path.join(import.meta.dirname, '../support/outside-worker.js');
   const b = await openLender(a, { worker: process.execPath, worker_arg: [script, '--plan', plan] });
   await expect(lease(a, 'm', dense())).rejects.toMatchObject({
     code: 'worker_failed',

@@ -1,16 +1,16 @@
 // Seeded requests of every kind run side by side. Each must get the answer that it gets alone and cold.
 import { setTimeout as sleep } from 'node:timers/promises';
 import { afterEach, expect, test, vi } from 'vitest';
-import { Drafter } from '../src/main/engine/drafter.ts';
-import { COMPLETION } from '../src/main/tasks/completion.ts';
-import { parseGenerationRequest } from '../src/main/tasks/text/request.ts';
-import { folderWith } from './support/folders.ts';
-import { hostIn } from './support/host-process.ts';
-import { openHost, openLender, type TestHost } from './support/host.ts';
-import { deviation } from './support/meshnet.ts';
-import { addressOf, eventually } from './support/network.ts';
-import { REFERENCE } from './support/reference.ts';
-import { HYBRIDS, seededRandom, tinyCheckpoint, WINDOWED } from './support/tiny-checkpoint.ts';
+import { Drafter } from '../../src/main/engine/drafter.ts';
+import { COMPLETION } from '../../src/main/tasks/completion.ts';
+import { parseGenerationRequest } from '../../src/main/tasks/text/request.ts';
+import { folderWith } from '../support/folders.ts';
+import { hostIn } from '../support/host-process.ts';
+import { openHost, openLender, type TestHost } from '../support/host.ts';
+import { deviation } from '../support/meshnet.ts';
+import { addressOf, eventually } from '../support/network.ts';
+import { REFERENCE } from '../support/reference.ts';
+import { HYBRIDS, seededRandom, tinyCheckpoint, WINDOWED } from '../support/tiny-checkpoint.ts';
 
 /** For a wider run, set these variables. */
 const [SEED, CASES] = [Number(process.env.MIX_SEED ?? 1), Number(process.env.MIX_CASES ?? 18)];

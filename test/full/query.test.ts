@@ -3,12 +3,12 @@ import http from 'node:http';
 import type { AddressInfo } from 'node:net';
 import { text } from 'node:stream/consumers';
 import { describe, expect, onTestFinished, test } from 'vitest';
-import { figuresOf } from '../src/main/cli/query/measure.ts';
-import { baseUrlOf } from '../src/main/cli/query/server.ts';
-import { failure, json, stagecoach } from './support/cli.ts';
-import { newFolder, SAMPLE } from './support/folders.ts';
-import { openHost } from './support/host.ts';
-import { tinyLlama } from './support/tiny-llama.ts';
+import { figuresOf } from '../../src/main/cli/query/measure.ts';
+import { baseUrlOf } from '../../src/main/cli/query/server.ts';
+import { failure, json, stagecoach } from '../support/cli.ts';
+import { newFolder, SAMPLE } from '../support/folders.ts';
+import { openHost } from '../support/host.ts';
+import { tinyLlama } from '../support/tiny-llama.ts';
 
 const home = newFolder();
 const query = (url: string, ...flags: string[]) =>

@@ -1,15 +1,15 @@
 import fs from 'node:fs';
 import path from 'node:path';
 import { describe, expect, test, vi } from 'vitest';
-import type { Host } from '../src/main/host.ts';
-import { LocalStage } from '../src/main/stages/local-stage.ts';
-import type { Settings } from '../src/shared/settings.ts';
-import { CLI, isAlive, json, serve } from './support/cli.ts';
-import { folderWith, newFolder, ROOT, SAMPLE } from './support/folders.ts';
-import { dense, plain, slowGraph, slowInputs, stockOutputs, X } from './support/graphs.ts';
-import { openHost } from './support/host.ts';
-import { LONG } from './support/reference.ts';
-import { tinyLlama } from './support/tiny-llama.ts';
+import type { Host } from '../../src/main/host.ts';
+import { LocalStage } from '../../src/main/stages/local-stage.ts';
+import type { Settings } from '../../src/shared/settings.ts';
+import { CLI, isAlive, json, serve } from '../support/cli.ts';
+import { folderWith, newFolder, ROOT, SAMPLE } from '../support/folders.ts';
+import { dense, plain, slowGraph, slowInputs, stockOutputs, X } from '../support/graphs.ts';
+import { openHost } from '../support/host.ts';
+import { LONG } from '../support/reference.ts';
+import { tinyLlama } from '../support/tiny-llama.ts';
 
 const NPU = ['VitisAIExecutionProvider', 'CPUExecutionProvider'];
 const expected = plain(await stockOutputs(dense(), [X]));
