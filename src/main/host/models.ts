@@ -2,6 +2,7 @@ import { StagecoachError } from '../../shared/errors.ts';
 import { parseShard } from '../../shared/settings.ts';
 import type { ModelSummary } from '../../shared/status.ts';
 import { ignore } from '../../shared/waiting.ts';
+import { isAdapter } from '../models/manifest.ts';
 import { checkName } from '../models/names.ts';
 import { describePart } from '../models/part.ts';
 import type { Entry } from '../models/store.ts';
@@ -118,7 +119,7 @@ export const MODEL_HANDLERS: Handlers<'remove' | 'rename' | 'unload' | 'share' |
   async pin({ host }, { model, stage, ...pin }) {
     const entry = host.store.entry(model);
     const manifest = await host.store.manifest(entry.id);
-    if (manifest.kind === 'adapter') {
+    if (isAdapter(manifest)) {
       const message = `"${entry.name}" is an adapter, and runs on its base's stages.`;
       throw new StagecoachError('wrong_model_kind', message, 'Pin those instead.', 'model');
     }

@@ -6,6 +6,7 @@ import { totalOf, type MemoryItems } from '../../shared/memory.ts';
 import { KIB, MIB } from '../../shared/sizes.ts';
 import { needsFixedShapes } from '../models/lower/for-device.ts';
 import {
+  isAdapter,
   isDecoder,
   type GraphManifest,
   type LanguageManifest,
@@ -67,7 +68,7 @@ export function estimateBytes(manifest: Manifest, part: Part, hasKernels = false
 
 /** The most memory that a worker needs for a part, with all its slots full. */
 export function estimateCharge(manifest: Manifest, part: Part, worker = CPU_WORKER): Charge {
-  if (manifest.kind === 'adapter') throw new RangeError('An adapter has no worker of its own');
+  if (isAdapter(manifest)) throw new RangeError('An adapter has no worker of its own');
   const isCpu = worker.ep === 'cpu';
   const totals = totalsOf(manifest, part, worker.hasKernels);
   const { cacheBytes, workingBytes, transportBytes } = isDecoder(manifest)

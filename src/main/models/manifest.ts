@@ -270,6 +270,10 @@ export function isGraph(manifest: Manifest): manifest is GraphManifest {
   return manifest.kind === 'graph' || manifest.kind === 'stage_graph';
 }
 
+export function isAdapter(manifest: Manifest): manifest is AdapterManifest {
+  return manifest.kind === 'adapter';
+}
+
 export function isDecoderModel(model: Model): model is Model<LanguageManifest> {
   return isDecoder(model.manifest);
 }

@@ -3,7 +3,7 @@ import { z } from 'zod';
 import type { Host } from '../../host.ts';
 import { baseOf } from '../../host/adapters.ts';
 import { baseIdOf } from '../../models/adapter.ts';
-import type { Model } from '../../models/manifest.ts';
+import { isAdapter, type Model } from '../../models/manifest.ts';
 import { tasksOf } from '../../tasks/tasks.ts';
 import { documented } from '../openapi.ts';
 
@@ -35,7 +35,7 @@ export async function rankedModels(host: Host): Promise<{ model: Model; canServe
   const rank = ({ model, canServe }: (typeof entries)[number]): number =>
     (tasksOf(model.manifest).includes('text-generation') ? 0 : 4) +
     (canServe ? 0 : 2) +
-    (model.manifest.kind === 'adapter' ? 1 : 0);
+    (isAdapter(model.manifest) ? 1 : 0);
   return entries.sort((a, b) => rank(a) - rank(b));
 }
 

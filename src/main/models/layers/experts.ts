@@ -73,7 +73,9 @@ export function routedExperts(x: Value, logits: Value, name: string, experts: Ex
   );
   const further = scales ? [graph.parameter(scales, { shape: [count] })] : [];
   const attributes = attributesOf(experts, stacks);
-  const described = [x.width, width, ...Object.entries(attributes)].join();
+  const described = JSON.stringify([x.width, width, attributes], (_, value: unknown) =>
+    typeof value === 'bigint' ? Number(value) : value,
+  );
   const output = graph.call({
     operator: EXPERTS,
     variant: sha256(Buffer.from(described)).slice(0, 12),

@@ -64,7 +64,7 @@ function multiplyByStack(
     }),
   );
   const isMixed = runs.length > 1;
-  const products = runs.map((run, index) => {
+  const products = runs.map((run) => {
     const tensors = run.map(({ tensor }) => tensor);
     const own = at(tensors, 0).replace(/\.weight$/, '');
     for (const { tensor, shape } of run)

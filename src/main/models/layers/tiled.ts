@@ -19,7 +19,12 @@ export const TILED_LOOKUP = 'GatherTiles';
 const range = <Item>(length: number, item: (index: number) => Item): Item[] =>
   Array.from({ length }, (_, index) => item(index));
 
-function signatureOf(operator: string, type: TiledType, N: number, K: number) {
+function signatureOf(
+  operator: string,
+  type: TiledType,
+  N: number,
+  K: number,
+): Omit<LocalFunction, 'body'> {
   const attributes = { K: BigInt(K), N: BigInt(N), format: BigInt(SOURCE_TYPES[type].code) };
   return { operator, variant: `${type}_${N}x${K}`, inputCount: 2, attributes };
 }

@@ -92,19 +92,20 @@ export function unpackedBits(type: TiledType): 4 | 8 {
   return lowBits === 4 && highBits === 0 && !table ? 4 : 8;
 }
 
+interface Piece {
+  readonly dtype: 'float32' | 'uint8';
+  readonly shape: number[];
+}
+
 /**
  * A matrix as the runtime's operators take it: its scales, its levels, and any offsets or zero points.
  * Floats are only their scales. The rows that fill up the last tile are included.
  */
-export function unpackedPieces(
-  type: TiledType,
-  rows: number,
-  columns: number,
-): { dtype: 'float32' | 'uint8'; shape: number[] }[] {
+export function unpackedPieces(type: TiledType, rows: number, columns: number): Piece[] {
   const { levels, groupSize, hasOffsets, hasZeroPoints } = LAYOUTS[type];
   const [filled, groups] = [Math.ceil(rows / TILE_ROWS) * TILE_ROWS, columns / groupSize];
-  const floats = { dtype: 'float32' as const, shape: [filled, groups] };
-  const bytes = (...row: number[]) => ({ dtype: 'uint8' as const, shape: [filled, ...row] });
+  const floats: Piece = { dtype: 'float32', shape: [filled, groups] };
+  const bytes = (...row: number[]): Piece => ({ dtype: 'uint8', shape: [filled, ...row] });
   if (!levels) return [floats];
   const others = hasOffsets ? [floats] : hasZeroPoints ? [bytes(Math.ceil(groups / 2))] : [];
   return [floats, bytes(groups, (groupSize * unpackedBits(type)) / 8), ...others];
