@@ -2,6 +2,7 @@
 import fs from 'node:fs';
 import { afterAll, describe, expect, test } from 'vitest';
 import { Blobs, sha256 } from '../src/main/models/blobs.ts';
+import { quantizationOf } from '../src/main/models/inspect-block.ts';
 import { embed, head, stackedLinear } from '../src/main/models/layers/linear.ts';
 import { withKernels } from '../src/main/models/lower/kernels.ts';
 import { exactActivations } from '../src/main/models/lower/operators.ts';
@@ -136,6 +137,20 @@ test('a stack of mixed types, and of rows that leave tiles unfilled, is one proj
       0.02,
     );
   }
+});
+
+test.each([
+  [['Q6_K', 'Q4_K'], 'Q4_K'],
+  [['INT4_64', 'INT4_128'], 'int4'],
+  [['F32', 'F32'], 'none'],
+])('peers are told that a block of %j is %s', async (types, told) => {
+  const { model } = await keptModel(
+    blobs,
+    (graph) => stackedLinear({ graph, name: 'x', width: WIDTH }, { 0: 16, 1: 16 }),
+    (name) => types[name[0]],
+  );
+  const graph = await blobs.write([await encodeModel(model)]);
+  expect(await quantizationOf(blobs, { graph } as never)).toBe(told);
 });
 
 test("each of a tensor's matrices starts a tile of its own", async () => {

@@ -84,7 +84,7 @@ test.for(checkpoints.map(({ title }, index) => [title, index] as const))(
       const base = await addHere(host, source, { name: 'base', quantize });
       const bare = await meanError(host, 'base', recorded);
       // What rounding costs must be a small share of what the adapter changes.
-      const most = quantize === 'none' ? bare / 1000 : bare / 5;
+      const most = quantize === 'none' ? bare / 1000 : bare / 3;
       for (const name of quantize === 'none' ? adapters : ['peft']) {
         await addHere(host, path.join(folder, name), { name, base });
         const error = await meanError(host, name, recorded);

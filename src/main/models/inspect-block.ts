@@ -1,8 +1,11 @@
 import { isPrecompiled, nodesIn } from '../../shared/onnx/walk.ts';
 import type { Blobs } from './blobs.ts';
 import { readBlock } from './compose.ts';
+import { tiledTypeOfProduct } from './layers/tiled.ts';
 import type { Block, Manifest } from './manifest.ts';
 import { blocksOf, type BlockRange } from './part.ts';
+import { ROUNDED_TYPES } from './weights/quantize.ts';
+import { rowBytesOf } from './weights/source-tensor.ts';
 
 /** Whether a part holds code that was compiled for a device, which no other can run. */
 export async function hasPrecompiledBlock(
@@ -18,9 +21,13 @@ export async function hasPrecompiledBlock(
   return false;
 }
 
-/** How a block's weights are stored: "int4", "int8" and so on, or "none". */
+/** How a block's weights are stored: "int4", "int8" and so on, its narrowest GGUF type, or "none". */
 export async function quantizationOf(blobs: Blobs, block: Block): Promise<string> {
   const nodes = nodesIn(await readBlock(blobs, block));
+  const [narrowest] = nodes
+    .flatMap((node) => tiledTypeOfProduct(node) ?? [])
+    .sort((a, b) => rowBytesOf(a, 256) - rowBytesOf(b, 256));
+  if (narrowest) return narrowest in ROUNDED_TYPES ? 'int4' : narrowest;
   const widths = nodes
     .filter(({ opType }) => opType === 'MatMulNBits')
     .map(({ attribute }) => Number(attribute.find(({ name }) => name === 'bits')?.i ?? 4));

@@ -1,9 +1,9 @@
 // The matrix products in a graph that Stagecoach has built, which is where an adapter's updates go.
 import type { ModelProto } from 'onnx-buf';
-import { calledOperator } from './layers/functions.ts';
-import { TILED_PRODUCT } from './layers/tiled.ts';
+import { tiledTypeOfProduct } from './layers/tiled.ts';
 import { integerAttribute } from './nodes.ts';
 import { graphOf } from './ports.ts';
+import { ROUNDED_TYPES } from './weights/quantize.ts';
 
 export interface Product {
   /** The tensors that it reads and writes. */
@@ -26,12 +26,12 @@ export function productsIn(model: ModelProto): Map<string, Product> {
     const [[input = '', matrix = ''], [output = '']] = [node.input, node.output];
     const isFloat = node.opType === 'FusedMatMul' && integerAttribute(node, 'transB') === 1;
     const isGrouped = node.opType === 'MatMulNBits';
-    const shape = shapes.get(matrix);
-    if (!shape || !(isFloat || isGrouped || calledOperator(node) === TILED_PRODUCT)) continue;
+    const [shape, type] = [shapes.get(matrix), tiledTypeOfProduct(node)];
+    if (!shape || !(isFloat || isGrouped || type)) continue;
     const [rows = 0, columns = 0] = isFloat
       ? shape
       : ['N', 'K'].map((name) => integerAttribute(node, name));
-    const isInt4 = isGrouped && integerAttribute(node, 'bits') === 4;
+    const isInt4 = type ? type in ROUNDED_TYPES : isGrouped && integerAttribute(node, 'bits') === 4;
     products.set(matrix, { input, output, rows, columns, isInt4 });
   }
   return products;

@@ -73,10 +73,14 @@ const under =
 
 const nested =
   (type: string, name: string, leftOut: string[] = []) =>
-  ({ architectures: _, rope_theta: __, ...text }) => ({
+  (text: object) => ({
     model_type: type,
     architectures: [`${name}ForConditionalGeneration`],
-    text_config: Object.fromEntries(Object.entries(text).filter(([key]) => !leftOut.includes(key))),
+    text_config: Object.fromEntries(
+      Object.entries(text).filter(
+        ([key]) => !['architectures', 'rope_theta', ...leftOut].includes(key),
+      ),
+    ),
   });
 
 const GEMMA_3 = { ...named('gemma3_text', 'Gemma3'), ...COMMON };

@@ -1,17 +1,20 @@
 // The functions that read a matrix in tiles (native/tiles.h), in standard operators. They say what
 // a stored graph means. Where it can, lower/ puts something faster in their place.
+import type { NodeProto } from 'onnx-buf';
 import { floatFromHalf } from '../../../shared/tensor-values.ts';
 import { DTYPES, type Dtype } from '../../../shared/tensor.ts';
+import { integerAttribute } from '../nodes.ts';
 import { SOURCE_TYPES } from '../weights/source-tensor.ts';
 import {
   LAYOUTS,
   partsOf,
   TILE_ROWS,
+  tiledTypeOf,
   unpackedBits,
   type Packing,
   type TiledType,
 } from '../weights/tiles.ts';
-import type { Body, LocalFunction } from './functions.ts';
+import { calledOperator, type Body, type LocalFunction } from './functions.ts';
 
 export const TILED_PRODUCT = 'MatMulTiles';
 export const TILED_LOOKUP = 'GatherTiles';
@@ -38,6 +41,12 @@ export function tiledProduct(type: TiledType, rows: number, columns: number): Lo
       return timesUnpacked(body, x, pieces, type, rows, columns);
     },
   };
+}
+
+/** Undefined for a node that doesn't call such a product. */
+export function tiledTypeOfProduct(node: NodeProto): TiledType | undefined {
+  if (calledOperator(node) !== TILED_PRODUCT) return undefined;
+  return tiledTypeOf(integerAttribute(node, 'format'));
 }
 
 /** That product, given the matrix's `unpackedPieces`. */
