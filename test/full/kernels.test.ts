@@ -48,7 +48,7 @@ async function buildSanitized() {
     '-w',
   ];
   const sources = [...librarySources('x64'), ...checkSources('x64')].filter(
-    ({ file }) => file !== 'native/operators.c',
+    ({ file }) => !/operators?\.c$/.test(file),
   );
   const objects = sources.map((_, index) => path.join(folder, `${index}.o`));
   for (const [index, { file, features }] of sources.entries()) {
