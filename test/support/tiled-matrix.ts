@@ -87,8 +87,9 @@ export function mixedGguf() {
   const contents = tinyGgufContents({ config });
   const matrices = Object.entries(contents.tensors).filter(([, { shape }]) => shape.length > 1);
   const names = Array.from({ length: 40 }, (_, code) => ggmlTypeOf(code).name);
+  const types = TILED_TYPES.filter((type) => names.includes(type));
   const tensors = matrices.map(([name, { shape }], index) => {
-    const type = name.startsWith('token') ? 'Q6_K' : TILED_TYPES[index % TILED_TYPES.length];
+    const type = name.startsWith('token') ? 'Q6_K' : types[index % types.length];
     const { bytes } = sourceTensor(name, type, shape);
     return [name, { shape, type: names.indexOf(type), bytes }];
   });
