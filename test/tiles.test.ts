@@ -102,6 +102,17 @@ describe.each(TILED_TYPES)('%s', (type) => {
     }
   });
 
+  test('for an accelerator, the lookup is unpacked too', async () => {
+    const { model, values } = await table(type);
+    const unpacked = await unpackTiles(model, blobs, { withLookups: true });
+    expect(unpacked.functions).toEqual([]);
+    const [, found] = await (await load(unpacked)).run(idsOf(36, 0, 17));
+    const rows = [36, 0, 17].flatMap((id) => [...rowsOf(values.get('in')!)[id]]);
+    expect(
+      difference([found], [tensorOf('embedding', 'float32', [1, 3, WIDTH], rows)]),
+    ).toBeLessThan(1e-6);
+  });
+
   test('a NaN or an infinity among its scales is refused, also where it would become float32', async () => {
     const tensor = sourceTensor('spoilt', type, [20, WIDTH]);
     tensor.bytes.fill(0xff, tensor.bytes.length - SOURCE_TYPES[type].bytes);

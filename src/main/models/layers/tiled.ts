@@ -102,6 +102,39 @@ export function tiledLookup(type: TiledType, rows: number, columns: number): Loc
   };
 }
 
+/** That lookup, given the table's `unpackedPieces`, each with two axes. */
+export function lookUpUnpacked(
+  body: Body,
+  ids: string,
+  [scales = '', levels, others]: readonly string[],
+  type: TiledType,
+  columns: number,
+): string {
+  if (!levels) return body.node('Gather', [scales, ids]);
+  const { groupSize, hasOffsets, hasZeroPoints } = LAYOUTS[type];
+  const bits = unpackedBits(type);
+  const inputs = [levels, ids, scales, ...(others && hasZeroPoints ? [others] : [])];
+  const found = body.node('com.microsoft:GatherBlockQuantized', inputs, {
+    bits: BigInt(bits),
+    block_size: BigInt(groupSize),
+    gather_axis: 0n,
+    quantize_axis: 1n,
+  });
+  if (!others || !hasOffsets) return found;
+  let offsets = body.node('Gather', [others, ids]);
+  if (bits === 4) {
+    // These levels count from 0, and the operator has counted them from 8.
+    const eights = body.node('Mul', [
+      body.node('Gather', [scales, ids]),
+      body.constant('float32', 8),
+    ]);
+    offsets = body.node('Add', [offsets, eights]);
+  }
+  const grouped = body.reshape(found, [0, 0, -1, groupSize]);
+  const sums = body.node('Add', [grouped, body.reshape(offsets, [0, 0, -1, 1])]);
+  return body.reshape(sums, [0, 0, columns]);
+}
+
 type Part = keyof ReturnType<typeof partsOf>;
 
 /** Unpacks tiles into tensors whose first axis is the rows, those that fill up the last tile included. */

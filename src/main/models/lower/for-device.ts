@@ -158,7 +158,7 @@ async function prepare(
   if (needs.failsOnAllowZero) await work.apply('Reshape without allowzero', withoutAllowZero);
   if (hasFinalForm(work.model)) return { ...needs, float16: false };
   if (needs.onlyQdq) throw needsQdq(isDecoder);
-  await work.apply('unpacked tiles', (model) => unpackTiles(model, blobs));
+  await work.apply('unpacked tiles', (model) => unpackTiles(model, blobs, { withLookups: true }));
   await work.apply('no int8 activations', exactActivations);
   await work.apply('whole groups', (model) => wholeGroups(model, needs.pairsZeroPoints));
   await work.apply('plain operators', (model) => plainOperators(model, needs.lacks));

@@ -49,6 +49,14 @@ export function formatOfProduct(
   return formatOfCall(node, TILED_PRODUCT, constants.get(node.input[1] ?? ''));
 }
 
+/** Undefined unless the node is a sound lookup, whose first input is then its tiles. */
+export function formatOfLookup(
+  node: NodeProto,
+  constants: ReadonlyMap<string, TensorProto>,
+): TiledFormat | undefined {
+  return formatOfCall(node, TILED_LOOKUP, constants.get(node.input[0] ?? ''));
+}
+
 /** Adds our `Lookup` in a node's place, if the node is a sound one. */
 export function addLookup(
   edit: Edit,
@@ -56,7 +64,7 @@ export function addLookup(
   constants: ReadonlyMap<string, TensorProto>,
 ): boolean {
   const [tiles = '', ids = ''] = node.input;
-  const found = formatOfCall(node, TILED_LOOKUP, constants.get(tiles));
+  const found = formatOfLookup(node, constants);
   if (!found) return false;
   const attributes = { K: BigInt(found.K), N: BigInt(found.N), format: BigInt(found.format) };
   addKernel(edit, 'Lookup', [ids, tiles], [node.output[0] ?? '', FLOAT], attributes);

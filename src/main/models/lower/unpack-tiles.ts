@@ -5,8 +5,8 @@ import { at, sum } from '../../../shared/lists.ts';
 import { externalDataOf, externalFields } from '../../../shared/onnx/walk.ts';
 import { byteCount, DTYPES, elementCount } from '../../../shared/tensor.ts';
 import type { Blobs } from '../blobs.ts';
-import { Body, withCalledFunctions } from '../layers/functions.ts';
-import { timesUnpacked } from '../layers/tiled.ts';
+import { Body, calledOperator, withCalledFunctions } from '../layers/functions.ts';
+import { lookUpUnpacked, TILED_LOOKUP, timesUnpacked } from '../layers/tiled.ts';
 import { hashSchema } from '../manifest.ts';
 import { renameTensors } from '../nodes.ts';
 import { graphOf } from '../ports.ts';
@@ -14,11 +14,18 @@ import { onAllCores } from '../weights/cores.ts';
 import { tiledShape, tiledTypeOf, unpackedPieces } from '../weights/tiles.ts';
 import { bytesToUnpack, unpackedFile, type Tiles } from '../weights/unpacked.ts';
 import { constantsOf, replaceNodes, type Edit } from './edit.ts';
-import { formatOfProduct } from './kernel-tiles.ts';
+import { formatOfLookup, formatOfProduct } from './kernel-tiles.ts';
 
-/** Returns the same model if it has no such product. */
-export async function unpackTiles(model: ModelProto, blobs: Blobs): Promise<ModelProto> {
-  const products = productsIn(model);
+/**
+ * Returns the same model if it has no such product. An accelerator needs `withLookups` too: it would
+ * take parts of a lookup's function, which picks floats apart, and compute those in float16.
+ */
+export async function unpackTiles(
+  model: ModelProto,
+  blobs: Blobs,
+  { withLookups = false } = {},
+): Promise<ModelProto> {
+  const products = readersIn(model, withLookups);
   if (products.size === 0) return model;
   const files = new Map(
     await onAllCores(
@@ -28,7 +35,7 @@ export async function unpackTiles(model: ModelProto, blobs: Blobs): Promise<Mode
   );
   const unpacked = replaceNodes(model, (node, edit) => {
     const tiles = products.get(node);
-    if (tiles) addProduct(edit, node, tiles, files.get(tiles) ?? '');
+    if (tiles) addUnpacked(edit, node, tiles, files.get(tiles) ?? '');
     return tiles !== undefined;
   });
   return withCalledFunctions(unpacked);
@@ -36,16 +43,23 @@ export async function unpackTiles(model: ModelProto, blobs: Blobs): Promise<Mode
 
 /** What `unpackTiles` would add to the disk. */
 export function bytesForUnpacking(model: ModelProto, blobs: Blobs): number {
-  return sum([...new Set(productsIn(model).values())].map((tiles) => bytesToUnpack(blobs, tiles)));
+  return sum(
+    [...new Set(readersIn(model, false).values())].map((tiles) => bytesToUnpack(blobs, tiles)),
+  );
 }
 
 /** Each file is unpacked in one way only, or a peer's graph could fill the disk with copies of it. */
-function productsIn(model: ModelProto): Map<NodeProto, Tiles> {
+function readersIn(model: ModelProto, withLookups: boolean): Map<NodeProto, Tiles> {
   const constants = constantsOf(graphOf(model));
   const [products, byHash] = [new Map<NodeProto, Tiles>(), new Map<string, Tiles>()];
   for (const node of graphOf(model).node) {
-    const { format = 0, N: rows = 0, K: columns = 0 } = formatOfProduct(node, constants) ?? {};
-    const [type, tensor] = [tiledTypeOf(format), constants.get(node.input[1] ?? '')];
+    const lookup = withLookups ? formatOfLookup(node, constants) : undefined;
+    const {
+      format = 0,
+      N: rows = 0,
+      K: columns = 0,
+    } = lookup ?? formatOfProduct(node, constants) ?? {};
+    const [type, tensor] = [tiledTypeOf(format), constants.get(node.input[lookup ? 0 : 1] ?? '')];
     const place = tensor && externalDataOf(tensor);
     if (!type || place?.offset !== 0 || !hashSchema.safeParse(place.location).success) continue;
     if (place.length !== elementCount(tiledShape(type, rows, columns))) continue;
@@ -57,22 +71,28 @@ function productsIn(model: ModelProto): Map<NodeProto, Tiles> {
   return products;
 }
 
-function addProduct(edit: Edit, call: NodeProto, tiles: Tiles, file: string): void {
+function addUnpacked(edit: Edit, call: NodeProto, tiles: Tiles, file: string): void {
   const { type, rows, columns } = tiles;
-  const [input, output] = [at(call.input, 0), at(call.output, 0)];
+  const isLookup = calledOperator(call) === TILED_LOOKUP;
+  const [input, output] = [at(call.input, isLookup ? 1 : 0), at(call.output, 0)];
   const body = new Body();
   const x = body.name();
   const own = (name: string): string => `${output}/unpacked/${name}`;
   let offset = 0;
   const pieces = unpackedPieces(type, rows, columns).map(({ dtype, shape }) => {
     const [name, bytes] = [body.name(), byteCount(dtype, shape)];
-    const fields = { name: own(name), dataType: DTYPES[dtype].onnx, dims: shape.map(BigInt) };
+    // A lookup wants each row's levels in one piece.
+    const [filled = 0, ...row] = shape;
+    const dims = (isLookup ? [filled, elementCount(row)] : shape).map(BigInt);
+    const fields = { name: own(name), dataType: DTYPES[dtype].onnx, dims };
     const place = externalFields(file, offset, bytes);
     edit.constants.set(fields.name, create(TensorProtoSchema, { ...fields, ...place }));
     offset += bytes;
     return name;
   });
-  const result = timesUnpacked(body, x, pieces, type, rows, columns);
+  const result = isLookup
+    ? lookUpUnpacked(body, x, pieces, type, columns)
+    : timesUnpacked(body, x, pieces, type, rows, columns);
   for (const node of body.nodes) {
     const renamed = renameTensors(node, (name) =>
       name === x ? input : name === result ? output : own(name),
