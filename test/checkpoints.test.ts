@@ -52,13 +52,13 @@ test('quantised models are smaller, and mostly agree with float32', async () => 
   const sizes = [];
   const firstTokens = [];
   for (const quantization of ['none', 'int8', 'int4'] as const) {
-    await call('add', { source: tinyLlama(), quantize: quantization });
+    const { name } = await call('add', { source: tinyLlama(), quantize: quantization });
     // In a model this small, the graphs would outweigh the matrices.
-    const { blocks } = (await host.store.model('tiny')).manifest;
+    const { blocks } = (await host.store.model(name)).manifest;
     sizes.push(totalBytes(blocks.flatMap(({ weights }) => weights)));
     const tokens = [];
     for (let length = 1; length <= 60; length++)
-      tokens.push(...(await greedy('tiny', LONG.prompt_ids.slice(0, length), 1)));
+      tokens.push(...(await greedy(name, LONG.prompt_ids.slice(0, length), 1)));
     firstTokens.push(tokens);
   }
   const agreement = (tokens: number[]) =>
