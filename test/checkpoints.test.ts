@@ -1,5 +1,5 @@
 import { afterAll, expect, test } from 'vitest';
-import { totalBytes } from '../src/main/models/manifest.ts';
+import { blobsOfBlocks, totalBytes } from '../src/main/models/manifest.ts';
 import { architectureOf } from '../src/main/models/families/architecture.ts';
 import { SMALL_DECODER, writeRandomCheckpoint } from '../src/main/models/families/random.ts';
 import { folderWith, newFolder } from './support/folders.ts';
@@ -55,7 +55,8 @@ test('quantised models are smaller, and mostly agree with float32', async () => 
     const { name } = await call('add', { source: tinyLlama(), quantize: quantization });
     // In a model this small, the graphs would outweigh the matrices.
     const { blocks } = (await host.store.model(name)).manifest;
-    sizes.push(totalBytes(blocks.flatMap(({ weights }) => weights)));
+    const graphs = blocks.map(({ graph }) => graph);
+    sizes.push(totalBytes(blobsOfBlocks(blocks)) - totalBytes(graphs));
     const tokens = [];
     for (let length = 1; length <= 60; length++)
       tokens.push(...(await greedy(name, LONG.prompt_ids.slice(0, length), 1)));
