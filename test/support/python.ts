@@ -57,6 +57,7 @@ export async function python(...words: string[]) {
       'conda-forge',
       'python=3.11',
       'pytorch=2.8=cpu_generic*',
+      'torchvision=0.24=cpu*',
       'pip',
     );
     await run(PYTHON, '-m', 'pip', 'install', '-q', '--no-compile', '-r', REQUIREMENTS);
