@@ -63,8 +63,10 @@ function extentAfter(
   if (opType.startsWith('Global')) return withChannels(undefined, 1);
   if (opType === 'Gather' && first) return withChannels(first.at(-1), elementsOf(input));
   if (opType === 'Gemm') return withChannels(second?.at(attributeNamed(node, 'transB')?.i ? 0 : 1));
-  if (opType.includes('MatMul'))
-    return withChannels(attributeNamed(node, 'N')?.i ?? second?.at(-1));
+  if (opType.includes('MatMul')) {
+    const rows = second?.at(attributeNamed(node, 'transB')?.i ? -2 : -1);
+    return withChannels(attributeNamed(node, 'N')?.i ?? rows);
+  }
   if (opType === 'ConvTranspose') return withChannels(second?.[1], input.places * stride);
   return withChannels(opType.includes('Conv') ? second?.[0] : undefined, input.places / stride);
 }

@@ -33,13 +33,12 @@ export function tensorsRead(graph: Graph): Set<string> {
   );
 }
 
-/** Makes the decoder that computes `logits`. `weights` has all the tensors that its graph reads. */
-export async function buildDecoder(
-  logits: Value,
+/** `weights` has all the tensors that the graph reads. */
+export async function initializersOf(
+  { initializers }: Graph,
   weights: ReadonlyMap<string, Weight>,
   blobs: Blobs,
-): Promise<ModelProto> {
-  const { blocks, initializers, functions, handedOn } = logits.graph;
+): Promise<TensorProto[]> {
   async function* stacked(parts: readonly BlobRef[]): AsyncGenerator<Uint8Array> {
     for (const { hash, bytes } of parts) yield* readRange(blobs.pathOf(hash), 0, bytes);
   }
@@ -55,7 +54,17 @@ export async function buildDecoder(
     initializer.push(
       'source' in one ? externalTensor(one, (await fileOf(one)).hash) : inlineTensor(one),
     );
+  return initializer;
+}
 
+/** Makes the decoder that computes `logits`. */
+export async function buildDecoder(
+  logits: Value,
+  weights: ReadonlyMap<string, Weight>,
+  blobs: Blobs,
+): Promise<ModelProto> {
+  const { blocks, functions, handedOn } = logits.graph;
+  const initializer = await initializersOf(logits.graph, weights, blobs);
   const nodes = blocks.flatMap((block) => block.nodes).map((node) => makeNode(...node));
   const rotaryRows = nodes.flatMap(({ input }) => input).filter((name) => longAfter(name) > 0);
   const feeds = Object.entries({

@@ -31,16 +31,26 @@ export function needsOf({ ep, type }: Target): Needs {
   // Of a plugin we assume only that it takes standard operators on fixed shapes.
   const plugin: Needs = { fixedShapes: true, cacheWriter: 'worker', lacks: FUSED_OPERATORS };
   switch (ep) {
-    // Its kernels take any shape, fused attention included.
+    // Its kernels take any shape, a decoder's fused attention included. An encoder's takes no mask.
     case 'webgpu':
-      return { fixedShapes: false, cacheWriter: 'graph', lacks: ['FusedMatMul'] };
+      return {
+        fixedShapes: false,
+        cacheWriter: 'graph',
+        lacks: ['FusedMatMul', 'MultiHeadAttention'],
+      };
     // A new shape slows it for good, its fused attention ignores the past in a step of several
     // tokens, and its MatMulNBits throws on a bias.
     case 'dml':
       return {
         fixedShapes: true,
         cacheWriter: 'graph',
-        lacks: ['MatMulNBits', 'CausalConvWithState', 'GatedRMSNorm', 'LinearAttentionGate'],
+        lacks: [
+          'MatMulNBits',
+          'CausalConvWithState',
+          'GatedRMSNorm',
+          'LinearAttentionGate',
+          'MultiHeadAttention',
+        ],
         failsOnAllowZero: true,
       };
     // On a PC without the NPU, its CPU device is the NPU's simulator.

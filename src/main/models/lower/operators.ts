@@ -34,6 +34,7 @@ const EXPANSIONS = {
   CausalConvWithState: plainConvolution,
   GatedRMSNorm: normThenGate,
   LinearAttentionGate: plainGates,
+  MultiHeadAttention: plainFullAttention,
 };
 export type FusedOperator = keyof typeof EXPANSIONS;
 export const FUSED_OPERATORS = Object.keys(EXPANSIONS) as FusedOperator[];
@@ -192,6 +193,40 @@ export function wholeGroups(model: ModelProto, inPairs = false): ModelProto {
     });
     return true;
   });
+}
+
+/** What the fused operator adds to the score of a key that is masked, unless it says otherwise. */
+const MASKED_SCORE = -10_000;
+
+/** Attention in the form that `attendToAll` writes. An exporter's may have other ranks, so it stays. */
+function plainFullAttention(site: Site): boolean {
+  const { node, edit, output, dtype } = site;
+  const [query = '', key = '', value = '', biases, mask, bias, ...state] = node.input;
+  const scale = attributeNamed(node, 'scale')?.f;
+  const isOurs = output === `${query}/attention` && node.output.length === 1;
+  if (!isOurs || !dtype || !scale || biases || state.length > 0) return false;
+  const step = (operator: string, name: string, ...inputs: string[]): string =>
+    edit.node(operator, inputs, `${output}/${name}`);
+  const byHead = (input: string, name: string, order: number[]): string => {
+    const shape = [0, 0, integerAttribute(node, 'num_heads'), -1];
+    const heads = edit.reshape(input, `${output}/${name}/heads`, shape);
+    return edit.transpose(heads, `${output}/${name}`, order);
+  };
+  // Scaling before the product keeps the scores within float16's range.
+  const scaled = step('Mul', 'scaled', query, edit.constant(dtype, scale));
+  const queries = byHead(scaled, 'queries', [0, 2, 1, 3]);
+  let scores = step('MatMul', 'scores', queries, byHead(key, 'keys', [0, 2, 3, 1]));
+  if (bias) scores = step('Add', 'biased', scores, bias);
+  if (mask) {
+    const kept = edit.node('Cast', [mask], `${mask}/kept`, { to: BigInt(DTYPES[dtype].onnx) });
+    const hidden = edit.node('Sub', [edit.constant(dtype, 1), kept], `${mask}/hidden`);
+    const added = edit.node('Mul', [hidden, edit.constant(dtype, MASKED_SCORE)], `${mask}/added`);
+    scores = step('Add', 'masked', scores, edit.reshape(added, `${mask}/rows`, [0, 1, 1, -1]));
+  }
+  const shares = edit.node('Softmax', [scores], `${output}/shares`, { axis: -1n });
+  const mixed = step('MatMul', 'mixed', shares, byHead(value, 'values', [0, 2, 1, 3]));
+  edit.reshape(edit.transpose(mixed, `${output}/by_token`, [0, 2, 1, 3]), output, [0, 0, -1]);
+  return true;
 }
 
 /** A short convolution over the state and the new tokens. The last of those become the next state. */

@@ -23,8 +23,11 @@ const entrySchema = z.object({
   data_offsets: z.tuple([count, count]),
 });
 
-/** The bytes of a value. FP8 and the bytes of MXFP4 are read only together with their scales. */
-const DTYPES = new Map(Object.entries({ F32: 4, F16: 2, BF16: 2, F8_E4M3: 1, U8: 1 }));
+/**
+ * The bytes of a value. FP8 and the bytes of MXFP4 are read only together with their scales. Integers are
+ * never read, but encoders' checkpoints have some that no graph needs, such as `position_ids`.
+ */
+const DTYPES = new Map(Object.entries({ F32: 4, F16: 2, BF16: 2, F8_E4M3: 1, U8: 1, I64: 8 }));
 
 /** A tensor whose bytes lie in `file`, from `start` on. */
 export interface SafetensorsEntry {
