@@ -10,7 +10,7 @@ import { useConnection } from './host/connection.ts';
 import { useTask } from './host/task.ts';
 import { MemoryScreen } from './memory/memory-screen.tsx';
 import { addPaths } from './models/add-files.ts';
-import { DropZone } from './models/add-model.tsx';
+import { ModelDropZone } from './models/add-model.tsx';
 import { useImports } from './models/imports.ts';
 import { ModelsScreen } from './models/models-screen.tsx';
 import { goTo, SCREEN_LINKS, usePlace, type Screen } from './navigation.ts';
@@ -91,7 +91,7 @@ function Connected({ status }: { status: Status }): ReactNode {
         </>
       )}
       <JoinDialog status={status} />
-      <DropZone />
+      <ModelDropZone />
     </div>
   );
 }

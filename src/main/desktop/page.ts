@@ -25,6 +25,17 @@ export function confinePages(): void {
   ]);
 }
 
+/** A page may write to the clipboard. Ours may also use the microphone, but no camera and no screen. */
+function isAllowed(
+  permission: string,
+  { isMainFrame, requestingUrl }: { isMainFrame: boolean; requestingUrl?: string },
+  media: readonly (string | undefined)[] = [],
+): boolean {
+  if (permission === 'clipboard-sanitized-write') return true;
+  const isOurPage = isMainFrame && requestingUrl?.startsWith(`${PAGE_ORIGIN}/`) === true;
+  return permission === 'media' && isOurPage && media.join() === 'audio';
+}
+
 /** Serves the UI's files to a session, and cuts that session off from all else. */
 export function servePage(session: Session): void {
   const root = pathToFileURL(packagePath('dist', 'renderer')).href;
@@ -38,10 +49,11 @@ export function servePage(session: Session): void {
     { urls: ['http://*/*', 'https://*/*', 'ws://*/*', 'wss://*/*'] },
     (_details, respond) => respond({ cancel: true }),
   );
-  const isAllowed = (permission: string): boolean => permission === 'clipboard-sanitized-write';
-  session.setPermissionCheckHandler((_contents, permission) => isAllowed(permission));
-  session.setPermissionRequestHandler((_contents, permission, respond) =>
-    respond(isAllowed(permission)),
+  session.setPermissionCheckHandler((_contents, permission, _origin, details) =>
+    isAllowed(permission, details, [details.mediaType]),
+  );
+  session.setPermissionRequestHandler((_contents, permission, respond, details) =>
+    respond(isAllowed(permission, details, 'mediaTypes' in details ? details.mediaTypes : [])),
   );
   // Chromium downloads a dictionary for each of these languages, even with checking off.
   session.setSpellCheckerLanguages([]);

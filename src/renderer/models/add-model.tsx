@@ -1,9 +1,11 @@
-import { useEffect, useState, type ReactNode } from 'react';
+import { useState, type ReactNode } from 'react';
+import type { Picked } from '../host/picked.ts';
 import { goTo } from '../navigation.ts';
+import { DropZone, type DropTarget } from '../parts/drop.tsx';
 import { Icon } from '../parts/icon.tsx';
 import { FileButton, Form, Switch } from '../parts/inputs.tsx';
 import { Card } from '../parts/layout.tsx';
-import { addChosen, addDropped } from './add-files.ts';
+import { addChosen, addPicked, holdsModel } from './add-files.ts';
 import { addSource } from './imports.ts';
 import './models.css';
 
@@ -58,39 +60,23 @@ export function AddModel(): ReactNode {
   );
 }
 
-/** Makes the whole window a place to drop a model. */
-export function DropZone(): ReactNode {
-  // Entering and leaving are reported for every element that the pointer crosses.
-  const [depth, setDepth] = useState(0);
-  useEffect(() => {
-    const mounted = new AbortController();
-    const on = (
-      type: 'dragenter' | 'dragover' | 'dragleave' | 'drop',
-      handle?: (transfer: DataTransfer) => void,
-    ): void => {
-      const listener = (event: DragEvent): void => {
-        if (!event.dataTransfer?.types.includes('Files')) return;
-        event.preventDefault();
-        handle?.(event.dataTransfer);
-      };
-      addEventListener(type, listener, { signal: mounted.signal });
-    };
-    on('dragenter', () => setDepth((entered) => entered + 1));
-    on('dragleave', () => setDepth((entered) => Math.max(entered - 1, 0)));
-    on('dragover');
-    on('drop', (transfer) => {
-      setDepth(0);
-      goTo({ screen: 'models' });
-      addDropped(transfer);
-    });
-    return () => mounted.abort();
-  }, []);
-  if (depth === 0) return null;
+async function takeDrop(picked: Picked, target: DropTarget | undefined): Promise<void> {
+  // Whoever gets a folder that can't be read says why.
+  const isInput = target && !(await holdsModel(picked).catch(() => false));
+  if (isInput && target.onDrop(picked)) return;
+  goTo({ screen: 'models' });
+  addPicked(picked);
+}
+
+const onDrop = (picked: Picked, target?: DropTarget): void => void takeDrop(picked, target);
+
+/** A model can be dropped anywhere. Other files go to the screen or the row that they fall on. */
+export function ModelDropZone(): ReactNode {
   return (
-    <div className="drop-cover empty">
-      <Icon name="drop" />
-      <h2>Drop to add</h2>
-      <p>What you add from this PC stays private until you share it.</p>
-    </div>
+    <DropZone
+      title="Drop to add"
+      hint="What you add from this PC stays private until you share it."
+      onDrop={onDrop}
+    />
   );
 }

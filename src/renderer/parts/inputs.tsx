@@ -18,7 +18,11 @@ interface SegmentedProperties<Value extends string> {
 const ATTRIBUTES = {
   files: { multiple: true },
   folder: { webkitdirectory: '' },
+  file: {},
   picture: { accept: 'image/*' },
+  pictures: { accept: 'image/*', multiple: true },
+  sounds: { accept: 'audio/*,video/webm,video/mp4', multiple: true },
+  lines: { accept: '.txt,.jsonl', multiple: true },
 };
 
 interface Picking {
@@ -73,7 +77,7 @@ export function FileButton(properties: Picking & { label: string; disabled?: boo
   const input = useRef<HTMLInputElement>(null);
   return (
     <>
-      <button disabled={disabled} onClick={() => input.current?.click()}>
+      <button type="button" disabled={disabled} onClick={() => input.current?.click()}>
         {label}
       </button>
       <FileInput ref={input} {...picking} />
