@@ -10,6 +10,8 @@ export type ErrorCode =
   | 'context_exceeded'
   | 'no_chat_template'
   | 'text_program_failed'
+  | 'media_unreadable'
+  | 'media_too_large'
   | 'constraint_invalid'
   | 'constraint_unmet'
   | 'cancelled'

@@ -23,6 +23,8 @@ export interface ProgramOptions {
   readonly threads?: number;
   /** True if it never uses the internet. */
   readonly isOffline?: boolean;
+  /** True if requests or results hold typed arrays, which then cross as they are, not as JSON. */
+  readonly sendsBytes?: boolean;
   /** Makes the error for a program that has died. `how` is a phrase such as "exited with code 1". */
   readonly died: (how: string) => StagecoachError;
 }
@@ -33,12 +35,14 @@ export class Program<Request extends object, Result, Progress = never> {
   private readonly exited: Promise<StagecoachError>;
   private listener: (answer: Answer) => void = ignore;
 
-  constructor({ entry, heapMib, semiSpaceMib, threads, isOffline, died }: ProgramOptions) {
+  constructor(options: ProgramOptions) {
+    const { entry, heapMib, semiSpaceMib, threads, isOffline, sendsBytes, died } = options;
     const heap = [`--max-old-space-size=${heapMib}`];
     if (semiSpaceMib) heap.push(`--max-semi-space-size=${semiSpaceMib}`);
     const parameters = [...heap, packagePath('dist/main', entry)];
     this.child = spawn(nodeBinary(), parameters, {
       stdio: ['pipe', 'pipe', 'pipe', 'ipc'],
+      serialization: sendsBytes ? 'advanced' : 'json',
       windowsHide: true,
       env: {
         ...process.env,

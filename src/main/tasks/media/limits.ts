@@ -1,0 +1,11 @@
+import { MIB } from '../../../shared/sizes.ts';
+
+/** Of one media program. A progressive JPEG of the most pixels takes 6 bytes for each to decode. */
+export const MEMORY_MIB = 2048;
+export const OPERATION_TIMEOUT_MS = 60_000;
+
+export const MAX_PICTURE_BYTES = 64 * MIB;
+/** Above the 108 megapixels of most phones' largest photos. */
+export const MAX_PICTURE_PIXELS = 128_000_000;
+/** Of a picture as a model takes it. */
+export const MAX_PREPARED_PIXELS = 4096 * 4096;

@@ -1,0 +1,2 @@
+// What the media program can do. Each operation takes one object, and loads its library when it is called.
+export { decodePicture } from './pictures/decode.ts';
