@@ -9,6 +9,7 @@ import type { NetworkStatus, SharedModel } from './network.ts';
 import { deviceSchema } from './protocol/providers.ts';
 import { discoverySchema, MEMORY_SETTINGS, settingsSchema, type Settings } from './settings.ts';
 import type { ModelSummary, Progress, StageStatus, Status } from './status.ts';
+import type { TaskResults } from './tasks.ts';
 import { tensorSchema, type Tensor } from './tensor.ts';
 
 /** Before an upload's id, in the source of `add`. */
@@ -91,6 +92,12 @@ export const COMMANDS = {
     /** An input named '' takes the graph's next unfed one. */
     inputs: z.array(z.union([z.object({ name: z.string(), file: z.string() }), tensorSchema])),
   }),
+  /** Does a model's task. tasks.ts has the inputs' forms. A file's path may be `upload:ID/NAME`. */
+  task: z.object({
+    model,
+    inputs: z.array(z.unknown()),
+    parameters: z.record(z.string(), z.unknown()).optional(),
+  }),
   /** Takes the body of a chat completion request. */
   chat: z.looseObject({}),
   /** Takes the body of a completion request. */
@@ -170,6 +177,7 @@ interface Results extends ConversationResults {
   release: { released: readonly ReservationStatus[] };
   pause: { paused_until: string | null };
   run: { outputs: readonly Tensor[]; stages: readonly StageStatus[] };
+  task: TaskResults & { stages: readonly StageStatus[] };
   chat: ChatResult;
   complete: ChatResult;
   /** `truncated` has the indexes of the inputs that were cut to `max_tokens`. */

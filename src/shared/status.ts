@@ -4,6 +4,7 @@ import type { MemoryStatus } from './memory.ts';
 import type { NetworkStatus, PeerStatus } from './network.ts';
 import type { Device } from './protocol/providers.ts';
 import type { SettingKey, Settings } from './settings.ts';
+import type { TaskSummary } from './tasks.ts';
 import type { TensorInfo } from './tensor.ts';
 
 /** The name of a graph's only stage. Pins are stored under stages' names, so host and UI share them. */
@@ -28,6 +29,8 @@ export interface ModelSummary {
   readonly base?: { readonly id: string; readonly name: string | null; readonly private: boolean };
   /** What it can do, by Hugging Face's names. A graph without tasks takes only tensors. */
   readonly tasks: readonly string[];
+  /** What the command `task` does with it. Absent if it generates text, or takes only tensors. */
+  readonly task?: TaskSummary;
   readonly bytes: number;
   readonly private: boolean;
   readonly kept: boolean;

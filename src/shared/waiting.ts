@@ -77,3 +77,24 @@ export class Changes {
     });
   }
 }
+
+/**
+ * Maps items in order, with up to `width` under way at once. So one input is prepared while another
+ * runs, and the prepared ones don't pile up. None is begun after one has failed.
+ */
+export async function mapAhead<Item, Value>(
+  items: readonly Item[],
+  width: number,
+  work: (item: Item, index: number) => Promise<Value>,
+): Promise<Value[]> {
+  const values: Value[] = [];
+  // The lanes share one generator, and a lane that throws closes it for all.
+  const entries = (function* () {
+    yield* items.entries();
+  })();
+  const lane = async (): Promise<void> => {
+    for (const [index, item] of entries) values[index] = await work(item, index);
+  };
+  await Promise.all(Array.from({ length: Math.min(width, items.length) }, lane));
+  return values;
+}

@@ -21,6 +21,7 @@ import { NETWORK_HANDLERS } from './network.ts';
 import { runModel } from './run.ts';
 import type { Call, Handlers, Services } from './services.ts';
 import { pendingSettings, setSetting } from './settings.ts';
+import { runTask } from './task.ts';
 
 const shownSettings = settingsSchema.omit({ api_key: true });
 
@@ -46,6 +47,7 @@ const HANDLERS: Handlers<Command> = {
   provider_install: (call, { name }) => installOffer(call, name),
   doctor: runDoctor,
   run: runModel,
+  task: runTask,
   chat: ({ host, signal, emit }, body) => generate(host.generator, CHAT, body, signal, emit),
   complete: ({ host, signal, emit }, body) =>
     generate(host.generator, COMPLETION, body, signal, emit),

@@ -7,7 +7,7 @@ import { checkName } from '../models/names.ts';
 import { describePart } from '../models/part.ts';
 import type { Entry } from '../models/store.ts';
 import { summarize } from '../models/summary.ts';
-import { tasksOf } from '../tasks/tasks.ts';
+import { describeTask, tasksOf } from '../tasks/tasks.ts';
 import { baseOf, unloadAdapter } from './adapters.ts';
 import type { Handlers, Services } from './services.ts';
 
@@ -17,6 +17,7 @@ export async function summaryOf(host: Services, entry: Entry): Promise<ModelSumm
   const refusals = stages.findings.refusalsOf(entry.id);
   return summarize(entry, manifest, {
     tasks: tasksOf(manifest),
+    task: describeTask(manifest),
     refusals,
     base: baseOf(host, manifest),
   });

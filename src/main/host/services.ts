@@ -27,6 +27,7 @@ import { WORKER_WAITS, type WorkerWaits } from '../stages/worker.ts';
 import { CHAT } from '../tasks/chat.ts';
 import { Embedder } from '../tasks/embedding.ts';
 import { Generator } from '../tasks/generator.ts';
+import { TaskRunner } from '../tasks/runner.ts';
 import { tasksOf } from '../tasks/tasks.ts';
 import { TextProgram } from '../tasks/text/text-program.ts';
 import { dropRemovedAdapters } from './adapters.ts';
@@ -89,6 +90,7 @@ export class Services {
   readonly engine: Engine;
   readonly generator: Generator;
   readonly embedder: Embedder;
+  readonly tasks: TaskRunner;
   readonly shard: ShardKeeper;
   readonly profiler: Profiler;
   readonly conversations: Conversations;
@@ -154,6 +156,11 @@ export class Services {
     });
     this.generator = new Generator(this.library, this.engine, this.text, settings);
     this.embedder = new Embedder(this.library, this.routes, this.text);
+    this.tasks = new TaskRunner(this.library, this.routes, {
+      blobs: store.blobs,
+      text: this.text,
+      engine: this.engine,
+    });
     this.shard = new ShardKeeper({
       ...{ supply, placer, settings },
       library: this.library,

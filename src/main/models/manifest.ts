@@ -7,12 +7,10 @@ import { deviceSchema } from '../../shared/protocol/providers.ts';
 import { MIB } from '../../shared/sizes.ts';
 import { dtypeSchema, MAX_RANK, tensorInfoSchema } from '../../shared/tensor.ts';
 import { checkJsonLimits } from '../home/text-files.ts';
+import { blobSchema, blobsIn, hashSchema, type BlobRef } from './blob-ref.ts';
+import { manifestTaskSchema } from './tasks/task.ts';
 
-export const hashSchema = z.string().regex(/^[0-9a-f]{64}$/, { abort: true });
-
-/** A stored file, named by its SHA-256. */
-const blobSchema = z.object({ hash: hashSchema, bytes: z.int().nonnegative() });
-export type BlobRef = z.infer<typeof blobSchema>;
+export { hashSchema, type BlobRef };
 
 const size = z.number().nonnegative();
 
@@ -186,6 +184,7 @@ const manifestSchema = z.discriminatedUnion('kind', [
     whole: blockSchema.optional(),
     example_inputs: blobSchema.optional(),
     embedding: embeddingSchema.optional(),
+    task: manifestTaskSchema.optional(),
   }),
   z.object({
     kind: z.literal('stage_graph'),
@@ -194,6 +193,7 @@ const manifestSchema = z.discriminatedUnion('kind', [
     /** One for each block, in an order that can run. */
     stages: z.array(stageSchema),
     edges: z.array(edgeSchema).max(MAX_EDGES),
+    task: manifestTaskSchema.optional(),
   }),
   z.object({
     kind: z.literal('language'),
@@ -312,13 +312,13 @@ export function weightsOfSteps(steps: readonly Step[]): BlobRef[] {
     .filter((blob) => typeof blob === 'object');
 }
 
-/** What a requester needs beside the blocks: the tokenizer, and an encoder's modules. */
+/** What a requester needs beside the blocks: the tokenizer, an encoder's modules, and a task's files. */
 export function textFilesOf(manifest: Manifest): BlobRef[] {
   if (manifest.kind === 'language') return [manifest.tokenizer, manifest.tokenizer_config];
   if (manifest.kind === 'adapter')
     return [manifest.tokenizer, manifest.tokenizer_config].filter((blob) => blob !== undefined);
   const embedding = manifest.kind === 'graph' ? manifest.embedding : undefined;
-  if (!embedding) return [];
+  if (!embedding) return blobsIn(manifest.task);
   return [embedding.tokenizer, embedding.tokenizer_config, ...weightsOfSteps(embedding.steps)];
 }
 

@@ -6,7 +6,7 @@ import type { Entry } from './store.ts';
 export function summarize(
   entry: Entry,
   manifest: Manifest,
-  known: Pick<ModelSummary, 'tasks' | 'refusals' | 'base'>,
+  known: Pick<ModelSummary, 'tasks' | 'task' | 'refusals' | 'base'>,
 ): ModelSummary {
   const isLanguage = manifest.kind === 'language';
   const stageGraph = manifest.kind === 'stage_graph' ? manifest : undefined;

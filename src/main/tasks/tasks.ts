@@ -1,14 +1,26 @@
+import type { TaskSummary } from '../../shared/tasks.ts';
 import type { Manifest } from '../models/manifest.ts';
 import { CHAT } from './chat.ts';
-import { COMPLETION } from './completion.ts';
 import { EMBEDDING } from './embedding.ts';
+import * as registry from './registry.ts';
+import type { Task } from './task.ts';
 
-const TASKS = [CHAT, COMPLETION, EMBEDDING];
+const TASKS: readonly Task[] = Object.values(registry);
 
-export type TaskName = (typeof TASKS)[number]['name'];
+/** What `TaskRunner` does with a model. A model has at most one such task. */
+export function taskOf(manifest: Manifest): Task | undefined {
+  return TASKS.find((task) => task.supports(manifest));
+}
 
 /** The tasks that a model's files support, by Hugging Face's names. A graph with none takes only tensors. */
-export function tasksOf(manifest: Manifest): TaskName[] {
+export function tasksOf(manifest: Manifest): string[] {
+  const task = taskOf(manifest);
+  if (task) return [task.name];
   if (manifest.kind === 'adapter') return [CHAT.name];
-  return [...new Set(TASKS.filter(({ supports }) => supports(manifest)).map(({ name }) => name))];
+  return [CHAT, EMBEDDING].filter(({ supports }) => supports(manifest)).map(({ name }) => name);
+}
+
+export function describeTask(manifest: Manifest): TaskSummary | undefined {
+  const task = taskOf(manifest);
+  return task && { name: task.name, takes: task.takes, ...task.describe?.(manifest) };
 }

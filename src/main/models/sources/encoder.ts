@@ -4,7 +4,8 @@ import type { TensorInfo } from '../../../shared/tensor.ts';
 import { NO_EMBEDDINGS, type BlobRef, type Embedding, type PlainManifest } from '../manifest.ts';
 import type { Job } from './job.ts';
 import { storeTokenizer } from './language-files.ts';
-import { SentenceModel, Unserved, type Modules, type TextSettings } from './sentence-modules.ts';
+import { SentenceModel, type Modules, type TextSettings } from './sentence-modules.ts';
+import { Unserved } from './tasks/reader.ts';
 
 const TEXT_INPUTS = ['input_ids', 'attention_mask', 'token_type_ids', 'position_ids'];
 const STATE_OUTPUTS = ['last_hidden_state', 'token_embeddings'];

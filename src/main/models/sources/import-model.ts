@@ -7,7 +7,6 @@ import { encodeManifest } from '../manifest.ts';
 import { importArtifact } from './artifact.ts';
 import { convertCheckpoint } from './checkpoint.ts';
 import { Chooser, type Choice } from './choose.ts';
-import { withEmbedding } from './encoder.ts';
 import { convertGguf } from './gguf/import.ts';
 import type { ImportRequest, ImportResult, Job, NamedManifest, Report } from './job.ts';
 import { importIfDecoder } from './language.ts';
@@ -19,6 +18,7 @@ import { proposeStageGraph } from './proposal.ts';
 import { importShardTar, isTar } from './shard-tar.ts';
 import { fingerprintOf, openSource, type Source } from './source.ts';
 import { importStageGraph } from './stage-graph.ts';
+import { withTask } from './tasks/find-task.ts';
 
 async function importChoice(
   job: Job,
@@ -61,7 +61,9 @@ async function importChoice(
     const decoder = asGraph ? undefined : await importIfDecoder(described, model, file);
     const graph = decoder?.kind ? decoder : await importPlainGraph(job, model);
     const result =
-      graph.kind === 'graph' && !asGraph ? await withEmbedding(described, graph, file) : graph;
+      graph.kind === 'graph' && !asGraph
+        ? await withTask(described, graph, file, request.task)
+        : graph;
     const notes = [...new Set([note ?? [], decoder?.notes ?? [], result.notes].flat())];
     if (result.kind !== 'language' || !matrices) return { manifest: { ...result, notes } };
     return { manifest: { ...result, notes, matrices: await job.blobs.write([matrices]) } };

@@ -1,5 +1,6 @@
 import type { Quantization } from '../../../shared/bridge.ts';
 import type { Progress } from '../../../shared/status.ts';
+import type { TaskSettings } from '../../../shared/task-settings.ts';
 import type { Blobs } from '../blobs.ts';
 import type { Manifest } from '../manifest.ts';
 import type { ModelFiles } from './model-files.ts';
@@ -22,6 +23,8 @@ export interface ImportRequest {
   readonly pick?: string;
   /** A stage graph's manifest, in place of any that the source has. */
   readonly manifest?: unknown;
+  /** What the owner says that a graph does. */
+  readonly task?: TaskSettings;
   /** Leaves a decoder as a plain graph, to be run on tensors. */
   readonly asGraph?: boolean;
   /** For an adapter: the base that the owner has named; or else the models that it may be for. */

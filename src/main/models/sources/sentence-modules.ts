@@ -20,9 +20,7 @@ import { storeRows } from '../weights/convert.ts';
 import type { Job } from './job.ts';
 import { besideFile, type ModelFiles } from './model-files.ts';
 import { readSafetensors } from './safetensors.ts';
-
-/** The model gives no embeddings. The message continues "It gives no embeddings: ". */
-export class Unserved extends Error {}
+import { Unserved } from './tasks/reader.ts';
 
 /** What happens to a text before the graph. */
 export interface TextSettings extends Pick<Embedding, 'prompts' | 'default_prompt' | 'dimensions'> {

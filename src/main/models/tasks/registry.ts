@@ -1,0 +1,2 @@
+// The schema of each task that a graph's manifest can have as its `task`.
+export { textClassification, textRanking, tokenClassification } from './text.ts';

@@ -1,0 +1,2 @@
+// Each task that turns inputs into results in one go. `TaskRunner` runs them all.
+export {};
