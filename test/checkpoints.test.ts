@@ -1,7 +1,12 @@
-import { afterAll, expect, test } from 'vitest';
+import fs from 'node:fs';
+import path from 'node:path';
+import { afterAll, expect, onTestFinished, test, vi } from 'vitest';
+import { Blobs } from '../src/main/models/blobs.ts';
 import { blobsOfBlocks, totalBytes } from '../src/main/models/manifest.ts';
 import { architectureOf } from '../src/main/models/families/architecture.ts';
 import { SMALL_DECODER, writeRandomCheckpoint } from '../src/main/models/families/random.ts';
+import { convertCheckpoint } from '../src/main/models/sources/checkpoint.ts';
+import { FolderFiles } from '../src/main/models/sources/model-files.ts';
 import { folderWith, newFolder } from './support/folders.ts';
 import { openHost, startHost } from './support/host.ts';
 import { importHere } from './support/import-here.ts';
@@ -150,4 +155,20 @@ test('a truncated checkpoint and a missing shard are named', async () => {
   await expect(call('add', { source: folderWith(sharded) })).rejects.toThrow(
     /"model-00002-of-00002.safetensors", which is missing/,
   );
+});
+
+test('a download that resumes asks for no disk for the files that it has converted', async () => {
+  const [folder, results] = [folderWith(tinyCheckpoint({ shards: 3 })), newFolder()];
+  const convert = (kept: string) => {
+    const files = new FolderFiles(folder);
+    files.folderForResults = (name) => path.join(kept, name);
+    const job = { files, blobs: new Blobs(newFolder()), report() {} };
+    return convertCheckpoint(job, 'model.safetensors.index.json', 'none');
+  };
+  await convert(results);
+  // That leaves room for the rotary tables, and not for the weights.
+  const disk = vi.spyOn(fs, 'statfsSync').mockReturnValue({ bavail: 300_000, bsize: 1 });
+  onTestFinished(() => disk.mockRestore());
+  await expect(convert(newFolder())).rejects.toMatchObject({ code: 'disk_full' });
+  await convert(results);
 });

@@ -1,12 +1,10 @@
 // A safetensors checkpoint as a source of weights.
 import type { ModelProto } from 'onnx-buf';
 import type { Quantization } from '../../../shared/bridge.ts';
-import { greatest } from '../../../shared/lists.ts';
-import { checkFreeSpace } from '../blobs.ts';
 import { architectureOf } from '../families/architecture.ts';
 import { CheckpointTensors } from './checkpoint-tensors.ts';
 import { weightFilesOf } from './checkpoint-weights.ts';
-import { bytesToConvert, convertWeights, type WeightSource } from './conversion.ts';
+import { bytesToConvert, checkDisk, convertWeights, type WeightSource } from './conversion.ts';
 import type { Job } from './job.ts';
 import { besideFile } from './model-files.ts';
 
@@ -15,7 +13,7 @@ export async function convertCheckpoint(
   file: string,
   wanted: Quantization | undefined,
 ): Promise<{ model: ModelProto; note: string; matrices?: Uint8Array; contextLimit: number }> {
-  const { files, blobs } = job;
+  const { files } = job;
   const near = (name: string): string => files.near(file, name) ?? besideFile(file, name);
   const architecture = architectureOf(await files.json(near('config.json')));
   const quantization = wanted ?? architecture.defaultQuantization;
@@ -39,8 +37,8 @@ export async function convertCheckpoint(
   // A missing file or a full disk is reported now, and not after the long conversion.
   await files.open(near('tokenizer.json'));
   for (const name of names.filter((name) => !files.has(name))) await files.open(name);
-  const largestBytes = greatest(names.map((name) => files.sizeOf(name) + files.bytesToFetch(name)));
-  checkFreeSpace(blobs.folder, bytesToConvert(source, expected) + largestBytes);
+  const passingBytes = (name: string): number => files.sizeOf(name) + files.bytesToFetch(name);
+  checkDisk(job, source, bytesToConvert(source, expected), passingBytes);
 
   const { model, leftOut, matrices } = await convertWeights(job, source);
   const weights = quantization === 'none' ? 'float32' : quantization;

@@ -6,14 +6,14 @@ import { isDeepStrictEqual } from 'node:util';
 import type { ModelProto } from 'onnx-buf';
 import type { Quantization } from '../../../shared/bridge.ts';
 import { StagecoachError } from '../../../shared/errors.ts';
-import { at, sum } from '../../../shared/lists.ts';
+import { at, greatest, sum, uniqueBy } from '../../../shared/lists.ts';
 import { byteCount, elementCount } from '../../../shared/tensor.ts';
 import { readJson, writeJson } from '../../home/text-files.ts';
-import { Blobs } from '../blobs.ts';
+import { Blobs, checkFreeSpace } from '../blobs.ts';
 import type { Architecture } from '../families/architecture.ts';
 import { buildDecoder, storedIn, tensorsRead } from '../layers/decoder.ts';
 import type { Graph } from '../layers/graph.ts';
-import type { BlobRef } from '../manifest.ts';
+import { totalBytes, type BlobRef } from '../manifest.ts';
 import { balanceOf, measureFactors, measuredFor } from '../weights/balance.ts';
 import {
   blobsOfWeight,
@@ -69,8 +69,9 @@ const RESULTS_VERSION = 5;
 /** Returns the decoder, its record for adapters, and a sentence on what was left out, which is empty if nothing was. */
 export async function convertWeights(
   job: Job,
-  { architecture, quantization, names, keeps, isGguf = false, read }: WeightSource,
+  source: WeightSource,
 ): Promise<{ model: ModelProto; leftOut: string; matrices: Uint8Array | undefined }> {
+  const { architecture, quantization, names, keeps, isGguf = false, read } = source;
   const { files, blobs, report } = job;
   const { graph } = architecture.describe(quantization);
   const unrounded = keeps ? 'Copying the weights' : 'Converting to float32';
@@ -84,7 +85,7 @@ export async function convertWeights(
     };
     const convert = async (into: Blobs): Promise<ConvertedFile> =>
       convertFile(graph, await read(name), keeps, into, onProgress);
-    converted.push(await convertOnce(job, name, quantization + (keeps ? '-kept' : ''), convert));
+    converted.push(await convertOnce(job, name, listOf(job, source, name), convert));
     // The file counts as used even if an earlier attempt's results served in its place.
     files.used.add(name);
   }
@@ -123,19 +124,50 @@ export function bytesToConvert(
 }
 
 /**
+ * Throws unless the disk has room for the converted weights, and for what one file takes on its way.
+ * The files that an earlier attempt converted need no more.
+ */
+export function checkDisk(
+  job: Job,
+  source: WeightSource,
+  convertedBytes: number,
+  passingBytes: (name: string) => number,
+): void {
+  const files = source.names.map((name) => {
+    const list = listOf(job, source, name);
+    const isDone = list !== undefined && fs.existsSync(list);
+    return {
+      blobs: isDone ? blobsIn(readResults(list)) : [],
+      bytes: isDone ? 0 : passingBytes(name),
+    };
+  });
+  const done = uniqueBy(
+    files.flatMap(({ blobs }) => blobs),
+    ({ hash }) => hash,
+  );
+  const leftBytes = Math.max(convertedBytes - totalBytes(done), 0);
+  checkFreeSpace(job.blobs.folder, leftBytes + greatest(files.map(({ bytes }) => bytes)));
+}
+
+/** Where a downloaded file's results are listed. Undefined for a file that is on this PC. */
+function listOf(job: Job, { quantization, keeps }: WeightSource, file: string): string | undefined {
+  const folder = job.files.folderForResults(file);
+  const name = `${quantization}${keeps ? '-kept' : ''}.${RESULTS_VERSION}.json`;
+  return folder && path.join(folder, name);
+}
+
+/**
  * Converts a file, and discards it if it was downloaded. Its results are then kept until the import
  * succeeds, so that another attempt need not download it again.
  */
 async function convertOnce(
   job: Job,
   file: string,
-  form: string,
+  list: string | undefined,
   convert: (into: Blobs) => Promise<ConvertedFile>,
 ): Promise<ConvertedFile> {
-  const kept = job.files.folderForResults(file);
-  if (kept === undefined) return convert(job.blobs);
-  const blobs = new Blobs(kept);
-  const list = path.join(kept, `${form}.${RESULTS_VERSION}.json`);
+  if (list === undefined) return convert(job.blobs);
+  const blobs = new Blobs(path.dirname(list));
   if (!(await isWhole(list, blobs))) writeJson(list, await convert(blobs));
   job.files.discard(file);
   const converted = readResults(list);

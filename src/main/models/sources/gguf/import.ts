@@ -4,14 +4,13 @@ import path from 'node:path';
 import type { ModelProto } from 'onnx-buf';
 import type { Quantization } from '../../../../shared/bridge.ts';
 import { StagecoachError } from '../../../../shared/errors.ts';
-import { greatest, sum, uniqueBy } from '../../../../shared/lists.ts';
+import { sum, uniqueBy } from '../../../../shared/lists.ts';
 import { byteCount, elementCount } from '../../../../shared/tensor.ts';
-import { checkFreeSpace } from '../../blobs.ts';
 import { storedIn } from '../../layers/decoder.ts';
 import type { Found } from '../../layers/graph.ts';
 import { keptTypeOf } from '../../weights/kept.ts';
 import { rowBytesOf, SOURCE_TYPES, type SourceType } from '../../weights/source-tensor.ts';
-import { bytesToConvert, convertWeights, type WeightSource } from '../conversion.ts';
+import { bytesToConvert, checkDisk, convertWeights, type WeightSource } from '../conversion.ts';
 import type { Job } from '../job.ts';
 import { FolderFiles, type ModelFiles } from '../model-files.ts';
 import type { GgufModel } from './model.ts';
@@ -27,7 +26,7 @@ export async function convertGguf(
   wanted: Quantization | undefined,
   folder: string,
 ): Promise<{ model: ModelProto; note: string; matrices?: Uint8Array; described: ModelFiles }> {
-  const { files, blobs } = job;
+  const { files } = job;
   const { architecture, parts } = gguf;
   const types = typesIn(gguf);
   const rounded = types.filter((type) => SOURCE_TYPES[type].weights > 1);
@@ -51,8 +50,8 @@ export async function convertGguf(
       return { tensors: tensors.map((one) => sourceTensorOf(one, file, one.type)), unneeded };
     },
   };
-  const downloadBytes = greatest(source.names.map((name) => files.bytesToFetch(name)));
-  checkFreeSpace(blobs.folder, (wanted ? bytesToConvert(source) : keptBytes(gguf)) + downloadBytes);
+  const storedBytes = wanted ? bytesToConvert(source) : keptBytes(gguf);
+  checkDisk(job, source, storedBytes, (name) => files.bytesToFetch(name));
   const described = writeDescription(gguf, folder);
 
   const { model, leftOut, matrices } = await convertWeights(job, source);
