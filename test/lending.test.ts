@@ -210,6 +210,14 @@ describe('a lender', () => {
     const second = await lease(a, 'tiny', [1, 4]);
     await expect(second.open()).rejects.toMatchObject(refused(/would store/));
     expect(copies()).toEqual([]);
+    await second.close();
+
+    // Either of two loans has room for its copies, but not both.
+    await set(b, 'lend_disk', String(bytes - 1));
+    const loans = [await lease(a, 'tiny', [1, 2]), await lease(a, 'tiny', [2, 3])];
+    const opened = await Promise.allSettled(loans.map((loan) => loan.open()));
+    expect(opened.map(({ status }) => status).sort()).toEqual(['fulfilled', 'rejected']);
+    expect(storedBytes(b)).toBeLessThan(bytes);
   });
 
   test('polls nothing outside a network, and stays awake only by consent, on mains, while available', async () => {

@@ -106,6 +106,16 @@ test('a lender gets no more layers than fit on its disk, and the refusal names t
   );
 });
 
+test('a lender without our kernels needs disk for unpacked copies too', () => {
+  const blocks = MODEL.manifest.blocks.map((block) => ({
+    ...block,
+    footprint: { ...block.footprint, for_kernels: true, packed_bytes: totalBytes(block.weights) },
+  }));
+  const costs = Costs.of({ ...MODEL.manifest, blocks });
+  expect(costs.layersWithin(8 * GIB, true)).toBeGreaterThan(8);
+  expect(costs.layersWithin(8 * GIB, false)).toBeLessThan(0.55 * costs.layersWithin(8 * GIB, true));
+});
+
 test('experts take room for all that is stored, and time for what a step reads', () => {
   const blocks = MODEL.manifest.blocks.map((block) => {
     const experts = { bytes: block.read_bytes, count: 128, chosen: 8 };

@@ -5,6 +5,7 @@ import { payloadBytes, type Frame } from '../../shared/protocol/frame.ts';
 import { formatExactSize, GIB, MIB } from '../../shared/sizes.ts';
 import { onAbort } from '../../shared/waiting.ts';
 import { OverBudget, poolBytesOf, ramBytesOf, type Charge } from '../machine/charge.ts';
+import type { Copy } from '../models/weights/unpacked.ts';
 import type { MemoryCap } from './memory-cap.ts';
 import type { Warden, Worker } from './worker.ts';
 
@@ -24,8 +25,8 @@ export interface Terms {
   readonly spareBytes: () => number;
   /** Whether `bytes` more may be stored for peers. */
   readonly mayStore: (bytes: number) => boolean;
-  /** Deletes other lent files until `bytes` more fit. Throws if that can't be enough. */
-  readonly makeRoom: (bytes: number) => Promise<void>;
+  /** Keeps room for unpacked copies until the result is called. Throws if they can't fit. */
+  readonly holdCopies: (copies: readonly Copy[]) => Promise<() => void>;
   /** Called after a load that may have stored a compiled graph. */
   readonly onLoaded: () => Promise<void>;
 }

@@ -21,7 +21,7 @@ import {
   composeReference,
   type Composed,
 } from '../models/lower/for-device.ts';
-import { bytesForUnpacking } from '../models/lower/unpack-tiles.ts';
+import { copiesFor } from '../models/lower/unpack-tiles.ts';
 import { isOutgrown, TooLong } from './confinement.ts';
 import { devicesOfType } from './device-preference.ts';
 import {
@@ -406,10 +406,17 @@ export class Launcher {
   }
 
   private async compose(device: DeviceInfo): Promise<Composed> {
-    const { host, model, part, settings, terms } = this.spec;
-    await terms?.makeRoom(
-      bytesForUnpacking(await composeModel(host.blobs, model.manifest, part), host.blobs),
+    const { host, model, part, terms } = this.spec;
+    const release = await terms?.holdCopies(
+      copiesFor(await composeModel(host.blobs, model.manifest, part), {
+        withLookups: device.ep !== 'cpu',
+      }),
     );
+    return this.lower(device).finally(release);
+  }
+
+  private async lower(device: DeviceInfo): Promise<Composed> {
+    const { host, model, part, settings } = this.spec;
     const staysAsStored =
       settings.worker !== null ||
       (device.ep !== 'cpu' && (await hasPrecompiledBlock(host.blobs, model.manifest, part)));

@@ -1,7 +1,7 @@
 // Without our kernels, a product with tiles becomes `MatMulNBits` on an unpacked copy of its matrix.
 import { create } from '@bufbuild/protobuf';
 import { TensorProtoSchema, type ModelProto, type NodeProto } from 'onnx-buf';
-import { at, sum } from '../../../shared/lists.ts';
+import { at } from '../../../shared/lists.ts';
 import { externalDataOf, externalFields } from '../../../shared/onnx/walk.ts';
 import { byteCount, DTYPES, elementCount } from '../../../shared/tensor.ts';
 import type { Blobs } from '../blobs.ts';
@@ -12,7 +12,7 @@ import { renameTensors } from '../nodes.ts';
 import { graphOf } from '../ports.ts';
 import { onAllCores } from '../weights/cores.ts';
 import { tiledShape, tiledTypeOf, unpackedPieces } from '../weights/tiles.ts';
-import { bytesToUnpack, unpackedFile, type Tiles } from '../weights/unpacked.ts';
+import { copyOf, unpackedFile, type Copy, type Tiles } from '../weights/unpacked.ts';
 import { constantsOf, replaceNodes, type Edit } from './edit.ts';
 import { formatOfLookup, formatOfProduct } from './kernel-tiles.ts';
 
@@ -41,11 +41,9 @@ export async function unpackTiles(
   return withCalledFunctions(unpacked);
 }
 
-/** What `unpackTiles` would add to the disk. */
-export function bytesForUnpacking(model: ModelProto, blobs: Blobs): number {
-  return sum(
-    [...new Set(readersIn(model, false).values())].map((tiles) => bytesToUnpack(blobs, tiles)),
-  );
+/** The files that `unpackTiles` needs on the disk. */
+export function copiesFor(model: ModelProto, { withLookups = false } = {}): Copy[] {
+  return [...new Set(readersIn(model, withLookups).values())].map(copyOf);
 }
 
 /** Each file is unpacked in one way only, or a peer's graph could fill the disk with copies of it. */

@@ -27,9 +27,14 @@ const nameOf = ({ hash, type, columns }: Tiles): string =>
 const sizesOf = ({ type, rows, columns }: Tiles): number[] =>
   unpackedPieces(type, rows, columns).map(({ dtype, shape }) => byteCount(dtype, shape));
 
-/** The disk that `unpackedFile` would take, which is none if the file is there. */
-export function bytesToUnpack(blobs: Blobs, tiles: Tiles): number {
-  return fs.existsSync(blobs.pathOf(nameOf(tiles))) ? 0 : sum(sizesOf(tiles));
+/** The file that `unpackedFile` makes. */
+export interface Copy {
+  readonly name: string;
+  readonly bytes: number;
+}
+
+export function copyOf(tiles: Tiles): Copy {
+  return { name: nameOf(tiles), bytes: sum(sizesOf(tiles)) };
 }
 
 /** Returns the name of a file that has the matrix's `unpackedPieces`, one after the other. */

@@ -6,7 +6,7 @@ import { ignore, SerialQueue } from '../../../shared/waiting.ts';
 import { diskBytes } from '../../models/blobs.ts';
 import type { BlobRef } from '../../models/manifest.ts';
 import type { Store } from '../../models/store.ts';
-import { UNPACKED_SUFFIX } from '../../models/weights/unpacked.ts';
+import { UNPACKED_SUFFIX, type Copy } from '../../models/weights/unpacked.ts';
 import type { LocalStages } from '../../stages/local-stages.ts';
 import { PeerError } from '../peer-errors.ts';
 
@@ -14,6 +14,7 @@ import { PeerError } from '../peer-errors.ts';
 interface Hold {
   readonly model: string;
   readonly files: readonly BlobRef[];
+  readonly copies?: readonly Copy[];
 }
 
 /**
@@ -69,14 +70,17 @@ export class LentFiles {
     });
   }
 
-  /** For the copies that a running loan is about to unpack. Throws if they can't fit. */
-  async makeRoom(bytes: number): Promise<void> {
-    if (bytes === 0) return;
-    await this.turns.run(async () => {
+  /** The same for the copies that a running loan is about to unpack. */
+  async holdCopies(copies: readonly Copy[]): Promise<() => void> {
+    if (copies.length === 0) return ignore;
+    return this.turns.run(async () => {
       await this.store.models();
-      const holds = [...this.holds, { model: '', files: [{ hash: '', bytes }] }];
+      const hold = { model: '', files: [], copies };
+      const holds = [...this.holds, hold];
       this.checkRoom(holds);
       await this.evictFor(holds);
+      this.holds.add(hold);
+      return () => void this.holds.delete(hold);
     });
   }
 
@@ -163,10 +167,12 @@ export class LentFiles {
     const sizes = new Map<string, number>();
     for (const { hash, bytes } of files) sizes.set(hash, Math.max(sizes.get(hash) ?? 0, bytes));
     for (const { hash } of this.ownFiles()) sizes.delete(hash);
-    const copies = copiesAmong(names, sizes).map(
-      (name) => fs.statSync(store.blobs.pathOf(name), { throwIfNoEntry: false })?.size ?? 0,
-    );
-    return sum(sizes.values()) + sum(copies);
+    const copies = new Map<string, number>();
+    for (const name of copiesAmong(names, sizes))
+      copies.set(name, fs.statSync(store.blobs.pathOf(name), { throwIfNoEntry: false })?.size ?? 0);
+    for (const { name, bytes } of holds.flatMap((hold) => hold.copies ?? []))
+      if (sizes.has(name.slice(0, 64))) copies.set(name, bytes);
+    return sum(sizes.values()) + sum(copies.values());
   }
 
   private ownFiles(): BlobRef[] {

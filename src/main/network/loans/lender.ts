@@ -301,7 +301,7 @@ export class Lender {
       runSeconds: () => this.parts.settings().lend_run_seconds,
       spareBytes: this.parts.spareBytes,
       mayStore: (bytes) => this.files.hasRoomFor(bytes),
-      makeRoom: (bytes) => this.files.makeRoom(bytes),
+      holdCopies: (copies) => this.files.holdCopies(copies),
       onLoaded: () => this.files.trim(),
     } satisfies Terms;
     const stage = at(stages.reserve(model, [part], { name: peerName, terms }), 0);

@@ -35,8 +35,8 @@ export class Costs {
   private readonly storedBefore = [0];
   private readonly readBefore = [0];
   private readonly prefillBefore = [0];
-  /** On a lender's disk: the files that layers share, and the most that one layer adds to those. */
-  private readonly diskBytes: { readonly shared: number; readonly layer: number };
+  /** On a lender's disk: the files that layers share, the most that one layer adds, and its unpacked copies. */
+  private readonly diskBytes: Readonly<Record<'shared' | 'layer' | 'unpacked', number>>;
   /** For each cut, the bytes of one token that cross it. Only decoders declare them. */
   private readonly across: number[];
   private readonly needs = new LRUCache<string, (part: Part) => Need>({ max: MAX_WORKER_KINDS });
@@ -58,6 +58,11 @@ export class Costs {
     this.diskBytes = {
       shared: MANIFEST_BYTES + totalBytes(blobsOfBlocks(layers).filter((file) => !isOwn(file))),
       layer: greatest([1, ...layers.map((one) => totalBytes(blobsOfBlocks([one]).filter(isOwn)))]),
+      // The runtime's own copies of those files are no smaller.
+      unpacked: greatest([
+        0,
+        ...layers.map(({ footprint: one }) => (one?.for_kernels ? one.packed_bytes : 0)),
+      ]),
     };
   }
 
@@ -71,9 +76,10 @@ export class Costs {
     return (this.storedBefore[end] ?? NaN) - (this.storedBefore[start] ?? NaN);
   }
 
-  /** How many layers surely fit in some bytes of a disk. */
-  layersWithin(bytes: number): number {
-    return Math.floor((bytes - this.diskBytes.shared) / this.diskBytes.layer);
+  /** How many layers surely fit in some bytes of a disk. Without our kernels, tiles are unpacked there too. */
+  layersWithin(bytes: number, hasKernels: boolean): number {
+    const { shared, layer, unpacked } = this.diskBytes;
+    return Math.floor((bytes - shared) / (layer + (hasKernels ? 0 : unpacked)));
   }
 
   /** All the time that a stage costs if it must first be started. */

@@ -100,6 +100,8 @@ function capacityOf(
   const costs = Costs.of(model.manifest);
   const holding = advert.models.find(({ id: other }) => other === model.id);
   const diskBytes = holding?.is_added ? Infinity : (advert.disk_bytes ?? Infinity);
+  const hasKernels = offers.some((offer) => offer.with_kernels);
+  const diskLayers = costs.layersWithin(diskBytes, hasKernels);
   const loaded = advert.loaded.filter(
     ({ model: other, part }) =>
       other === model.id && part.start < part.end && part.end <= model.manifest.blocks.length,
@@ -118,13 +120,13 @@ function capacityOf(
     maxLayers: Math.min(
       (advert.max_layers ?? Infinity) - loadedLayers,
       // A lender that has no disk for even one is asked anyway, since its refusal has the numbers.
-      costs.layersWithin(diskBytes) >= 1 ? costs.layersWithin(diskBytes) : Infinity,
+      diskLayers >= 1 ? diskLayers : Infinity,
     ),
     isShortOfDisk: diskBytes < advert.free_bytes,
     rttMs,
     networkBytesPerS: Math.max(networkBytesPerS, 1),
     devices: offers.map((offer) => rated(offer, slowness)),
-    hasKernels: offers.some((offer) => offer.with_kernels),
+    hasKernels,
     stored: holding?.blocks ?? [],
     loaded: loaded.map(({ part, device, is_ready: isReady, active_sequences: active }) => ({
       part,
