@@ -85,6 +85,14 @@ test("each store's models are added under the listed names, and neither copy nee
 
 test('an Ollama model with an adapter is added as that adapter on its base', async () => {
   const user = newUser();
+  const before = await host.call('models', {});
+  const misfit = pullIntoOllama(newUser().ollama, 'misfit/latest', {
+    model: ggufFile(TINY, { 'general.sampling.top_k': 7 }),
+    adapter: tinyGgufAdapter({}, { 'general.architecture': 'qwen3' }),
+  });
+  await expect(host.call('add', { source: misfit })).rejects.toThrow('qwen3');
+  expect(await host.call('models', {})).toEqual(before);
+
   const source = pullIntoOllama(user.ollama, 'registry.ollama.ai/ada/tuned/latest', {
     model: FILE,
     adapter: tinyGgufAdapter(),

@@ -92,8 +92,15 @@ export const addModel: Handler<'add'> = async (call, asked) => {
       (imported) => enter(host, imported.isBase ? { source: asked.source } : asked, imported),
     );
     if (isBase) {
-      const adapter = await addModel(call, { ...asked, quantize: undefined, base: entry.name });
-      return { ...adapter, notes: [...adapter.notes, `Its base is here as "${entry.name}".`] };
+      try {
+        const adapter = await addModel(call, { ...asked, quantize: undefined, base: entry.name });
+        return { ...adapter, notes: [...adapter.notes, `Its base is here as "${entry.name}".`] };
+      } catch (error) {
+        // The base came only for the adapter's sake.
+        if (old) host.store.put(old);
+        else if (host.store.dependentsOf(entry).length === 0) host.store.delete(entry.name);
+        throw error;
+      }
     }
     if (!asked.keep_upload) await upload?.delete();
     const replaced = old !== undefined && old.id !== entry.id;
