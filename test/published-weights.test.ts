@@ -138,6 +138,9 @@ test("Ollama's gpt-oss is the same model as llama.cpp's", async () => {
   expect(await idOf('gptoss', ['attn_out', 'attn_sinks', 'ffn_norm'], {})).toBe(
     await idOf('gpt-oss', ['attn_output', 'attn_sinks.weight', 'post_attention_norm'], usual),
   );
+  await expect(idOf('gptoss', ['attn_out', 'attn_sinks', 'ffn_gate_up_exps'], {})).rejects.toThrow(
+    "one of Ollama's first files",
+  );
 });
 
 describe('a checkpoint that does not fit together is refused by name', () => {

@@ -1,5 +1,6 @@
 // gpt-oss has biased and clamped experts, attention with sinks, and a window in every other layer.
 import { z } from 'zod';
+import { StagecoachError } from '../../../shared/errors.ts';
 import { routedExperts, router } from '../layers/experts.ts';
 import { linear } from '../layers/linear.ts';
 import {
@@ -114,6 +115,14 @@ export const gpt_oss = family({
     // The second is Ollama's, whose files don't say that their factor is YaRN's.
     architectures: ['gpt-oss', 'gptoss'],
     config(metadata, usual) {
+      // They interleave the gate's rows with the others, in an MXFP4 of Ollama's own.
+      if (metadata.shapeOf('blk.0.ffn_gate_up_exps.weight')) {
+        throw new StagecoachError(
+          'weight_format_unsupported',
+          "This is one of Ollama's first files of gpt-oss, whose experts only Ollama reads.",
+          'Add ggml-org/gpt-oss-20b-GGUF or ggml-org/gpt-oss-120b-GGUF instead.',
+        );
+      }
       const rope = ropeSchema.parse(usual.rope_parameters);
       const trained = metadata.number('rope.scaling.original_context_length');
       const isUnnamed = rope.factor && !metadata.read('rope.scaling.type', z.string());
