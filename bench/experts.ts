@@ -5,7 +5,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { at, sum, uniqueBy } from '../src/shared/lists.ts';
 import { GIB, MIB } from '../src/shared/sizes.ts';
 import { newPrompt } from './engine.ts';
-import { atLeast, atMost, compare, type Measured } from './figures.ts';
+import { atLeast, atMost, comparePairs, type Measured } from './figures.ts';
 import { measureGguf } from './gguf.ts';
 import { addWatched, IMPORT_MIB } from './import.ts';
 import { startNetwork, type Network } from './network.ts';
@@ -43,31 +43,41 @@ const HOST_BYTES = 5 * GIB;
 const LEAST_MODEL_GB = 12;
 const LEAST_RATIO = 0.85;
 const TOKENS = { prompt: 256, answer: 33, beforeLoss: 8 };
+/** In each round. */
+const TURNS = 4;
 /** The default context is reserved, as on a user's PCs. */
 const FLAGS = { context: 8192, device: 'cpu' };
 
 const blobsAt = ({ home }: Server): string[] =>
   fs.readdirSync(path.join(home, 'blobs')).map((name) => path.join(home, 'blobs', name));
 
-/** The first answer only loads the model, and touches its weights. */
-function answersOf(
-  server: Server,
-  lenders: readonly Server[],
+/**
+ * A home with the requester's model, whose weights are the very files that the three hosts map. So both
+ * sides can take turns on a PC whose memory holds the model only once. Returns those files.
+ */
+function linkHome(home: string, { requester, lenders }: Network): string[] {
+  const files = uniqueBy([...lenders, requester].flatMap(blobsAt), (file) => path.basename(file));
+  fs.mkdirSync(path.join(home, 'blobs'), { recursive: true, mode: 0o700 });
+  for (const file of files) fs.linkSync(file, path.join(home, 'blobs', path.basename(file)));
+  for (const name of ['home.json', 'models.json'])
+    fs.copyFileSync(path.join(requester.home, name), path.join(home, name));
+  return files;
+}
+
+/** Each server's answers. Every other turn runs backwards. */
+async function inTurns(
+  servers: readonly Server[],
   prompts: readonly number[][],
-): Promise<Answer[]> {
-  return owning(async (own) => {
-    await complete(server, MODEL, newPrompt(TOKENS.prompt), 2);
-    // Of a file that a lender has, the requester's own copy is not in use.
-    const files = [...lenders, server].flatMap(blobsAt);
-    own(holdInPageCache(uniqueBy(files, (file) => path.basename(file))));
-    const answers: Answer[] = [];
-    for (const prompt of prompts) {
+): Promise<Answer[][]> {
+  const sides = servers.map((server) => ({ server, answers: [] as Answer[] }));
+  for (const [turn, prompt] of prompts.entries()) {
+    for (const { server, answers } of turn % 2 ? sides.toReversed() : sides) {
       // That includes the check for damage, which follows a load.
       await untilChildrenRest();
       answers.push(cold(await complete(server, MODEL, prompt, TOKENS.answer)));
     }
-    return answers;
-  });
+  }
+  return sides.map(({ answers }) => answers);
 }
 
 const peersOf = ({ route }: Answer): Set<string> =>
@@ -92,32 +102,32 @@ export async function measureExpertsSplit(
   const importBytes = addWatched(home, [file, '--no-private', '--name', MODEL]);
   fs.rmSync(file);
   const modelBytes = await storedBytes(home, MODEL);
-  const prompts = Array.from({ length: rounds + 1 }, () => newPrompt(TOKENS.prompt));
-  const [timed, last] = [prompts.slice(0, rounds), at(prompts, rounds)];
+  const prompts = Array.from({ length: TURNS * rounds + 1 }, () => newPrompt(TOKENS.prompt));
+  const [timed, last] = [prompts.slice(0, -1), at(prompts, prompts.length - 1)];
+  const load = (server: Server): Promise<Answer> =>
+    complete(server, MODEL, newPrompt(TOKENS.prompt), 2);
 
-  // The two can't take turns, since few PCs have the memory for both.
-  console.error('Measuring one host');
-  const alone = await owning(async (own) =>
-    answersOf(own(await startServer(home, { ...FLAGS, threads, memory: '100%' })), [], prompts),
-  );
-  console.error('Measuring three hosts');
-  const { split, peakBytes, lentBytes, mended } = await owning(async (own) => {
+  const { split, alone, peakBytes, lentBytes, mended } = await owning(async (own) => {
     const network = await startNetwork(own, home, folder, {
       ...{ requesterLayers: LAYERS, lenderLayers: [LAYERS, LAYERS], threads },
       flags: { ...FLAGS, memory: HOST_BYTES },
     });
-    const split = await answersOf(network.requester, network.lenders, timed);
-    const peakBytes = [network.requester, ...network.lenders].map(({ pid }) =>
-      peakBytesOfTree(pid),
-    );
-    const lentBytes = network.lenders.flatMap(blobsAt).map((one) => fs.statSync(one).size);
+    const { requester, lenders } = network;
+    await load(requester);
+    console.error('Measuring three hosts and one');
+    const [split = [], alone = []] = await owning(async (own) => {
+      const whole = path.join(folder, 'whole');
+      own(holdInPageCache(linkHome(whole, network)));
+      const single = own(await startServer(whole, { ...FLAGS, threads, memory: '100%' }));
+      await load(single);
+      const [split = [], alone = []] = await inTurns([requester, single], timed);
+      return [split, [...alone, await complete(single, MODEL, last, TOKENS.answer)]];
+    });
+    const peakBytes = [requester, ...lenders].map(({ pid }) => peakBytesOfTree(pid));
+    const lentBytes = lenders.flatMap(blobsAt).map((one) => fs.statSync(one).size);
     console.error('Replacing a lender');
-    return {
-      split,
-      peakBytes,
-      lentBytes,
-      mended: await answerWithLoss(network, last, at(split, 0)),
-    };
+    const mended = await answerWithLoss(network, last, at(split, 0));
+    return { split, alone, peakBytes, lentBytes, mended };
   });
 
   const isReplaced = peersOf(mended).has('lender-3') && !peersOf(mended).has('lender-1');
@@ -127,11 +137,11 @@ export async function measureExpertsSplit(
     name: string,
     rate: (answer: Answer) => number,
   ): Measured['comparisons'][number] =>
-    compare(
+    comparePairs(
       `Three hosts: ${name}, tok/s`,
       'one host without a limit',
       split.map(rate),
-      alone.map(rate),
+      alone.slice(0, -1).map(rate),
     );
   const comparisons = [
     compareBy('decode', (answer) => 1000 / msPerToken(answer)),
