@@ -1,5 +1,5 @@
 import type { DecoderLayout } from '../shared/decoder/layout.ts';
-import { isKv, isRecurrent, type KvTensor } from '../shared/decoder/state.ts';
+import { isKv, isRecurrent, isStatic, type KvTensor } from '../shared/decoder/state.ts';
 import { MOST_DRAFT_TOKENS } from '../shared/decoder/step.ts';
 import { StagecoachError } from '../shared/errors.ts';
 import type { InstructionSet } from '../shared/kernels.ts';
@@ -16,6 +16,7 @@ import { PagedKv } from './state/paged-kv.ts';
 import { PooledRecurrentState } from './state/pooled-recurrent.ts';
 import { RecurrentState } from './state/recurrent.ts';
 import { runWithState, type RunRows, type State } from './state/state.ts';
+import { StaticState } from './state/static.ts';
 
 /**
  * A step as short and quick as this runs on the worker's main thread, and can't be cancelled. Handing it
@@ -65,7 +66,9 @@ export function callsOf(
 function statesOf(layout: DecoderLayout, session: Session): State[] {
   const [kv, recurrent] = [layout.state.filter(isKv), layout.state.filter(isRecurrent)];
   const { paged = [], pooled } = layout;
+  const statics = layout.state.filter(isStatic);
   return [
+    ...(statics.length > 0 ? [new StaticState(statics, layout.slots)] : []),
     ...(recurrent.length > 0 ? [new RecurrentState(recurrent, layout.slots)] : []),
     ...(pooled ? [new PooledRecurrentState(session.runtime, pooled, layout.slots)] : []),
     ...(kv.length > 0 ? kvStatesOf(kv, layout, session) : []),

@@ -1,5 +1,5 @@
 import type { DecoderLayout } from '../shared/decoder/layout.ts';
-import { isKv, PREFILL_CHUNK_TOKENS } from '../shared/decoder/state.ts';
+import { ENCODED, isKv, isStatic, PREFILL_CHUNK_TOKENS } from '../shared/decoder/state.ts';
 import { invalidStep, type Score, type Step, type StepResult } from '../shared/decoder/step.ts';
 import { StagecoachError } from '../shared/errors.ts';
 import { at, sum } from '../shared/lists.ts';
@@ -60,10 +60,25 @@ export class Decoder implements SequenceCalls {
     for (const next of batch) {
       next.sequence.epoch = epoch;
       this.begin(next);
+      if (next.step.position === 0 && this.layout.state.some(isStatic))
+        await this.fillStatic(next, signal);
     }
     return steps.every(({ multiStep }) => multiStep)
       ? this.runMultiStep(batch, signal)
       : this.runBatch(batch, signal);
+  }
+
+  /** A graph computes static state in a run of its own, which needs some token to run on. */
+  private async fillStatic({ step, sequence }: SlotStep, signal?: AbortSignal): Promise<void> {
+    const encoded = step.tensors.find(({ name }) => name === ENCODED);
+    // Otherwise the step would attend to the recording that the slot held before.
+    if (!encoded) throw invalidStep(`A step at position 0 must bring "${ENCODED}".`);
+    const tensors = this.layout.inputs.map((name) =>
+      tokensOf(findTensor(step.tensors, name), 0, 1),
+    );
+    const first = { position: 0, length: 1 };
+    const { inputs } = stacked(this.layout, [{ ...first, sequence: step.sequence, tensors }]);
+    await this.runRows([{ ...first, slot: sequence.slot, encoded }], inputs, signal);
   }
 
   private async runBatch(batch: readonly SlotStep[], signal?: AbortSignal): Promise<StepResult[]> {
@@ -151,6 +166,9 @@ export class Decoder implements SequenceCalls {
    */
   private paddingRows(before: SlotStep, after: SlotStep): SlotStep[] | undefined {
     const { state, context } = this.layout;
+    const hasGap = after.sequence.slot > before.sequence.slot + 1;
+    // Static state lies side by side too, and reading a slot's is half of what its step costs.
+    if (hasGap && state.some(isStatic)) return undefined;
     if (!state.some(isKv)) return [];
     const { sequence, tensors } = before.step;
     const rows: SlotStep[] = [];
@@ -202,11 +220,17 @@ export class Decoder implements SequenceCalls {
     const untilMs =
       performance.now() + Math.min(...first.map(({ step }) => step.multiStep?.ms ?? 0));
     const earlier = first.map((): number[] => []);
+    const scores = first.map((): Score[] => []);
     for (let batch = first; ;) {
       const results = await this.runBatch(batch, signal);
+      results.forEach((result, row) => at(scores, row).push(...(result.scores ?? [])));
       const next = batch.flatMap((done, row) => this.stepAfter(done, at(results, row).token) ?? []);
       if (next.length < batch.length || performance.now() >= untilMs)
-        return results.map((result, row) => ({ ...result, earlier: at(earlier, row) }));
+        return results.map((result, row) => ({
+          ...result,
+          earlier: at(earlier, row),
+          scores: result.scores && at(scores, row),
+        }));
       next.forEach(({ token }, row) => at(earlier, row).push(token));
       batch = next;
     }

@@ -12,6 +12,7 @@ import { at } from '../shared/lists.ts';
 import { tensorOf, valuesOf } from '../shared/tensor-values.ts';
 import { DTYPES, findTensor, type Tensor } from '../shared/tensor.ts';
 import { sampleToken, samplingAfter, type Shortlist } from './sampler.ts';
+import { logSumExp } from './transcript.ts';
 
 /** Stands for a probability of 0, as in OpenAI's replies: JSON has no infinity. */
 const LEAST_LOGPROB = -9999;
@@ -42,6 +43,10 @@ export function readHead(
   const token = sampling
     ? sampleToken(scoring || step.logits ? last.slice() : last, sampling, mask, shortlist)
     : null;
+  if (token !== null && sampling?.transcript && !scoring) {
+    const logprob = Math.max(at(last, token) - logSumExp(last), LEAST_LOGPROB);
+    return { token, scores: [{ token: [token, logprob], top: [], named: [] }], tensors: [] };
+  }
   const scores =
     scoring &&
     scoring.targets

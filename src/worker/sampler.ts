@@ -3,6 +3,7 @@ import { StagecoachError } from '../shared/errors.ts';
 import { kernelLibrary } from '../shared/kernel-library.ts';
 import type { InstructionSet } from '../shared/kernels.ts';
 import { at } from '../shared/lists.ts';
+import { applyTranscriptRules } from './transcript.ts';
 
 /** Tokens this far below the best weigh under 2e-9 each, and are passed over. */
 const NEGLIGIBLE_LOG_RATIO = -20;
@@ -28,6 +29,7 @@ export function sampleToken(
 ): number {
   penalise(logits, sampling);
   if (mask) forbid(logits, mask);
+  if (sampling.transcript) applyTranscriptRules(logits, sampling.transcript);
   const { length } = logits;
   if (scratch.tokens.length < length) {
     const [weights, spare] = [new Float64Array(length), new Float64Array(length)];
@@ -69,12 +71,13 @@ export function kernelShortlist(name: InstructionSet): Shortlist | undefined {
 
 /** The settings for the token that follows an accepted draft token. */
 export function samplingAfter(sampling: Sampling, { token, penalty, draw }: DraftToken): Sampling {
-  const { seen, bias, repetition_penalty: repetitionPenalty } = sampling;
+  const { seen, bias, repetition_penalty: repetitionPenalty, transcript } = sampling;
   return {
     ...sampling,
     seen: repetitionPenalty === 1 || seen.includes(token) ? seen : [...seen, token],
     bias: penalty === 0 ? bias : [...bias, [token, penalty]],
     draw,
+    ...(transcript && { transcript: { ...transcript, written: [...transcript.written, token] } }),
   };
 }
 

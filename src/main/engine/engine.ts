@@ -1,11 +1,14 @@
 import { longAfter } from '../../shared/decoder/feeds.ts';
 import { StagecoachError } from '../../shared/errors.ts';
 import { commonLength, sum } from '../../shared/lists.ts';
+import type { Tensor } from '../../shared/tensor.ts';
 import { onAbort, unlessAborted } from '../../shared/waiting.ts';
+import { encoderOf, type Model } from '../models/manifest.ts';
 import type { Route } from '../placement/route.ts';
-import type { Routes } from '../placement/routes.ts';
+import type { Routes, UseOptions } from '../placement/routes.ts';
 import type { SpotChecks } from '../placement/spot-checks.ts';
 import { Executor, type RouteShape } from './executor.ts';
+import { runGraph } from './run-graph.ts';
 import { Scheduler, type Batch } from './scheduler.ts';
 import { Run, Sequence, type Output, type SequenceOptions, type Work } from './sequence.ts';
 
@@ -92,6 +95,7 @@ export class Engine {
     const { end_tokens: endTokens, feeds } = sequence.options.model.manifest;
     const run = new Run(work, endTokens, feeds.map(({ name }) => longAfter(name)).find(Boolean));
     sequence.chooseRotation(run);
+    sequence.attendTo(work.encoded);
     const { tokens } = sequence.history;
     const reused = Math.min(commonLength(tokens, work.tokens), run.from);
     if (reused < tokens.length && !executorOf(sequence).shape.rewindsFreely)
@@ -119,6 +123,15 @@ export class Engine {
       // A constraint makes one mask at a time, and the next work may use the same constraint.
       await run.masking;
     }
+  }
+
+  /** Runs a model's encoder. That has a route of its own, which is loaded when it is first needed. */
+  encode(model: Model, inputs: readonly Tensor[], options: UseOptions): Promise<readonly Tensor[]> {
+    const encoder = encoderOf(model);
+    if (!encoder) throw new RangeError('The model has no encoder');
+    return this.parts.routes.use(encoder, options, (route) =>
+      runGraph(route, encoder.manifest, inputs, options.signal),
+    );
   }
 
   /** A preemptible sequence keeps its slot from now on only for as long as no other needs it. */

@@ -1,4 +1,9 @@
-import { isRecurrent, PREFILL_CHUNK_TOKENS } from '../../shared/decoder/state.ts';
+import {
+  isRecurrent,
+  isStatic,
+  isWindowed,
+  PREFILL_CHUNK_TOKENS,
+} from '../../shared/decoder/state.ts';
 import { TOKEN_MASK, type Step, type StepResult } from '../../shared/decoder/step.ts';
 import { asStagecoachError, codeOf, StagecoachError } from '../../shared/errors.ts';
 import { isInstructionSet } from '../../shared/kernels.ts';
@@ -96,8 +101,8 @@ export class Executor {
       isRecurrent: isRecurrentRoute,
       isBatchInvariant,
       expertShare: secondTokenShare(manifest.blocks),
-      packs: isBatchInvariant && !isRecurrentRoute,
-      rewindsFreely: state.every((tensor) => !isRecurrent(tensor) && !tensor.window),
+      packs: isBatchInvariant && !isRecurrentRoute && !state.some(isStatic),
+      rewindsFreely: state.every((tensor) => !isRecurrent(tensor) && !isWindowed(tensor)),
     };
   }
 
@@ -273,9 +278,10 @@ function stepsFor(
   batch: readonly Passing[],
   inputs = layout.inputs,
 ): Step[] {
-  const takesSnapshots = layout.state.some((tensor) => isRecurrent(tensor) || tensor.window);
+  const takesSnapshots = layout.state.some((tensor) => isRecurrent(tensor) || isWindowed(tensor));
   return batch.map(({ history, position, length, known, ...asked }): Step => {
     const tensors = inputs.map((name) => findTensor(known, name));
+    tensors.push(...history.log.encodedFor(layout, position));
     const snapshot = takesSnapshots ? asked.snapshot : undefined;
     const { mask, ...order } = layout.logits === null ? {} : (asked.order ?? {});
     if (mask) tensors.push({ name: TOKEN_MASK, dtype: 'uint8', shape: [mask.length], data: mask });

@@ -1,5 +1,12 @@
 import { createHash } from 'node:crypto';
-import type { DraftToken, MultiStep, Sampling, Scoring, Step } from '../../shared/decoder/step.ts';
+import type {
+  DraftToken,
+  MultiStep,
+  Sampling,
+  Scoring,
+  Step,
+  TranscriptRules,
+} from '../../shared/decoder/step.ts';
 import { StagecoachError } from '../../shared/errors.ts';
 
 /** Far below any logit, yet finite, so that it can be chosen where a mask leaves nothing else. */
@@ -20,7 +27,8 @@ export interface Constraint {
   maskAfter(token: number | null): Promise<{ mask: Uint8Array; mayEnd: boolean }>;
 }
 
-export interface SamplingParams extends Omit<Sampling, 'seen' | 'draw'> {
+export interface SamplingParams extends Omit<Sampling, 'seen' | 'draw' | 'transcript'> {
+  readonly transcript?: Omit<TranscriptRules, 'written'>;
   readonly frequency_penalty: number;
   readonly presence_penalty: number;
   readonly seed: string;
@@ -46,14 +54,17 @@ export class Sampler {
   isComplete = false;
   private readonly seen: Set<number>;
   private readonly counts = new Map<number, number>();
-  private generated = 0;
-  private last: number | null = null;
+  private readonly written: number[] = [];
 
   constructor(
     readonly params: SamplingParams,
     prompt: readonly number[],
   ) {
     this.seen = new Set(prompt);
+  }
+
+  private get generated(): number {
+    return this.written.length;
   }
 
   get hasEnded(): boolean {
@@ -69,8 +80,7 @@ export class Sampler {
   add(token: number): void {
     this.seen.add(token);
     this.counts.set(token, (this.counts.get(token) ?? 0) + 1);
-    this.generated += 1;
-    this.last = token;
+    this.written.push(token);
     this.order = undefined;
     this.isComplete = this.params.endTokens.has(token);
   }
@@ -118,11 +128,15 @@ export class Sampler {
       if (this.generated < least) bias.push([token, FORBIDDEN]);
     const seen = repetition_penalty === 1 ? [] : [...this.seen];
     const draw = this.drawAt(this.generated);
-    return { temperature, top_k, top_p, min_p, repetition_penalty, seen, bias, draw };
+    const rules = this.params.transcript;
+    return {
+      ...{ temperature, top_k, top_p, min_p, repetition_penalty, seen, bias, draw },
+      ...(rules && { transcript: { ...rules, written: [...this.written] } }),
+    };
   }
 
   private async constrain(order: HeadOrder, constraint: Constraint): Promise<void> {
-    const { mask, mayEnd } = await constraint.maskAfter(this.last);
+    const { mask, mayEnd } = await constraint.maskAfter(this.written.at(-1) ?? null);
     for (const token of this.params.endTokens.keys()) {
       const [index, bit] = [token >> 3, 1 << (token & 7)];
       mask[index] = ((mask[index] ?? 0) & ~bit) | (mayEnd ? bit : 0);

@@ -25,6 +25,8 @@ export interface Work {
   readonly from?: number;
   /** Hidden states that stand for the tokens from `from` on. They enter at the stage that reads them. */
   readonly activations?: Tensor;
+  /** For a model with static state: what its encoder has given. No token is reused with another. */
+  readonly encoded?: Tensor;
   /** How long the text counts as, if more of it may follow that this work doesn't know. */
   readonly textLength?: number;
   /** Asks for the log-probability of a target after each token. */
@@ -156,6 +158,13 @@ export class Sequence {
     if (isLong === this.history.log.isLong) return;
     this.truncate(0);
     this.history.log.isLong = isLong;
+  }
+
+  /** Every token's state depends on what it attends to, so a text with another recording starts over. */
+  attendTo(encoded: Tensor | undefined): void {
+    if (encoded === this.history.log.encoded) return;
+    this.truncate(0);
+    this.history.log.encoded = encoded;
   }
 
   /** Forgets every token from a position on. */

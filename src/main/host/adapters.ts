@@ -2,7 +2,7 @@
 import { StagecoachError } from '../../shared/errors.ts';
 import type { ModelSummary } from '../../shared/status.ts';
 import { adapterRemoved, baseIdOf } from '../models/adapter.ts';
-import { isDecoder, type Manifest } from '../models/manifest.ts';
+import { isTextDecoder, type Manifest } from '../models/manifest.ts';
 import type { ImportRequest, StoredModel } from '../models/sources/job.ts';
 import type { Entry, Store } from '../models/store.ts';
 import { offersOf } from '../network/peers.ts';
@@ -41,13 +41,13 @@ export async function basesFor(
   if (named === undefined) {
     const isLanguage = ({ id }: Entry): boolean => {
       const manifest = store.knownManifest(id);
-      return manifest !== undefined && isDecoder(manifest);
+      return manifest !== undefined && isTextDecoder(manifest);
     };
     return { models: store.entries().filter(isLanguage).map(asStored) };
   }
   const model = await library.model(named, signal);
   const { manifest } = model;
-  if (isDecoder(manifest)) {
+  if (isTextDecoder(manifest)) {
     const files = [...manifest.blocks.map(({ graph }) => graph), manifest.matrices ?? []].flat();
     await library.supply[model.isBorrowed ? 'provide' : 'mend'](model, files, { signal });
   }

@@ -2,7 +2,7 @@ import { StagecoachError } from '../../shared/errors.ts';
 import { parseShard } from '../../shared/settings.ts';
 import type { ModelSummary } from '../../shared/status.ts';
 import { ignore } from '../../shared/waiting.ts';
-import { isAdapter } from '../models/manifest.ts';
+import { encoderOf, isAdapter } from '../models/manifest.ts';
 import { checkName } from '../models/names.ts';
 import { describePart } from '../models/part.ts';
 import type { Entry } from '../models/store.ts';
@@ -32,7 +32,7 @@ export async function listModels(host: Services): Promise<ModelSummary[]> {
 /** Ends what runs for peers of a model, unless this host still shares it. */
 export async function withdraw({ store, lending }: Services, id: string): Promise<void> {
   if (!store.sharedEntries().some((entry) => entry.id === id))
-    await lending.lender.withdraw((lent) => lent === id);
+    await lending.lender.withdraw((lent) => store.withEncoder(id).includes(lent));
 }
 
 /**
@@ -119,7 +119,8 @@ export const MODEL_HANDLERS: Handlers<'remove' | 'rename' | 'unload' | 'share' |
 
   async pin({ host }, { model, stage, ...pin }) {
     const entry = host.store.entry(model);
-    const manifest = await host.store.manifest(entry.id);
+    const stored = await host.store.model(entry.name);
+    const { manifest } = stored;
     if (isAdapter(manifest)) {
       const message = `"${entry.name}" is an adapter, and runs on its base's stages.`;
       throw new StagecoachError('wrong_model_kind', message, 'Pin those instead.', 'model');
@@ -130,6 +131,7 @@ export const MODEL_HANDLERS: Handlers<'remove' | 'rename' | 'unload' | 'share' |
       ...(rules?.map(({ name }) => name) ?? [
         describePart(manifest, { start: 0, end: manifest.blocks.length }),
       ]),
+      ...(encoderOf(stored) ? ['encoder'] : []),
       ...loaded.map(({ name }) => name),
       ...host.stages.findings.refusalsOf(entry.id).map((refusal) => refusal.stage),
       ...Object.keys(entry.pins ?? {}),

@@ -9,6 +9,7 @@ import {
   pageBytesOf,
   PAGE_TOKENS,
   recurrentBytes,
+  staticBytes,
   windowCapacityOf,
   type KvTensor,
   type RecurrentTensor,
@@ -51,6 +52,8 @@ export class Totals {
   hasNarrowKeys = false;
   /** Whether keys and values are kept in pages, as our kernels keep them. */
   hasPages = false;
+  /** One sequence's static state. */
+  staticBytes = 0;
   /** Recurrent state and its snapshots, for all slots. */
   recurrentBytes = 0;
 }
@@ -91,6 +94,7 @@ export function totalsOf(manifest: Manifest, part: Part, hasKernels: boolean): T
     totals.tensorBytes = Math.max(totals.tensorBytes, own.tensorBytes);
     totals.wholeTokenBytes += own.wholeTokenBytes;
     totals.windowedTokenBytes += own.windowedTokenBytes;
+    totals.staticBytes += own.staticBytes;
     totals.windowCapacity = Math.max(totals.windowCapacity, own.windowCapacity);
     totals.headSize = Math.min(totals.headSize, own.headSize);
     totals.hasNarrowKeys ||= own.hasNarrowKeys;
@@ -193,6 +197,7 @@ function figuresOf(block: Block, isShared: (file: BlobRef) => boolean): BlockFig
     headSize: least(kv.map(({ size }) => size)),
     hasNarrowKeys: kv.some(({ dtype }) => dtype !== 'float32'),
     hasPages: false,
+    staticBytes: staticBytes(state),
     recurrent: state.filter(isRecurrent),
     sharedFiles: files.filter(isShared),
     sharedPages: [],

@@ -36,6 +36,8 @@ const LIVE_HIDDEN_STATES = 28;
 const PLAIN_SCORE_COPIES = 7;
 /** Keys and values that a graph copies pass through that arena too, and each step leaves a dead copy. */
 const PASSING_CACHE_COPIES = 3;
+/** While static state is computed: the encoder's output, and a layer's projections before they are laid out by heads. */
+const STATIC_LAYER_COPIES = 4;
 
 /** The sizes that a graph leaves free can't be known before it runs, so it gets at least this. */
 const MIN_GRAPH_WORKING_BYTES = 64 * MIB;
@@ -152,14 +154,19 @@ function decoderRun(
   // The runtime's logits, and our copy of them.
   const logitBytes = 2 * rowBytes * Math.max(slots, trimsLogits ? 1 : tokens);
   const passingBytes = inPlace ? 0 : slotBytes;
+  const layerStaticBytes = totals.staticBytes / Math.max(totals.layers, 1);
   return {
-    cacheBytes: slotBytes * slots + PASSING_CACHE_COPIES * passingBytes,
+    cacheBytes: (slotBytes + totals.staticBytes) * slots + PASSING_CACHE_COPIES * passingBytes,
     workingBytes:
       (totals.layers > 0 ? LIVE_HIDDEN_STATES : 4) * chunkBytes +
       (inPlace ? fusedScoreCopies : PLAIN_SCORE_COPIES) * scoreBytes +
+      STATIC_LAYER_COPIES * layerStaticBytes +
       logitBytes,
     // Small buffers die young, long before there are enough of them to reach V8's limit.
-    transportBytes: Math.min(GARBAGE_BYTES, 32 * chunkBytes + 256 * rowBytes + 8 * passingBytes),
+    transportBytes: Math.min(
+      GARBAGE_BYTES,
+      32 * chunkBytes + 256 * rowBytes + 8 * (passingBytes + layerStaticBytes),
+    ),
   };
 }
 

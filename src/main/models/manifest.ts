@@ -1,6 +1,6 @@
 import { z } from 'zod';
 import { feedSchema } from '../../shared/decoder/layout.ts';
-import { stateTensorSchema } from '../../shared/decoder/state.ts';
+import { isStatic, stateTensorSchema } from '../../shared/decoder/state.ts';
 import { messageOf, parseOrThrow, StagecoachError } from '../../shared/errors.ts';
 import { sum, uniqueBy } from '../../shared/lists.ts';
 import { deviceSchema } from '../../shared/protocol/providers.ts';
@@ -9,6 +9,7 @@ import { dtypeSchema, MAX_RANK, tensorInfoSchema } from '../../shared/tensor.ts'
 import { checkJsonLimits } from '../home/text-files.ts';
 import { blobSchema, blobsIn, hashSchema, type BlobRef } from './blob-ref.ts';
 import { manifestTaskSchema } from './tasks/task.ts';
+import { transcriptionSchema } from './tasks/transcription.ts';
 
 export { hashSchema, type BlobRef };
 
@@ -174,18 +175,32 @@ const embeddingSchema = z.object({
 });
 export type Embedding = z.infer<typeof embeddingSchema>;
 
+const plainSchema = z.object({
+  kind: z.literal('graph'),
+  ...common,
+  ...ports,
+  /** The graph as it was imported. One stage runs this rather than its blocks joined again. */
+  whole: blockSchema.optional(),
+  example_inputs: blobSchema.optional(),
+  embedding: embeddingSchema.optional(),
+  task: manifestTaskSchema.optional(),
+  /** Set for a language model's encoder. */
+  is_encoder: z.literal(true).optional(),
+});
+
+/**
+ * A graph that runs before a language model's steps: Whisper's encoder, or a vision tower. It is placed
+ * like a model of its own. So its manifest is stored as `file` too, whose hash is the id that peers know it by.
+ */
+const encoderSchema = z.object({
+  file: blobSchema,
+  manifest: plainSchema.extend({ is_encoder: z.literal(true) }),
+});
+export type Encoder = z.infer<typeof encoderSchema>;
+
 /** A model's whole description. Its SHA-256 is the model's id. */
 const manifestSchema = z.discriminatedUnion('kind', [
-  z.object({
-    kind: z.literal('graph'),
-    ...common,
-    ...ports,
-    /** The graph as it was imported. One stage runs this rather than its blocks joined again. */
-    whole: blockSchema.optional(),
-    example_inputs: blobSchema.optional(),
-    embedding: embeddingSchema.optional(),
-    task: manifestTaskSchema.optional(),
-  }),
+  plainSchema,
   z.object({
     kind: z.literal('stage_graph'),
     ...common,
@@ -216,6 +231,8 @@ const manifestSchema = z.discriminatedUnion('kind', [
     sampling: samplingDefaultsSchema,
     /** What an adapter must know of the model, where its graphs don't tell (sources/lora/base.ts). */
     matrices: blobSchema.optional(),
+    encoder: encoderSchema.optional(),
+    transcription: transcriptionSchema.optional(),
   }),
   z.object({
     kind: z.literal('adapter'),
@@ -278,6 +295,31 @@ export function isDecoderModel(model: Model): model is Model<LanguageManifest> {
   return isDecoder(model.manifest);
 }
 
+/** Whether each of its sequences needs the output of its encoder. */
+export function hasStaticState({ blocks }: Manifest): boolean {
+  return blocks.some(({ state }) => state.some(isStatic));
+}
+
+/** Whether it goes on from a text alone, as in a chat. */
+export function isTextDecoder(manifest: Manifest): manifest is LanguageManifest {
+  return isDecoder(manifest) && !hasStaticState(manifest);
+}
+
+export function isTextDecoderModel(model: Model): model is Model<LanguageManifest> {
+  return isTextDecoder(model.manifest);
+}
+
+export function isEncoder(manifest: Manifest): boolean {
+  return manifest.kind === 'graph' && manifest.is_encoder === true;
+}
+
+/** A model's encoder as a model of its own. It has its owner's name and privacy. */
+export function encoderOf(model: Model): Model<PlainManifest> | undefined {
+  const encoder = isDecoder(model.manifest) ? model.manifest.encoder : undefined;
+  if (!encoder) return undefined;
+  return { ...model, id: encoder.file.hash, manifest: encoder.manifest, forAdapters: undefined };
+}
+
 /** The bytes whose hash is the model's id. Keys come in the schema's order, whoever built the manifest. */
 export function encodeManifest(manifest: Manifest): Buffer {
   const checked = parseOrThrow(manifestSchema, manifest, {
@@ -314,7 +356,8 @@ export function weightsOfSteps(steps: readonly Step[]): BlobRef[] {
 
 /** What a requester needs beside the blocks: the tokenizer, an encoder's modules, and a task's files. */
 export function textFilesOf(manifest: Manifest): BlobRef[] {
-  if (manifest.kind === 'language') return [manifest.tokenizer, manifest.tokenizer_config];
+  if (manifest.kind === 'language')
+    return [manifest.tokenizer, manifest.tokenizer_config, manifest.encoder?.file ?? []].flat();
   if (manifest.kind === 'adapter')
     return [manifest.tokenizer, manifest.tokenizer_config].filter((blob) => blob !== undefined);
   const embedding = manifest.kind === 'graph' ? manifest.embedding : undefined;
@@ -342,6 +385,7 @@ export function blobsOf(manifest: Manifest): BlobRef[] {
     ...examplesOf(manifest),
     ...textFilesOf(manifest),
     ...(manifest.kind === 'language' && manifest.matrices ? [manifest.matrices] : []),
+    ...(manifest.kind === 'language' && manifest.encoder ? blobsOf(manifest.encoder.manifest) : []),
   ];
   return uniqueBy(blobs, ({ hash }) => hash);
 }

@@ -1,10 +1,12 @@
 import { z } from 'zod';
 import type { DecoderLayout } from '../../shared/decoder/layout.ts';
+import { ENCODED } from '../../shared/decoder/state.ts';
 import { sum, uniqueBy } from '../../shared/lists.ts';
 import { describeLanguagePart, WHOLE_GRAPH } from '../../shared/status.ts';
 import { byteCount, type TensorInfo } from '../../shared/tensor.ts';
 import {
   blobsOfBlocks,
+  isEncoder,
   isGraph,
   layerCount,
   type ActivationsInfo,
@@ -48,7 +50,10 @@ export function namedStageOf(manifest: Manifest, range: BlockRange): NamedStage 
   if (manifest.kind === 'stage_graph') return manifest.stages[range.start];
   const isAll = range.end - range.start === manifest.blocks.length;
   return manifest.kind === 'graph' && isAll
-    ? { name: WHOLE_GRAPH, example_inputs: manifest.example_inputs }
+    ? {
+        name: isEncoder(manifest) ? 'encoder' : WHOLE_GRAPH,
+        example_inputs: manifest.example_inputs,
+      }
     : undefined;
 }
 
@@ -121,6 +126,7 @@ export function layoutOf(manifest: Manifest, part: Part): DecoderLayout | undefi
     ...state.flatMap(({ past, present }) => [past, present]),
     ...feeds.map(({ name }) => name),
     manifest.logits,
+    ENCODED,
   ]);
   return {
     context: part.context,

@@ -1,6 +1,7 @@
+import { createHash } from 'node:crypto';
 import { isDeepStrictEqual } from 'node:util';
 import type { ModelProto, TensorProto } from 'onnx-buf';
-import { isKv, isRecurrent, kvBytes } from '../../shared/decoder/state.ts';
+import { isKv, isRecurrent, isStatic, kvBytes } from '../../shared/decoder/state.ts';
 import { StagecoachError } from '../../shared/errors.ts';
 import { at, sum } from '../../shared/lists.ts';
 import { externalDataOf, nodesIn, tensorsIn } from '../../shared/onnx/walk.ts';
@@ -10,7 +11,15 @@ import { MAX_TEXT_BYTES } from '../home/text-files.ts';
 import { MAX_ADAPTER_BLOCK_BYTES, MAX_UPDATE_LIST_BYTES } from './adapter.ts';
 import { MAX_LAYERS } from './cut/decoder-ports.ts';
 import { withWindows } from './lower/windows.ts';
-import { examplesOf, textFilesOf, totalBytes, type Block, type Manifest } from './manifest.ts';
+import {
+  encodeManifest,
+  examplesOf,
+  textFilesOf,
+  totalBytes,
+  type Block,
+  type Encoder,
+  type Manifest,
+} from './manifest.ts';
 import { checkWiring } from './wiring.ts';
 
 /** ONNX's own operator sets. Each operator in them is a function of its inputs alone. */
@@ -42,6 +51,7 @@ const MAX_GRAPH_BYTES = GIB;
 const MAX_STATE_TENSORS_OF_A_LAYER = 8;
 const MAX_TOKEN_BYTES = 4 * MIB;
 const MAX_RECURRENT_BYTES = 256 * MIB;
+const MAX_STATIC_BYTES = 64 * MIB;
 
 /** Throws unless a peer's model is cut the way that our import cuts models. Plans rely on that. */
 export function checkPeerManifest(manifest: Manifest): Manifest {
@@ -60,7 +70,15 @@ export function checkPeerManifest(manifest: Manifest): Manifest {
   blocks.forEach(checkDeclarations);
   if (kind === 'adapter') blocks.forEach(checkAdapterBlock);
   if (manifest.kind === 'stage_graph') checkStages(manifest);
+  if (manifest.kind === 'language' && manifest.encoder) checkEncoder(manifest.encoder);
   return manifest;
+}
+
+/** What is measured and compiled for a model goes by its id, so an encoder must not claim another's. */
+function checkEncoder({ file, manifest }: Encoder): void {
+  if (createHash('sha256').update(encodeManifest(manifest)).digest('hex') !== file.hash)
+    throw refuseGraph('its encoder is not the one that it names');
+  checkPeerManifest(manifest);
 }
 
 /** Reservations, plans and buffers are sized by what a block declares, before its graph is read. */
@@ -87,6 +105,10 @@ function checkDeclarations(block: Block): void {
     throw refuseGraph(`a layer keeps or passes on over ${formatSize(MAX_TOKEN_BYTES)} for a token`);
   if (bytesOf(state.filter(isRecurrent)) > layers * MAX_RECURRENT_BYTES)
     throw refuseGraph(`a layer has over ${formatSize(MAX_RECURRENT_BYTES)} of recurrent state`);
+  const statics = state.filter(isStatic);
+  const sources = statics.map(({ dtype, source }) => ({ dtype, shape: source }));
+  if (Math.max(bytesOf(statics), bytesOf(sources)) > layers * MAX_STATIC_BYTES)
+    throw refuseGraph(`a layer has over ${formatSize(MAX_STATIC_BYTES)} of static state`);
   if (Math.max(block.read_bytes, block.experts?.bytes ?? 0) > totalBytes(block.weights))
     throw refuseGraph('a block reads more bytes than its weights have');
 }

@@ -111,7 +111,20 @@ export class Store {
 
   /** Whether a model has an entry, or is pinned. */
   keeps(id: string): boolean {
-    return this.has(id) || [...this.retained].some((hashes) => hashes.has(id));
+    return this.entriesOf(id).length > 0 || [...this.retained].some((hashes) => hashes.has(id));
+  }
+
+  /** The entries of a model; or of an encoder, those of the models that have it. */
+  entriesOf(id: string): Entry[] {
+    return this.index.models.filter((entry) => this.withEncoder(entry.id).includes(id));
+  }
+
+  /** A model's id, and that of its encoder if it has one. */
+  withEncoder(id: string): string[] {
+    const manifest = this.knownManifest(id);
+    return manifest?.kind === 'language' && manifest.encoder
+      ? [id, manifest.encoder.file.hash]
+      : [id];
   }
 
   /** The entry with this name or id. */
@@ -137,8 +150,11 @@ export class Store {
     return { id, name: storedName, manifest, isPrivate: this.isPrivate(id), isBorrowed };
   }
 
+  /** Several models can have one encoder, which is private only if they all are. */
   isPrivate(id: string): boolean {
-    return this.index.models.some((entry) => entry.id === id && entry.private);
+    const entries = this.entriesOf(id);
+    const isOwn = entries.some((entry) => entry.id === id);
+    return entries.some((entry) => entry.private) && (isOwn || entries.every((one) => one.private));
   }
 
   /** The entries of a model's adapters. The sweep at a host's start has read their manifests. */
@@ -216,6 +232,9 @@ export class Store {
     const files = [{ hash: id, bytes: bytes.length }, ...blobsOf(manifest)];
     this.manifests.set(id, { manifest, files });
     this.revision += 1;
+    // Adverts list only what has been read, and a lender fetches an encoder from those that list it.
+    const encoder = manifest.kind === 'language' ? manifest.encoder?.file : undefined;
+    if (encoder && this.blobs.has(encoder)) await this.manifest(encoder.hash).catch(ignore);
     return manifest;
   }
 

@@ -1,3 +1,5 @@
+import type { DecoderLayout } from '../../shared/decoder/layout.ts';
+import { isStatic } from '../../shared/decoder/state.ts';
 import { at, sum } from '../../shared/lists.ts';
 import { findTensor, type Tensor } from '../../shared/tensor.ts';
 import { adapterIdFor, type Adapter } from '../models/adapter.ts';
@@ -15,6 +17,8 @@ interface Rows extends Pick<Tensor, 'dtype'> {
 export class ActivationLog {
   /** With LongRoPE: whether the sequence is computed as a long text, as a replay must be too. */
   isLong = false;
+  /** What the sequence's static state is computed from, if its model has any. */
+  encoded: Tensor | undefined;
   private readonly tensors = new Map<string, Rows>();
   /** A size holds for a whole step, and not for each token, so only the same step can use it again. */
   private readonly sizes = new Map<string, Tensor>();
@@ -50,6 +54,11 @@ export class ActivationLog {
     this.sizes.set(`${start}-${end} ${size.name}`, { ...size, data: Uint8Array.from(size.data) });
   }
 
+  /** What a step at this position brings a stage for its static state. */
+  encodedFor({ state }: DecoderLayout, position: number): Tensor[] {
+    return this.encoded && position === 0 && state.some(isStatic) ? [this.encoded] : [];
+  }
+
   has(name: string, length: number): boolean {
     return (this.tensors.get(name)?.count ?? 0) >= length;
   }
@@ -69,6 +78,7 @@ export class ActivationLog {
   head(length: number, names: readonly string[] = [...this.tensors.keys()]): ActivationLog {
     const copy = new ActivationLog();
     copy.isLong = this.isLong;
+    copy.encoded = this.encoded;
     for (const name of names) if (this.has(name, length)) copy.write(0, this.read(name, 0, length));
     for (const [key, size] of this.sizes) if (names.includes(size.name)) copy.sizes.set(key, size);
     return copy;
@@ -113,6 +123,7 @@ export async function replay(
       if (at(starts, index) > position) continue;
       const { inputs, outputs } = stage.layout;
       const tensors = inputs.map((name) => made.get(name) ?? log.read(name, position, end));
+      tensors.push(...log.encodedFor(stage.layout, position));
       const own = { sequence, adapter: adapterIdFor(adapter, stage.part) };
       const step = { ...own, position, length: end - position, tensors, long };
       const result = at(await stage.step([step], epoch, signal), 0);

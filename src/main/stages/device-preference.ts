@@ -2,7 +2,7 @@ import { isDefaultAdapter, type DeviceInfo } from '../../shared/devices.ts';
 import { deviceSchema, PROVIDERS, type Device } from '../../shared/protocol/providers.ts';
 import type { Settings } from '../../shared/settings.ts';
 import type { Pin } from '../../shared/status.ts';
-import { isDecoder, type Manifest } from '../models/manifest.ts';
+import { hasStaticState, isDecoder, type Manifest } from '../models/manifest.ts';
 import { blocksOf, namedStageOf, type Part } from '../models/part.ts';
 import { hasExperts } from '../models/reads.ts';
 
@@ -31,9 +31,12 @@ export function preferenceOf(
   // So do those of experts, which each get other tokens.
   const needsCpu = (isOutside && isDecoder(manifest)) || hasExperts(blocksOf(manifest, part));
   const any: Device[] = needsCpu ? ['cpu'] : ['npu', 'gpu', 'cpu'];
+  // An accelerator would be sent static state again for each token. The named device gets the encoder.
+  const isBesideEncoder = hasStaticState(manifest) && pin.device === undefined;
   return {
-    types:
-      named === 'auto'
+    types: isBesideEncoder
+      ? ['cpu']
+      : named === 'auto'
         ? (rules?.devices ?? any)
         : (rules?.devices ?? [named]).filter((type) => type === named),
     // Whoever names an outside worker wants its accelerator.

@@ -3,7 +3,7 @@ import fs from 'node:fs';
 import os from 'node:os';
 import path from 'node:path';
 import type { DecoderLayout } from '../../shared/decoder/layout.ts';
-import { isKv, isRecurrent } from '../../shared/decoder/state.ts';
+import { isKv, isRecurrent, isStatic } from '../../shared/decoder/state.ts';
 import { invalidStep } from '../../shared/decoder/step.ts';
 import type { DeviceInfo } from '../../shared/devices.ts';
 import type { InstructionSet } from '../../shared/kernels.ts';
@@ -23,6 +23,7 @@ import type { Held } from '../../worker/runtime/session.ts';
 import { CopiedKv } from '../../worker/state/kv.ts';
 import { RecurrentState } from '../../worker/state/recurrent.ts';
 import { runWithState, type RunRows } from '../../worker/state/state.ts';
+import { StaticState } from '../../worker/state/static.ts';
 import type { Blobs } from '../models/blobs.ts';
 import type { Composed } from '../models/lower/for-device.ts';
 import { timed, type Call, type RunSite } from './run-times.ts';
@@ -114,7 +115,9 @@ async function profileFolderFor(worker: Worker): Promise<string> {
  */
 function withSequences(plain: StageCalls, layout: DecoderLayout): StageCalls {
   const [kv, recurrent] = [layout.state.filter(isKv), layout.state.filter(isRecurrent)];
+  const statics = layout.state.filter(isStatic);
   const states = [
+    ...(statics.length > 0 ? [new StaticState(statics, layout.slots)] : []),
     ...(recurrent.length > 0 ? [new RecurrentState(recurrent, layout.slots)] : []),
     ...(kv.length > 0 ? [new CopiedKv(kv)] : []),
   ];

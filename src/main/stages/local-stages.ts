@@ -57,9 +57,7 @@ export class LocalStages implements StageHost {
 
   specFor(model: Model, part: Part, overrides?: Partial<Settings>, borrower?: Borrower): StageSpec {
     const settings = { ...this.parts.settings(), ...overrides };
-    const entry = this.parts.store
-      .entries()
-      .find(({ name, id }) => name === model.name && id === model.id);
+    const entry = this.parts.store.entriesOf(model.id).find(({ name }) => name === model.name);
     const pin = entry?.pins?.[describePart(model.manifest, part)];
     const usual = preferenceOf(model.manifest, part, settings, pin);
     // If the owner has ruled the CPU out, the stage loads where they said, and refuses the adapter.
@@ -126,7 +124,7 @@ export class LocalStages implements StageHost {
   async sweep(): Promise<void> {
     const { store } = this.parts;
     this.findings.keepOnly((id) => fs.existsSync(store.blobs.pathOf(id)));
-    const ownIds = store.entries().map(({ id }) => id);
+    const ownIds = store.entries().flatMap(({ id }) => store.withEncoder(id));
     await this.compiled.keepOnly(ownIds, store.lentIds());
   }
 }

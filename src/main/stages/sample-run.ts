@@ -1,5 +1,5 @@
 import { z } from 'zod';
-import { isKv } from '../../shared/decoder/state.ts';
+import { encodedOf, isKv } from '../../shared/decoder/state.ts';
 import { JSON_LIMITS } from '../../shared/json-limits.ts';
 import { at } from '../../shared/lists.ts';
 import { unpack } from '../../shared/packing.ts';
@@ -97,6 +97,8 @@ function decoderSampleRun(manifest: LanguageManifest, part: Part): SampleRun {
       const shape = [1, length, ...declared.shape];
       return { ...seededTensor(`${name}@${position}`, declared.dtype, shape, least, most), name };
     });
+  const source = encodedOf(layoutOf(manifest, part)?.state ?? []);
+  const encoded = source ? [seededTensor(source.name, source.dtype, source.shape, -1, 1)] : [];
   return {
     async run(calls, signal) {
       const sequence = 'sample';
@@ -115,7 +117,7 @@ function decoderSampleRun(manifest: LanguageManifest, part: Part): SampleRun {
           position,
           length,
           logits: true,
-          tensors: tensorsAt(position, length),
+          tensors: [...tensorsAt(position, length), ...(position === 0 ? encoded : [])],
         };
         for (const tensor of at(await calls.step([step], 0, signal), 0).tensors)
           outputs.push({ ...tensor, name: `${tensor.name} at token ${position}` });

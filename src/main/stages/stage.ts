@@ -1,5 +1,5 @@
 import type { DecoderLayout } from '../../shared/decoder/layout.ts';
-import { PREFILL_CHUNK_TOKENS } from '../../shared/decoder/state.ts';
+import { encodedOf, PREFILL_CHUNK_TOKENS } from '../../shared/decoder/state.ts';
 import type { Step, StepResult } from '../../shared/decoder/step.ts';
 import { asStagecoachError, StagecoachError } from '../../shared/errors.ts';
 import type { StageCalls } from '../../shared/protocol/stage-calls.ts';
@@ -84,6 +84,9 @@ export abstract class Stage implements StageCalls {
 
   /** Whether a tensor of a step with `length` tokens has the type and shape that the manifest declares. */
   isWellFormed({ name, dtype, shape }: Tensor, length: number): boolean {
+    const encoded = encodedOf(this.layout?.state ?? []);
+    if (name === encoded?.name)
+      return dtype === encoded.dtype && shape.join() === encoded.shape.join();
     const declared = this.perToken.get(name);
     if (!declared) return dtype === 'int64' && elementCount(shape) <= MAX_RANK;
     return dtype === declared.dtype && shape.join() === [1, length, ...declared.shape].join();

@@ -1,6 +1,6 @@
 // The chat task: messages go through the model's template, and its answer is read as a message.
 import { sum } from '../../shared/lists.ts';
-import { isDecoder } from '../models/manifest.ts';
+import { isTextDecoder } from '../models/manifest.ts';
 import type { Chat } from './text/chat-template.ts';
 import { PLAIN_MANNER } from './text/manner.ts';
 import { MessageParser } from './text/message-parser.ts';
@@ -8,7 +8,7 @@ import { checkCharacters, type Prompt, type Prompting, type TextTask } from './t
 
 export const CHAT: TextTask = {
   name: 'text-generation',
-  supports: isDecoder,
+  supports: isTextDecoder,
   mannerOf: ({ manner }) => manner ?? PLAIN_MANNER,
   parserOf: (manner, demands) => new MessageParser(manner, demands),
 };

@@ -1,5 +1,5 @@
 // The completion task: the model goes on from a text as it stands, and its answer stays plain text.
-import { isDecoder } from '../models/manifest.ts';
+import { isTextDecoder } from '../models/manifest.ts';
 import { PLAIN_MANNER } from './text/manner.ts';
 import { MessageParser } from './text/message-parser.ts';
 import { checkCharacters, type Prompt, type Prompting, type TextTask } from './text/prompt.ts';
@@ -7,7 +7,7 @@ import type { GenerationRequest } from './text/request.ts';
 
 export const COMPLETION: TextTask = {
   name: 'text-generation',
-  supports: isDecoder,
+  supports: isTextDecoder,
   // Plain text has no other place for thoughts, so a constraint holds from its first token.
   mannerOf: ({ manner = PLAIN_MANNER }, { tools }) => ({
     ...manner,

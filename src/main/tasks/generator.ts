@@ -11,7 +11,12 @@ import { unlessAborted } from '../../shared/waiting.ts';
 import type { Engine } from '../engine/engine.ts';
 import type { Sequence } from '../engine/sequence.ts';
 import { withAdapterText, type Adapter } from '../models/adapter.ts';
-import { isDecoderModel, type LanguageManifest, type Model } from '../models/manifest.ts';
+import {
+  hasStaticState,
+  isTextDecoderModel,
+  type LanguageManifest,
+  type Model,
+} from '../models/manifest.ts';
 import type { Library } from '../network/library.ts';
 import { contextOf } from '../placement/demand.ts';
 import { chatPromptOf } from './chat.ts';
@@ -267,13 +272,14 @@ export class Generator {
     const { library } = this;
     if (name !== undefined) {
       const { model, adapter } = await library.withBase(name, signal);
-      if (isDecoderModel(model)) return { model, adapter, name: (adapter ?? model).name };
+      if (isTextDecoderModel(model)) return { model, adapter, name: (adapter ?? model).name };
       const message = `"${name}" is not a language model. ${model.manifest.notes.join(' ')}`.trim();
-      const remedy = 'Give it tensors with "stagecoach run".';
+      const takes = hasStaticState(model.manifest) ? 'a recording' : 'tensors';
+      const remedy = `Give it ${takes} with "stagecoach run".`;
       throw new StagecoachError('wrong_model_kind', message, remedy, 'model');
     }
-    const own = (await library.store.models()).filter(isDecoderModel);
-    const names = (own.length > 0 ? own : (await library.models()).filter(isDecoderModel)).map(
+    const own = (await library.store.models()).filter(isTextDecoderModel);
+    const names = (own.length > 0 ? own : (await library.models()).filter(isTextDecoderModel)).map(
       (model) => model.name,
     );
     const chosen = names.find((other) => names.length === 1 || other === this.lastUsed);

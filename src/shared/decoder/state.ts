@@ -1,7 +1,7 @@
 // What a block of a language model remembers from one token to the next, and how much memory that takes.
 import { z } from 'zod';
 import { sum } from '../lists.ts';
-import { byteCount, dtypeSchema, MAX_RANK } from '../tensor.ts';
+import { byteCount, dtypeSchema, MAX_RANK, type Dtype } from '../tensor.ts';
 
 /** The most tokens of a prompt that one step takes. It bounds a stage's working memory. */
 export const PREFILL_CHUNK_TOKENS = 256;
@@ -35,12 +35,40 @@ const recurrentSchema = z.object({
 });
 export type RecurrentTensor = z.infer<typeof recurrentSchema>;
 
-export const stateTensorSchema = z.union([kvSchema, recurrentSchema]);
+/** The input from which a block computes its static state: what the model's encoder has made of a recording. */
+export const ENCODED = 'encoder_hidden_states';
+
+/**
+ * Cross-attention's keys or values, `[batch, ...shape]`. The graph computes `present` from `ENCODED`, which
+ * is `[batch, ...source]`. The worker keeps that as `past`, and gives `ENCODED` no rows in all other runs.
+ */
+const staticSchema = recurrentSchema.extend({
+  kind: z.literal('static'),
+  source: recurrentSchema.shape.shape,
+});
+export type StaticTensor = z.infer<typeof staticSchema>;
+
+export const stateTensorSchema = z.union([kvSchema, recurrentSchema, staticSchema]);
 export type StateTensor = z.infer<typeof stateTensorSchema>;
 
 export const isKv = (tensor: StateTensor): tensor is KvTensor => tensor.kind === 'kv';
 export const isRecurrent = (tensor: StateTensor): tensor is RecurrentTensor =>
   tensor.kind === 'recurrent';
+export const isStatic = (tensor: StateTensor): tensor is StaticTensor => tensor.kind === 'static';
+export const isWindowed = (tensor: StateTensor): boolean => isKv(tensor) && !!tensor.window;
+
+/** The type and shape of `ENCODED` in a sequence's first step. Undefined if none of the state is static. */
+export function encodedOf(
+  state: readonly StateTensor[],
+): { name: string; dtype: Dtype; shape: number[] } | undefined {
+  const tensor = state.find(isStatic);
+  return tensor && { name: ENCODED, dtype: tensor.dtype, shape: [1, ...tensor.source] };
+}
+
+/** The bytes of one sequence's static state. */
+export function staticBytes(state: readonly StateTensor[]): number {
+  return sum(state.filter(isStatic).map(({ dtype, shape }) => byteCount(dtype, shape)));
+}
 
 /** Snapshots are kept after a conversation's first turn and after its latest two. */
 export const TURN_SNAPSHOTS = 3;

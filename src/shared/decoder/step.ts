@@ -5,6 +5,17 @@ import type { Tensor } from '../tensor.ts';
 /** With `abort`, the check of a long list ends at its first wrong item. */
 export const tokenId = z.int({ abort: true }).nonnegative({ abort: true });
 
+/** What Whisper's rules for the next token of a transcript depend on (worker/transcript.ts). */
+const transcriptSchema = z.object({
+  /** The tokens of the transcript so far. */
+  written: z.array(tokenId),
+  /** These may not come first. */
+  not_first: z.array(tokenId),
+  /** Text lies below the `end` token, and times from `first` on. A transcript starts by `latest_start`. */
+  timestamps: z.object({ end: tokenId, first: tokenId, latest_start: tokenId }).optional(),
+});
+export type TranscriptRules = z.infer<typeof transcriptSchema>;
+
 /** How to choose one token. It holds its own random number, so a repeated step repeats its token. */
 const samplingSchema = z.object({
   temperature: z.number().nonnegative(),
@@ -18,6 +29,8 @@ const samplingSchema = z.object({
   /** Pairs of a token and what to add to its logit. */
   bias: z.array(z.tuple([tokenId, z.number()])),
   draw: z.number().min(0).lt(1),
+  /** With it, the result has a score for each chosen token, among those that the rules allow. */
+  transcript: transcriptSchema.optional(),
 });
 export type Sampling = z.infer<typeof samplingSchema>;
 

@@ -13,6 +13,8 @@ export interface Row {
   readonly adapter?: string;
   /** See `Step`. */
   readonly long?: boolean;
+  /** With it, the run only fills the slot's static state, and its other results are thrown away. */
+  readonly encoded?: Tensor;
 }
 
 /** What a state gives to one run. */
@@ -31,7 +33,7 @@ export interface State {
   rewind?(slot: number, position: number): void;
   /** A step starts at a position within reach. It may take several runs. */
   beginStep?(slot: number, position: number, snapshot: Snapshot | undefined, length: number): void;
-  /** Where a stage has keys and values, the rows have adjacent slots in rising order. */
+  /** Where a stage has keys and values or static state, the rows have adjacent slots in rising order. */
   bind(rows: readonly Row[]): Binding;
   /** The slot is free. */
   forget?(slot: number): void;

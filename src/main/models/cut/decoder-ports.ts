@@ -1,7 +1,7 @@
 import type { ModelProto } from 'onnx-buf';
 import { longAfter } from '../../../shared/decoder/feeds.ts';
 import type { FeedInfo } from '../../../shared/decoder/layout.ts';
-import type { StateTensor } from '../../../shared/decoder/state.ts';
+import { ENCODED, type RecurrentTensor, type StateTensor } from '../../../shared/decoder/state.ts';
 import type { Dtype, TensorInfo } from '../../../shared/tensor.ts';
 import { portsOfGraph } from '../ports.ts';
 
@@ -38,6 +38,8 @@ const STATE_NAMES = {
     ['past.%d.recurrent', 'present.%d.recurrent'],
     ['past_key_values.%d.recurrent_state', 'present.%d.recurrent_state'],
   ],
+  cross_key: [['past_cross_key.%d', 'present_cross_key.%d']],
+  cross_value: [['past_cross_value.%d', 'present_cross_value.%d']],
 };
 
 export interface DecoderPorts {
@@ -81,6 +83,14 @@ export function decoderPorts(
       if (!past) return [];
       if (!outputs.some(({ name }) => name === present))
         throw new Undrivable(`it has no output "${present}"`);
+      if (role.startsWith('cross_')) {
+        unused.delete(ENCODED);
+        return staticTensor(
+          past,
+          present,
+          inputs.find(({ name }) => name === ENCODED),
+        );
+      }
       return role === 'key' || role === 'value'
         ? kvTensor(past, present, config)
         : recurrentTensor(past, present);
@@ -136,11 +146,20 @@ function kvTensor(
   return { kind: 'kv', past, present, dtype, heads, size };
 }
 
-function recurrentTensor({ name: past, dtype, shape }: TensorInfo, present: string): StateTensor {
+function recurrentTensor(
+  { name: past, dtype, shape }: TensorInfo,
+  present: string,
+): RecurrentTensor {
   const sizes = fixedSizes(shape, 1);
   if (!dtype || !sizes)
     throw new Undrivable(`"${past}" does not declare a fixed size for each axis after the batch`);
   return { kind: 'recurrent', past, present, dtype, shape: sizes };
+}
+
+function staticTensor(past: TensorInfo, present: string, encoded?: TensorInfo): StateTensor {
+  const source = encoded && encoded.dtype === past.dtype && fixedSizes(encoded.shape, 1);
+  if (!source) throw new Undrivable(`it has no "${ENCODED}" of a fixed size for "${past.name}"`);
+  return { ...recurrentTensor(past, present), kind: 'static', source };
 }
 
 /** The sizes from axis `first` on, if there are any and the graph declares each as a number. */

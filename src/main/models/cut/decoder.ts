@@ -1,6 +1,6 @@
 import type { GraphProto, ModelProto, NodeProto } from 'onnx-buf';
 import type { FeedInfo } from '../../../shared/decoder/layout.ts';
-import { isKv, type StateTensor } from '../../../shared/decoder/state.ts';
+import { isKv, isStatic, type StateTensor } from '../../../shared/decoder/state.ts';
 import type { TensorInfo } from '../../../shared/tensor.ts';
 import { GQA_INPUT, withWindows } from '../lower/windows.ts';
 import type { Block } from '../manifest.ts';
@@ -94,6 +94,11 @@ function cutByLayer(model: ModelProto, ports: DecoderPorts, hiddenSize?: number)
   const pasts = new Set(ports.layers.flat().map(({ past }) => past));
   const flow = new Flow(graph);
   const [perToken, laterInputs] = [tokenValues(flow, ports), laterInputsOf(flow, ports)];
+  // Static state doesn't depend on the tokens, so no group has what computes it yet.
+  ports.layers.forEach((state, layer) => {
+    const makers = state.filter(isStatic).flatMap(({ present }) => flow.producerOf(present) ?? []);
+    groups[layer + 1]?.push(...makers);
+  });
   const sizes = tensorSizes(graph);
   return extractBlocks({ ...model, graph }, groups).map((block, index) => {
     const state = [...(ports.layers[index - 1] ?? [])];

@@ -8,7 +8,7 @@ import {
   type ValueInfoProto,
 } from 'onnx-buf';
 import { longAfter } from '../../../shared/decoder/feeds.ts';
-import { isKv } from '../../../shared/decoder/state.ts';
+import { encodedOf, isKv, isStatic } from '../../../shared/decoder/state.ts';
 import { externalFields } from '../../../shared/onnx/walk.ts';
 import { byteCount, DTYPES } from '../../../shared/tensor.ts';
 import { readRange, type Blobs } from '../blobs.ts';
@@ -78,8 +78,10 @@ export async function buildDecoder(
       .flatMap(({ state }) => state)
       .map((tensor) => {
         const shape = isKv(tensor) ? [tensor.heads, side, tensor.size] : tensor.shape;
-        return declare(tensor[side], FLOAT, ['batch', ...shape]);
+        const rows = isStatic(tensor) && side === 'present' ? 'recordings' : 'batch';
+        return declare(tensor[side], FLOAT, [rows, ...shape]);
       });
+  const encoded = encodedOf(blocks.flatMap(({ state }) => state));
   const portOf = ({ name, width }: Value): ValueInfoProto =>
     declare(name, FLOAT, [...TOKENS, width]);
   return create(ModelProtoSchema, {
@@ -95,6 +97,9 @@ export async function buildDecoder(
       input: [
         ...feeds.map(([name, shape]) => declare(name, DTYPES.int64.onnx, shape)),
         ...statePorts('past'),
+        ...(encoded
+          ? [declare(encoded.name, FLOAT, ['recordings', ...encoded.shape.slice(1)])]
+          : []),
       ],
       output: [portOf(logits), ...statePorts('present')],
     },

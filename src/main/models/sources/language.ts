@@ -6,13 +6,20 @@ import { isPrecompiled } from '../../../shared/onnx/walk.ts';
 import { decoderPorts, Undrivable, type DecoderPorts } from '../cut/decoder-ports.ts';
 import { cutDecoder } from '../cut/decoder.ts';
 import { joinEmbedding, unmergeDecoder, withTextPositions } from '../cut/text-decoder.ts';
-import { MANIFEST_VERSION, type Block, type LanguageManifest } from '../manifest.ts';
+import {
+  encodeManifest,
+  MANIFEST_VERSION,
+  type Block,
+  type Encoder,
+  type LanguageManifest,
+} from '../manifest.ts';
 import { portsOfGraph } from '../ports.ts';
 import type { Job } from './job.ts';
 import { readLanguageFacts, type LanguageFacts } from './language-facts.ts';
 import { storeTokenizer } from './language-files.ts';
 import { besideFile } from './model-files.ts';
 import { ingestGraph, storeBlock } from './onnx-graph.ts';
+import { importPlainGraph } from './plain-graph.ts';
 import { embeddingGraphOf } from './variants.ts';
 
 /** For a decoder that comes without a config. */
@@ -57,6 +64,12 @@ export async function importIfDecoder(
     if (!(error instanceof Undrivable)) throw error;
     return plain(error.message);
   }
+}
+
+/** Stores a graph as the `encoder` of a language model's manifest. */
+export async function storeEncoder(job: Job, model: ModelProto): Promise<Encoder> {
+  const manifest = { ...(await importPlainGraph(job, model)), is_encoder: true as const };
+  return { file: await job.blobs.write([encodeManifest(manifest)]), manifest };
 }
 
 async function withEmbeddingGraph(

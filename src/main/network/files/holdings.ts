@@ -38,9 +38,10 @@ export class Holdings {
     const { store } = this;
     if (this.known?.revision === store.revision) return this.known.list;
     const added = store.sharedEntries();
-    const others = [...store.entries().map(({ id }) => id), ...store.lentIds()].filter(
-      (id) => !store.isPrivate(id) && !added.some((entry) => entry.id === id),
-    );
+    const others = [
+      ...store.entries().flatMap(({ id }) => store.withEncoder(id)),
+      ...store.lentIds(),
+    ].filter((id) => !store.isPrivate(id) && !added.some((entry) => entry.id === id));
     const list = [
       ...added.flatMap(({ id, name }) => this.holdingOf(id, name)),
       ...[...new Set(others)].flatMap((id) => this.holdingOf(id, undefined)),

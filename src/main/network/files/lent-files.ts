@@ -59,7 +59,8 @@ export class LentFiles {
       this.checkRoom(holds);
       await this.evictFor(holds);
       // The owner's own model is not listed as lent, so that removing it really deletes its files.
-      if (!store.sharedEntries().some(({ id }) => id === model)) await store.rememberLent(model);
+      if (!store.sharedEntries().some(({ id }) => store.withEncoder(id).includes(model)))
+        await store.rememberLent(model);
       const unpin = await store.pin(hold.files.map(({ hash }) => hash));
       this.holds.add(hold);
       return () => {

@@ -18,7 +18,7 @@ async function isOffered(
   hash: string,
   isFirstPiece: boolean,
 ): Promise<boolean> {
-  const isKnown = store.entries().some(({ id }) => id === model) || store.lentIds().includes(model);
+  const isKnown = store.entriesOf(model).length > 0 || store.lentIds().includes(model);
   if (!isKnown || store.isPrivate(model)) return false;
   await store.manifest(model).catch(ignore);
   const file = store.filesOf(model).find((listed) => listed.hash === hash);

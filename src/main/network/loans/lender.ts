@@ -128,7 +128,9 @@ export class Lender {
   approved(): string[] | undefined {
     const { lend_models: which, approved_model: ids } = this.parts.settings();
     if (which === 'any') return undefined;
-    return [...new Set([...ids, ...this.parts.store.sharedEntries().map(({ id }) => id)])];
+    const { store } = this.parts;
+    const all = [...ids, ...store.sharedEntries().map(({ id }) => id)];
+    return [...new Set(all.flatMap((id) => store.withEncoder(id)))];
   }
 
   layerMaps(peers: readonly OnlinePeer[]): LayerMap[] {

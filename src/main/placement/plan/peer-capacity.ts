@@ -2,7 +2,7 @@
 import { sum } from '../../../shared/lists.ts';
 import { isQuantized } from '../../machine/quantized-blocks.ts';
 import type { Shortfall } from '../../machine/charge.ts';
-import type { Model } from '../../models/manifest.ts';
+import { hasStaticState, type Model } from '../../models/manifest.ts';
 import type { Part } from '../../models/part.ts';
 import { hasExperts } from '../../models/reads.ts';
 import type { Advert, DeviceOffer, Rates } from '../../network/adverts/advert.ts';
@@ -93,7 +93,7 @@ function capacityOf(
   ownBytesPerS: number | null,
 ): Capacity {
   const slowness = PEER_SLOWNESS * (1 + sum(advert.loaded.map((one) => one.active_sequences)) / 2);
-  const needsCpu = hasExperts(model.manifest.blocks);
+  const needsCpu = hasExperts(model.manifest.blocks) || hasStaticState(model.manifest);
   const offers = advert.devices.filter(
     (offer) => offer.free_bytes > 0 && (offer.ep === 'cpu' || !needsCpu),
   );
