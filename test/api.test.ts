@@ -167,6 +167,15 @@ describe('generation', () => {
     await call('remove', { model: 'own' });
   });
 
+  test('the tokens that the generation config suppresses are never chosen', async () => {
+    const [best] = await idsOf({});
+    const source = tinyLlama({ 'generation_config.json': { suppress_tokens: [best] } });
+    const { notes } = await call('add', { source, name: 'own', quantize: 'none' });
+    expect(notes.join()).not.toContain('suppress_tokens');
+    expect(await idsOf({ model: 'own' })).toEqual(await idsOf({ logit_bias: { [best]: -100 } }));
+    await call('remove', { model: 'own' });
+  });
+
   test('a client that leaves frees its sequence', async () => {
     const leaving = new AbortController();
     const before = (await call('load', { model: 'tiny' })).stages[0].runs;

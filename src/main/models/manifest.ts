@@ -106,6 +106,7 @@ export const samplingDefaultsSchema = z.object({
   top_p: z.number().min(0).max(1).optional(),
   min_p: z.number().min(0).max(1).optional(),
   repetition_penalty: z.number().positive().optional(),
+  suppress_tokens: z.array(z.int().nonnegative({ abort: true })).max(4096).optional(),
 });
 
 const textFiles = {

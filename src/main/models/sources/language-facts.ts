@@ -48,7 +48,6 @@ const UNSERVED: Record<string, unknown> = {
   penalty_alpha: 0,
   sequence_bias: [],
   stop_strings: [],
-  suppress_tokens: [],
   top_h: null,
   typical_p: 1,
   watermarking_config: null,
@@ -139,9 +138,11 @@ export async function readLanguageFacts(files: ModelFiles, file: string): Promis
 
 /** As in transformers, a model is greedy unless its config asks for sampling. */
 function samplingOf(generation: Generation): LanguageManifest['sampling'] {
-  return generation.do_sample
+  const { repetition_penalty, suppress_tokens: suppressed } = generation;
+  const sampling = generation.do_sample
     ? samplingDefaultsSchema.parse({ top_k: USUAL_TOP_K, ...generation })
-    : { temperature: 0, repetition_penalty: generation.repetition_penalty };
+    : { temperature: 0, repetition_penalty };
+  return { ...sampling, suppress_tokens: suppressed?.length ? suppressed : undefined };
 }
 
 function unservedIn(generation: Generation): string[] {

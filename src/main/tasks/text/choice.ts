@@ -179,8 +179,9 @@ export function samplingParamsOf(
   // A constraint that allows nothing more needs its end token, whatever the request says.
   const ownEnds = ignoresEnd && !grammar ? [] : [...listed, ...manner.endTokens];
   const endTokens = [...ownEnds, ...stopTokens].filter((token) => token >= 0);
+  const barred = [...manner.barredTokens, ...(defaults.suppress_tokens ?? [])];
   const bias = {
-    ...Object.fromEntries(manner.barredTokens.map((id) => [id, BARRED])),
+    ...Object.fromEntries(barred.map((id) => [id, BARRED])),
     ...request.logit_bias,
   };
   return {
