@@ -7,5 +7,7 @@ export const OPERATION_TIMEOUT_MS = 60_000;
 export const MAX_PICTURE_BYTES = 64 * MIB;
 /** Above the 108 megapixels of most phones' largest photos. */
 export const MAX_PICTURE_PIXELS = 128_000_000;
+/** JPEG's own limit. */
+export const MAX_PICTURE_SIDE = 65_535;
 /** Of a picture as a model takes it. */
 export const MAX_PREPARED_PIXELS = 4096 * 4096;

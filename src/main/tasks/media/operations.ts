@@ -1,2 +1,4 @@
 // What the media program can do. Each operation takes one object, and loads its library when it is called.
 export { decodePicture } from './pictures/decode.ts';
+export { cropPicture } from './pictures/crop.ts';
+export { preparePicture } from './pictures/prepare.ts';

@@ -1,7 +1,14 @@
+import fs from 'node:fs';
 import type { Metadata, Sharp, SharpOptions } from 'sharp';
 import { messageOf, StagecoachError } from '../../../../shared/errors.ts';
 import { formatSize } from '../../../../shared/sizes.ts';
-import { MAX_PICTURE_BYTES, MAX_PICTURE_PIXELS, MAX_PREPARED_PIXELS } from '../limits.ts';
+import type { MediaFile } from '../../../../shared/tasks.ts';
+import {
+  MAX_PICTURE_BYTES,
+  MAX_PICTURE_PIXELS,
+  MAX_PICTURE_SIDE,
+  MAX_PREPARED_PIXELS,
+} from '../limits.ts';
 import { resample, type Filter, type Pixels, type Region, type Size } from './resample.ts';
 
 const DECODERS = ['Jpeg', 'Png', 'Webp'].map((format) => `VipsForeignLoad${format}Buffer`);
@@ -40,7 +47,7 @@ function library(): NonNullable<typeof loading> {
   }));
 }
 
-function checkFile(bytes: Uint8Array): void {
+function checkKind(bytes: Uint8Array): void {
   const start = Buffer.from(bytes.subarray(0, 1024)).toString('latin1');
   if (!SIGNATURE.test(start)) {
     const kind = OTHER_KINDS.find(([, signature]) => signature.test(start))?.[0];
@@ -48,14 +55,30 @@ function checkFile(bytes: Uint8Array): void {
     const message = `The file ${bytes.length === 0 ? 'is empty' : fault}.`;
     throw new StagecoachError('media_unreadable', message, `Save the picture as ${READABLE}.`);
   }
-  if (bytes.length <= MAX_PICTURE_BYTES) return;
-  const message = `The picture's file has ${formatSize(bytes.length)}; the limit is ${formatSize(MAX_PICTURE_BYTES)}.`;
+}
+
+function checkLength(bytes: number): void {
+  if (bytes <= MAX_PICTURE_BYTES) return;
+  const message = `The file has ${formatSize(bytes)}; the limit for a picture is ${formatSize(MAX_PICTURE_BYTES)}.`;
   throw new StagecoachError('media_too_large', message, 'Save it smaller.');
 }
 
-export function checkPixels({ width, height }: Size, limit: number, subject: string): void {
-  if (width * height <= limit) return;
-  const message = `${subject} ${width} × ${height} pixels; the limit is ${Math.floor(limit / 1e6)} megapixels.`;
+async function bytesOfFile(file: MediaFile): Promise<Uint8Array> {
+  if (file instanceof Uint8Array) return file;
+  const stats = await fs.promises.stat(file.path);
+  if (!stats.isFile())
+    throw new StagecoachError(
+      'file_unreadable',
+      `"${file.path}" is not a file.`,
+      'Name a picture.',
+    );
+  checkLength(stats.size);
+  return fs.promises.readFile(file.path);
+}
+
+function checkPixels({ width, height }: Size, limit: number, subject: string): void {
+  if (width * height <= limit && Math.max(width, height) <= MAX_PICTURE_SIDE) return;
+  const message = `${subject} ${width} × ${height} pixels; the limit is ${Math.floor(limit / 1e6)} megapixels, and ${MAX_PICTURE_SIDE} on a side.`;
   throw new StagecoachError('media_too_large', message, 'Shrink or crop the picture.');
 }
 
@@ -70,8 +93,15 @@ export interface Picture extends Size {
   readonly pixels: (wanted?: Size) => Promise<Pixels>;
 }
 
-export async function openPicture(bytes: Uint8Array): Promise<Picture> {
-  checkFile(bytes);
+/** A file, or what a stage has cut out of one. */
+export type PictureSource = MediaFile | Pixels;
+
+export async function openPicture(source: PictureSource): Promise<Picture> {
+  if ('rgb' in source)
+    return { width: source.width, height: source.height, pixels: () => Promise.resolve(source) };
+  const bytes = await bytesOfFile(source);
+  checkLength(bytes.length);
+  checkKind(bytes);
   const sharp = await library();
   const header: Metadata = await sharp(bytes, { limitInputPixels: false, failOn: 'error' })
     .metadata()

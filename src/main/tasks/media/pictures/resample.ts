@@ -1,5 +1,6 @@
 // Resizing as Pillow and torchvision define it, since models are trained and published with theirs.
 // libvips places its samples otherwise, which moves scores by more than rounding does.
+import { at } from '../../../../shared/lists.ts';
 
 export interface Size {
   readonly width: number;
@@ -103,6 +104,12 @@ export function resample(
   const { width, height } = kept;
   const across = tapsOf(source.width, size.width, kept.left, width, filter);
   const down = tapsOf(source.height, size.height, kept.top, height, filter);
-  const columns = resampleAndTurn(source.rgb, source.height, across);
-  return { width, height, rgb: resampleAndTurn(columns, width, down) };
+  // Only these rows count for what is kept.
+  const top = at(down.firsts, 0);
+  const bottom =
+    at(down.firsts, height - 1) + at(down.starts, height) - at(down.starts, height - 1);
+  const rows = source.rgb.subarray(top * source.width * 3, bottom * source.width * 3);
+  const columns = resampleAndTurn(rows, bottom - top, across);
+  const firsts = down.firsts.map((first) => first - top);
+  return { width, height, rgb: resampleAndTurn(columns, width, { ...down, firsts }) };
 }
