@@ -9,6 +9,7 @@ import { allowOnly, unsupported, type Config, type Family } from './family.ts';
 import { publishedFormatOf, type PublishedFormat } from './quantization-config.ts';
 import * as registry from './registry.ts';
 import { contextLimitOf } from './rope.ts';
+import { STATELESS_TYPES } from './stateless-architecture.ts';
 
 const FAMILIES: Family[] = Object.values(registry);
 /** Old checkpoints store the rotary frequencies, which follow from the config. */
@@ -46,7 +47,7 @@ export function architectureOf(json: unknown): Architecture {
     modelTypes.some((type) => type === given.model_type),
   );
   if (!family) {
-    const known = FAMILIES.flatMap(({ modelTypes }) => modelTypes);
+    const known = [...FAMILIES.flatMap(({ modelTypes }) => modelTypes), ...STATELESS_TYPES];
     throw unsupported('model_type', given.model_type, known.join(', '));
   }
   const stated = parseOrThrow(family.schema, json, {

@@ -5,7 +5,7 @@ export function unsupported(setting: string, value: unknown, supported: string):
   return new StagecoachError(
     'architecture_unsupported',
     `config.json sets "${setting}" to ${JSON.stringify(value ?? null)}; Stagecoach builds ${supported}.`,
-    'Add an ONNX export of this model instead.',
+    'Add an ONNX export of this model instead. The hub has many under onnx-community, and `optimum-cli export onnx --model MODEL FOLDER` makes one.',
   );
 }
 

@@ -68,14 +68,21 @@ export function attendToAll(
   return { ...attended, width: value.width };
 }
 
-/** Projects `x` by the first three names, attends, and projects by the fourth. A bias that the files lack is zero. */
+/**
+ * Projects `x` by the first three names, attends, and projects by the fourth. A bias that the files lack is
+ * zero. `queries` are those of its tokens whose results are needed.
+ */
 export function selfAttention(
   x: Value,
   names: readonly [query: string, key: string, value: string, output: string],
   attention: FullAttention,
+  queries = x,
 ): Value {
   const project = (index: number): Value =>
-    linear(x, at(names, index), x.width, { bias: true, precision: 'sensitive' });
+    linear(index === 0 ? queries : x, at(names, index), x.width, {
+      bias: true,
+      precision: 'sensitive',
+    });
   const attended = attendToAll([project(0), project(1), project(2)], attention);
   return linear(attended, names[3], x.width, { bias: true });
 }
@@ -91,4 +98,10 @@ export function paddingMask(graph: Graph): string {
 export function firstToken(x: Value): Value {
   const index = x.graph.constant(`${x.name}/zero`, 'int64', [0], []);
   return apply('Gather', x, [index], `${x.name}/first`, { axis: 1n });
+}
+
+/** The same as a sequence of one token: `[batch, 1, width]`. */
+export function onlyFirstToken(x: Value): Value {
+  const indexes = x.graph.constant(`${x.name}/zeros`, 'int64', [0]);
+  return apply('Gather', x, [indexes], `${x.name}/only_first`, { axis: 1n });
 }

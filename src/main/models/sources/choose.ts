@@ -1,14 +1,21 @@
 import path from 'node:path';
 import { asStagecoachError, StagecoachError } from '../../../shared/errors.ts';
-import { isCompanion, isGguf, partsOf } from '../../../shared/gguf-names.ts';
+import { isCompanion, isGguf } from '../../../shared/gguf-names.ts';
 import { at, uniqueBy } from '../../../shared/lists.ts';
 import type { ImportChoice } from '../../../shared/model-sources.ts';
 import { readModelFile } from '../../../shared/onnx/model-file.ts';
 import { externalDataOf, tensorsIn } from '../../../shared/onnx/walk.ts';
 import { ignore } from '../../../shared/waiting.ts';
 import { readText } from '../../home/text-files.ts';
-import { architectureOf } from '../families/architecture.ts';
 import { checkpointsAmong, isCheckpointFile } from './checkpoint-weights.ts';
+import {
+  adapterChoice,
+  inWords,
+  NAMES_IN_A_MESSAGE,
+  severalModels,
+  type Choice,
+} from './choices.ts';
+import { chooseGraphs, chooseWeights } from './choose-weights.ts';
 import {
   asManifest,
   folderOf,
@@ -19,15 +26,9 @@ import {
   SNAPSHOT,
   type Found,
 } from './contents.ts';
-import type { GgufHeader } from './gguf/header.ts';
-import { GgufAdapter, type GgufModel } from './gguf/model.ts';
-import {
-  openBest,
-  openNamed,
-  variantsAmong,
-  variantsCalled,
-  type Variant,
-} from './gguf/variants.ts';
+import { chooseGguf } from './gguf/choose.ts';
+import { GgufAdapter } from './gguf/model.ts';
+import { openNamed } from './gguf/variants.ts';
 import { hasImpostorName, refuseImpostor } from './impostors.ts';
 import type { ImportRequest } from './job.ts';
 import { readPeft } from './lora/peft.ts';
@@ -35,32 +36,7 @@ import { besideFile, type ModelFiles } from './model-files.ts';
 import type { Source } from './source.ts';
 import { bestVariants } from './variants.ts';
 
-export type Choice =
-  | { readonly kind: 'stage_graph' | 'artifact' | 'checkpoint'; readonly file: string }
-  /** `header` is that of a GGUF adapter. */
-  | { readonly kind: 'adapter'; readonly file: string; readonly header?: GgufHeader }
-  /** Graphs that have no manifest yet. `file` is where it would be. */
-  | { readonly kind: 'several'; readonly file: string; readonly graphs: readonly string[] }
-  /** `variants` are all the graphs among which `file` was chosen. */
-  | { readonly kind: 'onnx'; readonly file: string; readonly variants?: readonly string[] }
-  /** `variants` are the files of all the model's variants, and `note` says why this one was chosen. */
-  | {
-      readonly kind: 'gguf';
-      readonly file: string;
-      readonly gguf: GgufModel;
-      readonly variants?: readonly string[];
-      readonly note?: string;
-    };
-
 type Options = Pick<ImportRequest, 'quantize' | 'only' | 'manifest' | 'pick' | 'base'>;
-
-const MAX_CHOICES = 100;
-const NAMES_IN_A_MESSAGE = 5;
-
-function inWords(names: readonly string[]): string {
-  const more = names.length - NAMES_IN_A_MESSAGE;
-  return names.slice(0, NAMES_IN_A_MESSAGE).join(', ') + (more > 0 ? ` and ${more} more` : '');
-}
 
 /** Finds what to import from whatever was named: a folder, a graph, its config or its weights. */
 export class Chooser {
@@ -108,8 +84,12 @@ export class Chooser {
     if (choice.kind === 'adapter') return [];
     const variants = new Set('variants' in choice ? choice.variants : []);
     const companions = choice.kind === 'gguf' ? considered.filter(isCompanion) : [];
+    // Repositories often hold a checkpoint's exports beside it.
+    const isExport = (name: string): boolean =>
+      choice.kind === 'checkpoint' && this.source.repository !== undefined && isOnnx(name);
     const unread = considered.filter(
       (name) =>
+        !isExport(name) &&
         (/\.(onnx|safetensors|gguf|zip|tar)$/i.test(name) || hasImpostorName(name)) &&
         !companions.includes(name) &&
         !isAdapterFile(name) &&
@@ -175,7 +155,11 @@ export class Chooser {
     const hasModel = models.length > 0 || names.some(isGguf);
     if (names.some(isAdapterFile) && (!hasModel || options.base) && !this.source.quant)
       return this.ofAdapters(folder, names);
-    if (models.length === 0) return this.ofGgufFiles(folder, names);
+    if (models.length === 0) {
+      const gguf = await chooseGguf(this.source, names, this.shown);
+      if (!gguf) throw await this.nothingIn(folder, names);
+      return gguf;
+    }
     // As for transformers, a folder that is itself a model is that model, whatever lies below.
     const own = models.filter((model) => model.folder === folder && model.isDescribed);
     const rivals = own.length > 0 ? own : models;
@@ -186,7 +170,8 @@ export class Chooser {
       const mayBeStages = rivals.every(
         ({ folder, weights }) => weights.some(isOnnx) && !SNAPSHOT.test(folder),
       );
-      if (mayBeStages && isPicked && folder === this.base) return this.ofGraphs(folder, graphs);
+      if (mayBeStages && isPicked && folder === this.base)
+        return chooseGraphs(files, folder, graphs);
       const choices = await Promise.all(rivals.map((model) => this.choicesOf(model, folder)));
       const all = { pick: '.', label: 'All of them, as the stages of one model' };
       throw severalModels(
@@ -196,7 +181,9 @@ export class Chooser {
       );
     }
     const model = at(rivals, 0);
-    const choice = model.manifest ?? (await this.ofWeights(model, folder));
+    const choice =
+      model.manifest ??
+      (await chooseWeights(files, folder, model.weights, options.quantize, this.shown));
     if (adapters.length === 0 || isPicked) return choice;
     throw await this.baseOrAdapter(this.shown(model.folder), names);
   }
@@ -242,33 +229,6 @@ export class Chooser {
     );
   }
 
-  private async ofGgufFiles(folder: string, names: readonly string[]): Promise<Choice> {
-    const { quant, repository } = this.source;
-    const all = variantsAmong(names);
-    if (all.length === 0 && quant === undefined) throw await this.nothingIn(folder, names);
-    const isNamed = quant !== undefined && quant.toLowerCase() !== 'latest';
-    const wanted = isNamed ? variantsCalled(all, quant) : all;
-    if (wanted.length === 0) throw noVariant(`${repository ?? ''}:${quant ?? ''}`, all);
-    const models = uniqueBy(wanted, ({ model }) => model);
-    if (models.length > 1)
-      throw severalModels(
-        models.map(({ file }) => this.shown(file)).map((pick) => ({ pick, label: pick })),
-      );
-    const variants = all.flatMap(({ file }) => partsOf(file));
-    if (isNamed || wanted.length === 1)
-      return {
-        kind: 'gguf',
-        file: at(wanted, 0).file,
-        gguf: await openNamed(this.files, at(wanted, 0).file, repository),
-        variants,
-      };
-    const { variant, gguf } = await openBest(this.files, wanted);
-    const another = repository === undefined ? 'by its own path' : `as ${repository}:VARIANT`;
-    const others = inWords(wanted.filter((one) => one !== variant).map(labelOf));
-    const note = `Of ${wanted.length} variants, ${labelOf(variant)} balances size and quality best. Add another ${another}: ${others}.`;
-    return { kind: 'gguf', file: variant.file, gguf, variants, note };
-  }
-
   private async choicesOf(
     { folder, manifest, weights }: Found,
     root: string,
@@ -293,39 +253,6 @@ export class Chooser {
     return [{ pick: this.shown(folder), label }];
   }
 
-  private async ofWeights({ weights }: Found, folder: string): Promise<Choice> {
-    const { files } = this;
-    const graphs = weights.filter(isOnnx);
-    const checkpoints = await checkpointsAmong(files, weights.filter(isCheckpointFile));
-    const [file] = checkpoints;
-    if (file === undefined) return this.ofGraphs(folder, graphs);
-    // A graph that we build ourselves has the fused attention that exports often lack.
-    const isBuildable = await files
-      .jsonNear(file, 'config.json')
-      .then(architectureOf)
-      .then(Boolean, () => false);
-    const modules = files.near(file, 'modules.json');
-    if (graphs.length > 0 && (modules || (!isBuildable && this.options.quantize === undefined)))
-      return this.ofGraphs(folder, graphs);
-    if (modules !== undefined) {
-      throw new StagecoachError(
-        'architecture_unsupported',
-        `"${modules}" makes this a sentence-transformers model, and Stagecoach makes embeddings only with an ONNX graph.`,
-        'Add its ONNX export, which sentence-transformers saves with backend="onnx".' +
-          (isBuildable ? ` To generate text with it, use --pick "${this.shown(file)}".` : ''),
-      );
-    }
-    if (checkpoints.length === 1) return { kind: 'checkpoint', file };
-    throw severalModels(checkpoints.map(this.shown).map((pick) => ({ pick, label: pick })));
-  }
-
-  private async ofGraphs(folder: string, graphs: readonly string[]): Promise<Choice> {
-    const { best, variants } = await bestVariants(this.files, graphs);
-    return best.length > 1
-      ? { kind: 'several', file: path.posix.join(folder, 'stagecoach.json'), graphs: best }
-      : { kind: 'onnx', file: at(best, 0), variants };
-  }
-
   private async nothingIn(folder: string, names: readonly string[]): Promise<StagecoachError> {
     const companion = names.find(isCompanion);
     if (companion !== undefined) await openNamed(this.files, companion, undefined);
@@ -347,41 +274,6 @@ async function isGgufFile(files: ModelFiles, name: string): Promise<boolean> {
   if (isGguf(name)) return true;
   if (files.bytesToFetch(name) > 0 || files.sizeOf(name) < 4) return false;
   return (await files.read(name, 0, 4)).toString() === 'GGUF';
-}
-
-const labelOf = ({ name, file }: Variant): string => name || path.posix.basename(file);
-
-function noVariant(address: string, variants: readonly Variant[]): StagecoachError {
-  const names = [...new Set(variants.map(labelOf))].slice(0, MAX_CHOICES);
-  return new StagecoachError(
-    'file_unreadable',
-    `There is no GGUF file for "${address}".`,
-    names.length > 0
-      ? `Name one of its variants: ${names.join(', ')}.`
-      : 'The repository has no GGUF model, so leave out the colon and what follows it.',
-  );
-}
-
-function adapterChoice(pick: string): ImportChoice {
-  return { pick, label: `The adapter ${pick} alone` };
-}
-
-function severalModels(
-  models: readonly ImportChoice[],
-  adapters: readonly ImportChoice[] = [],
-  all?: ImportChoice,
-): StagecoachError {
-  const further =
-    adapters.length > 0
-      ? ` It also holds adapters: ${inWords(adapters.map(({ pick = '' }) => pick))}.`
-      : '';
-  return new StagecoachError(
-    'choice_needed',
-    `The source holds ${models.length} models: ${inWords(models.map(({ label }) => label))}.${further}`,
-    `Say which one to add, as with --pick ${JSON.stringify(at(models, 0).pick)}.`,
-    undefined,
-    { choices: [...models, ...adapters, ...(all ? [all] : [])].slice(0, MAX_CHOICES) },
-  );
 }
 
 /** The graph beside a file that keeps its weights in that file, if there is one. */

@@ -6,7 +6,8 @@ import { Blobs } from '../blobs.ts';
 import { encodeManifest } from '../manifest.ts';
 import { importArtifact } from './artifact.ts';
 import { convertCheckpoint } from './checkpoint.ts';
-import { Chooser, type Choice } from './choose.ts';
+import type { Choice } from './choices.ts';
+import { Chooser } from './choose.ts';
 import { convertGguf } from './gguf/import.ts';
 import type { ImportRequest, ImportResult, Job, NamedManifest, Report } from './job.ts';
 import { importIfDecoder } from './language.ts';
@@ -18,6 +19,7 @@ import { proposeStageGraph } from './proposal.ts';
 import { importShardTar, isTar } from './shard-tar.ts';
 import { fingerprintOf, openSource, type Source } from './source.ts';
 import { importStageGraph } from './stage-graph.ts';
+import { convertStatelessCheckpoint, statelessArchitectureNear } from './stateless-checkpoint.ts';
 import { withTask } from './tasks/find-task.ts';
 
 async function importChoice(
@@ -75,6 +77,11 @@ async function importChoice(
       return importGraph(await ingestGraph(job, file), count > 1 ? note : undefined);
     }
     case 'checkpoint': {
+      const stateless = await statelessArchitectureNear(job.files, file);
+      if (stateless) {
+        const { model, note } = await convertStatelessCheckpoint(job, file, stateless, quantize);
+        return importGraph(model, note);
+      }
       const { model, note, matrices, contextLimit } = await convertCheckpoint(job, file, quantize);
       const { manifest: built } = await importGraph(model, note, matrices);
       // Its family knows this better than config.json says it.

@@ -4,6 +4,7 @@ import { readText } from '../../home/text-files.ts';
 import type { LanguageManifest } from '../manifest.ts';
 import type { Job } from './job.ts';
 import type { ModelFiles } from './model-files.ts';
+import { tokenizerOfVocabulary } from './vocabulary-files.ts';
 
 export async function readNear<Schema extends z.ZodType>(
   files: ModelFiles,
@@ -93,12 +94,20 @@ export function endTokensOf(
   return z.array(z.coerce.number().int().nonnegative()).catch([]).parse([id]);
 }
 
+/** Whether `storeTokenizer` would find one: a tokenizer.json, or the vocabulary of an older model. */
+export async function hasTokenizer(files: ModelFiles, file: string): Promise<boolean> {
+  if (files.near(file, 'tokenizer.json') !== undefined) return true;
+  return (await tokenizerOfVocabulary(files, file)) !== undefined;
+}
+
 /** Stores the tokenizer, and its config with the chat templates inside, as plain UTF-8 JSON. */
 export async function storeTokenizer(
   { files, blobs }: Job,
   file: string,
 ): Promise<Pick<LanguageManifest, 'tokenizer' | 'tokenizer_config' | 'end_tokens'>> {
-  const tokenizer = await readNear(files, file, 'tokenizer.json', tokenizerSchema);
+  const tokenizer =
+    (await readNear(files, file, 'tokenizer.json', tokenizerSchema)) ??
+    tokenizerSchema.optional().parse(await tokenizerOfVocabulary(files, file));
   if (!tokenizer) {
     const message = `There is no tokenizer.json beside "${file}".`;
     throw new StagecoachError(

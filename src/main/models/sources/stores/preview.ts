@@ -3,7 +3,8 @@ import { z } from 'zod';
 import { asStagecoachError, type ErrorBody } from '../../../../shared/errors.ts';
 import { architectureOf } from '../../families/architecture.ts';
 import { weightFilesOf } from '../checkpoint-weights.ts';
-import { Chooser, type Choice } from '../choose.ts';
+import type { Choice } from '../choices.ts';
+import { Chooser } from '../choose.ts';
 import { requiredValue } from '../gguf/metadata.ts';
 import type { GgufModel } from '../gguf/model.ts';
 import { readGgufLora } from '../lora/gguf.ts';
@@ -12,6 +13,7 @@ import { besideFile, type ModelFiles } from '../model-files.ts';
 import { nameFor, nameOfLocation } from '../naming.ts';
 import { readSafetensorsHeader } from '../safetensors.ts';
 import { fingerprintOf, openInPlace } from '../source.ts';
+import { statelessArchitectureNear } from '../stateless-checkpoint.ts';
 
 export interface Preview {
   readonly name?: string;
@@ -70,8 +72,10 @@ function hasTemplate({ header, architecture }: GgufModel): boolean {
 
 async function checkCheckpoint(files: ModelFiles, file: string): Promise<void> {
   const near = (name: string): string => files.near(file, name) ?? besideFile(file, name);
-  architectureOf(await files.json(near('config.json')));
-  await files.open(near('tokenizer.json'));
+  if (!(await statelessArchitectureNear(files, file))) {
+    architectureOf(await files.json(near('config.json')));
+    await files.open(near('tokenizer.json'));
+  }
   for (const name of await weightFilesOf(files, file))
     await readSafetensorsHeader(await files.open(name), name);
 }
