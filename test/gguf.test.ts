@@ -3,7 +3,7 @@ import path from 'node:path';
 import { zipSync } from 'fflate';
 import { afterAll, describe, expect, test } from 'vitest';
 import { ggufBytes } from '../bench/gguf-bytes.ts';
-import { encode } from '../src/main/tasks/text/vocabulary.ts';
+import { encode } from '../src/main/tasks/text/encodings.ts';
 import { modelsAmong } from '../src/shared/model-sources.ts';
 import { folderWith } from './support/folders.ts';
 import { ggufTokenizer } from './support/gguf-tokenizer.ts';

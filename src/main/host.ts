@@ -38,7 +38,7 @@ export class Host extends Services {
     this.profiler.close();
     await Promise.all([this.routes.unloadAll('now'), this.shard.close()]);
     await this.damage.close({ finishes: this.options.reach !== 'listen' });
-    await Promise.all([this.network.close(), this.text.close(), this.hardware.close()]);
+    await Promise.all([this.network.close(), this.text.close(), this.media.close(), this.hardware.close()]);
     await Promise.allSettled(this.calls);
     await this.routes.unloadAll('now');
     this.stages.speeds.save();

@@ -48,3 +48,22 @@ export function groupBy<Item, Key>(
   }
   return groups;
 }
+
+/** Splits a list into runs whose sizes come to at most `most`. An item that is larger stands alone. */
+export function inPortions<Item>(
+  items: readonly Item[],
+  sizeOf: (item: Item) => number,
+  most: number,
+): Item[][] {
+  const portions: Item[][] = [];
+  let size = Infinity;
+  for (const item of items) {
+    size += sizeOf(item);
+    if (size > most) {
+      portions.push([]);
+      size = sizeOf(item);
+    }
+    portions.at(-1)?.push(item);
+  }
+  return portions;
+}

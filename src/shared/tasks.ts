@@ -5,6 +5,11 @@ export type MediaFile = Uint8Array | { readonly path: string };
 
 export type TextOrPair = string | { readonly text: string; readonly text_pair?: string };
 
+export interface Comparison {
+  readonly source_sentence: string;
+  readonly sentences: readonly string[];
+}
+
 export interface Ranking {
   readonly query: string;
   readonly documents: readonly string[];
@@ -54,7 +59,8 @@ export interface Speech {
 
 /** One input of each task, and the result for it. Lists of labels and scores come best first. */
 export interface TaskForms {
-  'feature-extraction': { input: string; result: number[] };
+  /** A text gives its vector. A comparison gives each sentence's cosine with the source. */
+  'feature-extraction': { input: string | Comparison; result: number[] };
   'text-ranking': { input: Ranking; result: { index: number; score: number }[] };
   'text-classification': { input: TextOrPair; result: Label[] };
   'token-classification': { input: string; result: Entity[] };

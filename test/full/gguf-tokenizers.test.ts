@@ -3,7 +3,7 @@ import path from 'node:path';
 import { beforeEach, expect, test } from 'vitest';
 import { ggufBytes } from '../../bench/gguf-bytes.ts';
 import { PRE_TOKENIZERS } from '../../src/main/models/sources/gguf/pre-tokenizers.ts';
-import { encode } from '../../src/main/tasks/text/vocabulary.ts';
+import { encode } from '../../src/main/tasks/text/encodings.ts';
 import { folderWith } from '../support/folders.ts';
 import { ggufTokenizer } from '../support/gguf-tokenizer.ts';
 import { needsHub, publishedFile, SMOLLM } from '../support/hub-models.ts';

@@ -1,7 +1,7 @@
 import path from 'node:path';
 import { expect, test } from 'vitest';
 import { Detokenizer } from '../../src/main/tasks/text/detokenizer.ts';
-import { encode } from '../../src/main/tasks/text/vocabulary.ts';
+import { encode } from '../../src/main/tasks/text/encodings.ts';
 import { orSkip } from '../support/available.ts';
 import { newFolder, ROOT } from '../support/folders.ts';
 import { needsHub } from '../support/hub-models.ts';

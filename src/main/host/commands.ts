@@ -11,6 +11,7 @@ import { packagePath, VERSION } from '../programs/installation.ts';
 import { installProvider } from '../stages/probe.ts';
 import { CHAT } from '../tasks/chat.ts';
 import { COMPLETION } from '../tasks/completion.ts';
+import { embed, EMBEDDING } from '../tasks/embedding.ts';
 import { addModel } from './add.ts';
 import { catalogueOf } from './catalogue.ts';
 import { runDoctor } from './doctor.ts';
@@ -51,11 +52,8 @@ const HANDLERS: Handlers<Command> = {
   chat: ({ host, signal, emit }, body) => generate(host.generator, CHAT, body, signal, emit),
   complete: ({ host, signal, emit }, body) =>
     generate(host.generator, COMPLETION, body, signal, emit),
-  async embed({ host, signal }, { prompt_name: promptName, ...request }) {
-    const { vectors, truncated, maxTokens } = await host.embedder.embed(
-      { ...request, promptName },
-      signal,
-    );
+  async embed({ host, signal }, { model, inputs, prompt_name: promptName }) {
+    const { vectors, truncated, maxTokens } = await host.tasks.withModel(EMBEDDING, model, { signal }, (job) => embed(job, { inputs, promptName }));
     return { embeddings: vectors.map((vector) => [...vector]), truncated, max_tokens: maxTokens };
   },
   config_get: ({ host }) => readSettings(host.home),

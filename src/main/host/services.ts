@@ -25,8 +25,8 @@ import { Hardware } from '../stages/hardware.ts';
 import { LocalStages } from '../stages/local-stages.ts';
 import { WORKER_WAITS, type WorkerWaits } from '../stages/worker.ts';
 import { CHAT } from '../tasks/chat.ts';
-import { Embedder } from '../tasks/embedding.ts';
 import { Generator } from '../tasks/generator.ts';
+import { MediaProgram } from '../tasks/media/media-program.ts';
 import { TaskRunner } from '../tasks/runner.ts';
 import { tasksOf } from '../tasks/tasks.ts';
 import { TextProgram } from '../tasks/text/text-program.ts';
@@ -87,9 +87,9 @@ export class Services {
   readonly placer: Placer;
   readonly routes: Routes;
   readonly text: TextProgram;
+  readonly media = new MediaProgram();
   readonly engine: Engine;
   readonly generator: Generator;
-  readonly embedder: Embedder;
   readonly tasks: TaskRunner;
   readonly shard: ShardKeeper;
   readonly profiler: Profiler;
@@ -155,12 +155,8 @@ export class Services {
       }),
     });
     this.generator = new Generator(this.library, this.engine, this.text, settings);
-    this.embedder = new Embedder(this.library, this.routes, this.text);
-    this.tasks = new TaskRunner(this.library, this.routes, {
-      blobs: store.blobs,
-      text: this.text,
-      engine: this.engine,
-    });
+    const tools = { blobs: store.blobs, text: this.text, media: this.media, engine: this.engine };
+    this.tasks = new TaskRunner(this.library, this.routes, tools, () => settings().max_queue);
     this.shard = new ShardKeeper({
       ...{ supply, placer, settings },
       library: this.library,

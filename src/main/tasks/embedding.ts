@@ -1,26 +1,24 @@
 // The embedding task: texts become tokens, an encoder runs on them, and its states become one vector each.
 import { LRUCache } from 'lru-cache';
+import { z } from 'zod';
 import { StagecoachError } from '../../shared/errors.ts';
-import { commonLength, greatest, sum } from '../../shared/lists.ts';
-import { tensorOf } from '../../shared/tensor-values.ts';
-import { findTensor, type Tensor, type TensorInfo } from '../../shared/tensor.ts';
-import { runGraph } from '../engine/run-graph.ts';
+import { at, commonLength, greatest, sum } from '../../shared/lists.ts';
 import {
-  NO_EMBEDDINGS,
+  isGraph,
   weightsOfSteps,
   type BlobRef,
   type Embedding,
+  type GraphManifest,
   type Manifest,
   type Model,
-  type PlainManifest,
 } from '../models/manifest.ts';
-import type { Library } from '../network/library.ts';
-import type { Routes } from '../placement/routes.ts';
-import { applyStep, normalized, pool } from './pooling.ts';
-import type { TextProgram, Tokenizer } from './text/text-program.ts';
+import { applyStep, normalized, pool } from './encoder/pooling.ts';
+import { reportCuts, runTexts } from './encoder/run-texts.ts';
+import { MAX_INPUTS, task, type TaskJob } from './task.ts';
+import type { Encoding } from './text/encodings.ts';
+import type { Tokenizer } from './text/text-program.ts';
 
 export interface Embeddings {
-  readonly model: string;
   readonly vectors: readonly Float32Array[];
   readonly tokenCount: number;
   /** The indexes of the inputs that were cut to `maxTokens`. */
@@ -29,7 +27,6 @@ export interface Embeddings {
 }
 
 interface EmbedRequest {
-  readonly model?: string;
   /** Texts, or lists of token ids, which get no prompt. */
   readonly inputs: readonly (string | number[])[];
   /** Whether the client says that its ids come from this model's tokenizer. */
@@ -39,12 +36,12 @@ interface EmbedRequest {
   readonly dimensions?: number;
   /** If false, an input that is longer than the model reads is refused. */
   readonly truncate?: boolean;
+  /** In place of what the model's own modules say. */
+  readonly normalize?: boolean;
 }
 
 /** One input, ready to run. */
-interface Tokenized {
-  readonly ids: number[];
-  readonly isCut: boolean;
+interface Tokenized extends Encoding {
   /** Pooling leaves out the tokens before this one. */
   readonly firstPooled: number;
 }
@@ -61,77 +58,85 @@ const foreignIds = (): StagecoachError =>
     'Send text: give LangChain\'s OpenAIEmbeddings check_embedding_ctx_length=False. The model\'s own ids can go in "input_ids".',
   );
 
-type Encoder = Model<PlainManifest & { embedding: Embedding }>;
+type EncoderManifest = GraphManifest & { embedding: Embedding };
+type Encoder = Model<EncoderManifest>;
 
-export const EMBEDDING = {
+/** For each model's id, the weights of its modules by their hashes. */
+const modules = new LRUCache<string, Map<string, Float32Array>>({ max: KEPT_MODELS });
+
+const similaritySchema = z.strictObject({
+  source_sentence: z.string(),
+  sentences: z.array(z.string()).max(MAX_INPUTS),
+});
+
+export const EMBEDDING = task({
   name: 'feature-extraction',
-  supports: (manifest: Manifest) => manifest.kind === 'graph' && manifest.embedding !== undefined,
-} as const;
-
-const isEncoder = (model: Model): model is Encoder => EMBEDDING.supports(model.manifest);
-
-/** Turns texts into vectors with an encoder model. */
-export class Embedder {
-  /** For each model's id, the weights of its modules by their hashes. */
-  private readonly modules = new LRUCache<string, Map<string, Float32Array>>({ max: KEPT_MODELS });
-
-  constructor(
-    private readonly library: Library,
-    private readonly routes: Routes,
-    private readonly text: TextProgram,
-  ) {}
-
-  async embed(request: EmbedRequest, signal: AbortSignal): Promise<Embeddings> {
-    const model = await this.encoderFor(request.model, signal);
-    const { manifest } = model;
-    const { embedding } = manifest;
-    const inputs = await prepare(model, request, this.text.tokenizerOf(embedding, signal));
-    const floatsOf = await this.weightsOf(model);
-    const needed = manifest.inputs.filter(({ optional }) => !optional);
-    const vectors: Float32Array[] = [];
-    await this.routes.use(model, { signal }, async (route) => {
-      // Each run takes one text: nothing is spent on padding, and a vector can't depend on its neighbours.
-      for (const { ids, firstPooled } of inputs) {
-        const feeds = needed.map((info) => feed(info, ids));
-        const outputs = await runGraph(route, manifest, feeds, signal);
-        const rows = { start: firstPooled, end: ids.length };
-        let vector = pool(findTensor(outputs, embedding.output), embedding.pooling, rows);
-        for (const step of embedding.steps) vector = applyStep(step, vector, floatsOf);
-        vectors.push(finish(vector, embedding, request.dimensions));
-      }
-    });
-    const tokenCount = sum(inputs.map(({ ids }) => ids.length));
-    const truncated = inputs.flatMap(({ isCut }, index) => (isCut ? [index] : []));
-    return { model: model.name, vectors, tokenCount, truncated, maxTokens: embedding.max_tokens };
-  }
-
-  private async weightsOf({ id, manifest }: Encoder): Promise<(blob: BlobRef) => Float32Array> {
-    const weights = this.modules.get(id) ?? new Map<string, Float32Array>();
-    this.modules.set(id, weights);
-    for (const { hash } of weightsOfSteps(manifest.embedding.steps)) {
-      if (weights.has(hash)) continue;
-      const bytes = new Uint8Array(await this.library.store.blobs.read(hash));
-      weights.set(hash, new Float32Array(bytes.buffer, 0, bytes.length >> 2));
-    }
-    return ({ hash }) => weights.get(hash) ?? new Float32Array();
-  }
-
-  private async encoderFor(name: string | undefined, signal: AbortSignal): Promise<Encoder> {
-    const encoders = (await this.library.store.models()).filter(isEncoder);
-    const chosen = name ?? (encoders.length === 1 ? encoders[0]?.name : undefined);
-    const model = chosen !== undefined && (await this.library.model(chosen, signal));
-    if (model && isEncoder(model)) return model;
-    const names = encoders.map((encoder) => `"${encoder.name}"`).join(', ');
-    const why = model && model.manifest.notes.find((note) => note.startsWith(NO_EMBEDDINGS));
-    throw new StagecoachError(
-      'wrong_model_kind',
-      model
-        ? `"${model.name}" ${why ? why.replace(/^It /, '') : 'is not a text encoder with a tokenizer.'}`
-        : 'The request names no model.',
-      names ? `Set "model" to one of: ${names}.` : 'Add one, such as Xenova/all-MiniLM-L6-v2.',
-      'model',
+  takes: 'text',
+  input: z.union(
+    [z.string(), similaritySchema],
+    'expected a text, or {"source_sentence", "sentences"}',
+  ),
+  parameters: z.strictObject({
+    prompt_name: z.string().optional(),
+    dimensions: z.int().positive().optional(),
+    truncate: z.boolean().optional(),
+    normalize: z.boolean().optional(),
+    encoding_format: z.literal('float').optional(),
+  }),
+  supports: (manifest: Manifest): manifest is EncoderManifest =>
+    isGraph(manifest) && manifest.embedding !== undefined,
+  describe: ({ embedding }) => ({ max_tokens: embedding.max_tokens }),
+  async run(job, inputs, { prompt_name: promptName, ...parameters }) {
+    const texts = inputs.flatMap((input) =>
+      typeof input === 'string' ? [input] : [input.source_sentence, ...input.sentences],
     );
+    if (texts.length > MAX_INPUTS + 1)
+      throw invalid(`There are more than ${MAX_INPUTS} texts.`, 'Send fewer at a time.', 'inputs');
+    const { vectors } = await embed(job, { ...parameters, promptName, inputs: texts });
+    let next = 0;
+    return inputs.map((input) => {
+      const vector = at(vectors, next++);
+      if (typeof input === 'string') return Array.from(vector);
+      return input.sentences.map(() => cosine(vector, at(vectors, next++)));
+    });
+  },
+});
+
+export async function embed(
+  job: TaskJob<EncoderManifest>,
+  request: EmbedRequest,
+): Promise<Embeddings> {
+  const { embedding } = job.model.manifest;
+  const inputs = await prepare(job.model, request, job.text.tokenizerOf(embedding, job.signal));
+  const truncated = reportCuts(job, embedding, inputs, request.truncate);
+  const floatsOf = await weightsOf(job);
+  const vectors = await runTexts(job, embedding, inputs, (output, index) => {
+    const { ids, firstPooled } = at(inputs, index);
+    let vector = pool(output, embedding.pooling, { start: firstPooled, end: ids.length });
+    for (const step of embedding.steps) vector = applyStep(step, vector, floatsOf);
+    return finish(vector, embedding, request);
+  });
+  const tokenCount = sum(inputs.map(({ ids }) => ids.length));
+  return { vectors, tokenCount, truncated, maxTokens: embedding.max_tokens };
+}
+
+function cosine(first: Float32Array, second: Float32Array): number {
+  const other = normalized(second);
+  return sum(normalized(first).map((value, index) => value * at(other, index)));
+}
+
+async function weightsOf({
+  model,
+  blobs,
+}: TaskJob<EncoderManifest>): Promise<(blob: BlobRef) => Float32Array> {
+  const weights = modules.get(model.id) ?? new Map<string, Float32Array>();
+  modules.set(model.id, weights);
+  for (const { hash } of weightsOfSteps(model.manifest.embedding.steps)) {
+    if (weights.has(hash)) continue;
+    const bytes = new Uint8Array(await blobs.read(hash));
+    weights.set(hash, new Float32Array(bytes.buffer, 0, bytes.length >> 2));
   }
+  return ({ hash }) => weights.get(hash) ?? new Float32Array();
 }
 
 /** Checks and tokenises all inputs, so that a wrong one fails before the model loads. */
@@ -144,22 +149,17 @@ async function prepare(
   await checkIds(request, tokenizer);
   const prompt = promptOf(model, request.promptName);
   const unpooled = poolsPrompt || prompt === '' ? 0 : await lengthOf(prompt, most, tokenizer);
-  const tokenized: Tokenized[] = [];
-  for (const [index, input] of request.inputs.entries()) {
-    const isText = typeof input === 'string';
-    // One token more than fits shows whether the text is too long.
-    let ids = isText ? await tokenizer.encode(prompt + input, most + 1) : input;
-    const isCut = ids.length > most;
-    if (isCut && request.truncate === false) {
-      const message = `Input ${index} is longer than the ${most} tokens that "${model.name}" reads.`;
-      throw new StagecoachError('context_exceeded', message, 'Split it.', 'input');
-    }
-    if (isCut) ids = isText ? await tokenizer.encode(prompt + input, most) : ids.slice(0, most);
-    const firstPooled = isText ? unpooled : 0;
-    if (ids.length <= firstPooled) throw invalid(`Input ${index} has no tokens.`, 'Leave it out.');
-    tokenized.push({ ids, isCut, firstPooled });
-  }
-  return tokenized;
+  const texts = request.inputs.filter((input) => typeof input === 'string');
+  const encodings = await tokenizer.encodeAll(texts.map((text) => [prompt + text]), most);
+  let next = 0;
+  return request.inputs.map((input, index) => {
+    const tokenized =
+      typeof input === 'string'
+        ? { ...at(encodings, next++), firstPooled: unpooled }
+        : { ids: input.slice(0, most), isCut: input.length > most, firstPooled: 0 };
+    if (tokenized.ids.length > tokenized.firstPooled) return tokenized;
+    throw invalid(`Input ${index} has no tokens.`, 'Leave it out.');
+  });
 }
 
 /** Throws unless the inputs that are token ids come from this model's tokenizer. */
@@ -199,15 +199,6 @@ async function lengthOf(prompt: string, most: number, tokenizer: Tokenizer): Pro
   return skipped === kept ? ids.length : ids.length - 1;
 }
 
-/** One input of an encoder. A graph of a fixed length gets zeros after the tokens. */
-function feed({ name, dtype, shape }: TensorInfo, ids: readonly number[]): Tensor {
-  const values = new Array<number>(typeof shape?.[1] === 'number' ? shape[1] : ids.length).fill(0);
-  ids.forEach((id, position) => {
-    values[position] = { input_ids: id, attention_mask: 1, position_ids: position }[name] ?? 0;
-  });
-  return tensorOf(name, dtype ?? 'int64', [1, values.length], values);
-}
-
 function promptOf({ name, manifest }: Encoder, wanted = manifest.embedding.default_prompt): string {
   const { prompts } = manifest.embedding;
   const prompt = prompts.find((candidate) => candidate.name === wanted);
@@ -218,12 +209,12 @@ function promptOf({ name, manifest }: Encoder, wanted = manifest.embedding.defau
 }
 
 /** A request's `dimensions` cut the vector before it is normalised, as at OpenAI. The model's own cut it after. */
-function finish(vector: Float32Array, embedding: Embedding, dimensions?: number): Float32Array {
+function finish(vector: Float32Array, embedding: Embedding, { dimensions, normalize = embedding.normalize }: EmbedRequest): Float32Array {
   if (dimensions !== undefined && dimensions > vector.length) {
     const message = `${dimensions} dimensions were asked for; the model gives ${vector.length}.`;
     throw invalid(message, 'Ask for fewer.', 'dimensions');
   }
   const kept = vector.slice(0, dimensions);
-  const scaled = embedding.normalize ? normalized(kept) : kept;
+  const scaled = normalize ? normalized(kept) : kept;
   return scaled.slice(0, dimensions ?? embedding.dimensions);
 }

@@ -1,2 +1,5 @@
 // Each task that turns inputs into results in one go. `TaskRunner` runs them all.
-export {};
+export { EMBEDDING } from './embedding.ts';
+export { RANKING } from './ranking.ts';
+export { TEXT_CLASSIFICATION } from './text-classification.ts';
+export { TOKEN_CLASSIFICATION } from './token-classification.ts';

@@ -1,20 +1,22 @@
 import { setMaxListeners } from 'node:events';
 import { z } from 'zod';
 import { parseOrThrow, StagecoachError } from '../../shared/errors.ts';
+import { sum } from '../../shared/lists.ts';
 import type { TaskName, TaskResults } from '../../shared/tasks.ts';
-import { ignore, onAbort } from '../../shared/waiting.ts';
+import { Changes, ignore, onAbort } from '../../shared/waiting.ts';
 import { runGraph } from '../engine/run-graph.ts';
 import { isGraph, type Manifest, type Model } from '../models/manifest.ts';
 import type { Library } from '../network/library.ts';
 import type { Routes, UseOptions } from '../placement/routes.ts';
-import type { Task, TaskJob, TaskTools } from './task.ts';
+import { MAX_INPUTS, type Task, type TaskJob, type TaskTools } from './task.ts';
 import { taskOf, tasksOf } from './tasks.ts';
 
-export const MAX_INPUTS = 2048;
+/** For each model. Further requests wait, and hold nothing but their inputs as they came. */
+const REQUESTS_AT_ONCE = 32;
 
 /** A model with its task. */
-export interface Found<Kind extends Manifest = Manifest> {
-  readonly model: Model<Kind>;
+export interface Found {
+  readonly model: Model;
   readonly task: Task;
 }
 
@@ -25,11 +27,20 @@ export interface TaskRequest {
 
 /** Runs any task of the registry. The window, the command line, every dialect and batches come here. */
 export class TaskRunner {
+  /** By a model's id: the requests that run, and then those that wait. */
+  private readonly lines = new Map<string, symbol[]>();
+  private readonly departures = new Changes();
+
   constructor(
     private readonly library: Library,
     private readonly routes: Routes,
     private readonly tools: TaskTools,
+    private readonly mostWaiting: () => number,
   ) {}
+
+  get waiting(): number {
+    return sum([...this.lines.values()].map(({ length }) => Math.max(0, length - REQUESTS_AT_ONCE)));
+  }
 
   /** A dialect's route names the task that it is for. It then needs no model's name if only one does that. */
   async find(name: string | undefined, signal: AbortSignal, wanted?: TaskName): Promise<Found> {
@@ -69,13 +80,25 @@ export class TaskRunner {
       },
     );
     const notes = new Set<string>();
-    const results = await this.withJob(model, options, (job) =>
-      task.run({ ...job, note: (text) => notes.add(text) }, inputs, parameters),
+    const results = await this.inTurn(model, options.signal, () =>
+      this.withJob(model, options, (job) =>
+        task.run({ ...job, note: (text) => notes.add(text) }, inputs, parameters),
+      ),
     );
     return { task: task.name, model: model.name, results, notes: [...notes] } as TaskResults;
   }
 
-  /** For a dialect that needs more of a task than Hugging Face's reply has, such as counts of tokens. */
+  /** For a dialect that needs more of one task than Hugging Face's reply has, such as counts of tokens. */
+  async withModel<Kind extends Manifest, Value>(
+    task: Pick<Task<TaskName, Kind>, 'name' | 'supports'>,
+    name: string | undefined,
+    options: UseOptions,
+    work: (job: TaskJob<Kind>) => Promise<Value>,
+  ): Promise<Value> {
+    const { model } = await this.find(name, options.signal, task.name);
+    return this.withJob(model as Model<Kind>, options, work);
+  }
+
   async withJob<Kind extends Manifest, Value>(
     model: Model<Kind>,
     options: UseOptions,
@@ -97,6 +120,30 @@ export class TaskRunner {
     } finally {
       stopListening();
       ending.abort();
+    }
+  }
+
+  private async inTurn<Value>(
+    { id, name }: Model,
+    signal: AbortSignal,
+    work: () => Promise<Value>,
+  ): Promise<Value> {
+    const line = this.lines.get(id) ?? [];
+    if (line.length >= REQUESTS_AT_ONCE && this.waiting >= this.mostWaiting()) {
+      const message = `"${name}" is busy, and the queue holds ${this.waiting} of ${this.mostWaiting()} requests.`;
+      const remedy = 'Try again shortly, send several inputs in one request, or raise --max-queue.';
+      throw new StagecoachError('too_many_requests', message, remedy);
+    }
+    const place = Symbol(name);
+    line.push(place);
+    this.lines.set(id, line);
+    try {
+      await this.departures.until(() => line.indexOf(place) < REQUESTS_AT_ONCE, Infinity, signal);
+      return await work();
+    } finally {
+      line.splice(line.indexOf(place), 1);
+      if (line.length === 0) this.lines.delete(id);
+      this.departures.notify();
     }
   }
 }

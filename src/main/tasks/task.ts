@@ -8,12 +8,17 @@ import type { Blobs } from '../models/blobs.ts';
 import { isGraph, type GraphManifest, type Manifest, type Model } from '../models/manifest.ts';
 import type { TaskNamed } from '../models/tasks/task.ts';
 import type { Route } from '../placement/route.ts';
+import type { MediaProgram } from './media/media-program.ts';
 import type { TextProgram } from './text/text-program.ts';
+
+/** Of one request. */
+export const MAX_INPUTS = 2048;
 
 /** The host's services that tasks use. */
 export interface TaskTools {
   readonly blobs: Blobs;
   readonly text: TextProgram;
+  readonly media: MediaProgram;
   readonly engine: Engine;
 }
 

@@ -1,7 +1,6 @@
 import type { TaskSummary } from '../../shared/tasks.ts';
 import type { Manifest } from '../models/manifest.ts';
 import { CHAT } from './chat.ts';
-import { EMBEDDING } from './embedding.ts';
 import * as registry from './registry.ts';
 import type { Task } from './task.ts';
 
@@ -16,8 +15,7 @@ export function taskOf(manifest: Manifest): Task | undefined {
 export function tasksOf(manifest: Manifest): string[] {
   const task = taskOf(manifest);
   if (task) return [task.name];
-  if (manifest.kind === 'adapter') return [CHAT.name];
-  return [CHAT, EMBEDDING].filter(({ supports }) => supports(manifest)).map(({ name }) => name);
+  return manifest.kind === 'adapter' || CHAT.supports(manifest) ? [CHAT.name] : [];
 }
 
 export function describeTask(manifest: Manifest): TaskSummary | undefined {

@@ -2,12 +2,12 @@ import type { FastifyInstance } from 'fastify';
 import { z } from 'zod';
 import { tokenId } from '../../../shared/decoder/step.ts';
 import type { Host } from '../../host.ts';
+import { embed, EMBEDDING } from '../../tasks/embedding.ts';
+import { MAX_INPUTS } from '../../tasks/task.ts';
 import { isEmpty, refuseUnserved, UNSERVED_BY_EMBEDDINGS } from '../../tasks/text/unserved.ts';
 import { invalid, parseRequest } from '../bodies.ts';
 import { documented } from '../openapi.ts';
 import { clientGone } from '../responses.ts';
-
-const MAX_INPUTS = 2048;
 
 const ids = z.array(tokenId).min(1);
 const oneOrMany = <One extends z.ZodType>(one: One, what: string): z.ZodType<z.output<One>[]> =>
@@ -65,7 +65,6 @@ export function embeddingRoutes(app: FastifyInstance, host: Host): void {
     async ({ body }, reply) => {
       const request = readRequest(body);
       const wanted = {
-        model: request.model ?? undefined,
         inputs: request.inputs,
         hasOwnIds: Boolean(request.input_ids),
         promptName: request.prompt_name ?? undefined,
@@ -74,7 +73,7 @@ export function embeddingRoutes(app: FastifyInstance, host: Host): void {
       };
       const { model, vectors, tokenCount, truncated } = await host.track(
         clientGone(reply),
-        (signal) => host.embedder.embed(wanted, signal),
+        (signal) => host.tasks.withModel(EMBEDDING, request.model ?? undefined, { signal }, async (job) => ({ ...(await embed(job, wanted)), model: job.model.name })),
       );
       const data = vectors.map((vector, index) => ({
         object: 'embedding',

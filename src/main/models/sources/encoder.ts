@@ -1,83 +1,62 @@
-import { z } from 'zod';
+// Reads how a text encoder's states become embeddings.
 import { asStagecoachError } from '../../../shared/errors.ts';
 import type { TensorInfo } from '../../../shared/tensor.ts';
-import { NO_EMBEDDINGS, type BlobRef, type Embedding, type PlainManifest } from '../manifest.ts';
+import type { BlobRef, Embedding } from '../manifest.ts';
 import type { Job } from './job.ts';
-import { storeTokenizer } from './language-files.ts';
 import { SentenceModel, type Modules, type TextSettings } from './sentence-modules.ts';
-import { Unserved } from './tasks/reader.ts';
+import { outputOf, Unserved, type Clues } from './tasks/reader.ts';
+import { checkTextInputs, readTextInput } from './tasks/text-input.ts';
 
-const TEXT_INPUTS = ['input_ids', 'attention_mask', 'token_type_ids', 'position_ids'];
 const STATE_OUTPUTS = ['last_hidden_state', 'token_embeddings'];
 const POOLED_OUTPUT = 'sentence_embedding';
-const USUAL_MAX_TOKENS = 512;
-
-/** transformers writes 1e30 for a tokenizer without a limit, and -1 for a model without one. */
-const limit = z.int().positive().optional().catch(undefined);
-const configSchema = z
-  .object({
-    model_max_length: limit,
-    max_position_embeddings: limit,
-    n_positions: limit,
-    architectures: z.array(z.string()).optional().catch(undefined),
-    is_causal: z.boolean().optional().catch(undefined),
-  })
-  .catch({});
 
 /** The graph's own pooled output, as it is. */
 const AS_IT_IS: Modules = { pooling: ['first'], pools_prompt: true, steps: [], normalize: false };
 const NO_TEXT_SETTINGS: TextSettings = { prompts: [], lowersCase: false };
 
-/** Adds what /v1/embeddings needs to a text encoder. Any other graph comes back as it is. */
-export async function withEmbedding(
-  job: Job,
-  manifest: PlainManifest,
-  file: string,
-): Promise<PlainManifest> {
-  const { inputs, outputs } = manifest;
-  const isEncoder =
+export function looksLikeEncoder({ job, file, inputs, outputs }: Clues): boolean {
+  const hasPorts =
     inputs.some(({ name }) => name === 'input_ids') &&
     outputs.some(({ name }) => name === POOLED_OUTPUT || STATE_OUTPUTS.includes(name));
-  if (!isEncoder && job.files.near(file, 'modules.json') === undefined) return manifest;
-  try {
-    const { embedding, notes } = await embeddingOf(job, manifest, file);
-    return { ...manifest, embedding, notes: [...manifest.notes, ...notes] };
-  } catch (error) {
-    if (!(error instanceof Unserved)) throw error;
-    return { ...manifest, notes: [...manifest.notes, `${NO_EMBEDDINGS}${error.message}.`] };
-  }
+  return hasPorts || job.files.near(file, 'modules.json') !== undefined;
 }
 
-async function embeddingOf(
-  job: Job,
-  { inputs, outputs }: PlainManifest,
-  file: string,
-): Promise<{ embedding: Embedding; notes: string[] }> {
-  const { files } = job;
-  const other = inputs.find(({ name, optional }) => !optional && !TEXT_INPUTS.includes(name));
-  if (other) throw new Unserved(`its graph takes "${other.name}" besides the text`);
+type Outputs = Partial<Record<'states' | 'pooled', TensorInfo>>;
+
+/** The output with a state for each token, and the one with a vector for the whole text. */
+function outputsOf(clues: Clues): Outputs {
+  const { outputs, said } = clues;
   const pooled = outputs.find(({ name }) => name === POOLED_OUTPUT);
   const states = outputs.find(({ name }) => STATE_OUTPUTS.includes(name));
-  if (!(states ?? pooled))
-    throw new Unserved(`its graph has no ${STATE_OUTPUTS.join(', ')} or ${POOLED_OUTPUT}`);
-  if (files.near(file, 'tokenizer.json') === undefined)
-    throw new Unserved('no tokenizer.json lies beside it or one folder up');
+  if ((states ?? pooled) && said?.output === undefined) return { states, pooled };
+  if (!said) throw new Unserved(`its graph has no ${STATE_OUTPUTS.join(', ')} or ${POOLED_OUTPUT}`);
+  const output = outputOf(clues, STATE_OUTPUTS);
+  return output.shape?.length === 2 ? { pooled: output } : { states: output };
+}
 
-  const model = (await SentenceModel.near(files, file)) ?? (await originalOf(job, pooled));
-  const settings = (await model?.textSettings()) ?? NO_TEXT_SETTINGS;
-  const config = configSchema.parse(await files.jsonNear(file, 'config.json'));
+export async function embeddingOf(clues: Clues): Promise<{ embedding: Embedding; notes: string[] }> {
+  const { job, file, said } = clues;
+  checkTextInputs(clues.inputs);
+  const { states, pooled } = outputsOf(clues);
+  const model = (await SentenceModel.near(job.files, file)) ?? (await originalOf(job, pooled));
+  const { maxTokens, lowersCase, ...text } = (await model?.textSettings()) ?? NO_TEXT_SETTINGS;
+  const { tokenizer, ...input } = await readTextInput(clues, maxTokens);
   const notes: string[] = [];
   let after = await afterGraph(job, model, { states, pooled }, notes);
+  if (said?.pooling) {
+    if (!states) throw new Unserved('its graph pools by itself, so no pooling can be chosen');
+    const own = after?.output === states.name ? after : { ...AS_IT_IS, normalize: true };
+    after = { ...own, output: states.name, pooling: [said.pooling] };
+  }
   if (!after) {
     // Without modules, sentence-transformers chooses the pooling in the same way.
     const isCausal =
-      config.architectures?.[0]?.endsWith('ForCausalLM') && config.is_causal !== false;
+      clues.architecture.endsWith('ForCausalLM') && clues.config.is_causal !== false;
     const how = isCausal ? "the last token's state" : 'the mean over tokens';
     notes.push(`No modules.json says how it pools, so its embeddings are ${how}, normalised.`);
     const pooling = [isCausal ? ('last' as const) : ('mean' as const)];
     after = { ...AS_IT_IS, output: states?.name ?? '', pooling, normalize: true };
   }
-  const { maxTokens, lowersCase, ...text } = settings;
   const named = text.prompts.filter((prompt) => prompt.text !== '').map(({ name }) => `"${name}"`);
   if (named.length > 0) {
     const usual = text.default_prompt === undefined ? 'none' : `"${text.default_prompt}"`;
@@ -86,20 +65,11 @@ async function embeddingOf(
     );
   }
 
-  const fixed = inputs.find(({ name }) => name === 'input_ids')?.shape?.[1];
-  const limits = [
-    typeof fixed === 'number' ? fixed : undefined,
-    maxTokens ??
-      configSchema.parse(await files.jsonNear(file, 'tokenizer_config.json')).model_max_length,
-    config.max_position_embeddings,
-  ].filter((value) => value !== undefined);
-  const { tokenizer, tokenizer_config } = await storeTokenizer(job, file);
   const embedding: Embedding = {
     tokenizer: lowersCase ? await withLowercase(job, tokenizer) : tokenizer,
-    tokenizer_config,
+    ...input,
     ...text,
     ...after,
-    max_tokens: limits.length > 0 ? Math.min(...limits) : (config.n_positions ?? USUAL_MAX_TOKENS),
   };
   return { embedding, notes };
 }
@@ -123,7 +93,7 @@ async function originalOf({ files }: Job, pooled?: TensorInfo): Promise<Sentence
 async function afterGraph(
   job: Job,
   model: SentenceModel | undefined,
-  { states, pooled }: Record<'states' | 'pooled', TensorInfo | undefined>,
+  { states, pooled }: Outputs,
   notes: string[],
 ): Promise<(Modules & { output: string }) | undefined> {
   if (model && states) {

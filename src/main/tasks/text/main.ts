@@ -8,10 +8,11 @@ import { answerRequests } from '../../programs/program.ts';
 import { memoryCapOf } from '../../stages/memory-cap.ts';
 import { templateOf, type Chat } from './chat-template.ts';
 import { withoutMarks } from './control-tokens.ts';
+import { encode, encodeTexts, joinPieces, locateTokens } from './encodings.ts';
 import { KEPT_TOKENIZERS, MEMORY_MIB } from './limits.ts';
 import { tableOf } from './plain-texts.ts';
 import type { Decoding, TextRequest } from './text-program.ts';
-import { encode, readVocabulary, type Vocabulary } from './vocabulary.ts';
+import { readVocabulary, type Vocabulary } from './vocabulary.ts';
 
 const MAX_TEXT_CHARACTERS = 16 * MIB;
 const MAX_TABLE_TOKENS = 2 ** 19;
@@ -44,6 +45,14 @@ async function answer(request: TextRequest): Promise<unknown> {
   switch (task.op) {
     case 'encode':
       return encode(model, task.text, task.maxTokens);
+    case 'encode_all':
+      return Promise.all(
+        task.texts.map((texts) => encodeTexts(model, texts, task.maxTokens, task.maxSecond)),
+      );
+    case 'locate':
+      return Promise.all(task.texts.map((text) => locateTokens(model, text)));
+    case 'join':
+      return task.phrases.map((pieces) => limited(joinPieces(model, pieces)));
     case 'chat': {
       const { tokenizer, config, addedTokens } = model;
       const chat = parseWritten(task.chat) as Chat;

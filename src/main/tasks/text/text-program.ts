@@ -1,12 +1,14 @@
 import { LRUCache } from 'lru-cache';
 import type { Reasoning } from '../../../shared/conversations.ts';
 import { StagecoachError } from '../../../shared/errors.ts';
+import { inPortions } from '../../../shared/lists.ts';
 import { SerialQueue, unlessAborted } from '../../../shared/waiting.ts';
 import { asWritten } from '../../../shared/written-json.ts';
 import type { Blobs } from '../../models/blobs.ts';
 import type { LanguageManifest, TextFiles } from '../../models/manifest.ts';
 import { Program } from '../../programs/program.ts';
 import type { Chat } from './chat-template.ts';
+import type { Encoding, Located, Texts } from './encodings.ts';
 import { Grammars, type Grammar, type Opening } from './grammar/grammars.ts';
 import { askInTime, HEAP_MIB, KEPT_TOKENIZERS } from './limits.ts';
 import type { Manner } from './manner.ts';
@@ -15,6 +17,9 @@ import type { TokenizerFiles } from './vocabulary.ts';
 
 /** Far above any real text. All streams wait while a text is tokenised, so a longer text is refused first. */
 export const MAX_CHARACTERS_PER_TOKEN = 32;
+
+/** How much of many texts the program takes at a time. Streams get their turns in between. */
+const CHARACTERS_AT_ONCE = 32_000;
 
 /** How special tokens are decoded. */
 export interface Decoding {
@@ -28,6 +33,15 @@ export interface Decoding {
 export interface Tokenizer {
   /** A text that has more than `maxTokens` is cut, but keeps its special tokens. */
   readonly encode: (text: string, maxTokens?: number) => Promise<number[]>;
+  /** Likewise for many texts or pairs. `maxSecond` bounds the second text of each pair. */
+  readonly encodeAll: (
+    texts: readonly Texts[],
+    maxTokens: number,
+    maxSecond?: number,
+  ) => Promise<Encoding[]>;
+  readonly locate: (texts: readonly string[]) => Promise<Located[]>;
+  /** The text of each list of tokens, which are given as the vocabulary spells them. */
+  readonly join: (phrases: string[][]) => Promise<string[]>;
   readonly chat: (chat: Chat, maxCharacters: number) => Promise<{ ids: number[]; manner: Manner }>;
   /** What `reasoning_effort` can do in a plain chat. */
   readonly reasoning: () => Promise<Reasoning>;
@@ -37,6 +51,9 @@ export interface Tokenizer {
 
 type Task =
   | { op: 'encode'; text: string; maxTokens?: number }
+  | { op: 'encode_all'; texts: readonly Texts[]; maxTokens: number; maxSecond?: number }
+  | { op: 'locate'; texts: readonly string[] }
+  | { op: 'join'; phrases: string[][] }
   /** The chat is JSON, with its numbers and keys as the client wrote them. */
   | { op: 'chat'; chat: string; maxCharacters: number }
   | { op: 'reasoning' }
@@ -78,6 +95,15 @@ export class TextProgram {
       unlessAborted(this.ask<Result>(files, task, signal), signal);
     return {
       encode: (text, maxTokens) => ask({ op: 'encode', text, maxTokens }),
+      async encodeAll(all, maxTokens, maxSecond) {
+        const sizeOf = ([first, second]: Texts): number => first.length + (second?.length ?? 0);
+        const encodings: Encoding[] = [];
+        for (const texts of inPortions(all, sizeOf, CHARACTERS_AT_ONCE))
+          encodings.push(...(await ask<Encoding[]>({ op: 'encode_all', texts, maxTokens, maxSecond })));
+        return encodings;
+      },
+      locate: (texts) => ask({ op: 'locate', texts }),
+      join: (phrases) => ask({ op: 'join', phrases }),
       chat: (chat, maxCharacters) => ask({ op: 'chat', chat: asWritten(chat), maxCharacters }),
       reasoning: () => ask({ op: 'reasoning' }),
       decode: (lists, decoding) => ask({ op: 'decode', lists, decoding }),

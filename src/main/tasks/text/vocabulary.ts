@@ -112,31 +112,3 @@ export async function readVocabulary(files: TokenizerFiles): Promise<Vocabulary>
   const config = JSON.parse((await read(files.configFile)).toString()) as TokenizerConfig;
   return vocabularyOf(await read(files.tokenizerFile), config);
 }
-
-/** Cutting a text changes the tokens of the word at the cut, and no word has more tokens than this. */
-const TOKENS_AT_CUT = 128;
-const USUAL_CHARACTERS_PER_TOKEN = 8;
-
-/**
- * A text's tokens, with the special ones that the tokenizer puts around it. Past `maxTokens`, the text
- * loses its end, or its start if the config's `truncation_side` says so.
- */
-export async function encode(
-  { tokenizer, config }: Vocabulary,
-  text: string,
-  maxTokens = Infinity,
-): Promise<number[]> {
-  const keepsEnd = config.truncation_side === 'left';
-  const enough = maxTokens + TOKENS_AT_CUT;
-  // All streams wait meanwhile, so only as much of a long text is tokenised as gives enough tokens.
-  for (let length = enough * USUAL_CHARACTERS_PER_TOKEN; ; length *= 4) {
-    const encoding = await tokenizer.encode(keepsEnd ? text.slice(-length) : text.slice(0, length));
-    if (length < text.length && encoding.getLength() < enough) continue;
-    const ids = encoding.getIds();
-    const excess = ids.length - maxTokens;
-    if (excess <= 0) return ids;
-    const isFrame = encoding.getSpecialTokensMask();
-    const start = keepsEnd ? isFrame.indexOf(0) : Math.max(0, isFrame.lastIndexOf(0) + 1 - excess);
-    return ids.toSpliced(start, excess);
-  }
-}

@@ -1,8 +1,8 @@
 import { z } from 'zod';
 import { StagecoachError } from '../../../../shared/errors.ts';
 import type { TaskSettings } from '../../../../shared/task-settings.ts';
-import type { GraphManifest } from '../../manifest.ts';
-import { withEmbedding } from '../encoder.ts';
+import { NO_EMBEDDINGS, type GraphManifest } from '../../manifest.ts';
+import { embeddingOf, looksLikeEncoder } from '../encoder.ts';
 import type { Job } from '../job.ts';
 import { Unserved, type Clues, type TaskReader } from './reader.ts';
 import * as registry from './registry.ts';
@@ -19,28 +19,38 @@ async function readerFor(clues: Clues): Promise<TaskReader | undefined> {
   return undefined;
 }
 
+export async function cluesOf(
+  job: Job,
+  { inputs, outputs }: Pick<Clues, 'inputs' | 'outputs'>,
+  file: string,
+  said?: TaskSettings,
+): Promise<Clues> {
+  const config = configSchema.parse(await job.files.jsonNear(file, 'config.json'));
+  const architecture = config.architectures?.[0] ?? '';
+  return { job, file, inputs, outputs, config, architecture, said };
+}
+
 /**
  * Gives a graph the task that the owner has `said`, or else the one that its files tell. A graph whose
  * files promise a task that can't be served still runs on tensors, and gets a note.
  */
 export async function withTask(
   job: Job,
-  manifest: GraphManifest,
+  { task, embedding, ...bare }: GraphManifest,
   file: string,
   said?: TaskSettings,
 ): Promise<GraphManifest> {
-  const config = configSchema.parse(await job.files.jsonNear(file, 'config.json'));
-  const { inputs, outputs } = manifest;
-  const architecture = config.architectures?.[0] ?? '';
-  const clues = { job, file, inputs, outputs, config, architecture, said };
+  const clues = { ...(await cluesOf(job, bare, file, said)), earlier: task ?? embedding };
   const reader = await readerFor(clues);
-  if (!reader) return manifest.kind === 'graph' ? withEmbedding(job, manifest, file) : manifest;
   try {
-    return { ...manifest, task: await reader.read(clues) };
+    if (reader) return { ...bare, task: await reader.read(clues) };
+    if (!said && !looksLikeEncoder(clues)) return bare;
+    const read = await embeddingOf(clues);
+    return { ...bare, embedding: read.embedding, notes: [...bare.notes, ...read.notes] };
   } catch (error) {
     if (!(error instanceof Unserved)) throw error;
-    const message = `It can't do ${reader.name}: ${error.message}.`;
+    const message = `${reader ? `It can't do ${reader.name}: ` : NO_EMBEDDINGS}${error.message}.`;
     if (said) throw new StagecoachError('invalid_request', message, 'See docs/tasks.md.', 'task');
-    return { ...manifest, notes: [...manifest.notes, message] };
+    return { ...bare, notes: [...bare.notes, message] };
   }
 }

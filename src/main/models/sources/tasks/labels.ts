@@ -7,14 +7,15 @@ import { Unserved, type Clues } from './reader.ts';
 
 const id2labelSchema = z.record(z.string().regex(/^\d+$/), z.coerce.string());
 
-async function namedLabels({ job, file, config, said }: Clues): Promise<string[] | undefined> {
+async function namedLabels({ job, file, config, said, earlier }: Clues): Promise<string[] | undefined> {
   if (Array.isArray(said?.labels)) return said.labels;
   if (said?.labels !== undefined) {
     const name = besideFile(file, said.labels);
     return parseLabels(readText(await job.files.open(name)), name);
   }
   const byId = id2labelSchema.safeParse(config.id2label).data;
-  return byId && parseLabels(JSON.stringify(byId), 'config.json');
+  if (byId && Object.keys(byId).length > 0) return parseLabels(JSON.stringify(byId), 'config.json');
+  return earlier && 'labels' in earlier ? earlier.labels : undefined;
 }
 
 /**

@@ -1,5 +1,6 @@
 import type { TaskSettings } from '../../../../shared/task-settings.ts';
 import type { TensorInfo } from '../../../../shared/tensor.ts';
+import type { Embedding } from '../../manifest.ts';
 import type { ManifestTask } from '../../tasks/task.ts';
 import type { Job } from '../job.ts';
 
@@ -19,6 +20,8 @@ export interface Clues {
   readonly architecture: string;
   /** What the owner has said, which goes before what the files say. */
   readonly said?: TaskSettings;
+  /** Of a stored model whose task is said anew: what it had. It fills in what no file gives now. */
+  readonly earlier?: ManifestTask | Embedding;
 }
 
 /** Reads one task's facts from a model's files. */
@@ -28,4 +31,15 @@ export interface TaskReader {
   readonly recognizes: (clues: Clues) => boolean | Promise<boolean>;
   /** Throws `Unserved` if the graph or its files don't suit the task. */
   readonly read: (clues: Clues) => Promise<ManifestTask>;
+}
+
+/** The output that the owner names, or else the first that has one of the `usual` names, or the only one. */
+export function outputOf({ outputs, said }: Clues, usual: readonly string[]): TensorInfo {
+  const wanted = said?.output === undefined ? usual : [said.output];
+  const named = outputs.find(({ name }) => wanted.includes(name));
+  const [only, other] = said?.output === undefined ? outputs : [];
+  const output = named ?? (other ? undefined : only);
+  if (output) return output;
+  const names = outputs.map(({ name }) => `"${name}"`).join(', ');
+  throw new Unserved(`its graph has no output "${wanted.join('" or "')}", but ${names}`);
 }

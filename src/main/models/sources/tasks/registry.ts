@@ -1,2 +1,2 @@
 // The reader of each task that import can find in a model's files.
-export {};
+export { textClassification, textRanking, tokenClassification } from './text.ts';

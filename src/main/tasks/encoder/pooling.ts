@@ -1,9 +1,9 @@
 // The arithmetic of sentence-transformers' modules, which make one vector of an encoder's states.
-import { StagecoachError } from '../../shared/errors.ts';
-import { sum } from '../../shared/lists.ts';
-import { valuesOf } from '../../shared/tensor-values.ts';
-import type { Tensor } from '../../shared/tensor.ts';
-import type { Activation, BlobRef, Pooling, Step } from '../models/manifest.ts';
+import { StagecoachError } from '../../../shared/errors.ts';
+import { sum } from '../../../shared/lists.ts';
+import { numbersOf, valuesOf } from '../../../shared/tensor-values.ts';
+import type { Tensor } from '../../../shared/tensor.ts';
+import type { Activation, BlobRef, Pooling, Step } from '../../models/manifest.ts';
 
 const LAYER_NORM_EPSILON = 1e-5;
 
@@ -50,29 +50,33 @@ export function pool(
   modes: readonly Pooling[],
   { start, end }: { start: number; end: number },
 ): Float32Array {
-  const values = valuesOf(states);
   const width = states.shape.at(-1) ?? 0;
+  const values = states.dtype === 'float32' ? (valuesOf(states) as Float32Array) : Float32Array.from(numbersOf(states));
   const count = end - start;
-  const poolColumn = (mode: Pooling, column: number): number => {
-    const valueAt = (row: number): number => Number(values[row * width + column]);
-    if (mode === 'first') return valueAt(start);
-    if (mode === 'last') return valueAt(end - 1);
-    let result = mode === 'max' ? -Infinity : 0;
-    for (let row = start; row < end; row++) {
-      const value = valueAt(row) * (mode === 'weightedmean' ? row + 1 : 1);
-      result = mode === 'max' ? Math.max(result, value) : result + value;
-    }
-    const divisors = {
-      max: 1,
-      mean: count,
-      mean_sqrt_len_tokens: Math.sqrt(count),
-      weightedmean: (count * (start + 1 + end)) / 2,
-    };
-    return result / divisors[mode];
+  const divisors = {
+    first: 1,
+    last: 1,
+    max: 1,
+    mean: count,
+    mean_sqrt_len_tokens: Math.sqrt(count),
+    weightedmean: (count * (start + 1 + end)) / 2,
   };
-  return Float32Array.from(
-    modes.flatMap((mode) => Array.from({ length: width }, (_, column) => poolColumn(mode, column))),
-  );
+  const vector = new Float32Array(modes.length * width);
+  modes.forEach((mode, place) => {
+    const isMax = mode === 'max';
+    const totals = new Float64Array(width).fill(isMax ? -Infinity : 0);
+    const last = mode === 'first' ? start : end - 1;
+    for (let row = mode === 'last' ? last : start; row <= last; row++) {
+      const weight = mode === 'weightedmean' ? row + 1 : 1;
+      for (let column = 0; column < width; column++) {
+        const total = totals[column] ?? 0;
+        const value = values[row * width + column] ?? NaN;
+        totals[column] = isMax ? Math.max(total, value) : total + value * weight;
+      }
+    }
+    vector.set(totals.map((total) => total / divisors[mode]), place * width);
+  });
+  return vector;
 }
 
 export function normalized(vector: Float32Array): Float32Array {
