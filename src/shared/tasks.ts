@@ -101,3 +101,12 @@ export function replyOf({ task, results }: TaskResults, isList = false): unknown
   // Its clients expect a list of texts' results here, even for one text.
   return isList || task === 'text-classification' ? results : results[0];
 }
+
+/** A parameter in an address or on a command line: a number, a truth value or a list in JSON, or else a text. */
+export function parameterFromText(text: string): unknown {
+  try {
+    return JSON.parse(text);
+  } catch {
+    return text;
+  }
+}

@@ -12,6 +12,8 @@ import type { Host } from '../host.ts';
 import { packagePath } from '../programs/installation.ts';
 import { checkAccess, preflightRoute, shareWithOrigin, type Audience } from './access.ts';
 import { BODY_LIMITS, takeJson } from './bodies.ts';
+import { rerankRoutes } from './cohere/rerank.ts';
+import { taskRoutes } from './huggingface/tasks.ts';
 import { Intake, outlastRefusedBodies, takeTurns } from './intake.ts';
 import { kserveRoutes } from './kserve/routes.ts';
 import { downloadRoute, forwardRoute, stepRoute } from './meshnet/routes.ts';
@@ -97,6 +99,8 @@ export async function serveHttp(
     });
   serveClients('Text', (scope) => completionRoutes(scope, host));
   serveClients('Text', (scope) => embeddingRoutes(scope, host));
+  serveClients('Text', (scope) => rerankRoutes(scope, host));
+  serveClients('Tasks', (scope) => taskRoutes(scope, host));
   serveClients('Server', (scope) => modelRoutes(scope, host));
   serveClients('Server', (scope) => statusRoutes(scope, host, traffic));
   serveClients('Server', (scope) => metricsRoute(scope, host, traffic));

@@ -6,6 +6,7 @@ import type { Task } from './task.ts';
 const payloadSchema = z.object({
   inputs: z.unknown().refine((inputs) => inputs != null, 'it is missing'),
   parameters: z.looseObject({}).nullish(),
+  stream: z.literal(false, 'this route does not stream').nullish(),
 });
 
 /** Only the owner's commands may name a path, so a file in JSON is always its bytes. */
