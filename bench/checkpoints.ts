@@ -25,11 +25,21 @@ export function randomCheckpoint(name: string, shape: Shape): Promise<string> {
 /** The folder of SmolLM2-Instruct, for the measures in which content matters. */
 export function realCheckpoint(size: RealSize = '135M'): Promise<string> {
   const repository = `HuggingFaceTB/SmolLM2-${size}-Instruct`;
-  return cached(`smollm2-${size.toLowerCase()}`, [repository, SMOLLM_FILES], async (folder) => {
-    for (const name of SMOLLM_FILES) {
-      const response = await fetch(`${HUB}/${repository}/resolve/main/${name}`);
-      if (!response.ok || !response.body) throw new Error(`${name}: HTTP ${response.status}`);
-      await fs.promises.writeFile(path.join(folder, name), response.body);
+  return publishedFolder(`smollm2-${size.toLowerCase()}`, repository, SMOLLM_FILES);
+}
+
+/** A folder with these files of a repository. */
+export function publishedFolder(
+  name: string,
+  repository: string,
+  files: readonly string[],
+): Promise<string> {
+  return cached(name, [repository, files], async (folder) => {
+    for (const file of files) {
+      const response = await fetch(`${HUB}/${repository}/resolve/main/${file}`);
+      if (!response.ok || !response.body) throw new Error(`${file}: HTTP ${response.status}`);
+      fs.mkdirSync(path.dirname(path.join(folder, file)), { recursive: true });
+      await fs.promises.writeFile(path.join(folder, file), response.body);
     }
   });
 }

@@ -6,6 +6,7 @@ import path from 'node:path';
 import { parseArgs } from 'node:util';
 import { measureAdapter } from './adapter.ts';
 import { measureBatch } from './batch.ts';
+import { measureEmbeddings } from './embeddings.ts';
 import { measureEventLoop } from './event-loop.ts';
 import { measureExperts, measureExpertsSplit } from './experts.ts';
 import { describeFigures, joinFigures, type Measured } from './figures.ts';
@@ -42,6 +43,7 @@ const PARTS: Record<string, Part> = {
   'quality-135m': (folder, options) => measureQuality('135M', folder, options),
   'quality-1.7b': (folder, options) => measureQuality('1.7B', folder, options),
   adapter: measureAdapter,
+  embeddings: measureEmbeddings,
   'second-turn': measureSecondTurn,
   split: measureSplit,
   experts: measureExperts,

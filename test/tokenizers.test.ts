@@ -44,6 +44,35 @@ test('a capital sigma is lowered alike wherever it stands, unless the config kee
   ]);
 });
 
+test('a vocab.txt serves without a tokenizer.json, however its lines end', async () => {
+  const words = [
+    '[PAD]',
+    '[UNK]',
+    '[CLS]',
+    '[SEP]',
+    '[MASK]',
+    'cafe',
+    '##s',
+    '\u2028',
+    'Caf',
+    '##é',
+  ];
+  const idsOf = async (vocabulary: string, config = {}) => {
+    const files = { 'vocab.txt': vocabulary, 'tokenizer_config.json': config };
+    const folder = folderWith({ ...files, 'config.json': { model_type: 'distilbert' } });
+    return encode(await storedTokenizer(folder), 'Cafés [MASK]?');
+  };
+  expect(await idsOf(`${words.join('\n')}\n`)).toEqual([2, 5, 6, 4, 1, 3]);
+  expect(await idsOf(`\uFEFF${words.join('\r\n')}`, { do_lower_case: false })).toEqual([
+    2, 8, 9, 6, 4, 1, 3,
+  ]);
+  await expect(idsOf('cafe\n')).rejects.toThrow('"vocab.txt" lacks the token [CLS]');
+  // That class splits words by a dictionary first.
+  await expect(
+    idsOf(words.join('\n'), { tokenizer_class: 'BertJapaneseTokenizer' }),
+  ).rejects.toThrow(/no tokenizer.json/);
+});
+
 test('a fraction is a digit', async () => {
   const splitters = [{ type: 'Digits', individual_digits: true }, BYTES.pre_tokenizer];
   const description = {
