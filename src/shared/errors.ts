@@ -15,6 +15,8 @@ export type ErrorCode =
   | 'constraint_invalid'
   | 'constraint_unmet'
   | 'cancelled'
+  | 'consent_needed'
+  | 'output_in_use'
   | 'unauthorized'
   | 'forbidden'
   | 'not_found'

@@ -116,6 +116,8 @@ export interface RouteStatus {
   /** While it is loading. */
   readonly progress: Progress | null;
   readonly stages: readonly StageStatus[];
+  /** The stages of each further route that takes a batch's items, or requests that spill over. */
+  readonly replicas?: readonly (readonly StageStatus[])[];
   /** The ids of the adapters that are loaded on it. */
   readonly adapters: readonly string[];
 }

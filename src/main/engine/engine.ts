@@ -2,8 +2,10 @@ import { longAfter } from '../../shared/decoder/feeds.ts';
 import { StagecoachError } from '../../shared/errors.ts';
 import { commonLength, sum } from '../../shared/lists.ts';
 import type { Tensor } from '../../shared/tensor.ts';
-import { onAbort, unlessAborted } from '../../shared/waiting.ts';
+import { ignore, onAbort, unlessAborted } from '../../shared/waiting.ts';
 import { encoderOf, type Model } from '../models/manifest.ts';
+import { currentBatch } from '../placement/batch-context.ts';
+import type { Lane } from '../placement/lanes.ts';
 import type { Route } from '../placement/route.ts';
 import type { Routes, UseOptions } from '../placement/routes.ts';
 import type { SpotChecks } from '../placement/spot-checks.ts';
@@ -14,14 +16,16 @@ import { Run, Sequence, type Output, type SequenceOptions, type Work } from './s
 
 export interface EngineParts {
   /** Gives a model's route, and the one that replaces it after a loss. */
-  readonly routes: Pick<Routes, 'use'>;
+  readonly routes: Pick<Routes, 'use'> & Partial<Pick<Routes, 'spareLane'>>;
   readonly checks?: SpotChecks;
   /** The slots that a model is expected to get, and how many sequences may wait for all models together. */
   readonly limits: () => { slots: number; mostWaiting: number };
 }
 
-/** A model's scheduler, with its latest route. */
+/** A scheduler, with its latest route. */
 interface Loop {
+  /** The model's name, or a replica. */
+  readonly key: string | Route;
   readonly scheduler: Scheduler;
   route?: Route;
   executor?: Promise<Executor>;
@@ -32,8 +36,12 @@ interface Loop {
  * that. Each result is a change again. A task opens a sequence, starts it, runs work on it, and closes it.
  */
 export class Engine {
-  /** By the model's name. */
-  private readonly loops = new Map<string, Loop>();
+  private readonly loops = new Map<Loop['key'], Loop>();
+  /** A sequence that waits for a lane, or is on its way to a replica, is in no loop. */
+  private readonly loopOf = new WeakMap<Sequence, Loop>();
+  /** Of the requests that spill over to a replica. */
+  private readonly spareLanes = new WeakMap<Sequence, Lane>();
+  private readonly ofBatches = new WeakSet<Sequence>();
 
   constructor(private readonly parts: EngineParts) {}
 
@@ -46,29 +54,44 @@ export class Engine {
     return sum([...this.loops.values()].map(({ scheduler }) => Math.max(0, -scheduler.freeSlots)));
   }
 
-  /** Takes a place in the queue, or throws `too_many_requests`. */
+  /** Takes a place in the queue, or throws `too_many_requests`. A batch limits its sequences itself. */
   open(options: SequenceOptions): Sequence {
     const { name } = options.model;
     const { slots, mostWaiting } = this.parts.limits();
-    const loop = this.loops.get(name) ?? { scheduler: new Scheduler(slots) };
-    if (loop.scheduler.freeSlots <= 0 && this.waiting >= mostWaiting) {
+    const sequence = new Sequence(options);
+    if (currentBatch()) {
+      this.ofBatches.add(sequence);
+      return sequence;
+    }
+    if ((this.loops.get(name)?.scheduler.freeSlots ?? slots) <= 0 && this.waiting >= mostWaiting) {
       throw new StagecoachError(
         'too_many_requests',
         `Every slot of "${name}" is busy, and the queue holds ${this.waiting} of ${mostWaiting} requests.`,
         'Try again shortly, or raise --max-queue or --parallel.',
       );
     }
-    const sequence = new Sequence(options);
-    this.loops.set(name, loop);
-    loop.scheduler.add(sequence);
+    this.join(sequence, name);
     return sequence;
   }
 
-  /** Resolves when it is the sequence's turn. Nothing is loaded for it yet. */
-  turn(sequence: Sequence, signal: AbortSignal): Promise<void> {
+  /** Resolves when it is the sequence's turn, on the main route or a replica. Nothing is loaded for it yet. */
+  async turn(sequence: Sequence, signal: AbortSignal): Promise<void> {
+    // A batch's sequence waits for a lane when it starts.
+    if (this.ofBatches.has(sequence)) return;
+    const isWaiting = (): boolean => sequence.phase === 'waiting';
     sequence.phase = 'waiting';
     this.tick(sequence);
-    return waitFor(sequence, () => sequence.phase !== 'waiting', signal);
+    if (!isWaiting()) return;
+    const { model, adapter } = sequence.options;
+    const served = new AbortController();
+    this.parts.routes.spareLane?.(model, { adapter, signal: served.signal })?.then((lane) => {
+      if (served.signal.aborted || sequence.hasEnded || !isWaiting()) return lane.release();
+      this.spareLanes.set(sequence, lane);
+      this.leave(sequence, false);
+      sequence.phase = 'admitted';
+      sequence.changes.notify();
+    }, ignore);
+    await waitFor(sequence, () => !isWaiting(), signal).finally(() => served.abort());
   }
 
   /** Loads the model if need be, and takes a slot, if possible one that holds the start of the prompt. */
@@ -79,8 +102,9 @@ export class Engine {
   ): Promise<RouteShape> {
     const { model, adapter, onProgress } = sequence.options;
     sequence.prompt = prompt;
+    const lane = this.spareLanes.get(sequence);
     sequence.served = this.parts.routes
-      .use(model, { signal: sequence.ending.signal, onProgress, adapter }, (route) =>
+      .use(model, { signal: sequence.ending.signal, onProgress, adapter, lane }, (route) =>
         this.serve(sequence, route),
       )
       .catch((error: unknown) => end(sequence, error));
@@ -160,16 +184,20 @@ export class Engine {
 
   /** Starts whatever can start now that a sequence has changed, and wakes those who wait for it. */
   private tick(changed: Sequence): void {
-    const loop = this.loops.get(changed.options.model.name);
-    if (!loop) return;
+    const loop = this.loopOf.get(changed);
+    if (loop) this.advance(loop);
+    changed.changes.notify();
+  }
+
+  private advance(loop: Loop): void {
     const { admitted, preempted, claims, batches } = loop.scheduler.schedule();
-    for (const batch of batches) void this.execute(batch, loop.scheduler);
+    for (const batch of batches) void this.execute(batch, loop);
     for (const sequence of claims) void this.align(sequence);
-    for (const sequence of [changed, ...admitted]) sequence.changes.notify();
+    for (const sequence of admitted) sequence.changes.notify();
     if (preempted) void this.close(preempted);
   }
 
-  private async execute(batch: Batch, scheduler: Scheduler): Promise<void> {
+  private async execute(batch: Batch, loop: Loop): Promise<void> {
     const [first] = batch.steps;
     if (!first) return;
     const startMs = performance.now();
@@ -181,11 +209,11 @@ export class Engine {
         for (const { sequence } of batch.steps) sequence.stepError ??= error as Error;
         return undefined;
       });
-    scheduler.finish(batch, results, performance.now() - startMs);
+    loop.scheduler.finish(batch, results, performance.now() - startMs);
     for (const { sequence, run, order } of batch.steps)
       if (results && order?.sampling && sequence.run === run) this.prepareSampling(sequence, run);
     // The workers start on the next tokens before the tasks turn these into text.
-    this.tick(first.sequence);
+    this.advance(loop);
     for (const { sequence } of batch.steps) sequence.changes.notify();
   }
 
@@ -216,7 +244,18 @@ export class Engine {
 
   /** Keeps a sequence on a route until it ends. If this throws, it may be called again with another route. */
   private async serve(sequence: Sequence, route: Route): Promise<void> {
-    const executor = await unlessAborted(this.executorFor(sequence, route), sequence.ending.signal);
+    sequence.ending.signal.throwIfAborted();
+    const loop = this.join(sequence, route.isReplica ? route : sequence.options.model.name);
+    const executor = await unlessAborted(
+      this.executorFor(loop, sequence, route),
+      sequence.ending.signal,
+    );
+    if (sequence.phase === 'arrived') {
+      // It has come from a batch or from another route, and takes its turn with this one's requests.
+      sequence.phase = 'waiting';
+      this.tick(sequence);
+      await waitFor(sequence, () => sequence.phase !== 'waiting', route.broken);
+    }
     route.broken.throwIfAborted();
     sequence.hasMoved = sequence.history.tokens.length > 0 || sequence.hasMoved;
     Object.assign(sequence, { executor, phase: 'running', isAligned: false, stepError: undefined });
@@ -236,13 +275,15 @@ export class Engine {
     if (!sequence.hasEnded) throw error;
   }
 
-  private executorFor({ options: { model } }: Sequence, route: Route): Promise<Executor> {
+  private executorFor(
+    loop: Loop,
+    { options: { model } }: Sequence,
+    route: Route,
+  ): Promise<Executor> {
     route.broken.throwIfAborted();
-    const loop = this.loops.get(model.name);
-    if (!loop) throw new RangeError('The sequence is closed');
     if (loop.route !== route) {
       Object.assign(loop, { route, executor: undefined });
-      onAbort(route.broken, () => this.forgetIfUnused(model.name));
+      onAbort(route.broken, () => this.forgetIfUnused(loop));
     }
     return (loop.executor ??= Executor.of(route, model.manifest).then((executor) => {
       if (loop.route === route) loop.scheduler.moveTo(executor.shape);
@@ -252,6 +293,7 @@ export class Engine {
 
   private async release(sequence: Sequence): Promise<void> {
     await sequence.served;
+    this.spareLanes.get(sequence)?.release();
     const { executor, history, hasSlot, hasMoved, options } = sequence;
     // After a repair, a stage's logged inputs and outputs may be of different runs.
     const isSound = hasSlot && !hasMoved && executor?.route.broken.aborted === false;
@@ -264,15 +306,42 @@ export class Engine {
         options.adapter,
       );
     const released = hasSlot ? executor?.release(history, caches) : undefined;
-    this.loops.get(options.model.name)?.scheduler.remove(sequence, caches);
-    this.tick(sequence);
-    this.forgetIfUnused(options.model.name);
+    this.leave(sequence, caches);
+    sequence.changes.notify();
     await released;
   }
 
-  private forgetIfUnused(name: string): void {
-    const { scheduler, route } = this.loops.get(name) ?? {};
-    if (scheduler?.isEmpty && route?.broken.aborted !== false) this.loops.delete(name);
+  /** Has a sequence scheduled in this loop from now on. */
+  private join(sequence: Sequence, key: Loop['key']): Loop {
+    const present = this.loopOf.get(sequence);
+    if (present?.key === key) return present;
+    // Stages of the route that it leaves may go on.
+    void sequence.executor?.release(sequence.history, false);
+    this.leave(sequence, false);
+    const loop = this.loops.get(key) ?? {
+      key,
+      scheduler: new Scheduler(this.parts.limits().slots),
+    };
+    this.loops.set(key, loop);
+    this.loopOf.set(sequence, loop);
+    sequence.phase = 'arrived';
+    loop.scheduler.add(sequence);
+    return loop;
+  }
+
+  private leave(sequence: Sequence, caches: boolean): void {
+    const loop = this.loopOf.get(sequence);
+    if (!loop) return;
+    this.loopOf.delete(sequence);
+    loop.scheduler.remove(sequence, caches);
+    this.advance(loop);
+    this.forgetIfUnused(loop);
+  }
+
+  private forgetIfUnused(loop: Loop): void {
+    const { key, scheduler, route } = loop;
+    if (scheduler.isEmpty && route?.broken.aborted !== false && this.loops.get(key) === loop)
+      this.loops.delete(key);
   }
 }
 

@@ -23,7 +23,7 @@ export class Reservation {
   measuredBytes: number | null = null;
   /** Set for a worker whose exit can't be confirmed: its bytes stay charged. */
   isQuarantined = false;
-  /** Only a loan has this. It ends the loan, and resolves when the bytes are back or quarantined. */
+  /** Only a loan or a replica has this. It ends that, and resolves when the bytes are back or quarantined. */
   recall: (() => Promise<void>) | undefined;
 
   constructor(

@@ -65,6 +65,8 @@ export interface RouteRequest extends Requester {
   /** Resolves when no memory is on its way back. */
   readonly settled: () => Promise<unknown>;
   readonly evictable: () => Holder[];
+  /** Whether it must do without peers, as for a batch that is kept on this PC. */
+  readonly staysHere?: boolean;
   /** The latest route, broken or not. Whoever drops the request closes it. */
   route?: Route;
 }
@@ -89,7 +91,7 @@ export class Placer {
   private readonly news = new Changes();
   private epoch = 0;
 
-  constructor(private readonly parts: PlacerParts) {
+  constructor(readonly parts: PlacerParts) {
     parts.stages.onMemoryFreed = parts.network.onNews = () => this.news.notify();
   }
 
@@ -171,6 +173,10 @@ export class Placer {
     const reserved = stages.reserve(model, fitting([]) ?? at(options, options.length - 1));
     const own = reserved.map((stage) => this.supplied(stage));
     return new Route(model, own, this.epoch++);
+  }
+
+  replicaOf(model: Model, stages: readonly Stage[]): Route {
+    return new Route(model, stages, this.epoch++, true);
   }
 
   /** Throws if the model has gone since a request looked it up. Otherwise its files would seem damaged. */
@@ -289,9 +295,10 @@ export class Placer {
     await request.settled();
     const peers = await this.survey(model);
     const alone = { model, peers, kept, excluded: new Set(peers.map(({ id }) => id)) };
-    const situation = this.staysHere(alone, evictable())
-      ? alone
-      : { ...alone, excluded, withoutKernels };
+    const situation =
+      request.staysHere === true || this.staysHere(alone, evictable())
+        ? alone
+        : { ...alone, excluded, withoutKernels };
     await evictUntil((released) => this.canPlan(situation, released), evictable);
     dropped.throwIfAborted();
     const stages = [...kept, ...this.stagesFor(situation, this.plan(situation, []), request)];

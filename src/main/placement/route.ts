@@ -7,12 +7,23 @@ import type { Reservation } from '../machine/ledger.ts';
 import type { Model } from '../models/manifest.ts';
 import type { Stage } from '../stages/stage.ts';
 
+/** Looks at the results of a graph's stages, and resolves with those to use. */
+export interface RunCheck {
+  after(
+    stage: Stage,
+    inputs: readonly Tensor[],
+    outputs: readonly Tensor[],
+    signal: AbortSignal,
+  ): Promise<readonly Tensor[]>;
+}
+
 /** The stages that together cover a model, in its order. The route breaks when any of them ends. */
 export class Route {
   /** Once the route is broken: why. */
   cause: Promise<StagecoachError> | undefined;
   /** Whether it broke by losing a peer's stage, or the link between two. Its other stages can then go on. */
   isRepairable = false;
+  check: RunCheck | undefined;
   private readonly breaking = new AbortController();
 
   constructor(
@@ -20,6 +31,7 @@ export class Route {
     readonly stages: readonly Stage[],
     /** Higher than that of any earlier route of this host. */
     readonly epoch: number,
+    readonly isReplica = false,
   ) {
     setMaxListeners(0, this.broken);
     for (const { ended, failure, peer } of stages) {
@@ -30,6 +42,10 @@ export class Route {
 
   get broken(): AbortSignal {
     return this.breaking.signal;
+  }
+
+  get usesPeers(): boolean {
+    return this.stages.some(({ peer }) => peer);
   }
 
   /** What its stages hold of this host's memory. */
@@ -44,7 +60,8 @@ export class Route {
     signal: AbortSignal,
   ): Promise<readonly Tensor[]> {
     await unlessAborted(this.open(stage, inputs), signal);
-    return stage.run(inputs, signal);
+    const outputs = await stage.run(inputs, signal);
+    return this.check?.after(stage, inputs, outputs, signal) ?? outputs;
   }
 
   /** Loads the stages side by side. Unless `all`, it leaves out those that wait for a request's inputs. */

@@ -1,37 +1,33 @@
-import { once, setMaxListeners } from 'node:events';
-import { asStagecoachError, Overdue, StagecoachError } from '../../shared/errors.ts';
+import { once } from 'node:events';
+import { asStagecoachError, StagecoachError } from '../../shared/errors.ts';
+import { groupBy } from '../../shared/lists.ts';
 import type { Settings } from '../../shared/settings.ts';
 import type { Progress, RouteStatus } from '../../shared/status.ts';
-import { Changes, ignore, onAbort, unlessAborted } from '../../shared/waiting.ts';
+import { Changes, ignore, unlessAborted } from '../../shared/waiting.ts';
 import type { Reservation } from '../machine/ledger.ts';
 import type { Adapter } from '../models/adapter.ts';
-import { isDecoder, type AdapterNeeds, type Model } from '../models/manifest.ts';
+import { isDecoder, isEncoder, type AdapterNeeds, type Model } from '../models/manifest.ts';
 import { unloaded } from '../stages/stage.ts';
 import { AdapterRefused, holdAdapter, needsAfter, needsWith } from './adapters.ts';
-import {
-  evictUntil,
-  reservationsOf,
-  type Holder,
-  type Placer,
-  type RouteRequest,
-} from './placer.ts';
+import { currentBatch } from './batch-context.ts';
+import { Entry, MAX_MOVES, moveAfter } from './entry.ts';
+import type { Job, Lane } from './lanes.ts';
+import { evictUntil, reservationsOf, type Holder, type Placer } from './placer.ts';
 import type { Route } from './route.ts';
-import { Spares } from './spares.ts';
 import type { SpotChecks } from './spot-checks.ts';
 
-/**
- * How often a request may move to a new route. A generation that loses peers gains tokens between the
- * losses, so it may move often. A graph, a device or a worker of this host may fail the same way each time.
- */
-const MAX_MOVES = { ofGeneration: 32, other: 3 };
 /** How long running requests get to finish before a route that must go is closed. */
 const DRAIN_MS = 10_000;
+/** Inputs that end one replica may end them all, so their job then goes to the main route. */
+const MOST_REPLICA_LOSSES = 2;
 
 export interface UseOptions {
   readonly signal: AbortSignal;
   readonly onProgress?: (progress: Progress) => void;
   /** An adapter of the model. The route's stages have it for as long as the work runs. */
   readonly adapter?: Adapter;
+  /** A lane from `spareLane`; or 'main' for work that is about that route itself, such as loading it. */
+  readonly lane?: Lane | 'main';
 }
 
 export interface RoutesParts {
@@ -46,81 +42,99 @@ export interface RoutesParts {
   readonly onReloaded: () => void;
 }
 
-interface Entry extends RouteRequest {
-  readonly users: Set<UseOptions>;
-  readonly dropping: AbortController;
-  readonly spares: Spares;
-  /** The settings as they were when its first load began. */
-  readonly settings: Settings;
-  /** An outdated route takes no new requests, and is unloaded when its running ones have ended. */
-  isOutdated: boolean;
-  loaded?: Promise<Route>;
-  /** Null while the route is ready. */
-  progress: Progress | null;
-  lastUsedMs: number;
+/** A model's encoder has its owner's name, and a route of its own. */
+function keyOf({ name, manifest }: Model): string {
+  return isEncoder(manifest) ? `${name}\0encoder` : name;
 }
 
-/** Decides when models are loaded, loaded again after a loss, and evicted. There is one route for each name. */
+/** Decides when models are loaded and evicted, and gives each request a route. */
 export class Routes {
-  /** In the order of their last use. */
+  /** By `keyOf`, in the order of their last use. */
   private readonly entries = new Map<string, Entry>();
   private readonly closing = new Set<Promise<void>>();
-  /** Notified when a request leaves a route. */
-  private readonly departures = new Changes();
-  /** By a model's name: what its next plan must allow for, since its route has refused an adapter. */
+  /** Notified when a request comes to a route, or leaves it. */
+  private readonly traffic = new Changes();
+  /** What a model's next plan must allow for, since its route has refused an adapter. */
   private readonly nextNeeds = new Map<string, AdapterNeeds>();
+  /** The models whose next plan must do without peers, for a batch that stays here. */
+  private readonly nextHere = new Set<string>();
 
   constructor(private readonly parts: RoutesParts) {
-    parts.checks.onDrop = (peerId, reason) => {
-      for (const { route } of [...this.entries.values()])
-        if (route?.stages.some(({ peer }) => peer?.id === peerId))
+    parts.checks.events.on('dropped', (peerId, reason) => {
+      for (const route of this.all().flatMap(({ routes }) => routes))
+        if (route.stages.some(({ peer }) => peer?.id === peerId))
           void route.break(Promise.resolve(reason));
-    };
+    });
   }
 
   /**
-   * Runs `work` on the model's route, which is loaded first if need be. If a worker, a device or a
-   * peer is lost, `work` is called again with the route that takes its place.
+   * Runs `work` on one of the model's routes, which is loaded first if need be. If a worker, a device or
+   * a peer is lost, or a replica fails, `work` is called again with another route.
    */
   async use<Result>(
     model: Model,
     options: UseOptions,
     work: (route: Route) => Promise<Result>,
   ): Promise<Result> {
-    const { adapter } = options;
+    const { adapter, signal } = options;
+    let job = this.jobOf(model, options);
+    let given = options.lane === 'main' ? undefined : options.lane;
     let waitsForOutdated = true;
     let mayLoadAgain = true;
     let loss: StagecoachError | undefined;
-    const moves = { ofGeneration: 0, other: 0 };
+    let suspect: Route | undefined;
+    const moves = { ofGeneration: 0, other: 0, ofReplicas: 0 };
     for (;;) {
       for (let old; waitsForOutdated && (old = this.outdatedFor(model));) {
         options.onProgress?.({ text: `Waiting for ${model.name} to finish, to apply a change` });
-        await unlessAborted(once(old.dropped, 'abort'), options.signal);
+        await unlessAborted(once(old.dropped, 'abort'), signal);
       }
       waitsForOutdated = false;
-      const entry = this.entryFor(model, adapter);
+      const staysHere = job.batch?.isShared === false;
+      const entry = this.entryFor(model, adapter, staysHere);
       const user = { ...options };
-      let route: Route | undefined;
+      let [lane, route]: [Lane?, Route?] = [given];
       let releaseAdapter: (() => void) | undefined;
+      given = undefined;
       entry.users.add(user);
+      this.traffic.notify();
       try {
         if (entry.progress) user.onProgress?.(entry.progress);
-        route = await unlessAborted((entry.loaded ??= this.load(entry)), options.signal);
+        entry.loaded().catch(ignore);
+        lane ??= await entry.replicas.take(job, signal);
+        route = lane?.replica ?? (await unlessAborted(entry.loaded(), signal));
+        if (staysHere && route.usesPeers) {
+          this.planHere(entry);
+          waitsForOutdated = true;
+          continue;
+        }
         if (adapter) releaseAdapter = await holdAdapter(route.stages, adapter, options);
-        return await work(route);
+        if (lane) lane.startMs = performance.now();
+        job.batch?.onRoute(route);
+        const result = await work(route);
+        lane?.release(true);
+        if (suspect) entry.replicas.giveUp(suspect);
+        return result;
       } catch (thrown) {
-        if (options.signal.aborted) throw thrown;
+        if (signal.aborted) throw thrown;
+        if (lane?.replica) {
+          // The inputs may be at fault, or the replica. The main route tells which.
+          if (!lane.replica.cause) suspect = lane.replica;
+          if (suspect || ++moves.ofReplicas >= MOST_REPLICA_LOSSES)
+            job = { ...job, replicas: 'none' };
+          if (entry.dropped.aborted) throw entry.dropped.reason;
+          continue;
+        }
         const error = asStagecoachError(thrown);
         if (loss && !route) {
           const message = `${loss.message} There is no other route. ${error.message}`;
           throw new StagecoachError(loss.code, message, error.remedy);
         }
-        // The plan that failed had to allow for another request's adapter.
-        if (
-          !route &&
-          mayLoadAgain &&
-          entry.model.forAdapters?.ids.some((id) => id !== adapter?.id)
-        ) {
+        // The plan that failed had to allow for another request's adapter, or for a batch that stays here.
+        const wasForOthers =
+          entry.model.forAdapters?.ids.some((id) => id !== adapter?.id) === true ||
+          (entry.staysHere && !staysHere);
+        if (!route && mayLoadAgain && wasForOthers) {
           mayLoadAgain = false;
           continue;
         }
@@ -137,8 +151,9 @@ export class Routes {
         throw ['stage_closed', 'cancelled'].includes(error.code) ? loss : thrown;
       } finally {
         releaseAdapter?.();
+        lane?.release();
         entry.users.delete(user);
-        this.departures.notify();
+        this.traffic.notify();
         entry.lastUsedMs = performance.now();
         // A request that began before its model was renamed or removed must leave no route behind.
         if (!this.parts.isStored(model.name)) entry.isOutdated = true;
@@ -149,21 +164,42 @@ export class Routes {
   }
 
   /**
+   * For a sequence that waits for a slot of the main route: resolves when a replica has one. Undefined if
+   * the owner lets no request spill over.
+   */
+  spareLane(model: Model, { signal, adapter }: UseOptions): Promise<Lane> | undefined {
+    if (this.parts.settings().offload !== 'when-faster') return undefined;
+    const job = { mayUseMain: false, replicas: adapter?.staysHere() ? 'here' : 'all' } as const;
+    const current = (): Entry | undefined => {
+      const entry = this.entries.get(keyOf(model));
+      return entry?.model.id === model.id && !entry.isOutdated ? entry : undefined;
+    };
+    const wait = async (): Promise<Lane> => {
+      for (let tried: Entry | undefined; ;) {
+        await this.traffic.until(() => ![undefined, tried].includes(current()), Infinity, signal);
+        tried = current();
+        const lane = await tried?.replicas.take(job, signal);
+        if (lane) return lane;
+      }
+    };
+    return wait();
+  }
+
+  /**
    * Has one model, or all, planned afresh. An unused route is unloaded now. A route in use is unloaded
-   * when its requests have ended.
+   * when its requests have ended. Replicas end at once, since the model may have become private.
    */
   async reload(name?: string): Promise<void> {
-    const entries = [...this.entries.values()].filter(
-      ({ model }) => name === undefined || model.name === name,
-    );
+    const entries = this.all(name);
     for (const entry of entries) entry.isOutdated = true;
-    const free = entries.filter(({ users }) => users.size === 0);
-    await Promise.all(free.map((entry) => this.drop(entry)));
+    await Promise.all(
+      entries.map((entry) => (entry.users.size === 0 ? this.drop(entry) : entry.replicas.close())),
+    );
   }
 
   /** Takes these adapters off all stages, each as soon as no request uses it. */
   async dropAdapters(isMeant: (id: string) => boolean): Promise<void> {
-    const stages = [...this.entries.values()].flatMap(({ route }) => route?.stages ?? []);
+    const stages = this.all().flatMap(({ routes }) => routes.flatMap((route) => route.stages));
     await Promise.all(
       stages.flatMap(({ adapters }) => adapters.ids.filter(isMeant).map((id) => adapters.drop(id))),
     );
@@ -171,27 +207,26 @@ export class Routes {
 
   /** The settings under which each route was loaded. */
   settingsInUse(): Settings[] {
-    return [...this.entries.values()].map(({ settings }) => settings);
+    return this.all().map(({ settings }) => settings);
   }
 
-  /** Ends loans and unloads unused models until something `fits`, if that is enough. */
+  /** Ends replicas and loans, and unloads unused models, until something `fits`, if that is enough. */
   makeWay(fits: (released: readonly Reservation[]) => boolean): Promise<void> {
     return evictUntil(fits, () => this.evictable());
   }
 
-  /** Resolves when the route's memory is back. Requests that still run on it then fail. */
+  /** Resolves when the model's memory is back. Requests that still run on it then fail. */
   async unload(
     name: string,
     when: 'now' | 'if_idle' | 'drained' = 'now',
     reason?: StagecoachError,
   ): Promise<void> {
-    const entry = this.entries.get(name);
-    if (entry && (when !== 'if_idle' || entry.users.size === 0))
-      await this.drop(entry, when === 'drained', reason);
+    const due = this.all(name).filter(({ users }) => when !== 'if_idle' || users.size === 0);
+    await Promise.all(due.map((entry) => this.drop(entry, when === 'drained', reason)));
   }
 
   async unloadAll(when: 'now' | 'if_idle'): Promise<void> {
-    await Promise.all([...this.entries.keys()].map((name) => this.unload(name, when)));
+    await Promise.all(this.all().map(({ model }) => this.unload(model.name, when)));
     await Promise.all(this.closing);
   }
 
@@ -205,7 +240,7 @@ export class Routes {
 
   /** Has idle peers load second copies for the routes that are kept. */
   async tendSpares(): Promise<void> {
-    for (const { route, spares, progress, isKept } of [...this.entries.values()])
+    for (const { route, spares, progress, isKept } of this.all())
       if (route && !progress && isKept()) await spares.tend(route).catch(ignore);
   }
 
@@ -213,8 +248,12 @@ export class Routes {
   holders(): Holder[] {
     const worth = ({ users, isKept }: Entry): number =>
       2 * Math.sign(users.size) + Number(isKept());
-    const entries = [...this.entries.values()].sort((a, b) => worth(a) - worth(b));
-    return [this.parts.checks.holder(), ...entries.map((entry) => this.holderOf(entry))];
+    const entries = this.all().sort((a, b) => worth(a) - worth(b));
+    return [
+      this.parts.checks.holder(),
+      ...entries.flatMap(({ replicas }) => replicas.holders()),
+      ...entries.map((entry) => this.holderOf(entry)),
+    ];
   }
 
   /** Resolves when no route is on its way out. */
@@ -223,24 +262,31 @@ export class Routes {
   }
 
   has(name: string): boolean {
-    return this.entries.has(name);
+    return this.all(name).length > 0;
   }
 
   status(): RouteStatus[] {
-    return [...this.entries.values()]
-      .map(({ model, route, progress }) => ({
-        model: model.name,
-        state: progress ? ('loading' as const) : ('ready' as const),
-        progress,
-        stages: route?.status() ?? [],
-        adapters: route?.adapterIds ?? [],
-      }))
+    const isFirst = ({ model }: Entry): number => Number(isEncoder(model.manifest));
+    const entries = this.all().sort((a, b) => isFirst(b) - isFirst(a));
+    return [...groupBy(entries, ({ model }) => model.name)]
+      .map(([model, own]) => {
+        const progress = own.find((entry) => entry.progress)?.progress ?? null;
+        const replicas = own.flatMap((entry) => entry.replicas.status());
+        return {
+          model,
+          state: progress ? ('loading' as const) : ('ready' as const),
+          progress,
+          stages: own.flatMap(({ route }) => route?.status() ?? []),
+          adapters: own.flatMap(({ route }) => route?.adapterIds ?? []),
+          ...(replicas.length > 0 && { replicas }),
+        };
+      })
       .sort((a, b) => a.model.localeCompare(b.model));
   }
 
   /** Whether the model is loaded, or could be now. */
   async canServe(model: Model): Promise<boolean> {
-    if (this.entries.get(model.name)?.route?.broken.aborted === false) return true;
+    if (this.entries.get(keyOf(model))?.route?.broken.aborted === false) return true;
     const { placer, checks } = this.parts;
     return placer
       .survey(model)
@@ -250,110 +296,95 @@ export class Routes {
       .catch(() => false);
   }
 
+  private all(name?: string): Entry[] {
+    return [...this.entries.values()].filter(({ model }) => model.name === (name ?? model.name));
+  }
+
+  /** A request's sequence has had its turn on the main route already, unless it brings a lane. */
+  private jobOf({ manifest }: Model, { lane, adapter }: UseOptions): Job {
+    const batch = lane ? undefined : currentBatch();
+    const spills = !lane && !isDecoder(manifest) && this.parts.settings().offload === 'when-faster';
+    if (!(batch?.usesReplicas ?? spills)) return { batch, mayUseMain: true, replicas: 'none' };
+    const staysHere = batch?.isShared === false || adapter?.staysHere();
+    return { batch, mayUseMain: true, replicas: staysHere ? 'here' : 'all' };
+  }
+
+  /** Has a route that uses peers make way for one that doesn't. If there is none, this throws. */
+  private planHere(entry: Entry): void {
+    const { model } = entry;
+    if (!this.parts.placer.canPlan({ model, peers: [] }, this.releasedWith(entry))) {
+      const message = `"${model.name}" runs only with other PCs, and the batch is to stay on this one.`;
+      const remedy = 'Let the batch be shared, raise --memory, or take a smaller model.';
+      throw new StagecoachError('no_route', message, remedy);
+    }
+    this.nextHere.add(keyOf(model));
+    void this.reload(model.name);
+  }
+
+  /** The memory that a route in place of this entry's could have. */
+  private releasedWith(entry: Entry): Reservation[] {
+    return reservationsOf([this.holderOf(entry), this.parts.checks.holder(), ...this.evictable()]);
+  }
+
   /**
    * Has a route that refused an adapter make way for one that takes it, once its running answers have
    * ended. If there is no such route, this throws the refusal, and the present one stays.
    */
   private async planAgain(entry: Entry, adapter: Adapter, refusal: AdapterRefused): Promise<void> {
-    const { placer, checks } = this.parts;
+    const { placer } = this.parts;
     const earlier = entry.model.forAdapters;
     const needs = needsAfter(refusal, adapter, earlier);
     if (!needs) throw refusal;
     const model = { ...entry.model, forAdapters: needs };
-    const released = reservationsOf([this.holderOf(entry), checks.holder(), ...this.evictable()]);
+    const released = this.releasedWith(entry);
     // An advert doesn't say how much a peer would have free without this route's loan.
     const asksSamePeer = refusal.peerId !== undefined && !needs.refusedBy.includes(refusal.peerId);
     if (!asksSamePeer && !placer.canPlan({ model, peers: await placer.survey(model) }, released))
       throw refusal;
-    this.nextNeeds.set(model.name, needs);
+    this.nextNeeds.set(keyOf(model), needs);
     entry.isOutdated = true;
   }
 
   /** The route that has to go before the model's next request can begin. */
   private outdatedFor(model: Model): Entry | undefined {
-    const { name, id } = model;
+    const key = keyOf(model);
     this.parts.placer.checkPresent(model);
     // The name may now stand for another model than the loaded one. The loaded one finishes its answers first.
-    if (this.entries.get(name)?.model.id !== id) void this.reload(name);
-    const entry = this.entries.get(name);
+    if ((this.entries.get(key)?.model.id ?? model.id) !== model.id) void this.reload(model.name);
+    const entry = this.entries.get(key);
     return entry?.isOutdated ? entry : undefined;
   }
 
-  private entryFor(model: Model, adapter: Adapter | undefined): Entry {
-    if (this.entries.get(model.name)?.model.id !== model.id) void this.unload(model.name);
-    const entry = this.entries.get(model.name) ?? this.newEntry(this.withNeeds(model, adapter));
-    this.entries.delete(model.name);
-    this.entries.set(model.name, entry);
+  private entryFor(model: Model, adapter: Adapter | undefined, staysHere: boolean): Entry {
+    const key = keyOf(model);
+    if ((this.entries.get(key)?.model.id ?? model.id) !== model.id) void this.unload(model.name);
+    const entry = this.entries.get(key) ?? this.newEntry(model, adapter, staysHere);
+    this.entries.delete(key);
+    this.entries.set(key, entry);
     return entry;
   }
 
-  private withNeeds(model: Model, adapter: Adapter | undefined): Model {
-    const needs = this.nextNeeds.get(model.name);
-    this.nextNeeds.delete(model.name);
-    return { ...model, forAdapters: adapter ? needsWith(adapter, needs) : needs };
-  }
-
-  private newEntry(model: Model): Entry {
-    const dropping = new AbortController();
-    setMaxListeners(0, dropping.signal);
-    const entry: Entry = {
-      model,
-      users: new Set(),
-      dropping,
-      dropped: dropping.signal,
+  private newEntry(model: Model, adapter: Adapter | undefined, staysHere: boolean): Entry {
+    const key = keyOf(model);
+    const needs = this.nextNeeds.get(key);
+    this.nextNeeds.delete(key);
+    const forAdapters = adapter ? needsWith(adapter, needs) : needs;
+    return new Entry({ ...model, forAdapters }, this.nextHere.delete(key) || staysHere, {
+      ...this.parts,
       settled: () => Promise.all([...this.closing, this.parts.checks.stop()]),
       evictable: () => this.evictable(),
-      spares: new Spares(this.parts.placer),
-      settings: this.parts.settings(),
-      isOutdated: false,
-      progress: { text: `Loading ${model.name}` },
-      lastUsedMs: performance.now(),
-      isKept: () => this.parts.isKept(model.name),
-      report(progress) {
-        if (entry.progress) entry.progress = progress;
-        for (const user of entry.users) user.onProgress?.(progress);
-      },
-    };
-    return entry;
-  }
-
-  private async load(entry: Entry): Promise<Route> {
-    try {
-      const route = await this.parts.placer.build(entry);
-      entry.progress = null;
-      onAbort(route.broken, () => this.afterBreak(entry, route));
-      void this.tendSpares();
-      return route;
-    } catch (error) {
-      await this.drop(entry);
-      throw error;
-    }
-  }
-
-  private afterBreak(entry: Entry, route: Route): void {
-    const { model, users, dropped } = entry;
-    if (dropped.aborted) return;
-    void route.cause?.then(({ code, message }) => {
-      this.parts.log(`A stage of ${model.name} ended. ${message}`);
-      if (code === 'file_damaged' && route.isRepairable) this.parts.checks.reportDamage(model);
-    });
-    // Nothing is fetched and loaded for a model that nobody is waiting for.
-    const isAwaited = users.size > 0 || (route.isRepairable && entry.isKept());
-    const hasLostWorker = route.stages.some(({ peer, ended }) => !peer && ended.aborted);
-    if (!isAwaited || !(route.isRepairable || hasLostWorker)) return void this.drop(entry);
-    const doing = route.isRepairable ? 'Finding another PC for' : 'Starting a new worker for';
-    entry.progress = { text: `${doing} ${model.name}` };
-    entry.loaded = this.load(entry);
-    entry.loaded.catch(ignore);
-    // The cause is known only later, and may rule a new worker out: the old one outgrew the memory, say.
-    void route.cause?.then((cause) => {
-      if (!route.isRepairable && !moveAfter(route, cause)) void this.drop(entry);
+      onLoaded: () => void this.tendSpares(),
+      drop: (entry) => this.drop(entry),
     });
   }
 
   /** What makes way for the owner's next model, in that order. */
   private evictable(): Holder[] {
-    return [...this.parts.loans(), ...this.unneeded().map((entry) => this.holderOf(entry))];
+    return [
+      ...this.all().flatMap(({ replicas }) => replicas.holders()),
+      ...this.parts.loans(),
+      ...this.unneeded().map((entry) => this.holderOf(entry)),
+    ];
   }
 
   private holderOf(entry: Entry): Holder {
@@ -361,42 +392,20 @@ export class Routes {
   }
 
   private unneeded(): Entry[] {
-    return [...this.entries.values()].filter(
+    return this.all().filter(
       ({ users, route, progress, isKept }) => route && !progress && users.size === 0 && !isKept(),
     );
   }
 
   private async drop(entry: Entry, drains = false, reason = unloaded()): Promise<void> {
     if (!entry.dropped.aborted) {
-      entry.dropping.abort(reason);
-      this.entries.delete(entry.model.name);
-      const close = async (): Promise<void> => {
-        if (drains) await this.departures.until(() => entry.users.size === 0, DRAIN_MS);
-        const { route, spares, model } = entry;
-        void route?.break(Promise.resolve(reason));
-        await Promise.all([route?.close(), spares.close(), this.parts.checks.stop(model)]);
-      };
-      const closed: Promise<void> = close().finally(() => this.closing.delete(closed));
+      this.entries.delete(keyOf(entry.model));
+      const drained = drains && this.traffic.until(() => entry.users.size === 0, DRAIN_MS);
+      const closed: Promise<void> = entry
+        .close(reason, drained || undefined)
+        .finally(() => this.closing.delete(closed));
       this.closing.add(closed);
     }
     await this.settled();
   }
-}
-
-/** Whether a stage of this host ended in a way that a new worker can make good. */
-function isOwnLoss(error: StagecoachError): boolean {
-  return ['device_lost', 'worker_failed'].includes(error.code) && !(error instanceof Overdue);
-}
-
-/** Which of `MAX_MOVES` a loss counts against. Undefined if the request is to end. */
-function moveAfter(
-  { model, isRepairable }: Route,
-  loss: StagecoachError,
-): keyof typeof MAX_MOVES | undefined {
-  const { code } = loss;
-  // The answer so far, and the states from which it would go on, may be wrong.
-  if (code === 'file_damaged') return undefined;
-  if (isRepairable && isDecoder(model.manifest)) return 'ofGeneration';
-  const mayPass = isRepairable ? code !== 'run_too_long' : isOwnLoss(loss);
-  return mayPass ? 'other' : undefined;
 }

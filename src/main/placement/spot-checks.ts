@@ -1,4 +1,5 @@
 import { randomInt, randomUUID } from 'node:crypto';
+import { EventEmitter } from 'node:events';
 import { messageOf, StagecoachError } from '../../shared/errors.ts';
 import { at } from '../../shared/lists.ts';
 import type { Settings } from '../../shared/settings.ts';
@@ -116,19 +117,27 @@ const keyOf = ({ peer, model, part }: PeerStage, adapter: Adapter | undefined): 
 
 /** Computes some of what peers returned a second time, in the background, and drops peers that were wrong. */
 export class SpotChecks {
-  onDrop: (peerId: string, reason: StagecoachError) => void = ignore;
+  readonly events = new EventEmitter<{ dropped: [peerId: string, reason: StagecoachError] }>();
   /** The stages that have passed a check. Any other is checked at its next sequence. */
   private readonly checked = new Set<string>();
   private running: Check | undefined;
 
-  constructor(private readonly parts: SpotChecksParts) {}
+  constructor(private readonly parts: SpotChecksParts) {
+    // Each running batch listens.
+    this.events.setMaxListeners(0);
+  }
 
   /** Called with each finished sequence. A sequence that ends during a check is not checked. */
   consider(route: Route, whole: ActivationLog, tokens: number, adapter?: Adapter): void {
     const { model, broken } = route;
-    const share = this.parts.settings().spot_check / 100;
     const length = Math.min(tokens, CHECKED_TOKENS);
-    if (this.running || share === 0 || length === 0 || broken.aborted || !isDecoderModel(model))
+    if (
+      this.running ||
+      !this.isDue(false) ||
+      length === 0 ||
+      broken.aborted ||
+      !isDecoderModel(model)
+    )
       return;
     const due = route.stages
       .filter((stage): stage is PeerStage => takesSteps(stage) && stage.peer !== null)
@@ -137,7 +146,7 @@ export class SpotChecks {
           (name) => !perToken.has(name) || whole.has(name, length),
         ),
       )
-      .filter((stage) => !this.checked.has(keyOf(stage, adapter)) || Math.random() < share);
+      .filter((stage) => this.isDue(this.checked.has(keyOf(stage, adapter))));
     if (due.length === 0) return;
     // The log is copied, because the next request may write over the sequence.
     const log = whole.head(length);
@@ -150,6 +159,28 @@ export class SpotChecks {
           this.parts.log(`A spot check was given up. ${messageOf(error)}`);
       })
       .then(() => (this.running = undefined));
+  }
+
+  /** Whether to check a stage's result. One that has not passed yet always is, unless checks are off. */
+  isDue(hasPassed: boolean): boolean {
+    const share = this.parts.settings().spot_check / 100;
+    return share > 0 && (!hasPassed || Math.random() < share);
+  }
+
+  notePassed(peerId: string): void {
+    this.parts.network.standing.notePassedCheck(peerId);
+  }
+
+  /** Drops the peer of a stage that was wrong, unless the damage is in this host's own copy. */
+  async convict(stage: Stage, deviation: number, signal: AbortSignal): Promise<void> {
+    const { model, part, peer } = stage;
+    if (peer && (await this.parts.placer.isSound(model, part, signal)))
+      this.drop({ model, part, peer }, deviation);
+  }
+
+  /** Resolves when the check that runs has ended. */
+  async settled(): Promise<void> {
+    await this.running?.done;
   }
 
   /** Ends the check that runs, if it is of this model or none is named. Resolves when its memory is back. */
@@ -170,19 +201,13 @@ export class SpotChecks {
   }
 
   private async judge(check: Check, samples: readonly Sample[]): Promise<void> {
-    const { placer, network } = this.parts;
     for (const sample of samples) {
       const { stage } = sample;
       const deviation = await this.deviationOf(check, sample);
       if (deviation === undefined) continue;
-      if (deviation > SPOT_TOLERANCE) {
-        // The damage may be in this host's own copy.
-        if (await placer.isSound(check.model, stage.part, check.stopping.signal))
-          this.drop(stage, deviation);
-        return;
-      }
+      if (deviation > SPOT_TOLERANCE) return this.convict(stage, deviation, check.stopping.signal);
       this.checked.add(keyOf(stage, check.adapter));
-      network.standing.notePassedCheck(stage.peer.id);
+      this.notePassed(stage.peer.id);
     }
   }
 
@@ -301,7 +326,10 @@ export class SpotChecks {
     return undefined;
   }
 
-  private drop({ model, part, peer }: PeerStage, deviation: number): void {
+  private drop(
+    { model, part, peer }: Pick<PeerStage, 'model' | 'part' | 'peer'>,
+    deviation: number,
+  ): void {
     const how = deviation < Infinity ? `by ${Math.round(100 * deviation)}%` : 'wholly';
     const error = new StagecoachError(
       'spot_check_failed',
@@ -312,7 +340,7 @@ export class SpotChecks {
     this.parts.network.standing.drop(peer.id, error.message);
     this.parts.log(error.describe());
     this.tell(`The peer "${peer.name}" was dropped for computing "${model.name}" wrongly`);
-    this.onDrop(peer.id, error);
+    this.events.emit('dropped', peer.id, error);
   }
 
   /** The answers in doubt have been sent already, so the owner gets a notice and not only a line in the log. */

@@ -90,8 +90,9 @@ export class LocalStages implements StageHost {
     model: Model,
     parts: readonly Part[],
     released: readonly Reservation[],
+    overrides?: Partial<Settings>,
   ): Shortfall | undefined {
-    const claims = parts.map((part) => this.specFor(model, part).claim());
+    const claims = parts.map((part) => this.specFor(model, part, overrides).claim());
     const adapterBytes = model.forAdapters?.bytes ?? 0;
     const [first, ...others] = claims;
     if (!first || adapterBytes === 0) return this.ledger.shortfall(claims, released);
@@ -102,8 +103,13 @@ export class LocalStages implements StageHost {
   }
 
   /** Reserves memory for all the parts, or throws. The stages are not loaded yet. */
-  reserve(model: Model, parts: readonly Part[], borrower?: Borrower): LocalStage[] {
-    const specs = parts.map((part) => this.specFor(model, part, {}, borrower));
+  reserve(
+    model: Model,
+    parts: readonly Part[],
+    borrower?: Borrower,
+    overrides?: Partial<Settings>,
+  ): LocalStage[] {
+    const specs = parts.map((part) => this.specFor(model, part, overrides, borrower));
     const claims = specs.map((spec) => spec.claim());
     return this.ledger.reserve(`"${model.name}"`, claims).map((granted, index) => {
       const spec = at(specs, index);

@@ -82,9 +82,9 @@ export class WorkerReservation {
     this.change(coverRam(this.granted.charge, bytes));
   }
 
-  /** Ends the loans that keep a charge from fitting, unless this reservation is itself for a loan. */
+  /** Ends the loans that keep a charge from fitting, unless this is itself for a loan or a replica. */
   async endLoansFor(charge: Charge, replaced?: Reservation): Promise<void> {
-    while (!this.granted.claim.lent && !this.signal.aborted) {
+    while (!this.granted.claim.lent && !this.granted.recall && !this.signal.aborted) {
       const loan = this.spec.host.ledger.loanInTheWay(charge, replaced);
       if (!loan) return;
       await loan.recall?.();

@@ -1,0 +1,147 @@
+import { setMaxListeners } from 'node:events';
+import { Overdue, type StagecoachError } from '../../shared/errors.ts';
+import type { Settings } from '../../shared/settings.ts';
+import type { Progress } from '../../shared/status.ts';
+import { ignore, onAbort } from '../../shared/waiting.ts';
+import { isDecoder, type Model } from '../models/manifest.ts';
+import type { Holder, RouteRequest } from './placer.ts';
+import { Replicas, type ReplicasParts } from './replicas.ts';
+import type { Route } from './route.ts';
+import { Spares } from './spares.ts';
+
+/**
+ * How often a request may move to a new route. A generation that loses peers gains tokens between the
+ * losses, so it may move often. A graph, a device or a worker of this host may fail the same way each time.
+ */
+export const MAX_MOVES = { ofGeneration: 32, other: 3 };
+
+export interface EntryParts extends ReplicasParts {
+  readonly isKept: (name: string) => boolean;
+  readonly settings: () => Settings;
+  readonly settled: RouteRequest['settled'];
+  readonly evictable: () => Holder[];
+  readonly onLoaded: () => void;
+  /** Called when the entry has no route, and is to get no other. */
+  readonly drop: (entry: Entry) => Promise<void>;
+}
+
+/** One loaded model: its main route, which is loaded again after a loss, and what stands beside that. */
+export class Entry implements RouteRequest {
+  readonly users = new Set<{ readonly onProgress?: (progress: Progress) => void }>();
+  readonly spares: Spares;
+  readonly replicas: Replicas;
+  /** The settings as they were when its first load began. */
+  readonly settings: Settings;
+  readonly settled: RouteRequest['settled'];
+  readonly evictable: RouteRequest['evictable'];
+  route?: Route;
+  /** An outdated route takes no new requests, and is unloaded when its running ones have ended. */
+  isOutdated = false;
+  /** Null while the route is ready. */
+  progress: Progress | null;
+  lastUsedMs = performance.now();
+  private readonly dropping = new AbortController();
+  private loading: Promise<Route> | undefined;
+
+  constructor(
+    readonly model: Model,
+    readonly staysHere: boolean,
+    private readonly parts: EntryParts,
+  ) {
+    setMaxListeners(0, this.dropped);
+    this.spares = new Spares(parts.placer);
+    this.replicas = new Replicas(model, parts);
+    this.settings = parts.settings();
+    this.settled = parts.settled;
+    this.evictable = parts.evictable;
+    this.progress = { text: `Loading ${model.name}` };
+  }
+
+  get dropped(): AbortSignal {
+    return this.dropping.signal;
+  }
+
+  /** The main route and the replicas. */
+  get routes(): Route[] {
+    return [...(this.route ? [this.route] : []), ...this.replicas.routes()];
+  }
+
+  readonly isKept = (): boolean => this.parts.isKept(this.model.name);
+
+  readonly report = (progress: Progress): void => {
+    if (this.progress) this.progress = progress;
+    for (const user of this.users) user.onProgress?.(progress);
+  };
+
+  /** Resolves with the main route. The first call loads it. */
+  loaded(): Promise<Route> {
+    return (this.loading ??= this.load());
+  }
+
+  /** Stops any load. Once `drained` has resolved, the routes close under the requests that are left. */
+  async close(reason: StagecoachError, drained?: Promise<unknown>): Promise<void> {
+    this.dropping.abort(reason);
+    if (drained) await drained;
+    const { route, spares, replicas, model } = this;
+    void route?.break(Promise.resolve(reason));
+    await Promise.all([
+      route?.close(),
+      replicas.close(),
+      spares.close(),
+      this.parts.checks.stop(model),
+    ]);
+  }
+
+  private async load(): Promise<Route> {
+    try {
+      const route = await this.parts.placer.build(this);
+      this.progress = null;
+      this.replicas.follow(route);
+      onAbort(route.broken, () => this.afterBreak(route));
+      this.parts.onLoaded();
+      return route;
+    } catch (error) {
+      await this.parts.drop(this);
+      throw error;
+    }
+  }
+
+  private afterBreak(route: Route): void {
+    const { model, users, dropped, parts } = this;
+    if (dropped.aborted) return;
+    void route.cause?.then(({ code, message }) => {
+      parts.log(`A stage of ${model.name} ended. ${message}`);
+      if (code === 'file_damaged' && route.isRepairable) parts.checks.reportDamage(model);
+    });
+    // Nothing is fetched and loaded for a model that nobody is waiting for.
+    const isAwaited = users.size > 0 || (route.isRepairable && this.isKept());
+    const hasLostWorker = route.stages.some(({ peer, ended }) => !peer && ended.aborted);
+    if (!isAwaited || !(route.isRepairable || hasLostWorker)) return void parts.drop(this);
+    const doing = route.isRepairable ? 'Finding another PC for' : 'Starting a new worker for';
+    this.progress = { text: `${doing} ${model.name}` };
+    this.loading = this.load();
+    this.loading.catch(ignore);
+    // The cause is known only later, and may rule a new worker out: the old one outgrew the memory, say.
+    void route.cause?.then((cause) => {
+      if (!route.isRepairable && !moveAfter(route, cause)) void parts.drop(this);
+    });
+  }
+}
+
+/** Whether a stage of this host ended in a way that a new worker can make good. */
+function isOwnLoss(error: StagecoachError): boolean {
+  return ['device_lost', 'worker_failed'].includes(error.code) && !(error instanceof Overdue);
+}
+
+/** Which of `MAX_MOVES` a loss counts against. Undefined if the request is to end. */
+export function moveAfter(
+  { model, isRepairable }: Route,
+  loss: StagecoachError,
+): keyof typeof MAX_MOVES | undefined {
+  const { code } = loss;
+  // The answer so far, and the states from which it would go on, may be wrong.
+  if (code === 'file_damaged') return undefined;
+  if (isRepairable && isDecoder(model.manifest)) return 'ofGeneration';
+  const mayPass = isRepairable ? code !== 'run_too_long' : isOwnLoss(loss);
+  return mayPass ? 'other' : undefined;
+}
