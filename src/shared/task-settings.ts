@@ -51,6 +51,11 @@ export const taskSettingsSchema = z.strictObject({
   output: z.string().optional(),
   /** What turns that output into scores. */
   activation: z.enum(['softmax', 'sigmoid', 'none']).optional(),
+  max_tokens: z.int().positive().optional().describe('the most tokens of a text that it reads'),
+  pooling: z
+    .enum(['mean', 'first', 'last', 'max'])
+    .optional()
+    .describe("how its tokens' states become one embedding"),
   ...pictureSettings,
 });
 export type TaskSettings = z.infer<typeof taskSettingsSchema>;

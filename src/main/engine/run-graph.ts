@@ -91,6 +91,11 @@ export async function runGraph(
     return tensors;
   };
   for (const [index, stage] of route.stages.entries()) {
+    // Its task runs it, on what the others have found.
+    if (namedStageOf(manifest, stage.part)?.for_each) {
+      results.push(Promise.resolve([]));
+      continue;
+    }
     const gathered = gather(index, portsOf(manifest, stage.part).inputs);
     const result = gathered.then((tensors) => route.run(stage, tensors, signal));
     result.catch(ignore);

@@ -2,7 +2,7 @@ import type { Parameters } from '../../shared/bridge.ts';
 import { codeOf, StagecoachError } from '../../shared/errors.ts';
 import { baseIdOf } from '../models/adapter.ts';
 import { checkName, freeName } from '../models/names.ts';
-import type { ImportResult } from '../models/sources/job.ts';
+import type { ImportResult, StoredModel } from '../models/sources/job.ts';
 import { Upload } from '../models/sources/upload.ts';
 import type { Entry, Store } from '../models/store.ts';
 import { offersOf } from '../network/peers.ts';
@@ -77,6 +77,14 @@ function enter(
   return { entry, old, wasPrivate, notes, isBase: imported.isBase };
 }
 
+/** A peer's model is left out: its graphs are trusted only as long as they are known to be a peer's. */
+function ownModelsOf(store: Store): StoredModel[] {
+  return store
+    .entries()
+    .filter(({ borrowed }) => !borrowed)
+    .map(({ id, name, fingerprints = [] }) => ({ id, name, aliases: fingerprints }));
+}
+
 export const addModel: Handler<'add'> = async (call, asked) => {
   const { host } = call;
   if (asked.name !== undefined) checkName(asked.name);
@@ -86,7 +94,7 @@ export const addModel: Handler<'add'> = async (call, asked) => {
   try {
     const bases = await basesFor(host, asked.base, call.signal);
     const { entry, old, wasPrivate, notes, isBase } = await host.importer.add(
-      { ...wanted, ...bases },
+      { ...wanted, ...bases, graphs: ownModelsOf(host.store) },
       call,
       // The name and the privacy that were asked for are meant for the adapter.
       (imported) => enter(host, imported.isBase ? { source: asked.source } : asked, imported),

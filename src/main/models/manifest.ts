@@ -8,6 +8,7 @@ import { MIB } from '../../shared/sizes.ts';
 import { dtypeSchema, MAX_RANK, tensorInfoSchema } from '../../shared/tensor.ts';
 import { checkJsonLimits } from '../home/text-files.ts';
 import { blobSchema, blobsIn, hashSchema, type BlobRef } from './blob-ref.ts';
+import { forEachSchema } from './tasks/for-each.ts';
 import { manifestTaskSchema } from './tasks/task.ts';
 import { transcriptionSchema } from './tasks/transcription.ts';
 
@@ -83,6 +84,8 @@ const stageSchema = placementRulesSchema.extend({
   /** Lists of tensors in MessagePack. */
   example_inputs: blobSchema.optional(),
   example_outputs: blobSchema.optional(),
+  /** Such a stage has no edges. */
+  for_each: forEachSchema.optional(),
 });
 export type NamedStage = z.infer<typeof stageSchema>;
 
@@ -106,7 +109,10 @@ export const samplingDefaultsSchema = z.object({
   top_p: z.number().min(0).max(1).optional(),
   min_p: z.number().min(0).max(1).optional(),
   repetition_penalty: z.number().positive().optional(),
-  suppress_tokens: z.array(z.int().nonnegative({ abort: true })).max(4096).optional(),
+  suppress_tokens: z
+    .array(z.int().nonnegative({ abort: true }))
+    .max(4096)
+    .optional(),
 });
 
 const textFiles = {
@@ -209,6 +215,7 @@ const manifestSchema = z.discriminatedUnion('kind', [
     /** One for each block, in an order that can run. */
     stages: z.array(stageSchema),
     edges: z.array(edgeSchema).max(MAX_EDGES),
+    embedding: embeddingSchema.optional(),
     task: manifestTaskSchema.optional(),
   }),
   z.object({
@@ -361,8 +368,9 @@ export function textFilesOf(manifest: Manifest): BlobRef[] {
     return [manifest.tokenizer, manifest.tokenizer_config, manifest.encoder?.file ?? []].flat();
   if (manifest.kind === 'adapter')
     return [manifest.tokenizer, manifest.tokenizer_config].filter((blob) => blob !== undefined);
-  const embedding = manifest.kind === 'graph' ? manifest.embedding : undefined;
-  if (!embedding) return blobsIn(manifest.task);
+  const { embedding, task } = manifest;
+  if (!embedding)
+    return blobsIn([task, 'stages' in manifest && manifest.stages.map((stage) => stage.for_each)]);
   return [embedding.tokenizer, embedding.tokenizer_config, ...weightsOfSteps(embedding.steps)];
 }
 

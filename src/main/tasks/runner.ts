@@ -8,6 +8,7 @@ import { runGraph } from '../engine/run-graph.ts';
 import { isGraph, type Manifest, type Model } from '../models/manifest.ts';
 import type { Library } from '../network/library.ts';
 import type { Routes, UseOptions } from '../placement/routes.ts';
+import { runWholeJob } from './for-each.ts';
 import { MAX_INPUTS, type Task, type TaskJob, type TaskTools } from './task.ts';
 import { taskOf, tasksOf } from './tasks.ts';
 
@@ -39,7 +40,9 @@ export class TaskRunner {
   ) {}
 
   get waiting(): number {
-    return sum([...this.lines.values()].map(({ length }) => Math.max(0, length - REQUESTS_AT_ONCE)));
+    return sum(
+      [...this.lines.values()].map(({ length }) => Math.max(0, length - REQUESTS_AT_ONCE)),
+    );
   }
 
   /** A dialect's route names the task that it is for. It then needs no model's name if only one does that. */
@@ -82,7 +85,7 @@ export class TaskRunner {
     const notes = new Set<string>();
     const results = await this.inTurn(model, options.signal, () =>
       this.withJob(model, options, (job) =>
-        task.run({ ...job, note: (text) => notes.add(text) }, inputs, parameters),
+        runWholeJob(task, { ...job, note: (text) => notes.add(text) }, inputs, parameters),
       ),
     );
     return { task: task.name, model: model.name, results, notes: [...notes] } as TaskResults;
@@ -108,7 +111,8 @@ export class TaskRunner {
     const { signal } = ending;
     setMaxListeners(0, signal);
     const stopListening = onAbort(options.signal, () => ending.abort(options.signal.reason));
-    const use: TaskJob['use'] = (onRoute) => this.routes.use(model, { ...options, signal }, onRoute);
+    const use: TaskJob['use'] = (onRoute) =>
+      this.routes.use(model, { ...options, signal }, onRoute);
     const run: TaskJob['run'] = (inputs) => {
       const { manifest } = model;
       if (!isGraph(manifest)) throw new RangeError('Only a graph runs on tensors');

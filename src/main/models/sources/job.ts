@@ -5,7 +5,7 @@ import type { Blobs } from '../blobs.ts';
 import type { Manifest } from '../manifest.ts';
 import type { ModelFiles } from './model-files.ts';
 
-/** A model in the store, which an adapter may be for. */
+/** A model in the store, which an adapter may be for, or a stage graph may name. */
 export interface StoredModel {
   readonly id: string;
   readonly name: string;
@@ -30,7 +30,9 @@ export interface ImportRequest {
   /** For an adapter: the base that the owner has named; or else the models that it may be for. */
   readonly base?: StoredModel;
   readonly models?: readonly StoredModel[];
-  /** The store's blobs, from which an adapter's import reads what it needs of the base. */
+  /** For a stage graph: the owner's models that its stages may name. */
+  readonly graphs?: readonly StoredModel[];
+  /** The store's blobs, from which an import reads what it needs of those models. */
   readonly storeFolder: string;
   /** Receives the blobs. The store is not touched until the import has succeeded. */
   readonly stagingFolder: string;

@@ -29,6 +29,8 @@ export const preparationSchema = z.object({
   filter: filterSchema,
   /** Cut from the middle. A smaller picture gets a black border. */
   crop: sizeSchema.optional(),
+  /** Whether an odd margin is halved to the even number, as torchvision does, and not downwards. */
+  rounds_crop: z.boolean().optional(),
   channels: z.enum(['rgb', 'bgr', 'grey']),
   /** A byte of a channel becomes (byte × scale − mean) / std. */
   scale: z.number(),

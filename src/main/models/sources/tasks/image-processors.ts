@@ -1,4 +1,4 @@
-// Reads a preprocessor_config.json as transformers' image processors do.
+// Reads a preprocessor_config.json as transformers' image processors do, and timm's settings as timm does.
 import { z } from 'zod';
 import { limitInWords } from '../../../../shared/errors.ts';
 import { at } from '../../../../shared/lists.ts';
@@ -9,7 +9,7 @@ import { Unserved } from './reader.ts';
 /** The steps of a preparation, without what the graph's ports tell. */
 export type Steps = Pick<
   Preparation,
-  'resize' | 'filter' | 'crop' | 'channels' | 'scale' | 'mean' | 'std' | 'pad'
+  'resize' | 'filter' | 'crop' | 'rounds_crop' | 'channels' | 'scale' | 'mean' | 'std' | 'pad'
 >;
 
 const side = z.int().positive().nullish();
@@ -218,4 +218,34 @@ export function stepsOfProcessor(json: unknown, modelType: unknown): Steps {
     pad: pads && padSize !== undefined ? exactSize(padSize, 'pad_size') : undefined,
   };
   return { ...steps, ...differs?.(steps, settings) };
+}
+
+const timmSchema = z.object({
+  input_size: z.tuple([z.int(), z.int().positive(), z.int().positive()]),
+  interpolation: filterSchema.default('bicubic'),
+  crop_pct: z.number().positive().default(0.875),
+  crop_mode: z.enum(['center', 'squash']).default('center'),
+  mean: colours.default(IMAGENET.image_mean),
+  std: colours.default(IMAGENET.image_std),
+});
+
+/** Reads the `pretrained_cfg` of a config.json. */
+export function stepsOfTimm(json: unknown): Steps {
+  const { data, error } = timmSchema.safeParse(json);
+  if (!data) {
+    const key = ['pretrained_cfg', ...at(error.issues, 0).path].join('.');
+    throw new Unserved(`its config.json has a "${key}" that is not supported`);
+  }
+  const {
+    input_size: [, height, width],
+    crop_pct: share,
+    mean,
+    std,
+  } = data;
+  const sides = { width: Math.floor(width / share), height: Math.floor(height / share) };
+  return {
+    resize: { to: data.crop_mode === 'center' ? 'cover' : 'exact', ...sides },
+    ...{ filter: data.interpolation, crop: { width, height }, rounds_crop: true },
+    ...{ channels: 'rgb', scale: 1 / 255, mean, std },
+  };
 }

@@ -1,11 +1,13 @@
 // Reads the facts of image classification and object detection, from a model's files and its owner's words.
 import { at } from '../../../../shared/lists.ts';
 import type { TaskSettings } from '../../../../shared/task-settings.ts';
-import { describeTensor, type TensorInfo } from '../../../../shared/tensor.ts';
+import { describeTensor } from '../../../../shared/tensor.ts';
+import { ignore } from '../../../../shared/waiting.ts';
 import { preparationSchema, type Preparation } from '../../tasks/pictures.ts';
-import { IMAGENET, stepsOfProcessor, type Steps } from './image-processors.ts';
+import { IMAGENET, stepsOfProcessor, stepsOfTimm, type Steps } from './image-processors.ts';
 import { labelsOf } from './labels.ts';
-import { Unserved, type Clues, type TaskReader } from './reader.ts';
+import { outputOf, Unserved, type Clues, type TaskReader } from './reader.ts';
+import { scoringOf } from './text.ts';
 
 type Size = NonNullable<Preparation['crop']>;
 
@@ -99,20 +101,23 @@ function withSaid(filed: Steps | undefined, said: Partial<TaskSettings>, ports: 
   };
 }
 
-async function preparationOf(clues: Clues): Promise<Preparation> {
-  const { job, file, config, said = {} as Partial<TaskSettings> } = clues;
-  const ports = portsOf(clues);
+/** What the model's files say, or else what it had before its task was said anew. */
+async function filedSteps({ job, file, config, said, earlier }: Clues): Promise<Steps | undefined> {
   const json = await job.files.jsonNear(file, 'preprocessor_config.json');
-  if (json === undefined && !clues.said)
-    throw new Unserved('no preprocessor_config.json lies beside it');
-  let filed: Steps | undefined;
   try {
-    filed = json === undefined ? undefined : stepsOfProcessor(json, config.model_type);
+    if (json !== undefined) return stepsOfProcessor(json, config.model_type);
+    if (config.pretrained_cfg !== undefined) return stepsOfTimm(config.pretrained_cfg);
   } catch (error) {
     // The owner may say all that a file which we can't follow would have said.
-    if (!(error instanceof Unserved && said.pixels)) throw error;
+    if (!(error instanceof Unserved && said?.pixels)) throw error;
   }
-  const steps = withSaid(filed, said, ports);
+  if (!said) throw new Unserved('no preprocessor_config.json lies beside it');
+  return earlier && 'picture' in earlier ? earlier.picture : undefined;
+}
+
+async function preparationOf(clues: Clues): Promise<Preparation> {
+  const ports = portsOf(clues);
+  const steps = withSaid(await filedSteps(clues), clues.said ?? {}, ports);
   const [made, wanted] = [finalSize(steps), ports.size];
   if (wanted && (made?.width !== wanted.width || made.height !== wanted.height)) {
     const sizes = made ? `${made.width}x${made.height}` : 'of many sizes';
@@ -126,32 +131,25 @@ async function preparationOf(clues: Clues): Promise<Preparation> {
   throw new Unserved(`its pictures' "${at(error.issues, 0).path.join('.')}" is out of range`);
 }
 
-function logitsOf({ outputs, said }: Clues, besides?: TensorInfo): TensorInfo {
-  const candidates = outputs.filter((output) => output !== besides);
-  const wanted = said?.output ?? (candidates.length === 1 ? candidates[0]?.name : 'logits');
-  const output = candidates.find(({ name }) => name === wanted);
-  if (output) return output;
-  const names = outputs.map(({ name }) => name).join(', ');
-  throw new Unserved(`its graph has no "output" called "${wanted ?? 'logits'}", but ${names}`);
-}
-
 export const imageClassification: TaskReader = {
   name: 'image-classification',
-  recognizes: ({ architecture }) => /ForImageClassification(WithTeacher)?$/.test(architecture),
+  recognizes: ({ architecture, config }) =>
+    /ForImageClassification(WithTeacher)?$/.test(architecture) ||
+    ('pretrained_cfg' in config && config.num_classes !== 0),
   async read(clues) {
     const picture = await preparationOf(clues);
-    const logits = logitsOf(clues);
+    const logits = outputOf(clues, ['logits']);
     // Older graphs end in [1, classes, 1, 1].
     const [classes = 1, ...others] = logits.shape?.slice(1).filter((size) => size !== 1) ?? [null];
     if (others.length > 0) {
       const what = `its output "${logits.name}" is ${describeTensor(logits)}`;
       throw new Unserved(`${what}, and not a score for each class`);
     }
-    const labels = await labelsOf(clues, logits.shape?.length === 1 ? logits.shape[0] : classes);
-    const problem = clues.config.problem_type;
-    const isSigmoid = problem === 'multi_label_classification' || labels.length === 1;
-    const usual = problem === 'regression' ? 'none' : isSigmoid ? 'sigmoid' : 'softmax';
-    const activation = clues.said?.activation ?? usual;
+    const count = logits.shape?.length === 1 ? logits.shape[0] : classes;
+    // timm has its own key for them.
+    const config = { id2label: { ...(clues.config.label_names as object) }, ...clues.config };
+    const labels = await labelsOf({ ...clues, config }, count);
+    const activation = scoringOf(clues, labels);
     return { name: 'image-classification', picture, output: logits.name, labels, activation };
   },
 };
@@ -167,9 +165,11 @@ export const objectDetection: TaskReader = {
     const picture = await preparationOf(clues);
     if (picture.crop)
       throw new Unserved('things are sought in the whole picture, so it takes no crop');
-    const logits = logitsOf(clues, boxes);
+    const logits = outputOf({ ...clues, outputs: outputs.filter((port) => port !== boxes) }, [
+      'logits',
+    ]);
     const classes = logits.shape?.at(-1);
-    const named = said?.labels === undefined ? undefined : await labelsOf(clues);
+    const named = await labelsOf(clues).catch(ignore);
     const hasNoObject =
       typeof config.model_type === 'string'
         ? WITH_NO_OBJECT_CLASS.includes(config.model_type)

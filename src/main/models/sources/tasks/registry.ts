@@ -1,2 +1,3 @@
 // The reader of each task that import can find in a model's files.
+export { imageClassification, objectDetection } from './pictures.ts';
 export { textClassification, textRanking, tokenClassification } from './text.ts';

@@ -45,12 +45,17 @@ export function resizedSize(size: Size, resize: Resize | undefined): Size {
 }
 
 /** The middle of `outer` that has the size of `inner`, or less where `outer` is smaller. */
-function middleOf(outer: Size, inner: Size): Region {
+function middleOf(outer: Size, inner: Size, round = Math.floor): Region {
   const [width, height] = [
     Math.min(outer.width, inner.width),
     Math.min(outer.height, inner.height),
   ];
-  return { left: (outer.width - width) >> 1, top: (outer.height - height) >> 1, width, height };
+  return {
+    left: round((outer.width - width) / 2),
+    top: round((outer.height - height) / 2),
+    width,
+    height,
+  };
 }
 
 function withBlackBorder(pixels: Pixels, size: Size): Pixels {
@@ -117,7 +122,8 @@ export async function preparePicture(request: {
   const { resize, filter, crop, pad, mask } = preparation;
   const picture = await openPicture(request.source);
   const resized = resizedSize(picture, resize);
-  const kept = await resizePicture(picture, resized, filter, crop && middleOf(resized, crop));
+  const middle = crop && middleOf(resized, crop, preparation.rounds_crop ? roundToEven : undefined);
+  const kept = await resizePicture(picture, resized, filter, middle);
   const pixels = crop ? withBlackBorder(kept, crop) : kept;
   const padded = pad ?? pixels;
   if (pixels.width > padded.width || pixels.height > padded.height) {
