@@ -10,7 +10,7 @@ import type {
 import { StagecoachError } from '../../shared/errors.ts';
 
 /** Far below any logit, yet finite, so that it can be chosen where a mask leaves nothing else. */
-const FORBIDDEN = -1e30;
+export const FORBIDDEN = -1e30;
 /** Waking the host and the client takes up to 2 ms from the worker. Text that comes this often still flows. */
 const MULTI_STEP_MS = 100;
 

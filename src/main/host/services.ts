@@ -12,6 +12,7 @@ import { Ledger } from '../machine/ledger.ts';
 import { limitsOf } from '../machine/limits.ts';
 import type { Sensors } from '../machine/sensors/sensors.ts';
 import { Importer } from '../models/importer.ts';
+import { encoderOf, hasStaticState } from '../models/manifest.ts';
 import { OtherStores } from '../models/other-stores.ts';
 import { Store } from '../models/store.ts';
 import { Supply } from '../network/files/supply.ts';
@@ -225,9 +226,14 @@ export class Services {
     const named = adapter ?? model;
     return routes.use(model, { ...call, adapter }, async (route) => {
       await route.load(true);
+      // A model that can do nothing without its encoder is not ready until that is loaded too.
+      const encoder = hasStaticState(model.manifest) ? encoderOf(model) : undefined;
+      const before =
+        encoder &&
+        (await routes.use(encoder, call, (own) => own.load(true).then(() => own.freshStatus())));
       if (keep !== undefined) store.put({ ...store.entry(named.name), kept: keep });
       void routes.tendSpares();
-      return { model: named.name, stages: await route.freshStatus() };
+      return { model: named.name, stages: [...(before ?? []), ...(await route.freshStatus())] };
     });
   }
 

@@ -1,7 +1,9 @@
 import { randomInt, randomUUID } from 'node:crypto';
 import { EventEmitter } from 'node:events';
+import { encodedOf } from '../../shared/decoder/state.ts';
 import { messageOf, StagecoachError } from '../../shared/errors.ts';
 import { at } from '../../shared/lists.ts';
+import { seededTensor } from '../../shared/seeded.ts';
 import type { Settings } from '../../shared/settings.ts';
 import { tensorOf, valuesOf } from '../../shared/tensor-values.ts';
 import type { Tensor } from '../../shared/tensor.ts';
@@ -101,6 +103,8 @@ async function madeUpSample(check: Check, stage: PeerStage): Promise<Sample> {
   const { name, dtype } = model.manifest.token_input;
   const [sequence, log] = [randomUUID(), new ActivationLog()];
   log.write(0, tensorOf(name, dtype, [1, length], tokens));
+  const encoded = encodedOf(stage.layout.state);
+  log.encoded = encoded && seededTensor(encoded.name, encoded.dtype, encoded.shape, -1, 1);
   const release = await holdAdapter(stages, adapter, { signal });
   try {
     for (const each of stages) await each.claim(sequence);

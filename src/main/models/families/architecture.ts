@@ -10,6 +10,7 @@ import { publishedFormatOf, type PublishedFormat } from './quantization-config.t
 import * as registry from './registry.ts';
 import { contextLimitOf } from './rope.ts';
 import { STATELESS_TYPES } from './stateless-architecture.ts';
+import { WHISPER } from './whisper.ts';
 
 const FAMILIES: Family[] = Object.values(registry);
 /** Old checkpoints store the rotary frequencies, which follow from the config. */
@@ -47,7 +48,11 @@ export function architectureOf(json: unknown): Architecture {
     modelTypes.some((type) => type === given.model_type),
   );
   if (!family) {
-    const known = [...FAMILIES.flatMap(({ modelTypes }) => modelTypes), ...STATELESS_TYPES];
+    const known = [
+      ...FAMILIES.flatMap(({ modelTypes }) => modelTypes),
+      ...STATELESS_TYPES,
+      WHISPER,
+    ];
     throw unsupported('model_type', given.model_type, known.join(', '));
   }
   const stated = parseOrThrow(family.schema, json, {

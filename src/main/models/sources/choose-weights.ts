@@ -10,12 +10,13 @@ import { isOnnx } from './contents.ts';
 import type { ModelFiles } from './model-files.ts';
 import { statelessArchitectureNear } from './stateless-checkpoint.ts';
 import { bestVariants } from './variants.ts';
+import { isWhisper } from './whisper.ts';
 
 /** What a family would make of a checkpoint, going by its config. Undefined if none builds it. */
 async function builtAs(files: ModelFiles, file: string): Promise<'graph' | 'decoder' | undefined> {
   try {
     if (await statelessArchitectureNear(files, file)) return 'graph';
-    architectureOf(await files.jsonNear(file, 'config.json'));
+    if (!(await isWhisper(files, file))) architectureOf(await files.jsonNear(file, 'config.json'));
     return 'decoder';
   } catch {
     // If there is no export either, the import gives this reason.

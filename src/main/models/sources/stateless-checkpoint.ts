@@ -38,8 +38,21 @@ export async function convertStatelessCheckpoint(
   architecture: StatelessArchitecture,
   quantization: Quantization = 'none',
 ): Promise<{ model: ModelProto; note: string }> {
-  const { files, blobs } = job;
   checkQuantization(architecture, quantization);
+  const tensors = await tensorsOfCheckpoint(job, file, (name) => architecture.identify(name));
+  const model = await convertStateless(job, tensors, quantization, (graph) =>
+    architecture.describe(graph),
+  );
+  const weights = quantization === 'none' ? 'float32' : quantization;
+  return { model, note: `Built from safetensors, with ${weights} weights.` };
+}
+
+/** Opens all of a checkpoint's files. `identify` gives each tensor its name, or leaves it out. */
+export async function tensorsOfCheckpoint(
+  { files, blobs }: Job,
+  file: string,
+  identify: (stored: string) => string | undefined,
+): Promise<SourceTensor[]> {
   const names = await weightFilesOf(files, file);
   // A missing file or a full disk is reported now, and not after a long download.
   for (const name of names.filter((name) => !files.has(name))) await files.open(name);
@@ -51,7 +64,7 @@ export async function convertStatelessCheckpoint(
   const tensors = new Map<string, SourceTensor>();
   for (const own of names) {
     for (const entry of await readSafetensorsHeader(await files.open(own), own)) {
-      const name = architecture.identify(entry.name);
+      const name = identify(entry.name);
       if (name === undefined) continue;
       if (tensors.has(name)) {
         throw new StagecoachError(
@@ -66,11 +79,7 @@ export async function convertStatelessCheckpoint(
       );
     }
   }
-  const model = await convertStateless(job, [...tensors.values()], quantization, (graph) =>
-    architecture.describe(graph),
-  );
-  const weights = quantization === 'none' ? 'float32' : quantization;
-  return { model, note: `Built from safetensors, with ${weights} weights.` };
+  return [...tensors.values()];
 }
 
 function checkQuantization(architecture: StatelessArchitecture, quantization: Quantization): void {

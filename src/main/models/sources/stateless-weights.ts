@@ -20,14 +20,25 @@ import type { Job } from './job.ts';
  * in `graph.found`. Quantising rounds what `linear` and `lookUp` read, and leaves the rest float32.
  */
 export async function convertStateless(
-  { blobs, report }: Pick<Job, 'blobs' | 'report'>,
+  job: Pick<Job, 'blobs' | 'report'>,
   tensors: readonly SourceTensor[],
   quantization: Quantization,
   describe: (graph: Graph) => Ports,
 ): Promise<ModelProto> {
+  const { graph, result, weights } = await storeDescribed(job, tensors, quantization, describe);
+  return buildStateless(graph, result, weights, job.blobs);
+}
+
+/** The same without the building, and so for any graph. `result` is what `describe` has returned. */
+export async function storeDescribed<Result>(
+  { blobs, report }: Pick<Job, 'blobs' | 'report'>,
+  tensors: readonly SourceTensor[],
+  quantization: Quantization,
+  describe: (graph: Graph) => Result,
+): Promise<{ graph: Graph; result: Result; weights: Map<string, Weight> }> {
   const found = new Map(tensors.map(({ name, shape }) => [name, { shape }]));
   const graph = new Graph(quantization, [], found);
-  const ports = describe(graph);
+  const result = describe(graph);
   const missing = [...tensorsRead(graph)].find((name) => !found.has(name));
   if (missing !== undefined) throw misfit(missing, 'is missing', graph.tensors.get(missing));
   const described = tensors.map((tensor) => {
@@ -50,5 +61,5 @@ export async function convertStateless(
     report({ text, done_bytes: doneBytes, total_bytes: totalBytes });
     return [tensor.name, { shape: tensor.shape, ...files }] satisfies [string, Weight];
   });
-  return buildStateless(graph, ports, new Map(weights), blobs);
+  return { graph, result, weights: new Map(weights) };
 }

@@ -5,7 +5,9 @@ import { tokenId } from '../../../shared/decoder/step.ts';
 /** Every Whisper hears 16 kHz, in frames of 10 ms. Its encoder gives a row, and a timestamp, for every two. */
 export const SAMPLE_RATE = 16_000;
 export const FRAME_SAMPLES = 160;
-export const TIMESTAMP_SAMPLES = 2 * FRAME_SAMPLES;
+/** A frame's spectrum is taken over this many samples. */
+export const FFT_SAMPLES = 400;
+export const FRAMES_PER_TIMESTAMP = 2;
 
 const tokens = z.array(tokenId).max(4096);
 
@@ -29,6 +31,8 @@ export const transcriptionSchema = z.object({
         .array(z.object({ code: z.string().regex(/^[\w-]{1,16}$/), token: tokenId }))
         .min(1)
         .max(255),
+      /** The code of the one to use unless a request says. Without it, the language is detected. */
+      usual: z.string().max(16).optional(),
       transcribe: tokenId,
       translate: tokenId,
     })

@@ -14,6 +14,7 @@ import { nameFor, nameOfLocation } from '../naming.ts';
 import { readSafetensorsHeader } from '../safetensors.ts';
 import { fingerprintOf, openInPlace } from '../source.ts';
 import { statelessArchitectureNear } from '../stateless-checkpoint.ts';
+import { isWhisper } from '../whisper.ts';
 
 export interface Preview {
   readonly name?: string;
@@ -73,7 +74,7 @@ function hasTemplate({ header, architecture }: GgufModel): boolean {
 async function checkCheckpoint(files: ModelFiles, file: string): Promise<void> {
   const near = (name: string): string => files.near(file, name) ?? besideFile(file, name);
   if (!(await statelessArchitectureNear(files, file))) {
-    architectureOf(await files.json(near('config.json')));
+    if (!(await isWhisper(files, file))) architectureOf(await files.json(near('config.json')));
     await files.open(near('tokenizer.json'));
   }
   for (const name of await weightFilesOf(files, file))
