@@ -32,7 +32,7 @@ export function seededRandom(seed: number) {
 }
 
 /** One token for each byte, numbered by its value, and two special ones. */
-function byteTokenizer() {
+export function byteTokenizer() {
   let spare = 256;
   const isShown = (byte: number) => (byte > 32 && byte < 127) || (byte > 160 && byte !== 173);
   const vocab = Object.fromEntries(
