@@ -9,6 +9,7 @@ import type { NetworkStatus, SharedModel } from './network.ts';
 import { deviceSchema } from './protocol/providers.ts';
 import { discoverySchema, MEMORY_SETTINGS, settingsSchema, type Settings } from './settings.ts';
 import type { ModelSummary, Progress, StageStatus, Status } from './status.ts';
+import { taskSettingsSchema } from './task-settings.ts';
 import type { TaskResults } from './tasks.ts';
 import { tensorSchema, type Tensor } from './tensor.ts';
 
@@ -51,6 +52,8 @@ export const COMMANDS = {
     keep_upload: z.boolean().optional(),
     /** A stage graph's manifest, for graphs that come without one. */
     manifest: z.unknown().optional(),
+    /** What a graph does, in place of what its own files say. */
+    task: taskSettingsSchema.optional(),
     name: z.string().optional(),
     quantize: quantizationSchema.optional(),
     private: z.boolean().optional(),
@@ -95,8 +98,17 @@ export const COMMANDS = {
   /** Does a model's task. tasks.ts has the inputs' forms. A file's path may be `upload:ID/NAME`. */
   task: z.object({
     model,
+    /** What to run, without keeping it, if no model has that name. */
+    path: z.string().optional(),
     inputs: z.array(z.unknown()),
     parameters: z.record(z.string(), z.unknown()).optional(),
+  }),
+  /** Says what a stored graph does, or with null that it takes only tensors. It gets another id. */
+  set_task: z.object({
+    model,
+    task: taskSettingsSchema.nullable(),
+    /** A source as `add` takes it, with the model's tokenizer or its configs. */
+    files: z.string().min(1).optional(),
   }),
   /** Takes the body of a chat completion request. */
   chat: z.looseObject({}),
@@ -169,6 +181,7 @@ interface Results extends ConversationResults {
   load: { model: string; stages: readonly StageStatus[] };
   unload: { unloaded: string };
   share: ModelSummary;
+  set_task: ModelSummary;
   pin: ModelSummary;
   devices: DeviceList;
   provider_install: DeviceList;

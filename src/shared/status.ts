@@ -4,6 +4,7 @@ import type { MemoryStatus } from './memory.ts';
 import type { NetworkStatus, PeerStatus } from './network.ts';
 import type { Device } from './protocol/providers.ts';
 import type { SettingKey, Settings } from './settings.ts';
+import type { TaskSettings } from './task-settings.ts';
 import type { TaskSummary } from './tasks.ts';
 import type { TensorInfo } from './tensor.ts';
 
@@ -31,6 +32,8 @@ export interface ModelSummary {
   readonly tasks: readonly string[];
   /** What the command `task` does with it. Absent if it generates text, or takes only tensors. */
   readonly task?: TaskSummary;
+  /** What the owner said of that task, without its labels. Those stay unless new ones are given. */
+  readonly task_settings?: TaskSettings;
   readonly bytes: number;
   readonly private: boolean;
   readonly kept: boolean;

@@ -15,7 +15,7 @@ import { withHost, type Context } from './session.ts';
 
 export type AddOptions = Pick<
   Parameters<'add'>,
-  'name' | 'quantize' | 'private' | 'pick' | 'base'
+  'name' | 'quantize' | 'private' | 'pick' | 'base' | 'task'
 > & {
   readonly manifest?: string;
   readonly yes?: boolean;
@@ -76,7 +76,8 @@ export function add(
 
 function describe(model: Result<'add'>, isSharingUnsaid: boolean): string[] {
   const { name, bytes, notes, replaced, existed } = model;
-  const facts = `${name} (${describeKind(model)}, ${formatSize(bytes)})`;
+  const does = model.task ? ` for ${model.task.name}` : '';
+  const facts = `${name} (${describeKind(model)}${does}, ${formatSize(bytes)})`;
   const argument = /^[\w.-]+$/.test(name) ? name : `'${name}'`;
   const sharing = model.private
     ? `It is private. "stagecoach share ${argument}" lets the members of your network fetch and run it.`

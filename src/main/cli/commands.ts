@@ -1,4 +1,6 @@
-import { Command, Option } from 'commander';
+import fs from 'node:fs';
+import path from 'node:path';
+import { Argument, Command, Option } from 'commander';
 import { COMPLETION_TOKENS, quantizationSchema, type Result } from '../../shared/bridge.ts';
 import { EFFORTS } from '../../shared/conversations.ts';
 import { storeEnvironmentSchema } from '../../shared/discover.ts';
@@ -14,7 +16,9 @@ import { addNetworkCommands } from './network.ts';
 import { describeCatalogue, describeDiscovered } from './offers.ts';
 import { addQueryCommand } from './query/command.ts';
 import { describeModels, describeSharing, describeStages, describeStatus } from './reports.ts';
+import type { TaskOptions } from './run-task.ts';
 import { run } from './run.ts';
+import { addTaskFlags, takeTask, TASK_NAMES } from './task-flags.ts';
 import type { Terminal } from './terminal.ts';
 
 const DEFAULT_PAUSE_MINUTES = 60;
@@ -35,7 +39,7 @@ export function buildCommands(terminal: Terminal, signal: AbortSignal): Command 
     await serve(context());
   });
 
-  define(
+  const adding = define(
     program,
     'add <SOURCE...>',
     "import each file, folder, zip, shard's tar, or Hugging Face id (also ID:QUANT, ID/PATH) or URL",
@@ -56,7 +60,13 @@ export function buildCommands(terminal: Terminal, signal: AbortSignal): Command 
     )
     .option('--manifest <FILE>', 'the stage graph manifest, for graphs that come without one')
     .option('--yes', 'accept the manifest that is proposed for them')
-    .action((typed: string[], options: AddOptions) => add(context(), typed, options));
+    .addOption(
+      new Option('--task <TASK>', "what a graph does, where its own files don't say").choices(TASK_NAMES),
+    );
+  addTaskFlags(adding).action((typed: string[], options: Omit<AddOptions, 'task'> & { task?: string }) => {
+    const { task, others } = takeTask(options.task, options);
+    return add(context(), typed, { ...others, task });
+  });
   define(program, 'catalogue', 'list chat models to add, and where each would fit').action(() =>
     ask('catalogue', {}, describeCatalogue, 'dial'),
   );
@@ -92,17 +102,32 @@ export function buildCommands(terminal: Terminal, signal: AbortSignal): Command 
   );
 
   addFlags(
-    define(program, 'run <MODEL>', 'run a graph once; MODEL is a name, NAME.STAGE or a path'),
+    define(program, 'run <MODEL>', "do a model's task, or run a graph on tensors; MODEL is a name, NAME.STAGE or a path"),
     'workers',
   )
     .option(
       '--input <[NAME=]FILE...>',
-      "a .npy, .npz, .pb or .json file; unnamed ones go in the graph's order",
+      "a picture, a sound or a text file; or tensors in .npy, .npz, .pb or .json, unnamed ones in the graph's order",
     )
-    .requiredOption('--output <DIR>', 'where to write one .npy for each output')
-    .action((model: string, { input = [], output }: { input?: string[]; output: string }) =>
-      run(context(), model, input, output),
+    .option('--text <TEXT...>', 'a text for the task; to rerank, the query and then the documents')
+    .option('--parameter <NAME=VALUE...>', "one of the task's parameters, such as top_k=3")
+    .option('--output <PATH>', "the file for a task's result; the folder for tensors, one .npy each")
+    .action((model: string, options: Partial<TaskOptions>) =>
+      run(context(), model, { input: [], text: [], parameter: [], ...options }),
     );
+  addTaskFlags(
+    define(program, 'task <MODEL>', "say what a stored graph does, where its own files didn't").addArgument(
+      new Argument('<TASK>', 'none takes the task away').choices([...TASK_NAMES, 'none']),
+    ),
+  )
+    .option('--files <SOURCE>', 'a folder or a Hugging Face id with its tokenizer or its configs')
+    .action((model: string, name: string, options: { files?: string }) => {
+      const { task = null } = takeTask(name === 'none' ? undefined : name, options);
+      const files = options.files && (fs.existsSync(options.files) ? path.resolve(options.files) : options.files);
+      return ask('set_task', { model, task, files }, (summary) =>
+        [task ? `${summary.name} does ${task.name}.` : `${summary.name} takes only tensors.`, ...summary.notes].join('\n'),
+      );
+    });
   const defineGenerating = (usage: string, description: string): Command =>
     addFlags(define(program, usage, description), 'workers')
       .option('--max-tokens <N>', 'the longest answer', toNumber)

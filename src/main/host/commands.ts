@@ -22,7 +22,7 @@ import { NETWORK_HANDLERS } from './network.ts';
 import { runModel } from './run.ts';
 import type { Call, Handlers, Services } from './services.ts';
 import { pendingSettings, setSetting } from './settings.ts';
-import { runTask } from './task.ts';
+import { runTask, setTask } from './task.ts';
 
 const shownSettings = settingsSchema.omit({ api_key: true });
 
@@ -49,6 +49,7 @@ const HANDLERS: Handlers<Command> = {
   doctor: runDoctor,
   run: runModel,
   task: runTask,
+  set_task: setTask,
   chat: ({ host, signal, emit }, body) => generate(host.generator, CHAT, body, signal, emit),
   complete: ({ host, signal, emit }, body) =>
     generate(host.generator, COMPLETION, body, signal, emit),

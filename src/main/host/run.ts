@@ -3,36 +3,39 @@ import type { Parameters, Result } from '../../shared/bridge.ts';
 import { StagecoachError } from '../../shared/errors.ts';
 import type { Tensor, TensorInfo } from '../../shared/tensor.ts';
 import { checkInputs, runTarget } from '../engine/run-graph.ts';
+import type { Model } from '../models/manifest.ts';
 import { namesTarget, targetNamed, wholeOf, type Target } from '../models/target.ts';
 import { readTensorFile } from '../models/tensor-files.ts';
 import type { Call, Handler } from './services.ts';
 
 type Inputs = Parameters<'run'>['inputs'];
 
+/** Imports a model for the length of `work`, without keeping it. */
+export async function withModelAt<Value>(
+  { host, signal, onProgress }: Call,
+  wanted: { source: string; asGraph?: boolean },
+  work: (model: Model) => Promise<Value>,
+): Promise<Value> {
+  const { id, unpin } = await host.importer.import(wanted, signal, onProgress);
+  try {
+    const manifest = await host.store.manifest(id);
+    return await work({ id, name: wanted.source, manifest, isPrivate: true });
+  } finally {
+    await host.routes.unload(wanted.source, 'if_idle');
+    unpin();
+    await host.sweep();
+  }
+}
+
 export const runModel: Handler<'run'> = async (call, { model: name, path, inputs }) => {
-  const { store, importer, routes } = call.host;
-  const looksLikePath =
-    path !== undefined && (fs.existsSync(path) || /[\\/]|\.(onnx|zip)$/i.test(name));
-  if (!looksLikePath) await call.host.library.borrowTarget(name, call.signal);
+  const { store, library } = call.host;
+  const looksLikePath = path !== undefined && (fs.existsSync(path) || /[\\/]|\.(onnx|zip)$/i.test(name));
+  if (!looksLikePath) await library.borrowTarget(name, call.signal);
   if (!looksLikePath || (await namesTarget(store, name)))
     return runOnce(call, await targetNamed(store, name), inputs);
-
-  const { id, unpin } = await importer.import(
-    { source: path, asGraph: true },
-    call.signal,
-    call.onProgress,
+  return withModelAt(call, { source: path, asGraph: true }, (model) =>
+    runOnce(call, wholeOf(model), inputs),
   );
-  try {
-    return await runOnce(
-      call,
-      wholeOf({ id, name: path, manifest: await store.manifest(id), isPrivate: true }),
-      inputs,
-    );
-  } finally {
-    await routes.unload(path, 'if_idle');
-    unpin();
-    await call.host.sweep();
-  }
 };
 
 async function runOnce(call: Call, target: Target, given: Inputs): Promise<Result<'run'>> {

@@ -92,7 +92,8 @@ export class Importer {
     report: Report,
     work: () => Promise<Result>,
   ): Promise<Result> {
-    if (!path.isAbsolute(source)) return unlessAborted(this.downloads.run(work), signal);
+    const isOnHub = source !== '' && !path.isAbsolute(source);
+    if (isOnHub) return unlessAborted(this.downloads.run(work), signal);
     while (this.running.size >= MOST_AT_ONCE) {
       report({ text: 'Waiting for another import' });
       await unlessAborted(Promise.race(this.running), signal);
@@ -123,7 +124,7 @@ export class Importer {
       const request = { ...wanted, ...folders, stagingFolder };
       const result = await program.ask(request, signal, report);
       const staged = new Blobs(path.join(stagingFolder, 'blobs'));
-      return { ...result, unpin: await this.adopt(staged, result) };
+      return { ...result, unpin: await this.adopt(staged, result, wanted.restates) };
     } finally {
       await program.close();
       await fs.promises.rm(stagingFolder, { recursive: true, force: true });
@@ -131,7 +132,7 @@ export class Importer {
   }
 
   /** The manifest is moved first, so that only the store parses it: a large one takes 40 ms. */
-  private async adopt(staged: Blobs, { id, shard }: ImportResult): Promise<() => void> {
+  private async adopt(staged: Blobs, { id, shard }: ImportResult, restates?: string): Promise<() => void> {
     const unpins: (() => void)[] = [];
     const unpin = (): void => unpins.forEach((undo) => undo());
     const move = async (blobs: readonly BlobRef[]): Promise<void> => {
@@ -142,7 +143,9 @@ export class Importer {
       await move([{ hash: id, bytes: (await fs.promises.stat(staged.pathOf(id))).size }]);
       const manifest = await this.store.manifest(id);
       await setImmediate();
-      await move(blobsOf(manifest).filter(({ hash }) => shard?.held.includes(hash) ?? true));
+      const stored = new Set(this.store.filesOf(restates ?? '').map(({ hash }) => hash));
+      const isStaged = ({ hash }: BlobRef): boolean => shard?.held.includes(hash) ?? !stored.has(hash);
+      await move(blobsOf(manifest).filter(isStaged));
       return unpin;
     } catch (error) {
       unpin();

@@ -2,6 +2,7 @@ import fs from 'node:fs';
 import { z } from 'zod';
 import { StagecoachError } from '../../shared/errors.ts';
 import { deviceSchema } from '../../shared/protocol/providers.ts';
+import { taskSettingsSchema } from '../../shared/task-settings.ts';
 import { ignore, SerialQueue } from '../../shared/waiting.ts';
 import type { Home } from '../home/home.ts';
 import { syncFolder } from '../home/text-files.ts';
@@ -20,6 +21,7 @@ import {
 import { UNPACKED_SUFFIX } from './weights/unpacked.ts';
 
 const FILE = 'models.json';
+const HUB_SITE = /^https?:\/\/[^/]+\//;
 
 const pinSchema = z.object({
   device: deviceSchema.optional(),
@@ -42,6 +44,8 @@ const entrySchema = z.object({
   from_shard: z.boolean().optional(),
   /** Of the sources from which it was last added, which `discover` and the catalogue then mark. */
   fingerprints: z.array(z.string()).optional(),
+  /** What the owner said of a graph's task. Its manifest has the outcome. */
+  task_settings: taskSettingsSchema.optional().catch(undefined),
   /** The owner's choices, by the name of the stage. */
   pins: z.record(z.string(), pinSchema).optional(),
 });
@@ -106,7 +110,7 @@ export class Store {
   }
 
   has(name: string): boolean {
-    return this.index.models.some((entry) => entry.name === name || entry.id === name);
+    return this.find(name) !== undefined;
   }
 
   /** Whether a model has an entry, or is pinned. */
@@ -127,13 +131,23 @@ export class Store {
       : [id];
   }
 
-  /** The entry with this name or id. */
-  entry(name: string): Entry {
+  /** Of several models from one repository, its id stands for the one that was added last. */
+  private find(name: string): Entry | undefined {
     const { models } = this.index;
-    const entry =
-      models.find((model) => model.name === name) ?? models.find(({ id }) => id === name);
+    const isFromHub = ({ fingerprints = [] }: Entry): boolean =>
+      name.includes('/') && fingerprints.some((source) => source.replace(HUB_SITE, '') === name);
+    return (
+      models.find((model) => model.name === name) ??
+      models.find(({ id }) => id === name) ??
+      models.filter(isFromHub).sort((a, b) => b.added_at.localeCompare(a.added_at))[0]
+    );
+  }
+
+  /** The entry with this name, this id, or this id on the hub. */
+  entry(name: string): Entry {
+    const entry = this.find(name);
     if (entry) return entry;
-    const known = models.map((model) => `"${model.name}"`).join(', ');
+    const known = this.index.models.map((model) => `"${model.name}"`).join(', ');
     throw new StagecoachError(
       'model_not_found',
       `There is no model "${name}".`,

@@ -50,6 +50,11 @@ export const RANKING = task({
   ),
   parameters: parametersSchema,
   supports: hasTask('text-ranking'),
+  inputsOf([query, ...documents]) {
+    if (query !== undefined && documents.length > 0) return [{ query, documents }];
+    const remedy = 'Give the query first, and then each document.';
+    throw new StagecoachError('invalid_request', 'There are no documents to rank.', remedy);
+  },
   describe: (manifest) => ({ max_tokens: manifest.task.max_tokens }),
   async run(job, inputs, parameters) {
     if (sum(inputs.map(({ documents }) => documents.length)) > MAX_INPUTS) {

@@ -48,6 +48,8 @@ export interface Task<
   /** By Hugging Face's names. A strict object, so that no parameter is ignored in silence. */
   readonly parameters: z.ZodType<Parameters>;
   supports(manifest: Manifest): manifest is Kind;
+  /** For a task whose input is more than one text: what the texts of a command line mean. */
+  inputsOf?(texts: readonly string[]): TaskInput<Name>[];
   /** What its form in the window must know of a model. */
   describe?(manifest: Kind): Omit<TaskSummary, 'name' | 'takes'>;
   /** Gives a result for each input, or throws if any input fails. */

@@ -39,10 +39,13 @@ export async function embeddingOf(clues: Clues): Promise<{ embedding: Embedding;
   checkTextInputs(clues.inputs);
   const { states, pooled } = outputsOf(clues);
   const model = (await SentenceModel.near(job.files, file)) ?? (await originalOf(job, pooled));
-  const { maxTokens, lowersCase, ...text } = (await model?.textSettings()) ?? NO_TEXT_SETTINGS;
+  // A stored model keeps its prompts and its modules, unless files come that say otherwise.
+  const earlier = !model && clues.earlier && 'steps' in clues.earlier ? clues.earlier : undefined;
+  const { maxTokens, lowersCase, ...text } = (await model?.textSettings()) ?? { ...NO_TEXT_SETTINGS, ...earlier };
   const { tokenizer, ...input } = await readTextInput(clues, maxTokens);
   const notes: string[] = [];
-  let after = await afterGraph(job, model, { states, pooled }, notes);
+  const keepsModules = earlier && earlier.output === (said?.output ?? earlier.output);
+  let after = keepsModules ? earlier : await afterGraph(job, model, { states, pooled }, notes);
   if (said?.pooling) {
     if (!states) throw new Unserved('its graph pools by itself, so no pooling can be chosen');
     const own = after?.output === states.name ? after : { ...AS_IT_IS, normalize: true };
@@ -66,10 +69,10 @@ export async function embeddingOf(clues: Clues): Promise<{ embedding: Embedding;
   }
 
   const embedding: Embedding = {
-    tokenizer: lowersCase ? await withLowercase(job, tokenizer) : tokenizer,
-    ...input,
     ...text,
     ...after,
+    ...input,
+    tokenizer: lowersCase ? await withLowercase(job, tokenizer) : tokenizer,
   };
   return { embedding, notes };
 }

@@ -3,7 +3,7 @@ import type { ModelProto } from 'onnx-buf';
 import { StagecoachError } from '../../../shared/errors.ts';
 import { ignore } from '../../../shared/waiting.ts';
 import { Blobs } from '../blobs.ts';
-import { encodeManifest } from '../manifest.ts';
+import { encodeManifest, isGraph } from '../manifest.ts';
 import { importArtifact } from './artifact.ts';
 import { convertCheckpoint } from './checkpoint.ts';
 import type { Choice } from './choices.ts';
@@ -21,6 +21,7 @@ import { fingerprintOf, openSource, type Source } from './source.ts';
 import { importStageGraph } from './stage-graph.ts';
 import { convertStatelessCheckpoint, statelessArchitectureNear } from './stateless-checkpoint.ts';
 import { withTask } from './tasks/find-task.ts';
+import { notGraph, restateTask } from './tasks/restate.ts';
 
 async function importChoice(
   job: Job,
@@ -63,9 +64,7 @@ async function importChoice(
     const decoder = asGraph ? undefined : await importIfDecoder(described, model, file);
     const graph = decoder?.kind ? decoder : await importPlainGraph(job, model);
     const result =
-      graph.kind === 'graph' && !asGraph
-        ? await withTask(described, graph, file, request.task)
-        : graph;
+      graph.kind === 'graph' && !asGraph && !request.task ? await withTask(described, graph, file) : graph;
     const notes = [...new Set([note ?? [], decoder?.notes ?? [], result.notes].flat())];
     if (result.kind !== 'language' || !matrices) return { manifest: { ...result, notes } };
     return { manifest: { ...result, notes, matrices: await job.blobs.write([matrices]) } };
@@ -117,13 +116,20 @@ async function importChoice(
 
 /** Imports whatever a request names, and writes its blobs to the staging folder. */
 export async function importModel(request: ImportRequest, report: Report): Promise<ImportResult> {
+  if (request.restates !== undefined) return restateTask(request, request.restates, report);
   if (isTar(request.source)) return importShardTar(request, report);
   const source = await openSource(request, report);
   const blobs = new Blobs(path.join(request.stagingFolder, 'blobs'));
   const job = { files: source.files, blobs, report };
   const chooser = new Chooser(source, request);
   const choice = await chooser.choose();
-  const { manifest, name, notes = [], baseName } = await importChoice(job, choice, request, source);
+  const imported = await importChoice(job, choice, request, source);
+  const { name, notes = [], baseName } = imported;
+  let { manifest } = imported;
+  if (request.task) {
+    if (!isGraph(manifest)) throw notGraph();
+    manifest = await withTask(job, manifest, choice.file, request.task);
+  }
   const { hash } = await blobs.write([encodeManifest(manifest)]);
   const named =
     choice.kind === 'adapter' && choice.header ? { gguf: { header: choice.header } } : {};

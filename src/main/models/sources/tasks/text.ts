@@ -33,6 +33,12 @@ function logitsOf(clues: Clues, ranks: readonly number[]): TensorInfo {
   return output;
 }
 
+/** The owner's choice; or the model's earlier one, if its task stays and no config comes to say otherwise. */
+function settledScoring({ said, earlier, architecture }: Clues): Scoring | undefined {
+  const stays = earlier && 'name' in earlier && earlier.name === said?.name && architecture === '';
+  return said?.activation ?? (stays && 'activation' in earlier ? earlier.activation : undefined);
+}
+
 async function crossEncoderOf({ job, file, config }: Clues): Promise<z.infer<typeof savedSchema>> {
   const saved = await job.files.jsonNear(file, 'config_sentence_transformers.json');
   const own = savedSchema.parse(saved);
@@ -72,7 +78,7 @@ export const textRanking: TaskReader = {
       throw new Unserved("Stagecoach doesn't put a cross-encoder's prompt before its queries");
     const named = saved.activation_fn?.replace(/^torch\.nn\.(.*\.)?/, '') ?? 'Sigmoid';
     const activation =
-      clues.said?.activation ??
+      settledScoring(clues) ??
       new Map<string, Scoring>([
         ['Sigmoid', 'sigmoid'],
         ['Identity', 'none'],
@@ -83,8 +89,10 @@ export const textRanking: TaskReader = {
 };
 
 /** As transformers' pipelines choose it. */
-export function scoringOf({ config, said }: Clues, labels: readonly string[]): Scoring {
-  if (said?.activation) return said.activation;
+export function scoringOf(clues: Clues, labels: readonly string[]): Scoring {
+  const { config } = clues;
+  const settled = settledScoring(clues);
+  if (settled) return settled;
   if (config.problem_type === 'regression') return 'none';
   const isEachApart = config.problem_type === 'multi_label_classification' || labels.length === 1;
   return isEachApart ? 'sigmoid' : 'softmax';
