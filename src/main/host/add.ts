@@ -56,6 +56,7 @@ function enter(
     kept: old?.kept ?? false,
     added_at: same?.added_at ?? new Date().toISOString(),
     pins: same?.pins,
+    task_settings: asked.task && { ...asked.task, labels: undefined },
     first_name: same?.first_name,
     source_name: imported.name === name ? undefined : imported.name,
     fingerprints: [...new Set([imported.fingerprint ?? [], same?.fingerprints ?? []].flat())].slice(
@@ -89,8 +90,8 @@ export const addModel: Handler<'add'> = async (call, asked) => {
   const { host } = call;
   if (asked.name !== undefined) checkName(asked.name);
   const upload = Upload.namedBy(host.home, asked.source);
-  const { quantize, only, pick, manifest } = asked;
-  const wanted = { source: upload?.source() ?? asked.source, quantize, only, pick, manifest };
+  const { quantize, only, pick, manifest, task } = asked;
+  const wanted = { source: upload?.source() ?? asked.source, quantize, only, pick, manifest, task };
   try {
     const bases = await basesFor(host, asked.base, call.signal);
     const { entry, old, wasPrivate, notes, isBase } = await host.importer.add(
@@ -128,7 +129,7 @@ export const addModel: Handler<'add'> = async (call, asked) => {
   } catch (error) {
     // The upload stays if the owner is asked a question about it, or may correct an answer to one.
     const isQuestion = codeOf(error) === 'manifest_needed' || codeOf(error) === 'choice_needed';
-    if (!isQuestion && manifest === undefined && (pick ?? asked.base) === undefined)
+    if (!isQuestion && manifest === undefined && (pick ?? asked.base ?? task) === undefined)
       await upload?.delete();
     throw error;
   } finally {

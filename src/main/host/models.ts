@@ -15,12 +15,13 @@ export async function summaryOf(host: Services, entry: Entry): Promise<ModelSumm
   const { store, stages } = host;
   const manifest = await store.manifest(entry.id);
   const refusals = stages.findings.refusalsOf(entry.id);
-  return summarize(entry, manifest, {
+  const summary = summarize(entry, manifest, {
     tasks: tasksOf(manifest),
     task: describeTask(manifest),
     refusals,
     base: baseOf(host, manifest),
   });
+  return { ...summary, task_settings: entry.task_settings };
 }
 
 /** A model whose manifest can't be read is left out. It says what is wrong when it is used. */
