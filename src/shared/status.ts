@@ -20,6 +20,12 @@ export interface Progress {
   readonly fraction?: number;
 }
 
+/** A task's own steps around a graph, such as "decode" and "labels". */
+export interface TaskSteps {
+  readonly before: readonly string[];
+  readonly after: readonly string[];
+}
+
 export interface ModelSummary {
   readonly name: string;
   /** The name that it was added under, once it has been renamed. */
@@ -54,7 +60,12 @@ export interface ModelSummary {
     name: string;
     inputs: readonly TensorInfo[];
     outputs: readonly TensorInfo[];
+    /** The stage on whose items it runs, once for each. It then has no edges, but steps of its own. */
+    for_each?: string;
+    steps?: TaskSteps;
   }[];
+  /** Of a stage graph with a task. */
+  readonly steps?: TaskSteps;
   readonly edges: readonly { from: string; to: string }[];
   readonly notes: readonly string[];
   /** The owner's choices, by the name of the stage. */

@@ -2,6 +2,7 @@ import { at } from '../../shared/lists.ts';
 import type { ModelSummary } from '../../shared/status.ts';
 import { blobsOf, isGraph, layerCount, totalBytes, type Manifest } from './manifest.ts';
 import type { Entry } from './store.ts';
+import { stepsOf } from './tasks/steps.ts';
 
 export function summarize(
   entry: Entry,
@@ -10,7 +11,7 @@ export function summarize(
 ): ModelSummary {
   const isLanguage = manifest.kind === 'language';
   const stageGraph = manifest.kind === 'stage_graph' ? manifest : undefined;
-  const prompts = (manifest.kind === 'graph' ? manifest.embedding?.prompts : undefined) ?? [];
+  const prompts = (isGraph(manifest) ? manifest.embedding?.prompts : undefined) ?? [];
   const { name, first_name, id, private: isPrivate, kept, added_at } = entry;
   return {
     ...{ name, first_name, id, private: isPrivate, kept, added_at },
@@ -23,10 +24,17 @@ export function summarize(
     inputs: isGraph(manifest) ? manifest.inputs : [],
     outputs: isGraph(manifest) ? manifest.outputs : [],
     stages:
-      stageGraph?.stages.map(({ name }, index) => {
+      stageGraph?.stages.map(({ name, for_each: each }, index) => {
         const { inputs, outputs } = at(manifest.blocks, index);
-        return { name, inputs, outputs };
+        return {
+          name,
+          inputs,
+          outputs,
+          for_each: each?.of,
+          steps: each && stepsOf(each.task, true),
+        };
       }) ?? [],
+    steps: stageGraph?.task && stepsOf(stageGraph.task, false),
     edges: stageGraph?.edges ?? [],
     notes: manifest.notes,
     pins: entry.pins ?? {},
