@@ -25,6 +25,7 @@ import { measureRecovery } from './recovery.ts';
 import { measureSecondTurn } from './second-turn.ts';
 import { measureSplit } from './split.ts';
 import { measureStart } from './start.ts';
+import { measureTranscription } from './transcription.ts';
 
 /** A part gets an empty folder. */
 type Part = (folder: string, options: Options) => Measured | Promise<Measured>;
@@ -44,6 +45,7 @@ const PARTS: Record<string, Part> = {
   'quality-1.7b': (folder, options) => measureQuality('1.7B', folder, options),
   adapter: measureAdapter,
   embeddings: measureEmbeddings,
+  transcription: measureTranscription,
   'second-turn': measureSecondTurn,
   split: measureSplit,
   experts: measureExperts,

@@ -54,16 +54,44 @@ async function installPython(): Promise<Python> {
   };
 }
 
-/** Gives what it prints. Its standard error is shown only if it fails. */
-export async function runPython(...words: string[]): Promise<string> {
+/**
+ * An environment for one part alone, with the packages of NAME-requirements.txt. It borrows those of
+ * the common one, and changes none of them.
+ */
+async function installOwn(name: string): Promise<Python> {
   const { executable, variables } = await installPython();
+  const requirements = `bench/peers/${name}-requirements.txt`;
+  const recipe = [sourceOf(REQUIREMENTS), sourceOf(requirements)];
+  const folder = await cached(`python-${name}`, recipe, (target) => {
+    run(executable, ['-m', 'venv', '--system-site-packages', target]);
+    const install = ['-m', 'pip', 'install', '-q', '--no-compile', '-r', packagePath(requirements)];
+    run(path.join(target, 'bin/python'), install);
+  });
+  return { executable: path.join(folder, 'bin/python'), variables };
+}
+
+/** Gives what it prints. Its standard error is shown only if it fails. */
+export function runPython(...words: string[]): Promise<string> {
+  return runPythonIn(undefined, words);
+}
+
+/** The same, in a part's own environment. */
+export async function runPythonIn(
+  environment: string | undefined,
+  words: string[],
+): Promise<string> {
+  const { executable, variables } = await (environment ? installOwn(environment) : installPython());
   const options = { env: { ...process.env, ...variables }, maxBuffer: Infinity };
   return execFileSync(executable, words, { ...options, stdio: 'pipe', encoding: 'utf8' });
 }
 
 /** Starts one of this folder's scripts, which takes its options as JSON. */
-export async function startPython(script: string, options: object): Promise<Child> {
-  const { executable, variables } = await installPython();
+export async function startPython(
+  script: string,
+  options: object,
+  environment?: string,
+): Promise<Child> {
+  const { executable, variables } = await (environment ? installOwn(environment) : installPython());
   const words = [packagePath('bench/peers', script), JSON.stringify(options)];
   return startChild(executable, words, variables);
 }
