@@ -11,3 +11,9 @@ export const MAX_PICTURE_PIXELS = 128_000_000;
 export const MAX_PICTURE_SIDE = 65_535;
 /** Of a picture as a model takes it. */
 export const MAX_PREPARED_PIXELS = 4096 * 4096;
+
+/** The reader of an MP3 or a FLAC keeps a small note of each packet, about 10 MiB an hour. */
+export const MAX_SOUND_HOURS = 24;
+export const MAX_SOUND_CHANNELS = 64;
+export const MIN_SAMPLE_RATE = 1000;
+export const MAX_SAMPLE_RATE = 768_000;
