@@ -69,10 +69,11 @@ export function task<Name extends TaskName, Kind extends Manifest, Parameters>(
 
 export type WithTask<Name extends TaskName> = GraphManifest & { task: TaskNamed<Name> };
 
+/** TypeScript puts off a call that returns a plain function, and `task` could then not infer from it. */
+type Guard<Kind extends Manifest> = ((manifest: Manifest) => manifest is Kind) & { readonly name: string };
+
 /** The `supports` of a task that a graph's manifest names. */
-export function hasTask<Name extends TaskName>(
-  name: Name,
-): (manifest: Manifest) => manifest is WithTask<Name> {
+export function hasTask<Name extends TaskName>(name: Name): Guard<WithTask<Name>> {
   return (manifest): manifest is WithTask<Name> =>
     isGraph(manifest) && manifest.task?.name === name;
 }
