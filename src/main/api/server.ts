@@ -21,6 +21,7 @@ import { metricsRoute, Traffic } from './metrics.ts';
 import { completionRoutes } from './openai/completions.ts';
 import { embeddingRoutes } from './openai/embeddings.ts';
 import { modelRoutes } from './openai/models.ts';
+import { transcriptionRoutes } from './openai/transcriptions.ts';
 import { OpenApi } from './openapi.ts';
 import { ownerRoutes } from './owner.ts';
 import { failWith } from './responses.ts';
@@ -101,6 +102,7 @@ export async function serveHttp(
   serveClients('Text', (scope) => embeddingRoutes(scope, host));
   serveClients('Text', (scope) => rerankRoutes(scope, host));
   serveClients('Tasks', (scope) => taskRoutes(scope, host));
+  serveClients('Tasks', (scope) => transcriptionRoutes(scope, host));
   serveClients('Server', (scope) => modelRoutes(scope, host));
   serveClients('Server', (scope) => statusRoutes(scope, host, traffic));
   serveClients('Server', (scope) => metricsRoute(scope, host, traffic));

@@ -5,3 +5,4 @@ export { OBJECT_DETECTION } from './object-detection.ts';
 export { RANKING } from './ranking.ts';
 export { TEXT_CLASSIFICATION } from './text-classification.ts';
 export { TOKEN_CLASSIFICATION } from './token-classification.ts';
+export { TRANSCRIPTION } from './transcription.ts';
