@@ -214,6 +214,7 @@ describe('a lender', () => {
 
     // Either of two loans has room for its copies, but not both.
     await set(b, 'lend_disk', String(bytes - 1));
+    await eventually(() => b.host.lending.lender.files.roomBytes()).toBe(bytes - 1);
     const loans = [await lease(a, 'tiny', [1, 2]), await lease(a, 'tiny', [2, 3])];
     const opened = await Promise.allSettled(loans.map((loan) => loan.open()));
     expect(opened.map(({ status }) => status).sort()).toEqual(['fulfilled', 'rejected']);
