@@ -173,7 +173,16 @@ describe('a bare graph', () => {
 
     const files = folderWith({ ...TEXT_FILES, 'labels.txt': Buffer.from('\ufeffsad\r\nglad\r\n') });
     const labels = path.join(files, 'labels.txt');
-    const told = await json(folder, 'task', 'bare', task.name, '--files', files, '--labels', labels);
+    const told = await json(
+      folder,
+      'task',
+      'bare',
+      task.name,
+      '--files',
+      files,
+      '--labels',
+      labels,
+    );
     expect(told).toMatchObject({ name: 'bare', private: true, tasks: [task.name] });
     fs.rmSync(files, { recursive: true });
     await host.call('set_task', { model: 'bare', task: { ...task, activation: 'none' } });
@@ -197,7 +206,15 @@ describe('a bare graph', () => {
   test('run does the task of a stored model, or of one on the disk', async () => {
     const files = folderWith({ 'a.txt': Buffer.from('good'), 'b.png': Buffer.from([137, 80, 0]) });
     const [text, picture] = ['a.txt', 'b.png'].map((name) => path.join(files, name));
-    const ranked = await stagecoach(folder, ['run', 'ranker', '--text', 'in', 'bad', '--input', text]);
+    const ranked = await stagecoach(folder, [
+      'run',
+      'ranker',
+      '--text',
+      'in',
+      'bad',
+      '--input',
+      text,
+    ]);
     expect(ranked.stdout).toBe(`0.8808  ${text}\n0.1192  bad\n`);
     const source = folderWith(moodModel());
     const { result } = await json(folder, 'run', source, '--text', 'bad', '--parameter', 'top_k=1');
@@ -252,7 +269,13 @@ test.each<[string, object]>([
   ['/v1/tasks/ranker', { inputs: { query: 'a', documents: ['b'] }, parameters: { top_k: 1 } }],
   [
     '/v1/rerank',
-    { model: 'ranker', query: 'a', documents: ['b', { text: 'c' }], top_n: 1, max_tokens_per_doc: 3 },
+    {
+      model: 'ranker',
+      query: 'a',
+      documents: ['b', { text: 'c' }],
+      top_n: 1,
+      max_tokens_per_doc: 3,
+    },
   ],
 ])('a damaged body for %s gets an answer or a clear refusal', async (route, valid) => {
   const bodies = fc.oneof(

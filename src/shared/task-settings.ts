@@ -46,9 +46,15 @@ export const taskSettingsSchema = z.strictObject({
     'object-detection',
   ]),
   /** A list, or the name of a file among the model's that has one. */
-  labels: z.union([labelsSchema, z.string().min(1)]).optional().describe("the names of its classes, in the graph's order"),
+  labels: z
+    .union([labelsSchema, z.string().min(1)])
+    .optional()
+    .describe("the names of its classes, in the graph's order"),
   output: z.string().optional().describe('the output to read, where the graph has several'),
-  activation: z.enum(['softmax', 'sigmoid', 'none']).optional().describe('what turns that output into scores'),
+  activation: z
+    .enum(['softmax', 'sigmoid', 'none'])
+    .optional()
+    .describe('what turns that output into scores'),
   max_tokens: z.int().positive().optional().describe('the most tokens of a text that it reads'),
   pooling: z
     .enum(['mean', 'first', 'last', 'max'])

@@ -58,6 +58,7 @@ export const EXPORTS = Object.keys(ENDINGS) as (keyof typeof ENDINGS)[];
 /** A text's logits are the sum of its tokens' rows. Those of a pair's second text count twice. */
 export function summingGraph(rows: Rows, ending: keyof typeof ENDINGS = 'sound') {
   const { length } = Object.values(rows)[0];
+  const ones = Array(length).fill(1);
   const toFloat = { to: 1n };
   const flat = { keepdims: 0n };
   return onnx(
@@ -79,7 +80,7 @@ export function summingGraph(rows: Rows, ending: keyof typeof ENDINGS = 'sound')
       },
     ),
     [
-      tableOf({ '[PAD]': Array(length).fill(1), ...rows }, Array(length).fill(0)),
+      tableOf({ '[PAD]': ones, '.': ones, ...rows }, Array(length).fill(0)),
       ...[longs('one', 1), longs('last', [2]), longs('axis', [1]), longs('one_row', [1, length])],
     ],
   );

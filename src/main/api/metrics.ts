@@ -95,7 +95,11 @@ function readings(host: Host, traffic: Traffic): Metric[] {
   const { engine, ledger, network, lending, shard } = host;
   return [
     single('requests_active', 'POST requests that run or wait', () => traffic.active),
-    single('requests_waiting', 'Generations and tasks in the queue', () => engine.waiting + host.tasks.waiting),
+    single(
+      'requests_waiting',
+      'Generations and tasks in the queue',
+      () => engine.waiting + host.tasks.waiting,
+    ),
     single('memory_reserved_bytes', 'Reserved for workers', () => ledger.reservedBytes),
     single('memory_free_bytes', 'What the limit leaves for more', () => ledger.freeBytes),
     single('contributing', '1 while this host lends', () => Number(lending.verdict().lends)),

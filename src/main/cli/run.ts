@@ -21,10 +21,13 @@ export function run(context: Context, model: string, options: TaskOptions): Prom
   const { input, text, parameter, output } = options;
   if (text.length > 0 || (input.length > 0 && !input.some((file) => TENSOR_FILE.test(file))))
     return runTask(context, model, options);
-  if (output !== undefined && parameter.length === 0) return runTensors(context, model, input, output);
+  if (output !== undefined && parameter.length === 0)
+    return runTensors(context, model, input, output);
   throw new StagecoachError(
     'invalid_request',
-    parameter.length > 0 ? 'A run on tensors takes no --parameter.' : 'A run on tensors needs --output DIR.',
+    parameter.length > 0
+      ? 'A run on tensors takes no --parameter.'
+      : 'A run on tensors needs --output DIR.',
     "For the model's task, give --text, or a picture or a sound as --input.",
   );
 }

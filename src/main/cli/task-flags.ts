@@ -9,12 +9,14 @@ import { readText } from '../home/text-files.ts';
 
 export const TASK_NAMES = taskSettingsSchema.shape.name.options;
 
-const FIELDS = Object.entries(taskSettingsSchema.omit({ name: true }).shape).map(([key, schema]) => ({
-  key,
-  schema: schema as z.ZodOptional<z.ZodType>,
-  flag: `--${key.replaceAll('_', '-')}`,
-  option: key.replace(/_(.)/g, (_, letter: string) => letter.toUpperCase()),
-}));
+const FIELDS = Object.entries(taskSettingsSchema.omit({ name: true }).shape).map(
+  ([key, schema]) => ({
+    key,
+    schema: schema as z.ZodOptional<z.ZodType>,
+    flag: `--${key.replaceAll('_', '-')}`,
+    option: key.replace(/_(.)/g, (_, letter: string) => letter.toUpperCase()),
+  }),
+);
 
 export function addTaskFlags(command: Command): Command {
   for (const { key, schema, flag } of FIELDS) {
@@ -27,7 +29,11 @@ export function addTaskFlags(command: Command): Command {
 
 /** A flag's text as a number or a list of numbers where its field takes that, and else as it is. */
 function valueOf(schema: z.ZodType, text: string): unknown {
-  const numbers = text.replace(/[[\]()]/g, '').trim().split(/[\s,]+/).map(Number);
+  const numbers = text
+    .replace(/[[\]()]/g, '')
+    .trim()
+    .split(/[\s,]+/)
+    .map(Number);
   const readings = [numbers.length === 1 ? numbers[0] : numbers, text];
   const fallback = numbers.some(Number.isNaN) ? text : readings[0];
   return readings.find((reading) => schema.safeParse(reading).success) ?? fallback;
@@ -44,7 +50,11 @@ export function takeTask<Options extends object>(
     const text = given.get(option);
     if (typeof text !== 'string') continue;
     if (name === undefined)
-      throw new StagecoachError('invalid_request', `${flag} belongs to a task.`, 'Name the task too.');
+      throw new StagecoachError(
+        'invalid_request',
+        `${flag} belongs to a task.`,
+        'Name the task too.',
+      );
     settings[key] =
       key === 'labels' ? parseLabels(readText(text), path.basename(text)) : valueOf(schema, text);
     given.delete(option);

@@ -29,7 +29,8 @@ export async function withModelAt<Value>(
 
 export const runModel: Handler<'run'> = async (call, { model: name, path, inputs }) => {
   const { store, library } = call.host;
-  const looksLikePath = path !== undefined && (fs.existsSync(path) || /[\\/]|\.(onnx|zip)$/i.test(name));
+  const looksLikePath =
+    path !== undefined && (fs.existsSync(path) || /[\\/]|\.(onnx|zip)$/i.test(name));
   if (!looksLikePath) await library.borrowTarget(name, call.signal);
   if (!looksLikePath || (await namesTarget(store, name)))
     return runOnce(call, await targetNamed(store, name), inputs);

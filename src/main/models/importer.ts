@@ -132,7 +132,11 @@ export class Importer {
   }
 
   /** The manifest is moved first, so that only the store parses it: a large one takes 40 ms. */
-  private async adopt(staged: Blobs, { id, shard }: ImportResult, restates?: string): Promise<() => void> {
+  private async adopt(
+    staged: Blobs,
+    { id, shard }: ImportResult,
+    restates?: string,
+  ): Promise<() => void> {
     const unpins: (() => void)[] = [];
     const unpin = (): void => unpins.forEach((undo) => undo());
     const move = async (blobs: readonly BlobRef[]): Promise<void> => {
@@ -144,7 +148,8 @@ export class Importer {
       const manifest = await this.store.manifest(id);
       await setImmediate();
       const stored = new Set(this.store.filesOf(restates ?? '').map(({ hash }) => hash));
-      const isStaged = ({ hash }: BlobRef): boolean => shard?.held.includes(hash) ?? !stored.has(hash);
+      const isStaged = ({ hash }: BlobRef): boolean =>
+        shard?.held.includes(hash) ?? !stored.has(hash);
       await move(blobsOf(manifest).filter(isStaged));
       return unpin;
     } catch (error) {

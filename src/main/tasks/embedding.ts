@@ -150,7 +150,10 @@ async function prepare(
   const prompt = promptOf(model, request.promptName);
   const unpooled = poolsPrompt || prompt === '' ? 0 : await lengthOf(prompt, most, tokenizer);
   const texts = request.inputs.filter((input) => typeof input === 'string');
-  const encodings = await tokenizer.encodeAll(texts.map((text) => [prompt + text]), most);
+  const encodings = await tokenizer.encodeAll(
+    texts.map((text) => [prompt + text]),
+    most,
+  );
   let next = 0;
   return request.inputs.map((input, index) => {
     const tokenized =
@@ -209,7 +212,11 @@ function promptOf({ name, manifest }: Encoder, wanted = manifest.embedding.defau
 }
 
 /** A request's `dimensions` cut the vector before it is normalised, as at OpenAI. The model's own cut it after. */
-function finish(vector: Float32Array, embedding: Embedding, { dimensions, normalize = embedding.normalize }: EmbedRequest): Float32Array {
+function finish(
+  vector: Float32Array,
+  embedding: Embedding,
+  { dimensions, normalize = embedding.normalize }: EmbedRequest,
+): Float32Array {
   if (dimensions !== undefined && dimensions > vector.length) {
     const message = `${dimensions} dimensions were asked for; the model gives ${vector.length}.`;
     throw invalid(message, 'Ask for fewer.', 'dimensions');

@@ -1,7 +1,13 @@
 // What a task is, and what it works with.
 import { z } from 'zod';
 import type { Progress } from '../../shared/status.ts';
-import type { MediaFile, TaskInput, TaskName, TaskResult, TaskSummary } from '../../shared/tasks.ts';
+import type {
+  MediaFile,
+  TaskInput,
+  TaskName,
+  TaskResult,
+  TaskSummary,
+} from '../../shared/tasks.ts';
 import type { Tensor } from '../../shared/tensor.ts';
 import type { Engine } from '../engine/engine.ts';
 import type { Blobs } from '../models/blobs.ts';
@@ -70,7 +76,9 @@ export function task<Name extends TaskName, Kind extends Manifest, Parameters>(
 export type WithTask<Name extends TaskName> = GraphManifest & { task: TaskNamed<Name> };
 
 /** TypeScript puts off a call that returns a plain function, and `task` could then not infer from it. */
-type Guard<Kind extends Manifest> = ((manifest: Manifest) => manifest is Kind) & { readonly name: string };
+type Guard<Kind extends Manifest> = ((manifest: Manifest) => manifest is Kind) & {
+  readonly name: string;
+};
 
 /** The `supports` of a task that a graph's manifest names. */
 export function hasTask<Name extends TaskName>(name: Name): Guard<WithTask<Name>> {

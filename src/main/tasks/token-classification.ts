@@ -151,9 +151,7 @@ async function entitiesOf(job: Job, spans: Span[], strategy: Strategy): Promise<
   const texts =
     strategy === 'none'
       ? pieces.flat()
-      : await job.text
-          .tokenizerOf(job.model.manifest.task, job.signal)
-          .join(pieces);
+      : await job.text.tokenizerOf(job.model.manifest.task, job.signal).join(pieces);
   return spans.map((span, index) => {
     const { label, score, tokens } = span;
     const common = { score, word: at(texts, index), start: startOf(span), end: endOf(span) };

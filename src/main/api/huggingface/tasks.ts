@@ -95,7 +95,11 @@ export function taskRoutes(app: FastifyInstance, host: Host): void {
       const found = await host.tasks.find(model.name, signal);
       const payload = payloadOf(http, found.task);
       if (found.task.name === 'text-to-speech' && payload.isList)
-        throw invalid('The reply is one recording, so "inputs" must be one text.', undefined, 'inputs');
+        throw invalid(
+          'The reply is one recording, so "inputs" must be one text.',
+          undefined,
+          'inputs',
+        );
       const results: TaskResults = await host.tasks.run(found, payload, { signal });
       if (results.notes.length > 0)
         reply.header(NOTES_HEADER, results.notes.join(' ').replace(/[^ -~]/gu, '?'));

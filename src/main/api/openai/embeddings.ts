@@ -73,7 +73,11 @@ export function embeddingRoutes(app: FastifyInstance, host: Host): void {
       };
       const { model, vectors, tokenCount, truncated } = await host.track(
         clientGone(reply),
-        (signal) => host.tasks.withModel(EMBEDDING, request.model ?? undefined, { signal }, async (job) => ({ ...(await embed(job, wanted)), model: job.model.name })),
+        (signal) =>
+          host.tasks.withModel(EMBEDDING, request.model ?? undefined, { signal }, async (job) => ({
+            ...(await embed(job, wanted)),
+            model: job.model.name,
+          })),
       );
       const data = vectors.map((vector, index) => ({
         object: 'embedding',

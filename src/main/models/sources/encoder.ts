@@ -34,14 +34,19 @@ function outputsOf(clues: Clues): Outputs {
   return output.shape?.length === 2 ? { pooled: output } : { states: output };
 }
 
-export async function embeddingOf(clues: Clues): Promise<{ embedding: Embedding; notes: string[] }> {
+export async function embeddingOf(
+  clues: Clues,
+): Promise<{ embedding: Embedding; notes: string[] }> {
   const { job, file, said } = clues;
   checkTextInputs(clues.inputs);
   const { states, pooled } = outputsOf(clues);
   const model = (await SentenceModel.near(job.files, file)) ?? (await originalOf(job, pooled));
   // A stored model keeps its prompts and its modules, unless files come that say otherwise.
   const earlier = !model && clues.earlier && 'steps' in clues.earlier ? clues.earlier : undefined;
-  const { maxTokens, lowersCase, ...text } = (await model?.textSettings()) ?? { ...NO_TEXT_SETTINGS, ...earlier };
+  const { maxTokens, lowersCase, ...text } = (await model?.textSettings()) ?? {
+    ...NO_TEXT_SETTINGS,
+    ...earlier,
+  };
   const { tokenizer, ...input } = await readTextInput(clues, maxTokens);
   const notes: string[] = [];
   const keepsModules = earlier && earlier.output === (said?.output ?? earlier.output);
@@ -53,8 +58,7 @@ export async function embeddingOf(clues: Clues): Promise<{ embedding: Embedding;
   }
   if (!after) {
     // Without modules, sentence-transformers chooses the pooling in the same way.
-    const isCausal =
-      clues.architecture.endsWith('ForCausalLM') && clues.config.is_causal !== false;
+    const isCausal = clues.architecture.endsWith('ForCausalLM') && clues.config.is_causal !== false;
     const how = isCausal ? "the last token's state" : 'the mean over tokens';
     notes.push(`No modules.json says how it pools, so its embeddings are ${how}, normalised.`);
     const pooling = [isCausal ? ('last' as const) : ('mean' as const)];

@@ -51,7 +51,10 @@ export function pool(
   { start, end }: { start: number; end: number },
 ): Float32Array {
   const width = states.shape.at(-1) ?? 0;
-  const values = states.dtype === 'float32' ? (valuesOf(states) as Float32Array) : Float32Array.from(numbersOf(states));
+  const values =
+    states.dtype === 'float32'
+      ? (valuesOf(states) as Float32Array)
+      : Float32Array.from(numbersOf(states));
   const count = end - start;
   const divisors = {
     first: 1,
@@ -74,7 +77,10 @@ export function pool(
         totals[column] = isMax ? Math.max(total, value) : total + value * weight;
       }
     }
-    vector.set(totals.map((total) => total / divisors[mode]), place * width);
+    vector.set(
+      totals.map((total) => total / divisors[mode]),
+      place * width,
+    );
   });
   return vector;
 }

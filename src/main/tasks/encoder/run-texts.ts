@@ -69,7 +69,8 @@ async function runBatch(job: Job, model: TextModel, batch: readonly Encoding[]):
  */
 async function takesBatches(job: Job, model: TextModel): Promise<boolean> {
   const { inputs } = job.model.manifest;
-  if (inputs.some(({ shape, optional }) => !optional && typeof shape?.[0] === 'number')) return false;
+  if (inputs.some(({ shape, optional }) => !optional && typeof shape?.[0] === 'number'))
+    return false;
   const tokenizer = job.text.tokenizerOf(model, job.signal);
   const trial = await tokenizer.encodeAll(TRIAL_TEXTS, model.max_tokens);
   const [short, long] = [at(trial, 0), at(trial, 1)];
@@ -81,7 +82,9 @@ async function takesBatches(job: Job, model: TextModel): Promise<boolean> {
   if (!batch) return false;
   const padded = numbersOf(at(batch, 1));
   const limit = TOLERANCE * greatest(alone.map(Math.abs));
+  // An output of zeros would prove nothing.
   return (
+    limit > 0 &&
     padded.length === alone.length &&
     alone.every((value, index) => Math.abs(value - at(padded, index)) <= limit)
   );
@@ -117,7 +120,11 @@ export async function runTexts<Result>(
   const batches = verdicts.get(model) ? sorted : sorted.flat().map((index) => [index]);
   const results = new Array<Result>(texts.length);
   await mapAhead(batches, BATCHES_AT_ONCE, async (batch) => {
-    const outputs = await runBatch(job, model, batch.map((index) => at(texts, index)));
+    const outputs = await runBatch(
+      job,
+      model,
+      batch.map((index) => at(texts, index)),
+    );
     batch.forEach((index, row) => (results[index] = read(at(outputs, row), index)));
   });
   return results;

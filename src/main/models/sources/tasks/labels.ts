@@ -7,7 +7,13 @@ import { Unserved, type Clues } from './reader.ts';
 
 const id2labelSchema = z.record(z.string().regex(/^\d+$/), z.coerce.string());
 
-async function namedLabels({ job, file, config, said, earlier }: Clues): Promise<string[] | undefined> {
+async function namedLabels({
+  job,
+  file,
+  config,
+  said,
+  earlier,
+}: Clues): Promise<string[] | undefined> {
   if (Array.isArray(said?.labels)) return said.labels;
   if (said?.labels !== undefined) {
     const name = besideFile(file, said.labels);

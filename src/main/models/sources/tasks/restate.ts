@@ -10,7 +10,8 @@ import { openSource, type Source } from '../source.ts';
 import { withTask } from './find-task.ts';
 
 /** The notes that import writes about a graph's task. */
-const ABOUT_TASK = /^(It can't do|It gives no embeddings|It has the prompts|No modules\.json|Its embeddings)/;
+const ABOUT_TASK =
+  /^(It can't do|It gives no embeddings|It has the prompts|No modules\.json|Its embeddings)/;
 
 export function notGraph(): StagecoachError {
   const message = 'Only a graph can be told its task, and this is a language model or an adapter.';

@@ -44,10 +44,7 @@ export async function readTextInput(
   const fixed = inputs.find(({ name }) => name === 'input_ids')?.shape?.[1];
   const limits = [
     typeof fixed === 'number' ? fixed : undefined,
-    said?.max_tokens ??
-      stated ??
-      own.model_max_length ?? own.max_len ??
-      known?.max_tokens,
+    said?.max_tokens ?? stated ?? own.model_max_length ?? own.max_len ?? known?.max_tokens,
     positions && Math.max(1, positions - (FROM_TWO.test(model.model_type) ? 2 : 0)),
   ].filter((value) => value !== undefined);
   const most = limits.length > 0 ? Math.min(...limits) : (model.n_positions ?? USUAL_MAX_TOKENS);

@@ -72,7 +72,9 @@ export const textRanking: TaskReader = {
     if (typeof shape?.[1] === 'number' && shape[1] !== 1)
       throw new Unserved(`its graph gives ${shape[1]} scores for a pair, and not one`);
     const saved = await crossEncoderOf(clues);
-    const [, module] = modulesSchema.parse(await clues.job.files.jsonNear(clues.file, 'modules.json'));
+    const [, module] = modulesSchema.parse(
+      await clues.job.files.jsonNear(clues.file, 'modules.json'),
+    );
     if (module) throw new Unserved(`Stagecoach doesn't have its ${module.type} module`);
     if (saved.default_prompt_name !== undefined)
       throw new Unserved("Stagecoach doesn't put a cross-encoder's prompt before its queries");
