@@ -24,7 +24,8 @@ async function signNativeCode(
 ): Promise<void> {
   if (!(packager instanceof WinPackager)) return;
   for (const file of fs.readdirSync(appOutDir, { recursive: true, encoding: 'utf8' })) {
-    const isUnsigned = file.endsWith('.node') || path.basename(file) === kernelLibraryName(target);
+    const name = path.basename(file);
+    const isUnsigned = /\.node$|^libvips.*\.dll$/.test(name) || name === kernelLibraryName(target);
     if (isUnsigned) await packager.signIf(path.join(appOutDir, file));
   }
 }

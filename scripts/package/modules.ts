@@ -16,6 +16,7 @@ interface Locked {
   readonly dev?: boolean;
   readonly os?: readonly string[];
   readonly cpu?: readonly string[];
+  readonly libc?: readonly string[];
 }
 
 export const LICENCE_FILE = /^(licen[cs]e|copying|notice|third-?party)/i;
@@ -23,6 +24,9 @@ const NEVER_LOADED = /\.([cm]?ts|map|md|bare|lib|c|cc|cpp|h|hh)$/;
 /** What an install script compiled or downloaded for this machine, and each package's own tests. */
 const NOT_PUBLISHED_CODE =
   /^(node_modules|build\/Release|tests?)$|_providers_(cuda|tensorrt|shared)/;
+
+/** sharp as WebAssembly, for machines that it has no addon for. Every target has one. */
+const UNUSED_PACKAGE = /\/(@img\/sharp-wasm32|@emnapi\/runtime)$/;
 
 function admits(list: readonly string[] | undefined, value: string): boolean {
   if (!list) return true;
@@ -44,12 +48,21 @@ function isForAnotherMachine(file: string, { platform, arch }: Target): boolean 
   return system !== platform || processor !== arch || /\bmusl(\b|_)/.test(file);
 }
 
+/** A package with libvips lists the libraries in it, and their licences, in its README. */
+export function isLibvipsTerms(folder: string, file = 'README.md'): boolean {
+  return file === 'README.md' && fs.existsSync(path.join(folder, 'versions.json'));
+}
+
 function copyPackage(from: string, to: string, target: Target, within = ''): void {
   for (const entry of fs.readdirSync(path.join(from, within), { withFileTypes: true })) {
     const file = path.posix.join(within, entry.name);
     if (NOT_PUBLISHED_CODE.test(file) || isForAnotherMachine(file, target)) continue;
     if (entry.isDirectory()) copyPackage(from, to, target, file);
-    else if (LICENCE_FILE.test(entry.name) || !NEVER_LOADED.test(file)) {
+    else if (
+      LICENCE_FILE.test(entry.name) ||
+      isLibvipsTerms(from, file) ||
+      !NEVER_LOADED.test(file)
+    ) {
       fs.mkdirSync(path.join(to, within), { recursive: true });
       fs.copyFileSync(path.join(from, file), path.join(to, file), fs.constants.COPYFILE_FICLONE);
     }
@@ -81,8 +94,13 @@ export async function stageModules(app: string, target: Target): Promise<string[
     packages: Record<string, Locked>;
   };
   const needed = Object.entries(lock.packages).filter(
-    ([place, { dev, os, cpu }]) =>
-      place !== '' && !dev && admits(os, target.platform) && admits(cpu, target.arch),
+    ([place, { dev, os, cpu, libc }]) =>
+      place !== '' &&
+      !dev &&
+      !UNUSED_PACKAGE.test(place) &&
+      admits(os, target.platform) &&
+      admits(cpu, target.arch) &&
+      admits(libc, 'glibc'),
   );
   for (const [place, locked] of needed) {
     const isInstalled = installedVersion(packagePath(place)) === locked.version;

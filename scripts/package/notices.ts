@@ -4,7 +4,7 @@ import path from 'node:path';
 import { packagePath } from '../../src/main/programs/installation.ts';
 import { messageOf } from '../../src/shared/errors.ts';
 import { download } from './download.ts';
-import { LICENCE_FILE } from './modules.ts';
+import { isLibvipsTerms, LICENCE_FILE } from './modules.ts';
 import type { NodeBinary } from './node-binary.ts';
 import type { VisualCpp } from './visual-cpp.ts';
 
@@ -82,6 +82,22 @@ const ZSTD_NOTICE: Notice = {
   addresses: ['https://raw.githubusercontent.com/facebook/zstd/dev/LICENSE'],
 };
 
+/** The LGPL asks for its text, for the sources, and that a user can replace the library. */
+function libvipsNotice(folder: string): Notice {
+  const versions = JSON.parse(read(path.join(folder, 'versions.json'))) as Record<string, string>;
+  const listed = Object.entries(versions).map((entry) => entry.join(' '));
+  return {
+    title: `libvips ${versions.vips ?? ''} (LGPL-3.0-or-later), and the libraries built into it`,
+    text: [
+      read(path.join(folder, 'README.md')),
+      `Their versions: ${listed.join(', ')}.`,
+      `They are unchanged, and lie as shared libraries in resources/app/node_modules/${manifestOf(folder).name}/lib, where you may replace them.`,
+      'https://github.com/lovell/sharp-libvips names their sources, and has the scripts that build them.',
+    ].join('\n\n'),
+    addresses: ['lgpl', 'gpl'].map((name) => `https://www.gnu.org/licenses/${name}-3.0.txt`),
+  };
+}
+
 function windowsNotices({ licenceFile }: VisualCpp): Notice[] {
   const proprietary = "Copyright (c) Microsoft Corporation. Under Microsoft's own licence terms.";
   return [
@@ -132,6 +148,7 @@ export async function thirdPartyNotices(shipped: Shipped, isOnline: boolean): Pr
     runtimeNotice(),
     ZSTD_NOTICE,
     ...(shipped.visualCpp ? windowsNotices(shipped.visualCpp) : []),
+    ...shipped.packages.filter((folder) => isLibvipsTerms(folder)).map(libvipsNotice),
     ...shipped.packages.map(installedPackage),
     ...bundledPackages(),
   ];

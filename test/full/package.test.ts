@@ -13,10 +13,11 @@ import { instructionSet } from '../../src/shared/kernel-library.ts';
 import { orSkip } from '../support/available.ts';
 import { json, serve } from '../support/cli.ts';
 import { findElectron, openDisplay } from '../support/electron.ts';
-import { newFolder, ROOT, SAMPLE } from '../support/folders.ts';
+import { folderWith, newFolder, ROOT, SAMPLE } from '../support/folders.ts';
 import { buildInstaller, compileNsis } from '../support/installer.ts';
 import { linksOf, nativeFiles } from '../support/native-files.ts';
 import { packagedLinuxApp, runPackaging } from '../support/packaged.ts';
+import { colourClassifier, plainPicture } from '../support/pictures.ts';
 import { SHORT } from '../support/reference.ts';
 import { tinyLlama } from '../support/tiny-llama.ts';
 import { openWine, windowsPath, wineVersion, type Wine } from '../support/wine.ts';
@@ -30,14 +31,18 @@ const nativeFor = (arch: string) => [
   `tokenizers.win32-${arch}-msvc.node`,
   'sodium-native.node',
   'fs-native-extensions.node',
+  'libvips-42.dll',
   'onnxruntime.dll',
   'DirectML.dll',
 ];
 const PATIENTLY = { timeout: 120_000, interval: 200 };
 
 /** What every Windows 10 has in System32, beside the API sets. */
-const WINDOWS_OWN = `advapi32 bcrypt bcryptprimitives crypt32 d3d12 dbghelp dxgi iphlpapi kernel32
-  ntdll ole32 oleaut32 setupapi shell32 ucrtbase user32 userenv winhttp winmm ws2_32`.split(/\s+/);
+const WINDOWS_OWN =
+  `advapi32 bcrypt bcryptprimitives crypt32 d3d12 dbghelp dnsapi dxgi iphlpapi kernel32
+  ntdll ole32 oleaut32 setupapi shell32 shlwapi ucrtbase user32 userenv winhttp winmm ws2_32`.split(
+    /\s+/,
+  );
 
 let layoutBuilt: Promise<unknown> | undefined;
 async function buildLayout(context: TestContext) {
@@ -152,6 +157,7 @@ describe('the Windows layout', () => {
       expect(notices).toMatch(new RegExp(`^${name} \\d.*\\n\\n\\S`, 'm'));
     }
     expect(notices).toContain('MICROSOFT VISUAL C++');
+    expect(notices).toMatch(/^libvips \d[^=]*mozjpeg[^=]*lgpl-3\.0/m);
     const directMl = nativeFiles(LAYOUT).find(({ file }) => file.endsWith('DirectML.dll'))!.file;
     const version = /^DirectML (\S+)/m.exec(notices)![1];
     expect(fs.readFileSync(directMl).includes(`${version}+`, 0, 'utf16le')).toBe(true);
@@ -269,6 +275,16 @@ describe('the Windows package under Wine', () => {
     const providers = JSON.parse(result.stdout).stages.map(({ provider }) => provider);
     expect(providers).toEqual(Array(4).fill('CPUExecutionProvider'));
     expect(fs.readFileSync(path.join(output, 'edges.npy'))).toEqual(await expectedEdges());
+  });
+
+  test('the command decodes and classifies a picture', async () => {
+    const photo = folderWith({ 'green.jpg': await plainPicture('green').jpeg().toBuffer() });
+    const model = windowsPath(folderWith(colourClassifier()));
+    expect(await command('add', model, '--name', 'colours').ended()).toMatchObject({ code: 0 });
+    const input = ['--input', windowsPath(path.join(photo, 'green.jpg')), '--device', 'cpu'];
+    const { stdout } = await command('run', 'colours', ...input).ended();
+    expect(JSON.parse(stdout).result[0].label).toBe('green');
+    await command('remove', 'colours').ended();
   });
 
   test("the gate refuses DirectML's wrong numbers", async () => {

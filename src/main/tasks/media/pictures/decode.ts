@@ -87,6 +87,16 @@ function damaged(error: unknown): never {
   throw new StagecoachError('media_unreadable', message, 'Copy or save it again.');
 }
 
+/** CMYK without a profile, as Pillow reads it: each ink takes its share of the light away. */
+function rgbOfInks(cmyk: Uint8Array): Uint8Array {
+  const rgb = new Uint8Array((cmyk.length / 4) * 3);
+  for (let from = 0, to = 0; from < cmyk.length; from += 4) {
+    const light = 1 - (cmyk[from + 3] ?? 0) / 255;
+    for (let ink = from; ink < from + 3; ink++) rgb[to++] = (255 - (cmyk[ink] ?? 0)) * light + 0.5;
+  }
+  return rgb;
+}
+
 /** A picture's file, of which only the header has been read. Its size is that of the upright picture. */
 export interface Picture extends Size {
   /** Decodes it in sRGB over white: at its own size, or smaller if that is far above `wanted`. */
@@ -109,22 +119,23 @@ export async function openPicture(source: PictureSource): Promise<Picture> {
   const { width, height } = header.autoOrient;
   checkPixels({ width, height }, MAX_PICTURE_PIXELS, 'The picture has');
   const pixels = async (wanted: Size = { width, height }): Promise<Pixels> => {
-    // Pillow ignores colour profiles, so models have learnt from the numbers as they are stored.
+    // Pillow ignores an RGB picture's colour profile, so models have learnt from the numbers as they are stored.
     const image = sharp(bytes, {
       autoOrient: true,
       failOn: 'error',
       ignoreIcc: header.space !== 'cmyk',
     });
     const shrink = Math.min(width / wanted.width, height / wanted.height) / SHRINK_MARGIN;
-    if (shrink >= 2)
+    if (shrink >= 2) {
+      // libvips shrinks a JPEG by whole blocks of up to 8 pixels, and drops the rest of a side. An extract prevents that.
+      if (width % 8 !== 0 || height % 8 !== 0) image.extract({ left: 0, top: 0, width, height });
       image.resize(Math.round(width / shrink), Math.round(height / shrink), { fit: 'fill' });
-    const { data, info } = await image
-      .flatten({ background: 'white' })
-      .toColourspace('srgb')
-      .raw()
-      .toBuffer({ resolveWithObject: true })
-      .catch(damaged);
-    return { width: info.width, height: info.height, rgb: data };
+    }
+    const isInks = header.space === 'cmyk' && !header.hasProfile;
+    if (isInks) image.pipelineColourspace('cmyk').toColourspace('cmyk');
+    else image.flatten({ background: 'white' }).toColourspace('srgb');
+    const { data, info } = await image.raw().toBuffer({ resolveWithObject: true }).catch(damaged);
+    return { width: info.width, height: info.height, rgb: isInks ? rgbOfInks(data) : data };
   };
   return { width, height, pixels };
 }
