@@ -203,6 +203,8 @@ typedef struct {
   float cap;
   /** Above 0, a token sees only this many positions, its own included. */
   size_t window;
+  /** Whether a token also sees those after it in its step, as a picture's do in some models. */
+  bool sees_ahead;
   /** For each query head, a score that takes part in the softmax and has no value. Or null. */
   const float *sinks;
   /** `[sequences][table_width]`: where the new tokens start, how many there are, and the page of
@@ -217,6 +219,12 @@ typedef struct {
 
 INLINE size_t padded_size_of(const Attention *attention) {
   return divide_up(attention->head_size, 16) * 16;
+}
+
+/** The position after the last that a token sees. `row` is its sequence's in the page table. */
+INLINE size_t seen_end(const Attention *attention, const int32_t *row, size_t position) {
+  if (!attention->sees_ahead) return position + 1;
+  return (size_t)row[TABLE_POSITION] + (size_t)row[TABLE_LENGTH];
 }
 
 /** The first position that a token sees. */

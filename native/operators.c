@@ -141,7 +141,7 @@ static OrtStatus *run_round_node(const Node *node, Run *run) {
 // Attention. It writes into its input CACHE, which is the worker's own buffer.
 
 /** Without KEYS and VALUES, the first input has all three side by side. */
-enum { QUERIES, KEYS, VALUES, CACHE, TABLE, COSINES, SINES, SINKS };
+enum { QUERIES, KEYS, VALUES, CACHE, TABLE, COSINES, SINES, SINKS, SEES_AHEAD };
 
 static bool read_attention(const OrtKernelInfo *info, Node *node) {
   Attention *attention = &node->attention;
@@ -222,6 +222,8 @@ static OrtStatus *run_attention_node(const Node *node, Run *run) {
   attention.keys = is_packed ? attention.queries + query_width : inputs[KEYS].data;
   attention.values = is_packed ? attention.keys + key_width : inputs[VALUES].data;
   attention.sinks = inputs[SINKS].data;
+  REQUIRE(may_have_bytes(inputs[SEES_AHEAD], sizeof(int32_t)), "A flag is not one number.");
+  attention.sees_ahead = inputs[SEES_AHEAD].data && *(const int32_t *)inputs[SEES_AHEAD].data;
 
   size_t positions = MOST_SIZE;
   if (inputs[COSINES].data) {
@@ -437,7 +439,7 @@ static const Operator OPERATORS[] = {
     {CALLBACKS, "Experts", "fffffufuffufuffufuff", read_experts, run_experts_node},
     {CALLBACKS, "RmsNorm", "ff", read_norm, run_norm_node},
     {CALLBACKS, "Round", "f", NULL, run_round_node},
-    {CALLBACKS, "Attention", "fffhifff", read_attention, run_attention_node},
+    {CALLBACKS, "Attention", "fffhifffi", read_attention, run_attention_node},
     {CALLBACKS, "Convolution", "ffiff", read_convolution, run_convolution_node},
     {CALLBACKS, "DeltaRule", "ffiffff", read_delta_rule, run_delta_rule_node},
 };

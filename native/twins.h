@@ -283,9 +283,10 @@ static inline void plain_attend(const Head *head, size_t token, size_t position,
   const Attention *attention = head->attention;
   size_t size = attention->head_size, start = window_start(attention, position);
   const float *query = attention->queries + token * attention->query_stride + query_head * size;
-  double *scores = malloc((position + 1) * sizeof(double)), cap = attention->cap;
+  size_t end = seen_end(attention, head->row, position);
+  double *scores = malloc(end * sizeof(double)), cap = attention->cap;
   double sink = attention->sinks ? attention->sinks[query_head] : -INFINITY, highest = sink;
-  for (size_t seen = start; seen <= position; seen++) {
+  for (size_t seen = start; seen < end; seen++) {
     double score = 0;
     for (size_t at = 0; at < size; at++)
       score += (double)plain_rotated(attention, query, position, at) * *plain_key(head, seen, at);
@@ -294,11 +295,10 @@ static inline void plain_attend(const Head *head, size_t token, size_t position,
     highest = fmax(highest, scores[seen]);
   }
   double total = exp(sink - highest);
-  for (size_t seen = start; seen <= position; seen++)
-    total += scores[seen] = exp(scores[seen] - highest);
+  for (size_t seen = start; seen < end; seen++) total += scores[seen] = exp(scores[seen] - highest);
   for (size_t at = 0; at < size; at++) {
     double sum = 0;
-    for (size_t seen = start; seen <= position; seen++)
+    for (size_t seen = start; seen < end; seen++)
       sum += scores[seen] * *plain_value(head, seen, at);
     attention->output[(token * attention->query_heads + query_head) * size + at] =
         (float)(sum / total);
@@ -320,8 +320,13 @@ static inline void plain_attention(const Attention *attention) {
           *plain_key(&head, position, at) = plain_half(key);
           *plain_value(&head, position, at) = plain_half(attention->values[source + at]);
         }
-        for (size_t own = 0; own < sharing; own++)
-          plain_attend(&head, token, position, head.index * sharing + own);
+      }
+    }
+    token -= (size_t)head.row[TABLE_LENGTH];
+    for (size_t step = 0; step < (size_t)head.row[TABLE_LENGTH]; step++, token++) {
+      for (size_t own = 0; own < attention->query_heads; own++) {
+        head.index = own / sharing;
+        plain_attend(&head, token, (size_t)head.row[TABLE_POSITION] + step, own);
       }
     }
   }

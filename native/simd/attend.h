@@ -167,7 +167,8 @@ static void attend(const Head *head, size_t first_query, size_t count) {
       STORE(query + at, load_some(query + at, size - at) * scale);
       STORE(sums + index * padded + at, (Floats16)0.0f);
     }
-    softmaxes[index] = (Softmax){0, -__FLT_MAX__, window_start(attention, position), position + 1};
+    softmaxes[index] = (Softmax){0, -__FLT_MAX__, window_start(attention, position),
+                                 seen_end(attention, head->row, position)};
     if (attention->sinks) {
       softmaxes[index].highest = LARGER(attention->sinks[own] * LOG2_E, -__FLT_MAX__);
       softmaxes[index].total.x = 1;

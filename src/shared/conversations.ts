@@ -1,8 +1,13 @@
 import { z } from 'zod';
 import { errorBodySchema, type ErrorBody } from './errors.ts';
+import { MIB } from './sizes.ts';
 import type { Progress } from './status.ts';
 
 export const LONGEST_TITLE = 200;
+/** Of one request, with those of its earlier turns. */
+export const MOST_PICTURES = 64;
+/** Of the pictures of one question in the window. */
+export const MOST_ATTACHED_BYTES = 64 * MIB;
 
 /** The id is also the name of the chat's file. */
 export const conversationIdSchema = z.string().regex(/^[0-9a-f]{32}$/);
@@ -32,9 +37,23 @@ const answerSchema = z.looseObject({
 });
 export type Answer = z.infer<typeof answerSchema>;
 
+const hashSchema = z.string().regex(/^[0-9a-f]{64}$/);
+const pictureName = z.string().max(1000);
+
+/** Its file is named by the hash of its bytes. */
+const storedPictureSchema = z.looseObject({ name: pictureName, hash: hashSchema });
+export type StoredPicture = z.infer<typeof storedPictureSchema>;
+
+const newPictureSchema = z.object({
+  name: pictureName,
+  bytes: z.custom<Uint8Array>((bytes) => bytes instanceof Uint8Array),
+});
+export type NewPicture = z.infer<typeof newPictureSchema>;
+
 /** A question, with the fields of its newest answer. */
 const turnSchema = answerSchema.extend({
   question: z.string(),
+  pictures: z.array(storedPictureSchema).optional(),
   /** The answers from before the question was asked again, the oldest first. */
   earlier_answers: z.array(answerSchema).optional(),
   /** The index of the earlier answer that is shown in place of the newest. */
@@ -46,6 +65,7 @@ export type Turn = z.infer<typeof turnSchema>;
 export function answersOf(turn: Turn): Answer[] {
   const newest: Answer = { ...turn };
   delete newest.question;
+  delete newest.pictures;
   delete newest.earlier_answers;
   delete newest.shown;
   return [...(turn.earlier_answers ?? []), newest];
@@ -129,12 +149,19 @@ export const CONVERSATION_COMMANDS = {
   conversation_open: z.object({ id }),
   conversation_view: z.object({ id: id.optional(), revision: z.string().optional() }),
   /** Returns once the question is in the chat. The answer goes on, whoever watches. */
-  conversation_ask: z.object({
-    /** A chat's id, or how a new one starts. */
-    chat: z.union([id, titleAndOptions]),
-    model,
-    question: z.string().min(1),
-  }),
+  conversation_ask: z
+    .object({
+      /** A chat's id, or how a new one starts. */
+      chat: z.union([id, titleAndOptions]),
+      model,
+      question: z.string(),
+      pictures: z.array(newPictureSchema).optional(),
+    })
+    .refine(({ question, pictures }) => question !== '' || pictures?.length, {
+      path: ['question'],
+      error: 'expected a text or a picture',
+    }),
+  conversation_picture: z.object({ id, hash: hashSchema }),
   /** Adds an answer to `turn`, which must still be the last. */
   conversation_ask_again: z.object({ id, model, turn: index }),
   conversation_stop: z.object({ id }),
@@ -151,6 +178,7 @@ export interface ConversationResults {
   conversation_open: Conversation;
   conversation_view: ChatsView;
   conversation_ask: { id: string };
+  conversation_picture: { bytes: Uint8Array };
   conversation_ask_again: null;
   conversation_stop: null;
   conversation_show: null;

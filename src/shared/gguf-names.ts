@@ -15,6 +15,9 @@ export const isGguf = (path: string): boolean => /\.gguf$/i.test(path);
 /** Whether a GGUF file only goes with a model. */
 export const isCompanion = (path: string): boolean => isGguf(path) && COMPANION.test(baseOf(path));
 
+/** Whether a GGUF file holds a model's vision tower. */
+export const isProjector = (path: string): boolean => isGguf(path) && /mmproj/i.test(baseOf(path));
+
 /** The same for all the parts of a split file. */
 export const withoutPart = (path: string): string => path.replace(PART, '');
 

@@ -1,5 +1,5 @@
 import { z } from 'zod';
-import { isCompanion, isGguf, withoutPart } from './gguf-names.ts';
+import { isCompanion, isGguf, isProjector, withoutPart } from './gguf-names.ts';
 import { uniqueBy } from './lists.ts';
 
 /** The `proposal` of a `choice_needed` error. The answer is the same `add` with one choice's `pick` and `base`. */
@@ -69,14 +69,18 @@ export function modelsAmong(paths: readonly string[]): ModelSource[] {
   });
 }
 
-/** The parts of a split file are one model. A vision projector is only named, so that the import can say that it is left out. */
+/** The parts of a split file are one model. Each gets the vision projectors, of which the import takes the one that fits. */
 function ggufModelsIn(paths: readonly string[]): ModelSource[] {
   const weights = paths.filter((path) => !isCompanion(path));
   const companions = weights.length > 0 ? paths.filter(isCompanion) : [];
   return uniqueBy(weights.length > 0 ? weights.toSorted() : paths, withoutPart).map((path) => ({
     path,
     only: companions.length > 0 ? [path, ...companions].map(baseNameOf) : undefined,
-    members: paths.filter((other) => withoutPart(other) === withoutPart(path)),
+    members: paths.filter(
+      (other) =>
+        withoutPart(other) === withoutPart(path) ||
+        (companions.includes(other) && isProjector(other)),
+    ),
   }));
 }
 

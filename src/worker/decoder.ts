@@ -8,6 +8,7 @@ import { tensorOf } from '../shared/tensor-values.ts';
 import { elementCount, findTensor, tokensOf, type Tensor } from '../shared/tensor.ts';
 import { packed, stacked } from './batch.ts';
 import { firstOf, logitRowsOf, needsHead, readHead } from './head.ts';
+import { pictureInputs } from './pictures.ts';
 import { samplingAfter, type Shortlist } from './sampler.ts';
 import { Slots, type Sequence } from './slots.ts';
 import type { RunRows, State } from './state/state.ts';
@@ -53,6 +54,15 @@ export class Decoder implements SequenceCalls {
   }
 
   async step(steps: readonly Step[], epoch: number, signal?: AbortSignal): Promise<StepResult[]> {
+    if (!this.layout.pictures && steps.some(({ picture, lag }) => picture ?? lag)) {
+      const message =
+        "A conversation with pictures runs only on the CPU, in Stagecoach's own workers.";
+      throw new StagecoachError(
+        'invalid_setting',
+        message,
+        'Allow the CPU with --device, take away its pins, and leave out --worker.',
+      );
+    }
     const batch = steps.map((step) => ({ step, sequence: this.sequenceFor(step, epoch) }));
     if (new Set(batch.map(({ sequence }) => sequence)).size < batch.length) {
       throw invalidStep('A batch names a sequence twice.');
@@ -153,7 +163,8 @@ export class Decoder implements SequenceCalls {
         ? last &&
           sum([...(group ?? []), next].map(({ step }) => step.length)) <= PREFILL_CHUNK_TOKENS
         : batches && last?.step.length === 1 && next.step.length === 1;
-      const between = last && joins ? this.paddingRows(last, next) : undefined;
+      const isText = !last?.step.picture && !next.step.picture;
+      const between = last && joins && isText ? this.paddingRows(last, next) : undefined;
       if (group && between) group.push(...between, next);
       else groups.push([next]);
     }
@@ -185,7 +196,7 @@ export class Decoder implements SequenceCalls {
     batch: readonly SlotStep[],
     signal?: AbortSignal,
   ): Promise<StepResult[]> {
-    const { outputs, logits, packs } = this.layout;
+    const { outputs, logits, packs, pictures } = this.layout;
     const logitRows = logits && !packs ? logitRowsOf(at(batch, 0).step) : 1;
     if (logitRows > 1 && this.givesOneRow) return [await this.runByToken(at(batch, 0), signal)];
     const rows = batch.map(
@@ -196,7 +207,10 @@ export class Decoder implements SequenceCalls {
     );
     const steps = batch.map(({ step }) => step);
     const together = (packs ? packed : stacked)(this.layout, steps);
-    const produced = await this.runRows(rows, together.inputs, signal);
+    const inputs = pictures
+      ? [...together.inputs, ...pictureInputs(pictures, steps, packs ?? false)]
+      : together.inputs;
+    const produced = await this.runRows(rows, inputs, signal);
     if (logits && logitRows > 1 && rowsOf(findTensor(produced, logits)) < logitRows) {
       this.givesOneRow = true;
       this.begin(at(batch, 0));
@@ -249,6 +263,7 @@ export class Decoder implements SequenceCalls {
     const next = {
       ...{ sequence: step.sequence, position: sequence.length, length: 1, adapter: step.adapter },
       long: step.long,
+      lag: step.lag,
       sampling: samplingAfter(sampling, { token, penalty: 0, draw }),
       multiStep: { ...multiStep, draws },
       tensors: [tensorOf(name, dtype, [1, 1], [token])],

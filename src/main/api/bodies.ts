@@ -2,11 +2,16 @@ import type { FastifyInstance, FastifyRequest } from 'fastify';
 import type { z } from 'zod';
 import { messageOf, parseOrThrow, StagecoachError } from '../../shared/errors.ts';
 import { JSON_LIMITS, jsonExcess, type JsonLimits } from '../../shared/json-limits.ts';
-import { GIB, MIB } from '../../shared/sizes.ts';
+import { formatSize, GIB, MIB } from '../../shared/sizes.ts';
 import { keepWritten } from '../../shared/written-json.ts';
 
 /** The most bytes that a request's body may have, by what the route takes. */
-export const BODY_LIMITS = { json: 8 * MIB, tensors: 256 * MIB, owner: GIB } as const;
+export const BODY_LIMITS = {
+  json: 8 * MIB,
+  chat: 64 * MIB,
+  tensors: 256 * MIB,
+  owner: GIB,
+} as const;
 
 const SEE_DOCS = 'See docs/api.md.';
 
@@ -30,6 +35,15 @@ export function checkJson(bytes: Uint8Array, limits: JsonLimits): void {
   const message = `The body's JSON is over a limit: ${excess}.`;
   const remedy = 'Send less in one request, and large tensors as binary data.';
   throw invalid(message, remedy);
+}
+
+/** A chat's body may be larger than other JSON only by its pictures. */
+export function checkSizeBesidePictures(body: unknown): void {
+  const withoutPictures = (key: string, value: unknown): unknown =>
+    key === 'image_url' ? '' : value;
+  if (Buffer.byteLength(JSON.stringify(body ?? null, withoutPictures)) <= BODY_LIMITS.json) return;
+  const message = `Beside its pictures, the body has more than ${formatSize(BODY_LIMITS.json)}.`;
+  throw new StagecoachError('media_too_large', message, 'Send less in one request.');
 }
 
 /** Says why Fastify's parser refused a text. Its own message is the same for both causes. */

@@ -1,6 +1,10 @@
+import fs from 'node:fs';
 import readline from 'node:readline';
 import type { Bridge, ChatResult } from '../../shared/bridge.ts';
 import type { Effort } from '../../shared/conversations.ts';
+import { messageOf, StagecoachError } from '../../shared/errors.ts';
+import { formatSize } from '../../shared/sizes.ts';
+import { MAX_PICTURE_BYTES } from '../tasks/media/limits.ts';
 import { withHost, type Context } from './session.ts';
 
 export interface SamplingOptions {
@@ -12,6 +16,23 @@ export interface SamplingOptions {
 export interface ChatOptions extends SamplingOptions {
   readonly system?: string;
   readonly reasoningEffort?: Effort;
+  readonly image?: readonly string[];
+}
+
+/** A terminal puts quotes around the path of a file that is dropped on it. */
+const ATTACHING = /^\/image\s+(["']?)(.+?)\1\s*$/;
+
+/** A picture's file as a part of a message. */
+function imagePart(file: string): object {
+  try {
+    if (fs.statSync(file).size > MAX_PICTURE_BYTES)
+      throw new Error(`it has more than ${formatSize(MAX_PICTURE_BYTES)}`);
+    const url = `data:;base64,${fs.readFileSync(file, 'base64')}`;
+    return { type: 'image_url', image_url: { url } };
+  } catch (error) {
+    const message = `The picture "${file}" can't be read: ${messageOf(error)}.`;
+    throw new StagecoachError('file_unreadable', message, 'Name a JPEG, PNG or WebP file.');
+  }
 }
 
 /** The options as the fields of a request. */
@@ -29,7 +50,10 @@ export function chat(
   const { terminal, signal } = context;
   const { system, reasoningEffort: reasoning_effort } = options;
   const messages: object[] = system === undefined ? [] : [{ role: 'system', content: system }];
-  const ask = async (call: Bridge, content: string): Promise<ChatResult> => {
+  /** The pictures for the next message. */
+  const attached = (options.image ?? []).map(imagePart);
+  const ask = async (call: Bridge, text: string): Promise<ChatResult> => {
+    const content = attached.length > 0 ? [...attached.splice(0), { type: 'text', text }] : text;
     messages.push({ role: 'user', content });
     const answer = await call('chat', {
       model,
@@ -37,8 +61,8 @@ export function chat(
       reasoning_effort,
       ...samplingOf(options),
     });
-    const { text, reasoning_content } = answer;
-    messages.push({ role: 'assistant', content: text, reasoning_content });
+    const { reasoning_content } = answer;
+    messages.push({ role: 'assistant', content: answer.text, reasoning_content });
     if (!terminal.isJson) terminal.result(answer, '');
     return answer;
   };
@@ -51,7 +75,10 @@ export function chat(
     }
     await call('load', { model });
     const isTyped = process.stdin.isTTY;
-    if (isTyped) terminal.log('Type a message. Ctrl+D ends the chat.');
+    if (isTyped)
+      terminal.log(
+        'Type a message, or "/image FILE" to attach a picture to the next. Ctrl+D ends the chat.',
+      );
     const lines = readline.createInterface({
       input: process.stdin,
       output: isTyped ? process.stderr : undefined,
@@ -64,11 +91,22 @@ export function chat(
     const showPrompt = (): void => {
       if (isOpen) lines.prompt();
     };
+    const attach = (file: string): void => {
+      try {
+        attached.push(imagePart(file));
+      } catch (error) {
+        // A mistyped path must not cost a person their conversation.
+        if (!isTyped) throw error;
+        terminal.log(messageOf(error));
+      }
+    };
     const answers: ChatResult[] = [];
     try {
       showPrompt();
       for await (const line of lines) {
-        if (line.trim() !== '') answers.push(await ask(call, line));
+        const file = ATTACHING.exec(line)?.[2];
+        if (file !== undefined) attach(file);
+        else if (line.trim() !== '') answers.push(await ask(call, line));
         showPrompt();
       }
     } finally {

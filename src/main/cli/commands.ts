@@ -61,12 +61,16 @@ export function buildCommands(terminal: Terminal, signal: AbortSignal): Command 
     .option('--manifest <FILE>', 'the stage graph manifest, for graphs that come without one')
     .option('--yes', 'accept the manifest that is proposed for them')
     .addOption(
-      new Option('--task <TASK>', "what a graph does, where its own files don't say").choices(TASK_NAMES),
+      new Option('--task <TASK>', "what a graph does, where its own files don't say").choices(
+        TASK_NAMES,
+      ),
     );
-  addTaskFlags(adding).action((typed: string[], options: Omit<AddOptions, 'task'> & { task?: string }) => {
-    const { task, others } = takeTask(options.task, options);
-    return add(context(), typed, { ...others, task });
-  });
+  addTaskFlags(adding).action(
+    (typed: string[], options: Omit<AddOptions, 'task'> & { task?: string }) => {
+      const { task, others } = takeTask(options.task, options);
+      return add(context(), typed, { ...others, task });
+    },
+  );
   define(program, 'catalogue', 'list chat models to add, and where each would fit').action(() =>
     ask('catalogue', {}, describeCatalogue, 'dial'),
   );
@@ -102,7 +106,11 @@ export function buildCommands(terminal: Terminal, signal: AbortSignal): Command 
   );
 
   addFlags(
-    define(program, 'run <MODEL>', "do a model's task, or run a graph on tensors; MODEL is a name, NAME.STAGE or a path"),
+    define(
+      program,
+      'run <MODEL>',
+      "do a model's task, or run a graph on tensors; MODEL is a name, NAME.STAGE or a path",
+    ),
     'workers',
   )
     .option(
@@ -111,21 +119,33 @@ export function buildCommands(terminal: Terminal, signal: AbortSignal): Command 
     )
     .option('--text <TEXT...>', 'a text for the task; to rerank, the query and then the documents')
     .option('--parameter <NAME=VALUE...>', "one of the task's parameters, such as top_k=3")
-    .option('--output <PATH>', "the file for a task's result; the folder for tensors, one .npy each")
+    .option(
+      '--output <PATH>',
+      "the file for a task's result; the folder for tensors, one .npy each",
+    )
     .action((model: string, options: Partial<TaskOptions>) =>
       run(context(), model, { input: [], text: [], parameter: [], ...options }),
     );
   addTaskFlags(
-    define(program, 'task <MODEL>', "say what a stored graph does, where its own files didn't").addArgument(
+    define(
+      program,
+      'task <MODEL>',
+      "say what a stored graph does, where its own files didn't",
+    ).addArgument(
       new Argument('<TASK>', 'none takes the task away').choices([...TASK_NAMES, 'none']),
     ),
   )
     .option('--files <SOURCE>', 'a folder or a Hugging Face id with its tokenizer or its configs')
     .action((model: string, name: string, options: { files?: string }) => {
       const { task = null } = takeTask(name === 'none' ? undefined : name, options);
-      const files = options.files && (fs.existsSync(options.files) ? path.resolve(options.files) : options.files);
+      const files =
+        options.files &&
+        (fs.existsSync(options.files) ? path.resolve(options.files) : options.files);
       return ask('set_task', { model, task, files }, (summary) =>
-        [task ? `${summary.name} does ${task.name}.` : `${summary.name} takes only tensors.`, ...summary.notes].join('\n'),
+        [
+          task ? `${summary.name} does ${task.name}.` : `${summary.name} takes only tensors.`,
+          ...summary.notes,
+        ].join('\n'),
       );
     });
   const defineGenerating = (usage: string, description: string): Command =>
@@ -135,6 +155,11 @@ export function buildCommands(terminal: Terminal, signal: AbortSignal): Command 
       .option('--seed <N>', 'repeats a sampled answer', toNumber);
   defineGenerating('chat <MODEL> [PROMPT]', 'stream an answer; interactive without PROMPT')
     .option('--system <TEXT>', 'a system message')
+    .option(
+      '--image <FILE>',
+      'attach a picture to the first message; repeatable',
+      (file, files: string[] = []) => [...files, file],
+    )
     .addOption(
       new Option(
         '--reasoning-effort <EFFORT>',

@@ -6,10 +6,13 @@ import { ignore, onAbort, unlessAborted } from '../../shared/waiting.ts';
 import { encoderOf, type Model } from '../models/manifest.ts';
 import { currentBatch } from '../placement/batch-context.ts';
 import type { Lane } from '../placement/lanes.ts';
+import { CHECKED_TOKENS } from '../placement/demand.ts';
+import { lastStepEnd } from '../placement/picture-spans.ts';
 import type { Route } from '../placement/route.ts';
 import type { Routes, UseOptions } from '../placement/routes.ts';
 import type { SpotChecks } from '../placement/spot-checks.ts';
 import { Executor, type RouteShape } from './executor.ts';
+import { keysOf, type PromptPicture } from './prefix-cache.ts';
 import { runGraph } from './run-graph.ts';
 import { Scheduler, type Batch } from './scheduler.ts';
 import { Run, Sequence, type Output, type SequenceOptions, type Work } from './sequence.ts';
@@ -99,13 +102,17 @@ export class Engine {
     sequence: Sequence,
     prompt: readonly number[],
     signal: AbortSignal,
+    pictures: readonly PromptPicture[] = [],
   ): Promise<RouteShape> {
     const { model, adapter, onProgress } = sequence.options;
-    sequence.prompt = prompt;
+    Object.assign(sequence, { prompt: keysOf(prompt, pictures), pictures });
     const lane = this.spareLanes.get(sequence);
+    const hasPictures = pictures.length > 0;
     sequence.served = this.parts.routes
-      .use(model, { signal: sequence.ending.signal, onProgress, adapter, lane }, (route) =>
-        this.serve(sequence, route),
+      .use(
+        model,
+        { signal: sequence.ending.signal, onProgress, adapter, lane, hasPictures },
+        (route) => this.serve(sequence, route),
       )
       .catch((error: unknown) => end(sequence, error));
     await waitFor(sequence, () => sequence.isAligned, signal);
@@ -117,11 +124,12 @@ export class Engine {
     sequence.parkedAtMs = undefined;
     while (sequence.inFlight > 0) await waitFor(sequence, () => sequence.inFlight === 0, signal);
     const { end_tokens: endTokens, feeds } = sequence.options.model.manifest;
-    const run = new Run(work, endTokens, feeds.map(({ name }) => longAfter(name)).find(Boolean));
+    const shortTokens = feeds.map(({ name }) => longAfter(name)).find(Boolean);
+    const run = new Run(work, endTokens, shortTokens, sequence.pictures);
     sequence.chooseRotation(run);
     sequence.attendTo(work.encoded);
     const { tokens } = sequence.history;
-    const reused = Math.min(commonLength(tokens, work.tokens), run.from);
+    const reused = Math.min(commonLength(tokens, run.tokens), run.from);
     if (reused < tokens.length && !executorOf(sequence).shape.rewindsFreely)
       sequence.isAligned = false;
     sequence.truncate(reused);
@@ -220,6 +228,7 @@ export class Engine {
   private async align(sequence: Sequence): Promise<void> {
     const { history, leaving, hasMoved, options } = sequence;
     const executor = executorOf(sequence);
+    history.log.pictures = sequence.pictures;
     try {
       const aligning = hasMoved
         ? executor.repair(history, leaving.signal, options.adapter)
@@ -302,7 +311,7 @@ export class Engine {
       this.parts.checks?.consider(
         executor.route,
         history.log,
-        history.tokens.length,
+        lastStepEnd(sequence.pictures, Math.min(history.tokens.length, CHECKED_TOKENS)),
         options.adapter,
       );
     const released = hasSlot ? executor?.release(history, caches) : undefined;

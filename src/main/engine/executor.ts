@@ -1,9 +1,4 @@
-import {
-  isRecurrent,
-  isStatic,
-  isWindowed,
-  PREFILL_CHUNK_TOKENS,
-} from '../../shared/decoder/state.ts';
+import { isRecurrent, isStatic, isWindowed } from '../../shared/decoder/state.ts';
 import { TOKEN_MASK, type Step, type StepResult } from '../../shared/decoder/step.ts';
 import { asStagecoachError, codeOf, StagecoachError } from '../../shared/errors.ts';
 import { isInstructionSet } from '../../shared/kernels.ts';
@@ -20,9 +15,10 @@ import type { WireActivations } from '../network/loans/activations.ts';
 import { RemoteStage } from '../network/loans/remote-stage.ts';
 import { MAX_FORWARD_BYTES } from '../network/methods.ts';
 import { replay } from '../placement/activation-log.ts';
+import { withPictures } from '../placement/picture-spans.ts';
 import type { Route } from '../placement/route.ts';
-import { chunkTokensOf, takesSteps, type DecoderStage } from '../stages/stage.ts';
-import type { History } from './prefix-cache.ts';
+import { chunkTokensOf, mostStepTokensOf, takesSteps, type DecoderStage } from '../stages/stage.ts';
+import { isOfPicture, type History } from './prefix-cache.ts';
 import type { HeadOrder } from './sampler.ts';
 
 /** A generation waits for this. Lenders that take longer to link are not chained on this route. */
@@ -254,7 +250,9 @@ export class Executor {
   private tensorOf(input: RouteStep['input']): Tensor {
     if (!Array.isArray(input)) return input;
     const { name, dtype } = this.manifest.token_input;
-    return tensorOf(name, dtype, [1, input.length], input);
+    const filler = this.manifest.pictures?.filler ?? 0;
+    const tokens = input.map((token) => (isOfPicture(token) ? filler : token));
+    return tensorOf(name, dtype, [1, input.length], tokens);
   }
 }
 
@@ -266,7 +264,8 @@ async function chain(
 ): Promise<boolean> {
   if (!(before instanceof RemoteStage && stage instanceof RemoteStage)) return false;
   const isEnough = stage.layout.inputs.every((name) => before.layout.outputs.includes(name));
-  const fits = PREFILL_CHUNK_TOKENS * bytesAcross(manifest, stage.part.start) <= MAX_FORWARD_BYTES;
+  const fits =
+    mostStepTokensOf(manifest) * bytesAcross(manifest, stage.part.start) <= MAX_FORWARD_BYTES;
   if (!isEnough || !fits || stage.forwardFailures >= MOST_FORWARD_FAILURES) return false;
   const chained = before.chainTo(stage).catch(() => false);
   return (await settlesWithin(chained, LINK_WAIT_MS)) && chained;
@@ -274,10 +273,11 @@ async function chain(
 
 /** A stage is sent what its graph reads and no more: peers see no tokens, masks or settings. */
 function stepsFor(
-  { layout, part }: DecoderStage,
+  stage: DecoderStage,
   batch: readonly Passing[],
-  inputs = layout.inputs,
+  inputs = stage.layout.inputs,
 ): Step[] {
+  const { layout, part } = stage;
   const takesSnapshots = layout.state.some((tensor) => isRecurrent(tensor) || isWindowed(tensor));
   return batch.map(({ history, position, length, known, ...asked }): Step => {
     const tensors = inputs.map((name) => findTensor(known, name));
@@ -287,7 +287,8 @@ function stepsFor(
     if (mask) tensors.push({ name: TOKEN_MASK, dtype: 'uint8', shape: [mask.length], data: mask });
     const long = history.log.isLong || undefined;
     const adapter = adapterIdFor(asked.adapter, part);
-    return { sequence: history.name, position, length, adapter, long, snapshot, tensors, ...order };
+    const step = { sequence: history.name, position, length, adapter, long, snapshot, tensors };
+    return withPictures({ ...step, ...order }, stage, history.log.pictures);
   });
 }
 

@@ -2,6 +2,7 @@ import { commonLength, sum } from '../../shared/lists.ts';
 import { MIB } from '../../shared/sizes.ts';
 import { ActivationLog } from '../placement/activation-log.ts';
 import { CHECKED_TOKENS } from '../placement/demand.ts';
+import type { PictureSpan } from '../placement/picture-spans.ts';
 
 /** Of all activation logs. Beyond it, a cached sequence that loses a stage is computed again from its tokens. */
 const MOST_LOG_BYTES = 64 * MIB;
@@ -11,7 +12,7 @@ const LONG_PREFIX_TOKENS = 256;
 /** What this host knows of a slot's contents. The stages hold the state itself, under `name`. */
 export interface History {
   readonly name: string;
-  /** The tokens that have passed every stage. */
+  /** The tokens that have passed every stage, as `keysOf` gives them. */
   readonly tokens: number[];
   readonly log: ActivationLog;
   /** Only prompts of one scope share a prefix, since a hit tells what has been sent before. */
@@ -22,6 +23,26 @@ export interface History {
   firstSnapshot?: number;
 }
 
+/** A picture in a prompt. */
+export interface PromptPicture extends PictureSpan {
+  /** A SHA-256 of all that its embeddings depend on. */
+  readonly digest: Buffer;
+}
+
+export const isOfPicture = (key: number): boolean => key < 0;
+
+/**
+ * The tokens by which texts are compared. All pictures have the same tokens, so in their places stand
+ * negative numbers, which spell the picture's digest.
+ */
+export function keysOf(tokens: readonly number[], pictures: readonly PromptPicture[]): number[] {
+  const keys = [...tokens];
+  for (const { start, length, digest } of pictures)
+    for (let index = 0; index < length; index++)
+      keys[start + index] = -1 - digest.readUIntBE(6 * (index % 5), 6);
+  return keys;
+}
+
 /** The finished sequences that a route's slots may still hold. */
 export class PrefixCache {
   /** The longest unused first. */
@@ -30,6 +51,7 @@ export class PrefixCache {
   constructor(private readonly slots: number) {}
 
   keep(history: History): void {
+    history.log.pictures = history.log.pictures.map((one) => ({ ...one, embeddings: undefined }));
     this.histories = [...this.histories, history].slice(-this.slots);
     for (const { log } of this.histories)
       if (sum(this.histories.map((other) => other.log.bytes)) > MOST_LOG_BYTES)

@@ -5,6 +5,7 @@ import {
 } from '../../shared/decoder/step.ts';
 import { commonLength } from '../../shared/lists.ts';
 import { tokensOf } from '../../shared/tensor.ts';
+import { stepEnd } from '../placement/picture-spans.ts';
 import { DraftCost } from './drafter.ts';
 import type { RouteShape, RouteStep } from './executor.ts';
 import { PrefixCache } from './prefix-cache.ts';
@@ -220,13 +221,18 @@ export class Scheduler {
     for (const sequence of route.holders) {
       const run = runOf(sequence);
       while (run && sequence.inFlight < (isBusy ? route.lanes : route.depth)) {
-        const length = chunkLength(sequence.position, run, route, isBusy);
-        const end = sequence.position + length;
+        const { position, pictures } = sequence;
+        const end = stepEnd(
+          pictures,
+          position,
+          position + chunkLength(position, run, route, isBusy),
+        );
+        const length = end - position;
         const { sampler, scoring } = run.work;
         const isLast = sampler !== undefined && end === run.tokens.length;
         if (length === 0 || isDecoding(sequence, run) || (isLast && !sampler.order)) break;
         const scored = scoring && {
-          scoring: { ...scoring, targets: scoring.targets.slice(sequence.position, end) },
+          scoring: { ...scoring, targets: scoring.targets.slice(position, end) },
         };
         const step = stepOf(sequence, run, length, isLast ? sampler.order : scored);
         batches.push({ steps: [step], isDecode: false });

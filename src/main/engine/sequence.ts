@@ -6,9 +6,10 @@ import { Changes } from '../../shared/waiting.ts';
 import type { Adapter } from '../models/adapter.ts';
 import type { LanguageManifest, Model } from '../models/manifest.ts';
 import { ActivationLog } from '../placement/activation-log.ts';
+import { lastStepEnd } from '../placement/picture-spans.ts';
 import { Drafter } from './drafter.ts';
 import type { Executor } from './executor.ts';
-import type { History } from './prefix-cache.ts';
+import { keysOf, type History, type PromptPicture } from './prefix-cache.ts';
 import type { Sampler } from './sampler.ts';
 
 /**
@@ -63,10 +64,11 @@ export class Run {
     endTokens: readonly number[],
     /** With LongRoPE, a text of more tokens than this is a long one. */
     private readonly longAfter = Infinity,
+    pictures: readonly PromptPicture[] = [],
   ) {
     const { tokens, from = Math.max(tokens.length - REFED_TOKENS, 0) } = work;
     this.from = from;
-    this.tokens = [...tokens];
+    this.tokens = keysOf(tokens, pictures);
     this.drafter = work.drafts ? new Drafter(tokens) : undefined;
     // A chat template ends each turn with an end token. What follows the last turn may differ in the next prompt.
     const endsTurn = (token: number, index: number): boolean =>
@@ -106,6 +108,8 @@ export class Sequence {
   phase: 'arrived' | 'waiting' | 'admitted' | 'running' = 'arrived';
   /** The tokens of its first work, by which a cached sequence is chosen. */
   prompt: readonly number[] = [];
+  /** The pictures among the tokens of each of its works. */
+  pictures: readonly PromptPicture[] = [];
   history: History;
   run: Run | undefined;
   /** The executor of its latest route. */
@@ -170,7 +174,7 @@ export class Sequence {
   /** Forgets every token from a position on. */
   truncate(position: number): void {
     const { tokens, log } = this.history;
-    tokens.length = Math.min(tokens.length, position);
+    tokens.length = lastStepEnd(this.pictures, Math.min(tokens.length, position));
     log.truncate(tokens.length);
     this.position = tokens.length;
   }

@@ -54,7 +54,12 @@ const HANDLERS: Handlers<Command> = {
   complete: ({ host, signal, emit }, body) =>
     generate(host.generator, COMPLETION, body, signal, emit),
   async embed({ host, signal }, { model, inputs, prompt_name: promptName }) {
-    const { vectors, truncated, maxTokens } = await host.tasks.withModel(EMBEDDING, model, { signal }, (job) => embed(job, { inputs, promptName }));
+    const { vectors, truncated, maxTokens } = await host.tasks.withModel(
+      EMBEDDING,
+      model,
+      { signal },
+      (job) => embed(job, { inputs, promptName }),
+    );
     return { embeddings: vectors.map((vector) => [...vector]), truncated, max_tokens: maxTokens };
   },
   config_get: ({ host }) => readSettings(host.home),
@@ -63,6 +68,9 @@ const HANDLERS: Handlers<Command> = {
   conversation_open: ({ host }, { id }) => host.conversations.open(id),
   conversation_view: ({ host }, parameters) => host.conversations.view(parameters),
   conversation_ask: ({ host }, parameters) => ({ id: host.conversations.ask(parameters) }),
+  conversation_picture: async ({ host }, { id, hash }) => ({
+    bytes: await host.conversations.pictures.read(id, hash),
+  }),
   conversation_ask_again: ({ host }, parameters) => host.conversations.askAgain(parameters),
   conversation_stop: ({ host }, { id }) => host.conversations.stop(id),
   conversation_show: ({ host }, parameters) => host.conversations.show(parameters),

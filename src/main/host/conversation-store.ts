@@ -11,7 +11,7 @@ import {
 import { codeOf, isSystemError, messageOf, StagecoachError } from '../../shared/errors.ts';
 import type { Home } from '../home/home.ts';
 
-const FOLDER = 'conversations';
+export const FOLDER = 'conversations';
 const RETRY_INTERVAL_MS = 2000;
 const MOST_REMEMBERED = 16;
 
@@ -22,7 +22,7 @@ function summaryOf({ id, title, updated_at: updatedAt }: Conversation): Conversa
 }
 
 /** A failure of the disk in plain words, after what it means for the owner. */
-function diskFailure(effect: string, error: unknown, folder: string): StagecoachError {
+export function diskFailure(effect: string, error: unknown, folder: string): StagecoachError {
   const failure = (cause: string, remedy: string): StagecoachError =>
     new StagecoachError('file_unreadable', `${effect}, because ${cause}.`, remedy);
   switch (codeOf(error)) {

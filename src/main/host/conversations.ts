@@ -3,19 +3,22 @@ import { setImmediate as nextTurn } from 'node:timers/promises';
 import type { BridgeEvent, CallOptions, ChatResult, Parameters } from '../../shared/bridge.ts';
 import {
   answersOf,
+  MOST_ATTACHED_BYTES,
   shownAnswerOf,
   type Answer,
   type AnswerSoFar,
   type ChatsView,
   type Conversation,
   type Measures,
+  type NewPicture,
   type Reasoning,
   type Turn,
 } from '../../shared/conversations.ts';
 import { asStagecoachError, StagecoachError } from '../../shared/errors.ts';
-import { at } from '../../shared/lists.ts';
+import { at, sum } from '../../shared/lists.ts';
 import { formatSize, MIB } from '../../shared/sizes.ts';
 import type { Home } from '../home/home.ts';
+import { ConversationPictures, describePicture } from './conversation-pictures.ts';
 import { ConversationStore } from './conversation-store.ts';
 
 const TITLE_LENGTH = 80;
@@ -55,20 +58,34 @@ function measuresOf(result: ChatResult): Measures {
 }
 
 /** What the model reads in order to answer the last turn. */
-function messagesOf({ options: { system }, turns }: Conversation): object[] {
+async function messagesOf(
+  { id, options: { system }, turns }: Conversation,
+  stored: ConversationPictures,
+): Promise<object[]> {
+  const questionOf = async ({ question: text, pictures = [] }: Turn): Promise<object> => {
+    const images = pictures.map(async ({ hash }) => {
+      const url = `data:;base64,${(await stored.read(id, hash)).toString('base64')}`;
+      return { type: 'image_url', image_url: { url } };
+    });
+    const parts = [...(await Promise.all(images)), { type: 'text', text }];
+    return { role: 'user', content: images.length > 0 ? parts : text };
+  };
   const past = turns.slice(0, -1).flatMap((turn) => {
     const read = [...answersOf(turn), shownAnswerOf(turn)].findLast(({ answer }) => answer !== '');
     // Many templates demand that roles alternate, so a question without an answer is left out.
     if (!read) return [];
     return [
-      { role: 'user', content: turn.question },
-      { role: 'assistant', content: read.answer, reasoning_content: read.reasoning },
+      questionOf(turn),
+      Promise.resolve({
+        role: 'assistant',
+        content: read.answer,
+        reasoning_content: read.reasoning,
+      }),
     ];
   });
   return [
     ...(system ? [{ role: 'system', content: system }] : []),
-    ...past,
-    { role: 'user', content: at(turns, turns.length - 1).question },
+    ...(await Promise.all([...past, questionOf(at(turns, turns.length - 1))])),
   ];
 }
 
@@ -82,6 +99,13 @@ function checkSize(conversation: Conversation): void {
   );
 }
 
+function checkAttached(pictures: readonly NewPicture[]): void {
+  const bytes = sum(pictures.map((picture) => picture.bytes.length));
+  if (bytes <= MOST_ATTACHED_BYTES) return;
+  const message = `The pictures have ${formatSize(bytes)}; a question's may have ${formatSize(MOST_ATTACHED_BYTES)}.`;
+  throw new StagecoachError('media_too_large', message, 'Attach fewer, or smaller ones.');
+}
+
 function changedMeanwhile(): StagecoachError {
   const message = 'This chat has changed meanwhile.';
   return new StagecoachError('invalid_request', message, 'Look at it, and try again.');
@@ -90,6 +114,7 @@ function changedMeanwhile(): StagecoachError {
 /** The window's chats. They and their answers belong to the host: a page asks, and watches. */
 export class Conversations {
   readonly store: ConversationStore;
+  readonly pictures: ConversationPictures;
   private readonly answering = new Map<string, Answering>();
 
   constructor(
@@ -98,6 +123,7 @@ export class Conversations {
     private readonly reasoningOf: (model: string, signal: AbortSignal) => Promise<Reasoning>,
   ) {
     this.store = new ConversationStore(home);
+    this.pictures = new ConversationPictures(home);
   }
 
   status(): { revision: string; answering: number } {
@@ -125,17 +151,20 @@ export class Conversations {
   }
 
   /** Returns the chat's id. */
-  ask({ chat, model, question }: Parameters<'conversation_ask'>): string {
+  ask({ chat, model, question, pictures = [] }: Parameters<'conversation_ask'>): string {
+    checkAttached(pictures);
     const { title = '', options = {} } = typeof chat === 'string' ? {} : chat;
     const before: Conversation =
       typeof chat === 'string'
         ? this.open(chat)
         : { id: randomBytes(16).toString('hex'), title, updated_at: '', options, turns: [] };
-    this.answer({
+    const attached = pictures.length > 0 && { pictures: pictures.map(describePicture) };
+    const asked = {
       ...before,
-      title: before.title || titleOf(question),
-      turns: [...before.turns, { question, model, answer: '' }],
-    });
+      title: before.title || titleOf(question || (pictures[0]?.name ?? '')),
+      turns: [...before.turns, { question, ...attached, model, answer: '' }],
+    };
+    this.answer(asked, pictures);
     return before.id;
   }
 
@@ -145,6 +174,7 @@ export class Conversations {
     const last = at(before.turns, index);
     const turn: Turn = {
       question: last.question,
+      pictures: last.pictures,
       earlier_answers: answersOf(last),
       model,
       answer: '',
@@ -198,6 +228,8 @@ export class Conversations {
 
   delete(id: string): void {
     this.stop(id);
+    // The pictures go first: without the chat's file, nothing would lead to them.
+    this.pictures.delete(id);
     this.store.delete(id);
   }
 
@@ -207,12 +239,13 @@ export class Conversations {
   }
 
   /** Stores the chat, and starts to answer its last turn. */
-  private answer(asked: Conversation): void {
+  private answer(asked: Conversation, pictures: readonly NewPicture[] = []): void {
     if (this.answering.has(asked.id)) {
       const message = 'This chat is still being answered.';
       throw new StagecoachError('invalid_request', message, 'Wait for the answer, or stop it.');
     }
     checkSize(asked);
+    this.pictures.write(asked.id, pictures);
     const conversation = { ...asked, updated_at: new Date().toISOString() };
     const { id } = conversation;
     const answering: Answering = {
@@ -246,7 +279,7 @@ export class Conversations {
     // A chat may go on with a model that lacks the effort, which then thinks as it does by itself.
     const reasoning = wanted === undefined ? undefined : await this.reasoningOf(model, call.signal);
     const reasoning_effort = reasoning?.efforts.find((effort) => effort === wanted);
-    const messages = messagesOf(conversation);
+    const messages = await messagesOf(conversation, this.pictures);
     return this.chat({ model, messages, temperature, max_tokens, reasoning_effort }, call);
   }
 

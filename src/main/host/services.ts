@@ -155,7 +155,7 @@ export class Services {
         mostWaiting: settings().max_queue,
       }),
     });
-    this.generator = new Generator(this.library, this.engine, this.text, settings);
+    this.generator = new Generator(this.library, this.engine, this.text, this.media, settings);
     const tools = { blobs: store.blobs, text: this.text, media: this.media, engine: this.engine };
     this.tasks = new TaskRunner(this.library, this.routes, tools, () => settings().max_queue);
     this.shard = new ShardKeeper({

@@ -5,6 +5,7 @@ import {
   isKv,
   isRecurrent,
   kvBytes,
+  longestStepOf,
   mostPagesOf,
   pageBytesOf,
   PAGE_TOKENS,
@@ -160,7 +161,9 @@ function pagedFiguresOf({ state }: Block): Partial<BlockFigures> {
   const [windowed, whole] = [kv.filter(({ window }) => window), kv.filter(({ window }) => !window)];
   const tokenBytes = (tensors: KvTensor[]): number =>
     sum(tensors.filter(({ shared }) => shared === undefined).map(pagedTokenBytes));
-  const pages = windowed.map(({ window }) => mostPagesOf(Infinity, window));
+  const pages = windowed.map(({ window }) =>
+    mostPagesOf(Infinity, window, longestStepOf(windowed)),
+  );
   return {
     wholeTokenBytes: tokenBytes(whole),
     windowedTokenBytes: tokenBytes(windowed),

@@ -9,6 +9,7 @@ import { dtypeSchema, MAX_RANK, tensorInfoSchema } from '../../shared/tensor.ts'
 import { checkJsonLimits } from '../home/text-files.ts';
 import { blobSchema, blobsIn, hashSchema, type BlobRef } from './blob-ref.ts';
 import { forEachSchema } from './tasks/for-each.ts';
+import { picturesSchema } from './pictures.ts';
 import { manifestTaskSchema } from './tasks/task.ts';
 import { transcriptionSchema } from './tasks/transcription.ts';
 
@@ -240,6 +241,7 @@ const manifestSchema = z.discriminatedUnion('kind', [
     /** What an adapter must know of the model, where its graphs don't tell (sources/lora/base.ts). */
     matrices: blobSchema.optional(),
     encoder: encoderSchema.optional(),
+    pictures: picturesSchema.optional(),
     transcription: transcriptionSchema.optional(),
   }),
   z.object({

@@ -4,6 +4,7 @@ import { at, sum } from '../../shared/lists.ts';
 import { findTensor, type Tensor } from '../../shared/tensor.ts';
 import { adapterIdFor, type Adapter } from '../models/adapter.ts';
 import { chunkTokensOf, type DecoderStage } from '../stages/stage.ts';
+import { stepEnd, withPictures, type PictureSpan } from './picture-spans.ts';
 
 interface Rows extends Pick<Tensor, 'dtype'> {
   /** The sizes after the batch's and the tokens'. */
@@ -17,6 +18,7 @@ interface Rows extends Pick<Tensor, 'dtype'> {
 export class ActivationLog {
   /** With LongRoPE: whether the sequence is computed as a long text, as a replay must be too. */
   isLong = false;
+  pictures: readonly PictureSpan[] = [];
   /** What the sequence's static state is computed from, if its model has any. */
   encoded: Tensor | undefined;
   private readonly tensors = new Map<string, Rows>();
@@ -78,6 +80,7 @@ export class ActivationLog {
   head(length: number, names: readonly string[] = [...this.tensors.keys()]): ActivationLog {
     const copy = new ActivationLog();
     copy.isLong = this.isLong;
+    copy.pictures = this.pictures;
     copy.encoded = this.encoded;
     for (const name of names) if (this.has(name, length)) copy.write(0, this.read(name, 0, length));
     for (const [key, size] of this.sizes) if (names.includes(size.name)) copy.sizes.set(key, size);
@@ -118,6 +121,7 @@ export async function replay(
   const long = log.isLong || undefined;
   for (let position = Math.min(...starts), end; position < length; position = end) {
     end = Math.min(position + chunkTokens, length, ...starts.filter((start) => start > position));
+    end = stepEnd(log.pictures, position, end);
     const made = new Map<string, Tensor>();
     for (const [index, stage] of stages.entries()) {
       if (at(starts, index) > position) continue;
@@ -126,7 +130,10 @@ export async function replay(
       tensors.push(...log.encodedFor(stage.layout, position));
       const own = { sequence, adapter: adapterIdFor(adapter, stage.part) };
       const step = { ...own, position, length: end - position, tensors, long };
-      const result = at(await stage.step([step], epoch, signal), 0);
+      const result = at(
+        await stage.step([withPictures(step, stage, log.pictures)], epoch, signal),
+        0,
+      );
       for (const name of outputs) {
         const tensor = findTensor(result.tensors, name);
         made.set(name, tensor);

@@ -10,6 +10,9 @@ import type { Lender } from './plan/peer-capacity.ts';
 /** The refusals that the same host may not give if the plan allows for the adapter. */
 const CURABLE: readonly ErrorCode[] = ['no_runnable_device', 'budget_exceeds_device'];
 
+/** The needs of a route that must be on CPUs, with no adapter to make room for. */
+export const ONLY_CPU: AdapterNeeds = { ids: [], bytes: 0, refusedBy: [] };
+
 /** A stage can't serve an adapter. It goes on serving all else. */
 export class AdapterRefused extends StagecoachError {
   constructor(

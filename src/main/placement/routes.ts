@@ -8,10 +8,11 @@ import type { Reservation } from '../machine/ledger.ts';
 import type { Adapter } from '../models/adapter.ts';
 import { isDecoder, isEncoder, type AdapterNeeds, type Model } from '../models/manifest.ts';
 import { unloaded } from '../stages/stage.ts';
-import { AdapterRefused, holdAdapter, needsAfter, needsWith } from './adapters.ts';
+import { AdapterRefused, holdAdapter, needsAfter, needsWith, ONLY_CPU } from './adapters.ts';
 import { currentBatch } from './batch-context.ts';
 import { Entry, MAX_MOVES, moveAfter } from './entry.ts';
 import type { Job, Lane } from './lanes.ts';
+import { takesPictures } from './picture-spans.ts';
 import { evictUntil, reservationsOf, type Holder, type Placer } from './placer.ts';
 import type { Route } from './route.ts';
 import type { SpotChecks } from './spot-checks.ts';
@@ -26,6 +27,8 @@ export interface UseOptions {
   readonly onProgress?: (progress: Progress) => void;
   /** An adapter of the model. The route's stages have it for as long as the work runs. */
   readonly adapter?: Adapter;
+  /** Whether the sequence has pictures. Like adapters, they need the layers on the CPU. */
+  readonly hasPictures?: boolean;
   /** A lane from `spareLane`; or 'main' for work that is about that route itself, such as loading it. */
   readonly lane?: Lane | 'main';
 }
@@ -91,6 +94,7 @@ export class Routes {
       }
       waitsForOutdated = false;
       const staysHere = job.batch?.isShared === false;
+      if (options.hasPictures && !this.entries.has(keyOf(model))) this.keepToCpu(model);
       const entry = this.entryFor(model, adapter, staysHere);
       const user = { ...options };
       let [lane, route]: [Lane?, Route?] = [given];
@@ -105,6 +109,11 @@ export class Routes {
         route = lane?.replica ?? (await unlessAborted(entry.loaded(), signal));
         if (staysHere && route.usesPeers) {
           this.planHere(entry);
+          waitsForOutdated = true;
+          continue;
+        }
+        if (options.hasPictures && !entry.model.forAdapters && !takesPictures(route.stages)) {
+          await this.planForPictures(entry);
           waitsForOutdated = true;
           continue;
         }
@@ -319,6 +328,22 @@ export class Routes {
     }
     this.nextHere.add(keyOf(model));
     void this.reload(model.name);
+  }
+
+  private keepToCpu(model: Model): void {
+    if (!this.nextNeeds.has(keyOf(model))) this.nextNeeds.set(keyOf(model), ONLY_CPU);
+  }
+
+  /** Has a route on an accelerator make way for one on CPUs. If there is none, this throws. */
+  private async planForPictures(entry: Entry): Promise<void> {
+    const { placer } = this.parts;
+    const model = { ...entry.model, forAdapters: ONLY_CPU };
+    if (!placer.canPlan({ model, peers: await placer.survey(model) }, this.releasedWith(entry))) {
+      const message = `Pictures need the layers of "${model.name}" on the CPU, where they don't fit.`;
+      throw new StagecoachError('no_route', message, 'Raise --memory, or take a smaller model.');
+    }
+    this.keepToCpu(model);
+    entry.isOutdated = true;
   }
 
   /** The memory that a route in place of this entry's could have. */

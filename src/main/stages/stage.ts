@@ -9,6 +9,7 @@ import { ignore } from '../../shared/waiting.ts';
 import type { Reservation } from '../machine/ledger.ts';
 import { isDecoder, type ActivationsInfo, type Manifest, type Model } from '../models/manifest.ts';
 import { activationsAt, describePart, layersOf, layoutOf, type Part } from '../models/part.ts';
+import { wholePictureTokens } from '../models/pictures.ts';
 import { Attachments, type AdapterLoader } from './attachments.ts';
 
 /**
@@ -137,6 +138,12 @@ export function perTokenTensorsOf(manifest: Manifest, part: Part): Map<string, A
 }
 
 /** The most tokens that one step of a decoder may have. */
+export function mostStepTokensOf(manifest: Manifest): number {
+  const ofPicture = isDecoder(manifest) ? wholePictureTokens(manifest.pictures) : 0;
+  return Math.max(chunkTokensOf(manifest), ofPicture);
+}
+
+/** The same for a step of text. */
 export function chunkTokensOf(manifest: Manifest): number {
   return isDecoder(manifest) && manifest.takes_one_token ? 1 : PREFILL_CHUNK_TOKENS;
 }

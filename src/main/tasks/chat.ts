@@ -1,6 +1,7 @@
 // The chat task: messages go through the model's template, and its answer is read as a message.
 import { sum } from '../../shared/lists.ts';
 import { isTextDecoder } from '../models/manifest.ts';
+import { placePictures, readPictures } from './chat-pictures.ts';
 import type { Chat } from './text/chat-template.ts';
 import { PLAIN_MANNER } from './text/manner.ts';
 import { MessageParser } from './text/message-parser.ts';
@@ -17,9 +18,15 @@ export async function chatPromptOf(
   prompting: Prompting,
   messages: Chat['messages'],
 ): Promise<Prompt> {
-  const { request, tokenizer } = prompting;
+  const { request, tokenizer, manifest } = prompting;
+  const pictures = await readPictures(prompting, messages);
   const chat: Chat = {
-    messages,
+    // The text program needs only the pictures' places.
+    messages: messages.map(({ attachments, ...message }) => ({
+      ...message,
+      attachments: attachments?.map(({ at }) => ({ at, url: '' })),
+    })),
+    pictureText: pictures.flat().length > 0 ? manifest.pictures?.text : undefined,
     // A model that sees tools would call them.
     tools: request.tool_choice === 'none' ? [] : request.tools,
     continueFinal: request.continue_final_message,
@@ -27,7 +34,11 @@ export async function chatPromptOf(
     effort: request.reasoning_effort,
     thinks: request.enable_thinking,
   };
-  return tokenizer.chat(chat, checkCharacters(charactersOf(chat), prompting));
+  const { ids, manner, places } = await tokenizer.chat(
+    chat,
+    checkCharacters(charactersOf(chat), prompting),
+  );
+  return { manner, ...placePictures(ids, places, pictures) };
 }
 
 function charactersOf({ messages, tools }: Chat): number {

@@ -19,8 +19,10 @@ import {
 } from '../models/manifest.ts';
 import type { Library } from '../network/library.ts';
 import { contextOf } from '../placement/demand.ts';
+import { ChatPictures, PictureCache } from './chat-pictures.ts';
 import { chatPromptOf } from './chat.ts';
 import { plainInputsOf, plainPromptOf } from './completion.ts';
+import type { MediaProgram } from './media/media-program.ts';
 import {
   Choice,
   type ChoiceParts,
@@ -82,11 +84,13 @@ export class Generator {
   readonly tokens = new RateMeter();
   readonly events = new EventEmitter<{ finished: [Generation] }>();
   private lastUsed: string | undefined;
+  private readonly embeddings = new PictureCache();
 
   constructor(
     private readonly library: Library,
     private readonly engine: Engine,
     private readonly text: TextProgram,
+    private readonly media: MediaProgram,
     private readonly settings: () => Settings,
   ) {}
 
@@ -123,7 +127,9 @@ export class Generator {
     try {
       const context = contextOf(model, settings);
       const tokenizer = text.tokenizerOf(manifest, signal);
-      const prompts = await promptsOf({ tokenizer, manifest, request, context });
+      const parts = { engine, media: this.media, cache: this.embeddings };
+      const pictures = new ChatPictures(parts, model, { signal, onProgress, cacheScope });
+      const prompts = await promptsOf({ tokenizer, manifest, request, context, pictures });
       const { bytesOf } = tokenizer;
       const bounded = await withinReplyLimit(request, prompts, context, bytesOf);
       // The table is made while the model loads.
@@ -142,6 +148,7 @@ export class Generator {
         sequence,
         at(prompts, 0).ids,
         signal,
+        await pictures.encode(at(prompts, 0).pictures ?? []),
       );
       for (const prompt of prompts) checkLength(prompt, loadedContext);
       const plainTexts = await unlessAborted(tabling, signal);

@@ -1,5 +1,6 @@
 import type { TaskSummary } from '../../shared/tasks.ts';
 import type { Manifest } from '../models/manifest.ts';
+import { IMAGE_TEXT_TO_TEXT } from './chat-pictures.ts';
 import { CHAT } from './chat.ts';
 import * as registry from './registry.ts';
 import type { Task } from './task.ts';
@@ -15,7 +16,10 @@ export function taskOf(manifest: Manifest): Task | undefined {
 export function tasksOf(manifest: Manifest): string[] {
   const task = taskOf(manifest);
   if (task) return [task.name];
-  return manifest.kind === 'adapter' || CHAT.supports(manifest) ? [CHAT.name] : [];
+  if (manifest.kind === 'adapter') return [CHAT.name];
+  return [CHAT, IMAGE_TEXT_TO_TEXT]
+    .filter(({ supports }) => supports(manifest))
+    .map(({ name }) => name);
 }
 
 export function describeTask(manifest: Manifest): TaskSummary | undefined {

@@ -82,6 +82,7 @@ function Transcript({ model, status }: { model: string | undefined; status: Stat
           {open.turns.map((turn, index) => (
             <Exchange
               key={index}
+              chatId={open.id}
               turn={turn}
               soFar={index === last ? answering : undefined}
               onShow={(answer) => showAnswer({ id: open.id, turn: index, answer })}
@@ -112,6 +113,8 @@ export function ChatScreen({ status }: { status: Status }): ReactNode {
   const model = [picked, used, ...loaded, ...names].find(
     (name) => name !== undefined && names.includes(name),
   );
+  const chosen = all.find(({ name }) => name === model);
+  const takesPictures = chosen?.tasks.includes('image-text-to-text') === true;
   const address = status.url === null ? undefined : `${status.url}/v1`;
   const close = (): void => setDialog(undefined);
   return (
@@ -146,7 +149,7 @@ export function ChatScreen({ status }: { status: Status }): ReactNode {
         {openError && <ErrorNotice error={openError} />}
         <Transcript model={model} status={status} />
         {refusal && <ErrorNotice error={refusal} />}
-        <Composer model={model} />
+        <Composer model={model} takesPictures={takesPictures} />
         {address !== undefined && model !== undefined && (
           <p className="row small muted api">
             <span className="clipped">

@@ -1,7 +1,16 @@
 import { create } from 'zustand';
 import type { Parameters } from '../../shared/bridge.ts';
-import type { AnswerSoFar, ChatsView, Conversation } from '../../shared/conversations.ts';
-import { asStagecoachError, type ErrorBody } from '../../shared/errors.ts';
+import {
+  MOST_ATTACHED_BYTES,
+  MOST_PICTURES,
+  type AnswerSoFar,
+  type ChatsView,
+  type Conversation,
+  type NewPicture,
+} from '../../shared/conversations.ts';
+import { asStagecoachError, StagecoachError, type ErrorBody } from '../../shared/errors.ts';
+import { sum } from '../../shared/lists.ts';
+import { formatSize } from '../../shared/sizes.ts';
 import { ignore, SerialQueue } from '../../shared/waiting.ts';
 import { call } from '../host/bridge.ts';
 import { useConnection } from '../host/connection.ts';
@@ -11,6 +20,8 @@ import { goTo } from '../navigation.ts';
 const DRAW_INTERVAL_MS = 80;
 /** The key under which a tab remembers its open chat through a reload. */
 const OPEN_KEY = 'open-chat';
+
+const PICTURE_TYPES = ['image/jpeg', 'image/png', 'image/webp'];
 
 type TitleAndOptions = Pick<Conversation, 'title' | 'options'>;
 
@@ -26,6 +37,7 @@ interface Chat {
   readonly model?: string;
   /** What is typed and not yet sent. */
   readonly draft: string;
+  readonly attached: readonly { readonly key: number; readonly file: File }[];
   readonly isAsking: boolean;
   /** Why the host didn't do what this page last asked of it. */
   readonly refusal?: ErrorBody;
@@ -38,6 +50,7 @@ export const useChat = create<Chat>(() => ({
   openId: sessionStorage.getItem(OPEN_KEY) ?? undefined,
   newChat: UNTITLED,
   draft: '',
+  attached: [],
   isAsking: false,
 }));
 
@@ -136,12 +149,62 @@ export function changeChat(changes: Partial<TitleAndOptions>): void {
   else void request(() => call('conversation_change', { id, ...changes }));
 }
 
+let lastKey = 0;
+
+/** Why these files can't be a question's pictures, if they can't. */
+function refusalOf(files: readonly File[]): StagecoachError | undefined {
+  const other = files.find(({ type }) => !PICTURE_TYPES.includes(type));
+  if (other) {
+    const message = `"${other.name}" is not a JPEG, PNG or WebP picture.`;
+    return new StagecoachError('media_unreadable', message, 'Save it as one of those.');
+  }
+  if (files.length <= MOST_PICTURES && sum(files.map(({ size }) => size)) <= MOST_ATTACHED_BYTES)
+    return undefined;
+  const message = `A question can have ${MOST_PICTURES} pictures, of ${formatSize(MOST_ATTACHED_BYTES)} together.`;
+  return new StagecoachError('media_too_large', message, 'Attach fewer, or smaller ones.');
+}
+
+/** Adds pictures to the question that is being written. One that can't be added doesn't keep the others out. */
+export function attach(files: readonly File[]): void {
+  const attached = [...useChat.getState().attached];
+  let refusal: StagecoachError | undefined;
+  for (const file of files) {
+    const own = refusalOf([...attached.map((one) => one.file), file]);
+    if (!own) attached.push({ key: ++lastKey, file });
+    refusal ??= own;
+  }
+  useChat.setState({ attached, refusal: refusal?.toBody() });
+}
+
+export function detach(key: number): void {
+  useChat.setState(({ attached }) => ({ attached: attached.filter((one) => one.key !== key) }));
+}
+
+async function read(file: File): Promise<NewPicture> {
+  try {
+    return { name: file.name, bytes: new Uint8Array(await file.arrayBuffer()) };
+  } catch {
+    const message = `"${file.name}" has been changed or moved since it was attached.`;
+    throw new StagecoachError('file_unreadable', message, 'Remove it, and attach it again.');
+  }
+}
+
 /** Asks in the open chat. Resolves to whether the host has taken the question. */
-export function ask(model: string, question: string): Promise<boolean> {
+export function ask(
+  model: string,
+  question: string,
+  files: readonly File[] = [],
+): Promise<boolean> {
   return requestAnswer(async () => {
     const { openId, newChat } = useChat.getState();
     useChat.setState({ model });
-    const { id } = await call('conversation_ask', { chat: openId ?? newChat, model, question });
+    const pictures = await Promise.all(files.map(read));
+    const { id } = await call('conversation_ask', {
+      chat: openId ?? newChat,
+      model,
+      question,
+      pictures,
+    });
     if (openId === undefined && useChat.getState().openId === undefined) setOpen(id);
   });
 }

@@ -12,6 +12,7 @@ import { Pager } from '../parts/pager.tsx';
 import { ErrorNotice, ProgressLine } from '../parts/task-report.tsx';
 import { counted, formatDuration } from '../parts/words.ts';
 import { Markdown } from './markdown.tsx';
+import { QuestionPictures } from './pictures.tsx';
 
 function describeMeasures(measures: Measures): string {
   const { ttft_ms: firstTokenMs, tokens_per_s: speed } = measures;
@@ -42,6 +43,7 @@ function Route({ model, route }: { model: string; route: Measures['route'] }): R
 }
 
 interface Properties {
+  readonly chatId: string;
   readonly turn: Turn;
   /** Given while it is being answered. */
   readonly soFar: AnswerSoFar | undefined;
@@ -50,7 +52,7 @@ interface Properties {
 }
 
 /** A question, one of its answers, and how that was made. */
-export function Exchange({ turn, soFar, onShow, onAskAgain }: Properties): ReactNode {
+export function Exchange({ chatId, turn, soFar, onShow, onAskAgain }: Properties): ReactNode {
   const newest = turn.earlier_answers?.length ?? 0;
   const index = Math.min(turn.shown ?? newest, newest);
   const growing = index === newest ? soFar : undefined;
@@ -58,7 +60,8 @@ export function Exchange({ turn, soFar, onShow, onAskAgain }: Properties): React
   const progress = growing && (growing.progress ?? { text: 'Reading your message' });
   return (
     <article className="stack" aria-busy={progress !== undefined}>
-      <p className="question">{turn.question}</p>
+      {turn.pictures && <QuestionPictures id={chatId} pictures={turn.pictures} />}
+      {turn.question !== '' && <p className="question">{turn.question}</p>}
       {reasoning && (
         <details className="reasoning" open={answer === ''}>
           <summary>{progress && answer === '' ? 'Thinking…' : 'Thoughts'}</summary>

@@ -1,6 +1,7 @@
 import { z } from 'zod';
 import { dtypeSchema } from '../tensor.ts';
 import { adaptedMatrixSchema } from './adapters.ts';
+import { pictureLayoutSchema } from './pictures.ts';
 import { pagedCacheSchema, stateTensorSchema } from './state.ts';
 
 /** An input that follows from a step's position and length, so each stage makes its own. */
@@ -65,6 +66,8 @@ export const decoderLayoutSchema = z.object({
   packs: z.boolean().optional(),
   /** The matrices to which the graph adds adapters' updates. */
   adapted: z.array(adaptedMatrixSchema).optional(),
+  /** Without it, the stage takes no pictures. */
+  pictures: pictureLayoutSchema.optional(),
   fixed: fixedLayoutSchema.optional(),
 });
 export type DecoderLayout = z.infer<typeof decoderLayoutSchema>;

@@ -5,6 +5,8 @@ import { byteCount, dtypeSchema, MAX_RANK, type Dtype } from '../tensor.ts';
 
 /** The most tokens of a prompt that one step takes. It bounds a stage's working memory. */
 export const PREFILL_CHUNK_TOKENS = 256;
+/** Of one picture. Where its tokens see each other, they make one step, which may be longer than a chunk. */
+export const MOST_PICTURE_TOKENS = 4096;
 
 /** The graph reads a state tensor as the input `past`, and writes its next value as `present`. */
 const ports = { past: z.string(), present: z.string(), dtype: dtypeSchema };
@@ -17,6 +19,8 @@ const kvSchema = z.object({
   size: z.int().positive(),
   /** How many positions a token attends to, itself included, if not all. */
   window: z.int().positive().optional(),
+  /** With a window: the most tokens of a step, if a picture can have more than a chunk. */
+  longest_step: z.int().positive().max(MOST_PICTURE_TOKENS).optional(),
   /** If several layers keep the very same: the `past` of the first. Our kernels keep one copy for all. */
   shared: z.string().optional(),
 });
@@ -85,6 +89,10 @@ export const WINDOW_INPUTS = {
   positions: 'stagecoach.window_positions',
 } as const;
 
+export function longestStepOf(caches: readonly Pick<KvTensor, 'longest_step'>[]): number {
+  return Math.max(PREFILL_CHUNK_TOKENS, ...caches.map(({ longest_step: tokens = 0 }) => tokens));
+}
+
 /**
  * How many positions a stage keeps of its windowed keys and values: the widest window, plus the longest
  * step. Undefined if it has none, or if that would be no less than the context.
@@ -94,13 +102,13 @@ export function windowCapacityOf(
   context: number,
 ): number | undefined {
   const windows = state.filter(isKv).flatMap(({ window }) => window ?? []);
-  const capacity = Math.max(...windows) + PREFILL_CHUNK_TOKENS;
+  const capacity = Math.max(...windows) + longestStepOf(state.filter(isKv));
   return windows.length > 0 && capacity < context ? capacity : undefined;
 }
 
 /** One layer's keys and values as our own attention keeps them: float16, in pages. */
 export const pagedCacheSchema = kvSchema
-  .pick({ heads: true, size: true, window: true })
+  .pick({ heads: true, size: true, window: true, longest_step: true })
   .extend({ name: z.string() });
 export type PagedCache = z.infer<typeof pagedCacheSchema>;
 
@@ -115,8 +123,12 @@ export function pageBytesOf({ heads, size }: Pick<KvTensor, 'heads' | 'size'>): 
 }
 
 /** The most pages that one sequence holds. A window may start and end in the middle of a page. */
-export function mostPagesOf(context: number, window = Infinity): number {
-  const held = window + REWIND_TOKENS + PREFILL_CHUNK_TOKENS + PAGE_TOKENS;
+export function mostPagesOf(
+  context: number,
+  window = Infinity,
+  longestStep = PREFILL_CHUNK_TOKENS,
+): number {
+  const held = window + REWIND_TOKENS + longestStep + PAGE_TOKENS;
   return Math.ceil(Math.min(context, held) / PAGE_TOKENS);
 }
 

@@ -1,6 +1,7 @@
 import { z } from 'zod';
 import { StagecoachError } from '../errors.ts';
 import type { Tensor } from '../tensor.ts';
+import { pictureFields } from './pictures.ts';
 
 /** With `abort`, the check of a long list ends at its first wrong item. */
 export const tokenId = z.int({ abort: true }).nonnegative({ abort: true });
@@ -97,6 +98,7 @@ const wireStepSchema = z.object({
   adapter: z.string().max(64).optional(),
   /** With LongRoPE: whether the text is a long one. That too can change only at position 0. */
   long: z.boolean().optional(),
+  ...pictureFields,
   /** Recurrent state keeps a snapshot from before this step. A paged window keeps the end of a `prompt`. */
   snapshot: snapshotSchema.optional(),
   /** For the stage with the head: choose the token that follows. */

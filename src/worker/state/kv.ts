@@ -1,6 +1,6 @@
 // Keys and values in ordinary memory.
 import {
-  PREFILL_CHUNK_TOKENS,
+  longestStepOf,
   REWIND_TOKENS,
   WINDOW_INPUTS,
   type KvTensor,
@@ -54,7 +54,8 @@ export class InPlaceKv implements State {
 export class WindowedKv extends InPlaceKv {
   /** For each slot, the position of the first token that it still holds. */
   private readonly starts = new Array<number>(this.slots).fill(0);
-  private readonly window = this.capacity - PREFILL_CHUNK_TOKENS;
+  private readonly longestStep = longestStepOf(this.tensors);
+  private readonly window = this.capacity - this.longestStep;
 
   reach(slot: number, position: number): number {
     const start = at(this.starts, slot);
@@ -77,14 +78,14 @@ export class WindowedKv extends InPlaceKv {
 
   /** Drops old tokens if the row would not fit. Returns where in the slot's buffer its first token goes. */
   private slideFor({ slot, position, length }: Row): number {
-    const { capacity, starts } = this;
+    const { capacity, starts, longestStep } = this;
     if (position === 0) starts[slot] = 0;
     const held = position - at(starts, slot);
     if (held + length <= capacity) return held;
-    if (length > PREFILL_CHUNK_TOKENS)
-      throw invalidStep(`A windowed stage takes steps of up to ${PREFILL_CHUNK_TOKENS} tokens.`);
+    if (length > longestStep)
+      throw invalidStep(`A windowed stage takes steps of up to ${longestStep} tokens.`);
     // It drops many tokens at once, so that it seldom has to move the others.
-    const kept = capacity - Math.max(length, PREFILL_CHUNK_TOKENS - REWIND_TOKENS);
+    const kept = capacity - Math.max(length, longestStep - REWIND_TOKENS);
     this.tensors.forEach(({ dtype, heads, size }, index) => {
       const tokenBytes = byteCount(dtype, [size]);
       for (let head = slot * heads; head < (slot + 1) * heads; head++) {

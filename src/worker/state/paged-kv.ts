@@ -1,8 +1,8 @@
 import {
+  longestStepOf,
   mostPagesOf,
   pageBytesOf,
   PAGE_TOKENS,
-  PREFILL_CHUNK_TOKENS,
   REWIND_TOKENS,
   type PagedCache,
 } from '../../shared/decoder/state.ts';
@@ -39,6 +39,7 @@ interface Slot {
 export class PagedKv implements State {
   private readonly pools: Pools;
   private readonly mostPages: number;
+  private readonly longestStep: number;
   private readonly slots = new Map<number, Slot>();
   private readonly free: number[] = [];
 
@@ -53,7 +54,8 @@ export class PagedKv implements State {
       dtype: 'float16' as const,
       entryBytes: pageBytesOf(cache),
     }));
-    this.mostPages = slots * mostPagesOf(context, window);
+    this.longestStep = longestStepOf(caches);
+    this.mostPages = slots * mostPagesOf(context, window, this.longestStep);
     this.pools = new Pools(runtime, pools, this.mostPages);
   }
 
@@ -106,8 +108,8 @@ export class PagedKv implements State {
   }
 
   private pagesFor({ slot, position, length }: Row): number[] {
-    if (this.window && length > PREFILL_CHUNK_TOKENS)
-      throw invalidStep(`A windowed stage takes steps of up to ${PREFILL_CHUNK_TOKENS} tokens.`);
+    if (this.window && length > this.longestStep)
+      throw invalidStep(`A windowed stage takes steps of up to ${this.longestStep} tokens.`);
     const held = this.slotOf(slot);
     const { pages, promptEnd } = held;
     this.giveBack(pages.splice(Math.ceil(position / PAGE_TOKENS)));

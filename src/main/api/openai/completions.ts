@@ -13,6 +13,7 @@ import {
   usesFunctions,
   type GenerationRequest,
 } from '../../tasks/text/request.ts';
+import { BODY_LIMITS, checkSizeBesidePictures } from '../bodies.ts';
 import { documented } from '../openapi.ts';
 import { clientGone, errorReply, startStream, write } from '../responses.ts';
 import { CHAT, CHAT_WITH_FUNCTIONS, metaOf, TEXT, usageOf, type Form } from './replies.ts';
@@ -31,7 +32,10 @@ export function completionRoutes(app: FastifyInstance, host: Host): void {
     const { whole, chunk } = routeForm.schemas;
     const content = { 'application/json': whole, ...(canStream && { 'text/event-stream': chunk }) };
     const options = documented(summary, { body: requestSchema, reply: content });
-    app.post(url, options, ({ body, ip }, reply) => {
+    // A chat's body may hold pictures.
+    const bodyLimit = routeForm === CHAT ? BODY_LIMITS.chat : BODY_LIMITS.json;
+    app.post(url, { ...options, bodyLimit }, ({ body, ip }, reply) => {
+      if (routeForm === CHAT) checkSizeBesidePictures(body);
       const request = parseGenerationRequest(body);
       const form = routeForm === CHAT && usesFunctions(request) ? CHAT_WITH_FUNCTIONS : routeForm;
       const id = request.request_id ?? request.id ?? `${form.idPrefix}-${randomUUID()}`;

@@ -8,6 +8,7 @@ import type { Tables } from '../layers/linear.ts';
 import { MAX_ROW_WIDTH } from '../weights/source-tensor.ts';
 import type { GgufForm } from './gguf.ts';
 import { rotaryOf, rotarySchema, type RotaryDefaults } from './rope.ts';
+import type { TowerForm } from './towers/tower.ts';
 import { allowOnly, unsupported } from './unsupported.ts';
 
 export { positions } from './rope.ts';
@@ -36,6 +37,8 @@ export interface Family<FamilyConfig extends Config = Config> {
   readonly unneeded?: Readonly<Record<string, RegExp>>;
   /** What GGUF files call its architecture, settings and tensors. */
   readonly gguf?: GgufForm<NoInfer<FamilyConfig>>;
+  /** Its vision tower, whose tensors `unneeded` names too. */
+  readonly tower?: TowerForm<NoInfer<FamilyConfig>>;
   /** Describes the model from the tokens to the logits, which it returns. */
   describe(graph: Graph, config: FamilyConfig): Value;
 }

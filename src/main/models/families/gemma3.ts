@@ -21,6 +21,7 @@ import {
 import { USUAL_TENSORS, zeroCentered, type GgufForm, type Metadata } from './gguf.ts';
 import { llama } from './llama.ts';
 import { ropeSchema } from './rope.ts';
+import { gemma3Tower } from './towers/gemma3.ts';
 
 const GELU = 'gelu_pytorch_tanh';
 const positive = z.number().positive();
@@ -129,6 +130,7 @@ export const gemma3 = family({
   schema: maybeNested(textSchema),
   ...gemmaTraits,
   gguf,
+  tower: gemma3Tower,
   describe(graph, config) {
     checkGemma(config);
     allowOnly('use_bidirectional_attention', config.use_bidirectional_attention, false);

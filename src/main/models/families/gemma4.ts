@@ -43,6 +43,7 @@ import {
 } from './gemma3.ts';
 import type { GgufForm, Metadata, Settings } from './gguf.ts';
 import { ropeSchema } from './rope.ts';
+import { gemma4Tower } from './towers/gemma4.ts';
 
 const USUAL_ROPES = {
   sliding_attention: ropeSchema.parse({ rope_theta: 10_000 }),
@@ -63,6 +64,7 @@ const textSchema = gemmaSchema.extend({
   num_hidden_layers: configSchema.shape.num_hidden_layers.default(30),
   sliding_window: size.default(512),
   use_bidirectional_attention: z.string().nullish(),
+  pad_token_id: z.int().nonnegative().catch(0),
   // The full layers' heads. Newer versions of transformers write them by the layers' numbers instead.
   global_head_dim: size.nullable().default(512),
   num_global_key_value_heads: width.nullish(),
@@ -84,7 +86,11 @@ type Config = z.infer<typeof textSchema>;
 /** The 12B's type has neither inputs for its layers nor experts, and other defaults. */
 function withUnifiedDefaults(given: Settings): Settings {
   if (!String(given.model_type).startsWith('gemma4_unified')) return given;
-  const defaults = { max_position_embeddings: 262_144, sliding_window: 1024 };
+  const defaults = {
+    max_position_embeddings: 262_144,
+    sliding_window: 1024,
+    use_bidirectional_attention: 'vision',
+  };
   return { ...defaults, ...given, hidden_size_per_layer_input: 0, enable_moe_block: false };
 }
 
@@ -212,6 +218,7 @@ export const gemma4 = family({
   schema: maybeNested(z.preprocess(withUnifiedDefaults, textSchema)),
   ...gemmaTraits,
   gguf,
+  tower: gemma4Tower,
   describe(graph, config) {
     checkGemma(config);
     // With "vision", only the tokens of a picture see those after them.

@@ -28,6 +28,7 @@ import {
 } from './family.ts';
 import { rowRange, zeroCentered, type GgufForm, type TensorRule } from './gguf.ts';
 import { llama, llamaDecoder, type Branch } from './llama.ts';
+import { qwen3_5Tower } from './towers/qwen3_5.ts';
 
 export const textSchema = configSchema.extend({
   num_key_value_heads: width.default(4),
@@ -159,13 +160,14 @@ export const qwen3_5 = family({
   unneeded: { 'its vision tower': /^visual\./, 'its multi-token prediction head': /^mtp\./ },
   balanced: [...llama.balanced, 'linear_attn.in_proj_qkv'],
   gguf: qwen3_5Gguf,
+  tower: qwen3_5Tower,
   describe: (graph, config) => describeQwen3_5(graph, config),
 });
 
 export function describeQwen3_5(graph: Graph, config: Config, mlp?: Branch): Value {
   allowOnly('attn_output_gate', config.attn_output_gate, true);
   allowOnly('output_gate_type', config.output_gate_type, 'silu', 'swish');
-  // Its rotary sections (mrope) give pictures three positions. For text, the three are equal.
+  // A picture's tokens have three rotary positions (towers/qwen3_5.ts). For text, the three are equal.
   const attention = attentionOf(graph, config, { headSize: 256, rotatedShare: 0.25 });
   const norm = { epsilon: config.rms_norm_eps, isZeroCentered: true };
   const mixTokens: Branch = (x, index) => {

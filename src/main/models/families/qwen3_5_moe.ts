@@ -20,6 +20,7 @@ export const qwen3_5_moe = family({
   ),
   prefix: qwen3_5.prefix,
   unneeded: qwen3_5.unneeded,
+  tower: qwen3_5.tower,
   // The router and all experts read one norm, which therefore stays as it is.
   balanced: ['self_attn.v_proj', 'linear_attn.in_proj_qkv', `${SHARED.name}.down_proj`],
   gguf: {

@@ -74,14 +74,16 @@ export function rotaryTables(graph: Graph, rotary: Rotary): string[] {
 }
 
 /** Frequencies and angles are rounded to float32, as in transformers. */
-function* rowsOf(
-  { size, positions, theta, rescale, amplitude = 1 }: Rotary,
-  wave: 'cos' | 'sin',
-): Generator<Uint8Array> {
-  const frequencies = Array.from({ length: size / 2 }, (_, pair) => {
+export function frequenciesOf({ size, theta, rescale }: Rotary): number[] {
+  return Array.from({ length: size / 2 }, (_, pair) => {
     const frequency = fround(1 / fround(theta ** fround((2 * pair) / size)));
     return fround(rescale?.(frequency, pair) ?? frequency);
   });
+}
+
+function* rowsOf(rotary: Rotary, wave: 'cos' | 'sin'): Generator<Uint8Array> {
+  const { positions, amplitude = 1 } = rotary;
+  const frequencies = frequenciesOf(rotary);
   for (let first = 0; first < positions; first += POSITIONS_AT_ONCE) {
     const count = Math.min(POSITIONS_AT_ONCE, positions - first);
     const rows = new Float32Array(count * frequencies.length);

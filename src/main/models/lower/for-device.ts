@@ -11,12 +11,13 @@ import type { Blobs } from '../blobs.ts';
 import { composeGraph, composeModel } from '../compose.ts';
 import { EXPERTS } from '../layers/experts.ts';
 import { calledOperator } from '../layers/functions.ts';
-import type { LanguageManifest, Manifest } from '../manifest.ts';
+import { isDecoder, type LanguageManifest, type Manifest } from '../manifest.ts';
 import { blocksOf, layoutOf, type Part } from '../part.ts';
+import type { Pictures } from '../pictures.ts';
 import { encodeModel } from '../serialization.ts';
 import { fixDecoder } from './fixed-decoder.ts';
 import { finiteMasks, fuseNorms, halfName, toFloat16 } from './float16.ts';
-import { withKernels } from './kernels.ts';
+import { withKernels, type Lowered } from './kernels.ts';
 import {
   chunksOf,
   fixShapes,
@@ -30,6 +31,7 @@ import {
   type Target,
 } from './needs.ts';
 import { exactActivations, plainOperators, wholeGroups, withoutAllowZero } from './operators.ts';
+import { withBidirectionalPictures, withPictureInputs } from './pictures.ts';
 import { keepShortTables, plainRotary, tabulateAngles } from './rotary.ts';
 import { unpackTiles } from './unpack-tiles.ts';
 import { slideWindows } from './windows.ts';
@@ -116,8 +118,18 @@ export async function composeAsStored(
 
 async function composeForCpu(blobs: Blobs, manifest: Manifest, part: Part): Promise<Composed> {
   const layout = layoutOf(manifest, part);
-  if (!windowCapacityIn(layout)) return composeAsStored(blobs, manifest, part);
-  return encodeForCpu(await composeForRuntime(blobs, manifest, part), layout);
+  const pictures = picturesOf(manifest);
+  if (!windowCapacityIn(layout) && !pictures) return composeAsStored(blobs, manifest, part);
+  const model = await composeForRuntime(blobs, manifest, part);
+  return encodeForCpu(takingPictures({ model, layout }, pictures), pictures);
+}
+
+function picturesOf(manifest: Manifest): Pictures | undefined {
+  return isDecoder(manifest) ? manifest.pictures : undefined;
+}
+
+function takingPictures({ model, layout }: Lowered, pictures: Pictures | undefined): Lowered {
+  return layout && pictures ? withPictureInputs({ model, layout }, pictures) : { model, layout };
 }
 
 /** A stage's graph with our own CPU kernels. Undefined unless it has quantised matrices that they serve. */
@@ -126,12 +138,17 @@ export async function composeForKernels(
   manifest: Manifest,
   part: Part,
 ): Promise<Composed | undefined> {
-  const model = await composeModel(blobs, manifest, part);
+  const stored = {
+    model: await composeModel(blobs, manifest, part),
+    layout: layoutOf(manifest, part),
+  };
+  const pictures = picturesOf(manifest);
+  const { model, layout } = takingPictures(stored, pictures);
   const crossing = manifest.blocks.flatMap(({ activations }) => activations);
   const floats = crossing.filter(({ dtype }) => dtype === 'float32' || dtype === 'float16');
   const types = new Map(floats.map(({ name, dtype }) => [name, DTYPES[dtype].onnx]));
-  const lowered = withKernels(model, layoutOf(manifest, part), types);
-  return lowered && encodeForCpu(lowered.model, lowered.layout);
+  const lowered = withKernels(model, layout, types);
+  return lowered && encodeForCpu(lowered, pictures);
 }
 
 function windowCapacityIn(layout: DecoderLayout | undefined): number | undefined {
@@ -139,13 +156,17 @@ function windowCapacityIn(layout: DecoderLayout | undefined): number | undefined
 }
 
 async function encodeForCpu(
-  model: ModelProto,
-  layout: DecoderLayout | undefined,
+  { model, layout }: Lowered,
+  pictures: Pictures | undefined,
 ): Promise<Composed> {
   const capacity = windowCapacityIn(layout);
-  const graph = await encodeModel(layout && capacity ? slideWindows(model, layout.state) : model);
-  const windowed = layout && { ...layout, window_capacity: capacity };
-  return { graphs: [graph], layout: windowed, rewrites: [], shapes: null };
+  const windowed = layout && {
+    model: capacity ? slideWindows(model, layout.state) : model,
+    layout: { ...layout, window_capacity: capacity },
+  };
+  const decoder = windowed && pictures ? withBidirectionalPictures(windowed, pictures) : windowed;
+  const graph = await encodeModel(decoder?.model ?? model);
+  return { graphs: [graph], layout: decoder?.layout, rewrites: [], shapes: null };
 }
 
 /** Applies the passes that are for any graph, decoder or not. Returns the needs that still apply. */
@@ -153,11 +174,11 @@ async function prepare(
   work: Rewriting,
   blobs: Blobs,
   needs: Needs,
-  isDecoder: boolean,
+  takesSteps: boolean,
 ): Promise<Needs> {
   if (needs.failsOnAllowZero) await work.apply('Reshape without allowzero', withoutAllowZero);
   if (hasFinalForm(work.model)) return { ...needs, float16: false };
-  if (needs.onlyQdq) throw needsQdq(isDecoder);
+  if (needs.onlyQdq) throw needsQdq(takesSteps);
   await work.apply('unpacked tiles', (model) => unpackTiles(model, blobs, { withLookups: true }));
   await work.apply('no int8 activations', exactActivations);
   await work.apply('whole groups', (model) => wholeGroups(model, needs.pairsZeroPoints));

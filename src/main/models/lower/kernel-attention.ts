@@ -48,10 +48,10 @@ export function pageAttention(decoder: Decoder): Decoder {
       edit.keep(node);
       continue;
     }
-    const { heads, size, window } = keys;
+    const { heads, size, window, longest_step } = keys;
     // Layers that share a cache each write the same into it, which is cheap beside attending.
     const name = `${KERNEL_PREFIX}cache.${shared.size}`;
-    const cache = shared.get(contentsKeyOf(keys)) ?? { name, heads, size, window };
+    const cache = shared.get(contentsKeyOf(keys)) ?? { name, heads, size, window, longest_step };
     shared.set(contentsKeyOf(keys), cache);
     attentions += 1;
     addAttention(edit, node, keys, cache.name);

@@ -11,6 +11,7 @@ import { misfit, uncalledFor, type FileTensors } from './conversion.ts';
 import type { ModelFiles } from './model-files.ts';
 import { floatsIn, fp8Rows, mxfp4Rows, plainRows, type RowSource } from './published-weights.ts';
 import { readSafetensorsHeader, type SafetensorsEntry } from './safetensors.ts';
+import { VISION_TOWER } from './tower.ts';
 
 /** What FP8 and MXFP4 add to a weight's name. */
 const SUFFIX = /(?<=\.weight|_proj)_(scale|scale_inv|scales|blocks)$/;
@@ -59,7 +60,11 @@ export class CheckpointTensors {
       tensors.push(...this.tensorsOf(parts.flat()));
     }
     const unneeded = [...byName.values()].flatMap((members) => at(members, 0).unneeded ?? []);
-    return { tensors, unneeded: [...new Set(unneeded)] };
+    const tower = [...byName.values()]
+      .flat()
+      .filter((member) => member.unneeded === VISION_TOWER)
+      .map(({ entry }) => ({ ...entry, type: entry.dtype }));
+    return { tensors, unneeded: [...new Set(unneeded)], tower };
   }
 
   private roleOf(stored: string): Role {

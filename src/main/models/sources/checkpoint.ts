@@ -1,18 +1,24 @@
 // A safetensors checkpoint as a source of weights.
-import type { ModelProto } from 'onnx-buf';
 import type { Quantization } from '../../../shared/bridge.ts';
 import { architectureOf } from '../families/architecture.ts';
 import { CheckpointTensors } from './checkpoint-tensors.ts';
 import { weightFilesOf } from './checkpoint-weights.ts';
-import { bytesToConvert, checkDisk, convertWeights, type WeightSource } from './conversion.ts';
+import {
+  bytesToConvert,
+  checkDisk,
+  convertWeights,
+  type Converted,
+  type WeightSource,
+} from './conversion.ts';
 import type { Job } from './job.ts';
 import { besideFile } from './model-files.ts';
+import { checkpointTower } from './tower.ts';
 
 export async function convertCheckpoint(
   job: Job,
   file: string,
   wanted: Quantization | undefined,
-): Promise<{ model: ModelProto; note: string; matrices?: Uint8Array; contextLimit: number }> {
+): Promise<Converted & { note: string; contextLimit: number }> {
   const { files } = job;
   const near = (name: string): string => files.near(file, name) ?? besideFile(file, name);
   const architecture = architectureOf(await files.json(near('config.json')));
@@ -26,6 +32,7 @@ export async function convertCheckpoint(
     quantization,
     names,
     keeps: (name) => kept.has(name),
+    tower: await checkpointTower(files, file, architecture, quantization),
     read: (name) => tensors.read(name),
   };
   const expected = new Map(
@@ -40,9 +47,9 @@ export async function convertCheckpoint(
   const passingBytes = (name: string): number => files.sizeOf(name) + files.bytesToFetch(name);
   checkDisk(job, source, bytesToConvert(source, expected), passingBytes);
 
-  const { model, leftOut, matrices } = await convertWeights(job, source);
+  const converted = await convertWeights(job, source);
   const weights = quantization === 'none' ? 'float32' : quantization;
   const experts = kept.size > 0 ? ', and the experts in MXFP4 as they were published' : '';
-  const note = `Built from safetensors, with ${weights} weights${experts}.${leftOut}`;
-  return { model, matrices, note, contextLimit: architecture.contextLimit };
+  const note = `Built from safetensors, with ${weights} weights${experts}.${converted.leftOut}`;
+  return { ...converted, note, contextLimit: architecture.contextLimit };
 }

@@ -83,7 +83,10 @@ export class Chooser {
     const { files, considered } = this;
     if (choice.kind === 'adapter') return [];
     const variants = new Set('variants' in choice ? choice.variants : []);
-    const companions = choice.kind === 'gguf' ? considered.filter(isCompanion) : [];
+    const companions =
+      choice.kind === 'gguf'
+        ? considered.filter((name) => isCompanion(name) && !files.used.has(name))
+        : [];
     // Repositories often hold a checkpoint's exports beside it.
     const isExport = (name: string): boolean =>
       choice.kind === 'checkpoint' && this.source.repository !== undefined && isOnnx(name);
@@ -103,7 +106,7 @@ export class Chooser {
       names.length === 0 ? [] : [`${what}: ${inWords(names)}.`];
     return [
       ...(choice.kind === 'gguf' && choice.note !== undefined ? [choice.note] : []),
-      ...say('Text needs none of these files, so they were left out', companions.map(this.shown)),
+      ...say('It uses none of these files, so they were left out', companions.map(this.shown)),
       ...say('These files are not part of it, and were left out', unread.map(this.shown)),
       ...say('It runs without the adapter', adapters),
       ...say('These folders are links or lie too deep, and were not looked into', unlisted),

@@ -30,6 +30,13 @@ import { formatOf } from '../weights/quantize.ts';
 import { tensorInFile, type SourceTensor } from '../weights/source-tensor.ts';
 import type { Job } from './job.ts';
 import { recordMatrices } from './lora/matrix-record.ts';
+import {
+  VISION_TOWER,
+  type StoredTower,
+  type TowerImport,
+  type TowerTensor,
+  type Vision,
+} from './tower.ts';
 
 /** What one of a source's files holds. */
 export interface FileTensors {
@@ -37,6 +44,8 @@ export interface FileTensors {
   readonly tensors: readonly SourceTensor[];
   /** The parts of the model that it also holds, and that text doesn't need. */
   readonly unneeded: readonly string[];
+  /** Of those parts, the tensors of the vision tower. */
+  readonly tower?: readonly TowerTensor[];
 }
 
 /** A model's weights, in whatever kind of file. */
@@ -49,6 +58,8 @@ export interface WeightSource {
   readonly keeps?: (name: string) => boolean;
   /** Whether they are from a GGUF file, in which some matrices keep another order of columns. */
   readonly isGguf?: boolean;
+  /** Its vision tower, or why that can't be built. */
+  readonly tower?: TowerImport | string;
   readonly read: (name: string) => Promise<FileTensors>;
 }
 
@@ -59,19 +70,25 @@ interface ConvertedFile {
   readonly waiting: [string, Weight][];
   readonly factors: [string, number[]][];
   readonly unneeded: FileTensors['unneeded'];
+  readonly tower?: StoredTower;
 }
 
 type Described = SourceTensor & { readonly spec: TensorSpec };
 
 /** Raise this when a file's results change, so that those of an earlier version are not mixed in. */
-const RESULTS_VERSION = 5;
+const RESULTS_VERSION = 6;
 
-/** Returns the decoder, its record for adapters, and a sentence on what was left out, which is empty if nothing was. */
-export async function convertWeights(
-  job: Job,
-  source: WeightSource,
-): Promise<{ model: ModelProto; leftOut: string; matrices: Uint8Array | undefined }> {
-  const { architecture, quantization, names, keeps, isGguf = false, read } = source;
+export interface Converted {
+  readonly model: ModelProto;
+  readonly vision: Vision | undefined;
+  /** Its record for adapters. */
+  readonly matrices: Uint8Array | undefined;
+  /** Sentences on what was left out, each after a space. */
+  readonly leftOut: string;
+}
+
+export async function convertWeights(job: Job, source: WeightSource): Promise<Converted> {
+  const { architecture, quantization, names, keeps, isGguf = false, tower, read } = source;
   const { files, blobs, report } = job;
   const { graph } = architecture.describe(quantization);
   const unrounded = keeps ? 'Copying the weights' : 'Converting to float32';
@@ -83,8 +100,12 @@ export async function convertWeights(
       const doneBytes = sum(sizes.slice(0, index)) + Math.floor(share * files.sizeOf(name));
       report({ text, done_bytes: doneBytes, total_bytes: sum(sizes) });
     };
-    const convert = async (into: Blobs): Promise<ConvertedFile> =>
-      convertFile(graph, await read(name), keeps, into, onProgress);
+    const convert = async (into: Blobs): Promise<ConvertedFile> => {
+      const held = await read(name);
+      const ofText = await convertFile(graph, held, keeps, into, onProgress);
+      if (typeof tower !== 'object') return ofText;
+      return { ...ofText, tower: await tower.store(held.tower ?? [], into) };
+    };
     converted.push(await convertOnce(job, name, listOf(job, source, name), convert));
     // The file counts as used even if an earlier attempt's results served in its place.
     files.used.add(name);
@@ -96,7 +117,18 @@ export async function convertWeights(
   const missing = [...tensorsRead(logits.graph)].find((name) => !weights.has(name));
   if (missing !== undefined) throw misfit(missing, 'is missing', graph.tensors.get(missing));
 
-  const unneeded = [...new Set(converted.flatMap((one) => one.unneeded))].sort().join(' and ');
+  const parts = converted.flatMap((file) => file.tower ?? []);
+  const built = typeof tower === 'object' ? await tower.build(parts, blobs) : tower;
+  const vision = typeof built === 'object' ? built : undefined;
+  const unneeded = [...new Set(converted.flatMap((one) => one.unneeded))]
+    .filter((part) => !vision || part !== VISION_TOWER)
+    .sort()
+    .join(' and ');
+  const leftOut = [
+    unneeded &&
+      ` Stagecoach ${vision ? '' : 'uses only its text model, and '}left out ${unneeded}.`,
+    typeof built === 'string' ? ` It takes no pictures. ${built}` : '',
+  ];
   return {
     model: await buildDecoder(logits, weights, blobs),
     matrices: recordMatrices(
@@ -105,7 +137,8 @@ export async function convertWeights(
       new Map(converted.flatMap((file) => file.factors)),
       isGguf,
     ),
-    leftOut: unneeded && ` Stagecoach uses only its text model, and left out ${unneeded}.`,
+    vision,
+    leftOut: leftOut.join(''),
   };
 }
 
@@ -145,7 +178,8 @@ export function checkDisk(
     files.flatMap(({ blobs }) => blobs),
     ({ hash }) => hash,
   );
-  const leftBytes = Math.max(convertedBytes - totalBytes(done), 0);
+  const towerBytes = typeof source.tower === 'object' ? source.tower.bytes : 0;
+  const leftBytes = Math.max(convertedBytes + towerBytes - totalBytes(done), 0);
   checkFreeSpace(job.blobs.folder, leftBytes + greatest(files.map(({ bytes }) => bytes)));
 }
 
@@ -185,8 +219,10 @@ function readResults(list: string): ConvertedFile {
   return readJson(list, { limits: { values: Infinity, structures: Infinity } }) as ConvertedFile;
 }
 
-function blobsIn({ weights, waiting }: ConvertedFile): BlobRef[] {
-  return [...weights, ...waiting].flatMap(([, weight]) => blobsOfWeight(weight));
+function blobsIn({ weights, waiting, tower }: ConvertedFile): BlobRef[] {
+  return [...weights, ...waiting, ...(tower?.weights ?? [])].flatMap(([, weight]) =>
+    blobsOfWeight(weight),
+  );
 }
 
 /** A host that was killed while it deleted the results may have left their list without its files. */

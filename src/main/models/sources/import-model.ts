@@ -7,6 +7,7 @@ import { encodeManifest, isGraph } from '../manifest.ts';
 import { importArtifact } from './artifact.ts';
 import { convertCheckpoint } from './checkpoint.ts';
 import type { Choice } from './choices.ts';
+import type { Converted } from './conversion.ts';
 import { Chooser } from './choose.ts';
 import { convertGguf } from './gguf/import.ts';
 import type { ImportRequest, ImportResult, Job, NamedManifest, Report } from './job.ts';
@@ -22,6 +23,8 @@ import { importStageGraph } from './stage-graph.ts';
 import { convertStatelessCheckpoint, statelessArchitectureNear } from './stateless-checkpoint.ts';
 import { withTask } from './tasks/find-task.ts';
 import { notGraph, restateTask } from './tasks/restate.ts';
+import { withVision } from './tower.ts';
+import { importWhisper, isWhisper } from './whisper.ts';
 
 async function importChoice(
   job: Job,
@@ -57,17 +60,20 @@ async function importChoice(
   const importGraph = async (
     model: ModelProto,
     note?: string,
-    matrices?: Uint8Array,
+    { matrices, vision }: Partial<Converted> = {},
     files = job.files,
   ): Promise<NamedManifest> => {
     const described = { ...job, files };
     const decoder = asGraph ? undefined : await importIfDecoder(described, model, file);
     const graph = decoder?.kind ? decoder : await importPlainGraph(job, model);
     const result =
-      graph.kind === 'graph' && !asGraph && !request.task ? await withTask(described, graph, file) : graph;
+      graph.kind === 'graph' && !asGraph && !request.task
+        ? await withTask(described, graph, file)
+        : graph;
     const notes = [...new Set([note ?? [], decoder?.notes ?? [], result.notes].flat())];
-    if (result.kind !== 'language' || !matrices) return { manifest: { ...result, notes } };
-    return { manifest: { ...result, notes, matrices: await job.blobs.write([matrices]) } };
+    if (result.kind !== 'language') return { manifest: { ...result, notes } };
+    const ofText = { ...result, notes, matrices: matrices && (await job.blobs.write([matrices])) };
+    return { manifest: vision ? await withVision(job, ofText, vision) : ofText };
   };
   switch (choice.kind) {
     case 'onnx': {
@@ -76,26 +82,28 @@ async function importChoice(
       return importGraph(await ingestGraph(job, file), count > 1 ? note : undefined);
     }
     case 'checkpoint': {
+      if (await isWhisper(job.files, file))
+        return { manifest: await importWhisper(job, file, quantize) };
       const stateless = await statelessArchitectureNear(job.files, file);
       if (stateless) {
         const { model, note } = await convertStatelessCheckpoint(job, file, stateless, quantize);
         return importGraph(model, note);
       }
-      const { model, note, matrices, contextLimit } = await convertCheckpoint(job, file, quantize);
-      const { manifest: built } = await importGraph(model, note, matrices);
+      const { model, note, contextLimit, ...more } = await convertCheckpoint(job, file, quantize);
+      const { manifest: built } = await importGraph(model, note, more);
       // Its family knows this better than config.json says it.
       const isDecoder = built.kind === 'language';
       return { manifest: isDecoder ? { ...built, context_limit: contextLimit } : built };
     }
     case 'gguf': {
       const folder = path.join(stagingFolder, 'described');
-      const { model, note, matrices, described } = await convertGguf(
+      const { model, note, described, ...more } = await convertGguf(
         job,
         choice.gguf,
         quantize,
         folder,
       );
-      return importGraph(model, note, matrices, described);
+      return importGraph(model, note, more, described);
     }
     case 'adapter':
       return importAdapter(job, choice, request);

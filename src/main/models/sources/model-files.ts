@@ -30,6 +30,11 @@ export abstract class ModelFiles {
   /** For a downloaded file: a folder for what is converted from it, which outlasts a failed import. */
   abstract folderForResults(name: string): string | undefined;
 
+  /** The files directly in a folder, which is `.` for the top one. */
+  namesIn(folder: string): string[] {
+    return this.list().filter((name) => path.posix.dirname(name) === folder);
+  }
+
   /** The folders whose files `list` leaves out. */
   unlisted(): readonly string[] {
     return [];
@@ -130,6 +135,14 @@ export class FolderFiles extends ModelFiles {
 
   list(): string[] {
     return (this.listing ??= this.walk()).names;
+  }
+
+  /** It reads that folder alone, since a file may lie in one that is too large to list whole. */
+  override namesIn(folder: string): string[] {
+    const names = fs.readdirSync(path.join(this.root, folder));
+    return names
+      .filter((name) => !name.startsWith('.'))
+      .map((name) => path.posix.join(folder, name));
   }
 
   override unlisted(): string[] {

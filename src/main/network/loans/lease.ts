@@ -11,7 +11,7 @@ import { answerCall, type StageCalls } from '../../../shared/protocol/stage-call
 import { describeTensor } from '../../../shared/tensor.ts';
 import { ignore, onAbort } from '../../../shared/waiting.ts';
 import { MOST_SLOTS } from '../../models/part.ts';
-import { chunkTokensOf } from '../../stages/stage.ts';
+import { mostStepTokensOf } from '../../stages/stage.ts';
 import { LEASE_LIFETIME_MS, MAX_PEER_TENSOR_BYTES } from '../methods.ts';
 import { toPeer } from '../peer-errors.ts';
 import { digestOf, narrow, runOptionsSchema, widen } from './activations.ts';
@@ -133,7 +133,7 @@ export class Lease {
           if (adapter !== undefined && !this.adapters.has(adapter))
             throw invalidStep('A step names an adapter that its lease has not added.');
           // The stage's reservation and its windows are sized for steps of this length.
-          if (length > chunkTokensOf(model.manifest))
+          if (length > mostStepTokensOf(model.manifest))
             throw invalidStep(`A step has ${length} tokens.`);
           const odd = tensors.find((tensor) => !stage.isWellFormed(tensor, length));
           if (odd) throw invalidStep(`A step of ${length} tokens brings ${describeTensor(odd)}.`);

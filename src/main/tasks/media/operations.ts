@@ -3,3 +3,4 @@ export { decodePicture } from './pictures/decode.ts';
 export { cropPicture } from './pictures/crop.ts';
 export { preparePicture } from './pictures/prepare.ts';
 export { openLogMel, readLogMel } from './log-mel.ts';
+export { cutPatches, measurePicture } from './pictures/patches.ts';

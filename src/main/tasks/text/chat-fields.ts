@@ -16,15 +16,39 @@ function uncopied<Value>(schema: z.ZodType<Value, Value>): z.ZodType<Value> {
 /** The fields of `chat_template_kwargs`, or a call's arguments. */
 export const valuesSchema = uncopied(z.record(z.string(), z.unknown()));
 
+const imageSchema = z.object({ url: z.string(), detail: z.string().nullish() });
+const partSchema = z.discriminatedUnion('type', [
+  z.object({ type: z.enum(['text', 'input_text']), text: z.string() }),
+  // Some clients give the URL alone.
+  z.object({ type: z.literal('image_url'), image_url: z.union([imageSchema, z.string()]) }),
+]);
 const contentSchema = z.union(
-  [
-    z.string(),
-    z
-      .array(z.object({ type: z.enum(['text', 'input_text']), text: z.string() }))
-      .transform((parts) => parts.map(({ text }) => text).join('')),
-  ],
-  'expected a string, or parts of the type "text"',
+  [z.string(), z.array(partSchema)],
+  'expected a string, or parts of the types "text" and "image_url"',
 );
+
+/** A picture of a message. */
+export interface Attachment extends z.infer<typeof imageSchema> {
+  /** How much of the message's text comes before it. */
+  readonly at: number;
+}
+
+function textAndPictures(given: z.infer<typeof contentSchema>): {
+  content: string;
+  attachments?: Attachment[];
+} {
+  if (typeof given === 'string') return { content: given };
+  let content = '';
+  const attachments: Attachment[] = [];
+  for (const part of given) {
+    if (part.type !== 'image_url') content += part.text;
+    else {
+      const image = typeof part.image_url === 'string' ? { url: part.image_url } : part.image_url;
+      attachments.push({ ...image, at: content.length });
+    }
+  }
+  return attachments.length > 0 ? { content, attachments } : { content };
+}
 
 const argumentsSchema = z.union(
   [z.string(), valuesSchema.transform(asWritten)],
@@ -35,13 +59,25 @@ const callSchema = z.object({
   function: z.object({ name: z.string(), arguments: argumentsSchema }),
 });
 
-export const messageSchema = z.looseObject({
+const givenMessageSchema = z.looseObject({
   role: z.string().transform((role) => (role === 'developer' ? 'system' : role)),
-  content: contentSchema.nullish().transform((content) => content ?? ''),
+  content: contentSchema.nullish(),
   tool_calls: z.array(callSchema).nullish(),
   tool_call_id: z.string().nullish(),
 });
-export type Message = z.infer<typeof messageSchema>;
+export type Message = Pick<
+  z.infer<typeof givenMessageSchema>,
+  'role' | 'tool_calls' | 'tool_call_id'
+> &
+  Record<string, unknown> &
+  ReturnType<typeof textAndPictures>;
+
+/** A message's content becomes one text, and its pictures a list beside that. */
+export const messageSchema = givenMessageSchema.transform((given): Message => {
+  const message = { ...given };
+  delete message.attachments;
+  return { ...message, ...textAndPictures(given.content ?? '') };
+});
 
 const toolSchema = z.object({
   type: z.literal('function'),

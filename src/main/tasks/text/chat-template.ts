@@ -3,6 +3,7 @@ import { z } from 'zod';
 import type { Effort, Reasoning } from '../../../shared/conversations.ts';
 import { StagecoachError } from '../../../shared/errors.ts';
 import { asWritten } from '../../../shared/written-json.ts';
+import type { PictureText } from '../../models/pictures.ts';
 import type { Message, Tool } from './chat-fields.ts';
 import { escaperOf, isControl, type AddedToken } from './control-tokens.ts';
 import {
@@ -22,6 +23,7 @@ import { strip } from './jinja/strings.ts';
 import { readTemplate, type Template } from './jinja/template.ts';
 import { asDict } from './jinja/values.ts';
 import type { Manner } from './manner.ts';
+import { markOf, picturesIn, type PictureAddress, type PictureForm } from './picture-marks.ts';
 import { thinkingAfter, thoughtStyleOf, type Thinking, type ThoughtStyle } from './thoughts.ts';
 import { namedTokens, type TokenizerConfig } from './tokenizer-config.ts';
 import { dialectOf, dialectToTeach, type Dialect } from './tool-dialects.ts';
@@ -40,6 +42,8 @@ export interface Chat {
   /** These two set the variables for thinking, where `variables` doesn't. */
   readonly effort?: Effort;
   readonly thinks?: boolean;
+  /** Given if the messages have pictures. */
+  readonly pictureText?: PictureText;
 }
 
 /** A config has one template, or several by their names, in a list or an object. */
@@ -95,7 +99,7 @@ export class ChatTemplate {
   private readonly thoughts: ThoughtStyle;
   private readonly isHarmony: boolean;
   private readonly escapers: Escapers;
-  private readonly wants: Wants;
+  private wants: Wants;
   /** The token that the template writes after an answer. GGUF files and exports often don't list it as an end. */
   private readonly turnEnd: string | undefined;
 
@@ -138,8 +142,9 @@ export class ChatTemplate {
   }
 
   /** The text has marks that only the model's tokenizer removes: see control-tokens.ts. */
-  promptOf(chat: Chat): { text: string; manner: Manner } {
-    const { effort, thinks, continueFinal } = chat;
+  promptOf(chat: Chat): { text: string; manner: Manner; pictures: PictureAddress[] } {
+    const { effort, thinks, continueFinal, pictureText } = chat;
+    if (pictureText) this.learnPictures(pictureText);
     const given = [chat.variables, continueFinal ? { add_generation_prompt: false } : {}];
     const switches = thinks === undefined ? {} : switched(thinks);
     const settings = { ...(effort && variablesFor(effort)), ...switches };
@@ -149,10 +154,20 @@ export class ChatTemplate {
     const whole = this.render(conversation, isServed ? settings : switches, ...given);
     const text = continueFinal ? upToMark(whole) : this.reopened(whole, settings, ...given);
     const manner = this.mannerAfter(text, chat);
-    if (!reasoning || isServed) return { text, manner };
+    const pictures = picturesIn(conversation.turns);
+    if (!reasoning || isServed) return { text, manner, pictures };
     const met = reasoning.efforts.length === 0 && this.withoutSetting(effort, manner);
-    if (met) return { text, manner: met };
+    if (met) return { text, manner: met, pictures };
     throw effortRefused(effort, reasoning);
+  }
+
+  /** A template that writes no placeholder for a picture, as Ollama's files may have, gets that in the text. */
+  private learnPictures({ placeholder }: PictureText): void {
+    const using = (pictures: PictureForm): Wants => ({ ...this.wants, pictures });
+    this.wants = using({ placeholder, asPart: true });
+    const turns = [{ ...QUESTION, content: markOf([0, 0]) + QUESTION.content }];
+    const asPart = this.attempt({ turns, tools: [] })?.split(placeholder).length === 2;
+    this.wants = using({ placeholder, asPart });
   }
 
   /** How a model whose template has no setting for it meets an effort, if it can. */

@@ -5,11 +5,12 @@ import { asWritten } from '../../../shared/written-json.ts';
 import type { Message, Tool } from './chat-fields.ts';
 import { loads } from './jinja/printing.ts';
 import { asDict, isDict, isList, type Dict, type Value } from './jinja/values.ts';
+import { partsOf, withPictureMarks, withPlaceholders, type PictureForm } from './picture-marks.ts';
 import { asJson, idLengthOf, type Call, type Dialect } from './tool-dialects.ts';
 
 /** The names under which clients send a message's thoughts, and templates read them. */
 const THOUGHT_FIELDS = ['reasoning_content', 'thinking', 'reasoning'];
-const OWN_FIELDS = ['role', 'content', 'tool_calls', 'tool_call_id'];
+const OWN_FIELDS = ['role', 'content', 'attachments', 'tool_calls', 'tool_call_id'];
 
 export interface Turn {
   readonly role: string;
@@ -65,8 +66,8 @@ function parsedOrText(text: string): Value {
   }
 }
 
-function turnOf(message: Message, { all, butTags }: Escapers): Turn {
-  const { role, content, tool_calls: calls, tool_call_id: callId } = message;
+function turnOf(message: Message, index: number, { all, butTags }: Escapers): Turn {
+  const { role, tool_calls: calls, tool_call_id: callId } = message;
   const thoughts = THOUGHT_FIELDS.map((name) => message[name]).filter(
     (value) => typeof value === 'string',
   );
@@ -76,7 +77,11 @@ function turnOf(message: Message, { all, butTags }: Escapers): Turn {
   );
   return {
     role: all(role),
-    content: (role === 'system' || role === 'assistant' ? butTags : all)(content),
+    content: withPictureMarks(
+      message,
+      index,
+      role === 'system' || role === 'assistant' ? butTags : all,
+    ),
     thoughts: thought && all(thought),
     calls: (calls ?? []).map(({ id, function: called }) => ({
       id: id ? all(id) : undefined,
@@ -121,7 +126,9 @@ export function conversationOf(
   escapers: Escapers,
 ): Conversation {
   return {
-    turns: roundsOf(messages.map((message) => turnOf(message, escapers))).flatMap(paired),
+    turns: roundsOf(messages.map((message, index) => turnOf(message, index, escapers))).flatMap(
+      paired,
+    ),
     tools: tools.map((tool) => asDict(withTexts(loads(asWritten(tool)), escapers.all))),
   };
 }
@@ -145,6 +152,7 @@ export interface Wants {
   readonly resultsWithCalls: boolean;
   /** Phi-4-mini's takes the tools as JSON in a field of the system message. */
   readonly toolsInSystem: boolean;
+  readonly pictures?: PictureForm;
 }
 
 /** `parts` can only be found out by trying the template. */
@@ -161,7 +169,10 @@ export function wantsOf(template: string, dialect: Dialect): Wants {
 
 /** Templates take a call's arguments as an object, and ask whether a message has the key for calls. */
 function messageOf(turn: Turn, wants: Wants): Dict {
-  const { role, content, thoughts, calls, callId, others = [] } = turn;
+  const { role, thoughts, calls, callId, others = [] } = turn;
+  const content = withPlaceholders(turn.content, wants.pictures);
+  // Most templates refuse or drop a picture that is not the user's.
+  const withPictures = role === 'user' && wants.pictures?.asPart && partsOf(turn.content);
   const written = calls.map(({ id, name, values }) =>
     dictOf({
       id: fittedId(id, wants.idLength),
@@ -169,12 +180,12 @@ function messageOf(turn: Turn, wants: Wants): Dict {
       function: dictOf({ name, arguments: values }),
     }),
   );
-  const parts = [dictOf({ type: 'text', text: content })];
+  const parts = (withPictures || [{ type: 'text', text: content }]).map(dictOf);
   if (thoughts && wants.thoughtsAsPart)
     parts.unshift(dictOf({ type: 'thinking', thinking: thoughts }));
   const own = dictOf({
     role,
-    content: wants.parts || parts.length > 1 ? parts : content,
+    content: wants.parts || withPictures || parts.length > 1 ? parts : content,
     tool_calls: calls.length > 0 ? written : undefined,
     tool_call_id: role === 'tool' ? fittedId(callId, wants.idLength) : callId,
     ...Object.fromEntries(THOUGHT_FIELDS.map((name) => [name, thoughts])),
@@ -188,7 +199,10 @@ export function variablesOf({ turns, tools }: Conversation, wants: Wants): Dict 
   const messages = roundsOf(turns).flatMap(([turn, results]) => {
     if (!wants.resultsWithCalls || results.length === 0) return [turn, ...results].map(write);
     const responses = results.map(({ callId, content }) =>
-      dictOf({ name: turn.calls.find(({ id }) => id === callId)?.name, response: content }),
+      dictOf({
+        name: turn.calls.find(({ id }) => id === callId)?.name,
+        response: withPlaceholders(content, wants.pictures),
+      }),
     );
     return [write(turn).set('tool_responses', responses)];
   });

@@ -10,6 +10,7 @@ import { templateOf, type Chat } from './chat-template.ts';
 import { withoutMarks } from './control-tokens.ts';
 import { encode, encodeTexts, joinPieces, locateTokens } from './encodings.ts';
 import { KEPT_TOKENIZERS, MEMORY_MIB } from './limits.ts';
+import { framed, placesOf } from './picture-marks.ts';
 import { tableOf } from './plain-texts.ts';
 import type { Decoding, TextRequest } from './text-program.ts';
 import { readVocabulary, type Vocabulary } from './vocabulary.ts';
@@ -56,19 +57,17 @@ async function answer(request: TextRequest): Promise<unknown> {
     case 'chat': {
       const { tokenizer, config, addedTokens } = model;
       const chat = parseWritten(task.chat) as Chat;
-      const { text, manner } = templateOf(config, addedTokens, chat.tools.length > 0).promptOf(
-        chat,
-      );
+      const template = templateOf(config, addedTokens, chat.tools.length > 0);
+      const { text: rendered, manner, pictures } = template.promptOf(chat);
+      const text = framed(rendered, chat.pictureText);
       const { length } = withoutMarks(limited(text));
       if (length > task.maxCharacters) {
         const message = `The messages come to ${length} characters; the context holds at most ${task.maxCharacters}.`;
         throw new StagecoachError('context_exceeded', message, 'Shorten them, or raise --context.');
       }
-      return {
-        // The template writes the special tokens itself.
-        ids: (await tokenizer.encode(text, null, { addSpecialTokens: false })).getIds(),
-        manner,
-      };
+      // The template writes the special tokens itself.
+      const ids = (await tokenizer.encode(text, null, { addSpecialTokens: false })).getIds();
+      return { ids, manner, places: placesOf(pictures, ids, model.tokenOf, chat.pictureText) };
     }
     case 'reasoning':
       return templateOf(model.config, model.addedTokens, false).reasoning;

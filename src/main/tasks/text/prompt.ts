@@ -1,5 +1,7 @@
 import { StagecoachError } from '../../../shared/errors.ts';
+import { sum } from '../../../shared/lists.ts';
 import type { LanguageManifest, Manifest } from '../../models/manifest.ts';
+import type { ChatPicture, ChatPictures } from '../chat-pictures.ts';
 import type { Demands } from './constraint.ts';
 import type { Manner } from './manner.ts';
 import type { MessageParser } from './message-parser.ts';
@@ -21,6 +23,7 @@ export interface Prompt {
   readonly text?: string;
   /** If it was made from messages. */
   readonly manner?: Manner;
+  readonly pictures?: readonly ChatPicture[];
 }
 
 /** What it takes to make a request's prompts. */
@@ -29,6 +32,8 @@ export interface Prompting {
   readonly manifest: LanguageManifest;
   readonly request: GenerationRequest;
   readonly context: number;
+  /** Without it, the messages may have no pictures. */
+  readonly pictures?: Pick<ChatPictures, 'read'>;
 }
 
 function tooLong(size: string, context: number): StagecoachError {
@@ -43,8 +48,11 @@ export function checkCharacters(characters: number, { context }: Prompting): num
   return most;
 }
 
-export function checkLength({ ids }: Prompt, context: number): void {
-  if (ids.length >= context) throw tooLong(`${ids.length} tokens`, context);
+export function checkLength({ ids, pictures = [] }: Prompt, context: number): void {
+  if (ids.length < context) return;
+  const ofPictures = sum(pictures.map(({ length }) => length));
+  const share = ofPictures > 0 ? `, ${ofPictures} of them for pictures` : '';
+  throw tooLong(`${ids.length} tokens${share}`, context);
 }
 
 export function checkTokens(

@@ -12,6 +12,7 @@ import type { Encoding, Located, Texts } from './encodings.ts';
 import { Grammars, type Grammar, type Opening } from './grammar/grammars.ts';
 import { askInTime, HEAP_MIB, KEPT_TOKENIZERS } from './limits.ts';
 import type { Manner } from './manner.ts';
+import type { PicturePlace } from './picture-marks.ts';
 import { PlainTexts } from './plain-texts.ts';
 import type { TokenizerFiles } from './vocabulary.ts';
 
@@ -42,7 +43,10 @@ export interface Tokenizer {
   readonly locate: (texts: readonly string[]) => Promise<Located[]>;
   /** The text of each list of tokens, which are given as the vocabulary spells them. */
   readonly join: (phrases: string[][]) => Promise<string[]>;
-  readonly chat: (chat: Chat, maxCharacters: number) => Promise<{ ids: number[]; manner: Manner }>;
+  readonly chat: (
+    chat: Chat,
+    maxCharacters: number,
+  ) => Promise<{ ids: number[]; manner: Manner; places: PicturePlace[] }>;
   /** What `reasoning_effort` can do in a plain chat. */
   readonly reasoning: () => Promise<Reasoning>;
   readonly decode: (lists: number[][], decoding: Decoding) => Promise<string[]>;
@@ -99,7 +103,9 @@ export class TextProgram {
         const sizeOf = ([first, second]: Texts): number => first.length + (second?.length ?? 0);
         const encodings: Encoding[] = [];
         for (const texts of inPortions(all, sizeOf, CHARACTERS_AT_ONCE))
-          encodings.push(...(await ask<Encoding[]>({ op: 'encode_all', texts, maxTokens, maxSecond })));
+          encodings.push(
+            ...(await ask<Encoding[]>({ op: 'encode_all', texts, maxTokens, maxSecond })),
+          );
         return encodings;
       },
       locate: (texts) => ask({ op: 'locate', texts }),

@@ -1,7 +1,6 @@
 // A GGUF model as a source of weights.
 import fs from 'node:fs';
 import path from 'node:path';
-import type { ModelProto } from 'onnx-buf';
 import type { Quantization } from '../../../../shared/bridge.ts';
 import { StagecoachError } from '../../../../shared/errors.ts';
 import { sum, uniqueBy } from '../../../../shared/lists.ts';
@@ -10,10 +9,17 @@ import { storedIn } from '../../layers/decoder.ts';
 import type { Found } from '../../layers/graph.ts';
 import { keptTypeOf } from '../../weights/kept.ts';
 import { rowBytesOf, SOURCE_TYPES, type SourceType } from '../../weights/source-tensor.ts';
-import { bytesToConvert, checkDisk, convertWeights, type WeightSource } from '../conversion.ts';
+import {
+  bytesToConvert,
+  checkDisk,
+  convertWeights,
+  type Converted,
+  type WeightSource,
+} from '../conversion.ts';
 import type { Job } from '../job.ts';
 import { FolderFiles, type ModelFiles } from '../model-files.ts';
 import type { GgufModel } from './model.ts';
+import { findGgufTower } from './projector.ts';
 import { sourceTensorOf } from './tensors.ts';
 
 /**
@@ -25,7 +31,7 @@ export async function convertGguf(
   gguf: GgufModel,
   wanted: Quantization | undefined,
   folder: string,
-): Promise<{ model: ModelProto; note: string; matrices?: Uint8Array; described: ModelFiles }> {
+): Promise<Converted & { note: string; described: ModelFiles }> {
   const { files } = job;
   const { architecture, parts } = gguf;
   const types = typesIn(gguf);
@@ -38,27 +44,34 @@ export async function convertGguf(
       'quantize',
     );
   }
+  const found = await findGgufTower(files, gguf, wanted);
+  const projector = typeof found === 'object' ? found : undefined;
   const source: WeightSource = {
     architecture,
     quantization: wanted ?? 'none',
     keeps: wanted ? undefined : () => true,
     isGguf: true,
-    names: parts.map(({ name }) => name),
+    names: [...new Set([...parts, ...(projector ? [projector] : [])].map(({ name }) => name))],
+    tower: typeof found === 'object' ? found.tower : found,
     async read(name) {
       const { tensors = [], unneeded = [] } = parts.find((part) => part.name === name) ?? {};
       const file = await files.open(name);
-      return { tensors: tensors.map((one) => sourceTensorOf(one, file, one.type)), unneeded };
+      return {
+        tensors: tensors.map((one) => sourceTensorOf(one, file, one.type)),
+        unneeded,
+        tower: name === projector?.name ? projector.tensors.map((one) => ({ ...one, file })) : [],
+      };
     },
   };
   const storedBytes = wanted ? bytesToConvert(source) : keptBytes(gguf);
   checkDisk(job, source, storedBytes, (name) => files.bytesToFetch(name));
   const described = writeDescription(gguf, folder);
 
-  const { model, leftOut, matrices } = await convertWeights(job, source);
+  const converted = await convertWeights(job, source);
   const weights = wanted
     ? `with ${wanted === 'none' ? 'float32' : wanted} weights`
     : `whose weights keep their values (${types.join(', ')})`;
-  return { model, matrices, note: `Built from GGUF, ${weights}.${leftOut}`, described };
+  return { ...converted, note: `Built from GGUF, ${weights}.${converted.leftOut}`, described };
 }
 
 /** The types of its matrices. The one with the most bytes comes first. */

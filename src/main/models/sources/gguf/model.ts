@@ -125,7 +125,10 @@ function refuseCompanion(header: GgufHeader): void {
   if (textOf(header, 'general.type') === 'adapter') throw new GgufAdapter(header);
   const isClip = textOf(header, 'general.architecture') === 'clip';
   const what = new Map([
-    ['mmproj', 'the part of a model that sees or hears, and Stagecoach runs only text models'],
+    [
+      'mmproj',
+      'the part of a model that sees or hears, which is added with the model that lies beside it',
+    ],
     ['imatrix', "a quantiser's measurements of a model, and not the model"],
   ]).get(isClip ? 'mmproj' : textOf(header, 'general.type'));
   if (what === undefined) return;

@@ -27,7 +27,6 @@ const LOG_START_BYTES = 64 * KIB;
 
 /** What a manifest's layers of these kinds mean for the owner, since an import leaves them out. */
 const LEFT_OUT = {
-  projector: 'It takes only text here: its projector for pictures is left out.',
   system: 'The system message of its Modelfile is left out. Send it with your requests.',
   messages: 'The example messages of its Modelfile are left out.',
 };
@@ -83,17 +82,21 @@ function readManifest(file: string): OllamaModel {
   }
 }
 
-/** A blob under a name that says what it is. */
-class BlobFile extends FolderFiles {
+/** Blobs under names that say what they are. */
+class BlobFiles extends FolderFiles {
   constructor(
-    private readonly blob: string,
-    private readonly name: string,
+    folder: string,
+    private readonly blobs: ReadonlyMap<string, string>,
   ) {
-    super(path.dirname(blob));
+    super(folder);
   }
 
   override list(): string[] {
-    return [this.name];
+    return [...this.blobs.keys()];
+  }
+
+  override namesIn(): string[] {
+    return this.list();
   }
 
   override unlisted(): string[] {
@@ -101,15 +104,15 @@ class BlobFile extends FolderFiles {
   }
 
   override has(name: string): boolean {
-    return name === this.name;
+    return this.blobs.has(name);
   }
 
   override sizeOf(name: string): number {
-    return this.has(name) ? fs.statSync(this.blob).size : 0;
+    return this.has(name) ? fs.statSync(this.blobs.get(name) ?? '').size : 0;
   }
 
-  protected override fetch(): Promise<string> {
-    return fs.promises.realpath(this.blob);
+  protected override fetch(name: string): Promise<string> {
+    return fs.promises.realpath(this.blobs.get(name) ?? '');
   }
 }
 
@@ -146,8 +149,11 @@ export function openOllamaModel(manifest: string, hasBase: boolean): OllamaSourc
   }
   const isBase = adapter !== undefined && !hasBase;
   const picked = `${name.replaceAll('/', '_')}.gguf`;
+  const blobs = new Map([[picked, (isBase ? model : (adapter ?? model)).blob]]);
+  const projector = ofKind('projector').find(({ blob }) => fs.existsSync(blob));
+  if (projector) blobs.set('mmproj.gguf', projector.blob);
   return {
-    files: new BlobFile((isBase ? model : (adapter ?? model)).blob, picked),
+    files: new BlobFiles(path.dirname(model.blob), blobs),
     picked,
     name: isBase ? `${name}-base` : name,
     notes: Object.entries(LEFT_OUT).flatMap(([kind, note]) =>
