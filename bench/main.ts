@@ -26,6 +26,7 @@ import { measureSecondTurn } from './second-turn.ts';
 import { measureSplit } from './split.ts';
 import { measureStart } from './start.ts';
 import { measureTranscription } from './transcription.ts';
+import { measureTwoHosts } from './two-hosts.ts';
 
 /** A part gets an empty folder. */
 type Part = (folder: string, options: Options) => Measured | Promise<Measured>;
@@ -46,6 +47,7 @@ const PARTS: Record<string, Part> = {
   adapter: measureAdapter,
   embeddings: measureEmbeddings,
   transcription: measureTranscription,
+  'two-hosts': measureTwoHosts,
   'second-turn': measureSecondTurn,
   split: measureSplit,
   experts: measureExperts,

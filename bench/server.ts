@@ -87,16 +87,21 @@ export function msPerToken({ decodeMs, usage }: Answer): number {
   return decodeMs / (usage.completion_tokens - 1);
 }
 
-/** `flags` are those of `serve`, without their dashes. */
+/** `flags` are those of `serve`, without their dashes. With a `core`, it and its children run on that alone. */
 export async function startServer(
   home: string,
   flags: Readonly<Record<string, string | number>>,
   nodeFlags: readonly string[] = [],
+  core?: number,
 ): Promise<Server> {
   const words = Object.entries({ home, port: 0, discovery: 'off', ...flags }).flatMap(
     ([name, value]) => [`--${name}`, String(value)],
   );
-  const child = startChild(process.execPath, [...nodeFlags, CLI, 'serve', '--json', ...words]);
+  const command = [...nodeFlags, CLI, 'serve', '--json', ...words];
+  const child =
+    core === undefined
+      ? startChild(process.execPath, command)
+      : startChild('taskset', ['-c', String(core), process.execPath, ...command]);
   const ready = (await child.read()) as { url?: string; peer_address: string | null };
   const { url } = ready;
   if (url === undefined) throw new Error(`serve did not start: ${JSON.stringify(ready)}`);
