@@ -10,6 +10,7 @@ const ROWS = [
   'main/cli',
   'main/api',
   'main/host',
+  'main/batches',
   'main/tasks',
   'main/engine',
   'main/placement',

@@ -36,9 +36,16 @@ export class Host extends Services {
     clearInterval(this.timer);
     this.lending.close();
     this.profiler.close();
-    await Promise.all([this.routes.unloadAll('now'), this.shard.close()]);
+    // Batches stop first, or they would take the end of their routes for a failure.
+    const stopped = this.batches.close();
+    await Promise.all([stopped, this.routes.unloadAll('now'), this.shard.close()]);
     await this.damage.close({ finishes: this.options.reach !== 'listen' });
-    await Promise.all([this.network.close(), this.text.close(), this.media.close(), this.hardware.close()]);
+    await Promise.all([
+      this.network.close(),
+      this.text.close(),
+      this.media.close(),
+      this.hardware.close(),
+    ]);
     await Promise.allSettled(this.calls);
     await this.routes.unloadAll('now');
     this.stages.speeds.save();
@@ -56,6 +63,7 @@ export class Host extends Services {
     await this.lending.start();
     this.timer = setInterval(() => void this.tend(), TEND_INTERVAL_MS);
     void this.loadKeptModels();
+    this.batches.resumeAll();
   }
 
   /** A stored address for links that no longer works must not lock the owner out. */

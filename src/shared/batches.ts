@@ -38,11 +38,34 @@ export interface BatchSummary {
   readonly failed: number;
   readonly seconds_left: number | null;
   readonly shares: readonly BatchShare[];
+  /** What the owner should know, such as that some texts were cut. */
+  readonly notes: readonly string[];
   /** Whether peers may help. */
   readonly shared: boolean;
   /** The file that has its results. */
   readonly output: string;
   readonly error: ErrorBody | null;
+}
+
+function describeSeconds(seconds: number): string {
+  if (seconds < 90) return `${seconds} s`;
+  const minutes = Math.round(seconds / 60);
+  return minutes < 90 ? `${minutes} min` : `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
+}
+
+/** As in "120 of 500 done, 2 failed, 40 s left (cpu here: 70, npu on Desk: 50)". */
+export function describeBatch(batch: BatchSummary): string {
+  const { total, done, failed, seconds_left: left, shares } = batch;
+  if (total === null) return 'Counting the items';
+  const counts = [
+    `${done} of ${total} done`,
+    ...(failed > 0 ? [`${failed} failed`] : []),
+    ...(left === null ? [] : [`${describeSeconds(left)} left`]),
+  ];
+  const who = shares.map(
+    (one) => `${one.device} ${one.peer === null ? 'here' : `on ${one.peer}`}: ${one.done}`,
+  );
+  return `${counts.join(', ')}${who.length > 1 ? ` (${who.join(', ')})` : ''}`;
 }
 
 /** One line of a batch's output. `input` is a file's path, or a line's text or value. */
@@ -54,6 +77,7 @@ const one = z.object({ id: batchIdSchema });
 
 /** A batch belongs to the host, and goes on whoever watches. The status lists all batches. */
 export const BATCH_COMMANDS = {
+  batches: z.object({}),
   /**
    * Returns once the batch runs. If it would be the first that is shared and `share` is left out,
    * this fails with `consent_needed` and keeps the uploads: tell the owner, and call again with `share`.
@@ -87,6 +111,8 @@ export const BATCH_COMMANDS = {
 };
 
 export interface BatchResults {
+  /** The newest first. */
+  batches: readonly BatchSummary[];
   batch_start: BatchSummary;
   batch_wait: BatchSummary;
   batch_cancel: BatchSummary;

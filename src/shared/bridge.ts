@@ -1,4 +1,5 @@
 import { z } from 'zod';
+import { BATCH_COMMANDS, type BatchResults } from './batches.ts';
 import type { CatalogueEntry } from './catalogue.ts';
 import { CONVERSATION_COMMANDS, type ConversationResults } from './conversations.ts';
 import type { DeviceList, DoctorReport } from './devices.ts';
@@ -88,6 +89,7 @@ export const COMMANDS = {
       .max(7 * 24 * 60),
   }),
   ...CONVERSATION_COMMANDS,
+  ...BATCH_COMMANDS,
   run: z.object({
     model,
     /** What to run, without keeping it, if no model has that name. */
@@ -165,7 +167,7 @@ export interface ChatResult {
   readonly route: readonly StageStatus[];
 }
 
-interface Results extends ConversationResults {
+interface Results extends ConversationResults, BatchResults {
   status: Status;
   watch: null;
   notices_take: string[];

@@ -32,6 +32,7 @@ export type ErrorCode =
   | 'path_escapes_model'
   | 'download_failed'
   | 'disk_full'
+  | 'storage_full'
   // The host and its home
   | 'home_busy'
   | 'home_in_use'

@@ -1,3 +1,4 @@
+import type { BatchSummary } from './batches.ts';
 import type { DeviceList, Refusal } from './devices.ts';
 import type { LendingStatus } from './lending.ts';
 import type { MemoryStatus } from './memory.ts';
@@ -167,6 +168,8 @@ export interface Status {
   readonly network: NetworkStatus | null;
   readonly models: readonly ModelSummary[];
   readonly routes: readonly RouteStatus[];
+  /** The newest first. */
+  readonly batches: readonly BatchSummary[];
   /** Of the window's chats: `revision` changes when one does, and `answering` counts answers under way. */
   readonly chats: { readonly revision: string; readonly answering: number };
   readonly notices: readonly Notice[];

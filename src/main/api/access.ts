@@ -87,7 +87,7 @@ export function preflightRoute(app: FastifyInstance): void {
       .headers({
         // `stagecoach query` reads this, and then uses preflights to see that the server is alive.
         server: 'stagecoach',
-        'access-control-allow-methods': 'GET, POST',
+        'access-control-allow-methods': 'GET, POST, DELETE',
         // Echoed, because a wildcard leaves out Authorization.
         'access-control-allow-headers': headers['access-control-request-headers'] ?? '',
         // Chromium asks for this before a public site may call loopback.

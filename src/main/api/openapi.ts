@@ -95,6 +95,7 @@ function headersOf({ shape }: z.ZodObject<Record<string, z.ZodType>>): object {
 
 export class OpenApi {
   private readonly routes: (Operation & { method: string; url: string; tag: string })[] = [];
+  private readonly jsonRoutes: RegExp[] = [];
   private document: Promise<object> | undefined;
 
   /** Lists the routes that are added to a scope, under one tag. */
@@ -104,7 +105,17 @@ export class OpenApi {
       const operation = config?.operation;
       if (!operation) throw new Error(`The route ${url} is not documented.`);
       this.routes.push({ ...operation, method: String(method), url: operation.path ?? url, tag });
+      const { body = {} } = operation;
+      if (method === 'POST' && (body instanceof z.ZodType || 'application/json' in body))
+        this.jsonRoutes.push(RegExp(`^${url.replace(/:\w+/g, '[^/]+').replace('*', '.+')}$`));
     });
+  }
+
+  /** Whether a path is that of a POST route for clients which takes JSON. */
+  takesJson(path: string): boolean {
+    const isPlain =
+      URL.canParse(path, 'http://host') && new URL(path, 'http://host').pathname === path;
+    return isPlain && this.jsonRoutes.some((route) => route.test(path));
   }
 
   serve(app: FastifyInstance): void {

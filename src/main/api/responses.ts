@@ -9,6 +9,8 @@ import {
   type ErrorCode,
 } from '../../shared/errors.ts';
 import { formatSize } from '../../shared/sizes.ts';
+import { onAbort } from '../../shared/waiting.ts';
+import { currentBatch } from '../placement/batch-context.ts';
 import { invalid } from './bodies.ts';
 
 const STATUSES: Partial<Record<ErrorCode, number>> = {
@@ -29,6 +31,7 @@ const STATUSES: Partial<Record<ErrorCode, number>> = {
   media_too_large: 413,
   constraint_unmet: 422,
   too_many_requests: 429,
+  storage_full: 507,
   budget_exceeds_device: 503,
   no_route: 503,
   no_runnable_device: 503,
@@ -87,11 +90,15 @@ export function failWith(
 /** A client that reads nothing for this long is cut off, because it ties up a slot or memory. */
 export const READ_TIMEOUT_MS = 60_000;
 
-/** Aborts when the client goes away. */
+/** Aborts when the client goes away, or the batch that has sent the request is stopped. */
 export function clientGone(reply: FastifyReply): AbortSignal {
   const controller = new AbortController();
   if (reply.raw.destroyed) controller.abort();
-  reply.raw.once('close', () => controller.abort());
+  const stopListening = onAbort(currentBatch()?.signal, () => controller.abort());
+  reply.raw.once('close', () => {
+    stopListening();
+    controller.abort();
+  });
   return controller.signal;
 }
 

@@ -18,8 +18,10 @@ import { Intake, outlastRefusedBodies, takeTurns } from './intake.ts';
 import { kserveRoutes } from './kserve/routes.ts';
 import { downloadRoute, forwardRoute, stepRoute } from './meshnet/routes.ts';
 import { metricsRoute, Traffic } from './metrics.ts';
+import { ApiBatches } from './openai/batches.ts';
 import { completionRoutes } from './openai/completions.ts';
 import { embeddingRoutes } from './openai/embeddings.ts';
+import { fileRoutes } from './openai/files.ts';
 import { modelRoutes } from './openai/models.ts';
 import { transcriptionRoutes } from './openai/transcriptions.ts';
 import { OpenApi } from './openapi.ts';
@@ -103,6 +105,9 @@ export async function serveHttp(
   serveClients('Text', (scope) => rerankRoutes(scope, host));
   serveClients('Tasks', (scope) => taskRoutes(scope, host));
   serveClients('Tasks', (scope) => transcriptionRoutes(scope, host));
+  const batches = new ApiBatches(app, host, openApi);
+  serveClients('Batches', (scope) => fileRoutes(scope, batches.files));
+  serveClients('Batches', (scope) => batches.addRoutes(scope));
   serveClients('Server', (scope) => modelRoutes(scope, host));
   serveClients('Server', (scope) => statusRoutes(scope, host, traffic));
   serveClients('Server', (scope) => metricsRoute(scope, host, traffic));
@@ -133,11 +138,13 @@ export async function serveHttp(
   const url = `http://${formatAddress({ host: isAny ? '127.0.0.1' : address.host, port })}`;
   host.url = url;
   host.home.announce(url);
+  batches.open();
   return {
     url,
     uiUrl: `${url}/#token=${rules.ownerToken}`,
     async close() {
       host.home.announce(undefined);
+      await batches.close();
       await app.close();
     },
   };

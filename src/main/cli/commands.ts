@@ -7,6 +7,7 @@ import { storeEnvironmentSchema } from '../../shared/discover.ts';
 import { describeTime } from '../../shared/schedule.ts';
 import { VERSION } from '../programs/installation.ts';
 import { add, type AddOptions } from './add.ts';
+import { addBatchCommands } from './batch.ts';
 import { chat, samplingOf, type ChatOptions, type SamplingOptions } from './chat.ts';
 import { getSetting, setSetting } from './config.ts';
 import { addDeviceCommands } from './devices.ts';
@@ -148,6 +149,7 @@ export function buildCommands(terminal: Terminal, signal: AbortSignal): Command 
         ].join('\n'),
       );
     });
+  addBatchCommands(kit);
   const defineGenerating = (usage: string, description: string): Command =>
     addFlags(define(program, usage, description), 'workers')
       .option('--max-tokens <N>', 'the longest answer', toNumber)

@@ -43,7 +43,9 @@ function describe(all: TaskResults, names: readonly string[]): string[] {
       );
     case 'text-classification':
     case 'image-classification':
-      return all.results.map((labels) => table(labels.map(({ label, score }) => [shown(score), label])));
+      return all.results.map((labels) =>
+        table(labels.map(({ label, score }) => [shown(score), label])),
+      );
     case 'token-classification':
       return all.results.map((entities) =>
         orNothing(
@@ -69,7 +71,12 @@ function describe(all: TaskResults, names: readonly string[]): string[] {
     case 'automatic-speech-recognition':
       return all.results.map(({ text, chunks }) =>
         chunks?.length
-          ? table(chunks.map((chunk) => [chunk.timestamp.map((time) => time.toFixed(2)).join('–'), chunk.text.trim()]))
+          ? table(
+              chunks.map((chunk) => [
+                chunk.timestamp.map((time) => time.toFixed(2)).join('–'),
+                chunk.text.trim(),
+              ]),
+            )
           : text.trim(),
       );
     case 'text-to-speech':
@@ -77,7 +84,7 @@ function describe(all: TaskResults, names: readonly string[]): string[] {
   }
 }
 
-function parametersOf(pairs: readonly string[]): Record<string, unknown> {
+export function parametersOf(pairs: readonly string[]): Record<string, unknown> {
   const entries = pairs.map((pair): [string, unknown] => {
     const split = pair.indexOf('=');
     if (split > 0) return [pair.slice(0, split), parameterFromText(pair.slice(split + 1))];
@@ -143,7 +150,8 @@ export function runTask(context: Context, model: string, options: TaskOptions): 
       .map((text, index) => (isList ? `${at(names, index)}\n${text}` : text))
       .join('\n\n');
     const isText = /\.txt$/i.test(output ?? '');
-    const file = output && save(output, 'result', 'json', `${isText ? readable : JSON.stringify(result)}\n`);
+    const file =
+      output && save(output, 'result', 'json', `${isText ? readable : JSON.stringify(result)}\n`);
     terminal.result({ task, result, file, notes, stages }, readable);
   });
 }

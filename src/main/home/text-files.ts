@@ -8,16 +8,18 @@ import { renameSync } from './rename.ts';
 
 export const MAX_TEXT_BYTES = 256 * MIB;
 
-/** Reads text as editors save it: UTF-8 or UTF-16, with a byte-order mark or without. */
+/** Editors save UTF-8 or UTF-16, with a byte-order mark or without. */
+export function encodingOf([first, second]: Uint8Array): string {
+  const isLittleEndian = (first === 0xff && second === 0xfe) || second === 0;
+  const isBigEndian = (first === 0xfe && second === 0xff) || first === 0;
+  return isLittleEndian ? 'utf-16le' : isBigEndian ? 'utf-16be' : 'utf-8';
+}
+
 export function readText(file: string): string {
   checkTextSize(`"${path.basename(file)}"`, fs.statSync(file).size);
   const bytes = fs.readFileSync(file);
-  const [first, second] = bytes;
-  const isLittleEndian = (first === 0xff && second === 0xfe) || second === 0;
-  const isBigEndian = (first === 0xfe && second === 0xff) || first === 0;
-  const encoding = isLittleEndian ? 'utf-16le' : isBigEndian ? 'utf-16be' : 'utf-8';
   try {
-    return new TextDecoder(encoding, { fatal: true }).decode(bytes);
+    return new TextDecoder(encodingOf(bytes), { fatal: true }).decode(bytes);
   } catch {
     const message = `"${path.basename(file)}" is neither UTF-8 nor UTF-16 text.`;
     throw new StagecoachError('config_unreadable', message, 'Save it as UTF-8.');

@@ -13,6 +13,7 @@ import { CHAT } from '../tasks/chat.ts';
 import { COMPLETION } from '../tasks/completion.ts';
 import { embed, EMBEDDING } from '../tasks/embedding.ts';
 import { addModel } from './add.ts';
+import { BATCH_HANDLERS } from './batches.ts';
 import { catalogueOf } from './catalogue.ts';
 import { runDoctor } from './doctor.ts';
 import { generate } from './generate.ts';
@@ -32,6 +33,7 @@ const HANDLERS: Handlers<Command> = {
   ...MODEL_HANDLERS,
   ...MEMORY_HANDLERS,
   ...NETWORK_HANDLERS,
+  ...BATCH_HANDLERS,
   pause: ({ host }, { minutes }) => host.lending.pause(minutes),
   status: ({ host }) => statusOf(host),
   watch,
@@ -145,6 +147,7 @@ async function statusOf(host: Services): Promise<Status> {
     network: network.status(),
     models,
     routes: host.routes.status(),
+    batches: host.batches.summaries(),
     chats: host.conversations.status(),
     notices: host.home.notices.list(),
     settings: shownSettings.parse(host.settings.current),

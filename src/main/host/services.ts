@@ -5,6 +5,7 @@ import { at } from '../../shared/lists.ts';
 import type { Settings } from '../../shared/settings.ts';
 import type { Progress } from '../../shared/status.ts';
 import { ignore, onAbort, SerialQueue } from '../../shared/waiting.ts';
+import { Batches } from '../batches/batches.ts';
 import { Engine } from '../engine/engine.ts';
 import type { Home } from '../home/home.ts';
 import { LiveSettings } from '../home/settings-file.ts';
@@ -92,6 +93,7 @@ export class Services {
   readonly engine: Engine;
   readonly generator: Generator;
   readonly tasks: TaskRunner;
+  readonly batches: Batches;
   readonly shard: ShardKeeper;
   readonly profiler: Profiler;
   readonly conversations: Conversations;
@@ -158,6 +160,12 @@ export class Services {
     this.generator = new Generator(this.library, this.engine, this.text, this.media, settings);
     const tools = { blobs: store.blobs, text: this.text, media: this.media, engine: this.engine };
     this.tasks = new TaskRunner(this.library, this.routes, tools, () => settings().max_queue);
+    this.batches = new Batches({
+      ...{ home, network, checks },
+      library: this.library,
+      tasks: this.tasks,
+      generator: this.generator,
+    });
     this.shard = new ShardKeeper({
       ...{ supply, placer, settings },
       library: this.library,
@@ -224,7 +232,7 @@ export class Services {
     const { store, library, routes } = this;
     const { model, adapter } = await library.withBase(name, call.signal);
     const named = adapter ?? model;
-    return routes.use(model, { ...call, adapter }, async (route) => {
+    return routes.use(model, { ...call, adapter, lane: 'main' }, async (route) => {
       await route.load(true);
       // A model that can do nothing without its encoder is not ready until that is loaded too.
       const encoder = hasStaticState(model.manifest) ? encoderOf(model) : undefined;

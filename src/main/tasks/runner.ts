@@ -7,6 +7,7 @@ import { Changes, ignore, onAbort } from '../../shared/waiting.ts';
 import { runGraph } from '../engine/run-graph.ts';
 import { isGraph, type Manifest, type Model } from '../models/manifest.ts';
 import type { Library } from '../network/library.ts';
+import { currentBatch } from '../placement/batch-context.ts';
 import type { Routes, UseOptions } from '../placement/routes.ts';
 import { runWholeJob } from './for-each.ts';
 import { MAX_INPUTS, type Task, type TaskJob, type TaskTools } from './task.ts';
@@ -132,6 +133,8 @@ export class TaskRunner {
     signal: AbortSignal,
     work: () => Promise<Value>,
   ): Promise<Value> {
+    // A batch limits its requests itself, and must not fill the queue.
+    if (currentBatch()) return work();
     const line = this.lines.get(id) ?? [];
     if (line.length >= REQUESTS_AT_ONCE && this.waiting >= this.mostWaiting()) {
       const message = `"${name}" is busy, and the queue holds ${this.waiting} of ${this.mostWaiting()} requests.`;

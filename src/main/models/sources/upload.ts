@@ -10,7 +10,7 @@ import { besideFile } from './model-files.ts';
 
 /** Files dropped into a browser, which can't name them by their paths and so sends them. */
 export class Upload {
-  private readonly folder: string;
+  readonly folder: string;
 
   constructor(
     home: Home,

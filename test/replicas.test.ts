@@ -1,0 +1,164 @@
+import { setTimeout as sleep } from 'node:timers/promises';
+import { expect, onTestFinished, test, vi } from 'vitest';
+import { LocalStage } from '../src/main/stages/local-stage.ts';
+import {
+  addEncoder,
+  endOf,
+  expectedLines,
+  listOf,
+  onRuns,
+  runBatch,
+  sentences,
+  startBatch,
+} from './support/batches.ts';
+import { openHost, openLender, type TestHost } from './support/host.ts';
+import { answer, eventually, givenTokens, killWorker, requester } from './support/network.ts';
+import { SHORT } from './support/reference.ts';
+
+const TEXTS = sentences(2000);
+const list = () => [listOf(TEXTS.join('\n'))];
+
+async function pair(flags = {}) {
+  const a = await openHost(flags);
+  await addEncoder(a);
+  const b = await openLender(a);
+  await eventually(() => a.lenders()).toHaveLength(1);
+  return { a, b };
+}
+
+/** Keeps a host's own runs slow until something holds, so that a batch outlasts what a test waits for. */
+const slowUntil = (host: TestHost, isOver: () => boolean) =>
+  onRuns(host, () => (isOver() ? undefined : sleep(400)));
+
+/** The same, for the steps of a language model's first layers. */
+function slowStepsUntil({ host }: TestHost, isOver: () => boolean) {
+  const { step } = LocalStage.prototype;
+  const spy = vi.spyOn(LocalStage.prototype, 'step').mockImplementation(async function (
+    this: LocalStage,
+    ...given
+  ) {
+    if (this['spec'].host === host.stages && this.layout!.state.length > 0 && !isOver())
+      await sleep(300);
+    return step.apply(this, given);
+  });
+  onTestFinished(() => spy.mockRestore());
+}
+
+test('the owner is told before the first shared batch, and one can stay here', async () => {
+  const { a, b } = await pair();
+  const seen = onRuns(b, () => {});
+  await expect(startBatch(a, list(), { share: undefined })).rejects.toMatchObject({
+    code: 'consent_needed',
+    message: expect.stringMatching(/see the inputs/),
+  });
+  onRuns(a, () => sleep(10));
+  expect(await runBatch(a, list(), { share: false })).toMatchObject({ shared: false, done: 2000 });
+  await a.call('share', { model: 'encoder', private: true });
+  expect(await runBatch(a, list(), { share: undefined })).toMatchObject({
+    shared: false,
+    done: 2000,
+  });
+  expect([seen.runs, b.host.store.lentIds()]).toEqual([0, []]);
+
+  await a.call('share', { model: 'encoder', private: false });
+  slowUntil(a, () => seen.runs > 5);
+  const batch = await runBatch(a, list(), { share: true });
+  expect(batch.lines).toEqual(await expectedLines(a, TEXTS));
+  expect(batch.shares.map(({ peer }) => peer)).toEqual([null, 'lender']);
+  expect(batch.shares[0].done + batch.shares[1].done).toBe(2000);
+  expect((await a.status()).routes[0].replicas).toMatchObject([[{ peer: { name: 'lender' } }]]);
+  expect(await runBatch(a, [listOf('x')], { share: undefined })).toMatchObject({ shared: true });
+
+  await a.call('share', { model: 'encoder', private: true });
+  await eventually(() => b.host.stages.list()).toEqual([]);
+});
+
+test('a peer that comes is taken up; what it had when it was lost, paused or hung is done again', async () => {
+  const a = await openHost();
+  await addEncoder(a);
+  await a.call('network_create', {});
+  let hangs = false;
+  const expected = await expectedLines(a, TEXTS);
+  slowUntil(a, () => hangs);
+  const batch = await startBatch(a, list());
+  const b = await openLender(a);
+  const seen = onRuns(b, async () => {
+    if (seen.runs === 2) killWorker(b);
+    if (seen.runs === 6)
+      void b.call('pause', { minutes: 1 }).then(() => b.call('pause', { minutes: 0 }));
+    hangs ||= seen.runs > 10;
+    await (hangs ? new Promise(() => {}) : sleep(200));
+  });
+  expect(await endOf(a, batch)).toMatchObject({ state: 'done', failed: 0, lines: expected });
+  expect(hangs).toBe(true);
+});
+
+test('a peer whose graph gives wrong results is dropped, and none of them stays in the output', async () => {
+  const { a, b } = await pair({ spot_check: 30 });
+  const expected = await expectedLines(a, TEXTS);
+  const seen = onRuns(b, ([{ data }]) => seen.runs > 2 && data.fill(0));
+  slowUntil(a, () => seen.runs > 0);
+  onRuns(a, () => (a.host.network.peers()[0].ban ? undefined : sleep(seen.runs > 0 ? 50 : 400)));
+  const batch = await runBatch(a, [listOf(TEXTS.join('\n'))]);
+  expect((await a.status()).peers[0].ban).toMatchObject({ dropped: true });
+  expect(batch.lines).toEqual(expected);
+});
+
+test("a language model's batch is spread, with the same answers, and leaves a slot for requests", async () => {
+  const a = await requester({ max_layers: null, parallel: 2 });
+  const b = await openLender(a);
+  const prompts = sentences(24).map((prompt) => ({ prompt }));
+  const inputs = [listOf(prompts.map((line) => JSON.stringify(line)).join('\n'), 'x.jsonl')];
+  const request = { model: 'tiny', parameters: { max_tokens: 6, temperature: 0 } };
+  const alone = await runBatch(a, inputs, { ...request, share: false });
+  expect(givenTokens(b)).toBe(0);
+
+  let isOver = false;
+  slowStepsUntil(a, () => isOver);
+  const batch = await startBatch(a, inputs, request);
+  await eventually(() => givenTokens(b)).toBeGreaterThan(0);
+  expect((await a.status()).routes[0].stages[0].active_sequences).toBeLessThanOrEqual(1);
+  // Its replica holds memory here, which another model may need.
+  expect(a.host.routes.holders()[1].reservations).toHaveLength(2);
+  killWorker(b);
+  isOver = true;
+  expect(await answer(a)).toEqual(SHORT.output_ids);
+  expect((await endOf(a, batch)).lines).toEqual(alone.lines);
+});
+
+test('a batch that is kept here never uses a route with peers', async () => {
+  const a = await requester();
+  const b = await openLender(a);
+  await a.call('load', { model: 'tiny' });
+  const batch = await runBatch(a, [listOf('Hi')], { model: 'tiny', share: false });
+  expect(batch).toMatchObject({ state: 'failed', lines: [], error: { code: 'no_route' } });
+  expect(givenTokens(b)).toBe(0);
+});
+
+test('requests spill over only with --offload when-faster', async () => {
+  const { a, b } = await pair();
+  const seen = onRuns(b, () => {});
+  const [{ result }] = await expectedLines(a, ['x']);
+  const ask = async () => (await a.call('task', { model: 'encoder', inputs: ['x'] })).results[0];
+  const burst = () => Promise.all(Array.from({ length: 30 }, ask));
+  slowUntil(a, () => seen.runs > 0);
+  await burst();
+  expect(b.host.stages.list()).toEqual([]);
+  await a.call('config_set', { key: 'offload', value: 'when-faster' });
+  expect(await burst()).toEqual(Array(30).fill(result));
+  expect(seen.runs).toBeGreaterThan(0);
+});
+
+test('so do answers that wait for a slot, and they outlast the loss of their replica', async () => {
+  const a = await requester({ max_layers: null, parallel: 1, offload: 'when-faster' });
+  await a.call('load', { model: 'tiny' });
+  const b = await openLender(a);
+  let isOver = false;
+  slowStepsUntil(a, () => isOver);
+  const answers = Promise.all(Array.from({ length: 12 }, () => answer(a)));
+  await expect.poll(() => givenTokens(b), { interval: 5 }).toBeGreaterThan(50);
+  killWorker(b);
+  isOver = true;
+  expect(await answers).toEqual(Array(12).fill(SHORT.output_ids));
+  expect([a.host.engine.running, a.host.engine.waiting]).toEqual([0, 0]);
+});
