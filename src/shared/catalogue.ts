@@ -9,6 +9,7 @@ export interface CatalogueEntry {
   readonly maker: string;
   readonly licence: string;
   readonly parameters: number;
+  readonly takes_pictures: boolean;
   readonly download_bytes: number;
   readonly stored_bytes: number;
   /** On one worker, with the context that is set. */

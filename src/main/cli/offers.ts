@@ -52,6 +52,7 @@ export function describeCatalogue(entries: readonly CatalogueEntry[]): string {
       [
         entry.starter && 'starter',
         entry.added !== null && 'added',
+        entry.takes_pictures && 'pictures',
         !entry.has_been_run && 'untried',
         !entry.fits_disk && entry.added === null && 'disk too full',
       ]

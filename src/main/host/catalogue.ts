@@ -56,7 +56,9 @@ function judge(host: Services, offer: Offer, lenders: readonly OnlinePeer[]): Ju
     slots: settings.parallel ?? 1,
   };
   const hasKernels = host.hardware.kernels.choose(settings) !== undefined;
-  const storedBytes = totalBytes(blobsOf(manifest));
+  const towerBytes = offer.tower_bytes ?? 0;
+  const downloadBytes = offer.download_bytes + towerBytes;
+  const storedBytes = totalBytes(blobsOf(manifest)) + towerBytes;
   // The same file has the same name when it comes from LM Studio or from the hub's cache.
   const added = store
     .entries()
@@ -67,11 +69,12 @@ function judge(host: Services, offer: Offer, lenders: readonly OnlinePeer[]): Ju
     );
   return {
     ...{ source, name, title, maker, licence, parameters },
-    download_bytes: offer.download_bytes,
+    takes_pictures: towerBytes > 0,
+    download_bytes: downloadBytes,
     stored_bytes: storedBytes,
     memory_bytes: estimateBytes(manifest, whole, hasKernels),
     fits: alone ? 'this_pc' : forecast ? 'network' : 'nowhere',
-    fits_disk: offer.download_bytes + storedBytes <= freeDiskBytes(store.blobs.folder),
+    fits_disk: downloadBytes + storedBytes <= freeDiskBytes(store.blobs.folder),
     tokens_per_s: forecast?.tokensPerS ?? null,
     speed_measured: forecast?.isMeasured ?? false,
     has_been_run: offer.has_been_run,

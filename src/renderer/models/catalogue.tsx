@@ -53,6 +53,7 @@ function Row({ entry }: { entry: CatalogueEntry }): ReactNode {
     <Offer {...{ source, title, added, verdict }} badge={badges} action={['Get', `Get ${title}`]}>
       <p className="small muted" title={source}>
         {formatSize(entry.download_bytes)} download · {formatSize(entry.memory_bytes)} of memory ·{' '}
+        {entry.takes_pictures && 'Takes pictures · '}
         {maker}, {licence} licence
       </p>
       {!entry.fits_disk && added === null && (

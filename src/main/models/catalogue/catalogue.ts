@@ -13,6 +13,8 @@ export const listingSchema = z.strictObject({
   maker: z.string(),
   licence: z.string(),
   download_bytes: z.int().positive(),
+  /** About the size of its `mmproj`, which is fetched and stored as well. */
+  tower_bytes: z.int().positive().optional(),
   /** Of the models that suit a PC, the one with the highest is its starter. */
   starter_rank: z.int().optional(),
   /** Whether Stagecoach has been seen to answer well with these very weights. */
