@@ -2,11 +2,13 @@ import { useEffect, useLayoutEffect, useRef, type ReactNode } from 'react';
 import type { ErrorBody } from '../shared/errors.ts';
 import { formatSize } from '../shared/sizes.ts';
 import type { Notice, Status } from '../shared/status.ts';
+import { useStarts } from './batches/starts.ts';
 import { ChatScreen } from './chat/chat-screen.tsx';
 import { DevicesScreen, findDevices } from './devices/devices-screen.tsx';
 import { Guide } from './guide/guide.tsx';
 import { call, desktop, ownerToken } from './host/bridge.ts';
 import { useConnection } from './host/connection.ts';
+import { useWarningBeforeLeaving } from './host/leaving.ts';
 import { useTask } from './host/task.ts';
 import { MemoryScreen } from './memory/memory-screen.tsx';
 import { addPaths } from './models/add-files.ts';
@@ -23,6 +25,7 @@ import { Boundary } from './parts/layout.tsx';
 import { ErrorNotice } from './parts/task-report.tsx';
 import { SettingsScreen } from './settings/settings-screen.tsx';
 import { Shortcuts } from './shortcuts.tsx';
+import { useIsRunningTask } from './tasks/runs.ts';
 
 const SCREENS: Record<Screen, (properties: { status: Status }) => ReactNode> = {
   overview: OverviewScreen,
@@ -154,9 +157,17 @@ function Notices({ notices }: { notices: readonly Notice[] }): ReactNode {
 
 function Sidebar({ status }: { status: Status }): ReactNode {
   const current = usePlace(({ screen }) => screen);
+  const isImporting = useImports(({ tasks }) =>
+    [...tasks.values()].some(({ phase }) => phase === 'running'),
+  );
+  const isStarting = useStarts(({ starts }) =>
+    starts.some(({ state }) => state.phase !== 'failed'),
+  );
+  const isAtWork = useIsRunningTask() || isStarting;
+  useWarningBeforeLeaving(isAtWork);
   const isBusy: Partial<Record<Screen, boolean>> = {
     chat: status.chats.answering > 0,
-    models: useImports(({ tasks }) => [...tasks.values()].some(({ phase }) => phase === 'running')),
+    models: isImporting || isAtWork || status.batches.some(({ state }) => state === 'running'),
   };
   const { reserved_bytes: reservedBytes, capacity_bytes: limitBytes } = status.memory;
   return (

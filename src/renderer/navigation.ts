@@ -20,8 +20,28 @@ export interface Place {
   readonly isJustAdded?: boolean;
 }
 
-export const usePlace = create<Place>(() => ({ screen: 'overview' }));
+/** The place that the page's address names, as `#/models/NAME` does. */
+function placeInAddress(): Place {
+  const [, name, model] = location.hash.split('/');
+  const screen = SCREEN_LINKS.find((link) => link.screen === name)?.screen ?? 'overview';
+  try {
+    return model ? { screen, model: decodeURIComponent(model) } : { screen };
+  } catch {
+    return { screen };
+  }
+}
 
+function fragmentOf({ screen, model }: Place): string {
+  if (model !== undefined) return `#/${screen}/${encodeURIComponent(model)}`;
+  return screen === 'overview' ? '' : `#/${screen}`;
+}
+
+export const usePlace = create<Place>(placeInAddress);
+addEventListener('popstate', () => usePlace.setState(placeInAddress(), true));
+
+/** Back and a reload work as on any site. */
 export function goTo(place: Place): void {
+  const fragment = fragmentOf(place);
+  if (fragment !== location.hash) history.pushState(null, '', location.pathname + fragment);
   usePlace.setState(place, true);
 }

@@ -21,15 +21,8 @@ import { Icon } from '../parts/icon.tsx';
 import { Card } from '../parts/layout.tsx';
 import { ProgressLine, TaskReport } from '../parts/task-report.tsx';
 import { counted } from '../parts/words.ts';
-import { Pixels } from '../trial/picture-trial.tsx';
-import {
-  drawLandscape,
-  isGreyPicture,
-  pictureInputOf,
-  pixelsFor,
-  pixelsOfGrey,
-  tensorOfPixels,
-} from '../trial/picture.ts';
+import { Pixels } from '../trial/sample-trial.tsx';
+import { drawLandscape, pixelsOf, pixelsOfGrey, tensorOfPixels } from '../trial/sample.ts';
 import './guide.css';
 
 interface SampleRun {
@@ -210,13 +203,11 @@ function runSampleOnce({ id, models }: Status): void {
   void runTask(
     async (options) => {
       const model = await call('add_sample', {}, options);
-      const input = pictureInputOf(model);
-      if (!input) return;
-      const before = pixelsFor(input, drawLandscape());
+      const before = pixelsOf(drawLandscape());
       useSampleRun.setState({ model: model.name, before });
-      const inputs = [tensorOfPixels(input.name, before)];
+      const inputs = [tensorOfPixels(before)];
       const { outputs } = await call('run', { model: model.name, inputs }, options);
-      useSampleRun.setState({ after: outputs.filter(isGreyPicture).map(pixelsOfGrey)[0] });
+      useSampleRun.setState({ after: outputs.map(pixelsOfGrey)[0] });
     },
     (state) => useSampleRun.setState({ state }),
   );

@@ -6,6 +6,7 @@ import {
   type RouteStatus,
   type Status,
 } from '../../shared/status.ts';
+import { BatchList } from '../batches/batch-list.tsx';
 import { startNewChat, useChat } from '../chat/conversation.ts';
 import { call } from '../host/bridge.ts';
 import { refreshStatus } from '../host/connection.ts';
@@ -20,6 +21,7 @@ import { counted } from '../parts/words.ts';
 import { PinList } from '../stages/pins.tsx';
 import { Refusals, StageDialog } from '../stages/stage-dialog.tsx';
 import { StageGraph } from '../stages/stage-graph.tsx';
+import { describeTasks } from '../tasks/names.ts';
 import { Trial } from '../trial/trial.tsx';
 import { AdapterList, BaseCard } from './adapter-cards.tsx';
 import { AddedList, PrivacyChoice } from './import-list.tsx';
@@ -76,6 +78,13 @@ export function ModelPage({ model, status }: { model: ModelSummary; status: Stat
     startNewChat();
     useChat.setState(named);
   };
+  // What a model is for comes first. A chat model's is on another screen, and a bare graph's is unknown.
+  const work = (
+    <>
+      <Trial model={model} />
+      <BatchList model={model} status={status} />
+    </>
+  );
   return (
     <div className="screen">
       <header className="row wrap">
@@ -117,6 +126,7 @@ export function ModelPage({ model, status }: { model: ModelSummary; status: Stat
         <ProgressLine progress={route.progress} />
       )}
       <TaskReport state={removing.state} />
+      {model.task && work}
       {model.base ? (
         <BaseCard adapter={model} base={model.base} status={status} />
       ) : (
@@ -134,7 +144,7 @@ export function ModelPage({ model, status }: { model: ModelSummary; status: Stat
         </Card>
       )}
       <AdapterList adapters={adapters} />
-      <Trial model={model} />
+      {!model.task && work}
       <Options model={model} isLoaded={stages.length > 0} />
       {model.notes.length > 0 && (
         <Card title="Notes from the import">
@@ -171,20 +181,21 @@ export function routeOf(
   return routes.find((route) => route.model === model.name);
 }
 
-function describeModel({ tasks, stages, layers, base }: ModelSummary): string {
+function describeKind({ task, stages, layers, base }: ModelSummary): string | undefined {
   if (base) return base.name === null ? 'Adapter without its base' : `Adapter of ${base.name}`;
-  if (layers !== null) return `Language model · ${counted(layers, 'layer')}`;
+  if (layers !== null && !task) return `Language model · ${counted(layers, 'layer')}`;
   if (stages.length > 0) return `Stage graph · ${counted(stages.length, 'stage')}`;
-  return tasks.includes('feature-extraction') ? 'Text encoder' : 'Graph';
+  return task ? undefined : 'Graph without a task';
 }
 
 export function ModelFacts({ model }: { model: ModelSummary }): ReactNode {
-  return (
-    <span className="muted">
-      {describeModel(model)} · {formatSize(model.bytes)} ·{' '}
-      {model.borrowed ? 'From the network' : model.private ? 'Private' : 'Shared'}
-    </span>
-  );
+  const facts = [
+    describeTasks(model.tasks),
+    describeKind(model),
+    formatSize(model.bytes),
+    model.borrowed ? 'From the network' : model.private ? 'Private' : 'Shared',
+  ];
+  return <span className="muted">{facts.filter(Boolean).join(' · ')}</span>;
 }
 
 export function LoadState({ route }: { route: RouteStatus | undefined }): ReactNode {

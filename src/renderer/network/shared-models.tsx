@@ -11,6 +11,7 @@ import { Switch } from '../parts/inputs.tsx';
 import { Card } from '../parts/layout.tsx';
 import { Table, type Column } from '../parts/table.tsx';
 import { TaskReport } from '../parts/task-report.tsx';
+import { describeTasks } from '../tasks/names.ts';
 
 function describeSize({ bytes, quantization, dtype }: SharedModel): string {
   return [formatSize(bytes), quantization === 'none' ? dtype : quantization]
@@ -24,13 +25,14 @@ const TAKEN_BY = {
 };
 
 function describeName(
-  { name, name_taken_by: takenBy, base }: SharedModel,
+  { name, name_taken_by: takenBy, base, tasks }: SharedModel,
   status: Status,
 ): ReactNode {
   const known = [...status.models, ...(status.network?.models ?? [])].find(({ id }) => id === base);
   return (
     <>
       <strong>{name}</strong>
+      {tasks.length > 0 && <p className="muted small">{describeTasks(tasks)}</p>}
       {base !== undefined && (
         <p className="muted small">
           {known ? `An adapter of ${known.name}` : 'An adapter of a model that nobody shares'}

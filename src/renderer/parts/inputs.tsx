@@ -22,7 +22,6 @@ const ATTRIBUTES = {
   picture: { accept: 'image/*' },
   pictures: { accept: 'image/*', multiple: true },
   sounds: { accept: 'audio/*,video/webm,video/mp4', multiple: true },
-  lines: { accept: '.txt,.jsonl', multiple: true },
 };
 
 interface Picking {

@@ -14,6 +14,20 @@ export function formatDuration(seconds: number): string {
   return minutes < 60 ? `${minutes} min` : `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
 }
 
+/** An estimate, so it is no more exact than it can be. */
+export function formatTimeLeft(seconds: number): string {
+  if (seconds < 55) return `about ${Math.max(Math.ceil(seconds / 5), 1) * 5} s`;
+  return `about ${formatDuration(Math.max(Math.round(seconds / 60), 1) * 60)}`;
+}
+
+/** A time in a recording: "0:07", "1:02:03". */
+export function formatClock(seconds: number): string {
+  return new Date(seconds * 1000)
+    .toISOString()
+    .slice(11, 19)
+    .replace(/^(00:0?|0)/, '');
+}
+
 /** Rounded down, so that 100% means all. */
 export function formatFraction(fraction: number): string {
   return `${Math.floor(fraction * 100 + 1e-9)}%`;

@@ -1,4 +1,5 @@
 import type { ReactNode } from 'react';
+import { uniqueBy } from '../../shared/lists.ts';
 import { formatSize } from '../../shared/sizes.ts';
 import {
   describeLanguagePart,
@@ -31,13 +32,17 @@ interface GraphLayout {
 // In pixels. Only the widths give way, down to LEAST_SCALE; then the drawing scrolls.
 const NODE = { width: 250, height: 122 };
 const GAP = { x: 28, y: 12 };
-const END_WIDTH = 76;
+/** The ends are wider where they list a task's steps. */
+const END_WIDTH = { plain: 76, withSteps: 108 };
+const STEP_HEIGHT = 19;
+/** What a stage that runs for each item needs to say so. */
+const FOR_EACH_HEIGHT = 58;
 /** Three columns still fit a screen of 1280 pixels at 150%. */
 const LEAST_SCALE = 0.67;
 /** A name longer than this may need a second line. */
 const TITLE_LINE = { characters: 14, height: 18 };
-/** The height of a lane under the stages, for the links that skip a column. */
-const LANE_HEIGHT = 18;
+/** Each link that skips a column has a lane of its own under the stages. */
+const LANE = { gap: 10, height: 8 };
 
 interface StageGraphProperties {
   readonly model: ModelSummary;
@@ -68,28 +73,36 @@ function pathOf(from: Box, to: Box, laneY: number): string {
 export function StageGraph({ model, stages, onOpen }: StageGraphProperties): ReactNode {
   const { columns, links } = layOut(model, stages);
   const hasLongName = columns.flat().some(({ length }) => length > TITLE_LINE.characters);
-  const nodeHeight = NODE.height + (hasLongName ? TITLE_LINE.height : 0);
+  const hasForEach = model.stages.some((stage) => stage.for_each !== undefined);
+  const nodeHeight =
+    NODE.height + (hasLongName ? TITLE_LINE.height : 0) + (hasForEach ? FOR_EACH_HEIGHT : 0);
+  const { before = [], after = [] } = model.steps ?? {};
+  const endWidth = model.steps ? END_WIDTH.withSteps : END_WIDTH.plain;
   const pitch = { x: NODE.width + GAP.x, y: nodeHeight + GAP.y };
-  const nodesHeight = Math.max(...columns.map(({ length }) => length)) * pitch.y - GAP.y;
-  const width = columns.length * pitch.x + GAP.x + 2 * END_WIDTH;
+  const nodesHeight = Math.max(
+    ...columns.map(({ length }) => length * pitch.y - GAP.y),
+    (Math.max(before.length, after.length) + 2) * STEP_HEIGHT,
+  );
+  const width = columns.length * pitch.x + GAP.x + 2 * endWidth;
   const middle = nodesHeight / 2;
   const boxes = new Map<string, Box>([
-    ['input', { column: -1, left: 0, right: END_WIDTH, middle }],
+    ['input', { column: -1, left: 0, right: endWidth, middle }],
     ...columns.flatMap((names, column) =>
       names.map((name, row): [string, Box] => {
-        const left = END_WIDTH + GAP.x + column * pitch.x;
+        const left = endWidth + GAP.x + column * pitch.x;
         const offset = (row - (names.length - 1) / 2) * pitch.y;
         return [name, { column, left, right: left + NODE.width, middle: middle + offset }];
       }),
     ),
-    ['output', { column: columns.length, left: width - END_WIDTH, right: width, middle }],
+    ['output', { column: columns.length, left: width - endWidth, right: width, middle }],
   ]);
-  const pairs = links.flatMap(({ from, to }) => {
+  const pairs = uniqueBy(links, ({ from, to }) => `${from}.${to}`).flatMap(({ from, to }) => {
     const [start, end] = [boxes.get(from), boxes.get(to)];
     return start && end ? [[start, end] as const] : [];
   });
-  const hasLane = pairs.some(([from, to]) => to.column - from.column > 1);
-  const height = nodesHeight + (hasLane ? LANE_HEIGHT : 0);
+  const skipping = pairs.filter(([from, to]) => to.column - from.column > 1);
+  const laneY = (lane: number): number => nodesHeight + LANE.gap + (lane + 1) * LANE.height;
+  const height = skipping.length > 0 ? laneY(skipping.length - 1) + 2 : nodesHeight;
   return (
     <div className="stage-graph">
       <div style={{ height, maxWidth: width, minWidth: width * LEAST_SCALE }}>
@@ -99,7 +112,7 @@ export function StageGraph({ model, stages, onOpen }: StageGraphProperties): Rea
           role="img"
           aria-label={[...new Set(links.map(({ from, to }) => `${from} feeds ${to}`))].join('; ')}
         >
-          <path d={pairs.map(([from, to]) => pathOf(from, to, height - 2)).join(' ')} />
+          <path d={pairs.map((pair) => pathOf(...pair, laneY(skipping.indexOf(pair)))).join(' ')} />
         </svg>
         {[...boxes].map(([name, box]) => {
           const isEnd = box.column < 0 || box.column === columns.length;
@@ -112,7 +125,7 @@ export function StageGraph({ model, stages, onOpen }: StageGraphProperties): Rea
           return (
             <div key={name} className={isEnd ? 'end small muted' : undefined} style={style}>
               {isEnd ? (
-                name
+                <End steps={box.column < 0 ? [name, ...before] : [...after, name]} />
               ) : (
                 <StageNode
                   name={name}
@@ -129,9 +142,20 @@ export function StageGraph({ model, stages, onOpen }: StageGraphProperties): Rea
   );
 }
 
+/** The graph's input or output, with the steps that its task takes there. */
+function End({ steps }: { steps: readonly string[] }): ReactNode {
+  return steps.map((step, index) => (
+    <p key={index} className={step === 'input' || step === 'output' ? undefined : 'step'}>
+      {step}
+    </p>
+  ));
+}
+
 function layOutStageGraph({ stages, edges }: ModelSummary): GraphLayout {
   const nodeOf = (end: string): string => end.split('.', 1).join('');
   const links = edges.map(({ from, to }) => ({ from: nodeOf(from), to: nodeOf(to) }));
+  for (const { name, for_each: finder } of stages)
+    if (finder !== undefined) links.push({ from: finder, to: name }, { from: name, to: 'output' });
   const columns: string[][] = [];
   let waiting = stages.map(({ name }) => name);
   while (waiting.length > 0) {
@@ -198,10 +222,11 @@ function Figures({ stage }: { stage: StageStatus }): ReactNode {
 
 function StageNode({ name, model, stage, onOpen }: StageNodeProperties): ReactNode {
   const pinned = pinOf(model, name)?.device;
+  const { for_each: finder, steps } = model.stages.find((one) => one.name === name) ?? {};
   const refusing = model.refusals.filter((refusal) => refusal.stage === name);
   return (
     <div
-      className={`stage-node small ${stage ? stage.device : 'unloaded'}`}
+      className={`stage-node small ${stage ? stage.device : 'unloaded'} ${finder ? 'repeated' : ''}`}
       role="group"
       aria-label={name}
     >
@@ -215,6 +240,12 @@ function StageNode({ name, model, stage, onOpen }: StageNodeProperties): ReactNo
           </span>
         )}
       </p>
+      {finder && (
+        <div className="for-each">
+          <p className="clipped">For each item of {finder}</p>
+          {steps && <p className="muted">{[...steps.before, 'run', ...steps.after].join(' → ')}</p>}
+        </div>
+      )}
       {stage ? (
         <Figures stage={stage} />
       ) : (

@@ -39,26 +39,26 @@ function nestedExample(dtype: Dtype, shape: readonly number[], position = 0): un
   );
 }
 
+/** A size that the graph leaves free is the owner's to give: any that we chose would be a guess. */
 export function draftFor(info: TensorInfo): Draft {
-  // A free first dimension is usually a batch.
-  const freeSize = (axis: number): number => (axis === 0 ? 1 : 8);
-  const shape = (info.shape ?? [null]).map((size, axis) =>
-    typeof size === 'number' && size >= 0 ? size : freeSize(axis),
-  );
-  const count = elementCount(shape);
+  const sizes = info.shape ?? [null];
+  const fixed = sizes.filter((size): size is number => typeof size === 'number' && size >= 0);
+  const count = elementCount(fixed);
   const isTyped = count > 0 && count <= MOST_TYPED_VALUES;
-  const example = isTyped && !info.optional ? nestedExample(dtypeOf(info), shape) : undefined;
+  const hasExample = isTyped && !info.optional && fixed.length === sizes.length;
+  const example = hasExample ? nestedExample(dtypeOf(info), fixed) : undefined;
   return {
     info,
     mode: isTyped || info.optional ? 'values' : 'shape',
     values: example === undefined ? '' : JSON.stringify(example).replaceAll(',', ', '),
-    shape: shape.join(', '),
+    shape: sizes.map((size) => (typeof size === 'number' && size >= 0 ? size : '?')).join(', '),
   };
 }
 
 function generate({ info, shape: text }: Draft): Tensor {
   const sizes = text.split(/[\s,x×[\]]+/).filter((size) => size !== '');
   const bad = sizes.find((size) => !/^\d+$/.test(size));
+  if (bad === '?') throw new Error('the graph leaves the sizes marked "?" to you');
   if (bad !== undefined) throw new Error(`"${bad}" is not a size`);
   const shape = sizes.map(Number);
   const length = elementCount(shape);
@@ -101,6 +101,7 @@ export function tensorsOf(drafts: readonly Draft[]): Tensor[] {
     try {
       if (mode === 'shape') return generate(draft);
       if (info.optional && values.trim() === '') return [];
+      if (values.trim() === '') throw new Error('it has no values yet');
       return tensorFromJson(info.name, parseExactJson(values), dtypeOf(info));
     } catch (error) {
       throw new StagecoachError(

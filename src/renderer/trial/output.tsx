@@ -1,21 +1,20 @@
 import { memo, useState, type ReactNode } from 'react';
 import { encodeNpy, fileStemFor } from '../../shared/tensor-saving.ts';
 import { describeTensor, elementCount, type Tensor } from '../../shared/tensor.ts';
+import { saveFile } from '../parts/files.ts';
 import { Pager } from '../parts/pager.tsx';
 import './trial.css';
 import { csvOf, positionOf, rowsOf } from './value-text.ts';
-
-/** The browser must have begun to read the file by then. */
-const KEEP_MS = 60_000;
 
 const PAGE_VALUES = 1000;
 
 /** All of a result's values, a page at a time, and the buttons that save them. */
 export const Output = memo(function Output({ tensor }: { tensor: Tensor }): ReactNode {
-  const [page, setPage] = useState(0);
+  const [wantedPage, setPage] = useState(0);
   const { name, shape } = tensor;
   const count = elementCount(shape);
   const pages = Math.ceil(count / PAGE_VALUES);
+  const page = Math.min(wantedPage, Math.max(pages - 1, 0));
   const start = page * PAGE_VALUES;
   const rows = rowsOf(tensor, start, PAGE_VALUES);
   const save = (extension: string, pieces: Iterable<string | Uint8Array>): void =>
@@ -55,12 +54,3 @@ export const Output = memo(function Output({ tensor }: { tensor: Tensor }): Reac
     </div>
   );
 });
-
-/** Hands the owner a file. A browser downloads it, and the window asks where to put it. */
-export function saveFile(name: string, content: Blob): void {
-  const link = document.createElement('a');
-  link.href = URL.createObjectURL(content);
-  link.download = name;
-  link.click();
-  setTimeout(() => URL.revokeObjectURL(link.href), KEEP_MS);
-}

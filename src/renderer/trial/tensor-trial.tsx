@@ -57,9 +57,10 @@ interface Properties {
   readonly inputs: readonly TensorInfo[];
   /** Chooses between the whole graph and its stages. */
   readonly chooser: ReactNode;
+  readonly children?: ReactNode;
 }
 
-export function TensorTrial({ name, inputs, chooser }: Properties): ReactNode {
+export function TensorTrial({ name, inputs, chooser, children }: Properties): ReactNode {
   const { state, isRunning, start } = useTask();
   const [drafts, setDrafts] = useState(() => inputs.map(draftFor));
   const [outputs, setOutputs] = useState<readonly Tensor[]>([]);
@@ -81,6 +82,7 @@ export function TensorTrial({ name, inputs, chooser }: Properties): ReactNode {
         </>
       }
     >
+      {children}
       {drafts.map((draft, index) => (
         <DraftEditor
           key={draft.info.name}

@@ -1,46 +1,23 @@
 import { useEffect, useRef, useState, type ReactNode } from 'react';
 import { COMPLETION_TOKENS, type BridgeEvent } from '../../shared/bridge.ts';
-import { sum } from '../../shared/lists.ts';
 import { generatesText, type ModelSummary } from '../../shared/status.ts';
-import { tensorOf } from '../../shared/tensor-values.ts';
-import type { Tensor } from '../../shared/tensor.ts';
 import { call } from '../host/bridge.ts';
 import { useTask } from '../host/task.ts';
+import { useDropTarget } from '../parts/drop.tsx';
 import { Card } from '../parts/layout.tsx';
-import { Table, type Column } from '../parts/table.tsx';
 import { TaskReport } from '../parts/task-report.tsx';
-import { Output } from './output.tsx';
-import { PictureTrial } from './picture-trial.tsx';
-import { pictureInputOf } from './picture.ts';
+import { FORMS } from '../tasks/forms.ts';
+import { dropTargetOf } from '../tasks/give.ts';
+import { SayTaskButton } from '../tasks/say-task.tsx';
+import { SampleTrial } from './sample-trial.tsx';
+import { isSample } from './sample.ts';
 import { TensorTrial } from './tensor-trial.tsx';
 
-const EXAMPLE =
-  'The coach leaves at dawn.\nThe carriage departs early in the morning.\nI like strawberries.';
-
-interface Row {
-  readonly text: string;
-  readonly similarity: number;
-  /** How many tokens were read, if that was not all. */
-  readonly cutTo?: number;
-}
-
-const COLUMNS: Column<Row>[] = [
-  {
-    title: 'Text',
-    cell: ({ text, cutTo }) =>
-      cutTo ? `(Only the first ${cutTo} tokens were read.) ${text}` : text,
-  },
-  {
-    title: 'Similarity to the first',
-    isNumber: true,
-    cell: ({ similarity }) => similarity.toFixed(3),
-  },
-];
-
-/** Tries a model on its page, in the way that suits its tasks and inputs, or one of its stages alone. */
+/** Tries a model on its page, with its task's form or with tensors; or one of its stages alone. */
 export function Trial({ model }: { model: ModelSummary }): ReactNode {
   const [stageName, setStageName] = useState('');
   const stage = model.stages.find(({ name }) => name === stageName);
+  useDropTarget(isSample(model) && !stage ? undefined : dropTargetOf(model));
   const chooser = model.stages.length > 1 && (
     <select
       aria-label="What to run"
@@ -65,76 +42,33 @@ export function Trial({ model }: { model: ModelSummary }): ReactNode {
       />
     );
   if (generatesText(model)) return <CompletionTrial name={model.name} />;
-  if (model.tasks.includes('feature-extraction')) return <TextTrial model={model} />;
-  const picture = pictureInputOf(model);
-  if (picture) return <PictureTrial model={model} input={picture} chooser={chooser} />;
-  return <TensorTrial name={model.name} inputs={model.inputs} chooser={chooser} />;
-}
-
-function cosine(a: readonly number[], b: readonly number[]): number {
-  return (
-    sum(a.map((value, index) => value * (b[index] ?? 0))) / (Math.hypot(...a) * Math.hypot(...b))
-  );
-}
-
-/** Embeds lines of text with an encoder, and shows how alike they are. */
-function TextTrial({ model }: { model: ModelSummary }): ReactNode {
-  const { state, isRunning, start } = useTask();
-  const [text, setText] = useState(EXAMPLE);
-  const [rows, setRows] = useState<readonly Row[]>([]);
-  const [vectors, setVectors] = useState<Tensor>();
-  const [prompt, setPrompt] = useState('');
-  const inputs = text.split('\n').filter((line) => line.trim() !== '');
-  const compare = (): void =>
-    start(async (options) => {
-      setRows([]);
-      setVectors(undefined);
-      const request = { model: model.name, inputs, prompt_name: prompt || undefined };
-      const { embeddings, truncated, max_tokens: most } = await call('embed', request, options);
-      const shape = [embeddings.length, embeddings[0]?.length ?? 0];
-      setVectors(tensorOf('embeddings', 'float32', shape, embeddings.flat()));
-      setRows(
-        embeddings.map((vector, index) => ({
-          text: inputs[index] ?? '',
-          similarity: cosine(vector, embeddings[0] ?? []),
-          cutTo: truncated.includes(index) ? most : undefined,
-        })),
-      );
-    });
-  const action = (
+  if (isSample(model)) return <SampleTrial model={model} chooser={chooser} />;
+  const canSay = !model.borrowed && (model.task_settings !== undefined || !model.task);
+  const sayTask = canSay && model.kind !== 'adapter' && <SayTaskButton model={model} />;
+  if (!model.task)
+    return (
+      <TensorTrial name={model.name} inputs={model.inputs} chooser={chooser}>
+        {sayTask && (
+          <div className="row wrap">
+            <p className="grow heading muted">
+              Its files don’t say what it does, so it takes tensors. Say that once, and it takes
+              pictures or texts.
+            </p>
+            {sayTask}
+          </div>
+        )}
+      </TensorTrial>
+    );
+  const { title, Form } = FORMS[model.task.name];
+  const actions = (
     <>
-      {model.prompts && (
-        <select
-          aria-label="Prompt"
-          value={prompt}
-          onChange={({ target }) => setPrompt(target.value)}
-        >
-          <option value="">Default prompt</option>
-          {model.prompts.map((name) => (
-            <option key={name}>{name}</option>
-          ))}
-        </select>
-      )}
-      <button className="primary" disabled={isRunning || inputs.length === 0} onClick={compare}>
-        Compare
-      </button>
+      {chooser}
+      {sayTask}
     </>
   );
   return (
-    <Card title="Try it on text" actions={action}>
-      <textarea
-        aria-label="Texts, one to a line"
-        rows={3}
-        value={text}
-        onChange={({ target }) => setText(target.value)}
-      />
-      <TaskReport state={state} doing="Running" />
-      <Table
-        columns={COLUMNS}
-        rows={rows}
-        whenEmpty="Each line becomes a vector, as it does through /v1/embeddings."
-      />
-      {vectors && <Output tensor={vectors} />}
+    <Card title={title} actions={actions}>
+      <Form model={model} />
     </Card>
   );
 }

@@ -1,28 +1,28 @@
 import { useCallback, useEffect, useMemo, useState, type ReactNode } from 'react';
 import type { ModelSummary } from '../../shared/status.ts';
 import { fileStemFor } from '../../shared/tensor-saving.ts';
-import type { Tensor, TensorInfo } from '../../shared/tensor.ts';
+import type { Tensor } from '../../shared/tensor.ts';
 import { call } from '../host/bridge.ts';
 import { useTask, type TaskOptions } from '../host/task.ts';
 import { usePlace } from '../navigation.ts';
+import { useDropTarget, usePastedFiles } from '../parts/drop.tsx';
+import { saveFile } from '../parts/files.ts';
 import { FileButton } from '../parts/inputs.tsx';
 import { Card } from '../parts/layout.tsx';
 import { TaskReport } from '../parts/task-report.tsx';
-import { Output, saveFile } from './output.tsx';
+import { Output } from './output.tsx';
 import {
   drawLandscape,
-  isGreyPicture,
-  pixelsFor,
+  pixelsOf,
   pixelsOfGrey,
   pngOf,
   readPicture,
   tensorOfPixels,
-} from './picture.ts';
+} from './sample.ts';
 import './trial.css';
 
-interface PictureTrialProperties {
+interface Properties {
   readonly model: ModelSummary;
-  readonly input: TensorInfo;
   /** Chooses between the whole graph and its stages. */
   readonly chooser: ReactNode;
 }
@@ -30,26 +30,35 @@ interface PictureTrialProperties {
 const sizeOf = ({ width, height }: { width: number; height: number }): string =>
   `${width} × ${height}`;
 
-export function PictureTrial({ model, input, chooser }: PictureTrialProperties): ReactNode {
+export function SampleTrial({ model, chooser }: Properties): ReactNode {
   const { state, isRunning, start } = useTask();
-  const [picture, setPicture] = useState(() => pixelsFor(input, drawLandscape()));
+  const [picture, setPicture] = useState(() => pixelsOf(drawLandscape()));
   const [scaledFrom, setScaledFrom] = useState<string>();
   const [outputs, setOutputs] = useState<readonly Tensor[]>([]);
-  const result = useMemo(() => outputs.filter(isGreyPicture).map(pixelsOfGrey)[0], [outputs]);
+  const result = useMemo(() => outputs.map(pixelsOfGrey)[0], [outputs]);
   const run = async (pixels: ImageData, options: TaskOptions): Promise<void> => {
     setPicture(pixels);
     setOutputs([]);
-    const inputs = [tensorOfPixels(input.name, pixels)];
+    const inputs = [tensorOfPixels(pixels)];
     setOutputs((await call('run', { model: model.name, inputs }, options)).outputs);
   };
   const runShown = (): void => start((options) => run(picture, options));
   const runFile = ([file]: [File, ...File[]]): void =>
     start(async (options) => {
       const chosen = await readPicture(file);
-      const pixels = pixelsFor(input, chosen);
+      const pixels = pixelsOf(chosen);
       setScaledFrom(sizeOf(chosen) === sizeOf(pixels) ? undefined : sizeOf(chosen));
       await run(pixels, options);
     });
+  usePastedFiles(runFile);
+  useDropTarget({
+    title: `Drop on ${model.name}`,
+    hint: 'It finds the edges in a picture.',
+    onDrop({ loose: [file] }) {
+      if (file) runFile([file]);
+      return file !== undefined;
+    },
+  });
   const savePicture = async (pixels: ImageData): Promise<void> =>
     saveFile(`${fileStemFor(model.name)}.png`, await pngOf(pixels));
   useEffect(() => {

@@ -1,6 +1,6 @@
 import { StagecoachError } from '../../shared/errors.ts';
 import type { ModelSummary } from '../../shared/status.ts';
-import type { Tensor, TensorInfo } from '../../shared/tensor.ts';
+import type { Tensor } from '../../shared/tensor.ts';
 
 const WIDTH = 640;
 const HEIGHT = 480;
@@ -12,16 +12,10 @@ const LONGEST_SIDE = 4096;
 
 type Picture = ImageBitmap | OffscreenCanvas;
 
-export function isGreyPicture({ dtype, shape }: TensorInfo | Tensor): boolean {
-  return dtype === 'uint8' && shape?.length === 2;
-}
-
-/** The input of a model that turns one colour picture into a grey one. */
-export function pictureInputOf({ inputs, outputs }: ModelSummary): TensorInfo | undefined {
-  const [input, ...others] = inputs;
-  const takesPicture =
-    input?.dtype === 'uint8' && input.shape?.length === 3 && input.shape[2] === 3;
-  return takesPicture && others.length === 0 && outputs.some(isGreyPicture) ? input : undefined;
+/** The sample that comes with the app. It turns a picture's own pixels into grey ones, which is no task. */
+export function isSample({ name, first_name: firstName, inputs, outputs }: ModelSummary): boolean {
+  const ports = [...inputs, ...outputs].map((port) => `${port.name} ${port.dtype}`);
+  return (firstName ?? name) === 'find-edges' && ports.join() === 'picture uint8,edges uint8';
 }
 
 export async function readPicture(file: File): Promise<Picture> {
@@ -45,12 +39,9 @@ export function pngOf(pixels: ImageData): Promise<Blob> {
   return brush.canvas.convertToBlob();
 }
 
-/** The picture's pixels, at the size that the input demands if it demands one. */
-export function pixelsFor({ shape }: TensorInfo, picture: Picture): ImageData {
+export function pixelsOf(picture: Picture): ImageData {
   const scale = Math.min(LONGEST_SIDE / Math.max(picture.width, picture.height), 1);
-  const side = (declared: unknown, own: number): number =>
-    typeof declared === 'number' && declared > 0 ? declared : Math.ceil(own * scale);
-  const [width, height] = [side(shape?.[1], picture.width), side(shape?.[0], picture.height)];
+  const [width, height] = [Math.ceil(picture.width * scale), Math.ceil(picture.height * scale)];
   const brush = brushFor(width, height);
   brush.fillStyle = 'white';
   brush.fillRect(0, 0, width, height);
@@ -58,11 +49,11 @@ export function pixelsFor({ shape }: TensorInfo, picture: Picture): ImageData {
   return brush.getImageData(0, 0, width, height);
 }
 
-export function tensorOfPixels(name: string, { width, height, data }: ImageData): Tensor {
+export function tensorOfPixels({ width, height, data }: ImageData): Tensor {
   const colours = new Uint8Array(height * width * 3);
   for (let index = 0; index < colours.length; index++)
     colours[index] = data[index + Math.floor(index / 3)] ?? 0;
-  return { name, dtype: 'uint8', shape: [height, width, 3], data: colours };
+  return { name: 'picture', dtype: 'uint8', shape: [height, width, 3], data: colours };
 }
 
 export function pixelsOfGrey({ shape: [height = 1, width = 1], data }: Tensor): ImageData {

@@ -1,0 +1,62 @@
+import type { ReactNode } from 'react';
+import type { Entity } from '../../shared/tasks.ts';
+import { Table, type Column } from '../parts/table.tsx';
+import { useTyped } from '../parts/typed.ts';
+import { formatScore, TextField, TextForm, toneOf, type FormProperties } from './form-parts.tsx';
+import { startRun, useRun } from './runs.ts';
+
+const EXAMPLE = 'Henry Wells took the Overland Mail from St. Louis to San Francisco.';
+
+export function kindOf(entity: Entity): string {
+  return 'entity_group' in entity ? entity.entity_group : entity.entity;
+}
+
+function MarkedText({ text, entities }: { text: string; entities: readonly Entity[] }): ReactNode {
+  // An entity's place counts code points, and a string's indexes don't.
+  const characters = Array.from(text);
+  const between = (start: number, end?: number): string => characters.slice(start, end).join('');
+  const kinds = entities.map(kindOf);
+  const pieces: ReactNode[] = [];
+  let at = 0;
+  for (const entity of entities.toSorted((a, b) => a.start - b.start)) {
+    // Several tokens can share one character.
+    const start = Math.max(entity.start, at);
+    if (entity.end <= start) continue;
+    pieces.push(
+      between(at, start),
+      <mark key={start} className={toneOf(kindOf(entity), kinds)} data-kind={kindOf(entity)}>
+        {between(start, entity.end)}
+      </mark>,
+    );
+    at = entity.end;
+  }
+  const columns: Column<Entity>[] = [
+    { title: 'Entity', cell: ({ start, end }) => between(start, end) },
+    { title: 'Kind', cell: kindOf },
+    { title: 'Score', isNumber: true, cell: ({ score }) => formatScore(score) },
+  ];
+  return (
+    <>
+      <p className="marked" dir="auto" role="group" aria-label="The marked text" tabIndex={0}>
+        {pieces}
+        {between(at)}
+      </p>
+      <Table columns={columns} rows={entities} whenEmpty="No entity was found." />
+    </>
+  );
+}
+
+export function EntitiesForm({ model }: FormProperties): ReactNode {
+  const typed = useTyped(`${model.id}/text`, EXAMPLE);
+  const [text] = typed;
+  const { inputs, results } = useRun<'token-classification'>(model);
+  const find = text.trim() ? (): void => startRun(model, [text]) : undefined;
+  return (
+    <>
+      <TextForm model={model} action="Find entities" onRun={find}>
+        <TextField label="Text" typed={typed} />
+      </TextForm>
+      {results[0] && <MarkedText text={inputs[0] ?? ''} entities={results[0]} />}
+    </>
+  );
+}
