@@ -12,6 +12,7 @@ const KEYS = [
   ['Ctrl+Shift+O', 'Start a new chat'],
   ['Enter', 'Send a message'],
   ['Shift+Enter', 'Start a new line in it'],
+  ['Ctrl+Enter', 'Run a task on the text that you are typing'],
   ['Esc', 'Stop an answer, or close a dialog'],
   ['Tab, Shift+Tab', 'Move between controls'],
   ['F1', 'Show this list'],

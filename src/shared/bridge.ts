@@ -11,7 +11,7 @@ import { deviceSchema } from './protocol/providers.ts';
 import { discoverySchema, MEMORY_SETTINGS, settingsSchema, type Settings } from './settings.ts';
 import type { ModelSummary, Progress, StageStatus, Status } from './status.ts';
 import { taskSettingsSchema } from './task-settings.ts';
-import type { TaskResults } from './tasks.ts';
+import type { Preview, TaskResults } from './tasks.ts';
 import { tensorSchema, type Tensor } from './tensor.ts';
 
 /** Before an upload's id, in the source of `add`. */
@@ -112,6 +112,8 @@ export const COMMANDS = {
     /** A source as `add` takes it, with the model's tokenizer or its configs. */
     files: z.string().min(1).optional(),
   }),
+  /** A picture as the tasks see it. `file` is as for `task`. */
+  picture_preview: z.object({ file: z.unknown() }),
   /** Takes the body of a chat completion request. */
   chat: z.looseObject({}),
   /** Takes the body of a completion request. */
@@ -193,6 +195,7 @@ interface Results extends ConversationResults, BatchResults {
   pause: { paused_until: string | null };
   run: { outputs: readonly Tensor[]; stages: readonly StageStatus[] };
   task: TaskResults & { stages: readonly StageStatus[] };
+  picture_preview: Preview;
   chat: ChatResult;
   complete: ChatResult;
   /** `truncated` has the indexes of the inputs that were cut to `max_tokens`. */

@@ -42,6 +42,13 @@ export interface Detection extends Label {
   readonly labels?: readonly Label[];
 }
 
+/** A picture's upright size, and its pixels at a size that suits a screen. */
+export interface Preview {
+  readonly width: number;
+  readonly height: number;
+  readonly pixels: { readonly width: number; readonly height: number; readonly rgb: Uint8Array };
+}
+
 export interface Transcript {
   readonly text: string;
   /** With `return_timestamps`. Times are in seconds. */

@@ -4,9 +4,9 @@ import { serve } from './cli.ts';
 import { CHROMIUM_FLAGS } from './electron.ts';
 import { operate } from './page.ts';
 
-export function launchChromium() {
+export function launchChromium(...flags: string[]) {
   const executablePath = process.env.CHROME_BIN ?? '/usr/bin/chromium';
-  return chromium.launch({ executablePath, args: CHROMIUM_FLAGS });
+  return chromium.launch({ executablePath, args: [...CHROMIUM_FLAGS, ...flags] });
 }
 
 /** Starts `serve` until the test ends, and opens the address that it prints. */

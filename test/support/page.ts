@@ -22,6 +22,13 @@ export async function operate(page: Page) {
         found.map((row) => [...row.children].map((cell) => cell.textContent)),
       );
   const dialog = page.getByRole('dialog');
+  const dropAt = async (point: { x: number; y: number }, files: string[]) => {
+    const session = await page.context().newCDPSession(page);
+    const data = { items: [], files, dragOperationsMask: 1 };
+    for (const type of ['dragEnter', 'dragOver', 'drop'] as const)
+      await session.send('Input.dispatchDragEvent', { type, ...point, data });
+    await session.detach();
+  };
   return {
     page,
     dialog,
@@ -53,15 +60,16 @@ export async function operate(page: Page) {
       await chooser.setFiles(file);
     },
 
-    /** Drags files or folders from the disk and lets go of them over the page. */
+    /** Drags files or folders from the disk and lets go of them over the page, at its margin. */
     async drop(...files: string[]) {
-      await page.getByRole('main').waitFor();
-      const session = await page.context().newCDPSession(page);
-      const data = { items: [], files, dragOperationsMask: 1 };
-      for (const type of ['dragEnter', 'dragOver', 'drop'] as const) {
-        await session.send('Input.dispatchDragEvent', { type, x: 600, y: 400, data });
-      }
-      await session.detach();
+      const { x, y } = (await page.getByRole('main').boundingBox())!;
+      await dropAt({ x: x + 5, y: y + 300 }, files);
+    },
+
+    async dropOn(target: Locator, ...files: string[]) {
+      await target.scrollIntoViewIfNeeded();
+      const { x, y } = (await target.boundingBox())!;
+      await dropAt({ x: x + 10, y: y + 10 }, files);
     },
 
     /** The brightness of pixels along the middle row of the result's picture. */

@@ -23,7 +23,7 @@ import { NETWORK_HANDLERS } from './network.ts';
 import { runModel } from './run.ts';
 import type { Call, Handlers, Services } from './services.ts';
 import { pendingSettings, setSetting } from './settings.ts';
-import { runTask, setTask } from './task.ts';
+import { previewPicture, runTask, setTask } from './task.ts';
 
 const shownSettings = settingsSchema.omit({ api_key: true });
 
@@ -52,6 +52,7 @@ const HANDLERS: Handlers<Command> = {
   run: runModel,
   task: runTask,
   set_task: setTask,
+  picture_preview: previewPicture,
   chat: ({ host, signal, emit }, body) => generate(host.generator, CHAT, body, signal, emit),
   complete: ({ host, signal, emit }, body) =>
     generate(host.generator, COMPLETION, body, signal, emit),

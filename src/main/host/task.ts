@@ -2,11 +2,12 @@
 import fs from 'node:fs';
 import path from 'node:path';
 import { UPLOAD_PREFIX, type Result } from '../../shared/bridge.ts';
-import { StagecoachError } from '../../shared/errors.ts';
+import { parseOrThrow, StagecoachError } from '../../shared/errors.ts';
 import { formatSize, MIB } from '../../shared/sizes.ts';
 import { readText } from '../home/text-files.ts';
 import { Upload } from '../models/sources/upload.ts';
 import type { Found } from '../tasks/runner.ts';
+import { mediaFileSchema } from '../tasks/task.ts';
 import { taskOf } from '../tasks/tasks.ts';
 import { applySharing, summaryOf, withdraw } from './models.ts';
 import { withModelAt } from './run.ts';
@@ -81,6 +82,23 @@ export const runTask: Handler<'task'> = async (call, request) => {
   }
 };
 
+export const previewPicture: Handler<'picture_preview'> = async ({ host, signal }, { file }) => {
+  const source = pathOf(file);
+  const upload = source === undefined ? undefined : Upload.namedBy(host.home, source);
+  try {
+    const picture = upload
+      ? { path: upload.source() }
+      : parseOrThrow(mediaFileSchema, file, {
+          code: 'invalid_request',
+          subject: 'The picture',
+          remedy: 'Give its bytes or its path.',
+        });
+    return await host.media.run('previewPicture', { file: picture }, signal);
+  } finally {
+    await upload?.delete();
+  }
+};
+
 export const setTask: Handler<'set_task'> = async (call, { model, task, files = '' }) => {
   const { host } = call;
   const { store } = host;
@@ -100,7 +118,11 @@ export const setTask: Handler<'set_task'> = async (call, { model, task, files = 
         const message = `"${old.name}" was changed meanwhile.`;
         throw new StagecoachError('invalid_request', message, 'Try again.', 'model');
       }
-      store.put({ ...present, id, task_settings: task ? { ...task, labels: undefined } : undefined });
+      store.put({
+        ...present,
+        id,
+        task_settings: task ? { ...task, labels: undefined } : undefined,
+      });
       return store.entry(old.name);
     });
     if (entry.id !== old.id) {

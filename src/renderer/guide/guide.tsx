@@ -19,9 +19,9 @@ import { NETWORK_PURPOSE } from '../network/network-screen.tsx';
 import { DeviceBadge } from '../parts/figures.tsx';
 import { Icon } from '../parts/icon.tsx';
 import { Card } from '../parts/layout.tsx';
+import { Pixels } from '../parts/pixels.tsx';
 import { ProgressLine, TaskReport } from '../parts/task-report.tsx';
 import { counted } from '../parts/words.ts';
-import { Pixels } from '../trial/sample-trial.tsx';
 import { drawLandscape, pixelsOf, pixelsOfGrey, tensorOfPixels } from '../trial/sample.ts';
 import './guide.css';
 

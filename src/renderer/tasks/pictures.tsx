@@ -1,8 +1,7 @@
-import { useState, type ReactNode } from 'react';
-import type { Detection } from '../../shared/tasks.ts';
+import { useMemo, useState, type ReactNode } from 'react';
+import type { Box, Detection, Preview } from '../../shared/tasks.ts';
 import { OnceButton } from '../parts/button.tsx';
-import { percentOf } from '../parts/figures.tsx';
-import { useObjectUrl } from '../parts/files.ts';
+import { Pixels } from '../parts/pixels.tsx';
 import { FilePlace } from './file-place.tsx';
 import {
   formatScore,
@@ -18,57 +17,53 @@ import { startRun, useRun } from './runs.ts';
 
 const THRESHOLDS = ['0.1', '0.3', '0.5', '0.7', '0.9'];
 
-interface PictureProperties {
-  readonly file: File;
+interface PictureProperties extends FormProperties {
   readonly found?: readonly Detection[];
-  /** The index of the thing that is pointed at in the list. */
-  readonly pointed?: number;
+  /** The thing that is pointed at in the list. Its box is then shown alone. */
+  readonly pointed?: Detection;
 }
 
-function Picture({ file, found = [], pointed }: PictureProperties): ReactNode {
-  const url = useObjectUrl(file);
-  const [size, setSize] = useState<{ url?: string; width: number; height: number }>();
-  const [brokenUrl, setBrokenUrl] = useState<string>();
+function imageOf({ width, height, rgb }: Preview['pixels']): ImageData {
+  const image = new ImageData(width, height);
+  const rgba = image.data.fill(255);
+  rgb.forEach((value, index) => (rgba[index + Math.floor(index / 3)] = value));
+  return image;
+}
+
+/** A box's distance from each of the picture's edges. A box may stick out. */
+function insetOf({ xmin, ymin, xmax, ymax }: Box, { width, height }: Preview): string {
+  return [ymin / height, 1 - xmax / width, 1 - ymax / height, xmin / width]
+    .map((share) => `${Math.max(100 * share, 0)}%`)
+    .join(' ');
+}
+
+function Picture({ model, found = [], pointed }: PictureProperties): ReactNode {
+  const { inputs, preview } = useRun<'image-classification'>(model);
+  const image = useMemo(() => preview && imageOf(preview.pixels), [preview]);
+  const name = inputs[0]?.name ?? '';
   const labels = found.map(({ label }) => label);
-  if (url === brokenUrl) return <p className="muted">{file.name}</p>;
+  const boxed = pointed && found.includes(pointed) ? [pointed] : found;
+  if (!preview || !image) return null;
   return (
     <figure className="picture">
       <div>
-        <img
-          src={url}
-          alt={file.name}
-          onLoad={({ currentTarget: { naturalWidth: width, naturalHeight: height } }) =>
-            setSize({ url, width, height })
-          }
-          onError={() => setBrokenUrl(url)}
-        />
-        {size &&
-          size.url === url &&
-          found.map(({ label, box }, index) => {
-            const across = (x: number): number => percentOf(Math.max(x, 0), size.width);
-            const down = (y: number): number => percentOf(Math.max(y, 0), size.height);
-            const sides = [
-              down(box.ymin),
-              100 - across(box.xmax),
-              100 - down(box.ymax),
-              across(box.xmin),
-            ];
-            return (
-              <span
-                key={index}
-                className={`box ${toneOf(label, labels)}`}
-                style={{ inset: sides.map((side) => `${side}%`).join(' ') }}
-                hidden={pointed !== undefined && pointed !== index}
-                aria-hidden
-              >
-                <span>
-                  {index + 1} {label}
-                </span>
-              </span>
-            );
-          })}
+        <Pixels label={name} pixels={image} />
+        {boxed.map((one) => (
+          <span
+            key={found.indexOf(one)}
+            className={`box ${toneOf(one.label, labels)}`}
+            style={{ inset: insetOf(one.box, preview) }}
+            aria-hidden
+          >
+            <span>
+              {found.indexOf(one) + 1} {one.label}
+            </span>
+          </span>
+        ))}
       </div>
-      <figcaption className="small muted clipped">{file.name}</figcaption>
+      <figcaption className="small muted clipped">
+        {name}, {preview.width} × {preview.height}
+      </figcaption>
     </figure>
   );
 }
@@ -77,8 +72,8 @@ function PictureForm(
   properties: FormProperties & { choices?: ReactNode; children: ReactNode },
 ): ReactNode {
   const { model, choices, children } = properties;
-  const { inputs, results, state } = useRun<'image-classification'>(model);
-  const isUnanswered = inputs.length > 0 && results.length === 0 && state.phase !== 'running';
+  const { inputs, results, state, preview } = useRun<'image-classification'>(model);
+  const isUnanswered = preview && results.length === 0 && state.phase !== 'running';
   return (
     <>
       <FilePlace model={model} noun="picture" picks="pictures">
@@ -86,16 +81,16 @@ function PictureForm(
       </FilePlace>
       {choices}
       <RunReport model={model} doing="Looking at the picture" />
-      {inputs.length > 0 && <div className="columns wide-first">{children}</div>}
+      {preview && <div className="columns wide-first">{children}</div>}
     </>
   );
 }
 
 export function ImageClassificationForm({ model }: FormProperties): ReactNode {
-  const { inputs, results } = useRun<'image-classification'>(model);
+  const { results } = useRun<'image-classification'>(model);
   return (
     <PictureForm model={model}>
-      {inputs[0] && <Picture file={inputs[0]} />}
+      <Picture model={model} />
       <Scores title="Labels" labels={results[0] ?? []} />
     </PictureForm>
   );
@@ -106,7 +101,6 @@ export function DetectionForm({ model }: FormProperties): ReactNode {
   const [pointed, setPointed] = useState<Detection>();
   const [found] = results;
   const labels = found?.map(({ label }) => label) ?? [];
-  const shown = found?.findIndex((one) => one === pointed) ?? -1;
   const [threshold, setThreshold] = useChoice(model, 'threshold');
   const choose = (least: string): void => {
     setThreshold(least);
@@ -123,9 +117,7 @@ export function DetectionForm({ model }: FormProperties): ReactNode {
   );
   return (
     <PictureForm model={model} choices={choices}>
-      {inputs[0] && (
-        <Picture file={inputs[0]} found={found} pointed={shown < 0 ? undefined : shown} />
-      )}
+      <Picture model={model} found={found} pointed={pointed} />
       {found?.length === 0 && <p className="muted">Nothing was found in this picture.</p>}
       {found && found.length > 0 && (
         <ol className="scores" aria-label="Things found" tabIndex={0}>

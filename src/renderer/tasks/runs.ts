@@ -2,7 +2,14 @@
 import { create } from 'zustand';
 import { MIB } from '../../shared/sizes.ts';
 import type { ModelSummary } from '../../shared/status.ts';
-import type { MediaFile, Ranking, TaskInput, TaskName, TaskResult } from '../../shared/tasks.ts';
+import type {
+  MediaFile,
+  Preview,
+  Ranking,
+  TaskInput,
+  TaskName,
+  TaskResult,
+} from '../../shared/tasks.ts';
 import { call, desktop } from '../host/bridge.ts';
 import { upload } from '../host/picked.ts';
 import { runTask, type TaskOptions, type TaskState } from '../host/task.ts';
@@ -12,7 +19,11 @@ import { parametersOf } from './parameters.ts';
 const MOST_BYTES_IN_CALL = 4 * MIB;
 
 /** An input as the page holds it. */
-type Given<Name extends TaskName> = Name extends 'text-ranking' ? Ranking : MediaFile extends TaskInput<Name> ? File : string;
+type Given<Name extends TaskName> = Name extends 'text-ranking'
+  ? Ranking
+  : MediaFile extends TaskInput<Name>
+    ? File
+    : string;
 
 export interface Run<Name extends TaskName = TaskName> {
   readonly state: TaskState;
@@ -21,6 +32,8 @@ export interface Run<Name extends TaskName = TaskName> {
   readonly results: readonly TaskResult<Name>[];
   readonly notes: readonly string[];
   readonly seconds?: number;
+  /** Of a picture, once the host has decoded it. */
+  readonly preview?: Preview;
 }
 
 const NOT_RUN = { state: { phase: 'idle' }, inputs: [], results: [], notes: [] } as const;
@@ -44,13 +57,12 @@ async function mediaFileOf(file: File, options: TaskOptions): Promise<MediaFile>
 }
 
 /** Does the model's task with the choices in its form. It replaces a run that is under way. */
-export function startRun(
-  model: ModelSummary,
-  inputs: readonly Given<TaskName>[],
-): void {
-  const earlier = useRuns.getState()[model.id]?.state;
-  if (earlier?.phase === 'running') earlier.cancel();
-  let run = { ...NOT_RUN, inputs } as Run;
+export function startRun(model: ModelSummary, inputs: readonly Given<TaskName>[]): void {
+  const earlier = useRuns.getState()[model.id];
+  if (earlier?.state.phase === 'running') earlier.state.cancel();
+  const [first] = inputs;
+  const preview = earlier?.inputs[0] === first ? earlier?.preview : undefined;
+  let run = { ...NOT_RUN, inputs, preview } as Run;
   useRuns.setState({ [model.id]: run });
   const change = (changes: Partial<Run>): void => {
     if (useRuns.getState()[model.id] !== run) return;
@@ -60,6 +72,14 @@ export function startRun(
   const work = async (options: TaskOptions): Promise<void> => {
     const startMs = performance.now();
     const parameters = parametersOf(model);
+    if (model.task?.takes === 'picture' && first instanceof File && !preview)
+      change({
+        preview: await call(
+          'picture_preview',
+          { file: await mediaFileOf(first, options) },
+          options,
+        ),
+      });
     const sent: unknown[] = [];
     for (const input of inputs)
       sent.push(input instanceof File ? await mediaFileOf(input, options) : input);

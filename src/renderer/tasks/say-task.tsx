@@ -95,7 +95,8 @@ const hasLabels = (task = ''): boolean => /-(classification|detection)$/.test(ta
 function keysOf(task: string | undefined): Record<'usual' | 'rare', Exclude<Key, 'labels'>[]> {
   if (!task) return { usual: ['name'], rare: [] };
   if (task === 'feature-extraction') return { usual: ['name', 'pooling'], rare: ['max_tokens'] };
-  if (!takesPictures(task)) return { usual: ['name'], rare: ['max_tokens', 'output', 'activation'] };
+  if (!takesPictures(task))
+    return { usual: ['name'], rare: ['max_tokens', 'output', 'activation'] };
   return {
     usual: ['name', 'pixels', 'size'],
     rare: ['mean', 'std', 'crop_pct', 'resample', 'channels', 'output', 'activation'],

@@ -1,4 +1,4 @@
-import { useCallback, useEffect, useMemo, useState, type ReactNode } from 'react';
+import { useEffect, useMemo, useState, type ReactNode } from 'react';
 import type { ModelSummary } from '../../shared/status.ts';
 import { fileStemFor } from '../../shared/tensor-saving.ts';
 import type { Tensor } from '../../shared/tensor.ts';
@@ -9,6 +9,7 @@ import { useDropTarget, usePastedFiles } from '../parts/drop.tsx';
 import { saveFile } from '../parts/files.ts';
 import { FileButton } from '../parts/inputs.tsx';
 import { Card } from '../parts/layout.tsx';
+import { Pixels } from '../parts/pixels.tsx';
 import { TaskReport } from '../parts/task-report.tsx';
 import { Output } from './output.tsx';
 import {
@@ -117,13 +118,4 @@ export function SampleTrial({ model, chooser }: Properties): ReactNode {
       )}
     </Card>
   );
-}
-
-export function Pixels({ label, pixels }: { label: string; pixels: ImageData }): ReactNode {
-  const paint = useCallback(
-    (canvas: HTMLCanvasElement | null) => canvas?.getContext('2d')?.putImageData(pixels, 0, 0),
-    [pixels],
-  );
-  const { width, height } = pixels;
-  return <canvas ref={paint} role="img" aria-label={label} width={width} height={height} />;
 }

@@ -1,5 +1,6 @@
 // What the media program can do. Each operation takes one object, and loads its library when it is called.
 export { decodePicture } from './pictures/decode.ts';
+export { previewPicture } from './pictures/preview.ts';
 export { cropPicture } from './pictures/crop.ts';
 export { preparePicture } from './pictures/prepare.ts';
 export { openLogMel, readLogMel } from './log-mel.ts';
