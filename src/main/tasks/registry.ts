@@ -6,3 +6,4 @@ export { RANKING } from './ranking.ts';
 export { TEXT_CLASSIFICATION } from './text-classification.ts';
 export { TOKEN_CLASSIFICATION } from './token-classification.ts';
 export { TRANSCRIPTION } from './transcription.ts';
+export { SPEECH } from './speech.ts';

@@ -73,6 +73,11 @@ export async function nameFor(
   const relative = path.posix.relative(`/${source.picked}`, `/${file}`);
   const inner = partsOf(withoutExtension(relative)).filter((part) => part !== '..');
   const picked = inner.slice(0, partsOf(pick ?? '').length);
+  // Piper's voices all lie in one repository.
+  const task = manifest?.kind === 'graph' ? manifest.task : undefined;
+  const stem = path.posix.basename(withoutExtension(file));
+  if (repository !== undefined && task?.name === 'text-to-speech' && isTelling(stem))
+    return stem.replace(/\p{Cc}/gu, '').slice(0, MAX_LENGTH);
   if (repository !== undefined)
     return [path.posix.basename(repository), ...picked.filter(isTelling).slice(-1)].join('-');
   const all = [...parts, ...inner];

@@ -26,7 +26,7 @@ interface Config {
 }
 
 const LIBAV_DECODERS: Readonly<Record<string, string>> = {
-  mp3: 'mp3float',
+  mp3: 'mp3',
   flac: 'flac',
   vorbis: 'libvorbis',
   opus: 'libopus',

@@ -1,7 +1,7 @@
 // Opens a sound file, and finds out whether it is whole.
 import fs from 'node:fs';
 import * as bunny from 'mediabunny';
-import { StagecoachError } from '../../../../shared/errors.ts';
+import { messageOf, StagecoachError } from '../../../../shared/errors.ts';
 import { sum } from '../../../../shared/lists.ts';
 import { KIB } from '../../../../shared/sizes.ts';
 import type { MediaFile } from '../../../../shared/tasks.ts';
@@ -78,11 +78,12 @@ export class Container {
     if (wavBytes < UNKNOWN_WAV_BYTES && wavBytes > size + WAV_SLACK_BYTES)
       throw unreadable(`is cut short: it has ${size} of its ${wavBytes} bytes`);
     if (format === OGG && this.endsWithinPage()) throw unreadable('is cut short');
-    const track = await this.input.getPrimaryAudioTrack();
-    if (track) return track;
-    // An M4A's index is usually at its end.
-    const hasOthers = (await this.input.getTracks()).length > 0;
-    throw unreadable(hasOthers ? 'has no sound track' : 'is cut short, or has no sound track');
+    const track = await this.input.getPrimaryAudioTrack().catch((error: unknown) => {
+      const lacksIndex = messageOf(error).startsWith('No "moov" box');
+      throw lacksIndex ? unreadable('is cut short: the index at its end is missing') : error;
+    });
+    if (!track) throw unreadable('has no sound track');
+    return track;
   }
 
   /** The length that the header states, if it states one. */
@@ -97,14 +98,14 @@ export class Container {
   /** The true length, for which it may read the whole file. Throws if that is less than is stated. */
   async measureSeconds(track: bunny.InputAudioTrack): Promise<number> {
     const stated = (await this.statedSeconds(track)) ?? 0;
+    // An M4A whose index comes first lists packets that are not there.
+    const last = new bunny.EncodedPacketSink(track).getPacket(Infinity);
+    if (stated > 0 && !(await last.catch(() => null))) throw unreadable('is cut short');
     const seconds = await this.input.computeDuration();
     if (seconds < stated - SLACK_SECONDS) {
       const lengths = `${seconds.toFixed(1)} of its ${stated.toFixed(1)} s`;
       throw unreadable(`is cut short or damaged: it holds ${lengths}`);
     }
-    // An M4A whose index comes first lists packets that are not there.
-    const last = new bunny.EncodedPacketSink(track).getPacket(Infinity);
-    if (seconds > 0 && !(await last.catch(() => null))) throw unreadable('is cut short');
     return seconds;
   }
 
