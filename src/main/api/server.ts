@@ -23,6 +23,7 @@ import { completionRoutes } from './openai/completions.ts';
 import { embeddingRoutes } from './openai/embeddings.ts';
 import { fileRoutes } from './openai/files.ts';
 import { modelRoutes } from './openai/models.ts';
+import { speechRoutes } from './openai/speech.ts';
 import { transcriptionRoutes } from './openai/transcriptions.ts';
 import { OpenApi } from './openapi.ts';
 import { ownerRoutes } from './owner.ts';
@@ -108,6 +109,7 @@ export async function serveHttp(
   const batches = new ApiBatches(app, host, openApi);
   serveClients('Batches', (scope) => fileRoutes(scope, batches.files));
   serveClients('Batches', (scope) => batches.addRoutes(scope));
+  serveClients('Tasks', (scope) => speechRoutes(scope, host));
   serveClients('Server', (scope) => modelRoutes(scope, host));
   serveClients('Server', (scope) => statusRoutes(scope, host, traffic));
   serveClients('Server', (scope) => metricsRoute(scope, host, traffic));

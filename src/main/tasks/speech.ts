@@ -19,7 +19,8 @@ const MAX_CHARACTERS = 100_000;
 const MOST_PHONEMES = 400;
 const NAMES_IN_A_MESSAGE = 20;
 /** Clients send one of these whatever the model. Kokoro has voices that are named after some. */
-const OPENAI_VOICES = 'alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse'.split(' ');
+const OPENAI_VOICES =
+  'alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse'.split(' ');
 /** Kokoro's English voices were trained without these phonemes, which eSpeak has for foreign names. */
 const KOKORO_ENGLISH: Readonly<Record<string, string>> = { r: 'ɹ', x: 'k', ɬ: 'l', ʲ: 'j' };
 
@@ -43,7 +44,10 @@ interface Speaker {
   readonly normalizes: boolean;
 }
 
-function voiceNamed<Voice extends { name: string }>(voices: readonly Voice[], wanted?: string): Voice {
+function voiceNamed<Voice extends { name: string }>(
+  voices: readonly Voice[],
+  wanted?: string,
+): Voice {
   const exact = voices.find(({ name }) => name === wanted);
   if (exact) return exact;
   if (wanted === undefined || OPENAI_VOICES.includes(wanted))
@@ -51,7 +55,12 @@ function voiceNamed<Voice extends { name: string }>(voices: readonly Voice[], wa
   const names = voices.slice(0, NAMES_IN_A_MESSAGE).map(({ name }) => name);
   const more = voices.length > names.length ? `, and ${voices.length - names.length} more` : '';
   const remedy = `Its voices are: ${names.join(', ')}${more}.`;
-  throw new StagecoachError('invalid_request', `The model has no voice "${wanted}".`, remedy, 'voice');
+  throw new StagecoachError(
+    'invalid_request',
+    `The model has no voice "${wanted}".`,
+    remedy,
+    'voice',
+  );
 }
 
 function piper(
@@ -99,7 +108,12 @@ async function kokoro(
       const padded = [0, ...ids.flat(), 0];
       return [
         tensorOf('input_ids', 'int64', [1, padded.length], padded),
-        { name: 'style', dtype: 'float32', shape: [1, size], data: table.subarray(start, start + rowBytes) },
+        {
+          name: 'style',
+          dtype: 'float32',
+          shape: [1, size],
+          data: table.subarray(start, start + rowBytes),
+        },
         tensorOf('speed', 'float32', [1], [speed]),
       ];
     },
@@ -136,7 +150,11 @@ async function samplesOf(job: Job, speaker: Speaker, inputs: Tensor[]): Promise<
   const peak = samples.reduce((most, sample) => Math.max(most, Math.abs(sample)), 0);
   if (!Number.isFinite(peak)) {
     const remedy = 'Add its float32 graph, or use another voice.';
-    throw new StagecoachError('runtime_error', 'The model gave samples that are not numbers.', remedy);
+    throw new StagecoachError(
+      'runtime_error',
+      'The model gave samples that are not numbers.',
+      remedy,
+    );
   }
   return speaker.normalizes && peak > 1e-8 ? samples.map((sample) => sample / peak) : samples;
 }
@@ -160,7 +178,9 @@ export async function speak(
     ? sentencesOf(await job.media.run('phonemize', { text, language }, job.signal))
     : text.split(/(?<=[.?!])\s+/);
   const runs = sentences
-    .flatMap((sentence) => [...runsOf(speaker.symbolsOf(sentence).filter((one) => symbols.has(one)))])
+    .flatMap((sentence) => [
+      ...runsOf(speaker.symbolsOf(sentence).filter((one) => symbols.has(one))),
+    ])
     .filter((run) => /\p{L}/u.test(run.join('')));
   if (runs.length === 0) {
     const message = 'The text has nothing that this voice can say.';

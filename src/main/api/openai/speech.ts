@@ -25,7 +25,13 @@ export function speechRoutes(app: FastifyInstance, host: Host): void {
   app.post('/v1/audio/speech', documented('Reads a text aloud', schemas), ({ body }, reply) =>
     host.track(clientGone(reply), async (signal) => {
       refuseUnserved(body, UNSERVED);
-      const { model, input, voice, speed, response_format: format } = parseRequest(requestSchema, body);
+      const {
+        model,
+        input,
+        voice,
+        speed,
+        response_format: format,
+      } = parseRequest(requestSchema, body);
       const parameters = {
         voice: voice instanceof Object ? voice.id : (voice ?? undefined),
         speed: speed ?? 1,
@@ -39,7 +45,9 @@ export function speechRoutes(app: FastifyInstance, host: Host): void {
       };
       const name = !model || (USUAL_NAME.test(model) && !host.store.has(model)) ? undefined : model;
       try {
-        await host.tasks.withModel(SPEECH, name, { signal }, (job) => speak(job, input, parameters, send));
+        await host.tasks.withModel(SPEECH, name, { signal }, (job) =>
+          speak(job, input, parameters, send),
+        );
         reply.raw.end();
       } catch (error) {
         if (!reply.sent) throw error;

@@ -19,14 +19,20 @@ const piper = z.object({
   noise_w: scale,
   /** Runs of phonemes that are one symbol to it, such as "aɪ". */
   clusters: z.array(z.string().min(2).max(16)).max(1000),
-  voices: z.array(z.object({ name, speaker: id })).min(1).max(MAX_VOICES),
+  voices: z
+    .array(z.object({ name, speaker: id }))
+    .min(1)
+    .max(MAX_VOICES),
 });
 
 const kokoro = z.object({
   type: z.literal('kokoro'),
   style_size: z.int().min(1).max(4096),
   /** A voice's file has a row of `style_size` float32 for each length that a sentence can have. */
-  voices: z.array(z.object({ name, language, styles: blobSchema })).min(1).max(MAX_VOICES),
+  voices: z
+    .array(z.object({ name, language, styles: blobSchema }))
+    .min(1)
+    .max(MAX_VOICES),
 });
 
 export const textToSpeech = z.object({

@@ -36,7 +36,10 @@ const SIGNS = ENDINGS.map(([signs]) => signs.trim()).join('');
 const CANDIDATES = new RegExp(`\\.{3,}|[?!]+|\\n\\s*\\n|(?![.,:][\\p{L}\\p{N}])[${SIGNS}]`, 'gu');
 const PARAGRAPH = /\n\s*\n/;
 
-const loading = createEspeak().then((library) => ({ library, espeak: new library.eSpeakNGWorker() }));
+const loading = createEspeak().then((library) => ({
+  library,
+  espeak: new library.eSpeakNGWorker(),
+}));
 
 /**
  * This build tells the phonemes of each clause, but not what ended it, which Piper's voices need. So it
@@ -46,11 +49,13 @@ function clausesOf(text: string, phrasesOf: (text: string) => string[]): Clause[
   const clauses: Clause[] = [];
   let start = 0;
   const add = (end: number, sign: string): void => {
-    const [, mark = '', endsSentence = true] = ENDINGS.find(([signs]) => signs.includes(sign)) ?? [];
+    const [, mark = '', endsSentence = true] =
+      ENDINGS.find(([signs]) => signs.includes(sign)) ?? [];
     const phrases = phrasesOf(text.slice(start, end));
     const last = phrases.pop() ?? '';
     // It breaks up a clause of several hundred letters by itself.
-    for (const phonemes of phrases) clauses.push({ phonemes: `${phonemes} `, mark: '', endsSentence: false });
+    for (const phonemes of phrases)
+      clauses.push({ phonemes: `${phonemes} `, mark: '', endsSentence: false });
     clauses.push({ phonemes: last, mark, endsSentence });
     start = end;
   };
@@ -77,7 +82,10 @@ answerRequests(async ({ text, language }: PhonemeRequest): Promise<Clause[]> => 
     const result = Buffer.from(library.HEAPU8.subarray(ptr, library.HEAPU8.indexOf(0, ptr)));
     library._free(ptr);
     // It puts "_" between phonemes, and the name of a foreign word's language in brackets.
-    return result.toString().replace(/_|\([^)]+\)/g, '').split(' | ');
+    return result
+      .toString()
+      .replace(/_|\([^)]+\)/g, '')
+      .split(' | ');
   };
   // Control characters would be commands to it.
   return clausesOf(text.replace(/[^\P{Cc}\n]/gu, ' '), phrasesOf);

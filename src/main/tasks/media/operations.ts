@@ -5,3 +5,5 @@ export { cropPicture } from './pictures/crop.ts';
 export { preparePicture } from './pictures/prepare.ts';
 export { openLogMel, readLogMel } from './log-mel.ts';
 export { cutPatches, measurePicture } from './pictures/patches.ts';
+export { phonemize } from './sound/phonemes.ts';
+export { addToRecording, beginRecording, endRecording } from './sound/recording.ts';

@@ -53,7 +53,8 @@ function parse<Value>(schema: z.ZodType<Value>, json: unknown, file: string): Va
 async function readPiper({ job: { files }, file }: Clues): Promise<Read> {
   // Browsers save "voice.onnx.json" as "voice.json" too.
   const names = [`${file}.json`, file.replace(/\.onnx$/i, '.json')];
-  const found = names.find((name) => name !== file && files.has(name)) ?? files.near(file, 'config.json');
+  const found =
+    names.find((name) => name !== file && files.has(name)) ?? files.near(file, 'config.json');
   if (found === undefined)
     throw new Unserved(`${path.posix.basename(file)}.json, which must lie beside it, is missing`);
   const config = parse(piperSchema, await files.json(found), path.posix.basename(found));
@@ -64,7 +65,9 @@ async function readPiper({ job: { files }, file }: Clues): Promise<Read> {
     throw new Unserved(`it needs phonemes of the type "${type}", and only eSpeak's can be made`);
   if (language === 'ar')
     throw new Unserved('it speaks Arabic, for which another model must first add the vowels');
-  const named = new Map(Object.entries(config.speaker_id_map ?? {}).map(([name, id]) => [id, name]));
+  const named = new Map(
+    Object.entries(config.speaker_id_map ?? {}).map(([name, id]) => [id, name]),
+  );
   const voices = Array.from({ length: Math.max(config.num_speakers, 1) }, (_, speaker) => ({
     name: named.get(speaker) ?? (config.num_speakers > 1 ? String(speaker) : config.dataset),
     speaker,
@@ -74,7 +77,13 @@ async function readPiper({ job: { files }, file }: Clues): Promise<Read> {
   return {
     sampling_rate: config.audio.sample_rate,
     symbols: Object.entries(config.phoneme_id_map),
-    synthesizer: { type: 'piper', language: language ?? null, ...config.inference, clusters, voices },
+    synthesizer: {
+      type: 'piper',
+      language: language ?? null,
+      ...config.inference,
+      clusters,
+      voices,
+    },
   };
 }
 
@@ -97,7 +106,9 @@ async function readKokoro({ job: { files, blobs }, file, inputs }: Clues): Promi
     voices.push({ name, language, styles });
   }
   if (voices.length === 0)
-    throw new Unserved(`its voices are missing, which are files such as voices/${KOKORO_DEFAULT}.bin`);
+    throw new Unserved(
+      `its voices are missing, which are files such as voices/${KOKORO_DEFAULT}.bin`,
+    );
   voices.sort((a, b) => Number(b.name === KOKORO_DEFAULT) - Number(a.name === KOKORO_DEFAULT));
   return {
     sampling_rate: KOKORO_RATE,

@@ -147,7 +147,9 @@ export async function* piecesOf(track: InputAudioTrack): AsyncGenerator<Piece> {
   const name = codec === 'aac' ? codec : LIBAV_DECODERS[codec ?? ''];
   if (name === undefined) {
     const id = codec ?? String((await track.getInternalCodecId()) ?? 'an unknown codec');
-    throw unreadable(`holds sound as ${id.slice(0, 40)}, not as PCM, MP3, FLAC, Vorbis, Opus or AAC`);
+    throw unreadable(
+      `holds sound as ${id.slice(0, 40)}, not as PCM, MP3, FLAC, Vorbis, Opus or AAC`,
+    );
   }
   const config = (await track.getDecoderConfig()) as Config;
   const decoder = name === 'aac' ? aacDecoder(config) : libavDecoder(name, config);

@@ -46,8 +46,16 @@ class LibavEncoder extends bunny.CustomAudioEncoder {
   init(): void {
     const [name = '', format] = LIBAV_ENCODERS[this.codec] ?? [];
     const { sampleRate: rate } = this.config as { sampleRate: number };
-    const ctx = { bit_rate: BITS_PER_S, sample_fmt: format, sample_rate: rate, channel_layout: MONO };
-    const [, context, frame, packet, frameSize] = libav.ff_init_encoder_sync(name, { ctx, time_base: [1, rate] });
+    const ctx = {
+      bit_rate: BITS_PER_S,
+      sample_fmt: format,
+      sample_rate: rate,
+      channel_layout: MONO,
+    };
+    const [, context, frame, packet, frameSize] = libav.ff_init_encoder_sync(name, {
+      ctx,
+      time_base: [1, rate],
+    });
     this.handles = [context, frame, packet];
     this.framer = new Resampler(rate, { rate, format, frameSize });
     const header = libav.copyout_u8_sync(
@@ -76,7 +84,9 @@ class LibavEncoder extends bunny.CustomAudioEncoder {
     const { codec, description } = this;
     const { sourceRate: sampleRate } = this.framer;
     const decoderConfig = { codec, sampleRate, numberOfChannels: 1, description };
-    for (const { data, duration = 0 } of libav.ff_encode_multi_sync(...this.handles, frames, { fin })) {
+    for (const { data, duration = 0 } of libav.ff_encode_multi_sync(...this.handles, frames, {
+      fin,
+    })) {
       if (data.length === 0) continue;
       const seconds = duration / sampleRate;
       this.onPacket(new bunny.EncodedPacket(data, 'key', this.seconds, seconds), { decoderConfig });
@@ -95,7 +105,10 @@ export class Encoder {
 
   private constructor({ container, codec, isLossless }: Format, sourceRate: number) {
     this.rate = isLossless ? sourceRate : USUAL_RATE;
-    this.resampler = new Resampler(sourceRate, { rate: this.rate, format: libav.AV_SAMPLE_FMT_S16 });
+    this.resampler = new Resampler(sourceRate, {
+      rate: this.rate,
+      format: libav.AV_SAMPLE_FMT_S16,
+    });
     if (!container) return;
     const write = (bytes: Uint8Array): void => void this.written.push(bytes.slice());
     const target = isLossless
@@ -136,7 +149,13 @@ export class Encoder {
       this.count += data.length;
       if (!file) this.written.push(bytesOf(data));
       else {
-        const sample = new bunny.AudioSample({ data, format: 's16', numberOfChannels: 1, sampleRate, timestamp });
+        const sample = new bunny.AudioSample({
+          data,
+          format: 's16',
+          numberOfChannels: 1,
+          sampleRate,
+          timestamp,
+        });
         await file.source.add(sample);
         sample.close();
       }

@@ -10,7 +10,10 @@ function current(): Encoder {
 }
 
 /** `rate` is that of the samples that will be added. Gives the file's own rate. */
-export async function beginRecording(input: { format: SpeechFormat; rate: number }): Promise<number> {
+export async function beginRecording(input: {
+  format: SpeechFormat;
+  rate: number;
+}): Promise<number> {
   const { Encoder } = await import('./encode.ts');
   encoder = await Encoder.open(input.format, input.rate);
   return encoder.rate;
