@@ -3,7 +3,7 @@ import { sum } from '../../shared/lists.ts';
 import { totalOf, type MemoryItems } from '../../shared/memory.ts';
 import type { Device } from '../../shared/protocol/providers.ts';
 import { flagName } from '../../shared/settings.ts';
-import { formatExactSize } from '../../shared/sizes.ts';
+import { formatExactSize, MIB } from '../../shared/sizes.ts';
 import { MACHINE, type Limit, type Limits } from './limits.ts';
 
 /** What a worker on one device costs. */
@@ -32,6 +32,21 @@ export function coverRam(charge: Charge, bytes: number): Charge {
     ...charge,
     items: { ...charge.items, runtime_bytes: charge.items.runtime_bytes + missing },
   };
+}
+
+/** What a graph's worker keeps reserved once a run has shown its peak. The rest is for V8's garbage. */
+export function bytesForPeak(peakBytes: number): number {
+  return Math.ceil(HEADROOM * peakBytes) + 48 * MIB;
+}
+
+/** The charge of a worker on the CPU whose peak is known, so that the estimate's items no longer count. */
+export function fitToPeak(charge: Charge, peakBytes: number): Charge {
+  const weightBytes = Math.min(charge.items.weights_bytes, peakBytes);
+  const items = {
+    weights_bytes: weightBytes,
+    runtime_bytes: bytesForPeak(peakBytes) - weightBytes,
+  };
+  return { ...charge, items: { ...items, cache_bytes: 0, compile_bytes: 0, transport_bytes: 0 } };
 }
 
 export function withCompileBytes(charge: Charge, bytes: number): Charge {

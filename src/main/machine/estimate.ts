@@ -42,6 +42,12 @@ const STATIC_LAYER_COPIES = 4;
 /** The sizes that a graph leaves free can't be known before it runs, so it gets at least this. */
 const MIN_GRAPH_WORKING_BYTES = 64 * MIB;
 const LIVE_GRAPH_TENSORS = 14;
+const PASSING_GRAPH_TENSORS = 4;
+/**
+ * The tensors' sizes are guessed from strides, and can be far too large: Kokoro's would take 7 GiB, and
+ * take less than its weights. So a graph gets at most its weights' size or this, until a run shows more.
+ */
+const MOST_GUESSED_BYTES = 256 * MIB;
 /** Few texts are longer. A worker that gets a longer one asks the ledger for more. */
 const USUAL_TEXT_TOKENS = 512;
 
@@ -75,7 +81,7 @@ export function estimateCharge(manifest: Manifest, part: Part, worker = CPU_WORK
   const totals = totalsOf(manifest, part, worker.hasKernels);
   const { cacheBytes, workingBytes, transportBytes } = isDecoder(manifest)
     ? decoderRun(manifest, part, totals, isCpu && !worker.isOutside)
-    : graphRun(manifest, totals.tensorBytes);
+    : graphRun(manifest, totals);
   const runBytes = workingBytes + totals.unpackingBytes;
   const unreadBytes = isCpu ? unreadBytesOf(manifest, part, totals) : 0;
   // A peer wrote the footprints of a lent model, and could claim that it needs nothing.
@@ -171,14 +177,17 @@ function decoderRun(
 }
 
 /** `unitBytes` is the largest tensor that the graph computes for one token or one picture. */
-function graphRun(manifest: GraphManifest, unitBytes: number): Run {
+function graphRun(manifest: GraphManifest, { tensorBytes: unitBytes, storedBytes }: Totals): Run {
   const limit = 'embedding' in manifest ? manifest.embedding?.max_tokens : undefined;
   const ids = manifest.inputs.find(({ name }) => name === 'input_ids');
   const takesText = ids !== undefined && typeof ids.shape?.[1] !== 'number';
-  const tensorBytes = unitBytes * (takesText ? Math.min(limit ?? Infinity, USUAL_TEXT_TOKENS) : 1);
+  const tensorBytes = Math.min(
+    unitBytes * (takesText ? Math.min(limit ?? Infinity, USUAL_TEXT_TOKENS) : 1),
+    Math.max(MOST_GUESSED_BYTES, storedBytes) / (LIVE_GRAPH_TENSORS + PASSING_GRAPH_TENSORS),
+  );
   return {
     cacheBytes: 0,
     workingBytes: Math.max(MIN_GRAPH_WORKING_BYTES, LIVE_GRAPH_TENSORS * tensorBytes),
-    transportBytes: 4 * tensorBytes,
+    transportBytes: PASSING_GRAPH_TENSORS * tensorBytes,
   };
 }

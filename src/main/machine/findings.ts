@@ -22,6 +22,8 @@ const findingSchema = z.object({
   is_final: z.boolean().optional(),
   load_peak_bytes: z.number().optional(),
   peak_bytes: z.number().optional(),
+  /** Of a graph on the CPU: its blocks, and its worker's peak after its first run. */
+  graph_run: z.object({ start: z.int(), end: z.int(), peak_bytes: z.int().positive() }).optional(),
 });
 export type Finding = z.infer<typeof findingSchema>;
 
@@ -61,6 +63,10 @@ export class Findings {
     return Object.values(this.byModel[modelId] ?? {}).flatMap(({ stage, refusal }) =>
       refusal ? { ...refusal, stage } : [],
     );
+  }
+
+  graphRunsOf(modelId: string): NonNullable<Finding['graph_run']>[] {
+    return Object.values(this.byModel[modelId] ?? {}).flatMap(({ graph_run: run }) => run ?? []);
   }
 
   keepOnly(isKept: (modelId: string) => boolean): void {

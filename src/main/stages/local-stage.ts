@@ -19,6 +19,7 @@ import { needsFixedShapes } from '../models/lower/for-device.ts';
 import type { Block } from '../models/manifest.ts';
 import { blocksOf, namedStageOf } from '../models/part.ts';
 import { prefillBytes } from '../models/reads.ts';
+import { GraphMemory } from './graph-memory.ts';
 import { Launcher, type Launched } from './launcher.ts';
 import { LocalAdapters } from './local-adapters.ts';
 import { WorkerReservation } from './reservation.ts';
@@ -42,6 +43,7 @@ export class LocalStage extends Stage {
   /** Set for a part of a peer's model, whose files must be fetched first and kept while it runs. */
   files?: { fetch(signal: AbortSignal): Promise<void>; release(): Promise<void> };
   private launched: Launched | undefined;
+  private graphMemory: GraphMemory | undefined;
   private adapterLoader: LocalAdapters | undefined;
   /** The sequences in the order of their claims. The first `part.slots` have a slot, and the rest wait. */
   private readonly queue = new Set<string>();
@@ -87,7 +89,8 @@ export class LocalStage extends Stage {
   }
 
   run(inputs: readonly Tensor[], signal?: AbortSignal): Promise<readonly Tensor[]> {
-    if (this.takes(inputs)) return this.counted(this.running.calls.run(inputs, signal));
+    const run = (): Promise<readonly Tensor[]> => this.running.calls.run(inputs, signal);
+    if (this.takes(inputs)) return this.counted(this.graphMemory?.during(inputs, run) ?? run());
     const onVariant = this.variantRuns.run(async () => {
       signal?.throwIfAborted();
       return (await this.variantFor(inputs)).run(inputs, signal);
@@ -166,6 +169,7 @@ export class LocalStage extends Stage {
       ? new Launcher(spec, reservation, sampleRunWith(inputs ?? [])).launchOn(variantDevices)
       : this.launch(inputs));
     const { worker } = this.launched;
+    this.graphMemory = GraphMemory.of(spec, reservation, this.launched);
     onAbort(worker.ended, () => void this.end(worker.failure.then((why) => this.noteEnd(why))));
     this.onLoaded(this);
   }

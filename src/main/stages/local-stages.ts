@@ -4,7 +4,7 @@ import { at } from '../../shared/lists.ts';
 import type { Settings } from '../../shared/settings.ts';
 import { ignore, onAbort } from '../../shared/waiting.ts';
 import type { Home } from '../home/home.ts';
-import { coverRam, ramBytesOf, type Shortfall } from '../machine/charge.ts';
+import { bytesForPeak, coverRam, ramBytesOf, type Shortfall } from '../machine/charge.ts';
 import { Findings } from '../machine/findings.ts';
 import type { Ledger, Reservation } from '../machine/ledger.ts';
 import { Speeds } from '../machine/speeds.ts';
@@ -100,6 +100,21 @@ export class LocalStages implements StageHost {
       coverRam(charge, ramBytesOf(charge) + adapterBytes),
     );
     return this.ledger.shortfall([{ ...first, options }, ...others], released);
+  }
+
+  /** What the parts of shared graphs reserve on the CPU, for those that have run here. */
+  graphNeeds(): { model: string; blocks: [number, number]; bytes: number }[] {
+    const { store } = this.parts;
+    const ids = new Set([...store.sharedEntries().map(({ id }) => id), ...store.lentIds()]);
+    return [...ids]
+      .filter((model) => !store.isPrivate(model))
+      .flatMap((model) =>
+        this.findings.graphRunsOf(model).map(({ start, end, peak_bytes: peakBytes }) => ({
+          model,
+          blocks: [start, end] as [number, number],
+          bytes: bytesForPeak(peakBytes),
+        })),
+      );
   }
 
   /** Reserves memory for all the parts, or throws. The stages are not loaded yet. */

@@ -4,6 +4,7 @@ import { at } from '../../shared/lists.ts';
 import { ignore, onAbort, settlesWithin } from '../../shared/waiting.ts';
 import {
   coverRam,
+  fitToPeak,
   HEADROOM,
   overBudget,
   OverBudget,
@@ -29,6 +30,8 @@ export class WorkerReservation {
   private readonly confinements = new Set<Confinement>();
   /** How many calls of `widened` are under way, and the charge from before the first. */
   private widening: { calls: number; before: Charge; peakBytes: number } | undefined;
+  /** Set once a graph has run. From then on the reservation follows its worker's peak, up and down. */
+  private followsPeak = false;
   private closed: Promise<void> | undefined;
 
   constructor(
@@ -96,17 +99,20 @@ export class WorkerReservation {
   }
 
   /**
-   * Does a loan's work with all the memory that can be had, and then gives back what its worker no
+   * Does some work with as much of `wantedBytes` as can be had, and then gives back what its worker no
    * longer holds. With `keepsPeak`, enough stays reserved to do the same work again.
    */
-  async widened<Result>(work: () => Promise<Result>, keepsPeak = false): Promise<Result> {
+  async widened<Result>(
+    work: () => Promise<Result>,
+    keepsPeak = false,
+    wantedBytes = Infinity,
+  ): Promise<Result> {
     const { granted, spec } = this;
     const widening = (this.widening ??= { calls: 0, before: granted.charge, peakBytes: 0 });
-    const { before } = widening;
-    if (widening.calls++ === 0) {
-      const mostBytes = ramBytesOf(before) + (spec.terms?.spareBytes() ?? 0);
-      this.change(coverRam(before, Math.min(mostBytes, spec.host.ledger.mostRamFor(granted))));
-    }
+    widening.calls += 1;
+    const spareBytes = spec.terms?.spareBytes() ?? (wantedBytes < Infinity ? Infinity : 0);
+    const mostBytes = Math.min(wantedBytes, ramBytesOf(widening.before) + spareBytes);
+    this.tryToCover(Math.min(mostBytes, spec.host.ledger.mostRamFor(granted)));
     try {
       const result = await work();
       const worker = await this.workers.at(-1);
@@ -116,11 +122,21 @@ export class WorkerReservation {
     } finally {
       if (--widening.calls === 0) {
         this.widening = undefined;
-        const needs = [...this.confinements].map(({ neededBytes }) => neededBytes);
-        const keptBytes = Math.max(widening.peakBytes, ...needs);
+        const keptBytes = Math.max(widening.peakBytes, this.leastBytes, granted.measuredBytes ?? 0);
         this.change(coverRam(widening.before, Math.min(keptBytes, ramBytesOf(granted.charge))));
       }
     }
+  }
+
+  /**
+   * Replaces a graph's estimate with what its worker has been seen to need, now and from now on. Throws,
+   * and ends the worker, if that is more than the ledger can grant.
+   */
+  async followPeak(worker: Worker): Promise<void> {
+    this.followsPeak = true;
+    const failure = await this.follow(worker);
+    if (failure) throw failure;
+    this.spec.host.onMemoryFreed();
   }
 
   /** Starts an outside worker, or without a command, our own. */
@@ -143,6 +159,11 @@ export class WorkerReservation {
   /** Ends the workers and gives the memory back. While a worker may still live, the memory is quarantined. */
   close(reason?: StagecoachError): Promise<void> {
     return (this.closed ??= this.empty(reason));
+  }
+
+  /** What a lent worker needs to go on under the system's limit. */
+  private get leastBytes(): number {
+    return Math.max(0, ...[...this.confinements].map(({ neededBytes }) => neededBytes));
   }
 
   private async confine(worker: Worker, terms: Terms): Promise<Worker> {
@@ -181,17 +202,25 @@ export class WorkerReservation {
   }
 
   /** Grows with the worker's measured memory, and ends a worker for which there is no more. */
-  private async follow(worker: Worker): Promise<void> {
+  private async follow(worker: Worker): Promise<OverBudget | undefined> {
     const { granted } = this;
     granted.measuredBytes = worker.rssBytes;
     // What an iGPU or NPU allocates is RAM too, and RSS may or may not count it.
     const onDevice = granted.charge.pool === null ? (worker.deviceMemoryBytes ?? 0) : 0;
     try {
-      await this.cover(Math.max(worker.rssBytes, onDevice));
+      // The peak shows what came and went between two measurements.
+      await this.cover(
+        Math.max(this.followsPeak ? worker.peakRssBytes : worker.rssBytes, onDevice),
+      );
+      if (this.followsPeak && !this.widening && !worker.ended.aborted)
+        this.change(coverRam(fitToPeak(granted.charge, worker.peakRssBytes), this.leastBytes));
+      return undefined;
     } catch (error) {
       if (!(error instanceof OverBudget)) throw error;
       const message = `A worker outgrew its reservation. ${error.message}`;
-      worker.fail(new OverBudget(message, error.remedy, error.freeBytes, error.neededBytes));
+      const failure = new OverBudget(message, error.remedy, error.freeBytes, error.neededBytes);
+      worker.fail(failure);
+      return failure;
     }
   }
 

@@ -4,6 +4,7 @@ import type { InstructionSet } from '../../shared/kernels.ts';
 import type { Settings } from '../../shared/settings.ts';
 import {
   coverRam,
+  fitToPeak,
   HEADROOM,
   ramBytesOf,
   withCompileBytes,
@@ -105,8 +106,14 @@ export class StageSpec {
   /** The estimate, corrected by the peaks that were measured the last time. */
   chargeOn(device: DeviceInfo): Charge {
     const { manifest } = this.model;
-    const estimate = this.estimateOn({ type: device.type, ep: device.ep, pool: poolOf(device) });
-    const { load_peak_bytes: loadPeak, peak_bytes: peak = 0 } = this.findingOn(device) ?? {};
+    const estimate = this.firstEstimateOn(device);
+    const {
+      load_peak_bytes: loadPeak,
+      peak_bytes: peak = 0,
+      graph_run: run,
+    } = this.findingOn(device) ?? {};
+    const fitted = run && fitToPeak(estimate, run.peak_bytes);
+    if (fitted && ramBytesOf(fitted) < ramBytesOf(estimate)) return fitted;
     if (loadPeak === undefined) return estimate;
     const loaded = ramBytesOf(withCompileBytes(estimate, 0));
     const corrected = withCompileBytes(estimate, loadPeak * HEADROOM - loaded);
@@ -114,6 +121,11 @@ export class StageSpec {
     return isDecoder(manifest) && peak > ramBytesOf(corrected)
       ? coverRam(corrected, peak * HEADROOM)
       : corrected;
+  }
+
+  /** What it is thought to need before anything has been measured. */
+  firstEstimateOn(device: DeviceInfo): Charge {
+    return this.estimateOn({ type: device.type, ep: device.ep, pool: poolOf(device) });
   }
 
   kernelsOn({ ep }: Pick<DeviceInfo, 'ep'>): InstructionSet | undefined {

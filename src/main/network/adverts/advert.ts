@@ -91,6 +91,8 @@ export const advertSchema = z.object({
       adapters: listOf(hashSchema, ADVERT_LIMITS.adapters).optional(),
     }),
   ),
+  /** What the parts of graphs that have run on its CPU reserve there, in place of the estimate. */
+  graph_needs: listOf(z.object({ model: hashSchema, blocks: range, bytes: count })).optional(),
   /** The layers of shared models that it holds for its own requests. */
   own: listOf(z.object({ model: hashSchema, layers: range })),
   models: listOf(holdingSchema),
@@ -120,6 +122,7 @@ export function gistOf(advert: Advert): string {
     devices: advert.devices.map((one) => [one.id, roughly(one.free_bytes), !one.with_kernels]),
     loaded: advert.loaded.map(({ model, part, is_ready: isReady }) => [model, part, isReady]),
     models: advert.models.map(({ id, name, is_added: isAdded }) => [id, name, isAdded]),
+    graph_needs: advert.graph_needs?.map(({ bytes, ...part }) => [part, roughly(bytes)]),
     network_bytes_per_s: undefined,
     pings: undefined,
   });

@@ -94,6 +94,7 @@ export class Lender {
     | 'approved'
     | 'devices'
     | 'loaded'
+    | 'graph_needs'
     | 'own'
   > {
     const { store, stages, devices, whyNot, spareBytes } = this.parts;
@@ -120,6 +121,7 @@ export class Lender {
         settings.worker !== null,
       ),
       loaded: [...this.loans].slice(0, ADVERT_LIMITS.list).map((loan) => loan.advert()),
+      graph_needs: stages.graphNeeds().slice(0, ADVERT_LIMITS.list),
       own: own.slice(0, ADVERT_LIMITS.list),
     };
   }

@@ -134,7 +134,7 @@ function capacityOf(
       isReady,
       freeSlots: part.slots - active,
     })),
-    shortfall: ledgerOf(advert, offers, costs),
+    shortfall: ledgerOf(advert, offers, costs, model.id),
   };
 }
 
@@ -143,6 +143,7 @@ function ledgerOf(
   advert: Advert,
   offers: readonly DeviceOffer[],
   costs: Costs,
+  modelId: string,
 ): (parts: readonly Part[]) => Shortfall | undefined {
   const devices = offers.map((offer) => {
     const { type, ep, has_own_memory: hasPool, is_outside: isOutside } = offer;
@@ -150,6 +151,9 @@ function ledgerOf(
     const needOf = costs.needsOn({ type, ep, pool, isOutside, hasKernels });
     return { offer, needOf, leftBytes: 0 };
   });
+  const measured = advert.graph_needs?.filter(({ model }) => model === modelId) ?? [];
+  const measuredBytes = ({ start, end }: Part): number =>
+    measured.find(({ blocks }) => blocks[0] === start && blocks[1] === end)?.bytes ?? Infinity;
   return (parts) => {
     let freeBytes = advert.free_bytes;
     for (const device of devices) device.leftBytes = device.offer.free_bytes;
@@ -159,7 +163,11 @@ function ledgerOf(
       for (const device of devices) {
         const { offer, needOf } = device;
         if ((part.device ?? offer.id) !== offer.id) continue;
-        const { ramBytes, poolBytes } = needOf(part);
+        const { ramBytes: estimatedBytes, poolBytes } = needOf(part);
+        const ramBytes = Math.min(
+          estimatedBytes,
+          offer.ep === 'cpu' ? measuredBytes(part) : Infinity,
+        );
         const deviceBytes = offer.has_own_memory ? poolBytes : ramBytes;
         neededBytes = ramBytes + poolBytes;
         if (ramBytes > freeBytes || deviceBytes > device.leftBytes) continue;

@@ -23,6 +23,8 @@ type Child = Program<MediaRequest, unknown>;
 const IDLE_MS = 30_000;
 /** Each takes about 80 MiB. Decoding a photo takes about as long as a small model does on one core. */
 const MOST_RUNNING = Math.min(4, Math.ceil(os.availableParallelism() / 2));
+/** A session's process mostly waits for a model. Further recordings wait their turn. */
+const MOST_SESSIONS = 8;
 
 function failed(how: string): StagecoachError {
   const remedy = 'Check that the file opens elsewhere, or send a smaller one.';
@@ -47,6 +49,7 @@ export class MediaProgram {
   private readonly idle = new Map<Child, NodeJS.Timeout>();
   private readonly changes = new Changes();
   private running = 0;
+  private sessions = 0;
   private isClosed = false;
 
   /** Aborting only skips an operation that hasn't begun, since a new process costs more than most operations. */
@@ -72,8 +75,11 @@ export class MediaProgram {
     signal: AbortSignal,
     work: (operate: Operate) => Promise<Result>,
   ): Promise<Result> {
+    while (this.sessions >= MOST_SESSIONS)
+      await this.changes.until(() => this.sessions < MOST_SESSIONS, Infinity, signal);
     signal.throwIfAborted();
     const child = this.take();
+    this.sessions += 1;
     const operate = (name: Name, input: unknown): Promise<unknown> =>
       unlessAborted(ask(child, { name, input }), signal);
     try {
@@ -83,6 +89,9 @@ export class MediaProgram {
     } catch (error) {
       await this.end(child);
       throw error;
+    } finally {
+      this.sessions -= 1;
+      this.changes.notify();
     }
   }
 
