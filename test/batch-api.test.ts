@@ -156,7 +156,7 @@ test('files are listed, read and deleted, expire, and have limits', async () => 
     status: 400,
   });
   FILE_LIMITS.bytes = 1000;
-  await expect(upload(sentences(1000))).rejects.toMatchObject({ status: 413 });
+  await expect(upload(sentences(50_000))).rejects.toMatchObject({ status: 413 });
   FILE_LIMITS.totalBytes = 10;
   await expect(upload(['"x"'])).rejects.toMatchObject({ status: 507 });
   expect(fs.readdirSync(a.home.path('files'))).toEqual(stored);

@@ -273,7 +273,7 @@ test('the next host goes on with a batch, and a model that cannot load fails no 
     ...{ state: 'failed', failed: 0 },
     error: { code: 'budget_exceeds_device' },
   });
-  await next.call('config_set', { key: 'memory' });
+  await next.call('config_set', { key: 'memory', value: '4g' });
   await next.call('batch_resume', { id: batch.id });
   expect((await endOf(next, batch)).lines).toEqual(await expectedLines(next, texts));
 });

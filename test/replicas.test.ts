@@ -73,31 +73,33 @@ test('the owner is told before the first shared batch, and one can stay here', a
   await eventually(() => b.host.stages.list()).toEqual([]);
 });
 
-test('a peer that comes is taken up; what it had when it was lost, paused or hung is done again', async () => {
+test.each([
+  ['is lost', killWorker],
+  ['pauses', (b: TestHost) => b.call('pause', { minutes: 1 })],
+  ['hangs', () => {}],
+])('a peer that comes is taken up, and when it %s its items are done again', async (_, upset) => {
   const a = await openHost();
   await addEncoder(a);
-  await a.call('network_create', {});
-  let hangs = false;
   const expected = await expectedLines(a, TEXTS);
-  slowUntil(a, () => hangs);
+  await a.call('network_create', {});
+  let isUpset = false;
+  slowUntil(a, () => isUpset);
   const batch = await startBatch(a, list());
   const b = await openLender(a);
   const seen = onRuns(b, async () => {
-    if (seen.runs === 2) killWorker(b);
-    if (seen.runs === 6)
-      void b.call('pause', { minutes: 1 }).then(() => b.call('pause', { minutes: 0 }));
-    hangs ||= seen.runs > 10;
-    await (hangs ? new Promise(() => {}) : sleep(200));
+    if (seen.runs < 3) return;
+    if (!isUpset) void upset(b);
+    isUpset = true;
+    await new Promise(() => {});
   });
   expect(await endOf(a, batch)).toMatchObject({ state: 'done', failed: 0, lines: expected });
-  expect(hangs).toBe(true);
+  expect(isUpset).toBe(true);
 });
 
 test('a peer whose graph gives wrong results is dropped, and none of them stays in the output', async () => {
   const { a, b } = await pair({ spot_check: 30 });
   const expected = await expectedLines(a, TEXTS);
   const seen = onRuns(b, ([{ data }]) => seen.runs > 2 && data.fill(0));
-  slowUntil(a, () => seen.runs > 0);
   onRuns(a, () => (a.host.network.peers()[0].ban ? undefined : sleep(seen.runs > 0 ? 50 : 400)));
   const batch = await runBatch(a, [listOf(TEXTS.join('\n'))]);
   expect((await a.status()).peers[0].ban).toMatchObject({ dropped: true });

@@ -8,6 +8,13 @@ import { StagecoachError } from '../../shared/errors.ts';
 import { formatSize, GIB, KIB, MIB } from '../../shared/sizes.ts';
 import { READ_TIMEOUT_MS } from './responses.ts';
 
+declare module 'fastify' {
+  interface FastifyContextConfig {
+    /** Set for a route that streams its body to the disk. It reads the request itself, and holds none of it. */
+    streamsBody?: boolean;
+  }
+}
+
 const MAX_HELD_BYTES = GIB;
 /** Each request counts this much besides its body. The longest queue that can be set still fits. */
 const REQUEST_BYTES = 64 * KIB;
@@ -73,7 +80,7 @@ export class Intake {
   private readonly countedReplies = new WeakSet<FastifyReply>();
 
   watch(scope: FastifyInstance): void {
-    scope.addHook('preParsing', ({ method, raw }, reply, payload, done) => {
+    scope.addHook('preParsing', ({ method, raw, routeOptions }, reply, payload, done) => {
       if (reply.raw.destroyed) {
         done(null, payload);
         return;
@@ -93,6 +100,10 @@ export class Intake {
         // The rest of a refused body must be read, or the connection's next request would wait.
         payload.unpipe().resume();
       });
+      if (routeOptions.config.streamsBody) {
+        done(this.hold(reply, REQUEST_BYTES) ?? null, payload);
+        return;
+      }
       const counter = new Transform({
         transform: (chunk: Buffer, _encoding, pass) => pass(this.hold(reply, chunk.length), chunk),
       });

@@ -87,10 +87,9 @@ export function fileRoutes(app: FastifyInstance, files: FileStore): void {
   type ById = { Params: { id: string } };
   void app.register(multipart);
   const body = { 'multipart/form-data': formSchema.extend({ file: z.string() }) };
-  app.post(
-    '/v1/files',
-    documented("Stores a batch's input", { body, reply: fileSchema }),
-    (request) => upload(request, files),
+  const { config } = documented("Stores a batch's input", { body, reply: fileSchema });
+  app.post('/v1/files', { config: { ...config, streamsBody: true } }, (request) =>
+    upload(request, files),
   );
   const listing = { query: querySchema, reply: pageSchemaOf(fileSchema) };
   app.get('/v1/files', documented('The files', listing), (request) => {
