@@ -18,8 +18,10 @@ import { openGguf } from '../src/main/models/sources/gguf/model.ts';
 import { importModel } from '../src/main/models/sources/import-model.ts';
 import { FolderFiles } from '../src/main/models/sources/model-files.ts';
 import { readSafetensors } from '../src/main/models/sources/safetensors.ts';
+import { stepsOfProcessor } from '../src/main/models/sources/tasks/image-processors.ts';
 import { convertRows } from '../src/main/models/weights/native.ts';
 import { readTensorFile } from '../src/main/models/tensor-files.ts';
+import { preparePicture } from '../src/main/tasks/media/pictures/prepare.ts';
 import { conversationSchema } from '../src/shared/conversations.ts';
 import { asStagecoachError } from '../src/shared/errors.ts';
 import { readModelFile } from '../src/shared/onnx/model-file.ts';
@@ -39,6 +41,7 @@ import {
 } from './support/graphs.ts';
 import { importHere } from './support/import-here.ts';
 import { damagedBytes, damagedJson, damagedMessage, runs } from './support/mutations.ts';
+import { colourClassifier, inFolder, quarterDetector, quarters } from './support/pictures.ts';
 import { HYBRIDS, safetensors, tinyCheckpoint } from './support/tiny-checkpoint.ts';
 import { fusedDecoder, unfusedDecoder } from './support/tiny-decoders.ts';
 import { ggufFile, tinyGgufContents } from './support/tiny-gguf.ts';
@@ -357,6 +360,55 @@ describe('a damaged archive gives the very same model, or is refused', () => {
     ).read() as Buffer;
     await survives(100, damagedBytes(tar, 2048), async (bytes) => {
       expect((await importHere(written('m.tar', bytes))).id).toBe(id);
+    });
+  });
+});
+
+describe('pictures', () => {
+  const PORTS = { input: 'x', dtype: 'float32', channels_last: false } as const;
+  const PROCESSOR = {
+    size: { shortest_edge: 16 },
+    crop_pct: 0.875,
+    resample: 3,
+    image_mean: [0.4, 0.5, 0.6],
+    rescale_factor: 0.004,
+  };
+
+  test.for(['jpeg', 'png', 'webp'] as const)(
+    'a damaged %s is prepared or refused',
+    async (format) => {
+      const file = await quarters(32, 16)
+        .withMetadata({ orientation: 6 })
+        .toFormat(format)
+        .toBuffer();
+      const preparation = { ...stepsOfProcessor(PROCESSOR, 'resnet'), ...PORTS };
+      await survives(100, damagedBytes(file), async (source) => {
+        const [tensor] = (await preparePicture({ source, preparation })).tensors;
+        expect(tensorSchema.parse(tensor).shape).toEqual([1, 3, 16, 16]);
+      });
+    },
+  );
+
+  test("a whole job's damaged manifest and processor are imported or refused", () => {
+    const source = folderWith({
+      ...inFolder('find', quarterDetector()),
+      ...inFolder('name', colourClassifier()),
+    });
+    const name = {
+      graph: 'name/model.onnx',
+      for_each: 'find',
+      only: ['left'],
+      as: 'kind',
+      top_k: 2,
+    };
+    const files = {
+      manifest: { version: 1, stages: { find: { graph: 'find/model.onnx' }, name } },
+      processor: { image_processor_type: 'ConvNextImageProcessor', ...PROCESSOR },
+    };
+    return survives(40, damagedJson(files), ({ manifest = {}, processor = {} }) => {
+      written('stagecoach.json', JSON.stringify(manifest), source);
+      written('name/preprocessor_config.json', JSON.stringify(processor), source);
+      return importHere(source);
     });
   });
 });

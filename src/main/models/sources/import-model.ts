@@ -110,7 +110,7 @@ async function importChoice(
     case 'artifact':
       return importArtifact(job, file);
     case 'stage_graph':
-      return importStageGraph(job, file, manifest ?? (await job.files.json(file)));
+      return importStageGraph(job, file, manifest ?? (await job.files.json(file)), request);
     case 'several':
       throw new StagecoachError(
         'manifest_needed',
