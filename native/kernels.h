@@ -205,6 +205,10 @@ typedef struct {
   size_t window;
   /** Whether a token also sees those after it in its step, as a picture's do in some models. */
   bool sees_ahead;
+  /** Above 0, this is cross-attention: each token sees just this many positions of its sequence,
+      and the table's positions are 0. `keys` and `values` are null, or else have all those
+      positions for the only sequence. */
+  size_t source_length;
   /** For each query head, a score that takes part in the softmax and has no value. Or null. */
   const float *sinks;
   /** `[sequences][table_width]`: where the new tokens start, how many there are, and the page of
@@ -223,8 +227,15 @@ INLINE size_t padded_size_of(const Attention *attention) {
 
 /** The position after the last that a token sees. `row` is its sequence's in the page table. */
 INLINE size_t seen_end(const Attention *attention, const int32_t *row, size_t position) {
+  if (attention->source_length) return attention->source_length;
   if (!attention->sees_ahead) return position + 1;
   return (size_t)row[TABLE_POSITION] + (size_t)row[TABLE_LENGTH];
+}
+
+/** How many keys and values a sequence adds to the cache. */
+INLINE size_t stored_count(const Attention *attention, const int32_t *row) {
+  if (!attention->source_length) return (size_t)row[TABLE_LENGTH];
+  return attention->keys ? attention->source_length : 0;
 }
 
 /** The first position that a token sees. */

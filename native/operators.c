@@ -192,14 +192,29 @@ static OrtStatus *check_table(const Attention *attention, size_t tokens, size_t 
     size_t position = (size_t)row[TABLE_POSITION], length = (size_t)row[TABLE_LENGTH];
     REQUIRE(position < MOST_SIZE && is_within(length, 1, tokens),
             "The page table has other tokens than the input.");
+    REQUIRE(!attention->source_length || position == 0, "A source does not start at position 0.");
     tokens -= length;
     REQUIRE(position + length <= positions, "The text is longer than the rotary tables.");
-    size_t end = divide_up(position + length, PAGE_TOKENS);
+    size_t end = divide_up(seen_end(attention, row, position + length - 1), PAGE_TOKENS);
     REQUIRE(TABLE_PAGES + end <= attention->table_width, "The page table has too few pages.");
     for (size_t at = window_start(attention, position) / PAGE_TOKENS; at < end; at++)
       REQUIRE((size_t)row[TABLE_PAGES + at] < pages, "The page table names a missing page.");
   }
   REQUIRE(tokens == 0, "The page table has other tokens than the input.");
+  return NULL;
+}
+
+/** Takes the table and the cache, checks them against each other, and attends. */
+static OrtStatus *attend_in_pages(Attention *attention, Run *run, size_t tokens, size_t positions) {
+  const Input *inputs = run->inputs;
+  TRY(read_sizes(run, TABLE, &attention->sequences, &attention->table_width));
+  attention->table = inputs[TABLE].data;
+  attention->cache = inputs[CACHE].data;
+  size_t page_halves = attention->key_heads * 2 * PAGE_TOKENS * padded_size_of(attention);
+  size_t pages = inputs[CACHE].bytes / sizeof(_Float16) / page_halves;
+  TRY(check_table(attention, tokens, pages, positions));
+  TRY(make_output(run, attention->query_heads * attention->head_size, &attention->output));
+  run_attention(chosen_set, &run->threads, attention);
   return NULL;
 }
 
@@ -235,15 +250,38 @@ static OrtStatus *run_attention_node(const Node *node, Run *run) {
     attention.sines = inputs[SINES].data;
   }
 
-  TRY(read_sizes(run, TABLE, &attention.sequences, &attention.table_width));
-  attention.table = inputs[TABLE].data;
-  attention.cache = inputs[CACHE].data;
-  size_t page_halves = attention.key_heads * 2 * PAGE_TOKENS * padded_size_of(&attention);
-  size_t pages = inputs[CACHE].bytes / sizeof(_Float16) / page_halves;
-  TRY(check_table(&attention, tokens, pages, positions));
-  TRY(make_output(run, query_width, &attention.output));
-  run_attention(chosen_set, &run->threads, &attention);
-  return NULL;
+  return attend_in_pages(&attention, run, tokens, positions);
+}
+
+// CrossAttention. It has Attention's first five inputs, and its KEYS and VALUES are usually empty.
+
+static bool read_cross_attention(const OrtKernelInfo *info, Node *node) {
+  Attention *attention = &node->attention;
+  attention->source_length = size_attribute(info, "source_length");
+  return read_attention(info, node) && is_within(attention->source_length, 1, MOST_SIZE) &&
+         attention->window == 0;
+}
+
+static OrtStatus *run_cross_attention_node(const Node *node, Run *run) {
+  Attention attention = node->attention;
+  const Input *inputs = run->inputs;
+  attention.query_stride = attention.query_heads * attention.head_size;
+  attention.key_stride = attention.key_heads * attention.head_size;
+  size_t tokens = inputs[QUERIES].bytes / sizeof(float) / attention.query_stride;
+  size_t source_bytes = attention.source_length * attention.key_stride * sizeof(float);
+  REQUIRE(run->width == attention.query_stride && is_within(tokens, 1, MOST_SIZE),
+          "The queries do not fit the attention's heads.");
+  attention.queries = inputs[QUERIES].data;
+  if (inputs[KEYS].bytes > 0) {
+    size_t sequences, width;
+    TRY(read_sizes(run, TABLE, &sequences, &width));
+    REQUIRE(sequences == 1 && has_bytes(inputs[KEYS], source_bytes) &&
+                has_bytes(inputs[VALUES], source_bytes),
+            "The keys and values are not those of one source.");
+    attention.keys = inputs[KEYS].data;
+    attention.values = inputs[VALUES].data;
+  }
+  return attend_in_pages(&attention, run, tokens, MOST_SIZE);
 }
 
 // Convolution and DeltaRule. Each writes into its input STATES, which is the worker's own buffer.
@@ -440,6 +478,7 @@ static const Operator OPERATORS[] = {
     {CALLBACKS, "RmsNorm", "ff", read_norm, run_norm_node},
     {CALLBACKS, "Round", "f", NULL, run_round_node},
     {CALLBACKS, "Attention", "fffhifffi", read_attention, run_attention_node},
+    {CALLBACKS, "CrossAttention", "fffhi", read_cross_attention, run_cross_attention_node},
     {CALLBACKS, "Convolution", "ffiff", read_convolution, run_convolution_node},
     {CALLBACKS, "DeltaRule", "ffiffff", read_delta_rule, run_delta_rule_node},
 };

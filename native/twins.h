@@ -311,10 +311,10 @@ static inline void plain_attention(const Attention *attention) {
   for (size_t sequence = 0, token = 0; sequence < attention->sequences; sequence++) {
     Head head = {.attention = attention,
                  .row = attention->table + sequence * attention->table_width};
-    for (size_t step = 0; step < (size_t)head.row[TABLE_LENGTH]; step++, token++) {
+    for (size_t step = 0; step < stored_count(attention, head.row); step++) {
       size_t position = (size_t)head.row[TABLE_POSITION] + step;
       for (head.index = 0; head.index < attention->key_heads; head.index++) {
-        size_t source = token * attention->key_stride + head.index * size;
+        size_t source = (token + step) * attention->key_stride + head.index * size;
         for (size_t at = 0; at < size; at++) {
           float key = plain_rotated(attention, attention->keys + source, position, at);
           *plain_key(&head, position, at) = plain_half(key);
@@ -322,7 +322,6 @@ static inline void plain_attention(const Attention *attention) {
         }
       }
     }
-    token -= (size_t)head.row[TABLE_LENGTH];
     for (size_t step = 0; step < (size_t)head.row[TABLE_LENGTH]; step++, token++) {
       for (size_t own = 0; own < attention->query_heads; own++) {
         head.index = own / sharing;

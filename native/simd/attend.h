@@ -37,7 +37,7 @@ INLINE Halves16 to_halves(Floats16 values) {
 static void store_head(const Head *head) {
   const Attention *attention = head->attention;
   size_t size = attention->head_size, padded = padded_size_of(attention);
-  for (size_t token = 0; token < (size_t)head->row[TABLE_LENGTH]; token++) {
+  for (size_t token = 0; token < stored_count(attention, head->row); token++) {
     size_t position = (size_t)head->row[TABLE_POSITION] + token, place = position % PAGE_TOKENS;
     size_t source = (head->first_token + token) * attention->key_stride + head->index * size;
     _Float16 *keys = page_at(head, position), *values = keys + (PAGE_TOKENS + place) * padded;

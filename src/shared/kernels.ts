@@ -29,3 +29,6 @@ export const TRANSITIONS = `${KERNEL_PREFIX}transitions`;
 export function pageTableName(window: number | undefined): string {
   return `${KERNEL_PREFIX}pages.${window ?? 'all'}`;
 }
+
+/** The page table of cross-attention. */
+export const STATIC_TABLE = `${KERNEL_PREFIX}pages.static`;

@@ -16,7 +16,7 @@ import { PagedKv } from './state/paged-kv.ts';
 import { PooledRecurrentState } from './state/pooled-recurrent.ts';
 import { RecurrentState } from './state/recurrent.ts';
 import { runWithState, type RunRows, type State } from './state/state.ts';
-import { StaticState } from './state/static.ts';
+import { PagedStaticState, StaticState } from './state/static.ts';
 
 /**
  * A step as short and quick as this runs on the worker's main thread, and can't be cancelled. Handing it
@@ -69,6 +69,7 @@ function statesOf(layout: DecoderLayout, session: Session): State[] {
   const statics = layout.state.filter(isStatic);
   return [
     ...(statics.length > 0 ? [new StaticState(statics, layout.slots)] : []),
+    ...(layout.paged_static ? [new PagedStaticState(layout.paged_static, layout.slots)] : []),
     ...(recurrent.length > 0 ? [new RecurrentState(recurrent, layout.slots)] : []),
     ...(pooled ? [new PooledRecurrentState(session.runtime, pooled, layout.slots)] : []),
     ...(kv.length > 0 ? kvStatesOf(kv, layout, session) : []),

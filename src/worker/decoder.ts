@@ -70,8 +70,8 @@ export class Decoder implements SequenceCalls {
     for (const next of batch) {
       next.sequence.epoch = epoch;
       this.begin(next);
-      if (next.step.position === 0 && this.layout.state.some(isStatic))
-        await this.fillStatic(next, signal);
+      const hasStatic = this.layout.paged_static ?? this.layout.state.some(isStatic);
+      if (hasStatic && next.step.position === 0) await this.fillStatic(next, signal);
     }
     return steps.every(({ multiStep }) => multiStep)
       ? this.runMultiStep(batch, signal)
@@ -87,7 +87,8 @@ export class Decoder implements SequenceCalls {
       tokensOf(findTensor(step.tensors, name), 0, 1),
     );
     const first = { position: 0, length: 1 };
-    const { inputs } = stacked(this.layout, [{ ...first, sequence: step.sequence, tensors }]);
+    const join = this.layout.packs ? packed : stacked;
+    const { inputs } = join(this.layout, [{ ...first, sequence: step.sequence, tensors }]);
     await this.runRows([{ ...first, slot: sequence.slot, encoded }], inputs, signal);
   }
 

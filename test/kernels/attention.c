@@ -210,3 +210,60 @@ void check_attention(size_t number) {
     expect_same(*set, "depends on the steps", attend(*set, &own, false), first, count);
   }
 }
+
+/** Each sequence's source is stored in a run of its own, and then all attend together. */
+static float *attend_to_sources(const InstructionSet *set, Attention attention, int32_t *table,
+                                const float *sources, size_t tokens) {
+  size_t width = attention.query_stride, floats = attention.source_length * width;
+  size_t bytes = attention.sequences * MOST_PAGES * attention.key_heads * 2 * PAGE_TOKENS *
+                 padded_size_of(&attention) * sizeof(_Float16);
+  attention.cache = memset(allocate(bytes), 0xff, bytes);
+  attention.output = allocate_output(tokens * width);
+  attention.table = table;
+  for (size_t at = 0; at <= attention.sequences; at++) {
+    Attention own = attention;
+    if (at < attention.sequences) {
+      own.sequences = 1;
+      own.table += at * TABLE_WIDTH;
+      own.keys = sources + 2 * at * floats;
+      own.values = own.keys + floats;
+    }
+    Threads threads = draw_threads();
+    if (set)
+      run_attention(set, &threads, &own);
+    else
+      plain_attention(&own);
+  }
+  return attention.output;
+}
+
+void check_cross_attention(size_t number) {
+  Attention attention = {.head_size = HEAD_SIZES[number % COUNT(HEAD_SIZES)]};
+  attention.query_heads = attention.key_heads = attention.head_size > 128 ? 1 : draw(1, 3);
+  attention.query_stride = attention.key_stride = attention.key_heads * attention.head_size;
+  attention.scale = 1 / sqrtf((float)attention.head_size);
+  attention.source_length = draw(1, 3 * PAGE_TOKENS);
+  attention.sequences = draw(1, MOST_SEQUENCES);
+  attention.table_width = TABLE_WIDTH;
+  int32_t table[MOST_SEQUENCES][TABLE_WIDTH] = {0};
+  size_t tokens = 0, width = attention.query_stride;
+  for (size_t at = 0; at < attention.sequences; at++) {
+    tokens += table[at][TABLE_LENGTH] = (int32_t)draw(1, one_in(2) ? 1 : 9);
+    for (size_t page = 0; page < MOST_PAGES; page++)
+      table[at][TABLE_PAGES + page] = (int32_t)(page * attention.sequences + at);
+  }
+  DESCRIBE("Cross-attention %zu: %zu tokens of %zu sequences to %zu positions, %zu heads of %zu.",
+           number, tokens, attention.sequences, attention.source_length, attention.key_heads,
+           attention.head_size);
+  attention.queries = draw_floats(tokens * width, 3);
+  const float *sources = draw_floats(2 * attention.sequences * attention.source_length * width, 1);
+  const float *wanted = attend_to_sources(NULL, attention, table[0], sources, tokens);
+  const float *first = attend_to_sources(sets[0], attention, table[0], sources, tokens);
+  for (size_t at = 0; at < tokens * width; at++)
+    expect_close(sets[0], at, first[at], wanted[at], 1e-5f);
+  add_to_digest(first, tokens * width);
+  for (const InstructionSet **set = sets + 1; *set; set++) {
+    const float *found = attend_to_sources(*set, attention, table[0], sources, tokens);
+    expect_same(*set, "differs from the first set", found, first, tokens * width);
+  }
+}

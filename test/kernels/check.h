@@ -19,6 +19,7 @@ void check_repack(size_t number);
 void check_experts(size_t number);
 void check_round(size_t number);
 void check_attention(size_t number);
+void check_cross_attention(size_t number);
 void check_convolution(size_t number);
 void check_delta_rule(size_t number);
 void check_shortlist(size_t number);

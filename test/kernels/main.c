@@ -13,10 +13,11 @@ static const struct {
   void (*check)(size_t number);
   size_t cases;
 } CHECKS[] = {
-    {check_sharing, 50},    {check_linear, 400},     {check_round, 40},
-    {check_attention, 60},  {check_convolution, 40}, {check_delta_rule, 60},
-    {check_shortlist, 200}, {check_quantize, 90},    {check_tiled_linear, 300},
-    {check_repack, 52},     {check_updates, 60},     {check_experts, 133},
+    {check_sharing, 50},         {check_linear, 400},     {check_round, 40},
+    {check_attention, 60},       {check_convolution, 40}, {check_delta_rule, 60},
+    {check_shortlist, 200},      {check_quantize, 90},    {check_tiled_linear, 300},
+    {check_repack, 52},          {check_updates, 60},     {check_experts, 133},
+    {check_cross_attention, 15},
 };
 
 static int check_all(int count, char **words) {

@@ -1,4 +1,4 @@
-import { isRecurrent, isStatic, isWindowed } from '../../shared/decoder/state.ts';
+import { isRecurrent, isWindowed } from '../../shared/decoder/state.ts';
 import { TOKEN_MASK, type Step, type StepResult } from '../../shared/decoder/step.ts';
 import { asStagecoachError, codeOf, StagecoachError } from '../../shared/errors.ts';
 import { isInstructionSet } from '../../shared/kernels.ts';
@@ -97,7 +97,7 @@ export class Executor {
       isRecurrent: isRecurrentRoute,
       isBatchInvariant,
       expertShare: secondTokenShare(manifest.blocks),
-      packs: isBatchInvariant && !isRecurrentRoute && !state.some(isStatic),
+      packs: isBatchInvariant && !isRecurrentRoute,
       rewindsFreely: state.every((tensor) => !isRecurrent(tensor) && !isWindowed(tensor)),
     };
   }

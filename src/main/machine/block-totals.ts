@@ -8,6 +8,7 @@ import {
   longestStepOf,
   mostPagesOf,
   pageBytesOf,
+  pagedStaticBytes,
   PAGE_TOKENS,
   recurrentBytes,
   staticBytes,
@@ -170,6 +171,7 @@ function pagedFiguresOf({ state }: Block): Partial<BlockFigures> {
     windowCapacity: PAGE_TOKENS * Math.max(0, ...pages),
     hasNarrowKeys: false,
     hasPages: kv.length > 0,
+    staticBytes: pagedStaticBytes(state),
     sharedPages: kv.filter(({ shared }) => shared !== undefined),
   };
 }

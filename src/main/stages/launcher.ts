@@ -1,5 +1,5 @@
 import fs from 'node:fs';
-import { isKv } from '../../shared/decoder/state.ts';
+import { isRecurrent } from '../../shared/decoder/state.ts';
 import { deviceOf, RUNTIME_KERNELS, type DeviceInfo, type Refusal } from '../../shared/devices.ts';
 import { asStagecoachError, codeOf, messageOf, StagecoachError } from '../../shared/errors.ts';
 import type { InstructionSet } from '../../shared/kernels.ts';
@@ -399,7 +399,8 @@ export class Launcher {
     const composing = composeForKernels(spec.host.blobs, manifest, spec.part);
     const composed = await this.blamingKernels(composing);
     // The estimate has counted on our products, and on our pages in place of fused attention's cache.
-    const lacksPages = composed?.layout?.in_place === true && composed.layout.state.some(isKv);
+    const lacksPages =
+      composed?.layout?.in_place === true && !composed.layout.state.every(isRecurrent);
     if ((!composed || lacksPages) && isQuantized(manifest, spec.part))
       spec.host.hardware.kernels.misjudged.add(spec.model.id);
     return composed && { ...composed, kernels };

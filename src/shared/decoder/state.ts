@@ -43,11 +43,12 @@ export type RecurrentTensor = z.infer<typeof recurrentSchema>;
 export const ENCODED = 'encoder_hidden_states';
 
 /**
- * Cross-attention's keys or values, `[batch, ...shape]`. The graph computes `present` from `ENCODED`, which
- * is `[batch, ...source]`. The worker keeps that as `past`, and gives `ENCODED` no rows in all other runs.
+ * Cross-attention's keys or values, `[batch, heads, positions, size]`. The graph computes `present` from `ENCODED`,
+ * which is `[batch, ...source]`. The worker keeps that as `past`, and gives `ENCODED` no rows in all other runs.
  */
 const staticSchema = recurrentSchema.extend({
   kind: z.literal('static'),
+  shape: z.tuple([kvSchema.shape.heads, z.int().positive(), kvSchema.shape.size]),
   source: recurrentSchema.shape.shape,
 });
 export type StaticTensor = z.infer<typeof staticSchema>;
@@ -120,6 +121,25 @@ export const REWIND_TOKENS = PREFILL_CHUNK_TOKENS / 2;
 /** Keys and values together. Each head is filled up to a multiple of 16. */
 export function pageBytesOf({ heads, size }: Pick<KvTensor, 'heads' | 'size'>): number {
   return byteCount('float16', [2, heads, PAGE_TOKENS, 16 * Math.ceil(size / 16)]);
+}
+
+/** The static state that our own attention keeps: for each layer, a cache with the same pages for every slot. */
+export const pagedStaticSchema = staticSchema.pick({ source: true }).extend({
+  positions: z.int().positive(),
+  caches: z.array(pagedCacheSchema),
+});
+export type PagedStatic = z.infer<typeof pagedStaticSchema>;
+
+/** The bytes of one sequence's static state in pages. A page holds keys and values, and a block lists each. */
+export function pagedStaticBytes(state: readonly StateTensor[]): number {
+  return sum(
+    state
+      .filter(isStatic)
+      .map(
+        ({ shape: [heads, positions, size] }) =>
+          (mostPagesOf(positions) * pageBytesOf({ heads, size })) / 2,
+      ),
+  );
 }
 
 /** The most pages that one sequence holds. A window may start and end in the middle of a page. */

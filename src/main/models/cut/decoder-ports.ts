@@ -159,7 +159,11 @@ function recurrentTensor(
 function staticTensor(past: TensorInfo, present: string, encoded?: TensorInfo): StateTensor {
   const source = encoded && encoded.dtype === past.dtype && fixedSizes(encoded.shape, 1);
   if (!source) throw new Undrivable(`it has no "${ENCODED}" of a fixed size for "${past.name}"`);
-  return { ...recurrentTensor(past, present), kind: 'static', source };
+  const { shape, ...ports } = recurrentTensor(past, present);
+  const [heads, positions, size, more] = shape;
+  if (!heads || !positions || !size || more)
+    throw new Undrivable(`"${past.name}" is not a [batch, heads, positions, size] tensor`);
+  return { ...ports, kind: 'static', shape: [heads, positions, size], source };
 }
 
 /** The sizes from axis `first` on, if there are any and the graph declares each as a number. */

@@ -13,6 +13,7 @@ import { withCalledFunctions } from '../layers/functions.ts';
 import { declare, graphOf } from '../ports.ts';
 import { Edit, replaceNodes, withEdit } from './edit.ts';
 import { pageAttention } from './kernel-attention.ts';
+import { pageCrossAttention } from './kernel-cross-attention.ts';
 import { is, type Activations, type Decoder } from './kernel-edit.ts';
 import { fuseExperts, hasQuantizedExperts } from './kernel-experts.ts';
 import { fuseLinears, hasQuantizedProduct } from './kernel-linears.ts';
@@ -42,7 +43,13 @@ export function withKernels(
     opsetImport: [...fused.opsetImport, ours],
   };
   if (!layout) return { model: imported, layout };
-  const passes = [pageAttention, poolRecurrentState, withoutUnreadFeeds, packSteps];
+  const passes = [
+    pageAttention,
+    pageCrossAttention,
+    poolRecurrentState,
+    withoutUnreadFeeds,
+    packSteps,
+  ];
   const rounded = roundAtCuts(imported, activations);
   return passes.reduce((decoder, pass) => pass(decoder), { model: rounded, layout });
 }

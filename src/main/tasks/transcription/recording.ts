@@ -27,6 +27,8 @@ export interface Window {
   readonly isLast: boolean;
   /** How many frames pass before there is any sound. */
   readonly silentFrames: number;
+  /** Each frame's highest level. */
+  readonly loudness: Float32Array;
 }
 
 export const secondsOf = (frames: number): number => (frames * FRAME_SAMPLES) / SAMPLE_RATE;
@@ -62,12 +64,15 @@ export class Recording {
     const left = this.frames - first;
     if (left <= 0) return undefined;
     const levels = this.held.subarray(0, width * bins);
-    const [frames, sound] = [Math.min(left, width), levels.findIndex((level) => level > SILENT)];
+    const frames = Math.min(left, width);
+    const loudness = loudnessOf(levels, bins).subarray(0, frames);
+    const sound = loudness.findIndex((level) => level > SILENT);
     return {
       features: featuresOf(levels, bins, width),
       frames,
       isLast: left <= width,
-      silentFrames: sound < 0 ? frames : Math.min(Math.floor(sound / bins), frames),
+      silentFrames: sound < 0 ? frames : sound,
+      loudness,
     };
   }
 
@@ -88,8 +93,17 @@ export class Recording {
   }
 }
 
+function loudnessOf(levels: Float32Array, bins: number): Float32Array {
+  return new Float32Array(levels.length / bins).map((_, frame) => {
+    let highest = LOWEST;
+    for (let at = frame * bins; at < (frame + 1) * bins; at++)
+      highest = Math.max(highest, levels[at] ?? LOWEST);
+    return highest;
+  });
+}
+
 /** Turns `[frames][bins]` into `[1, bins, width]`, filled up with silence and scaled as in training. */
-export function featuresOf(levels: Float32Array, bins: number, width: number): Tensor {
+function featuresOf(levels: Float32Array, bins: number, width: number): Tensor {
   let loudest = LOWEST;
   for (let at = 0; at < levels.length; at++) loudest = Math.max(loudest, levels[at] ?? LOWEST);
   const values = new Float32Array(bins * width);

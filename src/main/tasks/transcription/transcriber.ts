@@ -15,7 +15,7 @@ import type { Transcription } from '../../models/tasks/transcription.ts';
 import type { TaskJob } from '../task.ts';
 import type { Tokenizer } from '../text/text-program.ts';
 import { Recording, secondsOf, type Window } from './recording.ts';
-import { readSegments } from './segments.ts';
+import { cutAtSeam, spansOf } from './segments.ts';
 
 export type Transcribing = LanguageManifest & { readonly transcription: Transcription };
 
@@ -169,16 +169,20 @@ class Transcriber {
     if (attempt?.isComplete === false && isWhole && this.wishes.maxTokens === undefined)
       attempt = await this.write(heard, true);
     if (!attempt) return { found: [], advance: window.frames };
-    const { spans, advance } = readSegments(attempt.tokens, this.facts.no_timestamps + 1, window);
+    const spans = spansOf(attempt.tokens, this.facts.no_timestamps + 1, window.frames);
     const texts = await this.textsOf(spans.map(({ tokens }) => tokens));
-    const found = spans
-      .map(({ start, end, tokens }, index) => ({
+    const { kept, seam } = cutAtSeam(
+      spans.map((span, index) => ({ ...span, text: at(texts, index) })),
+      window,
+    );
+    const found = kept
+      .filter(({ text }) => text.trim() !== '')
+      .map(({ start, end, text, tokens }) => ({
         ...{ seek, start: secondsOf(seek + start), end: secondsOf(seek + end) },
-        ...{ text: at(texts, index), tokens, ...attempt.figures, no_speech_prob: heard.noSpeech },
-      }))
-      .filter(({ text }) => text.trim() !== '');
+        ...{ text, tokens, ...attempt.figures, no_speech_prob: heard.noSpeech },
+      }));
     if (found.length > 0) this.language = heard.language;
-    return { found, advance };
+    return { found, advance: seam };
   }
 
   /** After the start token, the model says which language it hears, or that it hears no speech. */
