@@ -137,7 +137,9 @@ function checkStages({ blocks, stages, edges }: Extract<Manifest, { kind: 'stage
   if (stages.length !== blocks.length)
     throw refuseGraph(`it has ${stages.length} stages for ${blocks.length} blocks`);
   checkWiring(
-    stages.map(({ name }, index) => ({ ...at(blocks, index), name })),
+    stages.flatMap(({ name, for_each: each }, index) =>
+      each ? [] : { ...at(blocks, index), name },
+    ),
     edges,
   );
 }
