@@ -1,6 +1,6 @@
 import { setMaxListeners } from 'node:events';
-import v8 from 'node:v8';
 import { asStagecoachError, codeOf, StagecoachError } from '../../../shared/errors.ts';
+import { raiseHeapLimit } from '../../../shared/heap-limit.ts';
 import { ignore, unlessAborted } from '../../../shared/waiting.ts';
 import type { Speeds } from '../../machine/speeds.ts';
 import type { AdapterWatch } from '../../models/adapter.ts';
@@ -14,7 +14,6 @@ import type { Store } from '../../models/store.ts';
 import type { OnlinePeer } from '../peers.ts';
 import { Fetcher, type Watch } from './fetcher.ts';
 
-let transfers = 0;
 
 /** The most peers to download from at once, since each needs a link. */
 const MAX_SOURCES = 6;
@@ -225,15 +224,4 @@ function unavailable({ model, waiting, failure }: Download): StagecoachError {
     `${waiting.size} files of "${model.name}" could not be had from any member. ${failure?.message ?? ''}`.trim(),
     failure?.code === 'forbidden' ? failure.remedy : 'Bring a PC that has the model online.',
   );
-}
-
-/**
- * V8 counts a transfer's dead buffers against a small heap's limit, and so marks the whole heap after
- * every 15 MiB: half of a receiver's time. This lifts the limit, by about 50 MiB, until it is undone.
- */
-function raiseHeapLimit(): () => void {
-  if (transfers++ === 0) v8.setFlagsFromString('--heap-growing-percent=400');
-  return () => {
-    if (--transfers === 0) v8.setFlagsFromString('--heap-growing-percent=0');
-  };
 }

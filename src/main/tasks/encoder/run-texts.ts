@@ -1,5 +1,6 @@
 // Runs many texts through a graph that takes tokens, in batches of texts of about one length.
 import { codeOf, StagecoachError } from '../../../shared/errors.ts';
+import { raiseHeapLimit } from '../../../shared/heap-limit.ts';
 import { at, greatest } from '../../../shared/lists.ts';
 import { numbersOf, tensorOf } from '../../../shared/tensor-values.ts';
 import { findTensor, type Tensor, type TensorInfo } from '../../../shared/tensor.ts';
@@ -119,6 +120,8 @@ export async function runTexts<Result>(
   if (savesRuns && !verdicts.has(model)) verdicts.set(model, await takesBatches(job, model));
   const batches = verdicts.get(model) ? sorted : sorted.flat().map((index) => [index]);
   const results = new Array<Result>(texts.length);
+  // Each batch leaves its tokens' states behind, about a MiB of them.
+  const restoreHeapLimit = batches.length > 1 ? raiseHeapLimit() : undefined;
   await mapAhead(batches, BATCHES_AT_ONCE, async (batch) => {
     const outputs = await runBatch(
       job,
@@ -126,7 +129,7 @@ export async function runTexts<Result>(
       batch.map((index) => at(texts, index)),
     );
     batch.forEach((index, row) => (results[index] = read(at(outputs, row), index)));
-  });
+  }).finally(restoreHeapLimit);
   return results;
 }
 
