@@ -8,13 +8,13 @@ import { parseManifest } from '../src/main/models/manifest.ts';
 import { graphOf } from '../src/main/models/ports.ts';
 import { decodeModel } from '../src/main/models/serialization.ts';
 import { importModel } from '../src/main/models/sources/import-model.ts';
-import { numbersOf, tensorOf } from '../src/shared/tensor-values.ts';
-import { findTensor, type Tensor } from '../src/shared/tensor.ts';
+import { numbersOf } from '../src/shared/tensor-values.ts';
+import { findTensor } from '../src/shared/tensor.ts';
 import { loadInto, startWorker } from './support/device-stage.ts';
 import { folderWith, newFolder, ROOT } from './support/folders.ts';
 import { dense } from './support/graphs.ts';
 import { importHere } from './support/import-here.ts';
-import { STATELESS, statelessFiles } from './support/tiny-stateless.ts';
+import { inputsOf, STATELESS, statelessFiles } from './support/tiny-stateless.ts';
 
 const RECORDED = JSON.parse(
   fs.readFileSync(path.join(ROOT, 'test/fixtures/stateless.json'), 'utf8'),
@@ -32,13 +32,6 @@ async function imported(name: string, quantize?: 'int8') {
   const source = folderWith(statelessFiles(name));
   const { id } = await importModel({ source, quantize, ...folders }, () => {});
   return parseManifest(id, await blobs.read(id));
-}
-
-function inputsOf(name: string): Tensor[] {
-  const { shape, values } = STATELESS[name].inputs;
-  return Object.entries<number[]>(values).map(([port, numbers]) =>
-    tensorOf(port, port === 'pixel_values' ? 'float32' : 'int64', shape, numbers),
-  );
 }
 
 /** Runs stages one after the other. The result is the largest error, as a share of the largest value. */
@@ -64,6 +57,9 @@ test.each(Object.keys(STATELESS))(
   async (name) => {
     const manifest = await imported(name);
     const count = manifest.blocks.length;
+    // Reservations go by the largest tensor of one token, which is the MLP's.
+    if (STATELESS[name].inputs.values.input_ids)
+      expect(manifest).toMatchObject({ whole: { footprint: { tensor_bytes: 4 * 64 } } });
     const stagesOf = (...cuts: number[]) =>
       Promise.all(
         [0, ...cuts].map((start, index) =>

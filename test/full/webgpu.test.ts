@@ -10,6 +10,7 @@ import { difference } from '../support/in-stages.ts';
 import { REFERENCE, SHORT } from '../support/reference.ts';
 import { HYBRIDS, tinyCheckpoint } from '../support/tiny-checkpoint.ts';
 import { tinyLlama } from '../support/tiny-llama.ts';
+import { inputsOf, statelessFiles } from '../support/tiny-stateless.ts';
 
 const DRIVER = '/usr/lib/chromium/vk_swiftshader_icd.json';
 
@@ -87,4 +88,18 @@ test("a vision model gives the CPU's results, and shows the operator that WebGPU
       fallback_ops: { Det: 1 },
     },
   ]);
+});
+
+test('encoders give the same outputs on WebGPU as on the CPU', async () => {
+  const { call } = await openHost();
+  for (const model of ['bert-sequence', 'vit-classes']) {
+    await call('add', { source: folderWith(statelessFiles(model)), name: model });
+    const runOn = async (device: string) => {
+      await call('config_set', { key: 'device', value: device });
+      const { outputs, stages } = await call('run', { model, inputs: inputsOf(model) });
+      expect(stages).toMatchObject([{ device }]);
+      return outputs;
+    };
+    expect(difference(await runOn('gpu'), await runOn('cpu')), model).toBeLessThan(1e-3);
+  }
 });

@@ -1,5 +1,7 @@
 // Tiny checkpoints of the families without state, with seeded random weights. The tensors are named here
 // by hand. scripts/record-stateless.py records transformers' outputs for them in fixtures/stateless.json.
+import { tensorOf } from '../../src/shared/tensor-values.ts';
+import type { Tensor } from '../../src/shared/tensor.ts';
 import { safetensors, seededRandom, type Weights } from './tiny-checkpoint.ts';
 import { Drawing } from './tiny-family.ts';
 
@@ -213,4 +215,11 @@ export function statelessFiles(name: string, settings: object = {}, tensors: Wei
     'config.json': { ...config, ...settings },
     'model.safetensors': safetensors({ ...weights, ...tensors }, dtype),
   };
+}
+
+export function inputsOf(name: string): Tensor[] {
+  const { shape, values } = STATELESS[name].inputs;
+  return Object.entries<number[]>(values).map(([port, numbers]) =>
+    tensorOf(port, port === 'pixel_values' ? 'float32' : 'int64', shape, numbers),
+  );
 }

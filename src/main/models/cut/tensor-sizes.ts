@@ -61,7 +61,9 @@ function extentAfter(
   });
   if (opType === 'Shape' || opType === 'Size') return withChannels(1, 1);
   if (opType.startsWith('Global')) return withChannels(undefined, 1);
-  if (opType === 'Gather' && first) return withChannels(first.at(-1), elementsOf(input));
+  // A table gives a row for each index, and a list one value.
+  if (opType === 'Gather' && first)
+    return withChannels(first.length > 1 ? first.at(-1) : 1, elementsOf(input));
   if (opType === 'Gemm') return withChannels(second?.at(attributeNamed(node, 'transB')?.i ? 0 : 1));
   if (opType.includes('MatMul')) {
     const rows = second?.at(attributeNamed(node, 'transB')?.i ? -2 : -1);

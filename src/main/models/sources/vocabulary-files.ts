@@ -66,10 +66,14 @@ export async function tokenizerOfVocabulary(
     );
   });
   const special = (['pad', 'unk', 'cls', 'sep', 'mask'] as const).map(textOf);
+  // RoBERTa's mask stands for a word together with the space before it.
+  const takesSpace = (token: string): boolean => !kind.hasTypes && token === textOf('mask');
   return {
     version: '1.0',
     added_tokens: special.flatMap((content) =>
-      content in vocab ? { id: vocab[content], content, special: true } : [],
+      content in vocab
+        ? { id: vocab[content], content, special: true, lstrip: takesSpace(content) }
+        : [],
     ),
     post_processor: kind.hasTypes
       ? { type: 'BertProcessing', sep, cls }
