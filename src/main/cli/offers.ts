@@ -2,6 +2,7 @@
 import { describeSpeeds, formatSpeed, type CatalogueEntry } from '../../shared/catalogue.ts';
 import { STORE_NAMES, type DiscoveredModel } from '../../shared/discover.ts';
 import { formatSize } from '../../shared/sizes.ts';
+import { TASK_MODELS } from '../../shared/task-models.ts';
 import { tableOf } from './terminal.ts';
 
 /** A word as a shell takes it. Only double quotes work in all of Windows' shells. */
@@ -66,5 +67,11 @@ export function describeCatalogue(entries: readonly CatalogueEntry[]): string {
     describeSpeeds(entries),
     'An untried model has not been run with its real weights; its family has, with random ones.',
     ...starters.map(({ source }) => `To start with: stagecoach add ${source}`),
+    '',
+    tableOf(TASK_MODELS, {
+      'FOR OTHER TASKS': ({ use }) => use,
+      DOWNLOAD: ({ downloadBytes }) => formatSize(downloadBytes),
+      SOURCE: ({ source }) => source,
+    }),
   ].join('\n');
 }

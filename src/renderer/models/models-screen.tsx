@@ -15,6 +15,7 @@ import { Discovered } from './discovered.tsx';
 import { AddedList, ImportList } from './import-list.tsx';
 import { addSample } from './imports.ts';
 import { LoadState, ModelFacts, ModelPage, routeOf } from './model-page.tsx';
+import { TaskModels } from './task-models.tsx';
 
 function ModelRow({ model, status }: { model: ModelSummary; status: Status }): ReactNode {
   const row = useRef<HTMLButtonElement>(null);
@@ -73,6 +74,7 @@ export function ModelsScreen({ status }: { status: Status }): ReactNode {
       <Discovered status={status} />
       <SharedModels status={status} />
       <Catalogue status={status} />
+      <TaskModels status={status} />
     </Screen>
   );
 }

@@ -14,7 +14,6 @@ import type { Store } from '../../models/store.ts';
 import type { OnlinePeer } from '../peers.ts';
 import { Fetcher, type Watch } from './fetcher.ts';
 
-
 /** The most peers to download from at once, since each needs a link. */
 const MAX_SOURCES = 6;
 /** While one file is flushed to the disk, the others keep the link busy. */
