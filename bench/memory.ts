@@ -6,6 +6,7 @@ import { packagePath } from '../src/main/programs/installation.ts';
 import { sum } from '../src/shared/lists.ts';
 import { MIB } from '../src/shared/sizes.ts';
 import type { Status } from '../src/shared/status.ts';
+import { publishedFolder } from './checkpoints.ts';
 import { atLeast, atMost, compare, joinFigures, type Measured } from './figures.ts';
 import type { Options } from './options.ts';
 import { SMOLLM2_360M } from './random-checkpoint.ts';
@@ -85,6 +86,20 @@ function promptFor({ source, context }: Case, slot: number): number[] {
   return Array.from({ length: context - NEW_TOKENS }, (_, at) => (slot + at * 7919) % size);
 }
 
+function againstPeak(name: string, reservedBytes: number, stages: Status['stages']): Measured {
+  const peakBytes = sum(stages.map((stage) => stage.peak_rss_bytes));
+  const allowedBytes = ALLOWED_RATIO * peakBytes + ALLOWED_EXTRA_BYTES;
+  return {
+    comparisons: [
+      compare(`${name}, MiB`, "its worker's peak", [reservedBytes / MIB], [peakBytes / MIB]),
+    ],
+    targets: [
+      atLeast(`${name}, against the peak`, reservedBytes / peakBytes, 1),
+      atMost(`${name}, against 1.3 × the peak + 64 MiB`, reservedBytes / allowedBytes, 1),
+    ],
+  };
+}
+
 async function measureCase(home: string, trial: Case, threads: number): Promise<Measured> {
   const { context, slots } = trial;
   const server = await startServer(home, { threads, context, parallel: slots, device: 'cpu' });
@@ -104,28 +119,76 @@ async function measureCase(home: string, trial: Case, threads: number): Promise<
       ),
     );
     const { stages } = stagecoach(home, ['status']) as Status;
-    const peakBytes = sum(stages.map((stage) => stage.peak_rss_bytes));
-    const name = `Reservation, ${trial.name}, ${slots} × ${context} tokens`;
-    const allowedBytes = ALLOWED_RATIO * peakBytes + ALLOWED_EXTRA_BYTES;
-    return {
-      comparisons: [
-        compare(`${name}, MiB`, "its worker's peak", [reservedBytes / MIB], [peakBytes / MIB]),
-      ],
-      targets: [
-        atLeast(`${name}, against the peak`, reservedBytes / peakBytes, 1),
-        atMost(`${name}, against 1.3 × the peak + 64 MiB`, reservedBytes / allowedBytes, 1),
-      ],
-    };
+    return againstPeak(
+      `Reservation, ${trial.name}, ${slots} × ${context} tokens`,
+      reservedBytes,
+      stages,
+    );
   } finally {
     await server.close();
   }
 }
 
-/** The first reservation in a fresh home, against the worker's peak with every slot full. */
+const KOKORO_FILES = ['onnx/model.onnx', 'tokenizer.json'];
+const PIPER_FILE = 'en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx';
+/** The second is longer, so the reservation must grow. */
+const SPOKEN = {
+  'a first run': 'The coach leaves at noon.',
+  'a longer text':
+    'The coach leaves at noon, and reaches the coast before dark if the road is dry.',
+};
+
+/** The source of each graph. Kokoro gets a voice of zeros, since memory doesn't depend on the voice. */
+async function speechGraphs(folder: string): Promise<Record<string, string>> {
+  const piper = await publishedFolder('piper', 'rhasspy/piper-voices', [
+    PIPER_FILE,
+    `${PIPER_FILE}.json`,
+  ]);
+  const published = await publishedFolder(
+    'kokoro',
+    'onnx-community/Kokoro-82M-v1.0-ONNX',
+    KOKORO_FILES,
+  );
+  const kokoro = path.join(folder, 'kokoro');
+  fs.cpSync(published, kokoro, { recursive: true });
+  fs.mkdirSync(path.join(kokoro, 'voices'));
+  fs.writeFileSync(path.join(kokoro, 'voices/af_zero.bin'), new Float32Array(510 * 256));
+  return { Piper: path.join(piper, PIPER_FILE), Kokoro: kokoro };
+}
+
+/** A graph's reservation after each run, against its worker's peak so far. */
+async function measureGraph(
+  home: string,
+  name: string,
+  source: string,
+  threads: number,
+): Promise<Measured> {
+  stagecoach(home, ['add', source, '--name', MODEL]);
+  const server = await startServer(home, { threads, device: 'cpu' });
+  try {
+    return joinFigures(
+      Object.entries(SPOKEN).map(([when, text]) => {
+        stagecoach(home, ['run', MODEL, '--text', text, '--output', path.join(home, 'said.wav')]);
+        const { memory, stages } = stagecoach(home, ['status']) as Status;
+        const reservedBytes = sum(memory.reservations.map(({ bytes }) => bytes));
+        return againstPeak(`Reservation, ${name}, after ${when}`, reservedBytes, stages);
+      }),
+    );
+  } finally {
+    await server.close();
+  }
+}
+
+/** A language model's first reservation, against its worker's peak with every slot full; and graphs' after a run. */
 export async function measureMemory(folder: string, { threads }: Options): Promise<Measured> {
   const results: Measured[] = [];
+  const home = path.join(folder, 'home');
+  for (const [name, source] of Object.entries(await speechGraphs(folder))) {
+    console.error(`Measuring the memory of ${name}`);
+    results.push(await measureGraph(home, name, source, threads));
+    fs.rmSync(home, { recursive: true, force: true });
+  }
   for (const trial of CASES) {
-    const home = path.join(folder, 'home');
     console.error(`Measuring the memory of ${trial.name}`);
     if (add(home, path.join(folder, 'checkpoint'), trial))
       results.push(await measureCase(home, trial, threads));

@@ -35,6 +35,9 @@ const OWNERS = [
   { library: /^onnxruntime-/, row: 'worker' },
 ];
 
+const GPL_LIBRARY = /^(@audio\/decode-aac|@echogarden\/espeak-ng-emscripten)/;
+const GPL_PROGRAMS = path.join(SOURCE, 'main/programs/gpl');
+
 /** @param {string} file */
 function rowOf(file) {
   const relative = path.relative(SOURCE, file).replaceAll(path.sep, '/');
@@ -49,6 +52,8 @@ function rowOf(file) {
 function layerViolation(file, specifier) {
   const from = rowOf(file);
   if (from === undefined) return 'This file is in no layer.';
+  if (GPL_LIBRARY.test(specifier) && path.dirname(file) !== GPL_PROGRAMS)
+    return `${specifier} is under the GPL, and may run only in a program of its own.`;
   if (!specifier.startsWith('.')) {
     const owner = OWNERS.find(({ library }) => library.test(specifier));
     return owner && owner.row !== from ? `Only ${owner.row} may import ${specifier}.` : undefined;

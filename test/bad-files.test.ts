@@ -22,6 +22,7 @@ import { stepsOfProcessor } from '../src/main/models/sources/tasks/image-process
 import { convertRows } from '../src/main/models/weights/native.ts';
 import { readTensorFile } from '../src/main/models/tensor-files.ts';
 import { preparePicture } from '../src/main/tasks/media/pictures/prepare.ts';
+import { Encoder } from '../src/main/tasks/media/sound/encode.ts';
 import { conversationSchema } from '../src/shared/conversations.ts';
 import { asStagecoachError } from '../src/shared/errors.ts';
 import { readModelFile } from '../src/shared/onnx/model-file.ts';
@@ -42,6 +43,7 @@ import {
 import { importHere } from './support/import-here.ts';
 import { damagedBytes, damagedJson, damagedMessage, runs } from './support/mutations.ts';
 import { colourClassifier, inFolder, quarterDetector, quarters } from './support/pictures.ts';
+import { decoded, sampled, sweepAt } from './support/sounds.ts';
 import { HYBRIDS, safetensors, tinyCheckpoint } from './support/tiny-checkpoint.ts';
 import { fusedDecoder, unfusedDecoder } from './support/tiny-decoders.ts';
 import { ggufFile, tinyGgufContents } from './support/tiny-gguf.ts';
@@ -101,6 +103,23 @@ const anyTensor = fc
       .uint8Array({ minLength: length, maxLength: length })
       .map((data) => ({ name: 'x', dtype, shape, data }));
   });
+
+test.each(['wav', 'flac', 'mp3', 'opus'] as const)(
+  'a damaged %s file is read or refused',
+  async (format) => {
+    const encoder = await Encoder.open(format, 8000);
+    const file = Buffer.concat([
+      await encoder.add(sampled(sweepAt, 8000, 0.2)),
+      await encoder.finish(),
+    ]);
+    const files = fc.oneof(
+      damagedBytes(file),
+      damagedBytes(file, 64),
+      fc.constant(file.subarray(0, 20)),
+    );
+    await survives(40, files, decoded);
+  },
+);
 
 describe('tensor files', () => {
   const FORMATS = {

@@ -25,6 +25,9 @@ const NEVER_LOADED = /\.([cm]?ts|map|md|bare|lib|c|cc|cpp|h|hh)$/;
 const NOT_PUBLISHED_CODE =
   /^(node_modules|build\/Release|tests?)$|_providers_(cuda|tensorrt|shared)/;
 
+/** libav.js for threads, which we don't ask for, and for engines without WebAssembly. */
+const UNUSED_BUILD = /^dist\/libav-.*\.(asm|thr)\./;
+
 /** sharp as WebAssembly, for machines that it has no addon for. Every target has one. */
 const UNUSED_PACKAGE = /\/(@img\/sharp-wasm32|@emnapi\/runtime)$/;
 
@@ -56,7 +59,12 @@ export function isLibvipsTerms(folder: string, file = 'README.md'): boolean {
 function copyPackage(from: string, to: string, target: Target, within = ''): void {
   for (const entry of fs.readdirSync(path.join(from, within), { withFileTypes: true })) {
     const file = path.posix.join(within, entry.name);
-    if (NOT_PUBLISHED_CODE.test(file) || isForAnotherMachine(file, target)) continue;
+    if (
+      NOT_PUBLISHED_CODE.test(file) ||
+      UNUSED_BUILD.test(file) ||
+      isForAnotherMachine(file, target)
+    )
+      continue;
     if (entry.isDirectory()) copyPackage(from, to, target, file);
     else if (
       LICENCE_FILE.test(entry.name) ||

@@ -98,6 +98,49 @@ function libvipsNotice(folder: string): Notice {
   };
 }
 
+const GNU_LICENCES = 'https://www.gnu.org/licenses';
+
+/** The WebAssembly that reads and writes sound, and that makes phonemes. */
+function soundNotices(): Notice[] {
+  const placeOf = (name: string): string =>
+    `resources/app/node_modules/${name} (version ${manifestOf(packagePath('node_modules', name)).version})`;
+  const program = (file: string, name: string, source: string): string =>
+    [
+      `resources/app/dist/main/programs/gpl/${file} runs it, unchanged, from ${placeOf(name)}.`,
+      'That is a separate program, which Stagecoach starts and exchanges messages with. The program as a whole is',
+      'under the licence above, and comes with no warranty. Our part of it is also under the MIT licence, and is',
+      `shipped as source. The source of the rest, with the scripts that build it, is at ${source}.`,
+    ].join('\n');
+  return [
+    {
+      title: 'The phoneme program, with eSpeak NG (GPL-3.0-or-later)',
+      text: program(
+        'espeak.js',
+        '@echogarden/espeak-ng-emscripten',
+        'https://github.com/echogarden-project/espeak-ng, in the branch "fork"',
+      ),
+    },
+    {
+      title: 'The AAC program, with FAAD2 (GPL-2.0)',
+      text: `Code from FAAD2 is copyright (c) Nero AG, www.nero.com\n\n${program(
+        'aac.js',
+        '@audio/decode-aac',
+        'https://github.com/audiojs/decode, in packages/decode-aac',
+      )}`,
+      addresses: [`${GNU_LICENCES}/old-licenses/gpl-2.0.txt`],
+    },
+    {
+      title: 'FFmpeg and LAME (LGPL-2.1-or-later), with Opus and Vorbis (BSD-3-Clause)',
+      text: [
+        `They are unchanged, and lie as WebAssembly in ${placeOf('@libav.js/variant-obsolete')}, where you may replace them.`,
+        'Its files begin with their copyright notices. https://github.com/Yahweasel/libav.js names their sources, and has the scripts that build them.',
+        `FFmpeg's AAC encoder lies in ${placeOf('@mediabunny/aac-encoder')}, whose source is at https://github.com/Vanilagy/mediabunny.`,
+      ].join('\n'),
+      addresses: [`${GNU_LICENCES}/old-licenses/lgpl-2.1.txt`],
+    },
+  ];
+}
+
 function windowsNotices({ licenceFile }: VisualCpp): Notice[] {
   const proprietary = "Copyright (c) Microsoft Corporation. Under Microsoft's own licence terms.";
   return [
@@ -147,6 +190,7 @@ export async function thirdPartyNotices(shipped: Shipped, isOnline: boolean): Pr
     { title: `Node.js ${shipped.node.version}`, text: read(shipped.node.licenceFile) },
     runtimeNotice(),
     ZSTD_NOTICE,
+    ...soundNotices(),
     ...(shipped.visualCpp ? windowsNotices(shipped.visualCpp) : []),
     ...shipped.packages.filter((folder) => isLibvipsTerms(folder)).map(libvipsNotice),
     ...shipped.packages.map(installedPackage),

@@ -18,6 +18,7 @@ import { buildInstaller, compileNsis } from '../support/installer.ts';
 import { linksOf, nativeFiles } from '../support/native-files.ts';
 import { packagedLinuxApp, runPackaging } from '../support/packaged.ts';
 import { colourClassifier, plainPicture } from '../support/pictures.ts';
+import { PIPER, piperConfig } from '../support/voices.ts';
 import { SHORT } from '../support/reference.ts';
 import { tinyLlama } from '../support/tiny-llama.ts';
 import { openWine, windowsPath, wineVersion, type Wine } from '../support/wine.ts';
@@ -285,6 +286,14 @@ describe('the Windows package under Wine', () => {
     const { stdout } = await command('run', 'colours', ...input).ended();
     expect(JSON.parse(stdout).result[0].label).toBe('green');
     await command('remove', 'colours').ended();
+  });
+
+  test('the command makes phonemes, and writes speech as MP3', async () => {
+    const voice = windowsPath(folderWith({ 'v.onnx': PIPER, 'v.onnx.json': piperConfig() }));
+    const output = path.join(newFolder(), 'said.mp3');
+    const words = ['--text', 'Hello there.', '--output', windowsPath(output), '--device', 'cpu'];
+    expect(await command('run', voice, ...words).ended()).toMatchObject({ code: 0 });
+    expect(fs.readFileSync(output)[0]).toBe(0xff);
   });
 
   test("the gate refuses DirectML's wrong numbers", async () => {

@@ -2,7 +2,12 @@
 import { isSystemError, messageOf, StagecoachError } from '../../../../shared/errors.ts';
 import { MIB } from '../../../../shared/sizes.ts';
 import type { MediaFile } from '../../../../shared/tasks.ts';
-import { MAX_SAMPLE_RATE, MAX_SOUND_CHANNELS, MAX_SOUND_HOURS, MIN_SAMPLE_RATE } from '../limits.ts';
+import {
+  MAX_SAMPLE_RATE,
+  MAX_SOUND_CHANNELS,
+  MAX_SOUND_HOURS,
+  MIN_SAMPLE_RATE,
+} from '../limits.ts';
 import { piecesOf, unreadable, type Piece } from './codecs.ts';
 import { Container } from './container.ts';
 import { Resampler, type Frame } from './libav.ts';
@@ -76,6 +81,10 @@ async function* read(
     if (!isSmall) await container.measureSeconds(track);
   } catch (error) {
     if (error instanceof StagecoachError || isSystemError(error)) throw error;
+    // The libraries say what they don't support. Their other errors would tell a user nothing.
+    const isTelling =
+      error instanceof Error && error.name === 'Error' && !/^Assertion/.test(error.message);
+    if (!isTelling) throw unreadable('is damaged');
     throw unreadable(`can't be decoded: ${messageOf(error).slice(0, 200).replace(/\.$/, '')}`);
   } finally {
     container.close();
