@@ -5,7 +5,7 @@ import { afterAll, describe, expect, test } from 'vitest';
 import { parseLabels } from '../src/shared/labels.ts';
 import { failure, json, stagecoach } from './support/cli.ts';
 import { folderWith } from './support/folders.ts';
-import { startHost } from './support/host.ts';
+import { openLender, startHost } from './support/host.ts';
 import { damagedBytes, mutated, runs } from './support/mutations.ts';
 import { tableEncoder, TABLE } from './support/tiny-encoder.ts';
 import { numbersOf } from '../src/shared/tensor-values.ts';
@@ -203,6 +203,26 @@ describe('a bare graph', () => {
     expect(await ask('first', comparison)).toEqual([near(1), near(1)]);
   });
 
+  test('may be a stage graph, and a member then uses its task by name', async () => {
+    const inputs = ['input_ids', 'attention_mask', 'token_type_ids'];
+    const edges = [
+      ...inputs.map((name) => ({ from: `input.${name}`, to: `sum.${name}` })),
+      { from: 'sum.logits', to: 'output.moods' },
+    ];
+    const files = {
+      ...TEXT_FILES,
+      'sum.onnx': summingGraph(MOODS),
+      'stagecoach.json': { version: 1, stages: { sum: { graph: 'sum.onnx' } }, edges },
+    };
+    const task = { name: 'text-classification', labels: ['sad', 'glad'] };
+    await add('staged', files, { task, private: false });
+    const member = await openLender(host);
+    const request = { model: 'staged', inputs: ['bad'], parameters: { top_k: 1 } };
+    await expect
+      .poll(async () => (await member.call('task', request)).results)
+      .toEqual([[{ label: 'sad', score: near(sigmoid(1)) }]]);
+  });
+
   test('run does the task of a stored model, or of one on the disk', async () => {
     const files = folderWith({ 'a.txt': Buffer.from('good'), 'b.png': Buffer.from([137, 80, 0]) });
     const [text, picture] = ['a.txt', 'b.png'].map((name) => path.join(files, name));
@@ -228,6 +248,7 @@ test.each([
   ['labels.txt', '0 tench\n1 sea snake'],
   ['labels.txt', "{0: 'tench',\n 1: 'sea snake'}"],
   ['labels.csv', '0,tench\n1,"sea snake"\n'],
+  ['labels.csv', 'id;name\n"0";"tench";\n"1";"sea snake";\n;;\n'],
   ['synset.txt', 'n01440764 tench\nn01751748 sea snake\n'],
   ['labels.json', '["tench", "sea snake"]'],
   ['labels.json', '{"sea snake": 1, "tench": 0}'],
@@ -239,8 +260,12 @@ test.each([
 
 test('labels may start with numbers, and a doubtful list is refused', () => {
   expect(parseLabels('20 km/h\n30 km/h', 'a')).toEqual(['20 km/h', '30 km/h']);
+  const stars = ['0 stars', '1 star', '2 stars', '3 stars'];
+  expect(parseLabels(stars.join('\n'), 'a')).toEqual(stars);
   expect(() => parseLabels('a\n\nb', 'a')).toThrow(/empty line/);
-  expect(() => parseLabels('0 a\n0 b', 'a')).toThrow(/two labels/);
+  expect(() => parseLabels('0 a\n1 b\n1 c', 'a')).toThrow(/two labels/);
+  expect(() => parseLabels('0 a\nb\n1 c', 'a')).toThrow(/line 2/);
+  expect(() => parseLabels('a,0\nb,1', 'a.csv')).toThrow(/several columns/);
 });
 
 test('requests beyond the queue are refused, and the others are answered', async () => {

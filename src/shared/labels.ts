@@ -28,7 +28,7 @@ const jsonSchema = z.union([
 type Row = [id: number, name: string];
 
 /** As in "0 tench", "0: 'tench'," and "0,tench". */
-const NUMBERED = /^\{?\s*(\d+)\s*[\s:,;]\s*(\S.*)$/;
+const NUMBERED = /^\{?\s*"?(\d+)"?\s*[\s:,;]\s*(\S.*)$/;
 const WORDNET_ID = /^n\d{8}\s+(?=\S)/;
 
 function unreadable(file: string, why: string): StagecoachError {
@@ -36,7 +36,7 @@ function unreadable(file: string, why: string): StagecoachError {
   return new StagecoachError('config_unreadable', `"${file}" ${why}.`, remedy, 'labels');
 }
 
-const unquoted = (name: string): string => name.replace(/^(["'])(.*)\1\s*[,}]?$/, '$2');
+const unquoted = (name: string): string => name.replace(/^(["'])(.*)\1\}?$/, '$2');
 
 function rowsOfJson(text: string, file: string): Row[] {
   let json: unknown;
@@ -51,14 +51,30 @@ function rowsOfJson(text: string, file: string): Row[] {
 }
 
 function rowsOfLines(text: string, file: string): Row[] {
-  const lines = text.split(/\r\n|\r|\n/).map((line) => line.trim());
-  const numbered = lines.filter(Boolean).map((line) => NUMBERED.exec(line));
+  // A spreadsheet writes separators for its empty cells.
+  const lines = text
+    .split(/\r\n|\r|\n/)
+    .map((line) => line.replace(/(?<![\s,;])[\s,;]+$|^[\s,;]+$/, '').trim());
+  const numbers = lines.map((line) => Number(NUMBERED.exec(line)?.[1]));
   // A label may itself start with a number, as "20 km/h" does. Numbers of classes start at 0.
-  if (numbered.every((match) => match !== null) && Number(numbered[0]?.[1]) === 0)
-    return numbered.map(([, id, name = '']) => [Number(id), unquoted(name)]);
-  const gap = lines.indexOf('');
+  const first = numbers.indexOf(0);
+  // In "0 stars", "1 star", "2 stars" and so on, the numbers are what tells the labels apart.
+  const names = new Set(lines.map((line) => NUMBERED.exec(line)?.[2] ?? line).filter(Boolean));
+  const differ = names.size > numbers.filter(Number.isInteger).length / 2;
+  if (first >= 0 && differ && (lines.length === 1 || numbers.includes(1)))
+    return lines.flatMap((line, place): Row[] => {
+      const [, id, name] = NUMBERED.exec(line) ?? [];
+      if (name !== undefined) return [[Number(id), unquoted(name)]];
+      // What stands above the first class is a heading.
+      if (line === '' || place < first) return [];
+      throw unreadable(file, `numbers its labels, but not the one in line ${place + 1}`);
+    });
+  const labels = lines.slice(0, lines.findLastIndex(Boolean) + 1);
+  const gap = labels.indexOf('');
   if (gap >= 0) throw unreadable(file, `has an empty line after its label ${gap}`);
-  return lines.map((line, id) => [id, unquoted(line.replace(WORDNET_ID, ''))]);
+  if (/\.[ct]sv$/i.test(file) && labels.some((line) => /^[^"]*[,;\t]/.test(line)))
+    throw unreadable(file, 'has several columns, and the first does not number the classes from 0');
+  return labels.map((line, id) => [id, unquoted(line.replace(WORDNET_ID, ''))]);
 }
 
 /** `file` is the name that an error shows. A number that a table skips gets transformers' "LABEL_7". */

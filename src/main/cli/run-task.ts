@@ -3,6 +3,7 @@ import fs from 'node:fs';
 import path from 'node:path';
 import { codeOf, StagecoachError } from '../../shared/errors.ts';
 import { at } from '../../shared/lists.ts';
+import { srtOf, vttOf } from '../../shared/subtitles.ts';
 import {
   parameterFromText,
   replyOf,
@@ -21,6 +22,11 @@ export interface TaskOptions {
 }
 
 const SHOWN_CHARACTERS = 80;
+const SUBTITLES = new Map([
+  ['srt', srtOf],
+  ['vtt', vttOf],
+]);
+const SOUND_FILE = /^(wav|mp3|flac|opus|ogg|aac|m4a|pcm)$/;
 
 const shown = (score: number): string => score.toFixed(4);
 const orNothing = (rows: string[][]): string => (rows.length > 0 ? table(rows) : 'Nothing found.');
@@ -126,10 +132,29 @@ function saveSpeech(recordings: readonly Speech[], output = '.'): { file: string
   });
 }
 
+/** What an output file's extension asks of a task. */
+function parametersFor(extension: string): Record<string, unknown> {
+  if (SUBTITLES.has(extension)) return { return_timestamps: true };
+  return SOUND_FILE.test(extension) ? { format: extension.replace('ogg', 'opus') } : {};
+}
+
+function subtitlesOf(all: TaskResults, extension: string): string | undefined {
+  if (all.task !== 'automatic-speech-recognition') return undefined;
+  return SUBTITLES.get(extension)?.(at(all.results, 0).chunks ?? []);
+}
+
 export function runTask(context: Context, model: string, options: TaskOptions): Promise<void> {
   const { terminal } = context;
   const { input: files, text: texts, output } = options;
-  const parameters = parametersOf(options.parameter);
+  const extension =
+    output !== undefined && isFile(output) ? path.extname(output).slice(1).toLowerCase() : '';
+  const parameters = { ...parametersFor(extension), ...parametersOf(options.parameter) };
+  if (SUBTITLES.has(extension) && files.length > 1)
+    throw new StagecoachError(
+      'invalid_request',
+      'Subtitles are of one recording.',
+      'Give one --input.',
+    );
   // A wrong path is reported before any model loads.
   for (const file of files) fs.accessSync(file);
   const inputs = [...texts, ...files.map((file) => ({ path: path.resolve(file) }))];
@@ -149,9 +174,9 @@ export function runTask(context: Context, model: string, options: TaskOptions): 
     const readable = describe(all, names)
       .map((text, index) => (isList ? `${at(names, index)}\n${text}` : text))
       .join('\n\n');
-    const isText = /\.txt$/i.test(output ?? '');
-    const file =
-      output && save(output, 'result', 'json', `${isText ? readable : JSON.stringify(result)}\n`);
+    const content =
+      subtitlesOf(all, extension) ?? `${extension === 'txt' ? readable : JSON.stringify(result)}\n`;
+    const file = output && save(output, 'result', 'json', content);
     terminal.result({ task, result, file, notes, stages }, readable);
   });
 }
