@@ -107,7 +107,7 @@ export function linesOf(text: string): string[] {
 
 /** A model without an activation gives scores of any size, so none is shown as a percentage. */
 export function formatScore(score: number): string {
-  return score !== 0 && Math.abs(score) < 0.001 ? score.toExponential(1) : score.toFixed(3);
+  return score.toFixed(3);
 }
 
 export function listLabels(labels: readonly Label[]): string {
