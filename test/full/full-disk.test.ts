@@ -9,10 +9,12 @@ import { Home } from '../../src/main/home/home.ts';
 import { httpBridge } from '../../src/shared/http-bridge.ts';
 import { KIB } from '../../src/shared/sizes.ts';
 import { orSkip } from '../support/available.ts';
+import { linesOf, listOf, sentences } from '../support/batches.ts';
 import { CLI, ON_LOOPBACK } from '../support/cli.ts';
-import { newFolder, SAMPLE } from '../support/folders.ts';
+import { folderWith, newFolder, SAMPLE } from '../support/folders.ts';
 import { addressOf, eventually, requester } from '../support/network.ts';
 import { SHORT } from '../support/reference.ts';
+import { denseEncoder } from '../support/tiny-encoder.ts';
 import { tinyLlama } from '../support/tiny-llama.ts';
 import { expectWhole } from '../support/whole-home.ts';
 
@@ -135,4 +137,25 @@ test("a peer's model that the disk has no room for is refused, and comes once th
   disk.leave(Infinity);
   expect((await call('chat', REQUEST)).output_ids).toEqual(SHORT.output_ids);
   expectWhole(disk.home);
+});
+
+test('a batch that fills the disk stops after a whole line, and goes on once there is room', async (context) => {
+  const disk = await smallDisk(context);
+  const { call } = await disk.serve();
+  await call('add', { source: folderWith(denseEncoder()), name: 'encoder' });
+  const texts = sentences(5000);
+  disk.leave(100 * KIB);
+  const { id } = await call('batch_start', {
+    model: 'encoder',
+    inputs: [listOf(texts.join('\n'))],
+  });
+  const inputs = () =>
+    linesOf(path.join(disk.home, 'batches', id, 'results.jsonl')).map(({ input }) => input);
+  const stopped = await call('batch_wait', { id });
+  expect(stopped).toMatchObject({ state: 'failed', failed: 0, error: DISK_FULL });
+  expect(inputs()).toEqual(texts.slice(0, stopped.done));
+  disk.leave(Infinity);
+  await call('batch_resume', { id });
+  expect(await call('batch_wait', { id })).toMatchObject({ state: 'done', done: 5000 });
+  expect(inputs()).toEqual(texts);
 });

@@ -45,6 +45,8 @@ export interface Work {
   isSmall(item: Item): boolean;
   /** Gives a result for each item, or throws if any fails. */
   run(items: readonly Item[], options: WorkOptions): Promise<unknown[]>;
+  /** Of calls of `run`, if each holds much memory while it waits for a route. */
+  readonly mostAtOnce?: number;
   /** Set if each item may name another model, so that no failure says anything of the next item. */
   readonly neverStops?: boolean;
   /** Called when the batch has ended or was cancelled, with its output. */

@@ -147,6 +147,9 @@ export class Batches {
         "That batch's results stay where they are.",
       );
       if (record?.id === id) this.loaded.set(id, this.batchOf(record));
+      // A host that was killed while it started a batch has left only the uploads.
+      else if (record === undefined && !fs.existsSync(path.join(folder, id, 'results.jsonl')))
+        fs.promises.rm(path.join(folder, id), { recursive: true, force: true }).catch(ignore);
     }
     return this.loaded;
   }

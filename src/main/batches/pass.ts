@@ -127,8 +127,9 @@ export class Pass {
 
   private async start(items: readonly Item[], first: number): Promise<void> {
     const { attempts, changes, running, ending } = this;
+    const { mostAtOnce = MOST_RUNNING } = this.parts.work;
     const mayStart = (): boolean =>
-      this.hasRoom && running.size < Math.min(attempts.width + GROUPS_AHEAD, MOST_RUNNING);
+      this.hasRoom && running.size < Math.min(attempts.width + GROUPS_AHEAD, mostAtOnce);
     while (!(await changes.until(mayStart, WIDTH_POLL_MS, ending.signal)));
     const slot: Slot = { first, count: items.length, isKept: false, peers: new Set() };
     this.slots.push(slot);

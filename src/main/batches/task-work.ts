@@ -24,6 +24,8 @@ import type { Work, WorkOptions } from './attempts.ts';
 import { invalidInput, type Content, type Item } from './items.ts';
 
 const LARGEST_FILE_BYTES = { text: 8 * MIB, picture: 32 * MIB };
+/** Each has a media program of its own. */
+const MOST_RECORDINGS = 16;
 /** The fields in which a line's object may have its input. The first that is there counts. */
 const INPUT_FIELDS = ['inputs', 'input', 'text', 'path', 'file'];
 const PICTURE = /\.(jpe?g|png|webp)$/i;
@@ -99,6 +101,7 @@ export function taskWork(
   }
   const makesFiles = task.name === 'text-to-speech';
   return {
+    mostAtOnce: task.takes === 'sound' ? MOST_RECORDINGS : undefined,
     isSmall: ({ content }) =>
       task.takes === 'text' && !makesFiles && content.kind === 'line' && isOneInput(content.value),
     async run(items, { note, ...options }) {

@@ -113,6 +113,7 @@ export class Lanes {
   dispatch(): void {
     const waiters = [...this.waiters].sort((a, b) => Number(!!a.job.batch) - Number(!!b.job.batch));
     for (const waiter of waiters) {
+      if ([...this.runners].every(({ busy, lanes }) => busy.size >= lanes)) return;
       const runner = this.runnerFor(waiter.job);
       if (!runner) continue;
       this.waiters.delete(waiter);

@@ -191,13 +191,15 @@ export class ApiBatches {
     const { id, filename, purpose } = files.get(input_file_id, 'input_file_id');
     if (purpose !== 'batch')
       throw invalid("That file is a batch's output.", undefined, 'input_file_id');
-    const { total, model } = await surveyOf(files.pathOf(id));
+    const { total, named } = await surveyOf(files.pathOf(id));
+    const model = /^\/v1\/tasks\/(.+)/.exec(endpoint)?.[1] ?? named;
     files.checkRoom();
     if (this.list().filter(({ isRunning }) => isRunning).length >= LIMITS.unfinished) {
       const message = `${LIMITS.unfinished} batches have not ended yet.`;
       throw new StagecoachError('too_many_requests', message, 'Wait for some, or cancel them.');
     }
-    const shared = request.share !== false && host.batches.mayShare;
+    const isPrivate = host.store.has(model) && host.store.isPrivate(host.store.entry(model).id);
+    const shared = request.share !== false && !isPrivate && host.batches.mayShare;
     const batch = host.batches.draft({
       ...{ title: filename, model, model_id: '', task: endpoint, parameters: {} },
       ...{ inputs: [INPUT], output: null, shared },
@@ -209,12 +211,11 @@ export class ApiBatches {
     await fs.promises
       .link(files.pathOf(id), own)
       .catch(() => fs.promises.copyFile(files.pathOf(id), own));
-    const isPrivate = host.store.has(model) && host.store.isPrivate(host.store.entry(model).id);
     if (shared && host.batches.mustTell) {
       host.home.notices.add(
         `A program has started a batch through the API. ${PEERS_SEE_INPUTS} A private model's batches stay on this PC, and so do those that ask for it.`,
       );
-      if (!isPrivate) host.batches.noteTold();
+      host.batches.noteTold();
     }
     batch.record.total = total;
     this.run(batch);
@@ -281,9 +282,9 @@ export class ApiBatches {
 }
 
 /** Counts a file's requests, and finds the model that the first names. */
-async function surveyOf(file: string): Promise<{ total: number; model: string }> {
+async function surveyOf(file: string): Promise<{ total: number; named: string }> {
   const naming = z.object({ body: z.object({ model: z.string().max(200) }) });
-  let [total, model] = [0, ''];
+  let [total, named] = [0, ''];
   for await (const { content } of requestsIn(file)) {
     if (++total > LIMITS.requests)
       throw invalid(
@@ -291,8 +292,8 @@ async function surveyOf(file: string): Promise<{ total: number; model: string }>
         'Split it.',
         'input_file_id',
       );
-    if (content.kind === 'line') model ||= naming.safeParse(content.value).data?.body.model ?? '';
+    if (content.kind === 'line') named ||= naming.safeParse(content.value).data?.body.model ?? '';
   }
   if (total === 0) throw invalid('The file has no requests.', undefined, 'input_file_id');
-  return { total, model };
+  return { total, named };
 }
