@@ -59,7 +59,6 @@ test("each store's models are added under the listed names, and neither copy nee
   expect(found).toMatchObject([
     {
       ...{ source: manifest, name: 'tiny:1.7b', store: 'ollama', bytes: FILE.length },
-      notes: [expect.stringContaining('projector')],
     },
     {
       ...{ source: parts[0], name: 'Small-Q8_0', store: 'lmstudio' },

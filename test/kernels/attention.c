@@ -209,6 +209,14 @@ void check_attention(size_t number) {
       expect_same(*set, "differs from the first set", attend(*set, &own, true), first, count);
     expect_same(*set, "depends on the steps", attend(*set, &own, false), first, count);
   }
+  if (number % 4 != 3) return;
+  // What a token sees then depends on where its step ends, so each sequence is one step.
+  Case ahead = own;
+  ahead.attention.sees_ahead = true;
+  first = attend(sets[0], &ahead, true);
+  expect_twin(sets[0], &ahead, first);
+  for (const InstructionSet **set = sets + 1; *set; set++)
+    expect_same(*set, "sees ahead otherwise", attend(*set, &ahead, true), first, count);
 }
 
 /** Each sequence's source is stored in a run of its own, and then all attend together. */

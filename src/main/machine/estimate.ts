@@ -154,7 +154,9 @@ function decoderRun(
   // A stage without keys has no scores, since its head size is infinite.
   const scoreBytes = 4 * tokens * Math.ceil(hiddenSize / totals.headSize) * positions;
   // Fused attention works through the scores in tiles, but only in float32.
-  const fusedScoreCopies = totals.hasNarrowKeys ? 2 : 0;
+  // Without our kernels, a picture whose tokens see each other has its scores computed whole.
+  const seesAhead = manifest.pictures?.bidirectional !== undefined && !totals.hasPages;
+  const fusedScoreCopies = totals.hasNarrowKeys || seesAhead ? 2 : 0;
   const rowBytes = end === manifest.blocks.length ? 4 * manifest.vocabulary_size : 0;
   const trimsLogits = rowBytes > 0 && manifest.feeds.some(({ role }) => role.startsWith('logits'));
   // The runtime's logits, and our copy of them.

@@ -2,6 +2,7 @@
 import { z } from 'zod';
 import { rotaryAxesSchema } from '../../shared/decoder/pictures.ts';
 import { MOST_PICTURE_TOKENS } from '../../shared/decoder/state.ts';
+import { filterSchema } from '../../shared/task-settings.ts';
 
 /** The tower's ports. The inputs are `[1, tokens, patches of a token, …]`, and the output is `[1, tokens, width]`. */
 export const TOWER_PORTS = {
@@ -30,7 +31,7 @@ export type Fit = z.infer<typeof fitSchema>;
 /** How a picture becomes the tower's inputs. */
 const patchingSchema = z.object({
   fit: fitSchema,
-  filter: z.enum(['nearest', 'lanczos', 'bilinear', 'bicubic', 'box', 'hamming']),
+  filter: filterSchema,
   /** The side of a patch in pixels, and that of a token in patches. */
   patch: count.max(256),
   merge: count.max(64),

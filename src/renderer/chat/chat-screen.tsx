@@ -114,7 +114,10 @@ export function ChatScreen({ status }: { status: Status }): ReactNode {
     (name) => name !== undefined && names.includes(name),
   );
   const chosen = all.find(({ name }) => name === model);
-  const takesPictures = chosen?.tasks.includes('image-text-to-text') === true;
+  // An adapter sees with its base's tower.
+  const baseName = status.models.find(({ name }) => name === model)?.base?.name;
+  const seer = all.find(({ name }) => name === baseName) ?? chosen;
+  const takesPictures = seer?.tasks.includes('image-text-to-text') === true;
   const address = status.url === null ? undefined : `${status.url}/v1`;
   const close = (): void => setDialog(undefined);
   return (

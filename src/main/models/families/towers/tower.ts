@@ -2,6 +2,7 @@
 // llama.cpp gives the tensors, less the `v.` before them, and with `layers.N` for `blk.N`.
 import { z } from 'zod';
 import { parseOrThrow } from '../../../../shared/errors.ts';
+import { filterSchema } from '../../../../shared/task-settings.ts';
 import type { Value } from '../../layers/graph.ts';
 import type { Patches } from '../../layers/patches.ts';
 import type { Patching, Pictures } from '../../pictures.ts';
@@ -58,8 +59,6 @@ export function read<Schema extends z.ZodType>(
   return parseOrThrow(schema, json, { code: 'config_unreadable', subject, remedy });
 }
 
-/** By their numbers in Pillow. */
-const FILTERS = ['nearest', 'lanczos', 'bilinear', 'bicubic', 'box', 'hamming'] as const;
 const forChannels = z.union([
   z.array(z.number()).length(3),
   z.number().transform((value) => [value, value, value]),
@@ -87,7 +86,7 @@ export function coloursOf(
     deviation: normalizes ? (given.image_std?.[channel] ?? 0.5) : 1,
   }));
   return {
-    filter: FILTERS[given.resample ?? -1] ?? usual.filter,
+    filter: filterSchema.options[given.resample ?? -1] ?? usual.filter,
     scale: channels.map(({ deviation }) => factor / deviation),
     offset: channels.map(({ mean, deviation }) => -mean / deviation),
   };
