@@ -160,7 +160,7 @@ export function buildCommands(terminal: Terminal, signal: AbortSignal): Command 
     .option(
       '--image <FILE>',
       'attach a picture to the first message; repeatable',
-      (file, files: string[] = []) => [...files, file],
+      (file, files: string[] | undefined) => [...(files ?? []), file],
     )
     .addOption(
       new Option(

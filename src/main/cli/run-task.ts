@@ -3,6 +3,7 @@ import fs from 'node:fs';
 import path from 'node:path';
 import { codeOf, StagecoachError } from '../../shared/errors.ts';
 import { at } from '../../shared/lists.ts';
+import { speechFormatOf } from '../../shared/speech.ts';
 import { srtOf, vttOf } from '../../shared/subtitles.ts';
 import {
   parameterFromText,
@@ -26,7 +27,8 @@ const SUBTITLES = new Map([
   ['srt', srtOf],
   ['vtt', vttOf],
 ]);
-const SOUND_FILE = /^(wav|mp3|flac|opus|ogg|aac|m4a|pcm)$/;
+/** The task refuses these by name, so no such file gets WAV in it. */
+const UNWRITTEN_SOUND = /^(m4a|mp4|webm|wma|aiff?)$/;
 
 const shown = (score: number): string => score.toFixed(4);
 const orNothing = (rows: string[][]): string => (rows.length > 0 ? table(rows) : 'Nothing found.');
@@ -135,7 +137,8 @@ function saveSpeech(recordings: readonly Speech[], output = '.'): { file: string
 /** What an output file's extension asks of a task. */
 function parametersFor(extension: string): Record<string, unknown> {
   if (SUBTITLES.has(extension)) return { return_timestamps: true };
-  return SOUND_FILE.test(extension) ? { format: extension.replace('ogg', 'opus') } : {};
+  const format = UNWRITTEN_SOUND.test(extension) ? extension : speechFormatOf(`.${extension}`);
+  return format ? { format } : {};
 }
 
 function subtitlesOf(all: TaskResults, extension: string): string | undefined {
