@@ -35,6 +35,7 @@ afterAll(() => host.close());
 /** The numbers that each run of the graph was given. */
 async function runsFor(model: string, inputs: string, parameters = {}, rate = 16_000) {
   const response = await host.post(`/v1/tasks/${model}`, { inputs, parameters });
+  if (!response.ok) throw new Error(await response.text());
   expect(response.headers.get('content-type')).toBe('audio/wav');
   const runs: number[][] = [];
   for (const sample of await decoded(new Uint8Array(await response.arrayBuffer()), rate)) {
