@@ -58,7 +58,7 @@ export class Decoder implements SequenceCalls {
       const message =
         "A conversation with pictures runs only on the CPU, in Stagecoach's own workers.";
       throw new StagecoachError(
-        'invalid_setting',
+        'no_runnable_device',
         message,
         'Allow the CPU with --device, take away its pins, and leave out --worker.',
       );

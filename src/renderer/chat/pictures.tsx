@@ -44,7 +44,7 @@ export function Attachments(): ReactNode {
   const attached = useChat((chat) => chat.attached);
   if (attached.length === 0) return null;
   return (
-    <ul className="pictures attached" aria-label="Attached pictures">
+    <ul className="thumbnails attached" aria-label="Attached pictures">
       {attached.map(({ key, file }) => (
         <li key={key}>
           <Thumbnail name={file.name} file={file} />
@@ -73,7 +73,7 @@ export function QuestionPictures(properties: {
   readonly pictures: readonly StoredPicture[];
 }): ReactNode {
   return (
-    <ul className="pictures" aria-label="Pictures of this question">
+    <ul className="thumbnails" aria-label="Pictures of this question">
       {properties.pictures.map(({ hash, name }, index) => (
         <li key={index}>
           <StoredThumbnail id={properties.id} hash={hash} name={name} />
