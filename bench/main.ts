@@ -17,6 +17,7 @@ import { measureLending } from './lending.ts';
 import { measureMemory } from './memory.ts';
 import type { Options } from './options.ts';
 import { measureParsers } from './parsers/growth.ts';
+import { measurePhotos } from './photos.ts';
 import { measurePlanning } from './planning.ts';
 import { measureQuality } from './quality.ts';
 import { measureQuantize } from './quantize.ts';
@@ -48,6 +49,7 @@ const PARTS: Record<string, Part> = {
   embeddings: measureEmbeddings,
   transcription: measureTranscription,
   'two-hosts': measureTwoHosts,
+  photos: measurePhotos,
   'second-turn': measureSecondTurn,
   split: measureSplit,
   experts: measureExperts,
