@@ -11,8 +11,7 @@ import {
 import { at } from '../shared/lists.ts';
 import { tensorOf, valuesOf } from '../shared/tensor-values.ts';
 import { DTYPES, findTensor, type Tensor } from '../shared/tensor.ts';
-import { sampleToken, samplingAfter, type Shortlist } from './sampler.ts';
-import { logSumExp } from './transcript.ts';
+import { logprobOf, sampleToken, samplingAfter, type Shortlist } from './sampler.ts';
 
 /** Stands for a probability of 0, as in OpenAI's replies: JSON has no infinity. */
 const LEAST_LOGPROB = -9999;
@@ -44,7 +43,7 @@ export function readHead(
     ? sampleToken(scoring || step.logits ? last.slice() : last, sampling, mask, shortlist)
     : null;
   if (token !== null && sampling?.transcript && !scoring) {
-    const logprob = Math.max(at(last, token) - logSumExp(last), LEAST_LOGPROB);
+    const logprob = Math.max(logprobOf(last, token, sampling, shortlist), LEAST_LOGPROB);
     return { token, scores: [{ token: [token, logprob], top: [], named: [] }], tensors: [] };
   }
   const scores =

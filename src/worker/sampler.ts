@@ -54,6 +54,19 @@ export function sampleToken(
   return at(tokens, weights.indexOf(1));
 }
 
+/** Right after `sampleToken`: a token's log-probability by the logits that it has left, whatever the temperature. */
+export function logprobOf(
+  logits: Float32Array,
+  token: number,
+  sampling: Sampling,
+  shortlist: Shortlist = plainShortlist,
+): number {
+  const count = shortlist(logits, { ...sampling, temperature: 1, top_k: 0 });
+  const weights = scratch.weights.subarray(0, count);
+  const best = at(scratch.tokens, weights.indexOf(1));
+  return at(logits, token) - at(logits, best) - Math.log(totalFrom(weights, 0));
+}
+
 /** The shortlist by our kernels. With top-k, it leaves out most other tokens too. */
 export function kernelShortlist(name: InstructionSet): Shortlist | undefined {
   const library = kernelLibrary();

@@ -1,9 +1,6 @@
 // Whisper's rules for the next token. They need all the logits, so they run where the head is.
 import type { TranscriptRules } from '../shared/decoder/step.ts';
 
-/** A logit this far below the best adds under 2e-9 to a sum, and its `exp` is most of a token's cost here. */
-const NEGLIGIBLE_LOG_RATIO = -20;
-
 /** Rules tokens out in place. With timestamps, a transcript is a row of segments: a time, text, and a time. */
 export function applyTranscriptRules(logits: Float32Array, rules: TranscriptRules): void {
   const { written, timestamps } = rules;
@@ -26,14 +23,10 @@ export function applyTranscriptRules(logits: Float32Array, rules: TranscriptRule
   if (logSumExp(logits.subarray(first)) > highestOf(logits.subarray(0, first))) forbid(0, first);
 }
 
-export function logSumExp(logits: Float32Array): number {
+function logSumExp(logits: Float32Array): number {
   const highest = highestOf(logits);
-  let total = 0;
-  for (let token = 0; token < logits.length; token++) {
-    const logRatio = (logits[token] ?? -Infinity) - highest;
-    if (logRatio > NEGLIGIBLE_LOG_RATIO) total += Math.exp(logRatio);
-  }
-  return highest + Math.log(total);
+  const total = logits.reduce((sum, logit) => sum + Math.exp(logit - highest), 0);
+  return highest === -Infinity ? highest : highest + Math.log(total);
 }
 
 function highestOf(logits: Float32Array): number {
