@@ -120,7 +120,8 @@ export const gemma4Tower: TowerForm<Text> = {
       },
       // The layers' own inputs come partly from the tokens.
       filler: text.pad_token_id,
-      bidirectional: attention === 'vision' ? 'windowed' : undefined,
+      // For the unified model, transformers does as for the others only with a static cache.
+      bidirectional: attention !== 'vision' ? undefined : isUnified ? 'all' : 'windowed',
       describe(patches) {
         const states = (isUnified ? projected : encoded)(patches, config);
         const normed = plainNorm(states, config.rms_norm_eps);
