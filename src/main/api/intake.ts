@@ -10,7 +10,7 @@ import { READ_TIMEOUT_MS } from './responses.ts';
 
 declare module 'fastify' {
   interface FastifyContextConfig {
-    /** Set for a route that streams its body to the disk. It reads the request itself, and holds none of it. */
+    /** Set for a route that reads the request itself. It streams the body to the disk, or counts it with `hold`. */
     streamsBody?: boolean;
   }
 }

@@ -105,7 +105,7 @@ export async function serveHttp(
   serveClients('Text', (scope) => embeddingRoutes(scope, host));
   serveClients('Text', (scope) => rerankRoutes(scope, host));
   serveClients('Tasks', (scope) => taskRoutes(scope, host));
-  serveClients('Tasks', (scope) => transcriptionRoutes(scope, host));
+  serveClients('Tasks', (scope) => transcriptionRoutes(scope, host, intake));
   const batches = new ApiBatches(app, host, openApi);
   serveClients('Batches', (scope) => fileRoutes(scope, batches.files));
   serveClients('Batches', (scope) => batches.addRoutes(scope));

@@ -1,5 +1,6 @@
 // OpenAI's /v1/audio/transcriptions and /v1/audio/translations.
-import type { FastifyInstance, FastifyReply, FastifyRequest } from 'fastify';
+import multipart from '@fastify/multipart';
+import type { FastifyInstance, FastifyReply } from 'fastify';
 import { z } from 'zod';
 import { asStagecoachError, StagecoachError } from '../../../shared/errors.ts';
 import { nameOfLanguage } from '../../../shared/languages.ts';
@@ -19,8 +20,9 @@ import {
   type Transcribed,
   type Wishes,
 } from '../../tasks/transcription/transcriber.ts';
-import { invalid, parseRequest, takeBytes } from '../bodies.ts';
+import { invalid, parseRequest } from '../bodies.ts';
 import { readForm } from '../form.ts';
+import type { Intake } from '../intake.ts';
 import { documented } from '../openapi.ts';
 import { clientGone, errorReply, startStream, write } from '../responses.ts';
 
@@ -45,32 +47,33 @@ const UNSERVED = {
   known_speaker_references: "Whisper doesn't tell speakers apart",
 };
 
-export function transcriptionRoutes(app: FastifyInstance, host: Host): void {
-  takeBytes(app);
+const ROUTES = [
+  ['/v1/audio/transcriptions', 'transcribe', 'What a recording says'],
+  ['/v1/audio/translations', 'translate', 'What a recording says, in English'],
+] as const;
+
+export function transcriptionRoutes(app: FastifyInstance, host: Host, intake: Intake): void {
+  void app.register(multipart);
   const file = z.string().meta({ format: 'binary' });
   const schemas = {
     body: { 'multipart/form-data': fieldsSchema.extend({ file }) },
     reply: { 'application/json': z.looseObject({ text: z.string() }), 'text/plain': z.string() },
   };
-  app.post(
-    '/v1/audio/transcriptions',
-    documented('What a recording says', schemas),
-    (request, reply) => answer(host, request, reply, 'transcribe'),
-  );
-  app.post(
-    '/v1/audio/translations',
-    documented('What a recording says, in English', schemas),
-    (request, reply) => answer(host, request, reply, 'translate'),
-  );
+  for (const [route, task, summary] of ROUTES) {
+    const config = { ...documented(summary, schemas).config, streamsBody: true };
+    app.post(route, { config }, async (request, reply) => {
+      const form = await readForm(request, (bytes) => intake.hold(reply, bytes));
+      return answer(host, checkForm(form), reply, task);
+    });
+  }
 }
 
 async function answer(
   host: Host,
-  request: FastifyRequest,
+  { file, ...fields }: Fields & { file: Uint8Array },
   reply: FastifyReply,
   task: 'transcribe' | 'translate',
 ): Promise<unknown> {
-  const { file, ...fields } = checkForm(await readForm(request));
   const { response_format: format, temperature } = fields;
   const run = (onSegment?: Wishes['onSegment']): Promise<Transcribed> =>
     host.track(clientGone(reply), async (signal) => {
