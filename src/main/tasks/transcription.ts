@@ -26,6 +26,7 @@ const generation = {
   task: z.enum(['transcribe', 'translate']).nullish(),
   prompt: promptSchema.nullish(),
   temperature: z.union([temperatureSchema, z.array(temperatureSchema).min(1).max(10)]).nullish(),
+  condition_on_prev_tokens: z.boolean().nullish(),
   max_new_tokens: z.int().positive().nullish(),
   num_beams: z.literal(1, 'Stagecoach has no beam search, so it must be 1').nullish(),
   compression_ratio_threshold: z.number().nullish(),
@@ -82,6 +83,7 @@ function wishesOf(parameters: z.infer<typeof parametersSchema>): Wishes {
     language: said.language ?? undefined,
     translates: said.task === 'translate',
     prompt: said.prompt ?? undefined,
+    goesOn: said.condition_on_prev_tokens ?? undefined,
     needsTimes: said.return_timestamps,
     temperatures:
       typeof said.temperature === 'number' ? [said.temperature] : (said.temperature ?? undefined),

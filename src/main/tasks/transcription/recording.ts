@@ -1,6 +1,7 @@
 // A recording as the windows that Whisper hears. The media program decodes it one window ahead.
 import { bytesOf, type Tensor } from '../../../shared/tensor.ts';
 import type { MediaFile } from '../../../shared/tasks.ts';
+import { sum } from '../../../shared/lists.ts';
 import { ignore } from '../../../shared/waiting.ts';
 import { FEATURES } from '../../models/families/whisper.ts';
 import {
@@ -17,6 +18,8 @@ const RANGE = 8;
 const LOWEST = -10;
 /** The level of noise at about -75 dBFS. Speech reaches 1, and -4 if it is recorded 50 dB too softly. */
 const SILENT = -6;
+/** In a steady sound, no tenth of a second is 6 dB louder than the quietest quarter. */
+const STEADY = { frames: 10, range: 0.6 };
 
 export interface Window {
   /** The encoder's input. */
@@ -91,6 +94,15 @@ export class Recording {
     this.next = this.operate('readLogMel', { frames: this.sizes.frames + 3 });
     this.next.catch(ignore);
   }
+}
+
+/** Whether a sound is as even as hum or hiss. Speech rises and falls with its syllables. */
+export function isSteady(loudness: Float32Array): boolean {
+  const levels = Array.from(
+    { length: Math.floor(loudness.length / STEADY.frames) },
+    (_, at) => sum(loudness.subarray(at * STEADY.frames, (at + 1) * STEADY.frames)) / STEADY.frames,
+  ).sort((a, b) => a - b);
+  return (levels.at(-1) ?? 0) - (levels[levels.length >> 2] ?? 0) < STEADY.range;
 }
 
 function loudnessOf(levels: Float32Array, bins: number): Float32Array {

@@ -10,11 +10,11 @@ import type { Tensor } from '../../../shared/tensor.ts';
 import type { RouteShape } from '../../engine/executor.ts';
 import { FORBIDDEN, GREEDY, Sampler } from '../../engine/sampler.ts';
 import type { Sequence } from '../../engine/sequence.ts';
-import type { LanguageManifest } from '../../models/manifest.ts';
+import { layerCount, type LanguageManifest } from '../../models/manifest.ts';
 import type { Transcription } from '../../models/tasks/transcription.ts';
 import type { TaskJob } from '../task.ts';
 import type { Tokenizer } from '../text/text-program.ts';
-import { Recording, secondsOf, type Window } from './recording.ts';
+import { isSteady, Recording, secondsOf, type Window } from './recording.ts';
 import { cutAtSeam, spansOf } from './segments.ts';
 
 export type Transcribing = LanguageManifest & { readonly transcription: Transcription };
@@ -22,6 +22,12 @@ export type Transcribing = LanguageManifest & { readonly transcription: Transcri
 /** The paper's values. A window that repeats itself, or that the model doubts, is tried at the next temperature. */
 export const TEMPERATURES = [0, 0.2, 0.4, 0.6, 0.8, 1];
 export const THRESHOLDS = { compression: 2.4, logprob: -1, noSpeech: 0.6 };
+/** For noise, Whisper writes a stock phrase such as "Thank you", and doubts it too little for the paper's limit. */
+const PHRASE = { tokens: 16, logprob: -0.5 };
+/** Distil-Whisper has two layers, and was hardly trained to go on from a text. */
+const FEWEST_LAYERS_TO_GO_ON = 3;
+/** Text that needed a higher temperature would lead the next window astray. */
+const MOST_TRUSTED_TEMPERATURE = 0.5;
 /** A window's first segment must start in its first second, so a longer silence is skipped up to its last frames. */
 const SILENCE = { skipped: 200, kept: 20 };
 
@@ -31,6 +37,8 @@ export interface Wishes {
   readonly translates?: boolean;
   /** Words and a style to go by. Each window follows it. */
   readonly prompt?: string;
+  /** Whether a window is shown the text of the one before it. */
+  readonly goesOn?: boolean;
   /** A recording of more than one window is always read with timestamps. */
   readonly needsTimes?: boolean;
   readonly temperatures?: readonly number[];
@@ -67,6 +75,8 @@ interface Attempt {
   readonly tokens: readonly number[];
   /** Whether it ended by itself. */
   readonly isComplete: boolean;
+  /** Whether it has passed the thresholds. */
+  readonly isGood?: boolean;
   readonly figures: Figures;
 }
 
@@ -76,6 +86,7 @@ type Language = NonNullable<Transcription['multilingual']>['languages'][number];
 interface Heard {
   readonly encoded: Tensor;
   readonly noSpeech: number;
+  readonly isSteady: boolean;
   readonly language: Language | undefined;
 }
 
@@ -128,6 +139,8 @@ class Transcriber {
   private readonly thresholds: typeof THRESHOLDS;
   private started: Promise<RouteShape> | undefined;
   private prompt: Promise<number[]> | undefined;
+  /** The last tokens that were written, which the next window goes on from. */
+  private previous: readonly number[] = [];
 
   constructor(
     private readonly job: TaskJob<Transcribing>,
@@ -168,7 +181,10 @@ class Transcriber {
     // Only timestamps tell where to go on after an answer that ran out of room.
     if (attempt?.isComplete === false && isWhole && this.wishes.maxTokens === undefined)
       attempt = await this.write(heard, true);
-    if (!attempt) return { found: [], advance: window.frames };
+    if (!attempt) {
+      this.previous = [];
+      return { found: [], advance: window.frames };
+    }
     const spans = spansOf(attempt.tokens, this.facts.no_timestamps + 1, window.frames);
     const texts = await this.textsOf(spans.map(({ tokens }) => tokens));
     const { kept, seam } = cutAtSeam(
@@ -182,11 +198,16 @@ class Transcriber {
         ...{ text, tokens, ...attempt.figures, no_speech_prob: heard.noSpeech },
       }));
     if (found.length > 0) this.language = heard.language;
+    const { goesOn = layerCount(this.job.model.manifest.blocks) >= FEWEST_LAYERS_TO_GO_ON } =
+      this.wishes;
+    const isTrusted =
+      goesOn && attempt.isGood && attempt.figures.temperature < MOST_TRUSTED_TEMPERATURE;
+    this.previous = isTrusted ? found.flatMap(({ tokens }) => tokens) : [];
     return { found, advance: seam };
   }
 
   /** After the start token, the model says which language it hears, or that it hears no speech. */
-  private async hear({ features }: Window): Promise<Heard> {
+  private async hear({ features, loudness }: Window): Promise<Heard> {
     const { job, sequence, facts } = this;
     const { engine, model, signal, onProgress } = job;
     const [outputs] = await Promise.all([
@@ -203,19 +224,23 @@ class Transcriber {
       logprobs.push(...at(scores, 0).named.map(([, logprob]) => logprob));
     const [noSpeech = -Infinity, ...ofLanguages] = logprobs;
     const language = languages[ofLanguages.indexOf(Math.max(...ofLanguages))];
-    return { encoded, noSpeech: Math.exp(noSpeech), language };
+    return { encoded, noSpeech: Math.exp(noSpeech), isSteady: isSteady(loudness), language };
   }
 
   /** Undefined if the window has no speech. If no try is good, this gives the least bad. */
   private async write(heard: Heard, withTimes: boolean): Promise<Attempt | undefined> {
     const { compression, logprob, noSpeech } = this.thresholds;
     const repeats = ({ figures }: Attempt): boolean => figures.compression_ratio > compression;
+    if (heard.noSpeech > noSpeech && heard.isSteady) return undefined;
     const attempts: Attempt[] = [];
     for (const temperature of this.wishes.temperatures ?? TEMPERATURES) {
       const attempt = await this.attempt(heard, withTimes, temperature);
       const isDoubted = attempt.figures.avg_logprob < logprob;
-      if (heard.noSpeech > noSpeech && (isDoubted || repeats(attempt))) return undefined;
-      if (!isDoubted && !repeats(attempt)) return attempt;
+      const isPhrase =
+        attempt.tokens.length <= PHRASE.tokens && attempt.figures.avg_logprob < PHRASE.logprob;
+      if (heard.noSpeech > noSpeech && (isDoubted || isPhrase || repeats(attempt)))
+        return undefined;
+      if (!isDoubted && !repeats(attempt)) return { ...attempt, isGood: true };
       attempts.push(attempt);
     }
     return attempts.sort(
@@ -234,7 +259,7 @@ class Transcriber {
     const { context = 0 } = (await this.started) ?? {};
     const task = multilingual?.[wishes.translates ? 'translate' : 'transcribe'];
     const opening = [facts.start, language?.token, task, withTimes ? undefined : noTimestamps];
-    const prompt = await (this.prompt ??= this.promptTokens(context));
+    const prompt = await this.promptFor(context);
     const tokens = [...prompt, ...opening.filter((token) => token !== undefined)];
     if (tokens.length >= context) {
       const message = `A context of ${context} tokens leaves no room for a transcript.`;
@@ -271,16 +296,20 @@ class Transcriber {
     return { tokens: written, isComplete: sampler.isComplete, figures };
   }
 
-  /** As in training, a prompt fills at most half of the context, and its start is dropped. */
-  private async promptTokens(context: number): Promise<number[]> {
-    const prompt = this.wishes.prompt?.trim();
-    if (!prompt) return [];
-    const tokens = (await this.tokenizer.encode(` ${prompt}`)).filter(
-      (token) => token < this.facts.end,
-    );
+  /** The user's prompt, and then the window before. As in training, they fill at most half of the context. */
+  private async promptFor(context: number): Promise<number[]> {
     const most = Math.max(Math.floor(context / 2) - 1, 1);
-    if (tokens.length > most) this.job.note(`Only the prompt's last ${most} tokens were used.`);
-    return [this.facts.previous, ...tokens.slice(-most)];
+    const own = await (this.prompt ??= this.encodePrompt());
+    if (own.length > most) this.job.note(`Only the prompt's last ${most} tokens were used.`);
+    const room = most - own.length;
+    const tokens = room > 0 ? [...own, ...this.previous.slice(-room)] : own.slice(-most);
+    return tokens.length > 0 ? [this.facts.previous, ...tokens] : [];
+  }
+
+  private async encodePrompt(): Promise<number[]> {
+    const prompt = this.wishes.prompt?.trim();
+    const tokens = prompt ? await this.tokenizer.encode(` ${prompt}`) : [];
+    return tokens.filter((token) => token < this.facts.end);
   }
 
   private textsOf(lists: readonly (readonly number[])[]): Promise<string[]> {
