@@ -32,7 +32,7 @@ const tokenizerSchema = z.object({ model: z.object({ vocab: z.record(z.string(),
 const KOKORO_RATE = 24_000;
 /** By the first letter of a voice's name. Its Japanese and Chinese voices don't speak eSpeak's phonemes. */
 const KOKORO_LANGUAGES: Readonly<Record<string, string>> = {
-  ...{ a: 'en-us', b: 'en-gb', e: 'es', f: 'fr-fr' },
+  ...{ a: 'en-us', b: 'en', e: 'es', f: 'fr' },
   ...{ h: 'hi', i: 'it', p: 'pt-br' },
 };
 /** Its makers' choice. */
