@@ -60,6 +60,8 @@ export const COMMANDS = {
     private: z.boolean().optional(),
   }),
   add_sample: nothing,
+  /** Deletes what a browser has sent as `upload:ID`, and no longer needs. */
+  upload_discard: z.object({ source: z.string() }),
   /** A model that has adapters is removed only together with them. */
   remove: z.object({ model, with_adapters: z.boolean().optional() }),
   rename: z.object({ model, name: z.string() }),
@@ -180,6 +182,7 @@ interface Results extends ConversationResults, BatchResults {
   /** `replaced` says that another model had the name, and `existed` that this one had. */
   add: ModelSummary & { replaced: boolean; existed: boolean };
   add_sample: Results['add'];
+  upload_discard: null;
   remove: { removed: string; adapters?: string[] };
   rename: ModelSummary;
   load: { model: string; stages: readonly StageStatus[] };

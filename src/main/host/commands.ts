@@ -9,6 +9,7 @@ import { ignore } from '../../shared/waiting.ts';
 import { readSettings } from '../home/settings-file.ts';
 import { packagePath, VERSION } from '../programs/installation.ts';
 import { installProvider } from '../stages/probe.ts';
+import { Upload } from '../models/sources/upload.ts';
 import { CHAT } from '../tasks/chat.ts';
 import { COMPLETION } from '../tasks/completion.ts';
 import { embed, EMBEDDING } from '../tasks/embedding.ts';
@@ -45,6 +46,10 @@ const HANDLERS: Handlers<Command> = {
     host.otherStores.discover(environment, signal),
   add: addModel,
   add_sample: (call) => addModel(call, { source: packagePath('resources', 'sample') }),
+  async upload_discard({ host }, { source }) {
+    await Upload.namedBy(host.home, source)?.delete();
+    return null;
+  },
   load: (call, parameters) => call.host.load(parameters, call),
   devices: ({ host }, options) => host.hardware.list(options),
   provider_install: (call, { name }) => installOffer(call, name),

@@ -14,7 +14,6 @@ import { Card } from '../parts/layout.tsx';
 import { Pager } from '../parts/pager.tsx';
 import { reveal } from '../parts/reveal.ts';
 import { ErrorNotice, TaskReport } from '../parts/task-report.tsx';
-import { useTyped } from '../parts/typed.ts';
 import { counted, formatFraction, formatMoment, formatTimeLeft } from '../parts/words.ts';
 import { parametersOf, useChoice } from '../tasks/parameters.ts';
 import './batches.css';
@@ -22,8 +21,9 @@ import { ResultsDialog, saveResults } from './results.tsx';
 import {
   answerStart,
   dismissStart,
-  KEEP_HERE,
+  setKeepHere,
   startBatch,
+  useKeepHere,
   useStarts,
   type Start,
 } from './starts.ts';
@@ -33,11 +33,12 @@ const BATCHES_PER_PAGE = 5;
 const INPUTS = {
   picture: 'a folder of pictures',
   sound: 'a folder of recordings',
-  text: 'a .txt or .jsonl file with an input on each line, or a folder of texts,',
+  text: 'a .txt or .jsonl file with a text on each line, or a folder of texts,',
+  ranking: 'a .jsonl file with a "query" and its "documents" on each line',
 };
 
 function StartRow({ start }: { start: Start }): ReactNode {
-  const { key, title, model, state, question } = start;
+  const { title, model, state, question } = start;
   return (
     <div
       key={state.phase}
@@ -51,7 +52,7 @@ function StartRow({ start }: { start: Start }): ReactNode {
           {title} {state.phase === 'failed' ? 'was not started' : `on ${model}`}
         </strong>
         {state.phase === 'failed' && (
-          <OnceButton onClick={() => dismissStart(key)}>Dismiss</OnceButton>
+          <OnceButton onClick={() => dismissStart(start)}>Dismiss</OnceButton>
         )}
       </div>
       <TaskReport state={state} doing="Starting" />
@@ -64,7 +65,7 @@ function StartRow({ start }: { start: Start }): ReactNode {
           <div className="row wrap">
             <OnceButton onClick={() => answerStart(start, false)}>Keep it on this PC</OnceButton>
             <OnceButton onClick={() => answerStart(start, true)}>Share it</OnceButton>
-            <OnceButton onClick={() => dismissStart(key)}>Don’t start it</OnceButton>
+            <OnceButton onClick={() => dismissStart(start)}>Don’t start it</OnceButton>
           </div>
         </div>
       )}
@@ -143,7 +144,7 @@ function BatchRow({ batch, hasModel }: { batch: BatchSummary; hasModel: boolean 
         <ConfirmButton
           label="Delete"
           question={`Delete the batch ${title}?`}
-          consequence={`${isRunning ? 'It stops. ' : ''}The results that Stagecoach keeps of it are deleted. Your own files, and results that you have saved, are not touched.`}
+          consequence={`${isRunning ? 'It stops. ' : ''}The results that Stagecoach keeps of it are deleted${batch.task === 'text-to-speech' ? ', with their sound files' : ''}. Your own files, and results that you have saved, are not touched.`}
           onConfirm={() => changing.start(() => call('batch_delete', { id }))}
         />
       </div>
@@ -176,19 +177,21 @@ function BatchRow({ batch, hasModel }: { batch: BatchSummary; hasModel: boolean 
 }
 
 function NewBatch({ model, status }: { model: ModelSummary; status: Status }): ReactNode {
-  const [keepHere, setKeepHere] = useTyped(KEEP_HERE);
+  const keepsHere = useKeepHere();
   const [prompt, setPrompt] = useChoice(model, 'prompt');
+  const kind = model.task?.name === 'text-ranking' ? 'ranking' : (model.task?.takes ?? 'text');
   const start = (files: readonly File[]): void =>
     startBatch(model, pickedByChooser(files).entries, parametersOf(model));
   return (
     <div className="stack tight">
       <div className="row wrap">
         <p className="grow heading muted">
-          Drop {INPUTS[model.task?.takes ?? 'text']} on this page to run them all. A batch goes on
-          when you leave.
+          Drop {INPUTS[kind]} on this page to run them all. A batch goes on when you leave.
         </p>
-        <FileButton label="Run on a folder…" picks="folder" onPick={start} />
-        <FileButton label="Run on files…" picks="files" onPick={start} />
+        <div className="row wrap">
+          <FileButton label="Run on a folder…" picks="folder" onPick={start} />
+          <FileButton label="Run on files…" picks="files" onPick={start} />
+        </div>
       </div>
       {!model.task && (
         <input
@@ -200,11 +203,7 @@ function NewBatch({ model, status }: { model: ModelSummary; status: Status }): R
       )}
       {status.network && !model.private && (
         <label className="row">
-          <Switch
-            label="Keep new batches on this PC"
-            isOn={keepHere === 'on'}
-            onChange={(isOn) => setKeepHere(isOn ? 'on' : '')}
-          />
+          <Switch label="Keep new batches on this PC" isOn={keepsHere} onChange={setKeepHere} />
           <span>
             Keep new batches on this PC{' '}
             <span className="small muted">so that no peer sees their inputs.</span>

@@ -13,7 +13,7 @@ import { Pager } from '../parts/pager.tsx';
 import { Table, type Column } from '../parts/table.tsx';
 import { TaskReport } from '../parts/task-report.tsx';
 import { counted } from '../parts/words.ts';
-import { kindOf } from '../tasks/entities.tsx';
+import { joinPieces, kindOf } from '../tasks/entities.tsx';
 import { formatScore, listLabels } from '../tasks/form-parts.tsx';
 
 const ITEMS_PER_PAGE = 50;
@@ -33,7 +33,9 @@ const GISTS: { [Name in keyof Stored]?: (result: Stored[Name]) => string } = {
     `${counted(vector.length, 'value')}: ${vector.slice(0, 4).map(formatScore).join(', ')}, …`,
   'text-classification': (labels) => listLabels(labels.flat().slice(0, 3)),
   'token-classification': (entities) =>
-    entities.map((entity) => `${entity.word} (${kindOf(entity)})`).join(' · ') || 'No entity',
+    joinPieces(entities)
+      .map((entity) => `${entity.word} (${kindOf(entity)})`)
+      .join(' · ') || 'No entity',
   'image-classification': (labels) => listLabels(labels.slice(0, 3)),
   'object-detection': (found) =>
     listLabels(

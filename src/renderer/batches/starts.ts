@@ -1,15 +1,30 @@
 // Batches on their way to the host. Once it has one, the batch is the host's, and the status lists it.
 import { create } from 'zustand';
 import type { Parameters } from '../../shared/bridge.ts';
-import { StagecoachError } from '../../shared/errors.ts';
+import { codeOf, StagecoachError } from '../../shared/errors.ts';
 import type { ModelSummary } from '../../shared/status.ts';
 import { call, desktop } from '../host/bridge.ts';
-import { filesOf, randomId, refuseOffDisk, upload, type PickedEntry } from '../host/picked.ts';
+import {
+  discardUpload,
+  filesOf,
+  randomId,
+  refuseOffDisk,
+  upload,
+  type PickedEntry,
+} from '../host/picked.ts';
 import { runTask, type TaskOptions, type TaskState } from '../host/task.ts';
-import { typedAt } from '../parts/typed.ts';
 
-/** The key of the switch that keeps new batches on this PC. */
-export const KEEP_HERE = 'batches/keep-here';
+const KEEP_HERE = 'keep-batches-here';
+
+/** Whether new batches stay on this PC. It must not lapse with the tab, since their inputs would then leave unasked. */
+export const useKeepHere = create<boolean>(() => localStorage.getItem(KEEP_HERE) !== null);
+addEventListener('storage', () => useKeepHere.setState(localStorage.getItem(KEEP_HERE) !== null));
+
+export function setKeepHere(isOn: boolean): void {
+  if (isOn) localStorage.setItem(KEEP_HERE, 'yes');
+  else localStorage.removeItem(KEEP_HERE);
+  useKeepHere.setState(isOn);
+}
 
 type Request = Parameters<'batch_start'>;
 
@@ -32,7 +47,13 @@ function change(key: string, changes: Partial<Start>): void {
   }));
 }
 
-export function dismissStart(key: string): void {
+function discardUploads(request: Request | undefined): void {
+  // The files of one drop share an upload.
+  new Set(request?.inputs.map((input) => input.replace(/\/.*/s, ''))).forEach(discardUpload);
+}
+
+export function dismissStart({ key, question }: Start): void {
+  discardUploads(question);
   change(key, { state: { phase: 'idle' }, question: undefined });
 }
 
@@ -43,8 +64,9 @@ function send(key: string, requestOf: (options: TaskOptions) => Promise<Request>
     try {
       await call('batch_start', request, options);
     } catch (error) {
-      if (!(error instanceof StagecoachError && error.code === 'consent_needed')) throw error;
-      change(key, { question: request });
+      if (codeOf(error) === 'consent_needed') return change(key, { question: request });
+      discardUploads(request);
+      throw error;
     }
   };
   void runTask(work, (state) => change(key, { state }));
@@ -73,7 +95,7 @@ export function startBatch(
   const title = entries.length > 1 ? `${first} and ${entries.length - 1} more` : first;
   const start: Start = { key, model: model.name, title, state: { phase: 'idle' } };
   useStarts.setState(({ starts }) => ({ starts: [start, ...starts] }));
-  const share = typedAt(KEEP_HERE) === 'on' ? false : undefined;
+  const share = useKeepHere.getState() ? false : undefined;
   send(key, async (options) => {
     if (model.tasks.length === 0)
       throw new StagecoachError(

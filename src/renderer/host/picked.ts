@@ -2,7 +2,8 @@
 import { UPLOAD_PREFIX } from '../../shared/bridge.ts';
 import { StagecoachError } from '../../shared/errors.ts';
 import { sum } from '../../shared/lists.ts';
-import { desktop, sendFile } from './bridge.ts';
+import { ignore } from '../../shared/waiting.ts';
+import { call, desktop, sendFile } from './bridge.ts';
 import type { TaskOptions } from './task.ts';
 
 /** A file, with its path from the top of what was picked. */
@@ -115,10 +116,18 @@ export async function upload(
         type: 'progress',
         progress: { text: 'Sending', done_bytes: doneBytes + sentBytes, total_bytes: totalBytes },
       });
-    await sendFile(id, relativePath, file, { signal, onSent });
+    await sendFile(id, relativePath, file, { signal, onSent }).catch((error: unknown) => {
+      discardUpload(UPLOAD_PREFIX + id);
+      throw error;
+    });
     doneBytes += file.size;
   }
   return UPLOAD_PREFIX + id;
+}
+
+/** Frees the host's disk of files that no command will take. If that fails, the host does so within a day. */
+export function discardUpload(source: string): void {
+  if (source.startsWith(UPLOAD_PREFIX)) call('upload_discard', { source }).catch(ignore);
 }
 
 /** 32 hex digits. crypto.randomUUID is missing where the page comes over plain HTTP from another PC. */

@@ -11,6 +11,23 @@ export function kindOf(entity: Entity): string {
   return 'entity_group' in entity ? entity.entity_group : entity.entity;
 }
 
+/** Models often label each piece of a rare word as a new entity: "Z", "o", "ë Müller". */
+export function joinPieces(entities: readonly Entity[]): Entity[] {
+  const joined: Entity[] = [];
+  for (const entity of entities.toSorted((a, b) => a.start - b.start)) {
+    const last = joined.at(-1);
+    if (last?.end !== entity.start || kindOf(last) !== kindOf(entity)) joined.push(entity);
+    else
+      joined[joined.length - 1] = {
+        ...last,
+        word: last.word + entity.word.replace(/^##/, ''),
+        end: entity.end,
+        score: Math.min(last.score, entity.score),
+      };
+  }
+  return joined;
+}
+
 function MarkedText({ text, entities }: { text: string; entities: readonly Entity[] }): ReactNode {
   // An entity's place counts code points, and a string's indexes don't.
   const characters = Array.from(text);
@@ -18,7 +35,7 @@ function MarkedText({ text, entities }: { text: string; entities: readonly Entit
   const kinds = entities.map(kindOf);
   const pieces: ReactNode[] = [];
   let at = 0;
-  for (const entity of entities.toSorted((a, b) => a.start - b.start)) {
+  for (const entity of entities) {
     // Several tokens can share one character.
     const start = Math.max(entity.start, at);
     if (entity.end <= start) continue;
@@ -56,7 +73,7 @@ export function EntitiesForm({ model }: FormProperties): ReactNode {
       <TextForm model={model} action="Find entities" onRun={find}>
         <TextField label="Text" typed={typed} />
       </TextForm>
-      {results[0] && <MarkedText text={inputs[0] ?? ''} entities={results[0]} />}
+      {results[0] && <MarkedText text={inputs[0] ?? ''} entities={joinPieces(results[0])} />}
     </>
   );
 }

@@ -110,8 +110,12 @@ export function formatScore(score: number): string {
   return score.toFixed(3);
 }
 
+/** Leaves out the runners-up whose scores round to nothing. */
 export function listLabels(labels: readonly Label[]): string {
-  return labels.map(({ label, score }) => `${label} ${formatScore(score)}`).join(' · ');
+  return labels
+    .filter(({ score }, index) => index === 0 || Number(formatScore(score)) !== 0)
+    .map(({ label, score }) => `${label} ${formatScore(score)}`)
+    .join(' · ');
 }
 
 /** Labels with their scores, and with bars if those lie between 0 and 1. */

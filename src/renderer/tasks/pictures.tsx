@@ -56,7 +56,7 @@ function Picture({ model, found = [], pointed }: PictureProperties): ReactNode {
             aria-hidden
           >
             <span>
-              {found.indexOf(one) + 1} {one.label}
+              {found.indexOf(one) + 1} <span className="label">{one.label}</span>
             </span>
           </span>
         ))}
