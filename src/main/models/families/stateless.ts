@@ -12,7 +12,7 @@ export interface StatelessFamily<Config = unknown> {
   readonly modelTypes: readonly string[];
   readonly schema: z.ZodType<Config>;
   /** The graph's name for a tensor of the files. Undefined if this config's graph doesn't need it. */
-  identify(stored: string, config: Config): string | undefined;
+  identify(stored: string, config: NoInfer<Config>): string | undefined;
   /** Refuses, by its name, any setting that would change the maths. */
   describe(graph: Graph, config: Config): Ports;
 }

@@ -9,6 +9,7 @@ import {
   selfAttention,
 } from '../layers/encoder.ts';
 import { add, apply, type Value } from '../layers/graph.ts';
+import type { Ports } from '../layers/stateless.ts';
 import { size, width } from './family.ts';
 import {
   activationOf,
@@ -64,7 +65,7 @@ export const vit = statelessFamily({
       (name.startsWith('classifier.') && !classifies(config));
     return isUnneeded ? undefined : name;
   },
-  describe(graph, config) {
+  describe(graph, config): Ports {
     const { hidden_size: hidden, num_attention_heads: heads, layer_norm_eps: epsilon } = config;
     const { image_size: image, patch_size: patch, num_channels: channels } = config;
     checkHeads(heads, hidden);
