@@ -71,7 +71,7 @@ function Transcript({ model, status }: { model: string | undefined; status: Stat
     // A new turn makes a new element, which starts at the newest text.
     <div
       key={`${openId ?? ''}/${last}`}
-      className="transcript"
+      className="so-far"
       role="log"
       aria-label="Conversation"
       tabIndex={0}
