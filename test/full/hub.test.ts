@@ -22,6 +22,7 @@ import {
   tinyGgufContents,
   withUnreadType,
 } from '../support/tiny-gguf.ts';
+import { ggufWithProjector } from '../support/vision-models.ts';
 
 const COMMIT = 'c'.repeat(40);
 type Interceptor = (name: string, response: http.ServerResponse, bytes: Buffer) => unknown;
@@ -237,6 +238,17 @@ test('of a GGUF repository, one variant is fetched: the named one, or the usual 
   await expect(call('add', { source: 'owner/net:Q5_0' })).rejects.toMatchObject({
     remedy: 'Name one of its variants: Q4_K_M, Q8_0, IQ2_M.',
   });
+  expect(fs.readdirSync(home.path('downloads'))).toEqual([]);
+});
+
+test('a GGUF model that can see comes with one of its mmproj files', async () => {
+  const { model, projector } = await ggufWithProjector('qwen3.5');
+  const projectors = { 'mmproj-F32.gguf': projector, 'mmproj-F16.gguf': projector };
+  const hub = await startHub({ 'F32/Net-F32.gguf': model, ...projectors });
+  const { call, home } = await openHostFor(hub);
+  expect((await call('add', { source: 'owner/net:F32' })).tasks).toContain('image-text-to-text');
+  const fetched = new Set(hub.downloads.map((line) => line.split(' ')[0]));
+  expect([...fetched].sort()).toEqual(['F32/Net-F32.gguf', 'mmproj-F16.gguf']);
   expect(fs.readdirSync(home.path('downloads'))).toEqual([]);
 });
 
