@@ -26,7 +26,7 @@ interface Kind {
   readonly write: (folder: string, count: number) => string | Promise<string>;
 }
 
-const KINDS: readonly Kind[] = [
+export const KINDS: readonly Kind[] = [
   { title: 'ResNet-50, photos/s', source: 'microsoft/resnet-50', count: 500, write: writePhotos },
   {
     title: 'MiniLM, sentences/s',

@@ -1,10 +1,10 @@
 import fs from 'node:fs';
 import path from 'node:path';
+import { Readable } from 'node:stream';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { afterAll, beforeAll, describe, expect, test } from 'vitest';
 import { Output } from '../src/main/batches/output.ts';
 import { Upload } from '../src/main/models/sources/upload.ts';
-import { Readable } from 'node:stream';
 import { valuesOf } from '../src/shared/tensor-values.ts';
 import {
   addEncoder,
@@ -14,8 +14,10 @@ import {
   listOf,
   newOutput,
   onRuns,
+  pair,
   runBatch,
   sentences,
+  slowUntil,
   startBatch,
 } from './support/batches.ts';
 import { folderWith } from './support/folders.ts';
@@ -276,4 +278,35 @@ test('the next host goes on with a batch, and a model that cannot load fails no 
   await next.call('config_set', { key: 'memory', value: '4g' });
   await next.call('batch_resume', { id: batch.id });
   expect((await endOf(next, batch)).lines).toEqual(await expectedLines(next, texts));
+});
+
+test('the owner is told before the first shared batch, and one can stay here', async () => {
+  const { a, b } = await pair();
+  const texts = sentences(2000);
+  const list = () => [listOf(texts.join('\n'))];
+  const seen = onRuns(b, () => {});
+  await expect(startBatch(a, list(), { share: undefined })).rejects.toMatchObject({
+    code: 'consent_needed',
+    message: expect.stringMatching(/see the inputs/),
+  });
+  onRuns(a, () => sleep(10));
+  expect(await runBatch(a, list(), { share: false })).toMatchObject({ shared: false, done: 2000 });
+  await a.call('share', { model: 'encoder', private: true });
+  expect(await runBatch(a, list(), { share: undefined })).toMatchObject({
+    shared: false,
+    done: 2000,
+  });
+  expect([seen.runs, b.host.store.lentIds()]).toEqual([0, []]);
+
+  await a.call('share', { model: 'encoder', private: false });
+  slowUntil(a, () => seen.runs > 5);
+  const batch = await runBatch(a, list(), { share: true });
+  expect(batch.lines).toEqual(await expectedLines(a, texts));
+  expect(batch.shares.map(({ peer }) => peer)).toEqual([null, 'lender']);
+  expect(batch.shares[0].done + batch.shares[1].done).toBe(2000);
+  expect((await a.status()).routes[0].replicas).toMatchObject([[{ peer: { name: 'lender' } }]]);
+  expect(await runBatch(a, [listOf('x')], { share: undefined })).toMatchObject({ shared: true });
+
+  await a.call('share', { model: 'encoder', private: true });
+  await eventually(() => b.host.stages.list()).toEqual([]);
 });

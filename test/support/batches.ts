@@ -1,11 +1,13 @@
 import fs from 'node:fs';
 import path from 'node:path';
+import { setTimeout as sleep } from 'node:timers/promises';
 import { onTestFinished } from 'vitest';
 import { LocalStage } from '../../src/main/stages/local-stage.ts';
 import type { Parameters } from '../../src/shared/bridge.ts';
 import type { Tensor } from '../../src/shared/tensor.ts';
 import { folderWith, newFolder } from './folders.ts';
-import type { TestHost } from './host.ts';
+import { openHost, openLender, type TestHost } from './host.ts';
+import { eventually } from './network.ts';
 import { denseEncoder } from './tiny-encoder.ts';
 
 /** Adds a shared model "encoder", whose vector for a text is one number. */
@@ -63,3 +65,16 @@ export function onRuns({ host }: TestHost, meddler: Meddler) {
   onTestFinished(() => void meddlers.delete(host.stages));
   return counter;
 }
+
+/** A host with the encoder, and a peer that lends to it. */
+export async function pair(flags = {}) {
+  const a = await openHost(flags);
+  await addEncoder(a);
+  const b = await openLender(a);
+  await eventually(() => a.lenders()).toHaveLength(1);
+  return { a, b };
+}
+
+/** Keeps a host's own runs slow until something holds, so that a batch outlasts what a test waits for. */
+export const slowUntil = (host: TestHost, isOver: () => boolean) =>
+  onRuns(host, () => (isOver() ? undefined : sleep(400)));

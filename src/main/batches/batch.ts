@@ -3,6 +3,7 @@ import path from 'node:path';
 import { z } from 'zod';
 import { batchIdSchema, type BatchResults, type BatchSummary } from '../../shared/batches.ts';
 import { asStagecoachError, errorBodySchema } from '../../shared/errors.ts';
+import { raiseHeapLimit } from '../../shared/heap-limit.ts';
 import { MIB } from '../../shared/sizes.ts';
 import type { Progress } from '../../shared/status.ts';
 import { ignore } from '../../shared/waiting.ts';
@@ -193,6 +194,8 @@ export class Batch {
     signal: AbortSignal,
   ): Promise<void> {
     const output = first?.output ?? (await Output.open(this.outputFile));
+    // Marking the heap after every few photos took a third of the host's time.
+    const lowerHeapLimit = raiseHeapLimit();
     try {
       for (let surveyed = first; ; surveyed = undefined) {
         const { survey, sinceMs, startMs } = surveyed ?? (await this.survey(output, work, signal));
@@ -209,6 +212,7 @@ export class Batch {
         if (isDone) return;
       }
     } finally {
+      lowerHeapLimit();
       await output.close();
     }
   }

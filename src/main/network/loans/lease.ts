@@ -2,6 +2,7 @@ import { randomUUID } from 'node:crypto';
 import type { Duplex } from 'node:stream';
 import { invalidStep } from '../../../shared/decoder/step.ts';
 import { messageOf, type StagecoachError } from '../../../shared/errors.ts';
+import { raiseHeapLimit } from '../../../shared/heap-limit.ts';
 import type { Work } from '../../../shared/lending.ts';
 import { FrameStream } from '../../../shared/protocol/frame-stream.ts';
 import type { Frame } from '../../../shared/protocol/frame.ts';
@@ -57,6 +58,8 @@ export class Lease {
   serve(stream: Duplex, onFailure: (error: StagecoachError) => void): void {
     const frames = new FrameStream(stream, MAX_PEER_TENSOR_BYTES);
     const calls = this.guardedCalls();
+    // A graph's inputs are large, and are garbage at once.
+    if (!this.loan.stage.layout) onAbort(frames.ended, raiseHeapLimit());
     const tell = (error: StagecoachError): Frame['body'] => (onFailure(error), toPeer(error));
     new Responder(frames, (request, signal) => this.answer(calls, request, signal), tell);
     onAbort(this.ended, () => {

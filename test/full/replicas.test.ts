@@ -1,36 +1,28 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { expect, onTestFinished, test, vi } from 'vitest';
-import { LocalStage } from '../src/main/stages/local-stage.ts';
+import { LocalStage } from '../../src/main/stages/local-stage.ts';
 import {
   addEncoder,
   endOf,
   expectedLines,
   listOf,
   onRuns,
+  pair,
+  slowUntil,
   runBatch,
   sentences,
   startBatch,
-} from './support/batches.ts';
-import { openHost, openLender, type TestHost } from './support/host.ts';
-import { answer, eventually, givenTokens, killWorker, requester } from './support/network.ts';
-import { SHORT } from './support/reference.ts';
+} from '../support/batches.ts';
+import { folderWith } from '../support/folders.ts';
+import { openHost, openLender, type TestHost } from '../support/host.ts';
+import { answer, eventually, givenTokens, killWorker, requester } from '../support/network.ts';
+import { colourClassifier, inFolder, quarterDetector, quarters } from '../support/pictures.ts';
+import { SHORT } from '../support/reference.ts';
 
 const TEXTS = sentences(2000);
 const list = () => [listOf(TEXTS.join('\n'))];
 
-async function pair(flags = {}) {
-  const a = await openHost(flags);
-  await addEncoder(a);
-  const b = await openLender(a);
-  await eventually(() => a.lenders()).toHaveLength(1);
-  return { a, b };
-}
-
-/** Keeps a host's own runs slow until something holds, so that a batch outlasts what a test waits for. */
-const slowUntil = (host: TestHost, isOver: () => boolean) =>
-  onRuns(host, () => (isOver() ? undefined : sleep(400)));
-
-/** The same, for the steps of a language model's first layers. */
+/** Like `slowUntil`, for the steps of a language model's layers. */
 function slowStepsUntil({ host }: TestHost, isOver: () => boolean) {
   const { step } = LocalStage.prototype;
   const spy = vi.spyOn(LocalStage.prototype, 'step').mockImplementation(async function (
@@ -43,35 +35,6 @@ function slowStepsUntil({ host }: TestHost, isOver: () => boolean) {
   });
   onTestFinished(() => spy.mockRestore());
 }
-
-test('the owner is told before the first shared batch, and one can stay here', async () => {
-  const { a, b } = await pair();
-  const seen = onRuns(b, () => {});
-  await expect(startBatch(a, list(), { share: undefined })).rejects.toMatchObject({
-    code: 'consent_needed',
-    message: expect.stringMatching(/see the inputs/),
-  });
-  onRuns(a, () => sleep(10));
-  expect(await runBatch(a, list(), { share: false })).toMatchObject({ shared: false, done: 2000 });
-  await a.call('share', { model: 'encoder', private: true });
-  expect(await runBatch(a, list(), { share: undefined })).toMatchObject({
-    shared: false,
-    done: 2000,
-  });
-  expect([seen.runs, b.host.store.lentIds()]).toEqual([0, []]);
-
-  await a.call('share', { model: 'encoder', private: false });
-  slowUntil(a, () => seen.runs > 5);
-  const batch = await runBatch(a, list(), { share: true });
-  expect(batch.lines).toEqual(await expectedLines(a, TEXTS));
-  expect(batch.shares.map(({ peer }) => peer)).toEqual([null, 'lender']);
-  expect(batch.shares[0].done + batch.shares[1].done).toBe(2000);
-  expect((await a.status()).routes[0].replicas).toMatchObject([[{ peer: { name: 'lender' } }]]);
-  expect(await runBatch(a, [listOf('x')], { share: undefined })).toMatchObject({ shared: true });
-
-  await a.call('share', { model: 'encoder', private: true });
-  await eventually(() => b.host.stages.list()).toEqual([]);
-});
 
 test.each([
   ['is lost', killWorker],
@@ -104,6 +67,29 @@ test('a peer whose graph gives wrong results is dropped, and none of them stays 
   const batch = await runBatch(a, [listOf(TEXTS.join('\n'))]);
   expect((await a.status()).peers[0].ban).toMatchObject({ dropped: true });
   expect(batch.lines).toEqual(expected);
+});
+
+test('a stage graph gets a replica of all its stages, which pass their checks', async () => {
+  const { a, b } = await pair({ spot_check: 100 });
+  const stages = {
+    find: { graph: 'find/model.onnx' },
+    name: { graph: 'name/model.onnx', for_each: 'find', top_k: 1 },
+  };
+  const source = folderWith({
+    ...inFolder('find', quarterDetector()),
+    ...inFolder('name', colourClassifier()),
+    'stagecoach.json': { version: 1, stages },
+  });
+  await a.call('add', { source, name: 'finder', private: false });
+  const picture = await quarters().png().toBuffer();
+  const { results } = await a.call('task', { model: 'finder', inputs: [picture] });
+  const seen = onRuns(b, () => {});
+  slowUntil(a, () => seen.runs > 0);
+  const folder = folderWith(Object.fromEntries(sentences(100).map((name) => [name, picture])));
+  const { lines } = await runBatch(a, [folder], { model: 'finder' });
+  expect(lines.map(({ result }) => result)).toEqual(Array(100).fill(results[0]));
+  expect(b.host.stages.list().map((stage) => stage.status().runs > 0)).toEqual([true, true]);
+  expect((await a.status()).peers[0].ban).toBeNull();
 });
 
 test("a language model's batch is spread, with the same answers, and leaves a slot for requests", async () => {
