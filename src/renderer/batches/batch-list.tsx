@@ -30,6 +30,8 @@ import {
 
 const BATCHES_PER_PAGE = 5;
 
+const TONES = { running: 'busy', done: 'good', failed: 'bad', stopped: '' };
+
 const INPUTS = {
   picture: 'a folder of pictures',
   sound: 'a folder of recordings',
@@ -110,6 +112,7 @@ function BatchRow({ batch, hasModel }: { batch: BatchSummary; hasModel: boolean 
   const [shown, setShown] = useState<'all' | 'failed'>();
   const isRunning = state === 'running';
   const isOfApi = batch.task.startsWith('/');
+  const tone = state === 'done' && failed === done ? 'bad' : TONES[state];
   const turn = (): void =>
     changing.start((options) => call(isRunning ? 'batch_cancel' : 'batch_resume', { id }, options));
   return (
@@ -152,9 +155,7 @@ function BatchRow({ batch, hasModel }: { batch: BatchSummary; hasModel: boolean 
         <progress aria-label={title} value={total ? done / total : isRunning ? undefined : 0} />
       )}
       <p className="row wrap small">
-        <span
-          className={`dot ${{ running: 'busy', done: 'good', failed: 'bad', stopped: '' }[state]}`}
-        />
+        <span className={`dot ${tone}`} />
         <span>{describeProgress(batch)}</span>
         {failed > 0 && (
           <button className="quiet small warning" onClick={() => setShown('failed')}>

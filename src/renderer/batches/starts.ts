@@ -64,9 +64,11 @@ function send(key: string, requestOf: (options: TaskOptions) => Promise<Request>
     try {
       await call('batch_start', request, options);
     } catch (error) {
-      if (codeOf(error) === 'consent_needed') return change(key, { question: request });
-      discardUploads(request);
-      throw error;
+      if (codeOf(error) !== 'consent_needed') {
+        discardUploads(request);
+        throw error;
+      }
+      change(key, { question: request });
     }
   };
   void runTask(work, (state) => change(key, { state }));

@@ -122,6 +122,7 @@ export async function upload(
     });
     doneBytes += file.size;
   }
+  onEvent({ type: 'progress', progress: { text: 'Reading' } });
   return UPLOAD_PREFIX + id;
 }
 

@@ -54,7 +54,10 @@ function addByUpload(entries: readonly PickedEntry[]): void {
 }
 
 export function addPicked({ entries }: Picked): void {
-  if (desktop) return addPaths(entries.map(({ path }) => path));
+  if (desktop) {
+    addPaths(entries.map(({ path }) => path));
+    return;
+  }
   // Things of one name can be dropped from a search's results, and not every browser renames them.
   const groups: PickedEntry[][] = [];
   for (const entry of entries) {

@@ -62,7 +62,7 @@ export function AddModel(): ReactNode {
 
 async function takeDrop(picked: Picked, target: DropTarget | undefined): Promise<void> {
   // Whoever gets a folder that can't be read says why.
-  const isInput = target && !(await holdsModel(picked).catch(() => false));
+  const isInput = target && (target.takesAll ?? !(await holdsModel(picked).catch(() => false)));
   if (isInput && target.onDrop(picked)) return;
   goTo({ screen: 'models' });
   addPicked(picked);

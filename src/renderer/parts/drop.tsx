@@ -7,6 +7,8 @@ export interface DropTarget {
   /** What is shown while files are held over it. */
   readonly title: string;
   readonly hint: string;
+  /** Whether it also takes files that look like a model's, such as a config.json. */
+  readonly takesAll?: boolean;
   /** Says whether it took them. */
   readonly onDrop: (picked: Picked) => boolean;
 }

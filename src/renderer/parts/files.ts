@@ -1,4 +1,4 @@
-import { useEffect, useState } from 'react';
+import { useEffect, useRef, type RefObject } from 'react';
 
 /** The browser must have begun to read the file by then. */
 const KEEP_MS = 60_000;
@@ -16,13 +16,13 @@ export function withoutExtension(name: string): string {
   return name.replace(/(?<=.)\.\w+$/, '');
 }
 
-/** An address under which an element can show or play the content. */
-export function useObjectUrl(content: Blob): string | undefined {
-  const [made, setMade] = useState<{ content: Blob; url: string }>();
+/** The `ref` of an audio element that is to play this sound. */
+export function usePlayer(sound: Blob): RefObject<HTMLAudioElement | null> {
+  const player = useRef<HTMLAudioElement>(null);
   useEffect(() => {
-    const url = URL.createObjectURL(content);
-    setMade({ content, url });
+    const url = URL.createObjectURL(sound);
+    player.current?.setAttribute('src', url);
     return () => URL.revokeObjectURL(url);
-  }, [content]);
-  return made?.content === content ? made.url : undefined;
+  }, [sound]);
+  return player;
 }

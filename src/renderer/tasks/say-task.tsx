@@ -37,7 +37,14 @@ interface Field {
 const plainly = (values: readonly string[]): Record<string, string> =>
   Object.fromEntries(values.map((value) => [value, value]));
 
-function fieldsOf({ outputs }: ModelSummary): Record<Exclude<Key, 'labels'>, Field> {
+/** Whether a graph takes pictures of any height and width. */
+function hasFreeSize({ inputs }: ModelSummary): boolean {
+  const free = inputs[0]?.shape?.slice(-3).filter((size) => typeof size !== 'number');
+  return (free?.length ?? 0) >= 2;
+}
+
+function fieldsOf(model: ModelSummary): Record<Exclude<Key, 'labels'>, Field> {
+  const { outputs } = model;
   const { name, resample } = taskSettingsSchema.shape;
   return {
     name: {
@@ -55,7 +62,10 @@ function fieldsOf({ outputs }: ModelSummary): Record<Exclude<Key, 'labels'>, Fie
         '0..255': 'From 0 to 255',
       },
     },
-    size: { label: 'Size of its pictures, as 224 or 640x480', blank: 'The graph’s own' },
+    size: {
+      label: 'Size of its pictures, as 224 or 640x480',
+      blank: hasFreeSize(model) ? '' : 'The graph’s own',
+    },
     mean: { label: 'Mean of each colour', blank: 'As the pixel values say' },
     std: { label: 'Deviation of each colour', blank: 'As the pixel values say' },
     crop_pct: { label: 'Share of the middle to keep, as 0.875', blank: 'All, stretched to fit' },
@@ -186,6 +196,7 @@ function SayTaskDialog({ model, onClose }: FormProperties & { onClose: () => voi
     {
       title: 'Drop the labels',
       hint: 'A .txt or .json file that lists the classes.',
+      takesAll: true,
       onDrop({ loose }) {
         loadLabels(loose);
         return true;
@@ -204,6 +215,7 @@ function SayTaskDialog({ model, onClose }: FormProperties & { onClose: () => voi
     const { label, blank, options } = fieldsOf(model)[key];
     const control = {
       'aria-label': label,
+      required: key === 'size' ? hasFreeSize(model) : key === 'pixels' && !texts.mean && !texts.std,
       value: texts[key] ?? '',
       onChange: ({ target }: { target: { value: string } }) => set(key, target.value),
     };

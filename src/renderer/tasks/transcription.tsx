@@ -1,10 +1,10 @@
-import { useRef, type ReactNode } from 'react';
+import type { ReactNode } from 'react';
 import { nameOfLanguage } from '../../shared/languages.ts';
 import { srtOf, vttOf } from '../../shared/subtitles.ts';
 import type { Transcript } from '../../shared/tasks.ts';
 import { OnceButton } from '../parts/button.tsx';
 import { CopyButton } from '../parts/copy.tsx';
-import { saveFile, useObjectUrl, withoutExtension } from '../parts/files.ts';
+import { saveFile, usePlayer, withoutExtension } from '../parts/files.ts';
 import { Switch } from '../parts/inputs.tsx';
 import { formatClock } from '../parts/words.ts';
 import { FilePlace } from './file-place.tsx';
@@ -105,18 +105,17 @@ function TranscriptText({ transcript, stem, onSeek }: TextProperties): ReactNode
 
 function Recording({ model, file }: FormProperties & { file: File }): ReactNode {
   const [transcript] = useRun<'automatic-speech-recognition'>(model).results;
-  const url = useObjectUrl(file);
-  const player = useRef<HTMLAudioElement>(null);
+  const playerRef = usePlayer(file);
   const seek = (seconds: number): void => {
-    if (!player.current) return;
-    player.current.currentTime = seconds;
+    if (!playerRef.current) return;
+    playerRef.current.currentTime = seconds;
     // The player itself shows that it can't play a format.
-    player.current.play().catch(() => undefined);
+    playerRef.current.play().catch(() => undefined);
   };
   return (
     <>
       <div className="row wrap">
-        <audio ref={player} controls aria-label={file.name} src={url} />
+        <audio ref={playerRef} controls aria-label={file.name} />
         <span className="muted clipped">{file.name}</span>
       </div>
       <RunReport model={model} doing="Transcribing" />

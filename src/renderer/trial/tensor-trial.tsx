@@ -4,6 +4,7 @@ import { call } from '../host/bridge.ts';
 import { useTask } from '../host/task.ts';
 import { Card } from '../parts/layout.tsx';
 import { TaskReport } from '../parts/task-report.tsx';
+import { useTyped } from '../parts/typed.ts';
 import { draftFor, roundingOf, tensorsOf, type Draft } from './drafts.ts';
 import { Output } from './output.tsx';
 
@@ -62,7 +63,11 @@ interface Properties {
 
 export function TensorTrial({ name, inputs, chooser, children }: Properties): ReactNode {
   const { state, isRunning, start } = useTask();
-  const [drafts, setDrafts] = useState(() => inputs.map(draftFor));
+  const [typed, setTyped] = useTyped(
+    `${name}/${JSON.stringify(inputs)}`,
+    JSON.stringify(inputs.map(draftFor)),
+  );
+  const drafts = useMemo(() => JSON.parse(typed) as Draft[], [typed]);
   const [outputs, setOutputs] = useState<readonly Tensor[]>([]);
   const run = (): void =>
     start(async (options) => {
@@ -87,7 +92,7 @@ export function TensorTrial({ name, inputs, chooser, children }: Properties): Re
         <DraftEditor
           key={draft.info.name}
           draft={draft}
-          onChange={(changed) => setDrafts(drafts.with(index, changed))}
+          onChange={(changed) => setTyped(JSON.stringify(drafts.with(index, changed)))}
         />
       ))}
       <TaskReport state={state} doing="Running" />

@@ -6,6 +6,7 @@ import { useTask } from '../host/task.ts';
 import { useDropTarget } from '../parts/drop.tsx';
 import { Card } from '../parts/layout.tsx';
 import { TaskReport } from '../parts/task-report.tsx';
+import { useTyped } from '../parts/typed.ts';
 import { FORMS } from '../tasks/forms.ts';
 import { dropTargetOf } from '../tasks/give.ts';
 import { SayTaskButton } from '../tasks/say-task.tsx';
@@ -76,7 +77,7 @@ export function Trial({ model }: { model: ModelSummary }): ReactNode {
 /** Has a language model continue a text, which works without a chat template too. */
 function CompletionTrial({ name }: { name: string }): ReactNode {
   const { state, start } = useTask();
-  const [prompt, setPrompt] = useState('Once upon a time');
+  const [prompt, setPrompt] = useTyped(`${name}/start`, 'Once upon a time');
   const [shown, setShown] = useState<{ prompt: string; text: string }>();
   const cancel = useRef<() => void>(undefined);
   useEffect(() => void (cancel.current = state.phase === 'running' ? state.cancel : undefined));
