@@ -106,7 +106,8 @@ MODELS = {
         "gemma4", dict(hidden_size_per_layer_input=32, vocab_size_per_layer_input=288, num_kv_shared_layers=2), GEMMA4_VISION | dict(use_clipped_linears=True)
     ),
     "gemma4-large": lambda: gemma4("gemma4", dict(hidden_size_per_layer_input=0, use_bidirectional_attention="vision"), GEMMA4_VISION | dict(standardize=True)),
-    "gemma4-unified": lambda: gemma4("gemma4_unified", {}, dict(mm_embed_dim=32, output_proj_dims=32, mm_posemb_size=64)),
+    # Its window holds a picture, as the published one does. A shorter one would not apply within a picture in this model alone.
+    "gemma4-unified": lambda: gemma4("gemma4_unified", dict(sliding_window=300), dict(mm_embed_dim=32, output_proj_dims=32, mm_posemb_size=64)),
 }
 
 
