@@ -25,10 +25,10 @@ export async function statelessArchitectureNear(
   files: ModelFiles,
   file: string,
 ): Promise<StatelessArchitecture | undefined> {
-  const config = await files.jsonNear(file, 'config.json');
+  const config = z.looseObject({}).safeParse(await files.jsonNear(file, 'config.json')).data;
   const modules = modulesSchema.parse(await files.jsonNear(file, 'modules.json'));
   // sentence-transformers pools the bare encoder's states, whichever head the config names.
-  const pools = config instanceof Object && modules.some(({ type }) => type.endsWith('.Pooling'));
+  const pools = modules.some(({ type }) => type.endsWith('.Pooling'));
   return statelessArchitectureOf(pools ? { ...config, architectures: undefined } : config);
 }
 
