@@ -69,6 +69,16 @@ test('a peer whose graph gives wrong results is dropped, and none of them stays 
   expect(batch.lines).toEqual(expected);
 });
 
+test('a peer is not dropped for a graph that never gives the same twice', async () => {
+  const { a, b } = await pair({ spot_check: 100 });
+  const draw = ([{ data }]: readonly { data: Uint8Array }[]) =>
+    data.set(new Uint8Array(Float32Array.from({ length: data.length / 4 }, Math.random).buffer));
+  const seen = onRuns(b, draw);
+  onRuns(a, (outputs) => (draw(outputs), sleep(seen.runs > 5 ? 0 : 400)));
+  expect(await runBatch(a, list())).toMatchObject({ state: 'done', failed: 0 });
+  expect([seen.runs > 5, (await a.status()).peers[0].ban]).toEqual([true, null]);
+});
+
 test('a stage graph gets a replica of all its stages, which pass their checks', async () => {
   const { a, b } = await pair({ spot_check: 100 });
   const stages = {
