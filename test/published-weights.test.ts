@@ -1,12 +1,17 @@
 // However a checkpoint stores its weights, the same values must give the same model.
-import { describe, expect, test } from 'vitest';
+import fs from 'node:fs';
+import { describe, expect, onTestFinished, test, vi } from 'vitest';
+import { Blobs } from '../src/main/models/blobs.ts';
 import { architectureOf } from '../src/main/models/families/architecture.ts';
+import { convertCheckpoint } from '../src/main/models/sources/checkpoint.ts';
+import { FolderFiles } from '../src/main/models/sources/model-files.ts';
+import { sum } from '../src/shared/lists.ts';
 import { elementCount } from '../src/shared/tensor.ts';
 import { CHECKPOINTS as GPT_OSS } from './support/families/gpt-oss.ts';
 import { CHECKPOINTS as GRANITE } from './support/families/granite.ts';
 import { CHECKPOINTS as PHI } from './support/families/phi.ts';
 import { CHECKPOINTS as QWEN } from './support/families/qwen-moe.ts';
-import { folderWith } from './support/folders.ts';
+import { folderWith, newFolder } from './support/folders.ts';
 import { importHere } from './support/import-here.ts';
 import { separateExperts, toFp8 } from './support/published-weights.ts';
 import { seededRandom, tinyCheckpoint, type Weights } from './support/tiny-checkpoint.ts';
@@ -72,6 +77,50 @@ test.each([
       { quantization_config: given },
     );
     expect(fp8.id).toBe((await imported(model, { edit: floats })).id);
+  },
+);
+
+test.each([
+  ['an index', 'model.safetensors.index.json'],
+  ['no index', 'model-00001-of-00008.safetensors'],
+])(
+  'with %s, a download asks at once for the disk of all files whose scales lie in the first',
+  async (_, file) => {
+    const scalesFirst = (weights: Weights) => {
+      toFp8(weights, MATRICES, '_scale', {});
+      for (const name of Object.keys(weights).filter((name) => !name.endsWith('_scale'))) {
+        const weight = weights[name];
+        delete weights[name];
+        weights[name] = weight;
+      }
+    };
+    const config = { quantization_config: compressed({}), max_position_embeddings: 64 };
+    const contents = tinyCheckpoint({ config, edit: scalesFirst, shards: 8, isInOrder: true });
+    if (!file.endsWith('.json')) delete contents['model.safetensors.index.json'];
+    const folder = folderWith(contents);
+    let [held, mostHeldBytes] = [new Set<string>(), 0];
+    class Download extends FolderFiles {
+      bytesToFetch = (name: string) => (held.has(name) ? 0 : this.sizeOf(name));
+      folderForResults = () => newFolder();
+      discard = (name: string) => void held.delete(name);
+      async fetch(name: string) {
+        if (name.endsWith('.safetensors')) held.add(name);
+        mostHeldBytes = Math.max(mostHeldBytes, sum([...held].map((one) => this.sizeOf(one))));
+        return super.fetch(name);
+      }
+    }
+    const convert = (blobs = new Blobs(newFolder())) => {
+      [held, mostHeldBytes] = [new Set(), 0];
+      return convertCheckpoint({ files: new Download(folder), blobs, report() {} }, file, 'int8');
+    };
+    const blobs = new Blobs(newFolder());
+    await convert(blobs);
+    const stored = fs.readdirSync(blobs.folder).map((hash) => fs.statSync(blobs.pathOf(hash)).size);
+    const bavail = 0.9 * (sum(stored) + mostHeldBytes);
+    const disk = vi.spyOn(fs, 'statfsSync').mockReturnValue({ bavail, bsize: 1 });
+    onTestFinished(() => disk.mockRestore());
+    await expect(convert()).rejects.toMatchObject({ code: 'disk_full' });
+    expect(mostHeldBytes).toBe(0);
   },
 );
 

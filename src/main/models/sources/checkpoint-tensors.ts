@@ -67,6 +67,25 @@ export class CheckpointTensors {
     return { tensors, unneeded: [...new Set(unneeded)], tower };
   }
 
+  /** For each file, the later ones that are fetched by the time it has been converted. It downloads no weights. */
+  async fetchedAhead(): Promise<Map<string, string[]>> {
+    const { architecture, files, names } = this;
+    const hasParts =
+      architecture.publishedFormat !== undefined ||
+      [...architecture.shapes.keys()].some((name) => name.includes('.experts.'));
+    if (!hasParts || names.every((name) => files.bytesToFetch(name) === 0)) return new Map();
+    // Without an index, only the files themselves tell where a tensor's parts are.
+    const groups = [...((await this.holdersByIndex())?.values() ?? [new Set(names)])];
+    const fetched = new Set<string>();
+    return new Map(
+      names.map((name, place) => {
+        for (const holders of groups)
+          if (holders.has(name)) for (const holder of holders) fetched.add(holder);
+        return [name, names.slice(place + 1).filter((later) => fetched.has(later))];
+      }),
+    );
+  }
+
   private roleOf(stored: string): Role {
     const [, suffix] = SUFFIX.exec(stored) ?? [];
     const { name, isSkipped, unneeded } = this.architecture.identify(stored.replace(SUFFIX, ''));
@@ -103,14 +122,17 @@ export class CheckpointTensors {
   private async findHolders(): Promise<Map<string, Set<string>>> {
     const { files, names } = this;
     const isHere = names.every((name) => files.bytesToFetch(name) === 0);
-    const index = isHere ? undefined : await fileOfEachTensor(files, names);
-    const holders = new Map<string, Set<string>>();
-    const note = (name: string, file: string): unknown =>
-      holders.set(name, (holders.get(name) ?? new Set<string>()).add(file));
-    for (const [stored, file] of index ?? []) note(this.roleOf(stored).name, file);
-    for (const file of index ? [] : names)
-      for (const name of (await this.membersOf(file)).keys()) note(name, file);
-    return holders;
+    const listed = isHere ? undefined : await this.holdersByIndex();
+    if (listed) return listed;
+    const held: [string, string][] = [];
+    for (const file of names)
+      for (const name of (await this.membersOf(file)).keys()) held.push([name, file]);
+    return filesByName(held);
+  }
+
+  private async holdersByIndex(): Promise<Map<string, Set<string>> | undefined> {
+    const index = await fileOfEachTensor(this.files, this.names);
+    return index && filesByName([...index].map(([one, file]) => [this.roleOf(one).name, file]));
   }
 
   /** `members` are all the parts of one name. */
@@ -179,6 +201,13 @@ export class CheckpointTensors {
       },
     };
   }
+}
+
+function filesByName(held: readonly [name: string, file: string][]): Map<string, Set<string>> {
+  const holders = new Map<string, Set<string>>();
+  for (const [name, file] of held)
+    holders.set(name, (holders.get(name) ?? new Set<string>()).add(file));
+  return holders;
 }
 
 /** Whether it needs other tensors of the files to become one of the graph's. */

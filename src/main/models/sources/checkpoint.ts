@@ -1,5 +1,6 @@
 // A safetensors checkpoint as a source of weights.
 import type { Quantization } from '../../../shared/bridge.ts';
+import { sum } from '../../../shared/lists.ts';
 import { architectureOf } from '../families/architecture.ts';
 import { CheckpointTensors } from './checkpoint-tensors.ts';
 import { weightFilesOf } from './checkpoint-weights.ts';
@@ -44,7 +45,10 @@ export async function convertCheckpoint(
   // A missing file or a full disk is reported now, and not after the long conversion.
   await files.open(near('tokenizer.json'));
   for (const name of names.filter((name) => !files.has(name))) await files.open(name);
-  const passingBytes = (name: string): number => files.sizeOf(name) + files.bytesToFetch(name);
+  const ahead = await tensors.fetchedAhead();
+  const passingBytes = (name: string): number =>
+    files.sizeOf(name) +
+    sum([name, ...(ahead.get(name) ?? [])].map((one) => files.bytesToFetch(one)));
   checkDisk(job, source, bytesToConvert(source, expected), passingBytes);
 
   const converted = await convertWeights(job, source);
