@@ -5,7 +5,7 @@ import type { LanguageManifest } from '../../src/main/models/manifest.ts';
 import { addAdapter, addHere, expectAnswer, PEFT } from '../support/adapter-checks.ts';
 import { expectTokens } from '../support/family-checks.ts';
 import { folderWith } from '../support/folders.ts';
-import { homeWithTiny, startHost } from '../support/host.ts';
+import { homeWithTiny, openHost, startHost } from '../support/host.ts';
 import { answer } from '../support/network.ts';
 import { SHORT } from '../support/reference.ts';
 import { tinyAdapter } from '../support/tiny-adapter.ts';
@@ -37,6 +37,36 @@ test('a refusal leaves the store as it was, also under a name that is in use', a
   await expect(addAdapter(host, 'plain', { base: 'patterned' })).rejects.toThrow(/adapter itself/);
   expect((await status()).models).toEqual(before);
   expectWhole(host.home.folder);
+});
+
+test('an adapter is no shard', async () => {
+  await expect(call('config_set', { key: 'shard', value: 'plain:0-2' })).rejects.toMatchObject({
+    code: 'wrong_model_kind',
+    message: expect.stringContaining('"plain" is an adapter'),
+  });
+  expect(host.host.shard.wanted).toBeUndefined();
+});
+
+test('a kept adapter keeps its base, and is loaded after a restart until it is unloaded', async () => {
+  const home = await homeWithTiny();
+  const first = await startHost({}, { home });
+  try {
+    await addAdapter(first, 'plain');
+    await first.call('load', { model: 'plain', keep: true });
+  } finally {
+    await first.close();
+  }
+  const again = await openHost({}, { home });
+  const { id } = again.host.store.entry('plain');
+  const loaded = async () => {
+    await again.host.routes.unloadUnused(0);
+    return again.host.routes.status().map(({ model, adapters }) => [model, adapters]);
+  };
+  await expect.poll(loaded, { timeout: 60_000 }).toEqual([['tiny', [id]]]);
+  await expectAnswer(again, 'plain');
+  await again.call('unload', { model: 'plain' });
+  await again.host.loadKeptModels();
+  await expect.poll(loaded).toEqual([]);
 });
 
 test('an int4 base without its factors must be added again', async () => {

@@ -11,6 +11,8 @@ import { folderWith, newFolder } from '../support/folders.ts';
 import { dense, externalTensor, randomTensor, WEIGHT } from '../support/graphs.ts';
 import { bridgeOf } from '../support/journey.ts';
 import { operate } from '../support/page.ts';
+import { tinyAdapter } from '../support/tiny-adapter.ts';
+import { tinyCheckpoint } from '../support/tiny-checkpoint.ts';
 import { ggufFile, splitGguf, tinyGgufContents, withUnreadType } from '../support/tiny-gguf.ts';
 
 const FLAGS = [...ON_LOOPBACK, '--first-start', 'false'];
@@ -122,3 +124,17 @@ test.for([
     await expect.poll(() => fs.readdirSync(path.join(home, 'tmp'))).toEqual([]);
   },
 );
+
+test('in a browser, one upload gives a base and then its adapter', async (context) => {
+  const home = newFolder();
+  const ui = await inBrowser(context, home);
+  await ui.drop(folderWith({ ...tinyCheckpoint(), ...tinyAdapter() }, 'tiny'));
+  await ui.page.getByRole('radio', { name: 'The model, and on it the adapter' }).check();
+  await ui.button('Add').dblclick();
+  await ui.heading('tiny-adapter').waitFor();
+  expect(await bridgeOf(home)('models', {})).toMatchObject([
+    { name: 'tiny', private: true },
+    { name: 'tiny-adapter', private: true, base: { name: 'tiny' } },
+  ]);
+  await expect.poll(() => fs.readdirSync(path.join(home, 'tmp'))).toEqual([]);
+});

@@ -1,16 +1,13 @@
+import path from 'node:path';
 import { folderWith } from './folders.ts';
 import { safetensors, TEMPLATE, tinyCheckpoint, type Weights } from './tiny-checkpoint.ts';
+import { ggufFile, tinyGgufContents } from './tiny-gguf.ts';
 
 const [NEWLINE, START, END] = [10, 256, 257];
 const [HIDDEN, MLP, KEYS, LAYERS] = [64, 128, 32, 6];
 
-/**
- * A folder with a real Llama checkpoint, called "reciter", that answers anything with these pieces
- * (at most 63 different ones), one token each. Its layers add nothing, and its head maps each token
- * to the next. Where a piece comes again, a repetition penalty has it go on to another than before.
- * `special` are further special tokens.
- */
-export function reciter(pieces: string[], template = TEMPLATE, special: string[] = []) {
+/** `texts` are the tokens after the bytes. */
+function recital(pieces: string[], special: string[]) {
   const texts = [...new Set(['<|start|>', '<|end|>', ...pieces, ...special])];
   const vocabulary = START + texts.length;
   const weights: Weights = {};
@@ -41,7 +38,17 @@ export function reciter(pieces: string[], template = TEMPLATE, special: string[]
     embedding[chain[step]! * HIDDEN + place] = 1;
     head[chain[step + 1]! * HIDDEN + place] ||= 10 - step / 100;
   }
+  return { texts, vocabulary, weights };
+}
 
+/**
+ * A folder with a real Llama checkpoint, called "reciter", that answers anything with these pieces
+ * (at most 63 different ones), one token each. Its layers add nothing, and its head maps each token
+ * to the next. Where a piece comes again, a repetition penalty has it go on to another than before.
+ * `special` are further special tokens.
+ */
+export function reciter(pieces: string[], template = TEMPLATE, special: string[] = []) {
+  const { texts, vocabulary, weights } = recital(pieces, special);
   const files = tinyCheckpoint({ config: { vocab_size: vocabulary } });
   const { added_tokens: tokens } = files['tokenizer.json'] as { added_tokens: object[] };
   tokens.push(
@@ -56,4 +63,19 @@ export function reciter(pieces: string[], template = TEMPLATE, special: string[]
   if (new Set(pieces).size < pieces.length)
     files['generation_config.json'] = { repetition_penalty: 1.2 };
   return folderWith({ ...files, 'model.safetensors': safetensors(weights) }, 'reciter');
+}
+
+/** The same as a GGUF file in Q8_0, whose only end token is `<|end|>`. Pieces that come again need a `frequency_penalty`. */
+export function ggufReciter(pieces: string[], template: string, special: string[]) {
+  const { texts, vocabulary, weights } = recital(pieces, special);
+  const config = { vocab_size: vocabulary };
+  const contents = tinyGgufContents({ config, isQuantized: true, draw: () => weights });
+  const bytes = (contents.metadata['tokenizer.ggml.tokens'] as string[]).slice(0, START);
+  const types = texts.map((text, index) => (index < 2 || special.includes(text) ? 3 : 4));
+  const file = ggufFile(contents, {
+    'tokenizer.ggml.tokens': [...bytes, ...texts],
+    'tokenizer.ggml.token_type': [...bytes.map(() => 1), ...types],
+    'tokenizer.chat_template': template,
+  });
+  return path.join(folderWith({ 'reciter.gguf': file }), 'reciter.gguf');
 }

@@ -50,9 +50,13 @@ export interface TinyGguf {
 }
 
 /** What the file holds. Its matrices are Q8_0 or float32. */
-export function tinyGgufContents({ config: changes = {}, isQuantized = false } = {}): TinyGguf {
+export function tinyGgufContents({
+  config: changes = {},
+  isQuantized = false,
+  draw = undefined as (() => Weights) | undefined,
+} = {}): TinyGguf {
   let weights: Weights = {};
-  const files = tinyCheckpoint({ config: changes, edit: (drawn) => void (weights = drawn) });
+  const files = tinyCheckpoint({ config: changes, draw, edit: (drawn) => void (weights = drawn) });
   const config = files['config.json'] as Record<string, number>;
   const size = config.hidden_size / config.num_attention_heads;
   const tensors = Object.entries(weights).map(([name, { shape, values }]) => {
