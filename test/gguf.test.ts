@@ -204,13 +204,13 @@ describe('of several GGUF files', () => {
     expect(await importHere(folder, { pick: 'Other.Q8_0.gguf' })).toMatchObject({ id });
   });
 
-  test('those that are dropped together are a model each, with all its parts and without a projector', async () => {
+  test('those that are dropped together are a model each, with all its parts and the projectors', async () => {
     const files = { ...splitGguf(SMALL, 'a', 2), 'b.gguf': FILE, 'mmproj-b.gguf': PROJECTOR };
     const folder = folderWith(files);
     const models = modelsAmong(Object.keys(files).map((name) => path.join(folder, name)));
     expect(models.map(({ members }) => members.map((file) => path.basename(file)))).toEqual([
-      ['a-00001-of-00002.gguf', 'a-00002-of-00002.gguf'],
-      ['b.gguf'],
+      ['a-00001-of-00002.gguf', 'a-00002-of-00002.gguf', 'mmproj-b.gguf'],
+      ['b.gguf', 'mmproj-b.gguf'],
     ]);
     const { notes } = await importHere(models[1].path, { only: models[1].only });
     expect(notes).toEqual([expect.stringMatching(/left out: mmproj-b.gguf/)]);
