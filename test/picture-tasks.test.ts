@@ -167,7 +167,7 @@ describe('a stage graph that does a whole job', () => {
     const inside = { ...FIND, for_each: 'find', only: ['right'], threshold: 0.8 };
     await add(
       'nested',
-      filesOf({ find: FIND, inside, name: { ...NAME, for_each: 'inside', as: 'colour' } }),
+      filesOf({ name: { ...NAME, for_each: 'inside', as: 'colour' }, inside, find: FIND }),
     );
     const box = { xmin: 60, ymin: 0, xmax: 90, ymax: 10 };
     expect(await resultOf('nested', PHOTO)).toEqual([

@@ -185,6 +185,10 @@ export async function importStageGraph(
   const finders = new Map<string, ManifestTask | undefined>();
   for (const { from, to } of manifest.edges)
     if (splitEnd(to).stage === 'output') finders.set(splitEnd(from).stage, manifest.task);
+  // The order of a file's keys says nothing, so each stage is put after the one that it follows.
+  const depthOf = (own: string | undefined, left = MAX_STAGES): number =>
+    own === undefined || left === 0 ? 0 : 1 + depthOf(stages[own]?.for_each, left - 1);
+  imported.sort((a, b) => depthOf(a.stage.name) - depthOf(b.stage.name));
   for (const { entry, stage, block, taskOf } of imported) {
     if (entry.for_each === undefined) continue;
     const { task: own, notes } = await taskOf();
