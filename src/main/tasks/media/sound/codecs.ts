@@ -106,7 +106,7 @@ function aacDecoder({ description = new Uint8Array() }: Config): Decoder {
   };
 }
 
-async function* uncompressed(track: InputAudioTrack): AsyncGenerator<Piece> {
+async function* uncompressed(track: InputAudioTrack): AsyncGenerator<Piece, void> {
   for await (const sample of new AudioSampleSink(track).samples()) {
     const { numberOfFrames, numberOfChannels, sampleRate: rate } = sample;
     const interleaved = new Float32Array(numberOfFrames * numberOfChannels);
@@ -143,7 +143,10 @@ async function* decompressed(track: InputAudioTrack, decoder: Decoder): AsyncGen
 
 export async function* piecesOf(track: InputAudioTrack): AsyncGenerator<Piece> {
   const codec = await track.getCodec();
-  if (codec && /^(pcm-|[au]law)/.test(codec)) return yield* uncompressed(track);
+  if (codec && /^(pcm-|[au]law)/.test(codec)) {
+    yield* uncompressed(track);
+    return;
+  }
   const name = codec === 'aac' ? codec : LIBAV_DECODERS[codec ?? ''];
   if (name === undefined) {
     const id = codec ?? String((await track.getInternalCodecId()) ?? 'an unknown codec');

@@ -115,7 +115,10 @@ export class Encoder {
       ? new bunny.BufferTarget()
       : new bunny.AppendOnlyStreamTarget(new WritableStream({ write }));
     const output = new bunny.Output({ format: container(), target });
-    const source = new bunny.AudioSampleSource({ codec, bitrate: BITS_PER_S });
+    const source = new bunny.AudioSampleSource({
+      codec,
+      quality: new bunny.Quality({ bitrate: BITS_PER_S }),
+    });
     output.addAudioTrack(source);
     this.file = { output, source };
   }
