@@ -210,10 +210,9 @@ class Transcriber {
   private async hear({ features, loudness }: Window): Promise<Heard> {
     const { job, sequence, facts } = this;
     const { engine, model, signal, onProgress } = job;
-    const [outputs] = await Promise.all([
-      engine.encode(model, [features], { signal, onProgress }),
-      (this.started ??= engine.start(sequence, [], signal)),
-    ]);
+    // The decoder is placed first: its ends must stay on this PC, and the encoder can go anywhere.
+    await (this.started ??= engine.start(sequence, [], signal));
+    const outputs = await engine.encode(model, [features], { signal, onProgress });
     const encoded = { ...at(outputs, 0), name: ENCODED };
     const languages = this.language ? [this.language] : (facts.multilingual?.languages ?? []);
     const named = [facts.no_speech, ...languages.map(({ token }) => token)];
