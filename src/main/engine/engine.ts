@@ -88,7 +88,10 @@ export class Engine {
     const { model, adapter } = sequence.options;
     const served = new AbortController();
     this.parts.routes.spareLane?.(model, { adapter, signal: served.signal })?.then((lane) => {
-      if (served.signal.aborted || sequence.hasEnded || !isWaiting()) return lane.release();
+      if (served.signal.aborted || sequence.hasEnded || !isWaiting()) {
+        lane.release();
+        return;
+      }
       this.spareLanes.set(sequence, lane);
       this.leave(sequence, false);
       sequence.phase = 'admitted';

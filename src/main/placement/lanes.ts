@@ -94,7 +94,13 @@ export class Lanes {
   /** Resolves with undefined if the job is `dismiss`ed. */
   take(job: Job, signal: AbortSignal): Promise<Lane | undefined> {
     return new Promise((resolve, reject) => {
-      const waiter: Waiter = { job, resolve: (lane) => (stopListening(), resolve(lane)) };
+      const waiter: Waiter = {
+        job,
+        resolve(lane) {
+          stopListening();
+          resolve(lane);
+        },
+      };
       this.waiters.add(waiter);
       const stopListening = onAbort(signal, () => {
         this.waiters.delete(waiter);
