@@ -115,13 +115,13 @@ export async function measureExpertsSplit(
     const { requester, lenders } = network;
     await load(requester);
     console.error('Measuring three hosts and one');
-    const [split = [], alone = []] = await owning(async (own) => {
+    const { split, alone } = await owning(async (own) => {
       const whole = path.join(folder, 'whole');
       own(holdInPageCache(linkHome(whole, network)));
       const single = own(await startServer(whole, { ...FLAGS, threads, memory: '100%' }));
       await load(single);
       const [split = [], alone = []] = await inTurns([requester, single], timed);
-      return [split, [...alone, await complete(single, MODEL, last, TOKENS.answer)]];
+      return { split, alone: [...alone, await complete(single, MODEL, last, TOKENS.answer)] };
     });
     const peakBytes = [requester, ...lenders].map(({ pid }) => peakBytesOfTree(pid));
     const lentBytes = lenders.flatMap(blobsAt).map((one) => fs.statSync(one).size);

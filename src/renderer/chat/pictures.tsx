@@ -1,22 +1,21 @@
 // A chat's pictures: those that wait in the composer, and those of its questions.
-import { useEffect, useState, type ReactNode } from 'react';
+import { useEffect, useState, type ComponentProps, type ReactNode } from 'react';
 import type { StoredPicture } from '../../shared/conversations.ts';
 import { call } from '../host/bridge.ts';
 import { Dialog } from '../parts/dialog.tsx';
+import { useSource } from '../parts/files.ts';
 import { Icon, IconButton } from '../parts/icon.tsx';
 import { detach, useChat } from './conversation.ts';
 
+function Picture({ file, ...rest }: { file: Blob } & ComponentProps<'img'>): ReactNode {
+  const image = useSource<HTMLImageElement>(file);
+  return <img ref={image} draggable={false} {...rest} />;
+}
+
 /** A picture that can't be shown gets a symbol in its place, and one that is still on its way an empty frame. */
 function Thumbnail({ name, file }: { name: string; file: Blob | null | undefined }): ReactNode {
-  const [url, setUrl] = useState<string>();
   const [isBroken, setBroken] = useState(false);
   const [isOpen, setOpen] = useState(false);
-  useEffect(() => {
-    if (!file) return undefined;
-    const made = URL.createObjectURL(file);
-    setUrl(made);
-    return () => URL.revokeObjectURL(made);
-  }, [file]);
   if (file === null || isBroken) {
     const label = `${name} can't be shown`;
     return (
@@ -25,15 +24,15 @@ function Thumbnail({ name, file }: { name: string; file: Blob | null | undefined
       </span>
     );
   }
-  if (url === undefined) return <span className="thumbnail" />;
+  if (file === undefined) return <span className="thumbnail" />;
   return (
     <>
       <button type="button" className="thumbnail" title={name} onClick={() => setOpen(true)}>
-        <img src={url} alt={name} draggable={false} onError={() => setBroken(true)} />
+        <Picture file={file} alt={name} onError={() => setBroken(true)} />
       </button>
       {isOpen && (
         <Dialog title={name} isWide onClose={() => setOpen(false)}>
-          <img className="enlarged" src={url} alt={name} draggable={false} />
+          <Picture className="enlarged" file={file} alt={name} />
         </Dialog>
       )}
     </>

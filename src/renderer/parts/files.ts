@@ -16,13 +16,13 @@ export function withoutExtension(name: string): string {
   return name.replace(/(?<=.)\.\w+$/, '');
 }
 
-/** The `ref` of an audio element that is to play this sound. */
-export function usePlayer(sound: Blob): RefObject<HTMLAudioElement | null> {
-  const player = useRef<HTMLAudioElement>(null);
+/** The `ref` of an element that is to show or play this file. */
+export function useSource<Element extends HTMLElement>(file: Blob): RefObject<Element | null> {
+  const element = useRef<Element>(null);
   useEffect(() => {
-    const url = URL.createObjectURL(sound);
-    player.current?.setAttribute('src', url);
+    const url = URL.createObjectURL(file);
+    element.current?.setAttribute('src', url);
     return () => URL.revokeObjectURL(url);
-  }, [sound]);
-  return player;
+  }, [file]);
+  return element;
 }

@@ -2,7 +2,7 @@ import { useMemo, type ReactNode } from 'react';
 import type { Speech } from '../../shared/tasks.ts';
 import { fileStemFor } from '../../shared/tensor-saving.ts';
 import { OnceButton } from '../parts/button.tsx';
-import { saveFile, usePlayer } from '../parts/files.ts';
+import { saveFile, useSource } from '../parts/files.ts';
 import { useTyped } from '../parts/typed.ts';
 import { SelectField, TextField, TextForm, type FormProperties } from './form-parts.tsx';
 import { useChoice } from './parameters.ts';
@@ -18,7 +18,7 @@ function Player({ speech, name }: { speech: Speech; name: string }): ReactNode {
     () => new Blob([speech.audio as BlobPart], { type: speech.content_type }),
     [speech],
   );
-  const player = usePlayer(sound);
+  const player = useSource<HTMLAudioElement>(sound);
   return (
     <div className="row wrap">
       <audio

@@ -4,7 +4,7 @@ import { srtOf, vttOf } from '../../shared/subtitles.ts';
 import type { Transcript } from '../../shared/tasks.ts';
 import { OnceButton } from '../parts/button.tsx';
 import { CopyButton } from '../parts/copy.tsx';
-import { saveFile, usePlayer, withoutExtension } from '../parts/files.ts';
+import { saveFile, useSource, withoutExtension } from '../parts/files.ts';
 import { Switch } from '../parts/inputs.tsx';
 import { formatClock } from '../parts/words.ts';
 import { FilePlace } from './file-place.tsx';
@@ -105,7 +105,7 @@ function TranscriptText({ transcript, stem, onSeek }: TextProperties): ReactNode
 
 function Recording({ model, file }: FormProperties & { file: File }): ReactNode {
   const [transcript] = useRun<'automatic-speech-recognition'>(model).results;
-  const playerRef = usePlayer(file);
+  const playerRef = useSource<HTMLAudioElement>(file);
   const seek = (seconds: number): void => {
     if (!playerRef.current) return;
     playerRef.current.currentTime = seconds;

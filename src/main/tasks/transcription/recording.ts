@@ -85,7 +85,10 @@ export class Recording {
     joined.set(values, this.held.length);
     this.held = joined;
     this.next = undefined;
-    if (samples === undefined) return this.readAhead();
+    if (samples === undefined) {
+      this.readAhead();
+      return;
+    }
     this.frames = Math.ceil(samples / FRAME_SAMPLES);
     this.seconds = samples / SAMPLE_RATE;
   }
