@@ -1,13 +1,16 @@
+import { once } from 'node:events';
 import fs from 'node:fs';
 import path from 'node:path';
 import OpenAI, { toFile } from 'openai';
 import { afterAll, beforeAll, describe, expect, onTestFinished, test, vi } from 'vitest';
+import { RemoteStage } from '../src/main/network/loans/remote-stage.ts';
 import { LogMel } from '../src/main/tasks/media/log-mel.ts';
 import { cutAtSeam, spansOf } from '../src/main/tasks/transcription/segments.ts';
 import { srtOf, vttOf } from '../src/shared/subtitles.ts';
+import { listOf, runBatch } from './support/batches.ts';
 import { folderWith, ROOT } from './support/folders.ts';
 import { openHost, openLender, startHost, type TestHost } from './support/host.ts';
-import { meddle, killWorker } from './support/network.ts';
+import { eventually, meddle, killWorker } from './support/network.ts';
 import { wavOf } from './support/sounds.ts';
 import { tinyWhisper, tune, tuneFile, WHISPERS } from './support/tiny-whisper.ts';
 
@@ -153,6 +156,41 @@ describe('a tiny Whisper', () => {
     expect(shared.host.engine.running).toBe(0);
   });
 
+  test('waits for one of eight media programs without a slot, and so keeps no batch waiting', async () => {
+    const { media, engine, store } = shared.host;
+    const { id } = await store.model('multilingual');
+    const ending = new AbortController();
+    onTestFinished(() => ending.abort());
+    const sessions = vi.spyOn(media, 'session');
+    const held = Array.from({ length: 8 }, () =>
+      media.session(id, ending.signal, () => once(ending.signal, 'abort')),
+    );
+    const done = vi.fn();
+    const request = transcribe(shared, 'multilingual', [tuneFile(1)]).then(done);
+    await eventually(() => sessions.mock.calls).toHaveLength(9);
+    expect(engine.running).toBe(0);
+    const { lines } = await runBatch(shared, [listOf(tuneFile(1), 'a.wav')], {
+      ...{ model: 'multilingual', parameters: GREEDY },
+    });
+    expect(done).not.toHaveBeenCalled();
+    ending.abort();
+    await Promise.all([...held, request]);
+    expect(done).toHaveBeenCalledWith([lines[0].result]);
+    sessions.mockRestore();
+  });
+
+  test('runs on two peers that hand their results straight on', async () => {
+    const a = await openHost({ max_layers: 0 });
+    for (const name of ['b', 'c']) await openLender(a, { name, max_layers: 2 });
+    await add(a, 'multilingual');
+    await eventually(() => a.lenders()).toHaveLength(2);
+    const steps = vi.spyOn(RemoteStage.prototype, 'submit');
+    onTestFinished(() => steps.mockRestore());
+    expect(await firstWindow(a, 'multilingual', PLAIN)).toEqual(idsOf(PLAIN));
+    expect(steps.mock.lastCall![2].awaits).toBeDefined();
+    expect(steps.mock.contexts.filter(({ forwardFailures }) => forwardFailures > 0)).toEqual([]);
+  });
+
   test('goes on when a peer that holds some of its layers loses its worker', async () => {
     const a = await openHost({ max_layers: 2 });
     const b = await openLender(a);
@@ -185,7 +223,7 @@ describe('segments', () => {
   /** Numbers are times in seconds. Gives the kept segments' times, and the seam. */
   const read = (
     written: (number | string)[],
-    { isLast = false, frames = 3000, pauses = [] } = {},
+    { isLast = false, isComplete = true, frames = 3000, pauses = [] } = {},
   ) => {
     const tokens = written.map((one, at) => (typeof one === 'number' ? FIRST + 50 * one : at));
     const spans = spansOf(tokens, FIRST, frames).map((span) => ({
@@ -194,7 +232,7 @@ describe('segments', () => {
     }));
     const loudness = new Float32Array(frames);
     for (const pause of pauses) loudness.fill(-3, 100 * pause - 5, 100 * pause + 5);
-    const { kept, seam } = cutAtSeam(spans, { frames, isLast, loudness });
+    const { kept, seam } = cutAtSeam(spans, { frames, isLast, isComplete, loudness });
     return `${kept.map(({ start, end }) => `${start / 100}-${end / 100}`).join(' ')} | ${seam / 100}`;
   };
 
@@ -217,6 +255,12 @@ describe('segments', () => {
     expect(read([])).toBe(' | 30');
     expect(read([0, 'a', 5, 5, 'b', 9], { isLast: true, frames: 800 })).toBe('0-5 5-8 | 8');
     expect(read([0, 'a', 5, 5], { isLast: true, frames: 800 })).toBe('0-5 | 5');
+  });
+
+  test('that fill the room for text do not end the recording', () => {
+    const last = { isLast: true, frames: 800 };
+    expect(read([0, 'a', 5], last)).toBe('0-5 | 8');
+    expect(read([0, 'a', 5], { ...last, isComplete: false })).toBe('0-5 | 5');
   });
 
   test('stay text in subtitles', () => {

@@ -186,7 +186,7 @@ export async function speak(
     const message = 'The text has nothing that this voice can say.';
     throw new StagecoachError('invalid_request', message, 'Give it some words.', 'input');
   }
-  return job.media.session(job.signal, async (operate) => {
+  return job.media.session(job.model.id, job.signal, async (operate) => {
     const fileRate = await operate('beginRecording', { format: parameters.format, rate });
     for (const [index, run] of runs.entries()) {
       const inputs = speaker.inputsOf(run.map((one) => symbols.get(one) ?? []));

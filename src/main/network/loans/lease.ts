@@ -98,7 +98,9 @@ export class Lease {
     if ((awaits && !inbox) || (forwards && !outlet))
       throw forwardFailed('The lease is in no chain.');
     const forwarded = awaits ? await inbox?.take(awaits, signal) : undefined;
-    const tensors = widen(forwarded ?? { tensors: request.tensors, narrowed: options.narrowed });
+    // What static state is computed from comes from the requester, in a chain too.
+    const own = widen({ tensors: request.tensors, narrowed: options.narrowed });
+    const tensors = forwarded ? [...own, ...widen(forwarded)] : own;
     const { result, seconds } = await this.loan
       .use(() => answerCall(calls, { ...request, tensors }, signal))
       .catch((error: unknown) => {

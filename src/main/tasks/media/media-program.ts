@@ -1,6 +1,7 @@
 import os from 'node:os';
 import { StagecoachError } from '../../../shared/errors.ts';
 import { Changes, unlessAborted } from '../../../shared/waiting.ts';
+import { currentBatch } from '../../placement/batch-context.ts';
 import { Program } from '../../programs/program.ts';
 import { OPERATION_TIMEOUT_MS } from './limits.ts';
 import type * as operations from './operations.ts';
@@ -23,7 +24,7 @@ type Child = Program<MediaRequest, unknown>;
 const IDLE_MS = 30_000;
 /** Each takes about 80 MiB. Decoding a photo takes about as long as a small model does on one core. */
 const MOST_RUNNING = Math.min(4, Math.ceil(os.availableParallelism() / 2));
-/** A session's process mostly waits for a model. Further recordings wait their turn. */
+/** Of one model's requests, and as many of its batches. A session's process mostly waits for the model. */
 const MOST_SESSIONS = 8;
 
 function failed(how: string): StagecoachError {
@@ -48,8 +49,9 @@ export class MediaProgram {
   /** With the timer that ends each. */
   private readonly idle = new Map<Child, NodeJS.Timeout>();
   private readonly changes = new Changes();
+  /** The line in which each session has waited. */
+  private readonly sessions: string[] = [];
   private running = 0;
-  private sessions = 0;
   private isClosed = false;
 
   /** Aborting only skips an operation that hasn't begun, since a new process costs more than most operations. */
@@ -70,16 +72,20 @@ export class MediaProgram {
   /**
    * Gives `work` a process of its own, for operations that keep state between calls, as the decoder of a
    * long recording does. They must be called one after another. If `work` fails, the process ends with that state.
+   * A session can last hours, so nothing waits for another model's, and no request for a batch's.
    */
   async session<Result>(
+    modelId: string,
     signal: AbortSignal,
     work: (operate: Operate) => Promise<Result>,
   ): Promise<Result> {
-    while (this.sessions >= MOST_SESSIONS)
-      await this.changes.until(() => this.sessions < MOST_SESSIONS, Infinity, signal);
+    const { sessions } = this;
+    const line = currentBatch() ? `batches of ${modelId}` : modelId;
+    const hasRoom = (): boolean => sessions.filter((one) => one === line).length < MOST_SESSIONS;
+    while (!hasRoom()) await this.changes.until(hasRoom, Infinity, signal);
     signal.throwIfAborted();
     const child = this.take();
-    this.sessions += 1;
+    sessions.push(line);
     const operate = (name: Name, input: unknown): Promise<unknown> =>
       unlessAborted(ask(child, { name, input }), signal);
     try {
@@ -90,7 +96,7 @@ export class MediaProgram {
       await this.end(child);
       throw error;
     } finally {
-      this.sessions -= 1;
+      sessions.splice(sessions.indexOf(line), 1);
       this.changes.notify();
     }
   }

@@ -19,6 +19,11 @@ export interface Span {
   readonly isClosed: boolean;
 }
 
+interface Written extends Pick<Window, 'frames' | 'isLast' | 'loudness'> {
+  /** False if its text ran out of room, so that more may have been said after its last segment. */
+  readonly isComplete: boolean;
+}
+
 /** `tokens` lack the end token. A segment that has begun is among the spans, even if it has no text yet. */
 export function spansOf(tokens: readonly number[], firstTimestamp: number, frames: number): Span[] {
   const frameOf = (token: number): number =>
@@ -45,11 +50,11 @@ export function spansOf(tokens: readonly number[], firstTimestamp: number, frame
  */
 export function cutAtSeam<Piece extends Span & { readonly text: string }>(
   spans: readonly Piece[],
-  { frames, isLast, loudness }: Pick<Window, 'frames' | 'isLast' | 'loudness'>,
+  { frames, isLast, loudness, isComplete }: Written,
 ): { kept: readonly Piece[]; seam: number } {
   const closed = spans.filter(({ isClosed, end }) => isClosed && end > 0);
   const last = closed.at(-1);
-  if (!last || (isLast && (last === spans.at(-1) || last.end === frames)))
+  if (!last || (isLast && ((isComplete && last === spans.at(-1)) || last.end === frames)))
     return { kept: spans, seam: frames };
   const cutAfter = (span: Piece, seam: number): { kept: Piece[]; seam: number } => ({
     kept: [...spans.slice(0, spans.indexOf(span)), { ...span, end: seam }],

@@ -99,10 +99,10 @@ export async function transcribe(
   const language = languageFor(job, wishes);
   const sequence = engine.open({ model, client: '', onProgress });
   try {
-    // A recording that waits has no media program yet.
-    await engine.turn(sequence, signal);
-    return await media.session(signal, async (operate) => {
+    return await media.session(model.id, signal, async (operate) => {
       const recording = await Recording.open(operate, file, model.manifest.transcription);
+      // Those with a session may have to wait for a slot, so none with a slot may wait for a session.
+      await engine.turn(sequence, signal);
       return new Transcriber(job, sequence, wishes, language).run(recording);
     });
   } finally {
@@ -189,7 +189,7 @@ class Transcriber {
     const texts = await this.textsOf(spans.map(({ tokens }) => tokens));
     const { kept, seam } = cutAtSeam(
       spans.map((span, index) => ({ ...span, text: at(texts, index) })),
-      window,
+      { ...window, isComplete: attempt.isComplete },
     );
     const found = kept
       .filter(({ text }) => text.trim() !== '')
