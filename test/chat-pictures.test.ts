@@ -2,6 +2,8 @@
 import fs from 'node:fs';
 import { afterAll, expect, test, vi } from 'vitest';
 import { MIB } from '../src/shared/sizes.ts';
+import { stagecoach } from './support/cli.ts';
+import { folderWith } from './support/folders.ts';
 import { startHost } from './support/host.ts';
 import { eventually } from './support/network.ts';
 import { askAbout, pictureOf, tinySeer } from './support/picture-chats.ts';
@@ -112,4 +114,20 @@ test('a chat keeps its pictures for later questions and further answers, and del
   expect(RED.equals(bytes)).toBe(true);
   await call('conversation_delete', { id });
   expect(fs.readdirSync(host.home.path('conversations'))).toEqual([]);
+});
+
+test('a chat in a terminal goes on after a picture that is refused', async () => {
+  const folder = folderWith({ 'notes.png': 'Hello', 'red.png': RED });
+  const { code, stdout, stderr } = await stagecoach(
+    host.home.folder,
+    ['chat', 'tiny', '--max-tokens', '2', '--json'],
+    {
+      input: `/image ${folder}/notes.png\nWhat?\n/image "${folder}/red.png"\nWhat?\n`,
+      env: { NODE_OPTIONS: '--import=data:text/javascript,process.stdin.isTTY=true' },
+    },
+  );
+  expect(stderr).toContain("Picture 1 of message 1 can't be used");
+  expect(code).toBe(0);
+  const { promptTokens } = await askAbout(host, [[pictureOf(RED), 'What?']]);
+  expect(JSON.parse(stdout)).toMatchObject([{ prompt_tokens: promptTokens }]);
 });

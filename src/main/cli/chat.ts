@@ -2,7 +2,7 @@ import fs from 'node:fs';
 import readline from 'node:readline';
 import type { Bridge, ChatResult } from '../../shared/bridge.ts';
 import type { Effort } from '../../shared/conversations.ts';
-import { messageOf, StagecoachError } from '../../shared/errors.ts';
+import { asStagecoachError, messageOf, StagecoachError } from '../../shared/errors.ts';
 import { formatSize } from '../../shared/sizes.ts';
 import { MAX_PICTURE_BYTES } from '../tasks/media/limits.ts';
 import { withHost, type Context } from './session.ts';
@@ -54,15 +54,15 @@ export function chat(
   const attached = (options.image ?? []).map(imagePart);
   const ask = async (call: Bridge, text: string): Promise<ChatResult> => {
     const content = attached.length > 0 ? [...attached.splice(0), { type: 'text', text }] : text;
-    messages.push({ role: 'user', content });
+    const question = { role: 'user', content };
     const answer = await call('chat', {
       model,
-      messages,
+      messages: [...messages, question],
       reasoning_effort,
       ...samplingOf(options),
     });
     const { reasoning_content } = answer;
-    messages.push({ role: 'assistant', content: answer.text, reasoning_content });
+    messages.push(question, { role: 'assistant', content: answer.text, reasoning_content });
     if (!terminal.isJson) terminal.result(answer, '');
     return answer;
   };
@@ -91,22 +91,23 @@ export function chat(
     const showPrompt = (): void => {
       if (isOpen) lines.prompt();
     };
-    const attach = (file: string): void => {
+    const answers: ChatResult[] = [];
+    const take = async (line: string): Promise<void> => {
+      const file = ATTACHING.exec(line)?.[2];
+      const hasPicture = file !== undefined || attached.length > 0;
       try {
-        attached.push(imagePart(file));
+        if (file !== undefined) attached.push(imagePart(file));
+        else if (line.trim() !== '') answers.push(await ask(call, line));
       } catch (error) {
-        // A mistyped path must not cost a person their conversation.
-        if (!isTyped) throw error;
-        terminal.log(messageOf(error));
+        // A mistyped path or a picture that is refused must not cost a person their conversation.
+        if (!isTyped || !hasPicture || signal.aborted) throw error;
+        terminal.log(asStagecoachError(error).describe());
       }
     };
-    const answers: ChatResult[] = [];
     try {
       showPrompt();
       for await (const line of lines) {
-        const file = ATTACHING.exec(line)?.[2];
-        if (file !== undefined) attach(file);
-        else if (line.trim() !== '') answers.push(await ask(call, line));
+        await take(line);
         showPrompt();
       }
     } finally {
