@@ -2,7 +2,7 @@ import fs from 'node:fs';
 import path from 'node:path';
 import { afterAll, describe, expect, test } from 'vitest';
 import { tensorOf } from '../src/shared/tensor-values.ts';
-import { json } from './support/cli.ts';
+import { json, stagecoach } from './support/cli.ts';
 import { folderWith } from './support/folders.ts';
 import { makeNode, onnx } from './support/graphs.ts';
 import { openLender, startHost } from './support/host.ts';
@@ -107,6 +107,21 @@ describe('a bare graph', () => {
     expect(await resultOf('bare', GREEN, { top_k: 1 })).toEqual(only('green', 1));
   });
 
+  test('loses the settings that are left out when its task is said anew', async () => {
+    const said = { ...task, pixels: '0..1' } as const;
+    const { id } = await add('plain', files, { task: said });
+    const more = { channels: 'bgr', crop_pct: 0.5, resample: 'box', activation: 'sigmoid' };
+    await add('wrong', files, { task: { ...said, ...more, mean: 0.5 } });
+    await expect(call('set_task', { model: 'wrong', task })).rejects.toThrow(/"pixels" have/);
+    expect(await call('set_task', { model: 'wrong', task: said })).toMatchObject({ id });
+  });
+
+  test("takes tensors beside another program's config.json", async () => {
+    const config = Buffer.from('{ // not for models\n}');
+    const { manifest } = await importHere(folderWith({ ...files, 'config.json': config }));
+    expect(manifest.notes).toContainEqual(expect.stringMatching(/config.json.*not valid JSON/));
+  });
+
   test.for([
     [{}, /nothing says which values its "pixels" have/],
     [{ pixels: '0..1', size: 224 }, /takes only the "size" 6x4, and its pictures would be 224x224/],
@@ -152,7 +167,8 @@ describe('a stage graph that does a whole job', () => {
     expect(await (await send('job', PHOTO)).json()).toEqual(NAMED);
     expect(await resultOf('job', PHOTO, { threshold: 1 })).toEqual([]);
     const file = path.join(folderWith({ 'photo.png': PHOTO }), 'photo.png');
-    expect((await json(home.folder, 'run', 'job', '--input', file)).result).toEqual(NAMED);
+    const unadded = folderWith({ 'stagecoach.json': { version: 1, stages } });
+    expect((await json(home.folder, 'run', unadded, '--input', file)).result).toEqual(NAMED);
 
     const inputs = [tensorOf('pixel_values', 'float32', [1, 3, 1, 1], [0, 0, 0])];
     const namesOf = async (model: string) =>
@@ -174,6 +190,9 @@ describe('a stage graph that does a whole job', () => {
       { ...RIGHT, objects: [{ ...RIGHT, box, colour: only('green') }] },
       LEFT,
     ]);
+    const file = path.join(folderWith({ 'photo.png': PHOTO }), 'photo.png');
+    const { stdout } = await stagecoach(home.folder, ['run', 'nested', '--input', file]);
+    expect(stdout).toContain('objects: right (colour: green 0.7870) 0.9094');
   });
 
   test('classifies each entity of a text', async () => {

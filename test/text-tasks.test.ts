@@ -5,6 +5,7 @@ import { afterAll, describe, expect, test } from 'vitest';
 import { parseLabels } from '../src/shared/labels.ts';
 import { failure, json, stagecoach } from './support/cli.ts';
 import { folderWith } from './support/folders.ts';
+import { makeNode, onnx } from './support/graphs.ts';
 import { openLender, startHost } from './support/host.ts';
 import { damagedBytes, mutated, runs } from './support/mutations.ts';
 import { tableEncoder, TABLE } from './support/tiny-encoder.ts';
@@ -91,6 +92,29 @@ describe('text classification', () => {
     expect(runs < 10).toBe(kind === 'sound');
     await host.call('remove', { model: kind });
   });
+
+  test('counts the padding of a graph that takes one length, and bounds that length', async () => {
+    const fixedAt = (length: number) => ({
+      ...moodModel({ id2label: { 0: 'sum' } }),
+      'model.onnx': onnx(
+        { input_ids: ['int64', ['batch', length]] },
+        { logits: ['float32', ['batch', 1]] },
+        [
+          makeNode('Cast', ['input_ids'], ['floats'], { to: 1n }),
+          makeNode('Constant', [], ['axis'], { value_ints: [1n] }),
+          makeNode('ReduceSum', ['floats', 'axis'], ['logits']),
+        ],
+      ),
+    });
+    await add('fixed', fixedAt(512));
+    expect(await ask('fixed', Array(20).fill('good'), { function_to_apply: 'none' })).toEqual(
+      Array(20).fill([{ label: 'sum', score: 2 + 4 + 3 }]),
+    );
+    expect((await host.status()).stages.find(({ model }) => model === 'fixed')!.runs).toBe(20);
+    await add('fixed', fixedAt(2 ** 30));
+    expect((await ask('fixed', 'good')).error.message).toMatch(/1073741824 tokens.*the limit/);
+    await host.call('remove', { model: 'fixed' });
+  });
 });
 
 describe('reranking', () => {
@@ -116,6 +140,11 @@ describe('reranking', () => {
       { index: 0, score: -1 },
     ]);
     await host.call('remove', { model: 'raw' });
+  });
+
+  test('refuses a long query that would be read with very many documents', async () => {
+    const inputs = { query: ' '.repeat(100_000), documents: Array(2000).fill('good') };
+    expect((await ask('ranker', inputs)).error.message).toMatch(/over 32000000 characters/);
   });
 
   test('names the models that can, when another is asked', async () => {
@@ -188,6 +217,9 @@ describe('a bare graph', () => {
     await host.call('set_task', { model: 'bare', task: { ...task, activation: 'none' } });
     expect((await ask('bare', 'good'))[0][0]).toEqual({ label: 'glad', score: 1 });
 
+    await host.call('set_task', { model: 'bare', task });
+    expect((await ask('bare', 'good'))[0][0].score).toEqual(near(sigmoid(1)));
+
     const wrong = { model: 'bare', task: { ...task, labels: ['a', 'b', 'c'] } };
     await expect(host.call('set_task', wrong)).rejects.toThrow(/2 classes, and there are 3/);
     const cleared = await host.call('set_task', { model: 'bare', task: null });
@@ -201,6 +233,8 @@ describe('a bare graph', () => {
     expect(await ask('first', 'good', { normalize: false })).toEqual(row.map(near));
     const comparison = { source_sentence: 'good', sentences: ['bad', 'in'] };
     expect(await ask('first', comparison)).toEqual([near(1), near(1)]);
+    await host.call('set_task', { model: 'first', task: { name: 'feature-extraction' } });
+    expect(await ask('first', 'good', { normalize: false })).not.toEqual(row.map(near));
   });
 
   test('may be a stage graph, and a member then uses its task by name', async () => {

@@ -109,6 +109,26 @@ export function replyOf({ task, results }: TaskResults, isList = false): unknown
   return isList || task === 'text-classification' ? results : results[0];
 }
 
+/**
+ * What the stages with `for_each` have added to a find or an entity, in a line. Each list is a field
+ * that its manifest names, and may have such fields itself. `list` puts one list into words.
+ */
+export function describeAdded(item: object, list: (found: readonly Label[]) => string): string {
+  const fields = Object.entries(item).filter((field): field is [string, Label[]] =>
+    Array.isArray(field[1]),
+  );
+  const withOwn = (one: Label): Label => {
+    const own = describeAdded(one, list);
+    return own ? { ...one, label: `${one.label} (${own})` } : one;
+  };
+  return fields
+    .map(([name, found]) => {
+      const words = list(found.map(withOwn)) || 'none';
+      return name === 'labels' ? words : `${name}: ${words}`;
+    })
+    .join('; ');
+}
+
 /** A parameter in an address or on a command line: a number, a truth value or a list in JSON, or else a text. */
 export function parameterFromText(text: string): unknown {
   try {

@@ -6,6 +6,7 @@ import { at } from '../../shared/lists.ts';
 import { speechFormatOf } from '../../shared/speech.ts';
 import { srtOf, vttOf } from '../../shared/subtitles.ts';
 import {
+  describeAdded,
   parameterFromText,
   replyOf,
   type Label,
@@ -32,7 +33,7 @@ const UNWRITTEN_SOUND = /^(m4a|mp4|webm|wma|aiff?)$/;
 
 const shown = (score: number): string => score.toFixed(4);
 const orNothing = (rows: string[][]): string => (rows.length > 0 ? table(rows) : 'Nothing found.');
-const inline = (labels: readonly Label[] = []): string =>
+const inline = (labels: readonly Label[]): string =>
   labels.map(({ label, score }) => `${label} ${shown(score)}`).join(', ');
 
 function shortened(text: string): string {
@@ -62,17 +63,18 @@ function describe(all: TaskResults, names: readonly string[]): string[] {
             'entity' in entity ? entity.entity : entity.entity_group,
             `${entity.start}–${entity.end}`,
             entity.word,
+            describeAdded(entity, inline),
           ]),
         ),
       );
     case 'object-detection':
       return all.results.map((found) =>
         orNothing(
-          found.map(({ score, label, box, labels }) => [
+          found.map(({ score, label, box, ...added }) => [
             shown(score),
             label,
             `(${box.xmin}, ${box.ymin}) to (${box.xmax}, ${box.ymax})`,
-            inline(labels),
+            describeAdded(added, inline),
           ]),
         ),
       );

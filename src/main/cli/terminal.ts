@@ -18,12 +18,13 @@ export function tableOf<Row>(
 }
 
 export function table(rows: readonly (readonly string[])[]): string {
-  const widthOf = (column: number): number =>
-    Math.max(...rows.map((row) => row[column]?.length ?? 0));
+  const widths: number[] = [];
+  for (const row of rows)
+    row.forEach(({ length }, column) => (widths[column] = Math.max(widths[column] ?? 0, length)));
   return rows
     .map((row) =>
       row
-        .map((cell, column) => cell.padEnd(widthOf(column)))
+        .map((cell, column) => cell.padEnd(widths[column] ?? 0))
         .join('  ')
         .trimEnd(),
     )

@@ -79,7 +79,7 @@ function enter(
 }
 
 /** A peer's model is left out: its graphs are trusted only as long as they are known to be a peer's. */
-function ownModelsOf(store: Store): StoredModel[] {
+export function ownModelsOf(store: Store): StoredModel[] {
   return store
     .entries()
     .filter(({ borrowed }) => !borrowed)

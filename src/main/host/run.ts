@@ -6,6 +6,7 @@ import { checkInputs, runTarget } from '../engine/run-graph.ts';
 import type { Model } from '../models/manifest.ts';
 import { namesTarget, targetNamed, wholeOf, type Target } from '../models/target.ts';
 import { readTensorFile } from '../models/tensor-files.ts';
+import { ownModelsOf } from './add.ts';
 import type { Call, Handler } from './services.ts';
 
 type Inputs = Parameters<'run'>['inputs'];
@@ -16,7 +17,8 @@ export async function withModelAt<Value>(
   wanted: { source: string; asGraph?: boolean },
   work: (model: Model) => Promise<Value>,
 ): Promise<Value> {
-  const { id, unpin } = await host.importer.import(wanted, signal, onProgress);
+  const request = { ...wanted, graphs: ownModelsOf(host.store) };
+  const { id, unpin } = await host.importer.import(request, signal, onProgress);
   try {
     const manifest = await host.store.manifest(id);
     return await work({ id, name: wanted.source, manifest, isPrivate: true });

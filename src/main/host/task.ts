@@ -4,6 +4,7 @@ import path from 'node:path';
 import { UPLOAD_PREFIX, type Result } from '../../shared/bridge.ts';
 import { parseOrThrow, StagecoachError } from '../../shared/errors.ts';
 import { formatSize, MIB } from '../../shared/sizes.ts';
+import { taskSettingsSchema } from '../../shared/task-settings.ts';
 import { readText } from '../home/text-files.ts';
 import { Upload } from '../models/sources/upload.ts';
 import type { Found } from '../tasks/runner.ts';
@@ -108,7 +109,11 @@ export const setTask: Handler<'set_task'> = async (call, { model, task, files = 
     throw new StagecoachError('invalid_request', message, 'Add your own copy of it.', 'model');
   }
   const upload = Upload.namedBy(host.home, files);
-  const wanted = { source: upload?.source() ?? files, restates: old.id, task: task ?? undefined };
+  const withdrawn = taskSettingsSchema
+    .keyof()
+    .options.filter((key) => old.task_settings?.[key] !== undefined && task?.[key] === undefined);
+  const source = upload?.source() ?? files;
+  const wanted = { source, restates: old.id, task: task ?? undefined, withdrawn };
   const unpin = await store.pin(store.filesOf(old.id).map(({ hash }) => hash));
   try {
     const entry = await host.importer.add(wanted, call, ({ id }) => {

@@ -8,6 +8,9 @@ import { reportCuts, runTexts } from './encoder/run-texts.ts';
 import { checkClasses, classifierParameters, scoresOf } from './scores.ts';
 import { hasTask, MAX_INPUTS, task, type TaskJob, type WithTask } from './task.ts';
 
+/** Of all pairs. The query is tokenised anew with each document, and all streams wait for that. */
+const MAX_CHARACTERS = 32_000_000;
+
 const parametersSchema = z.strictObject({
   ...classifierParameters,
   truncate: z.boolean().optional(),
@@ -19,6 +22,11 @@ export async function rank(
   { query, documents }: Ranking,
   parameters: z.infer<typeof parametersSchema>,
 ): Promise<{ ranked: TaskResult<'text-ranking'>; tokenCount: number; truncated: number[] }> {
+  if (sum(documents.map(({ length }) => query.length + length)) > MAX_CHARACTERS) {
+    const message = `With the query before each, the documents have over ${MAX_CHARACTERS} characters.`;
+    const remedy = 'Shorten the query, or send fewer documents at a time.';
+    throw new StagecoachError('invalid_request', message, remedy, 'query');
+  }
   const facts = job.model.manifest.task;
   const pairs = await job.text.tokenizerOf(facts, job.signal).encodeAll(
     documents.map((document) => [query, document]),

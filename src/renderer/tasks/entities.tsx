@@ -2,7 +2,14 @@ import type { ReactNode } from 'react';
 import type { Entity } from '../../shared/tasks.ts';
 import { Table, type Column } from '../parts/table.tsx';
 import { useTyped } from '../parts/typed.ts';
-import { formatScore, TextField, TextForm, toneOf, type FormProperties } from './form-parts.tsx';
+import {
+  formatScore,
+  listAdded,
+  TextField,
+  TextForm,
+  toneOf,
+  type FormProperties,
+} from './form-parts.tsx';
 import { startRun, useRun } from './runs.ts';
 
 const EXAMPLE = 'Henry Wells took the Overland Mail from St. Louis to San Francisco.';
@@ -16,7 +23,9 @@ export function joinPieces(entities: readonly Entity[]): Entity[] {
   const joined: Entity[] = [];
   for (const entity of entities.toSorted((a, b) => a.start - b.start)) {
     const last = joined.at(-1);
-    if (last?.end !== entity.start || kindOf(last) !== kindOf(entity)) joined.push(entity);
+    // A later stage has seen each piece alone, so its labels don't hold for the word.
+    if (last?.end !== entity.start || kindOf(last) !== kindOf(entity) || listAdded(entity))
+      joined.push(entity);
     else
       joined[joined.length - 1] = {
         ...last,
@@ -52,6 +61,7 @@ function MarkedText({ text, entities }: { text: string; entities: readonly Entit
     { title: 'Kind', cell: kindOf },
     { title: 'Score', isNumber: true, cell: ({ score }) => formatScore(score) },
   ];
+  if (entities.some(listAdded)) columns.push({ title: 'Later stages', cell: listAdded });
   return (
     <>
       <p className="marked" dir="auto" role="group" aria-label="The marked text" tabIndex={0}>

@@ -1,7 +1,7 @@
 // The parts that the tasks' forms have in common.
 import type { ReactNode } from 'react';
 import type { ModelSummary } from '../../shared/status.ts';
-import type { Label } from '../../shared/tasks.ts';
+import { describeAdded, type Label } from '../../shared/tasks.ts';
 import { OnceButton } from '../parts/button.tsx';
 import { Bar } from '../parts/figures.tsx';
 import { TaskReport } from '../parts/task-report.tsx';
@@ -116,6 +116,13 @@ export function listLabels(labels: readonly Label[]): string {
     .filter(({ score }, index) => index === 0 || Number(formatScore(score)) !== 0)
     .map(({ label, score }) => `${label} ${formatScore(score)}`)
     .join(' · ');
+}
+
+/** What later stages have made of a find or an entity: each thing found, or the three best labels. */
+export function listAdded(item: object): string {
+  return describeAdded(item, (found) =>
+    listLabels(found.filter((one, index) => index < 3 || 'box' in one)),
+  );
 }
 
 /** Labels with their scores, and with bars if those lie between 0 and 1. */

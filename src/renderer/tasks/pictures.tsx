@@ -5,7 +5,7 @@ import { Pixels } from '../parts/pixels.tsx';
 import { FilePlace } from './file-place.tsx';
 import {
   formatScore,
-  listLabels,
+  listAdded,
   RunReport,
   Scores,
   SelectField,
@@ -132,9 +132,7 @@ export function DetectionForm({ model }: FormProperties): ReactNode {
                 <span className="badge">{index + 1}</span> {one.label}
               </span>{' '}
               <span className="score">{formatScore(one.score)}</span>
-              {one.labels && (
-                <span className="small muted inner">{listLabels(one.labels.slice(0, 3))}</span>
-              )}
+              {listAdded(one) && <span className="small muted inner">{listAdded(one)}</span>}
             </li>
           ))}
         </ol>

@@ -14,7 +14,12 @@ const POOLED_OUTPUT = 'sentence_embedding';
 const AS_IT_IS: Modules = { pooling: ['first'], pools_prompt: true, steps: [], normalize: false };
 const NO_TEXT_SETTINGS: TextSettings = { prompts: [], lowersCase: false };
 
-export function looksLikeEncoder({ job, file, inputs, outputs }: Clues): boolean {
+export function looksLikeEncoder({
+  job,
+  file,
+  inputs,
+  outputs,
+}: Omit<Clues, 'config' | 'architecture'>): boolean {
   const hasPorts =
     inputs.some(({ name }) => name === 'input_ids') &&
     outputs.some(({ name }) => name === POOLED_OUTPUT || STATE_OUTPUTS.includes(name));
@@ -49,7 +54,8 @@ export async function embeddingOf(
   };
   const { tokenizer, ...input } = await readTextInput(clues, maxTokens);
   const notes: string[] = [];
-  const keepsModules = earlier && earlier.output === (said?.output ?? earlier.output);
+  const isUndone = clues.withdrawn?.some((key) => key === 'pooling' || key === 'output');
+  const keepsModules = earlier && !isUndone && earlier.output === (said?.output ?? earlier.output);
   let after = keepsModules ? earlier : await afterGraph(job, model, { states, pooled }, notes);
   if (said?.pooling) {
     if (!states) throw new Unserved('its graph pools by itself, so no pooling can be chosen');

@@ -27,6 +27,8 @@ export interface ImportRequest {
   readonly task?: TaskSettings;
   /** The id of a stored graph that is to get `task`. The source then has only the task's files, or is empty. */
   readonly restates?: string;
+  /** With `restates`: the settings that the owner had said of it, and now leaves out. */
+  readonly withdrawn?: readonly (keyof TaskSettings)[];
   /** Leaves a decoder as a plain graph, to be run on tensors. */
   readonly asGraph?: boolean;
   /** For an adapter: the base that the owner has named; or else the models that it may be for. */

@@ -13,6 +13,8 @@ import type { Encoding } from '../text/encodings.ts';
 const BATCH_TOKENS = 512;
 /** A batch ends before a text that is shorter than this share of its longest. */
 const LEAST_FILL = 0.75;
+/** Over all inputs of one run. A manifest may be a peer's, and these are made in the host. */
+const MAX_FED_VALUES = 2 ** 22;
 /** One batch runs, the next waits at the worker, and the last one's output is read. */
 const BATCHES_AT_ONCE = 3;
 /** Of an output's greatest value. Rounding in float32 gives about 1e-6, and shared scales about 1e-2. */
@@ -46,12 +48,21 @@ function feed({ name, dtype }: TensorInfo, batch: readonly Encoding[], length: n
   return tensorOf(name, dtype ?? 'int64', [batch.length, length], values);
 }
 
+/** How many tokens a text takes up in the graph, which may take only one length. */
+function lengthIn(job: Job, { ids }: Encoding): number {
+  const fixed = job.model.manifest.inputs.find(({ name }) => name === 'input_ids')?.shape?.[1];
+  return Math.max(ids.length, typeof fixed === 'number' ? fixed : 0);
+}
+
 /** Gives each text its own row of the output, without the padding. */
 async function runBatch(job: Job, model: TextModel, batch: readonly Encoding[]): Promise<Tensor[]> {
-  const { inputs } = job.model.manifest;
-  const fixed = inputs.find(({ name }) => name === 'input_ids')?.shape?.[1];
-  const length = typeof fixed === 'number' ? fixed : greatest(batch.map(({ ids }) => ids.length));
-  const feeds = inputs.filter(({ optional }) => !optional).map((info) => feed(info, batch, length));
+  const inputs = job.model.manifest.inputs.filter(({ optional }) => !optional);
+  const length = greatest(batch.map((text) => lengthIn(job, text)));
+  if (inputs.length * batch.length * length > MAX_FED_VALUES) {
+    const message = `"${job.model.name}" would take ${length} tokens in each of ${inputs.length} inputs; the limit is ${MAX_FED_VALUES} in all.`;
+    throw new StagecoachError('manifest_invalid', message, 'Use an export for shorter texts.');
+  }
+  const feeds = inputs.map((info) => feed(info, batch, length));
   const output = findTensor(await job.run(feeds), model.output);
   const rowBytes = output.data.length / batch.length;
   const hasTokens = output.shape.length === 3 && output.shape[1] === length;
@@ -92,10 +103,10 @@ async function takesBatches(job: Job, model: TextModel): Promise<boolean> {
 }
 
 /** The texts' indexes, longest first, so that the first run shows how much memory the graph needs. */
-function batchesOf(texts: readonly Encoding[]): number[][] {
-  const lengthOf = (index: number): number => at(texts, index).ids.length;
+function batchesOf(lengths: readonly number[]): number[][] {
+  const lengthOf = (index: number): number => at(lengths, index);
   const batches: number[][] = [];
-  for (const index of [...texts.keys()].sort((a, b) => lengthOf(b) - lengthOf(a))) {
+  for (const index of [...lengths.keys()].sort((a, b) => lengthOf(b) - lengthOf(a))) {
     const batch = batches.at(-1);
     const length = batch ? lengthOf(at(batch, 0)) : Infinity;
     const fits = batch && (batch.length + 1) * length <= BATCH_TOKENS;
@@ -115,7 +126,7 @@ export async function runTexts<Result>(
   const empty = texts.findIndex(({ ids }) => ids.length === 0);
   if (empty >= 0)
     throw new StagecoachError('invalid_request', `Input ${empty} has no tokens.`, 'Leave it out.');
-  const sorted = batchesOf(texts);
+  const sorted = batchesOf(texts.map((text) => lengthIn(job, text)));
   const savesRuns = sorted.length < texts.length;
   if (savesRuns && !verdicts.has(model)) verdicts.set(model, await takesBatches(job, model));
   const batches = verdicts.get(model) ? sorted : sorted.flat().map((index) => [index]);

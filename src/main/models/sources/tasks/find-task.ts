@@ -1,5 +1,5 @@
 import { z } from 'zod';
-import { StagecoachError } from '../../../../shared/errors.ts';
+import { codeOf, StagecoachError } from '../../../../shared/errors.ts';
 import type { TaskSettings } from '../../../../shared/task-settings.ts';
 import { NO_EMBEDDINGS, type GraphManifest } from '../../manifest.ts';
 import { embeddingOf, looksLikeEncoder } from '../encoder.ts';
@@ -19,17 +19,6 @@ async function readerFor(clues: Clues): Promise<TaskReader | undefined> {
   return undefined;
 }
 
-export async function cluesOf(
-  job: Job,
-  { inputs, outputs }: Pick<Clues, 'inputs' | 'outputs'>,
-  file: string,
-  said?: TaskSettings,
-): Promise<Clues> {
-  const config = configSchema.parse(await job.files.jsonNear(file, 'config.json'));
-  const architecture = config.architectures?.[0] ?? '';
-  return { job, file, inputs, outputs, config, architecture, said };
-}
-
 /**
  * Gives a graph the task that the owner has `said`, or else the one that its files tell. A graph whose
  * files promise a task that can't be served still runs on tensors, and gets a note.
@@ -39,8 +28,19 @@ export async function withTask(
   { task, embedding, ...bare }: GraphManifest,
   file: string,
   said?: TaskSettings,
+  withdrawn?: Clues['withdrawn'],
 ): Promise<GraphManifest> {
-  const clues = { ...(await cluesOf(job, bare, file, said)), earlier: task ?? embedding };
+  const { inputs, outputs } = bare;
+  const graph = { job, file, inputs, outputs };
+  const json = await job.files.jsonNear(file, 'config.json').catch((error: unknown) => {
+    // Any program may keep a config.json beside its graph, and tensors need none.
+    if (said || looksLikeEncoder(graph) || codeOf(error) !== 'config_unreadable') throw error;
+    const note = "It can't do what its config.json may say, since that is not valid JSON.";
+    bare.notes = [...bare.notes, note];
+  });
+  const config = configSchema.parse(json);
+  const architecture = config.architectures?.[0] ?? '';
+  const clues = { ...graph, config, architecture, said, earlier: task ?? embedding, withdrawn };
   const reader = await readerFor(clues);
   try {
     if (reader) return { ...bare, task: await reader.read(clues) };

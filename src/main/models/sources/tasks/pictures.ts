@@ -25,6 +25,8 @@ const PIXELS = {
   '0..255': { scale: 1, mean: three(0), std: three(1) },
 };
 
+const valuesSchema = preparationSchema.pick({ scale: true, mean: true, std: true });
+
 function fixedSize(height: unknown, width: unknown): Size | undefined {
   return typeof height === 'number' && typeof width === 'number' ? { width, height } : undefined;
 }
@@ -77,13 +79,18 @@ function geometryOf(size: Size, share: number | undefined): Pick<Steps, 'resize'
 }
 
 /** The files' steps, with what the owner has said in their place. */
-function withSaid(filed: Steps | undefined, said: Partial<TaskSettings>, ports: Ports): Steps {
+function withSaid(
+  filed: Partial<Steps> | undefined,
+  said: Partial<TaskSettings>,
+  ports: Ports,
+): Steps {
   const size = saidSize(said) ?? finalSize(filed ?? {}) ?? ports.size;
   const isReshaped = !filed || (said.size ?? said.crop_pct) !== undefined;
   if (isReshaped && !size) throw new Unserved('nothing says what "size" its pictures have');
   const isNormalized = (said.mean ?? said.std) !== undefined;
   const implied = ports.dtype === 'uint8' ? PIXELS['0..255'] : isNormalized && PIXELS['0..1'];
-  const values = said.pixels ? PIXELS[said.pixels] : (filed ?? implied);
+  const own = valuesSchema.safeParse(filed).data;
+  const values = said.pixels ? PIXELS[said.pixels] : (own ?? implied);
   // A guess would give wrong labels without any error.
   if (!values) {
     const choices = Object.keys(PIXELS).join(', ');
@@ -101,8 +108,24 @@ function withSaid(filed: Steps | undefined, said: Partial<TaskSettings>, ports: 
   };
 }
 
+/** A stored model's steps, without what its owner no longer says. */
+function earlierSteps({ earlier, withdrawn = [] }: Clues): Partial<Steps> | undefined {
+  if (!earlier || !('picture' in earlier)) return undefined;
+  const size = finalSize(earlier.picture);
+  const lacks = (...keys: (keyof TaskSettings)[]): boolean =>
+    keys.some((key) => withdrawn.includes(key));
+  return {
+    ...earlier.picture,
+    ...(lacks('pixels', 'mean', 'std') && { scale: undefined }),
+    ...(lacks('crop_pct') && size && geometryOf(size, undefined)),
+    ...(lacks('resample') && { filter: undefined }),
+    ...(lacks('channels') && { channels: undefined }),
+  };
+}
+
 /** What the model's files say, or else what it had before its task was said anew. */
-async function filedSteps({ job, file, config, said, earlier }: Clues): Promise<Steps | undefined> {
+async function filedSteps(clues: Clues): Promise<Partial<Steps> | undefined> {
+  const { job, file, config, said } = clues;
   const json = await job.files.jsonNear(file, 'preprocessor_config.json');
   try {
     if (json !== undefined) return stepsOfProcessor(json, config.model_type);
@@ -112,7 +135,7 @@ async function filedSteps({ job, file, config, said, earlier }: Clues): Promise<
     if (!(error instanceof Unserved && said?.pixels)) throw error;
   }
   if (!said) throw new Unserved('no preprocessor_config.json lies beside it');
-  return earlier && 'picture' in earlier ? earlier.picture : undefined;
+  return earlierSteps(clues);
 }
 
 async function preparationOf(clues: Clues): Promise<Preparation> {

@@ -22,6 +22,8 @@ export interface Clues {
   readonly said?: TaskSettings;
   /** Of a stored model whose task is said anew: what it had. It fills in what no file gives now. */
   readonly earlier?: ManifestTask | Embedding;
+  /** The settings that were said then, and are left out now. What they made of `earlier` doesn't hold. */
+  readonly withdrawn?: readonly (keyof TaskSettings)[];
 }
 
 /** Reads one task's facts from a model's files. */

@@ -38,7 +38,7 @@ export async function restateTask(
   // A task's files are looked for beside a model's main file.
   const file = files.has(picked) ? picked : path.posix.join(picked, 'config.json');
   const manifest: GraphManifest = request.task
-    ? await withTask({ files, blobs, report }, graph, file, request.task)
+    ? await withTask({ files, blobs, report }, graph, file, request.task, request.withdrawn)
     : { ...graph, task: undefined, embedding: undefined };
   const { hash } = await blobs.write([encodeManifest(manifest)]);
   return { id: hash, name: '', download: downloaded?.() };

@@ -31,7 +31,7 @@ export function checkTextInputs(inputs: readonly TensorInfo[]): void {
 
 /** Stores the tokenizer, and finds how many tokens the model reads. `stated` goes before the tokenizer's limit. */
 export async function readTextInput(
-  { job, file, inputs, config, said, earlier }: Clues,
+  { job, file, inputs, config, said, earlier, withdrawn }: Clues,
   stated?: number,
 ): Promise<TextFiles & { max_tokens: number }> {
   const known = earlier && 'tokenizer' in earlier && 'max_tokens' in earlier ? earlier : undefined;
@@ -42,9 +42,10 @@ export async function readTextInput(
   const model = limitsSchema.parse(config);
   const positions = model.max_position_embeddings;
   const fixed = inputs.find(({ name }) => name === 'input_ids')?.shape?.[1];
+  const kept = withdrawn?.includes('max_tokens') ? undefined : known?.max_tokens;
   const limits = [
     typeof fixed === 'number' ? fixed : undefined,
-    said?.max_tokens ?? stated ?? own.model_max_length ?? own.max_len ?? known?.max_tokens,
+    said?.max_tokens ?? stated ?? own.model_max_length ?? own.max_len ?? kept,
     positions && Math.max(1, positions - (FROM_TWO.test(model.model_type) ? 2 : 0)),
   ].filter((value) => value !== undefined);
   const most = limits.length > 0 ? Math.min(...limits) : (model.n_positions ?? USUAL_MAX_TOKENS);

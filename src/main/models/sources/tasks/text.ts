@@ -34,7 +34,8 @@ function logitsOf(clues: Clues, ranks: readonly number[]): TensorInfo {
 }
 
 /** The owner's choice; or the model's earlier one, if its task stays and no config comes to say otherwise. */
-function settledScoring({ said, earlier, architecture }: Clues): Scoring | undefined {
+function settledScoring({ said, earlier, withdrawn, architecture }: Clues): Scoring | undefined {
+  if (withdrawn?.includes('activation')) return undefined;
   const stays = earlier && 'name' in earlier && earlier.name === said?.name && architecture === '';
   return said?.activation ?? (stays && 'activation' in earlier ? earlier.activation : undefined);
 }
