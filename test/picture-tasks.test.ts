@@ -82,6 +82,14 @@ test('a detector that scores with a sigmoid may give a box two labels', async ()
   ]);
 });
 
+test("a bare detector's way of scoring is not guessed", async () => {
+  const source = folderWith({ 'model.onnx': quarterDetector('rt_detr')['model.onnx'] });
+  const task = { name: 'object-detection', pixels: '0..1', size: 8 } as const;
+  await expect(importHere(source, { task })).rejects.toThrow(/"labels" or its "activation"/);
+  const { manifest } = await importHere(source, { task: { ...task, labels: ['a', 'b'] } });
+  expect(manifest).toMatchObject({ task: { activation: 'sigmoid' } });
+});
+
 test('a model whose preparation is unknown has no task, and says why', async () => {
   const { manifest } = await importHere(folderWith(colourClassifier({ do_align_long_axis: true })));
   expect(manifest).not.toHaveProperty('task');

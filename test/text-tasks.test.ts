@@ -3,13 +3,14 @@ import path from 'node:path';
 import fc from 'fast-check';
 import { afterAll, describe, expect, test } from 'vitest';
 import { parseLabels } from '../src/shared/labels.ts';
+import { scoresIn } from '../src/main/tasks/scores.ts';
 import { failure, json, stagecoach } from './support/cli.ts';
 import { folderWith } from './support/folders.ts';
 import { makeNode, onnx } from './support/graphs.ts';
 import { openLender, startHost } from './support/host.ts';
 import { damagedBytes, mutated, runs } from './support/mutations.ts';
 import { tableEncoder, TABLE } from './support/tiny-encoder.ts';
-import { numbersOf } from '../src/shared/tensor-values.ts';
+import { numbersOf, tensorOf } from '../src/shared/tensor-values.ts';
 import {
   entityModel,
   EXPORTS,
@@ -54,6 +55,12 @@ describe('text classification', () => {
     const plain = { body: 'good', headers: { 'content-type': 'text/plain' } };
     const response = await host.post('/v1/tasks/our/mood?top_k=1', null, plain);
     expect(await response.json()).toEqual([labels.slice(0, 1)]);
+  });
+
+  test('gives probabilities no second softmax, and logits their first', () => {
+    const scores = (name: string) => scoresIn(tensorOf(name, 'float32', [1, 2], [0, 1]), 'softmax');
+    expect(scores('shares')).toEqual([0, 1]);
+    expect(scores('logits')).toEqual([near(sigmoid(-1)), near(sigmoid(1))]);
   });
 
   test('scores each label apart where the config says so', async () => {

@@ -3,6 +3,8 @@ import { z } from 'zod';
 import { StagecoachError } from '../../shared/errors.ts';
 import { greatest, sum } from '../../shared/lists.ts';
 import type { Label } from '../../shared/tasks.ts';
+import { numbersOf } from '../../shared/tensor-values.ts';
+import type { Tensor } from '../../shared/tensor.ts';
 import { scoringSchema, type Scoring } from '../models/tasks/text.ts';
 
 /** The parameters that Hugging Face's classifiers share. */
@@ -22,6 +24,17 @@ export function scoresOf(logits: readonly number[], scoring: Scoring): number[] 
   const powers = logits.map((logit) => Math.exp(logit - most));
   const total = sum(powers);
   return powers.map((power) => power / total);
+}
+
+/**
+ * Many bare graphs end in a softmax, and a second one would flatten their scores. An output that is
+ * called logits is taken at its word, since two of those may add up to 1 by chance.
+ */
+export function scoresIn(output: Tensor, scoring: Scoring): number[] {
+  const values = numbersOf(output);
+  const areShares = values.every((value) => value >= 0) && Math.abs(sum(values) - 1) < 1e-3;
+  const isScored = scoring === 'softmax' && output.name !== 'logits' && areShares;
+  return scoresOf(values, isScored ? 'none' : scoring);
 }
 
 /** Throws unless a graph gave as many scores as its task expects. A graph need not declare that number. */

@@ -1,8 +1,7 @@
 // The text classification task: a text, or a pair of texts, gets a score for each label.
 import { z } from 'zod';
-import { numbersOf } from '../../shared/tensor-values.ts';
 import { reportCuts, runTexts } from './encoder/run-texts.ts';
-import { bestLabels, classifierParameters, scoresOf } from './scores.ts';
+import { bestLabels, classifierParameters, scoresIn } from './scores.ts';
 import { hasTask, task } from './task.ts';
 
 export const TEXT_CLASSIFICATION = task({
@@ -24,7 +23,7 @@ export const TEXT_CLASSIFICATION = task({
     reportCuts(job, facts, texts, parameters.truncation);
     const scoring = parameters.function_to_apply ?? facts.activation;
     return runTexts(job, facts, texts, (output) =>
-      bestLabels(scoresOf(numbersOf(output), scoring), facts.labels, parameters.top_k),
+      bestLabels(scoresIn(output, scoring), facts.labels, parameters.top_k),
     );
   },
 });

@@ -193,6 +193,8 @@ export const objectDetection: TaskReader = {
     ]);
     const classes = logits.shape?.at(-1);
     const named = await labelsOf(clues).catch(ignore);
+    if (typeof config.model_type !== 'string' && !named && !said?.activation)
+      throw new Unserved('it needs its "labels" or its "activation", to tell how it scores');
     const hasNoObject =
       typeof config.model_type === 'string'
         ? WITH_NO_OBJECT_CLASS.includes(config.model_type)
