@@ -5,6 +5,7 @@ import { inlineTensor } from '../src/main/models/nodes.ts';
 import { runGraph } from '../src/main/engine/run-graph.ts';
 import { MIB } from '../src/shared/sizes.ts';
 import { tensorOf } from '../src/shared/tensor-values.ts';
+import { addEncoder, expectedLines } from './support/batches.ts';
 import { folderWith, newFolder } from './support/folders.ts';
 import { makeNode, onnx, randomTensor } from './support/graphs.ts';
 import { openHost, openLender, startHost, type TestHost } from './support/host.ts';
@@ -69,6 +70,19 @@ test("a graph's reservation is fitted to its first run, is remembered, and grows
   });
   await run(second, 1);
   expect(await expectTrueReservation(second)).toBeLessThan(1.1 * fittedBytes);
+});
+
+test('an unused model makes way for a graph whose inputs have grown', async () => {
+  const a = await openHost({ device: 'cpu' });
+  await add(a);
+  await run(a, 1);
+  await addEncoder(a);
+  await expectedLines(a, ['x']);
+  const bothBytes = a.host.ledger.reservedBytes;
+  await a.call('config_set', { key: 'memory', value: `${Math.ceil(bothBytes / MIB) + 20}MiB` });
+  expect(a.host.stages.list()).toHaveLength(2);
+  await run(a, 130);
+  expect(a.host.stages.list().map(({ model }) => model.name)).toEqual(['m']);
 });
 
 test('a lender fits it too, lets a larger input pass its limit, and tells plans what it needs', async () => {

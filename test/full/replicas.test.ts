@@ -124,6 +124,26 @@ test("a language model's batch is spread, with the same answers, and leaves a sl
   expect((await endOf(a, batch)).lines).toEqual(alone.lines);
 });
 
+test.each([
+  ['is planned afresh', (a: TestHost) => a.host.routes.reload('tiny')],
+  ['loses its worker', killWorker],
+])('with one slot, a batch and a request both end if the model %s', async (_, upset) => {
+  const a = await requester({ max_layers: null, parallel: 1 });
+  const request = { model: 'tiny', parameters: { max_tokens: 6, temperature: 0 } };
+  const inputs = [listOf(sentences(5).join('\n'))];
+  const { lines } = await runBatch(a, inputs, request);
+  let isOver = false;
+  slowStepsUntil(a, () => isOver);
+  const batch = await startBatch(a, inputs, request);
+  await expect.poll(() => a.host.engine.running).toBe(1);
+  const answered = answer(a);
+  await expect.poll(() => a.host.engine.waiting).toBe(1);
+  await upset(a);
+  isOver = true;
+  expect(await answered).toEqual(SHORT.output_ids);
+  expect((await endOf(a, batch)).lines).toEqual(lines);
+});
+
 test('a batch that is kept here never uses a route with peers', async () => {
   const a = await requester();
   const b = await openLender(a);

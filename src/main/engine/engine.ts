@@ -115,7 +115,13 @@ export class Engine {
       .use(
         model,
         { signal: sequence.ending.signal, onProgress, adapter, lane, hasPictures },
-        (route) => this.serve(sequence, route),
+        (route, outdated) =>
+          this.serve(sequence, route, outdated).catch((error: unknown) => {
+            // A batch's sequence waits for a lane again, and those that have the lanes may need its slot.
+            const waitsAgain = this.ofBatches.has(sequence) || sequence.phase === 'waiting';
+            if (waitsAgain && !sequence.hasEnded) this.withdraw(sequence);
+            throw error;
+          }),
       )
       .catch((error: unknown) => end(sequence, error));
     await waitFor(sequence, () => sequence.isAligned, signal);
@@ -255,7 +261,7 @@ export class Engine {
   }
 
   /** Keeps a sequence on a route until it ends. If this throws, it may be called again with another route. */
-  private async serve(sequence: Sequence, route: Route): Promise<void> {
+  private async serve(sequence: Sequence, route: Route, outdated: AbortSignal): Promise<void> {
     sequence.ending.signal.throwIfAborted();
     const loop = this.join(sequence, route.isReplica ? route : sequence.options.model.name);
     const executor = await unlessAborted(
@@ -266,7 +272,13 @@ export class Engine {
       // It has come from a batch or from another route, and takes its turn with this one's requests.
       sequence.phase = 'waiting';
       this.tick(sequence);
-      await waitFor(sequence, () => sequence.phase !== 'waiting', route.broken);
+      // Those that have their turns may wait for an outdated route to go, so none may wait on it for theirs.
+      const isWaiting = (): boolean => sequence.phase === 'waiting';
+      const stopWatching = onAbort(outdated, () => sequence.changes.notify());
+      await waitFor(sequence, () => !isWaiting() || outdated.aborted, route.broken).finally(
+        stopWatching,
+      );
+      if (isWaiting()) outdated.throwIfAborted();
     }
     route.broken.throwIfAborted();
     sequence.hasMoved = sequence.history.tokens.length > 0 || sequence.hasMoved;
@@ -327,9 +339,7 @@ export class Engine {
   private join(sequence: Sequence, key: Loop['key']): Loop {
     const present = this.loopOf.get(sequence);
     if (present?.key === key) return present;
-    // Stages of the route that it leaves may go on.
-    void sequence.executor?.release(sequence.history, false);
-    this.leave(sequence, false);
+    this.withdraw(sequence);
     const loop = this.loops.get(key) ?? {
       key,
       scheduler: new Scheduler(this.parts.limits().slots),
@@ -339,6 +349,12 @@ export class Engine {
     sequence.phase = 'arrived';
     loop.scheduler.add(sequence);
     return loop;
+  }
+
+  private withdraw(sequence: Sequence): void {
+    // Stages of the route that it leaves may go on.
+    void sequence.executor?.release(sequence.history, false);
+    this.leave(sequence, false);
   }
 
   private leave(sequence: Sequence, caches: boolean): void {

@@ -144,7 +144,8 @@ export class Ledger {
     return going;
   }
 
-  private shortfallFor(
+  /** Why a charge doesn't fit in place of `replaced`, even with the `released` gone. */
+  shortfallFor(
     charge: Charge,
     replaced: Reservation | undefined,
     released: readonly Reservation[],

@@ -35,12 +35,11 @@ export class Entry implements RouteRequest {
   readonly settled: RouteRequest['settled'];
   readonly evictable: RouteRequest['evictable'];
   route?: Route;
-  /** An outdated route takes no new requests, and is unloaded when its running ones have ended. */
-  isOutdated = false;
   /** Null while the route is ready. */
   progress: Progress | null;
   lastUsedMs = performance.now();
   private readonly dropping = new AbortController();
+  private readonly outdating = new AbortController();
   private loading: Promise<Route> | undefined;
 
   constructor(
@@ -48,7 +47,7 @@ export class Entry implements RouteRequest {
     readonly staysHere: boolean,
     private readonly parts: EntryParts,
   ) {
-    setMaxListeners(0, this.dropped);
+    setMaxListeners(0, this.dropped, this.outdated);
     this.spares = new Spares(parts.placer);
     this.replicas = new Replicas(model, parts);
     this.settings = parts.settings();
@@ -59,6 +58,15 @@ export class Entry implements RouteRequest {
 
   get dropped(): AbortSignal {
     return this.dropping.signal;
+  }
+
+  /** An outdated route takes no new requests, and is unloaded when its running ones have ended. */
+  get outdated(): AbortSignal {
+    return this.outdating.signal;
+  }
+
+  get isOutdated(): boolean {
+    return this.outdated.aborted;
   }
 
   /** The main route and the replicas. */
@@ -72,6 +80,10 @@ export class Entry implements RouteRequest {
     if (this.progress) this.progress = progress;
     for (const user of this.users) user.onProgress?.(progress);
   };
+
+  outdate(): void {
+    this.outdating.abort();
+  }
 
   /** Resolves with the main route. The first call loads it. */
   loaded(): Promise<Route> {

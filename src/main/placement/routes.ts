@@ -63,6 +63,7 @@ export class Routes {
   private readonly nextHere = new Set<string>();
 
   constructor(private readonly parts: RoutesParts) {
+    parts.placer.parts.stages.makeWay = (fits) => this.makeWay(fits);
     parts.checks.events.on('dropped', (peerId, reason) => {
       for (const route of this.all().flatMap(({ routes }) => routes))
         if (route.stages.some(({ peer }) => peer?.id === peerId))
@@ -72,12 +73,13 @@ export class Routes {
 
   /**
    * Runs `work` on one of the model's routes, which is loaded first if need be. If a worker, a device or
-   * a peer is lost, or a replica fails, `work` is called again with another route.
+   * a peer is lost, or a replica fails, `work` is called again with another route. Work that has not begun may
+   * throw the reason of `outdated`, and is then called again once the model has been planned afresh.
    */
   async use<Result>(
     model: Model,
     options: UseOptions,
-    work: (route: Route) => Promise<Result>,
+    work: (route: Route, outdated: AbortSignal) => Promise<Result>,
   ): Promise<Result> {
     const { adapter, signal } = options;
     let job = this.jobOf(model, options);
@@ -120,12 +122,16 @@ export class Routes {
         if (adapter) releaseAdapter = await holdAdapter(route.stages, adapter, options);
         if (lane) lane.startMs = performance.now();
         job.batch?.onRoute(route);
-        const result = await work(route);
+        const result = await work(route, entry.outdated);
         lane?.release(true);
         if (suspect) entry.replicas.giveUp(suspect);
         return result;
       } catch (thrown) {
         if (signal.aborted) throw thrown;
+        if (entry.isOutdated && thrown === entry.outdated.reason) {
+          waitsForOutdated = true;
+          continue;
+        }
         if (lane?.replica) {
           // The inputs may be at fault, or the replica. The main route tells which.
           if (!lane.replica.cause) suspect = lane.replica;
@@ -165,7 +171,7 @@ export class Routes {
         this.traffic.notify();
         entry.lastUsedMs = performance.now();
         // A request that began before its model was renamed or removed must leave no route behind.
-        if (!this.parts.isStored(model.name)) entry.isOutdated = true;
+        if (!this.parts.isStored(model.name)) entry.outdate();
         if (entry.isOutdated && entry.users.size === 0)
           void this.drop(entry).then(this.parts.onReloaded);
       }
@@ -200,7 +206,7 @@ export class Routes {
    */
   async reload(name?: string): Promise<void> {
     const entries = this.all(name);
-    for (const entry of entries) entry.isOutdated = true;
+    for (const entry of entries) entry.outdate();
     await Promise.all(
       entries.map((entry) => (entry.users.size === 0 ? this.drop(entry) : entry.replicas.close())),
     );
@@ -220,8 +226,11 @@ export class Routes {
   }
 
   /** Ends replicas and loans, and unloads unused models, until something `fits`, if that is enough. */
-  makeWay(fits: (released: readonly Reservation[]) => boolean): Promise<void> {
-    return evictUntil(fits, () => this.evictable());
+  async makeWay(fits: (released: readonly Reservation[]) => boolean): Promise<void> {
+    // Memory that is on its way back is neither free nor evictable.
+    await this.settled();
+    await evictUntil(fits, () => this.evictable());
+    await this.settled();
   }
 
   /** Resolves when the model's memory is back. Requests that still run on it then fail. */
@@ -343,7 +352,7 @@ export class Routes {
       throw new StagecoachError('no_route', message, 'Raise --memory, or take a smaller model.');
     }
     this.keepToCpu(model);
-    entry.isOutdated = true;
+    entry.outdate();
   }
 
   /** The memory that a route in place of this entry's could have. */
@@ -367,7 +376,7 @@ export class Routes {
     if (!asksSamePeer && !placer.canPlan({ model, peers: await placer.survey(model) }, released))
       throw refusal;
     this.nextNeeds.set(keyOf(model), needs);
-    entry.isOutdated = true;
+    entry.outdate();
   }
 
   /** The route that has to go before the model's next request can begin. */

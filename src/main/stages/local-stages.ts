@@ -38,6 +38,7 @@ export class LocalStages implements StageHost {
   readonly health: WorkerHealth;
   readonly compiled: CompiledFolders;
   onMemoryFreed: () => void = ignore;
+  makeWay: StageHost['makeWay'] = () => Promise.resolve();
   private readonly loaded = new Set<LocalStage>();
 
   constructor(private readonly parts: LocalStagesParts) {

@@ -1,7 +1,7 @@
 import type { DeviceInfo } from '../../shared/devices.ts';
 import { StagecoachError } from '../../shared/errors.ts';
 import { at } from '../../shared/lists.ts';
-import { ignore, onAbort, settlesWithin } from '../../shared/waiting.ts';
+import { ignore, onAbort, settlesWithin, unlessAborted } from '../../shared/waiting.ts';
 import {
   coverRam,
   fitToPeak,
@@ -201,17 +201,26 @@ export class WorkerReservation {
     if (shortfall) throw overBudget(`"${this.granted.claim.owner}"`, shortfall);
   }
 
+  /** A graph was placed for its earlier inputs, so unused models make way for larger ones only now. */
+  private async makeWayFor(bytes: number): Promise<void> {
+    const { granted, spec } = this;
+    const fits = (released: readonly Reservation[]): boolean =>
+      !spec.host.ledger.shortfallFor(coverRam(granted.charge, bytes), granted, released);
+    if (granted.claim.lent || granted.recall || fits([])) return;
+    await unlessAborted(spec.host.makeWay(fits), this.signal).catch(ignore);
+  }
+
   /** Grows with the worker's measured memory, and ends a worker for which there is no more. */
   private async follow(worker: Worker): Promise<OverBudget | undefined> {
     const { granted } = this;
     granted.measuredBytes = worker.rssBytes;
     // What an iGPU or NPU allocates is RAM too, and RSS may or may not count it.
     const onDevice = granted.charge.pool === null ? (worker.deviceMemoryBytes ?? 0) : 0;
+    // The peak shows what came and went between two measurements.
+    const bytes = Math.max(this.followsPeak ? worker.peakRssBytes : worker.rssBytes, onDevice);
     try {
-      // The peak shows what came and went between two measurements.
-      await this.cover(
-        Math.max(this.followsPeak ? worker.peakRssBytes : worker.rssBytes, onDevice),
-      );
+      if (this.followsPeak || this.widening) await this.makeWayFor(bytes);
+      await this.cover(bytes);
       if (this.followsPeak && !this.widening && !worker.ended.aborted)
         this.change(coverRam(fitToPeak(granted.charge, worker.peakRssBytes), this.leastBytes));
       return undefined;

@@ -12,7 +12,7 @@ import {
 } from '../machine/charge.ts';
 import { CPU_WORKER, estimateCharge, type WorkerKind } from '../machine/estimate.ts';
 import type { Finding, Findings, Subject } from '../machine/findings.ts';
-import type { Claim, Ledger } from '../machine/ledger.ts';
+import type { Claim, Ledger, Reservation } from '../machine/ledger.ts';
 import { poolOf } from '../machine/limits.ts';
 import type { Speeds } from '../machine/speeds.ts';
 import type { Blobs } from '../models/blobs.ts';
@@ -36,6 +36,8 @@ export interface StageHost {
   readonly health: WorkerHealth;
   readonly compiled: CompiledFolders;
   readonly onMemoryFreed: () => void;
+  /** Unloads unused models until something `fits`, if that is enough. */
+  readonly makeWay: (fits: (released: readonly Reservation[]) => boolean) => Promise<void>;
 }
 
 /** Whom a stage is for, if not for the owner. */

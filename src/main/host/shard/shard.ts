@@ -50,7 +50,7 @@ export class Shard {
       // A shard's route is never repaired: its keeper loads a new one, without the sessions.
       routes: {
         use: (_model, _options, work) =>
-          work(route).catch(async (error: unknown) => {
+          work(route, route.broken).catch(async (error: unknown) => {
             throw (await route.cause) ?? error;
           }),
       },
