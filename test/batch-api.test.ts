@@ -9,6 +9,7 @@ import {
   listOf,
   onRuns,
   runBatch,
+  startBatch,
   sentences,
 } from './support/batches.ts';
 import { homeWithTiny, openHost, startHost, type TestHost } from './support/host.ts';
@@ -171,6 +172,40 @@ test("clients need the key, and never see the owner's batches", async () => {
   await expect(client.batches.cancel(id)).rejects.toMatchObject({ status: 404 });
 });
 
+test("a client's lists have nothing of another's", async () => {
+  const page = client.withOptions({ defaultHeaders: { origin: 'https://page.example' } });
+  const { batch: own } = await finished(await create('/v1/embeddings', embeddings(['x'])));
+  const { batch } = await finished(await create('/v1/embeddings', embeddings(['y']), page), page);
+  const idsOf = ({ data }: { data: { id: string }[] }) => data.map(({ id }) => id);
+  expect(idsOf(await page.batches.list())).toEqual([batch.id]);
+  expect(idsOf(await page.files.list())).toEqual([batch.output_file_id, batch.input_file_id]);
+  expect(idsOf(await client.batches.list())[0]).toBe(own.id);
+  expect(idsOf(await client.files.list())[0]).toBe(own.output_file_id);
+});
+
+test('a batch stops where its results pass the limit, and deleting them frees the disk', async () => {
+  const limits = { ...FILE_LIMITS };
+  onTestFinished(() => void Object.assign(FILE_LIMITS, limits));
+  const { id } = await upload(embeddings(sentences(200)));
+  const { data } = await client.files.list();
+  FILE_LIMITS.totalBytes = data.reduce((total, { bytes }) => total + bytes, 20_000);
+  const { batch, output } = await finished(
+    await client.batches.create({
+      input_file_id: id,
+      endpoint: '/v1/embeddings',
+      completion_window: '24h',
+    }),
+  );
+  expect(batch).toMatchObject({
+    status: 'failed',
+    errors: { data: [{ code: 'storage_full' }] },
+    request_counts: { completed: output.length, failed: 0 },
+  });
+  expect(output.length).toBeGreaterThan(0);
+  await client.files.delete(batch.output_file_id!);
+  expect(fs.readdirSync(a.home.path('batches', batch.id))).toEqual(['batch.json']);
+});
+
 test('a cancelled batch gives the results so far', async () => {
   onRuns(a, () => sleep(50));
   const { id } = await create('/v1/embeddings', embeddings(sentences(500)));
@@ -194,6 +229,9 @@ test('the next host goes on with a batch whose file is gone, and the owner is to
   const lines = embeddings(sentences(100));
   const created = await create('/v1/embeddings', lines, clientOf(first));
   expect(await first.call('notices_take', {})).toEqual([expect.stringMatching(/see the inputs/)]);
+  await expect(startBatch(first, [listOf('x')], { share: undefined })).rejects.toMatchObject({
+    code: 'consent_needed',
+  });
   await clientOf(first).files.delete(created.input_file_id);
   await eventually(async () => (await first.status()).batches[0].done).toBeGreaterThan(4);
   await first.close();

@@ -107,7 +107,7 @@ export async function serveHttp(
   serveClients('Tasks', (scope) => taskRoutes(scope, host));
   serveClients('Tasks', (scope) => transcriptionRoutes(scope, host, intake));
   const batches = new ApiBatches(app, host, openApi);
-  serveClients('Batches', (scope) => fileRoutes(scope, batches.files));
+  serveClients('Batches', (scope) => fileRoutes(scope, batches.files, () => batches.sweep()));
   serveClients('Batches', (scope) => batches.addRoutes(scope));
   serveClients('Tasks', (scope) => speechRoutes(scope, host));
   serveClients('Server', (scope) => modelRoutes(scope, host));

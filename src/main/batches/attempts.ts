@@ -100,7 +100,7 @@ export class Attempts {
     const { signal, work } = this.parts;
     const visits: Visit[] = [];
     const isOfHost = ({ code }: StagecoachError): boolean =>
-      !work.neverStops && OF_THE_HOST.includes(code);
+      code === 'storage_full' || (!work.neverStops && OF_THE_HOST.includes(code));
     let error: StagecoachError;
     try {
       return await this.amongOthers(() => this.attempt(items, trace, visits, true));

@@ -21,6 +21,8 @@ import { beingWritten, ofOtherBatch, Output, realPathOf } from './output.ts';
 import { checkOrder, taskWork, type TaskWorkParts } from './task-work.ts';
 
 const SHARING_FILE = 'sharing.json';
+/** `told` is set once the owner has agreed to share a batch, and `noticed` once a program has shared one. */
+const sharingSchema = z.object({ told: z.boolean().optional(), noticed: z.boolean().optional() });
 /** Of the finished batches whose results are in a file of the owner's, only the latest stay listed. */
 const MOST_FINISHED = 200;
 
@@ -46,17 +48,22 @@ export class Batches {
 
   /** Whether a batch of a shared model would be the first to go to peers. */
   get mustTell(): boolean {
-    const { network, home } = this.parts;
-    return network.isMember && !home.readCache(SHARING_FILE, z.object({ told: z.literal(true) }));
+    return this.parts.network.isMember && !this.sharing.told;
   }
 
   /** Whether a new batch may go to peers. Outside a network, only once the owner has been told. */
   get mayShare(): boolean {
-    return this.parts.network.isMember || fs.existsSync(this.parts.home.path(SHARING_FILE));
+    return this.parts.network.isMember || this.sharing.told === true;
   }
 
-  noteTold(): void {
-    this.parts.home.writeCache(SHARING_FILE, { told: true });
+  /** A notice may go unread, so the owner is still asked before their own first batch. */
+  noteSharedByApi(): void {
+    const { home } = this.parts;
+    if (!this.mustTell || this.sharing.noticed) return;
+    home.notices.add(
+      `A program has started a batch through the API. ${PEERS_SEE_INPUTS} A private model's batches stay on this PC, and so do those that ask for it.`,
+    );
+    home.writeCache(SHARING_FILE, { noticed: true });
   }
 
   /** The newest first. */
@@ -131,6 +138,10 @@ export class Batches {
     await Promise.all([...(this.loaded?.values() ?? [])].map((batch) => batch.stop(false)));
   }
 
+  private get sharing(): z.infer<typeof sharingSchema> {
+    return this.parts.home.readCache(SHARING_FILE, sharingSchema) ?? {};
+  }
+
   private get all(): Map<string, Batch> {
     if (this.loaded) return this.loaded;
     const { home } = this.parts;
@@ -181,7 +192,7 @@ export class Batches {
         PEERS_SEE_INPUTS,
         'Say whether this batch may be shared.',
       );
-    if (shared) this.noteTold();
+    if (shared) home.writeCache(SHARING_FILE, { told: true });
 
     const fields = {
       model: model.name,

@@ -44,6 +44,8 @@ export interface RequestsParts {
   readonly id: string;
   readonly file: string;
   readonly endpoint: string;
+  /** Throws if there is no room for further results. */
+  readonly checkRoom: () => void;
 }
 
 /** Each item is named by its `custom_id`. A line that repeats an earlier one's fails. */
@@ -72,10 +74,11 @@ export function requestsWork(parts: RequestsParts): Work {
 }
 
 async function send(
-  { app, apiKey, id, endpoint }: RequestsParts,
+  { app, apiKey, id, endpoint, checkRoom }: RequestsParts,
   { content }: Item,
   { signal }: WorkOptions,
 ): Promise<Response> {
+  checkRoom();
   const value = content.kind === 'line' && content.value;
   const { url = endpoint } = parseRequest(lineSchema, value, 'The line');
   if (url !== endpoint) throw invalid(`The line's "url" is not the batch's endpoint, ${endpoint}.`);

@@ -4,7 +4,6 @@ import fs from 'node:fs';
 import path from 'node:path';
 import type { FastifyInstance } from 'fastify';
 import { z } from 'zod';
-import { PEERS_SEE_INPUTS } from '../../../shared/batches.ts';
 import { StagecoachError } from '../../../shared/errors.ts';
 import { KIB } from '../../../shared/sizes.ts';
 import { Changes, ignore } from '../../../shared/waiting.ts';
@@ -14,7 +13,7 @@ import { invalid, parseRequest, takeBytes } from '../bodies.ts';
 import { documented, type OpenApi } from '../openapi.ts';
 import { linesFor, requestsIn, requestsWork } from './batch-work.ts';
 import { FILE_LIMITS, FileStore, nowSeconds } from './file-store.ts';
-import { lifetimeSchema, pageOf, pageSchemaOf } from './files.ts';
+import { clientOf, lifetimeSchema, pageOf, pageSchemaOf } from './files.ts';
 
 const LIMITS = { requests: 50_000, running: 2, unfinished: 100, kept: 1_000 };
 const SWEEP_INTERVAL_MS = 3_600_000;
@@ -35,6 +34,7 @@ const createSchema = z.object({
 
 /** What a batch's record has of the API. */
 const storedSchema = z.looseObject({
+  client: z.string().optional(),
   input_file_id: z.string(),
   metadata: metadataSchema.nullable(),
   output_seconds: z.int().optional(),
@@ -145,13 +145,14 @@ export class ApiBatches {
     type ById = { Params: { id: string } };
     const reply = batchSchema;
     const creating = documented('Starts a batch of requests', { body: createSchema, reply });
-    app.post('/v1/batches', creating, async ({ body }) =>
-      describe(await this.create(parseRequest(createSchema, body))),
+    app.post('/v1/batches', creating, async (request) =>
+      describe(await this.create(parseRequest(createSchema, request.body), clientOf(request))),
     );
     const listing = documented('The batches', { query: querySchema, reply: pageSchemaOf(reply) });
-    app.get('/v1/batches', listing, ({ query }) =>
-      pageOf(this.list().map(describe), parseRequest(querySchema, query, 'The query')),
-    );
+    app.get('/v1/batches', listing, (request) => {
+      const own = this.list().filter(({ record }) => record.api?.client === clientOf(request));
+      return pageOf(own.map(describe), parseRequest(querySchema, request.query, 'The query'));
+    });
     app.get<ById>('/v1/batches/:id', documented('One batch', { reply }), ({ params }) =>
       describe(this.get(params.id)),
     );
@@ -181,7 +182,7 @@ export class ApiBatches {
     throw new StagecoachError('not_found', message, 'It may have expired.');
   }
 
-  private async create(request: z.infer<typeof createSchema>): Promise<Batch> {
+  private async create(request: z.infer<typeof createSchema>, client: string): Promise<Batch> {
     const { files, host } = this;
     const { endpoint, input_file_id, metadata = null, output_expires_after: lifetime } = request;
     if (!this.openApi.takesJson(endpoint) || endpoint.startsWith('/v1/batches')) {
@@ -203,7 +204,7 @@ export class ApiBatches {
     const batch = host.batches.draft({
       ...{ title: filename, model, model_id: '', task: endpoint, parameters: {} },
       ...{ inputs: [INPUT], output: null, shared },
-      api: { input_file_id, metadata, output_seconds: lifetime?.seconds },
+      api: { client, input_file_id, metadata, output_seconds: lifetime?.seconds },
     });
     // The client may delete its file at once.
     const own = path.join(batch.folder, INPUT);
@@ -211,12 +212,7 @@ export class ApiBatches {
     await fs.promises
       .link(files.pathOf(id), own)
       .catch(() => fs.promises.copyFile(files.pathOf(id), own));
-    if (shared && host.batches.mustTell) {
-      host.home.notices.add(
-        `A program has started a batch through the API. ${PEERS_SEE_INPUTS} A private model's batches stay on this PC, and so do those that ask for it.`,
-      );
-      host.batches.noteTold();
-    }
+    if (shared) host.batches.noteSharedByApi();
     batch.record.total = total;
     this.run(batch);
     await this.sweep();
@@ -231,6 +227,9 @@ export class ApiBatches {
       id: batch.record.id,
       file: path.join(batch.folder, INPUT),
       endpoint: batch.record.task,
+      // The results become files, which are copies of them.
+      checkRoom: () =>
+        this.files.checkRoom(fs.statSync(batch.outputFile, { throwIfNoEntry: false })?.size),
     });
     const finish = (results: string): Promise<void> => this.publish(batch, results);
     host.batches.add(batch, async (signal) => {
@@ -261,22 +260,29 @@ export class ApiBatches {
       if (received.bytes === 0) files.delete(id);
       else {
         const filename = `${batchId}_${kind}.jsonl`;
-        files.add(received, { filename, purpose: 'batch_output' }, stored.output_seconds);
+        const { client, output_seconds: seconds } = stored;
+        files.add(received, { filename, purpose: 'batch_output', client }, seconds);
         stored[`${kind}_file_id`] = id;
       }
     }
     batch.record.api = stored;
   }
 
-  /** A batch goes when its files have expired. Listing the files deletes those. */
-  private async sweep(): Promise<void> {
-    this.files.list();
+  /**
+   * A batch goes when its files have expired, and its own copy of the results as soon as one of them is
+   * deleted. Listing the files deletes those that have expired.
+   */
+  async sweep(): Promise<void> {
+    const present = new Set(this.files.list().map(({ id }) => id));
     const ended = this.list().filter(({ record }) => record.ended_at !== undefined);
     for (const [index, batch] of ended.entries()) {
       const { ended_at: end = '', api } = batch.record;
-      const seconds = storedSchema.parse(api).output_seconds ?? FILE_LIMITS.seconds;
+      const stored = storedSchema.parse(api);
+      const seconds = stored.output_seconds ?? FILE_LIMITS.seconds;
       if (index >= LIMITS.kept || secondsOf(end) + seconds <= nowSeconds())
         await this.host.batches.delete(batch);
+      else if ([stored.output_file_id, stored.error_file_id].some((id) => id && !present.has(id)))
+        await fs.promises.rm(batch.outputFile, { force: true });
     }
   }
 }

@@ -30,7 +30,8 @@ export const fileSchema = z.object({
   purpose: z.enum(['batch', 'batch_output']),
   status: z.literal('processed'),
 });
-export type StoredFile = z.infer<typeof fileSchema>;
+const storedSchema = fileSchema.extend({ client: z.string().optional() });
+export type StoredFile = z.infer<typeof storedSchema>;
 
 /** Content that is on the disk, and is not listed yet. */
 export type Received = Pick<StoredFile, 'id' | 'bytes'>;
@@ -105,7 +106,7 @@ export class FileStore {
 
   add(
     received: Received,
-    facts: Pick<StoredFile, 'filename' | 'purpose'>,
+    facts: Pick<StoredFile, 'filename' | 'purpose' | 'client'>,
     seconds = FILE_LIMITS.seconds,
   ): StoredFile {
     const times = { created_at: nowSeconds(), expires_at: nowSeconds() + seconds };
@@ -137,7 +138,7 @@ export class FileStore {
       : [];
     this.loaded = new Map();
     for (const name of names.filter((one) => /^file-[0-9a-f]{24}\.json$/.test(one))) {
-      const file = home.readOrSetAside(path.join(FOLDER, name), fileSchema);
+      const file = home.readOrSetAside(path.join(FOLDER, name), storedSchema);
       if (file && name === `${file.id}.json`) this.loaded.set(file.id, file);
     }
     const described = new Set(names.map((name) => /^(.*)\.json(\.damaged.*)?$/.exec(name)?.[1]));

@@ -33,6 +33,14 @@ const querySchema = z.object({
   purpose: z.string().optional(),
 });
 
+/** Lists show a client only what it has made. Nobody can guess an id, so one works from anywhere. */
+export function clientOf({ ip, headers }: FastifyRequest): string {
+  return `${ip} ${headers.origin ?? ''}`;
+}
+
+/** Leaves out whose it is. */
+const describe = (file: StoredFile): z.infer<typeof fileSchema> => fileSchema.parse(file);
+
 export function pageSchemaOf(item: z.ZodType): z.ZodType {
   const id = z.string().nullable();
   const ends = { first_id: id, last_id: id, has_more: z.boolean() };
@@ -76,29 +84,39 @@ async function upload(request: FastifyRequest, files: FileStore): Promise<Stored
     if (!file) throw invalid('The form has no file.', undefined, 'file');
     const form = parseRequest(formSchema, fields, 'The form');
     const { filename, ...received } = file;
-    return files.add(received, { filename, purpose: form.purpose }, form['expires_after[seconds]']);
+    const facts = { filename, purpose: form.purpose, client: clientOf(request) };
+    return files.add(received, facts, form['expires_after[seconds]']);
   } catch (error) {
     if (file) files.delete(file.id);
     throw error;
   }
 }
 
-export function fileRoutes(app: FastifyInstance, files: FileStore): void {
+export function fileRoutes(
+  app: FastifyInstance,
+  files: FileStore,
+  onDeleted: () => Promise<void>,
+): void {
   type ById = { Params: { id: string } };
   void app.register(multipart);
   const body = { 'multipart/form-data': formSchema.extend({ file: z.string() }) };
   const { config } = documented("Stores a batch's input", { body, reply: fileSchema });
   app.post('/v1/files', { config: { ...config, streamsBody: true } }, (request) =>
-    upload(request, files),
+    upload(request, files).then(describe),
   );
   const listing = { query: querySchema, reply: pageSchemaOf(fileSchema) };
   app.get('/v1/files', documented('The files', listing), (request) => {
     const { order, purpose, ...page } = parseRequest(querySchema, request.query, 'The query');
-    const all = files.list().filter((file) => file.purpose === (purpose ?? file.purpose));
+    const all = files
+      .list()
+      .filter(
+        (file) => file.client === clientOf(request) && file.purpose === (purpose ?? file.purpose),
+      )
+      .map(describe);
     return pageOf(order === 'asc' ? all.reverse() : all, page);
   });
   app.get<ById>('/v1/files/:id', documented('One file', { reply: fileSchema }), ({ params }) =>
-    files.get(params.id),
+    describe(files.get(params.id)),
   );
   const content = documented("A file's content", { reply: BYTES });
   app.get<ById>('/v1/files/:id/content', content, ({ params }, reply) => {
@@ -108,9 +126,10 @@ export function fileRoutes(app: FastifyInstance, files: FileStore): void {
     reply.headers({ 'content-length': bytes, 'x-content-type-options': 'nosniff' });
     return reply.send(fs.createReadStream(files.pathOf(id)));
   });
-  app.delete<ById>('/v1/files/:id', documented('Deletes a file'), ({ params }) => {
+  app.delete<ById>('/v1/files/:id', documented('Deletes a file'), async ({ params }) => {
     const { id } = files.get(params.id);
     files.delete(id);
+    await onDeleted();
     return { id, object: 'file', deleted: true };
   });
 }
