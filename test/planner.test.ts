@@ -94,26 +94,22 @@ test('a peer that is slow, far, busy or short of the weights is left out', () =>
 });
 
 test('a lender gets no more layers than fit on its disk, and the refusal names the disk', () => {
-  const layersOn = (disk_bytes: number) =>
-    plan(SMALL, { lender: { ...LARGE, disk_bytes }, slow: advertOf(32 * GIB, 1e9) })
+  const [cpu] = LARGE.devices;
+  const withKernels = [
+    { ...cpu, with_kernels: { decode_bytes_per_s: 20e9, prefill_bytes_per_s: 1e11 } },
+  ];
+  const layersOn = (disk_bytes: number, devices = withKernels) =>
+    plan(SMALL, { lender: { ...LARGE, devices, disk_bytes }, slow: advertOf(32 * GIB, 1e9) })
       .filter(({ peer }) => peer === 'lender')
       .flatMap(({ part }) => filesOfPart(MODEL.manifest, part));
   expect(totalBytes(layersOn(32 * GIB))).toBeGreaterThan(4 * GIB);
   expect(totalBytes(layersOn(2 * GIB))).toBeLessThan(2 * GIB);
   expect(totalBytes(layersOn(2 * GIB))).toBeGreaterThan(1.4 * GIB);
+  // Without our kernels, it stores an unpacked copy of each layer too.
+  expect(totalBytes(layersOn(2 * GIB, [cpu]))).toBeLessThan(GIB);
   expect(() => plan(SMALL, { lender: { ...LARGE, disk_bytes: 2 * GIB } })).toThrow(
     expect.objectContaining({ remedy: expect.stringContaining('lend_disk') }),
   );
-});
-
-test('a lender without our kernels needs disk for unpacked copies too', () => {
-  const blocks = MODEL.manifest.blocks.map((block) => ({
-    ...block,
-    footprint: { ...block.footprint, for_kernels: true, packed_bytes: totalBytes(block.weights) },
-  }));
-  const costs = Costs.of({ ...MODEL.manifest, blocks });
-  expect(costs.layersWithin(8 * GIB, true)).toBeGreaterThan(8);
-  expect(costs.layersWithin(8 * GIB, false)).toBeLessThan(0.55 * costs.layersWithin(8 * GIB, true));
 });
 
 test('experts take room for all that is stored, and time for what a step reads', () => {
