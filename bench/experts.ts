@@ -42,7 +42,7 @@ export function measureExperts(folder: string, options: Options): Promise<Measur
 const HOST_BYTES = 5 * GIB;
 const LEAST_MODEL_GB = 12;
 const LEAST_RATIO = 0.85;
-const TOKENS = { prompt: 256, answer: 33, beforeLoss: 8 };
+const TOKENS = { prompt: 256, answer: 129, beforeLoss: 8 };
 /** In each round. */
 const TURNS = 4;
 /** The default context is reserved, as on a user's PCs. */
