@@ -42,8 +42,13 @@ export function checkSizeBesidePictures(body: unknown): void {
   const withoutPictures = (key: string, value: unknown): unknown =>
     key === 'image_url' ? '' : value;
   if (Buffer.byteLength(JSON.stringify(body ?? null, withoutPictures)) <= BODY_LIMITS.json) return;
-  const message = `Beside its pictures, the body has more than ${formatSize(BODY_LIMITS.json)}.`;
-  throw new StagecoachError('media_too_large', message, 'Send less in one request.');
+  throw tooLarge('Beside its pictures, the body', 'a chat');
+}
+
+/** For a body past the limit for JSON, on a route that takes larger files. It is answered as Fastify's own refusal is. */
+export function tooLarge(subject: string, taker: string): Error {
+  const message = `${subject} is larger than the ${formatSize(BODY_LIMITS.json)} that ${taker} takes`;
+  return Object.assign(new Error(message), { statusCode: 413 });
 }
 
 /** Says why Fastify's parser refused a text. Its own message is the same for both causes. */

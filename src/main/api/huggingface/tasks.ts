@@ -1,15 +1,14 @@
 // Hugging Face's inference API: one address for each model, which does that model's task.
 import type { FastifyInstance, FastifyRequest } from 'fastify';
 import { z } from 'zod';
-import { messageOf, StagecoachError } from '../../../shared/errors.ts';
+import { messageOf } from '../../../shared/errors.ts';
 import { JSON_LIMITS } from '../../../shared/json-limits.ts';
-import { formatSize } from '../../../shared/sizes.ts';
 import { parameterFromText, replyOf, type TaskResults } from '../../../shared/tasks.ts';
 import type { Host } from '../../host.ts';
 import { readPayload, type Payload } from '../../tasks/payload.ts';
 import type { Task } from '../../tasks/task.ts';
 import { taskOf, tasksOf } from '../../tasks/tasks.ts';
-import { BODY_LIMITS, bytesOfBody, checkJson, invalid, takeBytes } from '../bodies.ts';
+import { BODY_LIMITS, bytesOfBody, checkJson, invalid, takeBytes, tooLarge } from '../bodies.ts';
 import { BYTES, documented } from '../openapi.ts';
 import { clientGone } from '../responses.ts';
 import { generateText } from './text-generation.ts';
@@ -63,10 +62,7 @@ function payloadOf(http: FastifyRequest<Route>, task: Pick<Task, 'takes'>): Payl
   const body = bytesOfBody(http);
   const takesText = task.takes === 'text';
   if (body.length === 0) throw invalid('The request has no body.');
-  if (takesText && body.length > BODY_LIMITS.json) {
-    const message = `The body is larger than the ${formatSize(BODY_LIMITS.json)} that a task on texts takes.`;
-    throw new StagecoachError('media_too_large', message, 'Send less in one request.');
-  }
+  if (takesText && body.length > BODY_LIMITS.json) throw tooLarge('The body', 'a task on texts');
   const type = http.headers['content-type'] ?? '';
   // A browser's fetch declares any string as text/plain, JSON included.
   const isBare = !isJsonObject(body) && (!takesText || type.startsWith('text/plain'));
