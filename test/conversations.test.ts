@@ -96,6 +96,7 @@ test('asking again keeps every answer, and the model reads the one that is shown
   const id = await ask({}, 'Hello');
   hangAfter(shared, 'Half');
   await call('conversation_ask_again', { id, model, turn: 0 });
+  await expect.poll(async () => (await view(id)).answering).toEqual({ answer: 'Half' });
   await call('conversation_stop', { id });
   await call('conversation_ask_again', { id, model: 'ghost', turn: 0 });
   await answered(id);

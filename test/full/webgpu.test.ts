@@ -7,6 +7,8 @@ import { folderWith } from '../support/folders.ts';
 import { makeNode, onnx, randomTensor, stockOutputs } from '../support/graphs.ts';
 import { openHost } from '../support/host.ts';
 import { difference } from '../support/in-stages.ts';
+import { askAbout, pictureOf, tinySeer } from '../support/picture-chats.ts';
+import { quarters } from '../support/pictures.ts';
 import { REFERENCE, SHORT } from '../support/reference.ts';
 import { HYBRIDS, tinyCheckpoint } from '../support/tiny-checkpoint.ts';
 import { tinyLlama } from '../support/tiny-llama.ts';
@@ -51,6 +53,18 @@ test.each(['qwen3_5', 'lfm2'] as const)(
     expect(Object.keys(stage.fallback_ops!).join()).not.toMatch(/Attention|Conv/);
   },
 );
+
+test('a vision tower on WebGPU, beside layers on the CPU, gives the same answer', async () => {
+  const host = await openHost();
+  await host.call('add', { source: tinySeer(), quantize: 'none' });
+  const chat = [[pictureOf(await quarters().png().toBuffer()), 'What?']];
+  const onCpu = await askAbout(host, chat);
+  await host.call('pin', { model: 'tiny', stage: 'encoder', device: 'gpu' });
+  // Another user shares neither the tower's output nor the prefix cache.
+  const onGpu = await askAbout(host, chat, { user: 'another' });
+  expect((await host.status()).stages.map(({ device }) => device).sort()).toEqual(['cpu', 'gpu']);
+  expect(onGpu.logprobs).toEqual(onCpu.logprobs.map((value) => expect.closeTo(value, 2)));
+});
 
 test("doctor's int4 decoder gives the CPU's numbers on WebGPU", async () => {
   const { call } = await openHost({});
