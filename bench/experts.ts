@@ -42,9 +42,11 @@ export function measureExperts(folder: string, options: Options): Promise<Measur
 const HOST_BYTES = 5 * GIB;
 const LEAST_MODEL_GB = 12;
 const LEAST_RATIO = 0.85;
-const TOKENS = { prompt: 256, answer: 129, beforeLoss: 8 };
+const TOKENS = { prompt: 256, answer: 33, beforeLoss: 8 };
 /** In each round. */
 const TURNS = 4;
+/** Memory's speed can drift by a third within seconds, so decoding is timed in many short turns. */
+const SHORT = { turns: 24, prompt: 4, answer: 17 };
 /** The default context is reserved, as on a user's PCs. */
 const FLAGS = { context: 8192, device: 'cpu' };
 
@@ -68,13 +70,14 @@ function linkHome(home: string, { requester, lenders }: Network): string[] {
 async function inTurns(
   servers: readonly Server[],
   prompts: readonly number[][],
+  tokens: number,
 ): Promise<Answer[][]> {
   const sides = servers.map((server) => ({ server, answers: [] as Answer[] }));
   for (const [turn, prompt] of prompts.entries()) {
     for (const { server, answers } of turn % 2 ? sides.toReversed() : sides) {
       // That includes the check for damage, which follows a load.
       await untilChildrenRest();
-      answers.push(cold(await complete(server, MODEL, prompt, TOKENS.answer)));
+      answers.push(cold(await complete(server, MODEL, prompt, tokens)));
     }
   }
   return sides.map(({ answers }) => answers);
@@ -104,10 +107,11 @@ export async function measureExpertsSplit(
   const modelBytes = await storedBytes(home, MODEL);
   const prompts = Array.from({ length: TURNS * rounds + 1 }, () => newPrompt(TOKENS.prompt));
   const [timed, last] = [prompts.slice(0, -1), at(prompts, prompts.length - 1)];
+  const short = Array.from({ length: SHORT.turns * rounds }, () => newPrompt(SHORT.prompt));
   const load = (server: Server): Promise<Answer> =>
     complete(server, MODEL, newPrompt(TOKENS.prompt), 2);
 
-  const { split, alone, peakBytes, lentBytes, mended } = await owning(async (own) => {
+  const { split, alone, decoded, peakBytes, lentBytes, mended } = await owning(async (own) => {
     const network = await startNetwork(own, home, folder, {
       ...{ requesterLayers: LAYERS, lenderLayers: [LAYERS, LAYERS], threads },
       flags: { ...FLAGS, memory: HOST_BYTES },
@@ -115,19 +119,21 @@ export async function measureExpertsSplit(
     const { requester, lenders } = network;
     await load(requester);
     console.error('Measuring three hosts and one');
-    const { split, alone } = await owning(async (own) => {
+    const { split, alone, decoded } = await owning(async (own) => {
       const whole = path.join(folder, 'whole');
       own(holdInPageCache(linkHome(whole, network)));
       const single = own(await startServer(whole, { ...FLAGS, threads, memory: '100%' }));
       await load(single);
-      const [split = [], alone = []] = await inTurns([requester, single], timed);
-      return { split, alone: [...alone, await complete(single, MODEL, last, TOKENS.answer)] };
+      const [split = [], alone = []] = await inTurns([requester, single], timed, TOKENS.answer);
+      const decoded = await inTurns([requester, single], short, SHORT.answer);
+      alone.push(await complete(single, MODEL, last, TOKENS.answer));
+      return { split, alone, decoded };
     });
     const peakBytes = [requester, ...lenders].map(({ pid }) => peakBytesOfTree(pid));
     const lentBytes = lenders.flatMap(blobsAt).map((one) => fs.statSync(one).size);
     console.error('Replacing a lender');
     const mended = await answerWithLoss(network, last, at(split, 0));
-    return { split, alone, peakBytes, lentBytes, mended };
+    return { split, alone, decoded, peakBytes, lentBytes, mended };
   });
 
   const isReplaced = peersOf(mended).has('lender-3') && !peersOf(mended).has('lender-1');
@@ -135,17 +141,22 @@ export async function measureExpertsSplit(
     throw new Error('The answers did not take the routes that were meant');
   const compareBy = (
     name: string,
+    [ours = [], theirs = []]: readonly Answer[][],
     rate: (answer: Answer) => number,
   ): Measured['comparisons'][number] =>
     comparePairs(
       `Three hosts: ${name}, tok/s`,
       'one host without a limit',
-      split.map(rate),
-      alone.slice(0, -1).map(rate),
+      ours.map(rate),
+      theirs.map(rate),
     );
   const comparisons = [
-    compareBy('decode', (answer) => 1000 / msPerToken(answer)),
-    compareBy('prefill', ({ firstTokenMs }) => (1000 * TOKENS.prompt) / firstTokenMs),
+    compareBy('decode', decoded, (answer) => 1000 / msPerToken(answer)),
+    compareBy(
+      'prefill',
+      [split, alone.slice(0, -1)],
+      ({ firstTokenMs }) => (1000 * TOKENS.prompt) / firstTokenMs,
+    ),
   ];
   const sameTexts = [...split, mended].filter(({ text }, index) => text === at(alone, index).text);
   const pauseMs = mended.decodeMs - at(split, 0).decodeMs;
