@@ -207,10 +207,10 @@ test.each([
   expect(fs.readdirSync(path.join(hub.home, 'downloads'))).toEqual([]);
 });
 
-test("a file's URL fetches that file", async () => {
+test("a file's URL fetches that file, and the config that may tell its task", async () => {
   const hub = await startHub(NET);
   await hub.add('https://huggingface.co/owner/net/blob/main/onnx/model_q4.onnx');
-  expect(hub.downloads).toEqual(['onnx/model_q4.onnx']);
+  expect(hub.downloads).toEqual(['onnx/model_q4.onnx', 'config.json']);
 });
 
 const SMALL = tinyGgufContents({ config: { num_hidden_layers: 1 }, isQuantized: true });

@@ -191,7 +191,8 @@ test('a bare graph gets no invented shape, and takes pictures once its task is s
   await ui.audit();
   await ui.answer('Save');
   await ui.choose('Choose a picture…', green);
-  await expectList(ui, 'Labels').toEqual(['grün 1.000', 'rot 0.000', 'blau 0.000']);
+  // Its output is called "logits", so it gets a softmax.
+  await expectList(ui, 'Labels').toEqual(['grün 0.576', 'rot 0.212', 'blau 0.212']);
   await inspect(ui);
 
   await ui.button('Change its task').click();
