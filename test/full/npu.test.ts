@@ -228,8 +228,8 @@ test("a loan makes way for the owner's stage on the NPU, and for its variant", a
   await call('add', { source: stageGraph({ devices: ['npu', 'cpu'] }) });
   // Each limit holds the owner's stages on the NPU, and the loan only if the newest is on the CPU.
   for (const [rows, limit] of [
-    [1, '650m'],
-    [2, '1150m'],
+    [1, '580m'],
+    [2, '1090m'],
   ] as const) {
     await call('config_set', { key: 'memory', value: limit });
     await expect
