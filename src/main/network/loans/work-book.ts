@@ -44,6 +44,8 @@ export class WorkBook {
   private readonly peers: Record<string, Balance>;
   private readonly givenTokens = new RateMeter();
   private saving: NodeJS.Timeout | undefined;
+  /** Open until the next save. Each step waits for its line, and opening a file takes longer than writing one. */
+  private journal: number | undefined;
 
   constructor(
     private readonly home: Home,
@@ -59,7 +61,8 @@ export class WorkBook {
     const entry = [peerId, side, total([balance[side], work])] as const;
     this.peers[peerId] = { ...balance, [side]: entry[2] };
     try {
-      fs.appendFileSync(this.home.path(JOURNAL), `${JSON.stringify(entry)}\n`, { mode: 0o600 });
+      this.journal ??= fs.openSync(this.home.path(JOURNAL), 'a', 0o600);
+      fs.writeSync(this.journal, `${JSON.stringify(entry)}\n`);
     } catch {
       // The next save includes this count, and logs it if the disk is at fault.
     }
@@ -105,7 +108,10 @@ export class WorkBook {
   }
 
   private write(): void {
+    const { journal } = this;
+    this.journal = undefined;
     try {
+      if (journal !== undefined) fs.closeSync(journal);
       this.home.write(FILE, { peers: this.peers });
       this.home.delete(JOURNAL);
     } catch (error) {
