@@ -72,6 +72,14 @@ test("whisper-tiny gives transformers' text through the official clients, and re
   expect(places.length).toBeGreaterThanOrEqual(8);
   expect(wordsOf(heard.text).filter((word) => word === 'day')).toHaveLength(10);
 
+  // One sentence has more tokens than this context leaves room for.
+  const small = await openHost({ context: 24 });
+  await small.call('add', { source: WHISPER });
+  const pieces = await small.call('task', { model: WHISPER, inputs: [{ path: short }] });
+  expect(wordsOf(pieces.results[0].text)).toEqual(
+    expect.arrayContaining(['bus', 'stopping', 'twice']),
+  );
+
   const random = seededRandom(1);
   const noise = path.join(newFolder(), 'noise.wav');
   fs.writeFileSync(

@@ -57,8 +57,11 @@ export class Recording {
     return recording;
   }
 
-  /** `first` never goes back, and never past the window before. Undefined at the recording's end. */
-  async windowAt(first: number): Promise<Window | undefined> {
+  /**
+   * `first` never goes back, and never past the window before. What follows `most` frames is left
+   * silent. Undefined at the recording's end.
+   */
+  async windowAt(first: number, most = this.sizes.frames): Promise<Window | undefined> {
     const { frames: width, mel_bins: bins } = this.sizes;
     this.held = this.held.subarray((first - this.start) * bins);
     this.start = first;
@@ -66,14 +69,14 @@ export class Recording {
     while (this.next && this.held.length < (width + 3) * bins) this.take(await this.next);
     const left = this.frames - first;
     if (left <= 0) return undefined;
-    const levels = this.held.subarray(0, width * bins);
-    const frames = Math.min(left, width);
+    const levels = this.held.subarray(0, most * bins);
+    const frames = Math.min(left, most);
     const loudness = loudnessOf(levels, bins).subarray(0, frames);
     const sound = loudness.findIndex((level) => level > SILENT);
     return {
       features: featuresOf(levels, bins, width),
       frames,
-      isLast: left <= width,
+      isLast: left <= most,
       silentFrames: sound < 0 ? frames : sound,
       loudness,
     };

@@ -30,6 +30,8 @@ const FEWEST_LAYERS_TO_GO_ON = 3;
 const MOST_TRUSTED_TEMPERATURE = 0.5;
 /** A window's first segment must start in its first second, so a longer silence is skipped up to its last frames. */
 const SILENCE = { skipped: 200, kept: 20 };
+/** A window whose text doesn't fit the context is halved, but not into pieces that hold only a word or two. */
+const FEWEST_FRAMES_TO_HALVE = 400;
 
 export interface Wishes {
   /** A code or a name. Without it, the language is that of the first speech. */
@@ -155,7 +157,8 @@ class Transcriber {
 
   async run(recording: Recording): Promise<Transcribed> {
     const segments: Segment[] = [];
-    for (let seek = 0, window; (window = await recording.windowAt(seek));) {
+    for (let seek = 0, most, window; (window = await recording.windowAt(seek, most));) {
+      most = undefined;
       const { seconds } = recording;
       const fraction = seconds ? Math.min(secondsOf(seek) / seconds, 1) : undefined;
       this.job.onProgress({ text: 'Transcribing', fraction });
@@ -166,6 +169,7 @@ class Transcriber {
         continue;
       }
       const { found, advance } = await this.read(window, seek);
+      if (advance === 0) most = frames >> 1;
       for (const segment of found) await this.wishes.onSegment?.(segment);
       segments.push(...found);
       seek += advance;
@@ -174,6 +178,7 @@ class Transcriber {
     return { segments, language, seconds: recording.seconds ?? 0 };
   }
 
+  /** Doesn't advance if the window's first segment alone has more tokens than fit. */
   private async read(window: Window, seek: number): Promise<{ found: Segment[]; advance: number }> {
     const heard = await this.hear(window);
     const isWhole = seek === 0 && window.isLast && !this.wishes.needsTimes;
@@ -186,6 +191,9 @@ class Transcriber {
       return { found: [], advance: window.frames };
     }
     const spans = spansOf(attempt.tokens, this.facts.no_timestamps + 1, window.frames);
+    const overflows = !attempt.isComplete && !spans.some(({ isClosed }) => isClosed);
+    const mayHalve = this.wishes.maxTokens === undefined && window.frames >= FEWEST_FRAMES_TO_HALVE;
+    if (overflows && attempt.isGood && mayHalve) return { found: [], advance: 0 };
     const texts = await this.textsOf(spans.map(({ tokens }) => tokens));
     const { kept, seam } = cutAtSeam(
       spans.map((span, index) => ({ ...span, text: at(texts, index) })),
