@@ -14,7 +14,7 @@ import { owning } from './owned.ts';
 import { holdInPageCache } from './page-cache.ts';
 import { LLAMA_SETTINGS } from './peers/llama.ts';
 import { peakBytesOfTree, untilChildrenRest } from './process-tree.ts';
-import { LAYERS, writeRandomExperts } from './random-experts.ts';
+import { writeRandomExperts, writeRandomGptOss } from './random-experts.ts';
 import { cold, msPerToken, startServer, type Answer, type Server } from './server.ts';
 import { complete, MODEL, storedBytes } from './stagecoach-engine.ts';
 
@@ -39,6 +39,13 @@ export function measureExperts(folder: string, options: Options): Promise<Measur
   return measureGguf(size, folder, options);
 }
 
+/** A token of the first reads more weights, so passing it from host to host counts for less. */
+const LARGE = {
+  'gpt-oss-20b': writeRandomGptOss,
+  'Qwen3-30B-A3B': (file: string): void => writeRandomExperts(file, 'Q3_K_S'),
+};
+/** No limit: memory alone decides what a host holds. */
+const LAYERS = 1000;
 const HOST_BYTES = 5 * GIB;
 const LEAST_MODEL_GB = 12;
 const LEAST_RATIO = 0.85;
@@ -97,11 +104,12 @@ async function answerWithLoss(network: Network, prompt: number[], usual: Answer)
 }
 
 export async function measureExpertsSplit(
+  shape: keyof typeof LARGE,
   folder: string,
   { threads, rounds }: Options,
 ): Promise<Measured> {
   const [file, home] = [path.join(folder, 'model.gguf'), path.join(folder, 'requester')];
-  writeRandomExperts(file, 'Q3_K_S');
+  LARGE[shape](file);
   const importBytes = addWatched(home, [file, '--no-private', '--name', MODEL]);
   fs.rmSync(file);
   const modelBytes = await storedBytes(home, MODEL);
@@ -145,7 +153,7 @@ export async function measureExpertsSplit(
     rate: (answer: Answer) => number,
   ): Measured['comparisons'][number] =>
     comparePairs(
-      `Three hosts: ${name}, tok/s`,
+      `${shape} on three hosts: ${name}, tok/s`,
       'one host without a limit',
       ours.map(rate),
       theirs.map(rate),

@@ -24,6 +24,7 @@ const BLOCKS = {
   Q4_K: { code: 12, spread: 168, scaleAt: 0, middle: 7.5 },
   Q5_K: { code: 13, spread: 337, scaleAt: 0, middle: 15.5 },
   Q6_K: { code: 14, spread: 1367, scaleAt: 208 },
+  MXFP4: { code: 39, spread: 5.85, scaleAt: 0 },
 } satisfies Record<string, Block>;
 
 export interface RandomTensor {
@@ -96,6 +97,12 @@ export function fillIn(
     return;
   }
   const block: Block = BLOCKS[type];
+  if (type === 'MXFP4') {
+    // Its scale is one byte, a power of two.
+    const exponent = 128 + Math.round(Math.log2(spread / block.spread));
+    for (let at = 0; at < bytes.length; at += SOURCE_TYPES[type].bytes) bytes[at] = exponent;
+    return;
+  }
   const scale = halfFromFloat(spread / block.spread);
   const minimum = halfFromFloat(((block.middle ?? 0) * spread) / block.spread);
   const view = new DataView(bytes.buffer, bytes.byteOffset, bytes.length);
