@@ -8,6 +8,8 @@ import {
   expectedLines,
   listOf,
   onRuns,
+  pair,
+  slowUntil,
   runBatch,
   startBatch,
   sentences,
@@ -242,4 +244,14 @@ test('the next host goes on with a batch whose file is gone, and the owner is to
   );
   expect(batch.request_counts).toEqual({ total: 100, completed: 100, failed: 0 });
   expect(output.map((line) => line.custom_id)).toEqual(lines.map((line) => line.custom_id));
+});
+
+test("a batch's requests reach a peer that lends", async () => {
+  const { a, b } = await pair();
+  const lent = onRuns(b, () => undefined);
+  slowUntil(a, () => lent.runs > 1);
+  const [own, texts] = [clientOf(a), sentences(120)];
+  const { output } = await finished(await create('/v1/embeddings', embeddings(texts), own), own);
+  expect(lent.runs).toBeGreaterThan(1);
+  expect(output.map(({ custom_id }) => custom_id)).toEqual(texts.map((_, index) => `r${index}`));
 });

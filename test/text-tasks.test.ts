@@ -26,7 +26,7 @@ const sigmoid = (x: number) => 1 / (1 + Math.exp(-x));
 /** The softmax of a logit among four zeros. */
 const share = (logit: number) => Math.exp(logit) / (Math.exp(logit) + 4);
 
-const host = await startHost({ max_queue: 1 });
+const host = await startHost();
 afterAll(host.close);
 const add = (name: string, files: object, more = {}) =>
   host.call('add', { name, source: folderWith({ ...files }), ...more });
@@ -258,10 +258,10 @@ describe('a bare graph', () => {
     const task = { name: 'text-classification', labels: ['sad', 'glad'] };
     await add('staged', files, { task, private: false });
     const member = await openLender(host);
-    const request = { model: 'staged', inputs: ['bad'], parameters: { top_k: 1 } };
+    const request = { model: 'staged', inputs: ['bad bad'], parameters: { top_k: 1 } };
     await expect
       .poll(async () => (await member.call('task', request)).results)
-      .toEqual([[{ label: 'sad', score: near(sigmoid(1)) }]]);
+      .toEqual([[{ label: 'sad', score: near(sigmoid(2)) }]]);
   });
 
   test('run does the task of a stored model, or of one on the disk', async () => {
@@ -312,7 +312,7 @@ test('labels may start with numbers, and a doubtful list is refused', () => {
 test('requests beyond the queue are refused, and the others are answered', async () => {
   await host.call('unload', { model: 'names' });
   const request = () => host.call('task', { model: 'names', inputs: ['Ada'] });
-  const ends = await Promise.allSettled(Array.from({ length: 35 }, request));
+  const ends = await Promise.allSettled(Array.from({ length: 32 + 1024 + 2 }, request));
   const refused = ends.flatMap((end) => (end.status === 'rejected' ? end.reason.code : []));
   expect(refused).toEqual(['too_many_requests', 'too_many_requests']);
 });

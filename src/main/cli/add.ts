@@ -76,8 +76,7 @@ export function add(
 
 function describe(model: Result<'add'>, isSharingUnsaid: boolean): string[] {
   const { name, bytes, notes, replaced, existed } = model;
-  const does = model.task ? ` for ${model.task.name}` : '';
-  const facts = `${name} (${describeKind(model)}${does}, ${formatSize(bytes)})`;
+  const facts = `${name} (${model.task?.name ?? describeKind(model)}, ${formatSize(bytes)})`;
   const argument = /^[\w.-]+$/.test(name) ? name : `'${name}'`;
   const sharing = model.private
     ? `It is private. "stagecoach share ${argument}" lets the members of your network fetch and run it.`

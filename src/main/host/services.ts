@@ -159,7 +159,7 @@ export class Services {
     });
     this.generator = new Generator(this.library, this.engine, this.text, this.media, settings);
     const tools = { blobs: store.blobs, text: this.text, media: this.media, engine: this.engine };
-    this.tasks = new TaskRunner(this.library, this.routes, tools, () => settings().max_queue);
+    this.tasks = new TaskRunner(this.library, this.routes, tools);
     this.batches = new Batches({
       ...{ home, network, checks },
       library: this.library,

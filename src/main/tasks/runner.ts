@@ -15,6 +15,8 @@ import { taskOf, tasksOf } from './tasks.ts';
 
 /** For each model. Further requests wait, and hold nothing but their inputs as they came. */
 const REQUESTS_AT_ONCE = 32;
+/** Most of these take milliseconds, and a program that indexes documents sends hundreds at once. */
+const MOST_WAITING = 1024;
 
 /** A model with its task. */
 export interface Found {
@@ -37,7 +39,6 @@ export class TaskRunner {
     private readonly library: Library,
     private readonly routes: Routes,
     private readonly tools: TaskTools,
-    private readonly mostWaiting: () => number,
   ) {}
 
   get waiting(): number {
@@ -84,10 +85,8 @@ export class TaskRunner {
       },
     );
     const notes = new Set<string>();
-    const results = await this.inTurn(model, options.signal, () =>
-      this.withJob(model, options, (job) =>
-        runWholeJob(task, { ...job, note: (text) => notes.add(text) }, inputs, parameters),
-      ),
+    const results = await this.withJob(model, options, (job) =>
+      runWholeJob(task, { ...job, note: (text) => notes.add(text) }, inputs, parameters),
     );
     return { task: task.name, model: model.name, results, notes: [...notes] } as TaskResults;
   }
@@ -121,7 +120,8 @@ export class TaskRunner {
     };
     const { onProgress = ignore } = options;
     try {
-      return await work({ ...this.tools, model, signal, onProgress, use, run, note: ignore });
+      const job = { ...this.tools, model, signal, onProgress, use, run, note: ignore };
+      return await this.inTurn(model, signal, () => work(job));
     } finally {
       stopListening();
       ending.abort();
@@ -136,9 +136,9 @@ export class TaskRunner {
     // A batch limits its requests itself, and must not fill the queue.
     if (currentBatch()) return work();
     const line = this.lines.get(id) ?? [];
-    if (line.length >= REQUESTS_AT_ONCE && this.waiting >= this.mostWaiting()) {
-      const message = `"${name}" is busy, and the queue holds ${this.waiting} of ${this.mostWaiting()} requests.`;
-      const remedy = 'Try again shortly, send several inputs in one request, or raise --max-queue.';
+    if (line.length >= REQUESTS_AT_ONCE + MOST_WAITING) {
+      const message = `"${name}" is busy, and ${MOST_WAITING} requests wait for it.`;
+      const remedy = 'Try again shortly, or send several inputs in one request.';
       throw new StagecoachError('too_many_requests', message, remedy);
     }
     const place = Symbol(name);
