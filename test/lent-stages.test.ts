@@ -3,7 +3,7 @@ import { describe, expect, onTestFinished, test, vi } from 'vitest';
 import { layoutOf } from '../src/main/models/part.ts';
 import { Connection } from '../src/main/network/links/connection.ts';
 import { RemoteStage } from '../src/main/network/loans/remote-stage.ts';
-import { Launcher, type Measures } from '../src/main/stages/launcher.ts';
+import { DeviceLoader, type Measures } from '../src/main/stages/device-loader.ts';
 import { WorkerReservation } from '../src/main/stages/reservation.ts';
 import { sampleRunFor } from '../src/main/stages/sample-run.ts';
 import { seededTensor } from '../src/shared/seeded.ts';
@@ -107,8 +107,8 @@ test.each([
     const reservation = WorkerReservation.of(spec, spec.devices);
     const sample = await sampleRunFor(a.host.store.blobs, model.manifest, part, undefined);
     const measures: Measures = { wantsError: true };
-    await new Launcher(spec, reservation, sample)
-      .tryDevice(spec.devices[0], measures)
+    await new DeviceLoader(spec, reservation, sample)
+      .load(spec.devices[0], measures)
       .finally(() => reservation.close());
     expect(measures.error).toBeLessThan(1e-4);
 

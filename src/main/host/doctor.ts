@@ -10,7 +10,7 @@ import type { Imported } from '../models/importer.ts';
 import { isDecoder, type Model } from '../models/manifest.ts';
 import { smallGraph } from '../models/self-test.ts';
 import { VERSION } from '../programs/installation.ts';
-import { Launcher, type Measures } from '../stages/launcher.ts';
+import { DeviceLoader, type Measures } from '../stages/device-loader.ts';
 import { WorkerReservation } from '../stages/reservation.ts';
 import { sampleRunFor } from '../stages/sample-run.ts';
 import { describeReport } from './doctor-text.ts';
@@ -94,7 +94,7 @@ async function check(
     await host.routes.makeWay((released) => !host.ledger.shortfall(claims, released));
     signal.throwIfAborted();
     reservation = WorkerReservation.of(spec, [device]);
-    ({ kernels } = await new Launcher(spec, reservation, sample).tryDevice(device, measures));
+    ({ kernels } = await new DeviceLoader(spec, reservation, sample).load(device, measures));
   } catch (error) {
     signal.throwIfAborted();
     refusal = asStagecoachError(error).toBody();

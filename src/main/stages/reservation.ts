@@ -1,5 +1,5 @@
 import type { DeviceInfo } from '../../shared/devices.ts';
-import { StagecoachError } from '../../shared/errors.ts';
+import { codeOf, StagecoachError } from '../../shared/errors.ts';
 import { at } from '../../shared/lists.ts';
 import { ignore, onAbort, settlesWithin, unlessAborted } from '../../shared/waiting.ts';
 import {
@@ -14,7 +14,7 @@ import {
 } from '../machine/charge.ts';
 import { unreadBytesOf } from '../machine/estimate.ts';
 import type { Reservation } from '../machine/ledger.ts';
-import { Confinement, limitTime, unconfined, type Terms } from './confinement.ts';
+import { Confinement, isOutgrown, limitTime, unconfined, type Terms } from './confinement.ts';
 import type { StageSpec } from './spec.ts';
 import type { WorkerChild } from './worker-child.ts';
 import { Worker } from './worker.ts';
@@ -125,6 +125,20 @@ export class WorkerReservation {
         const keptBytes = Math.max(widening.peakBytes, this.leastBytes, granted.measuredBytes ?? 0);
         this.change(coverRam(widening.before, Math.min(keptBytes, ramBytesOf(granted.charge))));
       }
+    }
+  }
+
+  /** Repeats a load for a peer that met its memory limit. A driver may crash there without saying why. */
+  async retryingWithMoreMemory<Result>(
+    load: () => Promise<Result>,
+    hasDriver = false,
+  ): Promise<Result> {
+    try {
+      return await load();
+    } catch (error) {
+      const mayLackMemory = isOutgrown(error) || (hasDriver && codeOf(error) === 'worker_failed');
+      if (!this.spec.terms || !mayLackMemory) throw error;
+      return this.widened(load);
     }
   }
 

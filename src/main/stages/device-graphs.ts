@@ -1,0 +1,68 @@
+import { isRecurrent } from '../../shared/decoder/state.ts';
+import type { DeviceInfo } from '../../shared/devices.ts';
+import type { InstructionSet } from '../../shared/kernels.ts';
+import { isQuantized } from '../machine/quantized-blocks.ts';
+import { composeModel } from '../models/compose.ts';
+import { hasPrecompiledBlock } from '../models/inspect-block.ts';
+import {
+  composeAsStored,
+  composeFor,
+  composeForKernels,
+  type Composed,
+} from '../models/lower/for-device.ts';
+import { copiesFor } from '../models/lower/unpack-tiles.ts';
+import { blamingKernels } from './kernel-fallback.ts';
+import type { SampleRun } from './sample-run.ts';
+import type { StageSpec } from './spec.ts';
+
+/** A stage's graphs, with the set of our kernels that they need, if any. */
+export type Graphs = Composed & { readonly kernels?: InstructionSet };
+
+/** The graphs that a stage loads on a device. A device that wants fixed shapes gets the sample's. */
+export async function graphsFor(
+  spec: StageSpec,
+  device: DeviceInfo,
+  sample: SampleRun | undefined,
+  signal: AbortSignal,
+): Promise<Graphs> {
+  return (await composeWithKernels(spec, device, signal)) ?? compose(spec, device, sample);
+}
+
+/** Undefined unless our kernels may run the stage, and it has something for them. */
+async function composeWithKernels(
+  spec: StageSpec,
+  device: DeviceInfo,
+  signal: AbortSignal,
+): Promise<Graphs | undefined> {
+  const { manifest } = spec.model;
+  const kernels = spec.kernelsOn(device);
+  if (!kernels) return undefined;
+  const composing = composeForKernels(spec.host.blobs, manifest, spec.part);
+  const composed = await blamingKernels(composing, signal);
+  // The estimate has counted on our products, and on our pages in place of fused attention's cache.
+  const lacksPages =
+    composed?.layout?.in_place === true && !composed.layout.state.every(isRecurrent);
+  if ((!composed || lacksPages) && isQuantized(manifest, spec.part))
+    spec.host.hardware.kernels.misjudged.add(spec.model.id);
+  return composed && { ...composed, kernels };
+}
+
+async function compose(spec: StageSpec, device: DeviceInfo, sample?: SampleRun): Promise<Composed> {
+  const { host, model, part, terms } = spec;
+  const release = await terms?.holdCopies(
+    copiesFor(await composeModel(host.blobs, model.manifest, part), {
+      withLookups: device.ep !== 'cpu',
+    }),
+  );
+  return lower(spec, device, sample).finally(release);
+}
+
+async function lower(spec: StageSpec, device: DeviceInfo, sample?: SampleRun): Promise<Composed> {
+  const { host, model, part, settings } = spec;
+  const staysAsStored =
+    settings.worker !== null ||
+    (device.ep !== 'cpu' && (await hasPrecompiledBlock(host.blobs, model.manifest, part)));
+  if (staysAsStored) return composeAsStored(host.blobs, model.manifest, part);
+  const shapes = sample?.inputs?.map(({ name, shape }): [string, number[]] => [name, [...shape]]);
+  return composeFor(host.blobs, model.manifest, part, device, shapes && Object.fromEntries(shapes));
+}

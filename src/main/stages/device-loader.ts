@@ -1,0 +1,169 @@
+import fs from 'node:fs';
+import { deviceOf, RUNTIME_KERNELS, type DeviceInfo } from '../../shared/devices.ts';
+import { codeOf, messageOf, StagecoachError } from '../../shared/errors.ts';
+import type { LoadReport } from '../../shared/protocol/messages.ts';
+import { CPU_PROVIDER, PROVIDERS } from '../../shared/protocol/providers.ts';
+import type { StageCalls } from '../../shared/protocol/stage-calls.ts';
+import type { StageFigures } from '../../shared/status.ts';
+import { ignore } from '../../shared/waiting.ts';
+import type { Composed } from '../models/lower/for-device.ts';
+import { TooLong } from './confinement.ts';
+import { graphsFor, type Graphs } from './device-graphs.ts';
+import {
+  checkNumbers,
+  checkPlacement,
+  deviationOf,
+  DRIVER_REMEDY,
+  nameOf,
+  toleranceOf,
+} from './gate.ts';
+import { blamingKernels, gateKernels, withKernelFallback } from './kernel-fallback.ts';
+import { composeTestLayer } from './kernel-gate.ts';
+import { loadOn } from './load.ts';
+import { findReference, type Reference } from './reference.ts';
+import type { WorkerReservation } from './reservation.ts';
+import type { SampleRun } from './sample-run.ts';
+import type { StageSpec } from './spec.ts';
+import { quickestMs } from './timing.ts';
+import { commandOf, type Worker } from './worker.ts';
+
+/** A worker that has loaded a stage on a device, and has passed the gate. */
+export interface Loaded extends Pick<Composed, 'rewrites' | 'shapes'> {
+  readonly worker: Worker;
+  readonly device: DeviceInfo;
+  readonly kernels: StageFigures['kernels'];
+  readonly calls: StageCalls;
+  readonly report: LoadReport;
+  readonly verified: StageFigures['verified'];
+}
+
+/** What is measured of a device on the way, whether it passes or not. */
+export interface Measures {
+  /** Whether to compare the CPU, too, with the exact reference. */
+  readonly wantsError?: boolean;
+  report?: LoadReport;
+  error?: number;
+  runMs?: number;
+  peakRssBytes?: number;
+}
+
+/** Loads a stage on a given device, each time in a new worker, and puts it through the gate. */
+export class DeviceLoader {
+  private reference: Promise<Reference> | undefined;
+  private unusedWorker: Promise<Worker> | undefined;
+
+  constructor(
+    private readonly spec: StageSpec,
+    private readonly reservation: WorkerReservation,
+    private readonly sample: SampleRun | undefined,
+  ) {}
+
+  /** Throws the device's refusal. With `measures`, the device is timed too. */
+  load(device: DeviceInfo, measures?: Measures): Promise<Loaded> {
+    return withKernelFallback(this.spec, () => this.composeAndLoad(device, measures));
+  }
+
+  /** An outside worker lists its devices in its hello. The first attempt then uses that same worker. */
+  async outsideDevices(): Promise<DeviceInfo[]> {
+    const listed = (await this.nextWorker()).hello.available_providers;
+    const names = listed.length > 0 ? listed : [CPU_PROVIDER.name];
+    return PROVIDERS.filter(({ name }) => names.includes(name)).map(deviceOf);
+  }
+
+  private async composeAndLoad(device: DeviceInfo, measures?: Measures): Promise<Loaded> {
+    const { spec, reservation, sample } = this;
+    const isGated = device.ep !== 'cpu';
+    if (isGated && !sample) {
+      throw noDevice(
+        `There are no inputs to check the ${device.type} with.`,
+        'Run the model rather than only loading it, or give the stage "shapes" or "example_inputs".',
+      );
+    }
+    // Composing may unpack weights to the disk, which would be in vain for a stage that can't fit.
+    await reservation.charge(spec.chargeOn(device));
+    // The worker starts while its graph is composed.
+    if (!isGated && !measures?.wantsError) this.nextWorker().catch(ignore);
+    const composed = await graphsFor(spec, device, sample, reservation.signal);
+    await reservation.charge(spec.chargeOn(device));
+    const reference =
+      sample && (isGated || measures?.wantsError)
+        ? await (this.reference ??= findReference(spec, reservation, sample))
+        : undefined;
+    const folder = spec.compiledFolderOn(device);
+    const gate = (): Promise<Loaded> => this.loadAndGate(device, composed, reference, measures);
+    // A graph that was compiled earlier may be the fault, so it is compiled once more from scratch.
+    for (let triesLeft = folder && fs.existsSync(folder) ? 2 : 1; ; triesLeft--) {
+      try {
+        return await reservation.retryingWithMoreMemory(gate, isGated);
+      } catch (error) {
+        reservation.signal.throwIfAborted();
+        if (codeOf(error) === 'budget_exceeds_device') throw error;
+        if (folder) await spec.host.compiled.delete(folder);
+        if (triesLeft > 1 && !(error instanceof TooLong)) continue;
+        const hasCrashed = ['runtime_error', 'worker_failed'].includes(String(codeOf(error)));
+        const message = `${nameOf(device)} could not run the graph. ${messageOf(error).trim()}`;
+        throw isGated && hasCrashed ? noDevice(message, DRIVER_REMEDY) : error;
+      } finally {
+        if (device.plugin) await spec.terms?.onLoaded();
+      }
+    }
+  }
+
+  private async loadAndGate(
+    device: DeviceInfo,
+    composed: Graphs,
+    reference: Reference | undefined,
+    measures?: Measures,
+  ): Promise<Loaded> {
+    const { spec, sample } = this;
+    const { signal } = this.reservation;
+    const starting = this.nextWorker();
+    this.unusedWorker = undefined;
+    const needsTest = composed.kernels && !spec.host.hardware.kernels.hasPassed;
+    const [worker, testLayer] = await Promise.all([
+      starting,
+      needsTest && composeTestLayer(spec.host.blobs),
+    ]);
+    const isGated = device.ep !== 'cpu';
+    const measured = measures ?? {};
+    try {
+      const { kernels, rewrites, shapes } = composed;
+      if (testLayer) await gateKernels(spec, worker, device, testLayer, signal);
+      const load = {
+        ...spec.loadOptions,
+        ...{ composed, device, kernels },
+        compiledFolder: spec.compiledFolderOn(device),
+        examples: sample?.inputs,
+        site: { model: spec.model.name, stage: spec.name, device: device.type, peer: null },
+      };
+      const loading = loadOn(worker, load, signal);
+      const { report, calls } = await (kernels ? blamingKernels(loading, signal) : loading);
+      spec.host.health.confirm();
+      measured.report = report;
+      if (isGated) checkPlacement(device, report, spec.preference.minFraction);
+      if (sample && reference) {
+        const deviation = deviationOf(await sample.run(calls, signal), reference.outputs);
+        measured.error = deviation.error;
+        if (isGated) checkNumbers(device, deviation, toleranceOf(spec.model.manifest, spec.part));
+      }
+      if (sample && measures) measures.runMs = await quickestMs(() => sample.run(calls, signal));
+      if (isGated || measures) await worker.measure();
+      measured.peakRssBytes = worker.peakRssBytes;
+      const verified = isGated && reference ? reference.source : null;
+      const figures = { kernels: kernels ?? RUNTIME_KERNELS, verified, rewrites, shapes };
+      return { worker, device, calls, report, ...figures };
+    } catch (error) {
+      // Only ending a worker is sure to get back what a driver allocated.
+      await worker.retire();
+      throw error;
+    }
+  }
+
+  private nextWorker(): Promise<Worker> {
+    return (this.unusedWorker ??= this.reservation.startWorker(commandOf(this.spec.settings)));
+  }
+}
+
+export function noDevice(message: string, remedy: string): StagecoachError {
+  return new StagecoachError('no_runnable_device', message, remedy);
+}
