@@ -6,7 +6,7 @@ import { listCatalog } from '../src/worker/windows/catalog.ts';
 import { deviceMemoryBytes } from '../src/worker/windows/device-memory.ts';
 import { installedProviderLibraries, providerLibrariesIn } from '../src/worker/windows/packages.ts';
 
-test("each vendor's newest plugin is picked from Microsoft's packages for this processor", () => {
+test("each vendor's plugins are listed, newest first, from Microsoft's packages for this processor", () => {
   const intel = 'onnxruntime_providers_openvino_plugin.dll';
   const amd = 'onnxruntime_vitisai_ep.dll';
   const packages = {
@@ -29,7 +29,9 @@ test("each vendor's newest plugin is picked from Microsoft's packages for this p
     );
   expect(pick('x64')).toEqual([
     { name: 'OpenVINOExecutionProvider', version: '1.8.79.0', library_path: files[1] },
+    { name: 'OpenVINOExecutionProvider', version: '1.8.9.0', library_path: files[0] },
     { name: 'VitisAIExecutionProvider', version: '0.0.68.0', library_path: files[4] },
+    { name: 'VitisAIExecutionProvider', version: '1.8.80.0', library_path: files[3] },
   ]);
   expect(pick('arm64').map(({ name }) => name)).toEqual(['QNNExecutionProvider']);
 });

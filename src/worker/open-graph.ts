@@ -2,38 +2,40 @@ import { createHash } from 'node:crypto';
 import fs from 'node:fs';
 import path from 'node:path';
 import type { DeviceInfo } from '../shared/devices.ts';
+import { at } from '../shared/lists.ts';
 import { ignore } from '../shared/waiting.ts';
 import { placementOf, placementSchema, type Placement } from './placement.ts';
 import type { Runtime } from './runtime/library.ts';
 import { openSession, type SessionSettings } from './runtime/open-session.ts';
 import type { Session } from './runtime/session.ts';
 
-const GRAPH = 'graph.onnx';
 /** Written last, so it marks an entry as whole. A compiled graph no longer shows its nodes. */
-const PLACEMENT = 'placement.json';
+const PLACEMENTS = 'placements.json';
 
-/** What a plugin made of one graph: `FOLDER/GRAPH/MAKER-RANDOM/`, where the maker is plugin, driver and device. */
-class CompiledGraph {
+const graphFile = (entry: string, index: number): string => path.join(entry, `${index}.onnx`);
+
+/** What a plugin made of some graphs: `FOLDER/GRAPHS/MAKER-RANDOM/`, where the maker is plugin, driver and device. */
+class CompiledGraphs {
   private readonly folder: string;
   private readonly maker: string;
 
-  constructor(folder: string, graph: Uint8Array, device: DeviceInfo, otherConditions: unknown) {
+  constructor(folder: string, graphs: Uint8Array[], device: DeviceInfo, otherConditions: unknown) {
     const { id, driver, plugin } = device;
     const library = plugin && fs.statSync(plugin.path);
     // A graph names its weights by their hashes, so this covers them too.
-    this.folder = path.join(folder, digest(graph));
+    this.folder = path.join(folder, digest(...graphs));
     this.maker = digest(
       JSON.stringify([id, driver, plugin, library?.size, library?.mtimeMs, otherConditions]),
     );
     fs.mkdirSync(this.folder, { recursive: true });
   }
 
-  find(): { file: string; placement: Placement } | undefined {
-    for (const entry of fs.readdirSync(this.folder).filter((name) => name.startsWith(this.maker))) {
+  find(): { entry: string; placements: Placement[] } | undefined {
+    for (const name of fs.readdirSync(this.folder).filter((one) => one.startsWith(this.maker))) {
+      const entry = path.join(this.folder, name);
       try {
-        const text = fs.readFileSync(path.join(this.folder, entry, PLACEMENT), 'utf8');
-        const placement = placementSchema.parse(JSON.parse(text));
-        return { file: path.join(this.folder, entry, GRAPH), placement };
+        const text = fs.readFileSync(path.join(entry, PLACEMENTS), 'utf8');
+        return { entry, placements: placementSchema.array().parse(JSON.parse(text)) };
       } catch {
         // It is being written, or its writer died.
       }
@@ -41,26 +43,27 @@ class CompiledGraph {
     return undefined;
   }
 
-  /** A new place to compile to. Another worker may be compiling the same graph. */
+  /** A new entry to compile into. Another worker may be compiling the same graphs. */
   begin(): string {
-    for (const entry of fs.readdirSync(this.folder)) {
-      if (!entry.startsWith(this.maker)) this.discard(path.join(this.folder, entry, GRAPH));
+    for (const name of fs.readdirSync(this.folder)) {
+      if (!name.startsWith(this.maker)) this.discard(path.join(this.folder, name));
     }
-    return path.join(fs.mkdtempSync(path.join(this.folder, `${this.maker}-`)), GRAPH);
+    return fs.mkdtempSync(path.join(this.folder, `${this.maker}-`));
   }
 
-  finish(file: string, placement: Placement): void {
+  finish(entry: string, placements: readonly Placement[]): void {
     // A provider that compiles nothing writes nothing.
-    if (!fs.existsSync(file)) this.discard(file);
-    else fs.writeFileSync(path.join(path.dirname(file), PLACEMENT), JSON.stringify(placement));
+    if (!placements.every((_, index) => fs.existsSync(graphFile(entry, index))))
+      this.discard(entry);
+    else fs.writeFileSync(path.join(entry, PLACEMENTS), JSON.stringify(placements));
   }
 
-  discard(file: string): void {
+  discard(entry: string): void {
     try {
-      fs.rmSync(path.join(path.dirname(file), PLACEMENT), { force: true });
-      fs.rmSync(path.dirname(file), { recursive: true, force: true });
+      fs.rmSync(path.join(entry, PLACEMENTS), { force: true });
+      fs.rmSync(entry, { recursive: true, force: true });
     } catch {
-      // Windows refuses while another worker has it open. Without its placement file it is not used again.
+      // Windows refuses while another worker has it open. Without its placements it is not used again.
     }
   }
 }
@@ -74,46 +77,94 @@ export interface OpenGraph {
 /** Loads a graph on a device, from what was compiled before if that still loads. */
 export async function openGraph(
   runtime: Runtime,
-  given: string | Uint8Array,
+  graph: string | Uint8Array,
   settings: SessionSettings,
 ): Promise<OpenGraph> {
+  return at(await openGraphs(runtime, [graph], settings), 0);
+}
+
+/**
+ * The same for graphs that have their weights in common. A plugin compiles them into one context,
+ * which holds the weights once, on the disk and in memory.
+ */
+export async function openGraphs(
+  runtime: Runtime,
+  given: readonly (string | Uint8Array)[],
+  settings: SessionSettings,
+): Promise<OpenGraph[]> {
   const { request } = settings;
   const { info } = settings.device;
   // Imported only here, so that a worker on the CPU never loads ONNX's large schema.
   const traced =
-    info.ep === 'cpu' ? undefined : (await import('./node-weights.ts')).traceWeights(given);
-  const graph = traced?.graph ?? given;
-  const open = async (compileTo?: string): Promise<OpenGraph> => {
-    const session = await openSession(runtime, graph, { ...settings, compileTo });
+    info.ep === 'cpu' ? [] : given.map((await import('./node-weights.ts')).traceWeights);
+  const graphs = given.map((graph, index) => traced[index]?.graph ?? graph);
+  const sharingOf = (index: number): SessionSettings['sharing'] =>
+    graphs.length > 1 ? { index, isLast: index === graphs.length - 1 } : undefined;
+  const open = async (index: number, entry?: string): Promise<OpenGraph> => {
+    const storing = entry && { compileTo: graphFile(entry, index), sharing: sharingOf(index) };
+    const session = await openSession(runtime, at(graphs, index), { ...settings, ...storing });
     // A precompiled part hides its weights, so the visible ones would give a wrong fraction.
-    const weights = traced?.isPrecompiled ? undefined : traced?.weights;
+    const weights = traced[index]?.isPrecompiled ? undefined : traced[index]?.weights;
     return { session, placement: placementOf(session, info.provider, weights), fromCache: false };
   };
-  if (!request.compiled_dir || !info.plugin || typeof graph === 'string' || traced?.isPrecompiled)
-    return open();
+  const reopen = (entry: string, placements: Placement[], fromCache: boolean): Opening =>
+    openEach(graphs.length, async (index) => {
+      const own = { request: { ...request, weights_dir: null }, sharing: sharingOf(index) };
+      const placement = at(placements, index);
+      const session = await openSession(runtime, graphFile(entry, index), { ...settings, ...own });
+      return { session, placement, fromCache };
+    });
+  const folder = info.plugin && !traced.some((one) => one.isPrecompiled) && request.compiled_dir;
+  if (!folder || !graphs.every((graph) => typeof graph !== 'string'))
+    return openEach(graphs.length, open);
 
-  const conditions = [runtime.version, request.provider_options];
-  const cache = new CompiledGraph(request.compiled_dir, graph, info, conditions);
+  const conditions = [runtime.version, request.provider_options, graphs.length];
+  const cache = new CompiledGraphs(folder, graphs, info, conditions);
   const kept = cache.find();
   if (kept) {
-    const fromFile = { ...settings, request: { ...request, weights_dir: null } };
     // A driver can change without saying so, and then refuses what the old one compiled.
-    const session = await openSession(runtime, kept.file, fromFile).catch(ignore);
-    if (session) return { session, placement: kept.placement, fromCache: true };
-    cache.discard(kept.file);
+    const opened = await reopen(kept.entry, kept.placements, true).catch(ignore);
+    if (opened) return opened;
+    cache.discard(kept.entry);
   }
-  const file = cache.begin();
+  const entry = cache.begin();
   try {
-    const opened = await open(file);
-    cache.finish(file, opened.placement);
-    return opened;
+    if (graphs.length === 1) {
+      const only = await open(0, entry);
+      cache.finish(entry, [only.placement]);
+      return [only];
+    }
+    // The sessions that compile each hold a copy of the weights. Only the stored context shares them.
+    const placements: Placement[] = [];
+    for (const index of graphs.keys()) {
+      const { session, placement } = await open(index, entry);
+      session.release();
+      placements.push(placement);
+    }
+    cache.finish(entry, placements);
+    return await reopen(entry, placements, false);
   } catch {
     // Not every provider that runs a graph can also store it.
-    cache.discard(file);
-    return open();
+    cache.discard(entry);
+    return openEach(graphs.length, open);
   }
 }
 
-function digest(content: string | Uint8Array): string {
-  return createHash('sha256').update(content).digest('hex').slice(0, 16);
+type Opening = Promise<OpenGraph[]>;
+
+/** Opens one graph after another, and leaves none open if one fails. */
+async function openEach(count: number, open: (index: number) => Promise<OpenGraph>): Opening {
+  const opened: OpenGraph[] = [];
+  try {
+    while (opened.length < count) opened.push(await open(opened.length));
+    return opened;
+  } catch (error) {
+    for (const { session } of opened) session.release();
+    throw error;
+  }
+}
+
+function digest(...contents: (string | Uint8Array)[]): string {
+  const hash = contents.reduce((sum, content) => sum.update(content), createHash('sha256'));
+  return hash.digest('hex').slice(0, 16);
 }

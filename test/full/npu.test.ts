@@ -322,7 +322,7 @@ test('a precompiled graph is checked against its example outputs, or shown as un
   await run();
   const compiled = fs
     .readdirSync(home.path('compiled'), { recursive: true, encoding: 'utf8' })
-    .find((file) => file.endsWith('graph.onnx'))!;
+    .find((file) => file.endsWith('.onnx'))!;
   const graph = fs.readFileSync(home.path('compiled', compiled));
   const [y] = await stockOutputs(dense(), [X]);
   const add = (example?: typeof y) => {

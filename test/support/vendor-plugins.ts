@@ -4,19 +4,22 @@ import path from 'node:path';
 import { cachedFolder } from '../../scripts/package/cache.ts';
 
 const WHEELS = {
-  qnn: 'onnxruntime-qnn==2.7.0',
-  openvino: 'onnxruntime-ep-openvino==1.8.1',
+  qnn: ['onnxruntime-qnn==2.7.0'],
+  // The last one that the runtime refuses.
+  'qnn-old': ['onnxruntime-qnn==2.3.0'],
+  'qnn-windows': ['onnxruntime-qnn==2.7.0', '--platform=win_arm64'],
+  openvino: ['onnxruntime-ep-openvino==1.8.1'],
 };
 
-/** The provider library in a vendor's own wheel for Linux. Its other libraries lie beside it. */
-export async function vendorPlugin(vendor: keyof typeof WHEELS) {
-  const folder = await cachedFolder(`plugin-${vendor}`, WHEELS[vendor], (empty) => {
-    const wheel = ['--no-deps', '--only-binary=:all:', '--python-version=3.11', WHEELS[vendor]];
+/** The provider library in a vendor's own wheel. Its other libraries lie beside it. */
+export async function vendorPlugin(name: keyof typeof WHEELS) {
+  const folder = await cachedFolder(`plugin-${name}`, WHEELS[name].join(' '), (empty) => {
+    const wheel = ['--no-deps', '--only-binary=:all:', '--python-version=3.11', ...WHEELS[name]];
     execFileSync('python3', ['-m', 'pip', 'install', '--quiet', '--target', empty, ...wheel], {
       stdio: 'pipe',
     });
   });
-  const pattern = new RegExp(`libonnxruntime_providers_${vendor}(_plugin)?\\.so$`);
+  const pattern = /onnxruntime_providers_(qnn|openvino)(_plugin)?\.(so|dll)$/;
   const files = fs.readdirSync(folder, { recursive: true, encoding: 'utf8' });
   return path.join(
     folder,

@@ -6,12 +6,18 @@ import { inlineTensor, makeNode } from './nodes.ts';
 import { declare } from './ports.ts';
 
 function graphOf(shape: number[], node: NodeProto[], weights: Tensor[]): Uint8Array {
-  const [input, output] = ['x', 'y'].map((name) => [declare(name, DTYPES.float32.onnx, shape)]);
+  const ports = ['x', node.at(-1)?.output[0] ?? 'x'];
+  const [input, output] = ports.map((name) => [declare(name, DTYPES.float32.onnx, shape)]);
   const graph = { name: 'self-test', input, output, node, initializer: weights.map(inlineTensor) };
   return toBinary(
     ModelProtoSchema,
     create(ModelProtoSchema, { irVersion: 10n, opsetImport: [{ version: 21n }], graph }),
   );
+}
+
+/** Enough to see whether the runtime accepts a plugin. It gives a compiler nothing to do. */
+export function emptyGraph(): Uint8Array {
+  return graphOf([1, 4], [], []);
 }
 
 /** Enough to see whether a provider can open its device. */

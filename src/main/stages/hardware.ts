@@ -78,14 +78,21 @@ export class Hardware {
 
   async list({ refresh = false } = {}): Promise<DeviceList> {
     const found = await this.probes.run(async () => {
-      const libraries = this.settings().provider_library;
+      const settings = this.settings();
+      const { provider_library: libraries, provider_option: options } = settings;
       const stamps = libraries.map((file) => fs.statSync(file, { throwIfNoEntry: false })?.mtimeMs);
-      const conditions = JSON.stringify([VERSION, libraries, stamps, process.env.VK_ICD_FILENAMES]);
+      const conditions = JSON.stringify([
+        VERSION,
+        libraries,
+        stamps,
+        options,
+        process.env.VK_ICD_FILENAMES,
+      ]);
       const stored = this.probed ? undefined : this.home.readCache(FILE, storedSchema);
       // After a restart, libraries that failed are tried again at once.
       const kept = this.probed ?? (stored?.list.problems.length === 0 ? stored : undefined);
       if (!refresh && kept && isFresh(kept, conditions)) return (this.probed = kept).list;
-      const list = await probeDevices(libraries, this.waits, this.closing.signal);
+      const list = await probeDevices(settings, this.waits, this.closing.signal);
       this.probed = { conditions, probed_at: Date.now(), list };
       this.home.writeCache(FILE, this.probed);
       return list;

@@ -57,6 +57,13 @@ export function graphTensors(graphs: readonly Uint8Array[]): Tensor[] {
   }));
 }
 
+export function providerOptionsOf({
+  provider_option: pairs,
+}: Pick<Settings, 'provider_option'>): Record<string, string> {
+  const entries = pairs.map((pair) => pair.split(/=(.*)/s, 2));
+  return Object.fromEntries(entries) as Record<string, string>;
+}
+
 /** Has a worker load a stage's graphs. */
 export async function loadOn(
   worker: Worker,
@@ -65,7 +72,6 @@ export async function loadOn(
 ): Promise<{ report: LoadReport; calls: StageCalls }> {
   const { blobs, device, settings } = load;
   const { graphs, layout } = load.composed;
-  const options = settings.provider_option.map((pair) => pair.split(/=(.*)/s, 2));
   const own = worker.isOurs
     ? {
         device,
@@ -73,7 +79,7 @@ export async function loadOn(
         keeps_state: load.keepsState,
         weights_dir: blobs.folder,
         compiled_dir: load.compiledFolder,
-        provider_options: Object.fromEntries(options) as object,
+        provider_options: providerOptionsOf(settings),
         decoder: layout && layoutOnWire(layout),
         // An arena would count against a loan's limit. A decoder's is small, and part of its estimate.
         memory_arena: !load.isLoan || layout !== undefined,

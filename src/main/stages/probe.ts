@@ -6,16 +6,18 @@ import {
   type Plugin,
   type ProviderOffer,
 } from '../../shared/devices.ts';
-import { asStagecoachError, StagecoachError } from '../../shared/errors.ts';
+import { asStagecoachError, messageOf, StagecoachError } from '../../shared/errors.ts';
 import { uniqueBy } from '../../shared/lists.ts';
 import {
   devicesReplySchema,
   providersReplySchema,
   statsSchema,
 } from '../../shared/protocol/messages.ts';
+import type { Settings } from '../../shared/settings.ts';
 import { ignore, settlesWithin } from '../../shared/waiting.ts';
-import { smallestGraph } from '../models/self-test.ts';
-import { graphTensors } from './load.ts';
+import { emptyGraph, smallestGraph } from '../models/self-test.ts';
+import { graphTensors, providerOptionsOf } from './load.ts';
+import { newestFirst, versionOfLibrary } from './plugin-version.ts';
 import { Worker, type WorkerWaits } from './worker.ts';
 
 /** A driver that hangs must not hold up the first request for as long as a compile may take. */
@@ -25,6 +27,7 @@ const INSTALL_MS = 3600_000;
 const PROGRESS_INTERVAL_MS = 200;
 
 export type FoundDevices = Omit<DeviceList, 'kernels'>;
+type Problem = DeviceList['problems'][number];
 
 /** Does some work in a worker of its own, so that a bad driver can crash only that worker. */
 export async function inWorker<Result>(
@@ -41,15 +44,23 @@ export async function inWorker<Result>(
   }
 }
 
+/** What a provider library offers. */
+interface Tried {
+  readonly plugin: Plugin;
+  /** The devices on which it can open a session. */
+  readonly devices: DeviceInfo[];
+  readonly problems: Problem[];
+}
+
 /** Lists the runtime's own devices, and then those of each provider library. */
 export async function probeDevices(
-  libraries: readonly string[],
+  settings: Pick<Settings, 'provider_library' | 'provider_option'>,
   usualWaits: WorkerWaits,
   signal: AbortSignal,
 ): Promise<FoundDevices> {
   const waits = { ...usualWaits, callMs: Math.min(usualWaits.callMs, PROBE_CALL_MS) };
   const devices: DeviceInfo[] = [];
-  const problems: DeviceList['problems'][number][] = [];
+  const problems: Problem[] = [];
   const attempt = <Result>(
     source: string,
     work: (worker: Worker) => Promise<Result>,
@@ -59,14 +70,9 @@ export async function probeDevices(
       problems.push({ source, ...asStagecoachError(error).toBody() });
       return undefined;
     });
-  const ask = async (
-    worker: Worker,
-    plugin?: Plugin,
-  ): Promise<{ onnxruntime: string; devices: DeviceInfo[] }> =>
-    devicesReplySchema.parse((await worker.call({ op: 'devices', body: { plugin } }, signal)).body);
 
   const onnxruntime = await attempt('ONNX Runtime', async (worker) => {
-    const own = await ask(worker);
+    const own = await askDevices(worker, undefined, signal);
     devices.push(...own.devices.filter((device) => !isDefaultAdapter(device)));
     for (const device of own.devices.filter(isDefaultAdapter)) {
       const load = { op: 'load', body: { device }, tensors: graphTensors([smallestGraph()]) };
@@ -86,22 +92,95 @@ export async function probeDevices(
       plugins.push(...found.plugins);
     });
   }
-  plugins.push(...libraries.map((file) => ({ path: path.resolve(file), version: null })));
-  for (const plugin of uniqueBy(plugins, ({ path: file }) => file)) {
-    await attempt(plugin.path, async (worker) => {
-      const found = (await ask(worker, plugin)).devices;
-      devices.push(...found);
-      if (found.length > 0) return;
+  const named = settings.provider_library.map((file) => path.resolve(file));
+  plugins.push(...named.map((file) => ({ path: file, version: null })));
+  const tried: Tried[] = [];
+  for (const plugin of uniqueBy(plugins, ({ path: file }) => file))
+    tried.push(await tryPlugin(plugin, providerOptionsOf(settings), waits, signal));
+  const chosen = choosePlugins(tried, named);
+  return {
+    onnxruntime: onnxruntime ?? null,
+    devices: [...devices, ...chosen.devices],
+    offers,
+    problems: [...problems, ...chosen.problems],
+  };
+}
+
+async function askDevices(
+  worker: Worker,
+  plugin: Plugin | undefined,
+  signal: AbortSignal,
+): Promise<{ onnxruntime: string; devices: DeviceInfo[] }> {
+  const { body } = await worker.call({ op: 'devices', body: { plugin } }, signal);
+  return devicesReplySchema.parse(body);
+}
+
+/** A plugin that is too old for the runtime still lists its devices, and fails only in a session. */
+async function tryPlugin(
+  plugin: Plugin,
+  options: Record<string, string>,
+  waits: WorkerWaits,
+  signal: AbortSignal,
+): Promise<Tried> {
+  const tried: Tried = { plugin, devices: [], problems: [] };
+  const refuse = (error: unknown): void => {
+    signal.throwIfAborted();
+    tried.problems.push({ source: plugin.path, ...asStagecoachError(error).toBody() });
+  };
+  await inWorker(waits, signal, async (worker) => {
+    const { devices } = await askDevices(worker, plugin, signal);
+    if (devices.length === 0) {
       throw new StagecoachError(
         'no_runnable_device',
         'The provider loads, but finds no device.',
         "Check that this PC has that vendor's hardware, and its driver.",
       );
-    });
-  }
-  // Of two libraries for one device, the one that was found first serves it.
-  const unique = uniqueBy(devices, ({ id }) => id);
-  return { onnxruntime: onnxruntime ?? null, devices: unique, offers, problems };
+    }
+    const version = await versionOfLibrary(devices[0]?.plugin?.path ?? plugin.path);
+    // The NPU comes first, so that another device's crash doesn't hide it.
+    for (const device of devices.toSorted((a, b) => b.type.localeCompare(a.type))) {
+      const body = { device, provider_options: options };
+      try {
+        await worker.call({ op: 'load', body, tensors: graphTensors([emptyGraph()]) }, signal);
+        const own = device.plugin ?? plugin;
+        tried.devices.push({ ...device, plugin: { ...own, version: version ?? own.version } });
+      } catch (error) {
+        // A plugin's CPU is only for tests, and usually lacks its library.
+        if (device.type !== 'cpu' || devices.length === 1) refuse(cannotOpen(device, error));
+      }
+    }
+  }).catch(refuse);
+  return tried;
+}
+
+function cannotOpen({ name }: DeviceInfo, error: unknown): StagecoachError {
+  return new StagecoachError(
+    'no_runnable_device',
+    `The provider finds "${name}", but can't open it. ${messageOf(error)}`,
+    "Get a newer version of the provider, update the device's driver, or check --provider-option.",
+  );
+}
+
+/** Of the libraries that can open a device, the newest serves it. Those that the owner named come first. */
+function choosePlugins(
+  tried: readonly Tried[],
+  named: readonly string[],
+): Pick<FoundDevices, 'devices' | 'problems'> {
+  const isNamed = ({ plugin }: Tried): boolean => named.includes(plugin.path);
+  const versionOf = ({ devices }: Tried): string | null => devices[0]?.plugin?.version ?? null;
+  const fileOf = ({ plugin }: Tried): string => path.basename(plugin.path).toLowerCase();
+  const ranked = tried.toSorted(
+    (a, b) => Number(isNamed(b)) - Number(isNamed(a)) || newestFirst(versionOf(a), versionOf(b)),
+  );
+  const sound = new Set(tried.filter(({ problems }) => problems.length === 0).map(fileOf));
+  return {
+    devices: uniqueBy(
+      ranked.flatMap(({ devices }) => devices),
+      ({ id }) => id,
+    ),
+    // Windows keeps old versions around. One that fails is no problem while another works.
+    problems: tried.flatMap((one) => (isNamed(one) || !sound.has(fileOf(one)) ? one.problems : [])),
+  };
 }
 
 /** Has the Windows ML catalog download a vendor's provider. */

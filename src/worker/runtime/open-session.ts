@@ -12,6 +12,8 @@ export interface SessionSettings {
   readonly device: RuntimeDevice;
   /** Where the runtime is to write the graph once its provider has compiled it. */
   readonly compileTo?: string;
+  /** Its place among graphs that a plugin compiles into one context, or loads from one. */
+  readonly sharing?: { readonly index: number; readonly isLast: boolean };
 }
 
 export async function openSession(
@@ -37,7 +39,7 @@ export async function openSession(
 function configure(
   runtime: Runtime,
   options: Pointer,
-  { request, device, compileTo }: SessionSettings,
+  { request, device, compileTo, sharing }: SessionSettings,
 ): void {
   const set = (key: string, value: string): void =>
     runtime.call('AddSessionConfigEntry', options, key, value);
@@ -58,18 +60,27 @@ function configure(
   // A memory pattern is kept for every new input shape, and a decoder has one at each token.
   // DirectML can't work with them at all.
   if (request.decoder || device.info.ep === 'dml') runtime.call('DisableMemPattern', options);
-  if (!request.memory_arena) runtime.call('DisableCpuMemArena', options);
+  // A decoder of fixed shapes has dozens of sessions, and each would keep an arena of its own.
+  if (!request.memory_arena || request.decoder?.fixed) runtime.call('DisableCpuMemArena', options);
+  if (request.decoder?.fixed) set('ep.dml.disable_memory_arena', '1');
   if (request.kernels) addKernels(runtime, options, request.kernels, request.intra_op_num_threads);
 
   if (compileTo) {
     set('ep.context_enable', '1');
     set('ep.context_file_path', compileTo);
     // Otherwise the weights of the nodes left to the CPU would have to fit in a protobuf's 2 GiB.
-    set('ep.context_model_external_initializers_file_name', 'weights.bin');
+    set(
+      'ep.context_model_external_initializers_file_name',
+      `${path.parse(compileTo).name}.weights`,
+    );
+    // Parts are named after their graph's tensors, which graphs that share a context have in common.
+    if (sharing) set('ep.context_node_name_prefix', `graph${sharing.index}`);
   } else if (request.weights_dir && device.info.plugin) {
     // A precompiled graph's binaries are looked for beside this file, which need not exist.
     set('ep.context_file_path', path.join(request.weights_dir, 'graph.onnx'));
   }
+  if (sharing) set('ep.share_ep_contexts', '1');
+  if (sharing?.isLast) set('ep.stop_share_ep_contexts', '1');
   appendProvider(runtime, options, device, request.provider_options ?? {});
 }
 

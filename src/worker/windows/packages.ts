@@ -48,7 +48,7 @@ export async function installedProviderLibraries(
   }
 }
 
-/** The newest plugin of each vendor among the packages of a listing. */
+/** Each vendor's plugins among the packages of a listing, newest first. */
 export function providerLibrariesIn(
   listing: string,
   architecture: string,
@@ -65,15 +65,14 @@ export function providerLibrariesIn(
       return { ...found, folder, generation: /[\d.]*$/.exec(found.name)?.[0] ?? '' };
     })
     .sort((a, b) => newestFirst(a.generation, b.generation) || newestFirst(a.version, b.version));
-  return PLUGINS.flatMap(
-    ({ name, file }) =>
-      packages
-        .map(({ folder, version }) => ({
-          name,
-          version,
-          library_path: path.join(folder, 'ExecutionProvider', file),
-        }))
-        .find(({ library_path }) => exists(library_path)) ?? [],
+  return PLUGINS.flatMap(({ name, file }) =>
+    packages
+      .map(({ folder, version }) => ({
+        name,
+        version,
+        library_path: path.join(folder, 'ExecutionProvider', file),
+      }))
+      .filter(({ library_path }) => exists(library_path)),
   );
 }
 
