@@ -406,7 +406,7 @@ describe('the paged cache', () => {
 
 // Rows pad a batch where attention has stayed with the runtime.
 test('a row that pads a batch leaves the pooled state of its slot alone', () => {
-  const state = new PooledRecurrentState(runtime, [{ name: 'state', floats: 4 }], 3);
+  const state = new PooledRecurrentState(runtime, [{ name: 'state', past: 's', shape: [4] }], 3);
   for (const slot of [0, 1, 2]) {
     state.beginStep(slot, 0, undefined);
     state.bind([{ slot, position: 0, length: 5 }]).keep!([]);

@@ -38,6 +38,30 @@ export function floatsFromHalves(halves: Uint16Array): Float32Array {
   return floats;
 }
 
+/** The same as `halfFromFloat` for each. Those that become normal numbers take a quicker way, by their bits. */
+export function halvesFromFloats(floats: Float32Array): Uint16Array {
+  const bits = new Int32Array(floats.buffer, floats.byteOffset, floats.length);
+  const halves = new Uint16Array(floats.length);
+  for (let index = 0; index < bits.length; index++) {
+    const word = bits[index] ?? 0;
+    const magnitude = word & 0x7fffffff;
+    // The exponent's bias changes by 112, and 13 bits of the fraction are rounded away.
+    halves[index] =
+      magnitude >= 113 << 23 && magnitude < 142 << 23
+        ? ((word >> 16) & 0x8000) | ((magnitude - (112 << 23) + 0xfff + ((word >> 13) & 1)) >> 13)
+        : halfFromFloat(floats[index] ?? 0);
+  }
+  return halves;
+}
+
+/** A tensor of float16 or float32, in the other of those types if that is `dtype`. */
+export function asFloats(tensor: Tensor, dtype: Dtype): Tensor {
+  if (tensor.dtype === dtype) return tensor;
+  const floats = valuesOf(tensor) as Float32Array;
+  const data = bytesOf(dtype === 'float16' ? halvesFromFloats(floats) : floats);
+  return { ...tensor, dtype, data };
+}
+
 type Elements = InstanceType<(typeof DTYPES)[Dtype]['array']>;
 
 /** The elements as a typed array, over the same bytes where it can be. float16 is widened. */

@@ -59,6 +59,8 @@ export function callsOf(
     claim: (sequence, position) => sequences().claim(sequence, position),
     step: (steps, epoch, signal) => sequences().step(steps, epoch, signal),
     release: (sequence, keeps) => sequences().release(sequence, keeps),
+    readState: (range) => sequences().readState(range),
+    writeState: (range, tensors) => sequences().writeState(range, tensors),
     dispose: () => bound.forEach((state) => state.dispose?.()),
   };
 }

@@ -1,3 +1,4 @@
+import type { StateRange } from '../shared/decoder/hand-over.ts';
 import type { DecoderLayout } from '../shared/decoder/layout.ts';
 import { ENCODED, isKv, isStatic, PREFILL_CHUNK_TOKENS } from '../shared/decoder/state.ts';
 import { invalidStep, type Score, type Step, type StepResult } from '../shared/decoder/step.ts';
@@ -18,6 +19,8 @@ interface SlotStep {
   readonly sequence: Sequence;
   readonly isPadding?: boolean;
 }
+
+type HandedState = State & Required<Pick<State, 'read' | 'write'>>;
 
 /** An extra row costs a fifth of a run, so a batch pads over at most this many slots that have no step. */
 const MOST_PADDING_ROWS = 3;
@@ -76,6 +79,44 @@ export class Decoder implements SequenceCalls {
     return steps.every(({ multiStep }) => multiStep)
       ? this.runMultiStep(batch, signal)
       : this.runBatch(batch, signal);
+  }
+
+  async readState(range: StateRange): Promise<Tensor[]> {
+    const { position, length } = range;
+    const { slot } = this.holderOf(range, position + length);
+    const tensors: Tensor[] = [];
+    for (const state of this.statesIn(range))
+      tensors.push(...(await state.read({ slot, position, length })));
+    return tensors;
+  }
+
+  async writeState(range: StateRange, tensors: readonly Tensor[]): Promise<void> {
+    const { position, length } = range;
+    const sequence = this.holderOf(range, position);
+    const { slot } = sequence;
+    const states = this.statesIn(range);
+    // Recurrent state is replaced whole, so it need not reach the position.
+    const isReached = (state: State): boolean =>
+      state.isRecurrent ?? (state.reach?.(slot, position) ?? position) === position;
+    if (!states.every(isReached) || position + length > this.layout.context)
+      throw invalidStep(`The sequence can't take ${length} tokens at ${position}.`);
+    this.begin({ step: { ...range, tensors }, sequence });
+    for (const state of states) await state.write({ slot, position, length }, tensors);
+    sequence.length += length;
+  }
+
+  /** The sequence that a range belongs to, which must have at least so many tokens. */
+  private holderOf({ sequence: name }: StateRange, tokens: number): Sequence {
+    const sequence = this.slots.activeOne(name);
+    if (!sequence) throw invalidStep(`The sequence "${name}" has no slot.`);
+    if (sequence.length >= tokens) return sequence;
+    throw invalidStep(`The sequence ends at ${sequence.length}, before token ${tokens}.`);
+  }
+
+  private statesIn({ recurrent }: StateRange): HandedState[] {
+    if (!this.states.every(isHandedOver))
+      throw invalidStep('This stage has state that is not handed over.');
+    return this.states.filter(({ isRecurrent }) => !isRecurrent || recurrent);
   }
 
   /** A graph computes static state in a run of its own, which needs some token to run on. */
@@ -304,6 +345,10 @@ export class Decoder implements SequenceCalls {
       sampling = samplingAfter(sampling, drafted);
     }
   }
+}
+
+function isHandedOver(state: State): state is HandedState {
+  return state.read !== undefined && state.write !== undefined;
 }
 
 function rowsOf({ shape }: Tensor): number {

@@ -102,6 +102,9 @@ class Worker {
       case 'claim':
       case 'release':
         return answerCall(this.loadedStage(), request, signal);
+      case 'read_state':
+      case 'write_state':
+        return this.compute(() => answerCall(this.loadedStage(), request, signal));
       case 'add_adapter': {
         const { adapter, updates } = parseBody(addAdapterSchema, request);
         const { data } = findTensor(request.tensors, UPDATES_TENSOR);

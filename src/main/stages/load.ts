@@ -145,5 +145,7 @@ function withSequences(plain: StageCalls, layout: DecoderLayout): StageCalls {
     claim: (sequence, position) => turns.run(() => decoder.claim(sequence, position)),
     step: (steps, epoch, signal) => turns.run(() => decoder.step(steps, epoch, signal)),
     release: (sequence, keeps) => turns.run(() => decoder.release(sequence, keeps)),
+    readState: (range) => turns.run(() => decoder.readState(range)),
+    writeState: (range, tensors) => turns.run(() => decoder.writeState(range, tensors)),
   };
 }

@@ -1,3 +1,4 @@
+import type { StateRange } from '../../shared/decoder/hand-over.ts';
 import type { Step, StepResult } from '../../shared/decoder/step.ts';
 import type { DeviceInfo } from '../../shared/devices.ts';
 import { asStagecoachError, codeOf, StagecoachError } from '../../shared/errors.ts';
@@ -129,6 +130,14 @@ export class LocalStage extends Stage {
     this.queue.delete(sequence);
     this.queueChanges.notify();
     await this.running.calls.release(sequence, keeps);
+  }
+
+  readState(range: StateRange, signal?: AbortSignal): Promise<readonly Tensor[]> {
+    return this.watched(this.running.calls.readState(range, signal));
+  }
+
+  writeState(range: StateRange, tensors: readonly Tensor[]): Promise<void> {
+    return this.watched(this.running.calls.writeState(range, tensors));
   }
 
   async refresh(): Promise<void> {

@@ -1,3 +1,4 @@
+import type { StateRange } from '../../shared/decoder/hand-over.ts';
 import type { DecoderLayout } from '../../shared/decoder/layout.ts';
 import { encodedOf, PREFILL_CHUNK_TOKENS } from '../../shared/decoder/state.ts';
 import type { Step, StepResult } from '../../shared/decoder/step.ts';
@@ -100,6 +101,8 @@ export abstract class Stage implements StageCalls {
   abstract waitForSlot(sequence: string, signal: AbortSignal): Promise<boolean>;
   abstract step(steps: readonly Step[], epoch: number, signal?: AbortSignal): Promise<StepResult[]>;
   abstract release(sequence: string, keeps?: boolean): Promise<void>;
+  abstract readState(range: StateRange, signal?: AbortSignal): Promise<readonly Tensor[]>;
+  abstract writeState(range: StateRange, tensors: readonly Tensor[]): Promise<void>;
   abstract figures(): StageFigures;
   /** Brings the figures up to date, as far as that is quickly possible. */
   abstract refresh(): Promise<void>;

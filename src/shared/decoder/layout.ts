@@ -2,7 +2,12 @@ import { z } from 'zod';
 import { dtypeSchema } from '../tensor.ts';
 import { adaptedMatrixSchema } from './adapters.ts';
 import { pictureLayoutSchema } from './pictures.ts';
-import { pagedCacheSchema, pagedStaticSchema, stateTensorSchema } from './state.ts';
+import {
+  pagedCacheSchema,
+  pagedStaticSchema,
+  pooledTensorSchema,
+  stateTensorSchema,
+} from './state.ts';
 
 /** An input that follows from a step's position and length, so each stage makes its own. */
 export const feedSchema = z.object({
@@ -63,7 +68,7 @@ export const decoderLayoutSchema = z.object({
   /** The same for the static tensors in `state`. */
   paged_static: pagedStaticSchema.optional(),
   /** With our own recurrent operators: their pools, which take the place of the recurrent tensors in `state`. */
-  pooled: z.array(z.object({ name: z.string(), floats: z.int().positive() })).optional(),
+  pooled: z.array(pooledTensorSchema).optional(),
   /** Whether steps of any lengths share a run, one after another. A graph with a head takes `LOGIT_ROWS`. */
   packs: z.boolean().optional(),
   /** The matrices to which the graph adds adapters' updates. */

@@ -110,8 +110,18 @@ export function windowCapacityOf(
 /** One layer's keys and values as our own attention keeps them: float16, in pages. */
 export const pagedCacheSchema = kvSchema
   .pick({ heads: true, size: true, window: true, longest_step: true })
-  .extend({ name: z.string() });
+  .extend({
+    name: z.string(),
+    /** The `past` of the keys and of the values that it stands for, for each layer that uses it. */
+    holds: z.array(z.tuple([z.string(), z.string()])).optional(),
+  });
 export type PagedCache = z.infer<typeof pagedCacheSchema>;
+
+/** A recurrent tensor as our own operators keep it: float32, in the pool with this name. */
+export const pooledTensorSchema = recurrentSchema
+  .pick({ past: true, shape: true })
+  .extend({ name: z.string() });
+export type PooledTensor = z.infer<typeof pooledTensorSchema>;
 
 /** As in native/kernels.h. */
 export const PAGE_TOKENS = 64;

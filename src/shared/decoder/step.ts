@@ -59,7 +59,7 @@ const multiStepSchema = z.object({
 export type MultiStep = z.infer<typeof multiStepSchema>;
 
 /** Why a step's position is worth going back to: a turn of a conversation ends there, or the prompt. */
-const snapshotSchema = z.enum(['turn', 'prompt']);
+export const snapshotSchema = z.enum(['turn', 'prompt']);
 export type Snapshot = z.infer<typeof snapshotSchema>;
 
 export const MOST_TOP_TOKENS = 20;

@@ -87,7 +87,8 @@ export class Responder {
     this.open.set(request, { controller, bytes });
     void this.turns.run(async () => {
       await this.answer(request, async () => {
-        if (request.op === 'run' && request.version === 2) await this.credit(controller.signal);
+        const needsCredit = request.op === 'run' || request.op === 'read_state';
+        if (needsCredit && request.version === 2) await this.credit(controller.signal);
         controller.signal.throwIfAborted();
         return this.handle(request, controller.signal);
       });
@@ -109,7 +110,10 @@ export class Responder {
     }
   }
 
-  private async answer(request: Address, work: () => Promise<Reply>): Promise<void> {
+  private async answer(
+    request: Address & { op?: string },
+    work: () => Promise<Reply>,
+  ): Promise<void> {
     const { version, id, epoch = 0 } = request;
     const address =
       version === 2 ? { version, id, epoch, generation: this.generation } : { version };
@@ -119,7 +123,8 @@ export class Responder {
       if (version === 2 && tensors.length > 0) {
         this.unacknowledged.set(keyOf(request), payloadBytes(tensors));
       }
-      await written;
+      // State travels while the next chunk is computed. Credit bounds how much of it waits.
+      if (request.op !== 'read_state' || tensors.length === 0) await written;
       afterSending?.();
     } catch (error) {
       const body = this.tell(asStagecoachError(error));

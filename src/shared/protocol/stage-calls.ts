@@ -1,4 +1,5 @@
 import { z } from 'zod';
+import { stateRangeSchema, type StateRange } from '../decoder/hand-over.ts';
 import {
   scoreSchema,
   stepOnWire,
@@ -24,6 +25,10 @@ export interface SequenceCalls {
   step(steps: readonly Step[], epoch: number, signal?: AbortSignal): Promise<StepResult[]>;
   /** With `keeps`, the tokens stay for a later claim, until another sequence needs the slot. */
   release(sequence: string, keeps?: boolean): Promise<void>;
+  /** What a sequence holds of some tokens, for another stage with the same layers. */
+  readState(range: StateRange, signal?: AbortSignal): Promise<readonly Tensor[]>;
+  /** Takes the place of a step of those tokens, so it too discards what follows. */
+  writeState(range: StateRange, tensors: readonly Tensor[]): Promise<void>;
 }
 
 /** What a loaded stage does, wherever it is. `callsOver` turns these calls into frames, and `answerCall` back. */
@@ -83,6 +88,12 @@ export function callsOver(
     async release(sequence, keep) {
       await call({ op: 'release', body: { sequence, keep } });
     },
+    async readState(body, signal) {
+      return (await call({ op: 'read_state', body }, signal)).tensors;
+    },
+    async writeState(body, tensors) {
+      await call({ op: 'write_state', body, tensors });
+    },
   };
 }
 
@@ -122,6 +133,11 @@ export async function answerCall(
       await stage.release(sequence, keep);
       return {};
     }
+    case 'read_state':
+      return { tensors: await stage.readState(parseBody(stateRangeSchema, request)) };
+    case 'write_state':
+      await stage.writeState(parseBody(stateRangeSchema, request), tensors);
+      return {};
     default:
       throw unknownOp(request);
   }

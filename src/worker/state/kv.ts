@@ -1,4 +1,5 @@
 // Keys and values in ordinary memory.
+import { findHanded, handedName, handedShape } from '../../shared/decoder/hand-over.ts';
 import {
   longestStepOf,
   REWIND_TOKENS,
@@ -7,9 +8,45 @@ import {
 } from '../../shared/decoder/state.ts';
 import { invalidStep } from '../../shared/decoder/step.ts';
 import { at } from '../../shared/lists.ts';
-import { tensorOf } from '../../shared/tensor-values.ts';
+import { asFloats, tensorOf } from '../../shared/tensor-values.ts';
 import { byteCount, findTensor, type Tensor } from '../../shared/tensor.ts';
 import type { Binding, Row, State } from './state.ts';
+
+/** Some tokens of a `[heads, capacity, size]` buffer, to hand over. Those before its start are zeros. */
+export function readTokens(
+  tensor: KvTensor,
+  buffer: Uint8Array,
+  start: number,
+  length: number,
+): Tensor {
+  const { dtype, heads, size } = tensor;
+  const tokenBytes = byteCount(dtype, [size]);
+  const data = new Uint8Array(heads * length * tokenBytes);
+  const missing = Math.max(-start, 0);
+  for (let head = 0; head < heads && missing < length; head++) {
+    const from = (head * buffer.length) / heads + start * tokenBytes;
+    const held = buffer.subarray(from + missing * tokenBytes, from + length * tokenBytes);
+    data.set(held, (head * length + missing) * tokenBytes);
+  }
+  return { name: handedName(tensor), dtype, shape: handedShape(tensor, length), data };
+}
+
+/** Puts the tokens that were handed over into such a buffer. */
+export function writeTokens(
+  tensor: KvTensor,
+  buffer: Uint8Array,
+  start: number,
+  length: number,
+  handed: readonly Tensor[],
+): void {
+  const { dtype, heads, size } = tensor;
+  const { data } = asFloats(findHanded(handed, tensor, length), dtype);
+  const tokenBytes = byteCount(dtype, [size]);
+  for (let head = 0; head < heads; head++) {
+    const own = data.subarray(head * length * tokenBytes, (head + 1) * length * tokenBytes);
+    buffer.set(own, (head * buffer.length) / heads + start * tokenBytes);
+  }
+}
 
 /**
  * One `[slots, heads, capacity, size]` buffer for each tensor, which fused attention reads as the
@@ -38,7 +75,21 @@ export class InPlaceKv implements State {
     return binding;
   }
 
-  private viewOf(firstSlot: number, count: number): Binding {
+  read({ slot, position, length }: Row): Tensor[] {
+    const { reads } = this.viewOf(slot, 1);
+    return this.tensors.map((tensor, index) =>
+      readTokens(tensor, at(reads, index).data, position, length),
+    );
+  }
+
+  write({ slot, position, length }: Row, handed: readonly Tensor[]): void {
+    const { reads } = this.viewOf(slot, 1);
+    this.tensors.forEach((tensor, index) => {
+      writeTokens(tensor, at(reads, index).data, position, length, handed);
+    });
+  }
+
+  private viewOf(firstSlot: number, count: number): { reads: Tensor[]; writes: Tensor[] } {
     const reads = this.tensors.map(({ past: name, dtype, heads, size }, index) => {
       const buffer = at(this.buffers, index);
       const slotBytes = buffer.length / this.slots;
@@ -74,6 +125,14 @@ export class WindowedKv extends InPlaceKv {
       tensorOf(WINDOW_INPUTS.positions, 'int64', [rows.length, at(rows, 0).length], positions),
     ];
     return { ...super.bind(rows), feeds };
+  }
+
+  override read(row: Row): Tensor[] {
+    return super.read({ ...row, position: row.position - at(this.starts, row.slot) });
+  }
+
+  override write(row: Row, handed: readonly Tensor[]): void {
+    super.write({ ...row, position: this.slideFor(row) }, handed);
   }
 
   /** Drops old tokens if the row would not fit. Returns where in the slot's buffer its first token goes. */
@@ -116,20 +175,41 @@ export class CopiedKv implements State {
     };
   }
 
+  read({ slot, position, length }: Row): Tensor[] {
+    return this.tensors.map((tensor, index) =>
+      readTokens(tensor, at(this.slots.get(slot) ?? [], index).data, position, length),
+    );
+  }
+
+  write({ slot, position, length }: Row, handed: readonly Tensor[]): void {
+    const held = this.slots.get(slot);
+    const longer = this.tensors.map((tensor, index) => {
+      const made = trim(tensor, held?.[index], position, position + length);
+      writeTokens(tensor, made.data, position, length, handed);
+      return made;
+    });
+    this.slots.set(slot, longer);
+  }
+
   forget(slot: number): void {
     this.slots.delete(slot);
   }
 }
 
-/** The first `positions` positions of `held`, as the graph's input. */
-function trim(tensor: KvTensor, held: Tensor | undefined, positions: number): Tensor {
+/** The first `positions` positions of `held`, as the graph's input, with room for `capacity`. */
+function trim(
+  tensor: KvTensor,
+  held: Tensor | undefined,
+  positions: number,
+  capacity = positions,
+): Tensor {
   const { past: name, dtype, heads, size } = tensor;
-  if (held?.shape[2] === positions) return { ...held, name };
+  if (held?.shape[2] === positions && capacity === positions) return { ...held, name };
   const headBytes = byteCount(dtype, [positions, size]);
-  const data = new Uint8Array(heads * headBytes);
+  const data = new Uint8Array(byteCount(dtype, [heads, capacity, size]));
   for (let head = 0; held && head < heads; head++) {
     const start = (head * held.data.length) / heads;
-    data.set(held.data.subarray(start, start + headBytes), head * headBytes);
+    data.set(held.data.subarray(start, start + headBytes), (head * data.length) / heads);
   }
-  return { name, dtype, shape: [1, heads, positions, size], data };
+  return { name, dtype, shape: [1, heads, capacity, size], data };
 }

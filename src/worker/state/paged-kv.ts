@@ -1,3 +1,4 @@
+import { findHanded, handedShape } from '../../shared/decoder/hand-over.ts';
 import {
   longestStepOf,
   mostPagesOf,
@@ -9,8 +10,10 @@ import {
 import { invalidStep, type Snapshot } from '../../shared/decoder/step.ts';
 import { pageTableName } from '../../shared/kernels.ts';
 import { at, greatest } from '../../shared/lists.ts';
-import { bytesOf } from '../../shared/tensor.ts';
+import { asFloats } from '../../shared/tensor-values.ts';
+import { bytesOf, type Tensor } from '../../shared/tensor.ts';
 import type { Runtime } from '../runtime/library.ts';
+import { copyPage } from './kernel-order.ts';
 import { Pools } from './pools.ts';
 import type { Binding, Row, State } from './state.ts';
 
@@ -45,7 +48,7 @@ export class PagedKv implements State {
 
   constructor(
     runtime: Runtime,
-    caches: readonly PagedCache[],
+    private readonly caches: readonly PagedCache[],
     private readonly window: number | undefined,
     { slots, context }: { slots: number; context: number },
   ) {
@@ -93,6 +96,33 @@ export class PagedKv implements State {
     };
   }
 
+  read(row: Row): Tensor[] {
+    const { pages } = this.slotOf(row.slot);
+    return this.caches.flatMap(({ heads, size, holds = [] }, pool) => {
+      const shape = handedShape({ past: '', heads, size }, row.length);
+      const sides = [0, 1].map(() => new Uint8Array(2 * heads * row.length * size));
+      this.copy('out', pool, pages, row, sides);
+      return holds.flatMap((names) =>
+        names.map((name, side): Tensor => ({
+          name,
+          dtype: 'float16',
+          shape,
+          data: at(sides, side),
+        })),
+      );
+    });
+  }
+
+  write(row: Row, handed: readonly Tensor[]): void {
+    const pages = this.pagesFor(row);
+    this.caches.forEach(({ heads, size, holds = [] }, pool) => {
+      const sides = at(holds, 0).map(
+        (past) => asFloats(findHanded(handed, { past, heads, size }, row.length), 'float16').data,
+      );
+      this.copy('in', pool, pages, row, sides);
+    });
+  }
+
   forget(slot: number): void {
     this.giveBack(this.slots.get(slot)?.pages ?? []);
     this.slots.delete(slot);
@@ -100,6 +130,24 @@ export class PagedKv implements State {
 
   dispose(): void {
     this.pools.dispose();
+  }
+
+  /** Copies a row's keys and values into its pages, or out of them. */
+  private copy(
+    way: 'in' | 'out',
+    pool: number,
+    pages: readonly number[],
+    { position, length }: Row,
+    sides: readonly Uint8Array[],
+  ): void {
+    for (let done = 0, count; done < length; done += count) {
+      const page = at(pages, Math.floor((position + done) / PAGE_TOKENS));
+      const inPage = (position + done) % PAGE_TOKENS;
+      count = Math.min(length - done, PAGE_TOKENS - inPage);
+      if (page === DROPPED) continue;
+      const tokens = { inPage, inSides: done, count };
+      copyPage(way, at(this.caches, pool), this.pools.entry(pool, page), sides, tokens);
+    }
   }
 
   /** The first page that a token at this position reads. */

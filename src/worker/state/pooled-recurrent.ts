@@ -1,9 +1,11 @@
-import { mostPooledCopiesOf } from '../../shared/decoder/state.ts';
+import { findHanded, handedShape } from '../../shared/decoder/hand-over.ts';
+import { mostPooledCopiesOf, type PooledTensor } from '../../shared/decoder/state.ts';
 import { TRANSITIONS } from '../../shared/kernels.ts';
 import { at, greatest } from '../../shared/lists.ts';
-import { tensorOf } from '../../shared/tensor-values.ts';
-import { byteCount } from '../../shared/tensor.ts';
+import { asFloats, tensorOf } from '../../shared/tensor-values.ts';
+import { byteCount, type Tensor } from '../../shared/tensor.ts';
 import type { Runtime } from '../runtime/library.ts';
+import { copyRecurrent } from './kernel-order.ts';
 import { Pools } from './pools.ts';
 import type { Binding, Row } from './state.ts';
 import { VersionedState } from './versions.ts';
@@ -14,14 +16,14 @@ export class PooledRecurrentState extends VersionedState {
 
   constructor(
     runtime: Runtime,
-    tensors: readonly { name: string; floats: number }[],
+    private readonly tensors: readonly PooledTensor[],
     slots: number,
   ) {
     super();
-    const pools = tensors.map(({ name, floats }) => ({
+    const pools = tensors.map(({ name, shape }) => ({
       name,
       dtype: 'float32' as const,
-      entryBytes: byteCount('float32', [floats]),
+      entryBytes: byteCount('float32', shape),
     }));
     this.pools = new Pools(runtime, pools, mostPooledCopiesOf(slots));
   }
@@ -42,5 +44,22 @@ export class PooledRecurrentState extends VersionedState {
 
   dispose(): void {
     this.pools.dispose();
+  }
+
+  protected readCopy(copy: number): Tensor[] {
+    return this.tensors.map((tensor, pool) => {
+      const pooled = this.pools.entry(pool, copy);
+      const data = new Uint8Array(pooled.length);
+      copyRecurrent('out', tensor.shape, pooled, data);
+      return { name: tensor.past, dtype: 'float32', shape: handedShape(tensor, 1), data };
+    });
+  }
+
+  protected writeCopy(copy: number, handed: readonly Tensor[]): void {
+    while (this.pools.entries <= copy) this.pools.grow();
+    this.tensors.forEach((tensor, pool) => {
+      const { data } = asFloats(findHanded(handed, tensor, 1), 'float32');
+      copyRecurrent('in', tensor.shape, this.pools.entry(pool, copy), data);
+    });
   }
 }

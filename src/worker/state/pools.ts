@@ -1,3 +1,4 @@
+import { at } from '../../shared/lists.ts';
 import { DTYPES, type Dtype } from '../../shared/tensor.ts';
 import type { Runtime } from '../runtime/library.ts';
 import type { Held } from '../runtime/session.ts';
@@ -40,6 +41,12 @@ export class Pools {
       buffer.resize((this.count + 1) * entryBytes);
     this.dispose();
     return this.count++;
+  }
+
+  /** The bytes of an entry in the pool with this index. */
+  entry(pool: number, entry: number): Uint8Array {
+    const [{ entryBytes }, buffer] = at([...this.buffers], pool);
+    return new Uint8Array(buffer, entry * entryBytes, entryBytes);
   }
 
   inputs(): Held[] {

@@ -1,5 +1,7 @@
+import { findHanded, handedName } from '../../shared/decoder/hand-over.ts';
 import type { RecurrentTensor } from '../../shared/decoder/state.ts';
 import { at } from '../../shared/lists.ts';
+import { asFloats } from '../../shared/tensor-values.ts';
 import { byteCount, type Tensor } from '../../shared/tensor.ts';
 import type { Binding, Row } from './state.ts';
 import { VersionedState } from './versions.ts';
@@ -33,6 +35,21 @@ export class RecurrentState extends VersionedState {
       writes: this.copy(next).present,
       keep: () => this.advance(row, next),
     };
+  }
+
+  /** The tensors are copied, since a later run may write over them while they are being sent. */
+  protected readCopy(copy: number): Tensor[] {
+    return this.copy(copy).past.map(({ name, data, ...tensor }) => ({
+      ...tensor,
+      name: handedName({ past: name }),
+      data: data.slice(),
+    }));
+  }
+
+  protected writeCopy(copy: number, handed: readonly Tensor[]): void {
+    this.copy(copy).past.forEach(({ dtype, data }, index) => {
+      data.set(asFloats(findHanded(handed, at(this.tensors, index), 1), dtype).data);
+    });
   }
 
   /** A row that pads the batch computes on whatever lies in its place, and its slot is left alone. */

@@ -35,6 +35,12 @@ export interface State {
   beginStep?(slot: number, position: number, snapshot: Snapshot | undefined, length: number): void;
   /** Where a stage has keys and values or static state, the rows have adjacent slots in rising order. */
   bind(rows: readonly Row[]): Binding;
+  /** Set if it sums up all tokens so far, so that it is handed over whole and not token by token. */
+  readonly isRecurrent?: boolean;
+  /** The state of a row's tokens, in the form of `hand-over.ts`. What a window has dropped is zeros. */
+  read?(row: Row): Tensor[] | Promise<Tensor[]>;
+  /** Keeps such tensors, as a run of that row would keep its own. */
+  write?(row: Row, tensors: readonly Tensor[]): void | Promise<void>;
   /** The slot is free. */
   forget?(slot: number): void;
   /** Frees what the garbage collector can't. */

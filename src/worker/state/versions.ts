@@ -1,5 +1,7 @@
 import { TURN_SNAPSHOTS } from '../../shared/decoder/state.ts';
-import type { Snapshot } from '../../shared/decoder/step.ts';
+import { invalidStep, type Snapshot } from '../../shared/decoder/step.ts';
+import { at } from '../../shared/lists.ts';
+import type { Tensor } from '../../shared/tensor.ts';
 import type { Binding, Row, State } from './state.ts';
 
 /** A slot's state as it was after `position` tokens. Nothing writes to its copy for as long as it is kept. */
@@ -26,9 +28,25 @@ interface Slot {
  * says which copies those are, by their numbers, and a subclass holds them.
  */
 export abstract class VersionedState implements State {
+  readonly isRecurrent = true;
   private readonly slots = new Map<number, Slot>();
 
   abstract bind(rows: readonly Row[]): Binding;
+  protected abstract readCopy(copy: number): Tensor[];
+  protected abstract writeCopy(copy: number, handed: readonly Tensor[]): void;
+
+  read({ slot, position, length }: Row): Tensor[] {
+    const version = this.latest(slot, position + length);
+    if (version.position < position + length)
+      throw invalidStep(`No recurrent state is kept from after token ${position + length}.`);
+    return this.readCopy(version.copy);
+  }
+
+  write(row: Row, handed: readonly Tensor[]): void {
+    const copy = at(this.unused(1), 0);
+    this.writeCopy(copy, handed);
+    this.advance(row, copy);
+  }
 
   reach(slot: number, position: number): number {
     return this.latest(slot, position).position;

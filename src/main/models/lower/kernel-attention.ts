@@ -52,7 +52,9 @@ export function pageAttention(decoder: Decoder): Decoder {
     // Layers that share a cache each write the same into it, which is cheap beside attending.
     const name = `${KERNEL_PREFIX}cache.${shared.size}`;
     const cache = shared.get(contentsKeyOf(keys)) ?? { name, heads, size, window, longest_step };
-    shared.set(contentsKeyOf(keys), cache);
+    const values = at(node.input, GQA_INPUT.pastKeys + 1);
+    const holds: PagedCache['holds'] = [...(cache.holds ?? []), [keys.past, values]];
+    shared.set(contentsKeyOf(keys), { ...cache, holds });
     attentions += 1;
     addAttention(edit, node, keys, cache.name);
   }

@@ -1,9 +1,13 @@
 // Turns the runtime's short convolution and gated delta rule into ours, whose states lie in pools.
 import type { NodeProto, TensorProto } from 'onnx-buf';
-import { isRecurrent, type RecurrentTensor } from '../../../shared/decoder/state.ts';
+import {
+  isRecurrent,
+  type PooledTensor,
+  type RecurrentTensor,
+} from '../../../shared/decoder/state.ts';
 import { KERNEL_PREFIX, TRANSITIONS } from '../../../shared/kernels.ts';
 import { at } from '../../../shared/lists.ts';
-import { DTYPES, elementCount } from '../../../shared/tensor.ts';
+import { DTYPES } from '../../../shared/tensor.ts';
 import { Flow } from '../cut/flow.ts';
 import { attributeNamed, integerAttribute, textAttribute } from '../nodes.ts';
 import { declare, graphOf } from '../ports.ts';
@@ -31,7 +35,7 @@ export function poolRecurrentState(decoder: Decoder): Decoder {
   const tensors = new Map(decoder.layout.state.filter(isRecurrent).map((one) => [one.past, one]));
   if (tensors.size === 0) return decoder;
   const [flow, constants] = [new Flow(graph), constantsOf(graph)];
-  const pooled: { name: string; floats: number }[] = [];
+  const pooled: PooledTensor[] = [];
   const edit = new Edit();
   for (const node of graph.node) {
     const state = tensors.get(node.input[PAST] ?? '');
@@ -46,7 +50,7 @@ export function poolRecurrentState(decoder: Decoder): Decoder {
       ownsState(flow, state, node.output[PRESENT]) &&
       (addConvolution(edit, node, state, name, constants) || addDeltaRule(edit, node, state, name));
     if (!isReplaced) return decoder;
-    pooled.push({ name, floats: elementCount(state.shape) });
+    pooled.push({ name, past: state.past, shape: state.shape });
   }
   if (pooled.length !== tensors.size) return decoder;
   const inputs = [

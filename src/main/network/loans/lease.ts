@@ -1,5 +1,7 @@
 import { randomUUID } from 'node:crypto';
 import type { Duplex } from 'node:stream';
+import { findHanded } from '../../../shared/decoder/hand-over.ts';
+import { isKv } from '../../../shared/decoder/state.ts';
 import { invalidStep } from '../../../shared/decoder/step.ts';
 import { messageOf, type StagecoachError } from '../../../shared/errors.ts';
 import { raiseHeapLimit } from '../../../shared/heap-limit.ts';
@@ -155,6 +157,13 @@ export class Lease {
           stage.release(old).catch(ignore);
         }
         return stage.release(name, keeps);
+      },
+      readState: (range) => stage.readState({ ...range, sequence: prefix + range.sequence }),
+      writeState: (range, tensors) => {
+        // Only what the stage keeps reaches its worker, whose memory is limited.
+        const wanted = (stage.layout?.state ?? []).filter((one) => isKv(one) || range.recurrent);
+        const own = wanted.map((tensor) => findHanded(tensors, tensor, range.length));
+        return stage.writeState({ ...range, sequence: prefix + range.sequence }, own);
       },
     };
   }

@@ -1,9 +1,12 @@
 import { randomUUID } from 'node:crypto';
 import { z } from 'zod';
+import { findHanded, type StateRange } from '../../../shared/decoder/hand-over.ts';
+import { isKv } from '../../../shared/decoder/state.ts';
 import type { Step, StepResult } from '../../../shared/decoder/step.ts';
 import {
   asStagecoachError,
   codeOf,
+  messageOf,
   StagecoachError,
   type ErrorCode,
 } from '../../../shared/errors.ts';
@@ -78,6 +81,14 @@ const SLOW = { rttMs: 5, bytesPerS: 25e6 };
 const JITTER_MS = 5;
 
 const secondsSchema = z.number().nonnegative().catch(Infinity);
+
+function isFinite(tensor: Tensor): boolean {
+  const values = valuesOf(tensor);
+  if (!(values instanceof Float32Array)) return true;
+  // A callback would take several times as long over a chunk's state.
+  for (let index = values.length; index-- > 0;) if (!Number.isFinite(values[index])) return false;
+  return true;
+}
 
 export interface Requester {
   readonly report: (progress: Progress) => void;
@@ -163,6 +174,17 @@ export class RemoteStage extends Stage {
 
   release(sequence: string, keeps?: boolean): Promise<void> {
     return this.watched(this.calls.release(sequence, keeps));
+  }
+
+  readState(range: StateRange, signal?: AbortSignal): Promise<readonly Tensor[]> {
+    const reading = this.calls
+      .readState(range, signal)
+      .then((tensors) => this.checkState(range, tensors));
+    return this.watched(reading, signal);
+  }
+
+  writeState(range: StateRange, tensors: readonly Tensor[]): Promise<void> {
+    return this.watched(this.calls.writeState(range, tensors));
   }
 
   figures(): StageFigures {
@@ -356,9 +378,20 @@ export class RemoteStage extends Stage {
       if (!tensor) throw peerFailed(`Its result lacks "${name}".`);
       if (!this.isWellFormed(tensor, length))
         throw peerFailed(`Its result "${name}" is ${describeTensor(tensor)}.`);
-      const values = valuesOf(tensor);
-      if (values instanceof Float32Array && values.some((value) => !Number.isFinite(value)))
-        throw peerFailed(`Its result "${name}" is not finite.`);
+      if (!isFinite(tensor)) throw peerFailed(`Its result "${name}" is not finite.`);
+    }
+  }
+
+  /** The same for its state. Returns just the tensors that belong to its layers. */
+  private checkState({ length, recurrent }: StateRange, tensors: readonly Tensor[]): Tensor[] {
+    const wanted = (this.layout?.state ?? []).filter((tensor) => isKv(tensor) || recurrent);
+    try {
+      const found = wanted.map((tensor) => findHanded(tensors, tensor, length));
+      const odd = found.find((tensor) => !isFinite(tensor));
+      if (odd) throw new RangeError(`Its state "${odd.name}" is not finite.`);
+      return found;
+    } catch (error) {
+      throw peerFailed(messageOf(error));
     }
   }
 
