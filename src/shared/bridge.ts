@@ -5,6 +5,7 @@ import { CONVERSATION_COMMANDS, type ConversationResults } from './conversations
 import type { DeviceList, DoctorReport } from './devices.ts';
 import { storeEnvironmentSchema, type DiscoveredModel } from './discover.ts';
 import type { ErrorBody } from './errors.ts';
+import { HUB_COMMANDS, type HubResults } from './hub.ts';
 import type { ReservationStatus } from './memory.ts';
 import type { NetworkStatus, SharedModel } from './network.ts';
 import { deviceSchema } from './protocol/providers.ts';
@@ -92,6 +93,7 @@ export const COMMANDS = {
   }),
   ...CONVERSATION_COMMANDS,
   ...BATCH_COMMANDS,
+  ...HUB_COMMANDS,
   run: z.object({
     model,
     /** What to run, without keeping it, if no model has that name. */
@@ -171,7 +173,7 @@ export interface ChatResult {
   readonly route: readonly StageStatus[];
 }
 
-interface Results extends ConversationResults, BatchResults {
+interface Results extends ConversationResults, BatchResults, HubResults {
   status: Status;
   watch: null;
   notices_take: string[];

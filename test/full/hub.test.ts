@@ -1,8 +1,5 @@
-import { createHash } from 'node:crypto';
-import { once } from 'node:events';
 import fs from 'node:fs';
 import http from 'node:http';
-import net from 'node:net';
 import path from 'node:path';
 import { expect, onTestFinished, test, vi } from 'vitest';
 import { parseHubAddress } from '../../src/main/models/sources/hub-requests.ts';
@@ -11,6 +8,7 @@ import { CHECKPOINTS } from '../support/families/qwen-moe.ts';
 import { folderWith, newFolder } from '../support/folders.ts';
 import { dense, externalTensor, WEIGHT } from '../support/graphs.ts';
 import { homeWithTiny, openHost } from '../support/host.ts';
+import { listen, startHub, startProxy, type Interceptor } from '../support/hub-server.ts';
 import { importHere } from '../support/import-here.ts';
 import { tinyAdapter } from '../support/tiny-adapter.ts';
 import { tinyCheckpoint } from '../support/tiny-checkpoint.ts';
@@ -23,71 +21,6 @@ import {
   withUnreadType,
 } from '../support/tiny-gguf.ts';
 import { ggufWithProjector } from '../support/vision-models.ts';
-
-const COMMIT = 'c'.repeat(40);
-type Interceptor = (name: string, response: http.ServerResponse, bytes: Buffer) => unknown;
-
-async function listen(server: http.Server) {
-  await once(server.listen(0, '127.0.0.1'), 'listening');
-  onTestFinished(() => void server.close().closeAllConnections());
-  return `http://127.0.0.1:${(server.address() as net.AddressInfo).port}`;
-}
-
-/** A hub with one repository, owner/net. `intercept` may answer a download itself. */
-async function startHub(
-  contents: Record<string, Uint8Array | object>,
-  listedSizes: Record<string, number> = {},
-) {
-  const files = new Map(
-    Object.entries(contents).map(([name, content]) => [
-      name,
-      Buffer.from(content instanceof Uint8Array ? content : JSON.stringify(content)),
-    ]),
-  );
-  const tree = [...files].map(([name, bytes]) => ({
-    type: 'file',
-    path: name,
-    size: listedSizes[name] ?? bytes.length,
-    oid: createHash('sha1').update(`blob ${bytes.length}\0`).update(bytes).digest('hex'),
-    lfs: name.endsWith('.json')
-      ? undefined
-      : { oid: createHash('sha256').update(bytes).digest('hex') },
-  }));
-  const hub = {
-    downloads: [] as string[],
-    tokens: new Set(),
-    intercept: (() => false) as Interceptor,
-    /** May answer any request, a listing too. */
-    front: (() => false) as (request: http.IncomingMessage, reply: http.ServerResponse) => unknown,
-    home: newFolder(),
-    /** What the hub says of the repository. */
-    info: {},
-  };
-  const url = await listen(
-    http.createServer((request, response) => {
-      const route = request.url!.split('?')[0];
-      const name = route.replace(`/owner/net/resolve/${COMMIT}/`, '');
-      const { range, authorization } = request.headers;
-      hub.tokens.add(authorization);
-      if (hub.front(request, response)) return;
-      if (route === '/api/models/owner/net/revision/main')
-        return response.end(JSON.stringify({ sha: COMMIT, ...hub.info }));
-      if (route === '/api/models/owner/net/tree/main') return response.end(JSON.stringify(tree));
-      if (!files.has(name)) return response.writeHead(404).end();
-      hub.downloads.push(range ? `${name} ${range}` : name);
-      const bytes = files.get(name)!.subarray(Number(/\d+/.exec(range ?? '0')));
-      response.statusCode = range ? 206 : 200;
-      return hub.intercept(name, response, bytes) || response.end(bytes);
-    }),
-  );
-  const add = async (source = 'owner/net', env = {}, flags: string[] = []) => {
-    const variables = { HF_ENDPOINT: url, HF_HUB_DOWNLOAD_TIMEOUT: '2', ...env };
-    return JSON.parse(
-      (await stagecoach(hub.home, ['add', source, ...flags, '--json'], { env: variables })).stdout,
-    );
-  };
-  return Object.assign(hub, { url, add });
-}
 
 const NET = {
   'config.json': { architectures: ['BertModel'] },
@@ -144,6 +77,7 @@ test("an encoder's modules are fetched with it, and its checkpoint is not", asyn
 /** A host in this process, whose imports ask `hub`. */
 function openHostFor(hub: { url: string }, options = {}) {
   vi.stubEnv('HF_ENDPOINT', hub.url);
+  vi.stubEnv('HF_HOME', newFolder());
   onTestFinished(() => void vi.unstubAllEnvs());
   return openHost({}, options);
 }
@@ -450,18 +384,7 @@ test('experts that lie in several shards are joined by the index, also after a f
 
 test('HTTP_PROXY is honoured', async () => {
   const hub = await startHub(NET);
-  const targets = new Set();
-  const proxy = http.createServer().on('connect', (request, client) => {
-    targets.add(request.url);
-    const upstream = net.connect(Number(new URL(hub.url).port), '127.0.0.1', () =>
-      client.write('HTTP/1.1 200 OK\r\n\r\n'),
-    );
-    client
-      .on('error', () => upstream.destroy())
-      .pipe(upstream.on('error', () => client.destroy()))
-      .pipe(client);
-  });
-  const proxyUrl = await listen(proxy);
+  const { url: proxyUrl, targets } = await startProxy();
   expect(
     await hub.add('owner/net', { http_proxy: proxyUrl, no_proxy: '', NO_PROXY: '' }),
   ).toMatchObject({ name: 'net' });

@@ -12,6 +12,7 @@ import { chat, samplingOf, type ChatOptions, type SamplingOptions } from './chat
 import { getSetting, setSetting } from './config.ts';
 import { addDeviceCommands } from './devices.ts';
 import { addFlags } from './flags.ts';
+import { addHubCommands } from './hub.ts';
 import { commandKit, toNumber, type CommandKit } from './kit.ts';
 import { addNetworkCommands } from './network.ts';
 import { describeCatalogue, describeDiscovered } from './offers.ts';
@@ -83,6 +84,7 @@ export function buildCommands(terminal: Terminal, signal: AbortSignal): Command 
     const environment = { ...storeEnvironmentSchema.parse(process.env), PWD: process.cwd() };
     return ask('discover', { environment }, describeDiscovered);
   });
+  addHubCommands(kit);
   define(program, 'models', 'list the models').action(() => ask('models', {}, describeModels));
   define(program, 'remove <NAME>', 'remove a model')
     .option('--with-adapters', 'remove its adapters too')

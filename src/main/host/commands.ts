@@ -9,6 +9,7 @@ import { ignore } from '../../shared/waiting.ts';
 import { readSettings } from '../home/settings-file.ts';
 import { packagePath, VERSION } from '../programs/installation.ts';
 import { installProvider } from '../stages/probe.ts';
+import { hubAccess, logIn, logOut } from '../models/hub-token.ts';
 import { Upload } from '../models/sources/upload.ts';
 import { CHAT } from '../tasks/chat.ts';
 import { COMPLETION } from '../tasks/completion.ts';
@@ -44,6 +45,9 @@ const HANDLERS: Handlers<Command> = {
   catalogue: catalogueOf,
   discover: ({ host, signal }, { environment = storeEnvironmentSchema.parse(process.env) }) =>
     host.otherStores.discover(environment, signal),
+  hub: ({ host }) => hubAccess(host.home),
+  hub_login: ({ host, signal }, { token }) => logIn(host.home, token, signal),
+  hub_logout: ({ host }) => logOut(host.home),
   add: addModel,
   add_sample: (call) => addModel(call, { source: packagePath('resources', 'sample') }),
   async upload_discard({ host }, { source }) {

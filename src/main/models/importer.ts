@@ -7,6 +7,7 @@ import { ignore, SerialQueue, unlessAborted } from '../../shared/waiting.ts';
 import type { Home } from '../home/home.ts';
 import { Program } from '../programs/program.ts';
 import { Blobs } from './blobs.ts';
+import { hubToken } from './hub-token.ts';
 import { blobsOf, type BlobRef } from './manifest.ts';
 import type { ImportRequest, ImportResult, Report } from './sources/job.ts';
 import type { Store } from './store.ts';
@@ -25,10 +26,14 @@ export interface Imported extends ImportResult {
   readonly unpin: () => void;
 }
 
-type Wanted = Omit<ImportRequest, 'stagingFolder' | 'downloadFolder' | 'storeFolder'>;
+type Wanted = Omit<ImportRequest, 'stagingFolder' | 'downloadFolder' | 'storeFolder' | 'hubToken'>;
 
 /** Each import has a process of its own, and somebody may drop dozens of models at once. */
 const MOST_AT_ONCE = 3;
+
+function isOnHub(source: string): boolean {
+  return source !== '' && !path.isAbsolute(source);
+}
 
 /** Runs imports in a child process, and moves what they make into the store. */
 export class Importer {
@@ -92,8 +97,7 @@ export class Importer {
     report: Report,
     work: () => Promise<Result>,
   ): Promise<Result> {
-    const isOnHub = source !== '' && !path.isAbsolute(source);
-    if (isOnHub) return unlessAborted(this.downloads.run(work), signal);
+    if (isOnHub(source)) return unlessAborted(this.downloads.run(work), signal);
     while (this.running.size >= MOST_AT_ONCE) {
       report({ text: 'Waiting for another import' });
       await unlessAborted(Promise.race(this.running), signal);
@@ -121,7 +125,8 @@ export class Importer {
         downloadFolder: this.home.path('downloads'),
         storeFolder: this.store.blobs.folder,
       };
-      const request = { ...wanted, ...folders, stagingFolder };
+      const token = isOnHub(wanted.source) ? hubToken(this.home) : undefined;
+      const request = { ...wanted, ...folders, stagingFolder, hubToken: token };
       const result = await program.ask(request, signal, report);
       const staged = new Blobs(path.join(stagingFolder, 'blobs'));
       return { ...result, unpin: await this.adopt(staged, result, wanted.restates) };

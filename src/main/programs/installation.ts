@@ -12,8 +12,11 @@ export const VERSION = (
   JSON.parse(fs.readFileSync(packagePath('package.json'), 'utf8')) as { version: string }
 ).version;
 
-/** For a child that never uses TLS. Given extra certificates, Node takes 50 ms more to start. */
-export const NO_CERTIFICATES = { NODE_EXTRA_CA_CERTS: undefined };
+/**
+ * For a child that never uses the internet. Given extra certificates, Node takes 50 ms more to
+ * start; and a child that runs strangers' graphs or templates is to hold no token.
+ */
+export const OFFLINE_VARIABLES = { NODE_EXTRA_CA_CERTS: undefined, HF_TOKEN: undefined };
 
 /**
  * The plain Node binary for child processes. Electron's own won't do: its allocator kills ONNX

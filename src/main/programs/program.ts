@@ -5,7 +5,7 @@ import { Worker } from 'node:worker_threads';
 import type Koffi from 'koffi';
 import { asStagecoachError, StagecoachError, type ErrorBody } from '../../shared/errors.ts';
 import { ignore, onAbort } from '../../shared/waiting.ts';
-import { NO_CERTIFICATES, nodeBinary, packagePath } from './installation.ts';
+import { OFFLINE_VARIABLES, nodeBinary, packagePath } from './installation.ts';
 
 const KEPT_CHARACTERS = 2000;
 const DRAIN_MS = 1000;
@@ -47,7 +47,7 @@ export class Program<Request extends object, Result, Progress = never> {
       env: {
         ...process.env,
         ...(threads && { UV_THREADPOOL_SIZE: String(threads) }),
-        ...(isOffline && NO_CERTIFICATES),
+        ...(isOffline && OFFLINE_VARIABLES),
       },
     });
     const logTail = keepLogTail(this.child);

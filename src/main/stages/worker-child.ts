@@ -4,7 +4,7 @@ import os from 'node:os';
 import { Overdue, StagecoachError } from '../../shared/errors.ts';
 import { ignore, settlesWithin } from '../../shared/waiting.ts';
 import { inSystem32 } from '../../shared/windows.ts';
-import { NO_CERTIFICATES } from '../programs/installation.ts';
+import { OFFLINE_VARIABLES } from '../programs/installation.ts';
 import { describeExit, keepLogTail } from '../programs/program.ts';
 
 /** How long a dying process gets to flush its log. */
@@ -29,7 +29,7 @@ export class WorkerChild {
     // With one thread in libuv's pool, every run is on the same thread, and its caches stay warm.
     const env = { ...process.env, ORT_DISABLE_TELEMETRY: '1', UV_THREADPOOL_SIZE: '1' };
     this.child = spawn(executable, parameters, {
-      env: secret ? { ...env, ...NO_CERTIFICATES } : env,
+      env: secret ? { ...env, ...OFFLINE_VARIABLES } : env,
       // A process group of its own, so that the whole tree can be killed.
       detached: process.platform !== 'win32',
       windowsHide: true,

@@ -1,12 +1,14 @@
 import { useState, type MouseEvent, type ReactNode } from 'react';
 import { z } from 'zod';
 import { messageOf, type ErrorBody } from '../../shared/errors.ts';
+import { HUB_LOGIN } from '../../shared/hub.ts';
 import type { ImportChoice } from '../../shared/model-sources.ts';
 import type { ModelSummary } from '../../shared/status.ts';
 import type { TaskState } from '../host/task.ts';
 import { Segmented } from '../parts/inputs.tsx';
 import { Card } from '../parts/layout.tsx';
 import { ErrorNotice, TaskReport } from '../parts/task-report.tsx';
+import { HubToken } from './hub-token.tsx';
 import {
   changeImport,
   confirmManifest,
@@ -57,7 +59,7 @@ interface ImportCardProperties {
 }
 
 function ImportCard({ importKey, details, state }: ImportCardProperties): ReactNode {
-  const { title, isFromHub, isPrivate, question } = details;
+  const { title, isFromHub, isPrivate, question, retry } = details;
   const privacy = importKey !== SAMPLE && (
     <PrivacyChoice
       isPrivate={isPrivate ?? !isFromHub}
@@ -82,13 +84,23 @@ function ImportCard({ importKey, details, state }: ImportCardProperties): ReactN
     );
   }
   const hasFailed = state.phase === 'failed';
-  const dismiss = <button onClick={() => dismissImport(importKey)}>Dismiss</button>;
+  const afterFailure = (
+    <>
+      {hasFailed && state.error.code === 'download_failed' && (
+        <button onClick={retry}>Try again</button>
+      )}
+      <button onClick={() => dismissImport(importKey)}>Dismiss</button>
+    </>
+  );
   return (
     <Card
       title={hasFailed ? `${title} was not added` : `Adding ${title}`}
-      actions={hasFailed ? dismiss : privacy}
+      actions={hasFailed ? afterFailure : privacy}
     >
       {report}
+      {hasFailed && state.error.remedy.includes(HUB_LOGIN) && (
+        <HubToken action="Save and try again" onSaved={retry} />
+      )}
     </Card>
   );
 }

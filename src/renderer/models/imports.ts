@@ -31,6 +31,8 @@ export interface Import {
   /** The question stays until its answer has worked, so that a mistake can be corrected. */
   readonly question?: Question;
   readonly isAdded?: boolean;
+  /** Runs it again, after it has failed. */
+  readonly retry?: () => void;
 }
 
 interface Imports {
@@ -92,7 +94,8 @@ function noteAdded(model: Result<'add'>): void {
 async function run(key: string, details: Import, work: Work): Promise<void> {
   const before = useImports.getState();
   if (before.tasks.get(key)?.phase === 'running') return;
-  const imports = new Map(before.imports).set(key, details);
+  const retry = (): void => void run(key, importOf(key) ?? details, work);
+  const imports = new Map(before.imports).set(key, { ...details, retry });
   const isFirst = ![...before.tasks.values()].some(({ phase }) => phase === 'running');
   useImports.setState({ imports, added: isFirst ? [] : before.added });
   await runTask(work, (state) => setTaskState(key, state));

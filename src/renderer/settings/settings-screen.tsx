@@ -5,6 +5,7 @@ import { ignore } from '../../shared/waiting.ts';
 import { call } from '../host/bridge.ts';
 import { useConnection } from '../host/connection.ts';
 import { LimitControl } from '../memory/limit-control.tsx';
+import { HubToken, TOKEN_LABEL } from '../models/hub-token.tsx';
 import { Card, Screen } from '../parts/layout.tsx';
 import { showShortcuts } from '../shortcuts.tsx';
 import { FIELDS, SECTIONS } from './fields.ts';
@@ -23,6 +24,9 @@ export function SettingsScreen({ status }: { status: Status }): ReactNode {
     });
     return keys.length > 0 ? { section, keys } : [];
   });
+  const showsToken = `downloads ${TOKEN_LABEL} hub hf_token gated`
+    .toLowerCase()
+    .includes(search.trim().toLowerCase());
   const rowOf = (key: SettingKey): ReactNode => {
     const limitKey = MEMORY_SETTINGS.find((candidate) => candidate === key);
     if (!limitKey)
@@ -59,7 +63,7 @@ export function SettingsScreen({ status }: { status: Status }): ReactNode {
           </>
         }
       >
-        {found.length === 0 && (
+        {found.length === 0 && !showsToken && (
           <p className="card muted">No setting has “{search}” in its name or help.</p>
         )}
         {found.map(({ section, keys }) => (
@@ -73,6 +77,13 @@ export function SettingsScreen({ status }: { status: Status }): ReactNode {
             <div className="options">{keys.map(rowOf)}</div>
           </Card>
         ))}
+        {showsToken && (
+          <Card title="Downloads">
+            <div className="options">
+              <HubToken />
+            </div>
+          </Card>
+        )}
       </Screen>
     </div>
   );

@@ -6,24 +6,24 @@ import { listFiles, modelInfo, type ListFileEntry } from '@huggingface/hub';
 import { codeOf, StagecoachError } from '../../../shared/errors.ts';
 import { checkFreeSpace, hashFile, readBytes, sha256 } from '../blobs.ts';
 import {
-  askHub,
   backoffMs,
-  HAS_TOKEN,
-  HUB_URL,
-  hubFailure,
   parseHubAddress,
+  type Hub,
   type HubAddress,
   type HubHeaders,
 } from './hub-requests.ts';
-import type { Download, Report } from './job.ts';
+import type { Download } from './job.ts';
 import { MAX_FILES, ModelFiles } from './model-files.ts';
 
 /** A download is given up after this many tries in a row that brought nothing. */
 const FRUITLESS_TRIES = 4;
 
 /** A mirror may leave these fields out. The model then counts as public only if no token was sent. */
-function isPublic(info: { private?: boolean; gated?: false | string }): boolean {
-  return !(info.private ?? HAS_TOKEN) && !(info.gated ?? HAS_TOKEN);
+function isPublic(
+  info: { private?: boolean; gated?: false | string },
+  { sendsToken }: Hub,
+): boolean {
+  return !(info.private ?? sendsToken) && !(info.gated ?? sendsToken);
 }
 
 /** One revision of a repository. A file is downloaded when it is first opened. */
@@ -36,7 +36,7 @@ export class HubFiles extends ModelFiles {
     private readonly about: { tags: readonly string[] | undefined; isPublic: boolean },
     private readonly entries: ReadonlyMap<string, ListFileEntry>,
     private readonly folder: string,
-    private readonly report: Report,
+    private readonly hub: Hub,
   ) {
     super();
     fs.mkdirSync(folder, { recursive: true });
@@ -46,17 +46,21 @@ export class HubFiles extends ModelFiles {
   static async connect(
     { repository, revision }: HubAddress,
     folder: string,
-    report: Report,
+    hub: Hub,
   ): Promise<HubFiles> {
     const what = `"${repository}"`;
     const ask = (url: string, init: { headers?: HubHeaders }): Promise<unknown> =>
-      askHub(url, what, report, init.headers);
-    const hub = { hubUrl: HUB_URL, fetch: ask as typeof fetch, revision };
+      hub.ask(url, what, init.headers);
+    const client = { hubUrl: hub.url, fetch: ask as typeof fetch, revision };
     try {
-      const info = await modelInfo({ ...hub, name: repository, additionalFields: ['sha', 'tags'] });
+      const info = await modelInfo({
+        ...client,
+        name: repository,
+        additionalFields: ['sha', 'tags'],
+      });
       const entries = new Map<string, ListFileEntry>();
       // Some mirrors list only branches. If one moves meanwhile, the files fail their hashes.
-      const listing = listFiles({ ...hub, repo: repository, recursive: true });
+      const listing = listFiles({ ...client, repo: repository, recursive: true });
       let count = 0;
       for await (const entry of listing) {
         if (++count > MAX_FILES) {
@@ -66,11 +70,11 @@ export class HubFiles extends ModelFiles {
         }
         if (entry.type === 'file') entries.set(entry.path, entry);
       }
-      const baseUrl = `${HUB_URL}/${repository}/resolve/${info.sha}`;
-      const about = { tags: info.tags, isPublic: isPublic(info) };
-      return new HubFiles(baseUrl, about, entries, folder, report);
+      const baseUrl = `${hub.url}/${repository}/resolve/${info.sha}`;
+      const about = { tags: info.tags, isPublic: isPublic(info, hub) };
+      return new HubFiles(baseUrl, about, entries, folder, hub);
     } catch (error) {
-      throw hubFailure(what, error);
+      throw hub.failure(what, error);
     }
   }
 
@@ -105,7 +109,7 @@ export class HubFiles extends ModelFiles {
       ?.map((tag) => /^base_model:quantized:(.+)$/.exec(tag)?.[1])
       .find(Boolean);
     const address = parseHubAddress(repository ?? '');
-    if (address) this.base ??= await HubFiles.connect(address, this.folder, this.report);
+    if (address) this.base ??= await HubFiles.connect(address, this.folder, this.hub);
     return this.base;
   }
 
@@ -145,7 +149,7 @@ export class HubFiles extends ModelFiles {
       const failure = await this.download(name, file, before, end);
       fruitless = held() > before ? 0 : fruitless + 1;
       if (fruitless >= FRUITLESS_TRIES)
-        throw hubFailure(`"${name}"`, failure ?? 'the reply was empty');
+        throw this.hub.failure(`"${name}"`, failure ?? 'the reply was empty');
       if (failure) await sleep(backoffMs(fruitless));
     }
   }
@@ -162,12 +166,12 @@ export class HubFiles extends ModelFiles {
     const handle = await fs.promises.open(file, 'r+');
     try {
       const headers: HubHeaders = offset > 0 ? { range: `bytes=${offset}-` } : {};
-      const response = await askHub(url, `"${name}"`, this.report, headers);
+      const response = await this.hub.ask(url, `"${name}"`, headers);
       let position = response.status === 206 ? offset : 0;
       for await (const chunk of (response.body ?? []) as AsyncIterable<Uint8Array>) {
         position += (await handle.write(chunk, 0, chunk.length, position)).bytesWritten;
         if (position > size || (position >= end && end < size)) break;
-        this.report({ text: `Downloading ${name}`, done_bytes: position, total_bytes: size });
+        this.hub.report({ text: `Downloading ${name}`, done_bytes: position, total_bytes: size });
       }
       return undefined;
     } catch (error) {
@@ -185,7 +189,7 @@ export class HubFiles extends ModelFiles {
     const hash = lfs ? createHash('sha256') : createHash('sha1').update(`blob ${size}\0`);
     if ((await hashFile(file, size, hash)) !== (lfs?.oid ?? oid)) {
       this.discard(name);
-      const message = `"${name}" arrived from ${HUB_URL} with another hash than the one listed.`;
+      const message = `"${name}" arrived from ${this.hub.url} with another hash than the one listed.`;
       throw new StagecoachError('download_failed', message, 'Add the model again.');
     }
     this.verified.add(name);

@@ -1,4 +1,5 @@
 import type { Quantization } from '../../../shared/bridge.ts';
+import type { TokenSource } from '../../../shared/hub.ts';
 import type { Progress } from '../../../shared/status.ts';
 import type { TaskSettings } from '../../../shared/task-settings.ts';
 import type { Blobs } from '../blobs.ts';
@@ -13,9 +14,15 @@ export interface StoredModel {
   readonly aliases: readonly string[];
 }
 
+export interface HubToken {
+  readonly source: TokenSource;
+  readonly text: string;
+}
+
 export interface ImportRequest {
   /** An absolute path, or a Hugging Face id or URL. */
   readonly source: string;
+  readonly hubToken?: HubToken;
   readonly quantize?: Quantization;
   /** Of a folder, the only files to consider. */
   readonly only?: readonly string[];

@@ -5,7 +5,7 @@ import { codeOf, messageOf, StagecoachError } from '../../../shared/errors.ts';
 import { sum } from '../../../shared/lists.ts';
 import { checkFreeSpace, sha256 } from '../blobs.ts';
 import { withZip } from '../zip.ts';
-import { parseHubAddress } from './hub-requests.ts';
+import { Hub, parseHubAddress } from './hub-requests.ts';
 import { refuseImpostor } from './impostors.ts';
 import type { Download, ImportRequest, Report } from './job.ts';
 import { FolderFiles, type ModelFiles } from './model-files.ts';
@@ -38,7 +38,7 @@ export async function openSource(request: ImportRequest, report: Report): Promis
   const hub = path.isAbsolute(source) ? undefined : parseHubAddress(source);
   if (hub) {
     const { HubFiles } = await import('./hub-files.ts');
-    const files = await HubFiles.connect(hub, downloadFolder, report);
+    const files = await HubFiles.connect(hub, downloadFolder, new Hub(request.hubToken, report));
     const { repository, inside: picked, quant } = hub;
     return { files, picked, quant, parts: [], repository, downloaded: () => files.downloaded() };
   }

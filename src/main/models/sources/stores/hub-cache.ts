@@ -3,6 +3,7 @@
 // themselves. A file in refs/ names the revision of a branch or a tag.
 import fs from 'node:fs';
 import path from 'node:path';
+import type { StoreEnvironment } from '../../../../shared/discover.ts';
 import {
   attempt,
   entriesOf,
@@ -18,14 +19,18 @@ import {
 
 const DEPTH = 4;
 
+/** As huggingface_hub chooses it. */
+export function hubHome(environment: StoreEnvironment): string {
+  const named = (value?: string): string | undefined => folderNamed(value, environment);
+  const caches = named(environment.XDG_CACHE_HOME) ?? path.join(homeOf(environment), '.cache');
+  return named(environment.HF_HOME) ?? path.join(caches, 'huggingface');
+}
+
 export const hubCache: OtherStore = {
-  // As huggingface_hub chooses it.
   folders(environment) {
     const named = (value?: string): string | undefined => folderNamed(value, environment);
-    const caches = named(environment.XDG_CACHE_HOME) ?? path.join(homeOf(environment), '.cache');
-    const home = named(environment.HF_HOME) ?? path.join(caches, 'huggingface');
     const own = named(environment.HF_HUB_CACHE) ?? named(environment.HUGGINGFACE_HUB_CACHE);
-    return [own ?? path.join(home, 'hub')];
+    return [own ?? path.join(hubHome(environment), 'hub')];
   },
 
   list: (cache) =>
