@@ -2,7 +2,7 @@ import { createHash } from 'node:crypto';
 import fs from 'node:fs';
 import path from 'node:path';
 import type { DeviceInfo } from '../shared/devices.ts';
-import { at } from '../shared/lists.ts';
+import { at, sum } from '../shared/lists.ts';
 import { ignore } from '../shared/waiting.ts';
 import { placementOf, placementSchema, type Placement } from './placement.ts';
 import type { Runtime } from './runtime/library.ts';
@@ -18,6 +18,7 @@ const graphFile = (entry: string, index: number): string => path.join(entry, `${
 class CompiledGraphs {
   private readonly folder: string;
   private readonly maker: string;
+  private readonly unsharedMark: string;
 
   constructor(folder: string, graphs: Uint8Array[], device: DeviceInfo, otherConditions: unknown) {
     const { id, driver, plugin } = device;
@@ -27,6 +28,7 @@ class CompiledGraphs {
     this.maker = digest(
       JSON.stringify([id, driver, plugin, library?.size, library?.mtimeMs, otherConditions]),
     );
+    this.unsharedMark = path.join(folder, `${this.maker}-unshared`);
     fs.mkdirSync(this.folder, { recursive: true });
   }
 
@@ -51,11 +53,22 @@ class CompiledGraphs {
     return fs.mkdtempSync(path.join(this.folder, `${this.maker}-`));
   }
 
-  finish(entry: string, placements: readonly Placement[]): void {
-    // A provider that compiles nothing writes nothing.
-    if (!placements.every((_, index) => fs.existsSync(graphFile(entry, index))))
-      this.discard(entry);
-    else fs.writeFileSync(path.join(entry, PLACEMENTS), JSON.stringify(placements));
+  /** False if a graph is missing, since a provider that compiles nothing writes nothing. */
+  finish(entry: string, placements: readonly Placement[]): boolean {
+    const isWhole = placements.every((_, index) => fs.existsSync(graphFile(entry, index)));
+    if (isWhole) fs.writeFileSync(path.join(entry, PLACEMENTS), JSON.stringify(placements));
+    else this.discard(entry);
+    return isWhole;
+  }
+
+  /** Qualcomm's simulator, for one, compiles a shared context and then can't load it. */
+  get canShare(): boolean {
+    return !fs.existsSync(this.unsharedMark);
+  }
+
+  /** Holds for all of the stage's graphs, and for later loads, which would otherwise compile in vain. */
+  stopSharing(): void {
+    fs.writeFileSync(this.unsharedMark, '');
   }
 
   discard(entry: string): void {
@@ -101,10 +114,14 @@ export async function openGraphs(
   const sharingOf = (index: number): SessionSettings['sharing'] =>
     graphs.length > 1 ? { index, isLast: index === graphs.length - 1 } : undefined;
   const open = async (index: number, entry?: string): Promise<OpenGraph> => {
-    const storing = entry && { compileTo: graphFile(entry, index), sharing: sharingOf(index) };
-    const session = await openSession(runtime, at(graphs, index), { ...settings, ...storing });
     // A precompiled part hides its weights, so the visible ones would give a wrong fraction.
     const weights = traced[index]?.isPrecompiled ? undefined : traced[index]?.weights;
+    const storing = entry && {
+      compileTo: graphFile(entry, index),
+      weightBytes: sum(weights?.values() ?? []),
+      sharing: sharingOf(index),
+    };
+    const session = await openSession(runtime, at(graphs, index), { ...settings, ...storing });
     return { session, placement: placementOf(session, info.provider, weights), fromCache: false };
   };
   const reopen = (entry: string, placements: Placement[], fromCache: boolean): Opening =>
@@ -118,8 +135,11 @@ export async function openGraphs(
   if (!folder || !graphs.every((graph) => typeof graph !== 'string'))
     return openEach(graphs.length, open);
 
-  const conditions = [runtime.version, request.provider_options, graphs.length];
+  const conditions = [runtime.version, request.provider_options, graphs.length > 1];
   const cache = new CompiledGraphs(folder, graphs, info, conditions);
+  const openApart = (): Opening =>
+    openEach(graphs.length, (index) => openGraph(runtime, at(given, index), settings));
+  if (graphs.length > 1 && !cache.canShare) return openApart();
   const kept = cache.find();
   if (kept) {
     // A driver can change without saying so, and then refuses what the old one compiled.
@@ -141,13 +161,17 @@ export async function openGraphs(
       session.release();
       placements.push(placement);
     }
-    cache.finish(entry, placements);
-    return await reopen(entry, placements, false);
+    if (cache.finish(entry, placements)) {
+      return await reopen(entry, placements, false).catch((error: unknown) => {
+        cache.stopSharing();
+        throw error;
+      });
+    }
   } catch {
     // Not every provider that runs a graph can also store it.
     cache.discard(entry);
-    return openEach(graphs.length, open);
   }
+  return graphs.length > 1 ? openApart() : openEach(1, open);
 }
 
 type Opening = Promise<OpenGraph[]>;

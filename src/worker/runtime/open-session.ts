@@ -3,6 +3,7 @@ import path from 'node:path';
 import { kernelLibrary } from '../../shared/kernel-library.ts';
 import type { InstructionSet } from '../../shared/kernels.ts';
 import type { LoadRequest } from '../../shared/protocol/messages.ts';
+import { GIB } from '../../shared/sizes.ts';
 import type { RuntimeDevice } from './devices.ts';
 import type { Pointer, Runtime } from './library.ts';
 import { Session } from './session.ts';
@@ -12,6 +13,8 @@ export interface SessionSettings {
   readonly device: RuntimeDevice;
   /** Where the runtime is to write the graph once its provider has compiled it. */
   readonly compileTo?: string;
+  /** With that: the size of the graph's weights. */
+  readonly weightBytes?: number;
   /** Its place among graphs that a plugin compiles into one context, or loads from one. */
   readonly sharing?: { readonly index: number; readonly isLast: boolean };
 }
@@ -39,7 +42,7 @@ export async function openSession(
 function configure(
   runtime: Runtime,
   options: Pointer,
-  { request, device, compileTo, sharing }: SessionSettings,
+  { request, device, compileTo, weightBytes = 0, sharing }: SessionSettings,
 ): void {
   const set = (key: string, value: string): void =>
     runtime.call('AddSessionConfigEntry', options, key, value);
@@ -54,7 +57,10 @@ function configure(
   if (request.weights_dir) {
     // It may be a peer's graph, which was checked as ONNX: the runtime must not guess another format.
     set('session.load_model_format', 'ONNX');
-    set('session.model_external_initializers_file_folder_path', request.weights_dir);
+    // The runtime names a graph's compiled parts after this path, and a context refuses a name twice.
+    // So each graph spells it in its own way. Qualcomm's plugin ignores `ep.context_node_name_prefix`.
+    const folder = request.weights_dir + `${path.sep}.`.repeat(sharing?.index ?? 0);
+    set('session.model_external_initializers_file_folder_path', folder);
   }
   runtime.call('SetIntraOpNumThreads', options, request.intra_op_num_threads ?? 0);
   // A memory pattern is kept for every new input shape, and a decoder has one at each token.
@@ -68,13 +74,10 @@ function configure(
   if (compileTo) {
     set('ep.context_enable', '1');
     set('ep.context_file_path', compileTo);
-    // Otherwise the weights of the nodes left to the CPU would have to fit in a protobuf's 2 GiB.
-    set(
-      'ep.context_model_external_initializers_file_name',
-      `${path.parse(compileTo).name}.weights`,
-    );
-    // Parts are named after their graph's tensors, which graphs that share a context have in common.
-    if (sharing) set('ep.context_node_name_prefix', `graph${sharing.index}`);
+    // The weights of the nodes left to the CPU must fit in a protobuf's 2 GiB, or lie in a file of their
+    // own. But that gets even the smallest constants, and a Reshape whose shape is there doesn't load.
+    if (weightBytes > GIB)
+      set('ep.context_model_external_initializers_file_name', `${path.basename(compileTo)}.data`);
   } else if (request.weights_dir && device.info.plugin) {
     // A precompiled graph's binaries are looked for beside this file, which need not exist.
     set('ep.context_file_path', path.join(request.weights_dir, 'graph.onnx'));
