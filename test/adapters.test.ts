@@ -1,5 +1,6 @@
 // Adapters on one host. lent-adapters.test.ts has peers, and full/adapters.test.ts every family.
 import path from 'node:path';
+import { setTimeout as sleep } from 'node:timers/promises';
 import { afterAll, describe, expect, onTestFinished, test, vi } from 'vitest';
 import { LocalStage } from '../src/main/stages/local-stage.ts';
 import { instructionSet } from '../src/shared/kernel-library.ts';
@@ -28,7 +29,14 @@ const fileWith = (name: string, bytes: Uint8Array) =>
 
 /** From now on, the most different adapters that one call of a stage has had. The base counts as one. */
 function watchBatches() {
-  const { mock, mockRestore } = vi.spyOn(LocalStage.prototype, 'step');
+  const { step } = LocalStage.prototype;
+  // Slow steps let all requests arrive before the first has ended.
+  const { mock, mockRestore } = vi
+    .spyOn(LocalStage.prototype, 'step')
+    .mockImplementation(async function (...parameters) {
+      await sleep(40);
+      return step.apply(this, parameters);
+    });
   onTestFinished(mockRestore);
   return () =>
     Math.max(...mock.calls.map(([steps]) => new Set(steps.map(({ adapter }) => adapter)).size));
