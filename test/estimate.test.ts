@@ -3,14 +3,15 @@ import { ModelProtoSchema } from 'onnx-buf';
 import { expect, test } from 'vitest';
 import { poolBytesOf, ramBytesOf } from '../src/main/machine/charge.ts';
 import { CPU_WORKER, estimateBytes, estimateCharge } from '../src/main/machine/estimate.ts';
-import { isQuantized } from '../src/main/machine/quantized-blocks.ts';
+import { isQuantized } from '../src/main/models/quantized-blocks.ts';
 import { architectureOf } from '../src/main/models/families/architecture.ts';
 import { SMALL_DECODER } from '../src/main/models/families/random.ts';
 import listings from '../resources/catalogue.json';
+import { ACCELERATORS, ledgerOn, qwen3 } from '../scripts/device-table/figures.ts';
 import { outlineBlocks, outlineOf } from '../src/main/models/outline.ts';
 import { blobsOfBlocks, totalBytes } from '../src/main/models/manifest.ts';
 import { footprintOf } from '../src/main/models/sources/footprint.ts';
-import { MIB } from '../src/shared/sizes.ts';
+import { GIB, MIB } from '../src/shared/sizes.ts';
 import { externalTensor, makeNode, onnx, randomTensor } from './support/graphs.ts';
 
 const TABLE = { hash: 'table', bytes: 4 * 64 * 32 };
@@ -89,7 +90,7 @@ test('a windowed layer reserves only its window, but only in our own worker on t
   expect(tokensKept(windowed)).toBe(512 + 256);
   expect(tokensKept(windowed, CPU_WORKER, 600)).toBe(600);
   expect(tokensKept(outline)).toBe(8192);
-  expect(tokensKept(windowed, GPU)).toBe(8192);
+  expect(tokensKept(windowed, GPU)).toBe(tokensKept(outline, GPU));
   expect(tokensKept(windowed, { ...CPU_WORKER, isOutside: true })).toBe(8192);
   expect(tokensKept({ ...windowed, in_place: false })).toBeGreaterThan(8192);
 });
@@ -118,6 +119,24 @@ test('a file that several blocks have counts once in each stage', () => {
     expect(estimateCharge({ ...outline, blocks }, { ...LAYER, end }).items.weights_bytes).toBe(
       table.bytes,
     );
+});
+
+test.each(Object.entries(ACCELERATORS))(
+  "Qwen3-4B at 4 bits with 4,096 tokens fits a 16 GB PC's limit on %s",
+  (_, device) => {
+    // Such a PC has about 15.5 GiB to use, and the default limit is half of that.
+    expect(ledgerOn(qwen3('4B'), device, 4096).loadingBytes).toBeLessThan(7.5 * GIB);
+  },
+);
+
+test("an accelerator's cache is for one text at first, but a peer is promised every slot's", () => {
+  const npu = { ...CPU_WORKER, ep: 'openvino', type: 'npu' } as const;
+  const cacheBytes = (slots: number, growsCache: boolean) =>
+    estimateCharge(outline, { ...whole, slots }, { ...npu, growsCache }).items.cache_bytes;
+  // 32 layers' keys and values, in 5 heads of 64 float16s.
+  const slotBytes = 32 * 2 * 5 * 64 * 2 * whole.context;
+  expect(cacheBytes(4, true) / slotBytes).toBeCloseTo(1, 1);
+  expect(cacheBytes(4, false) - cacheBytes(4, true)).toBe(3 * slotBytes);
 });
 
 const WITH_KERNELS = { ...CPU_WORKER, hasKernels: true };

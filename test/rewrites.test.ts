@@ -26,6 +26,9 @@ const FLOAT32_NPU = { ep: 'other', type: 'npu' } as const;
 const FLOAT16_NPU = { ep: 'qnn', type: 'npu' } as const;
 const QDQ_NPU = { ep: 'vitisai', type: 'npu' } as const;
 
+/** A quantised model's keys and values are rounded to float16. */
+const WITH_FLOAT16_CACHE = 2e-3;
+
 const { host, call, close } = await startHost();
 const { blobs } = host.store;
 const workers = await Promise.all([startWorker(), startWorker(), startWorker()]);
@@ -90,20 +93,23 @@ describe('a decoder', () => {
     ['qwen3', 'none'],
   ] as const)('%s (%s) is the same, whole and in stages', async (variant, quantize) => {
     const { errorOn, compose } = await decoderFrom(checkpoint(variant), quantize);
-    expect(await errorOn(DIRECTML)).toBeLessThan(1e-4);
+    const most = quantize === 'none' ? 1e-4 : WITH_FLOAT16_CACHE;
+    expect(await errorOn(DIRECTML)).toBeLessThan(most);
     expect(await errorOn(WEBGPU)).toBeLessThan(1e-4);
     // The embedding alone, the layers, and the head alone.
-    expect(await errorOn(FLOAT32_NPU, 1, 3)).toBeLessThan(1e-4);
+    expect(await errorOn(FLOAT32_NPU, 1, 3)).toBeLessThan(most);
     expect(await errorOn(FLOAT16_NPU, 2)).toBeLessThan(0.01);
 
-    for (const graph of (await compose(FLOAT16_NPU)).graphs) {
+    // The first graph is the embedding's, which the CPU runs as it is stored.
+    for (const graph of (await compose(FLOAT16_NPU)).graphs.slice(1)) {
       const fused = operatorsOf(graph).filter((name) => /Attention|Rotary|Skip|Fused/.test(name));
       expect(fused).toEqual([]);
       const { inputs } = portsOfGraph(decode(graph));
       expect(new Set(inputs.flatMap(({ shape }) => shape!.map((size) => typeof size)))).toEqual(
         new Set(['number']),
       );
-      expect(inputs.map(({ dtype }) => dtype)).not.toContain('float32');
+      // Only the hidden state comes in float32.
+      expect(inputs.filter(({ dtype }) => dtype === 'float32')).toHaveLength(1);
     }
   });
 
@@ -111,10 +117,10 @@ describe('a decoder', () => {
     const source = checkpoint('llama', { intermediate_size: 352 });
     const { errorOn, compose } = await decoderFrom(source, 'int4');
     expect(await errorOn(WEBGPU)).toBeLessThan(1e-4);
-    expect(await errorOn(DIRECTML)).toBeLessThan(1e-4);
+    expect(await errorOn(DIRECTML)).toBeLessThan(WITH_FLOAT16_CACHE);
     expect(await errorOn(FLOAT16_NPU)).toBeLessThan(0.01);
     const lengthsOn = async (device) =>
-      graphOf(decode((await compose(device)).graphs[0]))
+      graphOf(decode((await compose(device)).graphs[1]))
         .node.filter(({ name }) => name.endsWith('down_proj'))
         .map(({ attribute }) => attribute.find(({ name }) => name === 'K')!.i);
     expect(await lengthsOn(DIRECTML)).toEqual([384n, 384n]);

@@ -1,4 +1,4 @@
-import type { DecoderLayout } from '../shared/decoder/layout.ts';
+import type { DecoderLayout, FixedLayout } from '../shared/decoder/layout.ts';
 import { isKv, isRecurrent, isStatic, type KvTensor } from '../shared/decoder/state.ts';
 import { MOST_DRAFT_TOKENS } from '../shared/decoder/step.ts';
 import { StagecoachError } from '../shared/errors.ts';
@@ -7,9 +7,10 @@ import { at, sum } from '../shared/lists.ts';
 import type { StageCalls } from '../shared/protocol/stage-calls.ts';
 import { Adapters } from './adapters/adapters.ts';
 import { Decoder } from './decoder.ts';
-import { runInFixedChunks } from './fixed-graphs.ts';
+import { runInFixedChunks, type LoadedSegment } from './fixed-graphs.ts';
 import type { Session } from './runtime/session.ts';
 import { kernelShortlist } from './sampler.ts';
+import type { StageGraphs } from './stage-graphs.ts';
 import { DeviceKv, GraphWrittenKv, WorkerWrittenKv } from './state/device-kv.ts';
 import { CopiedKv, InPlaceKv, WindowedKv } from './state/kv.ts';
 import { PagedKv } from './state/paged-kv.ts';
@@ -28,26 +29,29 @@ const STAYS_QUICK_MS = 1_000;
 
 export interface LoadedCalls extends StageCalls {
   readonly adapters: Adapters;
-  /** Releases all but the sessions, which are the caller's. */
+  /** Releases all but the graphs, which are the caller's. */
   dispose(): void;
 }
 
-/**
- * Drives a stage's graphs, which are in the order in which `load` brought them. On the CPU, the caller
- * may put another session in the list between two calls.
- */
+/** Drives a stage's graphs. On the CPU, the caller may put another session in their list between two calls. */
 export function callsOf(
-  sessions: readonly Session[],
+  graphs: StageGraphs,
   layout: DecoderLayout | undefined,
   kernels?: InstructionSet | null,
 ): LoadedCalls {
+  const { sessions } = graphs;
   const session = at(sessions, 0);
-  const states = layout ? statesOf(layout, session) : [];
+  const segments = layout?.fixed && segmentsOf(layout, layout.fixed, graphs);
+  const states =
+    segments?.flatMap((segment) => segment.states) ?? (layout ? statesOf(layout, graphs) : []);
   const shortlist = kernels ? kernelShortlist(kernels) : undefined;
   const adapters = new Adapters(session.runtime, layout);
   const bound = [...states, adapters];
-  const decoder =
-    layout && new Decoder(layout, states, runnerOf(layout, bound, sessions), shortlist);
+  const runRows =
+    layout?.fixed && segments
+      ? runInFixedChunks(layout, layout.fixed, segments)
+      : layout && runnerOf(layout, bound, sessions);
+  const decoder = layout && runRows && new Decoder(layout, states, runRows, shortlist);
   const sequences = (): Decoder => {
     if (decoder) return decoder;
     const message = 'This stage holds no sequences.';
@@ -65,7 +69,27 @@ export function callsOf(
   };
 }
 
-function statesOf(layout: DecoderLayout, session: Session): State[] {
+function segmentsOf(
+  { state, context, slots, cache_lengths: lengths = [context] }: DecoderLayout,
+  { segments, cache_writer: writer }: FixedLayout,
+  graphs: StageGraphs,
+): LoadedSegment[] {
+  const [Kv, place] =
+    writer === 'graph' ? [GraphWrittenKv, 'device' as const] : [WorkerWrittenKv, 'shared' as const];
+  return segments.map((layout, index) => {
+    const own = state.filter(({ past }) => !layout.on_cpu && layout.state.includes(past));
+    const [caches, recurrent] = [own.filter(isKv), own.filter(isRecurrent)];
+    const kv = caches[0] && new Kv(caches, lengths, graphs.kvMemory(caches[0].past, place));
+    const states = [
+      ...(recurrent.length > 0 ? [new RecurrentState(recurrent, slots)] : []),
+      ...(kv ? [kv] : []),
+    ];
+    return { layout, graphs: graphs.ofSegment(index), states, kv };
+  });
+}
+
+function statesOf(layout: DecoderLayout, graphs: StageGraphs): State[] {
+  const session = at(graphs.sessions, 0);
   const [kv, recurrent] = [layout.state.filter(isKv), layout.state.filter(isRecurrent)];
   const { paged = [], pooled } = layout;
   const statics = layout.state.filter(isStatic);
@@ -74,7 +98,7 @@ function statesOf(layout: DecoderLayout, session: Session): State[] {
     ...(layout.paged_static ? [new PagedStaticState(layout.paged_static, layout.slots)] : []),
     ...(recurrent.length > 0 ? [new RecurrentState(recurrent, layout.slots)] : []),
     ...(pooled ? [new PooledRecurrentState(session.runtime, pooled, layout.slots)] : []),
-    ...(kv.length > 0 ? kvStatesOf(kv, layout, session) : []),
+    ...(kv.length > 0 ? kvStatesOf(kv, layout, graphs) : []),
     ...[...new Set(paged.map(({ window }) => window))].map((window) => {
       const caches = paged.filter((cache) => cache.window === window);
       return new PagedKv(session.runtime, caches, window, layout);
@@ -82,12 +106,11 @@ function statesOf(layout: DecoderLayout, session: Session): State[] {
   ];
 }
 
-function kvStatesOf(kv: readonly KvTensor[], layout: DecoderLayout, session: Session): State[] {
-  const { context, slots, fixed, window_capacity: capacity } = layout;
-  if (fixed?.cache_writer === 'graph') return [new GraphWrittenKv(kv, context, session)];
-  if (fixed) return [new WorkerWrittenKv(kv, context, session)];
+function kvStatesOf(kv: readonly KvTensor[], layout: DecoderLayout, graphs: StageGraphs): State[] {
+  const { context, slots, window_capacity: capacity, cache_lengths: lengths = [context] } = layout;
   if (!layout.in_place) return [new CopiedKv(kv)];
-  if (layout.cache_on_device) return [new DeviceKv(kv, context, session)];
+  if (layout.cache_on_device)
+    return [new DeviceKv(kv, lengths, graphs.kvMemory(at(kv, 0).past, 'device'))];
   if (!capacity) return [new InPlaceKv(kv, slots, context)];
   const [windowed, whole] = [kv.filter(({ window }) => window), kv.filter(({ window }) => !window)];
   return [new WindowedKv(windowed, slots, capacity), new InPlaceKv(whole, slots, context)];
@@ -98,12 +121,13 @@ function runnerOf(
   states: readonly State[],
   sessions: readonly Session[],
 ): RunRows {
-  if (layout.fixed) return runInFixedChunks(layout, layout.fixed, states, sessions);
   const mayBeBrief = layout.in_place && !layout.cache_on_device;
   // The head has read the logits before anything else runs, so they need no copy.
   const borrowed = mayBeBrief ? layout.logits : null;
+  const growing = states.find((state) => state instanceof DeviceKv);
   let quickUntilMs = 0;
   return async (rows, inputs, signal) => {
+    if (growing) await growing.makeRoom(at(rows, 0));
     const isShort = mayBeBrief && sum(rows.map(({ length }) => length)) <= BRIEF.tokens;
     const startMs = performance.now();
     const isBrief = isShort && startMs < quickUntilMs;

@@ -7,11 +7,10 @@ import { CPU_PROVIDER } from '../shared/protocol/providers.ts';
 import { KIB } from '../shared/sizes.ts';
 import { findTensor, type Tensor } from '../shared/tensor.ts';
 import { callsOf, type LoadedCalls } from './calls.ts';
-import { openGraph, type OpenGraph } from './open-graph.ts';
-import type { Placement } from './placement.ts';
+import { openGraph } from './open-graph.ts';
 import type { Runtime } from './runtime/library.ts';
 import type { SessionSettings } from './runtime/open-session.ts';
-import type { Session } from './runtime/session.ts';
+import { StageGraphs } from './stage-graphs.ts';
 
 export interface LoadedStage extends LoadedCalls {
   /** The body of the reply to `load`. */
@@ -32,13 +31,12 @@ export function peakRssBytes(): number {
 }
 
 const isGraph = ({ name }: Tensor): boolean => name.startsWith(GRAPH_TENSOR);
-const shareOf = (placement: Placement): number =>
-  placement.weight_fraction_on_target ?? placement.fraction_on_target ?? 0;
 
 export async function loadStage(
   runtime: Runtime,
   settings: SessionSettings,
   tensors: readonly Tensor[],
+  onProgress: (fraction: number) => void,
 ): Promise<LoadedStage> {
   const { request } = settings;
   const { info } = settings.device;
@@ -46,30 +44,22 @@ export async function loadStage(
   if (file && allowedFiles) await checkArtifactFiles(file, allowedFiles);
   const further = tensors.filter((tensor) => isGraph(tensor) && tensor.name !== GRAPH_TENSOR);
   const first = file ?? findTensor(tensors, GRAPH_TENSOR).data;
-  const opened: OpenGraph[] = [];
-  const sessions: Session[] = [];
-  const release = (): void => sessions.splice(0).forEach((session) => session.release());
+  const graphs = new StageGraphs(runtime, settings);
+  const { sessions } = graphs;
   try {
     const createStartMs = performance.now();
-    for (const graph of [first, ...further.map(({ data }) => data)]) {
-      const next = await openGraph(runtime, graph, settings);
-      opened.push(next);
-      sessions.push(next.session);
-    }
+    await graphs.open([first, ...further.map(({ data }) => data)], onProgress);
     const createSeconds = secondsSince(createStartMs);
-    const { session } = at(opened, 0);
+    const session = at(sessions, 0);
     const examples = tensors.filter((tensor) => !isGraph(tensor));
     const warmupStartMs = performance.now();
     if (examples.length > 0) await session.run(examples);
-    const worstPlaced = opened
-      .map(({ placement }) => placement)
-      .sort((a, b) => shareOf(a) - shareOf(b));
     const report = {
       ep: info.ep,
       session_providers: [...new Set([info.provider, CPU_PROVIDER.name])],
       available_providers: runtime.availableProviders(),
-      ...at(worstPlaced, 0),
-      from_cache: opened.some(({ fromCache }) => fromCache),
+      ...graphs.placement,
+      from_cache: graphs.fromCache,
       session_create_s: createSeconds,
       warmup_s: examples.length > 0 ? secondsSince(warmupStartMs) : 0,
       rss_bytes: process.memoryUsage.rss(),
@@ -77,20 +67,20 @@ export async function loadStage(
       inputs: session.inputs,
       outputs: session.outputs,
     };
-    const calls = callsOf(sessions, request.decoder ?? undefined, request.kernels);
+    const calls = callsOf(graphs, request.decoder ?? undefined, request.kernels);
     const dispose = (): void => {
       calls.dispose();
-      release();
+      graphs.release();
     };
     const replaceGraph: LoadedStage['replaceGraph'] = async (next, graph) => {
       calls.adapters.follow(next.request.decoder ?? undefined);
       // The old one goes first: with the runtime's kernels, each holds a copy of the weights.
-      release();
+      graphs.release();
       sessions.push((await openGraph(runtime, graph, next)).session);
     };
     return { ...calls, report, replaceGraph, dispose };
   } catch (error) {
-    release();
+    graphs.release();
     throw error;
   }
 }

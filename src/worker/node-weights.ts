@@ -1,12 +1,16 @@
 import { fromBinary, toBinary } from '@bufbuild/protobuf';
-import { ModelProtoSchema, type ModelProto } from 'onnx-buf';
+import { ModelProtoSchema, type ModelProto, type ValueInfoProto } from 'onnx-buf';
 import { sum } from '../shared/lists.ts';
 import { readModelFile } from '../shared/onnx/model-file.ts';
 import { externalDataOf, isPrecompiled, nodesIn, tensorsIn } from '../shared/onnx/walk.ts';
+import { DTYPES, dtypeOfOnnx, elementCount } from '../shared/tensor.ts';
 import type { NodeWeights } from './placement.ts';
 
 /** Below this, a graph has only shapes and constants, which say nothing of where its work is. */
 const LEAST_WEIGHT_BYTES = 1024;
+
+/** The `docString` of a graph's input that is one of its weights. */
+export const BOUND_WEIGHT = 'stagecoach.weight';
 
 interface Traced {
   /** With a name for every node, as the runtime reports its assignment by names. */
@@ -35,6 +39,8 @@ function weightsByNode(model: ModelProto): NodeWeights {
       externalDataOf(tensor)?.length ?? tensor.rawData.length + 4 * tensor.floatData.length,
     ]),
   );
+  for (const input of model.graph?.input ?? [])
+    if (input.docString === BOUND_WEIGHT) constants.set(input.name, declaredBytes(input));
   const weights = new Map<string, number>();
   for (const { name, opType, input, output, attribute } of nodesIn(model)) {
     const inputs = input.filter((tensor) => tensor !== '');
@@ -48,4 +54,12 @@ function weightsByNode(model: ModelProto): NodeWeights {
     }
   }
   return weights;
+}
+
+/** The types that we have no name for are the quantised ones, such as int4. */
+function declaredBytes({ type }: ValueInfoProto): number {
+  const tensor = type?.value.case === 'tensorType' ? type.value.value : undefined;
+  const dtype = dtypeOfOnnx(tensor?.elemType ?? 0);
+  const sizes = tensor?.shape?.dim.map(({ value }) => Number(value.value)) ?? [];
+  return elementCount(sizes) * (dtype ? DTYPES[dtype].bytes : 1 / 2);
 }

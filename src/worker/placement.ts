@@ -13,6 +13,7 @@ export const placementSchema = z.object({
   target_nodes: z.int(),
   fraction_on_target: z.number().nullable(),
   weight_fraction_on_target: z.number().nullable(),
+  weight_bytes: z.number(),
 });
 export type Placement = z.infer<typeof placementSchema>;
 
@@ -58,6 +59,43 @@ export function placementOf(session: Session, target: string, weights?: NodeWeig
     target_nodes: taken.length,
     fraction_on_target: nodes.length > 0 ? taken.length / nodes.length : ofNothing,
     weight_fraction_on_target: weights ? weightFraction(taken, left, weights) : ofNothing,
+    weight_bytes: sum(weights?.values() ?? []),
+  };
+}
+
+const shareOf = (placement: Placement): number =>
+  placement.weight_fraction_on_target ?? placement.fraction_on_target ?? 0;
+
+/** The placement of a stage's segments together. Of each segment's graphs, the worst one counts. */
+export function joinPlacements(
+  segments: readonly (readonly Placement[])[],
+): Omit<Placement, 'weight_bytes'> {
+  const worst = segments.flatMap((graphs) =>
+    graphs.toSorted((a, b) => shareOf(a) - shareOf(b)).slice(0, 1),
+  );
+  const added = (key: 'node_counts' | 'fallback_ops'): Record<string, number> => {
+    const totals = new Map<string, number>();
+    for (const [name, count] of worst.flatMap((one) => Object.entries(one[key])))
+      totals.set(name, (totals.get(name) ?? 0) + count);
+    return Object.fromEntries(totals);
+  };
+  const mean = (
+    key: 'fraction_on_target' | 'weight_fraction_on_target',
+    size: 'total_nodes' | 'weight_bytes',
+  ): number | null => {
+    const counted = worst.filter((one) => one[size] > 0);
+    if (counted.length < 2) return (counted[0] ?? worst[0])?.[key] ?? null;
+    if (counted.some((one) => one[key] === null)) return null;
+    const onTarget = sum(counted.map((one) => (one[key] ?? 0) * one[size]));
+    return onTarget / sum(counted.map((one) => one[size]));
+  };
+  return {
+    node_counts: added('node_counts'),
+    fallback_ops: added('fallback_ops'),
+    total_nodes: sum(worst.map((one) => one.total_nodes)),
+    target_nodes: sum(worst.map((one) => one.target_nodes)),
+    fraction_on_target: mean('fraction_on_target', 'total_nodes'),
+    weight_fraction_on_target: mean('weight_fraction_on_target', 'weight_bytes'),
   };
 }
 

@@ -16,11 +16,14 @@ import { installedProviderLibraries, prepareLibraryFolder } from './windows/pack
 
 /** The devices that this worker can reach: the runtime's own, and those of plugins that it loads. */
 export class Providers {
-  readonly builtIn: readonly RuntimeDevice[];
+  private listed: readonly RuntimeDevice[] | undefined;
   private readonly registered = new Map<string, RuntimeDevice[]>();
 
-  constructor(private readonly runtime: Runtime) {
-    this.builtIn = builtInDevices(runtime);
+  constructor(private readonly runtime: Runtime) {}
+
+  /** Not listed before they are needed, since that makes the runtime's environment. */
+  get builtIn(): readonly RuntimeDevice[] {
+    return (this.listed ??= builtInDevices(this.runtime));
   }
 
   async devicesOf(plugin: Plugin): Promise<RuntimeDevice[]> {
@@ -52,6 +55,7 @@ export class Providers {
 
   private async register(plugin: Plugin): Promise<RuntimeDevice[]> {
     const { runtime } = this;
+    this.listed ??= builtInDevices(runtime);
     const before = new Set(devicePointers(runtime));
     const file = path.basename(plugin.path).toLowerCase();
     // Some plugins take their provider's name from the name that they are registered under. Only an

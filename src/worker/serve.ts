@@ -157,13 +157,15 @@ class Worker {
 
   private async load(frame: Frame): Promise<Reply> {
     const request = parseBody(loadRequestSchema, frame);
+    if (request.decoder?.fixed) this.runtime.shareThreads(request.intra_op_num_threads ?? 0);
     const device = await this.providers.chosenBy(request);
     if (request.keeps_state) {
       const { data: graph } = findTensor(frame.tensors, GRAPH_TENSOR);
       return this.replaceGraph({ request, device }, graph);
     }
     this.usesAccelerator = device.info.type !== 'cpu';
-    const stage = await loadStage(this.runtime, { request, device }, frame.tensors);
+    const onProgress = (fraction: number): void => void (this.progress = fraction);
+    const stage = await loadStage(this.runtime, { request, device }, frame.tensors, onProgress);
     this.stage?.dispose();
     this.stage = stage;
     return { body: stage.report };

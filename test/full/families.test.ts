@@ -79,7 +79,8 @@ describe.each(checkpoints.map((one) => [one.title, one] as const))('%s', (_, che
       return;
     }
     expect(await errorOn('webgpu', 'gpu')).toBeLessThan(1e-4);
-    expect(await errorOn('dml', 'gpu')).toBeLessThan(1e-4);
+    // Its keys and values are float16.
+    expect(await errorOn('dml', 'gpu')).toBeLessThan(tolerance.float16);
     if (checkpoint.exceedsFloat16) await expect(errorOn('qnn', 'npu')).rejects.toThrow(/float16/);
     else expect(await errorOn('qnn', 'npu')).toBeLessThan(tolerance.float16);
   });

@@ -22,14 +22,14 @@ async function withQnn(context: TestContext) {
   });
 }
 
-test("Qualcomm's NPU takes our float16 decoder but for its lookup, with the CPU's numbers", async (context) => {
+test("Qualcomm's NPU takes our float16 decoder, with the CPU's numbers", async (context) => {
   const { call } = await withQnn(context);
   const { checks } = (await call('doctor', {})).devices.find(({ ep }) => ep === 'qnn')!;
   expect(checks).toMatchObject([
     { model: 'graph', passed: true, fraction_on_target: 1 },
     { model: 'decoder', passed: true },
   ]);
-  expect(checks[1].fallback_ops).toEqual({ GatherBlockQuantized: 1 });
+  expect(checks[1].fallback_ops).toEqual({});
   expect(checks[1].error).toBeLessThan(0.01);
 });
 

@@ -308,12 +308,46 @@ static OrtNode *context_node(const OrtNode *fused, const Program *program) {
   return node;
 }
 
+// Sharing
+
+/** A constant that programs of several sessions read. */
+typedef struct Shared {
+  struct Shared *next;
+  size_t bytes, users;
+  float values[];
+} Shared;
+
+static Shared *all_shared;
+
+static Shared *share(const float *values, size_t bytes) {
+  Shared *one = all_shared;
+  while (one && (one->bytes != bytes || memcmp(one->values, values, bytes))) one = one->next;
+  if (!one) {
+    one = malloc(sizeof *one + bytes);
+    *one = (Shared){all_shared, bytes, 0};
+    memcpy(one->values, values, bytes);
+    all_shared = one;
+  }
+  one->users++;
+  return one;
+}
+
+static void unshare_constant(Shared *one) {
+  if (!one || --one->users) return;
+  Shared **link = &all_shared;
+  while (*link != one) link = &(*link)->next;
+  *link = one->next;
+  free(one);
+}
+
 // Running
 
 typedef struct {
   OrtNodeComputeInfo base;
   Program *program;
   size_t input_count, output_count, inputs[MAX_SLOTS], outputs[MAX_SLOTS];
+  /** With `ep.share_ep_contexts`, these take the place of the program's own weights. */
+  Shared *shared[MAX_SLOTS];
 } Kernel;
 
 /** Runs of all this process's sessions. */
@@ -365,7 +399,8 @@ static OrtStatus *compute(OrtNodeComputeInfo *self, void *state, OrtKernelContex
   }
   for (size_t at = 0; at < program->slot_count; at++) {
     const Slot *slot = &program->slots[at];
-    if (slot->is_constant) data[at] = program->weights + slot->offset;
+    if (kernel->shared[at]) data[at] = kernel->shared[at]->values;
+    else if (slot->is_constant) data[at] = program->weights + slot->offset;
     if (!data[at]) data[at] = scratch[at] = malloc(slot->count * sizeof(float));
   }
   for (size_t at = 0; at < program->step_count; at++) run_step(program, &program->steps[at], data);
@@ -395,11 +430,22 @@ static OrtNodeComputeInfo *kernel_for(const OrtNode *fused, Program *program) {
   return &kernel->base;
 }
 
+static void share_weights(Kernel *kernel) {
+  Program *own = kernel->program;
+  for (size_t at = 0; at < own->slot_count; at++) {
+    const Slot *slot = &own->slots[at];
+    if (!slot->is_constant) continue;
+    kernel->shared[at] = share(own->weights + slot->offset, slot->count * sizeof(float));
+  }
+  kernel->program = memcpy(malloc(sizeof *own), own, sizeof *own);
+  free(own);
+}
+
 // The provider
 
 typedef struct {
   OrtEp base;
-  bool writes_context;
+  bool writes_context, shares_contexts;
 } Provider;
 
 /** The runtime fuses a group only if its later nodes wait for nothing outside it. */
@@ -466,6 +512,7 @@ static OrtStatus *compile(OrtEp *self, const OrtGraph **graphs, const OrtNode **
     if (refusal) return refusal;
     kernels[index] = kernel_for(fused[index], program);
     if (((Provider *)self)->writes_context) context_nodes[index] = context_node(fused[index], program);
+    if (((Provider *)self)->shares_contexts) share_weights((Kernel *)kernels[index]);
   }
   log_event(has_compiled ? "compile" : "reuse");
   if (has_compiled) labour();
@@ -474,8 +521,11 @@ static OrtStatus *compile(OrtEp *self, const OrtGraph **graphs, const OrtNode **
 
 static void release_kernels(OrtEp *self, OrtNodeComputeInfo **kernels, size_t count) {
   for (size_t index = 0; index < count; index++) {
-    if (kernels[index]) free(((Kernel *)kernels[index])->program);
-    free(kernels[index]);
+    Kernel *kernel = (Kernel *)kernels[index];
+    if (!kernel) continue;
+    for (size_t at = 0; at < MAX_SLOTS; at++) unshare_constant(kernel->shared[at]);
+    free(kernel->program);
+    free(kernel);
   }
 }
 
@@ -526,13 +576,17 @@ static OrtStatus *get_devices(OrtEpFactory *self, const OrtHardwareDevice *const
   return NULL;
 }
 
+static bool is_set(const OrtSessionOptions *options, const char *key) {
+  char value[8] = "";
+  size_t size = sizeof value;
+  api->ReleaseStatus(api->GetSessionConfigEntry(options, key, value, &size));
+  return !strcmp(value, "1");
+}
+
 static OrtStatus *create_provider(OrtEpFactory *self, const OrtHardwareDevice *const *devices,
                                   const OrtKeyValuePairs *const *metadata, size_t count,
                                   const OrtSessionOptions *options, const OrtLogger *logger,
                                   OrtEp **out) {
-  char enabled[8] = "";
-  size_t size = sizeof enabled;
-  api->ReleaseStatus(api->GetSessionConfigEntry(options, "ep.context_enable", enabled, &size));
   Provider *provider = malloc(sizeof *provider);
   provider->base = (OrtEp){
       .ort_version_supported = ORT_API_VERSION,
@@ -542,7 +596,8 @@ static OrtStatus *create_provider(OrtEpFactory *self, const OrtHardwareDevice *c
       .ReleaseNodeComputeInfos = release_kernels,
       .OnRunStart = start_run,
   };
-  provider->writes_context = !strcmp(enabled, "1");
+  provider->writes_context = is_set(options, "ep.context_enable");
+  provider->shares_contexts = is_set(options, "ep.share_ep_contexts");
   *out = &provider->base;
   return NULL;
 }

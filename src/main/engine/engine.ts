@@ -1,5 +1,5 @@
 import { longAfter } from '../../shared/decoder/feeds.ts';
-import { StagecoachError } from '../../shared/errors.ts';
+import { codeOf, StagecoachError } from '../../shared/errors.ts';
 import { commonLength, sum } from '../../shared/lists.ts';
 import type { Tensor } from '../../shared/tensor.ts';
 import { ignore, onAbort, unlessAborted } from '../../shared/waiting.ts';
@@ -223,7 +223,7 @@ export class Engine {
     const results = await executorOf(first.sequence)
       .execute(batch.steps, signal)
       .catch((error: unknown) => {
-        for (const { sequence } of batch.steps) sequence.stepError ??= error as Error;
+        for (const { sequence } of batch.steps) fail(sequence, error);
         return undefined;
       });
     loop.scheduler.finish(batch, results, performance.now() - startMs);
@@ -247,7 +247,7 @@ export class Engine {
       if (run?.work.activations && sequence.position < run.from) throw lostActivations();
       sequence.isAligned = true;
     } catch (error) {
-      sequence.stepError ??= error as Error;
+      fail(sequence, error);
     }
     sequence.inFlight -= 1;
     this.tick(sequence);
@@ -371,6 +371,11 @@ export class Engine {
     if (scheduler.isEmpty && route?.broken.aborted !== false && this.loops.get(key) === loop)
       this.loops.delete(key);
   }
+}
+
+/** A stage that lacks memory may take a slot away. The sequence then claims one again, and waits for it. */
+function fail(sequence: Sequence, error: unknown): void {
+  if (codeOf(error) !== 'no_free_slot') sequence.stepError ??= error as Error;
 }
 
 function end(sequence: Sequence, reason: unknown): void {

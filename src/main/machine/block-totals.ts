@@ -27,7 +27,7 @@ import {
   type Manifest,
 } from '../models/manifest.ts';
 import { blocksOf, type Part } from '../models/part.ts';
-import { footprintWithKernels } from './quantized-blocks.ts';
+import { footprintWithKernels } from '../models/quantized-blocks.ts';
 
 /** The figures of one or more blocks that a worker's memory depends on. */
 export class Totals {

@@ -4,7 +4,6 @@ import { mostPagesOf, PAGE_TOKENS, PREFILL_CHUNK_TOKENS } from '../../shared/dec
 import type { DeviceInfo } from '../../shared/devices.ts';
 import { totalOf, type MemoryItems } from '../../shared/memory.ts';
 import { KIB, MIB } from '../../shared/sizes.ts';
-import { needsFixedShapes } from '../models/lower/for-device.ts';
 import {
   isAdapter,
   isDecoder,
@@ -14,7 +13,8 @@ import {
 } from '../models/manifest.ts';
 import type { Part } from '../models/part.ts';
 import { totalsOf, type Totals } from './block-totals.ts';
-import type { Charge } from './charge.ts';
+import { ramBytesOf, withCompileBytes, type Charge } from './charge.ts';
+import { deviceNeedsOf, weightBytesOf, type DeviceNeeds } from './device-estimate.ts';
 
 /** Node, the runtime and the protocol take 90 MiB at first, and V8's young generation then grows. */
 const RUNTIME_BYTES = 128 * MIB;
@@ -51,6 +51,9 @@ const MOST_GUESSED_BYTES = 256 * MIB;
 /** Few texts are longer. A worker that gets a longer one asks the ledger for more. */
 const USUAL_TEXT_TOKENS = 512;
 
+/** The context in which the gate runs a decoder on the CPU. */
+export const GATE_TOKENS = 64;
+
 /** What an estimate must know of the worker that will run a part. */
 export interface WorkerKind extends Pick<DeviceInfo, 'type' | 'ep'> {
   /** The ledger's account for the device's own memory. Null if the device uses the PC's RAM. */
@@ -59,6 +62,8 @@ export interface WorkerKind extends Pick<DeviceInfo, 'type' | 'ep'> {
   readonly isOutside: boolean;
   /** Whether it runs quantised blocks with our kernels. */
   readonly hasKernels: boolean;
+  /** Whether an accelerator's reservation starts with one text's keys and values, and grows from there. */
+  readonly growsCache?: boolean;
 }
 
 export const CPU_WORKER: WorkerKind = {
@@ -74,19 +79,20 @@ export function estimateBytes(manifest: Manifest, part: Part, hasKernels = false
   return totalOf(estimateCharge(manifest, part, { ...CPU_WORKER, hasKernels }).items);
 }
 
-/** The most memory that a worker needs for a part, with all its slots full. */
+/** The most memory that a worker needs for a part, with all its slots full unless it `growsCache`. */
 export function estimateCharge(manifest: Manifest, part: Part, worker = CPU_WORKER): Charge {
   if (isAdapter(manifest)) throw new RangeError('An adapter has no worker of its own');
   const isCpu = worker.ep === 'cpu';
   const totals = totalsOf(manifest, part, worker.hasKernels);
+  const isOurDecoder = isDecoder(manifest) && !worker.isOutside;
+  const onDevice =
+    isOurDecoder && !isCpu ? deviceNeedsOf(manifest, part, totals, worker) : undefined;
   const { cacheBytes, workingBytes, transportBytes } = isDecoder(manifest)
-    ? decoderRun(manifest, part, totals, isCpu && !worker.isOutside)
+    ? decoderRun(manifest, part, totals, worker, onDevice)
     : graphRun(manifest, totals);
   const runBytes = workingBytes + totals.unpackingBytes;
   const unreadBytes = isCpu ? unreadBytesOf(manifest, part, totals) : 0;
-  // A peer wrote the footprints of a lent model, and could claim that it needs nothing.
-  const weightBytes =
-    Math.ceil(Math.max(totals.copiedBytes + totals.mappedBytes, totals.storedBytes)) - unreadBytes;
+  const weightBytes = weightBytesOf(totals) - unreadBytes + (onDevice?.tableBytes ?? 0);
   // Loading ends before a run touches any of these, so only what it needs beyond them counts.
   const untouchedBytes =
     totals.mappedBytes -
@@ -96,21 +102,22 @@ export function estimateCharge(manifest: Manifest, part: Part, worker = CPU_WORK
     runBytes +
     transportBytes;
   const loadingBytes = Math.ceil(Math.max(totals.loadingBytes - untouchedBytes, 0));
-  // A decoder of fixed shapes has a graph for prompts and one for single tokens. Each holds the
-  // weights, and they write the new keys and values beside the old.
-  const isFixed = !isCpu && isDecoder(manifest) && (needsFixedShapes(worker) || !manifest.in_place);
-  const copies = isFixed ? 2 : 1;
   // Recurrent state is always in RAM, whereas `cache_bytes` is charged to a device's own memory.
   const outsidePoolBytes = worker.pool === null ? 0 : totals.recurrentBytes;
   const runtimeBytes = RUNTIME_BYTES + NODE_BYTES * totals.nodes + runBytes + outsidePoolBytes;
   const items: MemoryItems = {
-    weights_bytes: copies * weightBytes,
-    cache_bytes: copies * cacheBytes + totals.recurrentBytes - outsidePoolBytes,
+    weights_bytes: weightBytes,
+    cache_bytes: cacheBytes + totals.recurrentBytes - outsidePoolBytes,
     runtime_bytes: Math.ceil(runtimeBytes) + (isCpu ? 0 : DRIVER_BYTES),
-    compile_bytes: loadingBytes + compileFactor(worker) * weightBytes,
+    compile_bytes: loadingBytes + compileFactor(worker) * (onDevice?.compiledBytes ?? weightBytes),
     transport_bytes: Math.ceil(transportBytes),
   };
-  return { device: worker.type, pool: worker.pool, items };
+  const charge = { device: worker.type, pool: worker.pool, items };
+  if (!onDevice) return charge;
+  // Before the device's worker starts, the gate runs the part on the CPU, in the same reservation.
+  const reference = { ...part, context: Math.min(part.context, GATE_TOKENS), slots: 1 };
+  const lackingBytes = estimateBytes(manifest, reference) - ramBytesOf(charge);
+  return withCompileBytes(charge, items.compile_bytes + Math.max(lackingBytes, 0));
 }
 
 /** The rows of rotary tables past the context. A worker on the CPU maps them, and never reads them. */
@@ -142,8 +149,10 @@ function decoderRun(
   manifest: LanguageManifest,
   { context, slots, end }: Part,
   totals: Totals,
-  slidesWindows: boolean,
+  worker: WorkerKind,
+  onDevice: DeviceNeeds | undefined,
 ): Run {
+  const slidesWindows = worker.ep === 'cpu' && !worker.isOutside;
   const { hidden_size: hiddenSize, in_place: inPlace } = manifest;
   const held = totals.hasPages ? PAGE_TOKENS * mostPagesOf(context) : context;
   const windowCapacity = slidesWindows && inPlace ? Math.min(totals.windowCapacity, held) : held;
@@ -161,13 +170,16 @@ function decoderRun(
   const trimsLogits = rowBytes > 0 && manifest.feeds.some(({ role }) => role.startsWith('logits'));
   // The runtime's logits, and our copy of them.
   const logitBytes = 2 * rowBytes * Math.max(slots, trimsLogits ? 1 : tokens);
-  const passingBytes = inPlace ? 0 : slotBytes;
+  const passingBytes = inPlace || onDevice ? 0 : slotBytes;
   const layerStaticBytes = totals.staticBytes / Math.max(totals.layers, 1);
+  const kvBytes = onDevice
+    ? onDevice.slotBytes * (worker.growsCache ? 1 : slots) + onDevice.spareBytes
+    : slotBytes * slots + PASSING_CACHE_COPIES * passingBytes;
   return {
-    cacheBytes: (slotBytes + totals.staticBytes) * slots + PASSING_CACHE_COPIES * passingBytes,
+    cacheBytes: kvBytes + totals.staticBytes * slots,
     workingBytes:
       (totals.layers > 0 ? LIVE_HIDDEN_STATES : 4) * chunkBytes +
-      (inPlace ? fusedScoreCopies : PLAIN_SCORE_COPIES) * scoreBytes +
+      (onDevice?.workingBytes ?? (inPlace ? fusedScoreCopies : PLAIN_SCORE_COPIES) * scoreBytes) +
       STATIC_LAYER_COPIES * layerStaticBytes +
       logitBytes,
     // Small buffers die young, long before there are enough of them to reach V8's limit.

@@ -12,6 +12,7 @@ import {
   type ActivationsInfo,
   type BlobRef,
   type Block,
+  type LanguageManifest,
   type Manifest,
   type NamedStage,
 } from './manifest.ts';
@@ -116,7 +117,10 @@ export function bytesAcross(manifest: Manifest, cut: number): number {
 
 /** How a worker drives a part of a language model. Undefined for any other model. */
 export function layoutOf(manifest: Manifest, part: Part): DecoderLayout | undefined {
-  if (manifest.kind !== 'language') return undefined;
+  return manifest.kind === 'language' ? decoderLayoutOf(manifest, part) : undefined;
+}
+
+export function decoderLayoutOf(manifest: LanguageManifest, part: Part): DecoderLayout {
   const ports = portsOf(manifest, part);
   const inputs = ports.inputs.map(({ name }) => name);
   const outputs = ports.outputs.map(({ name }) => name);

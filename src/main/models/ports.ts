@@ -1,11 +1,7 @@
-import { create } from '@bufbuild/protobuf';
-import {
-  ValueInfoProtoSchema,
-  type GraphProto,
-  type ModelProto,
-  type ValueInfoProto,
-} from 'onnx-buf';
+import type { GraphProto, ModelProto, ValueInfoProto } from 'onnx-buf';
 import { dtypeOfOnnx, type TensorInfo } from '../../shared/tensor.ts';
+
+export { declare } from '../../shared/onnx/declare.ts';
 
 export function graphOf(model: ModelProto): GraphProto {
   if (!model.graph) throw new Error('The ONNX model has no graph');
@@ -31,23 +27,6 @@ export function infoOf(value: ValueInfoProto): TensorInfo {
     dtype: dtypeOfOnnx(elementTypeOf(value) ?? 0) ?? null,
     shape: shape ?? null,
   };
-}
-
-export function declare(
-  name: string,
-  elemType: number,
-  shape: TensorInfo['shape'],
-): ValueInfoProto {
-  const dim = shape?.map((size) => {
-    if (size === null) return {};
-    return typeof size === 'string'
-      ? { value: { case: 'dimParam' as const, value: size } }
-      : { value: { case: 'dimValue' as const, value: BigInt(size) } };
-  });
-  return create(ValueInfoProtoSchema, {
-    name,
-    type: { value: { case: 'tensorType', value: { elemType, shape: dim && { dim } } } },
-  });
 }
 
 /** A graph's inputs and outputs. Before IR 4, every weight had to be listed as an input too. */

@@ -1,7 +1,7 @@
 import { isRecurrent } from '../../shared/decoder/state.ts';
 import type { DeviceInfo } from '../../shared/devices.ts';
 import type { InstructionSet } from '../../shared/kernels.ts';
-import { isQuantized } from '../machine/quantized-blocks.ts';
+import { isQuantized } from '../models/quantized-blocks.ts';
 import { composeModel } from '../models/compose.ts';
 import { hasPrecompiledBlock } from '../models/inspect-block.ts';
 import {

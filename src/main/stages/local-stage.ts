@@ -6,7 +6,6 @@ import { at, sum } from '../../shared/lists.ts';
 import type { Progress, StageFigures, StageStatus } from '../../shared/status.ts';
 import type { Tensor } from '../../shared/tensor.ts';
 import {
-  Changes,
   ignore,
   onAbort,
   SerialQueue,
@@ -20,17 +19,17 @@ import { needsFixedShapes } from '../models/lower/for-device.ts';
 import type { Block } from '../models/manifest.ts';
 import { blocksOf, namedStageOf } from '../models/part.ts';
 import { prefillBytes } from '../models/reads.ts';
+import { CacheGrowth } from './cache-growth.ts';
 import { GraphMemory } from './graph-memory.ts';
 import { Launcher, type Launched } from './launcher.ts';
 import { LocalAdapters } from './local-adapters.ts';
 import { WorkerReservation } from './reservation.ts';
 import { sampleRunFor, sampleRunWith } from './sample-run.ts';
+import { SlotQueue } from './slot-queue.ts';
 import type { StageSpec } from './spec.ts';
 import { Stage } from './stage.ts';
 
 const REFRESH_WAIT_MS = 500;
-/** Well below the time for which a peer waits for a reply. The sequence keeps its place after it. */
-const SLOT_WAIT_MS = 20_000;
 /** A shorter step is bound by memory, like one token, and says little of a prompt's rate. */
 const PREFILL_TOKENS = 16;
 /** How many variants a stage may have. Each costs a compile, a worker and a copy of the weights. */
@@ -46,9 +45,7 @@ export class LocalStage extends Stage {
   private launched: Launched | undefined;
   private graphMemory: GraphMemory | undefined;
   private adapterLoader: LocalAdapters | undefined;
-  /** The sequences in the order of their claims. The first `part.slots` have a slot, and the rest wait. */
-  private readonly queue = new Set<string>();
-  private readonly queueChanges = new Changes();
+  private slotQueue: SlotQueue | undefined;
   /** Copies of a graph of fixed shapes for inputs of other shapes, the least recently used first. */
   private readonly variants = new Set<LocalStage>();
   /** Variants run one at a time, so that none is evicted during its run. */
@@ -89,6 +86,15 @@ export class LocalStage extends Stage {
     );
   }
 
+  private get queue(): SlotQueue {
+    const { spec, reservation, running } = this;
+    return (this.slotQueue ??= new SlotQueue(
+      spec.part.slots,
+      running.calls,
+      CacheGrowth.of(spec, reservation, running),
+    ));
+  }
+
   run(inputs: readonly Tensor[], signal?: AbortSignal): Promise<readonly Tensor[]> {
     const run = (): Promise<readonly Tensor[]> => this.running.calls.run(inputs, signal);
     if (this.takes(inputs)) return this.counted(this.graphMemory?.during(inputs, run) ?? run());
@@ -100,22 +106,19 @@ export class LocalStage extends Stage {
   }
 
   async claim(sequence: string, position?: number): Promise<number> {
-    this.queue.add(sequence);
-    if (!this.isWaiting(sequence))
-      return this.watched(this.running.calls.claim(sequence, position));
-    const message = `All ${this.part.slots} slots of the stage are taken.`;
-    throw new StagecoachError('no_free_slot', message, 'Wait for one.');
+    return this.watched(this.queue.claim(sequence, position));
   }
 
   waitForSlot(sequence: string, signal: AbortSignal): Promise<boolean> {
-    return this.queueChanges.until(() => !this.isWaiting(sequence), SLOT_WAIT_MS, signal);
+    return this.queue.waitForSlot(sequence, signal);
   }
 
   step(steps: readonly Step[], epoch: number, signal?: AbortSignal): Promise<StepResult[]> {
     const { calls, device, kernels } = this.running;
     const { speeds } = this.spec.host;
     const tokens = sum(steps.map(({ length }) => length));
-    return this.counted(calls.step(steps, epoch, signal), (seconds, [result]) => {
+    const stepping = this.queue.withRoomFor(steps, () => calls.step(steps, epoch, signal));
+    return this.counted(stepping, (seconds, [result]) => {
       const runs = 1 + (result?.earlier?.length ?? 0);
       // For one token, that is just what it reads.
       const bytes = sum(this.blocks.map((block) => prefillBytes(block, tokens)));
@@ -125,11 +128,8 @@ export class LocalStage extends Stage {
     });
   }
 
-  /** The worker takes its calls in order, so the next sequence may claim the slot at once. */
   async release(sequence: string, keeps?: boolean): Promise<void> {
-    this.queue.delete(sequence);
-    this.queueChanges.notify();
-    await this.running.calls.release(sequence, keeps);
+    await this.queue.release(sequence, keeps);
   }
 
   readState(range: StateRange, signal?: AbortSignal): Promise<readonly Tensor[]> {
@@ -137,7 +137,8 @@ export class LocalStage extends Stage {
   }
 
   writeState(range: StateRange, tensors: readonly Tensor[]): Promise<void> {
-    return this.watched(this.running.calls.writeState(range, tensors));
+    const write = (): Promise<void> => this.running.calls.writeState(range, tensors);
+    return this.watched(this.queue.withRoomFor([range], write));
   }
 
   async refresh(): Promise<void> {
@@ -163,7 +164,7 @@ export class LocalStage extends Stage {
       device_memory_bytes: worker.deviceMemoryBytes,
       runs: this.runs,
       total_run_s: this.totalRunMs / 1000,
-      active_sequences: Math.min(this.queue.size, this.part.slots),
+      active_sequences: this.queue.active,
       refusals,
     };
   }
@@ -209,10 +210,6 @@ export class LocalStage extends Stage {
       if (codeOf(error) === 'worker_failed') health.doubt(asStagecoachError(error));
       throw error;
     });
-  }
-
-  private isWaiting(sequence: string): boolean {
-    return [...this.queue].indexOf(sequence) >= this.part.slots;
   }
 
   private takes(inputs: readonly Tensor[]): boolean {
@@ -301,7 +298,9 @@ export class LocalStage extends Stage {
   private noteEnd(error: StagecoachError): StagecoachError {
     const { spec } = this;
     const { device, worker } = this.running;
-    if (worker.peakRssBytes > 0) spec.note(device, { peak_bytes: worker.peakRssBytes });
+    // The next stage starts with a cache that has not grown.
+    const peakBytes = worker.peakRssBytes - (this.queue.growth?.peakBytes ?? 0);
+    if (peakBytes > 0) spec.note(device, { peak_bytes: peakBytes });
     if (!this.isDeviceLost(error)) return error;
     const loss = new StagecoachError(
       'device_lost',

@@ -8,6 +8,7 @@ import { seededTensor } from '../../shared/seeded.ts';
 import { MIB } from '../../shared/sizes.ts';
 import { tensorOf } from '../../shared/tensor-values.ts';
 import { byteCount, tensorSchema, type Tensor, type TensorInfo } from '../../shared/tensor.ts';
+import { GATE_TOKENS } from '../machine/estimate.ts';
 import type { Blobs } from '../models/blobs.ts';
 import {
   isDecoder,
@@ -21,7 +22,7 @@ import { chunkTokensOf, perTokenTensorsOf } from './stage.ts';
 
 /** A prompt's first chunk, its second, and decode steps. DirectML's attention was wrong only in a second chunk. */
 const STEP_LENGTHS = [24, 9, 1, 1, 1, 1, 1, 1];
-export const SAMPLE_TOKENS = 64;
+export const SAMPLE_TOKENS = GATE_TOKENS;
 /** Made-up inputs lie in the host's memory, outside any reservation, and a peer may have chosen their shapes. */
 const MAX_MADE_UP_BYTES = 256 * MIB;
 

@@ -134,6 +134,11 @@ export class StageSpec {
     return ep === 'cpu' ? this.kernels : undefined;
   }
 
+  /** Whether its cache is reserved as texts grow. A peer is promised all its slots from the start. */
+  growsCacheOn({ ep }: Pick<DeviceInfo, 'ep'>): boolean {
+    return ep !== 'cpu' && this.settings.worker === null && this.lentTo === undefined;
+  }
+
   findingOn(device: DeviceInfo): Finding | undefined {
     return this.host.findings.get(this.subject(device));
   }
@@ -154,7 +159,8 @@ export class StageSpec {
     const isOutside = this.settings.worker !== null;
     const isMisjudged = this.host.hardware.kernels.misjudged.has(this.model.id);
     const hasKernels = this.kernelsOn(worker) !== undefined && !isMisjudged;
-    return estimateCharge(this.model.manifest, this.part, { ...worker, isOutside, hasKernels });
+    const kind = { ...worker, isOutside, hasKernels, growsCache: this.growsCacheOn(worker) };
+    return estimateCharge(this.model.manifest, this.part, kind);
   }
 
   /** What was measured on a device holds only for as long as none of this changes. */

@@ -35,13 +35,33 @@ const fixedFeedSchema = z.object({
 });
 export type FixedFeed = z.infer<typeof fixedFeedSchema>;
 
-/** A stage whose graphs each take a fixed number of tokens, and a cache of `context` positions. */
+/** The per-token tensors that a segment reads, and that it gives to later ones. */
+const segmentPorts = { inputs: z.array(z.string()), outputs: z.array(z.string()) };
+
+/** Some of a stage's blocks, which are compiled together. */
+const segmentSchema = z.union([
+  // It has no state, and one graph, which takes any number of tokens.
+  z.object({ ...segmentPorts, on_cpu: z.literal(true), feeds: z.array(feedSchema) }),
+  z.object({
+    ...segmentPorts,
+    on_cpu: z.literal(false),
+    feeds: z.array(fixedFeedSchema),
+    /** The `past` of each of its state tensors. */
+    state: z.array(z.string()),
+    /** The tokens that each graph takes, and the length of its cache. Without keys, that is the context. */
+    graphs: z.array(z.object({ tokens: z.int().positive(), length: z.int().positive() })).min(1),
+  }),
+]);
+export type Segment = z.infer<typeof segmentSchema>;
+
+/** A stage whose graphs each take a fixed number of tokens, and a cache of a fixed length. */
 const fixedLayoutSchema = z.object({
-  /** The tokens that each graph takes, in the graphs' order. */
-  chunks: z.array(z.int().positive()).min(1),
+  /** In the order in which they run, and in which `load` brings their graphs. */
+  segments: z.array(segmentSchema).min(1),
   /** With `graph`, a run returns the whole cache. With `worker`, it returns its chunk, and the worker copies that in. */
   cache_writer: z.enum(['graph', 'worker']),
-  feeds: z.array(fixedFeedSchema),
+  /** Whether the worker takes the weights out of the graphs, and gives them to each run as inputs. */
+  binds_weights: z.boolean(),
 });
 export type FixedLayout = z.infer<typeof fixedLayoutSchema>;
 
@@ -61,6 +81,8 @@ export const decoderLayoutSchema = z.object({
   logits: z.string().nullable(),
   /** With `in_place`: each slot's buffers lie in the provider's own memory. */
   cache_on_device: z.boolean().optional(),
+  /** With that or `fixed`: the lengths through which a slot's buffers grow. The last is the context. */
+  cache_lengths: z.array(z.int().positive()).min(1).optional(),
   /** With `in_place`: the positions that a slot keeps of windowed tensors. The graph takes `WINDOW_INPUTS`. */
   window_capacity: z.int().positive().optional(),
   /** With our own attention: its caches, which take the place of the keys and values in `state`. */
@@ -78,3 +100,8 @@ export const decoderLayoutSchema = z.object({
   fixed: fixedLayoutSchema.optional(),
 });
 export type DecoderLayout = z.infer<typeof decoderLayoutSchema>;
+
+/** The shortest of a layout's `cache_lengths` that holds a text, or else the longest. */
+export function cacheLengthFor(lengths: readonly number[], tokens: number): number {
+  return lengths.find((length) => length >= tokens) ?? Math.max(...lengths);
+}

@@ -1,23 +1,25 @@
-import { DTYPES, type Dtype } from '../../shared/tensor.ts';
 import type { Pointer } from './library.ts';
 import type { Session } from './session.ts';
 
 const HOST_ACCESSIBLE = 5;
 
+/**
+ * On the `device`, values lie where a session computes with them. `shared` ones lie in memory that
+ * the worker can write too: a plugin's own if it has such, or else the ordinary kind.
+ */
+export type Place = 'device' | 'shared';
+
 /** Makes values that a provider reads without a copy, and owns them. */
 export class Allocator {
   private readonly pointer: Pointer;
   private readonly isOwn: boolean;
-  private readonly values: Pointer[] = [];
+  private readonly values = new Set<Pointer>();
 
-  /**
-   * On the `device`, they lie where the session computes with `input`. `shared` ones lie in memory
-   * that the worker can write too: a plugin's own if it has such, or else the ordinary kind.
-   */
+  /** The values are for the session's `input`, or for others like it. */
   constructor(
     private readonly session: Session,
     input: string,
-    place: 'device' | 'shared',
+    place: Place,
   ) {
     const { runtime, inputs } = session;
     const ask = (
@@ -39,16 +41,20 @@ export class Allocator {
   }
 
   /** Its contents are undefined. */
-  allocate(dtype: Dtype, shape: readonly number[]): { pointer: Pointer } {
+  allocate(elementType: number, shape: readonly number[]): Pointer {
     const pointer = this.session.runtime.get(
       'CreateTensorAsOrtValue',
       this.pointer,
       BigInt64Array.from(shape, BigInt),
       shape.length,
-      DTYPES[dtype].onnx,
+      elementType,
     );
-    this.values.push(pointer);
-    return { pointer };
+    this.values.add(pointer);
+    return pointer;
+  }
+
+  free(pointer: Pointer): void {
+    if (this.values.delete(pointer)) this.session.runtime.call('ReleaseValue', pointer);
   }
 
   release(): void {

@@ -10,6 +10,7 @@ export type Pointer = bigint;
 type FunctionName = keyof typeof FUNCTIONS;
 
 const LOG_ERRORS_ONLY = 3;
+const LOG_NAME = 'stagecoach';
 const IS_WINDOWS = process.platform === 'win32';
 
 /** ONNX Runtime's C API, in the library that `onnxruntime-node` ships. One for each process. */
@@ -17,8 +18,10 @@ export class Runtime {
   readonly version: string;
   /** The table of the C API, which our own operators call too. */
   readonly api: Pointer;
-  readonly environment: Pointer;
   readonly cpuMemory: Pointer;
+  /** Whether its environment has threads that sessions can share. */
+  hasSharedThreads = false;
+  private madeEnvironment: Pointer | undefined;
   private readonly allocator: Pointer;
   private readonly library: ReturnType<typeof koffi.load>;
   private readonly functions: Record<FunctionName, NativeFunction>;
@@ -38,10 +41,31 @@ export class Runtime {
         functionAt(this.api, index, result, parameters),
       ]),
     ) as Record<FunctionName, NativeFunction>;
-    this.environment = this.get('CreateEnv', LOG_ERRORS_ONLY, 'stagecoach');
-    this.call('DisableTelemetryEvents', this.environment);
     this.allocator = this.get('GetAllocatorWithDefaultOptions');
     this.cpuMemory = this.get('CreateCpuMemoryInfo', 0, 0);
+  }
+
+  get environment(): Pointer {
+    return this.madeEnvironment ?? this.adopt(this.get('CreateEnv', LOG_ERRORS_ONLY, LOG_NAME));
+  }
+
+  /**
+   * Makes the environment with threads of its own, so that dozens of sessions don't start a set each.
+   * With 0, there is one for each core. Once the environment is in use, this does nothing.
+   */
+  shareThreads(count: number): void {
+    if (this.madeEnvironment !== undefined) return;
+    const options = this.get('CreateThreadingOptions');
+    try {
+      this.call('SetGlobalIntraOpNumThreads', options, count);
+      this.call('SetGlobalInterOpNumThreads', options, 1);
+      // They would spin all the time that the device computes.
+      this.call('SetGlobalSpinControl', options, 0);
+      this.adopt(this.get('CreateEnvWithGlobalThreadPools', LOG_ERRORS_ONLY, LOG_NAME, options));
+      this.hasSharedThreads = true;
+    } finally {
+      this.call('ReleaseThreadingOptions', options);
+    }
   }
 
   /** A function that the library exports by name, outside the table. */
@@ -103,6 +127,11 @@ export class Runtime {
       `ONNX Runtime failed: ${message.trim()}`,
       'Check the model and its inputs against that message.',
     );
+  }
+
+  private adopt(environment: Pointer): Pointer {
+    this.call('DisableTelemetryEvents', environment);
+    return (this.madeEnvironment = environment);
   }
 }
 

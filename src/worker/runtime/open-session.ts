@@ -62,7 +62,9 @@ function configure(
     const folder = request.weights_dir + `${path.sep}.`.repeat(sharing?.index ?? 0);
     set('session.model_external_initializers_file_folder_path', folder);
   }
-  runtime.call('SetIntraOpNumThreads', options, request.intra_op_num_threads ?? 0);
+  if (request.decoder?.fixed && runtime.hasSharedThreads)
+    runtime.call('DisablePerSessionThreads', options);
+  else runtime.call('SetIntraOpNumThreads', options, request.intra_op_num_threads ?? 0);
   // A memory pattern is kept for every new input shape, and a decoder has one at each token.
   // DirectML can't work with them at all.
   if (request.decoder || device.info.ep === 'dml') runtime.call('DisableMemPattern', options);
@@ -84,6 +86,9 @@ function configure(
   }
   if (sharing) set('ep.share_ep_contexts', '1');
   if (sharing?.isLast) set('ep.stop_share_ep_contexts', '1');
+  // WebGPU's pool would round each weight's buffer up, to as much as twice its size.
+  if (request.decoder?.fixed)
+    set('ep.webgpuexecutionprovider.storageBufferCacheMode', 'lazyRelease');
   appendProvider(runtime, options, device, request.provider_options ?? {});
 }
 

@@ -17,6 +17,8 @@ interface RunOptions extends Partial<Bound> {
   readonly borrowed?: string | null;
   /** Whether to run on this thread, where it can't be cancelled. */
   readonly isBrief?: boolean;
+  /** The outputs to return, if not all that aren't bound. */
+  readonly wanted?: readonly string[];
 }
 
 /** One loaded graph. Runs must take turns. */
@@ -41,11 +43,12 @@ export class Session {
   async run(
     inputs: readonly Tensor[],
     signal?: AbortSignal,
-    { reads = [], writes = [], borrowed, isBrief = false }: RunOptions = {},
+    { reads = [], writes = [], borrowed, isBrief = false, ...options }: RunOptions = {},
   ): Promise<Tensor[]> {
     const { runtime, runOptions } = this;
     const written = new Set(writes.map(({ name }) => name));
-    const wanted = this.outputs.map(({ name }) => name).filter((name) => !written.has(name));
+    const wanted =
+      options.wanted ?? this.outputs.map(({ name }) => name).filter((name) => !written.has(name));
     const results = BigUint64Array.from([...wanted.map(() => 0n), ...this.pointersOf(writes)]);
     const values: Value[] = [];
     this.takeBack();

@@ -1,104 +1,109 @@
 // Keys and values in buffers that an accelerator allocates. Such a buffer has no views, so each slot
-// has its own and runs alone.
-import type { KvTensor } from '../../shared/decoder/state.ts';
+// has its own and runs alone. A slot's buffers are as long as its text needs, in a few steps.
+import { cacheLengthFor } from '../../shared/decoder/layout.ts';
+import { PREFILL_CHUNK_TOKENS, type KvTensor } from '../../shared/decoder/state.ts';
 import { at } from '../../shared/lists.ts';
 import { byteCount, findTensor, type Tensor } from '../../shared/tensor.ts';
-import { Allocator } from '../runtime/allocator.ts';
-import type { Pointer } from '../runtime/library.ts';
-import type { Held, Session } from '../runtime/session.ts';
-import { viewOf } from '../runtime/values.ts';
+import type { Held } from '../runtime/session.ts';
+import type { KvBuffer, KvMemory } from './kv-memory.ts';
 import type { Binding, Row, State } from './state.ts';
-
-type Buffers = readonly { readonly pointer: Pointer }[];
 
 /** For fused attention, which extends a slot's buffers in place. */
 export class DeviceKv implements State {
-  protected readonly place: 'device' | 'shared' = 'device';
-  protected readonly slots = new Map<number, Buffers>();
-  private allocator: Allocator | undefined;
+  private readonly slots = new Map<number, KvBuffer[]>();
 
   constructor(
     protected readonly tensors: readonly KvTensor[],
-    protected readonly context: number,
-    protected readonly session: Session,
+    private readonly lengths: readonly number[],
+    protected readonly memory: KvMemory,
   ) {}
 
-  bind(rows: readonly Row[]): Binding {
-    const { slot } = at(rows, 0);
-    return { reads: this.named(slot, 'past'), writes: this.named(slot, 'present') };
-  }
-
-  dispose(): void {
-    this.allocator?.release();
-  }
-
-  /** They are allocated when the slot first runs. */
-  protected buffersOf(slot: number): Buffers {
-    const buffers =
-      this.slots.get(slot) ??
-      this.tensors.map(({ past, dtype, heads, size }) => {
-        this.allocator ??= new Allocator(this.session, past, this.place);
-        return this.allocator.allocate(dtype, [1, heads, this.context, size]);
+  /**
+   * Must come before `bind`. Gives a slot buffers that hold the row, and resolves with their length.
+   * They are replaced one at a time, so that there is never a second copy of them all.
+   */
+  async makeRoom({ slot, position, length: tokens }: Row): Promise<number> {
+    const { lengths, memory } = this;
+    const buffers = this.buffersOf(slot);
+    const [held, end] = [buffers[0]?.length ?? 0, position + tokens];
+    // They shrink only well below a step, or each rejected draft near it would copy them twice.
+    const shrunk = Math.min(held, cacheLengthFor(lengths, end + PREFILL_CHUNK_TOKENS));
+    const length = Math.max(cacheLengthFor(lengths, end), shrunk);
+    for (const [index, tensor] of this.tensors.entries()) {
+      const old = buffers[index];
+      // A new buffer may hold NaNs, and an earlier text's an infinity. No mask hides those.
+      if (old?.length === length && position > 0) continue;
+      const buffer = old?.length === length ? old : memory.allocate(tensor, length);
+      await memory.fill(buffer, old, position).catch((error: unknown) => {
+        if (buffer !== old) memory.free(buffer);
+        throw error;
       });
+      buffers[index] = buffer;
+      if (old && old !== buffer) memory.free(old);
+    }
+    return length;
+  }
+
+  bind(rows: readonly Row[]): Binding {
+    const buffers = this.buffersOf(at(rows, 0).slot);
+    return { reads: this.named(buffers, 'past'), writes: this.named(buffers, 'present') };
+  }
+
+  forget(slot: number): void {
+    for (const buffer of this.buffersOf(slot).splice(0)) this.memory.free(buffer);
+  }
+
+  protected buffersOf(slot: number): KvBuffer[] {
+    const buffers = this.slots.get(slot) ?? [];
     this.slots.set(slot, buffers);
     return buffers;
   }
 
-  protected named(slot: number, side: 'past' | 'present'): Held[] {
-    return this.buffersOf(slot).map((buffer, index) => ({
-      ...buffer,
-      name: at(this.tensors, index)[side],
-    }));
+  protected named(buffers: readonly KvBuffer[], side: 'past' | 'present'): Held[] {
+    return buffers.map(({ pointer }, index) => ({ pointer, name: at(this.tensors, index)[side] }));
   }
 }
 
-const SPARE_SLOT = -1;
-
 /** A graph of fixed shapes writes all positions anew into spare buffers, which then become the slot's. */
 export class GraphWrittenKv extends DeviceKv {
+  /** What the latest run was to write. They are left only if it failed. */
+  private spares: KvBuffer[] = [];
+
   override bind(rows: readonly Row[]): Binding {
-    const { slot, position } = at(rows, 0);
+    const { memory } = this;
+    const buffers = this.buffersOf(at(rows, 0).slot);
+    for (const spare of this.spares.splice(0)) memory.keepSpare(spare);
+    for (const buffer of buffers) this.spares.push(memory.takeSpare(buffer));
     return {
-      ...(position === 0 ? { feeds: this.zeros() } : { reads: this.named(slot, 'past') }),
-      writes: this.named(SPARE_SLOT, 'present'),
+      reads: this.named(buffers, 'past'),
+      writes: this.named(this.spares, 'present'),
       keep: () => {
-        const [old, written] = [this.buffersOf(slot), this.buffersOf(SPARE_SLOT)];
-        this.slots.set(slot, written).set(SPARE_SLOT, old);
+        for (const old of buffers.splice(0, Infinity, ...this.spares)) memory.keepSpare(old);
+        this.spares = [];
       },
     };
-  }
-
-  /** A device's new buffer may hold NaNs, which no mask hides, so a sequence starts from these. */
-  private zeros(): Tensor[] {
-    const pasts = this.tensors.map(({ past: name, dtype, heads, size }) => {
-      const shape = [1, heads, this.context, size];
-      return { name, dtype, shape, bytes: byteCount(dtype, shape) };
-    });
-    const zeros = new Uint8Array(Math.max(0, ...pasts.map(({ bytes }) => bytes)));
-    return pasts.map(({ bytes, ...past }) => ({ ...past, data: zeros.subarray(0, bytes) }));
   }
 }
 
 /** A graph of fixed shapes returns only its chunk's keys and values, and the worker copies them in. */
 export class WorkerWrittenKv extends DeviceKv {
-  protected override readonly place = 'shared';
   /** For each slot, the position from which it holds zeros. */
   private readonly ends = new Map<number, number>();
 
   override bind(rows: readonly Row[]): Binding {
     const { slot, position, length } = at(rows, 0);
-    const { context, session } = this;
-    const views = this.buffersOf(slot).map(({ pointer }, index) => {
+    const buffers = this.buffersOf(slot);
+    const views = buffers.map((buffer, index) => {
       const { present, dtype, heads, size } = at(this.tensors, index);
-      const tokenBytes = byteCount(dtype, [size]);
-      const data = viewOf(session.runtime, pointer, heads * context * tokenBytes);
-      return { present, heads, tokenBytes, data };
+      const data = this.memory.viewOf(buffer);
+      return { present, heads, tokenBytes: byteCount(dtype, [size]), data };
     });
+    const held = at(buffers, 0).length;
     // What is discarded may hold an infinity, which no mask hides.
-    const end = this.ends.get(slot) ?? context;
+    const end = Math.min(this.ends.get(slot) ?? 0, held);
     for (const { heads, tokenBytes, data } of end > position ? views : []) {
       for (let head = 0; head < heads; head++)
-        data.fill(0, (head * context + position) * tokenBytes, (head * context + end) * tokenBytes);
+        data.fill(0, (head * held + position) * tokenBytes, (head * held + end) * tokenBytes);
     }
     this.ends.set(slot, position + length);
     const keep = (outputs: readonly Tensor[]): void => {
@@ -108,10 +113,10 @@ export class WorkerWrittenKv extends DeviceKv {
         for (let head = 0; head < heads; head++) {
           const start = (head * fresh.length) / heads;
           const real = fresh.subarray(start, start + length * tokenBytes);
-          data.set(real, (head * context + position) * tokenBytes);
+          data.set(real, (head * held + position) * tokenBytes);
         }
       }
     };
-    return { reads: this.named(slot, 'past'), keep };
+    return { reads: this.named(buffers, 'past'), keep };
   }
 }

@@ -15,7 +15,11 @@ import { pairsIn, rotate } from './rotary.ts';
 export class FixedEdit extends Edit {
   readonly feeds = new Map<string, FixedFeed>();
 
-  constructor(readonly frame: Frame) {
+  /** `positions` is the stage's context, of which the frame's cache may hold only a part. */
+  constructor(
+    readonly frame: Frame,
+    readonly positions: number,
+  ) {
     super();
   }
 
@@ -84,7 +88,7 @@ export function plainAttention(
 ): void {
   const feature = unknownFeature(node);
   if (feature) throw unfixable(`its GroupQueryAttention uses "${feature}"`);
-  const { tokens, context, writer } = edit.frame;
+  const { tokens, writer } = edit.frame;
   const { dtype, size, heads: groups } = keys;
   const output = at(node.output, 0);
   const heads = integerAttribute(node, 'num_heads');
@@ -100,8 +104,10 @@ export function plainAttention(
     if (!pairs) throw unfixable(`its rotary table "${cos}" changes with the length of the text`);
     return rotate(edit, input, {
       positions: given?.length ? given : edit.feed({ role: 'positions', dtype: 'int32' }),
-      // A compiled graph holds its own copy, so it gets only the rows that it can reach.
-      tables: [cos, sin].map((table) => edit.slice(table, `${table}/reached`, 0, [0, context])),
+      // A device holds its own copy, so it gets only the rows that the stage can reach.
+      tables: [cos, sin].map((table) =>
+        edit.slice(table, `${table}/reached`, 0, [0, edit.positions]),
+      ),
       pairs,
       interleaved: integerAttribute(node, 'rotary_interleaved') !== 0,
       isPartial: 2 * pairs < size,

@@ -38,7 +38,7 @@ export function fixDecoder(
   checkFixable(model, manifest, layout);
   if (needs.float16) checkHalvable(model);
   const graph = graphOf(model);
-  const edit = new FixedEdit(frame);
+  const edit = new FixedEdit(frame, layout.context);
   const constants = constantsOf(graph);
   const types = elementTypes(graph);
   const recurrent = layout.state.filter(isRecurrent);

@@ -27,8 +27,13 @@ export function halfName(name: string): string {
 /**
  * Computes in float16. The float32 `ports` become float16 under their `halfName`; other inputs and
  * outputs stay as they are. Weights stay in their files, behind casts that the runtime folds.
+ * With `onlyAtPorts`, the only nodes that change are those that read or write the `ports`.
  */
-export function toFloat16(model: ModelProto, ports: ReadonlySet<string>): ModelProto {
+export function toFloat16(
+  model: ModelProto,
+  ports: ReadonlySet<string>,
+  { onlyAtPorts = false } = {},
+): ModelProto {
   const graph = graphOf(model);
   const types = elementTypes(graph);
   const isFloat = (name: string): boolean => types.get(name) === FLOAT;
@@ -39,6 +44,7 @@ export function toFloat16(model: ModelProto, ports: ReadonlySet<string>): ModelP
   );
   const isHalved = ({ opType, input, output }: NodeProto): boolean =>
     HALVED.has(opType) &&
+    (!onlyAtPorts || [...input, ...output].some((name) => ports.has(name))) &&
     input.some((name) => varying.has(name)) &&
     input.some(isFloat) &&
     [...input, ...output].every((name) => name === '' || types.has(name));

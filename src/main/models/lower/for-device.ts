@@ -1,38 +1,35 @@
 // The entry to this folder: `composeFor` turns a stage's stored blocks into the graphs that one device
 // accepts. `needs.ts` says what each provider requires, and the other files hold the passes, each a pure
 // function from a model to a model. docs/rewrites.md gives the reason for every pass.
-import { setImmediate } from 'node:timers/promises';
 import type { ModelProto } from 'onnx-buf';
-import type { DecoderLayout, FixedFeed } from '../../../shared/decoder/layout.ts';
-import { isKv, windowCapacityOf } from '../../../shared/decoder/state.ts';
+import type { DecoderLayout } from '../../../shared/decoder/layout.ts';
+import { windowCapacityOf } from '../../../shared/decoder/state.ts';
 import { nodesIn } from '../../../shared/onnx/walk.ts';
-import { DTYPES, type Dtype } from '../../../shared/tensor.ts';
+import { DTYPES } from '../../../shared/tensor.ts';
 import type { Blobs } from '../blobs.ts';
 import { composeGraph, composeModel } from '../compose.ts';
 import { EXPERTS } from '../layers/experts.ts';
 import { calledOperator } from '../layers/functions.ts';
-import { isDecoder, type LanguageManifest, type Manifest } from '../manifest.ts';
+import { isDecoder, type Manifest } from '../manifest.ts';
 import { blocksOf, layoutOf, type Part } from '../part.ts';
 import type { Pictures } from '../pictures.ts';
 import { encodeModel } from '../serialization.ts';
-import { fixDecoder } from './fixed-decoder.ts';
-import { finiteMasks, fuseNorms, halfName, toFloat16 } from './float16.ts';
+import { composeFixedStage } from './fixed-stage.ts';
 import { withKernels, type Lowered } from './kernels.ts';
 import {
-  chunksOf,
   fixShapes,
   hasFinalForm,
   needsCpu,
   needsOf,
   needsQdq,
   shapesOf,
-  type Needs,
   type Shapes,
   type Target,
 } from './needs.ts';
-import { exactActivations, plainOperators, wholeGroups, withoutAllowZero } from './operators.ts';
+import { exactActivations } from './operators.ts';
 import { withBidirectionalPictures, withPictureInputs } from './pictures.ts';
-import { keepShortTables, plainRotary, tabulateAngles } from './rotary.ts';
+import { Rewriting } from './rewriting.ts';
+import { cacheLengthsOf, isFixedOn } from './segments.ts';
 import { unpackTiles } from './unpack-tiles.ts';
 import { slideWindows } from './windows.ts';
 
@@ -49,23 +46,6 @@ export function needsFixedShapes(device: Target): boolean {
   return device.ep !== 'cpu' && needsOf(device).fixedShapes;
 }
 
-/** A model on its way through the passes. After each pass, the host gets a turn for its other work. */
-class Rewriting {
-  readonly rewrites: string[] = [];
-
-  constructor(public model: ModelProto) {}
-
-  async apply(
-    phrase: string,
-    pass: (model: ModelProto) => ModelProto | Promise<ModelProto>,
-  ): Promise<void> {
-    const before = this.model;
-    this.model = await pass(before);
-    if (this.model !== before) this.rewrites.push(phrase);
-    await setImmediate();
-  }
-}
-
 /** A stage's graphs as `device` takes them. `shapes` fixes the inputs of a graph that is no decoder. */
 export async function composeFor(
   blobs: Blobs,
@@ -78,13 +58,19 @@ export async function composeFor(
   const layout = layoutOf(manifest, part);
   const work = new Rewriting(await composeModel(blobs, manifest, part));
   if (nodesIn(work.model).some((node) => calledOperator(node) === EXPERTS)) throw needsCpu();
-  const needs = await prepare(work, blobs, needsOf(device), layout !== undefined);
+  const needs = needsOf(device);
+  const isFinal = hasFinalForm(work.model);
+  if (needs.onlyQdq && !isFinal) throw needsQdq(layout !== undefined);
+  if (isDecoder(manifest) && layout && isFixedOn(manifest, needs)) {
+    const fixed = await composeFixedStage(blobs, manifest, part, needs, isFinal);
+    return { ...fixed, shapes: null };
+  }
+  await work.prepare(blobs, needs, isFinal);
   const { rewrites } = work;
-  if (manifest.kind === 'language' && layout) {
-    if (needs.fixedShapes || !manifest.in_place) return fixedDecoder(work, needs, manifest, layout);
+  if (layout) {
     const graphs = [await encodeModel(work.model)];
-    const onDevice = { ...layout, batches: false, cache_on_device: true };
-    return { graphs, layout: onDevice, rewrites, shapes: null };
+    const cache = { cache_on_device: true, cache_lengths: cacheLengthsOf(part.context, needs) };
+    return { graphs, layout: { ...layout, batches: false, ...cache }, rewrites, shapes: null };
   }
   if (needs.fixedShapes && shapes) {
     await work.apply('fixed shapes', (model) => fixShapes(model, shapes));
@@ -167,97 +153,6 @@ async function encodeForCpu(
   const decoder = windowed && pictures ? withBidirectionalPictures(windowed, pictures) : windowed;
   const graph = await encodeModel(decoder?.model ?? model);
   return { graphs: [graph], layout: decoder?.layout, rewrites: [], shapes: null };
-}
-
-/** Applies the passes that are for any graph, decoder or not. Returns the needs that still apply. */
-async function prepare(
-  work: Rewriting,
-  blobs: Blobs,
-  needs: Needs,
-  takesSteps: boolean,
-): Promise<Needs> {
-  if (needs.failsOnAllowZero) await work.apply('Reshape without allowzero', withoutAllowZero);
-  if (hasFinalForm(work.model)) return { ...needs, float16: false };
-  if (needs.onlyQdq) throw needsQdq(takesSteps);
-  await work.apply('unpacked tiles', (model) => unpackTiles(model, blobs, { withLookups: true }));
-  await work.apply('no int8 activations', exactActivations);
-  await work.apply('whole groups', (model) => wholeGroups(model, needs.pairsZeroPoints));
-  await work.apply('plain operators', (model) => plainOperators(model, needs.lacks));
-  if (needs.float16) {
-    await work.apply('fused norms', fuseNorms);
-    await work.apply('finite masks', finiteMasks);
-  }
-  return needs;
-}
-
-async function fixedDecoder(
-  work: Rewriting,
-  needs: Needs,
-  manifest: LanguageManifest,
-  layout: DecoderLayout,
-): Promise<Composed> {
-  const { context, state } = layout;
-  // Recurrent state is small, so it keeps its type where keys and values become float16.
-  const caches = state.filter(isKv);
-  const { cacheWriter: writer, float16 } = needs;
-  for (const { name, role } of layout.feeds) {
-    if (role === 'attention_mask') {
-      await work.apply('short rotary tables', (model) => keepShortTables(model, name, context));
-    } else if (role === 'position_ids') {
-      await work.apply('rotary tables', (model) => tabulateAngles(model, name, context));
-    }
-  }
-  await work.apply('plain rotary', plainRotary);
-
-  const chunks = chunksOf(manifest, layout);
-  const graphs: Uint8Array[] = [];
-  let feeds: FixedFeed[] = [];
-  for (const tokens of chunks) {
-    const fixed = fixDecoder(work.model, manifest, layout, { tokens, context, writer }, needs);
-    await setImmediate();
-    feeds = fixed.feeds;
-    const staysInWorker = new Set([
-      ...caches.flatMap(({ past, present }) => [past, present]),
-      ...feeds.map(({ name }) => name),
-    ]);
-    graphs.push(await encodeModel(float16 ? toFloat16(fixed.model, staysInWorker) : fixed.model));
-  }
-
-  const isHalved = ({ dtype }: { dtype: Dtype }): boolean =>
-    float16 === true && dtype === 'float32';
-  const fixedLayout: DecoderLayout = {
-    ...layout,
-    in_place: false,
-    batches: false,
-    feeds: [],
-    state: state.map((tensor) =>
-      isKv(tensor) && isHalved(tensor)
-        ? {
-            ...tensor,
-            past: halfName(tensor.past),
-            present: halfName(tensor.present),
-            dtype: 'float16',
-          }
-        : tensor,
-    ),
-    fixed: {
-      chunks,
-      cache_writer: writer,
-      feeds: feeds.map((feed) =>
-        isHalved(feed) ? { ...feed, name: halfName(feed.name), dtype: 'float16' } : feed,
-      ),
-    },
-  };
-  const rewrites = [
-    ...work.rewrites,
-    `fixed steps of ${chunks.join(' and ')}`,
-    ...(caches.length > 0 ? [manifest.in_place ? 'plain attention' : 'padded cache'] : []),
-    ...(nodesIn(work.model).some(({ opType }) => opType === 'LinearAttention')
-      ? ['plain linear attention']
-      : []),
-    ...(float16 ? ['float16'] : []),
-  ];
-  return { graphs, layout: fixedLayout, rewrites, shapes: null };
 }
 
 /** The CPU's graph to compare a device with: without int8 activations, which would add noise. */

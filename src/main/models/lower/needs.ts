@@ -21,6 +21,8 @@ export interface Needs {
   readonly float16?: boolean;
   /** Whether its provider takes a float32 graph, and may then compute in float16 by itself. */
   readonly choosesFloat16?: boolean;
+  /** Whether some of its devices have no float16 at all. */
+  readonly mayLackFloat16?: boolean;
   readonly onlyQdq?: boolean;
   readonly failsOnAllowZero?: boolean;
   /** Whether it refuses a row of quantised weights whose last zero point has a byte to itself. */
@@ -37,6 +39,7 @@ export function needsOf({ ep, type }: Target): Needs {
         fixedShapes: false,
         cacheWriter: 'graph',
         lacks: ['FusedMatMul', 'MultiHeadAttention'],
+        mayLackFloat16: true,
       };
     // A new shape slows it for good, its fused attention ignores the past in a step of several
     // tokens, and its MatMulNBits throws on a bias.
@@ -63,19 +66,6 @@ export function needsOf({ ep, type }: Target): Needs {
     default:
       return { ...plugin, cacheWriter: type === 'gpu' ? 'graph' : 'worker' };
   }
-}
-
-/** A prompt goes through a fixed graph in chunks of this many tokens. */
-const CHUNK_TOKENS = 64;
-
-/** The tokens that each graph of a fixed decoder takes. */
-export function chunksOf(
-  { takes_one_token }: { takes_one_token: boolean },
-  { context, state, logits }: { context: number; state: readonly unknown[]; logits: unknown },
-): number[] {
-  // A stage that holds only the head needs only a step's last token.
-  const isHead = state.length === 0 && logits !== null;
-  return takes_one_token || isHead || context === 1 ? [1] : [Math.min(CHUNK_TOKENS, context), 1];
 }
 
 /** The shape of each input that a request must bring, or null if one of them stays free. */

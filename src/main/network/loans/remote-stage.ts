@@ -25,7 +25,7 @@ import {
   settlesWithin,
   unlessAborted,
 } from '../../../shared/waiting.ts';
-import { isQuantized } from '../../machine/quantized-blocks.ts';
+import { isQuantized } from '../../models/quantized-blocks.ts';
 import type { Adapter } from '../../models/adapter.ts';
 import type { Blobs } from '../../models/blobs.ts';
 import { readBlock } from '../../models/compose.ts';

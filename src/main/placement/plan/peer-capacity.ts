@@ -1,6 +1,6 @@
 // Works out each host's capacity from its advert.
 import { sum } from '../../../shared/lists.ts';
-import { isQuantized } from '../../machine/quantized-blocks.ts';
+import { isQuantized } from '../../models/quantized-blocks.ts';
 import type { Shortfall } from '../../machine/charge.ts';
 import { hasStaticState, type Model } from '../../models/manifest.ts';
 import type { Part } from '../../models/part.ts';
