@@ -10,7 +10,7 @@ import type { ReservationStatus } from './memory.ts';
 import type { NetworkStatus, SharedModel } from './network.ts';
 import { deviceSchema } from './protocol/providers.ts';
 import { discoverySchema, MEMORY_SETTINGS, settingsSchema, type Settings } from './settings.ts';
-import type { ModelSummary, Progress, StageStatus, Status } from './status.ts';
+import type { CompileStatus, ModelSummary, Progress, StageStatus, Status } from './status.ts';
 import { taskSettingsSchema } from './task-settings.ts';
 import type { Preview, TaskResults } from './tasks.ts';
 import { tensorSchema, type Tensor } from './tensor.ts';
@@ -66,7 +66,8 @@ export const COMMANDS = {
   /** A model that has adapters is removed only together with them. */
   remove: z.object({ model, with_adapters: z.boolean().optional() }),
   rename: z.object({ model, name: z.string() }),
-  load: z.object({ model, keep: z.boolean().optional() }),
+  /** With `wait`, it answers only once the model's compiles in the background have ended. */
+  load: z.object({ model, keep: z.boolean().optional(), wait: z.boolean().optional() }),
   unload: z.object({ model }),
   share: z.object({ model, private: z.boolean() }),
   /** Replaces the stage's pin. One without a device and a fraction is taken away. */
@@ -187,7 +188,7 @@ interface Results extends ConversationResults, BatchResults, HubResults {
   upload_discard: null;
   remove: { removed: string; adapters?: string[] };
   rename: ModelSummary;
-  load: { model: string; stages: readonly StageStatus[] };
+  load: { model: string; stages: readonly StageStatus[]; compiles: readonly CompileStatus[] };
   unload: { unloaded: string };
   share: ModelSummary;
   set_task: ModelSummary;

@@ -137,6 +137,18 @@ export interface RouteStatus {
   readonly adapters: readonly string[];
 }
 
+/** A stage that is being compiled for a GPU or an NPU, or waits for that, while another device answers. */
+export interface CompileStatus {
+  readonly model: string;
+  readonly stage: string;
+  readonly devices: readonly Device[];
+  /** It waits for another compile, or for memory. */
+  readonly state: 'running' | 'waiting';
+  readonly progress: Progress;
+  /** Whether the stage is for peers. */
+  readonly lent: boolean;
+}
+
 /** Something that the owner must not miss. */
 export interface Notice {
   readonly id: string;
@@ -168,6 +180,7 @@ export interface Status {
   readonly network: NetworkStatus | null;
   readonly models: readonly ModelSummary[];
   readonly routes: readonly RouteStatus[];
+  readonly compiles: readonly CompileStatus[];
   /** The newest first. */
   readonly batches: readonly BatchSummary[];
   /** Of the window's chats: `revision` changes when one does, and `answering` counts answers under way. */

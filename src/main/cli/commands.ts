@@ -17,7 +17,13 @@ import { commandKit, toNumber, type CommandKit } from './kit.ts';
 import { addNetworkCommands } from './network.ts';
 import { describeCatalogue, describeDiscovered } from './offers.ts';
 import { addQueryCommand } from './query/command.ts';
-import { describeModels, describeSharing, describeStages, describeStatus } from './reports.ts';
+import {
+  describeCompiles,
+  describeModels,
+  describeSharing,
+  describeStages,
+  describeStatus,
+} from './reports.ts';
 import type { TaskOptions } from './run-task.ts';
 import { run } from './run.ts';
 import { addTaskFlags, takeTask, TASK_NAMES } from './task-flags.ts';
@@ -101,8 +107,15 @@ export function buildCommands(terminal: Terminal, signal: AbortSignal): Command 
   );
   define(program, 'load <MODEL>', 'prepare a route')
     .option('--keep', 'keep it loaded, also across restarts')
-    .action((model: string, { keep }: { keep?: boolean }) =>
-      ask('load', { model, keep }, ({ stages }) => describeStages(stages), 'dial'),
+    .option('--wait', 'also wait until it is compiled for the GPU or the NPU')
+    .action((model: string, { keep, wait }: { keep?: boolean; wait?: boolean }) =>
+      ask(
+        'load',
+        // Without a running host, a compile would end with this command.
+        { model, keep, wait: wait ?? context().home.runningUrl() === undefined },
+        ({ stages, compiles }) => `${describeStages(stages)}\n${describeCompiles(compiles)}`.trim(),
+        'dial',
+      ),
     );
   define(program, 'unload <MODEL>', "end a model's workers").action((model: string) =>
     ask('unload', { model }, ({ unloaded }) => `Unloaded ${unloaded}.`),

@@ -3,7 +3,7 @@ import type { Work } from '../../shared/lending.ts';
 import type { MemoryStatus } from '../../shared/memory.ts';
 import type { SharedModel } from '../../shared/network.ts';
 import { formatSize } from '../../shared/sizes.ts';
-import type { ModelSummary, StageStatus, Status } from '../../shared/status.ts';
+import type { CompileStatus, ModelSummary, StageStatus, Status } from '../../shared/status.ts';
 import { table, tableOf } from './terminal.ts';
 
 const sizeIfKnown = (bytes: number | null): string => (bytes === null ? '' : formatSize(bytes));
@@ -84,6 +84,14 @@ function remarksOn({ name, fallback_ops: fallback, verified, refusals }: StageSt
       : []),
     ...refusals.map((refusal) => describeRefusal(name, refusal)),
   ];
+}
+
+export function describeCompiles(compiles: readonly CompileStatus[]): string {
+  const lines = compiles.map(({ progress: { text, fraction }, lent }) => {
+    const share = fraction === undefined ? '' : `: ${formatFraction(fraction)}`;
+    return `In the background${lent ? ', for peers' : ''}: ${text}${share}`;
+  });
+  return lines.join('\n');
 }
 
 export function describeStages(stages: readonly StageStatus[]): string {
@@ -177,6 +185,7 @@ export function describeStatus(status: Status): string {
   const sections = [
     summary,
     stages.length > 0 && describeStages(stages),
+    describeCompiles(status.compiles),
     unloaded
       .flatMap(({ name, refusals }) =>
         refusals.map((refusal) => describeRefusal(`${name}: ${refusal.stage}`, refusal)),

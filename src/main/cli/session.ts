@@ -84,6 +84,12 @@ export async function withHost(
   const host = await Host.open({ home, unlock: found.unlock, flags, reach, log: () => undefined });
   try {
     await workThenTell(context, withDefaults(host.call), work);
+    const unfinished = host.stages.compiles.status().map(({ model }) => model);
+    for (const name of new Set(unfinished)) {
+      terminal.log(
+        `${name} has not been compiled for this PC's GPU or NPU yet, which may be faster. "stagecoach load ${name}" does that.`,
+      );
+    }
   } finally {
     await host.close();
   }

@@ -157,6 +157,7 @@ async function statusOf(host: Services): Promise<Status> {
     network: network.status(),
     models,
     routes: host.routes.status(),
+    compiles: stages.compiles.status(),
     batches: host.batches.summaries(),
     chats: host.conversations.status(),
     notices: host.home.notices.list(),

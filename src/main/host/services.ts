@@ -226,11 +226,15 @@ export class Services {
   }
 
   async load(
-    { model: name, keep }: Parameters<'load'>,
+    { model: name, keep, wait }: Parameters<'load'>,
     call: Pick<Call, 'signal' | 'onProgress'>,
   ): Promise<Result<'load'>> {
     const { store, library, routes } = this;
+    const { compiles } = this.stages;
     const { model, adapter } = await library.withBase(name, call.signal);
+    // A model is not kept yet, so that it can make way for its own compile.
+    if (wait && (await this.load({ model: name }, call)).compiles.length > 0)
+      await compiles.finish(model.name, call.signal, call.onProgress);
     const named = adapter ?? model;
     return routes.use(model, { ...call, adapter, lane: 'main' }, async (route) => {
       await route.load(true);
@@ -241,7 +245,8 @@ export class Services {
         (await routes.use(encoder, call, (own) => own.load(true).then(() => own.freshStatus())));
       if (keep !== undefined) store.put({ ...store.entry(named.name), kept: keep });
       void routes.tendSpares();
-      return { model: named.name, stages: [...(before ?? []), ...(await route.freshStatus())] };
+      const stages = [...(before ?? []), ...(await route.freshStatus())];
+      return { model: named.name, stages, compiles: compiles.status(model.name) };
     });
   }
 

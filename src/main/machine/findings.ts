@@ -20,6 +20,8 @@ const findingSchema = z.object({
     .optional(),
   /** Whether the device would refuse the stage again, so that it needn't be tried. */
   is_final: z.boolean().optional(),
+  /** The inputs' shapes for which the device has compiled it and passed the gate, the latest first. */
+  passed_with: z.array(z.string()).optional(),
   load_peak_bytes: z.number().optional(),
   peak_bytes: z.number().optional(),
   /** Of a graph on the CPU: its blocks, and its worker's peak after its first run. */
@@ -28,6 +30,13 @@ const findingSchema = z.object({
 export type Finding = z.infer<typeof findingSchema>;
 
 const findingsSchema = z.record(z.string(), z.record(z.string(), findingSchema));
+
+/** Whether a refusal says only that a worker was slow. It may be quicker another time, or get longer. */
+export function isForSlowness({ code, message }: Refusal): boolean {
+  if (code === 'run_too_long') return true;
+  const wasLate = /No (reply to "\w+"|hello) came within|It did not respond for/.test(message);
+  return wasLate && code !== 'device_lost';
+}
 
 /** One stage of one model on one device. */
 export interface Subject extends Pick<Finding, 'stage' | 'conditions'> {
@@ -41,6 +50,10 @@ export class Findings {
 
   constructor(private readonly home: Home) {
     this.byModel = home.readCache(FILE, findingsSchema) ?? {};
+    // The first release kept such refusals, and then never tried the device again.
+    for (const finding of Object.values(this.byModel).flatMap((ofModel) => Object.values(ofModel)))
+      if (finding.refusal && isForSlowness(finding.refusal))
+        Object.assign(finding, { refusal: undefined, is_final: undefined });
   }
 
   get({ modelId, stage, deviceId, conditions }: Subject): Finding | undefined {

@@ -1,9 +1,10 @@
 import { setMaxListeners } from 'node:events';
-import { Overdue, type StagecoachError } from '../../shared/errors.ts';
+import { Overdue, StagecoachError } from '../../shared/errors.ts';
 import type { Settings } from '../../shared/settings.ts';
 import type { Progress } from '../../shared/status.ts';
-import { ignore, onAbort } from '../../shared/waiting.ts';
+import { ignore, onAbort, type Changes } from '../../shared/waiting.ts';
 import { isDecoder, type Model } from '../models/manifest.ts';
+import type { LocalStage } from '../stages/local-stage.ts';
 import type { Holder, RouteRequest } from './placer.ts';
 import { Replicas, type ReplicasParts } from './replicas.ts';
 import type { Route } from './route.ts';
@@ -21,13 +22,22 @@ export interface EntryParts extends ReplicasParts {
   readonly settled: RouteRequest['settled'];
   readonly evictable: () => Holder[];
   readonly onLoaded: () => void;
+  /** Notified when a request comes to a route, or leaves it. */
+  readonly traffic: Changes;
   /** Called when the entry has no route, and is to get no other. */
   readonly drop: (entry: Entry) => Promise<void>;
 }
 
+/** A request that uses an entry, or waits for it. */
+interface User {
+  readonly onProgress?: (progress: Progress) => void;
+  readonly hasPictures?: boolean;
+  readonly adapter?: unknown;
+}
+
 /** One loaded model: its main route, which is loaded again after a loss, and what stands beside that. */
 export class Entry implements RouteRequest {
-  readonly users = new Set<{ readonly onProgress?: (progress: Progress) => void }>();
+  readonly users = new Set<User>();
   readonly spares: Spares;
   readonly replicas: Replicas;
   /** The settings as they were when its first load began. */
@@ -41,6 +51,8 @@ export class Entry implements RouteRequest {
   private readonly dropping = new AbortController();
   private readonly outdating = new AbortController();
   private loading: Promise<Route> | undefined;
+  /** The ends of the stages that better ones have replaced. */
+  private readonly replaced: Promise<void>[] = [];
 
   constructor(
     readonly model: Model,
@@ -100,17 +112,44 @@ export class Entry implements RouteRequest {
       route?.close(),
       replicas.close(),
       spares.close(),
+      ...this.replaced,
       this.parts.checks.stop(model),
     ]);
+  }
+
+  /**
+   * Puts a stage that was compiled in the background in place of another, once the requests that run
+   * now have ended. A request that has begun since then pauses, and goes on as it would after a repair.
+   */
+  async move(old: LocalStage, next: LocalStage, signal: AbortSignal): Promise<boolean> {
+    const { placer, traffic, log } = this.parts;
+    const running = new Set(this.users);
+    const holdsUp = (user: User): boolean =>
+      running.has(user) || !!user.hasPictures || !!user.adapter;
+    await traffic.until(() => !this.progress && ![...this.users].some(holdsUp), Infinity, signal);
+    const { route } = this;
+    // Adapters run only on the CPU.
+    if (!route?.stages.includes(old) || route.broken.aborted || route.adapterIds.length > 0)
+      return false;
+    await placer.supplied(next, this.report).open();
+    if (next.ended.aborted || this.dropped.aborted) return false;
+    const moved = placer.routeWith(route, old, next);
+    this.loading = Promise.resolve(moved);
+    this.takeUp(moved);
+    const message = `${this.model.name} has moved to ${next.running.device.name}.`;
+    void route.break(
+      Promise.resolve(new StagecoachError('stage_closed', message, 'Try again.')),
+      true,
+    );
+    this.replaced.push(old.close());
+    log(message);
+    return true;
   }
 
   private async load(): Promise<Route> {
     try {
       const route = await this.parts.placer.build(this);
-      this.progress = null;
-      this.replicas.follow(route);
-      onAbort(route.broken, () => this.afterBreak(route));
-      this.parts.onLoaded();
+      this.takeUp(route);
       return route;
     } catch (error) {
       await this.parts.drop(this);
@@ -118,9 +157,19 @@ export class Entry implements RouteRequest {
     }
   }
 
+  /** Makes a loaded route the main one. */
+  private takeUp(route: Route): void {
+    this.route = route;
+    this.progress = null;
+    this.replicas.follow(route);
+    onAbort(route.broken, () => this.afterBreak(route));
+    this.parts.traffic.notify();
+    this.parts.onLoaded();
+  }
+
   private afterBreak(route: Route): void {
     const { model, users, dropped, parts } = this;
-    if (dropped.aborted) return;
+    if (dropped.aborted || route !== this.route) return;
     void route.cause?.then(({ code, message }) => {
       parts.log(`A stage of ${model.name} ended. ${message}`);
       if (code === 'file_damaged' && route.isRepairable) parts.checks.reportDamage(model);

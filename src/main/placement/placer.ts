@@ -13,7 +13,7 @@ import type { Supply } from '../network/files/supply.ts';
 import { RemoteStage, type Requester } from '../network/loans/remote-stage.ts';
 import type { Network } from '../network/network.ts';
 import type { OnlinePeer } from '../network/peers.ts';
-import type { LocalStage } from '../stages/local-stage.ts';
+import { LocalStage } from '../stages/local-stage.ts';
 import type { LocalStages } from '../stages/local-stages.ts';
 import type { Stage } from '../stages/stage.ts';
 import { lendersFor, privacyRemedy } from './adapters.ts';
@@ -67,6 +67,8 @@ export interface RouteRequest extends Requester {
   readonly evictable: () => Holder[];
   /** Whether it must do without peers, as for a batch that is kept on this PC. */
   readonly staysHere?: boolean;
+  /** Offers a stage on a better device. Resolves with whether it has taken the old one's place. */
+  readonly move: (old: LocalStage, next: LocalStage, signal: AbortSignal) => Promise<boolean>;
   /** The latest route, broken or not. Whoever drops the request closes it. */
   route?: Route;
 }
@@ -175,6 +177,11 @@ export class Placer {
     return new Route(model, own, this.epoch++);
   }
 
+  /** The same route with another stage in place of one. */
+  routeWith({ model, stages }: Route, old: Stage, next: LocalStage): Route {
+    return new Route(model, stages.with(stages.indexOf(old), next), this.epoch++);
+  }
+
   replicaOf(model: Model, stages: readonly Stage[]): Route {
     return new Route(model, stages, this.epoch++, true);
   }
@@ -261,10 +268,11 @@ export class Placer {
     });
   }
 
-  /** If the model is a peer's, has a stage of this host fetch its files before it loads. */
+  /** Has a stage of this host report its load and, if the model is a peer's, fetch its files first. */
   supplied(stage: LocalStage, report: Requester['report'] = ignore): LocalStage {
     const { model, part } = stage;
     const { supply } = this.parts;
+    stage.onProgress = report;
     if (!model.isBorrowed) return stage;
     const pinned = supply.pin(model, part);
     const fetch = (signal: AbortSignal): Promise<void> => {
@@ -303,6 +311,9 @@ export class Placer {
     dropped.throwIfAborted();
     const stages = [...kept, ...this.stagesFor(situation, this.plan(situation, []), request)];
     stages.sort((a, b) => a.part.start - b.part.start);
+    for (const stage of stages)
+      if (stage instanceof LocalStage)
+        stage.onSuccessor = (next, signal) => request.move(stage, next, signal);
     return (request.route = new Route(model, stages, this.epoch++));
   }
 

@@ -7,6 +7,7 @@ import { Changes, ignore, unlessAborted } from '../../shared/waiting.ts';
 import type { Reservation } from '../machine/ledger.ts';
 import type { Adapter } from '../models/adapter.ts';
 import { isDecoder, isEncoder, type AdapterNeeds, type Model } from '../models/manifest.ts';
+import type { Compiles } from '../stages/compiles.ts';
 import { unloaded } from '../stages/stage.ts';
 import { AdapterRefused, holdAdapter, needsAfter, needsWith, ONLY_CPU } from './adapters.ts';
 import { currentBatch } from './batch-context.ts';
@@ -207,9 +208,12 @@ export class Routes {
   async reload(name?: string): Promise<void> {
     const entries = this.all(name);
     for (const entry of entries) entry.outdate();
-    await Promise.all(
-      entries.map((entry) => (entry.users.size === 0 ? this.drop(entry) : entry.replicas.close())),
-    );
+    await Promise.all([
+      this.compiles.cancel(name),
+      ...entries.map((entry) =>
+        entry.users.size === 0 ? this.drop(entry) : entry.replicas.close(),
+      ),
+    ]);
   }
 
   /** Takes these adapters off all stages, each as soon as no request uses it. */
@@ -240,11 +244,17 @@ export class Routes {
     reason?: StagecoachError,
   ): Promise<void> {
     const due = this.all(name).filter(({ users }) => when !== 'if_idle' || users.size === 0);
-    await Promise.all(due.map((entry) => this.drop(entry, when === 'drained', reason)));
+    await Promise.all([
+      due.length === this.all(name).length && this.compiles.cancel(name),
+      ...due.map((entry) => this.drop(entry, when === 'drained', reason)),
+    ]);
   }
 
   async unloadAll(when: 'now' | 'if_idle'): Promise<void> {
-    await Promise.all(this.all().map(({ model }) => this.unload(model.name, when)));
+    await Promise.all([
+      this.compiles.cancel(),
+      ...this.all().map(({ model }) => this.unload(model.name, when)),
+    ]);
     await Promise.all(this.closing);
   }
 
@@ -269,6 +279,7 @@ export class Routes {
     const entries = this.all().sort((a, b) => worth(a) - worth(b));
     return [
       this.parts.checks.holder(),
+      ...this.compiles.holders(),
       ...entries.flatMap(({ replicas }) => replicas.holders()),
       ...entries.map((entry) => this.holderOf(entry)),
     ];
@@ -312,6 +323,10 @@ export class Routes {
         placer.canPlan({ model, peers }, reservationsOf([checks.holder(), ...this.evictable()])),
       )
       .catch(() => false);
+  }
+
+  private get compiles(): Compiles {
+    return this.parts.placer.parts.stages.compiles;
   }
 
   private all(name?: string): Entry[] {
@@ -408,6 +423,7 @@ export class Routes {
       settled: () => Promise.all([...this.closing, this.parts.checks.stop()]),
       evictable: () => this.evictable(),
       onLoaded: () => void this.tendSpares(),
+      traffic: this.traffic,
       drop: (entry) => this.drop(entry),
     });
   }
@@ -415,6 +431,7 @@ export class Routes {
   /** What makes way for the owner's next model, in that order. */
   private evictable(): Holder[] {
     return [
+      ...this.compiles.holders(),
       ...this.all().flatMap(({ replicas }) => replicas.holders()),
       ...this.parts.loans(),
       ...this.unneeded().map((entry) => this.holderOf(entry)),

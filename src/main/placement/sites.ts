@@ -46,6 +46,8 @@ function deviceSites(main: Route, placer: Placer): Site[] {
   const { model } = main;
   // A stage's device is known only once it has passed the gate.
   if (settings().device !== 'auto' || main.stages.some(({ isLoaded }) => !isLoaded)) return [];
+  // A replica would compile the same graphs a second time.
+  if (stages.compiles.hasModel(model.id)) return [];
   const used = main.status().filter(({ peer }) => !peer);
   const { devices } = placer.capacities({ model, peers: [] }).here;
   return devices.flatMap(({ id, type }) => {

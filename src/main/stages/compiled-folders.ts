@@ -25,6 +25,12 @@ export class CompiledFolders {
     return path.join(root, nameOf(modelId), `${start}-${end}-${device}`);
   }
 
+  /** Whether a worker has finished any graph in a stage's folder. It marks each with this file. */
+  holdsGraph(folder: string): boolean {
+    const entries = entriesOf(folder).flatMap(entriesOf);
+    return entries.some((entry) => fs.existsSync(path.join(entry, 'placements.json')));
+  }
+
   /** The folder of each graph that was compiled for peers, of these models or of any. The oldest is first. */
   lentGraphs(modelIds?: readonly string[]): { folder: string; bytes: number }[] {
     return entriesOf(this.lentFolder)

@@ -10,6 +10,8 @@ import type { MemoryCap } from './memory-cap.ts';
 import type { Warden, Worker } from './worker.ts';
 
 const TIME_CHECK_MS = 100;
+/** The owner's own compiles may take hours. A peer's may not, and its requester would not wait. */
+const MOST_SECONDS = 300;
 /** Node ends at once if it can't get a few pages, so a limit stays this far above what is in use. */
 const MARGIN_BYTES = 32 * MIB;
 /** What a driver may commit and leave untouched. With ResNet-50, WebGPU on SwiftShader left 1.1 GiB. */
@@ -49,7 +51,7 @@ export function limitTime(worker: Worker, terms: Terms, weightBytes: number): vo
     const { op, turnAtMs = Infinity } = worker.current ?? {};
     // Reading, packing and compiling take time in proportion to the weights.
     const shares = op === 'load' ? Math.max(Math.ceil(weightBytes / GIB), 1) : 1;
-    const seconds = shares * terms.runSeconds();
+    const seconds = Math.min(shares * terms.runSeconds(), MOST_SECONDS);
     if (performance.now() - turnAtMs > 1000 * seconds) worker.fail(new TooLong(seconds));
   }, TIME_CHECK_MS);
   onAbort(worker.ended, () => clearInterval(timer));

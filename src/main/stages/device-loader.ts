@@ -1,11 +1,11 @@
 import fs from 'node:fs';
 import { deviceOf, RUNTIME_KERNELS, type DeviceInfo } from '../../shared/devices.ts';
-import { codeOf, messageOf, StagecoachError } from '../../shared/errors.ts';
+import { codeOf, messageOf, Overdue, StagecoachError } from '../../shared/errors.ts';
 import type { LoadReport } from '../../shared/protocol/messages.ts';
 import { CPU_PROVIDER, PROVIDERS } from '../../shared/protocol/providers.ts';
 import type { StageCalls } from '../../shared/protocol/stage-calls.ts';
-import type { StageFigures } from '../../shared/status.ts';
-import { ignore } from '../../shared/waiting.ts';
+import type { Progress, StageFigures } from '../../shared/status.ts';
+import { ignore, settlesWithin } from '../../shared/waiting.ts';
 import type { Composed } from '../models/lower/for-device.ts';
 import { TooLong } from './confinement.ts';
 import { graphsFor, type Graphs } from './device-graphs.ts';
@@ -47,6 +47,19 @@ export interface Measures {
   peakRssBytes?: number;
 }
 
+export interface LoaderOptions {
+  readonly onProgress?: (progress: Progress) => void;
+  /** Wraps each timing, so that it can wait until other work has paused. */
+  readonly whileIdle?: <Result>(time: () => Promise<Result>) => Promise<Result>;
+}
+
+/** A compile that was stopped because a request waited for it. It says nothing against the device. */
+export class SlowCompile extends Overdue {
+  constructor() {
+    super('cancelled', 'The compile goes on in the background.', '');
+  }
+}
+
 /** Loads a stage on a given device, each time in a new worker, and puts it through the gate. */
 export class DeviceLoader {
   private reference: Promise<Reference> | undefined;
@@ -56,11 +69,15 @@ export class DeviceLoader {
     private readonly spec: StageSpec,
     private readonly reservation: WorkerReservation,
     private readonly sample: SampleRun | undefined,
+    private readonly options: LoaderOptions = {},
   ) {}
 
-  /** Throws the device's refusal. With `measures`, the device is timed too. */
-  load(device: DeviceInfo, measures?: Measures): Promise<Loaded> {
-    return withKernelFallback(this.spec, () => this.composeAndLoad(device, measures));
+  /**
+   * Throws the device's refusal. With `measures`, the device is timed too. If it compiles for longer
+   * than `patienceMs`, this throws `SlowCompile`.
+   */
+  load(device: DeviceInfo, measures?: Measures, patienceMs?: number): Promise<Loaded> {
+    return withKernelFallback(this.spec, () => this.composeAndLoad(device, measures, patienceMs));
   }
 
   /** An outside worker lists its devices in its hello. The first attempt then uses that same worker. */
@@ -70,7 +87,11 @@ export class DeviceLoader {
     return PROVIDERS.filter(({ name }) => names.includes(name)).map(deviceOf);
   }
 
-  private async composeAndLoad(device: DeviceInfo, measures?: Measures): Promise<Loaded> {
+  private async composeAndLoad(
+    device: DeviceInfo,
+    measures?: Measures,
+    patienceMs?: number,
+  ): Promise<Loaded> {
     const { spec, reservation, sample } = this;
     const isGated = device.ep !== 'cpu';
     if (isGated && !sample) {
@@ -79,6 +100,7 @@ export class DeviceLoader {
         'Run the model rather than only loading it, or give the stage "shapes" or "example_inputs".',
       );
     }
+    if (isGated) this.report('Preparing', device);
     // Composing may unpack weights to the disk, which would be in vain for a stage that can't fit.
     await reservation.charge(spec.chargeOn(device));
     // The worker starts while its graph is composed.
@@ -90,15 +112,19 @@ export class DeviceLoader {
         ? await (this.reference ??= findReference(spec, reservation, sample))
         : undefined;
     const folder = spec.compiledFolderOn(device);
-    const gate = (): Promise<Loaded> => this.loadAndGate(device, composed, reference, measures);
+    const gate = (): Promise<Loaded> =>
+      this.loadAndGate(device, composed, reference, measures, patienceMs);
     // A graph that was compiled earlier may be the fault, so it is compiled once more from scratch.
     for (let triesLeft = folder && fs.existsSync(folder) ? 2 : 1; ; triesLeft--) {
       try {
         return await reservation.retryingWithMoreMemory(gate, isGated);
       } catch (error) {
         reservation.signal.throwIfAborted();
-        if (codeOf(error) === 'budget_exceeds_device') throw error;
-        if (folder) await spec.host.compiled.delete(folder);
+        // What was compiled so far is sound, and the next try goes on from there.
+        if (codeOf(error) === 'budget_exceeds_device' || error instanceof Overdue) throw error;
+        const keepsFolder =
+          error instanceof TooLong && folder && spec.host.compiled.holdsGraph(folder);
+        if (folder && !keepsFolder) await spec.host.compiled.delete(folder);
         if (triesLeft > 1 && !(error instanceof TooLong)) continue;
         const hasCrashed = ['runtime_error', 'worker_failed'].includes(String(codeOf(error)));
         const message = `${nameOf(device)} could not run the graph. ${messageOf(error).trim()}`;
@@ -114,6 +140,7 @@ export class DeviceLoader {
     composed: Graphs,
     reference: Reference | undefined,
     measures?: Measures,
+    patienceMs?: number,
   ): Promise<Loaded> {
     const { spec, sample } = this;
     const { signal } = this.reservation;
@@ -137,16 +164,22 @@ export class DeviceLoader {
         site: { model: spec.model.name, stage: spec.name, device: device.type, peer: null },
       };
       const loading = loadOn(worker, load, signal);
+      if (isGated) await this.followCompile(worker, device, loading, patienceMs);
       const { report, calls } = await (kernels ? blamingKernels(loading, signal) : loading);
       spec.host.health.confirm();
       measured.report = report;
+      if (isGated) this.report('Checking', device);
       if (isGated) checkPlacement(device, report, spec.preference.minFraction);
       if (sample && reference) {
         const deviation = deviationOf(await sample.run(calls, signal), reference.outputs);
         measured.error = deviation.error;
         if (isGated) checkNumbers(device, deviation, toleranceOf(spec.model.manifest, spec.part));
       }
-      if (sample && measures) measures.runMs = await quickestMs(() => sample.run(calls, signal));
+      if (sample && measures) {
+        const { whileIdle = (time) => time() } = this.options;
+        this.report('Timing', device);
+        measures.runMs = await whileIdle(() => quickestMs(() => sample.run(calls, signal)));
+      }
       if (isGated || measures) await worker.measure();
       measured.peakRssBytes = worker.peakRssBytes;
       const verified = isGated && reference ? reference.source : null;
@@ -157,6 +190,33 @@ export class DeviceLoader {
       await worker.retire();
       throw error;
     }
+  }
+
+  /** Reports a compile's progress until it ends, and stops it once `patienceMs` have passed. */
+  private async followCompile(
+    worker: Worker,
+    device: DeviceInfo,
+    loading: Promise<unknown>,
+    patienceMs: number | undefined,
+  ): Promise<void> {
+    this.report('Compiling', device);
+    worker.onProgress = (fraction) => this.report('Compiling', device, fraction);
+    if (patienceMs !== undefined && !(await settlesWithin(loading, patienceMs)))
+      worker.fail(new SlowCompile());
+    await loading.catch(ignore);
+    worker.onProgress = ignore;
+  }
+
+  private report(
+    doing: 'Preparing' | 'Compiling' | 'Checking' | 'Timing',
+    device: DeviceInfo,
+    fraction?: number,
+  ): void {
+    const { model, part, name } = this.spec;
+    const isWhole = part.end - part.start === model.manifest.blocks.length;
+    const where = `${['Preparing', 'Compiling'].includes(doing) ? 'for' : 'on'} ${device.name}`;
+    const text = `${doing} ${model.name}${isWhole ? '' : ` (${name})`} ${where}`;
+    this.options.onProgress?.({ text, fraction });
   }
 
   private nextWorker(): Promise<Worker> {

@@ -1,8 +1,18 @@
+import { createHash } from 'node:crypto';
 import type { DeviceInfo, Refusal } from '../../shared/devices.ts';
 import { asStagecoachError, StagecoachError } from '../../shared/errors.ts';
 import type { Device } from '../../shared/protocol/providers.ts';
+import { MIB } from '../../shared/sizes.ts';
 import { withCompileBytes } from '../machine/charge.ts';
-import { DeviceLoader, noDevice, type Loaded, type Measures } from './device-loader.ts';
+import { isForSlowness } from '../machine/findings.ts';
+import {
+  DeviceLoader,
+  noDevice,
+  SlowCompile,
+  type Loaded,
+  type LoaderOptions,
+  type Measures,
+} from './device-loader.ts';
 import { devicesOfType } from './device-preference.ts';
 import type { WorkerReservation } from './reservation.ts';
 import type { SampleRun } from './sample-run.ts';
@@ -18,9 +28,16 @@ const FINAL_CODES = [
   'no_runnable_device',
 ];
 
+/** A stage with more weights takes a while even to be rewritten and checked, so no request waits for that. */
+const SMALL_STAGE_BYTES = 64 * MIB;
+/** A stage and its variants. */
+const REMEMBERED_SHAPES = 4;
+
 export interface Launched extends Loaded {
   /** Why the devices before it were not taken. */
-  readonly refusals: readonly Refusal[];
+  readonly refusals: Refusal[];
+  /** The devices that may be better, but have yet to compile the stage. */
+  readonly putOff: readonly DeviceInfo[];
 }
 
 /** A device to try, or a type of device that was asked for and of which this PC has none. */
@@ -32,20 +49,69 @@ export class Launcher {
   /** The errors behind the refusals. Unlike those, they keep their numbers for a peer. */
   private readonly causes = new Map<Refusal, StagecoachError>();
   private readonly loader: DeviceLoader;
+  private readonly putOff = new Set<DeviceInfo>();
+  /** Whether the CPU may answer in place of a device that has yet to compile the stage. */
+  private mayPutOff = false;
 
   constructor(
     private readonly spec: StageSpec,
     private readonly reservation: WorkerReservation,
     private readonly sample: SampleRun | undefined,
+    options?: LoaderOptions,
   ) {
-    this.loader = new DeviceLoader(spec, reservation, sample);
+    this.loader = new DeviceLoader(spec, reservation, sample, options);
   }
 
-  /** Tries the devices in the order of the stage's preference. Those that were lost lately come last. */
-  async launch(): Promise<Launched> {
-    const { preference, settings, host } = this.spec;
-    const all =
-      settings.worker === null ? host.hardware.devices : await this.loader.outsideDevices();
+  /**
+   * Tries the stage's devices in the order of its preference, or else only the given ones. If the CPU is
+   * among them, first compiles are put off. If none passes, this throws the most telling refusal.
+   */
+  async launch(devices?: readonly DeviceInfo[]): Promise<Launched> {
+    const { spec, refusals } = this;
+    const { worker } = spec.settings;
+    const all = worker === null ? spec.host.hardware.devices : await this.loader.outsideDevices();
+    this.mayPutOff = worker === null && (devices ?? spec.devices).some(({ ep }) => ep === 'cpu');
+    let launched = await this.launchFirstOf(devices ?? (await this.order(all)), all);
+    if (!launched && this.putOff.size > 0) {
+      // Nothing else can answer, so the request waits for the compile.
+      const putOff = [...this.putOff];
+      this.mayPutOff = false;
+      this.putOff.clear();
+      launched = await this.launchFirstOf(putOff, all);
+    }
+    if (launched) return launched;
+    const telling =
+      refusals.findLast(({ code }) => code !== 'no_runnable_device') ?? refusals.at(-1);
+    if (telling) throw this.causes.get(telling) ?? StagecoachError.fromBody(telling);
+    const message = `The stage "${spec.name}" does not allow the device that is named for it.`;
+    throw noDevice(message, 'Use --device auto, or take its pin away.');
+  }
+
+  /** For the background: waits for every compile. Undefined if no device beats the `present` one. */
+  async launchBetterThan(
+    present: DeviceInfo,
+    devices?: readonly DeviceInfo[],
+  ): Promise<Launched | undefined> {
+    const all = this.spec.host.hardware.devices;
+    this.reservation.yieldsCpu = true;
+    const order = devices ?? (await this.order(all));
+    // A process can't get its priority back, and this one is to answer requests.
+    this.reservation.yieldsCpu = false;
+    const rank = order.findIndex(
+      (device) => typeof device !== 'string' && device.id === present.id,
+    );
+    return this.launchFirstOf(order.slice(0, Math.max(rank, 0)), all);
+  }
+
+  refusalsOf(devices: readonly DeviceInfo[]): Refusal[] {
+    return this.refusals.filter((refusal) =>
+      devices.some(({ name, type }) => name === refusal.device_name && type === refusal.device),
+    );
+  }
+
+  /** The order of the stage's preference. Devices that were lost lately come last. */
+  private async order(all: readonly DeviceInfo[]): Promise<Candidate[]> {
+    const { preference, host } = this.spec;
     const order = preference.wantsFastest
       ? await this.fastestFirst()
       : preference.types.flatMap((type): Candidate[] => {
@@ -54,12 +120,13 @@ export class Launcher {
         });
     const wasLost = (device: Candidate): number =>
       Number(typeof device !== 'string' && host.hardware.wasLost(device));
-    order.sort((a, b) => wasLost(a) - wasLost(b));
-    return this.launchOn(order, all);
+    return order.sort((a, b) => wasLost(a) - wasLost(b));
   }
 
-  /** Tries only these devices, in this order. If none passes, it throws the most telling refusal. */
-  async launchOn(order: readonly Candidate[], all: readonly DeviceInfo[] = []): Promise<Launched> {
+  private async launchFirstOf(
+    order: readonly Candidate[],
+    all: readonly DeviceInfo[],
+  ): Promise<Launched | undefined> {
     const { spec, reservation, refusals } = this;
     for (const device of order) {
       if (typeof device === 'string') refusals.push({ device, ...absent(device, all).toBody() });
@@ -70,13 +137,9 @@ export class Launcher {
         await reservation.charge(withCompileBytes(reservation.granted.charge, 0));
       await reservation.cover(launched.worker.rssBytes);
       reservation.tryToCover(spec.findingOn(device)?.peak_bytes ?? 0);
-      return { ...launched, refusals };
+      return { ...launched, refusals, putOff: [...this.putOff] };
     }
-    const telling =
-      refusals.findLast(({ code }) => code !== 'no_runnable_device') ?? refusals.at(-1);
-    if (telling) throw this.causes.get(telling) ?? StagecoachError.fromBody(telling);
-    const message = `The stage "${spec.name}" does not allow the device that is named for it.`;
-    throw noDevice(message, 'Use --device auto, or take its pin away.');
+    return undefined;
   }
 
   /** The devices that pass. A device's time or refusal is remembered, so it is tried only once. */
@@ -103,26 +166,57 @@ export class Launcher {
 
   /** Tries a device, and remembers how that went. */
   private async attempt(device: DeviceInfo, measures?: Measures): Promise<Loaded | undefined> {
-    const { spec } = this;
+    const { spec, sample } = this;
+    const patienceMs = this.patienceWith(device);
     try {
-      const launched = await this.loader.load(device, measures);
+      if (patienceMs === 0) throw new SlowCompile();
+      const launched = await this.loader.load(device, measures, patienceMs);
       const { peakRssBytes } = launched.worker;
       // A load from the compile cache says nothing of the memory that compiling takes.
       const peak = !launched.report.from_cache &&
         peakRssBytes > 0 && { load_peak_bytes: peakRssBytes };
-      spec.note(device, { refusal: undefined, is_final: undefined, ...peak });
+      const shapes = new Set([shapesKeyOf(sample), ...(spec.findingOn(device)?.passed_with ?? [])]);
+      const passed = device.ep !== 'cpu' && {
+        passed_with: [...shapes].slice(0, REMEMBERED_SHAPES),
+      };
+      spec.note(device, { refusal: undefined, is_final: undefined, ...peak, ...passed });
       return launched;
     } catch (error) {
       this.reservation.signal.throwIfAborted();
+      if (error instanceof SlowCompile) {
+        this.putOff.add(device);
+        return undefined;
+      }
       const cause = asStagecoachError(error);
       const refusal = { device: device.type, device_name: device.name, ...cause.toBody() };
       const wasGated = device.ep !== 'cpu' && this.sample !== undefined;
       this.causes.set(refusal, cause);
       this.refusals.push(refusal);
-      spec.note(device, { refusal, is_final: wasGated && FINAL_CODES.includes(refusal.code) });
+      if (!isForSlowness(refusal))
+        spec.note(device, { refusal, is_final: wasGated && FINAL_CODES.includes(refusal.code) });
       return undefined;
     }
   }
+
+  /** How long to wait for a device's compile before it is put off. Undefined is to its end. */
+  private patienceWith(device: DeviceInfo): number | undefined {
+    const { spec, sample } = this;
+    const { compiled, hardware, ledger } = spec.host;
+    if (!this.mayPutOff || device.ep === 'cpu' || !sample) return undefined;
+    const folder = spec.compiledFolderOn(device);
+    const hasPassed = spec.findingOn(device)?.passed_with?.includes(shapesKeyOf(sample));
+    // Only plugins store what they compile, and for a loan only while the disk has room.
+    if (hasPassed && (!device.plugin || !folder || compiled.holdsGraph(folder))) return undefined;
+    // The ledger refuses this at once, which tells the owner why.
+    if (ledger.shortfall([spec.claim([device])], ledger.reservations)) return undefined;
+    return spec.weightBytes > SMALL_STAGE_BYTES ? 0 : hardware.waits.quickCompileMs;
+  }
+}
+
+/** Tells apart the sample runs for which a device with fixed shapes compiles different graphs. */
+export function shapesKeyOf(sample: SampleRun | undefined): string {
+  const shapes = sample?.inputs?.map(({ name, shape }) => `${name} ${shape.join()}`) ?? [];
+  return createHash('sha256').update(shapes.sort().join('\n')).digest('hex').slice(0, 8);
 }
 
 function absent(type: Device, all: readonly DeviceInfo[]): StagecoachError {

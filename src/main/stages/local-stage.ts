@@ -20,11 +20,12 @@ import type { Block } from '../models/manifest.ts';
 import { blocksOf, namedStageOf } from '../models/part.ts';
 import { prefillBytes } from '../models/reads.ts';
 import { CacheGrowth } from './cache-growth.ts';
+import type { StandIn } from './compiles.ts';
 import { GraphMemory } from './graph-memory.ts';
 import { Launcher, type Launched } from './launcher.ts';
 import { LocalAdapters } from './local-adapters.ts';
 import { WorkerReservation } from './reservation.ts';
-import { sampleRunFor, sampleRunWith } from './sample-run.ts';
+import { sampleRunFor, sampleRunWith, type SampleRun } from './sample-run.ts';
 import { SlotQueue } from './slot-queue.ts';
 import type { StageSpec } from './spec.ts';
 import { Stage } from './stage.ts';
@@ -42,6 +43,10 @@ export class LocalStage extends Stage {
   readonly wantsInputs: boolean;
   /** Set for a part of a peer's model, whose files must be fetched first and kept while it runs. */
   files?: { fetch(signal: AbortSignal): Promise<void>; release(): Promise<void> };
+  onProgress: (progress: Progress) => void = ignore;
+  /** Offers whoever uses the stage its successor on a better device, which they then `open`. Resolves with whether they took it. */
+  onSuccessor: ((next: LocalStage, signal: AbortSignal) => Promise<boolean>) | undefined;
+  private sample: SampleRun | undefined;
   private launched: Launched | undefined;
   private graphMemory: GraphMemory | undefined;
   private adapterLoader: LocalAdapters | undefined;
@@ -52,6 +57,7 @@ export class LocalStage extends Stage {
   private readonly variantRuns = new SerialQueue();
   private readonly blocks: readonly Block[];
   private runs = 0;
+  private callsUnderWay = 0;
   private totalRunMs = 0;
   private lastEndMs = 0;
 
@@ -173,11 +179,29 @@ export class LocalStage extends Stage {
     return { ...super.status(), lent: this.spec.lentTo !== undefined };
   }
 
+  /** The loaded stage, as its compile in the background sees it. */
+  asStandIn(): StandIn {
+    const { spec, sample, ended, variantDevices: devices } = this;
+    return {
+      ...{ spec, sample, ended, devices, launched: this.running },
+      isIdle: () => this.queue.active + this.callsUnderWay === 0,
+      runs: () => this.runs,
+      handOver: async (launched, reservation) => {
+        const next = new LocalStage(spec, reservation, this.onLoaded, devices);
+        next.launched = launched;
+        const signal = AbortSignal.any([ended, reservation.signal]);
+        const hasMoved = (await this.onSuccessor?.(next, signal).catch(ignore)) ?? false;
+        // Only the release of its files is left, if it was given any.
+        if (!hasMoved) await next.files?.release();
+        return hasMoved;
+      },
+    };
+  }
+
   protected async load(inputs: readonly Tensor[] | undefined): Promise<void> {
-    const { spec, reservation, variantDevices } = this;
-    this.launched = await (variantDevices
-      ? new Launcher(spec, reservation, sampleRunWith(inputs ?? [])).launchOn(variantDevices)
-      : this.launch(inputs));
+    const { spec, reservation } = this;
+    // A successor has been launched in the background.
+    this.launched ??= await this.launch(inputs);
     const { worker } = this.launched;
     this.graphMemory = GraphMemory.of(spec, reservation, this.launched);
     onAbort(worker.ended, () => void this.end(worker.failure.then((why) => this.noteEnd(why))));
@@ -199,14 +223,17 @@ export class LocalStage extends Stage {
   }
 
   private async launch(inputs: readonly Tensor[] | undefined): Promise<Launched> {
-    const { spec, reservation } = this;
+    const { spec, reservation, variantDevices, onProgress } = this;
     const { blobs, hardware, health } = spec.host;
     await this.files?.fetch(reservation.signal);
-    await unlessAborted(hardware.prepareFor(spec.preference), reservation.signal);
-    const sample = spec.mayBeGated
-      ? await sampleRunFor(blobs, spec.model.manifest, spec.part, inputs)
-      : undefined;
-    return new Launcher(spec, reservation, sample).launch().catch((error: unknown) => {
+    if (variantDevices) this.sample = sampleRunWith(inputs ?? []);
+    else {
+      await unlessAborted(hardware.prepareFor(spec.preference), reservation.signal);
+      if (spec.mayBeGated)
+        this.sample = await sampleRunFor(blobs, spec.model.manifest, spec.part, inputs);
+    }
+    const launcher = new Launcher(spec, reservation, this.sample, { onProgress });
+    return launcher.launch(variantDevices).catch((error: unknown) => {
       if (codeOf(error) === 'worker_failed') health.doubt(asStagecoachError(error));
       throw error;
     });
@@ -217,7 +244,7 @@ export class LocalStage extends Stage {
     return inputs.every(({ name, shape }) => (shapes?.[name] ?? shape).join() === shape.join());
   }
 
-  /** A new shape is compiled for the same device. Failing that, it runs on a device that takes any shape. */
+  /** A new shape is compiled for the same device. Failing that, or meanwhile, it runs on a device that takes any shape. */
   private async variantFor(inputs: readonly Tensor[]): Promise<LocalStage> {
     const { variants, running } = this;
     for (const variant of variants) if (variant.ended.aborted) await this.dropVariant(variant);
@@ -233,8 +260,7 @@ export class LocalStage extends Stage {
       if (isFull) await this.dropVariant(at([...variants], 0));
       return this.addVariant(inputs, [running.device]);
     }
-    const compiled = isFull ? undefined : this.addVariant(inputs, [running.device]).catch(ignore);
-    return (await compiled) ?? this.addVariant(inputs, flexible);
+    return this.addVariant(inputs, isFull ? flexible : [running.device, ...flexible]);
   }
 
   private async addVariant(inputs: readonly Tensor[], devices: DeviceInfo[]): Promise<LocalStage> {
@@ -247,11 +273,27 @@ export class LocalStage extends Stage {
       this.onLoaded,
       devices,
     );
+    variant.onSuccessor = (next, signal) => this.replaceVariant(variant, next, signal);
     this.variants.add(variant);
     return variant.open(inputs).catch(async (error: unknown) => {
       await this.dropVariant(variant);
       throw error;
     });
+  }
+
+  private async replaceVariant(
+    old: LocalStage,
+    next: LocalStage,
+    signal: AbortSignal,
+  ): Promise<boolean> {
+    const replaced = this.variantRuns.run(async () => {
+      signal.throwIfAborted();
+      this.variants.add(await next.open());
+      await this.dropVariant(old);
+    });
+    // The end of the old one aborts the signal too.
+    await unlessAborted(replaced, signal).catch(ignore);
+    return this.variants.has(next);
   }
 
   private async dropVariant(variant: LocalStage): Promise<void> {
@@ -264,7 +306,8 @@ export class LocalStage extends Stage {
     onTime?: (seconds: number, result: Result) => void,
   ): Promise<Result> {
     const startMs = performance.now();
-    const result = await this.watched(call);
+    this.callsUnderWay += 1;
+    const result = await this.watched(call).finally(() => (this.callsUnderWay -= 1));
     this.runs += 1;
     // Calls that overlap wait for each other, and that time counts only once.
     const runMs = performance.now() - Math.max(startMs, this.lastEndMs);

@@ -13,6 +13,7 @@ import { isDecoder, type Model } from '../models/manifest.ts';
 import { describePart, type Part } from '../models/part.ts';
 import type { Store } from '../models/store.ts';
 import { CompiledFolders } from './compiled-folders.ts';
+import { Compiles } from './compiles.ts';
 import { devicesAllowed, preferenceOf } from './device-preference.ts';
 import type { Hardware } from './hardware.ts';
 import { LocalStage } from './local-stage.ts';
@@ -37,6 +38,7 @@ export class LocalStages implements StageHost {
   readonly speeds: Speeds;
   readonly health: WorkerHealth;
   readonly compiled: CompiledFolders;
+  readonly compiles = new Compiles();
   onMemoryFreed: () => void = ignore;
   makeWay: StageHost['makeWay'] = () => Promise.resolve();
   private readonly loaded = new Set<LocalStage>();
@@ -131,6 +133,7 @@ export class LocalStages implements StageHost {
       const spec = at(specs, index);
       return new LocalStage(spec, new WorkerReservation(spec, granted), (stage) => {
         this.loaded.add(stage);
+        if (stage.running.putOff.length > 0) this.compiles.add(stage.asStandIn());
         onAbort(stage.ended, () => this.loaded.delete(stage));
       });
     });

@@ -24,6 +24,8 @@ import { Worker } from './worker.ts';
  * several workers in it, one after the other. It grows when a worker turns out to need more.
  */
 export class WorkerReservation {
+  /** Set while its new workers are to leave the cores to running answers. */
+  yieldsCpu = false;
   private readonly closing = new AbortController();
   private readonly children: WorkerChild[] = [];
   private readonly workers: Promise<Worker>[] = [];
@@ -159,7 +161,7 @@ export class WorkerReservation {
     const worker = Worker.start(
       {
         command,
-        lowPriority: this.granted.claim.lent,
+        lowPriority: this.granted.claim.lent || this.yieldsCpu,
         waits: host.hardware.waits,
         onSpawn: (child) => this.children.push(child),
         onMeasure: (measured) => void this.follow(measured),

@@ -14,6 +14,10 @@ import { WorkerChild } from './worker-child.ts';
 export const WORKER_WAITS = {
   helloMs: 120_000,
   callMs: 300_000,
+  /** For a load on a GPU or an NPU. Qualcomm's compiler takes 9 s for each graph of a single layer. */
+  compileMs: 4 * 3_600_000,
+  /** How long a request waits for a small stage's compile, before the CPU answers it. */
+  quickCompileMs: 2_000,
   closeMs: 5_000,
   exitMs: 10_000,
   /** Our own workers answer `stats` even while they compute; silence this long is a freeze. */
@@ -57,6 +61,8 @@ export class Worker {
   peakRssBytes = 0;
   deviceMemoryBytes: number | null = null;
   warden: Warden | undefined;
+  /** Told how far a load has come, from 0 to 1, each time that the worker is measured. */
+  onProgress: (fraction: number) => void = ignore;
 
   private readonly frames: FrameStream;
   private readonly caller: Caller;
@@ -140,8 +146,11 @@ export class Worker {
   }
 
   call(request: Request, signal?: AbortSignal): Promise<Frame> {
+    // Only our own workers show that they are alive while they compile.
+    const compiles = this.isOurs && request.op === 'load' && request.body?.ep !== 'cpu';
+    const timeoutMs = compiles ? this.options.waits.compileMs : undefined;
     const send = (): Promise<Frame> =>
-      this.caller.call(request, signal).catch(async (error: unknown) => {
+      this.caller.call({ ...request, timeoutMs }, signal).catch(async (error: unknown) => {
         throw this.frames.ended.aborted && !signal?.aborted ? await this.failure : error;
       });
     return this.warden ? this.warden.call(request, send) : send();
@@ -152,7 +161,11 @@ export class Worker {
     if (!this.isOurs && !this.caller.isIdle) return Promise.resolve();
     this.pendingStats ??= this.caller
       .call({ op: 'stats' })
-      .then(({ body }) => this.record(statsSchema.parse(body)), ignore)
+      .then(({ body }) => {
+        const stats = statsSchema.parse(body);
+        this.record(stats);
+        if (stats.progress !== null) this.onProgress(stats.progress);
+      }, ignore)
       .finally(() => {
         this.pendingStats = undefined;
       });

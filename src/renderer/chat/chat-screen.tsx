@@ -10,6 +10,7 @@ import { Icon, IconButton } from '../parts/icon.tsx';
 import { Segmented } from '../parts/inputs.tsx';
 import { ErrorNotice } from '../parts/task-report.tsx';
 import { formatMoment } from '../parts/words.ts';
+import { Compiles } from '../stages/compiles.tsx';
 import './chat.css';
 import { Composer } from './composer.tsx';
 import {
@@ -148,6 +149,7 @@ export function ChatScreen({ status }: { status: Status }): ReactNode {
           )}
         </header>
         {model === undefined && <ImportList />}
+        {model !== undefined && <Compiles status={status} model={model} />}
         {problem && <ErrorNotice error={problem} />}
         {openError && <ErrorNotice error={openError} />}
         <Transcript model={model} status={status} />

@@ -18,6 +18,7 @@ import { Form, Switch } from '../parts/inputs.tsx';
 import { Card } from '../parts/layout.tsx';
 import { ProgressLine, TaskReport } from '../parts/task-report.tsx';
 import { counted } from '../parts/words.ts';
+import { Compiles } from '../stages/compiles.tsx';
 import { PinList } from '../stages/pins.tsx';
 import { Refusals, StageDialog } from '../stages/stage-dialog.tsx';
 import { StageGraph } from '../stages/stage-graph.tsx';
@@ -125,6 +126,7 @@ export function ModelPage({ model, status }: { model: ModelSummary; status: Stat
       {!loading.isRunning && route?.progress && generatesText(model) && (
         <ProgressLine progress={route.progress} />
       )}
+      <Compiles status={status} model={model.name} />
       <TaskReport state={removing.state} />
       {model.task && work}
       {model.base ? (

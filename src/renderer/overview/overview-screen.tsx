@@ -7,6 +7,7 @@ import { Chart, Figure } from '../parts/figures.tsx';
 import { Card, Screen } from '../parts/layout.tsx';
 import { Table } from '../parts/table.tsx';
 import { counted, formatDuration } from '../parts/words.ts';
+import { Compiles } from '../stages/compiles.tsx';
 import { StageTable } from '../stages/stage-table.tsx';
 
 const SPEEDS = [
@@ -71,6 +72,7 @@ export function OverviewScreen({ status }: { status: Status }): ReactNode {
           stages={status.stages}
           whenEmpty="Nothing is loaded. A model loads when you or a peer first use it."
         />
+        <Compiles status={status} />
       </Card>
       <LendingTimes status={status} />
     </Screen>

@@ -9,6 +9,8 @@ export interface Request {
   readonly epoch?: number;
   readonly body?: Readonly<Record<string, unknown>>;
   readonly tensors?: readonly Tensor[];
+  /** In place of the caller's usual deadline. */
+  readonly timeoutMs?: number;
 }
 
 interface Pending {
@@ -62,7 +64,7 @@ export class Caller {
     signal?.throwIfAborted();
     this.frames.ended.throwIfAborted();
     const { version } = this;
-    const { op, epoch = 0, body = {}, tensors = [] } = request;
+    const { op, epoch = 0, body = {}, tensors = [], timeoutMs = this.timeoutMs } = request;
     const id = ++this.lastId;
     const address = version === 2 && { id, epoch };
     void this.frames.send(...this.acks, { version, op, ...address, body, tensors });
@@ -73,9 +75,9 @@ export class Caller {
     try {
       return await new Promise<Frame>((resolve, reject) => {
         const deadline = setTimeout(() => {
-          const message = `No reply to "${op}" came within ${this.timeoutMs / 1000} s.`;
+          const message = `No reply to "${op}" came within ${timeoutMs / 1000} s.`;
           this.frames.close(new Overdue('stage_closed', message, 'Try again.'));
-        }, this.timeoutMs);
+        }, timeoutMs);
         this.pending.set(id, { op, turnAtMs: performance.now(), resolve, reject, deadline });
       });
     } finally {

@@ -1,0 +1,23 @@
+import type { ReactNode } from 'react';
+import type { Status } from '../../shared/status.ts';
+import { ProgressLine } from '../parts/task-report.tsx';
+
+/** What is being compiled in the background: of one of the owner's models, or of all and for peers. */
+export function Compiles({ status, model }: { status: Status; model?: string }): ReactNode {
+  const compiles = status.compiles.filter(
+    (compile) => model === undefined || (compile.model === model && !compile.lent),
+  );
+  if (compiles.length === 0) return null;
+  return (
+    <div className="stack tight" role="group" aria-label="Compiling in the background">
+      {compiles.map(({ progress }, index) => (
+        <div key={index} className="row">
+          <ProgressLine progress={progress} />
+        </div>
+      ))}
+      <p className="small muted">
+        You needn’t wait for this. The CPU answers meanwhile, and a faster device then takes over.
+      </p>
+    </div>
+  );
+}
