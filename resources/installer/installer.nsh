@@ -32,6 +32,11 @@
     ${IfNot} ${IsNativeARM64}
       !insertmacro refuse "This installer is for PCs with an Arm processor. Use the x64 one on this PC."
     ${EndIf}
+  !else
+    # Windows would emulate it: slowly, and without the NPU.
+    ${If} ${IsNativeARM64}
+      !insertmacro refuse "This PC has an Arm processor, and this installer is for x64.$\n$\nUse Stagecoach-${VERSION}-windows-arm64-setup.exe, which is faster here and can use the NPU."
+    ${EndIf}
   !endif
   # An upgrade empties the program's folder.
   ${If} $INSTDIR == "${HOME_FOLDER}"

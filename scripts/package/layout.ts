@@ -5,6 +5,7 @@ import { packagePath } from '../../src/main/programs/installation.ts';
 import { stageModules } from './modules.ts';
 import { ownNode, windowsNode } from './node-binary.ts';
 import { thirdPartyNotices } from './notices.ts';
+import { addPlugins } from './plugins.ts';
 import { kernelLibraryName, type Target } from './target.ts';
 import { visualCpp, type VisualCpp } from './visual-cpp.ts';
 
@@ -50,11 +51,12 @@ export async function completeLayout(
   }
   const packages = await stageModules(path.join(resources, 'app'), target);
   addKernels(path.join(resources, 'app'), target);
+  const plugins = isOnline ? await addPlugins(path.join(resources, 'app'), target) : [];
   const runtime = isWindows ? await addVisualCpp(resources, target.arch) : undefined;
   const node = isWindows ? await windowsNode(target.arch) : ownNode();
   fs.cpSync(node.file, path.join(resources, 'node', isWindows ? 'node.exe' : 'node'));
   fs.writeFileSync(
     path.join(root, 'THIRD-PARTY-NOTICES.txt'),
-    await thirdPartyNotices({ packages, node, visualCpp: runtime }, isOnline),
+    await thirdPartyNotices({ packages, plugins, node, visualCpp: runtime }, isOnline),
   );
 }

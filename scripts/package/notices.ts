@@ -6,6 +6,7 @@ import { messageOf } from '../../src/shared/errors.ts';
 import { download } from './download.ts';
 import { isLibvipsTerms, LICENCE_FILE } from './modules.ts';
 import type { NodeBinary } from './node-binary.ts';
+import type { ShippedPlugin } from './plugins.ts';
 import type { VisualCpp } from './visual-cpp.ts';
 
 /** Of the DirectML.dll in onnxruntime-node. A test compares them. */
@@ -168,6 +169,18 @@ function windowsNotices({ licenceFile }: VisualCpp): Notice[] {
   ];
 }
 
+export function pluginNotice({ title, version, terms, folder }: ShippedPlugin): Notice {
+  const texts = fs.readdirSync(folder).filter((file) => LICENCE_FILE.test(file));
+  const place = ['resources/app/resources', ...folder.split(path.sep).slice(-3)].join('/');
+  return {
+    title: `${title} ${version}`,
+    text: [
+      `It lies unchanged in ${place}, as a part of Stagecoach. By using it you accept ${terms}.`,
+      ...texts.map((file) => read(path.join(folder, file))),
+    ].join('\n\n'),
+  };
+}
+
 async function quote(address: string): Promise<string> {
   try {
     const text = await download(address, 'The notices give only its address.');
@@ -180,6 +193,7 @@ async function quote(address: string): Promise<string> {
 
 export interface Shipped {
   readonly packages: readonly string[];
+  readonly plugins: readonly ShippedPlugin[];
   readonly node: NodeBinary;
   readonly visualCpp?: VisualCpp;
 }
@@ -192,6 +206,7 @@ export async function thirdPartyNotices(shipped: Shipped, isOnline: boolean): Pr
     ZSTD_NOTICE,
     ...soundNotices(),
     ...(shipped.visualCpp ? windowsNotices(shipped.visualCpp) : []),
+    ...shipped.plugins.map(pluginNotice),
     ...shipped.packages.filter((folder) => isLibvipsTerms(folder)).map(libvipsNotice),
     ...shipped.packages.map(installedPackage),
     ...bundledPackages(),

@@ -60,6 +60,7 @@ export class Host extends Services {
     this.home.closeToOthers();
     await this.startNetwork();
     if (this.options.reach !== 'listen') return;
+    if (this.hardware.wrongBuild) this.log(this.hardware.wrongBuild.describe());
     await this.lending.start();
     this.timer = setInterval(() => void this.tend(), TEND_INTERVAL_MS);
     void this.loadKeptModels();

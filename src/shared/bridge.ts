@@ -78,8 +78,9 @@ export const COMMANDS = {
     min_fraction_on_target: z.number().min(0).max(1).optional(),
   }),
   devices: z.object({ refresh: z.boolean().optional() }),
-  /** Has Windows download one of the providers that `devices` lists as `offers`. */
-  provider_install: z.object({ name: z.string() }),
+  /** Downloads one of the providers that `devices` lists as `offers`. */
+  provider_install: z.object({ name: z.string().min(1) }),
+  provider_remove: z.object({ name: z.string().min(1) }),
   doctor: nothing,
   /** What setting a memory limit would unload. It changes nothing. */
   limit_preview: z.object({ key: z.enum(MEMORY_SETTINGS), value: z.unknown().optional() }),
@@ -195,6 +196,7 @@ interface Results extends ConversationResults, BatchResults, HubResults {
   pin: ModelSummary;
   devices: DeviceList;
   provider_install: DeviceList;
+  provider_remove: DeviceList;
   doctor: DoctorReport;
   limit_preview: { unloads: readonly ReservationStatus[] };
   release: { released: readonly ReservationStatus[] };

@@ -1,6 +1,7 @@
 import { z } from 'zod';
 import type { ErrorBody } from './errors.ts';
 import { deviceSchema, type Device, type Provider } from './protocol/providers.ts';
+import { formatSize } from './sizes.ts';
 
 /** A vendor's provider library. */
 export const pluginSchema = z.object({
@@ -8,6 +9,8 @@ export const pluginSchema = z.object({
   version: z.string().nullable(),
   /** Its name in the Windows ML catalog, which must prepare it in each process that loads it. */
   catalog: z.string().optional(),
+  /** The copy of Windows ML that has listed it, if the owner has fetched one. */
+  catalog_library: z.string().optional(),
 });
 export type Plugin = z.infer<typeof pluginSchema>;
 
@@ -55,13 +58,29 @@ export function deviceOf({ ep, name, device }: Provider): DeviceInfo {
   };
 }
 
-/** A vendor's provider that the Windows ML catalog has for this PC. */
+/** A provider for this PC: from the Windows ML catalog, or a maker's own `package`. */
 export const offerSchema = z.object({
   name: z.string(),
   version: z.string().nullable(),
   installed: z.boolean(),
+  package: z
+    .object({
+      title: z.string(),
+      bytes: z.number(),
+      terms: z.string(),
+      /** Set for Windows ML's library: the provider that it is fetched for. */
+      brings: z.string().optional(),
+      /** Whether the home has a copy, of this version or an older one. */
+      fetched: z.boolean(),
+    })
+    .optional(),
 });
 export type ProviderOffer = z.infer<typeof offerSchema>;
+
+/** What the owner is told before a maker's package is fetched. */
+export function describeTerms({ bytes, terms }: { bytes: number; terms: string }): string {
+  return `It is ${formatSize(bytes)}, from PyPI. By installing it you accept ${terms}.`;
+}
 
 /** What a stage reports that runs on ONNX Runtime's kernels alone. */
 export const RUNTIME_KERNELS = 'runtime';

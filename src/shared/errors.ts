@@ -37,6 +37,7 @@ export type ErrorCode =
   | 'home_busy'
   | 'home_in_use'
   | 'home_too_new'
+  | 'wrong_build'
   | 'host_running'
   | 'host_unreachable'
   | 'address_unavailable'

@@ -65,7 +65,7 @@ export class Providers {
     let library = plugin.path;
     try {
       // Windows updates a provider by itself, into a new folder, while the host keeps its list.
-      if (plugin.catalog) library = await readyInstalled(plugin.catalog);
+      if (plugin.catalog) library = await readyInstalled(plugin.catalog, plugin.catalog_library);
       prepareLibraryFolder(library);
       await runtime.callAsync(
         'RegisterExecutionProviderLibrary',
@@ -104,19 +104,20 @@ function pluginIn(folder: string, ep: string): Plugin | undefined {
 /** What Windows offers and has installed. Nothing is downloaded. */
 export async function vendorProviders(
   source: 'catalog' | 'packages',
+  library?: string,
 ): Promise<{ offers: ProviderOffer[]; plugins: Plugin[] }> {
   if (source === 'packages') {
     const libraries = await installedProviderLibraries();
     const plugins = libraries.map(({ library_path: path, version }) => ({ path, version }));
     return { offers: [], plugins };
   }
-  const entries = listCatalog();
+  const entries = listCatalog(library);
   const plugins: Plugin[] = [];
   for (const { name, version, installed, library_path: known } of entries) {
     if (!installed) continue;
     // A provider that can't be made ready says why later, when it is asked for its devices.
-    const path = known ?? (await readyInstalled(name).catch(() => name));
-    plugins.push({ path, version, catalog: name });
+    const path = known ?? (await readyInstalled(name, library).catch(() => name));
+    plugins.push({ path, version, catalog: name, catalog_library: library });
   }
   const offers = entries.map(({ name, version, installed }) => ({ name, version, installed }));
   return { offers, plugins };

@@ -95,8 +95,10 @@ class Worker {
         return this.compute(() => this.run(request, signal));
       case 'devices':
         return this.compute(() => this.devices(request));
-      case 'providers':
-        return { body: await vendorProviders(parseBody(providersRequestSchema, request).source) };
+      case 'providers': {
+        const { source, library } = parseBody(providersRequestSchema, request);
+        return { body: await vendorProviders(source, library) };
+      }
       case 'install':
         return this.compute(() => this.install(request, signal));
       case 'claim':
@@ -150,8 +152,8 @@ class Worker {
   }
 
   private async install(request: Frame, signal: AbortSignal): Promise<Reply> {
-    const { name } = parseBody(installRequestSchema, request);
-    await ensureReady(name, (fraction) => (this.progress = fraction), signal);
+    const { name, library } = parseBody(installRequestSchema, request);
+    await ensureReady(name, (fraction) => (this.progress = fraction), signal, library);
     return {};
   }
 

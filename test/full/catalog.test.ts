@@ -73,9 +73,14 @@ describe('the Windows ML catalog', () => {
     vi.stubEnv('STAGECOACH_WINDOWS_ML', library);
     onTestFinished(() => void vi.unstubAllEnvs());
     const controller = new AbortController();
-    const installing = installProvider(QNN.name, WORKER_WAITS, controller.signal, (fraction) => {
-      if (fraction > 0) controller.abort();
-    });
+    const installing = installProvider(
+      { name: QNN.name },
+      WORKER_WAITS,
+      controller.signal,
+      (fraction) => {
+        if (fraction > 0) controller.abort();
+      },
+    );
     await expect(installing).rejects.toMatchObject({ name: 'AbortError' });
     expect(events()).toContain(`cancel ${QNN.name}`);
   });

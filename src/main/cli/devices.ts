@@ -36,8 +36,11 @@ export function addDeviceCommands({ program, terminal, define, context, ask }: C
     'workers',
   );
   devices.action(() => ask('devices', { refresh: true }, describeDevices));
-  define(devices, 'install <PROVIDER>', "have Windows download a vendor's NPU provider").action(
-    (name: string) => ask('provider_install', { name }, describeDevices),
+  define(devices, 'install <PROVIDER>', "download a vendor's NPU provider").action((name: string) =>
+    ask('provider_install', { name }, describeDevices),
+  );
+  define(devices, 'remove <PROVIDER>', 'delete a provider that Stagecoach has downloaded').action(
+    (name: string) => ask('provider_remove', { name }, describeDevices),
   );
 
   addFlags(define(program, 'doctor', 'test every device, and write a report'), 'workers').action(

@@ -1,6 +1,5 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { COMMANDS, type Bridge, type Command, type Result } from '../../shared/bridge.ts';
-import type { DeviceList } from '../../shared/devices.ts';
 import { storeEnvironmentSchema } from '../../shared/discover.ts';
 import { parseOrThrow, StagecoachError } from '../../shared/errors.ts';
 import { settingsSchema } from '../../shared/settings.ts';
@@ -8,7 +7,6 @@ import type { Progress, Status } from '../../shared/status.ts';
 import { ignore } from '../../shared/waiting.ts';
 import { readSettings } from '../home/settings-file.ts';
 import { packagePath, VERSION } from '../programs/installation.ts';
-import { installProvider } from '../stages/probe.ts';
 import { hubAccess, logIn, logOut } from '../models/hub-token.ts';
 import { Upload } from '../models/sources/upload.ts';
 import { CHAT } from '../tasks/chat.ts';
@@ -22,6 +20,7 @@ import { generate } from './generate.ts';
 import { MEMORY_HANDLERS, memoryStatus } from './memory.ts';
 import { listModels, MODEL_HANDLERS } from './models.ts';
 import { NETWORK_HANDLERS } from './network.ts';
+import { PROVIDER_HANDLERS } from './providers.ts';
 import { runModel } from './run.ts';
 import type { Call, Handlers, Services } from './services.ts';
 import { pendingSettings, setSetting } from './settings.ts';
@@ -36,6 +35,7 @@ const HANDLERS: Handlers<Command> = {
   ...MEMORY_HANDLERS,
   ...NETWORK_HANDLERS,
   ...BATCH_HANDLERS,
+  ...PROVIDER_HANDLERS,
   pause: ({ host }, { minutes }) => host.lending.pause(minutes),
   status: ({ host }) => statusOf(host),
   watch,
@@ -56,7 +56,6 @@ const HANDLERS: Handlers<Command> = {
   },
   load: (call, parameters) => call.host.load(parameters, call),
   devices: ({ host }, options) => host.hardware.list(options),
-  provider_install: (call, { name }) => installOffer(call, name),
   doctor: runDoctor,
   run: runModel,
   task: runTask,
@@ -165,25 +164,4 @@ async function statusOf(host: Services): Promise<Status> {
     needs_key: host.settings.current.api_key !== null,
     pending_settings: pendingSettings(host),
   };
-}
-
-async function installOffer(call: Call, name: string): Promise<DeviceList> {
-  const { hardware } = call.host;
-  const { offers } = await hardware.list();
-  const offer = offers.find((candidate) =>
-    candidate.name.toLowerCase().startsWith(name.toLowerCase()),
-  );
-  if (!offer) {
-    throw new StagecoachError(
-      'not_found',
-      `The Windows ML catalog has no provider "${name}" for this PC.`,
-      offers.length > 0
-        ? `It has: ${offers.map((other) => other.name).join(', ')}.`
-        : 'It needs Windows 11 24H2 and the Windows App Runtime. Without it, name a library with --provider-library.',
-    );
-  }
-  await installProvider(offer.name, hardware.waits, call.signal, (fraction) =>
-    call.onProgress({ text: `Installing ${offer.name}`, fraction }),
-  );
-  return hardware.list({ refresh: true });
 }

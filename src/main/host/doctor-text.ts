@@ -1,5 +1,6 @@
 import {
   describeKernels,
+  describeTerms,
   formatFraction,
   RUNTIME_KERNELS,
   type CpuKernels,
@@ -38,7 +39,12 @@ export function describeOffersAndProblems({
   return [
     ...offers
       .filter(({ installed }) => !installed)
-      .map(({ name }) => `${name} can be installed: stagecoach devices install ${name}`),
+      .map(({ name, package: own }) =>
+        [
+          `${own?.title ?? name} can be installed: stagecoach devices install ${name}`,
+          ...(own ? [describeTerms(own)] : []),
+        ].join('\n     '),
+      ),
     ...problems.map(
       ({ source, code, message, remedy }) => `${source}: ${code}. ${message.trim()} ${remedy}`,
     ),

@@ -13,9 +13,11 @@ import { CPU_PROVIDER } from '../../shared/protocol/providers.ts';
 import type { Settings } from '../../shared/settings.ts';
 import { ignore, SerialQueue } from '../../shared/waiting.ts';
 import type { Home } from '../home/home.ts';
+import { wrongBuild } from '../machine/emulation.ts';
 import { VERSION } from '../programs/installation.ts';
 import { isNamedBy, type DevicePreference } from './device-preference.ts';
 import { Kernels } from './kernels.ts';
+import { PluginStore } from './plugins/plugin-store.ts';
 import { probeDevices, type FoundDevices } from './probe.ts';
 import type { WorkerWaits } from './worker.ts';
 
@@ -51,6 +53,8 @@ function isFresh({ conditions, probed_at: atMs, list }: Probed, conditionsNow: s
 /** This PC's devices. Looking for them takes seconds on Windows, so the list lasts a day or a boot. */
 export class Hardware {
   readonly kernels: Kernels;
+  readonly plugins: PluginStore;
+  readonly wrongBuild = wrongBuild();
   private probed: Probed | undefined;
   private readonly cpu = { ...deviceOf(CPU_PROVIDER), name: os.cpus()[0]?.model.trim() ?? 'CPU' };
   private readonly probes = new SerialQueue();
@@ -64,10 +68,11 @@ export class Hardware {
     readonly waits: WorkerWaits,
   ) {
     this.kernels = new Kernels(home.notices, settings);
+    this.plugins = new PluginStore(home);
   }
 
   get known(): DeviceList | undefined {
-    return this.probed && this.withKernels(this.probed.list);
+    return this.probed && this.completed(this.probed.list);
   }
 
   /** The devices that are known now. This starts no search. */
@@ -81,8 +86,10 @@ export class Hardware {
       const settings = this.settings();
       const { provider_library: libraries, provider_option: options } = settings;
       const stamps = libraries.map((file) => fs.statSync(file, { throwIfNoEntry: false })?.mtimeMs);
+      const own = this.plugins.libraries();
       const conditions = JSON.stringify([
         VERSION,
+        own,
         libraries,
         stamps,
         options,
@@ -92,12 +99,13 @@ export class Hardware {
       // After a restart, libraries that failed are tried again at once.
       const kept = this.probed ?? (stored?.list.problems.length === 0 ? stored : undefined);
       if (!refresh && kept && isFresh(kept, conditions)) return (this.probed = kept).list;
-      const list = await probeDevices(settings, this.waits, this.closing.signal);
+      const seen = await probeDevices(settings, own, this.waits, this.closing.signal);
+      const list = { ...seen, offers: [...this.plugins.offers(seen.offers), ...seen.offers] };
       this.probed = { conditions, probed_at: Date.now(), list };
       this.home.writeCache(FILE, this.probed);
       return list;
     });
-    return this.withKernels(found);
+    return this.completed(found);
   }
 
   /** Looks for devices, unless the preference could use none but the CPU. */
@@ -138,7 +146,9 @@ export class Hardware {
     await Promise.all([this.probes.run(ignore), this.otherProbes.run(ignore)]);
   }
 
-  private withKernels(found: FoundDevices): DeviceList {
-    return { ...found, kernels: this.kernels.status() };
+  private completed(found: FoundDevices): DeviceList {
+    // It is not stored with the list, which a problem would keep fresh for only minutes.
+    const build = this.wrongBuild ? [{ source: 'This build', ...this.wrongBuild.toBody() }] : [];
+    return { ...found, problems: [...build, ...found.problems], kernels: this.kernels.status() };
   }
 }

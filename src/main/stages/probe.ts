@@ -18,6 +18,7 @@ import { ignore, settlesWithin } from '../../shared/waiting.ts';
 import { emptyGraph, smallestGraph } from '../models/self-test.ts';
 import { graphTensors, providerOptionsOf } from './load.ts';
 import { newestFirst, versionOfLibrary } from './plugin-version.ts';
+import type { OwnLibraries } from './plugins/plugin-store.ts';
 import { Worker, type WorkerWaits } from './worker.ts';
 
 /** A driver that hangs must not hold up the first request for as long as a compile may take. */
@@ -55,6 +56,7 @@ interface Tried {
 /** Lists the runtime's own devices, and then those of each provider library. */
 export async function probeDevices(
   settings: Pick<Settings, 'provider_library' | 'provider_option'>,
+  { plugins: ownPlugins, windowsMl: library }: OwnLibraries,
   usualWaits: WorkerWaits,
   signal: AbortSignal,
 ): Promise<FoundDevices> {
@@ -81,12 +83,12 @@ export async function probeDevices(
     return own.onnxruntime;
   });
   const hasWindowsMl =
-    process.platform === 'win32' || process.env.STAGECOACH_WINDOWS_ML !== undefined;
+    process.platform === 'win32' || (process.env.STAGECOACH_WINDOWS_ML ?? library) !== undefined;
   const offers: ProviderOffer[] = [];
-  const plugins: Plugin[] = [];
+  const plugins = [...ownPlugins];
   for (const source of hasWindowsMl ? ['catalog', 'packages'] : []) {
     await attempt(`The Windows ML ${source}`, async (worker) => {
-      const { body } = await worker.call({ op: 'providers', body: { source } }, signal);
+      const { body } = await worker.call({ op: 'providers', body: { source, library } }, signal);
       const found = providersReplySchema.parse(body);
       offers.push(...found.offers);
       plugins.push(...found.plugins);
@@ -185,13 +187,13 @@ function choosePlugins(
 
 /** Has the Windows ML catalog download a vendor's provider. */
 export function installProvider(
-  name: string,
+  request: { name: string; library?: string },
   waits: WorkerWaits,
   signal: AbortSignal,
   onProgress: (fraction: number) => void,
 ): Promise<void> {
   return inWorker({ ...waits, callMs: INSTALL_MS }, signal, async (worker) => {
-    const installed = worker.call({ op: 'install', body: { name } }, signal);
+    const installed = worker.call({ op: 'install', body: request }, signal);
     while (!(await settlesWithin(installed, PROGRESS_INTERVAL_MS))) {
       const { body } = await worker.call({ op: 'stats' }, signal);
       onProgress(statsSchema.parse(body).progress ?? 0);

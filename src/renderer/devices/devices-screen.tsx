@@ -1,24 +1,17 @@
 import type { ReactNode } from 'react';
 import { create } from 'zustand';
-import {
-  describeKernels,
-  type CpuKernels,
-  type DeviceInfo,
-  type ProviderOffer,
-} from '../../shared/devices.ts';
+import { describeKernels, type CpuKernels, type DeviceInfo } from '../../shared/devices.ts';
 import { formatSize } from '../../shared/sizes.ts';
 import type { Status } from '../../shared/status.ts';
 import { call } from '../host/bridge.ts';
 import { runTask, type TaskState } from '../host/task.ts';
 import { DeviceBadge, Facts } from '../parts/figures.tsx';
-import { Card, Option, Screen } from '../parts/layout.tsx';
+import { Card, Screen } from '../parts/layout.tsx';
 import { ErrorNotice, TaskReport } from '../parts/task-report.tsx';
 import { shortProvider } from '../parts/words.ts';
 import './devices.css';
+import { ProviderOffers, WrongBuild } from './providers.tsx';
 import { SelfTest } from './self-test.tsx';
-
-/** By the provider's name. An installation outlasts the screen that began it. */
-const useInstalls = create<Partial<Record<string, TaskState>>>(() => ({}));
 
 /** The state of the search. What it finds arrives in the status. */
 export const useDeviceSearch = create<TaskState>(() => ({ phase: 'idle' }));
@@ -74,6 +67,7 @@ export function DevicesScreen({ status: { hardware } }: { status: Status }): Rea
         </button>
       }
     >
+      <WrongBuild hardware={hardware} />
       <TaskReport state={search} doing="Looking for devices" />
       <div className="devices">
         {hardware?.devices.map((device) => (
@@ -90,9 +84,11 @@ export function DevicesScreen({ status: { hardware } }: { status: Status }): Rea
           </div>
         ))}
       </div>
-      {hardware?.problems.map((problem, index) => (
-        <ErrorNotice key={index} headline={`${problem.source} gave no device`} error={problem} />
-      ))}
+      {hardware?.problems
+        .filter(({ code }) => code !== 'wrong_build')
+        .map((problem, index) => (
+          <ErrorNotice key={index} headline={`${problem.source} gave no device`} error={problem} />
+        ))}
       {hardware && hardware.offers.length > 0 && (
         <Card title="Providers for this PC">
           <div className="options">
@@ -110,43 +106,4 @@ export function findDevices(refresh = false): void {
     (options) => call('devices', { refresh }, options),
     (state) => useDeviceSearch.setState(state, true),
   );
-}
-
-function install(name: string): void {
-  void runTask(
-    (options) => call('provider_install', { name }, options),
-    (state) => useInstalls.setState({ [name]: state }),
-  );
-}
-
-export function ProviderOffers({ offers }: { offers: readonly ProviderOffer[] }): ReactNode {
-  const installs = useInstalls();
-  return offers.map(({ name, version, installed }) => {
-    const state = installs[name] ?? { phase: 'idle' };
-    const short = shortProvider(name);
-    return (
-      <Option
-        key={name}
-        title={`${short} provider ${version ?? ''}`}
-        help="Lets stages run on this PC’s NPU or GPU. Windows fetches it from its own catalog."
-      >
-        {installed ? (
-          <span className="dot good">Installed</span>
-        ) : (
-          <button
-            aria-label={`Install ${short}`}
-            disabled={state.phase === 'running'}
-            onClick={() => install(name)}
-          >
-            Install
-          </button>
-        )}
-        {state.phase !== 'idle' && (
-          <div className="whole">
-            <TaskReport state={state} doing="Installing" />
-          </div>
-        )}
-      </Option>
-    );
-  });
 }

@@ -6,6 +6,7 @@ import { generatesText, type Status } from '../../shared/status.ts';
 import { FIRST_QUESTIONS } from '../chat/chat-screen.tsx';
 import { ask } from '../chat/conversation.ts';
 import { useDeviceSearch } from '../devices/devices-screen.tsx';
+import { WrongBuild } from '../devices/providers.tsx';
 import { call } from '../host/bridge.ts';
 import { runTask, useSetting, type TaskState } from '../host/task.ts';
 import { LimitControl } from '../memory/limit-control.tsx';
@@ -64,8 +65,12 @@ function SampleAtWork({ leaveFor }: Pick<Step, 'leaveFor'>): ReactNode {
 function DevicesStep({ status: { hardware }, leaveFor }: Step): ReactNode {
   const search = useDeviceSearch();
   const devices = uniqueBy(hardware?.devices ?? [], ({ type, name }) => type + name);
+  const lacksProvider =
+    devices.every(({ type }) => type !== 'npu') &&
+    hardware?.offers.some(({ installed }) => !installed);
   return (
     <Card title="Your devices">
+      <WrongBuild hardware={hardware} />
       <div className="stack tight grow">
         {devices.map(({ id, type, name }) => (
           <p key={id} className="row">
@@ -75,6 +80,13 @@ function DevicesStep({ status: { hardware }, leaveFor }: Step): ReactNode {
         ))}
         {hardware && devices.every(({ type }) => type === 'cpu') && (
           <p className="small muted">No GPU or NPU is ready, so models run on the CPU.</p>
+        )}
+        {lacksProvider && (
+          <p>
+            <button className="small" onClick={() => leaveFor({ screen: 'devices' })}>
+              Install a provider for this PC
+            </button>
+          </p>
         )}
         {search.phase === 'running' && <ProgressLine progress={{ text: 'Looking for devices' }} />}
         <TaskReport state={search} />

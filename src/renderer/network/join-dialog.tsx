@@ -1,7 +1,7 @@
 import { useState, type ReactNode } from 'react';
 import { create } from 'zustand';
 import type { Status } from '../../shared/status.ts';
-import { ProviderOffers } from '../devices/devices-screen.tsx';
+import { ProviderOffers } from '../devices/providers.tsx';
 import { call } from '../host/bridge.ts';
 import { useTask } from '../host/task.ts';
 import { goTo } from '../navigation.ts';

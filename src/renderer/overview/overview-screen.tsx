@@ -2,6 +2,7 @@ import type { ReactNode } from 'react';
 import type { LendingStatus } from '../../shared/lending.ts';
 import { formatSize } from '../../shared/sizes.ts';
 import type { Status } from '../../shared/status.ts';
+import { WrongBuild } from '../devices/providers.tsx';
 import { LendingSwitch, LendingTimes } from '../lending/lending-cards.tsx';
 import { Chart, Figure } from '../parts/figures.tsx';
 import { Card, Screen } from '../parts/layout.tsx';
@@ -51,6 +52,7 @@ export function OverviewScreen({ status }: { status: Status }): ReactNode {
   const company = status.network ? `${counted(online, 'peer')} online` : 'in no network';
   return (
     <Screen title="Overview" lead={`${status.name} · ${company}`}>
+      <WrongBuild hardware={status.hardware} />
       <LendingSwitch status={status} />
       <div className="columns wide-first">
         <Card title="Tokens per second">

@@ -89,12 +89,16 @@ export const devicesReplySchema = z.object({
   devices: z.array(deviceInfoSchema),
 });
 
-export const providersRequestSchema = z.object({ source: z.enum(['catalog', 'packages']) });
+/** `library` is the copy of Windows ML that the owner has fetched. */
+export const providersRequestSchema = z.object({
+  source: z.enum(['catalog', 'packages']),
+  library: z.string().optional(),
+});
 export const providersReplySchema = z.object({
   offers: z.array(offerSchema),
   plugins: z.array(pluginSchema),
 });
-export const installRequestSchema = z.object({ name: z.string() });
+export const installRequestSchema = z.object({ name: z.string(), library: z.string().optional() });
 
 export const statsSchema = z.object({
   /** Of an `install`, from 0 to 1. */

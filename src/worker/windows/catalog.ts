@@ -153,7 +153,7 @@ function providerNamed(name: string, libraryPath?: string): Provider {
     `Windows offers no provider "${name}" for this PC.`,
     providers.length > 0
       ? `Use one of: ${providers.map((candidate) => candidate.name).join(', ')}.`
-      : "It needs Windows 11 24H2, the Windows App Runtime and the device's driver.",
+      : "It needs Windows 11 24H2 and the device's driver.",
   );
 }
 
@@ -184,10 +184,9 @@ function providersIn(libraryPath?: string): Provider[] {
 /** A catalog owns its providers, which a worker uses until it ends, so none is ever released. */
 const catalogs = new Map<string, { api: Api; handle: Pointer }>();
 
-/** The owner may name a Windows ML library other than the PC's own. */
-function openCatalog(
-  libraryPath = process.env.STAGECOACH_WINDOWS_ML,
-): { api: Api; handle: Pointer } | undefined {
+/** A library that the owner has named comes before the one that was fetched, and that before the PC's own. */
+function openCatalog(fetched?: string): { api: Api; handle: Pointer } | undefined {
+  const libraryPath = process.env.STAGECOACH_WINDOWS_ML ?? fetched;
   for (const file of libraryPath === undefined ? usualPlaces() : [libraryPath]) {
     if (catalogs.has(file)) return catalogs.get(file);
     // The first releases of the library lack the C API.
@@ -200,7 +199,7 @@ function openCatalog(
   return undefined;
 }
 
-/** Stagecoach does not ship the library: its terms bind the end user, and allow it telemetry. */
+/** Microsoft doesn't promise that these copies work for other apps, but they spare a download. */
 function usualPlaces(): string[] {
   const folders = FAMILIES.flatMap((family) => packageFolders(`${family}_${MICROSOFT}`));
   return [path.dirname(process.execPath), ...folders].map((folder) => path.join(folder, FILE));
