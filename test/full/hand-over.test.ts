@@ -20,6 +20,10 @@ afterAll(() => Promise.all([close(), ...workers.map((worker) => worker.retire())
 const FORMS = {
   runtime: { ep: 'cpu', type: 'cpu' },
   kernels: undefined,
+  webgpu: { ep: 'webgpu', type: 'gpu' },
+  directml: { ep: 'dml', type: 'gpu' },
+  npu: { ep: 'other', type: 'npu' },
+  float16: { ep: 'qnn', type: 'npu' },
 } as const;
 type Form = keyof typeof FORMS;
 
@@ -95,6 +99,22 @@ describe.each(Object.entries(CHECKPOINTS))('with %s', (_, checkpoint) => {
     expect(await errorOf('kernels', 'runtime')).toBeLessThan(0.1);
   });
 });
+
+test.each([
+  ['llama', ['webgpu', 'directml', 'npu', 'float16']],
+  ['the delta rule', ['webgpu', 'directml', 'npu']],
+] as const)(
+  "with %s, each device and the CPU go on from each other's state",
+  async (name, forms) => {
+    const config = { ...CHECKPOINTS[name].config, max_position_embeddings: 512 };
+    const { errorOf } = await modelOf(folderWith(tinyCheckpoint({ config })), 'none');
+    for (const form of forms) {
+      const most = form === 'float16' ? 0.01 : 1e-4;
+      expect(await errorOf(form, 'runtime'), `from ${form}`).toBeLessThan(most);
+      expect(await errorOf('runtime', form), `to ${form}`).toBeLessThan(most);
+    }
+  },
+);
 
 test('attention that is not fused goes on from a state too', async () => {
   const { errorOf } = await modelOf(unfusedDecoder(), 'none');

@@ -139,7 +139,8 @@ export class LocalStage extends Stage {
   }
 
   readState(range: StateRange, signal?: AbortSignal): Promise<readonly Tensor[]> {
-    return this.watched(this.running.calls.readState(range, signal));
+    const read = (): Promise<readonly Tensor[]> => this.running.calls.readState(range, signal);
+    return this.watched(this.queue.inOrder(range.sequence, read));
   }
 
   writeState(range: StateRange, tensors: readonly Tensor[]): Promise<void> {

@@ -62,6 +62,13 @@ export class SlotQueue {
     });
   }
 
+  /** Makes a call that only reads a sequence, after those before it. It too may throw `no_free_slot`. */
+  inOrder<Result>(sequence: string, call: () => Promise<Result>): Promise<Result> {
+    return this.inTurn((growth) =>
+      growth?.hasLostSlot(sequence) ? Promise.reject(this.noFreeSlot()) : Promise.resolve([call()]),
+    );
+  }
+
   /** The worker takes its calls in order, so the next sequence may claim the slot at once. */
   release(sequence: string, keeps?: boolean): Promise<void> {
     return this.inTurn(async (growth) => {

@@ -49,6 +49,20 @@ export class DeviceKv implements State {
     return { reads: this.named(buffers, 'past'), writes: this.named(buffers, 'present') };
   }
 
+  async read({ slot, position, length }: Row): Promise<Tensor[]> {
+    const tensors: Tensor[] = [];
+    for (const [index, buffer] of this.buffersOf(slot).entries())
+      tensors.push(await this.memory.read(at(this.tensors, index), buffer, position, length));
+    return tensors;
+  }
+
+  async write(row: Row, handed: readonly Tensor[]): Promise<void> {
+    await this.makeRoom(row);
+    const buffers = this.buffersOf(row.slot);
+    for (const [index, tensor] of this.tensors.entries())
+      buffers[index] = await this.memory.write(tensor, at(buffers, index), row, handed);
+  }
+
   forget(slot: number): void {
     for (const buffer of this.buffersOf(slot).splice(0)) this.memory.free(buffer);
   }
@@ -89,6 +103,13 @@ export class GraphWrittenKv extends DeviceKv {
 export class WorkerWrittenKv extends DeviceKv {
   /** For each slot, the position from which it holds zeros. */
   private readonly ends = new Map<number, number>();
+
+  /** The next run clears what this leaves after the row. */
+  override write(row: Row, handed: readonly Tensor[]): Promise<void> {
+    const { slot, position, length } = row;
+    this.ends.set(slot, Math.max(this.ends.get(slot) ?? 0, position + length));
+    return super.write(row, handed);
+  }
 
   override bind(rows: readonly Row[]): Binding {
     const { slot, position, length } = at(rows, 0);

@@ -1,10 +1,14 @@
+import { findHanded, handedName, handedShape } from '../../shared/decoder/hand-over.ts';
 import type { KvTensor } from '../../shared/decoder/state.ts';
-import { byteCount, DTYPES } from '../../shared/tensor.ts';
+import { asFloats } from '../../shared/tensor-values.ts';
+import { byteCount, DTYPES, type Tensor } from '../../shared/tensor.ts';
 import { Allocator, type Place } from '../runtime/allocator.ts';
 import type { DeviceCopies } from '../runtime/device-copies.ts';
 import type { Pointer } from '../runtime/library.ts';
 import type { Session } from '../runtime/session.ts';
 import { viewOf } from '../runtime/values.ts';
+import { readTokens, writeTokens } from './kv.ts';
+import type { Row } from './state.ts';
 
 /** One slot's keys or values in one layer: `[1, heads, length, size]`. */
 export interface KvBuffer extends Pick<KvTensor, 'dtype' | 'heads' | 'size'> {
@@ -71,6 +75,37 @@ export class KvMemory {
       }
     }
     if (!isShared) await this.copies.write(buffer.pointer, { dtype, shape, data });
+  }
+
+  /** Some tokens of a buffer, to hand over. */
+  async read(tensor: KvTensor, buffer: KvBuffer, start: number, length: number): Promise<Tensor> {
+    if (this.place === 'shared') return readTokens(tensor, this.viewOf(buffer), start, length);
+    const { dtype, pointer } = buffer;
+    const data = await this.copies.readTokens(pointer, dtype, start, length);
+    return { name: handedName(tensor), dtype, shape: handedShape(tensor, length), data };
+  }
+
+  /** Puts in the tokens that were handed over. Resolves with the buffer that takes this one's place. */
+  async write(
+    tensor: KvTensor,
+    buffer: KvBuffer,
+    { position, length }: Row,
+    handed: readonly Tensor[],
+  ): Promise<KvBuffer> {
+    if (this.place === 'shared') {
+      writeTokens(tensor, this.viewOf(buffer), position, length, handed);
+      return buffer;
+    }
+    const tokens = asFloats(findHanded(handed, tensor, length), buffer.dtype);
+    const next = this.allocate(buffer, buffer.length);
+    await this.copies
+      .writeTokens(buffer.pointer, next.pointer, position, tokens)
+      .catch((error: unknown) => {
+        this.free(next);
+        throw error;
+      });
+    this.free(buffer);
+    return next;
   }
 
   release(): void {

@@ -180,11 +180,11 @@ export class RemoteStage extends Stage {
     const reading = this.calls
       .readState(range, signal)
       .then((tensors) => this.checkState(range, tensors));
-    return this.watched(reading, signal);
+    return this.watched(reading, signal, 'no_free_slot');
   }
 
   writeState(range: StateRange, tensors: readonly Tensor[]): Promise<void> {
-    return this.watched(this.calls.writeState(range, tensors));
+    return this.watched(this.calls.writeState(range, tensors), undefined, 'no_free_slot');
   }
 
   figures(): StageFigures {
