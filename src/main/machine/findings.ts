@@ -9,12 +9,24 @@ const FILE = 'findings.json';
 /** Bounds the file: peers can have any range of any model loaded here, and each adds a finding. */
 const MAX_CHARACTERS = 2 ** 20;
 
+/** Of a decoder's stage, each for one token. */
+const decoderTimesSchema = z.object({
+  /** The length of the prompt that was timed. */
+  prompt_tokens: z.int(),
+  prefill_ms: z.number(),
+  decode_ms: z.number(),
+  /** This worker's share of moving its state to or from another. Null if the device can't. */
+  hand_over_ms: z.number().nullable(),
+});
+export type DecoderTimes = z.infer<typeof decoderTimesSchema>;
+
 const findingSchema = z.object({
   stage: z.string(),
   /** The versions, driver, sizes and thresholds. A finding counts only while these stay the same. */
   conditions: z.string(),
-  /** How long the gate's test run took. */
+  /** What devices are ranked by: the time of the gate's test run, or of a decoder's single token. */
   run_ms: z.number().optional(),
+  times: decoderTimesSchema.optional(),
   refusal: errorBodySchema
     .extend({ device: deviceSchema, device_name: z.string().optional() })
     .optional(),

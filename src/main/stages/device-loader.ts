@@ -6,6 +6,8 @@ import { CPU_PROVIDER, PROVIDERS } from '../../shared/protocol/providers.ts';
 import type { StageCalls } from '../../shared/protocol/stage-calls.ts';
 import type { Progress, StageFigures } from '../../shared/status.ts';
 import { ignore, settlesWithin } from '../../shared/waiting.ts';
+import type { DecoderTimes } from '../machine/findings.ts';
+import { isDecoder } from '../models/manifest.ts';
 import type { Composed } from '../models/lower/for-device.ts';
 import { TooLong } from './confinement.ts';
 import { graphsFor, type Graphs } from './device-graphs.ts';
@@ -24,7 +26,7 @@ import { findReference, type Reference } from './reference.ts';
 import type { WorkerReservation } from './reservation.ts';
 import type { SampleRun } from './sample-run.ts';
 import type { StageSpec } from './spec.ts';
-import { quickestMs } from './timing.ts';
+import { quickestMs, timeDecoder } from './timing.ts';
 import { commandOf, type Worker } from './worker.ts';
 
 /** A worker that has loaded a stage on a device, and has passed the gate. */
@@ -43,7 +45,9 @@ export interface Measures {
   readonly wantsError?: boolean;
   report?: LoadReport;
   error?: number;
+  /** Of a graph's sample run, or of a decoder's single token. */
   runMs?: number;
+  times?: DecoderTimes;
   peakRssBytes?: number;
 }
 
@@ -178,7 +182,12 @@ export class DeviceLoader {
       if (sample && measures) {
         const { whileIdle = (time) => time() } = this.options;
         this.report('Timing', device);
-        measures.runMs = await whileIdle(() => quickestMs(() => sample.run(calls, signal)));
+        const { manifest } = spec.model;
+        if (isDecoder(manifest))
+          measures.times = await whileIdle(() => timeDecoder(calls, manifest, spec.part, signal));
+        measures.runMs =
+          measures.times?.decode_ms ??
+          (await whileIdle(() => quickestMs(() => sample.run(calls, signal))));
       }
       if (isGated || measures) await worker.measure();
       measured.peakRssBytes = worker.peakRssBytes;

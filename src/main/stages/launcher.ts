@@ -157,7 +157,7 @@ export class Launcher {
         const launched = await this.attempt(device, measures);
         if (!launched) continue;
         await launched.worker.retire();
-        spec.note(device, { run_ms: measures.runMs });
+        spec.note(device, { run_ms: measures.runMs, times: measures.times });
         times.set(device, measures.runMs ?? 0);
       }
     }

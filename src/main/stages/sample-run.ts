@@ -87,10 +87,17 @@ function madeUp(
   return seededTensor(name, dtype, shape, least, most);
 }
 
-function decoderSampleRun(manifest: LanguageManifest, part: Part): SampleRun {
+/** Gives what a stage reads in a step of some tokens at a position. */
+export function madeUpInputs(
+  manifest: LanguageManifest,
+  part: Part,
+): (position: number, length: number) => Tensor[] {
   const perToken = perTokenTensorsOf(manifest, part);
-  const tensorsAt = (position: number, length: number): Tensor[] =>
-    (layoutOf(manifest, part)?.inputs ?? []).map((name) => {
+  const source = encodedOf(layoutOf(manifest, part)?.state ?? []);
+  const encoded = source ? [seededTensor(source.name, source.dtype, source.shape, -1, 1)] : [];
+  const inputs = layoutOf(manifest, part)?.inputs ?? [];
+  return (position, length) => {
+    const tensors = inputs.map((name) => {
       const declared = perToken.get(name);
       if (!declared) return madeUpSize(manifest, name, position, length);
       const isTokens = name === manifest.token_input.name;
@@ -98,8 +105,12 @@ function decoderSampleRun(manifest: LanguageManifest, part: Part): SampleRun {
       const shape = [1, length, ...declared.shape];
       return { ...seededTensor(`${name}@${position}`, declared.dtype, shape, least, most), name };
     });
-  const source = encodedOf(layoutOf(manifest, part)?.state ?? []);
-  const encoded = source ? [seededTensor(source.name, source.dtype, source.shape, -1, 1)] : [];
+    return position === 0 ? [...tensors, ...encoded] : tensors;
+  };
+}
+
+function decoderSampleRun(manifest: LanguageManifest, part: Part): SampleRun {
+  const inputsAt = madeUpInputs(manifest, part);
   return {
     async run(calls, signal) {
       const sequence = 'sample';
@@ -118,7 +129,7 @@ function decoderSampleRun(manifest: LanguageManifest, part: Part): SampleRun {
           position,
           length,
           logits: true,
-          tensors: [...tensorsAt(position, length), ...(position === 0 ? encoded : [])],
+          tensors: inputsAt(position, length),
         };
         for (const tensor of at(await calls.step([step], 0, signal), 0).tensors)
           outputs.push({ ...tensor, name: `${tensor.name} at token ${position}` });
