@@ -9,7 +9,7 @@ import { openHost } from '../support/host.ts';
 import { difference } from '../support/in-stages.ts';
 import { askAbout, pictureOf, tinySeer } from '../support/picture-chats.ts';
 import { quarters } from '../support/pictures.ts';
-import { REFERENCE, SHORT } from '../support/reference.ts';
+import { MEDIUM, REFERENCE, SHORT } from '../support/reference.ts';
 import { HYBRIDS, tinyCheckpoint } from '../support/tiny-checkpoint.ts';
 import { tinyLlama } from '../support/tiny-llama.ts';
 import { inputsOf, statelessFiles } from '../support/tiny-stateless.ts';
@@ -28,6 +28,8 @@ test("a language model with its middle stage on WebGPU gives transformers' token
   await call('load', { model: 'tiny' });
   await call('pin', { model: 'tiny', stage: 'layers 2-3', device: 'gpu' });
   expect(await greedy('tiny', SHORT.prompt_ids, 24)).toEqual(SHORT.output_ids);
+  // A chunk of this prompt is too long for software Vulkan's fused attention.
+  expect(await greedy('tiny', MEDIUM.prompt_ids, 8)).toEqual(MEDIUM.output_ids.slice(0, 8));
   expect((await status()).stages).toMatchObject([
     { device: 'cpu' },
     {

@@ -27,6 +27,7 @@ import { StaticState } from '../../worker/state/static.ts';
 import type { Blobs } from '../models/blobs.ts';
 import type { Composed } from '../models/lower/for-device.ts';
 import { timed, type Call, type RunSite } from './run-times.ts';
+import { inShortSteps } from './short-steps.ts';
 import type { Worker } from './worker.ts';
 
 const isTensor = (held: Held): held is Tensor => 'data' in held;
@@ -95,7 +96,8 @@ export async function loadOn(
   const report = loadReportSchema.parse(reply.body);
   worker.record(report);
   const call: Call = (next, callSignal) => worker.call(next, callSignal);
-  const calls = callsOver(load.site ? timed(load.site, call) : call);
+  const plain = callsOver(load.site ? timed(load.site, call) : call);
+  const calls = inShortSteps(plain, device, layout);
   return { report, calls: layout && !worker.isOurs ? withSequences(calls, layout) : calls };
 }
 

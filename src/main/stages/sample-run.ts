@@ -20,8 +20,11 @@ import {
 import { layoutOf, namedStageOf, portsOf, type Part } from '../models/part.ts';
 import { chunkTokensOf, perTokenTensorsOf } from './stage.ts';
 
-/** A prompt's first chunk, its second, and decode steps. DirectML's attention was wrong only in a second chunk. */
-const STEP_LENGTHS = [24, 9, 1, 1, 1, 1, 1, 1];
+/**
+ * A prompt's first chunk, its second, and decode steps. DirectML's attention was wrong only in a second chunk,
+ * and WebGPU's only from 32 tokens on.
+ */
+const STEP_LENGTHS = [33, 9, 1, 1, 1, 1, 1, 1];
 export const SAMPLE_TOKENS = GATE_TOKENS;
 /** Made-up inputs lie in the host's memory, outside any reservation, and a peer may have chosen their shapes. */
 const MAX_MADE_UP_BYTES = 256 * MIB;
