@@ -12,6 +12,7 @@ import { measureExperts, measureExpertsSplit } from './experts.ts';
 import { describeFigures, joinFigures, type Measured } from './figures.ts';
 import { LARGE, measureGeneration, SMALL } from './generation.ts';
 import { measureSmolLmGguf } from './gguf.ts';
+import { measureHandOver } from './hand-over.ts';
 import { measureImport } from './import.ts';
 import { measureLending } from './lending.ts';
 import { measureMemory } from './memory.ts';
@@ -51,6 +52,7 @@ const PARTS: Record<string, Part> = {
   'two-hosts': measureTwoHosts,
   photos: measurePhotos,
   'second-turn': measureSecondTurn,
+  'hand-over': measureHandOver,
   split: measureSplit,
   experts: measureExperts,
   'experts-split': (folder, options) => measureExpertsSplit('gpt-oss-20b', folder, options),

@@ -97,6 +97,8 @@ const SETTINGS = {
   prefix_cache: setting(z.boolean(), true),
   speculation: setting(z.boolean(), true),
   device: setting(z.enum(['auto', ...deviceSchema.options]), 'auto'),
+  prefill_device: setting(z.enum(['auto', ...deviceSchema.options]), 'auto'),
+  prefill_workers: setting(z.enum(['shared', 'separate']), 'shared'),
   adapter: setting(z.string().min(1).nullable(), null),
   kernels: setting(z.enum(['auto', 'runtime']), 'auto'),
   stages: setting(z.int().min(1).max(64), 1),

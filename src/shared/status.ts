@@ -123,6 +123,8 @@ export interface StageStatus extends StageFigures {
   readonly peer: { readonly id: string; readonly name: string } | null;
   /** Whether this host runs it for peers. */
   readonly lent: boolean;
+  /** Where a model's prompts have workers of their own: whether it reads those, or makes the tokens. */
+  readonly role: 'both' | 'prefill' | 'decode';
 }
 
 export interface RouteStatus {

@@ -61,6 +61,25 @@ test('with a hybrid', async () => {
   await shoot('busy-hybrid-reservation');
 });
 
+test('with prompts apart', async () => {
+  const npu = ['--provider-library', virtualNpu().library, '--device', 'cpu', '--context', '256'];
+  const { ui, page, call, shoot } = await start('--first-start', 'false', ...npu);
+  await call('add', { source: tinyLlama(), quantize: 'none' });
+  await ui.open('Settings');
+  await page.getByLabel('Device for prompts').selectOption('npu');
+  await expect.poll(async () => (await call('status', {})).settings.prefill_device).toBe('npu');
+  await shoot('busy-prefill-settings', page.getByLabel('Workers for prompts'));
+  await call('load', { model: 'tiny' });
+  await ui.open('Overview');
+  await shoot('busy-prefill-overview', page.getByText('(reads prompts)'));
+  await ui.open('Models');
+  await page.getByRole('button', { name: /^Open.*tiny/ }).click();
+  await page.reload();
+  await shoot('busy-prefill-stages', ui.heading('Writes answers'));
+  await ui.button('embedding, layers 0–5').click();
+  await page.getByRole('dialog').getByText('Virtual NPU').first().waitFor();
+});
+
 test('with adapters', async () => {
   const { ui, page, call, shoot } = await start('--first-start', 'false');
   for (const quantize of ['none', 'int8'] as const)

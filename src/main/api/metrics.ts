@@ -123,8 +123,10 @@ function stagesOf({ stages, routes }: Host): StageStatus[] {
   return [...stages.list().map((stage) => stage.status()), ...onPeers];
 }
 
-function labelsOf({ model, name, device, peer, lent }: StageStatus): LabelValues<string> {
-  return { model, stage: name, device, peer: peer?.name ?? '', lent: String(lent) };
+function labelsOf({ model, name, device, peer, lent, role }: StageStatus): LabelValues<string> {
+  // A prefill stage may have the same layers and device as another.
+  const stage = role === 'prefill' ? `${name} (prefill)` : name;
+  return { model, stage, device, peer: peer?.name ?? '', lent: String(lent) };
 }
 
 function measureGenerations({ generator }: Host, registry: Registry): void {

@@ -23,6 +23,14 @@ const WORKER_FLAGS = {
   context: { value: 'N', help: "the longest sequence; by default 8192 or the model's limit" },
   parallel: { value: 'N', help: 'sequences at once; by default up to 4, as memory allows' },
   device: { value: 'DEVICE', help: 'auto, cpu, gpu or npu; a named one never falls back' },
+  prefill_device: {
+    value: 'DEVICE',
+    help: 'where prompts are read: cpu, gpu, npu, or auto for another device only if that is faster',
+  },
+  prefill_workers: {
+    value: 'WHICH',
+    help: "shared, or separate for workers of their own, so that prompts don't hold answers up",
+  },
   adapter: {
     value: 'ID',
     help: 'of its type, use only this device: its id, its LUID or a part of its name',

@@ -96,9 +96,11 @@ export function describeCompiles(compiles: readonly CompileStatus[]): string {
 
 export function describeStages(stages: readonly StageStatus[]): string {
   const hasDeviceMemory = stages.some((stage) => stage.device_memory_bytes !== null);
+  const hasRoles = stages.some(({ role }) => role !== 'both');
   const listed = tableOf(stages, {
     MODEL: (stage) => stage.model,
     STAGE: (stage) => stage.name,
+    ...(hasRoles && { ROLE: (stage: StageStatus) => stage.role }),
     HOST: (stage) => stage.peer?.name ?? (stage.lent ? 'lent' : 'here'),
     DEVICE: (stage) => stage.device,
     KERNELS: (stage) => stage.kernels,

@@ -12,6 +12,7 @@ import type { Route } from '../placement/route.ts';
 import type { Routes, UseOptions } from '../placement/routes.ts';
 import type { SpotChecks } from '../placement/spot-checks.ts';
 import { Executor, type RouteShape } from './executor.ts';
+import { Prefiller } from './prefiller.ts';
 import { keysOf, type PromptPicture } from './prefix-cache.ts';
 import { runGraph } from './run-graph.ts';
 import { Scheduler, type Batch } from './scheduler.ts';
@@ -32,6 +33,7 @@ interface Loop {
   readonly scheduler: Scheduler;
   route?: Route;
   executor?: Promise<Executor>;
+  prefiller?: Prefiller;
 }
 
 /**
@@ -64,6 +66,7 @@ export class Engine {
     const sequence = new Sequence(options);
     if (currentBatch()) {
       this.ofBatches.add(sequence);
+      sequence.staysHere = currentBatch()?.isShared === false;
       return sequence;
     }
     if ((this.loops.get(name)?.scheduler.freeSlots ?? slots) <= 0 && this.waiting >= mostWaiting) {
@@ -220,12 +223,15 @@ export class Engine {
     const startMs = performance.now();
     // A decode step is short, and other sequences may depend on it, so it is never cancelled.
     const signal = batch.isDecode ? undefined : first.sequence.leaving.signal;
-    const results = await executorOf(first.sequence)
-      .execute(batch.steps, signal)
-      .catch((error: unknown) => {
-        for (const { sequence } of batch.steps) fail(sequence, error);
-        return undefined;
-      });
+    const executor = executorOf(first.sequence);
+    const executing =
+      batch.isApart && loop.prefiller
+        ? loop.prefiller.execute(first, executor)
+        : executor.execute(batch.steps, signal);
+    const results = await executing.catch((error: unknown) => {
+      for (const { sequence } of batch.steps) fail(sequence, error);
+      return undefined;
+    });
     loop.scheduler.finish(batch, results, performance.now() - startMs);
     for (const { sequence, run, order } of batch.steps)
       if (results && order?.sampling && sequence.run === run) this.prepareSampling(sequence, run);
@@ -340,9 +346,11 @@ export class Engine {
     const present = this.loopOf.get(sequence);
     if (present?.key === key) return present;
     this.withdraw(sequence);
-    const loop = this.loops.get(key) ?? {
+    const readsApart = (one: Sequence, run: Run): boolean =>
+      prefillerOf(loop)?.takes(one, run) ?? false;
+    const loop: Loop = this.loops.get(key) ?? {
       key,
-      scheduler: new Scheduler(this.parts.limits().slots),
+      scheduler: new Scheduler(this.parts.limits().slots, readsApart),
     };
     this.loops.set(key, loop);
     this.loopOf.set(sequence, loop);
@@ -376,6 +384,14 @@ export class Engine {
 /** A stage that lacks memory may take a slot away. The sequence then claims one again, and waits for it. */
 function fail(sequence: Sequence, error: unknown): void {
   if (codeOf(error) !== 'no_free_slot') sequence.stepError ??= error as Error;
+}
+
+/** Undefined unless the loop's route has a prefill route beside it now. */
+function prefillerOf(loop: Loop): Prefiller | undefined {
+  const { route, prefiller } = loop;
+  if (prefiller?.prefill !== route?.prefill)
+    loop.prefiller = route?.prefill && new Prefiller(route.prefill, route);
+  return loop.prefiller;
 }
 
 function end(sequence: Sequence, reason: unknown): void {

@@ -6,10 +6,10 @@ import { at } from '../../shared/lists.ts';
 import { tensorOf } from '../../shared/tensor-values.ts';
 import { findTensor, type Tensor } from '../../shared/tensor.ts';
 import { ignore, onAbort, settlesWithin } from '../../shared/waiting.ts';
-import { isQuantized } from '../machine/quantized-blocks.ts';
 import { adapterIdFor, type Adapter } from '../models/adapter.ts';
 import type { LanguageManifest } from '../models/manifest.ts';
 import { bytesAcross } from '../models/part.ts';
+import { isQuantized } from '../models/quantized-blocks.ts';
 import { secondTokenShare } from '../models/reads.ts';
 import type { WireActivations } from '../network/loans/activations.ts';
 import { RemoteStage } from '../network/loans/remote-stage.ts';
@@ -247,7 +247,7 @@ export class Executor {
     }
   }
 
-  private tensorOf(input: RouteStep['input']): Tensor {
+  tensorOf(input: RouteStep['input']): Tensor {
     if (!Array.isArray(input)) return input;
     const { name, dtype } = this.manifest.token_input;
     const filler = this.manifest.pictures?.filler ?? 0;

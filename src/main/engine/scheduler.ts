@@ -17,6 +17,9 @@ const SCORED_CHUNK_TOKENS = 16;
 /** A prompt's chunks are this short while other sequences decode, since those wait for each chunk. */
 const CONSIDERATE_CHUNK_TOKENS = 64;
 
+/** One chunk is handed over while the prefill route computes the next. */
+const CHUNKS_APART = 2;
+
 export interface ScheduledStep extends RouteStep {
   readonly sequence: Sequence;
   readonly run: Run;
@@ -26,6 +29,8 @@ export interface ScheduledStep extends RouteStep {
 export interface Batch {
   readonly steps: readonly ScheduledStep[];
   readonly isDecode: boolean;
+  /** Whether the prefill route computes the chunk, and hands its state over. */
+  readonly isApart?: boolean;
 }
 
 /** What the engine is to do next. */
@@ -47,6 +52,8 @@ interface OnRoute extends RouteShape {
   readonly decoding: Set<Batch>;
   /** The sequences with a slot. Those that decoded longest ago come first. */
   readonly holders: Set<Sequence>;
+  /** The sequence whose prompt the prefill route is reading. It reads one at a time. */
+  apart?: Sequence;
 }
 
 /**
@@ -61,7 +68,11 @@ export class Scheduler {
   private route: OnRoute | undefined;
 
   /** `slots` is what the settings promise, until a route tells how many it really has. */
-  constructor(private slots: number) {}
+  constructor(
+    private slots: number,
+    /** Whether a prefill route is to read the rest of a sequence's prompt. That may change at any time. */
+    private readonly readsApart?: (sequence: Sequence, run: Run) => boolean,
+  ) {}
 
   /** The sequences that have had their turn, and still count against the slots. */
   get running(): Sequence[] {
@@ -218,8 +229,18 @@ export class Scheduler {
   private prefillChunks(route: OnRoute): Batch[] {
     const isBusy = route.decoding.size > 0;
     const batches: Batch[] = [];
+    if (route.apart?.inFlight === 0 && !this.isForPrefillRoute(route.apart))
+      route.apart = undefined;
     for (const sequence of route.holders) {
       const run = runOf(sequence);
+      // Chunks on the two routes would overtake each other, so a sequence changes over only with none in flight.
+      const isApart = this.isForPrefillRoute(sequence);
+      if (isApart || sequence === route.apart) {
+        if (sequence.inFlight === 0) route.apart ??= sequence;
+        if (run && isApart && sequence === route.apart)
+          batches.push(...chunksApart(sequence, run, route));
+        continue;
+      }
       while (run && sequence.inFlight < (isBusy ? route.lanes : route.depth)) {
         const { position, pictures } = sequence;
         const end = stepEnd(
@@ -240,6 +261,13 @@ export class Scheduler {
     }
     return batches;
   }
+
+  /** The main route feeds a prompt's last tokens itself, since it has the head. */
+  private isForPrefillRoute(sequence: Sequence): boolean {
+    const { run, position, isAligned } = sequence;
+    if (!run || position >= run.from || !isAligned || !isOnRoute(sequence)) return false;
+    return this.readsApart?.(sequence, run) ?? false;
+  }
 }
 
 function isOnRoute({ phase, hasEnded, stepError }: Sequence): boolean {
@@ -252,6 +280,18 @@ function runOf(sequence: Sequence): Run | undefined {
   return isOnRoute(sequence) && isAligned && hasWork && run && run.outputs.length <= 1
     ? run
     : undefined;
+}
+
+/** These chunks need not be short for others' sake. */
+function chunksApart(sequence: Sequence, run: Run, route: OnRoute): Batch[] {
+  const batches: Batch[] = [];
+  while (sequence.inFlight < CHUNKS_APART && sequence.position < run.from) {
+    const { position } = sequence;
+    const length = Math.min(chunkLength(position, run, route, false), run.from - position);
+    const steps = [stepOf(sequence, run, length, undefined)];
+    batches.push({ steps, isDecode: false, isApart: true });
+  }
+  return batches;
 }
 
 function isDecoding({ position, inFlight }: Sequence, { work, tokens }: Run): boolean {

@@ -115,6 +115,8 @@ export class Sequence {
   /** The executor of its latest route. */
   executor: Executor | undefined;
   hasSlot = false;
+  /** Whether no peer may see it, since it belongs to a batch that stays on this PC. */
+  staysHere = false;
   /** Whether its route has been replaced, so that some stages lack its state. */
   hasMoved = false;
   /** Whether every stage is known to be able to go on from the end of `history`. */

@@ -1,6 +1,6 @@
 import { StagecoachError } from '../../shared/errors.ts';
 import { parseShard } from '../../shared/settings.ts';
-import type { ModelSummary } from '../../shared/status.ts';
+import type { ModelSummary, StageStatus } from '../../shared/status.ts';
 import { ignore } from '../../shared/waiting.ts';
 import { encoderOf, isAdapter } from '../models/manifest.ts';
 import { checkName } from '../models/names.ts';
@@ -42,11 +42,13 @@ export async function withdraw({ store, lending }: Services, id: string): Promis
  */
 export async function applySharing(host: Services, id: string): Promise<void> {
   const { store, routes } = host;
+  // A peer that only reads prompts is dismissed by the reload, and the answers go on without it.
+  const needsPeer = ({ peer, role }: StageStatus): boolean => peer !== null && role !== 'prefill';
   const mayUsePeers = (name: string): boolean =>
     routes
       .status()
       .filter(({ model }) => model === name)
-      .some(({ state, stages }) => state === 'loading' || stages.some(({ peer }) => peer));
+      .some(({ state, stages }) => state === 'loading' || stages.some(needsPeer));
   const names = store.entries().flatMap((entry) => (entry.id === id ? entry.name : []));
   await Promise.all([
     withdraw(host, id),

@@ -24,7 +24,14 @@ const SHAPES_SHARD: readonly SettingKey[] = [
   'adapter',
   'kernels',
 ];
-const READ_AT_LOAD: readonly SettingKey[] = [...SHAPES_SHARD, 'stages', 'max_layers', 'offload'];
+const READ_AT_LOAD: readonly SettingKey[] = [
+  ...SHAPES_SHARD,
+  'stages',
+  'max_layers',
+  'offload',
+  'prefill_device',
+  'prefill_workers',
+];
 
 /** Stores a setting, unless the next start would fail on it, and applies it as soon as that can be done. */
 export const setSetting: Handler<'config_set'> = async (call, parameters) => {

@@ -17,9 +17,9 @@ interface Holders {
 /** The layers that this host holds for its own requests, each with its model's id. */
 export function ownLayers(store: Store, stages: readonly LocalStage[]): Advert['own'] {
   return stages.flatMap((stage) => {
-    const { model, layers, lent } = stage.status();
+    const { model, layers, lent, role } = stage.status();
     const entry = store.entries().find(({ name }) => name === model);
-    return entry && layers && !lent ? { model: entry.id, layers } : [];
+    return entry && layers && !lent && role !== 'prefill' ? { model: entry.id, layers } : [];
   });
 }
 

@@ -6,6 +6,7 @@ import { ignore, onAbort, type Changes } from '../../shared/waiting.ts';
 import { isDecoder, type Model } from '../models/manifest.ts';
 import type { LocalStage } from '../stages/local-stage.ts';
 import type { Holder, RouteRequest } from './placer.ts';
+import { Prefill } from './prefill.ts';
 import { Replicas, type ReplicasParts } from './replicas.ts';
 import type { Route } from './route.ts';
 import { Spares } from './spares.ts';
@@ -40,6 +41,7 @@ export class Entry implements RouteRequest {
   readonly users = new Set<User>();
   readonly spares: Spares;
   readonly replicas: Replicas;
+  readonly prefill: Prefill;
   /** The settings as they were when its first load began. */
   readonly settings: Settings;
   readonly settled: RouteRequest['settled'];
@@ -63,6 +65,7 @@ export class Entry implements RouteRequest {
     this.spares = new Spares(parts.placer);
     this.replicas = new Replicas(model, parts);
     this.settings = parts.settings();
+    this.prefill = new Prefill(model, this.settings, parts);
     this.settled = parts.settled;
     this.evictable = parts.evictable;
     this.progress = { text: `Loading ${model.name}` };
@@ -81,9 +84,9 @@ export class Entry implements RouteRequest {
     return this.outdated.aborted;
   }
 
-  /** The main route and the replicas. */
+  /** The main route, the one for prompts and the replicas. */
   get routes(): Route[] {
-    return [...(this.route ? [this.route] : []), ...this.replicas.routes()];
+    return [...(this.route ? [this.route] : []), ...this.prefill.routes, ...this.replicas.routes()];
   }
 
   readonly isKept = (): boolean => this.parts.isKept(this.model.name);
@@ -95,6 +98,8 @@ export class Entry implements RouteRequest {
 
   outdate(): void {
     this.outdating.abort();
+    // The model may have become private.
+    this.prefill.keepHere();
   }
 
   /** Resolves with the main route. The first call loads it. */
@@ -105,11 +110,13 @@ export class Entry implements RouteRequest {
   /** Stops any load. Once `drained` has resolved, the routes close under the requests that are left. */
   async close(reason: StagecoachError, drained?: Promise<unknown>): Promise<void> {
     this.dropping.abort(reason);
+    this.prefill.keepHere();
     if (drained) await drained;
     const { route, spares, replicas, model } = this;
     void route?.break(Promise.resolve(reason));
     await Promise.all([
       route?.close(),
+      this.prefill.close(),
       replicas.close(),
       spares.close(),
       ...this.replaced,
@@ -148,7 +155,10 @@ export class Entry implements RouteRequest {
 
   private async load(): Promise<Route> {
     try {
+      const isFirst = !this.route;
+      if (isFirst) await this.prefill.reserveAhead(this);
       const route = await this.parts.placer.build(this);
+      if (isFirst) await this.prefill.start(route, this.report);
       this.takeUp(route);
       return route;
     } catch (error) {
@@ -162,6 +172,7 @@ export class Entry implements RouteRequest {
     this.route = route;
     this.progress = null;
     this.replicas.follow(route);
+    this.prefill.follow(route);
     onAbort(route.broken, () => this.afterBreak(route));
     this.parts.traffic.notify();
     this.parts.onLoaded();

@@ -17,6 +17,28 @@ export interface RunCheck {
   ): Promise<readonly Tensor[]>;
 }
 
+/** Compares the state that a peer hands over with this host's own. */
+export interface StateCheck {
+  /** Whether to do that for a chunk of the next prompt. */
+  isDue(): boolean;
+  /** Throws if the peer was wrong. */
+  compare(
+    stage: Stage,
+    claimed: readonly Tensor[],
+    right: readonly Tensor[],
+    signal: AbortSignal,
+  ): Promise<void>;
+}
+
+/** A second route of a decoder, without the head, that reads prompts and hands their state over. */
+export interface PrefillRoute {
+  readonly route: Route;
+  /** Whether it is to read so many tokens, if it lacks the state of `lacking` tokens before them. */
+  readonly pays: (tokens: number, lacking: number) => boolean;
+  /** Only if it has a peer. */
+  readonly check: StateCheck | undefined;
+}
+
 /** The stages that together cover a model, in its order. The route breaks when any of them ends. */
 export class Route {
   /** Once the route is broken: why. */
@@ -24,6 +46,8 @@ export class Route {
   /** Whether it broke by losing a peer's stage, or the link between two. Its other stages can then go on. */
   isRepairable = false;
   check: RunCheck | undefined;
+  /** Set while one is ready. Losing it doesn't break this route. */
+  prefill: PrefillRoute | undefined;
   private readonly breaking = new AbortController();
 
   constructor(
@@ -76,11 +100,13 @@ export class Route {
   }
 
   status(): StageStatus[] {
-    return this.running().map((stage) => stage.status());
+    const own = this.running().map((stage) => stage.status());
+    return [...own, ...(this.prefill?.route.status() ?? [])];
   }
 
   async freshStatus(): Promise<StageStatus[]> {
-    await Promise.all(this.running().map((stage) => stage.refresh()));
+    const stages = [...this.running(), ...(this.prefill?.route.running() ?? [])];
+    await Promise.all(stages.map((stage) => stage.refresh()));
     return this.status();
   }
 

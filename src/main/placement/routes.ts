@@ -65,6 +65,9 @@ export class Routes {
 
   constructor(private readonly parts: RoutesParts) {
     parts.placer.parts.stages.makeWay = (fits) => this.makeWay(fits);
+    this.compiles.events.on('done', () => {
+      for (const { prefill } of this.all()) prefill.tend();
+    });
     parts.checks.events.on('dropped', (peerId, reason) => {
       for (const route of this.all().flatMap(({ routes }) => routes))
         if (route.stages.some(({ peer }) => peer?.id === peerId))
@@ -121,6 +124,7 @@ export class Routes {
           continue;
         }
         if (adapter) releaseAdapter = await holdAdapter(route.stages, adapter, options);
+        entry.prefill.tend();
         if (lane) lane.startMs = performance.now();
         job.batch?.onRoute(route);
         const result = await work(route, entry.outdated);
@@ -281,6 +285,7 @@ export class Routes {
       this.parts.checks.holder(),
       ...this.compiles.holders(),
       ...entries.flatMap(({ replicas }) => replicas.holders()),
+      ...entries.flatMap(({ prefill }) => prefill.holders()),
       ...entries.map((entry) => this.holderOf(entry)),
     ];
   }
@@ -434,12 +439,17 @@ export class Routes {
       ...this.compiles.holders(),
       ...this.all().flatMap(({ replicas }) => replicas.holders()),
       ...this.parts.loans(),
+      ...this.all().flatMap(({ prefill }) => prefill.holders()),
       ...this.unneeded().map((entry) => this.holderOf(entry)),
     ];
   }
 
   private holderOf(entry: Entry): Holder {
-    return { reservations: entry.route?.reservations ?? [], unload: () => this.drop(entry, true) };
+    const routes = [...(entry.route ? [entry.route] : []), ...entry.prefill.routes];
+    return {
+      reservations: routes.flatMap((route) => route.reservations),
+      unload: () => this.drop(entry, true),
+    };
   }
 
   private unneeded(): Entry[] {

@@ -1,12 +1,12 @@
 import { randomInt, randomUUID } from 'node:crypto';
 import { EventEmitter } from 'node:events';
-import { encodedOf } from '../../shared/decoder/state.ts';
+import { encodedOf, isKv } from '../../shared/decoder/state.ts';
 import { messageOf, StagecoachError } from '../../shared/errors.ts';
 import { at } from '../../shared/lists.ts';
 import { seededTensor } from '../../shared/seeded.ts';
 import type { Settings } from '../../shared/settings.ts';
 import { tensorOf, valuesOf } from '../../shared/tensor-values.ts';
-import type { Tensor } from '../../shared/tensor.ts';
+import { elementCount, findTensor, type Tensor } from '../../shared/tensor.ts';
 import { ignore, unlessAborted } from '../../shared/waiting.ts';
 import { adapterIdFor, type Adapter } from '../models/adapter.ts';
 import { isDecoderModel, type LanguageManifest, type Model } from '../models/manifest.ts';
@@ -21,7 +21,7 @@ import { holdAdapter, needsWith } from './adapters.ts';
 import { CHECKED_TOKENS } from './demand.ts';
 import type { Holder, Placer } from './placer.ts';
 import { largest } from './plan/capacity.ts';
-import type { Route } from './route.ts';
+import type { Route, StateCheck } from './route.ts';
 
 /** Honest results of a quantised model are off by 0.03, since decode steps round differently from a prompt. */
 export const SPOT_TOLERANCE = 0.3;
@@ -91,6 +91,17 @@ export function spotDeviation(
     deviations.sort((a, b) => a - b),
     Math.ceil(share * tokens) - 1,
   );
+}
+
+/** The same for state that was handed over: for each head of each token, and for recurrent state as a whole. */
+function stateDeviation(claimed: Tensor, right: Tensor, isKeys: boolean, share: number): number {
+  const shape = [1, isKeys ? elementCount(right.shape.slice(0, -1)) : 1];
+  const nothing = { ...right, data: new Uint8Array() };
+  return spotDeviation(nothing, claimed, { ...right, shape }, share);
+}
+
+function agreeingShareOf({ model, part }: Stage): number {
+  return hasExperts(blocksOf(model.manifest, part)) ? AGREEING_WITH_EXPERTS : AGREEING_SHARE;
 }
 
 /** Sends random tokens along the route as far as a stage, and logs what crosses each cut. */
@@ -169,6 +180,29 @@ export class SpotChecks {
   isDue(hasPassed: boolean): boolean {
     const share = this.parts.settings().spot_check / 100;
     return share > 0 && (!hasPassed || Math.random() < share);
+  }
+
+  /** For one prefill route. Only its state is used, so that is what is compared, and not its activations. */
+  stateCheck(): StateCheck {
+    let hasPassed = false;
+    return {
+      isDue: () => this.isDue(hasPassed),
+      compare: async (stage, claimed, right, signal) => {
+        const keys = new Set(stage.layout?.state.filter(isKv).map(({ past }) => past));
+        const share = agreeingShareOf(stage);
+        const deviations = claimed.map((tensor) =>
+          stateDeviation(tensor, findTensor(right, tensor.name), keys.has(tensor.name), share),
+        );
+        const deviation = Math.max(...deviations);
+        if (deviation > SPOT_TOLERANCE) {
+          await this.convict(stage, deviation, signal);
+          const message = "A peer's state for a prompt differs from this PC's.";
+          throw new StagecoachError('spot_check_failed', message, 'Ask again.');
+        }
+        if (stage.peer && !hasPassed) this.notePassed(stage.peer.id);
+        hasPassed = true;
+      },
+    };
   }
 
   notePassed(peerId: string): void {
@@ -285,8 +319,7 @@ export class SpotChecks {
     }
     const read = (from: ActivationLog, names: readonly string[]): Tensor[] =>
       names.filter((name) => stage.perToken.has(name)).map((name) => from.read(name, 0, length));
-    const isRouted = hasExperts(blocksOf(stage.model.manifest, stage.part));
-    const share = isRouted ? AGREEING_WITH_EXPERTS : AGREEING_SHARE;
+    const share = agreeingShareOf(stage);
     const entering = read(own, inputs);
     const deviations = read(own, outputs).flatMap((right) => {
       // The peer could hand back unchanged any tensor of this size that enters the stage.

@@ -29,6 +29,7 @@ export abstract class Stage implements StageCalls {
   readonly adapters = new Attachments((...parameters) => this.loadAdapter(...parameters));
   /** Stays true after the stage has ended. */
   isLoaded = false;
+  role: StageStatus['role'] = 'both';
   /** Whether `open` should wait for the first request's inputs, which the gate would run. */
   abstract readonly wantsInputs: boolean;
   /** What the stage holds of this host's memory. */
@@ -81,6 +82,7 @@ export abstract class Stage implements StageCalls {
       layers: layersOf(model.manifest, part),
       peer,
       lent: false,
+      role: this.role,
     };
   }
 

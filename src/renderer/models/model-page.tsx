@@ -1,10 +1,11 @@
-import { useId, useState, type ReactNode } from 'react';
+import { Fragment, useId, useState, type ReactNode } from 'react';
 import { formatSize } from '../../shared/sizes.ts';
 import {
   generatesText,
   type ModelSummary,
   type RouteStatus,
   type Status,
+  type StageStatus,
 } from '../../shared/status.ts';
 import { BatchList } from '../batches/batch-list.tsx';
 import { startNewChat, useChat } from '../chat/conversation.ts';
@@ -22,6 +23,7 @@ import { Compiles } from '../stages/compiles.tsx';
 import { PinList } from '../stages/pins.tsx';
 import { Refusals, StageDialog } from '../stages/stage-dialog.tsx';
 import { StageGraph } from '../stages/stage-graph.tsx';
+import { ROLES } from '../stages/stage-table.tsx';
 import { describeTasks } from '../tasks/names.ts';
 import { Trial } from '../trial/trial.tsx';
 import { AdapterList, BaseCard } from './adapter-cards.tsx';
@@ -61,9 +63,12 @@ function Options({ model, isLoaded }: { model: ModelSummary; isLoaded: boolean }
 export function ModelPage({ model, status }: { model: ModelSummary; status: Status }): ReactNode {
   const loading = useTask();
   const removing = useTask();
-  const [openStage, setOpenStage] = useState<string>();
+  const [openStage, setOpenStage] = useState<{ name: string; isPrefill: boolean }>();
   const route = routeOf(model, status);
   const stages = route?.stages ?? [];
+  const stagesFor = (isPrefill: boolean): StageStatus[] =>
+    stages.filter(({ role }) => (role === 'prefill') === isPrefill);
+  const isSplit = stagesFor(true).length > 0;
   const named = { model: model.name };
   const adapters = status.models.filter(({ base }) => base?.id === model.id);
   const hasOtherName = status.models.some(({ id, name }) => id === model.id && name !== model.name);
@@ -140,7 +145,17 @@ export function ModelPage({ model, status }: { model: ModelSummary; status: Stat
             </span>
           }
         >
-          <StageGraph model={model} stages={stages} onOpen={setOpenStage} />
+          {(isSplit ? [true, false] : [false]).map((isPrefill) => (
+            <Fragment key={String(isPrefill)}>
+              {isSplit && <h3>{ROLES[isPrefill ? 'prefill' : 'decode']}</h3>}
+              <StageGraph
+                model={model}
+                stages={stagesFor(isPrefill)}
+                output={isPrefill ? 'state' : 'output'}
+                onOpen={(name) => setOpenStage({ name, isPrefill })}
+              />
+            </Fragment>
+          ))}
           <PinList model={model} />
           <Refusals model={model} stages={stages} />
         </Card>
@@ -159,9 +174,9 @@ export function ModelPage({ model, status }: { model: ModelSummary; status: Stat
       )}
       {openStage !== undefined && (
         <StageDialog
-          name={openStage}
+          name={openStage.name}
           model={model}
-          stages={stages}
+          stages={stagesFor(openStage.isPrefill)}
           onClose={() => setOpenStage(undefined)}
           onPinned={() => {
             setOpenStage(undefined);

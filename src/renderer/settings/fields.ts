@@ -117,6 +117,16 @@ export const SECTIONS = {
       help: 'Automatic takes the fastest that passes. A named one never falls back.',
       choices: DEVICE_CHOICES,
     },
+    prefill_device: {
+      label: 'Device for prompts',
+      help: 'Where prompts are read. Automatic takes another device than for the answer only if that is faster.',
+      choices: DEVICE_CHOICES,
+    },
+    prefill_workers: {
+      label: 'Workers for prompts',
+      help: 'With separate ones, a long prompt doesn’t hold up running answers. They take more memory.',
+      choices: { shared: 'Shared', separate: 'Separate' },
+    },
     adapter: { label: 'Adapter', help: 'Of several GPUs or NPUs, the only one to use.' },
     kernels: {
       label: 'CPU kernels',

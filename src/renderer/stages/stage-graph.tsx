@@ -47,6 +47,8 @@ const LANE = { gap: 10, height: 8 };
 interface StageGraphProperties {
   readonly model: ModelSummary;
   readonly stages: readonly StageStatus[];
+  /** What its last stage gives. Stages that only read prompts give their state. */
+  readonly output: 'output' | 'state';
   readonly onOpen: (stage: string) => void;
 }
 
@@ -70,7 +72,7 @@ function pathOf(from: Box, to: Box, laneY: number): string {
   return start + down + curve(to.left - GAP.x, laneY, to.left, to.middle);
 }
 
-export function StageGraph({ model, stages, onOpen }: StageGraphProperties): ReactNode {
+export function StageGraph({ model, stages, output, onOpen }: StageGraphProperties): ReactNode {
   const { columns, links } = layOut(model, stages);
   const hasLongName = columns.flat().some(({ length }) => length > TITLE_LINE.characters);
   const hasForEach = model.stages.some((stage) => stage.for_each !== undefined);
@@ -125,7 +127,7 @@ export function StageGraph({ model, stages, onOpen }: StageGraphProperties): Rea
           return (
             <div key={name} className={isEnd ? 'end small muted' : undefined} style={style}>
               {isEnd ? (
-                <End steps={box.column < 0 ? [name, ...before] : [...after, name]} />
+                <End steps={box.column < 0 ? [name, ...before] : [...after, output]} />
               ) : (
                 <StageNode
                   name={name}
@@ -145,7 +147,7 @@ export function StageGraph({ model, stages, onOpen }: StageGraphProperties): Rea
 /** The graph's input or output, with the steps that its task takes there. */
 function End({ steps }: { steps: readonly string[] }): ReactNode {
   return steps.map((step, index) => (
-    <p key={index} className={step === 'input' || step === 'output' ? undefined : 'step'}>
+    <p key={index} className={['input', 'output', 'state'].includes(step) ? undefined : 'step'}>
       {step}
     </p>
   ));

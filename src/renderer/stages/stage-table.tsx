@@ -13,9 +13,18 @@ interface PlacementProperties {
   readonly fraction: number | null;
 }
 
+export const ROLES = { prefill: 'Reads prompts', decode: 'Writes answers' };
+
 const COLUMNS: readonly Column<StageStatus>[] = [
   { title: 'Model', cell: ({ model }) => <strong>{model}</strong> },
-  { title: 'Stage', cell: ({ name }) => name },
+  {
+    title: 'Stage',
+    cell: ({ name, role }) => (
+      <>
+        {name} {role !== 'both' && <span className="muted">({ROLES[role].toLowerCase()})</span>}
+      </>
+    ),
+  },
   { title: 'For', cell: ({ lent }) => (lent ? 'Peers' : 'You') },
   {
     title: 'Device',

@@ -1,0 +1,95 @@
+import { Home } from '../src/main/home/home.ts';
+import { Host } from '../src/main/host.ts';
+import { takesSteps, type DecoderStage } from '../src/main/stages/stage.ts';
+import { copyState } from '../src/main/stages/state-transfer.ts';
+import { PREFILL_CHUNK_TOKENS } from '../src/shared/decoder/state.ts';
+import { at } from '../src/shared/lists.ts';
+import { tensorOf } from '../src/shared/tensor-values.ts';
+import { ignore } from '../src/shared/waiting.ts';
+import { randomCheckpoint } from './checkpoints.ts';
+import { newPrompt } from './engine.ts';
+import { atMost, comparePairs, type Measured } from './figures.ts';
+import type { Options } from './options.ts';
+import { owning } from './owned.ts';
+import { SMOLLM2_360M } from './random-checkpoint.ts';
+import { addModel, MODEL } from './stagecoach-engine.ts';
+
+const TOKENS = 2048;
+const SEQUENCE = 'measured';
+
+async function msOf(work: () => Promise<unknown>): Promise<number> {
+  const startMs = performance.now();
+  await work();
+  return performance.now() - startMs;
+}
+
+/** Computes and hands over each chunk in turn, so that the computing hides none of the hand-over. */
+async function inTurns(
+  from: DecoderStage,
+  to: DecoderStage,
+): Promise<{ prefillMs: number; handOverMs: number }> {
+  const prompt = newPrompt(TOKENS);
+  const times = { prefillMs: 0, handOverMs: 0 };
+  await Promise.all([from, to].map((stage) => stage.claim(SEQUENCE)));
+  for (let position = 0; position < TOKENS; position += PREFILL_CHUNK_TOKENS) {
+    const range = { sequence: SEQUENCE, position, length: PREFILL_CHUNK_TOKENS };
+    const tokens = prompt.slice(position, position + range.length);
+    const tensors = [tensorOf(at(from.layout.inputs, 0), 'int64', [1, range.length], tokens)];
+    times.prefillMs += await msOf(() => from.step([{ ...range, tensors }], 0));
+    times.handOverMs += await msOf(() => copyState([from], range, [to], SEQUENCE));
+  }
+  await Promise.all([from, to].map((stage) => stage.release(SEQUENCE)));
+  return times;
+}
+
+/** What it costs to move a prompt's state from one worker to another, both with our kernels on the CPU. */
+export async function measureHandOver(
+  folder: string,
+  { rounds, threads }: Options,
+): Promise<Measured> {
+  console.error('Measuring a hand-over');
+  addModel(folder, await randomCheckpoint('360m', SMOLLM2_360M), MODEL);
+  const home = new Home(folder);
+  const flags = { threads, context: 2 * TOKENS, parallel: 1, device: 'cpu' } as const;
+  const unlock = home.tryLock() ?? ignore;
+  return owning(async (own) => {
+    const host = own(await Host.open({ home, unlock, flags, reach: 'none', log: ignore }));
+    const firstTokenMs = async (tokens: number): Promise<number> => {
+      const request = { model: MODEL, input_ids: newPrompt(tokens), max_tokens: 1 };
+      return (await host.call('chat', request)).ttft_ms;
+    };
+    const onWorkers = async (value: 'shared' | 'separate'): Promise<number> => {
+      await host.call('config_set', { key: 'prefill_workers', value });
+      // This loads the model, and pages its weights in.
+      await firstTokenMs(PREFILL_CHUNK_TOKENS);
+      return firstTokenMs(TOKENS);
+    };
+    const results = [];
+    for (let round = 0; round < rounds; round++) {
+      const [sharedMs, separateMs] = [await onWorkers('shared'), await onWorkers('separate')];
+      const stages = host.stages.list().flatMap((stage) => (takesSteps(stage) ? stage : []));
+      const [from, to] = ['prefill', 'decode'].map((role) =>
+        stages.find((one) => one.role === role),
+      );
+      if (!from || !to) throw new Error('The prompt had no worker of its own');
+      results.push({ sharedMs, separateMs, ...(await inTurns(from, to)) });
+    }
+    const name = `360M: hand-over of ${TOKENS} tokens`;
+    const alone = comparePairs(
+      `${name}, ms`,
+      'their prefill',
+      results.map(({ handOverMs }) => handOverMs),
+      results.map(({ prefillMs }) => prefillMs),
+    );
+    const whole = comparePairs(
+      '360M: first token with separate workers, ms',
+      'shared workers',
+      results.map(({ separateMs }) => separateMs),
+      results.map(({ sharedMs }) => sharedMs),
+    );
+    return {
+      comparisons: [alone, whole],
+      targets: [atMost(`${name}, against their prefill`, alone.ratio, 0.05)],
+    };
+  });
+}

@@ -1,1 +1,0 @@
-export { isQuantized } from '../models/quantized-blocks.ts';

@@ -1,0 +1,73 @@
+// Moves a sequence's state between two sets of stages that hold the same layers, however each is cut.
+import { handedName, type StateRange } from '../../shared/decoder/hand-over.ts';
+import { kvBytes, PREFILL_CHUNK_TOKENS } from '../../shared/decoder/state.ts';
+import { MIB } from '../../shared/sizes.ts';
+import type { Tensor } from '../../shared/tensor.ts';
+import type { DecoderStage } from './stage.ts';
+
+/** Keys and values travel in pieces of about this size, which a worker's reservation allows for. */
+const PIECE_BYTES = 16 * MIB;
+
+export function withState(stages: readonly DecoderStage[]): DecoderStage[] {
+  return stages.filter(({ layout }) => layout.state.length > 0);
+}
+
+/** Cuts a range into pieces. The first brings its snapshot, and the last the recurrent state. */
+export function piecesOf(
+  stages: readonly DecoderStage[],
+  { sequence, position, length, snapshot }: StateRange,
+): StateRange[] {
+  const state = stages.flatMap(({ layout }) => layout.state);
+  // A power of two fills our kernels' pages evenly.
+  const fitting = 2 ** Math.floor(Math.log2(PIECE_BYTES / kvBytes(state, 1)));
+  const most = Math.max(Math.min(fitting, PREFILL_CHUNK_TOKENS), 1);
+  return Array.from({ length: Math.ceil(length / most) }, (_, index) => ({
+    sequence,
+    position: position + index * most,
+    length: Math.min(most, length - index * most),
+    recurrent: (index + 1) * most >= length,
+    snapshot: index === 0 ? snapshot : undefined,
+  }));
+}
+
+export async function readPiece(
+  stages: readonly DecoderStage[],
+  piece: StateRange,
+  signal?: AbortSignal,
+): Promise<Tensor[]> {
+  const reads = withState(stages).map((stage) => stage.readState(piece, signal));
+  return (await Promise.all(reads)).flat();
+}
+
+/** Each stage is sent its own layers' share. */
+export async function writePiece(
+  stages: readonly DecoderStage[],
+  piece: StateRange,
+  tensors: readonly Tensor[],
+): Promise<void> {
+  await Promise.all(
+    withState(stages).map((stage) => {
+      const names = new Set(stage.layout.state.map(handedName));
+      return stage.writeState(
+        piece,
+        tensors.filter(({ name }) => names.has(name)),
+      );
+    }),
+  );
+}
+
+/** Copies a range of any length to the sequence `name` of other stages. One piece is read while another is written. */
+export async function copyState(
+  from: readonly DecoderStage[],
+  range: StateRange,
+  to: readonly DecoderStage[],
+  name: string,
+  signal?: AbortSignal,
+): Promise<void> {
+  let written = Promise.resolve();
+  for (const piece of piecesOf(from, range)) {
+    const [tensors] = await Promise.all([readPiece(from, piece, signal), written]);
+    written = writePiece(to, { ...piece, sequence: name }, tensors);
+  }
+  await written;
+}
