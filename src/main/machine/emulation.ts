@@ -13,9 +13,13 @@ export function wrongBuild(
 ): StagecoachError | undefined {
   if (library === undefined || process.arch !== 'x64') return undefined;
   const koffi = createRequire(import.meta.url)('koffi') as typeof Koffi;
-  const ask = koffi.load(library).func('int IsWow64Process2(intptr, void *, void *)');
   const [own, native] = [new Uint16Array(1), new Uint16Array(1)];
-  ask(THIS_PROCESS, own, native);
+  try {
+    const ask = koffi.load(library).func('int IsWow64Process2(intptr, void *, void *)');
+    ask(THIS_PROCESS, own, native);
+  } catch {
+    // The first releases of Windows 10 lack the function, and ran on no Arm PC.
+  }
   if (native[0] !== MACHINE_ARM64) return undefined;
   return new StagecoachError(
     'wrong_build',
