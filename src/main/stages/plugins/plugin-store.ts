@@ -89,7 +89,7 @@ export class PluginStore {
   }
 
   remove(known: PluginPackage, signal: AbortSignal): Promise<void> {
-    return this.change(signal, async (scratch) => void (await this.clear(known, scratch)));
+    return this.change(signal, (scratch) => this.clear(known, scratch));
   }
 
   isFetched(known: PluginPackage): boolean {
@@ -121,7 +121,7 @@ export class PluginStore {
   }
 
   /** One at a time, each with a folder that goes afterwards, or else at the next start. */
-  private change(signal: AbortSignal, work: (scratch: string) => Promise<void>): Promise<void> {
+  private change(signal: AbortSignal, work: (scratch: string) => Promise<unknown>): Promise<void> {
     const changed = this.changes.run(async () => {
       signal.throwIfAborted();
       const scratch = await fs.promises.mkdtemp(this.home.path('tmp', 'plugin-'));
