@@ -80,6 +80,19 @@ test('the CPU answers during a compile, which every face shows and an unload end
   });
 });
 
+test("releasing a compile's memory ends it, and leaves the model loaded and kept", async () => {
+  const host = await withGraph(ENDLESS);
+  await host.call('load', { model: 'm', keep: true });
+  await watching(host).toMatchObject({ compiles: [COMPILING] });
+  const { id } = (await host.status()).memory.reservations.find(({ device }) => device === 'npu')!;
+  await host.call('release', { reservation: id });
+  expect(await host.status()).toMatchObject({
+    compiles: [],
+    models: [{ kept: true }],
+    memory: { reservations: [{ device: 'cpu' }] },
+  });
+});
+
 test('the stage moves when it is compiled, and the next load goes straight there', async () => {
   const host = await withGraph(SLOW);
   const { run, call, status, npu } = host;

@@ -74,6 +74,8 @@ export const MEMORY_HANDLERS: Handlers<'limit_preview' | 'release'> = {
       );
     }
     const released = statusesOf([holder]);
+    // A compile that was only interrupted would start again.
+    if (await host.stages.compiles.cancelHolder(reservation)) return { released };
     // A kept model would be loaded again within a minute.
     const entry = host.store.entries().find(({ name }) => name === reservation.claim.model);
     if (entry?.kept && !reservation.claim.lent) host.store.put({ ...entry, kept: false });

@@ -88,6 +88,8 @@ export class Compiles {
 
   add(standIn: StandIn): void {
     const { spec, sample, ended } = standIn;
+    // It was unloaded in the last moment of its load.
+    if (ended.aborted) return;
     const key = keyOf(spec, sample);
     const job = this.jobs.get(key) ?? new Job(key, standIn);
     job.standIn = standIn;
@@ -153,6 +155,13 @@ export class Compiles {
     // All go before any is stopped, or the next would start in its place.
     for (const { key } of jobs) this.jobs.delete(key);
     await Promise.all(jobs.map((job) => this.end(job)));
+  }
+
+  /** Ends the compile that holds a reservation. False if none does. */
+  async cancelHolder(granted: Reservation): Promise<boolean> {
+    const job = this.all().find(({ reservation }) => reservation?.granted === granted);
+    if (job) await this.end(job);
+    return job !== undefined;
   }
 
   private all(name?: string): Job[] {

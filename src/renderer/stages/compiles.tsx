@@ -16,7 +16,7 @@ export function Compiles({ status, model }: { status: Status; model?: string }):
         </div>
       ))}
       <p className="small muted">
-        You needn’t wait for this. The CPU answers meanwhile, and a faster device then takes over.
+        You needn’t wait: the CPU answers meanwhile. If the device is better, it then takes over.
       </p>
     </div>
   );
