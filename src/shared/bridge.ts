@@ -81,7 +81,8 @@ export const COMMANDS = {
   /** Downloads one of the providers that `devices` lists as `offers`. */
   provider_install: z.object({ name: z.string().min(1) }),
   provider_remove: z.object({ name: z.string().min(1) }),
-  doctor: nothing,
+  /** With `model`, that stored model is timed in place of a made-up layer. */
+  doctor: z.object({ model: model.optional() }),
   /** What setting a memory limit would unload. It changes nothing. */
   limit_preview: z.object({ key: z.enum(MEMORY_SETTINGS), value: z.unknown().optional() }),
   /** Unloads the route or the loan that holds a reservation. */

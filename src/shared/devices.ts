@@ -112,9 +112,12 @@ export type Refusal = ErrorBody & { readonly device: Device; readonly device_nam
 
 /** One model on one device, in the self-test. What could not be measured is null. */
 export interface DoctorCheck {
-  readonly model: 'graph' | 'decoder';
+  /** The small graph, the small decoder, the made-up layer of real size, or a stored model. */
+  readonly model: 'graph' | 'decoder' | 'layer' | 'stored';
+  readonly stage: string;
+  readonly context: number | null;
   readonly passed: boolean;
-  /** False if there was no memory for the test. Then `refusal` says nothing against the device. */
+  /** False if the test lacked memory, inputs or time. Then `refusal` says nothing against the device. */
   readonly tested: boolean;
   readonly refusal: ErrorBody | null;
   readonly kernels: string | null;
@@ -123,7 +126,13 @@ export interface DoctorCheck {
   readonly fallback_ops: Readonly<Record<string, number>>;
   /** Against the CPU's outputs, as a share of their size. */
   readonly error: number | null;
+  /** How long the worker took to load it, with any compile. */
+  readonly load_ms: number | null;
   readonly run_ms: number | null;
+  /** Of a decoder: the length of the prompt that was timed, after which tokens were decoded one by one. */
+  readonly prompt_tokens: number | null;
+  readonly prefill_tokens_per_s: number | null;
+  readonly decode_tokens_per_s: number | null;
   readonly peak_rss_bytes: number | null;
 }
 
@@ -132,9 +141,28 @@ export interface DoctorReport extends Omit<DeviceList, 'devices'> {
   readonly node: string;
   readonly system: string;
   readonly total_memory_bytes: number;
-  readonly devices: readonly (DeviceInfo & { checks: readonly DoctorCheck[] })[];
-  /** The same as plain text, for a bug report. It holds no secrets and no model's name. */
+  readonly devices: readonly (DeviceInfo & {
+    /** The small graph and the small decoder. */
+    readonly checks: readonly DoctorCheck[];
+    /** The made-up layer, or the stored model's stages. */
+    readonly real_size: readonly DoctorCheck[];
+  })[];
+  /** The stored model that was tested, if any. */
+  readonly model: string | null;
+  /** The same as plain text, for a bug report. It holds no secrets, and names no model but that one. */
   readonly text: string;
+}
+
+/** What a report's rows of real size are about, as a sentence. */
+export function describeRealSize({ model }: Pick<DoctorReport, 'model'>): string {
+  return model === null
+    ? "The layer is one of Qwen3-1.7B's 28, with random int4 weights. Its rates are of that layer alone."
+    : `The stored model is ${model}. Each rate is of the layers that are named with it.`;
+}
+
+/** Tokens a second, to three digits. */
+export function formatRate(tokensPerS: number): string {
+  return `${tokensPerS.toLocaleString('en', { maximumSignificantDigits: 3 })} tok/s`;
 }
 
 /** A percentage, rounded down so that 100% means all and a missed limit never reads as met. */

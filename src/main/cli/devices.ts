@@ -1,13 +1,15 @@
 import fs from 'node:fs';
+import path from 'node:path';
 import { Argument, InvalidArgumentError } from 'commander';
 import { formatFraction, type DeviceList } from '../../shared/devices.ts';
+import { StagecoachError } from '../../shared/errors.ts';
 import { deviceSchema, type Device } from '../../shared/protocol/providers.ts';
 import type { ModelSummary } from '../../shared/status.ts';
 import { describeDevice, describeOffersAndProblems } from '../host/doctor-text.ts';
 import { addFlags } from './flags.ts';
 import type { CommandKit } from './kit.ts';
 import { describeMemory } from './reports.ts';
-import { withHost } from './session.ts';
+import { withHost, type Context } from './session.ts';
 
 function describeDevices(list: DeviceList): string {
   const devices = list.devices.map((device) => describeDevice(device, list.kernels));
@@ -29,6 +31,41 @@ function describePins({ name, pins }: ModelSummary): string {
   return lines.join('\n') || `No stage of ${name} is pinned.`;
 }
 
+async function doctor(
+  context: Context,
+  { model, output }: { model?: string; output?: string },
+): Promise<void> {
+  const { home, terminal } = context;
+  const file = output === undefined ? undefined : path.resolve(output);
+  // The test may take many minutes, so a wrong path is told first.
+  if (file !== undefined && !canBeFile(file)) {
+    const remedy = 'Give --output the name of a file in a folder that exists.';
+    throw new StagecoachError('invalid_request', `The report can't be saved as "${file}".`, remedy);
+  }
+  await withHost(context, 'none', async (call) => {
+    const report = await call('doctor', { model });
+    const text = `${report.text}\n`;
+    terminal.result(report, report.text);
+    await fs.promises.writeFile(home.path('doctor.txt'), text);
+    if (file !== undefined)
+      await fs.promises.writeFile(
+        file,
+        /\.json$/i.test(file) ? `${JSON.stringify(report, null, 2)}\n` : text,
+      );
+    terminal.log(`The report is in ${file ?? home.path('doctor.txt')}`);
+    // A refused accelerator is a finding. Without the CPU, nothing runs.
+    const cpu = report.devices.find(({ ep }) => ep === 'cpu');
+    const checks = cpu && [...cpu.checks, ...cpu.real_size];
+    if (!checks?.every(({ passed, tested }) => passed || !tested)) process.exitCode = 1;
+  });
+}
+
+function canBeFile(file: string): boolean {
+  const isFolder = (entry: string): boolean =>
+    fs.existsSync(entry) && fs.statSync(entry).isDirectory();
+  return isFolder(path.dirname(file)) && !isFolder(file);
+}
+
 /** The commands about devices and their memory. */
 export function addDeviceCommands({ program, terminal, define, context, ask }: CommandKit): void {
   const devices = addFlags(
@@ -43,21 +80,10 @@ export function addDeviceCommands({ program, terminal, define, context, ask }: C
     (name: string) => ask('provider_remove', { name }, describeDevices),
   );
 
-  addFlags(define(program, 'doctor', 'test every device, and write a report'), 'workers').action(
-    () => {
-      const given = context();
-      return withHost(given, 'none', async (call) => {
-        const report = await call('doctor', {});
-        const file = given.home.path('doctor.txt');
-        await fs.promises.writeFile(file, `${report.text}\n`);
-        terminal.result(report, report.text);
-        terminal.log(`The report is in ${file}`);
-        // A refused accelerator is a finding. Without the CPU, nothing runs.
-        const cpu = report.devices.find(({ ep }) => ep === 'cpu');
-        if (!cpu?.checks.every(({ passed, tested }) => passed || !tested)) process.exitCode = 1;
-      });
-    },
-  );
+  addFlags(define(program, 'doctor', 'test and time every device, and write a report'), 'workers')
+    .option('--model <NAME>', 'time this stored model, in place of a made-up layer')
+    .option('--output <FILE>', 'save the report there too; as JSON if FILE ends in .json')
+    .action((options: { model?: string; output?: string }) => doctor(context(), options));
 
   define(program, 'pin <MODEL>', 'tie a stage to a device; auto takes the pin away')
     .addArgument(new Argument('<DEVICE>').choices(['auto', ...deviceSchema.options]))

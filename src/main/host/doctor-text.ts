@@ -1,7 +1,9 @@
 import {
   describeKernels,
   describeTerms,
+  describeRealSize,
   formatFraction,
+  formatRate,
   RUNTIME_KERNELS,
   type CpuKernels,
   type DeviceInfo,
@@ -55,6 +57,7 @@ function describeCheck(check: DoctorCheck): string {
   const left = Object.entries(check.fallback_ops).map(
     ([operator, count]) => `${count} ${operator}`,
   );
+  const { prefill_tokens_per_s: prefill, decode_tokens_per_s: decode, load_ms: loadMs } = check;
   const figures = [
     check.refusal ? `${check.tested ? 'REFUSED' : 'not tested'} (${check.refusal.code})` : 'passed',
     check.kernels !== null && check.kernels !== RUNTIME_KERNELS && `${check.kernels} kernels`,
@@ -62,13 +65,22 @@ function describeCheck(check: DoctorCheck): string {
     check.weight_fraction_on_target !== null &&
       `${formatFraction(check.weight_fraction_on_target)} of weights`,
     check.error !== null && `error ${check.error.toExponential(1)}`,
-    check.run_ms !== null && `${check.run_ms.toFixed(1)} ms`,
+    check.run_ms !== null && decode === null && `${check.run_ms.toFixed(1)} ms`,
     check.peak_rss_bytes !== null && `peak ${formatSize(check.peak_rss_bytes)}`,
   ];
+  const speeds = [
+    prefill !== null && `prefill ${formatRate(prefill)} over ${check.prompt_tokens ?? 0} tokens`,
+    decode !== null && `decode ${formatRate(decode)}`,
+    check.context !== null && `context ${check.context}`,
+    loadMs !== null && `loaded in ${(loadMs / 1000).toFixed(1)} s`,
+  ];
+  const isStored = check.model === 'stored';
   const lines = [
+    isStored && check.stage,
     figures.filter(Boolean).join(', '),
+    (isStored || check.model === 'layer' || decode !== null) && speeds.filter(Boolean).join(', '),
     left.length > 0 && `on the CPU: ${left.join(', ')}`,
-    check.refusal && `${check.refusal.message.trim()} ${check.refusal.remedy}`,
+    check.refusal && `${check.refusal.message.trim()} ${check.refusal.remedy}`.trim(),
   ];
   return `     ${check.model.padEnd(9)}${lines.filter(Boolean).join(`\n${' '.repeat(14)}`)}`;
 }
@@ -78,8 +90,12 @@ export function describeReport(report: Omit<DoctorReport, 'text'>): string {
     `Stagecoach ${report.version}, ONNX Runtime ${report.onnxruntime ?? 'did not load'}, Node ${report.node}\n` +
       `${report.system}, ${formatSize(report.total_memory_bytes)} of RAM`,
     ...report.devices.map((device) =>
-      [describeDevice(device, report.kernels), ...device.checks.map(describeCheck)].join('\n'),
+      [
+        describeDevice(device, report.kernels),
+        ...[...device.checks, ...device.real_size].map(describeCheck),
+      ].join('\n'),
     ),
+    describeRealSize(report),
     ...describeOffersAndProblems(report),
   ].join('\n\n');
 }

@@ -1,63 +1,89 @@
 import fs from 'node:fs';
 import os from 'node:os';
 import path from 'node:path';
-import type { DeviceInfo, DoctorCheck, DoctorReport } from '../../shared/devices.ts';
-import { asStagecoachError, type ErrorBody } from '../../shared/errors.ts';
+import {
+  formatRate,
+  type DeviceInfo,
+  type DoctorCheck,
+  type DoctorReport,
+} from '../../shared/devices.ts';
+import { StagecoachError, type ErrorBody } from '../../shared/errors.ts';
 import { at } from '../../shared/lists.ts';
-import { ignore, onAbort } from '../../shared/waiting.ts';
-import { SMALL_DECODER, writeRandomCheckpoint } from '../models/families/random.ts';
-import type { Imported } from '../models/importer.ts';
-import { isDecoder, type Model } from '../models/manifest.ts';
+import { ignore } from '../../shared/waiting.ts';
+import { REAL_LAYER, SMALL_DECODER, writeRandomCheckpoint } from '../models/families/random.ts';
+import { encoderOf, hasStaticState, isDecoder, type Model } from '../models/manifest.ts';
+import { describePart } from '../models/part.ts';
+import { hasExperts } from '../models/reads.ts';
 import { smallGraph } from '../models/self-test.ts';
 import { VERSION } from '../programs/installation.ts';
-import { DeviceLoader, type Measures } from '../stages/device-loader.ts';
-import { WorkerReservation } from '../stages/reservation.ts';
-import { sampleRunFor } from '../stages/sample-run.ts';
+import { check, notTested, type Test } from './doctor-check.ts';
 import { describeReport } from './doctor-text.ts';
-import type { Call } from './services.ts';
+import type { Call, Handler } from './services.ts';
 
-const KINDS = ['graph', 'decoder'] as const;
+/** A language model's first block is its embedding. */
+const FIRST_LAYER = { start: 1, end: 2 };
+/**
+ * The real layer has 20 times the small decoder's weights, and gets many more tokens. A device that reads
+ * the small one's prompt more slowly than this is a simulator, and would take many minutes.
+ */
+const LEAST_SMALL_TOKENS_PER_S = 100;
 
-/** Puts every device through the gate with a small graph and a small decoder. */
-export async function runDoctor(call: Call): Promise<DoctorReport> {
+/**
+ * Puts every device through the gate with a small graph and a small decoder. Then it times prefill and
+ * decode at the real size and context: on a stored model, or else on a layer that is made up.
+ */
+export const runDoctor: Handler<'doctor'> = async (call, { model: name }) => {
   const { host, signal, onProgress } = call;
+  const stored = name === undefined ? undefined : await storedModel(call, name);
   onProgress({ text: 'Looking for devices' });
   host.hardware.kernels.reset();
   const list = await host.hardware.list({ refresh: true });
   const folder = await fs.promises.mkdtemp(host.home.path('tmp', 'doctor-'));
-  const imported: Imported[] = [];
+  const unpins: (() => void)[] = [];
+  const madeUp = async (file: string, write: (source: string) => void): Promise<Model> => {
+    const source = path.join(folder, file);
+    write(source);
+    const quantize = file.endsWith('.onnx') ? undefined : 'int4';
+    const { id, unpin } = await host.importer.import({ source, quantize }, signal, ignore);
+    unpins.push(unpin);
+    return { id, name: 'self-test', manifest: await host.store.manifest(id), isPrivate: true };
+  };
   try {
-    const sources = [path.join(folder, 'graph.onnx'), path.join(folder, 'decoder')];
-    await fs.promises.writeFile(at(sources, 0), smallGraph());
-    writeRandomCheckpoint(at(sources, 1), SMALL_DECODER);
-    for (const source of sources)
-      imported.push(
-        await host.importer.import(
-          { source, quantize: source.endsWith('.onnx') ? undefined : 'int4' },
-          signal,
-          ignore,
-        ),
-      );
+    onProgress({ text: 'Making the test models' });
+    const [graph, decoder] = [
+      await madeUp('graph.onnx', (file) => fs.writeFileSync(file, smallGraph())),
+      await madeUp('decoder', (source) => writeRandomCheckpoint(source, SMALL_DECODER)),
+    ];
+    let layer: Model | undefined;
+    const realLayer = async (): Promise<Model> =>
+      (layer ??= await madeUp('layer', (source) => writeRandomCheckpoint(source, REAL_LAYER)));
+    const small: Test[] = [
+      { kind: 'graph', model: graph, range: wholeOf(graph) },
+      {
+        ...{ kind: 'decoder', model: decoder, range: wholeOf(decoder) },
+        context: SMALL_DECODER.max_position_embeddings,
+      },
+    ];
     const devices: DoctorReport['devices'][number][] = [];
     for (const device of host.hardware.devices) {
+      const tell = (what: string): void =>
+        onProgress({ text: `Testing ${device.name} (${device.ep}) with ${what}` });
       const checks: DoctorCheck[] = [];
-      for (const [index, kind] of KINDS.entries()) {
-        onProgress({ text: `Testing ${device.name} (${device.ep}) with a ${kind}` });
-        const { id } = at(imported, index);
-        const model = {
-          id,
-          name: 'self-test',
-          manifest: await host.store.manifest(id),
-          isPrivate: true,
-        };
-        checks.push({ model: kind, ...(await check(call, model, device)) });
+      for (const test of small) {
+        tell(`a small ${test.kind}`);
+        checks.push(await check(call, test, device));
       }
-      devices.push({ ...device, checks });
+      tell(stored?.name ?? 'a layer of real size');
+      const real = stored
+        ? await checkStored(call, stored, device)
+        : [await checkLayer(call, realLayer, device, at(checks, 1))];
+      devices.push({ ...device, checks, real_size: real });
     }
     const system = `${os.type()} ${os.release()} ${process.arch}, ${os.availableParallelism()} threads`;
     const report = {
       ...list,
       devices,
+      model: stored?.name ?? null,
       // The tests may have shown that ours don't work.
       kernels: host.hardware.kernels.status(),
       version: VERSION,
@@ -67,56 +93,80 @@ export async function runDoctor(call: Call): Promise<DoctorReport> {
     };
     return { ...report, text: describeReport(report).replaceAll(os.homedir(), '~') };
   } finally {
-    for (const { unpin } of imported) unpin();
+    for (const unpin of unpins) unpin();
     await fs.promises.rm(folder, { recursive: true, force: true });
     await host.sweep();
   }
+};
+
+/** For an adapter, its base. */
+async function storedModel({ host, signal, onProgress }: Call, name: string): Promise<Model> {
+  const { name: known } = host.store.entry(name);
+  const { model } = await host.library.withBase(known, signal);
+  if (model.isBorrowed) {
+    const message = `"${model.name}" is a peer's model, and this PC stores only the parts that it runs.`;
+    throw new StagecoachError(
+      'invalid_request',
+      message,
+      'Test it on the PC that shares it.',
+      'model',
+    );
+  }
+  // The test then uses what that has compiled. If there is no memory for it, the test says so too.
+  await host.stages.compiles.finish(model.name, signal, onProgress).catch(ignore);
+  signal.throwIfAborted();
+  return model;
 }
 
-async function check(
-  { host, signal }: Call,
-  model: Model,
+/** The layer takes seconds to make, so it is made only for a device that did well with the `small` decoder. */
+async function checkLayer(
+  call: Call,
+  layer: () => Promise<Model>,
   device: DeviceInfo,
-): Promise<Omit<DoctorCheck, 'model'>> {
-  const { manifest } = model;
-  const context = isDecoder(manifest) ? manifest.context_limit : 0;
-  const part = { start: 0, end: manifest.blocks.length, context, slots: Math.sign(context) };
-  const spec = host.stages.specFor(model, part, { worker: null });
-  const measures: Measures = { wantsError: true };
-  let refusal: ErrorBody | null = null;
-  let kernels: string | null = null;
-  let reservation: WorkerReservation | undefined;
-  const stopListening = onAbort(signal, () => void reservation?.close());
-  try {
-    signal.throwIfAborted();
-    const sample = await sampleRunFor(host.store.blobs, manifest, part, undefined);
-    const claims = [spec.claim([device])];
-    await host.routes.makeWay((released) => !host.ledger.shortfall(claims, released));
-    signal.throwIfAborted();
-    reservation = WorkerReservation.of(spec, [device]);
-    ({ kernels } = await new DeviceLoader(spec, reservation, sample).load(device, measures));
-  } catch (error) {
-    signal.throwIfAborted();
-    refusal = asStagecoachError(error).toBody();
-  } finally {
-    stopListening();
-    await reservation?.close();
+  { refusal, prefill_tokens_per_s: rate }: DoctorCheck,
+): Promise<DoctorCheck> {
+  const skipped = (code: string, message: string): DoctorCheck =>
+    notTested('layer', 'layers 0–0', {
+      code,
+      message,
+      remedy: '"stagecoach doctor --model NAME" tests a stored model all the same.',
+    });
+  if (refusal) return skipped(refusal.code, 'The small decoder has not passed.');
+  if (device.ep !== 'cpu' && rate !== null && rate < LEAST_SMALL_TOKENS_PER_S) {
+    const message = `At ${formatRate(rate)} on the small decoder's prompt, a real layer would take many minutes.`;
+    return skipped('run_too_long', message);
   }
-  const tested = refusal?.code !== 'budget_exceeds_device';
-  // Neither a shorter context nor a peer would help the self-test.
-  if (refusal && !tested)
-    refusal = { ...refusal, remedy: 'Unload a model, or raise the memory limit.' };
-  const { report, error, runMs, peakRssBytes } = measures;
-  return {
-    passed: refusal === null,
-    tested,
-    refusal,
-    kernels,
-    fraction_on_target: report?.fraction_on_target ?? null,
-    weight_fraction_on_target: report?.weight_fraction_on_target ?? null,
-    fallback_ops: report?.fallback_ops ?? {},
-    error: error !== undefined && Number.isFinite(error) ? error : null,
-    run_ms: runMs ?? null,
-    peak_rss_bytes: peakRssBytes ?? report?.peak_rss_bytes ?? null,
-  };
+  return check(call, { kind: 'layer', model: await layer(), range: FIRST_LAYER }, device);
+}
+
+/** Tests each stage. A language model that is too large for the device has its first layer tested too. */
+async function checkStored(call: Call, model: Model, device: DeviceInfo): Promise<DoctorCheck[]> {
+  const { manifest } = model;
+  const encoder = hasStaticState(manifest) ? encoderOf(model) : undefined;
+  const checks = encoder ? await checkStored(call, encoder, device) : [];
+  const ranges =
+    'stages' in manifest
+      ? manifest.stages.map((_, start) => ({ start, end: start + 1 }))
+      : [wholeOf(model)];
+  const staysOnCpu = device.ep !== 'cpu' && (encoder !== undefined || hasExperts(manifest.blocks));
+  for (const range of ranges) {
+    const test: Test = { kind: 'stored', model, range };
+    const whole = staysOnCpu
+      ? notTested('stored', describePart(manifest, range), ONLY_CPU)
+      : await check(call, test, device);
+    checks.push(whole);
+    if (isDecoder(manifest) && whole.refusal?.code === 'budget_exceeds_device')
+      checks.push(await check(call, { ...test, range: FIRST_LAYER }, device));
+  }
+  return checks;
+}
+
+const ONLY_CPU: ErrorBody = {
+  code: 'no_runnable_device',
+  message: "Layers with experts, and those that read an encoder's output, run only on the CPU.",
+  remedy: '',
+};
+
+function wholeOf({ manifest }: Model): Test['range'] {
+  return { start: 0, end: manifest.blocks.length };
 }

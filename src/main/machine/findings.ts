@@ -1,6 +1,6 @@
 import { z } from 'zod';
 import type { Refusal } from '../../shared/devices.ts';
-import { errorBodySchema } from '../../shared/errors.ts';
+import { errorBodySchema, type ErrorBody } from '../../shared/errors.ts';
 import { deviceSchema } from '../../shared/protocol/providers.ts';
 import type { Home } from '../home/home.ts';
 
@@ -44,7 +44,7 @@ export type Finding = z.infer<typeof findingSchema>;
 const findingsSchema = z.record(z.string(), z.record(z.string(), findingSchema));
 
 /** Whether a refusal says only that a worker was slow. It may be quicker another time, or get longer. */
-export function isForSlowness({ code, message }: Refusal): boolean {
+export function isForSlowness({ code, message }: ErrorBody): boolean {
   if (code === 'run_too_long') return true;
   const wasLate = /No (reply to "\w+"|hello) came within|It did not respond for/.test(message);
   return wasLate && code !== 'device_lost';

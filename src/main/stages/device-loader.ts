@@ -45,6 +45,8 @@ export interface Measures {
   readonly wantsError?: boolean;
   report?: LoadReport;
   error?: number;
+  /** Of the worker's load, with any compile. */
+  loadMs?: number;
   /** Of a graph's sample run, or of a decoder's single token. */
   runMs?: number;
   times?: DecoderTimes;
@@ -167,11 +169,13 @@ export class DeviceLoader {
         examples: sample?.inputs,
         site: { model: spec.model.name, stage: spec.name, device: device.type, peer: null },
       };
+      const startMs = performance.now();
       const loading = loadOn(worker, load, signal);
       if (isGated) await this.followCompile(worker, device, loading, patienceMs);
       const { report, calls } = await (kernels ? blamingKernels(loading, signal) : loading);
       spec.host.health.confirm();
       measured.report = report;
+      measured.loadMs = performance.now() - startMs;
       if (isGated) this.report('Checking', device);
       if (isGated) checkPlacement(device, report, spec.preference.minFraction);
       if (sample && reference) {

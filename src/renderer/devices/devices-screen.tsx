@@ -52,7 +52,7 @@ function DeviceCard({ device, kernels }: { device: DeviceInfo; kernels: CpuKerne
   );
 }
 
-export function DevicesScreen({ status: { hardware } }: { status: Status }): ReactNode {
+export function DevicesScreen({ status: { hardware, models } }: { status: Status }): ReactNode {
   const search = useDeviceSearch();
   const absent = ['gpu', 'npu'].filter((type) =>
     hardware?.devices.every((one) => one.type !== type),
@@ -96,7 +96,7 @@ export function DevicesScreen({ status: { hardware } }: { status: Status }): Rea
           </div>
         </Card>
       )}
-      <SelfTest />
+      <SelfTest models={models} />
     </Screen>
   );
 }

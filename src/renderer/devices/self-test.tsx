@@ -1,11 +1,19 @@
 import type { ReactNode } from 'react';
 import { create } from 'zustand';
-import type { DeviceInfo, DoctorCheck, DoctorReport } from '../../shared/devices.ts';
+import {
+  describeRealSize,
+  formatRate,
+  type DeviceInfo,
+  type DoctorCheck,
+  type DoctorReport,
+} from '../../shared/devices.ts';
 import { formatSize } from '../../shared/sizes.ts';
+import type { ModelSummary } from '../../shared/status.ts';
 import { call } from '../host/bridge.ts';
 import { runTask, type TaskState } from '../host/task.ts';
 import { CodeBlock, CopyButton } from '../parts/copy.tsx';
 import { DeviceBadge } from '../parts/figures.tsx';
+import { saveFile } from '../parts/files.ts';
 import { Card } from '../parts/layout.tsx';
 import { Table, type Column } from '../parts/table.tsx';
 import { ErrorNotice, TaskReport } from '../parts/task-report.tsx';
@@ -13,14 +21,14 @@ import { formatDuration, formatFraction, listOps, shortProvider } from '../parts
 
 type Row = DoctorCheck & { readonly device: DeviceInfo };
 
-const useSelfTest = create<{ state: TaskState; report?: DoctorReport }>(() => ({
+const useSelfTest = create<{ state: TaskState; report?: DoctorReport; model?: string }>(() => ({
   state: { phase: 'idle' },
 }));
 
-function runSelfTest(): void {
+function runSelfTest(model: string | undefined): void {
   useSelfTest.setState({ report: undefined });
   void runTask(
-    async (options) => useSelfTest.setState({ report: await call('doctor', {}, options) }),
+    async (options) => useSelfTest.setState({ report: await call('doctor', { model }, options) }),
     (state) => useSelfTest.setState({ state }),
   );
 }
@@ -40,19 +48,46 @@ function measure(
   };
 }
 
+const DEVICE: Column<Row> = {
+  title: 'Device',
+  cell: ({ device }) => (
+    <>
+      <DeviceBadge device={device.type} />{' '}
+      {device.type === 'cpu' && device.ep === 'cpu'
+        ? device.name
+        : `${device.name} (${shortProvider(device.provider)})`}
+    </>
+  ),
+};
+
+const TESTS = { graph: 'Graph', decoder: 'Decoder', layer: 'Real-size layer' };
+
+function testOf({ model, stage }: Row): string {
+  return model === 'stored' ? stage : TESTS[model];
+}
+
+const TEST: Column<Row> = { title: 'Test', cell: testOf };
+
+const SPEEDS: readonly Column<Row>[] = [
+  DEVICE,
+  TEST,
+  measure(
+    'Context',
+    (row) => row.context,
+    (tokens) => tokens.toLocaleString('en'),
+  ),
+  measure('Load', (row) => row.load_ms, formatMs),
+  measure('Prefill', (row) => row.prefill_tokens_per_s, formatRate),
+  measure('Decode', (row) => row.decode_tokens_per_s, formatRate),
+];
+
+function formatMs(ms: number): string {
+  return formatDuration(ms / 1000);
+}
+
 const COLUMNS: readonly Column<Row>[] = [
-  {
-    title: 'Device',
-    cell: ({ device }) => (
-      <>
-        <DeviceBadge device={device.type} />{' '}
-        {device.type === 'cpu' && device.ep === 'cpu'
-          ? device.name
-          : `${device.name} (${shortProvider(device.provider)})`}
-      </>
-    ),
-  },
-  { title: 'Test', cell: ({ model }) => (model === 'graph' ? 'Graph' : 'Decoder') },
+  DEVICE,
+  TEST,
   { title: 'Kernels', cell: ({ kernels }) => kernels ?? '–' },
   {
     title: 'Result',
@@ -78,32 +113,40 @@ const COLUMNS: readonly Column<Row>[] = [
     (row) => row.error,
     (error) => (error > 0 && error < 1e-4 ? '< 0.01%' : `${Number((error * 100).toPrecision(2))}%`),
   ),
-  measure(
-    'A run',
-    (row) => row.run_ms,
-    (ms) => formatDuration(ms / 1000),
-  ),
+  measure('A run', (row) => row.run_ms, formatMs),
   measure('Peak RSS', (row) => row.peak_rss_bytes, formatSize),
 ];
 
+function describeOutcome({ device, tested, refusal }: Row): string {
+  if (tested) return `${device.name} failed a test`;
+  return refusal?.code === 'budget_exceeds_device'
+    ? `No memory was free to test ${device.name}`
+    : `${device.name} was not tested`;
+}
+
 function Report({ report }: { report: DoctorReport }): ReactNode {
   const rows = report.devices.flatMap((device) =>
-    device.checks.map((check) => ({ ...check, device })),
+    [...device.checks, ...device.real_size].map((check) => ({ ...check, device })),
   );
+  const timed = rows.filter((row) => row.model !== 'decoder' && row.decode_tokens_per_s !== null);
   return (
     <>
+      {timed.length > 0 && (
+        <>
+          <Table columns={SPEEDS} rows={timed} whenEmpty="" />
+          <p className="small muted">
+            Prefill reads the prompt, and decode writes the answer. {describeRealSize(report)}
+          </p>
+        </>
+      )}
       <Table columns={COLUMNS} rows={rows} whenEmpty="No device could be tested." />
       {rows.map(
-        ({ refusal, tested, device, model }, index) =>
-          refusal && (
+        (row, index) =>
+          row.refusal && (
             <ErrorNotice
               key={index}
-              headline={
-                tested
-                  ? `${device.name} failed the ${model} test`
-                  : `No memory was free to test ${device.name} with the ${model}`
-              }
-              error={refusal}
+              headline={`${describeOutcome(row)}: ${testOf(row)}`}
+              error={row.refusal}
             />
           ),
       )}
@@ -113,19 +156,41 @@ function Report({ report }: { report: DoctorReport }): ReactNode {
       </p>
       <details>
         <summary>The report as text</summary>
-        <CodeBlock label="It holds no secrets, and no model’s name" text={report.text} />
+        <CodeBlock
+          label="It holds no secrets, and names only the tested model"
+          text={report.text}
+        />
       </details>
     </>
   );
 }
 
 /** What `stagecoach doctor` does. */
-export function SelfTest(): ReactNode {
-  const { state, report } = useSelfTest();
+export function SelfTest({ models }: { models: readonly ModelSummary[] }): ReactNode {
+  const { state, report, model: chosen } = useSelfTest();
+  const names = models.filter(({ base, borrowed }) => !base && !borrowed).map(({ name }) => name);
+  const model = names.find((name) => name === chosen);
+  const isRunning = state.phase === 'running';
+  const save = (text: string): void =>
+    saveFile('stagecoach-doctor.txt', new Blob([`${text}\n`], { type: 'text/plain' }));
   const actions = (
     <>
-      {report && <CopyButton label="Copy the report" text={report.text} />}
-      <button className="primary" disabled={state.phase === 'running'} onClick={runSelfTest}>
+      {names.length > 0 && (
+        <select
+          aria-label="What to time"
+          value={model ?? ''}
+          disabled={isRunning}
+          onChange={({ target }) => useSelfTest.setState({ model: target.value })}
+        >
+          <option value="">A made-up layer</option>
+          {names.map((name) => (
+            <option key={name} value={name}>
+              {name}
+            </option>
+          ))}
+        </select>
+      )}
+      <button className="primary" disabled={isRunning} onClick={() => runSelfTest(model)}>
         Run the self-test
       </button>
     </>
@@ -133,11 +198,17 @@ export function SelfTest(): ReactNode {
   return (
     <Card title="Self-test" actions={actions}>
       {report ? (
-        <Report report={report} />
+        <>
+          <Report report={report} />
+          <div className="row">
+            <CopyButton label="Copy the report" text={report.text} />
+            <button onClick={() => save(report.text)}>Save the report</button>
+          </div>
+        </>
       ) : (
         <p className="muted">
-          Puts a small graph and a small decoder on each device, and compares its numbers with the
-          CPU’s. Add the report to any bug report.
+          Compares each device’s numbers with the CPU’s, and times it on a layer of real size or on
+          one of your models. Add the report to any bug report.
         </p>
       )}
       <TaskReport state={state} doing="Testing" />

@@ -22,6 +22,21 @@ export const SMALL_DECODER = {
 /** Any family's config.json will do, if it has these settings. */
 export type Shape = typeof SMALL_DECODER;
 
+/** One layer with the sizes of Qwen3-1.7B's 28. Compilers that take a small layer may fail on this. */
+export const REAL_LAYER = {
+  ...SMALL_DECODER,
+  model_type: 'qwen3',
+  hidden_size: 2048,
+  intermediate_size: 6144,
+  num_hidden_layers: 1,
+  num_attention_heads: 16,
+  num_key_value_heads: 8,
+  head_dim: 128,
+  max_position_embeddings: 40_960,
+  rms_norm_eps: 1e-6,
+  rope_theta: 1_000_000,
+};
+
 const BFLOAT16_ONE = 0x3f80;
 
 /** Writes a bfloat16 checkpoint with seeded random weights. Speed does not depend on their values. */
