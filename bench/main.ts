@@ -20,6 +20,7 @@ import type { Options } from './options.ts';
 import { measureParsers } from './parsers/growth.ts';
 import { measurePhotos } from './photos.ts';
 import { measurePlanning } from './planning.ts';
+import { measureQualcomm } from './qualcomm.ts';
 import { measureQuality } from './quality.ts';
 import { measureQuantize } from './quantize.ts';
 import { measureHybrid } from './random-hybrid.ts';
@@ -64,6 +65,7 @@ const PARTS: Record<string, Part> = {
   recovery: measureRecovery,
   planning: measurePlanning,
   parsers: measureParsers,
+  qualcomm: measureQualcomm,
 };
 
 function countOf(flag: string, text: string): number {

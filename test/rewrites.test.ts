@@ -23,11 +23,14 @@ import { hybridFiles, hybridGraph, type Hybrid } from './support/tiny-hybrids.ts
 const DIRECTML = { ep: 'dml', type: 'gpu' } as const;
 const WEBGPU = { ep: 'webgpu', type: 'gpu' } as const;
 const FLOAT32_NPU = { ep: 'other', type: 'npu' } as const;
-const FLOAT16_NPU = { ep: 'qnn', type: 'npu' } as const;
+const FLOAT16_NPU = { ep: 'openvino', type: 'npu' } as const;
+const QUALCOMM = { ep: 'qnn', type: 'npu' } as const;
 const QDQ_NPU = { ep: 'vitisai', type: 'npu' } as const;
 
 /** A quantised model's keys and values are rounded to float16. */
 const WITH_FLOAT16_CACHE = 2e-3;
+/** On the CPU, a quantised head rounds its input to 8 bits, which the reference doesn't. */
+const WITH_HEAD_ON_CPU = 0.02;
 
 const { host, call, close } = await startHost();
 const { blobs } = host.store;
@@ -99,6 +102,7 @@ describe('a decoder', () => {
     // The embedding alone, the layers, and the head alone.
     expect(await errorOn(FLOAT32_NPU, 1, 3)).toBeLessThan(most);
     expect(await errorOn(FLOAT16_NPU, 2)).toBeLessThan(0.01);
+    expect(await errorOn(QUALCOMM, 2)).toBeLessThan(quantize === 'none' ? 0.01 : WITH_HEAD_ON_CPU);
 
     // The first graph is the embedding's, which the CPU runs as it is stored.
     for (const graph of (await compose(FLOAT16_NPU)).graphs.slice(1)) {
@@ -118,14 +122,14 @@ describe('a decoder', () => {
     const { errorOn, compose } = await decoderFrom(source, 'int4');
     expect(await errorOn(WEBGPU)).toBeLessThan(1e-4);
     expect(await errorOn(DIRECTML)).toBeLessThan(WITH_FLOAT16_CACHE);
-    expect(await errorOn(FLOAT16_NPU)).toBeLessThan(0.01);
+    expect(await errorOn(QUALCOMM)).toBeLessThan(WITH_HEAD_ON_CPU);
     const lengthsOn = async (device) =>
       graphOf(decode((await compose(device)).graphs[1]))
         .node.filter(({ name }) => name.endsWith('down_proj'))
         .map(({ attribute }) => attribute.find(({ name }) => name === 'K')!.i);
     expect(await lengthsOn(DIRECTML)).toEqual([384n, 384n]);
     // The last layer's has 8 bits, and no zero points.
-    expect(await lengthsOn(FLOAT16_NPU)).toEqual([512n, 384n]);
+    expect(await lengthsOn(QUALCOMM)).toEqual([512n, 384n]);
   });
 
   test.each([
@@ -140,8 +144,42 @@ describe('a decoder', () => {
     const { errorOn, compose } = await decoderFrom(fusedDecoder(options));
     expect(await errorOn(DIRECTML)).toBeLessThan(1e-4);
     expect(await errorOn(FLOAT32_NPU)).toBeLessThan(1e-4);
+    expect(await errorOn(QUALCOMM)).toBeLessThan(0.01);
     const operators = (await compose(DIRECTML)).graphs.flatMap(operatorsOf);
     expect(operators.filter((name) => /Attention|Rotary|If/.test(name))).toEqual([]);
+  });
+
+  test("Qualcomm's graphs leave attention and the head to the CPU, and serve a cache of any length", async () => {
+    const source = checkpoint('qwen3', { max_position_embeddings: 4096 });
+    const manifest = (await imported(source, 'none')) as LanguageManifest;
+    const part = { ...partOf(0, manifest.blocks.length), context: 2048 };
+    const composed = await composeFor(blobs, manifest, part, QUALCOMM);
+    expect(composed.layout).toMatchObject({
+      cache_lengths: [512, 2048],
+      fixed: {
+        segments: [{ on_cpu: true }, { graphs: [{ tokens: 64 }, { tokens: 1 }] }, { on_cpu: true }],
+      },
+    });
+    expect(composed.rewrites).toEqual(
+      expect.arrayContaining(['attention on the CPU', 'head on the CPU', 'flat norms']),
+    );
+    // The cache grows within a step, and shrinks again.
+    const script: Script = [
+      ['a', 0, 250],
+      ['a', 250, 250],
+      ['a', 500, 30],
+      ['a', 530, 1],
+      ['a', 20, 2],
+    ];
+    const reference = await load(0, await composeReference(blobs, manifest, part));
+    const expected = await play([reference], manifest, script);
+    const logits = await play([await load(0, composed)], manifest, script);
+    expect(difference(logits, expected)).toBeLessThan(0.01);
+  });
+
+  test('attention with a head sink runs beside Qualcomm, since the CPU computes it', async () => {
+    const { errorOn } = await decoderFrom(fusedDecoder({ sinks: true }));
+    expect(await errorOn(QUALCOMM)).toBeLessThan(0.01);
   });
 
   test('a prompt has the same scores and hidden state with fixed shapes', async () => {
@@ -196,6 +234,7 @@ describe('a decoder', () => {
     expect(await errorOn(DIRECTML)).toBeLessThan(1e-4);
     expect(await errorOn(FLOAT32_NPU)).toBeLessThan(1e-4);
     expect(await errorOn(FLOAT16_NPU)).toBeLessThan(0.01);
+    expect(await errorOn(QUALCOMM)).toBeLessThan(0.01);
     expect((await compose(FLOAT16_NPU)).rewrites).toEqual(
       expect.arrayContaining(['finite masks', 'rotary tables', 'padded cache', 'float16']),
     );
@@ -219,7 +258,8 @@ describe('a decoder', () => {
     expect(await errorOn(WEBGPU)).toBeLessThan(1e-4);
     const operators = (await compose(DIRECTML)).graphs.flatMap(operatorsOf);
     expect(operators.filter((name) => /Attention|Rotary|State|Gated/.test(name))).toEqual([]);
-    await expect(compose(FLOAT16_NPU)).rejects.toThrow(/linear attention would gather float16/);
+    for (const device of [FLOAT16_NPU, QUALCOMM])
+      await expect(compose(device)).rejects.toThrow(/linear attention would gather float16/);
   });
 
   test('a hybrid is the same in stages, and its convolutions in float16', async () => {

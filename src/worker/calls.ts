@@ -74,8 +74,8 @@ function segmentsOf(
   { segments, cache_writer: writer }: FixedLayout,
   graphs: StageGraphs,
 ): LoadedSegment[] {
-  const [Kv, place] =
-    writer === 'graph' ? [GraphWrittenKv, 'device' as const] : [WorkerWrittenKv, 'shared' as const];
+  const Kv = { graph: GraphWrittenKv, worker: WorkerWrittenKv, cpu: DeviceKv }[writer];
+  const place = writer === 'graph' ? 'device' : 'shared';
   return segments.map((layout, index) => {
     const own = state.filter(({ past }) => !layout.on_cpu && layout.state.includes(past));
     const [caches, recurrent] = [own.filter(isKv), own.filter(isRecurrent)];

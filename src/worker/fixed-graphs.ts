@@ -62,12 +62,16 @@ export function runInFixedChunks(
       known.push(...(await at(graphs, 0).session.run([...inputs, ...made], signal)));
       return;
     }
-    const length = (await kv?.makeRoom(row)) ?? context;
+    const held = await kv?.makeRoom(row);
+    const length = held === undefined || writer === 'cpu' ? context : held;
     const tokens = least(layout.graphs.map((one) => one.tokens).filter((one) => one >= row.length));
     const index = layout.graphs.findIndex((one) => one.tokens === tokens && one.length === length);
     const graph = graphs[index];
     if (!graph) throw invalidStep(`No graph takes ${row.length} tokens and a cache of ${length}.`);
-    const made = layout.feeds.map((feed) => {
+    const wanted = layout.feeds.filter(({ name }) =>
+      graph.session.inputs.some((input) => input.name === name),
+    );
+    const made = wanted.map((feed) => {
       const key = [feed.name, tokens, length].join();
       const tensor =
         feeds.get(key) ?? makeFixedFeed(feed, { ...row, tokens, context: length, writer });

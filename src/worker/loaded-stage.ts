@@ -8,6 +8,7 @@ import { KIB } from '../shared/sizes.ts';
 import { findTensor, type Tensor } from '../shared/tensor.ts';
 import { callsOf, type LoadedCalls } from './calls.ts';
 import { openGraph } from './open-graph.ts';
+import { BurstMode } from './runtime/burst-mode.ts';
 import type { Runtime } from './runtime/library.ts';
 import type { SessionSettings } from './runtime/open-session.ts';
 import { StageGraphs } from './stage-graphs.ts';
@@ -68,7 +69,13 @@ export async function loadStage(
       outputs: session.outputs,
     };
     const calls = callsOf(graphs, request.decoder ?? undefined, request.kernels);
+    const burst = BurstMode.of(settings, sessions);
+    const bursting: Partial<LoadedCalls> | undefined = burst && {
+      run: (...given) => burst.during(() => calls.run(...given)),
+      step: (...given) => burst.during(() => calls.step(...given)),
+    };
     const dispose = (): void => {
+      burst?.dispose();
       calls.dispose();
       graphs.release();
     };
@@ -78,7 +85,7 @@ export async function loadStage(
       graphs.release();
       sessions.push((await openGraph(runtime, graph, next)).session);
     };
-    return { ...calls, report, replaceGraph, dispose };
+    return { ...calls, ...bursting, report, replaceGraph, dispose };
   } catch (error) {
     graphs.release();
     throw error;

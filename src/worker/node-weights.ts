@@ -50,7 +50,9 @@ function weightsByNode(model: ModelProto): NodeWeights {
     if (inputs.every((tensor) => constants.has(tensor))) {
       for (const tensor of output) constants.set(tensor, bytes / output.length);
     } else {
-      weights.set(name, bytes >= LEAST_WEIGHT_BYTES ? bytes : 0);
+      // Attention reads only a row of its rotary tables, which can be as large as a layer.
+      const counts = bytes >= LEAST_WEIGHT_BYTES && opType !== 'GroupQueryAttention';
+      weights.set(name, counts ? bytes : 0);
     }
   }
   return weights;

@@ -103,7 +103,7 @@ export function deviceNeedsOf(
       compiledBytes: totals.loadingBytes,
     };
   }
-  const segments = segmentsOf(manifest, part)
+  const segments = segmentsOf(manifest, part, needs)
     .filter(({ isOnCpu }) => !isOnCpu)
     .map((range) => ({
       totals: totalsOf(manifest, { ...part, ...range }, false),

@@ -131,8 +131,12 @@ export function unreadBytesOf(
   return Math.min(Math.max(bytes - READ_AHEAD_BYTES, 0), MOST_UNREAD_BYTES);
 }
 
-/** How many copies of the weights a device's compiler holds. AMD's took 3.5 GiB for 268 MB. */
+/**
+ * How many copies of the weights a device's compiler holds. AMD's took 3.5 GiB for 268 MB. Qualcomm's,
+ * which its simulator has too, took 9 to 10 for layers of Qwen3-1.7B in 4 and in 8 bits.
+ */
 function compileFactor({ ep, type }: WorkerKind): number {
+  if (ep === 'qnn' && type !== 'gpu') return 10;
   if (type !== 'npu') return ep === 'cpu' ? 0 : 1;
   return ep === 'vitisai' ? 12 : 4;
 }

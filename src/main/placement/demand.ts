@@ -2,7 +2,7 @@ import type { Settings } from '../../shared/settings.ts';
 import { isDecoder, type Model } from '../models/manifest.ts';
 import type { Part } from '../models/part.ts';
 
-const DEFAULT_CONTEXT = 8192;
+export const DEFAULT_CONTEXT = 8192;
 /** The longest prefix that a spot check computes again. It bounds a check's memory and time. */
 export const CHECKED_TOKENS = 512;
 

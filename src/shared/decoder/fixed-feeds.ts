@@ -30,6 +30,10 @@ export function feedShape(role: FixedFeed['role'], { tokens, context, writer }: 
     placement: [1, 1, context, tokens],
     order: [context],
     padded_mask: [1, context + tokens],
+    length: [1],
+    rows: [tokens],
+    last_position: [1],
+    end: [],
   }[role];
 }
 
@@ -46,6 +50,16 @@ export function makeFixedFeed(feed: FixedFeed, chunk: Chunk): Tensor {
       return listing(tokens, (token) => positionFor(feed, chunk) + Math.min(token, length - 1));
     case 'last_token':
       return listing(1, () => length - 1);
+    // These two take the padding off a chunk, and put it on again.
+    case 'length':
+      return listing(1, () => length);
+    case 'rows':
+      return listing(tokens, (token) => Math.min(token, length - 1));
+    // Fused attention learns from these two how long the text is.
+    case 'last_position':
+      return listing(1, () => position + length - 1);
+    case 'end':
+      return listing(1, () => position + length);
     // Which of the cache's positions outlast the chunk.
     case 'kept':
       return listing(context, (index) => index < position);

@@ -28,7 +28,19 @@ export type FeedInfo = z.infer<typeof feedSchema>;
 /** An input of a graph with fixed shapes. `fixed-feeds.ts` says what each role holds. */
 const fixedFeedSchema = z.object({
   name: z.string(),
-  role: z.enum(['positions', 'last_token', 'bias', 'kept', 'placement', 'order', 'padded_mask']),
+  role: z.enum([
+    'positions',
+    'last_token',
+    'bias',
+    'kept',
+    'placement',
+    'order',
+    'padded_mask',
+    'length',
+    'rows',
+    'last_position',
+    'end',
+  ]),
   dtype: dtypeSchema,
   /** Of a bias: how many positions a token sees, itself included. */
   window: z.int().positive().optional(),
@@ -58,8 +70,11 @@ export type Segment = z.infer<typeof segmentSchema>;
 const fixedLayoutSchema = z.object({
   /** In the order in which they run, and in which `load` brings their graphs. */
   segments: z.array(segmentSchema).min(1),
-  /** With `graph`, a run returns the whole cache. With `worker`, it returns its chunk, and the worker copies that in. */
-  cache_writer: z.enum(['graph', 'worker']),
+  /**
+   * With `graph`, a run returns the whole cache. With `worker`, it returns its chunk, and the worker copies
+   * that in. With `cpu`, fused attention extends it in place, and each graph takes a cache of any length.
+   */
+  cache_writer: z.enum(['graph', 'worker', 'cpu']),
   /** Whether the worker takes the weights out of the graphs, and gives them to each run as inputs. */
   binds_weights: z.boolean(),
 });

@@ -57,6 +57,7 @@ export const FUNCTIONS = {
   SetGlobalInterOpNumThreads: [148, 'void *', 'void *', 'int'],
   SetGlobalSpinControl: [149, 'void *', 'void *', 'int'],
   SessionOptionsAppendExecutionProvider: [216, 'void *', 'void *', 'str', 'str *', 'str *', 'size_t'],
+  SetEpDynamicOptions: [284, 'void *', 'void *', 'str *', 'str *', 'size_t'],
   GetKeyValuePairs: [298, 'void', 'void *', 'void *', 'void *', 'void *'],
   RegisterExecutionProviderLibrary: [301, 'void *', 'void *', 'str', 'path'],
   GetEpDevices: [303, 'void *', 'void *', 'void *', 'void *'],

@@ -76,6 +76,20 @@ function unknownFeature(node: NodeProto): string | undefined {
   return node.output[3] ? 'output_qk' : attribute?.name;
 }
 
+/** The query, key or value of a `GroupQueryAttention`, which may get all three side by side. */
+export function projectionOf(
+  edit: Edit,
+  node: NodeProto,
+  { heads: groups, size }: KvTensor,
+  index: 0 | 1 | 2,
+): string {
+  if (node.input[1]) return at(node.input, index);
+  const heads = integerAttribute(node, 'num_heads');
+  const limits = [0, heads, heads + groups, heads + 2 * groups].map((head) => head * size);
+  const name = `${at(node.output, 0)}/projection_${index}`;
+  return edit.slice(at(node.input, 0), name, 2, [at(limits, index), at(limits, index + 1)]);
+}
+
 /**
  * Adds plain operators for one `GroupQueryAttention` over a fixed cache. No tensor has more than
  * four axes, and the keys are not repeated: a group's query heads become rows of one product.
@@ -114,12 +128,8 @@ export function plainAttention(
     });
   };
   /** The query, key or value as `[1, heads, tokens, size]`. */
-  const split = (index: number, name: string, first: number, count: number): string => {
-    const span = [first * size, (first + count) * size] as const;
-    const isPacked = !node.input[1];
-    const flat = isPacked
-      ? edit.slice(at(node.input, 0), `${output}/${name}/flat`, 2, span)
-      : at(node.input, index);
+  const split = (index: 0 | 1 | 2, name: string, count: number): string => {
+    const flat = projectionOf(edit, node, keys, index);
     const byToken = edit.reshape(flat, `${output}/${name}/heads`, [1, tokens, count, size]);
     return edit.transpose(name === 'value' ? byToken : turn(byToken), `${output}/${name}`, SWAP);
   };
@@ -128,14 +138,14 @@ export function plainAttention(
     if (writer === 'graph') return stored;
     return edit.node('Concat', [cache.past, fresh], `${fresh}/all`, { axis: 2n });
   };
-  const allKeys = withPast(keys, split(1, 'key', heads, groups));
-  const allValues = withPast(values, split(2, 'value', heads + groups, groups));
+  const allKeys = withPast(keys, split(1, 'key', groups));
+  const allValues = withPast(values, split(2, 'value', groups));
 
   const stated = attributeNamed(node, 'scale')?.f ?? 0;
   const cap = attributeNamed(node, 'softcap')?.f ?? 0;
   const scale = stated === 0 ? 1 / Math.sqrt(size) : stated;
   // Scaled before the product, which could otherwise overflow in float16.
-  const query = times(split(0, 'query', 0, heads), 'scaled', cap > 0 ? scale / cap : scale);
+  const query = times(split(0, 'query', heads), 'scaled', cap > 0 ? scale / cap : scale);
   const grouped = (input: string): string =>
     edit.reshape(input, `${input}/grouped`, [1, groups, (heads / groups) * tokens, -1]);
   const byHead = (input: string): string =>

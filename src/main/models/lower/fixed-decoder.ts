@@ -17,6 +17,7 @@ import type { LanguageManifest } from '../manifest.ts';
 import { renameTensors } from '../nodes.ts';
 import { declare, elementTypeOf, graphOf, infoOf } from '../ports.ts';
 import { FixedEdit, plainAttention, plainDeltaRule, unfixable } from './attention.ts';
+import { attentionOnCpu } from './cpu-attention.ts';
 import { constantsOf, TO_THE_END, withEdit } from './edit.ts';
 import type { Needs } from './needs.ts';
 
@@ -54,7 +55,8 @@ export function fixDecoder(
     const [keys, values] = [cacheAt(pastKeys), cacheAt(pastValues)];
     const state = recurrent.find(({ past }) => past === node.input[3]);
     if (node.opType === 'GroupQueryAttention' && keys && values) {
-      plainAttention(edit, node, [keys, values], constants);
+      if (frame.writer === 'cpu') attentionOnCpu(edit, node, keys);
+      else plainAttention(edit, node, [keys, values], constants);
     } else if (node.opType === 'LinearAttention' && state) {
       plainDeltaRule(edit, node, state, types.get(data) ?? DTYPES[state.dtype].onnx);
     } else if (node.opType === 'Slice' && countsLogits.has(start) && !countsLogits.has(data)) {
@@ -160,7 +162,8 @@ function declarePorts(
   const reshaped = (value: ValueInfoProto, shape: number[] | null): ValueInfoProto =>
     declare(value.name, elementTypeOf(value) ?? 0, shape);
   const declareState = (name: string, tensor: StateTensor, positions: number): ValueInfoProto => {
-    const shape = isKv(tensor) ? [tensor.heads, positions, tensor.size] : tensor.shape;
+    const length = writer === 'cpu' ? null : positions;
+    const shape = isKv(tensor) ? [tensor.heads, length, tensor.size] : tensor.shape;
     return declare(name, DTYPES[tensor.dtype].onnx, [1, ...shape]);
   };
   const output = [

@@ -14,7 +14,14 @@ import { halfName, toFloat16 } from './float16.ts';
 import type { Needs } from './needs.ts';
 import { Rewriting } from './rewriting.ts';
 import { keepShortTables, plainRotary, tabulateAngles } from './rotary.ts';
-import { bindsWeights, cacheLengthsOf, framesOf, halvesCache, segmentsOf } from './segments.ts';
+import {
+  bindsWeights,
+  cacheLengthsOf,
+  cacheWriterOf,
+  framesOf,
+  halvesCache,
+  segmentsOf,
+} from './segments.ts';
 import { unpackTiles } from './unpack-tiles.ts';
 
 interface LoweredSegment {
@@ -33,7 +40,7 @@ export async function composeFixedStage(
   isFinal: boolean,
 ): Promise<{ graphs: Uint8Array[]; layout: DecoderLayout; rewrites: string[] }> {
   const lowered: LoweredSegment[] = [];
-  for (const { isOnCpu, ...range } of segmentsOf(manifest, part)) {
+  for (const { isOnCpu, ...range } of segmentsOf(manifest, part, needs)) {
     const own = { ...part, ...range };
     lowered.push(
       await (isOnCpu
@@ -49,7 +56,11 @@ export async function composeFixedStage(
     feeds: [],
     state: lowered.flatMap(({ state }) => state),
     cache_lengths: cacheLengthsOf(part.context, needs),
-    fixed: { segments, cache_writer: needs.cacheWriter, binds_weights: bindsWeights(needs) },
+    fixed: {
+      segments,
+      cache_writer: cacheWriterOf(manifest, needs),
+      binds_weights: bindsWeights(needs),
+    },
   };
   const chunks = segments.flatMap((one) => (one.on_cpu ? [] : one.graphs.map((g) => g.tokens)));
   const rewrites = [
@@ -102,11 +113,12 @@ async function deviceSegment(
     : [];
   const isHalved = ({ role, dtype }: FixedFeed): boolean =>
     dtype === 'float32' && (needs.float16 === true || (role === 'placement' && halved.length > 0));
+  const writer = cacheWriterOf(manifest, needs);
   const frames = framesOf(manifest, part, context, needs);
   const graphs: Uint8Array[] = [];
   const feeds: FixedFeed[] = [];
   for (const { tokens, length } of frames) {
-    const frame = { tokens, context: length, writer: needs.cacheWriter };
+    const frame = { tokens, context: length, writer };
     const fixed = fixDecoder(work.model, manifest, layout, frame, needs);
     await setImmediate();
     feeds.push(...fixed.feeds);
@@ -134,9 +146,10 @@ async function deviceSegment(
       isHalved(feed) ? { ...feed, name: halfName(feed.name), dtype: 'float16' } : feed,
     ),
   };
+  const attention = writer === 'cpu' ? 'attention on the CPU' : 'plain attention';
   const rewrites = [
     ...work.rewrites,
-    ...(caches.length > 0 ? [manifest.in_place ? 'plain attention' : 'padded cache'] : []),
+    ...(caches.length > 0 ? [manifest.in_place ? attention : 'padded cache'] : []),
     ...(nodesIn(work.model).some(({ opType }) => opType === 'LinearAttention')
       ? ['plain linear attention']
       : []),

@@ -16,8 +16,10 @@ const HALF = DTYPES.float16.onnx;
 
 /** Norms, powers, reductions and all that is not named here stay in float32. */
 const HALVED = new Set(
-  `Add Concat Expand FusedMatMul Gather Gemm Identity IsNaN MatMul MatMulNBits Mul Neg Reshape Shape
-   Sigmoid Slice Softmax Split Squeeze Sub Tanh Transpose Unsqueeze Where`.split(/\s+/),
+  `Add Concat Expand FusedMatMul Gather Gemm GroupQueryAttention Identity IsNaN MatMul MatMulNBits Mul
+   Neg Reshape Shape Sigmoid Slice Softmax Split Squeeze Sub Tanh Transpose Unsqueeze Where`.split(
+    /\s+/,
+  ),
 );
 
 export function halfName(name: string): string {

@@ -1,8 +1,8 @@
 import type { ModelProto } from 'onnx-buf';
-import type { FixedLayout } from '../../../shared/decoder/layout.ts';
 import type { DeviceInfo } from '../../../shared/devices.ts';
 import { StagecoachError } from '../../../shared/errors.ts';
 import { nodesIn } from '../../../shared/onnx/walk.ts';
+import { MIB } from '../../../shared/sizes.ts';
 import { describeTensor } from '../../../shared/tensor.ts';
 import { declare, elementTypeOf, graphOf, infoOf, portsOfGraph } from '../ports.ts';
 import { FUSED_OPERATORS, type FusedOperator } from './operators.ts';
@@ -15,7 +15,9 @@ export type Target = Pick<DeviceInfo, 'ep' | 'type'>;
 export interface Needs {
   readonly fixedShapes: boolean;
   /** The worker can't write to a GPU's memory, so there the graph does. An NPU reads the PC's memory. */
-  readonly cacheWriter: FixedLayout['cache_writer'];
+  readonly cacheWriter: 'graph' | 'worker';
+  /** Whether attention and the head stay on the CPU, and the device gets the rest of the layers. */
+  readonly attendsOnCpu?: boolean;
   readonly lacks: readonly FusedOperator[];
   /** Whether it computes in float16, whatever the graph says. */
   readonly float16?: boolean;
@@ -27,6 +29,9 @@ export interface Needs {
   readonly failsOnAllowZero?: boolean;
   /** Whether it refuses a row of quantised weights whose last zero point has a byte to itself. */
   readonly pairsZeroPoints?: boolean;
+  readonly failsOnNarrowNorms?: boolean;
+  /** For a compiler that takes much memory: the most weights that it gets at once. */
+  readonly segmentBytes?: number;
 }
 
 export function needsOf({ ep, type }: Target): Needs {
@@ -58,7 +63,15 @@ export function needsOf({ ep, type }: Target): Needs {
       };
     // On a PC without the NPU, its CPU device is the NPU's simulator.
     case 'qnn':
-      return { ...plugin, float16: type !== 'gpu', pairsZeroPoints: true };
+      if (type === 'gpu') return { ...plugin, pairsZeroPoints: true };
+      return {
+        ...plugin,
+        float16: true,
+        attendsOnCpu: true,
+        pairsZeroPoints: true,
+        failsOnNarrowNorms: true,
+        segmentBytes: 128 * MIB,
+      };
     case 'openvino':
       return { ...plugin, float16: type === 'npu', choosesFloat16: type === 'gpu' };
     case 'vitisai':

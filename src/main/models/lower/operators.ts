@@ -195,6 +195,27 @@ export function wholeGroups(model: ModelProto, inPairs = false): ModelProto {
   });
 }
 
+/** Qualcomm's NPU gets an RMS norm over at most this many values wrong, if its input has four axes. */
+const NARROW_NORM = 32n;
+
+/** Gives each such norm its input as a matrix. */
+export function flatNorms(model: ModelProto): ModelProto {
+  const constants = constantsOf(graphOf(model));
+  return replaceNodes(model, (node, edit) => {
+    const [input = '', weight = ''] = node.input;
+    const [width, ...further] = constants.get(weight)?.dims ?? [];
+    const isNorm = ['SimplifiedLayerNormalization', 'RMSNormalization'].includes(node.opType);
+    const isOfRows = (attributeNamed(node, 'axis')?.i ?? -1n) === -1n && further.length === 0;
+    if (!isNorm || !isOfRows || !width || width > NARROW_NORM || node.output.length > 1)
+      return false;
+    const output = at(node.output, 0);
+    const rows = edit.reshape(input, `${output}/rows`, [-1, Number(width)]);
+    const normed = edit.keep({ ...node, input: [rows, weight], output: [`${output}/flat`] });
+    edit.node('Reshape', [normed, edit.node('Shape', [input], `${output}/sizes`)], output);
+    return true;
+  });
+}
+
 /** What the fused operator adds to the score of a key that is masked, unless it says otherwise. */
 const MASKED_SCORE = -10_000;
 

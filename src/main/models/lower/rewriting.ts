@@ -3,7 +3,13 @@ import type { ModelProto } from 'onnx-buf';
 import type { Blobs } from '../blobs.ts';
 import { finiteMasks, fuseNorms } from './float16.ts';
 import type { Needs } from './needs.ts';
-import { exactActivations, plainOperators, wholeGroups, withoutAllowZero } from './operators.ts';
+import {
+  exactActivations,
+  flatNorms,
+  plainOperators,
+  wholeGroups,
+  withoutAllowZero,
+} from './operators.ts';
 import { unpackTiles } from './unpack-tiles.ts';
 
 /** A model on its way through the passes. After each pass, the host gets a turn for its other work. */
@@ -34,5 +40,6 @@ export class Rewriting {
       await this.apply('fused norms', fuseNorms);
       await this.apply('finite masks', finiteMasks);
     }
+    if (needs.failsOnNarrowNorms) await this.apply('flat norms', flatNorms);
   }
 }

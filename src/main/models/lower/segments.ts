@@ -1,5 +1,6 @@
 // How a decoder is laid out on an accelerator. All of it follows from the manifest, so that the
 // ledger's estimate and the graphs can't disagree.
+import type { FixedLayout } from '../../../shared/decoder/layout.ts';
 import { isKv, PAGE_TOKENS } from '../../../shared/decoder/state.ts';
 import { at } from '../../../shared/lists.ts';
 import { MIB } from '../../../shared/sizes.ts';
@@ -23,6 +24,14 @@ export interface SegmentPlan extends BlockRange {
 /** Attention that is not fused can't extend a cache in place, so it too gets fixed shapes. */
 export function isFixedOn(manifest: LanguageManifest, needs: Needs): boolean {
   return needs.fixedShapes || !manifest.in_place;
+}
+
+/** Only fused attention can be left to the CPU. */
+export function cacheWriterOf(
+  manifest: LanguageManifest,
+  needs: Needs,
+): FixedLayout['cache_writer'] {
+  return needs.attendsOnCpu && manifest.in_place ? 'cpu' : needs.cacheWriter;
 }
 
 /** A GPU takes weights as inputs. An NPU's compiler needs them as constants, and shares them itself. */
@@ -56,15 +65,21 @@ export function framesOf(
   const isHead = state.length === 0 && end === manifest.blocks.length;
   const takesOne = manifest.takes_one_token || isHead || context === 1;
   const chunks = takesOne ? [1] : [Math.min(CHUNK_TOKENS, context), 1];
-  const lengths = state.some(isKv) ? cacheLengthsOf(context, needs) : [context];
+  const seesCache = state.some(isKv) && cacheWriterOf(manifest, needs) !== 'cpu';
+  const lengths = seesCache ? cacheLengthsOf(context, needs) : [context];
   return lengths.flatMap((length) => chunks.map((tokens) => ({ tokens, length })));
 }
 
 /**
  * The embedding, a few layers at a time, and the head. The embedding stays on the CPU, which reads
- * only the rows of a text's tokens from the table's file, unless it is all that the stage has.
+ * only the rows of a text's tokens from the table's file, unless it is all that the stage has. So does
+ * the head, where attention does.
  */
-export function segmentsOf(manifest: LanguageManifest, { start, end }: Part): SegmentPlan[] {
+export function segmentsOf(
+  manifest: LanguageManifest,
+  { start, end }: Part,
+  needs: Needs,
+): SegmentPlan[] {
   const { blocks } = manifest;
   const { canCutBefore } = factsOf(manifest);
   const ranges: BlockRange[] = [];
@@ -76,7 +91,7 @@ export function segmentsOf(manifest: LanguageManifest, { start, end }: Part): Se
       layers > 0 &&
       block.layers > 0 &&
       layers + block.layers <= MOST_IN_SEGMENT.layers &&
-      bytes + block.read_bytes <= MOST_IN_SEGMENT.bytes;
+      bytes + block.read_bytes <= (needs.segmentBytes ?? MOST_IN_SEGMENT.bytes);
     if (last && (fits || !canCutBefore[index])) last.end += 1;
     else {
       ranges.push({ start: index, end: index + 1 });
@@ -85,9 +100,11 @@ export function segmentsOf(manifest: LanguageManifest, { start, end }: Part): Se
     layers += block.layers;
     bytes += block.read_bytes;
   }
-  const isEmbedding = (range: BlockRange): boolean =>
-    range.end === 1 && at(blocks, 0).layers === 0 && at(blocks, 0).state.length === 0;
-  return ranges.map((range) => ({ ...range, isOnCpu: ranges.length > 1 && isEmbedding(range) }));
+  const isOnCpu = (range: BlockRange): boolean =>
+    ranges.length > 1 &&
+    (range.end === 1 || (range.end === blocks.length && needs.attendsOnCpu === true)) &&
+    blocks.slice(range.start, range.end).every((one) => one.layers + one.state.length === 0);
+  return ranges.map((range) => ({ ...range, isOnCpu: isOnCpu(range) }));
 }
 
 interface Facts {
