@@ -89,7 +89,7 @@ typedef struct {
   size_t rank, count;
   int64_t dims[MAX_RANK];
   bool is_constant;
-  /** Where a constant starts in the program's weights. */
+  /** Where a constant starts in the program's weights; or, in a shared context, its file's number. */
   size_t offset;
 } Slot;
 
@@ -222,6 +222,8 @@ typedef struct {
 typedef struct {
   size_t bytes;
   int driver, hidden_driver;
+  /** In a shared context, the weights lie in files whose paths start with this. */
+  char stored_at[1024];
   size_t slot_count, step_count, weight_count;
   Slot slots[MAX_SLOTS];
   Step steps[MAX_STEPS];
@@ -310,26 +312,55 @@ static OrtNode *context_node(const OrtNode *fused, const Program *program) {
 
 // Sharing
 
+static FILE *open_stored(const Program *program, const Slot *slot, const char *mode) {
+  char file[sizeof program->stored_at + 32];
+  snprintf(file, sizeof file, "%s/%zx.bin", program->stored_at, slot->offset);
+  return fopen(file, mode);
+}
+
+/** Moves the weights to files that are named by their contents, so that equal ones are stored once. */
+static Program *store_weights(Program *own, const char *folder) {
+  Program *program = memcpy(malloc(sizeof *own), own, sizeof *own);
+  program->bytes = sizeof *program;
+  snprintf(program->stored_at, sizeof program->stored_at, "%s", folder);
+  for (size_t at = 0; at < program->slot_count; at++) {
+    Slot *slot = &program->slots[at];
+    if (!slot->is_constant) continue;
+    const uint32_t *words = (const uint32_t *)(own->weights + slot->offset);
+    slot->offset = slot->count;
+    for (size_t k = 0; k < slot->count; k++) slot->offset = (slot->offset ^ words[k]) * 0x100000001b3;
+    FILE *file = open_stored(program, slot, "wx");
+    if (!file) continue;
+    fwrite(words, sizeof *words, slot->count, file);
+    fclose(file);
+  }
+  free(own);
+  return program;
+}
+
 /** A constant that programs of several sessions read. */
 typedef struct Shared {
   struct Shared *next;
-  size_t bytes, users;
+  size_t number, users;
   float values[];
 } Shared;
 
 static Shared *all_shared;
 
-static Shared *share(const float *values, size_t bytes) {
+/** Null if its file is missing or short. */
+static Shared *share(const Program *program, const Slot *slot) {
   Shared *one = all_shared;
-  while (one && (one->bytes != bytes || memcmp(one->values, values, bytes))) one = one->next;
-  if (!one) {
-    one = malloc(sizeof *one + bytes);
-    *one = (Shared){all_shared, bytes, 0};
-    memcpy(one->values, values, bytes);
-    all_shared = one;
-  }
-  one->users++;
-  return one;
+  while (one && one->number != slot->offset) one = one->next;
+  if (one) return one->users++, one;
+  FILE *file = open_stored(program, slot, "r");
+  if (!file) return NULL;
+  one = malloc(sizeof *one + slot->count * sizeof(float));
+  *one = (Shared){all_shared, slot->offset, 1};
+  bool is_whole = fread(one->values, sizeof(float), slot->count, file) == slot->count;
+  fclose(file);
+  if (is_whole) return all_shared = one;
+  free(one);
+  return NULL;
 }
 
 static void unshare_constant(Shared *one) {
@@ -346,7 +377,7 @@ typedef struct {
   OrtNodeComputeInfo base;
   Program *program;
   size_t input_count, output_count, inputs[MAX_SLOTS], outputs[MAX_SLOTS];
-  /** With `ep.share_ep_contexts`, these take the place of the program's own weights. */
+  /** In a shared context, these take the place of the program's own weights. */
   Shared *shared[MAX_SLOTS];
 } Kernel;
 
@@ -430,22 +461,24 @@ static OrtNodeComputeInfo *kernel_for(const OrtNode *fused, Program *program) {
   return &kernel->base;
 }
 
-static void share_weights(Kernel *kernel) {
-  Program *own = kernel->program;
-  for (size_t at = 0; at < own->slot_count; at++) {
-    const Slot *slot = &own->slots[at];
-    if (!slot->is_constant) continue;
-    kernel->shared[at] = share(own->weights + slot->offset, slot->count * sizeof(float));
+static OrtStatus *load_weights(Kernel *kernel) {
+  const Program *program = kernel->program;
+  for (size_t at = 0; at < program->slot_count; at++) {
+    const Slot *slot = &program->slots[at];
+    if (slot->is_constant && !(kernel->shared[at] = share(program, slot))) {
+      return api->CreateStatus(ORT_INVALID_GRAPH, "The shared context is damaged.");
+    }
   }
-  kernel->program = memcpy(malloc(sizeof *own), own, sizeof *own);
-  free(own);
+  return NULL;
 }
 
 // The provider
 
 typedef struct {
   OrtEp base;
-  bool writes_context, shares_contexts;
+  bool writes_context;
+  /** Set if it compiles into a shared context. */
+  char shared_folder[1024];
 } Provider;
 
 /** The runtime fuses a group only if its later nodes wait for nothing outside it. */
@@ -507,12 +540,14 @@ static OrtStatus *compile(OrtEp *self, const OrtGraph **graphs, const OrtNode **
     } else {
       program = build_program(nodes, size);
       has_compiled = true;
+      const char *folder = ((Provider *)self)->shared_folder;
+      if (*folder) program = store_weights(program, folder);
     }
     free(nodes);
     if (refusal) return refusal;
     kernels[index] = kernel_for(fused[index], program);
     if (((Provider *)self)->writes_context) context_nodes[index] = context_node(fused[index], program);
-    if (((Provider *)self)->shares_contexts) share_weights((Kernel *)kernels[index]);
+    if (*program->stored_at && (refusal = load_weights((Kernel *)kernels[index]))) return refusal;
   }
   log_event(has_compiled ? "compile" : "reuse");
   if (has_compiled) labour();
@@ -587,7 +622,7 @@ static OrtStatus *create_provider(OrtEpFactory *self, const OrtHardwareDevice *c
                                   const OrtKeyValuePairs *const *metadata, size_t count,
                                   const OrtSessionOptions *options, const OrtLogger *logger,
                                   OrtEp **out) {
-  Provider *provider = malloc(sizeof *provider);
+  Provider *provider = calloc(1, sizeof *provider);
   provider->base = (OrtEp){
       .ort_version_supported = ORT_API_VERSION,
       .GetName = provider_name,
@@ -597,7 +632,11 @@ static OrtStatus *create_provider(OrtEpFactory *self, const OrtHardwareDevice *c
       .OnRunStart = start_run,
   };
   provider->writes_context = is_set(options, "ep.context_enable");
-  provider->shares_contexts = is_set(options, "ep.share_ep_contexts");
+  if (provider->writes_context && is_set(options, "ep.share_ep_contexts")) {
+    size_t size = sizeof provider->shared_folder;
+    must(api->GetSessionConfigEntry(options, "ep.context_file_path", provider->shared_folder, &size));
+    *strrchr(provider->shared_folder, '/') = 0;
+  }
   *out = &provider->base;
   return NULL;
 }

@@ -26,7 +26,8 @@ export interface NpuPlan {
 
 /**
  * A provider library with one NPU. It takes float32 MatMul and Gemm with a constant 2-D weight,
- * Add, Mul and Relu, where shapes are static. Its EPContext nodes always embed their program.
+ * Add, Mul and Relu, where shapes are static. Its EPContext nodes embed their program. In a shared
+ * context, the weights lie beside them, and sessions hold each only once.
  */
 export function virtualNpu(plan: NpuPlan = {}) {
   const library = cLibrary('virtual-npu', '-I', runtimeHeaders());
