@@ -303,12 +303,8 @@ test("layers that fit on neither of a lender's devices are spread over both", as
     provider_library: [virtualNpu().library],
   });
   const [npu] = (await b.call('devices', {})).devices.filter(({ type }) => type === 'npu');
-  const spec = b.host.stages.specFor(await a.host.store.model('tiny'), {
-    start: 1,
-    end: 4,
-    context: 1024,
-    slots: 64,
-  });
+  const part = { start: 1, end: 4, context: 1024, slots: 64 };
+  const spec = b.host.stages.specFor(await a.host.store.model('tiny'), part, {}, { name: 'a' });
   await b.call('config_set', {
     key: 'npu_memory',
     value: String(totalOf(spec.chargeOn(npu).items) + MIB),
