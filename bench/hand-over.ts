@@ -1,3 +1,4 @@
+import path from 'node:path';
 import { Home } from '../src/main/home/home.ts';
 import { Host } from '../src/main/host.ts';
 import { takesSteps, type DecoderStage } from '../src/main/stages/stage.ts';
@@ -8,13 +9,22 @@ import { tensorOf } from '../src/shared/tensor-values.ts';
 import { ignore } from '../src/shared/waiting.ts';
 import { randomCheckpoint } from './checkpoints.ts';
 import { newPrompt } from './engine.ts';
-import { atMost, comparePairs, type Measured } from './figures.ts';
+import { atMost, comparePairs, joinFigures, type Measured } from './figures.ts';
 import type { Options } from './options.ts';
 import { owning } from './owned.ts';
 import { SMOLLM2_360M } from './random-checkpoint.ts';
 import { addModel, MODEL } from './stagecoach-engine.ts';
 
 const TOKENS = 2048;
+/** What counts is a layer's state against its arithmetic, so four of a large model's layers do. */
+const SHAPES = {
+  '360M': SMOLLM2_360M,
+  'Qwen3-4B-layers': {
+    ...SMOLLM2_360M,
+    ...{ hidden_size: 2560, intermediate_size: 9728, num_hidden_layers: 4 },
+    ...{ num_attention_heads: 32, num_key_value_heads: 8, head_dim: 128 },
+  },
+};
 const SEQUENCE = 'measured';
 
 async function msOf(work: () => Promise<unknown>): Promise<number> {
@@ -43,12 +53,13 @@ async function inTurns(
 }
 
 /** What it costs to move a prompt's state from one worker to another, both with our kernels on the CPU. */
-export async function measureHandOver(
+async function measureOn(
+  label: keyof typeof SHAPES,
   folder: string,
   { rounds, threads }: Options,
 ): Promise<Measured> {
-  console.error('Measuring a hand-over');
-  addModel(folder, await randomCheckpoint('360m', SMOLLM2_360M), MODEL);
+  console.error(`Measuring a hand-over for ${label}`);
+  addModel(folder, await randomCheckpoint(label.toLowerCase(), SHAPES[label]), MODEL);
   const home = new Home(folder);
   const flags = { threads, context: 2 * TOKENS, parallel: 1, device: 'cpu' } as const;
   const unlock = home.tryLock() ?? ignore;
@@ -74,7 +85,7 @@ export async function measureHandOver(
       if (!from || !to) throw new Error('The prompt had no worker of its own');
       results.push({ sharedMs, separateMs, ...(await inTurns(from, to)) });
     }
-    const name = `360M: hand-over of ${TOKENS} tokens`;
+    const name = `${label}: hand-over of ${TOKENS} tokens`;
     const alone = comparePairs(
       `${name}, ms`,
       'their prefill',
@@ -82,7 +93,7 @@ export async function measureHandOver(
       results.map(({ prefillMs }) => prefillMs),
     );
     const whole = comparePairs(
-      '360M: first token with separate workers, ms',
+      `${label}: first token with separate workers, ms`,
       'shared workers',
       results.map(({ separateMs }) => separateMs),
       results.map(({ sharedMs }) => sharedMs),
@@ -92,4 +103,11 @@ export async function measureHandOver(
       targets: [atMost(`${name}, against their prefill`, alone.ratio, 0.05)],
     };
   });
+}
+
+export async function measureHandOver(folder: string, options: Options): Promise<Measured> {
+  const parts: Measured[] = [];
+  for (const label of ['360M', 'Qwen3-4B-layers'] as const)
+    parts.push(await measureOn(label, path.join(folder, label), options));
+  return joinFigures(parts);
 }

@@ -1,6 +1,7 @@
 import { once } from 'node:events';
 import net from 'node:net';
 import { messageOf, StagecoachError } from '../shared/errors.ts';
+import { raiseHeapLimit } from '../shared/heap-limit.ts';
 import { FrameStream } from '../shared/protocol/frame-stream.ts';
 import type { Frame } from '../shared/protocol/frame.ts';
 import {
@@ -34,6 +35,7 @@ interface HostAddress {
 }
 
 const CONNECT_TIMEOUT_MS = 60_000;
+const READ_BYTES = 256 * 1024;
 
 /** Makes this process a stage worker. It exits when the host says so, or is gone. */
 export async function serveStage({ host, port, token, secret }: HostAddress): Promise<void> {
@@ -57,7 +59,15 @@ export async function serveStage({ host, port, token, secret }: HostAddress): Pr
 }
 
 async function dial(host: string, port: number): Promise<net.Socket> {
-  const socket = net.connect({ host, port, noDelay: true });
+  // The frames' decoder copies what it is given at once, so one buffer serves every read.
+  const buffer = Buffer.allocUnsafe(READ_BYTES);
+  const callback = (length: number): boolean => socket.emit('data', buffer.subarray(0, length));
+  const socket: net.Socket = net.connect({
+    host,
+    port,
+    noDelay: true,
+    onread: { buffer, callback },
+  });
   try {
     await once(socket, 'connect', { signal: AbortSignal.timeout(CONNECT_TIMEOUT_MS) });
     return socket;
@@ -106,6 +116,8 @@ class Worker {
         return answerCall(this.loadedStage(), request, signal);
       case 'read_state':
       case 'write_state':
+        // State is garbage as soon as it has passed, and more of it will come.
+        raiseHeapLimit();
         return this.compute(() => answerCall(this.loadedStage(), request, signal));
       case 'add_adapter': {
         const { adapter, updates } = parseBody(addAdapterSchema, request);

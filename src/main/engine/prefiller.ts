@@ -4,6 +4,7 @@ import type { StateRange } from '../../shared/decoder/hand-over.ts';
 import { isWindowed } from '../../shared/decoder/state.ts';
 import type { StepResult } from '../../shared/decoder/step.ts';
 import { asStagecoachError, codeOf } from '../../shared/errors.ts';
+import { raiseHeapLimit } from '../../shared/heap-limit.ts';
 import { at, commonLength } from '../../shared/lists.ts';
 import { findTensor, type Tensor } from '../../shared/tensor.ts';
 import { ignore, onAbort } from '../../shared/waiting.ts';
@@ -86,6 +87,7 @@ export class Prefiller {
     const reading = (this.reading = (isNext && this.reading) || this.begin(step, signal));
     const end = (reading.end = position + length);
     const before = reading.handed;
+    const lowerHeapLimit = raiseHeapLimit();
     const handOver = async (): Promise<void> => {
       await reading.begun;
       const arriving = await this.compute(step, executor.tensorOf(step.input), signal);
@@ -109,6 +111,8 @@ export class Prefiller {
       else if (!signal.aborted && !this.main.broken.aborted)
         void this.prefill.route.break(Promise.resolve(asStagecoachError(error)));
       return undefined;
+    } finally {
+      lowerHeapLimit();
     }
   }
 

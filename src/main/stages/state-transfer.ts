@@ -1,12 +1,15 @@
 // Moves a sequence's state between two sets of stages that hold the same layers, however each is cut.
 import { handedName, type StateRange } from '../../shared/decoder/hand-over.ts';
 import { kvBytes, PREFILL_CHUNK_TOKENS } from '../../shared/decoder/state.ts';
+import { raiseHeapLimit } from '../../shared/heap-limit.ts';
 import { MIB } from '../../shared/sizes.ts';
 import type { Tensor } from '../../shared/tensor.ts';
+import { mapAhead } from '../../shared/waiting.ts';
 import type { DecoderStage } from './stage.ts';
 
-/** Keys and values travel in pieces of about this size, which a worker's reservation allows for. */
-const PIECE_BYTES = 16 * MIB;
+/** Keys and values travel in small pieces, so that one is read while another is written, and little memory is in use. */
+const PIECE_BYTES = 8 * MIB;
+const PIECES_AHEAD = 3;
 
 export function withState(stages: readonly DecoderStage[]): DecoderStage[] {
   return stages.filter(({ layout }) => layout.state.length > 0);
@@ -64,10 +67,13 @@ export async function copyState(
   name: string,
   signal?: AbortSignal,
 ): Promise<void> {
-  let written = Promise.resolve();
-  for (const piece of piecesOf(from, range)) {
-    const [tensors] = await Promise.all([readPiece(from, piece, signal), written]);
-    written = writePiece(to, { ...piece, sequence: name }, tensors);
-  }
-  await written;
+  // Each write must follow the one before.
+  let written: Promise<unknown> = Promise.resolve();
+  const lowerHeapLimit = raiseHeapLimit();
+  await mapAhead(piecesOf(from, range), PIECES_AHEAD, (piece) => {
+    const ready = Promise.all([readPiece(from, piece, signal), written]);
+    return (written = ready.then(([tensors]) =>
+      writePiece(to, { ...piece, sequence: name }, tensors),
+    ));
+  }).finally(lowerHeapLimit);
 }

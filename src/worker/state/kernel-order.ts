@@ -49,18 +49,19 @@ export function copyPage(
   { inPage, inSides, count }: Tokens,
 ): void {
   const [keys, values] = [halvesOf(at(sides, 0)), halvesOf(at(sides, 1))];
-  onCopy(way, page, (copy) => {
-    const numbers = halvesOf(copy);
-    const padded = numbers.length / (2 * heads * PAGE_TOKENS);
-    for (let head = 0; head < heads; head++) {
-      const handed = { start: (head * keys.length) / heads + inSides * size, stride: size };
-      const start = 2 * head * PAGE_TOKENS * padded;
-      const ownKeys = { numbers, start: start + inPage, stride: PAGE_TOKENS };
-      const ownValues = { numbers, start: start + (PAGE_TOKENS + inPage) * padded, stride: padded };
+  const numbers = halvesOf(page);
+  const padded = numbers.length / (2 * heads * PAGE_TOKENS);
+  for (let head = 0; head < heads; head++) {
+    const handed = { start: (head * keys.length) / heads + inSides * size, stride: size };
+    const start = 2 * head * PAGE_TOKENS * padded;
+    const keyBytes = page.subarray(2 * start, 2 * (start + size * PAGE_TOKENS));
+    onCopy(way, keyBytes, (copy) => {
+      const ownKeys = { numbers: halvesOf(copy), start: inPage, stride: PAGE_TOKENS };
       copyTransposed(way, ownKeys, { ...handed, numbers: keys }, count, size);
-      copyRows(way, ownValues, { ...handed, numbers: values }, count, size);
-    }
-  });
+    });
+    const ownValues = { numbers, start: start + (PAGE_TOKENS + inPage) * padded, stride: padded };
+    copyRows(way, ownValues, { ...handed, numbers: values }, count, size);
+  }
 }
 
 /** Copies a convolution's `[channels, taps]`, or the delta rule's `[heads, key size, value size]`, in float32. */
@@ -110,10 +111,31 @@ function copyTransposed(
 }
 
 function transpose(from: Matrix, to: Matrix, rows: number, columns: number): void {
+  const isEven = (from.start | from.stride | to.start | to.stride | rows | columns) % 2 === 0;
+  if (isEven && from.numbers instanceof Uint16Array) return transposePairs(from, to, rows, columns);
   const [source, target, { stride }] = [from.numbers, to.numbers, to];
   for (let row = 0; row < rows; row++) {
     const first = from.start + row * from.stride;
     for (let column = 0, place = to.start + row; column < columns; column++, place += stride)
       target[place] = source[first + column] ?? 0;
+  }
+}
+
+/** Moves two by two halves at a time, as two words. */
+function transposePairs(from: Matrix, to: Matrix, rows: number, columns: number): void {
+  const pairsOf = ({ numbers: { buffer, byteOffset, length } }: Matrix): Int32Array =>
+    new Int32Array(buffer, byteOffset, length >> 1);
+  const [source, target] = [pairsOf(from), pairsOf(to)];
+  const [down, across] = [from.stride >> 1, to.stride >> 1];
+  for (let row = 0; row < rows; row += 2) {
+    const first = (from.start + row * from.stride) >> 1;
+    const end = first + (columns >> 1);
+    for (let index = first, place = (to.start + row) >> 1; index < end; index++) {
+      const upper = source[index] ?? 0;
+      const lower = source[index + down] ?? 0;
+      target[place] = (upper & 0xffff) | (lower << 16);
+      target[place + across] = (upper >>> 16) | (lower & ~0xffff);
+      place += 2 * across;
+    }
   }
 }
