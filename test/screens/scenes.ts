@@ -66,7 +66,7 @@ test('with prompts apart', async () => {
   const { ui, page, call, shoot } = await start('--first-start', 'false', ...npu);
   await call('add', { source: tinyLlama(), quantize: 'none' });
   await ui.open('Settings');
-  await page.getByLabel('Device for prompts').selectOption('npu');
+  await page.getByLabel('Device for prompts').getByText('NPU').click();
   await expect.poll(async () => (await call('status', {})).settings.prefill_device).toBe('npu');
   await shoot('busy-prefill-settings', page.getByLabel('Workers for prompts'));
   await call('load', { model: 'tiny' });
