@@ -14,7 +14,7 @@ import type { StageSpec } from '../stages/spec.ts';
 import type { Call } from './services.ts';
 
 export interface Test {
-  readonly kind: DoctorCheck['model'];
+  readonly type: DoctorCheck['model'];
   readonly model: Model;
   readonly range: BlockRange;
   /** In place of the context that the owner's settings give the model. */
@@ -26,7 +26,7 @@ async function specFor({ host }: Call, test: Test, device: DeviceInfo): Promise<
   const { model, range } = test;
   const demand = demandOf(model, host.settings.current);
   const context = test.context ?? demand.context;
-  const choices = isDecoder(model.manifest) ? (test.kind === 'stored' ? demand.slots : [1]) : [0];
+  const choices = isDecoder(model.manifest) ? (test.type === 'stored' ? demand.slots : [1]) : [0];
   const specs = choices.map((slots) =>
     host.stages.specFor(model, { ...range, context, slots }, { worker: null }),
   );
@@ -39,14 +39,14 @@ async function specFor({ host }: Call, test: Test, device: DeviceInfo): Promise<
 
 export async function check(call: Call, test: Test, device: DeviceInfo): Promise<DoctorCheck> {
   const { host, signal, onProgress } = call;
-  const { kind, model } = test;
+  const { type, model } = test;
   // The CPU is the measure. Comparing it with an exact reference is quick only on a small model.
-  const measures: Measures = { wantsError: kind === 'graph' || kind === 'decoder' };
+  const measures: Measures = { wantsError: type === 'graph' || type === 'decoder' };
   const spec = await specFor(call, test, device);
   const sample = await sampleRunFor(host.store.blobs, model.manifest, spec.part, undefined);
   signal.throwIfAborted();
   if (!sample) {
-    return notTested(kind, spec.name, {
+    return notTested(type, spec.name, {
       code: 'invalid_request',
       message: `There are no inputs to test "${spec.name}" with.`,
       remedy: 'Give the stage "shapes" or "example_inputs" in a stage graph\'s manifest.',
@@ -62,7 +62,7 @@ export async function check(call: Call, test: Test, device: DeviceInfo): Promise
   try {
     reservation = WorkerReservation.of(spec, [device]);
     // The self-test's own models have no names that would tell the owner anything.
-    const options = kind === 'stored' ? { onProgress } : {};
+    const options = type === 'stored' ? { onProgress } : {};
     ({ kernels } = await new DeviceLoader(spec, reservation, sample, options).load(
       device,
       measures,
@@ -80,7 +80,7 @@ export async function check(call: Call, test: Test, device: DeviceInfo): Promise
     refusal = { ...refusal, remedy: 'Unload a model, or raise the memory limit.' };
   const { report, error, runMs, times, loadMs, peakRssBytes } = measures;
   return {
-    model: kind,
+    model: type,
     stage: spec.name,
     context: spec.part.context || null,
     passed: refusal === null,
@@ -100,9 +100,9 @@ export async function check(call: Call, test: Test, device: DeviceInfo): Promise
   };
 }
 
-export function notTested(kind: Test['kind'], stage: string, why: ErrorBody): DoctorCheck {
+export function notTested(type: Test['type'], stage: string, why: ErrorBody): DoctorCheck {
   return {
-    ...{ model: kind, stage, context: null },
+    ...{ model: type, stage, context: null },
     ...{ passed: false, tested: false, refusal: why, kernels: null },
     ...{ fraction_on_target: null, weight_fraction_on_target: null, fallback_ops: {}, error: null },
     ...{ load_ms: null, run_ms: null, peak_rss_bytes: null },

@@ -58,9 +58,9 @@ export const runDoctor: Handler<'doctor'> = async (call, { model: name }) => {
     const realLayer = async (): Promise<Model> =>
       (layer ??= await madeUp('layer', (source) => writeRandomCheckpoint(source, REAL_LAYER)));
     const small: Test[] = [
-      { kind: 'graph', model: graph, range: wholeOf(graph) },
+      { type: 'graph', model: graph, range: wholeOf(graph) },
       {
-        ...{ kind: 'decoder', model: decoder, range: wholeOf(decoder) },
+        ...{ type: 'decoder', model: decoder, range: wholeOf(decoder) },
         context: SMALL_DECODER.max_position_embeddings,
       },
     ];
@@ -70,7 +70,7 @@ export const runDoctor: Handler<'doctor'> = async (call, { model: name }) => {
         onProgress({ text: `Testing ${device.name} (${device.ep}) with ${what}` });
       const checks: DoctorCheck[] = [];
       for (const test of small) {
-        tell(`a small ${test.kind}`);
+        tell(`a small ${test.type}`);
         checks.push(await check(call, test, device));
       }
       tell(stored?.name ?? 'a layer of real size');
@@ -136,7 +136,7 @@ async function checkLayer(
     const message = `At ${formatRate(rate)} on the small decoder's prompt, a real layer would take many minutes.`;
     return skipped('run_too_long', message);
   }
-  return check(call, { kind: 'layer', model: await layer(), range: FIRST_LAYER }, device);
+  return check(call, { type: 'layer', model: await layer(), range: FIRST_LAYER }, device);
 }
 
 /** Tests each stage. A language model that is too large for the device has its first layer tested too. */
@@ -150,7 +150,7 @@ async function checkStored(call: Call, model: Model, device: DeviceInfo): Promis
       : [wholeOf(model)];
   const staysOnCpu = device.ep !== 'cpu' && (encoder !== undefined || hasExperts(manifest.blocks));
   for (const range of ranges) {
-    const test: Test = { kind: 'stored', model, range };
+    const test: Test = { type: 'stored', model, range };
     const whole = staysOnCpu
       ? notTested('stored', describePart(manifest, range), ONLY_CPU)
       : await check(call, test, device);

@@ -256,7 +256,7 @@ export class Routes {
 
   async unloadAll(when: 'now' | 'if_idle'): Promise<void> {
     await Promise.all([
-      this.compiles.cancel(),
+      when === 'now' && this.compiles.cancel(),
       ...this.all().map(({ model }) => this.unload(model.name, when)),
     ]);
     await Promise.all(this.closing);

@@ -184,7 +184,8 @@ export class DeviceLoader {
         if (isGated) checkNumbers(device, deviation, toleranceOf(spec.model.manifest, spec.part));
       }
       if (sample && measures) {
-        const { whileIdle = (time) => time() } = this.options;
+        const whileIdle = <Result>(time: () => Promise<Result>): Promise<Result> =>
+          this.options.whileIdle?.(time) ?? time();
         this.report('Timing', device);
         const { manifest } = spec.model;
         if (isDecoder(manifest))
