@@ -1,6 +1,7 @@
 // Qualcomm's compiler and simulator for the Snapdragon X Elite, for the tests and the benchmark.
 import fs from 'node:fs';
 import path from 'node:path';
+import { REAL_LAYER } from '../../src/main/models/families/random.ts';
 import type { Composed } from '../../src/main/models/lower/for-device.ts';
 import { at, sum } from '../../src/shared/lists.ts';
 import { loadRequestSchema } from '../../src/shared/protocol/messages.ts';
@@ -10,20 +11,7 @@ import { Providers } from '../../src/worker/providers.ts';
 import { Runtime } from '../../src/worker/runtime/library.ts';
 import { openSession, type SessionSettings } from '../../src/worker/runtime/open-session.ts';
 
-export const QWEN3_1700M = {
-  model_type: 'qwen3',
-  hidden_size: 2048,
-  intermediate_size: 6144,
-  num_hidden_layers: 28,
-  num_attention_heads: 16,
-  num_key_value_heads: 8,
-  head_dim: 128,
-  max_position_embeddings: 40_960,
-  rms_norm_eps: 1e-6,
-  rope_theta: 1_000_000,
-  vocab_size: 151_936,
-  tie_word_embeddings: true,
-};
+export const QWEN3_1700M = { ...REAL_LAYER, num_hidden_layers: 28, vocab_size: 151_936 };
 
 /** Attention, and what takes a chunk's padding off before it and puts it on again after it. */
 export const LEFT_IN_A_LAYER = { GroupQueryAttention: 1, Slice: 3, Gather: 1, Reshape: 1 };
