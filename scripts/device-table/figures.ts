@@ -13,7 +13,7 @@ export const QWEN3_SIZES = {
 } as const;
 
 export const ACCELERATORS = {
-  WebGPU: { ep: 'webgpu', type: 'gpu' },
+  WebGPU: { ep: 'webgpu', type: 'gpu', has_float16: true },
   DirectML: { ep: 'dml', type: 'gpu' },
   "Qualcomm's NPU": { ep: 'qnn', type: 'npu' },
   "Intel's NPU": { ep: 'openvino', type: 'npu' },

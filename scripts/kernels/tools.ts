@@ -44,7 +44,7 @@ export function once(name: string, make: (work: string) => string): string {
 }
 
 /** Returns the folder that it installed into. */
-function micromamba(work: string, ...words: string[]): string {
+export function micromamba(work: string, ...words: string[]): string {
   const prefix = path.join(work, 'prefix');
   const create = ['create', '-qy', '-p', prefix, '--override-channels', '-c', 'conda-forge'];
   execFileSync('micromamba', [...create, ...words], { stdio: 'pipe' });

@@ -31,6 +31,8 @@ export const deviceInfoSchema = z.object({
   own_memory_bytes: z.number().nonnegative().nullable(),
   shared_memory: z.boolean(),
   driver: z.string().nullable(),
+  /** Of a WebGPU adapter: whether it has been seen to compute in float16. */
+  has_float16: z.boolean().optional(),
   /** Null for a provider that is part of the runtime. */
   plugin: pluginSchema.nullable(),
 });

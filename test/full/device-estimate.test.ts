@@ -58,7 +58,7 @@ async function holdsOn(
   onTestFinished(() => worker.retire());
   const lister = await startWorker();
   const plugin = library && { path: library, version: null };
-  const { devices } = (await lister.call({ op: 'devices', body: { plugin } })).body as any;
+  const { devices } = (await lister.call({ op: 'devices', body: { plugin } })).body;
   await lister.retire();
   const device = devices.find((one) => one.ep === ep);
   const target = trial.madeFor ?? device;

@@ -9,6 +9,7 @@ import { loadInto, play, startWorker, type Script } from '../support/device-stag
 import { folderWith } from '../support/folders.ts';
 import { openHost } from '../support/host.ts';
 import { difference } from '../support/in-stages.ts';
+import { lavapipe } from '../support/lavapipe.ts';
 import { tinyCheckpoint } from '../support/tiny-checkpoint.ts';
 import { unfusedDecoder } from '../support/tiny-decoders.ts';
 import { virtualNpu } from '../support/virtual-npu.ts';
@@ -108,6 +109,32 @@ test("weights and caches in WebGPU's own memory give the CPU's logits", async (c
   expect(unfused.report).toMatchObject({ weight_fraction_on_target: 1 });
   const inSteps = (layout) => ({ ...layout, cache_lengths: [8, 16, 32] });
   expect((await compare(WEBGPU, 'webgpu', inSteps)).error).toBeLessThan(1e-4);
+});
+
+test("a quantised model's cache is float16 on a WebGPU adapter that has that, and on no other", async (context) => {
+  const withFloat16 = await orSkip(context, () => (fs.accessSync(DRIVER), lavapipe()));
+  const source = checkpoint({ num_hidden_layers: 2 });
+  for (const driver of [DRIVER, withFloat16]) {
+    vi.stubEnv('VK_ICD_FILENAMES', driver);
+    vi.stubEnv('LD_LIBRARY_PATH', driver === DRIVER ? '/usr/lib/chromium' : '');
+    const { call } = await openHost({ device: 'gpu', context: 64 });
+    await call('add', { source, name: 'm', quantize: 'int4' });
+    const [{ rewrites, verified }] = (await call('load', { model: 'm' })).stages;
+    expect([rewrites.includes('float16 cache'), verified]).toEqual([driver === withFloat16, 'cpu']);
+  }
+  const script: Script = [
+    ['a', 0, 24],
+    ['a', 24, 1],
+    ['a', 25, 9],
+  ];
+  const compare = await comparer(source, 64, script, 'int4');
+  // Free shapes need no graph for a length, so that cache can grow within this short text.
+  const growing = (layout) => (layout.fixed ? layout : { ...layout, cache_lengths: [24, 64] });
+  for (const device of [{ ...WEBGPU, has_float16: true }, DIRECTML]) {
+    const { error, layout } = await compare(device, 'webgpu', growing);
+    expect(layout.state.map(({ dtype }) => dtype)).toEqual(Array(4).fill('float16'));
+    expect(error).toBeLessThan(0.01);
+  }
 });
 
 describe("an NPU's reservation", () => {

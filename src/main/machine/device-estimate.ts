@@ -88,8 +88,9 @@ export function deviceNeedsOf(
   // A stage without keys has no scores, since its head size is infinite.
   const rowScoreBytes = 4 * Math.ceil(manifest.hidden_size / totals.headSize) * context;
   if (!isFixedOn(manifest, needs)) {
+    const heldBytes = caches.map((one) => tokenBytesOf(one, halvesCache(manifest, needs)));
     const pooledBytes = cacheLengthsOf(context, needs).map((length) => {
-      const bytes = pooledSize((bufferBytes * length) / context);
+      const bytes = pooledSize(length * greatest([0, ...heldBytes]));
       const [, most = 0] = POOL_LIMITS.find(([size]) => bytes <= size) ?? [];
       return bytes * Math.min(most, caches.length * part.slots);
     });

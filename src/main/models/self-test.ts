@@ -25,6 +25,16 @@ export function smallestGraph(): Uint8Array {
   return graphOf([1, 4], [makeNode('Relu', ['x'], ['y'])], []);
 }
 
+/** Computes in float16 on a float32 `x` of one value. WebGPU loads it on any adapter, and may fail in its run. */
+export function float16Graph(): Uint8Array {
+  const nodes = [
+    makeNode('Cast', ['x'], ['half'], { to: BigInt(DTYPES.float16.onnx) }),
+    makeNode('Add', ['half', 'half'], ['sum']),
+    makeNode('Cast', ['sum'], ['y'], { to: BigInt(DTYPES.float32.onnx) }),
+  ];
+  return graphOf([1], nodes, []);
+}
+
 /** A convolution and two matrix products, as in a vision model. */
 export function smallGraph(): Uint8Array {
   const nodes = [

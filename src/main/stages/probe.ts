@@ -10,12 +10,14 @@ import { asStagecoachError, messageOf, StagecoachError } from '../../shared/erro
 import { uniqueBy } from '../../shared/lists.ts';
 import {
   devicesReplySchema,
+  loadReportSchema,
   providersReplySchema,
   statsSchema,
 } from '../../shared/protocol/messages.ts';
 import type { Settings } from '../../shared/settings.ts';
+import { tensorOf } from '../../shared/tensor-values.ts';
 import { ignore, settlesWithin } from '../../shared/waiting.ts';
-import { emptyGraph, smallestGraph } from '../models/self-test.ts';
+import { emptyGraph, float16Graph, smallestGraph } from '../models/self-test.ts';
 import { graphTensors, providerOptionsOf } from './load.ts';
 import { newestFirst, versionOfLibrary } from './plugin-version.ts';
 import type { OwnLibraries } from './plugins/plugin-store.ts';
@@ -82,6 +84,10 @@ export async function probeDevices(
     }
     return own.onnxruntime;
   });
+  for (const [index, device] of devices.entries()) {
+    if (device.ep === 'webgpu')
+      devices[index] = { ...device, has_float16: await hasFloat16(device, waits, signal) };
+  }
   const hasWindowsMl =
     process.platform === 'win32' || (process.env.STAGECOACH_WINDOWS_ML ?? library) !== undefined;
   const offers: ProviderOffer[] = [];
@@ -106,6 +112,23 @@ export async function probeDevices(
     offers,
     problems: [...problems, ...chosen.problems],
   };
+}
+
+/** The runtime doesn't tell an adapter's features, so this tries. */
+async function hasFloat16(
+  device: DeviceInfo,
+  waits: WorkerWaits,
+  signal: AbortSignal,
+): Promise<boolean> {
+  const tensors = [...graphTensors([float16Graph()]), tensorOf('x', 'float32', [1], [1])];
+  const load = { op: 'load', body: { device }, tensors };
+  try {
+    const { body } = await inWorker(waits, signal, (worker) => worker.call(load, signal));
+    return loadReportSchema.parse(body).fraction_on_target === 1;
+  } catch {
+    signal.throwIfAborted();
+    return false;
+  }
 }
 
 async function askDevices(

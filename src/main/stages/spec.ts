@@ -127,7 +127,7 @@ export class StageSpec {
 
   /** What it is thought to need before anything has been measured. */
   firstEstimateOn(device: DeviceInfo): Charge {
-    return this.estimateOn({ type: device.type, ep: device.ep, pool: poolOf(device) });
+    return this.estimateOn({ ...device, pool: poolOf(device) });
   }
 
   kernelsOn({ ep }: Pick<DeviceInfo, 'ep'>): InstructionSet | undefined {

@@ -10,7 +10,7 @@ import type { LanguageManifest } from '../manifest.ts';
 import { decoderLayoutOf, type Part } from '../part.ts';
 import { encodeModel } from '../serialization.ts';
 import { fixDecoder } from './fixed-decoder.ts';
-import { halfName, toFloat16 } from './float16.ts';
+import { halfCache, halfName, toFloat16 } from './float16.ts';
 import type { Needs } from './needs.ts';
 import { Rewriting } from './rewriting.ts';
 import { keepShortTables, plainRotary, tabulateAngles } from './rotary.ts';
@@ -133,11 +133,7 @@ async function deviceSegment(
     graphs.push(await encodeModel(model));
   }
 
-  const held = state.map((tensor): StateTensor => {
-    if (!isKv(tensor) || !halved.includes(tensor)) return tensor;
-    const names = { past: halfName(tensor.past), present: halfName(tensor.present) };
-    return { ...tensor, ...names, dtype: 'float16' };
-  });
+  const held = state.map((one) => (isKv(one) && halved.includes(one) ? halfCache(one) : one));
   const segment: Segment = {
     ...{ inputs, outputs, graphs: frames },
     on_cpu: false,

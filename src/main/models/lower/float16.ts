@@ -1,5 +1,6 @@
 import type { ModelProto, NodeProto, ValueInfoProto } from 'onnx-buf';
 import { MASKED_IN_FLOAT16 } from '../../../shared/decoder/fixed-feeds.ts';
+import type { KvTensor } from '../../../shared/decoder/state.ts';
 import { at } from '../../../shared/lists.ts';
 import { DTYPES } from '../../../shared/tensor.ts';
 import { elementTypes } from '../cut/element-types.ts';
@@ -24,6 +25,12 @@ const HALVED = new Set(
 
 export function halfName(name: string): string {
   return `${name}/half`;
+}
+
+/** Keys or values as a graph has them once their ports are float16. */
+export function halfCache(tensor: KvTensor): KvTensor {
+  const names = { past: halfName(tensor.past), present: halfName(tensor.present) };
+  return { ...tensor, ...names, dtype: 'float16' };
 }
 
 /**

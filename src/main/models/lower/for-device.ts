@@ -3,18 +3,24 @@
 // function from a model to a model. docs/rewrites.md gives the reason for every pass.
 import type { ModelProto } from 'onnx-buf';
 import type { DecoderLayout } from '../../../shared/decoder/layout.ts';
-import { windowCapacityOf } from '../../../shared/decoder/state.ts';
+import {
+  isKv,
+  windowCapacityOf,
+  type KvTensor,
+  type StateTensor,
+} from '../../../shared/decoder/state.ts';
 import { nodesIn } from '../../../shared/onnx/walk.ts';
 import { DTYPES } from '../../../shared/tensor.ts';
 import type { Blobs } from '../blobs.ts';
 import { composeGraph, composeModel } from '../compose.ts';
 import { EXPERTS } from '../layers/experts.ts';
 import { calledOperator } from '../layers/functions.ts';
-import { isDecoder, type Manifest } from '../manifest.ts';
+import { isDecoder, type LanguageManifest, type Manifest } from '../manifest.ts';
 import { blocksOf, layoutOf, type Part } from '../part.ts';
 import type { Pictures } from '../pictures.ts';
 import { encodeModel } from '../serialization.ts';
 import { composeFixedStage } from './fixed-stage.ts';
+import { halfCache, toFloat16 } from './float16.ts';
 import { withKernels, type Lowered } from './kernels.ts';
 import {
   fixShapes,
@@ -23,13 +29,14 @@ import {
   needsOf,
   needsQdq,
   shapesOf,
+  type Needs,
   type Shapes,
   type Target,
 } from './needs.ts';
 import { exactActivations } from './operators.ts';
 import { withBidirectionalPictures, withPictureInputs } from './pictures.ts';
 import { Rewriting } from './rewriting.ts';
-import { cacheLengthsOf, isFixedOn } from './segments.ts';
+import { cacheLengthsOf, halvesCache, isFixedOn } from './segments.ts';
 import { unpackTiles } from './unpack-tiles.ts';
 import { slideWindows } from './windows.ts';
 
@@ -67,16 +74,35 @@ export async function composeFor(
   }
   await work.prepare(blobs, needs, isFinal);
   const { rewrites } = work;
-  if (layout) {
-    const graphs = [await encodeModel(work.model)];
-    const cache = { cache_on_device: true, cache_lengths: cacheLengthsOf(part.context, needs) };
-    return { graphs, layout: { ...layout, batches: false, ...cache }, rewrites, shapes: null };
-  }
+  if (isDecoder(manifest) && layout) return fusedDecoder(work, manifest, layout, needs);
   if (needs.fixedShapes && shapes) {
     await work.apply('fixed shapes', (model) => fixShapes(model, shapes));
   }
   const fixedTo = needs.fixedShapes ? shapesOf(work.model) : null;
   return { graphs: [await encodeModel(work.model)], layout, rewrites, shapes: fixedTo };
+}
+
+/** A decoder that keeps its fused attention and its free shapes, with its cache in the device's memory. */
+async function fusedDecoder(
+  work: Rewriting,
+  manifest: LanguageManifest,
+  layout: DecoderLayout,
+  needs: Needs,
+): Promise<Composed> {
+  const isHalved = (tensor: StateTensor): tensor is KvTensor =>
+    isKv(tensor) && tensor.dtype === 'float32' && halvesCache(manifest, needs);
+  const ports = new Set(layout.state.filter(isHalved).flatMap((one) => [one.past, one.present]));
+  if (ports.size > 0)
+    await work.apply('float16 cache', (model) => toFloat16(model, ports, { onlyAtPorts: true }));
+  const onDevice: DecoderLayout = {
+    ...layout,
+    state: layout.state.map((tensor) => (isHalved(tensor) ? halfCache(tensor) : tensor)),
+    batches: false,
+    cache_on_device: true,
+    cache_lengths: cacheLengthsOf(layout.context, needs),
+  };
+  const graphs = [await encodeModel(work.model)];
+  return { graphs, layout: onDevice, rewrites: work.rewrites, shapes: null };
 }
 
 async function composeForRuntime(

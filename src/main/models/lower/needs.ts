@@ -9,7 +9,7 @@ import { FUSED_OPERATORS, type FusedOperator } from './operators.ts';
 
 export type Shapes = Record<string, number[]>;
 
-export type Target = Pick<DeviceInfo, 'ep' | 'type'>;
+export type Target = Pick<DeviceInfo, 'ep' | 'type' | 'has_float16'>;
 
 /** What a graph must be like for a provider. See docs/rewrites.md. */
 export interface Needs {
@@ -23,7 +23,7 @@ export interface Needs {
   readonly float16?: boolean;
   /** Whether its provider takes a float32 graph, and may then compute in float16 by itself. */
   readonly choosesFloat16?: boolean;
-  /** Whether some of its devices have no float16 at all. */
+  /** Whether it is not known to have float16 at all. */
   readonly mayLackFloat16?: boolean;
   readonly onlyQdq?: boolean;
   readonly failsOnAllowZero?: boolean;
@@ -34,7 +34,7 @@ export interface Needs {
   readonly segmentBytes?: number;
 }
 
-export function needsOf({ ep, type }: Target): Needs {
+export function needsOf({ ep, type, has_float16: hasFloat16 }: Target): Needs {
   // Of a plugin we assume only that it takes standard operators on fixed shapes.
   const plugin: Needs = { fixedShapes: true, cacheWriter: 'worker', lacks: FUSED_OPERATORS };
   switch (ep) {
@@ -44,7 +44,7 @@ export function needsOf({ ep, type }: Target): Needs {
         fixedShapes: false,
         cacheWriter: 'graph',
         lacks: ['FusedMatMul', 'MultiHeadAttention'],
-        mayLackFloat16: true,
+        mayLackFloat16: !hasFloat16,
       };
     // A new shape slows it for good, its fused attention ignores the past in a step of several
     // tokens, and its MatMulNBits throws on a bias.

@@ -41,7 +41,9 @@ export function bindsWeights(needs: Needs): boolean {
 
 /** As with our CPU kernels, a quantised model's keys and values are float16. */
 export function halvesCache(manifest: LanguageManifest, needs: Needs): boolean {
-  if (!isFixedOn(manifest, needs) || needs.mayLackFloat16 || needs.onlyQdq) return false;
+  if (needs.mayLackFloat16 || needs.onlyQdq) return false;
+  // Fused attention computes in the type of its cache.
+  if (!isFixedOn(manifest, needs) && manifest.exceeds_float16) return false;
   return needs.float16 === true || factsOf(manifest).isQuantized;
 }
 
