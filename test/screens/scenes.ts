@@ -73,7 +73,7 @@ test('with prompts apart', async () => {
   await ui.open('Overview');
   await shoot('busy-prefill-overview', page.getByText('(reads prompts)'));
   await ui.open('Models');
-  await page.getByRole('button', { name: /^Open.*tiny/ }).click();
+  await page.getByRole('main').getByText('tiny', { exact: true }).first().click();
   await page.reload();
   await shoot('busy-prefill-stages', ui.heading('Writes answers'));
   await ui.button('embedding, layers 0–5').click();

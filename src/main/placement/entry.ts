@@ -158,7 +158,7 @@ export class Entry implements RouteRequest {
       const isFirst = !this.route;
       if (isFirst) await this.prefill.reserveAhead(this);
       const route = await this.parts.placer.build(this);
-      if (isFirst) await this.prefill.start(route, this.report);
+      if (isFirst) await this.prefill.start(route, this);
       this.takeUp(route);
       return route;
     } catch (error) {

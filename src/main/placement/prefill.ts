@@ -66,7 +66,7 @@ export class Prefill {
   }
 
   /** Reserves the workers that the owner asks for, before the main route takes all memory for its slots. */
-  async reserveAhead({ settled, evictable }: RouteRequest): Promise<void> {
+  async reserveAhead({ settled, evictable, dropped }: RouteRequest): Promise<void> {
     const { model, settings } = this;
     const { stages } = this.parts.placer.parts;
     const named = namedDevice(model, settings);
@@ -87,12 +87,12 @@ export class Prefill {
       !stages.ledger.shortfall(claims, released);
     await evictUntil(fits, evictable);
     // What is reserved here must not push a model that fits this PC to peers.
-    if (fits([]) && !this.isClosed)
+    if (fits([]) && !dropped.aborted)
       this.place(ownSite(model, this.parts.placer, settings, overrides ?? {}), true);
   }
 
   /** For the model's first main route. Resolves when the workers that the owner asks for are ready, or throws. */
-  async start(main: Route, report: RouteRequest['report']): Promise<void> {
+  async start(main: Route, { report, dropped }: RouteRequest): Promise<void> {
     this.main = main;
     const asked = this.askedSite(main);
     if (this.placed?.site.id !== asked?.id) await this.end(this.placed);
@@ -102,7 +102,7 @@ export class Prefill {
       const placed = this.placed ?? this.place(asked, true);
       await this.open(placed);
       const cause = await placed.route.cause;
-      if (cause && !this.isClosed) throw cause;
+      if (cause && !dropped.aborted) throw cause;
     } catch (thrown) {
       const { code, message, remedy } = asStagecoachError(thrown);
       const setting = namedDevice(this.model, this.settings)

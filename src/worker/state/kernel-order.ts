@@ -112,7 +112,10 @@ function copyTransposed(
 
 function transpose(from: Matrix, to: Matrix, rows: number, columns: number): void {
   const isEven = (from.start | from.stride | to.start | to.stride | rows | columns) % 2 === 0;
-  if (isEven && from.numbers instanceof Uint16Array) return transposePairs(from, to, rows, columns);
+  if (isEven && from.numbers instanceof Uint16Array) {
+    transposePairs(from, to, rows, columns);
+    return;
+  }
   const [source, target, { stride }] = [from.numbers, to.numbers, to];
   for (let row = 0; row < rows; row++) {
     const first = from.start + row * from.stride;
