@@ -86,6 +86,20 @@ test('a model that is too large for a device has one layer tested, and a graph i
   ]);
 });
 
+test('a lone layer passes the gate and is timed on an accelerator too', async () => {
+  const flags = { provider_library: [virtualNpu().library], context: 512, parallel: 1 };
+  const { call, host } = await openHost(flags, { home: await homeWithTiny() });
+  const npu = (await call('devices', {})).devices.find(({ type }) => type === 'npu')!;
+  const model = await host.store.model('tiny');
+  const part = { start: 0, end: model.manifest.blocks.length, context: 512, slots: 1 };
+  const { items } = host.stages.specFor(model, part).chargeOn(npu);
+  await call('config_set', { key: 'npu_memory', value: totalOf(items) - 1 });
+  expect((await call('doctor', { model: 'tiny' })).devices[1].real_size).toMatchObject([
+    { tested: false },
+    { stage: 'layers 0–0', error: expect.toSatisfy((error) => error < 0.01), ...TIMED },
+  ]);
+});
+
 test('a device that fails the small decoder is spared the real layer', async () => {
   const { call } = await openHost({
     provider_library: [virtualNpu({ decline: true }).library],
