@@ -2,6 +2,7 @@
 import fs from 'node:fs';
 import { afterEach, describe, expect, test, vi } from 'vitest';
 import { orSkip } from '../support/available.ts';
+import { listOf, runBatch } from '../support/batches.ts';
 import { folderWith } from '../support/folders.ts';
 import { openHost, openLender, type TestHost } from '../support/host.ts';
 import { eventually, givenTokens, killWorker } from '../support/network.ts';
@@ -268,6 +269,17 @@ describe('a peer that is fast only at prompts', () => {
     await goOn(a, cases[2]);
     expect([await placesOf(a), givenTokens(peer)]).toEqual([['both cpu'], 298]);
     await eventually(() => peer.host.stages.list()).toEqual([]);
+  });
+
+  test('gets nothing of a batch that stays on this PC', async () => {
+    const { a, peer } = await withPeer({});
+    await untilSplit(a);
+    const request = { model: 'm', parameters: { max_tokens: 2 }, share: false };
+    const batch = await runBatch(a, [listOf('one word, '.repeat(40))], request);
+    expect([batch.done, batch.failed, givenTokens(peer)]).toEqual([1, 0, 0]);
+    const messages = [{ role: 'user', content: 'two more, '.repeat(40) }];
+    await a.call('chat', { model: 'm', messages, max_tokens: 2 });
+    expect(givenTokens(peer)).toBeGreaterThan(0);
   });
 
   test('gets nothing by default', async () => {
