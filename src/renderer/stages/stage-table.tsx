@@ -21,7 +21,8 @@ const COLUMNS: readonly Column<StageStatus>[] = [
     title: 'Stage',
     cell: ({ name, role }) => (
       <>
-        {name} {role !== 'both' && <span className="muted">({ROLES[role].toLowerCase()})</span>}
+        {name}
+        {role !== 'both' && <span className="muted"> ({ROLES[role].toLowerCase()})</span>}
       </>
     ),
   },
