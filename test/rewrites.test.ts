@@ -29,6 +29,8 @@ const QDQ_NPU = { ep: 'vitisai', type: 'npu' } as const;
 
 /** A quantised model's keys and values are rounded to float16. */
 const WITH_FLOAT16_CACHE = 2e-3;
+/** On a GPU, so are the inputs and results of most of its products. */
+const WITH_FLOAT16_PRODUCTS = 5e-3;
 /** On the CPU, a quantised head rounds its input to 8 bits, which the reference doesn't. */
 const WITH_HEAD_ON_CPU = 0.02;
 
@@ -97,7 +99,9 @@ describe('a decoder', () => {
   ] as const)('%s (%s) is the same, whole and in stages', async (variant, quantize) => {
     const { errorOn, compose } = await decoderFrom(checkpoint(variant), quantize);
     const most = quantize === 'none' ? 1e-4 : WITH_FLOAT16_CACHE;
-    expect(await errorOn(DIRECTML)).toBeLessThan(most);
+    expect(await errorOn(DIRECTML)).toBeLessThan(
+      quantize === 'none' ? most : WITH_FLOAT16_PRODUCTS,
+    );
     expect(await errorOn(WEBGPU)).toBeLessThan(1e-4);
     // The embedding alone, the layers, and the head alone.
     expect(await errorOn(FLOAT32_NPU, 1, 3)).toBeLessThan(most);
@@ -121,7 +125,7 @@ describe('a decoder', () => {
     const source = checkpoint('llama', { intermediate_size: 352 });
     const { errorOn, compose } = await decoderFrom(source, 'int4');
     expect(await errorOn(WEBGPU)).toBeLessThan(1e-4);
-    expect(await errorOn(DIRECTML)).toBeLessThan(WITH_FLOAT16_CACHE);
+    expect(await errorOn(DIRECTML)).toBeLessThan(WITH_FLOAT16_PRODUCTS);
     expect(await errorOn(QUALCOMM)).toBeLessThan(WITH_HEAD_ON_CPU);
     const lengthsOn = async (device) =>
       graphOf(decode((await compose(device)).graphs[1]))

@@ -33,6 +33,8 @@ export const deviceInfoSchema = z.object({
   driver: z.string().nullable(),
   /** Of a WebGPU adapter: whether it has been seen to compute in float16. */
   has_float16: z.boolean().optional(),
+  /** Set for one stage, whose faster graphs it has failed on. See docs/gpus.md. */
+  takes_plain_form: z.boolean().optional(),
   /** Null for a provider that is part of the runtime. */
   plugin: pluginSchema.nullable(),
 });

@@ -79,7 +79,9 @@ export function runInFixedChunks(
       return tensor;
     });
     const tensors = [...inputs.map((input) => padded(input, tokens)), ...made];
-    const produced = await runWithState(states, [row], tensors, (all, { reads, writes }) =>
+    const { in_place: inPlace } = at(layout.graphs, index);
+    const bound = states.map((one) => (inPlace && one === kv ? kv.inPlace : one));
+    const produced = await runWithState(bound, [row], tensors, (all, { reads, writes }) =>
       graph.session.run(all, signal, { reads: [...reads, ...graph.weights], writes }),
     );
     const kept = produced.filter(

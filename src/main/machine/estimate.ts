@@ -55,7 +55,10 @@ const USUAL_TEXT_TOKENS = 512;
 export const GATE_TOKENS = 64;
 
 /** What an estimate must know of the worker that will run a part. */
-export interface WorkerKind extends Pick<DeviceInfo, 'type' | 'ep' | 'has_float16'> {
+export interface WorkerKind extends Pick<
+  DeviceInfo,
+  'type' | 'ep' | 'has_float16' | 'takes_plain_form'
+> {
   /** The ledger's account for the device's own memory. Null if the device uses the PC's RAM. */
   readonly pool: string | null;
   /** Whether it is another program than ours (`--worker`). */

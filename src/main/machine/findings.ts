@@ -32,6 +32,8 @@ const findingSchema = z.object({
     .optional(),
   /** Whether the device would refuse the stage again, so that it needn't be tried. */
   is_final: z.boolean().optional(),
+  /** Whether the device has failed on the stage's faster graphs, and passed with the plain ones. */
+  takes_plain_form: z.boolean().optional(),
   /** The inputs' shapes for which the device has compiled it and passed the gate, the latest first. */
   passed_with: z.array(z.string()).optional(),
   load_peak_bytes: z.number().optional(),

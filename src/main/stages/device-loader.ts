@@ -66,6 +66,13 @@ export class SlowCompile extends Overdue {
   }
 }
 
+/** The refusals that another form of the same graphs may avoid. */
+const FORM_CODES = [
+  'numeric_gate_failed',
+  'execution_provider_declined_graph',
+  'no_runnable_device',
+];
+
 /** Loads a stage on a given device, each time in a new worker, and puts it through the gate. */
 export class DeviceLoader {
   private reference: Promise<Reference> | undefined;
@@ -83,7 +90,10 @@ export class DeviceLoader {
    * than `patienceMs`, this throws `SlowCompile`.
    */
   load(device: DeviceInfo, measures?: Measures, patienceMs?: number): Promise<Loaded> {
-    return withKernelFallback(this.spec, () => this.composeAndLoad(device, measures, patienceMs));
+    const { spec } = this;
+    return withKernelFallback(spec, () =>
+      this.composeAndLoad(spec.asFound(device), measures, patienceMs),
+    );
   }
 
   /** An outside worker lists its devices in its hello. The first attempt then uses that same worker. */
@@ -117,6 +127,30 @@ export class DeviceLoader {
       sample && (isGated || measures?.wantsError)
         ? await (this.reference ??= findReference(spec, reservation, sample))
         : undefined;
+    try {
+      return await this.loadComposed(device, composed, reference, measures, patienceMs);
+    } catch (error) {
+      const mayBeForm = device.type === 'gpu' && FORM_CODES.includes(String(codeOf(error)));
+      if (!mayBeForm || device.takes_plain_form) throw error;
+      const plain = { ...device, takes_plain_form: true };
+      const simpler = await graphsFor(spec, plain, sample, reservation.signal);
+      if (simpler.rewrites.join() === composed.rewrites.join()) throw error;
+      await reservation.charge(spec.chargeOn(plain));
+      const loaded = await this.loadComposed(plain, simpler, reference, measures, patienceMs);
+      spec.note(device, { takes_plain_form: true });
+      return loaded;
+    }
+  }
+
+  private async loadComposed(
+    device: DeviceInfo,
+    composed: Graphs,
+    reference: Reference | undefined,
+    measures?: Measures,
+    patienceMs?: number,
+  ): Promise<Loaded> {
+    const { spec, reservation } = this;
+    const isGated = device.ep !== 'cpu';
     const folder = spec.compiledFolderOn(device);
     const gate = (): Promise<Loaded> =>
       this.loadAndGate(device, composed, reference, measures, patienceMs);
@@ -160,7 +194,8 @@ export class DeviceLoader {
     const isGated = device.ep !== 'cpu';
     const measured = measures ?? {};
     try {
-      const { kernels, rewrites, shapes } = composed;
+      const { kernels, shapes } = composed;
+      const rewrites = [...composed.rewrites, ...(device.takes_plain_form ? ['plain form'] : [])];
       if (testLayer) await gateKernels(spec, worker, device, testLayer, signal);
       const load = {
         ...spec.loadOptions,

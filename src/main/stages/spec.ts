@@ -127,7 +127,14 @@ export class StageSpec {
 
   /** What it is thought to need before anything has been measured. */
   firstEstimateOn(device: DeviceInfo): Charge {
-    return this.estimateOn({ ...device, pool: poolOf(device) });
+    return this.estimateOn({ ...this.asFound(device), pool: poolOf(device) });
+  }
+
+  /** The device, marked if it is known to need this stage in the plain form. */
+  asFound(device: DeviceInfo): DeviceInfo {
+    return this.findingOn(device)?.takes_plain_form
+      ? { ...device, takes_plain_form: true }
+      : device;
   }
 
   kernelsOn({ ep }: Pick<DeviceInfo, 'ep'>): InstructionSet | undefined {

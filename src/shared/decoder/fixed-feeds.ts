@@ -12,6 +12,8 @@ export interface Frame {
   readonly tokens: number;
   readonly context: number;
   readonly writer: FixedLayout['cache_writer'];
+  /** Whether attention stays fused, and extends the cache in place. */
+  readonly inPlace?: boolean;
 }
 
 /** One run: `length` real tokens at `position`. Copies of the last one fill the frame. */

@@ -61,7 +61,16 @@ const segmentSchema = z.union([
     /** The `past` of each of its state tensors. */
     state: z.array(z.string()),
     /** The tokens that each graph takes, and the length of its cache. Without keys, that is the context. */
-    graphs: z.array(z.object({ tokens: z.int().positive(), length: z.int().positive() })).min(1),
+    graphs: z
+      .array(
+        z.object({
+          tokens: z.int().positive(),
+          length: z.int().positive(),
+          /** Where graphs write the cache: this one's fused attention extends it in place. */
+          in_place: z.boolean().optional(),
+        }),
+      )
+      .min(1),
   }),
 ]);
 export type Segment = z.infer<typeof segmentSchema>;

@@ -126,7 +126,9 @@ function appendProvider(
   } else if (info.ep === 'webgpu') {
     // This preference is the only way to influence WebGPU's choice of adapter.
     const powerPreference = info.shared_memory && pointer ? 'low-power' : 'high-performance';
-    const parameters = [options, 'WebGPU', ...listed({ powerPreference })];
+    // By default it adds up a float16 product's thousands of terms in float16.
+    const pairs = { powerPreference, enableMatmulFp32Accumulation: '1' };
+    const parameters = [options, 'WebGPU', ...listed(pairs)];
     runtime.call('SessionOptionsAppendExecutionProvider', ...parameters);
   } else if (info.ep === 'dml') {
     const append = runtime.exported(

@@ -11,6 +11,13 @@ import type { Binding, Row, State } from './state.ts';
 /** For fused attention, which extends a slot's buffers in place. */
 export class DeviceKv implements State {
   private readonly slots = new Map<number, KvBuffer[]>();
+  /** The same buffers for a graph with fused attention, however the stage's other graphs write them. */
+  readonly inPlace: State = {
+    bind: (rows) => {
+      const buffers = this.buffersOf(at(rows, 0).slot);
+      return { reads: this.named(buffers, 'past'), writes: this.named(buffers, 'present') };
+    },
+  };
 
   constructor(
     protected readonly tensors: readonly KvTensor[],
@@ -45,8 +52,7 @@ export class DeviceKv implements State {
   }
 
   bind(rows: readonly Row[]): Binding {
-    const buffers = this.buffersOf(at(rows, 0).slot);
-    return { reads: this.named(buffers, 'past'), writes: this.named(buffers, 'present') };
+    return this.inPlace.bind(rows);
   }
 
   async read({ slot, position, length }: Row): Promise<Tensor[]> {

@@ -1,13 +1,13 @@
 // Attention and linear attention in plain operators, for a fixed number of tokens of one sequence.
-import type { NodeProto, TensorProto, ValueInfoProto } from 'onnx-buf';
+import type { ModelProto, NodeProto, TensorProto, ValueInfoProto } from 'onnx-buf';
 import { feedShape, type Frame } from '../../../shared/decoder/fixed-feeds.ts';
 import type { FixedFeed } from '../../../shared/decoder/layout.ts';
 import type { KvTensor, RecurrentTensor } from '../../../shared/decoder/state.ts';
 import { StagecoachError } from '../../../shared/errors.ts';
 import { at } from '../../../shared/lists.ts';
 import { DTYPES } from '../../../shared/tensor.ts';
-import { attributeNamed, integerAttribute, textAttribute } from '../nodes.ts';
-import { declare } from '../ports.ts';
+import { attributeNamed, integerAttribute, makeNode, textAttribute } from '../nodes.ts';
+import { declare, graphOf } from '../ports.ts';
 import { Edit } from './edit.ts';
 import { pairsIn, rotate } from './rotary.ts';
 
@@ -76,6 +76,15 @@ function unknownFeature(node: NodeProto): string | undefined {
   return node.output[3] ? 'output_qk' : attribute?.name;
 }
 
+/** DirectML's fused attention ignores a window and a cap without a word. A window may cover a short cache. */
+export function canStayFused(model: ModelProto, cacheLength: number): boolean {
+  const nodes = graphOf(model).node.filter(({ opType }) => opType === 'GroupQueryAttention');
+  return nodes.every((node) => {
+    const window = integerAttribute(node, 'local_window_size');
+    return !attributeNamed(node, 'softcap')?.f && (window <= 0 || window >= cacheLength);
+  });
+}
+
 /** The query, key or value of a `GroupQueryAttention`, which may get all three side by side. */
 export function projectionOf(
   edit: Edit,
@@ -93,6 +102,7 @@ export function projectionOf(
 /**
  * Adds plain operators for one `GroupQueryAttention` over a fixed cache. No tensor has more than
  * four axes, and the keys are not repeated: a group's query heads become rows of one product.
+ * In a frame that is `inPlace`, only the rotation is spelt out.
  */
 export function plainAttention(
   edit: FixedEdit,
@@ -133,6 +143,21 @@ export function plainAttention(
     const byToken = edit.reshape(flat, `${output}/${name}/heads`, [1, tokens, count, size]);
     return edit.transpose(name === 'value' ? byToken : turn(byToken), `${output}/${name}`, SWAP);
   };
+  const stated = attributeNamed(node, 'scale')?.f ?? 0;
+  const scale = stated === 0 ? 1 / Math.sqrt(size) : stated;
+  if (edit.frame.inPlace) {
+    const fresh = [split(0, 'query', heads), split(1, 'key', groups), split(2, 'value', groups)];
+    const inputs = [
+      ...fresh.map((input) => edit.reshape(input, `${input}/flat`, [1, 1, -1])),
+      ...[keys.past, values.past, edit.feed({ role: 'last_position', dtype: 'int32' })],
+      // DirectML needs this at load, and takes only the shape of its outputs from it.
+      edit.constant('int32', edit.frame.context),
+    ];
+    const attributes = { num_heads: BigInt(heads), kv_num_heads: BigInt(groups), scale };
+    const fused = makeNode('com.microsoft:GroupQueryAttention', inputs, node.output, attributes);
+    edit.keep({ ...fused, name: node.name });
+    return;
+  }
   const withPast = (cache: KvTensor, fresh: string): string => {
     const stored = edit.store(cache, fresh);
     if (writer === 'graph') return stored;
@@ -141,9 +166,7 @@ export function plainAttention(
   const allKeys = withPast(keys, split(1, 'key', groups));
   const allValues = withPast(values, split(2, 'value', groups));
 
-  const stated = attributeNamed(node, 'scale')?.f ?? 0;
   const cap = attributeNamed(node, 'softcap')?.f ?? 0;
-  const scale = stated === 0 ? 1 / Math.sqrt(size) : stated;
   // Scaled before the product, which could otherwise overflow in float16.
   const query = times(split(0, 'query', heads), 'scaled', cap > 0 ? scale / cap : scale);
   const grouped = (input: string): string =>

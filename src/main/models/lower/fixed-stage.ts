@@ -9,8 +9,9 @@ import { composeModel } from '../compose.ts';
 import type { LanguageManifest } from '../manifest.ts';
 import { decoderLayoutOf, type Part } from '../part.ts';
 import { encodeModel } from '../serialization.ts';
+import { canStayFused } from './attention.ts';
 import { fixDecoder } from './fixed-decoder.ts';
-import { halfCache, halfName, toFloat16 } from './float16.ts';
+import { boundedProducts, halfCache, halfName, toFloat16 } from './float16.ts';
 import type { Needs } from './needs.ts';
 import { Rewriting } from './rewriting.ts';
 import { keepShortTables, plainRotary, tabulateAngles } from './rotary.ts';
@@ -20,6 +21,7 @@ import {
   cacheWriterOf,
   framesOf,
   halvesCache,
+  halvesProducts,
   segmentsOf,
 } from './segments.ts';
 import { unpackTiles } from './unpack-tiles.ts';
@@ -114,11 +116,23 @@ async function deviceSegment(
   const isHalved = ({ role, dtype }: FixedFeed): boolean =>
     dtype === 'float32' && (needs.float16 === true || (role === 'placement' && halved.length > 0));
   const writer = cacheWriterOf(manifest, needs);
-  const frames = framesOf(manifest, part, context, needs);
+  const products = halvesProducts(manifest, needs)
+    ? boundedProducts(work.model)
+    : new Set<string>();
+  const mayFuse =
+    needs.fusesOneToken &&
+    manifest.in_place &&
+    !manifest.exceeds_float16 &&
+    caches.length > 0 &&
+    caches.every((one) => one.dtype === 'float16' || halved.includes(one));
+  const frames = framesOf(manifest, part, context, needs).map((frame) => ({
+    ...frame,
+    in_place: mayFuse && frame.tokens === 1 && canStayFused(work.model, frame.length),
+  }));
   const graphs: Uint8Array[] = [];
   const feeds: FixedFeed[] = [];
-  for (const { tokens, length } of frames) {
-    const frame = { tokens, context: length, writer };
+  for (const { tokens, length, in_place: inPlace } of frames) {
+    const frame = { tokens, context: length, writer, inPlace };
     const fixed = fixDecoder(work.model, manifest, layout, frame, needs);
     await setImmediate();
     feeds.push(...fixed.feeds);
@@ -127,8 +141,8 @@ async function deviceSegment(
       ...fixed.feeds.filter(isHalved).map(({ name }) => name),
     ]);
     const model =
-      needs.float16 === true || ports.size > 0
-        ? toFloat16(fixed.model, ports, { onlyAtPorts: !needs.float16 })
+      needs.float16 === true || ports.size + products.size > 0
+        ? toFloat16(fixed.model, ports, { onlyAtPorts: !needs.float16, products })
         : fixed.model;
     graphs.push(await encodeModel(model));
   }
@@ -146,6 +160,8 @@ async function deviceSegment(
   const rewrites = [
     ...work.rewrites,
     ...(caches.length > 0 ? [manifest.in_place ? attention : 'padded cache'] : []),
+    ...(frames.some((frame) => frame.in_place) ? ['fused attention for one token'] : []),
+    ...(products.size > 0 ? ['float16 products'] : []),
     ...(nodesIn(work.model).some(({ opType }) => opType === 'LinearAttention')
       ? ['plain linear attention']
       : []),

@@ -1,6 +1,7 @@
 import type { ModelProto, NodeProto, ValueInfoProto } from 'onnx-buf';
 import { MASKED_IN_FLOAT16 } from '../../../shared/decoder/fixed-feeds.ts';
 import type { KvTensor } from '../../../shared/decoder/state.ts';
+import { HIDDEN_STATE } from '../../../shared/decoder/step.ts';
 import { at } from '../../../shared/lists.ts';
 import { DTYPES } from '../../../shared/tensor.ts';
 import { elementTypes } from '../cut/element-types.ts';
@@ -33,15 +34,36 @@ export function halfCache(tensor: KvTensor): KvTensor {
   return { ...tensor, ...names, dtype: 'float16' };
 }
 
+/** The first output of a norm has a size that no text can raise, and attention's is a mean of projections of that. */
+const BOUNDING = /^((Skip)?(Simplified)?LayerNormalization|RMSNormalization|GroupQueryAttention)$/;
+
+/**
+ * The outputs of the quantised products that no text can take beyond float16. An MLP's last product is not
+ * among them: its input is a product of two projections, and a few tokens make that thousands of times as
+ * large as the others do. Nor is the head, whose logits float16 would round to a sixty-fourth.
+ */
+export function boundedProducts(model: ModelProto): Set<string> {
+  const { node: nodes } = graphOf(model);
+  const bounded = new Set(
+    nodes.flatMap(({ opType, output }) => (BOUNDING.test(opType) ? output.slice(0, 1) : [])),
+  );
+  bounded.delete(HIDDEN_STATE);
+  return new Set(
+    nodes.flatMap(({ opType, input: [x = ''], output }) =>
+      opType === 'MatMulNBits' && bounded.has(x) ? output : [],
+    ),
+  );
+}
+
 /**
  * Computes in float16. The float32 `ports` become float16 under their `halfName`; other inputs and
  * outputs stay as they are. Weights stay in their files, behind casts that the runtime folds.
- * With `onlyAtPorts`, the only nodes that change are those that read or write the `ports`.
+ * With `onlyAtPorts`, the only nodes that change are those that read or write the `ports`, or make the `products`.
  */
 export function toFloat16(
   model: ModelProto,
   ports: ReadonlySet<string>,
-  { onlyAtPorts = false } = {},
+  { onlyAtPorts = false, products = new Set<string>() } = {},
 ): ModelProto {
   const graph = graphOf(model);
   const types = elementTypes(graph);
@@ -53,7 +75,9 @@ export function toFloat16(
   );
   const isHalved = ({ opType, input, output }: NodeProto): boolean =>
     HALVED.has(opType) &&
-    (!onlyAtPorts || [...input, ...output].some((name) => ports.has(name))) &&
+    (!onlyAtPorts ||
+      products.has(output[0] ?? '') ||
+      [...input, ...output].some((name) => ports.has(name))) &&
     input.some((name) => varying.has(name)) &&
     input.some(isFloat) &&
     [...input, ...output].every((name) => name === '' || types.has(name));

@@ -20,7 +20,7 @@ import { blocksOf, layoutOf, type Part } from '../part.ts';
 import type { Pictures } from '../pictures.ts';
 import { encodeModel } from '../serialization.ts';
 import { composeFixedStage } from './fixed-stage.ts';
-import { halfCache, toFloat16 } from './float16.ts';
+import { boundedProducts, halfCache, toFloat16 } from './float16.ts';
 import { withKernels, type Lowered } from './kernels.ts';
 import {
   fixShapes,
@@ -36,7 +36,7 @@ import {
 import { exactActivations } from './operators.ts';
 import { withBidirectionalPictures, withPictureInputs } from './pictures.ts';
 import { Rewriting } from './rewriting.ts';
-import { cacheLengthsOf, halvesCache, isFixedOn } from './segments.ts';
+import { cacheLengthsOf, halvesCache, halvesProducts, isFixedOn } from './segments.ts';
 import { unpackTiles } from './unpack-tiles.ts';
 import { slideWindows } from './windows.ts';
 
@@ -92,8 +92,13 @@ async function fusedDecoder(
   const isHalved = (tensor: StateTensor): tensor is KvTensor =>
     isKv(tensor) && tensor.dtype === 'float32' && halvesCache(manifest, needs);
   const ports = new Set(layout.state.filter(isHalved).flatMap((one) => [one.past, one.present]));
-  if (ports.size > 0)
-    await work.apply('float16 cache', (model) => toFloat16(model, ports, { onlyAtPorts: true }));
+  const products = halvesProducts(manifest, needs)
+    ? boundedProducts(work.model)
+    : new Set<string>();
+  if (products.size > 0) work.rewrites.push('float16 products');
+  if (ports.size > 0) work.rewrites.push('float16 cache');
+  if (ports.size + products.size > 0)
+    work.model = toFloat16(work.model, ports, { onlyAtPorts: true, products });
   const onDevice: DecoderLayout = {
     ...layout,
     state: layout.state.map((tensor) => (isHalved(tensor) ? halfCache(tensor) : tensor)),

@@ -9,7 +9,7 @@ import { FUSED_OPERATORS, type FusedOperator } from './operators.ts';
 
 export type Shapes = Record<string, number[]>;
 
-export type Target = Pick<DeviceInfo, 'ep' | 'type' | 'has_float16'>;
+export type Target = Pick<DeviceInfo, 'ep' | 'type' | 'has_float16' | 'takes_plain_form'>;
 
 /** What a graph must be like for a provider. See docs/rewrites.md. */
 export interface Needs {
@@ -25,6 +25,10 @@ export interface Needs {
   readonly choosesFloat16?: boolean;
   /** Whether it is not known to have float16 at all. */
   readonly mayLackFloat16?: boolean;
+  /** Whether it takes float32 and float16 side by side, and multiplies faster in float16. */
+  readonly prefersFloat16?: boolean;
+  /** Whether its fused attention is right for one token, where it extends a float16 cache in place. */
+  readonly fusesOneToken?: boolean;
   readonly onlyQdq?: boolean;
   readonly failsOnAllowZero?: boolean;
   /** Whether it refuses a row of quantised weights whose last zero point has a byte to itself. */
@@ -34,7 +38,8 @@ export interface Needs {
   readonly segmentBytes?: number;
 }
 
-export function needsOf({ ep, type, has_float16: hasFloat16 }: Target): Needs {
+export function needsOf(device: Target): Needs {
+  const { ep, type, has_float16: hasFloat16, takes_plain_form: isPlain } = device;
   // Of a plugin we assume only that it takes standard operators on fixed shapes.
   const plugin: Needs = { fixedShapes: true, cacheWriter: 'worker', lacks: FUSED_OPERATORS };
   switch (ep) {
@@ -44,7 +49,8 @@ export function needsOf({ ep, type, has_float16: hasFloat16 }: Target): Needs {
         fixedShapes: false,
         cacheWriter: 'graph',
         lacks: ['FusedMatMul', 'MultiHeadAttention'],
-        mayLackFloat16: !hasFloat16,
+        mayLackFloat16: !hasFloat16 || isPlain,
+        prefersFloat16: hasFloat16 && !isPlain,
       };
     // A new shape slows it for good, its fused attention ignores the past in a step of several
     // tokens, and its MatMulNBits throws on a bias.
@@ -60,6 +66,8 @@ export function needsOf({ ep, type, has_float16: hasFloat16 }: Target): Needs {
           'MultiHeadAttention',
         ],
         failsOnAllowZero: true,
+        prefersFloat16: !isPlain,
+        fusesOneToken: !isPlain,
       };
     // On a PC without the NPU, its CPU device is the NPU's simulator.
     case 'qnn':

@@ -47,6 +47,13 @@ export function halvesCache(manifest: LanguageManifest, needs: Needs): boolean {
   return needs.float16 === true || factsOf(manifest).isQuantized;
 }
 
+/** Whether a GPU computes a model's `boundedProducts` in float16. A float32 model stays exact. */
+export function halvesProducts(manifest: LanguageManifest, needs: Needs): boolean {
+  return (
+    needs.prefersFloat16 === true && !manifest.exceeds_float16 && factsOf(manifest).isQuantized
+  );
+}
+
 /** The lengths through which a slot's cache grows. An NPU gets fewer, since each takes it long to compile. */
 export function cacheLengthsOf(context: number, needs: Needs): number[] {
   const shorter = (bindsWeights(needs) ? [8, 4, 2] : [4])
