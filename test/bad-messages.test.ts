@@ -3,7 +3,7 @@ import { once } from 'node:events';
 import { Duplex } from 'node:stream';
 import encodings from 'compact-encoding';
 import fc from 'fast-check';
-import { afterAll, describe, expect, test } from 'vitest';
+import { afterAll, describe, expect, test, vi } from 'vitest';
 import { MOST_REQUESTS_PER_SECOND, type Connection } from '../src/main/network/links/connection.ts';
 import { Inbox } from '../src/main/network/loans/forwarding.ts';
 import { signValue } from '../src/main/network/members/signing.ts';
@@ -338,6 +338,17 @@ describe('a host', async () => {
     for (let count = 2; count < 32; count++) await member.greet('control');
     await expect(member.greet('control')).rejects.toThrow(/32 connections/);
     expect(await (await newMember().link()).control.request(ADVERT, {})).toHaveProperty('state');
+  });
+
+  test('does what a request without a reply asks, and answers none, not even a bad one', async () => {
+    const { control, lease, state } = await borrower();
+    const received = vi.spyOn(control as unknown as { receive(message: object): void }, 'receive');
+    control.notify(unchecked('end_lease'), { lease: 5 });
+    control.notify(END_LEASE, { lease });
+    await expect(state()).rejects.toThrow();
+    await control.request(ADVERT, {});
+    const replies = received.mock.calls.flat().filter((message) => !('method' in message));
+    expect(replies).toHaveLength(2);
   });
 
   test('makes any other request wait when too many come, and refuses none', async () => {

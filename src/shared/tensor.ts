@@ -72,9 +72,11 @@ export function dtypeOfOnnx(elementType: number): Dtype | undefined {
   return DTYPE_NAMES.find((dtype) => DTYPES[dtype].onnx === elementType);
 }
 
+const BY_NUMPY = new Map(DTYPE_NAMES.map((name) => [DTYPES[name].numpy.slice(1), name]));
+
 /** Reads a NumPy type string such as `<f4`; `>` marks big-endian bytes. */
 export function dtypeOfNumpy(text: string): { dtype: Dtype; bigEndian: boolean } | undefined {
-  const dtype = DTYPE_NAMES.find((name) => DTYPES[name].numpy.slice(1) === text.slice(1));
+  const dtype = BY_NUMPY.get(text.slice(1));
   return dtype && /^[<>|=]/.test(text) ? { dtype, bigEndian: text.startsWith('>') } : undefined;
 }
 

@@ -231,9 +231,11 @@ describe('bookkeeping', () => {
     const open = () => new WorkBook(home, () => {});
     const [killed, work] = [open(), { tokens: 5, runs: 1, compute_s: 2 }];
     killed.count('a'.repeat(64), 'given', work);
+    vi.advanceTimersByTime(1);
     const stale = fs.readFileSync(home.path('work.journal'));
     killed.save();
     killed.count('a'.repeat(64), 'given', work);
+    vi.advanceTimersByTime(1);
     fs.appendFileSync(home.path('work.journal'), '["aa');
     expect(open().status().given).toEqual({ tokens: 10, runs: 2, compute_s: 4 });
     fs.writeFileSync(home.path('work.journal'), stale);

@@ -214,7 +214,9 @@ export const CHAIN_TO = {
 /** A run's activations, from one lender to the next. Number 0 is empty, and shows which link they will use. */
 export const FORWARD = {
   name: 'forward',
-  request: wireActivationsSchema.extend({ requester: keySchema, lease: identifier, number: count }),
+  request: z.compile(
+    wireActivationsSchema.extend({ requester: keySchema, lease: identifier, number: count }),
+  ),
   reply: nothing,
 };
 

@@ -9,7 +9,8 @@ import type { Copy } from '../models/weights/unpacked.ts';
 import type { MemoryCap } from './memory-cap.ts';
 import type { Warden, Worker } from './worker.ts';
 
-const TIME_CHECK_MS = 100;
+/** The least that `lend_run_seconds` can be, so a call that starts after one check is not overdue before the next. */
+const TIME_CHECK_MS = 1_000;
 /** The owner's own compiles may take hours. A peer's may not, and its requester would not wait. */
 const MOST_SECONDS = 300;
 /** Node ends at once if it can't get a few pages, so a limit stays this far above what is in use. */
@@ -47,14 +48,17 @@ export function isOutgrown(error: unknown): boolean {
 
 /** Ends a worker whose load or run takes too long, whether or not anyone still waits for it. */
 export function limitTime(worker: Worker, terms: Terms, weightBytes: number): void {
-  const timer = setInterval(() => {
+  const check = (): void => {
     const { op, turnAtMs = Infinity } = worker.current ?? {};
     // Reading, packing and compiling take time in proportion to the weights.
     const shares = op === 'load' ? Math.max(Math.ceil(weightBytes / GIB), 1) : 1;
     const seconds = Math.min(shares * terms.runSeconds(), MOST_SECONDS);
-    if (performance.now() - turnAtMs > 1000 * seconds) worker.fail(new TooLong(seconds));
-  }, TIME_CHECK_MS);
-  onAbort(worker.ended, () => clearInterval(timer));
+    const leftMs = turnAtMs + 1000 * seconds - performance.now();
+    if (leftMs < 0) worker.fail(new TooLong(seconds));
+    else timer = setTimeout(check, Math.min(leftMs, TIME_CHECK_MS));
+  };
+  let timer = setTimeout(check, TIME_CHECK_MS);
+  onAbort(worker.ended, () => clearTimeout(timer));
 }
 
 /** What a confinement needs to know of its worker's reservation. */

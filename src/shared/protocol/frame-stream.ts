@@ -1,5 +1,7 @@
 import type { Duplex } from 'node:stream';
 import { asStagecoachError, StagecoachError } from '../errors.ts';
+import { sum } from '../lists.ts';
+import { KIB } from '../sizes.ts';
 import { byteCount, type Tensor } from '../tensor.ts';
 import { ignore } from '../waiting.ts';
 import {
@@ -12,6 +14,9 @@ import {
   swapByteOrder,
   type Frame,
 } from './frame.ts';
+
+/** Copying a token's frame into one piece takes less time than writing several. */
+const MOST_JOINED_BYTES = 64 * KIB;
 
 /**
  * Turns a byte stream into frames. Each tensor is filled into a buffer of its own, so it is
@@ -106,6 +111,10 @@ export class FrameStream {
     const pieces = frames.flatMap(encodeFrame).filter((piece) => piece.length > 0);
     if (this.ended.aborted) return Promise.resolve();
     return new Promise((resolve) => {
+      if (sum(pieces.map(({ length }) => length)) <= MOST_JOINED_BYTES) {
+        this.stream.write(Buffer.concat(pieces), () => resolve());
+        return;
+      }
       this.stream.cork();
       pieces.forEach((piece, index) => {
         this.stream.write(piece, index === pieces.length - 1 ? () => resolve() : undefined);

@@ -27,26 +27,32 @@ type TensorHeader = Omit<Tensor, 'data'> & { bigEndian: boolean };
 type FrameHeader = Omit<Frame, 'tensors'> & { tensors: TensorHeader[] };
 
 const count = z.int().nonnegative();
-const headerSchema = z.object({
-  version: z.literal([1, 2], 'this side speaks versions 1 and 2').default(1),
-  required_features: z.array(z.string()).nullish(),
-  op: z.string(),
-  // In version 1 these are "other keys", which may hold anything.
-  id: count.optional().catch(undefined),
-  epoch: count.optional().catch(undefined),
-  generation: count.optional().catch(undefined),
-  body: z.record(z.string(), z.unknown()).nullish(),
-  tensors: z
-    .array(
-      z.object({
-        name: z.string(),
-        dtype: z.string(),
-        shape: z.array(count).max(MAX_RANK),
-        nbytes: count,
-      }),
-    )
-    .nullish(),
-});
+/**
+ * The schemas on a token's way are compiled. The weights push everything out of the processor's caches
+ * between two frames, and one function is fetched again much sooner than a tree of small parsers.
+ */
+const headerSchema = z.compile(
+  z.object({
+    version: z.literal([1, 2], 'this side speaks versions 1 and 2').default(1),
+    required_features: z.array(z.string()).nullish(),
+    op: z.string(),
+    // In version 1 these are "other keys", which may hold anything.
+    id: count.optional().catch(undefined),
+    epoch: count.optional().catch(undefined),
+    generation: count.optional().catch(undefined),
+    body: z.record(z.string(), z.unknown()).nullish(),
+    tensors: z
+      .array(
+        z.object({
+          name: z.string(),
+          dtype: z.string(),
+          shape: z.array(count).max(MAX_RANK),
+          nbytes: count,
+        }),
+      )
+      .nullish(),
+  }),
+);
 
 /** The reason is cut short, because it may quote the frame and must fit into the reply's header. */
 export function badFrame(reason: string): StagecoachError {

@@ -42,12 +42,14 @@ const sequenceSchema = z.object({
   keep: z.boolean().optional(),
 });
 const claimedSchema = z.object({ length: z.int().nonnegative().default(0) });
-const stepsSchema = z.object({ steps: z.array(stepSchema).min(1).max(64) });
-const resultsSchema = z.object({
-  tokens: z.array(tokenId.nullable()),
-  earlier: z.array(z.array(tokenId)).optional(),
-  scores: z.array(z.array(scoreSchema)).optional(),
-});
+const stepsSchema = z.compile(z.object({ steps: z.array(stepSchema).min(1).max(64) }));
+const resultsSchema = z.compile(
+  z.object({
+    tokens: z.array(tokenId.nullable()),
+    earlier: z.array(z.array(tokenId)).optional(),
+    scores: z.array(z.array(scoreSchema)).optional(),
+  }),
+);
 
 /** In a batch, the tensors of step 2 are named `2/NAME`. */
 function joinTensors(items: readonly { tensors: readonly Tensor[] }[]): Tensor[] {

@@ -28,13 +28,18 @@ const MAX_VALUES = 2 ** 17;
 const MAX_UNSENT = { messages: 2 ** 16, bytes: 256 * MIB };
 const STAGE_PROTOCOL = 'stagecoach/stage';
 
+/** A request with this id gets no reply. */
+const NO_REPLY = 0;
+
 /** A request has a method; its reply has the same id and none. */
-const messageSchema = z.object({
-  id: z.int(),
-  method: z.string().optional(),
-  body: z.unknown().optional(),
-  error: z.unknown().optional(),
-});
+const messageSchema = z.compile(
+  z.object({
+    id: z.int(),
+    method: z.string().optional(),
+    body: z.unknown().optional(),
+    error: z.unknown().optional(),
+  }),
+);
 type Message = z.infer<typeof messageSchema>;
 
 export interface Method<Request extends z.ZodType, Reply extends z.ZodType> {
@@ -128,6 +133,14 @@ export class Connection {
     }
   }
 
+  /** Asks for no reply, which would only wake this host again. */
+  notify<Request extends z.ZodType>(
+    method: Method<Request, z.ZodType>,
+    body: z.input<Request>,
+  ): void {
+    if (!this.ended.aborted) this.send({ id: NO_REPLY, method: method.name, body });
+  }
+
   handle<Request extends z.ZodType, Reply extends z.ZodType>(
     method: Method<Request, Reply>,
     handler: (body: z.output<Request>) => z.input<Reply> | Promise<z.input<Reply>>,
@@ -209,12 +222,13 @@ export class Connection {
       if (waitMs > 0) await sleep(waitMs, undefined, { signal: this.ended });
       const handler = this.handlers.get(method);
       if (!handler) throw peerFailed(`A peer does not serve "${method.slice(0, 50)}".`);
-      this.send({ id, body: await handler(body) });
+      const result = await handler(body);
+      if (id !== NO_REPLY) this.send({ id, body: result });
     } catch (error) {
       const wireError = toPeer(error);
       // This error is sent with its text, since a host of another version may have none for it.
       const words = wireError.code === 'version_mismatch' && fromPeer(wireError).toBody();
-      this.send({ id, error: { ...words, ...wireError } });
+      if (id !== NO_REPLY) this.send({ id, error: { ...words, ...wireError } });
       this.onFailure(error);
     } finally {
       this.openRequests -= 1;

@@ -31,15 +31,17 @@ export const wireActivationsSchema = z.object({
 });
 
 /** What a `run` between hosts adds to its body. */
-export const runOptionsSchema = z.object({
-  narrowed: z.boolean().optional(),
-  /** Asks for narrowed results. */
-  narrow: z.boolean().optional(),
-  /** In a chain: its inputs come in the `forward` with this number. */
-  awaits: z.int().positive().optional(),
-  /** In a chain: its results also go to the next lender, in a `forward` with this number. */
-  forwards: z.int().positive().optional(),
-});
+export const runOptionsSchema = z.compile(
+  z.object({
+    narrowed: z.boolean().optional(),
+    /** Asks for narrowed results. */
+    narrow: z.boolean().optional(),
+    /** In a chain: its inputs come in the `forward` with this number. */
+    awaits: z.int().positive().optional(),
+    /** In a chain: its results also go to the next lender, in a `forward` with this number. */
+    forwards: z.int().positive().optional(),
+  }),
+);
 export type RunOptions = z.infer<typeof runOptionsSchema>;
 
 /** Converts to float16, unless a value is too large for that, as those of a text's first token can be. */

@@ -111,8 +111,9 @@ export class Forwarding {
     const link = peer === this.ownId ? undefined : await this.linkTo(peer);
     const send = async (number: number, activations: WireActivations): Promise<void> => {
       const message = { ...activations, requester, lease, number };
-      if (link) await link.control.request(FORWARD, message);
-      else this.deliver(message, undefined);
+      if (!link) this.deliver(message, undefined);
+      else if (number === 0) await link.control.request(FORWARD, message);
+      else link.control.notify(FORWARD, message);
     };
     const startMs = performance.now();
     await send(0, { tensors: [] });

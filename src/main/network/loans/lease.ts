@@ -103,17 +103,17 @@ export class Lease {
     // What static state is computed from comes from the requester, in a chain too.
     const own = widen({ tensors: request.tensors, narrowed: options.narrowed });
     const tensors = forwarded ? [...own, ...widen(forwarded)] : own;
-    const { result, seconds } = await this.loan
-      .use(() => answerCall(calls, { ...request, tensors }, signal))
-      .catch((error: unknown) => {
-        // What the other lender forwarded may be at fault, and this one must not be blamed for it.
-        throw forwarded && !this.loan.stage.ended.aborted ? forwardFailed(messageOf(error)) : error;
-      });
+    const running = this.loan.use(() => answerCall(calls, { ...request, tensors }, signal));
+    // This hashes while the worker computes.
+    const digest = forwarded && digestOf(forwarded);
+    const { result, seconds } = await running.catch((error: unknown) => {
+      // What the other lender forwarded may be at fault, and this one must not be blamed for it.
+      throw forwarded && !this.loan.stage.ended.aborted ? forwardFailed(messageOf(error)) : error;
+    });
     const results = result.tensors ?? [];
     const sent = options.narrow ? narrow(results) : { tensors: results };
     if (forwards) outlet?.send(forwards, sent);
     this.count(workOf(request, seconds));
-    const digest = forwarded && digestOf(forwarded);
     const body = { ...result.body, run_s: seconds, narrowed: sent.narrowed, digest };
     return { tensors: sent.tensors, body };
   }

@@ -232,8 +232,9 @@ export class RemoteStage extends Stage {
     answered.catch(ignore);
     const excuse = (chain.awaits ?? chain.forwards) ? 'forward_failed' : undefined;
     return (forwarded) => {
+      const expected = forwarded && digestOf(forwarded);
       const checked = answered.then((results) => {
-        if (forwarded && digest !== digestOf(forwarded))
+        if (expected && digest !== expected)
           throw forwardFailed('What it computed on is not what this host was sent.');
         results.forEach((result, index) => this.checkResult(result, at(steps, index).length));
         return { results, received };

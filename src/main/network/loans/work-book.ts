@@ -23,7 +23,7 @@ const storedSchema = z.object({
 /** A line of the journal holds a new total rather than an addition, so reading it twice does no harm. */
 const entrySchema = z.tuple([keySchema, z.enum(['given', 'used']), workSchema]);
 
-const stepsSchema = z.array(z.object({ length: amount })).catch([]);
+const stepsSchema = z.compile(z.array(z.object({ length: amount })).catch([]));
 
 /** The work of one `run`. */
 export function workOf({ body }: Request, seconds: number): Work {
@@ -44,7 +44,7 @@ export class WorkBook {
   private readonly peers: Record<string, Balance>;
   private readonly givenTokens = new RateMeter();
   private saving: NodeJS.Timeout | undefined;
-  /** Open until the next save. Each step waits for its line, and opening a file takes longer than writing one. */
+  /** Open until the next save, since opening a file takes longer than writing one. */
   private journal: number | undefined;
 
   constructor(
@@ -60,12 +60,8 @@ export class WorkBook {
     const balance = this.balanceWith(peerId);
     const entry = [peerId, side, total([balance[side], work])] as const;
     this.peers[peerId] = { ...balance, [side]: entry[2] };
-    try {
-      this.journal ??= fs.openSync(this.home.path(JOURNAL), 'a', 0o600);
-      fs.writeSync(this.journal, `${JSON.stringify(entry)}\n`);
-    } catch {
-      // The next save includes this count, and logs it if the disk is at fault.
-    }
+    // The step's results leave first.
+    setImmediate(() => this.append(entry));
     if (side === 'given') this.givenTokens.add(work.tokens);
     this.saving ??= setTimeout(() => this.save(), SAVE_DELAY_MS);
   }
@@ -90,6 +86,17 @@ export class WorkBook {
 
   private balanceWith(peerId: string): Balance {
     return this.peers[peerId] ?? { given: NO_WORK, used: NO_WORK };
+  }
+
+  private append(entry: Readonly<z.infer<typeof entrySchema>>): void {
+    // A save has come in between, and holds this count.
+    if (!this.saving) return;
+    try {
+      this.journal ??= fs.openSync(this.home.path(JOURNAL), 'a', 0o600);
+      fs.writeSync(this.journal, `${JSON.stringify(entry)}\n`);
+    } catch {
+      // The next save includes this count, and logs it if the disk is at fault.
+    }
   }
 
   /** Takes in what a host that was killed had not saved. */
