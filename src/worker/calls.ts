@@ -29,6 +29,7 @@ const STAYS_QUICK_MS = 1_000;
 
 export interface LoadedCalls extends StageCalls {
   readonly adapters: Adapters;
+  readStateInto: Decoder['readStateInto'];
   /** Releases all but the graphs, which are the caller's. */
   dispose(): void;
 }
@@ -64,6 +65,7 @@ export function callsOf(
     step: (steps, epoch, signal) => sequences().step(steps, epoch, signal),
     release: (sequence, keeps) => sequences().release(sequence, keeps),
     readState: (range) => sequences().readState(range),
+    readStateInto: (range, allocate) => sequences().readStateInto(range, allocate),
     writeState: (range, tensors) => sequences().writeState(range, tensors),
     dispose: () => bound.forEach((state) => state.dispose?.()),
   };

@@ -12,7 +12,7 @@ import { firstOf, logitRowsOf, needsHead, readHead } from './head.ts';
 import { pictureInputs } from './pictures.ts';
 import { samplingAfter, type Shortlist } from './sampler.ts';
 import { Slots, type Sequence } from './slots.ts';
-import type { RunRows, State } from './state/state.ts';
+import type { Allocate, RunRows, State } from './state/state.ts';
 
 interface SlotStep {
   readonly step: Step;
@@ -81,12 +81,16 @@ export class Decoder implements SequenceCalls {
       : this.runBatch(batch, signal);
   }
 
-  async readState(range: StateRange): Promise<Tensor[]> {
+  readState(range: StateRange): Promise<Tensor[]> {
+    return this.readStateInto(range, (bytes) => new Uint8Array(bytes));
+  }
+
+  async readStateInto(range: StateRange, allocate: Allocate): Promise<Tensor[]> {
     const { position, length } = range;
     const { slot } = this.holderOf(range, position + length);
     const tensors: Tensor[] = [];
     for (const state of this.statesIn(range))
-      tensors.push(...(await state.read({ slot, position, length })));
+      tensors.push(...(await state.read({ slot, position, length }, allocate)));
     return tensors;
   }
 

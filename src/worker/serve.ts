@@ -23,6 +23,7 @@ import { loadStage, peakRssBytes, secondsSince, type LoadedStage } from './loade
 import { Providers, vendorProviders } from './providers.ts';
 import { Runtime } from './runtime/library.ts';
 import type { SessionSettings } from './runtime/open-session.ts';
+import { answerStateCall } from './shared-state.ts';
 import { ensureReady } from './windows/catalog.ts';
 import { deviceMemoryBytes } from './windows/device-memory.ts';
 
@@ -118,7 +119,7 @@ class Worker {
       case 'write_state':
         // State is garbage as soon as it has passed, and more of it will come.
         raiseHeapLimit();
-        return this.compute(() => answerCall(this.loadedStage(), request, signal));
+        return this.compute(() => answerStateCall(this.loadedStage(), request, signal));
       case 'add_adapter': {
         const { adapter, updates } = parseBody(addAdapterSchema, request);
         const { data } = findTensor(request.tensors, UPDATES_TENSOR);

@@ -24,12 +24,15 @@ export class WorkerChild {
     /** Only our own worker gets one. */
     secret: string | undefined,
     lowPriority = false,
+    /** A descriptor that follows the three standard ones. */
+    inherited?: number,
   ) {
     const [executable = '', ...parameters] = command;
     // With one thread in libuv's pool, every run is on the same thread, and its caches stay warm.
     const env = { ...process.env, ORT_DISABLE_TELEMETRY: '1', UV_THREADPOOL_SIZE: '1' };
     this.child = spawn(executable, parameters, {
       env: secret ? { ...env, ...OFFLINE_VARIABLES } : env,
+      stdio: ['pipe', 'pipe', 'pipe', ...(inherited === undefined ? [] : [inherited])],
       // A process group of its own, so that the whole tree can be killed.
       detached: process.platform !== 'win32',
       windowsHide: true,

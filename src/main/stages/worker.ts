@@ -4,10 +4,13 @@ import { Caller, type Request } from '../../shared/protocol/caller.ts';
 import type { FrameStream } from '../../shared/protocol/frame-stream.ts';
 import type { Frame } from '../../shared/protocol/frame.ts';
 import { statsSchema, type Hello } from '../../shared/protocol/messages.ts';
+import { BUFFER_BYTES, BUFFERS } from '../../shared/protocol/shared-tensors.ts';
 import type { Settings } from '../../shared/settings.ts';
+import type { SharedMemory } from '../../shared/shared-memory.ts';
 import { ignore, onAbort, settlesWithin, unlessAborted } from '../../shared/waiting.ts';
 import { nodeBinary, packagePath } from '../programs/installation.ts';
 import { DialBack, type Greeted } from './dial-back.ts';
+import { SharedState } from './shared-state.ts';
 import { unloaded } from './stage.ts';
 import { WorkerChild } from './worker-child.ts';
 
@@ -66,6 +69,7 @@ export class Worker {
 
   private readonly frames: FrameStream;
   private readonly caller: Caller;
+  private readonly shared: SharedState;
   private pendingStats: Promise<void> | undefined;
   /** Why the host ended it, if it did. */
   private verdict: StagecoachError | undefined;
@@ -75,11 +79,14 @@ export class Worker {
     private readonly child: WorkerChild,
     { frames, hello }: Greeted,
     private readonly options: WorkerOptions,
+    memory: SharedMemory | undefined,
   ) {
     this.isOurs = options.command === undefined;
     this.frames = frames;
     this.hello = hello;
     this.caller = new Caller(frames, this.isOurs ? 2 : 1, options.waits.callMs);
+    this.shared = new SharedState(memory, child.pid, (...given) => this.caller.call(...given));
+    onAbort(frames.ended, () => this.shared.close());
     this.failure = new Promise((resolve) => {
       onAbort(frames.ended, () => {
         const explain = (error: StagecoachError): StagecoachError =>
@@ -107,20 +114,34 @@ export class Worker {
     const port = String(await dialBack.listen());
     const address = ['--host', '127.0.0.1', '--port', port, '--token', dialBack.token];
     const program = command ?? [nodeBinary(), packagePath('dist/worker/main.js')];
+    let memory: SharedMemory | undefined;
     try {
-      const child = new WorkerChild([...program, ...address], secret, options.lowPriority);
+      if (!command) {
+        const { createSharedMemory } = await import('../../shared/shared-memory.ts');
+        memory = createSharedMemory(BUFFERS * BUFFER_BYTES);
+      }
+      const { lowPriority } = options;
+      const child = new WorkerChild(
+        [...program, ...address],
+        secret,
+        lowPriority,
+        memory?.descriptor,
+      );
       options.onSpawn?.(child);
       const first = unlessAborted(Promise.race([dialBack.greeted, child.gone]), signal);
       const outcome = (await settlesWithin(first, waits.helloMs))
         ? await first.catch(ignore)
         : undefined;
-      if (outcome instanceof Object) return new Worker(child, outcome, options);
+      if (outcome instanceof Object) return new Worker(child, outcome, options, memory);
       if (signal.aborted) child.killTree();
       signal.throwIfAborted();
       const silence = outcome
         ? 'It never said hello.'
         : `No hello came within ${waits.helloMs / 1000} s.`;
       throw await child.failure(dialBack.lastRefusal ?? silence, outcome === undefined);
+    } catch (error) {
+      memory?.close();
+      throw error;
     } finally {
       dialBack.close();
     }
@@ -150,7 +171,7 @@ export class Worker {
     const compiles = this.isOurs && request.op === 'load' && request.body?.ep !== 'cpu';
     const timeoutMs = compiles ? this.options.waits.compileMs : undefined;
     const send = (): Promise<Frame> =>
-      this.caller.call({ ...request, timeoutMs }, signal).catch(async (error: unknown) => {
+      this.shared.call({ ...request, timeoutMs }, signal).catch(async (error: unknown) => {
         throw this.frames.ended.aborted && !signal?.aborted ? await this.failure : error;
       });
     return this.warden ? this.warden.call(request, send) : send();

@@ -15,7 +15,7 @@ import { bytesOf, type Tensor } from '../../shared/tensor.ts';
 import type { Runtime } from '../runtime/library.ts';
 import { copyPage } from './kernel-order.ts';
 import { Pools } from './pools.ts';
-import type { Binding, Row, State } from './state.ts';
+import type { Allocate, Binding, Row, State } from './state.ts';
 
 /** In a slot's list, the place of a page that its window has left behind. */
 const DROPPED = -1;
@@ -96,11 +96,11 @@ export class PagedKv implements State {
     };
   }
 
-  read(row: Row): Tensor[] {
+  read(row: Row, allocate: Allocate): Tensor[] {
     const { pages } = this.slotOf(row.slot);
     return this.caches.flatMap(({ heads, size, holds = [] }, pool) => {
       const shape = handedShape({ past: '', heads, size }, row.length);
-      const sides = [0, 1].map(() => new Uint8Array(2 * heads * row.length * size));
+      const sides = [0, 1].map(() => allocate(2 * heads * row.length * size));
       this.copy('out', pool, pages, row, sides);
       return holds.flatMap((names) =>
         names.map((name, side): Tensor => ({

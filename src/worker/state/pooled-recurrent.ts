@@ -7,7 +7,7 @@ import { byteCount, type Tensor } from '../../shared/tensor.ts';
 import type { Runtime } from '../runtime/library.ts';
 import { copyRecurrent } from './kernel-order.ts';
 import { Pools } from './pools.ts';
-import type { Binding, Row } from './state.ts';
+import type { Allocate, Binding, Row } from './state.ts';
 import { VersionedState } from './versions.ts';
 
 /** Recurrent state for our own operators, which find each sequence's copies in a table. */
@@ -46,10 +46,10 @@ export class PooledRecurrentState extends VersionedState {
     this.pools.dispose();
   }
 
-  protected readCopy(copy: number): Tensor[] {
+  protected readCopy(copy: number, allocate: Allocate): Tensor[] {
     return this.tensors.map((tensor, pool) => {
       const pooled = this.pools.entry(pool, copy);
-      const data = new Uint8Array(pooled.length);
+      const data = allocate(pooled.length);
       copyRecurrent('out', tensor.shape, pooled, data);
       return { name: tensor.past, dtype: 'float32', shape: handedShape(tensor, 1), data };
     });

@@ -25,6 +25,9 @@ export interface Binding extends Partial<Bound> {
   readonly keep?: (outputs: readonly Tensor[]) => void;
 }
 
+/** Gives zeros in the memory from which state is handed over. State that is read to anywhere else is copied there. */
+export type Allocate = (bytes: number) => Uint8Array;
+
 /** The state tensors of one kind, for all slots of a stage. */
 export interface State {
   /** The latest position, at or before this one, from which a slot can go on. Without it, any will do. */
@@ -38,8 +41,8 @@ export interface State {
   /** Set if it sums up all tokens so far, so that it is handed over whole and not token by token. */
   readonly isRecurrent?: boolean;
   /** The state of a row's tokens, in the form of `hand-over.ts`. What a window has dropped is zeros. */
-  read?(row: Row): Tensor[] | Promise<Tensor[]>;
-  /** Keeps such tensors, as a run of that row would keep its own. */
+  read?(row: Row, allocate: Allocate): Tensor[] | Promise<Tensor[]>;
+  /** Keeps a copy of such tensors, as a run of that row would keep its own. */
   write?(row: Row, tensors: readonly Tensor[]): void | Promise<void>;
   /** The slot is free. */
   forget?(slot: number): void;

@@ -2,7 +2,7 @@ import { TURN_SNAPSHOTS } from '../../shared/decoder/state.ts';
 import { invalidStep, type Snapshot } from '../../shared/decoder/step.ts';
 import { at } from '../../shared/lists.ts';
 import type { Tensor } from '../../shared/tensor.ts';
-import type { Binding, Row, State } from './state.ts';
+import type { Allocate, Binding, Row, State } from './state.ts';
 
 /** A slot's state as it was after `position` tokens. Nothing writes to its copy for as long as it is kept. */
 interface Version {
@@ -32,14 +32,14 @@ export abstract class VersionedState implements State {
   private readonly slots = new Map<number, Slot>();
 
   abstract bind(rows: readonly Row[]): Binding;
-  protected abstract readCopy(copy: number): Tensor[];
+  protected abstract readCopy(copy: number, allocate: Allocate): Tensor[];
   protected abstract writeCopy(copy: number, handed: readonly Tensor[]): void;
 
-  read({ slot, position, length }: Row): Tensor[] {
+  read({ slot, position, length }: Row, allocate: Allocate): Tensor[] {
     const version = this.latest(slot, position + length);
     if (version.position < position + length)
       throw invalidStep(`No recurrent state is kept from after token ${position + length}.`);
-    return this.readCopy(version.copy);
+    return this.readCopy(version.copy, allocate);
   }
 
   write(row: Row, handed: readonly Tensor[]): void {
