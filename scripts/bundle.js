@@ -5,6 +5,7 @@ import fs from 'node:fs';
 import { isBuiltin } from 'node:module';
 import path from 'node:path';
 import { build } from 'rolldown';
+import { parseSync, Visitor } from 'rolldown/utils';
 
 const ROOT = path.resolve(import.meta.dirname, '..');
 const [SOURCE, DIST] = [path.join(ROOT, 'src'), path.join(ROOT, 'dist')];
@@ -68,6 +69,28 @@ const requireExternals = {
   },
 };
 
+/**
+ * Node 20 makes a new hidden class each time that `{ ...a, b }` runs. Those fill the old heap, and the code that
+ * reads such objects never stays compiled. `{ ...null, ...a, b }` means the same, and keeps one class.
+ * @type {import('rolldown').Plugin}
+ */
+const steadySpreads = {
+  name: 'steady-spreads',
+  generateBundle(_options, bundle) {
+    for (const chunk of Object.values(bundle)) {
+      if (chunk.type !== 'chunk') continue;
+      const starts = [0];
+      new Visitor({
+        ObjectExpression({ properties: [first, second] }) {
+          if (second && first?.type === 'SpreadElement') starts.push(first.start);
+        },
+      }).visit(parseSync(chunk.fileName, chunk.code).program);
+      const pieces = starts.map((start, index) => chunk.code.slice(start, starts[index + 1]));
+      chunk.code = pieces.join('...null, ');
+    }
+  },
+};
+
 /** The folders of the packages whose code is in a bundle. */
 const bundled = new Set();
 
@@ -78,7 +101,7 @@ for (const program of PROGRAMS) {
   const { output } = await build({
     input: path.join(SOURCE, `${program}.ts`),
     platform: 'node',
-    plugins: [keepPlaces(folder), requireExternals],
+    plugins: [keepPlaces(folder), requireExternals, steadySpreads],
     logLevel: 'warn',
     // Names and lines stay, so that a stack in a log can be read.
     output: {
