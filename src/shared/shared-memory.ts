@@ -15,8 +15,15 @@ export interface SharedMemory {
   close(): void;
 }
 
+interface Mapped {
+  readonly pointer: unknown;
+  readonly theirHandle: number;
+}
+
 const INHERITED_DESCRIPTOR = 3;
-const MFD_CLOEXEC = 1;
+const MFD_CLOEXEC_SEALABLE = 3;
+const F_ADD_SEALS = 1033;
+const F_SEAL_SHRINK = 2;
 const MAP_SHARED = 1;
 const PROT_READ_WRITE = 3;
 const INVALID_HANDLE = -1;
@@ -24,102 +31,101 @@ const THIS_PROCESS = -1;
 const PAGE_READWRITE = 4;
 const FILE_MAP_READ_WRITE = 6;
 const PROCESS_DUP_HANDLE = 0x40;
-const MAP_VIEW = 'MapViewOfFile(intptr_t, uint32_t access, uint32_t, uint32_t, size_t bytes)';
+
+const isWindows = process.platform === 'win32';
+const cLibrary = (): ReturnType<typeof koffi.load> =>
+  koffi.load(isWindows ? 'ucrtbase.dll' : 'libc.so.6');
 
 /** Undefined on macOS, and where Linux refuses it. */
 export function createSharedMemory(bytes: number): SharedMemory | undefined {
-  if (process.platform === 'win32') return section(bytes);
-  return process.platform === 'linux' ? memoryFile(bytes) : undefined;
+  const descriptor = process.platform === 'linux' ? memoryFile(bytes) : undefined;
+  if (descriptor === undefined && !isWindows) return undefined;
+  const copyOut = cLibrary().func('uintptr_t memcpy(void *to, uintptr_t from, size_t bytes)');
+  const copyIn = cLibrary().func('uintptr_t memcpy(uintptr_t to, void *from, size_t bytes)');
+  // Windows commits all of a section at once, and most workers never need theirs.
+  let mapped: Mapped | undefined;
+  const open = (pid: number): Mapped =>
+    descriptor === undefined
+      ? sectionFor(pid, bytes)
+      : { pointer: map(descriptor, bytes), theirHandle: INHERITED_DESCRIPTOR };
+  const addressOf = (start: number, { length }: Uint8Array): bigint => {
+    if (mapped && start >= 0 && start + length <= bytes)
+      return koffi.address(mapped.pointer) + BigInt(start);
+    throw new RangeError(`Shared memory has no ${length} bytes at ${start}`);
+  };
+  return {
+    descriptor,
+    shareWith: (pid) => (mapped ??= open(pid)).theirHandle,
+    read: (start, data) => void copyOut(data, addressOf(start, data), data.length),
+    write: (start, data) => void copyIn(addressOf(start, data), data, data.length),
+    close() {
+      if (mapped) unmap(mapped.pointer, bytes);
+      if (descriptor !== undefined) fs.closeSync(descriptor);
+      mapped = undefined;
+    },
+  };
 }
 
 /** The worker's side, for as long as it lives. */
 export function mapSharedMemory(handle: number, bytes: number): Uint8Array {
-  if (process.platform === 'win32') {
-    const map = windowsFunction(`void *${MAP_VIEW}`);
-    return new Uint8Array(koffi.view(map(handle, FILE_MAP_READ_WRITE, 0, 0, bytes), bytes));
-  }
-  const map = koffi.load('libc.so.6').func('void *mmap(void *, size_t, int, int, int, long)');
-  const pointer: unknown = map(null, bytes, PROT_READ_WRITE, MAP_SHARED, handle, 0);
-  if (BigInt.asIntN(64, koffi.address(pointer)) === -1n)
-    throw new Error(`mmap failed with error ${koffi.errno()}`);
-  return new Uint8Array(koffi.view(pointer, bytes));
+  return new Uint8Array(koffi.view(map(handle, bytes), bytes));
 }
 
-/** The host doesn't map it: a worker could cut it short, and a mapping's reader would then be killed. */
-function memoryFile(bytes: number): SharedMemory | undefined {
-  const create = koffi.load('libc.so.6').func('int memfd_create(const char *, unsigned int)');
-  const descriptor = create('stagecoach', MFD_CLOEXEC) as number;
+function map(handle: number, bytes: number): unknown {
+  if (isWindows) {
+    const view = 'void *MapViewOfFile(intptr_t, uint32_t access, uint32_t, uint32_t, size_t)';
+    return callWindows(view, handle, FILE_MAP_READ_WRITE, 0, 0, bytes);
+  }
+  const mmap = cLibrary().func('void *mmap(void *, size_t, int, int, int, long)');
+  const pointer: unknown = mmap(null, bytes, PROT_READ_WRITE, MAP_SHARED, handle, 0);
+  if (BigInt.asIntN(64, koffi.address(pointer)) !== -1n) return pointer;
+  throw new Error(`mmap failed with error ${koffi.errno()}`);
+}
+
+function unmap(pointer: unknown, bytes: number): void {
+  if (isWindows) callWindows('int UnmapViewOfFile(void *)', pointer);
+  else cLibrary().func('int munmap(void *, size_t)')(pointer, bytes);
+}
+
+function memoryFile(bytes: number): number | undefined {
+  const create = cLibrary().func('int memfd_create(const char *, unsigned int)');
+  const resize = cLibrary().func('int ftruncate(int, long)');
+  const control = cLibrary().func('int fcntl(int, int, ...)');
+  const descriptor = create('stagecoach', MFD_CLOEXEC_SEALABLE) as number;
   if (descriptor < 0) return undefined;
-  try {
-    fs.ftruncateSync(descriptor, bytes);
-  } catch {
-    // `ulimit -f` holds for it too.
-    fs.closeSync(descriptor);
-    return undefined;
-  }
-  const expectAll = (copied: number, { length }: Uint8Array): void => {
-    if (copied < length) throw new Error(`Shared memory passed ${copied} of ${length} bytes`);
-  };
-  return {
-    descriptor,
-    shareWith: () => INHERITED_DESCRIPTOR,
-    read: (start, data) => expectAll(fs.readSync(descriptor, data, 0, data.length, start), data),
-    write: (start, data) => expectAll(fs.writeSync(descriptor, data, 0, data.length, start), data),
-    close: () => fs.closeSync(descriptor),
-  };
+  // `ulimit -f` may refuse the size. Without the seal, a worker could cut it short, and so end the host.
+  const isReady =
+    resize(descriptor, bytes) === 0 && control(descriptor, F_ADD_SEALS, 'int', F_SEAL_SHRINK) === 0;
+  if (isReady) return descriptor;
+  fs.closeSync(descriptor);
+  return undefined;
 }
 
-/** The function throws where Windows returns 0. */
-function windowsFunction(prototype: string): (...parameters: unknown[]) => unknown {
+function sectionFor(pid: number, bytes: number): Mapped {
+  const create =
+    'intptr_t CreateFileMappingW(intptr_t, void *, uint32_t, uint32_t, uint32_t, void *)';
+  const duplicate =
+    'int DuplicateHandle(intptr_t, intptr_t, intptr_t to, void *out, uint32_t access, int, uint32_t)';
+  const handles: unknown[] = [];
+  try {
+    handles.push(callWindows(create, INVALID_HANDLE, null, PAGE_READWRITE, 0, bytes, null));
+    handles.push(
+      callWindows('intptr_t OpenProcess(uint32_t, int, uint32_t)', PROCESS_DUP_HANDLE, 0, pid),
+    );
+    const [[section, worker], theirs] = [handles, Buffer.alloc(8)];
+    callWindows(duplicate, THIS_PROCESS, section, worker, theirs, FILE_MAP_READ_WRITE, 0, 0);
+    return { pointer: map(Number(section), bytes), theirHandle: theirs.readUInt32LE() };
+  } finally {
+    // The view keeps the section.
+    for (const handle of handles) callWindows('int CloseHandle(intptr_t)', handle);
+  }
+}
+
+/** Throws where Windows returns 0. */
+function callWindows(prototype: string, ...parameters: unknown[]): unknown {
   const kernel = koffi.load('kernel32.dll');
   const [native, lastError] = [kernel.func(prototype), kernel.func('uint32_t GetLastError()')];
-  return (...parameters) => {
-    const result: unknown = native(...parameters);
-    if (result) return result;
-    throw new Error(`${native.info.name} failed with error ${String(lastError())}`);
-  };
-}
-
-/** Windows commits all of a section at once, so it is made only when it is first needed. */
-function section(bytes: number): SharedMemory {
-  const copy = koffi.load('ucrtbase.dll');
-  const copyOut = copy.func('void *memcpy(void *target, uintptr_t source, size_t bytes)');
-  const copyIn = copy.func('void *memcpy(uintptr_t target, void *source, size_t bytes)');
-  let view: { address: number; handle: number } | undefined;
-
-  const open = (pid: number): NonNullable<typeof view> => {
-    const create = windowsFunction(
-      'intptr_t CreateFileMappingW(intptr_t file, void *, uint32_t, uint32_t, uint32_t bytes, void *)',
-    );
-    const openProcess = windowsFunction('intptr_t OpenProcess(uint32_t, int, uint32_t id)');
-    const duplicate = windowsFunction(
-      'int DuplicateHandle(intptr_t, intptr_t, intptr_t to, void *out, uint32_t access, int, uint32_t)',
-    );
-    const handles: unknown[] = [];
-    try {
-      handles.push(create(INVALID_HANDLE, null, PAGE_READWRITE, 0, bytes, null));
-      handles.push(openProcess(PROCESS_DUP_HANDLE, 0, pid));
-      const [own, worker] = handles;
-      const theirs = Buffer.alloc(8);
-      duplicate(THIS_PROCESS, own, worker, theirs, FILE_MAP_READ_WRITE, 0, 0);
-      const map = windowsFunction(`uintptr_t ${MAP_VIEW}`);
-      const address = Number(map(own, FILE_MAP_READ_WRITE, 0, 0, bytes));
-      return { address, handle: theirs.readUInt32LE() };
-    } finally {
-      // The view keeps the section.
-      for (const handle of handles) windowsFunction('int CloseHandle(intptr_t)')(handle);
-    }
-  };
-  const addressOf = (start: number, { length }: Uint8Array): number => {
-    if (view && start >= 0 && start + length <= bytes) return view.address + start;
-    throw new RangeError(`Shared memory has no ${length} bytes at ${start}`);
-  };
-  return {
-    shareWith: (pid) => (view ??= open(pid)).handle,
-    read: (start, data) => void copyOut(data, addressOf(start, data), data.length),
-    write: (start, data) => void copyIn(addressOf(start, data), data, data.length),
-    close() {
-      if (view) windowsFunction('int UnmapViewOfFile(uintptr_t)')(view.address);
-    },
-  };
+  const result: unknown = native(...parameters);
+  if (result) return result;
+  throw new Error(`${native.info.name} failed with error ${String(lastError())}`);
 }

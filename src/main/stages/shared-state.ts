@@ -14,6 +14,7 @@ import {
 } from '../../shared/protocol/shared-tensors.ts';
 import type { SharedMemory } from '../../shared/shared-memory.ts';
 import { Changes, SerialQueue, unlessAborted } from '../../shared/waiting.ts';
+import { stateBuffer } from './spent-buffers.ts';
 import { unloaded } from './stage.ts';
 
 type Send = (request: Request, signal?: AbortSignal) => Promise<Frame>;
@@ -77,7 +78,7 @@ export class SharedState {
       const reply = await this.send({ ...request, body, tensors: rest });
       const answered = parseBody(sharedReplySchema, reply).shared_tensors;
       if (answered.length === 0) return reply;
-      const copy = Buffer.allocUnsafeSlow(greatest(answered.map(endOf)));
+      const copy = stateBuffer(greatest(answered.map(endOf)));
       this.open.read(offset, copy);
       return { ...reply, tensors: [...listedTensors(answered, copy), ...reply.tensors] };
     } finally {

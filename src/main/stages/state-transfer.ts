@@ -5,6 +5,7 @@ import { raiseHeapLimit } from '../../shared/heap-limit.ts';
 import { MIB } from '../../shared/sizes.ts';
 import type { Tensor } from '../../shared/tensor.ts';
 import { mapAhead } from '../../shared/waiting.ts';
+import { markSpent } from './spent-buffers.ts';
 import type { DecoderStage } from './stage.ts';
 
 /** Keys and values travel in small pieces, so that one is read while another is written, and little memory is in use. */
@@ -42,7 +43,7 @@ export async function readPiece(
   return (await Promise.all(reads)).flat();
 }
 
-/** Each stage is sent its own layers' share. */
+/** Each stage is sent its own layers' share. The tensors' memory is then used again. */
 export async function writePiece(
   stages: readonly DecoderStage[],
   piece: StateRange,
@@ -57,6 +58,7 @@ export async function writePiece(
       );
     }),
   );
+  markSpent(tensors);
 }
 
 /** Copies a range of any length to the sequence `name` of other stages. One piece is read while another is written. */
