@@ -167,7 +167,7 @@ describe('a host', async () => {
   test("refuses an owner's command that is no MessagePack", async () => {
     const authorization = `Bearer ${host.home.identity().owner_token}`;
     const headers = { authorization, 'content-type': BRIDGE_CONTENT_TYPE };
-    const response = await send('/api/status', Buffer.of(0xcb), headers);
+    const response = await send('/owner/status', Buffer.of(0xcb), headers);
     expect(await response.text()).toMatch(/invalid_request.*cut short/s);
   });
 
@@ -222,7 +222,7 @@ describe('a host', async () => {
       `${(64 * MIB).toString(16)}\r\n`,
       '\r\n0\r\n\r\n',
     ],
-    [401, '/api/status', LENGTH, '', ''],
+    [401, '/owner/status', LENGTH, '', ''],
     [403, INFER, `Origin: http://other.example\r\n${LENGTH}`, '', ''],
   ])(
     'lets a client that is still sending read a %d, and then closes (%#)',

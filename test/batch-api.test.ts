@@ -121,8 +121,8 @@ test('any POST route that takes JSON will do, and no other', async () => {
     '/v1/models',
     '/v1/files',
     '/v1/batches',
-    '/api/status',
-    '/v1/tasks/../../api/status',
+    '/owner/status',
+    '/v1/tasks/../../owner/status',
     '/stop_profile',
   ])
     await expect(create(endpoint, embeddings(['x']))).rejects.toMatchObject({

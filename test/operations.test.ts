@@ -67,7 +67,7 @@ describe('web pages of another origin', () => {
   );
 
   test("never reach the owner's routes", async () => {
-    expect(verdict(await post('/api/status', {}, { headers: { origin: APP } }))).toEqual([
+    expect(verdict(await post('/owner/status', {}, { headers: { origin: APP } }))).toEqual([
       403,
       null,
     ]);
@@ -271,7 +271,7 @@ describe('the OpenAPI document', async () => {
     expect(Object.keys(paths)).toEqual(
       expect.arrayContaining(['/v1/models/{name}', '/v2/models/{name}/infer', '/forward']),
     );
-    expect(Object.keys(paths).filter((path) => /^\/api|\*/.test(path))).toEqual([]);
+    expect(Object.keys(paths).filter((path) => /^\/owner|\*/.test(path))).toEqual([]);
     expect(paths['/forward'].post.responses[200].headers).toMatchObject({
       'X-Meshnet-Wire': { required: true },
       'X-Meshnet-Encoding': { required: false },

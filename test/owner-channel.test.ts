@@ -60,7 +60,7 @@ describe("whoever has a stopped host's port", () => {
     const secret = home.identity().owner_token;
     home.announce(url);
     expect((await failure(home.folder, 'status')).message).toMatch(/has not proved/);
-    expect(seen.map(({ route }) => route)).toEqual(['/api/hello']);
+    expect(seen.map(({ route }) => route)).toEqual(['/owner/hello']);
     expect(heard()).not.toContain(secret);
   });
 
@@ -76,7 +76,7 @@ describe("whoever has a stopped host's port", () => {
   test("reads nothing if it takes the port after the proof, and can't make up a reply", async () => {
     const forged = Buffer.concat([Buffer.of(0, 0, 0, 9), pack({ result: 1 }), Buffer.alloc(16)]);
     const { call, sendFile, heard, seen } = await stranger((request) =>
-      request.route === '/api/hello' ? passOn(request) : new Response(forged),
+      request.route === '/owner/hello' ? passOn(request) : new Response(forged),
     );
     const unreachable = { code: 'host_unreachable' };
     await expect(call('network_join', { invite: 'my invite' })).rejects.toMatchObject(unreachable);
@@ -115,7 +115,7 @@ describe("whoever has a stopped host's port", () => {
 
 test("the owner's routes need the owner's token, and never set a worker command", async () => {
   const byScript = (secret: string) =>
-    host.post('/api/config_get', null, {
+    host.post('/owner/config_get', null, {
       headers: { authorization: `Bearer ${secret}` },
       body: pack({}) as never,
     });

@@ -89,8 +89,7 @@ export class Host extends Services {
   private async tend(): Promise<void> {
     void this.importer.deleteAbandoned();
     this.damage.tend();
-    const { unload_after: minutes } = this.settings.current;
-    if (minutes > 0) await this.routes.unloadUnused(minutes * 60_000);
+    await this.routes.unloadUnused();
     await this.loadKeptModels();
     await this.routes.tendSpares();
     this.stages.speeds.save();

@@ -47,7 +47,7 @@ export function ownerClient(url: string, secret: string | Keyring): OwnerClient 
   const greet = async (signal: AbortSignal): Promise<Greeting> => {
     const key = keys.key();
     const hello = makeHello(key);
-    const response = await post(`${url}/api/hello`, { [HELLO_HEADER]: hello }, signal);
+    const response = await post(`${url}/owner/hello`, { [HELLO_HEADER]: hello }, signal);
     await response.body?.cancel();
     const greeting = openGreeting(key, hello, response.headers.get(HELLO_HEADER) ?? '');
     if (greeting) {
@@ -82,7 +82,7 @@ export function ownerClient(url: string, secret: string | Keyring): OwnerClient 
       // Heartbeats come with the reply, and a large request may take long to send.
       watchdog.probe = () => greet(signal);
       const headers = { [TICKET_HEADER]: ticket, 'content-type': BRIDGE_CONTENT_TYPE };
-      const response = await post(`${url}/api/${command}`, headers, signal, body);
+      const response = await post(`${url}/owner/${command}`, headers, signal, body);
       watchdog.probe = undefined;
       watchdog.heard();
       if (response.status === 413) {

@@ -57,7 +57,7 @@ test("a tab works beside an API key, tells of a frozen host, and gives a stopped
   await once(stranger.listen(Number(port), '127.0.0.1'), 'listening');
   onTestFinished(() => void stranger.close());
   await page.getByText('has not proved').first().waitFor();
-  expect([...routes]).toEqual(['/api/hello']);
+  expect([...routes]).toEqual(['/owner/hello']);
   expect(sent.join()).not.toContain(token);
 
   // The stranger's own page can read what the tab has stored.

@@ -14,7 +14,7 @@ export async function nextCall(page: Page, home: string, command: string) {
     const greeting = channel.openGreeting(key, hello, sealed);
     if (greeting) callKeys.set(greeting.ticket, greeting.callKey);
   });
-  const request = await page.waitForRequest(`**/api/${command}`);
+  const request = await page.waitForRequest(`**/owner/${command}`);
   const ticket = request.headers()[channel.TICKET_HEADER];
   while (!callKeys.has(ticket)) await page.waitForEvent('response');
   const cipher = channel.cipherOf(callKeys.get(ticket)!, command, 'request');

@@ -7,10 +7,10 @@ import { isLoopback, parseOrigin } from '../../shared/settings.ts';
 /** How long a browser may cache a preflight's answer. Each request is still checked. */
 const PREFLIGHT_SECONDS = 600;
 
-function bearsToken({ authorization }: IncomingHttpHeaders, secret: string | null): boolean {
+function isSecret(given: unknown, secret: string | null): boolean {
   const digest = (text: string): Buffer => createHash('sha256').update(text).digest();
-  const token = /^Bearer\s+(.+)$/i.exec(authorization ?? '')?.[1];
-  return secret !== null && token !== undefined && timingSafeEqual(digest(token), digest(secret));
+  if (secret === null || typeof given !== 'string') return false;
+  return timingSafeEqual(digest(given), digest(secret));
 }
 
 export interface AccessRules {
@@ -46,9 +46,11 @@ export function checkAccess(
   headers: IncomingHttpHeaders,
 ): void {
   const { host = '', origin } = headers;
-  const isOwner = bearsToken(headers, rules.ownerToken);
+  const bearer = /^Bearer\s+(.+)$/i.exec(headers.authorization ?? '')?.[1];
+  const isOwner = isSecret(bearer, rules.ownerToken);
   const apiKey = rules.apiKey();
-  const hasKey = isOwner || bearsToken(headers, apiKey);
+  // Anthropic's clients send the key in a header of their own.
+  const hasKey = isOwner || isSecret(bearer, apiKey) || isSecret(headers['x-api-key'], apiKey);
   const forbidden = (what: string, remedy: string): StagecoachError =>
     new StagecoachError('forbidden', `The ${what} is not this server's.`, remedy);
   const isForeign = origin !== undefined && origin !== `http://${host}`;

@@ -71,7 +71,7 @@ export function takeJson(app: FastifyInstance): void {
     const text = new TextDecoder().decode(body);
     void parse(request, text, (error, value: unknown) => {
       // A chat template must show tools and variables to the model just as the client wrote them.
-      const isChat = typeof value === 'object' && value !== null && 'messages' in value;
+      const isChat = value instanceof Object && ('messages' in value || 'tools' in value);
       done(error && refusalOf(text), isChat ? keepWritten(value, text) : value);
     });
   });

@@ -80,8 +80,8 @@ export function ownerRoutes(app: FastifyInstance, host: Host, rules: AccessRules
     done();
   };
 
-  app.post('/api/hello', { onRequest: greet }, () => undefined);
-  app.post('/api/:command', { onRequest: admit }, (request, reply) => {
+  app.post('/owner/hello', { onRequest: greet }, () => undefined);
+  app.post('/owner/:command', { onRequest: admit }, (request, reply) => {
     const { command } = request.params as { command: Command | 'upload' };
     const key = callKeys.get(request);
     const signal = clientGone(reply);

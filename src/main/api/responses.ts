@@ -44,7 +44,7 @@ const STATUSES: Partial<Record<ErrorCode, number>> = {
   cancelled: 503,
 };
 
-/** OpenAI's form of an error. Every dialect but KServe's uses it. */
+/** OpenAI's form of an error. A dialect that has no form of its own uses it. */
 export const errorReplySchema = z.object({
   error: z.object({
     message: z.string(),
@@ -53,10 +53,14 @@ export const errorReplySchema = z.object({
     code: z.string(),
   }),
 });
-type ErrorReply = z.infer<typeof errorReplySchema>;
+export type ErrorReply = z.infer<typeof errorReplySchema>;
+
+export function statusOf({ code }: StagecoachError): number {
+  return STATUSES[code] ?? 500;
+}
 
 export function errorReply(error: StagecoachError): ErrorReply {
-  const status = STATUSES[error.code] ?? 500;
+  const status = statusOf(error);
   const type =
     status >= 500 ? 'server_error' : status === 429 ? 'rate_limit_error' : 'invalid_request_error';
   return {
@@ -80,7 +84,7 @@ export function failWith(
     const message = `The body is larger than the ${limit} that this route takes.`;
     error = invalid(message, 'Send less in one request.');
   }
-  const status = fastifyStatus < 500 ? fastifyStatus : (STATUSES[error.code] ?? 500);
+  const status = fastifyStatus < 500 ? fastifyStatus : statusOf(error);
   if (status === 401) reply.header('www-authenticate', 'Bearer');
   if (status === 429) reply.header('retry-after', '1');
   reply.code(status);

@@ -11,6 +11,7 @@ import {
 import type { Host } from '../host.ts';
 import { packagePath } from '../programs/installation.ts';
 import { checkAccess, preflightRoute, shareWithOrigin, type Audience } from './access.ts';
+import { messageRoutes } from './anthropic/routes.ts';
 import { BODY_LIMITS, takeJson } from './bodies.ts';
 import { rerankRoutes } from './cohere/rerank.ts';
 import { taskRoutes } from './huggingface/tasks.ts';
@@ -18,6 +19,8 @@ import { Intake, outlastRefusedBodies, takeTurns } from './intake.ts';
 import { kserveRoutes } from './kserve/routes.ts';
 import { downloadRoute, forwardRoute, stepRoute } from './meshnet/routes.ts';
 import { metricsRoute, Traffic } from './metrics.ts';
+import { ollamaRoutes } from './ollama/routes.ts';
+import { responseRoutes } from './openai-responses/routes.ts';
 import { ApiBatches } from './openai/batches.ts';
 import { completionRoutes } from './openai/completions.ts';
 import { embeddingRoutes } from './openai/embeddings.ts';
@@ -29,6 +32,7 @@ import { OpenApi } from './openapi.ts';
 import { ownerRoutes } from './owner.ts';
 import { failWith } from './responses.ts';
 import { statusRoutes } from './status.ts';
+import { tokenRoutes } from './vllm/tokens.ts';
 
 /** Enough for the longest model name, percent-encoded. */
 const MAX_NAME_IN_URL = 4096;
@@ -104,6 +108,10 @@ export async function serveHttp(
   serveClients('Text', (scope) => completionRoutes(scope, host));
   serveClients('Text', (scope) => embeddingRoutes(scope, host));
   serveClients('Text', (scope) => rerankRoutes(scope, host));
+  serveClients('Text', (scope) => tokenRoutes(scope, host));
+  serveClients('Responses', (scope) => responseRoutes(scope, host));
+  serveClients('Anthropic', (scope) => messageRoutes(scope, host));
+  serveClients('Ollama', (scope) => ollamaRoutes(scope, host));
   serveClients('Tasks', (scope) => taskRoutes(scope, host));
   serveClients('Tasks', (scope) => transcriptionRoutes(scope, host, intake));
   const batches = new ApiBatches(app, host, openApi);

@@ -50,6 +50,8 @@ export class Entry implements RouteRequest {
   /** Null while the route is ready. */
   progress: Progress | null;
   lastUsedMs = performance.now();
+  /** How long it may be unused, if a client has said so. */
+  keepForMs?: number;
   private readonly dropping = new AbortController();
   private readonly outdating = new AbortController();
   private loading: Promise<Route> | undefined;

@@ -262,12 +262,25 @@ export class Routes {
     await Promise.all(this.closing);
   }
 
-  /** Unloads the routes that aren't kept, and that no request has used for `forMs`. */
-  async unloadUnused(forMs: number): Promise<void> {
+  /** Unloads the routes that aren't kept, and that no request has used for their own time, or else for `forMs`. */
+  async unloadUnused(forMs = this.idleLimitMs): Promise<void> {
     const unused = this.unneeded().filter(
-      ({ lastUsedMs }) => performance.now() - lastUsedMs >= forMs,
+      ({ lastUsedMs, keepForMs = forMs }) => performance.now() - lastUsedMs >= keepForMs,
     );
     await Promise.all(unused.map((entry) => this.drop(entry)));
+  }
+
+  /** Gives a loaded model a time of its own in place of the setting `unload_after`, or takes that back. */
+  async keepFor(name: string, forMs: number | undefined): Promise<void> {
+    for (const entry of this.all(name)) entry.keepForMs = forMs;
+    if (forMs === 0) await this.unloadUnused();
+  }
+
+  /** How long a model stays loaded if no further request comes, and nothing needs its memory. */
+  msUntilUnloaded(name: string): number {
+    const left = ({ isKept, users, lastUsedMs, keepForMs = this.idleLimitMs }: Entry): number =>
+      isKept() ? Infinity : keepForMs - (users.size > 0 ? 0 : performance.now() - lastUsedMs);
+    return Math.max(0, ...this.all(name).map(left));
   }
 
   /** Has idle peers load second copies for the routes that are kept. */
@@ -328,6 +341,10 @@ export class Routes {
         placer.canPlan({ model, peers }, reservationsOf([checks.holder(), ...this.evictable()])),
       )
       .catch(() => false);
+  }
+
+  private get idleLimitMs(): number {
+    return this.parts.settings().unload_after * 60_000 || Infinity;
   }
 
   private get compiles(): Compiles {

@@ -50,7 +50,7 @@ export interface GenerationListener {
   readonly client: string;
   readonly onProgress?: (progress: Progress) => void;
   /** Called once the request is known to be servable, and has its slot. */
-  readonly onStart?: (model: string) => void;
+  readonly onStart?: (model: string, promptTokens: number) => void;
   /** The generation waits for what these two return, so a slow reader slows only itself. */
   readonly onGrowth?: (index: number, growth: Growth) => void | Promise<void>;
   readonly onChoice?: (
@@ -69,6 +69,8 @@ export interface Generation extends Pick<
   readonly model: string;
   readonly choices: readonly FinishedChoice[];
   readonly queue_ms: number;
+  /** Until it had its slot on the loaded model. */
+  readonly start_ms: number;
   readonly total_ms: number;
 }
 
@@ -105,6 +107,44 @@ export class Generator {
     const { model, adapter } = await this.modelFor(name, signal);
     const manifest = withAdapterText(model.manifest, adapter?.manifest);
     return this.text.tokenizerOf(manifest, signal).reasoning();
+  }
+
+  /** The tokens of a request's prompt, even if the context can't hold them. The model is not loaded for this. */
+  async tokenize(
+    request: GenerationRequest,
+    signal: AbortSignal,
+  ): Promise<{ ids: number[]; context: number }> {
+    try {
+      const { model, adapter } = await this.chosenBy(request, signal);
+      const manifest = withAdapterText(model.manifest, adapter?.manifest);
+      const parts = { engine: this.engine, media: this.media, cache: this.embeddings };
+      const prompting = {
+        ...{ manifest, request, context: manifest.context_limit },
+        tokenizer: this.text.tokenizerOf(manifest, signal),
+        pictures: new ChatPictures(parts, model, { signal, cacheScope: undefined }),
+      };
+      const [field, [input, ...further]] = plainInputsOf(request) ?? ['messages', []];
+      const { messages } = request;
+      const prompt =
+        input === undefined
+          ? messages && (await chatPromptOf(prompting, messages))
+          : further.length === 0 && (await plainPromptOf(prompting, input));
+      if (!prompt) throw invalidField(field, 'The request needs "messages", or one "prompt".');
+      return { ids: prompt.ids, context: contextOf(model, this.settings()) };
+    } catch (error) {
+      throw inGivenNames(error, request.givenNames);
+    }
+  }
+
+  /** The text of tokens, special ones included. */
+  async detokenize(name: string | undefined, ids: number[], signal: AbortSignal): Promise<string> {
+    const { model, adapter } = await this.modelFor(name, signal);
+    const manifest = withAdapterText(model.manifest, adapter?.manifest);
+    checkTokens('tokens', ids, { manifest });
+    return at(
+      await this.text.tokenizerOf(manifest, signal).decode([ids], { skipsSpecial: false }),
+      0,
+    );
   }
 
   private async generate(
@@ -153,7 +193,9 @@ export class Generator {
       for (const prompt of prompts) checkLength(prompt, loadedContext);
       const plainTexts = await unlessAborted(tabling, signal);
       this.lastUsed = model.name;
-      listener.onStart?.(name);
+      const startedMs = performance.now();
+      const promptTokens = sum(prompts.map(({ ids }) => ids.length));
+      listener.onStart?.(name, promptTokens);
 
       const decoding = {
         skipsSpecial: request.skip_special_tokens,
@@ -182,11 +224,12 @@ export class Generator {
       const generation = {
         model: name,
         choices,
-        prompt_tokens: sum(prompts.map(({ ids }) => ids.length)),
+        prompt_tokens: promptTokens,
         cached_tokens: sum(choices.map(({ cached }) => cached)),
         guessed_tokens: sum(choices.map(({ drafted }) => drafted)),
         accepted_tokens: sum(choices.map(({ accepted }) => accepted)),
         queue_ms: waitedMs,
+        start_ms: startedMs - startMs,
         ttft_ms: (firstMs || endMs) - startMs,
         tokens_per_s: count > 1 ? (1000 * (count - 1)) / (lastMs - firstMs) : null,
         total_ms: endMs - startMs,

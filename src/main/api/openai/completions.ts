@@ -2,7 +2,6 @@
 // and writes what comes back as one reply or as a stream of events.
 import { randomUUID } from 'node:crypto';
 import type { FastifyInstance, FastifyReply } from 'fastify';
-import { asStagecoachError } from '../../../shared/errors.ts';
 import { at } from '../../../shared/lists.ts';
 import type { Host } from '../../host.ts';
 import type { Generation, GenerationListener } from '../../tasks/generator.ts';
@@ -14,8 +13,9 @@ import {
   type GenerationRequest,
 } from '../../tasks/text/request.ts';
 import { BODY_LIMITS, checkSizeBesidePictures } from '../bodies.ts';
+import { EVENT_STREAM, streamLive, type StreamForm } from '../live-stream.ts';
 import { documented } from '../openapi.ts';
-import { clientGone, errorReply, startStream, write } from '../responses.ts';
+import { clientGone, errorReply } from '../responses.ts';
 import { CHAT, CHAT_WITH_FUNCTIONS, metaOf, TEXT, usageOf, type Form } from './replies.ts';
 
 /** One request on its way to a reply. */
@@ -71,47 +71,45 @@ async function answerWhole({ form, head, generate }: Exchange): Promise<object> 
   return { ...head, object: form.object, model: generation.model, choices, ...figures };
 }
 
-async function stream({ form, request, reply, head, generate }: Exchange): Promise<undefined> {
+const DONE = 'data: [DONE]\n\n';
+const eventOf = (data: object): string => `data: ${JSON.stringify(data)}\n\n`;
+
+const STREAM: StreamForm = {
+  contentType: EVENT_STREAM,
+  heartbeat: () => ': keep-alive\n\n',
+  failure: (error) => eventOf(errorReply(error)) + DONE,
+};
+
+function stream({ form, request, reply, head, generate }: Exchange): Promise<undefined> {
   let model = '';
   let opened = 0;
-  const event = (data: object): Promise<void> => write(reply, `data: ${JSON.stringify(data)}\n\n`);
-  const chunk = (choices: object[], fields?: object): Promise<void> =>
-    event({ ...head, object: form.chunkObject, model, choices, ...fields });
-  const open = (): Promise<void> | undefined =>
-    form.opening && chunk([{ index: opened++, ...form.opening, finish_reason: null }]);
-  const close = (index: number, choice: FinishedChoice, fields?: object): Promise<void> =>
+  const chunk = (choices: object[], fields?: object): string =>
+    eventOf({ ...head, object: form.chunkObject, model, choices, ...fields });
+  const open = (): string =>
+    form.opening ? chunk([{ index: opened++, ...form.opening, finish_reason: null }]) : '';
+  const close = (index: number, choice: FinishedChoice, fields?: object): string =>
     chunk([{ index, ...form.closing, ...endOf(form, choice) }], fields);
-  try {
+  return streamLive(reply, STREAM, async (send) => {
     const generation = await generate({
-      // The headers are sent only now, so that an earlier failure can have its own HTTP status.
       onStart(name) {
         model = name;
-        startStream(reply, 'text/event-stream; charset=utf-8');
-        void open();
+        void send(open());
       },
       async onGrowth(index, growth) {
         for (const body of form.chunks(growth))
-          await chunk([{ index, ...body, finish_reason: null }]);
+          await send(chunk([{ index, ...body, finish_reason: null }]));
       },
       // The last choice is closed below, because its closing chunk carries the usage and timings.
-      async onChoice(index, choice, isLast) {
-        if (isLast) return;
-        await close(index, choice);
-        await open();
-      },
+      onChoice: (index, choice, isLast) =>
+        isLast ? undefined : send(close(index, choice) + open()),
     });
     const usage = usageOf(generation);
     const usageAlone = request.stream_options?.include_usage === true;
     const last = generation.choices.length - 1;
-    await close(last, at(generation.choices, last), {
+    const closing = close(last, at(generation.choices, last), {
       meta_info: metaOf(generation),
       usage: usageAlone ? undefined : usage,
     });
-    if (usageAlone) await chunk([], { usage });
-  } catch (error) {
-    if (!reply.raw.headersSent) throw error;
-    await event(errorReply(asStagecoachError(error)));
-  }
-  reply.raw.end('data: [DONE]\n\n');
-  return undefined;
+    return closing + (usageAlone ? chunk([], { usage }) : '') + DONE;
+  });
 }

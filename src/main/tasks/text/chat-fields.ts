@@ -79,10 +79,14 @@ export const messageSchema = givenMessageSchema.transform((given): Message => {
   return { ...message, ...textAndPictures(given.content ?? '') };
 });
 
+export const toolNameSchema = z
+  .string()
+  .regex(/^[\w.:-]{1,128}$/, 'expected up to 128 letters, digits and "_.:-"');
+
 const toolSchema = z.object({
   type: z.literal('function'),
   function: z.object({
-    name: z.string().regex(/^[\w.:-]{1,128}$/, 'expected up to 128 letters, digits and "_.:-"'),
+    name: toolNameSchema,
     description: z.string().nullish(),
     parameters: jsonSchemaSchema.nullish(),
     strict: z.boolean().nullish(),

@@ -34,6 +34,8 @@ export interface FinishedChoice {
   readonly reasoning: string;
   readonly calls: readonly ToolCall[];
   readonly finishReason: ChatResult['finish_reason'];
+  /** The stop string that has ended it, if one has. */
+  readonly stopString: string | undefined;
   readonly ids: readonly number[];
   readonly reasoningTokens: number;
   /** How many of its prompt's tokens an earlier request had computed. */
@@ -131,6 +133,7 @@ export class Choice {
     return {
       ...{ content: this.echoed + content, reasoning, calls, ids: this.ids, ...this.counts },
       finishReason: this.hasStopped ? 'stop' : work.sampler.isComplete ? ownEnd : 'length',
+      stopString: stops.found,
       logprobs: work.sampler.params.scoring && this.logprobs,
       hiddenState: this.hiddenState && numbersOf(this.hiddenState),
     };

@@ -1,6 +1,7 @@
 /** Passes text on up to the first stop string, holding back whatever may be the start of one. */
 export class StopFilter {
-  hasStopped = false;
+  /** The stop string that has ended the text. */
+  found: string | undefined;
   private readonly stops: readonly string[];
   private held = '';
 
@@ -11,19 +12,23 @@ export class StopFilter {
     this.stops = stops.filter((stop) => stop !== '');
   }
 
+  get hasStopped(): boolean {
+    return this.found !== undefined;
+  }
+
   /** The text that is now certain to be part of the answer. */
   push(text: string): string {
     if (this.hasStopped) return '';
     const pending = this.held + text;
     // The stop string that ends first wins, so it makes no difference how the text is cut into tokens.
     const [match] = this.stops
-      .map((stop) => ({ start: pending.indexOf(stop), length: stop.length }))
+      .map((stop) => ({ stop, start: pending.indexOf(stop), length: stop.length }))
       .filter(({ start }) => start >= 0)
       .sort((a, b) => a.start + a.length - (b.start + b.length) || a.start - b.start);
-    this.hasStopped = match !== undefined;
+    this.found = match?.stop;
     let end = match ? match.start + (this.keepsStop ? match.length : 0) : 0;
-    while (!this.hasStopped && end < pending.length && !this.mayStart(pending.slice(end))) end++;
-    this.held = this.hasStopped ? '' : pending.slice(end);
+    while (!match && end < pending.length && !this.mayStart(pending.slice(end))) end++;
+    this.held = match ? '' : pending.slice(end);
     return pending.slice(0, end);
   }
 

@@ -58,7 +58,7 @@ export function checkLength({ ids, pictures = [] }: Prompt, context: number): vo
 export function checkTokens(
   field: string,
   tokens: readonly number[],
-  { manifest }: Prompting,
+  { manifest }: Pick<Prompting, 'manifest'>,
 ): void {
   const size = manifest.vocabulary_size;
   const unknown = tokens.find((token) => token >= size);

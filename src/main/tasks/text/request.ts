@@ -171,10 +171,15 @@ export function usesFunctions({ givenNames }: GenerationRequest): boolean {
   return givenNames.tools === 'functions';
 }
 
-/** Reads the body of a chat or a completion. Null means absent, and unknown fields are ignored. */
-export function parseGenerationRequest(body: unknown): GenerationRequest {
-  const { fields, givenNames } = inOwnFields(body);
+/**
+ * Reads the body of a chat or a completion. Null means absent, and unknown fields are ignored.
+ * A dialect that has made the body of its own fields gives their `names`.
+ */
+export function parseGenerationRequest(body: unknown, names: GivenNames = {}): GenerationRequest {
+  let givenNames = names;
   try {
+    const { fields, givenNames: synonyms } = inOwnFields(body);
+    givenNames = { ...synonyms, ...names };
     const request = { ...parseOrThrow(requestSchema, fields, REQUEST_FAILURE), givenNames };
     checkLengths(request);
     refuseUnservedValues(request);
