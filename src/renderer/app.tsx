@@ -4,6 +4,7 @@ import { formatSize } from '../shared/sizes.ts';
 import type { Notice, Status } from '../shared/status.ts';
 import { useStarts } from './batches/starts.ts';
 import { ChatScreen } from './chat/chat-screen.tsx';
+import { ConnectScreen } from './connect/connect-screen.tsx';
 import { DevicesScreen, findDevices } from './devices/devices-screen.tsx';
 import { Guide } from './guide/guide.tsx';
 import { call, desktop, ownerToken } from './host/bridge.ts';
@@ -35,6 +36,7 @@ const SCREENS: Record<Screen, (properties: { status: Status }) => ReactNode> = {
   devices: DevicesScreen,
   network: NetworkScreen,
   settings: SettingsScreen,
+  connect: ConnectScreen,
 };
 
 /** The screen takes the focus as it appears, so that Tab and Page Down go on from there. */

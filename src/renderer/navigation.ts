@@ -1,6 +1,6 @@
 import { create } from 'zustand';
 
-/** In the order of the sidebar, and of Ctrl+1 to Ctrl+7. */
+/** In the order of the sidebar, and of Ctrl+1 to Ctrl+8. */
 export const SCREEN_LINKS = [
   { screen: 'overview', label: 'Overview' },
   { screen: 'chat', label: 'Chat' },
@@ -8,6 +8,7 @@ export const SCREEN_LINKS = [
   { screen: 'memory', label: 'Memory' },
   { screen: 'devices', label: 'Devices' },
   { screen: 'network', label: 'Network' },
+  { screen: 'connect', label: 'Connect' },
   { screen: 'settings', label: 'Settings' },
 ] as const;
 export type Screen = (typeof SCREEN_LINKS)[number]['screen'];

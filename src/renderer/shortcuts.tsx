@@ -7,7 +7,7 @@ import { Dialog } from './parts/dialog.tsx';
 import { FileInput } from './parts/inputs.tsx';
 
 const KEYS = [
-  ['Ctrl+1 to 7', 'Go to a screen'],
+  ['Ctrl+1 to 8', 'Go to a screen'],
   ['Ctrl+O', 'Add a model from files'],
   ['Ctrl+Shift+O', 'Start a new chat'],
   ['Enter', 'Send a message'],

@@ -49,6 +49,8 @@ export interface ModelSummary {
   readonly added_at: string;
   /** Null unless it is a language model. */
   readonly layers: number | null;
+  /** Of a language model: the most tokens that a sequence may have with the present settings. */
+  readonly context?: number;
   /** Whether it is a text encoder that gives embeddings. */
   readonly embeds: boolean;
   /** The names of such an encoder's prompts, if any has a text. */

@@ -27,7 +27,16 @@ async function start(...flags: string[]) {
 
 test('empty', async () => {
   const { ui, page, shoot } = await start('--first-start', 'false');
-  for (const screen of ['Overview', 'Chat', 'Models', 'Memory', 'Devices', 'Network', 'Settings']) {
+  for (const screen of [
+    'Overview',
+    'Chat',
+    'Models',
+    'Memory',
+    'Devices',
+    'Network',
+    'Settings',
+    'Connect',
+  ]) {
     await ui.open(screen);
     await shoot(`empty-${screen.toLowerCase()}`);
   }

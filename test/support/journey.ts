@@ -215,7 +215,7 @@ async function lookAround(ui: Ui) {
   await page.keyboard.press('Control+5');
   await ui.expectText(page.getByRole('article').first()).toMatch(/CPU.*Shares the PC’s RAM/s);
   await ui.audit();
-  await page.keyboard.press('Control+7');
+  await page.keyboard.press('Control+8');
   await page.getByRole('radio', { name: 'Dark' }).check();
   await page.locator('html[data-theme=dark]').waitFor();
   await ui.audit();

@@ -7,6 +7,7 @@ import { checkName } from '../models/names.ts';
 import { describePart } from '../models/part.ts';
 import type { Entry } from '../models/store.ts';
 import { summarize } from '../models/summary.ts';
+import { contextOf } from '../placement/demand.ts';
 import { describeTask, tasksOf } from '../tasks/tasks.ts';
 import { baseOf, unloadAdapter } from './adapters.ts';
 import type { Handlers, Services } from './services.ts';
@@ -21,7 +22,8 @@ export async function summaryOf(host: Services, entry: Entry): Promise<ModelSumm
     refusals,
     base: baseOf(host, manifest),
   });
-  return { ...summary, task_settings: entry.task_settings };
+  const context = contextOf({ manifest }, host.settings.current) || undefined;
+  return { ...summary, context, task_settings: entry.task_settings };
 }
 
 /** A model whose manifest can't be read is left out. It says what is wrong when it is used. */

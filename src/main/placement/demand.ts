@@ -30,7 +30,7 @@ export function demandOf(model: Model, settings: Settings): Demand {
 }
 
 /** The most tokens that a sequence of this model may have. */
-export function contextOf({ manifest }: Model, settings: Settings): number {
+export function contextOf({ manifest }: Pick<Model, 'manifest'>, settings: Settings): number {
   if (!isDecoder(manifest)) return 0;
   return Math.min(settings.context ?? DEFAULT_CONTEXT, manifest.context_limit);
 }
