@@ -16,6 +16,8 @@ export const CONTEXT = 4096;
 
 /** Qwen3's published sizes: its layers, hidden size, MLP's width and heads. */
 const SIZES = {
+  'Qwen3-0.6B': [28, 1024, 3072, 16],
+  'Qwen3-1.7B': [28, 2048, 6144, 16],
   'Qwen3-4B': [36, 2560, 9728, 32],
   'Qwen3-14B': [40, 5120, 17_408, 40],
   'Qwen3-32B': [64, 5120, 25_600, 64],
@@ -34,7 +36,7 @@ export function outline(name: keyof typeof SIZES): LanguageModel {
     num_key_value_heads: 8,
     head_dim: 128,
     vocab_size: 151_936,
-    tie_word_embeddings: name === 'Qwen3-4B',
+    tie_word_embeddings: hidden <= SIZES['Qwen3-4B'][1],
     max_position_embeddings: 40_960,
   };
   const manifest = manifests.get(name) ?? outlineOf(config).manifest;

@@ -7,7 +7,8 @@ import { isQuantized } from '../src/main/models/quantized-blocks.ts';
 import { architectureOf } from '../src/main/models/families/architecture.ts';
 import { SMALL_DECODER } from '../src/main/models/families/random.ts';
 import listings from '../resources/catalogue.json';
-import { ACCELERATORS, ledgerOn, qwen3 } from '../scripts/device-table/figures.ts';
+import { outline as madeUp } from '../bench/made-up-hosts.ts';
+import { ACCELERATORS, ledgerOn } from '../scripts/device-table/figures.ts';
 import { outlineBlocks, outlineOf } from '../src/main/models/outline.ts';
 import { blobsOfBlocks, totalBytes } from '../src/main/models/manifest.ts';
 import { footprintOf } from '../src/main/models/sources/footprint.ts';
@@ -125,7 +126,9 @@ test.each(Object.entries(ACCELERATORS))(
   "Qwen3-4B at 4 bits with 4,096 tokens fits a 16 GB PC's limit on %s",
   (_, device) => {
     // Such a PC has about 15.5 GiB to use, and the default limit is half of that.
-    expect(ledgerOn(qwen3('4B'), device, 4096).loadingBytes).toBeLessThan(7.5 * GIB);
+    expect(ledgerOn(madeUp('Qwen3-4B').manifest, device, 4096).loadingBytes).toBeLessThan(
+      7.5 * GIB,
+    );
   },
 );
 

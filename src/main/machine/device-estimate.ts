@@ -14,12 +14,14 @@ import {
   isFixedOn,
   segmentsOf,
 } from '../models/lower/segments.ts';
-import type { LanguageManifest } from '../models/manifest.ts';
+import type { Block, LanguageManifest } from '../models/manifest.ts';
 import { blocksOf, type BlockRange, type Part } from '../models/part.ts';
 import { totalsOf, type Totals } from './block-totals.ts';
 
 /** For each stored node in each fixed graph: the plain operators that it becomes, and their kernels. */
 const FIXED_NODE_BYTES = 24 * KIB;
+/** A block with tiles counts the hundreds of nodes that could unpack them. A device gets about this many for each file. */
+const NODES_FOR_TILES = 3;
 /** Plain attention holds its scores as they are multiplied, masked and normalised. */
 const SCORE_COPIES = 7;
 /** It also holds a layer's cache joined with the chunk, widened and transposed. */
@@ -54,6 +56,10 @@ export interface DeviceNeeds {
 
 function cachesOf(manifest: LanguageManifest, range: BlockRange): KvTensor[] {
   return blocksOf(manifest, range).flatMap(({ state }) => state.filter(isKv));
+}
+
+function deviceNodesOf({ footprint, weights }: Block): number {
+  return footprint?.for_kernels ? NODES_FOR_TILES * weights.length : (footprint?.nodes ?? 0);
 }
 
 function tokenBytesOf({ dtype, heads, size }: KvTensor, isHalved: boolean): number {
@@ -108,6 +114,7 @@ export function deviceNeedsOf(
     .filter(({ isOnCpu }) => !isOnCpu)
     .map((range) => ({
       totals: totalsOf(manifest, { ...part, ...range }, false),
+      nodes: sum(blocksOf(manifest, range).map(deviceNodesOf)),
       graphs: framesOf(manifest, range, context, needs).length,
       tokenBytes: cacheTokenBytes(manifest, { ...part, ...range }, device),
     }));
@@ -121,7 +128,7 @@ export function deviceNeedsOf(
     spareBytes: bufferBytes + spareTokens * largest(({ tokenBytes }) => tokenBytes),
     tableBytes: Math.ceil((rotaryBytes * context) / manifest.context_limit),
     workingBytes:
-      FIXED_NODE_BYTES * sum(segments.map((one) => one.graphs * one.totals.nodes)) +
+      FIXED_NODE_BYTES * sum(segments.map((one) => one.graphs * one.nodes)) +
       SCORE_COPIES * CHUNK_TOKENS * rowScoreBytes +
       Math.max(2 * LAYER_CACHE_COPIES, GROWING_COPIES) * bufferBytes,
     compiledBytes: largest((one) => weightBytesOf(one.totals)),
