@@ -19,20 +19,21 @@ interface Traced {
   readonly isPrecompiled: boolean;
 }
 
-export function traceWeights(graph: string | Uint8Array): Traced {
+/** `feeds` are the inputs that a decoder's worker makes itself, such as positions. */
+export function traceWeights(graph: string | Uint8Array, feeds: readonly string[] = []): Traced {
   const isFile = typeof graph === 'string';
   const model = isFile ? readModelFile(graph) : fromBinary(ModelProtoSchema, graph);
   const unnamed = isFile ? [] : nodesIn(model).filter(({ name }) => name === '');
   unnamed.forEach((node, index) => (node.name = `stagecoach.node${index}`));
   return {
     graph: unnamed.length > 0 ? toBinary(ModelProtoSchema, model) : graph,
-    weights: weightsByNode(model),
+    weights: weightsByNode(model, new Set(feeds)),
     isPrecompiled: isPrecompiled(model),
   };
 }
 
 /** A weight that is only cast, dequantised or reshaped on its way counts for the node that uses it. */
-function weightsByNode(model: ModelProto): NodeWeights {
+function weightsByNode(model: ModelProto, fed: Set<string>): NodeWeights {
   const constants = new Map(
     tensorsIn(model).map((tensor) => [
       tensor.name,
@@ -49,6 +50,9 @@ function weightsByNode(model: ModelProto): NodeWeights {
     const bytes = sum(inputs.map((tensor) => constants.get(tensor) ?? 0)) + (own ?? 0);
     if (inputs.every((tensor) => constants.has(tensor))) {
       for (const tensor of output) constants.set(tensor, bytes / output.length);
+    } else if (inputs.every((tensor) => constants.has(tensor) || fed.has(tensor))) {
+      // It doesn't see the text. It looks positions up in a rotary table, say, which is none of the work.
+      for (const tensor of output) fed.add(tensor);
     } else {
       // Attention reads only a row of its rotary tables, which can be as large as a layer.
       const counts = bytes >= LEAST_WEIGHT_BYTES && opType !== 'GroupQueryAttention';

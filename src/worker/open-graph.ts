@@ -14,7 +14,7 @@ const PLACEMENTS = 'placements.json';
 
 const graphFile = (entry: string, index: number): string => path.join(entry, `${index}.onnx`);
 
-/** What a plugin made of some graphs: `FOLDER/GRAPHS/MAKER-RANDOM/`, where the maker is plugin, driver and device. */
+/** What a plugin made of some graphs: `FOLDER/GRAPHS/MAKER-PID-RANDOM/`, where the maker is plugin, driver and device. */
 class CompiledGraphs {
   private readonly folder: string;
   private readonly maker: string;
@@ -48,9 +48,10 @@ class CompiledGraphs {
   /** A new entry to compile into. Another worker may be compiling the same graphs. */
   begin(): string {
     for (const name of fs.readdirSync(this.folder)) {
-      if (!name.startsWith(this.maker)) this.discard(path.join(this.folder, name));
+      const entry = path.join(this.folder, name);
+      if (!name.startsWith(this.maker) || isAbandoned(entry)) this.discard(entry);
     }
-    return fs.mkdtempSync(path.join(this.folder, `${this.maker}-`));
+    return fs.mkdtempSync(path.join(this.folder, `${this.maker}-${process.pid}-`));
   }
 
   /** False if a graph is missing, since a provider that compiles nothing writes nothing. */
@@ -81,6 +82,16 @@ class CompiledGraphs {
   }
 }
 
+/** A compile is stopped by killing its worker, which leaves what it had written so far. */
+function isAbandoned(entry: string): boolean {
+  if (fs.existsSync(path.join(entry, PLACEMENTS))) return false;
+  try {
+    return !process.kill(Number(path.basename(entry).split('-')[1]), 0);
+  } catch {
+    return true;
+  }
+}
+
 export interface OpenGraph {
   readonly session: Session;
   readonly placement: Placement;
@@ -108,8 +119,10 @@ export async function openGraphs(
   const { request } = settings;
   const { info } = settings.device;
   // Imported only here, so that a worker on the CPU never loads ONNX's large schema.
-  const traced =
-    info.ep === 'cpu' ? [] : given.map((await import('./node-weights.ts')).traceWeights);
+  const tracer = info.ep === 'cpu' ? undefined : await import('./node-weights.ts');
+  const segments = request.decoder?.fixed?.segments ?? [];
+  const feeds = segments.flatMap((segment) => segment.feeds.map(({ name }) => name));
+  const traced = tracer ? given.map((graph) => tracer.traceWeights(graph, feeds)) : [];
   const graphs = given.map((graph, index) => traced[index]?.graph ?? graph);
   const sharingOf = (index: number): SessionSettings['sharing'] =>
     graphs.length > 1 ? { index, isLast: index === graphs.length - 1 } : undefined;

@@ -2,11 +2,14 @@
 import fs from 'node:fs';
 import path from 'node:path';
 import { afterAll, expect, onTestFinished, test, vi, type TestContext } from 'vitest';
+import { ACCELERATORS, ledgerOn } from '../../scripts/device-table/figures.ts';
 import { withCompileBytes } from '../../src/main/machine/charge.ts';
 import { CPU_WORKER, estimateCharge } from '../../src/main/machine/estimate.ts';
+import { architectureOf } from '../../src/main/models/families/architecture.ts';
 import { SMALL_DECODER, writeRandomCheckpoint } from '../../src/main/models/families/random.ts';
 import { composeFor } from '../../src/main/models/lower/for-device.ts';
 import type { LanguageManifest } from '../../src/main/models/manifest.ts';
+import { outlineBlocks, outlineOf } from '../../src/main/models/outline.ts';
 import { totalOf } from '../../src/shared/memory.ts';
 import { MIB } from '../../src/shared/sizes.ts';
 import { orSkip } from '../support/available.ts';
@@ -91,7 +94,7 @@ async function holdsOn(
   expect(loadingBytes).toBeLessThan(figures.estimateWhileLoading - charge.items.cache_bytes);
   expect(worker.peakRssBytes).toBeLessThan(Math.max(figures.estimate, loadingBytes + 1));
   expect(worker.rssBytes).toBeLessThan(figures.estimate);
-  return figures;
+  return { ...figures, report: stage.report };
 }
 
 async function onSwiftShader(context: TestContext, trial: Trial) {
@@ -106,6 +109,31 @@ test('the virtual NPU holds one copy of the weights for four graphs', async (con
   const { loaded, weights } = await holdsOn(context, library, 'virtualnpu', { quantize: 'none' });
   expect(loaded).toBeLessThan(2 * weights);
 });
+
+test('and of quantised weights, all of which it gets', async (context) => {
+  const { library } = await orSkip(context, () => virtualNpu({ takes_quantized: true }));
+  const { report } = await holdsOn(context, library, 'virtualnpu', { quantize: 'int4' });
+  // It leaves the rotary tables to the CPU, and those are none of the work.
+  expect(report.fallback_ops).toHaveProperty('Gather');
+  expect(report.weight_fraction_on_target).toBeGreaterThan(0.995);
+});
+
+test.for(['int8', 'int4'] as const)(
+  'the figures of an outline, which the docs give, are those of the model once it is added as %s',
+  async (quantize) => {
+    const source = newFolder();
+    const shape = { ...SMALL_DECODER, num_hidden_layers: 36, max_position_embeddings: 4096 };
+    writeRandomCheckpoint(source, shape);
+    const { name } = await call('add', { source, quantize });
+    const real = (await host.store.model(name)).manifest as LanguageManifest;
+    const blocks = outlineBlocks(architectureOf(shape).describe(quantize).graph);
+    const outline = { ...outlineOf(shape).manifest, blocks };
+    for (const device of Object.values(ACCELERATORS)) {
+      const [added, outlined] = [real, outline].map((one) => ledgerOn(one, device, 4096));
+      expect(Math.abs(added.loadingBytes - outlined.loadingBytes)).toBeLessThan(64 * MIB);
+    }
+  },
+);
 
 test('WebGPU stays within its estimate', async (context) => {
   await onSwiftShader(context, { quantize: 'int4' });

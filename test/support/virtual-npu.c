@@ -19,7 +19,7 @@
 #define MAX_RANK 8
 #define MAX_NAME 256
 #define MAX_STEPS 16
-#define MAX_SLOTS (4 * MAX_STEPS)
+#define MAX_SLOTS (5 * MAX_STEPS)
 
 static const OrtApi *api;
 static const OrtEpApi *ep_api;
@@ -35,7 +35,7 @@ static void must(OrtStatus *status) {
 
 static struct {
   int decline, wrong_numbers, crash_on_load, crash_on_compile, driver, hidden_driver;
-  int lose_at_run, crash_at_run, run_delay_ms, compile_delay_ms, compile_mib;
+  int lose_at_run, crash_at_run, run_delay_ms, compile_delay_ms, compile_mib, takes_quantized, wrong_at_width;
 } plan;
 
 static FILE *open_beside_library(const char *suffix, const char *mode) {
@@ -64,6 +64,8 @@ static void read_plan(void) {
     READ(run_delay_ms);
     READ(compile_delay_ms);
     READ(compile_mib);
+    READ(wrong_at_width);
+    READ(takes_quantized);
   }
   fclose(file);
 }
@@ -142,8 +144,8 @@ static size_t read_attribute(const OrtNode *node, const char *name, OrtOpAttrTyp
   return size;
 }
 
-/** False unless the value is float32 with a static shape. */
-static bool describe(const OrtValueInfo *value, Slot *slot) {
+/** False unless the value is float32 with a static shape, or `may_be_bytes`. Four bytes count as one float. */
+static bool describe(const OrtValueInfo *value, Slot *slot, bool may_be_bytes) {
   const OrtTypeInfo *type = NULL;
   const OrtTensorTypeAndShapeInfo *tensor = NULL;
   ONNXTensorElementDataType element;
@@ -153,7 +155,8 @@ static bool describe(const OrtValueInfo *value, Slot *slot) {
   if (!tensor || !api->TensorTypeAndShape_HasShape(tensor)) return false;
   must(api->GetTensorElementType(tensor, &element));
   must(api->GetDimensionsCount(tensor, &slot->rank));
-  if (element != ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT || slot->rank > MAX_RANK) return false;
+  bool is_bytes = may_be_bytes && element == ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8;
+  if (!(is_bytes || element == ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT) || slot->rank > MAX_RANK) return false;
   must(api->GetDimensions(tensor, slot->dims, slot->rank));
   must(api->ValueInfo_IsConstantInitializer(value, &slot->is_constant));
   strcpy(slot->name, name_of(value));
@@ -162,10 +165,12 @@ static bool describe(const OrtValueInfo *value, Slot *slot) {
     if (slot->dims[axis] <= 0) return false;
     slot->count *= slot->dims[axis];
   }
+  if (is_bytes && slot->count % 4) return false;
+  if (is_bytes) slot->count /= 4;
   return true;
 }
 
-typedef enum { UNSUPPORTED, MATMUL, MATMUL_TRANSPOSED, ADD, MUL, RELU } Op;
+typedef enum { UNSUPPORTED, MATMUL, MATMUL_TRANSPOSED, MATMUL_QUANTIZED, ADD, MUL, RELU } Op;
 
 /** Whether broadcasting `part` to the shape of `whole` just repeats it. */
 static bool repeats_into(const Slot *part, const Slot *whole) {
@@ -177,7 +182,19 @@ static bool repeats_into(const Slot *part, const Slot *whole) {
   return count == part->count;
 }
 
+/** Its inputs are the activations, and as constants the levels, the scales and perhaps packed zero points. */
+static bool is_quantized_product(const OrtNode *node) {
+  if (!plan.takes_quantized || !is_op(node, "MatMulNBits")) return false;
+  Ports inputs = inputs_of(node);
+  Slot slot;
+  for (size_t at = 0; at < inputs.count; at++) {
+    if (at > 3 || !describe(inputs.items[at], &slot, at % 2) || (at > 0 && !slot.is_constant)) return false;
+  }
+  return describe(outputs_of(node).items[0], &slot, false);
+}
+
 static Op op_of(const OrtNode *node) {
+  if (is_quantized_product(node)) return MATMUL_QUANTIZED;
   // The runtime turns MatMul and Add into Gemm before any provider sees them.
   bool is_product = is_op(node, "MatMul") || is_op(node, "Gemm");
   if (!is_product && !is_op(node, "Add") && !is_op(node, "Mul") && !is_op(node, "Relu")) {
@@ -185,9 +202,9 @@ static Op op_of(const OrtNode *node) {
   }
   Ports inputs = inputs_of(node);
   Slot in[3], out;
-  if (!describe(outputs_of(node).items[0], &out)) return UNSUPPORTED;
+  if (!describe(outputs_of(node).items[0], &out, false)) return UNSUPPORTED;
   for (size_t index = 0; index < inputs.count; index++) {
-    if (!describe(inputs.items[index], &in[index])) return UNSUPPORTED;
+    if (!describe(inputs.items[index], &in[index], false)) return UNSUPPORTED;
     bool is_factor = is_product && index < 2;
     if (!is_factor && !repeats_into(&in[index], &out)) return UNSUPPORTED;
   }
@@ -215,7 +232,8 @@ static bool is_our_context(const OrtNode *node) {
 
 typedef struct {
   Op op;
-  size_t input_count, inputs[3], output;
+  size_t input_count, inputs[4], output;
+  int64_t bits, group_size;
 } Step;
 
 /** It holds no pointers, so its bytes are its stored form. */
@@ -242,7 +260,7 @@ static size_t add_slot(Program **growing, const OrtValueInfo *value) {
   size_t index = slot_named(program, name_of(value));
   if (index < program->slot_count) return index;
   Slot *slot = &program->slots[program->slot_count++];
-  describe(value, slot);
+  describe(value, slot, true);
   if (!slot->is_constant) return index;
   const OrtValue *constant;
   const void *data;
@@ -265,6 +283,8 @@ static Program *build_program(const OrtNode **nodes, size_t count) {
   for (size_t index = 0; index < count; index++) {
     Ports inputs = inputs_of(nodes[index]);
     Step step = {.op = op_of(nodes[index]), .input_count = inputs.count};
+    read_attribute(nodes[index], "bits", ORT_OP_ATTR_INT, &step.bits, sizeof(int64_t));
+    read_attribute(nodes[index], "block_size", ORT_OP_ATTR_INT, &step.group_size, sizeof(int64_t));
     for (size_t input = 0; input < inputs.count; input++) {
       step.inputs[input] = add_slot(&program, inputs.items[input]);
     }
@@ -384,11 +404,43 @@ typedef struct {
 /** Runs of all this process's sessions. */
 static int runs;
 
+static int level_at(const uint8_t *levels, size_t at, int bits) {
+  return bits == 8 ? levels[at] : (levels[at / 2] >> (at % 2 * 4)) & 15;
+}
+
+static void multiply_quantized(const Program *program, const Step *step, float **data) {
+  const Slot *left = &program->slots[step->inputs[0]];
+  const float *a = data[step->inputs[0]], *scales = data[step->inputs[2]];
+  const uint8_t *levels = (const uint8_t *)data[step->inputs[1]];
+  const uint8_t *zeros = step->input_count > 3 ? (const uint8_t *)data[step->inputs[3]] : NULL;
+  size_t depth = left->dims[left->rank - 1], rows = left->count / depth, size = step->group_size;
+  size_t width = program->slots[step->output].count / rows, groups = (depth + size - 1) / size;
+  int bits = step->bits;
+  float weights[groups * size];
+  for (size_t column = 0; column < width; column++) {
+    for (size_t group = 0; group < groups; group++) {
+      int zero = zeros ? level_at(zeros + column * ((groups * bits + 7) / 8), group, bits) : 1 << (bits - 1);
+      size_t index = column * groups + group;
+      for (size_t k = 0; k < size; k++) {
+        weights[group * size + k] = (level_at(levels, index * size + k, bits) - zero) * scales[index];
+      }
+    }
+    for (size_t row = 0; row < rows; row++) {
+      float sum = 0;
+      for (size_t k = 0; k < depth; k++) sum += a[row * depth + k] * weights[k];
+      data[step->output][row * width + column] = sum;
+    }
+  }
+}
+
 static void run_step(const Program *program, const Step *step, float **data) {
+  if (step->op == MATMUL_QUANTIZED) return multiply_quantized(program, step, data);
   const Slot *left = &program->slots[step->inputs[0]], *right = &program->slots[step->inputs[1]];
   const float *a = data[step->inputs[0]], *b = data[step->inputs[1]];
   float *out = data[step->output];
-  size_t count = program->slots[step->output].count;
+  const Slot *result = &program->slots[step->output];
+  size_t count = result->count;
+  bool is_too_wide = plan.wrong_at_width && result->rank && result->dims[result->rank - 1] >= plan.wrong_at_width;
   for (size_t at = 0; at < count; at++) {
     if (step->op == RELU) {
       out[at] = a[at] > 0 ? a[at] : 0;
@@ -406,6 +458,7 @@ static void run_step(const Program *program, const Step *step, float **data) {
       out[at] = sum;
     }
     if (plan.wrong_numbers) out[at] = out[at] * 1.5f + 1;
+    if (is_too_wide) out[at] = 0;
   }
 }
 

@@ -9,6 +9,8 @@ export interface NpuPlan {
   /** It takes no node. */
   decline?: boolean;
   wrong_numbers?: boolean;
+  /** A result whose rows are at least this long is all zeros. */
+  wrong_at_width?: number;
   crash_on_load?: boolean;
   crash_on_compile?: boolean;
   /** Reported as `os_driver_version`. A graph that another driver compiled is refused. */
@@ -22,6 +24,8 @@ export interface NpuPlan {
   /** What a real compile takes, and holds while it lasts. */
   compile_delay_ms?: number;
   compile_mib?: number;
+  /** It takes `MatMulNBits` too, as real NPUs do. */
+  takes_quantized?: boolean;
 }
 
 /**
