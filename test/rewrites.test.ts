@@ -9,7 +9,7 @@ import { inlineTensor } from '../src/main/models/nodes.ts';
 import { graphOf, portsOfGraph } from '../src/main/models/ports.ts';
 import { encodeModel } from '../src/main/models/serialization.ts';
 import { tensorOf } from '../src/shared/tensor-values.ts';
-import { loadInto, play, startWorker, type Script } from './support/device-stage.ts';
+import { inFloat32, loadInto, play, startWorker, type Script } from './support/device-stage.ts';
 import { folderWith } from './support/folders.ts';
 import { longs, nodes, scalar, weight } from './support/graph-text.ts';
 import { dense, makeNode, onnx, stockOutputs, X } from './support/graphs.ts';
@@ -103,6 +103,8 @@ describe('a decoder', () => {
       quantize === 'none' ? most : WITH_FLOAT16_PRODUCTS,
     );
     expect(await errorOn(WEBGPU)).toBeLessThan(1e-4);
+    for (const device of quantize === 'none' ? [] : [DIRECTML, FLOAT32_NPU])
+      expect(await inFloat32(() => errorOn(device))).toBeLessThan(1e-4);
     // The embedding alone, the layers, and the head alone.
     expect(await errorOn(FLOAT32_NPU, 1, 3)).toBeLessThan(most);
     expect(await errorOn(FLOAT16_NPU, 2)).toBeLessThan(0.01);
@@ -125,7 +127,7 @@ describe('a decoder', () => {
     const source = checkpoint('llama', { intermediate_size: 352 });
     const { errorOn, compose } = await decoderFrom(source, 'int4');
     expect(await errorOn(WEBGPU)).toBeLessThan(1e-4);
-    expect(await errorOn(DIRECTML)).toBeLessThan(WITH_FLOAT16_PRODUCTS);
+    expect(await inFloat32(() => errorOn(DIRECTML))).toBeLessThan(1e-4);
     expect(await errorOn(QUALCOMM)).toBeLessThan(WITH_HEAD_ON_CPU);
     const lengthsOn = async (device) =>
       graphOf(decode((await compose(device)).graphs[1]))

@@ -7,7 +7,7 @@ import {
   composeReference,
 } from '../../src/main/models/lower/for-device.ts';
 import type { LanguageManifest } from '../../src/main/models/manifest.ts';
-import { loadInto, play, startWorker, type Script } from '../support/device-stage.ts';
+import { inFloat32, loadInto, play, startWorker, type Script } from '../support/device-stage.ts';
 import { allCheckpoints, expectTokens, meanError } from '../support/family-checks.ts';
 import { folderWith } from '../support/folders.ts';
 import { startHost } from '../support/host.ts';
@@ -79,7 +79,7 @@ describe.each(checkpoints.map((one) => [one.title, one] as const))('%s', (_, che
       return;
     }
     expect(await errorOn('webgpu', 'gpu')).toBeLessThan(1e-4);
-    // Its keys and values are float16.
+    expect(await inFloat32(() => errorOn('dml', 'gpu'))).toBeLessThan(1e-4);
     expect(await errorOn('dml', 'gpu')).toBeLessThan(tolerance.float16);
     if (checkpoint.exceedsFloat16) await expect(errorOn('qnn', 'npu')).rejects.toThrow(/float16/);
     else expect(await errorOn('qnn', 'npu')).toBeLessThan(tolerance.float16);

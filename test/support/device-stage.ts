@@ -1,5 +1,7 @@
+import { vi } from 'vitest';
 import type { Blobs } from '../../src/main/models/blobs.ts';
 import type { Composed } from '../../src/main/models/lower/for-device.ts';
+import * as segments from '../../src/main/models/lower/segments.ts';
 import type { LanguageManifest } from '../../src/main/models/manifest.ts';
 import { graphTensors } from '../../src/main/stages/load.ts';
 import { Worker, WORKER_WAITS } from '../../src/main/stages/worker.ts';
@@ -24,6 +26,14 @@ export async function loadInto(worker: Worker, blobs: Blobs, composed: Composed,
   };
   const { body: report } = await worker.call({ op: 'load', body, tensors });
   return { report, ...callsOver((request, signal) => worker.call(request, signal)) };
+}
+
+/** Meanwhile, quantised models are rewritten without float16, whose rounding would hide a small fault. */
+export async function inFloat32<Result>(work: () => Promise<Result>) {
+  const spies = (['halvesCache', 'halvesProducts'] as const).map((name) =>
+    vi.spyOn(segments, name).mockReturnValue(false),
+  );
+  return work().finally(() => spies.forEach((spy) => spy.mockRestore()));
 }
 
 /** A sequence's name, a position and a length. */
