@@ -246,9 +246,9 @@ export class Decoder implements SequenceCalls {
     const logitRows = logits && !packs ? logitRowsOf(at(batch, 0).step) : 1;
     if (logitRows > 1 && this.givesOneRow) return [await this.runByToken(at(batch, 0), signal)];
     const rows = batch.map(
-      ({ step: { position, length, adapter, long }, sequence, isPadding }) => ({
+      ({ step: { position, length, adapter, long, room }, sequence, isPadding }) => ({
         ...{ slot: sequence.slot, position, length },
-        ...{ isPadding, adapter, long },
+        ...{ isPadding, adapter, long, room },
       }),
     );
     const steps = batch.map(({ step }) => step);

@@ -91,7 +91,7 @@ export function runInFixedChunks(
   };
 
   return async (rows, inputs, signal) => {
-    const { slot, position, length, long } = at(rows, 0);
+    const { slot, position, length, long, room } = at(rows, 0);
     const odd = inputs.find(({ shape }) => shape[0] !== 1 || shape[1] !== length);
     if (odd) {
       throw invalidStep(`"${odd.name}" is ${describeTensor(odd)} in a step of ${length} tokens.`);
@@ -99,7 +99,7 @@ export function runInFixedChunks(
     const results: Tensor[][] = [];
     let known: Tensor[] = [];
     for (let done = 0; done < length;) {
-      const row = { slot, long, position: position + done, length: chunkFor(length - done) };
+      const row = { slot, long, room, position: position + done, length: chunkFor(length - done) };
       const feeds = new Map<string, Tensor>();
       known = inputs.map((input) => tokensOf(input, done, row.length));
       for (const segment of body) await runSegment(segment, row, known, feeds, signal);

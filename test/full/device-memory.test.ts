@@ -137,6 +137,16 @@ test("a quantised model's cache is float16 on a WebGPU adapter that has that, an
   }
 });
 
+test('the gate refuses an NPU that is wrong only on its longest cache', async (context) => {
+  const { library } = await orSkip(context, () => virtualNpu({ wrong_at_width: 2048 }));
+  const { call } = await openHost({ provider_library: [library], device: 'npu', context: 2048 });
+  await call('add', { source: checkpoint({ num_hidden_layers: 1 }), name: 'm', quantize: 'none' });
+  await expect(call('load', { model: 'm' })).rejects.toMatchObject({
+    code: 'numeric_gate_failed',
+    message: expect.stringContaining('with a cache of 2048 tokens'),
+  });
+});
+
 describe("an NPU's reservation", () => {
   const promptOf = (seed: number) =>
     Array.from({ length: 505 }, (_, index) => (seed * 31 + index * index) % 256);

@@ -14,7 +14,7 @@ import { graphsFor, type Graphs } from './device-graphs.ts';
 import {
   checkNumbers,
   checkPlacement,
-  deviationOf,
+  deviationOn,
   DRIVER_REMEDY,
   nameOf,
   toleranceOf,
@@ -214,7 +214,13 @@ export class DeviceLoader {
       if (isGated) this.report('Checking', device);
       if (isGated) checkPlacement(device, report, spec.preference.minFraction);
       if (sample && reference) {
-        const deviation = deviationOf(await sample.run(calls, signal), reference.outputs);
+        const deviation = await deviationOn(
+          calls,
+          composed.layout,
+          sample,
+          reference.outputs,
+          signal,
+        );
         measured.error = deviation.error;
         if (isGated) checkNumbers(device, deviation, toleranceOf(spec.model.manifest, spec.part));
       }

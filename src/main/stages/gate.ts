@@ -1,10 +1,14 @@
+import type { DecoderLayout } from '../../shared/decoder/layout.ts';
+import { isKv } from '../../shared/decoder/state.ts';
 import { formatFraction, type DeviceInfo } from '../../shared/devices.ts';
 import { StagecoachError } from '../../shared/errors.ts';
 import type { LoadReport } from '../../shared/protocol/messages.ts';
+import type { StageCalls } from '../../shared/protocol/stage-calls.ts';
 import { valuesOf } from '../../shared/tensor-values.ts';
 import { describeTensor, type Tensor } from '../../shared/tensor.ts';
 import { isDecoder, type Manifest } from '../models/manifest.ts';
 import { namedStageOf, type Part } from '../models/part.ts';
+import type { SampleRun } from './sample-run.ts';
 
 /** How far an output may be off, as a share of its largest value. A device may compute in float16. */
 export function toleranceOf(manifest: Manifest, part: Part): number {
@@ -52,6 +56,28 @@ export interface Deviation {
   readonly error: number;
   /** Worded only when asked: Intl's tables take 5 MiB. */
   readonly how: () => string;
+}
+
+/**
+ * The worst of the sample's runs. A device has other graphs or programs for each length of its cache, and
+ * a short text would try only the first. Where the CPU attends, the device never sees the cache.
+ */
+export async function deviationOn(
+  calls: StageCalls,
+  layout: DecoderLayout | undefined,
+  sample: SampleRun,
+  expected: readonly Tensor[],
+  signal: AbortSignal,
+): Promise<Deviation> {
+  const seesCache = layout?.state.some(isKv) && layout.fixed?.cache_writer !== 'cpu';
+  let worst = deviationOf(await sample.run(calls, signal), expected);
+  for (const room of seesCache ? (layout.cache_lengths?.slice(1) ?? []) : []) {
+    const outputs = await sample.run(calls, signal, room);
+    const { error, how } = deviationOf(outputs, expected.slice(0, outputs.length));
+    if (error > worst.error)
+      worst = { error, how: () => `with a cache of ${room} tokens, ${how()}` };
+  }
+  return worst;
 }
 
 export function deviationOf(outputs: readonly Tensor[], expected: readonly Tensor[]): Deviation {

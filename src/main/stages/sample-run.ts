@@ -1,5 +1,6 @@
 import { z } from 'zod';
 import { encodedOf, isKv } from '../../shared/decoder/state.ts';
+import type { Step } from '../../shared/decoder/step.ts';
 import { JSON_LIMITS } from '../../shared/json-limits.ts';
 import { at } from '../../shared/lists.ts';
 import { unpack } from '../../shared/packing.ts';
@@ -25,6 +26,8 @@ import { chunkTokensOf, perTokenTensorsOf } from './stage.ts';
  * and WebGPU's only from 32 tokens on.
  */
 const STEP_LENGTHS = [33, 9, 1, 1, 1, 1, 1, 1];
+/** Of those, these many also run on each longer cache: a chunk, a chunk for which the cache grows, and a token. */
+const STEPS_WITH_ROOM = 3;
 export const SAMPLE_TOKENS = GATE_TOKENS;
 /** Made-up inputs lie in the host's memory, outside any reservation, and a peer may have chosen their shapes. */
 const MAX_MADE_UP_BYTES = 256 * MIB;
@@ -35,7 +38,8 @@ export interface SampleRun {
   readonly inputs?: readonly Tensor[];
   /** The outputs that the graph's author gave for those. */
   readonly givenOutputs?: readonly Tensor[];
-  run(calls: StageCalls, signal: AbortSignal): Promise<readonly Tensor[]>;
+  /** With `room`, a decoder gives only its first outputs, and computes them in a cache of that length. */
+  run(calls: StageCalls, signal: AbortSignal, room?: number): Promise<readonly Tensor[]>;
 }
 
 export function sampleRunWith(
@@ -90,11 +94,12 @@ function madeUp(
   return seededTensor(name, dtype, shape, least, most);
 }
 
-/** Gives what a stage reads in a step of some tokens at a position. */
-export function madeUpInputs(
+/** Gives a sequence's step of some made-up tokens at a position. */
+export function madeUpSteps(
   manifest: LanguageManifest,
   part: Part,
-): (position: number, length: number) => Tensor[] {
+  sequence: string,
+): (position: number, length: number) => Step {
   const perToken = perTokenTensorsOf(manifest, part);
   const source = encodedOf(layoutOf(manifest, part)?.state ?? []);
   const encoded = source ? [seededTensor(source.name, source.dtype, source.shape, -1, 1)] : [];
@@ -108,32 +113,27 @@ export function madeUpInputs(
       const shape = [1, length, ...declared.shape];
       return { ...seededTensor(`${name}@${position}`, declared.dtype, shape, least, most), name };
     });
-    return position === 0 ? [...tensors, ...encoded] : tensors;
+    if (position === 0) tensors.push(...encoded);
+    return { sequence, position, length, logits: true, tensors };
   };
 }
 
 function decoderSampleRun(manifest: LanguageManifest, part: Part): SampleRun {
-  const inputsAt = madeUpInputs(manifest, part);
+  const sequence = 'sample';
+  const stepAt = madeUpSteps(manifest, part, sequence);
   return {
-    async run(calls, signal) {
-      const sequence = 'sample';
+    async run(calls, signal, room) {
       const outputs: Tensor[] = [];
       let position = 0;
       await calls.claim(sequence);
-      for (const wanted of STEP_LENGTHS) {
+      for (const wanted of STEP_LENGTHS.slice(0, room && STEPS_WITH_ROOM)) {
         if (position >= part.context) break;
         const length = Math.min(
           wanted,
           chunkTokensOf(manifest),
           Math.ceil((part.context - position) / 2),
         );
-        const step = {
-          sequence,
-          position,
-          length,
-          logits: true,
-          tensors: inputsAt(position, length),
-        };
+        const step = { ...stepAt(position, length), room: position > 0 ? room : undefined };
         for (const tensor of at(await calls.step([step], 0, signal), 0).tensors)
           outputs.push({ ...tensor, name: `${tensor.name} at token ${position}` });
         position += length;

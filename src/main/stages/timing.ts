@@ -5,7 +5,7 @@ import { ignore } from '../../shared/waiting.ts';
 import type { DecoderTimes } from '../machine/findings.ts';
 import type { LanguageManifest } from '../models/manifest.ts';
 import type { Part } from '../models/part.ts';
-import { madeUpInputs } from './sample-run.ts';
+import { madeUpSteps } from './sample-run.ts';
 import { chunkTokensOf } from './stage.ts';
 
 const TIMED_RUNS = 5;
@@ -31,7 +31,7 @@ export async function timeDecoder(
   signal: AbortSignal,
 ): Promise<DecoderTimes> {
   const sequence = 'timing';
-  const inputsAt = madeUpInputs(manifest, part);
+  const stepAt = madeUpSteps(manifest, part, sequence);
   let position = 0;
   /** Takes at least two steps where they fit, and then more for a while. */
   const stepsMs = async (length: number, most: number): Promise<number[]> => {
@@ -39,13 +39,7 @@ export async function timeDecoder(
     const goesOn = (): boolean =>
       times.length < 2 || (times.length < most && sum(times) < TIMING_MS);
     while (goesOn() && position + length <= part.context) {
-      const step = {
-        sequence,
-        position,
-        length,
-        logits: true,
-        tensors: inputsAt(position, length),
-      };
+      const step = stepAt(position, length);
       times.push(await elapsedMs(() => calls.step([step], 0, signal)));
       position += length;
     }

@@ -98,6 +98,8 @@ const wireStepSchema = z.object({
   adapter: z.string().max(64).optional(),
   /** With LongRoPE: whether the text is a long one. That too can change only at position 0. */
   long: z.boolean().optional(),
+  /** A cache that grows in steps is to hold at least this many tokens. The gate reaches its longer graphs so. */
+  room: z.int().positive().optional(),
   ...pictureFields,
   /** Recurrent state keeps a snapshot from before this step. A paged window keeps the end of a `prompt`. */
   snapshot: snapshotSchema.optional(),

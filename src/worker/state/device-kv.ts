@@ -29,10 +29,10 @@ export class DeviceKv implements State {
    * Must come before `bind`. Gives a slot buffers that hold the row, and resolves with their length.
    * They are replaced one at a time, so that there is never a second copy of them all.
    */
-  async makeRoom({ slot, position, length: tokens }: Row): Promise<number> {
+  async makeRoom({ slot, position, length: tokens, room = 0 }: Row): Promise<number> {
     const { lengths, memory } = this;
     const buffers = this.buffersOf(slot);
-    const [held, end] = [buffers[0]?.length ?? 0, position + tokens];
+    const [held, end] = [buffers[0]?.length ?? 0, Math.max(position + tokens, room)];
     // They shrink only well below a step, or each rejected draft near it would copy them twice.
     const shrunk = Math.min(held, cacheLengthFor(lengths, end + PREFILL_CHUNK_TOKENS));
     const length = Math.max(cacheLengthFor(lengths, end), shrunk);

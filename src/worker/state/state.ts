@@ -11,8 +11,9 @@ export interface Row {
   readonly isPadding?: boolean;
   /** The id of its adapter. */
   readonly adapter?: string;
-  /** See `Step`. */
+  /** See `Step` for these two. */
   readonly long?: boolean;
+  readonly room?: number;
   /** With it, the run only fills the slot's static state, and its other results are thrown away. */
   readonly encoded?: Tensor;
 }
