@@ -83,6 +83,14 @@ export const COMMANDS = {
   provider_remove: z.object({ name: z.string().min(1) }),
   /** With `model`, that stored model is timed in place of a made-up layer. */
   doctor: z.object({ model: model.optional() }),
+  /** The latest report since the host started. */
+  doctor_report: nothing,
+  /** Starts a command that goes on without its caller. `status` lists it under `jobs`. */
+  job_start: z.discriminatedUnion('command', [
+    z.object({ command: z.literal('provider_install'), name: z.string().min(1) }),
+    z.object({ command: z.literal('doctor'), model: model.optional() }),
+  ]),
+  job_cancel: z.object({ id: z.string() }),
   /** What setting a memory limit would unload. It changes nothing. */
   limit_preview: z.object({ key: z.enum(MEMORY_SETTINGS), value: z.unknown().optional() }),
   /** Unloads the route or the loan that holds a reservation. */
@@ -198,6 +206,9 @@ interface Results extends ConversationResults, BatchResults, HubResults {
   devices: DeviceList;
   provider_install: DeviceList;
   provider_remove: DeviceList;
+  doctor_report: DoctorReport | null;
+  job_start: null;
+  job_cancel: null;
   doctor: DoctorReport;
   limit_preview: { unloads: readonly ReservationStatus[] };
   release: { released: readonly ReservationStatus[] };

@@ -1,5 +1,6 @@
 import type { BatchSummary } from './batches.ts';
 import type { DeviceList, Refusal } from './devices.ts';
+import type { ErrorBody } from './errors.ts';
 import type { LendingStatus } from './lending.ts';
 import type { MemoryStatus } from './memory.ts';
 import type { NetworkStatus, PeerStatus } from './network.ts';
@@ -153,6 +154,18 @@ export interface CompileStatus {
   readonly lent: boolean;
 }
 
+/** Work that a page has started, and that runs or has failed. */
+export interface JobStatus {
+  readonly id: string;
+  readonly progress: Progress | null;
+  readonly error: ErrorBody | null;
+}
+
+/** There is one self-test at a time, and one installation of each provider. */
+export function jobIdOf({ command, name }: { command: string; name?: string }): string {
+  return name === undefined ? command : `${command} ${name}`;
+}
+
 /** Something that the owner must not miss. */
 export interface Notice {
   readonly id: string;
@@ -185,6 +198,7 @@ export interface Status {
   readonly models: readonly ModelSummary[];
   readonly routes: readonly RouteStatus[];
   readonly compiles: readonly CompileStatus[];
+  readonly jobs: readonly JobStatus[];
   /** The newest first. */
   readonly batches: readonly BatchSummary[];
   /** Of the window's chats: `revision` changes when one does, and `answering` counts answers under way. */

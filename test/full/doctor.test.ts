@@ -1,7 +1,7 @@
 // The doctor's tests of real size, on the CPU and the virtual NPU.
 import fs from 'node:fs';
 import path from 'node:path';
-import { beforeEach, expect, test } from 'vitest';
+import { beforeEach, expect, onTestFinished, test, vi } from 'vitest';
 import { totalOf } from '../../src/shared/memory.ts';
 import { MIB } from '../../src/shared/sizes.ts';
 import { orSkip } from '../support/available.ts';
@@ -108,6 +108,29 @@ test('a device that fails the small decoder is spared the real layer', async () 
   expect(npu.real_size).toMatchObject([
     { tested: false, refusal: { remedy: expect.stringContaining('--model') } },
   ]);
+});
+
+test('a self-test goes on without its caller, runs once for two clicks, and its report stays', async () => {
+  const npu = virtualNpu();
+  const { call, status } = await openHost({ provider_library: [npu.library] });
+  await call('add', { source: folderWith({ 'm.onnx': dense() }, 'm') });
+  const start = (model: string) => call('job_start', { command: 'doctor', model });
+  const jobs = () => expect.poll(async () => (await status()).jobs, { timeout: 90_000 });
+  await start('nothing');
+  await jobs().toMatchObject([{ id: 'doctor', error: { code: 'model_not_found' } }]);
+  await Promise.all([start('m'), start('nothing')]);
+  await jobs().toEqual([]);
+  expect(await call('doctor_report', {})).toMatchObject({ model: 'm' });
+});
+
+test("a report that is saved as JSON doesn't name the user's folder", async () => {
+  const { library } = virtualNpu({ decline: true });
+  vi.stubEnv('HOME', path.dirname(library));
+  onTestFinished(() => void vi.unstubAllEnvs());
+  const [home, file] = [newFolder(), path.join(newFolder(), 'report.json')];
+  await json(home, 'add', folderWith({ 'm.onnx': dense() }, 'm'));
+  await json(home, 'doctor', '--model', 'm', '--provider-library', library, '--output', file);
+  expect(JSON.parse(fs.readFileSync(file, 'utf8')).devices[1].plugin.path).toBe('~/virtual-npu.so');
 });
 
 test.each([

@@ -16,7 +16,7 @@ import { launchChromium } from '../support/browser.ts';
 import { cLibrary } from '../support/c-library.ts';
 import { failure, json, stagecoach } from '../support/cli.ts';
 import { folderWith, newFolder } from '../support/folders.ts';
-import { dense } from '../support/graphs.ts';
+import { dense, npuFirst } from '../support/graphs.ts';
 import { openHost } from '../support/host.ts';
 import { linksOf, nativeFiles } from '../support/native-files.ts';
 import { operate } from '../support/page.ts';
@@ -70,7 +70,7 @@ describe("a maker's provider", () => {
       await expect(call(command, { name: 'other' })).rejects.toMatchObject({ code: 'not_found' });
   });
 
-  test('leaves nothing if it is altered, cut, too long, refused or cancelled', async () => {
+  test('is not installed if it is altered, cut, too long, refused or cancelled', async () => {
     const { site } = await npuWheel();
     const { call, home } = await openHost();
     const install = (signal?: AbortSignal) =>
@@ -92,6 +92,69 @@ describe("a maker's provider", () => {
     await closed;
     await expect.poll(() => fs.readdirSync(home.path('tmp'))).toEqual([]);
     expect(fs.existsSync(home.path('plugins'))).toBe(false);
+  });
+
+  test('resumes after a broken connection, and starts again if what it had was wrong', async () => {
+    const { site, known } = await npuWheel();
+    const { call, home } = await openHost();
+    const part = home.path('downloads', known.sha256);
+    const install = () => call('provider_install', { name: 'acme' });
+    for (const isSound of [true, false]) {
+      site.requests.length = 0;
+      site.intercept = async (reply, wheel) => {
+        reply.write(isSound ? wheel.subarray(0, 1000) : Buffer.alloc(1000));
+        await vi.waitUntil(() => fs.statSync(part).size === 1000, 30_000);
+        reply.destroy();
+      };
+      await expect(install()).rejects.toMatchObject({ remedy: expect.stringMatching(/resumes/) });
+      site.intercept = () => false;
+      expect(npusOf(await install())).toHaveLength(1);
+      expect(site.requests.slice(1).map(({ headers }) => headers.range)).toEqual(
+        isSound ? ['bytes=1000-'] : ['bytes=1000-', undefined],
+      );
+      expect(fs.existsSync(part)).toBe(false);
+      await call('provider_remove', { name: 'acme' });
+    }
+  });
+
+  test('is tried for a model that was loaded and kept before it came', async () => {
+    await npuWheel();
+    const { call, status } = await openHost();
+    await call('add', { source: npuFirst() });
+    expect((await call('load', { model: 'm', keep: true })).stages).toMatchObject([
+      { device: 'cpu' },
+    ]);
+    await call('provider_install', { name: 'acme' });
+    await expect
+      .poll(async () => (await status()).stages, { timeout: 60_000 })
+      .toMatchObject([{ device: 'npu' }]);
+  });
+
+  test('goes on arriving through a reload, and another tab can cancel it', async (context) => {
+    const { site } = await npuWheel();
+    const host = await openHost();
+    let finish = () => {};
+    site.intercept = (reply, wheel) => {
+      reply.write(wheel.subarray(0, 1000));
+      return (finish = () => void reply.end(wheel.subarray(1000)));
+    };
+    const ui = await openPage(context, host);
+    await ui.button('Install a provider for this PC').click();
+    await ui.heading('Devices').waitFor();
+    const other = await openPage(context, host);
+    await other.open('Devices');
+    const shows = (tab) =>
+      tab.expectText(tab.card('Providers for this PC')).toMatch(/Downloading Acme/);
+    await ui.button("Install Acme's provider").click();
+    await shows(other);
+    await other.button('Cancel').click();
+    await ui.button("Install Acme's provider").click();
+    await shows(ui);
+    await ui.page.reload();
+    await shows(ui);
+    finish();
+    await ui.heading('Virtual NPU').waitFor();
+    expect(site.requests).toHaveLength(2);
   });
 
   test('that an earlier release fetched serves until the newer one replaces it', async () => {

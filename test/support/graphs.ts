@@ -6,6 +6,7 @@ import { declare } from '../../src/main/models/ports.ts';
 import { externalFields } from '../../src/shared/onnx/walk.ts';
 import { tensorOf, valuesOf } from '../../src/shared/tensor-values.ts';
 import { bytesOf, DTYPES, type Dtype, type Tensor } from '../../src/shared/tensor.ts';
+import { folderWith } from './folders.ts';
 import { seededRandom } from './tiny-checkpoint.ts';
 
 export { makeNode };
@@ -112,4 +113,17 @@ export function plain(tensors: readonly Tensor[]) {
     shape: tensor.shape,
     values: [...valuesOf(tensor)],
   }));
+}
+
+/** A stage graph of `dense` that prefers the NPU, so that no timing decides where it ends. */
+export function npuFirst() {
+  const edges = [
+    { from: 'input.x', to: 'only.x' },
+    { from: 'only.y', to: 'output.y' },
+  ];
+  const stages = { only: { graph: 'm.onnx', devices: ['npu', 'cpu'] } };
+  return folderWith({
+    'm.onnx': dense(),
+    'stagecoach.json': { version: 1, name: 'm', stages, edges },
+  });
 }

@@ -19,7 +19,11 @@ export async function serveWheels(wheels: Record<string, Uint8Array>) {
     site.requests.push(request);
     const wheel = wheels[request.url!.replace('/packages/', '')];
     if (!wheel) return response.writeHead(404).end();
-    return site.intercept(response, wheel) || response.end(wheel);
+    const start = Number(/^bytes=(\d+)-$/.exec(request.headers.range ?? '')?.[1] ?? 0);
+    return (
+      site.intercept(response, wheel) ||
+      response.writeHead(start > 0 ? 206 : 200).end(wheel.subarray(start))
+    );
   });
   vi.stubEnv('STAGECOACH_PYPI_FILES', await listen(server));
   onTestFinished(() => void vi.unstubAllEnvs());

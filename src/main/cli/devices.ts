@@ -1,11 +1,15 @@
 import fs from 'node:fs';
 import path from 'node:path';
 import { Argument, InvalidArgumentError } from 'commander';
-import { formatFraction, type DeviceList } from '../../shared/devices.ts';
+import { formatFraction, type DeviceList, type DoctorReport } from '../../shared/devices.ts';
 import { StagecoachError } from '../../shared/errors.ts';
 import { deviceSchema, type Device } from '../../shared/protocol/providers.ts';
 import type { ModelSummary } from '../../shared/status.ts';
-import { describeDevice, describeOffersAndProblems } from '../host/doctor-text.ts';
+import {
+  describeDevice,
+  describeOffersAndProblems,
+  withoutUserFolder,
+} from '../host/doctor-text.ts';
 import { addFlags } from './flags.ts';
 import type { CommandKit } from './kit.ts';
 import { describeMemory } from './reports.ts';
@@ -48,16 +52,20 @@ async function doctor(
     terminal.result(report, report.text);
     await fs.promises.writeFile(home.path('doctor.txt'), text);
     if (file !== undefined)
-      await fs.promises.writeFile(
-        file,
-        /\.json$/i.test(file) ? `${JSON.stringify(report, null, 2)}\n` : text,
-      );
+      await fs.promises.writeFile(file, /\.json$/i.test(file) ? asJson(report) : text);
     terminal.log(`The report is in ${file ?? home.path('doctor.txt')}`);
     // A refused accelerator is a finding. Without the CPU, nothing runs.
     const cpu = report.devices.find(({ ep }) => ep === 'cpu');
     const checks = cpu && [...cpu.checks, ...cpu.real_size];
     if (!checks?.every(({ passed, tested }) => passed || !tested)) process.exitCode = 1;
   });
+}
+
+/** A saved report is passed on. So, like the text, it leaves out the user's name, which a plugin's path has. */
+function asJson(report: DoctorReport): string {
+  const hide = (_key: string, value: unknown): unknown =>
+    typeof value === 'string' ? withoutUserFolder(value) : value;
+  return `${JSON.stringify(report, hide, 2)}\n`;
 }
 
 function canBeFile(file: string): boolean {

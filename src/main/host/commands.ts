@@ -3,7 +3,7 @@ import { COMMANDS, type Bridge, type Command, type Result } from '../../shared/b
 import { storeEnvironmentSchema } from '../../shared/discover.ts';
 import { parseOrThrow, StagecoachError } from '../../shared/errors.ts';
 import { settingsSchema } from '../../shared/settings.ts';
-import type { Progress, Status } from '../../shared/status.ts';
+import { jobIdOf, type Progress, type Status } from '../../shared/status.ts';
 import { ignore } from '../../shared/waiting.ts';
 import { readSettings } from '../home/settings-file.ts';
 import { packagePath, VERSION } from '../programs/installation.ts';
@@ -57,6 +57,17 @@ const HANDLERS: Handlers<Command> = {
   load: (call, parameters) => call.host.load(parameters, call),
   devices: ({ host }, options) => host.hardware.list(options),
   doctor: runDoctor,
+  doctor_report: ({ host }) => host.doctorReport,
+  job_start({ host }, job) {
+    const { command, ...parameters } = job;
+    host.jobs.start(jobIdOf(job), (signal, onProgress) =>
+      bridgeTo(host)(command, parameters, {
+        signal,
+        onEvent: (event) => event.type === 'progress' && onProgress(event.progress),
+      }),
+    );
+  },
+  job_cancel: ({ host }, { id }) => host.jobs.cancel(id),
   run: runModel,
   task: runTask,
   set_task: setTask,
@@ -157,6 +168,7 @@ async function statusOf(host: Services): Promise<Status> {
     models,
     routes: host.routes.status(),
     compiles: stages.compiles.status(),
+    jobs: host.jobs.status(),
     batches: host.batches.summaries(),
     chats: host.conversations.status(),
     notices: host.home.notices.list(),

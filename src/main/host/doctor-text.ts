@@ -1,3 +1,5 @@
+import os from 'node:os';
+import path from 'node:path';
 import {
   describeKernels,
   describeTerms,
@@ -12,6 +14,10 @@ import {
   type DoctorReport,
 } from '../../shared/devices.ts';
 import { formatSize } from '../../shared/sizes.ts';
+
+export function withoutUserFolder(text: string): string {
+  return text.replaceAll(os.homedir() + path.sep, `~${path.sep}`);
+}
 
 export function describeDevice(device: DeviceInfo, kernels: CpuKernels): string {
   const { own_memory_bytes: ownBytes, plugin } = device;

@@ -17,7 +17,7 @@ import { hasExperts } from '../models/reads.ts';
 import { smallGraph } from '../models/self-test.ts';
 import { VERSION } from '../programs/installation.ts';
 import { check, notTested, type Test } from './doctor-check.ts';
-import { describeReport } from './doctor-text.ts';
+import { describeReport, withoutUserFolder } from './doctor-text.ts';
 import type { Call, Handler } from './services.ts';
 
 /** A language model's first block is its embedding. */
@@ -28,11 +28,21 @@ const FIRST_LAYER = { start: 1, end: 2 };
  */
 const LEAST_SMALL_TOKENS_PER_S = 100;
 
+export const runDoctor: Handler<'doctor'> = (call, { model }) => {
+  const { host, signal, onProgress } = call;
+  const waiting = setTimeout(() => onProgress({ text: 'Waiting for another self-test' }));
+  return host.doctorRuns.run(async () => {
+    clearTimeout(waiting);
+    signal.throwIfAborted();
+    return (host.doctorReport = await testDevices(call, model));
+  });
+};
+
 /**
  * Puts every device through the gate with a small graph and a small decoder. Then it times prefill and
  * decode at the real size and context: on a stored model, or else on a layer that is made up.
  */
-export const runDoctor: Handler<'doctor'> = async (call, { model: name }) => {
+async function testDevices(call: Call, name: string | undefined): Promise<DoctorReport> {
   const { host, signal, onProgress } = call;
   const stored = name === undefined ? undefined : await storedModel(call, name);
   onProgress({ text: 'Looking for devices' });
@@ -91,13 +101,13 @@ export const runDoctor: Handler<'doctor'> = async (call, { model: name }) => {
       system,
       total_memory_bytes: os.totalmem(),
     };
-    return { ...report, text: describeReport(report).replaceAll(os.homedir(), '~') };
+    return { ...report, text: withoutUserFolder(describeReport(report)) };
   } finally {
     for (const unpin of unpins) unpin();
     await fs.promises.rm(folder, { recursive: true, force: true });
     await host.sweep();
   }
-};
+}
 
 /** For an adapter, its base. */
 async function storedModel({ host, signal, onProgress }: Call, name: string): Promise<Model> {

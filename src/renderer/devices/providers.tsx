@@ -1,22 +1,12 @@
 import type { ReactNode } from 'react';
-import { create } from 'zustand';
 import { describeTerms, type DeviceList, type ProviderOffer } from '../../shared/devices.ts';
 import { call } from '../host/bridge.ts';
-import { runTask, type TaskState } from '../host/task.ts';
+import { useJob } from '../host/jobs.ts';
+import { useTask } from '../host/task.ts';
 import { OnceButton } from '../parts/button.tsx';
 import { Option } from '../parts/layout.tsx';
 import { ErrorNotice, TaskReport } from '../parts/task-report.tsx';
 import { shortProvider } from '../parts/words.ts';
-
-/** By the provider's name. An installation outlasts the screen that began it. */
-const useChanges = create<Partial<Record<string, TaskState>>>(() => ({}));
-
-function change(command: 'provider_install' | 'provider_remove', name: string): void {
-  void runTask(
-    (options) => call(command, { name }, options),
-    (state) => useChanges.setState({ [name]: state }),
-  );
-}
 
 function helpOf({ installed, package: own }: ProviderOffer): string {
   if (!own)
@@ -28,40 +18,45 @@ function helpOf({ installed, package: own }: ProviderOffer): string {
   return `${use} ${own.fetched ? 'An older version is in use.' : ''} ${describeTerms(own)}`;
 }
 
+function Offer({ offer }: { offer: ProviderOffer }): ReactNode {
+  const { name, version, installed, package: own } = offer;
+  const installation = useJob({ command: 'provider_install', name });
+  const removal = useTask();
+  const state = removal.state.phase === 'idle' ? installation.state : removal.state;
+  const isBusy = state.phase === 'running';
+  const short = own?.title ?? shortProvider(name);
+  const install = (): void => {
+    removal.reset();
+    installation.start();
+  };
+  return (
+    <Option title={`${short}${own ? '' : ' provider'} ${version ?? ''}`} help={helpOf(offer)}>
+      {own?.fetched && !isBusy && (
+        <OnceButton
+          className="quiet small"
+          onClick={() => removal.start((options) => call('provider_remove', { name }, options))}
+        >
+          Remove
+        </OnceButton>
+      )}
+      {installed ? (
+        <span className="dot good">Installed</span>
+      ) : (
+        <button aria-label={`Install ${short}`} disabled={isBusy} onClick={install}>
+          Install
+        </button>
+      )}
+      {state.phase !== 'idle' && (
+        <div className="whole">
+          <TaskReport state={state} doing={removal.isRunning ? 'Removing' : 'Installing'} />
+        </div>
+      )}
+    </Option>
+  );
+}
+
 export function ProviderOffers({ offers }: { offers: readonly ProviderOffer[] }): ReactNode {
-  const changes = useChanges();
-  return offers.map((offer) => {
-    const { name, version, installed, package: own } = offer;
-    const state = changes[name] ?? { phase: 'idle' };
-    const isBusy = state.phase === 'running';
-    const short = own?.title ?? shortProvider(name);
-    const title = `${short}${own ? '' : ' provider'} ${version ?? ''}`;
-    return (
-      <Option key={name} title={title} help={helpOf(offer)}>
-        {own?.fetched && !isBusy && (
-          <OnceButton className="quiet small" onClick={() => change('provider_remove', name)}>
-            Remove
-          </OnceButton>
-        )}
-        {installed ? (
-          <span className="dot good">Installed</span>
-        ) : (
-          <button
-            aria-label={`Install ${short}`}
-            disabled={isBusy}
-            onClick={() => change('provider_install', name)}
-          >
-            Install
-          </button>
-        )}
-        {state.phase !== 'idle' && (
-          <div className="whole">
-            <TaskReport state={state} doing={installed ? 'Removing' : 'Installing'} />
-          </div>
-        )}
-      </Option>
-    );
-  });
+  return offers.map((offer) => <Offer key={offer.name} offer={offer} />);
 }
 
 /** Says which build to take, on a PC that only emulates this one. */

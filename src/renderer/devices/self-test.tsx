@@ -1,4 +1,4 @@
-import type { ReactNode } from 'react';
+import { useEffect, useState, type ReactNode } from 'react';
 import { create } from 'zustand';
 import {
   describeRealSize,
@@ -9,8 +9,9 @@ import {
 } from '../../shared/devices.ts';
 import { formatSize } from '../../shared/sizes.ts';
 import type { ModelSummary } from '../../shared/status.ts';
+import { ignore } from '../../shared/waiting.ts';
 import { call } from '../host/bridge.ts';
-import { runTask, type TaskState } from '../host/task.ts';
+import { useJob } from '../host/jobs.ts';
 import { CodeBlock, CopyButton } from '../parts/copy.tsx';
 import { DeviceBadge } from '../parts/figures.tsx';
 import { saveFile } from '../parts/files.ts';
@@ -21,17 +22,7 @@ import { formatDuration, formatFraction, listOps, shortProvider } from '../parts
 
 type Row = DoctorCheck & { readonly device: DeviceInfo };
 
-const useSelfTest = create<{ state: TaskState; report?: DoctorReport; model?: string }>(() => ({
-  state: { phase: 'idle' },
-}));
-
-function runSelfTest(model: string | undefined): void {
-  useSelfTest.setState({ report: undefined });
-  void runTask(
-    async (options) => useSelfTest.setState({ report: await call('doctor', { model }, options) }),
-    (state) => useSelfTest.setState({ state }),
-  );
-}
+const useChoice = create<{ model?: string }>(() => ({}));
 
 function measure(
   title: string,
@@ -167,10 +158,18 @@ function Report({ report }: { report: DoctorReport }): ReactNode {
 
 /** What `stagecoach doctor` does. */
 export function SelfTest({ models }: { models: readonly ModelSummary[] }): ReactNode {
-  const { state, report, model: chosen } = useSelfTest();
+  const { model: chosen } = useChoice();
   const names = models.filter(({ base, borrowed }) => !base && !borrowed).map(({ name }) => name);
   const model = names.find((name) => name === chosen);
+  const { state, start } = useJob({ command: 'doctor', model });
   const isRunning = state.phase === 'running';
+  const [report, setReport] = useState<DoctorReport | null>(null);
+  useEffect(() => {
+    if (state.phase !== 'idle') return setReport(null);
+    const left = new AbortController();
+    call('doctor_report', {}, { signal: left.signal }).then(setReport, ignore);
+    return () => left.abort();
+  }, [state.phase]);
   const save = (text: string): void =>
     saveFile('stagecoach-doctor.txt', new Blob([`${text}\n`], { type: 'text/plain' }));
   const actions = (
@@ -180,7 +179,7 @@ export function SelfTest({ models }: { models: readonly ModelSummary[] }): React
           aria-label="What to time"
           value={model ?? ''}
           disabled={isRunning}
-          onChange={({ target }) => useSelfTest.setState({ model: target.value })}
+          onChange={({ target }) => useChoice.setState({ model: target.value })}
         >
           <option value="">A made-up layer</option>
           {names.map((name) => (
@@ -190,7 +189,7 @@ export function SelfTest({ models }: { models: readonly ModelSummary[] }): React
           ))}
         </select>
       )}
-      <button className="primary" disabled={isRunning} onClick={() => runSelfTest(model)}>
+      <button className="primary" disabled={isRunning} onClick={start}>
         Run the self-test
       </button>
     </>

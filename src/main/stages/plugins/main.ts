@@ -6,9 +6,12 @@ import { fetchWheel, type Wheel } from './wheel.ts';
 export interface WheelRequest {
   readonly wheel: Wheel;
   readonly folder: string;
+  readonly archive: string;
 }
 
-answerRequests(async ({ wheel, folder }: WheelRequest, report: (progress: Progress) => void) => {
-  await fetchWheel(wheel, folder, report);
-  return null;
-});
+answerRequests(
+  async ({ wheel, folder, archive }: WheelRequest, report: (progress: Progress) => void) => {
+    await fetchWheel(wheel, folder, report, archive);
+    return null;
+  },
+);

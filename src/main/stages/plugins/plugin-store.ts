@@ -79,8 +79,10 @@ export class PluginStore {
         heapMib: 256,
         died: (how) => new StagecoachError('internal_error', `The download ${how}`, 'Try again.'),
       });
+      // Under such a name, it is deleted after a week, as a model's unfinished download is.
+      const archive = this.home.path('downloads', known.sha256);
       await program
-        .ask({ wheel: known, folder }, signal, onProgress)
+        .ask({ wheel: known, folder, archive }, signal, onProgress)
         .finally(() => program.close());
       const versions = await this.clear(known, scratch);
       await fs.promises.mkdir(versions, { recursive: true });
