@@ -1,11 +1,23 @@
 // A first compile for the virtual NPU, which is made slow, goes on while the CPU answers.
 import fs from 'node:fs';
-import { beforeEach, expect, test } from 'vitest';
+import path from 'node:path';
+import { beforeEach, expect, test, vi } from 'vitest';
+import { SESSION_LIFETIME_MS } from '../../src/main/host/shard/shard.ts';
+import { inlineTensor } from '../../src/main/models/nodes.ts';
+import type { Part } from '../../src/main/models/part.ts';
 import type { Progress } from '../../src/shared/status.ts';
 import { orSkip } from '../support/available.ts';
 import { json, stagecoach } from '../support/cli.ts';
 import { folderWith, newFolder } from '../support/folders.ts';
-import { dense, randomTensor, stockOutputs, X } from '../support/graphs.ts';
+import {
+  dense,
+  makeNode,
+  npuFirst,
+  onnx,
+  randomTensor,
+  stockOutputs,
+  X,
+} from '../support/graphs.ts';
 import { homeWithTiny, openHost, openLender, type TestHost } from '../support/host.ts';
 import { difference } from '../support/in-stages.ts';
 import { LONG } from '../support/reference.ts';
@@ -18,19 +30,6 @@ const ENDLESS = { compile_delay_ms: 1_000_000 };
 const SLOW = { compile_delay_ms: 1_000 };
 const IMPATIENT = { quickCompileMs: 100 };
 const LIMIT = { timeout: 90_000 };
-
-/** It prefers the NPU, so that no timing decides where it ends. */
-function npuFirst() {
-  const edges = [
-    { from: 'input.x', to: 'only.x' },
-    { from: 'only.y', to: 'output.y' },
-  ];
-  const stages = { only: { graph: 'm.onnx', devices: ['npu', 'cpu'] } };
-  return folderWith({
-    'm.onnx': dense(),
-    'stagecoach.json': { version: 1, name: 'm', stages, edges },
-  });
-}
 
 /** The devices of a host's stages, and what it is compiling. */
 function watching({ status }: TestHost) {
@@ -145,6 +144,22 @@ test('a compile gives its memory back when asked, outlasts an idle model, and st
   expect(await run()).toBe('npu');
 });
 
+test('a compile that was stopped leaves nothing behind once the next has begun', async () => {
+  const host = await withGraph(ENDLESS);
+  const entries = () =>
+    fs
+      .readdirSync(host.home.path('compiled'), { recursive: true, encoding: 'utf8' })
+      .filter((name) => name.split(path.sep).length === 4);
+  await host.run();
+  await expect.poll(host.npu.compiles, LIMIT).toBeGreaterThan(0);
+  await host.call('unload', { model: 'm' });
+  expect(entries()).not.toEqual([]);
+  host.npu.set({});
+  await host.run();
+  await watching(host).toEqual({ devices: ['npu'], compiles: [] });
+  expect(entries()).toHaveLength(1);
+});
+
 test('a command without a host answers on the CPU, and its `load` waits for the compile', async () => {
   const home = newFolder();
   const npu = virtualNpu(ENDLESS);
@@ -165,7 +180,43 @@ test('a command without a host answers on the CPU, and its `load` waits for the 
   ]);
 });
 
-test('a named device is waited for, with progress, beyond the deadline of other calls', async () => {
+/** With more weights than a request ever waits for. */
+async function withLargeGraph(plan: NpuPlan, flags = {}) {
+  const npu = virtualNpu(plan);
+  const host = await openHost({ provider_library: [npu.library], device: 'npu', ...flags });
+  const weight = inlineTensor(randomTensor('w', [64, 270_000]));
+  const product = [makeNode('MatMul', ['x', 'w'], ['y'])];
+  const ports = [{ x: ['float32', [1, 64]] }, { y: ['float32', [1, 270_000]] }] as const;
+  await host.call('add', {
+    source: folderWith({ 'm.onnx': onnx(...ports, product, [weight]) }, 'm'),
+  });
+  const inputs = [randomTensor('x', [1, 64])];
+  const run = async () => (await host.call('run', { model: 'm', inputs })).stages[0].device;
+  return { ...host, npu, run };
+}
+
+test("the CPU answers during a named device's long compile, which a load waits for", async () => {
+  const { run, call } = await withLargeGraph(SLOW);
+  expect(await run()).toBe('cpu');
+  expect(await call('load', { model: 'm' })).toMatchObject({
+    stages: [{ device: 'npu' }],
+    compiles: [],
+  });
+});
+
+test('if the named device then refuses the stage, the CPU does not go on', async () => {
+  const { run, call, npu } = await withLargeGraph({ ...SLOW, wrong_numbers: true });
+  const refusal = { code: 'numeric_gate_failed' };
+  await expect(call('load', { model: 'm' })).rejects.toMatchObject(refusal);
+  expect(npu.compiles()).toBe(1);
+  await expect(run()).rejects.toMatchObject(refusal);
+});
+
+test('with no memory for the CPU, it does not stand in for a named device', async () => {
+  expect(await (await withLargeGraph({}, { cpu_memory: '0' })).run()).toBe('npu');
+});
+
+test("a named device's compile of a small stage is waited for, with progress, beyond the deadline of other calls", async () => {
   const { call } = await withGraph(
     { compile_delay_ms: 6_000 },
     { device: 'npu' },
@@ -237,6 +288,52 @@ test("a lender's CPU answers during its compile, which ends with the loan", asyn
     .toMatchObject({ compiles: [], memory: { reserved_bytes: 0 } });
 });
 
+test('a lent stage moves in a pause after its compile', async () => {
+  const requester = await openHost({ memory: '1m' });
+  const flags = { provider_library: [virtualNpu(SLOW).library] };
+  const lender = await openLender(requester, flags, { waits: IMPATIENT });
+  await requester.call('add', { source: npuFirst(), private: false });
+  const run = () => expect.poll(() => requester.call('run', { model: 'm', inputs: [X] }), LIMIT);
+  await run().toMatchObject({ stages: [{ device: 'cpu' }] });
+  await watching(lender).toEqual({ devices: [], compiles: [] });
+  const { outputs, stages } = await requester.call('run', { model: 'm', inputs: [X] });
+  expect(stages).toMatchObject([{ device: 'npu', peer: { name: 'lender' } }]);
+  expect(difference(outputs, await stockOutputs(dense(), [X]))).toBeLessThan(1e-5);
+});
+
+/** The virtual NPU computes on the CPU, and more slowly, so it wins only by times that are known already. */
+async function letNpuWin({ host }: TestHost, part: Part) {
+  await host.hardware.list();
+  const spec = host.stages.specFor(await host.store.model('tiny'), part);
+  for (const device of host.hardware.devices)
+    spec.note(device, { run_ms: device.type === 'npu' ? 1 : 100 });
+}
+
+test('a shard moves after its compile, once it has no session left', async () => {
+  const library = virtualNpu({ compile_delay_ms: 200 }).library;
+  const flags = { provider_library: [library], context: 64, parallel: 1 };
+  const host = await openHost(flags, { home: await homeWithTiny(), waits: IMPATIENT });
+  await letNpuWin(host, { start: 2, end: 3, context: 64, slots: 1 });
+  await host.call('config_set', { key: 'shard', value: 'tiny:1-1' });
+  const keeper = host.host.shard;
+  const { shard } = await keeper.load();
+  const session = { client: 'a', name: 's', starts: true };
+  const hidden = new Float32Array(shard.model.manifest.hidden_size).fill(1);
+  await shard.forward(session, hidden, (result) => result, new AbortController().signal);
+  await watching(host).toEqual({ devices: ['cpu'], compiles: [] });
+  await keeper.tend();
+  expect(keeper.loaded).toBe(shard);
+
+  const later = vi
+    .spyOn(performance, 'now')
+    .mockReturnValue(performance.now() + SESSION_LIFETIME_MS);
+  const expiring = shard.expireSessions();
+  later.mockRestore();
+  await expiring;
+  await keeper.tend();
+  await watching(host).toEqual({ devices: ['npu'], compiles: [] });
+});
+
 test("a decoder moves under answers that never pause, and each has transformers' tokens", async () => {
   const flags = {
     provider_library: [virtualNpu({ compile_delay_ms: 300 }).library],
@@ -244,18 +341,8 @@ test("a decoder moves under answers that never pause, and each has transformers'
     parallel: 2,
   };
   const host = await openHost(flags, { home: await homeWithTiny(), waits: IMPATIENT });
-  // The virtual NPU computes on the CPU, and more slowly, so it wins only by times that are known already.
-  const { stages, store, hardware } = host.host;
-  const model = await store.model('tiny');
-  await hardware.list();
-  const spec = stages.specFor(model, {
-    start: 0,
-    end: model.manifest.blocks.length,
-    context: 512,
-    slots: 2,
-  });
-  for (const device of hardware.devices)
-    spec.note(device, { run_ms: device.type === 'npu' ? 1 : 100 });
+  const { blocks } = (await host.host.store.model('tiny')).manifest;
+  await letNpuWin(host, { start: 0, end: blocks.length, context: 512, slots: 2 });
 
   const devices = new Set<string>();
   const keepAsking = async () => {

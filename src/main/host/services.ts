@@ -1,5 +1,6 @@
 import os from 'node:os';
 import type { BridgeEvent, Command, Parameters, Result } from '../../shared/bridge.ts';
+import type { DoctorReport } from '../../shared/devices.ts';
 import { asStagecoachError } from '../../shared/errors.ts';
 import { at } from '../../shared/lists.ts';
 import type { Settings } from '../../shared/settings.ts';
@@ -36,6 +37,7 @@ import { dropRemovedAdapters } from './adapters.ts';
 import { Conversations } from './conversations.ts';
 import { DamageWatch } from './damage.ts';
 import { generate } from './generate.ts';
+import { Jobs } from './jobs.ts';
 import { Lending } from './lending.ts';
 import { Profiler } from './profiler.ts';
 import { ShardKeeper } from './shard/keeper.ts';
@@ -98,6 +100,10 @@ export class Services {
   readonly profiler: Profiler;
   readonly conversations: Conversations;
   readonly damage: DamageWatch;
+  readonly jobs = new Jobs();
+  /** Self-tests take turns, or each would slow the other down and report that as a device's speed. */
+  readonly doctorRuns = new SerialQueue();
+  doctorReport: DoctorReport | null = null;
   /** Set by whoever serves this host over HTTP. */
   url: string | null = null;
 
@@ -121,7 +127,8 @@ export class Services {
     const ledger = new Ledger(() => limitsOf(settings(), os.totalmem(), hardware.devices));
     this.hardware = hardware;
     this.ledger = ledger;
-    this.stages = new LocalStages({ home, store, ledger, hardware, settings });
+    const outlivesCommand = reach === 'listen';
+    this.stages = new LocalStages({ home, store, ledger, hardware, settings, outlivesCommand });
     const { stages } = this;
     const { speeds } = stages;
     const supply = new Supply(store, () => this.network, speeds);
@@ -148,6 +155,7 @@ export class Services {
       isStored: (name) => store.has(name),
       loans: () => this.loans(),
     });
+    stages.compiles.events.on('expired', (name) => void this.routes.reload(name));
     this.text = new TextProgram(store.blobs);
     this.engine = new Engine({
       routes: this.routes,
@@ -236,7 +244,7 @@ export class Services {
     if (wait && (await this.load({ model: name }, call)).compiles.length > 0)
       await compiles.finish(model.name, call.signal, call.onProgress);
     const named = adapter ?? model;
-    return routes.use(model, { ...call, adapter, lane: 'main' }, async (route) => {
+    const loaded = await routes.use(model, { ...call, adapter, lane: 'main' }, async (route) => {
       await route.load(true);
       // A model that can do nothing without its encoder is not ready until that is loaded too.
       const encoder = hasStaticState(model.manifest) ? encoderOf(model) : undefined;
@@ -248,6 +256,10 @@ export class Services {
       const stages = [...(before ?? []), ...(await route.freshStatus())];
       return { model: named.name, stages, compiles: compiles.status(model.name) };
     });
+    // Other requests have the CPU meanwhile, but a load is to tell whether the named device takes the model.
+    if (!compiles.isRequiredBy(model.name)) return loaded;
+    await compiles.finish(model.name, call.signal, call.onProgress);
+    return this.load({ model: name }, call);
   }
 
   loadInBackground(model: string): Promise<unknown> {

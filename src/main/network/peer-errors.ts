@@ -110,6 +110,7 @@ const BY_REASON = {
   too_many_adapters: refusal((most) => `A lease may have ${most} adapters.`),
   withdrawn: refusal("The peer's owner has withdrawn the model."),
   recalled: refusal("The peer's owner took the memory back."),
+  compiled: refusal('The peer has compiled the stage for a better device, and will load it there.'),
   unused: refusal((minutes) => `The peer unloaded its stage after ${minutes} min without use.`),
   expired: refusal('The lease has expired.'),
   given_back: refusal('The lease was given back.'),

@@ -40,6 +40,8 @@ class Job {
   /** Set while it runs. */
   reservation: WorkerReservation | undefined;
   running: Promise<void> | undefined;
+  /** Set if it `isRequired`, and has failed. */
+  refusal: StagecoachError | undefined;
 
   constructor(
     readonly key: string,
@@ -52,6 +54,11 @@ class Job {
   get subject(): string {
     const { spec, launched } = this.standIn;
     return `${spec.model.name} for ${launched.putOff.map(({ name }) => name).join(' and ')}`;
+  }
+
+  /** Whether the owner has named the device, so that the CPU may not go on without it. */
+  get isRequired(): boolean {
+    return !this.standIn.spec.allows(this.standIn.launched.device);
   }
 
   /** Answers would slow a timing down, most of all the CPU's. So it waits for a pause, and is repeated if that ends. */
@@ -79,8 +86,11 @@ class Job {
 
 /** This host's compiles in the background. Each goes on after its model is unloaded for lack of use. */
 export class Compiles {
-  /** `done` says that a model's devices have been tried, so that their times and refusals are known. */
-  readonly events = new EventEmitter<{ done: [modelId: string] }>();
+  /**
+   * `done` says that a model's devices have been tried, so that their times and refusals are known. `expired`
+   * says that a model is still on the CPU, which was to answer only until the named device was ready.
+   */
+  readonly events = new EventEmitter<{ done: [modelId: string]; expired: [name: string] }>();
   private readonly jobs = new Map<string, Job>();
   private readonly changes = new Changes();
   private isCompiling = false;
@@ -102,6 +112,10 @@ export class Compiles {
 
   hasModel(id: string): boolean {
     return this.all().some(({ standIn }) => standIn.spec.model.id === id);
+  }
+
+  isRequiredBy(name: string): boolean {
+    return this.all(name).some(({ isRequired }) => isRequired);
   }
 
   status(name?: string): CompileStatus[] {
@@ -126,14 +140,15 @@ export class Compiles {
 
   /**
    * Resolves when the owner's model has no compile left. For a compile that lacks memory, unused models
-   * make way, this one too. If that is not enough, this throws.
+   * make way, this one too. If that is not enough, or a named device refuses the model, this throws.
    */
   async finish(
     name: string,
     signal: AbortSignal,
     onProgress: (progress: Progress) => void,
   ): Promise<void> {
-    for (;;) {
+    for (const awaited = this.all(name); ;) {
+      for (const { refusal } of awaited) if (refusal) throw refusal;
       const jobs = this.all(name).filter(({ standIn }) => standIn.spec.lentTo === undefined);
       const job = jobs.find(({ reservation }) => reservation) ?? jobs[0];
       if (!job) return;
@@ -234,6 +249,8 @@ export class Compiles {
     // Whoever took the memory must have the time to reserve it.
     this.retryLater();
     if (!isDone) return;
+    if (job.isRequired && !better) job.refusal = launcher.refusal();
+    if (job.isRequired && !hasMoved) this.events.emit('expired', spec.model.name);
     this.events.emit('done', spec.model.id);
     this.advance();
   }

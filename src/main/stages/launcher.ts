@@ -5,6 +5,8 @@ import type { Device } from '../../shared/protocol/providers.ts';
 import { MIB } from '../../shared/sizes.ts';
 import { withCompileBytes } from '../machine/charge.ts';
 import { isForSlowness } from '../machine/findings.ts';
+import { hasPrecompiledBlock } from '../models/inspect-block.ts';
+import { namedStageOf } from '../models/part.ts';
 import {
   DeviceLoader,
   noDevice,
@@ -63,15 +65,18 @@ export class Launcher {
   }
 
   /**
-   * Tries the stage's devices in the order of its preference, or else only the given ones. If the CPU is
-   * among them, first compiles are put off. If none passes, this throws the most telling refusal.
+   * Tries the stage's devices in the order of its preference, or else only the given ones. If the CPU is among
+   * them, or the stage `canMove` from it, first compiles are put off. If none passes, this throws `refusal()`.
    */
-  async launch(devices?: readonly DeviceInfo[]): Promise<Launched> {
-    const { spec, refusals } = this;
+  async launch(devices?: readonly DeviceInfo[], canMove = false): Promise<Launched> {
+    const { spec } = this;
     const { worker } = spec.settings;
     const all = worker === null ? spec.host.hardware.devices : await this.loader.outsideDevices();
-    this.mayPutOff = worker === null && (devices ?? spec.devices).some(({ ep }) => ep === 'cpu');
+    const standIn = canMove && !devices ? await this.standInForNamed() : [];
+    this.mayPutOff =
+      worker === null && [...(devices ?? spec.devices), ...standIn].some(({ ep }) => ep === 'cpu');
     let launched = await this.launchFirstOf(devices ?? (await this.order(all)), all);
+    if (this.putOff.size > 0) launched ??= await this.launchFirstOf(standIn, all);
     if (!launched && this.putOff.size > 0) {
       // Nothing else can answer, so the request waits for the compile.
       const putOff = [...this.putOff];
@@ -80,11 +85,17 @@ export class Launcher {
       launched = await this.launchFirstOf(putOff, all);
     }
     if (launched) return launched;
+    throw this.refusal();
+  }
+
+  /** The most telling reason why no device has passed. */
+  refusal(): StagecoachError {
+    const { spec, refusals } = this;
     const telling =
       refusals.findLast(({ code }) => code !== 'no_runnable_device') ?? refusals.at(-1);
-    if (telling) throw this.causes.get(telling) ?? StagecoachError.fromBody(telling);
+    if (telling) return this.causes.get(telling) ?? StagecoachError.fromBody(telling);
     const message = `The stage "${spec.name}" does not allow the device that is named for it.`;
-    throw noDevice(message, 'Use --device auto, or take its pin away.');
+    return noDevice(message, 'Use --device auto, or take its pin away.');
   }
 
   /** For the background: waits for every compile. Undefined if no device beats the `present` one. */
@@ -100,13 +111,35 @@ export class Launcher {
     const rank = order.findIndex(
       (device) => typeof device !== 'string' && device.id === present.id,
     );
-    return this.launchFirstOf(order.slice(0, Math.max(rank, 0)), all);
+    const better = this.spec.allows(present) ? order.slice(0, Math.max(rank, 0)) : order;
+    return this.launchFirstOf(better, all);
   }
 
   refusalsOf(devices: readonly DeviceInfo[]): Refusal[] {
     return this.refusals.filter((refusal) =>
       devices.some(({ name, type }) => name === refusal.device_name && type === refusal.device),
     );
+  }
+
+  /**
+   * The CPU, if it may answer until a device that the owner has named is ready. That is only for the compiles that
+   * take minutes, and only where nothing will hold them up: the host stays, and there is memory for both.
+   */
+  private async standInForNamed(): Promise<DeviceInfo[]> {
+    const { spec } = this;
+    const { host, model, part, devices } = spec;
+    const cpus = host.hardware.devices.filter(({ ep }) => ep === 'cpu');
+    const isSlow = (device: DeviceInfo): boolean =>
+      device.type !== 'cpu' && !!device.plugin && !spec.findingOn(device)?.refusal;
+    const isWanted =
+      host.outlivesCommand &&
+      spec.weightBytes > SMALL_STAGE_BYTES &&
+      devices.some(isSlow) &&
+      !cpus.some((cpu) => spec.allows(cpu)) &&
+      !model.forAdapters &&
+      (namedStageOf(model.manifest, part)?.devices?.includes('cpu') ?? true) &&
+      !host.ledger.shortfall([spec.claim(cpus)]);
+    return isWanted && !(await hasPrecompiledBlock(host.blobs, model.manifest, part)) ? cpus : [];
   }
 
   /** The order of the stage's preference. Devices that were lost lately come last. */
@@ -201,16 +234,21 @@ export class Launcher {
   /** How long to wait for a device's compile before it is put off. Undefined is to its end. */
   private patienceWith(device: DeviceInfo): number | undefined {
     const { spec, sample } = this;
-    const { compiled, hardware, ledger } = spec.host;
+    const { hardware, ledger } = spec.host;
     if (!this.mayPutOff || device.ep === 'cpu' || !sample) return undefined;
-    const folder = spec.compiledFolderOn(device);
-    const hasPassed = spec.findingOn(device)?.passed_with?.includes(shapesKeyOf(sample));
-    // Only plugins store what they compile, and for a loan only while the disk has room.
-    if (hasPassed && (!device.plugin || !folder || compiled.holdsGraph(folder))) return undefined;
+    if (hasCompiled(spec, device, sample)) return undefined;
     // The ledger refuses this at once, which tells the owner why.
     if (ledger.shortfall([spec.claim([device])], ledger.reservations)) return undefined;
     return spec.weightBytes > SMALL_STAGE_BYTES ? 0 : hardware.waits.quickCompileMs;
   }
+}
+
+/** Whether a load would go straight to the device. */
+export function hasCompiled(spec: StageSpec, device: DeviceInfo, sample?: SampleRun): boolean {
+  const folder = spec.compiledFolderOn(device);
+  const hasPassed = spec.findingOn(device)?.passed_with?.includes(shapesKeyOf(sample)) ?? false;
+  // Only plugins store what they compile, and for a loan only while the disk has room.
+  return hasPassed && (!device.plugin || !folder || spec.host.compiled.holdsGraph(folder));
 }
 
 /** Tells apart the sample runs for which a device with fixed shapes compiles different graphs. */

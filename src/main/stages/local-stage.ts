@@ -22,7 +22,7 @@ import { prefillBytes } from '../models/reads.ts';
 import { CacheGrowth } from './cache-growth.ts';
 import type { StandIn } from './compiles.ts';
 import { GraphMemory } from './graph-memory.ts';
-import { Launcher, type Launched } from './launcher.ts';
+import { hasCompiled, Launcher, type Launched } from './launcher.ts';
 import { LocalAdapters } from './local-adapters.ts';
 import { WorkerReservation } from './reservation.ts';
 import { sampleRunFor, sampleRunWith, type SampleRun } from './sample-run.ts';
@@ -46,6 +46,8 @@ export class LocalStage extends Stage {
   onProgress: (progress: Progress) => void = ignore;
   /** Offers whoever uses the stage its successor on a better device, which they then `open`. Resolves with whether they took it. */
   onSuccessor: ((next: LocalStage, signal: AbortSignal) => Promise<boolean>) | undefined;
+  /** Set if a better device is ready, and nobody took the successor. A new load would go there. */
+  isOutdated = false;
   private sample: SampleRun | undefined;
   private launched: Launched | undefined;
   private graphMemory: GraphMemory | undefined;
@@ -90,6 +92,10 @@ export class LocalStage extends Stage {
     return (this.launched ? [this.launched.device] : this.spec.devices).every(
       ({ ep }) => ep === 'cpu',
     );
+  }
+
+  get isIdle(): boolean {
+    return this.queue.active + this.callsUnderWay === 0;
   }
 
   private get queue(): SlotQueue {
@@ -185,7 +191,7 @@ export class LocalStage extends Stage {
     const { spec, sample, ended, variantDevices: devices } = this;
     return {
       ...{ spec, sample, ended, devices, launched: this.running },
-      isIdle: () => this.queue.active + this.callsUnderWay === 0,
+      isIdle: () => this.isIdle,
       runs: () => this.runs,
       handOver: async (launched, reservation) => {
         const next = new LocalStage(spec, reservation, this.onLoaded, devices);
@@ -194,6 +200,8 @@ export class LocalStage extends Stage {
         const hasMoved = (await this.onSuccessor?.(next, signal).catch(ignore)) ?? false;
         // Only the release of its files is left, if it was given any.
         if (!hasMoved) await next.files?.release();
+        this.isOutdated =
+          !hasMoved && !signal.aborted && hasCompiled(spec, launched.device, sample);
         return hasMoved;
       },
     };
@@ -234,7 +242,7 @@ export class LocalStage extends Stage {
         this.sample = await sampleRunFor(blobs, spec.model.manifest, spec.part, inputs);
     }
     const launcher = new Launcher(spec, reservation, this.sample, { onProgress });
-    return launcher.launch(variantDevices).catch((error: unknown) => {
+    return launcher.launch(variantDevices, !!this.onSuccessor).catch((error: unknown) => {
       if (codeOf(error) === 'worker_failed') health.doubt(asStagecoachError(error));
       throw error;
     });

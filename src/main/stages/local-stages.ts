@@ -27,6 +27,7 @@ export interface LocalStagesParts {
   readonly ledger: Ledger;
   readonly hardware: Hardware;
   readonly settings: () => Settings;
+  readonly outlivesCommand: boolean;
 }
 
 /** This host's stages, for its own models and for peers'. Each lives inside a reservation. */
@@ -38,6 +39,7 @@ export class LocalStages implements StageHost {
   readonly speeds: Speeds;
   readonly health: WorkerHealth;
   readonly compiled: CompiledFolders;
+  readonly outlivesCommand: boolean;
   readonly compiles = new Compiles();
   onMemoryFreed: () => void = ignore;
   makeWay: StageHost['makeWay'] = () => Promise.resolve();
@@ -48,6 +50,7 @@ export class LocalStages implements StageHost {
     this.blobs = store.blobs;
     this.hardware = hardware;
     this.ledger = ledger;
+    this.outlivesCommand = parts.outlivesCommand;
     this.findings = new Findings(home);
     this.speeds = new Speeds(home);
     this.health = new WorkerHealth(store.blobs, hardware, parts.settings);

@@ -35,6 +35,8 @@ export interface StageHost {
   readonly speeds: Speeds;
   readonly health: WorkerHealth;
   readonly compiled: CompiledFolders;
+  /** False for a host that ends with one command. */
+  readonly outlivesCommand: boolean;
   readonly onMemoryFreed: () => void;
   /** Unloads unused models until something `fits`, if that is enough. */
   readonly makeWay: (fits: (released: readonly Reservation[]) => boolean) => Promise<void>;
@@ -84,6 +86,10 @@ export class StageSpec {
     return this.preference.types.flatMap((type) =>
       devicesOfType(type, this.preference, this.host.hardware.devices),
     );
+  }
+
+  allows(device: DeviceInfo): boolean {
+    return this.devices.some(({ id }) => id === device.id);
   }
 
   /** What to ask of the ledger. The launcher later moves the reservation to each device that it tries. */

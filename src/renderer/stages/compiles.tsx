@@ -17,6 +17,8 @@ export function Compiles({ status, model }: { status: Status; model?: string }):
       ))}
       <p className="small muted">
         You needn’t wait: the CPU answers meanwhile. If the device is better, it then takes over.
+        {compiles.some(({ state }) => state === 'waiting') &&
+          ' A compile that lacks memory starts when you raise the limit, or once the model has been unloaded for lack of use.'}
       </p>
     </div>
   );

@@ -10,6 +10,7 @@ import type { Supply } from '../../network/files/supply.ts';
 import type { Library } from '../../network/library.ts';
 import type { Holder, Placer } from '../../placement/placer.ts';
 import type { Route } from '../../placement/route.ts';
+import { LocalStage } from '../../stages/local-stage.ts';
 import { Shard } from './shard.ts';
 
 export interface ShardParts {
@@ -68,9 +69,12 @@ export class ShardKeeper {
     return load.loaded;
   }
 
-  /** Loads or unloads as the setting says, and ends the sessions that have expired. */
+  /** Loads or unloads as the setting says, moves to a device that has become ready, and ends expired sessions. */
   async tend(): Promise<void> {
     await this.dropIfOutdated();
+    const { route, shard } = this.current ?? {};
+    const canMove = route?.stages.some((stage) => stage instanceof LocalStage && stage.isOutdated);
+    if (canMove && shard?.isIdle) await this.unload();
     if (this.wanted) await (await this.load()).shard.expireSessions();
   }
 

@@ -63,6 +63,11 @@ export class Shard {
     return [...this.sessions.values()].filter(({ sequence }) => !sequence.hasEnded).length;
   }
 
+  /** Whether a new load would lose nothing. */
+  get isIdle(): boolean {
+    return this.calls + this.sessionCount === 0;
+  }
+
   /** Throws unless the context holds this many tokens. */
   checkLength(tokens: number): void {
     if (tokens <= this.context) return;

@@ -198,11 +198,15 @@ export class Lender {
     await Promise.all(this.closing);
   }
 
-  /** Ends the loans that no requester has used for `unload_after` minutes. */
+  /** Ends the loans that no requester has used for `unload_after` minutes, and those that can move now. */
   async endUnused(): Promise<void> {
     const { unload_after: minutes } = this.parts.settings();
     const unused = this.list().filter((loan) => minutes > 0 && loan.unusedMs >= minutes * 60_000);
-    await Promise.all(unused.map((loan) => loan.close(new PeerError('unused', minutes))));
+    const moving = this.list().filter(({ isDueToMove }) => isDueToMove);
+    await Promise.all([
+      ...unused.map((loan) => loan.close(new PeerError('unused', minutes))),
+      ...moving.map((loan) => this.recall(loan, 'compiled')),
+    ]);
   }
 
   /** Ends the loans of the models and adapters that are named, or else of those that are no longer approved. */

@@ -13,6 +13,8 @@ import type { Supply } from '../files/supply.ts';
 
 /** A waiting requester hears of a download each time that this share of it has arrived. */
 const PROGRESS_SHARE = 0.01;
+/** A shorter pause may lie between the runs of one batch. */
+const PAUSE_MS = 5_000;
 
 export interface LoanParts {
   readonly blobs: Blobs;
@@ -70,6 +72,14 @@ export class Loan {
   get unusedMs(): number {
     const sinceMs = Math.max(this.lastRunMs, this.lastWantedMs);
     return this.isReady && this.calls === 0 ? performance.now() - sinceMs : 0;
+  }
+
+  /** Whether a new loan would get a better device, and no requester is in the middle of anything. */
+  get isDueToMove(): boolean {
+    const isPaused = this.calls === 0 && performance.now() - this.lastRunMs > PAUSE_MS;
+    const { stage } = this;
+    // Adapters run only on the CPU.
+    return stage.isOutdated && isPaused && stage.isIdle && stage.adapters.ids.length === 0;
   }
 
   /** Counts as a use. A requester that keeps its model loaded causes this at each renewal. */
