@@ -1,9 +1,10 @@
 // Other makers' clients against a published model. Each runs with an empty environment, in a network
 // namespace that has no way out.
 import { execFile } from 'node:child_process';
+import fs from 'node:fs';
 import path from 'node:path';
 import { promisify } from 'node:util';
-import { beforeEach, expect, test, type TestContext } from 'vitest';
+import { beforeEach, describe, expect, test, type TestContext } from 'vitest';
 import { CLIENTS } from '../../src/renderer/connect/clients.ts';
 import { orSkip } from '../support/available.ts';
 import { nodeClients, pythonClients } from '../support/clients/installed.ts';
@@ -12,7 +13,9 @@ import { hostIn } from '../support/host-process.ts';
 import { startHost } from '../support/host.ts';
 import { needsHub, SMOLLM } from '../support/hub-models.ts';
 import { Namespace } from '../support/namespaces.ts';
+import { reciter } from '../support/reciter.ts';
 import { REFERENCE } from '../support/reference.ts';
+import { TEMPLATES } from '../support/chat-formats.ts';
 
 const model = 'SmolLM2-135M-Instruct';
 const encoder = 'all-MiniLM-L6-v2';
@@ -112,4 +115,75 @@ test('the official clients and LangChain call a tool and read its result, over t
   const greetings = (await run([python, '-c', snippets.join('\nprint("|")\n')])).split('|\n');
   expect(greetings).toEqual(Array(4).fill(greetings[0]));
   expect(greetings[0]).toMatch(/Hello/);
+});
+
+/** An agent's own instructions and tools are more than SmolLM2's context holds, so most are left out. */
+const AGENTS = {
+  codex: {
+    answer: /Paris/,
+    call: { name: 'exec_command', arguments: { cmd: 'echo $((6 * 7))' } },
+    commandOf(packages: string, home: string, settings: string) {
+      fs.mkdirSync(path.join(home, '.codex'), { recursive: true });
+      fs.writeFileSync(path.join(home, 'instructions.md'), 'You are a helpful assistant.');
+      const short = [
+        `model_instructions_file = ${JSON.stringify(path.join(home, 'instructions.md'))}`,
+        ...['include_permissions_instructions = false', 'include_environment_context = false'],
+        ...['agents.enabled = false', 'features.goals = false', 'features.plugins = false'],
+        // The namespace and the empty folder are its sandbox here.
+        'sandbox_mode = "danger-full-access"',
+      ];
+      fs.writeFileSync(path.join(home, '.codex/config.toml'), [settings, ...short].join('\n'));
+      const main = path.join(packages, 'node_modules/@openai/codex/bin/codex.js');
+      return [process.execPath, main, 'exec', '--skip-git-repo-check'];
+    },
+  },
+  claude: {
+    // It describes its environment after the question, and so small a model goes on about that.
+    answer: /Paris|Environment/,
+    call: { name: 'Read', arguments: { file_path: 'answer.txt' } },
+    commandOf(packages: string, home: string, settings: string) {
+      fs.writeFileSync(path.join(home, 'stagecoach.json'), settings);
+      fs.writeFileSync(path.join(home, 'answer.txt'), '42\n');
+      const main = `node_modules/@anthropic-ai/claude-code-linux-${process.arch}/claude`;
+      const short = ['--tools', 'Read', '--system-prompt', 'You are a helpful assistant.'];
+      return [path.join(packages, main), '--settings', 'stagecoach.json', ...short, '-p'];
+    },
+  },
+};
+
+describe.each(['codex', 'claude'] as const)('the coding agent %s', (name) => {
+  test("completes a turn with the Connect screen's settings, and runs a tool", async (context) => {
+    const packages = await orSkip(context, nodeClients);
+    const { pc, home, run } = await sealed(context);
+    const host = await hostIn(
+      pc,
+      { ...SERVING, name: 'a', parallel: 1, context: 16_384 },
+      await stockedHome(),
+    );
+    const { answer, call, commandOf } = AGENTS[name];
+    const ask = (served: string) =>
+      run([
+        ...commandOf(packages, home, settingsOf(name, served, 32_768)),
+        'What is the capital of France?',
+      ]);
+    expect.soft(await ask(model)).toMatch(answer);
+
+    // This model calls the tool, and its template has it go on to the answer only after the right result.
+    const pieces = [
+      `<tool_call>\n${JSON.stringify(call).replace(/":|,(?=")/g, '$& ')}\n</tool_call>`,
+      '<|end|>',
+      '<seen>',
+      'It is done.',
+    ];
+    const seen = `{% for m in messages if m.role == 'tool' and m.content.split() | select('eq', '42') | list %}<seen>{% endfor %}`;
+    const source = reciter(pieces, TEMPLATES.tagged + seen);
+    const file = path.join(source, 'config.json');
+    const config = {
+      ...JSON.parse(fs.readFileSync(file, 'utf8')),
+      max_position_embeddings: 16_384,
+    };
+    fs.writeFileSync(file, JSON.stringify(config));
+    await host.call('add', { source, name, quantize: 'none' });
+    expect((await ask(name)).trim()).toBe('It is done.');
+  });
 });
