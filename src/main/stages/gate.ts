@@ -71,7 +71,7 @@ export async function deviationOn(
 ): Promise<Deviation> {
   const seesCache = layout?.state.some(isKv) && layout.fixed?.cache_writer !== 'cpu';
   let worst = deviationOf(await sample.run(calls, signal), expected);
-  for (const room of seesCache ? (layout.cache_lengths?.slice(1) ?? []) : []) {
+  for (const room of seesCache ? (layout?.cache_lengths?.slice(1) ?? []) : []) {
     const outputs = await sample.run(calls, signal, room);
     const { error, how } = deviationOf(outputs, expected.slice(0, outputs.length));
     if (error > worst.error)
