@@ -157,7 +157,7 @@ describe('a model with experts', async () => {
 
   test('stays on the CPU, where the experts of a layer are one node beside their router', async () => {
     expect(preferenceOf(manifest, layer, DEFAULT_SETTINGS).types).toEqual(['cpu']);
-    const gpu = { ep: 'webgpu', type: 'gpu' } as const;
+    const gpu = { ep: 'dml', type: 'gpu' } as const;
     await expect(composeFor(a.host.store.blobs, manifest, layer, gpu)).rejects.toThrow(/experts/);
     const { graphs } = (await composeForKernels(a.host.store.blobs, manifest, layer))!;
     const lowered = fromBinary(ModelProtoSchema, graphs[0]);

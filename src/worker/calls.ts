@@ -6,6 +6,7 @@ import type { InstructionSet } from '../shared/kernels.ts';
 import { at, sum } from '../shared/lists.ts';
 import type { StageCalls } from '../shared/protocol/stage-calls.ts';
 import { Adapters } from './adapters/adapters.ts';
+import { CapturedSteps } from './captured-steps.ts';
 import { Decoder } from './decoder.ts';
 import { runInFixedChunks, type LoadedSegment } from './fixed-graphs.ts';
 import type { Session } from './runtime/session.ts';
@@ -48,10 +49,13 @@ export function callsOf(
   const shortlist = kernels ? kernelShortlist(kernels) : undefined;
   const adapters = new Adapters(session.runtime, layout);
   const bound = [...states, adapters];
+  const captured = layout?.captures
+    ? new CapturedSteps(session, layout, graphs.kvMemory(at(layout.state, 0).past, 'device'))
+    : undefined;
   const runRows =
     layout?.fixed && segments
       ? runInFixedChunks(layout, layout.fixed, segments)
-      : layout && runnerOf(layout, bound, sessions);
+      : layout && runnerOf(layout, bound, sessions, captured);
   const decoder = layout && runRows && new Decoder(layout, states, runRows, shortlist);
   const sequences = (): Decoder => {
     if (decoder) return decoder;
@@ -67,7 +71,7 @@ export function callsOf(
     readState: (range) => sequences().readState(range),
     readStateInto: (range, allocate) => sequences().readStateInto(range, allocate),
     writeState: (range, tensors) => sequences().writeState(range, tensors),
-    dispose: () => bound.forEach((state) => state.dispose?.()),
+    dispose: () => [...bound, captured].forEach((owner) => owner?.dispose?.()),
   };
 }
 
@@ -122,6 +126,7 @@ function runnerOf(
   layout: DecoderLayout,
   states: readonly State[],
   sessions: readonly Session[],
+  captured: CapturedSteps | undefined,
 ): RunRows {
   const mayBeBrief = layout.in_place && !layout.cache_on_device;
   // The head has read the logits before anything else runs, so they need no copy.
@@ -130,6 +135,8 @@ function runnerOf(
   let quickUntilMs = 0;
   return async (rows, inputs, signal) => {
     if (growing) await growing.makeRoom(at(rows, 0));
+    if (captured && at(rows, 0).length === 1)
+      return runWithState(states, rows, inputs, (all, bound) => captured.run(all, bound));
     const isShort = mayBeBrief && sum(rows.map(({ length }) => length)) <= BRIEF.tokens;
     const startMs = performance.now();
     const isBrief = isShort && startMs < quickUntilMs;

@@ -48,7 +48,7 @@ export class StageGraphs {
     onProgress: (fraction: number) => void,
   ): Promise<void> {
     const { runtime, settings, sessions } = this;
-    const fixed = settings.request.decoder?.fixed;
+    const { fixed, captures } = settings.request.decoder ?? {};
     const counts = fixed?.segments.map((one) => (one.on_cpu ? 1 : one.graphs.length)) ?? [1];
     if (sum(counts) !== graphs.length) {
       const message = `The load has ${graphs.length} graphs, and its layout has ${sum(counts)}.`;
@@ -64,7 +64,7 @@ export class StageGraphs {
       const open = async (given: readonly (string | Uint8Array)[]): Promise<Session[]> => {
         const opened = isOnCpu
           ? [await openGraph(runtime, at(given, 0), { ...settings, device: CPU })]
-          : await openGraphs(runtime, given, settings);
+          : await openGraphs(runtime, given, { ...settings, captures });
         this.segments.push({ opened, isOnCpu });
         sessions.push(...opened.map(({ session }) => session));
         return sessions.slice(-count);

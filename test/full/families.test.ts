@@ -74,7 +74,7 @@ describe.each(checkpoints.map((one) => [one.title, one] as const))('%s', (_, che
       difference(await logitsOf(await composeFor(...stage, { ep, type })), expected);
     const { shapes } = architectureOf(tinyCheckpoint(checkpoint)['config.json']);
     if ([...shapes.keys()].some((name) => name.includes('.experts.'))) {
-      for (const ep of ['webgpu', 'dml', 'qnn'])
+      for (const ep of ['dml', 'qnn'])
         await expect(errorOn(ep, 'gpu')).rejects.toThrow('experts run only on the CPU');
       return;
     }

@@ -18,7 +18,7 @@ import { formatOf } from '../../src/main/models/weights/quantize.ts';
 import { rowBytesOf } from '../../src/main/models/weights/source-tensor.ts';
 import { sum } from '../../src/shared/lists.ts';
 import { seededTensor } from '../../src/shared/seeded.ts';
-import { numbersOf } from '../../src/shared/tensor-values.ts';
+import { numbersOf, tensorOf } from '../../src/shared/tensor-values.ts';
 import { DTYPES, elementCount } from '../../src/shared/tensor.ts';
 
 const SIZES = { count: 6, chosen: 2, width: 96 };
@@ -52,7 +52,10 @@ export async function expertLayer(blobs: Blobs, experts: Experts, weights: strin
     const rows = randomRows(name, spec.shape, type, 1.4 / Math.sqrt(width));
     values.set(
       name,
-      numbersOf({ dtype: 'float32', data: (await dequantize(rows)).bytes } as never),
+      numbersOf({
+        dtype: type === 'F16' ? 'float16' : 'float32',
+        data: (await dequantize(rows)).bytes,
+      } as never),
     );
     const tensor = { name, shape: spec.shape, spec, pieces: () => Readable.from([rows]) as never };
     if (types.length) stored.set(...(await storeKept(blobs, [tensor]))[0]);
@@ -66,7 +69,10 @@ export async function expertLayer(blobs: Blobs, experts: Experts, weights: strin
 function randomRows(name: string, shape: readonly number[], type, spread: number) {
   const [width, length] = [shape.at(-1)!, elementCount(shape)];
   const bytes = Buffer.from(seededTensor(name, 'uint8', [rowBytesOf(type, length)], 0, 256).data);
-  fillIn(bytes, { name, type, shape: [1, length], spread });
+  if (type === 'F16') {
+    const floats = numbersOf(seededTensor(name, 'float32', [length], -spread, spread));
+    bytes.set(tensorOf(name, 'float16', [length], floats).data);
+  } else fillIn(bytes, { name, type, shape: [1, length], spread });
   return { type, count: length / width, width, bytes };
 }
 

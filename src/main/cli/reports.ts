@@ -75,10 +75,16 @@ function describeRefusal(
   return `${stage} was refused on ${name ?? `the ${device}`} (${code}): ${message.trim()} ${remedy}`;
 }
 
-function remarksOn({ name, fallback_ops: fallback, verified, refusals }: StageStatus): string[] {
+function remarksOn(stage: StageStatus): string[] {
+  const { name, fallback_ops: fallback, verified, refusals, rewrites } = stage;
+  const kept = rewrites.filter((rewrite) => rewrite.endsWith(' on the CPU'));
   const left = Object.entries(fallback).map(([operator, count]) => `${count} ${operator}`);
   return [
     ...(left.length > 0 ? [`${name} leaves to the CPU: ${left.join(', ')}.`] : []),
+    ...(kept.length > 0 ? [`${name} has its ${kept.join(', ')}.`] : []),
+    ...(rewrites.includes('plain form')
+      ? [`${name} runs in the plain form, since its device failed on the faster one.`]
+      : []),
     ...(verified === 'unverified'
       ? [`${name} is precompiled and has no example outputs, so it is unverified.`]
       : []),

@@ -158,7 +158,8 @@ async function checkStored(call: Call, model: Model, device: DeviceInfo): Promis
     'stages' in manifest
       ? manifest.stages.map((_, start) => ({ start, end: start + 1 }))
       : [wholeOf(model)];
-  const staysOnCpu = device.ep !== 'cpu' && (encoder !== undefined || hasExperts(manifest.blocks));
+  const lacksExperts = hasExperts(manifest.blocks) && device.ep !== 'webgpu';
+  const staysOnCpu = device.ep !== 'cpu' && (encoder !== undefined || lacksExperts);
   for (const range of ranges) {
     const test: Test = { type: 'stored', model, range };
     const whole = staysOnCpu
@@ -173,7 +174,8 @@ async function checkStored(call: Call, model: Model, device: DeviceInfo): Promis
 
 const ONLY_CPU: ErrorBody = {
   code: 'no_runnable_device',
-  message: "Layers with experts, and those that read an encoder's output, run only on the CPU.",
+  message:
+    "Layers with experts run only on the CPU and WebGPU, and those that read an encoder's output only on the CPU.",
   remedy: '',
 };
 

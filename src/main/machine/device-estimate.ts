@@ -16,6 +16,7 @@ import {
 } from '../models/lower/segments.ts';
 import type { Block, LanguageManifest } from '../models/manifest.ts';
 import { blocksOf, type BlockRange, type Part } from '../models/part.ts';
+import { fusedExpertBytes } from '../models/sources/footprint.ts';
 import { totalsOf, type Totals } from './block-totals.ts';
 
 /** For each stored node in each fixed graph: the plain operators that it becomes, and their kernels. */
@@ -48,6 +49,8 @@ export interface DeviceNeeds {
   readonly spareBytes: number;
   /** The rotary tables that segments hold a copy of each. */
   readonly tableBytes: number;
+  /** How much larger the experts are than in their files. */
+  readonly expertBytes: number;
   /** The graphs themselves, and what attention holds in a run. */
   readonly workingBytes: number;
   /** The most weights that the device's provider works on at once as it loads. */
@@ -104,6 +107,9 @@ export function deviceNeedsOf(
       slotBytes,
       spareBytes: sum(pooledBytes),
       tableBytes: 0,
+      expertBytes: sum(
+        blocksOf(manifest, part).map((one) => fusedExpertBytes(one) - (one.experts?.bytes ?? 0)),
+      ),
       workingBytes:
         GROWING_COPIES * bufferBytes +
         POOLED_SCORE_COPIES * Math.min(PREFILL_CHUNK_TOKENS, context) * rowScoreBytes,
@@ -127,6 +133,7 @@ export function deviceNeedsOf(
     slotBytes,
     spareBytes: bufferBytes + spareTokens * largest(({ tokenBytes }) => tokenBytes),
     tableBytes: Math.ceil((rotaryBytes * context) / manifest.context_limit),
+    expertBytes: 0,
     workingBytes:
       FIXED_NODE_BYTES * sum(segments.map((one) => one.graphs * one.nodes)) +
       SCORE_COPIES * CHUNK_TOKENS * rowScoreBytes +

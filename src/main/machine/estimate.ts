@@ -95,7 +95,8 @@ export function estimateCharge(manifest: Manifest, part: Part, worker = CPU_WORK
     : graphRun(manifest, totals);
   const runBytes = workingBytes + totals.unpackingBytes;
   const unreadBytes = isCpu ? unreadBytesOf(manifest, part, totals) : 0;
-  const weightBytes = weightBytesOf(totals) - unreadBytes + (onDevice?.tableBytes ?? 0);
+  const addedBytes = onDevice ? onDevice.tableBytes + onDevice.expertBytes : 0;
+  const weightBytes = weightBytesOf(totals) - unreadBytes + addedBytes;
   // Loading ends before a run touches any of these, so only what it needs beyond them counts.
   const untouchedBytes =
     totals.mappedBytes -

@@ -1,3 +1,4 @@
+import type { ModelProto } from 'onnx-buf';
 import { isRecurrent } from '../../shared/decoder/state.ts';
 import type { DeviceInfo } from '../../shared/devices.ts';
 import type { InstructionSet } from '../../shared/kernels.ts';
@@ -10,7 +11,10 @@ import {
   composeForKernels,
   type Composed,
 } from '../models/lower/for-device.ts';
+import { copiesForExperts } from '../models/lower/fused-experts.ts';
+import { needsOf } from '../models/lower/needs.ts';
 import { copiesFor } from '../models/lower/unpack-tiles.ts';
+import type { Copy } from '../models/weights/unpacked.ts';
 import { blamingKernels } from './kernel-fallback.ts';
 import type { SampleRun } from './sample-run.ts';
 import type { StageSpec } from './spec.ts';
@@ -49,10 +53,12 @@ async function composeWithKernels(
 
 async function compose(spec: StageSpec, device: DeviceInfo, sample?: SampleRun): Promise<Composed> {
   const { host, model, part, terms } = spec;
+  const copiesOf = (stored: ModelProto): Copy[] => [
+    ...copiesFor(stored, { withLookups: device.ep !== 'cpu' }),
+    ...(needsOf(device).fusesExperts ? copiesForExperts(stored) : []),
+  ];
   const release = await terms?.holdCopies(
-    copiesFor(await composeModel(host.blobs, model.manifest, part), {
-      withLookups: device.ep !== 'cpu',
-    }),
+    copiesOf(await composeModel(host.blobs, model.manifest, part)),
   );
   return lower(spec, device, sample).finally(release);
 }

@@ -28,7 +28,7 @@ export function preferenceOf(
   const named = pin.device ?? settings.device;
   const isOutside = settings.worker !== null;
   // An outside worker gets a decoder unchanged. Its shapes change at every token, which only a CPU takes.
-  // So do those of experts, which each get other tokens.
+  // Experts run on WebGPU only if it is named: it would take a copy of twice their size just to time them.
   const needsCpu = (isOutside && isDecoder(manifest)) || hasExperts(blocksOf(manifest, part));
   const any: Device[] = needsCpu ? ['cpu'] : ['npu', 'gpu', 'cpu'];
   // An accelerator would be sent static state again for each token. The named device gets the encoder.

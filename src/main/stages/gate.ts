@@ -7,11 +7,14 @@ import type { StageCalls } from '../../shared/protocol/stage-calls.ts';
 import { valuesOf } from '../../shared/tensor-values.ts';
 import { describeTensor, type Tensor } from '../../shared/tensor.ts';
 import { isDecoder, type Manifest } from '../models/manifest.ts';
-import { namedStageOf, type Part } from '../models/part.ts';
+import { blocksOf, namedStageOf, type Part } from '../models/part.ts';
+import { hasExperts } from '../models/reads.ts';
 import type { SampleRun } from './sample-run.ts';
 
 /** How far an output may be off, as a share of its largest value. A device may compute in float16. */
 export function toleranceOf(manifest: Manifest, part: Part): number {
+  // WebGPU rounds experts' activations to int8, and the least rounding can make a router choose another expert.
+  if (hasExperts(blocksOf(manifest, part))) return 0.15;
   return namedStageOf(manifest, part)?.tolerance ?? (isDecoder(manifest) ? 0.05 : 0.01);
 }
 

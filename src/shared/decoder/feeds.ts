@@ -45,6 +45,11 @@ export function makeFeed(
       return single(logitRows);
     case 'logits_from':
       return single(-logitRows);
+    // Fused attention learns from these two how long the text is. They are for one row.
+    case 'last_position':
+      return single(Math.max(...positions) + length - 1);
+    case 'end':
+      return single(Math.max(...positions) + length);
   }
 }
 

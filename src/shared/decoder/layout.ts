@@ -19,6 +19,8 @@ export const feedSchema = z.object({
     'cache_position',
     'logits_to_keep',
     'logits_from',
+    'last_position',
+    'end',
   ]),
   dtype: dtypeSchema,
   rank: z.int().min(0).max(2),
@@ -105,7 +107,9 @@ export const decoderLayoutSchema = z.object({
   logits: z.string().nullable(),
   /** With `in_place`: each slot's buffers lie in the provider's own memory. */
   cache_on_device: z.boolean().optional(),
-  /** With that or `fixed`: the lengths through which a slot's buffers grow. The last is the context. */
+  /** With that, on WebGPU: a slot's one-token steps replay recorded commands. */
+  captures: z.boolean().optional(),
+  /** With `cache_on_device` or `fixed`: the lengths through which a slot's buffers grow. The last is the context. */
   cache_lengths: z.array(z.int().positive()).min(1).optional(),
   /** With `in_place`: the positions that a slot keeps of windowed tensors. The graph takes `WINDOW_INPUTS`. */
   window_capacity: z.int().positive().optional(),

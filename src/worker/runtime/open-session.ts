@@ -17,6 +17,8 @@ export interface SessionSettings {
   readonly weightBytes?: number;
   /** Its place among graphs that a plugin compiles into one context, or loads from one. */
   readonly sharing?: { readonly index: number; readonly isLast: boolean };
+  /** Whether WebGPU may record its runs. */
+  readonly captures?: boolean;
 }
 
 export async function openSession(
@@ -36,13 +38,13 @@ export async function openSession(
   } finally {
     runtime.call('ReleaseSessionOptions', options);
   }
-  return new Session(runtime, out[0] ?? 0n);
+  return new Session(runtime, out[0] ?? 0n, settings.captures);
 }
 
 function configure(
   runtime: Runtime,
   options: Pointer,
-  { request, device, compileTo, weightBytes = 0, sharing }: SessionSettings,
+  { request, device, compileTo, weightBytes = 0, sharing, captures }: SessionSettings,
 ): void {
   const set = (key: string, value: string): void =>
     runtime.call('AddSessionConfigEntry', options, key, value);
@@ -89,6 +91,7 @@ function configure(
   // WebGPU's pool would round each weight's buffer up, to as much as twice its size.
   if (request.decoder?.fixed)
     set('ep.webgpuexecutionprovider.storageBufferCacheMode', 'lazyRelease');
+  if (captures) set('ep.webgpuexecutionprovider.enableGraphCapture', '1');
   appendProvider(runtime, options, device, request.provider_options ?? {});
 }
 

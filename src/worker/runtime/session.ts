@@ -19,6 +19,8 @@ interface RunOptions extends Partial<Bound> {
   readonly isBrief?: boolean;
   /** The outputs to return, if not all that aren't bound. */
   readonly wanted?: readonly string[];
+  /** In a session that captures: the recording to replay. The first run with a number makes it. */
+  readonly recording?: number;
 }
 
 /** One loaded graph. Runs must take turns. */
@@ -33,6 +35,7 @@ export class Session {
   constructor(
     readonly runtime: Runtime,
     readonly pointer: Pointer,
+    private readonly captures = false,
   ) {
     this.inputs = this.ports('Input');
     this.outputs = this.ports('Output');
@@ -53,6 +56,8 @@ export class Session {
     const values: Value[] = [];
     this.takeBack();
     runtime.call('RunOptionsUnsetTerminate', runOptions);
+    if (this.captures)
+      runtime.call('AddRunConfigEntry', runOptions, 'gpu_graph_id', `${options.recording ?? -1}`);
     const stopListening = onAbort(isBrief ? undefined : signal, () =>
       runtime.call('RunOptionsSetTerminate', runOptions),
     );

@@ -23,6 +23,7 @@ const keyOf = (form: Form): string => [form.dtype, ...shapeOf(form)].join();
 
 /** The memory in which an accelerator's stage keeps all its keys and values. */
 export class KvMemory {
+  onFree: ((pointer: Pointer) => void) | undefined;
   private readonly allocator: Allocator;
   private readonly spares = new Map<string, KvBuffer[]>();
 
@@ -43,6 +44,7 @@ export class KvMemory {
   }
 
   free({ pointer }: KvBuffer): void {
+    this.onFree?.(pointer);
     this.allocator.free(pointer);
   }
 

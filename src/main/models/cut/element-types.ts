@@ -16,7 +16,7 @@ const KEEP_TYPE = new Set(
     FusedMatMul Gather GatherElements GatherND Gelu Gemm GlobalAveragePool GlobalMaxPool GridSample
     GroupNormalization GroupQueryAttention GRU HardSigmoid HardSwish Hardmax Identity
     InstanceNormalization LayerNormalization LeakyRelu Log LogSoftmax LpNormalization LRN LSTM MatMul
-    MatMulBnb4 MatMulNBits Max MaxPool Mean Min Mish Mod Mul MultiHeadAttention Neg Pad Pow PRelu
+    MatMulBnb4 MatMulNBits Max MaxPool Mean Min Mish Mod MoE Mul MultiHeadAttention Neg Pad Pow PRelu QMoE
     QLinearAdd QLinearAveragePool QLinearGlobalAveragePool QLinearMul QuickGelu Range
     Reciprocal ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin
     ReduceProd ReduceSum ReduceSumSquare Relu Reshape Resize RMSNormalization RNN RoiAlign

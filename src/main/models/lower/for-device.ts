@@ -1,7 +1,7 @@
 // The entry to this folder: `composeFor` turns a stage's stored blocks into the graphs that one device
 // accepts. `needs.ts` says what each provider requires, and the other files hold the passes, each a pure
 // function from a model to a model. docs/rewrites.md gives the reason for every pass.
-import type { ModelProto } from 'onnx-buf';
+import type { ModelProto, NodeProto } from 'onnx-buf';
 import type { DecoderLayout } from '../../../shared/decoder/layout.ts';
 import {
   isKv,
@@ -9,6 +9,7 @@ import {
   type KvTensor,
   type StateTensor,
 } from '../../../shared/decoder/state.ts';
+import { StagecoachError } from '../../../shared/errors.ts';
 import { nodesIn } from '../../../shared/onnx/walk.ts';
 import { DTYPES } from '../../../shared/tensor.ts';
 import type { Blobs } from '../blobs.ts';
@@ -16,9 +17,11 @@ import { composeGraph, composeModel } from '../compose.ts';
 import { EXPERTS } from '../layers/experts.ts';
 import { calledOperator } from '../layers/functions.ts';
 import { isDecoder, type LanguageManifest, type Manifest } from '../manifest.ts';
+import { attributeNamed } from '../nodes.ts';
 import { blocksOf, layoutOf, type Part } from '../part.ts';
 import type { Pictures } from '../pictures.ts';
 import { encodeModel } from '../serialization.ts';
+import { forCapture } from './capture.ts';
 import { composeFixedStage } from './fixed-stage.ts';
 import { boundedProducts, halfCache, toFloat16 } from './float16.ts';
 import { withKernels, type Lowered } from './kernels.ts';
@@ -64,8 +67,9 @@ export async function composeFor(
   if (device.ep === 'cpu') return composeForCpu(blobs, manifest, part);
   const layout = layoutOf(manifest, part);
   const work = new Rewriting(await composeModel(blobs, manifest, part));
-  if (nodesIn(work.model).some((node) => calledOperator(node) === EXPERTS)) throw needsCpu();
   const needs = needsOf(device);
+  const hasExperts = nodesIn(work.model).some((node) => calledOperator(node) === EXPERTS);
+  if (hasExperts && !needs.fusesExperts) throw needsCpu();
   const isFinal = hasFinalForm(work.model);
   if (needs.onlyQdq && !isFinal) throw needsQdq(layout !== undefined);
   if (isDecoder(manifest) && layout && isFixedOn(manifest, needs)) {
@@ -89,6 +93,14 @@ async function fusedDecoder(
   layout: DecoderLayout,
   needs: Needs,
 ): Promise<Composed> {
+  const isCapped = (node: NodeProto): boolean => Boolean(attributeNamed(node, 'softcap')?.f);
+  if (nodesIn(work.model).some(isCapped)) {
+    throw new StagecoachError(
+      'execution_provider_declined_graph',
+      "This model caps its attention's scores, which WebGPU would ignore.",
+      'Use --device auto, which then takes another device.',
+    );
+  }
   const isHalved = (tensor: StateTensor): tensor is KvTensor =>
     isKv(tensor) && tensor.dtype === 'float32' && halvesCache(manifest, needs);
   const ports = new Set(layout.state.filter(isHalved).flatMap((one) => [one.past, one.present]));
@@ -106,8 +118,10 @@ async function fusedDecoder(
     cache_on_device: true,
     cache_lengths: cacheLengthsOf(layout.context, needs),
   };
-  const graphs = [await encodeModel(work.model)];
-  return { graphs, layout: onDevice, rewrites: work.rewrites, shapes: null };
+  const captured = needs.captures ? forCapture(work.model, onDevice) : undefined;
+  if (captured) work.rewrites.push('graph capture');
+  const graphs = [await encodeModel(captured?.model ?? work.model)];
+  return { graphs, layout: captured?.layout ?? onDevice, rewrites: work.rewrites, shapes: null };
 }
 
 async function composeForRuntime(

@@ -36,6 +36,10 @@ export function hasQuantizedExperts(model: ModelProto): boolean {
   return graphOf(model).node.some((node) => callOf(node, constants)?.isQuantized);
 }
 
+export function isSoundCall(node: NodeProto, constants: Constants): boolean {
+  return callOf(node, constants) !== undefined;
+}
+
 /** For a graph whose norms are ours already. Nothing is fused across `activations`. */
 export function fuseExperts(model: ModelProto, activations: Activations): ModelProto {
   const constants = constantsOf(graphOf(model));

@@ -29,6 +29,10 @@ export interface Needs {
   readonly prefersFloat16?: boolean;
   /** Whether its fused attention is right for one token, where it extends a float16 cache in place. */
   readonly fusesOneToken?: boolean;
+  /** Whether it can record a run's commands, and replay them. */
+  readonly captures?: boolean;
+  /** Whether it has `MoE` and `QMoE`. */
+  readonly fusesExperts?: boolean;
   readonly onlyQdq?: boolean;
   readonly failsOnAllowZero?: boolean;
   /** Whether it refuses a row of quantised weights whose last zero point has a byte to itself. */
@@ -51,6 +55,8 @@ export function needsOf(device: Target): Needs {
         lacks: ['FusedMatMul', 'MultiHeadAttention'],
         mayLackFloat16: !hasFloat16 || isPlain,
         prefersFloat16: hasFloat16 && !isPlain,
+        captures: !isPlain,
+        fusesExperts: true,
       };
     // A new shape slows it for good, its fused attention ignores the past in a step of several
     // tokens, and its MatMulNBits throws on a bias.
@@ -147,7 +153,7 @@ export function needsQdq(isLanguageModel: boolean): StagecoachError {
 export function needsCpu(): StagecoachError {
   return new StagecoachError(
     'execution_provider_declined_graph',
-    'Layers with experts run only on the CPU.',
+    'Layers with experts run only on the CPU and on WebGPU.',
     'Set the device to "auto" (--device), and unpin the stage.',
   );
 }

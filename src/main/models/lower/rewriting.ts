@@ -2,6 +2,7 @@ import { setImmediate } from 'node:timers/promises';
 import type { ModelProto } from 'onnx-buf';
 import type { Blobs } from '../blobs.ts';
 import { finiteMasks, fuseNorms } from './float16.ts';
+import { withFusedExperts } from './fused-experts.ts';
 import type { Needs } from './needs.ts';
 import {
   exactActivations,
@@ -32,6 +33,8 @@ export class Rewriting {
   async prepare(blobs: Blobs, needs: Needs, isFinal: boolean): Promise<void> {
     if (needs.failsOnAllowZero) await this.apply('Reshape without allowzero', withoutAllowZero);
     if (isFinal) return;
+    if (needs.fusesExperts)
+      await this.apply('fused experts', (model) => withFusedExperts(model, blobs));
     await this.apply('unpacked tiles', (model) => unpackTiles(model, blobs, { withLookups: true }));
     await this.apply('no int8 activations', exactActivations);
     await this.apply('whole groups', (model) => wholeGroups(model, needs.pairsZeroPoints));

@@ -3,7 +3,7 @@ import { sum } from '../../../shared/lists.ts';
 import { externalDataOf, nodesIn, tensorsIn } from '../../../shared/onnx/walk.ts';
 import { byteCount, DTYPES, elementCount } from '../../../shared/tensor.ts';
 import { tensorSizes } from '../cut/tensor-sizes.ts';
-import { EXPERTS } from '../layers/experts.ts';
+import { EXPERTS, PROJECTIONS } from '../layers/experts.ts';
 import { calledOperator } from '../layers/functions.ts';
 import { TILED_PRODUCT } from '../layers/tiled.ts';
 import { totalBytes, type BlobRef, type Block, type Footprint } from '../manifest.ts';
@@ -108,6 +108,18 @@ function expertLoopBytes(call: NodeProto, weights: ReadonlyMap<string, Weight>):
   const matrixBytes = 4 * integerAttribute(call, 'up_N') * integerAttribute(call, 'up_K');
   const count = Math.max(integerAttribute(call, 'count'), 1);
   return Math.ceil(stackBytes / count) + UNPACKED_COPIES * matrixBytes;
+}
+
+/**
+ * What a block's experts take on WebGPU: 8 bits and a float for 64 weights, or float32 if they are floats.
+ * A manifest doesn't count their weights, so this works back from `expertLoopBytes`.
+ */
+export function fusedExpertBytes({ experts, footprint }: Block): number {
+  if (!experts) return 0;
+  const { bytes, count } = experts;
+  const matrixBytes = ((footprint?.unpacking_bytes ?? 0) - bytes / count) / UNPACKED_COPIES;
+  const weights = (PROJECTIONS.length * count * matrixBytes) / 4;
+  return Math.ceil(Math.max(bytes, weights * (bytes > 1.5 * weights ? 4 : 1 + 4 / 64)));
 }
 
 function largest(values: readonly number[]): number {
