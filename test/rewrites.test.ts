@@ -25,7 +25,7 @@ const WEBGPU = { ep: 'webgpu', type: 'gpu' } as const;
 const FLOAT32_NPU = { ep: 'other', type: 'npu' } as const;
 const FLOAT16_NPU = { ep: 'openvino', type: 'npu' } as const;
 const QUALCOMM = { ep: 'qnn', type: 'npu' } as const;
-const QDQ_NPU = { ep: 'vitisai', type: 'npu' } as const;
+const QDQ_NPU = { ep: 'vitisai', type: 'npu', id: 'vitisai-plugin:npu:1022:1502' } as const;
 
 /** A quantised model's keys and values are rounded to float16. */
 const WITH_FLOAT16_CACHE = 2e-3;
@@ -345,10 +345,6 @@ describe('any graph', () => {
     const longer = tensorOf('x', 'float32', [3, 64], new Float32Array(3 * 64));
     await expect(run([longer])).rejects.toThrow(/Got: 3 Expected: 2/);
     await expect(rewrite(DIRECTML, [2, 63])).rejects.toThrow(/can't have the shape \[2, 63\]/);
-    await expect(rewrite(QDQ_NPU)).rejects.toMatchObject({
-      code: 'weight_format_unsupported',
-      remedy: expect.stringMatching(/opset 21.*quantize_static.*QuantFormat.QDQ.*QUInt16/),
-    });
   });
 
   test("loses DirectML's blockers, but keeps an allowzero that matters", async () => {

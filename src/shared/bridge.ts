@@ -9,6 +9,7 @@ import { HUB_COMMANDS, type HubResults } from './hub.ts';
 import type { ReservationStatus } from './memory.ts';
 import type { NetworkStatus, SharedModel } from './network.ts';
 import { deviceSchema } from './protocol/providers.ts';
+import { qdqOrderSchema, type QdqReport } from './qdq.ts';
 import { discoverySchema, MEMORY_SETTINGS, settingsSchema, type Settings } from './settings.ts';
 import type { CompileStatus, ModelSummary, Progress, StageStatus, Status } from './status.ts';
 import { taskSettingsSchema } from './task-settings.ts';
@@ -89,6 +90,7 @@ export const COMMANDS = {
   job_start: z.discriminatedUnion('command', [
     z.object({ command: z.literal('provider_install'), name: z.string().min(1) }),
     z.object({ command: z.literal('doctor'), model: model.optional() }),
+    qdqOrderSchema.extend({ command: z.literal('quantize') }),
   ]),
   job_cancel: z.object({ id: z.string() }),
   /** What setting a memory limit would unload. It changes nothing. */
@@ -127,6 +129,8 @@ export const COMMANDS = {
     /** A source as `add` takes it, with the model's tokenizer or its configs. */
     files: z.string().min(1).optional(),
   }),
+  /** Adds a copy of a graph that is quantised from examples. */
+  quantize: qdqOrderSchema,
   /** A picture as the tasks see it. `file` is as for `task`. */
   picture_preview: z.object({ file: z.unknown() }),
   /** Takes the body of a chat completion request. */
@@ -202,6 +206,7 @@ interface Results extends ConversationResults, BatchResults, HubResults {
   unload: { unloaded: string };
   share: ModelSummary;
   set_task: ModelSummary;
+  quantize: QdqReport;
   pin: ModelSummary;
   devices: DeviceList;
   provider_install: DeviceList;

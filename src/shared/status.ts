@@ -5,6 +5,7 @@ import type { LendingStatus } from './lending.ts';
 import type { MemoryStatus } from './memory.ts';
 import type { NetworkStatus, PeerStatus } from './network.ts';
 import type { Device } from './protocol/providers.ts';
+import type { QdqFormat, QdqReport } from './qdq.ts';
 import type { SettingKey, Settings } from './settings.ts';
 import type { TaskSettings } from './task-settings.ts';
 import type { TaskSummary } from './tasks.ts';
@@ -42,6 +43,10 @@ export interface ModelSummary {
   readonly task?: TaskSummary;
   /** What the owner said of that task, without its labels. Those stay unless new ones are given. */
   readonly task_settings?: TaskSettings;
+  /** Of a copy that was quantised from examples. */
+  readonly qdq?: QdqFormat;
+  /** Of the last such copy that was made of it, until the host stops or the copy is removed. */
+  readonly qdq_report?: QdqReport;
   readonly bytes: number;
   readonly private: boolean;
   readonly kept: boolean;
@@ -161,9 +166,10 @@ export interface JobStatus {
   readonly error: ErrorBody | null;
 }
 
-/** There is one self-test at a time, and one installation of each provider. */
-export function jobIdOf({ command, name }: { command: string; name?: string }): string {
-  return name === undefined ? command : `${command} ${name}`;
+/** There is one self-test at a time, one installation of each provider, and one quantisation of each model. */
+export function jobIdOf(job: { command: string; name?: string; model?: string }): string {
+  const subject = job.command === 'quantize' ? job.model : job.name;
+  return subject === undefined ? job.command : `${job.command} ${subject}`;
 }
 
 /** Something that the owner must not miss. */

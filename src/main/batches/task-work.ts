@@ -157,7 +157,7 @@ function textOf(file: string): string {
   throw invalidInput('The file has no text.', 'Leave it out.');
 }
 
-function payloadOf(task: Task, content: Content): Payload {
+export function payloadOf(task: Task, content: Content): Payload {
   if (content.kind === 'fault') throw content.error;
   const takesText = task.takes === 'text';
   if (content.kind === 'file')

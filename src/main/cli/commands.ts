@@ -16,6 +16,7 @@ import { addHubCommands } from './hub.ts';
 import { commandKit, toNumber, type CommandKit } from './kit.ts';
 import { addNetworkCommands } from './network.ts';
 import { describeCatalogue, describeDiscovered } from './offers.ts';
+import { addQuantizeCommand } from './quantize.ts';
 import { addQueryCommand } from './query/command.ts';
 import {
   describeCompiles,
@@ -165,6 +166,7 @@ export function buildCommands(terminal: Terminal, signal: AbortSignal): Command 
       );
     });
   addBatchCommands(kit);
+  addQuantizeCommand(kit);
   const defineGenerating = (usage: string, description: string): Command =>
     addFlags(define(program, usage, description), 'workers')
       .option('--max-tokens <N>', 'the longest answer', toNumber)

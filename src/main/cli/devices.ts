@@ -20,7 +20,7 @@ function describeDevices(list: DeviceList): string {
   return [...devices, ...describeOffersAndProblems(list)].join('\n');
 }
 
-function toFraction(text: string): number {
+export function toFraction(text: string): number {
   const [, digits, sign] = /^(\d*\.?\d+)\s*(%?)$/.exec(text.trim()) ?? [];
   const fraction = Number(sign ? `${digits ?? ''}e-2` : digits);
   if (fraction <= 1) return fraction;

@@ -21,6 +21,7 @@ import { MEMORY_HANDLERS, memoryStatus } from './memory.ts';
 import { listModels, MODEL_HANDLERS } from './models.ts';
 import { NETWORK_HANDLERS } from './network.ts';
 import { PROVIDER_HANDLERS } from './providers.ts';
+import { quantizeModel } from './quantize/command.ts';
 import { runModel } from './run.ts';
 import type { Call, Handlers, Services } from './services.ts';
 import { pendingSettings, setSetting } from './settings.ts';
@@ -71,6 +72,7 @@ const HANDLERS: Handlers<Command> = {
   run: runModel,
   task: runTask,
   set_task: setTask,
+  quantize: quantizeModel,
   picture_preview: previewPicture,
   chat: ({ host, signal, emit }, body) => generate(host.generator, CHAT, body, signal, emit),
   complete: ({ host, signal, emit }, body) =>

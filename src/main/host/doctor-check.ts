@@ -9,7 +9,7 @@ import type { BlockRange } from '../models/part.ts';
 import { demandOf } from '../placement/demand.ts';
 import { DeviceLoader, type Measures } from '../stages/device-loader.ts';
 import { WorkerReservation } from '../stages/reservation.ts';
-import { sampleRunFor } from '../stages/sample-run.ts';
+import { sampleRunFor, type SampleRun } from '../stages/sample-run.ts';
 import type { StageSpec } from '../stages/spec.ts';
 import type { Call } from './services.ts';
 
@@ -19,6 +19,8 @@ export interface Test {
   readonly range: BlockRange;
   /** In place of the context that the owner's settings give the model. */
   readonly context?: number;
+  /** In place of the stage's own example, or of made-up inputs. */
+  readonly sample?: SampleRun;
 }
 
 /** The stage as a route would have it, with the most slots that fit once unused models have made way. */
@@ -43,7 +45,8 @@ export async function check(call: Call, test: Test, device: DeviceInfo): Promise
   // The CPU is the measure. Comparing it with an exact reference is quick only on a small model.
   const measures: Measures = { wantsError: type === 'graph' || type === 'decoder' };
   const spec = await specFor(call, test, device);
-  const sample = await sampleRunFor(host.store.blobs, model.manifest, spec.part, undefined);
+  const sample =
+    test.sample ?? (await sampleRunFor(host.store.blobs, model.manifest, spec.part, undefined));
   signal.throwIfAborted();
   if (!sample) {
     return notTested(type, spec.name, {

@@ -23,7 +23,10 @@ export async function summaryOf(host: Services, entry: Entry): Promise<ModelSumm
     base: baseOf(host, manifest),
   });
   const context = contextOf({ manifest }, host.settings.current) || undefined;
-  return { ...summary, context, task_settings: entry.task_settings };
+  const report = host.qdqReports.get(entry.id);
+  const [copy] = report ? store.entriesOf(report.id) : [];
+  const qdqReport = report && copy && { ...report, name: copy.name };
+  return { ...summary, context, task_settings: entry.task_settings, qdq_report: qdqReport };
 }
 
 /** A model whose manifest can't be read is left out. It says what is wrong when it is used. */

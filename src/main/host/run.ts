@@ -51,7 +51,10 @@ async function runOnce(call: Call, target: Target, given: Inputs): Promise<Resul
 }
 
 /** Reads the files, and gives each tensor without a name the graph's next unfed input. */
-async function readInputs(declared: readonly TensorInfo[], given: Inputs): Promise<Tensor[]> {
+export async function readInputs(
+  declared: readonly TensorInfo[],
+  given: Inputs,
+): Promise<Tensor[]> {
   const tensors: Tensor[] = [];
   const isFed = (name: string): boolean =>
     [...given, ...tensors].some((input) => input.name === name);

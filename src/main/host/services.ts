@@ -3,6 +3,7 @@ import type { BridgeEvent, Command, Parameters, Result } from '../../shared/brid
 import type { DoctorReport } from '../../shared/devices.ts';
 import { asStagecoachError } from '../../shared/errors.ts';
 import { at } from '../../shared/lists.ts';
+import type { QdqReport } from '../../shared/qdq.ts';
 import type { Settings } from '../../shared/settings.ts';
 import type { Progress } from '../../shared/status.ts';
 import { ignore, onAbort, SerialQueue } from '../../shared/waiting.ts';
@@ -104,6 +105,8 @@ export class Services {
   /** Self-tests take turns, or each would slow the other down and report that as a device's speed. */
   readonly doctorRuns = new SerialQueue();
   doctorReport: DoctorReport | null = null;
+  /** The report of each model's last quantised copy, by the model's id. */
+  readonly qdqReports = new Map<string, QdqReport>();
   /** Set by whoever serves this host over HTTP. */
   url: string | null = null;
 

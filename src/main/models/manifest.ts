@@ -4,6 +4,7 @@ import { isStatic, stateTensorSchema } from '../../shared/decoder/state.ts';
 import { messageOf, parseOrThrow, StagecoachError } from '../../shared/errors.ts';
 import { sum, uniqueBy } from '../../shared/lists.ts';
 import { deviceSchema } from '../../shared/protocol/providers.ts';
+import { qdqFactsSchema } from '../../shared/qdq.ts';
 import { MIB } from '../../shared/sizes.ts';
 import { dtypeSchema, MAX_RANK, tensorInfoSchema } from '../../shared/tensor.ts';
 import { checkJsonLimits } from '../home/text-files.ts';
@@ -194,6 +195,8 @@ const plainSchema = z.object({
   task: manifestTaskSchema.optional(),
   /** Set for a language model's encoder. */
   is_encoder: z.literal(true).optional(),
+  /** Set for a copy that was quantised from examples. */
+  qdq: qdqFactsSchema.optional(),
 });
 
 /**
@@ -218,6 +221,7 @@ const manifestSchema = z.discriminatedUnion('kind', [
     edges: z.array(edgeSchema).max(MAX_EDGES),
     embedding: embeddingSchema.optional(),
     task: manifestTaskSchema.optional(),
+    qdq: qdqFactsSchema.optional(),
   }),
   z.object({
     kind: z.literal('language'),

@@ -39,6 +39,13 @@ export function blocksOf(manifest: Manifest, { start, end }: BlockRange): Block[
     : manifest.blocks.slice(start, end);
 }
 
+/** A stage graph's stages, or else all of a model. */
+export function stageRangesOf(manifest: Manifest): BlockRange[] {
+  return manifest.kind === 'stage_graph'
+    ? manifest.stages.map((_, start) => ({ start, end: start + 1 }))
+    : [{ start: 0, end: manifest.blocks.length }];
+}
+
 /** The half-open range of a language model's layers in a part, or null if it has none. */
 export function layersOf(manifest: Manifest, range: BlockRange): [number, number] | null {
   const before = layerCount(manifest.blocks.slice(0, range.start));

@@ -17,6 +17,7 @@ export function summarize(
     ...{ name, first_name, id, private: isPrivate, kept, added_at },
     borrowed: entry.borrowed ?? false,
     kind: manifest.kind,
+    qdq: isGraph(manifest) ? manifest.qdq?.format : undefined,
     bytes: totalBytes(blobsOf(manifest)),
     layers: isLanguage ? layerCount(manifest.blocks) : null,
     embeds: known.tasks.includes('feature-extraction'),

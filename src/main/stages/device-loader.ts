@@ -18,6 +18,7 @@ import {
   DRIVER_REMEDY,
   nameOf,
   toleranceOf,
+  withQuantizeRemedy,
 } from './gate.ts';
 import { blamingKernels, gateKernels, withKernelFallback } from './kernel-fallback.ts';
 import { composeTestLayer } from './kernel-gate.ts';
@@ -131,7 +132,8 @@ export class DeviceLoader {
       return await this.loadComposed(device, composed, reference, measures, patienceMs);
     } catch (error) {
       const mayBeForm = device.type === 'gpu' && FORM_CODES.includes(String(codeOf(error)));
-      if (!mayBeForm || device.takes_plain_form) throw error;
+      if (!mayBeForm || device.takes_plain_form)
+        throw withQuantizeRemedy(error, spec.model.manifest, device);
       const plain = { ...device, takes_plain_form: true };
       const simpler = await graphsFor(spec, plain, sample, reservation.signal);
       if (simpler.rewrites.join() === composed.rewrites.join()) throw error;
@@ -222,7 +224,8 @@ export class DeviceLoader {
           signal,
         );
         measured.error = deviation.error;
-        if (isGated) checkNumbers(device, deviation, toleranceOf(spec.model.manifest, spec.part));
+        if (isGated)
+          checkNumbers(device, deviation, toleranceOf(spec.model.manifest, spec.part, device));
       }
       if (sample && measures) {
         const whileIdle = <Result>(time: () => Promise<Result>): Promise<Result> =>

@@ -4,18 +4,49 @@ import { formatFraction, type DeviceInfo } from '../../shared/devices.ts';
 import { StagecoachError } from '../../shared/errors.ts';
 import type { LoadReport } from '../../shared/protocol/messages.ts';
 import type { StageCalls } from '../../shared/protocol/stage-calls.ts';
+import { QUANTIZE_REMEDY } from '../../shared/qdq.ts';
 import { valuesOf } from '../../shared/tensor-values.ts';
 import { describeTensor, type Tensor } from '../../shared/tensor.ts';
-import { isDecoder, type Manifest } from '../models/manifest.ts';
+import { needsOf } from '../models/lower/needs.ts';
+import { isDecoder, isEncoder, isGraph, type Manifest } from '../models/manifest.ts';
 import { blocksOf, namedStageOf, type Part } from '../models/part.ts';
 import { hasExperts } from '../models/reads.ts';
 import type { SampleRun } from './sample-run.ts';
 
-/** How far an output may be off, as a share of its largest value. A device may compute in float16. */
-export function toleranceOf(manifest: Manifest, part: Part): number {
+/**
+ * How far an output may be off, as a share of its largest value. 1% allows for float16, and bfloat16 has
+ * three bits fewer. Two devices round a quantised copy's sums differently, and each step that flips
+ * spreads like the rounding itself. So they may be as far apart as the copy was from its original.
+ */
+export function toleranceOf(manifest: Manifest, part: Part, device: DeviceInfo): number {
   // WebGPU rounds experts' activations to int8, and the least rounding can make a router choose another expert.
   if (hasExperts(blocksOf(manifest, part))) return 0.15;
-  return namedStageOf(manifest, part)?.tolerance ?? (isDecoder(manifest) ? 0.05 : 0.01);
+  const usual = isDecoder(manifest) || needsOf(device).bfloat16 ? 0.05 : 0.01;
+  const rounding = ('qdq' in manifest && manifest.qdq?.largest_error) || 0;
+  return Math.max(namedStageOf(manifest, part)?.tolerance ?? usual, rounding);
+}
+
+/** An NPU that declines a float32 graph, or overflows in it, may well take that graph quantised. */
+export function withQuantizeRemedy(
+  error: unknown,
+  manifest: Manifest,
+  device: DeviceInfo,
+): unknown {
+  const isCurable =
+    error instanceof StagecoachError &&
+    ['execution_provider_declined_graph', 'numeric_gate_failed'].includes(error.code) &&
+    isNpuOrSimulator(device) &&
+    isGraph(manifest) &&
+    !isEncoder(manifest) &&
+    !manifest.qdq;
+  if (!isCurable) return error;
+  const remedy = `${error.remedy} The NPU may take it on integers. ${QUANTIZE_REMEDY}`;
+  return new StagecoachError(error.code, error.message, remedy);
+}
+
+/** Qualcomm's simulator lists itself as a CPU. */
+export function isNpuOrSimulator({ type, ep }: DeviceInfo): boolean {
+  return type === 'npu' || (type === 'cpu' && ep === 'qnn');
 }
 
 export const DRIVER_REMEDY = "Update the device's driver, or let the stage use another device.";

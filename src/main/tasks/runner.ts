@@ -2,7 +2,7 @@ import { setMaxListeners } from 'node:events';
 import { z } from 'zod';
 import { parseOrThrow, StagecoachError } from '../../shared/errors.ts';
 import { sum } from '../../shared/lists.ts';
-import type { TaskName, TaskResults } from '../../shared/tasks.ts';
+import type { TaskInput, TaskName, TaskResults } from '../../shared/tasks.ts';
 import { Changes, ignore, onAbort } from '../../shared/waiting.ts';
 import { runGraph } from '../engine/run-graph.ts';
 import { isGraph, type Manifest, type Model } from '../models/manifest.ts';
@@ -75,15 +75,7 @@ export class TaskRunner {
     request: TaskRequest,
     options: UseOptions,
   ): Promise<TaskResults> {
-    const { inputs, parameters } = parseOrThrow(
-      z.object({ inputs: z.array(task.input).min(1).max(MAX_INPUTS), parameters: task.parameters }),
-      { inputs: request.inputs, parameters: withoutNulls(request.parameters ?? {}) },
-      {
-        code: 'invalid_request',
-        subject: `The request for ${task.name}`,
-        remedy: 'docs/tasks.md lists its inputs and parameters.',
-      },
-    );
+    const { inputs, parameters } = checkRequest(task, request);
     const notes = new Set<string>();
     const results = await this.withJob(model, options, (job) =>
       runWholeJob(task, { ...job, note: (text) => notes.add(text) }, inputs, parameters),
@@ -153,6 +145,21 @@ export class TaskRunner {
       this.departures.notify();
     }
   }
+}
+
+export function checkRequest(
+  task: Task,
+  request: TaskRequest,
+): { inputs: TaskInput[]; parameters: unknown } {
+  return parseOrThrow(
+    z.object({ inputs: z.array(task.input).min(1).max(MAX_INPUTS), parameters: task.parameters }),
+    { inputs: request.inputs, parameters: withoutNulls(request.parameters ?? {}) },
+    {
+      code: 'invalid_request',
+      subject: `The request for ${task.name}`,
+      remedy: 'docs/tasks.md lists its inputs and parameters.',
+    },
+  );
 }
 
 /** Clients write null for a parameter that they leave to the default. */

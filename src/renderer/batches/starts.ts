@@ -74,7 +74,11 @@ function send(key: string, requestOf: (options: TaskOptions) => Promise<Request>
   void runTask(work, (state) => change(key, { state }));
 }
 
-async function sourcesOf(entries: readonly PickedEntry[], options: TaskOptions): Promise<string[]> {
+/** What a command calls picked files and folders: their paths in the app, and uploads in a browser. */
+export async function sourcesOf(
+  entries: readonly PickedEntry[],
+  options: TaskOptions,
+): Promise<string[]> {
   if (desktop) return entries.map(({ path }) => path || refuseOffDisk());
   // Things of one name can be dropped from a search's results.
   const names = entries.map(({ name }) => name);

@@ -28,6 +28,7 @@ import { describeTasks } from '../tasks/names.ts';
 import { Trial } from '../trial/trial.tsx';
 import { AdapterList, BaseCard } from './adapter-cards.tsx';
 import { AddedList, PrivacyChoice } from './import-list.tsx';
+import { QuantizeCard } from './quantize-card.tsx';
 
 function Options({ model, isLoaded }: { model: ModelSummary; isLoaded: boolean }): ReactNode {
   const sharing = useTask();
@@ -69,6 +70,8 @@ export function ModelPage({ model, status }: { model: ModelSummary; status: Stat
   const stagesFor = (isPrefill: boolean): StageStatus[] =>
     stages.filter(({ role }) => (role === 'prefill') === isPrefill);
   const isSplit = stagesFor(true).length > 0;
+  const isGraph = model.kind === 'graph' || model.kind === 'stage_graph';
+  const isQuantizable = isGraph && !model.qdq && !model.borrowed;
   const named = { model: model.name };
   const adapters = status.models.filter(({ base }) => base?.id === model.id);
   const hasOtherName = status.models.some(({ id, name }) => id === model.id && name !== model.name);
@@ -160,6 +163,7 @@ export function ModelPage({ model, status }: { model: ModelSummary; status: Stat
           <Refusals model={model} stages={stages} />
         </Card>
       )}
+      {isQuantizable && <QuantizeCard model={model} />}
       <AdapterList adapters={adapters} />
       {!model.task && work}
       <Options model={model} isLoaded={stages.length > 0} />
@@ -209,6 +213,7 @@ export function ModelFacts({ model }: { model: ModelSummary }): ReactNode {
   const facts = [
     describeTasks(model.tasks),
     describeKind(model),
+    model.qdq && `Quantised to ${model.qdq.toUpperCase()}`,
     formatSize(model.bytes),
     model.borrowed ? 'From the network' : model.private ? 'Private' : 'Shared',
   ];

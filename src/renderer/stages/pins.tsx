@@ -15,7 +15,7 @@ export function pinOf({ pins }: ModelSummary, stage: string): Pin | undefined {
   return Object.hasOwn(pins, stage) ? pins[stage] : undefined;
 }
 
-function fractionOf(percent: string): number | undefined {
+export function fractionOf(percent: string): number | undefined {
   if (percent.trim() === '') return undefined;
   const fraction = Number(percent.replace('%', '').replace(',', '.')) / 100;
   if (fraction >= 0 && fraction <= 1) return fraction;

@@ -4,6 +4,7 @@ import { kernelLibrary } from '../../shared/kernel-library.ts';
 import type { InstructionSet } from '../../shared/kernels.ts';
 import type { LoadRequest } from '../../shared/protocol/messages.ts';
 import { GIB } from '../../shared/sizes.ts';
+import { amdOptionsFor } from './amd.ts';
 import type { RuntimeDevice } from './devices.ts';
 import type { Pointer, Runtime } from './library.ts';
 import { Session } from './session.ts';
@@ -92,7 +93,8 @@ function configure(
   if (request.decoder?.fixed)
     set('ep.webgpuexecutionprovider.storageBufferCacheMode', 'lazyRelease');
   if (captures) set('ep.webgpuexecutionprovider.enableGraphCapture', '1');
-  appendProvider(runtime, options, device, request.provider_options ?? {});
+  const own = { ...amdOptionsFor(device.info, compileTo), ...request.provider_options };
+  appendProvider(runtime, options, device, own);
 }
 
 /** Our operators run on the runtime's threads. It takes one for each core, unless it is told a number. */

@@ -71,7 +71,8 @@ export async function composeFor(
   const hasExperts = nodesIn(work.model).some((node) => calledOperator(node) === EXPERTS);
   if (hasExperts && !needs.fusesExperts) throw needsCpu();
   const isFinal = hasFinalForm(work.model);
-  if (needs.onlyQdq && !isFinal) throw needsQdq(layout !== undefined);
+  const takesOnlyQdq = needs.onlyQdq === 'all' || (needs.onlyQdq === 'decoders' && layout);
+  if (takesOnlyQdq && !isFinal) throw needsQdq(manifest);
   if (isDecoder(manifest) && layout && isFixedOn(manifest, needs)) {
     const fixed = await composeFixedStage(blobs, manifest, part, needs, isFinal);
     return { ...fixed, shapes: null };

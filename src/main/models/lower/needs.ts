@@ -1,15 +1,19 @@
 import type { ModelProto } from 'onnx-buf';
+import { isFirstAmdNpu } from '../../../shared/amd.ts';
 import type { DeviceInfo } from '../../../shared/devices.ts';
 import { StagecoachError } from '../../../shared/errors.ts';
 import { nodesIn } from '../../../shared/onnx/walk.ts';
+import { QUANTIZE_REMEDY } from '../../../shared/qdq.ts';
 import { MIB } from '../../../shared/sizes.ts';
 import { describeTensor } from '../../../shared/tensor.ts';
+import { isDecoder, isEncoder, type Manifest } from '../manifest.ts';
 import { declare, elementTypeOf, graphOf, infoOf, portsOfGraph } from '../ports.ts';
 import { FUSED_OPERATORS, type FusedOperator } from './operators.ts';
 
 export type Shapes = Record<string, number[]>;
 
-export type Target = Pick<DeviceInfo, 'ep' | 'type' | 'has_float16' | 'takes_plain_form'>;
+export type Target = Pick<DeviceInfo, 'ep' | 'type' | 'has_float16' | 'takes_plain_form'> &
+  Partial<Pick<DeviceInfo, 'id'>>;
 
 /** What a graph must be like for a provider. See docs/rewrites.md. */
 export interface Needs {
@@ -33,7 +37,10 @@ export interface Needs {
   readonly captures?: boolean;
   /** Whether it has `MoE` and `QMoE`. */
   readonly fusesExperts?: boolean;
-  readonly onlyQdq?: boolean;
+  /** Which graphs it takes only in the QDQ form. */
+  readonly onlyQdq?: 'decoders' | 'all';
+  /** Whether it computes a float32 graph in bfloat16. */
+  readonly bfloat16?: boolean;
   readonly failsOnAllowZero?: boolean;
   /** Whether it refuses a row of quantised weights whose last zero point has a byte to itself. */
   readonly pairsZeroPoints?: boolean;
@@ -89,7 +96,8 @@ export function needsOf(device: Target): Needs {
     case 'openvino':
       return { ...plugin, float16: type === 'npu', choosesFloat16: type === 'gpu' };
     case 'vitisai':
-      return { ...plugin, onlyQdq: true };
+      if (isFirstAmdNpu(device)) return { ...plugin, onlyQdq: 'all' };
+      return { ...plugin, onlyQdq: 'decoders', bfloat16: true };
     default:
       return { ...plugin, cacheWriter: type === 'gpu' ? 'graph' : 'worker' };
   }
@@ -137,15 +145,17 @@ export function hasFinalForm(model: ModelProto): boolean {
   );
 }
 
-export function needsQdq(isLanguageModel: boolean): StagecoachError {
+export function needsQdq(manifest: Manifest): StagecoachError {
+  const otherDevice = 'Let it run on the CPU or the GPU.';
+  if (isDecoder(manifest)) {
+    const message =
+      "AMD's NPU takes a language model only if it was prepared with AMD's own tools.";
+    return new StagecoachError('weight_format_unsupported', message, otherDevice);
+  }
   return new StagecoachError(
     'weight_format_unsupported',
-    'This NPU takes only quantised graphs in the QDQ form, and this graph is not one.',
-    `Quantise ${isLanguageModel ? 'a float32 ONNX export of it' : 'it'} at opset 21, with 16-bit ` +
-      'activations and 8-bit weights, and add the result. In Python, with onnxruntime.quantization: ' +
-      'quantize_static("model.onnx", "model.qdq.onnx", reader, quant_format=QuantFormat.QDQ, ' +
-      'activation_type=QuantType.QUInt16, weight_type=QuantType.QUInt8), where reader is a ' +
-      'CalibrationDataReader that gives about 100 real inputs.',
+    'This NPU takes only convolutional networks that are quantised, in the QDQ form.',
+    isEncoder(manifest) ? otherDevice : QUANTIZE_REMEDY,
   );
 }
 

@@ -17,6 +17,7 @@ import { nameFor } from './naming.ts';
 import { ingestGraph } from './onnx-graph.ts';
 import { importPlainGraph } from './plain-graph.ts';
 import { proposeStageGraph } from './proposal.ts';
+import { importQdq } from './qdq.ts';
 import { importShardTar, isTar } from './shard-tar.ts';
 import { fingerprintOf, openSource, type Source } from './source.ts';
 import { importStageGraph } from './stage-graph.ts';
@@ -124,7 +125,9 @@ async function importChoice(
 
 /** Imports whatever a request names, and writes its blobs to the staging folder. */
 export async function importModel(request: ImportRequest, report: Report): Promise<ImportResult> {
-  if (request.restates !== undefined) return restateTask(request, request.restates, report);
+  const { restates, qdq } = request;
+  if (restates !== undefined)
+    return qdq ? importQdq(request, restates, qdq, report) : restateTask(request, restates, report);
   if (isTar(request.source)) return importShardTar(request, report);
   const source = await openSource(request, report);
   const blobs = new Blobs(path.join(request.stagingFolder, 'blobs'));

@@ -1,9 +1,11 @@
 import type { Quantization } from '../../../shared/bridge.ts';
 import type { TokenSource } from '../../../shared/hub.ts';
+import type { QdqFormat } from '../../../shared/qdq.ts';
 import type { Progress } from '../../../shared/status.ts';
 import type { TaskSettings } from '../../../shared/task-settings.ts';
 import type { Blobs } from '../blobs.ts';
 import type { Manifest } from '../manifest.ts';
+import type { Summary } from '../qdq/calibration.ts';
 import type { ModelFiles } from './model-files.ts';
 
 /** A model in the store, which an adapter may be for, or a stage graph may name. */
@@ -18,6 +20,15 @@ export interface HubToken {
   readonly source: TokenSource;
   readonly text: string;
 }
+
+/** See qdq.ts. There is a summary for each stage that has been measured. */
+export type QdqStep =
+  | { readonly kind: 'prepare' }
+  | {
+      readonly kind: 'round';
+      readonly format: QdqFormat;
+      readonly summaries: readonly (Summary | null)[];
+    };
 
 export interface ImportRequest {
   /** An absolute path, or a Hugging Face id or URL. */
@@ -36,6 +47,8 @@ export interface ImportRequest {
   readonly restates?: string;
   /** With `restates`: the settings that the owner had said of it, and now leaves out. */
   readonly withdrawn?: readonly (keyof TaskSettings)[];
+  /** With `restates`: that graph is to be quantised instead. */
+  readonly qdq?: QdqStep;
   /** Leaves a decoder as a plain graph, to be run on tensors. */
   readonly asGraph?: boolean;
   /** For an adapter: the base that the owner has named; or else the models that it may be for. */

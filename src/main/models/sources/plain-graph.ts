@@ -7,7 +7,10 @@ import type { Job } from './job.ts';
 import { storeBlock } from './onnx-graph.ts';
 
 /** Stores a graph as it is, and cut into blocks for when it must run in stages. */
-export async function importPlainGraph({ blobs }: Job, model: ModelProto): Promise<PlainManifest> {
+export async function importPlainGraph(
+  { blobs }: Pick<Job, 'blobs'>,
+  model: ModelProto,
+): Promise<PlainManifest> {
   const whole = await storeBlock(blobs, model);
   const common = {
     kind: 'graph',
