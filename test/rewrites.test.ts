@@ -107,12 +107,13 @@ describe('a decoder', () => {
       expect(await inFloat32(() => errorOn(device))).toBeLessThan(1e-4);
     // The embedding alone, the layers, and the head alone.
     expect(await errorOn(FLOAT32_NPU, 1, 3)).toBeLessThan(most);
-    expect(await errorOn(FLOAT16_NPU, 2)).toBeLessThan(0.01);
+    // test/by-channel.test.ts has its first form, which rounds quantised weights anew.
+    expect(await errorOn({ ...FLOAT16_NPU, takes_plain_form: true }, 2)).toBeLessThan(0.01);
     expect(await errorOn(QUALCOMM, 2)).toBeLessThan(quantize === 'none' ? 0.01 : WITH_HEAD_ON_CPU);
 
     // The first graph is the embedding's, which the CPU runs as it is stored.
     for (const graph of (await compose(FLOAT16_NPU)).graphs.slice(1)) {
-      const fused = operatorsOf(graph).filter((name) => /Attention|Rotary|Skip|Fused/.test(name));
+      const fused = operatorsOf(graph).filter((name) => /Attention|Rotary|Skip/.test(name));
       expect(fused).toEqual([]);
       const { inputs } = portsOfGraph(decode(graph));
       expect(new Set(inputs.flatMap(({ shape }) => shape!.map((size) => typeof size)))).toEqual(

@@ -115,6 +115,7 @@ export async function openGraphs(
   runtime: Runtime,
   given: readonly (string | Uint8Array)[],
   settings: SessionSettings,
+  mayShare = true,
 ): Promise<OpenGraph[]> {
   const { request } = settings;
   const { info } = settings.device;
@@ -124,8 +125,11 @@ export async function openGraphs(
   const feeds = segments.flatMap((segment) => segment.feeds.map(({ name }) => name));
   const traced = tracer ? given.map((graph) => tracer.traceWeights(graph, feeds)) : [];
   const graphs = given.map((graph, index) => traced[index]?.graph ?? graph);
+  // Intel's shared context holds no weights, but maps their files. So it is for a lone graph of a decoder too.
+  const mapsWeights = info.ep === 'openvino' && request.decoder?.fixed !== undefined && mayShare;
+  const isShared = graphs.length > 1 || mapsWeights;
   const sharingOf = (index: number): SessionSettings['sharing'] =>
-    graphs.length > 1 ? { index, isLast: index === graphs.length - 1 } : undefined;
+    isShared ? { index, isLast: index === graphs.length - 1 } : undefined;
   const open = async (index: number, entry?: string): Promise<OpenGraph> => {
     // A precompiled part hides its weights, so the visible ones would give a wrong fraction.
     const weights = traced[index]?.isPrecompiled ? undefined : traced[index]?.weights;
@@ -139,20 +143,25 @@ export async function openGraphs(
   };
   const reopen = (entry: string, placements: Placement[], fromCache: boolean): Opening =>
     openEach(graphs.length, async (index) => {
-      const own = { request: { ...request, weights_dir: null }, sharing: sharingOf(index) };
+      const [file, sharing] = [graphFile(entry, index), sharingOf(index)];
+      const own = mapsWeights
+        ? { compiledFile: file }
+        : { request: { ...request, weights_dir: null } };
       const placement = at(placements, index);
-      const session = await openSession(runtime, graphFile(entry, index), { ...settings, ...own });
+      const session = await openSession(runtime, file, { ...settings, ...own, sharing });
       return { session, placement, fromCache };
     });
   const folder = info.plugin && !traced.some((one) => one.isPrecompiled) && request.compiled_dir;
   if (!folder || !graphs.every((graph) => typeof graph !== 'string'))
     return openEach(graphs.length, open);
 
-  const conditions = [runtime.version, request.provider_options, graphs.length > 1];
+  const conditions = [runtime.version, request.provider_options, isShared];
   const cache = new CompiledGraphs(folder, graphs, info, conditions);
   const openApart = (): Opening =>
-    openEach(graphs.length, (index) => openGraph(runtime, at(given, index), settings));
-  if (graphs.length > 1 && !cache.canShare) return openApart();
+    openEach(graphs.length, async (index) =>
+      at(await openGraphs(runtime, [at(given, index)], settings, false), 0),
+    );
+  if (isShared && !cache.canShare) return openApart();
   const kept = cache.find();
   if (kept) {
     // A driver can change without saying so, and then refuses what the old one compiled.
@@ -162,7 +171,7 @@ export async function openGraphs(
   }
   const entry = cache.begin();
   try {
-    if (graphs.length === 1) {
+    if (!isShared) {
       const only = await open(0, entry);
       cache.finish(entry, [only.placement]);
       return [only];
@@ -184,7 +193,7 @@ export async function openGraphs(
     // Not every provider that runs a graph can also store it.
     cache.discard(entry);
   }
-  return graphs.length > 1 ? openApart() : openEach(1, open);
+  return isShared ? openApart() : openEach(1, open);
 }
 
 type Opening = Promise<OpenGraph[]>;

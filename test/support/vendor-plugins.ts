@@ -9,6 +9,7 @@ const WHEELS = {
   'qnn-old': ['onnxruntime-qnn==2.3.0'],
   'qnn-windows': ['onnxruntime-qnn==2.7.0', '--platform=win_arm64'],
   openvino: ['onnxruntime-ep-openvino==1.8.1'],
+  'openvino-windows': ['onnxruntime-ep-openvino==1.8.1', '--platform=win_amd64'],
 };
 
 /** The provider library in a vendor's own wheel. Its other libraries lie beside it. */

@@ -4,7 +4,7 @@ import { isKv, PREFILL_CHUNK_TOKENS, type KvTensor } from '../../shared/decoder/
 import { greatest, sum } from '../../shared/lists.ts';
 import { KIB, MIB } from '../../shared/sizes.ts';
 import { byteCount } from '../../shared/tensor.ts';
-import { needsOf, type Target } from '../models/lower/needs.ts';
+import { needsOf, type Needs, type Target } from '../models/lower/needs.ts';
 import {
   bindsWeights,
   cacheLengthsOf,
@@ -29,6 +29,12 @@ const SCORE_COPIES = 7;
 const LAYER_CACHE_COPIES = 3;
 /** A growing buffer passes through the worker as it was and as it will be, and the runtime copies both. */
 const GROWING_COPIES = 4;
+
+/**
+ * What a graph for Intel's NPU takes for its code and activations, with copies of one layer's keys in
+ * float32. By their compiled files, the four for four layers of Qwen3-1.7B take 158 MiB together.
+ */
+const SCRATCH = { bytes: 14 * MIB, cacheCopies: 1.2 };
 
 /** Fused attention's scores grow with the text, and WebGPU's pool keeps the outgrown buffers. */
 const POOLED_SCORE_COPIES = 4;
@@ -121,25 +127,40 @@ export function deviceNeedsOf(
     .map((range) => ({
       totals: totalsOf(manifest, { ...part, ...range }, false),
       nodes: sum(blocksOf(manifest, range).map(deviceNodesOf)),
-      graphs: framesOf(manifest, range, context, needs).length,
+      frames: framesOf(manifest, range, context, needs),
       tokenBytes: cacheTokenBytes(manifest, { ...part, ...range }, device),
     }));
   const largest = (sizeOf: (segment: (typeof segments)[number]) => number): number =>
     greatest([0, ...segments.map(sizeOf)]);
   // A graph that writes the cache needs one segment's spare buffers, in each length.
   const spareTokens = needs.cacheWriter === 'graph' ? sum(cacheLengthsOf(context, needs)) : 0;
-  const rotaryBytes = bindsWeights(needs) ? 0 : sum(segments.map((one) => one.totals.rotaryBytes));
+  const rotaryBytes = sum(
+    segments.map(
+      ({ totals: own, frames }) => own.rotaryBytes * tableCopiesOf(needs, frames.length),
+    ),
+  );
+  // Intel's compiler gives each graph memory of its own, where others reuse what one run needs.
+  const scratchOf = ({ length }: { length: number }): number =>
+    SCRATCH.bytes + (SCRATCH.cacheCopies * bufferBytes * length) / context;
+  const attentionBytes = needs.matrixForm
+    ? GROWING_COPIES * bufferBytes + sum(segments.flatMap(({ frames }) => frames.map(scratchOf)))
+    : SCORE_COPIES * CHUNK_TOKENS * rowScoreBytes +
+      Math.max(2 * LAYER_CACHE_COPIES, GROWING_COPIES) * bufferBytes;
   return {
     slotBytes,
     spareBytes: bufferBytes + spareTokens * largest(({ tokenBytes }) => tokenBytes),
     tableBytes: Math.ceil((rotaryBytes * context) / manifest.context_limit),
     expertBytes: 0,
     workingBytes:
-      FIXED_NODE_BYTES * sum(segments.map((one) => one.graphs * one.nodes)) +
-      SCORE_COPIES * CHUNK_TOKENS * rowScoreBytes +
-      Math.max(2 * LAYER_CACHE_COPIES, GROWING_COPIES) * bufferBytes,
+      FIXED_NODE_BYTES * sum(segments.map((one) => one.frames.length * one.nodes)) + attentionBytes,
     compiledBytes: largest((one) => weightBytesOf(one.totals)),
   };
+}
+
+/** A GPU's graphs share the tables. On Intel's NPU each has its own, in float16. */
+function tableCopiesOf(needs: Needs, graphs: number): number {
+  if (bindsWeights(needs)) return 0;
+  return needs.matrixForm ? graphs / 2 : 1;
 }
 
 /** A peer wrote the footprints of a lent model, and could claim that it needs nothing. */

@@ -15,6 +15,7 @@ import type { Part } from '../models/part.ts';
 import { totalsOf, type Totals } from './block-totals.ts';
 import { ramBytesOf, withCompileBytes, type Charge } from './charge.ts';
 import { deviceNeedsOf, weightBytesOf, type DeviceNeeds } from './device-estimate.ts';
+import { addedMatrixBytes } from './matrix-estimate.ts';
 
 /** Node, the runtime and the protocol take 90 MiB at first, and V8's young generation then grows. */
 const RUNTIME_BYTES = 128 * MIB;
@@ -95,7 +96,10 @@ export function estimateCharge(manifest: Manifest, part: Part, worker = CPU_WORK
     : graphRun(manifest, totals);
   const runBytes = workingBytes + totals.unpackingBytes;
   const unreadBytes = isCpu ? unreadBytesOf(manifest, part, totals) : 0;
-  const addedBytes = onDevice ? onDevice.tableBytes + onDevice.expertBytes : 0;
+  const addedBytes =
+    isOurDecoder && onDevice
+      ? onDevice.tableBytes + onDevice.expertBytes + addedMatrixBytes(manifest, part, worker)
+      : 0;
   const weightBytes = weightBytesOf(totals) - unreadBytes + addedBytes;
   // Loading ends before a run touches any of these, so only what it needs beyond them counts.
   const untouchedBytes =
@@ -113,7 +117,9 @@ export function estimateCharge(manifest: Manifest, part: Part, worker = CPU_WORK
     weights_bytes: weightBytes,
     cache_bytes: cacheBytes + totals.recurrentBytes - outsidePoolBytes,
     runtime_bytes: Math.ceil(runtimeBytes) + (isCpu ? 0 : DRIVER_BYTES),
-    compile_bytes: loadingBytes + compileFactor(worker) * (onDevice?.compiledBytes ?? weightBytes),
+    compile_bytes:
+      loadingBytes +
+      compileFactor(worker, onDevice !== undefined) * (onDevice?.compiledBytes ?? weightBytes),
     transport_bytes: Math.ceil(transportBytes),
   };
   const charge = { device: worker.type, pool: worker.pool, items };
@@ -137,9 +143,11 @@ export function unreadBytesOf(
 
 /**
  * How many copies of the weights a device's compiler holds. AMD's took 3.5 GiB for 268 MB. Qualcomm's,
- * which its simulator has too, took 9 to 10 for layers of Qwen3-1.7B in 4 and in 8 bits.
+ * which its simulator has too, took 9 to 10 for layers of Qwen3-1.7B in 4 and in 8 bits. Intel's never
+ * reads a decoder's matrices, and took less than their size.
  */
-function compileFactor({ ep, type }: WorkerKind): number {
+function compileFactor({ ep, type }: WorkerKind, isOurDecoder: boolean): number {
+  if (ep === 'openvino' && isOurDecoder) return 1;
   if (ep === 'qnn' && type !== 'gpu') return 10;
   if (type !== 'npu') return ep === 'cpu' ? 0 : 1;
   return ep === 'vitisai' ? 12 : 4;

@@ -5,6 +5,7 @@ import type { InstructionSet } from '../../shared/kernels.ts';
 import { isQuantized } from '../models/quantized-blocks.ts';
 import { composeModel } from '../models/compose.ts';
 import { hasPrecompiledBlock } from '../models/inspect-block.ts';
+import { channelCopiesFor, choiceFor } from '../models/lower/by-channel.ts';
 import {
   composeAsStored,
   composeFor,
@@ -14,6 +15,7 @@ import {
 import { copiesForExperts } from '../models/lower/fused-experts.ts';
 import { needsOf } from '../models/lower/needs.ts';
 import { copiesFor } from '../models/lower/unpack-tiles.ts';
+import { isDecoder, type Manifest } from '../models/manifest.ts';
 import type { Copy } from '../models/weights/unpacked.ts';
 import { blamingKernels } from './kernel-fallback.ts';
 import type { SampleRun } from './sample-run.ts';
@@ -53,14 +55,21 @@ async function composeWithKernels(
 
 async function compose(spec: StageSpec, device: DeviceInfo, sample?: SampleRun): Promise<Composed> {
   const { host, model, part, terms } = spec;
-  const copiesOf = (stored: ModelProto): Copy[] => [
-    ...copiesFor(stored, { withLookups: device.ep !== 'cpu' }),
-    ...(needsOf(device).fusesExperts ? copiesForExperts(stored) : []),
-  ];
   const release = await terms?.holdCopies(
-    copiesOf(await composeModel(host.blobs, model.manifest, part)),
+    copiesOn(device, await composeModel(host.blobs, model.manifest, part), model.manifest),
   );
   return lower(spec, device, sample).finally(release);
+}
+
+/** The files that rewriting a stored graph for a device makes. */
+function copiesOn(device: DeviceInfo, stored: ModelProto, manifest: Manifest): Copy[] {
+  const needs = needsOf(device);
+  const choice = choiceFor(needs, isDecoder(manifest));
+  if (choice) return channelCopiesFor(stored, choice);
+  return [
+    ...copiesFor(stored, { withLookups: device.ep !== 'cpu' }),
+    ...(needs.fusesExperts ? copiesForExperts(stored) : []),
+  ];
 }
 
 async function lower(spec: StageSpec, device: DeviceInfo, sample?: SampleRun): Promise<Composed> {

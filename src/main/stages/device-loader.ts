@@ -9,6 +9,7 @@ import { ignore, settlesWithin } from '../../shared/waiting.ts';
 import type { DecoderTimes } from '../machine/findings.ts';
 import { isDecoder } from '../models/manifest.ts';
 import type { Composed } from '../models/lower/for-device.ts';
+import { needsOf } from '../models/lower/needs.ts';
 import { TooLong } from './confinement.ts';
 import { graphsFor, type Graphs } from './device-graphs.ts';
 import {
@@ -131,7 +132,8 @@ export class DeviceLoader {
     try {
       return await this.loadComposed(device, composed, reference, measures, patienceMs);
     } catch (error) {
-      const mayBeForm = device.type === 'gpu' && FORM_CODES.includes(String(codeOf(error)));
+      const hasTwoForms = device.type === 'gpu' || needsOf(device).matrixForm === 'int8';
+      const mayBeForm = hasTwoForms && FORM_CODES.includes(String(codeOf(error)));
       if (!mayBeForm || device.takes_plain_form)
         throw withQuantizeRemedy(error, spec.model.manifest, device);
       const plain = { ...device, takes_plain_form: true };

@@ -162,6 +162,8 @@ export class StageSpec {
 
   /** Undefined for a loan whose compiled graphs would not fit in the lender's disk limit. */
   compiledFolderOn(device: DeviceInfo): string | undefined {
+    // OpenVINO's CPU compiles quickly, and computes wrong keys for one token in a graph that it has stored.
+    if (device.ep === 'openvino' && device.type === 'cpu') return undefined;
     const { model, part, terms } = this;
     const folder = this.host.compiled.folderOf(model.id, part, device.id, terms !== undefined);
     if (!terms || !device.plugin || fs.existsSync(folder)) return folder;

@@ -16,11 +16,26 @@ export interface SessionSettings {
   readonly compileTo?: string;
   /** With that: the size of the graph's weights. */
   readonly weightBytes?: number;
+  /** The file that a compiled graph was read from, if its weights are still in `weights_dir`. */
+  readonly compiledFile?: string;
   /** Its place among graphs that a plugin compiles into one context, or loads from one. */
   readonly sharing?: { readonly index: number; readonly isLast: boolean };
   /** Whether WebGPU may record its runs. */
   readonly captures?: boolean;
 }
+
+/**
+ * Intel's compiler narrows float32 to float16, in which a norm's squares overflow. Its own pipeline
+ * for language models keeps these operators wide.
+ */
+const INTEL_NPU_OPTIONS = {
+  load_config: JSON.stringify({
+    NPU: {
+      NPU_COMPILATION_MODE_PARAMS:
+        'compute-layers-with-higher-precision=Sqrt,Power,ReduceMean,Add_RMSNorm',
+    },
+  }),
+};
 
 export async function openSession(
   runtime: Runtime,
@@ -45,7 +60,7 @@ export async function openSession(
 function configure(
   runtime: Runtime,
   options: Pointer,
-  { request, device, compileTo, weightBytes = 0, sharing, captures }: SessionSettings,
+  { request, device, compileTo, compiledFile, weightBytes = 0, sharing, captures }: SessionSettings,
 ): void {
   const set = (key: string, value: string): void =>
     runtime.call('AddSessionConfigEntry', options, key, value);
@@ -62,7 +77,9 @@ function configure(
     set('session.load_model_format', 'ONNX');
     // The runtime names a graph's compiled parts after this path, and a context refuses a name twice.
     // So each graph spells it in its own way. Qualcomm's plugin ignores `ep.context_node_name_prefix`.
-    const folder = request.weights_dir + `${path.sep}.`.repeat(sharing?.index ?? 0);
+    // Intel's maps a file of weights once for each spelling, so its compiled graphs all get the same.
+    const folder =
+      request.weights_dir + `${path.sep}.`.repeat(compiledFile ? 0 : (sharing?.index ?? 0));
     set('session.model_external_initializers_file_folder_path', folder);
   }
   if (request.decoder?.fixed && runtime.hasSharedThreads)
@@ -85,7 +102,7 @@ function configure(
       set('ep.context_model_external_initializers_file_name', `${path.basename(compileTo)}.data`);
   } else if (request.weights_dir && device.info.plugin) {
     // A precompiled graph's binaries are looked for beside this file, which need not exist.
-    set('ep.context_file_path', path.join(request.weights_dir, 'graph.onnx'));
+    set('ep.context_file_path', compiledFile ?? path.join(request.weights_dir, 'graph.onnx'));
   }
   if (sharing) set('ep.share_ep_contexts', '1');
   if (sharing?.isLast) set('ep.stop_share_ep_contexts', '1');
@@ -93,7 +110,12 @@ function configure(
   if (request.decoder?.fixed)
     set('ep.webgpuexecutionprovider.storageBufferCacheMode', 'lazyRelease');
   if (captures) set('ep.webgpuexecutionprovider.enableGraphCapture', '1');
-  const own = { ...amdOptionsFor(device.info, compileTo), ...request.provider_options };
+  const isIntelNpu = device.info.ep === 'openvino' && device.info.type === 'npu';
+  const own = {
+    ...amdOptionsFor(device.info, compileTo),
+    ...(isIntelNpu && request.decoder && INTEL_NPU_OPTIONS),
+    ...request.provider_options,
+  };
   appendProvider(runtime, options, device, own);
 }
 

@@ -8,7 +8,7 @@ import { at } from '../../../shared/lists.ts';
 import { DTYPES } from '../../../shared/tensor.ts';
 import { attributeNamed, integerAttribute, makeNode, textAttribute } from '../nodes.ts';
 import { declare, graphOf } from '../ports.ts';
-import { Edit } from './edit.ts';
+import { Edit, TO_THE_END, type Span } from './edit.ts';
 import { pairsIn, rotate } from './rotary.ts';
 
 /** The edit that makes one graph of a fixed decoder. It notes the feeds that the graph asks for. */
@@ -109,6 +109,7 @@ export function plainAttention(
   node: NodeProto,
   [keys, values]: readonly [KvTensor, KvTensor],
   constants: ReadonlyMap<string, TensorProto>,
+  readsCacheApart = false,
 ): void {
   const feature = unknownFeature(node);
   if (feature) throw unfixable(`its GroupQueryAttention uses "${feature}"`);
@@ -158,10 +159,12 @@ export function plainAttention(
     edit.keep({ ...fused, name: node.name });
     return;
   }
-  const withPast = (cache: KvTensor, fresh: string): string => {
+  /** All keys or values: as one tensor, or as the cache and the chunk's own. */
+  const withPast = (cache: KvTensor, fresh: string): string[] => {
     const stored = edit.store(cache, fresh);
-    if (writer === 'graph') return stored;
-    return edit.node('Concat', [cache.past, fresh], `${fresh}/all`, { axis: 2n });
+    if (writer === 'graph') return [stored];
+    if (readsCacheApart) return [cache.past, fresh];
+    return [edit.node('Concat', [cache.past, fresh], `${fresh}/all`, { axis: 2n })];
   };
   const allKeys = withPast(keys, split(1, 'key', groups));
   const allValues = withPast(values, split(2, 'value', groups));
@@ -173,14 +176,23 @@ export function plainAttention(
     edit.reshape(input, `${input}/grouped`, [1, groups, (heads / groups) * tokens, -1]);
   const byHead = (input: string): string =>
     edit.reshape(input, `${input}/by_head`, [1, heads, tokens, -1]);
-  const columns = edit.transpose(allKeys, `${output}/columns`, [0, 1, 3, 2]);
-  let scores = byHead(step('MatMul', 'scores', grouped(query), columns));
+  const parts = allKeys.map((part, index) => {
+    const columns = edit.transpose(part, `${output}/columns_${index}`, [0, 1, 3, 2]);
+    return byHead(step('MatMul', `scores_${index}`, grouped(query), columns));
+  });
+  let scores =
+    parts.length > 1 ? edit.node('Concat', parts, `${output}/scores`, { axis: 3n }) : at(parts, 0);
   if (cap > 0) scores = times(step('Tanh', 'bent', scores), 'capped', cap);
   const window = integerAttribute(node, 'local_window_size');
   const bias = edit.feed({ role: 'bias', dtype, ...(window > 0 && { window }) });
   const masked = step('Add', 'masked', scores, bias);
   const shares = edit.node('Softmax', [masked], `${output}/shares`, { axis: 3n });
-  const mixed = byHead(step('MatMul', 'mixed', grouped(shares), allValues));
+  const sums = allValues.map((part, index) => {
+    const span: Span = index === 0 ? [0, edit.frame.context] : [edit.frame.context, TO_THE_END];
+    const own = allValues.length > 1 ? edit.slice(shares, `${shares}_${index}`, 3, span) : shares;
+    return byHead(step('MatMul', `mixed_${index}`, grouped(own), part));
+  });
+  const mixed = sums.length > 1 ? step('Add', 'mixed', ...sums) : at(sums, 0);
   edit.reshape(edit.transpose(mixed, `${output}/by_token`, SWAP), output, [1, tokens, -1]);
 }
 

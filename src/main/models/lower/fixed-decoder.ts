@@ -56,7 +56,7 @@ export function fixDecoder(
     const state = recurrent.find(({ past }) => past === node.input[3]);
     if (node.opType === 'GroupQueryAttention' && keys && values) {
       if (frame.writer === 'cpu') attentionOnCpu(edit, node, keys);
-      else plainAttention(edit, node, [keys, values], constants);
+      else plainAttention(edit, node, [keys, values], constants, needs.readsCacheApart);
     } else if (node.opType === 'LinearAttention' && state) {
       plainDeltaRule(edit, node, state, types.get(data) ?? DTYPES[state.dtype].onnx);
     } else if (node.opType === 'Slice' && countsLogits.has(start) && !countsLogits.has(data)) {

@@ -10,6 +10,7 @@ import type { LanguageManifest } from '../manifest.ts';
 import { decoderLayoutOf, type Part } from '../part.ts';
 import { encodeModel } from '../serialization.ts';
 import { canStayFused } from './attention.ts';
+import { byChannel, choiceFor } from './by-channel.ts';
 import { fixDecoder } from './fixed-decoder.ts';
 import { boundedProducts, halfCache, halfName, toFloat16 } from './float16.ts';
 import type { Needs } from './needs.ts';
@@ -98,6 +99,8 @@ async function deviceSegment(
   const layout = decoderLayoutOf(manifest, part);
   const { context, state, inputs, outputs } = layout;
   const work = new Rewriting(await composeModel(blobs, manifest, part));
+  const choice = choiceFor(needs, true);
+  if (choice && !isFinal) await byChannel(work, blobs, choice);
   await work.prepare(blobs, needs, isFinal);
   for (const { name, role } of layout.feeds) {
     if (role === 'attention_mask') {

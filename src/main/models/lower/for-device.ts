@@ -21,6 +21,7 @@ import { attributeNamed } from '../nodes.ts';
 import { blocksOf, layoutOf, type Part } from '../part.ts';
 import type { Pictures } from '../pictures.ts';
 import { encodeModel } from '../serialization.ts';
+import { byChannel, choiceFor } from './by-channel.ts';
 import { forCapture } from './capture.ts';
 import { composeFixedStage } from './fixed-stage.ts';
 import { boundedProducts, halfCache, toFloat16 } from './float16.ts';
@@ -77,6 +78,8 @@ export async function composeFor(
     const fixed = await composeFixedStage(blobs, manifest, part, needs, isFinal);
     return { ...fixed, shapes: null };
   }
+  const choice = choiceFor(needs, false);
+  if (choice && !isFinal) await byChannel(work, blobs, choice);
   await work.prepare(blobs, needs, isFinal);
   const { rewrites } = work;
   if (isDecoder(manifest) && layout) return fusedDecoder(work, manifest, layout, needs);

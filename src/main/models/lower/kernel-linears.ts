@@ -175,7 +175,8 @@ function quantizedLinear(node: NodeProto, constants: Constants): Linear | undefi
   return { input, type: FLOAT, format, weights: { ...NO_MATRIX, levels } };
 }
 
-function groupedLinear(node: NodeProto, constants: Constants): Linear | undefined {
+/** Undefined unless the node is a `MatMulNBits` whose tensors have the sizes that it states. */
+export function groupedLinear(node: NodeProto, constants: Constants): Linear | undefined {
   const read = ['K', 'N', 'bits', 'block_size', 'accuracy_level'];
   if (!is(node, 'com.microsoft:MatMulNBits') || !hasOnly(node, read, { weight_prepacked: [0n] }))
     return undefined;

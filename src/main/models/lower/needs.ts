@@ -8,6 +8,7 @@ import { MIB } from '../../../shared/sizes.ts';
 import { describeTensor } from '../../../shared/tensor.ts';
 import { isDecoder, isEncoder, type Manifest } from '../manifest.ts';
 import { declare, elementTypeOf, graphOf, infoOf, portsOfGraph } from '../ports.ts';
+import type { Form } from '../weights/by-channel.ts';
 import { FUSED_OPERATORS, type FusedOperator } from './operators.ts';
 
 export type Shapes = Record<string, number[]>;
@@ -41,6 +42,10 @@ export interface Needs {
   readonly onlyQdq?: 'decoders' | 'all';
   /** Whether it computes a float32 graph in bfloat16. */
   readonly bfloat16?: boolean;
+  /** What a decoder's quantised matrices become, for a compiler that is slow with groups or fails on them. */
+  readonly matrixForm?: Form;
+  /** Whether attention multiplies by the cache and by the chunk apart, since joining them would copy the cache. */
+  readonly readsCacheApart?: boolean;
   readonly failsOnAllowZero?: boolean;
   /** Whether it refuses a row of quantised weights whose last zero point has a byte to itself. */
   readonly pairsZeroPoints?: boolean;
@@ -94,7 +99,14 @@ export function needsOf(device: Target): Needs {
         segmentBytes: 128 * MIB,
       };
     case 'openvino':
-      return { ...plugin, float16: type === 'npu', choosesFloat16: type === 'gpu' };
+      if (type !== 'npu') return { ...plugin, choosesFloat16: type === 'gpu' };
+      return {
+        ...plugin,
+        float16: true,
+        readsCacheApart: true,
+        matrixForm: isPlain ? 'float16' : 'int8',
+        lacks: FUSED_OPERATORS.filter((name) => name !== 'FusedMatMul'),
+      };
     case 'vitisai':
       if (isFirstAmdNpu(device)) return { ...plugin, onlyQdq: 'all' };
       return { ...plugin, onlyQdq: 'decoders', bfloat16: true };
