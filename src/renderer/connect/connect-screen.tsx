@@ -7,7 +7,7 @@ import { CodeBlock, CopyField } from '../parts/copy.tsx';
 import { Card, Screen } from '../parts/layout.tsx';
 import { CLIENTS, type Client } from './clients.ts';
 
-/** A coding agent's first prompt has over 10,000 tokens, before any file that it reads. */
+/** A coding agent's first prompt has about 10,000 tokens, before any file that it reads. */
 const AGENT_CONTEXT = 32_768;
 
 /** The choices outlast a visit to Settings. */
