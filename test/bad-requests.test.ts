@@ -102,6 +102,42 @@ describe('a host', async () => {
         tool_choice: 'none',
       },
     ],
+    [
+      '/v1/responses',
+      50,
+      {
+        ...{ model: 'tiny', max_output_tokens: 2, tool_choice: 'none', metadata: { a: 'b' } },
+        tools: [{ type: 'namespace', name: 'n', tools: [{ type: 'function', name: 'f' }] }],
+        input: [
+          { type: 'reasoning', summary: [{ text: 'Hm' }] },
+          { role: 'user', content: [{ type: 'input_text', text: 'Hi' }] },
+          { type: 'function_call_output', call_id: 'c', output: 'x' },
+        ],
+      },
+    ],
+    [
+      '/v1/messages',
+      50,
+      {
+        ...{ ...common, thinking: { type: 'adaptive' }, tool_choice: { type: 'none' } },
+        tools: [{ name: 'f', input_schema: {} }],
+        messages: [
+          { role: 'user', content: [{ type: 'tool_result', tool_use_id: 'c', content: 'x' }] },
+          { role: 'assistant', content: 'So' },
+        ],
+      },
+    ],
+    [
+      '/api/chat',
+      50,
+      {
+        ...{ model: 'tiny', think: false, options: { num_predict: 2, stop: ['x'], top_k: 5 } },
+        messages: [
+          { role: 'assistant', tool_calls: [{ function: { name: 'f', arguments: {} } }] },
+          { role: 'user', content: 'Hi', images: [] },
+        ],
+      },
+    ],
     ['/generate', 15, { model: 'tiny', text: 'Hi', max_tokens: 2, json_schema: schema }],
     ['/v1/infer', 80, { activations: { shape: [1, 1, 64], dtype: 'float32', data, context: {} } }],
     [

@@ -2,9 +2,10 @@
 import { z } from 'zod';
 import type { GivenNames } from '../tasks/text/foreign-fields.ts';
 import { parseGenerationRequest, type GenerationRequest } from '../tasks/text/request.ts';
-import { checkSizeBesidePictures } from './bodies.ts';
+import { refuseUnserved, type Unserved } from '../tasks/text/unserved.ts';
+import { checkSizeBesidePictures, parseRequest } from './bodies.ts';
 
-export const REMEDY = 'See docs/dialects.md.';
+const REMEDY = 'See docs/dialects.md.';
 
 export type Part =
   | { readonly type: 'text'; readonly text: string }
@@ -77,6 +78,16 @@ export function textOrList<Item extends z.ZodType>(
     .meta({ anyOf: [{ type: 'string' }, described] })
     .transform((value) => (typeof value === 'string' ? [itemOf(value)] : value))
     .pipe(list as z.ZodType<z.output<Item>[]>);
+}
+
+/** Parses a body, unless it asks for one of the `unserved` fields. */
+export function readRequest<Schema extends z.ZodType>(
+  schema: Schema,
+  body: unknown,
+  unserved: Unserved = {},
+): z.output<Schema> {
+  refuseUnserved(body, unserved);
+  return parseRequest(schema, body, 'The request', REMEDY);
 }
 
 /** `names` has what the dialect calls each field, for the errors. */

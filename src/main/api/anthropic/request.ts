@@ -3,15 +3,13 @@ import { z } from 'zod';
 import { EFFORTS, type Effort, type Reasoning } from '../../../shared/conversations.ts';
 import { toolNameSchema, valuesSchema } from '../../tasks/text/chat-fields.ts';
 import type { GenerationRequest } from '../../tasks/text/request.ts';
-import { refuseUnserved, type Unserved } from '../../tasks/text/unserved.ts';
-import { parseRequest } from '../bodies.ts';
+import type { Unserved } from '../../tasks/text/unserved.ts';
 import {
   chatToolOf,
   generationRequestOf,
   inParagraphs,
   NAMING_THE_TYPE,
   picturePart,
-  REMEDY,
   textOrList,
   textPart,
   type ChatMessage,
@@ -19,7 +17,7 @@ import {
 } from '../translated-requests.ts';
 import { thoughtsIn } from './signatures.ts';
 
-const UNSERVED: Unserved = { container: [], mcp_servers: [] };
+export const UNSERVED: Unserved = { container: [], mcp_servers: [] };
 
 const NAMES = {
   stop: 'stop_sequences',
@@ -183,14 +181,6 @@ export const messagesRequestSchema = countRequestSchema.extend({
 });
 export type MessagesRequest = z.infer<typeof messagesRequestSchema>;
 export type CountRequest = z.infer<typeof countRequestSchema> & Partial<MessagesRequest>;
-
-export function readRequest<Schema extends z.ZodType>(
-  schema: Schema,
-  body: unknown,
-): z.output<Schema> {
-  refuseUnserved(body, UNSERVED);
-  return parseRequest(schema, body, 'The request', REMEDY);
-}
 
 /** What the model reads of a block in a message's own words. */
 function partsOf(block: Block | z.infer<typeof resultPartSchema>): Part[] {

@@ -7,12 +7,13 @@ import { BODY_LIMITS } from '../bodies.ts';
 import { documented } from '../openapi.ts';
 import { clientGone, failWith } from '../responses.ts';
 import { answerWith, promptTokensOf } from '../translated-answers.ts';
+import { readRequest } from '../translated-requests.ts';
 import {
   chatOf,
   countRequestSchema,
   messagesRequestSchema,
   nearestEffort,
-  readRequest,
+  UNSERVED,
   type CountRequest,
 } from './request.ts';
 import { eventSchema, failureOf, failureSchema, messageSchema, MessageWriter } from './writer.ts';
@@ -41,7 +42,7 @@ export function messageRoutes(app: FastifyInstance, host: Host): void {
     failure: failureSchema,
   });
   app.post('/v1/messages', { ...creating, bodyLimit }, async ({ body }, reply) => {
-    const request = readRequest(messagesRequestSchema, body);
+    const request = readRequest(messagesRequestSchema, body, UNSERVED);
     return answerWith(host, await chatFor(request, reply), reply, new MessageWriter(request));
   });
 
@@ -51,7 +52,7 @@ export function messageRoutes(app: FastifyInstance, host: Host): void {
     failure: failureSchema,
   });
   app.post('/v1/messages/count_tokens', { ...counting, bodyLimit }, async ({ body }, reply) => {
-    const chat = await chatFor(readRequest(countRequestSchema, body), reply);
+    const chat = await chatFor(readRequest(countRequestSchema, body, UNSERVED), reply);
     return { input_tokens: await promptTokensOf(host, chat, reply) };
   });
 }

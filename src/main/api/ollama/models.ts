@@ -16,11 +16,10 @@ import {
 import { contextOf } from '../../placement/demand.ts';
 import { VERSION } from '../../programs/installation.ts';
 import { tasksOf } from '../../tasks/tasks.ts';
-import { parseRequest } from '../bodies.ts';
 import { rankedModels } from '../openai/models.ts';
 import { documented } from '../openapi.ts';
 import { clientGone } from '../responses.ts';
-import { REMEDY } from '../translated-requests.ts';
+import { readRequest } from '../translated-requests.ts';
 import { failureSchema as failure } from './writer.ts';
 
 /** Clients turn tools and thoughts on by Ollama's version. This one has all that is served here, and no more. */
@@ -170,7 +169,7 @@ function onlyOwnerCan([, , act, command]: (typeof OWNERS_ACTS)[number]): Stageco
 
 export function ollamaModelRoutes(app: FastifyInstance, host: Host): void {
   const namedIn = (body: unknown): Promise<string> => {
-    const { model, name } = parseRequest(namedSchema, body, 'The request', REMEDY);
+    const { model, name } = readRequest(namedSchema, body);
     return nameOf(host, model ?? name ?? '');
   };
   const versionSchema = z.object({ version: z.string(), stagecoach_version: z.string() });

@@ -3,18 +3,17 @@ import { z } from 'zod';
 import { EFFORTS } from '../../../shared/conversations.ts';
 import { valuesSchema } from '../../tasks/text/chat-fields.ts';
 import type { GenerationRequest } from '../../tasks/text/request.ts';
-import { refuseUnserved, unserved, type Unserved } from '../../tasks/text/unserved.ts';
-import { invalid, parseRequest } from '../bodies.ts';
+import { unserved, type Unserved } from '../../tasks/text/unserved.ts';
+import { invalid } from '../bodies.ts';
 import {
   generationRequestOf,
   picturePart,
-  REMEDY,
   textPart,
   type ChatMessage,
 } from '../translated-requests.ts';
 import { keepAliveSchema } from './keep-alive.ts';
 
-const UNSERVED: Unserved = {
+export const UNSERVED: Unserved = {
   _debug_render_only: [false],
   'options.mirostat': [0],
   'options.tfs_z': [1],
@@ -94,14 +93,6 @@ export const generateRequestSchema = common.extend({
   context: z.array(z.int()).nullish(),
 });
 export type GenerateRequest = z.infer<typeof generateRequestSchema>;
-
-export function readRequest<Schema extends z.ZodType>(
-  schema: Schema,
-  body: unknown,
-): z.output<Schema> {
-  refuseUnserved(body, UNSERVED);
-  return parseRequest(schema, body, 'The request', REMEDY);
-}
 
 function requestOf(request: CommonRequest, input: object): GenerationRequest {
   const { model, stream, format, think, logprobs, top_logprobs, cache_salt } = request;

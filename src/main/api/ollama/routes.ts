@@ -11,6 +11,7 @@ import { BODY_LIMITS } from '../bodies.ts';
 import { documented } from '../openapi.ts';
 import { clientGone, failWith } from '../responses.ts';
 import { answerWith } from '../translated-answers.ts';
+import { readRequest } from '../translated-requests.ts';
 import { keepAlive, keepAliveSchema } from './keep-alive.ts';
 import { nameOf, ollamaModelRoutes } from './models.ts';
 import {
@@ -19,7 +20,7 @@ import {
   chatRequestSchema,
   completionOf,
   generateRequestSchema,
-  readRequest,
+  UNSERVED,
   turnsOf,
   type CommonRequest,
 } from './request.ts';
@@ -104,7 +105,7 @@ function generationRoutes(app: FastifyInstance, host: Host): void {
 
   const chatting = optionsOf('Answers a chat', chatRequestSchema, chatLineSchema);
   app.post('/api/chat', chatting, async ({ body }, reply) => {
-    const request = readRequest(chatRequestSchema, body);
+    const request = readRequest(chatRequestSchema, body, UNSERVED);
     const writer = new LineWriter('chat', request.model);
     if (!request.messages?.length) return writer.only(await loadOnly(host, request, reply));
     return withModel(host, request, (model) =>
@@ -114,7 +115,7 @@ function generationRoutes(app: FastifyInstance, host: Host): void {
 
   const generating = optionsOf('Answers a prompt', generateRequestSchema, generateLineSchema);
   app.post('/api/generate', generating, async ({ body }, reply) => {
-    const request = readRequest(generateRequestSchema, body);
+    const request = readRequest(generateRequestSchema, body, UNSERVED);
     const plainWriter = new LineWriter('generate', request.model);
     if (!request.prompt && !request.images?.length)
       return plainWriter.only(await loadOnly(host, request, reply));

@@ -2,14 +2,13 @@
 import { z } from 'zod';
 import { toolNameSchema, valuesSchema } from '../../tasks/text/chat-fields.ts';
 import type { GenerationRequest } from '../../tasks/text/request.ts';
-import { refuseUnserved, unserved, type Unserved } from '../../tasks/text/unserved.ts';
-import { parseRequest } from '../bodies.ts';
+import { unserved, type Unserved } from '../../tasks/text/unserved.ts';
 import {
   chatToolOf,
   generationRequestOf,
   inParagraphs,
   NAMING_THE_TYPE,
-  REMEDY,
+  readRequest,
   textOrList,
   textPart,
   type ChatMessage,
@@ -167,9 +166,8 @@ export const responsesRequestSchema = z.object({
 });
 export type ResponsesRequest = z.infer<typeof responsesRequestSchema>;
 
-export function readRequest(body: unknown): ResponsesRequest {
-  refuseUnserved(body, UNSERVED);
-  const request = parseRequest(responsesRequestSchema, body, 'The request', REMEDY);
+export function responsesRequestOf(body: unknown): ResponsesRequest {
+  const request = readRequest(responsesRequestSchema, body, UNSERVED);
   if (request.include?.includes('message.output_text.logprobs'))
     throw unserved('include', ' with "message.output_text.logprobs"');
   return request;

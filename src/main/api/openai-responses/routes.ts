@@ -7,7 +7,7 @@ import { BODY_LIMITS } from '../bodies.ts';
 import { documented } from '../openapi.ts';
 import { failWith } from '../responses.ts';
 import { answerWith, promptTokensOf } from '../translated-answers.ts';
-import { chatOf, readRequest, responsesRequestSchema } from './request.ts';
+import { chatOf, responsesRequestOf, responsesRequestSchema } from './request.ts';
 import { ResponseStore } from './store.ts';
 import { eventSchema, inOpenAisWords, responseSchema, ResponseWriter } from './writer.ts';
 
@@ -35,7 +35,7 @@ export function responseRoutes(app: FastifyInstance, host: Host): void {
     reply: { 'application/json': responseSchema, 'text/event-stream': eventSchema },
   });
   app.post('/v1/responses', { ...creating, bodyLimit }, ({ body }, reply) => {
-    const request = readRequest(body);
+    const request = responsesRequestOf(body);
     const items = store.conversationOf(request);
     const { chat, tools } = chatOf(request, items);
     const writer = new ResponseWriter(request, tools, (response) => {
@@ -47,7 +47,7 @@ export function responseRoutes(app: FastifyInstance, host: Host): void {
   const schemas = { body: responsesRequestSchema, reply: countSchema };
   const counting = documented("Counts a request's tokens", schemas);
   app.post('/v1/responses/input_tokens', { ...counting, bodyLimit }, async ({ body }, reply) => {
-    const request = readRequest(body);
+    const request = responsesRequestOf(body);
     const { chat } = chatOf(request, store.conversationOf(request));
     const count = await promptTokensOf(host, chat, reply);
     return { object: 'response.input_tokens', input_tokens: count };
