@@ -165,10 +165,13 @@ export function SelfTest({ models }: { models: readonly ModelSummary[] }): React
   const isRunning = state.phase === 'running';
   const [report, setReport] = useState<DoctorReport | null>(null);
   useEffect(() => {
-    if (state.phase !== 'idle') return setReport(null);
+    if (state.phase !== 'idle') return;
     const left = new AbortController();
     call('doctor_report', {}, { signal: left.signal }).then(setReport, ignore);
-    return () => left.abort();
+    return () => {
+      left.abort();
+      setReport(null);
+    };
   }, [state.phase]);
   const save = (text: string): void =>
     saveFile('stagecoach-doctor.txt', new Blob([`${text}\n`], { type: 'text/plain' }));
