@@ -119,7 +119,11 @@ export function deviceNeedsOf(
       workingBytes:
         GROWING_COPIES * bufferBytes +
         POOLED_SCORE_COPIES * Math.min(PREFILL_CHUNK_TOKENS, context) * rowScoreBytes,
-      compiledBytes: totals.loadingBytes,
+      // Experts are uploaded a whole stack at a time, from their file and through a second buffer.
+      compiledBytes: greatest([
+        totals.loadingBytes,
+        ...blocksOf(manifest, part).map(fusedExpertBytes),
+      ]),
     };
   }
   const segments = segmentsOf(manifest, part, needs)
