@@ -14,7 +14,7 @@ import { useTask } from '../host/task.ts';
 import { goTo } from '../navigation.ts';
 import { useDropTarget } from '../parts/drop.tsx';
 import { Icon } from '../parts/icon.tsx';
-import { FileButton, Segmented } from '../parts/inputs.tsx';
+import { FileButton } from '../parts/inputs.tsx';
 import { Card, Option } from '../parts/layout.tsx';
 import { ErrorNotice, TaskReport } from '../parts/task-report.tsx';
 import { useTyped } from '../parts/typed.ts';
@@ -106,12 +106,17 @@ export function QuantizeCard({ model }: { model: ModelSummary }): ReactNode {
           this PC.
         </p>
         <Option title="Format" help="Automatic takes what suits the graph and this PC’s NPU.">
-          <Segmented
-            label="Format"
-            options={FORMATS}
-            value={format as keyof typeof FORMATS}
-            onChange={setFormat}
-          />
+          <select
+            aria-label="Format"
+            value={format}
+            onChange={({ target }) => setFormat(target.value)}
+          >
+            {Object.entries(FORMATS).map(([value, label]) => (
+              <option key={value} value={value}>
+                {label}
+              </option>
+            ))}
+          </select>
         </Option>
         <Option title="Tolerance" help="A copy whose results differ by more is not added.">
           <input
