@@ -3,7 +3,7 @@ import { Overdue, StagecoachError } from '../../shared/errors.ts';
 import type { Settings } from '../../shared/settings.ts';
 import type { Progress } from '../../shared/status.ts';
 import { ignore, onAbort, type Changes } from '../../shared/waiting.ts';
-import { isDecoder, type Model } from '../models/manifest.ts';
+import { isDecoder, isEncoder, type Model } from '../models/manifest.ts';
 import type { LocalStage } from '../stages/local-stage.ts';
 import type { Holder, RouteRequest } from './placer.ts';
 import { Prefill } from './prefill.ts';
@@ -27,6 +27,11 @@ export interface EntryParts extends ReplicasParts {
   readonly traffic: Changes;
   /** Called when the entry has no route, and is to get no other. */
   readonly drop: (entry: Entry) => Promise<void>;
+}
+
+/** A model's encoder has its owner's name, and a route of its own. */
+export function keyOf({ name, manifest }: Model): string {
+  return isEncoder(manifest) ? `${name}\0encoder` : name;
 }
 
 /** A request that uses an entry, or waits for it. */
