@@ -16,15 +16,21 @@ import { SMOLLM2_360M } from './random-checkpoint.ts';
 import { addModel, MODEL } from './stagecoach-engine.ts';
 
 const TOKENS = 2048;
-/** What counts is a layer's state against its arithmetic, so four of a large model's layers do. */
+/** What counts is a layer's state against its arithmetic, so four of a large model's layers do, with few words. */
+const FOUR_LAYERS = { ...SMOLLM2_360M, hidden_size: 2560, num_hidden_layers: 4, vocab_size: 1024 };
 const SHAPES = {
   '360M': SMOLLM2_360M,
   'Qwen3-4B-layers': {
-    ...SMOLLM2_360M,
-    ...{ hidden_size: 2560, intermediate_size: 9728, num_hidden_layers: 4 },
+    ...{ ...FOUR_LAYERS, model_type: 'qwen3', intermediate_size: 9728 },
     ...{ num_attention_heads: 32, num_key_value_heads: 8, head_dim: 128 },
   },
+  // Three of the four are recurrent, and all of their state comes with each chunk.
+  'Qwen3.5-4B-layers': {
+    ...{ ...FOUR_LAYERS, model_type: 'qwen3_5_text', intermediate_size: 9216 },
+    ...{ num_attention_heads: 16, num_key_value_heads: 4, head_dim: 256 },
+  },
 };
+type Label = keyof typeof SHAPES;
 const SEQUENCE = 'measured';
 
 async function msOf(work: () => Promise<unknown>): Promise<number> {
@@ -37,8 +43,8 @@ async function msOf(work: () => Promise<unknown>): Promise<number> {
 async function inTurns(
   from: DecoderStage,
   to: DecoderStage,
+  prompt: readonly number[],
 ): Promise<{ prefillMs: number; handOverMs: number }> {
-  const prompt = newPrompt(TOKENS);
   const times = { prefillMs: 0, handOverMs: 0 };
   await Promise.all([from, to].map((stage) => stage.claim(SEQUENCE)));
   for (let position = 0; position < TOKENS; position += PREFILL_CHUNK_TOKENS) {
@@ -54,19 +60,21 @@ async function inTurns(
 
 /** What it costs to move a prompt's state from one worker to another, both with our kernels on the CPU. */
 async function measureOn(
-  label: keyof typeof SHAPES,
+  label: Label,
   folder: string,
   { rounds, threads }: Options,
 ): Promise<Measured> {
   console.error(`Measuring a hand-over for ${label}`);
   addModel(folder, await randomCheckpoint(label.toLowerCase(), SHAPES[label]), MODEL);
+  const promptOf = (tokens: number): number[] =>
+    newPrompt(tokens).map((token) => token % SHAPES[label].vocab_size);
   const home = new Home(folder);
   const flags = { threads, context: 2 * TOKENS, parallel: 1, device: 'cpu' } as const;
   const unlock = home.tryLock() ?? ignore;
   return owning(async (own) => {
     const host = own(await Host.open({ home, unlock, flags, reach: 'none', log: ignore }));
     const firstTokenMs = async (tokens: number): Promise<number> => {
-      const request = { model: MODEL, input_ids: newPrompt(tokens), max_tokens: 1 };
+      const request = { model: MODEL, input_ids: promptOf(tokens), max_tokens: 1 };
       return (await host.call('chat', request)).ttft_ms;
     };
     const onWorkers = async (value: 'shared' | 'separate'): Promise<number> => {
@@ -83,7 +91,8 @@ async function measureOn(
         stages.find((one) => one.role === role),
       );
       if (!from || !to) throw new Error('The prompt had no worker of its own');
-      results.push({ sharedMs, separateMs, ...(await inTurns(from, to)) });
+      // Both workers have held a text of this length by now, so neither side pays for new memory.
+      results.push({ sharedMs, separateMs, ...(await inTurns(from, to, promptOf(TOKENS))) });
     }
     const name = `${label}: hand-over of ${TOKENS} tokens`;
     const alone = comparePairs(
@@ -107,7 +116,7 @@ async function measureOn(
 
 export async function measureHandOver(folder: string, options: Options): Promise<Measured> {
   const parts: Measured[] = [];
-  for (const label of ['360M', 'Qwen3-4B-layers'] as const)
+  for (const label of Object.keys(SHAPES) as Label[])
     parts.push(await measureOn(label, path.join(folder, label), options));
   return joinFigures(parts);
 }

@@ -51,7 +51,7 @@ test('a tensor that its buffer has no room for goes in the frame', async (contex
   void shared.call({ op: 'write_state', tensors });
   await tick();
   expect(sent[0].tensors.map(({ name }) => name)).toEqual(['large']);
-  const [, { name, start: place }] = sent[0].body.shared_tensors;
+  const [, { name, start: place }] = JSON.parse(sent[0].body.shared_tensors);
   const found = new Uint8Array(2);
   memory.read(place, found);
   expect([name, ...found]).toEqual(['b', 3, 3]);
@@ -62,7 +62,7 @@ test('a reply that lists a tensor beyond its buffer is refused, and the buffer i
   const reading = shared.call({ op: 'read_state' });
   await tick();
   const listed = { name: 'a', dtype: 'float32', shape: [2], start: BUFFER_BYTES - 4 };
-  sent[0].reply({ shared_tensors: [listed] });
+  sent[0].reply({ shared_tensors: JSON.stringify([listed]) });
   await expect(reading).rejects.toThrow(/ends after its buffer/);
   void shared.call({ op: 'read_state' });
   await tick();

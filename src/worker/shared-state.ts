@@ -8,6 +8,7 @@ import {
   BUFFERS,
   BufferSpace,
   listedTensors,
+  ListReader,
   listTensors,
   sharedRequestSchema,
 } from '../shared/protocol/shared-tensors.ts';
@@ -15,6 +16,7 @@ import { answerCall } from '../shared/protocol/stage-calls.ts';
 import { mapSharedMemory } from '../shared/shared-memory.ts';
 import type { LoadedCalls } from './calls.ts';
 
+const lists = new ListReader();
 let memory: Uint8Array | undefined;
 
 /** Answers `read_state` and `write_state`. */
@@ -29,7 +31,10 @@ export async function answerStateCall(
   const buffer = memory.subarray(shared.buffer * BUFFER_BYTES, (shared.buffer + 1) * BUFFER_BYTES);
   const range = parseBody(stateRangeSchema, request);
   if (request.op === 'write_state') {
-    await stage.writeState(range, [...listedTensors(given, buffer), ...request.tensors]);
+    await stage.writeState(range, [
+      ...listedTensors(lists.read(given), buffer),
+      ...request.tensors,
+    ]);
     return {};
   }
   const space = new BufferSpace();

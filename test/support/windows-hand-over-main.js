@@ -13,7 +13,7 @@ async function newStage() {
   await worker.call({ op: 'load', body, tensors: graphTensors([Buffer.from(graph, 'base64')]) });
   const calls = callsOver(async (request) => {
     const reply = await worker.call(request);
-    sharedTensors += reply.body.shared_tensors?.length ?? 0;
+    sharedTensors += JSON.parse(reply.body.shared_tensors ?? '[]').length;
     return reply;
   });
   await calls.claim('a');

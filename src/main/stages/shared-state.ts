@@ -7,7 +7,7 @@ import {
   BUFFER_BYTES,
   BUFFERS,
   BufferSpace,
-  endOf,
+  ListReader,
   listedTensors,
   listTensors,
   sharedReplySchema,
@@ -25,6 +25,7 @@ export class SharedState {
   private readonly freed = new Changes();
   /** The worker must get its calls in order, so all wait behind one that waits for a buffer. */
   private readonly turns = new SerialQueue();
+  private readonly lists = new ListReader();
   private waiting = 0;
 
   constructor(
@@ -76,9 +77,9 @@ export class SharedState {
       });
       const body = { ...request.body, shared, shared_tensors: listed };
       const reply = await this.send({ ...request, body, tensors: rest });
-      const answered = parseBody(sharedReplySchema, reply).shared_tensors;
+      const answered = this.lists.read(parseBody(sharedReplySchema, reply).shared_tensors);
       if (answered.length === 0) return reply;
-      const copy = stateBuffer(greatest(answered.map(endOf)));
+      const copy = stateBuffer(greatest(answered.map(({ end }) => end)));
       this.open.read(offset, copy);
       return { ...reply, tensors: [...listedTensors(answered, copy), ...reply.tensors] };
     } finally {

@@ -8,8 +8,11 @@ import { mapAhead } from '../../shared/waiting.ts';
 import { markSpent } from './spent-buffers.ts';
 import type { DecoderStage } from './stage.ts';
 
-/** Keys and values travel in small pieces, so that one is read while another is written, and little memory is in use. */
-const PIECE_BYTES = 8 * MIB;
+/**
+ * Keys and values travel in pieces, so that one is read while another is written, and little memory is in use.
+ * Each piece also costs a fixed time for each layer. This is in the manifest's float32; most workers keep half of it.
+ */
+const PIECE_BYTES = 16 * MIB;
 const PIECES_AHEAD = 3;
 
 export function withState(stages: readonly DecoderStage[]): DecoderStage[] {

@@ -1,5 +1,6 @@
 // Tensors that lie in the memory that a host shares with its worker, so that a frame only lists them.
 import { z } from 'zod';
+import { parseOrThrow } from '../errors.ts';
 import { MIB } from '../sizes.ts';
 import { byteCount, dtypeSchema, MAX_RANK, type Tensor } from '../tensor.ts';
 
@@ -7,25 +8,48 @@ import { byteCount, dtypeSchema, MAX_RANK, type Tensor } from '../tensor.ts';
 export const BUFFERS = 2;
 export const BUFFER_BYTES = 64 * MIB;
 const ALIGNMENT = 64;
+const KNOWN_LISTS = 4;
 
-const listedSchema = z
-  .object({
-    name: z.string(),
-    dtype: dtypeSchema,
-    shape: z.array(z.int().nonnegative()).max(MAX_RANK),
-    /** Within its buffer. */
-    start: z.int().nonnegative(),
-  })
-  .refine((listed) => endOf(listed) <= BUFFER_BYTES, 'it ends after its buffer');
-export type Listed = z.infer<typeof listedSchema>;
+type Listed = Omit<Tensor, 'data'> & { readonly start: number };
 
-export const sharedReplySchema = z.object({ shared_tensors: z.array(listedSchema).default([]) });
+const listSchema = z.array(
+  z
+    .object({
+      name: z.string(),
+      dtype: dtypeSchema,
+      shape: z.array(z.int().nonnegative()).max(MAX_RANK),
+      /** Within its buffer. */
+      start: z.int().nonnegative(),
+    })
+    .transform((one) => ({ ...one, end: one.start + byteCount(one.dtype, one.shape) }))
+    .refine(({ end }) => end <= BUFFER_BYTES, 'it ends after its buffer'),
+);
+export type List = Readonly<z.infer<typeof listSchema>>;
+
+export const sharedReplySchema = z.object({ shared_tensors: z.string().default('[]') });
 export const sharedRequestSchema = sharedReplySchema.extend({
   shared: z.object({ handle: z.int(), buffer: z.int().nonnegative().lt(BUFFERS) }).optional(),
 });
 
-export function endOf(listed: Omit<Tensor, 'data'> & { start: number }): number {
-  return listed.start + byteCount(listed.dtype, listed.shape);
+/**
+ * A list travels as JSON text, so that one that comes again is checked only once. A prompt's pieces
+ * nearly all have the same list, and checking it takes about as long as copying a small model's tensors.
+ */
+export class ListReader {
+  private readonly known = new Map<string, List>();
+
+  read(text: string): List {
+    const list =
+      this.known.get(text) ??
+      parseOrThrow(listSchema, JSON.parse(text), {
+        code: 'bad_frame',
+        subject: 'A list of shared tensors',
+        remedy: 'See docs/protocol.md.',
+      });
+    if (this.known.size > KNOWN_LISTS) this.known.clear();
+    this.known.set(text, list);
+    return list;
+  }
 }
 
 /** Gives out one buffer's bytes from the front. */
@@ -45,20 +69,22 @@ export class BufferSpace {
 export function listTensors(
   tensors: readonly Tensor[],
   place: (data: Uint8Array) => number | undefined,
-): { listed: Listed[]; rest: Tensor[] } {
+): { listed: string; rest: Tensor[] } {
   const [listed, rest]: [Listed[], Tensor[]] = [[], []];
   for (const tensor of tensors) {
     const { name, dtype, shape, data } = tensor;
     const start = place(data);
     if (start === undefined) rest.push(tensor);
-    else listed.push({ name, dtype, shape: [...shape], start });
+    else listed.push({ name, dtype, shape, start });
   }
-  return { listed, rest };
+  return { listed: JSON.stringify(listed), rest };
 }
 
-export function listedTensors(listed: readonly Listed[], buffer: Uint8Array): Tensor[] {
-  return listed.map(({ start, ...tensor }) => ({
-    ...tensor,
-    data: buffer.subarray(start, endOf({ ...tensor, start })),
+export function listedTensors(list: List, buffer: Uint8Array): Tensor[] {
+  return list.map(({ name, dtype, shape, start, end }) => ({
+    name,
+    dtype,
+    shape,
+    data: buffer.subarray(start, end),
   }));
 }

@@ -16,7 +16,7 @@ export interface Pool {
  * pools take only addresses; the system gives them memory as they grow, and they never move.
  */
 export class Pools {
-  private readonly buffers: ReadonlyMap<Pool, ArrayBuffer>;
+  private readonly buffers: readonly (readonly [Pool, ArrayBuffer])[];
   /** The runtime's views of the buffers at their present size. */
   private views: Value[] | undefined;
   private count = 0;
@@ -28,7 +28,7 @@ export class Pools {
   ) {
     const reserve = ({ entryBytes }: Pool): ArrayBuffer =>
       new ArrayBuffer(0, { maxByteLength: mostEntries * entryBytes });
-    this.buffers = new Map(pools.map((pool) => [pool, reserve(pool)]));
+    this.buffers = pools.map((pool) => [pool, reserve(pool)]);
   }
 
   get entries(): number {
@@ -45,12 +45,12 @@ export class Pools {
 
   /** The bytes of an entry in the pool with this index. */
   entry(pool: number, entry: number): Uint8Array {
-    const [{ entryBytes }, buffer] = at([...this.buffers], pool);
+    const [{ entryBytes }, buffer] = at(this.buffers, pool);
     return new Uint8Array(buffer, entry * entryBytes, entryBytes);
   }
 
   inputs(): Held[] {
-    this.views ??= [...this.buffers].map(([{ name, dtype }, buffer]) => {
+    this.views ??= this.buffers.map(([{ name, dtype }, buffer]) => {
       const data = new Uint8Array(buffer, 0, buffer.byteLength);
       const shape = [data.length / DTYPES[dtype].bytes];
       return new Value(this.runtime, { name, dtype, shape, data });
