@@ -1,4 +1,6 @@
 // What every family must pass, for each tiny checkpoint in support/families/.
+import { fromBinary } from '@bufbuild/protobuf';
+import { ModelProtoSchema } from 'onnx-buf';
 import { afterAll, describe, expect, test } from 'vitest';
 import { architectureOf } from '../../src/main/models/families/architecture.ts';
 import {
@@ -6,7 +8,9 @@ import {
   composeForKernels,
   composeReference,
 } from '../../src/main/models/lower/for-device.ts';
+import { exactActivations } from '../../src/main/models/lower/operators.ts';
 import type { LanguageManifest } from '../../src/main/models/manifest.ts';
+import { encodeModel } from '../../src/main/models/serialization.ts';
 import { inFloat32, loadInto, play, startWorker, type Script } from '../support/device-stage.ts';
 import { allCheckpoints, expectTokens, meanError } from '../support/family-checks.ts';
 import { folderWith } from '../support/folders.ts';
@@ -79,11 +83,11 @@ describe.each(checkpoints.map((one) => [one.title, one] as const))('%s', (_, che
       return;
     }
     expect(await errorOn('webgpu', 'gpu')).toBeLessThan(1e-4);
-    // The embedding stays on the CPU, which rounds a product's input to 8 bits. Only Gemma 4's has a product.
-    const roundsInEmbedding = shapes.has('per_layer_model_projection.weight');
-    expect(await inFloat32(() => errorOn('dml', 'gpu'))).toBeLessThan(
-      roundsInEmbedding ? 0.01 : 1e-4,
-    );
+    // The embedding stays on the CPU, which rounds a product's input to 8 bits. Gemma 4's has a product.
+    const plain = await inFloat32(() => composeFor(...stage, { ep: 'dml', type: 'gpu' }));
+    const embedding = exactActivations(fromBinary(ModelProtoSchema, plain.graphs[0]));
+    const graphs = plain.graphs.with(0, await encodeModel(embedding));
+    expect(difference(await logitsOf({ ...plain, graphs }), expected)).toBeLessThan(1e-4);
     expect(await errorOn('dml', 'gpu')).toBeLessThan(tolerance.float16);
     if (checkpoint.exceedsFloat16) await expect(errorOn('qnn', 'npu')).rejects.toThrow(/float16/);
     else expect(await errorOn('qnn', 'npu')).toBeLessThan(tolerance.float16);
