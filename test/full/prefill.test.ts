@@ -59,7 +59,9 @@ function stepsOf(stage) {
 function atCall(stage, method: string, count: number, event: () => unknown) {
   const original = stage[method].bind(stage);
   stage[method] = async (...parameters) => {
-    if (--count === 0) await event();
+    const happening = --count === 0 && event();
+    // A step that waited would be overtaken by the read of its state.
+    if (happening instanceof Promise) await happening;
     return original(...parameters);
   };
 }
@@ -198,7 +200,7 @@ test('a device that is named for prompts is that type or nothing', async () => {
   const host = await hostWith('llama', { prefill_device: 'npu' });
   await expect(goOn(host, SHORT)).rejects.toMatchObject({
     code: 'no_runnable_device',
-    remedy: expect.stringContaining('--prefill-device auto'),
+    remedy: expect.stringMatching(/^(?!.*\(--device\)).*--prefill-device auto/),
   });
   await host.call('config_set', { key: 'prefill_device', value: 'cpu' });
   await goOn(host, SHORT);

@@ -108,10 +108,13 @@ export class Prefill {
       const setting = namedDevice(this.model, this.settings)
         ? '--prefill-device auto'
         : '--prefill-workers shared';
+      // The usual remedy is about --device, which changes nothing here.
+      const first =
+        code === 'no_runnable_device' ? '"stagecoach devices" lists what this PC has.' : remedy;
       throw new StagecoachError(
         code,
         `The workers for prompts can't start. ${message}`,
-        `${remedy} With ${setting}, the model does without them.`,
+        `${first} With ${setting}, the model does without them.`,
       );
     }
   }
