@@ -43,6 +43,7 @@ import {
 import { importHere } from './support/import-here.ts';
 import { damagedBytes, damagedJson, damagedMessage, runs } from './support/mutations.ts';
 import { colourClassifier, inFolder, quarterDetector, quarters } from './support/pictures.ts';
+import { intelFiles, pipelineFiles, qualcommFiles } from './support/pipelines.ts';
 import { decoded, sampled, sweepAt } from './support/sounds.ts';
 import { HYBRIDS, safetensors, tinyCheckpoint } from './support/tiny-checkpoint.ts';
 import { fusedDecoder, unfusedDecoder } from './support/tiny-decoders.ts';
@@ -120,6 +121,18 @@ test.each(['wav', 'flac', 'mp3', 'opus'] as const)(
     await survives(40, files, decoded);
   },
 );
+
+test.each([
+  ["Olive's", qualcommFiles(), 'iterator_0.onnx'],
+  ['a sliding', pipelineFiles('sliding'), 'positions.onnx'],
+  ["Intel's", intelFiles(), 'openvino_model.onnx'],
+])('%s pipeline with a damaged config or graph is read or refused', async (_, files, graph) => {
+  const changes = fc.oneof(
+    damagedJson(files['genai_config.json']).map((json) => ({ 'genai_config.json': json })),
+    damagedBytes(files[graph], 400).map((bytes) => ({ [graph]: bytes })),
+  );
+  await survives(40, changes, (change) => importHere(folderWith({ ...files, ...change })));
+});
 
 describe('tensor files', () => {
   const FORMATS = {

@@ -4,6 +4,7 @@ import type { ErrorBody } from './errors.ts';
 import type { LendingStatus } from './lending.ts';
 import type { MemoryStatus } from './memory.ts';
 import type { NetworkStatus, PeerStatus } from './network.ts';
+import type { CompiledFor } from './precompiled.ts';
 import type { Device } from './protocol/providers.ts';
 import type { QdqFormat, QdqReport } from './qdq.ts';
 import type { SettingKey, Settings } from './settings.ts';
@@ -47,6 +48,10 @@ export interface ModelSummary {
   readonly qdq?: QdqFormat;
   /** Of the last such copy that was made of it, until the host stops or the copy is removed. */
   readonly qdq_report?: QdqReport;
+  /** The devices that its precompiled graphs are bound to. Absent if it has none. */
+  readonly compiled_for?: readonly CompiledFor[];
+  /** Set for a published pipeline, which no peer runs. */
+  readonly stays_here?: true;
   readonly bytes: number;
   readonly private: boolean;
   readonly kept: boolean;
@@ -108,7 +113,7 @@ export interface StageFigures {
   /** How many nodes of each operator the device left to the CPU. */
   readonly fallback_ops: Readonly<Record<string, number>>;
   /** What its numbers were compared with. Null on the CPU, which is the measure. */
-  readonly verified: 'cpu' | 'example' | 'unverified' | null;
+  readonly verified: 'cpu' | 'example' | 'itself' | 'unverified' | null;
   /** What was changed in the graph to suit the device. */
   readonly rewrites: readonly string[];
   readonly rss_bytes: number;

@@ -9,6 +9,7 @@ import { Adapters } from './adapters/adapters.ts';
 import { CapturedSteps } from './captured-steps.ts';
 import { Decoder } from './decoder.ts';
 import { runInFixedChunks, type LoadedSegment } from './fixed-graphs.ts';
+import { PipelineRunner } from './pipeline.ts';
 import type { Session } from './runtime/session.ts';
 import { kernelShortlist } from './sampler.ts';
 import type { StageGraphs } from './stage-graphs.ts';
@@ -44,8 +45,10 @@ export function callsOf(
   const { sessions } = graphs;
   const session = at(sessions, 0);
   const segments = layout?.fixed && segmentsOf(layout, layout.fixed, graphs);
-  const states =
-    segments?.flatMap((segment) => segment.states) ?? (layout ? statesOf(layout, graphs) : []);
+  const pipeline = layout?.pipeline && new PipelineRunner(layout, layout.pipeline, sessions);
+  const states = pipeline
+    ? [pipeline.state]
+    : (segments?.flatMap((segment) => segment.states) ?? (layout ? statesOf(layout, graphs) : []));
   const shortlist = kernels ? kernelShortlist(kernels) : undefined;
   const adapters = new Adapters(session.runtime, layout);
   const bound = [...states, adapters];
@@ -55,7 +58,7 @@ export function callsOf(
   const runRows =
     layout?.fixed && segments
       ? runInFixedChunks(layout, layout.fixed, segments)
-      : layout && runnerOf(layout, bound, sessions, captured);
+      : (pipeline?.runRows ?? (layout && runnerOf(layout, bound, sessions, captured)));
   const decoder = layout && runRows && new Decoder(layout, states, runRows, shortlist);
   const sequences = (): Decoder => {
     if (decoder) return decoder;

@@ -38,7 +38,7 @@ export class Decoder implements SequenceCalls {
     private readonly shortlist?: Shortlist,
   ) {
     this.slots = new Slots(layout.slots, (slot) => states.forEach((state) => state.forget?.(slot)));
-    this.givesOneRow = layout.fixed !== undefined;
+    this.givesOneRow = layout.fixed !== undefined || layout.pipeline !== undefined;
   }
 
   claim(name: string, position = Infinity): Promise<number> {
@@ -245,12 +245,11 @@ export class Decoder implements SequenceCalls {
     const { outputs, logits, packs, pictures } = this.layout;
     const logitRows = logits && !packs ? logitRowsOf(at(batch, 0).step) : 1;
     if (logitRows > 1 && this.givesOneRow) return [await this.runByToken(at(batch, 0), signal)];
-    const rows = batch.map(
-      ({ step: { position, length, adapter, long, room }, sequence, isPadding }) => ({
-        ...{ slot: sequence.slot, position, length },
-        ...{ isPadding, adapter, long, room },
-      }),
-    );
+    const rows = batch.map(({ step, sequence: { slot }, isPadding }) => {
+      const { position, length, adapter, long, room } = step;
+      const needsLogits = needsHead(step);
+      return { slot, position, length, isPadding, adapter, long, room, needsLogits };
+    });
     const steps = batch.map(({ step }) => step);
     const together = (packs ? packed : stacked)(this.layout, steps);
     const inputs = pictures

@@ -133,12 +133,20 @@ export async function openGraphs(
   const open = async (index: number, entry?: string): Promise<OpenGraph> => {
     // A precompiled part hides its weights, so the visible ones would give a wrong fraction.
     const weights = traced[index]?.isPrecompiled ? undefined : traced[index]?.weights;
-    const storing = entry && {
-      compileTo: graphFile(entry, index),
-      weightBytes: sum(weights?.values() ?? []),
-      sharing: sharingOf(index),
-    };
-    const session = await openSession(runtime, at(graphs, index), { ...settings, ...storing });
+    const storing = entry
+      ? {
+          compileTo: graphFile(entry, index),
+          weightBytes: sum(weights?.values() ?? []),
+          sharing: sharingOf(index),
+        }
+      : traced[index]?.isPrecompiled && { sharing: sharingOf(index) };
+    const plain: [string | Uint8Array, SessionSettings] = [
+      at(graphs, index),
+      { ...settings, ...storing },
+    ];
+    const isIntels = info.ep === 'openvino' && traced[index]?.isPrecompiled;
+    const opening = isIntels ? (await import('./openvino-graph.ts')).forOpenVino(...plain) : plain;
+    const session = await openSession(runtime, ...opening);
     return { session, placement: placementOf(session, info.provider, weights), fromCache: false };
   };
   const reopen = (entry: string, placements: Placement[], fromCache: boolean): Opening =>

@@ -1,3 +1,4 @@
+import type { Pipeline } from '../shared/decoder/pipeline.ts';
 import { deviceOf } from '../shared/devices.ts';
 import { StagecoachError } from '../shared/errors.ts';
 import { at, sum } from '../shared/lists.ts';
@@ -48,7 +49,8 @@ export class StageGraphs {
     onProgress: (fraction: number) => void,
   ): Promise<void> {
     const { runtime, settings, sessions } = this;
-    const { fixed, captures } = settings.request.decoder ?? {};
+    const { fixed, captures, pipeline } = settings.request.decoder ?? {};
+    if (pipeline) return this.openPipeline(pipeline, graphs, onProgress);
     const counts = fixed?.segments.map((one) => (one.on_cpu ? 1 : one.graphs.length)) ?? [1];
     if (sum(counts) !== graphs.length) {
       const message = `The load has ${graphs.length} graphs, and its layout has ${sum(counts)}.`;
@@ -73,6 +75,29 @@ export class StageGraphs {
       await (this.weights && binds ? this.weights.load(own, open) : open(own));
     }
     onProgress(1);
+  }
+
+  /** The device's graphs are opened together, since a prompt's and a token's may share a context. */
+  private async openPipeline(
+    { parts }: Pipeline,
+    graphs: readonly (string | Uint8Array)[],
+    onProgress: (fraction: number) => void,
+  ): Promise<void> {
+    const { runtime, settings, sessions } = this;
+    const isOnCpu = (index: number): boolean => at(parts, index).on_cpu;
+    const onDevice = await openGraphs(
+      runtime,
+      graphs.filter((_, index) => !isOnCpu(index)),
+      settings,
+    );
+    this.segments.push({ opened: onDevice, isOnCpu: false });
+    sessions.push(...onDevice.map(({ session }) => session));
+    for (const [index, graph] of graphs.entries()) {
+      onProgress(sessions.length / graphs.length);
+      if (!isOnCpu(index)) continue;
+      const { session } = await openGraph(runtime, graph, { ...settings, device: CPU });
+      sessions.splice(index, 0, session);
+    }
   }
 
   ofSegment(index: number): BoundGraph[] {

@@ -2,6 +2,7 @@ import { formatFraction, type Refusal } from '../../shared/devices.ts';
 import type { Work } from '../../shared/lending.ts';
 import type { MemoryStatus } from '../../shared/memory.ts';
 import type { SharedModel } from '../../shared/network.ts';
+import { describeTarget } from '../../shared/precompiled.ts';
 import { formatSize } from '../../shared/sizes.ts';
 import type { CompileStatus, ModelSummary, StageStatus, Status } from '../../shared/status.ts';
 import { table, tableOf } from './terminal.ts';
@@ -26,7 +27,12 @@ export function describeModels(models: readonly ModelSummary[]): string {
     model.tasks.join(', '),
     formatSize(model.bytes),
     model.id.slice(0, 12),
-    [model.private && 'private', model.kept && 'kept', model.borrowed && "a peer's"]
+    [
+      ...(model.compiled_for ?? []).map((target) => `only for ${describeTarget(target)}`),
+      model.private && 'private',
+      model.kept && 'kept',
+      model.borrowed && "a peer's",
+    ]
       .filter(Boolean)
       .join(', '),
   ]);
@@ -87,6 +93,11 @@ function remarksOn(stage: StageStatus): string[] {
       : []),
     ...(verified === 'unverified'
       ? [`${name} is precompiled and has no example outputs, so it is unverified.`]
+      : []),
+    ...(verified === 'itself'
+      ? [
+          `${name} is precompiled, so it was checked only against itself: prompts against single tokens.`,
+        ]
       : []),
     ...refusals.map((refusal) => describeRefusal(name, refusal)),
   ];

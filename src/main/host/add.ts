@@ -1,13 +1,18 @@
 import type { Parameters } from '../../shared/bridge.ts';
-import { codeOf, StagecoachError } from '../../shared/errors.ts';
+import { asStagecoachError, codeOf, StagecoachError } from '../../shared/errors.ts';
+import { describeTarget } from '../../shared/precompiled.ts';
+import type { ModelSummary } from '../../shared/status.ts';
 import { baseIdOf } from '../models/adapter.ts';
+import { isOnHub } from '../models/importer.ts';
+import { pipelineOf } from '../models/manifest.ts';
 import { checkName, freeName } from '../models/names.ts';
 import type { ImportResult, StoredModel } from '../models/sources/job.ts';
 import { Upload } from '../models/sources/upload.ts';
 import type { Entry, Store } from '../models/store.ts';
 import { offersOf } from '../network/peers.ts';
+import { defaultPreference } from '../stages/device-preference.ts';
 import { basesFor } from './adapters.ts';
-import { applySharing, summaryOf, withdraw } from './models.ts';
+import { applySharing, NO_PEER_RUNS, summaryOf, withdraw } from './models.ts';
 import type { Handler, Services } from './services.ts';
 
 /** The same model seldom lies in more places than the three stores. */
@@ -48,11 +53,13 @@ function enter(
   // A shard's tar is only ever made of a shared model. An adapter goes with its base's privacy.
   const isOpen =
     shard !== undefined || (download?.isPublic === true && !store.isPrivate(base ?? ''));
+  const manifest = store.knownManifest(id);
+  const staysHere = manifest !== undefined && pipelineOf(manifest) !== undefined;
   const whole = {
     name,
     id,
     // Neither adding a model again nor replacing a private one may share it by an oversight.
-    private: asked.private ?? own?.private ?? (old?.private === true || !isOpen),
+    private: staysHere || (asked.private ?? own?.private ?? (old?.private === true || !isOpen)),
     kept: old?.kept ?? false,
     added_at: same?.added_at ?? new Date().toISOString(),
     pins: same?.pins,
@@ -74,6 +81,7 @@ function enter(
     inUse.some((other) => other.name === imported.name && other.id !== id)
   )
     notes.push(`Another model is called "${imported.name}", so this one is "${name}".`);
+  if (staysHere && asked.private === false) notes.push(`It stays private. ${NO_PEER_RUNS}`);
   if (shard) notes.push(`The tar holds one shard of it: --shard ${name}:${shard.layers}`);
   return { entry, old, wasPrivate, notes, isBase: imported.isBase };
 }
@@ -86,6 +94,34 @@ export function ownModelsOf(store: Store): StoredModel[] {
     .map(({ id, name, fingerprints = [] }) => ({ id, name, aliases: fingerprints }));
 }
 
+/** This PC's providers, whatever the settings allow. */
+async function providersOf({
+  stages: { hardware },
+  settings,
+}: Services): Promise<string[] | undefined> {
+  const now = settings.current;
+  if (now.worker !== null) return undefined;
+  await hardware.prepareFor(defaultPreference({ ...now, device: 'auto', adapter: null }));
+  return hardware.devices.map(({ provider }) => provider);
+}
+
+/** Says at once what the first load would say, if a model is bound to a device that it can't have. */
+async function warningsOf(
+  host: Services,
+  { name, compiled_for: targets }: ModelSummary,
+): Promise<string[]> {
+  if (!targets) return [];
+  try {
+    await host.stages.prepareFor(await host.store.model(name));
+    return [
+      `It is compiled for ${targets.map(describeTarget).join(' and ')}, and runs only there.`,
+    ];
+  } catch (error) {
+    const { message, remedy } = asStagecoachError(error);
+    return [`It can't run here now. ${message} ${remedy}`];
+  }
+}
+
 export const addModel: Handler<'add'> = async (call, asked) => {
   const { host } = call;
   if (asked.name !== undefined) checkName(asked.name);
@@ -94,8 +130,9 @@ export const addModel: Handler<'add'> = async (call, asked) => {
   const wanted = { source: upload?.source() ?? asked.source, quantize, only, pick, manifest, task };
   try {
     const bases = await basesFor(host, asked.base, call.signal);
+    const providers = isOnHub(wanted.source) ? await providersOf(host) : undefined;
     const { entry, old, wasPrivate, notes, isBase } = await host.importer.add(
-      { ...wanted, ...bases, graphs: ownModelsOf(host.store) },
+      { ...wanted, ...bases, providers, graphs: ownModelsOf(host.store) },
       call,
       // The name and the privacy that were asked for are meant for the adapter.
       (imported) => enter(host, imported.isBase ? { source: asked.source } : asked, imported),
@@ -122,7 +159,7 @@ export const addModel: Handler<'add'> = async (call, asked) => {
     const summary = await summaryOf(host, entry);
     return {
       ...summary,
-      notes: [...summary.notes, ...notes],
+      notes: [...(await warningsOf(host, summary)), ...summary.notes, ...notes],
       replaced,
       existed: old?.id === entry.id && !old.borrowed,
     };

@@ -9,10 +9,11 @@ import {
 } from '../../shared/devices.ts';
 import { StagecoachError, type ErrorBody } from '../../shared/errors.ts';
 import { at } from '../../shared/lists.ts';
+import { describeTarget, type CompiledFor } from '../../shared/precompiled.ts';
 import { ignore } from '../../shared/waiting.ts';
 import { REAL_LAYER, SMALL_DECODER, writeRandomCheckpoint } from '../models/families/random.ts';
 import { encoderOf, hasStaticState, isDecoder, type Model } from '../models/manifest.ts';
-import { describePart } from '../models/part.ts';
+import { compiledTargetIn, describePart } from '../models/part.ts';
 import { hasExperts } from '../models/reads.ts';
 import { smallGraph } from '../models/self-test.ts';
 import { VERSION } from '../programs/installation.ts';
@@ -162,11 +163,18 @@ async function checkStored(call: Call, model: Model, device: DeviceInfo): Promis
   const staysOnCpu = device.ep !== 'cpu' && (encoder !== undefined || lacksExperts);
   for (const range of ranges) {
     const test: Test = { type: 'stored', model, range };
-    const whole = staysOnCpu
-      ? notTested('stored', describePart(manifest, range), ONLY_CPU)
+    const target = compiledTargetIn(manifest, range);
+    const isForOther = target && target.provider !== device.provider;
+    const reason = staysOnCpu ? ONLY_CPU : isForOther && boundTo(target);
+    const whole = reason
+      ? notTested('stored', describePart(manifest, range), reason)
       : await check(call, test, device);
     checks.push(whole);
-    if (isDecoder(manifest) && whole.refusal?.code === 'budget_exceeds_device')
+    if (
+      isDecoder(manifest) &&
+      manifest.blocks.length > 1 &&
+      whole.refusal?.code === 'budget_exceeds_device'
+    )
       checks.push(await check(call, { ...test, range: FIRST_LAYER }, device));
   }
   return checks;
@@ -178,6 +186,11 @@ const ONLY_CPU: ErrorBody = {
     "Layers with experts run only on the CPU and WebGPU, and those that read an encoder's output only on the CPU.",
   remedy: '',
 };
+
+function boundTo(target: CompiledFor): ErrorBody {
+  const message = `It is compiled for ${describeTarget(target)}.`;
+  return { code: 'no_runnable_device', message, remedy: '' };
+}
 
 function wholeOf({ manifest }: Model): Test['range'] {
   return { start: 0, end: manifest.blocks.length };

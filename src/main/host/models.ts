@@ -2,7 +2,7 @@ import { StagecoachError } from '../../shared/errors.ts';
 import { parseShard } from '../../shared/settings.ts';
 import type { ModelSummary, StageStatus } from '../../shared/status.ts';
 import { ignore } from '../../shared/waiting.ts';
-import { encoderOf, isAdapter } from '../models/manifest.ts';
+import { encoderOf, isAdapter, pipelineOf } from '../models/manifest.ts';
 import { checkName } from '../models/names.ts';
 import { describePart } from '../models/part.ts';
 import type { Entry } from '../models/store.ts';
@@ -65,6 +65,9 @@ export async function applySharing(host: Services, id: string): Promise<void> {
   void host.loadKeptModels();
 }
 
+export const NO_PEER_RUNS =
+  'No other PC would run it: a published pipeline may hold compiled code, which nobody can check.';
+
 export const MODEL_HANDLERS: Handlers<'remove' | 'rename' | 'unload' | 'share' | 'pin'> = {
   async remove({ host }, { model, with_adapters: withAdapters }) {
     const { store } = host;
@@ -117,6 +120,15 @@ export const MODEL_HANDLERS: Handlers<'remove' | 'rename' | 'unload' | 'share' |
     if (entry.borrowed && isPrivate) {
       const message = `"${entry.name}" is a peer's model, so it can't be private here.`;
       throw new StagecoachError('invalid_request', message, 'Add your own copy of it.', 'private');
+    }
+    if (!isPrivate && pipelineOf((await host.store.model(entry.name)).manifest)) {
+      const message = `"${entry.name}" can't be shared. ${NO_PEER_RUNS}`;
+      throw new StagecoachError(
+        'invalid_request',
+        message,
+        'Add it on each PC that is to run it.',
+        'private',
+      );
     }
     if (entry.private !== isPrivate) {
       host.store.setPrivate(entry.id, isPrivate);

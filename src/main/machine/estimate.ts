@@ -7,11 +7,12 @@ import { KIB, MIB } from '../../shared/sizes.ts';
 import {
   isAdapter,
   isDecoder,
+  pipelineOf,
   type GraphManifest,
   type LanguageManifest,
   type Manifest,
 } from '../models/manifest.ts';
-import type { Part } from '../models/part.ts';
+import { compiledTargetIn, type Part } from '../models/part.ts';
 import { totalsOf, type Totals } from './block-totals.ts';
 import { ramBytesOf, withCompileBytes, type Charge } from './charge.ts';
 import { deviceNeedsOf, weightBytesOf, type DeviceNeeds } from './device-estimate.ts';
@@ -88,7 +89,7 @@ export function estimateCharge(manifest: Manifest, part: Part, worker = CPU_WORK
   if (isAdapter(manifest)) throw new RangeError('An adapter has no worker of its own');
   const isCpu = worker.ep === 'cpu';
   const totals = totalsOf(manifest, part, worker.hasKernels);
-  const isOurDecoder = isDecoder(manifest) && !worker.isOutside;
+  const isOurDecoder = isDecoder(manifest) && !worker.isOutside && !pipelineOf(manifest);
   const onDevice =
     isOurDecoder && !isCpu ? deviceNeedsOf(manifest, part, totals, worker) : undefined;
   const { cacheBytes, workingBytes, transportBytes } = isDecoder(manifest)
@@ -113,13 +114,14 @@ export function estimateCharge(manifest: Manifest, part: Part, worker = CPU_WORK
   // Recurrent state is always in RAM, whereas `cache_bytes` is charged to a device's own memory.
   const outsidePoolBytes = worker.pool === null ? 0 : totals.recurrentBytes;
   const runtimeBytes = RUNTIME_BYTES + NODE_BYTES * totals.nodes + runBytes + outsidePoolBytes;
+  // Compiled code is read whole, and then copied to its device.
+  const compileCopies =
+    !isCpu && compiledTargetIn(manifest, part) ? 1 : compileFactor(worker, onDevice !== undefined);
   const items: MemoryItems = {
     weights_bytes: weightBytes,
     cache_bytes: cacheBytes + totals.recurrentBytes - outsidePoolBytes,
     runtime_bytes: Math.ceil(runtimeBytes) + (isCpu ? 0 : DRIVER_BYTES),
-    compile_bytes:
-      loadingBytes +
-      compileFactor(worker, onDevice !== undefined) * (onDevice?.compiledBytes ?? weightBytes),
+    compile_bytes: loadingBytes + compileCopies * (onDevice?.compiledBytes ?? weightBytes),
     transport_bytes: Math.ceil(transportBytes),
   };
   const charge = { device: worker.type, pool: worker.pool, items };
@@ -170,7 +172,10 @@ function decoderRun(
 ): Run {
   const slidesWindows = worker.ep === 'cpu' && !worker.isOutside;
   const { hidden_size: hiddenSize, in_place: inPlace } = manifest;
-  const held = totals.hasPages ? PAGE_TOKENS * mostPagesOf(context) : context;
+  const pipeline = pipelineOf(manifest);
+  const held = totals.hasPages ? PAGE_TOKENS * mostPagesOf(context) : (pipeline?.length ?? context);
+  // A sliding cache's graphs read a copy of a slot.
+  const buffers = slots + Number(pipeline?.cache === 'sliding');
   const windowCapacity = slidesWindows && inPlace ? Math.min(totals.windowCapacity, held) : held;
   const slotBytes = totals.wholeTokenBytes * held + totals.windowedTokenBytes * windowCapacity;
   const tokens = manifest.takes_one_token ? 1 : Math.min(PREFILL_CHUNK_TOKENS, context);
@@ -190,7 +195,7 @@ function decoderRun(
   const layerStaticBytes = totals.staticBytes / Math.max(totals.layers, 1);
   const kvBytes = onDevice
     ? onDevice.slotBytes * (worker.growsCache ? 1 : slots) + onDevice.spareBytes
-    : slotBytes * slots + PASSING_CACHE_COPIES * passingBytes;
+    : slotBytes * buffers + PASSING_CACHE_COPIES * passingBytes;
   return {
     cacheBytes: kvBytes + totals.staticBytes * slots,
     workingBytes:

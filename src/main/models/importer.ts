@@ -31,7 +31,7 @@ type Wanted = Omit<ImportRequest, 'stagingFolder' | 'downloadFolder' | 'storeFol
 /** Each import has a process of its own, and somebody may drop dozens of models at once. */
 const MOST_AT_ONCE = 3;
 
-function isOnHub(source: string): boolean {
+export function isOnHub(source: string): boolean {
   return source !== '' && !path.isAbsolute(source);
 }
 

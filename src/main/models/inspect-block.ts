@@ -14,6 +14,7 @@ export async function hasPrecompiledBlock(
   range: BlockRange,
 ): Promise<boolean> {
   for (const block of blocksOf(manifest, range)) {
+    if (block.compiled_for) return true;
     // Looking for the word first spares parsing the many graphs that lack it.
     if (!(await blobs.read(block.graph.hash)).includes('EPContext')) continue;
     if (isPrecompiled(await readBlock(blobs, block))) return true;

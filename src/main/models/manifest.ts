@@ -1,8 +1,10 @@
 import { z } from 'zod';
 import { feedSchema } from '../../shared/decoder/layout.ts';
+import { pipelinePartSchema, pipelineSchema } from '../../shared/decoder/pipeline.ts';
 import { isStatic, stateTensorSchema } from '../../shared/decoder/state.ts';
 import { messageOf, parseOrThrow, StagecoachError } from '../../shared/errors.ts';
 import { sum, uniqueBy } from '../../shared/lists.ts';
+import { compiledForSchema } from '../../shared/precompiled.ts';
 import { deviceSchema } from '../../shared/protocol/providers.ts';
 import { qdqFactsSchema } from '../../shared/qdq.ts';
 import { MIB } from '../../shared/sizes.ts';
@@ -65,6 +67,11 @@ const blockSchema = z.object({
   width: z.number().nonnegative().optional(),
   /** Import always writes it. The estimate assumes the worst of a block without one. */
   footprint: footprintSchema.optional(),
+  compiled_for: compiledForSchema.optional(),
+  /** Of a published pipeline, which is one block. `graph` is its first part's, and the others are among the `weights`. */
+  pipeline: pipelineSchema
+    .extend({ parts: z.array(pipelinePartSchema.extend({ graph: blobSchema })).min(1) })
+    .optional(),
 });
 export type Block = z.infer<typeof blockSchema>;
 
@@ -307,6 +314,10 @@ export function isAdapter(manifest: Manifest): manifest is AdapterManifest {
 
 export function isDecoderModel(model: Model): model is Model<LanguageManifest> {
   return isDecoder(model.manifest);
+}
+
+export function pipelineOf({ blocks }: Manifest): Block['pipeline'] {
+  return blocks[0]?.pipeline;
 }
 
 /** Whether each of its sequences needs the output of its encoder. */

@@ -2,6 +2,7 @@ import { z } from 'zod';
 import type { DecoderLayout } from '../../shared/decoder/layout.ts';
 import { ENCODED } from '../../shared/decoder/state.ts';
 import { sum, uniqueBy } from '../../shared/lists.ts';
+import type { CompiledFor } from '../../shared/precompiled.ts';
 import { describeLanguagePart, WHOLE_GRAPH } from '../../shared/status.ts';
 import { byteCount, type TensorInfo } from '../../shared/tensor.ts';
 import {
@@ -9,6 +10,7 @@ import {
   isEncoder,
   isGraph,
   layerCount,
+  pipelineOf,
   type ActivationsInfo,
   type BlobRef,
   type Block,
@@ -63,6 +65,11 @@ export function namedStageOf(manifest: Manifest, range: BlockRange): NamedStage 
         example_inputs: manifest.example_inputs,
       }
     : undefined;
+}
+
+/** The device that a part is bound to, if it has compiled code that says so. */
+export function compiledTargetIn(manifest: Manifest, range: BlockRange): CompiledFor | undefined {
+  return blocksOf(manifest, range).find((block) => block.compiled_for)?.compiled_for;
 }
 
 /** All that a host must store to run a part. */
@@ -133,6 +140,7 @@ export function decoderLayoutOf(manifest: LanguageManifest, part: Part): Decoder
   const outputs = ports.outputs.map(({ name }) => name);
   const state = blocksOf(manifest, part).flatMap((block) => block.state);
   const feeds = manifest.feeds.filter(({ name }) => inputs.includes(name));
+  const pipeline = pipelineOf(manifest);
   const staysInWorker = new Set([
     ...state.flatMap(({ past, present }) => [past, present]),
     ...feeds.map(({ name }) => name),
@@ -149,5 +157,6 @@ export function decoderLayoutOf(manifest: LanguageManifest, part: Part): Decoder
     in_place: manifest.in_place,
     batches: manifest.batches,
     logits: outputs.includes(manifest.logits) ? manifest.logits : null,
+    ...(pipeline && { pipeline }),
   };
 }

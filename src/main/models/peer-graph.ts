@@ -56,6 +56,8 @@ const MAX_STATIC_BYTES = 64 * MIB;
 /** Throws unless a peer's model is cut the way that our import cuts models. Plans rely on that. */
 export function checkPeerManifest(manifest: Manifest): Manifest {
   const { kind, blocks } = manifest;
+  // Its other graphs lie among its weights, where no check would see them.
+  if (blocks.some(({ pipeline }) => pipeline)) throw refuseGraph('it is a published pipeline');
   if (blocks.length > MAX_BLOCKS[kind])
     throw refuseGraph(`it has ${blocks.length} blocks, and the limit is ${MAX_BLOCKS[kind]}`);
   const isEnd = (index: number): boolean => index === 0 || index === blocks.length - 1;
@@ -146,6 +148,7 @@ function checkStages({ blocks, stages, edges }: Extract<Manifest, { kind: 'stage
 
 /** Throws unless a peer's block uses only listed operators, and reads only its own weights. */
 export function checkPeerGraph(model: ModelProto, block: Block): void {
+  if (block.compiled_for ?? block.pipeline) throw refuseGraph('it may hold compiled code');
   if (model.trainingInfo.length > 0) throw refuseGraph('it holds training graphs');
   const functions = new Set(model.functions.map(({ domain, name }) => `${domain}:${name}`));
   for (const { domain, opType } of nodesIn(model)) {

@@ -23,6 +23,7 @@ export function isQuantized(manifest: Manifest, range?: BlockRange): boolean {
 /** Undefined for a block that stays with the runtime's kernels. */
 export function footprintWithKernels(manifest: Manifest, block: Block): Footprint | undefined {
   const { footprint, weights, layers, inputs } = block;
+  if (block.pipeline) return undefined;
   if (footprint?.for_kernels) return inPlace(block, footprint, 0);
   const head = manifest.blocks.at(-1);
   if (!isDecoder(manifest) || !footprint?.packed_bytes) return undefined;

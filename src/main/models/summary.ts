@@ -1,6 +1,7 @@
-import { at } from '../../shared/lists.ts';
+import { at, uniqueBy } from '../../shared/lists.ts';
+import { describeTarget } from '../../shared/precompiled.ts';
 import type { ModelSummary } from '../../shared/status.ts';
-import { blobsOf, isGraph, layerCount, totalBytes, type Manifest } from './manifest.ts';
+import { blobsOf, isGraph, layerCount, pipelineOf, totalBytes, type Manifest } from './manifest.ts';
 import type { Entry } from './store.ts';
 import { stepsOf } from './tasks/steps.ts';
 
@@ -12,12 +13,15 @@ export function summarize(
   const isLanguage = manifest.kind === 'language';
   const stageGraph = manifest.kind === 'stage_graph' ? manifest : undefined;
   const prompts = (isGraph(manifest) ? manifest.embedding?.prompts : undefined) ?? [];
+  const targets = manifest.blocks.flatMap((block) => block.compiled_for ?? []);
   const { name, first_name, id, private: isPrivate, kept, added_at } = entry;
   return {
     ...{ name, first_name, id, private: isPrivate, kept, added_at },
     borrowed: entry.borrowed ?? false,
     kind: manifest.kind,
     qdq: isGraph(manifest) ? manifest.qdq?.format : undefined,
+    compiled_for: targets.length > 0 ? uniqueBy(targets, describeTarget) : undefined,
+    stays_here: pipelineOf(manifest) && true,
     bytes: totalBytes(blobsOf(manifest)),
     layers: isLanguage ? layerCount(manifest.blocks) : null,
     embeds: known.tasks.includes('feature-extraction'),

@@ -140,7 +140,7 @@ export const figuresSchema = z.object({
   weight_fraction_on_target: fraction,
   node_counts: z.record(text, z.number()),
   fallback_ops: z.record(text, count),
-  verified: z.enum(['cpu', 'example', 'unverified']).nullable().catch(null),
+  verified: z.enum(['cpu', 'example', 'itself', 'unverified']).nullable().catch(null),
   rewrites: z.array(text).max(MAX_LIST).readonly(),
   rss_bytes: amount,
   peak_rss_bytes: amount,

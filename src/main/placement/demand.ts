@@ -1,5 +1,5 @@
 import type { Settings } from '../../shared/settings.ts';
-import { isDecoder, type Model } from '../models/manifest.ts';
+import { isDecoder, pipelineOf, type Model } from '../models/manifest.ts';
 import type { Part } from '../models/part.ts';
 
 export const DEFAULT_CONTEXT = 8192;
@@ -23,7 +23,8 @@ export interface Demand {
 export function demandOf(model: Model, settings: Settings): Demand {
   return {
     context: contextOf(model, settings),
-    slots: slotChoicesOf(settings),
+    // Such a provider holds one text. Two that took turns would be computed again for each token.
+    slots: pipelineOf(model.manifest)?.cache === 'provider' ? [1] : slotChoicesOf(settings),
     stages: settings.worker === null ? settings.stages : 1,
     checksPeers: settings.spot_check > 0 && !model.isBorrowed,
   };

@@ -4,7 +4,7 @@ import { at, sum } from '../../shared/lists.ts';
 import type { Settings } from '../../shared/settings.ts';
 import { Changes, ignore, SerialQueue, unlessAborted } from '../../shared/waiting.ts';
 import type { Reservation } from '../machine/ledger.ts';
-import { isDecoder, isDecoderModel, type Model } from '../models/manifest.ts';
+import { isDecoder, isDecoderModel, pipelineOf, type Model } from '../models/manifest.ts';
 import { filesOfPart, type BlockRange, type Part } from '../models/part.ts';
 import type { Store } from '../models/store.ts';
 import { deviceOffers } from '../network/adverts/advert.ts';
@@ -362,7 +362,7 @@ export class Placer {
         const remedy = `${error.remedy} ${privacyRemedy(adapter)}`;
         throw new StagecoachError(error.code, error.message, remedy, error.param);
       }
-      if (!model.isPrivate) throw error;
+      if (!model.isPrivate || pipelineOf(model.manifest)) throw error;
       if (!this.parts.store.has(model.name)) throw error;
       const remedy = `${error.remedy} It is private, so no other PC may run a part of it: "stagecoach share ${model.name}", or Shared on its page, allows that.`;
       throw new StagecoachError(error.code, error.message, remedy, error.param);

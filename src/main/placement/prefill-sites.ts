@@ -5,7 +5,7 @@ import { sum } from '../../shared/lists.ts';
 import type { Settings } from '../../shared/settings.ts';
 import { ignore } from '../../shared/waiting.ts';
 import type { DecoderTimes } from '../machine/findings.ts';
-import { isDecoder, type Model } from '../models/manifest.ts';
+import { isDecoder, pipelineOf, type Model } from '../models/manifest.ts';
 import { hasExperts } from '../models/reads.ts';
 import { LocalStage } from '../stages/local-stage.ts';
 import type { Stage } from '../stages/stage.ts';
@@ -24,8 +24,9 @@ export interface PrefillSite extends Pick<PrefillRoute, 'pays'> {
   reserve(): Stage[];
 }
 
-/** Static state comes from a recording, and its prompts are a few tokens. An outside worker gets no second one. */
+/** Static state comes from a recording, and its prompts are a few tokens. An outside worker gets no second one, and a pipeline can't be cut. */
 export function canPrefillApart({ manifest }: Model, { worker }: Settings): boolean {
+  if (pipelineOf(manifest)) return false;
   const state = manifest.blocks.flatMap((block) => block.state);
   return isDecoder(manifest) && worker === null && state.length > 0 && !state.some(isStatic);
 }

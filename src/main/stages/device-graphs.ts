@@ -10,6 +10,7 @@ import {
   composeAsStored,
   composeFor,
   composeForKernels,
+  composePipeline,
   type Composed,
 } from '../models/lower/for-device.ts';
 import { copiesForExperts } from '../models/lower/fused-experts.ts';
@@ -31,7 +32,11 @@ export async function graphsFor(
   sample: SampleRun | undefined,
   signal: AbortSignal,
 ): Promise<Graphs> {
-  return (await composeWithKernels(spec, device, signal)) ?? compose(spec, device, sample);
+  return (
+    (await composePipeline(spec.host.blobs, spec.model.manifest, spec.part)) ??
+    (await composeWithKernels(spec, device, signal)) ??
+    compose(spec, device, sample)
+  );
 }
 
 /** Undefined unless our kernels may run the stage, and it has something for them. */

@@ -27,6 +27,7 @@ import { loadOn } from './load.ts';
 import { findReference, type Reference } from './reference.ts';
 import type { WorkerReservation } from './reservation.ts';
 import type { SampleRun } from './sample-run.ts';
+import { outputsByToken, SELF_TOLERANCE } from './self-check.ts';
 import type { StageSpec } from './spec.ts';
 import { quickestMs, timeDecoder } from './timing.ts';
 import { commandOf, type Worker } from './worker.ts';
@@ -218,16 +219,18 @@ export class DeviceLoader {
       if (isGated) this.report('Checking', device);
       if (isGated) checkPlacement(device, report, spec.preference.minFraction);
       if (sample && reference) {
-        const deviation = await deviationOn(
-          calls,
-          composed.layout,
-          sample,
-          reference.outputs,
-          signal,
-        );
+        const isAlone = reference.source === 'itself';
+        const expected = isAlone
+          ? await outputsByToken(sample, calls, device, signal)
+          : reference.outputs;
+        const deviation = await deviationOn(calls, composed.layout, sample, expected, signal);
         measured.error = deviation.error;
         if (isGated)
-          checkNumbers(device, deviation, toleranceOf(spec.model.manifest, spec.part, device));
+          checkNumbers(
+            device,
+            deviation,
+            isAlone ? SELF_TOLERANCE : toleranceOf(spec.model.manifest, spec.part, device),
+          );
       }
       if (sample && measures) {
         const whileIdle = <Result>(time: () => Promise<Result>): Promise<Result> =>

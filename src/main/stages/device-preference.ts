@@ -1,9 +1,10 @@
 import { isDefaultAdapter, type DeviceInfo } from '../../shared/devices.ts';
+import type { CompiledFor } from '../../shared/precompiled.ts';
 import { deviceSchema, PROVIDERS, type Device } from '../../shared/protocol/providers.ts';
 import type { Settings } from '../../shared/settings.ts';
 import type { Pin } from '../../shared/status.ts';
 import { hasStaticState, isDecoder, type Manifest } from '../models/manifest.ts';
-import { blocksOf, namedStageOf, type Part } from '../models/part.ts';
+import { blocksOf, compiledTargetIn, namedStageOf, type Part } from '../models/part.ts';
 import { hasExperts } from '../models/reads.ts';
 
 const DEFAULT_MIN_FRACTION = 0.5;
@@ -16,6 +17,8 @@ export interface DevicePreference {
   readonly wantsFastest: boolean;
   readonly adapter: string | null;
   readonly minFraction: number;
+  /** Of a precompiled stage: the only devices that can run it. */
+  readonly target?: CompiledFor;
 }
 
 export function preferenceOf(
@@ -27,6 +30,7 @@ export function preferenceOf(
   const rules = namedStageOf(manifest, part);
   const named = pin.device ?? settings.device;
   const isOutside = settings.worker !== null;
+  const target = isOutside ? undefined : compiledTargetIn(manifest, part);
   // An outside worker gets a decoder unchanged. Its shapes change at every token, which only a CPU takes.
   // Experts run on WebGPU only if it is named: it would take a copy of twice their size just to time them.
   const needsCpu = (isOutside && isDecoder(manifest)) || hasExperts(blocksOf(manifest, part));
@@ -40,10 +44,14 @@ export function preferenceOf(
         ? (rules?.devices ?? any)
         : (rules?.devices ?? [named]).filter((type) => type === named),
     // Whoever names an outside worker wants its accelerator.
-    wantsFastest: named === 'auto' && !rules?.devices && !isOutside,
+    wantsFastest: named === 'auto' && !rules?.devices && !isOutside && !target,
     adapter: isOutside ? null : settings.adapter,
+    // Compiled code counts as one node, however much it does, and doesn't load unless the device takes it.
     minFraction:
-      pin.min_fraction_on_target ?? rules?.min_fraction_on_target ?? DEFAULT_MIN_FRACTION,
+      pin.min_fraction_on_target ??
+      rules?.min_fraction_on_target ??
+      (target ? 0 : DEFAULT_MIN_FRACTION),
+    target,
   };
 }
 
@@ -68,14 +76,17 @@ export function isNamedBy(
 /** The devices of one type that a preference allows, in the order in which to try them. */
 export function devicesOfType(
   type: Device,
-  { adapter, wantsFastest }: DevicePreference,
+  { adapter, wantsFastest, target }: DevicePreference,
   all: readonly DeviceInfo[],
 ): DeviceInfo[] {
   const rank = ({ ep }: DeviceInfo): number =>
     PROVIDERS.findIndex((provider) => provider.ep === ep);
-  const ofType = all.filter((device) => device.type === type).sort((a, b) => rank(a) - rank(b));
+  const ofType = all
+    .filter((device) => device.type === type && (!target || device.provider === target.provider))
+    .sort((a, b) => rank(a) - rank(b));
   const named = adapter === null ? [] : ofType.filter((device) => isNamedBy(adapter, device));
   if (named.length > 0) return named;
+  if (target) return (target.device ?? type) === type ? ofType : [];
   // A plugin's CPU and a software adapter are for tests, and are used only when asked for.
   return ofType.filter((device) =>
     type === 'cpu' ? device.ep === 'cpu' : !(wantsFastest && isDefaultAdapter(device)),

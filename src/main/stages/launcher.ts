@@ -149,7 +149,7 @@ export class Launcher {
       ? await this.fastestFirst()
       : preference.types.flatMap((type): Candidate[] => {
           const devices = devicesOfType(type, preference, all);
-          return devices.length > 0 ? devices : [type];
+          return devices.length > 0 || preference.target ? devices : [type];
         });
     const wasLost = (device: Candidate): number =>
       Number(typeof device !== 'string' && host.hardware.wasLost(device));

@@ -72,14 +72,18 @@ export class LocalStages implements StageHost {
     return new StageSpec(this, model, part, settings, preference, borrower?.name, borrower?.terms);
   }
 
-  /** Looks for the devices that a model may use, so that a plan knows of their memory. */
+  /** Looks for the devices that a model may use, so that a plan knows of their memory. Throws if it is bound to another. */
   async prepareFor(model: Model): Promise<void> {
     const { manifest } = model;
     const parts =
       'stages' in manifest
         ? manifest.stages.map((_, start) => partOf(start, start + 1))
         : [partOf(0, manifest.blocks.length)];
-    for (const part of parts) await this.hardware.prepareFor(this.specFor(model, part).preference);
+    for (const part of parts) {
+      const spec = this.specFor(model, part);
+      await this.hardware.prepareFor(spec.preference);
+      spec.checkRunnable();
+    }
   }
 
   /** The devices to plan a model with. For a decoder, not those that have refused a stage of it. */

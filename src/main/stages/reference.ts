@@ -5,6 +5,7 @@ import type { Tensor } from '../../shared/tensor.ts';
 import { estimateBytes } from '../machine/estimate.ts';
 import { hasPrecompiledBlock } from '../models/inspect-block.ts';
 import { composeReference } from '../models/lower/for-device.ts';
+import { isDecoder } from '../models/manifest.ts';
 import { TooLong } from './confinement.ts';
 import { loadOn } from './load.ts';
 import type { WorkerReservation } from './reservation.ts';
@@ -30,7 +31,7 @@ export async function findReference(
     source: 'example' as const,
   };
   if (await hasPrecompiledBlock(blobs, manifest, spec.part))
-    return given ?? { outputs: [], source: 'unverified' };
+    return given ?? { outputs: [], source: isDecoder(manifest) ? 'itself' : 'unverified' };
   const { context, slots } = spec.part;
   const part = {
     ...spec.part,

@@ -1,6 +1,9 @@
 import fs from 'node:fs';
 import type { DeviceInfo } from '../../shared/devices.ts';
+import { StagecoachError } from '../../shared/errors.ts';
 import type { InstructionSet } from '../../shared/kernels.ts';
+import { describeTarget, lacksTarget, PORTABLE_REMEDY } from '../../shared/precompiled.ts';
+import { deviceSchema } from '../../shared/protocol/providers.ts';
 import type { Settings } from '../../shared/settings.ts';
 import {
   coverRam,
@@ -16,7 +19,7 @@ import type { Claim, Ledger, Reservation } from '../machine/ledger.ts';
 import { poolOf } from '../machine/limits.ts';
 import type { Speeds } from '../machine/speeds.ts';
 import type { Blobs } from '../models/blobs.ts';
-import { isDecoder, totalBytes, type Model } from '../models/manifest.ts';
+import { isDecoder, pipelineOf, totalBytes, type Model } from '../models/manifest.ts';
 import { describePart, filesOfPart, type Part } from '../models/part.ts';
 import { VERSION } from '../programs/installation.ts';
 import type { CompiledFolders } from './compiled-folders.ts';
@@ -92,6 +95,25 @@ export class StageSpec {
     return this.devices.some(({ id }) => id === device.id);
   }
 
+  /** Throws if the stage was published for something that it can't have here. The devices must be known. */
+  checkRunnable(): void {
+    const { model, preference, settings } = this;
+    const refuse = (message: string, remedy: string): StagecoachError =>
+      new StagecoachError('no_runnable_device', `"${model.name}" ${message}.`, remedy);
+    if (settings.worker !== null && pipelineOf(model.manifest))
+      throw refuse("is a pipeline, which only Stagecoach's own workers run", 'Leave out --worker.');
+    const { target, types } = preference;
+    if (!target || this.devices.length > 0) return;
+    if (
+      target.device ? types.includes(target.device) : types.length === deviceSchema.options.length
+    )
+      throw lacksTarget(`"${model.name}"`, target);
+    throw refuse(
+      `is compiled for ${describeTarget(target)}, and may use only the ${types.join(' or ').toUpperCase() || 'device that is named'}`,
+      `Set the device to "auto" (--device), and unpin the stage. Or, without that device: ${PORTABLE_REMEDY}`,
+    );
+  }
+
   /** What to ask of the ledger. The launcher later moves the reservation to each device that it tries. */
   claim(devices = this.devices): Claim {
     const { model, name, lentTo } = this;
@@ -149,7 +171,8 @@ export class StageSpec {
 
   /** Whether its cache is reserved as texts grow. A peer is promised all its slots from the start. */
   growsCacheOn({ ep }: Pick<DeviceInfo, 'ep'>): boolean {
-    return ep !== 'cpu' && this.settings.worker === null && this.lentTo === undefined;
+    const isOurs = this.settings.worker === null && !pipelineOf(this.model.manifest);
+    return ep !== 'cpu' && isOurs && this.lentTo === undefined;
   }
 
   findingOn(device: DeviceInfo): Finding | undefined {

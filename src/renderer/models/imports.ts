@@ -123,7 +123,7 @@ async function addAsChosen(key: string, source: Source, options: TaskOptions): P
   try {
     const chosen = { private: wasPrivate || undefined, keep_upload: hasSiblings(key) };
     const model = await call('add', { ...source, ...chosen }, { ...options, signal });
-    const isPrivate = importOf(key)?.isPrivate ?? model.private;
+    const isPrivate = model.stays_here ?? importOf(key)?.isPrivate ?? model.private;
     if (isPrivate !== model.private) await call('share', { model: model.name, private: isPrivate });
     noteAdded(model);
   } catch (error) {

@@ -1,4 +1,5 @@
 import { Fragment, useId, useState, type ReactNode } from 'react';
+import { describeTarget } from '../../shared/precompiled.ts';
 import { formatSize } from '../../shared/sizes.ts';
 import {
   generatesText,
@@ -41,7 +42,7 @@ function Options({ model, isLoaded }: { model: ModelSummary; isLoaded: boolean }
     );
   return (
     <Card title="Options">
-      {!model.borrowed && (
+      {!model.borrowed && !model.stays_here && (
         <PrivacyChoice
           isPrivate={model.private}
           onChange={(isPrivate) =>
@@ -214,6 +215,7 @@ export function ModelFacts({ model }: { model: ModelSummary }): ReactNode {
     describeTasks(model.tasks),
     describeKind(model),
     model.qdq && `Quantised to ${model.qdq.toUpperCase()}`,
+    ...(model.compiled_for ?? []).map((target) => `Only for ${describeTarget(target)}`),
     formatSize(model.bytes),
     model.borrowed ? 'From the network' : model.private ? 'Private' : 'Shared',
   ];

@@ -21,6 +21,7 @@ interface RefusalsProperties {
 const VERIFIED = {
   cpu: 'Agree with the CPU’s',
   example: 'Agree with the model’s example',
+  itself: 'Precompiled, so checked only against itself: prompts agree with single tokens',
   unverified: <span className="warning">Unverified: there was nothing to compare them with</span>,
 };
 

@@ -2,6 +2,7 @@ import { z } from 'zod';
 import { dtypeSchema } from '../tensor.ts';
 import { adaptedMatrixSchema } from './adapters.ts';
 import { pictureLayoutSchema } from './pictures.ts';
+import { pipelineSchema } from './pipeline.ts';
 import {
   pagedCacheSchema,
   pagedStaticSchema,
@@ -126,6 +127,7 @@ export const decoderLayoutSchema = z.object({
   /** Without it, the stage takes no pictures. */
   pictures: pictureLayoutSchema.optional(),
   fixed: fixedLayoutSchema.optional(),
+  pipeline: pipelineSchema.optional(),
 });
 export type DecoderLayout = z.infer<typeof decoderLayoutSchema>;
 

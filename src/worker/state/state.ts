@@ -9,6 +9,8 @@ export interface Row {
   readonly length: number;
   /** Whether it only fills the gap between two slots of a batch. Its results are thrown away. */
   readonly isPadding?: boolean;
+  /** False if its logits will not be read, as for most chunks of a prompt. */
+  readonly needsLogits?: boolean;
   /** The id of its adapter. */
   readonly adapter?: string;
   /** See `Step` for these two. */

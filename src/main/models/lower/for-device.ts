@@ -16,11 +16,11 @@ import type { Blobs } from '../blobs.ts';
 import { composeGraph, composeModel } from '../compose.ts';
 import { EXPERTS } from '../layers/experts.ts';
 import { calledOperator } from '../layers/functions.ts';
-import { isDecoder, type LanguageManifest, type Manifest } from '../manifest.ts';
+import { isDecoder, pipelineOf, type LanguageManifest, type Manifest } from '../manifest.ts';
 import { attributeNamed } from '../nodes.ts';
 import { blocksOf, layoutOf, type Part } from '../part.ts';
 import type { Pictures } from '../pictures.ts';
-import { encodeModel } from '../serialization.ts';
+import { decodeModel, encodeModel } from '../serialization.ts';
 import { byChannel, choiceFor } from './by-channel.ts';
 import { forCapture } from './capture.ts';
 import { composeFixedStage } from './fixed-stage.ts';
@@ -151,6 +151,23 @@ export async function composeAsStored(
   return { graphs, layout: layoutOf(manifest, part), rewrites: [], shapes: null };
 }
 
+/** A published pipeline's graphs, which every device gets as they are. Undefined for any other model. */
+export async function composePipeline(
+  blobs: Blobs,
+  manifest: Manifest,
+  part: Part,
+  rewrite?: (model: ModelProto) => ModelProto,
+): Promise<Composed | undefined> {
+  const pipeline = pipelineOf(manifest);
+  if (!pipeline) return undefined;
+  const graphs: Uint8Array[] = [];
+  for (const { graph } of pipeline.parts) {
+    const stored = await blobs.read(graph.hash);
+    graphs.push(rewrite ? await encodeModel(rewrite(await decodeModel(stored))) : stored);
+  }
+  return { graphs, layout: layoutOf(manifest, part), rewrites: [], shapes: null };
+}
+
 async function composeForCpu(blobs: Blobs, manifest: Manifest, part: Part): Promise<Composed> {
   const layout = layoutOf(manifest, part);
   const pictures = picturesOf(manifest);
@@ -210,6 +227,8 @@ export async function composeReference(
   manifest: Manifest,
   part: Part,
 ): Promise<Composed> {
+  const pipeline = await composePipeline(blobs, manifest, part, exactActivations);
+  if (pipeline) return pipeline;
   const model = exactActivations(await composeForRuntime(blobs, manifest, part));
   const graphs = [await encodeModel(model)];
   return { graphs, layout: layoutOf(manifest, part), rewrites: [], shapes: null };

@@ -7,6 +7,8 @@ import type { GgufModel } from './gguf/model.ts';
 
 export type Choice =
   | { readonly kind: 'stage_graph' | 'artifact' | 'checkpoint'; readonly file: string }
+  /** `file` is its genai_config.json. */
+  | { readonly kind: 'pipeline'; readonly file: string }
   /** `header` is that of a GGUF adapter. */
   | { readonly kind: 'adapter'; readonly file: string; readonly header?: GgufHeader }
   /** Graphs that have no manifest yet. `file` is where it would be. */

@@ -6,7 +6,8 @@ import { at } from '../../../shared/lists.ts';
 import { architectureOf } from '../families/architecture.ts';
 import { checkpointsAmong, isCheckpointFile } from './checkpoint-weights.ts';
 import { severalModels, type Choice } from './choices.ts';
-import { isOnnx } from './contents.ts';
+import { folderOf, isOnnx } from './contents.ts';
+import { pipelineConfigNear } from './genai-config.ts';
 import type { ModelFiles } from './model-files.ts';
 import { statelessArchitectureNear } from './stateless-checkpoint.ts';
 import { bestVariants } from './variants.ts';
@@ -35,12 +36,12 @@ export async function chooseWeights(
   const graphs = weights.filter(isOnnx);
   const checkpoints = await checkpointsAmong(files, weights.filter(isCheckpointFile));
   const [file] = checkpoints;
-  if (file === undefined) return chooseGraphs(files, folder, graphs);
+  if (file === undefined) return chooseGraphs(files, folder, graphs, shown);
   // A graph that we build ourselves has the fused attention that exports often lack.
   const built = await builtAs(files, file);
   const modules = built === 'graph' ? undefined : files.near(file, 'modules.json');
   if (graphs.length > 0 && (modules || (!built && quantize === undefined)))
-    return chooseGraphs(files, folder, graphs);
+    return chooseGraphs(files, folder, graphs, shown);
   if (modules !== undefined && built) {
     throw new StagecoachError(
       'architecture_unsupported',
@@ -57,8 +58,23 @@ export async function chooseGraphs(
   files: ModelFiles,
   folder: string,
   graphs: readonly string[],
+  shown: (name: string) => string,
 ): Promise<Choice> {
-  const { best, variants } = await bestVariants(files, graphs);
+  const configs: (string | undefined)[] = [];
+  for (const graph of graphs) configs.push(await pipelineConfigNear(files, graph));
+  // A variant that runs on any PC comes before those that were made for one kind of device.
+  const portable = graphs.filter((_, index) => configs[index] === undefined);
+  const pipelines = [...new Set(configs)].filter((config) => config !== undefined);
+  if (portable.length === 0 && pipelines.length === 1)
+    return { kind: 'pipeline', file: at(pipelines, 0) };
+  if (portable.length === 0)
+    throw severalModels(
+      pipelines
+        .map(folderOf)
+        .map(shown)
+        .map((pick) => ({ pick, label: pick })),
+    );
+  const { best, variants } = await bestVariants(files, portable);
   return best.length > 1
     ? { kind: 'several', file: path.posix.join(folder, 'stagecoach.json'), graphs: best }
     : { kind: 'onnx', file: at(best, 0), variants };

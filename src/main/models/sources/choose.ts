@@ -26,6 +26,7 @@ import {
   SNAPSHOT,
   type Found,
 } from './contents.ts';
+import { pipelineWith } from './genai-config.ts';
 import { chooseGguf } from './gguf/choose.ts';
 import { GgufAdapter } from './gguf/model.ts';
 import { openNamed } from './gguf/variants.ts';
@@ -36,7 +37,7 @@ import { besideFile, type ModelFiles } from './model-files.ts';
 import type { Source } from './source.ts';
 import { bestVariants } from './variants.ts';
 
-type Options = Pick<ImportRequest, 'quantize' | 'only' | 'manifest' | 'pick' | 'base'>;
+type Options = Pick<ImportRequest, 'quantize' | 'only' | 'manifest' | 'pick' | 'base' | 'asGraph'>;
 
 /** Finds what to import from whatever was named: a folder, a graph, its config or its weights. */
 export class Chooser {
@@ -135,16 +136,22 @@ export class Chooser {
       return { kind: 'gguf', file: gguf.header.name, gguf };
     }
     const weightsOf = /^(.+\.onnx)([._]data(_\d+)?)$/i.exec(picked)?.[1];
-    if (isOnnx(picked) || weightsOf) return { kind: 'onnx', file: weightsOf ?? picked };
+    if (isOnnx(picked) || weightsOf) return this.ofGraph(weightsOf ?? picked);
     if (isCheckpointFile(picked)) return { kind: 'checkpoint', file: picked };
     const manifest = await asManifest(files, picked);
     if (manifest) return manifest;
     const owner = /\.json$/i.test(picked)
       ? undefined
       : await graphOfWeights(files, picked).catch(ignore);
-    if (owner !== undefined) return { kind: 'onnx', file: owner };
+    if (owner !== undefined) return this.ofGraph(owner);
     if (/\.(json|jinja)$/i.test(picked)) return this.inFolder(folderOf(picked));
     return { kind: 'onnx', file: picked };
+  }
+
+  /** One graph of a pipeline stands for the whole, as one file of a checkpoint does. */
+  private async ofGraph(file: string): Promise<Choice> {
+    const config = this.options.asGraph ? undefined : await pipelineWith(this.files, file);
+    return config === undefined ? { kind: 'onnx', file } : { kind: 'pipeline', file: config };
   }
 
   private async inFolder(folder: string): Promise<Choice> {
@@ -174,7 +181,7 @@ export class Chooser {
         ({ folder, weights }) => weights.some(isOnnx) && !SNAPSHOT.test(folder),
       );
       if (mayBeStages && isPicked && folder === this.base)
-        return chooseGraphs(files, folder, graphs);
+        return chooseGraphs(files, folder, graphs, this.shown);
       const choices = await Promise.all(rivals.map((model) => this.choicesOf(model, folder)));
       const all = { pick: '.', label: 'All of them, as the stages of one model' };
       throw severalModels(

@@ -9,12 +9,14 @@ import { convertCheckpoint } from './checkpoint.ts';
 import type { Choice } from './choices.ts';
 import type { Converted } from './conversion.ts';
 import { Chooser } from './choose.ts';
+import { refuseOwnRuntimes } from './genai-config.ts';
 import { convertGguf } from './gguf/import.ts';
 import type { ImportRequest, ImportResult, Job, NamedManifest, Report } from './job.ts';
 import { importIfDecoder } from './language.ts';
 import { importAdapter } from './lora/import.ts';
 import { nameFor } from './naming.ts';
 import { ingestGraph } from './onnx-graph.ts';
+import { importPipeline } from './pipeline.ts';
 import { importPlainGraph } from './plain-graph.ts';
 import { proposeStageGraph } from './proposal.ts';
 import { importQdq } from './qdq.ts';
@@ -77,7 +79,10 @@ async function importChoice(
     return { manifest: vision ? await withVision(job, ofText, vision) : ofText };
   };
   switch (choice.kind) {
+    case 'pipeline':
+      return { manifest: await importPipeline(job, file) };
     case 'onnx': {
+      await refuseOwnRuntimes(job.files, file);
       const count = choice.variants?.length ?? 1;
       const note = `Of ${count} graphs, ${file} suits this PC's CPU best; add another by its own path.`;
       return importGraph(await ingestGraph(job, file), count > 1 ? note : undefined);
@@ -131,7 +136,7 @@ export async function importModel(request: ImportRequest, report: Report): Promi
   if (isTar(request.source)) return importShardTar(request, report);
   const source = await openSource(request, report);
   const blobs = new Blobs(path.join(request.stagingFolder, 'blobs'));
-  const job = { files: source.files, blobs, report };
+  const job = { files: source.files, blobs, report, providers: request.providers };
   const chooser = new Chooser(source, request);
   const choice = await chooser.choose();
   const imported = await importChoice(job, choice, request, source);

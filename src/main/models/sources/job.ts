@@ -1,6 +1,7 @@
 import type { Quantization } from '../../../shared/bridge.ts';
 import type { TokenSource } from '../../../shared/hub.ts';
 import type { QdqFormat } from '../../../shared/qdq.ts';
+import type { Device } from '../../../shared/protocol/providers.ts';
 import type { Progress } from '../../../shared/status.ts';
 import type { TaskSettings } from '../../../shared/task-settings.ts';
 import type { Blobs } from '../blobs.ts';
@@ -49,6 +50,8 @@ export interface ImportRequest {
   readonly withdrawn?: readonly (keyof TaskSettings)[];
   /** With `restates`: that graph is to be quantised instead. */
   readonly qdq?: QdqStep;
+  /** This PC's providers. With them, a graph that is compiled for another is refused before its download. */
+  readonly providers?: readonly string[];
   /** Leaves a decoder as a plain graph, to be run on tensors. */
   readonly asGraph?: boolean;
   /** For an adapter: the base that the owner has named; or else the models that it may be for. */
@@ -103,4 +106,7 @@ export interface Job {
   readonly files: ModelFiles;
   readonly blobs: Blobs;
   readonly report: Report;
+  readonly providers?: ImportRequest['providers'];
+  /** The type of device that a config says its graphs are for. */
+  readonly device?: Device;
 }

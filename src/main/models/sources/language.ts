@@ -14,11 +14,13 @@ import {
   type LanguageManifest,
 } from '../manifest.ts';
 import { portsOfGraph } from '../ports.ts';
+import { GENAI_CONFIG, readGenaiConfig } from './genai-config.ts';
 import type { Job } from './job.ts';
 import { readLanguageFacts, type LanguageFacts } from './language-facts.ts';
 import { storeTokenizer } from './language-files.ts';
 import { besideFile } from './model-files.ts';
 import { ingestGraph, storeBlock } from './onnx-graph.ts';
+import { importPipeline } from './pipeline.ts';
 import { importPlainGraph } from './plain-graph.ts';
 import { embeddingGraphOf } from './variants.ts';
 
@@ -36,13 +38,19 @@ export async function importIfDecoder(
   const plain = (reason: string): { notes: string[] } => ({
     notes: [`It looks like a decoder, but runs only as a plain graph: ${reason}.`],
   });
-  if (!hasPast && job.files.near(file, 'genai_config.json') === undefined) {
+  const config = job.files.near(file, GENAI_CONFIG);
+  if (!hasPast && config === undefined) {
     const predictsTokens =
       path.posix.basename(file).startsWith('decoder') &&
       outputs.some(({ name }) => name === 'logits');
     return predictsTokens ? plain('it takes no past, so it has no cache to keep') : { notes: [] };
   }
-  if (isPrecompiled(original)) return plain('it is precompiled');
+  if (isPrecompiled(original)) {
+    const parts = config === undefined ? [] : (await readGenaiConfig(job.files, config)).parts;
+    return config !== undefined && parts.some(({ filename }) => filename === file)
+      ? importPipeline(job, config, new Map([[file, original]]))
+      : plain(`it is precompiled, and no ${GENAI_CONFIG} says how to run it`);
+  }
   try {
     const facts = await readLanguageFacts(job.files, file);
     const { model: unmerged, takesOneToken } = unmergeDecoder(original);

@@ -24,7 +24,12 @@ import { portsOfGraph } from '../ports.ts';
 import { footprintOf, readSizesOf } from './footprint.ts';
 import type { Job } from './job.ts';
 import { besideFile } from './model-files.ts';
-import { compiledFilesOf, storeCompiledFiles } from './precompiled.ts';
+import {
+  checkMadeFor,
+  compiledFilesOf,
+  compiledTargetOf,
+  storeCompiledFiles,
+} from './precompiled.ts';
 import { fitRuntimeVersions } from './runtime-versions.ts';
 
 /** Overlapping weights are each stored, so without a limit a small file could fill the disk. */
@@ -42,6 +47,7 @@ interface Placed {
 export async function ingestGraph(job: Job, graphName: string): Promise<ModelProto> {
   const { files, blobs, report } = job;
   const model = readModelFile(await files.open(graphName), graphName);
+  checkMadeFor(job, model, graphName);
   model.trainingInfo = [];
   fitRuntimeVersions(model, graphName);
   const placed = tensorsIn(model).flatMap((tensor): Placed | [] => {
@@ -159,5 +165,6 @@ export async function storeBlock(
     ...readSizesOf(model, weights),
     ...{ layers: 0, state: [], activations: [], ...declared },
     footprint: footprintOf(model, weights),
+    compiled_for: compiledTargetOf(model),
   };
 }
