@@ -15,7 +15,7 @@ const bytes = (name: string, length: number, value: number) => ({
 function start(context) {
   const memory = createSharedMemory(BUFFERS * BUFFER_BYTES)!;
   if (!memory) context.skip();
-  const sent: any[] = [];
+  const sent = [];
   const shared = new SharedState(
     memory,
     process.pid,
