@@ -32,6 +32,8 @@ import { difference } from './support/in-stages.ts';
 import { HYBRIDS, tinyCheckpoint, VARIANTS, WINDOWED } from './support/tiny-checkpoint.ts';
 import { fusedDecoder } from './support/tiny-decoders.ts';
 
+// It configures koffi, which can't be done once a worker's start has loaded a library.
+const runtime = new Runtime();
 const { host, call, close } = await startHost({ parallel: 4 });
 const { blobs } = host.store;
 const workers = await Promise.all([startWorker(), startWorker()]);
@@ -348,8 +350,6 @@ describe('a decoder', () => {
     });
   });
 });
-
-const runtime = new Runtime();
 
 describe('the paged cache', () => {
   const cache = { name: 'cache', heads: 2, size: 8 };
