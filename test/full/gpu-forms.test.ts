@@ -9,6 +9,8 @@ import type { LanguageManifest } from '../../src/main/models/manifest.ts';
 import { graphOf } from '../../src/main/models/ports.ts';
 import { encodeModel } from '../../src/main/models/serialization.ts';
 import { fusedExpertBytes } from '../../src/main/models/sources/footprint.ts';
+import { deviationOf, toleranceOf } from '../../src/main/stages/gate.ts';
+import { sampleRunFor } from '../../src/main/stages/sample-run.ts';
 import { sum } from '../../src/shared/lists.ts';
 import { externalDataOf } from '../../src/shared/onnx/walk.ts';
 import { seededTensor } from '../../src/shared/seeded.ts';
@@ -73,8 +75,8 @@ describe('one token at a time', () => {
     ['a', 0, 3],
     ['a', 3, 1],
   ];
-  async function errorOf(stage, composed, ep: string) {
-    const logitsOf = async (graphs, on: string) => play([await load(graphs, on)], stage[1], SCRIPT);
+  async function errorOf(stage, composed, ep: string, script = SCRIPT) {
+    const logitsOf = async (graphs, on: string) => play([await load(graphs, on)], stage[1], script);
     const expected = await logitsOf(await composeReference(...stage), 'cpu');
     return difference(await logitsOf(composed, ep), expected);
   }
@@ -89,6 +91,20 @@ describe('one token at a time', () => {
     expect(composed.rewrites.filter((name) => name.includes('float16'))).toEqual(halved);
     const layout = { ...composed.layout, cache_lengths: [16, 64] };
     expect(await errorOf(stage, { ...composed, layout }, 'webgpu')).toBeLessThan(most);
+  });
+
+  // Attention works in tiles of 64 keys, and the gate's text ends within the first.
+  test('a recording of a short text is right for a long one', async () => {
+    const [, manifest, part] = await added(TWO_LAYERS, 'none');
+    const stage = [blobs, manifest, { ...part, context: 256 }] as const;
+    const script = [0, 31, 62, 93, 124, 155, 186].flatMap((start): Script => [
+      ['a', start, 29],
+      ['a', start + 29, 1],
+      ['a', start + 30, 1],
+    ]);
+    const composed = await composeFor(...stage, WEBGPU);
+    expect(composed.layout).toMatchObject({ captures: true, cache_lengths: [256] });
+    expect(await errorOf(stage, composed, 'webgpu', script)).toBeLessThan(1e-4);
   });
 
   test("DirectML's attention is fused only in the form that its operator takes", async () => {
@@ -128,6 +144,38 @@ test("WebGPU ignores a cap on attention's scores, so a model with one is refused
   const onGpu = await logitsOn('webgpu', { ...stored.layout, cache_on_device: true });
   expect(difference(onGpu, await logitsOn('cpu', stored.layout))).toBeGreaterThan(1e-3);
   await expect(composeFor(blobs, manifest, part, WEBGPU)).rejects.toThrow('caps its attention');
+});
+
+describe('the gate', () => {
+  async function gateOutputs(stage, composed, ep: string) {
+    const sample = await sampleRunFor(stage[0], stage[1], stage[2], undefined);
+    return sample!.run(await load(composed, ep), new AbortController().signal);
+  }
+  const onCpu = async (stage) => gateOutputs(stage, await composeReference(...stage), 'cpu');
+
+  test("refuses this driver's wrong attention, which the host avoids by short steps", async () => {
+    const stage = await added(TWO_LAYERS, 'none');
+    const outputs = await gateOutputs(stage, await composeFor(...stage, WEBGPU), 'webgpu');
+    const { error } = deviationOf(outputs, await onCpu(stage));
+    expect(error).toBeGreaterThan(toleranceOf(stage[1], stage[2], WEBGPU as never));
+  });
+
+  test('allows only quantised experts 15%, and refuses one expert that gives zeros', async () => {
+    const checkpoint = titled('Qwen3-MoE, wide enough');
+    const [, floats, whole] = await added(checkpoint, 'none');
+    expect(toleranceOf(floats, whole, WEBGPU as never)).toBe(0.05);
+    const expected = await onCpu(await added(checkpoint, 'int8'));
+    const edit = (weights) => {
+      for (const name of Object.keys(weights).filter((one) => one.endsWith('experts.down_proj'))) {
+        const { values, shape } = weights[name];
+        values.fill(0, 0, values.length / shape[0]);
+      }
+    };
+    const broken = await added({ ...checkpoint, edit }, 'int8');
+    const tolerance = toleranceOf(broken[1], broken[2], WEBGPU as never);
+    expect(tolerance).toBe(0.15);
+    expect(deviationOf(await onCpu(broken), expected).error).toBeGreaterThan(2 * tolerance);
+  });
 });
 
 describe('float16', () => {

@@ -8,10 +8,21 @@ import { QUANTIZE_REMEDY } from '../../shared/qdq.ts';
 import { valuesOf } from '../../shared/tensor-values.ts';
 import { describeTensor, type Tensor } from '../../shared/tensor.ts';
 import { needsOf } from '../models/lower/needs.ts';
-import { isDecoder, isEncoder, isGraph, type Manifest } from '../models/manifest.ts';
+import {
+  isDecoder,
+  isEncoder,
+  isGraph,
+  pipelineOf,
+  type LanguageManifest,
+  type Manifest,
+} from '../models/manifest.ts';
 import { blocksOf, namedStageOf, type Part } from '../models/part.ts';
+import { isQuantized } from '../models/quantized-blocks.ts';
 import { hasExperts } from '../models/reads.ts';
 import type { SampleRun } from './sample-run.ts';
+
+/** An output of zeros is off by 100%, and must fail however badly a copy was quantised. */
+const MOST_ROUNDING = 0.5;
 
 /**
  * How far an output may be off, as a share of its largest value. 1% allows for float16, and bfloat16 has
@@ -19,11 +30,24 @@ import type { SampleRun } from './sample-run.ts';
  * spreads like the rounding itself. So they may be as far apart as the copy was from its original.
  */
 export function toleranceOf(manifest: Manifest, part: Part, device: DeviceInfo): number {
-  // WebGPU rounds experts' activations to int8, and the least rounding can make a router choose another expert.
-  if (hasExperts(blocksOf(manifest, part))) return 0.15;
-  const usual = isDecoder(manifest) || needsOf(device).bfloat16 ? 0.05 : 0.01;
-  const rounding = ('qdq' in manifest && manifest.qdq?.largest_error) || 0;
+  if (isDecoder(manifest)) return decoderToleranceOf(manifest, part, device);
+  const usual = needsOf(device).bfloat16 ? 0.05 : 0.01;
+  const rounding = Math.min(('qdq' in manifest && manifest.qdq?.largest_error) || 0, MOST_ROUNDING);
   return Math.max(namedStageOf(manifest, part)?.tolerance ?? usual, rounding);
+}
+
+function decoderToleranceOf(manifest: LanguageManifest, part: Part, { ep }: DeviceInfo): number {
+  const blocks = blocksOf(manifest, part);
+  // WebGPU rounds quantised experts' activations to int8, which can make a router choose another expert.
+  if (hasExperts(blocks)) return isQuantized(manifest) ? 0.15 : 0.05;
+  // There such a model stays in float32, and attention that is wrong can be off by less than 5%.
+  const isExact =
+    ep === 'webgpu' &&
+    manifest.in_place &&
+    !pipelineOf(manifest) &&
+    !isQuantized(manifest) &&
+    manifest.blocks.every(({ state }) => state.every(({ dtype }) => dtype === 'float32'));
+  return isExact ? 0.01 : 0.05;
 }
 
 /** An NPU that declines a float32 graph, or overflows in it, may well take that graph quantised. */

@@ -1,5 +1,5 @@
 // From 32 tokens on, WebGPU's fused attention takes another program, which gives wrong numbers on software
-// Vulkan (SwiftShader). So an adapter that the system doesn't list gets its prompts in shorter steps.
+// Vulkan (SwiftShader and Mesa's). So an adapter that the system doesn't list gets its prompts in shorter steps.
 import type { DecoderLayout } from '../../shared/decoder/layout.ts';
 import { isKv } from '../../shared/decoder/state.ts';
 import type { Step, StepResult } from '../../shared/decoder/step.ts';
