@@ -57,5 +57,10 @@ function link(stored: string, name: string): void {
     fs.statSync(file, { bigint: true, throwIfNoEntry: false })?.ino;
   if (inodeOf(name) === inodeOf(stored)) return;
   fs.rmSync(name, { force: true });
-  fs.linkSync(stored, name);
+  try {
+    fs.linkSync(stored, name);
+  } catch {
+    // exFAT has no hard links.
+    fs.copyFileSync(stored, name);
+  }
 }
