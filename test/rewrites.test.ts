@@ -66,16 +66,8 @@ describe('a decoder', () => {
     ['b', 20, 2],
   ];
   const partOf = (start: number, end: number) => ({ start, end, context: CONTEXT, slots: 2 });
-  // The CPU runs WebGPU's graph, but can't replay it. test/full/gpu-forms.test.ts does that.
-  const load = (index: number, composed) => {
-    const layout = composed.layout && { ...composed.layout, captures: undefined };
-    return loadInto(
-      workers[index],
-      blobs,
-      { ...composed, layout },
-      { ep: 'cpu', intra_op_num_threads: 1 },
-    );
-  };
+  const load = (index: number, composed) =>
+    loadInto(workers[index], blobs, composed, { ep: 'cpu', intra_op_num_threads: 1 });
 
   async function decoderFrom(source: string, quantize?: 'none' | 'int4', script = SCRIPT) {
     const manifest = (await imported(source, quantize)) as LanguageManifest;

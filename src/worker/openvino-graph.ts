@@ -17,8 +17,8 @@ export function forOpenVino(
   const device = settings.device.info.type.toUpperCase();
   const keepsCache = decoder?.pipeline?.cache === 'provider';
   const config = {
-    // It compiles an IR at each load, unless it finds its own result here.
-    ...(file && { CACHE_DIR: path.join(folder, 'cache') }),
+    // It compiles an IR at each load, unless it finds its own result here. Its CPU's can't be trusted.
+    ...(file && device !== 'CPU' && { CACHE_DIR: path.join(folder, 'cache') }),
     // Any text may come again as a prompt, and an NPU takes only 1,024 tokens of one unless it is told.
     ...(keepsCache && device === 'NPU' && { MAX_PROMPT_LEN: String(decoder.context) }),
   };

@@ -19,9 +19,11 @@ export function startWorker() {
 /** Replaces what the worker holds. `fields` go into the `load`. */
 export async function loadInto(worker: Worker, blobs: Blobs, composed: Composed, fields = {}) {
   const tensors = graphTensors(composed.graphs);
+  // The CPU runs WebGPU's graph, but can't replay it.
+  const replay = (fields as { ep?: string }).ep === 'cpu' && { captures: undefined };
   const body = {
     weights_dir: blobs.folder,
-    decoder: composed.layout && layoutOnWire(composed.layout),
+    decoder: composed.layout && layoutOnWire({ ...composed.layout, ...replay }),
     ...fields,
   };
   const { body: report } = await worker.call({ op: 'load', body, tensors });

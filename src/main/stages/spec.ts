@@ -186,8 +186,10 @@ export class StageSpec {
   /** Undefined for a loan whose compiled graphs would not fit in the lender's disk limit. */
   compiledFolderOn(device: DeviceInfo): string | undefined {
     // OpenVINO's CPU compiles quickly, and computes wrong keys for one token in a graph that it has stored.
-    if (device.ep === 'openvino' && device.type === 'cpu') return undefined;
+    // A precompiled model needs the folder all the same, for its files.
     const { model, part, terms } = this;
+    const isPrecompiled = model.manifest.blocks.some((block) => block.compiled_for);
+    if (device.ep === 'openvino' && device.type === 'cpu' && !isPrecompiled) return undefined;
     const folder = this.host.compiled.folderOf(model.id, part, device.id, terms !== undefined);
     if (!terms || !device.plugin || fs.existsSync(folder)) return folder;
     return terms.mayStore(this.chargeOn(device).items.weights_bytes) ? folder : undefined;
