@@ -8,6 +8,7 @@ import { DEFAULT_CONTEXT } from '../../src/main/placement/demand.ts';
 import { tensorOf } from '../../src/shared/tensor-values.ts';
 import { loadStage } from '../../src/worker/loaded-stage.ts';
 import { graphTensors } from '../../src/main/stages/load.ts';
+import { Runtime } from '../../src/worker/runtime/library.ts';
 import { orSkip } from '../support/available.ts';
 import { loadInto, play, startWorker, type Script } from '../support/device-stage.ts';
 import { folderWith, newFolder } from '../support/folders.ts';
@@ -24,6 +25,8 @@ import {
 import { HYBRIDS, tinyCheckpoint } from '../support/tiny-checkpoint.ts';
 import { vendorPlugin } from '../support/vendor-plugins.ts';
 
+// It configures koffi, which can't be done once a worker's start has loaded a library.
+const ownRuntime = new Runtime();
 const { host, call, close } = await startHost();
 const { blobs } = host.store;
 const worker = await startWorker();
@@ -32,7 +35,7 @@ afterAll(() => Promise.all([close(), worker.retire()]));
 let compiler: Compiler;
 beforeEach(async (context) => {
   const library = await orSkip(context, () => vendorPlugin('qnn'));
-  compiler ??= await openCompiler(library, blobs.folder);
+  compiler ??= await openCompiler(library, blobs.folder, ownRuntime);
 });
 
 function qwen3(changes: object) {

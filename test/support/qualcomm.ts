@@ -26,8 +26,11 @@ export interface Compiler {
 }
 
 /** Loads the plugin into this process, which it can do only once. */
-export async function openCompiler(library: string, weightsFolder: string): Promise<Compiler> {
-  const runtime = new Runtime();
+export async function openCompiler(
+  library: string,
+  weightsFolder: string,
+  runtime = new Runtime(),
+): Promise<Compiler> {
   const devices = await new Providers(runtime).devicesOf({ path: library, version: null });
   const fields = { weights_dir: weightsFolder, provider_options: xEliteOptions(library) };
   return {
